@@ -1,0 +1,45 @@
+import { fileURLToPath, pathToFileURL } from "node:url";
+import { defineConfig, type Plugin } from "vitest/config";
+
+const source = fileURLToPath(new URL("src/", import.meta.url)).replaceAll("\\", "/");
+const built = fileURLToPath(new URL("dist/", import.meta.url));
+
+/** Tests run the TypeScript source, but a worker thread needs JavaScript: source files locate theirs in dist/. */
+const locateInBuild: Plugin = {
+  name: "locate-in-build",
+  enforce: "pre",
+  transform(code, id) {
+    if (!id.startsWith(source) || !code.includes("import.meta.url")) return null;
+    const url = pathToFileURL(built + id.slice(source.length).replace(/\.ts$/, ".js"));
+    return { code: code.replaceAll("import.meta.url", JSON.stringify(url.href)), map: null };
+  },
+};
+
+export default defineConfig({
+  plugins: [locateInBuild],
+  resolve: {
+    alias: [
+      { find: /^ggml-ts$/, replacement: `${source}index.ts` },
+      { find: /^ggml-ts\/gguf$/, replacement: `${source}gguf.ts` },
+      { find: /^ggml-ts\/(\w+)$/, replacement: `${source}$1/index.ts` },
+    ],
+  },
+  test: {
+    projects: [
+      {
+        extends: true,
+        test: { name: "unit", include: ["test/**/*.test.ts"], exclude: ["test/heavy/**"], testTimeout: 120_000 },
+      },
+      {
+        extends: true,
+        test: {
+          name: "heavy",
+          include: ["test/heavy/**/*.test.ts"],
+          testTimeout: 900_000,
+          hookTimeout: 900_000,
+          fileParallelism: false,
+        },
+      },
+    ],
+  },
+});
