@@ -1,0 +1,42 @@
+import { fromF16Bits, isFiniteF16, toF16Bits } from "../half.js";
+
+/** One quantised format. Its functions handle the block at byte `at`, whose values start at index `first`. */
+export interface BlockFormat {
+  /** The offset and width of each number in a block that is wider than a byte. Big-endian files reverse these. */
+  readonly wideFields: readonly (readonly [offset: number, width: number])[];
+  decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void;
+  /** The values are finite. Returns false if they are too large for the block's scale. */
+  encode?(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean;
+}
+
+export function readScale(bytes: Uint8Array, at: number): number {
+  return fromF16Bits(bytes[at] | (bytes[at + 1] << 8));
+}
+
+/** Stores an f16 scale, and says whether it fitted. */
+export function writeScale(scale: number, bytes: Uint8Array, at: number): boolean {
+  const bits = toF16Bits(scale);
+  bytes[at] = bits;
+  bytes[at + 1] = bits >> 8;
+  return isFiniteF16(bits);
+}
+
+/** 1 / scale in f32, or 0 where that overflows, so that a block of zeros or subnormals encodes as zeros. */
+export function reciprocal(scale: number): number {
+  const inverse = Math.fround(1 / scale);
+  return Number.isFinite(inverse) ? inverse : 0;
+}
+
+/** The index of the first value of greatest magnitude. */
+export function peakIndex(values: Float32Array, first: number, count: number): number {
+  let peak = first;
+  let greatest = 0;
+  for (let i = first; i < first + count; i++) {
+    const magnitude = Math.abs(values[i]);
+    if (magnitude > greatest) {
+      greatest = magnitude;
+      peak = i;
+    }
+  }
+  return peak;
+}

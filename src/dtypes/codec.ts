@@ -1,0 +1,101 @@
+import { GgmlError } from "../base/errors.js";
+import { peakIndex } from "./blocks/format.js";
+import { BLOCK_FORMATS, blockFormatPart } from "./blocks/table.js";
+import { bytesFor, type DType, isQuantized, LAYOUTS, type QuantizedDType } from "./layout.js";
+import { type Floats, PLAIN_FORMATS } from "./plain.js";
+
+/** Blocks pass through here, so that a format meets only f32 values and small indices. A multiple of every block. */
+const stage = new Float32Array(4096);
+const stageBits = new Int32Array(stage.buffer);
+
+export function canDecode(dtype: DType): boolean {
+  return !isQuantized(dtype) || BLOCK_FORMATS[dtype] !== undefined;
+}
+
+export function canEncode(dtype: DType): boolean {
+  return !isQuantized(dtype) || BLOCK_FORMATS[dtype]?.encode !== undefined;
+}
+
+export function bytesOf(view: ArrayBufferView): Uint8Array {
+  return new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
+}
+
+export function dataViewOf(view: ArrayBufferView): DataView {
+  return new DataView(view.buffer, view.byteOffset, view.byteLength);
+}
+
+/** Fills `values`, which must be whole blocks, from the start of `bytes`. */
+export function decode(dtype: DType, bytes: Uint8Array, values: Floats): void {
+  checkSizes(dtype, values, bytes);
+  if (isQuantized(dtype)) decodeBlocks(dtype, bytes, values);
+  else if (isStoredAs(dtype, values)) bytesOf(values).set(bytes.subarray(0, values.byteLength));
+  else PLAIN_FORMATS[dtype].decode(dataViewOf(bytes), values);
+}
+
+/**
+ * Writes `values`, which must be whole blocks, to the start of `bytes`.
+ * @param firstIndex Where `values` starts in its tensor, for the error that a value which cannot be quantised gets.
+ */
+export function encode(dtype: DType, values: Floats, bytes: Uint8Array, firstIndex = 0): void {
+  checkSizes(dtype, values, bytes);
+  if (isQuantized(dtype)) encodeBlocks(dtype, values, bytes, firstIndex);
+  else if (isStoredAs(dtype, values)) bytes.set(bytesOf(values));
+  else PLAIN_FORMATS[dtype].encode(values, dataViewOf(bytes));
+}
+
+function isStoredAs(dtype: DType, values: Floats): boolean {
+  return dtype === (values.BYTES_PER_ELEMENT === 4 ? "f32" : "f64");
+}
+
+function checkSizes(dtype: DType, values: Floats, bytes: Uint8Array): void {
+  const { blockLength } = LAYOUTS[dtype];
+  if (values.length % blockLength !== 0) {
+    throw new GgmlError("SHAPE", `${dtype} takes whole blocks of ${blockLength} values, but got ${values.length}`);
+  }
+  const needed = bytesFor(dtype, values.length);
+  if (bytes.length < needed) {
+    throw new GgmlError(
+      "ARGUMENT",
+      `${values.length} values of ${dtype} take ${needed} bytes, but got ${bytes.length}`,
+    );
+  }
+}
+
+function decodeBlocks(dtype: QuantizedDType, bytes: Uint8Array, values: Floats): void {
+  const decodeBlock = blockFormatPart(dtype, "decode", "decode");
+  const { blockLength, blockBytes } = LAYOUTS[dtype];
+  for (let start = 0; start < values.length; start += stage.length) {
+    const count = Math.min(stage.length, values.length - start);
+    const blocks = bytes.subarray(bytesFor(dtype, start));
+    for (let first = 0, at = 0; first < count; first += blockLength, at += blockBytes) {
+      decodeBlock(blocks, at, stage, first);
+    }
+    values.set(stage.subarray(0, count), start);
+  }
+}
+
+function encodeBlocks(dtype: QuantizedDType, values: Floats, bytes: Uint8Array, firstIndex: number): void {
+  const encodeBlock = blockFormatPart(dtype, "encode", "encode");
+  const { blockLength, blockBytes } = LAYOUTS[dtype];
+  const refusal = (index: number): GgmlError => {
+    const fault = Number.isFinite(values[index]) ? "is too large for a block's scale" : "is not finite";
+    const value = `the value ${values[index]} at index ${firstIndex + index}`;
+    return new GgmlError("ARGUMENT", `cannot quantise to ${dtype}: ${value} ${fault}`);
+  };
+  for (let start = 0; start < values.length; start += stage.length) {
+    const count = Math.min(stage.length, values.length - start);
+    stage.set(values.subarray(start, start + count));
+    if (!isStageFinite(count)) throw refusal(start + stage.findIndex((value) => !Number.isFinite(value)));
+    const blocks = bytes.subarray(bytesFor(dtype, start));
+    for (let first = 0, at = 0; first < count; first += blockLength, at += blockBytes) {
+      if (!encodeBlock(stage, first, blocks, at)) throw refusal(start + peakIndex(stage, first, blockLength));
+    }
+  }
+}
+
+/** Adding one to an exponent of all ones carries into the sign bit. */
+function isStageFinite(count: number): boolean {
+  let carries = 0;
+  for (let i = 0; i < count; i++) carries |= (stageBits[i] & 0x7f800000) + 0x00800000;
+  return carries >= 0;
+}
