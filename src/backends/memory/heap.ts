@@ -1,0 +1,190 @@
+/**
+ * The process's one heap: a shared WebAssembly memory, which native code addresses too, and further shared buffers
+ * for devices that can do without WebAssembly's 32-bit addresses.
+ */
+import { GgmlError } from "../../base/errors.js";
+import { roundUp } from "./free-ranges.js";
+import { PAGE, Segment } from "./segment.js";
+
+export interface Block {
+  readonly byteLength: number;
+  /** Where it lies in the WebAssembly memory, unless it has spilled. */
+  readonly wasmAddress: number | undefined;
+  /** Where it lies for native code, once the native host is loaded. */
+  readonly nativeAddress: number | undefined;
+  /** A view, valid until the block is freed. A block may be longer than the longest view that the runtime allows. */
+  bytes(offset: number, length: number): Uint8Array;
+  /** Fills it with zeros. Until then its contents are unspecified. */
+  clear(): void;
+  /** Idempotent. */
+  free(): void;
+}
+
+export interface HeapUsage {
+  readonly blocks: number;
+  /** In live blocks, each rounded up to whole cache lines. */
+  readonly usedBytes: number;
+  /** The size of the WebAssembly memory, which never shrinks. */
+  readonly wasmBytes: number;
+  /** The size of the further buffers. */
+  readonly spillBytes: number;
+}
+
+const CACHE_LINE = 64;
+const LARGE_BLOCK = 64 * 2 ** 10;
+const WASM_PAGE = 64 * 2 ** 10;
+const WASM_LIMIT = 2 ** 32;
+const FIRST_WASM_BYTES = 2 ** 20;
+/** Blocks that may spill leave the rest of the WebAssembly memory to those that may not. */
+const SPILL_FROM = 2 ** 31;
+const SPILL_SEGMENT = 2 ** 30;
+
+let wasm: { readonly memory: WebAssembly.Memory; readonly segment: Segment } | undefined;
+const spills = new Set<Segment>();
+let blocks = 0;
+
+function footprint(byteLength: number): number {
+  return roundUp(Math.max(1, byteLength), CACHE_LINE);
+}
+
+class HeapBlock implements Block {
+  readonly byteLength: number;
+  readonly #start: number;
+  #segment: Segment | undefined;
+
+  constructor(segment: Segment, start: number, byteLength: number) {
+    this.#segment = segment;
+    this.#start = start;
+    this.byteLength = byteLength;
+    blocks++;
+  }
+
+  get wasmAddress(): number | undefined {
+    return this.#live() === wasm?.segment ? this.#start : undefined;
+  }
+
+  get nativeAddress(): number | undefined {
+    const base = this.#live().address;
+    return base === undefined ? undefined : base + this.#start;
+  }
+
+  bytes(offset: number, length: number): Uint8Array {
+    if (!(offset >= 0 && length >= 0 && offset + length <= this.byteLength)) {
+      throw new GgmlError("INDEX", `${length} bytes at offset ${offset} lie outside a block of ${this.byteLength}`);
+    }
+    return this.#live().bytes(this.#start + offset, length);
+  }
+
+  clear(): void {
+    this.#live().zero(this.#start, this.#start + footprint(this.byteLength));
+  }
+
+  free(): void {
+    const segment = this.#segment;
+    if (!segment) return;
+    this.#segment = undefined;
+    blocks--;
+    segment.give(this.#start, footprint(this.byteLength));
+    // The garbage collector is in no hurry to free a buffer.
+    if (segment.used === 0 && spills.delete(segment)) segment.trim();
+  }
+
+  #live(): Segment {
+    if (this.#segment) return this.#segment;
+    throw new GgmlError("DISPOSED", `a block of ${this.byteLength} bytes was used after it was freed`);
+  }
+}
+
+/** The runtime says that it has no memory with a RangeError. */
+function unlessExhausted<T>(obtain: () => T): T | undefined {
+  try {
+    return obtain();
+  } catch (error) {
+    if (error instanceof RangeError) return undefined;
+    throw error;
+  }
+}
+
+function openWasm(): NonNullable<typeof wasm> {
+  if (wasm) return wasm;
+  const limits = { initial: FIRST_WASM_BYTES / WASM_PAGE, maximum: WASM_LIMIT / WASM_PAGE, shared: true };
+  const memory = unlessExhausted(() => new WebAssembly.Memory(limits));
+  if (!memory) {
+    throw new GgmlError("OUT_OF_MEMORY", "cannot reserve address space for a WebAssembly memory; is ulimit -v set?");
+  }
+  wasm = { memory, segment: new Segment(memory.buffer) };
+  return wasm;
+}
+
+/** Finds room in the WebAssembly memory, which it grows to `limit` bytes at most. */
+function inWasm(byteLength: number, alignment: number, limit: number): Block | undefined {
+  const { memory, segment } = openWasm();
+  const length = footprint(byteLength);
+  let start = segment.take(length, alignment);
+  if (start === undefined) {
+    const needed = roundUp(segment.free.freeFrom(segment.capacity), alignment) + length;
+    if (needed > limit) return undefined;
+    // Growing interrupts every thread, so do it seldom.
+    const generous = Math.max(needed, Math.min(limit, segment.capacity * 1.5));
+    const growTo = (bytes: number): number | undefined =>
+      unlessExhausted(() => memory.grow(Math.ceil((bytes - segment.capacity) / WASM_PAGE)));
+    if ((growTo(generous) ?? growTo(needed)) === undefined) return undefined;
+    segment.extend(memory.buffer);
+    start = segment.take(length, alignment);
+  }
+  return start === undefined ? undefined : new HeapBlock(segment, start, byteLength);
+}
+
+function inSpill(byteLength: number, alignment: number): Block | undefined {
+  const length = footprint(byteLength);
+  for (const segment of spills) {
+    const start = segment.take(length, alignment);
+    if (start !== undefined) return new HeapBlock(segment, start, byteLength);
+  }
+  const buffer = unlessExhausted(() => new SharedArrayBuffer(Math.max(SPILL_SEGMENT, roundUp(length, PAGE)) + PAGE));
+  if (!buffer) return undefined;
+  spills.add(new Segment(buffer));
+  return inSpill(byteLength, alignment);
+}
+
+/** A block aligned to a cache line, or to a page if it is large. With `spill`, WebAssembly may be unable to reach it. */
+export function allocate(byteLength: number, options?: { spill?: boolean }): Block {
+  if (!Number.isInteger(byteLength) || byteLength < 0) {
+    throw new GgmlError("ARGUMENT", `cannot allocate ${byteLength} bytes: a size is a whole number, 0 or more`);
+  }
+  const alignment = byteLength >= LARGE_BLOCK ? PAGE : CACHE_LINE;
+  const preferred = options?.spill
+    ? (inWasm(byteLength, alignment, SPILL_FROM) ?? inSpill(byteLength, alignment))
+    : undefined;
+  const block = preferred ?? inWasm(byteLength, alignment, WASM_LIMIT);
+  if (block) return block;
+  const advice = options?.spill
+    ? "dispose of what is no longer needed, or use a smaller type or batch"
+    : "WebAssembly addresses 4 GiB at most, so dispose of what is no longer needed, or use the native backend";
+  const { usedBytes } = heapUsage();
+  throw new GgmlError("OUT_OF_MEMORY", `cannot allocate ${byteLength} bytes with ${usedBytes} in use: ${advice}`);
+}
+
+export function wasmMemory(): WebAssembly.Memory {
+  return openWasm().memory;
+}
+
+export function wasmAddressOf(block: Block): number {
+  const address = block.wasmAddress;
+  if (address !== undefined) return address;
+  throw new GgmlError("BACKEND", `a block of ${block.byteLength} bytes lies outside the WebAssembly memory`);
+}
+
+export function wasmByteLength(): number {
+  return wasm?.segment.capacity ?? 0;
+}
+
+export function heapUsage(): HeapUsage {
+  let usedBytes = wasm?.segment.used ?? 0;
+  let spillBytes = 0;
+  for (const segment of spills) {
+    usedBytes += segment.used;
+    spillBytes += segment.capacity;
+  }
+  return { blocks, usedBytes, wasmBytes: wasmByteLength(), spillBytes };
+}

@@ -1,0 +1,94 @@
+import { nativeHostIfLoaded } from "../../base/host/native.js";
+import { FreeRanges, roundUp } from "./free-ranges.js";
+
+export const PAGE = 4096;
+const HUGE_PAGE = 2 * 2 ** 20;
+/** A program that needs less than this should not pay for zeroing huge pages. */
+const SMALL_PAGES_UP_TO = 2 * HUGE_PAGE;
+/** Pages go back to the system once use has fallen this far, so that a loop of allocating and freeing keeps its own. */
+const TRIM_AFTER = 32 * 2 ** 20;
+
+/** One shared buffer, from which blocks are cut. Positions count bytes from the first page boundary in it. */
+export class Segment {
+  readonly free = new FreeRanges();
+  buffer: ArrayBufferLike;
+  capacity = 0;
+  used = 0;
+  /** Where position 0 lies in the buffer. */
+  readonly #origin: number;
+  #address: number | undefined;
+  #peak = 0;
+  #hugeUpTo = SMALL_PAGES_UP_TO;
+
+  constructor(buffer: ArrayBufferLike) {
+    const address = nativeHostIfLoaded()?.addressOf(buffer) ?? 0;
+    this.#origin = roundUp(address, PAGE) - address;
+    this.buffer = buffer;
+    this.extend(buffer);
+  }
+
+  /** The address of position 0 for native code, once the native host is loaded. */
+  get address(): number | undefined {
+    if (this.#address === undefined) {
+      const host = nativeHostIfLoaded();
+      if (host) this.#address = host.addressOf(this.buffer) + this.#origin;
+    }
+    return this.#address;
+  }
+
+  /** Takes a longer buffer over the same memory. */
+  extend(buffer: ArrayBufferLike): void {
+    const capacity = Math.floor((buffer.byteLength - this.#origin) / PAGE) * PAGE;
+    this.free.give(this.capacity, capacity - this.capacity);
+    this.buffer = buffer;
+    this.capacity = capacity;
+  }
+
+  take(length: number, alignment: number): number | undefined {
+    const start = this.free.take(length, alignment);
+    if (start === undefined) return undefined;
+    this.used += length;
+    this.#peak = Math.max(this.#peak, this.used);
+    this.#preferHugePages();
+    return start;
+  }
+
+  give(start: number, length: number): void {
+    this.free.give(start, length);
+    this.used -= length;
+    if (this.#peak - this.used >= TRIM_AFTER) this.trim();
+  }
+
+  trim(): void {
+    for (const { start, length } of this.free.atLeast(HUGE_PAGE)) this.#discard(start, start + length);
+    this.#peak = this.used;
+  }
+
+  bytes(start: number, length: number): Uint8Array {
+    return new Uint8Array(this.buffer, this.#origin + start, length);
+  }
+
+  /** Both ends are multiples of 8. */
+  zero(start: number, end: number): void {
+    const [from, to] = this.#discard(start, end) ?? [end, end];
+    // On shared memory, `fill` stores one element at a time: wide ones are faster.
+    new Float64Array(this.buffer, this.#origin + start, (from - start) / 8).fill(0);
+    new Float64Array(this.buffer, this.#origin + to, (end - to) / 8).fill(0);
+  }
+
+  /** Gives the system the whole huge pages in a range, where it can, and says which part now reads as zeros. */
+  #discard(start: number, end: number): [number, number] | undefined {
+    const base = this.address;
+    if (base === undefined) return undefined;
+    const from = roundUp(base + start, HUGE_PAGE);
+    const to = Math.floor((base + end) / HUGE_PAGE) * HUGE_PAGE;
+    return from < to && nativeHostIfLoaded()?.discard(from, to - from) ? [from - base, to - base] : undefined;
+  }
+
+  /** Covers the segment rather than each block, since a small model's matrices are each less than a huge page. */
+  #preferHugePages(): void {
+    if (this.#hugeUpTo >= this.capacity || this.address === undefined) return;
+    nativeHostIfLoaded()?.preferHugePages(this.address + this.#hugeUpTo, this.capacity - this.#hugeUpTo);
+    this.#hugeUpTo = this.capacity;
+  }
+}
