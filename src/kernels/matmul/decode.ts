@@ -1,0 +1,116 @@
+import { bytesFor, type DType, LAYOUTS } from "../../dtypes/layout.js";
+import { formatOf } from "../formats/catalog.js";
+import { type Blocks, SUB_BLOCK_LENGTH } from "../formats/format.js";
+import { isFloatElement } from "../formats/panels.js";
+import { type Address, at, type Emitter, type Floats, type Ints, type Target, type Word } from "../language/emitter.js";
+import { splitRange, taskCount } from "../split.js";
+import { type Kernel, offsetBy, type Pointer, type Work } from "../task.js";
+import { times } from "./nest.js";
+
+/** Rows of quantised or packed storage, to be written as dense f32 `[count, depth]`. */
+export interface RowLookup {
+  readonly dtype: DType;
+  readonly packed: boolean;
+  readonly pointer: Pointer;
+  readonly rows: number;
+  readonly depth: number;
+  /** In elements. For packed storage it is the depth. */
+  readonly rowStride: number;
+  /** Dense i32 `[count]`. Without them, the first `count` rows are taken. */
+  readonly indices?: Pointer;
+  readonly count: number;
+  readonly out: Pointer;
+}
+
+const ELEMENT_COST = 0.4;
+
+export function decodeRows(target: Target, lookup: RowLookup, threads: number): Work {
+  const { dtype, packed, pointer, rows, depth, rowStride, indices, count, out } = lookup;
+  const blocks = depth / LAYOUTS[dtype].blockLength;
+  const kernel = decodeKernel(dtype, packed, indices !== undefined, blocks % target.lanes);
+  const tasks = splitRange(count, taskCount(count * depth * ELEMENT_COST, threads)).map(({ start, length }) => {
+    const first = indices ? offsetBy(indices, start * 4) : start;
+    const wholeVectors = Math.floor(blocks / target.lanes);
+    const args = [
+      pointer,
+      offsetBy(out, start * depth * 4),
+      first,
+      length,
+      rows,
+      bytesFor(dtype, rowStride),
+      wholeVectors,
+    ];
+    return { calls: [{ kernel, args }], cost: length * depth * ELEMENT_COST };
+  });
+  return { tasks, scratchBytes: 0 };
+}
+
+function decodeKernel(dtype: DType, packed: boolean, indexed: boolean, spareBlocks: number): Kernel {
+  return {
+    key: `decode rows ${dtype} packed=${packed} indexed=${indexed} spare=${spareBlocks}`,
+    emit(k) {
+      const [storage, out, next, count, rows, rowStep, wholeVectors] = times(7, (index) => k.argument(index));
+      const { lanes } = k.target;
+      const { blockLength, blockBytes } = LAYOUTS[dtype];
+      k.repeat(count, () => {
+        const index = indexed ? k.word.load(at(next)) : k.word.of(next);
+        k.word.advance(next, indexed ? 4 : 1);
+        k.when([index, "lt", 0], () => k.fail(index));
+        k.when([index, "ge", rows], () => k.fail(index));
+
+        // A plain row is a panel of one.
+        const height = packed ? lanes : 1;
+        const firstRow = packed ? k.word.mul(k.word.shiftRight(index, Math.log2(lanes)), lanes) : index;
+        const panel = k.word.add(storage, k.word.mul(firstRow, rowStep));
+        const lane = k.word.sub(index, firstRow);
+        const locate: Locate = (offset, unit) => at(k.word.add(panel, k.word.mul(lane, unit)), offset * height);
+        const decode = (blocks: number): void => {
+          decodeBlocks(k, dtype, locate, { lanes: blocks, stride: blockBytes * height }, out);
+          k.word.advance(panel, blocks * blockBytes * height);
+          k.word.advance(out, blocks * blockLength * 4);
+        };
+        k.repeat(wholeVectors, () => decode(lanes));
+        if (spareBlocks > 0) decode(spareBlocks);
+      });
+    },
+  };
+}
+
+/** Finds a unit of the row's next block. */
+type Locate = (offset: number, unit: number) => Address;
+
+/** Here each lane takes one of the row's blocks, and the results are transposed. */
+function decodeBlocks(
+  k: Emitter,
+  dtype: DType,
+  locate: Locate,
+  access: { lanes: number; stride: number },
+  out: Word,
+): void {
+  const { blockLength, blockBytes } = LAYOUTS[dtype];
+  if (isFloatElement(dtype)) {
+    k.f32.store("f32", at(out), k.f32.load(dtype, locate(0, blockBytes), access), { lanes: access.lanes });
+    return;
+  }
+  const { lanes } = k.target;
+  const format = formatOf(dtype);
+  const blocks: Blocks = {
+    word: (offset) => k.i32.load("i32", locate(offset, 4), access),
+    half: (offset) => k.f32.load("f16", locate(offset, 2), access),
+  };
+  for (const [index, subBlock] of format.subBlocks(k, blocks).entries()) {
+    const quads: Ints[] = [];
+    for (const { position, codes } of subBlock.quads()) quads[position / 4] = codes;
+    const scale = subBlock.scale();
+    const weight = (position: number): Floats => {
+      const onTop = k.i32.shiftLeft(quads[Math.floor(position / 4)], 24 - 8 * (position % 4));
+      return k.f32.mul(k.f32.fromInts(k.i32.sub(k.i32.shiftRightSigned(onTop, 24), format.offset)), scale);
+    };
+    for (let position = 0; position < SUB_BLOCK_LENGTH; position += lanes) {
+      const byBlock = k.f32.transpose(times(lanes, (next) => weight(position + next)));
+      for (let block = 0; block < access.lanes; block++) {
+        k.f32.store("f32", at(out, (block * blockLength + index * SUB_BLOCK_LENGTH + position) * 4), byBlock[block]);
+      }
+    }
+  }
+}

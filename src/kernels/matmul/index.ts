@@ -1,0 +1,15 @@
+import type { DType } from "../../dtypes/layout.js";
+import { hasFormat } from "../formats/catalog.js";
+import { isFloatElement } from "../formats/panels.js";
+
+export { panelRows, unpackPanels } from "../formats/panels.js";
+export { activationFormat, quantizeActivations } from "./activations.js";
+export { decodeRows } from "./decode.js";
+export { packInPlace } from "./pack.js";
+export { matmul } from "./plan.js";
+export type { MatmulProblem, Matrix } from "./problem.js";
+
+/** Whether weights of this type can be multiplied, packed and decoded. */
+export function hasMatmul(dtype: DType): boolean {
+  return isFloatElement(dtype) || hasFormat(dtype);
+}

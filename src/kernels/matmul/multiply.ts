@@ -1,0 +1,79 @@
+import type { Format, Quad } from "../formats/format.js";
+import { type Address, at, type Emitter, type Ints, type Target } from "../language/emitter.js";
+import { times } from "./nest.js";
+
+/** Activations are quantised to this magnitude at most. */
+export const ACTIVATION_LIMIT = 127;
+
+/** A way to multiply quads of weights by quantised activations, with the form that it needs those in. */
+export interface MultiplyStep {
+  readonly element: "i8" | "i16";
+  /** Its sums come out this many times too large. */
+  readonly gain: number;
+  /** Puts consecutive activations in the order in which they are stored. */
+  arrange(k: Emitter, values: Ints): Ints;
+  /** The 32-bit dot products of a sub-block with the activations at each address. */
+  dot(k: Emitter, quads: Iterable<Quad>, activations: readonly Address[]): Ints[];
+}
+
+export function multiplyStep(target: Target, { range: [least, greatest] }: Format): MultiplyStep {
+  if (!target.hasBytePairs || least < 0) return HALVES;
+  return bytePairs(Math.floor(0x7fff / (2 * greatest * ACTIVATION_LIMIT)));
+}
+
+const ONE_IN_EACH_HALF = 0x00010001;
+
+/** Sums stay in 16 bits for `run` quads, the most that cannot overflow. */
+function bytePairs(run: number): MultiplyStep {
+  return {
+    element: "i8",
+    gain: 1,
+    arrange: (_k, values) => values,
+    dot(k, quads, activations) {
+      const wide: Ints[] = [];
+      const narrow: Ints[] = [];
+      const widen = (): void => {
+        for (const [row, sum] of narrow.splice(0).entries()) {
+          const widened = k.packed.dotHalves(sum, ONE_IN_EACH_HALF);
+          wide[row] = wide[row] ? k.i32.add(wide[row], widened) : widened;
+        }
+      };
+      let done = 0;
+      for (const { position, codes } of quads) {
+        for (const [row, { base, offset }] of activations.entries()) {
+          const pairs = k.packed.dotBytePairs(codes, k.i32.broadcast("i32", at(base, offset + position)));
+          narrow[row] = narrow[row] ? k.packed.addHalves(narrow[row], pairs) : pairs;
+        }
+        if (++done % run === 0) widen();
+      }
+      widen();
+      return wide;
+    },
+  };
+}
+
+const HIGH_BYTES = ~0x00ff00ff;
+
+/** A quad is its even bytes and its odd bytes. Each is used from the top of its half, which saves extending its sign. */
+const HALVES: MultiplyStep = {
+  element: "i16",
+  gain: 256,
+  arrange(k, values) {
+    const middleOfQuad = k.i32.ofLanes(times(k.target.lanes, (lane) => (lane % 4 === 1 || lane % 4 === 2 ? -1 : 0)));
+    return k.i32.select(middleOfQuad, k.i32.swapLanes(k.i32.swapLanes(values, 1), 2), values);
+  },
+  dot(k, quads, activations) {
+    const sums: Ints[] = [];
+    const add = (weights: Ints, index: number): void => {
+      for (const [row, { base, offset }] of activations.entries()) {
+        const pair = k.packed.dotHalves(weights, k.i32.broadcast("i32", at(base, offset + index * 2)));
+        sums[row] = sums[row] ? k.i32.add(sums[row], pair) : pair;
+      }
+    };
+    for (const { position, codes } of quads) {
+      add(k.packed.shiftHalvesLeft(codes, 8), position);
+      add(k.i32.and(codes, HIGH_BYTES), position + 2);
+    }
+    return sums;
+  },
+};

@@ -1,0 +1,135 @@
+import { bytesFor, elementCount, LAYOUTS } from "../../dtypes/layout.js";
+import type { Target } from "../language/emitter.js";
+import { type Range, splitBox, splitRange, taskCount } from "../split.js";
+import { type Call, offsetBy, type Work } from "../task.js";
+import { BLOCK_BYTES, chooseMethod, type Method } from "./method.js";
+import { moved } from "./nest.js";
+import { PACK_COST, packToScratch, sourceOf } from "./pack.js";
+import { type MatmulProblem, mergeBatches } from "./problem.js";
+import { type Tile, tileCalls } from "./tiles.js";
+
+/** A box of the result. */
+interface Share {
+  readonly batch: readonly Range[];
+  readonly rows: Range;
+  readonly columns: Range;
+}
+
+/** Nanoseconds for each byte that comes from memory, or goes there. */
+const MEMORY_COST = 0.08;
+/** Each share reads its rows of `a` and its columns of `b` anew, which pays only if it is about this large. */
+const WORTHWHILE_SHARE = { rows: 48, columns: 64 };
+
+export function matmul(target: Target, given: MatmulProblem, threads: number): Work {
+  const problem = mergeBatches(given);
+  const method = chooseMethod(target, problem);
+  const cost = (items: number, rows: number, columns: number): number =>
+    items * itemCost(target, problem, method, rows, columns);
+  const pieces = taskCount(cost(elementCount(problem.batch), problem.rows, problem.columns), threads);
+
+  let scratchBytes = 0;
+  const tasks = splitResult(problem, method.tile, pieces).map((share) => {
+    const calls: Call[] = [];
+    for (const box of blocksOf(target, problem, method, share)) {
+      for (const depth of chunks({ start: 0, length: problem.depth }, method.blockDepth)) {
+        scratchBytes = Math.max(scratchBytes, appendBlock(calls, target, problem, method, box, depth));
+      }
+    }
+    const items = elementCount(share.batch.map((range) => range.length));
+    return { calls, cost: cost(items, share.rows.length, share.columns.length) };
+  });
+  return { tasks, scratchBytes };
+}
+
+function itemCost(target: Target, { b, depth }: MatmulProblem, method: Method, rows: number, columns: number): number {
+  const arithmetic = rows * Math.ceil(columns / target.lanes) * depth * method.product.cost;
+  const traffic = (columns * bytesFor(b.dtype, depth) + rows * columns * 4) * MEMORY_COST;
+  const packing = method.staging ? columns * bytesFor(method.staging, depth) * PACK_COST : 0;
+  return Math.max(arithmetic, traffic) + packing;
+}
+
+/** Batch items first, since they share nothing; then columns, so that no weight is packed twice; then rows. */
+function splitResult({ batch, rows, columns }: MatmulProblem, tile: Tile, pieces: number): Share[] {
+  const boxes = splitBox(batch, pieces);
+  const wanted = Math.ceil(pieces / boxes.length);
+  const across = Math.max(columns / WORTHWHILE_SHARE.columns, wanted / Math.ceil(rows / WORTHWHILE_SHARE.rows));
+  const columnRanges = splitRange(columns, Math.min(wanted, Math.ceil(across)), tile.columns);
+  const rowRanges = splitRange(rows, Math.ceil(wanted / columnRanges.length), tile.rows);
+  return boxes.flatMap((box) =>
+    columnRanges.flatMap((columns) => rowRanges.map((rows) => ({ batch: box, rows, columns }))),
+  );
+}
+
+function chunks({ start, length }: Range, size: number): Range[] {
+  const ranges: Range[] = [];
+  for (let done = 0; done < length; done += size)
+    ranges.push({ start: start + done, length: Math.min(size, length - done) });
+  return ranges;
+}
+
+/** Cuts a share to fit the cache. Kernels loop over the last batch axis, so that small items go many to a call. */
+function blocksOf(target: Target, problem: MatmulProblem, method: Method, share: Share): Share[] {
+  const { start, length } = share.columns;
+  const columnRanges = splitRange(length, Math.max(1, Math.ceil(length / method.blockColumns)), method.tile.columns);
+  const paddedColumns = target.lanes * Math.ceil(length / target.lanes);
+  const itemBytes = paddedColumns * bytesFor(method.staging ?? problem.b.dtype, method.blockDepth);
+  const itemsAtOnce = Math.max(1, Math.floor(BLOCK_BYTES / 4 / itemBytes));
+
+  let boxes: Range[][] = [[]];
+  for (const [axis, range] of share.batch.entries()) {
+    const parts = chunks(range, axis === share.batch.length - 1 ? itemsAtOnce : 1);
+    boxes = boxes.flatMap((box) => parts.map((part) => [...box, part]));
+  }
+  return boxes.flatMap((batch) =>
+    columnRanges.map((range) => ({ batch, rows: share.rows, columns: { ...range, start: start + range.start } })),
+  );
+}
+
+/** Appends the calls for one block, and gives the scratch bytes that they use. */
+function appendBlock(
+  calls: Call[],
+  target: Target,
+  problem: MatmulProblem,
+  method: Method,
+  box: Share,
+  depth: Range,
+): number {
+  const { a, b, out } = problem;
+  const last = problem.batch.length - 1;
+  const offset = (strides: readonly number[], row: number): number =>
+    box.batch.reduce((sum, { start }, axis) => sum + start * strides[axis], row * strides[last + 1]);
+  const outStrides = [...problem.batch, problem.rows].map((_, axis) =>
+    elementCount([...problem.batch, problem.rows, problem.columns].slice(axis + 1)),
+  );
+  const batches = box.batch[last].length;
+
+  const firstRow = offsetBy(b.pointer, bytesFor(b.dtype, offset(b.strides, box.columns.start)));
+  const whole = sourceOf(target, b.dtype, firstRow, b.strides.slice(last), b.packed);
+  const source = { ...whole, place: moved(firstRow, (depth.start / LAYOUTS[b.dtype].blockLength) * whole.depthStep) };
+  const extents = { batches, rows: box.columns.length, depth: depth.length };
+  const staged = method.staging && packToScratch(target, source, method.staging, extents);
+  if (staged) calls.push(...staged.calls);
+
+  const unit = method.activationBytes;
+  calls.push(
+    ...tileCalls(target, method.product, method.tile, {
+      batches,
+      rows: box.rows.length,
+      columns: box.columns.length,
+      depth: depth.length,
+      a: {
+        pointer: offsetBy(a.pointer, (offset(a.strides, box.rows.start) + depth.start) * unit),
+        batchStep: a.strides[last] * unit,
+        rowStep: a.strides[last + 1] * unit,
+      },
+      b: staged ? staged.panels : source,
+      out: {
+        pointer: offsetBy(out, (offset(outStrides, box.rows.start) + box.columns.start) * 4),
+        batchStep: outStrides[last] * 4,
+        rowStep: problem.columns * 4,
+      },
+      resumes: depth.start > 0,
+    }),
+  );
+  return staged ? batches * staged.panels.batchStep : 0;
+}

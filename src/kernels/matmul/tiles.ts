@@ -1,0 +1,138 @@
+import { at, type Emitter, type Floats, RegisterPressure, type Target, type Word } from "../language/emitter.js";
+import type { Call, Pointer } from "../task.js";
+import { moved, nestCall, type Place, wholeAndRest } from "./nest.js";
+
+/** The part of the result that is summed in registers. */
+export interface Tile {
+  readonly rows: number;
+  readonly columns: number;
+}
+
+/** Rows of `b` as vectors, each across one panel. Distances are in bytes. */
+export interface Panels {
+  readonly place: Place;
+  readonly batchStep: number;
+  readonly panelStep: number;
+  /** From one `k` to the next, for floats. */
+  readonly depthStep: number;
+}
+
+/** A part of the problem that stays in cache. Distances are in bytes. */
+export interface Block {
+  readonly batches: number;
+  readonly rows: number;
+  readonly columns: number;
+  readonly depth: number;
+  readonly a: Rows;
+  readonly b: Panels;
+  readonly out: Rows;
+  /** Whether `out` already holds the sums over earlier `k`. */
+  readonly resumes: boolean;
+}
+
+export interface Rows {
+  readonly pointer: Pointer;
+  readonly batchStep: number;
+  readonly rowStep: number;
+}
+
+/** Where a tile's operands start, and the block's run-time values. */
+export interface Operands {
+  readonly a: Word;
+  readonly b: Word;
+  value(name: "depth" | "rowStep" | "panelStep" | "depthStep"): Word;
+}
+
+/** The inner loop for one kind of weight. */
+export interface Product {
+  readonly key: string;
+  /** The tiles to try for a problem with this many rows, best first. */
+  tiles(rows: number): Tile[];
+  /** Sums over the block's depth, and gives the vectors of each row. */
+  sum(k: Emitter, tile: Tile, operands: Operands): Floats[][];
+  /** Nanoseconds for one vector of multiply-adds. */
+  readonly cost: number;
+}
+
+/** How many lanes of this vector of a tile are columns of the result. */
+export function liveLanes(target: Target, tile: Tile, vector: number): number {
+  return Math.min(target.lanes, tile.columns - vector * target.lanes);
+}
+
+/** Covers a block with tiles. A few rows of `a` stay in the first cache while `b` streams past from the second. */
+export function tileCalls(target: Target, product: Product, largest: Tile, block: Block): Call[] {
+  const { a, b, out } = block;
+  const columnStep = b.panelStep / target.lanes;
+  const values = {
+    depth: block.depth,
+    rowStep: a.rowStep,
+    panelStep: b.panelStep,
+    depthStep: b.depthStep,
+    outStep: out.rowStep,
+    resumes: Number(block.resumes),
+  };
+  return wholeAndRest(block.rows, largest.rows).flatMap((rows) =>
+    wholeAndRest(block.columns, largest.columns).map((columns) => {
+      const tile = { rows: rows.size, columns: columns.size };
+      return nestCall({
+        key: `matmul ${product.key} ${tile.rows}x${tile.columns}`,
+        places: [
+          moved(a.pointer, rows.start * a.rowStep),
+          moved(b.place, columns.start * columnStep),
+          moved(out.pointer, rows.start * out.rowStep + columns.start * 4),
+        ],
+        loops: [
+          { count: block.batches, steps: [a.batchStep, b.batchStep, out.batchStep] },
+          { count: rows.count, steps: [tile.rows * a.rowStep, 0, tile.rows * out.rowStep] },
+          { count: columns.count, steps: [0, largest.columns * columnStep, largest.columns * 4] },
+        ],
+        values,
+        body(k, cursors, value) {
+          const sums = product.sum(k, tile, { a: cursors[0], b: cursors[1], value });
+          storeTile(k, tile, sums, cursors[2], value("outStep"), value("resumes"));
+        },
+      });
+    }),
+  );
+}
+
+function storeTile(k: Emitter, tile: Tile, sums: Floats[][], out: Word, rowStep: Word, resumes: Word): void {
+  const store = (adding: boolean) => (): void => {
+    const row = k.word.of(out);
+    for (const vectors of sums) {
+      for (const [vector, sum] of vectors.entries()) {
+        const address = at(row, vector * k.target.lanes * 4);
+        const access = { lanes: liveLanes(k.target, tile, vector) };
+        k.f32.store("f32", address, adding ? k.f32.add(sum, k.f32.load("f32", address, access)) : sum, access);
+      }
+      k.word.advance(row, rowStep);
+    }
+  };
+  k.when([resumes, "ne", 0], store(true), store(false));
+}
+
+const knownFits = new Map<string, boolean>();
+
+/** The first of the product's tiles whose hot loop spills nothing on this target. */
+export function chooseTile(target: Target, product: Product, rows: number): Tile {
+  const fits = (tile: Tile): boolean => {
+    const key = `${target.name} ${product.key} ${tile.rows}x${tile.columns}`;
+    const known = knownFits.get(key) ?? assembles(target, product, tile);
+    knownFits.set(key, known);
+    return known;
+  };
+  return product.tiles(rows).find(fits) ?? { rows: 1, columns: target.lanes };
+}
+
+function assembles(target: Target, product: Product, tile: Tile): boolean {
+  try {
+    target.assemble((k) => {
+      const word = k.argument(0);
+      storeTile(k, tile, product.sum(k, tile, { a: word, b: word, value: () => k.argument(0) }), word, word, word);
+    });
+    return true;
+  } catch (error) {
+    if (error instanceof RegisterPressure) return false;
+    throw error;
+  }
+}
