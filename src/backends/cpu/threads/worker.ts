@@ -1,0 +1,31 @@
+/** A helper thread. It follows the board for as long as the process lives, and needs no message after its start. */
+import { dropLifeChecks, threadInput } from "../../../base/host/threads.js";
+import { Linker } from "../engines/invoke.js";
+import { asleepWord, noticeVersion, readNotice } from "./board.js";
+import { Dispatcher } from "./dispatcher.js";
+import type { HelperInput } from "./helpers.js";
+
+const { board, memory, thread } = threadInput<HelperInput>();
+const linker = new Linker(memory);
+
+function sleep(version: number, dispatcher?: Dispatcher): void {
+  dropLifeChecks();
+  const word = asleepWord(thread);
+  Atomics.store(board, word, 1);
+  if (noticeVersion(board) === version && !dispatcher?.hasWork()) Atomics.wait(board, word, 1);
+  Atomics.store(board, word, 0);
+}
+
+/** Returns when there is a newer notice. */
+function follow(version: number): void {
+  const notice = readNotice(board, version);
+  if (!notice) return;
+  const dispatcher = thread < notice.threads ? new Dispatcher(board, thread, linker, notice, version) : undefined;
+  for (;;) {
+    if (dispatcher?.step()) continue;
+    if (noticeVersion(board) !== version) return;
+    if (!dispatcher?.keepsSpinning()) sleep(version, dispatcher);
+  }
+}
+
+for (;;) follow(noticeVersion(board));

@@ -1,0 +1,54 @@
+import { MessageChannel, type MessagePort, receiveMessageOnPort, Worker, workerData } from "node:worker_threads";
+import { messageOf } from "../errors.js";
+
+interface Envelope<Input> {
+  readonly input: Input;
+  readonly lifeline: MessagePort;
+}
+
+/** A worker that talks through shared memory alone, and never keeps the process alive. */
+export class Thread<Input> {
+  /** What it threw, if that is how it ended. */
+  error: string | undefined;
+  /** Whether it is known to have ended. Only the event loop and `checkAlive` can learn that. */
+  ended = false;
+  readonly #lifeline: MessagePort;
+
+  constructor(script: URL, input: Input) {
+    const { port1, port2 } = new MessageChannel();
+    const envelope: Envelope<Input> = { input, lifeline: port2 };
+    this.#lifeline = port1;
+    try {
+      // The parent's flags may load hooks, or be invalid for a file, as --input-type is.
+      const worker = new Worker(script, { workerData: envelope, transferList: [port2], execArgv: [] });
+      worker.on("error", (error) => {
+        this.error = messageOf(error);
+      });
+      worker.on("exit", () => {
+        this.ended = true;
+      });
+      worker.unref();
+    } catch (error) {
+      this.error = messageOf(error);
+      this.ended = true;
+      port1.close();
+    }
+  }
+
+  /** Works without the event loop: posting to a port gives false once its other end has gone. */
+  checkAlive(): boolean {
+    const delivered: unknown = this.ended ? false : this.#lifeline.postMessage(undefined);
+    this.ended = delivered === false;
+    return !this.ended;
+  }
+}
+
+/** In a worker: what its `Thread` was given. */
+export function threadInput<Input>(): Input {
+  return (workerData as Envelope<Input>).input;
+}
+
+/** In a worker that never returns to its event loop: drops the messages that `checkAlive` has left. */
+export function dropLifeChecks(): void {
+  while (receiveMessageOnPort((workerData as Envelope<unknown>).lifeline));
+}

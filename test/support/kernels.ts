@@ -1,0 +1,115 @@
+import { createRequire } from "node:module";
+import { type Engine, nativeEngine, wasmEngine } from "../../src/backends/cpu/engine.js";
+import { Job, KernelFault } from "../../src/backends/cpu/threads/job.js";
+import { reserveScratch } from "../../src/backends/cpu/threads/scratch.js";
+import { roundUp } from "../../src/backends/memory/free-ranges.js";
+import type { Block } from "../../src/backends/memory/heap.js";
+import { PAGE } from "../../src/backends/memory/segment.js";
+import type { Work } from "../../src/kernels/task.js";
+
+const native = nativeEngine();
+
+/** WebAssembly, and native code where it is available. */
+export const engines: Engine[] = "unavailable" in native ? [wasmEngine()] : [wasmEngine(), native];
+
+/** A NaN in f32, f16 and bf16 alike, and unlike the all-ones of a mask, so that reading a canary shows too. */
+const CANARY = Buffer.alloc(PAGE, Uint8Array.of(0xa5, 0xff, 0xc3, 0x7f));
+const CANARY_WORD = CANARY.readInt32LE();
+const PROT_NONE = 0;
+const PROT_READ_WRITE = 3;
+
+const mprotect =
+  "unavailable" in native
+    ? undefined
+    : createRequire(import.meta.url)("koffi")
+        .load(null)
+        .func("int mprotect(intptr_t, size_t, int)");
+
+function protect(page: number, protection: number): void {
+  if (mprotect(page, PAGE, protection) !== 0) throw new Error("mprotect refused a guard page");
+}
+
+function checkCanary(bytes: Uint8Array, where: string): void {
+  if (CANARY.equals(bytes)) return;
+  const index = bytes.findIndex((byte, position) => byte !== CANARY[position]);
+  throw new Error(`a kernel wrote to byte ${index} of the ${PAGE} ${where}`);
+}
+
+/** A region's copy in the heap. A canary precedes it. Another follows, which native code cannot even read. */
+class Guarded {
+  readonly address: number;
+  readonly #block: Block;
+  readonly #original: Uint8Array;
+  readonly #start: number;
+  readonly #end: number;
+  readonly #guardPage: number | undefined;
+
+  constructor(engine: Engine, view: ArrayBufferView) {
+    this.#original = new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
+    this.#block = engine.allocate(view.byteLength + 3 * PAGE);
+    const base = engine.addressOf(this.#block);
+    this.#end = roundUp(base + PAGE + view.byteLength, PAGE) - base;
+    this.#start = this.#end - view.byteLength;
+    this.address = base + this.#start;
+    this.#block.bytes(this.#start - PAGE, PAGE).set(CANARY);
+    this.#block.bytes(this.#start, view.byteLength).set(this.#original);
+    this.#block.bytes(this.#end, PAGE).set(CANARY);
+    this.#guardPage = engine.name === "native" ? base + this.#end : undefined;
+    if (this.#guardPage !== undefined) protect(this.#guardPage, PROT_NONE);
+  }
+
+  collect(region: number): void {
+    checkCanary(this.#block.bytes(this.#start - PAGE, PAGE), `before region ${region}`);
+    if (this.#guardPage === undefined) checkCanary(this.#block.bytes(this.#end, PAGE), `after region ${region}`);
+    this.#original.set(this.#block.bytes(this.#start, this.#original.length));
+  }
+
+  free(): void {
+    if (this.#guardPage !== undefined) protect(this.#guardPage, PROT_READ_WRITE);
+    this.#block.free();
+  }
+}
+
+function runStage(engine: Engine, work: Work, stage: number, addresses: number[], threads: number): void {
+  // `fail` writes a word, whatever was declared.
+  const declared = Math.max(4, work.scratchBytes);
+  const { block, stride } = reserveScratch(declared, threads);
+  const canaries = Array.from({ length: threads }, (_, thread) => {
+    const { buffer, byteOffset } = block.bytes(thread * stride, stride);
+    new Int32Array(buffer, byteOffset, Math.ceil(declared / 4)).fill(CANARY_WORD);
+    const canary = block.bytes(thread * stride + declared, PAGE);
+    canary.set(CANARY);
+    return canary;
+  });
+  const job = new Job(engine, [{ work, barrier: true }], { threads });
+  try {
+    job.bind(addresses);
+    job.runSync();
+  } catch (error) {
+    throw error instanceof KernelFault ? new KernelFault(stage, error.detail) : error;
+  } finally {
+    job.dispose();
+    for (const canary of canaries) checkCanary(canary, `after the ${work.scratchBytes} bytes of scratch declared`);
+  }
+}
+
+/**
+ * Runs each work in turn on copies of the regions (region `i` is `Pointer.region` `i`), and copies them back, also
+ * after a `KernelFault`. Scratch memory starts as NaNs. Throws if a kernel writes outside its memory.
+ *
+ * On the native engine, so much as reading past a region's end is a segmentation fault, which Vitest reports as a
+ * worker that exited unexpectedly. A region's start is therefore only as aligned as its length.
+ */
+export function runWork(engine: Engine, work: Work | Work[], regions: ArrayBufferView[], threads = 1): void {
+  const copies = regions.map((view) => new Guarded(engine, view));
+  const addresses = copies.map(({ address }) => address);
+  try {
+    for (const [stage, each] of [work].flat().entries()) runStage(engine, each, stage, addresses, threads);
+  } finally {
+    try {
+      for (const [region, copy] of copies.entries()) copy.collect(region);
+    } finally {
+      for (const copy of copies) copy.free();
+    }
+  }
+}
