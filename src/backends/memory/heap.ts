@@ -116,10 +116,11 @@ function openWasm(): NonNullable<typeof wasm> {
   return wasm;
 }
 
-/** Finds room in the WebAssembly memory, which it grows to `limit` bytes at most. */
+/** Finds room in the WebAssembly memory, unless that would put more than `limit` bytes in use, or grow it past that. */
 function inWasm(byteLength: number, alignment: number, limit: number): Block | undefined {
   const { memory, segment } = openWasm();
   const length = footprint(byteLength);
+  if (segment.used + length > limit) return undefined;
   let start = segment.take(length, alignment);
   if (start === undefined) {
     const needed = roundUp(segment.free.freeFrom(segment.capacity), alignment) + length;

@@ -1,0 +1,53 @@
+// Preloaded into every thread of a child process, to break what SABOTAGE names.
+const Module = require("node:module");
+const { isMainThread, threadId } = require("node:worker_threads");
+
+const kind = process.env.SABOTAGE;
+
+/** Calls `action` in place of this thread's first kernel, on either engine. */
+function interceptFirstKernel(action) {
+  let isFirst = true;
+  const intercept =
+    (kernel) =>
+    (...args) => {
+      if (!isFirst) return kernel(...args);
+      isFirst = false;
+      return action();
+    };
+  const { Instance } = WebAssembly;
+  WebAssembly.Instance = class {
+    constructor(module, imports) {
+      this.exports = { kernel: intercept(new Instance(module, imports).exports.kernel) };
+    }
+  };
+  replaceKoffi((koffi) => ({ ...koffi, decode: (...args) => intercept(koffi.decode(...args)) }));
+}
+
+function replaceKoffi(replace) {
+  const original = Module.prototype.require;
+  Module.prototype.require = function (name) {
+    return name === "koffi" ? replace(original.call(this, name)) : original.call(this, name);
+  };
+}
+
+function fail(message) {
+  throw new Error(message);
+}
+
+if (kind === "worker throws" && threadId === 1) interceptFirstKernel(() => fail("a sabotaged kernel"));
+if (kind === "worker dies" && threadId === 1) interceptFirstKernel(() => process.exit());
+if (kind === "workers cannot start" && !isMainThread) fail("no workers here");
+if (kind === "no koffi") replaceKoffi(() => fail("Cannot find module 'koffi'\nRequire stack:"));
+if (kind === "other platform") Object.defineProperty(process, "platform", { value: "sunos" });
+if (kind === "no executable pages") {
+  replaceKoffi((koffi) => {
+    const libc = koffi.load(null);
+    const func = (declaration) => (declaration.includes("mprotect") ? () => -1 : libc.func(declaration));
+    return { ...koffi, load: () => ({ func }), errno: () => koffi.os.errno.EACCES };
+  });
+}
+if (kind === "no features" || kind === "wrong results") {
+  // The first routine that is called is the feature probe, and the second is the self-test.
+  let working = kind === "no features" ? 0 : 1;
+  replaceKoffi((koffi) => ({ ...koffi, decode: (...args) => (working-- > 0 ? koffi.decode(...args) : () => 0) }));
+}

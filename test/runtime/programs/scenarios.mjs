@@ -1,0 +1,81 @@
+// node scenarios.mjs SCENARIO ENGINE: prints the scenario's result as JSON.
+import { once } from "node:events";
+import { isMainThread, parentPort, Worker } from "node:worker_threads";
+import { nativeEngine, wasmEngine } from "../../../dist/backends/cpu/engine.js";
+import { Job } from "../../../dist/backends/cpu/threads/job.js";
+import { enlist, lattice, prepare, put, stage, task, times, word } from "./workloads.mjs";
+
+const [scenario, engineName] = process.argv.slice(2);
+const engine = engineName === "native" ? nativeEngine() : wasmEngine();
+
+function prepareLattice(threads) {
+  const { stages, expected } = lattice(20, 8, { rounds: 20_000 });
+  const { job, words } = prepare(Job, engine, stages, expected.length, { threads });
+  return { job, words, isRight: () => words.join() === expected.join() };
+}
+
+/** Runs until a sabotaged worker fails a run, and then once more. */
+async function survive(run) {
+  const { job, words, isRight } = prepareLattice(2);
+  for (;;) {
+    try {
+      await run(job);
+    } catch ({ code, message }) {
+      words.fill(0);
+      await run(job);
+      return { code, message, isRight: isRight(), threads: await enlist(Job, engine, 2) };
+    }
+  }
+}
+
+const scenarios = {
+  refusal: () => engine.unavailable,
+  survive: () => survive((job) => job.run()),
+  surviveSync: () => survive((job) => job.runSync()),
+
+  async alone() {
+    let started = 0;
+    process.on("worker", () => started++);
+    const { job, isRight } = prepareLattice(2);
+    for (let run = 0; run < 8; run++) {
+      await job.run();
+      await new Promise((resolve) => setTimeout(resolve, 100));
+    }
+    return { isRight: isRight(), started };
+  },
+
+  /** The caller's task is short and the worker's is long, so that only a sleeping caller holds the process. */
+  async waitForWorker() {
+    await enlist(Job, engine, 2);
+    const tasks = [task(put, [word(0, 0), 1, 20_000_000]), task(put, [word(0, 1), 2, 150_000_000])];
+    const { job, words } = prepare(Job, engine, [stage(tasks)], 2, { threads: 2 });
+    await job.run();
+    return [...words];
+  },
+
+  async endWhileWorkersStart() {
+    const { job, isRight } = prepareLattice(4);
+    await job.run();
+    return isRight();
+  },
+
+  async exitInMidRun() {
+    await enlist(Job, engine, 2);
+    const endless = times(20_000, () => task(put, [word(0, 0), 1, 2_000_000], 2_000_000));
+    setTimeout(() => process.exit(7), 30);
+    await prepare(Job, engine, [stage(endless)], 1, { threads: 2 }).job.run();
+  },
+
+  async nested() {
+    if (isMainThread)
+      return (await once(new Worker(new URL(import.meta.url), { argv: [scenario, engineName] }), "message"))[0];
+    const threads = await enlist(Job, engine, 2);
+    const { job, isRight } = prepareLattice(2);
+    await job.run();
+    return { threads, isRight: isRight() };
+  },
+};
+
+const result = await scenarios[scenario]();
+if (isMainThread) console.log(JSON.stringify(result));
+else parentPort.postMessage(result);
