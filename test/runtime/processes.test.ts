@@ -49,6 +49,10 @@ describe.each(engines.map(({ name }) => name))("a process on %s", (engine) => {
   });
 });
 
+test.runIf(engines.length > 1)("exiting waits for a worker that is loading koffi, which would otherwise abort", () => {
+  expect(resultOf("exitWhileWorkerLoads", "native", "koffi loads slowly")).toBe("loaded");
+});
+
 test("the caller does all the work, and stops trying, if workers cannot start", () => {
   const { isRight, started } = resultOf("alone", "wasm", "workers cannot start") as {
     isRight: boolean;

@@ -1,9 +1,28 @@
 import { MessageChannel, type MessagePort, receiveMessageOnPort, Worker, workerData } from "node:worker_threads";
 import { messageOf } from "../errors.js";
+import { now } from "./event-loop.js";
 
 interface Envelope<Input> {
   readonly input: Input;
   readonly lifeline: MessagePort;
+  readonly exitGate: Int32Array;
+}
+
+/** The exit gate's words: whether the parent is exiting, and how many workers have asked it to wait. */
+const EXITING = 0;
+const HOLDERS = 1;
+const LONGEST_EXIT_DELAY_MILLISECONDS = 2000;
+
+let exitGate: Int32Array | undefined;
+
+function createExitGate(): Int32Array {
+  const gate = new Int32Array(new SharedArrayBuffer(2 * Int32Array.BYTES_PER_ELEMENT));
+  process.once("exit", () => {
+    Atomics.store(gate, EXITING, 1);
+    const deadline = now() + LONGEST_EXIT_DELAY_MILLISECONDS;
+    while (Atomics.load(gate, HOLDERS) > 0 && now() < deadline) Atomics.wait(gate, EXITING, 1, 1);
+  });
+  return gate;
 }
 
 /** A worker that talks through shared memory alone, and never keeps the process alive. */
@@ -16,7 +35,8 @@ export class Thread<Input> {
 
   constructor(script: URL, input: Input) {
     const { port1, port2 } = new MessageChannel();
-    const envelope: Envelope<Input> = { input, lifeline: port2 };
+    exitGate ??= createExitGate();
+    const envelope: Envelope<Input> = { input, lifeline: port2, exitGate };
     this.#lifeline = port1;
     try {
       // The parent's flags may load hooks, or be invalid for a file, as --input-type is.
@@ -51,4 +71,16 @@ export function threadInput<Input>(): Input {
 /** In a worker that never returns to its event loop: drops the messages that `checkAlive` has left. */
 export function dropLifeChecks(): void {
   while (receiveMessageOnPort((workerData as Envelope<unknown>).lifeline));
+}
+
+/** In a worker: makes the parent's exit wait for a short action. If the parent is exiting already, never returns. */
+export function delayingExit(action: () => void): void {
+  const gate = (workerData as Envelope<unknown>).exitGate;
+  Atomics.add(gate, HOLDERS, 1);
+  try {
+    if (Atomics.load(gate, EXITING) === 0) action();
+  } finally {
+    Atomics.sub(gate, HOLDERS, 1);
+  }
+  Atomics.wait(gate, EXITING, 1);
 }

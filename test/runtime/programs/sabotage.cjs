@@ -1,4 +1,5 @@
 // Preloaded into every thread of a child process, to break what SABOTAGE names.
+const { writeSync } = require("node:fs");
 const Module = require("node:module");
 const { isMainThread, threadId } = require("node:worker_threads");
 
@@ -50,4 +51,12 @@ if (kind === "no features" || kind === "wrong results") {
   // The first routine that is called is the feature probe, and the second is the self-test.
   let working = kind === "no features" ? 0 : 1;
   replaceKoffi((koffi) => ({ ...koffi, decode: (...args) => (working-- > 0 ? koffi.decode(...args) : () => 0) }));
+}
+if (kind === "koffi loads slowly" && !isMainThread) {
+  replaceKoffi((koffi) => {
+    new BroadcastChannel("loading").postMessage(undefined);
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 200);
+    writeSync(1, '"loaded"');
+    return koffi;
+  });
 }

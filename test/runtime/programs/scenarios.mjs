@@ -59,6 +59,13 @@ const scenarios = {
     return isRight();
   },
 
+  async exitWhileWorkerLoads() {
+    const loading = once(new BroadcastChannel("loading"), "message");
+    await prepareLattice(2).job.run();
+    await loading;
+    process.exit();
+  },
+
   async exitInMidRun() {
     await enlist(Job, engine, 2);
     const endless = times(20_000, () => task(put, [word(0, 0), 1, 2_000_000], 2_000_000));

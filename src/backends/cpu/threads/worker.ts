@@ -1,12 +1,22 @@
 /** A helper thread. It follows the board for as long as the process lives, and needs no message after its start. */
-import { dropLifeChecks, threadInput } from "../../../base/host/threads.js";
+import { delayingExit, dropLifeChecks, threadInput } from "../../../base/host/threads.js";
 import { Linker } from "../engines/invoke.js";
-import { asleepWord, noticeVersion, readNotice } from "./board.js";
+import { asleepWord, type Notice, noticeVersion, readNotice } from "./board.js";
 import { Dispatcher } from "./dispatcher.js";
 import type { HelperInput } from "./helpers.js";
 
 const { board, memory, thread } = threadInput<HelperInput>();
 const linker = new Linker(memory);
+let hasNative = false;
+
+function prepare(notice: Notice, version: number): Dispatcher {
+  if (notice.trampoline !== 0 && !hasNative) {
+    // Exiting terminates the workers, and koffi aborts the process if that happens while it is loading.
+    delayingExit(() => linker.invoker(notice.trampoline));
+    hasNative = true;
+  }
+  return new Dispatcher(board, thread, linker, notice, version);
+}
 
 function sleep(version: number, dispatcher?: Dispatcher): void {
   dropLifeChecks();
@@ -20,7 +30,7 @@ function sleep(version: number, dispatcher?: Dispatcher): void {
 function follow(version: number): void {
   const notice = readNotice(board, version);
   if (!notice) return;
-  const dispatcher = thread < notice.threads ? new Dispatcher(board, thread, linker, notice, version) : undefined;
+  const dispatcher = thread < notice.threads ? prepare(notice, version) : undefined;
   for (;;) {
     if (dispatcher?.step()) continue;
     if (noticeVersion(board) !== version) return;
