@@ -6,7 +6,7 @@
  * iterations and branches. It may be used only inside the `repeat` or `when` body that made it.
  */
 
-/** A pointer-sized integer. Counts and indices are signed; pointers are only added to, never compared. */
+/** A pointer-sized integer: 32 bits in WASM. Counts and indices are signed; pointers are added to, never compared. */
 export interface Word {
   readonly kind: "word";
   readonly id: number;
@@ -95,7 +95,7 @@ export interface LaneOps<V extends Vector, Element> {
   add(a: V | number, b: V | number): V;
   sub(a: V | number, b: V | number): V;
   mul(a: V | number, b: V | number): V;
-  /** Where either is a NaN, `min` and `max` may give either operand. */
+  /** `min` and `max` keep a NaN in `b`. With a NaN in `a`, or zeros of both signs, they may give either operand. */
   min(a: V | number, b: V | number): V;
   max(a: V | number, b: V | number): V;
   abs(a: V): V;

@@ -1,0 +1,78 @@
+/** Removes the copies that come of every operation's making a new register. Nothing is reordered. */
+import { findIntervals } from "./intervals.js";
+import {
+  commuted,
+  type Instruction,
+  type Machine,
+  type Operand,
+  type Program,
+  type Register,
+  registerOf,
+  renamed,
+} from "./program.js";
+
+/** Makes a vector load an operand of the next instruction, where nothing else uses it and the machine allows. */
+export function foldLoads(program: Program, machine: Machine): void {
+  const intervals = findIntervals(program);
+  const fold = (load: Instruction, user: Instruction): Instruction | undefined => {
+    const { result, operands: source } = load;
+    if (load.operation !== "move" || result?.bank !== "vector" || source[0].kind !== "memory") return undefined;
+    const index = user.operands.indexOf(result);
+    if (index < 0 || intervals[result.id].mentions !== 2) return undefined;
+    const operands = commuted(user.operation, user.operands.with(index, source[0]));
+    const fits = operands.every(({ kind }, at) => kind === "register" || machine.folds(user.operation, operands, at));
+    return fits ? { ...user, operands } : undefined;
+  };
+
+  const kept: Instruction[] = [];
+  for (const instruction of program.instructions) {
+    const folded = kept.length > 0 ? fold(kept[kept.length - 1], instruction) : undefined;
+    if (folded) kept.pop();
+    kept.push(folded ?? instruction);
+  }
+  program.instructions = kept;
+}
+
+/**
+ * A register is idle from its last mention until it is `set`. The value that it is set to, and the chain of values
+ * that led to that one, can be computed right in it if they begin and end within that time.
+ */
+export function mergeCopies(program: Program): void {
+  const { instructions, registers } = program;
+  const intervals = findIntervals(program);
+  const lastMention = new Int32Array(registers.length).fill(-1);
+  const mergedInto = new Array<Register | undefined>(registers.length);
+
+  /** The oldest operand that ends at this position, of those that `target` has been idle for. */
+  const guestAt = (position: number, target: Register): Register | undefined => {
+    const { operands, block } = instructions[position];
+    const fits = (operand: Operand): operand is Register =>
+      operand.kind === "register" &&
+      operand.bank === target.bank &&
+      operand.block === block &&
+      intervals[operand.id].end === position &&
+      intervals[operand.id].start >= lastMention[target.id];
+    return operands.filter(fits).sort((a, b) => intervals[a.id].start - intervals[b.id].start)[0];
+  };
+
+  instructions.forEach(({ operation, result, operands }, position) => {
+    if (operation === "move" && result && lastMention[result.id] >= 0 && operands[0] !== result) {
+      for (let guest = guestAt(position, result); guest; guest = guestAt(intervals[guest.id].start, result)) {
+        mergedInto[guest.id] = result;
+      }
+    }
+    for (const operand of operands) {
+      const register = registerOf(operand);
+      if (register) lastMention[register.id] = position;
+    }
+    if (result) lastMention[result.id] = position;
+  });
+
+  const resolve = (register: Register): Register => {
+    const host = mergedInto[register.id];
+    return host ? resolve(host) : register;
+  };
+  program.instructions = instructions
+    .map((instruction) => renamed(instruction, resolve))
+    .filter(({ operation, result, operands }) => operation !== "move" || operands[0] !== result);
+}

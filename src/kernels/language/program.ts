@@ -1,0 +1,167 @@
+/** What an `Emitter` records and a target lowers: a flat list of instructions on virtual registers. */
+import type { Comparison, IntElement } from "./emitter.js";
+
+export type Bank = "word" | "vector";
+
+/** The body of the kernel, of a loop or of a branch. */
+export interface Block {
+  readonly parent: Block | undefined;
+  readonly isLoop: boolean;
+  /** Whether this is a hot loop, or lies in one. */
+  readonly isHot: boolean;
+  /** A guess at how often it runs. */
+  readonly weight: number;
+}
+
+export interface Register {
+  readonly kind: "register";
+  readonly id: number;
+  readonly bank: Bank;
+  /** The block that made it, outside which it is never used. */
+  readonly block: Block;
+  readonly spillable: boolean;
+  /** The machine's register, once allocated. */
+  physical: number;
+}
+
+export interface Memory {
+  readonly kind: "memory";
+  readonly base: Register;
+  readonly offset: number;
+}
+
+/** A constant word. */
+export interface Immediate {
+  readonly kind: "immediate";
+  readonly value: number;
+}
+
+/** The bits of a constant vector. Equal constants in a program are one object. */
+export interface Constant {
+  readonly kind: "constant";
+  readonly lanes: Int32Array;
+}
+
+/** The home of a spilled register. Each bank counts its own. */
+export interface Slot {
+  readonly kind: "slot";
+  readonly bank: Bank;
+  readonly index: number;
+}
+
+export type Operand = Register | Memory | Immediate | Constant | Slot;
+
+/** `if` is closed by `end`. A loop opens with `loop`, and closes with `countDown` and `again` on its counter. */
+export type ControlOperation = `if.${Comparison}` | "else" | "end" | "loop" | "countDown" | "again" | "fail";
+
+/** On either bank. `move` also loads; `store` takes the place first, as all stores do. `parameter` emits nothing. */
+export type CopyOperation = "parameter" | "move" | "store";
+
+export type WordOperation =
+  `word.${"add" | "sub" | "mul" | "min" | "max" | "shiftRight" | "load" | "store"}` | "prefetch";
+
+export type NarrowElement = Exclude<IntElement, "i32"> | "f16";
+
+/** The unit within which most instruction sets shuffle, and address single elements. */
+export const SEGMENT_BYTES = 16;
+
+export type VectorOperation =
+  | `${"f32" | "i32"}.${"add" | "sub" | "mul" | "min" | "max"}`
+  | `f32.${Comparison | "div" | "sqrt" | "mulAdd" | "fromInts" | `round.${"even" | "down" | "up" | "zero"}`}`
+  | `i32.${"eq" | "gt" | "abs" | "fromWord" | "fromFloats" | "shiftLeft" | "shiftRight" | "shiftRightSigned"}`
+  | `i16.${"add" | "shiftLeft" | "shiftRightSigned" | "dot"}`
+  | "i8.dot"
+  | "and"
+  | "or"
+  | "xor"
+  | "select"
+  | "swapLanes"
+  // Alternates runs of `detail` lanes from the low or high halves of each segment, or of each two runs if that is more.
+  | `zip.${"low" | "high"}`
+  // Between lanes and adjacent narrow elements, which lie in memory or at the bottom of a register.
+  | `widen.${NarrowElement}`
+  | `pack.${1 | 2 | "f16"}`
+  // These move so many bytes, at index `detail` of the first segment. `loadLow` and `insert` clear the other segments.
+  | `splat.${1 | 2 | 4}`
+  | `loadLow.${4 | 8 | 16}`
+  | `insert.${1 | 2 | 4}`
+  | `extract.${1 | 2 | 4 | 8 | 16}`
+  | `segment.${"insert" | "extract"}`;
+
+export type Operation = ControlOperation | CopyOperation | WordOperation | VectorOperation;
+
+/** Its result may share a machine register with any of its operands. */
+export interface Instruction {
+  readonly operation: Operation;
+  readonly result: Register | undefined;
+  readonly operands: readonly Operand[];
+  /** A shift count, a distance or an index. */
+  readonly detail: number;
+  readonly block: Block;
+}
+
+export interface Program {
+  instructions: readonly Instruction[];
+  readonly registers: Register[];
+  readonly slots: Record<Bank, number>;
+}
+
+/** An instruction set, as the language sees it. */
+export interface Machine {
+  /** Those that may be allocated, the cheapest first. */
+  readonly registers: Readonly<Record<Bank, readonly number[]>>;
+  /** Where the arguments' address and the scratch address arrive. */
+  readonly parameters: readonly [number, number];
+  /** Whether an address can hold this offset. */
+  reaches(offset: number): boolean;
+  /** Whether the value at this index, a constant or a vector in memory, can do without a register. */
+  folds(operation: Operation, operands: readonly Operand[], index: number): boolean;
+  /** Encodes a program whose registers have been allocated. */
+  lower(program: Program): Uint8Array;
+}
+
+/** Their first two operands may change places. */
+const COMMUTATIVE: ReadonlySet<Operation> = new Set<Operation>([
+  "f32.add",
+  "f32.mul",
+  "f32.mulAdd",
+  "f32.eq",
+  "f32.ne",
+  "i32.add",
+  "i32.mul",
+  "i32.min",
+  "i32.max",
+  "i32.eq",
+  "i16.add",
+  "i16.dot",
+  "and",
+  "or",
+  "xor",
+]);
+
+/** Puts a constant or memory second where that is allowed, since machines fold only there. */
+export function commuted(operation: Operation, operands: readonly Operand[]): readonly Operand[] {
+  if (!COMMUTATIVE.has(operation) || operands[0].kind === "register") return operands;
+  return [operands[1], operands[0], ...operands.slice(2)];
+}
+
+export function newRegister(program: Program, bank: Bank, block: Block, spillable: boolean): Register {
+  const register: Register = { kind: "register", id: program.registers.length, bank, block, spillable, physical: -1 };
+  program.registers.push(register);
+  return register;
+}
+
+/** The register that an operand reads, as a value or as an address. */
+export function registerOf(operand: Operand): Register | undefined {
+  if (operand.kind === "register") return operand;
+  return operand.kind === "memory" ? operand.base : undefined;
+}
+
+export function renamed(instruction: Instruction, rename: (register: Register) => Register): Instruction {
+  const operands = instruction.operands.map((operand): Operand => {
+    if (operand.kind === "memory") return { kind: "memory", base: rename(operand.base), offset: operand.offset };
+    return operand.kind === "register" ? rename(operand) : operand;
+  });
+  const { operation, result, detail, block } = instruction;
+  return { operation, result: result && rename(result), operands, detail, block };
+}

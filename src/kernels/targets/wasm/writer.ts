@@ -1,0 +1,87 @@
+import type { Bank, Instruction, Operand, Operation, Program, Register, Slot } from "../../language/program.js";
+import { type Bytes, encodeModule, I32, OP, unsigned, V128 } from "./binary.js";
+
+/**
+ * The engine allocates the real registers. Allocating here keeps the locals few, a slot being one more local, and
+ * refuses a hot loop that x86-64's sixteen vector registers could never hold.
+ */
+export const LOCALS: Readonly<Record<Bank, number>> = { word: 32, vector: 16 };
+
+/** Leaves an instruction's result, if it has one, on the stack. */
+export type Rule = (w: Writer, operands: readonly Operand[], detail: number) => void;
+export type Rules = Readonly<Partial<Record<Operation, Rule>>>;
+
+/** Writes a program as a module. */
+export class Writer {
+  private readonly code: number[] = [];
+  private readonly globals = new Map<Int32Array, number>();
+  private readonly wordLocals: number;
+
+  private constructor(program: Program) {
+    this.wordLocals = LOCALS.word + program.slots.word;
+  }
+
+  static lower(program: Program, rules: Rules): Uint8Array {
+    const w = new Writer(program);
+    for (const instruction of program.instructions) w.instruction(instruction, rules);
+    w.write(OP.const(0));
+    return encodeModule({
+      importsMemory: true,
+      globals: [...w.globals.keys()],
+      locals: [
+        [w.wordLocals - 2, I32],
+        [LOCALS.vector + program.slots.vector, V128],
+      ],
+      code: w.code,
+    });
+  }
+
+  write(...parts: Bytes[]): void {
+    for (const part of parts) for (const byte of part) this.code.push(byte);
+  }
+
+  /** Puts values on the stack. Memory gives its base, and leaves its offset to `access`. */
+  push(...operands: Operand[]): void {
+    for (const operand of operands) {
+      if (operand.kind === "immediate") this.write(OP.const(operand.value));
+      else if (operand.kind === "constant") this.pushConstant(operand.lanes);
+      else this.write(OP.localGet(this.local(operand.kind === "memory" ? operand.base : operand)));
+    }
+  }
+
+  /** A load or a store, with no promise of alignment. */
+  access(opcode: Bytes, place: Operand): void {
+    this.write(opcode, [0], unsigned(place.kind === "memory" ? place.offset : 0));
+  }
+
+  /** V8 builds a `v128.const` from general registers wherever it is used. A mutable global is a single load. */
+  private pushConstant(lanes: Int32Array): void {
+    if (lanes.every((lane) => lane === 0) || lanes.every((lane) => lane === -1)) {
+      this.write(OP.vectorConst(lanes));
+      return;
+    }
+    const index = this.globals.get(lanes) ?? this.globals.size;
+    this.globals.set(lanes, index);
+    this.write(OP.globalGet(index));
+  }
+
+  private local(place: Register | Slot): number {
+    const index = place.kind === "slot" ? LOCALS[place.bank] + place.index : place.physical;
+    return place.bank === "word" ? index : this.wordLocals + index;
+  }
+
+  private instruction({ operation, result, operands, detail }: Instruction, rules: Rules): void {
+    const [first, second] = operands;
+    if (operation === "parameter") return;
+    if (operation === "move") {
+      this.push(first);
+      if (first.kind === "memory") this.access(result?.bank === "word" ? OP.load : OP.vectorLoad, first);
+    } else if (first?.kind === "slot") {
+      this.push(second);
+      this.write(OP.localSet(this.local(first)));
+    } else {
+      (rules[operation] as Rule)(this, operands, detail);
+    }
+    if (result) this.write(OP.localSet(this.local(result)));
+  }
+}

@@ -1,0 +1,161 @@
+/** What x86-64 targets share whatever their vectors: the System V frame, control flow and general registers. */
+import type { Comparison } from "../../language/emitter.js";
+import type { Instruction, Machine, Operand, Operation, Program, VectorOperation } from "../../language/program.js";
+import { Assembler } from "./assembler.js";
+import {
+  eax,
+  fitsSigned,
+  type Label,
+  label,
+  memory,
+  R64,
+  rax,
+  rbp,
+  rbx,
+  rcx,
+  rdi,
+  rdx,
+  rsi,
+  rsp,
+  type X64Operand,
+  type X64Register,
+} from "./operands.js";
+import { moveWord, type Rule, WORD_RULES } from "./words.js";
+
+export interface VectorUnit {
+  readonly bytes: number;
+  readonly registers: readonly X64Register[];
+  readonly rules: Readonly<Record<VectorOperation, Rule>>;
+  /** Between registers, memory and constants. */
+  move(a: Assembler, to: X64Operand, from: X64Operand): void;
+}
+
+type Rules = Readonly<Partial<Record<Operation, Rule>>>;
+
+const CALLER_SAVED = [rax, rcx, rdx, rsi, rdi, ...R64.slice(8, 12)];
+const CALLEE_SAVED = [rbx, rbp, ...R64.slice(12)];
+const WORD_BYTES = 8;
+const LOOP_ALIGNMENT = 32;
+
+const JUMP_UNLESS: Readonly<Record<`if.${Comparison}`, string>> = {
+  "if.eq": "jne",
+  "if.ne": "je",
+  "if.lt": "jge",
+  "if.le": "jg",
+  "if.gt": "jle",
+  "if.ge": "jl",
+};
+
+const isBranch = (operation: Operation): operation is keyof typeof JUMP_UNLESS => operation in JUMP_UNLESS;
+
+export function x64Machine(unit: VectorUnit): Machine {
+  const rules: Rules = { ...WORD_RULES, ...unit.rules };
+  const numbers = (registers: readonly X64Register[]): number[] => registers.map(({ number }) => number);
+  return {
+    registers: { word: numbers([...CALLER_SAVED, ...CALLEE_SAVED]), vector: numbers(unit.registers) },
+    parameters: [rdi.number, rsi.number],
+    reaches: (offset) => fitsSigned(offset, 32),
+    folds(operation, operands, index) {
+      const operand = operands[index];
+      if (operand.kind === "immediate" && !fitsSigned(operand.value, 32)) return false;
+      const isRegister = (other: number): boolean => operands[other].kind === "register";
+      return isBranch(operation) || (rules[operation]?.folds?.(index, isRegister) ?? false);
+    },
+    lower: (program) => new Lowering(program, unit, rules).run(),
+  };
+}
+
+class Lowering {
+  private readonly a = new Assembler();
+  /** For each open loop its head, and for each open branch its end. */
+  private readonly open: Label[] = [];
+  private readonly exit = label();
+  private readonly program: Program;
+  private readonly unit: VectorUnit;
+  private readonly rules: Rules;
+
+  constructor(program: Program, unit: VectorUnit, rules: Rules) {
+    this.program = program;
+    this.unit = unit;
+    this.rules = rules;
+  }
+
+  /** The frame holds the vector slots, then the word slots, then the stack pointer from before it was aligned. */
+  run(): Uint8Array {
+    const { a, unit } = this;
+    const { instructions, slots } = this.program;
+    const written = new Set(instructions.map(({ result }) => result && this.convert(result)));
+    const saved = CALLEE_SAVED.filter((register) => written.has(register));
+    const slotBytes = slots.vector * unit.bytes + slots.word * WORD_BYTES;
+
+    for (const register of saved) a.emit("push", register);
+    if (slotBytes > 0) {
+      a.emit("mov", rax, rsp);
+      a.emit("add", rsp, -slotBytes - WORD_BYTES);
+      a.emit("and", rsp, -unit.bytes);
+      a.emit("mov", memory(rsp, slotBytes), rax);
+    }
+    for (const instruction of instructions) this.lower(instruction);
+    a.emit("mov", eax, 0);
+    a.place(this.exit);
+    if (slotBytes > 0) a.emit("mov", rsp, memory(rsp, slotBytes));
+    for (const register of saved.toReversed()) a.emit("pop", register);
+    a.emit("vzeroupper");
+    a.emit("ret");
+    return a.finish();
+  }
+
+  private convert(operand: Operand): X64Operand {
+    switch (operand.kind) {
+      case "register":
+        return (operand.bank === "word" ? R64 : this.unit.registers)[operand.physical];
+      case "memory":
+        return memory(R64[operand.base.physical], operand.offset);
+      case "immediate":
+        return operand.value;
+      case "constant":
+        return operand;
+      case "slot":
+        if (operand.bank === "vector") return memory(rsp, operand.index * this.unit.bytes);
+        return memory(rsp, this.program.slots.vector * this.unit.bytes + operand.index * WORD_BYTES);
+    }
+  }
+
+  private lower({ operation, result, operands, detail }: Instruction): void {
+    const all = result ? [result, ...operands] : operands;
+    const converted = all.map((operand) => this.convert(operand));
+    const rule = this.rules[operation];
+    if (rule) rule.emit(this.a, converted, detail);
+    else if (operation === "move" || operation === "store") {
+      const isVector = all.some((operand) => operand.kind === "register" && operand.bank === "vector");
+      (isVector ? this.unit.move : moveWord)(this.a, converted[0], converted[1]);
+    } else this.control(operation, converted);
+  }
+
+  private control(operation: Operation, operands: readonly X64Operand[]): void {
+    const { a, open } = this;
+    const begin = (): Label => open[open.push(label()) - 1];
+    const close = (): Label => open.pop() as Label;
+    if (isBranch(operation)) {
+      a.emit("cmp", ...operands);
+      a.emit(JUMP_UNLESS[operation], begin());
+    } else if (operation === "else") {
+      const otherwise = close();
+      a.emit("jmp", begin());
+      a.place(otherwise);
+    } else if (operation === "end") {
+      a.place(close());
+    } else if (operation === "loop") {
+      a.align(LOOP_ALIGNMENT);
+      a.place(begin());
+    } else if (operation === "countDown") {
+      a.emit("dec", operands[0]);
+    } else if (operation === "again") {
+      // Only the moves of a spilled counter can come after `dec`, and they leave its flags.
+      a.emit("jne", close());
+    } else if (operation === "fail") {
+      a.emit("mov", eax, 1);
+      a.emit("jmp", this.exit);
+    }
+  }
+}

@@ -1,0 +1,58 @@
+/** The operands of x86-64 instructions. A number is an immediate. */
+export type X64Operand = X64Register | X64Memory | Pooled | Label | number;
+
+export interface X64Register {
+  readonly kind: "r64" | "r32" | "xmm" | "ymm";
+  readonly number: number;
+}
+
+export interface X64Memory {
+  readonly kind: "memory";
+  readonly base: X64Register;
+  readonly offset: number;
+}
+
+/** Data in the pool after the code, addressed relative to the instruction. */
+export interface Pooled {
+  readonly kind: "constant";
+  readonly lanes: Int32Array;
+}
+
+export interface Label {
+  readonly kind: "label";
+  position: number | undefined;
+}
+
+function bank(kind: X64Register["kind"]): readonly X64Register[] {
+  return Array.from({ length: 16 }, (_, number) => ({ kind, number }));
+}
+
+/** There is one object for each register, so that they compare by identity. */
+export const R64 = bank("r64");
+export const R32 = bank("r32");
+export const XMM = bank("xmm");
+export const YMM = bank("ymm");
+
+export const [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi] = R64;
+export const [eax, ecx, edx, ebx] = R32;
+
+export function memory(base: X64Register, offset = 0): X64Memory {
+  return { kind: "memory", base, offset };
+}
+
+export function label(): Label {
+  return { kind: "label", position: undefined };
+}
+
+export function isRegister(operand: X64Operand): operand is X64Register {
+  return typeof operand !== "number" && "number" in operand;
+}
+
+/** The low 32 bits of a general register, or the low 128 of a vector. Other operands stay as they are. */
+export function low(operand: X64Operand): X64Operand {
+  return isRegister(operand) ? (operand.kind === "r64" ? R32 : XMM)[operand.number] : operand;
+}
+
+export function fitsSigned(value: number, bits: number): boolean {
+  return value >= -(2 ** (bits - 1)) && value < 2 ** (bits - 1);
+}
