@@ -173,6 +173,8 @@ export interface Emitter {
   when(condition: Condition, then: () => void, otherwise?: () => void): void;
   /** A hint, which may name any address. */
   prefetch(address: Address): void;
+  /** A hint for a target that `hoistsLoads`: these are computed before anything further is loaded. */
+  settle(vectors: readonly Vector[]): void;
   /** Ends the kernel and fails the run. The 32-bit detail, such as a bad index, goes to the first scratch bytes. */
   fail(detail: Word): void;
 }
@@ -187,6 +189,8 @@ export interface Target {
   readonly hasBytePairs: boolean;
   /** Whether loading f16 is a single instruction. */
   readonly hasHalfLoads: boolean;
+  /** Whether a compiler follows that does all the loads of straight-line code first, each in a register of its own. */
+  readonly hoistsLoads: boolean;
   /**
    * Machine code, or a WebAssembly module, for `kernel(arguments, scratch)`, which returns 0, or 1 after `fail`.
    * Each argument takes 8 bytes, as a little-endian two's complement integer.

@@ -29,6 +29,7 @@ export function defineTarget(description: Omit<Target, "assemble">, machine: Mac
 function createEmitter(b: Builder, target: Target): Emitter {
   const [args, scratch] = b.parameters().map(word);
   const argumentAddress = (index: number): Address => at(args, index * ARGUMENT_BYTES);
+  let settled = 0;
   const k: Emitter = {
     target,
     word: wordOps(b),
@@ -66,6 +67,14 @@ function createEmitter(b: Builder, target: Target): Emitter {
       b.emit("end", undefined, []);
     },
     prefetch: (address) => b.emit("prefetch", undefined, [b.address(address)]),
+    settle(vectors) {
+      if (!target.hoistsLoads) return;
+      // An exit that needs the values. Scratch is aligned, so it is never taken; no two are alike, so none is merged.
+      k.when([scratch, "eq", 2 * ++settled + 1], () => {
+        for (const vector of vectors) b.emit("store", undefined, [b.address(at(scratch)), b.register(vector)]);
+        b.emit("fail", undefined, []);
+      });
+    },
     fail(detail) {
       k.word.store(at(scratch), detail);
       b.emit("fail", undefined, []);

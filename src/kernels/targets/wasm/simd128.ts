@@ -23,6 +23,7 @@ export function wasmTarget({ relaxed }: { relaxed: boolean }): Target {
       hasFusedMulAdd: relaxed,
       hasBytePairs: relaxed && relaxedDotIsUnsigned(),
       hasHalfLoads: false,
+      hoistsLoads: true,
     },
     {
       registers: { word: upTo(LOCALS.word), vector: upTo(LOCALS.vector) },

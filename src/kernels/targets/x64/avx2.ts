@@ -175,6 +175,7 @@ export const avx2: Target = defineTarget(
     hasFusedMulAdd: true,
     hasBytePairs: true,
     hasHalfLoads: true,
+    hoistsLoads: false,
   },
   x64Machine({ bytes: VECTOR_BYTES, registers: YMM, rules, move }),
 );
