@@ -1,0 +1,226 @@
+/**
+ * Elementary functions on vectors, accurate to a few units in the last place with or without a fused multiply-add.
+ * The polynomials are minimax fits, lowest power first. Clamps put their input second, which keeps a NaN.
+ */
+import type { Emitter, Floats, FloatsLike, Ints, Vector } from "./language/emitter.js";
+import { floatBits } from "./task.js";
+
+const SIGN = 0x80000000;
+const FRACTION_BITS = 23;
+
+/** Adding this to a small number rounds it to an integer, which is then the low bits of the sum. */
+const ROUNDER = 1.5 * 2 ** FRACTION_BITS;
+
+/** Constants in parts, the first of which are so short that their products with small integers are exact. */
+const LN2 = [45426 / 2 ** 16, Math.LN2 - 45426 / 2 ** 16];
+const HALF_PI = [201 / 2 ** 7, 2029 / 2 ** 22, Math.PI / 2 - 201 / 2 ** 7 - 2029 / 2 ** 22];
+
+/** (e^r - 1) / r, for |r| up to ln 2. */
+const EXP = [1, 0.50000036, 0.16666618, 0.041661233, 0.008335938, 0.0014104682, 0.00019629048];
+/** (e^r - 1 - r) / r², for |r| up to half of ln 2. */
+const EXPM1 = [0.49999997, 0.16666546, 0.041667435, 0.00836626, 0.0013870661];
+/** (ln(1 + f) - f) / f², for 1 + f from √½ to √2. */
+const LOG = [-0.4999999, 0.33333948, -0.25001785, 0.19962159, -0.16570087, 0.14916879, -0.14309208, 0.08738964];
+/** 2 (atanh s - s) / s³ in s², for s = f / (2 + f). */
+const ATANH = [0.6666666, 0.40000972, 0.28498793, 0.24278855];
+/** (sin r - r) / r³ and cos r in r², for |r| up to `EIGHTH_TURN`. */
+const SIN = [-0.16666655, 0.00833219, -0.00019518405];
+const COS = [1, -0.5, 0.041666646, -0.0013887301, 2.443067e-5];
+const EIGHTH_TURN = 0.786;
+/** erf(x) / x - 1 in x², for |x| up to 1. */
+const ERF = [0.12837912, -0.3761232, 0.112801135, -0.026709218, 0.0049149147, -0.0005619948];
+/** ln erfc(1 + t), for t from 0 to 3. */
+const LOG_ERFC = [-1.8496056, -2.63896, -0.8432181, -0.04104714, 0.009046299, -0.0011569563];
+
+/** Combines all lanes, and leaves the result in each. `combine` must be commutative. */
+export function foldLanes<V extends Vector>(k: Emitter, vector: V, combine: (a: V, b: V) => V): V {
+  let folded = vector;
+  for (let distance = k.target.lanes / 2; distance >= 1; distance /= 2) {
+    const swapped = folded.kind === "floats" ? k.f32.swapLanes(folded, distance) : k.i32.swapLanes(folded, distance);
+    folded = combine(folded, swapped as V);
+  }
+  return folded;
+}
+
+function polynomial({ f32 }: Emitter, x: Floats, coefficients: readonly number[]): Floats {
+  const terms: readonly FloatsLike[] = coefficients;
+  return terms.reduceRight((sum, coefficient) => f32.mulAdd(x, sum, coefficient)) as Floats;
+}
+
+function clamp({ f32 }: Emitter, x: Floats, limit: number): Floats {
+  return f32.min(limit, f32.max(-limit, x));
+}
+
+/** Negates `value` where `signs` has its top bit set. */
+function flip({ f32, i32 }: Emitter, value: Floats, signs: Ints): Floats {
+  return f32.fromBits(i32.xor(i32.bitsOf(value), i32.and(signs, SIGN)));
+}
+
+function subtractMultiple({ f32 }: Emitter, x: Floats, n: Floats, parts: readonly number[]): Floats {
+  return parts.reduce((rest, part) => f32.mulAdd(n, -part, rest), x);
+}
+
+/** Writes `x` as `n * octaves * ln 2 + rest`. `scale` is 2^(n + shift), which is zero for a power of -127. */
+function reduce(k: Emitter, x: Floats, octaves: number, shift = 0): { scale: Floats; rest: Floats } {
+  const { f32, i32 } = k;
+  const rounder = ROUNDER + 127 + shift;
+  const biased = f32.mulAdd(x, Math.LOG2E / octaves, rounder);
+  const step = LN2.map((part) => part * octaves);
+  const rest = subtractMultiple(k, x, f32.sub(biased, rounder), step);
+  return { scale: f32.fromBits(i32.shiftLeft(i32.bitsOf(biased), FRACTION_BITS)), rest };
+}
+
+/** e^(x + tail). Scaling twice by the root of a power of four overflows and underflows just as the result should. */
+function expOfSum(k: Emitter, x: Floats, tail?: Floats): Floats {
+  const { f32 } = k;
+  const { scale, rest } = reduce(k, clamp(k, x, 127 * 2 * Math.LN2), 2);
+  const r = tail ? f32.add(rest, tail) : rest;
+  return f32.mul(f32.mul(polynomial(k, r, [1, ...EXP]), scale), scale);
+}
+
+export function exp(k: Emitter, x: Floats): Floats {
+  return expOfSum(k, x);
+}
+
+/** (e^x - 1) / 2, which has no intermediate overflow. */
+function halfExpm1(k: Emitter, x: Floats): Floats {
+  const { f32 } = k;
+  const { scale, rest } = reduce(k, x, 1, -1);
+  const excess = f32.mulAdd(f32.mul(polynomial(k, rest, EXPM1), rest), rest, rest);
+  return f32.mulAdd(excess, scale, f32.sub(scale, 0.5));
+}
+
+export function expm1(k: Emitter, x: Floats): Floats {
+  const { f32 } = k;
+  const half = halfExpm1(k, f32.min(89, f32.max(-20, x)));
+  return f32.select(f32.compare(f32.abs(x), "lt", 2 ** -24), x, f32.add(half, half));
+}
+
+export function tanh(k: Emitter, x: Floats): Floats {
+  const { f32, i32 } = k;
+  const half = halfExpm1(k, f32.max(-20, f32.mul(f32.abs(x), -2)));
+  return flip(k, f32.div(f32.abs(half), f32.add(half, 1)), i32.bitsOf(x));
+}
+
+export function erf(k: Emitter, x: Floats): Floats {
+  const { f32, i32 } = k;
+  const magnitude = f32.min(4, f32.abs(x));
+  const far = f32.sub(1, exp(k, polynomial(k, f32.sub(magnitude, 1), LOG_ERFC)));
+  const near = f32.mulAdd(polynomial(k, f32.mul(magnitude, magnitude), ERF), magnitude, magnitude);
+  return flip(k, f32.select(f32.compare(magnitude, "lt", 1), near, far), i32.bitsOf(x));
+}
+
+/** Writes a positive finite `x` as `2^exponent * (1 + f)`, with `1 + f` from √½ to √2. */
+function decompose({ f32, i32 }: Emitter, x: Floats): { exponent: Floats; f: Floats } {
+  const subnormal = f32.compare(x, "lt", 2 ** -126);
+  // A subnormal's bits, read as an integer, are 2^149 times its value.
+  const bits = i32.bitsOf(f32.select(subnormal, f32.fromInts(i32.bitsOf(x)), x));
+  const power = i32.shiftRightSigned(i32.sub(bits, floatBits(Math.SQRT1_2)), FRACTION_BITS);
+  const f = f32.sub(f32.fromBits(i32.sub(bits, i32.shiftLeft(power, FRACTION_BITS))), 1);
+  return { exponent: f32.fromInts(i32.sub(power, i32.and(subnormal, 149))), f };
+}
+
+/** `ordinary` where `x` is positive and finite, and the logarithm of `x` elsewhere. */
+function withLogLimits({ f32 }: Emitter, x: Floats, ordinary: Floats): Floats {
+  const positive = f32.select(f32.compare(x, "lt", Number.POSITIVE_INFINITY), ordinary, x);
+  const other = f32.select(f32.compare(x, "eq", 0), Number.NEGATIVE_INFINITY, Number.NaN);
+  return f32.select(f32.compare(x, "gt", 0), positive, other);
+}
+
+/** ln x + tail. */
+function logPlus(k: Emitter, x: Floats, tail?: Floats): Floats {
+  const { f32 } = k;
+  const { exponent, f } = decompose(k, x);
+  const small = tail ? f32.mulAdd(exponent, LN2[1], tail) : f32.mul(exponent, LN2[1]);
+  const fraction = f32.add(f32.mulAdd(f32.mul(polynomial(k, f, LOG), f), f, small), f);
+  return withLogLimits(k, x, f32.mulAdd(exponent, LN2[0], fraction));
+}
+
+export function log(k: Emitter, x: Floats): Floats {
+  return logPlus(k, x);
+}
+
+export function log1p(k: Emitter, x: Floats): Floats {
+  const { f32 } = k;
+  const sum = f32.add(x, 1);
+  const lostToRounding = f32.sub(x, f32.sub(sum, 1));
+  const result = logPlus(k, sum, f32.div(lostToRounding, sum));
+  return f32.select(f32.compare(x, "eq", 0), x, result);
+}
+
+/** The sine of `|x|` plus so many quarter turns. The reduction is exact up to 10^7, and meaningless far beyond. */
+function sineOfMagnitude(k: Emitter, x: Floats, quarterTurns: number): Floats {
+  const { f32, i32 } = k;
+  const [exact, inexact] = [HALF_PI.slice(0, 2), HALF_PI.slice(2)];
+  const quartersIn = (angle: Floats, step: number): Floats => f32.round(f32.mul(angle, 2 / Math.PI / step), "even");
+  // Counting the quarter turns in two short parts keeps each product exact.
+  const magnitude = f32.abs(x);
+  const many = f32.mul(quartersIn(magnitude, 1024), 1024);
+  const coarse = subtractMultiple(k, magnitude, many, exact);
+  const few = quartersIn(subtractMultiple(k, coarse, many, inexact), 1);
+  const fine = subtractMultiple(k, coarse, few, exact);
+  const r = clamp(k, subtractMultiple(k, fine, f32.add(many, few), inexact), EIGHTH_TURN);
+
+  const square = f32.mul(r, r);
+  const sine = f32.mulAdd(f32.mul(polynomial(k, square, SIN), square), r, r);
+  const cosine = polynomial(k, square, COS);
+  const quadrant = i32.bitsOf(f32.add(few, ROUNDER + quarterTurns));
+  const isOdd = i32.shiftRightSigned(i32.shiftLeft(quadrant, 31), 31);
+  return flip(k, f32.select(isOdd, cosine, sine), i32.shiftLeft(quadrant, 30));
+}
+
+export function sin(k: Emitter, x: Floats): Floats {
+  return flip(k, sineOfMagnitude(k, x, 0), k.i32.bitsOf(x));
+}
+
+export function cos(k: Emitter, x: Floats): Floats {
+  return sineOfMagnitude(k, x, 1);
+}
+
+/** The leading 12 bits. The product of two such numbers is exact. */
+function head({ f32, i32 }: Emitter, x: Floats): Floats {
+  return f32.fromBits(i32.and(i32.bitsOf(x), 0xfffff000));
+}
+
+/** The logarithm to about 30 bits, as a `head` and the rest, since `pow` magnifies its error up to a hundred times. */
+function preciseLog(k: Emitter, x: Floats): [high: Floats, low: Floats] {
+  const { f32 } = k;
+  const { exponent, f } = decompose(k, x);
+  // ln(1 + f) = t + t³/12 + ..., where t = 2s = f / (1 + f/2).
+  const divisor = f32.mulAdd(f, 0.5, 1);
+  const tHigh = head(k, f32.div(f, divisor));
+  const fHigh = head(k, f);
+  const factor = f32.mul(tHigh, -0.5);
+  const remainder = f32.mulAdd(factor, f32.sub(f, fHigh), f32.mulAdd(factor, fHigh, f32.sub(f, tHigh)));
+  const tLow = f32.div(remainder, divisor);
+  const s = f32.mul(f32.add(tHigh, tLow), 0.5);
+  const square = f32.mul(s, s);
+  const small = f32.mulAdd(f32.mul(polynomial(k, square, ATANH), square), s, f32.mulAdd(exponent, LN2[1], tLow));
+  const large = f32.mul(exponent, LN2[0]);
+  const high = head(k, f32.add(f32.add(large, tHigh), small));
+  return [high, f32.add(f32.add(f32.sub(large, high), tHigh), small)];
+}
+
+/** `x` to the power `y`, with the special cases of C's `pow`. */
+export function pow(k: Emitter, x: Floats, y: Floats): Floats {
+  const { f32, i32 } = k;
+  const magnitude = f32.abs(x);
+  const [logHigh, logLow] = preciseLog(k, magnitude);
+  // Every power beyond this is an even integer, and takes any base but 1 to zero or infinity.
+  const power = clamp(k, y, 2 ** 32);
+  const powerHigh = head(k, power);
+  const high = f32.mul(powerHigh, logHigh);
+  const low = f32.mulAdd(power, logLow, f32.mul(f32.sub(power, powerHigh), logHigh));
+  const sum = f32.add(high, low);
+  const tail = clamp(k, f32.add(f32.sub(high, sum), low), 2 ** -10);
+  const limit = withLogLimits(k, magnitude, f32.of(0));
+  const unsigned = expOfSum(k, f32.mulAdd(limit, power, sum), tail);
+
+  const hasFraction = (value: Floats): Ints => f32.compare(f32.round(value, "zero"), "ne", value);
+  const isFractional = hasFraction(power);
+  const isOdd = i32.select(isFractional, 0, hasFraction(f32.mul(power, 0.5)));
+  const signed = flip(k, unsigned, i32.and(isOdd, i32.bitsOf(x)));
+  const isNegative = i32.and(f32.compare(x, "lt", 0), f32.compare(x, "gt", Number.NEGATIVE_INFINITY));
+  const real = f32.select(i32.and(isNegative, isFractional), Number.NaN, signed);
+  return f32.select(i32.or(f32.compare(y, "eq", 0), f32.compare(x, "eq", 1)), 1, real);
+}

@@ -1,0 +1,300 @@
+import { describe, expect, it } from "vitest";
+import { at, type Comparison, type Emitter, type Floats, type Ints } from "../../src/kernels/language/emitter.js";
+import { engines } from "../support/kernels.js";
+import { mapLanes, randomSource, runKernel } from "../support/lanes.js";
+
+const FLOATS = [0, -0, 1, -1, 0.5, 1.5, 2.5, -2.5, -0.3, 7.1, 1e-40, 3e38, 8388609, Infinity, -Infinity, NaN];
+const INTS = [0, 1, -1, 2, 255, -77, 65535, 0x7fff8000, 0x80008000, 0x12345678, 0xfedcba98, 2 ** 31 - 1, -(2 ** 31)];
+
+const HOLDS: Record<Comparison, (a: number, b: number) => boolean> = {
+  eq: (a, b) => a === b,
+  ne: (a, b) => a !== b,
+  lt: (a, b) => a < b,
+  le: (a, b) => a <= b,
+  gt: (a, b) => a > b,
+  ge: (a, b) => a >= b,
+};
+const COMPARISONS = Object.keys(HOLDS) as Comparison[];
+
+const roundToEven = (x: number): number => (Math.abs(x % 1) === 0.5 ? 2 * Math.round(x / 2) : Math.round(x));
+const halves = (x: number): number[] => [(x << 16) >> 16, x >> 16];
+const ofHalves = ([low, high]: number[]): number => (low & 0xffff) | (high << 16);
+const pairs = (values: number[]): number[][] => [
+  values.flatMap((value) => values.map(() => value)),
+  values.flatMap(() => values),
+];
+
+describe.each(engines)("on $name", (engine) => {
+  const { lanes, hasBytePairs, hasFusedMulAdd } = engine.target;
+  const mapFloats = (inputs: number[][], map: Parameters<typeof mapLanes>[2]): ArrayBuffer =>
+    mapLanes(
+      engine,
+      inputs.map((values) => Float32Array.from(values)),
+      map,
+    );
+  const mapInts = (inputs: number[][], map: (k: Emitter, ...vectors: Ints[]) => Ints | Floats): ArrayBuffer =>
+    mapLanes(
+      engine,
+      inputs.map((values) => Int32Array.from(values)),
+      (k, ...vectors) => map(k, ...vectors.map(k.i32.bitsOf)),
+    );
+  const expectFloats = (bits: ArrayBuffer, expected: number[]): void =>
+    expect([...new Float32Array(bits)]).toEqual(expected.map(Math.fround));
+  const expectInts = (bits: ArrayBuffer, expected: number[]): void =>
+    expect([...new Int32Array(bits)]).toEqual(expected.map((value) => value | 0));
+
+  /** Tries two registers, and a constant on either side. */
+  function checkBinary<V>(
+    values: number[],
+    run: (inputs: number[][], map: (k: Emitter, ...vectors: V[]) => Ints | Floats) => ArrayBuffer,
+    check: typeof expectInts,
+    emit: (k: Emitter, a: V | number, b: V | number) => Ints | Floats,
+    model: (a: number, b: number) => number,
+  ): void {
+    const [xs, ys] = pairs(values);
+    const constant = values[9];
+    const expected = (a: (i: number) => number, b: (i: number) => number): number[] =>
+      xs.map((_, i) => model(a(i), b(i)));
+    const [x, y, c] = [(i: number) => xs[i], (i: number) => ys[i], () => constant];
+    check(run([xs, ys], emit), expected(x, y));
+    check(
+      run([xs], (k, a) => emit(k, a, constant)),
+      expected(x, c),
+    );
+    check(
+      run([ys], (k, b) => emit(k, constant, b)),
+      expected(c, y),
+    );
+  }
+  const floats = FLOATS.map(Math.fround);
+  const ints = INTS.map((value) => value | 0);
+
+  describe("floats", () => {
+    it.each([
+      ["add", (a: number, b: number) => a + b],
+      ["sub", (a: number, b: number) => a - b],
+      ["mul", (a: number, b: number) => a * b],
+      ["div", (a: number, b: number) => a / b],
+    ] as const)("%s", (name, model) => {
+      checkBinary<Floats>(floats, mapFloats, expectFloats, (k, a, b) => k.f32[name](a, b), model);
+    });
+
+    it.each(["min", "max"] as const)("%s, which keeps a NaN in its second operand", (name) => {
+      const specified = floats.filter((value) => !Number.isNaN(value) && !Object.is(value, -0));
+      checkBinary<Floats>(specified, mapFloats, expectFloats, (k, a, b) => k.f32[name](a, b), Math[name]);
+      expectFloats(
+        mapFloats([[NaN]], (k, x) => k.f32[name](3, x)),
+        [NaN],
+      );
+    });
+
+    it.each(COMPARISONS)("compare %s", (comparison) => {
+      const model = (a: number, b: number): number => -HOLDS[comparison](a, b);
+      checkBinary<Floats>(floats, mapFloats, expectInts, (k, a, b) => k.f32.compare(a, comparison, b), model);
+    });
+
+    it.each<[string, (k: Emitter, x: Floats) => Floats, (x: number) => number]>([
+      ["of", (k, x) => k.f32.of(x), (x) => x],
+      ["of a constant", (k) => k.f32.of(-0), () => -0],
+      ["abs", (k, x) => k.f32.abs(x), Math.abs],
+      ["sqrt", (k, x) => k.f32.sqrt(x), Math.sqrt],
+      ["round to even", (k, x) => k.f32.round(x, "even"), roundToEven],
+      ["round down", (k, x) => k.f32.round(x, "down"), Math.floor],
+      ["round up", (k, x) => k.f32.round(x, "up"), Math.ceil],
+      ["round to zero", (k, x) => k.f32.round(x, "zero"), Math.trunc],
+      ["select", (k, x) => k.f32.select(k.f32.compare(x, "lt", 1), x, 9), (x) => (x < 1 ? x : 9)],
+      ["select of constants", (k, x) => k.f32.select(k.f32.compare(x, "lt", 1), 4, 9), (x) => (x < 1 ? 4 : 9)],
+    ])("%s", (_, emit, model) => expectFloats(mapFloats([floats], emit), floats.map(model)));
+
+    it("mulAdd takes constants anywhere, and may overwrite any operand", () => {
+      const values = [3, 5, 7];
+      const output = new Float32Array(8 * 4);
+      runKernel(engine, [output], (k, to) => {
+        for (let index = 0; index < output.length; index++) {
+          const registers = values.map((value) => k.f32.of(value));
+          const [a, b, c] = values.map((value, place) => (index & (1 << place) ? value : registers[place]));
+          const sum = k.f32.mulAdd(a, b, c);
+          const result = registers[index >> 3] ?? sum;
+          if (result !== sum) k.set(result, sum);
+          for (const register of registers) k.f32.store("f32", at(k.scratch), register);
+          k.f32.store("f32", at(to, 4 * index), result, { lanes: 1 });
+        }
+      });
+      expect(new Set(output)).toEqual(new Set([22]));
+    });
+
+    it("mulAdd rounds once just where the target says so", () => {
+      const x = 1 + 2 ** -12;
+      expectFloats(
+        mapFloats([[x]], (k, a) => k.f32.mulAdd(a, a, -1)),
+        [(hasFusedMulAdd ? x * x : Math.fround(x * x)) - 1],
+      );
+    });
+
+    it("converts to and from the whole range of i32", () => {
+      const values = [0.5, 1.5, 2.5, -0.5, -3.5, 0.75, 4194304.5, 8388609, -16777218, 2147483520, -2147483648];
+      expectInts(
+        mapFloats([values], (k, x) => k.i32.fromFloats(x)),
+        values.map(roundToEven),
+      );
+      expectFloats(
+        mapInts([ints], (k, x) => k.f32.fromInts(x)),
+        ints,
+      );
+    });
+
+    it("transposes", () => {
+      const square = Float32Array.from({ length: lanes * lanes }, (_, index) => index);
+      runKernel(engine, [square], (k, base) => {
+        const rows = Array.from({ length: lanes }, (_, row) => k.f32.load("f32", at(base, 4 * lanes * row)));
+        for (const [row, vector] of k.f32.transpose(rows).entries()) {
+          k.f32.store("f32", at(base, 4 * lanes * row), vector);
+        }
+      });
+      expect([...square]).toEqual([...square.keys()].map((i) => (i % lanes) * lanes + Math.floor(i / lanes)));
+    });
+  });
+
+  describe("integers", () => {
+    it.each([
+      ["add", (a: number, b: number) => a + b],
+      ["sub", (a: number, b: number) => a - b],
+      ["mul", Math.imul],
+      ["min", Math.min],
+      ["max", Math.max],
+      ["and", (a: number, b: number) => a & b],
+      ["or", (a: number, b: number) => a | b],
+      ["xor", (a: number, b: number) => a ^ b],
+    ] as const)("%s", (name, model) => {
+      checkBinary<Ints>(ints, mapInts, expectInts, (k, a, b) => k.i32[name](a, b), model);
+    });
+
+    it.each(COMPARISONS)("compare %s", (comparison) => {
+      const model = (a: number, b: number): number => -HOLDS[comparison](a, b);
+      checkBinary<Ints>(ints, mapInts, expectInts, (k, a, b) => k.i32.compare(a, comparison, b), model);
+    });
+
+    it.each<[string, (k: Emitter, x: Ints) => Ints, (x: number, index: number) => number]>([
+      ["abs", (k, x) => k.i32.abs(x), (x) => Math.abs(x)],
+      ["of an unsigned constant", (k) => k.i32.of(0xf0f0f0f0), () => 0xf0f0f0f0],
+      ["ofLanes", (k) => k.i32.ofLanes(INTS.slice(0, lanes)), (_, index) => INTS[index % lanes]],
+      ["fromWord", (k) => k.i32.fromWord(k.word.of(-123456)), () => -123456],
+      ["select", (k, x) => k.i32.select(k.i32.compare(x, "gt", 1), -5, x), (x) => (x > 1 ? -5 : x)],
+      ["shiftLeft", (k, x) => k.i32.shiftLeft(x, 31), (x) => x << 31],
+      ["shiftRight", (k, x) => k.i32.shiftRight(x, 5), (x) => x >>> 5],
+      ["shiftRightSigned", (k, x) => k.i32.shiftRightSigned(x, 5), (x) => x >> 5],
+      ["shiftHalvesLeft", (k, x) => k.packed.shiftHalvesLeft(x, 3), (x) => ofHalves(halves(x).map((h) => h << 3))],
+      [
+        "shiftHalvesRightSigned",
+        (k, x) => k.packed.shiftHalvesRightSigned(x, 9),
+        (x) => ofHalves(halves(x).map((h) => h >> 9)),
+      ],
+    ])("%s", (_, emit, model) => expectInts(mapInts([ints], emit), ints.map(model)));
+
+    it.each([1, 2, 4].filter((distance) => distance < lanes))("swaps lanes %i apart", (distance) => {
+      const indices = [...Array(lanes).keys()];
+      const swapped = indices.map((index) => index ^ distance);
+      expectInts(
+        mapInts([indices], (k, x) => k.i32.swapLanes(x, distance)),
+        swapped,
+      );
+      expectFloats(
+        mapFloats([indices], (k, x) => k.f32.swapLanes(k.f32.abs(x), distance)),
+        swapped,
+      );
+    });
+
+    it("adds and multiplies halves", () => {
+      const [xs, ys] = pairs(ints);
+      const each = (i: number, combine: (a: number, b: number) => number): number[] =>
+        halves(xs[i]).map((half, place) => combine(half, halves(ys[i])[place]));
+      expectInts(
+        mapInts([xs, ys], (k, a, b) => k.packed.addHalves(a, b)),
+        xs.map((_, i) => ofHalves(each(i, (a, b) => a + b))),
+      );
+      expectInts(
+        mapInts([xs, ys], (k, a, b) => k.packed.dotHalves(a, b)),
+        xs.map((_, i) => each(i, (a, b) => a * b).reduce((a, b) => a + b)),
+      );
+    });
+
+    it("multiplies pairs of bytes, or says that it cannot", () => {
+      const random = randomSource(1);
+      const [xs, ys] = [0, 1].map(() => Array.from({ length: 512 }, () => random() * 2 ** 32));
+      const run = (): ArrayBuffer => mapInts([xs, ys], (k, a, b) => k.packed.dotBytePairs(a, b));
+      if (!hasBytePairs) return expect(run).toThrow(/hasBytePairs/);
+      const product = (i: number, byte: number): number =>
+        ((xs[i] >>> (8 * byte)) & 255) * ((ys[i] << (24 - 8 * byte)) >> 24);
+      const sum = (i: number, byte: number): number =>
+        Math.max(-32768, Math.min(32767, product(i, byte) + product(i, byte + 1)));
+      expectInts(
+        run(),
+        xs.map((_, i) => ofHalves([sum(i, 0), sum(i, 2)])),
+      );
+    });
+  });
+
+  describe("words", () => {
+    const WORDS = [0, 1, -1, 127, 128, -129, 40000];
+
+    it.each([
+      ["add", (a: number, b: number) => a + b],
+      ["sub", (a: number, b: number) => a - b],
+      ["mul", (a: number, b: number) => a * b],
+      ["min", Math.min],
+      ["max", Math.max],
+    ] as const)("%s, into a new register or over either operand", (name, model) => {
+      const [xs, ys] = pairs(WORDS);
+      const output = new Int32Array(xs.length * 6);
+      runKernel(engine, [output], (k, to) => {
+        for (let index = 0; index < output.length; index++) {
+          const [i, variant] = [Math.floor(index / 6), index % 6];
+          const registers = [k.word.of(xs[i]), k.word.of(ys[i])];
+          const value = k.word[name](registers[0], variant < 3 ? registers[1] : ys[i]);
+          const result = registers[variant % 3] ?? value;
+          if (result !== value) k.set(result, value);
+          for (const register of registers) k.word.store(at(k.scratch), register);
+          k.word.store(at(to, 4 * index), result);
+        }
+      });
+      expectInts(
+        output.buffer,
+        xs.flatMap((x, i) => Array(6).fill(model(x, ys[i]))),
+      );
+    });
+
+    it.each(COMPARISONS)("branches on %s", (comparison) => {
+      const [xs, ys] = pairs(WORDS);
+      const output = new Int32Array(2 * xs.length);
+      runKernel(engine, [output, Int32Array.from(xs)], (k, to, from) => {
+        for (let index = 0; index < output.length; index++) {
+          const i = Math.floor(index / 2);
+          const note = (value: number) => () => k.word.store(at(to, 4 * index), k.word.of(value));
+          k.when([k.word.load(at(from, 4 * i)), comparison, index % 2 ? ys[i] : k.word.of(ys[i])], note(1), note(2));
+        }
+      });
+      expect([...output]).toEqual(xs.flatMap((x, i) => Array(2).fill(HOLDS[comparison](x, ys[i]) ? 1 : 2)));
+    });
+
+    it("reads arguments, and shifts them with their sign", () => {
+      const output = new Int32Array(2);
+      const body = (k: Emitter): void => {
+        k.word.store(at(k.argument(0)), k.word.shiftRight(k.argument(1), 3));
+        k.i32.store("i32", at(k.argument(0), 4), k.i32.broadcast("i32", k.argumentAddress(2)), { lanes: 1 });
+      };
+      runKernel(engine, [output], body, [-41, -7]);
+      expect([...output]).toEqual([-6, -7]);
+    });
+
+    it("takes constants and offsets beyond 32 bits", () => {
+      const far = 5 * 2 ** 32 + 12;
+      const output = new Int32Array(2);
+      runKernel(engine, [output], (k, to) => {
+        k.word.store(at(k.word.add(to, far), -far), k.word.of(far));
+        k.word.store(at(k.word.sub(to, far), far + 4), k.word.shiftRight(k.word.mul(k.word.of(3), far), 4));
+        k.prefetch(at(to, far));
+      });
+      expect([...output]).toEqual([12, engine.name === "wasm" ? 2 : Math.floor((3 * far) / 16) | 0]);
+    });
+  });
+});
