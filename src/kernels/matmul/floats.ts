@@ -1,6 +1,15 @@
-import { at, ELEMENT_BYTES, type Emitter, type FloatElement, type Floats, type Target } from "../language/emitter.js";
+import {
+  at,
+  ELEMENT_BYTES,
+  type Emitter,
+  type FloatElement,
+  type Floats,
+  type Target,
+  type Word,
+} from "../language/emitter.js";
 import { spaced, times } from "./nest.js";
-import { liveLanes, type Operands, type Product, type Tile } from "./tiles.js";
+import { readAhead } from "./prefetch.js";
+import { liveBroadcasts, liveLanes, type Operands, type Product, type Tile } from "./tiles.js";
 
 /** Where the vectors of `b` lie: one after another in each panel, or side by side in rows that run along `n`. */
 export type FloatLayout = "panels" | "rows";
@@ -8,8 +17,6 @@ export type FloatLayout = "panels" | "rows";
 const UNROLL_BITS = 2;
 const UNROLL = 2 ** UNROLL_BITS;
 const WIDEST_TILE = 4;
-const PREFETCH_BYTES = 512;
-const CACHE_LINE = 64;
 
 /** Outer products: each value of `a` is broadcast, and multiplies vectors of output channels. */
 export function floatProduct(target: Target, element: FloatElement, layout: FloatLayout): Product {
@@ -21,14 +28,16 @@ export function floatProduct(target: Target, element: FloatElement, layout: Floa
   };
 }
 
-/** Registers hold the sums, one row of `b`, one broadcast value and, without a fused multiply-add, one product. */
+/** Registers hold the sums, one row of `b` and the values broadcast from `a`. Height matters most, then width. */
 function floatTiles(target: Target, rows: number): Tile[] {
-  const free = target.vectorRegisters - (target.hasFusedMulAdd ? 1 : 2);
-  const tallest = Math.min(rows, Math.floor(free / 2) - 1);
-  const widest = Math.min(WIDEST_TILE, Math.floor(free / (tallest + 1)));
-  const narrower = times(widest - 1, (less) => ({ rows: tallest, columns: (widest - less) * target.lanes }));
-  const shorter = times(tallest - 1, (less) => ({ rows: tallest - 1 - less, columns: 2 * target.lanes }));
-  return [...narrower, ...shorter];
+  const tiles: Tile[] = [];
+  for (let height = Math.min(rows, target.vectorRegisters); height > 0; height--) {
+    for (let vectors = WIDEST_TILE; vectors >= 2; vectors--) {
+      const registers = (height + 1) * vectors + liveBroadcasts(target, height);
+      if (registers <= target.vectorRegisters) tiles.push({ rows: height, columns: vectors * target.lanes });
+    }
+  }
+  return tiles;
 }
 
 function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile: Tile, operands: Operands): Floats[][] {
@@ -49,8 +58,9 @@ function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile:
     return weights;
   };
 
-  const advance = (steps: number) => (): void => {
+  const addSteps = (steps: number): void => {
     for (let step = 0; step < steps; step++) {
+      if (step > 0) k.settle(sums.flat());
       const weights = loadWeights(step);
       for (const [row, rowSums] of sums.entries()) {
         const value = k.f32.broadcast("f32", at(rows[row], step * 4));
@@ -58,15 +68,18 @@ function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile:
       }
     }
     for (const row of rows) k.word.advance(row, steps * 4);
-    if (depthStep) return;
-    for (const panel of streams) {
-      for (let line = 0; line < steps * vectorBytes; line += CACHE_LINE) k.prefetch(at(panel, PREFETCH_BYTES + line));
-      k.word.advance(panel, steps * vectorBytes);
-    }
+    if (!depthStep) for (const panel of streams) k.word.advance(panel, steps * vectorBytes);
   };
 
-  k.repeat(k.word.shiftRight(operands.value("depth"), UNROLL_BITS), advance(UNROLL), { hot: true });
-  const depth = operands.value("depth");
-  k.repeat(k.word.sub(depth, k.word.mul(k.word.shiftRight(depth, UNROLL_BITS), UNROLL)), advance(1));
+  const rounds = (): Word => k.word.shiftRight(operands.value("depth"), UNROLL_BITS);
+  const prefetch = depthStep
+    ? undefined
+    : readAhead(k, streams, operands.value("panelStep"), rounds(), UNROLL * vectorBytes);
+  const addRound = (): void => {
+    prefetch?.();
+    addSteps(UNROLL);
+  };
+  k.repeat(rounds(), addRound, { hot: true });
+  k.repeat(k.word.sub(operands.value("depth"), k.word.mul(rounds(), UNROLL)), () => addSteps(1));
   return sums;
 }

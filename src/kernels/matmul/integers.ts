@@ -1,78 +1,68 @@
-import { bytesFor, type DType, LAYOUTS } from "../../dtypes/layout.js";
+import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import { formatOf } from "../formats/catalog.js";
 import { type Blocks, SUB_BLOCK_LENGTH, type SubBlock } from "../formats/format.js";
-import { type Address, at, type Emitter, type Floats, type Target } from "../language/emitter.js";
+import { type Address, at, type Emitter, type Floats, type Target, type Word } from "../language/emitter.js";
 import { type GroupLayout, groupLayout } from "./activations.js";
-import { times } from "./nest.js";
-import type { Operands, Product, Tile } from "./tiles.js";
+import { spaced } from "./nest.js";
+import { readAhead } from "./prefetch.js";
+import { liveBroadcasts, type Operands, type Product, type Tile } from "./tiles.js";
 
 /** With few rows the weights come from memory, which gives more to several streams than to one. */
 const MOST_STREAMS = 4;
-const PREFETCH_BYTES = 1024;
-const CACHE_LINE = 64;
-/** For a word of weights, its codes, an activation and a product. */
-const WORKING_REGISTERS = 4;
+/** For a word of weights, and the codes taken from it. */
+const UNPACKING_REGISTERS = 2;
 
-/** Quantised weights times quantised activations, whose rows are `rowStep` bytes apart. */
-export function integerProduct(target: Target, dtype: DType, depth: number, rowStep: number): Product {
+/** Quantised weights times quantised activations. */
+export function integerProduct(target: Target, dtype: DType, depth: number): Product {
   const { element } = groupLayout(target, dtype).step;
   return {
-    key: `${dtype} depth=${depth} rowStep=${rowStep}`,
+    key: `${dtype} depth=${depth}`,
     tiles: (rows) => integerTiles(target, rows),
-    sum: (k, tile, operands) => sumIntegers(k, dtype, depth, rowStep, tile, operands),
-    cost: element === "i8" ? 0.09 : 0.16,
+    sum: (k, tile, operands) => sumIntegers(k, dtype, depth, tile, operands),
+    cost: element === "i8" ? 0.11 : 0.2,
   };
 }
 
 /** Each row needs an integer sum, and a float sum for each panel. The more rows, the more share each unpacking. */
 function integerTiles(target: Target, rows: number): Tile[] {
-  const free = target.vectorRegisters - WORKING_REGISTERS;
-  const tallest = Math.min(rows, Math.floor(free / 2));
-  return times(tallest, (less) => {
-    const height = tallest - less;
-    return { rows: height, columns: target.lanes * Math.max(1, Math.floor(MOST_STREAMS / height)) };
-  });
+  const tiles: Tile[] = [];
+  for (let height = Math.min(rows, target.vectorRegisters); height > 0; height--) {
+    // V8 is bound by arithmetic, not memory, and spills the addresses that several panels share.
+    const panels = target.hoistsLoads ? 1 : Math.max(1, Math.floor(MOST_STREAMS / height));
+    const registers = height * (panels + 1) + liveBroadcasts(target, height) + UNPACKING_REGISTERS;
+    if (registers <= target.vectorRegisters) tiles.push({ rows: height, columns: panels * target.lanes });
+  }
+  return tiles;
 }
 
-function sumIntegers(
-  k: Emitter,
-  dtype: DType,
-  depth: number,
-  rowStep: number,
-  tile: Tile,
-  operands: Operands,
-): Floats[][] {
+function sumIntegers(k: Emitter, dtype: DType, depth: number, tile: Tile, operands: Operands): Floats[][] {
   const { lanes } = k.target;
   const { blockLength, blockBytes } = LAYOUTS[dtype];
   const layout = groupLayout(k.target, dtype);
-  const panels = Math.ceil(tile.columns / lanes);
-  const a = k.word.of(operands.a);
-  const b = k.word.of(operands.b);
-  const sums = times(tile.rows, () => times(panels, () => k.f32.of(0)));
+  const rows = spaced(k, operands.a, operands.value("rowStep"), tile.rows);
+  const panels = spaced(k, operands.b, operands.value("panelStep"), Math.ceil(tile.columns / lanes));
+  const sums = rows.map(() => panels.map(() => k.f32.of(0)));
+  const prefetch = readAhead(k, panels, operands.value("panelStep"), depth / blockLength, blockBytes * lanes);
 
-  const addBlock = (panel: number): void => {
-    const start = panel * lanes * bytesFor(dtype, depth);
+  const addBlock = (panel: Word, panelSums: Floats[]): void => {
     const blocks: Blocks = {
-      word: (offset) => k.i32.load("i32", at(b, start + offset * lanes)),
-      half: (offset) => k.f32.load("f16", at(b, start + offset * lanes)),
+      word: (offset) => k.i32.load("i32", at(panel, offset * lanes)),
+      half: (offset) => k.f32.load("f16", at(panel, offset * lanes)),
     };
-    for (let line = 0; line < blockBytes * lanes; line += CACHE_LINE) k.prefetch(at(b, start + PREFETCH_BYTES + line));
     for (const [index, subBlock] of formatOf(dtype).subBlocks(k, blocks).entries()) {
-      const groups = times(tile.rows, (row) => at(a, row * rowStep + index * layout.bytes));
-      addSubBlock(
-        k,
-        layout,
-        subBlock,
-        groups,
-        sums.map((row) => row[panel]),
-      );
+      const groups = rows.map((row) => at(row, index * layout.bytes));
+      addSubBlock(k, layout, subBlock, groups, panelSums);
     }
+    k.word.advance(panel, blockBytes * lanes);
   };
 
   const addBlocks = (): void => {
-    for (let panel = 0; panel < panels; panel++) addBlock(panel);
-    k.word.advance(a, (blockLength / SUB_BLOCK_LENGTH) * layout.bytes);
-    k.word.advance(b, blockBytes * lanes);
+    prefetch();
+    for (const [index, panel] of panels.entries()) {
+      const panelSums = sums.map((row) => row[index]);
+      addBlock(panel, panelSums);
+    }
+    for (const row of rows) k.word.advance(row, (blockLength / SUB_BLOCK_LENGTH) * layout.bytes);
   };
   k.repeat(depth / blockLength, addBlocks, { hot: true });
   return sums;
@@ -90,4 +80,5 @@ function addSubBlock(k: Emitter, layout: GroupLayout, subBlock: SubBlock, groups
         : k.f32.mulAdd(dot, field(layout.scaleAt), field(layout.correctionAt));
     k.set(sums[row], k.f32.mulAdd(scaled, scale, sums[row]));
   }
+  k.settle(sums);
 }

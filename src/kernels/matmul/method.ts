@@ -34,9 +34,9 @@ export function chooseMethod(target: Target, problem: MatmulProblem): Method {
   return isFloatElement(dtype) ? floatMethod(target, problem, dtype) : integerMethod(target, problem);
 }
 
-function integerMethod(target: Target, { rows, depth, a, b }: MatmulProblem): Method {
+function integerMethod(target: Target, { rows, depth, b }: MatmulProblem): Method {
   const { rowBytes } = activationFormat(target, b.dtype, depth);
-  const product = integerProduct(target, b.dtype, depth, rows > 1 ? rowBytes * a.strides[a.strides.length - 2] : 0);
+  const product = integerProduct(target, b.dtype, depth);
   const tile = chooseTile(target, product, rows);
   const staging = b.packed ? undefined : b.dtype;
   const blockColumns = staging || rows > tile.rows ? cachedColumns(tile, bytesFor(b.dtype, depth)) : Infinity;

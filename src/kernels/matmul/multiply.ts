@@ -44,6 +44,7 @@ function bytePairs(run: number): MultiplyStep {
           const pairs = k.packed.dotBytePairs(codes, k.i32.broadcast("i32", at(base, offset + position)));
           narrow[row] = narrow[row] ? k.packed.addHalves(narrow[row], pairs) : pairs;
         }
+        k.settle(narrow);
         if (++done % run === 0) widen();
       }
       widen();
@@ -52,15 +53,17 @@ function bytePairs(run: number): MultiplyStep {
   };
 }
 
-const HIGH_BYTES = ~0x00ff00ff;
-
-/** A quad is its even bytes and its odd bytes. Each is used from the top of its half, which saves extending its sign. */
+/**
+ * A quad is its even bytes and its odd bytes, each widened by one shift. That leaves the even ones at the top of their
+ * halves, so the activations that face the odd ones are stored that much larger.
+ */
 const HALVES: MultiplyStep = {
   element: "i16",
   gain: 256,
   arrange(k, values) {
-    const middleOfQuad = k.i32.ofLanes(times(k.target.lanes, (lane) => (lane % 4 === 1 || lane % 4 === 2 ? -1 : 0)));
-    return k.i32.select(middleOfQuad, k.i32.swapLanes(k.i32.swapLanes(values, 1), 2), values);
+    const inEachQuad = (quad: number[]): Ints => k.i32.ofLanes(times(k.target.lanes, (lane) => quad[lane % 4]));
+    const reversed = k.i32.swapLanes(k.i32.swapLanes(values, 1), 2);
+    return k.i32.mul(k.i32.select(inEachQuad([0, -1, -1, 0]), reversed, values), inEachQuad([1, 1, 256, 256]));
   },
   dot(k, quads, activations) {
     const sums: Ints[] = [];
@@ -72,7 +75,9 @@ const HALVES: MultiplyStep = {
     };
     for (const { position, codes } of quads) {
       add(k.packed.shiftHalvesLeft(codes, 8), position);
-      add(k.i32.and(codes, HIGH_BYTES), position + 2);
+      if (sums.length > 2) k.settle(sums);
+      add(k.packed.shiftHalvesRightSigned(codes, 8), position + 2);
+      k.settle(sums);
     }
     return sums;
   },

@@ -59,6 +59,11 @@ export function liveLanes(target: Target, tile: Tile, vector: number): number {
   return Math.min(target.lanes, tile.columns - vector * target.lanes);
 }
 
+/** How many registers it takes to broadcast one value for each row. */
+export function liveBroadcasts(target: Target, rows: number): number {
+  return target.hoistsLoads ? rows : 1;
+}
+
 /** Covers a block with tiles. A few rows of `a` stay in the first cache while `b` streams past from the second. */
 export function tileCalls(target: Target, product: Product, largest: Tile, block: Block): Call[] {
   const { a, b, out } = block;

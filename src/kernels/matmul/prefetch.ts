@@ -1,0 +1,33 @@
+import { at, type Emitter, type Word, type WordLike } from "../language/emitter.js";
+import { spaced } from "./nest.js";
+
+export const CACHE_LINE = 64;
+const DISTANCE = 1024;
+
+/**
+ * Gives the code for each of a loop's iterations that prefetches the panels which it walks. Near their end it moves on
+ * to the next tile's panels: short rows would otherwise spend much of their time waiting for their first bytes.
+ */
+export function readAhead(
+  k: Emitter,
+  panels: readonly Word[],
+  panelStep: Word,
+  iterations: WordLike,
+  bytesEach: number,
+): () => void {
+  const total = k.word.of(iterations);
+  const lead = k.word.min(total, Math.ceil(DISTANCE / bytesEach));
+  const cursors = spaced(k, k.word.add(panels[0], k.word.mul(lead, bytesEach)), panelStep, panels.length);
+  const toNextTile = k.word.sub(k.word.mul(panelStep, panels.length), k.word.mul(total, bytesEach));
+  const untilEnd = k.word.sub(total, lead);
+  return () => {
+    k.when([untilEnd, "eq", 0], () => {
+      for (const cursor of cursors) k.word.advance(cursor, toNextTile);
+    });
+    k.word.advance(untilEnd, -1);
+    for (const cursor of cursors) {
+      for (let line = 0; line < bytesEach; line += CACHE_LINE) k.prefetch(at(cursor, line));
+      k.word.advance(cursor, bytesEach);
+    }
+  };
+}
