@@ -1,8 +1,8 @@
 import fc from "fast-check";
 import { afterEach, describe, expect, test } from "vitest";
 import { Job } from "../../src/backends/cpu/threads/job.js";
-import { FreeRanges } from "../../src/backends/memory/free-ranges.js";
 import { allocate, type Block, heapUsage, wasmAddressOf } from "../../src/backends/memory/heap.js";
+import { FreeRanges } from "../../src/base/free-ranges.js";
 import { at } from "../../src/kernels/language/emitter.js";
 import type { Kernel } from "../../src/kernels/task.js";
 import { engines } from "../support/kernels.js";

@@ -3,7 +3,7 @@
  * for devices that can do without WebAssembly's 32-bit addresses.
  */
 import { GgmlError } from "../../base/errors.js";
-import { roundUp } from "./free-ranges.js";
+import { roundUp } from "../../base/free-ranges.js";
 import { PAGE, Segment } from "./segment.js";
 
 export interface Block {

@@ -1,5 +1,5 @@
+import { FreeRanges, roundUp } from "../../base/free-ranges.js";
 import { nativeHostIfLoaded } from "../../base/host/native.js";
-import { FreeRanges, roundUp } from "./free-ranges.js";
 
 export const PAGE = 4096;
 const HUGE_PAGE = 2 * 2 ** 20;

@@ -1,0 +1,91 @@
+import { type DType, isQuantized, parseDType } from "../dtypes/layout.js";
+import { formatShape } from "../graph/layout.js";
+import { apply } from "../graph/node.js";
+import { refuse } from "../graph/origin.js";
+import { cast } from "../ops/cast.js";
+import { checkNumber, checkShape } from "../ops/checks.js";
+import { literalOp, table } from "../ops/leaves.js";
+import { full as filled } from "../ops/views.js";
+import { type HostData, snapshot, toHostBytes } from "./host-tensor.js";
+import { checkOptions } from "./options.js";
+import { build, type Tensor } from "./tensor.js";
+
+export type NestedNumbers = readonly (number | NestedNumbers)[];
+
+export interface DTypeOption {
+  readonly dtype?: DType;
+}
+
+function dtypeOption(options: DTypeOption): DType | undefined {
+  const { dtype } = checkOptions(options, "dtype");
+  return dtype === undefined ? undefined : parseDType(dtype);
+}
+
+function flattenNested(nested: NestedNumbers): HostData {
+  const shape: number[] = [];
+  let level: readonly unknown[] = [nested];
+  for (let first = level[0]; Array.isArray(first) && shape.length <= 8; first = level[0]) {
+    shape.push(first.length);
+    if (!level.every((item) => Array.isArray(item) && item.length === shape.at(-1))) {
+      refuse("SHAPE", `the arrays are ragged: the first ones suggest shape ${formatShape(shape)}, and others differ`);
+    }
+    level = level.flat();
+  }
+  return { data: level as number[], shape };
+}
+
+/** A tensor with these values, copied now. It is uploaded at each run that uses it, so keep large data in a Variable. */
+export function tensor(values: NestedNumbers | HostData, options: DTypeOption = {}): Tensor {
+  return build("tensor", () => {
+    const wanted = dtypeOption(options);
+    const { dtype, shape, bytes } = toHostBytes(
+      "the data",
+      Array.isArray(values) ? flattenNested(values) : values,
+      wanted,
+    );
+    return cast(apply(literalOp, [], { dtype, shape, bytes: snapshot(bytes) }), wanted ?? dtype);
+  });
+}
+
+function fill(name: string, shape: readonly number[], value: number, options: DTypeOption): Tensor {
+  return build(name, () => {
+    const dtype = dtypeOption(options) ?? "f32";
+    if (typeof value !== "number") checkNumber("the value", value);
+    return cast(filled(checkShape(shape), value, isQuantized(dtype) ? "f32" : dtype), dtype);
+  });
+}
+
+export function full(shape: readonly number[], value: number, options: DTypeOption = {}): Tensor {
+  return fill("full", shape, value, options);
+}
+
+export function zeros(shape: readonly number[], options: DTypeOption = {}): Tensor {
+  return fill("zeros", shape, 0, options);
+}
+
+export function ones(shape: readonly number[], options: DTypeOption = {}): Tensor {
+  return fill("ones", shape, 1, options);
+}
+
+export interface ArangeOptions extends DTypeOption {
+  readonly start?: number;
+  readonly step?: number;
+}
+
+/** `start`, `start + step`, ... up to but not including `end`: i32 if all three are whole numbers, else f32. */
+export function arange(end: number, options: ArangeOptions = {}): Tensor {
+  return build("arange", () => {
+    const { start = 0, step = 1, dtype } = checkOptions(options, "start", "step", "dtype");
+    const count = Math.max(0, Math.ceil((end - start) / step));
+    if (![start, end, step].every(Number.isFinite) || !(count < 2 ** 31)) {
+      refuse("ARGUMENT", `cannot count from ${start} to ${end} in steps of ${step}`);
+    }
+    const isWhole = [start, end, step].every((value) => value === (value | 0));
+    return table(
+      `arange ${start} ${step}`,
+      parseDType(dtype ?? (isWhole ? "i32" : "f32")),
+      [count],
+      (i) => start + i * step,
+    );
+  });
+}

@@ -1,0 +1,140 @@
+import { type BackendName, type Selection, selectBackend } from "../backends/select.js";
+import { GgmlError } from "../base/errors.js";
+import { type DType, parseDType } from "../dtypes/layout.js";
+import type { TensorSource } from "../dtypes/source.js";
+import { asOp } from "../graph/origin.js";
+import { checkShape, checkWholeBlocks } from "../ops/checks.js";
+import type { Optimizations } from "../plan/plan.js";
+import { type HostData, toHostBytes } from "./host-tensor.js";
+import { checkOptions } from "./options.js";
+import { Program, type Results, type RunOptions } from "./program.js";
+import { enableAwaitUsing, Runtime } from "./runtime.js";
+import { checkRankLimit, type Tensor } from "./tensor.js";
+import { flattenOutputs, Traced } from "./traced.js";
+import { describeValue } from "./tree.js";
+import { Variable, type VariableSpec } from "./variable.js";
+import { type LoadOptions, loadWeights, type Weights } from "./weights.js";
+
+export interface DeviceOptions {
+  /** `"auto"`, the default, takes native where it can, and otherwise wasm. */
+  readonly backend?: BackendName | "auto";
+  /** How many threads compute, counting the caller's. The default is the number of cores that this process may use. */
+  readonly threads?: number;
+  /** For tracking down a fault: `fusion: false` gives each op its own kernel, and `memoryReuse: false` its own memory. */
+  readonly debug?: { readonly fusion?: boolean; readonly memoryReuse?: boolean };
+}
+
+export interface DeviceInfo {
+  readonly backend: BackendName;
+  readonly threads: number;
+  /** Why `"auto"` did not get the fastest backend; undefined if it did. */
+  readonly fallbackReason: string | undefined;
+}
+
+export interface DeviceStats {
+  /** Plans made by this device. A warm program makes none. */
+  readonly plans: number;
+  /** Kernels generated for this backend, by all devices in the process. */
+  readonly kernels: number;
+  readonly variableBytes: number;
+  /** The working memory that all programs share: as much as the largest has needed. */
+  readonly arenaBytes: number;
+}
+
+export interface VariableOptions {
+  readonly name?: string;
+  /** See `Variable.frozen`. The default is false. */
+  readonly frozen?: boolean;
+}
+
+/** Where programs run and variables live. It owns both, and does their work in the order of the calls. */
+export class Device {
+  readonly info: DeviceInfo;
+  /** @internal */
+  readonly runtime: Runtime;
+
+  /** @internal */
+  constructor({ backend, fallbackReason }: Selection, optimizations: Optimizations) {
+    this.info = Object.freeze({ backend: backend.name as BackendName, threads: backend.threads, fallbackReason });
+    this.runtime = new Runtime(backend, optimizations);
+  }
+
+  get stats(): DeviceStats {
+    const { executor, storageBytes } = this.runtime;
+    const { plansMade, arenaBytes, backend } = executor;
+    return { plans: plansMade, kernels: backend.kernelsGenerated, variableBytes: storageBytes, arenaBytes };
+  }
+
+  /** A new variable with a copy of the data; or, given only a shape, with zeros. */
+  variable(
+    contents: HostData | { readonly shape: readonly number[]; readonly dtype?: DType },
+    options: VariableOptions = {},
+  ): Variable {
+    return asOp("variable", () => {
+      const { name, frozen = false } = checkOptions(options, "name", "frozen");
+      if (
+        typeof contents === "object" &&
+        contents !== null &&
+        "shape" in contents &&
+        !("data" in contents || "bytes" in contents) &&
+        !("node" in contents)
+      ) {
+        const { shape, dtype = "f32" } = checkOptions(contents, "shape", "dtype");
+        const variable = this.allocate({ dtype: parseDType(dtype), shape, frozen, name });
+        variable.storage.block.clear();
+        return variable;
+      }
+      const { dtype, shape, bytes } = toHostBytes("the contents", contents);
+      const variable = this.allocate({ dtype, shape, frozen, name });
+      variable.storage.bytes(0, bytes.length).set(bytes);
+      return variable;
+    });
+  }
+
+  /** Loads every tensor of a source, such as an open GGUF or safetensors file, in the dtype that it has there. */
+  async load(source: TensorSource, options: LoadOptions = {}): Promise<Weights> {
+    return loadWeights(this, source, checkOptions(options, "frozen", "signal", "onProgress"));
+  }
+
+  /**
+   * Makes a program from a function that builds a graph. The function gets a Tensor or a Variable for each argument of
+   * `run`, nested in the same way. Numbers that it captures are constants; variables are read at each run.
+   */
+  compile<Inputs = Record<string, Tensor>, Outputs = unknown>(
+    body: (inputs: Inputs) => Outputs,
+  ): Program<Inputs, Outputs> {
+    this.runtime.checkOpen();
+    if (typeof body !== "function")
+      throw new GgmlError("ARGUMENT", `compile takes a function, not ${describeValue(body)}`);
+    return new Program(this, body);
+  }
+
+  /** Computes a tensor, or several nested in objects and arrays, once. */
+  async evaluate<Outputs>(outputs: Outputs, options: RunOptions = {}): Promise<Results<Outputs>> {
+    const { signal } = checkOptions(options, "signal");
+    const { nodes, nesting } = asOp("evaluate", () => flattenOutputs(outputs));
+    return new Traced(this, nodes, nesting, [], []).run([], signal) as Promise<Results<Outputs>>;
+  }
+
+  /** Lets the work that has been started finish, then frees every variable and program. */
+  dispose(): Promise<void> {
+    return this.runtime.dispose();
+  }
+
+  /** @internal A variable whose contents are unspecified. */
+  allocate(spec: VariableSpec): Variable {
+    const shape = checkShape(spec.shape);
+    checkRankLimit(shape);
+    checkWholeBlocks(spec.dtype, shape);
+    return new Variable(this, { ...spec, shape }, this.runtime.allocate(spec.dtype, shape, spec.frozen));
+  }
+}
+
+export interface Device extends AsyncDisposable {}
+enableAwaitUsing(Device.prototype);
+
+export async function openDevice(options: DeviceOptions = {}): Promise<Device> {
+  const { backend = "auto", threads, debug = {} } = checkOptions(options, "backend", "threads", "debug");
+  const { fusion = true, memoryReuse = true } = checkOptions(debug, "fusion", "memoryReuse");
+  return new Device(selectBackend(backend, threads), { fusion, memoryReuse });
+}

@@ -1,0 +1,131 @@
+import { isQuantized } from "../dtypes/layout.js";
+import { formatShape, sameShape } from "../graph/layout.js";
+import type { Node } from "../graph/node.js";
+import { asOp, refuse } from "../graph/origin.js";
+import { reachable } from "../graph/traverse.js";
+import { alias, stopGradient as stop, stopGradientOp, withGradient } from "../ops/aliases.js";
+import { backward } from "../ops/backward.js";
+import { cast } from "../ops/cast.js";
+import { isReal } from "../ops/checks.js";
+import { accumulator } from "../ops/promotion.js";
+import { full } from "../ops/views.js";
+import { build, nodeOf, Tensor } from "./tensor.js";
+import { versionsOf } from "./trace.js";
+import { describeValue, mapTree, type Replace } from "./tree.js";
+import { Variable } from "./variable.js";
+
+/** Of a variable that the program has written, the latest value that the loss depends on. */
+function targetFor(parameter: unknown, path: string, loss: Node): Node {
+  const role = path === "" ? "the parameter" : `parameter "${path}"`;
+  const node = nodeOf(parameter, role);
+  if (!isReal(node.dtype) || isQuantized(node.dtype)) {
+    refuse("DTYPE", `${role} is ${node.dtype}, and only floating-point tensors have gradients; leave it out`);
+  }
+  const versions = parameter instanceof Variable ? versionsOf(parameter) : [];
+  if (versions.length <= 1) return node;
+  const used = new Set(reachable([loss], (each) => each.inputs));
+  return versions.findLast((version) => used.has(version)) ?? node;
+}
+
+/**
+ * The gradient of a one-element loss for each parameter, in the same nesting, shape and dtype. A parameter that the
+ * loss does not use gets zeros, and one that appears twice gets the same tensor twice. The result is more graph, so it
+ * can be differentiated again.
+ */
+export function grad<Parameters>(loss: Tensor, parameters: Parameters): Replace<Parameters, Tensor, Tensor> {
+  return asOp("grad", () => {
+    const output = nodeOf(loss, "the loss");
+    if (output.size !== 1)
+      refuse("SHAPE", `the loss must have one element, not shape ${formatShape(output.shape)}; use .sum() or .mean()`);
+    if (!isReal(output.dtype)) refuse("DTYPE", `the loss must be floating-point, not ${output.dtype}`);
+    if (parameters === undefined || parameters === null)
+      refuse("ARGUMENT", "needs the parameters: grad(loss, parameters)");
+    const targets = new Map<unknown, Node>();
+    mapTree(parameters, (parameter, path) => targets.set(parameter, targetFor(parameter, path, output)));
+    const gradients = backward(output, full(output.shape, 1, accumulator(output.dtype)), [...targets.values()]);
+    const results = new Map(
+      [...targets].map(([parameter, { shape, dtype }], i) => [
+        parameter,
+        new Tensor(cast(gradients[i] ?? full(shape, 0), dtype)),
+      ]),
+    );
+    return mapTree(parameters, (parameter) => results.get(parameter)) as Replace<Parameters, Tensor, Tensor>;
+  });
+}
+
+/** The same value, through which no gradient flows. */
+export function stopGradient(x: Tensor): Tensor {
+  return build("stopGradient", () => stop(nodeOf(x)));
+}
+
+/** Given the output's gradient, the inputs and the output: the gradient of each input, or null where it is zero. */
+export type GradientRule<Inputs extends readonly Tensor[]> = (
+  g: Tensor,
+  inputs: Inputs,
+  output: Tensor,
+) => readonly (Tensor | null)[];
+
+/** @internal Calls a user's rule, and checks what it gives. */
+export function applyRule<Inputs extends readonly Tensor[]>(
+  rule: GradientRule<Inputs>,
+  g: Node,
+  inputs: readonly Node[],
+  output: Node,
+): (Node | undefined)[] {
+  const tensors = inputs.map((input) => new Tensor(input)) as readonly Tensor[] as Inputs;
+  const gradients = rule(new Tensor(g), tensors, new Tensor(output));
+  if (!Array.isArray(gradients) || gradients.length !== inputs.length) {
+    refuse(
+      "GRADIENT",
+      `the rule must return an array of ${inputs.length}, a tensor or null for each input, not ${describeValue(gradients)}`,
+    );
+  }
+  return gradients.map((gradient, i) => {
+    const node = gradient === null ? undefined : nodeOf(gradient, `gradient ${i}`);
+    if (node === undefined || sameShape(node.shape, inputs[i].shape)) return node;
+    return refuse(
+      "GRADIENT",
+      `gradient ${i} has shape ${formatShape(node.shape)}, but its input has ${formatShape(inputs[i].shape)}`,
+    );
+  });
+}
+
+/** The tensors that a function used besides its arguments, which it got as new nodes. */
+function capturedBy(value: Node, args: readonly Node[]): Node[] {
+  const isOlder = (node: Node): boolean => args.every((arg) => node.id < arg.id) || node.op.kind === "leaf";
+  const inside = (node: Node): boolean => !args.includes(node) && !isOlder(node) && !node.is(stopGradientOp);
+  return reachable([value], (node) => (inside(node) ? node.inputs : [])).filter(isOlder);
+}
+
+/** Fails the backward pass if a gradient is wanted for the node. */
+function withoutGradient(node: Node): Node {
+  return withGradient(node, [node], () =>
+    refuse(
+      "GRADIENT",
+      "a parameter is captured by the function, where its rule cannot give it a gradient; pass it as an argument",
+    ),
+  );
+}
+
+/**
+ * A function that computes `forward`, and whose gradient is given by `rule` instead of by the ops inside it. Only the
+ * arguments get gradients, so pass every tensor that needs one as an argument: `grad` throws if one is captured instead.
+ */
+export function customGradient<Inputs extends readonly Tensor[]>(
+  forward: (...inputs: Inputs) => Tensor,
+  rule: GradientRule<Inputs>,
+): (...inputs: Inputs) => Tensor {
+  if (typeof forward !== "function" || typeof rule !== "function")
+    refuse("ARGUMENT", "customGradient takes two functions");
+  return (...inputs) =>
+    build(forward.name || "customGradient", () => {
+      const nodes = inputs.map((input) => nodeOf(input, "each argument"));
+      const inner = nodes.map((node) => new Tensor(alias(node))) as readonly Tensor[] as Inputs;
+      const value = nodeOf(forward(...inner), "the result");
+      const guards = capturedBy(
+        value,
+        inner.map((each) => each.node),
+      ).map(withoutGradient);
+      return withGradient(value, [...nodes, ...guards], (g, y) => [...applyRule(rule, g, nodes, y), ...guards]);
+    });
+}

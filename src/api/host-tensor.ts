@@ -1,0 +1,132 @@
+import { GgmlError } from "../base/errors.js";
+import { decodeToArray, dtypeOfArray, hasOwnArrayType } from "../dtypes/arrays.js";
+import { bytesOf, encode } from "../dtypes/codec.js";
+import { bytesFor, type DType, elementCount, isInteger, parseDType } from "../dtypes/layout.js";
+import { formatShape } from "../graph/layout.js";
+import { refuse } from "../graph/origin.js";
+import { checkShape, checkWholeBlocks } from "../ops/checks.js";
+import { describeValue } from "./tree.js";
+
+/** Results come in these arrays: f16, bf16 and quantised types as Float32Array, i64 as Float64Array, bool as bytes. */
+export type NumberArray = Float32Array | Float64Array | Int32Array | Int16Array | Int8Array | Uint8Array;
+
+/** Values to put on a device, in index order. Without a dtype, it is the array's own, and f32 for a plain array. */
+export interface HostValues {
+  readonly data: ArrayLike<number> | BigInt64Array;
+  readonly shape: readonly number[];
+  readonly dtype?: DType;
+}
+
+/** A tensor as it is stored, such as blocks that are quantised already. */
+export interface HostBytes {
+  readonly bytes: Uint8Array;
+  readonly shape: readonly number[];
+  readonly dtype: DType;
+}
+
+/** A bare typed array is a vector, and a number is an f32 scalar. */
+export type HostData = HostValues | HostBytes | NumberArray | number;
+
+/** Values that have been read from a device. They are yours to keep and change, and can be passed to another run. */
+export class HostTensor implements HostValues {
+  readonly dtype: DType;
+  readonly shape: readonly number[];
+  readonly data: NumberArray;
+
+  /** @internal */
+  constructor(dtype: DType, shape: readonly number[], data: NumberArray) {
+    this.dtype = dtype;
+    this.shape = [...shape];
+    this.data = data;
+  }
+
+  /** The value of a tensor that has just one. */
+  item(): number {
+    if (this.data.length === 1) return this.data[0];
+    throw new GgmlError(
+      "SHAPE",
+      `item() needs exactly one element, but the shape is ${formatShape(this.shape)}; use .data`,
+    );
+  }
+}
+
+/** Decodes bytes into an array of its own. */
+export function numbersFrom(dtype: DType, bytes: Uint8Array): NumberArray {
+  const array = decodeToArray(dtype, bytes);
+  if (!(array instanceof BigInt64Array)) return array;
+  return Float64Array.from(array, (value) => {
+    if (Number.isSafeInteger(Number(value))) return Number(value);
+    throw new GgmlError("DTYPE", `the i64 value ${value} is too large for a number; read a variable's bytes instead`);
+  });
+}
+
+export function isHostData(value: object): boolean {
+  if (ArrayBuffer.isView(value)) return true;
+  const { data, bytes, shape } = value as Partial<HostValues & HostBytes>;
+  return Array.isArray(shape) && (ArrayBuffer.isView(data ?? bytes) || Array.isArray(data));
+}
+
+function impliedDType(name: string, data: HostValues["data"]): DType {
+  const dtype = Array.isArray(data) ? "f32" : dtypeOfArray(data);
+  if (dtype !== undefined && dtype !== "bool") return dtype;
+  refuse(
+    "DTYPE",
+    `${name} is ${describeValue(data)}, which names no dtype; pass { data, shape, dtype }, with "f32", "i32" or "bool"`,
+  );
+}
+
+function encodeValues(name: string, data: HostValues["data"], dtype: DType): Uint8Array {
+  if (ArrayBuffer.isView(data) && dtype !== "bool" && hasOwnArrayType(dtype) && dtypeOfArray(data) === dtype)
+    return bytesOf(data);
+  const values = data instanceof Float32Array && !isInteger(dtype) ? data : checkedValues(name, data, dtype);
+  const bytes = new Uint8Array(bytesFor(dtype, values.length));
+  encode(dtype, values, bytes);
+  return bytes;
+}
+
+function checkedValues(name: string, data: HostValues["data"], dtype: DType): Float64Array {
+  const limit = dtype === "i64" ? 2 ** 53 : 2 ** (8 * bytesFor(dtype, 1) - 1);
+  const values = new Float64Array(data.length);
+  for (let i = 0; i < values.length; i++) {
+    if (!["number", "bigint", "boolean"].includes(typeof data[i])) {
+      refuse("DTYPE", `${name} has ${describeValue(data[i])} at index ${i}, where a number should be`);
+    }
+    values[i] = Number(data[i]);
+    if (isInteger(dtype) && !(Number.isInteger(values[i]) && values[i] >= -limit && values[i] < limit)) {
+      refuse("DTYPE", `${name} has ${data[i]} at index ${i}, which ${dtype} cannot hold`);
+    }
+  }
+  return values;
+}
+
+/** Checks what a user passed, and encodes it. The bytes may be the user's own memory. */
+export function toHostBytes(name: string, value: unknown, preferred?: DType): HostBytes {
+  if (typeof value === "number")
+    return toHostBytes(name, { data: preferred ? [value] : Float32Array.of(value), shape: [] }, preferred);
+  if (typeof value !== "object" || value === null || !isHostData(value)) {
+    refuse("ARGUMENT", `${name} must be { data, shape }, a typed array or a number, not ${describeValue(value)}`);
+  }
+  const given = (ArrayBuffer.isView(value) ? { data: value, shape: [(value as NumberArray).length] } : value) as
+    | HostValues
+    | HostBytes;
+  const shape = checkShape(given.shape);
+  const isRaw = "bytes" in given;
+  const dtype =
+    isRaw || given.dtype !== undefined ? parseDType(given.dtype) : (preferred ?? impliedDType(name, given.data));
+  checkWholeBlocks(dtype, shape);
+  const [length, needed] = isRaw
+    ? [given.bytes.byteLength, bytesFor(dtype, elementCount(shape))]
+    : [given.data.length, elementCount(shape)];
+  if (length !== needed) {
+    refuse(
+      "SHAPE",
+      `${name} has ${length} ${isRaw ? "bytes" : "values"}, but ${dtype} of shape ${formatShape(shape)} takes ${needed}`,
+    );
+  }
+  return { dtype, shape, bytes: isRaw ? bytesOf(given.bytes) : encodeValues(name, given.data, dtype) };
+}
+
+/** A copy, even of a Node Buffer, whose own `slice` makes none. */
+export function snapshot(bytes: Uint8Array): Uint8Array {
+  return new Uint8Array(bytes);
+}

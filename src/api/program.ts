@@ -1,0 +1,174 @@
+import { GgmlError } from "../base/errors.js";
+import { Lru } from "../base/lru.js";
+import { apply, type Node } from "../graph/node.js";
+import { asOp, refuse } from "../graph/origin.js";
+import { inputOp, type Signature } from "../ops/leaves.js";
+import type { Device } from "./device.js";
+import { type HostData, type HostTensor, isHostData, toHostBytes } from "./host-tensor.js";
+import { checkOptions } from "./options.js";
+import { enableAwaitUsing } from "./runtime.js";
+import { checkRankLimit, Tensor } from "./tensor.js";
+import { trace } from "./trace.js";
+import { type Argument, checkDevice, flattenOutputs, namedTensors, Traced } from "./traced.js";
+import { mapTree, type Replace } from "./tree.js";
+import { Variable } from "./variable.js";
+
+/** What `run` takes for a function's inputs: data or a Variable for each Tensor, and a Variable for each Variable. */
+export type Feed<Inputs> = Inputs extends Variable
+  ? Variable
+  : Inputs extends Tensor
+    ? HostData | Variable
+    : Inputs extends object
+      ? { readonly [K in keyof Inputs]: Feed<Inputs[K]> }
+      : Inputs;
+
+/** What `run` gives for a function's outputs. */
+export type Results<Outputs> = Replace<Outputs, Tensor, HostTensor>;
+
+export interface RunOptions {
+  /** Stops the run soon, and rejects it with the code ABORTED. */
+  readonly signal?: AbortSignal;
+}
+
+/** How a program runs for one set of input shapes. */
+export interface PlanSummary {
+  /** In order. Each is one kernel, with the ops that were fused into it. */
+  readonly steps: readonly {
+    readonly backend: string;
+    readonly ops: readonly string[];
+    readonly shape: readonly number[];
+  }[];
+  /** The working memory that it takes from the device's arena. */
+  readonly arenaBytes: number;
+  /** The most bytes that are live at once, which is the least that the arena could be. */
+  readonly liveBytes: number;
+}
+
+const MOST_TRACES = 32;
+
+interface Call {
+  readonly args: Argument[];
+  readonly signatures: Signature[];
+  /** The inputs' nesting, with each argument's index in its place. */
+  readonly nesting: unknown;
+  readonly key: string;
+}
+
+/** A compiled function. It is traced once for each set of input shapes and dtypes, and keeps the latest 32 traces. */
+export class Program<Inputs, Outputs> {
+  readonly #device: Device;
+  readonly #traces = new Lru<Traced>(MOST_TRACES);
+  #body: ((inputs: Inputs) => Outputs) | undefined;
+
+  /** @internal */
+  constructor(device: Device, body: (inputs: Inputs) => Outputs) {
+    this.#device = device;
+    this.#body = body;
+  }
+
+  /** Runs it, after the device's earlier runs. Host data is copied at the call. */
+  async run(inputs?: Feed<Inputs>, options: RunOptions = {}): Promise<Results<Outputs>> {
+    const { signal } = checkOptions(options, "signal");
+    const call = this.#parse(inputs);
+    return this.#traced(call).run(call.args, signal) as Promise<Results<Outputs>>;
+  }
+
+  /** Runs it, and also returns the tensors that it gave a name with `named`: those in `names`, or else all. */
+  async capture(
+    inputs?: Feed<Inputs>,
+    options: RunOptions & { readonly names?: readonly string[] } = {},
+  ): Promise<{ outputs: Results<Outputs>; named: Record<string, HostTensor> }> {
+    const { signal, names } = checkOptions(options, "signal", "names");
+    const call = this.#parse(inputs);
+    return this.#traced(call, { names }).run(call.args, signal) as ReturnType<typeof this.capture>;
+  }
+
+  /** Plans it for inputs like these without running it, and says which backend takes each step. */
+  async explain(inputs?: Feed<Inputs>): Promise<PlanSummary> {
+    const call = this.#parse(inputs);
+    const traced = this.#traced(call);
+    const bindings = traced.bindings(call.args);
+    const { runtime } = this.#device;
+    const plan = await runtime.enqueue(() => runtime.executor.plan(traced.recipe, bindings));
+    const steps = plan.steps.map(({ backend, nodes, writes }) => ({
+      backend: backend.name,
+      ops: [...new Set(nodes.map((node) => node.origin))],
+      shape: [...writes[0].shape],
+    }));
+    return { steps, arenaBytes: plan.arenaBytes, liveBytes: plan.peakBytes };
+  }
+
+  /** Forgets its traces. Runs that have been started still finish. */
+  async dispose(): Promise<void> {
+    this.#body = undefined;
+    this.#traces.clear();
+  }
+
+  #parse(inputs: unknown): Call {
+    this.#device.runtime.checkOpen();
+    const args: Argument[] = [];
+    const signatures: Signature[] = [];
+    let key = "";
+    const add = (leaf: unknown, path: string): number => {
+      const name = path === "" ? "the input" : `input "${path}"`;
+      if (leaf instanceof Variable) {
+        checkDevice(leaf, this.#device);
+        if (args.includes(leaf)) return args.indexOf(leaf);
+      } else if (leaf instanceof Tensor) {
+        refuse("ARGUMENT", `${name} is a Tensor, which holds no data; pass { data, shape }, a result, or a Variable`);
+      }
+      const given = leaf instanceof Variable ? leaf : toHostBytes(name, leaf);
+      checkRankLimit(given.shape);
+      key += `${given instanceof Variable ? given.frozen : ""} ${given.dtype} ${given.shape};`;
+      signatures.push({ dtype: given.dtype, shape: given.shape });
+      return args.push(given instanceof Variable ? given : given.bytes) - 1;
+    };
+    const nesting = asOp("run", () => mapTree(inputs, add, isHostData));
+    return { args, signatures, nesting, key: key + JSON.stringify(nesting) };
+  }
+
+  #traced(call: Call, capture?: { names: readonly string[] | undefined }): Traced {
+    const key = capture === undefined ? call.key : call.key + JSON.stringify(capture);
+    const general = this.#traces.obtain(key, () => this.#trace(call, new Set(), capture));
+    // A variable that is both passed and captured is one piece of state, and needs a trace that knows it.
+    const shared = call.args.filter((arg): arg is Variable => arg instanceof Variable && general.captured.has(arg));
+    if (shared.length === 0) return general;
+    const which = shared.map((variable) => `${call.args.indexOf(variable)}=${variable.leaf.id}`);
+    return this.#traces.obtain(key + which, () => this.#trace(call, new Set(shared), capture));
+  }
+
+  #trace(
+    call: Call,
+    shared: ReadonlySet<Variable>,
+    capture: { names: readonly string[] | undefined } | undefined,
+  ): Traced {
+    const body = this.#body;
+    if (body === undefined) throw new GgmlError("DISPOSED", "the program has been disposed of");
+    const parameters = call.args.map((arg, i): Tensor => {
+      if (!(arg instanceof Variable)) return new Tensor(apply(inputOp, [], call.signatures[i]));
+      return shared.has(arg)
+        ? arg
+        : new Variable(this.#device, { ...call.signatures[i], frozen: arg.frozen, name: undefined }, undefined);
+    });
+    const leaves: Node[] = parameters.map((each) => (each instanceof Variable ? each.leaf : each.node));
+    const inputs = mapTree(call.nesting ?? {}, (index) => parameters[index as number]) as Inputs;
+    const { result, writes } = trace(() => {
+      const outputs = asOp(undefined, () => body(inputs));
+      if (outputs instanceof Promise) {
+        outputs.catch(() => {});
+        throw new GgmlError("USAGE", "a compiled function only builds a graph, so it cannot be async");
+      }
+      return flattenOutputs(outputs);
+    });
+    if (capture === undefined) return new Traced(this.#device, result.nodes, result.nesting, writes, leaves);
+    const named = [...namedTensors([...result.nodes, ...writes.map((write) => write.value)], capture.names)];
+    const nesting = {
+      outputs: result.nesting,
+      named: Object.fromEntries(named.map(([name], i) => [name, result.nodes.length + i])),
+    };
+    return new Traced(this.#device, [...result.nodes, ...named.map(([, node]) => node)], nesting, writes, leaves);
+  }
+}
+
+export interface Program<Inputs, Outputs> extends AsyncDisposable {}
+enableAwaitUsing(Program.prototype);

@@ -1,0 +1,103 @@
+import type { Backend } from "../backends/backend.js";
+import { Executor } from "../backends/executor.js";
+import { Storage } from "../backends/storage.js";
+import { GgmlError } from "../base/errors.js";
+import type { DType } from "../dtypes/layout.js";
+import type { Optimizations } from "../plan/plan.js";
+
+/** What a device's variables and programs share: its executor, its memory, and the queue that orders their work. */
+export class Runtime {
+  readonly executor: Executor;
+  readonly #storages = new Set<Storage>();
+  readonly #holds = new Set<Promise<void>>();
+  #waiting = 0;
+  #last: Promise<void> = Promise.resolve();
+  #disposal: Promise<void> | undefined;
+
+  constructor(backend: Backend, options: Optimizations) {
+    this.executor = new Executor(backend, options);
+  }
+
+  /** Whether work that is queued now starts before `enqueue` returns. */
+  get isIdle(): boolean {
+    return this.#waiting === 0;
+  }
+
+  get isDisposed(): boolean {
+    return this.#disposal !== undefined;
+  }
+
+  get storageBytes(): number {
+    return [...this.#storages].reduce((total, storage) => total + storage.block.byteLength, 0);
+  }
+
+  checkOpen(): void {
+    if (this.isDisposed) throw new GgmlError("DISPOSED", "the device has been disposed of");
+  }
+
+  /** Does the work once all that was queued before it has settled. */
+  enqueue<T>(work: () => T | Promise<T>): Promise<T> {
+    this.checkOpen();
+    const perform = async (): Promise<T> => {
+      try {
+        return await work();
+      } finally {
+        this.#waiting--;
+      }
+    };
+    const result = this.#waiting++ === 0 ? perform() : this.#last.then(perform);
+    // The caller hears of a failure through `result`; the queue only needs to know that it is over.
+    this.#last = result.then(ignore, ignore);
+    return result.then();
+  }
+
+  /** Does work outside the queue, and keeps the device's memory from being freed under it. */
+  async holding(work: () => Promise<void>): Promise<void> {
+    this.checkOpen();
+    const pending = Promise.resolve(work());
+    this.#holds.add(pending);
+    try {
+      await pending;
+    } finally {
+      this.#holds.delete(pending);
+    }
+    this.checkOpen();
+  }
+
+  allocate(dtype: DType, shape: readonly number[], frozen: boolean): Storage {
+    this.checkOpen();
+    const storage = new Storage(this.executor.backend, dtype, shape, frozen);
+    this.#storages.add(storage);
+    return storage;
+  }
+
+  /** Frees the storage after the work that is already queued. */
+  release(storage: Storage): Promise<void> {
+    return (
+      this.#disposal ??
+      this.enqueue(() => {
+        this.#storages.delete(storage);
+        storage.block.free();
+      })
+    );
+  }
+
+  dispose(): Promise<void> {
+    this.#disposal ??= this.enqueue(async () => {
+      await Promise.allSettled(this.#holds);
+      this.executor.dispose();
+      for (const storage of this.#storages) storage.block.free();
+      this.#storages.clear();
+    });
+    return this.#disposal;
+  }
+}
+
+function ignore(): void {}
+
+/** Lets `await using` call an object's `dispose`, on runtimes that have it. */
+export function enableAwaitUsing(prototype: { dispose(): Promise<void> }): void {
+  const value = prototype.dispose;
+  if (Symbol.asyncDispose)
+    Object.defineProperty(prototype, Symbol.asyncDispose, { value, writable: true, configurable: true });
+}

@@ -1,0 +1,403 @@
+import { GgmlError } from "../base/errors.js";
+import { type DType, parseDType } from "../dtypes/layout.js";
+import { formatShape } from "../graph/layout.js";
+import type { Node } from "../graph/node.js";
+import { asOp, refuse } from "../graph/origin.js";
+import * as activations from "../ops/activations.js";
+import { alias, nameOp } from "../ops/aliases.js";
+import * as arithmetic from "../ops/arithmetic.js";
+import { split } from "../ops/assemble.js";
+import { cast, contiguous } from "../ops/cast.js";
+import { checkChoice } from "../ops/checks.js";
+import * as compare from "../ops/compare.js";
+import * as math from "../ops/math.js";
+import { linear, matmul } from "../ops/matmul.js";
+import type { Operand } from "../ops/promotion.js";
+import * as reduce from "../ops/reduce.js";
+import * as rows from "../ops/rows.js";
+import * as softmax from "../ops/softmax.js";
+import * as views from "../ops/views.js";
+import { readWindow } from "../ops/windows.js";
+import { isHostData } from "./host-tensor.js";
+import { checkOptions } from "./options.js";
+import { describeValue } from "./tree.js";
+
+/** One axis or several. Negative axes count from the last. */
+export type Axes = number | readonly number[];
+
+export interface ReduceOptions {
+  /** Keeps each folded axis, with size 1. */
+  readonly keepDims?: boolean;
+}
+
+const HIGHEST_RANK = 8;
+
+/** @internal */
+export function checkRankLimit(shape: readonly number[]): void {
+  if (shape.length > HIGHEST_RANK)
+    refuse("SHAPE", `a tensor has at most ${HIGHEST_RANK} axes, but shape ${formatShape(shape)} has ${shape.length}`);
+}
+
+/** @internal Builds a tensor in the name of a public op. */
+export function build(name: string, make: () => Node): Tensor {
+  return asOp(name, () => {
+    const node = make();
+    checkRankLimit(node.shape);
+    return new Tensor(node);
+  });
+}
+
+/** @internal */
+export function nodeOf(value: unknown, role = "the operand"): Node {
+  if (value instanceof Tensor) return value.node;
+  const isData = Array.isArray(value) || (typeof value === "object" && value !== null && isHostData(value));
+  const hint = isData
+    ? "; pass data to run(), or wrap it in tensor()"
+    : value instanceof Promise
+      ? "; is an await missing?"
+      : "";
+  refuse("ARGUMENT", `${role} must be a Tensor, not ${describeValue(value)}${hint}`);
+}
+
+/** @internal */
+export function optionalNodeOf(value: Tensor | undefined, role: string): Node | undefined {
+  return value === undefined ? undefined : nodeOf(value, role);
+}
+
+/** @internal */
+export function operandOf(value: Tensor | number): Operand {
+  return typeof value === "number" ? value : nodeOf(value);
+}
+
+const keepsDims = (options: ReduceOptions): boolean => checkOptions(options, "keepDims").keepDims ?? false;
+
+/**
+ * A value in a graph. It is immutable and holds no data: a program's `run`, or `device.evaluate`, computes it.
+ * Names mean what they mean in PyTorch. Operands broadcast, and any op takes any view.
+ */
+export class Tensor {
+  readonly #node: Node;
+
+  /** @internal */
+  constructor(node: Node) {
+    if (node?.storage === undefined)
+      refuse("USAGE", "make a tensor with tensor(), zeros() or device.variable(), not with new");
+    this.#node = node;
+  }
+
+  /** @internal */
+  get node(): Node {
+    return this.#node;
+  }
+
+  get dtype(): DType {
+    return this.#node.dtype;
+  }
+  /** Outermost axis first. */
+  get shape(): readonly number[] {
+    return [...this.#node.shape];
+  }
+  get rank(): number {
+    return this.#node.rank;
+  }
+  /** The number of elements. */
+  get size(): number {
+    return this.#node.size;
+  }
+  get name(): string | undefined {
+    return this.#node.is(nameOp) ? this.#node.attrs : undefined;
+  }
+
+  /** The same value under a name, by which `Program.capture` returns it. */
+  named(name: string): Tensor {
+    return build("named", () =>
+      alias(this.node, typeof name === "string" ? name : refuse("ARGUMENT", "the name must be a string")),
+    );
+  }
+  /** Converts. Floats become integers by dropping the fraction. */
+  to(dtype: DType): Tensor {
+    return build("to", () => cast(this.node, parseDType(dtype)));
+  }
+
+  // Arithmetic
+
+  add(other: Tensor | number): Tensor {
+    return build("add", () => arithmetic.add(this.node, operandOf(other)));
+  }
+  sub(other: Tensor | number): Tensor {
+    return build("sub", () => arithmetic.sub(this.node, operandOf(other)));
+  }
+  mul(other: Tensor | number): Tensor {
+    return build("mul", () => arithmetic.mul(this.node, operandOf(other)));
+  }
+  /** True division: integers give f32. */
+  div(other: Tensor | number): Tensor {
+    return build("div", () => arithmetic.div(this.node, operandOf(other)));
+  }
+  /** The result is floating-point. */
+  pow(other: Tensor | number): Tensor {
+    return build("pow", () => arithmetic.pow(this.node, operandOf(other)));
+  }
+  maximum(other: Tensor | number): Tensor {
+    return build("maximum", () => arithmetic.maximum(this.node, operandOf(other)));
+  }
+  minimum(other: Tensor | number): Tensor {
+    return build("minimum", () => arithmetic.minimum(this.node, operandOf(other)));
+  }
+  neg(): Tensor {
+    return build("neg", () => arithmetic.neg(this.node));
+  }
+  abs(): Tensor {
+    return build("abs", () => arithmetic.abs(this.node));
+  }
+  sign(): Tensor {
+    return build("sign", () => arithmetic.sign(this.node));
+  }
+  square(): Tensor {
+    return build("square", () => arithmetic.square(this.node));
+  }
+  clamp(bounds: { readonly min?: Tensor | number; readonly max?: Tensor | number }): Tensor {
+    return build("clamp", () => {
+      const { min, max } = checkOptions(bounds, "min", "max");
+      return arithmetic.clamp(
+        this.node,
+        min === undefined ? min : operandOf(min),
+        max === undefined ? max : operandOf(max),
+      );
+    });
+  }
+  reciprocal(): Tensor {
+    return build("reciprocal", () => math.reciprocal(this.node));
+  }
+  sqrt(): Tensor {
+    return build("sqrt", () => math.sqrt(this.node));
+  }
+  rsqrt(): Tensor {
+    return build("rsqrt", () => math.rsqrt(this.node));
+  }
+  exp(): Tensor {
+    return build("exp", () => math.exp(this.node));
+  }
+  expm1(): Tensor {
+    return build("expm1", () => math.expm1(this.node));
+  }
+  log(): Tensor {
+    return build("log", () => math.log(this.node));
+  }
+  log1p(): Tensor {
+    return build("log1p", () => math.log1p(this.node));
+  }
+  sin(): Tensor {
+    return build("sin", () => math.sin(this.node));
+  }
+  cos(): Tensor {
+    return build("cos", () => math.cos(this.node));
+  }
+  tanh(): Tensor {
+    return build("tanh", () => math.tanh(this.node));
+  }
+  erf(): Tensor {
+    return build("erf", () => math.erf(this.node));
+  }
+  floor(): Tensor {
+    return build("floor", () => math.floor(this.node));
+  }
+  ceil(): Tensor {
+    return build("ceil", () => math.ceil(this.node));
+  }
+  trunc(): Tensor {
+    return build("trunc", () => math.trunc(this.node));
+  }
+  /** Halves go to the even neighbour. */
+  round(): Tensor {
+    return build("round", () => math.round(this.node));
+  }
+
+  // Activations
+
+  relu(): Tensor {
+    return build("relu", () => activations.relu(this.node));
+  }
+  sigmoid(): Tensor {
+    return build("sigmoid", () => activations.sigmoid(this.node));
+  }
+  silu(): Tensor {
+    return build("silu", () => activations.silu(this.node));
+  }
+  gelu(options: { readonly approximate?: "none" | "tanh" } = {}): Tensor {
+    return build("gelu", () => {
+      const { approximate = "none" } = checkOptions(options, "approximate");
+      const isExact = checkChoice("approximate", approximate, ["none", "tanh"]) === "none";
+      return isExact ? activations.gelu(this.node) : activations.geluTanh(this.node);
+    });
+  }
+  /** A row that is all -Infinity gives zeros. */
+  softmax(axis = -1): Tensor {
+    return build("softmax", () => softmax.softmax(this.node, axis));
+  }
+  logSoftmax(axis = -1): Tensor {
+    return build("logSoftmax", () => softmax.logSoftmax(this.node, axis));
+  }
+
+  // Comparisons and logic, which give bool
+
+  eq(other: Tensor | number): Tensor {
+    return build("eq", () => compare.eq(this.node, operandOf(other)));
+  }
+  ne(other: Tensor | number): Tensor {
+    return build("ne", () => compare.ne(this.node, operandOf(other)));
+  }
+  lt(other: Tensor | number): Tensor {
+    return build("lt", () => compare.lt(this.node, operandOf(other)));
+  }
+  le(other: Tensor | number): Tensor {
+    return build("le", () => compare.le(this.node, operandOf(other)));
+  }
+  gt(other: Tensor | number): Tensor {
+    return build("gt", () => compare.gt(this.node, operandOf(other)));
+  }
+  ge(other: Tensor | number): Tensor {
+    return build("ge", () => compare.ge(this.node, operandOf(other)));
+  }
+  logicalNot(): Tensor {
+    return build("logicalNot", () => compare.logicalNot(this.node));
+  }
+  logicalAnd(other: Tensor): Tensor {
+    return build("logicalAnd", () => compare.logicalAnd(this.node, nodeOf(other)));
+  }
+  logicalOr(other: Tensor): Tensor {
+    return build("logicalOr", () => compare.logicalOr(this.node, nodeOf(other)));
+  }
+  logicalXor(other: Tensor): Tensor {
+    return build("logicalXor", () => compare.logicalXor(this.node, nodeOf(other)));
+  }
+
+  // Reductions, over all axes unless some are given
+
+  sum(axes?: Axes, options: ReduceOptions = {}): Tensor {
+    return build("sum", () => reduce.sum(this.node, axes, keepsDims(options)));
+  }
+  mean(axes?: Axes, options: ReduceOptions = {}): Tensor {
+    return build("mean", () => reduce.mean(this.node, axes, keepsDims(options)));
+  }
+  max(axes?: Axes, options: ReduceOptions = {}): Tensor {
+    return build("max", () => reduce.max(this.node, axes, keepsDims(options)));
+  }
+  min(axes?: Axes, options: ReduceOptions = {}): Tensor {
+    return build("min", () => reduce.min(this.node, axes, keepsDims(options)));
+  }
+  /** Divides by the count less `correction`, which is 1 by default. */
+  var(axes?: Axes, options: ReduceOptions & { readonly correction?: number } = {}): Tensor {
+    return build("var", () => {
+      const { keepDims = false, correction = 1 } = checkOptions(options, "keepDims", "correction");
+      return reduce.variance(this.node, axes, keepDims, correction);
+    });
+  }
+  logsumexp(axes?: Axes, options: ReduceOptions = {}): Tensor {
+    return build("logsumexp", () => softmax.logsumexp(this.node, axes, keepsDims(options)));
+  }
+
+  // Views
+
+  /** One size may be -1, for whatever is left. */
+  reshape(shape: readonly number[]): Tensor {
+    return build("reshape", () => views.reshape(this.node, shape));
+  }
+  /** Joins the axes from `first` to `last`, both included. */
+  flatten(first = 0, last = -1): Tensor {
+    return build("flatten", () => views.flatten(this.node, first, last));
+  }
+  squeeze(axes?: Axes): Tensor {
+    return build("squeeze", () => views.squeeze(this.node, axes));
+  }
+  unsqueeze(axis: number): Tensor {
+    return build("unsqueeze", () => views.unsqueeze(this.node, axis));
+  }
+  /** Axis `i` of the result is axis `axes[i]` of this tensor. */
+  permute(axes: readonly number[]): Tensor {
+    return build("permute", () => views.permute(this.node, axes));
+  }
+  /** Swaps two axes: by default, the last two. */
+  transpose(first = -2, second = -1): Tensor {
+    return build("transpose", () => views.transpose(this.node, first, second));
+  }
+  /** Broadcasts to a shape. */
+  expand(shape: readonly number[]): Tensor {
+    return build("expand", () => views.expand(this.node, shape));
+  }
+  /** Python's `start:end:step` on one axis: negative bounds count from the end, and bounds are clamped. */
+  slice(axis: number, start?: number, end?: number, step?: number): Tensor {
+    return build("slice", () => views.slice(this.node, axis, start, end, step));
+  }
+  /** The elements at one index of an axis, without that axis. */
+  select(axis: number, index: number): Tensor {
+    return build("select", () => views.select(this.node, axis, index));
+  }
+  flip(axes: Axes): Tensor {
+    return build("flip", () => views.flip(this.node, axes));
+  }
+  /** Parts of the given sizes; or all of one size, the last perhaps shorter. */
+  split(sizes: number | readonly number[], axis = 0): Tensor[] {
+    return asOp("split", () => split(this.node, sizes, axis).map((part) => new Tensor(part)));
+  }
+  /** Any view. Strides and offset count this tensor's elements in index order, and the view's elements may overlap. */
+  asStrided(shape: readonly number[], strides: readonly number[], offset = 0): Tensor {
+    return build("asStrided", () => readWindow(this.node, { shape, strides, offset }));
+  }
+  /** A dense copy, if this is not dense. No op needs it, but it can pay where a strided view is read many times. */
+  contiguous(): Tensor {
+    return build("contiguous", () => contiguous(this.node));
+  }
+
+  // Products, which give f32
+
+  matmul(other: Tensor): Tensor {
+    return build("matmul", () => matmul(this.node, nodeOf(other)));
+  }
+  /** `x` times the transpose of a weight of shape `[outputs, inputs]`: ggml's `mul_mat(weight, x)`. */
+  linear(weight: Tensor, bias?: Tensor): Tensor {
+    return build("linear", () => linear(this.node, nodeOf(weight, "the weight"), optionalNodeOf(bias, "the bias")));
+  }
+
+  // Indexing by tensors. An index out of range rejects the run.
+
+  /** Rows of `[...batch, rows, width]` at `[...batch, count]`; a plain table takes indices of any shape. Floats come as f32. */
+  getRows(indices: Tensor): Tensor {
+    return build("getRows", () => rows.getRows(this.node, nodeOf(indices, "the indices")));
+  }
+  /** This tensor with those rows replaced. Where an index repeats, its last value stays. */
+  withRows(indices: Tensor, values: Tensor): Tensor {
+    return build("withRows", () =>
+      rows.setRows(this.node, nodeOf(indices, "the indices"), nodeOf(values, "the values")),
+    );
+  }
+  /** This tensor with the values added to those rows. */
+  withRowsAdded(indices: Tensor, values: Tensor): Tensor {
+    return build("withRowsAdded", () =>
+      rows.addRows(this.node, nodeOf(indices, "the indices"), nodeOf(values, "the values")),
+    );
+  }
+  /** `out[i][j] = x[i][indices[i][j]]` for axis 1, and likewise for the others. */
+  gather(axis: number, indices: Tensor): Tensor {
+    return build("gather", () => rows.gather(this.node, axis, nodeOf(indices, "the indices")));
+  }
+
+  toString(): string {
+    return `${this.constructor.name}(${this.name === undefined ? "" : `"${this.name}", `}${this.dtype} ${formatShape(this.shape)})`;
+  }
+
+  /** @internal JavaScript has no operator overloading, and `t * 2` would quietly be NaN. */
+  [Symbol.toPrimitive](hint: string): string {
+    if (hint === "string") return this.toString();
+    const advice = "use methods such as t.mul(2) and t.gt(0), and device.evaluate(t) to get its values";
+    throw new GgmlError(
+      "USAGE",
+      `${this.toString()} holds no data, so JavaScript's operators do not work on it: ${advice}`,
+    );
+  }
+
+  /** @internal */
+  [Symbol.for("nodejs.util.inspect.custom")](): string {
+    return this.toString();
+  }
+}

@@ -1,0 +1,47 @@
+import { GgmlError } from "../base/errors.js";
+
+/** Leaves, nested to any depth in plain objects and arrays. */
+export type Tree<Leaf> = Leaf | null | undefined | readonly Tree<Leaf>[] | { readonly [key: string]: Tree<Leaf> };
+
+/** The same nesting, with `To` for every `From`. */
+export type Replace<T, From, To> = T extends From
+  ? To
+  : T extends object
+    ? { -readonly [K in keyof T]: Replace<T[K], From, To> }
+    : T;
+
+const DEEPEST = 64;
+
+function isPlainObject(value: object): boolean {
+  const prototype = Object.getPrototypeOf(value);
+  return prototype === null || Object.getPrototypeOf(prototype) === null;
+}
+
+export function describeValue(value: unknown): string {
+  if (value === null || value === undefined) return String(value);
+  if (typeof value !== "object") return typeof value === "number" ? `the number ${value}` : `a ${typeof value}`;
+  const name = value.constructor?.name ?? "Object";
+  return `${/^[AEIO]/.test(name) ? "an" : "a"} ${name}`;
+}
+
+/**
+ * Builds the same nesting with each leaf replaced. Whatever is not a plain object or an array counts as a leaf, and so
+ * does anything that `isLeaf` accepts. Null and undefined stay as they are.
+ */
+export function mapTree(
+  tree: unknown,
+  replace: (leaf: unknown, path: string) => unknown,
+  isLeaf?: (value: object) => boolean,
+): unknown {
+  const visit = (value: unknown, path: string, depth: number): unknown => {
+    if (value === null || value === undefined) return value;
+    if (typeof value !== "object" || isLeaf?.(value)) return replace(value, path);
+    if (depth > DEEPEST)
+      throw new GgmlError("ARGUMENT", `objects are nested over ${DEEPEST} deep; does one contain itself?`);
+    if (Array.isArray(value)) return value.map((item, index) => visit(item, `${path}[${index}]`, depth + 1));
+    if (!isPlainObject(value)) return replace(value, path);
+    const prefix = path === "" ? "" : `${path}.`;
+    return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, visit(item, prefix + key, depth + 1)]));
+  };
+  return visit(tree, "", 0);
+}

@@ -1,0 +1,58 @@
+import type { Node } from "../graph/node.js";
+import { storageNodes } from "../graph/traverse.js";
+import { rootsOf } from "../plan/computation.js";
+import { makePlan, type Optimizations, type Plan } from "../plan/plan.js";
+import { type Simplified, slotOp } from "../plan/simplify.js";
+import type { Backend, Executable } from "./backend.js";
+
+export type Demand = "wants" | "accepts" | "refuses";
+
+/** For each slot, what its uses together make of the first backend's packed form. One refusal decides. */
+export function packingDemands(graph: Simplified, [backend]: readonly Backend[]): Demand[] {
+  const demands = graph.slots.map(
+    ({ attrs }): Demand => (attrs.source === "frozen" && backend.packing ? "accepts" : "refuses"),
+  );
+  for (const node of storageNodes(rootsOf(graph))) {
+    for (const [input, { storage }] of node.inputs.entries()) {
+      if (!storage.is(slotOp) || demands[storage.attrs.index] === "refuses") continue;
+      const demand = (backend.supports(node) && backend.packing?.demand(node, input)) || "refuses";
+      if (demand !== "accepts") demands[storage.attrs.index] = demand;
+    }
+  }
+  return demands;
+}
+
+/** A plan, cut into runs of steps for one backend, each ready to execute. */
+export class Compiled {
+  readonly plan: Plan;
+  /** Which slots it expects in packed form. */
+  readonly packed: readonly boolean[];
+  readonly parts: { readonly executable: Executable; readonly abortable: boolean }[] = [];
+
+  constructor(graph: Simplified, packed: readonly boolean[], backends: readonly Backend[], options: Optimizations) {
+    this.packed = packed;
+    this.plan = makePlan(graph, backends, options);
+    const { steps, commitFrom, locate } = this.plan;
+    const isPacked = ({ storage }: Node): boolean => storage.is(slotOp) && packed[storage.attrs.index];
+    try {
+      for (let start = 0, end = 0; start < steps.length; start = end) {
+        const backend = steps[start].backend as Backend;
+        while (steps[end]?.backend === backend) end++;
+        const segment = {
+          steps: steps.slice(start, end),
+          commitFrom: Math.max(0, commitFrom - start),
+          locate,
+          isPacked,
+        };
+        this.parts.push({ executable: backend.compile(segment), abortable: start <= commitFrom });
+      }
+    } catch (error) {
+      this.dispose();
+      throw error;
+    }
+  }
+
+  dispose(): void {
+    for (const { executable } of this.parts) executable.dispose();
+  }
+}

@@ -1,0 +1,145 @@
+import { throwIfAborted } from "../base/errors.js";
+import { Lru } from "../base/lru.js";
+import { bytesFor } from "../dtypes/layout.js";
+import type { Recipe } from "../plan/computation.js";
+import { ARENA, type Optimizations, type Plan } from "../plan/plan.js";
+import { type Simplified, simplify } from "../plan/simplify.js";
+import type { Backend, Executable } from "./backend.js";
+import { Compiled, type Demand, packingDemands } from "./compiled.js";
+import type { Block } from "./memory/heap.js";
+import { referenceBackend } from "./reference/backend.js";
+import { Storage } from "./storage.js";
+
+/** What a run supplies for a leaf: host bytes, or state. */
+export type Binding = Uint8Array | Storage;
+
+interface Entry {
+  readonly graph: Simplified;
+  readonly demands: readonly Demand[];
+  compiled?: Compiled;
+}
+
+/** A run as the executables to run in turn, each with whether it may be aborted. It ends with the outputs' bytes. */
+type Course = Generator<{ executable: Executable; abortable: boolean }, Uint8Array[], undefined>;
+
+const MOST_PLANS = 64;
+
+/** Runs recipes, one at a time: it caches their plans, and owns the arena that they all share. */
+export class Executor {
+  /** In order of preference; the reference takes what the others leave. */
+  readonly #backends: readonly Backend[];
+  readonly #options: Optimizations;
+  readonly #entries = new Lru<Entry>(MOST_PLANS, (entry) => entry.compiled?.dispose());
+  #arena: Block | undefined;
+  plansMade = 0;
+
+  constructor(backend: Backend, options: Optimizations) {
+    this.#backends = [backend, referenceBackend];
+    this.#options = options;
+  }
+
+  get backend(): Backend {
+    return this.#backends[0];
+  }
+
+  get arenaBytes(): number {
+    return this.#arena?.byteLength ?? 0;
+  }
+
+  plan(recipe: Recipe, bindings: readonly Binding[]): Plan {
+    return this.#compile(this.#entry(recipe), bindings).plan;
+  }
+
+  /** Host bytes are copied before this returns. The outputs' bytes are valid until the next run. */
+  async run(recipe: Recipe, bindings: readonly Binding[], signal?: AbortSignal): Promise<Uint8Array[]> {
+    throwIfAborted(signal);
+    const course = this.#course(recipe, bindings);
+    try {
+      for (let next = course.next(); ; next = course.next()) {
+        if (next.done) return next.value;
+        const pending = next.value.executable.run(next.value.abortable ? signal : undefined);
+        if (pending) await pending;
+      }
+    } finally {
+      course.return([]);
+    }
+  }
+
+  dispose(): void {
+    this.#entries.clear();
+    this.#arena?.free();
+    this.#arena = undefined;
+  }
+
+  *#course(recipe: Recipe, bindings: readonly Binding[]): Course {
+    const entry = this.#entry(recipe);
+    const { plan, packed, parts } = this.#compile(entry, bindings);
+    const regions: (Block | undefined)[] = [this.#reserveArena(plan.arenaBytes)];
+    for (const [slot, binding] of bindings.entries()) {
+      regions.push(binding instanceof Storage ? binding.block : undefined);
+      if (binding instanceof Storage) continue;
+      regions[ARENA]?.bytes(plan.locate(entry.graph.slots[slot]).offset, binding.length).set(binding);
+    }
+    for (const [slot, binding] of bindings.entries()) {
+      if (binding instanceof Storage && binding.packing !== (packed[slot] ? this.backend.packing : undefined)) {
+        yield* this.#convert(binding, packed[slot]);
+      }
+    }
+    for (const part of parts) {
+      part.executable.bind(regions);
+      yield part;
+    }
+    return entry.graph.outputs.map((output) => {
+      if (output.size === 0) return new Uint8Array(0);
+      const { region, offset } = plan.locate(output);
+      return (regions[region] as Block).bytes(offset + bytesFor(output.dtype, output.offset), output.byteLength);
+    });
+  }
+
+  *#convert(storage: Storage, pack: boolean): Generator<{ executable: Executable; abortable: false }, void, undefined> {
+    const { packing, threads } = this.backend;
+    storage.unpack();
+    storage.staysPlain = !pack;
+    if (!pack || packing === undefined) return;
+    const executable = packing.packer(storage.dtype, storage.shape, threads);
+    try {
+      executable.bind([storage.block]);
+      yield { executable, abortable: false };
+      storage.packing = packing;
+    } finally {
+      executable.dispose();
+    }
+  }
+
+  #entry(recipe: Recipe): Entry {
+    return this.#entries.obtain(recipe.key, () => {
+      const graph = simplify(recipe, this.backend);
+      return { graph, demands: packingDemands(graph, this.#backends) };
+    });
+  }
+
+  /** The entry's plan for the forms that these weights are in, or are about to be put in. */
+  #compile(entry: Entry, bindings: readonly Binding[]): Compiled {
+    const { packing } = this.backend;
+    const willBePacked = (binding: Binding, slot: number): boolean => {
+      if (entry.demands[slot] === "refuses" || packing === undefined || !(binding instanceof Storage)) return false;
+      return binding.packing === packing || (entry.demands[slot] === "wants" && binding.canPack(packing));
+    };
+    const known = entry.compiled;
+    if (known !== undefined && bindings.every((binding, slot) => willBePacked(binding, slot) === known.packed[slot]))
+      return known;
+    entry.compiled = new Compiled(entry.graph, bindings.map(willBePacked), this.#backends, this.#options);
+    known?.dispose();
+    this.plansMade++;
+    return entry.compiled;
+  }
+
+  #reserveArena(byteLength: number): Block {
+    if (this.#arena === undefined || this.#arena.byteLength < byteLength) {
+      this.#arena?.free();
+      this.#arena = undefined;
+      this.#arena = this.backend.allocate(byteLength);
+    }
+    return this.#arena;
+  }
+}

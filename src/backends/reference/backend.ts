@@ -1,0 +1,76 @@
+import { GgmlError, throwIfAborted } from "../../base/errors.js";
+import { yieldIfDue } from "../../base/host/event-loop.js";
+import { HostView } from "../../graph/host-view.js";
+import type { Node } from "../../graph/node.js";
+import { IndexFault, indexError } from "../../ops/faults.js";
+import type { Backend, Executable, Segment } from "../backend.js";
+import { allocate, type Block } from "../memory/heap.js";
+
+class Interpreter implements Executable {
+  readonly #segment: Segment;
+  #regions: readonly (Block | undefined)[] = [];
+
+  constructor(segment: Segment) {
+    this.#segment = segment;
+  }
+
+  bind(regions: readonly (Block | undefined)[]): void {
+    this.#regions = regions;
+  }
+
+  async run(signal?: AbortSignal): Promise<void> {
+    for (const [index, step] of this.#segment.steps.entries()) {
+      if (index <= this.#segment.commitFrom) throwIfAborted(signal);
+      this.#compute(step.nodes[0]);
+      await yieldIfDue();
+    }
+  }
+
+  runSync(): void {
+    for (const step of this.#segment.steps) this.#compute(step.nodes[0]);
+  }
+
+  dispose(): void {
+    this.#regions = [];
+  }
+
+  #view(node: Node): HostView {
+    const window = (at: number, length: number): Uint8Array => {
+      const { region, offset } = this.#segment.locate(node);
+      return (this.#regions[region] as Block).bytes(offset + at, length);
+    };
+    return new HostView(window, node.dtype, node);
+  }
+
+  #compute(node: Node): void {
+    try {
+      node.op.reference?.(
+        this.#view(node),
+        node.inputs.map((input) => this.#view(input)),
+        node.attrs,
+      );
+    } catch (error) {
+      if (error instanceof IndexFault) throw indexError(node, error.index);
+      if (error instanceof GgmlError)
+        throw new GgmlError(error.code, `${node.origin}: ${error.message}`, { cause: error.cause });
+      if (!(error instanceof RangeError)) throw error;
+      throw new GgmlError(
+        "OUT_OF_MEMORY",
+        `${node.origin}: the reference backend has no room for ${node.size} values`,
+        { cause: error },
+      );
+    }
+  }
+}
+
+/** Runs each op's plain implementation, one node at a time. It is the oracle, and what other backends fall back on. */
+export const referenceBackend: Backend = {
+  name: "reference",
+  threads: 1,
+  kernelsGenerated: 0,
+  lower: (node) => node,
+  supports: () => true,
+  fuses: () => false,
+  allocate: (byteLength) => allocate(byteLength, { spill: true }),
+  compile: (segment) => new Interpreter(segment),
+};

@@ -1,0 +1,30 @@
+import { GgmlError } from "../base/errors.js";
+import type { Backend } from "./backend.js";
+import { CpuBackend } from "./cpu/backend.js";
+import { defaultThreadCount, nativeEngine, wasmEngine } from "./cpu/engine.js";
+import { MAX_THREADS } from "./cpu/threads/board.js";
+import { referenceBackend } from "./reference/backend.js";
+
+const NAMES = ["native", "wasm", "reference"] as const;
+export type BackendName = (typeof NAMES)[number];
+
+export interface Selection {
+  readonly backend: Backend;
+  /** Why `auto` did not get the fastest backend, if it did not. */
+  readonly fallbackReason?: string;
+}
+
+export function selectBackend(name: BackendName | "auto", threads: number = defaultThreadCount()): Selection {
+  if (name !== "auto" && !NAMES.includes(name)) {
+    throw new GgmlError("ARGUMENT", `there is no backend "${String(name)}"; choose auto, ${NAMES.join(", ")}`);
+  }
+  if (!Number.isInteger(threads) || threads < 1 || threads > MAX_THREADS) {
+    throw new GgmlError("ARGUMENT", `threads must be a whole number from 1 to ${MAX_THREADS}, not ${String(threads)}`);
+  }
+  if (name === "reference") return { backend: referenceBackend };
+  if (name === "wasm") return { backend: new CpuBackend(wasmEngine(), threads) };
+  const native = nativeEngine();
+  if (!("unavailable" in native)) return { backend: new CpuBackend(native, threads) };
+  if (name === "auto") return { backend: new CpuBackend(wasmEngine(), threads), fallbackReason: native.unavailable };
+  throw new GgmlError("UNSUPPORTED", `the native backend is not available, but wasm is: ${native.unavailable}`);
+}

@@ -1,0 +1,69 @@
+import { bytesFor, type DType, elementCount } from "../dtypes/layout.js";
+import type { Shape } from "../graph/layout.js";
+import type { Backend, Packing } from "./backend.js";
+import type { Block } from "./memory/heap.js";
+
+/** The memory of a tensor that outlives runs. Reads and writes always see it in its plain form. */
+export class Storage {
+  readonly dtype: DType;
+  readonly shape: Shape;
+  readonly byteLength: number;
+  readonly block: Block;
+  /** The form that the bytes are in, if not the plain one. */
+  packing: Packing | undefined;
+  /** Set once some plan has needed the plain form, so that two plans never take turns to convert it. */
+  staysPlain = false;
+
+  /** A frozen tensor gets room to be packed. The contents start unspecified. */
+  constructor(backend: Backend, dtype: DType, shape: Shape, frozen: boolean) {
+    this.dtype = dtype;
+    this.shape = shape;
+    this.byteLength = bytesFor(dtype, elementCount(shape));
+    const packing = frozen ? backend.packing : undefined;
+    this.block = backend.allocate((packing && this.#packedBytes(packing)) ?? this.byteLength);
+  }
+
+  canPack(packing: Packing): boolean {
+    return !this.staysPlain && (this.#packedBytes(packing) ?? Number.POSITIVE_INFINITY) <= this.block.byteLength;
+  }
+
+  read(target: Uint8Array, byteOffset: number): void {
+    if (this.packing === undefined) return target.set(this.block.bytes(byteOffset, target.length));
+    const end = byteOffset + target.length;
+    this.#forEachPanel(this.packing, byteOffset, end, (plain, start) => {
+      target.set(plain.subarray(Math.max(0, byteOffset - start), end - start), Math.max(0, start - byteOffset));
+    });
+  }
+
+  /** The plain bytes, to read or write directly until the next run. */
+  bytes(byteOffset: number, length: number): Uint8Array {
+    this.unpack();
+    return this.block.bytes(byteOffset, length);
+  }
+
+  unpack(): void {
+    if (this.packing === undefined) return;
+    this.#forEachPanel(this.packing, 0, this.byteLength, (plain, start) =>
+      this.block.bytes(start, plain.length).set(plain),
+    );
+    this.packing = undefined;
+  }
+
+  #panelBytes(packing: Packing): number | undefined {
+    const rows = packing.panelRows(this.dtype, this.shape);
+    return rows && bytesFor(this.dtype, rows * this.shape[this.shape.length - 1]);
+  }
+
+  #packedBytes(packing: Packing): number | undefined {
+    const panelBytes = this.#panelBytes(packing);
+    return panelBytes && Math.ceil(this.byteLength / panelBytes) * panelBytes;
+  }
+
+  #forEachPanel(packing: Packing, from: number, to: number, visit: (plain: Uint8Array, start: number) => void): void {
+    const plain = new Uint8Array(this.#panelBytes(packing) as number);
+    for (let start = from - (from % plain.length); start < to; start += plain.length) {
+      packing.unpack(this.dtype, this.shape[this.shape.length - 1], this.block.bytes(start, plain.length), plain);
+      visit(plain, start);
+    }
+  }
+}

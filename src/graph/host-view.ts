@@ -1,0 +1,114 @@
+import { decode, encode } from "../dtypes/codec.js";
+import { bytesFor, type DType, elementCount, LAYOUTS } from "../dtypes/layout.js";
+import { broadcastStrides, forEachOffset, isBlockAligned, isDense, type Layout, type Shape, span } from "./layout.js";
+
+/** Gives a window on a storage's bytes. A storage can be larger than any one typed array. */
+export type ByteWindow = (offset: number, length: number) => Uint8Array;
+
+/** A tensor in host memory, as reference implementations see it: any layout and dtype in, dense f64 values out. */
+export class HostView implements Layout {
+  readonly dtype: DType;
+  readonly shape: Shape;
+  readonly strides: readonly number[];
+  readonly offset: number;
+  readonly #window: ByteWindow;
+
+  constructor(window: ByteWindow, dtype: DType, layout: Layout) {
+    this.#window = window;
+    this.dtype = dtype;
+    this.shape = layout.shape;
+    this.strides = layout.strides;
+    this.offset = layout.offset;
+  }
+
+  get size(): number {
+    return elementCount(this.shape);
+  }
+
+  /** Another layout of the same storage. */
+  view(layout: Layout): HostView {
+    return new HostView(this.#window, this.dtype, layout);
+  }
+
+  broadcastTo(shape: Shape): HostView {
+    return this.view({ shape, strides: broadcastStrides(this, shape), offset: this.offset });
+  }
+
+  /** Fixes the leading axes at these indices. */
+  at(...indices: number[]): HostView {
+    const offset = indices.reduce((sum, index, axis) => sum + index * this.strides[axis], this.offset);
+    return this.view({ shape: this.shape.slice(indices.length), strides: this.strides.slice(indices.length), offset });
+  }
+
+  /** What is left of the last `rank` axes at each index of the others, in order. */
+  slices(rank: number): HostView[] {
+    const outer = this.shape.length - rank;
+    const [shape, strides] = [this.shape.slice(outer), this.strides.slice(outer)];
+    const slices: HostView[] = [];
+    const leading = { shape: this.shape.slice(0, outer), strides: this.strides, offset: this.offset };
+    forEachOffset(leading, (offset) => slices.push(this.view({ shape, strides, offset })));
+    return slices;
+  }
+
+  read(): Float64Array {
+    const values = new Float64Array(this.size);
+    if (values.length === 0) return values;
+    if (isBlockAligned(this, this.dtype)) {
+      decode(this.dtype, this.readBytes(), values);
+      return values;
+    }
+    const { blockLength } = LAYOUTS[this.dtype];
+    const { start, end } = span(this);
+    const first = Math.floor(start / blockLength) * blockLength;
+    const covering = new Float64Array(Math.ceil(end / blockLength) * blockLength - first);
+    decode(this.dtype, this.#bytes(first, covering.length), covering);
+    forEachOffset(this, (offset, index) => {
+      values[index] = covering[offset - first];
+    });
+    return values;
+  }
+
+  write(values: Float64Array): void {
+    const bytes = new Uint8Array(bytesFor(this.dtype, values.length));
+    encode(this.dtype, values, bytes);
+    this.writeBytes(bytes);
+  }
+
+  /** Copies elements: bit for bit where the dtypes are the same. */
+  assign(source: HostView): void {
+    const from = source.broadcastTo(this.shape);
+    if (from.dtype === this.dtype && isBlockAligned(from, from.dtype)) this.writeBytes(from.readBytes());
+    else this.write(from.read());
+  }
+
+  private readBytes(): Uint8Array {
+    const dense = new Uint8Array(bytesFor(this.dtype, this.size));
+    this.#forEachRun((stored, at, index, length) => copyBytes(stored, at, dense, index, length));
+    return dense;
+  }
+
+  private writeBytes(dense: Uint8Array): void {
+    this.#forEachRun((stored, at, index, length) => copyBytes(dense, index, stored, at, length));
+  }
+
+  #bytes(first: number, count: number): Uint8Array {
+    return this.#window(bytesFor(this.dtype, first), bytesFor(this.dtype, count));
+  }
+
+  /** Visits each run of adjacent elements, with its byte position in the storage and in the dense order. */
+  #forEachRun(visit: (stored: Uint8Array, at: number, index: number, length: number) => void): void {
+    if (this.size === 0) return;
+    const { start, end } = span(this);
+    const stored = this.#bytes(start, end - start);
+    if (isDense(this)) return visit(stored, 0, 0, stored.length);
+    const byRow = this.strides.at(-1) === 1;
+    const length = bytesFor(this.dtype, byRow ? this.shape[this.shape.length - 1] : 1);
+    const runs = { shape: byRow ? this.shape.slice(0, -1) : this.shape, strides: this.strides, offset: this.offset };
+    forEachOffset(runs, (offset, run) => visit(stored, bytesFor(this.dtype, offset - start), run * length, length));
+  }
+}
+
+function copyBytes(from: Uint8Array, fromAt: number, to: Uint8Array, toAt: number, length: number): void {
+  if (length > 64) to.set(from.subarray(fromAt, fromAt + length), toAt);
+  else for (let i = 0; i < length; i++) to[toAt + i] = from[fromAt + i];
+}

@@ -1,0 +1,150 @@
+import { type DType, elementCount, LAYOUTS } from "../dtypes/layout.js";
+
+export type Shape = readonly number[];
+
+/** Where a tensor's elements lie in its storage. Strides and offset count elements, whatever the dtype. */
+export interface Layout {
+  readonly shape: Shape;
+  readonly strides: readonly number[];
+  readonly offset: number;
+}
+
+export function formatShape(shape: Shape): string {
+  return `[${shape.join(", ")}]`;
+}
+
+export function sameShape(a: Shape, b: Shape): boolean {
+  return a.length === b.length && a.every((extent, axis) => extent === b[axis]);
+}
+
+export function padShape(shape: Shape, rank: number): Shape {
+  return shape.length >= rank ? shape : [...new Array<number>(rank - shape.length).fill(1), ...shape];
+}
+
+export function denseStrides(shape: Shape): number[] {
+  const strides = new Array<number>(shape.length);
+  for (let axis = shape.length - 1, stride = 1; axis >= 0; stride *= shape[axis--]) strides[axis] = stride;
+  return strides;
+}
+
+export function denseLayout(shape: Shape): Layout {
+  return { shape, strides: denseStrides(shape), offset: 0 };
+}
+
+/** Whether the elements are adjacent and in order. The stride of an axis of size 1 says nothing. */
+export function isDense({ shape, strides }: Layout): boolean {
+  for (let axis = shape.length - 1, stride = 1; axis >= 0; stride *= shape[axis--]) {
+    if (shape[axis] !== 1 && strides[axis] !== stride) return shape.includes(0);
+  }
+  return true;
+}
+
+export function broadcastsTo(from: Shape, to: Shape): boolean {
+  const added = to.length - from.length;
+  return from.every((extent, axis) => extent === 1 || extent === to[axis + added]);
+}
+
+/** NumPy's rule; undefined where the shapes do not fit together. */
+export function broadcastShapes(shapes: readonly Shape[]): Shape | undefined {
+  const rank = Math.max(...shapes.map((shape) => shape.length));
+  const result = new Array<number>(rank).fill(1);
+  for (const shape of shapes) {
+    for (const [axis, extent] of padShape(shape, rank).entries()) if (extent !== 1) result[axis] = extent;
+  }
+  return shapes.every((shape) => broadcastsTo(shape, result)) ? result : undefined;
+}
+
+/** The strides that show a layout in a shape that it broadcasts to. Axes of size 1 get stride 0. */
+export function broadcastStrides({ shape, strides }: Layout, to: Shape): number[] {
+  const added = to.length - shape.length;
+  return to.map((_, axis) => (axis < added || shape[axis - added] === 1 ? 0 : strides[axis - added]));
+}
+
+/** Whether two layouts, broadcast to `shape`, name the same element at every index. */
+export function sameElements(a: Layout, b: Layout, shape: Shape): boolean {
+  if (a.offset !== b.offset || !broadcastsTo(a.shape, shape) || !broadcastsTo(b.shape, shape)) return false;
+  return sameShape(broadcastStrides(a, shape), broadcastStrides(b, shape));
+}
+
+/** The strides that show the same elements in a new shape, if any do. */
+export function reshapeStrides(layout: Layout, shape: Shape): number[] | undefined {
+  if (isDense(layout)) return denseStrides(shape);
+  const runs = mergeAxes(layout.shape, [layout.strides]);
+  const strides = new Array<number>(shape.length).fill(0);
+  let run = runs.shape.length - 1;
+  let covered = 1;
+  for (let axis = shape.length - 1; axis >= 0 && run >= 0; axis--) {
+    strides[axis] = runs.strides[0][run] * covered;
+    covered *= shape[axis];
+    if (covered > runs.shape[run]) return undefined;
+    if (covered === runs.shape[run]) [run, covered] = [run - 1, 1];
+  }
+  return strides;
+}
+
+/** Drops axes of size 1, and joins neighbours that every one of the operands walks as a single axis. */
+export function mergeAxes(
+  shape: Shape,
+  operands: readonly (readonly number[])[],
+): { shape: number[]; strides: number[][] } {
+  const merged = { shape: [] as number[], strides: operands.map((): number[] => []) };
+  for (const [axis, extent] of shape.entries()) {
+    if (extent === 1) continue;
+    const last = merged.shape.length - 1;
+    const joins = last >= 0 && operands.every((strides, i) => merged.strides[i][last] === strides[axis] * extent);
+    const target = joins ? last : last + 1;
+    merged.shape[target] = joins ? merged.shape[last] * extent : extent;
+    for (const [i, strides] of operands.entries()) merged.strides[i][target] = strides[axis];
+  }
+  return merged;
+}
+
+/** The first element that a layout touches, and the one after its last. */
+export function span({ shape, strides, offset }: Layout): { start: number; end: number } {
+  if (elementCount(shape) === 0) return { start: 0, end: 0 };
+  let start = offset;
+  let end = offset + 1;
+  for (const [axis, extent] of shape.entries()) {
+    const reach = (extent - 1) * strides[axis];
+    if (reach < 0) start += reach;
+    else end += reach;
+  }
+  return { start, end };
+}
+
+/** False only if every index certainly has an element of its own. */
+export function mayOverlap({ shape, strides }: Layout): boolean {
+  const axes = shape.map((extent, axis) => ({ extent, stride: Math.abs(strides[axis]) }));
+  let reach = 1;
+  for (const { extent, stride } of axes.filter((axis) => axis.extent > 1).sort((a, b) => a.stride - b.stride)) {
+    if (stride < reach) return true;
+    reach += (extent - 1) * stride;
+  }
+  return false;
+}
+
+/** Whether each row is made of whole, adjacent blocks. That always holds for plain dtypes. */
+export function isBlockAligned({ shape, strides, offset }: Layout, dtype: DType): boolean {
+  const { blockLength } = LAYOUTS[dtype];
+  if (blockLength === 1) return true;
+  if (strides.at(-1) !== 1 || shape[shape.length - 1] % blockLength !== 0 || offset % blockLength !== 0) return false;
+  return shape.slice(0, -1).every((extent, axis) => extent === 1 || strides[axis] % blockLength === 0);
+}
+
+/** Visits each element's offset, in index order. */
+export function forEachOffset(
+  { shape, strides, offset }: Layout,
+  visit: (offset: number, index: number) => void,
+): void {
+  const count = elementCount(shape);
+  const position = shape.map(() => 0);
+  for (let index = 0, current = offset; index < count; index++) {
+    visit(current, index);
+    for (let axis = shape.length - 1; axis >= 0; axis--) {
+      current += strides[axis];
+      if (++position[axis] < shape[axis]) break;
+      current -= strides[axis] * shape[axis];
+      position[axis] = 0;
+    }
+  }
+}

@@ -1,0 +1,102 @@
+import { bytesFor, type DType, elementCount } from "../dtypes/layout.js";
+import type { HostView } from "./host-view.js";
+import { denseStrides, isDense, type Layout, type Shape } from "./layout.js";
+import { currentOrigin } from "./origin.js";
+
+/**
+ * - `leaf`: its value comes from outside the graph.
+ * - `view`: another layout of its first input's storage; it takes no memory and no time.
+ * - `map`: each element depends on the same element of each (broadcast) input.
+ * - `reduce`: folds the axes on which its shape is 1.
+ * - `opaque`: anything else.
+ */
+export type OpKind = "leaf" | "view" | "map" | "reduce" | "opaque";
+
+export interface Result {
+  readonly dtype: DType;
+  readonly shape: Shape;
+  /** Only views have these. Any other result is dense. */
+  readonly strides?: readonly number[];
+  readonly offset?: number;
+}
+
+/** Everything there is to know about one primitive. `Attrs` are its settings: plain data, except in leaves and views. */
+export interface Op<Attrs = unknown> {
+  readonly name: string;
+  readonly kind: OpKind;
+  /** The result is the first input with some elements changed. Its memory holds that input when the op starts. */
+  readonly updates?: boolean;
+  /** Two nodes with equal inputs and settings are still not one value. */
+  readonly distinct?: boolean;
+  /** Checks the arguments, and gives the result's dtype and shape. */
+  infer(inputs: readonly Node[], attrs: Attrs): Result;
+  /**
+   * The gradient for each input, given the result's; undefined means zero. It may have any shape that the input
+   * broadcasts to. Without this rule, `grad` throws on reaching the op.
+   */
+  gradient?(g: Node, node: Node<Attrs>): readonly (Node | undefined)[];
+  /** The plain implementation that defines the op. It reads all that it needs of an input before it writes. */
+  reference?(out: HostView, inputs: readonly HostView[], attrs: Attrs): void;
+}
+
+let nextId = 0;
+
+/** An immutable value in a graph. */
+export class Node<Attrs = unknown> implements Layout {
+  /** Rises with time, so sorting by it puts inputs first and keeps the program's order. */
+  readonly id: number = nextId++;
+  readonly op: Op<Attrs>;
+  readonly inputs: readonly Node[];
+  readonly attrs: Attrs;
+  readonly dtype: DType;
+  readonly shape: Shape;
+  readonly strides: readonly number[];
+  readonly offset: number;
+  /** The dense node whose memory holds the elements: this one, unless it is a view. */
+  readonly storage: Node;
+  /** The op that the user called to get this node. */
+  readonly origin: string;
+
+  constructor(op: Op<Attrs>, inputs: readonly Node[], attrs: Attrs, result: Result, origin?: string) {
+    this.op = op;
+    this.inputs = inputs;
+    this.attrs = attrs;
+    this.dtype = result.dtype;
+    this.shape = result.shape;
+    this.strides = result.strides ?? denseStrides(result.shape);
+    this.offset = result.offset ?? 0;
+    this.storage = op.kind === "view" ? inputs[0].storage : this;
+    this.origin = origin ?? currentOrigin() ?? op.name;
+  }
+
+  get rank(): number {
+    return this.shape.length;
+  }
+
+  get size(): number {
+    return elementCount(this.shape);
+  }
+
+  get byteLength(): number {
+    return bytesFor(this.dtype, this.size);
+  }
+
+  /** Whether this is all of its storage, in order, so that the two can stand for each other's memory. */
+  get isWhole(): boolean {
+    return this.offset === 0 && this.size === this.storage.size && isDense(this);
+  }
+
+  is<Other>(op: Op<Other>): this is Node<Other> {
+    return (this.op as Op) === op;
+  }
+
+  withInputs(inputs: readonly Node[]): Node<Attrs> {
+    return new Node(this.op, inputs, this.attrs, this, this.origin);
+  }
+}
+
+export function apply(op: Op<undefined>, inputs: readonly Node[]): Node;
+export function apply<Attrs>(op: Op<Attrs>, inputs: readonly Node[], attrs: Attrs): Node<Attrs>;
+export function apply(op: Op, inputs: readonly Node[], attrs?: unknown): Node {
+  return new Node(op, inputs, attrs, op.infer(inputs, attrs));
+}

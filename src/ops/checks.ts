@@ -1,0 +1,82 @@
+import { type DType, hasWholeBlocks, isFloat, isInteger, isQuantized, LAYOUTS } from "../dtypes/layout.js";
+import { formatShape, type Shape } from "../graph/layout.js";
+import type { Node } from "../graph/node.js";
+import { refuse } from "../graph/origin.js";
+
+/** An axis counted from the front. Negative ones count from the back. */
+export function checkAxis(axis: number, shape: Shape, rank = shape.length): number {
+  if (!Number.isInteger(axis) || axis < -rank || axis >= rank) {
+    const valid = rank === 0 ? "it has no axes" : `use ${-rank} to ${rank - 1}`;
+    refuse("SHAPE", `axis ${String(axis)} is out of range for shape ${formatShape(shape)}; ${valid}`);
+  }
+  return axis < 0 ? axis + rank : axis;
+}
+
+export type Axes = number | readonly number[];
+
+/** Distinct axes counted from the front; all of them where none are given. */
+export function checkAxes(axes: Axes | undefined, shape: Shape): number[] {
+  if (axes === undefined) return shape.map((_, axis) => axis);
+  const list: readonly number[] = Array.isArray(axes) ? axes : [axes];
+  const checked = list.map((axis) => checkAxis(axis, shape));
+  if (new Set(checked).size < checked.length) refuse("SHAPE", `axes ${formatShape(list)} name one axis twice`);
+  return checked;
+}
+
+export function checkShape(shape: Shape): Shape {
+  if (!Array.isArray(shape) || !shape.every((extent) => Number.isSafeInteger(extent) && extent >= 0)) {
+    refuse("SHAPE", `a shape is an array of whole numbers from 0 up, not ${JSON.stringify(shape)}`);
+  }
+  if (!Number.isSafeInteger(8 * shape.reduce((count, extent) => count * extent, 1))) {
+    refuse("SHAPE", `shape ${formatShape(shape)} has too many elements to address`);
+  }
+  return [...shape];
+}
+
+export function checkWholeBlocks(dtype: DType, shape: Shape): void {
+  if (hasWholeBlocks(dtype, shape)) return;
+  const { blockLength } = LAYOUTS[dtype];
+  refuse(
+    "SHAPE",
+    `${dtype} needs a last axis that is a multiple of ${blockLength}, but the shape is ${formatShape(shape)}`,
+  );
+}
+
+export function checkInteger(name: string, value: number, least = Number.NEGATIVE_INFINITY): number {
+  if (!Number.isSafeInteger(value) || value < least) {
+    const bound = Number.isFinite(least) ? ` of at least ${least}` : "";
+    refuse("ARGUMENT", `${name} must be a whole number${bound}, not ${String(value)}`);
+  }
+  return value;
+}
+
+export function checkNumber(name: string, value: number): number {
+  if (typeof value !== "number" || Number.isNaN(value))
+    refuse("ARGUMENT", `${name} must be a number, not ${String(value)}`);
+  return value;
+}
+
+export function checkChoice<T extends string>(name: string, value: T, choices: readonly T[]): T {
+  if (!choices.includes(value))
+    refuse("ARGUMENT", `${name} must be one of ${choices.join(", ")}, not ${String(value)}`);
+  return value;
+}
+
+export function checkRank(name: string, x: Node, least: number): void {
+  if (x.rank < least) refuse("SHAPE", `${name} needs at least ${least} axes, but has shape ${formatShape(x.shape)}`);
+}
+
+/** Whether the elements stand for real numbers, and so can carry a gradient. */
+export function isReal(dtype: DType): boolean {
+  return isFloat(dtype) || isQuantized(dtype);
+}
+
+export function checkReal(name: string, x: Node): void {
+  if (!isReal(x.dtype)) refuse("DTYPE", `${name} must be floating-point or quantised, not ${x.dtype}; use .to("f32")`);
+}
+
+export function checkIndices(name: string, x: Node): void {
+  if (!isInteger(x.dtype)) {
+    refuse("DTYPE", `${name} must be integers, not ${x.dtype}; pass an Int32Array, or use .to("i32")`);
+  }
+}

@@ -1,0 +1,24 @@
+import { GgmlError } from "../base/errors.js";
+import { formatShape } from "../graph/layout.js";
+import type { Node } from "../graph/node.js";
+
+/** Thrown while running, by an op that was given an index it cannot use. The backend adds which node it was. */
+export class IndexFault extends Error {
+  readonly index: number;
+
+  constructor(index: number) {
+    super();
+    this.index = index;
+  }
+}
+
+/** Every op that takes run-time indices has them index the last axis but one of one input. */
+export function indexError(node: Node, index: number): GgmlError {
+  const isLength = node.op.name === "attention";
+  const { shape } = node.inputs[isLength ? 1 : 0];
+  const limit = shape[shape.length - 2];
+  const reason = isLength
+    ? `length ${index} is out of range for keys of shape ${formatShape(shape)}; it must be from 0 to ${limit}`
+    : `index ${index} is out of range for an axis of size ${limit}`;
+  return new GgmlError("INDEX", `${node.origin}: ${reason}`);
+}

@@ -1,0 +1,72 @@
+import { encode } from "../dtypes/codec.js";
+import { bytesFor, type DType } from "../dtypes/layout.js";
+import type { Shape } from "../graph/layout.js";
+import { apply, type Node, type Op } from "../graph/node.js";
+
+export interface Signature {
+  readonly dtype: DType;
+  readonly shape: Shape;
+}
+
+function leafOp<Attrs extends Signature>(name: string): Op<Attrs> {
+  return { name, kind: "leaf", infer: (_, { dtype, shape }) => ({ dtype, shape }) };
+}
+
+/** Host data that each run supplies. */
+export const inputOp: Op<Signature> = leafOp("input");
+
+export interface LiteralAttrs extends Signature {
+  readonly bytes: Uint8Array;
+  /** Literals with the same identity have the same bytes, so what is computed from them can be shared. */
+  readonly identity?: string;
+}
+
+/** Host data that is part of the graph. */
+export const literalOp: Op<LiteralAttrs> = leafOp("literal");
+
+export interface StateAttrs extends Signature {
+  /** Whatever stands for the memory in the layers above. */
+  readonly owner: object;
+  /** No graph writes to it, so a backend may keep it in a layout of its own. */
+  readonly frozen: boolean;
+}
+
+/** What memory outside the graph holds when a run starts. */
+export const stateOp: Op<StateAttrs> = leafOp("variable");
+
+export const constantOp: Op<{ readonly value: number; readonly dtype: DType }> = {
+  name: "constant",
+  kind: "map",
+  infer: (_, { dtype }) => ({ dtype, shape: [] }),
+  reference: (out, _, { value }) => out.write(Float64Array.of(value)),
+};
+
+/** Memory with no particular contents, for updates that will cover all of it. */
+export const blankOp: Op<Signature> = {
+  name: "blank",
+  kind: "opaque",
+  distinct: true,
+  infer: (_, { dtype, shape }) => ({ dtype, shape }),
+  reference: () => {},
+};
+
+export function constant(value: number, dtype: DType = "f32"): Node {
+  return apply(constantOp, [], { value, dtype });
+}
+
+export function blank(dtype: DType, shape: Shape): Node {
+  return apply(blankOp, [], { dtype, shape });
+}
+
+/** A small table that an op needs, such as positions or frequencies. */
+export function table(identity: string, dtype: DType, shape: Shape, entry: (index: number) => number): Node {
+  const values = new Float64Array(shape.reduce((count, extent) => count * extent, 1)).map((_, index) => entry(index));
+  const bytes = new Uint8Array(bytesFor(dtype, values.length));
+  encode(dtype, values, bytes);
+  return apply(literalOp, [], { dtype, shape, bytes, identity: `${identity} ${dtype} ${shape}` });
+}
+
+/** 0, 1, ... count - 1. */
+export function iota(count: number): Node {
+  return table("iota", "i32", [count], (index) => index);
+}

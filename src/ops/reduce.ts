@@ -1,0 +1,123 @@
+import { isFloat } from "../dtypes/layout.js";
+import {
+  broadcastStrides,
+  denseLayout,
+  forEachOffset,
+  formatShape,
+  padShape,
+  type Shape,
+  sameShape,
+} from "../graph/layout.js";
+import { apply, type Node, type Op } from "../graph/node.js";
+import { refuse } from "../graph/origin.js";
+import { div, mul, square, sub } from "./arithmetic.js";
+import { cast, widely } from "./cast.js";
+import { type Axes, checkAxes, checkNumber } from "./checks.js";
+import { eq, where } from "./compare.js";
+import { accumulator, promote } from "./promotion.js";
+import { expand, full, reshape } from "./views.js";
+
+/** Its setting is the result's shape: the input's, with 1 on each axis to fold. */
+export type ReduceOp = Op<Shape>;
+
+function reduceOp(
+  name: string,
+  start: number,
+  combine: (a: number, b: number) => number,
+  gradient: (g: Node, x: Node, y: Node) => Node,
+): ReduceOp {
+  return {
+    name,
+    kind: "reduce",
+    infer: ([x], shape) => ({ dtype: x.dtype, shape }),
+    gradient: (g, node) => [gradient(g, node.inputs[0], node)],
+    reference(out, [x]) {
+      const values = x.read();
+      const totals = new Float64Array(out.size).fill(start);
+      const places = { shape: x.shape, strides: broadcastStrides(denseLayout(out.shape), x.shape), offset: 0 };
+      forEachOffset(places, (place, index) => {
+        totals[place] = combine(totals[place], values[index]);
+      });
+      out.write(totals);
+    },
+  };
+}
+
+/** Ties share the gradient evenly. */
+function extremeGradient(g: Node, x: Node, y: Node): Node {
+  const hits = eq(x, y);
+  return where(hits, div(g, apply(sumOp, [cast(hits, g.dtype)], y.shape)), 0);
+}
+
+export const sumOp: ReduceOp = reduceOp(
+  "sum",
+  0,
+  (a, b) => a + b,
+  (g, x) => expand(g, x.shape),
+);
+const maxOp = reduceOp("max", Number.NEGATIVE_INFINITY, Math.max, extremeGradient);
+const minOp = reduceOp("min", Number.POSITIVE_INFINITY, Math.min, extremeGradient);
+
+/** Runs `fold`, which keeps the axes that it folds, and drops them afterwards unless asked not to. */
+export function folding(
+  x: Node,
+  axes: Axes | undefined,
+  keepDims: boolean,
+  fold: (axes: number[], count: number) => Node,
+): Node {
+  const folded = checkAxes(axes, x.shape);
+  const result = fold(
+    folded,
+    folded.reduce((count, axis) => count * x.shape[axis], 1),
+  );
+  return keepDims
+    ? result
+    : reshape(
+        result,
+        x.shape.filter((_, axis) => !folded.includes(axis)),
+      );
+}
+
+function reduce(op: ReduceOp, x: Node, axes: Axes | undefined, keepDims: boolean): Node {
+  return folding(x, axes, keepDims, (folded, count) => {
+    const shape = x.shape.map((extent, axis) => (folded.includes(axis) ? 1 : extent));
+    const dtype = promote([x, 0]);
+    if (count === 1) return cast(x, dtype);
+    if (count > 0) return cast(apply(op, [cast(x, isFloat(dtype) ? accumulator(dtype) : dtype)], shape), dtype);
+    if (op !== sumOp) refuse("SHAPE", `has no answer over an empty axis of shape ${formatShape(x.shape)}`);
+    return full(shape, 0, dtype);
+  });
+}
+
+export const sum = (x: Node, axes?: Axes, keepDims = false): Node => reduce(sumOp, x, axes, keepDims);
+export const max = (x: Node, axes?: Axes, keepDims = false): Node => reduce(maxOp, x, axes, keepDims);
+export const min = (x: Node, axes?: Axes, keepDims = false): Node => reduce(minOp, x, axes, keepDims);
+
+export function mean(x: Node, axes?: Axes, keepDims = false): Node {
+  return folding(x, axes, keepDims, (folded, count) => widely(x, (wide) => div(sum(wide, folded, true), count)));
+}
+
+/** Divides by the count less `correction`. */
+export function variance(x: Node, axes: Axes | undefined, keepDims: boolean, correction: number): Node {
+  checkNumber("correction", correction);
+  return folding(x, axes, keepDims, (folded, count) =>
+    widely(x, (wide) => {
+      const squares = sum(square(sub(wide, mean(wide, folded, true))), folded, true);
+      return mul(squares, 1 / Math.max(0, count - correction));
+    }),
+  );
+}
+
+/** Undoes broadcasting: sums over the axes on which `shape` was stretched to reach the shape of `x`. */
+export function sumTo(x: Node, shape: Shape): Node {
+  if (sameShape(x.shape, shape)) return x;
+  const padded = padShape(shape, x.rank);
+  return reshape(
+    sum(
+      x,
+      [...x.shape.keys()].filter((axis) => padded[axis] === 1),
+      true,
+    ),
+    shape,
+  );
+}

@@ -1,0 +1,138 @@
+// Reading and writing rows at indices that are known only at run time. In the primitives, a table is
+// [...batch, rows, width], its indices are [...batch, count], and the values are [...batch, count, width].
+import { isQuantized } from "../dtypes/layout.js";
+import type { HostView } from "../graph/host-view.js";
+import { broadcastsTo, formatShape, type Shape } from "../graph/layout.js";
+import { apply, type Node, type Op } from "../graph/node.js";
+import { refuse } from "../graph/origin.js";
+import { clamp } from "./arithmetic.js";
+import { cast, checkConversion, checkDecodable } from "./cast.js";
+import { checkAxis, checkIndices, checkRank, isReal } from "./checks.js";
+import { eq, where } from "./compare.js";
+import { IndexFault } from "./faults.js";
+import { constant, iota } from "./leaves.js";
+import { accumulator } from "./promotion.js";
+import { expand, full, moveAxis, reshape, slice, squeeze, unsqueeze } from "./views.js";
+
+function forEachRow(
+  table: HostView,
+  indices: HostView,
+  values: HostView,
+  visit: (row: HostView, value: HostView) => void,
+): void {
+  const [lists, valueLists] = [indices.slices(1), values.slices(2)];
+  for (const [item, rows] of table.slices(2).entries()) {
+    for (const [i, index] of lists[item].read().entries()) {
+      if (index < 0 || index >= rows.shape[0]) throw new IndexFault(index);
+      visit(rows.at(index), valueLists[item].at(i));
+    }
+  }
+}
+
+export const getRowsOp: Op<undefined> = {
+  name: "getRows",
+  kind: "opaque",
+  infer([table, indices]) {
+    checkDecodable(table.dtype);
+    const dtype = isReal(table.dtype) ? accumulator(table.dtype) : table.dtype;
+    return { dtype, shape: [...indices.shape, table.shape[table.rank - 1]] };
+  },
+  gradient: (g, { inputs: [table, indices] }) => [addRows(full(table.shape, 0, g.dtype), indices, g)],
+  reference: (out, [table, indices]) => forEachRow(table, indices, out, (row, value) => value.assign(row)),
+};
+
+export const setRowsOp: Op<undefined> = {
+  name: "setRows",
+  kind: "opaque",
+  updates: true,
+  infer([table, , values]) {
+    checkConversion(values.dtype, table.dtype);
+    return { dtype: table.dtype, shape: table.shape };
+  },
+  gradient(g, { inputs: [table, indices] }) {
+    // Of several values for one row, only the last reaches the result.
+    const order = unsqueeze(iota(indices.shape[indices.rank - 1]), -1);
+    const winners = setRows(full(table.shape.with(-1, 1), 0, "i32"), indices, order);
+    const survives = eq(takeRows(winners, indices), order);
+    return [setRows(g, indices, constant(0, g.dtype)), undefined, where(survives, takeRows(g, indices), 0)];
+  },
+  reference: (out, [, indices, values]) => forEachRow(out, indices, values, (row, value) => row.assign(value)),
+};
+
+export const addRowsOp: Op<undefined> = {
+  name: "addRows",
+  kind: "opaque",
+  updates: true,
+  infer: ([table]) => ({ dtype: table.dtype, shape: table.shape }),
+  gradient: (g, { inputs: [, indices] }) => [g, undefined, takeRows(g, indices)],
+  reference: (out, [, indices, values]) =>
+    forEachRow(out, indices, values, (row, value) => {
+      const added = value.read();
+      row.write(row.read().map((old, i) => old + added[i]));
+    }),
+};
+
+/** As i32, where a larger index must stay out of range instead of wrapping into it. */
+export function asIndices(name: string, indices: Node): Node {
+  checkIndices(name, indices);
+  return cast(indices.dtype === "i64" ? clamp(indices, -(2 ** 31), 2 ** 31 - 1) : indices, "i32");
+}
+
+/** The indices for each of a table's batch items. */
+function indicesFor(table: Node, indices: Node): Node {
+  checkRank("the table", table, 2);
+  checkRank("the indices", indices, 1);
+  const shape = [...table.shape.slice(0, -2), indices.shape[indices.rank - 1]];
+  if (indices.rank > shape.length || !broadcastsTo(indices.shape, shape)) {
+    const fit = `indices of shape ${formatShape(indices.shape)} do not fit a table of shape ${formatShape(table.shape)}`;
+    refuse("SHAPE", `${fit}: they must broadcast to ${formatShape(shape)}`);
+  }
+  return expand(asIndices("the indices", indices), shape);
+}
+
+/** Rows of each batch item of the table. Floating-point and quantised rows come out as f32. */
+export function takeRows(table: Node, indices: Node): Node {
+  return apply(getRowsOp, [table, indicesFor(table, indices)]);
+}
+
+/** As `takeRows`, but a table without batch axes takes indices of any shape. */
+export function getRows(table: Node, indices: Node): Node {
+  if (table.rank !== 2) return takeRows(table, indices);
+  return reshape(takeRows(table, reshape(indices, [indices.size])), [...indices.shape, table.shape[1]]);
+}
+
+function updateRows(op: Op<undefined>, table: Node, rows: Node, values: Node): Node {
+  const indices = indicesFor(table, rows);
+  const shape: Shape = [...indices.shape, table.shape[table.rank - 1]];
+  if (values.rank > shape.length || !broadcastsTo(values.shape, shape)) {
+    const given = `a table of shape ${formatShape(table.shape)} with indices of shape ${formatShape(rows.shape)}`;
+    refuse("SHAPE", `${given} needs values that broadcast to ${formatShape(shape)}, not ${formatShape(values.shape)}`);
+  }
+  const source = expand(isQuantized(values.dtype) ? cast(values, "f32") : values, shape);
+  return source.size === 0 ? table : apply(op, [table, indices, source]);
+}
+
+/** The table with these rows replaced. Where an index repeats, its last value stays. */
+export function setRows(table: Node, indices: Node, values: Node): Node {
+  return updateRows(setRowsOp, table, indices, values);
+}
+
+/** The table with the values added to these rows. */
+export function addRows(table: Node, indices: Node, values: Node): Node {
+  const dtype = isReal(table.dtype) ? accumulator(table.dtype) : table.dtype;
+  const sums = updateRows(addRowsOp, cast(table, dtype), indices, cast(values, dtype));
+  return isQuantized(table.dtype) ? sums : cast(sums, table.dtype);
+}
+
+/** PyTorch's gather: `out[i][j] = x[i][indices[i][j]]` for axis 1, and likewise for the others. */
+export function gather(x: Node, along: number, indices: Node): Node {
+  const axis = checkAxis(along, x.shape);
+  if (indices.rank !== x.rank || indices.shape.some((extent, i) => i !== axis && extent > x.shape[i])) {
+    const shapes = `indices of shape ${formatShape(indices.shape)} do not fit an input of shape ${formatShape(x.shape)}`;
+    refuse("SHAPE", `${shapes}: they need as many axes, and may be larger only on axis ${along}`);
+  }
+  const cropped = indices.shape.reduce((part: Node, extent, i) => (i === axis ? part : slice(part, i, 0, extent)), x);
+  const picked = takeRows(unsqueeze(moveAxis(cropped, axis, -1), -1), moveAxis(indices, axis, -1));
+  const result = moveAxis(squeeze(picked, -1), -1, axis);
+  return isQuantized(x.dtype) ? result : cast(result, x.dtype);
+}

@@ -1,0 +1,74 @@
+import { formatShape, sameShape } from "../graph/layout.js";
+import type { Node } from "../graph/node.js";
+import { refuse } from "../graph/origin.js";
+import { stopGradient, withGradient } from "./aliases.js";
+import { abs, add, div, mul, neg, sub } from "./arithmetic.js";
+import { cast, widely } from "./cast.js";
+import { type Axes, checkAxis, checkChoice, checkRank, checkReal, isReal } from "./checks.js";
+import { eq, where } from "./compare.js";
+import { exp, log } from "./math.js";
+import { accumulator } from "./promotion.js";
+import { folding, max, mean, sum } from "./reduce.js";
+import { gather } from "./rows.js";
+import { full, squeeze, unsqueeze } from "./views.js";
+
+/** What to subtract so that `exp` cannot overflow. An infinite maximum would only make NaNs. */
+function shiftFor(x: Node, axes: Axes): Node {
+  if (x.size === 0) return full([], 0, x.dtype);
+  const largest = max(stopGradient(x), axes, true);
+  return where(eq(abs(largest), Number.POSITIVE_INFINITY), 0, largest);
+}
+
+/** A row that is all -Infinity, as masking leaves it, gives zeros and has a zero gradient. */
+export function softmax(input: Node, along: number): Node {
+  const axis = checkAxis(along, input.shape);
+  return widely(input, (x) => {
+    const weights = exp(sub(x, shiftFor(x, axis)));
+    const total = sum(weights, axis, true);
+    const value = mul(weights, where(eq(total, 0), 0, div(1, total)));
+    return withGradient(value, [x], (g, y) => [mul(y, sub(g, sum(mul(g, y), axis, true)))]);
+  });
+}
+
+export function logSoftmax(input: Node, along: number): Node {
+  const axis = checkAxis(along, input.shape);
+  return widely(input, (x) => {
+    const shifted = sub(x, shiftFor(x, axis));
+    const value = sub(shifted, log(sum(exp(shifted), axis, true)));
+    return withGradient(value, [x], (g, y) => [sub(g, mul(exp(y), sum(g, axis, true)))]);
+  });
+}
+
+export function logsumexp(input: Node, axes: Axes | undefined, keepDims: boolean): Node {
+  return folding(input, axes, keepDims, (folded) =>
+    widely(input, (x) => {
+      const shift = shiftFor(x, folded);
+      const value = add(log(sum(exp(sub(x, shift)), folded, true)), shift);
+      return withGradient(value, [x], (g, y) => [mul(g, exp(sub(x, y)))]);
+    }),
+  );
+}
+
+export type Reduction = "mean" | "sum" | "none";
+
+/** Classes lie on the last axis. The target holds class indices, or a probability for each class. */
+export function crossEntropy(logits: Node, target: Node, reduction: Reduction): Node {
+  checkChoice("reduction", reduction, ["mean", "sum", "none"]);
+  checkReal("the logits", logits);
+  checkRank("the logits", logits, 1);
+  const dense = isReal(target.dtype);
+  const expected = dense ? logits.shape : logits.shape.slice(0, -1);
+  if (!sameShape(target.shape, expected)) {
+    const shapes = `logits of shape ${formatShape(logits.shape)} need a ${target.dtype} target of shape ${formatShape(expected)}`;
+    const hint = dense ? "; class indices must be integers, such as an Int32Array" : "; classes lie on the last axis";
+    refuse("SHAPE", `${shapes}, not ${formatShape(target.shape)}${hint}`);
+  }
+  const logs = logSoftmax(cast(logits, accumulator(logits.dtype)), -1);
+  // A class that is masked out (-Infinity) and has no probability adds nothing.
+  const picked = dense
+    ? sum(mul(target, where(eq(logs, Number.NEGATIVE_INFINITY), where(eq(target, 0), 0, logs), logs)), -1)
+    : squeeze(gather(logs, -1, unsqueeze(target, -1)), -1);
+  const losses = neg(picked);
+  if (reduction === "none") return losses;
+  return reduction === "mean" ? mean(losses) : sum(losses);
+}

@@ -1,0 +1,186 @@
+import { type DType, elementCount } from "../dtypes/layout.js";
+import {
+  broadcastStrides,
+  broadcastsTo,
+  denseLayout,
+  formatShape,
+  type Layout,
+  reshapeStrides,
+  type Shape,
+  sameShape,
+} from "../graph/layout.js";
+import { apply, type Node, type Op } from "../graph/node.js";
+import { refuse } from "../graph/origin.js";
+import { copy } from "./cast.js";
+import { type Axes, checkAxes, checkAxis, checkInteger, checkShape } from "./checks.js";
+import { constant } from "./leaves.js";
+import { writeWindow } from "./windows.js";
+
+function viewOp<Attrs>(
+  name: string,
+  layout: (x: Layout, attrs: Attrs) => Layout,
+  gradient: (g: Node, x: Node, attrs: Attrs) => Node,
+): Op<Attrs> {
+  return {
+    name,
+    kind: "view",
+    infer: ([x], attrs) => ({ dtype: x.dtype, ...layout(x, attrs) }),
+    gradient: (g, node) => [gradient(g, node.inputs[0], node.attrs)],
+  };
+}
+
+const reshapeOp = viewOp<Omit<Layout, "offset">>(
+  "reshape",
+  ({ offset }, { shape, strides }) => ({ shape, strides, offset }),
+  (g, x) => reshape(g, x.shape),
+);
+
+/** A view where the strides allow one, else a copy. One size may be -1, for whatever is left. */
+export function reshape(x: Node, wanted: Shape): Node {
+  const free = Array.isArray(wanted) ? wanted.indexOf(-1) : -1;
+  const known = checkShape(free < 0 ? wanted : wanted.with(free, 1));
+  const shape = free < 0 ? known : known.with(free, Math.floor(x.size / elementCount(known)));
+  if (elementCount(shape) !== x.size) {
+    refuse("SHAPE", `the ${x.size} elements of shape ${formatShape(x.shape)} do not fill shape ${formatShape(wanted)}`);
+  }
+  if (sameShape(shape, x.shape)) return x;
+  const strides = reshapeStrides(x, shape);
+  return strides === undefined ? reshape(copy(x), shape) : apply(reshapeOp, [x], { shape, strides });
+}
+
+const permuteOp = viewOp<readonly number[]>(
+  "permute",
+  ({ shape, strides, offset }, axes) => ({
+    shape: axes.map((axis) => shape[axis]),
+    strides: axes.map((axis) => strides[axis]),
+    offset,
+  }),
+  (g, _, axes) =>
+    permute(
+      g,
+      axes.map((_, axis) => axes.indexOf(axis)),
+    ),
+);
+
+/** Axis `i` of the result is axis `axes[i]` of `x`. */
+export function permute(x: Node, axes: readonly number[]): Node {
+  const order = checkAxes(axes, x.shape);
+  if (axes === undefined || order.length !== x.rank) {
+    refuse(
+      "SHAPE",
+      `the order must list each of the ${x.rank} axes of shape ${formatShape(x.shape)}, not ${JSON.stringify(axes)}`,
+    );
+  }
+  return order.every((axis, i) => axis === i) ? x : apply(permuteOp, [x], order);
+}
+
+export function transpose(x: Node, first = -2, second = -1): Node {
+  const [a, b] = [checkAxis(first, x.shape), checkAxis(second, x.shape)];
+  return permute(
+    x,
+    x.shape.map((_, axis) => (axis === a ? b : axis === b ? a : axis)),
+  );
+}
+
+export function moveAxis(x: Node, from: number, to: number): Node {
+  const source = checkAxis(from, x.shape);
+  const others = [...x.shape.keys()].filter((axis) => axis !== source);
+  return permute(x, others.toSpliced(checkAxis(to, x.shape), 0, source));
+}
+
+const expandOp = viewOp<Shape>(
+  "expand",
+  (x, shape) => ({ shape, strides: broadcastStrides(x, shape), offset: x.offset }),
+  // The backward pass sums any gradient down to its input's shape.
+  (g) => g,
+);
+
+export function expand(x: Node, shape: Shape): Node {
+  if (sameShape(x.shape, checkShape(shape))) return x;
+  if (shape.length < x.rank || !broadcastsTo(x.shape, shape)) {
+    refuse(
+      "SHAPE",
+      `shape ${formatShape(x.shape)} does not broadcast to ${formatShape(shape)}: only axes of size 1 can grow`,
+    );
+  }
+  return apply(expandOp, [x], [...shape]);
+}
+
+export function full(shape: Shape, value: number, dtype: DType = "f32"): Node {
+  return expand(constant(value, dtype), shape);
+}
+
+/** `length` indices of one axis, from `start`, `step` apart. */
+export interface Run {
+  readonly axis: number;
+  readonly start: number;
+  readonly length: number;
+  readonly step: number;
+}
+
+export function runLayout({ shape, strides, offset }: Layout, { axis, start, length, step }: Run): Layout {
+  return {
+    shape: shape.with(axis, length),
+    strides: strides.with(axis, strides[axis] * step),
+    offset: length === 0 ? offset : offset + start * strides[axis],
+  };
+}
+
+const sliceOp = viewOp<Run>("slice", runLayout, (g, x, run) =>
+  writeWindow(full(x.shape, 0, g.dtype), g, runLayout(denseLayout(x.shape), run)),
+);
+
+/** Python's `x[start:end:step]` on one axis: negative bounds count from the end, and bounds are clamped. */
+export function slice(x: Node, along: number, start = 0, end?: number, step = 1): Node {
+  const axis = checkAxis(along, x.shape);
+  const extent = x.shape[axis];
+  const place = (bound: number): number => Math.min(extent, Math.max(0, bound < 0 ? bound + extent : bound));
+  const first = place(checkInteger("start", start));
+  const last = place(checkInteger("end", end ?? extent));
+  const length = Math.max(0, Math.ceil((last - first) / checkInteger("step", step, 1)));
+  return length === extent ? x : apply(sliceOp, [x], { axis, start: first, length, step });
+}
+
+/** The elements at one index of an axis, without that axis. */
+export function select(x: Node, along: number, index: number): Node {
+  const axis = checkAxis(along, x.shape);
+  const extent = x.shape[axis];
+  if (checkInteger("the index", index) < -extent || index >= extent) {
+    refuse("INDEX", `index ${index} is out of range for axis ${along} of shape ${formatShape(x.shape)}`);
+  }
+  const start = index < 0 ? index + extent : index;
+  return squeeze(slice(x, axis, start, start + 1), axis);
+}
+
+const flipOp = viewOp<number>(
+  "flip",
+  (x, axis) => runLayout(x, { axis, start: x.shape[axis] - 1, length: x.shape[axis], step: -1 }),
+  (g, _, axis) => flip(g, axis),
+);
+
+export function flip(x: Node, axes: Axes): Node {
+  return checkAxes(axes, x.shape).reduce((flipped: Node, axis) => apply(flipOp, [flipped], axis), x);
+}
+
+export function unsqueeze(x: Node, axis: number): Node {
+  return reshape(x, x.shape.toSpliced(checkAxis(axis, x.shape, x.rank + 1), 0, 1));
+}
+
+/** Drops these axes, which must have size 1; by default, all that have. */
+export function squeeze(x: Node, axes?: Axes): Node {
+  const dropped = checkAxes(axes, x.shape).filter((axis) => axes !== undefined || x.shape[axis] === 1);
+  const wide = dropped.find((axis) => x.shape[axis] !== 1);
+  if (wide !== undefined) refuse("SHAPE", `axis ${wide} of shape ${formatShape(x.shape)} does not have size 1`);
+  return reshape(
+    x,
+    x.shape.filter((_, axis) => !dropped.includes(axis)),
+  );
+}
+
+/** Joins the axes from `first` to `last`, both included. */
+export function flatten(x: Node, first = 0, last = -1): Node {
+  if (x.rank === 0) return reshape(x, [1]);
+  const [from, to] = [checkAxis(first, x.shape), checkAxis(last, x.shape)];
+  if (from > to) refuse("SHAPE", `axis ${first} comes after axis ${last} in shape ${formatShape(x.shape)}`);
+  return reshape(x, x.shape.toSpliced(from, to - from + 1, elementCount(x.shape.slice(from, to + 1))));
+}

@@ -1,0 +1,55 @@
+import type { Node } from "../graph/node.js";
+import { storageNodes } from "../graph/traverse.js";
+import { layOutArena } from "./arena.js";
+import { assignBuffers, type Buffer } from "./buffers.js";
+import { rootsOf } from "./computation.js";
+import { fuse } from "./fuse.js";
+import { type Simplified, updateChain } from "./simplify.js";
+import type { Abilities, Step } from "./step.js";
+
+/** Region 0 is the arena, and region `i + 1` the state in slot `i`. The offset counts bytes. */
+export interface Location {
+  readonly region: number;
+  readonly offset: number;
+}
+
+export const ARENA = 0;
+
+export interface Plan {
+  readonly steps: readonly Step[];
+  /** The steps from here on write variables' new values. They cannot fail, and must run all or none. */
+  readonly commitFrom: number;
+  readonly arenaBytes: number;
+  readonly peakBytes: number;
+  /** Where a node's storage starts. */
+  locate(node: Node): Location;
+}
+
+/** Each can be turned off, to tell a fault in the planner from one in a kernel. */
+export interface Optimizations {
+  readonly fusion: boolean;
+  readonly memoryReuse: boolean;
+}
+
+export function makePlan(graph: Simplified, backends: readonly Abilities[], options: Optimizations): Plan {
+  const values = graph.writes.map((write) => write.value);
+  const fused = fuse(storageNodes(rootsOf(graph)), backends, {
+    kept: new Set([...graph.outputs, ...values].map((node) => node.storage)),
+    committed: new Set(values.filter((_, i) => updateChain(graph.writes[i]).length === 0)),
+    enabled: options.fusion,
+  });
+  const { steps, commitFrom, buffers } = assignBuffers(fused, graph, backends, options.memoryReuse);
+  const inArena = [...new Set(buffers.values())].filter((buffer) => buffer.slot === undefined);
+  const arena = layOutArena(inArena, options.memoryReuse);
+  return {
+    steps,
+    commitFrom,
+    arenaBytes: arena.byteLength,
+    peakBytes: arena.peakBytes,
+    locate(node) {
+      const buffer = buffers.get(node.storage) as Buffer;
+      if (buffer.slot !== undefined) return { region: buffer.slot + 1, offset: 0 };
+      return { region: ARENA, offset: arena.offsets.get(buffer) ?? 0 };
+    },
+  };
+}
