@@ -1,4 +1,4 @@
-import { roundUp } from "../../memory/free-ranges.js";
+import { roundUp } from "../../../base/free-ranges.js";
 import { allocate, type Block, wasmAddressOf } from "../../memory/heap.js";
 import { PAGE } from "../../memory/segment.js";
 
