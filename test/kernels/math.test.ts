@@ -1,10 +1,12 @@
 import { describe, expect, it } from "vitest";
-import * as math from "../../src/kernels/math.js";
+import { cos, erf, exp, expm1, foldLanes, log, log1p, pow, sin, tanh } from "../../src/kernels/math.js";
 import { engines } from "../support/kernels.js";
 import { mapLanes, randomSource } from "../support/lanes.js";
 
+const FUNCTIONS = { cos, erf, exp, expm1, log, log1p, pow, sin, tanh };
+
 /** The series of positive terms 2/√π e^(-x²) Σ 2ⁿ x^(2n+1) / (2n+1)!!, which f64 sums without cancellation. */
-function erf(x: number): number {
+function exactErf(x: number): number {
   if (!(Math.abs(x) < 6)) return Math.sign(x);
   let sum = x;
   for (let n = 1, term = x; Math.abs(term) > 1e-17 * Math.abs(sum); n++) {
@@ -15,7 +17,7 @@ function erf(x: number): number {
 }
 
 /** JavaScript gives NaN for these, and C gives 1. */
-const pow = (x: number, y: number): number => (x === 1 || (x === -1 && Math.abs(y) === Infinity) ? 1 : x ** y);
+const exactPow = (x: number, y: number): number => (x === 1 || (x === -1 && Math.abs(y) === Infinity) ? 1 : x ** y);
 
 /** In units of f32's last place. A NaN, an infinity or a zero must be matched exactly. */
 function ulps(actual: number, exact: number): number {
@@ -65,8 +67,8 @@ const INPUTS = Float32Array.from([
 ]);
 
 describe.each(engines)("on $name", (engine) => {
-  const apply = (name: Exclude<keyof typeof math, "foldLanes">, ...inputs: Float32Array[]): Float32Array =>
-    new Float32Array(mapLanes(engine, inputs, math[name]));
+  const apply = (name: keyof typeof FUNCTIONS, ...inputs: Float32Array[]): Float32Array =>
+    new Float32Array(mapLanes(engine, inputs, FUNCTIONS[name]));
 
   it.each([
     ["exp", 2, Math.exp],
@@ -74,7 +76,7 @@ describe.each(engines)("on $name", (engine) => {
     ["log", 2, Math.log],
     ["log1p", 2, Math.log1p],
     ["tanh", 3, Math.tanh],
-    ["erf", 2, erf],
+    ["erf", 2, exactErf],
   ] as const)("%s is within %i ulp", (name, limit, exact) => {
     const results = apply(name, INPUTS);
     const error = (i: number): number => ulps(results[i], exact(INPUTS[i]));
@@ -117,15 +119,15 @@ describe.each(engines)("on $name", (engine) => {
     ];
     const [xs, ys] = [0, 1].map((side) => Float32Array.from(cases, (pair) => pair[side]));
     const results = apply("pow", xs, ys);
-    const error = (i: number): number => ulps(results[i], pow(xs[i], ys[i]));
+    const error = (i: number): number => ulps(results[i], exactPow(xs[i], ys[i]));
     expectWithin(6, cases.length, error, (i) => [xs[i], ys[i]]);
   });
 
   it("foldLanes leaves the result in every lane", () => {
     const { lanes } = engine.target;
     const bits = Array.from({ length: lanes }, (_, lane) => 2 ** lane);
-    const sums = mapLanes(engine, [Float32Array.from(bits)], (k, x) => math.foldLanes(k, x, k.f32.add));
-    const unions = mapLanes(engine, [Int32Array.from(bits)], (k, x) => math.foldLanes(k, k.i32.bitsOf(x), k.i32.xor));
+    const sums = mapLanes(engine, [Float32Array.from(bits)], (k, x) => foldLanes(k, x, k.f32.add));
+    const unions = mapLanes(engine, [Int32Array.from(bits)], (k, x) => foldLanes(k, k.i32.bitsOf(x), k.i32.xor));
     expect([...new Float32Array(sums), ...new Int32Array(unions)]).toEqual(Array(2 * lanes).fill(2 ** lanes - 1));
   });
 });

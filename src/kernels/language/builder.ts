@@ -79,7 +79,7 @@ export class Builder {
     if (!this.open.has(register.block)) {
       throw new GgmlError(
         "USAGE",
-        `a kernel used ${value.kind} outside the loop or branch that made them: make the register outside, and set it`,
+        "a kernel used a register outside the loop or branch that made it: make the register outside, and set it",
       );
     }
     return register;

@@ -29,7 +29,6 @@ export const OP = {
   select: [0x1b],
   localGet: (index: number): Bytes => [0x20, ...unsigned(index)],
   localSet: (index: number): Bytes => [0x21, ...unsigned(index)],
-  globalGet: (index: number): Bytes => [0x23, ...unsigned(index)],
   load: [0x28],
   store: [0x36],
   /** Wraps to 32 bits, so an address beyond 2 GiB keeps its unsigned meaning. */
@@ -58,26 +57,22 @@ const section = (id: number, items: readonly Bytes[]): Bytes => [id].concat(size
 
 export interface Contents {
   readonly importsMemory: boolean;
-  /** The values of the vector globals. */
-  readonly globals: readonly Int32Array[];
   /** The locals that follow the two parameters. */
   readonly locals: readonly (readonly [count: number, type: number])[];
   readonly code: Bytes;
 }
 
 /** A module that exports one function, `kernel(i32, i32) -> i32`. */
-export function encodeModule({ importsMemory, globals, locals, code }: Contents): Uint8Array<ArrayBuffer> {
+export function encodeModule({ importsMemory, locals, code }: Contents): Uint8Array<ArrayBuffer> {
   const magicAndVersion = [0x00, 0x61, 0x73, 0x6d, 1, 0, 0, 0];
   const signature = [0x60, ...sized([I32, I32]), ...sized([I32])];
   const sharedMemory = [...name("env"), ...name("memory"), 0x02, 0x03, 1, ...unsigned(MAXIMUM_PAGES)];
-  const mutableGlobals = globals.map((lanes) => [V128, 1, ...OP.vectorConst(lanes), ...OP.end]);
   const body = list(locals.map(([count, type]) => [...unsigned(count), type])).concat(code, OP.end);
   return new Uint8Array(
     magicAndVersion.concat(
       section(1, [signature]),
       section(2, importsMemory ? [sharedMemory] : []),
       section(3, [[0]]),
-      section(6, mutableGlobals),
       section(7, [[...name("kernel"), 0x00, 0]]),
       section(10, [sized(body)]),
     ),

@@ -48,10 +48,9 @@ function relaxedDotIsUnsigned(): boolean {
 
 /** Runs one instruction on vectors that hold these bits in every lane. */
 function gives(instruction: Bytes, operands: readonly number[], expected: number): boolean {
-  const globals = [...operands, expected].map((bits) => new Int32Array(LANES).fill(bits));
-  const values = globals.map((_, index) => OP.globalGet(index));
-  const code = [...values.toSpliced(operands.length, 0, instruction), INTS_EQUAL, OP.allLanesTrue].flat();
-  const bytes = encodeModule({ importsMemory: false, globals, locals: [], code });
+  const splat = (bits: number): Bytes => OP.vectorConst(new Int32Array(LANES).fill(bits));
+  const code = [...operands.map(splat), instruction, splat(expected), INTS_EQUAL, OP.allLanesTrue].flat();
+  const bytes = encodeModule({ importsMemory: false, locals: [], code });
   if (!WebAssembly.validate(bytes)) return false;
   const { kernel } = new WebAssembly.Instance(new WebAssembly.Module(bytes)).exports;
   return (kernel as () => number)() === 1;

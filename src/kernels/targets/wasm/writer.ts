@@ -14,25 +14,27 @@ export type Rules = Readonly<Partial<Record<Operation, Rule>>>;
 /** Writes a program as a module. */
 export class Writer {
   private readonly code: number[] = [];
-  private readonly globals = new Map<Int32Array, number>();
+  /** The local that holds each constant. They follow the words and the vectors. */
+  private readonly constants = new Map<Int32Array, number>();
   private readonly wordLocals: number;
+  private readonly vectorLocals: number;
 
   private constructor(program: Program) {
     this.wordLocals = LOCALS.word + program.slots.word;
+    this.vectorLocals = LOCALS.vector + program.slots.vector;
   }
 
   static lower(program: Program, rules: Rules): Uint8Array {
     const w = new Writer(program);
     for (const instruction of program.instructions) w.instruction(instruction, rules);
-    w.write(OP.const(0));
+    const prologue = [...w.constants].flatMap(([lanes, local]) => [...OP.vectorConst(lanes), ...OP.localSet(local)]);
     return encodeModule({
       importsMemory: true,
-      globals: [...w.globals.keys()],
       locals: [
         [w.wordLocals - 2, I32],
-        [LOCALS.vector + program.slots.vector, V128],
+        [w.vectorLocals + w.constants.size, V128],
       ],
-      code: w.code,
+      code: prologue.concat(w.code, OP.const(0)),
     });
   }
 
@@ -54,15 +56,16 @@ export class Writer {
     this.write(opcode, [0], unsigned(place.kind === "memory" ? place.offset : 0));
   }
 
-  /** V8 builds a `v128.const` from general registers wherever it is used. A mutable global is a single load. */
+  /** Node 24 builds a `v128.const` anew in each round of a loop, which halves the speed of `exp`. So do it on entry. */
   private pushConstant(lanes: Int32Array): void {
-    if (lanes.every((lane) => lane === 0) || lanes.every((lane) => lane === -1)) {
+    const takesOneInstruction = lanes.every((lane) => lane === 0) || lanes.every((lane) => lane === -1);
+    if (takesOneInstruction) {
       this.write(OP.vectorConst(lanes));
       return;
     }
-    const index = this.globals.get(lanes) ?? this.globals.size;
-    this.globals.set(lanes, index);
-    this.write(OP.globalGet(index));
+    const local = this.constants.get(lanes) ?? this.wordLocals + this.vectorLocals + this.constants.size;
+    this.constants.set(lanes, local);
+    this.write(OP.localGet(local));
   }
 
   private local(place: Register | Slot): number {

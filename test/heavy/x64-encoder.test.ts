@@ -1,0 +1,205 @@
+import { execFileSync, spawnSync } from "node:child_process";
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { describe, expect, it } from "vitest";
+import { at, type Emitter } from "../../src/kernels/language/emitter.js";
+import { Assembler } from "../../src/kernels/targets/x64/assembler.js";
+import { avx2 } from "../../src/kernels/targets/x64/avx2.js";
+import { FORMS, type Form } from "../../src/kernels/targets/x64/forms.js";
+import { label, memory, R32, R64, type X64Operand, XMM, YMM } from "../../src/kernels/targets/x64/operands.js";
+import { featureProbe, trampoline } from "../../src/kernels/targets/x64/stubs.js";
+
+const objdump = ["x86_64-linux-gnu-objdump", "objdump"].find((program) =>
+  spawnSync(program, ["-i"], { encoding: "utf8" }).stdout?.includes("elf64-x86-64"),
+);
+
+interface Line {
+  readonly address: number;
+  readonly text: string;
+}
+
+function disassemble(code: Uint8Array): Line[] {
+  const folder = mkdtempSync(join(tmpdir(), "ggml-ts-"));
+  try {
+    const path = join(folder, "code.bin");
+    writeFileSync(path, code);
+    const options = ["-D", "-z", "-b", "binary", "-mi386:x86-64", "-Mintel", "--no-show-raw-insn", path];
+    const listing = execFileSync(objdump as string, options, { encoding: "utf8", maxBuffer: 2 ** 28 });
+    return [...listing.matchAll(/^ *([0-9a-f]+):\t(.*)$/gm)].map(([, address, text]) => ({
+      address: Number.parseInt(address, 16),
+      // The comment gives the address that a RIP-relative operand comes to.
+      text: text
+        .replace(/\[rip\+\w+\](.*?) *# (\w+)/, "[$2]$1")
+        .replace(/ +/g, " ")
+        .trim(),
+    }));
+  } finally {
+    rmSync(folder, { recursive: true });
+  }
+}
+
+const LEGACY_NAMES = ["ax", "cx", "dx", "bx", "sp", "bp", "si", "di"];
+const REGISTERS = {
+  r64: R64.map((operand, n) => ({ operand, text: n < 8 ? `r${LEGACY_NAMES[n]}` : `r${n}` })),
+  r32: R32.map((operand, n) => ({ operand, text: n < 8 ? `e${LEGACY_NAMES[n]}` : `r${n}d` })),
+  xmm: XMM.map((operand, n) => ({ operand, text: `xmm${n}` })),
+  ymm: YMM.map((operand, n) => ({ operand, text: `ymm${n}` })),
+};
+const SIZES: Record<string, string> = {
+  m: "",
+  m8: "BYTE PTR ",
+  m16: "WORD PTR ",
+  m32: "DWORD PTR ",
+  m64: "QWORD PTR ",
+  m128: "XMMWORD PTR ",
+  m256: "YMMWORD PTR ",
+};
+const OFFSETS = [0, 1, -1, 127, -128, 128, -129, 0x12345678, 2 ** 31 - 1, -(2 ** 31)];
+const IMMEDIATES: Record<string, number[]> = {
+  // Those below 32 are left out, since objdump spells a comparison's predicate as part of its mnemonic.
+  uimm8: [32, 0x4e, 127, 128, 255],
+  imm8: [0, 1, -1, 127, -128],
+  imm32: [128, -129, 0x12345678, 2 ** 31 - 1, -(2 ** 31)],
+  imm64: [2 ** 31, -(2 ** 31) - 1, 0x1234_5678_9abc, Number.MAX_SAFE_INTEGER, Number.MIN_SAFE_INTEGER],
+};
+const CONSTANTS = [1, 2].map((first) => Int32Array.from({ length: 8 }, (_, lane) => first - 0x1010101 * lane));
+
+const hex = (value: number | bigint): string => `0x${value.toString(16)}`;
+
+interface Sample {
+  readonly operand: X64Operand;
+  readonly text: string;
+}
+
+function samples(kind: string, form: Form): Sample[] {
+  if (kind in REGISTERS) return REGISTERS[kind as keyof typeof REGISTERS];
+  if (kind in IMMEDIATES) {
+    const bits = form.operands[0][0] === "r32" ? 32 : 64;
+    return IMMEDIATES[kind].map((value) => ({ operand: value, text: hex(BigInt.asUintN(bits, BigInt(value))) }));
+  }
+  const based = REGISTERS.r64.flatMap(({ operand, text }) =>
+    OFFSETS.map((offset) => {
+      const isShown = offset !== 0 || text === "rbp" || text === "r13";
+      const displacement = isShown ? `${offset < 0 ? "-" : "+"}${hex(Math.abs(offset))}` : "";
+      return { operand: memory(operand, offset), text: `${SIZES[kind]}[${text}${displacement}]` };
+    }),
+  );
+  const pooled = CONSTANTS.map((lanes, index): Sample => {
+    return { operand: { kind: "constant", lanes }, text: `${SIZES[kind]}[constant ${index}]` };
+  });
+  return [...based, ...pooled];
+}
+
+/** Every sample of each operand, against each mix of low and high samples in the others. */
+function combinations(form: Form): Sample[][] {
+  const all = form.operands.map((kinds) => kinds.flatMap((kind) => samples(kind, form)));
+  const product = (lists: Sample[][]): Sample[][] =>
+    lists.reduce<Sample[][]>((rows, list) => rows.flatMap((row) => list.map((sample) => [...row, sample])), [[]]);
+  const few = all.map((list, place) => [list[place + 1], list[list.length - 1 - place]]);
+  return all.length === 0 ? [[]] : all.flatMap((list, place) => product(few.with(place, list)));
+}
+
+const syntax = ({ mnemonic, operands }: Form): string =>
+  `${mnemonic} ${operands.map((kinds) => kinds.join("/")).join(", ")}`;
+const isJump = (form: Form): boolean => form.places === "D";
+const named = (forms: Form[]): [string, Form][] => forms.map((form) => [syntax(form), form]);
+
+describe.skipIf(objdump === undefined)("x86-64 code, as read by objdump (skipped without one for x86-64)", () => {
+  it.each(named(FORMS.filter((form) => !isJump(form))))("%s", (_, form) => {
+    const a = new Assembler();
+    const cases = combinations(form);
+    for (const row of cases) expect(a.emit(form.mnemonic, ...row.map(({ operand }) => operand))).toBe(form);
+    const code = a.finish();
+
+    const mnemonic = syntax(form).endsWith("imm64") ? "movabs" : form.mnemonic;
+    const locate = (_: string, index: string): string => {
+      const address = Buffer.from(code).indexOf(new Uint8Array(CONSTANTS[Number(index)].buffer));
+      expect(address % 32).toBe(0);
+      return hex(address);
+    };
+    const expected = cases.map((row) =>
+      `${mnemonic} ${row.map(({ text }) => text).join(",")}`.trim().replace(/constant (\d)/, locate),
+    );
+    const actual = disassemble(code).map(({ text }) => text);
+    expect(actual.slice(0, cases.length)).toEqual(expected);
+  });
+
+  it.each(named(FORMS.filter(isJump)))("%s", (_, form) => {
+    const isShort = form.operands[0][0] === "rel8";
+    for (const distance of isShort ? [0, -1, -126] : [-127, -70_000, 1, 200, 70_000]) {
+      const a = new Assembler();
+      const target = label();
+      const pad = (): void => {
+        for (let count = Math.abs(distance); count > 0; count--) a.emit("nop");
+      };
+      if (distance <= 0) a.place(target);
+      if (distance <= 0) pad();
+      expect(a.emit(form.mnemonic, target)).toBe(form);
+      if (distance > 0) pad();
+      if (distance > 0) a.place(target);
+      const code = a.finish();
+      const { text } = disassemble(code)[Math.max(0, -distance)];
+      expect(text).toBe(`${form.mnemonic} ${hex(distance > 0 ? code.length : 0)}`);
+    }
+  });
+
+  it("pads with nops from every position", () => {
+    const a = new Assembler();
+    for (let length = 1; length <= 32; length++) {
+      for (let count = 0; count < length; count++) a.emit("ret");
+      a.align(32);
+    }
+    const code = a.finish();
+    expect(code.length).toBe(32 * 32);
+    expect(new Set(disassemble(code).map(({ text }) => text.split(" ")[0]))).toEqual(new Set(["ret", "nop"]));
+  });
+
+  it("keeps the stubs to what every x86-64 processor has", () => {
+    expect(disassemble(trampoline()).map(({ text }) => text)).toEqual(["jmp rdx"]);
+    const mnemonics = new Set(disassemble(featureProbe()).map(({ text }) => text.split(" ")[0]));
+    expect(mnemonics).toEqual(new Set(["push", "mov", "cpuid", "and", "je", "xgetbv", "pop", "ret"]));
+  });
+
+  /** The mnemonics in the kernel's one loop, whose head must be aligned. */
+  function loopOf(body: (k: Emitter) => void): string[] {
+    const lines = disassemble(avx2.assemble(body));
+    const last = lines.findIndex(({ text }) => text.startsWith("jne"));
+    const head = Number(lines[last].text.split(" ")[1]);
+    expect(head % 32).toBe(0);
+    return lines.slice(0, last + 1).flatMap(({ address, text }) => (address >= head ? text.split(" ", 1) : []));
+  }
+
+  it("emits a 6 x 16 tile with no move or spill", () => {
+    const loop = loopOf((k) => {
+      const [left, right, count] = [0, 1, 2].map(k.argument);
+      const sums = Array.from({ length: 6 }, () => [k.f32.of(0), k.f32.of(0)]);
+      const step = (): void => {
+        const columns = [0, 32].map((offset) => k.f32.load("f32", at(right, offset)));
+        for (const [row, pair] of sums.entries()) {
+          const factor = k.f32.broadcast("f32", at(left, 4 * row));
+          for (const [side, sum] of pair.entries()) k.set(sum, k.f32.mulAdd(factor, columns[side], sum));
+        }
+        k.word.advance(left, 24);
+        k.set(right, k.word.add(right, 64));
+      };
+      k.repeat(count, step, { hot: true });
+      for (const sum of sums.flat()) k.f32.store("f32", at(k.scratch), sum);
+    });
+    const rows = Array(6).fill(["vbroadcastss", "vfmadd231ps", "vfmadd231ps"]).flat();
+    expect(loop).toEqual(["vmovups", "vmovups", ...rows, "add", "add", "dec", "jne"]);
+  });
+
+  it("folds loads and constants, and computes a chain of sums in place", () => {
+    const loop = loopOf((k) => {
+      const { f32, i32, packed } = k;
+      const [x, sum, halves] = [f32.of(2), f32.of(0), i32.of(0)];
+      k.repeat(9, () => {
+        const first = f32.mulAdd(f32.load("f32", at(k.scratch)), x, sum);
+        k.set(sum, f32.mulAdd(f32.mulAdd(first, 3, x), x, 4));
+        k.set(halves, packed.addHalves(i32.and(15, halves), i32.bitsOf(f32.load("f32", at(k.scratch)))));
+      });
+    });
+    expect(loop).toEqual(["vfmadd231ps", "vfmadd132ps", "vfmadd213ps", "vpand", "vpaddw", "dec", "jne"]);
+  });
+});
