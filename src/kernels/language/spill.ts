@@ -3,6 +3,7 @@ import {
   type Block,
   type Instruction,
   newRegister,
+  type Operand,
   type Program,
   type Register,
   registerOf,
@@ -21,8 +22,14 @@ export function spill(program: Program, victims: readonly Register[]): void {
       if (victim.bank === bank) slots.set(victim, { kind: "slot", bank, index: program.slots[bank]++ });
     }
     if (slots.size === 0) continue;
+    const isVictim = (operand: Operand | undefined): boolean => slots.has((operand && registerOf(operand)) as Register);
+    const namesVictim = ({ result, operands }: Instruction): boolean => isVictim(result) || operands.some(isVictim);
     const spans = bank === "vector" ? groupHotLoops(program.instructions) : program.instructions.map((one) => [one]);
-    program.instructions = spans.flatMap((span) => withStandIns(program, span, slots));
+    const rewritten: Instruction[] = [];
+    for (const span of spans) {
+      for (const one of span.some(namesVictim) ? withStandIns(program, span, slots) : span) rewritten.push(one);
+    }
+    program.instructions = rewritten;
   }
 }
 
