@@ -1,0 +1,27 @@
+import { type Command, InvalidArgumentError } from "commander";
+import type { DeviceOptions } from "../index.js";
+
+export type DeviceFlags = Pick<DeviceOptions, "backend" | "threads">;
+
+/** Adds the flags that every command that computes takes. */
+export function computing(command: Command): Command {
+  return command
+    .optionsGroup("Device:")
+    .option("--backend <name>", "auto, native, wasm or reference", lowerCase, "auto")
+    .option("-t, --threads <count>", "how many threads compute (default: one for each core)", wholeNumber)
+    .optionsGroup("Options:");
+}
+
+export function lowerCase(text: string): string {
+  return text.toLowerCase();
+}
+
+export function wholeNumber(text: string): number {
+  if (/^\d+$/.test(text) && Number.isSafeInteger(Number(text))) return Number(text);
+  throw new InvalidArgumentError("It must be a whole number, 0 or more.");
+}
+
+export function realNumber(text: string): number {
+  if (text.trim() !== "" && Number.isFinite(Number(text))) return Number(text);
+  throw new InvalidArgumentError("It must be a number, such as 0.5.");
+}

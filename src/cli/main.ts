@@ -1,0 +1,57 @@
+#!/usr/bin/env node
+// Declares the commands. Each imports its own file only when it runs, so that --help and small commands start quickly.
+import { createRequire } from "node:module";
+import { Command } from "commander";
+import type { Device } from "../index.js";
+import { computing, type DeviceFlags, lowerCase, realNumber, wholeNumber } from "./flags.js";
+import type { RunFlags } from "./run.js";
+import { errorLine, interruption, reportFailure, watchOutput } from "./terminal.js";
+
+const { version, description } = createRequire(import.meta.url)("../../package.json");
+
+async function withDevice({ backend, threads }: DeviceFlags, work: (device: Device) => Promise<void>): Promise<void> {
+  const { openDevice } = await import("../index.js");
+  const device = await openDevice({ backend, threads });
+  try {
+    await work(device);
+  } finally {
+    await device.dispose();
+  }
+}
+
+const program = new Command("ggml-ts")
+  .description(description)
+  .version(version)
+  .configureOutput({ outputError: (message, write) => write(errorLine(message.replace(/^error: /, ""))) });
+
+computing(program.command("demo"))
+  .description("train a digit classifier, save it as GGUF, quantise it and test it")
+  .option("-o, --output <file>", "keep the model in this GGUF file")
+  .action(async (flags: DeviceFlags & { output?: string }) => {
+    const { demo } = await import("./demo.js");
+    await withDevice(flags, (device) => demo(device, { output: flags.output }));
+  });
+
+computing(program.command("run"))
+  .description("continue a text with a language model")
+  .argument("<model>", "a Hugging Face folder, or hf:owner/name")
+  .requiredOption("-p, --prompt <text>", "the text to continue")
+  .option("-n, --max-tokens <count>", "stop after this many tokens", wholeNumber, 128)
+  .option("--type <type>", "convert the weights to f32, f16, bf16, q8_0 or q4_0 (default: as stored)", lowerCase)
+  .option("--temp <temperature>", "0 always takes the likeliest token (default: 0.8)", realNumber)
+  .option("--top-k <count>", "sample from this many tokens, or 0 for all (default: 40)", wholeNumber)
+  .option("--top-p <share>", "sample from the likeliest tokens that add up to this (default: 0.95)", realNumber)
+  .option("--min-p <share>", "drop tokens under this share of the best one's probability (default: 0.05)", realNumber)
+  .option("--seed <number>", "make sampling repeatable (default: random)", wholeNumber)
+  .option(
+    "-c, --context <tokens>",
+    "room for the prompt and the output (default: the model's, up to 2048)",
+    wholeNumber,
+  )
+  .action(async (model: string, flags: DeviceFlags & RunFlags) => {
+    const { run } = await import("./run.js");
+    await withDevice(flags, (device) => run(device, model, flags, interruption()));
+  });
+
+watchOutput();
+await program.parseAsync().catch(reportFailure);

@@ -1,0 +1,56 @@
+import type { Device, DeviceInfo } from "../index.js";
+import { type GenerationSummary, loadModel, type WeightType } from "../models/index.js";
+import { ProgressBar } from "./progress.js";
+
+export interface RunFlags {
+  readonly prompt: string;
+  readonly maxTokens: number;
+  readonly type?: WeightType;
+  readonly temp?: number;
+  readonly topK?: number;
+  readonly topP?: number;
+  readonly minP?: number;
+  readonly seed?: number;
+  readonly context?: number;
+}
+
+/** Streams the prompt and its continuation to standard output, and then reports the speed on standard error. */
+export async function run(device: Device, source: string, flags: RunFlags, signal: AbortSignal): Promise<void> {
+  const { prompt, maxTokens, type, temp: temperature, topK, topP, minP, seed, context: contextLength } = flags;
+  const bar = new ProgressBar();
+  const model = await loadModel(device, source, {
+    type,
+    signal,
+    onProgress: ({ file, loaded, total }) => bar.show(file ? `downloading ${file}` : "loading", loaded, total),
+  }).finally(() => bar.clear());
+
+  const session = model.createSession({ contextLength });
+  const generation = session.generate(prompt, { maxTokens, temperature, topK, topP, minP, seed, signal });
+  process.stdout.write(prompt);
+  try {
+    for await (const { text } of generation) process.stdout.write(text);
+  } finally {
+    await new Promise((resolve) => process.stdout.write("\n", resolve));
+  }
+  if (signal.aborted) return;
+  const { summary } = generation;
+  if (summary.reason === "context") console.error(`stopped: the context of ${session.contextLength} tokens is full`);
+  console.error(`${describeDevice(device.info)}\n${describeSpeed(summary)}`);
+}
+
+function counted(count: number, noun: string): string {
+  return `${count} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+function describeDevice({ backend, threads, fallbackReason }: DeviceInfo): string {
+  return `backend: ${backend}, ${counted(threads, "thread")}${fallbackReason ? ` (${fallbackReason})` : ""}`;
+}
+
+function describeSpeed({ prefill, decode }: GenerationSummary): string {
+  return Object.entries({ prefill, decode })
+    .map(([phase, { tokens, seconds }]) => {
+      const speed = tokens > 0 ? `, ${(tokens / seconds).toFixed(1)} tokens/s` : "";
+      return `${phase}: ${counted(tokens, "token")}${speed}`;
+    })
+    .join("\n");
+}

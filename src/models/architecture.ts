@@ -1,0 +1,37 @@
+// What an architecture's file provides. Loading, the KV cache, chunking and sampling are done for it.
+import type { Tensor } from "../index.js";
+import type { Config } from "./config.js";
+import type { Loaded, WeightTree } from "./weights/declare.js";
+
+/** Some consecutive tokens of one sequence. */
+export interface Chunk {
+  /** i32 `[tokens]` */
+  readonly tokens: Tensor;
+  /** i32 `[tokens]` */
+  readonly positions: Tensor;
+  /**
+   * Adds the keys and values to a layer's cache, and attends causally over all that it holds. The operands are
+   * `[tokens, heads, headSize]`, and the result is `[tokens, heads * headSize]`.
+   */
+  attend(layer: number, queries: Tensor, keys: Tensor, values: Tensor): Tensor;
+}
+
+export interface Network {
+  readonly vocabularySize: number;
+  /** The most tokens that the model was made for. */
+  readonly contextLength: number;
+  /** What each token leaves in the KV cache. */
+  readonly cache: { readonly layers: number; readonly heads: number; readonly headSize: number };
+  /** The last layer's output, `[tokens, width]`. */
+  hidden(chunk: Chunk): Tensor;
+  /** `[rows, vocabularySize]`, for those rows of `hidden` whose logits are wanted. */
+  logits(hidden: Tensor): Tensor;
+}
+
+/**
+ * Loads the declared weights, and no others, and gives them back in the same nesting.
+ * @param optionalPrefix A start of the names that a checkpoint saved without its output layer lacks.
+ */
+export type LoadWeights = <Tree extends WeightTree>(tree: Tree, optionalPrefix: string) => Promise<Loaded<Tree>>;
+
+export type Architecture = (config: Config, load: LoadWeights) => Promise<Network>;

@@ -1,0 +1,62 @@
+import { GgmlError } from "../index.js";
+import { isRecord, show } from "./checks.js";
+
+const isId = (value: unknown): value is number => Number.isSafeInteger(value) && (value as number) >= 0;
+
+/** A model's settings, checked as they are read. A key that is null counts as absent, as it does in transformers. */
+export class Config {
+  readonly #label: string;
+  readonly #values: Record<string, unknown>;
+
+  constructor(label: string, values: unknown) {
+    if (!isRecord(values)) throw new GgmlError("FORMAT", `${label} must be a JSON object, not ${show(values)}`);
+    this.#label = label;
+    this.#values = values;
+  }
+
+  has(key: string): boolean {
+    return Object.hasOwn(this.#values, key) && this.#values[key] !== null;
+  }
+
+  count(key: string, fallback?: number): number {
+    return this.#read(key, fallback, "a whole number above 0", (value) => isId(value) && value > 0);
+  }
+
+  number(key: string, fallback?: number): number {
+    return this.#read(key, fallback, "a number, 0 or more", (value) => typeof value === "number" && value >= 0);
+  }
+
+  flag(key: string, fallback: boolean): boolean {
+    return this.#read(key, fallback, "true or false", (value) => typeof value === "boolean");
+  }
+
+  /** One token id or several, as a list, which is empty if the key is absent. */
+  tokens(key: string): number[] {
+    return [this.#read<number | number[]>(key, [], "token ids", (value) => [value].flat().every(isId))].flat();
+  }
+
+  /** A nested object, which is empty if the key is absent. */
+  section(key: string): Config {
+    return new Config(`"${key}" in ${this.#label}`, this.has(key) ? this.#values[key] : {});
+  }
+
+  /** A setting of which only some values are implemented. Any other is refused. */
+  choice<const T extends string | number | boolean>(key: string, supported: readonly T[], fallback?: T): T {
+    const value = this.#read(key, fallback, "", () => true);
+    if (supported.includes(value)) return value;
+    const fault = `${this.#label} has ${show(value)} for "${key}", which is not supported`;
+    throw new GgmlError("UNSUPPORTED", `${fault}; the known values are ${supported.map(show).join(", ")}`);
+  }
+
+  /** For a rule that ties several settings together. */
+  check(holds: boolean, rule: string): void {
+    if (!holds) throw new GgmlError("FORMAT", `${this.#label} is inconsistent: ${rule}`);
+  }
+
+  #read<T>(key: string, fallback: T | undefined, kind: string, isValid: (value: unknown) => boolean): T {
+    const value = this.has(key) ? this.#values[key] : fallback;
+    if (value === undefined) throw new GgmlError("FORMAT", `${this.#label} lacks "${key}"`);
+    if (isValid(value)) return value as T;
+    throw new GgmlError("FORMAT", `"${key}" in ${this.#label} must be ${kind}, not ${show(value)}`);
+  }
+}

@@ -1,0 +1,90 @@
+import { type Device, GgmlError, type Weights } from "../index.js";
+import type { Network } from "./architecture.js";
+import { checkChoice, checkInteger, checkOptions, enableAwaitUsing } from "./checks.js";
+import { compileForward, type Forward } from "./forward.js";
+import { type GenerateOptions, Generation } from "./generation.js";
+import { Session, type SessionOptions } from "./session.js";
+import type { Tokenizer } from "./tokenizers/tokenizer.js";
+
+/** A cache for the 100,000 tokens and more that some models allow would take gigabytes that few prompts need. */
+const DEFAULT_CONTEXT = 2048;
+
+/** @internal */
+export interface ModelParts {
+  readonly device: Device;
+  readonly architecture: string;
+  readonly network: Network;
+  readonly weights: readonly Weights[];
+  readonly tokenizer: Tokenizer;
+  /** What an empty prompt stands for. */
+  readonly startToken: number | undefined;
+  readonly endTokens: readonly number[];
+}
+
+/** A network's weights on a device, with its tokenizer. Any number of sessions share it. */
+export class LanguageModel {
+  /** Such as `"llama"` or `"gpt2"`. */
+  readonly architecture: string;
+  readonly tokenizer: Tokenizer;
+  /** How many logits each token has. */
+  readonly vocabularySize: number;
+  /** The longest context that a session can have. */
+  readonly maxContextLength: number;
+  /** @internal */
+  readonly parts: ModelParts;
+  /** @internal */
+  readonly forward: Forward;
+  /** @internal Those that are open. */
+  readonly sessions = new Set<Session>();
+  #disposal: Promise<unknown> | undefined;
+
+  /** @internal */
+  constructor(parts: ModelParts) {
+    this.architecture = parts.architecture;
+    this.tokenizer = parts.tokenizer;
+    this.vocabularySize = parts.network.vocabularySize;
+    this.maxContextLength = parts.network.contextLength;
+    this.parts = parts;
+    this.forward = compileForward(parts.device, parts.network);
+  }
+
+  /** A new, empty sequence with a KV cache of its own. */
+  createSession(options: SessionOptions = {}): Session {
+    if (this.#disposal) throw new GgmlError("DISPOSED", "the model has been disposed of");
+    const isF32 = this.parts.weights.every(({ tensors }) => tensors.every(({ dtype }) => dtype === "f32"));
+    const { contextLength = this.#defaultContext, cacheType = isF32 ? "f32" : "f16" } = checkOptions(options, [
+      "contextLength",
+      "cacheType",
+    ]);
+    checkInteger("the context length", contextLength, 1, this.maxContextLength);
+    return new Session(this, contextLength, checkChoice("cacheType", cacheType, ["f16", "f32"]));
+  }
+
+  /**
+   * Continues a prompt in a session of its own, which is freed when the stream ends.
+   * @example for await (const { text } of model.generate("Once upon", { maxTokens: 32 })) process.stdout.write(text);
+   */
+  generate(prompt: string | ArrayLike<number>, options: GenerateOptions = {}): Generation {
+    let session: Session | undefined;
+    return new Generation(this, prompt, options, {
+      contextLength: this.#defaultContext,
+      session: (): Session => (session ??= this.createSession()),
+      release: async (): Promise<void> => session?.dispose(),
+    });
+  }
+
+  /** Frees the weights and every session. */
+  async dispose(): Promise<void> {
+    this.#disposal ??= Promise.all(
+      [...this.sessions, this.forward, ...this.parts.weights].map((owned) => owned.dispose()),
+    );
+    await this.#disposal;
+  }
+
+  get #defaultContext(): number {
+    return Math.min(this.maxContextLength, DEFAULT_CONTEXT);
+  }
+}
+
+export interface LanguageModel extends AsyncDisposable {}
+enableAwaitUsing(LanguageModel.prototype);

@@ -1,0 +1,109 @@
+import { GgmlError } from "../index.js";
+import { checkInteger, checkNumber } from "./checks.js";
+
+/** These apply in the order given here, as in transformers. */
+export interface SamplingOptions {
+  /** Divides the logits. 0 always takes the likeliest token. The default is 0.8. */
+  readonly temperature?: number;
+  /** Keeps this many of the likeliest tokens, or all for 0. The default is 40. */
+  readonly topK?: number;
+  /** Keeps the fewest tokens whose probabilities add up to this. The default is 0.95. */
+  readonly topP?: number;
+  /** Drops tokens whose probability is under this share of the likeliest one's. The default is 0.05. */
+  readonly minP?: number;
+  /** The same seed and logits give the same tokens. By default it is random. */
+  readonly seed?: number;
+}
+
+/** @internal */
+export const SAMPLING_OPTIONS = ["temperature", "topK", "topP", "minP", "seed"] as const;
+
+/** @internal Picks the next token. */
+export type Sampler = (logits: Float32Array) => number;
+
+/** @internal Each filter finds a threshold, so nothing is sorted, and tokens that tie stay or go together. */
+export function createSampler(options: SamplingOptions): Sampler {
+  const temperature = checkNumber("temperature", options.temperature ?? 0.8, 0);
+  const topK = checkInteger("topK", options.topK ?? 40, 0);
+  const topP = checkNumber("topP", options.topP ?? 0.95, 0, 1);
+  const minP = checkNumber("minP", options.minP ?? 0.05, 0, 1);
+  const random = uniformNumbers(checkInteger("seed", options.seed ?? Math.floor(Math.random() * 2 ** 53), 0));
+
+  return (logits: Float32Array): number => {
+    const best = likeliest(logits);
+    if (temperature === 0) return best;
+    const leastLogit = topK > 0 && topK < logits.length ? kthLargest(logits, topK) : Number.NEGATIVE_INFINITY;
+    const tokens: number[] = [];
+    for (let token = 0; token < logits.length; token++) if (logits[token] >= leastLogit) tokens.push(token);
+    // Relative to the likeliest token, whose weight is 1.
+    const weights = tokens.map((token) => Math.exp((logits[token] - logits[best]) / temperature));
+    const leastWeight = Math.max(minP, topP < 1 ? nucleusThreshold(weights, topP * sum(weights)) : 0);
+    const kept = weights.map((weight) => (weight >= leastWeight ? weight : 0));
+
+    let left = random() * sum(kept);
+    for (let i = 0; i < kept.length; i++) {
+      left -= kept[i];
+      if (left < 0) return tokens[i];
+    }
+    return best; // Rounding left a sliver over.
+  };
+}
+
+function sum(values: readonly number[]): number {
+  return values.reduce((total, value) => total + value, 0);
+}
+
+function likeliest(logits: Float32Array): number {
+  let best = 0;
+  let largest = Number.NEGATIVE_INFINITY;
+  for (let token = 0; token < logits.length && !Number.isNaN(largest); token++) {
+    if (logits[token] <= largest) continue;
+    best = token;
+    largest = logits[token];
+  }
+  if (Number.isFinite(largest)) return best;
+  const causes = "its weights may be damaged, or too large for f16: try the type f32";
+  throw new GgmlError("FORMAT", `the model gave token ${best} the logit ${largest}; ${causes}`);
+}
+
+/** Keeps the largest so far in a min-heap, which most values pass with one comparison. */
+function kthLargest(values: Float32Array, k: number): number {
+  const heap = new Float32Array(k).fill(Number.NEGATIVE_INFINITY);
+  for (let i = 0; i < values.length; i++) {
+    if (values[i] <= heap[0]) continue;
+    let hole = 0;
+    for (let child = 1; child < k; child = 2 * hole + 1) {
+      if (child + 1 < k && heap[child + 1] < heap[child]) child++;
+      if (heap[child] >= values[i]) break;
+      heap[hole] = heap[child];
+      hole = child;
+    }
+    heap[hole] = values[i];
+  }
+  return heap[0];
+}
+
+/** The largest weight that, with all that are as large, adds up to `mass`. This is quickselect, by sum. */
+function nucleusThreshold(weights: readonly number[], mass: number): number {
+  let [candidates, missing, threshold] = [weights, mass, 0];
+  while (candidates.length > 0) {
+    const pivot = candidates[Math.floor(candidates.length / 2)];
+    const reached = candidates.reduce((total, weight) => (weight >= pivot ? total + weight : total), 0);
+    const isEnough = reached >= missing;
+    if (isEnough) threshold = pivot;
+    else missing -= reached;
+    candidates = candidates.filter((weight) => (isEnough ? weight > pivot : weight < pivot));
+  }
+  return threshold;
+}
+
+/** SplitMix64, as numbers from 0 up to 1. */
+function uniformNumbers(seed: number): () => number {
+  let state = BigInt(seed);
+  return (): number => {
+    state = BigInt.asUintN(64, state + 0x9e3779b97f4a7c15n);
+    let mixed = BigInt.asUintN(64, (state ^ (state >> 30n)) * 0xbf58476d1ce4e5b9n);
+    mixed = BigInt.asUintN(64, (mixed ^ (mixed >> 27n)) * 0x94d049bb133111ebn);
+    return Number((mixed ^ (mixed >> 31n)) >> 11n) / 2 ** 53;
+  };
+}

@@ -1,0 +1,135 @@
+import { GgmlError, type Variable } from "../index.js";
+import { checkChoice, checkInteger, checkOptions, checkTokens, enableAwaitUsing } from "./checks.js";
+import { chunkData, chunkSize, type KvCache } from "./forward.js";
+import { type GenerateOptions, Generation } from "./generation.js";
+import type { LanguageModel } from "./model.js";
+
+export interface SessionOptions {
+  /** How many tokens it can hold. The default is the model's limit, or 2048 if that is less. */
+  readonly contextLength?: number;
+  /** The default is f32 for a model that is all f32, and otherwise f16. */
+  readonly cacheType?: "f16" | "f32";
+}
+
+export interface FeedOptions {
+  /** Whose logits to return: the last token's, which is the default, or every token's, one row after another. */
+  readonly logits?: "last" | "all";
+  readonly signal?: AbortSignal;
+}
+
+/** One sequence of tokens, and its KV cache. */
+export class Session {
+  /** How many tokens it can hold. */
+  readonly contextLength: number;
+  readonly #model: LanguageModel;
+  readonly #variables: Variable[] = [];
+  readonly #cache: KvCache;
+  #tokens: number[] = [];
+  #isBusy = false;
+
+  /** @internal */
+  constructor(model: LanguageModel, contextLength: number, dtype: "f16" | "f32") {
+    const { device, network } = model.parts;
+    const { layers, heads, headSize } = network.cache;
+    const allocate = (): Variable => {
+      this.#variables.push(device.variable({ shape: [heads, contextLength, headSize], dtype }));
+      return this.#variables.at(-1) as Variable;
+    };
+    this.contextLength = contextLength;
+    this.#model = model;
+    try {
+      this.#cache = Array.from({ length: layers }, () => ({ keys: allocate(), values: allocate() }));
+    } catch (error) {
+      void this.dispose();
+      throw error;
+    }
+    model.sessions.add(this);
+  }
+
+  /** A copy of the tokens that the cache holds. */
+  get tokens(): number[] {
+    return [...this.#tokens];
+  }
+
+  /** Appends tokens, and gives the logits of the token to follow. A call that fails or is aborted appends none. */
+  async feed(tokens: ArrayLike<number>, options: FeedOptions = {}): Promise<Float32Array> {
+    const { logits = "last", signal } = checkOptions(options, ["logits", "signal"]);
+    const allRows = checkChoice("logits", logits, ["last", "all"]) === "all";
+    const added = checkTokens(tokens, this.#model.vocabularySize);
+    this.#checkReady();
+    if (added.length === 0) throw new GgmlError("ARGUMENT", "feed needs at least one token");
+    if (this.#tokens.length + added.length > this.contextLength) {
+      const lengths = `${added.length} tokens after ${this.#tokens.length}`;
+      throw new GgmlError("ARGUMENT", `${lengths} do not fit in the context of ${this.contextLength}`);
+    }
+    this.#isBusy = true;
+    try {
+      const result = await this.#compute(added, allRows, signal);
+      for (const token of added) this.#tokens.push(token);
+      return result;
+    } finally {
+      this.#isBusy = false;
+    }
+  }
+
+  /** Forgets all but the first `length` tokens. */
+  truncate(length: number): void {
+    this.#checkReady();
+    this.#tokens.length = checkInteger("the length", length, 0, this.#tokens.length);
+  }
+
+  /**
+   * Continues a prompt, which is the whole text so far. As much of its start as the session already holds is not
+   * computed again, and whatever else the session holds is forgotten.
+   */
+  generate(prompt: string | ArrayLike<number>, options: GenerateOptions = {}): Generation {
+    this.#checkReady();
+    const { contextLength } = this;
+    return new Generation(this.#model, prompt, options, { contextLength, session: (): Session => this });
+  }
+
+  /** Frees the cache. */
+  async dispose(): Promise<void> {
+    this.#model.sessions.delete(this);
+    this.#tokens = [];
+    await Promise.all(this.#variables.map((variable) => variable.dispose()));
+  }
+
+  /** @internal Keeps the start that it shares with these tokens, short of their last, and says how long that is. */
+  keepSharedStart(tokens: readonly number[]): number {
+    let shared = 0;
+    while (shared < tokens.length - 1 && tokens[shared] === this.#tokens[shared]) shared++;
+    this.truncate(shared);
+    return shared;
+  }
+
+  /** @internal */
+  get cache(): KvCache {
+    return this.#cache;
+  }
+
+  async #compute(tokens: readonly number[], allRows: boolean, signal: AbortSignal | undefined): Promise<Float32Array> {
+    const { forward, vocabularySize } = this.#model;
+    const start = this.#tokens.length;
+    const all = allRows ? new Float32Array(tokens.length * vocabularySize) : undefined;
+    for (let done = 0; ; ) {
+      const size = chunkSize(tokens.length - done, this.contextLength - start - done);
+      const chunk = tokens.slice(done, done + size);
+      const inputs = { ...chunkData(chunk, start + done, size, allRows), cache: this.#cache };
+      const logits = (await forward.run(inputs, { signal })).data as Float32Array;
+      all?.set(logits.subarray(0, chunk.length * vocabularySize), done * vocabularySize);
+      done += chunk.length;
+      if (done === tokens.length) return all ?? logits;
+    }
+  }
+
+  #checkReady(): void {
+    if (!this.#model.sessions.has(this)) throw new GgmlError("DISPOSED", "the session has been disposed of");
+    if (this.#isBusy) {
+      throw new GgmlError("USAGE", "the session is busy; await its last call, or give each sequence its own session");
+    }
+  }
+}
+
+export interface Session extends AsyncDisposable {}
+enableAwaitUsing(Session.prototype);

@@ -1,0 +1,71 @@
+// Tokenizers in the tokenizer.json format.
+import type { ModelFolder } from "../../gguf.js";
+import { GgmlError } from "../../index.js";
+import { isRecord } from "../checks.js";
+import { byteLevelBytes } from "./byte-level.js";
+import { withUnicodeClasses } from "./pre-tokenizer.js";
+import { Tokenizer, type Vocabulary } from "./tokenizer.js";
+
+/** What we use of the library's Tokenizer, whose own declarations do not resolve under Node's module rules. */
+interface Engine {
+  encode(text: string, options: { add_special_tokens: boolean }): { ids: number[] };
+  decode(tokens: number[], options: { clean_up_tokenization_spaces: boolean }): string;
+  id_to_token(token: number): string | undefined;
+  token_to_id(spelling: string): number | undefined;
+  get_added_tokens_decoder(): Map<number, { special: boolean }>;
+}
+
+type Json = Record<string, unknown>;
+
+export async function readTokenizer(folder: ModelFolder): Promise<Tokenizer> {
+  const definition = (await folder.json("tokenizer.json")) as Json;
+  const config = (
+    (await folder.has("tokenizer_config.json")) ? await folder.json("tokenizer_config.json") : {}
+  ) as Json;
+  const library = await import("@huggingface/tokenizers");
+  try {
+    const pre_tokenizer = withUnicodeClasses(definition.pre_tokenizer);
+    const engine: Engine = new library.Tokenizer({ ...definition, pre_tokenizer }, config);
+    return new Tokenizer({
+      ...framing(engine, config),
+      encode: (text: string): number[] => engine.encode(text, { add_special_tokens: false }).ids,
+      bytes: speller(engine, definition.decoder),
+    });
+  } catch (cause) {
+    const reason = cause instanceof Error ? cause.message : String(cause);
+    throw new GgmlError("FORMAT", `the model's tokenizer.json cannot be used: ${reason}`, { cause });
+  }
+}
+
+/** Finds the tokens that go round every text by encoding one. `add_bos_token`, where it is set, has the last word. */
+function framing(engine: Engine, config: Json): Pick<Vocabulary, "opening" | "closing"> {
+  const [bare, framed] = [false, true].map((add_special_tokens) => engine.encode("a", { add_special_tokens }).ids);
+  const start = framed.indexOf(bare[0]);
+  const [opening, closing] = [framed.slice(0, start), framed.slice(start + bare.length)];
+  const spelling = isRecord(config.bos_token) ? config.bos_token.content : config.bos_token;
+  const bos = typeof spelling === "string" ? engine.token_to_id(spelling) : undefined;
+  if (bos === undefined || typeof config.add_bos_token !== "boolean") return { opening, closing };
+  return { opening: [...(config.add_bos_token ? [bos] : []), ...opening.filter((token) => token !== bos)], closing };
+}
+
+function hasStep(decoder: unknown, type: string): boolean {
+  if (!isRecord(decoder)) return false;
+  return Array.isArray(decoder.decoders) ? decoder.decoders.some((step) => hasStep(step, type)) : decoder.type === type;
+}
+
+/** The library decodes to strings, which cannot hold part of a character, so tokens of raw bytes are spelt here. */
+function speller(engine: Engine, decoder: unknown): Vocabulary["bytes"] {
+  const [isByteLevel, hasByteTokens] = [hasStep(decoder, "ByteLevel"), hasStep(decoder, "ByteFallback")];
+  const added = engine.get_added_tokens_decoder();
+  const utf8 = new TextEncoder();
+  const decode = (...tokens: number[]): string => engine.decode(tokens, { clean_up_tokenization_spaces: false });
+
+  return (token: number, startsText: boolean): Uint8Array => {
+    const spelling = engine.id_to_token(token);
+    if (spelling === undefined || added.get(token)?.special) return new Uint8Array();
+    if (isByteLevel) return added.has(token) ? utf8.encode(spelling) : byteLevelBytes(spelling);
+    if (hasByteTokens && /^<0x[89A-F][\dA-F]>$/i.test(spelling)) return Uint8Array.of(Number(spelling.slice(1, -1)));
+    // Within a text, a token is what it adds when it follows another.
+    return utf8.encode(startsText ? decode(token) : decode(token, token).slice(decode(token).length));
+  };
+}

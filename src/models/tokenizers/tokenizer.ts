@@ -1,0 +1,65 @@
+import { GgmlError } from "../../index.js";
+import { checkInteger, checkOptions, checkTokens, show } from "../checks.js";
+
+/** @internal What a format of tokenizer provides. */
+export interface Vocabulary {
+  /** What goes before and after every text, such as a start token. */
+  readonly opening: readonly number[];
+  readonly closing: readonly number[];
+  /** The text's own tokens. */
+  encode(text: string): number[];
+  /** A token's UTF-8, which may be part of a character. Control tokens and unused ids have none. */
+  bytes(token: number, startsText: boolean): Uint8Array;
+}
+
+/** Decodes tokens as they come, each in constant time. */
+export interface TextStream {
+  /** The characters that this token completes. */
+  push(token: number): string;
+  /** U+FFFD if the tokens stopped within a character, and otherwise nothing. */
+  end(): string;
+}
+
+/** Turns text into token ids, and back. */
+export class Tokenizer {
+  readonly #vocabulary: Vocabulary;
+
+  /** @internal */
+  constructor(vocabulary: Vocabulary) {
+    this.#vocabulary = vocabulary;
+  }
+
+  /**
+   * Adds what the model expects round a text, unless `addSpecial` is false. A text that spells out its own start token
+   * does not get a second.
+   */
+  encode(text: string, options: { readonly addSpecial?: boolean } = {}): number[] {
+    const { addSpecial = true } = checkOptions(options, ["addSpecial"]);
+    if (typeof text !== "string") throw new GgmlError("ARGUMENT", `encode takes a string, not ${show(text)}`);
+    const tokens = this.#vocabulary.encode(text);
+    if (!addSpecial) return tokens;
+    const { opening, closing } = this.#vocabulary;
+    return [...(opening.every((token, i) => tokens[i] === token) ? [] : opening), ...tokens, ...closing];
+  }
+
+  /** The text, without control tokens. */
+  decode(tokens: ArrayLike<number>): string {
+    const stream = this.stream();
+    const pieces = checkTokens(tokens, Number.POSITIVE_INFINITY).map((token) => stream.push(token));
+    return pieces.join("") + stream.end();
+  }
+
+  /** Decodes one token at a time, and never splits a character. */
+  stream(): TextStream {
+    const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+    let startsText = true;
+    return {
+      push: (token: number): string => {
+        const bytes = this.#vocabulary.bytes(checkInteger("a token", token, 0), startsText);
+        startsText &&= this.#vocabulary.bytes(token, false).length === 0;
+        return decoder.decode(bytes, { stream: true });
+      },
+      end: (): string => decoder.decode(),
+    };
+  }
+}
