@@ -1,0 +1,2 @@
+export { attention } from "./plan.js";
+export type { AttentionProblem, Operand } from "./problem.js";

@@ -1,0 +1,96 @@
+/**
+ * The softmax, a block at a time. A row's weights are relative to the largest score that it has met so far, and
+ * `decay` is the factor that brings its earlier sums into line when that grows.
+ */
+import {
+  type Address,
+  at,
+  ELEMENT_BYTES,
+  type Emitter,
+  type FloatElement,
+  type Floats,
+  type Word,
+} from "../language/emitter.js";
+import { foldLanes, tanh } from "../math.js";
+import { times } from "../matmul/nest.js";
+import { type Context, floatArgument, vectorBytes } from "./context.js";
+import { BLOCK, SCORE_ROW_BYTES } from "./design.js";
+import { inGroups, piecesIn, tree, type Walk, walk } from "./loops.js";
+import { rowPointer } from "./rows.js";
+import { weightOf } from "./weight.js";
+
+/** Turns a tile's scores for the block from `firstKey` into weights. */
+export function weighScores(context: Context, tile: Word, firstKey: Word): void {
+  const { k, design, layout } = context;
+  const eachRow = (body: (row: Word, scores: Word) => void): void => {
+    const walks: Walk[] = [
+      [tile, layout.row.bytes],
+      [k.word.add(k.scratch, layout.scratch.scores), SCORE_ROW_BYTES],
+    ];
+    walk(k, design.tileRows, walks, ([row, scores]) => body(row, scores));
+  };
+  // Finding the largest score is a long chain of steps, which overlap between rows only in a loop of their own.
+  eachRow((row, scores) => {
+    const visible = k.word.max(k.word.min(k.word.sub(k.word.load(at(row, layout.row.limit)), firstKey), BLOCK), 0);
+    if (design.hasSoftcap) cap(k, scores, visible);
+    if (design.maskType) {
+      const skipped = k.word.mul(firstKey, ELEMENT_BYTES[design.maskType]);
+      addMask(k, scores, visible, design.maskType, k.word.add(rowPointer(context, row, "mask"), skipped));
+    }
+    k.when([visible, "lt", BLOCK], () => hide(k, scores, visible));
+    raiseLargest(context, row, scores);
+  });
+  eachRow((row, scores) => exponentiate(context, row, scores));
+}
+
+function vectorsOf(k: Emitter, scores: Word): Address[] {
+  return times(BLOCK / k.target.lanes, (vector) => at(scores, vector * vectorBytes(k)));
+}
+
+function cap(k: Emitter, scores: Word, visible: Word): void {
+  walk(k, piecesIn(k, visible, k.target.lanes), [[scores, vectorBytes(k)]], ([cursor]) => {
+    const capped = k.f32.mul(tanh(k, k.f32.load("f32", at(cursor))), floatArgument(k, "softcap"));
+    k.f32.store("f32", at(cursor), capped);
+  });
+}
+
+function addMask(k: Emitter, scores: Word, visible: Word, element: FloatElement, mask: Word): void {
+  const cursor = k.word.of(scores);
+  inGroups(k, visible, k.target.lanes, (lanes) => {
+    const sum = k.f32.add(k.f32.load(element, at(mask), { lanes }), k.f32.load("f32", at(cursor), { lanes }));
+    k.f32.store("f32", at(cursor), sum, { lanes });
+    k.word.advance(cursor, lanes * 4);
+    k.word.advance(mask, lanes * ELEMENT_BYTES[element]);
+  });
+}
+
+function hide(k: Emitter, scores: Word, visible: Word): void {
+  const { lanes } = k.target;
+  const limit = k.i32.fromWord(visible);
+  for (const [vector, address] of vectorsOf(k, scores).entries()) {
+    const isVisible = k.i32.compare(limit, "gt", k.i32.ofLanes(times(lanes, (lane) => vector * lanes + lane)));
+    k.f32.store("f32", address, k.f32.select(isVisible, k.f32.load("f32", address), Number.NEGATIVE_INFINITY));
+  }
+}
+
+/** This may pass over a NaN, whose own weight spoils the row all the same. */
+function raiseLargest({ k, layout }: Context, row: Word, scores: Word): void {
+  const { f32 } = k;
+  const vectors = vectorsOf(k, scores).map((address): Floats => f32.load("f32", address));
+  const before = f32.load("f32", at(row, layout.row.largest));
+  const largest = f32.max(foldLanes(k, tree(vectors, f32.max), f32.max), before);
+  f32.store("f32", at(row, layout.row.largest), largest);
+  f32.store("f32", at(row, layout.row.decay), weightOf(k, f32.sub(before, largest)));
+}
+
+function exponentiate({ k, layout }: Context, row: Word, scores: Word): void {
+  const { f32 } = k;
+  const largest = f32.load("f32", at(row, layout.row.largest));
+  const total = f32.mul(f32.load("f32", at(row, layout.row.total)), f32.load("f32", at(row, layout.row.decay)));
+  for (const address of vectorsOf(k, scores)) {
+    const weight = weightOf(k, f32.sub(f32.load("f32", address), largest));
+    f32.store("f32", address, weight);
+    k.set(total, f32.add(total, weight));
+  }
+  f32.store("f32", at(row, layout.row.total), total);
+}
