@@ -1,0 +1,68 @@
+import * as fs from "node:fs";
+import { promisify } from "node:util";
+import { GgmlError } from "../errors.js";
+import { attempt, statusOf } from "./files.js";
+
+const open = promisify(fs.open);
+const fstat = promisify(fs.fstat);
+const read = promisify(fs.read);
+const close = promisify(fs.close);
+
+/** One read takes less than 2 GiB. */
+const LARGEST_READ = 2 ** 30;
+
+/** Node warns when it collects an open FileHandle, so readers hold plain descriptors, which are closed here. */
+const forgotten = new FinalizationRegistry<number>((descriptor) => fs.close(descriptor, () => {}));
+
+/** Reads a file by range. It goes on seeing the same file if its name is given to another. */
+export class FileReader {
+  readonly path: string;
+  readonly size: number;
+  readonly #descriptor: number;
+  readonly #reads = new Set<Promise<void>>();
+  #closing: Promise<void> | undefined;
+
+  private constructor(path: string, size: number, descriptor: number) {
+    this.path = path;
+    this.size = size;
+    this.#descriptor = descriptor;
+    forgotten.register(this, descriptor, this);
+  }
+
+  static async open(path: string): Promise<FileReader> {
+    // Asked before opening, since opening a pipe waits for its writer.
+    const kind = (await statusOf(path))?.kind;
+    if (kind === "folder") throw new GgmlError("ARGUMENT", `${path} is a folder; name a file in it`);
+    if (kind === "special") throw new GgmlError("ARGUMENT", `${path} is a pipe or a device; save it to a file first`);
+    return attempt(`open ${path}`, async () => {
+      const descriptor = await open(path, "r");
+      const { size } = await fstat(descriptor).catch((error) => close(descriptor).then(() => Promise.reject(error)));
+      return new FileReader(path, size, descriptor);
+    });
+  }
+
+  async read(target: Uint8Array, position: number): Promise<void> {
+    if (this.#closing) throw new GgmlError("DISPOSED", `cannot read ${this.path}: it has been closed`);
+    const reading = attempt(`read ${this.path}`, () => this.#fill(target, position));
+    this.#reads.add(reading);
+    await reading.finally(() => this.#reads.delete(reading));
+  }
+
+  /** Waits for reads in progress, since the system may give the descriptor's number to another file. */
+  close(): Promise<void> {
+    forgotten.unregister(this);
+    this.#closing ??= Promise.allSettled(this.#reads).then(() =>
+      attempt(`close ${this.path}`, () => close(this.#descriptor)),
+    );
+    return this.#closing;
+  }
+
+  async #fill(target: Uint8Array, position: number): Promise<void> {
+    for (let done = 0; done < target.length; ) {
+      const part = target.subarray(done, done + LARGEST_READ);
+      const { bytesRead } = await read(this.#descriptor, part, 0, part.length, position + done);
+      if (bytesRead === 0) throw new GgmlError("IO", `cannot read ${this.path}: it has shrunk since it was opened`);
+      done += bytesRead;
+    }
+  }
+}

@@ -1,0 +1,53 @@
+import * as fs from "node:fs/promises";
+import { dirname } from "node:path";
+import { GgmlError } from "../errors.js";
+import { attempt, removeFile, statusOf, temporaryPathBeside } from "./files.js";
+
+export interface FileWriter {
+  write(bytes: Uint8Array, position: number): Promise<void>;
+}
+
+/** Opens or creates a file, keeping what it holds, for the length of `use`. Flushes it if `use` succeeds. */
+export async function withFileWriter(
+  path: string,
+  use: (writer: FileWriter) => Promise<void>,
+  { label = path, permissions }: { label?: string; permissions?: number } = {},
+): Promise<void> {
+  const action = `write ${label}`;
+  const handle = await attempt(action, () => fs.open(path, fs.constants.O_WRONLY | fs.constants.O_CREAT, permissions));
+  const write = async (bytes: Uint8Array, position: number): Promise<void> => {
+    for (let done = 0; done < bytes.length; ) {
+      done += (await handle.write(bytes, done, bytes.length - done, position + done)).bytesWritten;
+    }
+  };
+  try {
+    await use({ write: (bytes: Uint8Array, position: number) => attempt(action, () => write(bytes, position)) });
+    await attempt(action, () => handle.sync());
+  } finally {
+    await attempt(action, () => handle.close());
+  }
+}
+
+/** Gives `path` its new contents in one step, or leaves it as it was. */
+export async function writeAtomically(path: string, fill: (writer: FileWriter) => Promise<void>): Promise<void> {
+  const old = await statusOf(path);
+  if (old && old.kind !== "file") {
+    const kind = old.kind === "folder" ? "a folder" : "a pipe or a device";
+    throw new GgmlError("ARGUMENT", `cannot write ${path}: it is ${kind}; name a regular file`);
+  }
+  const temporary = temporaryPathBeside(path);
+  try {
+    await withFileWriter(temporary, fill, { label: path, permissions: old?.permissions });
+    await attempt(`write ${path}`, () => fs.rename(temporary, path));
+  } catch (error) {
+    await removeFile(temporary).catch(() => {});
+    throw error;
+  }
+  // This makes the rename survive a power cut. Windows, for one, cannot do it.
+  await flushFolder(dirname(path)).catch(() => {});
+}
+
+async function flushFolder(path: string): Promise<void> {
+  const folder = await fs.open(path, "r");
+  await folder.sync().finally(() => folder.close());
+}

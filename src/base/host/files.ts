@@ -1,0 +1,80 @@
+import * as fs from "node:fs/promises";
+import { dirname, relative } from "node:path";
+import { GgmlError, messageOf } from "../errors.js";
+
+export interface FileStatus {
+  readonly kind: "file" | "folder" | "special";
+  readonly modifiedAt: number;
+  readonly permissions: number;
+}
+
+function isMissing(error: unknown): boolean {
+  const { code } = error as NodeJS.ErrnoException;
+  return code === "ENOENT" || code === "ENOTDIR";
+}
+
+/** Runs a system call, and rephrases its failure as "cannot <action>: <reason>". */
+export async function attempt<T>(action: string, call: () => Promise<T>): Promise<T> {
+  try {
+    return await call();
+  } catch (cause) {
+    if (cause instanceof GgmlError) throw cause;
+    // Node's form is "ENOSPC: no space left on device, write '/the/path'".
+    const reason = /^E[A-Z]+: ([^,]+)/.exec(messageOf(cause))?.[1] ?? messageOf(cause);
+    throw new GgmlError(isMissing(cause) ? "NOT_FOUND" : "IO", `cannot ${action}: ${reason}`, { cause });
+  }
+}
+
+function unlessMissing<T>(action: string, call: () => Promise<T>): Promise<T | undefined> {
+  return attempt(action, () => call().catch((error) => (isMissing(error) ? undefined : Promise.reject(error))));
+}
+
+/** Follows links. Gives undefined if nothing is there. */
+export function statusOf(path: string): Promise<FileStatus | undefined> {
+  return unlessMissing(`open ${path}`, async () => {
+    const status = await fs.stat(path);
+    const kind = status.isFile() ? "file" : status.isDirectory() ? "folder" : "special";
+    return { kind, modifiedAt: status.mtimeMs, permissions: status.mode & 0o777 };
+  });
+}
+
+export async function isFile(path: string): Promise<boolean> {
+  return (await statusOf(path))?.kind === "file";
+}
+
+export function readTextIfPresent(path: string): Promise<string | undefined> {
+  return unlessMissing(`read ${path}`, () => fs.readFile(path, "utf8"));
+}
+
+export function listFolder(path: string): Promise<string[]> {
+  return attempt(`list ${path}`, () => fs.readdir(path));
+}
+
+export async function makeFolder(path: string): Promise<void> {
+  await attempt(`create the folder ${path}`, () => fs.mkdir(path, { recursive: true }));
+}
+
+export function removeFile(path: string): Promise<void> {
+  return attempt(`remove ${path}`, () => fs.rm(path, { force: true }));
+}
+
+/** Renames in one step, over any file at `to`. Returns false if `from` has gone, as when another process took it. */
+export async function moveFile(from: string, to: string): Promise<boolean> {
+  return (await unlessMissing(`write ${to}`, () => fs.rename(from, to).then(() => true))) ?? false;
+}
+
+/** A name that no other writer will pick, in the same folder and so on the same file system. */
+export function temporaryPathBeside(path: string): string {
+  return `${dirname(path)}/.ggml-${crypto.randomUUID()}.tmp`;
+}
+
+/** Puts a relative link at `path` in one step. Returns false where the system allows none, as Windows may. */
+export async function linkFile(target: string, path: string): Promise<boolean> {
+  const temporary = temporaryPathBeside(path);
+  try {
+    await fs.symlink(relative(dirname(path), target), temporary);
+  } catch {
+    return false;
+  }
+  return moveFile(temporary, path);
+}

@@ -1,0 +1,112 @@
+import { dataViewOf } from "../../dtypes/codec.js";
+import { damaged, type FileFacts, truncated } from "../messages.js";
+import { FIXED_FORMATS, type GgufValue, isFixed, LIMITS, VALUE_KINDS, type ValueKind } from "./value-types.js";
+
+/** Thrown within the parser when the header goes on past the bytes at hand, though not past the file. */
+export class MoreNeeded {
+  readonly byteLength: number;
+
+  constructor(byteLength: number) {
+    this.byteLength = byteLength;
+  }
+}
+
+/** A leading U+FEFF is part of a token, so it is kept. */
+const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+
+/** The fewest bytes that a value can take. */
+function leastBytes(kind: ValueKind): number {
+  return isFixed(kind) ? FIXED_FORMATS[kind].bytes : kind === "string" ? 8 : 12;
+}
+
+/** Walks a header, checking each step. It turns a big-endian header into a little-endian one, in place. */
+export class Cursor {
+  position: number;
+  /** The part being read, for messages. */
+  context = "the header";
+  readonly #bytes: Uint8Array;
+  readonly #view: DataView;
+  readonly #file: FileFacts;
+  readonly #swap: boolean;
+  #arrayItems = 0;
+
+  constructor(bytes: Uint8Array, position: number, file: FileFacts, swap = false) {
+    this.position = position;
+    this.#bytes = bytes;
+    this.#view = dataViewOf(bytes);
+    this.#file = file;
+    this.#swap = swap;
+  }
+
+  u32(): number {
+    return this.#view.getUint32(this.#number(4), true);
+  }
+
+  /** Inexact above 2^53, where no check of a size can pass. */
+  u64(): number {
+    const at = this.#number(8);
+    return this.#view.getUint32(at, true) + this.#view.getUint32(at + 4, true) * 2 ** 32;
+  }
+
+  string(): string {
+    const at = this.#advance(this.u64());
+    return decoder.decode(this.#bytes.subarray(at, this.position));
+  }
+
+  kind(): ValueKind {
+    const id = this.u32();
+    if (id >= VALUE_KINDS.length) throw damaged(this.#file, `${this.context} has the unknown value type ${id}`);
+    return VALUE_KINDS[id];
+  }
+
+  /** Checks that the file has room for `count` things, and that there are no more than `limit`. */
+  expect(count: number, bytesEach: number, limit: number, things: string): void {
+    const end = this.position + count * bytesEach;
+    if (end > this.#file.size) throw truncated(this.#file, `${this.context}, with ${count} ${things},`, end);
+    if (count > limit) throw damaged(this.#file, `${this.context} has ${count} ${things}, where at most ${limit} fit`);
+  }
+
+  /** Checks a value and passes over it, allocating nothing. */
+  skipValue(kind: ValueKind, depth = 0): void {
+    if (kind === "string") this.#advance(this.u64());
+    else if (kind === "array") this.#skipArray(depth + 1);
+    else this.#number(FIXED_FORMATS[kind].bytes);
+  }
+
+  /** Decodes a value that `skipValue` has checked. */
+  value(kind: ValueKind): GgufValue {
+    if (kind === "string") return this.string();
+    if (kind !== "array") return FIXED_FORMATS[kind].get(this.#view, this.#number(FIXED_FORMATS[kind].bytes));
+    const itemKind = this.kind();
+    const items: GgufValue[] = [];
+    for (let left = this.u64(); left > 0; left--) items.push(this.value(itemKind));
+    return Object.freeze(items);
+  }
+
+  #skipArray(depth: number): void {
+    if (depth > LIMITS.nesting) throw damaged(this.#file, `${this.context} nests arrays over ${LIMITS.nesting} deep`);
+    const kind = this.kind();
+    const count = this.u64();
+    this.expect(count, leastBytes(kind), LIMITS.arrayItems - this.#arrayItems, "items");
+    this.#arrayItems += count;
+    for (let i = 0; i < count; i++) this.skipValue(kind, depth);
+  }
+
+  #number(width: number): number {
+    const at = this.#advance(width);
+    if (this.#swap) this.#bytes.subarray(at, this.position).reverse();
+    return at;
+  }
+
+  #advance(length: number): number {
+    const at = this.position;
+    const end = at + length;
+    if (end > this.#file.size) throw truncated(this.#file, this.context, end);
+    if (end > LIMITS.headerBytes) {
+      throw damaged(this.#file, `${this.context} ends at byte ${end}, past the limit of ${LIMITS.headerBytes}`);
+    }
+    if (end > this.#bytes.length) throw new MoreNeeded(end);
+    this.position = end;
+    return at;
+  }
+}

@@ -1,0 +1,156 @@
+import { GgmlError } from "../../base/errors.js";
+import { DTYPES, hasWholeBlocks, LAYOUTS } from "../../dtypes/layout.js";
+import type { TensorInfo } from "../../dtypes/source.js";
+import {
+  damaged,
+  describe,
+  type FileFacts,
+  quote,
+  SNIFF_BYTES,
+  shapeText,
+  truncated,
+  wrongFormat,
+} from "../messages.js";
+import { isExtent, storedBytes } from "../tensors/lazy-tensor.js";
+import { Cursor, MoreNeeded } from "./cursor.js";
+import { StoredValue } from "./stored-value.js";
+import {
+  ALIGNMENT_KEY,
+  alignUp,
+  DEFAULT_ALIGNMENT,
+  isAlignment,
+  LIMITS,
+  MAGIC,
+  type ValueKind,
+} from "./value-types.js";
+
+export interface TensorRecord extends TensorInfo {
+  /** From the start of the file's data. */
+  readonly offset: number;
+}
+
+export interface GgufHeader {
+  readonly version: number;
+  readonly bigEndian: boolean;
+  readonly alignment: number;
+  readonly dataStart: number;
+  readonly values: ReadonlyMap<string, StoredValue>;
+  readonly tensors: readonly TensorRecord[];
+}
+
+interface ValueSpan {
+  readonly kind: ValueKind;
+  readonly start: number;
+  readonly end: number;
+}
+
+const DTYPES_BY_ID = new Map(DTYPES.map((dtype) => [LAYOUTS[dtype].ggmlId, dtype]));
+
+const LEAST_KEY_BYTES = 13;
+const LEAST_TENSOR_BYTES = 24;
+
+/**
+ * Parses the header at the start of `prefix`, and checks all of it against the file's size.
+ * Returns a number instead if it needs at least that many bytes. Values are decoded only once it is whole,
+ * so such a try is cheap.
+ */
+export function parseGgufHeader(prefix: Uint8Array, file: FileFacts): GgufHeader | number {
+  if (String.fromCharCode(...prefix.subarray(0, MAGIC.length)) !== MAGIC) {
+    const wanted = Math.min(file.size, SNIFF_BYTES);
+    if (prefix.length < wanted) return wanted;
+    throw wrongFormat(file.label, "a GGUF file", prefix);
+  }
+  try {
+    return parse(prefix, file);
+  } catch (thrown) {
+    if (thrown instanceof MoreNeeded) return thrown.byteLength;
+    throw thrown;
+  }
+}
+
+function parse(prefix: Uint8Array, file: FileFacts): GgufHeader {
+  // The version is small, so its first two bytes are zero only in a big-endian file.
+  const bigEndian = prefix[4] === 0 && prefix[5] === 0;
+  const bytes = bigEndian ? new Uint8Array(prefix) : prefix;
+  const cursor = new Cursor(bytes, MAGIC.length, file, bigEndian);
+  const version = cursor.u32();
+  if (version !== 2 && version !== 3) {
+    const fix = version === 1 ? "convert the original model again" : "it may be damaged, or need a newer ggml-ts";
+    throw new GgmlError("UNSUPPORTED", `${file.label} has GGUF version ${version}, and not 2 or 3; ${fix}`);
+  }
+  const tensorCount = cursor.u64();
+  const keyCount = cursor.u64();
+  cursor.expect(keyCount, LEAST_KEY_BYTES, LIMITS.keys, "keys");
+  cursor.expect(tensorCount, LEAST_TENSOR_BYTES, LIMITS.tensors, "tensors");
+
+  const spans = scanKeys(cursor, keyCount, file);
+  const tensors = Array.from({ length: tensorCount }, () => readTensorRecord(cursor, file));
+  const values = new Map<string, StoredValue>();
+  for (const [key, { kind, start, end }] of spans) {
+    values.set(key, new StoredValue(kind, new Uint8Array(bytes.subarray(start, end))));
+  }
+
+  const alignment = values.get(ALIGNMENT_KEY)?.value ?? DEFAULT_ALIGNMENT;
+  if (!isAlignment(alignment)) {
+    throw damaged(file, `${ALIGNMENT_KEY} is ${describe(alignment)}, and not a u32 from 1 to ${LIMITS.alignment}`);
+  }
+  const header = { version, bigEndian, alignment, dataStart: alignUp(cursor.position, alignment), values, tensors };
+  checkPlacement(header, file);
+  return header;
+}
+
+function scanKeys(cursor: Cursor, count: number, file: FileFacts): Map<string, ValueSpan> {
+  const spans = new Map<string, ValueSpan>();
+  while (spans.size < count) {
+    cursor.context = "the name of a key";
+    const key = cursor.string();
+    if (key === "") throw damaged(file, "it has a key with no name");
+    if (spans.has(key)) throw damaged(file, `it has a duplicate key, ${quote(key)}`);
+    cursor.context = `key ${quote(key)}`;
+    const kind = cursor.kind();
+    const start = cursor.position;
+    cursor.skipValue(kind);
+    spans.set(key, { kind, start, end: cursor.position });
+  }
+  return spans;
+}
+
+function readTensorRecord(cursor: Cursor, file: FileFacts): TensorRecord {
+  cursor.context = "the name of a tensor";
+  const name = cursor.string();
+  const tensor = `tensor ${quote(name)}`;
+  cursor.context = `the record of ${tensor}`;
+  const rank = cursor.u32();
+  cursor.expect(rank, 8, LIMITS.rank, "axes");
+  const shape = Array.from({ length: rank }, () => cursor.u64()).reverse();
+  const typeId = cursor.u32();
+  const offset = cursor.u64();
+
+  const dtype = DTYPES_BY_ID.get(typeId);
+  if (!dtype) {
+    const reason = "which ggml has retired, or which is newer than this ggml-ts";
+    throw new GgmlError("UNSUPPORTED", `${file.label}: ${tensor} has the type number ${typeId}, ${reason}`);
+  }
+  if (!shape.every(isExtent)) throw damaged(file, `${tensor} has the impossible shape ${shapeText(shape)}`);
+  if (!hasWholeBlocks(dtype, shape)) {
+    throw damaged(file, `${tensor} has the shape ${shapeText(shape)}, whose rows are not whole blocks of ${dtype}`);
+  }
+  return { name, dtype, shape, offset };
+}
+
+/** Gaps, any order and a missing final padding are all harmless, though ggml refuses them. */
+function checkPlacement({ tensors, dataStart, alignment }: GgufHeader, file: FileFacts): void {
+  let previous: TensorRecord | undefined;
+  for (const tensor of tensors.filter((each) => storedBytes(each) > 0).sort((a, b) => a.offset - b.offset)) {
+    const { name, offset } = tensor;
+    const end = dataStart + offset + storedBytes(tensor);
+    if (end > file.size) throw truncated(file, `tensor ${quote(name)}`, end);
+    if (offset % alignment !== 0) {
+      throw damaged(file, `tensor ${quote(name)} is at offset ${offset}, which is no multiple of ${alignment}`);
+    }
+    if (previous && offset < previous.offset + storedBytes(previous)) {
+      throw damaged(file, `the tensors ${quote(previous.name)} and ${quote(name)} overlap`);
+    }
+    previous = tensor;
+  }
+}

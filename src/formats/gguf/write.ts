@@ -1,0 +1,147 @@
+import { GgmlError, throwIfAborted } from "../../base/errors.js";
+import { yieldIfDue } from "../../base/host/event-loop.js";
+import { writeAtomically } from "../../base/host/file-writer.js";
+import { LAYOUTS } from "../../dtypes/layout.js";
+import type { TensorSource } from "../../dtypes/source.js";
+import { CHUNK_BYTES, type TransferOptions } from "../io/byte-source.js";
+import { isRecord } from "../io/text.js";
+import { localPath } from "../locate.js";
+import { describe, quote } from "../messages.js";
+import { type LazyTensor, lazyTensorsOf, storedBytes } from "../tensors/lazy-tensor.js";
+import { ByteWriter } from "./byte-writer.js";
+import { parseGgufHeader } from "./header.js";
+import { type GgufMetadataInput, storedValuesOf } from "./metadata.js";
+import { ALIGNMENT_KEY, alignUp, DEFAULT_ALIGNMENT, isAlignment, kindOf, LIMITS, MAGIC } from "./value-types.js";
+
+export interface GgufContents {
+  /** Whole numbers become u32 (i32 in arrays) or wider, and others f32. `ggufValue` gives an exact type. */
+  readonly metadata?: GgufMetadataInput;
+  readonly tensors?: TensorSource;
+}
+
+/** A file, laid out and checked before any of it is written. */
+interface Plan {
+  readonly header: Uint8Array;
+  readonly tensors: readonly LazyTensor[];
+  readonly alignment: number;
+  readonly size: number;
+}
+
+const VERSION = 3;
+
+/**
+ * Writes a GGUF file, a few megabytes at a time. The file appears whole or not at all, so after a failure or an abort
+ * any old file is as it was. `path` may be the file that the tensors are read from.
+ * @example await writeGguf("out.gguf", { metadata: file.metadata.with({ "general.name": "mine" }), tensors: file });
+ */
+export async function writeGguf(
+  path: string | URL,
+  contents: GgufContents,
+  options: TransferOptions = {},
+): Promise<void> {
+  const file = localPath(path);
+  const plan = planFile(contents);
+  await writeAtomically(file, (writer) => emit(plan, writer.write, file, options));
+}
+
+/** The file that `writeGguf` would write, in memory. */
+export async function ggufBytes(
+  contents: GgufContents,
+  options: TransferOptions = {},
+): Promise<Uint8Array<ArrayBuffer>> {
+  const plan = planFile(contents);
+  let bytes: Uint8Array<ArrayBuffer>;
+  try {
+    bytes = new Uint8Array(plan.size);
+  } catch (cause) {
+    throw new GgmlError("OUT_OF_MEMORY", `cannot hold ${plan.size} bytes in one array; use writeGguf`, { cause });
+  }
+  await emit(plan, async (chunk, position) => bytes.set(chunk, position), "", options);
+  return bytes;
+}
+
+function planFile(contents: GgufContents): Plan {
+  const stray = isRecord(contents) && Object.keys(contents).find((key) => key !== "metadata" && key !== "tensors");
+  if (stray !== undefined) {
+    const given = stray === false ? describe(contents) : `an object with the property ${quote(stray)}`;
+    throw new GgmlError("ARGUMENT", `a GGUF file is written from { metadata, tensors }, but got ${given}`);
+  }
+  const values = storedValuesOf(contents.metadata ?? {});
+  const tensors = contents.tensors === undefined ? [] : lazyTensorsOf(contents.tensors);
+  const alignment = values.get(ALIGNMENT_KEY)?.value ?? DEFAULT_ALIGNMENT;
+  if (!isAlignment(alignment)) {
+    const rule = `a u32 from 1 to ${LIMITS.alignment}, and for ggml a power of two`;
+    throw new GgmlError("ARGUMENT", `${ALIGNMENT_KEY} must be ${rule}, but it is ${describe(alignment)}`);
+  }
+
+  const writer = new ByteWriter();
+  writer.bytes(new TextEncoder().encode(MAGIC));
+  writer.fixed("u32", VERSION);
+  writer.fixed("u64", tensors.length);
+  writer.fixed("u64", values.size);
+  for (const [key, { type, bytes }] of values) {
+    writer.string(key);
+    writer.kind(kindOf(type));
+    writer.bytes(bytes);
+  }
+  const names = new Set<string>();
+  let dataBytes = 0;
+  for (const tensor of tensors) {
+    if (names.has(tensor.name)) throw new GgmlError("ARGUMENT", `duplicate tensor name ${quote(tensor.name)}`);
+    names.add(tensor.name);
+    writeRecord(writer, tensor, dataBytes);
+    dataBytes += alignUp(storedBytes(tensor), alignment);
+  }
+  const header = writer.finish();
+  const size = alignUp(header.length, alignment) + dataBytes;
+  // The reader has the last word on limits, so that nothing is written which could not be opened.
+  parseGgufHeader(header, { label: "the file to be written", size });
+  return { header, tensors, alignment, size };
+}
+
+function writeRecord(writer: ByteWriter, { name, dtype, shape }: LazyTensor, offset: number): void {
+  const { ggmlId } = LAYOUTS[dtype];
+  if (ggmlId === undefined) {
+    throw new GgmlError("DTYPE", `tensor ${quote(name)}: GGUF has no type for ${dtype}; convert it to i8`);
+  }
+  if (shape.length > LIMITS.rank) {
+    throw new GgmlError("SHAPE", `tensor ${quote(name)} has ${shape.length} axes, and the limit is ${LIMITS.rank}`);
+  }
+  writer.string(name);
+  writer.fixed("u32", shape.length);
+  for (const extent of shape.toReversed()) writer.fixed("u64", extent);
+  writer.fixed("u32", ggmlId);
+  writer.fixed("u64", offset);
+}
+
+async function emit(
+  { header, tensors, alignment, size }: Plan,
+  write: (chunk: Uint8Array, position: number) => Promise<void>,
+  file: string,
+  { signal, onProgress }: TransferOptions,
+): Promise<void> {
+  let position = 0;
+  async function append(chunk: Uint8Array): Promise<void> {
+    if (chunk.length === 0) return;
+    await write(chunk, position);
+    position += chunk.length;
+    onProgress?.({ file, loaded: position, total: size });
+    await yieldIfDue();
+    throwIfAborted(signal);
+  }
+  const pad = (): Promise<void> => append(new Uint8Array(alignUp(position, alignment) - position));
+
+  await append(header);
+  await pad();
+  const buffer = new Uint8Array(Math.min(CHUNK_BYTES, size));
+  for (const tensor of tensors) {
+    const total = storedBytes(tensor);
+    const step = CHUNK_BYTES - (CHUNK_BYTES % LAYOUTS[tensor.dtype].blockBytes);
+    for (let done = 0; done < total; done += step) {
+      const chunk = buffer.subarray(0, Math.min(step, total - done));
+      await tensor.readRange(chunk, done);
+      await append(chunk);
+    }
+    await pad();
+  }
+}

@@ -1,0 +1,109 @@
+import { GgmlError } from "../../base/errors.js";
+import { encodePath, labelOfUrl, type Reply, request, statusError } from "../io/http.js";
+import { addressText, type HubAddress, isCommit } from "./address.js";
+import type { HubSettings } from "./settings.js";
+
+/** A file at one commit. Its etag is a hash of its contents, and its name in the cache. */
+export interface RemoteFile {
+  readonly commit: string;
+  readonly etag: string;
+  readonly size: number;
+}
+
+/** The repository has no such file. Mirrors may not say at which commit. */
+export interface Absence {
+  readonly commit: string | undefined;
+}
+
+const MAX_REDIRECTS = 10;
+const REDIRECTS: readonly number[] = [301, 302, 303, 307, 308];
+
+/** The hub's `resolve` endpoint. */
+export class HubClient {
+  readonly #settings: HubSettings;
+  readonly #signal: AbortSignal | undefined;
+
+  constructor(settings: HubSettings, signal: AbortSignal | undefined) {
+    this.#settings = settings;
+    this.#signal = signal;
+  }
+
+  /** The hub describes a large file in its redirect to storage, and a small one at the end of its own redirects. */
+  async describe(address: HubAddress): Promise<RemoteFile | Absence> {
+    let commit: string | undefined;
+    const reply = await this.#follow(address, "HEAD", {}, ({ headers }) => {
+      commit ??= headers.get("x-repo-commit") ?? undefined;
+      return commit !== undefined && headers.has("x-linked-etag") && headers.has("x-linked-size");
+    });
+    reply.discard();
+    const { status, headers } = reply;
+    if (commit !== undefined && !isCommit(commit)) throw this.#unlikeHub(address);
+    if (status === 404 && (headers.get("x-error-code") ?? "EntryNotFound") === "EntryNotFound") return { commit };
+    if (status !== 200 && !REDIRECTS.includes(status)) throw refusal(address, reply);
+
+    const etag = /^(?:W\/)?"?([\w-]{1,100})"?$/.exec(headers.get("x-linked-etag") ?? headers.get("etag") ?? "")?.[1];
+    const size = /^\d{1,15}$/.exec(headers.get("x-linked-size") ?? headers.get("content-length") ?? "")?.[0];
+    if (!commit || !etag || !size) throw this.#unlikeHub(address);
+    return { commit, etag, size: Number(size) };
+  }
+
+  /** Asks for a file's bytes from `start`. The reply is a 206, or a 200 with all of them. */
+  async fetchFrom(address: HubAddress, start: number): Promise<Reply> {
+    const reply = await this.#follow(address, "GET", start > 0 ? { range: `bytes=${start}-` } : {}, () => false);
+    if (reply.status === 200 || reply.status === 206) return reply;
+    reply.discard();
+    throw refusal(address, reply);
+  }
+
+  /** Redirects are followed here, so that the token goes to the hub's own origin and nowhere else. */
+  async #follow(
+    address: HubAddress,
+    method: "GET" | "HEAD",
+    extraHeaders: Readonly<Record<string, string>>,
+    isEnough: (reply: Reply) => boolean,
+  ): Promise<Reply> {
+    const { endpoint, stallSeconds } = this.#settings;
+    const token = await this.#settings.token();
+    let url = new URL(
+      `${address.repo}/resolve/${encodeURIComponent(address.revision)}/${encodePath(address.path)}`,
+      endpoint,
+    );
+    for (let hops = 0; hops <= MAX_REDIRECTS; hops++) {
+      const headers: Record<string, string> = { ...extraHeaders, "user-agent": "ggml-ts" };
+      // A compressed reply would give the wrong length. With a range, fetch asks this itself.
+      if (!headers.range) headers["accept-encoding"] = "identity";
+      if (token && url.origin === endpoint.origin) headers.authorization = `Bearer ${token}`;
+      const reply = await request(url, { method, headers, redirect: "manual", signal: this.#signal, stallSeconds });
+      if (isEnough(reply) || !REDIRECTS.includes(reply.status)) return reply;
+      reply.discard();
+      const location = reply.headers.get("location");
+      if (location === null || !URL.canParse(location, url.href)) throw this.#unlikeHub(address);
+      url = new URL(location, url);
+      if (url.protocol !== "https:" && url.protocol !== endpoint.protocol) throw this.#unlikeHub(address);
+    }
+    throw new GgmlError("NETWORK", `cannot fetch ${addressText(address)}: it redirects over ${MAX_REDIRECTS} times`);
+  }
+
+  #unlikeHub(address: HubAddress): GgmlError {
+    const fault = `${labelOfUrl(this.#settings.endpoint)} does not answer as a Hugging Face hub does`;
+    return new GgmlError("NETWORK", `cannot fetch ${addressText(address)}: ${fault}; check HF_ENDPOINT and any proxy`);
+  }
+}
+
+function refusal(address: HubAddress, reply: Reply): GgmlError {
+  const { repo, revision } = address;
+  const reason = reply.headers.get("x-error-code");
+  const error = (code: "NETWORK" | "NOT_FOUND", text: string): GgmlError =>
+    new GgmlError(code, `cannot fetch ${addressText(address)} (HTTP ${reply.status}): ${text}`);
+  const access = "set HF_TOKEN to a token that may read it";
+
+  if (reason === "RevisionNotFound") return error("NOT_FOUND", `${repo} has no branch, tag or commit ${revision}`);
+  if (reason === "GatedRepo") return error("NETWORK", `${repo} is gated; accept its terms on its page, and ${access}`);
+  // The hub answers alike for a model that is private and one that does not exist.
+  if (reason === "RepoNotFound") {
+    return error("NOT_FOUND", `the hub has no public model ${repo}; check the name, or if it is private, ${access}`);
+  }
+  if (reply.status === 401) return error("NETWORK", `the token is missing or invalid; check the name, and ${access}`);
+  if (reply.status === 403) return error("NETWORK", `the hub denies access to ${repo}; check the name, and ${access}`);
+  return statusError(addressText(address), reply);
+}

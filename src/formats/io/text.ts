@@ -1,0 +1,48 @@
+import { GgmlError, messageOf } from "../../base/errors.js";
+import { damaged, type FileFacts, printable, wrongFormat } from "../messages.js";
+import { type ByteSource, readPrefix } from "./byte-source.js";
+
+/** Well within the longest string that an engine can hold. */
+const MAX_TEXT_BYTES = 2 ** 28;
+
+async function readAndClose(source: ByteSource): Promise<Uint8Array> {
+  try {
+    if (source.size <= MAX_TEXT_BYTES) return await readPrefix(source, source.size);
+    throw new GgmlError("FORMAT", `${source.label} is too large to read as text: it has ${source.size} bytes`);
+  } finally {
+    await source.close();
+  }
+}
+
+export function decodeText(bytes: Uint8Array, file: FileFacts): string {
+  try {
+    return new TextDecoder("utf-8", { fatal: true }).decode(bytes);
+  } catch {
+    throw damaged(file, "its text is not valid UTF-8");
+  }
+}
+
+export function parseJson(text: string, file: FileFacts): unknown {
+  try {
+    return JSON.parse(text);
+  } catch (error) {
+    throw damaged(file, `its JSON is invalid (${printable(messageOf(error))})`);
+  }
+}
+
+export function isRecord(value: unknown): value is Record<string, unknown> {
+  return typeof value === "object" && value !== null && !Array.isArray(value);
+}
+
+/** Reads the whole source, and closes it. */
+export async function readText(source: ByteSource): Promise<string> {
+  return decodeText(await readAndClose(source), source);
+}
+
+/** Reads the whole source, which holds an object or an array, and closes it. */
+export async function readJson(source: ByteSource): Promise<unknown> {
+  const bytes = await readAndClose(source);
+  const text = decodeText(bytes, source);
+  if (!/^\s*[[{]/.test(text)) throw wrongFormat(source.label, "a JSON file", bytes);
+  return parseJson(text, source);
+}

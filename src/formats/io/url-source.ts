@@ -1,0 +1,111 @@
+import { GgmlError } from "../../base/errors.js";
+import { type ByteSource, sourceOfBlob, type TransferOptions } from "./byte-source.js";
+import { contentRange, isConnectionFailure, labelOfUrl, type Reply, request, statusError } from "./http.js";
+
+/** The first request brings this much, which is all of a small header. */
+const HEAD_BYTES = 2 ** 16;
+
+function requestRange(url: URL, start: number, end: number, signal: AbortSignal | undefined): Promise<Reply> {
+  return request(url, { headers: { range: `bytes=${start}-${end - 1}` }, signal });
+}
+
+/** Reads by HTTP range. From a server that knows no ranges, the whole file is taken into memory. */
+export async function openUrl(url: URL, options: TransferOptions): Promise<ByteSource> {
+  const label = labelOfUrl(url);
+  const reply = await requestRange(url, 0, HEAD_BYTES, options.signal);
+  if (reply.status === 200) return sourceOfBlob(await collect(reply, label, options), label);
+  const range = contentRange(reply);
+  if (!range) {
+    reply.discard();
+    if (reply.status === 416) return sourceOfBlob(new Blob(), label);
+    if (reply.status !== 206) throw statusError(label, reply);
+    throw new GgmlError("NETWORK", `cannot fetch ${label}: the server sends or exposes no Content-Range header`);
+  }
+  const source = new UrlSource(url, range.total, reply.headers.get("etag"));
+  await source.keepHead(reply);
+  return source;
+}
+
+async function collect(reply: Reply, file: string, { onProgress }: TransferOptions): Promise<Blob> {
+  const length = Number(reply.headers.get("content-length"));
+  const parts: Blob[] = [];
+  let loaded = 0;
+  for await (const chunk of reply.body()) {
+    parts.push(new Blob([chunk as Uint8Array<ArrayBuffer>]));
+    loaded += chunk.length;
+    onProgress?.({ file, loaded, total: Math.max(length, loaded) });
+  }
+  return new Blob(parts);
+}
+
+class UrlSource implements ByteSource {
+  readonly label: string;
+  readonly size: number;
+  readonly #url: URL;
+  readonly #etag: string | null;
+  readonly #reads = new Set<AbortController>();
+  #head = new Uint8Array();
+
+  constructor(url: URL, size: number, etag: string | null) {
+    this.label = labelOfUrl(url);
+    this.size = size;
+    this.#url = url;
+    this.#etag = etag;
+  }
+
+  async keepHead(reply: Reply): Promise<void> {
+    const head = new Uint8Array(Math.min(this.size, HEAD_BYTES));
+    this.#head = head.subarray(0, await this.#receive(reply, head, 0));
+  }
+
+  async read(target: Uint8Array, position: number): Promise<void> {
+    const known = this.#head.subarray(position, position + target.length);
+    target.set(known);
+    const reading = new AbortController();
+    this.#reads.add(reading);
+    try {
+      for (let done = known.length; done < target.length; ) {
+        const reply = await requestRange(this.#url, position + done, position + target.length, reading.signal);
+        done += await this.#receive(reply, target.subarray(done), position + done);
+      }
+    } finally {
+      this.#reads.delete(reading);
+    }
+  }
+
+  async close(): Promise<void> {
+    for (const reading of this.#reads) reading.abort();
+  }
+
+  /** Returns how many bytes came, at least one. A connection that breaks after some is no error: ask for the rest. */
+  async #receive(reply: Reply, target: Uint8Array, position: number): Promise<number> {
+    const fault = this.#faultOf(reply, position);
+    if (fault) {
+      reply.discard();
+      throw fault;
+    }
+    let received = 0;
+    try {
+      for await (const chunk of reply.body()) {
+        const wanted = chunk.subarray(0, target.length - received);
+        target.set(wanted, received);
+        received += wanted.length;
+        if (wanted.length < chunk.length) break;
+      }
+    } catch (error) {
+      if (received === 0 || !isConnectionFailure(error)) throw error;
+    }
+    if (received === 0) throw new GgmlError("NETWORK", `cannot fetch ${this.label}: the server sent an empty range`);
+    return received;
+  }
+
+  #faultOf(reply: Reply, position: number): GgmlError | undefined {
+    const range = contentRange(reply);
+    if (!range) return statusError(this.label, reply);
+    if (range.total !== this.size || reply.headers.get("etag") !== this.#etag) {
+      return new GgmlError("NETWORK", `${this.label} has changed on the server since it was opened; open it again`);
+    }
+    if (range.start === position) return undefined;
+    return new GgmlError("NETWORK", `cannot fetch ${this.label}: asked for byte ${position}, got byte ${range.start}`);
+  }
+}

@@ -1,0 +1,97 @@
+import { GgmlError } from "../base/errors.js";
+import { statusOf } from "../base/host/files.js";
+import { baseName, joinPath, parentPath, pathOfUrl } from "../base/host/paths.js";
+import { bytesOf } from "../dtypes/codec.js";
+import { isHubAddress, parseHubAddress } from "./hub/address.js";
+import { HubFolder } from "./hub/folder.js";
+import { type ByteSource, openLocalFile, sourceOfBlob, sourceOfBytes, type TransferOptions } from "./io/byte-source.js";
+import { type Folder, localFolder } from "./io/folder.js";
+import { decodePath, encodePath } from "./io/http.js";
+import { openUrl } from "./io/url-source.js";
+import { describe, quote } from "./messages.js";
+
+/** A path, an `http(s):` or `file:` URL, `hf:owner/name[@revision]/file`, or the file's contents. */
+export type FileSource = string | URL | Blob | Uint8Array | ArrayBuffer;
+
+export interface FileLocation {
+  /** The file's own name, or "" if it has none. */
+  readonly name: string;
+  open(): Promise<ByteSource>;
+  /** Opens another file from the same place. Bytes and Blobs have no place. */
+  readonly openSibling?: (name: string) => Promise<ByteSource>;
+}
+
+export function locateFile(source: FileSource, options: TransferOptions): FileLocation {
+  if (typeof source !== "string" && !(source instanceof URL)) {
+    const contents = sourceOfContents(source);
+    return { name: "", open: async (): Promise<ByteSource> => contents };
+  }
+  const text = String(source);
+  if (isHubAddress(text)) return locateOnHub(text, options);
+  if (isWebUrl(text)) return locateOnWeb(text, options);
+  const path = localPath(source);
+  return {
+    name: baseName(path),
+    open: (): Promise<ByteSource> => openLocalFile(path),
+    openSibling: (name: string): Promise<ByteSource> => openLocalFile(joinPath(parentPath(path), name)),
+  };
+}
+
+/** The folder that `source` names, if it names one. On the hub, a last name with an extension is taken for a file's. */
+export async function locateFolder(source: FileSource, options: TransferOptions): Promise<Folder | undefined> {
+  if (typeof source !== "string" && !(source instanceof URL)) return undefined;
+  const text = String(source);
+  if (isHubAddress(text)) {
+    const address = parseHubAddress(text);
+    return /\.[a-z]+$/i.test(address.path) ? undefined : new HubFolder(address, options);
+  }
+  if (isWebUrl(text)) return undefined;
+  const path = localPath(source);
+  const status = await statusOf(path);
+  if (status) return status.kind === "folder" ? localFolder(path) : undefined;
+  const hint = /^\w[\w.-]*\/[\w.-]+$/.test(path) ? `; for a model on the Hugging Face hub, write hf:${path}` : "";
+  throw new GgmlError("NOT_FOUND", `cannot open ${path}: no such file or directory${hint}`);
+}
+
+export function localPath(location: string | URL): string {
+  if (location instanceof URL || /^file:\/\//i.test(location)) return pathOfUrl(location);
+  if (typeof location === "string" && location !== "" && !/^(hf:|[a-z][\w+.-]+:\/\/)/i.test(location)) return location;
+  throw new GgmlError("ARGUMENT", `expected the path of a local file, but got ${describe(location)}`);
+}
+
+function isWebUrl(text: string): boolean {
+  return /^(https?:\/\/|blob:)/i.test(text);
+}
+
+function sourceOfContents(contents: Blob | Uint8Array | ArrayBuffer): ByteSource {
+  if (contents instanceof Blob)
+    return sourceOfBlob(contents, "name" in contents ? `${contents.name}` : "the given Blob");
+  if (ArrayBuffer.isView(contents)) return sourceOfBytes(bytesOf(contents));
+  if (/ArrayBuffer]$/.test(Object.prototype.toString.call(contents))) return sourceOfBytes(new Uint8Array(contents));
+  const expected = "a path, a URL, hf:owner/name/file, a Blob or bytes";
+  throw new GgmlError("ARGUMENT", `expected ${expected}, but got ${describe(contents)}`);
+}
+
+function locateOnHub(text: string, options: TransferOptions): FileLocation {
+  const address = parseHubAddress(text);
+  if (address.path === "") {
+    throw new GgmlError("ARGUMENT", `${text} is a whole repository; name a file in it, as in ${text}/model.gguf`);
+  }
+  const parts = address.path.split("/");
+  const name = parts[parts.length - 1];
+  const folder = new HubFolder({ ...address, path: parts.slice(0, -1).join("/") }, options);
+  return { name, open: (): Promise<ByteSource> => folder.open(name), openSibling: folder.open.bind(folder) };
+}
+
+function locateOnWeb(text: string, options: TransferOptions): FileLocation {
+  if (!URL.canParse(text)) throw new GgmlError("ARGUMENT", `${quote(text)} is not a valid URL`);
+  const url = new URL(text);
+  const open = (): Promise<ByteSource> => openUrl(url, options);
+  if (url.protocol === "blob:") return { name: "", open };
+  const last = url.pathname.slice(url.pathname.lastIndexOf("/") + 1);
+  return {
+    name: decodePath(last),
+    open,
+    openSibling: (name: string): Promise<ByteSource> => openUrl(new URL(encodePath(name) + url.search, url), options),
+  };
+}

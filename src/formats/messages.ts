@@ -1,0 +1,78 @@
+import { GgmlError } from "../base/errors.js";
+
+/** What a message needs to know of a file. */
+export interface FileFacts {
+  readonly label: string;
+  readonly size: number;
+}
+
+/** Text from a file or a server, made short and safe to print in a terminal. */
+export function quote(text: string): string {
+  const short = text.length > 120 ? `${text.slice(0, 120)}...` : text;
+  return printable(JSON.stringify(short));
+}
+
+export function printable(text: string): string {
+  return text.replace(/\p{Cc}/gu, (control) => `\\u${control.charCodeAt(0).toString(16).padStart(4, "0")}`);
+}
+
+/** A value that a caller gave, for a message that refuses it. */
+export function describe(value: unknown): string {
+  if (typeof value === "string") return quote(value);
+  if (typeof value === "function") return "a function";
+  if (typeof value !== "object" || value === null) return String(value);
+  return `an object of type ${Object.prototype.toString.call(value).slice(8, -1)}`;
+}
+
+export function shapeText(shape: readonly number[]): string {
+  return `[${shape.join(", ")}]`;
+}
+
+/** Puts `context` before the message of any error of ours that `action` throws. */
+export function withContext<T>(context: string, action: () => T): T {
+  try {
+    return action();
+  } catch (cause) {
+    throw cause instanceof GgmlError ? new GgmlError(cause.code, `${context}: ${cause.message}`, { cause }) : cause;
+  }
+}
+
+export function damaged(file: FileFacts, fault: string): GgmlError {
+  return new GgmlError("FORMAT", `${file.label} is damaged: ${fault}`);
+}
+
+export function truncated(file: FileFacts, what: string, end: number): GgmlError {
+  const fault = `it has ${file.size} bytes, but ${what} needs at least ${end}`;
+  return new GgmlError("FORMAT", `${file.label} is truncated or damaged: ${fault}; download or copy it again`);
+}
+
+const CONVERT_PICKLE =
+  "a pickled PyTorch checkpoint, which only Python can load. Convert it there: " +
+  'safetensors.torch.save_file({k: v.clone().contiguous() for k, v in torch.load(FILE).items()}, "model.safetensors")';
+
+/** Enough of a file to tell what it is. */
+export const SNIFF_BYTES = 256;
+
+/** Things that people mistake for a model, by their first bytes as Latin-1. */
+const LOOKALIKES: readonly (readonly [RegExp, string])[] = [
+  [/^$/, "empty"],
+  [/^version https:\/\/git-lfs/, "a Git LFS pointer, which stands in for the real file; run `git lfs pull`"],
+  [/^(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)/i, "an HTML or XML page; use the file's download link"],
+  [/^(lmgg|fmgg|tjgg|algg)/, "in an old ggml format from before GGUF; convert the original model again"],
+  [/^GGUF/, "a GGUF file; open it with openGguf"],
+  [/^.{4}\0{4}\{\s*"/s, "a safetensors file; open it with openSafetensors"],
+  [/^PK\cC\cD.*\.pkl|^\x80[\cB-\cE]/s, CONVERT_PICKLE],
+  [/^PK\cC\cD/, "a zip archive; unpack it first"],
+];
+
+/** Says what a file is instead of the format that was expected, if that can be told. */
+export function wrongFormat(label: string, expected: string, head: Uint8Array): GgmlError {
+  const text = String.fromCharCode(...head.subarray(0, SNIFF_BYTES));
+  const what = LOOKALIKES.find(([pattern]) => pattern.test(text))?.[1];
+  const reason = what ? `it is ${what}` : `it starts with ${quote(text.slice(0, 16))}`;
+  return new GgmlError("FORMAT", `${label} is not ${expected}: ${reason}`);
+}
+
+export function onlyPickled(label: string, name: string): GgmlError {
+  return new GgmlError("UNSUPPORTED", `${label} has no safetensors weights, only ${name}: ${CONVERT_PICKLE}`);
+}

@@ -1,0 +1,126 @@
+import { GgmlError } from "../../base/errors.js";
+import { dataViewOf } from "../../dtypes/codec.js";
+import { elementCount, LAYOUTS, type PlainDType } from "../../dtypes/layout.js";
+import { type ByteSource, readPrefix } from "../io/byte-source.js";
+import { decodeText, isRecord, parseJson } from "../io/text.js";
+import { damaged, describe, quote, SNIFF_BYTES, shapeText, truncated, wrongFormat } from "../messages.js";
+import { isExtent, type LazyTensor, type RangeReader, readerInUnits } from "../tensors/lazy-tensor.js";
+
+export interface SafetensorsShard {
+  readonly metadata: ReadonlyMap<string, string>;
+  readonly tensors: readonly LazyTensor[];
+}
+
+interface TensorRecord {
+  readonly name: string;
+  readonly dtype: PlainDType;
+  readonly shape: readonly number[];
+  readonly elementBytes: number;
+  readonly start: number;
+  readonly end: number;
+}
+
+/** Our dtype and the stored width. We have no unsigned types, so those are read as the next wider signed one. */
+const STORED_TYPES = new Map<unknown, readonly [PlainDType, number]>([
+  ["BOOL", ["bool", 1]],
+  ["I8", ["i8", 1]],
+  ["I16", ["i16", 2]],
+  ["I32", ["i32", 4]],
+  ["I64", ["i64", 8]],
+  ["U8", ["i16", 1]],
+  ["U16", ["i32", 2]],
+  ["U32", ["i64", 4]],
+  ["F16", ["f16", 2]],
+  ["BF16", ["bf16", 2]],
+  ["F32", ["f32", 4]],
+  ["F64", ["f64", 8]],
+]);
+
+const LENGTH_BYTES = 8;
+/** The specification's limit. */
+const MAX_HEADER_BYTES = 100_000_000;
+const METADATA_KEY = "__metadata__";
+
+/** A file is a u64 length, that many bytes of JSON, and then the tensors, with no gaps. */
+export async function readSafetensorsShard(source: ByteSource): Promise<SafetensorsShard> {
+  const head = await readPrefix(source, SNIFF_BYTES);
+  const length = head[LENGTH_BYTES] === "{".charCodeAt(0) ? Number(dataViewOf(head).getBigUint64(0, true)) : undefined;
+  if (length === undefined || length >= 2 ** 32) throw wrongFormat(source.label, "a safetensors file", head);
+  if (length > MAX_HEADER_BYTES) throw damaged(source, `its header has ${length} bytes, over ${MAX_HEADER_BYTES}`);
+  const dataStart = LENGTH_BYTES + length;
+  if (dataStart > source.size) throw truncated(source, "the header", dataStart);
+
+  const json = (await readPrefix(source, dataStart)).subarray(LENGTH_BYTES);
+  const { [METADATA_KEY]: metadata, ...entries } = parseJson(decodeText(json, source), source) as Record<
+    string,
+    unknown
+  >;
+  const records = Object.entries(entries).map(([name, entry]) => parseRecord(name, entry, source));
+  records.sort((a, b) => a.start - b.start || a.end - b.end);
+  checkCoverage(records, dataStart, source);
+  return {
+    metadata: parseMetadata(metadata ?? {}, source),
+    tensors: records.map((record) => lazyTensor(record, dataStart, source)),
+  };
+}
+
+function parseMetadata(metadata: unknown, source: ByteSource): Map<string, string> {
+  if (isRecord(metadata) && Object.values(metadata).every((value) => typeof value === "string")) {
+    return new Map(Object.entries(metadata as Record<string, string>));
+  }
+  throw damaged(source, `its ${METADATA_KEY} is not an object of strings`);
+}
+
+function parseRecord(name: string, entry: unknown, source: ByteSource): TensorRecord {
+  const tensor = `tensor ${quote(name)}`;
+  const { dtype: storedType, shape, data_offsets: offsets }: Record<string, unknown> = isRecord(entry) ? entry : {};
+  const areExtents = (value: unknown): value is number[] => Array.isArray(value) && value.every(isExtent);
+  if (typeof storedType !== "string" || !areExtents(shape) || !areExtents(offsets) || offsets.length !== 2) {
+    throw damaged(source, `${tensor} lacks a valid dtype, shape or data_offsets`);
+  }
+  const [dtype, elementBytes] = STORED_TYPES.get(storedType) ?? [];
+  if (!dtype || !elementBytes) {
+    const known = `the supported ones are ${[...STORED_TYPES.keys()].join(", ")}`;
+    throw new GgmlError("UNSUPPORTED", `${source.label}: ${tensor} has the dtype ${describe(storedType)}; ${known}`);
+  }
+  const [start, end] = offsets;
+  const needed = elementCount(shape) * elementBytes;
+  if (end - start !== needed) {
+    throw damaged(
+      source,
+      `${tensor} has ${end - start} bytes, but ${shapeText(shape)} of ${storedType} takes ${needed}`,
+    );
+  }
+  return { name, dtype, shape, elementBytes, start, end };
+}
+
+function checkCoverage(records: readonly TensorRecord[], dataStart: number, source: ByteSource): void {
+  let covered = 0;
+  for (const { name, start, end } of records) {
+    if (start !== covered) {
+      const fault = start < covered ? "overlaps the one before it" : "follows a gap";
+      throw damaged(source, `tensor ${quote(name)} ${fault}: it starts at offset ${start}, and not ${covered}`);
+    }
+    if (dataStart + end > source.size) throw truncated(source, `tensor ${quote(name)}`, dataStart + end);
+    covered = end;
+  }
+  const extra = source.size - dataStart - covered;
+  if (extra > 0) throw damaged(source, `${extra} bytes at its end belong to no tensor`);
+}
+
+function lazyTensor(
+  { name, dtype, shape, elementBytes, start }: TensorRecord,
+  dataStart: number,
+  source: ByteSource,
+): LazyTensor {
+  const readStored: RangeReader = (target, byteOffset) => source.read(target, dataStart + start + byteOffset);
+  if (elementBytes === LAYOUTS[dtype].blockBytes) return { name, dtype, shape, readRange: readStored };
+
+  async function zeroExtend(bytes: Uint8Array, firstValue: number): Promise<void> {
+    const stored = new Uint8Array(bytes.length / 2);
+    await readStored(stored, firstValue * elementBytes);
+    bytes.fill(0);
+    for (let i = 0; i < stored.length; i++) bytes[2 * i - (i % elementBytes)] = stored[i];
+  }
+  return { name, dtype, shape, readRange: readerInUnits(dtype, 1, zeroExtend) };
+}

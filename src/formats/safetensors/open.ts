@@ -1,0 +1,79 @@
+import { throwIfAborted } from "../../base/errors.js";
+import { type ByteSource, closingOnFailure, type TransferOptions } from "../io/byte-source.js";
+import { type Folder, isContainedName, openShard } from "../io/folder.js";
+import { isRecord, readJson } from "../io/text.js";
+import { type FileLocation, type FileSource, locateFile, locateFolder } from "../locate.js";
+import { damaged, describe, onlyPickled, quote } from "../messages.js";
+import { OpenTensorFile, type TensorFile } from "../tensors/tensor-file.js";
+import { readSafetensorsShard, type SafetensorsShard } from "./header.js";
+
+/** An open safetensors file, or all shards of one model. */
+export interface SafetensorsFile extends TensorFile {
+  readonly metadata: ReadonlyMap<string, string>;
+}
+
+const INDEX_SUFFIX = ".index.json";
+const WEIGHTS = "model.safetensors";
+const PICKLED_WEIGHTS = "pytorch_model.bin";
+
+/**
+ * Reads the header of a safetensors file. Tensors are read by range when they are asked for.
+ * A model's folder, `hf:owner/name` or a `model.safetensors.index.json` opens all shards as one.
+ */
+export async function openSafetensors(source: FileSource, options: TransferOptions = {}): Promise<SafetensorsFile> {
+  const folder = await locateFolder(source, options);
+  return folder ? openWeights(folder, options.signal) : openLocation(locateFile(source, options), options.signal);
+}
+
+export async function openWeights(folder: Folder, signal: AbortSignal | undefined): Promise<SafetensorsFile> {
+  const found = await folder.find([WEIGHTS, WEIGHTS + INDEX_SUFFIX]);
+  const pickled = found ? undefined : await folder.find([PICKLED_WEIGHTS, PICKLED_WEIGHTS + INDEX_SUFFIX]);
+  if (pickled) throw onlyPickled(folder.label, pickled);
+  // With nothing found, the folder itself best says why the usual file cannot be opened.
+  const name = found ?? WEIGHTS;
+  return openLocation({ name, open: () => folder.open(name), openSibling: folder.open.bind(folder) }, signal);
+}
+
+function openLocation(location: FileLocation, signal: AbortSignal | undefined): Promise<SafetensorsFile> {
+  return closingOnFailure(async (keep, sources) => {
+    const read = async (source: ByteSource): Promise<SafetensorsShard> => {
+      const shard = await readSafetensorsShard(keep(source));
+      throwIfAborted(signal);
+      return shard;
+    };
+    const { name, openSibling } = location;
+    const first = await location.open();
+    const shards =
+      openSibling && name.endsWith(INDEX_SUFFIX)
+        ? await readIndexed(first, async (shardName) => read(await openShard(openSibling, shardName)))
+        : [await read(first)];
+    const tensors = shards.flatMap((shard) => shard.tensors);
+    const metadata = new Map(shards.flatMap((shard) => [...shard.metadata]));
+    return Object.assign(new OpenTensorFile(first.label, tensors, sources), { metadata });
+  });
+}
+
+async function readIndexed(
+  index: ByteSource,
+  read: (name: string) => Promise<SafetensorsShard>,
+): Promise<SafetensorsShard[]> {
+  const json = await readJson(index);
+  if (!isRecord(json) || !isRecord(json.weight_map)) throw damaged(index, 'it has no "weight_map" object');
+  const promised = new Map<string, Set<string>>();
+  for (const [tensor, file] of Object.entries(json.weight_map)) {
+    if (!isContainedName(file)) {
+      throw damaged(index, `it puts tensor ${quote(tensor)} in ${describe(file)}, which is no file in its folder`);
+    }
+    promised.set(file, (promised.get(file) ?? new Set<string>()).add(tensor));
+  }
+
+  const shards: SafetensorsShard[] = [];
+  for (const [file, names] of [...promised].sort(([a], [b]) => (a < b ? -1 : 1))) {
+    const shard = await read(file);
+    for (const { name } of shard.tensors) names.delete(name);
+    const [absent] = names;
+    if (absent !== undefined) throw damaged(index, `it puts tensor ${quote(absent)} in ${quote(file)}, which lacks it`);
+    shards.push(shard);
+  }
+  return shards;
+}
