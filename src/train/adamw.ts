@@ -1,0 +1,66 @@
+import { checkOptions } from "../api/options.js";
+import { GgmlError, type Tensor } from "../index.js";
+import { Optimizer, type Rule } from "./optimizer.js";
+import { checkSetting } from "./settings.js";
+
+/** The defaults are PyTorch's. */
+export interface AdamWOptions {
+  /** The default is 0.001. It may be a Variable, which is read at each step. */
+  readonly learningRate?: Tensor | number;
+  /** How much a step keeps of the gradient's running mean, and of its square's. The default is `[0.9, 0.999]`. */
+  readonly betas?: readonly [number, number];
+  /** Added to the root of the mean square. The default is 1e-8. */
+  readonly eps?: number;
+  /** Each step shrinks the parameters by this, times the learning rate. The default is 0.01. */
+  readonly weightDecay?: number;
+}
+
+/** `1 - beta ** step`, in a form that keeps its precision for a beta near 1. */
+function biasCorrection(beta: number, step: Tensor): Tensor {
+  return step.to("f32").mul(Math.log(beta)).expm1().neg();
+}
+
+function blend(old: Tensor, latest: Tensor, beta: number): Tensor {
+  return old.mul(beta).add(latest.mul(1 - beta));
+}
+
+function adamWRule(beta1: number, beta2: number, eps: number, weightDecay: number): Rule {
+  return {
+    name: "adamW",
+    moments: ["mean", "meanSquare"],
+    update({ parameter, moments }, gradient, { step, learningRate }) {
+      const mean = blend(moments[0], gradient, beta1);
+      const meanSquare = blend(moments[1], gradient.square(), beta2);
+      const spread = meanSquare.sqrt().mul(biasCorrection(beta2, step).rsqrt()).add(eps);
+      const move = mean.div(spread).mul(learningRate.div(biasCorrection(beta1, step)));
+      const decay = parameter.mul(learningRate.mul(weightDecay));
+      return { parameter: parameter.sub(decay.add(move)), moments: [mean, meanSquare] };
+    },
+  };
+}
+
+/**
+ * Adam with decoupled weight decay, as PyTorch computes it. Its moments are named `mean` and `meanSquare`.
+ * @param parameters Variables, nested in objects and arrays. One that appears twice counts once.
+ * @example
+ * const optimizer = adamW(parameters, { learningRate: 3e-4 });
+ * const train = device.compile(({ x, y }) => {
+ *   const loss = crossEntropy(model(parameters, x), y);
+ *   optimizer.step(grad(loss, parameters));
+ *   return loss;
+ * });
+ */
+export function adamW<Parameters>(parameters: Parameters, options: AdamWOptions = {}): Optimizer<Parameters> {
+  checkOptions(options, "learningRate", "betas", "eps", "weightDecay");
+  const { learningRate = 1e-3, betas = [0.9, 0.999], eps = 1e-8, weightDecay = 0.01 } = options;
+  if (!Array.isArray(betas) || betas.length !== 2) {
+    throw new GgmlError("ARGUMENT", `adamW: betas must be two numbers, such as [0.9, 0.999], not ${String(betas)}`);
+  }
+  const rule = adamWRule(
+    checkSetting("adamW", "betas[0]", betas[0], 1),
+    checkSetting("adamW", "betas[1]", betas[1], 1),
+    checkSetting("adamW", "eps", eps),
+    checkSetting("adamW", "weightDecay", weightDecay),
+  );
+  return new Optimizer(rule, parameters, learningRate);
+}

@@ -1,0 +1,71 @@
+import { describeValue, mapTree } from "../api/tree.js";
+import { type DType, type ErrorCode, GgmlError, Tensor, Variable, Weights } from "../index.js";
+
+const TRAINABLE: readonly DType[] = ["f32", "f16", "bf16", "f64"];
+
+const label = (role: string, path: string): string => (path === "" ? `the ${role}` : `${role} "${path}"`);
+
+/** The variables that an optimiser trains, known by their paths, such as `layers[0].weight`. */
+export class ParameterSet {
+  /** Each variable once, however often it is tied, with the first of its paths. */
+  readonly distinct = new Map<Variable, string>();
+  readonly #owner: string;
+  readonly #byPath = new Map<string, Variable>();
+
+  /** `owner` is the function that errors name. */
+  constructor(owner: string, tree: unknown) {
+    this.#owner = owner;
+    for (const [path, leaf] of this.#leaves(tree)) {
+      const variable = this.#checkTrainable(label("parameter", path), leaf);
+      this.#byPath.set(path, variable);
+      if (!this.distinct.has(variable)) this.distinct.set(variable, path);
+    }
+    if (this.distinct.size === 0) this.#refuse("ARGUMENT", "there are no parameters; pass the Variables to train");
+  }
+
+  /** Each variable's gradient, from a tree that is nested as the parameters are. */
+  pair(tree: unknown): Map<Variable, Tensor> {
+    const gradients = this.#leaves(tree);
+    const advice = "gradients are nested as the parameters are, which is how grad(loss, parameters) gives them";
+    for (const [path, variable] of this.#byPath) {
+      const [gradient, name] = [gradients.get(path), label("parameter", path)];
+      if (gradient === undefined) this.#refuse("ARGUMENT", `${name} has no gradient; ${advice}`);
+      if (!(gradient instanceof Tensor)) {
+        this.#refuse("ARGUMENT", `the gradient of ${name} must be a Tensor, not ${describeValue(gradient)}`);
+      }
+      if (String(gradient.shape) !== String(variable.shape)) {
+        this.#refuse("SHAPE", `${name} is ${variable}, but its gradient is ${gradient}`);
+      }
+    }
+    const extra = [...gradients.keys()].find((path) => !this.#byPath.has(path));
+    if (extra !== undefined) this.#refuse("ARGUMENT", `${label("gradient", extra)} has no parameter; ${advice}`);
+    return new Map([...this.distinct].map(([variable, path]) => [variable, gradients.get(path) as Tensor]));
+  }
+
+  #leaves(tree: unknown): Map<string, unknown> {
+    const leaves = new Map<string, unknown>();
+    mapTree(tree, (leaf, path) => {
+      if (leaves.has(path)) this.#refuse("ARGUMENT", `two entries have the path "${path}"; rename one`);
+      leaves.set(path, leaf);
+    });
+    return leaves;
+  }
+
+  #checkTrainable(name: string, leaf: unknown): Variable {
+    if (!(leaf instanceof Variable)) {
+      const advice = leaf instanceof Weights ? "pass Object.fromEntries(weights)" : "make one with device.variable()";
+      this.#refuse("ARGUMENT", `${name} must be a Variable, not ${describeValue(leaf)}; ${advice}`);
+    }
+    if (!TRAINABLE.includes(leaf.dtype)) {
+      this.#refuse("DTYPE", `${name} is ${leaf.dtype}, and only ${TRAINABLE.join(", ")} can be trained; leave it out`);
+    }
+    if (leaf.frozen) this.#refuse("USAGE", `${name} is frozen; load it with { frozen: false }, or leave it out`);
+    const [first = leaf] = this.distinct.keys();
+    if (leaf.device !== first.device) this.#refuse("USAGE", `${name} is on another device than those before it`);
+    return leaf;
+  }
+
+  #refuse(code: ErrorCode, reason: string): never {
+    throw new GgmlError(code, `${this.#owner}: ${reason}`);
+  }
+}
