@@ -1,5 +1,5 @@
-import { ELEMENT_BYTES, type Emitter, type FloatElement, type Floats, type Word } from "../language/emitter.js";
-import type { Design, Layout } from "./design.js";
+import { at, ELEMENT_BYTES, type Emitter, type FloatElement, type Floats, type Word } from "../language/emitter.js";
+import { CACHE_LINE, type Design, type Layout } from "./design.js";
 
 /**
  * A call takes consecutive rows of one group, ordered by query and then by head. Pointers are to the group's first
@@ -63,4 +63,9 @@ export function floatArgument(k: Emitter, name: Parameter): Floats {
 
 export function vectorBytes(k: Emitter, element: FloatElement = "f32"): number {
   return k.target.lanes * ELEMENT_BYTES[element];
+}
+
+export function prefetch(k: Emitter, source: Pick<Block, "element" | "ahead">, cursor: Word, vectors: number): void {
+  const ahead = k.word.add(cursor, source.ahead);
+  for (let line = 0; line < vectors * vectorBytes(k, source.element); line += CACHE_LINE) k.prefetch(at(ahead, line));
 }

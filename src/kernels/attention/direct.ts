@@ -1,8 +1,8 @@
 /** For few rows, as in decoding: keys and values are read where they lie, with their own elements across the lanes. */
 import { at, type Emitter, type Floats, type Word } from "../language/emitter.js";
 import { spaced, times } from "../matmul/nest.js";
-import { type Block, type Context, vectorBytes } from "./context.js";
-import { BLOCK, CACHE_LINE, SCORE_ROW_BYTES, tileFits } from "./design.js";
+import { type Block, type Context, prefetch, vectorBytes } from "./context.js";
+import { BLOCK, SCORE_ROW_BYTES, tileFits } from "./design.js";
 import { inGroups, piecesIn, sweep, tree, type Walk, walk } from "./loops.js";
 import { addOuterProduct, type BlockProducts, mixColumns, type Stream } from "./products.js";
 
@@ -30,11 +30,6 @@ export function directProducts(context: Context, keys: Block, values: Block): Bl
 
 function widest({ k, design }: Context, choices: readonly number[]): number {
   return choices.find((vectors) => tileFits(k.target, design.tileRows, vectors)) ?? 1;
-}
-
-function prefetch(k: Emitter, block: Block, row: Word, vectors: number): void {
-  const ahead = k.word.add(row, block.ahead);
-  for (let line = 0; line < vectors * vectorBytes(k, block.element); line += CACHE_LINE) k.prefetch(at(ahead, line));
 }
 
 function valueStream(k: Emitter, values: Block, vectors: readonly { lanes: number }[]): Stream {

@@ -1,13 +1,15 @@
 /** The start and the end of each row's time in scratch. */
 import { type Access, type Address, at, type Word } from "../language/emitter.js";
 import { foldLanes } from "../math.js";
-import { argument, type Context, floatArgument, vectorBytes } from "./context.js";
+import { argument, type Context, floatArgument, prefetch, vectorBytes } from "./context.js";
 import { sweep, type Walk, walk } from "./loops.js";
 import { weightOf } from "./weight.js";
 
 /** Being finite, this keeps a row whose scores are all -Infinity from subtracting one infinity from another. */
 const LOWEST_FLOAT = -(2 - 2 ** -23) * 2 ** 127;
 const PIECE_VECTORS = 8;
+/** One head's queries lie too far apart for the processor to foresee. */
+const QUERIES_AHEAD = 4;
 
 export function firstRow({ k, layout }: Context): Word {
   return k.word.add(k.scratch, layout.scratch.bytes);
@@ -56,7 +58,9 @@ function alongRow(
   const [size, offset] = operand === "q" ? [design.depth, layout.row.q] : [design.width, layout.row.mixed];
   const bytes = vectorBytes(k);
   const walks = [row, rowPointer(context, row, operand)].map((start): Walk => [start, PIECE_VECTORS * bytes]);
+  const ahead = k.word.mul(argument(k, `${operand}QueryStep`), design.staged ? QUERIES_AHEAD : 0);
   sweep(k, size, PIECE_VECTORS, walks, ([inRow, inOperand], vectors) => {
+    prefetch(k, { element: "f32", ahead }, inOperand, vectors.length);
     for (const [i, access] of vectors.entries()) body(at(inRow, offset + i * bytes), at(inOperand, i * bytes), access);
   });
 }

@@ -1,7 +1,7 @@
 /** For many rows: each block becomes f32 panels in scratch, and both products run as a matrix multiplication does. */
 import { type Address, at, type Word } from "../language/emitter.js";
 import { times } from "../matmul/nest.js";
-import { type Block, type Context, vectorBytes } from "./context.js";
+import { type Block, type Context, prefetch, vectorBytes } from "./context.js";
 import { BLOCK, PANEL_VECTORS, SCORE_ROW_BYTES } from "./design.js";
 import { piecesIn, sweep, type Walk, walk } from "./loops.js";
 import { type BlockProducts, mixColumns, outerProducts, type Stream } from "./products.js";
@@ -74,6 +74,7 @@ function convert({ k, layout: { panel } }: Context, block: Block, live: Word, of
       [row, BLOCK * panel * 4],
     ];
     sweep(k, block.size, PANEL_VECTORS, walks, ([from, to], vectors) => {
+      prefetch(k, block, from, vectors.length);
       for (const [vector, access] of vectors.entries()) {
         const value = k.f32.load(block.element, at(from, vector * sourceBytes), access);
         k.f32.store("f32", at(to, vector * vectorBytes(k)), value);
