@@ -50,8 +50,3 @@ export function checkTokens(tokens: ArrayLike<number>, vocabularySize: number): 
     throw new GgmlError("INDEX", fault);
   });
 }
-
-/** Lets `await using` call an object's `dispose`, on runtimes that have it. */
-export function enableAwaitUsing(prototype: AsyncDisposable & { dispose(): Promise<void> }): void {
-  if (Symbol.asyncDispose) prototype[Symbol.asyncDispose] = prototype.dispose;
-}

@@ -1,12 +1,13 @@
 import { type ModelFolder, openModelFolder } from "../gguf.js";
 import { type Device, GgmlError, type Weights } from "../index.js";
-import type { Architecture, LoadWeights } from "./architecture.js";
+import type { Architecture } from "./architecture.js";
 import { gpt2 } from "./architectures/gpt2.js";
 import { llama } from "./architectures/llama.js";
 import { checkChoice, checkOptions } from "./checks.js";
 import { Config } from "./config.js";
 import { LanguageModel } from "./model.js";
 import { readTokenizer } from "./tokenizers/huggingface.js";
+import type { Loaded, WeightTree } from "./weights/declare.js";
 import { loadWeights } from "./weights/load.js";
 import { WEIGHT_TYPES, type WeightType } from "./weights/precision.js";
 
@@ -48,7 +49,7 @@ export async function loadModel(
 
   // The architecture asks for its weights once it has accepted the config, so a refusal costs no large download.
   const weights: Weights[] = [];
-  const load: LoadWeights = async (tree, optionalPrefix) => {
+  const load = async <Tree extends WeightTree>(tree: Tree, optionalPrefix: string): Promise<Loaded<Tree>> => {
     const file = await folder.weights();
     try {
       const { all, nested } = await loadWeights(device, file, tree, { type, optionalPrefix, signal, onProgress });

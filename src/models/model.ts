@@ -1,6 +1,6 @@
 import { type Device, GgmlError, type Weights } from "../index.js";
 import type { Network } from "./architecture.js";
-import { checkChoice, checkInteger, checkOptions, enableAwaitUsing } from "./checks.js";
+import { checkChoice, checkInteger, checkOptions } from "./checks.js";
 import { compileForward, type Forward } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import { Session, type SessionOptions } from "./session.js";
@@ -81,10 +81,11 @@ export class LanguageModel {
     await this.#disposal;
   }
 
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+
   get #defaultContext(): number {
     return Math.min(this.maxContextLength, DEFAULT_CONTEXT);
   }
 }
-
-export interface LanguageModel extends AsyncDisposable {}
-enableAwaitUsing(LanguageModel.prototype);

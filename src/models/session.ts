@@ -1,5 +1,5 @@
 import { GgmlError, type Variable } from "../index.js";
-import { checkChoice, checkInteger, checkOptions, checkTokens, enableAwaitUsing } from "./checks.js";
+import { checkChoice, checkInteger, checkOptions, checkTokens } from "./checks.js";
 import { chunkData, chunkSize, type KvCache } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import type { LanguageModel } from "./model.js";
@@ -95,6 +95,10 @@ export class Session {
     await Promise.all(this.#variables.map((variable) => variable.dispose()));
   }
 
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+
   /** @internal Keeps the start that it shares with these tokens, short of their last, and says how long that is. */
   keepSharedStart(tokens: readonly number[]): number {
     let shared = 0;
@@ -130,6 +134,3 @@ export class Session {
     }
   }
 }
-
-export interface Session extends AsyncDisposable {}
-enableAwaitUsing(Session.prototype);

@@ -26,9 +26,9 @@ export type WeightTree = Weight | undefined | readonly WeightTree[] | { readonly
 
 export type Loaded<Tree> = Tree extends Weight
   ? Variable
-  : Tree extends object
-    ? { readonly [K in keyof Tree]: Loaded<Tree[K]> }
-    : Tree;
+  : Tree extends readonly (infer Item)[]
+    ? readonly Loaded<Item>[]
+    : { readonly [K in keyof Tree]: Loaded<Tree[K]> };
 
 /** A linear layer's weight, which takes the type that the model is loaded in. */
 export function matrix(name: string, shape: readonly number[]): Weight {

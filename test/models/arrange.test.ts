@@ -1,0 +1,28 @@
+import { tensorsOf } from "ggml-ts/gguf";
+import { expect, test } from "vitest";
+import { arrange } from "../../src/models/weights/arrange.js";
+import { failure } from "./support.js";
+
+const checkpoint = tensorsOf({
+  a: { data: Float32Array.of(1, 2, 3), shape: [1, 3], dtype: "f16" },
+  b: { data: Float32Array.of(4, 7, 5, 8, 6, 9), shape: [3, 2] },
+  packed: { data: Int8Array.of(1, 2), shape: [1, 2] },
+});
+
+test.each([1, 5, 12, 36])("joins and transposes tensors of mixed types, read %i bytes at a time", async (step) => {
+  const parts = [
+    { name: "base.a", shape: [1, 3], isTransposed: false },
+    { name: "base.b", shape: [3, 2], isTransposed: true },
+  ];
+  const source = arrange(checkpoint, parts, "base.");
+  expect(source.tensors).toMatchObject([{ dtype: "f32", shape: [3, 3] }]);
+  const bytes = new Uint8Array(36);
+  for (let at = 0; at < 36; at += step)
+    await source.readBytes(source.tensors[0].name, bytes.subarray(at, at + step), at);
+  expect([...new Float32Array(bytes.buffer)]).toEqual([1, 2, 3, 4, 5, 6, 7, 8, 9]);
+});
+
+test("refuses weights that another tool has quantised", () => {
+  const parts = [{ name: "packed", shape: [1, 2], isTransposed: false }];
+  expect(() => arrange(checkpoint, parts, "")).toThrow(failure("UNSUPPORTED", /"packed" is stored as i8/));
+});

@@ -1,0 +1,46 @@
+import { openModelFolder } from "ggml-ts/gguf";
+import type { Tokenizer } from "ggml-ts/models";
+import { describe, expect, test } from "vitest";
+import { readTokenizer } from "../../src/models/tokenizers/huggingface.js";
+import { edited, expectedIn, fixture, TINY_MODELS } from "./support.js";
+
+const tokenizerIn = async (folder: string): Promise<Tokenizer> => readTokenizer(await openModelFolder(folder));
+
+describe.each(TINY_MODELS)("%s", async (name) => {
+  const [tokenizer, { texts }] = [await tokenizerIn(fixture(name)), await expectedIn(fixture(name))];
+
+  test.each(texts)("treats $text as the Python library does", ({ text, ids, decoded }) => {
+    expect(tokenizer.encode(text)).toEqual(ids);
+    expect(tokenizer.decode(ids)).toBe(decoded);
+  });
+
+  test("holds back a character until its last byte", () => {
+    const bytes = tokenizer.encode("🦙", { addSpecial: false }).slice(-4);
+    const stream = tokenizer.stream();
+    expect(bytes.map(stream.push)).toEqual(["", "", "", "🦙"]);
+    expect([stream.push(bytes[0]), stream.end()]).toEqual(["", "\ufffd"]);
+  });
+
+  test("holds back nothing else, however long a run of bad bytes is", () => {
+    const [, stray] = tokenizer.encode("🦙", { addSpecial: false }).slice(-4);
+    const stream = tokenizer.stream();
+    expect(Array.from({ length: 50 }, () => stream.push(stray))).toEqual(Array(50).fill("\ufffd"));
+  });
+
+  test("spells an id past its vocabulary, which a padded model can produce, as nothing", () => {
+    expect(tokenizer.decode([1_000_000])).toBe("");
+  });
+});
+
+test.each([
+  ["llama-3", "<s>", undefined, 1],
+  ["llama-3", "<s>", true, 1],
+  ["llama-3", "<s>", false, 0],
+  ["llama-tied", "<|im_start|>", undefined, 0],
+  ["llama-tied", "<|im_start|>", true, 1],
+])("%s, whose %s has add_bos_token %s, starts a text with %i of them", async (name, bos, add, count) => {
+  const config = { bos_token: { content: bos }, add_bos_token: add };
+  const tokenizer = await tokenizerIn(edited(name, { "tokenizer_config.json": config }));
+  const starts = (text: string): number => tokenizer.encode(text).filter((token) => token === 1).length;
+  expect([starts("cat"), starts(`${bos}cat`)]).toEqual([count, 1]);
+});
