@@ -61,7 +61,7 @@ function randomCase(
     packed: [depth, 1],
     "along k": [depth + random.int(0, 2) * LAYOUTS[dtype].blockLength, 1],
     "along n": [1, columns + random.int(0, 2)],
-    scattered: [random.int(2, 5), random.int(2, 3)],
+    scattered: [random.int(0, 5), random.int(0, 3)],
   }[layout];
   const itemSize = packed ? paddedRows(engine, dtype, columns) * depth : span([columns, depth], itemStrides);
   const bStrides = [...batchStrides(random, batch, itemSize, broadcasts), ...itemStrides];
@@ -88,20 +88,26 @@ describe.each(engines)("matmul on $name", (engine) => {
       }
     });
 
-    test.each(layoutsOf(dtype))("is right across cache blocks, and the same on 1 and 3 threads: %s", (layout) => {
-      const random = seeded(7);
-      const shapes: Shape[] = [
-        [[], 19, 261, isQuantized(dtype) ? 2080 : 1031],
-        [[2], 1, 301, 352],
-        [[], 203, 21, 96],
-      ];
-      for (const shape of shapes) {
-        const given = randomCase(engine, random, dtype, layout, shape);
-        const alone = compute(engine, given);
-        expect(worstError(given, alone), JSON.stringify(shape)).toBeLessThan(TOLERANCE);
-        expect(Buffer.from(compute(engine, given, 3).buffer).equals(Buffer.from(alone.buffer))).toBe(true);
-      }
-    });
+    test.each(layoutsOf(dtype))(
+      "is right on wide, deep and narrow shapes, and the same on 1 and 3 threads: %s",
+      (layout) => {
+        const random = seeded(7);
+        const shapes: Shape[] = [
+          [[], 19, 261, isQuantized(dtype) ? 2080 : 1031],
+          [[2], 1, 301, 352],
+          [[], 203, 21, 96],
+          [[2], 7, 10, isQuantized(dtype) ? 128 : 131],
+          [[], 67, 3, isQuantized(dtype) ? 544 : 525],
+          [[], 11, 1, 64],
+        ];
+        for (const shape of shapes) {
+          const given = randomCase(engine, random, dtype, layout, shape);
+          const alone = compute(engine, given);
+          expect(worstError(given, alone), JSON.stringify(shape)).toBeLessThan(TOLERANCE);
+          expect(Buffer.from(compute(engine, given, 3).buffer).equals(Buffer.from(alone.buffer))).toBe(true);
+        }
+      },
+    );
 
     test("leaves out the further rows of a packed weight's last panel", () => {
       const random = seeded(8);

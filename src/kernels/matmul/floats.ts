@@ -9,35 +9,30 @@ import {
 } from "../language/emitter.js";
 import { spaced, times } from "./nest.js";
 import { readAhead } from "./prefetch.js";
-import { liveBroadcasts, liveLanes, type Operands, type Product, type Tile } from "./tiles.js";
+import { liveLanes, type Operands, type Product, type Tile, tilesThatFit } from "./tiles.js";
 
-/** Where the vectors of `b` lie: one after another in each panel, or side by side in rows that run along `n`. */
-export type FloatLayout = "panels" | "rows";
+/**
+ * Where the vectors of `b` lie: one after another in panels, which may have just been written and so be in cache; or
+ * side by side in rows that run along `n`.
+ */
+export type FloatLayout = "panels" | "cached panels" | "rows";
 
 const UNROLL_BITS = 2;
 const UNROLL = 2 ** UNROLL_BITS;
-const WIDEST_TILE = 4;
+/** A single vector would take a broadcast for every multiply-add. */
+const TILE_VECTORS = [4, 3, 2];
 
 /** Outer products: each value of `a` is broadcast, and multiplies vectors of output channels. */
 export function floatProduct(target: Target, element: FloatElement, layout: FloatLayout): Product {
+  const widths = TILE_VECTORS.map((vectors) => vectors * target.lanes);
+  // The sums, and one row of `b`.
+  const registers = (tile: Tile): number => ((tile.rows + 1) * tile.columns) / target.lanes;
   return {
     key: `${element} ${layout}`,
-    tiles: (rows) => floatTiles(target, rows),
+    tiles: (rows) => tilesThatFit(target, rows, widths, registers),
     sum: (k, tile, operands) => sumFloats(k, element, layout, tile, operands),
     cost: target.hasFusedMulAdd ? 0.2 : 0.3,
   };
-}
-
-/** Registers hold the sums, one row of `b` and the values broadcast from `a`. Height matters most, then width. */
-function floatTiles(target: Target, rows: number): Tile[] {
-  const tiles: Tile[] = [];
-  for (let height = Math.min(rows, target.vectorRegisters); height > 0; height--) {
-    for (let vectors = WIDEST_TILE; vectors >= 2; vectors--) {
-      const registers = (height + 1) * vectors + liveBroadcasts(target, height);
-      if (registers <= target.vectorRegisters) tiles.push({ rows: height, columns: vectors * target.lanes });
-    }
-  }
-  return tiles;
 }
 
 function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile: Tile, operands: Operands): Floats[][] {
@@ -45,7 +40,7 @@ function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile:
   const vectors = Math.ceil(tile.columns / lanes);
   const vectorBytes = lanes * ELEMENT_BYTES[element];
   const rows = spaced(k, operands.a, operands.value("rowStep"), tile.rows);
-  const streams = spaced(k, operands.b, operands.value("panelStep"), layout === "panels" ? vectors : 1);
+  const streams = spaced(k, operands.b, operands.value("panelStep"), layout === "rows" ? 1 : vectors);
   const depthStep = layout === "rows" ? operands.value("depthStep") : undefined;
   const sums = rows.map(() => times(vectors, () => k.f32.of(0)));
 
@@ -72,9 +67,10 @@ function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile:
   };
 
   const rounds = (): Word => k.word.shiftRight(operands.value("depth"), UNROLL_BITS);
-  const prefetch = depthStep
-    ? undefined
-    : readAhead(k, streams, operands.value("panelStep"), rounds(), UNROLL * vectorBytes);
+  const prefetch =
+    layout === "panels"
+      ? readAhead(k, streams, operands.value("panelStep"), rounds(), UNROLL * vectorBytes)
+      : undefined;
   const addRound = (): void => {
     prefetch?.();
     addSteps(UNROLL);

@@ -5,34 +5,26 @@ import { type Address, at, type Emitter, type Floats, type Target, type Word } f
 import { type GroupLayout, groupLayout } from "./activations.js";
 import { spaced } from "./nest.js";
 import { readAhead } from "./prefetch.js";
-import { liveBroadcasts, type Operands, type Product, type Tile } from "./tiles.js";
+import { type Operands, type Product, type Tile, tilesThatFit } from "./tiles.js";
 
 /** With few rows the weights come from memory, which gives more to several streams than to one. */
-const MOST_STREAMS = 4;
+const TILE_PANELS = [4, 3, 2, 1];
 /** For a word of weights, and the codes taken from it. */
 const UNPACKING_REGISTERS = 2;
 
 /** Quantised weights times quantised activations. */
 export function integerProduct(target: Target, dtype: DType, depth: number): Product {
   const { element } = groupLayout(target, dtype).step;
+  // Under V8 arithmetic is the limit, and it spills the addresses that several panels share.
+  const widths = (target.hoistsLoads ? [1] : TILE_PANELS).map((panels) => panels * target.lanes);
+  // Each row needs an integer sum, and a float sum for each panel.
+  const registers = (tile: Tile): number => tile.rows * (1 + tile.columns / target.lanes) + UNPACKING_REGISTERS;
   return {
     key: `${dtype} depth=${depth}`,
-    tiles: (rows) => integerTiles(target, rows),
+    tiles: (rows) => tilesThatFit(target, rows, widths, registers),
     sum: (k, tile, operands) => sumIntegers(k, dtype, depth, tile, operands),
     cost: element === "i8" ? 0.11 : 0.2,
   };
-}
-
-/** Each row needs an integer sum, and a float sum for each panel. The more rows, the more share each unpacking. */
-function integerTiles(target: Target, rows: number): Tile[] {
-  const tiles: Tile[] = [];
-  for (let height = Math.min(rows, target.vectorRegisters); height > 0; height--) {
-    // V8 is bound by arithmetic, not memory, and spills the addresses that several panels share.
-    const panels = target.hoistsLoads ? 1 : Math.max(1, Math.floor(MOST_STREAMS / height));
-    const registers = height * (panels + 1) + liveBroadcasts(target, height) + UNPACKING_REGISTERS;
-    if (registers <= target.vectorRegisters) tiles.push({ rows: height, columns: panels * target.lanes });
-  }
-  return tiles;
 }
 
 function sumIntegers(k: Emitter, dtype: DType, depth: number, tile: Tile, operands: Operands): Floats[][] {

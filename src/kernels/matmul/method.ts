@@ -2,7 +2,8 @@ import { bytesFor, type DType } from "../../dtypes/layout.js";
 import { isFloatElement } from "../formats/panels.js";
 import type { FloatElement, Target } from "../language/emitter.js";
 import { activationFormat } from "./activations.js";
-import { floatProduct } from "./floats.js";
+import { dotProduct } from "./dots.js";
+import { type FloatLayout, floatProduct } from "./floats.js";
 import { integerProduct } from "./integers.js";
 import type { MatmulProblem } from "./problem.js";
 import { chooseTile, type Product, type Tile } from "./tiles.js";
@@ -26,38 +27,59 @@ export const BLOCK_BYTES = 256 * 1024;
 const BLOCK_DEPTH = 512;
 /** Rows of an unpacked `b` that are read side by side: few enough for the processor to prefetch them all. */
 const STREAMED_ROWS = 16;
-/** Up to this many rows, packing or widening `b` costs more than it saves. */
+/** Up to this many rows, packing `b` costs more than it saves. */
 const FEW_ROWS = 16;
+/** Up to this many, so does widening it beforehand, if loading widens it in one step. */
+const WIDENING_ROWS = 64;
+const SLOW_WIDENING_ROWS = 3;
+/** Dot products win up to this many rows or columns, given this much depth for each to pay for its sum across lanes. */
+const DOTS = { rows: 8, columns: 4, depthEach: 16 };
 
 export function chooseMethod(target: Target, problem: MatmulProblem): Method {
   const { dtype } = problem.b;
-  return isFloatElement(dtype) ? floatMethod(target, problem, dtype) : integerMethod(target, problem);
+  if (!isFloatElement(dtype)) return integerMethod(target, problem);
+  return suitsDots(problem) ? dotMethod(target, problem, dtype) : floatMethod(target, problem, dtype);
 }
 
 function integerMethod(target: Target, { rows, depth, b }: MatmulProblem): Method {
-  const { rowBytes } = activationFormat(target, b.dtype, depth);
   const product = integerProduct(target, b.dtype, depth);
   const tile = chooseTile(target, product, rows);
   const staging = b.packed ? undefined : b.dtype;
+  const activationBytes = activationFormat(target, b.dtype, depth).rowBytes;
   const blockColumns = staging || rows > tile.rows ? cachedColumns(tile, bytesFor(b.dtype, depth)) : Infinity;
-  return { product, tile, staging, activationBytes: rowBytes, blockDepth: depth, blockColumns };
+  return { product, tile, staging, activationBytes, blockDepth: depth, blockColumns };
 }
 
-function floatMethod(target: Target, { rows, columns, depth, b }: MatmulProblem, element: FloatElement): Method {
-  const loadsCheaply = element !== "f16" || target.hasHalfLoads;
-  const fewRows = rows <= (loadsCheaply ? FEW_ROWS : 2);
-  const inPlace = b.packed ? fewRows || element === "f32" : fewRows && b.strides.at(-2) === 1;
-  const layout = inPlace && !b.packed ? "rows" : "panels";
-  const stored = inPlace ? element : "f32";
-  const product = floatProduct(target, stored, layout);
-  const tile = chooseTile(target, product, rows);
-  const common = { product, tile, staging: inPlace ? undefined : stored, activationBytes: 4 };
+function suitsDots({ rows, columns, depth, b }: MatmulProblem): boolean {
+  const narrow = rows <= DOTS.rows || columns <= DOTS.columns;
+  return narrow && !b.packed && b.strides.at(-1) === 1 && depth >= DOTS.depthEach * Math.min(rows, columns);
+}
 
-  const readOnce = inPlace && rows <= tile.rows;
-  if (readOnce && b.packed) return { ...common, blockDepth: depth, blockColumns: Infinity };
-  const deepest = layout === "rows" ? Math.max(STREAMED_ROWS, Math.floor(BLOCK_BYTES / 16 / columns)) : BLOCK_DEPTH;
+function dotMethod(target: Target, { rows, columns, depth }: MatmulProblem, element: FloatElement): Method {
+  const product = dotProduct(target, element, columns, depth);
+  const tile = chooseTile(target, product, rows);
+  const blockColumns = rows > tile.rows ? cachedColumns(tile, bytesFor(element, depth)) : Infinity;
+  return { product, tile, staging: undefined, activationBytes: 4, blockDepth: depth, blockColumns };
+}
+
+function floatLayout(target: Target, { rows, b }: MatmulProblem): FloatLayout {
+  if (b.dtype === "f16" && !target.hasHalfLoads && rows > SLOW_WIDENING_ROWS) return "cached panels";
+  if (b.packed) return b.dtype === "f32" || rows <= WIDENING_ROWS ? "panels" : "cached panels";
+  return rows <= FEW_ROWS && b.strides.at(-2) === 1 ? "rows" : "cached panels";
+}
+
+function floatMethod(target: Target, problem: MatmulProblem, element: FloatElement): Method {
+  const { rows, columns, depth } = problem;
+  const layout = floatLayout(target, problem);
+  const staging = layout === "cached panels" ? ("f32" as const) : undefined;
+  const product = floatProduct(target, staging ?? element, layout);
+  const tile = chooseTile(target, product, rows);
+  const common = { product, tile, staging, activationBytes: 4 };
+  if (layout === "panels" && rows <= tile.rows) return { ...common, blockDepth: depth, blockColumns: Infinity };
+
+  const deepest = layout === "rows" ? Math.max(STREAMED_ROWS, BLOCK_BYTES / 4 / columns) : BLOCK_DEPTH;
   const blockDepth = Math.min(depth, target.lanes * Math.ceil(depth / Math.ceil(depth / deepest) / target.lanes));
-  return { ...common, blockDepth, blockColumns: cachedColumns(tile, bytesFor(stored, blockDepth)) };
+  return { ...common, blockDepth, blockColumns: cachedColumns(tile, bytesFor(staging ?? element, blockDepth)) };
 }
 
 function cachedColumns(tile: Tile, columnBytes: number): number {

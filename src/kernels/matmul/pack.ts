@@ -18,8 +18,6 @@ import type { Panels } from "./tiles.js";
 /** Weights as they lie in storage. Distances are in bytes. */
 export interface Source extends Panels {
   readonly dtype: DType;
-  /** From one row of a panel to the next. */
-  readonly laneStep: number;
 }
 
 /** Strides count elements. */
@@ -44,7 +42,7 @@ export interface Extents {
 }
 
 /** Nanoseconds for each byte packed. */
-export const PACK_COST = 0.15;
+export const PACK_COST = 0.08;
 
 /**
  * Packs weights at the start of scratch memory, as `dtype`: their own type, or f32 for narrower floats. Rows that the
@@ -95,7 +93,8 @@ export function packToScratch(
       });
     }),
   );
-  return { calls, panels: { place: 0, batchStep, panelStep, depthStep: lanes * LAYOUTS[dtype].blockBytes } };
+  const laneStep = LAYOUTS[dtype].blockBytes;
+  return { calls, panels: { place: 0, batchStep, panelStep, laneStep, depthStep: lanes * laneStep } };
 }
 
 /** A block, or a few floats, from each row of one panel. */
@@ -131,10 +130,13 @@ function carrier(k: Emitter, { from, to }: Piece, unit: 1 | 2 | 4): Carrier {
   };
 }
 
+const PREFETCH_BYTES = 256;
+
 /** For rows that are contiguous along `k`. */
 function transposePiece(k: Emitter, piece: Piece, from: Word, to: Word, laneStep: Word): void {
   const { lanes } = k.target;
   const rows = spaced(k, from, laneStep, piece.rows);
+  for (const row of rows) k.prefetch(at(row, PREFETCH_BYTES));
   let read = 0;
   let written = 0;
   for (const { unit, count } of fieldsOf(piece.from, piece.length)) {

@@ -1,8 +1,9 @@
 import { at, type Emitter, type Word, type WordLike } from "../language/emitter.js";
 import { spaced } from "./nest.js";
 
-export const CACHE_LINE = 64;
-const DISTANCE = 1024;
+const CACHE_LINE = 64;
+/** Shared among the panels. */
+const BYTES_AHEAD = 4096;
 
 /**
  * Gives the code for each of a loop's iterations that prefetches the panels which it walks. Near their end it moves on
@@ -16,7 +17,7 @@ export function readAhead(
   bytesEach: number,
 ): () => void {
   const total = k.word.of(iterations);
-  const lead = k.word.min(total, Math.ceil(DISTANCE / bytesEach));
+  const lead = k.word.min(total, Math.ceil(BYTES_AHEAD / panels.length / bytesEach));
   const cursors = spaced(k, k.word.add(panels[0], k.word.mul(lead, bytesEach)), panelStep, panels.length);
   const toNextTile = k.word.sub(k.word.mul(panelStep, panels.length), k.word.mul(total, bytesEach));
   const untilEnd = k.word.sub(total, lead);

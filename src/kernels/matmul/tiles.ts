@@ -1,6 +1,6 @@
 import { at, type Emitter, type Floats, RegisterPressure, type Target, type Word } from "../language/emitter.js";
 import type { Call, Pointer } from "../task.js";
-import { moved, nestCall, type Place, wholeAndRest } from "./nest.js";
+import { moved, nestCall, type Place, times, wholeAndRest } from "./nest.js";
 
 /** The part of the result that is summed in registers. */
 export interface Tile {
@@ -13,6 +13,8 @@ export interface Panels {
   readonly place: Place;
   readonly batchStep: number;
   readonly panelStep: number;
+  /** From one row of a panel to the next. */
+  readonly laneStep: number;
   /** From one `k` to the next, for floats. */
   readonly depthStep: number;
 }
@@ -40,7 +42,7 @@ export interface Rows {
 export interface Operands {
   readonly a: Word;
   readonly b: Word;
-  value(name: "depth" | "rowStep" | "panelStep" | "depthStep"): Word;
+  value(name: "depth" | "rowStep" | "panelStep" | "laneStep" | "depthStep"): Word;
 }
 
 /** The inner loop for one kind of weight. */
@@ -59,9 +61,20 @@ export function liveLanes(target: Target, tile: Tile, vector: number): number {
   return Math.min(target.lanes, tile.columns - vector * target.lanes);
 }
 
-/** How many registers it takes to broadcast one value for each row. */
-export function liveBroadcasts(target: Target, rows: number): number {
-  return target.hoistsLoads ? rows : 1;
+/**
+ * Tiles of these widths whose registers, with those that rows of `a` are loaded to, the target has. Height comes first,
+ * since all of a tile's rows share one reading of `b`.
+ */
+export function tilesThatFit(
+  target: Target,
+  rows: number,
+  widths: readonly number[],
+  registers: (tile: Tile) => number,
+): Tile[] {
+  const tallest = Math.min(rows, target.vectorRegisters);
+  return times(tallest, (less) => widths.map((columns) => ({ rows: tallest - less, columns })))
+    .flat()
+    .filter((tile) => registers(tile) + (target.hoistsLoads ? tile.rows : 1) <= target.vectorRegisters);
 }
 
 /** Covers a block with tiles. A few rows of `a` stay in the first cache while `b` streams past from the second. */
@@ -72,6 +85,7 @@ export function tileCalls(target: Target, product: Product, largest: Tile, block
     depth: block.depth,
     rowStep: a.rowStep,
     panelStep: b.panelStep,
+    laneStep: b.laneStep,
     depthStep: b.depthStep,
     outStep: out.rowStep,
     resumes: Number(block.resumes),
