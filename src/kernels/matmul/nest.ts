@@ -1,5 +1,5 @@
 import type { Emitter, Word } from "../language/emitter.js";
-import { type Call, offsetBy, type Pointer } from "../task.js";
+import { type Argument, type Call, offsetBy, type Pointer } from "../task.js";
 
 /** A pointer, or so many bytes into the thread's scratch memory. */
 export type Place = Pointer | number;
@@ -30,11 +30,14 @@ export function nestCall<Name extends string>({ key, places, loops, values, body
   const inScratch = places.map((place) => typeof place === "number");
   const firstLoop = places.length + names.length;
 
-  // Each step also undoes the loop within, so that one register for each place serves every level.
-  const loopArguments = loops.flatMap(({ count, steps }, level) => {
+  const args: Argument[] = [...places];
+  for (const name of names) args.push(values[name]);
+  for (const [level, { count, steps }] of loops.entries()) {
     const inner = loops.at(level + 1);
-    return [count, ...steps.map((step, place) => step - (inner ? inner.count * inner.steps[place] : 0))];
-  });
+    args.push(count);
+    // Each step also undoes the loop within, so that one register for each place serves every level.
+    for (const [place, step] of steps.entries()) args.push(step - (inner ? inner.count * inner.steps[place] : 0));
+  }
 
   const emit = (k: Emitter): void => {
     const cursors = inScratch.map((scratch, i) => (scratch ? k.word.add(k.scratch, k.argument(i)) : k.argument(i)));
@@ -54,7 +57,7 @@ export function nestCall<Name extends string>({ key, places, loops, values, body
 
   return {
     kernel: { key: `${key} loops=${loops.length} scratch=${inScratch.map(Number).join("")}`, emit },
-    args: [...places, ...names.map((name) => values[name]), ...loopArguments],
+    args,
   };
 }
 

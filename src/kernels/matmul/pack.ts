@@ -29,10 +29,15 @@ export function sourceOf(
   packed = false,
 ): Source {
   const [batchStep, rowStep, depthStep] = strides.map((stride) => bytesFor(dtype, stride));
-  const common = { dtype, place: pointer, batchStep, panelStep: rowStep * target.lanes };
-  if (!packed) return { ...common, laneStep: rowStep, depthStep };
   const { blockBytes } = LAYOUTS[dtype];
-  return { ...common, laneStep: blockBytes, depthStep: blockBytes * target.lanes };
+  return {
+    dtype,
+    place: pointer,
+    batchStep,
+    panelStep: rowStep * target.lanes,
+    laneStep: packed ? blockBytes : rowStep,
+    depthStep: packed ? blockBytes * target.lanes : depthStep,
+  };
 }
 
 export interface Extents {
