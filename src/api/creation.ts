@@ -1,9 +1,9 @@
-import { type DType, isQuantized, parseDType } from "../dtypes/layout.js";
+import { type DType, isInteger, isQuantized } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
 import { apply } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { cast } from "../ops/cast.js";
-import { checkNumber, checkShape } from "../ops/checks.js";
+import { checkDType, checkNumber, checkShape } from "../ops/checks.js";
 import { literalOp, table } from "../ops/leaves.js";
 import { full as filled } from "../ops/views.js";
 import { type HostData, snapshot, toHostBytes } from "./host-tensor.js";
@@ -18,7 +18,7 @@ export interface DTypeOption {
 
 function dtypeOption(options: DTypeOption): DType | undefined {
   const { dtype } = checkOptions(options, "dtype");
-  return dtype === undefined ? undefined : parseDType(dtype);
+  return dtype === undefined ? undefined : checkDType(dtype);
 }
 
 function flattenNested(nested: NestedNumbers): HostData {
@@ -51,6 +51,7 @@ function fill(name: string, shape: readonly number[], value: number, options: DT
   return build(name, () => {
     const dtype = dtypeOption(options) ?? "f32";
     if (typeof value !== "number") checkNumber("the value", value);
+    if (isInteger(dtype)) toHostBytes("the value", value, dtype);
     return cast(filled(checkShape(shape), value, isQuantized(dtype) ? "f32" : dtype), dtype);
   });
 }
@@ -77,13 +78,13 @@ export function arange(end: number, options: ArangeOptions = {}): Tensor {
   return build("arange", () => {
     const { start = 0, step = 1, dtype } = checkOptions(options, "start", "step", "dtype");
     const count = Math.max(0, Math.ceil((end - start) / step));
-    if (![start, end, step].every(Number.isFinite) || !(count < 2 ** 31)) {
+    if (![start, end, step].every(Number.isFinite) || step === 0 || !(count < 2 ** 31)) {
       refuse("ARGUMENT", `cannot count from ${start} to ${end} in steps of ${step}`);
     }
     const isWhole = [start, end, step].every((value) => value === (value | 0));
     return table(
       `arange ${start} ${step}`,
-      parseDType(dtype ?? (isWhole ? "i32" : "f32")),
+      checkDType(dtype ?? (isWhole ? "i32" : "f32")),
       [count],
       (i) => start + i * step,
     );

@@ -1,10 +1,10 @@
 import { GgmlError } from "../base/errors.js";
 import { decodeToArray, dtypeOfArray, hasOwnArrayType } from "../dtypes/arrays.js";
 import { bytesOf, encode } from "../dtypes/codec.js";
-import { bytesFor, type DType, elementCount, isInteger, parseDType } from "../dtypes/layout.js";
+import { bytesFor, type DType, elementCount, isInteger } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
 import { refuse } from "../graph/origin.js";
-import { checkShape, checkWholeBlocks } from "../ops/checks.js";
+import { checkDType, checkShape, checkWholeBlocks } from "../ops/checks.js";
 import { describeValue } from "./tree.js";
 
 /** Results come in these arrays: f16, bf16 and quantised types as Float32Array, i64 as Float64Array, bool as bytes. */
@@ -112,7 +112,7 @@ export function toHostBytes(name: string, value: unknown, preferred?: DType): Ho
   const shape = checkShape(given.shape);
   const isRaw = "bytes" in given;
   const dtype =
-    isRaw || given.dtype !== undefined ? parseDType(given.dtype) : (preferred ?? impliedDType(name, given.data));
+    isRaw || given.dtype !== undefined ? checkDType(given.dtype) : (preferred ?? impliedDType(name, given.data));
   checkWholeBlocks(dtype, shape);
   const [length, needed] = isRaw
     ? [given.bytes.byteLength, bytesFor(dtype, elementCount(shape))]

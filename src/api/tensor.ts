@@ -1,5 +1,5 @@
 import { GgmlError } from "../base/errors.js";
-import { type DType, parseDType } from "../dtypes/layout.js";
+import type { DType } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { asOp, refuse } from "../graph/origin.js";
@@ -8,7 +8,7 @@ import { alias, nameOp } from "../ops/aliases.js";
 import * as arithmetic from "../ops/arithmetic.js";
 import { split } from "../ops/assemble.js";
 import { cast, contiguous } from "../ops/cast.js";
-import { checkChoice } from "../ops/checks.js";
+import { checkChoice, checkDType } from "../ops/checks.js";
 import * as compare from "../ops/compare.js";
 import * as math from "../ops/math.js";
 import { linear, matmul } from "../ops/matmul.js";
@@ -116,7 +116,7 @@ export class Tensor {
   }
   /** Converts. Floats become integers by dropping the fraction. */
   to(dtype: DType): Tensor {
-    return build("to", () => cast(this.node, parseDType(dtype)));
+    return build("to", () => cast(this.node, checkDType(dtype)));
   }
 
   // Arithmetic

@@ -87,7 +87,7 @@ export function sign(x: Node): Node {
   return build(subOp, [gt(x, 0), lt(x, 0)], promote([x, 1]));
 }
 
-/** The gradient passes at the bounds too, as in PyTorch. */
+/** At a bound, where any slope from 0 to 1 is right, the gradient passes to `x`. */
 export function clamp(x: Node, min: Operand | undefined, max: Operand | undefined): Node {
   const raised = min === undefined ? x : where(lt(x, min), min, x);
   return max === undefined ? raised : where(gt(raised, max), max, raised);

@@ -1,4 +1,5 @@
-import { type DType, hasWholeBlocks, isFloat, isInteger, isQuantized, LAYOUTS } from "../dtypes/layout.js";
+import { messageOf } from "../base/errors.js";
+import { type DType, hasWholeBlocks, isFloat, isInteger, isQuantized, LAYOUTS, parseDType } from "../dtypes/layout.js";
 import { formatShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
@@ -31,6 +32,14 @@ export function checkShape(shape: Shape): Shape {
     refuse("SHAPE", `shape ${formatShape(shape)} has too many elements to address`);
   }
   return [...shape];
+}
+
+export function checkDType(name: unknown): DType {
+  try {
+    return parseDType(name);
+  } catch (error) {
+    refuse("DTYPE", messageOf(error));
+  }
 }
 
 export function checkWholeBlocks(dtype: DType, shape: Shape): void {

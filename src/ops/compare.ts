@@ -8,7 +8,9 @@ function comparison(name: string, holds: (a: number, b: number) => boolean): (a:
   const op = mapOp(name, { scalar: (a, b) => Number(holds(a, b)), gradient: flat });
   return (a, b) => {
     const dtype = promote([a, b]);
-    return apply(op, [operandIn(dtype, a), operandIn(dtype, b)], { dtype: "bool" });
+    // A number is rounded as the tensor's elements were, so that an f16 0.1 equals 0.1.
+    const side = (x: Operand): Node => (typeof x === "number" ? cast(operandIn(dtype, x), dtype) : operandIn(dtype, x));
+    return apply(op, [side(a), side(b)], { dtype: "bool" });
   };
 }
 

@@ -1,9 +1,9 @@
 import { elementCount, isQuantized } from "../dtypes/layout.js";
-import { broadcastShapes, formatShape } from "../graph/layout.js";
+import { broadcastShapes, formatShape, isBlockAligned } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { add } from "./arithmetic.js";
-import { checkDecodable } from "./cast.js";
+import { cast, checkDecodable } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";
 import { accumulator } from "./promotion.js";
 import { expand, full, reshape, squeeze, transpose, unsqueeze } from "./views.js";
@@ -13,7 +13,7 @@ export const dotOp: Op<undefined> = {
   name: "dot",
   kind: "opaque",
   infer: ([a, b]) => ({ dtype: accumulator(a.dtype, b.dtype), shape: a.shape.with(-1, b.shape[b.rank - 2]) }),
-  gradient: (g, { inputs: [a, b] }) => [dotLike(a, g, transpose(b)), dotLike(b, transpose(g), transpose(a))],
+  gradient: (g, { inputs: [a, b] }) => [dotLike(a, g, across(b)), dotLike(b, transpose(g), across(a))],
   reference(out, [a, b]) {
     const depth = a.shape[a.shape.length - 1];
     const [lefts, rights] = [a.slices(2), b.slices(2)];
@@ -33,6 +33,12 @@ export const dotOp: Op<undefined> = {
     }
   },
 };
+
+/** An operand's transpose. A product along quantised blocks would round the gradient to 8 bits, so those are decoded. */
+function across(x: Node): Node {
+  const turned = transpose(x);
+  return isQuantized(x.dtype) && isBlockAligned(turned, x.dtype) ? cast(turned, "f32") : turned;
+}
 
 /** `dot(a, b)`, lying in memory as `model` does, so that an optimiser walks a weight and its gradient in step. */
 function dotLike(model: Node, a: Node, b: Node): Node {

@@ -2,7 +2,7 @@ import { formatShape, sameShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { stopGradient, withGradient } from "./aliases.js";
-import { abs, add, div, mul, neg, sub } from "./arithmetic.js";
+import { add, div, mul, neg, sub } from "./arithmetic.js";
 import { cast, widely } from "./cast.js";
 import { type Axes, checkAxis, checkChoice, checkRank, checkReal, isReal } from "./checks.js";
 import { eq, where } from "./compare.js";
@@ -12,11 +12,11 @@ import { folding, max, mean, sum } from "./reduce.js";
 import { gather } from "./rows.js";
 import { full, squeeze, unsqueeze } from "./views.js";
 
-/** What to subtract so that `exp` cannot overflow. An infinite maximum would only make NaNs. */
+/** What to subtract so that `exp` cannot overflow. A row that is all -Infinity is left as it is. */
 function shiftFor(x: Node, axes: Axes): Node {
   if (x.size === 0) return full([], 0, x.dtype);
   const largest = max(stopGradient(x), axes, true);
-  return where(eq(abs(largest), Number.POSITIVE_INFINITY), 0, largest);
+  return where(eq(largest, Number.NEGATIVE_INFINITY), 0, largest);
 }
 
 /** A row that is all -Infinity, as masking leaves it, gives zeros and has a zero gradient. */
@@ -42,7 +42,8 @@ export function logSoftmax(input: Node, along: number): Node {
 export function logsumexp(input: Node, axes: Axes | undefined, keepDims: boolean): Node {
   return folding(input, axes, keepDims, (folded) =>
     widely(input, (x) => {
-      const shift = shiftFor(x, folded);
+      const largest = shiftFor(x, folded);
+      const shift = where(eq(largest, Number.POSITIVE_INFINITY), 0, largest);
       const value = add(log(sum(exp(sub(x, shift)), folded, true)), shift);
       return withGradient(value, [x], (g, y) => [mul(g, exp(sub(x, y)))]);
     }),
