@@ -1,0 +1,66 @@
+import * as api from "ggml-ts";
+import { type Device, grad, Tensor } from "ggml-ts";
+import { expect, test } from "vitest";
+import { isQuantized } from "../../src/dtypes/layout.js";
+import { describeEachDevice } from "../support/each-device.js";
+import { dense, gapped, permuted } from "./layouts.js";
+import { CASES, caseNamed } from "./pytorch-cases.js";
+import { difference, RECORDED, type Recorded, signature, weightedSum } from "./pytorch-fixture.js";
+
+/** Frozen variables are the inputs that a backend may repack. */
+const WAYS = [
+  { title: "dense", arrange: dense, frozen: false },
+  { title: "frozen", arrange: dense, frozen: true },
+  { title: "permuted", arrange: permuted, frozen: false },
+  { title: "gapped", arrange: gapped, frozen: false },
+];
+const NAMES = [...new Set(RECORDED.map(({ name }) => name))];
+
+/** What differs from PyTorch, for one case with its inputs held in one way. */
+async function replay(device: Device, recorded: Recorded, way: (typeof WAYS)[number]): Promise<string[]> {
+  const arranged = recorded.inputs.map(way.arrange);
+  const program = device.compile((stored: Tensor[]) => {
+    const inputs = stored.map((each, i) => arranged[i].view(each));
+    const value = caseNamed(recorded.name)(...inputs);
+    const wanted = inputs.map((input, i) => recorded.gradients[i] && input);
+    return [
+      isQuantized(value.dtype) ? value.to("f32") : value,
+      ...(wanted.some(Boolean) ? grad(weightedSum(value), wanted) : []),
+    ];
+  });
+  const results = await program.run(
+    arranged.map(({ stored }) => (way.frozen ? device.variable(stored, { frozen: true }) : stored)),
+  );
+  return [recorded.value, ...recorded.gradients].flatMap((expected, i) => {
+    const fault = expected && difference(results[i] as api.HostTensor, expected, recorded);
+    return fault ? [`${i === 0 ? "the value" : `gradient ${i - 1}`}: ${fault}`] : [];
+  });
+}
+
+await describeEachDevice((device) => {
+  // Layouts change the kernels, which every thread count shares.
+  const ways = device.info.threads === 1 ? WAYS : WAYS.slice(0, 1);
+
+  test.each(NAMES)("%s", async (name) => {
+    const faults: string[] = [];
+    for (const recorded of RECORDED.filter((each) => each.name === name)) {
+      for (const way of ways) {
+        const found = await replay(device, recorded, way).catch((error) => [String(error)]);
+        faults.push(...found.map((fault) => `${recorded.inputs.map(signature).join(" ")}, ${way.title}: ${fault}`));
+      }
+    }
+    if (faults.length > 0) expect.fail(faults.join("\n"));
+  });
+});
+
+test("every Tensor method and exported function has a case", () => {
+  const members = Object.entries(Object.getOwnPropertyDescriptors(Tensor.prototype));
+  const methods = members.filter(([, { value }]) => typeof value === "function").map(([name]) => name);
+  const functions = Object.keys(api).filter((name) => /^[a-z]/.test(name));
+  const covered = new Set(["constructor", "toString", "openDevice", ...NAMES.map((name) => name.split(" ")[0])]);
+  expect([...methods, ...functions].filter((name) => !covered.has(name))).toEqual([]);
+});
+
+test("every case has been recorded from PyTorch", () => {
+  expect(Object.keys(CASES).filter((name) => !NAMES.includes(name))).toEqual([]);
+});

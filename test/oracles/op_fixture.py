@@ -1,0 +1,100 @@
+"""Seeded inputs for ops.py, and the writer of its fixture: one JSON line a case."""
+
+import base64
+import json
+import zlib
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+
+NAMES = {
+    torch.float32: "f32", torch.float64: "f64", torch.float16: "f16", torch.bfloat16: "bf16",
+    torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64", torch.bool: "bool",
+}  # fmt: skip
+lines = []
+
+
+# An input is a function of a generator, which is seeded by the case's name: so a new case changes no other.
+def normal(*shape, dtype=torch.float32, scale=1):
+    return lambda rng: torch.tensor(scale * rng.standard_normal(shape)).to(dtype)
+
+
+def positive(*shape, dtype=torch.float32):
+    return lambda rng: torch.tensor(rng.uniform(0.2, 3, shape)).to(dtype)
+
+
+def integers(low, high, *shape, dtype=torch.int32):
+    return lambda rng: torch.tensor(rng.integers(low, high, shape)).to(dtype)
+
+
+def booleans(*shape):
+    return integers(0, 2, *shape, dtype=torch.bool)
+
+
+def given(values, dtype=torch.float32):
+    return lambda _: torch.tensor(values, dtype=dtype)
+
+
+def quantized(dtype, *shape):
+    """PyTorch sees the decoded values, and the fixture holds gguf-py's blocks."""
+
+    def make(rng):
+        kind = gguf.GGMLQuantizationType[dtype.upper()]
+        blocks = gguf.quantize(rng.standard_normal(shape).astype(np.float32), kind)
+        values = torch.tensor(gguf.dequantize(blocks, kind))
+        values.blocks = (dtype, blocks.tobytes())
+        return values
+
+    return make
+
+
+def eight_bit(*shape):
+    """Activations that lose nothing when a quantised product rounds them, so that its result can be checked tightly."""
+
+    def make(rng):
+        values = rng.integers(-127, 128, shape)
+        values[..., ::32] = 127
+        return torch.tensor(values / 64, dtype=torch.float32)
+
+    return make
+
+
+def weighted_sum(y):
+    """Uneven, because a plain sum sends all ones upstream, which hides misplaced elements."""
+    weights = (torch.sin(1.7 * torch.arange(y.numel(), dtype=torch.float64) + 0.3) + 0.25).float()
+    return (y * weights.reshape(y.shape)).sum() if y.dim() else y.double() * weights[0]
+
+
+def stored(x):
+    plain = x.detach().flatten().clone(memory_format=torch.contiguous_format)
+    dtype, data = getattr(x, "blocks", (NAMES[x.dtype], bytes(plain.untyped_storage())))
+    return [dtype, list(x.shape), base64.b64encode(data).decode()]
+
+
+def op(name, function, *cases, edge=False):
+    """
+    Records the value for each list of inputs, and its weighted sum's gradient for each float input.
+    Edge cases have no gradients, and are compared without any absolute tolerance, signs of zero included.
+    """
+    for number, makers in enumerate(cases):
+        rng = np.random.default_rng([zlib.crc32(name.encode()), number])
+        inputs = [make(rng) for make in makers]
+        for x in inputs:
+            x.requires_grad_(x.is_floating_point() and not hasattr(x, "blocks") and not edge)
+        value = function(*inputs)
+        if value.requires_grad:
+            weighted_sum(value).backward()
+        gradients = [
+            stored(torch.zeros_like(x) if x.grad is None else x.grad)
+            if x.requires_grad and value.is_floating_point()
+            else None
+            for x in inputs
+        ]
+        case = dict(name=name, edge=edge, inputs=[stored(x) for x in inputs], value=stored(value), gradients=gradients)
+        lines.append(json.dumps(case, separators=(",", ":")))
+
+
+def save():
+    (Path(__file__).parent.parent / "fixtures" / "ops.jsonl").write_text("\n".join(lines) + "\n")

@@ -1,0 +1,27 @@
+import { type Device, type DeviceOptions, GgmlError, openDevice } from "ggml-ts";
+import { afterAll, describe } from "vitest";
+
+const SETUPS: readonly DeviceOptions[] = [
+  { backend: "reference", threads: 1 },
+  { backend: "wasm", threads: 1 },
+  { backend: "wasm", threads: 3 },
+  { backend: "native", threads: 1 },
+  { backend: "native", threads: 3 },
+];
+
+/** Declares the same tests for each backend and thread count. Await it at the top level of a test file. */
+export async function describeEachDevice(declare: (device: Device) => void): Promise<void> {
+  for (const options of SETUPS) {
+    const title = `${options.backend} x ${options.threads}`;
+    try {
+      const device = await openDevice(options);
+      describe(title, () => {
+        afterAll(() => device.dispose());
+        declare(device);
+      });
+    } catch (error) {
+      if (!(error instanceof GgmlError && error.code === "UNSUPPORTED")) throw error;
+      describe.skip(`${title}: ${error.message}`, () => {});
+    }
+  }
+}
