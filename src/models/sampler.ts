@@ -33,24 +33,37 @@ export function createSampler(options: SamplingOptions): Sampler {
     const best = likeliest(logits);
     if (temperature === 0) return best;
     const leastLogit = topK > 0 && topK < logits.length ? kthLargest(logits, topK) : Number.NEGATIVE_INFINITY;
-    const tokens: number[] = [];
-    for (let token = 0; token < logits.length; token++) if (logits[token] >= leastLogit) tokens.push(token);
-    // Relative to the likeliest token, whose weight is 1.
-    const weights = tokens.map((token) => Math.exp((logits[token] - logits[best]) / temperature));
-    const leastWeight = Math.max(minP, topP < 1 ? nucleusThreshold(weights, topP * sum(weights)) : 0);
-    const kept = weights.map((weight) => (weight >= leastWeight ? weight : 0));
+    const { tokens, weights, total } = weigh(logits, logits[best], temperature, leastLogit, minP);
+    const leastWeight = topP < 1 ? nucleusThreshold(weights.slice(), topP * total) : 0;
 
-    let left = random() * sum(kept);
-    for (let i = 0; i < kept.length; i++) {
-      left -= kept[i];
+    let left = random() * weights.reduce((sum, weight) => (weight >= leastWeight ? sum + weight : sum), 0);
+    for (let i = 0; i < weights.length; i++) {
+      if (weights[i] >= leastWeight) left -= weights[i];
       if (left < 0) return tokens[i];
     }
     return best; // Rounding left a sliver over.
   };
 }
 
-function sum(values: readonly number[]): number {
-  return values.reduce((total, value) => total + value, 0);
+/** Probabilities relative to the likeliest token's. Those under `minP` are left out, but count towards the total. */
+function weigh(
+  logits: Float32Array,
+  largest: number,
+  temperature: number,
+  leastLogit: number,
+  minP: number,
+): { tokens: number[]; weights: number[]; total: number } {
+  const [tokens, weights]: number[][] = [[], []];
+  let total = 0;
+  for (let token = 0; token < logits.length; token++) {
+    if (logits[token] < leastLogit) continue;
+    const weight = Math.exp((logits[token] - largest) / temperature);
+    total += weight;
+    if (weight < minP) continue;
+    tokens.push(token);
+    weights.push(weight);
+  }
+  return { tokens, weights, total };
 }
 
 function likeliest(logits: Float32Array): number {
@@ -83,16 +96,20 @@ function kthLargest(values: Float32Array, k: number): number {
   return heap[0];
 }
 
-/** The largest weight that, with all that are as large, adds up to `mass`. This is quickselect, by sum. */
-function nucleusThreshold(weights: readonly number[], mass: number): number {
-  let [candidates, missing, threshold] = [weights, mass, 0];
-  while (candidates.length > 0) {
-    const pivot = candidates[Math.floor(candidates.length / 2)];
-    const reached = candidates.reduce((total, weight) => (weight >= pivot ? total + weight : total), 0);
+/** The largest weight that, with all that are as large, adds up to `mass`: quickselect by sum, which spoils `weights`. */
+function nucleusThreshold(weights: number[], mass: number): number {
+  let [count, missing, threshold] = [weights.length, mass, 0];
+  while (count > 0) {
+    const pivot = weights[Math.floor(count / 2)];
+    let reached = 0;
+    for (let i = 0; i < count; i++) if (weights[i] >= pivot) reached += weights[i];
     const isEnough = reached >= missing;
     if (isEnough) threshold = pivot;
     else missing -= reached;
-    candidates = candidates.filter((weight) => (isEnough ? weight > pivot : weight < pivot));
+    let kept = 0;
+    for (let i = 0; i < count; i++)
+      if (isEnough ? weights[i] > pivot : weights[i] < pivot) weights[kept++] = weights[i];
+    count = kept;
   }
   return threshold;
 }

@@ -2,7 +2,7 @@ import { openModelFolder } from "ggml-ts/gguf";
 import type { Tokenizer } from "ggml-ts/models";
 import { describe, expect, test } from "vitest";
 import { readTokenizer } from "../../src/models/tokenizers/huggingface.js";
-import { edited, expectedIn, fixture, TINY_MODELS } from "./support.js";
+import { edited, expectedIn, failure, fixture, TINY_MODELS } from "./support.js";
 
 const tokenizerIn = async (folder: string): Promise<Tokenizer> => readTokenizer(await openModelFolder(folder));
 
@@ -43,4 +43,17 @@ test.each([
   const tokenizer = await tokenizerIn(edited(name, { "tokenizer_config.json": config }));
   const starts = (text: string): number => tokenizer.encode(text).filter((token) => token === 1).length;
   expect([starts("cat"), starts(`${bos}cat`)]).toEqual([count, 1]);
+});
+
+test("refuses a merge of tokens that the vocabulary lacks", async () => {
+  const folder = edited("llama-2", { "tokenizer.json": (text) => text.replace('["h","e"]', '["H","e"]') });
+  await expect(tokenizerIn(folder)).rejects.toEqual(failure("FORMAT", /tokenizer.json.*needs "H"/));
+});
+
+// SmolLM2's vocabulary has such gaps, and no unknown token.
+test("skips a byte that the vocabulary lacks, as the Python library does", async () => {
+  const tokenizer = await tokenizerIn(
+    edited("llama-tied", { "tokenizer.json": (text) => text.replace(/"~":\d+,/, "") }),
+  );
+  expect(tokenizer.encode("x~y")).toEqual(tokenizer.encode("xy"));
 });

@@ -1,7 +1,7 @@
 // Tokenizers in the tokenizer.json format.
 import type { ModelFolder } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
-import { isRecord } from "../checks.js";
+import { isRecord, show } from "../checks.js";
 import { byteLevelBytes } from "./byte-level.js";
 import { withUnicodeClasses } from "./pre-tokenizer.js";
 import { Tokenizer, type Vocabulary } from "./tokenizer.js";
@@ -26,6 +26,7 @@ export async function readTokenizer(folder: ModelFolder): Promise<Tokenizer> {
   try {
     const pre_tokenizer = withUnicodeClasses(definition.pre_tokenizer);
     const engine: Engine = new library.Tokenizer({ ...definition, pre_tokenizer }, config);
+    checkMerges(engine, definition.model as Json);
     return new Tokenizer({
       ...framing(engine, config),
       encode: (text: string): number[] => engine.encode(text, { add_special_tokens: false }).ids,
@@ -34,6 +35,16 @@ export async function readTokenizer(folder: ModelFolder): Promise<Tokenizer> {
   } catch (cause) {
     const reason = cause instanceof Error ? cause.message : String(cause);
     throw new GgmlError("FORMAT", `the model's tokenizer.json cannot be used: ${reason}`, { cause });
+  }
+}
+
+/** The library would skip a damaged merge, and so split text differently without a word. */
+function checkMerges(engine: Engine, { merges = [] }: Json): void {
+  for (const merge of merges as (string | string[])[]) {
+    const parts = typeof merge === "string" ? merge.split(" ") : merge;
+    const absent = parts.find((part) => engine.token_to_id(part) === undefined);
+    if (absent === undefined) continue;
+    throw new GgmlError("FORMAT", `the merge ${show(merge)} needs ${show(absent)}, which is not in its vocabulary`);
   }
 }
 
