@@ -1,4 +1,4 @@
-import { execFileSync, spawnSync } from "node:child_process";
+import { execFileSync } from "node:child_process";
 import { closeSync, existsSync, openSync, readdirSync, readFileSync, writeSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
@@ -99,49 +99,55 @@ test("a tensor past 4 GiB, in a sparse file with a large vocabulary, is read in 
   expect(result.megabytes).toBeLessThan(200);
 });
 
-const hasPython = spawnSync("python3", ["-c", "import gguf, huggingface_hub"]).status === 0;
+const interpreter = process.env.GGML_TS_PYTHON ?? "";
 const python = (script: string, ...args: string[]): unknown =>
-  JSON.parse(execFileSync("python3", ["-c", script, ...args], { encoding: "utf8" }));
+  JSON.parse(execFileSync(interpreter, ["-c", script, ...args], { encoding: "utf8" }));
 
-describe.skipIf(!hasPython)("Python reads what we write (needs a python3 with gguf and huggingface_hub)", () => {
-  test("a GGUF file", async () => {
-    const data = Float32Array.from({ length: 192 }, (_, i) => Math.sin(i));
-    const dtypes = DTYPES.filter((dtype) => /^(q|f32|b?f16)/.test(dtype) && canEncode(dtype));
-    const path = join(scratchFolder(), "ours.gguf");
-    await writeGguf(path, {
-      metadata: { "general.alignment": 64, name: "é", eps: 0.5, base: ggufValue("f32", 100), ids: [1, -2], big: 5n },
-      tensors: tensorsOf(new Map(dtypes.map((dtype) => [dtype, { data, shape: [3, 1, 64], dtype }]))),
-    });
-    const script = `
+describe.skipIf(!interpreter)(
+  "Python reads what we write (needs GGML_TS_PYTHON, with gguf and huggingface_hub)",
+  () => {
+    test("a GGUF file", async () => {
+      const data = Float32Array.from({ length: 192 }, (_, i) => Math.sin(i));
+      const dtypes = DTYPES.filter((dtype) => /^(q|f32|b?f16)/.test(dtype) && canEncode(dtype));
+      const path = join(scratchFolder(), "ours.gguf");
+      await writeGguf(path, {
+        metadata: { "general.alignment": 64, name: "é", eps: 0.5, base: ggufValue("f32", 100), ids: [1, -2], big: 5n },
+        tensors: tensorsOf(new Map(dtypes.map((dtype) => [dtype, { data, shape: [3, 1, 64], dtype }]))),
+      });
+      const script = `
 import gguf, json, sys
 file = gguf.GGUFReader(sys.argv[1])
 keys = {k: [f.types[-1].name, f.contents()] for k, f in file.fields.items() if "." not in k}
 tensors = {t.name: [t.shape.tolist(), gguf.dequantize(t.data, t.tensor_type).flatten().tolist()] for t in file.tensors}
 print(json.dumps([keys, tensors]))`;
-    await using file = await openGguf(path);
-    const ours = await Promise.all(dtypes.map(async (dtype) => [dtype, [[64, 1, 3], await valuesIn(file, dtype)]]));
-    expect(python(script, path)).toEqual([
-      {
-        name: ["STRING", "é"],
-        eps: ["FLOAT32", 0.5],
-        base: ["FLOAT32", 100],
-        ids: ["INT32", [1, -2]],
-        big: ["INT64", 5],
-      },
-      Object.fromEntries(ours),
-    ]);
-  });
+      await using file = await openGguf(path);
+      const ours = await Promise.all(dtypes.map(async (dtype) => [dtype, [[64, 1, 3], await valuesIn(file, dtype)]]));
+      expect(python(script, path)).toEqual([
+        {
+          name: ["STRING", "é"],
+          eps: ["FLOAT32", 0.5],
+          base: ["FLOAT32", 100],
+          ids: ["INT32", [1, -2]],
+          big: ["INT64", 5],
+        },
+        Object.fromEntries(ours),
+      ]);
+    });
 
-  test("the hub cache, offline", async () => {
-    await startHub({ "config.json": Buffer.from('{"n":1}'), "model.safetensors": fixtureBytes("sample.safetensors") });
-    const folder = await openModelFolder("hf:owner/name");
-    await Promise.all([folder.json("config.json"), folder.weights(), folder.has("absent.json")]);
-    const script = `
+    test("the hub cache, offline", async () => {
+      await startHub({
+        "config.json": Buffer.from('{"n":1}'),
+        "model.safetensors": fixtureBytes("sample.safetensors"),
+      });
+      const folder = await openModelFolder("hf:owner/name");
+      await Promise.all([folder.json("config.json"), folder.weights(), folder.has("absent.json")]);
+      const script = `
 import huggingface_hub as hub, json
 config = json.load(open(hub.hf_hub_download("owner/name", "config.json", local_files_only=True)))
 scan = hub.scan_cache_dir()
 absent = hub.try_to_load_from_cache("owner/name", "absent.json") is hub._CACHED_NO_EXIST
 print(json.dumps([config, absent, [repo.nb_files for repo in scan.repos], [str(w) for w in scan.warnings]]))`;
-    expect(python(script)).toEqual([{ n: 1 }, true, [2], []]);
-  });
-});
+      expect(python(script)).toEqual([{ n: 1 }, true, [2], []]);
+    });
+  },
+);
