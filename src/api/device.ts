@@ -1,14 +1,14 @@
 import { type BackendName, type Selection, selectBackend } from "../backends/select.js";
 import { GgmlError } from "../base/errors.js";
-import { type DType, parseDType } from "../dtypes/layout.js";
+import type { DType } from "../dtypes/layout.js";
 import type { TensorSource } from "../dtypes/source.js";
 import { asOp } from "../graph/origin.js";
-import { checkShape, checkWholeBlocks } from "../ops/checks.js";
+import { checkDType, checkShape, checkWholeBlocks } from "../ops/checks.js";
 import type { Optimizations } from "../plan/plan.js";
 import { type HostData, toHostBytes } from "./host-tensor.js";
 import { checkOptions } from "./options.js";
 import { Program, type Results, type RunOptions } from "./program.js";
-import { enableAwaitUsing, Runtime } from "./runtime.js";
+import { Runtime } from "./runtime.js";
 import { checkRankLimit, type Tensor } from "./tensor.js";
 import { flattenOutputs, Traced } from "./traced.js";
 import { describeValue } from "./tree.js";
@@ -80,7 +80,7 @@ export class Device {
         !("node" in contents)
       ) {
         const { shape, dtype = "f32" } = checkOptions(contents, "shape", "dtype");
-        const variable = this.allocate({ dtype: parseDType(dtype), shape, frozen, name });
+        const variable = this.allocate({ dtype: checkDType(dtype), shape, frozen, name });
         variable.storage.block.clear();
         return variable;
       }
@@ -121,6 +121,10 @@ export class Device {
     return this.runtime.dispose();
   }
 
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+
   /** @internal A variable whose contents are unspecified. */
   allocate(spec: VariableSpec): Variable {
     const shape = checkShape(spec.shape);
@@ -129,9 +133,6 @@ export class Device {
     return new Variable(this, { ...spec, shape }, this.runtime.allocate(spec.dtype, shape, spec.frozen));
   }
 }
-
-export interface Device extends AsyncDisposable {}
-enableAwaitUsing(Device.prototype);
 
 export async function openDevice(options: DeviceOptions = {}): Promise<Device> {
   const { backend = "auto", threads, debug = {} } = checkOptions(options, "backend", "threads", "debug");

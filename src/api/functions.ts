@@ -5,7 +5,7 @@ import * as assemble from "../ops/assemble.js";
 import { attention as attend } from "../ops/attention.js";
 import { where as choose } from "../ops/compare.js";
 import { convolve } from "../ops/convolution.js";
-import * as norms from "../ops/norms.js";
+import { normalize } from "../ops/norms.js";
 import { rope as rotate } from "../ops/rope.js";
 import { crossEntropy as entropy } from "../ops/softmax.js";
 import { checkOptions } from "./options.js";
@@ -42,7 +42,7 @@ export interface NormOptions {
 function norm(name: "rmsNorm" | "layerNorm", x: Tensor, options: NormOptions): Tensor {
   return build(name, () => {
     const { weight, bias, eps = 1e-5 } = checkOptions(options, "weight", "bias", "eps");
-    return norms[name](nodeOf(x, "the input"), eps, {
+    return normalize(nodeOf(x, "the input"), eps, name === "layerNorm", {
       weight: optionalNodeOf(weight, "weight"),
       bias: optionalNodeOf(bias, "bias"),
     });

@@ -6,7 +6,6 @@ import { inputOp, type Signature } from "../ops/leaves.js";
 import type { Device } from "./device.js";
 import { type HostData, type HostTensor, isHostData, toHostBytes } from "./host-tensor.js";
 import { checkOptions } from "./options.js";
-import { enableAwaitUsing } from "./runtime.js";
 import { checkRankLimit, Tensor } from "./tensor.js";
 import { trace } from "./trace.js";
 import { type Argument, checkDevice, flattenOutputs, namedTensors, Traced } from "./traced.js";
@@ -104,6 +103,10 @@ export class Program<Inputs, Outputs> {
     this.#traces.clear();
   }
 
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+
   #parse(inputs: unknown): Call {
     this.#device.runtime.checkOpen();
     const args: Argument[] = [];
@@ -169,6 +172,3 @@ export class Program<Inputs, Outputs> {
     return new Traced(this.#device, [...result.nodes, ...named.map(([, node]) => node)], nesting, writes, leaves);
   }
 }
-
-export interface Program<Inputs, Outputs> extends AsyncDisposable {}
-enableAwaitUsing(Program.prototype);

@@ -94,10 +94,3 @@ export class Runtime {
 }
 
 function ignore(): void {}
-
-/** Lets `await using` call an object's `dispose`, on runtimes that have it. */
-export function enableAwaitUsing(prototype: { dispose(): Promise<void> }): void {
-  const value = prototype.dispose;
-  if (Symbol.asyncDispose)
-    Object.defineProperty(prototype, Symbol.asyncDispose, { value, writable: true, configurable: true });
-}

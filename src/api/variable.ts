@@ -11,7 +11,6 @@ import { setRows } from "../ops/rows.js";
 import { expand } from "../ops/views.js";
 import type { Device } from "./device.js";
 import { type HostData, HostTensor, numbersFrom, snapshot, toHostBytes } from "./host-tensor.js";
-import { enableAwaitUsing } from "./runtime.js";
 import { nodeOf, Tensor } from "./tensor.js";
 import { recordWrite, versionsOf } from "./trace.js";
 
@@ -149,10 +148,11 @@ export class Variable extends Tensor {
     await this.#disposal;
   }
 
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+
   #checkWritable(): void {
     if (this.frozen) refuse("USAGE", `${this} is frozen; load it with { frozen: false } to train it`);
   }
 }
-
-export interface Variable extends AsyncDisposable {}
-enableAwaitUsing(Variable.prototype);

@@ -1,8 +1,7 @@
 import { GgmlError, throwIfAborted } from "../base/errors.js";
-import { parseDType } from "../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../dtypes/source.js";
+import { checkDType } from "../ops/checks.js";
 import type { Device } from "./device.js";
-import { enableAwaitUsing } from "./runtime.js";
 import { describeValue } from "./tree.js";
 import { Variable } from "./variable.js";
 
@@ -52,10 +51,11 @@ export class Weights implements TensorSource, Iterable<[string, Variable]> {
   async dispose(): Promise<void> {
     await Promise.all([...this.#variables.values()].map((variable) => variable.dispose()));
   }
-}
 
-export interface Weights extends AsyncDisposable {}
-enableAwaitUsing(Weights.prototype);
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+}
 
 /** How many runs of three characters two names share, less a little for the longer name. */
 function likeness(name: string, wanted: string): number {
@@ -87,7 +87,7 @@ export async function loadWeights(device: Device, source: TensorSource, options:
       const { name, shape } = tensor;
       if (variables.has(name)) throw new GgmlError("ARGUMENT", `the source has two tensors named "${name}"`);
       const isFrozen = typeof frozen === "function" ? frozen(tensor) : frozen;
-      variables.set(name, device.allocate({ name, shape, dtype: parseDType(tensor.dtype), frozen: isFrozen }));
+      variables.set(name, device.allocate({ name, shape, dtype: checkDType(tensor.dtype), frozen: isFrozen }));
     }
     const total = [...variables.values()].reduce((sum, variable) => sum + variable.storage.byteLength, 0);
     let loaded = 0;

@@ -28,7 +28,10 @@ export class Storage {
   }
 
   read(target: Uint8Array, byteOffset: number): void {
-    if (this.packing === undefined) return target.set(this.block.bytes(byteOffset, target.length));
+    if (this.packing === undefined) {
+      target.set(this.block.bytes(byteOffset, target.length));
+      return;
+    }
     const end = byteOffset + target.length;
     this.#forEachPanel(this.packing, byteOffset, end, (plain, start) => {
       target.set(plain.subarray(Math.max(0, byteOffset - start), end - start), Math.max(0, start - byteOffset));

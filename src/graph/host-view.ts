@@ -100,7 +100,10 @@ export class HostView implements Layout {
     if (this.size === 0) return;
     const { start, end } = span(this);
     const stored = this.#bytes(start, end - start);
-    if (isDense(this)) return visit(stored, 0, 0, stored.length);
+    if (isDense(this)) {
+      visit(stored, 0, 0, stored.length);
+      return;
+    }
     const byRow = this.strides.at(-1) === 1;
     const length = bytesFor(this.dtype, byRow ? this.shape[this.shape.length - 1] : 1);
     const runs = { shape: byRow ? this.shape.slice(0, -1) : this.shape, strides: this.strides, offset: this.offset };

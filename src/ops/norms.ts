@@ -38,10 +38,8 @@ export function applyAffine(x: Node, { weight, bias }: Affine): Node {
   return bias === undefined ? scaled : add(scaled, bias);
 }
 
-function norm(input: Node, eps: number, centre: boolean, affine: Affine): Node {
+/** Layer norm if it centres, and otherwise RMS norm. */
+export function normalize(input: Node, eps: number, centre: boolean, affine: Affine): Node {
   checkRank("the input", input, 1);
   return widely(input, (x) => applyAffine(standardize(x, eps, centre), affine));
 }
-
-export const rmsNorm = (x: Node, eps: number, affine: Affine = {}): Node => norm(x, eps, false, affine);
-export const layerNorm = (x: Node, eps: number, affine: Affine = {}): Node => norm(x, eps, true, affine);

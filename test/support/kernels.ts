@@ -2,9 +2,9 @@ import { createRequire } from "node:module";
 import { type Engine, nativeEngine, wasmEngine } from "../../src/backends/cpu/engine.js";
 import { Job, KernelFault } from "../../src/backends/cpu/threads/job.js";
 import { reserveScratch } from "../../src/backends/cpu/threads/scratch.js";
-import { roundUp } from "../../src/backends/memory/free-ranges.js";
 import type { Block } from "../../src/backends/memory/heap.js";
 import { PAGE } from "../../src/backends/memory/segment.js";
+import { roundUp } from "../../src/base/free-ranges.js";
 import type { Work } from "../../src/kernels/task.js";
 
 const native = nativeEngine();

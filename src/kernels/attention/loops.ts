@@ -1,5 +1,5 @@
 import type { Emitter, Word, WordLike } from "../language/emitter.js";
-import { times, wholeAndRest } from "../matmul/nest.js";
+import { times, wholeAndRest } from "../nest.js";
 
 /** An address, and the bytes by which each round of a loop moves it. */
 export type Walk = readonly [start: Word, step: WordLike];

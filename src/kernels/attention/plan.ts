@@ -1,5 +1,5 @@
 import { ELEMENT_BYTES, type Target } from "../language/emitter.js";
-import { times } from "../matmul/nest.js";
+import { times } from "../nest.js";
 import { type Range, splitRange, taskCount } from "../split.js";
 import { type Argument, type Call, floatBits, offsetBy, type Pointer, type Strided, type Work } from "../task.js";
 import { PARAMETERS, type Parameter } from "./context.js";

@@ -1,6 +1,6 @@
 /** The matrix products that both ways of reading a block share. */
 import { type Address, at, type Emitter, type Floats, type Word, type WordLike } from "../language/emitter.js";
-import { times } from "../matmul/nest.js";
+import { times } from "../nest.js";
 import { type Context, vectorBytes } from "./context.js";
 import { SCORE_ROW_BYTES } from "./design.js";
 import { inGroups } from "./loops.js";

@@ -12,7 +12,7 @@ import {
   type Word,
 } from "../language/emitter.js";
 import { foldLanes, tanh } from "../math.js";
-import { times } from "../matmul/nest.js";
+import { times } from "../nest.js";
 import { type Context, floatArgument, vectorBytes } from "./context.js";
 import { BLOCK, SCORE_ROW_BYTES } from "./design.js";
 import { inGroups, piecesIn, tree, type Walk, walk } from "./loops.js";

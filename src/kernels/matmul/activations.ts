@@ -1,12 +1,12 @@
 import type { DType } from "../../dtypes/layout.js";
-import { formatOf } from "../formats/catalog.js";
-import { SUB_BLOCK_LENGTH } from "../formats/format.js";
 import { at, ELEMENT_BYTES, type Emitter, type Target, type Word } from "../language/emitter.js";
 import { foldLanes } from "../math.js";
+import { nestCall, times } from "../nest.js";
 import { splitRange, taskCount } from "../split.js";
 import { offsetBy, type Pointer, type Work } from "../task.js";
+import { formatOf } from "../weights/catalog.js";
+import { SUB_BLOCK_LENGTH } from "../weights/format.js";
 import { ACTIVATION_LIMIT, type MultiplyStep, multiplyStep } from "./multiply.js";
-import { nestCall, times } from "./nest.js";
 
 /**
  * A group of activations faces one sub-block of weights. It holds its integers, then two floats: the scale of a dot

@@ -1,11 +1,11 @@
 import { bytesFor, type DType, LAYOUTS } from "../../dtypes/layout.js";
-import { formatOf } from "../formats/catalog.js";
-import { type Blocks, SUB_BLOCK_LENGTH } from "../formats/format.js";
-import { isFloatElement } from "../formats/panels.js";
 import { type Address, at, type Emitter, type Floats, type Ints, type Target, type Word } from "../language/emitter.js";
+import { times } from "../nest.js";
 import { splitRange, taskCount } from "../split.js";
 import { type Kernel, offsetBy, type Pointer, type Work } from "../task.js";
-import { times } from "./nest.js";
+import { formatOf } from "../weights/catalog.js";
+import { type Blocks, SUB_BLOCK_LENGTH } from "../weights/format.js";
+import { isFloatElement } from "../weights/panels.js";
 
 /** Rows of quantised or packed storage, to be written as dense f32 `[count, depth]`. */
 export interface RowLookup {

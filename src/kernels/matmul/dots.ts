@@ -1,6 +1,6 @@
 import { at, ELEMENT_BYTES, type Emitter, type FloatElement, type Floats, type Target } from "../language/emitter.js";
 import { foldLanes } from "../math.js";
-import { spaced, times } from "./nest.js";
+import { spaced, times } from "../nest.js";
 import { type Operands, type Product, type Tile, tilesThatFit } from "./tiles.js";
 
 /** No target has fewer lanes, so a row of the tile is one vector. */

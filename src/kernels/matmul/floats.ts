@@ -7,7 +7,7 @@ import {
   type Target,
   type Word,
 } from "../language/emitter.js";
-import { spaced, times } from "./nest.js";
+import { spaced, times } from "../nest.js";
 import { readAhead } from "./prefetch.js";
 import { liveLanes, type Operands, type Product, type Tile, tilesThatFit } from "./tiles.js";
 

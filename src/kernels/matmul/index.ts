@@ -1,8 +1,8 @@
 import type { DType } from "../../dtypes/layout.js";
-import { hasFormat } from "../formats/catalog.js";
-import { isFloatElement } from "../formats/panels.js";
+import { hasFormat } from "../weights/catalog.js";
+import { isFloatElement } from "../weights/panels.js";
 
-export { panelRows, unpackPanels } from "../formats/panels.js";
+export { panelRows, unpackPanels } from "../weights/panels.js";
 export { activationFormat, quantizeActivations } from "./activations.js";
 export { decodeRows } from "./decode.js";
 export { packInPlace } from "./pack.js";

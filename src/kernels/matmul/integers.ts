@@ -1,9 +1,9 @@
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
-import { formatOf } from "../formats/catalog.js";
-import { type Blocks, SUB_BLOCK_LENGTH, type SubBlock } from "../formats/format.js";
 import { type Address, at, type Emitter, type Floats, type Target, type Word } from "../language/emitter.js";
+import { spaced } from "../nest.js";
+import { formatOf } from "../weights/catalog.js";
+import { type Blocks, SUB_BLOCK_LENGTH, type SubBlock } from "../weights/format.js";
 import { type GroupLayout, groupLayout } from "./activations.js";
-import { spaced } from "./nest.js";
 import { readAhead } from "./prefetch.js";
 import { type Operands, type Product, type Tile, tilesThatFit } from "./tiles.js";
 

@@ -1,6 +1,6 @@
 import { bytesFor, type DType } from "../../dtypes/layout.js";
-import { isFloatElement } from "../formats/panels.js";
 import type { FloatElement, Target } from "../language/emitter.js";
+import { isFloatElement } from "../weights/panels.js";
 import { activationFormat } from "./activations.js";
 import { dotProduct } from "./dots.js";
 import { type FloatLayout, floatProduct } from "./floats.js";

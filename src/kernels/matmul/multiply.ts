@@ -1,6 +1,6 @@
-import type { Format, Quad } from "../formats/format.js";
 import { type Address, at, type Emitter, type Ints, type Target } from "../language/emitter.js";
-import { times } from "./nest.js";
+import { times } from "../nest.js";
+import type { Format, Quad } from "../weights/format.js";
 
 /** Activations are quantised to this magnitude at most. */
 export const ACTIVATION_LIMIT = 127;

@@ -1,5 +1,4 @@
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
-import { fieldsOf } from "../formats/panels.js";
 import {
   type Access,
   type Address,
@@ -10,9 +9,10 @@ import {
   type Target,
   type Word,
 } from "../language/emitter.js";
+import { moved, nestCall, spaced, times, wholeAndRest } from "../nest.js";
 import { splitRange, taskCount } from "../split.js";
 import { type Call, offsetBy, type Pointer, type Work } from "../task.js";
-import { moved, nestCall, spaced, times, wholeAndRest } from "./nest.js";
+import { fieldsOf } from "../weights/panels.js";
 import type { Panels } from "./tiles.js";
 
 /** Weights as they lie in storage. Distances are in bytes. */

@@ -1,9 +1,9 @@
 import { bytesFor, elementCount, LAYOUTS } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
+import { moved } from "../nest.js";
 import { type Range, splitBox, splitRange, taskCount } from "../split.js";
 import { type Call, offsetBy, type Work } from "../task.js";
 import { BLOCK_BYTES, chooseMethod, type Method } from "./method.js";
-import { moved } from "./nest.js";
 import { PACK_COST, packToScratch, sourceOf } from "./pack.js";
 import { type MatmulProblem, mergeBatches } from "./problem.js";
 import { type Tile, tileCalls } from "./tiles.js";

@@ -1,5 +1,5 @@
 import { at, type Emitter, type Word, type WordLike } from "../language/emitter.js";
-import { spaced } from "./nest.js";
+import { spaced } from "../nest.js";
 
 const CACHE_LINE = 64;
 /** Shared among the panels. */

@@ -1,6 +1,6 @@
 import { at, type Emitter, type Floats, RegisterPressure, type Target, type Word } from "../language/emitter.js";
+import { moved, nestCall, type Place, times, wholeAndRest } from "../nest.js";
 import type { Call, Pointer } from "../task.js";
-import { moved, nestCall, type Place, times, wholeAndRest } from "./nest.js";
 
 /** The part of the result that is summed in registers. */
 export interface Tile {

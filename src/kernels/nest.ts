@@ -1,5 +1,5 @@
-import type { Emitter, Word } from "../language/emitter.js";
-import { type Argument, type Call, offsetBy, type Pointer } from "../task.js";
+import type { Address, Emitter, Word } from "./language/emitter.js";
+import { type Argument, type Call, offsetBy, type Pointer } from "./task.js";
 
 /** A pointer, or so many bytes into the thread's scratch memory. */
 export type Place = Pointer | number;
@@ -22,7 +22,7 @@ export interface Nest<Name extends string> {
   readonly loops: readonly Loop[];
   readonly values: Readonly<Record<Name, number>>;
   /** Must leave the cursors as they are. */
-  body(k: Emitter, cursors: readonly Word[], value: (name: Name) => Word): void;
+  body(k: Emitter, cursors: readonly Word[], value: (name: Name) => Word, address: (name: Name) => Address): void;
 }
 
 export function nestCall<Name extends string>({ key, places, loops, values, body }: Nest<Name>): Call {
@@ -43,7 +43,13 @@ export function nestCall<Name extends string>({ key, places, loops, values, body
     const cursors = inScratch.map((scratch, i) => (scratch ? k.word.add(k.scratch, k.argument(i)) : k.argument(i)));
     const emitLevel = (level: number): void => {
       if (level === loops.length) {
-        body(k, cursors, (name) => k.argument(places.length + names.indexOf(name)));
+        const indexOf = (name: Name): number => places.length + names.indexOf(name);
+        body(
+          k,
+          cursors,
+          (name) => k.argument(indexOf(name)),
+          (name) => k.argumentAddress(indexOf(name)),
+        );
         return;
       }
       const first = firstLoop + level * (1 + places.length);

@@ -1,0 +1,64 @@
+import type { Node } from "../../graph/node.js";
+import type { Work } from "../../kernels/task.js";
+import { indexError } from "../../ops/faults.js";
+import type { Step } from "../../plan/step.js";
+import type { Backend, Executable, Packing, Segment } from "../backend.js";
+import type { Block } from "../memory/heap.js";
+import { barriers } from "./barriers.js";
+import type { Engine } from "./engine.js";
+import { CpuExecutable } from "./executable.js";
+import { packingFor } from "./packing.js";
+import type { Rule } from "./steps/context.js";
+import { fusedWork, isFusible } from "./steps/fused.js";
+import { inStages } from "./steps/reductions.js";
+import { ruleFor } from "./steps/rules.js";
+
+/** The wasm and native backends: the same kernels, generated for the engine's target. */
+export class CpuBackend implements Backend {
+  readonly name: string;
+  readonly threads: number;
+  readonly packing: Packing;
+  readonly #engine: Engine;
+
+  constructor(engine: Engine, threads: number) {
+    this.name = engine.name;
+    this.threads = threads;
+    this.packing = packingFor(engine);
+    this.#engine = engine;
+  }
+
+  get kernelsGenerated(): number {
+    return this.#engine.kernelsGenerated;
+  }
+
+  allocate(byteLength: number): Block {
+    return this.#engine.allocate(byteLength);
+  }
+
+  lower(node: Node): Node {
+    if (node.op.kind === "reduce") return inStages(node);
+    return ruleFor(node)?.lower?.(node, this.#engine.target) ?? node;
+  }
+
+  supports(node: Node): boolean {
+    return isFusible(node) || (ruleFor(node)?.supports(node) ?? false);
+  }
+
+  fuses(node: Node): boolean {
+    return isFusible(node);
+  }
+
+  compile(segment: Segment): Executable {
+    const { steps, commitFrom } = segment;
+    const context = { target: this.#engine.target, threads: this.threads, segment };
+    const workFor = (step: Step): Work => {
+      const [node] = step.nodes;
+      return step.domain ? fusedWork(step, step.domain, context) : (ruleFor(node) as Rule).work(node, context);
+    };
+    const stages = barriers(segment).map((barrier, i) => ({ work: workFor(steps[i]), barrier }));
+    const options = { threads: this.threads, commitFrom };
+    return new CpuExecutable(this.#engine, stages, options, ({ stage, detail }) =>
+      indexError(steps[stage].nodes[0], detail),
+    );
+  }
+}

@@ -1,0 +1,53 @@
+import { elementCount } from "../../dtypes/layout.js";
+import type { Node } from "../../graph/node.js";
+import { hasMatmul, packInPlace, panelRows, unpackPanels } from "../../kernels/matmul/index.js";
+import type { Packing } from "../backend.js";
+import type { Engine } from "./engine.js";
+import { CpuExecutable } from "./executable.js";
+import { ruleFor } from "./steps/rules.js";
+
+/** Whether each matrix of a view is a run of its storage's whole rows that starts at a panel. */
+function coversPanels({ shape, strides, offset, storage }: Node, rowsPerPanel: number): boolean {
+  const depth = storage.shape[storage.rank - 1];
+  const fits = (extent: number, axis: number): boolean => {
+    const fromEnd = shape.length - axis;
+    if (fromEnd === 1) return extent === depth && (extent === 1 || strides[axis] === 1);
+    return extent === 1 || (fromEnd === 2 ? strides[axis] === depth : strides[axis] % (rowsPerPanel * depth) === 0);
+  };
+  return shape.length >= 2 && offset % (rowsPerPanel * depth) === 0 && shape.every(fits);
+}
+
+function createPacking(engine: Engine): Packing {
+  const { target } = engine;
+  const packing: Packing = {
+    panelRows: (dtype, shape) =>
+      hasMatmul(dtype) && shape.length >= 2 && elementCount(shape) > 0 ? panelRows(target, dtype) : undefined,
+    demand(node, input) {
+      const rule = ruleFor(node);
+      const weight = node.inputs[input];
+      const rows = packing.panelRows(weight.dtype, weight.storage.shape);
+      if (rule?.weight?.input !== input || !rule.supports(node) || rows === undefined || !coversPanels(weight, rows))
+        return "refuses";
+      return rule.weight.wantsPacked ? "wants" : "accepts";
+    },
+    packer(dtype, shape, threads) {
+      const matrix = {
+        dtype,
+        pointer: { region: 0, offset: 0 },
+        rows: elementCount(shape.slice(0, -1)),
+        depth: shape[shape.length - 1],
+      };
+      return new CpuExecutable(engine, [{ work: packInPlace(target, matrix, threads), barrier: true }], { threads });
+    },
+    unpack: (dtype, rowLength, packed, plain) => unpackPanels(target, dtype, rowLength, packed, plain),
+  };
+  return packing;
+}
+
+const packings = new Map<Engine, Packing>();
+
+/** One for each engine, so that devices which share an engine recognise each other's packed weights. */
+export function packingFor(engine: Engine): Packing {
+  if (!packings.has(engine)) packings.set(engine, createPacking(engine));
+  return packings.get(engine) as Packing;
+}

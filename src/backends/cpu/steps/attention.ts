@@ -1,0 +1,51 @@
+import type { Node } from "../../../graph/node.js";
+import { attention } from "../../../kernels/attention/index.js";
+import type { FloatElement } from "../../../kernels/language/emitter.js";
+import type { Strided } from "../../../kernels/task.js";
+import { type AttentionAttrs, attentionOp } from "../../../ops/attention.js";
+import { inRows, pointerTo, type Rule } from "./context.js";
+
+const FLOATS = ["f32", "f16", "bf16"] as const;
+
+export const attentionRule: Rule<AttentionAttrs> = {
+  op: attentionOp,
+  lower(node) {
+    if (node.dtype !== "f32") return node;
+    const [q, k, v, lengths, ...mask] = node.inputs;
+    return node.withInputs([
+      inRows(q, ["f32"]),
+      inRows(k, FLOATS),
+      inRows(v, FLOATS),
+      lengths,
+      ...mask.map((each) => inRows(each, FLOATS)),
+    ]);
+  },
+  supports: (node) => node.dtype === "f32",
+  work(node, context) {
+    const [q, k, v, lengths, mask] = node.inputs;
+    const operand = (x: Node): Strided & { dtype: FloatElement } => ({
+      dtype: x.dtype as FloatElement,
+      pointer: pointerTo(x, context),
+      strides: x.strides.with(-1, 1),
+    });
+    const [batch, heads, queries, depth] = q.shape;
+    const problem = {
+      ...node.attrs,
+      softcap: 0,
+      batch,
+      heads,
+      groups: k.shape[1],
+      queries,
+      keys: k.shape[2],
+      depth,
+      width: v.shape[3],
+      q: operand(q),
+      k: operand(k),
+      v: operand(v),
+      lengths: { pointer: pointerTo(lengths, context), strides: lengths.strides },
+      mask: mask && operand(mask),
+      out: pointerTo(node, context),
+    };
+    return attention(context.target, problem, context.threads);
+  },
+};

@@ -1,0 +1,27 @@
+import type { Node, Op } from "../../../graph/node.js";
+import { blankOp } from "../../../ops/leaves.js";
+import { attentionRule } from "./attention.js";
+import { type Rule, together } from "./context.js";
+import { dotRule, quantizedDotRule, quantizeRule } from "./products.js";
+import { addRowsRule, dequantizeRule, getRowsRule, setRowsRule } from "./rows.js";
+
+const blankRule: Rule = { op: blankOp, supports: () => true, work: () => together([]) };
+
+const RULES = new Map<Op, Rule>(
+  [
+    blankRule,
+    dotRule,
+    quantizedDotRule,
+    quantizeRule,
+    getRowsRule,
+    setRowsRule,
+    addRowsRule,
+    dequantizeRule,
+    attentionRule,
+  ].map((rule: Rule) => [rule.op, rule]),
+);
+
+/** The rule for a node that is not fused, if the CPU backends have one. */
+export function ruleFor(node: Node): Rule | undefined {
+  return RULES.get(node.op);
+}

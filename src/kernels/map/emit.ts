@@ -1,0 +1,158 @@
+// The body of a map kernel: what happens at one index of its outer loops.
+import type { Address, Emitter, Ints, Vector, Word } from "../language/emitter.js";
+import { foldLanes } from "../math.js";
+import type { Pass, Schedule } from "./passes.js";
+import type { Fold, MapProblem, Store } from "./problem.js";
+import { extreme, opsFor, SCALARS } from "./scalars.js";
+import { isFloatLane, narrowed } from "./values.js";
+import { type Cursor, type Extent, fork, loadAt, type Site, storeAt, walkLanes } from "./walk.js";
+
+/** Where the body finds its run-time numbers. */
+export interface MapArguments {
+  readonly lanesAxis: Extent;
+  /** The reduced axes apart from the last, outermost first. */
+  readonly reducedLoops: readonly { count(): Word; step(stream: number): Word }[];
+  constant(term: number): Address;
+}
+
+type Cursors = ReadonlyMap<number, Cursor>;
+/** The terms that are in registers. */
+type Known = Map<number, Vector>;
+
+function startOf(fold: Fold, isFloat: boolean): number {
+  if (fold === "sum") return 0;
+  if (isFloat) return fold === "max" ? Number.NEGATIVE_INFINITY : Number.POSITIVE_INFINITY;
+  return fold === "max" ? -(2 ** 31) : 2 ** 31 - 1;
+}
+
+export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, args: MapArguments, start: Cursors): void {
+  const { terms, streams } = problem;
+
+  const compute = (index: number, known: Known, cursors: Cursors, site: Site): Vector => {
+    const term = terms[index];
+    // A constant is loaded at each use, which is cheaper than the register that would keep it.
+    if (term.kind === "constant") {
+      return isFloatLane(term.type)
+        ? k.f32.broadcast("f32", args.constant(index))
+        : k.i32.broadcast("i32", args.constant(index));
+    }
+    let value = known.get(index);
+    if (value !== undefined) return value;
+    if (term.kind === "load") {
+      value = loadAt(k, cursors.get(term.stream) as Cursor, site);
+      if (streams[term.stream].swapsPairs) value = opsFor(k, value).swapLanes(value, 1);
+    } else {
+      const inputs = term.inputs.map((input) => operand(input, known, cursors, site));
+      value = SCALARS[term.name].emit(
+        k,
+        inputs,
+        term.inputs.map((input) => terms[input].type),
+        term.type,
+      );
+    }
+    known.set(index, value);
+    return value;
+  };
+
+  const operand = (index: number, known: Known, cursors: Cursors, site: Site): Vector => {
+    const value = compute(index, known, cursors, site);
+    return terms[index].kind === "scalar" ? narrowed(k, value, terms[index].type) : value;
+  };
+
+  /** Every load comes before the first store, since a result may lie over an input. */
+  const store = (stores: readonly Store[], known: Known, cursors: Cursors, site: Site): void => {
+    const values = stores.map(({ term }) => compute(term, known, cursors, site));
+    for (const [i, { stream }] of stores.entries()) storeAt(k, cursors.get(stream) as Cursor, site, values[i]);
+  };
+
+  const foldOf = (index: number): Fold => (terms[index] as { name: Fold }).name;
+  const neutral = (fold: number): number => startOf(foldOf(fold), isFloatLane(terms[fold].type));
+  const combine = (fold: number, a: Vector, b: Vector): Vector => {
+    const name = foldOf(fold);
+    return name === "sum" ? opsFor(k, a).add(a, b) : extreme(k, name, a, b);
+  };
+  const newTotals = (pass: Pass): Vector[] =>
+    pass.folds.map((fold) => (isFloatLane(terms[fold].type) ? k.f32 : k.i32).of(neutral(fold)));
+
+  /** One site of one pass. Lanes outside `live` add nothing to the totals. */
+  const visit = (
+    pass: Pass,
+    steady: Known,
+    cursors: Cursors,
+    site: Site,
+    totals: readonly Vector[],
+    live?: Ints,
+  ): void => {
+    const known = new Map(steady);
+    for (const [i, fold] of pass.folds.entries()) {
+      const value = operand(terms[fold].inputs[0], known, cursors, site);
+      k.set(totals[i], combine(fold, totals[i], live ? opsFor(k, value).select(live, value, neutral(fold)) : value));
+    }
+    store(pass.stores, known, cursors, site);
+  };
+
+  const forked = (cursors: Cursors, wanted: Iterable<number>): Cursors =>
+    new Map([...wanted].map((stream) => [stream, fork(k, cursors.get(stream) as Cursor)]));
+
+  /** The body gets cursors that it may move. */
+  const overReducedAxes = (pass: Pass, outer: Cursors, body: (cursors: Cursors) => void, level = 0): void => {
+    const cursors = forked(outer, pass.streams);
+    const loop = args.reducedLoops.at(level);
+    if (loop === undefined) {
+      body(cursors);
+      return;
+    }
+    k.repeat(loop.count(), () => {
+      overReducedAxes(pass, cursors, body, level + 1);
+      for (const [stream, { address }] of cursors) k.word.advance(address, loop.step(stream));
+    });
+  };
+
+  /** The lanes run along a reduced axis, so each total is folded across them, and steady terms fill them all. */
+  const reduceAlongLanes = (): void => {
+    const steady: Known = new Map();
+    const anywhere: Site = { index: 0, lanes: 1 };
+    const { lanes } = k.target;
+    for (const pass of schedule.passes) {
+      for (const term of pass.steady) compute(term, steady, start, anywhere);
+      const totals = Array.from({ length: args.lanesAxis.unroll }, () => newTotals(pass));
+      overReducedAxes(pass, start, (cursors) =>
+        walkLanes(k, args.lanesAxis, cursors.values(), (sites) => {
+          for (const site of sites) {
+            const needsMask = site.lanes < lanes && pass.folds.length > 0;
+            const live = needsMask
+              ? k.i32.ofLanes(Array.from({ length: lanes }, (_, lane) => (lane < site.lanes ? -1 : 0)))
+              : undefined;
+            visit(pass, steady, cursors, site, totals[site.index], live);
+          }
+        }),
+      );
+      for (const [i, fold] of pass.folds.entries()) {
+        const both = (a: Vector, b: Vector): Vector => combine(fold, a, b);
+        steady.set(fold, foldLanes(k, totals.map((each) => each[i]).reduce(both), both));
+      }
+    }
+    store(schedule.finalStores, steady, start, anywhere);
+  };
+
+  /** Each lane has a result of its own. With nothing to reduce, this is a plain elementwise loop. */
+  const reduceAcrossLanes = (): void => {
+    const strip = forked(start, start.keys());
+    walkLanes(k, args.lanesAxis, strip.values(), (sites) => {
+      const steady = sites.map((): Known => new Map());
+      for (const pass of schedule.passes) {
+        for (const [i, site] of sites.entries()) for (const term of pass.steady) compute(term, steady[i], strip, site);
+        const totals = sites.map(() => newTotals(pass));
+        overReducedAxes(pass, strip, (cursors) => {
+          for (const [i, site] of sites.entries()) visit(pass, steady[i], cursors, site, totals[i]);
+        });
+        for (const [i, known] of steady.entries())
+          for (const [j, fold] of pass.folds.entries()) known.set(fold, totals[i][j]);
+      }
+      for (const [i, site] of sites.entries()) store(schedule.finalStores, steady[i], strip, site);
+    });
+  };
+
+  if (problem.reduced.at(-1)) reduceAlongLanes();
+  else reduceAcrossLanes();
+}

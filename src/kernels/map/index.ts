@@ -1,0 +1,129 @@
+// One generator for every fused chain of elementwise ops and reductions.
+import { bytesFor, elementCount } from "../../dtypes/layout.js";
+import type { Target } from "../language/emitter.js";
+import { nestCall } from "../nest.js";
+import { type Range, splitBox, taskCount } from "../split.js";
+import { type Call, floatBits, offsetBy, type Pointer, type Work } from "../task.js";
+import { emitMap } from "./emit.js";
+import { type Schedule, schedulePasses } from "./passes.js";
+import type { MapProblem, Stream, Term } from "./problem.js";
+import { SCALARS } from "./scalars.js";
+import { isFloatLane } from "./values.js";
+import { type Cursor, extentValues, spacingOf } from "./walk.js";
+
+/** In nanoseconds. */
+const INSTRUCTION_COST = 0.17;
+const BYTE_COST = 0.03;
+const ROW_COST = 6;
+
+function weightOf(term: Term, { streams }: MapProblem, target: Target): number {
+  if (term.kind === "load")
+    return spacingOf(streams[term.stream].strides.at(-1) as number) === "strided" ? 3 * target.lanes : 1;
+  return term.kind === "scalar" ? SCALARS[term.name].weight : 1;
+}
+
+/** Where a stream's part of a box starts. */
+export function pointerAt({ pointer, strides, type }: Stream, box: readonly Range[]): Pointer {
+  return offsetBy(
+    pointer,
+    bytesFor(
+      type,
+      box.reduce((offset, { start }, axis) => offset + start * strides[axis], 0),
+    ),
+  );
+}
+
+/** Everything that the code depends on, apart from the lanes' tail. */
+function describe({ reduced, streams, terms, stores }: MapProblem): string {
+  const layouts = streams.map(({ type, strides, swapsPairs }) => {
+    const isSteady = strides.every((stride, axis) => stride === 0 || !reduced[axis]);
+    return `${type} ${spacingOf(strides[strides.length - 1])}${isSteady ? " steady" : ""}${swapsPairs ? " swapped" : ""}`;
+  });
+  const steps = terms.map(
+    (term) =>
+      `${term.type} ${term.kind === "load" ? term.stream : term.kind === "constant" ? "c" : term.name}(${term.inputs})`,
+  );
+  return `map ${reduced.map(Number).join("")} [${layouts}] ${steps.join(" ")} -> ${stores.map(({ term, stream }) => `${term}@${stream}`)}`;
+}
+
+function callFor(
+  target: Target,
+  problem: MapProblem,
+  schedule: Schedule,
+  key: string,
+  unroll: number,
+  box: readonly Range[],
+): Call {
+  const { reduced, streams, terms } = problem;
+  const last = box.length - 1;
+  const stepsAlong = (axis: number): number[] => streams.map(({ type, strides }) => bytesFor(type, strides[axis]));
+  const outerAxes = [...box.keys()].slice(0, last);
+  const reducedAxes = outerAxes.filter((axis) => reduced[axis]);
+  const tail = box[last].length % target.lanes;
+
+  const values: Record<string, number> = extentValues(box[last].length, target.lanes, unroll);
+  for (const [index, term] of terms.entries()) {
+    if (term.kind !== "constant") continue;
+    values[`constant ${index}`] = isFloatLane(term.type)
+      ? floatBits(term.value)
+      : term.type === "bool"
+        ? -term.value
+        : term.value;
+  }
+  for (const axis of [...reducedAxes, last]) {
+    values[`count ${axis}`] = box[axis].length;
+    for (const [stream, step] of stepsAlong(axis).entries()) values[`step ${axis} ${stream}`] = step;
+  }
+
+  return nestCall({
+    key: `${key} tail=${tail}`,
+    places: streams.map((stream) => pointerAt(stream, box)),
+    loops: outerAxes
+      .filter((axis) => !reduced[axis])
+      .map((axis) => ({ count: box[axis].length, steps: stepsAlong(axis) })),
+    values,
+    body(k, addresses, value, address) {
+      const cursors = streams.map(({ type, strides }, stream): [number, Cursor] => {
+        const spacing = spacingOf(strides[last]);
+        const stride = spacing === "strided" ? value(`step ${last} ${stream}`) : undefined;
+        return [stream, { type, spacing, address: addresses[stream], stride }];
+      });
+      emitMap(
+        k,
+        problem,
+        schedule,
+        {
+          lanesAxis: { unroll, tail, runs: () => value("runs"), singles: () => value("singles") },
+          reducedLoops: reducedAxes.map((axis) => ({
+            count: () => value(`count ${axis}`),
+            step: (stream) => value(`step ${axis} ${stream}`),
+          })),
+          constant: (term) => address(`constant ${term}`),
+        },
+        new Map(cursors),
+      );
+    },
+  });
+}
+
+export function mapWork(target: Target, problem: MapProblem, threads: number): Work {
+  const { shape, reduced, streams, terms } = problem;
+  const schedule = schedulePasses(problem);
+  const weight = schedule.computed.reduce((total, term) => total + weightOf(terms[term], problem, target), 1);
+  // Unrolling hides the latency of a running total, and the loop's own cost where the body is short.
+  const unroll = weight <= 24 ? 4 : reduced.includes(true) ? 2 : 1;
+  const bytes = streams.reduce((total, { type, strides }) => total + (strides.at(-1) === 0 ? 0 : bytesFor(type, 1)), 0);
+  const length = shape[shape.length - 1];
+  const rowCost = Math.ceil(length / target.lanes) * weight * INSTRUCTION_COST + length * bytes * BYTE_COST + ROW_COST;
+  const elementCost = rowCost / length;
+
+  const grains = shape.map((extent, axis) =>
+    reduced[axis] ? extent : axis === shape.length - 1 ? 4 * target.lanes : 1,
+  );
+  const key = describe(problem);
+  const tasks = splitBox(shape, taskCount(elementCount(shape) * elementCost, threads), grains).map((box) => ({
+    calls: [callFor(target, problem, schedule, key, unroll, box)],
+    cost: elementCount(box.map((range) => range.length)) * elementCost,
+  }));
+  return { tasks, scratchBytes: 0 };
+}

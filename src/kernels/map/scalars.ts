@@ -1,0 +1,75 @@
+// The elementwise primitives as vector code, under the names that their op records have.
+import type { Comparison, Emitter, Floats, Ints, LaneOps, Vector } from "../language/emitter.js";
+import * as math from "../math.js";
+import { converted, type LaneType } from "./values.js";
+
+export interface Scalar {
+  /** Roughly how many instructions it takes. */
+  readonly weight: number;
+  emit(k: Emitter, inputs: readonly Vector[], inputTypes: readonly LaneType[], type: LaneType): Vector;
+}
+
+/** The operations for this kind of vector. */
+export function opsFor(k: Emitter, value: Vector): LaneOps<Vector, never> {
+  return value.kind === "floats" ? k.f32 : k.i32;
+}
+
+/** `min` or `max`, with a NaN on either side winning. */
+export function extreme(k: Emitter, which: "min" | "max", a: Vector, b: Vector): Vector {
+  const result = opsFor(k, a)[which](a, b);
+  return a.kind === "floats" ? k.f32.select(k.f32.compare(a, "ne", a), a, result as Floats) : result;
+}
+
+function onFloats(weight: number, emit: (k: Emitter, x: Floats, y: Floats) => Floats): Scalar {
+  return { weight, emit: (k, [x, y]) => emit(k, x as Floats, y as Floats) };
+}
+
+function arithmetic(name: "add" | "sub" | "mul"): Scalar {
+  return { weight: 1, emit: (k, [a, b]) => opsFor(k, a)[name](a, b) };
+}
+
+function comparison(name: Comparison): Scalar {
+  return {
+    weight: 1,
+    emit(k, inputs, [type]) {
+      const [a, b] = inputs.map((input) => (type === "bool" ? converted(k, input, type, "i32") : input));
+      return opsFor(k, a).compare(a, name, b);
+    },
+  };
+}
+
+const SIGN_BIT = -0x80000000;
+
+export const SCALARS: Readonly<Record<string, Scalar>> = {
+  copy: { weight: 0, emit: (k, [x], [from], to) => converted(k, x, from, to) },
+  add: arithmetic("add"),
+  sub: arithmetic("sub"),
+  mul: arithmetic("mul"),
+  div: onFloats(10, (k, a, b) => k.f32.div(a, b)),
+  neg: {
+    weight: 1,
+    emit: (k, [x]) => (x.kind === "floats" ? k.f32.fromBits(k.i32.xor(k.i32.bitsOf(x), SIGN_BIT)) : k.i32.sub(0, x)),
+  },
+  abs: { weight: 1, emit: (k, [x]) => opsFor(k, x).abs(x) },
+  maximum: { weight: 4, emit: (k, [a, b]) => extreme(k, "max", a, b) },
+  minimum: { weight: 4, emit: (k, [a, b]) => extreme(k, "min", a, b) },
+  eq: comparison("eq"),
+  ne: comparison("ne"),
+  lt: comparison("lt"),
+  le: comparison("le"),
+  where: { weight: 2, emit: (k, [mask, a, b]) => opsFor(k, a).select(mask as Ints, a, b) },
+  sqrt: onFloats(12, (k, x) => k.f32.sqrt(x)),
+  floor: onFloats(2, (k, x) => k.f32.round(x, "down")),
+  ceil: onFloats(2, (k, x) => k.f32.round(x, "up")),
+  trunc: onFloats(2, (k, x) => k.f32.round(x, "zero")),
+  round: onFloats(2, (k, x) => k.f32.round(x, "even")),
+  exp: onFloats(18, math.exp),
+  expm1: onFloats(25, math.expm1),
+  log: onFloats(35, math.log),
+  log1p: onFloats(45, math.log1p),
+  sin: onFloats(40, math.sin),
+  cos: onFloats(40, math.cos),
+  tanh: onFloats(40, math.tanh),
+  erf: onFloats(45, math.erf),
+  pow: onFloats(110, math.pow),
+};

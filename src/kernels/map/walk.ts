@@ -1,0 +1,82 @@
+// Walking streams along the axis that the lanes cover.
+import { bytesFor } from "../../dtypes/layout.js";
+import { type Access, type Address, at, type Emitter, type Vector, type Word } from "../language/emitter.js";
+import { type LaneType, loadValue, storeValue } from "./values.js";
+
+/** How a stream's elements lie along the lanes. The code depends on this, and not on the stride itself. */
+export type Spacing = "adjacent" | "repeated" | "strided";
+
+export function spacingOf(stride: number): Spacing {
+  return stride === 1 ? "adjacent" : stride === 0 ? "repeated" : "strided";
+}
+
+/** A position in a stream. */
+export interface Cursor {
+  readonly type: LaneType;
+  readonly spacing: Spacing;
+  readonly address: Word;
+  /** In bytes, where the spacing is strided. */
+  readonly stride: Word | undefined;
+}
+
+/** One vector's worth of elements: the `index`th after the cursors, with this many lanes in use. */
+export interface Site {
+  readonly index: number;
+  readonly lanes: number;
+}
+
+/** An axis as so many runs of `unroll` vectors, then single vectors, then a few lanes. */
+export interface Extent {
+  readonly unroll: number;
+  runs(): Word;
+  singles(): Word;
+  readonly tail: number;
+}
+
+export function extentValues(length: number, lanes: number, unroll: number): { runs: number; singles: number } {
+  const vectors = Math.floor(length / lanes);
+  return { runs: Math.floor(vectors / unroll), singles: vectors % unroll };
+}
+
+/** The same position in a register of its own, to move without disturbing the original. */
+export function fork(k: Emitter, cursor: Cursor): Cursor {
+  return { ...cursor, address: k.word.of(cursor.address) };
+}
+
+function addressOf(k: Emitter, { type, address, stride }: Cursor, site: Site): Address {
+  const elements = site.index * k.target.lanes;
+  if (stride === undefined) return at(address, bytesFor(type, elements));
+  return at(elements === 0 ? address : k.word.add(address, k.word.mul(stride, elements)));
+}
+
+function accessOf(k: Emitter, { stride }: Cursor, { lanes }: Site): Access {
+  return { stride, lanes: lanes === k.target.lanes ? undefined : lanes };
+}
+
+export function loadAt(k: Emitter, cursor: Cursor, site: Site): Vector {
+  if (cursor.spacing === "repeated") return loadValue(k, cursor.type, at(cursor.address), undefined);
+  return loadValue(k, cursor.type, addressOf(k, cursor, site), accessOf(k, cursor, site));
+}
+
+export function storeAt(k: Emitter, cursor: Cursor, site: Site, value: Vector): void {
+  if (cursor.spacing === "repeated") storeValue(k, cursor.type, at(cursor.address), value, { lanes: 1 });
+  else storeValue(k, cursor.type, addressOf(k, cursor, site), value, accessOf(k, cursor, site));
+}
+
+/** Emits `visit` for each kind of step along the axis, and moves the cursors. */
+export function walkLanes(k: Emitter, extent: Extent, cursors: Iterable<Cursor>, visit: (sites: Site[]) => void): void {
+  const { lanes } = k.target;
+  const moving = [...cursors].filter((cursor) => cursor.spacing !== "repeated");
+  const step = (vectors: number): void => {
+    visit(Array.from({ length: vectors }, (_, index) => ({ index, lanes })));
+    for (const { type, address, stride } of moving) {
+      k.word.advance(
+        address,
+        stride === undefined ? bytesFor(type, vectors * lanes) : k.word.mul(stride, vectors * lanes),
+      );
+    }
+  };
+  k.repeat(extent.runs(), () => step(extent.unroll));
+  if (extent.unroll > 1) k.repeat(extent.singles(), () => step(1));
+  if (extent.tail > 0) visit([{ index: 0, lanes: extent.tail }]);
+}
