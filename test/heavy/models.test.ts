@@ -16,9 +16,10 @@ import {
   logitsFor,
   temporaryFolder,
 } from "../models/support.js";
+import { engines } from "../support/kernels.js";
 
 const GPT2 = "hf:openai-community/gpt2";
-const BACKENDS = ["native", "wasm"] as const;
+const BACKENDS = engines.map((engine) => engine.name);
 const python = process.env.GGML_TS_PYTHON;
 const gpt2 = await expectedIn(fixture("real-gpt2"));
 

@@ -12,6 +12,7 @@ import type { Rule } from "./steps/context.js";
 import { fusedWork, isFusible } from "./steps/fused.js";
 import { inStages } from "./steps/reductions.js";
 import { ruleFor } from "./steps/rules.js";
+import type { KernelFault, Stage } from "./threads/job.js";
 
 /** The wasm and native backends: the same kernels, generated for the engine's target. */
 export class CpuBackend implements Backend {
@@ -50,15 +51,17 @@ export class CpuBackend implements Backend {
 
   compile(segment: Segment): Executable {
     const { steps, commitFrom } = segment;
+    const explain = ({ stage, detail }: KernelFault): Error => indexError(steps[stage].nodes[0], detail);
+    return new CpuExecutable(this.#engine, this.stages(segment), { threads: this.threads, commitFrom }, explain);
+  }
+
+  /** The kernel calls for each step. */
+  stages(segment: Segment): Stage[] {
     const context = { target: this.#engine.target, threads: this.threads, segment };
     const workFor = (step: Step): Work => {
       const [node] = step.nodes;
       return step.domain ? fusedWork(step, step.domain, context) : (ruleFor(node) as Rule).work(node, context);
     };
-    const stages = barriers(segment).map((barrier, i) => ({ work: workFor(steps[i]), barrier }));
-    const options = { threads: this.threads, commitFrom };
-    return new CpuExecutable(this.#engine, stages, options, ({ stage, detail }) =>
-      indexError(steps[stage].nodes[0], detail),
-    );
+    return barriers(segment).map((barrier, i) => ({ work: workFor(segment.steps[i]), barrier }));
   }
 }
