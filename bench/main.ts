@@ -1,0 +1,45 @@
+import { parseArgs } from "node:util";
+import { describeMachine } from "./machine.js";
+import type { Settings } from "./suite.js";
+import { peersSuite } from "./suites/peers.js";
+import { selfSuite } from "./suites/self.js";
+import { printTable } from "./table.js";
+
+const USAGE = `Usage: npm run bench -- [FILTER...] [--threads N] [--rounds N]
+
+  FILTER         run only the rows whose names contain one of these, such as q4_0
+  -t, --threads  threads on every side (default 2)
+  --rounds       turns that each side takes at a row (default 11)`;
+
+function count(option: string, text: string): number {
+  if (/^[1-9]\d*$/.test(text)) return Number(text);
+  throw new Error(`--${option} takes a whole number from 1 up, not "${text}"`);
+}
+
+async function main(): Promise<void> {
+  const { values, positionals: filters } = parseArgs({
+    allowPositionals: true,
+    options: {
+      threads: { type: "string", short: "t", default: "2" },
+      rounds: { type: "string", default: "11" },
+      help: { type: "boolean", short: "h" },
+    },
+  });
+  if (values.help) return console.log(USAGE);
+  const settings: Settings = { threads: count("threads", values.threads), rounds: count("rounds", values.rounds) };
+  const suites = [peersSuite(settings), selfSuite(settings)];
+  const names = suites.flatMap((suite) => suite.rows.map((row) => row.name));
+  const unmatched = filters.find((filter) => !names.some((name) => name.includes(filter)));
+  if (unmatched !== undefined) throw new Error(`no row contains "${unmatched}"; the rows are\n  ${names.join("\n  ")}`);
+
+  console.log(describeMachine());
+  for (const suite of suites) {
+    const rows = suite.rows.filter(({ name }) => filters.length === 0 || filters.some((each) => name.includes(each)));
+    if (rows.length > 0) await printTable({ ...suite, rows });
+  }
+}
+
+await main().catch((error: Error) => {
+  console.error(`bench: ${error.message}`);
+  process.exitCode = 1;
+});

@@ -1,0 +1,94 @@
+// Finds the builds of ggml that node-llama-cpp ships, and binds the C functions that we call.
+import { readdirSync } from "node:fs";
+import { join } from "node:path";
+import { fileURLToPath } from "node:url";
+import koffi from "koffi";
+
+export type Pointer = bigint;
+
+const platform = `linux-${process.arch}`;
+const folder = fileURLToPath(new URL(`../node_modules/@node-llama-cpp/${platform}/bins/${platform}`, import.meta.url));
+const base = koffi.load(join(folder, "libggml-base.so"));
+
+koffi.struct("ggml_init_params", { mem_size: "size_t", mem_buffer: "void *", no_alloc: "bool" });
+const listBufferTypes = koffi.proto("void *list_buffer_types(void *device)");
+
+export const ggml = {
+  version: base.func("const char *ggml_version()"),
+  init: base.func("void *ggml_init(ggml_init_params)"),
+  free: base.func("void ggml_free(void *)"),
+  typeName: base.func("const char *ggml_type_name(int)"),
+  newTensor: base.func("void *ggml_new_tensor(void *, int, int, const int64_t *)"),
+  elementCount: base.func("int64_t ggml_nelements(void *)"),
+  mulMat: base.func("void *ggml_mul_mat(void *, void *, void *)"),
+  newGraph: base.func("void *ggml_new_graph(void *)"),
+  expandGraph: base.func("void ggml_build_forward_expand(void *, void *)"),
+  initPoolParams: base.func("void ggml_threadpool_params_init(void *, int)"),
+  deviceOf: base.func("void *ggml_backend_get_device(void *)"),
+  registryOf: base.func("void *ggml_backend_dev_backend_reg(void *)"),
+  findFunction: base.func("void *ggml_backend_reg_get_proc_address(void *, const char *)"),
+  supportsOp: base.func("bool ggml_backend_dev_supports_op(void *, void *)"),
+  plainBufferType: base.func("void *ggml_backend_cpu_buffer_type()"),
+  bufferTypeName: base.func("const char *ggml_backend_buft_name(void *)"),
+  allocate: base.func("void *ggml_backend_alloc_ctx_tensors_from_buft(void *, void *)"),
+  freeBuffer: base.func("void ggml_backend_buffer_free(void *)"),
+  setTensor: base.func("void ggml_backend_tensor_set(void *, const void *, size_t, size_t)"),
+  getTensor: base.func("void ggml_backend_tensor_get(void *, void *, size_t, size_t)"),
+  newPlan: base.func("void *ggml_backend_graph_plan_create(void *, void *)"),
+  computePlan: base.func("int ggml_backend_graph_plan_compute(void *, void *)"),
+  freePlan: base.func("void ggml_backend_graph_plan_free(void *, void *)"),
+  freeBackend: base.func("void ggml_backend_free(void *)"),
+  setLogger: base.func("void ggml_log_set(void *, void *)"),
+};
+
+const CPU_FUNCTIONS = {
+  score: "int ggml_backend_score()",
+  newBackend: "void *ggml_backend_cpu_init()",
+  setThreads: "void ggml_backend_cpu_set_n_threads(void *, int)",
+  setPool: "void ggml_backend_cpu_set_threadpool(void *, void *)",
+  newPool: "void *ggml_threadpool_new(void *)",
+  pausePool: "void ggml_threadpool_pause(void *)",
+  freePool: "void ggml_threadpool_free(void *)",
+};
+
+/** ggml's CPU backend as built for one family of CPUs. Each keeps its symbols to itself, so they share a process. */
+export type Variant = { readonly name: string } & Record<keyof typeof CPU_FUNCTIONS, typeof ggml.init>;
+
+/** Those that this CPU can run, best first by ggml's own ranking. */
+export function supportedVariants(): Variant[] {
+  const variants = readdirSync(folder).flatMap((file) => {
+    const name = /^libggml-cpu-(.+)\.so$/.exec(file)?.[1];
+    if (name === undefined) return [];
+    const library = koffi.load(join(folder, file));
+    const functions = Object.entries(CPU_FUNCTIONS).map(([key, signature]) => [key, library.func(signature)]);
+    return [{ name, ...Object.fromEntries(functions) } as Variant];
+  });
+  return variants.filter((variant) => variant.score() > 0).sort((a, b) => b.score() - a.score());
+}
+
+/** Where a device can keep weights: plain memory, then the types that repack them, AMX's included. */
+export function bufferTypes(device: Pointer): Pointer[] {
+  const find = ggml.findFunction(ggml.registryOf(device), "ggml_backend_dev_get_extra_bufts");
+  const list = koffi.call(find, listBufferTypes, device);
+  const types: Pointer[] = [ggml.plainBufferType()];
+  for (let offset = 0; ; offset += koffi.sizeof("void *")) {
+    const type = koffi.decode(list, offset, "void *");
+    if (!type) return types;
+    types.push(type);
+  }
+}
+
+const TYPE_COUNT = 40;
+
+export function typeNumber(dtype: string): number {
+  for (let type = 0; type < TYPE_COUNT; type++) if (ggml.typeName(type)?.toLowerCase() === dtype) return type;
+  throw new Error(`ggml has no type "${dtype}"`);
+}
+
+// Repacking logs a line for each tensor.
+const WARNING = 3;
+const logger = koffi.pointer(koffi.proto("void logger(int level, const char *text, void *data)"));
+const logWarnings = (level: number, text: string): void => {
+  if (level >= WARNING) process.stderr.write(text);
+};
+ggml.setLogger(koffi.register(logWarnings, logger), null);

@@ -1,0 +1,85 @@
+// Real ggml at its best: a graph and a plan built once, a thread pool that stays hot, weights in any buffer type.
+import type { HostBytes } from "ggml-ts";
+import { MIB } from "../machine.js";
+import type { Contender } from "../measure.js";
+import type { Workload } from "../workloads.js";
+import { bufferTypes, ggml, type Pointer, supportedVariants, typeNumber, type Variant } from "./ggml-library.js";
+import type { Peer } from "./peer.js";
+
+/** The variant with the instructions that our kernels use: AVX2, or NEON with `sdot`. */
+const TARGET = process.arch === "x64" ? "haswell" : "armv8.2_1";
+/** More than `struct ggml_threadpool_params` takes. */
+const POOL_PARAMS_BYTES = 4096;
+
+/** The variant that goals are set against, then the best one for this CPU if that is another. */
+export function ggmlPeers(): Peer[] {
+  const variants = supportedVariants();
+  const target = variants.find((variant) => variant.name === TARGET);
+  if (target === undefined) throw new Error(`this CPU cannot run ggml's ${TARGET} variant, which the goals assume`);
+  return [...new Set([target, variants[0]])].map((variant) => {
+    const backend: Pointer = variant.newBackend();
+    const types = bufferTypes(ggml.deviceOf(backend));
+    ggml.freeBackend(backend);
+    return {
+      name: `ggml ${ggml.version()} ${variant.name}`,
+      prepare: async (workload, threads) => types.flatMap((type) => prepare(variant, type, workload, threads) ?? []),
+    };
+  });
+}
+
+/** Undefined if weights of that buffer type cannot do this work. */
+function prepare(variant: Variant, weightType: Pointer, { steps }: Workload, threads: number): Contender | undefined {
+  const cleanups: (() => void)[] = [];
+  const own = (pointer: Pointer | null, free: (pointer: Pointer) => void): Pointer => {
+    if (!pointer) throw new Error("ggml ran out of memory");
+    cleanups.unshift(() => free(pointer));
+    return pointer;
+  };
+  const dispose = (): void => {
+    for (const cleanup of cleanups) cleanup();
+  };
+  const newContext = (): Pointer => own(ggml.init({ mem_size: 4 * MIB, mem_buffer: null, no_alloc: true }), ggml.free);
+  const contents = new Map<Pointer, Uint8Array>();
+  const declare = (context: Pointer, { dtype, shape, bytes }: HostBytes): Pointer => {
+    const tensor = ggml.newTensor(context, typeNumber(dtype), shape.length, shape.toReversed());
+    contents.set(tensor, bytes);
+    return tensor;
+  };
+
+  const [weights, values] = [newContext(), newContext()];
+  const results: Pointer[] = steps.map(({ x, weight }) =>
+    ggml.mulMat(values, declare(weights, weight), declare(values, x)),
+  );
+  own(ggml.allocate(weights, weightType), ggml.freeBuffer);
+  own(ggml.allocate(values, ggml.plainBufferType()), ggml.freeBuffer);
+  const backend = own(variant.newBackend(), ggml.freeBackend);
+  if (!results.every((result) => ggml.supportsOp(ggml.deviceOf(backend), result))) return void dispose();
+  for (const [tensor, bytes] of contents) ggml.setTensor(tensor, bytes, 0, bytes.length);
+
+  const poolParams = new Uint8Array(POOL_PARAMS_BYTES);
+  ggml.initPoolParams(poolParams, threads);
+  const pool = own(variant.newPool(poolParams), variant.freePool);
+  variant.setThreads(backend, threads);
+  variant.setPool(backend, pool);
+  const graph = ggml.newGraph(values);
+  for (const result of results) ggml.expandGraph(graph, result);
+  const plan = own(ggml.newPlan(backend, graph), (pointer) => ggml.freePlan(backend, pointer));
+
+  return {
+    label: weightType === ggml.plainBufferType() ? "plain" : ggml.bufferTypeName(weightType).replace("CPU_", ""),
+    run: () => {
+      const status = ggml.computePlan(backend, plan);
+      if (status !== 0) throw new Error(`ggml failed with status ${status}`);
+    },
+    // The next run wakes the pool.
+    rest: () => variant.pausePool(pool),
+    results: async () => results.map(read),
+    dispose,
+  };
+}
+
+function read(tensor: Pointer): Float32Array {
+  const values = new Float32Array(ggml.elementCount(tensor));
+  ggml.getTensor(tensor, values, 0, values.byteLength);
+  return values;
+}
