@@ -4,7 +4,7 @@ export type { Device, DeviceInfo, DeviceOptions, DeviceStats, VariableOptions } 
 export { openDevice } from "./api/device.js";
 export type { AttentionOptions, ConvolutionOptions, LossOptions, NormOptions, RopeOptions } from "./api/functions.js";
 export { attention, concat, conv1d, crossEntropy, layerNorm, rmsNorm, rope, stack, where } from "./api/functions.js";
-export type { GradientRule } from "./api/grad.js";
+export type { GradientRule, Gradients } from "./api/grad.js";
 export { customGradient, grad, stopGradient } from "./api/grad.js";
 export type { HostBytes, HostData, HostTensor, HostValues, NumberArray } from "./api/host-tensor.js";
 export type { Feed, PlanSummary, Program, Results, RunOptions } from "./api/program.js";

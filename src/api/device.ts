@@ -6,7 +6,7 @@ import { asOp } from "../graph/origin.js";
 import { checkDType, checkShape, checkWholeBlocks } from "../ops/checks.js";
 import type { Optimizations } from "../plan/plan.js";
 import { type HostData, toHostBytes } from "./host-tensor.js";
-import { checkOptions } from "./options.js";
+import { checkFlag, checkOptions, checkOptionsOf } from "./options.js";
 import { Program, type Results, type RunOptions } from "./program.js";
 import { Runtime } from "./runtime.js";
 import { checkRankLimit, type Tensor } from "./tensor.js";
@@ -93,7 +93,8 @@ export class Device {
 
   /** Loads every tensor of a source, such as an open GGUF or safetensors file, in the dtype that it has there. */
   async load(source: TensorSource, options: LoadOptions = {}): Promise<Weights> {
-    return loadWeights(this, source, checkOptions(options, "frozen", "signal", "onProgress"));
+    this.runtime.checkOpen();
+    return loadWeights(this, source, checkOptionsOf("load", options, "frozen", "signal", "onProgress"));
   }
 
   /**
@@ -111,7 +112,7 @@ export class Device {
 
   /** Computes a tensor, or several nested in objects and arrays, once. */
   async evaluate<Outputs>(outputs: Outputs, options: RunOptions = {}): Promise<Results<Outputs>> {
-    const { signal } = checkOptions(options, "signal");
+    const { signal } = checkOptionsOf("evaluate", options, "signal");
     const { nodes, nesting } = asOp("evaluate", () => flattenOutputs(outputs));
     return new Traced(this, nodes, nesting, [], []).run([], signal) as Promise<Results<Outputs>>;
   }
@@ -130,12 +131,20 @@ export class Device {
     const shape = checkShape(spec.shape);
     checkRankLimit(shape);
     checkWholeBlocks(spec.dtype, shape);
-    return new Variable(this, { ...spec, shape }, this.runtime.allocate(spec.dtype, shape, spec.frozen));
+    return new Variable(
+      this,
+      { ...spec, shape },
+      this.runtime.allocate(spec.dtype, shape, checkFlag("frozen", spec.frozen)),
+    );
   }
 }
 
 export async function openDevice(options: DeviceOptions = {}): Promise<Device> {
-  const { backend = "auto", threads, debug = {} } = checkOptions(options, "backend", "threads", "debug");
-  const { fusion = true, memoryReuse = true } = checkOptions(debug, "fusion", "memoryReuse");
+  const {
+    backend = "auto",
+    threads,
+    debug = {},
+  } = checkOptionsOf("openDevice", options, "backend", "threads", "debug");
+  const { fusion = true, memoryReuse = true } = checkOptionsOf("openDevice", debug, "fusion", "memoryReuse");
   return new Device(selectBackend(backend, threads), { fusion, memoryReuse });
 }

@@ -11,8 +11,18 @@ import { accumulator } from "../ops/promotion.js";
 import { full } from "../ops/views.js";
 import { build, nodeOf, Tensor } from "./tensor.js";
 import { versionsOf } from "./trace.js";
-import { describeValue, mapTree, type Replace } from "./tree.js";
+import { describeValue, mapTree } from "./tree.js";
 import { Variable } from "./variable.js";
+import { Weights } from "./weights.js";
+
+/** What `grad` gives for these parameters: a Tensor for each, and a record by name for a `Weights`. */
+export type Gradients<Parameters> = Parameters extends Tensor
+  ? Tensor
+  : Parameters extends Weights
+    ? Record<string, Tensor>
+    : Parameters extends object
+      ? { -readonly [K in keyof Parameters]: Gradients<Parameters[K]> }
+      : Parameters;
 
 /** Of a variable that the program has written, the latest value that the loss depends on. */
 function targetFor(parameter: unknown, path: string, loss: Node): Node {
@@ -30,9 +40,9 @@ function targetFor(parameter: unknown, path: string, loss: Node): Node {
 /**
  * The gradient of a one-element loss for each parameter, in the same nesting, shape and dtype. A parameter that the
  * loss does not use gets zeros, and one that appears twice gets the same tensor twice. The result is more graph, so it
- * can be differentiated again.
+ * can be differentiated again. A `Weights` gets a record of gradients by name.
  */
-export function grad<Parameters>(loss: Tensor, parameters: Parameters): Replace<Parameters, Tensor, Tensor> {
+export function grad<Parameters>(loss: Tensor, parameters: Parameters): Gradients<Parameters> {
   return asOp("grad", () => {
     const output = nodeOf(loss, "the loss");
     if (output.size !== 1)
@@ -40,8 +50,9 @@ export function grad<Parameters>(loss: Tensor, parameters: Parameters): Replace<
     if (!isReal(output.dtype)) refuse("DTYPE", `the loss must be floating-point, not ${output.dtype}`);
     if (parameters === undefined || parameters === null)
       refuse("ARGUMENT", "needs the parameters: grad(loss, parameters)");
+    const tree = mapTree(parameters, (leaf) => (leaf instanceof Weights ? Object.fromEntries(leaf) : leaf));
     const targets = new Map<unknown, Node>();
-    mapTree(parameters, (parameter, path) => targets.set(parameter, targetFor(parameter, path, output)));
+    mapTree(tree, (parameter, path) => targets.set(parameter, targetFor(parameter, path, output)));
     const gradients = backward(output, full(output.shape, 1, accumulator(output.dtype)), [...targets.values()]);
     const results = new Map(
       [...targets].map(([parameter, { shape, dtype }], i) => [
@@ -49,7 +60,7 @@ export function grad<Parameters>(loss: Tensor, parameters: Parameters): Replace<
         new Tensor(cast(gradients[i] ?? full(shape, 0), dtype)),
       ]),
     );
-    return mapTree(parameters, (parameter) => results.get(parameter)) as Replace<Parameters, Tensor, Tensor>;
+    return mapTree(tree, (parameter) => results.get(parameter)) as Gradients<Parameters>;
   });
 }
 

@@ -5,11 +5,11 @@ import { asOp, refuse } from "../graph/origin.js";
 import { inputOp, type Signature } from "../ops/leaves.js";
 import type { Device } from "./device.js";
 import { type HostData, type HostTensor, isHostData, toHostBytes } from "./host-tensor.js";
-import { checkOptions } from "./options.js";
+import { checkOptionsOf } from "./options.js";
 import { checkRankLimit, Tensor } from "./tensor.js";
 import { trace } from "./trace.js";
 import { type Argument, checkDevice, flattenOutputs, namedTensors, Traced } from "./traced.js";
-import { mapTree, type Replace } from "./tree.js";
+import { mapTree } from "./tree.js";
 import { Variable } from "./variable.js";
 
 /** What `run` takes for a function's inputs: data or a Variable for each Tensor, and a Variable for each Variable. */
@@ -22,10 +22,14 @@ export type Feed<Inputs> = Inputs extends Variable
       : Inputs;
 
 /** What `run` gives for a function's outputs. */
-export type Results<Outputs> = Replace<Outputs, Tensor, HostTensor>;
+export type Results<Outputs> = Outputs extends Tensor
+  ? HostTensor
+  : Outputs extends object
+    ? { -readonly [K in keyof Outputs]: Results<Outputs[K]> }
+    : Outputs;
 
 export interface RunOptions {
-  /** Stops the run soon, and rejects it with the code ABORTED. */
+  /** Stops the run soon, or at once if it is still waiting for its turn, and rejects it with the code ABORTED. */
   readonly signal?: AbortSignal;
 }
 
@@ -67,7 +71,7 @@ export class Program<Inputs, Outputs> {
 
   /** Runs it, after the device's earlier runs. Host data is copied at the call. */
   async run(inputs?: Feed<Inputs>, options: RunOptions = {}): Promise<Results<Outputs>> {
-    const { signal } = checkOptions(options, "signal");
+    const { signal } = checkOptionsOf("run", options, "signal");
     const call = this.#parse(inputs);
     return this.#traced(call).run(call.args, signal) as Promise<Results<Outputs>>;
   }
@@ -77,7 +81,7 @@ export class Program<Inputs, Outputs> {
     inputs?: Feed<Inputs>,
     options: RunOptions & { readonly names?: readonly string[] } = {},
   ): Promise<{ outputs: Results<Outputs>; named: Record<string, HostTensor> }> {
-    const { signal, names } = checkOptions(options, "signal", "names");
+    const { signal, names } = checkOptionsOf("capture", options, "signal", "names");
     const call = this.#parse(inputs);
     return this.#traced(call, { names }).run(call.args, signal) as ReturnType<typeof this.capture>;
   }
@@ -155,7 +159,7 @@ export class Program<Inputs, Outputs> {
     });
     const leaves: Node[] = parameters.map((each) => (each instanceof Variable ? each.leaf : each.node));
     const inputs = mapTree(call.nesting ?? {}, (index) => parameters[index as number]) as Inputs;
-    const { result, writes } = trace(() => {
+    const { result, writes, used } = trace(() => {
       const outputs = asOp(undefined, () => body(inputs));
       if (outputs instanceof Promise) {
         outputs.catch(() => {});
@@ -163,12 +167,12 @@ export class Program<Inputs, Outputs> {
       }
       return flattenOutputs(outputs);
     });
-    if (capture === undefined) return new Traced(this.#device, result.nodes, result.nesting, writes, leaves);
+    if (capture === undefined) return new Traced(this.#device, result.nodes, result.nesting, writes, leaves, used);
     const named = [...namedTensors([...result.nodes, ...writes.map((write) => write.value)], capture.names)];
     const nesting = {
       outputs: result.nesting,
       named: Object.fromEntries(named.map(([name], i) => [name, result.nodes.length + i])),
     };
-    return new Traced(this.#device, [...result.nodes, ...named.map(([, node]) => node)], nesting, writes, leaves);
+    return new Traced(this.#device, [...result.nodes, ...named.map(([, node]) => node)], nesting, writes, leaves, used);
   }
 }

@@ -4,14 +4,14 @@ import { Storage } from "../backends/storage.js";
 import { GgmlError } from "../base/errors.js";
 import type { DType } from "../dtypes/layout.js";
 import type { Optimizations } from "../plan/plan.js";
+import { Queue } from "./queue.js";
 
 /** What a device's variables and programs share: its executor, its memory, and the queue that orders their work. */
 export class Runtime {
   readonly executor: Executor;
   readonly #storages = new Set<Storage>();
   readonly #holds = new Set<Promise<void>>();
-  #waiting = 0;
-  #last: Promise<void> = Promise.resolve();
+  readonly #queue = new Queue();
   #disposal: Promise<void> | undefined;
 
   constructor(backend: Backend, options: Optimizations) {
@@ -20,7 +20,7 @@ export class Runtime {
 
   /** Whether work that is queued now starts before `enqueue` returns. */
   get isIdle(): boolean {
-    return this.#waiting === 0;
+    return this.#queue.isIdle;
   }
 
   get isDisposed(): boolean {
@@ -36,19 +36,9 @@ export class Runtime {
   }
 
   /** Does the work once all that was queued before it has settled. */
-  enqueue<T>(work: () => T | Promise<T>): Promise<T> {
+  enqueue<T>(work: () => T | Promise<T>, signal?: AbortSignal): Promise<T> {
     this.checkOpen();
-    const perform = async (): Promise<T> => {
-      try {
-        return await work();
-      } finally {
-        this.#waiting--;
-      }
-    };
-    const result = this.#waiting++ === 0 ? perform() : this.#last.then(perform);
-    // The caller hears of a failure through `result`; the queue only needs to know that it is over.
-    this.#last = result.then(ignore, ignore);
-    return result.then();
+    return this.#queue.add(work, signal);
   }
 
   /** Does work outside the queue, and keeps the device's memory from being freed under it. */
@@ -92,5 +82,3 @@ export class Runtime {
     return this.#disposal;
   }
 }
-
-function ignore(): void {}

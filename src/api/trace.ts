@@ -12,13 +12,14 @@ interface History {
   inPlace: boolean;
 }
 
-let active: Map<Traced, History> | undefined;
+let active: { readonly histories: Map<Traced, History>; readonly used: Set<Traced> } | undefined;
 
-/** Calls a function that builds a graph, and gathers what it writes to variables. */
-export function trace<T>(body: () => T): { result: T; writes: Write[] } {
+/** Calls a function that builds a graph, and gathers the variables that it uses and what it writes to them. */
+export function trace<T>(body: () => T): { result: T; writes: Write[]; used: ReadonlySet<object> } {
   const outer = active;
   const histories = new Map<Traced, History>();
-  active = histories;
+  const used = new Set<Traced>();
+  active = { histories, used };
   try {
     const result = body();
     const writes = [...histories].map(([{ leaf }, { versions, inPlace }]) => ({
@@ -26,7 +27,7 @@ export function trace<T>(body: () => T): { result: T; writes: Write[] } {
       value: versions[versions.length - 1],
       inPlace,
     }));
-    return { result, writes };
+    return { result, writes, used };
   } finally {
     active = outer;
   }
@@ -34,7 +35,8 @@ export function trace<T>(body: () => T): { result: T; writes: Write[] } {
 
 /** Each value that the variable has had in the program being traced, oldest first. */
 export function versionsOf(variable: Traced): readonly Node[] {
-  return active?.get(variable)?.versions ?? [variable.leaf];
+  active?.used.add(variable);
+  return active?.histories.get(variable)?.versions ?? [variable.leaf];
 }
 
 export function recordWrite(variable: Traced, value: Node, inPlace: boolean): void {
@@ -44,8 +46,8 @@ export function recordWrite(variable: Traced, value: Node, inPlace: boolean): vo
       "works only inside a function given to device.compile; to set a variable now, await variable.write(data)",
     );
   }
-  const history = active.get(variable) ?? { versions: [variable.leaf], inPlace };
+  const history = active.histories.get(variable) ?? { versions: [variable.leaf], inPlace };
   history.versions.push(value);
   history.inPlace &&= inPlace;
-  active.set(variable, history);
+  active.histories.set(variable, history);
 }

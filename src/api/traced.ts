@@ -1,5 +1,4 @@
 import type { Binding } from "../backends/executor.js";
-
 import { GgmlError } from "../base/errors.js";
 import { isQuantized } from "../dtypes/layout.js";
 import type { Node } from "../graph/node.js";
@@ -43,8 +42,8 @@ export function flattenOutputs(result: unknown): { nodes: Node[]; nesting: unkno
 /** A graph that is ready to run on a device: it knows where each leaf's data comes from, and how to nest the results. */
 export class Traced {
   readonly recipe: Recipe;
-  /** The variables that it uses without being given them. */
-  readonly captured = new Set<Variable>();
+  /** The variables that it uses without being given them, even if only to ask for their gradients. */
+  readonly captured: Set<object>;
   readonly #device: Device;
   readonly #nesting: unknown;
   /** For each leaf: the index of an argument, or what it always is. */
@@ -56,7 +55,9 @@ export class Traced {
     nesting: unknown,
     writes: readonly Write[],
     parameters: readonly Node[],
+    used: Iterable<object> = [],
   ) {
+    this.captured = new Set(used);
     this.#device = device;
     this.#nesting = nesting;
     this.recipe = recipeFor({ outputs, writes });
@@ -76,12 +77,16 @@ export class Traced {
     // A run that starts now copies its inputs into the arena before the caller can change them.
     const held = runtime.isIdle ? args : args.map((arg) => (arg instanceof Variable ? arg : snapshot(arg)));
     const bindings = this.bindings(held);
-    return runtime.enqueue(async () => {
-      const results = await runtime.executor.run(this.recipe, bindings, signal);
-      return mapTree(this.#nesting, (index) => {
-        const { dtype, shape } = this.recipe.outputs[index as number];
-        return new HostTensor(dtype, shape, numbersFrom(isQuantized(dtype) ? "f32" : dtype, results[index as number]));
-      });
+    return runtime.enqueue(
+      async () => this.#results(await runtime.executor.run(this.recipe, bindings, signal)),
+      signal,
+    );
+  }
+
+  #results(outputs: readonly Uint8Array[]): unknown {
+    return mapTree(this.#nesting, (index) => {
+      const { dtype, shape } = this.recipe.outputs[index as number];
+      return new HostTensor(dtype, shape, numbersFrom(isQuantized(dtype) ? "f32" : dtype, outputs[index as number]));
     });
   }
 

@@ -1,15 +1,5 @@
 import { GgmlError } from "../base/errors.js";
 
-/** Leaves, nested to any depth in plain objects and arrays. */
-export type Tree<Leaf> = Leaf | null | undefined | readonly Tree<Leaf>[] | { readonly [key: string]: Tree<Leaf> };
-
-/** The same nesting, with `To` for every `From`. */
-export type Replace<T, From, To> = T extends From
-  ? To
-  : T extends object
-    ? { -readonly [K in keyof T]: Replace<T[K], From, To> }
-    : T;
-
 const DEEPEST = 64;
 
 function isPlainObject(value: object): boolean {

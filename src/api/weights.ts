@@ -1,4 +1,5 @@
 import { GgmlError, throwIfAborted } from "../base/errors.js";
+import { yieldIfDue } from "../base/host/event-loop.js";
 import type { TensorInfo, TensorSource } from "../dtypes/source.js";
 import { checkDType } from "../ops/checks.js";
 import type { Device } from "./device.js";
@@ -81,6 +82,7 @@ export async function loadWeights(device: Device, source: TensorSource, options:
     throw new GgmlError("ARGUMENT", `load needs a source of tensors, not ${describeValue(source)}; ${hint}`);
   }
   const { frozen = true, signal, onProgress } = options;
+  throwIfAborted(signal);
   const variables = new Map<string, Variable>();
   try {
     for (const tensor of source.tensors) {
@@ -93,11 +95,13 @@ export async function loadWeights(device: Device, source: TensorSource, options:
     let loaded = 0;
     for (const [name, { storage }] of variables) {
       for (let offset = 0; offset < storage.byteLength; offset += CHUNK_BYTES) {
-        throwIfAborted(signal);
         const length = Math.min(CHUNK_BYTES, storage.byteLength - offset);
         await device.runtime.holding(() => source.readBytes(name, storage.bytes(offset, length), offset));
         loaded += length;
         onProgress?.({ loaded, total });
+        await yieldIfDue();
+        device.runtime.checkOpen();
+        throwIfAborted(signal);
       }
     }
     return new Weights(variables);

@@ -16,20 +16,23 @@ export type Binding = Uint8Array | Storage;
 interface Entry {
   readonly graph: Simplified;
   readonly demands: readonly Demand[];
-  compiled?: Compiled;
+  /** By which slots are packed, since a program may be passed weights in either form. */
+  readonly variants: Lru<Compiled>;
+  latest?: Compiled;
 }
 
 /** A run as the executables to run in turn, each with whether it may be aborted. It ends with the outputs' bytes. */
 type Course = Generator<{ executable: Executable; abortable: boolean }, Uint8Array[], undefined>;
 
 const MOST_PLANS = 64;
+const MOST_VARIANTS = 4;
 
 /** Runs recipes, one at a time: it caches their plans, and owns the arena that they all share. */
 export class Executor {
   /** In order of preference; the reference takes what the others leave. */
   readonly #backends: readonly Backend[];
   readonly #options: Optimizations;
-  readonly #entries = new Lru<Entry>(MOST_PLANS, (entry) => entry.compiled?.dispose());
+  readonly #entries = new Lru<Entry>(MOST_PLANS, (entry) => entry.variants.clear());
   #arena: Block | undefined;
   plansMade = 0;
 
@@ -114,7 +117,8 @@ export class Executor {
   #entry(recipe: Recipe): Entry {
     return this.#entries.obtain(recipe.key, () => {
       const graph = simplify(recipe, this.backend);
-      return { graph, demands: packingDemands(graph, this.#backends) };
+      const variants = new Lru<Compiled>(MOST_VARIANTS, (compiled) => compiled.dispose());
+      return { graph, demands: packingDemands(graph, this.#backends), variants };
     });
   }
 
@@ -125,13 +129,15 @@ export class Executor {
       if (entry.demands[slot] === "refuses" || packing === undefined || !(binding instanceof Storage)) return false;
       return binding.packing === packing || (entry.demands[slot] === "wants" && binding.canPack(packing));
     };
-    const known = entry.compiled;
+    const known = entry.latest;
     if (known !== undefined && bindings.every((binding, slot) => willBePacked(binding, slot) === known.packed[slot]))
       return known;
-    entry.compiled = new Compiled(entry.graph, bindings.map(willBePacked), this.#backends, this.#options);
-    known?.dispose();
-    this.plansMade++;
-    return entry.compiled;
+    const packed = bindings.map(willBePacked);
+    entry.latest = entry.variants.obtain(packed.join(), () => {
+      this.plansMade++;
+      return new Compiled(entry.graph, packed, this.#backends, this.#options);
+    });
+    return entry.latest;
   }
 
   #reserveArena(byteLength: number): Block {

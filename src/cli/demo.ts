@@ -33,12 +33,11 @@ function randomWeights(device: Device, random: Random): Weights {
 }
 
 async function train(device: Device, weights: Weights, digits: readonly Digit[], random: Random): Promise<void> {
-  const parameters = Object.fromEntries(weights);
-  const optimizer = adamW(parameters);
+  const optimizer = adamW(weights);
   // The forward pass, the backward pass and the update become one program.
   const step = device.compile(({ images, labels, learningRate }) => {
     const loss = crossEntropy(classify(weights, images), labels);
-    optimizer.step(grad(loss, parameters), { learningRate });
+    optimizer.step(grad(loss, weights), { learningRate });
     return loss;
   });
 

@@ -1,4 +1,4 @@
-import { checkOptions } from "../api/options.js";
+import { checkOptionsOf } from "../api/options.js";
 import { GgmlError, type Tensor } from "../index.js";
 import { Optimizer, type Rule } from "./optimizer.js";
 import { checkSetting } from "./settings.js";
@@ -41,7 +41,7 @@ function adamWRule(beta1: number, beta2: number, eps: number, weightDecay: numbe
 
 /**
  * Adam with decoupled weight decay, as PyTorch computes it. Its moments are named `mean` and `meanSquare`.
- * @param parameters Variables, nested in objects and arrays. One that appears twice counts once.
+ * @param parameters Variables or `Weights`, nested in objects and arrays. One that appears twice counts once.
  * @example
  * const optimizer = adamW(parameters, { learningRate: 3e-4 });
  * const train = device.compile(({ x, y }) => {
@@ -51,7 +51,7 @@ function adamWRule(beta1: number, beta2: number, eps: number, weightDecay: numbe
  * });
  */
 export function adamW<Parameters>(parameters: Parameters, options: AdamWOptions = {}): Optimizer<Parameters> {
-  checkOptions(options, "learningRate", "betas", "eps", "weightDecay");
+  checkOptionsOf("adamW", options, "learningRate", "betas", "eps", "weightDecay");
   const { learningRate = 1e-3, betas = [0.9, 0.999], eps = 1e-8, weightDecay = 0.01 } = options;
   if (!Array.isArray(betas) || betas.length !== 2) {
     throw new GgmlError("ARGUMENT", `adamW: betas must be two numbers, such as [0.9, 0.999], not ${String(betas)}`);

@@ -1,6 +1,5 @@
-import { checkOptions } from "../api/options.js";
-import type { Replace } from "../api/tree.js";
-import { full, GgmlError, type Tensor, type Variable, Weights } from "../index.js";
+import { checkOptionsOf } from "../api/options.js";
+import { full, GgmlError, type Gradients, type Tensor, type Variable, Weights } from "../index.js";
 import { ParameterSet } from "./parameters.js";
 import { checkLearningRate } from "./settings.js";
 
@@ -61,10 +60,10 @@ export class Optimizer<Parameters = unknown> {
    * Inside a compiled function: assigns the parameters and the state their next values. Each run of the program then
    * takes one step, and an aborted or failed run takes none.
    */
-  step(gradients: Replace<Parameters, Tensor, Tensor>, options: StepOptions = {}): void {
+  step(gradients: Gradients<Parameters>, options: StepOptions = {}): void {
     const { name, update } = this.#rule;
     if (this.#disposed) throw new GgmlError("DISPOSED", `${name}: the optimiser has been disposed of`);
-    const { learningRate = this.#learningRate } = checkOptions(options, "learningRate");
+    const { learningRate = this.#learningRate } = checkOptionsOf(name, options, "learningRate");
     const gradientOf = this.#parameters.pair(gradients);
     const count = this.state.get("step");
     const now = { step: count.add(1), learningRate: asScalar(checkLearningRate(name, learningRate)) };

@@ -15,7 +15,8 @@ export class ParameterSet {
   /** `owner` is the function that errors name. */
   constructor(owner: string, tree: unknown) {
     this.#owner = owner;
-    for (const [path, leaf] of this.#leaves(tree)) {
+    const unfolded = mapTree(tree, (leaf) => (leaf instanceof Weights ? Object.fromEntries(leaf) : leaf));
+    for (const [path, leaf] of this.#leaves(unfolded)) {
       const variable = this.#checkTrainable(label("parameter", path), leaf);
       this.#byPath.set(path, variable);
       if (!this.distinct.has(variable)) this.distinct.set(variable, path);
@@ -53,8 +54,10 @@ export class ParameterSet {
 
   #checkTrainable(name: string, leaf: unknown): Variable {
     if (!(leaf instanceof Variable)) {
-      const advice = leaf instanceof Weights ? "pass Object.fromEntries(weights)" : "make one with device.variable()";
-      this.#refuse("ARGUMENT", `${name} must be a Variable, not ${describeValue(leaf)}; ${advice}`);
+      this.#refuse(
+        "ARGUMENT",
+        `${name} must be a Variable, not ${describeValue(leaf)}; make one with device.variable()`,
+      );
     }
     if (!TRAINABLE.includes(leaf.dtype)) {
       this.#refuse("DTYPE", `${name} is ${leaf.dtype}, and only ${TRAINABLE.join(", ")} can be trained; leave it out`);

@@ -156,7 +156,6 @@ describe("misuse", async () => {
     ["USAGE", /"x" is on another device/, () => adamW({ w, x: other.variable(1) })],
     ["DTYPE", /"n" is i32/, () => adamW({ n: device.variable(Int32Array.of(1)) })],
     ["ARGUMENT", /"t" must be a Variable, not a Tensor/, () => adamW({ t: w.neg() })],
-    ["ARGUMENT", /Object.fromEntries/, () => adamW(new Weights({ w }))],
     ["ARGUMENT", /no parameters/, () => adamW({})],
     ["ARGUMENT", /two entries have the path "a.b"/, () => adamW({ "a.b": w, a: { b } })],
     ["ARGUMENT", /no option "lr"/, () => adamW(w, { lr: 1 } as object)],

@@ -1,0 +1,53 @@
+import { copyFileSync } from "node:fs";
+import { join } from "node:path";
+import ts from "typescript";
+import { expect, test } from "vitest";
+import { installedProject, ROOT } from "./installed.js";
+
+const project = installedProject();
+const usage = join(project, "usage.mts");
+const entries = ["index", "gguf", "train/index", "models/index"].map((name) =>
+  join(project, `node_modules/ggml-ts/dist/${name}.d.ts`),
+);
+copyFileSync(join(ROOT, "test/api/programs/usage.mts"), usage);
+const program = ts.createProgram([usage, ...entries], {
+  strict: true,
+  target: ts.ScriptTarget.ES2022,
+  module: ts.ModuleKind.NodeNext,
+  lib: ["lib.es2023.d.ts", "lib.esnext.disposable.d.ts", "lib.dom.d.ts"],
+  types: [],
+  skipDefaultLibCheck: true,
+});
+
+test("typical use type-checks, misuse does not, and the declarations are sound", () => {
+  const problems = ts
+    .getPreEmitDiagnostics(program)
+    .map(({ file, messageText }) => `${file?.fileName}: ${ts.flattenDiagnosticMessageText(messageText, " ")}`);
+  expect(problems).toEqual([]);
+});
+
+test("every type that a public signature mentions can be imported", () => {
+  const checker = program.getTypeChecker();
+  const resolve = (symbol: ts.Symbol): ts.Symbol =>
+    symbol.flags & ts.SymbolFlags.Alias ? checker.getAliasedSymbol(symbol) : symbol;
+  const exportsOf = (entry: string): ts.Symbol[] =>
+    checker
+      .getExportsOfModule(checker.getSymbolAtLocation(program.getSourceFile(entry) as ts.Node) as ts.Symbol)
+      .map(resolve);
+  const exported = new Set(entries.flatMap(exportsOf));
+  const hidden = new Set<string>();
+  const visit = (node: ts.Node): void => {
+    // The parts of an exported union need no names of their own.
+    if (ts.isTypeAliasDeclaration(node) && ts.isUnionTypeNode(node.type)) return;
+    const name = ts.isTypeReferenceNode(node)
+      ? node.typeName
+      : ts.isExpressionWithTypeArguments(node) && node.expression;
+    const symbol = name && resolve(checker.getSymbolAtLocation(name) as ts.Symbol);
+    if (symbol && !(symbol.flags & ts.SymbolFlags.TypeParameter) && !exported.has(symbol)) {
+      if (symbol.declarations?.[0].getSourceFile().fileName.includes("ggml-ts/dist")) hidden.add(symbol.name);
+    }
+    node.forEachChild(visit);
+  };
+  for (const symbol of exported) symbol.declarations?.forEach(visit);
+  expect([...hidden]).toEqual([]);
+});
