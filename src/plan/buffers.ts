@@ -6,6 +6,7 @@ import type { Node } from "../graph/node.js";
 import { asOp } from "../graph/origin.js";
 import { copy } from "../ops/cast.js";
 import { writeWindowOp } from "../ops/windows.js";
+import { committedValues } from "./computation.js";
 import { stepFor } from "./fuse.js";
 import { type Simplified, type SlotAttrs, updateChain } from "./simplify.js";
 import { type Abilities, allOperands, baseOf, type Step } from "./step.js";
@@ -58,7 +59,7 @@ export function assignBuffers(
   reuse: boolean,
 ): Assignment {
   const chains = graph.writes.map(updateChain);
-  const committed = new Set(graph.writes.filter((_, i) => chains[i].length === 0).map((write) => write.value));
+  const committed = committedValues(graph);
   const { early, late } = deferCommits(fused, committed);
   const ordered = [...early, ...late];
   const last = lastUses(ordered, graph);
@@ -99,16 +100,17 @@ export function assignBuffers(
 
   const chooseBuffer = (step: Step, time: number, node: Node): Buffer => {
     const fresh: Buffer = { slot: undefined, byteLength: node.byteLength, start: time, end: time };
-    const home = homes.get(node);
+    const home = committed.has(node) && time < early.length ? undefined : homes.get(node);
     const base = node === step.writes[0] ? baseOf(step) : undefined;
     if (base !== undefined) {
       const buffer = bufferOf(base);
       const writable = buffer === home || (buffer.slot === undefined && reuse);
       if (base.isWhole && writable && canOverwrite(step, time, buffer, node)) return buffer;
-      addCopy(base, fresh);
-      return fresh;
+      const target = home !== undefined && home.end < time ? home : fresh;
+      addCopy(base, target);
+      return target;
     }
-    if (home !== undefined && time >= early.length && canOverwrite(step, time, home, node)) return home;
+    if (home !== undefined && canOverwrite(step, time, home, node)) return home;
     if (!reuse) return fresh;
     const inArena = step.reads.map(bufferOf).filter((buffer) => buffer.slot === undefined);
     return inArena.find((buffer) => canOverwrite(step, time, buffer, node)) ?? fresh;

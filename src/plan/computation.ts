@@ -1,4 +1,4 @@
-import type { Node, Op } from "../graph/node.js";
+import type { Node } from "../graph/node.js";
 import { storageNodes } from "../graph/traverse.js";
 import { literalOp, stateOp } from "../ops/leaves.js";
 
@@ -24,21 +24,27 @@ export interface Recipe extends Computation {
   readonly slotOf: ReadonlyMap<Node, number>;
 }
 
+/** The values that must reach their state all together or not at all. */
+export function committedValues({ writes }: Computation): Set<Node> {
+  return new Set(writes.filter((write) => !write.inPlace).map((write) => write.value));
+}
+
 export function rootsOf({ outputs, writes }: Computation): Node[] {
   return [...outputs, ...writes.flatMap(({ state, value }) => [state, value])];
 }
 
-const opNumbers = new WeakMap<Op, number>();
-let opCount = 0;
+const identities = new WeakMap<object, number>();
+let identityCount = 0;
 
 /** Names do not tell ops apart, since users name their own. */
-function opNumber(op: Op): number {
-  if (!opNumbers.has(op)) opNumbers.set(op, opCount++);
-  return opNumbers.get(op) as number;
+function identityOf(thing: object): number {
+  if (!identities.has(thing)) identities.set(thing, identityCount++);
+  return identities.get(thing) as number;
 }
 
-/** Unlike JSON, this tells NaN, the infinities and the zeros apart. */
-function spell(attrs: unknown): string {
+/** Unlike JSON, this tells NaN, the infinities and the zeros apart, and one function from another. */
+export function spell(attrs: unknown): string {
+  if (typeof attrs === "function") return `#${identityOf(attrs)}`;
   if (typeof attrs !== "object" || attrs === null) return Object.is(attrs, -0) ? "-0" : String(attrs);
   if (Array.isArray(attrs)) return `[${attrs.map(spell)}]`;
   return `{${Object.entries(attrs).map(([name, value]) => `${name}:${spell(value)}`)}}`;
@@ -54,7 +60,7 @@ function spellOperand(operand: Node, numberOf: (storage: Node) => number | undef
 /** Equal for nodes that compute the same value, given numbers that identify their inputs' storage. */
 export function spellNode(node: Node, numberOf: (storage: Node) => number | undefined): string {
   const operands = node.inputs.map((input) => spellOperand(input, numberOf));
-  return `${opNumber(node.op)} ${node.dtype} ${node.shape} ${spell(node.attrs)} ${operands.join(" ")}`;
+  return `${identityOf(node.op)} ${node.dtype} ${node.shape} ${spell(node.attrs)} ${operands.join(" ")}`;
 }
 
 export function recipeFor(computation: Computation): Recipe {

@@ -2,9 +2,9 @@ import type { Node } from "../graph/node.js";
 import { storageNodes } from "../graph/traverse.js";
 import { layOutArena } from "./arena.js";
 import { assignBuffers, type Buffer } from "./buffers.js";
-import { rootsOf } from "./computation.js";
+import { committedValues, rootsOf } from "./computation.js";
 import { fuse } from "./fuse.js";
-import { type Simplified, updateChain } from "./simplify.js";
+import type { Simplified } from "./simplify.js";
 import type { Abilities, Step } from "./step.js";
 
 /** Region 0 is the arena, and region `i + 1` the state in slot `i`. The offset counts bytes. */
@@ -35,7 +35,7 @@ export function makePlan(graph: Simplified, backends: readonly Abilities[], opti
   const values = graph.writes.map((write) => write.value);
   const fused = fuse(storageNodes(rootsOf(graph)), backends, {
     kept: new Set([...graph.outputs, ...values].map((node) => node.storage)),
-    committed: new Set(values.filter((_, i) => updateChain(graph.writes[i]).length === 0)),
+    committed: committedValues(graph),
     enabled: options.fusion,
   });
   const { steps, commitFrom, buffers } = assignBuffers(fused, graph, backends, options.memoryReuse);
