@@ -110,6 +110,8 @@ export class Executor {
       yield { executable, abortable: false };
       storage.packing = packing;
     } finally {
+      // Only a dying worker stops it part way. A half-packed weight must fail every later use, and not be read.
+      if (storage.packing === undefined) storage.block.free();
       executable.dispose();
     }
   }
