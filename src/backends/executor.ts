@@ -36,7 +36,7 @@ export class Executor {
   #arena: Block | undefined;
   plansMade = 0;
 
-  constructor(backend: Backend, options: Optimizations) {
+  constructor(backend: Backend, options: Optimizations = { fusion: true, memoryReuse: true }) {
     this.#backends = [backend, referenceBackend];
     this.#options = options;
   }
@@ -66,6 +66,11 @@ export class Executor {
     } finally {
       course.return([]);
     }
+  }
+
+  /** As `run`, but it blocks. */
+  runSync(recipe: Recipe, bindings: readonly Binding[]): void {
+    for (const { executable } of this.#course(recipe, bindings)) executable.runSync();
   }
 
   dispose(): void {

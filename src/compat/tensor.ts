@@ -1,0 +1,149 @@
+import { describeValue } from "../api/tree.js";
+import type { Storage } from "../backends/storage.js";
+import { GgmlError } from "../base/errors.js";
+import { type DType, elementCount, LAYOUTS } from "../dtypes/layout.js";
+import type { Layout, Shape } from "../graph/layout.js";
+import { refuse } from "../graph/origin.js";
+import type { GgmlBuffer } from "./buffer.js";
+import type { Operation } from "./builder.js";
+import { GGML_MAX_SRC, GGML_OP_NONE } from "./constants.js";
+import { dtypeOf } from "./types.js";
+
+/** The largest typed array that every runtime allows. */
+const LARGEST_ARRAY = 2 ** 32;
+
+/** C's `struct ggml_tensor`: a thin, mutable record. Computing a graph lowers these to the core's nodes. */
+export class GgmlTensor {
+  type: number;
+  /** Elements on each of the four axes, innermost first. */
+  ne: number[];
+  /** Strides in bytes. */
+  nb: number[];
+  name = "";
+  op: number = GGML_OP_NONE;
+  src: (GgmlTensor | null)[] = new Array(GGML_MAX_SRC).fill(null);
+  flags = 0;
+  view_src: GgmlTensor | null = null;
+  view_offs = 0;
+
+  /** @internal How it is computed. Leaves and plain views have none. */
+  operation: Operation | undefined;
+  /** @internal Only a tensor that is no view can have any. */
+  storage: Storage | undefined;
+  /** @internal */
+  owner: GgmlBuffer | null = null;
+  /** @internal Whether an op's result has been computed or written. */
+  isSet = false;
+  /** @internal Whether its context, or its memory, has been freed. */
+  isFreed = false;
+
+  /** @internal */
+  constructor(type: number, ne: readonly number[]) {
+    const { blockLength, blockBytes } = LAYOUTS[dtypeOf(type)];
+    this.type = type;
+    this.ne = [0, 1, 2, 3].map((axis) => ne[axis] ?? 1);
+    const rowBytes = (this.ne[0] / blockLength) * blockBytes;
+    this.nb = [blockBytes, rowBytes, rowBytes * this.ne[1], rowBytes * this.ne[1] * this.ne[2]];
+  }
+
+  get buffer(): GgmlBuffer | null {
+    return this.root.owner;
+  }
+
+  /**
+   * The tensor's bytes, valid until they are freed. Null where there are none, or the weight is packed or too large
+   * for one array. Throws for a result that was never computed.
+   */
+  get data(): Uint8Array | null {
+    const { storage } = this.root;
+    if (storage === undefined && (this.buffer === null || this.root.isFreed)) return null;
+    if (storage?.packing !== undefined || this.byteLength > LARGEST_ARRAY) return null;
+    return this.readable("data").bytes(this.view_offs, this.byteLength);
+  }
+
+  /** @internal */
+  get root(): GgmlTensor {
+    return this.view_src ?? this;
+  }
+
+  /** @internal */
+  get dtype(): DType {
+    return dtypeOf(this.type);
+  }
+
+  /** @internal Outermost first, and always of rank 4. */
+  get shape(): Shape {
+    return this.ne.toReversed();
+  }
+
+  /** @internal From its first byte to its last, with any gaps. */
+  get byteLength(): number {
+    if (elementCount(this.ne) === 0) return 0;
+    const { blockLength, blockBytes } = LAYOUTS[this.dtype];
+    const blockAxis = this.#blockAxis();
+    return this.ne.reduce(
+      (bytes, extent, axis) => bytes + ((axis === blockAxis ? extent / blockLength : extent) - 1) * this.nb[axis],
+      blockBytes,
+    );
+  }
+
+  /** @internal Its elements' places in its root. */
+  get layout(): Layout {
+    const { blockLength, blockBytes } = LAYOUTS[this.dtype];
+    const blockAxis = this.#blockAxis();
+    const elements = (bytes: number): number => {
+      if (Number.isSafeInteger(bytes) && bytes >= 0 && bytes % blockBytes === 0)
+        return (bytes / blockBytes) * blockLength;
+      refuse(
+        "SHAPE",
+        `strides and offsets count bytes, in multiples of ${blockBytes} for ${this.dtype}, but one is ${bytes}`,
+      );
+    };
+    const strides = this.nb.map((bytes, axis) => (axis === blockAxis ? 1 : this.ne[axis] === 1 ? 0 : elements(bytes)));
+    return { shape: this.shape, strides: strides.reverse(), offset: elements(this.view_offs) };
+  }
+
+  /** @internal Its root's memory, to write to. */
+  allocated(caller: string): Storage {
+    const { storage, isFreed, owner } = this.root;
+    if (storage !== undefined) return storage;
+    if (isFreed) throw new GgmlError("DISPOSED", `${caller}: the memory of ${this} has been freed`);
+    const advice = owner
+      ? "the graph allocator keeps only inputs and outputs, so call ggml_set_output on it before allocating"
+      : "allocate it with ggml_backend_alloc_ctx_tensors or ggml_gallocr_alloc_graph, or use a context with no_alloc: false";
+    throw new GgmlError("USAGE", `${caller}: ${this} has no memory; ${advice}`);
+  }
+
+  /** @internal Its root's memory, provided that it holds a value. */
+  readable(caller: string): Storage {
+    const storage = this.allocated(caller);
+    if (this.source.operation === undefined || this.source.isSet) return storage;
+    const advice =
+      "call ggml_build_forward_expand(graph, tensor), then ggml_graph_compute_with_ctx or ggml_backend_graph_compute";
+    throw new GgmlError("USAGE", `${caller}: ${this} has not been computed; ${advice}`);
+  }
+
+  /** @internal What it is a plain view of, however indirectly; else itself. */
+  get source(): GgmlTensor {
+    let tensor: GgmlTensor = this;
+    while (tensor.operation === undefined && tensor.view_src !== null) tensor = tensor.src[0] ?? tensor.view_src;
+    return tensor;
+  }
+
+  toString(): string {
+    return `${this.name === "" ? "" : `${JSON.stringify(this.name)} `}${this.dtype} ne[${this.ne}]`;
+  }
+
+  /** The axis that a quantised type's blocks run along, which a permutation can move. */
+  #blockAxis(): number {
+    const { blockLength, blockBytes } = LAYOUTS[this.dtype];
+    return blockLength === 1
+      ? -1
+      : this.nb.findIndex((bytes, axis) => bytes === blockBytes && this.ne[axis] % blockLength === 0);
+  }
+}
+
+export function checkTensor(caller: string, value: unknown): GgmlTensor {
+  if (value instanceof GgmlTensor) return value;
+  throw new GgmlError("ARGUMENT", `${caller}: expected a tensor, but got ${describeValue(value)}`);
+}
