@@ -2,12 +2,13 @@ export type { ArangeOptions, DTypeOption, NestedNumbers } from "./api/creation.j
 export { arange, full, ones, tensor, zeros } from "./api/creation.js";
 export type { Device, DeviceInfo, DeviceOptions, DeviceStats, VariableOptions } from "./api/device.js";
 export { openDevice } from "./api/device.js";
-export type { AttentionOptions, ConvolutionOptions, LossOptions, NormOptions, RopeOptions } from "./api/functions.js";
-export { attention, concat, conv1d, crossEntropy, layerNorm, rmsNorm, rope, stack, where } from "./api/functions.js";
+export type { AttentionOptions, LossOptions, NormOptions, RopeOptions } from "./api/functions.js";
+export { attention, concat, crossEntropy, layerNorm, rmsNorm, rope, stack, where } from "./api/functions.js";
 export type { GradientRule, Gradients } from "./api/grad.js";
 export { customGradient, grad, stopGradient } from "./api/grad.js";
 export type { HostBytes, HostData, HostTensor, HostValues, NumberArray } from "./api/host-tensor.js";
 export type { Feed, PlanSummary, Program, Results, RunOptions } from "./api/program.js";
+export * from "./api/spatial.js";
 export type { Axes, ReduceOptions } from "./api/tensor.js";
 export { Tensor } from "./api/tensor.js";
 export { Variable } from "./api/variable.js";
