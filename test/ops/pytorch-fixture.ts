@@ -1,6 +1,6 @@
-// Reads what test/oracles/ops.py recorded, and compares results with it.
-import { readFileSync } from "node:fs";
-import { type DType, type HostBytes, type HostTensor, type Tensor, tensor } from "ggml-ts";
+// Reads what the scripts in test/oracles/ops/ recorded, and compares results with it.
+import { readdirSync, readFileSync } from "node:fs";
+import { type DType, grad, type HostBytes, type HostTensor, type Tensor, tensor } from "ggml-ts";
 import { decodeToArray } from "../../src/dtypes/arrays.js";
 
 export interface Recorded {
@@ -21,22 +21,35 @@ const unpack = ([dtype, shape, base64]: Stored): HostBytes => ({
   bytes: Uint8Array.from(Buffer.from(base64, "base64")),
 });
 
-export const RECORDED: readonly Recorded[] = readFileSync(new URL("../fixtures/ops.jsonl", import.meta.url), "utf8")
-  .trim()
-  .split("\n")
-  .map((line) => JSON.parse(line))
-  .map(({ name, edge, inputs, value, gradients }) => ({
-    name,
-    edge,
-    inputs: inputs.map(unpack),
-    value: unpack(value),
-    gradients: gradients.map((gradient: Stored | null) => gradient && unpack(gradient)),
-  }));
+export type Case = (...inputs: Tensor[]) => Tensor;
+
+const FIXTURES = new URL("../fixtures/ops/", import.meta.url);
+
+export const FAMILIES: readonly string[] = readdirSync(FIXTURES).map((file) => file.replace(".jsonl", ""));
+
+export function recordedFor(family: string): Recorded[] {
+  return readFileSync(new URL(`${family}.jsonl`, FIXTURES), "utf8")
+    .trim()
+    .split("\n")
+    .map((line) => JSON.parse(line))
+    .map(({ name, edge, inputs, value, gradients }) => ({
+      name,
+      edge,
+      inputs: inputs.map(unpack),
+      value: unpack(value),
+      gradients: gradients.map((gradient: Stored | null) => gradient && unpack(gradient)),
+    }));
+}
 
 export function weightedSum(y: Tensor): Tensor {
   const data = Float32Array.from({ length: y.size }, (_, i) => Math.sin(1.7 * i + 0.3) + 0.25);
   return y.mul(tensor({ data, shape: y.shape })).sum();
 }
+
+export const gradientOf =
+  (forward: Case): Case =>
+  (x, ...rest) =>
+    grad(weightedSum(forward(x, ...rest)), x);
 
 export const signature = ({ dtype, shape }: Omit<HostBytes, "bytes">): string => `${dtype}[${shape}]`;
 

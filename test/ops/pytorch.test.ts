@@ -4,8 +4,15 @@ import { expect, test } from "vitest";
 import { isQuantized } from "../../src/dtypes/layout.js";
 import { describeEachDevice } from "../support/each-device.js";
 import { dense, gapped, permuted } from "./layouts.js";
-import { CASES, caseNamed } from "./pytorch-cases.js";
-import { difference, RECORDED, type Recorded, signature, weightedSum } from "./pytorch-fixture.js";
+import {
+  type Case,
+  difference,
+  FAMILIES,
+  type Recorded,
+  recordedFor,
+  signature,
+  weightedSum,
+} from "./pytorch-fixture.js";
 
 /** Frozen variables are the inputs that a backend may repack. */
 const WAYS = [
@@ -14,14 +21,27 @@ const WAYS = [
   { title: "permuted", arrange: permuted, frozen: false },
   { title: "gapped", arrange: gapped, frozen: false },
 ];
-const NAMES = [...new Set(RECORDED.map(({ name }) => name))];
+
+const families = await Promise.all(
+  FAMILIES.map(async (family) => {
+    const cases: Record<string, Case> = (await import(`./cases/${family}.ts`)).CASES;
+    const all = recordedFor(family);
+    return { family, cases, all, names: [...new Set(all.map(({ name }) => name))] };
+  }),
+);
+
+/** A case that is named for a Tensor method, and is not listed, calls that method with its other inputs. */
+const method =
+  (name: string): Case =>
+  (x, ...rest) =>
+    Reflect.get(x, name).apply(x, rest);
 
 /** What differs from PyTorch, for one case with its inputs held in one way. */
-async function replay(device: Device, recorded: Recorded, way: (typeof WAYS)[number]): Promise<string[]> {
+async function replay(device: Device, ours: Case, recorded: Recorded, way: (typeof WAYS)[number]): Promise<string[]> {
   const arranged = recorded.inputs.map(way.arrange);
   const program = device.compile((stored: Tensor[]) => {
     const inputs = stored.map((each, i) => arranged[i].view(each));
-    const value = caseNamed(recorded.name)(...inputs);
+    const value = ours(...inputs);
     const wanted = inputs.map((input, i) => recorded.gradients[i] && input);
     return [
       isQuantized(value.dtype) ? value.to("f32") : value,
@@ -41,26 +61,31 @@ await describeEachDevice((device) => {
   // Layouts change the kernels, which every thread count shares.
   const ways = device.info.threads === 1 ? WAYS : WAYS.slice(0, 1);
 
-  test.each(NAMES)("%s", async (name) => {
-    const faults: string[] = [];
-    for (const recorded of RECORDED.filter((each) => each.name === name)) {
-      for (const way of ways) {
-        const found = await replay(device, recorded, way).catch((error) => [String(error)]);
-        faults.push(...found.map((fault) => `${recorded.inputs.map(signature).join(" ")}, ${way.title}: ${fault}`));
+  for (const { family, cases, all, names } of families) {
+    test.each(names)(`${family}: %s`, async (name) => {
+      const faults: string[] = [];
+      for (const recorded of all.filter((each) => each.name === name)) {
+        for (const way of ways) {
+          const found = await replay(device, cases[name] ?? method(name), recorded, way).catch((error) => [
+            String(error),
+          ]);
+          faults.push(...found.map((fault) => `${recorded.inputs.map(signature).join(" ")}, ${way.title}: ${fault}`));
+        }
       }
-    }
-    if (faults.length > 0) expect.fail(faults.join("\n"));
-  });
+      if (faults.length > 0) expect.fail(faults.join("\n"));
+    });
+  }
 });
 
 test("every Tensor method and exported function has a case", () => {
   const members = Object.entries(Object.getOwnPropertyDescriptors(Tensor.prototype));
   const methods = members.filter(([, { value }]) => typeof value === "function").map(([name]) => name);
   const functions = Object.keys(api).filter((name) => /^[a-z]/.test(name));
-  const covered = new Set(["constructor", "toString", "openDevice", ...NAMES.map((name) => name.split(" ")[0])]);
+  const tested = families.flatMap(({ names }) => names.map((name) => name.split(" ")[0]));
+  const covered = new Set(["constructor", "toString", "openDevice", ...tested]);
   expect([...methods, ...functions].filter((name) => !covered.has(name))).toEqual([]);
 });
 
-test("every case has been recorded from PyTorch", () => {
-  expect(Object.keys(CASES).filter((name) => !NAMES.includes(name))).toEqual([]);
+test.each(families)("$family: every case has been recorded from PyTorch", ({ cases, names }) => {
+  expect(Object.keys(cases).filter((name) => !names.includes(name))).toEqual([]);
 });

@@ -1,13 +1,22 @@
-"""Seeded inputs for ops.py, and the writer of its fixture: one JSON line a case."""
+"""
+Seeded inputs and the fixture writer for the scripts beside this one, which record what PyTorch computes.
+
+A family of ops is three files: FAMILY.py here, the test/fixtures/ops/FAMILY.jsonl that running it writes, and our side
+of each case, under the same name, in test/ops/cases/FAMILY.ts. A name starts with the op that it covers. Where ggml-ts
+documents another result dtype than PyTorch's, the function here converts.
+"""
 
 import base64
 import json
+import sys
 import zlib
+from math import inf, nan
 from pathlib import Path
 
 import gguf
 import numpy as np
 import torch
+from torch import bfloat16 as bf16, float16 as f16, float32 as f32, float64 as f64, int32 as i32
 
 NAMES = {
     torch.float32: "f32", torch.float64: "f64", torch.float16: "f16", torch.bfloat16: "bf16",
@@ -96,5 +105,46 @@ def op(name, function, *cases, edge=False):
         lines.append(json.dumps(case, separators=(",", ":")))
 
 
+SPECIAL = [nan, inf, -inf, 0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, -2.5, 1e-20, -1e-20, 200, -200, 1e30, -1e30]
+FEW = [nan, inf, -inf, 0.0, -0.0, 1, -1, 0.5, -3]
+SPECIAL_PAIRS = [given([[value] for value in FEW]), given(FEW)]
+CUBE = [normal(2, 3, 4)]
+EMPTY = [normal(2, 0, 3)]
+
+
+def ties(*shape):
+    return integers(-1, 2, *shape, dtype=f32)
+
+
+def indices(values, dtype=i32):
+    return given(values, dtype)
+
+
+REPEATED = indices([3, 1, 3, 0, 3])
+PER_ITEM = indices([[2, 2, 0], [1, 0, 1]])
+
+
+def once_rounded(function):
+    """For 16-bit inputs: computes in f32, as ggml-ts does, where PyTorch would round along the way."""
+    return lambda x, *rest: function(x.float(), *[each.float() for each in rest]).to(x.dtype)
+
+
+def unary(name, function, make=normal, special=SPECIAL):
+    op(name, function, [make(2, 9)], [make()], [make(0, 2)], [make(5, dtype=f64)])
+    op(name, once_rounded(function), [make(2, 3, dtype=f16)], [make(2, 3, dtype=bf16)])
+    op(name, lambda x: function(x.double()).float(), [given(special)], edge=True)
+
+
+def binary(name, function, make=normal, special=SPECIAL_PAIRS):
+    op(name, function, [make(2, 9), make(2, 9)], [make(2, 1, 3), make(4, 1)], [make(), make(3)], [make(0, 2), make(1, 2)])
+    op(name, function, special, edge=True)
+
+
+def gradient_of(function):
+    """The value of such a case is a gradient, so the gradients recorded for it are second derivatives."""
+    return lambda x, *rest: torch.autograd.grad(weighted_sum(function(x, *rest)), x, create_graph=True)[0]
+
+
 def save():
-    (Path(__file__).parent.parent / "fixtures" / "ops.jsonl").write_text("\n".join(lines) + "\n")
+    path = Path(__file__).resolve().parents[2] / "fixtures" / "ops" / f"{Path(sys.argv[0]).stem}.jsonl"
+    path.write_text("\n".join(lines) + "\n")
