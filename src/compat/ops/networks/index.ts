@@ -1,1 +1,1 @@
-export {};
+export * from "./products.js";
