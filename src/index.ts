@@ -1,5 +1,7 @@
+export { type Comparison, compare, type Tolerance } from "./api/compare.js";
 export type { ArangeOptions, DTypeOption, NestedNumbers } from "./api/creation.js";
 export { arange, full, ones, tensor, zeros } from "./api/creation.js";
+export { type CustomOp, customOp } from "./api/custom-op.js";
 export type { Device, DeviceInfo, DeviceOptions, DeviceStats, VariableOptions } from "./api/device.js";
 export { openDevice } from "./api/device.js";
 export type { AttentionOptions, LossOptions, NormOptions, RopeOptions } from "./api/functions.js";

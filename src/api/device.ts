@@ -4,11 +4,10 @@ import type { DType } from "../dtypes/layout.js";
 import type { TensorSource } from "../dtypes/source.js";
 import { asOp } from "../graph/origin.js";
 import { checkDType, checkShape, checkWholeBlocks } from "../ops/checks.js";
-import type { Optimizations } from "../plan/plan.js";
 import { type HostData, toHostBytes } from "./host-tensor.js";
 import { checkFlag, checkOptions, checkOptionsOf } from "./options.js";
 import { Program, type Results, type RunOptions } from "./program.js";
-import { Runtime } from "./runtime.js";
+import { type DebugSettings, Runtime } from "./runtime.js";
 import { checkRankLimit, type Tensor } from "./tensor.js";
 import { flattenOutputs, Traced } from "./traced.js";
 import { describeValue } from "./tree.js";
@@ -20,8 +19,14 @@ export interface DeviceOptions {
   readonly backend?: BackendName | "auto";
   /** How many threads compute, counting the caller's. The default is the number of cores that this process may use. */
   readonly threads?: number;
-  /** For tracking down a fault: `fusion: false` gives each op its own kernel, and `memoryReuse: false` its own memory. */
-  readonly debug?: { readonly fusion?: boolean; readonly memoryReuse?: boolean };
+  readonly debug?: {
+    /** A run that would output or store a NaN is rejected instead, naming the op that produced it. It runs twice. */
+    readonly nanCheck?: boolean;
+    /** False gives each op its own kernel. */
+    readonly fusion?: boolean;
+    /** False gives each value its own memory. */
+    readonly memoryReuse?: boolean;
+  };
 }
 
 export interface DeviceInfo {
@@ -54,9 +59,9 @@ export class Device {
   readonly runtime: Runtime;
 
   /** @internal */
-  constructor({ backend, fallbackReason }: Selection, optimizations: Optimizations) {
+  constructor({ backend, fallbackReason }: Selection, debug: DebugSettings) {
     this.info = Object.freeze({ backend: backend.name as BackendName, threads: backend.threads, fallbackReason });
-    this.runtime = new Runtime(backend, optimizations);
+    this.runtime = new Runtime(backend, debug);
   }
 
   get stats(): DeviceStats {
@@ -145,6 +150,10 @@ export async function openDevice(options: DeviceOptions = {}): Promise<Device> {
     threads,
     debug = {},
   } = checkOptionsOf("openDevice", options, "backend", "threads", "debug");
-  const { fusion = true, memoryReuse = true } = checkOptionsOf("openDevice", debug, "fusion", "memoryReuse");
-  return new Device(selectBackend(backend, threads), { fusion, memoryReuse });
+  const {
+    fusion = true,
+    memoryReuse = true,
+    nanCheck = false,
+  } = checkOptionsOf("openDevice", debug, "nanCheck", "fusion", "memoryReuse");
+  return new Device(selectBackend(backend, threads), { fusion, memoryReuse, nanCheck });
 }

@@ -5,6 +5,7 @@ import { bytesFor, type DType, elementCount, isInteger } from "../dtypes/layout.
 import { formatShape } from "../graph/layout.js";
 import { refuse } from "../graph/origin.js";
 import { checkDType, checkShape, checkWholeBlocks } from "../ops/checks.js";
+import { formatValues } from "./printing.js";
 import { describeValue } from "./tree.js";
 
 /** Results come in these arrays: f16, bf16 and quantised types as Float32Array, i64 as Float64Array, bool as bytes. */
@@ -47,6 +48,17 @@ export class HostTensor implements HostValues {
       "SHAPE",
       `item() needs exactly one element, but the shape is ${formatShape(this.shape)}; use .data`,
     );
+  }
+
+  /** The dtype, the shape and the values; of a large tensor, those at the ends of each axis. `console.log` shows this. */
+  toString(): string {
+    const values = formatValues(this.dtype, this.shape, this.data);
+    return `${this.dtype} ${formatShape(this.shape)}${this.shape.length > 1 ? "\n" : " "}${values}`;
+  }
+
+  /** @internal */
+  [Symbol.for("nodejs.util.inspect.custom")](): string {
+    return this.toString();
   }
 }
 

@@ -6,15 +6,21 @@ import type { DType } from "../dtypes/layout.js";
 import type { Optimizations } from "../plan/plan.js";
 import { Queue } from "./queue.js";
 
+export interface DebugSettings extends Optimizations {
+  readonly nanCheck: boolean;
+}
+
 /** What a device's variables and programs share: its executor, its memory, and the queue that orders their work. */
 export class Runtime {
   readonly executor: Executor;
+  readonly checksNan: boolean;
   readonly #storages = new Set<Storage>();
   readonly #holds = new Set<Promise<void>>();
   readonly #queue = new Queue();
   #disposal: Promise<void> | undefined;
 
-  constructor(backend: Backend, options: Optimizations) {
+  constructor(backend: Backend, options: DebugSettings) {
+    this.checksNan = options.nanCheck;
     this.executor = new Executor(backend, options);
   }
 

@@ -8,6 +8,7 @@ import { literalOp } from "../ops/leaves.js";
 import { type Recipe, recipeFor, type Write } from "../plan/computation.js";
 import type { Device } from "./device.js";
 import { HostTensor, numbersFrom, snapshot } from "./host-tensor.js";
+import { NanSearch } from "./nan-search.js";
 import { nodeOf } from "./tensor.js";
 import { mapTree } from "./tree.js";
 import { Variable } from "./variable.js";
@@ -48,6 +49,7 @@ export class Traced {
   readonly #nesting: unknown;
   /** For each leaf: the index of an argument, or what it always is. */
   readonly #sources: readonly (number | Argument)[];
+  #nanSearch: NanSearch | undefined;
 
   constructor(
     device: Device,
@@ -75,12 +77,16 @@ export class Traced {
   run(args: readonly Argument[], signal: AbortSignal | undefined): Promise<unknown> {
     const { runtime } = this.#device;
     // A run that starts now copies its inputs into the arena before the caller can change them.
-    const held = runtime.isIdle ? args : args.map((arg) => (arg instanceof Variable ? arg : snapshot(arg)));
+    const held =
+      runtime.isIdle && !runtime.checksNan ? args : args.map((arg) => (arg instanceof Variable ? arg : snapshot(arg)));
     const bindings = this.bindings(held);
-    return runtime.enqueue(
-      async () => this.#results(await runtime.executor.run(this.recipe, bindings, signal)),
-      signal,
-    );
+    return runtime.enqueue(async () => {
+      if (runtime.checksNan) {
+        this.#nanSearch ??= new NanSearch(this.recipe);
+        await this.#nanSearch.check(runtime.executor, bindings, signal);
+      }
+      return this.#results(await runtime.executor.run(this.recipe, bindings, signal));
+    }, signal);
   }
 
   #results(outputs: readonly Uint8Array[]): unknown {

@@ -5,6 +5,7 @@ export type ErrorCode =
   | "ARGUMENT"
   | "INDEX"
   | "GRADIENT"
+  | "NOT_FINITE"
   | "USAGE"
   | "DISPOSED"
   | "ABORTED"

@@ -36,3 +36,4 @@ export * from "./queries.js";
 export * from "./registry.js";
 export type { GgmlTensor } from "./tensor.js";
 export * from "./views.js";
+export * from "./ops/custom.js";

@@ -32,7 +32,7 @@ export function rebase(operand: Node, storage: Node): Node {
 }
 
 /** Builds the graph again, in order. `replace` gets each node that owns memory, with its inputs already replaced. */
-function rebuild(computation: Computation, replace: (node: Node) => Node): Computation {
+export function rebuild(computation: Computation, replace: (node: Node) => Node): Computation {
   const replaced = new Map<Node, Node>();
   const operand = (node: Node): Node => rebase(node, replaced.get(node.storage) as Node);
   for (const node of storageNodes(rootsOf(computation))) {

@@ -1,0 +1,93 @@
+import { GgmlError, messageOf } from "../base/errors.js";
+import { allocateArray } from "../dtypes/arrays.js";
+import { type DType, elementCount } from "../dtypes/layout.js";
+import type { HostView } from "../graph/host-view.js";
+import { apply, type Op } from "../graph/node.js";
+import { refuse } from "../graph/origin.js";
+import { checkConversion, checkDecodable } from "../ops/cast.js";
+import { checkDType, checkShape, checkWholeBlocks } from "../ops/checks.js";
+import { applyRule, type GradientRule } from "./grad.js";
+import { HostTensor, type NumberArray } from "./host-tensor.js";
+import { checkOptionsOf } from "./options.js";
+import { build, nodeOf, Tensor } from "./tensor.js";
+import { describeValue } from "./tree.js";
+
+export interface CustomOp<Inputs extends readonly Tensor[]> {
+  /** What errors and `explain` call it. */
+  readonly name: string;
+  /** The result's shape, and its dtype if that is not f32. It is called while building, so throw here for bad inputs. */
+  result(...inputs: Inputs): { readonly shape: readonly number[]; readonly dtype?: DType };
+  /**
+   * Fills `output.data`, which starts as zeros, from dense copies of the inputs. It runs on the calling thread, and must
+   * be synchronous and depend only on its inputs: equal calls are computed once.
+   */
+  compute(output: HostTensor, ...inputs: { [K in keyof Inputs]: HostTensor }): void;
+  /** Without it, `grad` throws on reaching the op. */
+  readonly gradient?: GradientRule<Inputs>;
+}
+
+function hostTensorLike({ dtype, shape }: HostView): HostTensor {
+  const data = allocateArray(dtype === "i64" ? "f64" : dtype, elementCount(shape));
+  return new HostTensor(dtype, shape, data as NumberArray);
+}
+
+/** Calls a user's function during a run, which must fail with our own kind of error. */
+export function callUserCode(call: () => unknown): void {
+  let returned: unknown;
+  try {
+    returned = call();
+  } catch (cause) {
+    throw new GgmlError("USAGE", `its function threw: ${messageOf(cause)}`, { cause });
+  }
+  if (!(returned instanceof Promise)) return;
+  returned.catch(() => {});
+  throw new GgmlError("USAGE", "its function returned a promise, but must be synchronous");
+}
+
+/** An op that is written in JavaScript. It works on every device: a plan is split round it. */
+export function customOp<Inputs extends readonly Tensor[] = [Tensor]>(
+  definition: CustomOp<Inputs>,
+): (...inputs: Inputs) => Tensor {
+  const { name, result, compute, gradient } = checkOptionsOf(
+    "customOp",
+    definition,
+    "name",
+    "result",
+    "compute",
+    "gradient",
+  );
+  if (typeof name !== "string" || [result, compute, gradient ?? compute].some((part) => typeof part !== "function")) {
+    throw new GgmlError(
+      "ARGUMENT",
+      "customOp needs a name, the functions result and compute, and perhaps the function gradient",
+    );
+  }
+  const op: Op<undefined> = {
+    name,
+    kind: "opaque",
+    infer(inputs) {
+      for (const input of inputs) checkDecodable(input.dtype);
+      const given = result(...(inputs.map((input) => new Tensor(input)) as readonly Tensor[] as Inputs));
+      if (!Array.isArray(given?.shape))
+        refuse("ARGUMENT", `result() must return { shape, dtype }, not ${describeValue(given)}`);
+      const [dtype, shape] = [checkDType(given.dtype ?? "f32"), checkShape(given.shape)];
+      checkConversion("f64", dtype);
+      checkWholeBlocks(dtype, shape);
+      return { dtype, shape };
+    },
+    gradient: gradient && ((g, node) => applyRule(gradient, g, node.inputs, node)),
+    reference(out, views) {
+      const [output, ...inputs] = [out, ...views].map(hostTensorLike);
+      for (const [i, input] of inputs.entries()) input.data.set(views[i].read());
+      callUserCode(() => compute(output, ...(inputs as { [K in keyof Inputs]: HostTensor })));
+      out.write(Float64Array.from(output.data));
+    },
+  };
+  return (...inputs) =>
+    build(name, () =>
+      apply(
+        op,
+        inputs.map((input) => nodeOf(input, "each argument")),
+      ),
+    );
+}
