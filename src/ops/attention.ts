@@ -1,89 +1,24 @@
 import { elementCount } from "../dtypes/layout.js";
 import { broadcastShapes, broadcastsTo, formatShape, type Shape } from "../graph/layout.js";
-import { apply, type Node, type Op } from "../graph/node.js";
+import { apply, type Node } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
-import { add, mul, sub } from "./arithmetic.js";
-import { gradientThrough } from "./backward.js";
-import { cast, checkDecodable } from "./cast.js";
+import { attentionOp, EXTRAS } from "./attention-op.js";
+import { checkDecodable } from "./cast.js";
 import { checkInteger, checkNumber, checkRank, checkReal } from "./checks.js";
-import { le, lt, where } from "./compare.js";
-import { IndexFault } from "./faults.js";
-import { iota } from "./leaves.js";
-import { dot } from "./matmul.js";
-import { accumulator } from "./promotion.js";
+import { where } from "./compare.js";
+import { table } from "./leaves.js";
 import { asIndices } from "./rows.js";
-import { softmax } from "./softmax.js";
-import { expand, full, reshape, transpose, unsqueeze } from "./views.js";
-
-export interface AttentionAttrs {
-  readonly scale: number;
-  /** The queries are the last of the live positions, and each sees the keys up to its own. */
-  readonly causal: boolean;
-}
-
-/**
- * Inputs: queries [batch, heads, queries, depth], keys [batch, groups, keys, depth], values [batch, groups, keys,
- * width], live lengths [batch], and perhaps a mask [batch, heads, queries, keys] to add to the scores.
- * The result is [batch, queries, heads, width], the order that the next projection wants.
- */
-export const attentionOp: Op<AttentionAttrs> = {
-  name: "attention",
-  kind: "opaque",
-  infer: ([q, k, v]) => ({
-    dtype: accumulator(q.dtype, k.dtype, v.dtype),
-    shape: [q.shape[0], q.shape[2], q.shape[1], v.shape[3]],
-  }),
-  gradient: (g, node) => gradientThrough(g, node.inputs, (inputs) => attentionByParts(inputs, node.attrs)),
-  reference(out, [q, k, v, lengths, mask], { scale, causal }) {
-    const [batch, heads, queries, depth] = q.shape;
-    const width = v.shape[3];
-    for (let item = 0; item < batch; item++) {
-      const [length] = lengths.at(item).read();
-      if (length < 0 || length > k.shape[2]) throw new IndexFault(length);
-      for (let head = 0; head < heads; head++) {
-        const group = Math.floor(head / (heads / k.shape[1]));
-        const [keys, values] = [k.at(item, group).read(), v.at(item, group).read()];
-        for (let query = 0; query < queries; query++) {
-          const [row, added] = [q.at(item, head, query).read(), mask?.at(item, head, query).read()];
-          const visible = Math.max(0, causal ? length - queries + query + 1 : length);
-          const scores = new Float64Array(visible).map(
-            (_, key) => scale * row.reduce((total, x, i) => total + x * keys[key * depth + i], 0) + (added?.[key] ?? 0),
-          );
-          const largest = scores.reduce((a, b) => Math.max(a, b), -Number.MAX_VALUE);
-          const weights = scores.map((score) => Math.exp(score - largest));
-          const total = weights.reduce((a, b) => a + b, 0);
-          const mixed = new Float64Array(width).map((_, i) =>
-            total === 0 ? 0 : weights.reduce((sum, weight, key) => sum + weight * values[key * width + i], 0) / total,
-          );
-          out.at(item, query, head).write(mixed);
-        }
-      }
-    }
-  },
-};
-
-/** The same value from ordinary ops, whose gradients make the fused op's. */
-function attentionByParts([q, k, v, lengths, mask]: readonly Node[], { scale, causal }: AttentionAttrs): Node {
-  const [batch, heads, queries] = q.shape;
-  const [, groups, keys] = k.shape;
-  const grouped = (x: Node): Node => reshape(x, [batch, groups, heads / groups, queries, x.shape[3]]);
-  const length = reshape(lengths, [batch, 1, 1, 1, 1]);
-  const positions = iota(keys);
-  // Rows past the live length may hold anything, NaN included.
-  const live = (x: Node): Node =>
-    where(lt(unsqueeze(positions, -1), length), unsqueeze(cast(x, accumulator(x.dtype)), 2), 0);
-  const products = mul(dot(grouped(q), live(k)), scale);
-  const scores = mask === undefined ? products : add(products, grouped(mask));
-  const lastVisible = causal ? add(sub(length, queries), unsqueeze(iota(queries), -1)) : sub(length, 1);
-  const weights = softmax(where(le(positions, lastVisible), scores, Number.NEGATIVE_INFINITY), -1);
-  return transpose(reshape(dot(weights, transpose(live(v))), [batch, heads, queries, v.shape[3]]), 1, 2);
-}
+import { expand, full, reshape, transpose } from "./views.js";
 
 export interface AttentionSettings {
   readonly scale?: number;
   readonly causal?: boolean;
   readonly length?: Node | number;
   readonly mask?: Node;
+  readonly maskScales?: Node;
+  readonly sinks?: Node;
+  /** Zero for none. */
+  readonly softcap?: number;
 }
 
 function checkOperands(q: Node, k: Node, v: Node): Shape {
@@ -110,13 +45,27 @@ function fitted(name: string, x: Node, shape: Shape): Node {
   return expand(x, shape);
 }
 
+function addedMask(mask: Node): Node {
+  if (mask.dtype === "bool") return where(mask, 0, Number.NEGATIVE_INFINITY);
+  checkReal("a mask that is not bool", mask);
+  return mask;
+}
+
+function perHead(name: string, x: Node, heads: number): Node {
+  checkReal(name, x);
+  return fitted(`${name}, one for each head,`, x, [heads]);
+}
+
 /** Scaled dot-product attention over `[...batch, heads, positions, size]`, with grouped heads. */
 export function attention(q: Node, k: Node, v: Node, settings: AttentionSettings): Node {
   const batch = checkOperands(q, k, v);
   const [heads, queries, depth] = q.shape.slice(-3);
   const keys = k.shape[k.rank - 2];
-  const { length = keys, mask, causal = false } = settings;
+  const { length = keys, mask, maskScales, sinks, causal = false } = settings;
   const scale = checkNumber("scale", settings.scale ?? 1 / Math.sqrt(depth));
+  const softcap = checkNumber("softcap", settings.softcap ?? 0);
+  if (!Number.isFinite(softcap)) refuse("ARGUMENT", `softcap must be finite, not ${softcap}; leave it out for none`);
+  if (maskScales !== undefined && mask === undefined) refuse("ARGUMENT", "maskScales needs a mask to multiply");
   const flat = (name: string, x: Node, inner: Shape): Node =>
     reshape(fitted(name, x, [...batch, ...inner]), [elementCount(batch), ...inner]);
 
@@ -124,11 +73,22 @@ export function attention(q: Node, k: Node, v: Node, settings: AttentionSettings
     typeof length === "number" ? full([], checkInteger("length", length, 0), "i32") : asIndices("length", length);
   const inputs = [q, k, v].map((x) => flat("an operand", x, x.shape.slice(-3)));
   inputs.push(flat("length", lengths.size === 1 ? reshape(lengths, []) : lengths, []));
-  if (mask !== undefined) {
-    if (mask.dtype !== "bool") checkReal("a mask that is not bool", mask);
-    const added = mask.dtype === "bool" ? where(mask, 0, Number.NEGATIVE_INFINITY) : mask;
-    inputs.push(flat("the mask", added, [heads, queries, keys]));
-  }
-  const mixed = apply(attentionOp, inputs, { scale, causal: Boolean(causal) });
+  const given = {
+    mask: mask && flat("the mask", addedMask(mask), [heads, queries, keys]),
+    maskScales: maskScales && perHead("maskScales", maskScales, heads),
+    sinks: sinks && perHead("sinks", sinks, heads),
+  };
+  const extras = EXTRAS.filter((name) => given[name] !== undefined);
+  inputs.push(...extras.map((name) => given[name] as Node));
+  const mixed = apply(attentionOp, inputs, { scale, causal: Boolean(causal), softcap, extras });
   return transpose(reshape(mixed, [...batch, ...mixed.shape.slice(1)]), -3, -2);
+}
+
+/** ALiBi's slope for each head. Heads beyond the largest power of two take the slopes between those of the others. */
+export function alibiSlopes(heads: number, maxBias: number): Node {
+  const regular = 2 ** Math.floor(Math.log2(checkInteger("heads", heads, 0)));
+  return table(`alibi ${checkNumber("maxBias", maxBias)}`, "f32", [heads], (head) => {
+    const steps = head < regular ? head + 1 : head - regular + 0.5;
+    return 2 ** ((-maxBias * steps) / regular);
+  });
 }

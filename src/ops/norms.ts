@@ -1,12 +1,15 @@
+import { elementCount } from "../dtypes/layout.js";
 import { broadcastsTo, formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { withGradient } from "./aliases.js";
-import { add, mul, square, sub } from "./arithmetic.js";
+import { add, div, maximum, mul, square, sub } from "./arithmetic.js";
 import { widely } from "./cast.js";
-import { checkNumber, checkRank } from "./checks.js";
-import { rsqrt } from "./math.js";
-import { mean } from "./reduce.js";
+import { checkAxis, checkInteger, checkNumber, checkRank } from "./checks.js";
+import { eq, where } from "./compare.js";
+import { rsqrt, sqrt } from "./math.js";
+import { mean, sum } from "./reduce.js";
+import { reshape } from "./views.js";
 
 export interface Affine {
   readonly weight?: Node;
@@ -42,4 +45,38 @@ export function applyAffine(x: Node, { weight, bias }: Affine): Node {
 export function normalize(input: Node, eps: number, centre: boolean, affine: Affine): Node {
   checkRank("the input", input, 1);
   return widely(input, (x) => applyAffine(standardize(x, eps, centre), affine));
+}
+
+/** Standardises each group of neighbouring channels of `[batch, channels, ...]`. The affine terms are per channel. */
+export function groupNorm(input: Node, groups: number, eps: number, affine: Affine): Node {
+  checkRank("the input", input, 2);
+  const [batch, channels, ...rest] = input.shape;
+  if (channels % checkInteger("groups", groups, 1) !== 0) {
+    refuse("SHAPE", `the ${channels} channels of shape ${formatShape(input.shape)} do not make ${groups} equal groups`);
+  }
+  const shape = [batch, groups, channels / groups, elementCount(rest)];
+  const byChannel = (name: keyof Affine): Node | undefined => {
+    const term = affine[name];
+    if (term !== undefined && (term.rank !== 1 || term.size !== channels)) {
+      refuse("SHAPE", `needs a ${name} for each channel, shape [${channels}], not ${formatShape(term.shape)}`);
+    }
+    return term && reshape(term, [groups, channels / groups, 1]);
+  };
+  return widely(input, (x) => {
+    const standard = standardize(reshape(x, [batch, groups, shape[2] * shape[3]]), eps, true);
+    const terms = { weight: byChannel("weight"), bias: byChannel("bias") };
+    return reshape(applyAffine(reshape(standard, shape), terms), x.shape);
+  });
+}
+
+/** Divides by the Euclidean length along an axis, or by `eps` where that is larger. */
+export function l2Normalize(input: Node, along: number, eps: number): Node {
+  const axis = checkAxis(along, input.shape);
+  return widely(input, (x) => {
+    const squares = sum(square(x), axis, true);
+    // The root's slope is infinite at zero, which would make a zero vector's gradient NaN.
+    const isZero = eq(squares, 0);
+    const length = where(isZero, 0, sqrt(where(isZero, 1, squares)));
+    return mul(x, div(1, maximum(length, checkNumber("eps", eps))));
+  });
 }

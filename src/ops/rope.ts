@@ -7,20 +7,22 @@ import { cast, widely } from "./cast.js";
 import { checkInteger, checkNumber, checkRank } from "./checks.js";
 import { table } from "./leaves.js";
 import { cos, sin } from "./math.js";
+import { sum } from "./reduce.js";
+import { frequencyTable, magnitudeOf, type Spectrum } from "./rope-frequencies.js";
 import { flip, reshape, runLayout, slice, unsqueeze } from "./views.js";
 import { writeWindow } from "./windows.js";
 
-export interface Rotation {
+interface Rotation {
   /** Pairs are neighbours, rather than one element from each half of the rotated part. */
   readonly interleaved: boolean;
   /** Where the rotated part starts in each row. */
-  readonly start?: number;
+  readonly start: number;
   /** Multiplies the rotated part. */
-  readonly magnitude?: number;
+  readonly magnitude: number;
 }
 
 /** Turns each pair of a row by its angle. The angles are `[..., pairs]`, and broadcast against the other axes. */
-export function rotatePairs(input: Node, angles: Node, { interleaved, start = 0, magnitude = 1 }: Rotation): Node {
+function rotatePairs(input: Node, angles: Node, { interleaved, start, magnitude }: Rotation): Node {
   const pairs = angles.shape[angles.rank - 1];
   const run = { axis: input.rank - 1, start, length: 2 * pairs, step: 1 };
   const partner = interleaved ? -1 : -2;
@@ -42,44 +44,67 @@ export function rotatePairs(input: Node, angles: Node, { interleaved, start = 0,
   });
 }
 
-export interface RopeSettings {
-  readonly base: number;
+export interface RopeSettings extends Omit<Spectrum, "dimensions"> {
   readonly dimensions: number | undefined;
   readonly interleaved: boolean;
+  /** Where the rotated part starts in each row. */
+  readonly offset: number;
+  readonly magnitude: number;
   /** Divides each pair's frequency. */
-  readonly frequencyFactors: Node | undefined;
+  readonly frequencyFactors?: Node;
+  /** For each pair, which coordinate on the positions' last axis turns it. */
+  readonly coordinates?: readonly number[];
+}
+
+function checkPositions(x: Node, positions: Node, hasCoordinates: boolean): void {
+  if (hasCoordinates) checkRank("positions with coordinates", positions, 1);
+  const rows = x.shape.slice(0, -1);
+  const given = hasCoordinates ? positions.shape.slice(0, -1) : positions.shape;
+  if (given.length <= rows.length && broadcastsTo(given, rows)) return;
+  const subject = `positions of shape ${formatShape(positions.shape)}${hasCoordinates ? ", but for the last axis," : ""}`;
+  const hint = `if heads come after tokens, use positions.unsqueeze(${hasCoordinates ? -2 : -1})`;
+  refuse(
+    "SHAPE",
+    `${subject} must broadcast to ${formatShape(rows)}, the rows of shape ${formatShape(x.shape)}; ${hint}`,
+  );
+}
+
+/** `[..., pairs]`: the position that each pair takes from `[..., coordinates]`. */
+function chosenPositions(positions: Node, coordinates: readonly number[], pairs: number): Node {
+  const count = positions.shape[positions.rank - 1];
+  const isCoordinate = (each: number): boolean => Number.isInteger(each) && each >= 0 && each < count;
+  if (!Array.isArray(coordinates) || coordinates.length !== pairs || !coordinates.every(isCoordinate)) {
+    const wanted = `a whole number below ${count} for each of the ${pairs} pairs`;
+    refuse("ARGUMENT", `coordinates must hold ${wanted}, not ${JSON.stringify(coordinates)}`);
+  }
+  const choices = table(`coordinates ${coordinates}`, "f32", [count, pairs], (index) =>
+    Number(coordinates[index % pairs] === Math.floor(index / pairs)),
+  );
+  return sum(mul(unsqueeze(positions, -1), choices), -2);
 }
 
 /** Rotary position embedding. The positions broadcast against all axes of `x` but the last. */
 export function rope(x: Node, positions: Node, settings: RopeSettings): Node {
+  const { frequencyFactors: factors, coordinates, interleaved } = settings;
   checkRank("the input", x, 1);
-  const width = x.shape[x.rank - 1];
-  const dimensions = checkInteger("dimensions", settings.dimensions ?? width, 0);
-  if (dimensions % 2 !== 0 || dimensions > width) {
-    refuse(
-      "SHAPE",
-      `rotates an even number of elements of each row, not ${dimensions} of shape ${formatShape(x.shape)}`,
-    );
+  const start = checkInteger("offset", settings.offset, 0);
+  const room = Math.max(0, x.shape[x.rank - 1] - start);
+  const dimensions = checkInteger("dimensions", settings.dimensions ?? room, 0);
+  if (dimensions % 2 !== 0 || start + dimensions > x.shape[x.rank - 1]) {
+    const part = start === 0 ? dimensions : `${dimensions} from offset ${start}`;
+    refuse("SHAPE", `rotates an even number of elements of each row, not ${part} of shape ${formatShape(x.shape)}`);
   }
-  const rows = x.shape.slice(0, -1);
-  if (positions.rank > rows.length || !broadcastsTo(positions.shape, rows)) {
-    const fit = `positions of shape ${formatShape(positions.shape)} must broadcast to ${formatShape(rows)}`;
-    refuse(
-      "SHAPE",
-      `${fit}, the rows of shape ${formatShape(x.shape)}; if heads come after tokens, use positions.unsqueeze(-1)`,
-    );
-  }
-  const base = checkNumber("base", settings.base);
-  if (base <= 0) refuse("ARGUMENT", `base must be positive, not ${base}`);
+  checkPositions(x, positions, coordinates !== undefined);
   const pairs = dimensions / 2;
-  const { frequencyFactors: factors } = settings;
   if (factors !== undefined && (factors.rank !== 1 || factors.size !== pairs)) {
     refuse("SHAPE", `needs one frequency factor a pair, shape [${pairs}], not ${formatShape(factors.shape)}`);
   }
-  const frequencies = table(`rope ${base}`, "f32", [pairs], (pair) => base ** (-pair / pairs));
+  const frequencies = frequencyTable({ ...settings, dimensions });
+  const places = cast(positions, "f32");
   const angles = mul(
-    unsqueeze(cast(positions, "f32"), -1),
+    coordinates === undefined ? unsqueeze(places, -1) : chosenPositions(places, coordinates, pairs),
     factors === undefined ? frequencies : div(frequencies, factors),
   );
-  return rotatePairs(x, angles, settings);
+  const magnitude = checkNumber("magnitude", settings.magnitude) * magnitudeOf(settings);
+  return rotatePairs(x, angles, { interleaved, start, magnitude });
 }

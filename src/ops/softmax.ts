@@ -2,7 +2,7 @@ import { formatShape, sameShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { stopGradient, withGradient } from "./aliases.js";
-import { add, div, mul, neg, sub } from "./arithmetic.js";
+import { add, div, maximum, mul, neg, sub } from "./arithmetic.js";
 import { cast, widely } from "./cast.js";
 import { type Axes, checkAxis, checkChoice, checkRank, checkReal, isReal } from "./checks.js";
 import { eq, where } from "./compare.js";
@@ -13,20 +13,34 @@ import { gather } from "./rows.js";
 import { full, squeeze, unsqueeze } from "./views.js";
 
 /** What to subtract so that `exp` cannot overflow. A row that is all -Infinity is left as it is. */
-function shiftFor(x: Node, axes: Axes): Node {
+function shiftFor(x: Node, axes: Axes, sinks?: Node): Node {
   if (x.size === 0) return full([], 0, x.dtype);
-  const largest = max(stopGradient(x), axes, true);
+  const inRow = max(stopGradient(x), axes, true);
+  const largest = sinks === undefined ? inRow : maximum(inRow, stopGradient(sinks));
   return where(eq(largest, Number.NEGATIVE_INFINITY), 0, largest);
 }
 
-/** A row that is all -Infinity, as masking leaves it, gives zeros and has a zero gradient. */
-export function softmax(input: Node, along: number): Node {
+/** The gradient of a softmax's input, from its result `y` and that result's gradient. */
+export function softmaxGradient(g: Node, y: Node, axis: number): Node {
+  return mul(y, sub(g, sum(mul(g, y), axis, true)));
+}
+
+/**
+ * A row that is all -Infinity, as masking leaves it, gives zeros and has a zero gradient. A sink is one more logit in
+ * its row, whose share is left out of the result.
+ */
+export function softmax(input: Node, along: number, sinks?: Node): Node {
   const axis = checkAxis(along, input.shape);
   return widely(input, (x) => {
-    const weights = exp(sub(x, shiftFor(x, axis)));
-    const total = sum(weights, axis, true);
-    const value = mul(weights, where(eq(total, 0), 0, div(1, total)));
-    return withGradient(value, [x], (g, y) => [mul(y, sub(g, sum(mul(g, y), axis, true)))]);
+    const shift = shiftFor(x, axis, sinks);
+    const weights = exp(sub(x, shift));
+    const sunk = sinks && exp(sub(sinks, shift));
+    const total = sunk ? add(sum(weights, axis, true), sunk) : sum(weights, axis, true);
+    const inverse = where(eq(total, 0), 0, div(1, total));
+    return withGradient(mul(weights, inverse), sinks ? [x, sinks] : [x], (g, y) => [
+      softmaxGradient(g, y, axis),
+      sunk && neg(mul(mul(sunk, inverse), sum(mul(g, y), axis, true))),
+    ]);
   });
 }
 

@@ -21,6 +21,8 @@ export const PARAMETERS = [
   "kStep",
   "v",
   "vStep",
+  "maskScales",
+  "maskScalesStep",
   "sinks",
   "sinksStep",
   "q",

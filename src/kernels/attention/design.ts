@@ -18,6 +18,7 @@ export interface Design {
   readonly keyType: FloatElement;
   readonly valueType: FloatElement;
   readonly maskType: FloatElement | undefined;
+  readonly hasMaskScales: boolean;
   readonly hasSoftcap: boolean;
   readonly hasSinks: boolean;
   /** Whether enough rows share each block to repay rearranging it in scratch. Otherwise it is read where it lies. */
@@ -55,6 +56,7 @@ export function chooseDesign(target: Target, problem: AttentionProblem, rows: nu
     keyType: problem.k.dtype,
     valueType: problem.v.dtype,
     maskType: problem.mask?.dtype,
+    hasMaskScales: problem.maskScales !== undefined,
     hasSoftcap: problem.softcap !== 0,
     hasSinks: problem.sinks !== undefined,
     staged,

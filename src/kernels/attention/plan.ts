@@ -63,7 +63,7 @@ function splitRows(target: Target, problem: AttentionProblem, pieces: number, th
 }
 
 function argumentsOf(problem: AttentionProblem, share: Share, tiles: number): Record<Parameter, Argument> {
-  const { heads, queries, width, causal, softcap, q, k, v, mask, sinks } = problem;
+  const { heads, queries, width, causal, softcap, q, k, v, mask, maskScales, sinks } = problem;
   const { item, group, rows } = share;
   const groupHeads = heads / problem.groups;
   const head = group * groupHeads;
@@ -84,6 +84,8 @@ function argumentsOf(problem: AttentionProblem, share: Share, tiles: number): Re
     kStep: stepOf(k, 2),
     v: pointerTo(v, item, group),
     vStep: stepOf(v, 2),
+    maskScales: maskScales ? pointerTo(maskScales, head) : 0,
+    maskScalesStep: stepOf(maskScales, 0),
     sinks: sinks ? pointerTo(sinks, head) : 0,
     sinksStep: stepOf(sinks, 0),
     q: pointerTo(q, item, head),

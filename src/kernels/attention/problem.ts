@@ -32,6 +32,8 @@ export interface AttentionProblem {
   readonly lengths: Strided;
   /** `[batch, heads, queries, keys]`, added to the scores. */
   readonly mask?: Operand;
+  /** f32 `[heads]`: what multiplies each head's mask. */
+  readonly maskScales?: Strided;
   /** f32 `[heads]`: one more logit in each row's softmax, which has no value. */
   readonly sinks?: Strided;
   /** Dense f32 `[batch, queries, heads, width]`. */

@@ -1,5 +1,5 @@
 /** The start and the end of each row's time in scratch. */
-import { type Access, type Address, at, type Word } from "../language/emitter.js";
+import { type Access, type Address, at, type Emitter, type Floats, type Word } from "../language/emitter.js";
 import { foldLanes } from "../math.js";
 import { argument, type Context, floatArgument, prefetch, vectorBytes } from "./context.js";
 import { sweep, type Walk, walk } from "./loops.js";
@@ -20,6 +20,11 @@ export function rowPointer({ k, layout }: Context, row: Word, operand: "q" | "ma
   const byQuery = k.word.mul(k.word.load(at(row, layout.row.query)), argument(k, `${operand}QueryStep`));
   const byHead = k.word.mul(k.word.load(at(row, layout.row.head)), argument(k, `${operand}HeadStep`));
   return k.word.add(k.word.add(byQuery, byHead), argument(k, operand));
+}
+
+/** One head's value of an operand, in every lane. */
+export function ofHead(k: Emitter, operand: "maskScales" | "sinks", head: Word): Floats {
+  return k.f32.broadcast("f32", at(k.word.add(argument(k, operand), k.word.mul(head, argument(k, `${operand}Step`)))));
 }
 
 /** Copies of the last row fill up the last tile. Gives the most keys that any row sees, which may be negative. */
@@ -79,9 +84,7 @@ function startSums(context: Context, row: Word, head: Word): void {
   const zero = f32.of(0);
   alongRow(context, row, "out", (mixed) => f32.store("f32", mixed, zero));
 
-  const sink = design.hasSinks
-    ? f32.broadcast("f32", at(k.word.add(argument(k, "sinks"), k.word.mul(head, argument(k, "sinksStep")))))
-    : undefined;
+  const sink = design.hasSinks ? ofHead(k, "sinks", head) : undefined;
   const largest = sink ? f32.max(LOWEST_FLOAT, sink) : f32.of(LOWEST_FLOAT);
   f32.store("f32", at(row, layout.row.largest), largest);
   f32.store("f32", at(row, layout.row.total), zero);

@@ -16,7 +16,7 @@ import { times } from "../nest.js";
 import { type Context, floatArgument, vectorBytes } from "./context.js";
 import { BLOCK, SCORE_ROW_BYTES } from "./design.js";
 import { inGroups, piecesIn, tree, type Walk, walk } from "./loops.js";
-import { rowPointer } from "./rows.js";
+import { ofHead, rowPointer } from "./rows.js";
 import { weightOf } from "./weight.js";
 
 /** Turns a tile's scores for the block from `firstKey` into weights. */
@@ -35,7 +35,8 @@ export function weighScores(context: Context, tile: Word, firstKey: Word): void 
     if (design.hasSoftcap) cap(k, scores, visible);
     if (design.maskType) {
       const skipped = k.word.mul(firstKey, ELEMENT_BYTES[design.maskType]);
-      addMask(k, scores, visible, design.maskType, k.word.add(rowPointer(context, row, "mask"), skipped));
+      const scale = design.hasMaskScales ? ofHead(k, "maskScales", k.word.load(at(row, layout.row.head))) : undefined;
+      addMask(k, scores, visible, design.maskType, k.word.add(rowPointer(context, row, "mask"), skipped), scale);
     }
     k.when([visible, "lt", BLOCK], () => hide(k, scores, visible));
     raiseLargest(context, row, scores);
@@ -54,10 +55,11 @@ function cap(k: Emitter, scores: Word, visible: Word): void {
   });
 }
 
-function addMask(k: Emitter, scores: Word, visible: Word, element: FloatElement, mask: Word): void {
+function addMask(k: Emitter, scores: Word, visible: Word, element: FloatElement, mask: Word, scale?: Floats): void {
   const cursor = k.word.of(scores);
   inGroups(k, visible, k.target.lanes, (lanes) => {
-    const sum = k.f32.add(k.f32.load(element, at(mask), { lanes }), k.f32.load("f32", at(cursor), { lanes }));
+    const [added, score] = [k.f32.load(element, at(mask), { lanes }), k.f32.load("f32", at(cursor), { lanes })];
+    const sum = scale ? k.f32.mulAdd(added, scale, score) : k.f32.add(added, score);
     k.f32.store("f32", at(cursor), sum, { lanes });
     k.word.advance(cursor, lanes * 4);
     k.word.advance(mask, lanes * ELEMENT_BYTES[element]);

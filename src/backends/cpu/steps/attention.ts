@@ -2,7 +2,7 @@ import type { Node } from "../../../graph/node.js";
 import { attention } from "../../../kernels/attention/index.js";
 import type { FloatElement } from "../../../kernels/language/emitter.js";
 import type { Strided } from "../../../kernels/task.js";
-import { type AttentionAttrs, attentionOp } from "../../../ops/attention.js";
+import { type AttentionAttrs, attentionOp, extrasOf } from "../../../ops/attention-op.js";
 import { inRows, pointerTo, type Rule } from "./context.js";
 
 const FLOATS = ["f32", "f16", "bf16"] as const;
@@ -11,18 +11,19 @@ export const attentionRule: Rule<AttentionAttrs> = {
   op: attentionOp,
   lower(node) {
     if (node.dtype !== "f32") return node;
-    const [q, k, v, lengths, ...mask] = node.inputs;
+    const [q, k, v, lengths, ...extras] = node.inputs;
     return node.withInputs([
       inRows(q, ["f32"]),
       inRows(k, FLOATS),
       inRows(v, FLOATS),
       lengths,
-      ...mask.map((each) => inRows(each, FLOATS)),
+      ...extras.map((each, index) => inRows(each, node.attrs.extras[index] === "mask" ? FLOATS : ["f32"])),
     ]);
   },
   supports: (node) => node.dtype === "f32",
   work(node, context) {
-    const [q, k, v, lengths, mask] = node.inputs;
+    const [q, k, v, lengths] = node.inputs;
+    const { mask, maskScales, sinks } = extrasOf(node.inputs, node.attrs);
     const operand = (x: Node): Strided & { dtype: FloatElement } => ({
       dtype: x.dtype as FloatElement,
       pointer: pointerTo(x, context),
@@ -31,7 +32,6 @@ export const attentionRule: Rule<AttentionAttrs> = {
     const [batch, heads, queries, depth] = q.shape;
     const problem = {
       ...node.attrs,
-      softcap: 0,
       batch,
       heads,
       groups: k.shape[1],
@@ -44,6 +44,8 @@ export const attentionRule: Rule<AttentionAttrs> = {
       v: operand(v),
       lengths: { pointer: pointerTo(lengths, context), strides: lengths.strides },
       mask: mask && operand(mask),
+      maskScales: maskScales && operand(maskScales),
+      sinks: sinks && operand(sinks),
       out: pointerTo(node, context),
     };
     return attention(context.target, problem, context.threads);

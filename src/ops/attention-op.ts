@@ -1,0 +1,109 @@
+// The attention primitive: its record, its reference, and the composition that gives its gradient.
+import type { Node, Op } from "../graph/node.js";
+import { add, mul, sub } from "./arithmetic.js";
+import { gradientThrough } from "./backward.js";
+import { cast } from "./cast.js";
+import { eq, le, lt, where } from "./compare.js";
+import { IndexFault } from "./faults.js";
+import { iota } from "./leaves.js";
+import { tanh } from "./math.js";
+import { dot } from "./matmul.js";
+import { accumulator } from "./promotion.js";
+import { softmax } from "./softmax.js";
+import { reshape, transpose, unsqueeze } from "./views.js";
+
+export const EXTRAS = ["mask", "maskScales", "sinks"] as const;
+type Extra = (typeof EXTRAS)[number];
+
+export interface AttentionAttrs {
+  readonly scale: number;
+  /** The queries are the last of the live positions, and each sees the keys up to its own. */
+  readonly causal: boolean;
+  /** Unless this is 0, a scaled product `s` becomes `softcap * tanh(s / softcap)` before the mask is added. */
+  readonly softcap: number;
+  /** The inputs that follow the four that are always there. */
+  readonly extras: readonly Extra[];
+}
+
+export function extrasOf<T>(inputs: readonly T[], { extras }: AttentionAttrs): Partial<Record<Extra, T>> {
+  return Object.fromEntries(extras.map((name, index) => [name, inputs[4 + index]]));
+}
+
+/**
+ * Inputs: queries [batch, heads, queries, depth], keys [batch, groups, keys, depth], values [batch, groups, keys,
+ * width], live lengths [batch], and the extras: a mask [batch, heads, queries, keys] to add to the scores, its
+ * scales [heads], and sinks [heads], each one more logit that has no value.
+ * The result is [batch, queries, heads, width], the order that the next projection wants.
+ */
+export const attentionOp: Op<AttentionAttrs> = {
+  name: "attention",
+  kind: "opaque",
+  infer: ([q, k, v]) => ({
+    dtype: accumulator(q.dtype, k.dtype, v.dtype),
+    shape: [q.shape[0], q.shape[2], q.shape[1], v.shape[3]],
+  }),
+  gradient: (g, node) => gradientThrough(g, node.inputs, (inputs) => attentionByParts(inputs, node.attrs)),
+  reference(out, inputs, attrs) {
+    const [q, k, v, lengths] = inputs;
+    const { mask, maskScales, sinks } = extrasOf(inputs, attrs);
+    const { scale, causal, softcap } = attrs;
+    const capped = (score: number): number => (softcap === 0 ? score : softcap * Math.tanh(score / softcap));
+    const [batch, heads, queries, depth] = q.shape;
+    const width = v.shape[3];
+    for (let item = 0; item < batch; item++) {
+      const [length] = lengths.at(item).read();
+      if (length < 0 || length > k.shape[2]) throw new IndexFault(length);
+      for (let head = 0; head < heads; head++) {
+        const group = Math.floor(head / (heads / k.shape[1]));
+        const [keys, values] = [k.at(item, group).read(), v.at(item, group).read()];
+        const [maskScale] = maskScales?.at(head).read() ?? [1];
+        const [sink] = sinks?.at(head).read() ?? [Number.NEGATIVE_INFINITY];
+        for (let query = 0; query < queries; query++) {
+          const [row, added] = [q.at(item, head, query).read(), mask?.at(item, head, query).read()];
+          const visible = Math.max(0, causal ? length - queries + query + 1 : length);
+          const scores = new Float64Array(visible).map(
+            (_, key) =>
+              capped(scale * row.reduce((total, x, i) => total + x * keys[key * depth + i], 0)) +
+              maskScale * (added?.[key] ?? 0),
+          );
+          const largest = scores.reduce((a, b) => Math.max(a, b), Math.max(sink, -Number.MAX_VALUE));
+          const weights = scores.map((score) => Math.exp(score - largest));
+          const total = weights.reduce((a, b) => a + b, Math.exp(sink - largest));
+          const mixed = new Float64Array(width).map((_, i) =>
+            total === 0 ? 0 : weights.reduce((sum, weight, key) => sum + weight * values[key * width + i], 0) / total,
+          );
+          out.at(item, query, head).write(mixed);
+        }
+      }
+    }
+  },
+};
+
+/** A hidden key stays out of the product, where it would make the scales' gradient NaN. */
+function scaledMask(mask: Node, scales: Node | undefined): Node {
+  if (scales === undefined) return mask;
+  const isHidden = eq(mask, Number.NEGATIVE_INFINITY);
+  return where(isHidden, Number.NEGATIVE_INFINITY, mul(where(isHidden, 0, mask), scales));
+}
+
+/** The same value from ordinary ops, whose gradients make the fused op's. */
+function attentionByParts(inputs: readonly Node[], attrs: AttentionAttrs): Node {
+  const [q, k, v, lengths] = inputs;
+  const { mask, maskScales, sinks } = extrasOf(inputs, attrs);
+  const { scale, causal, softcap } = attrs;
+  const [batch, heads, queries] = q.shape;
+  const [, groups, keys] = k.shape;
+  const grouped = (x: Node): Node => reshape(x, [batch, groups, heads / groups, queries, x.shape[3]]);
+  const byHead = (x?: Node): Node | undefined => x && reshape(x, [groups, heads / groups, 1, 1]);
+  const length = reshape(lengths, [batch, 1, 1, 1, 1]);
+  const positions = iota(keys);
+  // Rows past the live length may hold anything, NaN included.
+  const live = (x: Node): Node =>
+    where(lt(unsqueeze(positions, -1), length), unsqueeze(cast(x, accumulator(x.dtype)), 2), 0);
+  const products = mul(dot(grouped(q), live(k)), scale / (softcap || 1));
+  const capped = softcap === 0 ? products : mul(tanh(products), softcap);
+  const scores = mask === undefined ? capped : add(capped, scaledMask(grouped(mask), byHead(maskScales)));
+  const lastVisible = causal ? add(sub(length, queries), unsqueeze(iota(queries), -1)) : sub(length, 1);
+  const weights = softmax(where(le(positions, lastVisible), scores, Number.NEGATIVE_INFINITY), -1, byHead(sinks));
+  return transpose(reshape(dot(weights, transpose(live(v))), [batch, heads, queries, v.shape[3]]), 1, 2);
+}
