@@ -1,7 +1,7 @@
 import { GgmlError } from "../base/errors.js";
 import { peakIndex } from "./blocks/format.js";
-import { BLOCK_FORMATS, blockFormatPart } from "./blocks/table.js";
-import { bytesFor, type DType, isQuantized, LAYOUTS, type QuantizedDType } from "./layout.js";
+import { BLOCK_FORMATS } from "./blocks/table.js";
+import { bytesFor, DTYPES, type DType, isQuantized, LAYOUTS, type QuantizedDType } from "./layout.js";
 import { type Floats, PLAIN_FORMATS } from "./plain.js";
 
 /** Blocks pass through here, so that a format meets only f32 values and small indices. A multiple of every block. */
@@ -13,7 +13,7 @@ export function canDecode(dtype: DType): boolean {
 }
 
 export function canEncode(dtype: DType): boolean {
-  return !isQuantized(dtype) || BLOCK_FORMATS[dtype]?.encode !== undefined;
+  return !isQuantized(dtype) || BLOCK_FORMATS[dtype].encode !== undefined;
 }
 
 export function bytesOf(view: ArrayBufferView): Uint8Array {
@@ -62,7 +62,7 @@ function checkSizes(dtype: DType, values: Floats, bytes: Uint8Array): void {
 }
 
 function decodeBlocks(dtype: QuantizedDType, bytes: Uint8Array, values: Floats): void {
-  const decodeBlock = blockFormatPart(dtype, "decode", "decode");
+  const decodeBlock = BLOCK_FORMATS[dtype].decode;
   const { blockLength, blockBytes } = LAYOUTS[dtype];
   for (let start = 0; start < values.length; start += stage.length) {
     const count = Math.min(stage.length, values.length - start);
@@ -75,7 +75,11 @@ function decodeBlocks(dtype: QuantizedDType, bytes: Uint8Array, values: Floats):
 }
 
 function encodeBlocks(dtype: QuantizedDType, values: Floats, bytes: Uint8Array, firstIndex: number): void {
-  const encodeBlock = blockFormatPart(dtype, "encode", "encode");
+  const encodeBlock = BLOCK_FORMATS[dtype].encode;
+  if (encodeBlock === undefined) {
+    const able = DTYPES.filter((each) => isQuantized(each) && canEncode(each)).join(", ");
+    throw new GgmlError("UNSUPPORTED", `cannot encode ${dtype}; the quantised types that can be encoded are ${able}`);
+  }
   const { blockLength, blockBytes } = LAYOUTS[dtype];
   const refusal = (index: number): GgmlError => {
     const fault = Number.isFinite(values[index]) ? "is too large for a block's scale" : "is not finite";

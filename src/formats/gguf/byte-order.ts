@@ -1,10 +1,10 @@
-import { blockFormatPart } from "../../dtypes/blocks/table.js";
+import { BLOCK_FORMATS } from "../../dtypes/blocks/table.js";
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import { forTensor, type LazyTensor, readerInUnits } from "../tensors/lazy-tensor.js";
 
 function swapBlocks(dtype: DType, bytes: Uint8Array): void {
   const { blockBytes } = LAYOUTS[dtype];
-  const fields = isQuantized(dtype) ? blockFormatPart(dtype, "wideFields", "read big-endian") : [[0, blockBytes]];
+  const fields = isQuantized(dtype) ? BLOCK_FORMATS[dtype].wideFields : [[0, blockBytes]];
   for (const [offset, width] of fields) {
     for (let field = offset; field < bytes.length; field += blockBytes) {
       for (let low = field, high = field + width - 1; low < high; low++, high--) {

@@ -1,0 +1,98 @@
+/** Groups of 4-bit floats, each with a scale of one byte. The scales here are halved, as FP4_LEVELS are doubled. */
+import { FP4_LEVELS } from "./codebooks.js";
+import { type BlockFormat, peakMagnitude } from "./format.js";
+
+/** The code of the level nearest to a magnitude, by that magnitude in halves, rounded up. A tie goes down. */
+const NEAREST = Uint8Array.from({ length: 25 }, (_, halves) =>
+  FP4_LEVELS.findIndex((level, code) => code === 7 || halves <= level + FP4_LEVELS[code + 1]),
+);
+
+function nearestCode(value: number, scale: number): number {
+  if (scale === 0) return 0;
+  const code = NEAREST[Math.min(24, Math.ceil((2 * Math.abs(value)) / scale))];
+  return code | (Number(value < 0 && code > 0) << 3);
+}
+
+/** Byte i holds value i in its low half, and value i + run in its high half. */
+function decodeRun(
+  run: number,
+  scale: number,
+  bytes: Uint8Array,
+  at: number,
+  values: Float32Array,
+  first: number,
+): void {
+  for (let i = 0; i < run; i++) {
+    values[first + i] = FP4_LEVELS[bytes[at + i] & 15] * scale;
+    values[first + i + run] = FP4_LEVELS[bytes[at + i] >> 4] * scale;
+  }
+}
+
+function encodeRun(
+  run: number,
+  scale: number,
+  values: Float32Array,
+  first: number,
+  bytes: Uint8Array,
+  at: number,
+): void {
+  for (let i = 0; i < run; i++) {
+    bytes[at + i] = nearestCode(values[first + i], scale) | (nearestCode(values[first + i + run], scale) << 4);
+  }
+}
+
+const E8M0_SCALES = Float64Array.from({ length: 256 }, (_, code) => 2 ** (code - 128));
+/** The last scale under which every level is a finite f32. */
+const E8M0_TOP = 252;
+
+/** A power of two, then 32 codes. */
+export const mxfp4: BlockFormat = {
+  wideFields: [],
+  decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
+    decodeRun(16, E8M0_SCALES[bytes[at]], bytes, at + 1, values, first);
+  },
+  encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
+    // The peak's leading bit lands on level 8.
+    const exponent = Math.floor(Math.fround(Math.log2(peakMagnitude(values, first, 32)))) - 3;
+    bytes[at] = Math.min(Math.max(exponent + 128, 0), E8M0_TOP);
+    encodeRun(16, E8M0_SCALES[bytes[at]], values, first, bytes, at + 1);
+    return true;
+  },
+};
+
+/** ggml ignores the sign bit, and reads the positive NaN as zero. */
+const E4M3_SCALES = Float64Array.from({ length: 256 }, (_, code) => {
+  const exponent = (code >> 3) & 15;
+  const significand = (code & 7) + (exponent > 0 ? 8 : 0);
+  return code === 127 ? 0 : significand * 2 ** (Math.max(exponent, 1) - 11);
+});
+const E4M3_TOP = 126;
+/** Half a step past the top scale, which is 448. */
+const E4M3_LIMIT = 464;
+
+/** Rounds halves up. As in ggml, a subnormal stays subnormal, and the last binade has only its top scale. */
+function toE4M3(value: number): number {
+  if (value < 2 ** -6) return Math.min(7, Math.floor(Math.fround(value * 512 + 0.5)));
+  const binade = 31 - Math.clz32(value * 64);
+  const code = 8 * binade + Math.round((value * 512) / (1 << binade));
+  return code < 120 ? code : E4M3_TOP;
+}
+
+/** Four E4M3 scales, then their groups of 16 codes. */
+export const nvfp4: BlockFormat = {
+  wideFields: [],
+  decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
+    for (let group = 0; group < 4; group++) {
+      decodeRun(8, E4M3_SCALES[bytes[at + group]], bytes, at + 4 + 8 * group, values, first + 16 * group);
+    }
+  },
+  encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
+    for (let group = 0; group < 4; group++) {
+      const wanted = Math.fround(peakMagnitude(values, first + 16 * group, 16) / 6);
+      if (wanted > E4M3_LIMIT) return false;
+      bytes[at + group] = toE4M3(wanted);
+      encodeRun(8, E4M3_SCALES[bytes[at + group]], values, first + 16 * group, bytes, at + 4 + 8 * group);
+    }
+    return true;
+  },
+};

@@ -1,0 +1,129 @@
+/** Blocks in which each group of values has a scale of either sign, found by search, and no offset. */
+import { IQ4_LEVELS } from "./codebooks.js";
+import { type BlockFormat, fields, peakIndex, readScale, writeScale } from "./format.js";
+import { blockCodes, type Packing, planes } from "./packing.js";
+import { EQUAL_WEIGHTS, GroupSearch, multipleBelow, wholeLevels } from "./search.js";
+
+/** 256 values of `unit * (scale code - zeroScale) * level`, where the unit is an f16. */
+interface SignedGroups {
+  readonly wideFields: BlockFormat["wideFields"];
+  readonly groupLength: number;
+  readonly levels: Int8Array;
+  readonly codes: Packing;
+  readonly unitAt: number;
+  readonly scales: Packing;
+  readonly zeroScale: number;
+  /** See `GroupSearch.fitScale`. */
+  readonly landings: Float64Array;
+}
+
+const scaleCodes = new Uint8Array(16);
+const wantedScales = new Float32Array(16);
+
+function signedGroups(format: SignedGroups): BlockFormat {
+  const { wideFields, groupLength, levels, codes, unitAt, scales, zeroScale, landings } = format;
+  const groups = 256 / groupLength;
+  const search = new GroupSearch(levels, groupLength);
+  return {
+    wideFields,
+
+    decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
+      const unit = readScale(bytes, at + unitAt);
+      scales.unpack(bytes, at, scaleCodes);
+      codes.unpack(bytes, at, blockCodes);
+      for (let group = 0, i = 0; group < groups; group++) {
+        const scale = unit * (scaleCodes[group] - zeroScale);
+        for (const end = i + groupLength; i < end; i++) values[first + i] = scale * levels[blockCodes[i]];
+      }
+    },
+
+    encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
+      for (let group = 0, start = 0; group < groups; group++, start += groupLength) {
+        search.load(values, first + start, EQUAL_WEIGHTS, start);
+        search.fitScale(landings);
+        wantedScales[group] = search.scale;
+      }
+      // The unit's sign puts the largest scale on the code that has no positive twin.
+      if (!writeScale(wantedScales[peakIndex(wantedScales, 0, groups)] / -zeroScale, bytes, at + unitAt)) return false;
+      const unit = readScale(bytes, at + unitAt);
+
+      for (let group = 0, start = 0; group < groups; group++, start += groupLength) {
+        search.load(values, first + start, EQUAL_WEIGHTS, start);
+        let multiple = multipleBelow(wantedScales[group], unit, -zeroScale, zeroScale - 1);
+        if (search.errorAt(unit * (multiple + 1), 0) < search.errorAt(unit * multiple, 0)) multiple++;
+        scaleCodes[group] = multiple + zeroScale;
+        search.writeCodes(unit * multiple, 0, blockCodes, start);
+      }
+      scales.pack(scaleCodes, bytes, at);
+      codes.pack(blockCodes, bytes, at);
+      return true;
+    },
+  };
+}
+
+export const q3_k = signedGroups({
+  wideFields: fields(108, 2),
+  groupLength: 16,
+  levels: wholeLevels(-4, 3),
+  codes: planes(256, { offset: 32, bits: 2, run: 32 }, { offset: 0, bits: 1, run: 32 }),
+  unitAt: 108,
+  scales: planes(16, { offset: 96, bits: 4, run: 8 }, { offset: 104, bits: 2, run: 4 }),
+  zeroScale: 32,
+  landings: Float64Array.of(-4, -4.4, -3.6, 3.2),
+});
+
+/** q6_k's scales are in two's complement, which is a code less 128 with its top bit flipped. */
+const signedByteScales: Packing = {
+  unpack(bytes: Uint8Array, at: number, codes: Uint8Array): void {
+    for (let i = 0; i < 16; i++) codes[i] = bytes[at + 192 + i] ^ 128;
+  },
+  pack(codes: Uint8Array, bytes: Uint8Array, at: number): void {
+    for (let i = 0; i < 16; i++) bytes[at + 192 + i] = codes[i] ^ 128;
+  },
+};
+
+export const q6_k = signedGroups({
+  wideFields: fields(208, 2),
+  groupLength: 16,
+  levels: wholeLevels(-32, 31),
+  codes: planes(256, { offset: 0, bits: 4, run: 64 }, { offset: 128, bits: 2, run: 32 }),
+  unitAt: 208,
+  scales: signedByteScales,
+  zeroScale: 128,
+  landings: Float64Array.of(-32, -31, -30, -29, -28),
+});
+
+/** The IQ4 levels are not symmetric, so either end may suit the peak. */
+const IQ4_LANDINGS = Float64Array.of(-127, -137, -117, -104, 113, 123, 103);
+
+export const iq4_xs = signedGroups({
+  wideFields: fields(0, 2, 2),
+  groupLength: 32,
+  levels: IQ4_LEVELS,
+  codes: planes(256, { offset: 8, bits: 4, run: 16 }),
+  unitAt: 0,
+  scales: planes(8, { offset: 4, bits: 4, run: 1 }, { offset: 2, bits: 2, run: 1 }),
+  zeroScale: 32,
+  landings: IQ4_LANDINGS,
+});
+
+const iq4Codes = planes(32, { offset: 2, bits: 4, run: 16 });
+const iq4Search = new GroupSearch(IQ4_LEVELS, 32);
+
+/** One group, whose scale is an f16. */
+export const iq4_nl: BlockFormat = {
+  wideFields: fields(0, 2),
+  decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
+    const scale = readScale(bytes, at);
+    iq4Codes.unpack(bytes, at, blockCodes);
+    for (let i = 0; i < 32; i++) values[first + i] = scale * IQ4_LEVELS[blockCodes[i]];
+  },
+  encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
+    iq4Search.load(values, first, EQUAL_WEIGHTS, 0);
+    iq4Search.fitScale(IQ4_LANDINGS);
+    if (!writeScale(iq4Search.scale, bytes, at)) return false;
+    iq4Search.writeCodes(readScale(bytes, at), 0, blockCodes, 0);
+    iq4Codes.pack(blockCodes, bytes, at);
+    return true;
+  },
+};
