@@ -31,6 +31,7 @@ export {
 export * from "./ops/copies.js";
 export * from "./ops/elementwise/index.js";
 export * from "./ops/networks/index.js";
+export * from "./ops/sequences/index.js";
 export * from "./ops/spatial/index.js";
 export * from "./queries.js";
 export * from "./registry.js";

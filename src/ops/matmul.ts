@@ -1,4 +1,5 @@
 import { elementCount, isQuantized } from "../dtypes/layout.js";
+import type { HostView } from "../graph/host-view.js";
 import { broadcastShapes, formatShape, isBlockAligned } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
@@ -15,27 +16,30 @@ export const dotOp: Op<undefined> = {
   infer: ([a, b]) => ({ dtype: accumulator(a.dtype, b.dtype), shape: a.shape.with(-1, b.shape[b.rank - 2]) }),
   gradient: (g, { inputs: [a, b] }) => [dotLike(a, g, across(b)), dotLike(b, transpose(g), across(a))],
   reference(out, [a, b]) {
-    const depth = a.shape[a.shape.length - 1];
     const [lefts, rights] = [a.slices(2), b.slices(2)];
-    for (const [item, matrix] of out.slices(2).entries()) {
-      const [rows, columns] = matrix.shape;
-      const left = lefts[item].read();
-      const products = new Float64Array(rows * columns);
-      for (let column = 0; column < columns; column++) {
-        const right = rights[item].at(column).read();
-        for (let row = 0; row < rows; row++) {
-          let total = 0;
-          for (let k = 0; k < depth; k++) total += left[row * depth + k] * right[k];
-          products[row * columns + column] = total;
-        }
-      }
-      matrix.write(products);
-    }
+    for (const [item, matrix] of out.slices(2).entries()) matrix.write(multiplyRows(lefts[item], rights[item]));
   },
 };
 
+/** On the host: every row of `a`, which may be a single one, times every row of a matrix. */
+export function multiplyRows(a: HostView, b: HostView): Float64Array {
+  const [columns, depth] = b.shape;
+  const left = a.read();
+  const rows = left.length / depth;
+  const products = new Float64Array(rows * columns);
+  for (let column = 0; column < columns; column++) {
+    const right = b.at(column).read();
+    for (let row = 0; row < rows; row++) {
+      let total = 0;
+      for (let k = 0; k < depth; k++) total += left[row * depth + k] * right[k];
+      products[row * columns + column] = total;
+    }
+  }
+  return products;
+}
+
 /** An operand's transpose. A product along quantised blocks would round the gradient to 8 bits, so those are decoded. */
-function across(x: Node): Node {
+export function across(x: Node): Node {
   const turned = transpose(x);
   return isQuantized(x.dtype) && isBlockAligned(turned, x.dtype) ? cast(turned, "f32") : turned;
 }

@@ -15,6 +15,14 @@ interface Share {
   readonly columns: Range;
 }
 
+/** A part of `b` that stays in cache. */
+interface WeightBlock {
+  /** Copies it to scratch memory, if the method does that. */
+  readonly staging: readonly Call[];
+  readonly scratchBytes: number;
+  multiply(rows: Range): Call[];
+}
+
 /** Nanoseconds for each byte that comes from memory, or goes there. */
 const MEMORY_COST = 0.08;
 /** Each share reads its rows of `a` and its columns of `b` anew, which pays only if it is about this large. */
@@ -30,10 +38,9 @@ export function matmul(target: Target, given: MatmulProblem, threads: number): W
   let scratchBytes = 0;
   const tasks = splitResult(problem, method.tile, pieces).map((share) => {
     const calls: Call[] = [];
-    for (const box of blocksOf(target, problem, method, share)) {
-      for (const depth of chunks({ start: 0, length: problem.depth }, method.blockDepth)) {
-        scratchBytes = Math.max(scratchBytes, appendBlock(calls, target, problem, method, box, depth));
-      }
+    for (const block of blocksOf(target, problem, method, share.batch, share.columns)) {
+      calls.push(...block.staging, ...block.multiply(share.rows));
+      scratchBytes = Math.max(scratchBytes, block.scratchBytes);
     }
     const items = elementCount(share.batch.map((range) => range.length));
     return { calls, cost: cost(items, share.rows.length, share.columns.length) };
@@ -41,7 +48,13 @@ export function matmul(target: Target, given: MatmulProblem, threads: number): W
   return { tasks, scratchBytes };
 }
 
-function itemCost(target: Target, { b, depth }: MatmulProblem, method: Method, rows: number, columns: number): number {
+export function itemCost(
+  target: Target,
+  { b, depth }: MatmulProblem,
+  method: Method,
+  rows: number,
+  columns: number,
+): number {
   const arithmetic = rows * Math.ceil(columns / target.lanes) * depth * method.product.cost;
   const traffic = (columns * bytesFor(b.dtype, depth) + rows * columns * 4) * MEMORY_COST;
   const packing = method.staging ? columns * bytesFor(method.staging, depth) * PACK_COST : 0;
@@ -68,32 +81,39 @@ function chunks({ start, length }: Range, size: number): Range[] {
 }
 
 /** Cuts a share to fit the cache. Kernels loop over the last batch axis, so that small items go many to a call. */
-function blocksOf(target: Target, problem: MatmulProblem, method: Method, share: Share): Share[] {
-  const { start, length } = share.columns;
+export function blocksOf(
+  target: Target,
+  problem: MatmulProblem,
+  method: Method,
+  items: readonly Range[],
+  { start, length }: Range,
+): WeightBlock[] {
   const columnRanges = splitRange(length, Math.max(1, Math.ceil(length / method.blockColumns)), method.tile.columns);
   const paddedColumns = target.lanes * Math.ceil(length / target.lanes);
   const itemBytes = paddedColumns * bytesFor(method.staging ?? problem.b.dtype, method.blockDepth);
   const itemsAtOnce = Math.max(1, Math.floor(BLOCK_BYTES / 4 / itemBytes));
 
   let boxes: Range[][] = [[]];
-  for (const [axis, range] of share.batch.entries()) {
-    const parts = chunks(range, axis === share.batch.length - 1 ? itemsAtOnce : 1);
+  for (const [axis, range] of items.entries()) {
+    const parts = chunks(range, axis === items.length - 1 ? itemsAtOnce : 1);
     boxes = boxes.flatMap((box) => parts.map((part) => [...box, part]));
   }
+  const depths = chunks({ start: 0, length: problem.depth }, method.blockDepth);
   return boxes.flatMap((batch) =>
-    columnRanges.map((range) => ({ batch, rows: share.rows, columns: { ...range, start: start + range.start } })),
+    columnRanges.flatMap((range) => {
+      const columns = { ...range, start: start + range.start };
+      return depths.map((depth) => weightBlock(target, problem, method, { batch, columns }, depth));
+    }),
   );
 }
 
-/** Appends the calls for one block, and gives the scratch bytes that they use. */
-function appendBlock(
-  calls: Call[],
+function weightBlock(
   target: Target,
   problem: MatmulProblem,
   method: Method,
-  box: Share,
+  box: Omit<Share, "rows">,
   depth: Range,
-): number {
+): WeightBlock {
   const { a, b, out } = problem;
   const last = problem.batch.length - 1;
   const offset = (strides: readonly number[], row: number): number =>
@@ -108,28 +128,26 @@ function appendBlock(
   const source = { ...whole, place: moved(firstRow, (depth.start / LAYOUTS[b.dtype].blockLength) * whole.depthStep) };
   const extents = { batches, rows: box.columns.length, depth: depth.length };
   const staged = method.staging && packToScratch(target, source, method.staging, extents);
-  if (staged) calls.push(...staged.calls);
 
   const unit = method.activationBytes;
-  calls.push(
-    ...tileCalls(target, method.product, method.tile, {
+  const multiply = (rows: Range): Call[] =>
+    tileCalls(target, method.product, method.tile, {
       batches,
-      rows: box.rows.length,
+      rows: rows.length,
       columns: box.columns.length,
       depth: depth.length,
       a: {
-        pointer: offsetBy(a.pointer, (offset(a.strides, box.rows.start) + depth.start) * unit),
+        pointer: offsetBy(a.pointer, (offset(a.strides, rows.start) + depth.start) * unit),
         batchStep: a.strides[last] * unit,
         rowStep: a.strides[last + 1] * unit,
       },
       b: staged ? staged.panels : source,
       out: {
-        pointer: offsetBy(out, (offset(outStrides, box.rows.start) + box.columns.start) * 4),
+        pointer: offsetBy(out, (offset(outStrides, rows.start) + box.columns.start) * 4),
         batchStep: outStrides[last] * 4,
         rowStep: problem.columns * 4,
       },
       resumes: depth.start > 0,
-    }),
-  );
-  return staged ? batches * staged.panels.batchStep : 0;
+    });
+  return { staging: staged?.calls ?? [], scratchBytes: staged ? batches * staged.panels.batchStep : 0, multiply };
 }

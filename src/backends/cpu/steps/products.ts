@@ -1,7 +1,14 @@
 import { type DType, isQuantized } from "../../../dtypes/layout.js";
 import { isBlockAligned } from "../../../graph/layout.js";
 import { apply, type Node, type Op } from "../../../graph/node.js";
-import { activationFormat, hasMatmul, matmul, quantizeActivations } from "../../../kernels/matmul/index.js";
+import type { Target } from "../../../kernels/language/emitter.js";
+import {
+  activationFormat,
+  hasMatmul,
+  type Matrix,
+  matmul,
+  quantizeActivations,
+} from "../../../kernels/matmul/index.js";
 import type { Work } from "../../../kernels/task.js";
 import { dotOp } from "../../../ops/matmul.js";
 import { expand, reshape } from "../../../ops/views.js";
@@ -21,6 +28,21 @@ const quantizeOp: Op<Quantizing> = {
 
 const quantizedDotOp: Op<undefined> = { name: "quantizedDot", kind: "opaque", infer: dotOp.infer };
 
+/** The rows of `x`, in the form that this weight multiplies. */
+export function activationsFor(x: Node, weight: Node, target: Target): Node {
+  const a = inRows(x, ["f32"]);
+  if (!isQuantized(weight.dtype)) return a;
+  const distinct = withoutRepeats(a, 2);
+  const depth = a.shape[a.rank - 1];
+  const { rowBytes } = activationFormat(target, weight.dtype, depth);
+  const rows = apply(quantizeOp, [reshape(distinct, [-1, depth])], { weightType: weight.dtype, rowBytes });
+  return expand(reshape(rows, distinct.shape.with(-1, rowBytes)), a.shape.with(-1, rowBytes));
+}
+
+export function weightMatrix(b: Node, context: Context): Matrix {
+  return { dtype: b.dtype, pointer: pointerTo(b, context), strides: b.strides, packed: context.segment.isPacked(b) };
+}
+
 function product(node: Node, aStrides: readonly number[], context: Context): Work {
   const [a, b] = node.inputs;
   const problem = {
@@ -29,7 +51,7 @@ function product(node: Node, aStrides: readonly number[], context: Context): Wor
     columns: node.shape[node.rank - 1],
     depth: b.shape[b.rank - 1],
     a: { dtype: a.dtype, pointer: pointerTo(a, context), strides: aStrides },
-    b: { dtype: b.dtype, pointer: pointerTo(b, context), strides: b.strides, packed: context.segment.isPacked(b) },
+    b: weightMatrix(b, context),
     out: pointerTo(node, context),
   };
   return matmul(context.target, problem, context.threads);
@@ -44,16 +66,8 @@ export const dotRule: Rule<undefined> = {
     if (node.dtype !== "f32") return node;
     const b = wholeBlocks(node.inputs[1]);
     if (!hasMatmul(b.dtype)) return node;
-    const a = inRows(node.inputs[0], ["f32"]);
-    if (!isQuantized(b.dtype)) return node.withInputs([a, b]);
-    const distinct = withoutRepeats(a, 2);
-    const depth = a.shape[a.rank - 1];
-    const { rowBytes } = activationFormat(target, b.dtype, depth);
-    const rows = apply(quantizeOp, [reshape(distinct, [-1, depth])], { weightType: b.dtype, rowBytes });
-    return apply(quantizedDotOp, [
-      expand(reshape(rows, distinct.shape.with(-1, rowBytes)), a.shape.with(-1, rowBytes)),
-      b,
-    ]);
+    const inputs = [activationsFor(node.inputs[0], b, target), b];
+    return isQuantized(b.dtype) ? apply(quantizedDotOp, inputs) : node.withInputs(inputs);
   },
   supports: ({ inputs: [a, b] }) =>
     a.dtype === "f32" && hasAdjacentRows(a) && hasMatmul(b.dtype) && !isQuantized(b.dtype),

@@ -2,6 +2,8 @@ import type { Node, Op } from "../../../graph/node.js";
 import { blankOp } from "../../../ops/leaves.js";
 import { attentionRule } from "./attention.js";
 import { type Rule, together } from "./context.js";
+import { expertDotRule, groupedDotRule, routeRule } from "./experts.js";
+import { narrowIndicesRule } from "./indices.js";
 import { dotRule, quantizedDotRule, quantizeRule } from "./products.js";
 import { addRowsRule, dequantizeRule, getRowsRule, setRowsRule } from "./rows.js";
 
@@ -13,6 +15,10 @@ const RULES = new Map<Op, Rule>(
     dotRule,
     quantizedDotRule,
     quantizeRule,
+    expertDotRule,
+    routeRule,
+    groupedDotRule,
+    narrowIndicesRule,
     getRowsRule,
     setRowsRule,
     addRowsRule,

@@ -1,0 +1,88 @@
+// Recurrent layers. They unroll over the tokens, so a long sequence is best fed in pieces, passing the state on.
+import type { Node } from "../graph/node.js";
+import * as recurrent from "../ops/recurrent.js";
+import type { Scanned } from "../ops/scan.js";
+import { checkOptions } from "./options.js";
+import { build, nodeOf, optionalNodeOf, type Tensor } from "./tensor.js";
+
+export interface RecurrentInputs {
+  /** `[batch, tokens, heads, keySize]`, already scaled. With fewer heads than the values, each serves a group of neighbours. */
+  readonly queries: Tensor;
+  /** As the queries. */
+  readonly keys: Tensor;
+  /** `[batch, tokens, heads, valueSize]` */
+  readonly values: Tensor;
+  /** The factor (not its logarithm) for each column of the state. It broadcasts to `[batch, tokens, heads, keySize]`. */
+  readonly decay: Tensor;
+  /** `[batch, heads, valueSize, keySize]`. The default is zeros. */
+  readonly state?: Tensor;
+}
+
+export interface RecurrentResult {
+  /** `[batch, tokens, heads, valueSize]` */
+  readonly output: Tensor;
+  /** After the last token: `[batch, heads, valueSize, keySize]`. */
+  readonly state: Tensor;
+}
+
+function layer<Name extends string>(
+  name: string,
+  inputs: Readonly<Record<Name, Tensor> & { state?: Tensor }>,
+  required: readonly Name[],
+  compose: (nodes: Record<Name, Node> & { state?: Node }) => Scanned,
+): RecurrentResult {
+  let states: readonly Node[] = [];
+  const output = build(name, () => {
+    checkOptions(inputs, ...required, "state");
+    const nodes = Object.fromEntries(required.map((key) => [key, nodeOf(inputs[key], key)])) as Record<Name, Node>;
+    const scanned = compose({ ...nodes, state: optionalNodeOf(inputs.state, "state") });
+    states = scanned.states;
+    return scanned.output;
+  });
+  return { output, state: build(name, () => states[states.length - 1]) };
+}
+
+const COMMON = ["queries", "keys", "values", "decay"] as const;
+
+/** For each token and head: `S = S * decay + outer(v, k)`, and the output is `S q`. */
+export function gatedLinearAttention(inputs: RecurrentInputs): RecurrentResult {
+  return layer("gatedLinearAttention", inputs, COMMON, recurrent.gatedLinearAttention);
+}
+
+/** `S = S * decay`, then `S += beta * outer(v - S k, k)`, and the output is `S q`. `beta` is `[batch, tokens, heads]`. */
+export function gatedDeltaRule(inputs: RecurrentInputs & { readonly beta: Tensor }): RecurrentResult {
+  return layer("gatedDeltaRule", inputs, [...COMMON, "beta"], (nodes) => recurrent.gatedDeltaRule(nodes, nodes.beta));
+}
+
+/**
+ * The output is `(S + outer(v, k * bonus)) q`, and then `S = S * decay + outer(v, k)`. The queries are RWKV's
+ * receptance, and `bonus` is `[heads, keySize]`.
+ */
+export function rwkv6(inputs: RecurrentInputs & { readonly bonus: Tensor }): RecurrentResult {
+  return layer("rwkv6", inputs, [...COMMON, "bonus"], (nodes) => recurrent.rwkv6(nodes, nodes.bonus));
+}
+
+/** `S = S * decay + outer(S a, b) + outer(v, k)`, and the output is `S q`. `a` and `b` broadcast as `decay` does. */
+export function rwkv7(inputs: RecurrentInputs & { readonly a: Tensor; readonly b: Tensor }): RecurrentResult {
+  return layer("rwkv7", inputs, [...COMMON, "a", "b"], (nodes) => recurrent.rwkv7(nodes, nodes.a, nodes.b));
+}
+
+export interface SelectiveScanInputs {
+  /** `[batch, tokens, heads, headSize]` */
+  readonly x: Tensor;
+  /** Step sizes, after any softplus: `[batch, tokens, heads]`. */
+  readonly dt: Tensor;
+  /** `[heads, stateSize]` in Mamba, and `[heads, 1]` in Mamba-2. */
+  readonly a: Tensor;
+  /** `[batch, tokens, groups, stateSize]`. Each group serves some neighbouring heads. */
+  readonly b: Tensor;
+  /** As `b`. */
+  readonly c: Tensor;
+  /** `[batch, heads, headSize, stateSize]`. The default is zeros. */
+  readonly state?: Tensor;
+}
+
+/** Mamba's state-space scan: `S = S * exp(dt * a) + outer(dt * x, b)`, and the output is `S c`. */
+export function selectiveScan(inputs: SelectiveScanInputs): RecurrentResult {
+  return layer("selectiveScan", inputs, ["x", "dt", "a", "b", "c"], recurrent.selectiveScan);
+}

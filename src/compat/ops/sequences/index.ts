@@ -1,0 +1,3 @@
+export * from "./deepseek.js";
+export * from "./products.js";
+export * from "./recurrent.js";

@@ -1,0 +1,146 @@
+// Linear recurrences. Each head keeps a matrix [valueSize, keySize], which each token decays, adds to and reads.
+import { broadcastsTo, formatShape, padShape, type Shape } from "../graph/layout.js";
+import type { Node } from "../graph/node.js";
+import { refuse } from "../graph/origin.js";
+import { add, mul, sub } from "./arithmetic.js";
+import { cast } from "./cast.js";
+import { checkReal } from "./checks.js";
+import { exp } from "./math.js";
+import { accumulator } from "./promotion.js";
+import { sum } from "./reduce.js";
+import { type Scanned, scan } from "./scan.js";
+import { expand, full, reshape, squeeze, unsqueeze } from "./views.js";
+
+export interface Recurrence {
+  /** `[batch, tokens, heads, keySize]`. Each of their heads may serve a group of neighbouring value heads. */
+  readonly queries: Node;
+  readonly keys: Node;
+  /** `[batch, tokens, heads, valueSize]` */
+  readonly values: Node;
+  /** What the state's columns are multiplied by. */
+  readonly decay: Node;
+  /** `[batch, heads, valueSize, keySize]`; zeros by default. */
+  readonly state?: Node;
+}
+
+const TOKENS = 1;
+const PER_KEY = "[batch, tokens, heads, keySize]";
+
+/** An operand at full precision, with as many axes as the shape that it must broadcast to. */
+function fitted(name: string, x: Node, axes: string, shape: Shape): Node {
+  checkReal(name, x);
+  if (x.rank > shape.length || !broadcastsTo(x.shape, shape)) {
+    refuse("SHAPE", `${name} must broadcast to ${axes}, here ${formatShape(shape)}, not be ${formatShape(x.shape)}`);
+  }
+  return reshape(cast(x, accumulator(x.dtype)), padShape(x.shape, shape.length));
+}
+
+function checkSequence(name: string, x: Node): Shape {
+  if (x.rank !== 4) refuse("SHAPE", `${name} must be [batch, tokens, heads, size], not ${formatShape(x.shape)}`);
+  return x.shape;
+}
+
+function ungrouped(x: Node, heads: number): Node {
+  const groups = x.shape[2];
+  if (groups === 1 || heads % groups !== 0) return x;
+  return reshape(expand(unsqueeze(x, 3), x.shape.toSpliced(3, 0, heads / groups)), x.shape.with(2, heads));
+}
+
+/** One token's operands, which broadcast against the state: the value as a column, and the rest as rows. */
+interface Token {
+  readonly query: Node;
+  readonly key: Node;
+  readonly value: Node;
+  readonly decay: Node;
+  readonly extras: readonly Node[];
+}
+
+/** `extras` are further operands of the keys' shape, by their names in errors. */
+function recur(
+  { queries, keys, values, decay, state }: Recurrence,
+  extras: Readonly<Record<string, Node>>,
+  step: (state: Node, token: Token) => { state: Node; output: Node },
+): Scanned {
+  const [batch, tokens, heads, valueSize] = checkSequence("the values", values);
+  const keySize = checkSequence("the keys", keys)[3];
+  checkSequence("the queries", queries);
+  const perKey = { "the queries": ungrouped(queries, heads), "the keys": ungrouped(keys, heads), decay, ...extras };
+  const rows = Object.entries(perKey).map(([name, x]) => fitted(name, x, PER_KEY, [batch, tokens, heads, keySize]));
+  const columns = fitted("the values", values, "[batch, tokens, heads, valueSize]", values.shape);
+
+  const stateShape = [batch, heads, valueSize, keySize];
+  const given = state && fitted("the state", state, "[batch, heads, valueSize, keySize]", stateShape);
+  const dtype = accumulator(...[...rows, columns, given ?? columns].map((x) => x.dtype));
+  const initial = given ? expand(cast(given, dtype), stateShape) : full(stateShape, 0, dtype);
+  if (tokens === 0) return { output: full(values.shape, 0, dtype), states: [initial] };
+
+  const sequences = [
+    unsqueeze(columns, -1),
+    ...rows.map((x) => unsqueeze(expand(x, x.shape.with(TOKENS, tokens)), -2)),
+  ];
+  const { output, states } = scan(
+    unsqueeze(initial, TOKENS),
+    sequences,
+    TOKENS,
+    (previous, [value, query, key, decay, ...extras]) => step(previous, { query, key, value, decay, extras }),
+  );
+  return { output: squeeze(output, -1), states: states.map((each) => squeeze(each, TOKENS)) };
+}
+
+/** The state times a vector, as a column. */
+const read = (state: Node, row: Node): Node => sum(mul(state, row), -1, true);
+const written = (state: Node, column: Node, row: Node): Node => add(state, mul(column, row));
+
+export function gatedLinearAttention(operands: Recurrence): Scanned {
+  return recur(operands, {}, (previous, { query, key, value, decay }) => {
+    const state = written(mul(previous, decay), value, key);
+    return { state, output: read(state, query) };
+  });
+}
+
+export function rwkv6(operands: Recurrence, bonus: Node): Scanned {
+  return recur(operands, { bonus }, (previous, { query, key, value, decay, extras: [bonus] }) => ({
+    output: read(written(previous, value, mul(key, bonus)), query),
+    state: written(mul(previous, decay), value, key),
+  }));
+}
+
+export function rwkv7(operands: Recurrence, a: Node, b: Node): Scanned {
+  return recur(operands, { a, b }, (previous, { query, key, value, decay, extras: [a, b] }) => {
+    const recalled = read(previous, a);
+    const state = written(written(mul(previous, decay), value, key), recalled, b);
+    return { state, output: read(state, query) };
+  });
+}
+
+/** `beta` is `[batch, tokens, heads]`. */
+export function gatedDeltaRule(operands: Recurrence, beta: Node): Scanned {
+  const rates = unsqueeze(perHead("beta", beta, operands.values), -1);
+  return recur(operands, { rates }, (previous, { query, key, value, decay, extras: [rate] }) => {
+    const decayed = mul(previous, decay);
+    const state = written(decayed, mul(sub(value, read(decayed, key)), rate), key);
+    return { state, output: read(state, query) };
+  });
+}
+
+function perHead(name: string, x: Node, values: Node): Node {
+  return fitted(name, x, "[batch, tokens, heads]", checkSequence("the values", values).slice(0, -1));
+}
+
+export interface StateSpace {
+  readonly x: Node;
+  readonly dt: Node;
+  readonly a: Node;
+  readonly b: Node;
+  readonly c: Node;
+  readonly state?: Node;
+}
+
+/** Mamba's scan is gated linear attention in other letters. */
+export function selectiveScan({ x, dt, a, b, c, state }: StateSpace): Scanned {
+  const heads = checkSequence("x", x)[2];
+  const rates = fitted("a", a, "[heads, stateSize]", [heads, checkSequence("b", b)[3]]);
+  checkSequence("c", c);
+  const steps = unsqueeze(perHead("dt", dt, x), -1);
+  return gatedLinearAttention({ queries: c, keys: b, values: mul(x, steps), decay: exp(mul(steps, rates)), state });
+}
