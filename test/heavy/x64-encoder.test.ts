@@ -7,7 +7,16 @@ import { at, type Emitter } from "../../src/kernels/language/emitter.js";
 import { Assembler } from "../../src/kernels/targets/x64/assembler.js";
 import { avx2 } from "../../src/kernels/targets/x64/avx2.js";
 import { FORMS, type Form } from "../../src/kernels/targets/x64/forms.js";
-import { label, memory, R32, R64, type X64Operand, XMM, YMM } from "../../src/kernels/targets/x64/operands.js";
+import {
+  label,
+  memory,
+  R32,
+  R64,
+  type X64Memory,
+  type X64Operand,
+  XMM,
+  YMM,
+} from "../../src/kernels/targets/x64/operands.js";
 import { featureProbe, trampoline } from "../../src/kernels/targets/x64/stubs.js";
 
 const objdump = ["x86_64-linux-gnu-objdump", "objdump"].find((program) =>
@@ -78,6 +87,13 @@ function samples(kind: string, form: Form): Sample[] {
     const bits = form.operands[0][0] === "r32" ? 32 : 64;
     return IMMEDIATES[kind].map((value) => ({ operand: value, text: hex(BigInt.asUintN(bits, BigInt(value))) }));
   }
+  if (kind === "vm32y") {
+    const based = samples("m32", form).filter(({ operand }) => (operand as X64Memory).kind === "memory");
+    return based.map(({ operand, text }, n) => ({
+      operand: { ...(operand as X64Memory), index: YMM[n % 16] },
+      text: text.replace(/\[\w+/, `$&+ymm${n % 16}*4`),
+    }));
+  }
   const based = REGISTERS.r64.flatMap(({ operand, text }) =>
     OFFSETS.map((offset) => {
       const isShown = offset !== 0 || text === "rbp" || text === "r13";
@@ -100,6 +116,11 @@ function combinations(form: Form): Sample[][] {
   return all.length === 0 ? [[]] : all.flatMap((list, place) => product(few.with(place, list)));
 }
 
+/** A gather's three vectors must differ. */
+function hasDistinctVectors(row: Sample[]): boolean {
+  return new Set(row.map(({ text }) => text.match(/ymm\d+/)?.[0])).size === row.length;
+}
+
 const syntax = ({ mnemonic, operands }: Form): string =>
   `${mnemonic} ${operands.map((kinds) => kinds.join("/")).join(", ")}`;
 const isJump = (form: Form): boolean => form.places === "D";
@@ -108,7 +129,7 @@ const named = (forms: Form[]): [string, Form][] => forms.map((form) => [syntax(f
 describe.skipIf(objdump === undefined)("x86-64 code, as read by objdump (skipped without one for x86-64)", () => {
   it.each(named(FORMS.filter((form) => !isJump(form))))("%s", (_, form) => {
     const a = new Assembler();
-    const cases = combinations(form);
+    const cases = combinations(form).filter((row) => form.mnemonic !== "vpgatherdd" || hasDistinctVectors(row));
     for (const row of cases) expect(a.emit(form.mnemonic, ...row.map(({ operand }) => operand))).toBe(form);
     const code = a.finish();
 

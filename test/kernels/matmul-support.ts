@@ -1,6 +1,6 @@
 import type { Engine } from "../../src/backends/cpu/engine.js";
 import { decode, encode } from "../../src/dtypes/codec.js";
-import { bytesFor, type DType, elementCount, isQuantized } from "../../src/dtypes/layout.js";
+import { bytesFor, type DType, elementCount, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
 import {
   activationFormat,
   matmul,
@@ -27,6 +27,20 @@ export function seeded(seed: number): Random {
     return state / 2 ** 32;
   };
   return { float: () => 2 * next() - 1, int: (least, most) => least + Math.floor(next() * (most - least + 1)) };
+}
+
+/** Each group is integers that reach 127, times a power of two, so that quantising for these weights loses nothing. */
+export function exactActivations(random: Random, dtype: DType, count: number): Float32Array {
+  const length = Math.max(32, LAYOUTS[dtype].blockLength);
+  const values = new Float32Array(count);
+  for (let start = 0; start < count; start += length) {
+    const scale = 2 ** random.int(-9, -6);
+    for (let i = 0; i < length; i++) values[start + i] = random.int(-127, 127) * scale;
+    // No group is shorter than sixteen.
+    for (let i = 0; i < length; i += 16)
+      values[start + i + random.int(0, 15)] = Math.sign(random.float()) * 127 * scale;
+  }
+  return values;
 }
 
 export function region(index: number): Pointer {

@@ -7,6 +7,7 @@ import {
   type Case,
   compute,
   denseCase,
+  exactActivations,
   paddedRows,
   type Random,
   region,
@@ -25,17 +26,6 @@ type Shape = readonly [batch: number[], rows: number, columns: number, depth: nu
 
 function layoutsOf(dtype: DType): Layout[] {
   return isQuantized(dtype) ? ["packed", "along k"] : ["packed", "along k", "along n", "scattered"];
-}
-
-/** Each group of 32 is integers that reach 127, times a power of two, so that quantising loses nothing. */
-function exactActivations(random: Random, count: number): Float32Array {
-  const values = new Float32Array(count);
-  for (let start = 0; start < count; start += 32) {
-    const scale = 2 ** random.int(-9, -6);
-    for (let i = 0; i < 32; i++) values[start + i] = random.int(-127, 127) * scale;
-    values[start + random.int(0, 31)] = Math.sign(random.float()) * 127 * scale;
-  }
-  return values;
 }
 
 /** Batch strides for items of this size. Some axes are broadcast, if that is allowed. */
@@ -67,7 +57,7 @@ function randomCase(
   const bStrides = [...batchStrides(random, batch, itemSize, broadcasts), ...itemStrides];
 
   const aCount = span([...batch, rows, depth], aStrides);
-  const a = quantized ? exactActivations(random, aCount) : Float32Array.from({ length: aCount }, random.float);
+  const a = quantized ? exactActivations(random, dtype, aCount) : Float32Array.from({ length: aCount }, random.float);
   const b = stored(dtype, Float32Array.from({ length: span([...batch, columns, depth], bStrides) }, random.float));
   return { dtype, batch, rows, columns, depth, a, aStrides, b, bStrides, packed };
 }
@@ -112,7 +102,10 @@ describe.each(engines)("matmul on $name", (engine) => {
     test("leaves out the further rows of a packed weight's last panel", () => {
       const random = seeded(8);
       const weights = Float32Array.from({ length: 16 * 32 }, random.float);
-      const given = { ...denseCase(dtype, exactActivations(random, 20 * 32), stored(dtype, weights), 32), columns: 11 };
+      const given = {
+        ...denseCase(dtype, exactActivations(random, dtype, 20 * 32), stored(dtype, weights), 32),
+        columns: 11,
+      };
       expect(worstError(given, compute(engine, given))).toBeLessThan(TOLERANCE);
     });
   });

@@ -124,6 +124,8 @@ export interface IntOps extends LaneOps<Ints, IntElement> {
   /** A constant with its own value in each lane. */
   ofLanes(values: readonly number[]): Ints;
   fromWord(word: Word): Ints;
+  /** Each lane takes its own entry of a table, which becomes part of the kernel. Indices must lie within it. */
+  gather(table: Int32Array, indices: Ints): Ints;
   /** Rounds to even. A lane outside the range of i32, or a NaN, gives an unspecified value. */
   fromFloats(a: Floats): Ints;
   /** The same register, seen as integers. */
@@ -145,6 +147,10 @@ export interface PackedOps {
   dotHalves(a: Ints, b: IntsLike): Ints;
   /** Per half: the two products of unsigned and signed bytes, summed with saturation. Needs `target.hasBytePairs`. */
   dotBytePairs(unsigned: Ints, signed: IntsLike): Ints;
+  /** Per byte: the entry of a table of sixteen bytes. Indices must be below sixteen. */
+  lookUp(table: ArrayLike<number>, indices: Ints): Ints;
+  /** Per lane: byte `i` takes byte `sources[i]`, or zero where that is negative. */
+  pickBytes(a: Ints, sources: readonly number[]): Ints;
 }
 
 export interface LoopOptions {

@@ -36,7 +36,7 @@ export interface Immediate {
   readonly value: number;
 }
 
-/** The bits of a constant vector. Equal constants in a program are one object. */
+/** The bits of a constant vector, or of a table for `word.addressOf`. Equal constants in a program are one object. */
 export interface Constant {
   readonly kind: "constant";
   readonly lanes: Int32Array;
@@ -58,7 +58,7 @@ export type ControlOperation = `if.${Comparison}` | "else" | "end" | "loop" | "c
 export type CopyOperation = "parameter" | "move" | "store";
 
 export type WordOperation =
-  `word.${"add" | "sub" | "mul" | "min" | "max" | "shiftRight" | "load" | "store"}` | "prefetch";
+  `word.${"add" | "sub" | "mul" | "min" | "max" | "shiftRight" | "load" | "store" | "addressOf"}` | "prefetch";
 
 export type NarrowElement = Exclude<IntElement, "i32"> | "f16";
 
@@ -71,6 +71,10 @@ export type VectorOperation =
   | `i32.${"eq" | "gt" | "abs" | "fromWord" | "fromFloats" | "shiftLeft" | "shiftRight" | "shiftRightSigned"}`
   | `i16.${"add" | "shiftLeft" | "shiftRightSigned" | "dot"}`
   | "i8.dot"
+  // Each byte of the second operand selects one from the same segment of the first, or zero if it is negative.
+  | "i8.shuffle"
+  // Takes a vector of zeros and one of ones, both of which it may overwrite; then a table's address, and indices.
+  | "gather"
   | "and"
   | "or"
   | "xor"

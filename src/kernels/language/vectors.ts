@@ -15,7 +15,7 @@ import type {
   Vector,
 } from "./emitter.js";
 import { bf16, f16, type NarrowFloat } from "./narrow.js";
-import type { Operand, Operation, Register } from "./program.js";
+import { type Operand, type Operation, type Register, SEGMENT_BYTES } from "./program.js";
 
 const MIRRORED: Readonly<Record<Comparison, Comparison>> = {
   eq: "eq",
@@ -140,6 +140,11 @@ export function intOps(b: Builder): IntOps {
     select: (mask, whereSet, whereClear) => apply("select", mask, whereSet, whereClear),
     swapLanes: (a, distance) => ints(swapLanes(b, a, distance)),
     fromWord: (word) => ints(b.vector("i32.fromWord", [b.register(word)])),
+    gather(table, indices) {
+      const start = b.word("word.addressOf", [{ kind: "constant", lanes: table }]);
+      const [zeros, ones] = [0, -1].map((bits) => b.vector("move", [b.constant(bits)]));
+      return ints(b.vector("gather", [zeros, ones, start, b.register(indices)]));
+    },
     fromFloats: (a) => apply("i32.fromFloats", a),
     bitsOf: ints,
     and: (x, y) => apply("and", x, y),
@@ -149,6 +154,12 @@ export function intOps(b: Builder): IntOps {
     shiftRight: shift(b, "i32.shiftRight", 32),
     shiftRightSigned: shift(b, "i32.shiftRightSigned", 32),
   };
+}
+
+/** A constant whose segments are all alike. */
+function inEachSegment(b: Builder, byteAt: (index: number) => number): Operand {
+  const bytes = Int8Array.from({ length: 4 * b.lanes }, (_, index) => byteAt(index % SEGMENT_BYTES));
+  return b.constant([...new Int32Array(bytes.buffer)]);
 }
 
 export function packedOps(b: Builder, hasBytePairs: boolean): PackedOps {
@@ -161,6 +172,15 @@ export function packedOps(b: Builder, hasBytePairs: boolean): PackedOps {
     dotBytePairs(unsigned, signed) {
       if (hasBytePairs) return apply("i8.dot", unsigned, signed);
       throw new GgmlError("UNSUPPORTED", "a kernel used dotBytePairs on a target without it: check hasBytePairs");
+    },
+    lookUp(table, indices) {
+      checkInteger("the length of a table of bytes", table.length, SEGMENT_BYTES, SEGMENT_BYTES);
+      return ints(b.vector("i8.shuffle", [inEachSegment(b, (index) => table[index]), b.register(indices)]));
+    },
+    pickBytes(a, sources) {
+      const source = (index: number): number =>
+        sources[index % 4] < 0 ? -1 : index - (index % 4) + sources[index % 4];
+      return ints(b.vector("i8.shuffle", [b.register(a), inEachSegment(b, source)]));
     },
   };
 }

@@ -1,10 +1,19 @@
 import { bytesFor, type DType, LAYOUTS } from "../../dtypes/layout.js";
-import { type Address, at, type Emitter, type Floats, type Ints, type Target, type Word } from "../language/emitter.js";
+import {
+  type Address,
+  at,
+  ELEMENT_BYTES,
+  type Emitter,
+  type Floats,
+  type Ints,
+  type Target,
+  type Word,
+} from "../language/emitter.js";
 import { times } from "../nest.js";
 import { splitRange, taskCount } from "../split.js";
 import { type Kernel, offsetBy, type Pointer, type Work } from "../task.js";
 import { formatOf } from "../weights/catalog.js";
-import { type Blocks, SUB_BLOCK_LENGTH } from "../weights/format.js";
+import { type Blocks, type Factors, type Format, subBlockCount, subBlockLength } from "../weights/format.js";
 import { isFloatElement } from "../weights/panels.js";
 
 /** Rows of quantised or packed storage, to be written as dense f32 `[count, depth]`. */
@@ -94,23 +103,52 @@ function decodeBlocks(
   }
   const { lanes } = k.target;
   const format = formatOf(dtype);
+  // A strided load is dear, and sub-blocks share their words.
+  const words = new Map<number, Ints>();
   const blocks: Blocks = {
-    word: (offset) => k.i32.load("i32", locate(offset, 4), access),
+    word(offset) {
+      if (!words.has(offset)) words.set(offset, k.i32.load("i32", locate(offset, 4), access));
+      return words.get(offset) as Ints;
+    },
+    unsigned: (element, offset) => k.i32.load(element, locate(offset, ELEMENT_BYTES[element]), access),
     half: (offset) => k.f32.load("f16", locate(offset, 2), access),
   };
-  for (const [index, subBlock] of format.subBlocks(k, blocks).entries()) {
-    const quads: Ints[] = [];
-    for (const { position, codes } of subBlock.quads()) quads[position / 4] = codes;
-    const scale = subBlock.scale();
-    const weight = (position: number): Floats => {
-      const onTop = k.i32.shiftLeft(quads[Math.floor(position / 4)], 24 - 8 * (position % 4));
-      return k.f32.mul(k.f32.fromInts(k.i32.sub(k.i32.shiftRightSigned(onTop, 24), format.offset)), scale);
-    };
-    for (let position = 0; position < SUB_BLOCK_LENGTH; position += lanes) {
-      const byBlock = k.f32.transpose(times(lanes, (next) => weight(position + next)));
-      for (let block = 0; block < access.lanes; block++) {
-        k.f32.store("f32", at(out, (block * blockLength + index * SUB_BLOCK_LENGTH + position) * 4), byBlock[block]);
+  const length = subBlockLength(format);
+  for (let group = 0; group < blockLength / format.groupLength; group++) {
+    const scale = format.scale(k, blocks, group);
+    const minimum = format.minimum?.(k, blocks);
+    for (let index = group * subBlockCount(format); index < (group + 1) * subBlockCount(format); index++) {
+      const weight = subBlockWeights(k, format, blocks, index, scale, minimum);
+      for (let position = 0; position < length; position += lanes) {
+        const byBlock = k.f32.transpose(times(lanes, (next) => weight(position + next)));
+        for (let block = 0; block < access.lanes; block++) {
+          k.f32.store("f32", at(out, (block * blockLength + index * length + position) * 4), byBlock[block]);
+        }
       }
     }
   }
+}
+
+/** Gives the code for the weight at each position of a sub-block. */
+function subBlockWeights(
+  k: Emitter,
+  format: Format,
+  blocks: Blocks,
+  index: number,
+  groupScale: Floats,
+  groupMinimum: Floats | undefined,
+): (position: number) => Floats {
+  const { f32, i32 } = k;
+  const signedByte = (word: Ints, byte: number): Ints => i32.shiftRightSigned(i32.shiftLeft(word, 24 - 8 * byte), 24);
+  const scaled = (value: Floats, factors: Factors | undefined): Floats =>
+    factors ? f32.mul(value, f32.fromInts(signedByte(factors(k, blocks, Math.floor(index / 4)), index % 4))) : value;
+  const scale = scaled(groupScale, format.subBlocks?.scales);
+  const minimum = groupMinimum && scaled(groupMinimum, format.subBlocks?.minimums);
+  const quads: Ints[] = [];
+  for (const { position, codes } of format.quads(k, blocks, index)) quads[position / 4] = codes;
+  return (position) => {
+    const code = signedByte(quads[Math.floor(position / 4)], position % 4);
+    const value = f32.fromInts(format.offset === 0 ? code : i32.sub(code, format.offset));
+    return minimum ? f32.mulAdd(value, scale, minimum) : f32.mul(value, scale);
+  };
 }

@@ -1,5 +1,4 @@
-import type { DType } from "../../dtypes/layout.js";
-import { hasFormat } from "../weights/catalog.js";
+import { type DType, isQuantized } from "../../dtypes/layout.js";
 import { isFloatElement } from "../weights/panels.js";
 
 export { panelRows, unpackPanels } from "../weights/panels.js";
@@ -11,5 +10,5 @@ export type { MatmulProblem, Matrix } from "./problem.js";
 
 /** Whether weights of this type can be multiplied, packed and decoded. */
 export function hasMatmul(dtype: DType): boolean {
-  return isFloatElement(dtype) || hasFormat(dtype);
+  return isFloatElement(dtype) || isQuantized(dtype);
 }

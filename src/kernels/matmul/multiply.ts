@@ -5,6 +5,16 @@ import type { Format, Quad } from "../weights/format.js";
 /** Activations are quantised to this magnitude at most. */
 export const ACTIVATION_LIMIT = 127;
 
+export interface SubBlock {
+  readonly quads: Iterable<Quad>;
+  /** Emits the integer that multiplies the whole sub-block, in both halves of each lane. */
+  readonly factor?: () => Ints;
+}
+
+export function accumulate(k: Emitter, sums: Ints[], row: number, term: Ints): void {
+  sums[row] = sums[row] ? k.i32.add(sums[row], term) : term;
+}
+
 /** A way to multiply quads of weights by quantised activations, with the form that it needs those in. */
 export interface MultiplyStep {
   readonly element: "i8" | "i16";
@@ -12,16 +22,17 @@ export interface MultiplyStep {
   readonly gain: number;
   /** Puts consecutive activations in the order in which they are stored. */
   arrange(k: Emitter, values: Ints): Ints;
-  /** The 32-bit dot products of a sub-block with the activations at each address. */
-  dot(k: Emitter, quads: Iterable<Quad>, activations: readonly Address[]): Ints[];
+  /** Adds the 32-bit dot products of a sub-block with the activations at each address to `sums`, which may be empty. */
+  addDots(k: Emitter, subBlock: SubBlock, activations: readonly Address[], sums: Ints[]): void;
 }
 
-export function multiplyStep(target: Target, { range: [least, greatest] }: Format): MultiplyStep {
-  if (!target.hasBytePairs || least < 0) return HALVES;
+export function multiplyStep(target: Target, { range: [least, greatest], subBlocks }: Format): MultiplyStep {
+  if (!target.hasBytePairs || least < 0) return { ...HALVES, gain: subBlocks ? 1 : 2 ** GAIN_BITS };
   return bytePairs(Math.floor(0x7fff / (2 * greatest * ACTIVATION_LIMIT)));
 }
 
 const ONE_IN_EACH_HALF = 0x00010001;
+const GAIN_BITS = 8;
 
 /** Sums stay in 16 bits for `run` quads, the most that cannot overflow. */
 function bytePairs(run: number): MultiplyStep {
@@ -29,13 +40,13 @@ function bytePairs(run: number): MultiplyStep {
     element: "i8",
     gain: 1,
     arrange: (_k, values) => values,
-    dot(k, quads, activations) {
-      const wide: Ints[] = [];
+    addDots(k, { quads, factor }, activations, sums) {
+      let multiplier: Ints | undefined;
       const narrow: Ints[] = [];
       const widen = (): void => {
         for (const [row, sum] of narrow.splice(0).entries()) {
-          const widened = k.packed.dotHalves(sum, ONE_IN_EACH_HALF);
-          wide[row] = wide[row] ? k.i32.add(wide[row], widened) : widened;
+          multiplier ??= factor?.();
+          accumulate(k, sums, row, k.packed.dotHalves(sum, multiplier ?? ONE_IN_EACH_HALF));
         }
       };
       let done = 0;
@@ -48,7 +59,6 @@ function bytePairs(run: number): MultiplyStep {
         if (++done % run === 0) widen();
       }
       widen();
-      return wide;
     },
   };
 }
@@ -57,20 +67,19 @@ function bytePairs(run: number): MultiplyStep {
  * A quad is its even bytes and its odd bytes, each widened by one shift. That leaves the even ones at the top of their
  * halves, so the activations that face the odd ones are stored that much larger.
  */
-const HALVES: MultiplyStep = {
+const HALVES: Omit<MultiplyStep, "gain"> = {
   element: "i16",
-  gain: 256,
   arrange(k, values) {
     const inEachQuad = (quad: number[]): Ints => k.i32.ofLanes(times(k.target.lanes, (lane) => quad[lane % 4]));
     const reversed = k.i32.swapLanes(k.i32.swapLanes(values, 1), 2);
     return k.i32.mul(k.i32.select(inEachQuad([0, -1, -1, 0]), reversed, values), inEachQuad([1, 1, 256, 256]));
   },
-  dot(k, quads, activations) {
-    const sums: Ints[] = [];
+  addDots(k, { quads, factor }, activations, totals) {
+    const sums = factor ? [] : totals;
     const add = (weights: Ints, index: number): void => {
       for (const [row, { base, offset }] of activations.entries()) {
         const pair = k.packed.dotHalves(weights, k.i32.broadcast("i32", at(base, offset + index * 2)));
-        sums[row] = sums[row] ? k.i32.add(sums[row], pair) : pair;
+        accumulate(k, sums, row, pair);
       }
     };
     for (const { position, codes } of quads) {
@@ -79,6 +88,11 @@ const HALVES: MultiplyStep = {
       add(k.packed.shiftHalvesRightSigned(codes, 8), position + 2);
       k.settle(sums);
     }
-    return sums;
+    if (!factor) return;
+    // A factor leaves no room for the gain.
+    const multiplier = k.i32.shiftRightSigned(factor(), 16);
+    for (const [row, sum] of sums.entries()) {
+      accumulate(k, totals, row, k.i32.mul(k.i32.shiftRightSigned(sum, GAIN_BITS), multiplier));
+    }
   },
 };

@@ -6,9 +6,14 @@ export interface Field {
   readonly count: number;
 }
 
+export const BYTE: Field = { unit: 1, count: 1 };
+export const HALF: Field = { unit: 2, count: 1 };
+export const words = (count: number): Field => ({ unit: 4, count });
+
 /** One block in each lane. Offsets are those of the plain block, and name the start of a unit of that size. */
 export interface Blocks {
   word(offset: number): Ints;
+  unsigned(element: "u8" | "u16", offset: number): Ints;
   half(offset: number): Floats;
 }
 
@@ -19,21 +24,40 @@ export interface Quad {
   readonly codes: Ints;
 }
 
-export const SUB_BLOCK_LENGTH = 32;
+/** A signed byte for each of four sub-blocks, from number `4 * four` on. */
+export type Factors = (k: Emitter, blocks: Blocks, four: number) => Ints;
 
-/** Weights that share a scale. Code is emitted as each part is asked for, so that little waits in registers. */
-export interface SubBlock {
-  scale(): Floats;
-  /** In whatever order is cheapest. */
-  quads(): Iterable<Quad>;
-}
-
-/** All that kernels know of a quantised type. A weight is `scale * (code - offset)`. */
+/**
+ * All that kernels know of a quantised type. A block is one or more groups, and a weight is either
+ * `scale * (code - offset)` or `scale * code + minimum`. Code is emitted as each part is asked for, so that little waits
+ * in registers.
+ */
 export interface Format {
   /** The whole block, in order. */
   readonly fields: readonly Field[];
+  /** How many weights share a scale. Activations are quantised in groups of the same length. */
+  readonly groupLength: number;
   /** The least and greatest code, within the range of a signed byte. */
   readonly range: readonly [number, number];
   readonly offset: number;
-  subBlocks(k: Emitter, blocks: Blocks): SubBlock[];
+  scale(k: Emitter, blocks: Blocks, group: number): Floats;
+  minimum?(k: Emitter, blocks: Blocks): Floats;
+  /** Parts of a block that is one group, each with integers that multiply the scale and the minimum. */
+  readonly subBlocks?: { readonly length: number; readonly scales: Factors; readonly minimums?: Factors };
+  /** The codes of a sub-block, or of a group that has none, in whatever order is cheapest. */
+  quads(k: Emitter, blocks: Blocks, index: number): Iterable<Quad>;
+}
+
+export function subBlockLength(format: Format): number {
+  return format.subBlocks?.length ?? format.groupLength;
+}
+
+/** In one group. */
+export function subBlockCount(format: Format): number {
+  return format.groupLength / subBlockLength(format);
+}
+
+/** A scale or a minimum that is stored as f16. */
+export function halfAt(offset: number, multiplier = 1): (k: Emitter, blocks: Blocks) => Floats {
+  return (k, blocks) => (multiplier === 1 ? blocks.half(offset) : k.f32.mul(blocks.half(offset), multiplier));
 }

@@ -57,7 +57,7 @@ export class Linker {
     const { cells } = this;
     const bytes = new Uint8Array(cells.buffer, (header + MODULE.cells) * CELL, cells[header + MODULE.byteLength]);
     const module = new WebAssembly.Module(bytes.slice());
-    const { exports } = new WebAssembly.Instance(module, { env: { memory: this.#memory } });
+    const { exports } = new WebAssembly.Instance(module, { env: { memory: this.#memory, address: bytes.byteOffset } });
     const instance = { id: cells[header + MODULE.id], kernel: exports.kernel as Instance["kernel"] };
     this.#instances[cells[header + MODULE.slot]] = instance;
     return instance;

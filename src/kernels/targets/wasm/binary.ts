@@ -29,6 +29,8 @@ export const OP = {
   select: [0x1b],
   localGet: (index: number): Bytes => [0x20, ...unsigned(index)],
   localSet: (index: number): Bytes => [0x21, ...unsigned(index)],
+  /** Where the module's own bytes lie in memory. */
+  moduleAddress: [0x23, 0],
   load: [0x28],
   store: [0x36],
   /** Wraps to 32 bits, so an address beyond 2 GiB keeps its unsigned meaning. */
@@ -60,18 +62,33 @@ export interface Contents {
   /** The locals that follow the two parameters. */
   readonly locals: readonly (readonly [count: number, type: number])[];
   readonly code: Bytes;
+  /** Constant data. A module that has any imports `env.address`, the place of its own bytes in the memory. */
+  readonly data?: Bytes;
+}
+
+/** Where in a module its data start. */
+export const DATA_OFFSET = 16;
+
+/** A custom section, with a size of fixed width and a one-letter name so that the data start at `DATA_OFFSET`. */
+function dataSection(data: Bytes): Bytes {
+  const contents = name("d").concat(data);
+  const digit = (place: number): number => Math.floor(contents.length / 128 ** place) % 128;
+  return [0, ...[0, 1, 2, 3].map((place) => digit(place) + 128), digit(4)].concat(contents);
 }
 
 /** A module that exports one function, `kernel(i32, i32) -> i32`. */
-export function encodeModule({ importsMemory, locals, code }: Contents): Uint8Array<ArrayBuffer> {
+export function encodeModule({ importsMemory, locals, code, data = [] }: Contents): Uint8Array<ArrayBuffer> {
   const magicAndVersion = [0x00, 0x61, 0x73, 0x6d, 1, 0, 0, 0];
   const signature = [0x60, ...sized([I32, I32]), ...sized([I32])];
   const sharedMemory = [...name("env"), ...name("memory"), 0x02, 0x03, 1, ...unsigned(MAXIMUM_PAGES)];
+  const address = [...name("env"), ...name("address"), 0x03, I32, 0];
+  const hasData = data.length > 0;
   const body = list(locals.map(([count, type]) => [...unsigned(count), type])).concat(code, OP.end);
   return new Uint8Array(
     magicAndVersion.concat(
+      hasData ? dataSection(data) : [],
       section(1, [signature]),
-      section(2, importsMemory ? [sharedMemory] : []),
+      section(2, [...(importsMemory ? [sharedMemory] : []), ...(hasData ? [address] : [])]),
       section(3, [[0]]),
       section(7, [[...name("kernel"), 0x00, 0]]),
       section(10, [sized(body)]),

@@ -1,5 +1,5 @@
 /** How each operation is written in WebAssembly with 128-bit SIMD. */
-import { type Operation, SEGMENT_BYTES } from "../../language/program.js";
+import { type Constant, type Operation, SEGMENT_BYTES } from "../../language/program.js";
 import { type Bytes, OP, simd } from "./binary.js";
 import type { Rule, Rules } from "./writer.js";
 
@@ -12,6 +12,8 @@ const MUL = simd(0xe6);
 const ADD = simd(0xe4);
 const NEAREST = simd(0x6a);
 const LOAD_32_ZERO = simd(0x5c);
+const LOAD_32_LANE = simd(0x56);
+const EXTRACT_LANE = simd(0x1b);
 
 /** Pushes the operands in order, and follows them with this code. */
 const apply =
@@ -95,6 +97,20 @@ const zip = (start: number): Rule =>
     return start + (run % 2) * SEGMENT_BYTES + Math.floor(run / 2) * 4 * lanes + (byte % (4 * lanes));
   });
 
+/** The addresses go on the stack first, so that each load finds its own beneath the vector so far. */
+const gather: Rule = (w, [zeros, , table, indices]) => {
+  const lanes = [0, 1, 2, 3];
+  for (const lane of lanes) {
+    w.push(table, indices);
+    w.write(EXTRACT_LANE, [lane], OP.const(4), OP.mul, OP.add);
+  }
+  w.push(zeros);
+  for (const lane of lanes.toReversed()) {
+    w.access(LOAD_32_LANE, table);
+    w.write([lane]);
+  }
+};
+
 /** What the writer does itself, and what the language never asks of one segment with no f16 or byte pairs. */
 type Absent = "parameter" | "move" | "i8.dot" | "loadLow.16" | "extract.16" | `segment.${string}` | `${string}.f16`;
 
@@ -120,6 +136,7 @@ export const STANDARD_RULES: Readonly<Record<Exclude<Operation, Absent>, Rule>> 
   "word.shiftRight": shift(OP.shiftRightSigned),
   "word.load": access(OP.load),
   "word.store": access(OP.store),
+  "word.addressOf": (w, [table]) => w.pushAddress((table as Constant).lanes),
   prefetch: () => {},
 
   "f32.add": apply(ADD),
@@ -160,6 +177,7 @@ export const STANDARD_RULES: Readonly<Record<Exclude<Operation, Absent>, Rule>> 
   "i16.shiftLeft": shift(simd(0x8b)),
   "i16.shiftRightSigned": shift(simd(0x8c)),
   "i16.dot": apply(simd(0xba)),
+  "i8.shuffle": apply(simd(0x0e)),
   and: apply(simd(0x4e)),
   or: apply(simd(0x50)),
   xor: apply(simd(0x51)),
@@ -176,6 +194,7 @@ export const STANDARD_RULES: Readonly<Record<Exclude<Operation, Absent>, Rule>> 
   "pack.1": shuffle((byte) => 4 * (byte % 4)),
   "pack.2": shuffle((byte) => 4 * Math.floor((byte % 8) / 2) + (byte % 2)),
 
+  gather,
   store: access(OP.vectorStore),
   "splat.1": access(simd(0x07)),
   "splat.2": access(simd(0x08)),
@@ -184,7 +203,7 @@ export const STANDARD_RULES: Readonly<Record<Exclude<Operation, Absent>, Rule>> 
   "loadLow.8": access(simd(0x5d)),
   "insert.1": insert(simd(0x54)),
   "insert.2": insert(simd(0x55)),
-  "insert.4": insert(simd(0x56)),
+  "insert.4": insert(LOAD_32_LANE),
   "extract.1": extract(simd(0x58)),
   "extract.2": extract(simd(0x59)),
   "extract.4": extract(simd(0x5a)),
@@ -196,5 +215,6 @@ export const RELAXED_RULES: Rules = {
   "f32.mulAdd": apply(RELAXED_MUL_ADD),
   "i32.fromFloats": apply(NEAREST, simd(0x101)),
   "i8.dot": reversed(RELAXED_DOT),
+  "i8.shuffle": apply(simd(0x100)),
   select: select(simd(0x10b)),
 };

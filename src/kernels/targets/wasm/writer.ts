@@ -1,5 +1,5 @@
 import type { Bank, Instruction, Operand, Operation, Program, Register, Slot } from "../../language/program.js";
-import { type Bytes, encodeModule, I32, OP, unsigned, V128 } from "./binary.js";
+import { type Bytes, DATA_OFFSET, encodeModule, I32, OP, unsigned, V128 } from "./binary.js";
 
 /**
  * The engine allocates the real registers. Allocating here keeps the locals few, a slot being one more local, and
@@ -16,6 +16,9 @@ export class Writer {
   private readonly code: number[] = [];
   /** The local that holds each constant. They follow the words and the vectors. */
   private readonly constants = new Map<Int32Array, number>();
+  private readonly data: number[] = [];
+  /** Where each table starts in the data. */
+  private readonly tables = new Map<Int32Array, number>();
   private readonly wordLocals: number;
   private readonly vectorLocals: number;
 
@@ -35,6 +38,7 @@ export class Writer {
         [w.vectorLocals + w.constants.size, V128],
       ],
       code: prologue.concat(w.code, OP.const(0)),
+      data: w.data,
     });
   }
 
@@ -49,6 +53,15 @@ export class Writer {
       else if (operand.kind === "constant") this.pushConstant(operand.lanes);
       else this.write(OP.localGet(this.local(operand.kind === "memory" ? operand.base : operand)));
     }
+  }
+
+  pushAddress(table: Int32Array): void {
+    const start = this.tables.get(table) ?? this.data.length;
+    if (!this.tables.has(table)) {
+      for (const byte of new Uint8Array(table.slice().buffer)) this.data.push(byte);
+      this.tables.set(table, start);
+    }
+    this.write(OP.moduleAddress, OP.const(DATA_OFFSET + start), OP.add);
   }
 
   /** A load or a store, with no promise of alignment. */

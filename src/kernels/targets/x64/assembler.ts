@@ -21,6 +21,7 @@ for (const form of FORMS) FORMS_OF.set(form.mnemonic, [...(FORMS_OF.get(form.mne
 const TRAILING_BYTES: Readonly<Record<string, number>> = { imm8: 1, uimm8: 1, imm32: 4, imm64: 8 };
 const SHORT_JUMP_BYTES = 2;
 const POOL_ALIGNMENT = 32;
+const SCALE_BY_FOUR = 0x80;
 
 /** The operands that give `nop` each length, longest first. */
 const NOPS: readonly (readonly [bytes: number, ...X64Operand[]])[] = [
@@ -68,8 +69,8 @@ export class Assembler {
 
   /** The code, followed by its constants. It runs at any address that is as aligned as the pool. */
   finish(): Uint8Array {
-    if (this.pool.size > 0) this.align(POOL_ALIGNMENT);
     for (const [lanes, start] of this.pool) {
+      this.align(POOL_ALIGNMENT);
       this.place(start);
       for (const lane of lanes) this.integer(lane, 4);
     }
@@ -94,7 +95,8 @@ export class Assembler {
       if (kind === "uimm8") return operand >= 0 && operand < 256;
       return kind in TRAILING_BYTES && fitsSigned(operand, 8 * TRAILING_BYTES[kind]);
     }
-    if (operand.kind === "memory") return kind[0] === "m" && fitsSigned(operand.offset, 32);
+    if (operand.kind === "memory")
+      return (operand.index ? kind === "vm32y" : kind[0] === "m") && fitsSigned(operand.offset, 32);
     if (operand.kind === "constant") return kind[0] === "m";
     if (operand.kind !== "label") return kind === operand.kind;
     if (kind !== "rel8") return kind === "rel32";
@@ -109,7 +111,8 @@ export class Assembler {
     const rm = at("M");
     const reg = numberOf(at("R")) ?? form.extension;
     const inOpcode = numberOf(at("O"));
-    this.prefix(form, reg >> 3, (inOpcode ?? numberOf(rm) ?? 0) >> 3, numberOf(at("V")) ?? 0);
+    const index = numberOf((rm as X64Memory | undefined)?.index) ?? 0;
+    this.prefix(form, reg >> 3, index >> 3, (inOpcode ?? numberOf(rm) ?? 0) >> 3, numberOf(at("V")) ?? 0);
     for (const byte of form.opcode) this.bytes.push(byte + ((inOpcode ?? 0) & 7));
 
     const last = operands[operands.length - 1];
@@ -122,16 +125,16 @@ export class Assembler {
     if (lastKind === "rel8") this.integer(((last as Label).position as number) - this.bytes.length - 1, 1);
   }
 
-  /** `r` and `b` are the fourth bits of the registers in ModRM.reg and ModRM.rm. VEX stores registers inverted. */
-  private prefix({ vex, wide }: Form, r: number, b: number, vvvv: number): void {
+  /** `r`, `x` and `b` are the fourth bits of the registers in ModRM.reg, SIB.index and ModRM.rm. VEX inverts them. */
+  private prefix({ vex, wide }: Form, r: number, x: number, b: number, vvvv: number): void {
     const w = wide ? 1 : 0;
     if (vex === undefined) {
       if (w || r || b) this.bytes.push(0x40 | (w << 3) | (r << 2) | b);
       return;
     }
     const tail = ((15 - vvvv) << 3) | (vex.length << 2) | vex.prefix;
-    if (vex.map === 1 && !w && !b) this.bytes.push(0xc5, ((1 - r) << 7) | tail);
-    else this.bytes.push(0xc4, ((1 - r) << 7) | 0x40 | ((1 - b) << 5) | vex.map, (w << 7) | tail);
+    if (vex.map === 1 && !w && !x && !b) this.bytes.push(0xc5, ((1 - r) << 7) | tail);
+    else this.bytes.push(0xc4, ((1 - r) << 7) | ((1 - x) << 6) | ((1 - b) << 5) | vex.map, (w << 7) | tail);
   }
 
   private modRm(reg: number, rm: X64Register | X64Memory | Pooled, trailing: number): void {
@@ -145,9 +148,10 @@ export class Assembler {
     } else if (rm.kind === "memory") {
       const base = rm.base.number & 7;
       const mode = rm.offset === 0 && base !== rbp.number ? 0 : fitsSigned(rm.offset, 8) ? 1 : 2;
-      push(mode, base);
-      // What would be rsp announces a SIB byte. This one has that base, and no index.
-      if (base === rsp.number) this.bytes.push(0x24);
+      // What would be rsp announces a SIB byte, in which it stands for no index.
+      push(mode, rm.index ? rsp.number : base);
+      if (rm.index) this.bytes.push(SCALE_BY_FOUR | ((rm.index.number & 7) << 3) | base);
+      else if (base === rsp.number) this.bytes.push((rsp.number << 3) | base);
       this.integer(rm.offset, [0, 1, 4][mode]);
     } else {
       push(3, rm.number);

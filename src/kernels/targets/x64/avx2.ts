@@ -4,7 +4,7 @@ import type { VectorOperation } from "../../language/program.js";
 import { defineTarget } from "../../language/target.js";
 import type { Assembler } from "./assembler.js";
 import { x64Machine } from "./machine.js";
-import { isRegister, low, type Pooled, type X64Operand, YMM } from "./operands.js";
+import { isRegister, low, memory, type Pooled, type X64Operand, type X64Register, YMM } from "./operands.js";
 import type { Rule } from "./words.js";
 
 const VECTOR_BYTES = 32;
@@ -119,6 +119,7 @@ const rules: Readonly<Record<VectorOperation, Rule>> = {
   "i16.shiftRightSigned": shift("vpsraw"),
   "i16.dot": binary("vpmaddwd"),
   "i8.dot": binary("vpmaddubsw"),
+  "i8.shuffle": binary("vpshufb"),
   and: binary("vpand"),
   or: binary("vpor"),
   xor: binary("vpxor"),
@@ -149,6 +150,12 @@ const rules: Readonly<Record<VectorOperation, Rule>> = {
     },
   },
 
+  gather: {
+    emit(a, [result, zeros, ones, table, indices]) {
+      a.emit("vpgatherdd", zeros, { ...memory(table as X64Register), index: indices as X64Register }, ones);
+      move(a, result, zeros);
+    },
+  },
   "splat.1": widen("vpbroadcastb"),
   "splat.2": widen("vpbroadcastw"),
   "splat.4": widen("vbroadcastss"),

@@ -69,6 +69,7 @@ const VECTOR: readonly Row[] = [
   ["vpbroadcastb ymm, m8", "RM", "VEX.256.66.0F38 78"],
   ["vpbroadcastw ymm, m16", "RM", "VEX.256.66.0F38 79"],
   ["vbroadcastss ymm, xmm/m32", "RM", "VEX.256.66.0F38 18"],
+  ["vpgatherdd ymm, vm32y, ymm", "RMV", "VEX.256.66.0F38 90"],
   ["vpmovsxbd ymm, xmm/m64", "RM", "VEX.256.66.0F38 21"],
   ["vpmovsxwd ymm, xmm/m128", "RM", "VEX.256.66.0F38 23"],
   ["vpmovzxbd ymm, xmm/m64", "RM", "VEX.256.66.0F38 31"],
@@ -112,7 +113,7 @@ const VECTOR: readonly Row[] = [
   ["vpsraw ymm, ymm, uimm8", "VMI", "VEX.256.66.0F 71 /4"],
 
   ["vblendvps ymm, ymm, ymm/m256, ymm", "RVMS", "VEX.256.66.0F3A 4A"],
-  ["vpshufb ymm, ymm, m256", "RVM", "VEX.256.66.0F38 00"],
+  ["vpshufb ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F38 00"],
   ["vpshufd ymm, ymm/m256, uimm8", "RMI", "VEX.256.66.0F 70"],
   ["vpermq ymm, ymm/m256, uimm8", "RMI", "VEX.256.66.0F3A W 00"],
   ["vperm2i128 ymm, ymm, ymm, uimm8", "RVMI", "VEX.256.66.0F3A 46"],

@@ -10,6 +10,8 @@ export interface X64Memory {
   readonly kind: "memory";
   readonly base: X64Register;
   readonly offset: number;
+  /** For a gather: a vector that counts 4-byte elements from there. */
+  readonly index?: X64Register;
 }
 
 /** Data in the pool after the code, addressed relative to the instruction. */

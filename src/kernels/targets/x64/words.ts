@@ -69,5 +69,6 @@ export const WORD_RULES: Readonly<Record<WordOperation, Rule>> = {
   },
   "word.load": { emit: (a, operands) => a.emit("movsxd", ...operands) },
   "word.store": { emit: (a, [place, value]) => a.emit("mov", place, low(value)) },
+  "word.addressOf": { folds: () => true, emit: (a, operands) => a.emit("lea", ...operands) },
   prefetch: { emit: (a, operands) => a.emit("prefetcht0", ...operands) },
 };

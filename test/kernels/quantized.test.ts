@@ -1,0 +1,104 @@
+import { describe, expect, test } from "vitest";
+import { DTYPES, type DType, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
+import { decodeRows, unpackPanels } from "../../src/kernels/matmul/index.js";
+import { engines, runWork } from "../support/kernels.js";
+import {
+  compute,
+  decoded,
+  denseCase,
+  exactActivations,
+  packedCopy,
+  type Random,
+  region,
+  seeded,
+  worstError,
+} from "./matmul-support.js";
+
+/** Sixteen roundings of f32, relative to the magnitudes summed. */
+const TOLERANCE = 2 ** -20;
+
+/** Blocks of random bytes, drawn again until the largest weight lies within these bounds. */
+function randomBlocks(random: Random, dtype: DType, count: number, least: number, most: number): Uint8Array {
+  const { blockLength, blockBytes } = LAYOUTS[dtype];
+  const bytes = new Uint8Array(count * blockBytes);
+  for (let start = 0; start < bytes.length; ) {
+    const block = bytes.subarray(start, start + blockBytes);
+    for (let i = 0; i < blockBytes; i++) block[i] = random.int(0, 255);
+    const largest = decoded(dtype, block, blockLength).reduce((max, weight) => Math.max(max, Math.abs(weight)), 0);
+    if (largest >= least && largest <= most) start += blockBytes;
+  }
+  return bytes;
+}
+
+/** Blocks that are one byte throughout, or that byte round the largest finite halves, which gives extreme codes and factors. */
+function extremeBlocks(dtype: DType): Uint8Array {
+  const { blockLength, blockBytes } = LAYOUTS[dtype];
+  const isFinite = (block: Uint8Array): boolean => decoded(dtype, block, blockLength).every((x) => Math.abs(x) < 1e20);
+  const uniform = [0x00, 0x77, 0x7f, 0x80, 0xff].map((byte) => new Uint8Array(blockBytes).fill(byte));
+  const withScales = uniform.flatMap((block) => [0, blockBytes - 4].map((at) => block.slice().fill(0x3c, at, at + 4)));
+  return Buffer.concat([...uniform, ...withScales].filter(isFinite));
+}
+
+describe.each(engines)("on $name", (engine) => {
+  const { target } = engine;
+
+  describe.each(DTYPES.filter(isQuantized))("%s", (dtype) => {
+    const { blockLength } = LAYOUTS[dtype];
+    const depth = 3 * blockLength;
+
+    test("multiplies random blocks as an f64 product does, packed or not", () => {
+      const random = seeded(1);
+      const b = randomBlocks(random, dtype, 3 * 19, 1, 1e4);
+      for (const [rows, packed] of [
+        [1, true],
+        [7, true],
+        [7, false],
+      ] as const) {
+        const given = denseCase(dtype, exactActivations(random, dtype, rows * depth), b, depth, packed);
+        expect(worstError(given, compute(engine, given)), `${rows} rows`).toBeLessThan(TOLERANCE);
+      }
+    });
+
+    test("does not saturate on extreme codes", () => {
+      const blocks = extremeBlocks(dtype);
+      const { blockBytes } = LAYOUTS[dtype];
+      // The same shape as above, to use the same kernels.
+      const b = Uint8Array.from({ length: 3 * 19 * blockBytes }, (_, i) => {
+        const row = Math.floor(i / (3 * blockBytes));
+        return blocks[(row * blockBytes + (i % blockBytes)) % blocks.length];
+      });
+      for (const value of [127, -127]) {
+        const given = denseCase(dtype, new Float32Array(depth).fill(value), b, depth);
+        expect(worstError(given, compute(engine, given))).toBeLessThan(TOLERANCE);
+      }
+    });
+
+    test.each([true, false])("decodes rows to the codec's values (packed: %s)", (packed) => {
+      const [rows, length] = [11, (packed ? target.lanes : 3) * blockLength];
+      const plain = randomBlocks(seeded(2), dtype, (rows * length) / blockLength, 0, 1e38);
+      const storage = packed ? packedCopy(engine, dtype, plain, length) : plain;
+      const out = new Float32Array(rows * length).fill(Number.NaN);
+      const lookup = {
+        dtype,
+        packed,
+        pointer: region(0),
+        rows,
+        depth: length,
+        rowStride: length,
+        count: rows,
+        out: region(1),
+      };
+      runWork(engine, decodeRows(target, lookup, 1), [storage, out]);
+      const expected = decoded(dtype, plain, out.length);
+      expect(out.findIndex((value, i) => value !== expected[i])).toBe(-1);
+    });
+
+    test("is restored by unpacking", () => {
+      const plain = randomBlocks(seeded(3), dtype, 3 * 19, 0, Infinity);
+      const packed = packedCopy(engine, dtype, plain, depth);
+      const restored = new Uint8Array(packed.length);
+      unpackPanels(target, dtype, depth, packed, restored);
+      expect(Buffer.from(restored.subarray(0, plain.length)).equals(plain)).toBe(true);
+    });
+  });
+});
