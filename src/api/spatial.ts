@@ -1,27 +1,180 @@
-import { convolve } from "../ops/convolution.js";
-import { checkOptions } from "./options.js";
+// Convolution, pooling and resizing. Inputs are `[batch, channels, ...spatial]`, and most may leave out the batch axis.
+import { convolve, convolveTransposed } from "../ops/convolution.js";
+import { adaptiveAveragePool, interpolate as resize } from "../ops/interpolate.js";
+import { averagePool, maxPool } from "../ops/pooling.js";
+import * as sliding from "../ops/sliding.js";
+import { checkFlag, checkOptions } from "./options.js";
 import { build, nodeOf, optionalNodeOf, type Tensor } from "./tensor.js";
 
-export interface ConvolutionOptions {
-  readonly stride?: number | readonly number[];
+/** One number for all spatial axes, or one for each. */
+export type PerAxis = number | readonly number[];
+
+export interface PatchOptions {
+  readonly stride?: PerAxis;
   /** Zeros on both sides of each axis. `"same"` keeps the size, and needs a stride of 1. */
-  readonly padding?: number | readonly number[] | "same";
-  readonly dilation?: number | readonly number[];
+  readonly padding?: PerAxis | "same";
+  readonly dilation?: PerAxis;
+}
+
+export interface ConvolutionOptions extends PatchOptions {
   readonly groups?: number;
   readonly bias?: Tensor;
 }
 
+const PATCH_OPTIONS = ["stride", "padding", "dilation"] as const;
+
+function checkFlags(flags: Readonly<Record<string, unknown>>): void {
+  for (const [name, value] of Object.entries(flags)) if (value !== undefined) checkFlag(name, value);
+}
+
 function convolution(axes: number, x: Tensor, weight: Tensor, options: ConvolutionOptions): Tensor {
   return build(`conv${axes}d`, () => {
-    const { bias, ...rest } = checkOptions(options, "stride", "padding", "dilation", "groups", "bias");
-    return convolve(axes, nodeOf(x, "the input"), nodeOf(weight, "the weight"), {
-      ...rest,
-      bias: optionalNodeOf(bias, "bias"),
-    });
+    const bias = optionalNodeOf(checkOptions(options, ...PATCH_OPTIONS, "groups", "bias").bias, "bias");
+    return convolve(axes, nodeOf(x, "the input"), nodeOf(weight, "the weight"), { ...options, bias });
   });
 }
 
 /** The input is `[batch, channels, length]`, and the weight `[outputs, channels / groups, kernel]`. The result is f32. */
 export function conv1d(x: Tensor, weight: Tensor, options: ConvolutionOptions = {}): Tensor {
   return convolution(1, x, weight, options);
+}
+
+/** As `conv1d`, over `[batch, channels, height, width]`. */
+export function conv2d(x: Tensor, weight: Tensor, options: ConvolutionOptions = {}): Tensor {
+  return convolution(2, x, weight, options);
+}
+
+/** As `conv1d`, over `[batch, channels, depth, height, width]`. */
+export function conv3d(x: Tensor, weight: Tensor, options: ConvolutionOptions = {}): Tensor {
+  return convolution(3, x, weight, options);
+}
+
+export interface TransposedConvolutionOptions extends ConvolutionOptions {
+  /** Cut from both sides of each axis of the result. */
+  readonly padding?: PerAxis;
+  /** Added to the far side of each axis of the result. It must be smaller than the stride or the dilation. */
+  readonly outputPadding?: PerAxis;
+}
+
+function transposed(axes: number, x: Tensor, weight: Tensor, options: TransposedConvolutionOptions): Tensor {
+  return build(`convTranspose${axes}d`, () => {
+    const bias = optionalNodeOf(
+      checkOptions(options, ...PATCH_OPTIONS, "outputPadding", "groups", "bias").bias,
+      "bias",
+    );
+    return convolveTransposed(axes, nodeOf(x, "the input"), nodeOf(weight, "the weight"), { ...options, bias });
+  });
+}
+
+/** The input is `[batch, channels, length]`, and the weight `[channels, outputs / groups, kernel]`. The result is f32. */
+export function convTranspose1d(x: Tensor, weight: Tensor, options: TransposedConvolutionOptions = {}): Tensor {
+  return transposed(1, x, weight, options);
+}
+
+/** As `convTranspose1d`, over `[batch, channels, height, width]`. */
+export function convTranspose2d(x: Tensor, weight: Tensor, options: TransposedConvolutionOptions = {}): Tensor {
+  return transposed(2, x, weight, options);
+}
+
+export interface PoolOptions {
+  /** By default, the kernel's size. */
+  readonly stride?: PerAxis;
+  /** On both sides of each axis; at most half of the kernel's size. */
+  readonly padding?: PerAxis;
+  /** Keeps a last window that hangs over the end. */
+  readonly ceilMode?: boolean;
+}
+
+export interface MaxPoolOptions extends PoolOptions {
+  readonly dilation?: PerAxis;
+}
+
+export interface AvgPoolOptions extends PoolOptions {
+  /** Whether the padding's zeros count towards the mean. The default is true. */
+  readonly countIncludePad?: boolean;
+}
+
+function maxima(axes: number, x: Tensor, kernel: PerAxis, options: MaxPoolOptions): Tensor {
+  return build(`maxPool${axes}d`, () => {
+    checkFlags({ ceilMode: checkOptions(options, ...PATCH_OPTIONS, "ceilMode").ceilMode });
+    return maxPool(axes, nodeOf(x, "the input"), kernel, options);
+  });
+}
+
+/** The largest element of each window of the last axis. Of equal ones, the first takes the gradient. */
+export function maxPool1d(x: Tensor, kernel: PerAxis, options: MaxPoolOptions = {}): Tensor {
+  return maxima(1, x, kernel, options);
+}
+
+/** As `maxPool1d`, over the last two axes. */
+export function maxPool2d(x: Tensor, kernel: PerAxis, options: MaxPoolOptions = {}): Tensor {
+  return maxima(2, x, kernel, options);
+}
+
+function means(axes: number, x: Tensor, kernel: PerAxis, options: AvgPoolOptions): Tensor {
+  return build(`avgPool${axes}d`, () => {
+    const { ceilMode, countIncludePad } = checkOptions(options, "stride", "padding", "ceilMode", "countIncludePad");
+    checkFlags({ ceilMode, countIncludePad });
+    return averagePool(axes, nodeOf(x, "the input"), kernel, options);
+  });
+}
+
+/** The mean of each window of the last axis. */
+export function avgPool1d(x: Tensor, kernel: PerAxis, options: AvgPoolOptions = {}): Tensor {
+  return means(1, x, kernel, options);
+}
+
+/** The mean of each window of the last two axes. */
+export function avgPool2d(x: Tensor, kernel: PerAxis, options: AvgPoolOptions = {}): Tensor {
+  return means(2, x, kernel, options);
+}
+
+/** Means over windows that are chosen to give the last axis this size. */
+export function adaptiveAvgPool1d(x: Tensor, size: PerAxis): Tensor {
+  return build("adaptiveAvgPool1d", () => adaptiveAveragePool(1, nodeOf(x, "the input"), size));
+}
+
+/** Means over windows that are chosen to give the last two axes this size. */
+export function adaptiveAvgPool2d(x: Tensor, size: PerAxis): Tensor {
+  return build("adaptiveAvgPool2d", () => adaptiveAveragePool(2, nodeOf(x, "the input"), size));
+}
+
+export interface InterpolateOptions {
+  /** The spatial size of the result. Give this or `scaleFactor`. */
+  readonly size?: PerAxis;
+  readonly scaleFactor?: PerAxis;
+  /** The default is `"nearest"`. */
+  readonly mode?: "nearest" | "nearest-exact" | "linear" | "bilinear" | "trilinear" | "bicubic" | "area";
+  /** Lines up the centres of the corner elements, and not their outer edges. */
+  readonly alignCorners?: boolean;
+  /** Widens the filter when shrinking, as Pillow does. */
+  readonly antialias?: boolean;
+}
+
+/** Resizes every axis after the batch and the channels. */
+export function interpolate(x: Tensor, options: InterpolateOptions): Tensor {
+  return build("interpolate", () => {
+    const { alignCorners, antialias } = checkOptions(
+      options,
+      "size",
+      "scaleFactor",
+      "mode",
+      "alignCorners",
+      "antialias",
+    );
+    checkFlags({ alignCorners, antialias });
+    return resize(nodeOf(x, "the input"), options);
+  });
+}
+
+/** The patches of `[batch, channels, height, width]` as columns: `[batch, channels * kernel elements, patches]`. */
+export function unfold(x: Tensor, kernel: PerAxis, options: PatchOptions = {}): Tensor {
+  return build("unfold", () => sliding.unfold(nodeOf(x, "the input"), kernel, checkOptions(options, ...PATCH_OPTIONS)));
+}
+
+/** Puts columns back where `unfold` would take them from in an image of this size, and adds up those that overlap. */
+export function fold(columns: Tensor, size: PerAxis, kernel: PerAxis, options: PatchOptions = {}): Tensor {
+  return build("fold", () =>
+    sliding.fold(nodeOf(columns, "the columns"), size, kernel, checkOptions(options, ...PATCH_OPTIONS)),
+  );
 }

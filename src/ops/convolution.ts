@@ -1,69 +1,13 @@
-import { elementCount } from "../dtypes/layout.js";
-import { denseStrides, formatShape, type Shape } from "../graph/layout.js";
+// Convolutions with PyTorch's arguments and checks.
+import { formatShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { add } from "./arithmetic.js";
-import { type Padding, padConstant } from "./assemble.js";
+import { padConstant } from "./assemble.js";
 import { checkInteger, checkReal } from "./checks.js";
-import { dot } from "./matmul.js";
-import { reshape, squeeze, transpose, unsqueeze } from "./views.js";
-import { readWindow } from "./windows.js";
-
-/** One number for all spatial axes, or one for each. */
-export type PerAxis = number | readonly number[];
-
-export interface SlidingSettings {
-  readonly stride?: PerAxis;
-  readonly padding?: PerAxis | "same";
-  readonly dilation?: PerAxis;
-}
-
-/** How a kernel slides over the last axes of an input. */
-export interface Sliding {
-  readonly kernel: Shape;
-  readonly stride: readonly number[];
-  readonly dilation: readonly number[];
-  readonly padding: Padding;
-}
-
-export function perAxis(name: string, value: PerAxis, axes: number, least: number): number[] {
-  const list: readonly number[] = Array.isArray(value) ? value : new Array(axes).fill(value);
-  if (list.length !== axes) refuse("ARGUMENT", `${name} needs one number or ${axes}, not ${formatShape(list)}`);
-  return list.map((each) => checkInteger(name, each, least));
-}
-
-export function sliding(kernel: Shape, settings: SlidingSettings): Sliding {
-  const stride = perAxis("stride", settings.stride ?? 1, kernel.length, 1);
-  const dilation = perAxis("dilation", settings.dilation ?? 1, kernel.length, 1);
-  if (settings.padding !== "same") {
-    const sides = perAxis("padding", settings.padding ?? 0, kernel.length, 0);
-    return { kernel, stride, dilation, padding: sides.map((side) => [side, side]) };
-  }
-  if (stride.some((step) => step !== 1)) refuse("ARGUMENT", 'padding "same" needs a stride of 1');
-  const totals = kernel.map((extent, axis) => (extent - 1) * dilation[axis]);
-  return { kernel, stride, dilation, padding: totals.map((total) => [Math.floor(total / 2), Math.ceil(total / 2)]) };
-}
-
-/** How many places the kernel takes on each axis; below 1 where it does not fit. */
-export function placements(shape: Shape, { kernel, stride, dilation, padding }: Sliding): number[] {
-  return shape.slice(-kernel.length).map((extent, axis) => {
-    const room = extent + padding[axis][0] + padding[axis][1] - (kernel[axis] - 1) * dilation[axis];
-    return Math.ceil(room / stride[axis]);
-  });
-}
-
-/** A view of `[...leading, ...spatial]` as `[...leading, ...kernel, ...placements]`. */
-export function patches(x: Node, slide: Sliding, fill = 0): Node {
-  const padded = padConstant(x, slide.padding, fill);
-  const leading = x.rank - slide.kernel.length;
-  const strides = denseStrides(padded.shape);
-  const scaled = (by: readonly number[]): number[] => by.map((factor, axis) => factor * strides[leading + axis]);
-  return readWindow(padded, {
-    shape: [...x.shape.slice(0, leading), ...slide.kernel, ...placements(x.shape, slide)],
-    strides: [...strides.slice(0, leading), ...scaled(slide.dilation), ...scaled(slide.stride)],
-    offset: 0,
-  });
-}
+import { correlate, spread } from "./correlation.js";
+import { checkSpatialRank, misfit, type PerAxis, perAxis, reach, type SlidingSettings, sliding } from "./sliding.js";
+import { reshape, squeeze, unsqueeze } from "./views.js";
 
 export interface ConvolutionSettings extends SlidingSettings {
   readonly groups?: number;
@@ -82,10 +26,7 @@ function mismatch(input: Shape, weight: Shape, axes: number, settings: Convoluti
   if (channels !== weight[1] * groups)
     return `the input has ${channels} channels, and the weight expects ${weight[1] * groups}`;
   if (weight[0] % groups !== 0) return `${weight[0]} output channels do not divide into ${groups} groups`;
-  const fits = placements(input, sliding(weight.slice(2), settings)).every((count) => count >= 1);
-  return fits
-    ? undefined
-    : `a kernel of ${weight.slice(2).join(" x ")} does not fit into ${input.slice(-axes).join(" x ")}`;
+  return misfit(input, sliding(weight.slice(2), settings));
 }
 
 function checkShapes(input: Shape, weight: Shape, axes: number, settings: ConvolutionSettings): void {
@@ -104,23 +45,56 @@ function checkShapes(input: Shape, weight: Shape, axes: number, settings: Convol
   );
 }
 
-/** PyTorch's conv1d, conv2d and conv3d: a product of the weight with a view of the input's patches. */
-export function convolve(axes: number, input: Node, weight: Node, settings: ConvolutionSettings): Node {
+function checkOperands(input: Node, weight: Node, { groups = 1 }: ConvolutionSettings): number {
   checkReal("the input", input);
   checkReal("the weight", weight);
-  const groups = checkInteger("groups", settings.groups ?? 1, 1);
-  checkShapes(input.shape, weight.shape, axes, settings);
-  if (input.rank === axes + 1) return squeeze(convolve(axes, unsqueeze(input, 0), weight, settings), 0);
-
-  const slide = sliding(weight.shape.slice(2), settings);
-  const [batch, outputs, places] = [input.shape[0], weight.shape[0], placements(input.shape, slide)];
-  const depth = elementCount(weight.shape.slice(1));
-  const columns = reshape(patches(input, slide), [batch, groups, depth, elementCount(places)]);
-  const products = dot(reshape(weight, [groups, outputs / groups, depth]), transpose(columns));
-  return addChannelBias(reshape(products, [batch, outputs, ...places]), settings.bias);
+  return checkInteger("groups", groups, 1);
 }
 
-export function addChannelBias(x: Node, bias: Node | undefined): Node {
+/** PyTorch's conv1d, conv2d and conv3d. */
+export function convolve(axes: number, input: Node, weight: Node, settings: ConvolutionSettings): Node {
+  const groups = checkOperands(input, weight, settings);
+  checkShapes(input.shape, weight.shape, axes, settings);
+  if (input.rank === axes + 1) return squeeze(convolve(axes, unsqueeze(input, 0), weight, settings), 0);
+  return addChannelBias(correlate(input, weight, sliding(weight.shape.slice(2), settings), groups), settings.bias);
+}
+
+export interface TransposedSettings extends ConvolutionSettings {
+  readonly padding?: PerAxis;
+  readonly outputPadding?: PerAxis;
+}
+
+/** PyTorch's conv_transpose1d and conv_transpose2d. */
+export function convolveTransposed(axes: number, input: Node, weight: Node, settings: TransposedSettings): Node {
+  const groups = checkOperands(input, weight, settings);
+  checkSpatialRank(input, axes);
+  const unfit = (reason: string): never =>
+    refuse("SHAPE", `input ${formatShape(input.shape)} and weight ${formatShape(weight.shape)} do not fit: ${reason}`);
+  const channels = input.shape[input.rank - axes - 1];
+  if (weight.rank !== axes + 2 || weight.shape[0] !== channels || weight.shape.slice(2).includes(0))
+    unfit(`the weight must be [${channels} channels, outputs / groups, ${SPATIAL_NAMES[axes - 1]}]`);
+  if (channels % groups !== 0) unfit(`${channels} channels do not divide into ${groups} groups`);
+  if (input.rank === axes + 1) return squeeze(convolveTransposed(axes, unsqueeze(input, 0), weight, settings), 0);
+
+  const sides = perAxis("padding", settings.padding ?? 0, axes, 0);
+  const extra = perAxis("outputPadding", settings.outputPadding ?? 0, axes, 0);
+  const slide = sliding(weight.shape.slice(2), settings);
+  if (extra.some((more, axis) => more >= Math.max(slide.stride[axis], slide.dilation[axis])))
+    refuse("ARGUMENT", `outputPadding ${formatShape(extra)} must be smaller than the stride or the dilation`);
+  const places = input.shape.slice(2);
+  const extents = places.map((count, axis) => reach(slide, axis, count) - 2 * sides[axis] + extra[axis]);
+  if ([...places, ...extents].some((extent) => extent < 1))
+    unfit(`with padding ${formatShape(sides)}, nothing is left of the result`);
+  // Output padding as large as the stride makes room for more places, which hold zeros.
+  const filled = padConstant(
+    input,
+    extra.map((more, axis) => [0, Math.floor(more / slide.stride[axis])]),
+  );
+  const shape = [input.shape[0], weight.shape[1] * groups, ...extents];
+  return addChannelBias(spread(filled, weight, shape, slide, groups), settings.bias);
+}
+
+function addChannelBias(x: Node, bias: Node | undefined): Node {
   if (bias === undefined) return x;
   if (bias.rank !== 1 || bias.size !== x.shape[1]) {
     refuse(
