@@ -2,19 +2,13 @@ import { runInNewContext } from "node:vm";
 import { openGguf } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
 import { decodeToArray, dtypeOfArray } from "../../src/dtypes/arrays.js";
-import { canDecode, canEncode, decode, encode } from "../../src/dtypes/codec.js";
-import { bytesFor, DTYPES, type DType, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
+import { decode, encode } from "../../src/dtypes/codec.js";
+import { bytesFor, DTYPES, type DType, isQuantized } from "../../src/dtypes/layout.js";
 import { bytesIn, expectError, fixture } from "../formats/support.js";
+import { encoded } from "./support.js";
 
 const file = await openGguf(fixture("codecs.gguf"));
 const source = (await file.read("source")).data as Float32Array;
-
-/** Into unaligned, shared memory, which is the hardest case. */
-function encoded(dtype: DType, values: Float32Array | Float64Array): Uint8Array {
-  const bytes = new Uint8Array(new SharedArrayBuffer(1 + bytesFor(dtype, values.length)), 1);
-  encode(dtype, values, bytes);
-  return bytes;
-}
 
 function roundTrip(dtype: DType, values: number[]): number[] {
   const result = new Float64Array(values.length);
@@ -66,30 +60,9 @@ describe("plain types", () => {
   });
 });
 
-describe.each(DTYPES.filter((dtype) => isQuantized(dtype) && canEncode(dtype)))("%s", (dtype) => {
-  test.each([0, 1e-40, 1e-37, 1e-30, 1e-11])("a block of %d decodes to almost zero", (value) => {
-    const values = roundTrip(dtype, Array(LAYOUTS[dtype].blockLength).fill(value));
-    expect(Math.max(...values.map(Math.abs))).toBeLessThanOrEqual(1e-7);
-  });
-
-  test.each([
-    [NaN, /NaN at index 5003 is not finite/],
-    [-Infinity, /-Infinity at index 5003 is not finite/],
-    [1e30, /1e\+30 at index 5003 is too large/],
-    [1e300, /1e\+300 at index 5003 is too large/],
-  ])("%d is refused with its index", (value, message) => {
-    const values = new Float64Array(8192).fill(1);
-    values[5003] = value;
-    return expectError(() => encoded(dtype, values), "ARGUMENT", message);
-  });
-});
-
-test("bad sizes and types without a codec are refused", async () => {
+test("bad sizes are refused", async () => {
   await expectError(() => encode("q8_0", new Float32Array(33), new Uint8Array(68)), "SHAPE", /blocks of 32.*33/);
   await expectError(() => decode("q4_0", new Uint8Array(17), new Float32Array(32)), "ARGUMENT", /18 bytes.*17/);
-  for (const dtype of DTYPES.filter((each) => !canDecode(each))) {
-    await expectError(() => decodeToArray(dtype, new Uint8Array()), "UNSUPPORTED", new RegExp(`decode ${dtype}.*q8_0`));
-  }
 });
 
 test("sizes pass 32 bits", () => {

@@ -1,4 +1,5 @@
 import { execFileSync } from "node:child_process";
+import { createHash } from "node:crypto";
 import { closeSync, existsSync, openSync, readdirSync, readFileSync, writeSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
@@ -13,8 +14,8 @@ import {
   writeGguf,
 } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
-import { canDecode, canEncode } from "../../src/dtypes/codec.js";
-import { DTYPES, isQuantized } from "../../src/dtypes/layout.js";
+import { bytesFor } from "../../src/dtypes/layout.js";
+import { decoded, ENCODABLE, EXACT, encoded, QUANTIZED, roundTripError } from "../dtypes/support.js";
 import { startHub } from "../formats/mock-hub.js";
 import { BUILT, bytesIn, fixtureBytes, scratchFolder, valuesIn } from "../formats/support.js";
 
@@ -52,15 +53,20 @@ describe.skipIf(!hasShared)("files from other writers (needs ../shared/gguf)", (
     expect(original.subarray(8).equals(rewritten.subarray(8, original.length))).toBe(true);
   });
 
-  test.each(DTYPES.filter((dtype) => isQuantized(dtype) && canDecode(dtype)))(
-    "%s decodes as in ggml",
-    async (dtype) => {
-      await using file = await openGguf(join(shared, "quants.gguf"));
-      expect(await valuesIn(file, dtype)).toEqual(await valuesIn(file, `${dtype}.decoded`));
-    },
-  );
+  const isStored = (dtype: DType): boolean => dtype !== "q8_1" && dtype !== "q8_k";
 
-  test.each<DType>(["q8_0", "q4_0"])("%s encodes to ggml's bytes", async (dtype) => {
+  test.each(QUANTIZED.filter(isStored))("%s decodes as in ggml", async (dtype) => {
+    await using file = await openGguf(join(shared, "quants.gguf"));
+    expect(await valuesIn(file, dtype)).toEqual(await valuesIn(file, `${dtype}.decoded`));
+  });
+
+  test.each(ENCODABLE.filter(isStored))("%s loses no more than 1.02 times what ggml does", async (dtype) => {
+    await using file = await openGguf(join(shared, "quants.gguf"));
+    const error = roundTripError(dtype, (await file.read("source")).data as Float32Array);
+    expect(error).toBeLessThanOrEqual(1.02 * (file.metadata.get(`quants.rmse.${dtype}`) as number));
+  });
+
+  test.each(EXACT.filter(isStored))("%s encodes to ggml's bytes", async (dtype) => {
     await using file = await openGguf(join(shared, "quants.gguf"));
     const converted = convertTensors(file, ({ name }) => (name === "source" ? dtype : undefined));
     expect(await bytesIn(converted, "source")).toEqual(await bytesIn(file, dtype));
@@ -107,12 +113,12 @@ describe.skipIf(!interpreter)(
   "Python reads what we write (needs GGML_TS_PYTHON, with gguf and huggingface_hub)",
   () => {
     test("a GGUF file", async () => {
-      const data = Float32Array.from({ length: 192 }, (_, i) => Math.sin(i));
-      const dtypes = DTYPES.filter((dtype) => /^(q|f32|b?f16)/.test(dtype) && canEncode(dtype));
+      const data = Float32Array.from({ length: 768 }, (_, i) => Math.sin(i));
+      const dtypes: DType[] = ["f32", "f16", "bf16", "q4_0", "q5_1", "q8_0", "q4_k", "q6_k", "iq4_xs"];
       const path = join(scratchFolder(), "ours.gguf");
       await writeGguf(path, {
         metadata: { "general.alignment": 64, name: "é", eps: 0.5, base: ggufValue("f32", 100), ids: [1, -2], big: 5n },
-        tensors: tensorsOf(new Map(dtypes.map((dtype) => [dtype, { data, shape: [3, 1, 64], dtype }]))),
+        tensors: tensorsOf(new Map(dtypes.map((dtype) => [dtype, { data, shape: [3, 1, 256], dtype }]))),
       });
       const script = `
 import gguf, json, sys
@@ -121,7 +127,7 @@ keys = {k: [f.types[-1].name, f.contents()] for k, f in file.fields.items() if "
 tensors = {t.name: [t.shape.tolist(), gguf.dequantize(t.data, t.tensor_type).flatten().tolist()] for t in file.tensors}
 print(json.dumps([keys, tensors]))`;
       await using file = await openGguf(path);
-      const ours = await Promise.all(dtypes.map(async (dtype) => [dtype, [[64, 1, 3], await valuesIn(file, dtype)]]));
+      const ours = await Promise.all(dtypes.map(async (dtype) => [dtype, [[256, 1, 3], await valuesIn(file, dtype)]]));
       expect(python(script, path)).toEqual([
         {
           name: ["STRING", "é"],
@@ -151,3 +157,21 @@ print(json.dumps([config, absent, [repo.nb_files for repo in scan.repos], [str(w
     });
   },
 );
+
+const oracle = fileURLToPath(new URL("../oracles/blocks.py", import.meta.url));
+const hasLibggml = existsSync(new URL("../../bench/node_modules/@node-llama-cpp/linux-x64", import.meta.url));
+
+describe.skipIf(!interpreter || !hasLibggml)("libggml (needs GGML_TS_PYTHON, and npm ci in bench/)", () => {
+  /** Enough to reach every entry of the largest grid. */
+  const count = 2 ** 18;
+  const values = Float32Array.from({ length: count }, (_, i) => Math.sin(i * i) * 1.5 ** ((i % 997) / 100));
+
+  test.each(QUANTIZED)("decodes random and encoded blocks of %s to the values that we do", (dtype) => {
+    const random = createHash("shake128", { outputLength: bytesFor(dtype, count) }).digest();
+    const input = Buffer.concat(ENCODABLE.includes(dtype) ? [random, encoded(dtype, values)] : [random]);
+    const ours = decoded(dtype, input);
+    const output = execFileSync(interpreter, [oracle, dtype, `${ours.length}`], { input, maxBuffer: 8 * count });
+    const theirs = decoded("f32", output);
+    expect(ours.findIndex((value, i) => !Object.is(value, theirs[i]))).toBe(-1);
+  });
+});
