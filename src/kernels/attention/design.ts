@@ -1,6 +1,6 @@
 import { roundUp } from "../../base/free-ranges.js";
 import type { FloatElement, Target } from "../language/emitter.js";
-import type { AttentionProblem } from "./problem.js";
+import { type AttentionProblem, type CacheType, isBlockType } from "./problem.js";
 
 /** How many keys take part in each step of the softmax. */
 export const BLOCK = 64;
@@ -15,8 +15,8 @@ const TALLEST_DIRECT_TILE = 4;
 export interface Design {
   readonly depth: number;
   readonly width: number;
-  readonly keyType: FloatElement;
-  readonly valueType: FloatElement;
+  readonly keyType: CacheType;
+  readonly valueType: CacheType;
   readonly maskType: FloatElement | undefined;
   readonly hasMaskScales: boolean;
   readonly hasSoftcap: boolean;
@@ -73,7 +73,9 @@ export interface Layout {
   /** What a row carries from block to block. `largest`, `total` and `decay` are vectors, and the last three words. */
   readonly row: Offsets<"q" | "mixed" | "largest" | "total" | "decay" | "limit" | "query" | "head">;
   /** The rows follow these. */
-  readonly scratch: Offsets<"scores" | "partialScores" | "keyPanels" | "valuePanels" | "convertedKeys">;
+  readonly scratch: Offsets<
+    "scores" | "partialScores" | "keyPanels" | "valuePanels" | "convertedKeys" | "decodedKeys" | "decodedValues"
+  >;
 }
 
 function placed<Name extends string>(sizes: Record<Name, number>): Offsets<Name> {
@@ -86,7 +88,7 @@ function placed<Name extends string>(sizes: Record<Name, number>): Offsets<Name>
   return { ...offsets, bytes: roundUp(bytes, CACHE_LINE) } as Offsets<Name>;
 }
 
-export function layOut({ lanes }: Target, { depth, width, staged, tileRows }: Design): Layout {
+export function layOut({ lanes }: Target, { depth, width, keyType, valueType, staged, tileRows }: Design): Layout {
   const panel = PANEL_VECTORS * lanes;
   const vector = lanes * 4;
   const [q, mixed] = [depth, width].map((size) => roundUp(size, panel) * 4);
@@ -100,6 +102,8 @@ export function layOut({ lanes }: Target, { depth, width, staged, tileRows }: De
       keyPanels: stagedKeys * q,
       valuePanels: stagedKeys * mixed,
       convertedKeys: stagedKeys * q,
+      decodedKeys: isBlockType(keyType) ? BLOCK * depth * 4 : 0,
+      decodedValues: isBlockType(valueType) ? BLOCK * width * 4 : 0,
     }),
   };
 }

@@ -2,9 +2,11 @@
 import { at, type Emitter, type Word } from "../language/emitter.js";
 import type { Kernel } from "../task.js";
 import { argument, type Block, type Context } from "./context.js";
+import { decoded } from "./decode.js";
 import { BLOCK, type Design, layOut } from "./design.js";
 import { directProducts } from "./direct.js";
 import { piecesIn, walk } from "./loops.js";
+import { type CacheType, isBlockType } from "./problem.js";
 import { finishRows, firstRow, startRows } from "./rows.js";
 import { weighScores } from "./softmax.js";
 import { stagedProducts } from "./staged.js";
@@ -33,13 +35,14 @@ function attendToBlock(context: Context, firstKey: Word, end: Word): void {
   const keysBefore = (limit: Word): Word => k.word.min(k.word.sub(limit, firstKey), BLOCK);
   const live = keysBefore(end);
   const nextLive = keysBefore(k.word.sub(end, live));
-  const locate = (operand: "k" | "v"): Pick<Block, "start" | "step" | "ahead"> => {
+  const locate = (operand: "k" | "v", type: CacheType, size: number, room: number): Block => {
     const step = argument(k, `${operand}Step`);
     const start = k.word.add(argument(k, operand), k.word.mul(firstKey, step));
-    return { start, step, ahead: k.word.mul(nextLive, step) };
+    const rows = { size, start, step, ahead: k.word.mul(nextLive, step) };
+    return isBlockType(type) ? decoded(k, type, rows, live, room) : { ...rows, element: type };
   };
-  const keys = { ...locate("k"), element: design.keyType, size: design.depth };
-  const values = { ...locate("v"), element: design.valueType, size: design.width };
+  const keys = locate("k", design.keyType, design.depth, layout.scratch.decodedKeys);
+  const values = locate("v", design.valueType, design.width, layout.scratch.decodedValues);
   const products = design.staged ? stagedProducts(context, keys, values, live) : directProducts(context, keys, values);
 
   walk(k, argument(k, "tiles"), [[firstRow(context), design.tileRows * layout.row.bytes]], ([tile]) => {

@@ -1,11 +1,12 @@
-import { ELEMENT_BYTES, type Target } from "../language/emitter.js";
+import { LAYOUTS } from "../../dtypes/layout.js";
+import type { Target } from "../language/emitter.js";
 import { times } from "../nest.js";
 import { type Range, splitRange, taskCount } from "../split.js";
 import { type Argument, type Call, floatBits, offsetBy, type Pointer, type Strided, type Work } from "../task.js";
 import { PARAMETERS, type Parameter } from "./context.js";
 import { chooseDesign, isStaged, layOut, rowsPerGroup, stagedTileRows } from "./design.js";
 import { attentionKernel } from "./kernel.js";
-import type { AttentionProblem, Operand } from "./problem.js";
+import type { AttentionProblem, CacheType, Operand } from "./problem.js";
 
 /** How many rows share a staged block: enough to hide the staging, and few enough to stay in the second cache. */
 const STAGED_ROWS = { least: 128, most: 256 };
@@ -47,7 +48,7 @@ export function attention(target: Target, problem: AttentionProblem, threads: nu
 
 function costOf(target: Target, { keys, depth, width, k, v }: AttentionProblem, rows: number): number {
   const arithmetic = rows * Math.ceil((depth + width) / target.lanes) * COST.vector;
-  const traffic = (depth * ELEMENT_BYTES[k.dtype] + width * ELEMENT_BYTES[v.dtype]) * COST.byte;
+  const traffic = (bytesIn(k.dtype, depth) + bytesIn(v.dtype, width)) * COST.byte;
   return COST.call + keys * (arithmetic + traffic);
 }
 
@@ -100,9 +101,15 @@ function argumentsOf(problem: AttentionProblem, share: Share, tiles: number): Re
   };
 }
 
+/** Only the stride of an axis of size 1, which is never stepped along, can be part of a block. */
+function bytesIn(type: CacheType, elements: number): number {
+  const { blockLength, blockBytes } = LAYOUTS[type];
+  return Math.trunc(elements / blockLength) * blockBytes;
+}
+
 /** In bytes. An operand without a `dtype` has elements of 32 bits. */
-function stepOf(operand: (Strided & Partial<Operand>) | undefined, axis: number): number {
-  return operand ? operand.strides[axis] * ELEMENT_BYTES[operand.dtype ?? "f32"] : 0;
+function stepOf(operand: (Strided & Partial<Operand<CacheType>>) | undefined, axis: number): number {
+  return operand ? bytesIn(operand.dtype ?? "f32", operand.strides[axis]) : 0;
 }
 
 function pointerTo(operand: Strided, ...indices: number[]): Pointer {

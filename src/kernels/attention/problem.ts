@@ -1,9 +1,18 @@
 import type { FloatElement } from "../language/emitter.js";
 import type { Pointer, Strided } from "../task.js";
 
+/** The quantised types that keys and values may have. */
+export const BLOCK_TYPES = ["q8_0", "q4_0"] as const;
+export type BlockType = (typeof BLOCK_TYPES)[number];
+export type CacheType = FloatElement | BlockType;
+
+export function isBlockType(type: CacheType): type is BlockType {
+  return BLOCK_TYPES.some((each) => each === type);
+}
+
 /** Strides may be negative or zero, but the last is 1. */
-export interface Operand extends Strided {
-  readonly dtype: FloatElement;
+export interface Operand<Type extends CacheType = FloatElement> extends Strided {
+  readonly dtype: Type;
 }
 
 /** Only `keys` may be zero. A row that sees no key, or only scores of -Infinity, gives zeros. */
@@ -25,9 +34,9 @@ export interface AttentionProblem {
   /** f32 `[batch, heads, queries, depth]`. */
   readonly q: Operand;
   /** `[batch, groups, keys, depth]`. */
-  readonly k: Operand;
+  readonly k: Operand<CacheType>;
   /** `[batch, groups, keys, width]`. */
-  readonly v: Operand;
+  readonly v: Operand<CacheType>;
   /** i32 `[batch]`. A length outside `0..keys` fails the run, with that length as the detail. */
   readonly lengths: Strided;
   /** `[batch, heads, queries, keys]`, added to the scores. */
