@@ -1,9 +1,9 @@
 import type { Node } from "../graph/node.js";
 import { withGradient } from "./aliases.js";
-import { add, div, mul, neg, square, sub } from "./arithmetic.js";
+import { abs, add, clamp, div, mul, neg, square, sub } from "./arithmetic.js";
 import { widely } from "./cast.js";
-import { le, where } from "./compare.js";
-import { erf, exp } from "./math.js";
+import { gt, le, lt, where } from "./compare.js";
+import { erf, exp, expm1, log1p } from "./math.js";
 
 /** A composition with its derivative in closed form, so that the backward pass keeps `x` and no intermediate value. */
 function activation(value: (x: Node) => Node, slope: (x: Node, y: Node) => Node): (x: Node) => Node {
@@ -12,19 +12,53 @@ function activation(value: (x: Node) => Node, slope: (x: Node, y: Node) => Node)
 
 export const relu = (x: Node): Node => where(le(x, 0), 0, x);
 
+export function leakyRelu(input: Node, negativeSlope: number): Node {
+  return widely(input, (x) => where(gt(x, 0), x, mul(x, negativeSlope)));
+}
+
+export function elu(input: Node, alpha = 1): Node {
+  return activation(
+    (x) => where(gt(x, 0), x, mul(expm1(x), alpha)),
+    // Unclamped, the branch not taken would overflow, and make NaN of the second derivative.
+    (x) => where(gt(x, 0), 1, mul(exp(clamp(x, undefined, 0)), alpha)),
+  )(input);
+}
+
+/** Quadratic above zero, and an integral of ELU below it. */
+export function xielu(input: Node, negative: number, positive: number, linear: number, eps: number): Node {
+  return widely(input, (x) => {
+    const below = mul(sub(expm1(clamp(x, undefined, eps)), x), negative);
+    return add(where(gt(x, 0), mul(square(x), positive), below), mul(x, linear));
+  });
+}
+
+const ramp = (x: Node): Node => clamp(div(add(x, 3), 6), 0, 1);
+
+export const hardsigmoid = activation(ramp, (x) => where(lt(abs(x), 3), 1 / 6, 0));
+
+export const hardswish = activation(
+  (x) => mul(x, ramp(x)),
+  (x) => where(le(x, -3), 0, where(lt(x, 3), add(mul(x, 1 / 3), 0.5), 1)),
+);
+
 export const sigmoid = activation(
   (x) => div(1, add(exp(neg(x)), 1)),
   (_, y) => mul(y, sub(1, y)),
 );
 
+export const softplus = activation((x) => add(relu(x), log1p(exp(neg(abs(x))))), sigmoid);
+
+/** The derivative of x * sigmoid(u), given u and its own. */
+function gatedSlope(x: Node, u: Node, uSlope: Node | number): Node {
+  const gate = sigmoid(u);
+  return add(gate, mul(mul(mul(gate, sub(1, gate)), x), uSlope));
+}
+
 /** x * sigmoid(u(x)), given u and its derivative. */
 function gated(u: (x: Node) => Node, uSlope: (x: Node) => Node | number): (x: Node) => Node {
   return activation(
     (x) => div(x, add(exp(neg(u(x))), 1)),
-    (x) => {
-      const gate = sigmoid(u(x));
-      return add(gate, mul(mul(mul(gate, sub(1, gate)), x), uSlope(x)));
-    },
+    (x) => gatedSlope(x, u(x), uSlope(x)),
   );
 }
 
@@ -32,6 +66,18 @@ export const silu = gated(
   (x) => x,
   () => 1,
 );
+
+export const siluSlope = (x: Node): Node => gatedSlope(x, x, 1);
+
+/** x * sigmoid(beta * x) */
+export function swish(input: Node, beta: number): Node {
+  return gated(
+    (x) => mul(x, beta),
+    () => beta,
+  )(input);
+}
+
+export const geluQuick = (x: Node): Node => swish(x, 1.702);
 
 // (1 + tanh(z)) / 2 is sigmoid(2z), which is cheaper, and does not cancel for negative z.
 const GELU_LINEAR = 2 * Math.sqrt(2 / Math.PI);

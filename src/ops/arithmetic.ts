@@ -2,7 +2,7 @@ import type { DType } from "../dtypes/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { operandIn } from "./cast.js";
 import { eq, ge, gt, lt, ne, where } from "./compare.js";
-import { type MapAttrs, mapOp } from "./map.js";
+import { flat, type MapAttrs, mapOp } from "./map.js";
 import { log } from "./math.js";
 import { floatResult, type Operand, promote } from "./promotion.js";
 
@@ -43,6 +43,28 @@ const divOp = mapOp("div", {
   gradient: (g, [a, b]) => [div(g, b), neg(mul(div(g, b), div(a, b)))],
 });
 export const div = (a: Operand, b: Operand): Node => real(divOp, a, b);
+
+/** Whether truncating a quotient, which left this remainder, rounded it up. */
+const roundedUp = (rest: number, divisor: number): boolean => rest !== 0 && rest < 0 !== divisor < 0;
+
+const floorDivideOp = mapOp("floorDivide", {
+  // Flooring a rounded quotient could overshoot, whereas `%` is exact.
+  scalar(a, b) {
+    if (b === 0) return a / b;
+    const rest = a % b;
+    const quotient = Math.round((a - rest) / b) - Number(roundedUp(rest, b));
+    return quotient === 0 ? 0 * (a / b) : quotient;
+  },
+  gradient: flat,
+});
+export const floorDivide = (a: Operand, b: Operand): Node => exact(floorDivideOp, a, b);
+
+const remainderOp = mapOp("remainder", {
+  scalar: (a, b) => (roundedUp(a % b, b) ? (a % b) + b : a % b),
+  gradient: (g, [a, b]) => [g, neg(mul(g, floorDivide(a, b)))],
+});
+/** It has the divisor's sign. */
+export const remainder = (a: Operand, b: Operand): Node => exact(remainderOp, a, b);
 
 const negOp = mapOp("neg", { scalar: (x) => -x, gradient: (g) => [neg(g)] });
 export const neg = (x: Node): Node => exact(negOp, x);

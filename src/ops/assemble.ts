@@ -1,15 +1,17 @@
 // Ops that put tensors together, or take one apart.
-import { isQuantized } from "../dtypes/layout.js";
+import { type DType, isQuantized } from "../dtypes/layout.js";
 import { denseLayout, formatShape, sameShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
+import { plainDType } from "./cast.js";
 import { checkAxis, checkInteger } from "./checks.js";
 import { blank } from "./leaves.js";
 import { promote } from "./promotion.js";
-import { full, runLayout, slice, unsqueeze } from "./views.js";
+import { full, runLayout, slice, sliceRun, unsqueeze } from "./views.js";
 import { writeWindow } from "./windows.js";
 
-export function concat(parts: readonly Node[], along: number): Node {
+/** The result has the dtype in which the parts meet, unless one is given. */
+export function concat(parts: readonly Node[], along: number, dtype?: DType): Node {
   if (parts.length === 0) refuse("ARGUMENT", "needs at least one tensor");
   const [first] = parts;
   const axis = checkAxis(along, first.shape);
@@ -27,7 +29,7 @@ export function concat(parts: readonly Node[], along: number): Node {
     parts.reduce((total, part) => total + part.shape[axis], 0),
   );
   const alike = !isQuantized(first.dtype) && parts.every((part) => part.dtype === first.dtype);
-  let result = blank(alike ? first.dtype : promote(parts), shape);
+  let result = blank(dtype ?? (alike ? first.dtype : promote(parts)), shape);
   let start = 0;
   for (const part of parts) {
     const length = part.shape[axis];
@@ -65,6 +67,11 @@ export function split(x: Node, sizes: number | readonly number[], along: number)
   });
 }
 
+/** `base` with `values` in place of that slice of it. */
+export function writeSlice(base: Node, values: Node, axis: number, start?: number, end?: number, step?: number): Node {
+  return writeWindow(base, values, runLayout(denseLayout(base.shape), sliceRun(base.shape, axis, start, end, step)));
+}
+
 export type Padding = readonly (readonly [before: number, after: number])[];
 
 /** Surrounds the last `padding.length` axes with a value. */
@@ -73,7 +80,7 @@ export function padConstant(x: Node, padding: Padding, value = 0): Node {
   const sides = x.shape.map((_, axis) => padding[axis - x.rank + padding.length] ?? [0, 0]);
   const { shape, strides } = denseLayout(sides.map(([before, after], axis) => before + x.shape[axis] + after));
   const offset = sides.reduce((total, [before], axis) => total + before * strides[axis], 0);
-  return writeWindow(full(shape, value, isQuantized(x.dtype) ? "f32" : x.dtype), x, {
+  return writeWindow(full(shape, value, plainDType(x)), x, {
     shape: x.shape,
     strides,
     offset,

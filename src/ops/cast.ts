@@ -44,6 +44,9 @@ export function contiguous(x: Node): Node {
   return isDense(x) ? x : copy(x);
 }
 
+/** The dtype for a rearrangement of these elements, which may cut through quantised blocks. */
+export const plainDType = (x: Node): DType => (isQuantized(x.dtype) ? "f32" : x.dtype);
+
 /** An operand that an elementwise op computing in `dtype` can read. Narrow floats are widened as they are read. */
 export function operandIn(dtype: DType, operand: Operand): Node {
   if (typeof operand === "number") return constant(operand, isFloat(dtype) ? accumulator(dtype) : dtype);

@@ -1,6 +1,7 @@
 import { isFloat, isQuantized } from "../dtypes/layout.js";
 import type { Node } from "../graph/node.js";
-import { add, div, mul, neg, real, square, sub } from "./arithmetic.js";
+import { abs, add, div, mul, neg, real, square, sub } from "./arithmetic.js";
+import { lt, ne } from "./compare.js";
 import { flat, mapOp } from "./map.js";
 
 function unary(
@@ -24,6 +25,9 @@ export const erf = unary("erf", errorFunction, (g, x) => mul(g, mul(exp(neg(squa
 
 export const reciprocal = (x: Node): Node => div(1, x);
 export const rsqrt = (x: Node): Node => div(1, sqrt(x));
+
+export const isNotANumber = (x: Node): Node => ne(x, x);
+export const isFiniteNumber = (x: Node): Node => lt(abs(x), Number.POSITIVE_INFINITY);
 
 /** erf(x) = 2 / sqrt(pi) * exp(-x^2) * sum of 2^n x^(2n+1) / (2n+1)!!, whose terms never cancel. */
 function errorFunction(x: number): number {

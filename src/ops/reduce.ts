@@ -11,11 +11,11 @@ import {
 import { apply, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { div, mul, square, sub } from "./arithmetic.js";
-import { cast, widely } from "./cast.js";
+import { cast, checkDecodable, widely } from "./cast.js";
 import { type Axes, checkAxes, checkNumber } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { accumulator, promote } from "./promotion.js";
-import { expand, full, reshape } from "./views.js";
+import { expand, flip, full, moveAxis, reshape } from "./views.js";
 
 /** Its setting is the result's shape: the input's, with 1 on each axis to fold. */
 export type ReduceOp = Op<Shape>;
@@ -106,6 +106,27 @@ export function variance(x: Node, axes: Axes | undefined, keepDims: boolean, cor
       return mul(squares, 1 / Math.max(0, count - correction));
     }),
   );
+}
+
+/** Along the last axis. */
+const cumsumOp: Op<undefined> = {
+  name: "cumsum",
+  kind: "opaque",
+  infer: ([x]) => ({ dtype: promote([x, 0]), shape: x.shape }),
+  gradient: (g) => [flip(cumsum(flip(g, -1), -1), -1)],
+  reference(out, [x]) {
+    const values = x.read();
+    const length = x.shape[x.shape.length - 1];
+    for (let row = 0; row < values.length; row += length) {
+      for (let i = row + 1; i < row + length; i++) values[i] += values[i - 1];
+    }
+    out.write(values);
+  },
+};
+
+export function cumsum(x: Node, axis: number): Node {
+  checkDecodable(x.dtype);
+  return moveAxis(apply(cumsumOp, [moveAxis(x, axis, -1)]), -1, axis);
 }
 
 /** Undoes broadcasting: sums over the axes on which `shape` was stretched to reach the shape of `x`. */

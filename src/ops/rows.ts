@@ -5,9 +5,8 @@ import type { HostView } from "../graph/host-view.js";
 import { broadcastsTo, formatShape, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
-import { clamp } from "./arithmetic.js";
 import { cast, checkConversion, checkDecodable } from "./cast.js";
-import { checkAxis, checkIndices, checkRank, isReal } from "./checks.js";
+import { checkAxis, checkIndices, checkInteger, checkRank, isReal } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { IndexFault } from "./faults.js";
 import { constant, iota } from "./leaves.js";
@@ -72,10 +71,17 @@ export const addRowsOp: Op<undefined> = {
     }),
 };
 
-/** As i32, where a larger index must stay out of range instead of wrapping into it. */
+/** From i64 to i32, where a larger index must stay out of range instead of wrapping into it. */
+export const narrowIndicesOp: Op<undefined> = {
+  name: "narrowIndices",
+  kind: "opaque",
+  infer: ([{ shape }]) => ({ dtype: "i32", shape }),
+  reference: (out, [x]) => out.write(x.read().map((index) => Math.min(Math.max(index, -(2 ** 31)), 2 ** 31 - 1))),
+};
+
 export function asIndices(name: string, indices: Node): Node {
   checkIndices(name, indices);
-  return cast(indices.dtype === "i64" ? clamp(indices, -(2 ** 31), 2 ** 31 - 1) : indices, "i32");
+  return indices.dtype === "i64" ? apply(narrowIndicesOp, [indices]) : cast(indices, "i32");
 }
 
 /** The indices for each of a table's batch items. */
@@ -98,7 +104,8 @@ export function takeRows(table: Node, indices: Node): Node {
 /** As `takeRows`, but a table without batch axes takes indices of any shape. */
 export function getRows(table: Node, indices: Node): Node {
   if (table.rank !== 2) return takeRows(table, indices);
-  return reshape(takeRows(table, reshape(indices, [indices.size])), [...indices.shape, table.shape[1]]);
+  const list = reshape(asIndices("the indices", indices), [indices.size]);
+  return reshape(takeRows(table, list), [...indices.shape, table.shape[1]]);
 }
 
 function updateRows(op: Op<undefined>, table: Node, rows: Node, values: Node): Node {
@@ -135,4 +142,10 @@ export function gather(x: Node, along: number, indices: Node): Node {
   const picked = takeRows(unsqueeze(moveAxis(cropped, axis, -1), -1), moveAxis(indices, axis, -1));
   const result = moveAxis(squeeze(picked, -1), -1, axis);
   return isQuantized(x.dtype) ? result : cast(result, x.dtype);
+}
+
+/** Written as rows, so that a class out of range fails the run. */
+export function oneHot(indices: Node, classes: number): Node {
+  const zeros = full([...indices.shape, checkInteger("the number of classes", classes, 1), 1], 0, "i32");
+  return squeeze(setRows(zeros, unsqueeze(indices, -1), constant(1, "i32")), -1);
 }

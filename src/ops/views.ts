@@ -131,14 +131,19 @@ const sliceOp = viewOp<Run>("slice", runLayout, (g, x, run) =>
 );
 
 /** Python's `x[start:end:step]` on one axis: negative bounds count from the end, and bounds are clamped. */
-export function slice(x: Node, along: number, start = 0, end?: number, step = 1): Node {
-  const axis = checkAxis(along, x.shape);
-  const extent = x.shape[axis];
+export function sliceRun(shape: Shape, along: number, start = 0, end?: number, step = 1): Run {
+  const axis = checkAxis(along, shape);
+  const extent = shape[axis];
   const place = (bound: number): number => Math.min(extent, Math.max(0, bound < 0 ? bound + extent : bound));
   const first = place(checkInteger("start", start));
   const last = place(checkInteger("end", end ?? extent));
   const length = Math.max(0, Math.ceil((last - first) / checkInteger("step", step, 1)));
-  return length === extent ? x : apply(sliceOp, [x], { axis, start: first, length, step });
+  return { axis, start: first, length, step };
+}
+
+export function slice(x: Node, axis: number, start?: number, end?: number, step?: number): Node {
+  const run = sliceRun(x.shape, axis, start, end, step);
+  return run.length === x.shape[run.axis] ? x : apply(sliceOp, [x], run);
 }
 
 /** The elements at one index of an axis, without that axis. */

@@ -1,0 +1,82 @@
+// Finding and sorting by size. A NaN comes first for `argmax` and `argmin`, and sorts as the largest value.
+import { formatShape } from "../graph/layout.js";
+import { apply, type Node, type Op } from "../graph/node.js";
+import { refuse } from "../graph/origin.js";
+import { checkDecodable } from "./cast.js";
+import { checkAxis, checkInteger } from "./checks.js";
+import { eq, logicalOr, where } from "./compare.js";
+import { isNotANumber } from "./math.js";
+import { positions } from "./positions.js";
+import { max, min } from "./reduce.js";
+import { flatten, moveAxis, reshape } from "./views.js";
+
+/** Without an axis, the index counts all elements in order. */
+type Search = (x: Node, axis: number | undefined, keepDims: boolean, ties?: "first" | "last") => Node;
+
+function indexOfExtreme(extreme: typeof max): Search {
+  const search: Search = (x, along, keepDims, ties = "first") => {
+    if (along === undefined) return reshape(search(flatten(x), 0, false, ties), keepDims ? x.shape.map(() => 1) : []);
+    const axis = checkAxis(along, x.shape);
+    const [pick, missed] = ties === "first" ? [min, x.shape[axis]] : [max, -1];
+    const index = positions(x.shape, axis);
+    const hits = logicalOr(eq(x, extreme(x, axis, true)), isNotANumber(x));
+    return pick(where(hits, index, missed), axis, keepDims);
+  };
+  return search;
+}
+
+export const argmax = indexOfExtreme(max);
+export const argmin = indexOfExtreme(min);
+
+/** Compares two indices of a row: negative if the first comes first. */
+type Order = (i: number, j: number) => number;
+
+function orderOf(row: Float64Array, descending: boolean): Order {
+  const direction = descending ? -1 : 1;
+  return (i, j) =>
+    direction * (row[i] - row[j] || Number(Number.isNaN(row[i])) - Number(Number.isNaN(row[j]))) || i - j;
+}
+
+/** The first `count` indices in an order. Whatever comes after the last of the best so far is never sorted. */
+function firstInOrder(length: number, count: number, order: Order): number[] {
+  const best: number[] = [];
+  const trim = (): void => {
+    best.sort(order).length = count;
+  };
+  let bar: number | undefined;
+  for (let i = 0; i < length; i++) {
+    if (bar !== undefined && order(i, bar) > 0) continue;
+    if (best.push(i) < 2 * count) continue;
+    trim();
+    bar = best[count - 1];
+  }
+  trim();
+  return best;
+}
+
+/** Along the last axis. */
+const argsortOp: Op<{ readonly descending: boolean; readonly count: number }> = {
+  name: "argsort",
+  kind: "opaque",
+  infer: ([x], { count }) => ({ dtype: "i32", shape: x.shape.with(-1, count) }),
+  reference(out, [x], { descending, count }) {
+    const values = x.read();
+    const length = x.shape[x.shape.length - 1];
+    const indices = new Float64Array(out.size);
+    for (let row = 0; row * count < indices.length; row++) {
+      const order = orderOf(values.subarray(row * length, (row + 1) * length), descending);
+      indices.set(firstInOrder(length, count, order), row * count);
+    }
+    out.write(indices);
+  },
+};
+
+/** The indices that sort an axis, or only the first `k` of them. Equal elements keep their order. */
+export function argsort(x: Node, along: number, descending: boolean, k?: number): Node {
+  checkDecodable(x.dtype);
+  const extent = x.shape[checkAxis(along, x.shape)];
+  if (k !== undefined && checkInteger("k", k, 0) > extent) {
+    refuse("SHAPE", `k is ${k}, but axis ${along} of shape ${formatShape(x.shape)} has only ${extent} elements`);
+  }
+  return moveAxis(apply(argsortOp, [moveAxis(x, along, -1)], { descending, count: k ?? extent }), -1, along);
+}
