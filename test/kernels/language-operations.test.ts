@@ -218,6 +218,31 @@ describe.each(engines)("on $name", (engine) => {
       );
     });
 
+    it("looks bytes up in a table, and picks them from their own lane", () => {
+      const table = Array.from({ length: 16 }, (_, index) => 255 - 13 * index);
+      const ofBytes = (byteAt: (byte: number) => number): number =>
+        [0, 1, 2, 3].reduce((word, byte) => word | (byteAt(byte) << (8 * byte)), 0);
+      expectInts(
+        mapInts([INTS], (k, a) => k.packed.lookUp(table, k.i32.and(a, 0x0f0f0f0f))),
+        INTS.map((x) => ofBytes((byte) => table[(x >> (8 * byte)) & 15])),
+      );
+      const sources = [3, -1, 0, 0];
+      expectInts(
+        mapInts([INTS], (k, a) => k.packed.pickBytes(a, sources)),
+        INTS.map((x) => ofBytes((byte) => (sources[byte] < 0 ? 0 : (x >> (8 * sources[byte])) & 255))),
+      );
+    });
+
+    it("gathers from several tables of any length", () => {
+      const first = Int32Array.from({ length: 1001 }, (_, index) => (index * 7) % 13);
+      const second = Int32Array.from(INTS);
+      const indices = [...first.keys()].reverse();
+      expectInts(
+        mapInts([indices], (k, a) => k.i32.xor(k.i32.gather(second, k.i32.gather(first, a)), k.i32.gather(first, a))),
+        indices.map((index) => second[first[index]] ^ first[index]),
+      );
+    });
+
     it("multiplies pairs of bytes, or says that it cannot", () => {
       const random = randomSource(1);
       const [xs, ys] = [0, 1].map(() => Array.from({ length: 512 }, () => random() * 2 ** 32));

@@ -1,5 +1,5 @@
 import { describe, expect, test } from "vitest";
-import { DTYPES, type DType, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
+import { bytesFor, DTYPES, type DType, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
 import { decodeRows, unpackPanels } from "../../src/kernels/matmul/index.js";
 import { engines, runWork } from "../support/kernels.js";
 import {
@@ -30,17 +30,39 @@ function randomBlocks(random: Random, dtype: DType, count: number, least: number
   return bytes;
 }
 
-/** Blocks that are one byte throughout, or that byte round the largest finite halves, which gives extreme codes and factors. */
+/** Extreme codes and factors: blocks that are one byte throughout, but for a scale near one at either end. */
 function extremeBlocks(dtype: DType): Uint8Array {
   const { blockLength, blockBytes } = LAYOUTS[dtype];
-  const isFinite = (block: Uint8Array): boolean => decoded(dtype, block, blockLength).every((x) => Math.abs(x) < 1e20);
+  const isModerate = (block: Uint8Array): boolean =>
+    decoded(dtype, block, blockLength).every((x) => Math.abs(x) < 1e20);
   const uniform = [0x00, 0x77, 0x7f, 0x80, 0xff].map((byte) => new Uint8Array(blockBytes).fill(byte));
   const withScales = uniform.flatMap((block) => [0, blockBytes - 4].map((at) => block.slice().fill(0x3c, at, at + 4)));
-  return Buffer.concat([...uniform, ...withScales].filter(isFinite));
+  return Buffer.concat([...uniform, ...withScales].filter(isModerate));
 }
 
 describe.each(engines)("on $name", (engine) => {
   const { target } = engine;
+
+  function expectDecoding(dtype: DType, plain: Uint8Array, blocksInRow: number, packed: boolean): void {
+    const depth = blocksInRow * LAYOUTS[dtype].blockLength;
+    const rows = plain.length / bytesFor(dtype, depth);
+    const out = new Float32Array(rows * depth).fill(Number.NaN);
+    const lookup = { dtype, packed, pointer: region(0), rows, depth, rowStride: depth, count: rows, out: region(1) };
+    runWork(engine, decodeRows(target, lookup, 1), [packed ? packedCopy(engine, dtype, plain, depth) : plain, out]);
+    const expected = decoded(dtype, plain, out.length);
+    expect(out.findIndex((value, i) => value !== expected[i])).toBe(-1);
+  }
+
+  test.each(["mxfp4", "nvfp4"] as const)("decodes every one-byte scale of %s", (dtype) => {
+    const { blockBytes } = LAYOUTS[dtype];
+    const scaleOrCodes = (i: number): number => (i % blockBytes === 0 ? i / blockBytes : 0x91);
+    expectDecoding(
+      dtype,
+      Uint8Array.from({ length: 256 * blockBytes }, (_, i) => scaleOrCodes(i)),
+      target.lanes,
+      true,
+    );
+  });
 
   describe.each(DTYPES.filter(isQuantized))("%s", (dtype) => {
     const { blockLength } = LAYOUTS[dtype];
@@ -74,23 +96,8 @@ describe.each(engines)("on $name", (engine) => {
     });
 
     test.each([true, false])("decodes rows to the codec's values (packed: %s)", (packed) => {
-      const [rows, length] = [11, (packed ? target.lanes : 3) * blockLength];
-      const plain = randomBlocks(seeded(2), dtype, (rows * length) / blockLength, 0, 1e38);
-      const storage = packed ? packedCopy(engine, dtype, plain, length) : plain;
-      const out = new Float32Array(rows * length).fill(Number.NaN);
-      const lookup = {
-        dtype,
-        packed,
-        pointer: region(0),
-        rows,
-        depth: length,
-        rowStride: length,
-        count: rows,
-        out: region(1),
-      };
-      runWork(engine, decodeRows(target, lookup, 1), [storage, out]);
-      const expected = decoded(dtype, plain, out.length);
-      expect(out.findIndex((value, i) => value !== expected[i])).toBe(-1);
+      const blocks = packed ? target.lanes : 3;
+      expectDecoding(dtype, randomBlocks(seeded(2), dtype, 11 * blocks, 0, 1e38), blocks, packed);
     });
 
     test("is restored by unpacking", () => {
