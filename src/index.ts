@@ -16,7 +16,7 @@ export type { Feed, PlanSummary, Program, Results, RunOptions } from "./api/prog
 export * from "./api/rope.js";
 export * from "./api/sequences.js";
 export * from "./api/spatial.js";
-export type { Axes, ReduceOptions } from "./api/tensor.js";
+export type { Axes, PadOptions, ReduceOptions, Sorted, SortOptions } from "./api/tensor.js";
 export { Tensor } from "./api/tensor.js";
 export { Variable } from "./api/variable.js";
 export type { LoadOptions } from "./api/weights.js";

@@ -6,18 +6,21 @@ import { asOp, refuse } from "../graph/origin.js";
 import * as activations from "../ops/activations.js";
 import { alias, nameOp } from "../ops/aliases.js";
 import * as arithmetic from "../ops/arithmetic.js";
-import { split } from "../ops/assemble.js";
+import { split, writeSlice } from "../ops/assemble.js";
 import { cast, contiguous } from "../ops/cast.js";
-import { checkChoice, checkDType } from "../ops/checks.js";
+import { checkChoice, checkDType, checkInteger, checkNumber } from "../ops/checks.js";
 import * as compare from "../ops/compare.js";
+import * as extend from "../ops/extend.js";
 import * as math from "../ops/math.js";
 import { linear, matmul } from "../ops/matmul.js";
+import * as order from "../ops/order.js";
+import * as positions from "../ops/positions.js";
 import type { Operand } from "../ops/promotion.js";
 import * as reduce from "../ops/reduce.js";
 import * as rows from "../ops/rows.js";
 import * as softmax from "../ops/softmax.js";
 import * as views from "../ops/views.js";
-import { readWindow } from "../ops/windows.js";
+import { readWindow, writeWindow } from "../ops/windows.js";
 import { isHostData } from "./host-tensor.js";
 import { checkOptions } from "./options.js";
 import { describeValue } from "./tree.js";
@@ -28,6 +31,22 @@ export type Axes = number | readonly number[];
 export interface ReduceOptions {
   /** Keeps each folded axis, with size 1. */
   readonly keepDims?: boolean;
+}
+
+export interface SortOptions {
+  readonly descending?: boolean;
+}
+
+/** Elements in order, and where each lay along the axis. */
+export interface Sorted {
+  readonly values: Tensor;
+  readonly indices: Tensor;
+}
+
+export interface PadOptions {
+  readonly mode?: "constant" | "reflect" | "replicate" | "circular";
+  /** For the constant mode: 0 by default. */
+  readonly value?: number;
 }
 
 const HIGHEST_RANK = 8;
@@ -70,6 +89,12 @@ export function operandOf(value: Tensor | number): Operand {
 }
 
 const keepsDims = (options: ReduceOptions): boolean => checkOptions(options, "keepDims").keepDims ?? false;
+const descends = (options: SortOptions): boolean => checkOptions(options, "descending").descending ?? false;
+
+const sortedBy = (x: Node, axis: number, indices: Node): Sorted => ({
+  values: new Tensor(rows.gather(x, axis, indices)),
+  indices: new Tensor(indices),
+});
 
 /**
  * A value in a graph. It is immutable and holds no data: a program's `run`, or `device.evaluate`, computes it.
@@ -133,6 +158,14 @@ export class Tensor {
   /** True division: integers give f32. */
   div(other: Tensor | number): Tensor {
     return build("div", () => arithmetic.div(this.node, operandOf(other)));
+  }
+  /** Rounds the quotient down. Integers stay integers, and give 0 where the divisor is 0. */
+  floorDivide(other: Tensor | number): Tensor {
+    return build("floorDivide", () => arithmetic.floorDivide(this.node, operandOf(other)));
+  }
+  /** What `floorDivide` leaves, which has the divisor's sign. */
+  remainder(other: Tensor | number): Tensor {
+    return build("remainder", () => arithmetic.remainder(this.node, operandOf(other)));
   }
   /** The result is floating-point. */
   pow(other: Tensor | number): Tensor {
@@ -218,6 +251,21 @@ export class Tensor {
   relu(): Tensor {
     return build("relu", () => activations.relu(this.node));
   }
+  leakyRelu(negativeSlope = 0.01): Tensor {
+    return build("leakyRelu", () => activations.leakyRelu(this.node, checkNumber("the slope", negativeSlope)));
+  }
+  elu(alpha = 1): Tensor {
+    return build("elu", () => activations.elu(this.node, checkNumber("alpha", alpha)));
+  }
+  softplus(): Tensor {
+    return build("softplus", () => activations.softplus(this.node));
+  }
+  hardsigmoid(): Tensor {
+    return build("hardsigmoid", () => activations.hardsigmoid(this.node));
+  }
+  hardswish(): Tensor {
+    return build("hardswish", () => activations.hardswish(this.node));
+  }
   sigmoid(): Tensor {
     return build("sigmoid", () => activations.sigmoid(this.node));
   }
@@ -259,6 +307,12 @@ export class Tensor {
   ge(other: Tensor | number): Tensor {
     return build("ge", () => compare.ge(this.node, operandOf(other)));
   }
+  isNaN(): Tensor {
+    return build("isNaN", () => math.isNotANumber(this.node));
+  }
+  isFinite(): Tensor {
+    return build("isFinite", () => math.isFiniteNumber(this.node));
+  }
   logicalNot(): Tensor {
     return build("logicalNot", () => compare.logicalNot(this.node));
   }
@@ -295,6 +349,34 @@ export class Tensor {
   }
   logsumexp(axes?: Axes, options: ReduceOptions = {}): Tensor {
     return build("logsumexp", () => softmax.logsumexp(this.node, axes, keepsDims(options)));
+  }
+  /** Running sums along an axis. */
+  cumsum(axis: number): Tensor {
+    return build("cumsum", () => reduce.cumsum(this.node, axis));
+  }
+
+  // Order. Indices are i32, and equal elements keep their order.
+
+  /** Where the first maximum lies, or the first NaN. Without an axis, the index counts all elements. */
+  argmax(axis?: number, options: ReduceOptions = {}): Tensor {
+    return build("argmax", () => order.argmax(this.node, axis, keepsDims(options)));
+  }
+  argmin(axis?: number, options: ReduceOptions = {}): Tensor {
+    return build("argmin", () => order.argmin(this.node, axis, keepsDims(options)));
+  }
+  /** NaN sorts as the largest value. */
+  argsort(axis = -1, options: SortOptions = {}): Tensor {
+    return build("argsort", () => order.argsort(this.node, axis, descends(options)));
+  }
+  sort(axis = -1, options: SortOptions = {}): Sorted {
+    return asOp("sort", () => sortedBy(this.node, axis, order.argsort(this.node, axis, descends(options))));
+  }
+  /** The `k` largest elements, largest first; or the smallest, smallest first. */
+  topK(k: number, axis = -1, options: { readonly largest?: boolean } = {}): Sorted {
+    return asOp("topK", () => {
+      const { largest = true } = checkOptions(options, "largest");
+      return sortedBy(this.node, axis, order.argsort(this.node, axis, largest, checkInteger("k", k, 0)));
+    });
   }
 
   // Views
@@ -349,6 +431,46 @@ export class Tensor {
     return build("contiguous", () => contiguous(this.node));
   }
 
+  // Rearranging
+
+  /** Tiles this tensor so many times along each axis. Further counts make new leading axes. */
+  repeat(counts: readonly number[]): Tensor {
+    return build("repeat", () => extend.repeat(this.node, counts));
+  }
+  /** Moves elements towards the end, and those that fall off to the start. Without axes, all roll in index order. */
+  roll(shifts: number | readonly number[], axes?: Axes): Tensor {
+    return build("roll", () => extend.roll(this.node, shifts, axes));
+  }
+  /** The amounts are before and after the last axis, then the last but one, and so on. Negative constant padding crops. */
+  pad(amounts: readonly number[], options: PadOptions = {}): Tensor {
+    return build("pad", () => {
+      const { mode = "constant", value } = checkOptions(options, "mode", "value");
+      return extend.pad(this.node, amounts, mode, value);
+    });
+  }
+  /** Zeros what lies above a diagonal of each matrix. Diagonal 0 is the main one, and 1 is just above that. */
+  tril(diagonal = 0): Tensor {
+    return build("tril", () => positions.tril(this.node, diagonal));
+  }
+  /** Zeros what lies below a diagonal of each matrix. */
+  triu(diagonal = 0): Tensor {
+    return build("triu", () => positions.triu(this.node, diagonal));
+  }
+  /** A matrix with this vector on a diagonal, or a diagonal of this matrix. */
+  diag(diagonal = 0): Tensor {
+    return build("diag", () => positions.diag(this.node, diagonal));
+  }
+  /** This tensor with `values`, broadcast and converted, in place of `slice(axis, start, end, step)`. */
+  sliceScatter(values: Tensor, axis: number, start?: number, end?: number, step?: number): Tensor {
+    return build("sliceScatter", () => writeSlice(this.node, nodeOf(values, "the values"), axis, start, end, step));
+  }
+  /** Likewise in place of `asStrided(shape, strides, offset)`, whose elements must not overlap. */
+  asStridedScatter(values: Tensor, shape: readonly number[], strides: readonly number[], offset = 0): Tensor {
+    return build("asStridedScatter", () =>
+      writeWindow(this.node, nodeOf(values, "the values"), { shape, strides, offset }),
+    );
+  }
+
   // Products, which give f32
 
   matmul(other: Tensor): Tensor {
@@ -380,6 +502,10 @@ export class Tensor {
   /** `out[i][j] = x[i][indices[i][j]]` for axis 1, and likewise for the others. */
   gather(axis: number, indices: Tensor): Tensor {
     return build("gather", () => rows.gather(this.node, axis, nodeOf(indices, "the indices")));
+  }
+  /** These integers as i32 rows of zeros, each with a 1 at its index. */
+  oneHot(classes: number): Tensor {
+    return build("oneHot", () => rows.oneHot(this.node, classes));
   }
 
   toString(): string {

@@ -3,7 +3,7 @@ import { formatShape, padShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { concat, padConstant } from "./assemble.js";
-import { type Axes, checkAxis, checkInteger } from "./checks.js";
+import { type Axes, checkAxis, checkChoice, checkInteger } from "./checks.js";
 import { expand, flatten, flip, reshape, slice } from "./views.js";
 
 /** Each axis as two: which tile, and where in it. */
@@ -67,7 +67,7 @@ const EDGES = {
   },
 } satisfies Record<string, (x: Node, axis: number, before: number, after: number) => Node>;
 
-export const PAD_MODES = ["constant", "reflect", "replicate", "circular"] as const;
+const PAD_MODES = ["constant", "reflect", "replicate", "circular"] as const;
 export type PadMode = (typeof PAD_MODES)[number];
 
 function cropped(x: Node, [before, after]: readonly number[], axis: number): Node {
@@ -78,7 +78,14 @@ function cropped(x: Node, [before, after]: readonly number[], axis: number): Nod
 }
 
 /** The amounts are before and after the last axis, then the last but one, and so on. Negative constant padding crops. */
-export function pad(x: Node, amounts: readonly number[], mode: PadMode, value = 0): Node {
+export function pad(x: Node, amounts: readonly number[], mode: PadMode, value?: number): Node {
+  checkChoice("mode", mode, PAD_MODES);
+  if (value !== undefined && (typeof value !== "number" || mode !== "constant")) {
+    refuse(
+      "ARGUMENT",
+      `the value must be a number, and is only for constant padding, but is ${String(value)} for ${mode}`,
+    );
+  }
   if (!Array.isArray(amounts) || amounts.length % 2 !== 0 || amounts.length > 2 * x.rank) {
     const wanted = `two amounts for each padded axis of shape ${formatShape(x.shape)}, the last axis first`;
     refuse("ARGUMENT", `needs ${wanted}, not ${JSON.stringify(amounts)}`);

@@ -1,5 +1,5 @@
 import { where } from "ggml-ts";
-import type { Case } from "../pytorch-fixture.js";
+import { type Case, gradientOf } from "../pytorch-fixture.js";
 
 export const CASES: Record<string, Case> = {
   "gelu tanh": (x) => x.gelu({ approximate: "tanh" }),
@@ -24,4 +24,7 @@ export const CASES: Record<string, Case> = {
   "to bf16": (x) => x.to("bf16"),
   "to i32": (x) => x.to("i32"),
   "to bool": (x) => x.to("bool"),
+  "elu 0.3": (x) => x.elu(0.3),
+  "leakyRelu 2": (x) => x.leakyRelu(2),
+  "grad of elu, softplus and hardswish": gradientOf((x) => x.elu().add(x.softplus()).add(x.hardswish())),
 };

@@ -1,4 +1,4 @@
-import type { Case } from "../pytorch-fixture.js";
+import { type Case, gradientOf } from "../pytorch-fixture.js";
 
 function overAxes(name: "sum" | "mean" | "max" | "min" | "logsumexp"): Record<string, Case> {
   return {
@@ -18,4 +18,17 @@ export const CASES: Record<string, Case> = {
   "var 1 kept, uncorrected": (x) => x.var(1, { correction: 0, keepDims: true }),
   "softmax 1": (x) => x.softmax(1),
   "logSoftmax 1": (x) => x.logSoftmax(1),
+  "cumsum 1": (x) => x.cumsum(1),
+  "grad of cumsum": gradientOf((x) => x.cumsum(1).sin()),
+  "argmax -1": (x) => x.argmax(-1),
+  "argmin -1": (x) => x.argmin(-1),
+  "argmax 0 kept": (x) => x.argmax(0, { keepDims: true }),
+  "argmin 0 kept": (x) => x.argmin(0, { keepDims: true }),
+  "argsort 1 descending": (x) => x.argsort(1, { descending: true }),
+  sort: (x) => x.sort().values,
+  "sort 0 descending, indices": (x) => x.sort(0, { descending: true }).indices,
+  "topK 3": (x) => x.topK(3).values,
+  "topK 3, indices": (x) => x.topK(3).indices,
+  "topK 2 smallest of axis 1": (x) => x.topK(2, 1, { largest: false }).values,
+  "topK 0": (x) => x.topK(0).values,
 };

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import bfloat16 as bf16, float16 as f16, float32 as f32, float64 as f64, int8 as i8, int16 as i16, int32 as i32, int64 as i64
 
-from op_fixture import FEW, SPECIAL, SPECIAL_PAIRS, binary, booleans, given, indices, integers, op, positive, quantized, save, ties, unary
+from op_fixture import FEW, SPECIAL, SPECIAL_PAIRS, binary, booleans, given, gradient_of, indices, integers, op, positive, quantized, save, ties, unary
 from op_fixture import normal as r
 
 for name in "neg abs square exp expm1 tanh erf floor ceil trunc round sigmoid".split():
@@ -71,5 +71,20 @@ for name, dtype in dict(f16=f16, bf16=bf16).items():
     op("to " + name, lambda x: x.to(dtype), [given(SPECIAL + [65504, 65519, 65520, 6e-8, 2.9e-8, 2049, 2051, 257, 259])], edge=True)
 op("to i32", lambda x: x.int(), [r(2, 9, scale=9)], [booleans(5)])
 op("to bool", lambda x: x.bool(), [given(SPECIAL)], [indices([0, 256, -1])])
+
+for name, function in dict(elu=F.elu, softplus=F.softplus, hardsigmoid=F.hardsigmoid, hardswish=F.hardswish, leakyRelu=F.leaky_relu).items():
+    unary(name, function)
+    op(name, function, [r(3, 9, scale=4)], [given([-3, 0, 3, -90, 90])])
+op("elu 0.3", lambda x: F.elu(x, 0.3), [r(3, 5)])
+op("leakyRelu 2", lambda x: F.leaky_relu(x, 2), [r(3, 5)])
+op("grad of elu, softplus and hardswish", gradient_of(lambda x: F.elu(x) + F.softplus(x) + F.hardswish(x)), [r(3, 9, scale=4)], [given([-200, 200])])
+op("isNaN", torch.isnan, [given(SPECIAL)], [given(FEW, f16)], [integers(-3, 3, 2, 3)], [booleans(3)])
+op("isFinite", torch.isfinite, [given(SPECIAL)], [given(FEW + [65504], f16)], [given([1e300, inf], f64)], [indices([-(2**31), 0, 7])], [booleans(3)])
+DIVISIONS = [[integers(-20, 20, 3, 7), indices([-7, -3, -1, 1, 2, 3, 5])], [indices([2**31 - 1, 1 - 2**31]), indices([3, 10])], [integers(0, 2**40, 5, dtype=i64), integers(1, 9, 5)]]
+for name, function in dict(floorDivide=torch.floor_divide, remainder=torch.remainder).items():
+    op(name, function, *DIVISIONS)
+    op(name, function, SPECIAL_PAIRS, [given([1, -1, 6]), given([0.1, 0.1, -0.3])], edge=True)
+op("floorDivide", lambda a, b: torch.div(a, b, rounding_mode="floor"), [r(2, 3, 4, scale=5), r(3, 1)])
+op("remainder", torch.remainder, [r(2, 3, 4, scale=5), positive(3, 1)])
 
 save()

@@ -1,6 +1,7 @@
 """What PyTorch computes for the indexing family. See op_fixture.py."""
 
 import torch
+import torch.nn.functional as F
 from torch import bfloat16 as bf16, float16 as f16, int64 as i64
 
 from op_fixture import PER_ITEM, REPEATED, indices, integers, op, quantized, save
@@ -29,5 +30,7 @@ op("withRows", with_rows, *UPDATES, [r(4, 3, dtype=f16), REPEATED, r(5, 3)])
 op("withRowsAdded", lambda table, rows, values: table.index_put(batched(table, rows), values, accumulate=True), *UPDATES)
 op("gather", lambda x, at: x.gather(1, at.long()), [r(2, 3, 4), integers(0, 3, 2, 5, 3)], [r(3, 4, dtype=f16), integers(0, 4, 3, 2, dtype=i64)])
 op("gather 0", lambda x, at: x.gather(0, at.long()), [r(4), REPEATED], [integers(0, 9, 3, 3), PER_ITEM])
+op("getRows", lambda table, rows: table[rows], [r(5, 2), integers(0, 5, 3, 11, dtype=i64)])
+op("oneHot", lambda x: F.one_hot(x.long(), 4).int(), [REPEATED], [PER_ITEM], [indices(2, i64)], [indices([])])
 
 save()

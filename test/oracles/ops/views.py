@@ -1,9 +1,12 @@
 """What PyTorch computes for the views family. See op_fixture.py."""
 
+from math import inf, nan
+
 import torch
+import torch.nn.functional as F
 from torch import bfloat16 as bf16, float16 as f16, int32 as i32
 
-from op_fixture import CUBE, EMPTY, booleans, integers, op, quantized, save
+from op_fixture import CUBE, EMPTY, booleans, given, integers, op, quantized, save
 from op_fixture import normal as r
 
 op("reshape", lambda x: x.reshape(4, -1), CUBE, [r(4, dtype=f16)], [integers(0, 9, 2, 6)], EMPTY)
@@ -38,5 +41,24 @@ op("ones", lambda: torch.ones(2, 3, dtype=i32), [])
 op("full", lambda: torch.full((2, 3), 0.1, dtype=f16), [])
 op("arange", lambda: torch.arange(5, dtype=i32), [])
 op("arange down", lambda: torch.arange(2, -1, -0.75), [])
+
+MATRICES = [CUBE, [r(5, 2)], [r(2, 9, dtype=f16)], [integers(0, 9, 3, 3)], [booleans(3, 4)], EMPTY]
+op("repeat", lambda x: x.repeat(2, 1, 3), *MATRICES, [r()], [r(1, 2, 1)])
+op("repeat none", lambda x: x.repeat(0, 2), [r(2, 3)])
+op("roll", lambda x: x.roll(5), *MATRICES, [r()])
+op("roll -1 and 0", lambda x: x.roll((-1, 7), (-1, 0)), *MATRICES)
+op("pad", lambda x: F.pad(x, (1, 2, 3, 0)), *MATRICES)
+op("pad and crop", lambda x: F.pad(x, (-1, 2, 1, -2), value=1.5), CUBE, [r(2, 1)])
+for mode in "reflect", "replicate", "circular":
+    op("pad " + mode, lambda x: F.pad(x, (3, 1, 0, 2), mode), CUBE, [r(2, 2, 4, 9)], [r(1, 3, 4, dtype=f16)])
+for name in "tril", "triu":
+    op(name, getattr(torch, name), *MATRICES)
+    op(name, getattr(torch, name), [given([[nan, inf], [-inf, nan]])], edge=True)
+op("tril -1", lambda x: x.tril(-1), *MATRICES)
+op("triu 2", lambda x: x.triu(2), *MATRICES)
+for name, diagonal in {"diag": 0, "diag 1": 1, "diag -4": -4}.items():
+    op(name, lambda x: x.diag(diagonal), [r(3)], [r(0)], [r(3, 5)], [r(6, 2)], [integers(0, 9, 2)])
+op("sliceScatter", lambda x, y: x.slice_scatter(y.to(x.dtype).expand_as(x[:, 1:-1:2]), 1, 1, -1, 2), [r(2, 7, 2), r(2, 3, 2)], [r(2, 7), r(3)], [r(2, 4, dtype=f16), r(2, 1)], [r(2, 2), r(2, 0)])
+op("asStridedScatter", lambda x, y: x.flatten().index_put((2 + torch.arange(2)[:, None] + 7 * torch.arange(3),), y).view_as(x), CUBE + [r(2, 3)])
 
 save()
