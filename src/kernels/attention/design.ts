@@ -1,6 +1,7 @@
 import { roundUp } from "../../base/free-ranges.js";
+import { type DType, isQuantized } from "../../dtypes/layout.js";
 import type { FloatElement, Target } from "../language/emitter.js";
-import { type AttentionProblem, type CacheType, isBlockType } from "./problem.js";
+import type { AttentionProblem } from "./problem.js";
 
 /** How many keys take part in each step of the softmax. */
 export const BLOCK = 64;
@@ -15,8 +16,8 @@ const TALLEST_DIRECT_TILE = 4;
 export interface Design {
   readonly depth: number;
   readonly width: number;
-  readonly keyType: CacheType;
-  readonly valueType: CacheType;
+  readonly keyType: DType;
+  readonly valueType: DType;
   readonly maskType: FloatElement | undefined;
   readonly hasMaskScales: boolean;
   readonly hasSoftcap: boolean;
@@ -102,8 +103,8 @@ export function layOut({ lanes }: Target, { depth, width, keyType, valueType, st
       keyPanels: stagedKeys * q,
       valuePanels: stagedKeys * mixed,
       convertedKeys: stagedKeys * q,
-      decodedKeys: isBlockType(keyType) ? BLOCK * depth * 4 : 0,
-      decodedValues: isBlockType(valueType) ? BLOCK * width * 4 : 0,
+      decodedKeys: isQuantized(keyType) ? BLOCK * depth * 4 : 0,
+      decodedValues: isQuantized(valueType) ? BLOCK * width * 4 : 0,
     }),
   };
 }

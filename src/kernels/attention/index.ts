@@ -1,2 +1,2 @@
 export { attention } from "./plan.js";
-export { type AttentionProblem, BLOCK_TYPES, type CacheType, type Operand } from "./problem.js";
+export type { AttentionProblem, Operand } from "./problem.js";

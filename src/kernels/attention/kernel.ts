@@ -1,12 +1,14 @@
 /** Fused attention: each block of keys and values is used by all of a call's rows, a tile at a time, and then let go. */
+
+import type { DType } from "../../dtypes/layout.js";
 import { at, type Emitter, type Word } from "../language/emitter.js";
 import type { Kernel } from "../task.js";
+import { isFloatElement } from "../weights/panels.js";
 import { argument, type Block, type Context } from "./context.js";
 import { decoded } from "./decode.js";
 import { BLOCK, type Design, layOut } from "./design.js";
 import { directProducts } from "./direct.js";
 import { piecesIn, walk } from "./loops.js";
-import { type CacheType, isBlockType } from "./problem.js";
 import { finishRows, firstRow, startRows } from "./rows.js";
 import { weighScores } from "./softmax.js";
 import { stagedProducts } from "./staged.js";
@@ -35,11 +37,11 @@ function attendToBlock(context: Context, firstKey: Word, end: Word): void {
   const keysBefore = (limit: Word): Word => k.word.min(k.word.sub(limit, firstKey), BLOCK);
   const live = keysBefore(end);
   const nextLive = keysBefore(k.word.sub(end, live));
-  const locate = (operand: "k" | "v", type: CacheType, size: number, room: number): Block => {
+  const locate = (operand: "k" | "v", type: DType, size: number, room: number): Block => {
     const step = argument(k, `${operand}Step`);
     const start = k.word.add(argument(k, operand), k.word.mul(firstKey, step));
     const rows = { size, start, step, ahead: k.word.mul(nextLive, step) };
-    return isBlockType(type) ? decoded(k, type, rows, live, room) : { ...rows, element: type };
+    return isFloatElement(type) ? { ...rows, element: type } : decoded(k, type, rows, live, room);
   };
   const keys = locate("k", design.keyType, design.depth, layout.scratch.decodedKeys);
   const values = locate("v", design.valueType, design.width, layout.scratch.decodedValues);

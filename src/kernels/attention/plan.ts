@@ -1,4 +1,4 @@
-import { LAYOUTS } from "../../dtypes/layout.js";
+import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
 import { times } from "../nest.js";
 import { type Range, splitRange, taskCount } from "../split.js";
@@ -6,7 +6,7 @@ import { type Argument, type Call, floatBits, offsetBy, type Pointer, type Strid
 import { PARAMETERS, type Parameter } from "./context.js";
 import { chooseDesign, isStaged, layOut, rowsPerGroup, stagedTileRows } from "./design.js";
 import { attentionKernel } from "./kernel.js";
-import type { AttentionProblem, CacheType, Operand } from "./problem.js";
+import type { AttentionProblem, Operand } from "./problem.js";
 
 /** How many rows share a staged block: enough to hide the staging, and few enough to stay in the second cache. */
 const STAGED_ROWS = { least: 128, most: 256 };
@@ -102,13 +102,13 @@ function argumentsOf(problem: AttentionProblem, share: Share, tiles: number): Re
 }
 
 /** Only the stride of an axis of size 1, which is never stepped along, can be part of a block. */
-function bytesIn(type: CacheType, elements: number): number {
+function bytesIn(type: DType, elements: number): number {
   const { blockLength, blockBytes } = LAYOUTS[type];
   return Math.trunc(elements / blockLength) * blockBytes;
 }
 
 /** In bytes. An operand without a `dtype` has elements of 32 bits. */
-function stepOf(operand: (Strided & Partial<Operand<CacheType>>) | undefined, axis: number): number {
+function stepOf(operand: (Strided & Partial<Operand<DType>>) | undefined, axis: number): number {
   return operand ? bytesIn(operand.dtype ?? "f32", operand.strides[axis]) : 0;
 }
 

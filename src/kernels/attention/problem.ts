@@ -1,17 +1,9 @@
+import type { DType } from "../../dtypes/layout.js";
 import type { FloatElement } from "../language/emitter.js";
 import type { Pointer, Strided } from "../task.js";
 
-/** The quantised types that keys and values may have. */
-export const BLOCK_TYPES = ["q8_0", "q4_0"] as const;
-export type BlockType = (typeof BLOCK_TYPES)[number];
-export type CacheType = FloatElement | BlockType;
-
-export function isBlockType(type: CacheType): type is BlockType {
-  return BLOCK_TYPES.some((each) => each === type);
-}
-
 /** Strides may be negative or zero, but the last is 1. */
-export interface Operand<Type extends CacheType = FloatElement> extends Strided {
+export interface Operand<Type extends DType = FloatElement> extends Strided {
   readonly dtype: Type;
 }
 
@@ -33,10 +25,10 @@ export interface AttentionProblem {
   readonly softcap: number;
   /** f32 `[batch, heads, queries, depth]`. */
   readonly q: Operand;
-  /** `[batch, groups, keys, depth]`. */
-  readonly k: Operand<CacheType>;
+  /** `[batch, groups, keys, depth]`. Keys and values may also be of any quantised type, in whole blocks. */
+  readonly k: Operand<DType>;
   /** `[batch, groups, keys, width]`. */
-  readonly v: Operand<CacheType>;
+  readonly v: Operand<DType>;
   /** i32 `[batch]`. A length outside `0..keys` fails the run, with that length as the detail. */
   readonly lengths: Strided;
   /** `[batch, heads, queries, keys]`, added to the scores. */

@@ -89,7 +89,7 @@ function decodeKernel(dtype: DType, packed: boolean, indexed: boolean, spareBloc
 type Locate = (offset: number, unit: number) => Address;
 
 /** Here each lane takes one of the row's blocks, and the results are transposed. */
-function decodeBlocks(
+export function decodeBlocks(
   k: Emitter,
   dtype: DType,
   locate: Locate,

@@ -1,11 +1,13 @@
+import { type DType, isQuantized } from "../../../dtypes/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { attention, BLOCK_TYPES, type CacheType, type Operand } from "../../../kernels/attention/index.js";
+import { attention, type Operand } from "../../../kernels/attention/index.js";
 import type { FloatElement } from "../../../kernels/language/emitter.js";
 import { type AttentionAttrs, attentionOp, extrasOf } from "../../../ops/attention-op.js";
 import { inRows, pointerTo, type Rule } from "./context.js";
 
 const FLOATS = ["f32", "f16", "bf16"] as const;
-const CACHE_TYPES = [...FLOATS, ...BLOCK_TYPES];
+
+const asCache = (x: Node): Node => inRows(x, isQuantized(x.dtype) ? [...FLOATS, x.dtype] : FLOATS);
 
 export const attentionRule: Rule<AttentionAttrs> = {
   op: attentionOp,
@@ -14,8 +16,8 @@ export const attentionRule: Rule<AttentionAttrs> = {
     const [q, k, v, lengths, ...extras] = node.inputs;
     return node.withInputs([
       inRows(q, ["f32"]),
-      inRows(k, CACHE_TYPES),
-      inRows(v, CACHE_TYPES),
+      asCache(k),
+      asCache(v),
       lengths,
       ...extras.map((each, index) => inRows(each, node.attrs.extras[index] === "mask" ? FLOATS : ["f32"])),
     ]);
@@ -24,7 +26,7 @@ export const attentionRule: Rule<AttentionAttrs> = {
   work(node, context) {
     const [q, k, v, lengths] = node.inputs;
     const { mask, maskScales, sinks } = extrasOf(node.inputs, node.attrs);
-    const operand = <Type extends CacheType = FloatElement>(x: Node): Operand<Type> => ({
+    const operand = <Type extends DType = FloatElement>(x: Node): Operand<Type> => ({
       dtype: x.dtype as Type,
       pointer: pointerTo(x, context),
       strides: x.strides.with(-1, 1),
@@ -40,8 +42,8 @@ export const attentionRule: Rule<AttentionAttrs> = {
       depth,
       width: v.shape[3],
       q: operand(q),
-      k: operand<CacheType>(k),
-      v: operand<CacheType>(v),
+      k: operand<DType>(k),
+      v: operand<DType>(v),
       lengths: { pointer: pointerTo(lengths, context), strides: lengths.strides },
       mask: mask && operand(mask),
       maskScales: maskScales && operand(maskScales),
