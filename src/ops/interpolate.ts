@@ -39,7 +39,7 @@ function spatialExtents(x: Node, axes: number): number[] {
 
 function tapsFor(extent: number, size: number, factor: number | undefined, settings: InterpolateSettings): Taps {
   const { mode = "nearest", alignCorners = false, antialias = false } = settings;
-  if (mode === "area" || size === extent) return areaTaps(extent, size);
+  if (mode === "area" || (size === extent && mode !== "nearest-exact")) return areaTaps(extent, size);
   const free = factor === undefined ? extent / size : 1 / factor;
   if (mode === "nearest" || mode === "nearest-exact") {
     // Which element is nearest depends on PyTorch's rounding to f32.
