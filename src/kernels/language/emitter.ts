@@ -179,7 +179,10 @@ export interface Emitter {
   when(condition: Condition, then: () => void, otherwise?: () => void): void;
   /** A hint, which may name any address. */
   prefetch(address: Address): void;
-  /** A hint for a target that `hoistsLoads`: these are computed before anything further is loaded. */
+  /**
+   * A hint for a target that `hoistsLoads`: these are computed before anything further is loaded. Name a value in every
+   * later hint until it is used, or V8 computes it once for the hint and again, late, for its use.
+   */
   settle(vectors: readonly Vector[]): void;
   /** Ends the kernel and fails the run. The 32-bit detail, such as a bad index, goes to the first scratch bytes. */
   fail(detail: Word): void;

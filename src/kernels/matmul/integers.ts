@@ -21,6 +21,9 @@ const TILE_PANELS = [4, 3, 2, 1];
 /** For a word of weights, and the codes taken from it. */
 const UNPACKING_REGISTERS = 2;
 
+/** Each row takes a general register. */
+const MOST_ROWS = 10;
+
 /** The float sums of a long group change so seldom that they can wait in memory, which makes room for more rows. */
 const hasLongGroups = (format: Format): boolean => format.groupLength > 32;
 
@@ -34,12 +37,12 @@ export function integerProduct(target: Target, dtype: DType, depth: number): Pro
     // The code for several panels of long groups must still fit the processor's cache of decoded instructions.
     return (isLong ? [rows === 1 ? 2 : 1] : TILE_PANELS).map((panels) => panels * target.lanes);
   };
-  // Each row needs an integer sum, and then a second one or a float sum for each panel.
+  // With short groups, each row needs an integer sum, and a float sum for each panel.
   const registers = (tile: Tile): number =>
-    tile.rows * (isLong ? 2 : 1 + tile.columns / target.lanes) + UNPACKING_REGISTERS;
+    tile.rows * (isLong ? step.sumsPerRow : 1 + tile.columns / target.lanes) + UNPACKING_REGISTERS;
   return {
     key: `${dtype} depth=${depth}`,
-    tiles: (rows) => tilesThatFit(target, rows, widths(rows), registers),
+    tiles: (rows) => tilesThatFit(target, Math.min(rows, MOST_ROWS), widths(rows), registers),
     sum: (k, tile, operands) => sumIntegers(k, dtype, depth, tile, operands),
     cost: step.element === "i8" ? 0.11 : 0.2,
   };
@@ -89,14 +92,16 @@ interface Group {
   activations(offset: number): Address[];
 }
 
-function addGroup(k: Emitter, group: Group, sums: Floats[]): void {
+function addGroup(emitter: Emitter, group: Group, sums: Floats[]): void {
+  // What earlier groups, or earlier parts of this one, added to the sums must stay settled.
+  const k: Emitter = { ...emitter, settle: (vectors) => emitter.settle([...sums, ...vectors]) };
   const { f32 } = k;
   const { layout, blocks } = group;
   const { format } = layout;
   const field = (offset: number, row: number): Floats => f32.broadcast("f32", group.activations(offset)[row]);
   const add = (multiplier: Floats, term: (row: number) => Floats): void => {
     for (const [row, sum] of sums.entries()) k.set(sum, f32.mulAdd(term(row), multiplier, sum));
-    k.settle(sums);
+    emitter.settle(sums);
   };
   const scaled = (dots: Ints[], row: number): Floats => f32.mul(f32.fromInts(dots[row]), field(layout.scaleAt, row));
 

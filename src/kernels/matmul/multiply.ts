@@ -20,6 +20,8 @@ export interface MultiplyStep {
   readonly element: "i8" | "i16";
   /** Its sums come out this many times too large. */
   readonly gain: number;
+  /** How many integer sums each row keeps while it multiplies sub-blocks with factors. */
+  readonly sumsPerRow: number;
   /** Puts consecutive activations in the order in which they are stored. */
   arrange(k: Emitter, values: Ints): Ints;
   /** Adds the 32-bit dot products of a sub-block with the activations at each address to `sums`, which may be empty. */
@@ -39,26 +41,27 @@ function bytePairs(run: number): MultiplyStep {
   return {
     element: "i8",
     gain: 1,
+    sumsPerRow: run === 1 ? 1 : 2,
     arrange: (_k, values) => values,
     addDots(k, { quads, factor }, activations, sums) {
       let multiplier: Ints | undefined;
       const narrow: Ints[] = [];
-      const widen = (): void => {
-        for (const [row, sum] of narrow.splice(0).entries()) {
-          multiplier ??= factor?.();
-          accumulate(k, sums, row, k.packed.dotHalves(sum, multiplier ?? ONE_IN_EACH_HALF));
-        }
+      const widen = (row: number, sum: Ints): void => {
+        multiplier ??= factor?.();
+        accumulate(k, sums, row, k.packed.dotHalves(sum, multiplier ?? ONE_IN_EACH_HALF));
       };
       let done = 0;
       for (const { position, codes } of quads) {
+        const endsRun = ++done % run === 0;
         for (const [row, { base, offset }] of activations.entries()) {
           const pairs = k.packed.dotBytePairs(codes, k.i32.broadcast("i32", at(base, offset + position)));
           narrow[row] = narrow[row] ? k.packed.addHalves(narrow[row], pairs) : pairs;
+          if (endsRun) widen(row, narrow[row]);
         }
-        k.settle(narrow);
-        if (++done % run === 0) widen();
+        if (endsRun) narrow.length = 0;
+        k.settle([...sums, ...narrow]);
       }
-      widen();
+      for (const [row, sum] of narrow.entries()) widen(row, sum);
     },
   };
 }
@@ -69,6 +72,7 @@ function bytePairs(run: number): MultiplyStep {
  */
 const HALVES: Omit<MultiplyStep, "gain"> = {
   element: "i16",
+  sumsPerRow: 2,
   arrange(k, values) {
     const inEachQuad = (quad: number[]): Ints => k.i32.ofLanes(times(k.target.lanes, (lane) => quad[lane % 4]));
     const reversed = k.i32.swapLanes(k.i32.swapLanes(values, 1), 2);
@@ -76,6 +80,7 @@ const HALVES: Omit<MultiplyStep, "gain"> = {
   },
   addDots(k, { quads, factor }, activations, totals) {
     const sums = factor ? [] : totals;
+    const settle = (): void => k.settle(factor ? [...totals, ...sums] : sums);
     const add = (weights: Ints, index: number): void => {
       for (const [row, { base, offset }] of activations.entries()) {
         const pair = k.packed.dotHalves(weights, k.i32.broadcast("i32", at(base, offset + index * 2)));
@@ -84,9 +89,9 @@ const HALVES: Omit<MultiplyStep, "gain"> = {
     };
     for (const { position, codes } of quads) {
       add(k.packed.shiftHalvesLeft(codes, 8), position);
-      if (sums.length > 2) k.settle(sums);
+      if (sums.length > 2) settle();
       add(k.packed.shiftHalvesRightSigned(codes, 8), position + 2);
-      k.settle(sums);
+      settle();
     }
     if (!factor) return;
     // A factor leaves no room for the gain.
