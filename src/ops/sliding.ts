@@ -96,21 +96,40 @@ export function checkSpatialRank(x: Node, axes: number): void {
     refuse("SHAPE", `the input needs ${axes + 1} or ${axes + 2} axes, but has shape ${formatShape(x.shape)}`);
 }
 
-/** Where the patches lie in the padded tensor. */
+/**
+ * Where the patches lie in the padded tensor. Each kernel axis is cut into runs as long as the stride, if it can be.
+ * Runs do not overlap from place to place, so adding patches back takes a pass for each run, and not for each element.
+ */
 function patchWindow(shape: Shape, slide: Sliding): Layout {
-  const leading = shape.length - slide.kernel.length;
+  const { kernel, stride, dilation } = slide;
+  const leading = shape.length - kernel.length;
   const strides = denseStrides(paddedShape(shape, slide));
-  const scaled = (by: readonly number[]): number[] => by.map((factor, axis) => factor * strides[leading + axis]);
+  const spatial = strides.slice(leading);
+  const taps = kernel.flatMap((extent, axis) => {
+    const [run, step] = [stride[axis], spatial[axis] * dilation[axis]];
+    const hasRuns = dilation[axis] === 1 && run > 1 && run < extent && extent % run === 0;
+    return hasRuns
+      ? [
+          { extent: extent / run, step: run * step },
+          { extent: run, step },
+        ]
+      : [{ extent, step }];
+  });
   return {
-    shape: [...shape.slice(0, leading), ...slide.kernel, ...placements(shape, slide)],
-    strides: [...strides.slice(0, leading), ...scaled(slide.dilation), ...scaled(slide.stride)],
+    shape: [...shape.slice(0, leading), ...taps.map(({ extent }) => extent), ...placements(shape, slide)],
+    strides: [
+      ...strides.slice(0, leading),
+      ...taps.map(({ step }) => step),
+      ...spatial.map((step, axis) => step * stride[axis]),
+    ],
     offset: 0,
   };
 }
 
 /** A view of `[...leading, ...spatial]` as `[...leading, ...kernel, ...placements]`. */
 export function patches(x: Node, slide: Sliding, fill = 0): Node {
-  return readWindow(padConstant(x, slide.padding, fill), patchWindow(x.shape, slide));
+  const window = readWindow(padConstant(x, slide.padding, fill), patchWindow(x.shape, slide));
+  return reshape(window, [...x.shape.slice(0, -slide.kernel.length), ...slide.kernel, ...placements(x.shape, slide)]);
 }
 
 /** The kernel's axes among those of the patches. */

@@ -37,11 +37,13 @@ call("conv2d", [[r(2, 4, 3, 4), r(6, 2, 2, 2), r(6)], [*IMAGE, r(4, 1, 2, 2)]], 
 call("conv2d", [[*IMAGE, r(2, 1, 3, 3), r(2)], [r(0, 2, 3, 3), r(2, 1, 3, 3)]], groups=2, padding=1, second=True)
 call("conv2d", [[r(2, 2, 7, 6), r(2, 1, 2, 3)]], groups=2, stride=[3, 2], padding=[3, 0], dilation=[2, 1], second=True)
 call("conv2d", [[r(2, 2, 4, 5, dtype=f16), r(2, 1, 2, 2, dtype=f16)]], groups=2, padding="same")
+call("conv2d", [[r(2, 2, 6, 9), r(2, 2, 4, 6)]], stride=[2, 3], padding=1, second=True)
 call("conv3d", [[r(2, 2, 3, 4, 4), r(2, 2, 2, 3, 2), r(2)]], stride=[1, 2, 2], padding=[1, 0, 1])
 
 call("convTranspose1d", [[r(2, 3, 5), r(3, 2, 3), r(2)], [r(2, 4), r(2, 1, 2)], [r(0, 2, 4), r(2, 3, 2)]], second=True)
 call("convTranspose1d", [[r(2, 4, 5), r(4, 3, 4)], [r(2, 2, 5), r(2, 1, 4)]], stride=3, padding=2, outputPadding=1, groups=2)
 call("convTranspose1d", [[r(2, 2, 4), r(2, 2, 3)], [r(2, 1, 4), r(1, 1, 3)]], dilation=3, padding=1, outputPadding=2)
+call("convTranspose1d", [[r(2, 2, 5), r(2, 2, 8)]], stride=4, padding=2)
 call("convTranspose2d", [[r(2, 2, 3, 2), r(2, 2, 3, 2), r(2)]], stride=[2, 3], padding=[1, 0], outputPadding=[1, 2])
 call("convTranspose2d", [[r(2, 2, 3, 3), r(2, 1, 2, 2)]], stride=2, dilation=[1, 2], groups=2, second=True)
 
