@@ -1,14 +1,20 @@
-import { type Command, InvalidArgumentError } from "commander";
+import { type Command, InvalidArgumentError, Option } from "commander";
 import type { DeviceOptions } from "../index.js";
 
 export type DeviceFlags = Pick<DeviceOptions, "backend" | "threads">;
+
+export function threadsOption(): Option {
+  return new Option("-t, --threads <count>", "how many threads compute (default: one for each core)").argParser(
+    wholeNumber,
+  );
+}
 
 /** Adds the flags that every command that computes takes. */
 export function computing(command: Command): Command {
   return command
     .optionsGroup("Device:")
     .option("--backend <name>", "auto, native, wasm or reference", lowerCase, "auto")
-    .option("-t, --threads <count>", "how many threads compute (default: one for each core)", wholeNumber)
+    .addOption(threadsOption())
     .optionsGroup("Options:");
 }
 

@@ -1,11 +1,13 @@
 #!/usr/bin/env node
 // Declares the commands. Each imports its own file only when it runs, so that --help and small commands start quickly.
 import { createRequire } from "node:module";
-import { Command } from "commander";
+import { Argument, Command } from "commander";
 import type { Device } from "../index.js";
-import { computing, type DeviceFlags, lowerCase, realNumber, wholeNumber } from "./flags.js";
+import type { ModeName } from "../testing/modes.js";
+import { computing, type DeviceFlags, lowerCase, realNumber, threadsOption, wholeNumber } from "./flags.js";
 import type { RunFlags } from "./run.js";
 import { errorLine, interruption, reportFailure, watchOutput } from "./terminal.js";
+import type { TestOpsFlags } from "./test-ops.js";
 
 const { version, description } = createRequire(import.meta.url)("../../package.json");
 
@@ -51,6 +53,19 @@ computing(program.command("run"))
   .action(async (model: string, flags: DeviceFlags & RunFlags) => {
     const { run } = await import("./run.js");
     await withDevice(flags, (device) => run(device, model, flags, interruption()));
+  });
+
+program
+  .command("test-ops")
+  .description("check each op's kernels against the reference backend, time them, or list which ops have kernels")
+  .addArgument(new Argument("[mode]", "what to do").choices(["test", "perf", "support"]).default("test"))
+  .option("-o, --ops <names>", "only these ops, by our names or ggml's, with commas between", (text) => text.split(","))
+  .option("-b, --backend <name>", "auto, native, wasm or reference (default: native and wasm)", lowerCase)
+  .addOption(threadsOption())
+  .option("--seed <number>", "for the inputs' values", wholeNumber, 0)
+  .action(async (mode: ModeName, flags: TestOpsFlags) => {
+    const { testOps } = await import("./test-ops.js");
+    await testOps(mode, flags, interruption());
   });
 
 watchOutput();

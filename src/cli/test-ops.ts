@@ -1,0 +1,46 @@
+import { type BackendName, type Device, GgmlError, openDevice } from "../index.js";
+import { describeCase, type OpCase } from "../testing/case.js";
+import { MODES, type ModeName, type Trial, type Verdict } from "../testing/modes.js";
+import { selectCases } from "../testing/select.js";
+
+export interface TestOpsFlags {
+  readonly ops?: string[];
+  readonly backend?: BackendName | "auto";
+  readonly threads?: number;
+  readonly seed: number;
+}
+
+/** The backend that was asked for; or else the best one, and wasm if that is another. */
+async function backendsFor({ backend }: TestOpsFlags): Promise<(BackendName | "auto")[]> {
+  if (backend !== undefined) return [backend];
+  await using best = await openDevice();
+  return [...new Set([best.info.backend, "wasm" as const])];
+}
+
+async function verdictFor(mode: ModeName, opCase: OpCase, trial: Trial): Promise<Verdict> {
+  try {
+    return await MODES[mode](opCase, trial);
+  } catch (error) {
+    if (error instanceof GgmlError) return { passed: false, text: `FAIL: ${error.message}` };
+    throw error;
+  }
+}
+
+export async function testOps(mode: ModeName, flags: TestOpsFlags, signal: AbortSignal): Promise<void> {
+  const cases = selectCases(flags.ops, mode === "perf");
+  await using reference: Device = await openDevice({ backend: "reference" });
+  let [passed, failed] = [0, 0];
+  for (const backend of await backendsFor(flags)) {
+    await using device = await openDevice({ backend, threads: flags.threads });
+    console.log(`Backend ${device.info.backend}, threads: ${device.info.threads}`);
+    for (const opCase of cases) {
+      signal.throwIfAborted();
+      const verdict = await verdictFor(mode, opCase, { device, reference, seed: flags.seed });
+      console.log(`  ${describeCase(opCase)}: ${verdict.text}`);
+      if (verdict.passed) passed++;
+      else failed++;
+    }
+  }
+  if (failed > 0 || (mode !== "perf" && mode !== "support")) console.log(`${passed} passed, ${failed} failed`);
+  if (failed > 0) process.exitCode = 1;
+}

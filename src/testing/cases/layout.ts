@@ -1,0 +1,92 @@
+// Reductions, orderings, views and indexing.
+import { concat, stack } from "../../api/functions.js";
+import type { Tensor } from "../../api/tensor.js";
+import { DTYPES, isQuantized } from "../../dtypes/layout.js";
+import { calling, cases, f32, type Input, indicesBelow, inEachForm, type OpCase, timed } from "../case.js";
+
+const BOX = f32(3, 5, 19);
+const LARGE = f32(512, 4096);
+
+/** The method on each form of the input, for each list of arguments. */
+function method(names: string, input: Input, ...argumentLists: unknown[][]): OpCase[] {
+  const name = names.split(" ")[0] as keyof Tensor;
+  return cases(
+    names,
+    argumentLists.flatMap((args) => inEachForm(input).map((form) => calling(name, [form], ...args))),
+  );
+}
+
+function reduction(names: string, ...argumentLists: unknown[][]): OpCase[] {
+  const large = [0, -1].map((axis) => timed(calling(names.split(" ")[0] as keyof Tensor, [LARGE], axis)));
+  return [...method(names, BOX, [-1], [0], ...argumentLists), ...cases(names, large)];
+}
+
+function building(
+  names: string,
+  inputs: readonly Input[],
+  settings: string,
+  build: (...inputs: Tensor[]) => Tensor,
+): OpCase[] {
+  return cases(
+    names,
+    inEachForm(inputs[0]).map((form) => ({ inputs: [form, ...inputs.slice(1)], settings, build })),
+  );
+}
+
+const ROWS = [f32(2, 7, 19), indicesBelow(7, 2, 4)];
+
+export const LAYOUT_CASES: readonly OpCase[] = [
+  ...["sum SUM_ROWS REPEAT_BACK", "mean", "max", "min", "var", "logsumexp"].flatMap((names) =>
+    reduction(names, [], [[0, 2]]),
+  ),
+  ...["argmax", "argmin", "argsort", "cumsum", "softmax SOFT_MAX", "logSoftmax"].flatMap((names) => reduction(names)),
+  ...building("sort", [BOX], "-1", (x) => x.sort().values),
+  ...building("topK", [BOX], "3", (x) => x.topK(3).values),
+
+  ...method("reshape", BOX, [[15, 19]], [[5, 57]]),
+  ...method("flatten", BOX, [1]),
+  ...method("squeeze", f32(3, 1, 19), [1]),
+  ...method("unsqueeze", BOX, [1]),
+  ...method("permute", BOX, [[2, 0, 1]]),
+  ...method("transpose", f32(2, 21, 19), []),
+  ...cases("transpose", [timed(calling("transpose", [LARGE]))]),
+  ...method("expand", f32(3, 1, 19), [[2, 3, 4, 19]]),
+  ...method("slice VIEW", BOX, [-1, 2, -3, 2]),
+  ...method("select", BOX, [1, -2]),
+  ...method("flip", BOX, [[0, 2]]),
+  ...method("asStrided", BOX, [[6, 9], [3, 2], 5]),
+  ...method("contiguous CONT DUP", BOX, []),
+  ...building("split", [BOX], "7, -1", (x) => x.split(7, -1)[2]),
+  ...building("concat", [BOX, f32(3, 2, 19)], "1", (a, b) => concat([a, b], 1)),
+  ...building("stack", [BOX, BOX], "-1", (a, b) => stack([a, b], -1)),
+  ...method("repeat", BOX, [[2, 1, 3]]),
+  ...method("roll", BOX, [
+    [1, -4],
+    [0, 2],
+  ]),
+  ...method(
+    "pad PAD_REFLECT_1D",
+    BOX,
+    ...["constant", "reflect", "replicate", "circular"].map((mode) => [[2, 3, 1, 0], { mode }]),
+  ),
+  ...method("tril TRI DIAG_MASK_ZERO DIAG_MASK_INF", BOX, [2]),
+  ...method("triu TRI", BOX, [-1]),
+  ...method("diag", f32(9), []),
+  ...cases("sliceScatter SET", [calling("sliceScatter", [BOX, f32(3, 2, 19)], 1, 1, 5, 2)]),
+  ...cases("asStridedScatter SET ACC", [calling("asStridedScatter", [BOX, f32(4, 9)], [4, 9], [40, 2], 3)]),
+
+  ...building("getRows ADD_ID", ROWS, "", (table, indices) => table.getRows(indices)),
+  ...cases(
+    "getRows",
+    DTYPES.filter(isQuantized).map((dtype) => calling("getRows", [{ shape: [7, 512], dtype }, indicesBelow(7, 5)])),
+  ),
+  ...cases("withRows SET_ROWS", [
+    ...inEachForm(ROWS[0]).map((table) => calling("withRows", [table, ROWS[1], f32(2, 4, 19)])),
+    ...(["q8_0", "q4_0"] as const).map((dtype) =>
+      calling("withRows", [{ shape: [7, 64], dtype }, indicesBelow(7, 4), f32(4, 64)]),
+    ),
+  ]),
+  ...cases("withRowsAdded GET_ROWS_BACK", [calling("withRowsAdded", [...ROWS, f32(2, 4, 19)])]),
+  ...building("gather", [BOX, indicesBelow(5, 3, 2, 19)], "1", (x, indices) => x.gather(1, indices)),
+  ...cases("oneHot", [calling("oneHot", [indicesBelow(11, 2, 5)], 11)]),
+];

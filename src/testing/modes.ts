@@ -1,0 +1,86 @@
+// What `ggml-ts test-ops` can do with a case.
+import { compare } from "../api/compare.js";
+import type { Device } from "../api/device.js";
+import type { HostData } from "../api/host-tensor.js";
+import type { Tensor } from "../api/tensor.js";
+import { now } from "../base/host/event-loop.js";
+import { bytesFor, elementCount } from "../dtypes/layout.js";
+import type { OpCase } from "./case.js";
+import { dataFor, seenThrough, uniform, withVariables } from "./inputs.js";
+
+export interface Verdict {
+  readonly passed: boolean;
+  readonly text: string;
+}
+
+export interface Trial {
+  readonly device: Device;
+  readonly reference: Device;
+  readonly seed: number;
+}
+
+type Mode = (opCase: OpCase, trial: Trial) => Promise<Verdict>;
+
+function dataOf({ inputs }: OpCase, seed: number): HostData[] {
+  const random = uniform(seed);
+  return inputs.map((input) => dataFor(input, random));
+}
+
+function resultOf({ inputs, build }: OpCase, stored: readonly Tensor[]): Tensor {
+  return build(...inputs.map((input, i) => seenThrough(input, stored[i])));
+}
+
+function onDevice<T>(
+  device: Device,
+  opCase: OpCase,
+  data: readonly HostData[],
+  work: (result: Tensor) => Promise<T>,
+): Promise<T> {
+  return withVariables(device, opCase.inputs, data, (variables) => work(resultOf(opCase, variables)));
+}
+
+const test: Mode = async (opCase, { device, reference, seed }) => {
+  const data = dataOf(opCase, seed);
+  const expected = await onDevice(reference, opCase, data, (result) => reference.evaluate(result));
+  const { nmse } = compare(await onDevice(device, opCase, data, (result) => device.evaluate(result)), expected);
+  // Agreeing on NaNs would show nothing.
+  if (expected.data.some(Number.isNaN)) return { passed: false, text: "FAIL: the reference gives a NaN" };
+  const passed = nmse <= opCase.nmse;
+  return { passed, text: passed ? "OK" : `FAIL: NMSE ${nmse.toExponential(2)} > ${opCase.nmse}` };
+};
+
+const support: Mode = (opCase, { device, seed }) =>
+  onDevice(device, opCase, dataOf(opCase, seed), async (result) => {
+    const { steps } = await device.compile(() => result).explain();
+    const fallbacks = steps.filter((step) => step.backend === "reference").length;
+    const text =
+      fallbacks === 0
+        ? "kernels"
+        : fallbacks === steps.length
+          ? "reference"
+          : `reference for ${fallbacks} of ${steps.length} steps`;
+    return { passed: true, text };
+  });
+
+const TIMED_MILLISECONDS = 250;
+
+const perf: Mode = (opCase, { device, seed }) =>
+  onDevice(device, opCase, dataOf(opCase, seed), async (result) => {
+    await using kept = device.variable({ shape: result.shape, dtype: result.dtype });
+    const program = device.compile(() => kept.assign(result));
+    await program.run();
+    let runs = 0;
+    const start = now();
+    for (; now() - start < TIMED_MILLISECONDS; runs++) await program.run();
+    const nanoseconds = ((now() - start) * 1e6) / runs;
+    const tensors = [result, ...opCase.inputs];
+    const bytes = tensors.reduce((total, { shape, dtype = "f32" }) => total + bytesFor(dtype, elementCount(shape)), 0);
+    const rate =
+      opCase.depth === undefined
+        ? `${(bytes / nanoseconds).toFixed(1)} GB/s`
+        : `${((2 * result.size * opCase.depth) / nanoseconds).toFixed(1)} GFLOP/s`;
+    return { passed: true, text: `${runs} runs, ${(nanoseconds / 1e3).toFixed(1)} us a run, ${rate}` };
+  });
+
+export const MODES = { test, perf, support } satisfies Record<string, Mode>;
+export type ModeName = keyof typeof MODES;
