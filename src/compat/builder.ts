@@ -23,6 +23,8 @@ export interface Operation<Params = unknown> {
   readonly name: string;
   /** Plain data. A function in it counts by its identity. */
   params: Params;
+  /** The sources that it changes as a side effect. */
+  readonly writes: Set<number>;
   lower(...args: Parameters<Lowering<Params>>): Node;
 }
 
@@ -73,14 +75,17 @@ export function explained<T>(name: string, sources: readonly (GgmlTensor | null)
 
 /** Tries an operation on stand-ins for its sources, which checks it and gives its result's type and shape. */
 function rehearse(
-  { name, params, lower }: Operation,
+  { name, params, writes, lower }: Operation,
   src: readonly (GgmlTensor | null)[],
   into: GgmlTensor | undefined,
 ): Node {
   return explained(name, src, () => {
     const nodes = src.map((source) => (source === null ? undefined : readThrough(source, placeholder(source.root))));
     const write = (target: GgmlTensor, value: Node): Node => writeThrough(target, placeholder(target.root), value);
-    const result = lower(nodes as Node[], params, (source, value) => write(src[source] as GgmlTensor, value));
+    const result = lower(nodes as Node[], params, (source, value) => {
+      write(src[source] as GgmlTensor, value);
+      writes.add(source);
+    });
     if (into !== undefined) write(into, result);
     return result;
   });
@@ -99,7 +104,7 @@ export function record<Params = undefined>(ctx: GgmlContext, definition: Definit
     ...definition.src.map((source) => checkTensor(name, source)),
     ...optional.map((source) => (source === null || source === undefined ? null : checkTensor(name, source))),
   ];
-  const operation = { name, params, lower } as Operation;
+  const operation = { name, params, writes: new Set(), lower } as Operation;
   const { dtype, shape } = rehearse(operation, src, into);
   const tensor = into ? viewOf(into) : asOp(name, () => denseTensor(typeOf(dtype), shape.toReversed()));
   Object.assign(tensor.src, src);

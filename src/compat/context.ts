@@ -1,9 +1,8 @@
-import { describeValue } from "../api/tree.js";
-import { GgmlError } from "../base/errors.js";
 import { asOp, refuse } from "../graph/origin.js";
 import { checkShape, checkWholeBlocks } from "../ops/checks.js";
-import { defaultBackend } from "./backend.js";
-import { allocateTensor, releaseTensor } from "./buffer.js";
+import { handleCheck } from "./core/arguments.js";
+import { giveMemory } from "./core/buffer.js";
+import { bestDevice } from "./core/device.js";
 import { checkTensor, GgmlTensor } from "./tensor.js";
 import { dtypeOf } from "./types.js";
 
@@ -22,6 +21,8 @@ export class GgmlContext {
   readonly params: GgmlInitParams;
   /** @internal */
   tensors: GgmlTensor[] = [];
+  /** @internal What its graphs and plain buffers would take in C. */
+  otherBytes = 0;
   /** @internal */
   noAlloc: boolean;
   /** @internal */
@@ -35,36 +36,13 @@ export class GgmlContext {
 
   /** @internal Takes in a tensor that is complete. */
   adopt(tensor: GgmlTensor): GgmlTensor {
-    if (!this.noAlloc && tensor.view_src === null) allocateTensor(tensor, defaultBackend().core);
+    if (!this.noAlloc && tensor.view_src === null) giveMemory(tensor, bestDevice());
     this.tensors.push(tensor);
     return tensor;
   }
 }
 
-export function checkContext(caller: string, ctx: unknown): GgmlContext {
-  if (!(ctx instanceof GgmlContext)) {
-    throw new GgmlError("ARGUMENT", `${caller}: expected a context from ggml_init, but got ${describeValue(ctx)}`);
-  }
-  if (ctx.isFreed) throw new GgmlError("DISPOSED", `${caller}: the context has been freed`);
-  return ctx;
-}
-
-export function ggml_init(params: GgmlInitParams = {}): GgmlContext {
-  return new GgmlContext(params);
-}
-
-/** Forgets the context's tensors. Those whose memory is in a buffer keep it until the buffer is freed. */
-export function ggml_reset(ctx: GgmlContext | null): void {
-  if (ctx === null) return;
-  for (const tensor of checkContext("ggml_reset", ctx).tensors) if (tensor.owner === null) releaseTensor(tensor);
-  ctx.tensors = [];
-}
-
-export function ggml_free(ctx: GgmlContext | null): void {
-  if (ctx === null || ctx?.isFreed) return;
-  ggml_reset(ctx);
-  ctx.isFreed = true;
-}
+export const checkContext = handleCheck(GgmlContext, "context");
 
 /** A record with dense strides, which belongs to no context yet. */
 export function denseTensor(type: number, ne: readonly number[]): GgmlTensor {

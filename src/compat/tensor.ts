@@ -4,9 +4,9 @@ import { GgmlError } from "../base/errors.js";
 import { type DType, elementCount, LAYOUTS } from "../dtypes/layout.js";
 import type { Layout, Shape } from "../graph/layout.js";
 import { refuse } from "../graph/origin.js";
-import type { GgmlBuffer } from "./buffer.js";
 import type { Operation } from "./builder.js";
 import { GGML_MAX_SRC, GGML_OP_NONE } from "./constants.js";
+import type { GgmlBuffer } from "./core/buffer.js";
 import { dtypeOf } from "./types.js";
 
 /** The largest typed array that every runtime allows. */
@@ -34,8 +34,10 @@ export class GgmlTensor {
   owner: GgmlBuffer | null = null;
   /** @internal Whether an op's result has been computed or written. */
   isSet = false;
-  /** @internal Whether its context, or its memory, has been freed. */
-  isFreed = false;
+  /** @internal Views of its storage, kept for the element accessors. */
+  elements: DataView[] | undefined;
+  /** @internal Who took its memory away: a graph allocator, or the context or buffer that owned it. */
+  freedBy: "allocator" | "owner" | undefined;
 
   /** @internal */
   constructor(type: number, ne: readonly number[]) {
@@ -56,7 +58,7 @@ export class GgmlTensor {
    */
   get data(): Uint8Array | null {
     const { storage } = this.root;
-    if (storage === undefined && (this.buffer === null || this.root.isFreed)) return null;
+    if (storage === undefined && this.buffer === null) return null;
     if (storage?.packing !== undefined || this.byteLength > LARGEST_ARRAY) return null;
     return this.readable("data").bytes(this.view_offs, this.byteLength);
   }
@@ -105,9 +107,13 @@ export class GgmlTensor {
 
   /** @internal Its root's memory, to write to. */
   allocated(caller: string): Storage {
-    const { storage, isFreed, owner } = this.root;
+    const { storage, freedBy, owner } = this.root;
     if (storage !== undefined) return storage;
-    if (isFreed) throw new GgmlError("DISPOSED", `${caller}: the memory of ${this} has been freed`);
+    if (freedBy !== undefined) {
+      const cause =
+        freedBy === "owner" ? "with its context or buffer" : "by its allocator, which holds one graph at a time";
+      throw new GgmlError("DISPOSED", `${caller}: the memory of ${this} has been freed ${cause}`);
+    }
     const advice = owner
       ? "the graph allocator keeps only inputs and outputs, so call ggml_set_output on it before allocating"
       : "allocate it with ggml_backend_alloc_ctx_tensors or ggml_gallocr_alloc_graph, or use a context with no_alloc: false";
@@ -117,7 +123,8 @@ export class GgmlTensor {
   /** @internal Its root's memory, provided that it holds a value. */
   readable(caller: string): Storage {
     const storage = this.allocated(caller);
-    if (this.source.operation === undefined || this.source.isSet) return storage;
+    const { operation, isSet } = this.source;
+    if (operation === undefined || isSet) return storage;
     const advice =
       "call ggml_build_forward_expand(graph, tensor), then ggml_graph_compute_with_ctx or ggml_backend_graph_compute";
     throw new GgmlError("USAGE", `${caller}: ${this} has not been computed; ${advice}`);

@@ -6,7 +6,8 @@ import { denseLayout, type Shape } from "../../graph/layout.js";
 import { apply, type Op } from "../../graph/node.js";
 import { record } from "../builder.js";
 import { GGML_OP_CUSTOM, GGML_OP_MAP_CUSTOM1 } from "../constants.js";
-import { denseTensor, type GgmlContext, ggml_free, ggml_init, ggml_new_tensor } from "../context.js";
+import { denseTensor, type GgmlContext, ggml_new_tensor } from "../context.js";
+import { ggml_free, ggml_init } from "../ggml/contexts.js";
 import { checkTensor, type GgmlTensor } from "../tensor.js";
 import { typeOf } from "../types.js";
 

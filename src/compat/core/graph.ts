@@ -1,13 +1,6 @@
-import { describeValue } from "../api/tree.js";
-import { GgmlError } from "../base/errors.js";
-import {
-  GGML_DEFAULT_GRAPH_SIZE,
-  GGML_OP_NONE,
-  GGML_TENSOR_FLAG_COMPUTE,
-  GGML_TENSOR_FLAG_PARAM,
-} from "./constants.js";
-import { checkContext, type GgmlContext } from "./context.js";
-import { checkTensor, type GgmlTensor } from "./tensor.js";
+import { GGML_OP_NONE, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
+import type { GgmlTensor } from "../tensor.js";
+import { handleCheck } from "./arguments.js";
 
 /** C's `struct ggml_cgraph`. Its size is never a limit. */
 export class GgmlGraph {
@@ -51,6 +44,11 @@ export class GgmlGraph {
     }
   }
 
+  /** @internal Nothing remains of what it held. */
+  assign({ nodes, leafs, visited }: GgmlGraph): void {
+    Object.assign(this, { nodes: [...nodes], leafs: [...leafs], visited: new Set(visited) });
+  }
+
   #append(tensor: GgmlTensor): void {
     const isLeaf = tensor.op === GGML_OP_NONE && !(tensor.flags & GGML_TENSOR_FLAG_PARAM);
     const list = isLeaf ? this.leafs : this.nodes;
@@ -59,21 +57,4 @@ export class GgmlGraph {
   }
 }
 
-export function checkGraph(caller: string, graph: unknown): GgmlGraph {
-  if (graph instanceof GgmlGraph) return graph;
-  throw new GgmlError("ARGUMENT", `${caller}: expected a graph from ggml_new_graph, but got ${describeValue(graph)}`);
-}
-
-export function ggml_new_graph(ctx: GgmlContext): GgmlGraph {
-  return ggml_new_graph_custom(ctx, GGML_DEFAULT_GRAPH_SIZE, false);
-}
-
-/** Any graph can hold gradients, whatever `grads` says. */
-export function ggml_new_graph_custom(ctx: GgmlContext, size: number, _grads: boolean): GgmlGraph {
-  checkContext("ggml_new_graph", ctx);
-  return new GgmlGraph(size);
-}
-
-export function ggml_build_forward_expand(cgraph: GgmlGraph, tensor: GgmlTensor): void {
-  checkGraph("ggml_build_forward_expand", cgraph).visit(checkTensor("ggml_build_forward_expand", tensor), true);
-}
+export const checkGraph = handleCheck(GgmlGraph, "graph");

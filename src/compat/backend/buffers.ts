@@ -1,0 +1,145 @@
+// ggml-backend.h: buffers and their types. An address is an offset from the start of its buffer.
+import { GgmlError } from "../../base/errors.js";
+import { GGML_STATUS_SUCCESS } from "../constants.js";
+import { bytesAt, checkCount } from "../core/arguments.js";
+import { ALIGNMENT, checkBuffer, GgmlBuffer, writeBytes } from "../core/buffer.js";
+import { bestDevice, checkBufferType, type GgmlBufferType, type GgmlDevice } from "../core/device.js";
+import { checkTensor, type GgmlTensor } from "../tensor.js";
+
+const WASM_BYTES = 2 ** 32;
+
+export function ggml_backend_cpu_buffer_type(): GgmlBufferType {
+  return bestDevice().bufferType;
+}
+
+export function ggml_backend_buft_get_device(buft: GgmlBufferType): GgmlDevice {
+  return checkBufferType("ggml_backend_buft_get_device", buft).device;
+}
+
+export function ggml_backend_buft_name(buft: GgmlBufferType): string {
+  return checkBufferType("ggml_backend_buft_name", buft).device.name;
+}
+
+/** Memory is taken as tensors are placed in it. */
+export function ggml_backend_buft_alloc_buffer(buft: GgmlBufferType, size: number): GgmlBuffer {
+  const caller = "ggml_backend_buft_alloc_buffer";
+  return new GgmlBuffer(checkBufferType(caller, buft), checkCount(caller, "size", size));
+}
+
+export function ggml_backend_buft_get_alignment(buft: GgmlBufferType): number {
+  checkBufferType("ggml_backend_buft_get_alignment", buft);
+  return ALIGNMENT;
+}
+
+export function ggml_backend_buft_get_max_size(buft: GgmlBufferType): number {
+  const { name } = checkBufferType("ggml_backend_buft_get_max_size", buft).device;
+  return name === "wasm" ? WASM_BYTES : Number.MAX_SAFE_INTEGER;
+}
+
+export function ggml_backend_buft_get_alloc_size(buft: GgmlBufferType, tensor: GgmlTensor): number {
+  checkBufferType("ggml_backend_buft_get_alloc_size", buft);
+  return checkTensor("ggml_backend_buft_get_alloc_size", tensor).byteLength;
+}
+
+export function ggml_backend_buft_is_host(buft: GgmlBufferType): boolean {
+  checkBufferType("ggml_backend_buft_is_host", buft);
+  return true;
+}
+
+/** Kernels cannot address a caller's array, so each tensor placed in this buffer gets a copy of its bytes. */
+export function ggml_backend_cpu_buffer_from_ptr(ptr: ArrayBufferView, size: number): GgmlBuffer {
+  const host = bytesAt("ggml_backend_cpu_buffer_from_ptr", ptr, size);
+  return Object.assign(new GgmlBuffer(ggml_backend_cpu_buffer_type(), size), { host });
+}
+
+export function ggml_backend_buffer_free(buffer: GgmlBuffer | null): void {
+  if (buffer !== null && !buffer?.isFreed) checkBuffer("ggml_backend_buffer_free", buffer).free("owner");
+}
+
+export function ggml_backend_buffer_get_type(buffer: GgmlBuffer): GgmlBufferType {
+  return checkBuffer("ggml_backend_buffer_get_type", buffer).type;
+}
+
+export function ggml_backend_buffer_name(buffer: GgmlBuffer): string {
+  return ggml_backend_buft_name(checkBuffer("ggml_backend_buffer_name", buffer).type);
+}
+
+/** Always 0, so that `base + offset` suits `ggml_backend_tensor_alloc`. */
+export function ggml_backend_buffer_get_base(buffer: GgmlBuffer): number {
+  checkBuffer("ggml_backend_buffer_get_base", buffer);
+  return 0;
+}
+
+export function ggml_backend_buffer_get_size(buffer: GgmlBuffer): number {
+  return checkBuffer("ggml_backend_buffer_get_size", buffer).size;
+}
+
+export function ggml_backend_buffer_get_alignment(buffer: GgmlBuffer): number {
+  return ggml_backend_buft_get_alignment(checkBuffer("ggml_backend_buffer_get_alignment", buffer).type);
+}
+
+export function ggml_backend_buffer_get_max_size(buffer: GgmlBuffer): number {
+  return ggml_backend_buft_get_max_size(checkBuffer("ggml_backend_buffer_get_max_size", buffer).type);
+}
+
+export function ggml_backend_buffer_get_alloc_size(buffer: GgmlBuffer, tensor: GgmlTensor): number {
+  return ggml_backend_buft_get_alloc_size(checkBuffer("ggml_backend_buffer_get_alloc_size", buffer).type, tensor);
+}
+
+export function ggml_backend_buffer_is_host(buffer: GgmlBuffer): boolean {
+  return ggml_backend_buft_is_host(checkBuffer("ggml_backend_buffer_is_host", buffer).type);
+}
+
+/** Under `GGML_BACKEND_BUFFER_USAGE_WEIGHTS`, a matrix that a graph only multiplies by is packed, in place. */
+export function ggml_backend_buffer_set_usage(buffer: GgmlBuffer, usage: number): void {
+  checkBuffer("ggml_backend_buffer_set_usage", buffer).usage = usage;
+}
+
+export function ggml_backend_buffer_get_usage(buffer: GgmlBuffer): number {
+  return checkBuffer("ggml_backend_buffer_get_usage", buffer).usage;
+}
+
+export function ggml_backend_buffer_clear(buffer: GgmlBuffer, value: number): void {
+  checkBuffer("ggml_backend_buffer_clear", buffer).filling = value;
+  for (const tensor of buffer.tensors) if (tensor.storage !== undefined) buffer.fill(tensor);
+}
+
+/** As on C's CPU backend, there is nothing to do. */
+export function ggml_backend_buffer_reset(buffer: GgmlBuffer): void {
+  checkBuffer("ggml_backend_buffer_reset", buffer);
+}
+
+/** As on C's CPU backend, there is nothing to do. */
+export function ggml_backend_buffer_init_tensor(buffer: GgmlBuffer, tensor: GgmlTensor): number {
+  checkBuffer("ggml_backend_buffer_init_tensor", buffer);
+  checkTensor("ggml_backend_buffer_init_tensor", tensor);
+  return GGML_STATUS_SUCCESS;
+}
+
+/** A view finds its memory through `view_src`, so this only checks that there is some. */
+export function ggml_backend_view_init(tensor: GgmlTensor): number {
+  if (checkTensor("ggml_backend_view_init", tensor).buffer === null) tensor.allocated("ggml_backend_view_init");
+  return GGML_STATUS_SUCCESS;
+}
+
+/** `addr` is an offset in the buffer, or an array that starts with the tensor's bytes. Tensors never overlap. */
+export function ggml_backend_tensor_alloc(
+  buffer: GgmlBuffer,
+  tensor: GgmlTensor,
+  addr: number | ArrayBufferView,
+): number {
+  const caller = "ggml_backend_tensor_alloc";
+  const { size, host } = checkBuffer(caller, buffer);
+  const { byteLength, view_src, storage } = checkTensor(caller, tensor);
+  if (view_src !== null || storage !== undefined) {
+    throw new GgmlError("USAGE", `${caller}: ${tensor} ${view_src ? "is a view" : "has memory already"}`);
+  }
+  if (typeof addr === "number" && checkCount(caller, "addr", addr) + byteLength > size) {
+    const reason = `the ${byteLength} bytes of ${tensor} do not fit at ${addr} in a buffer of ${size}`;
+    throw new GgmlError("OUT_OF_MEMORY", `${caller}: ${reason}`);
+  }
+  const bytes = typeof addr === "number" ? host?.subarray(addr) : bytesAt(caller, addr, byteLength);
+  buffer.add(tensor);
+  if (bytes) writeBytes(caller, tensor, {}, (piece, at) => piece.set(bytes.subarray(at, at + piece.length)));
+  return GGML_STATUS_SUCCESS;
+}

@@ -1,0 +1,122 @@
+// ggml-backend.h: what a device is and can do.
+import type { BackendName } from "../../backends/select.js";
+import { systemMemory } from "../../base/host/system.js";
+import { GGML_BACKEND_DEVICE_TYPE_CPU } from "../constants.js";
+import type { Ref } from "../core/arguments.js";
+import { GgmlBackend } from "../core/backend.js";
+import type { GgmlBuffer } from "../core/buffer.js";
+import {
+  checkBufferType,
+  checkDevice,
+  cpuRegistry,
+  type GgmlBufferType,
+  type GgmlDevice,
+  type GgmlRegistry,
+} from "../core/device.js";
+import { hasKernels } from "../core/survey.js";
+import { checkTensor, type GgmlTensor } from "../tensor.js";
+import { ggml_backend_buft_get_max_size, ggml_backend_cpu_buffer_from_ptr } from "./buffers.js";
+
+/** C's `struct ggml_backend_dev_props`. */
+export interface GgmlDeviceProps {
+  name: string;
+  description: string;
+  memory_free: number;
+  memory_total: number;
+  type: number;
+  device_id: string | null;
+  caps: { async: boolean; host_buffer: boolean; buffer_from_host_ptr: boolean; events: boolean; mmap_support: boolean };
+}
+
+const DESCRIPTIONS: Readonly<Record<BackendName, string>> = {
+  native: "CPU, with generated machine code",
+  wasm: "CPU, with generated WebAssembly",
+  reference: "CPU, with plain JavaScript",
+};
+
+export function ggml_backend_dev_name(device: GgmlDevice): string {
+  return checkDevice("ggml_backend_dev_name", device).name;
+}
+
+export function ggml_backend_dev_description(device: GgmlDevice): string {
+  return DESCRIPTIONS[checkDevice("ggml_backend_dev_description", device).name];
+}
+
+/** The machine's memory, or as much of it as the device can address. */
+export function ggml_backend_dev_memory(device: GgmlDevice, free: Ref<number>, total: Ref<number>): void {
+  const limit = ggml_backend_buft_get_max_size(checkDevice("ggml_backend_dev_memory", device).bufferType);
+  const memory = systemMemory();
+  free.value = Math.min(memory.free, limit);
+  total.value = Math.min(memory.total, limit);
+}
+
+export function ggml_backend_dev_type(device: GgmlDevice): number {
+  checkDevice("ggml_backend_dev_type", device);
+  return GGML_BACKEND_DEVICE_TYPE_CPU;
+}
+
+/** Fills in the fields of `props`, and makes them its `value` too. */
+export function ggml_backend_dev_get_props(
+  device: GgmlDevice,
+  props: Partial<GgmlDeviceProps> & Ref<GgmlDeviceProps>,
+): void {
+  const [free, total] = [{ value: 0 }, { value: 0 }];
+  ggml_backend_dev_memory(checkDevice("ggml_backend_dev_get_props", device), free, total);
+  const value: GgmlDeviceProps = {
+    name: device.name,
+    description: ggml_backend_dev_description(device),
+    memory_free: free.value,
+    memory_total: total.value,
+    type: ggml_backend_dev_type(device),
+    device_id: null,
+    caps: { async: false, host_buffer: false, buffer_from_host_ptr: true, events: true, mmap_support: false },
+  };
+  Object.assign(props, value, { value });
+}
+
+export function ggml_backend_dev_backend_reg(device: GgmlDevice): GgmlRegistry {
+  checkDevice("ggml_backend_dev_backend_reg", device);
+  return cpuRegistry();
+}
+
+export function ggml_backend_dev_init(device: GgmlDevice, _params: string | null = null): GgmlBackend {
+  return new GgmlBackend(checkDevice("ggml_backend_dev_init", device));
+}
+
+export function ggml_backend_dev_buffer_type(device: GgmlDevice): GgmlBufferType {
+  return checkDevice("ggml_backend_dev_buffer_type", device).bufferType;
+}
+
+/** Null, as for C's CPU: there is no pinned memory. */
+export function ggml_backend_dev_host_buffer_type(device: GgmlDevice): GgmlBufferType | null {
+  checkDevice("ggml_backend_dev_host_buffer_type", device);
+  return null;
+}
+
+export function ggml_backend_dev_buffer_from_host_ptr(
+  device: GgmlDevice,
+  ptr: ArrayBufferView,
+  size: number,
+  _max_tensor_size: number,
+): GgmlBuffer {
+  const { bufferType } = checkDevice("ggml_backend_dev_buffer_from_host_ptr", device);
+  return Object.assign(ggml_backend_cpu_buffer_from_ptr(ptr, size), { type: bufferType });
+}
+
+/** Whether no step of the op needs the reference. */
+export function ggml_backend_dev_supports_op(device: GgmlDevice, op: GgmlTensor): boolean {
+  return hasKernels(checkDevice("ggml_backend_dev_supports_op", device), checkTensor("ggml_backend_supports_op", op));
+}
+
+export function ggml_backend_dev_supports_buft(device: GgmlDevice, buft: GgmlBufferType): boolean {
+  checkDevice("ggml_backend_dev_supports_buft", device);
+  checkBufferType("ggml_backend_dev_supports_buft", buft);
+  return true;
+}
+
+/** False: the devices share their memory, so no op has anywhere to be moved to. */
+export function ggml_backend_dev_offload_op(device: GgmlDevice, op: GgmlTensor): boolean {
+  checkDevice("ggml_backend_dev_offload_op", device);
+  checkTensor("ggml_backend_dev_offload_op", op);
+  return false;
+}

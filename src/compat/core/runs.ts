@@ -1,0 +1,74 @@
+// A graph is computed as one plan where it can be. It is cut into runs where the backend changes, or where a callback
+// must be heard. A result that has no memory, and crosses a cut, is lent some until its last use.
+import { GGML_STATUS_ABORTED, GGML_STATUS_SUCCESS } from "../constants.js";
+import type { GgmlTensor } from "../tensor.js";
+import type { GgmlBackend } from "./backend.js";
+import { giveMemory, takeMemory } from "./buffer.js";
+
+/** Consecutive nodes of a graph. */
+export interface Run {
+  readonly backend: GgmlBackend;
+  readonly nodes: readonly GgmlTensor[];
+  /** Called afterwards, while the last node and its sources can be read. It gives false to stop there. */
+  readonly observe?: (node: GgmlTensor) => boolean;
+}
+
+/** Nothing is fused across a cut, so an abort callback is heard only this often in a run. */
+const MOST_POLLS = 16;
+
+export function rootsAround(node: GgmlTensor): GgmlTensor[] {
+  return [node, ...node.src].filter((tensor) => tensor !== null).map((tensor) => tensor.root);
+}
+
+/** For each root, the index of the last node that involves it. */
+export function lastUses(nodes: readonly GgmlTensor[]): Map<GgmlTensor, number> {
+  const last = new Map<GgmlTensor, number>();
+  for (const [index, node] of nodes.entries()) for (const root of rootsAround(node)) last.set(root, index);
+  return last;
+}
+
+function* cutForPolling(runs: Iterable<Run>): Generator<Run> {
+  for (const { backend, nodes, observe } of runs) {
+    const length = backend.shouldAbort ? Math.ceil(nodes.length / MOST_POLLS) : nodes.length;
+    for (let start = 0; start < nodes.length; start += length) {
+      const isLast = start + length >= nodes.length;
+      yield { backend, nodes: nodes.slice(start, start + length), observe: isLast ? observe : undefined };
+    }
+  }
+}
+
+/** Computes `nodes`, which the runs cover in order, and gives a status. Each run is asked for when its turn comes. */
+export function computeRuns(caller: string, nodes: readonly GgmlTensor[], runs: Iterable<Run>): number {
+  const loans = new Set<GgmlTensor>();
+  let last: Map<GgmlTensor, number> | undefined;
+  let done = 0;
+  const isNeededLater = (root: GgmlTensor): boolean => {
+    if (done === nodes.length) return false;
+    last ??= lastUses(nodes);
+    return (last.get(root) as number) >= done;
+  };
+  try {
+    for (const run of cutForPolling(runs)) {
+      done += run.nodes.length;
+      const final = run.nodes[run.nodes.length - 1];
+      const observed = run.observe ? rootsAround(final) : [];
+      for (const node of run.nodes) {
+        if (node.storage !== undefined || node.owner === null) continue;
+        if (!observed.includes(node) && !isNeededLater(node)) continue;
+        giveMemory(node, node.owner.type.device);
+        loans.add(node);
+      }
+      run.backend.compute(caller, run.nodes);
+      if (run.backend.shouldAbort?.()) return GGML_STATUS_ABORTED;
+      if (run.observe && !run.observe(final)) break;
+      for (const loan of loans) if (!isNeededLater(loan) && loans.delete(loan)) takeMemory(loan);
+    }
+    return GGML_STATUS_SUCCESS;
+  } finally {
+    for (const loan of loans) takeMemory(loan);
+  }
+}
+
+export function computeOn(caller: string, backend: GgmlBackend, nodes: readonly GgmlTensor[]): number {
+  return computeRuns(caller, nodes, [{ backend, nodes }]);
+}

@@ -1,0 +1,147 @@
+import { GgmlError } from "../../base/errors.js";
+import type { GgmlTensor } from "../tensor.js";
+import { GgmlGraphAllocator, type Placement } from "./allocator.js";
+import { handleCheck } from "./arguments.js";
+import { GgmlBackend } from "./backend.js";
+import { type GgmlBufferType, referenceDevice } from "./device.js";
+import type { GgmlGraph } from "./graph.js";
+import { computeRuns, type Run } from "./runs.js";
+import { hasKernels } from "./survey.js";
+
+interface Split extends Placement {
+  readonly graph: GgmlGraph;
+  readonly nodes: readonly GgmlTensor[];
+  readonly backendOf: ReadonlyMap<GgmlTensor, GgmlBackend>;
+}
+
+/** C's `ggml_backend_sched_t`. */
+export class GgmlScheduler {
+  /** @internal In order of preference. */
+  readonly backends: readonly GgmlBackend[];
+  /** @internal */
+  readonly bufferTypes: readonly GgmlBufferType[];
+  /** @internal */
+  readonly allocator: GgmlGraphAllocator;
+  /** @internal */
+  observer: ((node: GgmlTensor, ask: boolean) => boolean) | undefined;
+  /** @internal Of the last graph. */
+  splitCount = 0;
+  /**
+   * Stands for the reference, where the caller listed none. Its runs are handed to the first backend, which leaves to
+   * the reference only the steps that it lacks: the rest of such an op stays fast, and its weights stay packed.
+   */
+  readonly #reference = new GgmlBackend(referenceDevice());
+  readonly #pinned = new Map<GgmlTensor, GgmlBackend>();
+  #latest: Split | undefined;
+  #allocated: Split | undefined;
+
+  /** @internal */
+  constructor(backends: readonly GgmlBackend[], bufferTypes: readonly GgmlBufferType[]) {
+    this.backends = backends;
+    this.bufferTypes = bufferTypes;
+    this.allocator = new GgmlGraphAllocator(bufferTypes);
+  }
+
+  /** @internal */
+  get isFreed(): boolean {
+    return this.allocator.isFreed;
+  }
+
+  /** @internal The backend whose buffer and plans serve this one. */
+  indexOf(caller: string, backend: GgmlBackend): number {
+    const index = backend === this.#reference ? 0 : this.backends.indexOf(backend);
+    if (index >= 0) return index;
+    throw new GgmlError("ARGUMENT", `${caller}: the backend is not one of those given to ggml_backend_sched_new`);
+  }
+
+  /** @internal */
+  pin(caller: string, tensor: GgmlTensor, backend: GgmlBackend): void {
+    this.indexOf(caller, backend);
+    this.#pinned.set(tensor, backend);
+    this.#allocated = undefined;
+  }
+
+  /** @internal */
+  backendOf(tensor: GgmlTensor): GgmlBackend | null {
+    return this.#pinned.get(tensor) ?? this.#latest?.backendOf.get(tensor) ?? null;
+  }
+
+  /** @internal A leaf goes with its first user, and a view with what it shows. */
+  split(caller: string, graph: GgmlGraph): Split {
+    const nodes = graph.toCompute;
+    const backendOf = new Map(this.#pinned);
+    const runs: { backend: GgmlBackend; buffer: number; nodes: GgmlTensor[] }[] = [];
+    let waiting: GgmlTensor[] = [];
+    for (const node of nodes) {
+      waiting.push(node);
+      if (node.operation === undefined) continue;
+      const backend =
+        this.#pinned.get(node) ?? this.backends.find(({ device }) => hasKernels(device, node)) ?? this.#reference;
+      if (runs.at(-1)?.backend !== backend) runs.push({ backend, buffer: this.indexOf(caller, backend), nodes: [] });
+      for (const each of waiting) runs[runs.length - 1].nodes.push(each);
+      waiting = [];
+      for (const tensor of [node, ...node.src]) {
+        if (tensor !== null && !backendOf.has(tensor.source)) backendOf.set(tensor.source, backend);
+      }
+    }
+    if (runs.length === 0 && waiting.length > 0) runs.push({ backend: this.backends[0], buffer: 0, nodes: [] });
+    for (const each of waiting) runs[runs.length - 1].nodes.push(each);
+    for (const tensor of [...graph.leafs, ...graph.nodes]) {
+      if (!backendOf.has(tensor)) backendOf.set(tensor, backendOf.get(tensor.source) ?? this.backends[0]);
+    }
+    const bufferOf = (root: GgmlTensor): number => this.indexOf(caller, backendOf.get(root) ?? this.backends[0]);
+    this.splitCount = runs.length;
+    this.#latest = { graph, nodes, backendOf, runs, bufferOf };
+    return this.#latest;
+  }
+
+  /** @internal */
+  allocate(caller: string, graph: GgmlGraph): Split {
+    this.#allocated = undefined;
+    const split = this.split(caller, graph);
+    this.allocator.allocate(caller, graph, split);
+    this.#allocated = split;
+    return split;
+  }
+
+  /** @internal Allocates first, unless just this graph was allocated last. */
+  compute(caller: string, graph: GgmlGraph): number {
+    const nodes = graph.toCompute;
+    const known = this.#allocated;
+    const isCurrent =
+      known?.graph === graph &&
+      known.nodes.length === nodes.length &&
+      known.nodes.every((node, i) => node === nodes[i]);
+    return computeRuns(caller, nodes, this.#observedRuns(isCurrent ? known : this.allocate(caller, graph)));
+  }
+
+  /** @internal The last graph's outputs can still be read, until another is allocated. */
+  reset(): void {
+    this.#pinned.clear();
+    this.#latest = undefined;
+    this.#allocated = undefined;
+  }
+
+  /** @internal */
+  free(): void {
+    this.reset();
+    this.allocator.free();
+    this.#reference.free();
+  }
+
+  *#observedRuns({ runs }: Split): Generator<Run> {
+    const { observer } = this;
+    for (const { buffer, nodes } of runs) {
+      const backend = this.backends[buffer];
+      let start = 0;
+      for (let end = 1; observer !== undefined && end <= nodes.length; end++) {
+        if (!observer(nodes[end - 1], true)) continue;
+        yield { backend, nodes: nodes.slice(start, end), observe: (node) => observer(node, false) };
+        start = end;
+      }
+      yield { backend, nodes: nodes.slice(start) };
+    }
+  }
+}
+
+export const checkScheduler = handleCheck(GgmlScheduler, "scheduler");

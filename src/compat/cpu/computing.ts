@@ -1,0 +1,104 @@
+// ggml-cpu.h: CPU backends, and computing without one.
+import { GgmlError } from "../../base/errors.js";
+import { GGML_DEFAULT_N_THREADS } from "../constants.js";
+import { checkContext, type GgmlContext } from "../context.js";
+import { checkBackend, defaultBackend, type GgmlAbortCallback, GgmlBackend } from "../core/backend.js";
+import { bestDevice, cpuRegistry, type GgmlRegistry } from "../core/device.js";
+import { checkGraph, type GgmlGraph } from "../core/graph.js";
+import { computeOn } from "../core/runs.js";
+import { checkThreadpool, type GgmlThreadpool } from "../core/threadpool.js";
+
+/** C's `struct ggml_cplan`. No work buffer is needed. */
+export interface GgmlComputePlan {
+  work_size: number;
+  work_data: ArrayBufferView | null;
+  n_threads: number;
+  threadpool: GgmlThreadpool | null;
+  abort_callback: GgmlAbortCallback<never> | null;
+  abort_callback_data: unknown;
+  use_ref: boolean;
+}
+
+/** Nothing needs setting up. */
+export function ggml_cpu_init(): void {}
+
+export function ggml_backend_cpu_reg(): GgmlRegistry {
+  return cpuRegistry();
+}
+
+/** The best CPU backend: native, or else wasm. */
+export function ggml_backend_cpu_init(): GgmlBackend {
+  return new GgmlBackend(bestDevice());
+}
+
+export function ggml_backend_is_cpu(backend: GgmlBackend | null): boolean {
+  return backend instanceof GgmlBackend;
+}
+
+export function ggml_backend_cpu_set_n_threads(backend_cpu: GgmlBackend, n_threads: number): void {
+  checkBackend("ggml_backend_cpu_set_n_threads", backend_cpu).configure({ threads: n_threads });
+}
+
+/** The backend takes the pool's thread count. */
+export function ggml_backend_cpu_set_threadpool(backend_cpu: GgmlBackend, threadpool: GgmlThreadpool | null): void {
+  const caller = "ggml_backend_cpu_set_threadpool";
+  checkBackend(caller, backend_cpu).configure(
+    threadpool ? { threads: checkThreadpool(caller, threadpool).threads } : {},
+  );
+}
+
+/** It is heard up to 16 times in a graph, between nodes. Nothing is fused across those places. */
+export function ggml_backend_cpu_set_abort_callback<Data>(
+  backend_cpu: GgmlBackend,
+  abort_callback: GgmlAbortCallback<Data> | null,
+  abort_callback_data: Data,
+): void {
+  checkBackend("ggml_backend_cpu_set_abort_callback", backend_cpu).shouldAbort = abort_callback
+    ? () => abort_callback(abort_callback_data)
+    : undefined;
+}
+
+/** Makes the backend compute on the reference. */
+export function ggml_backend_cpu_set_use_ref(backend_cpu: GgmlBackend, use_ref: boolean): void {
+  checkBackend("ggml_backend_cpu_set_use_ref", backend_cpu).configure({ usesReference: Boolean(use_ref) });
+}
+
+export function ggml_graph_plan(
+  cgraph: GgmlGraph,
+  n_threads: number,
+  threadpool: GgmlThreadpool | null = null,
+): GgmlComputePlan {
+  checkGraph("ggml_graph_plan", cgraph);
+  const usual = threadpool ? checkThreadpool("ggml_graph_plan", threadpool).threads : GGML_DEFAULT_N_THREADS;
+  return {
+    work_size: 0,
+    work_data: null,
+    n_threads: n_threads <= 0 ? usual : n_threads,
+    threadpool,
+    abort_callback: null,
+    abort_callback_data: null,
+    use_ref: false,
+  };
+}
+
+function compute(caller: string, cgraph: GgmlGraph, cplan: GgmlComputePlan): number {
+  if (typeof cplan !== "object" || cplan === null) {
+    throw new GgmlError("ARGUMENT", `${caller}: expected a plan from ggml_graph_plan, but got ${String(cplan)}`);
+  }
+  const backend = defaultBackend();
+  backend.configure({ threads: cplan.n_threads, usesReference: Boolean(cplan.use_ref) });
+  ggml_backend_cpu_set_abort_callback(backend, cplan.abort_callback, cplan.abort_callback_data as never);
+  return computeOn(caller, backend, checkGraph(caller, cgraph).toCompute);
+}
+
+/** Computes on the best CPU backend. */
+export function ggml_graph_compute(cgraph: GgmlGraph, cplan: GgmlComputePlan): number {
+  return compute("ggml_graph_compute", cgraph, cplan);
+}
+
+/** Computes on the best CPU backend. */
+export function ggml_graph_compute_with_ctx(ctx: GgmlContext, cgraph: GgmlGraph, n_threads: number): number {
+  const caller = "ggml_graph_compute_with_ctx";
+  checkContext(caller, ctx);
+  return compute(caller, cgraph, ggml_graph_plan(checkGraph(caller, cgraph), n_threads));
+}

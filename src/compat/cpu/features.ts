@@ -1,0 +1,52 @@
+// ggml-cpu.h: which instructions the best backend's kernels use. As in C, that can be less than the processor has.
+import { nativeEngine } from "../../backends/cpu/engine.js";
+import { avx2 } from "../../kernels/targets/x64/avx2.js";
+
+function onAvx2(): number {
+  const engine = nativeEngine();
+  return Number("target" in engine && engine.target === avx2);
+}
+
+function onWasm(): number {
+  return Number("unavailable" in nativeEngine());
+}
+
+function unused(): number {
+  return 0;
+}
+
+export const ggml_cpu_has_sse3 = onAvx2;
+export const ggml_cpu_has_ssse3 = onAvx2;
+export const ggml_cpu_has_avx = onAvx2;
+export const ggml_cpu_has_avx2 = onAvx2;
+export const ggml_cpu_has_f16c = onAvx2;
+export const ggml_cpu_has_fma = onAvx2;
+export const ggml_cpu_has_wasm_simd = onWasm;
+export const ggml_cpu_has_avx_vnni = unused;
+export const ggml_cpu_has_bmi2 = unused;
+export const ggml_cpu_has_avx512 = unused;
+export const ggml_cpu_has_avx512_vbmi = unused;
+export const ggml_cpu_has_avx512_vnni = unused;
+export const ggml_cpu_has_avx512_bf16 = unused;
+export const ggml_cpu_has_amx_int8 = unused;
+export const ggml_cpu_has_neon = unused;
+export const ggml_cpu_has_arm_fma = unused;
+export const ggml_cpu_has_fp16_va = unused;
+export const ggml_cpu_has_dotprod = unused;
+export const ggml_cpu_has_matmul_int8 = unused;
+export const ggml_cpu_has_sve = unused;
+export const ggml_cpu_has_sme = unused;
+export const ggml_cpu_has_sme2 = unused;
+export const ggml_cpu_has_riscv_v = unused;
+export const ggml_cpu_has_vsx = unused;
+export const ggml_cpu_has_vxe = unused;
+export const ggml_cpu_has_llamafile = unused;
+export const ggml_cpu_get_sve_cnt = unused;
+export const ggml_cpu_get_rvv_vlen = unused;
+
+/** Threads are not placed on NUMA nodes. */
+export function ggml_numa_init(_numa: number): void {}
+
+export function ggml_is_numa(): boolean {
+  return false;
+}

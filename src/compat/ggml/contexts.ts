@@ -1,0 +1,92 @@
+// ggml.h: contexts. Their sizes are never a limit, but are counted much as in C, for programs that report them.
+import { roundUp } from "../../base/free-ranges.js";
+import { GGML_MEM_ALIGN } from "../constants.js";
+import { checkContext, GgmlContext, type GgmlInitParams } from "../context.js";
+import { checkCount } from "../core/arguments.js";
+import { releaseTensor } from "../core/buffer.js";
+import { logLines } from "../core/log.js";
+import { checkTensor, type GgmlTensor } from "../tensor.js";
+
+const TENSOR_OVERHEAD = 368;
+
+function ownsMemory({ storage, owner }: GgmlTensor): boolean {
+  return storage !== undefined && owner === null;
+}
+
+export function ggml_init(params: GgmlInitParams = {}): GgmlContext {
+  return new GgmlContext(params);
+}
+
+/** Frees the memory that the context gave its tensors, and forgets them. Those in a buffer last as long as it does. */
+export function ggml_reset(ctx: GgmlContext | null): void {
+  if (ctx === null) return;
+  for (const tensor of checkContext("ggml_reset", ctx).tensors) if (ownsMemory(tensor)) releaseTensor(tensor, "owner");
+  ctx.tensors = [];
+  ctx.otherBytes = 0;
+}
+
+export function ggml_free(ctx: GgmlContext | null): void {
+  if (ctx === null || ctx?.isFreed) return;
+  ggml_reset(checkContext("ggml_free", ctx));
+  ctx.isFreed = true;
+}
+
+export function ggml_tensor_overhead(): number {
+  return TENSOR_OVERHEAD;
+}
+
+export function ggml_used_mem(ctx: GgmlContext): number {
+  const { tensors, otherBytes } = checkContext("ggml_used_mem", ctx);
+  const dataBytes = (tensor: GgmlTensor): number =>
+    ownsMemory(tensor) ? roundUp(tensor.byteLength, GGML_MEM_ALIGN) : 0;
+  return tensors.reduce((bytes, tensor) => bytes + TENSOR_OVERHEAD + dataBytes(tensor), otherBytes);
+}
+
+export function ggml_get_no_alloc(ctx: GgmlContext): boolean {
+  return checkContext("ggml_get_no_alloc", ctx).noAlloc;
+}
+
+export function ggml_set_no_alloc(ctx: GgmlContext, no_alloc: boolean): void {
+  checkContext("ggml_set_no_alloc", ctx).noAlloc = Boolean(no_alloc);
+}
+
+/** What was passed to `ggml_init`. No tensor lies in it. */
+export function ggml_get_mem_buffer(ctx: GgmlContext): ArrayBufferView | null {
+  return checkContext("ggml_get_mem_buffer", ctx).params.mem_buffer ?? null;
+}
+
+export function ggml_get_mem_size(ctx: GgmlContext): number {
+  return checkContext("ggml_get_mem_size", ctx).params.mem_size ?? 0;
+}
+
+export function ggml_get_max_tensor_size(ctx: GgmlContext): number {
+  const { tensors } = checkContext("ggml_get_max_tensor_size", ctx);
+  return tensors.reduce((most, tensor) => Math.max(most, tensor.byteLength), 0);
+}
+
+export function ggml_new_buffer(ctx: GgmlContext, nbytes: number): Uint8Array {
+  checkContext("ggml_new_buffer", ctx).otherBytes += checkCount("ggml_new_buffer", "nbytes", nbytes);
+  return new Uint8Array(nbytes);
+}
+
+export function ggml_get_first_tensor(ctx: GgmlContext): GgmlTensor | null {
+  return checkContext("ggml_get_first_tensor", ctx).tensors[0] ?? null;
+}
+
+/** Where the last call's answer was, since a walk asks about that one next. */
+let cursor = 0;
+
+export function ggml_get_next_tensor(ctx: GgmlContext, tensor: GgmlTensor): GgmlTensor | null {
+  const { tensors } = checkContext("ggml_get_next_tensor", ctx);
+  cursor = 1 + (tensors[cursor] === checkTensor("ggml_get_next_tensor", tensor) ? cursor : tensors.indexOf(tensor));
+  return (cursor > 0 && tensors[cursor]) || null;
+}
+
+export function ggml_get_tensor(ctx: GgmlContext, name: string): GgmlTensor | null {
+  return checkContext("ggml_get_tensor", ctx).tensors.find((tensor) => tensor.name === name) ?? null;
+}
+
+export function ggml_print_objects(ctx: GgmlContext): void {
+  const { tensors } = checkContext("ggml_print_objects", ctx);
+  logLines([`${tensors.length} tensors:`, ...tensors.map((tensor) => ` - ${tensor}, ${tensor.byteLength} bytes`)]);
+}

@@ -1,0 +1,103 @@
+// ggml.h: building, copying and searching graphs.
+import { GGML_DEFAULT_GRAPH_SIZE, GGML_OP_OPT_STEP_ADAMW } from "../constants.js";
+import { checkContext, type GgmlContext } from "../context.js";
+import { checkCount, firstItems, itemAt } from "../core/arguments.js";
+import { fillElements } from "../core/fill.js";
+import { checkGraph, GgmlGraph } from "../core/graph.js";
+import { checkTensor, type GgmlTensor } from "../tensor.js";
+
+/** Roughly what C's lists and tables take. Nothing here depends on it. */
+export function ggml_graph_overhead_custom(size: number, grads: boolean): number {
+  return 128 + size * (grads ? 72 : 40);
+}
+
+export function ggml_graph_overhead(): number {
+  return ggml_graph_overhead_custom(GGML_DEFAULT_GRAPH_SIZE, false);
+}
+
+export function ggml_new_graph(ctx: GgmlContext): GgmlGraph {
+  return ggml_new_graph_custom(ctx, GGML_DEFAULT_GRAPH_SIZE, false);
+}
+
+export function ggml_new_graph_custom(ctx: GgmlContext, size: number, grads: boolean): GgmlGraph {
+  checkCount("ggml_new_graph", "size", size);
+  checkContext("ggml_new_graph", ctx).otherBytes += ggml_graph_overhead_custom(size, grads);
+  return new GgmlGraph(size);
+}
+
+export function ggml_build_forward_expand(cgraph: GgmlGraph, tensor: GgmlTensor): void {
+  checkGraph("ggml_build_forward_expand", cgraph).visit(checkTensor("ggml_build_forward_expand", tensor), true);
+}
+
+/** Fixes a tensor's place in the order. It is computed only if something that is computed needs it. */
+export function ggml_build_forward_order(cgraph: GgmlGraph, tensor: GgmlTensor): void {
+  checkGraph("ggml_build_forward_order", cgraph).visit(checkTensor("ggml_build_forward_order", tensor), false);
+}
+
+/** Adds all of the tensors to the graph, but computes only the one at `idx`, which it returns. */
+export function ggml_build_forward_select(
+  cgraph: GgmlGraph,
+  tensors: readonly GgmlTensor[],
+  n_tensors: number,
+  idx: number,
+): GgmlTensor {
+  const caller = "ggml_build_forward_select";
+  const branches = firstItems(caller, tensors, n_tensors).map((tensor) => checkTensor(caller, tensor));
+  const chosen = itemAt(caller, branches, idx);
+  for (const branch of branches) checkGraph(caller, cgraph).visit(branch, branch === chosen);
+  return chosen;
+}
+
+/** Appends one node as it is, without its sources. */
+export function ggml_graph_add_node(cgraph: GgmlGraph, tensor: GgmlTensor): void {
+  checkGraph("ggml_graph_add_node", cgraph).nodes.push(checkTensor("ggml_graph_add_node", tensor));
+}
+
+export function ggml_graph_cpy(src: GgmlGraph, dst: GgmlGraph): void {
+  checkGraph("ggml_graph_cpy", dst).assign(checkGraph("ggml_graph_cpy", src));
+}
+
+export function ggml_graph_dup(ctx: GgmlContext, cgraph: GgmlGraph, force_grads: boolean): GgmlGraph {
+  const copy = ggml_new_graph_custom(ctx, checkGraph("ggml_graph_dup", cgraph).size, force_grads);
+  copy.assign(cgraph);
+  return copy;
+}
+
+export function ggml_graph_clear(cgraph: GgmlGraph): void {
+  checkGraph("ggml_graph_clear", cgraph).assign(new GgmlGraph(0));
+}
+
+/** Zeroes the moments of each AdamW step. */
+export function ggml_graph_reset(cgraph: GgmlGraph | null): void {
+  if (cgraph === null) return;
+  for (const { op, src } of checkGraph("ggml_graph_reset", cgraph).nodes) {
+    if (op !== GGML_OP_OPT_STEP_ADAMW) continue;
+    for (const moment of src.slice(2, 4)) fillElements("ggml_graph_reset", moment as GgmlTensor);
+  }
+}
+
+/** The size that was asked for, or the number of nodes if that is more. */
+export function ggml_graph_size(cgraph: GgmlGraph): number {
+  const { size, nodes } = checkGraph("ggml_graph_size", cgraph);
+  return Math.max(size, nodes.length);
+}
+
+export function ggml_graph_n_nodes(cgraph: GgmlGraph): number {
+  return checkGraph("ggml_graph_n_nodes", cgraph).nodes.length;
+}
+
+export function ggml_graph_nodes(cgraph: GgmlGraph): readonly GgmlTensor[] {
+  return checkGraph("ggml_graph_nodes", cgraph).nodes;
+}
+
+/** A negative index counts from the end. */
+export function ggml_graph_node(cgraph: GgmlGraph, i: number): GgmlTensor {
+  const { nodes } = checkGraph("ggml_graph_node", cgraph);
+  return itemAt("ggml_graph_node", nodes, i < 0 && i >= -nodes.length ? nodes.length + i : i);
+}
+
+export function ggml_graph_get_tensor(cgraph: GgmlGraph, name: string): GgmlTensor | null {
+  const { leafs, nodes } = checkGraph("ggml_graph_get_tensor", cgraph);
+  const isNamed = (tensor: GgmlTensor): boolean => tensor.name === name;
+  return leafs.find(isNamed) ?? nodes.find(isNamed) ?? null;
+}
