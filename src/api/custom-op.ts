@@ -4,7 +4,7 @@ import { type DType, elementCount } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
 import { apply, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
-import { checkConversion, checkDecodable } from "../ops/cast.js";
+import { checkConversion } from "../ops/cast.js";
 import { checkDType, checkShape, checkWholeBlocks } from "../ops/checks.js";
 import { applyRule, type GradientRule } from "./grad.js";
 import { HostTensor, type NumberArray } from "./host-tensor.js";
@@ -66,7 +66,6 @@ export function customOp<Inputs extends readonly Tensor[] = [Tensor]>(
     name,
     kind: "opaque",
     infer(inputs) {
-      for (const input of inputs) checkDecodable(input.dtype);
       const given = result(...(inputs.map((input) => new Tensor(input)) as readonly Tensor[] as Inputs));
       if (!Array.isArray(given?.shape))
         refuse("ARGUMENT", `result() must return { shape, dtype }, not ${describeValue(given)}`);

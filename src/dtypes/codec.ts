@@ -8,10 +8,6 @@ import { type Floats, PLAIN_FORMATS } from "./plain.js";
 const stage = new Float32Array(4096);
 const stageBits = new Int32Array(stage.buffer);
 
-export function canDecode(dtype: DType): boolean {
-  return !isQuantized(dtype) || BLOCK_FORMATS[dtype] !== undefined;
-}
-
 export function canEncode(dtype: DType): boolean {
   return !isQuantized(dtype) || BLOCK_FORMATS[dtype].encode !== undefined;
 }

@@ -3,7 +3,6 @@ import { broadcastShapes, broadcastsTo, formatShape, type Shape } from "../graph
 import { apply, type Node } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { attentionOp, EXTRAS } from "./attention-op.js";
-import { checkDecodable } from "./cast.js";
 import { checkInteger, checkNumber, checkRank, checkReal } from "./checks.js";
 import { where } from "./compare.js";
 import { table } from "./leaves.js";
@@ -24,7 +23,6 @@ export interface AttentionSettings {
 function checkOperands(q: Node, k: Node, v: Node): Shape {
   for (const [name, x] of Object.entries({ "the queries": q, "the keys": k, "the values": v })) {
     checkReal(name, x);
-    checkDecodable(x.dtype);
     checkRank(name, x, 3);
   }
   const fail = (rule: string): never => {

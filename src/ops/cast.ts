@@ -1,4 +1,4 @@
-import { canDecode, canEncode } from "../dtypes/codec.js";
+import { canEncode } from "../dtypes/codec.js";
 import { type DType, isFloat, isQuantized } from "../dtypes/layout.js";
 import { isBlockAligned, isDense } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
@@ -8,13 +8,8 @@ import { constant } from "./leaves.js";
 import type { MapAttrs } from "./map.js";
 import { accumulator, floatResult, type Operand } from "./promotion.js";
 
-export function checkDecodable(dtype: DType): void {
-  if (!canDecode(dtype)) refuse("UNSUPPORTED", `${dtype} tensors can be stored, but not computed with`);
-}
-
 export function checkConversion(from: DType, to: DType): void {
   if (from === to) return;
-  checkDecodable(from);
   if (!canEncode(to)) refuse("UNSUPPORTED", `values cannot be converted to ${to} inside a graph`);
 }
 

@@ -3,7 +3,6 @@ import { elementCount } from "../dtypes/layout.js";
 import { broadcastShapes, formatShape, padShape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
-import { checkDecodable } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { iota } from "./leaves.js";
@@ -43,7 +42,6 @@ export function expertLinear(x: Node, experts: Node, ids: Node): Node {
   checkRank("the input", x, 1);
   for (const [name, operand] of Object.entries({ "the input": x, "the experts": experts })) {
     checkReal(name, operand);
-    checkDecodable(operand.dtype);
   }
   const input = `an input of shape ${formatShape(x.shape)}`;
   const [count, outputs, depth] = experts.shape;

@@ -4,7 +4,7 @@ import { broadcastShapes, formatShape, isBlockAligned } from "../graph/layout.js
 import { apply, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { add } from "./arithmetic.js";
-import { cast, checkDecodable } from "./cast.js";
+import { cast } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";
 import { accumulator } from "./promotion.js";
 import { expand, full, reshape, squeeze, transpose, unsqueeze } from "./views.js";
@@ -52,7 +52,6 @@ function dotLike(model: Node, a: Node, b: Node): Node {
 
 /** The primitive, with broadcasting over the batch axes. Its callers have checked the shapes. */
 export function dot(a: Node, b: Node): Node {
-  for (const operand of [a, b]) checkDecodable(operand.dtype);
   // Backends are fast with a quantised operand on the right.
   if (isQuantized(a.dtype) && !isQuantized(b.dtype)) return transpose(dot(b, a));
   const batch = broadcastShapes([a.shape.slice(0, -2), b.shape.slice(0, -2)]) ?? [];

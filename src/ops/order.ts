@@ -2,7 +2,6 @@
 import { formatShape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
-import { checkDecodable } from "./cast.js";
 import { checkAxis, checkInteger } from "./checks.js";
 import { eq, logicalOr, where } from "./compare.js";
 import { isNotANumber } from "./math.js";
@@ -73,7 +72,6 @@ const argsortOp: Op<{ readonly descending: boolean; readonly count: number }> = 
 
 /** The indices that sort an axis, or only the first `k` of them. Equal elements keep their order. */
 export function argsort(x: Node, along: number, descending: boolean, k?: number): Node {
-  checkDecodable(x.dtype);
   const extent = x.shape[checkAxis(along, x.shape)];
   if (k !== undefined && checkInteger("k", k, 0) > extent) {
     refuse("SHAPE", `k is ${k}, but axis ${along} of shape ${formatShape(x.shape)} has only ${extent} elements`);

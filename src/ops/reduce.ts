@@ -11,7 +11,7 @@ import {
 import { apply, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { div, mul, square, sub } from "./arithmetic.js";
-import { cast, checkDecodable, widely } from "./cast.js";
+import { cast, widely } from "./cast.js";
 import { type Axes, checkAxes, checkNumber } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { accumulator, promote } from "./promotion.js";
@@ -125,7 +125,6 @@ const cumsumOp: Op<undefined> = {
 };
 
 export function cumsum(x: Node, axis: number): Node {
-  checkDecodable(x.dtype);
   return moveAxis(apply(cumsumOp, [moveAxis(x, axis, -1)]), -1, axis);
 }
 

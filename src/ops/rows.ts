@@ -5,7 +5,7 @@ import type { HostView } from "../graph/host-view.js";
 import { broadcastsTo, formatShape, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
-import { cast, checkConversion, checkDecodable } from "./cast.js";
+import { cast, checkConversion } from "./cast.js";
 import { checkAxis, checkIndices, checkInteger, checkRank, isReal } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { IndexFault } from "./faults.js";
@@ -32,7 +32,6 @@ export const getRowsOp: Op<undefined> = {
   name: "getRows",
   kind: "opaque",
   infer([table, indices]) {
-    checkDecodable(table.dtype);
     const dtype = isReal(table.dtype) ? accumulator(table.dtype) : table.dtype;
     return { dtype, shape: [...indices.shape, table.shape[table.rank - 1]] };
   },
