@@ -12,6 +12,9 @@ import { dtypeOf } from "./types.js";
 /** The largest typed array that every runtime allows. */
 const LARGEST_ARRAY = 2 ** 32;
 
+/** Who took a tensor's memory away: a graph allocator, or the context or buffer that owned it. */
+export type Freer = "allocator" | "owner";
+
 /** C's `struct ggml_tensor`: a thin, mutable record. Computing a graph lowers these to the core's nodes. */
 export class GgmlTensor {
   type: number;
@@ -36,8 +39,8 @@ export class GgmlTensor {
   isSet = false;
   /** @internal Views of its storage, kept for the element accessors. */
   elements: DataView[] | undefined;
-  /** @internal Who took its memory away: a graph allocator, or the context or buffer that owned it. */
-  freedBy: "allocator" | "owner" | undefined;
+  /** @internal */
+  freedBy: Freer | undefined;
 
   /** @internal */
   constructor(type: number, ne: readonly number[]) {

@@ -1,7 +1,7 @@
 import { Storage } from "../../backends/storage.js";
 import { roundUp } from "../../base/free-ranges.js";
 import { GGML_BACKEND_BUFFER_USAGE_ANY, GGML_BACKEND_BUFFER_USAGE_COMPUTE } from "../constants.js";
-import type { GgmlTensor } from "../tensor.js";
+import type { Freer, GgmlTensor } from "../tensor.js";
 import { handleCheck } from "./arguments.js";
 import type { GgmlBufferType, GgmlDevice } from "./device.js";
 
@@ -30,7 +30,7 @@ export function takeMemory(tensor: GgmlTensor): void {
   tensor.elements = undefined;
 }
 
-export function releaseTensor(tensor: GgmlTensor, by: GgmlTensor["freedBy"]): void {
+export function releaseTensor(tensor: GgmlTensor, by: Freer | undefined): void {
   takeMemory(tensor);
   tensor.owner = null;
   tensor.freedBy = by;
@@ -101,7 +101,7 @@ export class GgmlBuffer {
   }
 
   /** @internal */
-  free(by: GgmlTensor["freedBy"]): void {
+  free(by: Freer | undefined): void {
     for (const tensor of this.tensors) releaseTensor(tensor, by);
     this.tensors.clear();
     this.host = undefined;

@@ -6,8 +6,9 @@ import { literalOp, stateOp } from "../../ops/leaves.js";
 import { reshape } from "../../ops/views.js";
 import { type Recipe, recipeFor, spell } from "../../plan/computation.js";
 import { type Operation, readThrough, writeThrough } from "../builder.js";
-import { GGML_BACKEND_BUFFER_USAGE_WEIGHTS, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
+import { GGML_BACKEND_BUFFER_USAGE_WEIGHTS, GGML_OP_SET_ROWS, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
 import type { GgmlTensor } from "../tensor.js";
+import { setRowsInRoot } from "./set-rows.js";
 
 /** Which tensors have memory of their own, and so keep their values. The others' can be fused away. */
 export type Keeps = (root: GgmlTensor) => boolean;
@@ -77,10 +78,13 @@ class Memory {
 
   write(tensor: GgmlTensor, value: Node): void {
     const { root } = tensor;
-    this.written.set(
-      root,
-      root === tensor && root.operation ? reshape(value, root.shape) : writeThrough(tensor, this.#latest(root), value),
-    );
+    if (root === tensor && root.operation) {
+      this.written.set(root, reshape(value, root.shape));
+      return;
+    }
+    const before = this.#latest(root);
+    const inRoot = tensor.op === GGML_OP_SET_ROWS ? setRowsInRoot(before, tensor.layout, value) : undefined;
+    this.written.set(root, inRoot ?? writeThrough(tensor, before, value));
   }
 
   #latest(root: GgmlTensor): Node {
