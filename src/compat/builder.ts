@@ -58,7 +58,8 @@ export function writeThrough(tensor: GgmlTensor, root: Node, value: Node): Node 
   return writeWindow(root, value, tensor.layout);
 }
 
-export function placeholder({ dtype, shape }: GgmlTensor): Node {
+export function placeholder(tensor: GgmlTensor): Node {
+  const { dtype, shape } = tensor;
   return apply(inputOp, [], { dtype, shape });
 }
 

@@ -15,9 +15,14 @@ export function paddedSize(tensor: GgmlTensor): number {
 }
 
 /** Gives a tensor zeroed memory of its own. One that may turn out to be a weight gets room to be packed. */
-export function giveMemory(tensor: GgmlTensor, { core }: GgmlDevice, mayBeWeight = false): void {
+export function giveMemory(tensor: GgmlTensor, device: GgmlDevice, mayBeWeight = false): void {
   const { shape } = tensor;
-  const storage = new Storage(core, tensor.dtype, shape.slice(shape.findIndex((extent) => extent !== 1)), mayBeWeight);
+  const storage = new Storage(
+    device.core,
+    tensor.dtype,
+    shape.slice(shape.findIndex((extent) => extent !== 1)),
+    mayBeWeight,
+  );
   storage.block.clear();
   tensor.storage = storage;
   tensor.isSet = false;
