@@ -8,7 +8,7 @@ export { openDevice } from "./api/device.js";
 export type { LossOptions } from "./api/functions.js";
 export { concat, crossEntropy, stack, where } from "./api/functions.js";
 export type { GradientRule, Gradients } from "./api/grad.js";
-export { customGradient, grad, stopGradient } from "./api/grad.js";
+export { checkpoint, customGradient, grad, stopGradient } from "./api/grad.js";
 export type { HostBytes, HostData, HostTensor, HostValues, NumberArray } from "./api/host-tensor.js";
 export * from "./api/linear-algebra.js";
 export * from "./api/norms.js";

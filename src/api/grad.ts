@@ -8,6 +8,7 @@ import { backward } from "../ops/backward.js";
 import { cast } from "../ops/cast.js";
 import { isReal } from "../ops/checks.js";
 import { accumulator } from "../ops/promotion.js";
+import { isRecomputed, recomputed } from "../ops/recompute.js";
 import { full } from "../ops/views.js";
 import { build, nodeOf, Tensor } from "./tensor.js";
 import { versionsOf } from "./trace.js";
@@ -30,6 +31,12 @@ function targetFor(parameter: unknown, path: string, loss: Node): Node {
   const node = nodeOf(parameter, role);
   if (!isReal(node.dtype) || isQuantized(node.dtype)) {
     refuse("DTYPE", `${role} is ${node.dtype}, and only floating-point tensors have gradients; leave it out`);
+  }
+  if (isRecomputed(node)) {
+    refuse(
+      "GRADIENT",
+      `${role} was made inside a checkpoint, which keeps no such value; make it outside, and pass it in`,
+    );
   }
   const versions = parameter instanceof Variable ? versionsOf(parameter) : [];
   if (versions.length <= 1) return node;
@@ -139,4 +146,25 @@ export function customGradient<Inputs extends readonly Tensor[]>(
       ).map(withoutGradient);
       return withGradient(value, [...nodes, ...guards], (g, y) => [...applyRule(rule, g, nodes, y), ...guards]);
     });
+}
+
+/**
+ * The same function, but the values inside it are not kept for the backward pass, which computes them again. That
+ * trades one more forward pass of the function for its memory. It may capture parameters, and use random numbers.
+ */
+export function checkpoint<Args extends readonly unknown[]>(
+  block: (...args: Args) => Tensor,
+): (...args: Args) => Tensor {
+  if (typeof block !== "function") refuse("ARGUMENT", `checkpoint takes a function, not ${describeValue(block)}`);
+  return (...args) => {
+    const nodes = args.flatMap((arg) => (arg instanceof Tensor ? [arg.node] : []));
+    return build("checkpoint", () =>
+      recomputed(nodes, () =>
+        nodeOf(
+          asOp(undefined, () => block(...args)),
+          "the result",
+        ),
+      ),
+    );
+  };
 }

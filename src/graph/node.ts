@@ -41,6 +41,11 @@ export interface Op<Attrs = unknown> {
 
 let nextId = 0;
 
+/** Every node that is made from now on has at least this id. */
+export function nextNodeId(): number {
+  return nextId;
+}
+
 /** An immutable value in a graph. */
 export class Node<Attrs = unknown> implements Layout {
   /** Rises with time, so sorting by it puts inputs first and keeps the program's order. */

@@ -1,6 +1,7 @@
 // The attention primitive: its record, its reference, and the composition that gives its gradient.
 import type { Node, Op } from "../graph/node.js";
 import { add, mul, sub } from "./arithmetic.js";
+import { concat } from "./assemble.js";
 import { gradientThrough } from "./backward.js";
 import { cast } from "./cast.js";
 import { eq, le, lt, where } from "./compare.js";
@@ -10,7 +11,7 @@ import { tanh } from "./math.js";
 import { dot } from "./matmul.js";
 import { accumulator } from "./promotion.js";
 import { softmax } from "./softmax.js";
-import { reshape, transpose, unsqueeze } from "./views.js";
+import { reshape, slice, transpose, unsqueeze } from "./views.js";
 
 export const EXTRAS = ["mask", "maskScales", "sinks"] as const;
 type Extra = (typeof EXTRAS)[number];
@@ -42,7 +43,7 @@ export const attentionOp: Op<AttentionAttrs> = {
     dtype: accumulator(q.dtype, k.dtype, v.dtype),
     shape: [q.shape[0], q.shape[2], q.shape[1], v.shape[3]],
   }),
-  gradient: (g, node) => gradientThrough(g, node.inputs, (inputs) => attentionByParts(inputs, node.attrs)),
+  gradient: (g, node) => attentionGradient(g, node.inputs, node.attrs),
   reference(out, inputs, attrs) {
     const [q, k, v, lengths] = inputs;
     const { mask, maskScales, sinks } = extrasOf(inputs, attrs);
@@ -106,4 +107,36 @@ function attentionByParts(inputs: readonly Node[], attrs: AttentionAttrs): Node 
   const lastVisible = causal ? add(sub(length, queries), unsqueeze(iota(queries), -1)) : sub(length, 1);
   const weights = softmax(where(le(positions, lastVisible), scores, Number.NEGATIVE_INFINITY), -1, byHead(sinks));
   return transpose(reshape(dot(weights, transpose(live(v))), [batch, heads, queries, v.shape[3]]), 1, 2);
+}
+
+/** The backward pass holds about this many scores at a time, but takes enough queries to fill the product's tiles. */
+const SCORES_AT_ONCE = 2 ** 20;
+const FEWEST_QUERIES = 64;
+
+/** Computes the scores again for one run of queries after another, so that the whole matrix never exists. */
+function attentionGradient(g: Node, inputs: readonly Node[], attrs: AttentionAttrs): (Node | undefined)[] {
+  const [batch, heads, queries] = inputs[0].shape;
+  const keys = inputs[1].shape[2];
+  const step = FEWEST_QUERIES * Math.ceil(SCORES_AT_ONCE / Math.max(1, batch * heads * keys * FEWEST_QUERIES));
+  const maskAt = attrs.extras.includes("mask") ? 4 + attrs.extras.indexOf("mask") : -1;
+  const hasQueryAxis = (input: number): boolean => input === 0 || input === maskAt;
+  const parts = inputs.map((): Node[] => []);
+
+  for (let start = 0; start < queries; start += step) {
+    const end = Math.min(queries, start + step);
+    // Under a causal mask, the queries that follow these have keys of their own, which these do not see.
+    const later = attrs.causal ? queries - end : 0;
+    const seen = (x: Node, axis: number): Node => slice(x, axis, 0, Math.max(1, keys - later));
+    const run = inputs.map((input, i) => (hasQueryAxis(i) ? slice(input, 2, start, end) : input));
+    const gradients = gradientThrough(slice(g, 1, start, end), run, ([q, k, v, lengths, ...extras]) => {
+      const cropped = extras.map((extra, i) => (4 + i === maskAt ? seen(extra, 3) : extra));
+      return attentionByParts([q, seen(k, 2), seen(v, 2), sub(lengths, later), ...cropped], attrs);
+    });
+    for (const [i, gradient] of gradients.entries()) {
+      if (gradient === undefined) continue;
+      if (hasQueryAxis(i) || start === 0) parts[i].push(gradient);
+      else parts[i][0] = add(parts[i][0], gradient);
+    }
+  }
+  return parts.map((pieces) => (pieces.length > 1 ? concat(pieces, 2) : pieces.at(0)));
 }

@@ -100,10 +100,19 @@ export function fuse(nodes: readonly Node[], backends: readonly Abilities[], goa
   const usesOf = new Map<Node, Use[]>();
   const groups: Group[] = [];
 
+  /** The position of the last node so far, and so the next in the program, that is a step of its own. */
+  let nextUnfused = nodes.length;
+
+  /** Delaying a node keeps its inputs alive in its place, which costs where it was the end of several. */
+  const freesMemory = (node: Node): boolean =>
+    node.inputs.filter(({ storage }) => storage.op.kind !== "leaf" && storage.size >= node.size && !usesOf.has(storage))
+      .length > 1;
+
   const groupToJoin = (node: Node, backend: Abilities, uses: readonly Use[]): Group | undefined => {
     if (!goals.enabled || uses.length === 0 || !backend.fuses(node) || node.is(constantOp)) return undefined;
     const { group } = uses.reduce((first, use) => (use.group.position < first.group.position ? use : first));
     if (group.backend !== backend || uses.some((use) => use.group === group && !use.inStep)) return undefined;
+    if (nextUnfused < group.position && freesMemory(node)) return undefined;
     const added = memoryOperands(node, true).filter((operand) => !group.sources.has(operand.storage)).length;
     if (group.sources.size + group.writes.length + added > MOST_STREAMS || group.nodes.length >= MOST_NODES)
       return undefined;
@@ -123,6 +132,7 @@ export function fuse(nodes: readonly Node[], backends: readonly Abilities[], goa
       const domain = backend.fuses(node) ? ownDomain(node) : undefined;
       group = { backend, position, domain, nodes: [], writes: [], sources: new Set(), commits: false };
       groups.push(group);
+      if (domain === undefined) nextUnfused = position;
     }
     group.nodes.push(node);
     group.sources.delete(node);

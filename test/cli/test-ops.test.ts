@@ -7,7 +7,16 @@ import { command } from "./support.js";
 
 /** They take no tensor, or only tell the graph something. */
 const NOT_COMPUTED = ["tensor", "zeros", "ones", "full", "arange", "alibiSlopes", "named", "stopGradient"];
-const NOT_OPS = ["constructor", "toString", "openDevice", "compare", "grad", "customGradient", "customOp"];
+const NOT_OPS = [
+  "constructor",
+  "toString",
+  "openDevice",
+  "compare",
+  "grad",
+  "customGradient",
+  "customOp",
+  "checkpoint",
+];
 
 test("every op has a case", () => {
   const members = Object.entries(Object.getOwnPropertyDescriptors(api.Tensor.prototype));
