@@ -51,3 +51,7 @@ export function recordWrite(variable: Traced, value: Node, inPlace: boolean): vo
   history.inPlace &&= inPlace;
   active.histories.set(variable, history);
 }
+
+export function isTracing(): boolean {
+  return active !== undefined;
+}

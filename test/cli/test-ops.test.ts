@@ -7,10 +7,14 @@ import { command } from "./support.js";
 
 /** They take no tensor, or only tell the graph something. */
 const NOT_COMPUTED = ["tensor", "zeros", "ones", "full", "arange", "alibiSlopes", "named", "stopGradient"];
+/** test/api/random.test.ts compares their bits with the reference backend's. */
+const RANDOM = ["randomState", "rand", "randn", "bernoulli", "dropout"];
 const NOT_OPS = [
   "constructor",
   "toString",
   "openDevice",
+  "checkGradients",
+  "toDot",
   "compare",
   "grad",
   "customGradient",
@@ -22,7 +26,7 @@ test("every op has a case", () => {
   const members = Object.entries(Object.getOwnPropertyDescriptors(api.Tensor.prototype));
   const methods = members.filter(([, { value }]) => typeof value === "function").map(([name]) => name);
   const names = [...methods, ...Object.keys(api).filter((name) => /^[a-z]/.test(name))];
-  const covered = new Set([...NOT_COMPUTED, ...NOT_OPS, ...ALL_CASES.map((opCase) => opCase.op)]);
+  const covered = new Set([...NOT_COMPUTED, ...NOT_OPS, ...RANDOM, ...ALL_CASES.map((opCase) => opCase.op)]);
   expect(names.filter((name) => !covered.has(name))).toEqual([]);
 });
 

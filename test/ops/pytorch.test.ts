@@ -82,7 +82,19 @@ test("every Tensor method and exported function has a case", () => {
   const methods = members.filter(([, { value }]) => typeof value === "function").map(([name]) => name);
   const functions = Object.keys(api).filter((name) => /^[a-z]/.test(name));
   const tested = families.flatMap(({ names }) => names.map((name) => name.split(" ")[0]));
-  const covered = new Set(["constructor", "toString", "openDevice", "compare", "customOp", "checkpoint", ...tested]);
+  // PyTorch draws other numbers, so these have test/api/random.test.ts.
+  tested.push("randomState", "rand", "randn", "bernoulli", "dropout");
+  const covered = new Set([
+    "constructor",
+    "toString",
+    "openDevice",
+    "compare",
+    "checkGradients",
+    "toDot",
+    "customOp",
+    "checkpoint",
+    ...tested,
+  ]);
   expect([...methods, ...functions].filter((name) => !covered.has(name))).toEqual([]);
 });
 

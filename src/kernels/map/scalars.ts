@@ -38,6 +38,16 @@ function comparison(name: Comparison): Scalar {
   };
 }
 
+function onInts(weight: number, emit: (k: Emitter, x: Ints, y: Ints) => Vector): Scalar {
+  return { weight, emit: (k, [x, y]) => emit(k, x as Ints, y as Ints) };
+}
+
+/** An op for each distance from 1 to 31. */
+function shifts(name: string, weight: number, emit: (k: Emitter, x: Ints, by: number) => Ints): Record<string, Scalar> {
+  const distances = Array.from({ length: 31 }, (_, i) => i + 1);
+  return Object.fromEntries(distances.map((by) => [`${name}${by}`, onInts(weight, (k, x) => emit(k, x, by))]));
+}
+
 const SIGN_BIT = -0x80000000;
 
 export const SCALARS: Readonly<Record<string, Scalar>> = {
@@ -58,6 +68,11 @@ export const SCALARS: Readonly<Record<string, Scalar>> = {
   lt: comparison("lt"),
   le: comparison("le"),
   where: { weight: 2, emit: (k, [mask, a, b]) => opsFor(k, a).select(mask as Ints, a, b) },
+  xor: onInts(1, (k, a, b) => k.i32.xor(a, b)),
+  ...shifts("shiftRight", 1, (k, x, by) => k.i32.shiftRight(x, by)),
+  ...shifts("rotateLeft", 3, (k, x, by) => k.i32.or(k.i32.shiftLeft(x, by), k.i32.shiftRight(x, 32 - by))),
+  bitsOfFloat: { weight: 0, emit: (k, [x]) => k.i32.bitsOf(x as Floats) },
+  floatOfBits: onInts(0, (k, x) => k.f32.fromBits(x)),
   sqrt: onFloats(12, (k, x) => k.f32.sqrt(x)),
   floor: onFloats(2, (k, x) => k.f32.round(x, "down")),
   ceil: onFloats(2, (k, x) => k.f32.round(x, "up")),

@@ -1,0 +1,100 @@
+// Random numbers as a pure function of a 64-bit key and an element's place. Only integer and correctly rounded f32
+// operations are used, so every backend gives the same bits.
+import { elementCount } from "../dtypes/layout.js";
+import type { Shape } from "../graph/layout.js";
+import type { Node } from "../graph/node.js";
+import { add, div, mul, square, sub } from "./arithmetic.js";
+import { bitsOfFloat, floatOfBits, rotateLeft, shiftRight, xor } from "./bits.js";
+import { cast } from "./cast.js";
+import { eq, lt, where } from "./compare.js";
+import { constant, iota } from "./leaves.js";
+import { sqrt } from "./math.js";
+import { expand, flatten, reshape, select, slice, unsqueeze } from "./views.js";
+
+type Words = readonly [Node, Node];
+
+// Threefry-2x32 (Salmon and others, 2011), with the rounds that its authors found enough for TestU01's BigCrush.
+const ROUNDS = 13;
+const ROTATIONS = [13, 15, 26, 6, 17, 29, 16, 24];
+const KEY_PARITY = 0x1bd11bda;
+
+export function threefry(key: Words, counter: Words): Words {
+  const keys = [...key, xor(xor(...key), constant(KEY_PARITY, "i32"))];
+  let [a, b] = [add(counter[0], keys[0]), add(counter[1], keys[1])];
+  for (let round = 1; round <= ROUNDS; round++) {
+    a = add(a, b);
+    b = xor(rotateLeft(b, ROTATIONS[(round - 1) % ROTATIONS.length]), a);
+    if (round % 4 !== 0) continue;
+    const injection = round / 4;
+    a = add(a, keys[injection % 3]);
+    b = add(add(b, keys[(injection + 1) % 3]), injection);
+  }
+  return [a, b];
+}
+
+/** An element's counter is its row and column in a grid this wide, which takes two short tables and not a long one. */
+const GRID_WIDTH = 1024;
+
+function draw(key: Node, shape: Shape, fromWords: (words: Words) => Node): Node {
+  const count = elementCount(shape);
+  const grid = [Math.ceil(count / GRID_WIDTH), Math.min(count, GRID_WIDTH)];
+  // With every operand as large as the grid, all the arithmetic fuses into one kernel.
+  const spread = (x: Node): Node => expand(x, grid);
+  const words = threefry(
+    [spread(select(key, 0, 0)), spread(select(key, 0, 1))],
+    [spread(iota(grid[1])), spread(unsqueeze(iota(grid[0]), 1))],
+  );
+  return reshape(slice(flatten(fromWords(words)), 0, 0, count), shape);
+}
+
+/** The key plus one, as a 64-bit number whose low word comes first. */
+export function nextKey(key: Node): Node {
+  const carries = eq(expand(select(key, 0, 0), key.shape), -1);
+  return add(key, where(carries, 1, sub(1, iota(2))));
+}
+
+/** A multiple of 2^-24 in [0, 1). */
+const fraction = (word: Node): Node => mul(cast(shiftRight(word, 8), "f32"), 2 ** -24);
+
+/** `x * (c[0] + c[1] x^2 + c[2] x^4 + ...)` */
+function oddPolynomial(x: Node, coefficients: readonly number[]): Node {
+  const squared = square(x);
+  const [highest, ...others] = coefficients.toReversed();
+  let sum = constant(highest);
+  for (const coefficient of others) sum = add(mul(sum, squared), coefficient);
+  return mul(x, sum);
+}
+
+const SINE_SERIES = [1, -1 / 6, 1 / 120, -1 / 5040, 1 / 362880, -1 / 39916800];
+/** -2 ln(m) = -4 atanh((m - 1) / (m + 1)) */
+const LOG_SERIES = [-4, -4 / 3, -4 / 5, -4 / 7];
+const FRACTION_BITS = 23;
+const BITS_OF_ROOT_HALF = 0x3f3504f3;
+
+/** -2 ln(u), for a u in (0, 1] that is fine enough near 0 to reach 6.6 standard deviations. */
+function squaredRadius(word: Node): Node {
+  // This is u * 2^32, which is then split into m * 2^exponent, with m within a factor of root 2 from 1.
+  const bits = bitsOfFloat(mul(add(cast(shiftRight(word, 1), "f32"), 0.5), 2));
+  const exponent = shiftRight(sub(bits, BITS_OF_ROOT_HALF), FRACTION_BITS);
+  const m = floatOfBits(sub(bits, mul(exponent, 2 ** FRACTION_BITS)));
+  const fromExponent = mul(cast(sub(32, exponent), "f32"), 2 * Math.LN2);
+  return add(fromExponent, oddPolynomial(div(sub(m, 1), add(m, 1)), LOG_SERIES));
+}
+
+export function uniform(key: Node, shape: Shape): Node {
+  return draw(key, shape, ([word]) => fraction(word));
+}
+
+/** Box and Muller's transform. A sine has the same distribution over half a turn as over a whole one. */
+export function normal(key: Node, shape: Shape): Node {
+  return draw(key, shape, ([first, second]) => {
+    const angle = mul(cast(second, "f32"), Math.PI / 2 ** 32);
+    return mul(sqrt(squaredRadius(first)), oddPolynomial(angle, SINE_SERIES));
+  });
+}
+
+/** True where `uniform` is below the probability. */
+export function bernoulli(key: Node, shape: Shape, probability: Node | number): Node {
+  if (typeof probability !== "number") return lt(uniform(key, shape), probability);
+  return draw(key, shape, ([word]) => lt(fraction(word), probability));
+}
