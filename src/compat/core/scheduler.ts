@@ -70,27 +70,31 @@ export class GgmlScheduler {
   split(caller: string, graph: GgmlGraph): Split {
     const nodes = graph.toCompute;
     const backendOf = new Map(this.#pinned);
-    const runs: { backend: GgmlBackend; buffer: number; nodes: GgmlTensor[] }[] = [];
+    const runs: { buffer: number; nodes: GgmlTensor[] }[] = [];
+    const splits: GgmlBackend[] = [];
     let waiting: GgmlTensor[] = [];
     for (const node of nodes) {
       waiting.push(node);
       if (node.operation === undefined) continue;
       const backend =
         this.#pinned.get(node) ?? this.backends.find(({ device }) => hasKernels(device, node)) ?? this.#reference;
-      if (runs.at(-1)?.backend !== backend) runs.push({ backend, buffer: this.indexOf(caller, backend), nodes: [] });
+      if (splits.at(-1) !== backend) splits.push(backend);
+      // Splits that one backend computes are one run, so that nothing needs memory just to cross between them.
+      const buffer = this.indexOf(caller, backend);
+      if (runs.at(-1)?.buffer !== buffer) runs.push({ buffer, nodes: [] });
       for (const each of waiting) runs[runs.length - 1].nodes.push(each);
       waiting = [];
       for (const tensor of [node, ...node.src]) {
         if (tensor !== null && !backendOf.has(tensor.source)) backendOf.set(tensor.source, backend);
       }
     }
-    if (runs.length === 0 && waiting.length > 0) runs.push({ backend: this.backends[0], buffer: 0, nodes: [] });
+    if (runs.length === 0 && waiting.length > 0) runs.push({ buffer: 0, nodes: [] });
     for (const each of waiting) runs[runs.length - 1].nodes.push(each);
     for (const tensor of [...graph.leafs, ...graph.nodes]) {
       if (!backendOf.has(tensor)) backendOf.set(tensor, backendOf.get(tensor.source) ?? this.backends[0]);
     }
     const bufferOf = (root: GgmlTensor): number => this.indexOf(caller, backendOf.get(root) ?? this.backends[0]);
-    this.splitCount = runs.length;
+    this.splitCount = Math.max(splits.length, runs.length);
     this.#latest = { graph, nodes, backendOf, runs, bufferOf };
     return this.#latest;
   }
@@ -104,15 +108,21 @@ export class GgmlScheduler {
     return split;
   }
 
-  /** @internal Allocates first, unless just this graph was allocated last. */
-  compute(caller: string, graph: GgmlGraph): number {
+  /** @internal Allocates, unless just this graph was allocated last. */
+  ensureAllocated(caller: string, graph: GgmlGraph): Split {
     const nodes = graph.toCompute;
     const known = this.#allocated;
     const isCurrent =
       known?.graph === graph &&
       known.nodes.length === nodes.length &&
       known.nodes.every((node, i) => node === nodes[i]);
-    return computeRuns(caller, nodes, this.#observedRuns(isCurrent ? known : this.allocate(caller, graph)));
+    return isCurrent ? known : this.allocate(caller, graph);
+  }
+
+  /** @internal */
+  compute(caller: string, graph: GgmlGraph): number {
+    const split = this.ensureAllocated(caller, graph);
+    return computeRuns(caller, split.nodes, this.#observedRuns(split));
   }
 
   /** @internal The last graph's outputs can still be read, until another is allocated. */
