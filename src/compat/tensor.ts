@@ -7,6 +7,7 @@ import { refuse } from "../graph/origin.js";
 import type { Operation } from "./builder.js";
 import { GGML_MAX_SRC, GGML_OP_NONE } from "./constants.js";
 import type { GgmlBuffer } from "./core/buffer.js";
+import type { Pass } from "./core/pass.js";
 import { dtypeOf } from "./types.js";
 
 /** The largest typed array that every runtime allows. */
@@ -31,6 +32,10 @@ export class GgmlTensor {
 
   /** @internal How it is computed. Leaves and plain views have none. */
   operation: Operation | undefined;
+  /** @internal Only the node that computes a graph's gradients has one. */
+  pass: Pass | undefined;
+  /** @internal A copy of a leaf from before the graph overwrote it, while a backward pass may need that. */
+  original: GgmlTensor | undefined;
   /** @internal Only a tensor that is no view can have any. */
   storage: Storage | undefined;
   /** @internal */
@@ -64,6 +69,11 @@ export class GgmlTensor {
     if (storage === undefined && this.buffer === null) return null;
     if (storage?.packing !== undefined || this.byteLength > LARGEST_ARRAY) return null;
     return this.readable("data").bytes(this.view_offs, this.byteLength);
+  }
+
+  /** @internal Older ports ask for it, and undefined would tell them nothing. */
+  get grad(): never {
+    throw new GgmlError("USAGE", "tensor.grad is ggml's older form; call ggml_graph_get_grad(graph, tensor)");
   }
 
   /** @internal */

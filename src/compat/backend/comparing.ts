@@ -5,7 +5,8 @@ import { firstItems } from "../core/arguments.js";
 import { checkBackend, type GgmlBackend } from "../core/backend.js";
 import { bufferFor, copyBytes, type GgmlBuffer } from "../core/buffer.js";
 import { checkGraph, GgmlGraph } from "../core/graph.js";
-import { computeRuns, type Run } from "../core/runs.js";
+import { mapPass } from "../core/pass.js";
+import { computeRuns, dropOriginals, keepOriginals, type Run } from "../core/runs.js";
 import { ggml_free, ggml_init } from "../ggml/contexts.js";
 import { checkTensor, GgmlTensor } from "../tensor.js";
 import { ggml_backend_buffer_free } from "./buffers.js";
@@ -30,15 +31,15 @@ export type GgmlEvalCallback<Data = unknown> = (
 /** A twin without memory for each tensor that the graph reaches. */
 function twinsOf({ leafs, nodes }: GgmlGraph): Map<GgmlTensor, GgmlTensor> {
   const twins = new Map<GgmlTensor, GgmlTensor>();
-  const twinOf = (tensor: GgmlTensor | null): GgmlTensor | null => {
-    if (tensor !== null && !twins.has(tensor)) twins.set(tensor, new GgmlTensor(tensor.type, tensor.ne));
-    return tensor && (twins.get(tensor) as GgmlTensor);
+  const twinOf = (tensor: GgmlTensor): GgmlTensor => {
+    if (!twins.has(tensor)) twins.set(tensor, new GgmlTensor(tensor.type, tensor.ne));
+    return twins.get(tensor) as GgmlTensor;
   };
   for (const tensor of [...leafs, ...nodes]) twinOf(tensor);
   // A map's iterator also visits what is added on the way.
-  for (const [{ nb, name, op, flags, view_offs, operation, src, view_src }, twin] of twins) {
-    Object.assign(twin, { nb: [...nb], name, op, flags, view_offs, operation });
-    Object.assign(twin, { src: src.map(twinOf), view_src: twinOf(view_src) });
+  for (const [{ nb, name, op, flags, view_offs, operation, src, view_src, pass }, twin] of twins) {
+    Object.assign(twin, { nb: [...nb], name, op, flags, view_offs, operation, pass: pass && mapPass(pass, twinOf) });
+    Object.assign(twin, { src: src.map((source) => source && twinOf(source)), view_src: view_src && twinOf(view_src) });
   }
   return twins;
 }
@@ -58,7 +59,8 @@ export function ggml_backend_graph_copy(backend: GgmlBackend, graph: GgmlGraph):
   }
   const twinOf = (tensor: GgmlTensor): GgmlTensor => twins.get(tensor) as GgmlTensor;
   const lists = { nodes: graph.nodes.map(twinOf), leafs: graph.leafs.map(twinOf), visited: new Set(twins.values()) };
-  return { buffer, ctx_allocated, ctx_unallocated, graph: Object.assign(new GgmlGraph(graph.size), lists) };
+  const pass = graph.pass && mapPass(graph.pass, twinOf);
+  return { buffer, ctx_allocated, ctx_unallocated, graph: Object.assign(new GgmlGraph(graph.size), lists, { pass }) };
 }
 
 export function ggml_backend_graph_copy_free({ buffer, ctx_allocated, ctx_unallocated }: GgmlGraphCopy): void {
@@ -107,9 +109,11 @@ export function ggml_backend_compare_graph_backend<Data>(
   }
 
   try {
+    keepOriginals(caller, twins);
     computeRuns(caller, nodes, runs());
     return true;
   } finally {
+    dropOriginals(twins);
     ggml_backend_graph_copy_free(copy);
   }
 }

@@ -34,6 +34,11 @@ function visibility({ nodes, leafs }: GgmlGraph): Map<GgmlTensor, boolean> {
     const isVisible = root.operation === undefined || !used.has(tensor) || (tensor.flags & VISIBLE) !== 0;
     roots.set(root, isVisible || roots.get(root) === true);
   }
+  for (const { pass } of nodes) {
+    for (const gradient of pass?.gradients.values() ?? []) {
+      if (!roots.has(gradient.root)) roots.set(gradient.root, (gradient.flags & VISIBLE) !== 0);
+    }
+  }
   return roots;
 }
 

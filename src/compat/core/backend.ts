@@ -6,6 +6,7 @@ import type { GgmlTensor } from "../tensor.js";
 import { handleCheck } from "./arguments.js";
 import { bestDevice, type GgmlDevice } from "./device.js";
 import { lower } from "./lower.js";
+import { resultsOf } from "./pass.js";
 
 /** Gives true to stop the graph that is being computed. */
 export type GgmlAbortCallback<Data = unknown> = (data: Data) => boolean;
@@ -50,7 +51,7 @@ export class GgmlBackend {
     const { recipe, sources } = lower(results, (root) => root.storage !== undefined);
     const bindings = sources.map((source) => (source instanceof Uint8Array ? source : source.allocated(caller)));
     this.#executor.runSync(recipe, bindings);
-    for (const node of results) node.isSet = true;
+    for (const node of results) for (const result of resultsOf(node)) result.isSet = true;
   }
 
   /** @internal */

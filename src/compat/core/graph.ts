@@ -1,6 +1,7 @@
 import { GGML_OP_NONE, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
 import type { GgmlTensor } from "../tensor.js";
 import { handleCheck } from "./arguments.js";
+import type { Pass } from "./pass.js";
 
 /** C's `struct ggml_cgraph`. Its size is never a limit. */
 export class GgmlGraph {
@@ -10,6 +11,8 @@ export class GgmlGraph {
   leafs: GgmlTensor[] = [];
   /** @internal */
   visited = new Set<GgmlTensor>();
+  /** @internal The latest backward pass that was built on it. */
+  pass: Pass | undefined;
   /** @internal */
   readonly size: number;
 
@@ -21,6 +24,11 @@ export class GgmlGraph {
   /** @internal */
   get toCompute(): GgmlTensor[] {
     return this.nodes.filter((node) => node.flags & GGML_TENSOR_FLAG_COMPUTE);
+  }
+
+  /** @internal */
+  gradientOf(tensor: GgmlTensor): GgmlTensor | null {
+    return this.pass?.gradients.get(tensor) ?? this.pass?.seeds.get(tensor) ?? null;
   }
 
   /** @internal Appends what the tensor needs and the graph lacks, sources first, and flags it if it is to be computed. */
@@ -45,8 +53,8 @@ export class GgmlGraph {
   }
 
   /** @internal Nothing remains of what it held. */
-  assign({ nodes, leafs, visited }: GgmlGraph): void {
-    Object.assign(this, { nodes: [...nodes], leafs: [...leafs], visited: new Set(visited) });
+  assign({ nodes, leafs, visited, pass }: GgmlGraph): void {
+    Object.assign(this, { nodes: [...nodes], leafs: [...leafs], visited: new Set(visited), pass });
   }
 
   #append(tensor: GgmlTensor): void {

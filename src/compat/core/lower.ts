@@ -2,13 +2,14 @@
 import { Lru } from "../../base/lru.js";
 import { apply, type Node } from "../../graph/node.js";
 import { asOp } from "../../graph/origin.js";
+import { alias } from "../../ops/aliases.js";
 import { literalOp, stateOp } from "../../ops/leaves.js";
-import { reshape } from "../../ops/views.js";
 import { type Recipe, recipeFor, spell } from "../../plan/computation.js";
-import { type Operation, readThrough, writeThrough } from "../builder.js";
-import { GGML_BACKEND_BUFFER_USAGE_WEIGHTS, GGML_OP_SET_ROWS, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
+import type { Operation } from "../builder.js";
+import { GGML_BACKEND_BUFFER_USAGE_WEIGHTS, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
 import type { GgmlTensor } from "../tensor.js";
-import { setRowsInRoot } from "./set-rows.js";
+import { Memory, Tape } from "./memory.js";
+import { followsForward, PART_OF_PASS, resultsOf, writeGradients } from "./pass.js";
 
 /** Which tensors have memory of their own, and so keep their values. The others' can be fused away. */
 export type Keeps = (root: GgmlTensor) => boolean;
@@ -27,75 +28,42 @@ export interface Lowered {
 
 const templates = new Lru<Template>(64);
 
-/** Every tensor that computing these nodes involves, each with its position. */
-function positionsIn(nodes: readonly GgmlTensor[]): Map<GgmlTensor, number> {
-  const positions = new Map<GgmlTensor, number>();
-  const add = (tensor: GgmlTensor | null): void => {
-    if (tensor === null || positions.has(tensor)) return;
-    add(tensor.view_src);
-    positions.set(tensor, positions.size);
-  };
+/** The roots that computing these nodes changes. */
+export function rootsWrittenBy(nodes: readonly GgmlTensor[]): Set<GgmlTensor> {
+  const written = new Set<GgmlTensor>();
   for (const node of nodes) {
-    for (const source of node.src) add(source);
-    add(node);
+    for (const { root } of resultsOf(node)) written.add(root);
+    for (const source of node.operation?.writes ?? []) written.add((node.src[source] as GgmlTensor).root);
   }
-  return positions;
+  return written;
 }
 
 /** Weights that nothing here writes to or trains. */
 function frozenAmong(nodes: readonly GgmlTensor[]): (root: GgmlTensor) => boolean {
-  const written = new Set<GgmlTensor>();
-  for (const { root, operation, src } of nodes) {
-    written.add(root);
-    for (const source of operation?.writes ?? []) written.add((src[source] as GgmlTensor).root);
-  }
+  const written = rootsWrittenBy(nodes);
   return (root) =>
     root.owner?.usage === GGML_BACKEND_BUFFER_USAGE_WEIGHTS &&
     !written.has(root) &&
     !(root.flags & GGML_TENSOR_FLAG_PARAM);
 }
 
-/** The graph's memory while it is lowered: the latest value of each root. */
-class Memory {
-  readonly leaves = new Map<GgmlTensor, Node>();
-  readonly written = new Map<GgmlTensor, Node>();
-  readonly #isFrozen: (root: GgmlTensor) => boolean;
-
-  constructor(isFrozen: (root: GgmlTensor) => boolean) {
-    this.#isFrozen = isFrozen;
-  }
-
-  leaf(root: GgmlTensor): Node {
-    const { dtype, shape } = root;
-    if (!this.leaves.has(root))
-      this.leaves.set(root, apply(stateOp, [], { dtype, shape, frozen: this.#isFrozen(root), owner: {} }));
-    return this.leaves.get(root) as Node;
-  }
-
-  read(tensor: GgmlTensor): Node {
-    return readThrough(tensor, this.#latest(tensor.root));
-  }
-
-  write(tensor: GgmlTensor, value: Node): void {
-    const { root } = tensor;
-    if (root === tensor && root.operation) {
-      this.written.set(root, reshape(value, root.shape));
-      return;
-    }
-    const before = this.#latest(root);
-    const inRoot = tensor.op === GGML_OP_SET_ROWS ? setRowsInRoot(before, tensor.layout, value) : undefined;
-    this.written.set(root, inRoot ?? writeThrough(tensor, before, value));
-  }
-
-  #latest(root: GgmlTensor): Node {
-    return this.written.get(root) ?? this.leaf(root);
-  }
-}
-
-function build(nodes: readonly GgmlTensor[], keeps: Keeps, memory: Memory): Recipe {
-  for (const node of nodes) {
-    const { src } = node;
+/** Lowers ops in order. The memory must be a tape if a backward pass is among them. */
+export function lowerInto(
+  memory: Memory,
+  nodes: readonly GgmlTensor[],
+  isWanted: (gradient: GgmlTensor) => boolean,
+): void {
+  for (const [index, node] of nodes.entries()) {
+    const { src, pass } = node;
     const operation = node.operation as Operation;
+    if (pass) {
+      // A pass that was cut off from its forward ops computes them again, from what the graph started with.
+      const isCutOff = !followsForward(nodes, index);
+      const tape = isCutOff ? new Tape((root) => alias(memory.leaf(root.original ?? root))) : (memory as Tape);
+      if (isCutOff) lowerInto(tape, pass.forward, isWanted);
+      asOp(operation.name, () => writeGradients(pass, tape, memory, isWanted));
+    }
+    if (operation === PART_OF_PASS) continue;
     asOp(operation.name, () => {
       const operands = src.map((source) => (source === null ? undefined : memory.read(source))) as Node[];
       memory.write(
@@ -104,11 +72,6 @@ function build(nodes: readonly GgmlTensor[], keeps: Keeps, memory: Memory): Reci
       );
     });
   }
-  const kept = [...memory.written].filter(([root]) => keeps(root));
-  return recipeFor({
-    outputs: [],
-    writes: kept.map(([root, value]) => ({ state: memory.leaf(root), value, inPlace: true })),
-  });
 }
 
 /** Tensors that are to be computed in this order, and all that their lowered form depends on. */
@@ -116,42 +79,70 @@ export class Structure {
   readonly key: string;
   readonly tensors: readonly GgmlTensor[];
   readonly #nodes: readonly GgmlTensor[];
-  readonly #positions: Map<GgmlTensor, number>;
+  readonly #positions = new Map<GgmlTensor, number>();
+  readonly #hasPass: boolean;
   readonly #keeps: Keeps;
   readonly #isFrozen: (root: GgmlTensor) => boolean;
 
   constructor(all: readonly GgmlTensor[], keeps: Keeps) {
     this.#nodes = all.filter((node) => node.operation !== undefined);
-    this.#positions = positionsIn(this.#nodes);
+    this.#hasPass = this.#nodes.some((node) => node.pass);
     this.#keeps = keeps;
     this.#isFrozen = frozenAmong(this.#nodes);
+    const ops = this.#spellNodes(this.#nodes);
+    // A map's iterator also visits what is added on the way.
+    const lines = Array.from(this.#positions.keys(), (tensor) => this.#spellTensor(tensor));
     this.tensors = [...this.#positions.keys()];
-    const lines = this.tensors.map((tensor) => this.#spellTensor(tensor));
-    for (const node of this.#nodes) lines.push(this.#spellNode(node));
-    this.key = lines.join("\n");
+    this.key = `${lines.join("\n")}\n${ops}`;
   }
 
   lower(): Template {
-    const memory = new Memory(this.#isFrozen);
-    const recipe = build(this.#nodes, this.#keeps, memory);
+    const newLeaf = (root: GgmlTensor): Node =>
+      apply(stateOp, [], { dtype: root.dtype, shape: root.shape, frozen: this.#isFrozen(root), owner: {} });
+    const memory = this.#hasPass ? new Tape(newLeaf) : new Memory(newLeaf);
+    lowerInto(memory, this.#nodes, (gradient) => this.#isWanted(gradient));
+    const kept = [...memory.written].filter(([root]) => this.#keeps(root));
+    const writes = kept.map(([root, value]) => ({ state: memory.leaf(root), value, inPlace: true }));
+    const recipe = recipeFor({ outputs: [], writes });
     const owners = new Map([...memory.leaves].map(([root, leaf]) => [leaf, this.#positions.get(root) as number]));
     const sources = recipe.leaves.map((leaf) => (leaf.is(literalOp) ? leaf.attrs.bytes : (owners.get(leaf) as number)));
     return { recipe, sources };
   }
 
+  #isWanted(gradient: GgmlTensor): boolean {
+    return this.#keeps(gradient.root) || (gradient.flags & GGML_TENSOR_FLAG_COMPUTE) !== 0;
+  }
+
+  /** Tensors are numbered as they are first mentioned. */
+  #position(tensor: GgmlTensor): number {
+    if (!this.#positions.has(tensor)) this.#positions.set(tensor, this.#positions.size);
+    return this.#positions.get(tensor) as number;
+  }
+
   #spellTensor(tensor: GgmlTensor): string {
-    const { type, ne, nb, view_src, view_offs } = tensor;
+    const { type, ne, nb, src, view_src, view_offs, original } = tensor;
+    // Which view a view was made from decides whose gradient it counts towards.
+    const parent = this.#hasPass && tensor.operation === undefined && src[0] ? this.#position(src[0]) : "";
     const place = view_src
-      ? `${this.#positions.get(view_src)}+${view_offs}`
-      : `${this.#keeps(tensor)} ${this.#isFrozen(tensor)}`;
+      ? `${this.#position(view_src)}+${view_offs} ${parent}`
+      : `${this.#keeps(tensor)} ${this.#isFrozen(tensor)} ${original ? this.#position(original) : ""}`;
     return `${type} ${ne[0]},${ne[1]},${ne[2]},${ne[3]} ${nb[0]},${nb[1]},${nb[2]},${nb[3]} ${place}`;
   }
 
-  #spellNode(node: GgmlTensor): string {
-    const { name, params } = node.operation as Operation;
-    let line = `${this.#positions.get(node)} ${name} ${spell(params)}`;
-    for (const [slot, source] of node.src.entries()) if (source) line += ` ${slot}:${this.#positions.get(source)}`;
-    return line;
+  #spellNodes(nodes: readonly GgmlTensor[]): string {
+    const pairs = (entries: [GgmlTensor, GgmlTensor][]): string =>
+      entries.map(([tensor, gradient]) => `${this.#position(tensor)}>${this.#position(gradient)}`).join();
+    const lines = nodes.map((node, index) => {
+      const { name, params } = node.operation as Operation;
+      let line = `${this.#position(node)} ${name} ${spell(params)}`;
+      for (const [slot, source] of node.src.entries()) if (source) line += ` ${slot}:${this.#position(source)}`;
+      if (node.pass === undefined) return line;
+      const { forward, seeds, gradients } = node.pass;
+      const wanted = [...gradients].filter(([, gradient]) => this.#isWanted(gradient));
+      const again = followsForward(nodes, index) ? "" : `(${this.#spellNodes(forward)})`;
+      return `${line} ${pairs([...seeds])} ${pairs(wanted)} ${again}`;
+    });
+    return lines.join("\n");
   }
 }
 

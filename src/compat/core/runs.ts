@@ -1,9 +1,12 @@
 // A graph is computed as one plan where it can be. It is cut into runs where the backend changes, or where a callback
 // must be heard. A result that has no memory, and crosses a cut, is lent some until its last use.
 import { GGML_STATUS_ABORTED, GGML_STATUS_SUCCESS } from "../constants.js";
-import type { GgmlTensor } from "../tensor.js";
+import { GgmlTensor } from "../tensor.js";
 import type { GgmlBackend } from "./backend.js";
-import { giveMemory, takeMemory } from "./buffer.js";
+import { copyBytes, giveMemory, takeMemory } from "./buffer.js";
+import { bestDevice } from "./device.js";
+import { rootsWrittenBy } from "./lower.js";
+import { resultsOf } from "./pass.js";
 
 /** Consecutive nodes of a graph. */
 export interface Run {
@@ -27,6 +30,25 @@ export function lastUses(nodes: readonly GgmlTensor[]): Map<GgmlTensor, number> 
   return last;
 }
 
+/** Copies the leaves that are overwritten before a backward pass, which needs them if it is cut off. */
+export function keepOriginals(caller: string, nodes: readonly GgmlTensor[]): void {
+  const end = nodes.findLastIndex((node) => node.pass);
+  const before = new Set(nodes.slice(0, Math.max(end, 0)).filter((node) => node.operation !== undefined));
+  for (const root of rootsWrittenBy([...before])) {
+    if (before.has(root) || root.storage === undefined || (root.operation && !root.isSet)) continue;
+    root.original = new GgmlTensor(root.type, root.ne);
+    giveMemory(root.original, root.owner?.type.device ?? bestDevice());
+    copyBytes(caller, root, root.original);
+  }
+}
+
+export function dropOriginals(nodes: readonly GgmlTensor[]): void {
+  for (const root of rootsWrittenBy(nodes)) {
+    if (root.original) takeMemory(root.original);
+    root.original = undefined;
+  }
+}
+
 function* cutForPolling(runs: Iterable<Run>): Generator<Run> {
   for (const { backend, nodes, observe } of runs) {
     const length = backend.shouldAbort ? Math.ceil(nodes.length / MOST_POLLS) : nodes.length;
@@ -42,6 +64,7 @@ export function computeRuns(caller: string, nodes: readonly GgmlTensor[], runs: 
   const loans = new Set<GgmlTensor>();
   let last: Map<GgmlTensor, number> | undefined;
   let done = 0;
+  let isCut = false;
   const isNeededLater = (root: GgmlTensor): boolean => {
     if (done === nodes.length) return false;
     last ??= lastUses(nodes);
@@ -50,9 +73,13 @@ export function computeRuns(caller: string, nodes: readonly GgmlTensor[], runs: 
   try {
     for (const run of cutForPolling(runs)) {
       done += run.nodes.length;
+      if (!isCut && done < nodes.length) {
+        isCut = true;
+        keepOriginals(caller, nodes);
+      }
       const final = run.nodes[run.nodes.length - 1];
       const observed = run.observe ? rootsAround(final) : [];
-      for (const node of run.nodes) {
+      for (const node of run.nodes.flatMap(resultsOf)) {
         if (node.storage !== undefined || node.owner === null) continue;
         if (!observed.includes(node) && !isNeededLater(node)) continue;
         giveMemory(node, node.owner.type.device);
@@ -66,6 +93,7 @@ export function computeRuns(caller: string, nodes: readonly GgmlTensor[], runs: 
     return GGML_STATUS_SUCCESS;
   } finally {
     for (const loan of loans) takeMemory(loan);
+    if (isCut) dropOriginals(nodes);
   }
 }
 

@@ -1,8 +1,7 @@
 // ggml.h: building, copying and searching graphs.
-import { GGML_DEFAULT_GRAPH_SIZE, GGML_OP_OPT_STEP_ADAMW } from "../constants.js";
+import { GGML_DEFAULT_GRAPH_SIZE } from "../constants.js";
 import { checkContext, type GgmlContext } from "../context.js";
 import { checkCount, firstItems, itemAt } from "../core/arguments.js";
-import { fillElements } from "../core/fill.js";
 import { checkGraph, GgmlGraph } from "../core/graph.js";
 import { checkTensor, type GgmlTensor } from "../tensor.js";
 
@@ -65,15 +64,6 @@ export function ggml_graph_dup(ctx: GgmlContext, cgraph: GgmlGraph, force_grads:
 
 export function ggml_graph_clear(cgraph: GgmlGraph): void {
   checkGraph("ggml_graph_clear", cgraph).assign(new GgmlGraph(0));
-}
-
-/** Zeroes the moments of each AdamW step. */
-export function ggml_graph_reset(cgraph: GgmlGraph | null): void {
-  if (cgraph === null) return;
-  for (const { op, src } of checkGraph("ggml_graph_reset", cgraph).nodes) {
-    if (op !== GGML_OP_OPT_STEP_ADAMW) continue;
-    for (const moment of src.slice(2, 4)) fillElements("ggml_graph_reset", moment as GgmlTensor);
-  }
 }
 
 /** The size that was asked for, or the number of nodes if that is more. */

@@ -1,6 +1,6 @@
 // ggml.h: a tensor's name, flags and memory.
 import { GgmlError } from "../../base/errors.js";
-import { elementCount } from "../../dtypes/layout.js";
+import { elementCount, isFloat } from "../../dtypes/layout.js";
 import {
   GGML_OP_NONE,
   GGML_TENSOR_FLAG_INPUT,
@@ -9,6 +9,7 @@ import {
   GGML_TENSOR_FLAG_PARAM,
   GGML_TYPE_F32,
 } from "../constants.js";
+import { GgmlContext } from "../context.js";
 import { floatsAt } from "../core/arguments.js";
 import { fillElements } from "../core/fill.js";
 import { format } from "../core/format.js";
@@ -37,6 +38,9 @@ export function ggml_set_output(tensor: GgmlTensor): void {
 }
 
 export function ggml_set_param(tensor: GgmlTensor): void {
+  if (tensor instanceof GgmlContext) {
+    throw new GgmlError("USAGE", "ggml_set_param(ctx, tensor) is ggml's older form; call ggml_set_param(tensor)");
+  }
   if (checkTensor("ggml_set_param", tensor).op !== GGML_OP_NONE) {
     throw new GgmlError("ARGUMENT", `ggml_set_param: ${tensor} is an op's result, and only a leaf can be a parameter`);
   }
@@ -44,8 +48,8 @@ export function ggml_set_param(tensor: GgmlTensor): void {
 }
 
 export function ggml_set_loss(tensor: GgmlTensor): void {
-  if (checkTensor("ggml_set_loss", tensor).type !== GGML_TYPE_F32 || elementCount(tensor.ne) !== 1) {
-    throw new GgmlError("SHAPE", `ggml_set_loss: a loss is one f32, but this is ${tensor}; reduce it with ggml_sum`);
+  if (!isFloat(checkTensor("ggml_set_loss", tensor).dtype) || elementCount(tensor.ne) !== 1) {
+    throw new GgmlError("SHAPE", `ggml_set_loss: a loss is one float, but this is ${tensor}; reduce it with ggml_sum`);
   }
   tensor.flags |= GGML_TENSOR_FLAG_LOSS;
 }
