@@ -1,7 +1,7 @@
 import { bytesFor, type DType, elementCount } from "../dtypes/layout.js";
 import type { HostView } from "./host-view.js";
 import { denseStrides, isDense, type Layout, type Shape } from "./layout.js";
-import { currentOrigin } from "./origin.js";
+import { type Call, currentCall, currentOrigin } from "./origin.js";
 
 /**
  * - `leaf`: its value comes from outside the graph.
@@ -61,6 +61,8 @@ export class Node<Attrs = unknown> implements Layout {
   readonly storage: Node;
   /** The op that the user called to get this node. */
   readonly origin: string;
+  /** The call during which it was made, which is one box in a drawing of the graph. */
+  readonly call: Call | undefined = currentCall();
 
   constructor(op: Op<Attrs>, inputs: readonly Node[], attrs: Attrs, result: Result, origin?: string) {
     this.op = op;

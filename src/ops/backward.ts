@@ -1,5 +1,5 @@
 import type { Node } from "../graph/node.js";
-import { asOp, refuse } from "../graph/origin.js";
+import { asGradient, type Call, refuse } from "../graph/origin.js";
 import { reachable } from "../graph/traverse.js";
 import { alias, stopGradientOp } from "./aliases.js";
 import { add } from "./arithmetic.js";
@@ -7,6 +7,8 @@ import { cast } from "./cast.js";
 import { isReal } from "./checks.js";
 import { accumulator } from "./promotion.js";
 import { sumTo } from "./reduce.js";
+
+const gradientName = (op: string): string => (op.startsWith("gradient of ") ? op : `gradient of ${op}`);
 
 /** The nodes through which `output` depends on the targets, oldest first. */
 function pathsBetween(targets: readonly Node[], output: Node): Set<Node> {
@@ -28,6 +30,7 @@ function pathsBetween(targets: readonly Node[], output: Node): Set<Node> {
 export function backward(output: Node, seed: Node, targets: readonly Node[]): (Node | undefined)[] {
   const onPath = pathsBetween(targets, output);
   const gradients = new Map<Node, Node>([[output, seed]]);
+  const calls = new Map<Call | undefined, Call>();
 
   const accumulate = (node: Node, gradient: Node): void => {
     const fitted = sumTo(cast(gradient, accumulator(node.dtype)), node.shape);
@@ -42,7 +45,9 @@ export function backward(output: Node, seed: Node, targets: readonly Node[]): (N
     if (rule === undefined) {
       refuse("GRADIENT", `the op "${node.op.name}" has no gradient; give it one, or put stopGradient after it`);
     }
-    asOp(node.origin.startsWith("gradient of ") ? node.origin : `gradient of ${node.origin}`, () => {
+    const call = calls.get(node.call) ?? { name: gradientName(node.call?.name ?? node.origin), isGradient: true };
+    calls.set(node.call, call);
+    asGradient(gradientName(node.origin), call, () => {
       for (const [i, gradient] of rule(g, node).entries()) {
         if (gradient !== undefined && onPath.has(node.inputs[i])) accumulate(node.inputs[i], gradient);
       }
