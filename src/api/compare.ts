@@ -24,13 +24,15 @@ export interface Comparison {
   readonly summary: string;
 }
 
-function valuesOf(name: string, given: HostData): HostTensor {
+/** @internal */
+export function valuesOf(name: string, given: HostData): HostTensor {
   if (given instanceof HostTensor) return given;
   const { dtype, shape, bytes } = toHostBytes(name, given);
   return new HostTensor(dtype, shape, numbersFrom(dtype, bytes));
 }
 
-function unravel(position: number, shape: readonly number[]): number[] {
+/** @internal */
+export function unravel(position: number, shape: readonly number[]): number[] {
   const index = [...shape];
   for (let axis = shape.length - 1, left = position; axis >= 0; left = Math.floor(left / shape[axis--]))
     index[axis] = left % shape[axis];

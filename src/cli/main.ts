@@ -57,8 +57,8 @@ computing(program.command("run"))
 
 program
   .command("test-ops")
-  .description("check each op's kernels against the reference backend, time them, or list which ops have kernels")
-  .addArgument(new Argument("[mode]", "what to do").choices(["test", "perf", "support"]).default("test"))
+  .description("check each op's kernels or gradients, time the kernels, or list which ops have them")
+  .addArgument(new Argument("[mode]", "what to do").choices(["test", "grad", "perf", "support"]).default("test"))
   .option("-o, --ops <names>", "only these ops, by our names or ggml's, with commas between", (text) => text.split(","))
   .option("-b, --backend <name>", "auto, native, wasm or reference (default: native and wasm)", lowerCase)
   .addOption(threadsOption())

@@ -27,7 +27,7 @@ async function verdictFor(mode: ModeName, opCase: OpCase, trial: Trial): Promise
 }
 
 export async function testOps(mode: ModeName, flags: TestOpsFlags, signal: AbortSignal): Promise<void> {
-  const cases = selectCases(flags.ops, mode === "perf");
+  const cases = selectCases(flags.ops, mode);
   await using reference: Device = await openDevice({ backend: "reference" });
   let [passed, failed] = [0, 0];
   for (const backend of await backendsFor(flags)) {

@@ -23,6 +23,10 @@ export interface OpCase {
   readonly settings: string;
   readonly inputs: readonly Input[];
   build(...inputs: Tensor[]): Tensor;
+  /** What `build` would give if it did not round, since gradients pass through a rounding unchanged. */
+  readonly ideal?: OpCase["build"];
+  /** The slopes that an op with kinks or jumps can have. */
+  readonly derivatives?: readonly number[];
   /** The most normalised squared error that a backend may have against the reference. */
   readonly nmse: number;
   /** Large, and meant for timing. */
@@ -32,10 +36,12 @@ export interface OpCase {
 }
 
 export type Variant = Pick<OpCase, "inputs" | "build"> &
-  Partial<Pick<OpCase, "settings" | "nmse" | "isPerf" | "depth">>;
+  Partial<Pick<OpCase, "settings" | "ideal" | "nmse" | "isPerf" | "depth">>;
 
 /** As in ggml's tests. */
 const DEFAULT_NMSE = 1e-7;
+/** One rounding of an f16 result may go either way. */
+export const F16_NMSE = 1e-6;
 /** Backends may quantise the activations that meet a quantised weight. */
 export const QUANTIZED_NMSE = 5e-4;
 
@@ -67,8 +73,7 @@ export function calling(callee: Callable | keyof Tensor, inputs: readonly Input[
   return {
     inputs,
     settings: args.map((arg) => JSON.stringify(arg).replaceAll('"', "")).join(", "),
-    // One rounding of an f16 result may go either way.
-    nmse: inputs.some((input) => input.dtype === "f16") ? 1e-6 : DEFAULT_NMSE,
+    nmse: inputs.some((input) => input.dtype === "f16") ? F16_NMSE : DEFAULT_NMSE,
     build(first, ...rest) {
       const isMethod = typeof callee !== "function";
       return Reflect.apply(isMethod ? (first[callee] as Callable) : callee, first, [

@@ -1,11 +1,14 @@
 // What `ggml-ts test-ops` can do with a case.
 import { compare } from "../api/compare.js";
 import type { Device } from "../api/device.js";
+import { concat } from "../api/functions.js";
+import { grad } from "../api/grad.js";
 import type { HostData } from "../api/host-tensor.js";
 import type { Tensor } from "../api/tensor.js";
 import { now } from "../base/host/event-loop.js";
-import { bytesFor, elementCount } from "../dtypes/layout.js";
+import { bytesFor, elementCount, isFloat } from "../dtypes/layout.js";
 import type { OpCase } from "./case.js";
+import { checkGradientsAgainst, weightedLoss } from "./check-gradients.js";
 import { dataFor, seenThrough, uniform, withVariables } from "./inputs.js";
 
 export interface Verdict {
@@ -49,6 +52,29 @@ const test: Mode = async (opCase, { device, reference, seed }) => {
   return { passed, text: passed ? "OK" : `FAIL: NMSE ${nmse.toExponential(2)} > ${opCase.nmse}` };
 };
 
+const GRADIENT_SAMPLES = 12;
+
+/** The case whose result is every element of this one's gradients. */
+function gradientsOf(opCase: OpCase, seed: number): OpCase {
+  const build = (...inputs: Tensor[]): Tensor => {
+    const floats = inputs.filter(({ dtype }) => isFloat(dtype));
+    return concat(grad(weightedLoss(opCase.build(...inputs), seed), floats).map((each) => each.flatten()));
+  };
+  return { ...opCase, build };
+}
+
+/** Differences check the rules at some elements, and the reference backend checks the kernels at all of them. */
+const gradients: Mode = async (opCase, trial) => {
+  const { device, seed } = trial;
+  const forward = (...stored: Tensor[]): Tensor => resultOf(opCase, stored);
+  const ideal = (...stored: Tensor[]): Tensor => resultOf({ ...opCase, build: opCase.ideal ?? opCase.build }, stored);
+  const options = { points: 2, derivatives: opCase.derivatives, samples: GRADIENT_SAMPLES, seed } as const;
+  const { passed, summary } = await withVariables(device, opCase.inputs, dataOf(opCase, seed), (variables) =>
+    checkGradientsAgainst(device, forward, ideal, variables, options),
+  );
+  return passed ? test(gradientsOf(opCase, seed), trial) : { passed, text: `FAIL: ${summary}` };
+};
+
 const support: Mode = (opCase, { device, seed }) =>
   onDevice(device, opCase, dataOf(opCase, seed), async (result) => {
     const { steps } = await device.compile(() => result).explain();
@@ -82,5 +108,5 @@ const perf: Mode = (opCase, { device, seed }) =>
     return { passed: true, text: `${runs} runs, ${(nanoseconds / 1e3).toFixed(1)} us a run, ${rate}` };
   });
 
-export const MODES = { test, perf, support } satisfies Record<string, Mode>;
+export const MODES = { test, grad: gradients, perf, support } satisfies Record<string, Mode>;
 export type ModeName = keyof typeof MODES;

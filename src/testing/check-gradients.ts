@@ -1,0 +1,208 @@
+import { type Tolerance, unravel, valuesOf } from "../api/compare.js";
+import { tensor } from "../api/creation.js";
+import { Device, openDevice } from "../api/device.js";
+import { grad } from "../api/grad.js";
+import type { HostData, HostTensor } from "../api/host-tensor.js";
+import { checkOptions } from "../api/options.js";
+import { nodeOf, type Tensor } from "../api/tensor.js";
+import { Variable } from "../api/variable.js";
+import { GgmlError } from "../base/errors.js";
+import { type DType, isFloat, isQuantized } from "../dtypes/layout.js";
+import { formatShape } from "../graph/layout.js";
+import { asOp, refuse } from "../graph/origin.js";
+import { checkInteger, checkNumber } from "../ops/checks.js";
+import { type Estimate, estimate, inF64, type Probe } from "./differences.js";
+import { uniform } from "./inputs.js";
+
+/**
+ * An element is right if it is within `absolute + relative * |estimate|`. Both limits follow the coarser dtype of the
+ * input and the result: 1e-7 for f64, 1e-4 for f32, 4e-3 for f16 and 3e-2 for bf16.
+ */
+export interface GradientCheckOptions extends Tolerance {
+  /** How many values make each central difference. The default is 4. */
+  readonly points?: 2 | 4;
+  /** The distance between them. The default is 2^-17; or 2^-6, where the function rounds its result to f32 or less. */
+  readonly step?: number;
+  /**
+   * For a function with kinks or jumps, the slopes that an element of its result can have: `[0, 1]` for relu. An input
+   * element whose estimate matches none is skipped. With or without this list, so is one whose gradient misses the
+   * estimate but lies between the slopes on its two sides; which, at a jump, takes 4 points to see.
+   */
+  readonly derivatives?: readonly number[];
+  /** The most elements to check in each input, chosen at random. The default is all. */
+  readonly samples?: number;
+  /** For that choice, and for the loss's weights. The default is 0. */
+  readonly seed?: number;
+}
+
+export interface GradientMismatch {
+  /** The input's place in the list. */
+  readonly input: number;
+  readonly index: readonly number[];
+  readonly gradient: number;
+  readonly estimate: number;
+}
+
+export interface GradientReport {
+  /** False if any element is wrong, if there is a NaN, or if every element of some input was skipped. */
+  readonly passed: boolean;
+  /** How many elements were compared. */
+  readonly checked: number;
+  /** How many more lay at a kink or a jump. */
+  readonly skipped: number;
+  readonly mismatches: readonly GradientMismatch[];
+  /** The verdict in one line. */
+  readonly summary: string;
+}
+
+type TensorFunction = (...inputs: Tensor[]) => Tensor;
+
+const LIMITS: Partial<Record<DType, number>> = { f64: 1e-7, f32: 1e-4, f16: 4e-3, bf16: 3e-2 };
+
+function checkSettings(options: GradientCheckOptions): void {
+  const known = ["absolute", "relative", "points", "step", "derivatives", "samples", "seed"] as const;
+  const { absolute = 0, relative = 0, points = 4, step = 1, derivatives = [] } = checkOptions(options, ...known);
+  for (const [name, value] of Object.entries({ absolute, relative, step })) {
+    if (checkNumber(name, value) < 0) refuse("ARGUMENT", `${name} must not be negative, but is ${value}`);
+  }
+  if (step === 0) refuse("ARGUMENT", "step must be above 0");
+  if (points !== 2 && points !== 4) refuse("ARGUMENT", `points must be 2 or 4, not ${points}`);
+  if (!Array.isArray(derivatives) || !derivatives.every(Number.isFinite))
+    refuse("ARGUMENT", "derivatives must be an array of finite numbers, such as [0, 1]");
+  checkInteger("samples", options.samples ?? 1, 1);
+  checkInteger("seed", options.seed ?? 0, 0);
+}
+
+/** Of both signs and never near zero. A plain sum would send ones upstream, which hides misplaced elements. */
+function unevenWeights(count: number, seed: number): Float32Array {
+  const random = uniform(seed);
+  return new Float32Array(count).map(() => (0.5 + random()) * (random() < 0.5 ? -1 : 1));
+}
+
+/** The loss whose gradient is checked. */
+export function weightedLoss(result: Tensor, seed: number): Tensor {
+  return result.mul(tensor({ data: unevenWeights(result.size, seed), shape: result.shape })).sum();
+}
+
+/** Half are drawn from where the gradient is not zero, or a sparse one would go all but unchecked. */
+function positionsIn({ data }: HostTensor, samples: number, random: () => number): number[] {
+  const all = [...data.keys()];
+  if (all.length <= samples) return all;
+  const chosen = new Set<number>();
+  const drawUpTo = (count: number, pool: number[]): void => {
+    while (chosen.size < count && pool.length > 0) chosen.add(pool.splice(Math.floor(random() * pool.length), 1)[0]);
+  };
+  const live = all.filter((position) => data[position] !== 0);
+  drawUpTo(samples / 2, live);
+  drawUpTo(samples, all);
+  return [...chosen];
+}
+
+function judge(
+  gradient: number,
+  { slope, bounds, elementSlopes }: Estimate,
+  { absolute, relative }: Required<Tolerance>,
+  legal: readonly number[] | undefined,
+): "right" | "wrong" | "skipped" {
+  if (!Number.isFinite(gradient) || !Number.isFinite(slope)) return "wrong";
+  const isNear = (a: number, b: number): boolean => Math.abs(a - b) <= absolute + relative * Math.abs(b);
+  if (legal && !elementSlopes.every((each) => legal.some((allowed) => isNear(each, allowed)))) return "skipped";
+  if (isNear(gradient, slope)) return "right";
+  return isNear(gradient, Math.min(Math.max(gradient, bounds[0]), bounds[1])) ? "skipped" : "wrong";
+}
+
+function reportOf(checked: number, skipped: number, mismatches: GradientMismatch[], faults: string[]): GradientReport {
+  const wrong = mismatches.slice(0, 1).map(({ input, index, gradient, estimate }) => {
+    const first = `input ${input} at ${formatShape(index)} has ${gradient}, but differences give ${estimate}`;
+    return `${mismatches.length} of ${checked} gradients are wrong: ${first}`;
+  });
+  const failure = [...faults, ...wrong].join("; ");
+  const summary = failure || `${checked} gradients are right, and ${skipped} were skipped`;
+  return { passed: failure === "", checked, skipped, mismatches, summary };
+}
+
+function explainReferenceFailure(error: unknown): never {
+  if (!(error instanceof GgmlError)) throw error;
+  const advice = "so it must take f64, and get every variable as an input";
+  throw new GgmlError(
+    error.code,
+    `checkGradients runs the function on the reference backend too, ${advice}: ${error.message}`,
+  );
+}
+
+/** `checkGradients`, with the differences taken of `ideal`: the function without the roundings that gradients ignore. */
+export async function checkGradientsAgainst(
+  device: Device,
+  forward: TensorFunction,
+  ideal: TensorFunction,
+  inputs: readonly (HostData | Variable)[],
+  options: GradientCheckOptions,
+): Promise<GradientReport> {
+  const { points = 4, derivatives, samples = Number.POSITIVE_INFINITY, seed = 0 } = options;
+  const given = await Promise.all(
+    inputs.map((input, i) =>
+      input instanceof Variable ? input.read() : asOp("checkGradients", () => valuesOf(`input ${i}`, input)),
+    ),
+  );
+  const floats = [...given.keys()].filter((i) => isFloat(given[i].dtype) && given[i].data.length > 0);
+  if (floats.length === 0) throw new GgmlError("DTYPE", "checkGradients: no input has a floating-point element");
+
+  const program = device.compile((tensors: Tensor[]) => {
+    const result = forward(...tensors);
+    asOp("checkGradients", () => nodeOf(result, "the function's result"));
+    const parameters = floats.map((i) => tensors[i]);
+    return { result, gradients: grad(weightedLoss(result, seed), parameters) };
+  });
+  const { result, gradients } = await program.run([...inputs]);
+
+  await using reference = await openDevice({ backend: "reference" });
+  const wide = given.map(inF64);
+  const feed = given.map((each, i) => (isFloat(each.dtype) || isQuantized(each.dtype) ? wide[i] : each));
+  const exact = reference.compile((tensors: Tensor[]) => ideal(...tensors));
+  const evaluate = (): Promise<HostTensor> => exact.run(feed);
+  const centre = await evaluate().catch(explainReferenceFailure);
+  const step = options.step ?? (isFloat(centre.dtype) && centre.dtype !== "f64" ? 2 ** -6 : 2 ** -17);
+  const probe: Probe = { evaluate, centre, weights: unevenWeights(centre.data.length, seed), points, step };
+
+  const random = uniform(seed + 1);
+  const mismatches: GradientMismatch[] = [];
+  const faults = result.data.some(Number.isNaN) ? ["the result has a NaN"] : [];
+  let [checked, skipped] = [0, 0];
+  for (const [place, input] of floats.entries()) {
+    const gradient = gradients[place];
+    const limit = Math.max(...[gradient, result].map(({ dtype }) => LIMITS[dtype] ?? 0));
+    const tolerance = { absolute: options.absolute ?? limit, relative: options.relative ?? limit };
+    const checkedBefore = checked;
+    for (const position of positionsIn(gradient, samples, random)) {
+      const found = await estimate(probe, wide[input].data, position);
+      const verdict = judge(gradient.data[position], found, tolerance, derivatives);
+      if (verdict === "skipped") skipped++;
+      else checked++;
+      if (verdict !== "wrong") continue;
+      const index = unravel(position, gradient.shape);
+      mismatches.push({ input, index, gradient: gradient.data[position], estimate: found.slope });
+    }
+    if (gradient.data.some(Number.isNaN)) faults.push(`the gradient of input ${input} has a NaN`);
+    if (checked === checkedBefore) faults.push(`every element of input ${input} was skipped; move it off the kinks`);
+  }
+  return reportOf(checked, skipped, mismatches, faults);
+}
+
+/**
+ * Checks the gradient that a device computes for each floating-point input of `forward`, under an unevenly weighted sum
+ * of its result. The central differences are taken on the reference backend with the inputs in f64, so `forward` must
+ * accept those, and get each variable as an input instead of capturing it. Each element costs a run for each point.
+ */
+export async function checkGradients(
+  device: Device,
+  forward: (...inputs: Tensor[]) => Tensor,
+  inputs: readonly (HostData | Variable)[],
+  options: GradientCheckOptions = {},
+): Promise<GradientReport> {
+  asOp("checkGradients", () => {
+    if (!(device instanceof Device) || typeof forward !== "function" || !Array.isArray(inputs))
+      refuse("ARGUMENT", "takes a device, a function, and an array of the function's inputs");
+    checkSettings(options);
+  });
+  return checkGradientsAgainst(device, forward, forward, inputs, options);
+}
