@@ -1,12 +1,10 @@
 import { checkOptionsOf } from "../api/options.js";
 import { GgmlError, type Tensor } from "../index.js";
-import { Optimizer, type Rule } from "./optimizer.js";
+import { Optimizer, type OptimizerOptions, type Rule } from "./optimizer.js";
 import { checkSetting } from "./settings.js";
 
 /** The defaults are PyTorch's. */
-export interface AdamWOptions {
-  /** The default is 0.001. It may be a Variable, which is read at each step. */
-  readonly learningRate?: Tensor | number;
+export interface AdamWOptions extends OptimizerOptions {
   /** How much a step keeps of the gradient's running mean, and of its square's. The default is `[0.9, 0.999]`. */
   readonly betas?: readonly [number, number];
   /** Added to the root of the mean square. The default is 1e-8. */
@@ -24,11 +22,11 @@ function blend(old: Tensor, latest: Tensor, beta: number): Tensor {
   return old.mul(beta).add(latest.mul(1 - beta));
 }
 
-function adamWRule(beta1: number, beta2: number, eps: number, weightDecay: number): Rule {
+function adamWRule(beta1: number, beta2: number, eps: number): Rule {
   return {
     name: "adamW",
     moments: ["mean", "meanSquare"],
-    update({ parameter, moments }, gradient, { step, learningRate }) {
+    update({ parameter, moments }, gradient, { step, learningRate, weightDecay }) {
       const mean = blend(moments[0], gradient, beta1);
       const meanSquare = blend(moments[1], gradient.square(), beta2);
       const spread = meanSquare.sqrt().mul(biasCorrection(beta2, step).rsqrt()).add(eps);
@@ -51,8 +49,8 @@ function adamWRule(beta1: number, beta2: number, eps: number, weightDecay: numbe
  * });
  */
 export function adamW<Parameters>(parameters: Parameters, options: AdamWOptions = {}): Optimizer<Parameters> {
-  checkOptionsOf("adamW", options, "learningRate", "betas", "eps", "weightDecay");
-  const { learningRate = 1e-3, betas = [0.9, 0.999], eps = 1e-8, weightDecay = 0.01 } = options;
+  checkOptionsOf("adamW", options, "learningRate", "betas", "eps", "weightDecay", "groups");
+  const { learningRate = 1e-3, betas = [0.9, 0.999], eps = 1e-8, weightDecay = 0.01, groups } = options;
   if (!Array.isArray(betas) || betas.length !== 2) {
     throw new GgmlError("ARGUMENT", `adamW: betas must be two numbers, such as [0.9, 0.999], not ${String(betas)}`);
   }
@@ -60,7 +58,6 @@ export function adamW<Parameters>(parameters: Parameters, options: AdamWOptions 
     checkSetting("adamW", "betas[0]", betas[0], 1),
     checkSetting("adamW", "betas[1]", betas[1], 1),
     checkSetting("adamW", "eps", eps),
-    checkSetting("adamW", "weightDecay", weightDecay),
   );
-  return new Optimizer(rule, parameters, learningRate);
+  return new Optimizer(rule, parameters, { learningRate, weightDecay, groups });
 }

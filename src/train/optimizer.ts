@@ -1,11 +1,24 @@
 import { checkOptionsOf } from "../api/options.js";
-import { full, GgmlError, type Gradients, type Tensor, type Variable, Weights } from "../index.js";
+import { describeValue } from "../api/tree.js";
+import { full, GgmlError, type Gradients, Tensor, type Variable, Weights, where } from "../index.js";
+import { widened } from "./gradients.js";
+import { type ParameterGroup, type Tuning, tuningsOf } from "./groups.js";
 import { ParameterSet } from "./parameters.js";
 import { checkLearningRate } from "./settings.js";
+
+/** What every optimiser takes. */
+export interface OptimizerOptions {
+  /** The default is 0.001. It may be a Variable, which is read at each step. */
+  readonly learningRate?: Tensor | number;
+  /** Parameters that have another learning rate or weight decay than the rest. */
+  readonly groups?: readonly ParameterGroup[];
+}
 
 export interface StepOptions {
   /** In place of the optimiser's own. To follow a schedule, make it an input of the program. */
   readonly learningRate?: Tensor | number;
+  /** One bool. If it is false, the step changes nothing: `gradientNorm(gradients).isFinite()` skips a bad one. */
+  readonly when?: Tensor;
 }
 
 /** @internal A parameter, and the values that a rule keeps for it. */
@@ -20,27 +33,38 @@ export interface Rule {
   /** The names of what it keeps for each parameter. Each is f32, has the parameter's shape, and starts at zero. */
   readonly moments: readonly string[];
   /** `step` counts from 1. */
-  update(old: Entry<Tensor>, gradient: Tensor, now: { step: Tensor; learningRate: Tensor }): Entry<Tensor>;
+  update(
+    old: Entry<Tensor>,
+    gradient: Tensor,
+    now: { step: Tensor; learningRate: Tensor; weightDecay: number },
+  ): Entry<Tensor>;
 }
 
 /** Updates parameters from their gradients, as part of a compiled function. */
 export class Optimizer<Parameters = unknown> {
   /**
    * All that it remembers between steps: `"step"`, the i32 count of steps taken, and each parameter's moments, under
-   * names such as `"mean.layers[0].weight"`. Save it with `writeGguf`, and restore it by writing to its variables.
+   * names such as `"mean.layers[0].weight"`. `saveCheckpoint` saves it.
    */
   readonly state: Weights;
   readonly #rule: Rule;
   readonly #learningRate: Tensor | number;
   readonly #parameters: ParameterSet;
   readonly #entries: readonly Entry<Variable>[];
+  readonly #tunings: ReadonlyMap<Variable, Tuning>;
   #disposed = false;
 
   /** @internal */
-  constructor(rule: Rule, parameters: Parameters, learningRate: Tensor | number) {
+  constructor(
+    rule: Rule,
+    parameters: Parameters,
+    settings: OptimizerOptions & { learningRate: Tensor | number; weightDecay: number },
+  ) {
+    const { learningRate, weightDecay, groups = [] } = settings;
     this.#rule = rule;
     this.#learningRate = checkLearningRate(rule.name, learningRate);
     this.#parameters = new ParameterSet(rule.name, parameters);
+    this.#tunings = tuningsOf(rule.name, this.#parameters, groups, weightDecay);
     const [{ device }] = this.#parameters.distinct.keys();
     const state = new Map<string, Variable>();
     const keep = (name: string, shape: readonly number[], dtype: "i32" | "f32"): Variable => {
@@ -56,6 +80,11 @@ export class Optimizer<Parameters = unknown> {
     this.state = new Weights(state);
   }
 
+  /** @internal The variables that it trains, nested as their gradients are. */
+  get parameters(): unknown {
+    return this.#parameters.tree;
+  }
+
   /**
    * Inside a compiled function: assigns the parameters and the state their next values. Each run of the program then
    * takes one step, and an aborted or failed run takes none.
@@ -63,19 +92,28 @@ export class Optimizer<Parameters = unknown> {
   step(gradients: Gradients<Parameters>, options: StepOptions = {}): void {
     const { name, update } = this.#rule;
     if (this.#disposed) throw new GgmlError("DISPOSED", `${name}: the optimiser has been disposed of`);
-    const { learningRate = this.#learningRate } = checkOptionsOf(name, options, "learningRate");
+    const { learningRate = this.#learningRate, when } = checkOptionsOf(name, options, "learningRate", "when");
+    if (when !== undefined && !(when instanceof Tensor && when.dtype === "bool" && when.size === 1)) {
+      const given = when instanceof Tensor ? when : describeValue(when);
+      throw new GgmlError("ARGUMENT", `${name}: when must be a Tensor of one bool, not ${given}`);
+    }
     const gradientOf = this.#parameters.pair(gradients);
     const count = this.state.get("step");
-    const now = { step: count.add(1), learningRate: asScalar(checkLearningRate(name, learningRate)) };
+    const [step, rate] = [count.add(1), asScalar(checkLearningRate(name, learningRate))];
     // Nothing is assigned until all is built, so that an error leaves no part of a step in the program.
-    const updates = this.#entries.map(({ parameter, moments }) =>
-      update({ parameter: widened(parameter), moments }, widened(gradientOf.get(parameter) as Tensor), now),
-    );
-    count.assign(now.step);
-    for (const [i, { parameter, moments }] of this.#entries.entries()) {
-      parameter.assign(updates[i].parameter);
-      for (const [j, moment] of moments.entries()) moment.assign(updates[i].moments[j]);
+    const writes: [Variable, Tensor][] = [[count, step]];
+    for (const { parameter, moments } of this.#entries) {
+      const { learningRateScale, weightDecay } = this.#tunings.get(parameter) as Tuning;
+      const now = { step, learningRate: learningRateScale === 1 ? rate : rate.mul(learningRateScale), weightDecay };
+      const next = update(
+        { parameter: widened(parameter), moments },
+        widened(gradientOf.get(parameter) as Tensor),
+        now,
+      );
+      writes.push([parameter, next.parameter]);
+      for (const [i, moment] of moments.entries()) writes.push([moment, next.moments[i]]);
     }
+    for (const [variable, value] of writes) variable.assign(when ? where(when.reshape([]), value, variable) : value);
   }
 
   /** Frees its state. The parameters stay. */
@@ -89,9 +127,11 @@ export class Optimizer<Parameters = unknown> {
   }
 }
 
-/** A 16-bit parameter is updated in f32, and rounded once. */
-function widened(x: Tensor): Tensor {
-  return x.dtype === "f64" ? x : x.to("f32");
+/** @internal */
+export function checkOptimizer(owner: string, optimizer: unknown): Optimizer {
+  if (optimizer instanceof Optimizer) return optimizer;
+  const wanted = "the result of adamW() or sgd()";
+  throw new GgmlError("ARGUMENT", `${owner}: optimizer must be ${wanted}, not ${describeValue(optimizer)}`);
 }
 
 function asScalar(value: Tensor | number): Tensor {

@@ -14,3 +14,29 @@ export function checkLearningRate(owner: string, rate: Tensor | number): Tensor 
   if (rate.size === 1) return rate;
   throw new GgmlError("SHAPE", `${owner}: learningRate must have one element, but is ${rate}`);
 }
+
+export function checkCount(owner: string, name: string, value: number, least: number): number {
+  if (Number.isSafeInteger(value) && value >= least) return value;
+  const rule = `a whole number of at least ${least}`;
+  throw new GgmlError("ARGUMENT", `${owner}: ${name} must be ${rule}, not ${describeValue(value)}`);
+}
+
+export function checkChoice<T>(owner: string, name: string, value: T, choices: readonly T[]): T {
+  if (choices.includes(value)) return value;
+  const wanted = choices.map((choice) => JSON.stringify(choice)).join(" or ");
+  const given = typeof value === "string" ? `"${value}"` : describeValue(value);
+  throw new GgmlError("ARGUMENT", `${owner}: ${name} must be ${wanted}, not ${given}`);
+}
+
+/** Each must be a function, or undefined. */
+export function checkCallbacks(owner: string, callbacks: Record<string, unknown>): void {
+  for (const [name, value] of Object.entries(callbacks)) {
+    if (value === undefined || typeof value === "function") continue;
+    throw new GgmlError("ARGUMENT", `${owner}: ${name} must be a function, not ${describeValue(value)}`);
+  }
+}
+
+export function checkTensor(owner: string, name: string, value: unknown): Tensor {
+  if (value instanceof Tensor) return value;
+  throw new GgmlError("ARGUMENT", `${owner}: ${name} must be a Tensor, not ${describeValue(value)}`);
+}

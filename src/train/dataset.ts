@@ -1,0 +1,147 @@
+import { checkOptionsOf } from "../api/options.js";
+import { describeValue } from "../api/tree.js";
+import { type Feed, GgmlError, type HostValues, type NumberArray, type Tensor } from "../index.js";
+import { inOrder, runsOf, shuffled } from "./order.js";
+import { checkChoice, checkCount, checkSetting } from "./settings.js";
+
+/** Items by index. `Batch` is what a model gets: tensors whose first axis counts the items. Any such object will do. */
+export interface Dataset<Batch = Record<string, Tensor>> {
+  readonly size: number;
+  /** Those items, in the form that a program's `run` takes. */
+  batch(indices: Uint32Array): Feed<Batch> | Promise<Feed<Batch>>;
+}
+
+type ColumnArray = NumberArray | Uint16Array;
+
+/** One part of every item. The first axis counts the items, and a bare array has one number for each. */
+export type Column = ColumnArray | { readonly data: ColumnArray; readonly shape: readonly number[] };
+
+export interface BatchOptions {
+  /** The default is 32. The last batch holds what is left. */
+  readonly batchSize?: number;
+  /** The default is true. Each epoch then has an order of its own, which the seed decides. */
+  readonly shuffle?: boolean;
+  /** A whole number. The default is 0. */
+  readonly seed?: number;
+}
+
+const ARRAY_NAMES = ["Float32", "Float64", "Int32", "Int16", "Uint16", "Int8", "Uint8"].map((kind) => `${kind}Array`);
+
+/**
+ * A data set over typed arrays, which are not copied. Only a batch is widened: integers reach the model as i32, and
+ * floats as f32. So keep images as bytes, and scale them in the model.
+ * @example dataset({ images: { data: pixels, shape: [60000, 784] }, labels })
+ */
+export function dataset<Name extends string>(columns: Readonly<Record<Name, Column>>): Dataset<Record<Name, Tensor>> {
+  const entries = ArrayBuffer.isView(columns) ? [] : Object.entries<Column>(columns ?? {});
+  if (entries.length === 0) {
+    throw new GgmlError("ARGUMENT", "dataset: needs arrays by name, such as { images: { data, shape }, labels }");
+  }
+  const tables = entries.map(([name, column]) => tableOf(name, column));
+  const [{ name: first, shape }] = tables;
+  const odd = tables.find((table) => table.shape[0] !== shape[0]);
+  if (odd !== undefined) {
+    const counts = `"${first}" has ${shape[0]} items, but "${odd.name}" has ${odd.shape[0]}`;
+    throw new GgmlError("SHAPE", `dataset: ${counts}; pass { data, shape } where an item has several values`);
+  }
+  return {
+    size: shape[0],
+    batch(indices) {
+      checkIndices(indices, shape[0]);
+      const parts = tables.map((table) => [table.name, gather(table, indices)]);
+      return Object.fromEntries(parts) as Feed<Record<Name, Tensor>>;
+    },
+  };
+}
+
+/** Holds out a share of the items, which the seed chooses; or, without `shuffle`, the last ones. Nothing is copied. */
+export function splitDataset<Batch>(
+  data: Dataset<Batch>,
+  validationShare: number,
+  options: Omit<BatchOptions, "batchSize"> = {},
+): { training: Dataset<Batch>; validation: Dataset<Batch> } {
+  const owner = "splitDataset";
+  const { shuffle, seed } = batchSettings(owner, checkOptionsOf(owner, options, "shuffle", "seed"));
+  const { size } = checkDataset(owner, "the data", data);
+  const kept = size - Math.round(size * checkSetting(owner, "the share", validationShare, 1));
+  if (kept === 0 || kept === size) {
+    throw new GgmlError("ARGUMENT", `${owner}: a share of ${validationShare} of ${size} items leaves one part empty`);
+  }
+  const order = shuffle ? shuffled(size, seed, -1) : inOrder(size);
+  const part = (members: Uint32Array): Dataset<Batch> => ({
+    size: members.length,
+    batch: (indices) => data.batch(Uint32Array.from(checkIndices(indices, members.length), (i) => members[i])),
+  });
+  return { training: part(order.subarray(0, kept)), validation: part(order.subarray(kept)) };
+}
+
+/**
+ * The indices of each batch of an epoch, as `fit` takes them. Epochs count from 0.
+ * @example for (const indices of batchIndices(data, epoch, { batchSize: 64 })) await step.run(await data.batch(indices));
+ */
+export function batchIndices(data: Dataset<unknown>, epoch: number, options: BatchOptions = {}): Uint32Array[] {
+  const owner = "batchIndices";
+  checkOptionsOf(owner, options, "batchSize", "shuffle", "seed");
+  const { batchSize, shuffle, seed } = batchSettings(owner, options);
+  const { size } = checkDataset(owner, "the data", data);
+  checkCount(owner, "the epoch", epoch, 0);
+  return runsOf(shuffle ? shuffled(size, seed, epoch) : inOrder(size), batchSize);
+}
+
+/** @internal */
+export function batchSettings(owner: string, options: BatchOptions): Required<BatchOptions> {
+  const { batchSize = 32, shuffle = true, seed = 0 } = options;
+  return {
+    batchSize: checkCount(owner, "batchSize", batchSize, 1),
+    shuffle: checkChoice(owner, "shuffle", shuffle, [true, false]),
+    seed: checkCount(owner, "seed", seed, 0),
+  };
+}
+
+/** @internal */
+export function checkDataset<Batch>(owner: string, name: string, data: Dataset<Batch>): Dataset<Batch> {
+  if (typeof data?.batch !== "function") {
+    const wanted = "the result of dataset(), or { size, batch(indices) }";
+    throw new GgmlError("ARGUMENT", `${owner}: ${name} must be ${wanted}, not ${describeValue(data)}`);
+  }
+  checkCount(owner, `the size of ${name}`, data.size, 1);
+  return data;
+}
+
+interface Table {
+  readonly name: string;
+  readonly data: ColumnArray;
+  readonly shape: readonly number[];
+}
+
+function tableOf(name: string, column: Column): Table {
+  const { data, shape } = ArrayBuffer.isView(column) ? { data: column, shape: [column.length] } : { ...column };
+  if (!ARRAY_NAMES.includes(data?.[Symbol.toStringTag]) || !Array.isArray(shape)) {
+    const wanted = `one of ${ARRAY_NAMES.join(", ")}, alone or as { data, shape }`;
+    throw new GgmlError("ARGUMENT", `dataset: "${name}" must be ${wanted}, not ${describeValue(data ?? column)}`);
+  }
+  for (const extent of shape) checkCount("dataset", `each size in the shape of "${name}"`, extent, 1);
+  if (shape.length === 0 || shape.reduce((count, extent) => count * extent, 1) !== data.length) {
+    const fault = `"${name}" has ${data.length} values, which does not fit the shape [${shape.join(", ")}]`;
+    throw new GgmlError("SHAPE", `dataset: ${fault}, whose first axis must count the items`);
+  }
+  return { name, data, shape: [...shape] };
+}
+
+function checkIndices(indices: Uint32Array, size: number): Uint32Array {
+  for (const index of indices) {
+    if (Number.isInteger(index) && index >= 0 && index < size) continue;
+    throw new GgmlError("INDEX", `there is no item ${index} in a data set of ${size}`);
+  }
+  return indices;
+}
+
+function gather({ data, shape }: Table, indices: Uint32Array): HostValues {
+  const width = data.length / shape[0];
+  const isFloat = data[Symbol.toStringTag].startsWith("Float");
+  const values = new (isFloat ? Float32Array : Int32Array)(indices.length * width);
+  for (const [row, index] of indices.entries()) {
+    values.set(data.subarray(index * width, (index + 1) * width), row * width);
+  }
+  return { data: values, shape: [indices.length, ...shape.slice(1)] };
+}

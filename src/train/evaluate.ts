@@ -1,0 +1,53 @@
+import { checkOptionsOf } from "../api/options.js";
+import type { RunOptions, Tensor } from "../index.js";
+import { batchIndices, batchSettings, checkDataset, type Dataset } from "./dataset.js";
+import { type Meter, type Metrics, record, summarize } from "./meter.js";
+import { deviceOf, type Model, measure, placed } from "./model.js";
+import { BatchPrograms } from "./programs.js";
+
+export interface EvaluateOptions extends RunOptions {
+  /** The default is 32. */
+  readonly batchSize?: number;
+}
+
+/** @internal Keeps its programs from one pass to the next. */
+export class Evaluator<Batch> {
+  readonly #owner: string;
+  readonly #programs: BatchPrograms<Batch, Record<string, Tensor>>;
+
+  constructor(owner: string, model: Model<Batch>) {
+    this.#owner = owner;
+    const body = (batch: Batch, items: number): Record<string, Tensor> =>
+      measure(owner, model, batch, items, false).metrics;
+    this.#programs = new BatchPrograms(deviceOf(owner, model), body);
+  }
+
+  async run(
+    data: Dataset<Batch>,
+    { batchSize, signal }: EvaluateOptions,
+    onBatch?: (share: number) => void,
+  ): Promise<Metrics> {
+    const meter: Meter = {};
+    const batches = batchIndices(data, 0, { batchSize, shuffle: false });
+    for (const [i, indices] of batches.entries()) {
+      const batch = await data.batch(indices);
+      try {
+        record(meter, await this.#programs.for(indices.length).run(batch, { signal }), indices.length);
+      } catch (error) {
+        throw placed(error, `${this.#owner}: items ${indices[0]} to ${indices.at(-1)}`);
+      }
+      onBatch?.((i + 1) / batches.length);
+    }
+    return summarize(meter);
+  }
+}
+
+/** The model's loss and metrics over a data set, with `training` false. It takes no gradient, and no optimiser. */
+export async function evaluate<Batch>(
+  model: Model<Batch>,
+  data: Dataset<Batch>,
+  options: EvaluateOptions = {},
+): Promise<Metrics> {
+  batchSettings("evaluate", checkOptionsOf("evaluate", options, "batchSize", "signal"));
+  return new Evaluator("evaluate", model).run(checkDataset("evaluate", "the data", data), options);
+}

@@ -1,0 +1,121 @@
+import { checkOptionsOf } from "../api/options.js";
+import { describeValue } from "../api/tree.js";
+import { GgmlError, type Tensor } from "../index.js";
+import type { CheckpointInfo } from "./checkpoint.js";
+import { type BatchOptions, checkDataset, type Dataset } from "./dataset.js";
+import type { Metrics } from "./meter.js";
+import { checkOptimizer, type Optimizer } from "./optimizer.js";
+import type { Schedule } from "./schedules.js";
+import { checkCallbacks, checkChoice, checkCount, checkSetting } from "./settings.js";
+
+/** What `onStep` is told. */
+export interface StepReport {
+  /** Counts from 1, through all epochs. */
+  readonly step: number;
+  /** How many steps the whole run has. */
+  readonly steps: number;
+  /** Counts from 1. */
+  readonly epoch: number;
+  /** The mean over the batch's items. */
+  readonly loss: number;
+  /** Before clipping. */
+  readonly gradientNorm: number;
+  /** From the schedule, if there is one. */
+  readonly learningRate: number | undefined;
+  /** True if the loss or the gradient was not finite. */
+  readonly skipped: boolean;
+}
+
+/** One epoch of the history. */
+export interface EpochReport {
+  /** Counts from 1. */
+  readonly epoch: number;
+  /** Over the epoch's batches, each measured before its step. Skipped ones do not count. */
+  readonly training: Metrics;
+  /** Measured at the epoch's end, if there is validation data. */
+  readonly validation?: Metrics;
+  readonly skippedSteps: number;
+  readonly seconds: number;
+}
+
+export interface FitCheckpointOptions {
+  /** It is written after each epoch, and when the run is stopped or aborted. If it exists, the run resumes from it. */
+  readonly path: string | URL;
+  /** Also writes it after every so many steps. */
+  readonly everySteps?: number;
+  /** Gives the JSON to store in it. */
+  readonly user?: () => unknown;
+  /** Called once it has been loaded. */
+  readonly onResume?: (info: CheckpointInfo) => unknown;
+}
+
+export interface FitOptions<Batch = Record<string, Tensor>> extends BatchOptions {
+  /** It may train all of the model's parameters, or some. */
+  readonly optimizer: Optimizer;
+  /** In all, counting those before a resumed checkpoint. The default is 1. */
+  readonly epochs?: number;
+  readonly validation?: Dataset<Batch>;
+  /** Takes each batch in parts of at most so many items, and accumulates their gradients. It saves memory. */
+  readonly microBatchSize?: number;
+  /** In place of the optimiser's learning rate. */
+  readonly schedule?: Schedule;
+  /** Clips each step's gradients to this norm. */
+  readonly maxGradientNorm?: number;
+  /** For a loss or a gradient that is not finite: `"stop"`, the default, throws NOT_FINITE; `"skip"` goes on. */
+  readonly nonFinite?: "stop" | "skip";
+  readonly checkpoint?: FitCheckpointOptions;
+  /** The default is true. The bar is drawn only if standard error is a terminal. */
+  readonly progress?: boolean;
+  /** Ends the run between two steps, and rejects it with the code ABORTED. */
+  readonly signal?: AbortSignal;
+  /** It is awaited. If it gives `"stop"`, `fit` returns the history so far. */
+  readonly onStep?: (report: StepReport) => unknown;
+  /** Likewise. */
+  readonly onEpoch?: (report: EpochReport) => unknown;
+}
+
+const NAMES = [
+  "optimizer",
+  "epochs",
+  "batchSize",
+  "microBatchSize",
+  "shuffle",
+  "seed",
+  "validation",
+  "schedule",
+  "maxGradientNorm",
+  "nonFinite",
+  "checkpoint",
+  "progress",
+  "signal",
+  "onStep",
+  "onEpoch",
+] as const;
+
+/** @internal */
+export function checkFitOptions<Batch>(options: FitOptions<Batch>): void {
+  checkOptionsOf("fit", options, ...NAMES);
+  const { epochs = 1, microBatchSize = 1, maxGradientNorm = 0, nonFinite = "stop", progress = true } = options;
+  const { optimizer, validation, checkpoint, schedule, onStep, onEpoch } = options;
+  checkOptimizer("fit", optimizer);
+  checkCount("fit", "epochs", epochs, 0);
+  checkCount("fit", "microBatchSize", microBatchSize, 1);
+  checkSetting("fit", "maxGradientNorm", maxGradientNorm);
+  checkChoice("fit", "nonFinite", nonFinite, ["stop", "skip"]);
+  checkChoice("fit", "progress", progress, [true, false]);
+  checkCallbacks("fit", { schedule, onStep, onEpoch });
+  if (validation !== undefined) checkDataset("fit", "validation", validation);
+  if (checkpoint === undefined) return;
+  const owner = "fit: checkpoint";
+  const {
+    path,
+    everySteps = 1,
+    user,
+    onResume,
+  } = checkOptionsOf(owner, checkpoint, "path", "everySteps", "user", "onResume");
+  if (typeof path !== "string" && !(path instanceof URL)) {
+    throw new GgmlError("ARGUMENT", `${owner}: path must name a file, but is ${describeValue(path)}`);
+  }
+  checkCount(owner, "everySteps", everySteps, 1);
+  checkCallbacks(owner, { user, onResume });
+}

@@ -1,0 +1,166 @@
+import { throwIfAborted } from "../base/errors.js";
+import { now } from "../base/host/event-loop.js";
+import { ProgressLine } from "../base/host/progress-line.js";
+import { GgmlError } from "../index.js";
+import { type BatchOptions, batchIndices, batchSettings, checkDataset, type Dataset } from "./dataset.js";
+import { Evaluator } from "./evaluate.js";
+import { checkFitOptions, type EpochReport, type FitOptions, type StepReport } from "./fit-options.js";
+import { Journal } from "./journal.js";
+import { type Metrics, record, summarize } from "./meter.js";
+import { type Model, placed } from "./model.js";
+import { variablesOf } from "./parameters.js";
+import { checkSetting } from "./settings.js";
+import { type Outcome, Stepper } from "./stepper.js";
+
+/**
+ * Trains a model, and gives the history of its epochs.
+ * @example
+ * const history = await fit(model, training, { optimizer: adamW(model.parameters), epochs: 10, validation });
+ */
+export async function fit<Batch>(
+  model: Model<Batch>,
+  data: Dataset<Batch>,
+  options: FitOptions<Batch>,
+): Promise<EpochReport[]> {
+  checkDataset("fit", "the data", data);
+  checkFitOptions(options);
+  throwIfAborted(options.signal);
+  return new Run(model, data, options).complete();
+}
+
+class Run<Batch> {
+  readonly #data: Dataset<Batch>;
+  readonly #options: FitOptions<Batch>;
+  readonly #epochs: number;
+  readonly #batching: Required<BatchOptions>;
+  readonly #journal: Journal;
+  readonly #evaluator: Evaluator<Batch>;
+  readonly #stepper: Stepper<Batch>;
+  readonly #bar: ProgressLine | undefined;
+
+  constructor(model: Model<Batch>, data: Dataset<Batch>, options: FitOptions<Batch>) {
+    const { optimizer, epochs = 1, maxGradientNorm, checkpoint, progress = true } = options;
+    this.#data = data;
+    this.#options = options;
+    this.#epochs = epochs;
+    this.#batching = batchSettings("fit", options);
+    this.#evaluator = new Evaluator("fit: validation", model);
+    checkOwnership(model, options);
+    // A file with state must not suit a model with none.
+    const contents = { parameters: model.parameters, state: model.state ?? {}, optimizer };
+    this.#journal = new Journal(contents, { ...this.#batching, size: data.size }, checkpoint);
+    this.#bar = progress ? new ProgressLine() : undefined;
+    const microBatchSize = this.#itemsAtOnce < this.#batching.batchSize ? this.#itemsAtOnce : undefined;
+    this.#stepper = new Stepper(model, { optimizer, microBatchSize, maxGradientNorm });
+  }
+
+  async complete(): Promise<EpochReport[]> {
+    const journal = this.#journal;
+    try {
+      await journal.open();
+      for (let goesOn = true; goesOn && journal.epoch < this.#epochs; ) {
+        goesOn = (await this.#train()) && (await this.#closeEpoch());
+        await journal.save();
+      }
+      return journal.history;
+    } finally {
+      this.#bar?.clear();
+      await this.#stepper.dispose();
+    }
+  }
+
+  get #itemsAtOnce(): number {
+    return Math.min(this.#batching.batchSize, this.#options.microBatchSize ?? Number.POSITIVE_INFINITY);
+  }
+
+  get #title(): string {
+    return `epoch ${this.#journal.epoch + 1}/${this.#epochs}`;
+  }
+
+  /** Takes the epoch's remaining steps. False if it was told to stop. */
+  async #train(): Promise<boolean> {
+    const journal = this.#journal;
+    const { onStep, checkpoint } = this.#options;
+    const batches = batchIndices(this.#data, journal.epoch, this.#batching);
+    const steps = journal.step + (this.#epochs - journal.epoch) * batches.length - journal.batch;
+    const title = this.#title;
+    while (journal.batch < batches.length) {
+      const report = await this.#timed(() => this.#step(batches[journal.batch], steps));
+      this.#bar?.draw(
+        title,
+        journal.batch / batches.length,
+        () => `${title}  ${shown(summarize(journal.current.meter))}`,
+      );
+      if ((await onStep?.(report)) === "stop") return false;
+      if (checkpoint?.everySteps && !report.skipped && journal.step % checkpoint.everySteps === 0) await journal.save();
+    }
+    return true;
+  }
+
+  async #step(indices: Uint32Array, steps: number): Promise<StepReport> {
+    const journal = this.#journal;
+    const { schedule, signal, nonFinite } = this.#options;
+    const [step, epoch] = [journal.step + 1, journal.epoch + 1];
+    const place = `fit: step ${step} (epoch ${epoch})`;
+    const learningRate = schedule && checkSetting(place, "the schedule's rate", schedule(journal.step, steps));
+    const outcome = await this.#stepper.step(this.#data, indices, learningRate, signal).catch((error) => {
+      throw placed(error, place);
+    });
+    const { loss, gradientNorm, applied, parts } = outcome;
+    if (applied) for (const { metrics, items } of parts) record(journal.current.meter, metrics, items);
+    else if (nonFinite === "skip") journal.current.skippedSteps++;
+    else throw notFinite(place, outcome);
+    journal.step++;
+    journal.batch++;
+    return { step, steps, epoch, loss, gradientNorm, learningRate, skipped: !applied };
+  }
+
+  /** False if it was told to stop. */
+  async #closeEpoch(): Promise<boolean> {
+    const { validation, signal, onEpoch } = this.#options;
+    const task = `${this.#title}  validating`;
+    const draw = (share: number): void => this.#bar?.draw(task, share, () => task);
+    const options = { batchSize: this.#itemsAtOnce, signal };
+    const metrics = validation && (await this.#timed(() => this.#evaluator.run(validation, options, draw)));
+    const report = this.#journal.closeEpoch(metrics);
+    this.#bar?.clear();
+    return (await onEpoch?.(report)) !== "stop";
+  }
+
+  /** Does work that counts towards the epoch's time. The signal aborts it only where a checkpoint can follow. */
+  async #timed<T>(work: () => Promise<T>): Promise<T> {
+    const { signal } = this.#options;
+    const start = now();
+    try {
+      const result = await work();
+      this.#journal.current.seconds += (now() - start) / 1000;
+      return result;
+    } catch (error) {
+      if (signal?.aborted && error instanceof GgmlError && error.code === "ABORTED" && !this.#stepper.isInMidStep)
+        await this.#journal.save();
+      throw error;
+    }
+  }
+}
+
+/** A checkpoint would lack a parameter that the model does not list. */
+function checkOwnership<Batch>(model: Model<Batch>, { optimizer }: FitOptions<Batch>): void {
+  const own = variablesOf("fit", "parameter", model.parameters);
+  for (const [variable, path] of variablesOf("fit", "parameter", optimizer.parameters)) {
+    if (own.has(variable)) continue;
+    const name = path === "" ? variable : `"${path}"`;
+    throw new GgmlError("ARGUMENT", `fit: the optimiser trains ${name}, which is not among the model's parameters`);
+  }
+}
+
+function notFinite(place: string, { loss, gradientNorm }: Outcome): GgmlError {
+  const fault = Number.isFinite(loss) ? `the gradient's norm is ${gradientNorm}` : `the loss is ${loss}`;
+  const advice = 'check the data, lower the learning rate, or pass nonFinite: "skip"';
+  return new GgmlError("NOT_FINITE", `${place}: ${fault}, so the step was not taken; ${advice}`);
+}
+
+function shown(metrics: Metrics): string {
+  return Object.entries(metrics)
+    .map(([name, { mean }]) => `${name} ${mean.toPrecision(4)}`)
+    .join("  ");
+}

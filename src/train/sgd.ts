@@ -1,0 +1,39 @@
+import { checkOptionsOf } from "../api/options.js";
+import { GgmlError } from "../index.js";
+import { Optimizer, type OptimizerOptions, type Rule } from "./optimizer.js";
+import { checkChoice, checkSetting } from "./settings.js";
+
+/** The defaults are PyTorch's. */
+export interface SgdOptions extends OptimizerOptions {
+  /** How much of the velocity a step keeps. The default is 0, which needs no memory. */
+  readonly momentum?: number;
+  /** Steps by the gradient and the next velocity, instead of by this one. The default is false. */
+  readonly nesterov?: boolean;
+  /** The parameter times this is added to its gradient. The default is 0. */
+  readonly weightDecay?: number;
+}
+
+function sgdRule(momentum: number, nesterov: boolean): Rule {
+  return {
+    name: "sgd",
+    moments: momentum === 0 ? [] : ["velocity"],
+    update({ parameter, moments }, gradient, { learningRate, weightDecay }) {
+      const slope = weightDecay === 0 ? gradient : gradient.add(parameter.mul(weightDecay));
+      if (momentum === 0) return { parameter: parameter.sub(slope.mul(learningRate)), moments };
+      const velocity = moments[0].mul(momentum).add(slope);
+      const direction = nesterov ? slope.add(velocity.mul(momentum)) : velocity;
+      return { parameter: parameter.sub(direction.mul(learningRate)), moments: [velocity] };
+    },
+  };
+}
+
+/** Stochastic gradient descent, as PyTorch computes it. With momentum, it keeps a moment named `velocity`. */
+export function sgd<Parameters>(parameters: Parameters, options: SgdOptions = {}): Optimizer<Parameters> {
+  checkOptionsOf("sgd", options, "learningRate", "momentum", "nesterov", "weightDecay", "groups");
+  const { learningRate = 1e-3, momentum = 0, nesterov = false, weightDecay = 0, groups } = options;
+  checkSetting("sgd", "momentum", momentum, 1);
+  if (checkChoice("sgd", "nesterov", nesterov, [true, false]) && momentum === 0) {
+    throw new GgmlError("ARGUMENT", "sgd: nesterov needs a momentum, such as 0.9");
+  }
+  return new Optimizer(sgdRule(momentum, nesterov), parameters, { learningRate, weightDecay, groups });
+}

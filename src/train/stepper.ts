@@ -1,0 +1,119 @@
+import { type Feed, grad, type HostTensor, stopGradient, type Tensor, type Variable, where } from "../index.js";
+import { GradientAccumulator } from "./accumulator.js";
+import type { Dataset } from "./dataset.js";
+import { clipped, gradientNorm } from "./gradients.js";
+import { deviceOf, type Model, measure } from "./model.js";
+import type { Optimizer } from "./optimizer.js";
+import { runsOf } from "./order.js";
+import { variablesOf } from "./parameters.js";
+import { BatchPrograms } from "./programs.js";
+
+export interface StepSettings {
+  readonly optimizer: Optimizer;
+  /** Undefined if a batch is taken whole. */
+  readonly microBatchSize: number | undefined;
+  readonly maxGradientNorm: number | undefined;
+}
+
+export interface Outcome {
+  /** The mean over the batch's items. */
+  readonly loss: number;
+  readonly gradientNorm: number;
+  /** Whether both are finite, so that the optimiser took the step. */
+  readonly applied: boolean;
+  readonly parts: readonly { readonly metrics: Record<string, HostTensor>; readonly items: number }[];
+}
+
+interface Inputs<Batch> {
+  readonly batch: Batch;
+  /** What this part's gradient counts for in the batch's. */
+  readonly weight: Tensor;
+  /** The loss of the parts before this one. */
+  readonly lossSoFar: Tensor;
+  readonly learningRate: Tensor | undefined;
+}
+
+interface Outputs {
+  readonly metrics: Record<string, Tensor>;
+  readonly objective: Tensor;
+  /** From a batch's last part. */
+  readonly update?: { readonly norm: Tensor; readonly applied: Tensor };
+}
+
+/** Takes one step for a batch, whole or in parts. A loss or a gradient that is not finite changes no weight or moment. */
+export class Stepper<Batch> {
+  /** Whether some parts of a batch have run, and not yet its last. */
+  isInMidStep = false;
+  readonly #model: Model<Batch>;
+  readonly #settings: StepSettings;
+  readonly #statistics: readonly Variable[];
+  readonly #accumulator: GradientAccumulator | undefined;
+  readonly #early: BatchPrograms<Inputs<Batch>, Outputs>;
+  readonly #last: BatchPrograms<Inputs<Batch>, Outputs>;
+
+  constructor(model: Model<Batch>, settings: StepSettings) {
+    const device = deviceOf("fit", model);
+    this.#model = model;
+    this.#settings = settings;
+    const state = [...variablesOf("fit", "state", model.state).keys()];
+    // Random state is left to advance, so that a skipped step's draws are not met again.
+    this.#statistics = state.filter(({ dtype, frozen }) => !frozen && /^b?f\d/.test(dtype));
+    this.#early = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, false));
+    this.#last = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, true));
+    if (settings.microBatchSize !== undefined)
+      this.#accumulator = new GradientAccumulator(settings.optimizer.parameters);
+  }
+
+  async step(
+    data: Dataset<Batch>,
+    indices: Uint32Array,
+    learningRate: number | undefined,
+    signal: AbortSignal | undefined,
+  ): Promise<Outcome> {
+    const runs = runsOf(indices, this.#settings.microBatchSize ?? indices.length);
+    const sums = this.#model.reduction === "sum";
+    const parts: Outcome["parts"][number][] = [];
+    let lossSoFar = 0;
+    for (let i = 0; ; i++) {
+      const items = runs[i].length;
+      const weight = sums ? 1 : items / indices.length;
+      const feed = { batch: await data.batch(runs[i]), weight, lossSoFar, learningRate } as Feed<Inputs<Batch>>;
+      const program = (i < runs.length - 1 ? this.#early : this.#last).for(items);
+      // Once a part has moved the model's state, the step is finished, so that a checkpoint can follow an abort.
+      const { metrics, objective, update } = await program.run(feed, { signal: i === 0 ? signal : undefined });
+      parts.push({ metrics, items });
+      lossSoFar += weight * objective.item();
+      this.isInMidStep = update === undefined;
+      if (update === undefined) continue;
+      const loss = sums ? lossSoFar / indices.length : lossSoFar;
+      return { loss, gradientNorm: update.norm.item(), applied: update.applied.item() === 1, parts };
+    }
+  }
+
+  async dispose(): Promise<void> {
+    await this.#accumulator?.dispose();
+  }
+
+  #build({ batch, weight, lossSoFar, learningRate }: Inputs<Batch>, items: number, isLast: boolean): Outputs {
+    const { optimizer, maxGradientNorm } = this.#settings;
+    const before = this.#statistics.map(stopGradient);
+    const { objective, metrics } = measure("fit", this.#model, batch, items, true);
+    const isFiniteLoss = objective.isFinite().logicalAnd(lossSoFar.isFinite());
+    const keepStatisticsIf = (condition: Tensor): void => {
+      for (const [i, variable] of this.#statistics.entries()) variable.assign(where(condition, variable, before[i]));
+    };
+    const own = grad(objective, optimizer.parameters);
+    this.#accumulator?.add(own, weight);
+    if (!isLast) {
+      keepStatisticsIf(isFiniteLoss);
+      return { metrics, objective };
+    }
+    const gradients = this.#accumulator?.take() ?? own;
+    const norm = gradientNorm(gradients);
+    const applied = isFiniteLoss.logicalAnd(norm.isFinite());
+    keepStatisticsIf(applied);
+    const bounded = maxGradientNorm === undefined ? gradients : clipped(gradients, norm, maxGradientNorm);
+    optimizer.step(bounded, { learningRate, when: applied });
+    return { metrics, objective, update: { norm, applied } };
+  }
+}
