@@ -1,6 +1,7 @@
 // ggml-opt.h: data sets. Shuffling changes only the order in which shards are read, never the tensors.
 import { GgmlError } from "../../base/errors.js";
 import { asOp } from "../../graph/origin.js";
+import { inOrder, shuffled } from "../../train/order.js";
 import { ggml_backend_buffer_free, ggml_backend_cpu_buffer_type } from "../backend/buffers.js";
 import { denseTensor } from "../context.js";
 import { bytesAt, checkCount, handleCheck } from "../core/arguments.js";
@@ -30,7 +31,7 @@ export class GgmlOptDataset {
     this.labels = labels;
     this.shardSize = shardSize;
     this.buffer = bufferFor(ggml_backend_cpu_buffer_type(), labels ? [data, labels] : [data]);
-    this.order = new Uint32Array(Math.floor(this.size / shardSize)).map((_, shard) => shard);
+    this.order = inOrder(Math.floor(this.size / shardSize));
   }
 
   /** @internal */
@@ -85,11 +86,11 @@ export function ggml_opt_dataset_labels(dataset: GgmlOptDataset): GgmlTensor | n
 /** Shuffles the first `idata` datapoints, or all if it is negative. Each new context gives the same series of orders. */
 export function ggml_opt_dataset_shuffle(opt_ctx: GgmlOptContext, dataset: GgmlOptDataset, idata: number): void {
   const caller = "ggml_opt_dataset_shuffle";
-  const { shuffler } = checkOptContext(caller, opt_ctx);
+  checkOptContext(caller, opt_ctx);
   const { order, shardSize } = checkDataset(caller, dataset);
   const count = frontOf(caller, dataset, "idata", idata);
   const shards = idata < 0 ? order.length : divide(caller, ["idata", count], ["ndata_shard", shardSize]);
-  shuffler.shuffle(order.subarray(0, shards));
+  order.set(shuffled(shards, 0, opt_ctx.shuffles++).map((place) => order[place]));
 }
 
 /** A count of datapoints from the front, where a negative one means all of them. */

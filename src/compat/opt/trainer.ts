@@ -15,7 +15,6 @@ import { LOSSES, type Loss } from "./losses.js";
 import { Model, type Network, type Stage } from "./model.js";
 import { type GgmlOptGetOptimizerParams, type GgmlOptOptimizerParams, OPTIMIZERS } from "./optimizers.js";
 import type { Batch, GgmlOptResult } from "./results.js";
-import { Shuffler } from "./shuffler.js";
 import { TrainingState } from "./state.js";
 
 /** C's `struct ggml_opt_params`. Start from `ggml_opt_default_params`. */
@@ -60,8 +59,8 @@ export class GgmlOptContext {
   readonly optimizerType: number;
   /** @internal */
   readonly state: TrainingState;
-  /** @internal */
-  readonly shuffler = new Shuffler();
+  /** @internal How often it has shuffled a data set. */
+  shuffles = 0;
   /** @internal */
   network: Network | undefined;
   /** @internal */
