@@ -3,60 +3,61 @@ import { mkdtemp, rm, stat } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { convertTensors, openGguf, writeGguf } from "../gguf.js";
-import { crossEntropy, type Device, grad, type Tensor, type Variable, Weights } from "../index.js";
-import { adamW } from "../train/index.js";
-import { batchOf, CLASSES, type Digit, PIXELS, type Random, readDigits, seededRandom, shuffled } from "./demo-data.js";
+import { crossEntropy, type Device, type Tensor, Weights } from "../index.js";
+import {
+  accuracy,
+  adamW,
+  type Dataset,
+  evaluate,
+  fit,
+  layers,
+  linearDecay,
+  type Model,
+  splitDataset,
+} from "../train/index.js";
+import { BRIGHTEST, CLASSES, type Digits, PIXELS, readDigits } from "./demo-data.js";
 
-const SEED = 1;
 const HIDDEN = 128;
 const EPOCHS = 40;
-const BATCH = 64;
-const LEARNING_RATE = 0.01;
 
-/** The model: a score for each class. It only builds a graph, and works on f32 and quantised weights alike. */
-function classify(weights: Weights, images: Tensor): Tensor {
-  const hidden = images.linear(weights.get("hidden.weight"), weights.get("hidden.bias")).relu();
-  return hidden.linear(weights.get("output.weight"), weights.get("output.bias"));
-}
-
-function randomWeights(device: Device, random: Random): Weights {
-  const matrix = (outputs: number, inputs: number): Variable => {
-    const data = Float32Array.from({ length: outputs * inputs }, () => (2 * random() - 1) / Math.sqrt(inputs));
-    return device.variable({ data, shape: [outputs, inputs] });
+/** The model only builds a graph, and works on f32 and quantised weights alike. */
+function classifier(weights: Weights): Model<Digits> {
+  const linear = (x: Tensor, name: string): Tensor =>
+    x.linear(weights.get(`${name}.weight`), weights.get(`${name}.bias`));
+  return {
+    parameters: weights,
+    loss({ images, labels }) {
+      const scores = linear(linear(images.div(BRIGHTEST), "hidden").relu(), "output");
+      return { loss: crossEntropy(scores, labels), accuracy: accuracy(scores, labels) };
+    },
   };
-  return new Weights({
-    "hidden.weight": matrix(HIDDEN, PIXELS),
-    "hidden.bias": device.variable({ shape: [HIDDEN] }),
-    "output.weight": matrix(CLASSES, HIDDEN),
-    "output.bias": device.variable({ shape: [CLASSES] }),
-  });
 }
 
-async function train(device: Device, weights: Weights, digits: readonly Digit[], random: Random): Promise<void> {
+function randomWeights(device: Device): Weights {
+  const nn = layers(device);
+  const parts = Object.entries({ hidden: nn.linear(PIXELS, HIDDEN), output: nn.linear(HIDDEN, CLASSES) });
+  return new Weights(
+    parts.flatMap(([layer, { parameters }]) =>
+      Object.entries(parameters).map(([name, each]) => [`${layer}.${name}`, each] as const),
+    ),
+  );
+}
+
+async function train(weights: Weights, digits: Dataset<Digits>): Promise<void> {
   const optimizer = adamW(weights);
   // The forward pass, the backward pass and the update become one program.
-  const step = device.compile(({ images, labels, learningRate }) => {
-    const loss = crossEntropy(classify(weights, images), labels);
-    optimizer.step(grad(loss, weights), { learningRate });
-    return loss;
+  const history = await fit(classifier(weights), digits, {
+    optimizer,
+    epochs: EPOCHS,
+    batchSize: 64,
+    schedule: linearDecay(0.01),
+    onEpoch({ epoch, training }) {
+      if (epoch === 1 || epoch % 10 === 0)
+        console.log(`epoch ${String(epoch).padStart(2)}: loss ${training.loss.mean.toFixed(4)}`);
+    },
   });
-
-  const start = performance.now();
-  for (let epoch = 1; epoch <= EPOCHS; epoch++) {
-    const learningRate = LEARNING_RATE * (1 - (epoch - 1) / EPOCHS);
-    const order = shuffled(digits, random);
-    let totalLoss = 0;
-    for (let first = 0; first < order.length; first += BATCH) {
-      const batch = order.slice(first, first + BATCH);
-      const loss = await step.run({ ...batchOf(batch), learningRate });
-      totalLoss += loss.item() * batch.length;
-    }
-    if (epoch === 1 || epoch % 10 === 0) {
-      console.log(`epoch ${String(epoch).padStart(2)}: loss ${(totalLoss / digits.length).toFixed(4)}`);
-    }
-  }
-  const seconds = (performance.now() - start) / 1000;
-  const perSecond = Math.round((EPOCHS * digits.length) / seconds);
+  const seconds = history.reduce((total, epoch) => total + epoch.seconds, 0);
+  const perSecond = Math.round((EPOCHS * digits.size) / seconds);
   console.log(`speed: ${perSecond.toLocaleString("en")} images a second, trained in ${seconds.toFixed(2)} s`);
   await optimizer.dispose();
 }
@@ -69,17 +70,12 @@ async function quantize(from: string, to: string): Promise<void> {
 }
 
 /** The share of the digits for which the model in a file gives the right class the highest score. */
-async function accuracy(device: Device, path: string, digits: readonly Digit[]): Promise<number> {
+async function testAccuracy(device: Device, path: string, digits: Dataset<Digits>): Promise<number> {
   const file = await openGguf(path);
   const weights = await device.load(file).finally(() => file.close());
-  const predict = device.compile(({ images }) => classify(weights, images));
-  const { data } = await predict.run({ images: batchOf(digits).images });
+  const metrics = await evaluate(classifier(weights), digits, { batchSize: digits.size });
   await weights.dispose();
-  const right = digits.filter(({ label }, i) => {
-    const scores = data.subarray(i * CLASSES, (i + 1) * CLASSES);
-    return scores.indexOf(Math.max(...scores)) === label;
-  });
-  return right.length / digits.length;
+  return metrics.accuracy.mean;
 }
 
 async function kilobytes(path: string): Promise<string> {
@@ -92,14 +88,11 @@ export async function demo(device: Device, { output }: { output?: string } = {})
   console.log(`backend: ${backend}, ${threads} ${threads === 1 ? "thread" : "threads"}`);
   if (fallbackReason !== undefined) console.log(`native code is not available: ${fallbackReason}`);
 
-  const random = seededRandom(SEED);
-  const digits = shuffled(await readDigits(), random);
-  const heldOut = Math.round(digits.length / 5);
-  const [testSet, trainingSet] = [digits.slice(0, heldOut), digits.slice(heldOut)];
-  console.log(`data: ${trainingSet.length} handwritten digits to train on, ${testSet.length} held out`);
+  const { training, validation: testSet } = splitDataset(await readDigits(), 0.2);
+  console.log(`data: ${training.size} handwritten digits to train on, ${testSet.size} held out`);
 
-  const weights = randomWeights(device, random);
-  await train(device, weights, trainingSet, random);
+  const weights = randomWeights(device);
+  await train(weights, training);
 
   const folder = await mkdtemp(join(tmpdir(), "ggml-ts-demo-"));
   try {
@@ -108,7 +101,7 @@ export async function demo(device: Device, { output }: { output?: string } = {})
     await quantize(exact, quantized);
     const kept = output === undefined ? "" : `, kept at ${output}`;
     console.log(`saved as GGUF: ${await kilobytes(exact)} in f32, ${await kilobytes(quantized)} in q8_0${kept}`);
-    console.log(`test accuracy: ${(100 * (await accuracy(device, quantized, testSet))).toFixed(1)}%`);
+    console.log(`test accuracy: ${(100 * (await testAccuracy(device, quantized, testSet))).toFixed(1)}%`);
   } finally {
     await weights.dispose();
     await rm(folder, { recursive: true, force: true });

@@ -1,7 +1,7 @@
 // docs/training.md describes the format.
 import { checkOptionsOf } from "../api/options.js";
 import { messageOf } from "../base/errors.js";
-import { storedBytes } from "../formats/tensors/lazy-tensor.js";
+import { isExtent, storedBytes } from "../formats/tensors/lazy-tensor.js";
 import { type GgufFile, openGguf, type TensorInfo, writeGguf } from "../gguf.js";
 import { GgmlError, type Variable, Weights } from "../index.js";
 import { checkOptimizer, type Optimizer } from "./optimizer.js";
@@ -154,7 +154,8 @@ function infoOf(label: string, file: GgufFile): CheckpointInfo {
   }
   const count = (key: string): number => {
     const value = file.metadata.get(key);
-    if (Number.isSafeInteger(value) && (value as number) >= 0) return value as number;
+    const number = typeof value === "bigint" ? Number(value) : value;
+    if (isExtent(number)) return number;
     throw new GgmlError("FORMAT", `${label} is damaged: ${key} is ${String(value)}, where a count should be`);
   };
   const version = count(VERSION_KEY);

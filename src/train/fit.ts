@@ -109,7 +109,7 @@ class Run<Batch> {
     const { loss, gradientNorm, applied, parts } = outcome;
     if (applied) for (const { metrics, items } of parts) record(journal.current.meter, metrics, items);
     else if (nonFinite === "skip") journal.current.skippedSteps++;
-    else throw notFinite(place, outcome);
+    else throw notFinite(place, `${faultOf(outcome)}, so the step was not taken`);
     journal.step++;
     journal.batch++;
     return { step, steps, epoch, loss, gradientNorm, learningRate, skipped: !applied };
@@ -117,11 +117,15 @@ class Run<Batch> {
 
   /** False if it was told to stop. */
   async #closeEpoch(): Promise<boolean> {
-    const { validation, signal, onEpoch } = this.#options;
+    const { validation, signal, nonFinite, onEpoch } = this.#options;
     const task = `${this.#title}  validating`;
     const draw = (share: number): void => this.#bar?.draw(task, share, () => task);
     const options = { batchSize: this.#itemsAtOnce, signal };
     const metrics = validation && (await this.#timed(() => this.#evaluator.run(validation, options, draw)));
+    if (metrics !== undefined && !Number.isFinite(metrics.loss.mean) && nonFinite !== "skip") {
+      const { step, epoch } = this.#journal;
+      throw notFinite(`fit: after step ${step} (epoch ${epoch + 1})`, `the validation loss is ${metrics.loss.mean}`);
+    }
     const report = this.#journal.closeEpoch(metrics);
     this.#bar?.clear();
     return (await onEpoch?.(report)) !== "stop";
@@ -153,10 +157,13 @@ function checkOwnership<Batch>(model: Model<Batch>, { optimizer }: FitOptions<Ba
   }
 }
 
-function notFinite(place: string, { loss, gradientNorm }: Outcome): GgmlError {
-  const fault = Number.isFinite(loss) ? `the gradient's norm is ${gradientNorm}` : `the loss is ${loss}`;
+function faultOf({ loss, gradientNorm }: Outcome): string {
+  return Number.isFinite(loss) ? `the gradient's norm is ${gradientNorm}` : `the loss is ${loss}`;
+}
+
+function notFinite(place: string, fault: string): GgmlError {
   const advice = 'check the data, lower the learning rate, or pass nonFinite: "skip"';
-  return new GgmlError("NOT_FINITE", `${place}: ${fault}, so the step was not taken; ${advice}`);
+  return new GgmlError("NOT_FINITE", `${place}: ${fault}; ${advice}`);
 }
 
 function shown(metrics: Metrics): string {

@@ -32,6 +32,7 @@ export function record(meter: Meter, metrics: Record<string, HostTensor>, items:
       const deviation = value - tally.mean;
       tally.samples++;
       tally.items += weight;
+      // An infinite mean stays so, where its deviations would make it NaN.
       tally.mean += Number.isFinite(deviation) ? (deviation * weight) / tally.items : value;
       tally.squares += weight * deviation * (value - tally.mean);
     }

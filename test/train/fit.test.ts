@@ -1,0 +1,177 @@
+import { existsSync, readFileSync } from "node:fs";
+import { openDevice, type Tensor, zeros } from "ggml-ts";
+import {
+  accuracy,
+  adamW,
+  cosineDecay,
+  type EpochReport,
+  evaluate,
+  fit,
+  loadCheckpoint,
+  meanSquaredError,
+  type StepReport,
+  sgd,
+} from "ggml-ts/train";
+import { afterAll, expect, onTestFinished, test, vi } from "vitest";
+import { describeEachDevice } from "../support/each-device.js";
+import { failure, numbers, scalar, scratchFile, squareModel } from "./fit-support.js";
+
+const device = await openDevice({ threads: 1 });
+afterAll(() => device.dispose());
+
+const timeless = (history: EpochReport[]) => history.map((epoch) => ({ ...epoch, seconds: 0 }));
+
+await describeEachDevice((device) => {
+  test.each([1, 2])("a loss that is not finite stops fit and spoils nothing, %i at once", async (microBatchSize) => {
+    const { parameters, loss } = squareModel(device);
+    const total = device.variable(0);
+    const counting = ({ x }: { x: Tensor }) => {
+      total.assign(total.add(x.sum()));
+      return loss({ x });
+    };
+    const model = { parameters, state: total, loss: counting };
+    const optimizer = sgd(parameters, { learningRate: 0.1 });
+    const checkpoint = { path: scratchFile(), everySteps: 1 };
+    const options = { optimizer, batchSize: 2, microBatchSize, shuffle: false, checkpoint };
+    const data = numbers(1, 2, Number.NaN, 0, 1, 2);
+    await expect(fit(model, data, options)).rejects.toEqual(failure("NOT_FINITE", "step 2 (epoch 1): the loss is NaN"));
+    expect([await scalar(parameters.w), await scalar(total)]).toEqual([0.5, 3]);
+    expect(await loadCheckpoint(checkpoint.path, model)).toMatchObject({ step: 1, epoch: 0, batch: 1 });
+
+    const [epoch] = await fit(model, data, { ...options, nonFinite: "skip" });
+    expect([await scalar(parameters.w), await scalar(total)]).toEqual([0.25, 6]);
+    expect(epoch).toMatchObject({
+      skippedSteps: 1,
+      training: { loss: { mean: expect.closeTo((2.5 + 0.625) / 2, 9) } },
+    });
+  });
+});
+
+test.each([
+  ["the gradient's norm is", (w: Tensor, x: Tensor) => w.mul(x).sqrt()],
+  ["the loss is -Infinity", (w: Tensor, x: Tensor) => w.add(x.log())],
+])("either fault alone stops fit, even in an early part: %s", async (text, lossOf) => {
+  const { parameters } = squareModel(device);
+  const model = { parameters, loss: ({ x }: { x: Tensor }) => lossOf(parameters.w, x) };
+  const run = fit(model, numbers(0, 1), {
+    optimizer: sgd(parameters),
+    batchSize: 2,
+    microBatchSize: 1,
+    shuffle: false,
+  });
+  await expect(run).rejects.toEqual(failure("NOT_FINITE", text));
+  expect(await scalar(parameters.w)).toBe(1);
+});
+
+test("a validation loss that is not finite stops fit before the epoch is saved", async () => {
+  const model = squareModel(device);
+  const checkpoint = { path: scratchFile() };
+  const options = { optimizer: sgd(model.parameters), validation: numbers(1, Number.POSITIVE_INFINITY, 1), checkpoint };
+  await expect(fit(model, numbers(1), options)).rejects.toEqual(
+    failure("NOT_FINITE", "the validation loss is Infinity"),
+  );
+  expect((await loadCheckpoint(checkpoint.path, model)).step).toBe(0);
+  const history = await fit(model, numbers(1), { ...options, nonFinite: "skip" });
+  expect(history[0].validation?.loss.mean).toBe(Number.POSITIVE_INFINITY);
+  expect(await fit(model, numbers(1), options)).toEqual(history);
+});
+
+test.each(["stop", "abort"])("a run that ends by %s resumes to the same weights and history", async (how) => {
+  const data = numbers(1, 2, 3, 0.5, 1.5);
+  const train = async (more: object) => {
+    const model = squareModel(device);
+    const settings = { epochs: 3, batchSize: 2, microBatchSize: 1, schedule: cosineDecay(0.1), validation: numbers(2) };
+    const history = await fit(model, data, { optimizer: adamW(model.parameters), ...settings, ...more });
+    return { history: timeless(history), w: await scalar(model.parameters.w) };
+  };
+  const controller = new AbortController();
+  const checkpoint = { path: scratchFile(), user: () => ({ best: 0.5 }), onResume: vi.fn() };
+  const onStep = ({ step }: StepReport) => step === 5 && (how === "stop" ? "stop" : controller.abort());
+  const first = train({ checkpoint, onStep, signal: controller.signal });
+  if (how === "stop") expect((await first).history).toHaveLength(1);
+  else await expect(first).rejects.toEqual(failure("ABORTED", "aborted"));
+
+  const before = readFileSync(checkpoint.path);
+  await expect(train({ checkpoint, seed: 1 })).rejects.toEqual(failure("ARGUMENT", "seed was 0, and is now 1"));
+  expect(readFileSync(checkpoint.path)).toEqual(before);
+  expect(await train({ checkpoint })).toEqual(await train({}));
+  expect(checkpoint.onResume.mock.calls).toEqual([[{ step: 5, epoch: 1, batch: 2, user: { best: 0.5 } }]]);
+});
+
+test("fit takes a data set of one's own, passes the mode, stops early, and frees what it made", async () => {
+  const { parameters } = squareModel(device);
+  const data = { size: 3, batch: async (indices: Uint32Array) => ({ x: Float32Array.from(indices) }) };
+  const loss = ({ x }: { x: Tensor }, { training }: { training: boolean }) => ({
+    loss: x.mul(parameters.w),
+    mode: x.mul(0).add(Number(training)),
+  });
+  const optimizer = sgd(parameters);
+  const { variableBytes } = device.stats;
+  const onEpoch = async ({ epoch }: EpochReport) => epoch === 2 && "stop";
+  const history = await fit({ parameters, loss }, data, {
+    optimizer,
+    epochs: 9,
+    microBatchSize: 2,
+    validation: data,
+    onEpoch,
+  });
+  expect(history.map(({ epoch, training, validation }) => [epoch, training.mode.mean, validation?.mode.mean])).toEqual([
+    [1, 1, 0],
+    [2, 1, 0],
+  ]);
+  expect(device.stats.variableBytes).toBe(variableBytes);
+});
+
+test("a loss of one number gets its standard error from the batches", async () => {
+  // The batches' losses are 1 and 9, whose mean has a standard error of 4.
+  const model = squareModel(device);
+  expect((await evaluate(model, numbers(1, 1, 3, 3), { batchSize: 2 })).loss).toEqual({ mean: 5, standardError: 4 });
+  expect((await evaluate(model, numbers(1, 3))).loss).toEqual({ mean: 5, standardError: Number.NaN });
+});
+
+test.each([
+  [true, true, true],
+  [true, false, false],
+  [false, true, false],
+])("terminal %s and progress %s: the bar is drawn %s", async (isTTY, progress, isDrawn) => {
+  const was = process.stderr.isTTY;
+  process.stderr.isTTY = isTTY;
+  const write = vi.spyOn(process.stderr, "write").mockReturnValue(true);
+  onTestFinished(() => {
+    process.stderr.isTTY = was;
+    write.mockRestore();
+  });
+  const model = squareModel(device);
+  await fit(model, numbers(2), { optimizer: sgd(model.parameters), progress });
+  const drawn = [`\r\x1b[K[${"#".repeat(24)}] 100% epoch 1/1  loss 4.000`, "\r\x1b[K"];
+  expect(write.mock.calls.map(([text]) => text)).toEqual(isDrawn ? drawn : []);
+});
+
+test("mistakes are named before any step", async () => {
+  const model = squareModel(device);
+  const { w } = model.parameters;
+  const path = `${scratchFile("absent")}/run.gguf`;
+  const mistakes: [string, string, object, object?][] = [
+    ["ARGUMENT", 'no option "epoch"', { epoch: 3 }],
+    ["ARGUMENT", "adamW() or sgd()", { optimizer: undefined }],
+    ["ARGUMENT", "not among the model's", { optimizer: sgd(device.variable(1)) }],
+    ["ARGUMENT", "schedule must be a function", { schedule: 0.1 }],
+    ["ARGUMENT", "the schedule's rate", { schedule: () => Number.NaN }],
+    ["ARGUMENT", '"stop" or "skip"', { nonFinite: "ignore" }],
+    ["NOT_FOUND", "cannot write", { checkpoint: { path } }],
+    ["ARGUMENT", "must return a Tensor", {}, { loss: () => ({ cost: w }) }],
+    ["SHAPE", "first axis of 2", {}, { loss: () => w.expand([3]) }],
+  ];
+  for (const [code, text, options, changes] of mistakes) {
+    const run = fit({ ...model, ...changes }, numbers(1, 2), { optimizer: sgd(w), ...options });
+    await expect(run).rejects.toEqual(failure(code, text));
+  }
+  expect([await scalar(w), existsSync(path)]).toEqual([1, false]);
+  expect(() => sgd(w, { nesterov: true })).toThrow(failure("ARGUMENT", "needs a momentum"));
+  expect(() => sgd(w, { groups: [{ parameters: w }, { parameters: w }] })).toThrow(
+    failure("ARGUMENT", "earlier group"),
+  );
+  expect(() => sgd(w, { groups: [{ parameters: device.variable(1) }] })).toThrow(failure("ARGUMENT", "not one of"));
+  expect(() => meanSquaredError(zeros([2, 1]), zeros([2]))).toThrow(failure("SHAPE", "reshape one"));
+  expect(() => accuracy(zeros([2, 3]), zeros([2]))).toThrow(failure("SHAPE", "[2, 3]"));
+});
