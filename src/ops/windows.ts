@@ -6,6 +6,7 @@ import {
   forEachOffset,
   formatShape,
   isBlockAligned,
+  isDense,
   type Layout,
   mayOverlap,
   type Shape,
@@ -18,7 +19,7 @@ import { checkConversion, contiguous } from "./cast.js";
 import { checkShape } from "./checks.js";
 import { constant } from "./leaves.js";
 import { sum } from "./reduce.js";
-import { expand, full } from "./views.js";
+import { expand, full, reshape } from "./views.js";
 
 function checkWindow(x: Node, { shape, strides, offset }: Layout): Layout {
   checkShape(shape);
@@ -79,6 +80,7 @@ function disjointPart(window: Layout): Shape {
 
 /** Zeros of `shape`, with each value added at its place in the window. */
 export function scatterWindow(values: Node, shape: Shape, window: Layout): Node {
+  if (isDense(window) && values.size === elementCount(shape)) return reshape(values, shape);
   let total = full(shape, 0, values.dtype);
   if (values.size === 0) return total;
   const repeated = [...window.shape.keys()].filter((axis) => window.strides[axis] === 0);
