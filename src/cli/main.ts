@@ -1,13 +1,14 @@
 #!/usr/bin/env node
 // Declares the commands. Each imports its own file only when it runs, so that --help and small commands start quickly.
 import { createRequire } from "node:module";
-import { Argument, Command } from "commander";
+import { Argument, Command, Option } from "commander";
 import type { Device } from "../index.js";
 import type { ModeName } from "../testing/modes.js";
 import { computing, type DeviceFlags, lowerCase, realNumber, threadsOption, wholeNumber } from "./flags.js";
 import type { RunFlags } from "./run.js";
 import { errorLine, interruption, reportFailure, watchOutput } from "./terminal.js";
 import type { TestOpsFlags } from "./test-ops.js";
+import type { TrainFlags } from "./train.js";
 
 const { version, description } = createRequire(import.meta.url)("../../package.json");
 
@@ -53,6 +54,20 @@ computing(program.command("run"))
   .action(async (model: string, flags: DeviceFlags & RunFlags) => {
     const { run } = await import("./run.js");
     await withDevice(flags, (device) => run(device, model, flags, interruption()));
+  });
+
+computing(program.command("train"))
+  .description("train an image classifier on IDX files, such as MNIST's, and test it")
+  .argument("<data-dir>", "a folder with train-images, train-labels, t10k-images and t10k-labels, raw or gzipped")
+  .addOption(new Option("--model <name>", "the network").choices(["mlp", "cnn"]).default("mlp"))
+  .option("--epochs <count>", "passes over the training images (default: 10 for mlp, 6 for cnn)", wholeNumber)
+  .option("-o, --output <file>", "save the trained weights in this GGUF file")
+  .option("--plot <file>", "draw the learning curves in this SVG file")
+  .option("--checkpoint <file>", "save progress here after each epoch and on Ctrl-C; if it exists, resume from it")
+  .option("--seed <number>", "for the first weights, the validation split, shuffling and dropout", wholeNumber, 0)
+  .action(async (folder: string, flags: DeviceFlags & TrainFlags) => {
+    const { train } = await import("./train.js");
+    await withDevice(flags, (device) => train(device, folder, flags, interruption()));
   });
 
 program

@@ -1,0 +1,131 @@
+import { randomUUID } from "node:crypto";
+import { access, constants, rename, rm, stat, writeFile } from "node:fs/promises";
+import { dirname, join, resolve } from "node:path";
+import { writeGguf } from "../gguf.js";
+import { type Device, GgmlError, type Variable, Weights } from "../index.js";
+import { adamW, cosineDecay, type EpochReport, evaluate, fit, type Metrics, splitDataset } from "../train/index.js";
+import { readImageSets } from "./train-data.js";
+import { classifier, RECIPES } from "./train-models.js";
+import { learningCurves } from "./train-plot.js";
+
+export interface TrainFlags {
+  readonly model: keyof typeof RECIPES;
+  readonly epochs?: number;
+  readonly seed: number;
+  readonly output?: string;
+  readonly plot?: string;
+  readonly checkpoint?: string;
+}
+
+const VALIDATION_SHARE = 0.05;
+const WARMUP_STEPS = 100;
+
+/** A mistyped path should fail now, and not once the training is over. */
+async function checkDestinations({ output, plot, checkpoint }: TrainFlags): Promise<void> {
+  const paths = [output, plot, checkpoint].filter((path) => path !== undefined);
+  if (new Set(paths.map((path) => resolve(path))).size < paths.length) {
+    throw new GgmlError("ARGUMENT", "--output, --plot and --checkpoint must name different files");
+  }
+  for (const path of paths) {
+    await access(`${dirname(path)}/.`, constants.W_OK).catch((cause) => {
+      throw new GgmlError("IO", `cannot write ${path}: the folder ${dirname(path)} is missing or read-only`, { cause });
+    });
+    if ((await stat(resolve(path)).catch(() => undefined))?.isFile() === false) {
+      throw new GgmlError("ARGUMENT", `cannot write ${path}: it is not a regular file`);
+    }
+  }
+}
+
+/** Replaces the file whole or not at all. */
+async function writeText(path: string, text: string): Promise<void> {
+  const temporary = join(dirname(path), `.ggml-${randomUUID()}.tmp`);
+  try {
+    await writeFile(temporary, text);
+    await rename(temporary, path);
+  } catch (cause) {
+    await rm(temporary, { force: true });
+    throw new GgmlError("IO", `cannot write ${path}: ${(cause as Error).message}`, { cause });
+  }
+}
+
+const percent = (share: number): string => `${(100 * share).toFixed(1)}%`;
+const summary = ({ loss, accuracy }: Metrics): string =>
+  `loss ${loss.mean.toFixed(4)}, accuracy ${percent(accuracy.mean)}`;
+
+function epochLine({ epoch, training, validation, seconds }: EpochReport, epochs: number): string {
+  const count = `${String(epoch).padStart(String(epochs).length)}/${epochs}`;
+  const held = validation === undefined ? "" : `; validation ${summary(validation)}`;
+  return `epoch ${count}: ${summary(training)}${held}; ${seconds.toFixed(1)} s`;
+}
+
+/** Under names such as `hidden.weight`. */
+function named(parameters: unknown): Weights {
+  const stages = Object.entries(parameters as Record<string, Record<string, Variable> | undefined>);
+  return new Weights(
+    stages.flatMap(([stage, own = {}]) =>
+      Object.entries(own).map(([name, each]) => [`${stage}.${name}`, each] as const),
+    ),
+  );
+}
+
+export async function train(device: Device, folder: string, flags: TrainFlags, signal: AbortSignal): Promise<void> {
+  const recipe = RECIPES[flags.model];
+  const { epochs = recipe.epochs, seed } = flags;
+  await checkDestinations(flags);
+  const data = await readImageSets(folder);
+  const { training, validation } =
+    data.training.size * VALIDATION_SHARE >= 1
+      ? splitDataset(data.training, VALIDATION_SHARE, { seed })
+      : { training: data.training, validation: undefined };
+  const model = classifier(device, recipe, data, seed);
+  const weights = named(model.parameters);
+
+  const { backend, threads } = device.info;
+  const counts = `${training.size} to train on, ${validation?.size ?? 0} to validate, ${data.test.size} to test`;
+  console.log(`backend: ${backend}, ${threads} ${threads === 1 ? "thread" : "threads"}`);
+  console.log(`data: ${data.height} x ${data.width} images in ${data.classes} classes; ${counts}`);
+  console.log(`model: ${flags.model}, ${[...weights].reduce((total, [, { size }]) => total + size, 0)} parameters`);
+
+  const { batchSize, peakLearningRate } = recipe;
+  const warmup = Math.min(WARMUP_STEPS, Math.floor(training.size / batchSize / 4));
+  const history = await fit(model, training, {
+    optimizer: adamW(model.parameters),
+    schedule: cosineDecay(peakLearningRate, { warmup }),
+    epochs,
+    batchSize,
+    seed,
+    validation,
+    signal,
+    onEpoch: (report) => console.log(epochLine(report, epochs)),
+    checkpoint:
+      flags.checkpoint === undefined
+        ? undefined
+        : {
+            path: flags.checkpoint,
+            user: () => ({ seed }),
+            onResume({ step, user }) {
+              const saved = (user as { seed?: number } | undefined)?.seed ?? seed;
+              // Another seed would validate on images that the checkpoint was trained on.
+              if (saved !== seed) {
+                throw new GgmlError(
+                  "ARGUMENT",
+                  `${flags.checkpoint} was made with --seed ${saved}; resume with the same`,
+                );
+              }
+              console.log(`resumed from ${flags.checkpoint} after step ${step}`);
+            },
+          },
+  });
+
+  if (flags.output !== undefined) {
+    await writeGguf(flags.output, { metadata: { "general.architecture": flags.model }, tensors: weights });
+    console.log(`saved the model as ${flags.output}`);
+  }
+  if (flags.plot !== undefined) {
+    await writeText(flags.plot, learningCurves(history));
+    console.log(`saved the learning curves as ${flags.plot}`);
+  }
+  const { loss, accuracy } = await evaluate(model, data.test, { batchSize, signal });
+  console.log(`test loss: ${loss.mean.toFixed(4)}`);
+  console.log(`test accuracy: ${percent(accuracy.mean)}`);
+}

@@ -1,0 +1,204 @@
+import { checkOptionsOf } from "../../api/options.js";
+import { describeValue } from "../../api/tree.js";
+import {
+  type ConvolutionOptions,
+  conv1d,
+  conv2d,
+  type Device,
+  dropout,
+  GgmlError,
+  layerNorm,
+  type PerAxis,
+  randomState,
+  rmsNorm,
+  type Variable,
+  zeros,
+} from "../../index.js";
+import { checkCallbacks, checkChoice, checkCount, checkSetting } from "../settings.js";
+import { type Initializer, init } from "./init.js";
+import { type Layer, layer, type StageParameters, type Stages, sequential } from "./layer.js";
+import { seededRandom } from "./seeded.js";
+
+export interface WeightAndBias {
+  readonly weight: Variable;
+  readonly bias?: Variable;
+}
+
+export interface LinearLayerOptions {
+  /** Fills the weight. By default it is uniform within `1 / sqrt(fan-in)` of zero, as in PyTorch. */
+  readonly init?: Initializer;
+  /** False leaves the bias out, and an initialiser fills it. By default it has the weight's default range. */
+  readonly bias?: boolean | Initializer;
+}
+
+export type ConvolutionLayerOptions = LinearLayerOptions & Omit<ConvolutionOptions, "bias">;
+
+/** Makes layers on one device, with PyTorch's argument order, shapes and default initialisation. Parameters are f32. */
+export class Layers {
+  readonly #device: Device;
+  readonly #random: () => number;
+
+  /** @internal */
+  constructor(device: Device, seed: number) {
+    this.#device = device;
+    this.#random = seededRandom(seed);
+  }
+
+  /** A variable for a layer of your own. */
+  parameter(shape: readonly number[], initializer: Initializer): Variable {
+    if (typeof initializer !== "function") {
+      throw new GgmlError(
+        "ARGUMENT",
+        `parameter: needs an initialiser, such as init.normal(), not ${describeValue(initializer)}`,
+      );
+    }
+    const { size } = zeros(shape);
+    const next = initializer(shape, this.#random);
+    if (typeof next !== "function") {
+      throw new GgmlError("ARGUMENT", `an initialiser must return a function, not ${describeValue(next)}`);
+    }
+    return this.#device.variable({ data: allocate(shape, size).map(() => next()), shape });
+  }
+
+  /** Its weight is `[outputs, inputs]`. */
+  linear(inputs: number, outputs: number, options: LinearLayerOptions = {}): Layer<WeightAndBias> {
+    const owner = "linear";
+    checkOptionsOf(owner, options, "init", "bias");
+    const shape = [checkCount(owner, "outputs", outputs, 1), checkCount(owner, "inputs", inputs, 1)];
+    const parameters = this.#weightAndBias(owner, shape, options);
+    return layer(owner, { parameters }, (x) => x.linear(parameters.weight, parameters.bias));
+  }
+
+  /** Over `[batch, inputs, length]`. Its weight is `[outputs, inputs / groups, kernel]`. */
+  conv1d(
+    inputs: number,
+    outputs: number,
+    kernel: PerAxis,
+    options: ConvolutionLayerOptions = {},
+  ): Layer<WeightAndBias> {
+    return this.#convolution(1, inputs, outputs, kernel, options);
+  }
+
+  /** As `conv1d`, over `[batch, inputs, height, width]`. */
+  conv2d(
+    inputs: number,
+    outputs: number,
+    kernel: PerAxis,
+    options: ConvolutionLayerOptions = {},
+  ): Layer<WeightAndBias> {
+    return this.#convolution(2, inputs, outputs, kernel, options);
+  }
+
+  /** Over the last axis. The default `eps` is 1e-5. */
+  layerNorm(size: number, options: { readonly eps?: number; readonly bias?: boolean } = {}): Layer<WeightAndBias> {
+    const { eps, bias = true } = checkOptionsOf("layerNorm", options, "eps", "bias");
+    return this.#norm("layerNorm", size, eps, checkChoice("layerNorm", "bias", bias, [true, false]));
+  }
+
+  /** Over the last axis, with no bias. The default `eps` is 1e-5. */
+  rmsNorm(size: number, options: { readonly eps?: number } = {}): Layer<{ readonly weight: Variable }> {
+    return this.#norm("rmsNorm", size, checkOptionsOf("rmsNorm", options, "eps").eps, false);
+  }
+
+  /** Gives a row of its `[count, size]` weight for each integer. By default the weight is standard normal. */
+  embedding(
+    count: number,
+    size: number,
+    options: { readonly init?: Initializer } = {},
+  ): Layer<{ readonly weight: Variable }> {
+    const owner = "embedding";
+    const { init: initializer = init.normal() } = checkOptionsOf(owner, options, "init");
+    checkCallbacks(owner, { init: initializer });
+    const weight = this.parameter(
+      [checkCount(owner, "count", count, 1), checkCount(owner, "size", size, 1)],
+      initializer,
+    );
+    return layer(owner, { parameters: { weight } }, (ids) => weight.getRows(ids));
+  }
+
+  /** Does nothing unless `training` is set. Its `state` is a random state of its own. */
+  dropout(p = 0.5): Layer<undefined> {
+    if (p !== 1) checkSetting("dropout", "the probability", p, 1);
+    const state = randomState(this.#device, this.#random() * 2 ** 32);
+    return layer("dropout", { parameters: undefined, state }, (x, training) => (training ? dropout(x, p, state) : x));
+  }
+
+  /** Applies stages in order. Its parameters and state are theirs, in an array or by name, as the stages were given. */
+  sequential<const S extends Stages>(stages: S): Layer<StageParameters<S>> {
+    return sequential(stages);
+  }
+
+  #weightAndBias(owner: string, shape: readonly number[], options: LinearLayerOptions): WeightAndBias {
+    const bound = 1 / Math.sqrt(shape.slice(1).reduce((fanIn, extent) => fanIn * extent));
+    const usual = init.uniform(-bound, bound);
+    const { init: initializer = usual, bias = true } = options;
+    checkCallbacks(owner, { init: initializer, bias: typeof bias === "boolean" ? undefined : bias });
+    const weight = this.parameter(shape, initializer);
+    return bias === false ? { weight } : { weight, bias: this.parameter([shape[0]], bias === true ? usual : bias) };
+  }
+
+  #convolution(
+    axes: 1 | 2,
+    inputs: number,
+    outputs: number,
+    kernel: PerAxis,
+    options: ConvolutionLayerOptions,
+  ): Layer<WeightAndBias> {
+    const owner = `conv${axes}d`;
+    const {
+      stride,
+      padding,
+      dilation,
+      groups = 1,
+    } = checkOptionsOf(owner, options, "stride", "padding", "dilation", "groups", "init", "bias");
+    const extents: readonly number[] = Array.isArray(kernel) ? kernel : Array(axes).fill(kernel);
+    for (const [name, count] of Object.entries({ inputs, outputs, groups })) checkCount(owner, name, count, 1);
+    for (const extent of extents) checkCount(owner, "the kernel's size", extent, 1);
+    if (extents.length !== axes) {
+      throw new GgmlError(
+        "ARGUMENT",
+        `${owner}: the kernel is one size, or ${axes} in an array, not [${extents.join(", ")}]`,
+      );
+    }
+    if (inputs % groups !== 0 || outputs % groups !== 0) {
+      throw new GgmlError(
+        "ARGUMENT",
+        `${owner}: ${groups} groups must divide both ${inputs} inputs and ${outputs} outputs`,
+      );
+    }
+    const parameters = this.#weightAndBias(owner, [outputs, inputs / groups, ...extents], options);
+    const settings = { stride, padding, dilation, groups, bias: parameters.bias };
+    return layer(owner, { parameters }, (x) => (axes === 1 ? conv1d : conv2d)(x, parameters.weight, settings));
+  }
+
+  #norm(owner: "layerNorm" | "rmsNorm", size: number, eps: number | undefined, hasBias: boolean): Layer<WeightAndBias> {
+    if (eps !== undefined) checkSetting(owner, "eps", eps);
+    const weight = this.parameter([checkCount(owner, "size", size, 1)], init.constant(1));
+    const parameters = hasBias ? { weight, bias: this.parameter([size], init.constant(0)) } : { weight };
+    const normalize = owner === "layerNorm" ? layerNorm : rmsNorm;
+    return layer(owner, { parameters }, (x) => normalize(x, { ...parameters, eps }));
+  }
+}
+
+function allocate(shape: readonly number[], size: number): Float32Array {
+  try {
+    return new Float32Array(size);
+  } catch (cause) {
+    const need = `a parameter of shape [${shape.join(", ")}] needs ${4 * size} bytes`;
+    throw new GgmlError("OUT_OF_MEMORY", `${need}, which cannot be allocated`, { cause });
+  }
+}
+
+/**
+ * A maker of layers. The same seed, 0 by default, and the same calls give the same weights and dropout masks.
+ * @example
+ * const nn = layers(device, { seed: 1 });
+ * const network = nn.sequential([nn.linear(784, 500), (x) => x.relu(), nn.dropout(0.2), nn.linear(500, 10)]);
+ */
+export function layers(device: Device, options: { readonly seed?: number } = {}): Layers {
+  if (typeof device?.variable !== "function") {
+    throw new GgmlError("ARGUMENT", `layers: needs a device, from await openDevice(), not ${describeValue(device)}`);
+  }
+  const { seed = 0 } = checkOptionsOf("layers", options, "seed");
+  return new Layers(device, checkCount("layers", "seed", seed, 0));
+}
