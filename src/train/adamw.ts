@@ -26,13 +26,15 @@ function adamWRule(beta1: number, beta2: number, eps: number): Rule {
   return {
     name: "adamW",
     moments: ["mean", "meanSquare"],
-    update({ parameter, moments }, gradient, { step, learningRate, weightDecay }) {
-      const mean = blend(moments[0], gradient, beta1);
-      const meanSquare = blend(moments[1], gradient.square(), beta2);
+    nextMoments: ({ moments: [mean, meanSquare] }, gradient) => [
+      blend(mean, gradient, beta1),
+      blend(meanSquare, gradient.square(), beta2),
+    ],
+    nextParameter({ parameter, moments: [mean, meanSquare] }, _, { step, learningRate, weightDecay }) {
       const spread = meanSquare.sqrt().mul(biasCorrection(beta2, step).rsqrt()).add(eps);
       const move = mean.div(spread).mul(learningRate.div(biasCorrection(beta1, step)));
       const decay = parameter.mul(learningRate.mul(weightDecay));
-      return { parameter: parameter.sub(decay.add(move)), moments: [mean, meanSquare] };
+      return parameter.sub(decay.add(move));
     },
   };
 }

@@ -27,17 +27,22 @@ export interface Entry<Value> {
   readonly moments: readonly Value[];
 }
 
-/** @internal The mathematics of one kind of optimiser, as a pure function of tensors. */
+/** @internal */
+export interface StepValues {
+  /** Counts from 1. */
+  readonly step: Tensor;
+  readonly learningRate: Tensor;
+  readonly weightDecay: number;
+}
+
+/** @internal The mathematics of one kind of optimiser, as pure functions of tensors. */
 export interface Rule {
   readonly name: string;
   /** The names of what it keeps for each parameter. Each is f32, has the parameter's shape, and starts at zero. */
   readonly moments: readonly string[];
-  /** `step` counts from 1. */
-  update(
-    old: Entry<Tensor>,
-    gradient: Tensor,
-    now: { step: Tensor; learningRate: Tensor; weightDecay: number },
-  ): Entry<Tensor>;
+  nextMoments(old: Entry<Tensor>, gradient: Tensor, now: StepValues): Tensor[];
+  /** From the old parameter and the next moments. */
+  nextParameter(entry: Entry<Tensor>, gradient: Tensor, now: StepValues): Tensor;
 }
 
 /** Updates parameters from their gradients, as part of a compiled function. */
@@ -90,7 +95,7 @@ export class Optimizer<Parameters = unknown> {
    * takes one step, and an aborted or failed run takes none.
    */
   step(gradients: Gradients<Parameters>, options: StepOptions = {}): void {
-    const { name, update } = this.#rule;
+    const { name, nextMoments, nextParameter } = this.#rule;
     if (this.#disposed) throw new GgmlError("DISPOSED", `${name}: the optimiser has been disposed of`);
     const { learningRate = this.#learningRate, when } = checkOptionsOf(name, options, "learningRate", "when");
     if (when !== undefined && !(when instanceof Tensor && when.dtype === "bool" && when.size === 1)) {
@@ -101,19 +106,22 @@ export class Optimizer<Parameters = unknown> {
     const count = this.state.get("step");
     const [step, rate] = [count.add(1), asScalar(checkLearningRate(name, learningRate))];
     // Nothing is assigned until all is built, so that an error leaves no part of a step in the program.
-    const writes: [Variable, Tensor][] = [[count, step]];
+    const writes: [Variable, Tensor][] = [];
+    const write = (variable: Variable, value: Tensor): Tensor => {
+      const next = when ? where(when.reshape([]), value, variable) : value;
+      writes.push([variable, next]);
+      return next;
+    };
+    write(count, step);
     for (const { parameter, moments } of this.#entries) {
       const { learningRateScale, weightDecay } = this.#tunings.get(parameter) as Tuning;
       const now = { step, learningRate: learningRateScale === 1 ? rate : rate.mul(learningRateScale), weightDecay };
-      const next = update(
-        { parameter: widened(parameter), moments },
-        widened(gradientOf.get(parameter) as Tensor),
-        now,
-      );
-      writes.push([parameter, next.parameter]);
-      for (const [i, moment] of moments.entries()) writes.push([moment, next.moments[i]]);
+      const [value, gradient] = [widened(parameter), widened(gradientOf.get(parameter) as Tensor)];
+      // The parameter is computed from the moments as they are written, which fuses into fewer kernels.
+      const next = nextMoments({ parameter: value, moments }, gradient, now).map((each, i) => write(moments[i], each));
+      write(parameter, nextParameter({ parameter: value, moments: next }, gradient, now));
     }
-    for (const [variable, value] of writes) variable.assign(when ? where(when.reshape([]), value, variable) : value);
+    for (const [variable, value] of writes) variable.assign(value);
   }
 
   /** Frees its state. The parameters stay. */

@@ -1,5 +1,5 @@
 import { checkOptionsOf } from "../api/options.js";
-import { GgmlError } from "../index.js";
+import { GgmlError, type Tensor } from "../index.js";
 import { Optimizer, type OptimizerOptions, type Rule } from "./optimizer.js";
 import { checkChoice, checkSetting } from "./settings.js";
 
@@ -13,16 +13,20 @@ export interface SgdOptions extends OptimizerOptions {
   readonly weightDecay?: number;
 }
 
+function slope(parameter: Tensor, gradient: Tensor, weightDecay: number): Tensor {
+  return weightDecay === 0 ? gradient : gradient.add(parameter.mul(weightDecay));
+}
+
 function sgdRule(momentum: number, nesterov: boolean): Rule {
   return {
     name: "sgd",
     moments: momentum === 0 ? [] : ["velocity"],
-    update({ parameter, moments }, gradient, { learningRate, weightDecay }) {
-      const slope = weightDecay === 0 ? gradient : gradient.add(parameter.mul(weightDecay));
-      if (momentum === 0) return { parameter: parameter.sub(slope.mul(learningRate)), moments };
-      const velocity = moments[0].mul(momentum).add(slope);
-      const direction = nesterov ? slope.add(velocity.mul(momentum)) : velocity;
-      return { parameter: parameter.sub(direction.mul(learningRate)), moments: [velocity] };
+    nextMoments: ({ parameter, moments }, gradient, { weightDecay }) =>
+      moments.map((velocity) => velocity.mul(momentum).add(slope(parameter, gradient, weightDecay))),
+    nextParameter({ parameter, moments: [velocity] }, gradient, { learningRate, weightDecay }) {
+      const here = slope(parameter, gradient, weightDecay);
+      const direction = nesterov ? here.add(velocity.mul(momentum)) : (velocity ?? here);
+      return parameter.sub(direction.mul(learningRate));
     },
   };
 }
