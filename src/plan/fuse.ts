@@ -5,7 +5,7 @@ import type { Node } from "../graph/node.js";
 import { constantOp } from "../ops/leaves.js";
 import { type Abilities, backendFor, type Domain, operandsOf, type Step } from "./step.js";
 
-/** Each tensor that a kernel walks wants a register for its address. */
+/** Each tensor that a kernel walks wants a register for its address. A single value's address can wait on the stack. */
 const MOST_STREAMS = 12;
 const MOST_NODES = 96;
 
@@ -113,7 +113,9 @@ export function fuse(nodes: readonly Node[], backends: readonly Abilities[], goa
     const { group } = uses.reduce((first, use) => (use.group.position < first.group.position ? use : first));
     if (group.backend !== backend || uses.some((use) => use.group === group && !use.inStep)) return undefined;
     if (nextUnfused < group.position && freesMemory(node)) return undefined;
-    const added = memoryOperands(node, true).filter((operand) => !group.sources.has(operand.storage)).length;
+    const added = memoryOperands(node, true).filter(
+      ({ storage }) => storage.size > 1 && !group.sources.has(storage),
+    ).length;
     if (group.sources.size + group.writes.length + added > MOST_STREAMS || group.nodes.length >= MOST_NODES)
       return undefined;
     const domain = joinedDomain(group, node, sources.get(node));
@@ -144,7 +146,7 @@ export function fuse(nodes: readonly Node[], backends: readonly Abilities[], goa
     };
     if (node.op.updates) record(node.inputs[0], { group, inStep: false });
     for (const operand of memoryOperands(node, group.domain !== undefined)) {
-      group.sources.add(operand.storage);
+      if (operand.storage.size > 1) group.sources.add(operand.storage);
       const inStep = group.domain !== undefined && sameElements(operand, operand.storage, ownDomain(node).shape);
       record(operand, { group, inStep });
     }
