@@ -12,6 +12,11 @@ export function canEncode(dtype: DType): boolean {
   return !isQuantized(dtype) || BLOCK_FORMATS[dtype].encode !== undefined;
 }
 
+/** Whether a model in this type is too poor to use unless it was encoded with importance. ggml insists on it. */
+export function needsImportance(dtype: DType): boolean {
+  return dtype === "iq1_s" || dtype === "iq2_xxs" || dtype === "iq2_xs";
+}
+
 export function bytesOf(view: ArrayBufferView): Uint8Array {
   return new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
 }
@@ -31,9 +36,18 @@ export function decode(dtype: DType, bytes: Uint8Array, values: Floats): void {
 /**
  * Writes `values`, which must be whole blocks, to the start of `bytes`.
  * @param firstIndex Where `values` starts in its tensor, for the error that a value which cannot be quantised gets.
+ * @param importance How much the squared error in each column matters. `values` starts at a row, and rows are this
+ * long. Types that have no use for it ignore it.
  */
-export function encode(dtype: DType, values: Floats, bytes: Uint8Array, firstIndex = 0): void {
+export function encode(
+  dtype: DType,
+  values: Floats,
+  bytes: Uint8Array,
+  firstIndex = 0,
+  importance?: Float32Array,
+): void {
   checkSizes(dtype, values, bytes);
+  if (importance) checkImportance(dtype, importance);
   if (isQuantized(dtype)) encodeBlocks(dtype, values, bytes, firstIndex);
   else if (isStoredAs(dtype, values)) bytes.set(bytesOf(values));
   else PLAIN_FORMATS[dtype].encode(values, dataViewOf(bytes));
@@ -54,6 +68,19 @@ function checkSizes(dtype: DType, values: Floats, bytes: Uint8Array): void {
       "ARGUMENT",
       `${values.length} values of ${dtype} take ${needed} bytes, but got ${bytes.length}`,
     );
+  }
+}
+
+function checkImportance(dtype: DType, importance: Float32Array): void {
+  const { blockLength } = LAYOUTS[dtype];
+  if (importance.length === 0 || importance.length % blockLength !== 0) {
+    const rule = `importance takes one weight a column, and a row of ${dtype} is whole blocks of ${blockLength}`;
+    throw new GgmlError("SHAPE", `${rule}, but got ${importance.length} weights`);
+  }
+  for (let column = 0; column < importance.length; column++) {
+    if (importance[column] >= 0 && importance[column] < Number.POSITIVE_INFINITY) continue;
+    const fault = `the importance of column ${column} is ${importance[column]}, but must be finite and not negative`;
+    throw new GgmlError("ARGUMENT", `cannot quantise to ${dtype}: ${fault}`);
   }
 }
 
