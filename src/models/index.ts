@@ -4,5 +4,6 @@ export { type LoadModelOptions, loadModel } from "./load.js";
 export type { LanguageModel } from "./model.js";
 export type { SamplingOptions } from "./sampler.js";
 export type { FeedOptions, Session, SessionOptions } from "./session.js";
+export { loadTokenizer } from "./tokenizers/load.js";
 export type { TextStream, Tokenizer } from "./tokenizers/tokenizer.js";
 export type { WeightType } from "./weights/precision.js";

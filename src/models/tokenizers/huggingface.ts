@@ -25,11 +25,20 @@ export async function readTokenizer(folder: ModelFolder): Promise<Tokenizer> {
   const library = await import("@huggingface/tokenizers");
   try {
     const pre_tokenizer = withUnicodeClasses(definition.pre_tokenizer);
-    const engine: Engine = new library.Tokenizer({ ...definition, pre_tokenizer }, config);
+    const engineWith = (added_tokens: Json[]): Engine =>
+      new library.Tokenizer({ ...definition, pre_tokenizer, added_tokens }, config);
+    const added = definition.added_tokens as Json[];
+    const engine = engineWith(added);
+    // The library always parses the tokens that it was given, so plain text needs an engine of its own.
+    let plainEngine: Engine | undefined;
     checkMerges(engine, definition.model as Json);
     return new Tokenizer({
       ...framing(engine, config),
-      encode: (text: string): number[] => engine.encode(text, { add_special_tokens: false }).ids,
+      encode(text: string, parseSpecial: boolean): number[] {
+        if (parseSpecial) return engine.encode(text, { add_special_tokens: false }).ids;
+        plainEngine ??= engineWith(added.filter(({ special }) => !special));
+        return plainEngine.encode(text, { add_special_tokens: false }).ids;
+      },
       bytes: speller(engine, definition.decoder),
     });
   } catch (cause) {

@@ -1,9 +1,7 @@
 // @huggingface/tokenizers writes two pre-tokenizers with JavaScript's \s and \d, which are not Unicode's: its \s has
 // U+FEFF and lacks U+0085, and its \d is ASCII alone. These equivalents split text as the original library does.
 import { isRecord } from "../checks.js";
-
-const SPACE = String.raw`\p{White_Space}`;
-const GPT2_WORDS = String.raw`'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^${SPACE}\p{L}\p{N}]+|${SPACE}+(?![^${SPACE}])|${SPACE}+`;
+import { GPT2_WORDS } from "./word-patterns.js";
 
 function isolate(pattern: string): object {
   return { type: "Split", pattern: { Regex: pattern }, behavior: "Isolated", invert: false };

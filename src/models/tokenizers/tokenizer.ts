@@ -6,8 +6,8 @@ export interface Vocabulary {
   /** What goes before and after every text, such as a start token. */
   readonly opening: readonly number[];
   readonly closing: readonly number[];
-  /** The text's own tokens. */
-  encode(text: string): number[];
+  /** The text's own tokens. Without `parseSpecial`, a control token that it spells out is ordinary text. */
+  encode(text: string, parseSpecial: boolean): number[];
   /** A token's UTF-8, which may be part of a character. Control tokens and unused ids have none. */
   bytes(token: number, startsText: boolean): Uint8Array;
 }
@@ -31,12 +31,12 @@ export class Tokenizer {
 
   /**
    * Adds what the model expects round a text, unless `addSpecial` is false. A text that spells out its own start token
-   * does not get a second.
+   * does not get a second. Control tokens spelt out in the text are recognised, unless `parseSpecial` is false.
    */
-  encode(text: string, options: { readonly addSpecial?: boolean } = {}): number[] {
-    const { addSpecial = true } = checkOptions(options, ["addSpecial"]);
+  encode(text: string, options: { readonly addSpecial?: boolean; readonly parseSpecial?: boolean } = {}): number[] {
+    const { addSpecial = true, parseSpecial = true } = checkOptions(options, ["addSpecial", "parseSpecial"]);
     if (typeof text !== "string") throw new GgmlError("ARGUMENT", `encode takes a string, not ${show(text)}`);
-    const tokens = this.#vocabulary.encode(text);
+    const tokens = this.#vocabulary.encode(text, parseSpecial);
     if (!addSpecial) return tokens;
     const { opening, closing } = this.#vocabulary;
     return [...(opening.every((token, i) => tokens[i] === token) ? [] : opening), ...tokens, ...closing];

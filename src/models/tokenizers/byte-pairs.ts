@@ -1,0 +1,49 @@
+// Byte-level BPE, which GGUF calls "gpt2".
+import { show } from "../checks.js";
+import { byteLevelBytes, byteLevelSpelling } from "./byte-level.js";
+import { mergeByRank } from "./merging.js";
+import { damaged, type Scheme, type TokenTable } from "./token-table.js";
+import { wordRules, wordSplitter } from "./word-patterns.js";
+
+export function bytePairs(table: TokenTable): Scheme {
+  const rules = wordRules(table.text("pre") || "default");
+  const split = wordSplitter(rules);
+  const ranks = readRanks(table);
+  const rankOf = (left: string, right: string): number | undefined => ranks.get(`${left} ${right}`);
+
+  const encodeWord = (word: string): number[] => {
+    const spelling = byteLevelSpelling(word);
+    const pieces = rules.takesWholeWords && table.ids.has(spelling) ? [spelling] : mergeByRank(spelling, rankOf);
+    // Some vocabularies lack a few bytes. The models were trained with those bytes left out.
+    return pieces.map((piece) => table.ids.get(piece)).filter((token) => token !== undefined);
+  };
+
+  return {
+    opening: table.added("bos", "<|endoftext|>", rules.addsStart ?? false),
+    closing: table.added("eos", "<|endoftext|>", false),
+    encode(text: string, tokens: number[]): void {
+      const seen = new Map<string, number[]>();
+      for (const word of split(text)) {
+        const encoded = seen.get(word) ?? encodeWord(word);
+        seen.set(word, encoded);
+        for (const token of encoded) tokens.push(token);
+      }
+    },
+    bytes: byteLevelBytes,
+  };
+}
+
+function readRanks(table: TokenTable): Map<string, number> {
+  const ranks = new Map<string, number>();
+  const merges = table.strings("merges");
+  // Backwards, so that a repeated merge keeps its first rank.
+  for (let rank = merges.length - 1; rank >= 0; rank--) {
+    const merge = merges[rank];
+    const gap = merge.indexOf(" ", 1);
+    if (gap < 0 || !table.ids.has(merge.slice(0, gap) + merge.slice(gap + 1))) {
+      throw damaged(`merges[${rank}]`, `is ${show(merge)}, which is not two parts of a token with a space between`);
+    }
+    ranks.set(merge, rank);
+  }
+  return ranks;
+}

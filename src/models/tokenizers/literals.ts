@@ -1,0 +1,25 @@
+/** Cuts a text at the given tokens, the leftmost first and then the longest, into ids and the text between them. */
+export function literalSplitter(tokens: ReadonlyMap<string, number>): (text: string) => (string | number)[] {
+  const lengthSets = new Map<string, Set<number>>();
+  for (const spelling of tokens.keys()) {
+    lengthSets.set(spelling[0], (lengthSets.get(spelling[0]) ?? new Set<number>()).add(spelling.length));
+  }
+  const lengthsByInitial = new Map([...lengthSets].map(([initial, set]) => [initial, [...set].sort((a, b) => b - a)]));
+
+  return (text: string): (string | number)[] => {
+    const parts: (string | number)[] = [];
+    let start = 0;
+    for (let at = 0; at < text.length; at = Math.max(at + 1, start)) {
+      for (const length of lengthsByInitial.get(text[at]) ?? []) {
+        const token = tokens.get(text.slice(at, at + length));
+        if (token === undefined) continue;
+        if (at > start) parts.push(text.slice(start, at));
+        parts.push(token);
+        start = at + length;
+        break;
+      }
+    }
+    if (start < text.length) parts.push(text.slice(start));
+    return parts;
+  };
+}
