@@ -8,6 +8,7 @@ import { computing, type DeviceFlags, lowerCase, realNumber, threadsOption, whol
 import type { RunFlags } from "./run.js";
 import { errorLine, interruption, reportFailure, watchOutput } from "./terminal.js";
 import type { TestOpsFlags } from "./test-ops.js";
+import type { TokenizeFlags } from "./tokenize.js";
 import type { TrainFlags } from "./train.js";
 
 const { version, description } = createRequire(import.meta.url)("../../package.json");
@@ -54,6 +55,17 @@ computing(program.command("run"))
   .action(async (model: string, flags: DeviceFlags & RunFlags) => {
     const { run } = await import("./run.js");
     await withDevice(flags, (device) => run(device, model, flags, interruption()));
+  });
+
+program
+  .command("tokenize")
+  .description("print a text's token ids as a JSON array")
+  .argument("<model>", "a GGUF file, a Hugging Face folder, or hf:owner/name")
+  .requiredOption("-p, --prompt <text>", "the text")
+  .option("--no-special", "neither add special tokens nor recognise them in the text")
+  .action(async (model: string, flags: TokenizeFlags) => {
+    const { tokenize } = await import("./tokenize.js");
+    await tokenize(model, flags, interruption());
   });
 
 computing(program.command("train"))

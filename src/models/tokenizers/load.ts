@@ -1,4 +1,11 @@
-import { type FileSource, openGguf, openModelFolder, type TransferOptions } from "../../gguf.js";
+import {
+  type FileSource,
+  GgmlError,
+  type ModelFolder,
+  openGguf,
+  openModelFolder,
+  type TransferOptions,
+} from "../../gguf.js";
 import { checkOptions } from "../checks.js";
 import { tokenizerFromGguf } from "./gguf.js";
 import { readTokenizer } from "./huggingface.js";
@@ -10,7 +17,8 @@ import type { Tokenizer } from "./tokenizer.js";
  */
 export async function loadTokenizer(source: FileSource, options: TransferOptions = {}): Promise<Tokenizer> {
   checkOptions(options, ["signal", "onProgress"]);
-  if (namesFolder(source)) return readTokenizer(await openModelFolder(source, options));
+  const folder = await folderAt(source, options);
+  if (folder) return readTokenizer(folder);
   const file = await openGguf(source, options);
   try {
     return tokenizerFromGguf(file.metadata);
@@ -19,6 +27,13 @@ export async function loadTokenizer(source: FileSource, options: TransferOptions
   }
 }
 
-function namesFolder(source: FileSource): source is string | URL {
-  return (typeof source === "string" || source instanceof URL) && !/^https?:|\.gguf$/i.test(String(source));
+/** A GGUF file need not have the extension, so whatever is not a folder is taken for one. */
+async function folderAt(source: FileSource, options: TransferOptions): Promise<ModelFolder | undefined> {
+  if (typeof source !== "string" && !(source instanceof URL)) return undefined;
+  try {
+    return await openModelFolder(source, options);
+  } catch (error) {
+    if (error instanceof GgmlError && error.code === "ARGUMENT") return undefined;
+    throw error;
+  }
 }
