@@ -8,11 +8,16 @@ export type { GgufMetadata, GgufMetadataInput } from "./formats/gguf/metadata.js
 export { type GgufFile, openGguf } from "./formats/gguf/open.js";
 export type { GgufEntry } from "./formats/gguf/stored-value.js";
 export type { GgufType, GgufValue } from "./formats/gguf/value-types.js";
-export { type GgufContents, ggufBytes, writeGguf } from "./formats/gguf/write.js";
+export { type GgufContents, type GgufWriteOptions, ggufBytes, writeGguf } from "./formats/gguf/write.js";
+export { type GgufShardOptions, writeGgufShards } from "./formats/gguf/write-shards.js";
 export type { Progress, TransferOptions } from "./formats/io/byte-source.js";
 export type { FileSource } from "./formats/locate.js";
 export { type ModelFolder, openModelFolder } from "./formats/model-folder.js";
 export { openSafetensors, type SafetensorsFile } from "./formats/safetensors/open.js";
 export { type ArrayTensor, tensorsOf } from "./formats/tensors/in-memory.js";
+export { storedBytes } from "./formats/tensors/lazy-tensor.js";
 export type { TensorFile, TensorValues } from "./formats/tensors/tensor-file.js";
-export { convertTensors } from "./quantize/convert.js";
+export type { UnknownTensor } from "./formats/tensors/unknown.js";
+export { type ConvertTensorsOptions, convertTensors } from "./quantize/convert.js";
+export type { QuantizeType } from "./quantize/mixes.js";
+export { type QuantizedTensor, type QuantizeOptions, type QuantizeReport, quantizeGguf } from "./quantize/model.js";

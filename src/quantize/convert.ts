@@ -1,10 +1,55 @@
 import { GgmlError } from "../base/errors.js";
-import type { DType } from "../dtypes/layout.js";
+import { type DType, isQuantized } from "../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../dtypes/source.js";
 import { describe } from "../formats/messages.js";
-import { lazyTensorsOf } from "../formats/tensors/lazy-tensor.js";
-import { recode } from "../formats/tensors/recode.js";
+import { checkTensorInfo, forTensor, lazyTensorsOf } from "../formats/tensors/lazy-tensor.js";
+import { recode, transcodeHere } from "../formats/tensors/recode.js";
 import { TensorTable } from "../formats/tensors/table.js";
+
+/** How `convertTensors` encodes. */
+export interface ConvertTensorsOptions {
+  /** How many threads may encode, counting the caller; by default one a core. The bytes do not depend on it. */
+  readonly threads?: number;
+  /**
+   * Asked about each tensor that becomes quantised: how much the error in each column matters, as one finite weight
+   * of zero or more for each index of the last axis. Undefined makes all columns equal.
+   */
+  readonly importance?: (info: TensorInfo) => Float32Array | undefined;
+}
+
+function checkFunction(value: unknown, gives: string): void {
+  if (typeof value === "function") return;
+  throw new GgmlError("ARGUMENT", `expected a function that gives each tensor's ${gives}, but got ${describe(value)}`);
+}
+
+function checkOptions(options: ConvertTensorsOptions): void {
+  if (typeof options !== "object" || options === null) {
+    throw new GgmlError("ARGUMENT", `options go in an object, { threads, importance }, not ${describe(options)}`);
+  }
+  const { threads, importance, ...others } = options;
+  for (const name of Object.keys(others)) {
+    throw new GgmlError("ARGUMENT", `there is no option ${describe(name)}; the options are threads, importance`);
+  }
+  if (threads !== undefined && !(Number.isInteger(threads) && threads >= 1)) {
+    throw new GgmlError("ARGUMENT", `threads must be a whole number from 1 up, not ${describe(threads)}`);
+  }
+  if (importance !== undefined) checkFunction(importance, "importance");
+}
+
+/** A copy, so that the caller cannot change it between two reads. */
+function checkedImportance(weights: Float32Array, { shape }: TensorInfo): Float32Array {
+  const columns = shape.at(-1);
+  if (!(weights instanceof Float32Array) || weights.length !== columns) {
+    const given = weights instanceof Float32Array ? `${weights.length} weights` : describe(weights);
+    throw new GgmlError(
+      "ARGUMENT",
+      `importance is a Float32Array of ${columns} weights, one a column, but got ${given}`,
+    );
+  }
+  const bad = weights.findIndex((weight) => !(weight >= 0 && Number.isFinite(weight)));
+  if (bad < 0) return weights.slice();
+  throw new GgmlError("ARGUMENT", `importance must be finite and not negative, but column ${bad} has ${weights[bad]}`);
+}
 
 /**
  * A view of `source` in other dtypes. Values are converted in small chunks as they are read, so memory stays bounded.
@@ -12,10 +57,21 @@ import { TensorTable } from "../formats/tensors/table.js";
  * @param typeFor Gives a tensor's new dtype, or undefined to keep its bytes as they are.
  * @example convertTensors(file, ({ shape }) => (shape.length === 2 && shape[1] % 32 === 0 ? "q8_0" : undefined))
  */
-export function convertTensors(source: TensorSource, typeFor: (info: TensorInfo) => DType | undefined): TensorSource {
-  if (typeof typeFor !== "function") {
-    throw new GgmlError("ARGUMENT", `expected a function that gives each tensor's dtype, but got ${describe(typeFor)}`);
-  }
-  const tensors = lazyTensorsOf(source).map((tensor, i) => recode(tensor, typeFor(source.tensors[i]) ?? tensor.dtype));
+export function convertTensors(
+  source: TensorSource,
+  typeFor: (info: TensorInfo) => DType | undefined,
+  options: ConvertTensorsOptions = {},
+): TensorSource {
+  checkFunction(typeFor, "dtype");
+  checkOptions(options);
+  const transcoder = transcodeHere;
+  const tensors = lazyTensorsOf(source).map((tensor, i) => {
+    const info = source.tensors[i];
+    const dtype = typeFor(info) ?? tensor.dtype;
+    checkTensorInfo({ ...tensor, dtype });
+    const weights = dtype !== tensor.dtype && isQuantized(dtype) ? options.importance?.(info) : undefined;
+    const importance = weights === undefined ? weights : forTensor(info.name, () => checkedImportance(weights, info));
+    return recode(tensor, dtype, transcoder, importance);
+  });
   return new TensorTable("the converted source", tensors);
 }

@@ -3,6 +3,7 @@ import { yieldIfDue } from "../../base/host/event-loop.js";
 import { bytesFor, type DType, elementCount, hasWholeBlocks, LAYOUTS, parseDType } from "../../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
 import { describe, quote, shapeText, withContext } from "../messages.js";
+import { type UnknownTensor, unknownTypeError } from "./unknown.js";
 
 /** Fills `target` from a range that is known to lie within a tensor. */
 export type RangeReader = (target: Uint8Array, byteOffset: number) => Promise<void>;
@@ -14,6 +15,7 @@ export interface LazyTensor extends TensorInfo {
 /** Tensors are converted this many values at a time, which takes a few milliseconds. A multiple of every block. */
 export const CHUNK_VALUES = 2 ** 19;
 
+/** How many bytes a tensor takes in a file, which is how many `readBytes` can give. */
 export function storedBytes({ dtype, shape }: TensorInfo): number {
   return bytesFor(dtype, elementCount(shape));
 }
@@ -45,11 +47,13 @@ export function checkTensorInfo({ name, dtype, shape }: TensorInfo): void {
 }
 
 /** The tensors of a source that came from a caller, checked. */
-export function lazyTensorsOf(source: TensorSource): LazyTensor[] {
+export function lazyTensorsOf(source: TensorSource & { unknownTensors?: readonly UnknownTensor[] }): LazyTensor[] {
   if (!Array.isArray(source?.tensors) || typeof source.readBytes !== "function") {
     const expected = "a TensorSource, such as an open file or the result of tensorsOf";
     throw new GgmlError("ARGUMENT", `expected ${expected}, but got ${describe(source)}`);
   }
+  // They are not among `tensors`, so going on would lose them silently.
+  if (source.unknownTensors?.length) throw unknownTypeError("copy the whole file", source.unknownTensors[0]);
   return source.tensors.map(({ name, dtype, shape }: TensorInfo) => {
     checkTensorInfo({ name, dtype, shape });
     return { name, dtype, shape, readRange: (target, byteOffset) => source.readBytes(name, target, byteOffset) };
@@ -70,7 +74,7 @@ export function readerInUnits(
     for (let done = 0; done < target.length; ) {
       const skip = (byteOffset + done) % unitBytes;
       const firstValue = ((byteOffset + done - skip) / unitBytes) * unitLength;
-      const units = Math.min(Math.floor((target.length - done) / unitBytes), CHUNK_VALUES / unitLength);
+      const units = Math.min(Math.floor((target.length - done) / unitBytes), Math.ceil(CHUNK_VALUES / unitLength));
       if (skip === 0 && units > 0) {
         await produce(target.subarray(done, done + units * unitBytes), firstValue, units * unitLength);
         done += units * unitBytes;
