@@ -4,7 +4,10 @@ import { createRequire } from "node:module";
 import { Argument, Command, Option } from "commander";
 import type { Device } from "../index.js";
 import type { ModeName } from "../testing/modes.js";
+import { addFileCommands } from "./file-commands.js";
 import { computing, type DeviceFlags, lowerCase, realNumber, threadsOption, wholeNumber } from "./flags.js";
+import type { PerplexityFlags } from "./perplexity.js";
+import type { QuantizeFlags } from "./quantize.js";
 import type { RunFlags } from "./run.js";
 import { errorLine, interruption, reportFailure, watchOutput } from "./terminal.js";
 import type { TestOpsFlags } from "./test-ops.js";
@@ -23,6 +26,12 @@ async function withDevice({ backend, threads }: DeviceFlags, work: (device: Devi
   }
 }
 
+const modelArgument = (): Argument => new Argument("<model>", "a GGUF file, a Hugging Face folder, or hf:owner/name");
+const weightTypeOption = (): Option =>
+  new Option("--type <type>", "convert the weights to f32, f16, bf16, q8_0 or q4_0 (default: as stored)").argParser(
+    lowerCase,
+  );
+
 const program = new Command("ggml-ts")
   .description(description)
   .version(version)
@@ -38,10 +47,10 @@ computing(program.command("demo"))
 
 computing(program.command("run"))
   .description("continue a text with a language model")
-  .argument("<model>", "a Hugging Face folder, or hf:owner/name")
+  .addArgument(modelArgument())
   .requiredOption("-p, --prompt <text>", "the text to continue")
   .option("-n, --max-tokens <count>", "stop after this many tokens", wholeNumber, 128)
-  .option("--type <type>", "convert the weights to f32, f16, bf16, q8_0 or q4_0 (default: as stored)", lowerCase)
+  .addOption(weightTypeOption())
   .option("--temp <temperature>", "0 always takes the likeliest token (default: 0.8)", realNumber)
   .option("--top-k <count>", "sample from this many tokens, or 0 for all (default: 40)", wholeNumber)
   .option("--top-p <share>", "sample from the likeliest tokens that add up to this (default: 0.95)", realNumber)
@@ -68,6 +77,18 @@ program
     await tokenize(model, flags, interruption());
   });
 
+computing(program.command("perplexity"))
+  .description("measure how well a language model predicts a text, as llama.cpp does")
+  .addArgument(modelArgument())
+  .requiredOption("-f, --file <file>", "the text")
+  .option("-c, --context <tokens>", "the length of a chunk (default: 512, or the model's limit if less)", wholeNumber)
+  .option("--chunks <count>", "score at most this many chunks (default: all)", wholeNumber)
+  .addOption(weightTypeOption())
+  .action(async (model: string, flags: DeviceFlags & PerplexityFlags) => {
+    const { perplexity } = await import("./perplexity.js");
+    await withDevice(flags, (device) => perplexity(device, model, flags, interruption()));
+  });
+
 computing(program.command("train"))
   .description("train an image classifier on IDX files, such as MNIST's, and test it")
   .argument("<data-dir>", "a folder with train-images, train-labels, t10k-images and t10k-labels, raw or gzipped")
@@ -81,6 +102,22 @@ computing(program.command("train"))
     const { train } = await import("./train.js");
     await withDevice(flags, (device) => train(device, folder, flags, interruption()));
   });
+
+program
+  .command("quantize")
+  .description("make a GGUF model smaller, and report each tensor's size and error")
+  .argument("<in>", "a GGUF file, best in f32, f16 or bf16")
+  .argument("<out>", "the file to write, which may be the same one")
+  .argument("<type>", "a type such as q8_0, q4_0 or f16, or a mix such as q4_k_m, q5_k_s or iq3_m")
+  .option("--imatrix <file>", "an importance matrix from llama-imatrix, which the smallest types need")
+  .option("--pure", "give every weight the same type")
+  .addOption(threadsOption())
+  .action(async (input: string, output: string, type: string, flags: QuantizeFlags) => {
+    const { quantize } = await import("./quantize.js");
+    await quantize(input, output, type, flags, interruption());
+  });
+
+addFileCommands(program);
 
 program
   .command("test-ops")

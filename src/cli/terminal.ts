@@ -3,10 +3,13 @@ const EXIT_ON_INTERRUPT = 130;
 
 const stopping = new AbortController();
 
-/** Messages can quote a file's contents, so control characters are not passed on to the terminal. */
+/** Text can come from a file, so control characters are not passed on to the terminal. */
+export function printable(text: string): string {
+  return text.replace(/\p{Cc}/gu, (char) => `\\x${char.charCodeAt(0).toString(16).padStart(2, "0")}`);
+}
+
 export function errorLine(message: string): string {
-  const line = message.trim().replace(/\s*\n\s*/g, " ");
-  return `ggml-ts: ${line.replace(/\p{Cc}/gu, (char) => `\\x${char.charCodeAt(0).toString(16).padStart(2, "0")}`)}\n`;
+  return `ggml-ts: ${printable(message.trim().replace(/\s*\n\s*/g, " "))}\n`;
 }
 
 export function reportFailure(error: unknown): void {

@@ -1,0 +1,94 @@
+// Everything that is decided, or refused, before any tensor is read.
+import { GgmlError } from "../base/errors.js";
+import { needsImportance } from "../dtypes/codec.js";
+import { type DType, elementCount, isQuantized } from "../dtypes/layout.js";
+import type { TensorInfo } from "../dtypes/source.js";
+import type { GgufFile } from "../formats/gguf/open.js";
+import type { Imatrix } from "../formats/imatrix.js";
+import { quote, shapeText } from "../formats/messages.js";
+import type { Mix } from "./mixes.js";
+import { placeWeights, type Role } from "./roles.js";
+import { typeByRules, typeThatFits } from "./rules.js";
+
+export interface Choice {
+  readonly tensor: TensorInfo;
+  /** Undefined for a tensor that is left alone. */
+  readonly role?: Role;
+  /** The type before any fallback. */
+  readonly wanted: DType;
+  readonly dtype: DType;
+  /** A weight for each column, for the whole tensor or for each of its experts in turn. */
+  readonly importance?: Float32Array;
+}
+
+export function chooseTypes(file: GgufFile, mix: Mix, pure: boolean, imatrix: Imatrix | undefined): Choice[] {
+  const places = placeWeights(file.tensors, file.metadata);
+  return file.tensors.map((tensor): Choice => {
+    const place = places.get(tensor.name);
+    if (!place) return { tensor, wanted: tensor.dtype, dtype: tensor.dtype };
+    const wanted = pure ? mix.base : typeByRules(mix, place, imatrix !== undefined);
+    const choice = { tensor, role: place.role, wanted, dtype: typeThatFits(wanted, place.rowLength) };
+    return isEncoded(choice) ? { ...choice, importance: importanceFor(choice, imatrix) } : choice;
+  });
+}
+
+function isEncoded({ tensor, dtype }: Choice): boolean {
+  return isQuantized(dtype) && dtype !== tensor.dtype && elementCount(tensor.shape) > 0;
+}
+
+/** Unless it is asked to, llama-imatrix measures neither of these. */
+function isUnmeasured({ role }: Choice): boolean {
+  return role === "embedding" || role === "output";
+}
+
+function importanceFor(choice: Choice, imatrix: Imatrix | undefined): Float32Array | undefined {
+  const { name, shape } = choice.tensor;
+  const columns = shape[shape.length - 1];
+  const values = imatrix?.entries.get(name);
+  if (imatrix && values) {
+    const expected = columns * elementCount(shape.slice(0, -2));
+    if (values.length === expected || values.length === columns) return values;
+    const fault = `${values.length} values for ${quote(name)}, whose shape ${shapeText(shape)} needs ${expected}`;
+    throw new GgmlError("SHAPE", `${imatrix.label} has ${fault}; use an importance matrix made from this model`);
+  }
+  if (!needsImportance(choice.dtype)) return undefined;
+  if (imatrix && isUnmeasured(choice)) return new Float32Array(columns).fill(1);
+  const fix = imatrix
+    ? `${imatrix.label} has no entry for it; make one from this model, with more text`
+    : "none was given; make one with llama-imatrix and pass it as imatrix (--imatrix), or choose a larger type";
+  throw new GgmlError(
+    "ARGUMENT",
+    `tensor ${quote(name)} needs an importance matrix to become ${choice.dtype}, but ${fix}`,
+  );
+}
+
+function some(choices: readonly Choice[]): string {
+  const first = quote(choices[0].tensor.name);
+  return choices.length === 1 ? first : `${first} and ${choices.length - 1} more`;
+}
+
+export function warningsAbout(choices: readonly Choice[], imatrix: Imatrix | undefined): string[] {
+  const warnings: string[] = [];
+  function warn(applies: (choice: Choice) => boolean, text: (names: string) => string): void {
+    const affected = choices.filter(applies);
+    if (affected.length > 0) warnings.push(text(some(affected)));
+  }
+  if (!choices.some(({ role }) => role))
+    warnings.push("the model has no weight matrices, so no tensor changes its type");
+  warn(
+    (choice) => isEncoded(choice) && isQuantized(choice.tensor.dtype),
+    (names) => `requantising ${names}, which adds error to error; start from an f32, f16 or bf16 model if there is one`,
+  );
+  const step = ({ wanted, dtype }: Choice): string => `${wanted}, so they fall back to ${dtype}`;
+  for (const fallback of new Set(choices.filter(({ wanted, dtype }) => wanted !== dtype).map(step))) {
+    warn(
+      (choice) => step(choice) === fallback,
+      (names) => `the rows of ${names} are not whole blocks of ${fallback}`,
+    );
+  }
+  warn(
+    (choice) => imatrix !== undefined && isEncoded(choice) && !choice.importance && !isUnmeasured(choice),
+    (names) => `the importance matrix has no entry for ${names}, so all columns there count alike`,
+  );
+  return warnings;
+}
