@@ -19,5 +19,6 @@ export { storedBytes } from "./formats/tensors/lazy-tensor.js";
 export type { TensorFile, TensorValues } from "./formats/tensors/tensor-file.js";
 export type { UnknownTensor } from "./formats/tensors/unknown.js";
 export { type ConvertTensorsOptions, convertTensors } from "./quantize/convert.js";
+export { type ConvertOptions, convertToGguf } from "./quantize/huggingface/convert.js";
 export type { QuantizeType } from "./quantize/mixes.js";
 export { type QuantizedTensor, type QuantizeOptions, type QuantizeReport, quantizeGguf } from "./quantize/model.js";

@@ -4,6 +4,7 @@ import { createRequire } from "node:module";
 import { Argument, Command, Option } from "commander";
 import type { Device } from "../index.js";
 import type { ModeName } from "../testing/modes.js";
+import type { ConvertFlags } from "./convert.js";
 import { addFileCommands } from "./file-commands.js";
 import { computing, type DeviceFlags, lowerCase, realNumber, threadsOption, wholeNumber } from "./flags.js";
 import type { PerplexityFlags } from "./perplexity.js";
@@ -118,6 +119,17 @@ program
   });
 
 addFileCommands(program);
+
+program
+  .command("convert")
+  .description("convert a Hugging Face model in safetensors to GGUF")
+  .argument("<source>", "a Hugging Face folder, hf:owner/name, or a safetensors file or index")
+  .argument("<out>", "the GGUF file to write")
+  .option("--type <type>", "f32, f16, bf16, or a quantised type such as q8_0 (default: f16, or bf16 if stored so)")
+  .action(async (source: string, output: string, flags: ConvertFlags) => {
+    const { convert } = await import("./convert.js");
+    await convert(source, output, flags, interruption());
+  });
 
 program
   .command("test-ops")

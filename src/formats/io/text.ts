@@ -5,7 +5,7 @@ import { type ByteSource, readPrefix } from "./byte-source.js";
 /** Well within the longest string that an engine can hold. */
 const MAX_TEXT_BYTES = 2 ** 28;
 
-async function readAndClose(source: ByteSource): Promise<Uint8Array> {
+export async function readAndClose(source: ByteSource): Promise<Uint8Array> {
   try {
     if (source.size <= MAX_TEXT_BYTES) return await readPrefix(source, source.size);
     throw new GgmlError("FORMAT", `${source.label} is too large to read as text: it has ${source.size} bytes`);

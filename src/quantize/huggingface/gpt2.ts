@@ -1,0 +1,56 @@
+import { ggufValue } from "../../formats/gguf/encode-value.js";
+import { type Architecture, moduleRules, type TensorRule } from "./architecture.js";
+import { transposed } from "./rearrange.js";
+import type { Settings } from "./settings.js";
+
+export function gpt2(config: Settings): Architecture {
+  const vocabularySize = config.count("vocab_size", 50_257);
+  const context = config.count("n_positions", 1024);
+  const layers = config.count("n_layer", 12);
+  const width = config.count("n_embd", 768);
+  const inner = config.count("n_inner", 4 * width);
+  const heads = config.count("n_head", 12);
+  const isTied = config.flag("tie_word_embeddings", true);
+  config.choice("activation_function", ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"]);
+  config.choice("scale_attn_weights", [true]);
+  config.choice("scale_attn_by_inverse_layer_idx", [false]);
+  config.check(width % heads === 0, `a width of ${width} cannot be split into ${heads} heads`);
+
+  const norm = (from: string, to: string): TensorRule[] => moduleRules({ from, to, shape: [width] }, width);
+  // GPT-2 stores its matrices as [inputs, outputs].
+  const projection = (from: string, to: string, inputs: number, outputs: number): TensorRule[] =>
+    moduleRules({ from, to, shape: [inputs, outputs], arrange: transposed }, outputs);
+
+  return {
+    hyperparameters: {
+      block_count: layers,
+      context_length: context,
+      embedding_length: width,
+      feed_forward_length: inner,
+      "attention.head_count": heads,
+      "attention.layer_norm_epsilon": ggufValue("f32", config.number("layer_norm_epsilon", 1e-5)),
+    },
+    vocabularySize,
+    layers,
+    prefix: "transformer.",
+    redundant: /\.attn\.(masked_)?bias$|^lm_head\.weight$/,
+    outerTensors: [
+      { from: "transformer.wte.weight", to: "token_embd.weight", shape: [vocabularySize, width] },
+      { from: "transformer.wpe.weight", to: "position_embd.weight", shape: [context, width] },
+      ...norm("transformer.ln_f", "output_norm"),
+      ...(isTied ? [] : moduleRules({ from: "lm_head", to: "output", shape: [vocabularySize, width] })),
+    ],
+    layerTensors(layer: number): TensorRule[] {
+      const [from, to] = [`transformer.h.${layer}`, `blk.${layer}`];
+      return [
+        ...norm(`${from}.ln_1`, `${to}.attn_norm`),
+        ...projection(`${from}.attn.c_attn`, `${to}.attn_qkv`, width, 3 * width),
+        ...projection(`${from}.attn.c_proj`, `${to}.attn_output`, width, width),
+        ...norm(`${from}.ln_2`, `${to}.ffn_norm`),
+        ...projection(`${from}.mlp.c_fc`, `${to}.ffn_up`, width, inner),
+        ...projection(`${from}.mlp.c_proj`, `${to}.ffn_down`, inner, width),
+      ];
+    },
+    computedTensors: [],
+  };
+}

@@ -1,0 +1,72 @@
+// Reads tokenizer.model, which is a protocol buffer.
+import { GgmlError } from "../../base/errors.js";
+import { damaged, type FileFacts, wrongFormat } from "../../formats/messages.js";
+import { type BaseVocabulary, TOKEN_TYPES, type Token } from "./tokens.js";
+
+const MODEL = { piece: 1, trainer: 2, normalizer: 3 };
+const PIECE = { text: 1, score: 2, type: 3 };
+const TRAINER = { algorithm: 3 };
+const NORMALIZER = { addsDummyPrefix: 3 };
+const BPE = 2;
+const WIRE = { varint: 0, fixed64: 1, sized: 2, fixed32: 5 };
+/** A byte order mark at the start of a piece is part of it. */
+const UTF8 = new TextDecoder("utf-8", { ignoreBOM: true });
+
+type Field = readonly [number: number, value: number | Uint8Array];
+
+export function parseSentencePiece(bytes: Uint8Array, file: FileFacts): BaseVocabulary {
+  if (bytes[0] !== MODEL.piece * 8 + WIRE.sized) throw wrongFormat(file.label, "a SentencePiece model", bytes);
+  const tokens: Token[] = [];
+  let algorithm: unknown;
+  let addsSpace = true;
+  for (const [number, value] of fieldsOf(bytes, file)) {
+    if (typeof value === "number") continue;
+    if (number === MODEL.piece) tokens.push(parsePiece(tokens.length, value, file));
+    if (number === MODEL.trainer) algorithm = new Map(fieldsOf(value, file)).get(TRAINER.algorithm);
+    if (number === MODEL.normalizer) addsSpace = new Map(fieldsOf(value, file)).get(NORMALIZER.addsDummyPrefix) !== 0;
+  }
+  if (algorithm !== BPE) {
+    const fault = "is cut short, or is not a BPE model, which is the kind that llama.cpp runs for this architecture";
+    throw new GgmlError("UNSUPPORTED", `${file.label} ${fault}`);
+  }
+  return { model: "llama", tokens, keys: { pre: "default", add_space_prefix: addsSpace } };
+}
+
+function parsePiece(id: number, bytes: Uint8Array, file: FileFacts): Token {
+  const fields = new Map(fieldsOf(bytes, file));
+  const text = fields.get(PIECE.text);
+  const score = fields.get(PIECE.score) ?? new Uint8Array(4);
+  const type = fields.get(PIECE.type) ?? TOKEN_TYPES.normal;
+  const isType = typeof type === "number" && type >= TOKEN_TYPES.normal && type <= TOKEN_TYPES.byte;
+  if (typeof text !== "object" || typeof score !== "object" || score.length !== 4 || !isType) {
+    throw damaged(file, `piece ${id} is not a text with a score and a type`);
+  }
+  return { id, text: UTF8.decode(text), type, score: new DataView(score.buffer, score.byteOffset).getFloat32(0, true) };
+}
+
+function* fieldsOf(bytes: Uint8Array, file: FileFacts): Generator<Field> {
+  let position = 0;
+  function take(length: number): Uint8Array {
+    if (length > bytes.length - position) throw damaged(file, "a field runs past the end; download or copy it again");
+    position += length;
+    return bytes.subarray(position - length, position);
+  }
+  function varint(): number {
+    let value = 0;
+    for (let digit = 0; digit < 10; digit++) {
+      const [byte] = take(1);
+      value += (byte % 128) * 128 ** digit;
+      if (byte < 128) return value;
+    }
+    throw damaged(file, "a number is longer than 10 bytes");
+  }
+  while (position < bytes.length) {
+    const tag = varint();
+    const [number, wire] = [Math.floor(tag / 8), tag % 8];
+    if (wire === WIRE.varint) yield [number, varint()];
+    else if (wire === WIRE.sized) yield [number, take(varint())];
+    else if (wire === WIRE.fixed32) yield [number, take(4)];
+    else if (wire === WIRE.fixed64) yield [number, take(8)];
+    else throw damaged(file, `a field has the unknown wire type ${wire}`);
+  }
+}
