@@ -1,6 +1,6 @@
 import type { Device, DeviceInfo } from "../index.js";
-import { type GenerationSummary, loadModel, type WeightType } from "../models/index.js";
-import { ProgressBar } from "./progress.js";
+import type { GenerationSummary, WeightType } from "../models/index.js";
+import { loadWithProgress } from "./load-model.js";
 
 export interface RunFlags {
   readonly prompt: string;
@@ -17,13 +17,7 @@ export interface RunFlags {
 /** Streams the prompt and its continuation to standard output, and then reports the speed on standard error. */
 export async function run(device: Device, source: string, flags: RunFlags, signal: AbortSignal): Promise<void> {
   const { prompt, maxTokens, type, temp: temperature, topK, topP, minP, seed, context: contextLength } = flags;
-  const bar = new ProgressBar();
-  const model = await loadModel(device, source, {
-    type,
-    signal,
-    onProgress: ({ file, loaded, total }) => bar.show(file ? `downloading ${file}` : "loading", loaded, total),
-  }).finally(() => bar.clear());
-
+  const model = await loadWithProgress(device, source, type, signal);
   const session = model.createSession({ contextLength });
   const generation = session.generate(prompt, { maxTokens, temperature, topK, topP, minP, seed, signal });
   process.stdout.write(prompt);

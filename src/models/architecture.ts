@@ -28,10 +28,19 @@ export interface Network {
   logits(hidden: Tensor): Tensor;
 }
 
-/**
- * Loads the declared weights, and no others, and gives them back in the same nesting.
- * @param optionalPrefix A start of the names that a checkpoint saved without its output layer lacks.
- */
-export type LoadWeights = <Tree extends WeightTree>(tree: Tree, optionalPrefix: string) => Promise<Loaded<Tree>>;
+/** A model's settings and weights, from a Hugging Face folder or a GGUF file. */
+export interface Checkpoint {
+  /** config.json, or the metadata under the architecture's name, such as `block_count` for `llama.block_count`. */
+  readonly config: Config;
+  /** A GGUF file's shapes by tensor name. They tell what its metadata leaves out, such as which layers have biases. */
+  readonly ggufShapes?: Shapes;
+  /**
+   * Loads the declared weights, and no others, and gives them back in the same nesting.
+   * @param optionalPrefix A start of the names that a checkpoint saved without its output layer lacks.
+   */
+  load<Tree extends WeightTree>(tree: Tree, optionalPrefix: string): Promise<Loaded<Tree>>;
+}
 
-export type Architecture = (config: Config, load: LoadWeights) => Promise<Network>;
+export type Shapes = ReadonlyMap<string, readonly number[]>;
+
+export type Architecture = (checkpoint: Checkpoint) => Promise<Network>;

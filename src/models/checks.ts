@@ -4,9 +4,11 @@ export function isRecord(value: unknown): value is Record<string, unknown> {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }
 
+const plain = (_key: string, value: unknown): unknown => (typeof value === "bigint" ? Number(value) : value);
+
 /** A value from a file or a caller, short enough for a message. */
 export function show(value: unknown): string {
-  const text = typeof value === "string" || typeof value === "object" ? JSON.stringify(value) : String(value);
+  const text = typeof value === "string" || typeof value === "object" ? JSON.stringify(value, plain) : String(value);
   return text.length > 80 ? `${text.slice(0, 77)}...` : text;
 }
 

@@ -7,15 +7,18 @@ const isId = (value: unknown): value is number => Number.isSafeInteger(value) &&
 export class Config {
   readonly #label: string;
   readonly #values: Record<string, unknown>;
+  readonly #prefix: string;
 
-  constructor(label: string, values: unknown) {
+  /** @param prefix Goes before every key that is asked for. */
+  constructor(label: string, values: unknown, prefix = "") {
     if (!isRecord(values)) throw new GgmlError("FORMAT", `${label} must be a JSON object, not ${show(values)}`);
     this.#label = label;
     this.#values = values;
+    this.#prefix = prefix;
   }
 
   has(key: string): boolean {
-    return Object.hasOwn(this.#values, key) && this.#values[key] !== null;
+    return this.#get(key) !== undefined;
   }
 
   count(key: string, fallback?: number): number {
@@ -37,14 +40,14 @@ export class Config {
 
   /** A nested object, which is empty if the key is absent. */
   section(key: string): Config {
-    return new Config(`"${key}" in ${this.#label}`, this.has(key) ? this.#values[key] : {});
+    return new Config(`${this.#quote(key)} in ${this.#label}`, this.#get(key) ?? {});
   }
 
   /** A setting of which only some values are implemented. Any other is refused. */
   choice<const T extends string | number | boolean>(key: string, supported: readonly T[], fallback?: T): T {
     const value = this.#read(key, fallback, "", () => true);
     if (supported.includes(value)) return value;
-    const fault = `${this.#label} has ${show(value)} for "${key}", which is not supported`;
+    const fault = `${this.#label} has ${show(value)} for ${this.#quote(key)}, which is not supported`;
     throw new GgmlError("UNSUPPORTED", `${fault}; the known values are ${supported.map(show).join(", ")}`);
   }
 
@@ -53,10 +56,20 @@ export class Config {
     if (!holds) throw new GgmlError("FORMAT", `${this.#label} is inconsistent: ${rule}`);
   }
 
+  #get(key: string): unknown {
+    return Object.hasOwn(this.#values, this.#prefix + key)
+      ? (this.#values[this.#prefix + key] ?? undefined)
+      : undefined;
+  }
+
+  #quote(key: string): string {
+    return `"${this.#prefix}${key}"`;
+  }
+
   #read<T>(key: string, fallback: T | undefined, kind: string, isValid: (value: unknown) => boolean): T {
-    const value = this.has(key) ? this.#values[key] : fallback;
-    if (value === undefined) throw new GgmlError("FORMAT", `${this.#label} lacks "${key}"`);
+    const value = this.#get(key) ?? fallback;
+    if (value === undefined) throw new GgmlError("FORMAT", `${this.#label} lacks ${this.#quote(key)}`);
     if (isValid(value)) return value as T;
-    throw new GgmlError("FORMAT", `"${key}" in ${this.#label} must be ${kind}, not ${show(value)}`);
+    throw new GgmlError("FORMAT", `${this.#quote(key)} in ${this.#label} must be ${kind}, not ${show(value)}`);
   }
 }

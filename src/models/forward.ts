@@ -1,5 +1,5 @@
 // The one program that serves all of a model's sessions: a chunk of tokens and a KV cache in, logits out.
-import { attention, type Device, type Program, type Tensor, type Variable } from "../index.js";
+import { attention, crossEntropy, type Device, type Program, type Tensor, type Variable } from "../index.js";
 import type { Network } from "./architecture.js";
 
 /** For each layer, keys and values of shape `[heads, positions, headSize]`. */
@@ -18,15 +18,24 @@ interface Inputs {
 export type Forward = Program<Inputs, Tensor>;
 
 export function compileForward(device: Device, network: Network): Forward {
-  return device.compile(({ tokens, positions, length, rows, cache }: Inputs) => {
-    const attend = (layer: number, queries: Tensor, newKeys: Tensor, newValues: Tensor): Tensor => {
-      const { keys, values } = cache[layer];
-      keys.setRows(positions, newKeys.transpose(0, 1));
-      values.setRows(positions, newValues.transpose(0, 1));
-      return attention(queries.transpose(0, 1), keys, values, { causal: true, length }).transpose(0, 1).flatten(1);
-    };
-    return network.logits(network.hidden({ tokens, positions, attend }).getRows(rows));
-  });
+  return device.compile((inputs: Inputs) => logitsOf(network, inputs));
+}
+
+/** Gives each row's negative log-probability of its target, so that no logits need leave the device. */
+export function compileScoring(device: Device, network: Network): Program<Inputs & { targets: Tensor }, Tensor> {
+  return device.compile((inputs: Inputs & { targets: Tensor }) =>
+    crossEntropy(logitsOf(network, inputs), inputs.targets, { reduction: "none" }),
+  );
+}
+
+function logitsOf(network: Network, { tokens, positions, length, rows, cache }: Inputs): Tensor {
+  const attend = (layer: number, queries: Tensor, newKeys: Tensor, newValues: Tensor): Tensor => {
+    const { keys, values } = cache[layer];
+    keys.setRows(positions, newKeys.transpose(0, 1));
+    values.setRows(positions, newValues.transpose(0, 1));
+    return attention(queries.transpose(0, 1), keys, values, { causal: true, length }).transpose(0, 1).flatten(1);
+  };
+  return network.logits(network.hidden({ tokens, positions, attend }).getRows(rows));
 }
 
 /** Each size is traced and planned once. Sessions take turns between chunks, so the largest also bounds their wait. */

@@ -1,17 +1,16 @@
-import { type ModelFolder, openModelFolder } from "../gguf.js";
+import type { FileSource } from "../gguf.js";
 import { type Device, GgmlError, type Weights } from "../index.js";
 import type { Architecture } from "./architecture.js";
 import { gpt2 } from "./architectures/gpt2.js";
 import { llama } from "./architectures/llama.js";
 import { checkChoice, checkOptions } from "./checks.js";
-import { Config } from "./config.js";
 import { LanguageModel } from "./model.js";
-import { readTokenizer } from "./tokenizers/huggingface.js";
+import { openModelFiles } from "./sources/open.js";
 import type { Loaded, WeightTree } from "./weights/declare.js";
 import { loadWeights } from "./weights/load.js";
 import { WEIGHT_TYPES, type WeightType } from "./weights/precision.js";
 
-/** By the `model_type` in config.json. */
+/** By the `model_type` in config.json, or by `general.architecture` in a GGUF file. */
 const ARCHITECTURES: Readonly<Record<string, Architecture>> = { gpt2, llama };
 
 export interface LoadModelOptions {
@@ -24,12 +23,12 @@ export interface LoadModelOptions {
 }
 
 /**
- * Loads a Llama or GPT-2 model from a Hugging Face folder, or from `hf:owner/name`.
+ * Loads a Llama or GPT-2 model from a GGUF file (whatever `openGguf` takes), a Hugging Face folder or `hf:owner/name`.
  * @example const model = await loadModel(await openDevice(), "hf:openai-community/gpt2", { type: "q8_0" });
  */
 export async function loadModel(
   device: Device,
-  source: string | URL,
+  source: FileSource,
   options: LoadModelOptions = {},
 ): Promise<LanguageModel> {
   const { type, signal, onProgress } = checkOptions(options, ["type", "signal", "onProgress"]);
@@ -37,40 +36,22 @@ export async function loadModel(
     throw new GgmlError("ARGUMENT", "loadModel takes a device first: loadModel(await openDevice(), source)");
   }
   if (type !== undefined) checkChoice("type", type, WEIGHT_TYPES);
-  if (/\.gguf$/i.test(String(source))) {
-    const fix = "give the model's Hugging Face folder, or hf:owner/name";
-    throw new GgmlError("UNSUPPORTED", `cannot run ${source}: language models in GGUF files are not supported; ${fix}`);
-  }
-  const folder = await openModelFolder(source, { signal, onProgress });
-  const config = new Config("config.json", await folder.json("config.json"));
-  const architecture = config.choice("model_type", Object.keys(ARCHITECTURES));
-  const controlTokens = await readControlTokens(folder, config);
-  const tokenizer = await readTokenizer(folder);
+  const files = await openModelFiles(source, Object.keys(ARCHITECTURES), { signal, onProgress });
+  try {
+    const { architecture, config, ggufShapes, startToken, endTokens } = files;
+    const tokenizer = await files.tokenizer();
 
-  // The architecture asks for its weights once it has accepted the config, so a refusal costs no large download.
-  const weights: Weights[] = [];
-  const load = async <Tree extends WeightTree>(tree: Tree, optionalPrefix: string): Promise<Loaded<Tree>> => {
-    const file = await folder.weights();
-    try {
-      const { all, nested } = await loadWeights(device, file, tree, { type, optionalPrefix, signal, onProgress });
+    // The architecture asks for its weights once it has accepted the config, so a refusal costs no large download.
+    const weights: Weights[] = [];
+    const load = async <Tree extends WeightTree>(tree: Tree, optionalPrefix: string): Promise<Loaded<Tree>> => {
+      const stored = await files.weights(tree);
+      const { all, nested } = await loadWeights(device, stored, tree, { type, optionalPrefix, signal, onProgress });
       weights.push(all);
       return nested;
-    } finally {
-      await file.close();
-    }
-  };
-  const network = await ARCHITECTURES[architecture](config, load);
-  return new LanguageModel({ device, architecture, network, weights, tokenizer, ...controlTokens });
-}
-
-async function readControlTokens(
-  folder: ModelFolder,
-  config: Config,
-): Promise<{ startToken: number | undefined; endTokens: number[] }> {
-  const name = "generation_config.json";
-  const configs = (await folder.has(name)) ? [new Config(name, await folder.json(name)), config] : [config];
-  return {
-    startToken: configs.flatMap((each) => each.tokens("bos_token_id")).at(0),
-    endTokens: configs.flatMap((each) => each.tokens("eos_token_id")),
-  };
+    };
+    const network = await ARCHITECTURES[architecture]({ config, ggufShapes, load });
+    return new LanguageModel({ device, architecture, network, weights, tokenizer, startToken, endTokens });
+  } finally {
+    await files.close();
+  }
 }

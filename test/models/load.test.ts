@@ -63,7 +63,7 @@ test.each([
 });
 
 test("refuses what is not a model that it can load", async () => {
-  await expect(loadModel(device, "model.GGUF")).rejects.toEqual(failure("UNSUPPORTED", /GGUF.*folder/));
+  await expect(loadModel(device, fixture("gpt2/config.json"))).rejects.toEqual(failure("FORMAT", /GGUF/));
   await expect(loadModel(device, fixture("absent"))).rejects.toEqual(failure("NOT_FOUND", /absent/));
   await expect(loadModel(device, fixture("real-gpt2"))).rejects.toEqual(failure("NOT_FOUND", /config.json/));
   await expect(loadModel(fixture("gpt2") as never, "")).rejects.toEqual(failure("ARGUMENT", /device first/));

@@ -1,42 +1,66 @@
 // GPT-2, and its smaller and larger relatives such as DistilGPT2.
 import { layerNorm, type Tensor } from "../../index.js";
-import type { Chunk, LoadWeights, Network } from "../architecture.js";
+import type { Checkpoint, Chunk, Network, Shapes } from "../architecture.js";
 import type { Config } from "../config.js";
-import { exact, matrix, transposed, vocabulary, type Weight } from "../weights/declare.js";
+import { exact, matrix, moduleNames, transposed, vocabulary, type Weight } from "../weights/declare.js";
 
-export async function gpt2(config: Config, load: LoadWeights): Promise<Network> {
-  const vocabularySize = config.count("vocab_size", 50_257);
-  const contextLength = config.count("n_positions", 1024);
-  const layers = config.count("n_layer", 12);
-  const width = config.count("n_embd", 768);
-  const inner = config.count("n_inner", 4 * width);
-  const heads = config.count("n_head", 12);
+/** Each module's name in transformers and in GGUF. `#` is the layer's number. */
+const NAMES = {
+  embedding: ["transformer.wte", "token_embd"],
+  positions: ["transformer.wpe", "position_embd"],
+  attentionNorm: ["transformer.h.#.ln_1", "blk.#.attn_norm"],
+  qkv: ["transformer.h.#.attn.c_attn", "blk.#.attn_qkv"],
+  out: ["transformer.h.#.attn.c_proj", "blk.#.attn_output"],
+  mlpNorm: ["transformer.h.#.ln_2", "blk.#.ffn_norm"],
+  up: ["transformer.h.#.mlp.c_fc", "blk.#.ffn_up"],
+  down: ["transformer.h.#.mlp.c_proj", "blk.#.ffn_down"],
+  norm: ["transformer.ln_f", "output_norm"],
+  output: ["lm_head", "output"],
+} as const;
+
+interface Settings {
+  readonly vocabularySize: number;
+  readonly contextLength: number;
+  readonly layers: number;
+  readonly width: number;
+  readonly inner: number;
+  readonly heads: number;
+  readonly eps: number;
+  readonly isTied: boolean;
+  readonly approximate: "none" | "tanh";
+}
+
+export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<Network> {
+  const settings = ggufShapes ? fromGguf(config, ggufShapes) : fromTransformers(config);
+  const { vocabularySize, contextLength, layers, width, inner, heads, eps, isTied, approximate } = settings;
   const headSize = width / heads;
-  const eps = config.number("layer_norm_epsilon", 1e-5);
-  const isTied = config.flag("tie_word_embeddings", true);
-  const activation = config.choice("activation_function", ["gelu_new", "gelu_pytorch_tanh", "gelu"], "gelu_new");
-  const approximate = activation === "gelu" ? "none" : "tanh";
-  config.choice("scale_attn_weights", [true], true);
-  config.choice("scale_attn_by_inverse_layer_idx", [false], false);
   config.check(Number.isInteger(headSize), `a width of ${width} cannot be split into ${heads} heads`);
 
+  const names = moduleNames(NAMES, ggufShapes !== undefined);
+  const projection = (module: string, inputs: number, outputs: number): { weight: Weight; bias: Weight } => ({
+    // transformers stores GPT-2's matrices as `[inputs, outputs]`, and `linear` takes them the other way round.
+    weight: ggufShapes
+      ? matrix(`${module}.weight`, [outputs, inputs])
+      : transposed(matrix(`${module}.weight`, [inputs, outputs])),
+    bias: exact(`${module}.bias`, [outputs]),
+  });
   const weights = await load(
     {
-      embedding: vocabulary("transformer.wte.weight", [vocabularySize, width]),
-      positions: exact("transformer.wpe.weight", [contextLength, width]),
+      embedding: vocabulary(`${names().embedding}.weight`, [vocabularySize, width]),
+      positions: exact(`${names().positions}.weight`, [contextLength, width]),
       layers: Array.from({ length: layers }, (_, layer) => {
-        const at = `transformer.h.${layer}`;
+        const { attentionNorm, qkv, out, mlpNorm, up, down } = names(layer);
         return {
-          attentionNorm: norm(`${at}.ln_1`, width),
-          qkv: projection(`${at}.attn.c_attn`, width, 3 * width),
-          out: projection(`${at}.attn.c_proj`, width, width),
-          mlpNorm: norm(`${at}.ln_2`, width),
-          up: projection(`${at}.mlp.c_fc`, width, inner),
-          down: projection(`${at}.mlp.c_proj`, inner, width),
+          attentionNorm: norm(attentionNorm, width),
+          qkv: projection(qkv, width, 3 * width),
+          out: projection(out, width, width),
+          mlpNorm: norm(mlpNorm, width),
+          up: projection(up, width, inner),
+          down: projection(down, inner, width),
         };
       }),
-      norm: norm("transformer.ln_f", width),
-      output: isTied ? undefined : vocabulary("lm_head.weight", [vocabularySize, width]),
+      norm: norm(names().norm, width),
+      output: isTied ? undefined : vocabulary(`${names().output}.weight`, [vocabularySize, width]),
     },
     "transformer.",
   );
@@ -67,10 +91,34 @@ function norm(module: string, width: number): { weight: Weight; bias: Weight } {
   return { weight: exact(`${module}.weight`, [width]), bias: exact(`${module}.bias`, [width]) };
 }
 
-/** GPT-2 stores its matrices as `[inputs, outputs]`, and `linear` takes them the other way round. */
-function projection(module: string, inputs: number, outputs: number): { weight: Weight; bias: Weight } {
+function fromGguf(config: Config, shapes: Shapes): Settings {
   return {
-    weight: transposed(matrix(`${module}.weight`, [inputs, outputs])),
-    bias: exact(`${module}.bias`, [outputs]),
+    vocabularySize: shapes.get("token_embd.weight")?.[0] ?? 0,
+    contextLength: config.count("context_length"),
+    layers: config.count("block_count"),
+    width: config.count("embedding_length"),
+    inner: config.count("feed_forward_length"),
+    heads: config.count("attention.head_count"),
+    eps: config.number("attention.layer_norm_epsilon"),
+    isTied: !shapes.has("output.weight"),
+    approximate: "tanh",
+  };
+}
+
+function fromTransformers(config: Config): Settings {
+  const width = config.count("n_embd", 768);
+  const activation = config.choice("activation_function", ["gelu_new", "gelu_pytorch_tanh", "gelu"], "gelu_new");
+  config.choice("scale_attn_weights", [true], true);
+  config.choice("scale_attn_by_inverse_layer_idx", [false], false);
+  return {
+    vocabularySize: config.count("vocab_size", 50_257),
+    contextLength: config.count("n_positions", 1024),
+    layers: config.count("n_layer", 12),
+    width,
+    inner: config.count("n_inner", 4 * width),
+    heads: config.count("n_head", 12),
+    eps: config.number("layer_norm_epsilon", 1e-5),
+    isTied: config.flag("tie_word_embeddings", true),
+    approximate: activation === "gelu" ? "none" : "tanh",
   };
 }

@@ -1,62 +1,84 @@
 // Llama, and the models that share its layout, such as SmolLM2 and TinyLlama.
-import { rmsNorm, rope, type Tensor, tensor } from "../../index.js";
-import type { Chunk, LoadWeights, Network } from "../architecture.js";
+import { concat, type RopeOptions, rmsNorm, rope, type Tensor, tensor } from "../../index.js";
+import type { Checkpoint, Chunk, Network, Shapes } from "../architecture.js";
 import type { Config } from "../config.js";
-import { exact, joined, matrix, vocabulary, type Weight } from "../weights/declare.js";
+import { exact, joined, type Loaded, matrix, moduleNames, Stack, vocabulary, type Weight } from "../weights/declare.js";
+
+/** Each module's name in transformers and in GGUF. `#` is the layer's number. */
+const NAMES = {
+  embedding: ["model.embed_tokens", "token_embd"],
+  attentionNorm: ["model.layers.#.input_layernorm", "blk.#.attn_norm"],
+  query: ["model.layers.#.self_attn.q_proj", "blk.#.attn_q"],
+  key: ["model.layers.#.self_attn.k_proj", "blk.#.attn_k"],
+  value: ["model.layers.#.self_attn.v_proj", "blk.#.attn_v"],
+  out: ["model.layers.#.self_attn.o_proj", "blk.#.attn_output"],
+  mlpNorm: ["model.layers.#.post_attention_layernorm", "blk.#.ffn_norm"],
+  gate: ["model.layers.#.mlp.gate_proj", "blk.#.ffn_gate"],
+  up: ["model.layers.#.mlp.up_proj", "blk.#.ffn_up"],
+  down: ["model.layers.#.mlp.down_proj", "blk.#.ffn_down"],
+  norm: ["model.norm", "output_norm"],
+  output: ["lm_head", "output"],
+} as const;
 
 const SCALINGS = ["default", "linear", "llama3"] as const;
 
-export async function llama(config: Config, load: LoadWeights): Promise<Network> {
-  const vocabularySize = config.count("vocab_size");
-  const contextLength = config.count("max_position_embeddings", 2048);
-  const layers = config.count("num_hidden_layers");
-  const width = config.count("hidden_size");
-  const inner = config.count("intermediate_size");
-  const heads = config.count("num_attention_heads");
-  const kvHeads = config.count("num_key_value_heads", heads);
-  const headSize = config.count("head_dim", Math.floor(width / heads));
-  const eps = config.number("rms_norm_eps", 1e-6);
-  const attentionBias = config.flag("attention_bias", false);
-  const mlpBias = config.flag("mlp_bias", false);
-  const isTied = config.flag("tie_word_embeddings", false);
-  const rotation = rotationOf(config, headSize, contextLength);
-  config.choice("hidden_act", ["silu", "swish"], "silu");
+interface Settings {
+  readonly vocabularySize: number;
+  readonly contextLength: number;
+  readonly layers: number;
+  readonly width: number;
+  readonly inner: number;
+  readonly heads: number;
+  readonly kvHeads: number;
+  readonly headSize: number;
+  readonly eps: number;
+  readonly isTied: boolean;
+  readonly rotation: RopeOptions;
+  hasBias(module: string): boolean;
+}
+
+type Projection = { weights: Stack; bias: Weight | undefined };
+
+export async function llama({ config, ggufShapes, load }: Checkpoint): Promise<Network> {
+  const settings = ggufShapes ? fromGguf(config, ggufShapes) : fromTransformers(config);
+  const { vocabularySize, contextLength, layers, width, inner, heads, kvHeads, headSize, eps } = settings;
   config.check(heads % kvHeads === 0, `${heads} attention heads cannot share ${kvHeads} key-value heads evenly`);
 
+  const names = moduleNames(NAMES, ggufShapes !== undefined);
   const weights = await load(
     {
-      embedding: vocabulary("model.embed_tokens.weight", [vocabularySize, width]),
+      embedding: vocabulary(`${names().embedding}.weight`, [vocabularySize, width]),
       layers: Array.from({ length: layers }, (_, layer) => {
-        const at = `model.layers.${layer}`;
+        const { attentionNorm, query, key, value, out, mlpNorm, gate, up, down } = names(layer);
         const [queryWidth, kvWidth] = [heads * headSize, kvHeads * headSize];
-        const qkv = { q_proj: queryWidth, k_proj: kvWidth, v_proj: kvWidth };
         return {
-          attentionNorm: exact(`${at}.input_layernorm.weight`, [width]),
-          qkv: projections(`${at}.self_attn`, width, qkv, attentionBias),
-          out: projections(`${at}.self_attn`, queryWidth, { o_proj: width }, attentionBias),
-          mlpNorm: exact(`${at}.post_attention_layernorm.weight`, [width]),
-          gateUp: projections(`${at}.mlp`, width, { gate_proj: inner, up_proj: inner }, mlpBias),
-          down: projections(`${at}.mlp`, inner, { down_proj: width }, mlpBias),
+          attentionNorm: exact(`${attentionNorm}.weight`, [width]),
+          qkv: projection(settings, width, { [query]: queryWidth, [key]: kvWidth, [value]: kvWidth }),
+          out: projection(settings, queryWidth, { [out]: width }),
+          mlpNorm: exact(`${mlpNorm}.weight`, [width]),
+          gateUp: projection(settings, width, { [gate]: inner, [up]: inner }),
+          down: projection(settings, inner, { [down]: width }),
         };
       }),
-      norm: exact("model.norm.weight", [width]),
-      output: isTied ? undefined : vocabulary("lm_head.weight", [vocabularySize, width]),
+      norm: exact(`${names().norm}.weight`, [width]),
+      output: settings.isTied ? undefined : vocabulary(`${names().output}.weight`, [vocabularySize, width]),
+      frequencyFactors: ggufShapes?.has("rope_freqs.weight") ? exact("rope_freqs.weight", [headSize / 2]) : undefined,
     },
     "model.",
   );
+  const rotation = { frequencyFactors: weights.frequencyFactors, ...settings.rotation };
 
   function hidden({ tokens, positions, attend }: Chunk): Tensor {
     let x = weights.embedding.getRows(tokens);
     for (const [layer, { attentionNorm, qkv, out, mlpNorm, gateUp, down }] of weights.layers.entries()) {
-      const [unrotated, values] = rmsNorm(x, { weight: attentionNorm, eps })
-        .linear(qkv.weight, qkv.bias)
+      const [unrotated, values] = project(rmsNorm(x, { weight: attentionNorm, eps }), qkv)
         .reshape([-1, heads + 2 * kvHeads, headSize])
         .split([heads + kvHeads, kvHeads], 1);
       const [queries, keys] = rope(unrotated, positions.unsqueeze(-1), rotation).split([heads, kvHeads], 1);
-      x = x.add(attend(layer, queries, keys, values).linear(out.weight, out.bias));
+      x = x.add(project(attend(layer, queries, keys, values), out));
 
-      const [gate, up] = rmsNorm(x, { weight: mlpNorm, eps }).linear(gateUp.weight, gateUp.bias).split(inner, 1);
-      x = x.add(gate.silu().mul(up).linear(down.weight, down.bias));
+      const [gate, up] = project(rmsNorm(x, { weight: mlpNorm, eps }), gateUp).split(inner, 1);
+      x = x.add(project(gate.silu().mul(up), down));
     }
     return x;
   }
@@ -68,21 +90,72 @@ export async function llama(config: Config, load: LoadWeights): Promise<Network>
   return { vocabularySize, contextLength, cache: { layers, heads: kvHeads, headSize }, hidden, logits };
 }
 
-/** Linear layers that read one input, as a single layer with their outputs side by side. One large matmul is faster. */
-function projections(
-  module: string,
-  inputs: number,
-  outputs: Record<string, number>,
-  hasBias: boolean,
-): { weight: Weight; bias: Weight | undefined } {
+/** Linear layers that read one input, as a single layer with their outputs side by side. */
+function projection({ hasBias }: Settings, inputs: number, outputs: Record<string, number>): Projection {
   const parts = Object.entries(outputs);
+  const isBiased = Object.keys(outputs).some(hasBias);
   return {
-    weight: joined(parts.map(([name, size]) => matrix(`${module}.${name}.weight`, [size, inputs]))),
-    bias: hasBias ? joined(parts.map(([name, size]) => exact(`${module}.${name}.bias`, [size]))) : undefined,
+    weights: new Stack(parts.map(([module, size]) => matrix(`${module}.weight`, [size, inputs]))),
+    bias: isBiased ? joined(parts.map(([module, size]) => exact(`${module}.bias`, [size]))) : undefined,
   };
 }
 
-function rotationOf(config: Config, headSize: number, context: number): { base: number; frequencyFactors?: Tensor } {
+function project(x: Tensor, { weights, bias }: Loaded<Projection>): Tensor {
+  const parts = weights.map((weight) => x.linear(weight));
+  const whole = parts.length === 1 ? parts[0] : concat(parts, -1);
+  return bias ? whole.add(bias) : whole;
+}
+
+function fromGguf(config: Config, shapes: Shapes): Settings {
+  const width = config.count("embedding_length");
+  const heads = config.count("attention.head_count");
+  const headSize = config.count("attention.key_length", Math.floor(width / heads));
+  for (const key of ["attention.value_length", "rope.dimension_count"]) config.choice(key, [headSize], headSize);
+  config.choice("expert_count", [0], 0);
+  config.choice("rope.scaling.attn_factor", [1], 1);
+  const isScaled = config.choice("rope.scaling.type", ["none", "linear"], "linear") === "linear";
+  // Early files have rope.scale_linear, and a factor of 0 stands for none.
+  const factor = (isScaled && config.number("rope.scaling.factor", config.number("rope.scale_linear", 1))) || 1;
+  return {
+    vocabularySize: shapes.get("token_embd.weight")?.[0] ?? 0,
+    contextLength: config.count("context_length"),
+    layers: config.count("block_count"),
+    width,
+    inner: config.count("feed_forward_length"),
+    heads,
+    kvHeads: config.count("attention.head_count_kv", heads),
+    headSize,
+    eps: config.number("attention.layer_norm_rms_epsilon"),
+    isTied: !shapes.has("output.weight"),
+    // The rows of the query and key matrices are stored so that each rotated pair are neighbours.
+    rotation: { base: config.number("rope.freq_base", 10_000), positionScale: 1 / factor, interleaved: true },
+    hasBias: (module: string): boolean => shapes.has(`${module}.bias`),
+  };
+}
+
+function fromTransformers(config: Config): Settings {
+  const contextLength = config.count("max_position_embeddings", 2048);
+  const width = config.count("hidden_size");
+  const heads = config.count("num_attention_heads");
+  const headSize = config.count("head_dim", Math.floor(width / heads));
+  config.choice("hidden_act", ["silu", "swish"], "silu");
+  return {
+    vocabularySize: config.count("vocab_size"),
+    contextLength,
+    layers: config.count("num_hidden_layers"),
+    width,
+    inner: config.count("intermediate_size"),
+    heads,
+    kvHeads: config.count("num_key_value_heads", heads),
+    headSize,
+    eps: config.number("rms_norm_eps", 1e-6),
+    isTied: config.flag("tie_word_embeddings", false),
+    rotation: rotationOf(config, headSize, contextLength),
+    hasBias: (module: string): boolean => config.flag(module.includes(".mlp.") ? "mlp_bias" : "attention_bias", false),
+  };
+}
+
+function rotationOf(config: Config, headSize: number, context: number): RopeOptions {
   // transformers 5 gathered rope_theta and rope_scaling into rope_parameters.
   const settings = config.section(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
   const base = settings.number("rope_theta", config.number("rope_theta", 10_000));

@@ -28,7 +28,7 @@ export async function loadTokenizer(source: FileSource, options: TransferOptions
 }
 
 /** A GGUF file need not have the extension, so whatever is not a folder is taken for one. */
-async function folderAt(source: FileSource, options: TransferOptions): Promise<ModelFolder | undefined> {
+export async function folderAt(source: FileSource, options: TransferOptions): Promise<ModelFolder | undefined> {
   if (typeof source !== "string" && !(source instanceof URL)) return undefined;
   try {
     return await openModelFolder(source, options);

@@ -1,5 +1,5 @@
 // Joins and transposes a checkpoint's tensors as they are read. At most one of them is in memory at a time.
-import { convertTensors } from "../../gguf.js";
+import { convertTensors, storedBytes } from "../../gguf.js";
 import { GgmlError, type TensorInfo, type TensorSource } from "../../index.js";
 import type { Part } from "./declare.js";
 
@@ -8,10 +8,7 @@ type Reader = (target: Uint8Array, byteOffset: number) => Promise<void>;
 /** Small enough that the rows read and the rows written both stay in the first-level cache. */
 const TILE = 16;
 
-const byteLengthOf = ({ dtype, shape }: TensorInfo): number =>
-  shape.reduce((size, extent) => size * extent, dtype === "f32" ? 4 : 2);
-
-/** A source with one tensor, made of these parts, in f32, f16 or bf16. */
+/** A source with one tensor, made of these parts, in the type that they share or else in f32. */
 export function arrange(checkpoint: TensorSource, parts: readonly Part[], optionalPrefix: string): TensorSource {
   const stored = parts.map((part) => find(checkpoint, part, optionalPrefix));
   const [first] = stored;
@@ -19,7 +16,7 @@ export function arrange(checkpoint: TensorSource, parts: readonly Part[], option
   const uniform = convertTensors({ tensors: stored, readBytes: checkpoint.readBytes.bind(checkpoint) }, () => dtype);
   const pieces = uniform.tensors.map((info, i) => {
     const read: Reader = (target, byteOffset) => uniform.readBytes(info.name, target, byteOffset);
-    const piece = { shape: info.shape, byteLength: byteLengthOf(info), read };
+    const piece = { shape: info.shape, byteLength: storedBytes(info), read };
     return parts[i].isTransposed ? { ...piece, shape: info.shape.toReversed(), read: transposing(info, read) } : piece;
   });
   const rows = pieces.reduce((total, piece) => total + piece.shape[0], 0);
@@ -42,7 +39,7 @@ function find(checkpoint: TensorSource, { name, shape }: Part, optionalPrefix: s
   if (found === undefined) {
     throw new GgmlError("NOT_FOUND", `the model's weights lack the tensor "${name}", which its config calls for`);
   }
-  if (!["f32", "f16", "bf16", "f64"].includes(found.dtype)) {
+  if (/^(i\d+|bool)$/.test(found.dtype)) {
     const fix = "use the model's unquantised weights, and ask for the type q8_0 or q4_0";
     throw new GgmlError("UNSUPPORTED", `tensor "${found.name}" is stored as ${found.dtype}, not as floats; ${fix}`);
   }

@@ -22,13 +22,24 @@ export class Weight {
   }
 }
 
-export type WeightTree = Weight | undefined | readonly WeightTree[] | { readonly [key: string]: WeightTree };
+/** Matrices that read one input. Neighbours of one type become one variable, since one large matmul is faster. */
+export class Stack {
+  readonly matrices: readonly Weight[];
+
+  constructor(matrices: readonly Weight[]) {
+    this.matrices = matrices;
+  }
+}
+
+export type WeightTree = Weight | Stack | undefined | readonly WeightTree[] | { readonly [key: string]: WeightTree };
 
 export type Loaded<Tree> = Tree extends Weight
   ? Variable
-  : Tree extends readonly (infer Item)[]
-    ? readonly Loaded<Item>[]
-    : { readonly [K in keyof Tree]: Loaded<Tree[K]> };
+  : Tree extends Stack
+    ? readonly Variable[]
+    : Tree extends readonly (infer Item)[]
+      ? readonly Loaded<Item>[]
+      : { readonly [K in keyof Tree]: Loaded<Tree[K]> };
 
 /** A linear layer's weight, which takes the type that the model is loaded in. */
 export function matrix(name: string, shape: readonly number[]): Weight {
@@ -54,10 +65,22 @@ export function joined(weights: readonly Weight[]): Weight {
   return new Weight(weights[0].role, parts);
 }
 
-/** The same nesting, with each weight replaced. */
-export function mapWeights(tree: WeightTree, replace: (weight: Weight) => unknown): unknown {
+/** The same nesting, with each weight and stack replaced. */
+export function mapWeights(tree: WeightTree, replace: (leaf: Weight | Stack) => unknown): unknown {
   if (tree === undefined) return undefined;
-  if (tree instanceof Weight) return replace(tree);
+  if (tree instanceof Weight || tree instanceof Stack) return replace(tree);
   if (Array.isArray(tree)) return tree.map((branch) => mapWeights(branch, replace));
   return Object.fromEntries(Object.entries(tree).map(([key, branch]) => [key, mapWeights(branch, replace)]));
+}
+
+/** Picks a column from a table of names in transformers and in GGUF, and puts a layer's number in place of `#`. */
+export function moduleNames<Module extends string>(
+  table: Readonly<Record<Module, readonly [string, string]>>,
+  isGguf: boolean,
+): (layer?: number) => Record<Module, string> {
+  const rows = Object.entries<readonly string[]>(table);
+  return (layer = 0): Record<Module, string> => {
+    const names = rows.map(([module, both]) => [module, both[isGguf ? 1 : 0].replace("#", String(layer))]);
+    return Object.fromEntries(names);
+  };
 }

@@ -1,7 +1,7 @@
 import { convertTensors } from "../../gguf.js";
-import type { Device, LoadOptions, TensorSource, Weights } from "../../index.js";
+import type { Device, DType, LoadOptions, TensorSource, Weights } from "../../index.js";
 import { arrange } from "./arrange.js";
-import { type Loaded, mapWeights, type Weight, type WeightTree } from "./declare.js";
+import { joined, type Loaded, mapWeights, Stack, type Weight, type WeightTree } from "./declare.js";
 import { dtypeFor, type WeightType } from "./precision.js";
 
 export interface WeightOptions extends Pick<LoadOptions, "signal" | "onProgress"> {
@@ -16,13 +16,18 @@ export async function loadWeights<Tree extends WeightTree>(
   tree: Tree,
   { type, optionalPrefix, ...options }: WeightOptions,
 ): Promise<{ all: Weights; nested: Loaded<Tree> }> {
-  const names = new Map<Weight, string>();
   const sources = new Map<string, TensorSource>();
-  mapWeights(tree, (weight) => {
-    const arranged = arrange(checkpoint, weight.parts, optionalPrefix);
-    const converted = convertTensors(arranged, (stored) => dtypeFor(weight.role, stored, type));
-    names.set(weight, converted.tensors[0].name);
-    sources.set(converted.tensors[0].name, converted);
+  const prepare = ({ role, parts }: Weight): TensorSource =>
+    convertTensors(arrange(checkpoint, parts, optionalPrefix), (stored) => dtypeFor(role, stored, type));
+  const include = (weight: Weight): string => {
+    const source = prepare(weight);
+    sources.set(source.tensors[0].name, source);
+    return source.tensors[0].name;
+  };
+  const names = new Map<Weight | Stack, string[]>();
+  mapWeights(tree, (leaf) => {
+    const weights = leaf instanceof Stack ? joinAlike(leaf, (matrix) => prepare(matrix).tensors[0].dtype) : [leaf];
+    names.set(leaf, weights.map(include));
   });
   const all = await device.load(
     {
@@ -31,5 +36,15 @@ export async function loadWeights<Tree extends WeightTree>(
     },
     options,
   );
-  return { all, nested: mapWeights(tree, (weight) => all.get(names.get(weight) as string)) as Loaded<Tree> };
+  const nested = mapWeights(tree, (leaf) => {
+    const variables = (names.get(leaf) as string[]).map((name) => all.get(name));
+    return leaf instanceof Stack ? variables : variables[0];
+  });
+  return { all, nested: nested as Loaded<Tree> };
+}
+
+function joinAlike({ matrices }: Stack, dtypeOf: (matrix: Weight) => DType): Weight[] {
+  const dtypes = matrices.map(dtypeOf);
+  const starts = [...dtypes.keys()].filter((i) => dtypes[i] !== dtypes[i - 1]);
+  return starts.map((start, i) => joined(matrices.slice(start, starts[i + 1])));
 }

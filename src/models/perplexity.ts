@@ -1,0 +1,107 @@
+// llama.cpp's measure: the text is cut into chunks that know nothing of each other, and the second half of each is scored.
+import { GgmlError } from "../index.js";
+import { checkInteger, checkOptions, checkTokens } from "./checks.js";
+import { chunkData, chunkSize, compileScoring } from "./forward.js";
+import { LanguageModel } from "./model.js";
+
+const DEFAULT_CONTEXT = 512;
+/** The least that scores two tokens, which an error needs. */
+const LEAST_CONTEXT = 5;
+
+export interface PerplexityOptions {
+  /** The tokens in a chunk. The default is 512, or the model's limit if that is less. */
+  readonly contextLength?: number;
+  /** The most chunks to score. By default, as many as the text fills. */
+  readonly maxChunks?: number;
+  readonly signal?: AbortSignal;
+  /** Called after each chunk, with the estimate so far. */
+  readonly onProgress?: (progress: PerplexityEstimate & { readonly totalChunks: number }) => void;
+}
+
+export interface PerplexityEstimate {
+  /** e to the power of the scored tokens' mean negative log-probability. */
+  readonly perplexity: number;
+  /** The perplexity's standard error, taking the tokens as independent. */
+  readonly standardError: number;
+  readonly chunks: number;
+  readonly scoredTokens: number;
+}
+
+/**
+ * How well a model predicts a text, or token ids, with llama.cpp's chunking. Lower is better.
+ * A text's byte order mark is dropped, and its line ends count as `\n`.
+ * @example const estimate = await perplexity(model, await readFile("wiki.test.raw", "utf8"), { maxChunks: 20 });
+ */
+export async function perplexity(
+  model: LanguageModel,
+  text: string | ArrayLike<number>,
+  options: PerplexityOptions = {},
+): Promise<PerplexityEstimate> {
+  checkOptions(options, ["contextLength", "maxChunks", "signal", "onProgress"]);
+  if (!(model instanceof LanguageModel)) {
+    throw new GgmlError(
+      "ARGUMENT",
+      "perplexity takes a model first: perplexity(await loadModel(device, source), text)",
+    );
+  }
+  const { contextLength = Math.min(DEFAULT_CONTEXT, model.maxContextLength), maxChunks, signal, onProgress } = options;
+  checkInteger("the context length", contextLength, LEAST_CONTEXT, model.maxContextLength);
+  if (maxChunks !== undefined) checkInteger("the number of chunks", maxChunks, 1);
+  const chunks = chunksOf(model, text, contextLength).slice(0, maxChunks);
+
+  const session = model.createSession({ contextLength });
+  const scoring = compileScoring(model.parts.device, model.parts.network);
+  const losses = { count: 0, sum: 0, sumOfSquares: 0 };
+  const feed = async (tokens: readonly number[], from: number, to: number, isScored: boolean): Promise<void> => {
+    for (let past = from; past < to; ) {
+      const size = chunkSize(to - past, contextLength - past);
+      const fed = tokens.slice(past, Math.min(past + size, to));
+      const data = chunkData(fed, past, size, isScored);
+      const targets = data.rows.map((row) => tokens[past + row + 1] ?? 0);
+      const result = await scoring.run({ ...data, targets, cache: session.cache }, { signal });
+      for (const loss of (result.data as Float32Array).subarray(0, isScored ? fed.length : 0)) {
+        losses.count++;
+        losses.sum += loss;
+        losses.sumOfSquares += loss * loss;
+      }
+      past += fed.length;
+    }
+  };
+  const estimate = (done: number): PerplexityEstimate => {
+    const mean = losses.sum / losses.count;
+    const variance = Math.max(0, losses.sumOfSquares / losses.count - mean * mean);
+    const standardError = Math.exp(mean) * Math.sqrt(variance / (losses.count - 1));
+    return { perplexity: Math.exp(mean), standardError, chunks: done, scoredTokens: losses.count };
+  };
+
+  try {
+    const half = Math.floor(contextLength / 2);
+    for (const [index, tokens] of chunks.entries()) {
+      await feed(tokens, 0, half, false);
+      await feed(tokens, half, contextLength - 1, true);
+      onProgress?.({ ...estimate(index + 1), totalChunks: chunks.length });
+    }
+    return estimate(chunks.length);
+  } finally {
+    await Promise.all([scoring.dispose(), session.dispose()]);
+  }
+}
+
+function chunksOf(model: LanguageModel, text: string | ArrayLike<number>, length: number): number[][] {
+  const { tokenizer, vocabularySize, parts } = model;
+  const ids = typeof text === "string" ? tokenizer.encode(text.replace(/^\ufeff/, "").replace(/\r\n?/g, "\n")) : text;
+  const tokens = checkTokens(ids, vocabularySize);
+  if (tokens.length < length) {
+    const fault = `the text is too short: a chunk takes ${length} tokens, and it has ${tokens.length}`;
+    throw new GgmlError("ARGUMENT", `${fault}; give more text, or a shorter context`);
+  }
+  // A model whose texts all begin with a start token gets one in place of each chunk's first token.
+  const opening = tokenizer
+    .encode("")
+    .slice(0, 1)
+    .filter((token) => token === (parts.startToken ?? token));
+  return Array.from({ length: Math.floor(tokens.length / length) }, (_, chunk) => [
+    ...opening,
+    ...tokens.slice(chunk * length + opening.length, (chunk + 1) * length),
+  ]);
+}
