@@ -4,7 +4,6 @@ import { type DType, elementCount } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
 import { apply, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
-import { checkConversion } from "../ops/cast.js";
 import { checkDType, checkShape, checkWholeBlocks } from "../ops/checks.js";
 import { applyRule, type GradientRule } from "./grad.js";
 import { HostTensor, type NumberArray } from "./host-tensor.js";
@@ -70,7 +69,6 @@ export function customOp<Inputs extends readonly Tensor[] = [Tensor]>(
       if (!Array.isArray(given?.shape))
         refuse("ARGUMENT", `result() must return { shape, dtype }, not ${describeValue(given)}`);
       const [dtype, shape] = [checkDType(given.dtype ?? "f32"), checkShape(given.shape)];
-      checkConversion("f64", dtype);
       checkWholeBlocks(dtype, shape);
       return { dtype, shape };
     },

@@ -1,16 +1,12 @@
 import { GgmlError } from "../base/errors.js";
-import { peakIndex } from "./blocks/format.js";
+import { peakIndex, peakMagnitude } from "./blocks/format.js";
 import { BLOCK_FORMATS } from "./blocks/table.js";
-import { bytesFor, DTYPES, type DType, isQuantized, LAYOUTS, type QuantizedDType } from "./layout.js";
+import { bytesFor, type DType, isQuantized, LAYOUTS, type QuantizedDType } from "./layout.js";
 import { type Floats, PLAIN_FORMATS } from "./plain.js";
 
 /** Blocks pass through here, so that a format meets only f32 values and small indices. A multiple of every block. */
 const stage = new Float32Array(4096);
 const stageBits = new Int32Array(stage.buffer);
-
-export function canEncode(dtype: DType): boolean {
-  return !isQuantized(dtype) || BLOCK_FORMATS[dtype].encode !== undefined;
-}
 
 /** Whether a model in this type is too poor to use unless it was encoded with importance. ggml insists on it. */
 export function needsImportance(dtype: DType): boolean {
@@ -48,7 +44,7 @@ export function encode(
 ): void {
   checkSizes(dtype, values, bytes);
   if (importance) checkImportance(dtype, importance);
-  if (isQuantized(dtype)) encodeBlocks(dtype, values, bytes, firstIndex);
+  if (isQuantized(dtype)) encodeBlocks(dtype, values, bytes, firstIndex, importance);
   else if (isStoredAs(dtype, values)) bytes.set(bytesOf(values));
   else PLAIN_FORMATS[dtype].encode(values, dataViewOf(bytes));
 }
@@ -97,13 +93,28 @@ function decodeBlocks(dtype: QuantizedDType, bytes: Uint8Array, values: Floats):
   }
 }
 
-function encodeBlocks(dtype: QuantizedDType, values: Floats, bytes: Uint8Array, firstIndex: number): void {
+/** The least weight of a column, so that one without importance is still rounded to a level near it. */
+const LEAST_WEIGHT = 2 ** -30;
+
+/** The weights for each block of a row, as fractions of the greatest. Where all are zero, all matter equally. */
+function blockWeights(importance: Float32Array, blockLength: number): Float32Array[] {
+  const greatest = peakMagnitude(importance, 0, importance.length) || 1;
+  const weights = importance.map((weight) => Math.max(weight / greatest, LEAST_WEIGHT));
+  return Array.from({ length: weights.length / blockLength }, (_, block) =>
+    weights.subarray(block * blockLength, (block + 1) * blockLength),
+  );
+}
+
+function encodeBlocks(
+  dtype: QuantizedDType,
+  values: Floats,
+  bytes: Uint8Array,
+  firstIndex: number,
+  importance?: Float32Array,
+): void {
   const encodeBlock = BLOCK_FORMATS[dtype].encode;
-  if (encodeBlock === undefined) {
-    const able = DTYPES.filter((each) => isQuantized(each) && canEncode(each)).join(", ");
-    throw new GgmlError("UNSUPPORTED", `cannot encode ${dtype}; the quantised types that can be encoded are ${able}`);
-  }
   const { blockLength, blockBytes } = LAYOUTS[dtype];
+  const rowWeights = importance && blockWeights(importance, blockLength);
   const refusal = (index: number): GgmlError => {
     const fault = Number.isFinite(values[index]) ? "is too large for a block's scale" : "is not finite";
     const value = `the value ${values[index]} at index ${firstIndex + index}`;
@@ -115,7 +126,8 @@ function encodeBlocks(dtype: QuantizedDType, values: Floats, bytes: Uint8Array, 
     if (!isStageFinite(count)) throw refusal(start + stage.findIndex((value) => !Number.isFinite(value)));
     const blocks = bytes.subarray(bytesFor(dtype, start));
     for (let first = 0, at = 0; first < count; first += blockLength, at += blockBytes) {
-      if (!encodeBlock(stage, first, blocks, at)) throw refusal(start + peakIndex(stage, first, blockLength));
+      const weights = rowWeights?.[((start + first) / blockLength) % rowWeights.length];
+      if (!encodeBlock(stage, first, blocks, at, weights)) throw refusal(start + peakIndex(stage, first, blockLength));
     }
   }
 }

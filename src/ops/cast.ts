@@ -1,17 +1,10 @@
-import { canEncode } from "../dtypes/codec.js";
 import { type DType, isFloat, isQuantized } from "../dtypes/layout.js";
 import { isBlockAligned, isDense } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { checkWholeBlocks } from "./checks.js";
 import { constant } from "./leaves.js";
 import type { MapAttrs } from "./map.js";
 import { accumulator, floatResult, type Operand } from "./promotion.js";
-
-export function checkConversion(from: DType, to: DType): void {
-  if (from === to) return;
-  if (!canEncode(to)) refuse("UNSUPPORTED", `values cannot be converted to ${to} inside a graph`);
-}
 
 /** A dense copy, in the same dtype or another. */
 export const copyOp: Op<MapAttrs> = {
@@ -19,7 +12,6 @@ export const copyOp: Op<MapAttrs> = {
   kind: "map",
   infer([x], { dtype }) {
     checkWholeBlocks(dtype, x.shape);
-    checkConversion(x.dtype, dtype);
     return { dtype, shape: x.shape };
   },
   gradient: (g) => [g],

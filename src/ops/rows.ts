@@ -5,7 +5,7 @@ import type { HostView } from "../graph/host-view.js";
 import { broadcastsTo, formatShape, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
-import { cast, checkConversion } from "./cast.js";
+import { cast } from "./cast.js";
 import { checkAxis, checkIndices, checkInteger, checkRank, isReal } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { IndexFault } from "./faults.js";
@@ -44,7 +44,6 @@ export const setRowsOp: Op<undefined> = {
   kind: "opaque",
   updates: true,
   infer([table, , values]) {
-    checkConversion(values.dtype, table.dtype);
     return { dtype: table.dtype, shape: table.shape };
   },
   gradient(g, { inputs: [table, indices] }) {

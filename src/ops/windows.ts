@@ -15,7 +15,7 @@ import {
 import { apply, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { add } from "./arithmetic.js";
-import { checkConversion, contiguous } from "./cast.js";
+import { contiguous } from "./cast.js";
 import { checkShape } from "./checks.js";
 import { constant } from "./leaves.js";
 import { sum } from "./reduce.js";
@@ -54,7 +54,6 @@ export const writeWindowOp: Op<Layout> = {
   infer([base, value], window) {
     if (mayOverlap(window)) refuse("SHAPE", "cannot write through a view whose elements overlap");
     if (!isBlockAligned(window, base.dtype)) refuse("SHAPE", `a write to ${base.dtype} must cover whole blocks`);
-    checkConversion(value.dtype, base.dtype);
     return { dtype: base.dtype, shape: base.shape };
   },
   gradient: (g, { attrs }) => [writeWindow(g, constant(0, g.dtype), attrs), readWindow(g, attrs)],

@@ -2,7 +2,7 @@ import { openGguf } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
 import { LAYOUTS } from "../../src/dtypes/layout.js";
 import { bytesIn, expectError, fixture, valuesIn } from "../formats/support.js";
-import { decoded, ENCODABLE, EXACT, encoded, QUANTIZED, roundTripError, SEARCHED } from "./support.js";
+import { decoded, EXACT, encoded, GRIDS, QUANTIZED, roundTripError, SEARCHED } from "./support.js";
 
 const file = await openGguf(fixture("blocks.gguf"));
 const edges = (await file.read("edges")).data as Float32Array;
@@ -20,7 +20,9 @@ describe.each(SEARCHED)("%s", (dtype) => {
   test("loses no more than 1.02 times what ggml does", () => {
     expect(roundTripError(dtype, weights)).toBeLessThanOrEqual(1.02 * (file.metadata.get(`${dtype}.rmse`) as number));
   });
+});
 
+describe.each(SEARCHED.filter((dtype) => !GRIDS.includes(dtype)))("%s", (dtype) => {
   test.each([3, -3])("keeps a constant %d, and a lone one, to the precision of an f16", (value) => {
     for (const values of [new Float32Array(256).fill(value), new Float32Array(256).fill(value, 70, 71)]) {
       // The IQ4 types have no level at zero, and a lone value leaves a 127th of itself on its neighbours.
@@ -29,7 +31,7 @@ describe.each(SEARCHED)("%s", (dtype) => {
   });
 });
 
-describe.each(ENCODABLE)("%s", (dtype) => {
+describe.each(QUANTIZED)("%s", (dtype) => {
   const withOne = (value: number): Float64Array => new Float64Array(8192).fill(1).fill(value, 5003, 5004);
 
   test.each([0, 1e-45, 1e-40, 1e-37, 1e-30, 1e-11])("blocks of %d decode to almost zero", (value) => {
@@ -38,7 +40,9 @@ describe.each(ENCODABLE)("%s", (dtype) => {
         { length: LAYOUTS[dtype].blockLength },
         (_, i) => value * signs[i % signs.length],
       );
-      expect(Math.max(...decoded(dtype, encoded(dtype, values)).map(Math.abs))).toBeLessThanOrEqual(1e-7);
+      for (const importance of [undefined, values.map(() => 0), values.map((_, i) => i % 5)]) {
+        expect(Math.max(...decoded(dtype, encoded(dtype, values, importance)).map(Math.abs))).toBeLessThanOrEqual(1e-7);
+      }
     }
   });
 
@@ -56,12 +60,4 @@ describe.each(ENCODABLE)("%s", (dtype) => {
       expect(Math.abs(decoded(dtype, encoded(dtype, withOne(value)))[5003] / value - 1)).toBeLessThan(0.25);
     else await expectError(() => encoded(dtype, withOne(value)), "ARGUMENT", /at index 5003 is too large/);
   });
-});
-
-test("the grid types, and no others, are refused by the encoder", async () => {
-  const refused = QUANTIZED.filter((dtype) => !ENCODABLE.includes(dtype));
-  expect(refused).toEqual(["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]);
-  for (const dtype of refused) {
-    await expectError(() => encoded(dtype, weights), "UNSUPPORTED", new RegExp(`encode ${dtype}.*q4_k`));
-  }
 });

@@ -61,6 +61,4 @@ test("impossible conversions are refused before any reading", async () => {
   await expectError(() => tensorsOf({ w: { data, shape: [-8, -8] } }), "SHAPE", /whole numbers/);
   await expectError(() => tensorsOf({ w: data as never }), "ARGUMENT", /\{ data, shape \}/);
   await expectError(() => only("source", "q9" as DType), "DTYPE", /"source".*unknown dtype "q9"/);
-  const grid = { data: new Float32Array(256), shape: [256], dtype: "iq2_s" } as const;
-  await expectError(() => tensorsOf({ grid }), "UNSUPPORTED", /"grid".*cannot encode iq2_s/);
 });

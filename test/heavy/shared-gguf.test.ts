@@ -14,8 +14,9 @@ import {
   writeGguf,
 } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
+import { needsImportance } from "../../src/dtypes/codec.js";
 import { bytesFor } from "../../src/dtypes/layout.js";
-import { decoded, ENCODABLE, EXACT, encoded, QUANTIZED, roundTripError } from "../dtypes/support.js";
+import { decoded, EXACT, encoded, QUANTIZED, roundTripError } from "../dtypes/support.js";
 import { startHub } from "../formats/mock-hub.js";
 import { BUILT, bytesIn, fixtureBytes, scratchFolder, valuesIn } from "../formats/support.js";
 
@@ -60,9 +61,10 @@ describe.skipIf(!hasShared)("files from other writers (needs ../shared/gguf)", (
     expect(await valuesIn(file, dtype)).toEqual(await valuesIn(file, `${dtype}.decoded`));
   });
 
-  test.each(ENCODABLE.filter(isStored))("%s loses no more than 1.02 times what ggml does", async (dtype) => {
+  test.each(QUANTIZED.filter(isStored))("%s loses no more than 1.02 times what ggml does", async (dtype) => {
     await using file = await openGguf(join(shared, "quants.gguf"));
-    const error = roundTripError(dtype, (await file.read("source")).data as Float32Array);
+    const importance = needsImportance(dtype) ? ((await file.read("importance")).data as Float32Array) : undefined;
+    const error = roundTripError(dtype, (await file.read("source")).data as Float32Array, importance);
     expect(error).toBeLessThanOrEqual(1.02 * (file.metadata.get(`quants.rmse.${dtype}`) as number));
   });
 
@@ -164,11 +166,12 @@ const hasLibggml = existsSync(new URL("../../bench/node_modules/@node-llama-cpp/
 describe.skipIf(!interpreter || !hasLibggml)("libggml (needs GGML_TS_PYTHON, and npm ci in bench/)", () => {
   /** Enough to reach every entry of the largest grid. */
   const count = 2 ** 18;
-  const values = Float32Array.from({ length: count }, (_, i) => Math.sin(i * i) * 1.5 ** ((i % 997) / 100));
+  const values = Float32Array.from({ length: count / 16 }, (_, i) => Math.sin(i * i) * 1.5 ** ((i % 997) / 100));
+  const importance = Float32Array.from({ length: 512 }, (_, i) => i % 7);
 
   test.each(QUANTIZED)("decodes random and encoded blocks of %s to the values that we do", (dtype) => {
     const random = createHash("shake128", { outputLength: bytesFor(dtype, count) }).digest();
-    const input = Buffer.concat(ENCODABLE.includes(dtype) ? [random, encoded(dtype, values)] : [random]);
+    const input = Buffer.concat([random, encoded(dtype, values), encoded(dtype, values, importance)]);
     const ours = decoded(dtype, input);
     const output = execFileSync(interpreter, [oracle, dtype, `${ours.length}`], { input, maxBuffer: 8 * count });
     const theirs = decoded("f32", output);

@@ -17,13 +17,17 @@ ggml = ctypes.CDLL(str(ROOT / "bench/node_modules/@node-llama-cpp/linux-x64/bins
 EXACT = "q1_0 q2_0 q4_0 q4_1 q5_0 q5_1 q8_0 q8_1 q8_k tq1_0 tq2_0 mxfp4 nvfp4".split()
 SEARCHED = "q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs".split()
 GRIDS = "iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s".split()
+WEIGHTED = "q4_0 q4_1 q5_0 q5_1".split() + SEARCHED + GRIDS
+
+
+def type_id(name):
+    """gguf-py lacks q2_0, so the numbers come from the library too."""
+    ggml.ggml_type_name.restype = ctypes.c_char_p
+    return next(i for i in range(43) if (ggml.ggml_type_name(i) or b"").decode().lower() == name)
 
 
 def size(name, count):
-    """gguf-py lacks q2_0, so the sizes come from the library too."""
-    ggml.ggml_type_name.restype = ctypes.c_char_p
-    dtype = next(i for i in range(43) if (ggml.ggml_type_name(i) or b"").decode().lower() == name)
-    return ggml.ggml_row_size(dtype, ctypes.c_int64(count))
+    return ggml.ggml_row_size(type_id(name), ctypes.c_int64(count))
 
 
 def call(function, source, target, count):
@@ -33,6 +37,13 @@ def call(function, source, target, count):
 
 def encode(name, values):
     return call(f"quantize_row_{name}_ref", values, np.zeros(size(name, values.size), np.int8), values.size)
+
+
+def encode_rows(name, values, importance):
+    blocks = np.zeros(size(name, values.size), np.int8)
+    extents = map(ctypes.c_int64, [0, values.size // importance.size, importance.size])
+    ggml.ggml_quantize_chunk(type_id(name), values.ctypes, blocks.ctypes, *extents, importance.ctypes)
+    return blocks
 
 
 def decode(name, blocks, count):
@@ -57,6 +68,15 @@ def write_fixture():
     for name in SEARCHED:
         error = decode(name, encode(name, weights), weights.size) - weights
         writer.add_float32(f"{name}.rmse", float(np.sqrt(np.mean(error**2))))
+    # As in real models, a few columns matter far more than the rest.
+    importance = np.random.default_rng(2).lognormal(0, 1.5, 512).astype(np.float32)
+    writer.add_tensor("importance", importance)
+    for name in GRIDS:
+        error = decode(name, encode_rows(name, weights, np.ones(512, np.float32)), weights.size) - weights
+        writer.add_float32(f"{name}.rmse", float(np.sqrt(np.mean(error**2))))
+    for name in WEIGHTED:
+        error = decode(name, encode_rows(name, weights, importance), weights.size) - weights
+        writer.add_float32(f"{name}.weighted_rmse", float(np.sqrt(np.mean(importance * error.reshape(-1, 512) ** 2))))
     for name in EXACT + SEARCHED + GRIDS:
         blocks = random.integers(-128, 128, size(name, 512), np.int8)
         writer.add_tensor(f"{name}.random", blocks)

@@ -1,6 +1,6 @@
 // ggml.h: element types, and converting rows of them.
 import { GgmlError } from "../../base/errors.js";
-import { canEncode, decode } from "../../dtypes/codec.js";
+import { decode } from "../../dtypes/codec.js";
 import { fromBf16Bits, fromF16Bits, toBf16Bits, toF16Bits } from "../../dtypes/half.js";
 import { bytesFor, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import * as constants from "../constants.js";
@@ -16,8 +16,7 @@ export interface GgmlTypeTraits {
   readonly type_size: number;
   readonly is_quantized: boolean;
   readonly to_float: ToFloat;
-  /** Null for a type that cannot be encoded. */
-  readonly from_float_ref: FromFloat | null;
+  readonly from_float_ref: FromFloat;
 }
 
 export function ggml_blck_size(type: number): number {
@@ -63,7 +62,7 @@ export function ggml_get_type_traits(type: number): GgmlTypeTraits {
     type_size: ggml_type_size(type),
     is_quantized: isQuantized(dtype),
     to_float: rowDecoder("to_float", dtype),
-    from_float_ref: canEncode(dtype) ? rowEncoder("from_float_ref", dtype) : null,
+    from_float_ref: rowEncoder("from_float_ref", dtype),
   };
 }
 

@@ -7,8 +7,11 @@ export interface BlockFormat {
   /** The offset and width of each number in a block that is wider than a byte. Big-endian files reverse these. */
   readonly wideFields: readonly Field[];
   decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void;
-  /** The values are finite. Returns false if they are too large for the block's scale. */
-  encode?(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean;
+  /**
+   * The values are finite. Returns false if they are too large for the block's scale.
+   * @param weights How much each of the block's values matters: above 0, and at most 1.
+   */
+  encode(values: Float32Array, first: number, bytes: Uint8Array, at: number, weights?: Float32Array): boolean;
 }
 
 /** `count` fields of one width, `stride` bytes apart. */

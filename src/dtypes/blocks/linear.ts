@@ -13,6 +13,7 @@ import {
   writeScale,
 } from "./format.js";
 import { blockCodes, type Packing, planes } from "./packing.js";
+import { refinedByWeights } from "./refine.js";
 
 /** The decoder of `(code - zero) * scale`. */
 function centred(length: number, zero: number, scaleAt: number, packing: Packing): BlockFormat["decode"] {
@@ -26,7 +27,7 @@ function centred(length: number, zero: number, scaleAt: number, packing: Packing
 const q5Codes = planes(32, { offset: 6, bits: 4, run: 16 }, { offset: 2, bits: 1, run: 1 });
 
 /** As q4_0, with a word of fifth bits before the nibbles. */
-export const q5_0: BlockFormat = {
+export const q5_0: BlockFormat = refinedByWeights(-16, 15, q5Codes, {
   wideFields: [...fields(0, 2), ...fields(2, 4)],
   decode: centred(32, 16, 0, q5Codes),
   encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
@@ -38,11 +39,11 @@ export const q5_0: BlockFormat = {
     q5Codes.pack(blockCodes, bytes, at);
     return writeScale(scale, bytes, at);
   },
-};
+});
 
 /** 32 values of `code * scale + least`. The scale and the least value come first. */
 function fromLeast(topCode: number, packing: Packing, wideFields: BlockFormat["wideFields"]): BlockFormat {
-  return {
+  return refinedByWeights(0, topCode, packing, {
     wideFields,
     decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
       const scale = readScale(bytes, at);
@@ -65,7 +66,7 @@ function fromLeast(topCode: number, packing: Packing, wideFields: BlockFormat["w
       packing.pack(blockCodes, bytes, at);
       return writeScale(scale, bytes, at) && writeScale(least, bytes, at + 2);
     },
-  };
+  });
 }
 
 export const q4_1 = fromLeast(15, planes(32, { offset: 4, bits: 4, run: 16 }), fields(0, 2, 2));

@@ -55,9 +55,15 @@ function offsetGroups(format: OffsetGroups): BlockFormat {
       }
     },
 
-    encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
+    encode(
+      values: Float32Array,
+      first: number,
+      bytes: Uint8Array,
+      at: number,
+      weights: Float32Array = EQUAL_WEIGHTS,
+    ): boolean {
       for (let group = 0, start = 0; group < groups; group++, start += groupLength) {
-        search.load(values, first + start, EQUAL_WEIGHTS, start);
+        search.load(values, first + start, weights, start);
         search.fitScaleAndOffset(overhangs);
         wanted[group] = search.scale;
         wanted[groups + group] = search.offset;
@@ -68,7 +74,7 @@ function offsetGroups(format: OffsetGroups): BlockFormat {
       const offsetUnit = readScale(bytes, at + unitsAt + 2);
 
       for (let group = 0, start = 0; group < groups; group++, start += groupLength) {
-        search.load(values, first + start, EQUAL_WEIGHTS, start);
+        search.load(values, first + start, weights, start);
         chooseMultiples(group, scaleUnit, offsetUnit);
         const scale = scaleUnit * groupMultiples[group];
         search.writeCodes(scale, offsetUnit * groupMultiples[groups + group], blockCodes, start);

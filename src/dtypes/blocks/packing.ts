@@ -62,3 +62,15 @@ function writePlane(
     }
   }
 }
+
+/** Item `index` of the list of `bits`-bit numbers that starts at byte `at`. */
+export function item(bytes: Uint8Array, at: number, bits: 1 | 2 | 4, index: number): number {
+  const bit = index * bits;
+  return (bytes[at + (bit >> 3)] >> (bit & 7)) & ((1 << bits) - 1);
+}
+
+export function setItem(bytes: Uint8Array, at: number, bits: 1 | 2 | 4, index: number, value: number): void {
+  const byte = at + ((index * bits) >> 3);
+  const shift = (index * bits) & 7;
+  bytes[byte] = (bytes[byte] & ~(((1 << bits) - 1) << shift)) | (value << shift);
+}

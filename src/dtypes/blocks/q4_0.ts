@@ -1,4 +1,6 @@
 import { type BlockFormat, peakIndex, readScale, reciprocal, writeScale } from "./format.js";
+import { planes } from "./packing.js";
+import { refinedByWeights } from "./refine.js";
 
 /** The nearest of the levels -8 to 7, plus 8. Only +8 can fall outside them. */
 function nibble(scaled: number): number {
@@ -7,7 +9,7 @@ function nibble(scaled: number): number {
 }
 
 /** An f16 scale, then 16 bytes: byte i holds value i in its low half, and value i + 16 in its high half. */
-export const q4_0: BlockFormat = {
+export const q4_0: BlockFormat = refinedByWeights(-8, 7, planes(32, { offset: 2, bits: 4, run: 16 }), {
   wideFields: [[0, 2]],
 
   decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
@@ -28,4 +30,4 @@ export const q4_0: BlockFormat = {
     }
     return writeScale(scale, bytes, at);
   },
-};
+});

@@ -37,9 +37,15 @@ function signedGroups(format: SignedGroups): BlockFormat {
       }
     },
 
-    encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
+    encode(
+      values: Float32Array,
+      first: number,
+      bytes: Uint8Array,
+      at: number,
+      weights: Float32Array = EQUAL_WEIGHTS,
+    ): boolean {
       for (let group = 0, start = 0; group < groups; group++, start += groupLength) {
-        search.load(values, first + start, EQUAL_WEIGHTS, start);
+        search.load(values, first + start, weights, start);
         search.fitScale(landings);
         wantedScales[group] = search.scale;
       }
@@ -48,7 +54,7 @@ function signedGroups(format: SignedGroups): BlockFormat {
       const unit = readScale(bytes, at + unitAt);
 
       for (let group = 0, start = 0; group < groups; group++, start += groupLength) {
-        search.load(values, first + start, EQUAL_WEIGHTS, start);
+        search.load(values, first + start, weights, start);
         let multiple = multipleBelow(wantedScales[group], unit, -zeroScale, zeroScale - 1);
         if (search.errorAt(unit * (multiple + 1), 0) < search.errorAt(unit * multiple, 0)) multiple++;
         scaleCodes[group] = multiple + zeroScale;
@@ -118,8 +124,14 @@ export const iq4_nl: BlockFormat = {
     iq4Codes.unpack(bytes, at, blockCodes);
     for (let i = 0; i < 32; i++) values[first + i] = scale * IQ4_LEVELS[blockCodes[i]];
   },
-  encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
-    iq4Search.load(values, first, EQUAL_WEIGHTS, 0);
+  encode(
+    values: Float32Array,
+    first: number,
+    bytes: Uint8Array,
+    at: number,
+    weights: Float32Array = EQUAL_WEIGHTS,
+  ): boolean {
+    iq4Search.load(values, first, weights, 0);
     iq4Search.fitScale(IQ4_LANDINGS);
     if (!writeScale(iq4Search.scale, bytes, at)) return false;
     iq4Search.writeCodes(readScale(bytes, at), 0, blockCodes, 0);

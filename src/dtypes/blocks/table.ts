@@ -7,6 +7,7 @@ import * as offsetGroups from "./offset-groups.js";
 import { q4_0 } from "./q4_0.js";
 import * as q8 from "./q8.js";
 import * as signedGroups from "./signed-groups.js";
+import * as ternaryGrids from "./ternary-grids.js";
 
 export const BLOCK_FORMATS: Readonly<Record<QuantizedDType, BlockFormat>> = {
   q4_0,
@@ -16,4 +17,5 @@ export const BLOCK_FORMATS: Readonly<Record<QuantizedDType, BlockFormat>> = {
   ...signedGroups,
   ...offsetGroups,
   ...grids,
+  ...ternaryGrids,
 };

@@ -1,6 +1,5 @@
 import { where } from "../../api/functions.js";
 import type { Tensor } from "../../api/tensor.js";
-import { canEncode } from "../../dtypes/codec.js";
 import { DTYPES, isQuantized } from "../../dtypes/layout.js";
 import { isReal } from "../../ops/checks.js";
 import { calling, cases, f32, type Input, inEachForm, type OpCase, timed } from "../case.js";
@@ -68,7 +67,7 @@ export const ELEMENTWISE_CASES: readonly OpCase[] = [
   ),
   ...cases("to CPY", [
     ...DTYPES.filter(isQuantized).map((dtype) => calling("to", [{ shape: BLOCKS, dtype }], "f32")),
-    ...DTYPES.filter((dtype) => dtype !== "f32" && canEncode(dtype)).map((dtype) => ({
+    ...DTYPES.filter((dtype) => dtype !== "f32").map((dtype) => ({
       ...calling("to", [{ shape: BLOCKS, range: [-9, 9] }], dtype),
       ideal: isReal(dtype) ? (x: Tensor) => x : undefined,
     })),
