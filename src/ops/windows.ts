@@ -51,7 +51,7 @@ export const writeWindowOp: Op<Layout> = {
   name: "writeWindow",
   kind: "map",
   updates: true,
-  infer([base, value], window) {
+  infer([base], window) {
     if (mayOverlap(window)) refuse("SHAPE", "cannot write through a view whose elements overlap");
     if (!isBlockAligned(window, base.dtype)) refuse("SHAPE", `a write to ${base.dtype} must cover whole blocks`);
     return { dtype: base.dtype, shape: base.shape };

@@ -6,7 +6,7 @@ import { ggml_get_type_traits } from "../ggml/types.js";
 
 /** C's `struct ggml_type_traits_cpu`. */
 export interface GgmlTypeTraitsCpu {
-  readonly from_float: FromFloat | null;
+  readonly from_float: FromFloat;
   /** Puts in `s` the dot product of `n` elements at `x` with as many at `y`. The strides do not matter for one row. */
   vec_dot(
     n: number,
