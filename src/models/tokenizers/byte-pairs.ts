@@ -7,7 +7,6 @@ import { wordRules, wordSplitter } from "./word-patterns.js";
 
 export function bytePairs(table: TokenTable): Scheme {
   const rules = wordRules(table.text("pre") || "default");
-  const split = wordSplitter(rules);
   const ranks = readRanks(table);
   const rankOf = (left: string, right: string): number | undefined => ranks.get(`${left} ${right}`);
 
@@ -21,14 +20,8 @@ export function bytePairs(table: TokenTable): Scheme {
   return {
     opening: table.added("bos", "<|endoftext|>", rules.addsStart ?? false),
     closing: table.added("eos", "<|endoftext|>", false),
-    encode(text: string, tokens: number[]): void {
-      const seen = new Map<string, number[]>();
-      for (const word of split(text)) {
-        const encoded = seen.get(word) ?? encodeWord(word);
-        seen.set(word, encoded);
-        for (const token of encoded) tokens.push(token);
-      }
-    },
+    words: wordSplitter(rules),
+    encodeWord,
     bytes: byteLevelBytes,
   };
 }

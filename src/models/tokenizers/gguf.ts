@@ -47,12 +47,18 @@ export function tokenizerFromGguf(metadata: ReadonlyMap<string, GgufValue>): Tok
     closing: scheme.closing,
     encode(text: string, parseSpecial: boolean): number[] {
       const tokens: number[] = [];
+      const seen = new Map<string, number[]>();
+      const append = (word: string): void => {
+        const encoded = seen.get(word) ?? scheme.encodeWord(word);
+        seen.set(word, encoded);
+        for (const token of encoded) tokens.push(token);
+      };
       // Half of a surrogate pair has no UTF-8.
       for (const part of (parseSpecial ? splitSpecial : splitPlain)(text.replace(/\p{Cs}/gu, "\ufffd"))) {
         if (typeof part === "number") tokens.push(part);
         else {
           const rest = swallowsSpace.has(tokens[tokens.length - 1]) ? part.replace(/^[ \t-\r]+/, "") : part;
-          if (rest) scheme.encode(rest, tokens);
+          if (rest) for (const word of scheme.words(rest)) append(word);
         }
       }
       return tokens;

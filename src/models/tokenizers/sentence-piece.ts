@@ -5,6 +5,7 @@ import { damaged, type Scheme, type TokenTable } from "./token-table.js";
 
 /** Stands for a space, or for the start of a word. */
 export const WORD_MARK = "▁";
+const WORD_START = new RegExp(`(?<=[^${WORD_MARK}])(?=${WORD_MARK})`);
 const BYTE_SPELLING = /^<0x([\dA-F]{2})>$/;
 const utf8 = new TextEncoder();
 
@@ -16,6 +17,7 @@ export function markedBytes(spelling: string, dropsFirstSpace: boolean): Uint8Ar
 export function sentencePiece(table: TokenTable): Scheme {
   const scores = table.scores();
   const addsSpace = table.flag("add_space_prefix", true);
+  const joinsWords = table.spellings.some((spelling) => WORD_START.test(spelling));
   const unknown = table.role("unknown", "<unk>");
   const byteTokens = Array.from({ length: 256 }, (_, byte) =>
     table.ids.get(`<0x${byte.toString(16).toUpperCase().padStart(2, "0")}>`),
@@ -36,13 +38,12 @@ export function sentencePiece(table: TokenTable): Scheme {
   return {
     opening: table.added("bos", "<s>", true),
     closing: table.added("eos", "</s>", false),
-    encode(text: string, tokens: number[]): void {
-      for (const piece of mergeByRank((addsSpace ? ` ${text}` : text).replaceAll(" ", WORD_MARK), rankOf)) {
-        const token = table.ids.get(piece);
-        if (token === undefined) tokens.push(...fallBack(piece));
-        else tokens.push(token);
-      }
+    words(text: string): string[] {
+      const marked = (addsSpace ? ` ${text}` : text).replaceAll(" ", WORD_MARK);
+      return joinsWords ? [marked] : marked.split(WORD_START);
     },
+    encodeWord: (word: string): number[] =>
+      mergeByRank(word, rankOf).flatMap((piece) => table.ids.get(piece) ?? fallBack(piece)),
     bytes(spelling: string, startsText: boolean): Uint8Array {
       const hex = BYTE_SPELLING.exec(spelling)?.[1];
       return hex ? Uint8Array.of(Number.parseInt(hex, 16)) : markedBytes(spelling, startsText && addsSpace);

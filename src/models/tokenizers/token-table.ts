@@ -11,8 +11,9 @@ export type TokenKind = (typeof KINDS)[number];
 export interface Scheme {
   readonly opening: readonly number[];
   readonly closing: readonly number[];
-  /** Appends to `tokens`. */
-  encode(text: string, tokens: number[]): void;
+  /** Cuts a text into parts that no token reaches across. */
+  words(text: string): Iterable<string>;
+  encodeWord(word: string): number[];
   bytes(spelling: string, startsText: boolean): Uint8Array;
 }
 

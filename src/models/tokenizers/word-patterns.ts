@@ -18,6 +18,10 @@ const UPPER = raw`[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]`;
 const LOWER = raw`[\p{Ll}\p{Lm}\p{Lo}\p{M}]`;
 const ASCII_SIGN = raw`[!-\/:-@\[-\x60\{-~]`;
 const DEEPSEEK_SCRIPTS = raw`[\u0800-\u9fa5\uac00-\ud7ff]+`;
+/** DeepSeek's letters are the cased ones in these ranges, and ʕ, which was cased until Unicode 17. */
+const DEEPSEEK_ALPHABETS =
+  raw`A-\u0556\u10a0-\u10c5\u13a0-\u13fd\u1c90-\u2cf3\ua640-\ua78e\uab70-\uff5a` +
+  raw`\u{10400}-\u{104fb}\u{10c80}-\u{10cf2}\u{118a0}-\u{118df}\u{1e900}-\u{1e943}`;
 const BLOOM_WORDS = ` ?[^(${SPACE}|.,!?…。，、।۔،)]+`;
 
 export const GPT2_WORDS = raw`'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?${DIGITS}|${SIGNS}|${SPACES}`;
@@ -79,8 +83,7 @@ export const WORD_RULES: readonly WordRules[] = [
     names: ["deepseek-llm"],
     patterns: [
       raw`[\r\n]`,
-      // The cased letters of Unicode 13, without Georgian's lower case or the mathematical alphabets.
-      raw`${SPACE}?(?:(?![\u10c7-\u10ff\u2d00-\u2d2d\u{1d400}-\u{1d7ff}])\p{LC})+`,
+      raw`${SPACE}?(?:(?=[${DEEPSEEK_ALPHABETS}])\p{LC}|ʕ)+`,
       raw`${SPACE}?[!-\/:-~！-／：-～‘-‟\u3000-。]+`,
       `(?<!${SPACE})${SPACE}+$`,
       DEEPSEEK_SCRIPTS,

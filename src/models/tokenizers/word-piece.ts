@@ -20,7 +20,7 @@ export function wordPiece(table: TokenTable): Scheme {
     return lowersCase ? plain.replaceAll("Σ", "σ").toLowerCase() : plain;
   };
 
-  const encodeWord = (word: string): number[] => {
+  const longestPieces = (word: string): number[] => {
     const tokens: number[] = [];
     for (let start = 0; start < word.length; ) {
       let end = Math.min(word.length, start + longest);
@@ -36,11 +36,8 @@ export function wordPiece(table: TokenTable): Scheme {
     // BERT needs both, whatever add_bos_token and add_eos_token say. The misspelling is GGUF's.
     opening: [table.role("cls", "[CLS]") ?? table.requiredRole("bos", "[CLS]")],
     closing: [table.requiredRole("seperator", "[SEP]")],
-    encode(text: string, tokens: number[]): void {
-      for (const [word] of normalize(text).matchAll(WORDS)) {
-        for (const token of encodeWord(WORD_MARK + word)) tokens.push(token);
-      }
-    },
+    words: (text: string): string[] => normalize(text).match(WORDS) ?? [],
+    encodeWord: (word: string): number[] => longestPieces(WORD_MARK + word),
     bytes: markedBytes,
   };
 }
