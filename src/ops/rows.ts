@@ -43,7 +43,7 @@ export const setRowsOp: Op<undefined> = {
   name: "setRows",
   kind: "opaque",
   updates: true,
-  infer([table, ]) {
+  infer([table]) {
     return { dtype: table.dtype, shape: table.shape };
   },
   gradient(g, { inputs: [table, indices] }) {
