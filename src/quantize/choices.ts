@@ -21,6 +21,9 @@ export interface Choice {
   readonly importance?: Float32Array;
 }
 
+/** These can be encoded with no importance matrix, but llama-quantize refuses to. */
+const COARSE_TYPES: readonly DType[] = ["iq1_m", "iq2_s", "iq3_xxs"];
+
 export function chooseTypes(file: GgufFile, mix: Mix, pure: boolean, imatrix: Imatrix | undefined): Choice[] {
   const places = placeWeights(file.tensors, file.metadata);
   return file.tensors.map((tensor): Choice => {
@@ -89,6 +92,10 @@ export function warningsAbout(choices: readonly Choice[], imatrix: Imatrix | und
   warn(
     (choice) => imatrix !== undefined && isEncoded(choice) && !choice.importance && !isUnmeasured(choice),
     (names) => `the importance matrix has no entry for ${names}, so all columns there count alike`,
+  );
+  warn(
+    (choice) => imatrix === undefined && isEncoded(choice) && COARSE_TYPES.includes(choice.dtype),
+    (names) => `${names} will lose much accuracy at so few bits without an importance matrix; see llama-imatrix`,
   );
   return warnings;
 }

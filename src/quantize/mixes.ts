@@ -61,6 +61,7 @@ const FILE_TYPES: Partial<Record<QuantizeType, number>> = {
   mxfp4_moe: 38,
   nvfp4: 39,
   q1_0: 40,
+  q2_0: 41,
 };
 
 export interface Mix {
