@@ -54,5 +54,5 @@ function checkPlainYarn(rope: Settings): void {
   rope.choice("beta_fast", [32]);
   rope.choice("beta_slow", [1]);
   rope.choice("truncate", [true]);
-  for (const key of ["attention_factor", "mscale", "mscale_all_dim"]) rope.choice(key, [undefined]);
+  for (const key of ["attention_factor", "mscale", "mscale_all_dim"]) if (rope.has(key)) rope.choice(key, []);
 }

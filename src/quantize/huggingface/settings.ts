@@ -65,7 +65,8 @@ export class Settings {
     const value = (this.get(key) ?? supported[0]) as T;
     if (supported.includes(value)) return value;
     const fault = `${this.label} has ${describe(value)} for "${key}", which cannot be converted`;
-    throw new GgmlError("UNSUPPORTED", `${fault}; the known values are ${supported.map(describe).join(", ")}`);
+    const known = supported.length > 0 ? `; the known values are ${supported.map(describe).join(", ")}` : "";
+    throw new GgmlError("UNSUPPORTED", fault + known);
   }
 
   /** For a rule that ties several settings together. */

@@ -26,15 +26,20 @@ export async function readVocabulary(files: ModelFiles, config: Settings, size: 
   const added = addedTokens(await optional("added_tokens.json"), settings, tokenizer);
   const tokens = layOut(base, added, size, warn);
   const texts = tokens.map(({ text }) => text);
+  const ids = specialIds(texts, [settings, await optional("special_tokens_map.json"), config]);
+  // Without tokenizer.json, a model may mark its special tokens in no other way.
+  const special = new Set(Object.values(ids));
+  const typeOf = ({ id, type }: Token): number =>
+    special.has(id) && type === TOKEN_TYPES.normal && !tokenizer ? TOKEN_TYPES.control : type;
   const isScored = base.model === "llama";
   return {
     ...withPrefix("tokenizer.ggml", {
       model: base.model,
       tokens: texts,
       scores: isScored ? Float32Array.from(tokens, ({ score }) => score ?? 0) : undefined,
-      token_type: Int32Array.from(tokens, ({ type }) => type),
+      token_type: Int32Array.from(tokens, typeOf),
       ...base.keys,
-      ...specialIds(texts, [settings, await optional("special_tokens_map.json"), config]),
+      ...ids,
       ...addedEnds(settings, tokenizer, isScored),
       ...(isScored && settings.get("add_prefix_space") === false && { add_space_prefix: false }),
     }),
