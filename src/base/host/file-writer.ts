@@ -29,22 +29,37 @@ export async function withFileWriter(
 }
 
 /** Gives `path` its new contents in one step, or leaves it as it was. */
-export async function writeAtomically(path: string, fill: (writer: FileWriter) => Promise<void>): Promise<void> {
-  const old = await statusOf(path);
-  if (old && old.kind !== "file") {
-    const kind = old.kind === "folder" ? "a folder" : "a pipe or a device";
-    throw new GgmlError("ARGUMENT", `cannot write ${path}: it is ${kind}; name a regular file`);
-  }
-  const temporary = temporaryPathBeside(path);
+export function writeAtomically(path: string, fill: (writer: FileWriter) => Promise<void>): Promise<void> {
+  return writeAllAtomically([path], fill);
+}
+
+/** The same for several files in one folder: none is replaced until all are written and flushed. */
+export async function writeAllAtomically(
+  paths: readonly string[],
+  fill: (writer: FileWriter, index: number) => Promise<void>,
+): Promise<void> {
+  const temporaries = paths.map(temporaryPathBeside);
   try {
-    await withFileWriter(temporary, fill, { label: path, permissions: old?.permissions });
-    await attempt(`write ${path}`, () => fs.rename(temporary, path));
+    for (const [index, path] of paths.entries()) {
+      const options = { label: path, permissions: await permissionsToKeep(path) };
+      await withFileWriter(temporaries[index], (writer) => fill(writer, index), options);
+    }
+    for (const [index, path] of paths.entries()) {
+      await attempt(`write ${path}`, () => fs.rename(temporaries[index], path));
+    }
   } catch (error) {
-    await removeFile(temporary).catch(() => {});
+    for (const temporary of temporaries) await removeFile(temporary).catch(() => {});
     throw error;
   }
-  // This makes the rename survive a power cut. Windows, for one, cannot do it.
-  await flushFolder(dirname(path)).catch(() => {});
+  // This makes the renames survive a power cut. Windows, for one, cannot do it.
+  await flushFolder(dirname(paths[0])).catch(() => {});
+}
+
+async function permissionsToKeep(path: string): Promise<number | undefined> {
+  const old = await statusOf(path);
+  if (!old || old.kind === "file") return old?.permissions;
+  const kind = old.kind === "folder" ? "a folder" : "a pipe or a device";
+  throw new GgmlError("ARGUMENT", `cannot write ${path}: it is ${kind}; name a regular file`);
 }
 
 async function flushFolder(path: string): Promise<void> {

@@ -2,7 +2,7 @@ import { BLOCK_FORMATS } from "../../dtypes/blocks/table.js";
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import { forTensor, type LazyTensor, readerInUnits } from "../tensors/lazy-tensor.js";
 
-function swapBlocks(dtype: DType, bytes: Uint8Array): void {
+export function swapBlocks(dtype: DType, bytes: Uint8Array): void {
   const { blockBytes } = LAYOUTS[dtype];
   const fields = isQuantized(dtype) ? BLOCK_FORMATS[dtype].wideFields : [[0, blockBytes]];
   for (const [offset, width] of fields) {

@@ -12,6 +12,7 @@ import {
   wrongFormat,
 } from "../messages.js";
 import { isExtent, storedBytes } from "../tensors/lazy-tensor.js";
+import type { UnknownTensor } from "../tensors/unknown.js";
 import { Cursor, MoreNeeded } from "./cursor.js";
 import { StoredValue } from "./stored-value.js";
 import {
@@ -36,6 +37,7 @@ export interface GgufHeader {
   readonly dataStart: number;
   readonly values: ReadonlyMap<string, StoredValue>;
   readonly tensors: readonly TensorRecord[];
+  readonly unknownTensors: readonly UnknownTensor[];
 }
 
 interface ValueSpan {
@@ -84,7 +86,9 @@ function parse(prefix: Uint8Array, file: FileFacts): GgufHeader {
   cursor.expect(tensorCount, LEAST_TENSOR_BYTES, LIMITS.tensors, "tensors");
 
   const spans = scanKeys(cursor, keyCount, file);
-  const tensors = Array.from({ length: tensorCount }, () => readTensorRecord(cursor, file));
+  const records = Array.from({ length: tensorCount }, (_, index) => readTensorRecord(cursor, file, index));
+  const tensors = records.filter((record) => "dtype" in record);
+  const unknownTensors = records.filter((record) => "typeId" in record);
   const values = new Map<string, StoredValue>();
   for (const [key, { kind, start, end }] of spans) {
     values.set(key, new StoredValue(kind, new Uint8Array(bytes.subarray(start, end))));
@@ -94,7 +98,8 @@ function parse(prefix: Uint8Array, file: FileFacts): GgufHeader {
   if (!isAlignment(alignment)) {
     throw damaged(file, `${ALIGNMENT_KEY} is ${describe(alignment)}, and not a u32 from 1 to ${LIMITS.alignment}`);
   }
-  const header = { version, bigEndian, alignment, dataStart: alignUp(cursor.position, alignment), values, tensors };
+  const dataStart = alignUp(cursor.position, alignment);
+  const header = { version, bigEndian, alignment, dataStart, values, tensors, unknownTensors };
   checkPlacement(header, file);
   return header;
 }
@@ -115,7 +120,7 @@ function scanKeys(cursor: Cursor, count: number, file: FileFacts): Map<string, V
   return spans;
 }
 
-function readTensorRecord(cursor: Cursor, file: FileFacts): TensorRecord {
+function readTensorRecord(cursor: Cursor, file: FileFacts, index: number): TensorRecord | UnknownTensor {
   cursor.context = "the name of a tensor";
   const name = cursor.string();
   const tensor = `tensor ${quote(name)}`;
@@ -126,12 +131,9 @@ function readTensorRecord(cursor: Cursor, file: FileFacts): TensorRecord {
   const typeId = cursor.u32();
   const offset = cursor.u64();
 
-  const dtype = DTYPES_BY_ID.get(typeId);
-  if (!dtype) {
-    const reason = "which ggml has retired, or which is newer than this ggml-ts";
-    throw new GgmlError("UNSUPPORTED", `${file.label}: ${tensor} has the type number ${typeId}, ${reason}`);
-  }
   if (!shape.every(isExtent)) throw damaged(file, `${tensor} has the impossible shape ${shapeText(shape)}`);
+  const dtype = DTYPES_BY_ID.get(typeId);
+  if (!dtype) return { name, typeId, shape, index };
   if (!hasWholeBlocks(dtype, shape)) {
     throw damaged(file, `${tensor} has the shape ${shapeText(shape)}, whose rows are not whole blocks of ${dtype}`);
   }

@@ -11,10 +11,18 @@ export interface Shard {
   readonly tensors: readonly LazyTensor[];
 }
 
-const FIRST_READ = 2 ** 16;
+export const FIRST_READ = 2 ** 16;
 /** A header does not give its own length. Growing this fast finds the end of a large vocabulary in four reads. */
 const GROWTH = 6;
 const LARGEST_OVERSHOOT = 2 ** 25;
+
+export function nextHeaderRead(needed: number): number {
+  return Math.min(GROWTH * needed, needed + LARGEST_OVERSHOOT);
+}
+
+export function tensorCountOf({ header }: Shard): number {
+  return header.tensors.length + header.unknownTensors.length;
+}
 
 export async function readShard(source: ByteSource, signal: AbortSignal | undefined): Promise<Shard> {
   const header = await readHeader(source, signal);
@@ -33,6 +41,6 @@ async function readHeader(source: ByteSource, signal: AbortSignal | undefined): 
     throwIfAborted(signal);
     const parsed = parseGgufHeader(prefix, source);
     if (typeof parsed !== "number") return parsed;
-    prefix = await readPrefix(source, Math.min(GROWTH * parsed, parsed + LARGEST_OVERSHOOT), prefix);
+    prefix = await readPrefix(source, nextHeaderRead(parsed), prefix);
   }
 }

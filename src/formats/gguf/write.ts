@@ -2,7 +2,7 @@ import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
 import { writeAtomically } from "../../base/host/file-writer.js";
 import { LAYOUTS } from "../../dtypes/layout.js";
-import type { TensorSource } from "../../dtypes/source.js";
+import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
 import { CHUNK_BYTES, type TransferOptions } from "../io/byte-source.js";
 import { isRecord } from "../io/text.js";
 import { localPath } from "../locate.js";
@@ -11,6 +11,8 @@ import { type LazyTensor, lazyTensorsOf, storedBytes } from "../tensors/lazy-ten
 import { ByteWriter } from "./byte-writer.js";
 import { parseGgufHeader } from "./header.js";
 import { type GgufMetadataInput, storedValuesOf } from "./metadata.js";
+import { ggmlRefusals } from "./portability.js";
+import type { StoredValue } from "./stored-value.js";
 import { ALIGNMENT_KEY, alignUp, DEFAULT_ALIGNMENT, isAlignment, kindOf, LIMITS, MAGIC } from "./value-types.js";
 
 export interface GgufContents {
@@ -19,10 +21,15 @@ export interface GgufContents {
   readonly tensors?: TensorSource;
 }
 
+export interface GgufWriteOptions extends TransferOptions {
+  /** Told of what ggml and llama.cpp would refuse in the file. It is called first, so throwing stops the write. */
+  readonly onWarning?: (message: string) => void;
+}
+
 /** A file, laid out and checked before any of it is written. */
-interface Plan {
+interface Plan<Tensor = LazyTensor> {
   readonly header: Uint8Array;
-  readonly tensors: readonly LazyTensor[];
+  readonly tensors: readonly Tensor[];
   readonly alignment: number;
   readonly size: number;
 }
@@ -37,19 +44,21 @@ const VERSION = 3;
 export async function writeGguf(
   path: string | URL,
   contents: GgufContents,
-  options: TransferOptions = {},
+  options: GgufWriteOptions = {},
 ): Promise<void> {
   const file = localPath(path);
-  const plan = planFile(contents);
+  const { values, tensors } = checkContents(contents, options);
+  const plan = planFile(values, tensors);
   await writeAtomically(file, (writer) => emit(plan, writer.write, file, options));
 }
 
 /** The file that `writeGguf` would write, in memory. */
 export async function ggufBytes(
   contents: GgufContents,
-  options: TransferOptions = {},
+  options: GgufWriteOptions = {},
 ): Promise<Uint8Array<ArrayBuffer>> {
-  const plan = planFile(contents);
+  const { values, tensors } = checkContents(contents, options);
+  const plan = planFile(values, tensors);
   let bytes: Uint8Array<ArrayBuffer>;
   try {
     bytes = new Uint8Array(plan.size);
@@ -60,7 +69,10 @@ export async function ggufBytes(
   return bytes;
 }
 
-function planFile(contents: GgufContents): Plan {
+export function checkContents(
+  contents: GgufContents,
+  { onWarning }: GgufWriteOptions,
+): { values: Map<string, StoredValue>; tensors: LazyTensor[] } {
   const stray = isRecord(contents) && Object.keys(contents).find((key) => key !== "metadata" && key !== "tensors");
   if (stray !== undefined) {
     const given = stray === false ? describe(contents) : `an object with the property ${quote(stray)}`;
@@ -68,6 +80,19 @@ function planFile(contents: GgufContents): Plan {
   }
   const values = storedValuesOf(contents.metadata ?? {});
   const tensors = contents.tensors === undefined ? [] : lazyTensorsOf(contents.tensors);
+  const names = new Set<string>();
+  for (const { name } of tensors) {
+    if (names.has(name)) throw new GgmlError("ARGUMENT", `duplicate tensor name ${quote(name)}`);
+    names.add(name);
+  }
+  if (onWarning) for (const message of ggmlRefusals(values, tensors)) onWarning(message);
+  return { values, tensors };
+}
+
+export function planFile<Tensor extends TensorInfo>(
+  values: ReadonlyMap<string, StoredValue>,
+  tensors: readonly Tensor[],
+): Plan<Tensor> {
   const alignment = values.get(ALIGNMENT_KEY)?.value ?? DEFAULT_ALIGNMENT;
   if (!isAlignment(alignment)) {
     const rule = `a u32 from 1 to ${LIMITS.alignment}, and for ggml a power of two`;
@@ -84,11 +109,8 @@ function planFile(contents: GgufContents): Plan {
     writer.kind(kindOf(type));
     writer.bytes(bytes);
   }
-  const names = new Set<string>();
   let dataBytes = 0;
   for (const tensor of tensors) {
-    if (names.has(tensor.name)) throw new GgmlError("ARGUMENT", `duplicate tensor name ${quote(tensor.name)}`);
-    names.add(tensor.name);
     writeRecord(writer, tensor, dataBytes);
     dataBytes += alignUp(storedBytes(tensor), alignment);
   }
@@ -99,7 +121,14 @@ function planFile(contents: GgufContents): Plan {
   return { header, tensors, alignment, size };
 }
 
-function writeRecord(writer: ByteWriter, { name, dtype, shape }: LazyTensor, offset: number): void {
+/** What a tensor adds to a header. */
+export function recordBytes(tensor: LazyTensor): number {
+  const writer = new ByteWriter();
+  writeRecord(writer, tensor, 0);
+  return writer.finish().length;
+}
+
+function writeRecord(writer: ByteWriter, { name, dtype, shape }: TensorInfo, offset: number): void {
   const { ggmlId } = LAYOUTS[dtype];
   if (ggmlId === undefined) {
     throw new GgmlError("DTYPE", `tensor ${quote(name)}: GGUF has no type for ${dtype}; convert it to i8`);
@@ -114,7 +143,7 @@ function writeRecord(writer: ByteWriter, { name, dtype, shape }: LazyTensor, off
   writer.fixed("u64", offset);
 }
 
-async function emit(
+export async function emit(
   { header, tensors, alignment, size }: Plan,
   write: (chunk: Uint8Array, position: number) => Promise<void>,
   file: string,

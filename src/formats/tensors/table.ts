@@ -2,15 +2,16 @@ import { GgmlError } from "../../base/errors.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
 import { describe, quote } from "../messages.js";
 import { isExtent, type LazyTensor, storedBytes } from "./lazy-tensor.js";
+import { type UnknownTensor, unknownTypeError } from "./unknown.js";
 
 /** Lazy tensors as a TensorSource: the one place where names and ranges are checked. */
 export class TensorTable implements TensorSource {
   readonly tensors: readonly TensorInfo[];
   protected readonly label: string;
-  readonly #byName = new Map<string, LazyTensor>();
+  readonly #byName = new Map<string, LazyTensor | UnknownTensor>();
 
-  constructor(label: string, tensors: readonly LazyTensor[]) {
-    for (const tensor of tensors) {
+  constructor(label: string, tensors: readonly LazyTensor[], unknown: readonly UnknownTensor[] = []) {
+    for (const tensor of [...tensors, ...unknown]) {
       if (this.#byName.has(tensor.name)) {
         throw new GgmlError("FORMAT", `${label} has a duplicate tensor name, ${quote(tensor.name)}`);
       }
@@ -35,6 +36,7 @@ export class TensorTable implements TensorSource {
 
   protected find(name: string): LazyTensor {
     const tensor = this.#byName.get(name);
+    if (tensor && "typeId" in tensor) throw unknownTypeError(`read ${this.label}`, tensor);
     if (tensor) return tensor;
     const names = [...this.#byName.keys()];
     const alike = names.filter((other) => other.includes(String(name)) || String(name).includes(other));

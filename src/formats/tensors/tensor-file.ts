@@ -7,6 +7,7 @@ import { type ByteSource, CHUNK_BYTES, closeAll } from "../io/byte-source.js";
 import { forTensor, type LazyTensor } from "./lazy-tensor.js";
 import { recode } from "./recode.js";
 import { TensorTable } from "./table.js";
+import type { UnknownTensor } from "./unknown.js";
 
 /** A tensor's values. `dtype` is the stored type; `data` is a Float32Array for f16, bf16 and quantised types. */
 export interface TensorValues {
@@ -28,8 +29,13 @@ export class OpenTensorFile extends TensorTable implements TensorFile {
   #closing: Promise<void> | undefined;
   declare [Symbol.asyncDispose]: () => Promise<void>;
 
-  constructor(label: string, tensors: readonly LazyTensor[], sources: readonly ByteSource[]) {
-    super(label, tensors);
+  constructor(
+    label: string,
+    tensors: readonly LazyTensor[],
+    sources: readonly ByteSource[],
+    unknown?: readonly UnknownTensor[],
+  ) {
+    super(label, tensors, unknown);
     this.#sources = sources;
   }
 

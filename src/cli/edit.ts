@@ -1,0 +1,102 @@
+import { dirname, resolve } from "node:path";
+import { GgmlError, type GgufMetadata, type GgufType, writeGguf } from "../gguf.js";
+import { parseValue } from "./edit-values.js";
+import { transferring, withGguf } from "./model-files.js";
+import { readTextFile } from "./text-file.js";
+
+const VERBS = ["set", "set-file", "remove", "rename"] as const;
+
+export interface EditFlag {
+  readonly verb: (typeof VERBS)[number] | "from";
+  readonly text: string;
+}
+
+interface Edit extends EditFlag {
+  /** Where it was written, for messages. */
+  readonly origin: string;
+  /** What the paths in it are relative to. */
+  readonly folder: string;
+}
+
+const TYPED_KEY = /^(.*):\s*((?:[uif]\d+|bool|string|array)(?:\[\])?)$/is;
+
+export async function edit(
+  input: string,
+  output: string,
+  flags: readonly EditFlag[],
+  signal: AbortSignal,
+): Promise<void> {
+  const edits: Edit[] = [];
+  for (const flag of flags) {
+    if (flag.verb === "from") edits.push(...(await readEdits(flag.text)));
+    else edits.push({ ...flag, origin: `--${flag.verb} ${flag.text.slice(0, 80)}`, folder: "." });
+  }
+  if (edits.length === 0) throw refusal("there is nothing to change; give --set, --set-file, --remove or --rename");
+  await withGguf(input, signal, async (file) => {
+    let { metadata } = file;
+    for (const each of edits) {
+      metadata = await apply(metadata, each).catch((cause: unknown) => {
+        throw cause instanceof GgmlError ? new GgmlError(cause.code, `${each.origin}: ${cause.message}`) : cause;
+      });
+    }
+    await transferring("writing", signal, (options) => writeGguf(output, { metadata, tensors: file }, options));
+  });
+}
+
+function refusal(message: string): GgmlError {
+  return new GgmlError("ARGUMENT", message);
+}
+
+/** Each line is a flag, with or without its dashes. Blank lines and those that start with # are passed over. */
+async function readEdits(path: string): Promise<Edit[]> {
+  return (await readTextFile(path)).split("\n").flatMap((line, index) => {
+    if (/^\s*(#|$)/.test(line)) return [];
+    const origin = `${path}, line ${index + 1}`;
+    const [, word, rest] = /^(?:--)?(\S+)\s+(.*)$/s.exec(line.trim()) ?? [];
+    const verb = VERBS.find((each) => each === word?.toLowerCase());
+    if (!verb) throw refusal(`${origin}: expected one of ${VERBS.join(", ")}, and then a key, as in "set key=value"`);
+    return [
+      { verb, text: rest.replace(/=\s*(.*)/s, (_, value) => `=${unquoted(value)}`), origin, folder: dirname(path) },
+    ];
+  });
+}
+
+/** Double quotes keep a value's outer spaces, and allow JSON's escapes. */
+function unquoted(value: string): string {
+  if (!/^".*"$/s.test(value)) return value;
+  try {
+    return JSON.parse(value);
+  } catch {
+    return value;
+  }
+}
+
+async function apply(metadata: GgufMetadata, { verb, text, folder }: Edit): Promise<GgufMetadata> {
+  if (verb === "remove") return metadata.with(new Map([[existing(metadata, text), undefined]]));
+  const at = text.indexOf("=");
+  if (at < 0) throw refusal(`expected ${verb === "rename" ? "OLD=NEW" : "KEY=VALUE"}, but "${text}" has no "="`);
+  const [left, right] = [text.slice(0, at).trim(), text.slice(at + 1)];
+  if (verb === "rename") return rename(metadata, existing(metadata, left), right.trim());
+
+  const [, key = left, stated] = metadata.has(left) ? [] : (TYPED_KEY.exec(left) ?? []);
+  if (key.includes(":") && !stated && !metadata.has(key)) {
+    throw refusal(`"${key}" ends in no known type; write it as in key:u32, key:f32, key:bool or key:string[]`);
+  }
+  const type = (stated?.toLowerCase() as GgufType | undefined) ?? metadata.entry(key)?.type;
+  const value =
+    verb === "set" ? parseValue(right, type) : parseValue(await readTextFile(resolve(folder, right)), type ?? "string");
+  return metadata.with(new Map([[key.trim(), value]]));
+}
+
+function existing(metadata: GgufMetadata, key: string): string {
+  if (metadata.has(key)) return key;
+  throw new GgmlError("NOT_FOUND", `the file has no key "${key}"; ggml-ts info lists its keys`);
+}
+
+/** The key keeps its place, type and bytes. */
+function rename(metadata: GgufMetadata, from: string, to: string): GgufMetadata {
+  if (to !== from && metadata.has(to)) throw refusal(`the file already has a key "${to}"; remove that first`);
+  const keys = [...metadata.keys()];
+  const emptied = metadata.with(new Map(keys.map((key) => [key, undefined])));
+  return emptied.with(new Map(keys.map((key) => [key === from ? to : key, metadata.entry(key)])));
+}

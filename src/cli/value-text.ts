@@ -1,0 +1,32 @@
+// Values from files as text: exact, and harmless in a terminal.
+import type { GgufValue } from "../gguf.js";
+
+/** Controls, and the marks that break a line or turn its direction. */
+const UNSAFE = /[\p{Cc}\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]/gu;
+
+export function escaped(text: string): string {
+  return text.replace(UNSAFE, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`);
+}
+
+/** Keeps every digit of a bigint. JSON has no NaN, which becomes null; 1e999 parses as infinity. */
+export function jsonText(value: GgufValue): string {
+  if (typeof value === "string") return escaped(JSON.stringify(value));
+  if (typeof value === "object") return `[${value.map(jsonText).join(",")}]`;
+  if (typeof value !== "number") return String(value);
+  if (Number.isFinite(value)) return Object.is(value, -0) ? "-0.0" : String(value);
+  return Number.isNaN(value) ? "null" : value > 0 ? "1e999" : "-1e999";
+}
+
+/** 0.1 and not 0.10000000149011612: few digits, which still give the same f32. */
+export function f32Text(value: number): string {
+  for (let digits = 6; digits < 9; digits++) {
+    const short = Number(value.toPrecision(digits));
+    if (Math.fround(short) === value) return String(short);
+  }
+  return String(Number(value.toPrecision(9)));
+}
+
+/** Waits until standard output has taken the text, so that a slow reader holds the command back. */
+export function print(text: string): Promise<void> {
+  return new Promise((resolve) => process.stdout.write(text, () => resolve()));
+}
