@@ -13,15 +13,19 @@ function isMissing(error: unknown): boolean {
   return code === "ENOENT" || code === "ENOTDIR";
 }
 
-/** Runs a system call, and rephrases its failure as "cannot <action>: <reason>". */
+/** Rephrases a system call's failure as "cannot <action>: <reason>". */
+export function failureTo(action: string, cause: unknown): GgmlError {
+  if (cause instanceof GgmlError) return cause;
+  // Node's form is "ENOSPC: no space left on device, write '/the/path'".
+  const reason = /^E[A-Z]+: ([^,]+)/.exec(messageOf(cause))?.[1] ?? messageOf(cause);
+  return new GgmlError(isMissing(cause) ? "NOT_FOUND" : "IO", `cannot ${action}: ${reason}`, { cause });
+}
+
 export async function attempt<T>(action: string, call: () => Promise<T>): Promise<T> {
   try {
     return await call();
   } catch (cause) {
-    if (cause instanceof GgmlError) throw cause;
-    // Node's form is "ENOSPC: no space left on device, write '/the/path'".
-    const reason = /^E[A-Z]+: ([^,]+)/.exec(messageOf(cause))?.[1] ?? messageOf(cause);
-    throw new GgmlError(isMissing(cause) ? "NOT_FOUND" : "IO", `cannot ${action}: ${reason}`, { cause });
+    throw failureTo(action, cause);
   }
 }
 

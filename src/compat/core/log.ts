@@ -9,6 +9,6 @@ export function defaultLogCallback(_level: number, text: string): void {
 
 export const logger: { callback: GgmlLogCallback; data: unknown } = { callback: defaultLogCallback, data: null };
 
-export function logLines(lines: readonly string[]): void {
-  for (const line of lines) logger.callback(GGML_LOG_LEVEL_INFO, `${line}\n`, logger.data);
+export function logLines(lines: readonly string[], level: number = GGML_LOG_LEVEL_INFO): void {
+  for (const line of lines) logger.callback(level, `${line}\n`, logger.data);
 }

@@ -1,0 +1,179 @@
+// gguf.h: reading keys and values.
+import { GgmlError } from "../../base/errors.js";
+import { type GgufType, kindOf, VALUE_KINDS, type ValueKind } from "../../formats/gguf/value-types.js";
+import { quote } from "../../formats/messages.js";
+import { itemAt } from "../core/arguments.js";
+import { checkGguf, checkString, type GgufContext, type KeyEntry } from "./state.js";
+
+/** A copy of a value's items, in the typed array for their type. Booleans are an `Int8Array`. */
+export type GgufData =
+  | Uint8Array
+  | Int8Array
+  | Uint16Array
+  | Int16Array
+  | Uint32Array
+  | Int32Array
+  | Float32Array
+  | Float64Array
+  | BigUint64Array
+  | BigInt64Array;
+
+const ARRAYS: Partial<Record<ValueKind, new (buffer: ArrayBuffer) => GgufData>> = {
+  u8: Uint8Array,
+  i8: Int8Array,
+  u16: Uint16Array,
+  i16: Int16Array,
+  u32: Uint32Array,
+  i32: Int32Array,
+  f32: Float32Array,
+  f64: Float64Array,
+  u64: BigUint64Array,
+  i64: BigInt64Array,
+  bool: Int8Array,
+};
+
+/** An array's items follow their type and their count. */
+const ARRAY_HEAD_BYTES = 12;
+
+function entryAt(caller: string, ctx: GgufContext, id: number): KeyEntry {
+  const { keys } = checkGguf(caller, ctx);
+  if (id !== -1) return itemAt(caller, keys, id);
+  throw new GgmlError("INDEX", `${caller}: the id is -1, which gguf_find_key gives for a key that is absent`);
+}
+
+function isArray({ value }: KeyEntry): boolean {
+  return kindOf(value.type) === "array";
+}
+
+/** For a single value, its own kind. */
+function itemKindOf({ value }: KeyEntry): ValueKind {
+  return value.type.replace("[]", "") as ValueKind;
+}
+
+function wrongType(caller: string, entry: KeyEntry): GgmlError {
+  const kind = itemKindOf(entry);
+  const suffix = kind === "string" ? "str" : isArray(entry) ? "data" : kind;
+  const getter = `gguf_get_${isArray(entry) ? "arr" : "val"}_${suffix}`;
+  const fix = kind === "array" ? "read it with ggml-ts/gguf" : `call ${getter}`;
+  return new GgmlError("DTYPE", `${caller}: the key ${quote(entry.key)} has the type ${entry.value.type}; ${fix}`);
+}
+
+function valueAt<Value>(caller: string, ctx: GgufContext, id: number, type: GgufType): Value {
+  const entry = entryAt(caller, ctx, id);
+  if (entry.value.type === type) return entry.value.value as Value;
+  throw wrongType(caller, entry);
+}
+
+function wideValueAt(caller: string, ctx: GgufContext, id: number, type: "u64" | "i64"): number {
+  const value = valueAt<bigint>(caller, ctx, id, type);
+  if (Number.isSafeInteger(Number(value))) return Number(value);
+  throw new GgmlError("DTYPE", `${caller}: a number cannot hold ${value} exactly; take gguf_get_val_data(ctx, id)[0]`);
+}
+
+function dataOf(caller: string, entry: KeyEntry): GgufData {
+  const TypedArray = ARRAYS[itemKindOf(entry)];
+  if (!TypedArray) throw wrongType(caller, entry);
+  return new TypedArray(entry.value.bytes.slice(isArray(entry) ? ARRAY_HEAD_BYTES : 0).buffer);
+}
+
+/** Null for a number that is no type. */
+export function gguf_type_name(type: number): string | null {
+  const kind = VALUE_KINDS[type];
+  return kind === "string" ? "str" : kind === "array" ? "arr" : (kind ?? null);
+}
+
+export function gguf_get_n_kv(ctx: GgufContext): number {
+  return checkGguf("gguf_get_n_kv", ctx).keys.length;
+}
+
+/** The key's id, or -1 if it is absent. */
+export function gguf_find_key(ctx: GgufContext, key: string): number {
+  return checkGguf("gguf_find_key", ctx).findKey(checkString("gguf_find_key", "the key", key));
+}
+
+export function gguf_get_key(ctx: GgufContext, key_id: number): string {
+  return entryAt("gguf_get_key", ctx, key_id).key;
+}
+
+export function gguf_get_kv_type(ctx: GgufContext, key_id: number): number {
+  return VALUE_KINDS.indexOf(kindOf(entryAt("gguf_get_kv_type", ctx, key_id).value.type));
+}
+
+export function gguf_get_arr_type(ctx: GgufContext, key_id: number): number {
+  const entry = entryAt("gguf_get_arr_type", ctx, key_id);
+  if (!isArray(entry)) throw wrongType("gguf_get_arr_type", entry);
+  return VALUE_KINDS.indexOf(itemKindOf(entry));
+}
+
+export function gguf_get_val_u8(ctx: GgufContext, key_id: number): number {
+  return valueAt("gguf_get_val_u8", ctx, key_id, "u8");
+}
+
+export function gguf_get_val_i8(ctx: GgufContext, key_id: number): number {
+  return valueAt("gguf_get_val_i8", ctx, key_id, "i8");
+}
+
+export function gguf_get_val_u16(ctx: GgufContext, key_id: number): number {
+  return valueAt("gguf_get_val_u16", ctx, key_id, "u16");
+}
+
+export function gguf_get_val_i16(ctx: GgufContext, key_id: number): number {
+  return valueAt("gguf_get_val_i16", ctx, key_id, "i16");
+}
+
+export function gguf_get_val_u32(ctx: GgufContext, key_id: number): number {
+  return valueAt("gguf_get_val_u32", ctx, key_id, "u32");
+}
+
+export function gguf_get_val_i32(ctx: GgufContext, key_id: number): number {
+  return valueAt("gguf_get_val_i32", ctx, key_id, "i32");
+}
+
+export function gguf_get_val_f32(ctx: GgufContext, key_id: number): number {
+  return valueAt("gguf_get_val_f32", ctx, key_id, "f32");
+}
+
+export function gguf_get_val_f64(ctx: GgufContext, key_id: number): number {
+  return valueAt("gguf_get_val_f64", ctx, key_id, "f64");
+}
+
+/** Throws for a value that a number cannot hold exactly. `gguf_get_val_data` gives any as a bigint. */
+export function gguf_get_val_u64(ctx: GgufContext, key_id: number): number {
+  return wideValueAt("gguf_get_val_u64", ctx, key_id, "u64");
+}
+
+/** Throws for a value that a number cannot hold exactly. `gguf_get_val_data` gives any as a bigint. */
+export function gguf_get_val_i64(ctx: GgufContext, key_id: number): number {
+  return wideValueAt("gguf_get_val_i64", ctx, key_id, "i64");
+}
+
+export function gguf_get_val_bool(ctx: GgufContext, key_id: number): boolean {
+  return valueAt("gguf_get_val_bool", ctx, key_id, "bool");
+}
+
+export function gguf_get_val_str(ctx: GgufContext, key_id: number): string {
+  return valueAt("gguf_get_val_str", ctx, key_id, "string");
+}
+
+export function gguf_get_val_data(ctx: GgufContext, key_id: number): GgufData {
+  const entry = entryAt("gguf_get_val_data", ctx, key_id);
+  if (isArray(entry)) throw wrongType("gguf_get_val_data", entry);
+  return dataOf("gguf_get_val_data", entry);
+}
+
+/** As in C, a single value counts as one item. */
+export function gguf_get_arr_n(ctx: GgufContext, key_id: number): number {
+  const { value } = entryAt("gguf_get_arr_n", ctx, key_id).value;
+  return Array.isArray(value) ? value.length : 1;
+}
+
+export function gguf_get_arr_data(ctx: GgufContext, key_id: number): GgufData {
+  return dataOf("gguf_get_arr_data", entryAt("gguf_get_arr_data", ctx, key_id));
+}
+
+export function gguf_get_arr_str(ctx: GgufContext, key_id: number, i: number): string {
+  const entry = entryAt("gguf_get_arr_str", ctx, key_id);
+  if (itemKindOf(entry) !== "string") throw wrongType("gguf_get_arr_str", entry);
+  const { value } = entry.value;
+  return itemAt("gguf_get_arr_str", Array.isArray(value) ? value : [value], i);
+}
