@@ -1,5 +1,5 @@
 // GPT-2, and its smaller and larger relatives such as DistilGPT2.
-import { layerNorm, type Tensor } from "../../index.js";
+import { concat, layerNorm, type Tensor } from "../../index.js";
 import type { Checkpoint, Chunk, Network, Shapes } from "../architecture.js";
 import type { Config } from "../config.js";
 import { exact, matrix, moduleNames, transposed, vocabulary, type Weight } from "../weights/declare.js";
@@ -81,7 +81,9 @@ export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<Ne
   }
 
   function logits(x: Tensor): Tensor {
-    return layerNorm(x, { ...weights.norm, eps }).linear(weights.output ?? weights.embedding);
+    const normed = layerNorm(x, { ...weights.norm, eps });
+    const output = weights.output ?? weights.embedding;
+    return ["f32", "f16", "bf16"].includes(output.dtype) ? normed.linear(output) : linearWithOutliers(normed, output);
   }
 
   return { vocabularySize, contextLength, cache: { layers, heads, headSize }, hidden, logits };
@@ -89,6 +91,19 @@ export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<Ne
 
 function norm(module: string, width: number): { weight: Weight; bias: Weight } {
   return { weight: exact(`${module}.weight`, [width]), bias: exact(`${module}.bias`, [width]) };
+}
+
+/**
+ * A quantised product rounds each block of its input to 8 bits. A few of GPT-2's last activations are hundreds of times
+ * the others, and would round them to nothing, so the large and the small go through as separate rows.
+ */
+function linearWithOutliers(x: Tensor, weight: Tensor): Tensor {
+  const squares = x.mul(x);
+  const large = x.mul(squares.gt(squares.mean(-1).unsqueeze(-1)));
+  const [first, second] = concat([large, x.sub(large)])
+    .linear(weight)
+    .split(x.shape[0], 0);
+  return first.add(second);
 }
 
 function fromGguf(config: Config, shapes: Shapes): Settings {
