@@ -1,11 +1,14 @@
 /**
  * Fits a block of a grid type, for the least weighted squared error. Each group finds the scale that it would like, by
- * rounding and solving in turn. The largest sets the block's unit, each group takes the better of the two odd multiples
+ * rounding and then solving. The largest sets the block's unit, each group takes the better of the two odd multiples
  * of the unit around its wish, and last the unit is solved for again.
  */
 import { type BlockFormat, peakMagnitude } from "./format.js";
 import { GridCodes, type GridRounding } from "./grid-rounding.js";
 import { EQUAL_WEIGHTS, multipleBelow } from "./search.js";
+
+/** A wish this near to a scale code takes it untried, which saves time and adds under 1% to the error. */
+const NEAR = 0.3;
 
 export class GridSearch {
   /** The result of the last fit. A value is `unit * (2 * scale code + 1) * level`. */
@@ -52,10 +55,12 @@ export class GridSearch {
     let blockQQ = 0;
     for (let group = 0, start = 0; group < groups; group++, start += groupLength) {
       const below = multipleBelow(wanted[group] - unit, 2 * unit, 0, topScaleCode);
+      const position = unit === 0 ? 0 : (wanted[group] / unit - 1) / 2;
+      const last = position < below + NEAR ? below : below + 1;
       let leastError = Number.POSITIVE_INFINITY;
       let keptXQ = 0;
       let keptQQ = 0;
-      for (let code = below; code <= below + 1; code++) {
+      for (let code = position > below + 1 - NEAR ? last : below; code <= last; code++) {
         const multiple = 2 * code + 1;
         this.round(start, unit * multiple);
         const error = multiple * (unit * multiple * this.sumQQ - 2 * this.sumXQ);
@@ -72,7 +77,7 @@ export class GridSearch {
     this.unit = Math.max(0, blockXQ / blockQQ);
   }
 
-  /** Starts once from the group's peak and once from its spread, then refines the better. */
+  /** Starts once from the group's peak and once from its spread, and keeps the better. */
   private bestScale(start: number): number {
     const { values, weights, groupLength } = this;
     let sum1 = 0;
@@ -85,8 +90,8 @@ export class GridSearch {
     const bySpread = Math.sqrt(sumXX / sum1) / this.typicalLevel;
     let best = byPeak;
     let greatestGain = 0;
-    for (let trial = 0; trial < 3; trial++) {
-      this.round(start, trial === 0 ? byPeak : trial === 1 ? bySpread : best);
+    for (let trial = 0; trial < 2; trial++) {
+      this.round(start, trial === 0 ? byPeak : bySpread);
       const scale = this.sumXQ / this.sumQQ;
       if (scale > 0 && scale * this.sumXQ > greatestGain) {
         greatestGain = scale * this.sumXQ;

@@ -18,6 +18,8 @@ export class NearestEntry {
   private readonly starts = new Uint16Array(FORMS * FORMS + 1);
   /** An entry's number, above the places in `costs` of its third and fourth parts, a byte each. */
   private readonly filed: Int32Array;
+  /** The entry with each four forms, or -1. */
+  private readonly entryByForms = new Int16Array(FORMS ** PARTS).fill(-1);
   private readonly costs = new Float64Array(PARTS * FORMS);
   private readonly leastCosts = new Float64Array(PARTS);
   private readonly cheapestForms = new Uint8Array(PARTS);
@@ -25,7 +27,7 @@ export class NearestEntry {
 
   /** @param width Either 4, with up to nine levels, or 8, with three. */
   constructor(grid: Int8Array, width: 4 | 8) {
-    const levels = [...new Set(grid)];
+    const levels = [...new Set(grid)].sort((a, b) => a - b);
     this.levels = Float64Array.from(levels);
     this.partLength = width / PARTS;
     const formOf = (entry: number, part: number): number => {
@@ -35,8 +37,10 @@ export class NearestEntry {
     };
     const files = Array.from({ length: FORMS * FORMS }, (): number[] => []);
     for (let entry = 0; entry < grid.length / width; entry++) {
-      const places = ((2 * FORMS + formOf(entry, 2)) << 8) | (3 * FORMS + formOf(entry, 3));
-      files[formOf(entry, 0) * FORMS + formOf(entry, 1)].push((entry << 16) | places);
+      const file = formOf(entry, 0) * FORMS + formOf(entry, 1);
+      const [third, fourth] = [formOf(entry, 2), formOf(entry, 3)];
+      files[file].push((entry << 16) | ((2 * FORMS + third) << 8) | (3 * FORMS + fourth));
+      this.entryByForms[(file * FORMS + third) * FORMS + fourth] = entry;
     }
     for (const [index, file] of files.entries()) this.starts[index + 1] = this.starts[index] + file.length;
     this.filed = Int32Array.from(files.flat());
@@ -47,9 +51,17 @@ export class NearestEntry {
     const { costs, leastCosts, cheapestForms } = this;
     const forms =
       this.partLength === 1 ? this.priceSingles(point, weights, first) : this.pricePairs(point, weights, first);
-    for (let part = 0; part < PARTS; part++) this.noteCheapest(part, forms);
+    let ideal = 0;
+    for (let part = 0; part < PARTS; part++) {
+      leastCosts[part] = costs[part * FORMS + cheapestForms[part]];
+      ideal = ideal * FORMS + cheapestForms[part];
+    }
     const leastBack = leastCosts[2] + leastCosts[3];
     const leastRest = leastCosts[1] + leastBack;
+    if (this.entryByForms[ideal] >= 0) {
+      this.distance = leastCosts[0] + leastRest;
+      return this.entryByForms[ideal];
+    }
 
     // The likeliest file goes first, for a tight bound on the others.
     this.distance = Number.POSITIVE_INFINITY;
@@ -65,43 +77,47 @@ export class NearestEntry {
     return this.entry;
   }
 
-  /** Fills `costs`, and returns the number of forms. */
+  /** Fills `costs` and `cheapestForms`, and returns the number of forms. Comparisons are summed, to spare branches. */
   private priceSingles(point: Float64Array, weights: Float32Array, first: number): number {
     const { costs, levels } = this;
     for (let part = 0; part < PARTS; part++) {
       const value = point[first + part];
       const weight = weights[first + part];
+      let previous = Number.POSITIVE_INFINITY;
+      let falls = 0;
       for (let form = 0; form < levels.length; form++) {
-        const miss = value - levels[form];
-        costs[part * FORMS + form] = weight * miss * miss;
+        const cost = weight * (value - levels[form]) * (value - levels[form]);
+        costs[part * FORMS + form] = cost;
+        falls += +(cost <= previous);
+        previous = cost;
       }
+      this.cheapestForms[part] = falls - 1;
     }
     return levels.length;
   }
 
   private pricePairs(point: Float64Array, weights: Float32Array, first: number): number {
     const { costs, levels } = this;
+    const low = levels[0];
+    const middle = levels[1];
+    const high = levels[2];
     for (let part = 0, i = first; part < PARTS; part++, i += 2) {
-      for (let code = 0; code < 3; code++) {
-        const miss = point[i + 1] - levels[code];
-        const cost = weights[i + 1] * miss * miss;
-        for (let lead = 0; lead < 3; lead++) {
-          const leadMiss = point[i] - levels[lead];
-          costs[part * FORMS + 3 * lead + code] = cost + weights[i] * leadMiss * leadMiss;
-        }
+      const lead = point[i];
+      const value = point[i + 1];
+      const weight = weights[i + 1];
+      const toLow = weight * (value - low) * (value - low);
+      const toMiddle = weight * (value - middle) * (value - middle);
+      const toHigh = weight * (value - high) * (value - high);
+      for (let code = 0, at = part * FORMS; code < 3; code++, at += 3) {
+        const cost = weights[i] * (lead - levels[code]) * (lead - levels[code]);
+        costs[at] = cost + toLow;
+        costs[at + 1] = cost + toMiddle;
+        costs[at + 2] = cost + toHigh;
       }
+      const leadCode = +(2 * lead > low + middle) + +(2 * lead > middle + high);
+      this.cheapestForms[part] = 3 * leadCode + +(toMiddle < toLow) + +(toHigh < toMiddle);
     }
     return 9;
-  }
-
-  private noteCheapest(part: number, forms: number): void {
-    const { costs } = this;
-    const first = part * FORMS;
-    let cheapest = first;
-    // Arithmetic stands in for a branch that could not be predicted.
-    for (let i = first + 1; i < first + forms; i++) cheapest += (i - cheapest) & -Number(costs[i] < costs[cheapest]);
-    this.cheapestForms[part] = cheapest - first;
-    this.leastCosts[part] = costs[cheapest];
   }
 
   private scan(file: number, front: number): void {
