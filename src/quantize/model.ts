@@ -1,3 +1,4 @@
+import { checkFlag, checkOptionsOf } from "../api/options.js";
 import type { DType } from "../dtypes/layout.js";
 import type { TensorInfo } from "../dtypes/source.js";
 import { ggufValue } from "../formats/gguf/encode-value.js";
@@ -59,7 +60,9 @@ export async function quantizeGguf(
   type: QuantizeType | Uppercase<QuantizeType>,
   options: QuantizeOptions = {},
 ): Promise<QuantizeReport> {
-  const { signal, onProgress, onWarning, threads, pure = false } = options;
+  checkOptionsOf("quantizeGguf", options, "imatrix", "pure", "threads", "signal", "onProgress", "onWarning");
+  const { signal, onProgress, onWarning, threads } = options;
+  const pure = checkFlag("pure", options.pure ?? false);
   const mix = parseMix(type);
   const path = localPath(output);
   const file = await openGguf(input, { signal, onProgress });

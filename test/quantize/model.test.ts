@@ -79,6 +79,11 @@ describe("choosing types", () => {
     expect((await quantize(path, "q8_0")).types).toEqual({ w: "q8_0", row: "f32", ids: "i32", empty: "q8_0" });
   });
 
+  test("a misspelt option is refused", async () => {
+    const options = { iMatrix: "a.dat" } as QuantizeOptions;
+    await expectError(quantizeGguf("in.gguf", "out.gguf", "q4_0", options), "ARGUMENT", /no option "iMatrix"/);
+  });
+
   test("an unknown or integer type is refused with the list of types", async () => {
     for (const type of ["q4_k_xl", "i8", "constructor"]) {
       await expectError(quantizeGguf("in.gguf", "out.gguf", type as QuantizeType), "DTYPE", /the types are .*q4_k_m/);
