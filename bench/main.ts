@@ -1,6 +1,7 @@
 import { parseArgs } from "node:util";
 import { describeMachine } from "./machine.js";
 import type { Settings } from "./suite.js";
+import { filesSuite } from "./suites/files.js";
 import { peersSuite } from "./suites/peers.js";
 import { plannerSuite } from "./suites/planner.js";
 import { quantizingSuite } from "./suites/quantizing.js";
@@ -29,7 +30,13 @@ async function main(): Promise<void> {
   });
   if (values.help) return console.log(USAGE);
   const settings: Settings = { threads: count("threads", values.threads), rounds: count("rounds", values.rounds) };
-  const suites = [peersSuite(settings), selfSuite(settings), plannerSuite(settings), quantizingSuite(settings)];
+  const suites = [
+    peersSuite(settings),
+    selfSuite(settings),
+    plannerSuite(settings),
+    filesSuite(settings),
+    quantizingSuite(settings),
+  ];
   const names = suites.flatMap((suite) => suite.rows.map((row) => row.name));
   const unmatched = filters.find((filter) => !names.some((name) => name.includes(filter)));
   if (unmatched !== undefined) throw new Error(`no row contains "${unmatched}"; the rows are\n  ${names.join("\n  ")}`);

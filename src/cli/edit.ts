@@ -54,7 +54,8 @@ async function readEdits(path: string): Promise<Edit[]> {
     const origin = `${path}, line ${index + 1}`;
     const [, word, rest] = /^(?:--)?(\S+)\s+(.*)$/s.exec(line.trim()) ?? [];
     const verb = VERBS.find((each) => each === word?.toLowerCase());
-    if (!verb) throw refusal(`${origin}: expected one of ${VERBS.join(", ")}, and then a key, as in "set key=value"`);
+    if (!verb)
+      throw refusal(`${origin}: expected one of ${VERBS.join(", ")}, and then a key, but got "${line.slice(0, 40)}"`);
     return [
       { verb, text: rest.replace(/=\s*(.*)/s, (_, value) => `=${unquoted(value)}`), origin, folder: dirname(path) },
     ];

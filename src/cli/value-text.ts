@@ -10,7 +10,9 @@ export function escaped(text: string): string {
 
 /** Keeps every digit of a bigint. JSON has no NaN, which becomes null; 1e999 parses as infinity. */
 export function jsonText(value: GgufValue): string {
-  if (typeof value === "string") return escaped(JSON.stringify(value));
+  // A vocabulary is much faster in one call.
+  const isText = typeof value === "string" || (typeof value === "object" && typeof value[0] === "string");
+  if (isText) return escaped(JSON.stringify(value));
   if (typeof value === "object") return `[${value.map(jsonText).join(",")}]`;
   if (typeof value !== "number") return String(value);
   if (Number.isFinite(value)) return Object.is(value, -0) ? "-0.0" : String(value);

@@ -2,7 +2,7 @@ import { execFileSync } from "node:child_process";
 import { copyFileSync, existsSync, rmSync, truncateSync } from "node:fs";
 import { join } from "node:path";
 import { pathToFileURL } from "node:url";
-import { type FileSource, ggufBytes, openGguf } from "ggml-ts/gguf";
+import { convertTensors, type FileSource, ggufBytes, openGguf } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
 import { parseGgufHeader } from "../../src/formats/gguf/header.js";
 import { BUILT, bytesIn, expectError, fixture, fixtureBytes, scratchFolder, valuesIn } from "./support.js";
@@ -107,9 +107,19 @@ describe("bad files", () => {
     [patched("i64", 24, [225]), /no multiple of 32/],
   ])("case %#", (contents, message) => expectError(openGguf(Buffer.from(contents as string)), "FORMAT", message));
 
-  test("an unknown version or tensor type", async () => {
+  test("an unknown version", async () => {
     await expectError(openGguf(patched("GGUF", 0, [1])), "UNSUPPORTED", /version 1/);
-    await expectError(openGguf(patched("q8_0", 20, [31])), "UNSUPPORTED", /"q8_0" has the type number 31/);
+  });
+
+  test("an unknown tensor type hides nothing else, and is never dropped silently", async () => {
+    const file = await openGguf(patched("i32", 20, [31]));
+    expect(file.unknownTensors).toEqual([{ name: "i32", typeId: 31, shape: [2, 3], index: 5 }]);
+    expect([file.tensors.length, file.metadata.get("u8")]).toEqual([7, 255]);
+    expect(await valuesIn(file, "i64")).toEqual([-2, -1, 0, 1, 2, 3]);
+    const message = /"i32" has the type number 31/;
+    await expectError(file.read("i32"), "UNSUPPORTED", message);
+    await expectError(ggufBytes({ tensors: file }), "UNSUPPORTED", message);
+    await expectError(() => convertTensors(file, () => "f16"), "UNSUPPORTED", message);
   });
 
   test("a cut at any byte before the last tensor's end is called truncation", async () => {

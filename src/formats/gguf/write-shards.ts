@@ -39,8 +39,8 @@ export async function writeGgufShards(
     new Map([
       ...(index === 0 ? values : []),
       [INDEX_KEY, storeValue("u16", index)],
-      [COUNT_KEY, storeValue("u16", count)],
       [TENSOR_COUNT_KEY, storeValue("i32", tensors.length)],
+      [COUNT_KEY, storeValue("u16", count)],
     ]);
   const groups = groupTensors(tensors, valuesOf, options);
   if (groups.length > MOST_SHARDS) {
