@@ -1,6 +1,7 @@
 import type { Device, DeviceInfo } from "../index.js";
 import type { GenerationSummary, WeightType } from "../models/index.js";
 import { loadWithProgress } from "./load-model.js";
+import { printable } from "./terminal.js";
 
 export interface RunFlags {
   readonly prompt: string;
@@ -22,7 +23,7 @@ export async function run(device: Device, source: string, flags: RunFlags, signa
   const generation = session.generate(prompt, { maxTokens, temperature, topK, topP, minP, seed, signal });
   process.stdout.write(prompt);
   try {
-    for await (const { text } of generation) process.stdout.write(text);
+    for await (const { text } of generation) process.stdout.write(shown(text));
   } finally {
     await new Promise((resolve) => process.stdout.write("\n", resolve));
   }
@@ -30,6 +31,11 @@ export async function run(device: Device, source: string, flags: RunFlags, signa
   const { summary } = generation;
   if (summary.reason === "context") console.error(`stopped: the context of ${session.contextLength} tokens is full`);
   console.error(`${describeDevice(device.info)}\n${describeSpeed(summary)}`);
+}
+
+/** A token is text from a file, and could steer a terminal. A pipe gets it exactly. */
+function shown(text: string): string {
+  return process.stdout.isTTY ? text.replace(/[^\n\t]+/g, printable) : text;
 }
 
 function counted(count: number, noun: string): string {

@@ -48,7 +48,8 @@ export function truncated(file: FileFacts, what: string, end: number): GgmlError
 
 const CONVERT_PICKLE =
   "a pickled PyTorch checkpoint, which only Python can load. Convert it there: " +
-  'safetensors.torch.save_file({k: v.clone().contiguous() for k, v in torch.load(FILE).items()}, "model.safetensors")';
+  "import torch, safetensors.torch; " +
+  'safetensors.torch.save_file({k: v.clone().contiguous() for k, v in torch.load(FILE, "cpu").items()}, "model.safetensors")';
 
 /** Enough of a file to tell what it is. */
 export const SNIFF_BYTES = 256;
@@ -59,10 +60,12 @@ const LOOKALIKES: readonly (readonly [RegExp, string])[] = [
   [/^version https:\/\/git-lfs/, "a Git LFS pointer, which stands in for the real file; run `git lfs pull`"],
   [/^(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)/i, "an HTML or XML page; use the file's download link"],
   [/^(lmgg|fmgg|tjgg|algg)/, "in an old ggml format from before GGUF; convert the original model again"],
-  [/^GGUF/, "a GGUF file; open it with openGguf"],
-  [/^.{4}\0{4}\{\s*"/s, "a safetensors file; open it with openSafetensors"],
+  [/^GGUF/, "a GGUF file; open it with openGguf, or change its types with `ggml-ts quantize`"],
+  [/^.{4}\0{4}\{\s*"/s, "a safetensors file; open it with openSafetensors, or make a GGUF file with `ggml-ts convert`"],
   [/^PK\cC\cD.*\.pkl|^\x80[\cB-\cE]/s, CONVERT_PICKLE],
   [/^PK\cC\cD/, "a zip archive; unpack it first"],
+  [/^.\x8b\cH/, "compressed with gzip; unpack it first"],
+  [/^\0{16,}$/, "blank at its start, as an unfinished download can be; download it again"],
 ];
 
 /** Says what a file is instead of the format that was expected, if that can be told. */

@@ -26,7 +26,7 @@ export class Config {
   }
 
   number(key: string, fallback?: number): number {
-    return this.#read(key, fallback, "a number, 0 or more", (value) => typeof value === "number" && value >= 0);
+    return this.#read(key, fallback, "a number, 0 or more", (value) => Number.isFinite(value) && Number(value) >= 0);
   }
 
   flag(key: string, fallback: boolean): boolean {

@@ -89,7 +89,10 @@ export async function perplexity(
 
 function chunksOf(model: LanguageModel, text: string | ArrayLike<number>, length: number): number[][] {
   const { tokenizer, vocabularySize, parts } = model;
-  const ids = typeof text === "string" ? tokenizer.encode(text.replace(/^\ufeff/, "").replace(/\r\n?/g, "\n")) : text;
+  const ids =
+    typeof text === "string"
+      ? tokenizer.encode(text.replace(/^\ufeff/, "").replace(/\r\n?/g, "\n"), { parseSpecial: false })
+      : text;
   const tokens = checkTokens(ids, vocabularySize);
   if (tokens.length < length) {
     const fault = `the text is too short: a chunk takes ${length} tokens, and it has ${tokens.length}`;

@@ -1,8 +1,9 @@
+import { spawnSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { expect, test } from "vitest";
 import { ProgressBar } from "../../src/cli/progress.js";
 import { edited, expectedIn, fixture } from "../models/support.js";
-import { command } from "./support.js";
+import { command, MAIN } from "./support.js";
 
 const model = fixture("llama-tied");
 const { prompt, text } = await expectedIn(model);
@@ -75,4 +76,16 @@ test("the progress bar draws only on a terminal, within its width, and clears it
   };
   expect(drawn(true)).toEqual(["\r\x1b[K[######------------------]  25% of 4.0 MB  loadin", "\r\x1b[K"]);
   expect(drawn(false)).toEqual([]);
+});
+
+test("a terminal gets the model's control characters as escapes, and a pipe gets them as they are", () => {
+  const args = [MAIN, "run", fixture("gpt2"), ..."-p a -n 100 --temp 100 --top-k 0 --min-p 0 --seed 1".split(" ")];
+  const [piped, shown] = [false, true].map((isTTY) => {
+    const preload = ["--import", `data:text/javascript,process.stdout.isTTY=${isTTY}`];
+    return spawnSync(process.execPath, [...preload, ...args], { encoding: "utf8" }).stdout;
+  });
+  const control = /(?![\n\t])\p{Cc}/u;
+  expect(piped).toMatch(control);
+  expect(shown).not.toMatch(control);
+  expect(shown).toMatch(/\\x[01][\da-f]/);
 });

@@ -2,6 +2,7 @@ import { execFileSync } from "node:child_process";
 import { copyFileSync, existsSync, rmSync, truncateSync } from "node:fs";
 import { join } from "node:path";
 import { pathToFileURL } from "node:url";
+import { gzipSync } from "node:zlib";
 import { convertTensors, type FileSource, ggufBytes, openGguf } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
 import { parseGgufHeader } from "../../src/formats/gguf/header.js";
@@ -91,7 +92,9 @@ describe("bad files", () => {
     [lfs, /Git LFS pointer.*git lfs pull/],
     ["\n<!DOCTYPE html><html>", /HTML/],
     ["tjgg\x03\0\0\0", /before GGUF/],
-    [fixtureBytes("sample.safetensors"), /openSafetensors/],
+    [fixtureBytes("sample.safetensors"), /openSafetensors.*ggml-ts convert/],
+    [gzipSync(sample), /compressed with gzip/],
+    [Buffer.alloc(4096), /unfinished download/],
     [fixtureBytes("pytorch_model.bin"), /pickled PyTorch/],
     ["\x1b[2Jabc", /starts with "\\u001b\[2Jabc"/],
     [sample.subarray(0, 1150), /truncated.*1150 bytes.*tensor "q8_0"/],

@@ -47,6 +47,10 @@ test.each<[Buffer, RegExp]>([
   [build({ a: f32(0), b: f32(2) }, 6), /"b" overlaps/],
   [build({ a: f32(0, [2]) }, 4), /has 4 bytes, but \[2\] of F32 takes 8/],
   [build({ a: f32(0, [-1, -1]) }, 4), /lacks a valid/],
+  [
+    build(`{"a\\"}:":${JSON.stringify(f32(0))}, "\\u0061\\"}:" :${JSON.stringify(f32(4))}}`, 8),
+    /duplicate tensor name, "a/,
+  ],
   [build({ a: null }, 0), /lacks a valid/],
   [build({ __metadata__: { a: 1 } }, 0), /not an object of strings/],
   [build("{nope", 0), /JSON is invalid/],
@@ -90,4 +94,11 @@ test("a local model folder", async () => {
   const clone = scratchFolder();
   writeFileSync(join(clone, "tokenizer.json"), "version https://git-lfs.github.com/spec/v1\n");
   await expectError((await openModelFolder(clone)).json("tokenizer.json"), "FORMAT", /Git LFS pointer/);
+});
+
+test("a folder's JSON may have NaN and Infinity, as Python writes them", async () => {
+  const folder = scratchFolder();
+  writeFileSync(join(folder, "config.json"), '{"limit": [-Infinity, Infinity], "a\\"NaN": NaN, "word": "Infinity"}');
+  const expected = { limit: [-Infinity, Infinity], 'a"NaN': NaN, word: "Infinity" };
+  expect(await (await openModelFolder(folder)).json("config.json")).toEqual(expected);
 });

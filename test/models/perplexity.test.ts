@@ -48,6 +48,13 @@ test("gives one result for clean text, its tokens, and text with a byte order ma
   expect(await perplexity(gpt2, `\ufeff${TEXT.replaceAll("\n", "\r\n")}`, options)).toEqual(clean);
 });
 
+test("a control token that the text spells out is plain text", async () => {
+  const [text, options] = [`<|endoftext|>${TEXT}`, { contextLength: 16, maxChunks: 1 }];
+  const plain = gpt2.tokenizer.encode(text, { parseSpecial: false });
+  expect(plain).not.toEqual(gpt2.tokenizer.encode(text));
+  expect(await perplexity(gpt2, text, options)).toEqual(await perplexity(gpt2, plain, options));
+});
+
 test("reports progress, and frees its cache when it is aborted", async () => {
   const { variableBytes } = device.stats;
   const controller = new AbortController();

@@ -4,6 +4,7 @@ import { type ByteSource, readPrefix } from "./byte-source.js";
 
 /** Well within the longest string that an engine can hold. */
 const MAX_TEXT_BYTES = 2 ** 28;
+const NAN_STAND_IN = "\0NaN";
 
 export async function readAndClose(source: ByteSource): Promise<Uint8Array> {
   try {
@@ -22,9 +23,9 @@ export function decodeText(bytes: Uint8Array, file: FileFacts): string {
   }
 }
 
-export function parseJson(text: string, file: FileFacts): unknown {
+export function parseJson(text: string, file: FileFacts, revive?: (key: string, value: unknown) => unknown): unknown {
   try {
-    return JSON.parse(text);
+    return JSON.parse(text, revive);
   } catch (error) {
     throw damaged(file, `its JSON is invalid (${printable(messageOf(error))})`);
   }
@@ -44,5 +45,20 @@ export async function readJson(source: ByteSource): Promise<unknown> {
   const bytes = await readAndClose(source);
   const text = decodeText(bytes, source);
   if (!/^\s*[[{]/.test(text)) throw wrongFormat(source.label, "a JSON file", bytes);
-  return parseJson(text, source);
+  try {
+    return JSON.parse(text);
+  } catch {
+    return parsePythonJson(text, source);
+  }
+}
+
+/** Python's json module writes and reads NaN and Infinity, and some real configs have them. */
+function parsePythonJson(text: string, file: FileFacts): unknown {
+  let isInString = false;
+  const standard = text.replace(/\\.|"|NaN|Infinity/gs, (token) => {
+    if (token === '"') isInString = !isInString;
+    if (isInString) return token;
+    return token === "NaN" ? JSON.stringify(NAN_STAND_IN) : token.replace("Infinity", "1e999");
+  });
+  return parseJson(standard, file, (_, value) => (value === NAN_STAND_IN ? Number.NaN : value));
 }

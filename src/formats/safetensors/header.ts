@@ -50,11 +50,9 @@ export async function readSafetensorsShard(source: ByteSource): Promise<Safetens
   const dataStart = LENGTH_BYTES + length;
   if (dataStart > source.size) throw truncated(source, "the header", dataStart);
 
-  const json = (await readPrefix(source, dataStart)).subarray(LENGTH_BYTES);
-  const { [METADATA_KEY]: metadata, ...entries } = parseJson(decodeText(json, source), source) as Record<
-    string,
-    unknown
-  >;
+  const json = decodeText((await readPrefix(source, dataStart)).subarray(LENGTH_BYTES), source);
+  const { [METADATA_KEY]: metadata, ...entries } = parseJson(json, source) as Record<string, unknown>;
+  checkNamesDiffer(json, source);
   const records = Object.entries(entries).map(([name, entry]) => parseRecord(name, entry, source));
   records.sort((a, b) => a.start - b.start || a.end - b.end);
   checkCoverage(records, dataStart, source);
@@ -62,6 +60,25 @@ export async function readSafetensorsShard(source: ByteSource): Promise<Safetens
     metadata: parseMetadata(metadata ?? {}, source),
     tensors: records.map((record) => lazyTensor(record, dataStart, source)),
   };
+}
+
+/** JSON.parse keeps the last of two equal keys without a word, so the valid text is walked for the outer ones. */
+function checkNamesDiffer(json: string, source: ByteSource): void {
+  const names = new Set<string>();
+  let [depth, stringStart, isInString] = [0, 0, false];
+  for (const { 0: token, index } of json.matchAll(/\\.|["{}:]/gs)) {
+    if (token === '"') {
+      isInString = !isInString;
+      if (isInString) stringStart = index;
+    }
+    if (isInString) continue;
+    if (token === "{") depth++;
+    if (token === "}") depth--;
+    if (token !== ":" || depth !== 1) continue;
+    const name: string = JSON.parse(json.slice(stringStart, index));
+    if (names.has(name)) throw damaged(source, `it has a duplicate tensor name, ${quote(name)}`);
+    names.add(name);
+  }
 }
 
 function parseMetadata(metadata: unknown, source: ByteSource): Map<string, string> {

@@ -36,7 +36,7 @@ export class Settings {
   }
 
   number(key: string, fallback?: number): number {
-    return this.#read(key, fallback, "a number above 0", (value) => typeof value === "number" && value > 0);
+    return this.#read(key, fallback, "a number above 0", (value) => Number.isFinite(value) && Number(value) > 0);
   }
 
   flag(key: string, fallback: boolean): boolean {
