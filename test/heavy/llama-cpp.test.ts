@@ -1,0 +1,73 @@
+// Our files in llama.cpp, and its files here. GPT-2 (550 MB) comes from the Hugging Face cache, or is downloaded into it.
+import { execFile, spawnSync } from "node:child_process";
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { promisify } from "node:util";
+import { convertToGguf, quantizeGguf } from "ggml-ts/gguf";
+import { afterAll, beforeEach, expect, test } from "vitest";
+import { command } from "../cli/support.js";
+import { fixture, TINY_MODELS } from "../models/support.js";
+
+const programs = process.env.GGML_TS_LLAMA_CPP;
+const genesis = spawnSync("bible", ["gen1:1-gen20:1"], { encoding: "utf8", env: { ...process.env, COLUMNS: "79" } });
+const folder = mkdtempSync(join(tmpdir(), "ggml-ts-llama-cpp-"));
+const text = join(folder, "genesis.txt");
+const CHUNKING = ["-f", text, "-c", "128", "--chunks", "8"];
+
+beforeEach(({ skip }) => {
+  skip(programs === undefined, "GGML_TS_LLAMA_CPP does not name a folder of llama.cpp's programs");
+  skip(genesis.status !== 0, "the text comes from the bible command, in Debian's bible-kjv");
+  writeFileSync(text, genesis.stdout);
+});
+afterAll(() => rmSync(folder, { recursive: true, force: true }));
+
+async function llamaCpp(program: string, args: string[]): Promise<string> {
+  const { stdout, stderr } = await promisify(execFile)(join(programs as string, program), args);
+  return stdout + stderr;
+}
+
+function estimateIn(output: string): { value: number; error: number } {
+  const pattern = /([\d.]+) \+\/- ([\d.]+)/;
+  expect(output).toMatch(pattern);
+  const [, value, error] = (pattern.exec(output) as string[]).map(Number);
+  return { value, error };
+}
+
+async function inLlamaCpp(model: string): Promise<{ value: number; error: number }> {
+  return estimateIn(await llamaCpp("llama-perplexity", ["-m", model, ...CHUNKING, "-b", "128", "-t", "1"]));
+}
+
+async function here(model: string): Promise<{ value: number; error: number }> {
+  const { stdout, stderr } = await command(["perplexity", model, ...CHUNKING]);
+  return estimateIn(stdout + stderr);
+}
+
+// In f32 the two differ only in rounding, so this checks the chunking, the start token, the row order and RoPE scaling.
+test.each(TINY_MODELS)("%s, converted by us, has the same perplexity and error in both", async (name) => {
+  const path = join(folder, `${name}.gguf`);
+  await convertToGguf(fixture(name), path, { type: "f32" });
+  const [ours, theirs] = await Promise.all([here(path), inLlamaCpp(path)]);
+  expect(Math.abs(ours.value / theirs.value - 1)).toBeLessThan(1e-3);
+  expect(Math.abs(ours.error / theirs.error - 1)).toBeLessThan(1e-3);
+});
+
+const f16 = join(folder, "gpt2-f16.gguf");
+let conversion: Promise<unknown> | undefined;
+
+test.each(["q8_0", "q4_0", "q4_k_m"] as const)(
+  "GPT-2 in %s is as good as llama-quantize's, which runs here",
+  async (type) => {
+    conversion ??= convertToGguf("hf:openai-community/gpt2", f16, { type: "f16" });
+    await conversion;
+    const [ours, theirs] = ["ours", "theirs"].map((maker) => join(folder, `${maker}.gguf`));
+    await Promise.all([quantizeGguf(f16, ours, type), llamaCpp("llama-quantize", [f16, theirs, type])]);
+
+    const [ofOurs, ofTheirs] = await Promise.all([ours, theirs].map(inLlamaCpp));
+    const ofTheirsHere = await here(theirs);
+    console.log(`${type}: ours ${ofOurs.value}, theirs ${ofTheirs.value}, theirs run here ${ofTheirsHere.value}`);
+    expect(ofOurs.value / ofTheirs.value).toBeLessThan(1.01);
+    // With BLAS, as conda-forge builds it, llama.cpp keeps activations in f32, where we round them to 8 bits.
+    expect(Math.abs(ofTheirsHere.value / ofTheirs.value - 1)).toBeLessThan(0.02);
+  },
+);
