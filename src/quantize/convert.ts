@@ -3,8 +3,9 @@ import { type DType, isQuantized } from "../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../dtypes/source.js";
 import { describe } from "../formats/messages.js";
 import { checkTensorInfo, forTensor, lazyTensorsOf } from "../formats/tensors/lazy-tensor.js";
-import { recode, transcodeHere } from "../formats/tensors/recode.js";
+import { recode } from "../formats/tensors/recode.js";
 import { TensorTable } from "../formats/tensors/table.js";
+import { fastestTranscoder } from "./transcoder.js";
 
 /** How `convertTensors` encodes. */
 export interface ConvertTensorsOptions {
@@ -64,7 +65,7 @@ export function convertTensors(
 ): TensorSource {
   checkFunction(typeFor, "dtype");
   checkOptions(options);
-  const transcoder = transcodeHere;
+  const transcoder = fastestTranscoder(options.threads);
   const tensors = lazyTensorsOf(source).map((tensor, i) => {
     const info = source.tensors[i];
     const dtype = typeFor(info) ?? tensor.dtype;

@@ -3,6 +3,8 @@ import { GgmlError } from "../../base/errors.js";
 import { encode, needsImportance } from "../../dtypes/codec.js";
 import { bytesFor, hasWholeBlocks, isInteger, LAYOUTS } from "../../dtypes/layout.js";
 import { withContext } from "../../formats/messages.js";
+import { isEncodedType } from "../../kernels/encode/types.js";
+import { encodeOnKernelsSync } from "../../quantize/on-kernels.js";
 import { bytesAt, checkCount, floatsAt } from "../core/arguments.js";
 import { dtypeOf } from "../types.js";
 
@@ -49,6 +51,9 @@ export function ggml_quantize_chunk(
   const values = floatsAt(`${caller}: src`, src, start + count).subarray(start);
   const bytes = bytesAt(`${caller}: dst`, dst, bytesFor(dtype, start + count)).subarray(bytesFor(dtype, start));
   const importance = imatrix ? floatsAt(`${caller}: imatrix`, imatrix, n_per_row) : undefined;
-  if (count > 0) withContext(caller, () => encode(dtype, values, bytes, start, importance));
+  withContext(caller, () => {
+    if (!importance && isEncodedType(dtype)) encodeOnKernelsSync(dtype, values, bytes, start);
+    else if (count > 0) encode(dtype, values, bytes, start, importance);
+  });
   return bytes.length;
 }

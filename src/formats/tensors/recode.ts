@@ -3,12 +3,11 @@ import { bytesFor, type DType } from "../../dtypes/layout.js";
 import { checkTensorInfo, forTensor, type LazyTensor, readerInUnits } from "./lazy-tensor.js";
 import { type Chunk, transcode, unitLengthOf } from "./transcode.js";
 
-/** Fills `bytes` with a chunk in its new dtype. `read` fills an array with the chunk as it is stored. */
-export type Transcoder = (
-  chunk: Chunk,
-  read: (stored: Uint8Array) => Promise<void>,
-  bytes: Uint8Array,
-) => Promise<void>;
+/** Fills an array with a chunk as it is stored. */
+export type ChunkReader = (stored: Uint8Array) => Promise<void>;
+
+/** Fills `bytes` with a chunk in its new dtype. */
+export type Transcoder = (chunk: Chunk, read: ChunkReader, bytes: Uint8Array) => Promise<void>;
 
 /** The last chunk's memory. Fresh pages for each would cost a third as much again as quantising them. */
 let spare: WeakRef<ArrayBuffer> | undefined;

@@ -1,0 +1,114 @@
+/** Encoders work on one block in each lane, so that what a block needs (a peak, a sum) takes no step across lanes. */
+import { bytesFor, LAYOUTS, type QuantizedDType } from "../../dtypes/layout.js";
+import {
+  type Address,
+  at,
+  type Emitter,
+  type FloatElement,
+  type Floats,
+  type Ints,
+  type Word,
+} from "../language/emitter.js";
+import { floatBits } from "../task.js";
+
+export interface BlockEncoder {
+  /** Nanoseconds a value, roughly. */
+  readonly cost: number;
+  /** How many vectors it keeps in scratch memory, after the values. */
+  readonly spareVectors: number;
+  emit(k: Emitter, blocks: LaneBlocks): void;
+}
+
+/** The least magnitude that rounds to an infinite f16. */
+const F16_OVERFLOW = 65520;
+
+/** As integers, magnitudes keep their order, and a NaN is the greatest of all. */
+export function magnitudeBits({ i32 }: Emitter, value: Floats): Ints {
+  return i32.and(i32.bitsOf(value), 0x7fffffff);
+}
+
+/** 1 / scale, or 0 where that overflows, so that a block of zeros or subnormals encodes as zeros. */
+export function reciprocal({ f32 }: Emitter, scale: Floats): Floats {
+  const inverse = f32.div(1, scale);
+  return f32.select(f32.compare(f32.abs(inverse), "lt", Number.POSITIVE_INFINITY), inverse, 0);
+}
+
+/** Puts four values of 0 to 255 in each lane, the first lowest. */
+export function packBytes({ i32 }: Emitter, byteAt: (index: number) => Ints): Ints {
+  return [1, 2, 3].reduce((word, index) => i32.or(word, i32.shiftLeft(byteAt(index), 8 * index)), byteAt(0));
+}
+
+/** Up to a vector's worth of adjacent blocks, on their way to `out`. Their values lie in scratch memory, transposed. */
+export class LaneBlocks {
+  readonly #k: Emitter;
+  readonly #dtype: QuantizedDType;
+  readonly #count: number;
+  readonly #out: Word;
+  readonly #faults: Ints;
+
+  /** @param faults A register that gathers the lanes which could not be encoded. */
+  constructor(k: Emitter, dtype: QuantizedDType, count: number, out: Word, faults: Ints) {
+    this.#k = k;
+    this.#dtype = dtype;
+    this.#count = count;
+    this.#out = out;
+    this.#faults = faults;
+  }
+
+  /** Where the vector with this index lies, counted from the start of the scratch memory or from `base`. */
+  slot(index: number, base: Word = this.#k.scratch): Address {
+    return at(base, index * this.#k.target.lanes * 4);
+  }
+
+  value(index: number, base?: Word): Floats {
+    return this.#k.f32.load("f32", this.slot(index, base));
+  }
+
+  /** Moves a pointer into the scratch memory on by this many vectors. */
+  skip(base: Word, vectors: number): void {
+    this.#k.word.advance(base, this.slot(vectors).offset);
+  }
+
+  /** Fills the scratch memory. Lanes without a block repeat the last one. */
+  load(element: FloatElement, source: Word): void {
+    const { f32, word, target } = this.#k;
+    const { blockLength } = LAYOUTS[this.#dtype];
+    const [from, to] = [word.of(source), word.of(this.#k.scratch)];
+    this.#k.repeat(blockLength / target.lanes, () => {
+      const rows = Array.from({ length: target.lanes }, (_, lane) =>
+        f32.load(element, at(from, bytesFor(element, Math.min(lane, this.#count - 1) * blockLength))),
+      );
+      for (const [index, column] of f32.transpose(rows).entries()) f32.store("f32", this.slot(index, to), column);
+      word.advance(from, bytesFor(element, target.lanes));
+      this.skip(to, target.lanes);
+    });
+  }
+
+  /** Fails the kernel, when it ends, if any lane's magnitude is NaN or reaches the limit. */
+  requireBelow(value: Floats, limit: number): void {
+    const { i32 } = this.#k;
+    const isBeyond = i32.compare(magnitudeBits(this.#k, value), "gt", floatBits(limit) - 1);
+    this.#k.set(this.#faults, i32.or(this.#faults, isBeyond));
+  }
+
+  /** Writes an f16 at this offset of each block, and requires that it fits. */
+  storeScale(offset: number, scale: Floats): void {
+    this.requireBelow(scale, F16_OVERFLOW);
+    const access = { lanes: this.#count, stride: LAYOUTS[this.#dtype].blockBytes };
+    this.#k.f32.store("f16", at(this.#out, offset), scale, access);
+  }
+
+  /** Writes `count` words of 32 bits, from this offset of each block. */
+  storeWords(offset: number, count: number, wordAt: (index: number) => Ints): void {
+    const { f32, target } = this.#k;
+    const { blockBytes } = LAYOUTS[this.#dtype];
+    for (let first = 0; first < count; first += target.lanes) {
+      const lanes = Math.min(target.lanes, count - first);
+      const words = Array.from({ length: lanes }, (_, index) => f32.fromBits(wordAt(first + index)));
+      const rows = f32.transpose(Array.from({ length: target.lanes }, (_, index) => words[index % lanes]));
+      for (const [block, row] of rows.slice(0, this.#count).entries()) {
+        f32.store("f32", at(this.#out, block * blockBytes + offset + 4 * first), row, { lanes });
+      }
+    }
+  }
+}

@@ -1,0 +1,60 @@
+import { bytesFor, LAYOUTS } from "../../dtypes/layout.js";
+import { at, type Emitter, type Target } from "../language/emitter.js";
+import { splitRange, taskCount } from "../split.js";
+import { type Call, type Kernel, offsetBy, type Pointer, type Work } from "../task.js";
+import { type BlockEncoder, LaneBlocks } from "./blocks.js";
+import { q4_0, q8_0 } from "./linear.js";
+import { q4_k } from "./q4_k.js";
+import type { EncodedType, Encoding } from "./types.js";
+
+const ENCODERS: Readonly<Record<EncodedType, BlockEncoder>> = { q8_0, q4_0, q4_k };
+
+/** `count` adjacent values, which are whole blocks. */
+export interface EncodeProblem extends Encoding {
+  readonly count: number;
+  readonly values: Pointer;
+  readonly out: Pointer;
+}
+
+/** Its arguments are the values, the output, and how many times to encode `width` blocks. */
+function encodeKernel({ from, to }: Encoding, width: number): Kernel {
+  const { blockLength, blockBytes } = LAYOUTS[to];
+  return {
+    key: `encode ${from} ${to} ${width}`,
+    emit(k: Emitter): void {
+      const { i32, word } = k;
+      const [values, out, faults] = [k.argument(0), k.argument(1), i32.of(0)];
+      const blocks = new LaneBlocks(k, to, width, out, faults);
+      k.repeat(k.argument(2), () => {
+        blocks.load(from, values);
+        ENCODERS[to].emit(k, blocks);
+        word.advance(values, bytesFor(from, width * blockLength));
+        word.advance(out, width * blockBytes);
+      });
+      i32.store("i32", at(k.scratch), faults);
+      for (let lane = 0; lane < width; lane++) {
+        const fault = word.load(at(k.scratch, 4 * lane));
+        k.when([fault, "ne", 0], () => k.fail(fault));
+      }
+    },
+  };
+}
+
+/** The run fails, without saying where, if a value is not finite or a block's scale does not fit. */
+export function encodeWork({ lanes }: Target, problem: EncodeProblem, threads: number): Work {
+  const { from, to, count, values, out } = problem;
+  const { blockLength, blockBytes } = LAYOUTS[to];
+  const { cost, spareVectors } = ENCODERS[to];
+  const call = (first: number, width: number, times: number): Call[] => {
+    const args = [offsetBy(values, bytesFor(from, first * blockLength)), offsetBy(out, first * blockBytes), times];
+    return width * times > 0 ? [{ kernel: encodeKernel(problem, width), args }] : [];
+  };
+  const tasks = splitRange(count / blockLength, taskCount(count * cost, threads), lanes).map(({ start, length }) => {
+    const tail = length % lanes;
+    return {
+      calls: [...call(start, lanes, (length - tail) / lanes), ...call(start + length - tail, tail, 1)],
+      cost: length * blockLength * cost,
+    };
+  });
+  return { tasks, scratchBytes: (blockLength + spareVectors) * lanes * 4 };
+}

@@ -1,0 +1,6 @@
+import { handleRequests } from "../base/host/message-thread.js";
+import { type Request, tryPiece } from "./pieces.js";
+
+handleRequests((request: Request) => {
+  for (const piece of request.claims.keys()) tryPiece(request, piece, request.thread);
+});

@@ -1,0 +1,209 @@
+import { execFileSync } from "node:child_process";
+import { setImmediate } from "node:timers/promises";
+import { GGML_TYPE_Q4_K, GGML_TYPE_Q8_0, ggml_quantize_chunk } from "ggml-ts/compat";
+import { type ConvertTensorsOptions, convertTensors, type DType, tensorsOf } from "ggml-ts/gguf";
+import { describe, expect, onTestFinished, test, vi } from "vitest";
+import { KernelFault } from "../../src/backends/cpu/threads/job.js";
+import { heapUsage } from "../../src/backends/memory/heap.js";
+import { MessageThread } from "../../src/base/host/message-thread.js";
+import { bytesFor } from "../../src/dtypes/layout.js";
+import { CHUNK_VALUES } from "../../src/formats/tensors/lazy-tensor.js";
+import { encodeWork } from "../../src/kernels/encode/index.js";
+import type { Encoding } from "../../src/kernels/encode/types.js";
+import { EncoderPool } from "../../src/quantize/on-workers.js";
+import { decoded, encoded } from "../dtypes/support.js";
+import { BUILT, bytesIn, expectError } from "../formats/support.js";
+import { engines, runWork } from "../support/kernels.js";
+
+const FLOATS = ["f32", "f16", "bf16"] as const;
+const KERNEL_TYPES = ["q8_0", "q4_0", "q4_k"] as const;
+
+const noise = (i: number): number => Math.sin(i * i) + Math.sin(3 * i * i + 1) + Math.sin(7 * i * i + 2);
+const valuesOf = (count: number, valueAt = noise): Float32Array =>
+  Float32Array.from({ length: count }, (_, i) => valueAt(i));
+
+const PATTERNS: Record<string, (i: number) => number> = {
+  noise,
+  zeros: () => 0,
+  "negative zeros": () => -0,
+  constant: () => -3,
+  positive: (i) => 5 + noise(i),
+  "far below zero": (i) => noise(i) - 1000,
+  outliers: (i) => noise(i) * (i % 61 === 0 ? 50 : 1),
+  sparse: (i) => (i % 40 === 0 ? noise(i) : 0),
+  halves: (i) => (i % 32 === 0 ? 127 : (i % 64) - 31.5),
+  "equal peaks": (i) => (i % 3 === 0 ? 8 : -8) * (i % 2),
+  large: (i) => noise(i) * 2e4,
+  small: (i) => noise(i) * 1e-3,
+  tiny: (i) => noise(i) * 1e-7,
+  "scales with no inverse": (i) => noise(i) * 1e-38,
+  subnormal: (i) => noise(i) * 1e-44,
+};
+const patterns = Object.values(PATTERNS);
+const everyPattern = valuesOf(256 * patterns.length, (i) => patterns[i >> 8](i));
+
+function expectSameBytes(actual: Uint8Array, expected: Uint8Array): void {
+  expect(actual.length).toBe(expected.length);
+  expect(actual.findIndex((byte, i) => byte !== expected[i])).toBe(-1);
+}
+
+function converted(data: Float32Array, dtype: DType, options?: ConvertTensorsOptions): Promise<Uint8Array> {
+  const source = tensorsOf({ w: { data, shape: [data.length / 256, 256] } });
+  return bytesIn(
+    convertTensors(source, () => dtype, options),
+    "w",
+  );
+}
+
+function plainMessage(dtype: DType, values: Float32Array): string {
+  try {
+    encoded(dtype, values);
+  } catch (error) {
+    return (error as Error).message;
+  }
+  return expect.fail("the plain encoder took the values");
+}
+
+describe.each(engines)("$name kernels", (engine) => {
+  /** With no plain encoder to fall back on. */
+  async function generated({ from, to }: Encoding, values: Float32Array): Promise<Uint8Array> {
+    const count = values.length;
+    const bytes = new Uint8Array(bytesFor(to, count)).fill(0xff);
+    const problem = { from, to, count, values: { region: 0, offset: 0 }, out: { region: 1, offset: 0 } };
+    await runWork(engine, encodeWork(engine.target, problem, 1), [encoded(from, values), bytes]);
+    return bytes;
+  }
+  const roundedTo = (from: DType, values: Float32Array) => Float32Array.from(decoded(from, encoded(from, values)));
+
+  describe.each(FLOATS)("from %s", (from) => {
+    test.each(["q8_0", "q4_0"] as const)("%s has the plain encoder's bytes", async (to) => {
+      const tails = [1, 2, 3, 4, 5, 6, 7, 9].map((blocks) => valuesOf(32 * blocks));
+      for (const values of [everyPattern, ...tails]) {
+        expectSameBytes(await generated({ from, to }, values), encoded(to, roundedTo(from, values)));
+      }
+    });
+
+    test("q4_k has the same bytes as from f32, in whichever lane", async () => {
+      const whole = await generated({ from, to: "q4_k" }, everyPattern);
+      const tail = roundedTo(from, everyPattern).subarray(256 * 4);
+      expectSameBytes(await converted(tail, "q4_k"), whole.subarray(bytesFor("q4_k", 256 * 4)));
+    });
+  });
+
+  test.each(Object.keys(PATTERNS))("q4_k loses about what the plain encoder does: %s", async (name) => {
+    const values = valuesOf(256 * 32, PATTERNS[name]);
+    const error = (bytes: Uint8Array) => Math.hypot(...decoded("q4_k", bytes).map((value, i) => value - values[i]));
+    const plain = error(encoded("q4_k", values));
+    expect(error(await generated({ from: "f32", to: "q4_k" }, values))).toBeLessThanOrEqual(1.05 * plain);
+  });
+
+  test.each(KERNEL_TYPES)("%s fails on a value that it cannot hold, wherever that is", async (to) => {
+    for (const bad of [Number.NaN, Number.POSITIVE_INFINITY, Number.NEGATIVE_INFINITY, 1e12, -3e38]) {
+      for (const index of [0, 31, 300, 256 * 9 - 1]) {
+        const values = valuesOf(256 * 9).fill(bad, index, index + 1);
+        await expect(generated({ from: "f32", to }, values)).rejects.toBeInstanceOf(KernelFault);
+      }
+    }
+  });
+});
+
+describe("convertTensors", () => {
+  const values = valuesOf(2 ** 17 + 256);
+
+  test.each([...KERNEL_TYPES, "q5_0"] as const)("%s does not depend on the threads", async (dtype) => {
+    const alone = await converted(values, dtype, { threads: 1 });
+    for (const threads of [2, 3]) expectSameBytes(await converted(values, dtype, { threads }), alone);
+  });
+
+  test.each([...KERNEL_TYPES, "q5_0"] as const)("%s names the first bad value, and frees its memory", async (dtype) => {
+    await converted(values, dtype, { threads: 2 });
+    const { blocks } = heapUsage();
+    for (const bad of [Number.NaN, Number.NEGATIVE_INFINITY, 1e12]) {
+      const spoilt = values.with(9001, bad).with(100_000, bad);
+      const message = `tensor "w": ${plainMessage(dtype, spoilt)}`;
+      await expect(converted(spoilt, dtype, { threads: 2 })).rejects.toMatchObject({ code: "ARGUMENT", message });
+    }
+    expect(heapUsage().blocks).toBe(blocks);
+  });
+
+  test.each(["q4_0", "q4_k"] as const)("%s with importance has the plain encoder's bytes", async (dtype) => {
+    const [part, importance] = [values.subarray(0, 2 ** 15), valuesOf(256, (i) => i % 7)];
+    const bytes = await converted(part, dtype, { threads: 2, importance: () => importance });
+    expectSameBytes(bytes, encoded(dtype, part, importance));
+  });
+
+  test("the process ends by itself after using both kinds of thread", () => {
+    const script = `import { convertTensors, ggufBytes, tensorsOf } from ${JSON.stringify(BUILT)};
+      const w = { data: Float32Array.from({ length: 2 ** 18 }, (_, i) => Math.sin(i)), shape: [2 ** 18] };
+      const types = { a: "q4_k", b: "q6_k" };
+      await ggufBytes({ tensors: convertTensors(tensorsOf({ a: w, b: w }), ({ name }) => types[name], { threads: 2 }) });
+      console.log("done");`;
+    const args = ["--input-type=module", "-e", script];
+    expect(execFileSync(process.execPath, args, { encoding: "utf8", timeout: 60_000 })).toBe("done\n");
+  });
+});
+
+describe("workers", () => {
+  const values = valuesOf(2 ** 16);
+  const expected = encoded("q5_0", values);
+  const chunk = { name: "w", from: "f32", to: "q5_0", importance: undefined, first: 0, count: values.length } as const;
+  const poolOf = (code: string) => new EncoderPool(new URL(`data:text/javascript,${encodeURIComponent(code)}`));
+
+  async function encodeIn(pool: EncoderPool): Promise<void> {
+    const bytes = new Uint8Array(expected.length);
+    await pool.encode(chunk, async (stored) => stored.set(new Uint8Array(values.buffer)), bytes, 2);
+    expectSameBytes(bytes, expected);
+  }
+
+  /** The caller does not wait for a worker to start, so it takes some rounds before one has a share. */
+  async function encodeUntil(pool: EncoderPool, isDone: () => boolean): Promise<void> {
+    const deadline = Date.now() + 60_000;
+    while (!isDone()) {
+      expect(Date.now()).toBeLessThan(deadline);
+      await encodeIn(pool);
+      await setImmediate();
+    }
+  }
+
+  test("a worker's share has the plain encoder's bytes", async () => {
+    const waits = vi.spyOn(MessageThread.prototype, "handled");
+    onTestFinished(() => waits.mockRestore());
+    await encodeUntil(new EncoderPool(), () => waits.mock.calls.length >= 3);
+  });
+
+  test("the caller does the work of one that cannot start", () => encodeIn(poolOf("throw new Error('broken')")));
+
+  test("one that dies with a piece is an error, and the pool goes on without it", async () => {
+    const pool = poolOf(`import { parentPort } from "node:worker_threads";
+      parentPort.on("message", ({ claims, thread }) => {
+        if (Atomics.compareExchange(claims, claims.length - 1, 0, thread) === 0) process.exit(3);
+        parentPort.postMessage(undefined);
+      });`);
+    await expectError(
+      encodeUntil(pool, () => false),
+      "BACKEND",
+      /worker thread died.*code 3/,
+    );
+    await encodeIn(pool);
+  });
+});
+
+describe("ggml_quantize_chunk", () => {
+  test("gives convertTensors' q4_k, a row at a time", async () => {
+    const bytes = new Uint8Array(bytesFor("q4_k", everyPattern.length));
+    for (const row of patterns.keys())
+      ggml_quantize_chunk(GGML_TYPE_Q4_K, everyPattern, bytes, 256 * row, 1, 256, null);
+    expectSameBytes(bytes, await converted(everyPattern, "q4_k"));
+  });
+
+  test("takes more than a chunk, and counts a bad value's index from the start of src", async () => {
+    const values = valuesOf(CHUNK_VALUES + 512);
+    const bytes = new Uint8Array(bytesFor("q8_0", values.length));
+    const quantizeFrom = (src: Float32Array, row: number) =>
+      ggml_quantize_chunk(GGML_TYPE_Q8_0, src, bytes, 256 * row, src.length / 256 - row, 256, null);
+    quantizeFrom(values, 0);
+    expectSameBytes(bytes, encoded("q8_0", values));
+    const index = values.length - 1;
+    await expectError(() => quantizeFrom(values.with(index, Number.NaN), 1), "ARGUMENT", RegExp(`index ${index} is`));
+  });
+});
