@@ -1,6 +1,7 @@
 import { parseArgs } from "node:util";
 import { describeMachine } from "./machine.js";
 import type { Settings } from "./suite.js";
+import { encodingSuite } from "./suites/encoding.js";
 import { filesSuite } from "./suites/files.js";
 import { peersSuite } from "./suites/peers.js";
 import { plannerSuite } from "./suites/planner.js";
@@ -35,6 +36,7 @@ async function main(): Promise<void> {
     selfSuite(settings),
     plannerSuite(settings),
     filesSuite(settings),
+    encodingSuite(settings),
     quantizingSuite(settings),
   ];
   const names = suites.flatMap((suite) => suite.rows.map((row) => row.name));

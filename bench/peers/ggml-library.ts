@@ -38,6 +38,7 @@ export const ggml = {
   computePlan: base.func("int ggml_backend_graph_plan_compute(void *, void *)"),
   freePlan: base.func("void ggml_backend_graph_plan_free(void *, void *)"),
   freeBackend: base.func("void ggml_backend_free(void *)"),
+  quantizeChunk: base.func("size_t ggml_quantize_chunk(int, const void *, void *, int64_t, int64_t, int64_t, void *)"),
   setLogger: base.func("void ggml_log_set(void *, void *)"),
 };
 
