@@ -21,4 +21,10 @@ export type { UnknownTensor } from "./formats/tensors/unknown.js";
 export { type ConvertTensorsOptions, convertTensors } from "./quantize/convert.js";
 export { type ConvertOptions, convertToGguf } from "./quantize/huggingface/convert.js";
 export type { QuantizeType } from "./quantize/mixes.js";
-export { type QuantizedTensor, type QuantizeOptions, type QuantizeReport, quantizeGguf } from "./quantize/model.js";
+export {
+  type QuantizedTensor,
+  type QuantizeOptions,
+  type QuantizeOutcome,
+  type QuantizeReport,
+  quantizeGguf,
+} from "./quantize/model.js";
