@@ -16,6 +16,11 @@ function fastestEngine(): Engine {
   return "unavailable" in native ? wasmEngine() : native;
 }
 
+/** Native q8_0 and q4_0 are as quick as reading their values into the caller's cache, so sharing only costs. */
+function usefulThreads(engine: Engine, { to }: Encoding, threads: number): number {
+  return engine.name === "native" && (to === "q8_0" || to === "q4_0") ? 1 : threads;
+}
+
 /** A job that encodes `count` values, with room for them and their bytes where kernels can reach. */
 class Workspace {
   readonly stored: Uint8Array;
@@ -51,7 +56,7 @@ export async function encodeOnKernels(
   threads: number,
   engine: Engine = fastestEngine(),
 ): Promise<void> {
-  const workspace = new Workspace(engine, chunk, chunk.count, threads);
+  const workspace = new Workspace(engine, chunk, chunk.count, usefulThreads(engine, chunk, threads));
   try {
     await read(workspace.stored);
     await workspace.job.run();

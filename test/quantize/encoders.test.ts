@@ -66,42 +66,47 @@ function plainMessage(dtype: DType, values: Float32Array): string {
 
 describe.each(engines)("$name kernels", (engine) => {
   /** With no plain encoder to fall back on. */
-  async function generated({ from, to }: Encoding, values: Float32Array): Promise<Uint8Array> {
+  function generated({ from, to }: Encoding, values: Float32Array, threads = 1): Uint8Array {
     const count = values.length;
     const bytes = new Uint8Array(bytesFor(to, count)).fill(0xff);
     const problem = { from, to, count, values: { region: 0, offset: 0 }, out: { region: 1, offset: 0 } };
-    await runWork(engine, encodeWork(engine.target, problem, 1), [encoded(from, values), bytes]);
+    runWork(engine, encodeWork(engine.target, problem, threads), [encoded(from, values), bytes], threads);
     return bytes;
   }
   const roundedTo = (from: DType, values: Float32Array) => Float32Array.from(decoded(from, encoded(from, values)));
 
   describe.each(FLOATS)("from %s", (from) => {
-    test.each(["q8_0", "q4_0"] as const)("%s has the plain encoder's bytes", async (to) => {
+    test.each(["q8_0", "q4_0"] as const)("%s has the plain encoder's bytes", (to) => {
       const tails = [1, 2, 3, 4, 5, 6, 7, 9].map((blocks) => valuesOf(32 * blocks));
       for (const values of [everyPattern, ...tails]) {
-        expectSameBytes(await generated({ from, to }, values), encoded(to, roundedTo(from, values)));
+        expectSameBytes(generated({ from, to }, values), encoded(to, roundedTo(from, values)));
       }
     });
 
     test("q4_k has the same bytes as from f32, in whichever lane", async () => {
-      const whole = await generated({ from, to: "q4_k" }, everyPattern);
+      const whole = generated({ from, to: "q4_k" }, everyPattern);
       const tail = roundedTo(from, everyPattern).subarray(256 * 4);
       expectSameBytes(await converted(tail, "q4_k"), whole.subarray(bytesFor("q4_k", 256 * 4)));
     });
   });
 
-  test.each(Object.keys(PATTERNS))("q4_k loses about what the plain encoder does: %s", async (name) => {
+  test.each(Object.keys(PATTERNS))("q4_k loses about what the plain encoder does: %s", (name) => {
     const values = valuesOf(256 * 32, PATTERNS[name]);
     const error = (bytes: Uint8Array) => Math.hypot(...decoded("q4_k", bytes).map((value, i) => value - values[i]));
     const plain = error(encoded("q4_k", values));
-    expect(error(await generated({ from: "f32", to: "q4_k" }, values))).toBeLessThanOrEqual(1.05 * plain);
+    expect(error(generated({ from: "f32", to: "q4_k" }, values))).toBeLessThanOrEqual(1.05 * plain);
   });
 
-  test.each(KERNEL_TYPES)("%s fails on a value that it cannot hold, wherever that is", async (to) => {
+  test.each(KERNEL_TYPES)("%s does not depend on how its blocks are shared", (to) => {
+    const values = valuesOf(256 * 259);
+    expectSameBytes(generated({ from: "f32", to }, values, 3), generated({ from: "f32", to }, values));
+  });
+
+  test.each(KERNEL_TYPES)("%s fails on a value that it cannot hold, wherever that is", (to) => {
     for (const bad of [Number.NaN, Number.POSITIVE_INFINITY, Number.NEGATIVE_INFINITY, 1e12, -3e38]) {
       for (const index of [0, 31, 300, 256 * 9 - 1]) {
         const values = valuesOf(256 * 9).fill(bad, index, index + 1);
-        await expect(generated({ from: "f32", to }, values)).rejects.toBeInstanceOf(KernelFault);
+        expect(() => generated({ from: "f32", to }, values)).toThrow(KernelFault);
       }
     }
   });
