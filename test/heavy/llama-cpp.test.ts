@@ -1,8 +1,9 @@
 // Our files in llama.cpp, and its files here. GPT-2 (550 MB) comes from the Hugging Face cache, or is downloaded into it.
-import { execFile, spawnSync } from "node:child_process";
+import { execFile, spawn, spawnSync } from "node:child_process";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { createInterface } from "node:readline";
 import { promisify } from "node:util";
 import { convertToGguf, quantizeGguf } from "ggml-ts/gguf";
 import { afterAll, beforeEach, expect, test } from "vitest";
@@ -13,7 +14,9 @@ const programs = process.env.GGML_TS_LLAMA_CPP;
 const genesis = spawnSync("bible", ["gen1:1-gen20:1"], { encoding: "utf8", env: { ...process.env, COLUMNS: "79" } });
 const folder = mkdtempSync(join(tmpdir(), "ggml-ts-llama-cpp-"));
 const text = join(folder, "genesis.txt");
-const CHUNKING = ["-f", text, "-c", "128", "--chunks", "8"];
+const CONTEXT = 128;
+const CHUNKS = 8;
+const CHUNKING = ["-f", text, "-c", `${CONTEXT}`];
 
 beforeEach(({ skip }) => {
   skip(programs === undefined, "GGML_TS_LLAMA_CPP does not name a folder of llama.cpp's programs");
@@ -22,25 +25,29 @@ beforeEach(({ skip }) => {
 });
 afterAll(() => rmSync(folder, { recursive: true, force: true }));
 
-async function llamaCpp(program: string, args: string[]): Promise<string> {
-  const { stdout, stderr } = await promisify(execFile)(join(programs as string, program), args);
-  return stdout + stderr;
+interface Estimate {
+  value: number;
+  error: number;
 }
 
-function estimateIn(output: string): { value: number; error: number } {
-  const pattern = /([\d.]+) \+\/- ([\d.]+)/;
-  expect(output).toMatch(pattern);
-  const [, value, error] = (pattern.exec(output) as string[]).map(Number);
+/** llama-perplexity can exit before its last lines are written, so it is given more chunks and stopped after ours. */
+async function inLlamaCpp(model: string): Promise<Estimate> {
+  const args = ["-m", model, ...CHUNKING, "-b", `${CONTEXT}`, "-t", "1", "--ppl-output-type", "1"];
+  const child = spawn(join(programs as string, "llama-perplexity"), args, { stdio: ["ignore", "pipe", "ignore"] });
+  for await (const line of createInterface(child.stdout)) {
+    // A chunk's start, then the perplexity so far, its logarithm, and the logarithm's standard error.
+    const [start, value, , relativeError] = line.trim().split(/\s+/).map(Number);
+    if (start !== (CHUNKS - 1) * CONTEXT) continue;
+    child.kill();
+    return { value, error: value * relativeError };
+  }
+  throw new Error(`llama-perplexity ${args.join(" ")} ended before chunk ${CHUNKS}`);
+}
+
+async function here(model: string): Promise<Estimate> {
+  const { stdout, stderr } = await command(["perplexity", model, ...CHUNKING, "--chunks", `${CHUNKS}`]);
+  const [, value, error] = (/([\d.]+) \+\/- ([\d.]+)/.exec(stdout) ?? expect.fail(stderr)).map(Number);
   return { value, error };
-}
-
-async function inLlamaCpp(model: string): Promise<{ value: number; error: number }> {
-  return estimateIn(await llamaCpp("llama-perplexity", ["-m", model, ...CHUNKING, "-b", "128", "-t", "1"]));
-}
-
-async function here(model: string): Promise<{ value: number; error: number }> {
-  const { stdout, stderr } = await command(["perplexity", model, ...CHUNKING]);
-  return estimateIn(stdout + stderr);
 }
 
 // In f32 the two differ only in rounding, so this checks the chunking, the start token, the row order and RoPE scaling.
@@ -61,7 +68,10 @@ test.each(["q8_0", "q4_0", "q4_k_m"] as const)(
     conversion ??= convertToGguf("hf:openai-community/gpt2", f16, { type: "f16" });
     await conversion;
     const [ours, theirs] = ["ours", "theirs"].map((maker) => join(folder, `${maker}.gguf`));
-    await Promise.all([quantizeGguf(f16, ours, type), llamaCpp("llama-quantize", [f16, theirs, type])]);
+    await Promise.all([
+      quantizeGguf(f16, ours, type),
+      promisify(execFile)(join(programs as string, "llama-quantize"), [f16, theirs, type]),
+    ]);
 
     const [ofOurs, ofTheirs] = await Promise.all([ours, theirs].map(inLlamaCpp));
     const ofTheirsHere = await here(theirs);
