@@ -1,4 +1,5 @@
 import { GgmlError } from "../../base/errors.js";
+import { copyApart } from "../../base/host/copy.js";
 import { dtypeOfArray, type HostArray } from "../../dtypes/arrays.js";
 import { type DType, elementCount } from "../../dtypes/layout.js";
 import type { TensorSource } from "../../dtypes/source.js";
@@ -54,7 +55,7 @@ function tensorOfArray(name: string, array: ArrayTensor): LazyTensor {
   checkLength();
   const readRange = async (target: Uint8Array, byteOffset: number): Promise<void> => {
     checkLength(); // A transferred array has none left.
-    target.set(new Uint8Array(data.buffer, data.byteOffset + byteOffset, target.length));
+    copyApart(new Uint8Array(data.buffer, data.byteOffset + byteOffset, target.length), target);
   };
   return { name, dtype, shape, readRange };
 }
