@@ -1,6 +1,7 @@
 /** Blocks in which each group of values has a scale of either sign, found by search, and no offset. */
 import { IQ4_LEVELS } from "./codebooks.js";
 import { type BlockFormat, fields, peakIndex, readScale, writeScale } from "./format.js";
+import { fitByMagnitude, nearest } from "./magnitude-fit.js";
 import { blockCodes, type Packing, planes } from "./packing.js";
 import { EQUAL_WEIGHTS, GroupSearch, multipleBelow, wholeLevels } from "./search.js";
 
@@ -88,16 +89,39 @@ const signedByteScales: Packing = {
   },
 };
 
-export const q6_k = signedGroups({
+const q6Codes = planes(256, { offset: 0, bits: 4, run: 64 }, { offset: 128, bits: 2, run: 32 });
+
+const weightedQ6 = signedGroups({
   wideFields: fields(208, 2),
   groupLength: 16,
   levels: wholeLevels(-32, 31),
-  codes: planes(256, { offset: 0, bits: 4, run: 64 }, { offset: 128, bits: 2, run: 32 }),
+  codes: q6Codes,
   unitAt: 208,
   scales: signedByteScales,
   zeroScale: 128,
   landings: Float64Array.of(-32, -31, -30, -29, -28),
 });
+
+export const q6_k: BlockFormat = {
+  ...weightedQ6,
+  encode(values: Float32Array, first: number, bytes: Uint8Array, at: number, weights?: Float32Array): boolean {
+    if (weights) return weightedQ6.encode(values, first, bytes, at, weights);
+    for (let group = 0; group < 16; group++) wantedScales[group] = fitByMagnitude(values, first + 16 * group);
+    const inverse = Math.fround(-128 / wantedScales[peakIndex(wantedScales, 0, 16)]);
+    if (!writeScale(Math.fround(1 / inverse), bytes, at + 208)) return false;
+    const unit = readScale(bytes, at + 208);
+    for (let group = 0, i = 0; group < 16; group++) {
+      const multiple = unit === 0 ? 0 : nearest(inverse * wantedScales[group], -128, 127);
+      const scale = Math.fround(unit * multiple);
+      scaleCodes[group] = multiple + 128;
+      for (const end = i + 16; i < end; i++)
+        blockCodes[i] = 32 + (scale && nearest(values[first + i] / scale, -32, 31));
+    }
+    signedByteScales.pack(scaleCodes, bytes, at);
+    q6Codes.pack(blockCodes, bytes, at);
+    return true;
+  },
+};
 
 /** The IQ4 levels are not symmetric, so either end may suit the peak. */
 const IQ4_LANDINGS = Float64Array.of(-127, -137, -117, -104, 113, 123, 103);
