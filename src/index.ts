@@ -13,6 +13,7 @@ export { toDot } from "./api/graphviz.js";
 export type { HostBytes, HostData, HostTensor, HostValues, NumberArray } from "./api/host-tensor.js";
 export * from "./api/linear-algebra.js";
 export * from "./api/norms.js";
+export type { OpProfile, Profile } from "./api/profile.js";
 export type { Feed, PlanSummary, Program, Results, RunOptions } from "./api/program.js";
 export * from "./api/random.js";
 export * from "./api/rope.js";

@@ -1,3 +1,4 @@
+import type { TimedStep } from "../backends/timing.js";
 import { GgmlError } from "../base/errors.js";
 import { Lru } from "../base/lru.js";
 import { apply, type Node } from "../graph/node.js";
@@ -6,6 +7,7 @@ import { inputOp, type Signature } from "../ops/leaves.js";
 import type { Device } from "./device.js";
 import { type HostData, type HostTensor, isHostData, toHostBytes } from "./host-tensor.js";
 import { checkOptionsOf } from "./options.js";
+import { Profile } from "./profile.js";
 import { checkRankLimit, Tensor } from "./tensor.js";
 import { trace } from "./trace.js";
 import { type Argument, checkDevice, flattenOutputs, namedTensors, Traced } from "./traced.js";
@@ -84,6 +86,14 @@ export class Program<Inputs, Outputs> {
     const { signal, names } = checkOptionsOf("capture", options, "signal", "names");
     const call = this.#parse(inputs);
     return this.#traced(call, { names }).run(call.args, signal) as ReturnType<typeof this.capture>;
+  }
+
+  /** Runs it once, with the same results and writes as `run`, but one step at a time, and says what each took. */
+  async profile(inputs?: Feed<Inputs>, options: RunOptions = {}): Promise<Profile<Results<Outputs>>> {
+    const { signal } = checkOptionsOf("profile", options, "signal");
+    const call = this.#parse(inputs);
+    const log: TimedStep[] = [];
+    return new Profile((await this.#traced(call).run(call.args, signal, log)) as Results<Outputs>, log);
   }
 
   /** Plans it for inputs like these without running it, and says which backend takes each step. */

@@ -1,4 +1,5 @@
 import type { Binding } from "../backends/executor.js";
+import type { TimedStep } from "../backends/timing.js";
 import { GgmlError } from "../base/errors.js";
 import { isQuantized } from "../dtypes/layout.js";
 import type { Node } from "../graph/node.js";
@@ -74,7 +75,7 @@ export class Traced {
     });
   }
 
-  run(args: readonly Argument[], signal: AbortSignal | undefined): Promise<unknown> {
+  run(args: readonly Argument[], signal: AbortSignal | undefined, log?: TimedStep[]): Promise<unknown> {
     const { runtime } = this.#device;
     // A run that starts now copies its inputs into the arena before the caller can change them.
     const held =
@@ -85,7 +86,7 @@ export class Traced {
         this.#nanSearch ??= new NanSearch(this.recipe);
         await this.#nanSearch.check(runtime.executor, bindings, signal);
       }
-      return this.#results(await runtime.executor.run(this.recipe, bindings, signal));
+      return this.#results(await runtime.executor.run(this.recipe, bindings, signal, log));
     }, signal);
   }
 

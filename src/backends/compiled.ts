@@ -22,37 +22,53 @@ export function packingDemands(graph: Simplified, [backend]: readonly Backend[])
   return demands;
 }
 
+export interface Part {
+  readonly executable: Executable;
+  readonly abortable: boolean;
+}
+
 /** A plan, cut into runs of steps for one backend, each ready to execute. */
 export class Compiled {
   readonly plan: Plan;
   /** Which slots it expects in packed form. */
   readonly packed: readonly boolean[];
-  readonly parts: { readonly executable: Executable; readonly abortable: boolean }[] = [];
+  readonly parts: readonly Part[];
 
   constructor(graph: Simplified, packed: readonly boolean[], backends: readonly Backend[], options: Optimizations) {
     this.packed = packed;
     this.plan = makePlan(graph, backends, options);
+    this.parts = this.cut(Number.POSITIVE_INFINITY);
+  }
+
+  /** The plan in new parts of at most so many steps, for the caller to dispose of. */
+  cut(mostSteps: number): Part[] {
     const { steps, commitFrom, locate } = this.plan;
-    const isPacked = ({ storage }: Node): boolean => storage.is(slotOp) && packed[storage.attrs.index];
+    const isPacked = ({ storage }: Node): boolean => storage.is(slotOp) && this.packed[storage.attrs.index];
+    const parts: Part[] = [];
     try {
       for (let start = 0, end = 0; start < steps.length; start = end) {
         const backend = steps[start].backend as Backend;
-        while (steps[end]?.backend === backend) end++;
+        while (steps[end]?.backend === backend && end - start < mostSteps) end++;
         const segment = {
           steps: steps.slice(start, end),
           commitFrom: Math.max(0, commitFrom - start),
           locate,
           isPacked,
         };
-        this.parts.push({ executable: backend.compile(segment), abortable: start <= commitFrom });
+        parts.push({ executable: backend.compile(segment), abortable: start <= commitFrom });
       }
+      return parts;
     } catch (error) {
-      this.dispose();
+      disposeParts(parts);
       throw error;
     }
   }
 
   dispose(): void {
-    for (const { executable } of this.parts) executable.dispose();
+    disposeParts(this.parts);
   }
+}
+
+export function disposeParts(parts: readonly Part[]): void {
+  for (const { executable } of parts) executable.dispose();
 }

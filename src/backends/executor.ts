@@ -4,11 +4,12 @@ import { bytesFor } from "../dtypes/layout.js";
 import type { Recipe } from "../plan/computation.js";
 import { ARENA, type Optimizations, type Plan } from "../plan/plan.js";
 import { type Simplified, simplify } from "../plan/simplify.js";
-import type { Backend, Executable } from "./backend.js";
-import { Compiled, type Demand, packingDemands } from "./compiled.js";
+import type { Backend } from "./backend.js";
+import { Compiled, type Demand, type Part, packingDemands } from "./compiled.js";
 import type { Block } from "./memory/heap.js";
 import { referenceBackend } from "./reference/backend.js";
 import { Storage } from "./storage.js";
+import { stepByStep, type TimedStep } from "./timing.js";
 
 /** What a run supplies for a leaf: host bytes, or state. */
 export type Binding = Uint8Array | Storage;
@@ -22,7 +23,7 @@ interface Entry {
 }
 
 /** A run as the executables to run in turn, each with whether it may be aborted. It ends with the outputs' bytes. */
-type Course = Generator<{ executable: Executable; abortable: boolean }, Uint8Array[], undefined>;
+type Course = Generator<Part, Uint8Array[], undefined>;
 
 const MOST_PLANS = 64;
 const MOST_VARIANTS = 4;
@@ -53,10 +54,18 @@ export class Executor {
     return this.#compile(this.#entry(recipe), bindings).plan;
   }
 
-  /** Host bytes are copied before this returns. The outputs' bytes are valid until the next run. */
-  async run(recipe: Recipe, bindings: readonly Binding[], signal?: AbortSignal): Promise<Uint8Array[]> {
+  /**
+   * Host bytes are copied before this returns. The outputs' bytes are valid until the next run. Given a log, it runs
+   * one step at a time, and notes each there.
+   */
+  async run(
+    recipe: Recipe,
+    bindings: readonly Binding[],
+    signal?: AbortSignal,
+    log?: TimedStep[],
+  ): Promise<Uint8Array[]> {
     throwIfAborted(signal);
-    const course = this.#course(recipe, bindings);
+    const course = this.#course(recipe, bindings, log);
     try {
       for (let next = course.next(); ; next = course.next()) {
         if (next.done) return next.value;
@@ -79,9 +88,10 @@ export class Executor {
     this.#arena = undefined;
   }
 
-  *#course(recipe: Recipe, bindings: readonly Binding[]): Course {
+  *#course(recipe: Recipe, bindings: readonly Binding[], log?: TimedStep[]): Course {
     const entry = this.#entry(recipe);
-    const { plan, packed, parts } = this.#compile(entry, bindings);
+    const compiled = this.#compile(entry, bindings);
+    const { plan, packed, parts } = compiled;
     const regions: (Block | undefined)[] = [this.#reserveArena(plan.arenaBytes)];
     for (const [slot, binding] of bindings.entries()) {
       regions.push(binding instanceof Storage ? binding.block : undefined);
@@ -93,9 +103,12 @@ export class Executor {
         yield* this.#convert(binding, packed[slot]);
       }
     }
-    for (const part of parts) {
-      part.executable.bind(regions);
-      yield part;
+    if (log) yield* stepByStep(compiled, regions, log);
+    else {
+      for (const part of parts) {
+        part.executable.bind(regions);
+        yield part;
+      }
     }
     return entry.graph.outputs.map((output) => {
       if (output.size === 0) return new Uint8Array(0);
@@ -104,7 +117,7 @@ export class Executor {
     });
   }
 
-  *#convert(storage: Storage, pack: boolean): Generator<{ executable: Executable; abortable: false }, void, undefined> {
+  *#convert(storage: Storage, pack: boolean): Generator<Part, void, undefined> {
     const { packing, threads } = this.backend;
     storage.unpack();
     storage.staysPlain = !pack;

@@ -20,6 +20,14 @@ export interface Result {
   readonly offset?: number;
 }
 
+/** The work of one node, for the profiler. */
+export interface Cost {
+  /** By default one for each element of a map or a reduction, and otherwise none. */
+  readonly flops?: number;
+  /** The inputs of which it reads only a share, with that share. */
+  readonly readsPartOf?: readonly (readonly [Node, number])[];
+}
+
 /** Everything there is to know about one primitive. `Attrs` are its settings: plain data, except in leaves and views. */
 export interface Op<Attrs = unknown> {
   readonly name: string;
@@ -37,6 +45,8 @@ export interface Op<Attrs = unknown> {
   gradient?(g: Node, node: Node<Attrs>): readonly (Node | undefined)[];
   /** The plain implementation that defines the op. It reads all that it needs of an input before it writes. */
   reference?(out: HostView, inputs: readonly HostView[], attrs: Attrs): void;
+  /** `valuesOf` reads an input, for an op whose work depends on data. */
+  cost?(node: Node<Attrs>, valuesOf: (input: Node) => Float64Array): Cost;
 }
 
 let nextId = 0;

@@ -1,5 +1,5 @@
 // The attention primitive: its record, its reference, and the composition that gives its gradient.
-import type { Node, Op } from "../graph/node.js";
+import type { Cost, Node, Op } from "../graph/node.js";
 import { add, mul, sub } from "./arithmetic.js";
 import { concat } from "./assemble.js";
 import { gradientThrough } from "./backward.js";
@@ -43,6 +43,7 @@ export const attentionOp: Op<AttentionAttrs> = {
     dtype: accumulator(q.dtype, k.dtype, v.dtype),
     shape: [q.shape[0], q.shape[2], q.shape[1], v.shape[3]],
   }),
+  cost: (node, valuesOf) => attentionCost(node.inputs, valuesOf(node.inputs[3]), node.attrs),
   gradient: (g, node) => attentionGradient(g, node.inputs, node.attrs),
   reference(out, inputs, attrs) {
     const [q, k, v, lengths] = inputs;
@@ -79,6 +80,18 @@ export const attentionOp: Op<AttentionAttrs> = {
     }
   },
 };
+
+/** The two products, over the keys that each query sees. */
+function attentionCost([q, k, v]: readonly Node[], lengths: Float64Array, { causal }: AttentionAttrs): Cost {
+  const [batch, heads, queries, depth] = q.shape;
+  let [pairs, live] = [0, 0];
+  for (const length of lengths) {
+    const seeing = Math.min(queries, length);
+    pairs += causal ? seeing * (length - (seeing - 1) / 2) : queries * length;
+    live += length / (batch * k.shape[2] || 1);
+  }
+  return { flops: 2 * pairs * heads * (depth + v.shape[3]), readsPartOf: [k, v].map((x) => [x, live]) };
+}
 
 /** A hidden key stays out of the product, where it would make the scales' gradient NaN. */
 function scaledMask(mask: Node, scales: Node | undefined): Node {

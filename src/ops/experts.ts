@@ -1,7 +1,7 @@
 // Products whose weight is chosen for each row at run time, as in a mixture of experts.
 import { elementCount } from "../dtypes/layout.js";
 import { broadcastShapes, formatShape, padShape } from "../graph/layout.js";
-import { apply, type Node, type Op } from "../graph/node.js";
+import { apply, type Cost, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { checkRank, checkReal } from "./checks.js";
 import { eq, where } from "./compare.js";
@@ -12,6 +12,12 @@ import { sum } from "./reduce.js";
 import { asIndices, takeRows } from "./rows.js";
 import { expand, full, reshape, transpose, unsqueeze } from "./views.js";
 
+/** Each row of the result reads one expert, so a few rows cannot read them all. */
+export function expertCost({ size, inputs: [, experts] }: Node): Cost {
+  const [count, outputs, depth] = experts.shape;
+  return { flops: 2 * size * depth, readsPartOf: [[experts, size / outputs / count]] };
+}
+
 /** Rows `[M, K]`, experts `[E, N, K]` and ids `[M, U]` give `[M, U, N]`. The ids are known to be in range. */
 export const expertDotOp: Op<undefined> = {
   name: "expertDot",
@@ -20,6 +26,7 @@ export const expertDotOp: Op<undefined> = {
     dtype: accumulator(x.dtype, experts.dtype),
     shape: [...ids.shape, experts.shape[1]],
   }),
+  cost: expertCost,
   gradient(g, { inputs: [x, experts, ids] }) {
     const [count, outputs, depth] = experts.shape;
     const eachUse = reshape(g, [ids.size, outputs]);

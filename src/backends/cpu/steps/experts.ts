@@ -4,7 +4,7 @@ import { expertMatmul } from "../../../kernels/matmul/experts.js";
 import { hasMatmul } from "../../../kernels/matmul/index.js";
 import { route, routesFor } from "../../../kernels/matmul/routes.js";
 import { contiguous } from "../../../ops/cast.js";
-import { expertDotOp } from "../../../ops/experts.js";
+import { expertCost, expertDotOp } from "../../../ops/experts.js";
 import { takeRows } from "../../../ops/rows.js";
 import { reshape, slice } from "../../../ops/views.js";
 import { pointerTo, type Rule, together, wholeBlocks } from "./context.js";
@@ -22,6 +22,7 @@ const groupedDotOp: Op<undefined> = {
   name: "groupedDot",
   kind: "opaque",
   infer: ([rows, experts]) => ({ dtype: "f32", shape: [rows.shape[0], experts.shape[1]] }),
+  cost: expertCost,
 };
 
 export const expertDotRule: Rule<undefined> = {

@@ -26,7 +26,7 @@ const quantizeOp: Op<Quantizing> = {
   infer: ([rows], { rowBytes }) => ({ dtype: "i8", shape: [rows.shape[0], rowBytes] }),
 };
 
-const quantizedDotOp: Op<undefined> = { name: "quantizedDot", kind: "opaque", infer: dotOp.infer };
+const quantizedDotOp: Op<undefined> = { name: "quantizedDot", kind: "opaque", infer: dotOp.infer, cost: dotOp.cost };
 
 /** The rows of `x`, in the form that this weight multiplies. */
 export function activationsFor(x: Node, weight: Node, target: Target): Node {

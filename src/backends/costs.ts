@@ -1,0 +1,42 @@
+// The least work that a step must do, which the profiler divides by its time.
+import { elementCount } from "../dtypes/layout.js";
+import type { Cost, Node } from "../graph/node.js";
+import { copyOp } from "../ops/cast.js";
+import type { Step } from "../plan/step.js";
+
+const total = (numbers: readonly number[]): number => numbers.reduce((a, b) => a + b, 0);
+
+/** What is broadcast, or lies in several overlapping windows, counts once. */
+function distinctBytes({ shape, strides, storage }: Node): number {
+  const count = elementCount(shape.filter((extent, axis) => extent === 0 || strides[axis] !== 0));
+  return count && storage.byteLength * Math.min(1, count / storage.size);
+}
+
+/** An update writes as many elements as its last operand has. */
+function writtenBytes(node: Node): number {
+  if (!node.op.updates || node.size === 0) return node.byteLength;
+  return (node.byteLength / node.size) * (node.inputs.at(-1) as Node).size;
+}
+
+function plainFlops(node: Node): number {
+  if (node.op.kind === "reduce") return node.inputs[0].size;
+  const onlyMoves = node.op.updates || node.inputs.length === 0 || node.op === copyOp;
+  return node.op.kind === "map" && !onlyMoves ? node.size : 0;
+}
+
+/** A fused step lists an operand once for each use. */
+export function distinctReads({ reads }: Step): Node[] {
+  const keyOf = ({ storage, offset, shape, strides }: Node): string => [storage.id, offset, shape, strides].join(" ");
+  return [...new Map(reads.map((operand) => [keyOf(operand), operand])).values()];
+}
+
+/** `valuesOf` reads an operand as it is just before the step. */
+export function costOf(step: Step, valuesOf: (operand: Node) => Float64Array): { flops: number; bytes: number } {
+  const stated = step.nodes.map((node): Cost => node.op.cost?.(node, valuesOf) ?? {});
+  const shares = new Map(stated.flatMap((cost) => cost.readsPartOf ?? []));
+  const read = distinctReads(step).map((operand) => distinctBytes(operand) * Math.min(1, shares.get(operand) ?? 1));
+  return {
+    flops: total(step.nodes.map((node, i) => stated[i].flops ?? plainFlops(node))),
+    bytes: Math.round(total([...read, ...step.writes.map(writtenBytes)])),
+  };
+}
