@@ -60,6 +60,15 @@ await describeEachDevice((device) => {
         expect(await compute(grad(x.linear(weight).sum(), x))).toEqual(
           activations.flatMap(() => times(DEPTH, (i) => rows.reduce((sum, row) => sum + row[i], 0))),
         ),
+      async "a batch of gradients"(weight) {
+        const halves = weight.slice(0, 0, 64).reshape([2, 32, DEPTH]);
+        const inputs = tensor([activations, activations]);
+        const sums = (from: number): number[] =>
+          times(DEPTH, (i) => rows.slice(from, from + 32).reduce((sum, row) => sum + row[i], 0));
+        expect(await compute(grad(inputs.matmul(halves.transpose()).sum(), inputs))).toEqual(
+          [0, 32].flatMap((from) => activations.flatMap(() => sums(from))),
+        );
+      },
       "an unaligned view": async (weight) =>
         expect(await compute(x.linear(weight.slice(0, 3, 40)))).toEqual(product(rows.slice(3, 40))),
       "a view of columns": async (weight) =>
@@ -67,14 +76,7 @@ await describeEachDevice((device) => {
       "an elementwise use": async (weight) =>
         expect(await compute(weight.add(1))).toEqual(rows.flat().map((value) => value + 1)),
     };
-    // The backward pass multiplies by a float weight's transpose, which needs the plain form.
-    const keepPacked = [
-      "read",
-      "readBytes",
-      "row look-up",
-      "an aligned view",
-      ...(dtype[0] === "q" ? ["gradient"] : []),
-    ];
+    const keepPacked = ["read", "readBytes", "row look-up", "an aligned view", "gradient", "a batch of gradients"];
 
     test.each(Object.keys(checks))("%s is right before and after packing", async (name) => {
       await checks[name](make());

@@ -86,6 +86,8 @@ export interface Case {
   readonly b: Uint8Array;
   readonly bStrides: readonly number[];
   readonly packed: boolean;
+  /** `b` is stored as dense `[depth, columns]`, and `a` is never quantised. */
+  readonly turned?: boolean;
 }
 
 /** How many elements a view spans. */
@@ -95,19 +97,20 @@ export function span(shape: readonly number[], strides: readonly number[]): numb
 
 export function compute(engine: Engine, given: Case, threads = 1): Float32Array {
   const { target } = engine;
-  const { dtype, batch, rows, columns, depth, packed } = given;
+  const { dtype, batch, rows, columns, depth, packed, turned } = given;
   const out = new Float32Array(elementCount([...batch, rows, columns])).fill(Number.NaN);
-  const regions: ArrayBufferView[] = [given.a, packed ? packedCopy(engine, dtype, given.b, depth) : given.b, out];
+  const weights = packed ? packedCopy(engine, dtype, given.b, turned ? columns : depth) : given.b;
+  const regions: ArrayBufferView[] = [given.a, weights, out];
   const stages: Work[] = [];
   let a = { dtype: "f32" as DType, pointer: region(0), strides: given.aStrides };
-  if (isQuantized(dtype)) {
+  if (isQuantized(dtype) && !turned) {
     const count = given.a.length / depth;
     regions.push(new Uint8Array(count * activationFormat(target, dtype, depth).rowBytes).fill(0xff));
     const activations = { weightType: dtype, rows: count, depth, source: region(0), rowStride: depth, out: region(3) };
     stages.push(quantizeActivations(target, activations, threads));
     a = { ...a, pointer: region(3), strides: given.aStrides.map((stride) => Math.floor(stride / depth)) };
   }
-  const b = { dtype, pointer: region(1), strides: given.bStrides, packed };
+  const b = { dtype, pointer: region(1), strides: given.bStrides, packed, turned };
   stages.push(matmul(target, { batch, rows, columns, depth, a, b, out: region(2) }, threads));
   runWork(engine, stages, regions, threads);
   return out;
@@ -138,6 +141,12 @@ export function worstError(given: Case, actual: Float32Array): number {
     }
   }
   return worst;
+}
+
+/** Dense, unbatched operands, where `b` is stored as `[depth, columns]`. */
+export function turnedCase(dtype: DType, a: Float32Array, b: Uint8Array, columns: number, packed: boolean): Case {
+  const depth = b.length / bytesFor(dtype, columns);
+  return { ...denseCase(dtype, a, b, depth, packed), columns, bStrides: [1, columns], turned: true };
 }
 
 /** Dense, unbatched operands. */

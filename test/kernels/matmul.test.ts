@@ -14,6 +14,7 @@ import {
   seeded,
   span,
   stored,
+  turnedCase,
   WEIGHT_TYPES,
   worstError,
 } from "./matmul-support.js";
@@ -94,6 +95,31 @@ describe.each(engines)("matmul on $name", (engine) => {
           const given = randomCase(engine, random, dtype, layout, shape);
           const alone = compute(engine, given);
           expect(worstError(given, alone), JSON.stringify(shape)).toBeLessThan(TOLERANCE);
+          expect(Buffer.from(compute(engine, given, 3).buffer).equals(Buffer.from(alone.buffer))).toBe(true);
+        }
+      },
+    );
+
+    test.each(isQuantized(dtype) ? [true, false] : [true])(
+      "multiplies across the rows of a weight, the same on 1 and 3 threads (packed: %s)",
+      (packed) => {
+        const random = seeded(12);
+        const values = (length: number): Float32Array => Float32Array.from({ length }, random.float);
+        for (const [rows, width, depth] of [
+          [1, 1, 1],
+          [19, 301, 1035],
+          [3, 45, 19],
+        ]) {
+          const columns = Math.ceil(width / blockLength) * blockLength;
+          const given = turnedCase(
+            dtype,
+            values(rows * depth),
+            stored(dtype, values(depth * columns)),
+            columns,
+            packed,
+          );
+          const alone = compute(engine, given);
+          expect(worstError(given, alone), `${rows} rows`).toBeLessThan(TOLERANCE);
           expect(Buffer.from(compute(engine, given, 3).buffer).equals(Buffer.from(alone.buffer))).toBe(true);
         }
       },

@@ -11,6 +11,7 @@ import {
   type Random,
   region,
   seeded,
+  turnedCase,
   worstError,
 } from "./matmul-support.js";
 
@@ -79,6 +80,13 @@ describe.each(engines)("on $name", (engine) => {
         const given = denseCase(dtype, exactActivations(random, dtype, rows * depth), b, depth, packed);
         expect(worstError(given, compute(engine, given)), `${rows} rows`).toBeLessThan(TOLERANCE);
       }
+    });
+
+    test.each([true, false])("multiplies across its rows as an f64 product does (packed: %s)", (packed) => {
+      const random = seeded(4);
+      const a = Float32Array.from({ length: 2 * target.lanes }, random.float);
+      const given = turnedCase(dtype, a, randomBlocks(random, dtype, 3 * target.lanes, 1, 1e4), depth, packed);
+      expect(worstError(given, compute(engine, given))).toBeLessThan(TOLERANCE);
     });
 
     test("does not saturate on extreme codes", () => {

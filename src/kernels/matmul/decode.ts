@@ -1,5 +1,6 @@
 import { bytesFor, type DType, LAYOUTS } from "../../dtypes/layout.js";
 import {
+  type Access,
   type Address,
   at,
   ELEMENT_BYTES,
@@ -101,6 +102,22 @@ export function decodeBlocks(
     k.f32.store("f32", at(out), k.f32.load(dtype, locate(0, blockBytes), access), { lanes: access.lanes });
     return;
   }
+  decodeSquares(k, dtype, locate, access, (byBlock, position) => {
+    for (let block = 0; block < access.lanes; block++) {
+      k.f32.store("f32", at(out, (block * blockLength + position) * 4), byBlock[block]);
+    }
+  });
+}
+
+/** Each lane takes a quantised block. `take` gets, in order, a vector of consecutive weights from each of them. */
+export function decodeSquares(
+  k: Emitter,
+  dtype: DType,
+  locate: Locate,
+  access: Access,
+  take: (byBlock: Floats[], position: number) => void,
+): void {
+  const { blockLength } = LAYOUTS[dtype];
   const { lanes } = k.target;
   const format = formatOf(dtype);
   // A strided load is dear, and sub-blocks share their words.
@@ -120,10 +137,7 @@ export function decodeBlocks(
     for (let index = group * subBlockCount(format); index < (group + 1) * subBlockCount(format); index++) {
       const weight = subBlockWeights(k, format, blocks, index, scale, minimum);
       for (let position = 0; position < length; position += lanes) {
-        const byBlock = k.f32.transpose(times(lanes, (next) => weight(position + next)));
-        for (let block = 0; block < access.lanes; block++) {
-          k.f32.store("f32", at(out, (block * blockLength + index * length + position) * 4), byBlock[block]);
-        }
+        take(k.f32.transpose(times(lanes, (next) => weight(position + next))), index * length + position);
       }
     }
   }

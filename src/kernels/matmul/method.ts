@@ -1,4 +1,4 @@
-import { bytesFor, type DType } from "../../dtypes/layout.js";
+import { bytesFor, type DType, LAYOUTS } from "../../dtypes/layout.js";
 import type { FloatElement, Target } from "../language/emitter.js";
 import { isFloatElement } from "../weights/panels.js";
 import { activationFormat } from "./activations.js";
@@ -17,7 +17,8 @@ export interface Method {
   /** The bytes in one unit of `a`'s strides. */
   readonly activationBytes: number;
   readonly blockDepth: number;
-  /** Whole tiles. */
+  /** Shares and blocks start at multiples of so many columns. */
+  readonly columnGrain: number;
   readonly blockColumns: number;
 }
 
@@ -36,7 +37,8 @@ const SLOW_WIDENING_ROWS = 3;
 const DOTS = { rows: 8, columns: 4, depthEach: 16 };
 
 export function chooseMethod(target: Target, problem: MatmulProblem): Method {
-  const { dtype } = problem.b;
+  const { dtype, turned } = problem.b;
+  if (turned) return turnedMethod(target, problem);
   if (!isFloatElement(dtype)) return integerMethod(target, problem);
   return suitsDots(problem) ? dotMethod(target, problem, dtype) : floatMethod(target, problem, dtype);
 }
@@ -47,7 +49,7 @@ function integerMethod(target: Target, { rows, depth, b }: MatmulProblem): Metho
   const staging = b.packed ? undefined : b.dtype;
   const activationBytes = activationFormat(target, b.dtype, depth).rowBytes;
   const blockColumns = staging || rows > tile.rows ? cachedColumns(tile, bytesFor(b.dtype, depth)) : Infinity;
-  return { product, tile, staging, activationBytes, blockDepth: depth, blockColumns };
+  return { product, tile, staging, activationBytes, blockDepth: depth, columnGrain: tile.columns, blockColumns };
 }
 
 function suitsDots({ rows, columns, depth, b }: MatmulProblem): boolean {
@@ -59,7 +61,15 @@ function dotMethod(target: Target, { rows, columns, depth }: MatmulProblem, elem
   const product = dotProduct(target, element, columns, depth);
   const tile = chooseTile(target, product, rows);
   const blockColumns = rows > tile.rows ? cachedColumns(tile, bytesFor(element, depth)) : Infinity;
-  return { product, tile, staging: undefined, activationBytes: 4, blockDepth: depth, blockColumns };
+  return {
+    product,
+    tile,
+    staging: undefined,
+    activationBytes: 4,
+    blockDepth: depth,
+    columnGrain: tile.columns,
+    blockColumns,
+  };
 }
 
 function floatLayout(target: Target, { rows, b }: MatmulProblem): FloatLayout {
@@ -74,14 +84,28 @@ function floatMethod(target: Target, problem: MatmulProblem, element: FloatEleme
   const staging = layout === "cached panels" ? ("f32" as const) : undefined;
   const product = floatProduct(target, staging ?? element, layout);
   const tile = chooseTile(target, product, rows);
-  const common = { product, tile, staging, activationBytes: 4 };
+  const common = { product, tile, staging, activationBytes: 4, columnGrain: tile.columns };
   if (layout === "panels" && rows <= tile.rows) return { ...common, blockDepth: depth, blockColumns: Infinity };
 
   const deepest = layout === "rows" ? Math.max(STREAMED_ROWS, BLOCK_BYTES / 4 / columns) : BLOCK_DEPTH;
-  const blockDepth = Math.min(depth, target.lanes * Math.ceil(depth / Math.ceil(depth / deepest) / target.lanes));
+  const blockDepth = evenDepth(target, depth, deepest);
   return { ...common, blockDepth, blockColumns: cachedColumns(tile, bytesFor(staging ?? element, blockDepth)) };
 }
 
-function cachedColumns(tile: Tile, columnBytes: number): number {
-  return tile.columns * Math.max(1, Math.floor(BLOCK_BYTES / columnBytes / tile.columns));
+function turnedMethod(target: Target, { rows, depth, b }: MatmulProblem): Method {
+  const product = floatProduct(target, "f32", "cached panels");
+  const tile = chooseTile(target, product, rows);
+  const columnGrain = isFloatElement(b.dtype) ? tile.columns : LAYOUTS[b.dtype].blockLength;
+  const blockDepth = evenDepth(target, depth, Math.min(BLOCK_DEPTH, BLOCK_BYTES / 4 / columnGrain));
+  const blockColumns = cachedColumns({ columns: columnGrain }, 4 * blockDepth);
+  return { product, tile, staging: "f32", activationBytes: 4, blockDepth, columnGrain, blockColumns };
+}
+
+/** The depth of near-equal blocks that start at whole vectors. */
+function evenDepth({ lanes }: Target, depth: number, deepest: number): number {
+  return Math.min(depth, lanes * Math.ceil(depth / Math.ceil(depth / deepest) / lanes));
+}
+
+function cachedColumns({ columns }: Pick<Tile, "columns">, columnBytes: number): number {
+  return columns * Math.max(1, Math.floor(BLOCK_BYTES / columnBytes / columns));
 }

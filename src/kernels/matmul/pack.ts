@@ -49,19 +49,26 @@ export interface Extents {
 /** Nanoseconds for each byte packed. */
 export const PACK_COST = 0.08;
 
+/** The calls that write a block of `b` to scratch memory, and how it then lies. */
+export interface Staged {
+  readonly calls: Call[];
+  readonly panels: Panels;
+}
+
+export function scratchPanels({ lanes }: Target, dtype: DType, rows: number, depth: number): Panels {
+  const panelStep = lanes * bytesFor(dtype, depth);
+  const laneStep = LAYOUTS[dtype].blockBytes;
+  return { place: 0, batchStep: Math.ceil(rows / lanes) * panelStep, panelStep, laneStep, depthStep: lanes * laneStep };
+}
+
 /**
  * Packs weights at the start of scratch memory, as `dtype`: their own type, or f32 for narrower floats. Rows that the
  * last panel lacks become zeros.
  */
-export function packToScratch(
-  target: Target,
-  source: Source,
-  dtype: DType,
-  extents: Extents,
-): { calls: Call[]; panels: Panels } {
+export function packToScratch(target: Target, source: Source, dtype: DType, extents: Extents): Staged {
   const { lanes } = target;
-  const panelStep = lanes * bytesFor(dtype, extents.depth);
-  const batchStep = Math.ceil(extents.rows / lanes) * panelStep;
+  const panels = scratchPanels(target, dtype, extents.rows, extents.depth);
+  const { panelStep, batchStep } = panels;
   const { blockLength, blockBytes } = LAYOUTS[source.dtype];
   const pieceLength = isQuantized(dtype) ? blockLength : lanes;
   const order = source.depthStep === blockBytes ? "along" : source.laneStep === blockBytes ? "across" : "scattered";
@@ -98,8 +105,7 @@ export function packToScratch(
       });
     }),
   );
-  const laneStep = LAYOUTS[dtype].blockBytes;
-  return { calls, panels: { place: 0, batchStep, panelStep, laneStep, depthStep: lanes * laneStep } };
+  return { calls, panels };
 }
 
 /** A block, or a few floats, from each row of one panel. */

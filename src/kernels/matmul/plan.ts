@@ -1,12 +1,13 @@
-import { bytesFor, elementCount, LAYOUTS } from "../../dtypes/layout.js";
+import { bytesFor, type DType, elementCount, LAYOUTS } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
 import { moved } from "../nest.js";
 import { type Range, splitBox, splitRange, taskCount } from "../split.js";
 import { type Call, offsetBy, type Work } from "../task.js";
 import { BLOCK_BYTES, chooseMethod, type Method } from "./method.js";
-import { PACK_COST, packToScratch, sourceOf } from "./pack.js";
-import { type MatmulProblem, mergeBatches } from "./problem.js";
-import { type Tile, tileCalls } from "./tiles.js";
+import { PACK_COST, packToScratch, type Staged, sourceOf } from "./pack.js";
+import { type MatmulProblem, type Matrix, mergeBatches } from "./problem.js";
+import { tileCalls } from "./tiles.js";
+import { type Part, turnToScratch } from "./turn.js";
 
 /** A box of the result. */
 interface Share {
@@ -36,7 +37,7 @@ export function matmul(target: Target, given: MatmulProblem, threads: number): W
   const pieces = taskCount(cost(elementCount(problem.batch), problem.rows, problem.columns), threads);
 
   let scratchBytes = 0;
-  const tasks = splitResult(problem, method.tile, pieces).map((share) => {
+  const tasks = splitResult(problem, method, pieces).map((share) => {
     const calls: Call[] = [];
     for (const block of blocksOf(target, problem, method, share.batch, share.columns)) {
       calls.push(...block.staging, ...block.multiply(share.rows));
@@ -62,12 +63,12 @@ export function itemCost(
 }
 
 /** Batch items first, since they share nothing; then columns, so that no weight is packed twice; then rows. */
-function splitResult({ batch, rows, columns }: MatmulProblem, tile: Tile, pieces: number): Share[] {
+function splitResult({ batch, rows, columns }: MatmulProblem, method: Method, pieces: number): Share[] {
   const boxes = splitBox(batch, pieces);
   const wanted = Math.ceil(pieces / boxes.length);
   const across = Math.max(columns / WORTHWHILE_SHARE.columns, wanted / Math.ceil(rows / WORTHWHILE_SHARE.rows));
-  const columnRanges = splitRange(columns, Math.min(wanted, Math.ceil(across)), tile.columns);
-  const rowRanges = splitRange(rows, Math.ceil(wanted / columnRanges.length), tile.rows);
+  const columnRanges = splitRange(columns, Math.min(wanted, Math.ceil(across)), method.columnGrain);
+  const rowRanges = splitRange(rows, Math.ceil(wanted / columnRanges.length), method.tile.rows);
   return boxes.flatMap((box) =>
     columnRanges.flatMap((columns) => rowRanges.map((rows) => ({ batch: box, rows, columns }))),
   );
@@ -88,7 +89,7 @@ export function blocksOf(
   items: readonly Range[],
   { start, length }: Range,
 ): WeightBlock[] {
-  const columnRanges = splitRange(length, Math.max(1, Math.ceil(length / method.blockColumns)), method.tile.columns);
+  const columnRanges = splitRange(length, Math.max(1, Math.ceil(length / method.blockColumns)), method.columnGrain);
   const paddedColumns = target.lanes * Math.ceil(length / target.lanes);
   const itemBytes = paddedColumns * bytesFor(method.staging ?? problem.b.dtype, method.blockDepth);
   const itemsAtOnce = Math.max(1, Math.floor(BLOCK_BYTES / 4 / itemBytes));
@@ -123,11 +124,9 @@ function weightBlock(
   );
   const batches = box.batch[last].length;
 
-  const firstRow = offsetBy(b.pointer, bytesFor(b.dtype, offset(b.strides, box.columns.start)));
-  const whole = sourceOf(target, b.dtype, firstRow, b.strides.slice(last), b.packed);
-  const source = { ...whole, place: moved(firstRow, (depth.start / LAYOUTS[b.dtype].blockLength) * whole.depthStep) };
-  const extents = { batches, rows: box.columns.length, depth: depth.length };
-  const staged = method.staging && packToScratch(target, source, method.staging, extents);
+  const pointer = offsetBy(b.pointer, bytesFor(b.dtype, offset(b.strides, 0)));
+  const items = { ...b, pointer, strides: b.strides.slice(last) };
+  const { calls, panels } = stage(target, items, method.staging, { batches, columns: box.columns, depth });
 
   const unit = method.activationBytes;
   const multiply = (rows: Range): Call[] =>
@@ -141,7 +140,7 @@ function weightBlock(
         batchStep: a.strides[last] * unit,
         rowStep: a.strides[last + 1] * unit,
       },
-      b: staged ? staged.panels : source,
+      b: panels,
       out: {
         pointer: offsetBy(out, (offset(outStrides, rows.start) + box.columns.start) * 4),
         batchStep: outStrides[last] * 4,
@@ -149,5 +148,16 @@ function weightBlock(
       },
       resumes: depth.start > 0,
     });
-  return { staging: staged?.calls ?? [], scratchBytes: staged ? batches * staged.panels.batchStep : 0, multiply };
+  return { staging: calls, scratchBytes: method.staging ? batches * panels.batchStep : 0, multiply };
+}
+
+/** Puts a part of `b` where tiles can read it, which without `staging` is where it lies. */
+function stage(target: Target, b: Matrix, staging: DType | undefined, part: Part): Staged {
+  if (b.turned) return turnToScratch(target, b, part);
+  const { batches, columns, depth } = part;
+  const firstRow = offsetBy(b.pointer, bytesFor(b.dtype, columns.start * b.strides[1]));
+  const whole = sourceOf(target, b.dtype, firstRow, b.strides, b.packed);
+  const source = { ...whole, place: moved(firstRow, (depth.start / LAYOUTS[b.dtype].blockLength) * whole.depthStep) };
+  if (!staging) return { calls: [], panels: source };
+  return packToScratch(target, source, staging, { batches, rows: columns.length, depth: depth.length });
 }

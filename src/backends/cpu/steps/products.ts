@@ -11,7 +11,8 @@ import {
 } from "../../../kernels/matmul/index.js";
 import type { Work } from "../../../kernels/task.js";
 import { dotOp } from "../../../ops/matmul.js";
-import { expand, reshape } from "../../../ops/views.js";
+import { expand, reshape, transpose } from "../../../ops/views.js";
+import { slotOp } from "../../../plan/simplify.js";
 import { type Context, hasAdjacentRows, inRows, pointerTo, type Rule, wholeBlocks, withoutRepeats } from "./context.js";
 
 interface Quantizing {
@@ -28,6 +29,20 @@ const quantizeOp: Op<Quantizing> = {
 
 const quantizedDotOp: Op<undefined> = { name: "quantizedDot", kind: "opaque", infer: dotOp.infer, cost: dotOp.cost };
 
+/** `[..., M, K]` times a weight that is stored as `[..., K, N]`, and may be packed or quantised that way. */
+const turnedDotOp: Op<undefined> = {
+  name: "turnedDot",
+  kind: "opaque",
+  infer: ([a, weight]) => ({ dtype: "f32", shape: a.shape.with(-1, weight.shape[weight.rank - 1]) }),
+};
+
+/** Whether `b` is the transpose of rows that are in blocks, or that another product may pack. */
+function isTurned(b: Node): boolean {
+  if (!hasMatmul(b.dtype) || (b.strides.at(-1) === 1 && isBlockAligned(b, b.dtype))) return false;
+  if (isQuantized(b.dtype)) return isBlockAligned(transpose(b), b.dtype);
+  return b.strides.at(-2) === 1 && b.storage.is(slotOp) && b.storage.attrs.source === "frozen";
+}
+
 /** The rows of `x`, in the form that this weight multiplies. */
 export function activationsFor(x: Node, weight: Node, target: Target): Node {
   const a = inRows(x, ["f32"]);
@@ -43,18 +58,23 @@ export function weightMatrix(b: Node, context: Context): Matrix {
   return { dtype: b.dtype, pointer: pointerTo(b, context), strides: b.strides, packed: context.segment.isPacked(b) };
 }
 
-function product(node: Node, aStrides: readonly number[], context: Context): Work {
-  const [a, b] = node.inputs;
+function product(node: Node, aStrides: readonly number[], b: Matrix, depth: number, context: Context): Work {
+  const [a] = node.inputs;
   const problem = {
     batch: node.shape.slice(0, -2),
     rows: node.shape[node.rank - 2],
     columns: node.shape[node.rank - 1],
-    depth: b.shape[b.rank - 1],
+    depth,
     a: { dtype: a.dtype, pointer: pointerTo(a, context), strides: aStrides },
-    b: weightMatrix(b, context),
+    b,
     out: pointerTo(node, context),
   };
   return matmul(context.target, problem, context.threads);
+}
+
+function floatProduct(node: Node, b: Matrix, context: Context): Work {
+  const [a] = node.inputs;
+  return product(node, a.strides.with(-1, 1), b, a.shape[a.rank - 1], context);
 }
 
 const weight = { input: 1, wantsPacked: true };
@@ -64,14 +84,26 @@ export const dotRule: Rule<undefined> = {
   weight,
   lower(node, target) {
     if (node.dtype !== "f32") return node;
-    const b = wholeBlocks(node.inputs[1]);
+    const [a, given] = node.inputs;
+    if (isTurned(given)) return apply(turnedDotOp, [inRows(a, ["f32"]), transpose(given)]);
+    const b = wholeBlocks(given);
     if (!hasMatmul(b.dtype)) return node;
-    const inputs = [activationsFor(node.inputs[0], b, target), b];
+    const inputs = [activationsFor(a, b, target), b];
     return isQuantized(b.dtype) ? apply(quantizedDotOp, inputs) : node.withInputs(inputs);
   },
   supports: ({ inputs: [a, b] }) =>
     a.dtype === "f32" && hasAdjacentRows(a) && hasMatmul(b.dtype) && !isQuantized(b.dtype),
-  work: (node, context) => product(node, node.inputs[0].strides.with(-1, 1), context),
+  work: (node, context) => floatProduct(node, weightMatrix(node.inputs[1], context), context),
+};
+
+export const turnedDotRule: Rule<undefined> = {
+  op: turnedDotOp,
+  weight: { input: 1, wantsPacked: false },
+  supports: () => true,
+  work(node, context) {
+    const b = weightMatrix(transpose(node.inputs[1]), context);
+    return floatProduct(node, { ...b, turned: b.packed || isQuantized(b.dtype) }, context);
+  },
 };
 
 export const quantizedDotRule: Rule<undefined> = {
@@ -79,12 +111,9 @@ export const quantizedDotRule: Rule<undefined> = {
   weight,
   supports: ({ inputs: [, b] }) => isBlockAligned(b, b.dtype),
   work(node, context) {
-    const { shape, strides } = node.inputs[0];
-    return product(
-      node,
-      strides.map((stride) => Math.floor(stride / shape[shape.length - 1])),
-      context,
-    );
+    const [a, b] = node.inputs;
+    const strides = a.strides.map((stride) => Math.floor(stride / a.shape[a.rank - 1]));
+    return product(node, strides, weightMatrix(b, context), b.shape[b.rank - 1], context);
   },
 };
 

@@ -4,7 +4,7 @@ import { attentionRule } from "./attention.js";
 import { type Rule, together } from "./context.js";
 import { expertDotRule, groupedDotRule, routeRule } from "./experts.js";
 import { narrowIndicesRule } from "./indices.js";
-import { dotRule, quantizedDotRule, quantizeRule } from "./products.js";
+import { dotRule, quantizedDotRule, quantizeRule, turnedDotRule } from "./products.js";
 import { addRowsRule, dequantizeRule, getRowsRule, setRowsRule } from "./rows.js";
 
 const blankRule: Rule = { op: blankOp, supports: () => true, work: () => together([]) };
@@ -14,6 +14,7 @@ const RULES = new Map<Op, Rule>(
     blankRule,
     dotRule,
     quantizedDotRule,
+    turnedDotRule,
     quantizeRule,
     expertDotRule,
     routeRule,
