@@ -1,7 +1,7 @@
 // Declares the commands that look into files and rearrange them. None needs a device.
 import { type Command, InvalidArgumentError } from "commander";
 import type { EditFlag } from "./edit.js";
-import { wholeNumber } from "./flags.js";
+import { positive } from "./flags.js";
 import type { SplitFlags } from "./split.js";
 import { interruption } from "./terminal.js";
 
@@ -14,11 +14,6 @@ u64, i64, f32, f64, bool or string, each also with []. Arrays are written as JSO
 
   ggml-ts edit m.gguf m.gguf --set general.name=Mine --set llama.rope.freq_base:f32=500000
   ggml-ts edit m.gguf out.gguf --set-file tokenizer.chat_template=chat.jinja --remove general.url`;
-
-function positive(text: string): number {
-  if (/^0+$/.test(text)) throw new InvalidArgumentError("It must be 1 or more.");
-  return wholeNumber(text);
-}
 
 function byteCount(text: string): number {
   const [, number, prefix = "", binary] = /^(\d+(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?$/.exec(text.toLowerCase()) ?? [];

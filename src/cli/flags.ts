@@ -27,6 +27,11 @@ export function wholeNumber(text: string): number {
   throw new InvalidArgumentError("It must be a whole number, 0 or more.");
 }
 
+export function positive(text: string): number {
+  if (/^0+$/.test(text)) throw new InvalidArgumentError("It must be 1 or more.");
+  return wholeNumber(text);
+}
+
 export function realNumber(text: string): number {
   if (text.trim() !== "" && Number.isFinite(Number(text))) return Number(text);
   throw new InvalidArgumentError("It must be a number, such as 0.5.");

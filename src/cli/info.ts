@@ -1,6 +1,6 @@
 import { type GgufFile, type GgufValue, type SafetensorsFile, storedBytes } from "../gguf.js";
 import { withTensorFile } from "./model-files.js";
-import { escaped, f32Text, jsonText, print } from "./value-text.js";
+import { counted, escaped, f32Text, jsonText, print } from "./value-text.js";
 
 type File = GgufFile | SafetensorsFile;
 
@@ -91,10 +91,6 @@ function preview(value: GgufValue, isF32: boolean, room = MOST_CHARACTERS): stri
   const items = room < 20 ? [] : value.slice(0, MOST_ITEMS).map((item) => preview(item, isF32, room / 2));
   if (items.length === value.length) return `[${items.join(", ")}]`;
   return `[${[...items, "..."].join(", ")}] (${counted(value.length, "item")})`;
-}
-
-function counted(count: number, noun: string): string {
-  return `${String(count).replace(/\B(?=(\d{3})+$)/g, ",")} ${noun}${count === 1 ? "" : "s"}`;
 }
 
 function sizeText(bytes: number): string {

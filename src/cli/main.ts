@@ -4,9 +4,10 @@ import { createRequire } from "node:module";
 import { Argument, Command, Option } from "commander";
 import type { Device } from "../index.js";
 import type { ModeName } from "../testing/modes.js";
+import type { BenchFlags } from "./bench.js";
 import type { ConvertFlags } from "./convert.js";
 import { addFileCommands } from "./file-commands.js";
-import { computing, type DeviceFlags, lowerCase, realNumber, threadsOption, wholeNumber } from "./flags.js";
+import { computing, type DeviceFlags, lowerCase, positive, realNumber, threadsOption, wholeNumber } from "./flags.js";
 import type { PerplexityFlags } from "./perplexity.js";
 import type { QuantizeFlags } from "./quantize.js";
 import type { RunFlags } from "./run.js";
@@ -88,6 +89,19 @@ computing(program.command("perplexity"))
   .action(async (model: string, flags: DeviceFlags & PerplexityFlags) => {
     const { perplexity } = await import("./perplexity.js");
     await withDevice(flags, (device) => perplexity(device, model, flags, interruption()));
+  });
+
+computing(program.command("bench"))
+  .description("measure how many tokens a second a language model reads and writes")
+  .addArgument(modelArgument())
+  .option("-p, --prompt-tokens <count>", "tokens to prefill (default: 512, or the model's limit if less)", wholeNumber)
+  .option("-n, --decode-tokens <count>", "tokens to decode (default: 64, or the model's limit if less)", wholeNumber)
+  .option("-r, --repeats <count>", "report the median of this many runs", positive, 3)
+  .addOption(weightTypeOption())
+  .option("--json", "print { prefill, decode } in tokens a second")
+  .action(async (model: string, flags: DeviceFlags & BenchFlags) => {
+    const { bench } = await import("./bench.js");
+    await withDevice(flags, (device) => bench(device, model, flags, interruption()));
   });
 
 computing(program.command("train"))

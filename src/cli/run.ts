@@ -1,7 +1,9 @@
-import type { Device, DeviceInfo } from "../index.js";
+import type { Device } from "../index.js";
 import type { GenerationSummary, WeightType } from "../models/index.js";
+import { describeDevice } from "./device-text.js";
 import { loadWithProgress } from "./load-model.js";
 import { printable } from "./terminal.js";
+import { counted } from "./value-text.js";
 
 export interface RunFlags {
   readonly prompt: string;
@@ -36,14 +38,6 @@ export async function run(device: Device, source: string, flags: RunFlags, signa
 /** A token is text from a file, and could steer a terminal. A pipe gets it exactly. */
 function shown(text: string): string {
   return process.stdout.isTTY ? text.replace(/[^\n\t]+/g, printable) : text;
-}
-
-function counted(count: number, noun: string): string {
-  return `${count} ${noun}${count === 1 ? "" : "s"}`;
-}
-
-function describeDevice({ backend, threads, fallbackReason }: DeviceInfo): string {
-  return `backend: ${backend}, ${counted(threads, "thread")}${fallbackReason ? ` (${fallbackReason})` : ""}`;
 }
 
 function describeSpeed({ prefill, decode }: GenerationSummary): string {

@@ -28,6 +28,10 @@ export function f32Text(value: number): string {
   return String(Number(value.toPrecision(9)));
 }
 
+export function counted(count: number, noun: string): string {
+  return `${String(count).replace(/\B(?=(\d{3})+$)/g, ",")} ${noun}${count === 1 ? "" : "s"}`;
+}
+
 /** Waits until standard output has taken the text, so that a slow reader holds the command back. */
 export function print(text: string): Promise<void> {
   return new Promise((resolve) => process.stdout.write(text, () => resolve()));

@@ -1,0 +1,68 @@
+import { ProgressLine } from "../base/host/progress-line.js";
+import type { Device } from "../index.js";
+import type { WeightType } from "../models/index.js";
+import { describeDevice } from "./device-text.js";
+import { loadWithProgress } from "./load-model.js";
+import { counted } from "./value-text.js";
+
+export interface BenchFlags {
+  readonly promptTokens?: number;
+  readonly decodeTokens?: number;
+  readonly repeats: number;
+  readonly type?: WeightType;
+  readonly json?: boolean;
+}
+
+const PROMPT_TOKENS = 512;
+const DECODE_TOKENS = 64;
+/** A prime, so that the made-up tokens are spread over the whole embedding. */
+const TOKEN_STEP = 7919;
+
+/** Times a prompt fed at once, and tokens fed one by one, each from an empty cache, as llama-bench does. */
+export async function bench(device: Device, source: string, flags: BenchFlags, signal: AbortSignal): Promise<void> {
+  const model = await loadWithProgress(device, source, flags.type, signal);
+  const { maxContextLength, vocabularySize } = model;
+  const counts = {
+    prefill: flags.promptTokens ?? Math.min(PROMPT_TOKENS, maxContextLength),
+    decode: flags.decodeTokens ?? Math.min(DECODE_TOKENS, maxContextLength),
+  };
+  const contextLength = Math.max(counts.prefill, counts.decode);
+  if (contextLength === 0) throw new Error("-p and -n are both 0, so there is nothing to time");
+  if (contextLength > maxContextLength) {
+    throw new Error(`${contextLength} tokens do not fit in the model's context of ${maxContextLength}`);
+  }
+  const session = model.createSession({ contextLength });
+  const line = new ProgressLine();
+
+  /** Tokens a second in each repeat, slowest first. An untimed one before them plans, and packs the weights. */
+  const measure = async (phase: keyof typeof counts): Promise<number[]> => {
+    const tokens = Array.from({ length: counts[phase] }, (_, i) => (i * TOKEN_STEP) % vocabularySize);
+    const batches = phase === "prefill" ? [tokens] : tokens.map((token) => [token]);
+    const speeds: number[] = [];
+    for (let repeat = 0; repeat <= flags.repeats && tokens.length > 0; repeat++) {
+      line.draw(phase, repeat / (flags.repeats + 1), () => `of ${counted(flags.repeats + 1, "run")}`);
+      session.truncate(0);
+      const start = performance.now();
+      for (const batch of batches) await session.feed(batch, { signal });
+      if (repeat > 0) speeds.push((tokens.length * 1000) / (performance.now() - start));
+    }
+    return speeds.sort((a, b) => a - b);
+  };
+  const prefill = await measure("prefill").finally(() => line.clear());
+  const decode = await measure("decode").finally(() => line.clear());
+
+  if (flags.json) return console.log(JSON.stringify({ prefill: median(prefill), decode: median(decode) }));
+  console.log(describeDevice(device.info));
+  if (prefill.length > 0) console.log(`prefill: ${describeSpeeds(counts.prefill, prefill)}`);
+  if (decode.length > 0) console.log(`decode: ${describeSpeeds(counts.decode, decode)}`);
+}
+
+function median(sorted: readonly number[]): number | null {
+  const middle = (sorted.length - 1) / 2;
+  return sorted.length === 0 ? null : (sorted[Math.floor(middle)] + sorted[Math.ceil(middle)]) / 2;
+}
+
+function describeSpeeds(tokens: number, sorted: readonly number[]): string {
+  const [middle, least, most] = [median(sorted), sorted[0], sorted.at(-1)].map((speed) => speed?.toFixed(1));
+  return `${counted(tokens, "token")}, ${middle} tokens/s (${least} to ${most} in ${counted(sorted.length, "run")})`;
+}
