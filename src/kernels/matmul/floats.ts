@@ -67,10 +67,7 @@ function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile:
   };
 
   const rounds = (): Word => k.word.shiftRight(operands.value("depth"), UNROLL_BITS);
-  const prefetch =
-    layout === "panels"
-      ? readAhead(k, streams, operands.value("panelStep"), rounds(), UNROLL * vectorBytes)
-      : undefined;
+  const prefetch = layout === "panels" ? readAhead(k, streams, operands, rounds(), UNROLL * vectorBytes) : undefined;
   const addRound = (): void => {
     prefetch?.();
     addSteps(UNROLL);

@@ -45,6 +45,7 @@ export function integerProduct(target: Target, dtype: DType, depth: number): Pro
     tiles: (rows) => tilesThatFit(target, Math.min(rows, MOST_ROWS), widths(rows), registers),
     sum: (k, tile, operands) => sumIntegers(k, dtype, depth, tile, operands),
     cost: step.element === "i8" ? 0.11 : 0.2,
+    streamsPanels: true,
   };
 }
 
@@ -56,7 +57,7 @@ function sumIntegers(k: Emitter, dtype: DType, depth: number, tile: Tile, operan
   const rows = spaced(k, operands.a, operands.value("rowStep"), tile.rows);
   const panels = spaced(k, operands.b, operands.value("panelStep"), Math.ceil(tile.columns / lanes));
   const sums = rows.map(() => panels.map(() => k.f32.of(0)));
-  const prefetch = readAhead(k, panels, operands.value("panelStep"), depth / blockLength, blockBytes * lanes);
+  const prefetch = readAhead(k, panels, operands, depth / blockLength, blockBytes * lanes);
 
   const addBlock = (panel: Word, panelSums: Floats[]): void => {
     const blocks: Blocks = {

@@ -1,5 +1,5 @@
 import { at, type Emitter, type Word, type WordLike } from "../language/emitter.js";
-import { spaced } from "../nest.js";
+import type { Operands } from "./tiles.js";
 
 const CACHE_LINE = 64;
 /** Shared among the panels. */
@@ -12,14 +12,14 @@ const BYTES_AHEAD = 4096;
 export function readAhead(
   k: Emitter,
   panels: readonly Word[],
-  panelStep: Word,
+  operands: Operands,
   iterations: WordLike,
   bytesEach: number,
 ): () => void {
   const total = k.word.of(iterations);
   const lead = k.word.min(total, Math.ceil(BYTES_AHEAD / panels.length / bytesEach));
-  const cursors = spaced(k, k.word.add(panels[0], k.word.mul(lead, bytesEach)), panelStep, panels.length);
-  const toNextTile = k.word.sub(k.word.mul(panelStep, panels.length), k.word.mul(total, bytesEach));
+  const cursors = panels.map((panel) => k.word.add(panel, k.word.mul(lead, bytesEach)));
+  const toNextTile = k.word.sub(operands.value("tileStep"), k.word.mul(total, bytesEach));
   const untilEnd = k.word.sub(total, lead);
   return () => {
     k.when([untilEnd, "eq", 0], () => {

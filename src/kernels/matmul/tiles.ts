@@ -1,5 +1,5 @@
 import { at, type Emitter, type Floats, RegisterPressure, type Target, type Word } from "../language/emitter.js";
-import { moved, nestCall, type Place, times, wholeAndRest } from "../nest.js";
+import { moved, nestCall, type Place, spaced, times, wholeAndRest } from "../nest.js";
 import type { Call, Pointer } from "../task.js";
 
 /** The part of the result that is summed in registers. */
@@ -42,7 +42,7 @@ export interface Rows {
 export interface Operands {
   readonly a: Word;
   readonly b: Word;
-  value(name: "depth" | "rowStep" | "panelStep" | "laneStep" | "depthStep"): Word;
+  value(name: "depth" | "rowStep" | "panelStep" | "tileStep" | "laneStep" | "depthStep"): Word;
 }
 
 /** The inner loop for one kind of weight. */
@@ -54,6 +54,8 @@ export interface Product {
   sum(k: Emitter, tile: Tile, operands: Operands): Floats[][];
   /** Nanoseconds for one vector of multiply-adds. */
   readonly cost: number;
+  /** Whether it reads each panel from start to end, wherever the tile's other panels lie. */
+  readonly streamsPanels?: boolean;
 }
 
 /** How many lanes of this vector of a tile are columns of the result. */
@@ -81,18 +83,26 @@ export function tilesThatFit(
 export function tileCalls(target: Target, product: Product, largest: Tile, block: Block): Call[] {
   const { a, b, out } = block;
   const columnStep = b.panelStep / target.lanes;
-  const values = {
-    depth: block.depth,
-    rowStep: a.rowStep,
-    panelStep: b.panelStep,
-    laneStep: b.laneStep,
-    depthStep: b.depthStep,
-    outStep: out.rowStep,
-    resumes: Number(block.resumes),
-  };
+  // Memory gives much more to a few long streams than to many short ones. So where `b` is read only once, a tile takes
+  // one panel from each of a few parts of the block, and the next tile takes the panels that follow those.
+  const spreads = product.streamsPanels && block.rows <= largest.rows;
   return wholeAndRest(block.rows, largest.rows).flatMap((rows) =>
     wholeAndRest(block.columns, largest.columns).map((columns) => {
       const tile = { rows: rows.size, columns: columns.size };
+      const [between, onward] = spreads
+        ? [columns.count * target.lanes, target.lanes]
+        : [target.lanes, largest.columns];
+      const values = {
+        depth: block.depth,
+        rowStep: a.rowStep,
+        panelStep: between * columnStep,
+        tileStep: onward * columnStep,
+        laneStep: b.laneStep,
+        depthStep: b.depthStep,
+        outStep: out.rowStep,
+        outPanelStep: between * 4,
+        resumes: Number(block.resumes),
+      };
       return nestCall({
         key: `matmul ${product.key} ${tile.rows}x${tile.columns}`,
         places: [
@@ -103,24 +113,35 @@ export function tileCalls(target: Target, product: Product, largest: Tile, block
         loops: [
           { count: block.batches, steps: [a.batchStep, b.batchStep, out.batchStep] },
           { count: rows.count, steps: [tile.rows * a.rowStep, 0, tile.rows * out.rowStep] },
-          { count: columns.count, steps: [0, largest.columns * columnStep, largest.columns * 4] },
+          { count: columns.count, steps: [0, values.tileStep, onward * 4] },
         ],
         values,
         body(k, cursors, value) {
           const sums = product.sum(k, tile, { a: cursors[0], b: cursors[1], value });
-          storeTile(k, tile, sums, cursors[2], value("outStep"), value("resumes"));
+          const panelStep = product.streamsPanels ? value("outPanelStep") : undefined;
+          storeTile(k, tile, sums, cursors[2], value("outStep"), value("resumes"), panelStep);
         },
       });
     }),
   );
 }
 
-function storeTile(k: Emitter, tile: Tile, sums: Floats[][], out: Word, rowStep: Word, resumes: Word): void {
+/** Without `panelStep`, a row's vectors are neighbours. */
+function storeTile(
+  k: Emitter,
+  tile: Tile,
+  sums: Floats[][],
+  out: Word,
+  rowStep: Word,
+  resumes: Word,
+  panelStep?: Word,
+): void {
   const store = (adding: boolean) => (): void => {
     const row = k.word.of(out);
     for (const vectors of sums) {
+      const starts = panelStep && vectors.length > 1 ? spaced(k, row, panelStep, vectors.length) : undefined;
       for (const [vector, sum] of vectors.entries()) {
-        const address = at(row, vector * k.target.lanes * 4);
+        const address = starts ? at(starts[vector]) : at(row, vector * k.target.lanes * 4);
         const access = { lanes: liveLanes(k.target, tile, vector) };
         k.f32.store("f32", address, adding ? k.f32.add(sum, k.f32.load("f32", address, access)) : sum, access);
       }
