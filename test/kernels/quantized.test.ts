@@ -74,6 +74,8 @@ describe.each(engines)("on $name", (engine) => {
       const b = randomBlocks(random, dtype, 3 * 19, 1, 1e4);
       for (const [rows, packed] of [
         [1, true],
+        [3, true],
+        [3, false],
         [7, true],
         [7, false],
       ] as const) {
@@ -97,8 +99,8 @@ describe.each(engines)("on $name", (engine) => {
         const row = Math.floor(i / (3 * blockBytes));
         return blocks[(row * blockBytes + (i % blockBytes)) % blocks.length];
       });
-      for (const value of [127, -127]) {
-        const given = denseCase(dtype, new Float32Array(depth).fill(value), b, depth);
+      for (const [rows, value] of [1, 7].flatMap((rows) => [127, -127].map((value) => [rows, value]))) {
+        const given = denseCase(dtype, new Float32Array(rows * depth).fill(value), b, depth);
         expect(worstError(given, compute(engine, given))).toBeLessThan(TOLERANCE);
       }
     });

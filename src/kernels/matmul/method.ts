@@ -3,8 +3,9 @@ import type { FloatElement, Target } from "../language/emitter.js";
 import { isFloatElement } from "../weights/panels.js";
 import { activationFormat } from "./activations.js";
 import { dotProduct } from "./dots.js";
+import { expandedBytes } from "./expanded.js";
 import { type FloatLayout, floatProduct } from "./floats.js";
-import { integerProduct } from "./integers.js";
+import { integerTiling } from "./integer-tiling.js";
 import type { MatmulProblem } from "./problem.js";
 import { chooseTile, type Product, type Tile } from "./tiles.js";
 
@@ -14,6 +15,8 @@ export interface Method {
   readonly tile: Tile;
   /** The type that each block of `b` is packed as in scratch memory; none if `b` is read where it lies. */
   readonly staging: DType | undefined;
+  /** Whether each block of a quantised `b` is then expanded there. */
+  readonly expands?: boolean;
   /** The bytes in one unit of `a`'s strides. */
   readonly activationBytes: number;
   readonly blockDepth: number;
@@ -44,12 +47,13 @@ export function chooseMethod(target: Target, problem: MatmulProblem): Method {
 }
 
 function integerMethod(target: Target, { rows, depth, b }: MatmulProblem): Method {
-  const product = integerProduct(target, b.dtype, depth);
-  const tile = chooseTile(target, product, rows);
+  const { product, tile, expands } = integerTiling(target, b.dtype, rows);
   const staging = b.packed ? undefined : b.dtype;
   const activationBytes = activationFormat(target, b.dtype, depth).rowBytes;
-  const blockColumns = staging || rows > tile.rows ? cachedColumns(tile, bytesFor(b.dtype, depth)) : Infinity;
-  return { product, tile, staging, activationBytes, blockDepth: depth, columnGrain: tile.columns, blockColumns };
+  const columnBytes = bytesFor(b.dtype, depth) + (expands ? expandedBytes(target, b.dtype, depth) : 0);
+  const blockColumns = staging || expands || rows > tile.rows ? cachedColumns(tile, columnBytes) : Infinity;
+  const columnGrain = tile.columns;
+  return { product, tile, staging, expands, activationBytes, blockDepth: depth, columnGrain, blockColumns };
 }
 
 function suitsDots({ rows, columns, depth, b }: MatmulProblem): boolean {

@@ -3,6 +3,7 @@ import type { Target } from "../language/emitter.js";
 import { moved } from "../nest.js";
 import { type Range, splitBox, splitRange, taskCount } from "../split.js";
 import { type Call, offsetBy, type Work } from "../task.js";
+import { expandedBytes, expandToScratch } from "./expanded.js";
 import { BLOCK_BYTES, chooseMethod, type Method } from "./method.js";
 import { PACK_COST, packToScratch, type Staged, sourceOf } from "./pack.js";
 import { type MatmulProblem, type Matrix, mergeBatches } from "./problem.js";
@@ -91,7 +92,8 @@ export function blocksOf(
 ): WeightBlock[] {
   const columnRanges = splitRange(length, Math.max(1, Math.ceil(length / method.blockColumns)), method.columnGrain);
   const paddedColumns = target.lanes * Math.ceil(length / target.lanes);
-  const itemBytes = paddedColumns * bytesFor(method.staging ?? problem.b.dtype, method.blockDepth);
+  const bytesOf = method.expands ? expandedBytes.bind(undefined, target) : bytesFor;
+  const itemBytes = paddedColumns * bytesOf(method.staging ?? problem.b.dtype, method.blockDepth);
   const itemsAtOnce = Math.max(1, Math.floor(BLOCK_BYTES / 4 / itemBytes));
 
   let boxes: Range[][] = [[]];
@@ -126,7 +128,10 @@ function weightBlock(
 
   const pointer = offsetBy(b.pointer, bytesFor(b.dtype, offset(b.strides, 0)));
   const items = { ...b, pointer, strides: b.strides.slice(last) };
-  const { calls, panels } = stage(target, items, method.staging, { batches, columns: box.columns, depth });
+  const staged = stage(target, items, method.staging, { batches, columns: box.columns, depth });
+  const stagedBytes = method.staging ? batches * staged.panels.batchStep : 0;
+  const extents = { batches, rows: box.columns.length, depth: depth.length };
+  const { calls, panels } = method.expands ? expandToScratch(target, b.dtype, staged, extents, stagedBytes) : staged;
 
   const unit = method.activationBytes;
   const multiply = (rows: Range): Call[] =>
@@ -148,7 +153,11 @@ function weightBlock(
       },
       resumes: depth.start > 0,
     });
-  return { staging: calls, scratchBytes: method.staging ? batches * panels.batchStep : 0, multiply };
+  return {
+    staging: calls,
+    scratchBytes: method.expands ? (panels.place as number) + batches * panels.batchStep : stagedBytes,
+    multiply,
+  };
 }
 
 /** Puts a part of `b` where tiles can read it, which without `staging` is where it lies. */

@@ -1,0 +1,190 @@
+/**
+ * Quantised products for many rows. Each block of weights is first expanded in scratch memory to the very vectors that
+ * are multiplied, so that taking it apart is paid for once, and the loop that multiplies is short whatever the type.
+ */
+import { type DType, LAYOUTS } from "../../dtypes/layout.js";
+import {
+  at,
+  ELEMENT_BYTES,
+  type Emitter,
+  type Floats,
+  type Ints,
+  type Target,
+  type Word,
+} from "../language/emitter.js";
+import { nestCall, spaced, times } from "../nest.js";
+import { subBlockCount, subBlockLength } from "../weights/format.js";
+import { type GroupLayout, groupLayout } from "./activations.js";
+import { addGroup, factorsOfSums, type Group, type GroupScales, packedGroups, unitsIn } from "./groups.js";
+import { productCost } from "./integers.js";
+import { addDots, type Operand, type SubBlock } from "./multiply.js";
+import type { Extents, Staged } from "./pack.js";
+import type { Operands, Product, Tile } from "./tiles.js";
+
+/** The weights that one round of the innermost loop multiplies, if a group has so many. */
+const ROUND_LENGTH = 32;
+const TILE_ROWS = 4;
+const CACHE_LINE = 64;
+const BYTES_AHEAD = 2048;
+
+/** An expanded group is its parts, each of operands and then any multiplier, and then its scales. Counts are of vectors. */
+interface Expansion {
+  readonly layout: GroupLayout;
+  /** A part is a sub-block, where there are any. */
+  readonly parts: number;
+  readonly operands: number;
+  readonly partSize: number;
+  readonly scaleAt: number;
+  readonly minimumAt: number;
+  readonly pairsAt: number;
+  readonly size: number;
+}
+
+function expansionOf(target: Target, dtype: DType): Expansion {
+  const layout = groupLayout(target, dtype);
+  const { format, step } = layout;
+  const length = Math.min(subBlockLength(format), ROUND_LENGTH);
+  const parts = format.groupLength / length;
+  const operands = (length * ELEMENT_BYTES[step.element]) / 4;
+  const partSize = operands + (format.subBlocks ? 1 : 0);
+  const scaleAt = parts * partSize;
+  const pairsAt = scaleAt + (format.minimum ? 2 : 1);
+  const size = pairsAt + (factorsOfSums(format) ? parts / 2 : 0);
+  return { layout, parts, operands, partSize, scaleAt, minimumAt: scaleAt + 1, pairsAt, size };
+}
+
+/** For one column. */
+export function expandedBytes(target: Target, dtype: DType, depth: number): number {
+  const { layout, size } = expansionOf(target, dtype);
+  return (depth / layout.format.groupLength) * size * 4;
+}
+
+/** Expands packed weights, in scratch memory that is free `after` so many bytes. */
+export function expandToScratch(
+  target: Target,
+  dtype: DType,
+  packed: Staged,
+  { batches, rows, depth }: Extents,
+  after: number,
+): Staged {
+  const source = packed.panels;
+  const place = CACHE_LINE * Math.ceil(after / CACHE_LINE);
+  const { lanes } = target;
+  const { blockLength, blockBytes } = LAYOUTS[dtype];
+  const panelStep = lanes * expandedBytes(target, dtype, depth);
+  const panels = Math.ceil(rows / lanes);
+  const batchStep = panels * panelStep;
+  const call = nestCall({
+    key: `expand ${dtype}`,
+    places: [source.place, place],
+    loops: [
+      { count: batches, steps: [source.batchStep, batchStep] },
+      { count: panels, steps: [source.panelStep, panelStep] },
+      { count: depth / blockLength, steps: [lanes * blockBytes, lanes * expandedBytes(target, dtype, blockLength)] },
+    ],
+    values: {},
+    body: (k, [from, to]) => expandBlock(k, dtype, from, to),
+  });
+  return { calls: [...packed.calls, call], panels: { place, batchStep, panelStep, laneStep: 0, depthStep: 0 } };
+}
+
+function expandBlock(k: Emitter, dtype: DType, from: Word, to: Word): void {
+  const { lanes } = k.target;
+  const { layout, parts, operands, partSize, scaleAt, minimumAt, pairsAt, size } = expansionOf(k.target, dtype);
+  const { format } = layout;
+  for (let line = 0; line < lanes * LAYOUTS[dtype].blockBytes; line += CACHE_LINE) {
+    k.prefetch(at(from, BYTES_AHEAD + line));
+  }
+  for (const [index, group] of packedGroups(k, dtype, layout, from).entries()) {
+    const store = (vector: number, value: Ints): void =>
+      k.i32.store("i32", at(to, (index * size + vector) * lanes * 4), value);
+    for (let part = 0; part < subBlockCount(format); part++) {
+      const subBlock = group.subBlock(part);
+      for (const { offset, weights } of subBlock.operands) store(part * partSize + offset / 4, weights);
+      if (subBlock.multiplier) store(part * partSize + operands, subBlock.multiplier());
+    }
+    store(scaleAt, k.i32.bitsOf(group.scale()));
+    if (format.minimum) store(minimumAt, k.i32.bitsOf(group.minimum()));
+    if (factorsOfSums(format)) times(parts / 2, (pair) => store(pairsAt + pair, group.factorPair(pair)));
+  }
+}
+
+export function expandedProduct(target: Target, dtype: DType): Product {
+  const expansion = expansionOf(target, dtype);
+  // Partial sums take half of the registers.
+  const columns = Math.round(target.vectorRegisters / 2 / TILE_ROWS) * target.lanes;
+  return {
+    key: `expanded ${dtype}`,
+    tiles: (rows) => [{ rows: Math.min(rows, TILE_ROWS), columns }],
+    sum: (k, tile, operands) => sumExpanded(k, expansion, tile, operands),
+    cost: productCost(expansion.layout.step),
+  };
+}
+
+function sumExpanded(k: Emitter, expansion: Expansion, tile: Tile, operands: Operands): Floats[][] {
+  const { lanes } = k.target;
+  const { layout, scaleAt, minimumAt, pairsAt, size } = expansion;
+  const rows = spaced(k, operands.a, operands.value("rowStep"), tile.rows);
+  const panels = spaced(k, operands.b, operands.value("panelStep"), Math.ceil(tile.columns / lanes));
+  const sums = rows.map(() => panels.map(() => k.f32.of(0)));
+  const scalesOf = (panel: Word): GroupScales => ({
+    scale: () => k.f32.fromBits(vectorAt(k, panel, scaleAt)),
+    minimum: () => k.f32.fromBits(vectorAt(k, panel, minimumAt)),
+    factorPair: (pair) => vectorAt(k, panel, pairsAt + pair),
+  });
+  const group: Group = {
+    layout,
+    panels: panels.map(scalesOf),
+    rows: rows.map((row) => at(row)),
+    addSubBlocks: (k, dots) => addParts(k, expansion, panels, rows, dots),
+  };
+  k.repeat(unitsIn(k, operands.value("depth"), layout.format.groupLength), () => {
+    addGroup(k, group, sums.flat());
+    for (const panel of panels) k.word.advance(panel, size * lanes * 4);
+    for (const row of rows) k.word.advance(row, layout.bytes);
+  });
+  return sums;
+}
+
+function vectorAt(k: Emitter, panel: Word, vector: number): Ints {
+  return k.i32.load("i32", at(panel, vector * k.target.lanes * 4));
+}
+
+/** Leaves the cursors as they were. */
+function addParts(k: Emitter, expansion: Expansion, panels: Word[], rows: Word[], dots: Ints[]): void {
+  const { layout, parts, operands, partSize } = expansion;
+  const { format, step } = layout;
+  const rounds = Math.ceil(format.groupLength / ROUND_LENGTH);
+  const partsEach = parts / rounds;
+  function* operandsOf(panel: Word, first: number): Generator<Operand, void> {
+    for (let index = 0; index < operands; index++) {
+      yield { offset: 4 * index, weights: vectorAt(k, panel, first + index) };
+    }
+  }
+  const addRound = (totals: Ints[]): void => {
+    for (let part = 0; part < partsEach; part++) {
+      const subBlockOf = (panel: Word): SubBlock => ({
+        operands: operandsOf(panel, part * partSize),
+        multiplier: format.subBlocks && (() => vectorAt(k, panel, part * partSize + operands)),
+      });
+      const activations = rows.map((row) => at(row, part * operands * 4));
+      addDots(k, step, panels.map(subBlockOf), activations, totals);
+    }
+  };
+  if (rounds === 1) {
+    addRound(dots);
+    return;
+  }
+  const advance = (by: number): void => {
+    for (const panel of panels) k.word.advance(panel, by * partSize * k.target.lanes * 4);
+    for (const row of rows) k.word.advance(row, by * operands * 4);
+  };
+  while (dots.length < rows.length * panels.length) dots.push(k.i32.of(0));
+  k.repeat(rounds, () => {
+    const totals = [...dots];
+    addRound(totals);
+    for (const [cell, total] of totals.entries()) k.set(dots[cell], total);
+    advance(partsEach);
+  });
+  advance(-parts);
+}
