@@ -23,7 +23,6 @@ import type { Operands, Product, Tile } from "./tiles.js";
 
 /** The weights that one round of the innermost loop multiplies, if a group has so many. */
 const ROUND_LENGTH = 32;
-const TILE_ROWS = 4;
 const CACHE_LINE = 64;
 const BYTES_AHEAD = 2048;
 
@@ -111,11 +110,12 @@ function expandBlock(k: Emitter, dtype: DType, from: Word, to: Word): void {
 
 export function expandedProduct(target: Target, dtype: DType): Product {
   const expansion = expansionOf(target, dtype);
-  // Partial sums take half of the registers.
-  const columns = Math.round(target.vectorRegisters / 2 / TILE_ROWS) * target.lanes;
+  // Partial sums take about half of the registers, and fewer where each row's load takes one too.
+  const tallest = target.hoistsLoads ? 3 : 4;
+  const columns = Math.round(target.vectorRegisters / 8) * target.lanes;
   return {
     key: `expanded ${dtype}`,
-    tiles: (rows) => [{ rows: Math.min(rows, TILE_ROWS), columns }],
+    tiles: (rows) => [{ rows: Math.min(rows, tallest), columns }],
     sum: (k, tile, operands) => sumExpanded(k, expansion, tile, operands),
     cost: productCost(expansion.layout.step),
   };
