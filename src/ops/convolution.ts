@@ -2,12 +2,11 @@
 import { formatShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
-import { add } from "./arithmetic.js";
 import { padConstant } from "./assemble.js";
 import { checkInteger, checkReal } from "./checks.js";
-import { correlate, spread } from "./correlation.js";
+import { addChannelBias, correlate, spread } from "./correlation.js";
 import { checkSpatialRank, misfit, type PerAxis, perAxis, reach, type SlidingSettings, sliding } from "./sliding.js";
-import { reshape, squeeze, unsqueeze } from "./views.js";
+import { squeeze, unsqueeze } from "./views.js";
 
 export interface ConvolutionSettings extends SlidingSettings {
   readonly groups?: number;
@@ -56,7 +55,8 @@ export function convolve(axes: number, input: Node, weight: Node, settings: Conv
   const groups = checkOperands(input, weight, settings);
   checkShapes(input.shape, weight.shape, axes, settings);
   if (input.rank === axes + 1) return squeeze(convolve(axes, unsqueeze(input, 0), weight, settings), 0);
-  return addChannelBias(correlate(input, weight, sliding(weight.shape.slice(2), settings), groups), settings.bias);
+  checkBias(settings.bias, weight.shape[0]);
+  return correlate(input, weight, sliding(weight.shape.slice(2), settings), groups, settings.bias);
 }
 
 export interface TransposedSettings extends ConvolutionSettings {
@@ -91,16 +91,11 @@ export function convolveTransposed(axes: number, input: Node, weight: Node, sett
     extra.map((more, axis) => [0, Math.floor(more / slide.stride[axis])]),
   );
   const shape = [input.shape[0], weight.shape[1] * groups, ...extents];
+  checkBias(settings.bias, shape[1]);
   return addChannelBias(spread(filled, weight, shape, slide, groups), settings.bias);
 }
 
-function addChannelBias(x: Node, bias: Node | undefined): Node {
-  if (bias === undefined) return x;
-  if (bias.rank !== 1 || bias.size !== x.shape[1]) {
-    refuse(
-      "SHAPE",
-      `${x.shape[1]} output channels need a bias of shape [${x.shape[1]}], not ${formatShape(bias.shape)}`,
-    );
-  }
-  return add(x, reshape(bias, x.shape.slice(1).fill(1, 1)));
+function checkBias(bias: Node | undefined, outputs: number): void {
+  if (bias !== undefined && (bias.rank !== 1 || bias.size !== outputs))
+    refuse("SHAPE", `${outputs} output channels need a bias of shape [${outputs}], not ${formatShape(bias.shape)}`);
 }

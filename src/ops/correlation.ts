@@ -1,78 +1,153 @@
-// The arithmetic of convolution and of its transpose. Callers have checked the shapes.
-import { elementCount } from "../dtypes/layout.js";
+// The arithmetic of convolution, of its transpose and of its kernel's gradient. The derivatives of each are the other
+// two. Callers have checked the shapes.
 import { denseStrides, type Shape } from "../graph/layout.js";
-import type { Node } from "../graph/node.js";
-import { withGradient } from "./aliases.js";
-import { mul } from "./arithmetic.js";
-import { cast } from "./cast.js";
-import { dot } from "./matmul.js";
+import { apply, type Node, type Op } from "../graph/node.js";
+import { add } from "./arithmetic.js";
+import { correlateOnHost, kernelGradientOnHost } from "./correlation-reference.js";
+import { correlateDepthwise, isDepthwise, spreadDepthwise } from "./depthwise.js";
 import { accumulator } from "./promotion.js";
 import { sum } from "./reduce.js";
-import { kernelAxes, overlapAdd, patches, placements, reach, type Sliding } from "./sliding.js";
-import { flip, full, moveAxis, reshape, slice, transpose } from "./views.js";
-import { writeWindow } from "./windows.js";
+import { placements, reach, type Sliding, withinPadding } from "./sliding.js";
+import { flip, full, reshape, squeeze, transpose } from "./views.js";
+import { readWindow, writeWindow } from "./windows.js";
 
-function isDepthwise(weight: Node, groups: number): boolean {
-  return weight.shape[0] === groups && weight.shape[1] === 1;
+/** Where the stride is 1, padding may be negative, and then crops. */
+export interface Correlation {
+  readonly slide: Sliding;
+  readonly groups: number;
 }
 
-/** One kernel for each channel is no product at all: it is one fused pass over a view of the patches. */
-function correlateDepthwise(x: Node, weight: Node, slide: Sliding): Node {
-  const ones = slide.kernel.map(() => 1);
-  const taps = reshape(cast(weight, accumulator(x.dtype, weight.dtype)), [x.shape[1], ...slide.kernel, ...ones]);
-  const columns = patches(x, slide);
-  // Left to itself, the backward pass would store a gradient for every element of every patch.
-  return withGradient(sum(mul(columns, taps), kernelAxes(slide)), [x, weight], (g) => {
-    const upstream = reshape(g, g.shape.toSpliced(2, 0, ...ones));
-    const forWeight = sum(mul(columns, upstream), [0, ...ones.map((_, axis) => -1 - axis)]);
-    return [spreadDepthwise(g, weight, x.shape, slide), reshape(forWeight, weight.shape)];
-  });
+/** Its inputs are the images, the weight, and perhaps a bias. */
+export const correlateOp: Op<Correlation> = {
+  name: "correlate",
+  kind: "opaque",
+  infer: ([x, weight], { slide }) => ({
+    dtype: accumulator(x.dtype, weight.dtype),
+    shape: [x.shape[0], weight.shape[0], ...placements(x.shape, slide)],
+  }),
+  gradient: (g, { inputs: [x, weight, bias], attrs }) => [
+    spread(g, weight, x.shape, attrs.slide, attrs.groups),
+    squeeze(apply(kernelGradientOp, [x, g], { ...attrs, parts: 1 }), 0),
+    ...(bias ? [sum(g, [...g.shape.keys()].toSpliced(1, 1))] : []),
+  ],
+  reference: (out, inputs, { slide, groups }) => correlateOnHost(out, inputs, slide, groups),
+};
+
+export interface KernelGradient extends Correlation {
+  /** The result's first axis holds so many terms of the gradient. Only a backend asks for more than one. */
+  readonly parts: number;
 }
 
-/** The flipped kernels, slid over the values with zeros between and around them. */
-function spreadDepthwise(values: Node, weight: Node, shape: Shape, slide: Sliding): Node {
-  const { kernel, stride, padding } = slide;
-  const margins = kernel.map((_, axis) => reach(slide, axis) - 1);
-  const extents = padding.map(([before, after], axis) => margins[axis] + before + shape[2 + axis] + after);
-  const room = shape.toSpliced(2, kernel.length, ...extents);
-  const strides = denseStrides(room);
-  const spaced = writeWindow(full(room, 0, accumulator(values.dtype)), values, {
-    shape: values.shape,
-    strides: strides.map((each, axis) => each * (axis < 2 ? 1 : stride[axis - 2])),
-    offset: margins.reduce((total, margin, axis) => total + margin * strides[2 + axis], 0),
-  });
-  const cropped = padding.reduce(
-    (part: Node, [before, after], axis) => slice(part, 2 + axis, before, extents[axis] - after),
-    spaced,
-  );
-  const flipped = flip(weight, [...weight.shape.keys()].slice(2));
-  return correlateDepthwise(cropped, flipped, {
-    ...slide,
-    stride: kernel.map(() => 1),
-    padding: kernel.map(() => [0, 0]),
-  });
+/** Its inputs are the images, and the gradient of their correlation. */
+export const kernelGradientOp: Op<KernelGradient> = {
+  name: "kernelGradient",
+  kind: "opaque",
+  infer: ([x, y], { slide, groups, parts }) => ({
+    dtype: accumulator(x.dtype, y.dtype),
+    shape: [parts, y.shape[1], x.shape[1] / groups, ...slide.kernel],
+  }),
+  gradient: (g, { inputs: [x, y], attrs: { slide, groups } }) => [
+    spread(y, squeeze(g, 0), x.shape, slide, groups),
+    correlate(x, squeeze(g, 0), slide, groups),
+  ],
+  reference: (out, inputs, { slide, groups }) => kernelGradientOnHost(out, inputs, slide, groups),
+};
+
+export function addChannelBias(x: Node, bias: Node | undefined): Node {
+  return bias === undefined ? x : add(x, reshape(bias, x.shape.slice(1).fill(1, 1)));
 }
 
 /** `[batch, channels, ...]` and `[outputs, channels / groups, ...kernel]` give `[batch, outputs, ...placements]`. */
-export function correlate(x: Node, weight: Node, slide: Sliding, groups = 1): Node {
-  if (isDepthwise(weight, groups)) return correlateDepthwise(x, weight, slide);
-  const [batch, outputs, places] = [x.shape[0], weight.shape[0], placements(x.shape, slide)];
-  const [depth, count] = [elementCount(weight.shape.slice(1)), elementCount(places)];
-  const filters = reshape(weight, [groups, outputs / groups, depth]);
-  if (count >= depth) {
-    const columns = reshape(patches(x, slide), [batch, groups, depth, count]);
-    return reshape(dot(filters, transpose(columns)), [batch, outputs, ...places]);
-  }
-  // Small images share one product. Else each would read the whole weight, and store a gradient of that size.
-  const columns = reshape(moveAxis(patches(x, slide), 0, 1 + places.length), [groups, depth, batch * count]);
-  return transpose(reshape(dot(filters, transpose(columns)), [outputs, batch, ...places]), 0, 1);
+export function correlate(x: Node, weight: Node, slide: Sliding, groups = 1, bias?: Node): Node {
+  if (isDepthwise(weight, groups)) return addChannelBias(correlateDepthwise(x, weight, slide), bias);
+  const attrs = { slide, groups };
+  const { dtype, shape } = correlateOp.infer([x, weight], attrs);
+  if (x.size === 0 || weight.size === 0) return addChannelBias(full(shape, 0, dtype), bias);
+  if (bias?.dtype === dtype) return apply(correlateOp, [x, weight, bias], attrs);
+  return addChannelBias(apply(correlateOp, [x, weight], attrs), bias);
 }
 
 /** The transpose of `correlate` for an input of `shape`: each value adds its multiple of the kernel to a patch. */
 export function spread(values: Node, weight: Node, shape: Shape, slide: Sliding, groups = 1): Node {
   if (isDepthwise(weight, groups)) return spreadDepthwise(values, weight, shape, slide);
-  const [batch, perGroup] = [values.shape[0], values.shape[1] / groups];
-  const filters = reshape(weight, [groups, perGroup, elementCount(weight.shape.slice(1))]);
-  const rows = reshape(values, [batch, groups, perGroup, elementCount(values.shape.slice(2))]);
-  return overlapAdd(dot(transpose(filters), transpose(rows)), shape, slide);
+  const { kernel, stride, padding } = slide;
+  const [outputs, channels] = [weight.shape[0] / groups, weight.shape[1]];
+  const turned = transpose(reshape(weight, [groups, outputs, channels, ...kernel]), 1, 2);
+  const turnedShape = [groups * channels, outputs, ...kernel];
+  if (stride.some((step) => step > 1))
+    return spreadInPhases(values, reshape(turned, turnedShape), shape, slide, groups);
+
+  const flipped = reshape(flip(turned, [...turned.shape.keys()].slice(3)), turnedShape);
+  const margins = padding.map(([before, after], axis): [number, number] => {
+    const margin = reach(slide, axis) - 1;
+    return [margin - before, margin - after];
+  });
+  return correlate(values, flipped, { ...slide, padding: margins }, groups);
+}
+
+/** The `count` adjacent taps from `first`, each with those that follow it at intervals of `period`: `taps` in all. */
+interface Phases {
+  readonly first: number;
+  readonly count: number;
+  readonly taps: number;
+  readonly period: number;
+}
+
+/** Taps that are a period apart reach the same elements of an axis, and no others do. */
+function phasesOf({ kernel, stride, dilation }: Sliding, axis: number): Phases[] {
+  let period = 1;
+  while (period < kernel[axis] && (period * dilation[axis]) % stride[axis] !== 0) period++;
+  const run = (first: number, count: number): Phases => {
+    return { first, count, taps: Math.ceil((kernel[axis] - first) / period), period };
+  };
+  if (dilation[axis] > 1) return Array.from({ length: period }, (_, first) => run(first, 1));
+  const longer = kernel[axis] % period;
+  return [run(0, longer), run(longer, period - longer)].filter(({ count }) => count > 0);
+}
+
+/**
+ * Each phase of the strides is a correlation with its own taps, so no zeros are multiplied. Phases with equally many
+ * taps share one, as more output channels. The weight is `[channels, outputs / groups, ...kernel]`.
+ */
+function spreadInPhases(values: Node, weight: Node, shape: Shape, slide: Sliding, groups: number): Node {
+  const { kernel, stride, dilation } = slide;
+  const choices = kernel.reduce(
+    (heads: Phases[][], _, axis) => heads.flatMap((head) => phasesOf(slide, axis).map((each) => [...head, each])),
+    [[]],
+  );
+  const [perChannel, perOutput, ...perTap] = denseStrides(weight.shape);
+  const fill = (base: Node, phases: Phases[]): Node => {
+    const [counts, taps] = [phases.map(({ count }) => count), phases.map((each) => each.taps)];
+    const flipped = readWindow(weight, {
+      shape: [weight.shape[0], ...counts, weight.shape[1], ...taps],
+      strides: [perChannel, ...perTap, perOutput, ...phases.map(({ period }, axis) => -period * perTap[axis])],
+      offset: phases.reduce(
+        (total, each, axis) => total + (each.first + (each.taps - 1) * each.period) * perTap[axis],
+        0,
+      ),
+    });
+    const gaps = phases.map(({ period }, axis) => Math.ceil((period * dilation[axis]) / stride[axis]));
+    const part = correlate(
+      values,
+      reshape(flipped, [-1, weight.shape[1], ...taps]),
+      {
+        kernel: taps,
+        stride: taps.map(() => 1),
+        dilation: gaps,
+        padding: taps.map((count, axis) => [(count - 1) * gaps[axis], (count - 1) * gaps[axis]]),
+      },
+      groups,
+    );
+    const [perItem, perPlane, ...spatial] = denseStrides(base.shape);
+    const window = {
+      shape: [shape[0], shape[1], ...counts, ...part.shape.slice(2)],
+      strides: [perItem, perPlane, ...[dilation, stride].flatMap((by) => by.map((step, axis) => step * spatial[axis]))],
+      offset: phases.reduce((total, { first }, axis) => total + first * dilation[axis] * spatial[axis], 0),
+    };
+    return writeWindow(base, reshape(part, window.shape), window);
+  };
+  return withinPadding(shape, slide, (padded) => {
+    const zeros = full(padded, 0, accumulator(values.dtype, weight.dtype));
+    return values.size === 0 || weight.size === 0 ? zeros : choices.reduce(fill, zeros);
+  });
 }

@@ -140,7 +140,12 @@ export function kernelAxes({ kernel }: Sliding): number[] {
 /** The transpose of `patches`: a tensor of `shape`, with the sum of the values that lie over each element. */
 export function overlapAdd(values: Node, shape: Shape, slide: Sliding): Node {
   const window = patchWindow(shape, slide);
-  const padded = scatterWindow(reshape(values, window.shape), paddedShape(shape, slide), window);
+  return withinPadding(shape, slide, (padded) => scatterWindow(reshape(values, window.shape), padded, window));
+}
+
+/** A tensor of `shape`, cut from one that is made with the padding around it. */
+export function withinPadding(shape: Shape, slide: Sliding, make: (padded: Shape) => Node): Node {
+  const padded = make(paddedShape(shape, slide));
   const strides = denseStrides(padded.shape);
   const spatial = strides.slice(-slide.kernel.length);
   const offset = slide.padding.reduce((total, [before], axis) => total + before * spatial[axis], 0);

@@ -2,6 +2,7 @@ import type { Node, Op } from "../../../graph/node.js";
 import { blankOp } from "../../../ops/leaves.js";
 import { attentionRule } from "./attention.js";
 import { type Rule, together } from "./context.js";
+import { correlateRule, kernelGradientRule } from "./convolution.js";
 import { expertDotRule, groupedDotRule, routeRule } from "./experts.js";
 import { narrowIndicesRule } from "./indices.js";
 import { dotRule, quantizedDotRule, quantizeRule, turnedDotRule } from "./products.js";
@@ -25,6 +26,8 @@ const RULES = new Map<Op, Rule>(
     addRowsRule,
     dequantizeRule,
     attentionRule,
+    correlateRule,
+    kernelGradientRule,
   ].map((rule: Rule) => [rule.op, rule]),
 );
 

@@ -1,0 +1,3 @@
+export { convolution } from "./forward.js";
+export { gradientParts, weightGradient } from "./gradient.js";
+export type { Geometry, Images } from "./problem.js";

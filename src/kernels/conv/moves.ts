@@ -1,0 +1,83 @@
+// The small kernels that fill and empty scratch memory.
+import { at } from "../language/emitter.js";
+import { nestCall, type Place } from "../nest.js";
+import type { Call } from "../task.js";
+
+/** Strides count elements. */
+export interface Placed {
+  readonly place: Place;
+  readonly strides: readonly number[];
+}
+
+/** Copies f32 elements, which must be adjacent along the last axis of `to`. */
+export function copyBox(lanes: number, extents: readonly number[], from: Placed, to: Placed): Call {
+  const last = extents.length - 1;
+  const width = Math.min(lanes, extents[last]);
+  const step = 4 * from.strides[last];
+  const isStrided = step !== 4;
+  // The last vector of a row overlaps the one before it, so that only short rows need partial ones.
+  const final = extents[last] - width;
+  return nestCall({
+    key: `conv copy ${width}${isStrided ? " strided" : ""}`,
+    places: [from.place, to.place],
+    loops: extents
+      .slice(0, last)
+      .map((count, axis) => ({ count, steps: [4 * from.strides[axis], 4 * to.strides[axis]] }))
+      .filter(({ count }) => count > 1),
+    values: { vectors: Math.ceil(final / lanes), step, finalFrom: final * step, finalTo: final * 4 },
+    body(k, [source, target], value) {
+      const stride = isStrided ? value("step") : undefined;
+      const move = (reading = source, writing = target): void =>
+        k.f32.store("f32", at(writing), k.f32.load("f32", at(reading), { lanes: width, stride }), { lanes: width });
+      if (width < lanes) return move();
+      const [reading, writing] = [k.word.of(source), k.word.of(target)];
+      const vectorStep = stride ? k.word.mul(stride, lanes) : 4 * lanes;
+      k.repeat(value("vectors"), () => {
+        move(reading, writing);
+        k.word.advance(reading, vectorStep);
+        k.word.advance(writing, 4 * lanes);
+      });
+      move(k.word.add(source, value("finalFrom")), k.word.add(target, value("finalTo")));
+    },
+  });
+}
+
+export const LINE_BYTES = 64;
+
+/** Zeroes whole cache lines of scratch memory. */
+export function clear(start: number, bytes: number): Call {
+  return nestCall({
+    key: "conv clear",
+    places: [start],
+    loops: [{ count: bytes / LINE_BYTES, steps: [LINE_BYTES] }],
+    values: {},
+    body(k, [line]) {
+      const zeros = k.f32.of(0);
+      for (let offset = 0; offset < LINE_BYTES; offset += 4 * k.target.lanes)
+        k.f32.store("f32", at(line, offset), zeros);
+    },
+  });
+}
+
+/** Starts scratch memory with the 32-bit offset of every tap of every channel, given those of the first channel. */
+export function writeTapTable(taps: readonly number[], channels: number, channelStep: number): Call {
+  return {
+    args: [channels, channelStep, taps.length, ...taps],
+    kernel: {
+      key: "conv taps",
+      emit(k) {
+        const [entry, channel] = [k.word.of(k.scratch), k.word.of(0)];
+        const [first, second] = [k.argumentAddress(3), k.argumentAddress(4)];
+        k.repeat(k.argument(0), () => {
+          const tap = k.word.add(first.base, first.offset);
+          k.repeat(k.argument(2), () => {
+            k.word.store(at(entry), k.word.add(k.word.load(at(tap)), channel));
+            k.word.advance(entry, 4);
+            k.word.advance(tap, second.offset - first.offset);
+          });
+          k.word.advance(channel, k.argument(1));
+        });
+      },
+    },
+  };
+}

@@ -1,0 +1,66 @@
+import { elementCount } from "../../dtypes/layout.js";
+import { type Range, splitRange } from "../split.js";
+import { offsetBy, type Pointer, type Strided } from "../task.js";
+
+/** At place `p`, tap `t` lies over input element `p * stride + t * dilation - before`, or over a zero. */
+export interface Axis {
+  readonly extent: number;
+  readonly places: number;
+  readonly taps: number;
+  readonly stride: number;
+  readonly dilation: number;
+  readonly before: number;
+}
+
+export interface Geometry {
+  /** The batch is the first, with one tap. */
+  readonly axes: readonly Axis[];
+  readonly groups: number;
+  /** In each group. */
+  readonly channels: number;
+  readonly outputs: number;
+}
+
+/** An input or a result in f32. Its strides follow the axes. */
+export interface Images extends Strided {
+  readonly channelStride: number;
+}
+
+/** A range of places on each axis. */
+export type Box = readonly Range[];
+
+/** Nanoseconds for one vector of multiply-adds, and for a byte that goes to memory. */
+export const PRODUCT_COST = 0.2;
+export const MEMORY_COST = 0.08;
+
+export const tapCount = ({ axes }: Geometry): number => elementCount(axes.map(({ taps }) => taps));
+export const placeCount = ({ axes }: Geometry): number => elementCount(axes.map(({ places }) => places));
+export const lengthsOf = (box: Box): number[] => box.map(({ length }) => length);
+
+export function offsetOf(indices: readonly number[], strides: readonly number[]): number {
+  return indices.reduce((total, index, axis) => total + index * strides[axis], 0);
+}
+
+export function elementAt(images: Images, channel: number, indices: readonly number[]): Pointer {
+  return offsetBy(images.pointer, 4 * (channel * images.channelStride + offsetOf(indices, images.strides)));
+}
+
+/** Every way to take one item from each list, the last list changing fastest. */
+export function combinations<T>(lists: readonly (readonly T[])[]): T[][] {
+  return lists.reduce<T[][]>((heads, list) => heads.flatMap((head) => list.map((item) => [...head, item])), [[]]);
+}
+
+/** Cuts `0..extent` into near-equal ranges of about this length at most. */
+export function rangesUpTo(extent: number, longest: number, grain = 1): Range[] {
+  return splitRange(extent, Math.ceil(extent / Math.max(1, Math.floor(longest))), grain);
+}
+
+/** Cuts the places into boxes of about this many at most, keeping the last axes whole where it can. */
+export function boxesUpTo(axes: readonly Axis[], most: number, grain: number): Box[] {
+  const places = axes.map((axis) => axis.places);
+  return combinations(
+    places.map((count, axis) =>
+      rangesUpTo(count, most / elementCount(places.slice(axis + 1)), axis === places.length - 1 ? grain : 1),
+    ),
+  );
+}

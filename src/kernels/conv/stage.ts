@@ -1,0 +1,87 @@
+import { roundUp } from "../../base/free-ranges.js";
+import type { Range } from "../split.js";
+import type { Call } from "../task.js";
+import { clear, copyBox, LINE_BYTES, type Placed, writeTapTable } from "./moves.js";
+import { layPlanes, type Planes } from "./planes.js";
+import { type Box, elementAt, type Geometry, type Images, lengthsOf, offsetOf, tapCount } from "./problem.js";
+
+/** Where things lie in scratch memory for one box, in bytes. The table of taps comes first. */
+export interface Layout {
+  readonly box: Box;
+  readonly planes: Planes;
+  readonly inputs: number;
+  /** A row for each output channel, with its places spaced as in a plane. */
+  readonly rows: number;
+  readonly rowStep: number;
+}
+
+const startsOf = (box: Box): number[] => box.map(({ start }) => start);
+
+/** The calls of one task, which moves box after box through its scratch memory. */
+export class Stage {
+  readonly calls: Call[] = [];
+  scratchBytes = 0;
+  readonly #lanes: number;
+  readonly #geometry: Geometry;
+  /** Describes where the zeros are. Boxes that are alike overwrite the same elements, and leave the rest. */
+  #pattern = "";
+
+  constructor(lanes: number, geometry: Geometry) {
+    this.#lanes = lanes;
+    this.#geometry = geometry;
+  }
+
+  /** Makes room for this many input channels and rows. Only what `load` and `loadRows` write will not be zero. */
+  begin(box: Box, channels: number, rowCount: number, clearsRows: boolean): Layout {
+    const planes = layPlanes(this.#geometry.axes, box);
+    const channelStep = 4 * planes.phases.length * planes.planeStride;
+    const inputs = roundUp(4 * channels * tapCount(this.#geometry), LINE_BYTES);
+    // The last vector of places may reach past the last plane.
+    const rows = inputs + channels * channelStep + LINE_BYTES;
+    const rowStep = roundUp(4 * planes.span, 2 * LINE_BYTES) + LINE_BYTES;
+    const end = rows + rowCount * rowStep;
+    this.scratchBytes = Math.max(this.scratchBytes, end);
+
+    const filled = planes.phases.map((plane) => plane.map(({ start, length }) => `${start}+${length}`));
+    const pattern = `${channels} ${end} ${lengthsOf(box)} ${filled}`;
+    if (pattern !== this.#pattern) {
+      const taps = planes.taps().map((tap) => 4 * tap);
+      this.calls.push(writeTapTable(taps, channels, channelStep), clear(inputs, (clearsRows ? end : rows) - inputs));
+      this.#pattern = pattern;
+    }
+    return { box, planes, inputs, rows, rowStep };
+  }
+
+  load({ planes, inputs }: Layout, x: Images, channels: Range): void {
+    const { phases, strides, planeStride } = planes;
+    const steps = this.#geometry.axes.map(({ stride }, axis) => stride * x.strides[axis]);
+    for (const [index, plane] of phases.entries()) {
+      if (lengthsOf(plane).includes(0)) continue;
+      const sources = plane.map(({ source }) => source);
+      const from = { place: elementAt(x, channels.start, sources), strides: [x.channelStride, ...steps] };
+      const to = {
+        place: inputs + 4 * (index * planeStride + offsetOf(startsOf(plane), strides)),
+        strides: [phases.length * planeStride, ...strides],
+      };
+      this.calls.push(copyBox(this.#lanes, [channels.length, ...lengthsOf(plane)], from, to));
+    }
+  }
+
+  loadRows(layout: Layout, y: Images, outputs: Range): void {
+    const extents = [outputs.length, ...lengthsOf(layout.box)];
+    this.calls.push(copyBox(this.#lanes, extents, inImages(layout, y, outputs), inRows(layout)));
+  }
+
+  storeRows(layout: Layout, y: Images, outputs: Range): void {
+    const extents = [outputs.length, ...lengthsOf(layout.box)];
+    this.calls.push(copyBox(this.#lanes, extents, inRows(layout), inImages(layout, y, outputs)));
+  }
+}
+
+export function inImages({ box }: Layout, y: Images, outputs: Range): Placed {
+  return { place: elementAt(y, outputs.start, startsOf(box)), strides: [y.channelStride, ...y.strides] };
+}
+
+export function inRows({ rows, rowStep, planes }: Layout): Placed {
+  return { place: rows, strides: [rowStep / 4, ...planes.strides] };
+}
