@@ -21,6 +21,7 @@ export interface Correlation {
 export const correlateOp: Op<Correlation> = {
   name: "correlate",
   kind: "opaque",
+  infallible: true,
   infer: ([x, weight], { slide }) => ({
     dtype: accumulator(x.dtype, weight.dtype),
     shape: [x.shape[0], weight.shape[0], ...placements(x.shape, slide)],

@@ -70,8 +70,9 @@ function separateResults({ outputs, writes }: Computation): Computation {
   const claimed = new Set<Node>();
   const own = (write: Write, i: number): Node => {
     const { storage, isWhole } = write.value;
-    // Only an elementwise op cannot fail, and so can wait for the commit.
-    const canWrite = write.inPlace ? storage.op.kind !== "leaf" : storage.op.kind === "map" && !storage.op.updates;
+    // Only an op that cannot fail can wait for the commit.
+    const canWait = storage.op.infallible || (storage.op.kind === "map" && !storage.op.updates);
+    const canWrite = write.inPlace ? storage.op.kind !== "leaf" : canWait;
     const isFree = isWhole && !storage.is(constantOp) && !claimed.has(storage) && !inState.has(storage);
     if (chains[i].length === 0 && !(canWrite && isFree)) return copy(write.value);
     claimed.add(storage);

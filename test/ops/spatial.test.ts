@@ -20,6 +20,16 @@ await describeEachDevice((device) => {
     const { steps } = await step.explain();
     expect([...new Set(steps.map(({ backend }) => backend))]).toEqual([device.info.backend]);
   });
+
+  test("a convolution is written straight to a variable, unless it reads that variable", async () => {
+    const [x, y] = [0, 1].map(() => device.variable({ shape: [1, 2, 3], data: Float32Array.of(1, 2, 3, 4, 5, 6) }));
+    const weight = device.variable({ shape: [2, 2, 1], data: Float32Array.of(0, 1, 10, 0) });
+    const direct = device.compile(() => void y.assign(g.conv1d(x, weight)));
+    expect((await direct.explain()).steps).toHaveLength(1);
+    await direct.run();
+    await device.compile(() => void x.assign(g.conv1d(x, weight))).run();
+    for (const result of [x, y]) expect([...(await result.read()).data]).toEqual([4, 5, 6, 10, 20, 30]);
+  });
 });
 
 describe("refuses while building", () => {
