@@ -1,5 +1,6 @@
 // The arithmetic of convolution, of its transpose and of its kernel's gradient. The derivatives of each are the other
 // two. Callers have checked the shapes.
+import { elementCount } from "../dtypes/layout.js";
 import { denseStrides, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { add } from "./arithmetic.js";
@@ -26,6 +27,7 @@ export const correlateOp: Op<Correlation> = {
     dtype: accumulator(x.dtype, weight.dtype),
     shape: [x.shape[0], weight.shape[0], ...placements(x.shape, slide)],
   }),
+  cost: ({ size, inputs: [, weight] }) => ({ flops: (2 * size * weight.size) / weight.shape[0] }),
   gradient: (g, { inputs: [x, weight, bias], attrs }) => [
     spread(g, weight, x.shape, attrs.slide, attrs.groups),
     squeeze(apply(kernelGradientOp, [x, g], { ...attrs, parts: 1 }), 0),
@@ -47,6 +49,7 @@ export const kernelGradientOp: Op<KernelGradient> = {
     dtype: accumulator(x.dtype, y.dtype),
     shape: [parts, y.shape[1], x.shape[1] / groups, ...slide.kernel],
   }),
+  cost: ({ shape, inputs: [, y] }) => ({ flops: 2 * y.size * elementCount(shape.slice(2)) }),
   gradient: (g, { inputs: [x, y], attrs: { slide, groups } }) => [
     spread(y, squeeze(g, 0), x.shape, slide, groups),
     correlate(x, squeeze(g, 0), slide, groups),
