@@ -23,7 +23,7 @@ export function selectBackend(name: BackendName | "auto", threads: number = defa
   }
   if (name === "reference") return { backend: referenceBackend };
   if (name === "wasm") return { backend: new CpuBackend(wasmEngine(), threads) };
-  const native = nativeEngine();
+  const native = nativeEngine({ isNamed: name === "native" });
   if (!("unavailable" in native)) return { backend: new CpuBackend(native, threads) };
   if (name === "auto") return { backend: new CpuBackend(wasmEngine(), threads), fallbackReason: native.unavailable };
   throw new GgmlError("UNSUPPORTED", `the native backend is not available, but wasm is: ${native.unavailable}`);

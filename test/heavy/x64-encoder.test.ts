@@ -1,7 +1,3 @@
-import { execFileSync, spawnSync } from "node:child_process";
-import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
-import { tmpdir } from "node:os";
-import { join } from "node:path";
 import { describe, expect, it } from "vitest";
 import { at, type Emitter } from "../../src/kernels/language/emitter.js";
 import { Assembler } from "../../src/kernels/targets/x64/assembler.js";
@@ -18,34 +14,19 @@ import {
   YMM,
 } from "../../src/kernels/targets/x64/operands.js";
 import { featureProbe, trampoline } from "../../src/kernels/targets/x64/stubs.js";
+import { findObjdump, type Line, listing } from "../support/objdump.js";
 
-const objdump = ["x86_64-linux-gnu-objdump", "objdump"].find((program) =>
-  spawnSync(program, ["-i"], { encoding: "utf8" }).stdout?.includes("elf64-x86-64"),
-);
-
-interface Line {
-  readonly address: number;
-  readonly text: string;
-}
+const objdump = findObjdump("x86_64", "elf64-x86-64");
 
 function disassemble(code: Uint8Array): Line[] {
-  const folder = mkdtempSync(join(tmpdir(), "ggml-ts-"));
-  try {
-    const path = join(folder, "code.bin");
-    writeFileSync(path, code);
-    const options = ["-D", "-z", "-b", "binary", "-mi386:x86-64", "-Mintel", "--no-show-raw-insn", path];
-    const listing = execFileSync(objdump as string, options, { encoding: "utf8", maxBuffer: 2 ** 28 });
-    return [...listing.matchAll(/^ *([0-9a-f]+):\t(.*)$/gm)].map(([, address, text]) => ({
-      address: Number.parseInt(address, 16),
-      // The comment gives the address that a RIP-relative operand comes to.
-      text: text
-        .replace(/\[rip\+\w+\](.*?) *# (\w+)/, "[$2]$1")
-        .replace(/ +/g, " ")
-        .trim(),
-    }));
-  } finally {
-    rmSync(folder, { recursive: true });
-  }
+  return listing(objdump as string, code, ["-mi386:x86-64", "-Mintel"]).map(({ address, text }) => ({
+    address,
+    // The comment gives the address that a RIP-relative operand comes to.
+    text: text
+      .replace(/\[rip\+\w+\](.*?) *# (\w+)/, "[$2]$1")
+      .replace(/ +/g, " ")
+      .trim(),
+  }));
 }
 
 const LEGACY_NAMES = ["ax", "cx", "dx", "bx", "sp", "bp", "si", "di"];

@@ -168,8 +168,29 @@ describe.each(engines)("on $name", (engine) => {
   });
 
   it("throws RegisterPressure for a hot loop that would spill, and spills in any other", () => {
-    expect(() => accumulate(17, 0, true)).toThrow(RegisterPressure);
-    expect(accumulate(17, 0, false)).toEqual(Array(17).fill(300));
+    const count = Math.max(16, target.vectorRegisters) + 1;
+    expect(() => accumulate(count, 0, true)).toThrow(RegisterPressure);
+    expect(accumulate(count, 0, false)).toEqual(Array(count).fill(300));
+  });
+
+  it("spills to a frame of several pages", () => {
+    expect(accumulate(4, 700, true)).toEqual([...Array(4).fill(300), ...Array(700).fill(0)]);
+  });
+
+  it("reaches constants that lie a megabyte away, inside loops and branches", () => {
+    const table = Int32Array.from({ length: 2 ** 18 + 5 }, (_, index) => 3 * index);
+    const output = new Int32Array(1);
+    runKernel(engine, [output], (k, to) => {
+      const sum = k.i32.gather(table, k.i32.of(table.length - 1));
+      const round = k.word.of(0);
+      const add = (term: number) => () => k.set(sum, k.i32.add(sum, term));
+      k.repeat(3, () => {
+        k.when([round, "lt", 1], add(100), add(7));
+        k.word.advance(round, 1);
+      });
+      k.i32.store("i32", at(to), sum, { lanes: 1 });
+    });
+    expect(output[0]).toBe(3 * (table.length - 1) + 114);
   });
 
   it.each<[string, (k: Emitter) => unknown, RegExp]>([

@@ -25,7 +25,7 @@ const pairs = (values: number[]): number[][] => [
 ];
 
 describe.each(engines)("on $name", (engine) => {
-  const { lanes, hasBytePairs, hasFusedMulAdd } = engine.target;
+  const { lanes, hasBytePairs, hasByteQuads, hasFusedMulAdd } = engine.target;
   const mapFloats = (inputs: number[][], map: Parameters<typeof mapLanes>[2]): ArrayBuffer =>
     mapLanes(
       engine,
@@ -121,6 +121,21 @@ describe.each(engines)("on $name", (engine) => {
         }
       });
       expect(new Set(output)).toEqual(new Set([22]));
+    });
+
+    it.each<[string, (k: Emitter, a: Floats, x: Floats) => Floats, (x: number) => number]>([
+      ["its first factor", (k, a, x) => k.f32.mulAdd(a, x, 1), (x) => 3 * x + 1],
+      ["its second factor", (k, a, x) => k.f32.mulAdd(x, a, x), (x) => 4 * x],
+      ["both factors", (k, a, x) => k.f32.mulAdd(a, a, x), (x) => 9 + x],
+      ["a factor and its addend", (k, a, x) => k.f32.mulAdd(a, x, a), (x) => 3 * x + 3],
+      ["a factor that is used again", (k, a, x) => k.f32.add(k.f32.mulAdd(a, x, x), a), (x) => 4 * x + 3],
+    ])("mulAdd takes a broadcast as %s", (_, emit, model) => {
+      const values = [1, 2, 4, 8, 16, 32, 64, 128];
+      const result = mapFloats([values], (k, x) => {
+        k.f32.store("f32", at(k.scratch), k.f32.of(3), { lanes: 1 });
+        return emit(k, k.f32.broadcast("f32", at(k.scratch)), x);
+      });
+      expectFloats(result, values.map(model));
     });
 
     it("mulAdd rounds once just where the target says so", () => {
@@ -240,6 +255,23 @@ describe.each(engines)("on $name", (engine) => {
       expectInts(
         mapInts([indices], (k, a) => k.i32.xor(k.i32.gather(second, k.i32.gather(first, a)), k.i32.gather(first, a))),
         indices.map((index) => second[first[index]] ^ first[index]),
+      );
+    });
+
+    it("multiplies quads of bytes, or says that it cannot", () => {
+      const random = randomSource(2);
+      const some = (): number[] => Array.from({ length: 510 }, () => random() * 2 ** 32);
+      const [xs, sums] = [0, 1].map(() => [0x80808080, 0x80808080, ...some()]);
+      const bytes = new Int8Array(Int32Array.of(0x81818181, 0x7f7f7f7f, ...some()).buffer).map((y) =>
+        Math.max(y, -127),
+      );
+      const ys = [...new Int32Array(bytes.buffer)];
+      const run = (): ArrayBuffer => mapInts([xs, ys, sums], (k, a, b, sum) => k.packed.dotByteQuads(a, b, sum));
+      if (!hasByteQuads) return expect(run).toThrow(/hasByteQuads/);
+      const product = (i: number, byte: number): number => ((xs[i] << (24 - 8 * byte)) >> 24) * bytes[4 * i + byte];
+      expectInts(
+        run(),
+        xs.map((_, i) => [0, 1, 2, 3].reduce((sum, byte) => sum + product(i, byte), sums[i] | 0)),
       );
     });
 

@@ -14,16 +14,16 @@ const constant = (value: number): Kernel => ({
   emit: (k) => k.word.store(at(k.argument(0)), k.word.of(value)),
 });
 
-const isLinuxOnX64 = process.platform === "linux" && process.arch === "x64";
-const hasAvx2 = isLinuxOnX64 && /\bavx2\b/.test(readFileSync("/proc/cpuinfo", "utf8"));
+const suitsNative =
+  process.platform === "linux" && (process.arch === "arm64" || /\bavx2\b/.test(readFileSync("/proc/cpuinfo", "utf8")));
 
-test.runIf(hasAvx2)("the native engine is available on Linux with AVX2, and there is one of each engine", () => {
+test.runIf(suitsNative)("the native engine is available on Linux with AVX2 or NEON, and there is one of each", () => {
   expect(nativeEngine()).toMatchObject({ name: "native" });
   expect(nativeEngine()).toBe(nativeEngine());
   expect(wasmEngine()).toBe(wasmEngine());
 });
 
-test.runIf(hasAvx2)("native code lies in pages that are executable and not writable, until it is dropped", () => {
+test.runIf(suitsNative)("native code lies in pages that are executable and not writable, until it is dropped", () => {
   const { kernels } = engines[1];
   const permissionsAt = (address: number): string | undefined =>
     [...readFileSync("/proc/self/maps", "utf8").matchAll(/^(\w+)-(\w+) (\S+)/gm)].find(

@@ -66,11 +66,11 @@ test("the caller does all the work, and stops trying, if workers cannot start", 
 describe.runIf(engines.length > 1)(
   "the native engine, where it would otherwise work, says why it is unavailable",
   () => {
-    test.each([
+    test.each<[string, RegExp]>([
       ["no koffi", /koffi is not installed/],
-      ["no features", /needs AVX2/],
+      ...(process.arch === "x64" ? [["no features", /needs AVX2/] as [string, RegExp]] : []),
       ["wrong results", /self-test of native code gave 0,/],
-      ["other platform", /needs Linux on x64, and this is sunos/],
+      ["other platform", /on x64 or arm64, and this is sunos/],
       ["no executable pages", /refuses to make generated code executable \(mprotect: EACCES\)/],
     ])("%s", (sabotage, reason) => {
       expect(resultOf("refusal", "native", sabotage)).toMatch(reason);

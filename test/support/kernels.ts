@@ -18,15 +18,13 @@ const CANARY_WORD = CANARY.readInt32LE();
 const PROT_NONE = 0;
 const PROT_READ_WRITE = 3;
 
-const mprotect =
-  "unavailable" in native
-    ? undefined
-    : createRequire(import.meta.url)("koffi")
-        .load(null)
-        .func("int mprotect(intptr_t, size_t, int)");
+const libc = "unavailable" in native ? undefined : createRequire(import.meta.url)("koffi").load(null);
+const mprotect = libc?.func("int mprotect(intptr_t, size_t, int)");
+/** On Arm, the system's pages may be larger than the heap's. */
+const GUARD_BYTES: number = libc?.func("int getpagesize()")() ?? PAGE;
 
 function protect(page: number, protection: number): void {
-  if (mprotect(page, PAGE, protection) !== 0) throw new Error("mprotect refused a guard page");
+  if (mprotect(page, GUARD_BYTES, protection) !== 0) throw new Error("mprotect refused a guard page");
 }
 
 function checkCanary(bytes: Uint8Array, where: string): void {
@@ -46,9 +44,9 @@ class Guarded {
 
   constructor(engine: Engine, view: ArrayBufferView) {
     this.#original = new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
-    this.#block = engine.allocate(view.byteLength + 3 * PAGE);
+    this.#block = engine.allocate(PAGE + view.byteLength + 2 * GUARD_BYTES);
     const base = engine.addressOf(this.#block);
-    this.#end = roundUp(base + PAGE + view.byteLength, PAGE) - base;
+    this.#end = roundUp(base + PAGE + view.byteLength, GUARD_BYTES) - base;
     this.#start = this.#end - view.byteLength;
     this.address = base + this.#start;
     this.#block.bytes(this.#start - PAGE, PAGE).set(CANARY);

@@ -1,4 +1,4 @@
-import type { Unavailable } from "../../base/host/native.js";
+import { needsOptIn, type Unavailable } from "../../base/host/native.js";
 import type { Target } from "../../kernels/language/emitter.js";
 import type { Block } from "../memory/heap.js";
 import type { KernelCache } from "./engines/kernel-cache.js";
@@ -29,7 +29,10 @@ export function wasmEngine(): Engine {
   return wasm;
 }
 
-export function nativeEngine(): Engine | Unavailable {
+/** Where native code is untested, only a user who names it gets it. */
+export function nativeEngine({ isNamed = false } = {}): Engine | Unavailable {
+  const refusal = isNamed ? undefined : needsOptIn();
+  if (refusal) return refusal;
   native ??= createNativeEngine();
   return native;
 }

@@ -1,11 +1,18 @@
 // ggml-cpu.h: which instructions the best backend's kernels use. As in C, that can be less than the processor has.
 import { nativeEngine } from "../../backends/cpu/engine.js";
+import type { Target } from "../../kernels/language/emitter.js";
+import { neon, neonDot } from "../../kernels/targets/arm64/neon.js";
 import { avx2 } from "../../kernels/targets/x64/avx2.js";
 
-function onAvx2(): number {
-  const engine = nativeEngine();
-  return Number("target" in engine && engine.target === avx2);
+function on(...targets: Target[]): () => number {
+  return () => {
+    const engine = nativeEngine();
+    return Number("target" in engine && targets.includes(engine.target));
+  };
 }
+
+const onAvx2 = on(avx2);
+const onNeon = on(neon, neonDot);
 
 function onWasm(): number {
   return Number("unavailable" in nativeEngine());
@@ -29,10 +36,10 @@ export const ggml_cpu_has_avx512_vbmi = unused;
 export const ggml_cpu_has_avx512_vnni = unused;
 export const ggml_cpu_has_avx512_bf16 = unused;
 export const ggml_cpu_has_amx_int8 = unused;
-export const ggml_cpu_has_neon = unused;
-export const ggml_cpu_has_arm_fma = unused;
+export const ggml_cpu_has_neon = onNeon;
+export const ggml_cpu_has_arm_fma = onNeon;
 export const ggml_cpu_has_fp16_va = unused;
-export const ggml_cpu_has_dotprod = unused;
+export const ggml_cpu_has_dotprod = on(neonDot);
 export const ggml_cpu_has_matmul_int8 = unused;
 export const ggml_cpu_has_sve = unused;
 export const ggml_cpu_has_sme = unused;

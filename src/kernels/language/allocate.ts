@@ -26,7 +26,8 @@ function scan(program: Program, machine: Machine): Register[] {
       return holder === undefined || intervals[holder.id].end <= position;
     };
     // Taking over from an operand that ends here saves a move wherever an instruction overwrites its operand.
-    const ending = operands.find(
+    // Some can overwrite only their addend, which comes last.
+    const ending = (operation === "f32.mulAdd" || operation === "i8.dotAdd" ? operands.toReversed() : operands).find(
       (operand): operand is Register =>
         operand.kind === "register" && holding[operand.physical] === operand && isFree(operand.physical),
     );

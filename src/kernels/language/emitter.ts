@@ -147,6 +147,8 @@ export interface PackedOps {
   dotHalves(a: Ints, b: IntsLike): Ints;
   /** Per half: the two products of unsigned and signed bytes, summed with saturation. Needs `target.hasBytePairs`. */
   dotBytePairs(unsigned: Ints, signed: IntsLike): Ints;
+  /** Per lane: `sum` plus the four products of signed bytes. No byte of `b` may be -128. Needs `target.hasByteQuads`. */
+  dotByteQuads(a: Ints, b: Ints, sum: IntsLike): Ints;
   /** Per byte: the entry of a table of sixteen bytes. Indices must be below sixteen. */
   lookUp(table: ArrayLike<number>, indices: Ints): Ints;
   /** Per lane: byte `i` takes byte `sources[i]`, or zero where that is negative. */
@@ -196,6 +198,7 @@ export interface Target {
   readonly vectorRegisters: number;
   readonly hasFusedMulAdd: boolean;
   readonly hasBytePairs: boolean;
+  readonly hasByteQuads: boolean;
   /** Whether loading f16 is a single instruction. */
   readonly hasHalfLoads: boolean;
   /** Whether a compiler follows that does all the loads of straight-line code first, each in a register of its own. */

@@ -71,6 +71,8 @@ export type VectorOperation =
   | `i32.${"eq" | "gt" | "abs" | "fromWord" | "fromFloats" | "shiftLeft" | "shiftRight" | "shiftRightSigned"}`
   | `i16.${"add" | "shiftLeft" | "shiftRightSigned" | "dot"}`
   | "i8.dot"
+  // Takes its factors first and its addend last, as `f32.mulAdd` does.
+  | "i8.dotAdd"
   // Each byte of the second operand selects one from the same segment of the first, or zero if it is negative.
   | "i8.shuffle"
   // Takes a vector of zeros and one of ones, both of which it may overwrite; then a table's address, and indices.

@@ -35,7 +35,7 @@ function createEmitter(b: Builder, target: Target): Emitter {
     word: wordOps(b),
     f32: floatOps(b, () => k),
     i32: intOps(b),
-    packed: packedOps(b, target.hasBytePairs),
+    packed: packedOps(b, target),
     scratch,
     argument: (index) => word(b.word("move", [b.address(argumentAddress(index))])),
     argumentAddress,

@@ -12,6 +12,7 @@ import type {
   IntOps,
   Ints,
   PackedOps,
+  Target,
   Vector,
 } from "./emitter.js";
 import { bf16, f16, type NarrowFloat } from "./narrow.js";
@@ -162,7 +163,7 @@ function inEachSegment(b: Builder, byteAt: (index: number) => number): Operand {
   return b.constant([...new Int32Array(bytes.buffer)]);
 }
 
-export function packedOps(b: Builder, hasBytePairs: boolean): PackedOps {
+export function packedOps(b: Builder, { hasBytePairs, hasByteQuads }: Target): PackedOps {
   const apply = applier(b, "ints", ints);
   return {
     addHalves: (x, y) => apply("i16.add", x, y),
@@ -172,6 +173,10 @@ export function packedOps(b: Builder, hasBytePairs: boolean): PackedOps {
     dotBytePairs(unsigned, signed) {
       if (hasBytePairs) return apply("i8.dot", unsigned, signed);
       throw new GgmlError("UNSUPPORTED", "a kernel used dotBytePairs on a target without it: check hasBytePairs");
+    },
+    dotByteQuads(x, y, sum) {
+      if (hasByteQuads) return apply("i8.dotAdd", x, y, sum);
+      throw new GgmlError("UNSUPPORTED", "a kernel used dotByteQuads on a target without it: check hasByteQuads");
     },
     lookUp(table, indices) {
       checkInteger("the length of a table of bytes", table.length, SEGMENT_BYTES, SEGMENT_BYTES);

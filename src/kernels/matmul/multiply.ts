@@ -23,6 +23,7 @@ export interface MultiplyStep {
 }
 
 export function multiplyStep(target: Target, { range: [least, greatest], subBlocks }: Format): MultiplyStep {
+  if (target.hasByteQuads) return BYTE_QUADS;
   if (!target.hasBytePairs || least < 0) return { ...HALVES, gain: subBlocks ? 1 : 2 ** GAIN_BITS };
   return { ...BYTE_PAIRS, run: Math.floor(0x7fff / (2 * greatest * ACTIVATION_LIMIT)) };
 }
@@ -33,6 +34,18 @@ export function plus(k: Emitter, sum: Ints | undefined, term: Ints): Ints {
 
 const ONE_IN_EACH_HALF = 0x00010001;
 const GAIN_BITS = 8;
+
+/** Both sides are signed, which suits every format: none has a code above 127. */
+const BYTE_QUADS: MultiplyStep = {
+  element: "i8",
+  gain: 1,
+  run: Infinity,
+  arrange: (_k, values) => values,
+  operands: (_k, codes) => [codes],
+  multiplyAdd: (k, weights, activations, partial) => k.packed.dotByteQuads(weights, activations, partial ?? 0),
+  multiplier: (k, factor) => k.i32.shiftRightSigned(factor, 16),
+  widen: (k, partial, multiplier) => (multiplier ? k.i32.mul(partial, multiplier) : partial),
+};
 
 /** Partial sums have 16 bits. */
 const BYTE_PAIRS: Omit<MultiplyStep, "run"> = {

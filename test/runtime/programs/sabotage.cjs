@@ -42,14 +42,15 @@ if (kind === "no koffi") replaceKoffi(() => fail("Cannot find module 'koffi'\nRe
 if (kind === "other platform") Object.defineProperty(process, "platform", { value: "sunos" });
 if (kind === "no executable pages") {
   replaceKoffi((koffi) => {
-    const libc = koffi.load(null);
-    const func = (declaration) => (declaration.includes("mprotect") ? () => -1 : libc.func(declaration));
-    return { ...koffi, load: () => ({ func }), errno: () => koffi.os.errno.EACCES };
+    const load = (path) => ({
+      func: (declaration) => (declaration.includes("mprotect") ? () => -1 : koffi.load(path).func(declaration)),
+    });
+    return { ...koffi, load, errno: () => koffi.os.errno.EACCES };
   });
 }
 if (kind === "no features" || kind === "wrong results") {
-  // The first routine that is called is the feature probe, and the second is the self-test.
-  let working = kind === "no features" ? 0 : 1;
+  // The self-test is the first routine that is called, but for the feature probe on x86-64.
+  let working = kind === "wrong results" && process.arch === "x64" ? 1 : 0;
   replaceKoffi((koffi) => ({ ...koffi, decode: (...args) => (working-- > 0 ? koffi.decode(...args) : () => 0) }));
 }
 if (kind === "koffi loads slowly" && !isMainThread) {

@@ -1,8 +1,11 @@
 import { messageOf } from "../../../base/errors.js";
 import { loadNativeHost, type NativeHost, type Unavailable } from "../../../base/host/native.js";
-import { at, type Emitter } from "../../../kernels/language/emitter.js";
+import { at, type Emitter, type Target } from "../../../kernels/language/emitter.js";
+import { times } from "../../../kernels/nest.js";
+import { neon, neonDot } from "../../../kernels/targets/arm64/neon.js";
+import { trampoline as arm64Trampoline } from "../../../kernels/targets/arm64/stubs.js";
 import { avx2 } from "../../../kernels/targets/x64/avx2.js";
-import { featureProbe, missingAvx2Feature, trampoline } from "../../../kernels/targets/x64/stubs.js";
+import { featureProbe, missingAvx2Feature, trampoline, windowsTrampoline } from "../../../kernels/targets/x64/stubs.js";
 import { allocate, type Block } from "../../memory/heap.js";
 import type { Engine } from "../engine.js";
 import { KernelCache, type LoadedCode } from "./kernel-cache.js";
@@ -35,30 +38,36 @@ function runOnce(host: NativeHost, through: number, code: Uint8Array): ArrayBuff
   }
 }
 
-const LANES = Array.from({ length: avx2.lanes }, (_, lane) => lane);
-
-/** Uses each extension that the target needs: integer vectors, fused multiply-add and half floats. */
+/** Uses each extension that a target may need: integer vectors, products of bytes, fused multiply-add and half floats. */
 function selfTest(k: Emitter): void {
-  const lanes = k.f32.fromInts(k.i32.add(k.i32.ofLanes(LANES), 1));
-  k.f32.store("f32", at(k.scratch), k.f32.narrow(k.f32.mulAdd(lanes, lanes, 0.5), "f16"));
+  const { f32, i32 } = k;
+  const counts = i32.add(i32.ofLanes(times(k.target.lanes, (lane) => lane)), 1);
+  const squares = k.target.hasByteQuads ? k.packed.dotByteQuads(counts, counts, 0) : i32.mul(counts, counts);
+  f32.store("f32", at(k.scratch), f32.narrow(f32.mulAdd(f32.fromInts(squares), 2, 0.5), "f16"));
 }
 
-function refusal(host: NativeHost, through: number): string | undefined {
+function chooseTarget(host: NativeHost, through: number): Target | Unavailable {
+  if (host.architecture === "arm64") return host.hasDotProduct() ? neonDot : neon;
   const missing = missingAvx2Feature(new Uint32Array(runOnce(host, through, featureProbe())));
-  if (missing !== undefined) return `native code needs ${missing}, which this machine lacks`;
-  const actual = new Float32Array(runOnce(host, through, avx2.assemble(selfTest)), 0, LANES.length).join();
-  const expected = LANES.map((lane) => (lane + 1) ** 2 + 0.5).join();
-  return actual === expected ? undefined : `the self-test of native code gave ${actual} instead of ${expected}`;
+  return missing === undefined ? avx2 : { unavailable: `native code needs ${missing}, which this machine lacks` };
+}
+
+function trampolineFor({ architecture, isWindows }: NativeHost): Uint8Array {
+  if (architecture === "arm64") return arm64Trampoline();
+  return isWindows ? windowsTrampoline() : trampoline();
 }
 
 function open(host: NativeHost): Engine | Unavailable {
-  const through = host.mapCode(trampoline());
-  const unavailable = refusal(host, through);
-  if (unavailable !== undefined) return { unavailable };
-  const kernels = new KernelCache(avx2, (code) => loadCode(host, code));
+  const through = host.mapCode(trampolineFor(host));
+  const target = chooseTarget(host, through);
+  if ("unavailable" in target) return target;
+  const actual = new Float32Array(runOnce(host, through, target.assemble(selfTest)), 0, target.lanes).join();
+  const expected = times(target.lanes, (lane) => 2 * (lane + 1) ** 2 + 0.5).join();
+  if (actual !== expected) return { unavailable: `the self-test of native code gave ${actual} instead of ${expected}` };
+  const kernels = new KernelCache(target, (code) => loadCode(host, code));
   return {
     name: "native",
-    target: avx2,
+    target,
     kernels,
     get kernelsGenerated(): number {
       return kernels.generated;

@@ -111,8 +111,9 @@ const gather: Rule = (w, [zeros, , table, indices]) => {
   }
 };
 
-/** What the writer does itself, and what the language never asks of one segment with no f16 or byte pairs. */
-type Absent = "parameter" | "move" | "i8.dot" | "loadLow.16" | "extract.16" | `segment.${string}` | `${string}.f16`;
+/** What the writer does itself, and what the language never asks of one segment with no f16 or byte products. */
+type Absent =
+  "parameter" | "move" | `i8.dot${string}` | "loadLow.16" | "extract.16" | `segment.${string}` | `${string}.f16`;
 
 export const STANDARD_RULES: Readonly<Record<Exclude<Operation, Absent>, Rule>> = {
   "if.eq": apply(OP.eq, OP.if),

@@ -75,7 +75,7 @@ function packHalves(a: Assembler, [result, x]: readonly X64Operand[]): void {
   a.emit("vpermq", result, result, 0b10_00);
 }
 
-const rules: Readonly<Record<VectorOperation, Rule>> = {
+const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd">, Rule>> = {
   "f32.add": binary("vaddps"),
   "f32.sub": binary("vsubps"),
   "f32.mul": binary("vmulps"),
@@ -181,6 +181,7 @@ export const avx2: Target = defineTarget(
     vectorRegisters: YMM.length,
     hasFusedMulAdd: true,
     hasBytePairs: true,
+    hasByteQuads: false,
     hasHalfLoads: true,
     hoistsLoads: false,
   },

@@ -33,6 +33,7 @@ const GENERAL: readonly Row[] = [
   ["pop r64", "O", "58"],
   ["jmp rel32", "D", "E9"],
   ["jmp r64", "M", "FF /4"],
+  ["call r64", "M", "FF /2"],
   ["jne rel8", "D", "75"],
   ["je rel32", "D", "0F 84"],
   ["jne rel32", "D", "0F 85"],
@@ -49,6 +50,8 @@ const GENERAL: readonly Row[] = [
 ];
 
 const VECTOR: readonly Row[] = [
+  ["movups xmm, m128", "RM", "0F 10"],
+  ["movups m128, xmm", "MR", "0F 11"],
   ["vzeroupper", "", "VEX.128.NP.0F 77"],
   ["vmovups ymm, ymm/m256", "RM", "VEX.256.NP.0F 10"],
   ["vmovups m256, ymm", "MR", "VEX.256.NP.0F 11"],

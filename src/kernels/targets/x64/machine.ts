@@ -1,6 +1,7 @@
 /** What x86-64 targets share whatever their vectors: the System V frame, control flow and general registers. */
 import type { Comparison } from "../../language/emitter.js";
 import type { Instruction, Machine, Operand, Operation, Program, VectorOperation } from "../../language/program.js";
+import { touchedPages } from "../stack.js";
 import { Assembler } from "./assembler.js";
 import {
   eax,
@@ -25,7 +26,7 @@ import { moveWord, type Rule, WORD_RULES } from "./words.js";
 export interface VectorUnit {
   readonly bytes: number;
   readonly registers: readonly X64Register[];
-  readonly rules: Readonly<Record<VectorOperation, Rule>>;
+  readonly rules: Readonly<Partial<Record<VectorOperation, Rule>>>;
   /** Between registers, memory and constants. */
   move(a: Assembler, to: X64Operand, from: X64Operand): void;
 }
@@ -93,7 +94,7 @@ class Lowering {
       a.emit("mov", rax, rsp);
       a.emit("add", rsp, -slotBytes - WORD_BYTES);
       a.emit("and", rsp, -unit.bytes);
-      a.emit("mov", memory(rsp, slotBytes), rax);
+      for (const offset of [slotBytes, ...touchedPages(slotBytes)]) a.emit("mov", memory(rsp, offset), rax);
     }
     for (const instruction of instructions) this.lower(instruction);
     a.emit("mov", eax, 0);

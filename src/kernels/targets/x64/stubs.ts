@@ -1,6 +1,6 @@
-/** The two routines that the loader needs besides kernels. They use only what every x86-64 processor has. */
+/** The routines that the loader needs besides kernels. They use only what every x86-64 processor has. */
 import { Assembler } from "./assembler.js";
-import { eax, ebx, ecx, label, memory, rbx, rcx, rdx, rsi } from "./operands.js";
+import { eax, ebx, ecx, label, memory, R64, rbx, rcx, rdi, rdx, rsi, rsp, type X64Memory, XMM } from "./operands.js";
 
 /** Where the probe leaves each result, counted in u32. */
 const WORD = { highestLeaf: 0, features: 1, extendedFeatures: 2, enabledState: 3 };
@@ -13,6 +13,29 @@ const EXTENDED_LEAF = 7;
 export function trampoline(): Uint8Array {
   const a = new Assembler();
   a.emit("jmp", rdx);
+  return a.finish();
+}
+
+/**
+ * The same for callers on Windows, who pass arguments in rcx, rdx and r8, and expect rsi, rdi and xmm6 to xmm15 to be
+ * kept. Kernels follow System V everywhere.
+ */
+export function windowsTrampoline(): Uint8Array {
+  const a = new Assembler();
+  const kept = XMM.slice(6);
+  const slot = (index: number): X64Memory => memory(rsp, 16 * index);
+  // With the return address and two pushes, the last 8 bytes align the stack to 16.
+  const frameBytes = 16 * kept.length + 8;
+  for (const register of [rsi, rdi]) a.emit("push", register);
+  a.emit("add", rsp, -frameBytes);
+  for (const [index, register] of kept.entries()) a.emit("movups", slot(index), register);
+  a.emit("mov", rdi, rcx);
+  a.emit("mov", rsi, rdx);
+  a.emit("call", R64[8]);
+  for (const [index, register] of kept.entries()) a.emit("movups", register, slot(index));
+  a.emit("add", rsp, frameBytes);
+  for (const register of [rdi, rsi]) a.emit("pop", register);
+  a.emit("ret");
   return a.finish();
 }
 

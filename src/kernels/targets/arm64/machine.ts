@@ -1,0 +1,219 @@
+/** The AAPCS64 frame, control flow, general registers and moves. */
+import type { Comparison } from "../../language/emitter.js";
+import type {
+  Constant,
+  Immediate,
+  Instruction,
+  Machine,
+  Operand,
+  Operation,
+  Program,
+  Register,
+  WordOperation,
+} from "../../language/program.js";
+import { touchedPages } from "../stack.js";
+import {
+  type Assembler,
+  assemble,
+  type Label,
+  memory,
+  OPPOSITE,
+  type Place,
+  SPARE_WORD,
+  STACK_POINTER,
+} from "./assembler.js";
+import { findElements } from "./elements.js";
+
+/** What a rule sees of an instruction. */
+export interface Site {
+  /** The result, if there is one, and then the operands. One in memory has its base here. */
+  readonly registers: readonly number[];
+  /** The operand in memory, if there is one. */
+  readonly place: Place | undefined;
+  readonly detail: number;
+  /** Which of `registers` stands for a whole vector with its first lane alone, or -1. */
+  readonly element: number;
+}
+
+export type Rule = (a: Assembler, site: Site) => void;
+export type Rules = Readonly<Partial<Record<Operation, Rule>>>;
+
+/** Never allocated. A constant operand is loaded to the first, and rules may overwrite the second. */
+export const [CONSTANT_VECTOR, SPARE_VECTOR] = [30, 31];
+
+const range = (first: number, last: number): number[] => Array.from({ length: last - first + 1 }, (_, i) => first + i);
+
+/** Of these vectors, only the low halves must be kept. */
+const CALLEE_SAVED = { word: range(19, 28), vector: range(8, 15) };
+/** x18 belongs to the platform, and x29 and x30 stay as they are for whoever walks the stack. */
+export const REGISTERS = {
+  word: [...range(0, 15), ...CALLEE_SAVED.word],
+  vector: [...range(0, 7), ...range(16, 29), ...CALLEE_SAVED.vector],
+};
+
+const WORD_BYTES = 8;
+const VECTOR_BYTES = 16;
+const LOOP_ALIGNMENT = 16;
+
+const extreme =
+  (select: "csel.lt" | "csel.gt"): Rule =>
+  (a, { registers: [result, x, y] }) => {
+    a.emit("cmp", x, y);
+    a.emit(select, result, x, y);
+  };
+
+const WORD_RULES: Readonly<Record<Exclude<WordOperation, "word.addressOf">, Rule>> = {
+  "word.add": (a, { registers }) => a.emit("add", ...registers),
+  "word.sub": (a, { registers }) => a.emit("sub", ...registers),
+  "word.mul": (a, { registers }) => a.emit("mul", ...registers),
+  "word.min": extreme("csel.lt"),
+  "word.max": extreme("csel.gt"),
+  "word.shiftRight": (a, { registers, detail }) => a.emit("asr", ...registers, detail),
+  "word.load": (a, { registers: [result], place }) => a.access("ldrsw", place as Place, result),
+  "word.store": (a, { registers: [, value], place }) => a.access("str.w", place as Place, value),
+  prefetch: (a, { place }) => a.access("prfm", place as Place),
+};
+
+export function moveVector(a: Assembler, to: number, from: number): void {
+  if (to !== from) a.emit("orr", to, from, from);
+}
+
+/** `elementUsers` can take their second factor from the first lane of a register. */
+export function arm64Machine(vectorRules: Rules, elementUsers: readonly Operation[]): Machine {
+  const rules = { ...WORD_RULES, ...vectorRules };
+  return {
+    registers: REGISTERS,
+    parameters: [0, 1],
+    reaches: () => true,
+    folds(operation, operands, index) {
+      if (operands[index].kind === "immediate") return true;
+      // An addend is overwritten, so it is better off in the result's register.
+      if (operation === "i8.dotAdd" || (operation === "f32.mulAdd" && index === 2)) return false;
+      return index === operands.findLastIndex(({ kind }) => kind === "constant");
+    },
+    lower(program) {
+      const elements = findElements(program, elementUsers);
+      return assemble((a) => new Lowering(a, program, rules, elements).run());
+    },
+  };
+}
+
+class Lowering {
+  /** For each open loop its head, and for each open branch its end. */
+  private readonly open: Label[] = [];
+  private readonly exit: Label = {};
+  private readonly a: Assembler;
+  private readonly program: Program;
+  private readonly rules: Rules;
+  private readonly elements: ReadonlySet<Operand>;
+
+  constructor(a: Assembler, program: Program, rules: Rules, elements: ReadonlySet<Operand>) {
+    this.a = a;
+    this.program = program;
+    this.rules = rules;
+    this.elements = elements;
+  }
+
+  /** The frame holds the vector slots, then the word slots, then the saved registers. */
+  run(): void {
+    const { a } = this;
+    const { instructions, slots } = this.program;
+    const saved = (["word", "vector"] as const).flatMap((bank) => {
+      const written = new Set(instructions.map(({ result }) => result?.bank === bank && result.physical));
+      const size: "x" | 8 = bank === "word" ? "x" : 8;
+      return CALLEE_SAVED[bank].filter((register) => written.has(register)).map((register) => ({ register, size }));
+    });
+    const transferSaved = (direction: "ldr" | "str"): void => {
+      for (const [index, { register, size }] of saved.entries()) {
+        a.access(`${direction}.${size}`, this.wordSlot(slots.word + index), register);
+      }
+    };
+    const frameBytes = Math.ceil(this.wordSlot(slots.word + saved.length).offset / VECTOR_BYTES) * VECTOR_BYTES;
+
+    if (frameBytes > 0) a.addConstant(STACK_POINTER, STACK_POINTER, -frameBytes);
+    for (const offset of touchedPages(frameBytes)) a.access("str.x", memory(STACK_POINTER, offset), 0);
+    transferSaved("str");
+    for (const instruction of instructions) this.lower(instruction);
+    a.moveConstant(0, 0);
+    a.place(this.exit);
+    transferSaved("ldr");
+    if (frameBytes > 0) a.addConstant(STACK_POINTER, STACK_POINTER, frameBytes);
+    a.emit("ret");
+  }
+
+  private wordSlot(index: number): Place {
+    return memory(STACK_POINTER, this.program.slots.vector * VECTOR_BYTES + index * WORD_BYTES);
+  }
+
+  private placeOf(operand: Operand): Place | undefined {
+    if (operand.kind === "memory") return memory(operand.base.physical, operand.offset);
+    if (operand.kind !== "slot") return undefined;
+    return operand.bank === "word" ? this.wordSlot(operand.index) : memory(STACK_POINTER, operand.index * VECTOR_BYTES);
+  }
+
+  /** Loads a constant, into a spare register unless another is given. */
+  private inRegister(operand: Operand, to?: number): number {
+    if (operand.kind === "register") return operand.physical;
+    if (operand.kind === "memory" || operand.kind === "slot") return (this.placeOf(operand) as Place).base;
+    const register = to ?? (operand.kind === "constant" ? CONSTANT_VECTOR : SPARE_WORD);
+    if (operand.kind === "constant") this.a.loadConstant(register, operand.lanes);
+    else this.a.moveConstant(register, operand.value);
+    return register;
+  }
+
+  private lower({ operation, result, operands, detail }: Instruction): void {
+    const { a } = this;
+    const all = result ? [result, ...operands] : operands;
+    const [first, second, third] = all as [Register, Operand, Immediate | undefined];
+    const place = operands.map((operand) => this.placeOf(operand)).find(Boolean);
+    if (operation === "move") this.move(first, second, place);
+    else if (operation === "store") this.transfer("str", second as Register, place as Place);
+    else if (operation === "word.addressOf") a.addressOf(first.physical, (second as Constant).lanes);
+    else if (operation === "word.add" && third?.kind === "immediate") {
+      a.addConstant(first.physical, this.inRegister(second), third.value);
+    } else {
+      const registers = all.map((operand) => this.inRegister(operand));
+      const rule = this.rules[operation];
+      if (rule) rule(a, { registers, place, detail, element: all.findIndex((operand) => this.elements.has(operand)) });
+      else this.control(operation, registers);
+    }
+  }
+
+  private transfer(direction: "ldr" | "str", { bank, physical }: Register, place: Place): void {
+    this.a.access(`${direction}.${bank === "word" ? "x" : 16}`, place, physical);
+  }
+
+  private move(to: Register, from: Operand, place: Place | undefined): void {
+    const source = this.inRegister(from, to.physical);
+    if (place) this.transfer("ldr", to, place);
+    else if (to.bank === "vector") moveVector(this.a, to.physical, source);
+    else if (to.physical !== source) this.a.emit("mov", to.physical, source);
+  }
+
+  private control(operation: Operation, registers: readonly number[]): void {
+    const { a, open } = this;
+    const begin = (): Label => open[open.push({}) - 1];
+    const close = (): Label => open.pop() as Label;
+    if (operation.startsWith("if.")) {
+      a.emit("cmp", ...registers);
+      a.jump(begin(), OPPOSITE[operation.slice("if.".length) as Comparison]);
+    } else if (operation === "else") {
+      const otherwise = close();
+      a.jump(begin());
+      a.place(otherwise);
+    } else if (operation === "end") {
+      a.place(close());
+    } else if (operation === "loop") {
+      a.align(LOOP_ALIGNMENT);
+      a.place(begin());
+    } else if (operation === "countDown") {
+      a.emit("subs", ...registers, 1);
+    } else if (operation === "again") {
+      // Only the moves of a spilled counter can come after `subs`, and they leave its flags.
+      a.jump(close(), "ne");
+    } else if (operation === "fail") {
+      a.moveConstant(0, 1);
+      a.jump(this.exit);
+    }
+  }
+}

@@ -1,0 +1,200 @@
+/** NEON, which every AArch64 processor has, with or without the dot product extension. */
+import type { Target } from "../../language/emitter.js";
+import type { VectorOperation } from "../../language/program.js";
+import { defineTarget } from "../../language/target.js";
+import { type Assembler, type Place, SPARE_WORD } from "./assembler.js";
+import type { FormName } from "./forms.js";
+import { arm64Machine, CONSTANT_VECTOR, moveVector, REGISTERS, type Rule, SPARE_VECTOR } from "./machine.js";
+
+const LANES = 4;
+
+/** Each form after the first works on the result in place. */
+const apply =
+  (first: FormName, ...rest: FormName[]): Rule =>
+  (a, { registers }) => {
+    a.emit(first, ...registers);
+    for (const name of rest) a.emit(name, registers[0], registers[0]);
+  };
+
+const reversed =
+  (name: FormName): Rule =>
+  (a, { registers: [result, x, y] }) =>
+    a.emit(name, result, y, x);
+
+/** A right shift cannot be by zero. */
+const shift =
+  (name: FormName): Rule =>
+  (a, { registers: [result, x], detail }) =>
+    detail === 0 ? moveVector(a, result, x) : a.emit(name, result, x, detail);
+
+const zip =
+  (half: "zip1" | "zip2"): Rule =>
+  (a, { registers, detail }) =>
+    a.emit(`${half}.${detail === 1 ? "4s" : "2d"}`, ...registers);
+
+const widen =
+  (load: "ldr.4" | "ldr.8", ...steps: FormName[]): Rule =>
+  (a, { registers: [result, x], place }) => {
+    if (place) a.access(load, place, result);
+    for (const [index, name] of steps.entries()) a.emit(name, result, place || index > 0 ? result : x);
+  };
+
+const loadLow =
+  (bytes: 4 | 8): Rule =>
+  (a, { registers: [result], place }) =>
+    a.access(`ldr.${bytes}`, place as Place, result);
+
+const splat =
+  (bytes: 1 | 2 | 4): Rule =>
+  (a, site) => {
+    if (site.element === 0) loadLow(4)(a, site);
+    else a.emit(`ld1r.${bytes}`, site.registers[0], a.pointerTo(site.place as Place));
+  };
+
+const insert =
+  (bytes: 1 | 2 | 4): Rule =>
+  (a, { registers: [result, x], place, detail }) => {
+    moveVector(a, result, x);
+    a.emit(`ld1.${bytes}`, result, detail, a.pointerTo(place as Place));
+  };
+
+const extract =
+  (bytes: 1 | 2 | 4): Rule =>
+  (a, { registers: [, x], place, detail }) => {
+    if (detail === 0) a.access(`str.${bytes}`, place as Place, x);
+    else a.emit(`st1.${bytes}`, x, detail, a.pointerTo(place as Place));
+  };
+
+/** The instruction overwrites its addend, so that is copied first: to the result, unless a factor lies there. */
+const accumulate =
+  (name: "fmla" | "sdot"): Rule =>
+  (a, { registers: [result, x, y, addend], element }) => {
+    const sum = result !== addend && (result === x || result === y) ? SPARE_VECTOR : result;
+    moveVector(a, sum, addend);
+    a.emit(element < 0 ? name : `${name}.element`, sum, ...(element === 1 ? [y, x] : [x, y]));
+    moveVector(a, result, sum);
+  };
+
+/** Sums of adjacent products, twice as wide as the factors. It overwrites `to` only once both have been read. */
+function sumPairs(a: Assembler, lanes: "4s" | "8h", to: number, x: number, y: number): void {
+  a.emit(`smull.${lanes}`, SPARE_VECTOR, x, y);
+  a.emit(`smull2.${lanes}`, to, x, y);
+  a.emit(`addp.${lanes}`, to, SPARE_VECTOR, to);
+}
+
+/** Two products fit in 16 bits, since one side is never -128. */
+const dotAddInPairs: Rule = (a, { registers: [result, x, y, addend] }) => {
+  sumPairs(a, "8h", CONSTANT_VECTOR, x, y);
+  moveVector(a, result, addend);
+  a.emit("sadalp", result, CONSTANT_VECTOR);
+};
+
+/** What the language never asks of one segment with no byte pairs. */
+type Absent = "i8.dot" | "loadLow.16" | "extract.16" | `segment.${string}`;
+
+const RULES: Readonly<Record<Exclude<VectorOperation, Absent>, Rule>> = {
+  "f32.add": apply("fadd"),
+  "f32.sub": apply("fsub"),
+  "f32.mul": apply("fmul"),
+  "f32.div": apply("fdiv"),
+  // These keep a NaN in either operand.
+  "f32.min": apply("fmin"),
+  "f32.max": apply("fmax"),
+  "f32.sqrt": apply("fsqrt"),
+  "f32.mulAdd": accumulate("fmla"),
+  "f32.eq": apply("fcmeq"),
+  "f32.ne": apply("fcmeq", "not"),
+  "f32.lt": reversed("fcmgt"),
+  "f32.le": reversed("fcmge"),
+  "f32.gt": apply("fcmgt"),
+  "f32.ge": apply("fcmge"),
+  "f32.round.even": apply("frintn"),
+  "f32.round.down": apply("frintm"),
+  "f32.round.up": apply("frintp"),
+  "f32.round.zero": apply("frintz"),
+  "f32.fromInts": apply("scvtf"),
+
+  "i32.add": apply("add.4s"),
+  "i32.sub": apply("sub.4s"),
+  "i32.mul": apply("mul.4s"),
+  "i32.min": apply("smin"),
+  "i32.max": apply("smax"),
+  "i32.abs": apply("abs"),
+  "i32.eq": apply("cmeq"),
+  "i32.gt": apply("cmgt"),
+  "i32.shiftLeft": shift("shl.4s"),
+  "i32.shiftRight": shift("ushr.4s"),
+  "i32.shiftRightSigned": shift("sshr.4s"),
+  "i32.fromFloats": apply("fcvtns"),
+  "i32.fromWord": apply("dup"),
+  "i16.add": apply("add.8h"),
+  "i16.shiftLeft": shift("shl.8h"),
+  "i16.shiftRightSigned": shift("sshr.8h"),
+  "i16.dot": (a, { registers: [result, x, y] }) => sumPairs(a, "4s", result, x, y),
+  "i8.dotAdd": dotAddInPairs,
+  "i8.shuffle": apply("tbl"),
+  and: apply("and"),
+  or: apply("orr"),
+  xor: apply("eor"),
+
+  // Each form overwrites a different operand, so the choice follows from where the result was allocated.
+  select(a, { registers: [result, mask, whereSet, whereClear] }) {
+    if (result === whereClear) a.emit("bit", result, whereSet, mask);
+    else if (result === whereSet) a.emit("bif", result, whereClear, mask);
+    else {
+      moveVector(a, result, mask);
+      a.emit("bsl", result, whereSet, whereClear);
+    }
+  },
+  swapLanes: (a, { registers: [result, x], detail }) =>
+    detail === 1 ? a.emit("rev64", result, x) : a.emit("ext", result, x, x),
+  "zip.low": zip("zip1"),
+  "zip.high": zip("zip2"),
+
+  "widen.i8": widen("ldr.4", "sxtl.8h", "sxtl.4s"),
+  "widen.u8": widen("ldr.4", "uxtl.8h", "uxtl.4s"),
+  "widen.i16": widen("ldr.8", "sxtl.4s"),
+  "widen.u16": widen("ldr.8", "uxtl.4s"),
+  "widen.f16": widen("ldr.8", "fcvtl"),
+  "pack.f16": apply("fcvtn"),
+  "pack.2": apply("xtn.4h"),
+  "pack.1": apply("xtn.4h", "xtn.8b"),
+
+  gather(a, { registers: [result, zeros, , table, indices] }) {
+    for (let lane = 0; lane < LANES; lane++) {
+      a.emit("umov", SPARE_WORD, indices, lane);
+      a.emit("addTimes4", SPARE_WORD, table, SPARE_WORD);
+      a.emit("ld1.4", zeros, lane, SPARE_WORD);
+    }
+    moveVector(a, result, zeros);
+  },
+  "splat.1": splat(1),
+  "splat.2": splat(2),
+  "splat.4": splat(4),
+  "loadLow.4": loadLow(4),
+  "loadLow.8": loadLow(8),
+  "insert.1": insert(1),
+  "insert.2": insert(2),
+  "insert.4": insert(4),
+  "extract.1": extract(1),
+  "extract.2": extract(2),
+  "extract.4": extract(4),
+  "extract.8": (a, { registers: [, x], place }) => a.access("str.8", place as Place, x),
+};
+
+const DESCRIPTION = {
+  lanes: LANES,
+  vectorRegisters: REGISTERS.vector.length,
+  hasFusedMulAdd: true,
+  hasBytePairs: false,
+  hasByteQuads: true,
+  hasHalfLoads: true,
+  hoistsLoads: false,
+};
+
+export const neon: Target = defineTarget({ name: "neon", ...DESCRIPTION }, arm64Machine(RULES, ["f32.mulAdd"]));
+
+export const neonDot: Target = defineTarget(
+  { name: "neon-dot", ...DESCRIPTION },
+  arm64Machine({ ...RULES, "i8.dotAdd": accumulate("sdot") }, ["f32.mulAdd", "i8.dotAdd"]),
+);

@@ -1,0 +1,14 @@
+const PAGE = 4096;
+
+/**
+ * The offsets in a new frame to touch, in this order, before using it. Windows grows a stack only through the one guard
+ * page beneath it, and elsewhere this keeps a large frame from stepping over the stack's end.
+ */
+export function touchedPages(frameBytes: number): number[] {
+  // Half a page at a time leaves room for what was pushed, or skipped for alignment, above the frame.
+  const step = PAGE / 2;
+  if (frameBytes <= step) return [];
+  return Array.from({ length: Math.ceil(frameBytes / step) }, (_, index) =>
+    Math.max(0, frameBytes - (index + 1) * step),
+  );
+}
