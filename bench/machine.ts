@@ -1,12 +1,17 @@
 import { existsSync, readFileSync } from "node:fs";
-import { availableParallelism, cpus, loadavg } from "node:os";
+import { availableParallelism, cpus } from "node:os";
 
 export const MIB = 2 ** 20;
 
 /** Zero where the system does not say. */
-export function l3Bytes(): number {
+function l3Bytes(): number {
   const path = "/sys/devices/system/cpu/cpu0/cache/index3/size";
   return existsSync(path) ? Number.parseInt(readFileSync(path, "utf8"), 10) * 1024 : 0;
+}
+
+/** More than any cache holds. */
+export function uncachedBytes(): number {
+  return Math.max(6 * l3Bytes(), 512 * MIB);
 }
 
 export function describeMachine(): string {
@@ -15,6 +20,5 @@ export function describeMachine(): string {
     `${availableParallelism()} CPUs`,
     l3Bytes() > 0 ? `${l3Bytes() / MIB} MiB of L3` : "L3 unknown",
     `Node ${process.versions.node}`,
-    `load ${loadavg()[0].toFixed(2)} at the start`,
   ].join(", ");
 }

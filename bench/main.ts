@@ -1,3 +1,4 @@
+import { loadavg } from "node:os";
 import { parseArgs } from "node:util";
 import { describeMachine } from "./machine.js";
 import type { Settings } from "./suite.js";
@@ -43,11 +44,9 @@ async function main(): Promise<void> {
   const unmatched = filters.find((filter) => !names.some((name) => name.includes(filter)));
   if (unmatched !== undefined) throw new Error(`no row contains "${unmatched}"; the rows are\n  ${names.join("\n  ")}`);
 
-  console.log(describeMachine());
-  for (const suite of suites) {
-    const rows = suite.rows.filter(({ name }) => filters.length === 0 || filters.some((each) => name.includes(each)));
-    if (rows.length > 0) await printTable({ ...suite, rows });
-  }
+  console.log(`${describeMachine()}, load ${loadavg()[0].toFixed(2)} at the start`);
+  const isWanted = (name: string): boolean => filters.length === 0 || filters.some((each) => name.includes(each));
+  for (const suite of suites) await printTable(suite, { isWanted, record: () => {} });
 }
 
 await main().catch((error: Error) => {

@@ -3,8 +3,10 @@ import { setTimeout as sleep } from "node:timers/promises";
 /** Work that is ready to be run again and again. */
 export interface Runnable {
   run(): unknown;
+  /** For work in another process, which times itself as `repeat` would, so that no message is counted. */
+  repeat?(milliseconds: number): Promise<number>;
   /** Called after each turn, for threads that would otherwise spin into the next one. */
-  rest?(): void;
+  rest?(): unknown;
 }
 
 /** One side of a comparison. */
@@ -15,12 +17,24 @@ export interface Contender extends Runnable {
   dispose(): void | Promise<void>;
 }
 
-const PAUSE_MS = 25;
-const WARM_MS = 40;
-const TIMED_MS = 100;
+const PAUSE_MS = 10;
+const MOST_PAUSES = 50;
+const WARM_MS = 20;
+const TIMED_MS = 60;
+
+/** Waits until this process's threads have stopped spinning. */
+async function quiesce(): Promise<void> {
+  for (let pauses = 0; pauses < MOST_PAUSES; pauses++) {
+    const before = process.cpuUsage();
+    await sleep(PAUSE_MS);
+    const { user, system } = process.cpuUsage(before);
+    if ((user + system) / 1000 < PAUSE_MS / 4) return;
+  }
+}
 
 /** Runs it at least once, and gives the mean seconds per run. */
 async function repeat(contender: Runnable, milliseconds: number): Promise<number> {
+  if (contender.repeat) return contender.repeat(milliseconds);
   const start = performance.now();
   for (let runs = 1; ; runs++) {
     await contender.run();
@@ -35,50 +49,60 @@ export async function interleave(contenders: readonly Runnable[], rounds: number
   for (let round = 0; round < rounds; round++) {
     for (let turn = 0; turn < contenders.length; turn++) {
       const i = (round + turn) % contenders.length;
-      await sleep(PAUSE_MS);
+      await quiesce();
       await repeat(contenders[i], WARM_MS);
       seconds[i].push(await repeat(contenders[i], TIMED_MS));
-      contenders[i].rest?.();
+      await contenders[i].rest?.();
     }
   }
   return seconds;
 }
 
-/** Keeps the fastest of several ways to do one job, and disposes of the rest. */
-export async function keepFastest(candidates: readonly Contender[]): Promise<Contender> {
-  if (candidates.length === 1) return candidates[0];
-  const best = (await interleave(candidates, 4)).map((seconds) => Math.min(...seconds));
-  const winner = candidates[best.indexOf(Math.min(...best))];
-  for (const candidate of candidates) if (candidate !== winner) await candidate.dispose();
-  return winner;
+/** Of several ways to do one job. */
+export async function fastest<Way extends Runnable>(ways: readonly Way[]): Promise<Way> {
+  if (ways.length === 1) return ways[0];
+  const best = (await interleave(ways, 3)).map((seconds) => Math.min(...seconds));
+  return ways[best.indexOf(Math.min(...best))];
 }
 
-/** Throws unless every value is within `tolerance` of the first contender's, as a share of its result's RMS. */
-export async function checkAgreement(contenders: readonly Contender[], tolerance: number): Promise<void> {
+/** How far one result may lie from another, as a share of its RMS: at any value, or in the RMS of the differences. */
+export type Tolerance = { readonly worst: number } | { readonly rms: number };
+
+/** Runs each once, and throws unless all agree with the first. A number is the worst error allowed in any result. */
+export async function checkAgreement(
+  contenders: readonly Contender[],
+  tolerances: number | readonly Tolerance[],
+): Promise<void> {
   for (const contender of contenders) {
     await contender.run();
-    contender.rest?.();
+    await contender.rest?.();
   }
   const [first, ...others] = contenders;
   const expected = await first.results();
   for (const other of others) {
     const actual = await other.results();
-    const error = Math.max(...expected.map((values, i) => worstError(values, actual[i] ?? [])));
-    if (!(error <= tolerance)) {
-      throw new Error(`${first.label} and ${other.label} differ by ${error} of the RMS, where ${tolerance} is allowed`);
+    for (const [i, values] of expected.entries()) {
+      const tolerance = typeof tolerances === "number" ? { worst: tolerances } : tolerances[i];
+      const { worst, rms } = errors(values, actual[i] ?? []);
+      const [error, limit] = "worst" in tolerance ? [worst, tolerance.worst] : [rms, tolerance.rms];
+      if (error <= limit) continue;
+      throw new Error(
+        `${first.label} and ${other.label} differ in result ${i} by ${error} of the RMS, where ${limit} is allowed`,
+      );
     }
   }
 }
 
 /** NaN, which passes no check, if a value is missing or NaN, or if both sides are all zeros. */
-function worstError(expected: ArrayLike<number>, actual: ArrayLike<number>): number {
-  let worst = 0;
-  let squares = 0;
+function errors(expected: ArrayLike<number>, actual: ArrayLike<number>): { worst: number; rms: number } {
+  let [worst, errorSquares, squares] = [0, 0, 0];
   for (let i = 0; i < Math.max(expected.length, actual.length); i++) {
-    worst = Math.max(worst, Math.abs(expected[i] - actual[i]));
-    squares += expected[i] ** 2;
+    const error = Math.abs(expected[i] - actual[i]);
+    worst = Math.max(worst, error);
+    errorSquares += error * error;
+    squares += expected[i] * expected[i];
   }
-  return worst / Math.sqrt(squares / expected.length);
+  return { worst: worst / Math.sqrt(squares / expected.length), rms: Math.sqrt(errorSquares / squares) };
 }
 
 export function quantile(samples: readonly number[], share: number): number {

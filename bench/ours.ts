@@ -1,6 +1,19 @@
-import { type Device, openDevice, type Tensor } from "ggml-ts";
+import {
+  attention,
+  type BackendName,
+  conv1d,
+  conv2d,
+  type Device,
+  type HostBytes,
+  layerNorm,
+  openDevice,
+  rmsNorm,
+  rope,
+  type Tensor,
+} from "ggml-ts";
 import type { Contender } from "./measure.js";
-import type { Workload } from "./workloads.js";
+import { type TrainingStep, trainer } from "./training.js";
+import { NORM_EPS, type Step, type Workload } from "./workloads.js";
 
 /** A program that leaves its results in variables. It takes the device over, and disposes of it. */
 export function resident(label: string, device: Device, values: readonly Tensor[]): Contender {
@@ -16,9 +29,41 @@ export function resident(label: string, device: Device, values: readonly Tensor[
   };
 }
 
-/** A workload on the native backend, through the public API alone. */
-export async function prepareOurs({ steps }: Workload, threads: number): Promise<Contender> {
-  const device = await openDevice({ backend: "native", threads });
-  const values = steps.map(({ x, weight }) => device.variable(x).linear(device.variable(weight, { frozen: true })));
+function graphOf(device: Device, step: Exclude<Step, TrainingStep>): Tensor {
+  const frozen = (weight: HostBytes): Tensor => device.variable(weight, { frozen: true });
+  if (step.op === "attention") {
+    const [queries, keys, values] = [step.queries, step.keys, step.values].map((each) => device.variable(each));
+    return attention(queries, keys, values, { causal: true }).transpose(0, 1);
+  }
+  const x = device.variable(step.x);
+  switch (step.op) {
+    case "linear":
+      return x.linear(frozen(step.weight));
+    case "convolution":
+      return (x.shape.length === 3 ? conv1d : conv2d)(x, frozen(step.weight), {
+        stride: step.stride,
+        padding: step.padding,
+      });
+    case "rmsNorm":
+      return rmsNorm(x, { weight: frozen(step.weight), eps: NORM_EPS });
+    case "layerNorm":
+      return layerNorm(x, { weight: frozen(step.weight), bias: frozen(step.bias), eps: NORM_EPS });
+    case "rope":
+      return rope(x, device.variable(step.positions).unsqueeze(1), { interleaved: step.pairs === "interleaved" });
+    case "geluTanh":
+      return x.gelu({ approximate: "tanh" });
+    default:
+      return x[step.op]();
+  }
+}
+
+/** Through the public API alone. */
+export async function prepareOurs({ steps }: Workload, backend: BackendName, threads: number): Promise<Contender> {
+  const device = await openDevice({ backend, threads });
+  const values: Tensor[] = [];
+  for (const step of steps) {
+    if (step.op === "training") return trainer("ggml-ts", device, step);
+    values.push(graphOf(device, step));
+  }
   return resident("ggml-ts", device, values);
 }

@@ -1,17 +1,27 @@
+import type { Comparison } from "./comparison.js";
+
 export interface Settings {
   readonly threads: number;
   readonly rounds: number;
 }
 
-export interface Row {
+export interface Row<Result = string[]> {
   readonly name: string;
-  /** Sets the work up, checks it, times it and frees it. Gives a cell for each of the suite's columns. */
-  measure(): Promise<string[]>;
+  /** Sets the work up, checks it, times it and frees it. */
+  measure(): Promise<Result>;
 }
 
-/** One table of the report. */
+/** A table with columns of its own. Each row gives a cell for each. */
 export interface Suite {
   readonly title: string;
   readonly columns: readonly { readonly heading: string; readonly width: number }[];
   readonly rows: readonly Row[];
 }
+
+/** Rows of the one table that compares us with peers. */
+export interface ComparingSuite {
+  readonly title: string;
+  readonly rows: readonly Row<Comparison[]>[];
+}
+
+export type Result = string[] | Comparison[];

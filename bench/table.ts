@@ -1,21 +1,48 @@
+import { cellsOf, HEADINGS, type Line, linesAfter } from "./comparison.js";
 import { quantile } from "./measure.js";
-import type { Suite } from "./suite.js";
+import type { ComparingSuite, Result, Row, Suite } from "./suite.js";
 
-/** Prints each row as soon as it has been measured. */
-export async function printTable({ title, columns, rows }: Suite): Promise<void> {
-  const widths = [Math.max(...rows.map((row) => row.name.length)), ...columns.map((column) => column.width)];
+const COMPARISON_WIDTHS = [13, 15, 19, 19, 0];
+
+interface Run {
+  isWanted(name: string): boolean;
+  record(name: string, result: Result): void;
+}
+
+/** Measures the wanted rows, and prints each as soon as it has been. */
+export async function printTable(suite: Suite | ComparingSuite, { isWanted, record }: Run): Promise<void> {
+  const names = suite.rows.map((row) => row.name).filter(isWanted);
+  if (names.length === 0) return;
+  const columns =
+    "columns" in suite ? suite.columns : HEADINGS.map((heading, i) => ({ heading, width: COMPARISON_WIDTHS[i] }));
+  const widths = [Math.max(...names.map((name) => name.length)), ...columns.map((column) => column.width)];
   const print = (cells: readonly string[]): void => {
     const padded = cells.map((cell, i) => cell.padEnd(widths[i]));
     console.log(padded.join("  ").trimEnd());
   };
-  console.log(`\n${title}\n`);
-  print(["", ...columns.map((column) => column.heading)]);
-  for (const row of rows) {
-    const cells = await row.measure().catch((cause: Error) => {
-      throw new Error(`${row.name}: ${cause.message}`, { cause });
-    });
-    print([row.name, ...cells]);
+  async function measureEach<R extends Result>(
+    rows: readonly Row<R>[],
+    show: (name: string, result: R) => void,
+  ): Promise<void> {
+    for (const { name, measure } of rows.filter((row) => isWanted(row.name))) {
+      const result = await measure().catch((cause: Error) => {
+        throw new Error(`${name}: ${cause.message}`, { cause });
+      });
+      show(name, result);
+      record(name, result);
+    }
   }
+
+  console.log(`\n${suite.title}\n`);
+  print(["", ...columns.map((column) => column.heading)]);
+  if ("columns" in suite) return measureEach(suite.rows, (name, cells) => print([name, ...cells]));
+  const lines: Line[] = [];
+  return measureEach(suite.rows, (work, comparisons) => {
+    for (const line of linesAfter(lines, work, comparisons)) {
+      lines.push(line);
+      print([line.work, ...cellsOf(line)]);
+    }
+  });
 }
 
 /** The median, and the interquartile range. */

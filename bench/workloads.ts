@@ -1,71 +1,132 @@
 // Work as plain data, which each side turns into a graph of its own. To add an op, add a kind to `Step`.
-import { type DType, type HostBytes, openDevice } from "ggml-ts";
-import { l3Bytes, MIB } from "./machine.js";
+import type { DType, HostBytes } from "ggml-ts";
+import { uncachedBytes } from "./machine.js";
+import type { Tolerance } from "./measure.js";
+import { convert, hostTensor, matrixMaker, randomTensor, sizeOf } from "./operands.js";
+import type { PeakName } from "./peaks.js";
+import type { TrainingStep } from "./training.js";
+
+export { randomValues } from "./operands.js";
+
+export const NORM_EPS = 1e-5;
 
 /** `x` times the transpose of a weight that never changes. */
-export interface Step {
+export interface LinearStep {
   readonly op: "linear";
   readonly x: HostBytes;
   readonly weight: HostBytes;
 }
 
+/** Over one signal or image, `[1, channels, ...]`. */
+export interface ConvolutionStep {
+  readonly op: "convolution";
+  readonly x: HostBytes;
+  readonly weight: HostBytes;
+  readonly stride: number;
+  readonly padding: number;
+}
+
+/** Causal. Each operand is `[heads, positions, size]`, and the result is `[positions, heads, size]`. */
+export interface AttentionStep {
+  readonly op: "attention";
+  readonly queries: HostBytes;
+  readonly keys: HostBytes;
+  readonly values: HostBytes;
+}
+
+/** Those whose result has the shape of `x`. RoPE's is `[tokens, heads, size]`. */
+type RowStep = { readonly x: HostBytes } & (
+  | { readonly op: "softmax" | "gelu" | "geluTanh" | "silu" }
+  | { readonly op: "rmsNorm"; readonly weight: HostBytes }
+  | { readonly op: "layerNorm"; readonly weight: HostBytes; readonly bias: HostBytes }
+  | { readonly op: "rope"; readonly positions: HostBytes; readonly pairs: "interleaved" | "halves" }
+);
+
+export type Step = LinearStep | ConvolutionStep | AttentionStep | RowStep | TrainingStep;
+
 export interface Workload {
-  /** One run computes them all, and leaves each result on the device. */
+  /** All of one kind. One run computes them all, and leaves each result on the device. */
   readonly steps: readonly Step[];
   /** How much one run does, in the unit's numerator. */
   readonly amount: number;
   readonly unit: "GFLOP/s" | "GB/s";
-  /** How far two sides' values may differ, as a share of the result's RMS. */
-  readonly tolerance: number;
+  /** The limit that the rate is set against. Work that is bound by a cache has none. */
+  readonly peak?: PeakName;
+  /** See `checkAgreement`. */
+  readonly tolerance: number | readonly Tolerance[];
 }
 
-/** Uniform in [-1, 1), and the same for the same seed. */
-export function randomValues(length: number, seed: number): Float32Array {
-  const values = new Float32Array(length);
-  let state = Math.imul(seed + 1, 0x9e3779b9);
-  for (let i = 0; i < length; i++) {
-    state ^= state << 13;
-    state ^= state >>> 17;
-    state ^= state << 5;
-    values[i] = state / 2 ** 31;
-  }
-  return values;
+/** For sums in another order; where a side rounds operands to 16 bits; and where it rounds them to 8, or sums in 16. */
+const TOLERANCE = { f32: 1e-4, f16: 5e-3, bf16: 2e-2, coarse: 5e-2 };
+
+function isFloat(dtype: DType): dtype is "f32" | "f16" | "bf16" {
+  return dtype in TOLERANCE;
 }
 
-async function randomMatrix(dtype: DType, rows: number, columns: number, seed: number): Promise<HostBytes> {
-  await using device = await openDevice({ backend: "reference" });
-  const shape = [rows, columns];
-  const variable = device.variable({ data: randomValues(rows * columns, seed), shape, dtype });
-  const bytes = new Uint8Array(device.stats.variableBytes);
-  await variable.readBytes(bytes);
-  return { dtype, shape, bytes };
-}
-
-/** Another matrix, for far less than encoding one costs. */
-function rotateRows(matrix: HostBytes, rows: number): HostBytes {
-  const cut = (matrix.bytes.length / matrix.shape[0]) * rows;
-  return { ...matrix, bytes: Buffer.concat([matrix.bytes.subarray(cut), matrix.bytes.subarray(0, cut)]) };
-}
-
-/** A side may round its activations to f16 for an f16 weight, and to 8 bits for a quantised one. */
 function matmulTolerance(dtype: DType): number {
-  if (dtype === "f32") return 1e-4;
-  return dtype === "f16" ? 5e-3 : 5e-2;
+  return TOLERANCE[isFloat(dtype) ? dtype : "coarse"];
+}
+
+function arithmetic(step: Step, products: number, tolerance: number): Workload {
+  return { steps: [step], amount: (2 * products) / 1e9, unit: "GFLOP/s", peak: "f32", tolerance };
 }
 
 export async function matmul(dtype: DType, tokens: number, k: number, n: number): Promise<Workload> {
-  const [weight, x] = [await randomMatrix(dtype, n, k, 0), await randomMatrix("f32", tokens, k, 1)];
-  const amount = (2 * tokens * k * n) / 1e9;
-  return { steps: [{ op: "linear", x, weight }], amount, unit: "GFLOP/s", tolerance: matmulTolerance(dtype) };
+  const [weight, x] = [(await matrixMaker(dtype))([n, k], 0), randomTensor([tokens, k], 1)];
+  const work = arithmetic({ op: "linear", x, weight }, tokens * k * n, matmulTolerance(dtype));
+  return isFloat(dtype) ? work : { ...work, peak: "int8" };
 }
 
 /** One token against more weights than any cache holds. No two steps share an operand, so no work can be shared. */
 export async function streamedMatmul(dtype: DType, k: number, n: number): Promise<Workload> {
-  const first = await randomMatrix(dtype, n, k, 0);
-  const count = Math.ceil(Math.max(6 * l3Bytes(), 512 * MIB) / first.bytes.length);
+  const matrix = await matrixMaker(dtype);
   const steps: Step[] = [];
-  for (let i = 0; i < count; i++) {
-    steps.push({ op: "linear", x: await randomMatrix("f32", 1, k, i + 1), weight: rotateRows(first, i) });
+  let bytes = 0;
+  while (bytes < uncachedBytes()) {
+    const weight = matrix([n, k], steps.length);
+    steps.push({ op: "linear", x: randomTensor([1, k], steps.length + 1), weight });
+    bytes += weight.bytes.length;
   }
-  return { steps, amount: (count * first.bytes.length) / 1e9, unit: "GB/s", tolerance: matmulTolerance(dtype) };
+  return { steps, amount: bytes / 1e9, unit: "GB/s", peak: "read", tolerance: matmulTolerance(dtype) };
+}
+
+export function convolution(
+  input: readonly number[],
+  filters: readonly number[],
+  { stride = 1, padding = 0 },
+): Workload {
+  const [x, weight] = [randomTensor([1, ...input], 0), randomTensor(filters, 1)];
+  const places = input
+    .slice(1)
+    .map((extent, axis) => Math.floor((extent + 2 * padding - filters[2 + axis]) / stride) + 1);
+  return arithmetic({ op: "convolution", x, weight, stride, padding }, sizeOf(places) * sizeOf(filters), TOLERANCE.f16);
+}
+
+const [HEADS, KEY_HEADS, HEAD_SIZE] = [32, 8, 64];
+
+/** With the heads of a 1B Llama, and a cache in f16. Only the scores that the mask leaves are counted. */
+export async function causalAttention(tokens: number, length: number): Promise<Workload> {
+  const cache = (seed: number): Promise<HostBytes> =>
+    convert(randomTensor([KEY_HEADS, length, HEAD_SIZE], seed), "f16");
+  const [queries, keys, values] = [randomTensor([HEADS, tokens, HEAD_SIZE], 0, 4), await cache(1), await cache(2)];
+  const scores = HEADS * tokens * (length - (tokens - 1) / 2);
+  return arithmetic({ op: "attention", queries, keys, values }, 2 * scores * HEAD_SIZE, TOLERANCE.coarse);
+}
+
+/** The bytes of the input and of the result are counted. */
+function traffic(step: RowStep, tolerance: number): Workload {
+  return { steps: [step], amount: (2 * step.x.bytes.length) / 1e9, unit: "GB/s", tolerance };
+}
+
+export function rowOp(op: Exclude<RowStep["op"], "rope">, rows: number, width: number): Workload {
+  const [x, weight, bias] = [randomTensor([rows, width], 0, 4), randomTensor([width], 1), randomTensor([width], 2)];
+  // ggml looks this one up in a table of f16.
+  return traffic({ op, x, weight, bias }, op === "geluTanh" ? TOLERANCE.f16 : TOLERANCE.f32);
+}
+
+export function rotation(pairs: "interleaved" | "halves", tokens: number): Workload {
+  const x = randomTensor([tokens, HEADS, HEAD_SIZE], 0);
+  const positions = hostTensor(new Int32Array(Array(tokens).keys()), [tokens]);
+  // An angle of some hundreds is itself good only to about 1e-4.
+  return traffic({ op: "rope", x, positions, pairs }, 1e-3);
 }

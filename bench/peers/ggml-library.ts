@@ -20,7 +20,7 @@ export const ggml = {
   typeName: base.func("const char *ggml_type_name(int)"),
   newTensor: base.func("void *ggml_new_tensor(void *, int, int, const int64_t *)"),
   elementCount: base.func("int64_t ggml_nelements(void *)"),
-  mulMat: base.func("void *ggml_mul_mat(void *, void *, void *)"),
+  setOutput: base.func("void ggml_set_output(void *)"),
   newGraph: base.func("void *ggml_new_graph(void *)"),
   expandGraph: base.func("void ggml_build_forward_expand(void *, void *)"),
   initPoolParams: base.func("void ggml_threadpool_params_init(void *, int)"),
@@ -31,6 +31,9 @@ export const ggml = {
   plainBufferType: base.func("void *ggml_backend_cpu_buffer_type()"),
   bufferTypeName: base.func("const char *ggml_backend_buft_name(void *)"),
   allocate: base.func("void *ggml_backend_alloc_ctx_tensors_from_buft(void *, void *)"),
+  newGraphAllocator: base.func("void *ggml_gallocr_new(void *)"),
+  allocateGraph: base.func("bool ggml_gallocr_alloc_graph(void *, void *)"),
+  freeGraphAllocator: base.func("void ggml_gallocr_free(void *)"),
   freeBuffer: base.func("void ggml_backend_buffer_free(void *)"),
   setTensor: base.func("void ggml_backend_tensor_set(void *, const void *, size_t, size_t)"),
   getTensor: base.func("void ggml_backend_tensor_get(void *, void *, size_t, size_t)"),
@@ -40,6 +43,27 @@ export const ggml = {
   freeBackend: base.func("void ggml_backend_free(void *)"),
   quantizeChunk: base.func("size_t ggml_quantize_chunk(int, const void *, void *, int64_t, int64_t, int64_t, void *)"),
   setLogger: base.func("void ggml_log_set(void *, void *)"),
+};
+
+/** Each takes a context first. */
+export const ops = {
+  add: base.func("void *ggml_add(void *, void *, void *)"),
+  mul: base.func("void *ggml_mul(void *, void *, void *)"),
+  mulMat: base.func("void *ggml_mul_mat(void *, void *, void *)"),
+  reshape2d: base.func("void *ggml_reshape_2d(void *, void *, int64_t, int64_t)"),
+  permute: base.func("void *ggml_permute(void *, void *, int, int, int, int)"),
+  contiguous: base.func("void *ggml_cont(void *, void *)"),
+  im2col: base.func("void *ggml_im2col(void *, void *, void *, int, int, int, int, int, int, bool, int)"),
+  directConv2d: base.func("void *ggml_conv_2d_direct(void *, void *, void *, int, int, int, int, int, int)"),
+  norm: base.func("void *ggml_norm(void *, void *, float)"),
+  rmsNorm: base.func("void *ggml_rms_norm(void *, void *, float)"),
+  softmax: base.func("void *ggml_soft_max(void *, void *)"),
+  maskedSoftmax: base.func("void *ggml_soft_max_ext(void *, void *, void *, float, float)"),
+  gelu: base.func("void *ggml_gelu_erf(void *, void *)"),
+  geluTanh: base.func("void *ggml_gelu(void *, void *)"),
+  silu: base.func("void *ggml_silu(void *, void *)"),
+  rope: base.func("void *ggml_rope(void *, void *, void *, int, int)"),
+  flashAttention: base.func("void *ggml_flash_attn_ext(void *, void *, void *, void *, void *, float, float, float)"),
 };
 
 const CPU_FUNCTIONS = {
@@ -79,7 +103,7 @@ export function bufferTypes(device: Pointer): Pointer[] {
   }
 }
 
-const TYPE_COUNT = 40;
+const TYPE_COUNT = 43;
 
 export function typeNumber(dtype: string): number {
   for (let type = 0; type < TYPE_COUNT; type++) if (ggml.typeName(type)?.toLowerCase() === dtype) return type;

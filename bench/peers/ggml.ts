@@ -2,7 +2,7 @@
 import type { HostBytes } from "ggml-ts";
 import { MIB } from "../machine.js";
 import type { Contender } from "../measure.js";
-import type { Workload } from "../workloads.js";
+import { type Graph, waysOf } from "./ggml-graphs.js";
 import { bufferTypes, ggml, type Pointer, supportedVariants, typeNumber, type Variant } from "./ggml-library.js";
 import type { Peer } from "./peer.js";
 
@@ -11,24 +11,45 @@ const TARGET = process.arch === "x64" ? "haswell" : "armv8.2_1";
 /** More than `struct ggml_threadpool_params` takes. */
 const POOL_PARAMS_BYTES = 4096;
 
-/** The variant that goals are set against, then the best one for this CPU if that is another. */
-export function ggmlPeers(): Peer[] {
-  const variants = supportedVariants();
-  const target = variants.find((variant) => variant.name === TARGET);
-  if (target === undefined) throw new Error(`this CPU cannot run ggml's ${TARGET} variant, which the goals assume`);
-  return [...new Set([target, variants[0]])].map((variant) => {
-    const backend: Pointer = variant.newBackend();
-    const types = bufferTypes(ggml.deviceOf(backend));
-    ggml.freeBackend(backend);
-    return {
-      name: `ggml ${ggml.version()} ${variant.name}`,
-      prepare: async (workload, threads) => types.flatMap((type) => prepare(variant, type, workload, threads) ?? []),
-    };
-  });
+/** The variant that goals are set against. */
+export function ggmlPeer(): Peer {
+  const target = supportedVariants().find((variant) => variant.name === TARGET);
+  if (target === undefined) throw new Error(`this CPU cannot run its ${TARGET} variant, which the goals assume`);
+  return peerOf("ggml", target);
+}
+
+/** The best variant for this CPU, if that is another. */
+export function widerGgmlPeer(): Peer | undefined {
+  const [best] = supportedVariants();
+  return best.name === TARGET ? undefined : peerOf(`ggml for ${best.name}`, best);
+}
+
+function peerOf(name: string, variant: Variant): Peer {
+  const backend: Pointer = variant.newBackend();
+  const types = bufferTypes(ggml.deviceOf(backend));
+  ggml.freeBackend(backend);
+  return {
+    name,
+    version: ggml.version(),
+    async prepare({ steps }, threads) {
+      const ways = await Promise.all(steps.map(waysOf));
+      const weightTypes = steps[0].op === "linear" ? types : [ggml.plainBufferType()];
+      return Object.keys(ways[0]).flatMap((way) => {
+        const graphs = ways.map((each) => each[way]);
+        return weightTypes.flatMap((type) => prepare(variant, type, way, graphs, threads) ?? []);
+      });
+    },
+  };
 }
 
 /** Undefined if weights of that buffer type cannot do this work. */
-function prepare(variant: Variant, weightType: Pointer, { steps }: Workload, threads: number): Contender | undefined {
+function prepare(
+  variant: Variant,
+  weightType: Pointer,
+  way: string,
+  graphs: readonly Graph[],
+  threads: number,
+): Contender | undefined {
   const cleanups: (() => void)[] = [];
   const own = (pointer: Pointer | null, free: (pointer: Pointer) => void): Pointer => {
     if (!pointer) throw new Error("ggml ran out of memory");
@@ -46,12 +67,13 @@ function prepare(variant: Variant, weightType: Pointer, { steps }: Workload, thr
     return tensor;
   };
 
-  const [weights, values] = [newContext(), newContext()];
-  const results: Pointer[] = steps.map(({ x, weight }) =>
-    ggml.mulMat(values, declare(weights, weight), declare(values, x)),
+  const [weights, inputs, context] = [newContext(), newContext(), newContext()];
+  const results = graphs.map((build) =>
+    build({ context, input: (data) => declare(inputs, data), weight: (data) => declare(weights, data) }),
   );
-  own(ggml.allocate(weights, weightType), ggml.freeBuffer);
-  own(ggml.allocate(values, ggml.plainBufferType()), ggml.freeBuffer);
+  const weightBuffer: Pointer | null = ggml.allocate(weights, weightType);
+  if (weightBuffer) own(weightBuffer, ggml.freeBuffer);
+  own(ggml.allocate(inputs, ggml.plainBufferType()), ggml.freeBuffer);
   const backend = own(variant.newBackend(), ggml.freeBackend);
   if (!results.every((result) => ggml.supportsOp(ggml.deviceOf(backend), result))) return void dispose();
   for (const [tensor, bytes] of contents) ggml.setTensor(tensor, bytes, 0, bytes.length);
@@ -61,12 +83,19 @@ function prepare(variant: Variant, weightType: Pointer, { steps }: Workload, thr
   const pool = own(variant.newPool(poolParams), variant.freePool);
   variant.setThreads(backend, threads);
   variant.setPool(backend, pool);
-  const graph = ggml.newGraph(values);
-  for (const result of results) ggml.expandGraph(graph, result);
+  const graph = ggml.newGraph(context);
+  for (const result of results) {
+    ggml.setOutput(result);
+    ggml.expandGraph(graph, result);
+  }
+  // As in llama.cpp, this lets ops work in place.
+  const allocator = own(ggml.newGraphAllocator(ggml.plainBufferType()), ggml.freeGraphAllocator);
+  if (!ggml.allocateGraph(allocator, graph)) throw new Error("ggml ran out of memory");
   const plan = own(ggml.newPlan(backend, graph), (pointer) => ggml.freePlan(backend, pointer));
 
   return {
-    label: weightType === ggml.plainBufferType() ? "plain" : ggml.bufferTypeName(weightType).replace("CPU_", ""),
+    label:
+      weightType === ggml.plainBufferType() ? way : ggml.bufferTypeName(weightType).replace("CPU_", "").toLowerCase(),
     run: () => {
       const status = ggml.computePlan(backend, plan);
       if (status !== 0) throw new Error(`ggml failed with status ${status}`);

@@ -1,81 +1,104 @@
+// Single ops and training steps against other libraries, with their goals.
 import type { DType } from "ggml-ts";
-import { type Contender, checkAgreement, interleave, keepFastest, median, ratios } from "../measure.js";
-import { prepareOurs } from "../ours.js";
-import { ggmlPeers } from "../peers/ggml.js";
-import type { Peer } from "../peers/peer.js";
-import type { Settings, Suite } from "../suite.js";
-import { formatGoal, formatSpread } from "../table.js";
-import { matmul, streamedMatmul, type Workload } from "../workloads.js";
+import { RECIPES } from "../../dist/cli/train-models.js";
+import type { Goal } from "../comparison.js";
+import { type Contest, hold } from "../contest.js";
+import type { ComparingSuite, Settings } from "../suite.js";
+import { training } from "../training.js";
+import { causalAttention, convolution, matmul, rotation, rowOp, streamedMatmul } from "../workloads.js";
 
-interface Case {
-  readonly name: string;
-  /** The least speed that we aim for, as a multiple of the first peer's. */
-  readonly goal?: number;
-  workload(): Promise<Workload>;
+type Against = Contest["against"];
+type Shape = readonly [tokens: number, k: number, n: number];
+
+const againstGgml = (goal?: Goal): Against => [{ peers: ["ggml"], goal }];
+const againstPyTorch = (goal: Goal): Against => [{ peers: ["PyTorch"], goal }];
+const PAR = againstGgml({ ratio: 1 });
+
+const MAIN_TYPES = { q4_0: 2, q6_k: 2, q4_k: 1.7, q5_k: 1.7, q5_0: 1.7, q5_1: 1.7, q8_0: 1.3 } as const;
+/** All but q8_1 and q8_k, which ggml has only for activations. */
+const OTHER_TYPES: readonly DType[] = [
+  ...(["q1_0", "q2_0", "q4_1", "q2_k", "q3_k", "tq1_0", "tq2_0", "mxfp4", "nvfp4"] as const),
+  ...(["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_nl", "iq4_xs"] as const),
+];
+const BATCH: Shape = [128, 4096, 4096];
+const F32_SHAPES: readonly Shape[] = [[480, 1024, 1024], ...[256, 512, 1024, 2048].map((n): Shape => [n, n, n])];
+const F32_GOAL: Goal = { ratio: 1, mean: { name: "matmul f32", rows: F32_SHAPES.length, ratio: 1.15 } };
+/** A batch of a 1B Llama's activations. */
+const [TOKENS, WIDTH] = [512, 2048];
+
+function product(dtype: DType, shape: Shape, against: Against): Contest {
+  return { name: `matmul ${dtype} ${shape.join("x")}`, against, workload: () => matmul(dtype, ...shape) };
 }
 
-function batch(dtype: DType, tokens: number, k: number, n: number): Case {
-  return { name: `${dtype} ${tokens}x${k}x${n}`, workload: () => matmul(dtype, tokens, k, n) };
+function streamed(dtype: DType, goal?: Goal): Contest {
+  const [, k, n] = BATCH;
+  return {
+    name: `streamed ${dtype} 1x${k}x${n}`,
+    against: againstGgml(goal),
+    workload: () => streamedMatmul(dtype, k, n),
+  };
 }
 
-function streamed(dtype: DType, k: number, n: number): Case {
-  return { name: `${dtype} 1x${k}x${n} from RAM`, workload: () => streamedMatmul(dtype, k, n) };
+/** Of these peers, only onnxruntime-web has threads in Node. */
+function wasmProduct(shape: Shape, threads?: 1): Contest {
+  return {
+    name: `wasm f32 ${shape.join("x")}${threads ? ", 1 thread" : ""}`,
+    backend: "wasm",
+    threads,
+    against: [{ peers: threads ? ["onnxruntime-web", "tfjs", "jax-js"] : ["onnxruntime-web"], goal: { ratio: 1.3 } }],
+    workload: () => matmul("f32", ...shape),
+  };
 }
 
-const CASES: readonly Case[] = [
-  { ...batch("f32", 480, 1024, 1024), goal: 1 },
-  { ...batch("q4_0", 128, 4096, 4096), goal: 1 },
-  batch("q8_0", 128, 4096, 4096),
-  batch("f16", 128, 4096, 4096),
-  { ...streamed("q4_0", 4096, 4096), goal: 1 },
-  streamed("q8_0", 4096, 4096),
-  streamed("f16", 4096, 4096),
+const mainTypes = Object.entries(MAIN_TYPES) as [DType, number][];
+
+const CONTESTS: readonly Contest[] = [
+  ...mainTypes.map(([dtype, ratio]) => product(dtype, BATCH, againstGgml({ ratio }))),
+  ...OTHER_TYPES.map((dtype) => product(dtype, BATCH, PAR)),
+  product("f16", BATCH, againstGgml()),
+  ...mainTypes.map(([dtype]) => streamed(dtype, { ratio: 1.1, orShare: 0.9 })),
+  streamed("f16"),
+  ...F32_SHAPES.map((shape) =>
+    product("f32", shape, [{ peers: ["ggml", "onnxruntime-node", "PyTorch"], goal: F32_GOAL }]),
+  ),
+  wasmProduct(F32_SHAPES[0]),
+  wasmProduct(F32_SHAPES[0], 1),
+  wasmProduct(F32_SHAPES[1], 1),
+  {
+    name: "conv1d 1 to 512, 10 by 5, 297328 samples",
+    against: [...againstGgml({ ratio: 5 }), ...againstPyTorch({ ratio: 2 })],
+    workload: () => convolution([1, 297_328], [512, 1, 10], { stride: 5 }),
+  },
+  {
+    name: "conv2d 64 to 64, 3x3, 56x56",
+    against: [...againstGgml({ ratio: 1.5 }), { peers: ["PyTorch"] }],
+    workload: () => convolution([64, 56, 56], [64, 64, 3, 3], { padding: 1 }),
+  },
+  ...(["rmsNorm", "layerNorm", "softmax", "gelu", "geluTanh", "silu"] as const).map((op) => ({
+    name: `op ${op} ${TOKENS}x${WIDTH}`,
+    against: PAR,
+    workload: () => rowOp(op, TOKENS, WIDTH),
+  })),
+  ...(["interleaved", "halves"] as const).map((pairs) => ({
+    name: `op rope, ${pairs}, ${TOKENS} tokens`,
+    against: PAR,
+    workload: () => rotation(pairs, TOKENS),
+  })),
+  { name: `op attention, ${TOKENS} tokens`, against: PAR, workload: () => causalAttention(TOKENS, TOKENS) },
+  { name: "op attention, 1 token, 2048 deep", against: PAR, workload: () => causalAttention(1, 2048) },
+  { name: "training MLP, batch 500", against: againstPyTorch({ ratio: 1.1 }), workload: () => training("mlp", 500) },
+  {
+    name: `training CNN, batch ${RECIPES.cnn.batchSize}`,
+    against: againstPyTorch({ ratio: 1 }),
+    workload: () => training("cnn", RECIPES.cnn.batchSize),
+  },
 ];
 
-async function compare(each: Case, peers: readonly Peer[], { threads, rounds }: Settings): Promise<string[]> {
-  const workload = await each.workload();
-  const ours = await prepareOurs(workload, threads);
-  const rivals = new Map<Peer, Contender>();
-  for (const peer of peers) {
-    const candidates = await peer.prepare(workload, threads);
-    if (candidates.length === 0) continue;
-    await checkAgreement([ours, ...candidates], workload.tolerance).catch((cause: Error) => {
-      throw new Error(`against ${peer.name}, ${cause.message}`, { cause });
-    });
-    rivals.set(peer, await keepFastest(candidates));
-  }
-  const contenders = [ours, ...rivals.values()];
-  const seconds = await interleave(contenders, rounds);
-  for (const contender of contenders) await contender.dispose();
-
-  const secondsOf = (contender: Contender): number[] => seconds[contenders.indexOf(contender)];
-  const rate = (contender: Contender): string =>
-    (workload.amount / median(secondsOf(contender))).toFixed(1).padStart(6);
-  const speedUps = (rival: Contender): number[] => ratios(secondsOf(rival), secondsOf(ours));
-  const cells = peers.flatMap((peer) => {
-    const rival = rivals.get(peer);
-    return rival ? [`${rate(rival)} ${rival.label.toLowerCase()}`, formatSpread(speedUps(rival), "x")] : ["", ""];
-  });
-  const target = rivals.get(peers[0]);
-  const goal = each.goal && target ? formatGoal(`${each.goal.toFixed(1)}x`, median(speedUps(target)) >= each.goal) : "";
-  return [`${rate(ours)} ${workload.unit}`, ...cells, goal];
-}
-
-export function peersSuite(settings: Settings): Suite {
-  const peers = ggmlPeers();
+export function peersSuite(settings: Settings): ComparingSuite {
   return {
     title:
-      `Matmul (tokens x K x N), threads: ${settings.threads}. Medians of ${settings.rounds} interleaved rounds, ` +
-      "with interquartile ranges.\n" +
-      `Each peer keeps its weights in its fastest layout, named after its rate. Goals are against ${peers[0].name}.`,
-    columns: [
-      { heading: "ggml-ts native", width: 14 },
-      ...peers.flatMap(({ name }) => [
-        { heading: name, width: Math.max(name.length, 13) },
-        { heading: "ours / theirs", width: 17 },
-      ]),
-      { heading: "goal", width: 0 },
-    ],
-    rows: CASES.map((each) => ({ name: each.name, measure: () => compare(each, peers, settings) })),
+      `Against other libraries, threads: ${settings.threads}. Medians of ${settings.rounds} interleaved rounds, ` +
+      "with interquartile ranges. Products are tokens x K x N.",
+    rows: CONTESTS.map((contest) => ({ name: contest.name, measure: () => hold(contest, settings) })),
   };
 }

@@ -1,0 +1,132 @@
+// What this machine can do at most: loops that only multiply, or only read, in our own kernel language.
+import { type Engine, nativeEngine, wasmEngine } from "../dist/backends/cpu/engine.js";
+import { Job } from "../dist/backends/cpu/threads/job.js";
+import { at, type Emitter } from "../dist/kernels/language/emitter.js";
+import { floatBits, type Kernel, type Task } from "../dist/kernels/task.js";
+import { MIB, uncachedBytes } from "./machine.js";
+import { fastest, type Runnable } from "./measure.js";
+
+export type PeakName = "f32" | "int8" | "read";
+
+export interface Peak extends Runnable {
+  readonly name: string;
+  /** How much one run does, in GFLOP or GB. */
+  readonly amount: number;
+}
+
+const LINE_BYTES = 64;
+const TASK_NANOSECONDS = 1e5;
+const STEPS_PER_TASK = 50_000;
+const TASKS_PER_THREAD = 64;
+const BYTES_PER_TASK = 4 * MIB;
+const PREFETCH_BYTES = 1024;
+
+function times<T>(length: number, make: (i: number) => T): T[] {
+  return Array.from({ length }, (_, i) => make(i));
+}
+
+/** Enough independent sums to hide an instruction's latency. */
+function chains({ target }: Pick<Emitter, "target">): number {
+  return target.vectorRegisters - 4;
+}
+
+const FLOAT_PRODUCTS: Kernel = {
+  key: "peak of f32 products",
+  emit(k) {
+    const [a, b] = times(2, (i) => k.f32.broadcast("f32", k.argumentAddress(i)));
+    const sums = times(chains(k), (i) => k.f32.of(i));
+    const step = (): void => {
+      // Unfused, `a * b` would be hoisted out of the loop by WebAssembly's compiler.
+      for (const sum of sums) k.set(sum, k.target.hasFusedMulAdd ? k.f32.mulAdd(a, b, sum) : k.f32.mulAdd(sum, a, b));
+    };
+    k.repeat(STEPS_PER_TASK, step, { hot: true });
+    k.f32.store(
+      "f32",
+      at(k.scratch),
+      sums.reduce((total, sum) => k.f32.add(total, sum)),
+    );
+  },
+};
+
+const BYTE_PRODUCTS: Kernel = {
+  key: "peak of int8 products",
+  emit(k) {
+    const [a, b] = times(2, (i) => k.i32.broadcast("i32", k.argumentAddress(i)));
+    const sums = times(chains(k), (i) => k.i32.of(i));
+    const step = (): void => {
+      for (const sum of sums) k.set(sum, k.packed.addHalves(sum, k.packed.dotBytePairs(a, b)));
+    };
+    k.repeat(STEPS_PER_TASK, step, { hot: true });
+    k.i32.store(
+      "i32",
+      at(k.scratch),
+      sums.reduce((total, sum) => k.i32.add(total, sum)),
+    );
+  },
+};
+
+function reader(streams: number, prefetches: boolean): Kernel {
+  const streamBytes = BYTES_PER_TASK / streams;
+  return {
+    key: `peak of reading ${streams} ${prefetches}`,
+    emit(k) {
+      const [cursor, sum] = [k.argument(0), k.i32.of(0)];
+      k.repeat(streamBytes / LINE_BYTES, () => {
+        for (const start of times(streams, (stream) => stream * streamBytes)) {
+          if (prefetches) k.prefetch(at(cursor, start + PREFETCH_BYTES));
+          for (let offset = 0; offset < LINE_BYTES; offset += 4 * k.target.lanes) {
+            k.set(sum, k.i32.xor(sum, k.i32.load("i32", at(cursor, start + offset))));
+          }
+        }
+        k.word.advance(cursor, LINE_BYTES);
+      });
+      k.i32.store("i32", at(k.scratch), sum);
+    },
+  };
+}
+
+function runnable(engine: Engine, threads: number, calls: Task["calls"], regions: number[]): Runnable {
+  const tasks = calls.map((call) => ({ calls: [call], cost: TASK_NANOSECONDS }));
+  const job = new Job(engine, [{ work: { tasks, scratchBytes: LINE_BYTES }, barrier: true }], { threads });
+  job.bind(regions);
+  return { run: () => job.run() };
+}
+
+function products(engine: Engine, threads: number, name: string, kernel: Kernel, perLane: number): Peak {
+  const calls = times(threads * TASKS_PER_THREAD, () => ({ kernel, args: [floatBits(0.3), floatBits(0.7)] }));
+  const amount = (2 * calls.length * STEPS_PER_TASK * chains(engine) * engine.target.lanes * perLane) / 1e9;
+  return { name, amount, ...runnable(engine, threads, calls, []) };
+}
+
+/** How many streams a core needs to fill its bandwidth, and whether prefetching helps, depends on the CPU. */
+async function reading(engine: Engine, threads: number): Promise<Peak> {
+  const count = Math.ceil(uncachedBytes() / BYTES_PER_TASK);
+  const block = engine.allocate(count * BYTES_PER_TASK);
+  const offsets = times(count, (i) => i * BYTES_PER_TASK);
+  for (const offset of offsets) block.bytes(offset, BYTES_PER_TASK).fill(1);
+  const ways = [1, 2, 4]
+    .flatMap((streams) => [reader(streams, false), reader(streams, true)])
+    .map((kernel) => {
+      const calls = offsets.map((offset) => ({ kernel, args: [{ region: 0, offset }] }));
+      return runnable(engine, threads, calls, [engine.addressOf(block)]);
+    });
+  return { name: "RAM", amount: block.byteLength / 1e9, ...(await fastest(ways)) };
+}
+
+async function create(name: PeakName, backend: "native" | "wasm", threads: number): Promise<Peak> {
+  const engine = backend === "wasm" ? wasmEngine() : nativeEngine();
+  if ("unavailable" in engine) throw new Error(engine.unavailable);
+  if (name === "read") return reading(engine, threads);
+  if (name === "int8" && engine.target.hasBytePairs) return products(engine, threads, "int8", BYTE_PRODUCTS, 4);
+  return products(engine, threads, backend === "wasm" ? "wasm f32" : "FMA", FLOAT_PRODUCTS, 1);
+}
+
+const made = new Map<string, Peak>();
+
+/** It lasts as long as the process. Where there is no loop for int8, the f32 one stands in, under its own name. */
+export async function peakOf(name: PeakName, backend: "native" | "wasm", threads: number): Promise<Peak> {
+  const key = [name, backend, threads].join();
+  const peak = made.get(key) ?? (await create(name, backend, threads));
+  made.set(key, peak);
+  return peak;
+}

@@ -1,0 +1,148 @@
+"""PyTorch's side of the benchmark, which pytorch.ts drives.
+
+Each kind of step gives its ways by name. A way is a function that does the work once, and returns a function that
+gives the results, so that reading them is not timed.
+"""
+
+import json
+import os
+import sys
+import time
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+
+def tensor(spec):
+    values = np.fromfile(spec["bytes"], {"f32": np.float32, "i32": np.int32}[spec["dtype"]])
+    # The copy is aligned as PyTorch likes it.
+    return torch.from_numpy(values).reshape(spec["shape"]).clone()
+
+
+def inference(compute):
+    def run():
+        with torch.inference_mode():
+            y = compute()
+        return lambda: [y.to_dense()]
+
+    return run
+
+
+def linear(step):
+    x, weight = tensor(step["x"]), tensor(step["weight"])
+    rows, columns = len(x), len(weight)
+    out, transposed = torch.empty(rows, columns), weight.t().contiguous()
+    ways = {"mm": lambda: torch.mm(x, transposed, out=out)}
+    if torch.backends.mkl.is_available():
+        for_mkl = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
+        ways["MKL, packed"] = lambda: torch.ops.mkl._mkl_linear(x, for_mkl, weight, None, rows)
+    if torch.backends.mkldnn.is_available():
+        for_dnn = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+        ways["oneDNN, packed"] = lambda: torch.ops.mkldnn._linear_pointwise(x, for_dnn, None, "none", [], "")
+    return {name: inference(way) for name, way in ways.items()}
+
+
+def convolution(step):
+    x, weight = tensor(step["x"]), tensor(step["weight"])
+    stride, padding = [step["stride"]] * 2, [step["padding"]] * 2
+    if x.dim() == 3:
+        # As conv1d does itself. Only planes can be stored channels last.
+        x, weight, stride[0], padding[0] = x.unsqueeze(2), weight.unsqueeze(2), 1, 0
+
+    def way(x, weight):
+        return inference(lambda: F.conv2d(x, weight, None, stride, padding))
+
+    ways = {
+        "plain": way(x, weight),
+        "channels last": way(*(each.to(memory_format=torch.channels_last) for each in (x, weight))),
+    }
+    if torch.backends.mkldnn.is_available():
+        packed = torch._C._nn.mkldnn_reorder_conv2d_weight(weight.to_mkldnn(), padding, stride, [1, 1], 1, x.shape)
+        ways["oneDNN layout"] = way(x.to_mkldnn(), packed)
+    return ways
+
+
+def trainer(step, optimizer_kind, layout):
+    images, labels = tensor(step["images"]).unsqueeze(1), tensor(step["labels"]).long()
+    start = [tensor(each) for each in step["parameters"]]
+    parameters = [each.to(memory_format=layout, copy=True) if each.dim() == 4 else each.clone() for each in start]
+    *convolutions, hidden, output = zip(parameters[::2], parameters[1::2])
+    for each in parameters:
+        each.requires_grad_()
+    settings = step["adamW"]
+    optimizer = torch.optim.AdamW(parameters, settings["learningRate"], eps=settings["eps"], **{optimizer_kind: True})
+    masks = [tensor(step["firstMask"])]
+
+    def run():
+        x = images / 255
+        for weight, bias in convolutions:
+            x = F.max_pool2d(F.conv2d(x, weight, bias, padding=1), 2).relu()
+        x = F.linear(x.flatten(1), *hidden).relu_()
+        x = x * masks.pop() if masks else F.dropout(x, step["dropout"])
+        loss = F.cross_entropy(F.linear(x, *output), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return lambda: [loss, *(now - before for now, before in zip(parameters, start))]
+
+    return run
+
+
+def training(step):
+    layouts = {"": torch.contiguous_format}
+    if step["network"] == "cnn":
+        layouts[", channels last"] = torch.channels_last
+    kinds = ["fused", "foreach"]
+    return {kind + name: trainer(step, kind, layout) for kind in kinds for name, layout in layouts.items()}
+
+
+class Server:
+    def __init__(self):
+        self.ways, self.latest = {}, {}
+
+    def version(self):
+        return torch.__version__.split("+")[0]
+
+    def prepare(self, step, threads):
+        torch.set_num_threads(threads)
+        self.ways = {"linear": linear, "convolution": convolution, "training": training}[step["op"]](step)
+        return list(self.ways)
+
+    def repeat(self, name, seconds):
+        """Runs it at least once, and gives the mean seconds per run."""
+        self.latest.pop(name, None)
+        run, runs, start = self.ways[name], 0, time.perf_counter()
+        while True:
+            results = run()
+            runs += 1
+            elapsed = time.perf_counter() - start
+            if elapsed >= seconds:
+                self.latest[name] = results
+                return elapsed / runs
+            # So that the next result can take this one's memory.
+            del results
+
+    def rest(self):
+        """Waits until OpenMP's threads have stopped spinning."""
+        for _ in range(50):
+            before = time.process_time()
+            time.sleep(0.01)
+            if time.process_time() - before < 0.0025:
+                return
+
+    def results(self, name, folder):
+        paths = []
+        for i, result in enumerate(self.latest[name]()):
+            paths.append(os.path.join(folder, str(i)))
+            result.detach().contiguous().numpy().tofile(paths[-1])
+        return paths
+
+    def dispose(self, name):
+        del self.ways[name], self.latest[name]
+
+
+server = Server()
+for line in sys.stdin:
+    method, *arguments = json.loads(line)
+    print(json.dumps(getattr(server, method)(*arguments)), flush=True)
