@@ -1,7 +1,9 @@
 import { loadavg } from "node:os";
 import { parseArgs } from "node:util";
 import { describeMachine } from "./machine.js";
-import type { Settings } from "./suite.js";
+import { writeReport } from "./report/page.js";
+import { openResults } from "./report/results.js";
+import type { Result, Settings } from "./suite.js";
 import { encodingSuite } from "./suites/encoding.js";
 import { filesSuite } from "./suites/files.js";
 import { peersSuite } from "./suites/peers.js";
@@ -10,11 +12,12 @@ import { quantizingSuite } from "./suites/quantizing.js";
 import { selfSuite } from "./suites/self.js";
 import { printTable } from "./table.js";
 
-const USAGE = `Usage: npm run bench -- [FILTER...] [--threads N] [--rounds N]
+const USAGE = `Usage: npm run bench -- [FILTER...] [--threads N] [--rounds N] [--write]
 
   FILTER         run only the rows whose names contain one of these, such as q4_0
   -t, --threads  threads on every side (default 2)
-  --rounds       turns that each side takes at a row (default 11)`;
+  --rounds       turns that each side takes at a row (default 11)
+  --write        store these rows in bench/results.json, and renew the tables and chart of docs/performance.md`;
 
 function count(option: string, text: string): number {
   if (/^[1-9]\d*$/.test(text)) return Number(text);
@@ -27,6 +30,7 @@ async function main(): Promise<void> {
     options: {
       threads: { type: "string", short: "t", default: "2" },
       rounds: { type: "string", default: "11" },
+      write: { type: "boolean" },
       help: { type: "boolean", short: "h" },
     },
   });
@@ -44,9 +48,18 @@ async function main(): Promise<void> {
   const unmatched = filters.find((filter) => !names.some((name) => name.includes(filter)));
   if (unmatched !== undefined) throw new Error(`no row contains "${unmatched}"; the rows are\n  ${names.join("\n  ")}`);
 
+  const results = values.write ? openResults(describeMachine(), settings.threads, filters.length === 0) : undefined;
+  const listed = suites.filter((suite) => !("isUnlisted" in suite));
+  // After each row, so that a run that is stopped keeps what it has measured.
+  const record = (name: string, result: Result): void => {
+    if (!results || !listed.some((suite) => suite.rows.some((row) => row.name === name))) return;
+    results.rows[name] = { rounds: settings.rounds, result };
+    writeReport(results, listed);
+  };
+
   console.log(`${describeMachine()}, load ${loadavg()[0].toFixed(2)} at the start`);
   const isWanted = (name: string): boolean => filters.length === 0 || filters.some((each) => name.includes(each));
-  for (const suite of suites) await printTable(suite, { isWanted, record: () => {} });
+  for (const suite of suites) await printTable(suite, { isWanted, record });
 }
 
 await main().catch((error: Error) => {

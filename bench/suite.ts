@@ -16,6 +16,8 @@ export interface Suite {
   readonly title: string;
   readonly columns: readonly { readonly heading: string; readonly width: number }[];
   readonly rows: readonly Row[];
+  /** Its figures belong to another page than docs/performance.md, so `--write` leaves them out. */
+  readonly isUnlisted?: true;
 }
 
 /** Rows of the one table that compares us with peers. */

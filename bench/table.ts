@@ -2,7 +2,7 @@ import { cellsOf, HEADINGS, type Line, linesAfter } from "./comparison.js";
 import { quantile } from "./measure.js";
 import type { ComparingSuite, Result, Row, Suite } from "./suite.js";
 
-const COMPARISON_WIDTHS = [13, 15, 19, 19, 0];
+const COMPARISON_WIDTHS = [13, 16, 20, 19, 0];
 
 interface Run {
   isWanted(name: string): boolean;

@@ -72,6 +72,7 @@ export function encodingSuite(settings: Settings): Suite {
     title:
       `Values encoded a second, from ${ROWS} x ${COLUMNS} in f32, threads: ${settings.threads}. ` +
       `Medians of ${settings.rounds} interleaved rounds, with interquartile ranges.`,
+    isUnlisted: true,
     columns: [
       { heading: "ggml-ts", width: 9 },
       { heading: `ggml ${ggml.version()}`, width: 12 },

@@ -70,6 +70,7 @@ async function measureInfo(flags: string[], { rounds }: Settings): Promise<strin
 export function filesSuite(settings: Settings): Suite {
   return {
     title: "The whole command, on a sparse file of 5 GiB with 150,000 tokens and as many merges.",
+    isUnlisted: true,
     columns: [
       { heading: "time", width: 20 },
       { heading: "goal", width: 19 },

@@ -70,6 +70,7 @@ async function peakMemory(type: string, { threads }: Settings): Promise<string[]
 export function quantizingSuite(settings: Settings): Suite {
   return {
     title: "ggml-ts quantize on a model of 1.5 GB. The goal is 300 MB plus three times the largest tensor in f32.",
+    isUnlisted: true,
     columns: [
       { heading: "peak RSS", width: 10 },
       { heading: "goal", width: 22 },

@@ -1,0 +1,79 @@
+// Each ratio as a bar from 1x, on a logarithmic scale, so that a loss is as long as the same win.
+import { formatRatio, isMet, type Line, type Spread } from "../comparison.js";
+
+const [WIDTH, ROW, TOP, BOTTOM] = [900, 17, 58, 26];
+const [PLOT_LEFT, PLOT_RIGHT] = [430, 830];
+
+/** It brings its own background, since a page's theme need not be the system's. */
+const STYLE = `
+  svg { --paper: #fff; --ink: #1f2328; --faint: #59636e; --grid: #d8dee4; --win: #2a72d4; --short: #d99a00; --loss: #cf222e }
+  @media (prefers-color-scheme: dark) {
+    svg { --paper: #0d1117; --ink: #e6edf3; --faint: #9198a1; --grid: #30363d; --win: #4493f8; --short: #e3b341; --loss: #f85149 }
+  }
+  text { font: 11px system-ui, sans-serif; fill: var(--ink) }
+  .paper { fill: var(--paper) } .faint { fill: var(--faint) } .end { text-anchor: end } .middle { text-anchor: middle }
+  .win { fill: var(--win) } .short { fill: var(--short) } .loss { fill: var(--loss) }
+  path { stroke: var(--ink); fill: none } .grid { stroke: var(--grid) } .goal { stroke-width: 2 }
+`;
+
+const KEY = { win: "faster", short: "faster, but short of the goal", loss: "slower" };
+
+function text(x: number, y: number, content: string, style = ""): string {
+  const escaped = content.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+  return `<text x="${x}" y="${y + 4}"${style && ` class="${style}"`}>${escaped}</text>`;
+}
+
+const bar = (from: number, to: number, y: number, style: string): string =>
+  `<rect x="${Math.min(from, to)}" y="${y - 5}" width="${Math.max(1, Math.abs(to - from))}" height="10" class="${style}"/>`;
+const whisker = (from: number, to: number, y: number): string => `<path d="M${from} ${y}H${to}"/>`;
+const goalMark = (x: number, y: number): string => `<path d="M${x} ${y - 7}v14" class="goal"/>`;
+
+function legend(y: number): string[] {
+  return [
+    ...Object.entries(KEY).flatMap(([style, meaning], i) => {
+      const x = [12, 92, 282][i];
+      return [bar(x, x + 14, y, style), text(x + 20, y, meaning)];
+    }),
+    goalMark(372, y),
+    text(380, y, "goal"),
+    whisker(428, 444, y),
+    text(450, y, "interquartile range"),
+  ];
+}
+
+export function chart(lines: readonly Line[]): string {
+  const rows = lines.filter((line): line is Line & { ratio: Spread } => line.ratio !== undefined);
+  const powers = rows.flatMap(({ ratio, goal }) => [...ratio, goal?.ratio ?? 1]).map(Math.log2);
+  const [least, most] = [Math.floor(Math.min(-1, ...powers)), Math.ceil(Math.max(1, ...powers))];
+  const xOf = (ratio: number): number =>
+    Math.round(PLOT_LEFT + ((Math.log2(ratio) - least) / (most - least)) * (PLOT_RIGHT - PLOT_LEFT));
+  const foot = TOP + rows.length * ROW;
+  const grid = Array.from({ length: most - least + 1 }, (_, i) => 2 ** (least + i)).flatMap((ratio) => [
+    `<path d="M${xOf(ratio)} ${TOP}V${foot}" class="grid"/>`,
+    ...[TOP - 10, foot + 10].map((y) => text(xOf(ratio), y, `${ratio}x`, "faint middle")),
+  ]);
+  const marks = rows.flatMap((line, i) => {
+    const [low, middle, high] = line.ratio;
+    const y = TOP + i * ROW + Math.floor(ROW / 2);
+    const style = middle < 1 ? "loss" : isMet(line) === false ? "short" : "win";
+    return [
+      text(12, y, line.work),
+      text(PLOT_LEFT - 10, y, line.rivals?.[0].name ?? "", "faint end"),
+      bar(xOf(1), xOf(middle), y, style),
+      whisker(xOf(low), xOf(high), y),
+      ...(line.goal ? [goalMark(xOf(line.goal.ratio), y)] : []),
+      text(WIDTH - 12, y, `${formatRatio(middle)}x`, "end"),
+    ];
+  });
+  const height = foot + BOTTOM;
+  return [
+    `<svg xmlns="http://www.w3.org/2000/svg" width="${WIDTH}" height="${height}" viewBox="0 0 ${WIDTH} ${height}">`,
+    "<title>The speed of ggml-ts, as a multiple of each peer's</title>",
+    `<style>${STYLE}</style>`,
+    `<rect width="${WIDTH}" height="${height}" class="paper"/>`,
+    ...legend(18),
+    ...grid,
+    ...marks,
+    "</svg>\n",
+  ].join("\n");
+}

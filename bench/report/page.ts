@@ -1,0 +1,81 @@
+// Fills the marked part of docs/performance.md from the stored results, and draws its chart.
+import { readFileSync } from "node:fs";
+import { fileURLToPath } from "node:url";
+import { type Comparison, cellsOf, HEADINGS, isMet, type Line, linesAfter } from "../comparison.js";
+import { median } from "../measure.js";
+import type { ComparingSuite, Suite } from "../suite.js";
+import { chart } from "./chart.js";
+import { type Results, replaceFile, saveResults } from "./results.js";
+
+const CHART = "performance.svg";
+const [START, END] = ["<!-- Written by npm run bench -- --write -->", "<!-- End of the results -->"];
+
+const docsPath = (name: string): string => fileURLToPath(new URL(`../../docs/${name}`, import.meta.url));
+const distinct = (items: readonly string[]): string[] => [...new Set(items)];
+
+function table(headings: readonly string[], rows: readonly (readonly string[])[]): string {
+  const format = (cells: readonly string[]): string =>
+    `| ${headings.map((_, i) => (cells[i] ?? "").replace(/MISSED|MISSING/g, (word) => `**${word.toLowerCase()}**`)).join(" | ")} |`;
+  return [format(headings), `|${"---|".repeat(headings.length)}`, ...rows.map(format)].join("\n");
+}
+
+function conditions({ machine, threads, rows }: Results, lines: readonly Line[]): string {
+  const rounds = Object.values(rows).map((row) => row.rounds);
+  const range = distinct([Math.min(...rounds), Math.max(...rounds)].map(String)).join(" to ");
+  const peers = distinct(lines.flatMap(({ rivals = [] }) => rivals.map(({ name, version }) => `${name} ${version}`)));
+  const peaks = ["FMA", "int8", "RAM"].flatMap((name) => {
+    const rates = lines.flatMap(({ peak }) => (peak?.name === name ? [peak.rate] : []));
+    return rates.length > 0 ? [`${name} ${median(rates).toFixed(0)} ${name === "RAM" ? "GB/s" : "GFLOP/s"}`] : [];
+  });
+  return [
+    `- Machine: ${machine}. Threads: ${threads}. Rounds: ${range}.`,
+    ...(peaks.length > 0 ? [`- Measured peaks: ${peaks.join(", ")}.`] : []),
+    ...(peers.length > 0 ? [`- Peers: ${peers.join(", ")}.`] : []),
+  ].join("\n");
+}
+
+function verdict(lines: readonly Line[]): string {
+  const list = (some: readonly Line[]): string =>
+    some.map(({ work, rivals }) => (rivals ? `${work} (${rivals[0].name})` : work)).join("; ") || "none";
+  const count = (test: (line: Line) => unknown): number => lines.filter(test).length;
+  return [
+    `- Goals met: ${count(isMet)} of ${count((line) => line.goal)}.`,
+    `- **Slower than a peer:** ${list(lines.filter(({ ratio }) => ratio && ratio[1] < 1))}.`,
+    `- **Faster, but short of the goal:** ${list(lines.filter((line) => isMet(line) === false && (line.ratio?.[1] ?? 0) >= 1))}.`,
+  ].join("\n");
+}
+
+/** The comparing suites make one table, and each of the others has its own. */
+export function writeReport(results: Results, suites: readonly (Suite | ComparingSuite)[]): void {
+  const lines: Line[] = [];
+  const ownTables: string[] = [];
+  for (const suite of suites) {
+    const measured = suite.rows.map(({ name }) => name).filter((name) => name in results.rows);
+    if (!("columns" in suite)) {
+      for (const name of measured) lines.push(...linesAfter(lines, name, results.rows[name].result as Comparison[]));
+    } else if (measured.length > 0) {
+      const rows = measured.map((name) => [name, ...(results.rows[name].result as string[])]);
+      ownTables.push(suite.title, table(["", ...suite.columns.map(({ heading }) => heading)], rows));
+    }
+  }
+  const names = suites.flatMap(({ rows }) => rows.map(({ name }) => name));
+  const unmeasured = names.filter((name) => !(name in results.rows));
+  const parts = [
+    `${conditions(results, lines)}\n${verdict(lines)}`,
+    ...(unmeasured.length > 0 ? [`Not measured: ${unmeasured.join("; ")}.`] : []),
+    `![The ratios of the table below, as bars](${CHART})`,
+    table(
+      ["Work", ...HEADINGS],
+      lines.map((line) => [line.work, ...cellsOf(line)]),
+    ),
+    ...(ownTables.length > 0 ? ["## Other figures", ...ownTables] : []),
+  ];
+
+  saveResults(results, names);
+  const path = docsPath("performance.md");
+  const page = readFileSync(path, "utf8");
+  const [start, end] = [page.indexOf(START), page.indexOf(END)];
+  if (start < 0 || end < start) throw new Error(`${path} must have the lines ${START} and ${END}`);
+  replaceFile(docsPath(CHART), chart(lines));
+  replaceFile(path, [page.slice(0, start) + START, ...parts, page.slice(end)].join("\n\n"));
+}
