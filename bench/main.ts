@@ -6,6 +6,7 @@ import { openResults } from "./report/results.js";
 import type { Result, Settings } from "./suite.js";
 import { encodingSuite } from "./suites/encoding.js";
 import { filesSuite } from "./suites/files.js";
+import { modelsSuite, perplexitySuite } from "./suites/models.js";
 import { peersSuite } from "./suites/peers.js";
 import { plannerSuite } from "./suites/planner.js";
 import { quantizingSuite } from "./suites/quantizing.js";
@@ -38,6 +39,8 @@ async function main(): Promise<void> {
   const settings: Settings = { threads: count("threads", values.threads), rounds: count("rounds", values.rounds) };
   const suites = [
     peersSuite(settings),
+    modelsSuite(settings),
+    perplexitySuite(settings),
     selfSuite(settings),
     plannerSuite(settings),
     filesSuite(settings),

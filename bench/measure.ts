@@ -44,13 +44,13 @@ async function repeat(contender: Runnable, milliseconds: number): Promise<number
 }
 
 /** Seconds per run, by contender and round. Turns alternate, so that a machine's drift falls on all alike. */
-export async function interleave(contenders: readonly Runnable[], rounds: number): Promise<number[][]> {
+export async function interleave(contenders: readonly Runnable[], rounds: number, warms = true): Promise<number[][]> {
   const seconds = contenders.map((): number[] => []);
   for (let round = 0; round < rounds; round++) {
     for (let turn = 0; turn < contenders.length; turn++) {
       const i = (round + turn) % contenders.length;
       await quiesce();
-      await repeat(contenders[i], WARM_MS);
+      if (warms) await repeat(contenders[i], WARM_MS);
       seconds[i].push(await repeat(contenders[i], TIMED_MS));
       await contenders[i].rest?.();
     }

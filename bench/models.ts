@@ -1,9 +1,10 @@
-// GGUF models with the shapes of real ones and random weights, made on first use and kept in the user's cache folder.
+// GGUF models, made on first use and kept in the user's cache folder.
 import { existsSync, mkdirSync, mkdtempSync, rmSync } from "node:fs";
 import { homedir } from "node:os";
 import { join } from "node:path";
 import {
   type ArrayTensor,
+  convertToGguf,
   type GgufFile,
   type GgufMetadataInput,
   ggufValue,
@@ -33,25 +34,36 @@ const SAMPLE_ROWS = 32;
 const LONG_BLOCK = 256;
 const LARGEST_WEIGHT = 0.035;
 
-/** The path of the model, whose tensors have the types that `quantizeGguf`, like llama-quantize, gives them. */
-export async function modelFile(size: ModelSize, type: QuantizeType): Promise<string> {
-  const path = join(FOLDER, `llama-${size}-${type}.gguf`);
+/** The path of a file in the cache. If it is missing, `make` writes it, and has a folder for what it needs meanwhile. */
+async function cached(name: string, make: (path: string, scratch: string) => Promise<unknown>): Promise<string> {
+  const path = join(FOLDER, `${name}.gguf`);
   if (existsSync(path)) return path;
   mkdirSync(FOLDER, { recursive: true });
-  const scratch = mkdtempSync(join(FOLDER, "sample-"));
-  try {
+  const scratch = mkdtempSync(join(FOLDER, "scratch-"));
+  await make(path, scratch).finally(() => rmSync(scratch, { recursive: true }));
+  return path;
+}
+
+/** A model with random weights, whose tensors have the types that `quantizeGguf`, like llama-quantize, gives them. */
+export function modelFile(size: ModelSize, type: QuantizeType): Promise<string> {
+  return cached(`llama-${size}-${type}`, async (path, scratch) => {
     const shapes = tensorShapes(SHAPES[size]);
-    const [plain, quantized] = ["f32", type].map((name) => join(scratch, `${name}.sample`));
+    const [plain, quantized] = [join(scratch, "plain.gguf"), join(scratch, "quantized.gguf")];
     await writeGguf(plain, { metadata: metadataOf(SHAPES[size]), tensors: sampleOf(shapes) });
     await quantizeGguf(plain, quantized, type);
     const sample = await openGguf(quantized);
-    await writeGguf(path, { metadata: sample.metadata, tensors: await enlarge(sample, shapes) }).finally(() =>
-      sample.close(),
-    );
-  } finally {
-    rmSync(scratch, { recursive: true });
-  }
-  return path;
+    const tensors = await enlarge(sample, shapes).finally(() => sample.close());
+    await writeGguf(path, { metadata: sample.metadata, tensors });
+  });
+}
+
+/** The real GPT-2, from the Hugging Face cache or the hub. */
+export function gpt2File(type: QuantizeType): Promise<string> {
+  return cached(`gpt2-${type}`, async (path, scratch) => {
+    const plain = join(scratch, "plain.gguf");
+    await convertToGguf("hf:openai-community/gpt2", plain, { type: "f16" });
+    await quantizeGguf(plain, path, type);
+  });
 }
 
 /** 32 well-mixed bits. */

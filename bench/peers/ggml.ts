@@ -12,10 +12,14 @@ const TARGET = process.arch === "x64" ? "haswell" : "armv8.2_1";
 const POOL_PARAMS_BYTES = 4096;
 
 /** The variant that goals are set against. */
-export function ggmlPeer(): Peer {
+export function targetVariant(): Variant {
   const target = supportedVariants().find((variant) => variant.name === TARGET);
   if (target === undefined) throw new Error(`this CPU cannot run its ${TARGET} variant, which the goals assume`);
-  return peerOf("ggml", target);
+  return target;
+}
+
+export function ggmlPeer(): Peer {
+  return peerOf("ggml", targetVariant());
 }
 
 /** The best variant for this CPU, if that is another. */

@@ -1,0 +1,152 @@
+// Whole language models beside llama.cpp: the same file, tokens and threads, and an f16 cache on both sides.
+import { readFileSync } from "node:fs";
+import { openDevice } from "ggml-ts";
+import type { QuantizeType } from "ggml-ts/gguf";
+import { type LanguageModel, loadModel, perplexity } from "ggml-ts/models";
+import { type Comparison, spreadOf } from "../comparison.js";
+import { type Contender, checkAgreement, interleave, median, ratios } from "../measure.js";
+import { gpt2File, type ModelSize, modelFile, scramble } from "../models.js";
+import { targetVariant } from "../peers/ggml.js";
+import type { LlamaSession } from "../peers/llama.js";
+import type { ComparingSuite, Settings, Suite } from "../suite.js";
+import { formatGoal } from "../table.js";
+
+interface Case {
+  readonly size: ModelSize;
+  readonly type: QuantizeType;
+  readonly phase: "prefill" | "decode";
+  /** How many tokens the cache holds beforehand. */
+  readonly depth?: number;
+  readonly goal: number;
+}
+
+const CASES: readonly Case[] = [
+  ...(["q4_0", "q8_0", "q4_k_m"] as const).flatMap((type): Case[] => [
+    { size: "135M", type, phase: "prefill", goal: 1.5 },
+    { size: "135M", type, phase: "decode", goal: 1.25 },
+  ]),
+  { size: "1B", type: "q4_k_m", phase: "prefill", goal: 1.5 },
+  { size: "1B", type: "q4_k_m", phase: "decode", goal: 1.05 },
+  { size: "1B", type: "q4_k_m", phase: "decode", depth: 2048, goal: 1.05 },
+];
+
+const TOKENS = { prefill: 512, decode: 64 };
+/** Each side rounds the activations to 8 bits in its own way at every product, and this is the worst of all logits. */
+const TOLERANCE = 0.25;
+
+interface Sequence {
+  feed(tokens: number[]): unknown;
+  truncate(length: number): void;
+}
+
+/** Opens a file on both sides, for as long as `use` takes. */
+async function onBothSides<T>(
+  path: string,
+  contextLength: number,
+  threads: number,
+  use: (ours: LanguageModel, theirs: LlamaSession) => Promise<T>,
+): Promise<T> {
+  const { LlamaSession } = await import("../peers/llama.js");
+  const device = await openDevice({ backend: "native", threads });
+  const theirs = new LlamaSession(targetVariant(), path, contextLength, threads);
+  try {
+    return await use(await loadModel(device, path), theirs);
+  } finally {
+    theirs.dispose();
+    await device.dispose();
+  }
+}
+
+async function compareSpeeds(each: Case, { threads, rounds }: Settings): Promise<Comparison[]> {
+  const { size, type, phase, depth = 0, goal } = each;
+  const contextLength = depth + TOKENS[phase];
+  return onBothSides(await modelFile(size, type), contextLength, threads, async (model, llama) => {
+    const session = model.createSession({ contextLength });
+    const tokens = Array.from({ length: contextLength }, (_, i) => scramble(i) % model.vocabularySize);
+    const [past, timed] = [tokens.slice(0, depth), tokens.slice(depth)];
+    const batches = phase === "prefill" ? [timed] : timed.map((token) => [token]);
+
+    async function contender(label: string, sequence: Sequence, logits?: () => Float32Array): Promise<Contender> {
+      if (depth > 0) await sequence.feed(past);
+      let last: unknown;
+      return {
+        label,
+        async run() {
+          sequence.truncate(depth);
+          for (const batch of batches) last = await sequence.feed(batch);
+        },
+        results: async () => [logits?.() ?? (last as Float32Array)],
+        dispose() {},
+      };
+    }
+    const contenders = [
+      await contender("ggml-ts", session),
+      { ...(await contender("llama.cpp", llama, () => llama.logits())), rest: () => llama.rest() },
+    ];
+    llama.rest();
+    await checkAgreement(contenders, TOLERANCE);
+    // The check has warmed both up, and a run takes seconds.
+    const seconds = await interleave(contenders, rounds, false);
+    const [ours, theirs] = seconds.map((runs) => runs.map((run) => timed.length / run));
+    const rivals = [{ name: "llama.cpp", version: llama.version, way: "", rate: median(theirs) }];
+    return [
+      { unit: "tokens/s", rate: median(ours), rivals, ratio: spreadOf(ratios(ours, theirs)), goal: { ratio: goal } },
+    ];
+  });
+}
+
+export function modelsSuite(settings: Settings): ComparingSuite {
+  return {
+    title:
+      `Llama-shaped models with random weights, threads: ${settings.threads}. ` +
+      "llama.cpp has repacked weights and flash attention.",
+    rows: CASES.map((each) => ({
+      name: `model ${each.size} ${each.type} ${each.phase} ${TOKENS[each.phase]}${each.depth ? `, ${each.depth} deep` : ""}`,
+      measure: () => compareSpeeds(each, settings),
+    })),
+  };
+}
+
+const CHUNK = { tokens: 256, count: 8 };
+const MOST_RATIO = 1.01;
+/** English that the model has never seen. */
+const TEXT = new URL("../../docs/architecture.md", import.meta.url);
+
+/** The measure that `perplexity` takes: the second half of each chunk is scored. */
+function perplexityIn(llama: LlamaSession, tokens: readonly number[]): number {
+  const losses: number[] = [];
+  for (let start = 0; start < tokens.length; start += CHUNK.tokens) {
+    llama.truncate(0);
+    llama.feed(tokens.slice(start, start + CHUNK.tokens), "all");
+    for (let i = CHUNK.tokens / 2; i < CHUNK.tokens - 1; i++) {
+      const logits = llama.logits(i);
+      const target = logits[tokens[start + i + 1]];
+      losses.push(Math.log(logits.reduce((sum, logit) => sum + Math.exp(logit - target), 0)));
+    }
+  }
+  return Math.exp(losses.reduce((sum, loss) => sum + loss) / losses.length);
+}
+
+async function comparePerplexities(type: QuantizeType, threads: number): Promise<string[]> {
+  return onBothSides(await gpt2File(type), CHUNK.tokens, threads, async (model, llama) => {
+    const tokens = model.tokenizer.encode(readFileSync(TEXT, "utf8")).slice(0, CHUNK.tokens * CHUNK.count);
+    const ours = (await perplexity(model, tokens, { contextLength: CHUNK.tokens })).perplexity;
+    const theirs = perplexityIn(llama, tokens);
+    const goal = formatGoal(`at most ${MOST_RATIO}`, ours / theirs <= MOST_RATIO);
+    return [ours.toFixed(3), theirs.toFixed(3), (ours / theirs).toFixed(4), goal];
+  });
+}
+
+export function perplexitySuite({ threads }: Settings): Suite {
+  return {
+    title:
+      `Perplexity of one file on ${CHUNK.count} chunks of ${CHUNK.tokens} tokens of docs/architecture.md. ` +
+      "Lower is better.\nGPT-2 (550 MB) is downloaded on first use. llama.cpp rounds the outliers in its last activations " +
+      "together with the rest, which costs it most where the output layer has long blocks.",
+    columns: ["ggml-ts", "llama.cpp", "ours / theirs", "goal"].map((heading) => ({ heading, width: heading.length })),
+    rows: (["q8_0", "q4_0", "q4_k_m"] as const).map((type) => ({
+      name: `GPT-2 ${type} perplexity`,
+      measure: () => comparePerplexities(type, threads),
+    })),
+  };
+}
