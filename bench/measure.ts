@@ -21,6 +21,10 @@ const PAUSE_MS = 10;
 const MOST_PAUSES = 50;
 const WARM_MS = 20;
 const TIMED_MS = 60;
+/** A run this long gains nothing from a warm-up, so it is a whole turn. */
+const LONG_RUN_SECONDS = 0.2;
+/** A way that takes this many times as long as another gets no second try. */
+const HOPELESS = 3;
 
 /** Waits until this process's threads have stopped spinning. */
 async function quiesce(): Promise<void> {
@@ -44,14 +48,14 @@ async function repeat(contender: Runnable, milliseconds: number): Promise<number
 }
 
 /** Seconds per run, by contender and round. Turns alternate, so that a machine's drift falls on all alike. */
-export async function interleave(contenders: readonly Runnable[], rounds: number, warms = true): Promise<number[][]> {
+export async function interleave(contenders: readonly Runnable[], rounds: number): Promise<number[][]> {
   const seconds = contenders.map((): number[] => []);
   for (let round = 0; round < rounds; round++) {
     for (let turn = 0; turn < contenders.length; turn++) {
       const i = (round + turn) % contenders.length;
       await quiesce();
-      if (warms) await repeat(contenders[i], WARM_MS);
-      seconds[i].push(await repeat(contenders[i], TIMED_MS));
+      const first = await repeat(contenders[i], WARM_MS);
+      seconds[i].push(first > LONG_RUN_SECONDS ? first : await repeat(contenders[i], TIMED_MS));
       await contenders[i].rest?.();
     }
   }
@@ -61,8 +65,12 @@ export async function interleave(contenders: readonly Runnable[], rounds: number
 /** Of several ways to do one job. */
 export async function fastest<Way extends Runnable>(ways: readonly Way[]): Promise<Way> {
   if (ways.length === 1) return ways[0];
-  const best = (await interleave(ways, 3)).map((seconds) => Math.min(...seconds));
-  return ways[best.indexOf(Math.min(...best))];
+  const first = (await interleave(ways, 1)).flat();
+  const finalists = ways.filter((_, i) => first[i] < HOPELESS * Math.min(...first));
+  if (finalists.length === 1) return finalists[0];
+  const later = await interleave(finalists, 2);
+  const best = finalists.map((way, i) => Math.min(first[ways.indexOf(way)], ...later[i]));
+  return finalists[best.indexOf(Math.min(...best))];
 }
 
 /** How far one result may lie from another, as a share of its RMS: at any value, or in the RMS of the differences. */

@@ -85,8 +85,7 @@ async function compareSpeeds(each: Case, { threads, rounds }: Settings): Promise
     ];
     llama.rest();
     await checkAgreement(contenders, TOLERANCE);
-    // The check has warmed both up, and a run takes seconds.
-    const seconds = await interleave(contenders, rounds, false);
+    const seconds = await interleave(contenders, rounds);
     const [ours, theirs] = seconds.map((runs) => runs.map((run) => timed.length / run));
     const rivals = [{ name: "llama.cpp", version: llama.version, way: "", rate: median(theirs) }];
     return [
