@@ -15,6 +15,15 @@ export function taskCount(cost: number, threads: number): number {
   return threads * Math.max(forBalance, Math.ceil(forResponsiveness / threads));
 }
 
+const TAPERINGS = 2;
+
+/** Cuts each thread's last piece smaller and smaller, so that cores of unequal speed still finish together. */
+export function tapered<T>(pieces: readonly T[], threads: number, halves: (piece: T) => T[]): T[] {
+  const result = [...pieces];
+  for (let turn = 0; turn < TAPERINGS && threads > 1; turn++) result.push(...result.splice(-threads).flatMap(halves));
+  return result;
+}
+
 export interface Range {
   readonly start: number;
   readonly length: number;

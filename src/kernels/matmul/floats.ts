@@ -12,7 +12,7 @@ import { readAhead } from "./prefetch.js";
 import { liveLanes, type Operands, type Product, type Tile, tilesThatFit } from "./tiles.js";
 
 /**
- * Where the vectors of `b` lie: one after another in panels, which may have just been written and so be in cache; or
+ * Where the vectors of `b` lie: one after another in panels, which come from memory or are mostly in cache; or
  * side by side in rows that run along `n`.
  */
 export type FloatLayout = "panels" | "cached panels" | "rows";

@@ -36,6 +36,8 @@ const FEW_ROWS = 16;
 /** Up to this many, so does widening it beforehand, if loading widens it in one step. */
 const WIDENING_ROWS = 64;
 const SLOW_WIDENING_ROWS = 3;
+/** With more rows, most tiles find their weights in cache, and prefetching only slows them. */
+const PREFETCHING_ROWS = 24;
 /** Dot products win up to this many rows or columns, given this much depth for each to pay for its sum across lanes. */
 const DOTS = { rows: 8, columns: 4, depthEach: 16 };
 
@@ -76,16 +78,21 @@ function dotMethod(target: Target, { rows, columns, depth }: MatmulProblem, elem
   };
 }
 
-function floatLayout(target: Target, { rows, b }: MatmulProblem): FloatLayout {
-  if (b.dtype === "f16" && !target.hasHalfLoads && rows > SLOW_WIDENING_ROWS) return "cached panels";
-  if (b.packed) return b.dtype === "f32" || rows <= WIDENING_ROWS ? "panels" : "cached panels";
-  return rows <= FEW_ROWS && b.strides.at(-2) === 1 ? "rows" : "cached panels";
+function needsStaging(target: Target, { rows, b }: MatmulProblem): boolean {
+  if (b.dtype === "f16" && !target.hasHalfLoads && rows > SLOW_WIDENING_ROWS) return true;
+  if (b.packed) return b.dtype !== "f32" && rows > WIDENING_ROWS;
+  return rows > FEW_ROWS || b.strides.at(-2) !== 1;
+}
+
+function layoutInPlace({ rows, b }: MatmulProblem): FloatLayout {
+  if (!b.packed) return "rows";
+  return rows <= PREFETCHING_ROWS ? "panels" : "cached panels";
 }
 
 function floatMethod(target: Target, problem: MatmulProblem, element: FloatElement): Method {
   const { rows, columns, depth } = problem;
-  const layout = floatLayout(target, problem);
-  const staging = layout === "cached panels" ? ("f32" as const) : undefined;
+  const staging = needsStaging(target, problem) ? ("f32" as const) : undefined;
+  const layout = staging ? "cached panels" : layoutInPlace(problem);
   const product = floatProduct(target, staging ?? element, layout);
   const tile = chooseTile(target, product, rows);
   const common = { product, tile, staging, activationBytes: 4, columnGrain: tile.columns };

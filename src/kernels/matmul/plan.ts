@@ -1,7 +1,7 @@
 import { bytesFor, type DType, elementCount, LAYOUTS } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
 import { moved } from "../nest.js";
-import { type Range, splitBox, splitRange, taskCount } from "../split.js";
+import { type Range, splitBox, splitRange, tapered, taskCount } from "../split.js";
 import { type Call, offsetBy, type Work } from "../task.js";
 import { expandedBytes, expandToScratch } from "./expanded.js";
 import { BLOCK_BYTES, chooseMethod, type Method } from "./method.js";
@@ -29,6 +29,8 @@ interface WeightBlock {
 const MEMORY_COST = 0.08;
 /** Each share reads its rows of `a` and its columns of `b` anew, which pays only if it is about this large. */
 const WORTHWHILE_SHARE = { rows: 48, columns: 64 };
+/** In nanoseconds. Waiting for a shorter share costs less than reading its rows of `a` twice. */
+const SMALLEST_HALVED = 25_000;
 
 export function matmul(target: Target, given: MatmulProblem, threads: number): Work {
   const problem = mergeBatches(given);
@@ -36,16 +38,22 @@ export function matmul(target: Target, given: MatmulProblem, threads: number): W
   const cost = (items: number, rows: number, columns: number): number =>
     items * itemCost(target, problem, method, rows, columns);
   const pieces = taskCount(cost(elementCount(problem.batch), problem.rows, problem.columns), threads);
+  const shareCost = ({ batch, rows, columns }: Share): number =>
+    cost(elementCount(batch.map((range) => range.length)), rows.length, columns.length);
+  const halves = (share: Share): Share[] => {
+    // Weights that are read only once come faster in long streams.
+    const staysWhole = share.rows.length <= method.tile.rows || shareCost(share) < SMALLEST_HALVED;
+    return staysWhole ? [share] : partsOf(share.columns, 2, method).map((columns) => ({ ...share, columns }));
+  };
 
   let scratchBytes = 0;
-  const tasks = splitResult(problem, method, pieces).map((share) => {
+  const tasks = tapered(splitResult(problem, method, pieces), threads, halves).map((share) => {
     const calls: Call[] = [];
     for (const block of blocksOf(target, problem, method, share.batch, share.columns)) {
       calls.push(...block.staging, ...block.multiply(share.rows));
       scratchBytes = Math.max(scratchBytes, block.scratchBytes);
     }
-    const items = elementCount(share.batch.map((range) => range.length));
-    return { calls, cost: cost(items, share.rows.length, share.columns.length) };
+    return { calls, cost: shareCost(share) };
   });
   return { tasks, scratchBytes };
 }
@@ -75,6 +83,10 @@ function splitResult({ batch, rows, columns }: MatmulProblem, method: Method, pi
   );
 }
 
+function partsOf({ start, length }: Range, pieces: number, { columnGrain }: Method): Range[] {
+  return splitRange(length, pieces, columnGrain).map((part) => ({ ...part, start: start + part.start }));
+}
+
 function chunks({ start, length }: Range, size: number): Range[] {
   const ranges: Range[] = [];
   for (let done = 0; done < length; done += size)
@@ -88,9 +100,10 @@ export function blocksOf(
   problem: MatmulProblem,
   method: Method,
   items: readonly Range[],
-  { start, length }: Range,
+  share: Range,
 ): WeightBlock[] {
-  const columnRanges = splitRange(length, Math.max(1, Math.ceil(length / method.blockColumns)), method.columnGrain);
+  const { length } = share;
+  const columnRanges = partsOf(share, Math.max(1, Math.ceil(length / method.blockColumns)), method);
   const paddedColumns = target.lanes * Math.ceil(length / target.lanes);
   const bytesOf = method.expands ? expandedBytes.bind(undefined, target) : bytesFor;
   const itemBytes = paddedColumns * bytesOf(method.staging ?? problem.b.dtype, method.blockDepth);
@@ -103,10 +116,9 @@ export function blocksOf(
   }
   const depths = chunks({ start: 0, length: problem.depth }, method.blockDepth);
   return boxes.flatMap((batch) =>
-    columnRanges.flatMap((range) => {
-      const columns = { ...range, start: start + range.start };
-      return depths.map((depth) => weightBlock(target, problem, method, { batch, columns }, depth));
-    }),
+    columnRanges.flatMap((columns) =>
+      depths.map((depth) => weightBlock(target, problem, method, { batch, columns }, depth)),
+    ),
   );
 }
 
