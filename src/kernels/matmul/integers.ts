@@ -64,11 +64,15 @@ function sumIntegers(k: Emitter, dtype: DType, tile: Tile, operands: Operands): 
   const blocks = unitsIn(k, operands.value("depth"), blockLength);
   const prefetch = readAhead(k, panels, operands, blocks, blockBytes * lanes);
 
+  const parts = panels.length * (blockLength / subBlockLength(format));
+  let part = 0;
+
   const addBlock = (panel: Word, panelSums: Floats[]): void => {
     for (const [index, weights] of packedGroups(k, dtype, layout, panel).entries()) {
       const activations = (offset: number): Address[] => rows.map((row) => at(row, index * layout.bytes + offset));
       const addSubBlocks: Group["addSubBlocks"] = (k, dots) => {
         for (let subBlock = 0; subBlock < subBlockCount(format); subBlock++) {
+          prefetch(part++, parts);
           addDots(k, step, [weights.subBlock(subBlock)], activations(subBlock * subBlockBytes), dots);
           if (format.subBlocks) k.settle(dots);
         }
@@ -79,7 +83,6 @@ function sumIntegers(k: Emitter, dtype: DType, tile: Tile, operands: Operands): 
   };
 
   const addBlocks = (): void => {
-    prefetch();
     for (const [index, panel] of panels.entries()) {
       const panelSums = sums.map((row) => row[index]);
       addBlock(panel, panelSums);
