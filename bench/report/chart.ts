@@ -4,16 +4,20 @@ import { formatRatio, isMet, type Line, type Spread } from "../comparison.js";
 const [WIDTH, ROW, TOP, BOTTOM] = [900, 17, 58, 26];
 const [PLOT_LEFT, PLOT_RIGHT] = [430, 830];
 
+const LIGHT = { paper: "#fff", ink: "#1f2328", faint: "#59636e", grid: "#d8dee4", win: "#54aeff", short: "#eac54f", loss: "#fa4549" };
+const DARK = { paper: "#0d1117", ink: "#e6edf3", faint: "#9198a1", grid: "#30363d", win: "#1f6feb", short: "#bb8009", loss: "#da3633" };
+
+function colours({ ink, grid, ...fills }: typeof LIGHT): string {
+  const rules = Object.entries(fills).map(([style, colour]) => `.${style} { fill: ${colour} }`);
+  return [`text { fill: ${ink} } path { stroke: ${ink} } .grid { stroke: ${grid} }`, ...rules].join(" ");
+}
+
 /** It brings its own background, since a page's theme need not be the system's. */
 const STYLE = `
-  svg { --paper: #fff; --ink: #1f2328; --faint: #59636e; --grid: #d8dee4; --win: #2a72d4; --short: #d99a00; --loss: #cf222e }
-  @media (prefers-color-scheme: dark) {
-    svg { --paper: #0d1117; --ink: #e6edf3; --faint: #9198a1; --grid: #30363d; --win: #4493f8; --short: #e3b341; --loss: #f85149 }
-  }
-  text { font: 11px system-ui, sans-serif; fill: var(--ink) }
-  .paper { fill: var(--paper) } .faint { fill: var(--faint) } .end { text-anchor: end } .middle { text-anchor: middle }
-  .win { fill: var(--win) } .short { fill: var(--short) } .loss { fill: var(--loss) }
-  path { stroke: var(--ink); fill: none } .grid { stroke: var(--grid) } .goal { stroke-width: 2 }
+text { font-size: 11px; font-family: system-ui, sans-serif } .end { text-anchor: end } .middle { text-anchor: middle }
+.goal { stroke-width: 2 }
+${colours(LIGHT)}
+@media (prefers-color-scheme: dark) { ${colours(DARK)} }
 `;
 
 const KEY = { win: "faster", short: "faster, but short of the goal", loss: "slower" };
