@@ -17,6 +17,7 @@ export interface Peak extends Runnable {
 const LINE_BYTES = 64;
 const TASK_NANOSECONDS = 1e5;
 const STEPS_PER_TASK = 50_000;
+const UNROLL = 8;
 const TASKS_PER_THREAD = 64;
 const BYTES_PER_TASK = 4 * MIB;
 const PREFETCH_BYTES = 1024;
@@ -30,16 +31,22 @@ function chains({ target }: Pick<Emitter, "target">): number {
   return target.vectorRegisters - 4;
 }
 
+function repeatSteps(k: Emitter, step: () => void): void {
+  k.repeat(STEPS_PER_TASK / UNROLL, () => void times(UNROLL, step), { hot: true });
+}
+
 const FLOAT_PRODUCTS: Kernel = {
   key: "peak of f32 products",
   emit(k) {
     const [a, b] = times(2, (i) => k.f32.broadcast("f32", k.argumentAddress(i)));
     const sums = times(chains(k), (i) => k.f32.of(i));
     const step = (): void => {
-      // Unfused, `a * b` would be hoisted out of the loop by WebAssembly's compiler.
-      for (const sum of sums) k.set(sum, k.target.hasFusedMulAdd ? k.f32.mulAdd(a, b, sum) : k.f32.mulAdd(sum, a, b));
+      if (k.target.hasFusedMulAdd) for (const sum of sums) k.set(sum, k.f32.mulAdd(a, b, sum));
+      // Half of the chains multiply and half add, since a chain that did both would wait for itself.
+      else
+        for (const [i, sum] of [...sums, ...sums].entries()) k.set(sum, i % 2 ? k.f32.mul(sum, a) : k.f32.add(sum, b));
     };
-    k.repeat(STEPS_PER_TASK, step, { hot: true });
+    repeatSteps(k, step);
     k.f32.store(
       "f32",
       at(k.scratch),
@@ -56,7 +63,7 @@ const BYTE_PRODUCTS: Kernel = {
     const step = (): void => {
       for (const sum of sums) k.set(sum, k.packed.addHalves(sum, k.packed.dotBytePairs(a, b)));
     };
-    k.repeat(STEPS_PER_TASK, step, { hot: true });
+    repeatSteps(k, step);
     k.i32.store(
       "i32",
       at(k.scratch),
@@ -93,7 +100,7 @@ function runnable(engine: Engine, threads: number, calls: Task["calls"], regions
 }
 
 function products(engine: Engine, threads: number, name: string, kernel: Kernel, perLane: number): Peak {
-  const calls = times(threads * TASKS_PER_THREAD, () => ({ kernel, args: [floatBits(0.3), floatBits(0.7)] }));
+  const calls = times(threads * TASKS_PER_THREAD, () => ({ kernel, args: [floatBits(1), floatBits(0.7)] }));
   const amount = (2 * calls.length * STEPS_PER_TASK * chains(engine) * engine.target.lanes * perLane) / 1e9;
   return { name, amount, ...runnable(engine, threads, calls, []) };
 }
@@ -128,5 +135,7 @@ export async function peakOf(name: PeakName, backend: "native" | "wasm", threads
   const key = [name, backend, threads].join();
   const peak = made.get(key) ?? (await create(name, backend, threads));
   made.set(key, peak);
+  // WebAssembly is optimised only once it has run.
+  await peak.run();
   return peak;
 }

@@ -25,4 +25,7 @@ if (installedAt < statSync(join(folder, "package-lock.json")).mtimeMs) {
 
 const { register } = await import("tsx/esm/api");
 register({ tsconfig: join(folder, "tsconfig.json") });
-await import("./main.ts");
+await import("./main.ts").catch((error) => {
+  console.error(`bench: it could not be loaded; if a peer is missing, delete bench/node_modules: ${error.message}`);
+  process.exitCode = 1;
+});

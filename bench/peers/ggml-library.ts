@@ -7,7 +7,9 @@ import koffi from "koffi";
 export type Pointer = bigint;
 
 const platform = `linux-${process.arch}`;
-export const folder = fileURLToPath(new URL(`../node_modules/@node-llama-cpp/${platform}/bins/${platform}`, import.meta.url));
+export const folder = fileURLToPath(
+  new URL(`../node_modules/@node-llama-cpp/${platform}/bins/${platform}`, import.meta.url),
+);
 const base = koffi.load(join(folder, "libggml-base.so"));
 
 koffi.struct("ggml_init_params", { mem_size: "size_t", mem_buffer: "void *", no_alloc: "bool" });

@@ -4,8 +4,24 @@ import { formatRatio, isMet, type Line, type Spread } from "../comparison.js";
 const [WIDTH, ROW, TOP, BOTTOM] = [900, 17, 58, 26];
 const [PLOT_LEFT, PLOT_RIGHT] = [430, 830];
 
-const LIGHT = { paper: "#fff", ink: "#1f2328", faint: "#59636e", grid: "#d8dee4", win: "#54aeff", short: "#eac54f", loss: "#fa4549" };
-const DARK = { paper: "#0d1117", ink: "#e6edf3", faint: "#9198a1", grid: "#30363d", win: "#1f6feb", short: "#bb8009", loss: "#da3633" };
+const LIGHT = {
+  paper: "#fff",
+  ink: "#1f2328",
+  faint: "#59636e",
+  grid: "#d8dee4",
+  win: "#54aeff",
+  short: "#eac54f",
+  loss: "#fa4549",
+};
+const DARK = {
+  paper: "#0d1117",
+  ink: "#e6edf3",
+  faint: "#9198a1",
+  grid: "#30363d",
+  win: "#1f6feb",
+  short: "#bb8009",
+  loss: "#da3633",
+};
 
 function colours({ ink, grid, ...fills }: typeof LIGHT): string {
   const rules = Object.entries(fills).map(([style, colour]) => `.${style} { fill: ${colour} }`);
