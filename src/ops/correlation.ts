@@ -5,7 +5,6 @@ import { denseStrides, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { add } from "./arithmetic.js";
 import { correlateOnHost, kernelGradientOnHost } from "./correlation-reference.js";
-import { correlateDepthwise, isDepthwise, spreadDepthwise } from "./depthwise.js";
 import { accumulator } from "./promotion.js";
 import { sum } from "./reduce.js";
 import { placements, reach, type Sliding, withinPadding } from "./sliding.js";
@@ -63,7 +62,6 @@ export function addChannelBias(x: Node, bias: Node | undefined): Node {
 
 /** `[batch, channels, ...]` and `[outputs, channels / groups, ...kernel]` give `[batch, outputs, ...placements]`. */
 export function correlate(x: Node, weight: Node, slide: Sliding, groups = 1, bias?: Node): Node {
-  if (isDepthwise(weight, groups)) return addChannelBias(correlateDepthwise(x, weight, slide), bias);
   const attrs = { slide, groups };
   const { dtype, shape } = correlateOp.infer([x, weight], attrs);
   if (x.size === 0 || weight.size === 0) return addChannelBias(full(shape, 0, dtype), bias);
@@ -73,7 +71,6 @@ export function correlate(x: Node, weight: Node, slide: Sliding, groups = 1, bia
 
 /** The transpose of `correlate` for an input of `shape`: each value adds its multiple of the kernel to a patch. */
 export function spread(values: Node, weight: Node, shape: Shape, slide: Sliding, groups = 1): Node {
-  if (isDepthwise(weight, groups)) return spreadDepthwise(values, weight, shape, slide);
   const { kernel, stride, padding } = slide;
   const [outputs, channels] = [weight.shape[0] / groups, weight.shape[1]];
   const turned = transpose(reshape(weight, [groups, outputs, channels, ...kernel]), 1, 2);

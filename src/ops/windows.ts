@@ -17,7 +17,7 @@ import { refuse } from "../graph/origin.js";
 import { add } from "./arithmetic.js";
 import { contiguous } from "./cast.js";
 import { checkShape } from "./checks.js";
-import { constant } from "./leaves.js";
+import { blank, constant } from "./leaves.js";
 import { sum } from "./reduce.js";
 import { expand, full, reshape } from "./views.js";
 
@@ -85,7 +85,10 @@ export function scatterWindow(values: Node, shape: Shape, window: Layout): Node 
   const repeated = [...window.shape.keys()].filter((axis) => window.strides[axis] === 0);
   const source = sum(values, repeated, true);
   const part = disjointPart({ ...window, shape: source.shape });
-  if (elementCount(part) === source.size) return writeWindow(total, source, { ...window, shape: part });
+  if (elementCount(part) === source.size) {
+    const base = source.size === total.size ? blank(values.dtype, shape) : total;
+    return writeWindow(base, source, { ...window, shape: part });
+  }
 
   const parts = source.shape.map((extent, axis) => extent / part[axis]);
   const { strides } = denseLayout(source.shape);

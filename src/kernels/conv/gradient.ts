@@ -1,9 +1,21 @@
 // The gradient of a convolution's weights.
 import type { Target } from "../language/emitter.js";
-import { type Range, splitRange, taskCount } from "../split.js";
-import { offsetBy, type Pointer, type Task, type Work } from "../task.js";
+import { splitRange, taskCount } from "../split.js";
+import { offsetBy, type Pointer, type Work } from "../task.js";
 import { cutPlaces, planesPerChannel } from "./planes.js";
-import { type Box, type Geometry, type Images, PRODUCT_COST, placeCount, rangesUpTo, tapCount } from "./problem.js";
+import {
+  acrossGroups,
+  type Box,
+  combinations,
+  type Geometry,
+  type Images,
+  PRODUCT_COST,
+  placeCount,
+  rangesUpTo,
+  type Share,
+  SLACK,
+  tapCount,
+} from "./problem.js";
 import { Stage } from "./stage.js";
 import { gradientCalls, gradientTile } from "./tiles.js";
 
@@ -34,49 +46,47 @@ export function gradientParts({ lanes }: Target, geometry: Geometry): Box[][] {
   return parts.map(({ start, length }) => boxes.slice(start, start + length));
 }
 
+/** Shares of the weights whose planes and rows stay in cache: at least this many, where the shapes allow. */
+function splitWeights(problem: Geometry, boxPlaces: number, pieces: number, tileRows: number): Share[] {
+  const { axes, groups, channels, outputs } = problem;
+  const outputRanges = rangesUpTo(outputs, BLOCK_OUTPUTS, tileRows);
+  const cached = PLANE_BYTES / (4 * (boxPlaces + SLACK) * planesPerChannel(axes));
+  const most = Math.min(cached, (groups * channels * outputRanges.length) / pieces);
+  const groupRanges = rangesUpTo(groups, outputRanges.length === 1 ? most / Math.max(channels, outputs) : 1);
+  const choices = combinations([groupRanges, outputRanges, rangesUpTo(channels, most)]);
+  return choices.map(([groups, outputs, channels]) => ({ groups, outputs, channels }));
+}
+
 export function weightGradient(target: Target, problem: WeightGradient, threads: number): Work {
   const { groups, outputs, channels } = problem;
   const [taps, places, tile] = [tapCount(problem), placeCount(problem), gradientTile(target)];
   const parts = gradientParts(target, problem);
   const pairCost = (taps * places * PRODUCT_COST) / target.lanes;
   const pieces = taskCount(groups * outputs * channels * pairCost, threads);
-
-  const outputBlocks = rangesUpTo(outputs, BLOCK_OUTPUTS, tile.rows);
-  const cached = PLANE_BYTES / (4 * Math.min(places, BOX_PLACES) * planesPerChannel(problem.axes));
-  const channelBlocks = rangesUpTo(
-    channels,
-    Math.min(cached, (channels * parts.length * groups * outputBlocks.length) / pieces),
-  );
+  const shares = splitWeights(problem, places / parts.flat().length, pieces / parts.length, tile.rows);
   const rowStep = 4 * channels * taps;
 
-  const tasks: Task[] = [];
   let scratchBytes = 0;
-  const addTask = (part: number, rows: Range, inputs: Range, column: number): void => {
-    const stage = new Stage(target.lanes, problem);
-    const place = offsetBy(problem.out, (part * groups * outputs + rows.start) * rowStep + 4 * column);
-    for (const [index, box] of parts[part].entries()) {
-      const layout = stage.begin(box, inputs.length, rows.length, true);
-      stage.load(layout, problem.x, inputs);
-      stage.loadRows(layout, problem.y, rows);
-      const block = { outputs: rows.length, taps: inputs.length * taps, out: { place, rowStep }, resumes: index > 0 };
-      stage.calls.push(...gradientCalls(target, tile, layout, block));
-    }
-    scratchBytes = Math.max(scratchBytes, stage.scratchBytes);
-    tasks.push({ calls: stage.calls, cost: (rows.length * inputs.length * pairCost) / parts.length });
-  };
-  for (const part of parts.keys()) {
-    for (let group = 0; group < groups; group++) {
-      for (const rows of outputBlocks) {
-        for (const { start, length } of channelBlocks) {
-          addTask(
-            part,
-            { ...rows, start: group * outputs + rows.start },
-            { start: group * channels + start, length },
-            start * taps,
-          );
-        }
+  const tasks = parts.flatMap((boxes, part) =>
+    shares.map((share) => {
+      const stage = new Stage(target.lanes, problem);
+      const rows = acrossGroups(share.groups, share.outputs, outputs);
+      const first = (part * groups * outputs + rows.start) * rowStep + 4 * share.channels.start * taps;
+      const block = {
+        groups: share.groups.length,
+        outputs: share.outputs.length,
+        taps: share.channels.length * taps,
+        out: { place: offsetBy(problem.out, first), rowStep },
+      };
+      for (const [index, box] of boxes.entries()) {
+        const layout = stage.begin(box, share, true);
+        stage.load(layout, problem.x, share);
+        stage.loadRows(layout, problem.y, rows);
+        stage.calls.push(...gradientCalls(target, tile, layout, { ...block, resumes: index > 0 }));
       }
-    }
-  }
+      scratchBytes = Math.max(scratchBytes, stage.scratchBytes);
+      return { calls: stage.calls, cost: (rows.length * share.channels.length * pairCost) / parts.length };
+    }),
+  );
   return { tasks, scratchBytes };
 }

@@ -14,11 +14,11 @@ export function copyBox(lanes: number, extents: readonly number[], from: Placed,
   const last = extents.length - 1;
   const width = Math.min(lanes, extents[last]);
   const step = 4 * from.strides[last];
-  const isStrided = step !== 4;
+  const builtInStep = step === 4 || step === 8 ? step : undefined;
   // The last vector of a row overlaps the one before it, so that only short rows need partial ones.
   const final = extents[last] - width;
   return nestCall({
-    key: `conv copy ${width}${isStrided ? " strided" : ""}`,
+    key: `conv copy ${width} by ${builtInStep ?? "any"}`,
     places: [from.place, to.place],
     loops: extents
       .slice(0, last)
@@ -26,12 +26,12 @@ export function copyBox(lanes: number, extents: readonly number[], from: Placed,
       .filter(({ count }) => count > 1),
     values: { vectors: Math.ceil(final / lanes), step, finalFrom: final * step, finalTo: final * 4 },
     body(k, [source, target], value) {
-      const stride = isStrided ? value("step") : undefined;
+      const stride = builtInStep ?? value("step");
       const move = (reading = source, writing = target): void =>
         k.f32.store("f32", at(writing), k.f32.load("f32", at(reading), { lanes: width, stride }), { lanes: width });
       if (width < lanes) return move();
       const [reading, writing] = [k.word.of(source), k.word.of(target)];
-      const vectorStep = stride ? k.word.mul(stride, lanes) : 4 * lanes;
+      const vectorStep = typeof stride === "number" ? stride * lanes : k.word.mul(stride, lanes);
       k.repeat(value("vectors"), () => {
         move(reading, writing);
         k.word.advance(reading, vectorStep);

@@ -29,9 +29,23 @@ export interface Images extends Strided {
 /** A range of places on each axis. */
 export type Box = readonly Range[];
 
+/** Part of the work: some input and output channels of each of some groups. Of several groups, it has all channels. */
+export interface Share {
+  readonly groups: Range;
+  readonly channels: Range;
+  readonly outputs: Range;
+}
+
+/** A share's input or output channels, counted among those of all groups. */
+export function acrossGroups(groups: Range, within: Range, perGroup: number): Range {
+  return { start: groups.start * perGroup + within.start, length: groups.length * within.length };
+}
+
 /** Nanoseconds for one vector of multiply-adds, and for a byte that goes to memory. */
 export const PRODUCT_COST = 0.2;
 export const MEMORY_COST = 0.08;
+/** A plane, or a row of sums, takes room for about this many elements more than it has places. */
+export const SLACK = 48;
 
 export const tapCount = ({ axes }: Geometry): number => elementCount(axes.map(({ taps }) => taps));
 export const placeCount = ({ axes }: Geometry): number => elementCount(axes.map(({ places }) => places));

@@ -3,13 +3,25 @@ import type { Range } from "../split.js";
 import type { Call } from "../task.js";
 import { clear, copyBox, LINE_BYTES, type Placed, writeTapTable } from "./moves.js";
 import { layPlanes, type Planes } from "./planes.js";
-import { type Box, elementAt, type Geometry, type Images, lengthsOf, offsetOf, tapCount } from "./problem.js";
+import {
+  acrossGroups,
+  type Box,
+  elementAt,
+  type Geometry,
+  type Images,
+  lengthsOf,
+  offsetOf,
+  type Share,
+  tapCount,
+} from "./problem.js";
 
 /** Where things lie in scratch memory for one box, in bytes. The table of taps comes first. */
 export interface Layout {
   readonly box: Box;
   readonly planes: Planes;
   readonly inputs: number;
+  /** From one group's planes to the next's. */
+  readonly groupStep: number;
   /** A row for each output channel, with its places spaced as in a plane. */
   readonly rows: number;
   readonly rowStep: number;
@@ -31,28 +43,33 @@ export class Stage {
     this.#geometry = geometry;
   }
 
-  /** Makes room for this many input channels and rows. Only what `load` and `loadRows` write will not be zero. */
-  begin(box: Box, channels: number, rowCount: number, clearsRows: boolean): Layout {
+  /** Makes room for the share. Only what `load` writes will not be zero; and if asked, the same for `loadRows`. */
+  begin(box: Box, { groups, channels, outputs }: Share, clearsRows: boolean): Layout {
     const planes = layPlanes(this.#geometry.axes, box);
     const channelStep = 4 * planes.phases.length * planes.planeStride;
-    const inputs = roundUp(4 * channels * tapCount(this.#geometry), LINE_BYTES);
+    const groupStep = channels.length * channelStep;
+    const inputs = roundUp(4 * channels.length * tapCount(this.#geometry), LINE_BYTES);
     // The last vector of places may reach past the last plane.
-    const rows = inputs + channels * channelStep + LINE_BYTES;
+    const rows = inputs + groups.length * groupStep + LINE_BYTES;
     const rowStep = roundUp(4 * planes.span, 2 * LINE_BYTES) + LINE_BYTES;
-    const end = rows + rowCount * rowStep;
+    const end = rows + groups.length * outputs.length * rowStep;
     this.scratchBytes = Math.max(this.scratchBytes, end);
 
     const filled = planes.phases.map((plane) => plane.map(({ start, length }) => `${start}+${length}`));
-    const pattern = `${channels} ${end} ${lengthsOf(box)} ${filled}`;
+    const pattern = `${channels.length} ${rows} ${end} ${lengthsOf(box)} ${filled}`;
     if (pattern !== this.#pattern) {
       const taps = planes.taps().map((tap) => 4 * tap);
-      this.calls.push(writeTapTable(taps, channels, channelStep), clear(inputs, (clearsRows ? end : rows) - inputs));
+      this.calls.push(
+        writeTapTable(taps, channels.length, channelStep),
+        clear(inputs, (clearsRows ? end : rows) - inputs),
+      );
       this.#pattern = pattern;
     }
-    return { box, planes, inputs, rows, rowStep };
+    return { box, planes, inputs, groupStep, rows, rowStep };
   }
 
-  load({ planes, inputs }: Layout, x: Images, channels: Range): void {
+  load({ planes, inputs }: Layout, x: Images, share: Share): void {
+    const channels = acrossGroups(share.groups, share.channels, this.#geometry.channels);
     const { phases, strides, planeStride } = planes;
     const steps = this.#geometry.axes.map(({ stride }, axis) => stride * x.strides[axis]);
     for (const [index, plane] of phases.entries()) {

@@ -1,6 +1,6 @@
 // The inner loops. In both, lanes run along the places, and a table says where in the planes each tap starts.
 import { at, type Emitter, type Floats, type Target, type Word } from "../language/emitter.js";
-import { moved, nestCall, type Place, spaced, times, wholeAndRest } from "../nest.js";
+import { moved, nestCall, type Place, type Run, spaced, times, wholeAndRest } from "../nest.js";
 import type { Range } from "../split.js";
 import type { Call, Pointer } from "../task.js";
 import type { Layout } from "./stage.js";
@@ -20,6 +20,7 @@ export interface Rows {
 const TALLEST = 4;
 const WIDEST = 6;
 const UNROLL = 8;
+const DEEP = 64;
 /** Every target's vectors have at least this many lanes, to fold a sum into each. */
 const TAPS_AT_ONCE = 4;
 
@@ -34,6 +35,8 @@ export function gradientTile({ vectorRegisters, hoistsLoads }: Target): Tile {
 }
 
 export interface ForwardBlock {
+  readonly groups: number;
+  /** In each group. */
   readonly outputs: number;
   readonly places: number;
   /** Entries of the table. */
@@ -42,11 +45,23 @@ export interface ForwardBlock {
   readonly out: Rows;
   /** What the sums are added to: the result so far, or a value for each row. */
   readonly addend: "out" | Pointer | undefined;
+  /** Whether the weights are used so few times that waiting for them would show. */
+  readonly prefetches: boolean;
+}
+
+/** A last tile of one vector would have too few sums to hide their latency, so it takes from the one before. */
+function columnRuns(places: number, tile: Tile, lanes: number): Run[] {
+  const [whole, half] = [tile.width * lanes, Math.ceil(tile.width / 2) * lanes];
+  const rest = places % whole;
+  if (places < whole || rest === 0 || rest > lanes) return wholeAndRest(places, whole);
+  const start = places - rest - whole;
+  const last = wholeAndRest(places - start, half).map((run) => ({ ...run, start: start + run.start }));
+  return [...wholeAndRest(start, whole), ...last];
 }
 
 /** Outer products: each weight is broadcast from where it lies, and multiplies vectors of places. */
-export function forwardCalls({ lanes }: Target, tile: Tile, { inputs }: Layout, block: ForwardBlock): Call[] {
-  const { weights, out, addend, taps } = block;
+export function forwardCalls({ lanes }: Target, tile: Tile, layout: Layout, block: ForwardBlock): Call[] {
+  const { weights, out, addend, taps, outputs, prefetches } = block;
   const bias = typeof addend === "object" ? addend : undefined;
   const values = {
     table: 4 * taps.start,
@@ -55,29 +70,27 @@ export function forwardCalls({ lanes }: Target, tile: Tile, { inputs }: Layout, 
     weightStep: weights.rowStep,
     outStep: out.rowStep,
   };
-  return wholeAndRest(block.outputs, tile.rows).flatMap((rows) =>
-    wholeAndRest(block.places, tile.width * lanes).map((columns) =>
-      nestCall({
-        key: `conv ${rows.size}x${columns.size} onto ${bias ? "bias" : addend}`,
-        places: [
-          moved(weights.place, rows.start * weights.rowStep),
-          inputs + 4 * columns.start,
-          moved(out.place, rows.start * out.rowStep + 4 * columns.start),
-          ...(bias ? [moved(bias, 4 * rows.start)] : []),
-        ],
-        loops: [
-          { count: rows.count, steps: [weights.rowStep, 0, out.rowStep, 4].map((step) => step * rows.size) },
-          { count: columns.count, steps: [0, 4, 4, 0].map((step) => step * columns.size) },
-        ].map(({ count, steps }) => ({ count, steps: bias ? steps : steps.slice(0, -1) })),
+  const steps = (rows: number, columns: number, groups = 0): number[] => [
+    rows * weights.rowStep,
+    4 * columns + groups * layout.groupStep,
+    rows * out.rowStep + 4 * columns,
+    ...(bias ? [4 * rows] : []),
+  ];
+  const origins = [weights.place, layout.inputs, out.place, ...(bias ? [bias] : [])];
+  // A column of the planes then stays in the first cache. Shallow products are bound by their stores, which go by rows.
+  const byColumns = taps.length >= DEEP;
+  return wholeAndRest(outputs, tile.rows).flatMap((rows) =>
+    columnRuns(block.places, tile, lanes).map((columns) => {
+      const down = { count: rows.count, steps: steps(rows.size, 0) };
+      const along = { count: columns.count, steps: steps(0, columns.size) };
+      return nestCall({
+        key: `conv ${rows.size}x${columns.size} onto ${bias ? "bias" : addend}${prefetches ? " prefetching" : ""}`,
+        places: steps(rows.start, columns.start).map((step, i) => moved(origins[i], step)),
+        loops: [{ count: block.groups, steps: steps(outputs, 0, 1) }, ...(byColumns ? [along, down] : [down, along])],
         values,
         body(k, [weight, input, result, biases], value) {
-          const sums = sumOverTaps(
-            k,
-            { rows: rows.size, width: Math.ceil(columns.size / lanes) },
-            weight,
-            input,
-            value,
-          );
+          const part = { rows: rows.size, width: Math.ceil(columns.size / lanes) };
+          const sums = sumOverTaps(k, part, [weight, input], value, prefetches);
           const [cursor, outStep] = [k.word.of(result), value("outStep")];
           for (const [row, vectors] of sums.entries()) {
             const rowBias = bias && k.f32.broadcast("f32", at(biases, 4 * row));
@@ -90,20 +103,20 @@ export function forwardCalls({ lanes }: Target, tile: Tile, { inputs }: Layout, 
             k.word.advance(cursor, outStep);
           }
         },
-      }),
-    ),
+      });
+    }),
   );
 }
 
 function sumOverTaps(
   k: Emitter,
   tile: Tile,
-  weight: Word,
-  input: Word,
+  [weight, input]: readonly Word[],
   value: (name: "table" | "rounds" | "rest" | "weightStep") => Word,
+  prefetches: boolean,
 ): Floats[][] {
   const rows = spaced(k, weight, value("weightStep"), tile.rows);
-  const nextTile = k.word.mul(value("weightStep"), tile.rows);
+  const nextTile = prefetches && k.word.mul(value("weightStep"), tile.rows);
   const entry = k.word.add(k.scratch, value("table"));
   const sums = rows.map(() => times(tile.width, () => k.f32.of(0)));
   const addTaps = (count: number): void => {
@@ -119,7 +132,7 @@ function sumOverTaps(
     for (const cursor of [entry, ...rows]) k.word.advance(cursor, 4 * count);
   };
   const addRound = (): void => {
-    for (const row of rows) k.prefetch(at(k.word.add(row, nextTile)));
+    if (nextTile) for (const row of rows) k.prefetch(at(k.word.add(row, nextTile)));
     addTaps(UNROLL);
   };
   k.repeat(value("rounds"), addRound, { hot: true });
@@ -128,6 +141,8 @@ function sumOverTaps(
 }
 
 export interface GradientBlock {
+  readonly groups: number;
+  /** In each group. */
   readonly outputs: number;
   readonly taps: number;
   readonly out: Rows;
@@ -137,9 +152,9 @@ export interface GradientBlock {
 
 /** Dot products of the staged rows, which are zero between the places, with what each tap meets. */
 export function gradientCalls({ lanes }: Target, tile: Tile, layout: Layout, block: GradientBlock): Call[] {
-  const { out, resumes } = block;
-  const { inputs, rowStep } = layout;
-  return wholeAndRest(block.outputs, tile.rows).flatMap((rows) =>
+  const { out, outputs, resumes } = block;
+  const { inputs, groupStep, rowStep } = layout;
+  return wholeAndRest(outputs, tile.rows).flatMap((rows) =>
     wholeAndRest(block.taps, tile.width).map((taps) =>
       nestCall({
         key: `conv gradient ${rows.size}x${taps.size}${resumes ? " resumed" : ""}`,
@@ -147,14 +162,15 @@ export function gradientCalls({ lanes }: Target, tile: Tile, layout: Layout, blo
           layout.rows + rows.start * rowStep,
           4 * taps.start,
           moved(out.place, rows.start * out.rowStep + 4 * taps.start),
+          inputs,
         ],
         loops: [
-          { count: rows.count, steps: [rows.size * rowStep, 0, rows.size * out.rowStep] },
-          { count: taps.count, steps: [0, 4 * taps.size, 4 * taps.size] },
+          { count: block.groups, steps: [outputs * rowStep, 0, outputs * out.rowStep, groupStep] },
+          { count: rows.count, steps: [rows.size * rowStep, 0, rows.size * out.rowStep, 0] },
+          { count: taps.count, steps: [0, 4 * taps.size, 4 * taps.size, 0] },
         ],
-        values: { inputs, rowStep, outStep: out.rowStep, vectors: Math.ceil(layout.planes.span / lanes) },
-        body(k, [first, entry, result], value) {
-          const planes = k.word.add(k.scratch, value("inputs"));
+        values: { rowStep, outStep: out.rowStep, vectors: Math.ceil(layout.planes.span / lanes) },
+        body(k, [first, entry, result, planes], value) {
           const starts = times(taps.size, (tap) => k.word.add(k.word.load(at(entry, 4 * tap)), planes));
           const sums = sumOverPlaces(k, spaced(k, first, value("rowStep"), rows.size), starts, value("vectors"));
           const [cursor, access] = [k.word.of(result), { lanes: taps.size }];
