@@ -89,6 +89,7 @@ const CASES: [string, Case][] = [
   ["many boxes of an image", { input: [3, 2, 150, 61], weight: [6, 2, 3, 3], padding: [1, 1] }],
   ["a kernel longer than a block", { input: [1, 4, 900], weight: [6, 2, 700], padding: [20] }],
   ["many depthwise channels", { input: [2, 150, 9, 11], weight: [150, 1, 3, 3], stride: [2, 1], padding: [1, 1] }],
+  ["items as far apart in the planes as in the result", { input: [3, 2, 4], weight: [2, 2, 3] }],
   ["taps far apart", { input: [2, 3, 5_100], weight: [4, 3, 3], dilation: [2_500] }],
   ["more outputs than a share takes", { input: [1, 2, 5, 5], weight: [530, 2, 2, 2] }],
 ];

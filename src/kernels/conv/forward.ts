@@ -108,7 +108,9 @@ function addPart(target: Target, problem: Convolution, tile: Tile, part: Part, s
   const layout = stage.begin(part.box, { ...part, channels: longest }, false);
   const { strides, span } = layout.planes;
   // Without gaps between the places, the sums can go straight to the result.
-  const isDirect = part.box.every(({ length }, axis) => length === 1 || strides[axis] === y.strides[axis]);
+  const isDirect =
+    span === elementCount(lengthsOf(part.box)) &&
+    part.box.every(({ length }, axis) => length === 1 || strides[axis] === y.strides[axis]);
   const sums = isDirect ? inImages(layout, y, outputs) : inRows(layout);
   const rowStep = 4 * problem.channels * taps;
 
