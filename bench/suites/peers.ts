@@ -74,6 +74,16 @@ const CONTESTS: readonly Contest[] = [
     against: [...againstGgml({ ratio: 1.5 }), { peers: ["PyTorch"] }],
     workload: () => convolution([64, 56, 56], [64, 64, 3, 3], { padding: 1 }),
   },
+  {
+    name: "conv1d 512 to 512, 3 by 2, 4000 samples",
+    against: [{ peers: ["PyTorch"] }],
+    workload: () => convolution([512, 4_000], [512, 512, 3], { stride: 2 }),
+  },
+  {
+    name: "conv2d 3 to 64, 7x7 by 2, 224x224",
+    against: [{ peers: ["PyTorch"] }],
+    workload: () => convolution([3, 224, 224], [64, 3, 7, 7], { stride: 2, padding: 3 }),
+  },
   ...(["rmsNorm", "layerNorm", "softmax", "gelu", "geluTanh", "silu"] as const).map((op) => ({
     name: `op ${op} ${TOKENS}x${WIDTH}`,
     against: PAR,
