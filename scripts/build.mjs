@@ -18,7 +18,9 @@ function isStale() {
   if (!existsSync(stamp)) return true;
   const sources = readdirSync(join(root, "src"), { recursive: true }).map((name) => join("src", name));
   const built = statSync(stamp).mtimeMs;
-  return ["src", "tsconfig.json", ...sources].some((name) => statSync(join(root, name)).mtimeMs > built);
+  return ["src", "tsconfig.json", "package.json", "scripts/bundle.mjs", ...sources].some(
+    (name) => statSync(join(root, name)).mtimeMs > built,
+  );
 }
 
 if (!existsSync(compiler)) {
@@ -29,6 +31,8 @@ if (isStale()) {
   rmSync(join(root, "dist"), { recursive: true, force: true });
   // Types are checked by `npm run typecheck`; leaving that out here halves the wait.
   run(process.execPath, [compiler, "--noCheck"]);
+  // Imported only now, since it needs what was installed above.
+  await (await import("./bundle.mjs")).bundle(root);
   chmodSync(join(root, "dist/cli/main.js"), 0o755);
   writeFileSync(stamp, "");
 }
