@@ -2,17 +2,21 @@
 import type { GgufValue } from "../gguf.js";
 
 /** Controls, and the marks that break a line or turn its direction. */
-const UNSAFE = /[\p{Cc}\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]/gu;
+// biome-ignore lint/suspicious/noControlCharactersInRegex: \p{Cc} needs the u flag, which slows a long search
+const UNSAFE = /[\0-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]/g;
 
 export function escaped(text: string): string {
   return text.replace(UNSAFE, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`);
 }
+
+const isPlainNumber = (value: GgufValue): boolean => Number.isFinite(value) && !Object.is(value, -0);
 
 /** Keeps every digit of a bigint. JSON has no NaN, which becomes null; 1e999 parses as infinity. */
 export function jsonText(value: GgufValue): string {
   // A vocabulary is much faster in one call.
   const isText = typeof value === "string" || (typeof value === "object" && typeof value[0] === "string");
   if (isText) return escaped(JSON.stringify(value));
+  if (typeof value === "object" && value.every(isPlainNumber)) return JSON.stringify(value);
   if (typeof value === "object") return `[${value.map(jsonText).join(",")}]`;
   if (typeof value !== "number") return String(value);
   if (Number.isFinite(value)) return Object.is(value, -0) ? "-0.0" : String(value);

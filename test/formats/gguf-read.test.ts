@@ -36,6 +36,18 @@ function patched(marker: string, skip: number, bytes: number[] | string): Buffer
   return copy;
 }
 
+test("each string of an array is decoded by itself, whatever it and its neighbours hold", async () => {
+  const odd = ["", "\0", "a\0b", "", "\ufeffa", "🦙", "é".repeat(8191), "x".repeat(16_383), "y".repeat(16_384), ""];
+  const many = Array.from({ length: 9000 }, (_, i) => (i % 701 < odd.length ? odd[i % 701] : `Ġ${i}`));
+  const lists = { odd, many, empty: [""], cut: ["one##", "##two"] };
+  const bytes = Buffer.from(await ggufBytes({ metadata: lists }));
+  // The halves of one character, at the end of a string and the start of the next.
+  bytes.set([0xf0, 0x9f], bytes.indexOf("one##") + 3);
+  bytes.set([0xa6, 0x99], bytes.indexOf("##two"));
+  const { metadata } = await openGguf(bytes);
+  expect(Object.fromEntries(metadata)).toEqual({ ...lists, cut: ["one\ufffd", "\ufffd\ufffdtwo"] });
+});
+
 test.each<[string, FileSource]>([
   ["a path", path],
   ["a file URL", pathToFileURL(path)],

@@ -14,6 +14,8 @@ export class MoreNeeded {
 /** A leading U+FEFF is part of a token, so it is kept. */
 const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
 
+const JOINED_BYTES = 2 ** 14;
+
 /** The fewest bytes that a value can take. */
 function leastBytes(kind: ValueKind): number {
   return isFixed(kind) ? FIXED_FORMATS[kind].bytes : kind === "string" ? 8 : 12;
@@ -78,9 +80,39 @@ export class Cursor {
     if (kind === "string") return this.string();
     if (kind !== "array") return FIXED_FORMATS[kind].get(this.#view, this.#number(FIXED_FORMATS[kind].bytes));
     const itemKind = this.kind();
+    if (itemKind === "string") return Object.freeze(this.#strings(this.u64()));
     const items: GgufValue[] = [];
     for (let left = this.u64(); left > 0; left--) items.push(this.value(itemKind));
     return Object.freeze(items);
+  }
+
+  /** A call of the decoder costs more than a token's bytes do, so many are decoded at once, with a zero after each. */
+  #strings(count: number): string[] {
+    const strings: string[] = [];
+    const joined = new Uint8Array(Math.min(JOINED_BYTES, 64 * count));
+    let length = 0;
+    const flush = (): void => {
+      if (length > 0) for (const each of decoder.decode(joined.subarray(0, length - 1)).split("\0")) strings.push(each);
+      length = 0;
+    };
+    const bytes = this.#bytes;
+    for (let left = count; left > 0; left--) {
+      const start = this.#advance(this.u64());
+      const end = this.position;
+      if (length + end - start >= joined.length) flush();
+      let from = start;
+      let to = length;
+      if (end - start < joined.length) while (from < end && bytes[from] !== 0) joined[to++] = bytes[from++];
+      if (from === end) {
+        joined[to] = 0;
+        length = to + 1;
+      } else {
+        flush();
+        strings.push(decoder.decode(bytes.subarray(start, end)));
+      }
+    }
+    flush();
+    return strings;
   }
 
   #skipArray(depth: number): void {
@@ -89,7 +121,8 @@ export class Cursor {
     const count = this.u64();
     this.expect(count, leastBytes(kind), LIMITS.arrayItems - this.#arrayItems, "items");
     this.#arrayItems += count;
-    for (let i = 0; i < count; i++) this.skipValue(kind, depth);
+    if (isFixed(kind) && !this.#swap) this.#advance(count * FIXED_FORMATS[kind].bytes);
+    else for (let i = 0; i < count; i++) this.skipValue(kind, depth);
   }
 
   #number(width: number): number {
