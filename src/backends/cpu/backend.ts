@@ -1,7 +1,5 @@
 import type { Node } from "../../graph/node.js";
-import type { Work } from "../../kernels/task.js";
 import { indexError } from "../../ops/faults.js";
-import type { Step } from "../../plan/step.js";
 import type { Backend, Executable, Packing, Segment } from "../backend.js";
 import type { Block } from "../memory/heap.js";
 import { barriers } from "./barriers.js";
@@ -12,6 +10,7 @@ import type { Rule } from "./steps/context.js";
 import { fusedWork, isFusible } from "./steps/fused.js";
 import { inStages } from "./steps/reductions.js";
 import { ruleFor } from "./steps/rules.js";
+import { workOfSteps } from "./templates.js";
 import type { KernelFault, Stage } from "./threads/job.js";
 
 /** The wasm and native backends: the same kernels, generated for the engine's target. */
@@ -57,11 +56,11 @@ export class CpuBackend implements Backend {
 
   /** The kernel calls for each step. */
   stages(segment: Segment): Stage[] {
-    const context = { target: this.#engine.target, threads: this.threads, segment };
-    const workFor = (step: Step): Work => {
+    const works = workOfSteps(segment, (step, relative) => {
+      const context = { target: this.#engine.target, threads: this.threads, segment: relative };
       const [node] = step.nodes;
       return step.domain ? fusedWork(step, step.domain, context) : (ruleFor(node) as Rule).work(node, context);
-    };
-    return barriers(segment).map((barrier, i) => ({ work: workFor(segment.steps[i]), barrier }));
+    });
+    return barriers(segment).map((barrier, i) => ({ work: works[i], barrier }));
   }
 }
