@@ -74,6 +74,45 @@ export interface LoadOptions {
 
 /** Small enough for steady progress and prompt cancelling, large enough to read at the disk's speed. */
 const CHUNK_BYTES = 16 * 2 ** 20;
+/** As many as Node's file system has threads. */
+const MOST_READERS = 4;
+
+/** Each reader takes a run of neighbouring tensors, so that they seldom wait for the same fresh page. */
+async function fill(
+  { runtime, info }: Device,
+  source: TensorSource,
+  variables: ReadonlyMap<string, Variable>,
+  { signal, onProgress }: LoadOptions,
+): Promise<void> {
+  const total = [...variables.values()].reduce((sum, variable) => sum + variable.storage.byteLength, 0);
+  const readers = total > CHUNK_BYTES ? Math.min(info.threads, MOST_READERS) : 1;
+  const shares = Array.from({ length: readers }, (): [string, Variable][] => []);
+  let before = 0;
+  for (const [name, variable] of variables) {
+    shares[Math.floor((readers * before) / (total + 1))].push([name, variable]);
+    before += variable.storage.byteLength;
+  }
+
+  let loaded = 0;
+  const failures: unknown[] = [];
+  const read = async (share: readonly [string, Variable][]): Promise<void> => {
+    for (const [name, { storage }] of share) {
+      for (let offset = 0; offset < storage.byteLength; offset += CHUNK_BYTES) {
+        const length = Math.min(CHUNK_BYTES, storage.byteLength - offset);
+        await runtime.holding(() => source.readBytes(name, storage.bytes(offset, length), offset));
+        if (failures.length > 0) return;
+        loaded += length;
+        onProgress?.({ loaded, total });
+        await yieldIfDue();
+        runtime.checkOpen();
+        throwIfAborted(signal);
+      }
+    }
+  };
+  // Even after a failure, no memory may be freed until every read has ended.
+  await Promise.all(shares.map((share) => read(share).catch((error) => failures.push(error))));
+  if (failures.length > 0) throw failures[0];
+}
 
 /** @internal Reads straight into the device's memory. Nothing stays allocated if it fails. */
 export async function loadWeights(device: Device, source: TensorSource, options: LoadOptions): Promise<Weights> {
@@ -81,7 +120,7 @@ export async function loadWeights(device: Device, source: TensorSource, options:
     const hint = source instanceof Promise ? "is an await missing?" : "open a file with openGguf or openSafetensors";
     throw new GgmlError("ARGUMENT", `load needs a source of tensors, not ${describeValue(source)}; ${hint}`);
   }
-  const { frozen = true, signal, onProgress } = options;
+  const { frozen = true, signal } = options;
   throwIfAborted(signal);
   const variables = new Map<string, Variable>();
   try {
@@ -91,19 +130,7 @@ export async function loadWeights(device: Device, source: TensorSource, options:
       const isFrozen = typeof frozen === "function" ? frozen(tensor) : frozen;
       variables.set(name, device.allocate({ name, shape, dtype: checkDType(tensor.dtype), frozen: isFrozen }));
     }
-    const total = [...variables.values()].reduce((sum, variable) => sum + variable.storage.byteLength, 0);
-    let loaded = 0;
-    for (const [name, { storage }] of variables) {
-      for (let offset = 0; offset < storage.byteLength; offset += CHUNK_BYTES) {
-        const length = Math.min(CHUNK_BYTES, storage.byteLength - offset);
-        await device.runtime.holding(() => source.readBytes(name, storage.bytes(offset, length), offset));
-        loaded += length;
-        onProgress?.({ loaded, total });
-        await yieldIfDue();
-        device.runtime.checkOpen();
-        throwIfAborted(signal);
-      }
-    }
+    await fill(device, source, variables, options);
     return new Weights(variables);
   } catch (error) {
     await new Weights(variables).dispose();

@@ -10,6 +10,9 @@ export interface TensorInfo {
 /** Named tensors that can be read piece by piece: a GGUF file, a safetensors file, or an object of your own. */
 export interface TensorSource {
   readonly tensors: readonly TensorInfo[];
-  /** Fills `target` with the tensor's stored bytes (dense, little-endian), starting `byteOffset` bytes into it. */
+  /**
+   * Fills `target` with the tensor's stored bytes (dense, little-endian), starting `byteOffset` bytes into it. Several
+   * tensors may be read at once.
+   */
   readBytes(name: string, target: Uint8Array, byteOffset: number): Promise<void>;
 }

@@ -1,4 +1,4 @@
-// Joins and transposes a checkpoint's tensors as they are read. At most one of them is in memory at a time.
+// Joins and transposes a checkpoint's tensors as they are read. Only those being read are in memory.
 import { convertTensors, storedBytes } from "../../gguf.js";
 import { GgmlError, type TensorInfo, type TensorSource } from "../../index.js";
 import type { Part } from "./declare.js";
