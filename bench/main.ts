@@ -11,6 +11,7 @@ import { peersSuite } from "./suites/peers.js";
 import { plannerSuite } from "./suites/planner.js";
 import { quantizingSuite } from "./suites/quantizing.js";
 import { selfSuite } from "./suites/self.js";
+import { startupSuite } from "./suites/startup.js";
 import { printTable } from "./table.js";
 
 const USAGE = `Usage: npm run bench -- [FILTER...] [--threads N] [--rounds N] [--write]
@@ -44,6 +45,7 @@ async function main(): Promise<void> {
     selfSuite(settings),
     plannerSuite(settings),
     filesSuite(settings),
+    startupSuite(settings),
     encodingSuite(settings),
     quantizingSuite(settings),
   ];
