@@ -82,6 +82,14 @@ export function exp(k: Emitter, x: Floats): Floats {
   return expOfSum(k, x);
 }
 
+/** 1 + e^-x. Since underflow is lost in the sum, one scaling is enough, and a shorter polynomial. */
+export function sigmoidDivisor(k: Emitter, x: Floats): Floats {
+  const { f32 } = k;
+  const { scale, rest } = reduce(k, f32.min(20, f32.max(-89, x)), -1, -1);
+  const doubled = [1, 1, ...EXPM1].map((coefficient, power) => 2 * coefficient * (-1) ** power);
+  return f32.mulAdd(polynomial(k, rest, doubled), scale, 1);
+}
+
 /** (e^x - 1) / 2, which has no intermediate overflow. */
 function halfExpm1(k: Emitter, x: Floats): Floats {
   const { f32 } = k;

@@ -3,7 +3,7 @@ import { withGradient } from "./aliases.js";
 import { abs, add, clamp, div, mul, neg, square, sub } from "./arithmetic.js";
 import { widely } from "./cast.js";
 import { gt, le, lt, where } from "./compare.js";
-import { erf, exp, expm1, log1p } from "./math.js";
+import { erf, exp, expm1, log1p, sigmoidDivisor } from "./math.js";
 
 /** A composition with its derivative in closed form, so that the backward pass keeps `x` and no intermediate value. */
 function activation(value: (x: Node) => Node, slope: (x: Node, y: Node) => Node): (x: Node) => Node {
@@ -42,7 +42,7 @@ export const hardswish = activation(
 );
 
 export const sigmoid = activation(
-  (x) => div(1, add(exp(neg(x)), 1)),
+  (x) => div(1, sigmoidDivisor(x)),
   (_, y) => mul(y, sub(1, y)),
 );
 
@@ -57,7 +57,7 @@ function gatedSlope(x: Node, u: Node, uSlope: Node | number): Node {
 /** x * sigmoid(u(x)), given u and its derivative. */
 function gated(u: (x: Node) => Node, uSlope: (x: Node) => Node | number): (x: Node) => Node {
   return activation(
-    (x) => div(x, add(exp(neg(u(x))), 1)),
+    (x) => div(x, sigmoidDivisor(u(x))),
     (x) => gatedSlope(x, u(x), uSlope(x)),
   );
 }

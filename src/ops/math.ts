@@ -16,6 +16,12 @@ function unary(
 export const sqrt = unary("sqrt", Math.sqrt, (g, _, y) => div(mul(g, 0.5), y));
 export const exp = unary("exp", Math.exp, (g, _, y) => mul(g, y));
 export const expm1 = unary("expm1", Math.expm1, (g, x): Node => mul(g, exp(x)));
+/** 1 + exp(-x), which kernels compute in fewer steps than `exp` alone. */
+export const sigmoidDivisor = unary(
+  "sigmoidDivisor",
+  (x) => 1 + Math.exp(-x),
+  (g, x) => neg(mul(g, exp(neg(x)))),
+);
 export const log = unary("log", Math.log, (g, x) => div(g, x));
 export const log1p = unary("log1p", Math.log1p, (g, x) => div(g, add(x, 1)));
 export const sin = unary("sin", Math.sin, (g, x): Node => mul(g, cos(x)));

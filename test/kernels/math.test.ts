@@ -1,9 +1,9 @@
 import { describe, expect, it } from "vitest";
-import { cos, erf, exp, expm1, foldLanes, log, log1p, pow, sin, tanh } from "../../src/kernels/math.js";
+import { cos, erf, exp, expm1, foldLanes, log, log1p, pow, sigmoidDivisor, sin, tanh } from "../../src/kernels/math.js";
 import { engines } from "../support/kernels.js";
 import { mapLanes, randomSource } from "../support/lanes.js";
 
-const FUNCTIONS = { cos, erf, exp, expm1, log, log1p, pow, sin, tanh };
+const FUNCTIONS = { cos, erf, exp, expm1, log, log1p, pow, sigmoidDivisor, sin, tanh };
 
 /** The series of positive terms 2/√π e^(-x²) Σ 2ⁿ x^(2n+1) / (2n+1)!!, which f64 sums without cancellation. */
 function exactErf(x: number): number {
@@ -73,6 +73,7 @@ describe.each(engines)("on $name", (engine) => {
   it.each([
     ["exp", 2, Math.exp],
     ["expm1", 2, Math.expm1],
+    ["sigmoidDivisor", 2, (x: number) => 1 + Math.exp(-x)],
     ["log", 2, Math.log],
     ["log1p", 2, Math.log1p],
     ["tanh", 3, Math.tanh],

@@ -55,6 +55,9 @@ export const ELEMENT_BYTES: Readonly<Record<FloatElement | IntElement, number>> 
   u8: 1,
 };
 
+/** The bytes that one `prefetch` brings. */
+export const CACHE_LINE = 64;
+
 export interface Access {
   /** Touches only the first `lanes` elements in memory. A load gives zero in the other lanes. */
   readonly lanes?: number;

@@ -1,6 +1,7 @@
 // The body of a map kernel: what happens at one index of its outer loops.
 import type { Address, Emitter, Ints, Vector, Word } from "../language/emitter.js";
 import { foldLanes } from "../math.js";
+import { abreast, memberOf, rankOf } from "./abreast.js";
 import type { Pass, Schedule } from "./passes.js";
 import type { Fold, MapProblem, Store } from "./problem.js";
 import { extreme, opsFor, SCALARS } from "./scalars.js";
@@ -10,11 +11,15 @@ import { type Cursor, type Extent, fork, loadAt, type Site, storeAt, walkLanes }
 /** Where the body finds its run-time numbers. */
 export interface MapArguments {
   readonly lanesAxis: Extent;
+  /** Whether unrolled vectors are computed abreast, which takes more registers than one after another. */
+  readonly isAbreast: boolean;
   /** The reduced axes apart from the last, outermost first. */
   readonly reducedLoops: readonly { count(): Word; step(stream: number): Word }[];
   constant(term: number): Address;
 }
 
+/** Those that are computed abreast. */
+type Sites = readonly Site[];
 type Cursors = ReadonlyMap<number, Cursor>;
 /** The terms that are in registers. */
 type Known = Map<number, Vector>;
@@ -27,8 +32,10 @@ function startOf(fold: Fold, isFloat: boolean): number {
 
 export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, args: MapArguments, start: Cursors): void {
   const { terms, streams } = problem;
+  const ranked = abreast(k);
+  const inRanks = (sites: Site[]): Site[][] => (args.isAbreast ? [sites] : sites.map((site) => [site]));
 
-  const compute = (index: number, known: Known, cursors: Cursors, site: Site): Vector => {
+  const compute = (index: number, known: Known, cursors: Cursors, sites: Sites): Vector => {
     const term = terms[index];
     // A constant is loaded at each use, which is cheaper than the register that would keep it.
     if (term.kind === "constant") {
@@ -39,12 +46,12 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
     let value = known.get(index);
     if (value !== undefined) return value;
     if (term.kind === "load") {
-      value = loadAt(k, cursors.get(term.stream) as Cursor, site);
-      if (streams[term.stream].swapsPairs) value = opsFor(k, value).swapLanes(value, 1);
+      value = rankOf(sites.map((site) => loadAt(k, cursors.get(term.stream) as Cursor, site)));
+      if (streams[term.stream].swapsPairs) value = opsFor(ranked, value).swapLanes(value, 1);
     } else {
-      const inputs = term.inputs.map((input) => operand(input, known, cursors, site));
+      const inputs = term.inputs.map((input) => operand(input, known, cursors, sites));
       value = SCALARS[term.name].emit(
-        k,
+        ranked,
         inputs,
         term.inputs.map((input) => terms[input].type),
         term.type,
@@ -54,15 +61,17 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
     return value;
   };
 
-  const operand = (index: number, known: Known, cursors: Cursors, site: Site): Vector => {
-    const value = compute(index, known, cursors, site);
-    return terms[index].kind === "scalar" ? narrowed(k, value, terms[index].type) : value;
+  const operand = (index: number, known: Known, cursors: Cursors, sites: Sites): Vector => {
+    const value = compute(index, known, cursors, sites);
+    return terms[index].kind === "scalar" ? narrowed(ranked, value, terms[index].type) : value;
   };
 
   /** Every load comes before the first store, since a result may lie over an input. */
-  const store = (stores: readonly Store[], known: Known, cursors: Cursors, site: Site): void => {
-    const values = stores.map(({ term }) => compute(term, known, cursors, site));
-    for (const [i, { stream }] of stores.entries()) storeAt(k, cursors.get(stream) as Cursor, site, values[i]);
+  const store = (stores: readonly Store[], known: Known, cursors: Cursors, sites: Sites): void => {
+    const values = stores.map(({ term }) => compute(term, known, cursors, sites));
+    for (const [i, { stream }] of stores.entries()) {
+      for (const [j, site] of sites.entries()) storeAt(k, cursors.get(stream) as Cursor, site, memberOf(values[i], j));
+    }
   };
 
   const foldOf = (index: number): Fold => (terms[index] as { name: Fold }).name;
@@ -74,21 +83,24 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
   const newTotals = (pass: Pass): Vector[] =>
     pass.folds.map((fold) => (isFloatLane(terms[fold].type) ? k.f32 : k.i32).of(neutral(fold)));
 
-  /** One site of one pass. Lanes outside `live` add nothing to the totals. */
+  /** Some sites of one pass. Lanes outside `live` add nothing to the totals, of which each site has its own. */
   const visit = (
     pass: Pass,
     steady: Known,
     cursors: Cursors,
-    site: Site,
-    totals: readonly Vector[],
+    sites: Sites,
+    totals: readonly Vector[][],
     live?: Ints,
   ): void => {
     const known = new Map(steady);
     for (const [i, fold] of pass.folds.entries()) {
-      const value = operand(terms[fold].inputs[0], known, cursors, site);
-      k.set(totals[i], combine(fold, totals[i], live ? opsFor(k, value).select(live, value, neutral(fold)) : value));
+      const value = operand(terms[fold].inputs[0], known, cursors, sites);
+      const counted = live ? opsFor(ranked, value).select(live, value, neutral(fold)) : value;
+      for (const [j, { index }] of sites.entries()) {
+        k.set(totals[index][i], combine(fold, totals[index][i], memberOf(counted, j)));
+      }
     }
-    store(pass.stores, known, cursors, site);
+    store(pass.stores, known, cursors, sites);
   };
 
   const forked = (cursors: Cursors, wanted: Iterable<number>): Cursors =>
@@ -111,20 +123,18 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
   /** The lanes run along a reduced axis, so each total is folded across them, and steady terms fill them all. */
   const reduceAlongLanes = (): void => {
     const steady: Known = new Map();
-    const anywhere: Site = { index: 0, lanes: 1 };
+    const anywhere: Sites = [{ index: 0, lanes: 1 }];
     const { lanes } = k.target;
     for (const pass of schedule.passes) {
       for (const term of pass.steady) compute(term, steady, start, anywhere);
       const totals = Array.from({ length: args.lanesAxis.unroll }, () => newTotals(pass));
       overReducedAxes(pass, start, (cursors) =>
         walkLanes(k, args.lanesAxis, cursors.values(), (sites) => {
-          for (const site of sites) {
-            const needsMask = site.lanes < lanes && pass.folds.length > 0;
-            const live = needsMask
-              ? k.i32.ofLanes(Array.from({ length: lanes }, (_, lane) => (lane < site.lanes ? -1 : 0)))
-              : undefined;
-            visit(pass, steady, cursors, site, totals[site.index], live);
-          }
+          const needsMask = sites[0].lanes < lanes && pass.folds.length > 0;
+          const live = needsMask
+            ? k.i32.ofLanes(Array.from({ length: lanes }, (_, lane) => (lane < sites[0].lanes ? -1 : 0)))
+            : undefined;
+          for (const rank of inRanks(sites)) visit(pass, steady, cursors, rank, totals, live);
         }),
       );
       for (const [i, fold] of pass.folds.entries()) {
@@ -139,17 +149,20 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
   const reduceAcrossLanes = (): void => {
     const strip = forked(start, start.keys());
     walkLanes(k, args.lanesAxis, strip.values(), (sites) => {
-      const steady = sites.map((): Known => new Map());
+      const ranks = inRanks(sites);
+      const steady = ranks.map((): Known => new Map());
       for (const pass of schedule.passes) {
-        for (const [i, site] of sites.entries()) for (const term of pass.steady) compute(term, steady[i], strip, site);
+        for (const [i, rank] of ranks.entries()) for (const term of pass.steady) compute(term, steady[i], strip, rank);
         const totals = sites.map(() => newTotals(pass));
         overReducedAxes(pass, strip, (cursors) => {
-          for (const [i, site] of sites.entries()) visit(pass, steady[i], cursors, site, totals[i]);
+          for (const [i, rank] of ranks.entries()) visit(pass, steady[i], cursors, rank, totals);
         });
-        for (const [i, known] of steady.entries())
-          for (const [j, fold] of pass.folds.entries()) known.set(fold, totals[i][j]);
+        for (const [i, rank] of ranks.entries()) {
+          for (const [j, fold] of pass.folds.entries())
+            steady[i].set(fold, rankOf(rank.map(({ index }) => totals[index][j])));
+        }
       }
-      for (const [i, site] of sites.entries()) store(schedule.finalStores, steady[i], strip, site);
+      for (const [i, rank] of ranks.entries()) store(schedule.finalStores, steady[i], strip, rank);
     });
   };
 

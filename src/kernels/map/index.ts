@@ -15,6 +15,8 @@ import { type Cursor, extentValues, spacingOf } from "./walk.js";
 const INSTRUCTION_COST = 0.17;
 const BYTE_COST = 0.03;
 const ROW_COST = 6;
+/** A scalar this heavy is a long chain of instructions that each wait for the last. */
+const CHAIN_WEIGHT = 14;
 
 function weightOf(term: Term, { streams }: MapProblem, target: Target): number {
   if (term.kind === "load")
@@ -46,12 +48,24 @@ function describe({ reduced, streams, terms, stores }: MapProblem): string {
   return `map ${reduced.map(Number).join("")} [${layouts}] ${steps.join(" ")} -> ${stores.map(({ term, stream }) => `${term}@${stream}`)}`;
 }
 
+interface Unrolling {
+  readonly unroll: number;
+  readonly isAbreast: boolean;
+}
+
+/** Unrolling hides the latency of a running total or a long chain, and the loop's own cost where the body is short. */
+function unrollingFor({ terms, reduced }: MapProblem, weight: number): Unrolling {
+  const hasChain = terms.some((term) => term.kind === "scalar" && SCALARS[term.name].weight >= CHAIN_WEIGHT);
+  if (hasChain && weight <= 80) return { unroll: weight <= 48 ? 4 : 3, isAbreast: true };
+  return { unroll: weight <= 24 ? 4 : reduced.includes(true) ? 2 : 1, isAbreast: false };
+}
+
 function callFor(
   target: Target,
   problem: MapProblem,
   schedule: Schedule,
   key: string,
-  unroll: number,
+  { unroll, isAbreast }: Unrolling,
   box: readonly Range[],
 ): Call {
   const { reduced, streams, terms } = problem;
@@ -76,7 +90,7 @@ function callFor(
   }
 
   return nestCall({
-    key: `${key} tail=${tail}`,
+    key: `${key} ${unroll} tail=${tail}`,
     places: streams.map((stream) => pointerAt(stream, box)),
     loops: outerAxes
       .filter((axis) => !reduced[axis])
@@ -94,6 +108,7 @@ function callFor(
         schedule,
         {
           lanesAxis: { unroll, tail, runs: () => value("runs"), singles: () => value("singles") },
+          isAbreast,
           reducedLoops: reducedAxes.map((axis) => ({
             count: () => value(`count ${axis}`),
             step: (stream) => value(`step ${axis} ${stream}`),
@@ -110,8 +125,7 @@ export function mapWork(target: Target, problem: MapProblem, threads: number): W
   const { shape, reduced, streams, terms } = problem;
   const schedule = schedulePasses(problem);
   const weight = schedule.computed.reduce((total, term) => total + weightOf(terms[term], problem, target), 1);
-  // Unrolling hides the latency of a running total, and the loop's own cost where the body is short.
-  const unroll = weight <= 24 ? 4 : reduced.includes(true) ? 2 : 1;
+  const unrolling = unrollingFor(problem, weight);
   const bytes = streams.reduce((total, { type, strides }) => total + (strides.at(-1) === 0 ? 0 : bytesFor(type, 1)), 0);
   const length = shape[shape.length - 1];
   const rowCost = Math.ceil(length / target.lanes) * weight * INSTRUCTION_COST + length * bytes * BYTE_COST + ROW_COST;
@@ -122,7 +136,7 @@ export function mapWork(target: Target, problem: MapProblem, threads: number): W
   );
   const key = describe(problem);
   const tasks = splitBox(shape, taskCount(elementCount(shape) * elementCost, threads), grains).map((box) => ({
-    calls: [callFor(target, problem, schedule, key, unroll, box)],
+    calls: [callFor(target, problem, schedule, key, unrolling, box)],
     cost: elementCount(box.map((range) => range.length)) * elementCost,
   }));
   return { tasks, scratchBytes: 0 };

@@ -79,6 +79,7 @@ export const SCALARS: Readonly<Record<string, Scalar>> = {
   trunc: onFloats(2, (k, x) => k.f32.round(x, "zero")),
   round: onFloats(2, (k, x) => k.f32.round(x, "even")),
   exp: onFloats(18, math.exp),
+  sigmoidDivisor: onFloats(14, math.sigmoidDivisor),
   expm1: onFloats(25, math.expm1),
   log: onFloats(35, math.log),
   log1p: onFloats(45, math.log1p),

@@ -1,7 +1,17 @@
 // Walking streams along the axis that the lanes cover.
 import { bytesFor } from "../../dtypes/layout.js";
-import { type Access, type Address, at, type Emitter, type Vector, type Word } from "../language/emitter.js";
+import {
+  type Access,
+  type Address,
+  at,
+  CACHE_LINE,
+  type Emitter,
+  type Vector,
+  type Word,
+} from "../language/emitter.js";
 import { type LaneType, loadValue, storeValue } from "./values.js";
+
+const BYTES_AHEAD = 2048;
 
 /** How a stream's elements lie along the lanes. The code depends on this, and not on the stride itself. */
 export type Spacing = "adjacent" | "repeated" | "strided";
@@ -76,7 +86,13 @@ export function walkLanes(k: Emitter, extent: Extent, cursors: Iterable<Cursor>,
       );
     }
   };
-  k.repeat(extent.runs(), () => step(extent.unroll));
+  k.repeat(extent.runs(), () => {
+    for (const { type, address, spacing } of moving) {
+      const bytes = spacing === "adjacent" && extent.unroll > 1 ? bytesFor(type, extent.unroll * lanes) : 0;
+      for (let line = 0; line < bytes; line += CACHE_LINE) k.prefetch(at(address, BYTES_AHEAD + line));
+    }
+    step(extent.unroll);
+  });
   if (extent.unroll > 1) k.repeat(extent.singles(), () => step(1));
   if (extent.tail > 0) visit([{ index: 0, lanes: extent.tail }]);
 }

@@ -5,6 +5,7 @@
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import {
   at,
+  CACHE_LINE,
   ELEMENT_BYTES,
   type Emitter,
   type Floats,
@@ -23,7 +24,6 @@ import type { Operands, Product, Tile } from "./tiles.js";
 
 /** The weights that one round of the innermost loop multiplies, if a group has so many. */
 const ROUND_LENGTH = 32;
-const CACHE_LINE = 64;
 const BYTES_AHEAD = 2048;
 
 /** An expanded group is its parts, each of operands and then any multiplier, and then its scales. Counts are of vectors. */

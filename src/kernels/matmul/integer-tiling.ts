@@ -6,7 +6,7 @@ import { hasLongGroups, integerProduct } from "./integers.js";
 import { chooseTile, type Product, type Tile } from "./tiles.js";
 
 /** Up to this many rows, expanding the weights costs more than it saves. */
-const FEW_ROWS = 6;
+const FEW_ROWS = 8;
 
 /** How to multiply this many rows by quantised weights. */
 export function integerTiling(

@@ -1,7 +1,6 @@
-import { at, type Emitter, type Word, type WordLike } from "../language/emitter.js";
+import { at, CACHE_LINE, type Emitter, type Word, type WordLike } from "../language/emitter.js";
 import type { Operands } from "./tiles.js";
 
-const CACHE_LINE = 64;
 /** Shared among the panels. */
 const BYTES_AHEAD = 4096;
 
