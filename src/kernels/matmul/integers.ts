@@ -5,11 +5,12 @@ import {
   at,
   ELEMENT_BYTES,
   type Emitter,
-  type Floats,
+  type Floats, type Ints, type IntsLike, 
   type Target,
   type Word,
 } from "../language/emitter.js";
 import { spaced } from "../nest.js";
+import { inEachByte } from "../weights/bits.js";
 import { type Format, subBlockCount, subBlockLength } from "../weights/format.js";
 import { groupLayout } from "./activations.js";
 import { addGroup, type Group, packedGroups, unitsIn } from "./groups.js";
@@ -21,6 +22,8 @@ import { type Operands, type Product, type Tile, tilesThatFit } from "./tiles.js
 const TILE_PANELS = [4, 3, 2, 1];
 /** For a word of weights, and the codes taken from it. */
 const UNPACKING_REGISTERS = 2;
+
+const HELD_MASKS = 4;
 
 /** Each row takes a general register. */
 const MOST_ROWS = 10;
@@ -34,18 +37,15 @@ export const productCost = (step: MultiplyStep): number => (step.element === "i8
 export function integerProduct(target: Target, dtype: DType): Product {
   const { step, format } = groupLayout(target, dtype);
   const isLong = hasLongGroups(format);
-  const widths = (rows: number): number[] => {
-    // Under V8 arithmetic is the limit, and it spills the addresses that several panels share.
-    if (target.hoistsLoads) return [target.lanes];
-    // The code for several panels of long groups must still fit the processor's cache of decoded instructions.
-    return (isLong ? [rows === 1 ? 2 : 1] : TILE_PANELS).map((panels) => panels * target.lanes);
-  };
+  // The code for several panels of long groups would overflow the processor's cache of decoded instructions. Under V8
+  // arithmetic is the limit, and it spills the addresses that several panels share.
+  const widths = (isLong || target.hoistsLoads ? [1] : TILE_PANELS).map((panels) => panels * target.lanes);
   // With long groups, each row needs a total and a partial sum; with short ones, that and a float sum for each panel.
   const registers = (tile: Tile): number =>
     tile.rows * (isLong ? Math.min(2, step.run) : 1 + tile.columns / target.lanes) + UNPACKING_REGISTERS;
   return {
     key: dtype,
-    tiles: (rows) => tilesThatFit(target, Math.min(rows, MOST_ROWS), widths(rows), registers),
+    tiles: (rows) => tilesThatFit(target, Math.min(rows, MOST_ROWS), widths, registers),
     sum: (k, tile, operands) => sumIntegers(k, dtype, tile, operands),
     cost: productCost(step),
     streamsPanels: true,
@@ -67,28 +67,46 @@ function sumIntegers(k: Emitter, dtype: DType, tile: Tile, operands: Operands): 
   const parts = panels.length * (blockLength / subBlockLength(format));
   let part = 0;
 
-  const addBlock = (panel: Word, panelSums: Floats[]): void => {
-    for (const [index, weights] of packedGroups(k, dtype, layout, panel).entries()) {
+  const addBlock = (unpacker: Emitter, joined: Word[], joinedSums: Floats[]): void => {
+    const groups = joined.map((panel) => packedGroups(unpacker, dtype, layout, panel));
+    for (const index of groups[0].keys()) {
+      const weights = groups.map((each) => each[index]);
       const activations = (offset: number): Address[] => rows.map((row) => at(row, index * layout.bytes + offset));
       const addSubBlocks: Group["addSubBlocks"] = (k, dots) => {
         for (let subBlock = 0; subBlock < subBlockCount(format); subBlock++) {
-          prefetch(part++, parts);
-          addDots(k, step, [weights.subBlock(subBlock)], activations(subBlock * subBlockBytes), dots);
+          for (const _ of joined) prefetch(part++, parts);
+          const subBlocks = weights.map((group) => group.subBlock(subBlock));
+          addDots(k, step, subBlocks, activations(subBlock * subBlockBytes), dots);
           if (format.subBlocks) k.settle(dots);
         }
       };
-      addGroup(k, { layout, panels: [weights], rows: activations(0), addSubBlocks }, panelSums);
+      addGroup(k, { layout, panels: weights, rows: activations(0), addSubBlocks }, joinedSums);
     }
-    k.word.advance(panel, blockBytes * lanes);
+    for (const panel of joined) k.word.advance(panel, blockBytes * lanes);
   };
 
   const addBlocks = (): void => {
-    for (const [index, panel] of panels.entries()) {
-      const panelSums = sums.map((row) => row[index]);
-      addBlock(panel, panelSums);
+    // With one row, loads are the limit and registers are plenty: masks stay in them, and panels share activations.
+    const hasRoom = tile.rows === 1 && !k.target.hoistsLoads;
+    const unpacker = hasRoom ? holdingMasks(k) : k;
+    const together = hasRoom ? 2 : 1;
+    for (let first = 0; first < panels.length; first += together) {
+      const joinedSums = sums.flatMap((row) => row.slice(first, first + together));
+      addBlock(unpacker, panels.slice(first, first + together), joinedSums);
     }
     for (const row of rows) k.word.advance(row, (blockLength / format.groupLength) * layout.bytes);
   };
   k.repeat(blocks, addBlocks, { hot: !hasLongGroups(format) });
   return sums;
+}
+
+/** Keeps the first few masks that treat all bytes alike in registers, instead of loading them at each use. */
+function holdingMasks(k: Emitter): Emitter {
+  const held = new Map<number, Ints>();
+  const and = (word: IntsLike, mask: IntsLike): Ints => {
+    if (typeof mask !== "number" || mask !== inEachByte(mask & 0xff)) return k.i32.and(word, mask);
+    if (!held.has(mask) && held.size < HELD_MASKS) held.set(mask, k.i32.of(mask));
+    return k.i32.and(word, held.get(mask) ?? mask);
+  };
+  return { ...k, i32: { ...k.i32, and } };
 }
