@@ -12,7 +12,7 @@ import { foldLanes } from "../math.js";
 import { nestCall } from "../nest.js";
 import { splitRange, taskCount } from "../split.js";
 import { offsetBy, type Pointer, type Work } from "../task.js";
-import { formatOf } from "../weights/catalog.js";
+import { packedFormatOf } from "../weights/catalog.js";
 import { type Format, subBlockCount, subBlockLength } from "../weights/format.js";
 import { ACTIVATION_LIMIT, type MultiplyStep, multiplyStep } from "./multiply.js";
 
@@ -31,7 +31,7 @@ export interface GroupLayout {
 }
 
 export function groupLayout(target: Target, weightType: DType): GroupLayout {
-  const format = formatOf(weightType);
+  const format = packedFormatOf(weightType);
   const { groupLength, offset, subBlocks } = format;
   const step = multiplyStep(target, format);
   const hasSums = offset !== 0 || format.minimum !== undefined;

@@ -13,7 +13,7 @@ import {
 import { times } from "../nest.js";
 import { splitRange, taskCount } from "../split.js";
 import { type Kernel, offsetBy, type Pointer, type Work } from "../task.js";
-import { formatOf } from "../weights/catalog.js";
+import { formatOf, packedFormatOf } from "../weights/catalog.js";
 import { type Blocks, type Factors, type Format, subBlockCount, subBlockLength } from "../weights/format.js";
 import { isFloatElement } from "../weights/panels.js";
 
@@ -75,7 +75,7 @@ function decodeKernel(dtype: DType, packed: boolean, indexed: boolean, spareBloc
         const lane = k.word.sub(index, firstRow);
         const locate: Locate = (offset, unit) => at(k.word.add(panel, k.word.mul(lane, unit)), offset * height);
         const decode = (blocks: number): void => {
-          decodeBlocks(k, dtype, locate, { lanes: blocks, stride: blockBytes * height }, out);
+          decodeBlocks(k, dtype, locate, { lanes: blocks, stride: blockBytes * height }, out, packed);
           k.word.advance(panel, blocks * blockBytes * height);
           k.word.advance(out, blocks * blockLength * 4);
         };
@@ -96,13 +96,14 @@ export function decodeBlocks(
   locate: Locate,
   access: { lanes: number; stride: number },
   out: Word,
+  packed = false,
 ): void {
   const { blockLength, blockBytes } = LAYOUTS[dtype];
   if (isFloatElement(dtype)) {
     k.f32.store("f32", at(out), k.f32.load(dtype, locate(0, blockBytes), access), { lanes: access.lanes });
     return;
   }
-  decodeSquares(k, dtype, locate, access, (byBlock, position) => {
+  decodeSquares(k, { dtype, packed }, locate, access, (byBlock, position) => {
     for (let block = 0; block < access.lanes; block++) {
       k.f32.store("f32", at(out, (block * blockLength + position) * 4), byBlock[block]);
     }
@@ -112,14 +113,14 @@ export function decodeBlocks(
 /** Each lane takes a quantised block. `take` gets, in order, a vector of consecutive weights from each of them. */
 export function decodeSquares(
   k: Emitter,
-  dtype: DType,
+  { dtype, packed }: Pick<RowLookup, "dtype" | "packed">,
   locate: Locate,
   access: Access,
   take: (byBlock: Floats[], position: number) => void,
 ): void {
   const { blockLength } = LAYOUTS[dtype];
   const { lanes } = k.target;
-  const format = formatOf(dtype);
+  const format = (packed ? packedFormatOf : formatOf)(dtype);
   // A strided load is dear, and sub-blocks share their words.
   const words = new Map<number, Ints>();
   const blocks: Blocks = {

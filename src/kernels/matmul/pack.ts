@@ -12,7 +12,8 @@ import {
 import { moved, nestCall, spaced, times, wholeAndRest } from "../nest.js";
 import { splitRange, taskCount } from "../split.js";
 import { type Call, offsetBy, type Pointer, type Work } from "../task.js";
-import { fieldsOf } from "../weights/panels.js";
+import { fieldsOf, swapsOf } from "../weights/panels.js";
+import { emitSwaps } from "../weights/swaps.js";
 import type { Panels } from "./tiles.js";
 
 /** Weights as they lie in storage. Distances are in bytes. */
@@ -167,6 +168,7 @@ function transposePiece(k: Emitter, piece: Piece, from: Word, to: Word, laneStep
       read += units * unit;
     }
   }
+  emitSwaps(k, swapsOf(piece.to) ?? [], (offset) => at(to, offset * lanes));
 }
 
 /** For floats with any other strides. Without a `laneStep`, the panel's rows are adjacent. */

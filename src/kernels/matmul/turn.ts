@@ -85,7 +85,7 @@ function readSquares(k: Emitter, piece: Piece, source: Word, access: Access, tak
   const { dtype, length } = piece;
   const locate = (offset: number): Address => at(source, piece.packed ? offset * lanes : offset);
   if (!isFloatElement(dtype)) {
-    decodeSquares(k, dtype, locate, access, take);
+    decodeSquares(k, piece, locate, access, take);
     return;
   }
   const column = (index: number): Floats =>

@@ -26,9 +26,13 @@ export function join(k: Emitter, blocks: Blocks, planes: readonly Plane[], advan
   return joined as Ints;
 }
 
+export function* inOrder(length: number, codesOf: (quad: number) => Ints): Iterable<Quad> {
+  for (let position = 0; position < length; position += 4) yield { position, codes: codesOf(position / 4) };
+}
+
 /** Codes whose bits lie in consecutive bytes of each plane. */
-export function* planar(k: Emitter, blocks: Blocks, length: number, ...planes: Plane[]): Iterable<Quad> {
-  for (let position = 0; position < length; position += 4) yield { position, codes: join(k, blocks, planes, position) };
+export function planar(k: Emitter, blocks: Blocks, length: number, ...planes: Plane[]): Iterable<Quad> {
+  return inOrder(length, (quad) => join(k, blocks, planes, 4 * quad));
 }
 
 /** The low nibbles of a word, and then the high ones, which lie `apart` weights further on. */

@@ -16,3 +16,9 @@ const FORMATS: Readonly<Record<QuantizedDType, Format>> = {
 export function formatOf(dtype: DType): Format {
   return FORMATS[dtype as QuantizedDType];
 }
+
+/** The same, for blocks that have been packed. */
+export function packedFormatOf(dtype: DType): Format {
+  const format = formatOf(dtype);
+  return format.packed ? { ...format, quads: format.packed.quads } : format;
+}

@@ -46,6 +46,16 @@ export interface Format {
   readonly subBlocks?: { readonly length: number; readonly scales: Factors; readonly minimums?: Factors };
   /** The codes of a sub-block, or of a group that has none, in whatever order is cheapest. */
   quads(k: Emitter, blocks: Blocks, index: number): Iterable<Quad>;
+  /** Where the stored bits are slow to read: what packing does to them, in order, and how to read them then. */
+  readonly packed?: { readonly swaps: readonly Swap[]; readonly quads: Format["quads"] };
+}
+
+/** Exchanges the masked bits of the word at offset `lower` with those `distance` places higher in the word at `upper`. */
+export interface Swap {
+  readonly upper: number;
+  readonly lower: number;
+  readonly distance: number;
+  readonly mask: number;
 }
 
 export function subBlockLength(format: Format): number {

@@ -1,6 +1,8 @@
 /** Blocks of 256 with evenly spaced levels, whose sub-blocks scale them by small integers. */
-import { centred, join, type Plane, planar } from "./bits.js";
+import { times } from "../nest.js";
+import { centred, inOrder, join, type Plane, planar } from "./bits.js";
 import { type Factors, type Format, HALF, halfAt, words } from "./format.js";
+import { type FiveBitPair, fiveBitCodes, PAIR_BITS, swapDigits, swapFifthBit, swapPlanes } from "./swaps.js";
 
 /** Each 32 bytes hold 128 pairs of bits: the lowest pair of every byte first. For a sub-block of 16. */
 const pairs = (offset: number, index: number): Plane => [offset + 32 * (index >> 3) + 16 * (index % 2), index & 6, 2];
@@ -20,6 +22,45 @@ const WITH_SIX_BIT_MINIMUMS = {
   scale: halfAt(0),
   minimum: halfAt(2, -1),
   subBlocks: { length: 32, scales: sixBits(4, 0), minimums: sixBits(8, 4) },
+};
+
+const fiveBitPair = (pair: number, quad: number): FiveBitPair => ({
+  nibbles: 48 + 32 * pair + 4 * quad,
+  tops: 16 + 4 * quad,
+  bit: PAIR_BITS[pair],
+});
+
+const PACKED_Q5: Format["packed"] = {
+  swaps: times(8, (quad) => [
+    swapDigits(16 + 4 * quad, 2, 0),
+    ...times(4, (pair) => swapFifthBit(fiveBitPair(pair, quad))),
+  ]).flat(),
+  quads: (k, blocks, index) =>
+    inOrder(32, (quad) => fiveBitCodes(k, blocks, fiveBitPair(index >> 1, quad), index % 2 === 1)),
+};
+
+/** Two bytes of nibbles and one of pairs, which hold four codes between them. There are 64 such trios. */
+function trio(index: number): number[] {
+  const [half, byte] = [index >> 5, index % 32];
+  return [64 * half + byte, 64 * half + 32 + byte, 128 + 32 * half + byte];
+}
+
+/** Each byte of a trio gets one whole code, beneath a third of the last. */
+const PACKED_Q6: Format["packed"] = {
+  swaps: times(16, (word) => {
+    const [first, second, third] = trio(4 * word);
+    return [
+      swapPlanes([first, 4, 2], [third, 0, 2]),
+      swapPlanes([second, 4, 2], [third, 2, 2]),
+      swapPlanes([first, 6, 2], [third, 2, 2]),
+    ];
+  }).flat(),
+  quads(k, blocks, index) {
+    const offsets = trio(32 * (index >> 3) + 16 * (index % 2));
+    const code = (index >> 1) % 4;
+    if (code < 3) return planar(k, blocks, 16, [offsets[code], 0, 6]);
+    return planar(k, blocks, 16, ...offsets.map((offset): Plane => [offset, 6, 2]));
+  },
 };
 
 export const K_FORMATS = {
@@ -63,6 +104,7 @@ export const K_FORMATS = {
     fields: [HALF, HALF, words(43)],
     range: [0, 31],
     quads: (k, blocks, index) => planar(k, blocks, 32, nibbles(48, index), [16, index, 1]),
+    packed: PACKED_Q5,
   },
   q6_k: {
     fields: [words(52), HALF],
@@ -73,5 +115,6 @@ export const K_FORMATS = {
     subBlocks: { length: 16, scales: (_k, blocks, four) => blocks.word(192 + 4 * four) },
     quads: (k, blocks, index) =>
       planar(k, blocks, 16, [64 * (index >> 3) + 16 * (index % 4), index & 4, 4], pairs(128, index)),
+    packed: PACKED_Q6,
   },
 } satisfies Record<string, Format>;

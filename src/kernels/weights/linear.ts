@@ -1,17 +1,28 @@
 /** Types with evenly spaced levels and no sub-blocks. */
 import type { Emitter, Ints } from "../language/emitter.js";
-import { join, nibbles, spreadBits, spreadPairs } from "./bits.js";
+import { inOrder, join, nibbles, spreadBits, spreadPairs } from "./bits.js";
 import { type Blocks, type Format, HALF, halfAt, type Quad, words } from "./format.js";
-
-function* inOrder(length: number, codesOf: (quad: number) => Ints): Iterable<Quad> {
-  for (let position = 0; position < length; position += 4) yield { position, codes: codesOf(position / 4) };
-}
+import { fiveBitCodes, PAIR_BITS, swapDigits, swapFifthBit } from "./swaps.js";
 
 /** A word of top bits, and then the nibbles. */
 function* fiveBits(k: Emitter, blocks: Blocks, offset: number): Iterable<Quad> {
   for (const { position, codes } of nibbles(k, blocks, offset + 4)) {
     yield { position, codes: k.i32.or(codes, spreadBits(k, blocks.word(offset), position / 4, 16)) };
   }
+}
+
+function fiveBitCodesAt(tops: number): Pick<Format, "range" | "quads" | "packed"> {
+  const pairs = PAIR_BITS.map((bit, index) => ({ nibbles: tops + 4 + 4 * index, tops, bit }));
+  // Each byte of the top bits is made to serve the same byte of every quad.
+  const transposition = [swapDigits(tops, 4, 1), swapDigits(tops, 3, 0), swapDigits(tops, 2, 1)];
+  return {
+    range: [0, 31],
+    quads: (k, blocks) => fiveBits(k, blocks, tops),
+    packed: {
+      swaps: [...transposition, ...pairs.map(swapFifthBit)],
+      quads: (k, blocks) => inOrder(32, (quad) => fiveBitCodes(k, blocks, pairs[quad % 4], quad >= 4)),
+    },
+  };
 }
 
 function signedBytes(offset: number, groupLength: number): Pick<Format, "groupLength" | "range" | "offset" | "quads"> {
@@ -61,19 +72,8 @@ export const LINEAR_FORMATS = {
     range: [0, 15],
     quads: (k, blocks) => nibbles(k, blocks, 4),
   },
-  q5_0: {
-    ...SHORT,
-    fields: [HALF, words(5)],
-    range: [0, 31],
-    offset: 16,
-    quads: (k, blocks) => fiveBits(k, blocks, 2),
-  },
-  q5_1: {
-    ...WITH_MINIMUM,
-    fields: [HALF, HALF, words(5)],
-    range: [0, 31],
-    quads: (k, blocks) => fiveBits(k, blocks, 4),
-  },
+  q5_0: { ...SHORT, ...fiveBitCodesAt(2), fields: [HALF, words(5)], offset: 16 },
+  q5_1: { ...WITH_MINIMUM, ...fiveBitCodesAt(4), fields: [HALF, HALF, words(5)] },
   q8_0: { ...signedBytes(2, 32), fields: [HALF, words(8)], scale: halfAt(0) },
   q8_1: { ...signedBytes(4, 32), fields: [HALF, HALF, words(8)], scale: halfAt(0) },
   q8_k: { ...signedBytes(4, 256), fields: [words(73)], scale: (k, blocks) => k.f32.fromBits(blocks.word(0)) },

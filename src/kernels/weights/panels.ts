@@ -1,11 +1,13 @@
 /**
  * The packed form of a matrix. Each run of `target.lanes` rows is a panel, whose bytes are permuted so that one load
  * gives the same unit of every row: the unit at byte `offset` of row `lane` moves to `offset * lanes + lane * unit`.
+ * Some formats also have bits swapped within each block.
  */
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import { ELEMENT_BYTES, type FloatElement, type Target } from "../language/emitter.js";
 import { formatOf } from "./catalog.js";
-import type { Field } from "./format.js";
+import type { Field, Swap } from "./format.js";
+import { undoSwaps } from "./swaps.js";
 
 export function isFloatElement(dtype: DType): dtype is FloatElement {
   return dtype === "f32" || dtype === "f16" || dtype === "bf16";
@@ -15,6 +17,10 @@ export function isFloatElement(dtype: DType): dtype is FloatElement {
 export function fieldsOf(dtype: DType, length: number): readonly Field[] {
   if (!isFloatElement(dtype)) return formatOf(dtype).fields;
   return [{ unit: ELEMENT_BYTES[dtype] as Field["unit"], count: length }];
+}
+
+export function swapsOf(dtype: DType): readonly Swap[] | undefined {
+  return isFloatElement(dtype) ? undefined : formatOf(dtype).packed?.swaps;
 }
 
 /** Storage that may be packed is allocated with its rows rounded up to a multiple of this. */
@@ -40,4 +46,6 @@ export function unpackPanels(target: Target, dtype: DType, depth: number, packed
       }
     }
   }
+  const swaps = swapsOf(dtype);
+  if (swaps) undoSwaps(swaps, LAYOUTS[dtype].blockBytes, plain.subarray(0, packed.length));
 }
