@@ -6,6 +6,7 @@ import { refuse } from "../graph/origin.js";
 import { add } from "./arithmetic.js";
 import { cast } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";
+import { stateOp } from "./leaves.js";
 import { accumulator } from "./promotion.js";
 import { expand, full, reshape, squeeze, transpose, unsqueeze } from "./views.js";
 
@@ -48,7 +49,9 @@ export function across(x: Node): Node {
 /** `dot(a, b)`, lying in memory as `model` does, so that an optimiser walks a weight and its gradient in step. */
 function dotLike(model: Node, a: Node, b: Node): Node {
   const isTransposed = model.strides.at(-2) === 1 && model.strides.at(-1) !== 1;
-  return isTransposed ? transpose(dot(b, a)) : dot(a, b);
+  // A frozen weight stays packed only as the right operand.
+  const isFrozen = b.storage.is(stateOp) && b.storage.attrs.frozen;
+  return isTransposed && !isFrozen ? transpose(dot(b, a)) : dot(a, b);
 }
 
 /** The primitive, with broadcasting over the batch axes. Its callers have checked the shapes. */

@@ -60,6 +60,12 @@ await describeEachDevice((device) => {
         expect(await compute(grad(x.linear(weight).sum(), x))).toEqual(
           activations.flatMap(() => times(DEPTH, (i) => rows.reduce((sum, row) => sum + row[i], 0))),
         ),
+      async "the gradient of a transposed input"(weight) {
+        const columns = tensor(times(DEPTH, (i) => activations.map((row) => row[i])));
+        expect(await compute(grad(columns.transpose().linear(weight).sum(), columns))).toEqual(
+          times(DEPTH, (i) => activations.map(() => rows.reduce((sum, row) => sum + row[i], 0))).flat(),
+        );
+      },
       async "a batch of gradients"(weight) {
         const halves = weight.slice(0, 0, 64).reshape([2, 32, DEPTH]);
         const inputs = tensor([activations, activations]);
@@ -76,7 +82,7 @@ await describeEachDevice((device) => {
       "an elementwise use": async (weight) =>
         expect(await compute(weight.add(1))).toEqual(rows.flat().map((value) => value + 1)),
     };
-    const keepPacked = ["read", "readBytes", "row look-up", "an aligned view", "gradient", "a batch of gradients"];
+    const keepPacked = ["read", "readBytes", "row look-up", "an aligned view"];
 
     test.each(Object.keys(checks))("%s is right before and after packing", async (name) => {
       await checks[name](make());
@@ -85,7 +91,7 @@ await describeEachDevice((device) => {
       expect(await compute(x.linear(weight))).toEqual(product(rows));
       expect([isPacked(weight), device.stats.variableBytes]).toEqual([packs, variableBytes]);
       await checks[name](weight);
-      if (keepPacked.includes(name)) expect(isPacked(weight)).toBe(packs);
+      if (keepPacked.includes(name) || name.includes("gradient")) expect(isPacked(weight)).toBe(packs);
       expect(await compute(x.linear(weight))).toEqual(product(rows));
     });
 

@@ -17,8 +17,6 @@ import { liveLanes, type Operands, type Product, type Tile, tilesThatFit } from 
  */
 export type FloatLayout = "panels" | "cached panels" | "rows";
 
-const UNROLL_BITS = 2;
-const UNROLL = 2 ** UNROLL_BITS;
 /** A single vector would take a broadcast for every multiply-add. */
 const TILE_VECTORS = [4, 3, 2];
 
@@ -31,6 +29,7 @@ export function floatProduct(target: Target, element: FloatElement, layout: Floa
     key: `${element} ${layout}`,
     tiles: (rows) => tilesThatFit(target, rows, widths, registers),
     sum: (k, tile, operands) => sumFloats(k, element, layout, tile, operands),
+    prefetchesResult: layout === "cached panels",
     cost: target.hasFusedMulAdd ? 0.2 : 0.3,
   };
 }
@@ -66,13 +65,15 @@ function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile:
     if (!depthStep) for (const panel of streams) k.word.advance(panel, steps * vectorBytes);
   };
 
-  const rounds = (): Word => k.word.shiftRight(operands.value("depth"), UNROLL_BITS);
-  const prefetch = layout === "panels" ? readAhead(k, streams, operands, rounds(), UNROLL * vectorBytes) : undefined;
+  // Longer rounds pay only where neither memory nor a compiler that follows sets the pace.
+  const unroll = layout === "cached panels" && !k.target.hoistsLoads ? 8 : 4;
+  const rounds = (): Word => k.word.shiftRight(operands.value("depth"), Math.log2(unroll));
+  const prefetch = layout === "panels" ? readAhead(k, streams, operands, rounds(), unroll * vectorBytes) : undefined;
   const addRound = (): void => {
     prefetch?.();
-    addSteps(UNROLL);
+    addSteps(unroll);
   };
   k.repeat(rounds(), addRound, { hot: true });
-  k.repeat(k.word.sub(operands.value("depth"), k.word.mul(rounds(), UNROLL)), () => addSteps(1));
+  k.repeat(k.word.sub(operands.value("depth"), k.word.mul(rounds(), unroll)), () => addSteps(1));
   return sums;
 }

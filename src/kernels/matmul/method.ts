@@ -28,7 +28,9 @@ export interface Method {
 /** A block of `b` is used once for each few rows, so it must stay in the second-level cache. */
 export const BLOCK_BYTES = 256 * 1024;
 /** A tile's rows of `a` must stay in the first-level cache. */
-const BLOCK_DEPTH = 512;
+const TILE_ROWS_BYTES = 24 * 1024;
+/** Deeper blocks are narrower, and so read `a` more often. */
+const BLOCK_DEPTH = 1024;
 /** Rows of an unpacked `b` that are read side by side: few enough for the processor to prefetch them all. */
 const STREAMED_ROWS = 16;
 /** Up to this many rows, packing `b` costs more than it saves. */
@@ -98,7 +100,7 @@ function floatMethod(target: Target, problem: MatmulProblem, element: FloatEleme
   const common = { product, tile, staging, activationBytes: 4, columnGrain: tile.columns };
   if (layout === "panels" && rows <= tile.rows) return { ...common, blockDepth: depth, blockColumns: Infinity };
 
-  const deepest = layout === "rows" ? Math.max(STREAMED_ROWS, BLOCK_BYTES / 4 / columns) : BLOCK_DEPTH;
+  const deepest = layout === "rows" ? Math.max(STREAMED_ROWS, BLOCK_BYTES / 4 / columns) : cachedDepth(tile);
   const blockDepth = evenDepth(target, depth, deepest);
   return { ...common, blockDepth, blockColumns: cachedColumns(tile, bytesFor(staging ?? element, blockDepth)) };
 }
@@ -107,7 +109,7 @@ function turnedMethod(target: Target, { rows, depth, b }: MatmulProblem): Method
   const product = floatProduct(target, "f32", "cached panels");
   const tile = chooseTile(target, product, rows);
   const columnGrain = isFloatElement(b.dtype) ? tile.columns : LAYOUTS[b.dtype].blockLength;
-  const blockDepth = evenDepth(target, depth, Math.min(BLOCK_DEPTH, BLOCK_BYTES / 4 / columnGrain));
+  const blockDepth = evenDepth(target, depth, Math.min(cachedDepth(tile), BLOCK_BYTES / 4 / columnGrain));
   const blockColumns = cachedColumns({ columns: columnGrain }, 4 * blockDepth);
   return { product, tile, staging: "f32", activationBytes: 4, blockDepth, columnGrain, blockColumns };
 }
@@ -115,6 +117,10 @@ function turnedMethod(target: Target, { rows, depth, b }: MatmulProblem): Method
 /** The depth of near-equal blocks that start at whole vectors. */
 function evenDepth({ lanes }: Target, depth: number, deepest: number): number {
   return Math.min(depth, lanes * Math.ceil(depth / Math.ceil(depth / deepest) / lanes));
+}
+
+function cachedDepth({ rows }: Tile): number {
+  return Math.min(BLOCK_DEPTH, TILE_ROWS_BYTES / 4 / rows);
 }
 
 function cachedColumns({ columns }: Pick<Tile, "columns">, columnBytes: number): number {

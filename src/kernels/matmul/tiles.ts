@@ -56,6 +56,8 @@ export interface Product {
   readonly cost: number;
   /** Whether it reads each panel from start to end, wherever the tile's other panels lie. */
   readonly streamsPanels?: boolean;
+  /** Whether a tile's part of the result is fetched while it is summed. */
+  readonly prefetchesResult?: boolean;
 }
 
 /** How many lanes of this vector of a tile are columns of the result. */
@@ -78,6 +80,9 @@ export function tilesThatFit(
     .flat()
     .filter((tile) => registers(tile) + (target.hoistsLoads ? tile.rows : 1) <= target.vectorRegisters);
 }
+
+/** A shallower tile is done before its result could arrive. */
+const PREFETCHING_DEPTH = 32;
 
 /** Covers a block with tiles. A few rows of `a` stay in the first cache while `b` streams past from the second. */
 export function tileCalls(target: Target, product: Product, largest: Tile, block: Block): Call[] {
@@ -117,6 +122,11 @@ export function tileCalls(target: Target, product: Product, largest: Tile, block
         ],
         values,
         body(k, cursors, value) {
+          if (product.prefetchesResult) {
+            k.when([value("depth"), "ge", PREFETCHING_DEPTH], () =>
+              prefetchTile(k, tile, cursors[2], value("outStep")),
+            );
+          }
           const sums = product.sum(k, tile, { a: cursors[0], b: cursors[1], value });
           const panelStep = product.streamsPanels ? value("outPanelStep") : undefined;
           storeTile(k, tile, sums, cursors[2], value("outStep"), value("resumes"), panelStep);
@@ -124,6 +134,14 @@ export function tileCalls(target: Target, product: Product, largest: Tile, block
       });
     }),
   );
+}
+
+function prefetchTile(k: Emitter, tile: Tile, out: Word, rowStep: Word): void {
+  const row = k.word.of(out);
+  for (let done = 0; done < tile.rows; done++) {
+    for (const column of [0, tile.columns - 1]) k.prefetch(at(row, column * 4));
+    k.word.advance(row, rowStep);
+  }
 }
 
 /** Without `panelStep`, a row's vectors are neighbours. */
