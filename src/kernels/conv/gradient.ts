@@ -2,6 +2,7 @@
 import type { Target } from "../language/emitter.js";
 import { splitRange, taskCount } from "../split.js";
 import { offsetBy, type Pointer, type Work } from "../task.js";
+import { gradientCalls, gradientTile } from "./gradient-tiles.js";
 import { cutPlaces, planesPerChannel } from "./planes.js";
 import {
   acrossGroups,
@@ -17,7 +18,6 @@ import {
   tapCount,
 } from "./problem.js";
 import { Stage } from "./stage.js";
-import { gradientCalls, gradientTile } from "./tiles.js";
 
 export interface WeightGradient extends Geometry {
   readonly x: Images;
