@@ -11,9 +11,11 @@ export interface Chunk {
   readonly positions: Tensor;
   /**
    * Adds the keys and values to a layer's cache, and attends causally over all that it holds. The operands are
-   * `[tokens, heads, headSize]`, and the result is `[tokens, heads * headSize]`.
+   * `[tokens, heads, headSize]`, and the result is the `needed` rows of `[tokens, heads * headSize]`.
    */
   attend(layer: number, queries: Tensor, keys: Tensor, values: Tensor): Tensor;
+  /** The rows that matter once a layer has attended: all, but in the last layer only those whose logits are wanted. */
+  needed(layer: number, x: Tensor): Tensor;
 }
 
 export interface Network {
@@ -22,9 +24,9 @@ export interface Network {
   readonly contextLength: number;
   /** What each token leaves in the KV cache. */
   readonly cache: { readonly layers: number; readonly heads: number; readonly headSize: number };
-  /** The last layer's output, `[tokens, width]`. */
+  /** The last layer's output, `[rows, width]`. */
   hidden(chunk: Chunk): Tensor;
-  /** `[rows, vocabularySize]`, for those rows of `hidden` whose logits are wanted. */
+  /** `[rows, vocabularySize]` */
   logits(hidden: Tensor): Tensor;
 }
 

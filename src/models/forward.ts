@@ -29,13 +29,15 @@ export function compileScoring(device: Device, network: Network): Program<Inputs
 }
 
 function logitsOf(network: Network, { tokens, positions, length, rows, cache }: Inputs): Tensor {
+  const needed = (layer: number, x: Tensor): Tensor => (layer === cache.length - 1 ? x.getRows(rows) : x);
   const attend = (layer: number, queries: Tensor, newKeys: Tensor, newValues: Tensor): Tensor => {
     const { keys, values } = cache[layer];
     keys.setRows(positions, newKeys.transpose(0, 1));
     values.setRows(positions, newValues.transpose(0, 1));
-    return attention(queries.transpose(0, 1), keys, values, { causal: true, length }).transpose(0, 1).flatten(1);
+    const mixed = attention(queries.transpose(0, 1), keys, values, { causal: true, length });
+    return needed(layer, mixed.transpose(0, 1).flatten(1));
   };
-  return network.logits(network.hidden({ tokens, positions, attend }).getRows(rows));
+  return network.logits(network.hidden({ tokens, positions, attend, needed }));
 }
 
 /** Each size is traced and planned once. Sessions take turns between chunks, so the largest also bounds their wait. */

@@ -65,14 +65,14 @@ export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<Ne
     "transformer.",
   );
 
-  function hidden({ tokens, positions, attend }: Chunk): Tensor {
+  function hidden({ tokens, positions, attend, needed }: Chunk): Tensor {
     let x = weights.embedding.getRows(tokens).add(weights.positions.getRows(positions));
     for (const [layer, { attentionNorm, qkv, out, mlpNorm, up, down }] of weights.layers.entries()) {
       const [queries, keys, values] = layerNorm(x, { ...attentionNorm, eps })
         .linear(qkv.weight, qkv.bias)
         .reshape([-1, 3 * heads, headSize])
         .split(heads, 1);
-      x = x.add(attend(layer, queries, keys, values).linear(out.weight, out.bias));
+      x = needed(layer, x).add(attend(layer, queries, keys, values).linear(out.weight, out.bias));
 
       const expanded = layerNorm(x, { ...mlpNorm, eps }).linear(up.weight, up.bias);
       x = x.add(expanded.gelu({ approximate }).linear(down.weight, down.bias));

@@ -68,14 +68,14 @@ export async function llama({ config, ggufShapes, load }: Checkpoint): Promise<N
   );
   const rotation = { frequencyFactors: weights.frequencyFactors, ...settings.rotation };
 
-  function hidden({ tokens, positions, attend }: Chunk): Tensor {
+  function hidden({ tokens, positions, attend, needed }: Chunk): Tensor {
     let x = weights.embedding.getRows(tokens);
     for (const [layer, { attentionNorm, qkv, out, mlpNorm, gateUp, down }] of weights.layers.entries()) {
       const [unrotated, values] = project(rmsNorm(x, { weight: attentionNorm, eps }), qkv)
         .reshape([-1, heads + 2 * kvHeads, headSize])
         .split([heads + kvHeads, kvHeads], 1);
       const [queries, keys] = rope(unrotated, positions.unsqueeze(-1), rotation).split([heads, kvHeads], 1);
-      x = x.add(project(attend(layer, queries, keys, values), out));
+      x = needed(layer, x).add(project(attend(layer, queries, keys, values), out));
 
       const [gate, up] = project(rmsNorm(x, { weight: mlpNorm, eps }), gateUp).split(inner, 1);
       x = x.add(project(gate.silu().mul(up), down));
