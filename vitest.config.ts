@@ -25,6 +25,8 @@ export default defineConfig({
     ],
   },
   test: {
+    // Vitest would keep a core free, which on two cores doubles the wait.
+    maxWorkers: "100%",
     projects: [
       {
         extends: true,

@@ -5,7 +5,9 @@ import {
   at,
   ELEMENT_BYTES,
   type Emitter,
-  type Floats, type Ints, type IntsLike, 
+  type Floats,
+  type Ints,
+  type IntsLike,
   type Target,
   type Word,
 } from "../language/emitter.js";

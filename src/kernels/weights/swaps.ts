@@ -64,7 +64,8 @@ export function undoSwaps(swaps: readonly Swap[], blockBytes: number, bytes: Uin
   const reversed = swaps.toReversed();
   for (let block = 0; block < bytes.length; block += blockBytes) {
     for (const { upper, lower, distance, mask } of reversed) {
-      const difference = ((view.getInt32(block + upper, true) >>> distance) ^ view.getInt32(block + lower, true)) & mask;
+      const difference =
+        ((view.getInt32(block + upper, true) >>> distance) ^ view.getInt32(block + lower, true)) & mask;
       flip(block + lower, difference);
       flip(block + upper, difference << distance);
     }
