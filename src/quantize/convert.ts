@@ -72,7 +72,7 @@ export function convertTensors(
     checkTensorInfo({ ...tensor, dtype });
     const weights = dtype !== tensor.dtype && isQuantized(dtype) ? options.importance?.(info) : undefined;
     const importance = weights === undefined ? weights : forTensor(info.name, () => checkedImportance(weights, info));
-    return recode(tensor, dtype, transcoder, importance);
+    return recode({ ...tensor, held: TensorTable.heldIn(source, tensor.name) }, dtype, transcoder, importance);
   });
   return new TensorTable("the converted source", tensors);
 }

@@ -3,6 +3,7 @@ import { type Engine, nativeEngine, wasmEngine } from "../backends/cpu/engine.js
 import { Job, KernelFault } from "../backends/cpu/threads/job.js";
 import type { Block } from "../backends/memory/heap.js";
 import { copyApart } from "../base/host/copy.js";
+import { nativeHostIfLoaded } from "../base/host/native.js";
 import { bytesOf, encode } from "../dtypes/codec.js";
 import { bytesFor } from "../dtypes/layout.js";
 import { CHUNK_VALUES } from "../formats/tensors/lazy-tensor.js";
@@ -16,9 +17,10 @@ function fastestEngine(): Engine {
   return "unavailable" in native ? wasmEngine() : native;
 }
 
-/** Native q8_0 and q4_0 are as quick as reading their values into the caller's cache, so sharing only costs. */
-function usefulThreads(engine: Engine, { to }: Encoding, threads: number): number {
-  return engine.name === "native" && (to === "q8_0" || to === "q4_0") ? 1 : threads;
+/** Its regions are the values and their bytes. */
+function encodingJob(engine: Engine, { from, to }: Encoding, count: number, threads: number): Job {
+  const problem = { from, to, count, values: { region: 0, offset: 0 }, out: { region: 1, offset: 0 } };
+  return new Job(engine, [{ work: encodeWork(engine.target, problem, threads), barrier: true }], { threads });
 }
 
 /** A job that encodes `count` values, with room for them and their bytes where kernels can reach. */
@@ -30,15 +32,14 @@ class Workspace {
 
   constructor(engine: Engine, { from, to }: Encoding, count: number, threads: number) {
     const [storedLength, encodedLength] = [bytesFor(from, count), bytesFor(to, count)];
-    const problem = { from, to, count, values: { region: 0, offset: 0 }, out: { region: 0, offset: storedLength } };
     this.#block = engine.allocate(storedLength + encodedLength);
     try {
-      this.job = new Job(engine, [{ work: encodeWork(engine.target, problem, threads), barrier: true }], { threads });
+      this.job = encodingJob(engine, { from, to }, count, threads);
     } catch (error) {
       this.#block.free();
       throw error;
     }
-    this.job.bind([engine.addressOf(this.#block)]);
+    this.job.bind([engine.addressOf(this.#block), engine.addressOf(this.#block) + storedLength]);
     this.stored = this.#block.bytes(0, storedLength);
     this.encoded = this.#block.bytes(storedLength, encodedLength);
   }
@@ -49,6 +50,33 @@ class Workspace {
   }
 }
 
+/**
+ * Native kernels can reach the user's own arrays, which saves copies that take as long as encoding does. It must not
+ * wait for the event loop, where they could be transferred. False if it cannot be done, or a value is at fault.
+ */
+function encodeInPlace(
+  engine: Engine,
+  chunk: Encoding & { readonly count: number },
+  stored: Uint8Array,
+  bytes: Uint8Array,
+  threads: number,
+): boolean {
+  const host = engine.name === "native" && nativeHostIfLoaded();
+  const isWhole = stored.length >= bytesFor(chunk.from, chunk.count) && bytes.length >= bytesFor(chunk.to, chunk.count);
+  if (!host || !isWhole || stored.buffer === bytes.buffer) return false;
+  const job = encodingJob(engine, chunk, chunk.count, threads);
+  try {
+    job.bind([stored, bytes].map(({ buffer, byteOffset }) => host.addressOf(buffer) + byteOffset));
+    job.runSync();
+    return true;
+  } catch (error) {
+    if (error instanceof KernelFault) return false;
+    throw error;
+  } finally {
+    job.dispose();
+  }
+}
+
 export async function encodeOnKernels(
   chunk: Chunk & Encoding,
   read: ChunkReader,
@@ -56,7 +84,8 @@ export async function encodeOnKernels(
   threads: number,
   engine: Engine = fastestEngine(),
 ): Promise<void> {
-  const workspace = new Workspace(engine, chunk, chunk.count, usefulThreads(engine, chunk, threads));
+  if (read.held && encodeInPlace(engine, chunk, read.held(), bytes, threads)) return;
+  const workspace = new Workspace(engine, chunk, chunk.count, threads);
   try {
     await read(workspace.stored);
     await workspace.job.run();
@@ -79,6 +108,7 @@ export function encodeOnKernelsSync(
 ): void {
   for (let start = 0; start < values.length; start += CHUNK_VALUES) {
     const [part, target] = [values.subarray(start, start + CHUNK_VALUES), bytes.subarray(bytesFor(to, start))];
+    if (encodeInPlace(fastestEngine(), { from: "f32", to, count: part.length }, bytesOf(part), target, 1)) continue;
     const workspace = new Workspace(fastestEngine(), { from: "f32", to }, part.length, 1);
     try {
       copyApart(bytesOf(part), workspace.stored);

@@ -7,6 +7,8 @@ const HUGE_PAGE = 2 * 2 ** 20;
 const SMALL_PAGES_UP_TO = 2 * HUGE_PAGE;
 /** Pages go back to the system once use has fallen this far, so that a loop of allocating and freeing keeps its own. */
 const TRIM_AFTER = 32 * 2 ** 20;
+/** Kernels prefetch up to about this far past their operands. */
+const PREFETCH_REACH = 8 * PAGE;
 
 /** One shared buffer, from which blocks are cut. Positions count bytes from the first page boundary in it. */
 export class Segment {
@@ -19,6 +21,7 @@ export class Segment {
   #address: number | undefined;
   #peak = 0;
   #hugeUpTo = SMALL_PAGES_UP_TO;
+  #mappedUpTo = 0;
 
   constructor(buffer: ArrayBufferLike) {
     const address = nativeHostIfLoaded()?.addressOf(buffer) ?? 0;
@@ -50,6 +53,7 @@ export class Segment {
     this.used += length;
     this.#peak = Math.max(this.#peak, this.used);
     this.#preferHugePages();
+    this.#mapAround(start + length);
     return start;
   }
 
@@ -83,6 +87,17 @@ export class Segment {
     const from = roundUp(base + start, HUGE_PAGE);
     const to = Math.floor((base + end) / HUGE_PAGE) * HUGE_PAGE;
     return from < to && nativeHostIfLoaded()?.discard(from, to - from) ? [from - base, to - base] : undefined;
+  }
+
+  /**
+   * Each prefetch from a page that was never touched walks the page tables in vain, which makes small kernels several
+   * times slower. Reading such a page maps it to the system's zeros, and takes no memory.
+   */
+  #mapAround(end: number): void {
+    const from = Math.max(this.#mappedUpTo, roundUp(end, PAGE) - PREFETCH_REACH);
+    const to = Math.min(this.capacity, roundUp(end, PAGE) + PREFETCH_REACH);
+    for (let page = from; page < to; page += PAGE) Atomics.load(this.bytes(page, 1), 0);
+    this.#mappedUpTo = Math.max(this.#mappedUpTo, to);
   }
 
   /** Covers the segment rather than each block, since a small model's matrices are each less than a huge page. */

@@ -53,9 +53,11 @@ function tensorOfArray(name: string, array: ArrayTensor): LazyTensor {
     throw new GgmlError("SHAPE", `tensor ${quote(name)}: ${fault}`);
   };
   checkLength();
-  const readRange = async (target: Uint8Array, byteOffset: number): Promise<void> => {
+  const held = (): Uint8Array => {
     checkLength(); // A transferred array has none left.
-    copyApart(new Uint8Array(data.buffer, data.byteOffset + byteOffset, target.length), target);
+    return new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
   };
-  return { name, dtype, shape, readRange };
+  const readRange = async (target: Uint8Array, byteOffset: number): Promise<void> =>
+    copyApart(held().subarray(byteOffset, byteOffset + target.length), target);
+  return { name, dtype, shape, readRange, held };
 }

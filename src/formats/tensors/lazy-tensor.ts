@@ -10,6 +10,8 @@ export type RangeReader = (target: Uint8Array, byteOffset: number) => Promise<vo
 
 export interface LazyTensor extends TensorInfo {
   readonly readRange: RangeReader;
+  /** Its bytes where they lie, if it is in memory. They are the user's, who may transfer them at any `await`. */
+  readonly held?: () => Uint8Array;
 }
 
 /** Tensors are converted this many values at a time, which takes a few milliseconds. A multiple of every block. */

@@ -4,7 +4,11 @@ import { checkTensorInfo, forTensor, type LazyTensor, readerInUnits } from "./la
 import { type Chunk, transcode, unitLengthOf } from "./transcode.js";
 
 /** Fills an array with a chunk as it is stored. */
-export type ChunkReader = (stored: Uint8Array) => Promise<void>;
+export interface ChunkReader {
+  (stored: Uint8Array): Promise<void>;
+  /** The chunk where it lies, as `LazyTensor` has it. */
+  readonly held?: () => Uint8Array;
+}
 
 /** Fills `bytes` with a chunk in its new dtype. */
 export type Transcoder = (chunk: Chunk, read: ChunkReader, bytes: Uint8Array) => Promise<void>;
@@ -34,7 +38,7 @@ export function recode(
   transcoder: Transcoder = transcodeHere,
   importance?: Float32Array,
 ): LazyTensor {
-  const { name, shape, dtype: from } = tensor;
+  const { name, shape, dtype: from, held: whole } = tensor;
   if (dtype === from) return tensor;
   checkTensorInfo({ name, dtype, shape });
   // Fails now, and not halfway through a model, if either type has no codec.
@@ -44,7 +48,11 @@ export function recode(
   });
 
   const conversion = { name, from, to: dtype, importance };
-  const produce = (bytes: Uint8Array, first: number, count: number): Promise<void> =>
-    transcoder({ ...conversion, first, count }, (stored) => tensor.readRange(stored, bytesFor(from, first)), bytes);
+  const produce = (bytes: Uint8Array, first: number, count: number): Promise<void> => {
+    const [start, end] = [bytesFor(from, first), bytesFor(from, first + count)];
+    const read = (stored: Uint8Array): Promise<void> => tensor.readRange(stored, start);
+    const held = whole && ((): Uint8Array => whole().subarray(start, end));
+    return transcoder({ ...conversion, first, count }, Object.assign(read, { held }), bytes);
+  };
   return { name, dtype, shape, readRange: readerInUnits(dtype, unitLengthOf(conversion), produce) };
 }

@@ -21,6 +21,11 @@ export class TensorTable implements TensorSource {
     this.tensors = tensors.map(({ name, dtype, shape }) => ({ name, dtype, shape: Object.freeze([...shape]) }));
   }
 
+  /** Only our own sources can lend a tensor's bytes. */
+  static heldIn(source: TensorSource, name: string): LazyTensor["held"] {
+    return source instanceof TensorTable ? source.find(name).held : undefined;
+  }
+
   async readBytes(name: string, target: Uint8Array, byteOffset: number): Promise<void> {
     const tensor = this.find(name);
     if (!ArrayBuffer.isView(target) || target[Symbol.toStringTag] !== "Uint8Array") {

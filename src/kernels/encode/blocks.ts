@@ -3,6 +3,7 @@ import { bytesFor, LAYOUTS, type QuantizedDType } from "../../dtypes/layout.js";
 import {
   type Address,
   at,
+  CACHE_LINE,
   type Emitter,
   type FloatElement,
   type Floats,
@@ -21,6 +22,8 @@ export interface BlockEncoder {
 
 /** The least magnitude that rounds to an infinite f16. */
 const F16_OVERFLOW = 65520;
+/** Blocks are read side by side, in an order that the processor does not foresee. */
+const BYTES_AHEAD = 4096;
 
 /** As integers, magnitudes keep their order, and a NaN is the greatest of all. */
 export function magnitudeBits({ i32 }: Emitter, value: Floats): Ints {
@@ -71,13 +74,16 @@ export class LaneBlocks {
 
   /** Fills the scratch memory. Lanes without a block repeat the last one. */
   load(element: FloatElement, source: Word): void {
-    const { f32, word, target } = this.#k;
+    const { f32, word, target, prefetch } = this.#k;
     const { blockLength } = LAYOUTS[this.#dtype];
     const [from, to] = [word.of(source), word.of(this.#k.scratch)];
+    const ahead = word.add(source, BYTES_AHEAD);
     this.#k.repeat(blockLength / target.lanes, () => {
       const rows = Array.from({ length: target.lanes }, (_, lane) =>
         f32.load(element, at(from, bytesFor(element, Math.min(lane, this.#count - 1) * blockLength))),
       );
+      for (let line = 0; line < rows.length * bytesFor(element, target.lanes); line += CACHE_LINE) prefetch(at(ahead, line));
+      word.advance(ahead, rows.length * bytesFor(element, target.lanes));
       for (const [index, column] of f32.transpose(rows).entries()) f32.store("f32", this.slot(index, to), column);
       word.advance(from, bytesFor(element, target.lanes));
       this.skip(to, target.lanes);
