@@ -66,6 +66,21 @@ export function gpt2File(type: QuantizeType): Promise<string> {
   });
 }
 
+/** The same, with the embedding, which is also the output layer, left in f16. */
+export function gpt2FileWithPlainOutput(type: QuantizeType): Promise<string> {
+  return cached(`gpt2-${type}-plain-output`, async (path, scratch) => {
+    await convertToGguf("hf:openai-community/gpt2", join(scratch, "plain.gguf"), { type: "f16" });
+    await using plain = await openGguf(join(scratch, "plain.gguf"));
+    await using quantized = await openGguf(await gpt2File(type));
+    const fileOf = (name: string): GgufFile => (/^(token_embd|output)\./.test(name) ? plain : quantized);
+    const tensors: TensorSource = {
+      tensors: [plain, quantized].flatMap((file) => file.tensors.filter(({ name }) => fileOf(name) === file)),
+      readBytes: (name, target, byteOffset) => fileOf(name).readBytes(name, target, byteOffset),
+    };
+    await writeGguf(path, { metadata: quantized.metadata, tensors });
+  });
+}
+
 /** 32 well-mixed bits. */
 export function scramble(n: number): number {
   const once = Math.imul(n ^ (n >>> 16), 0x45d9f3b);

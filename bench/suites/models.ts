@@ -5,7 +5,7 @@ import type { QuantizeType } from "ggml-ts/gguf";
 import { type LanguageModel, loadModel, perplexity } from "ggml-ts/models";
 import { type Comparison, spreadOf } from "../comparison.js";
 import { type Contender, checkAgreement, interleave, median, ratios } from "../measure.js";
-import { gpt2File, type ModelSize, modelFile, scramble } from "../models.js";
+import { gpt2File, gpt2FileWithPlainOutput, type ModelSize, modelFile, scramble } from "../models.js";
 import { targetVariant } from "../peers/ggml.js";
 import type { LlamaSession } from "../peers/llama.js";
 import type { ComparingSuite, Settings, Suite } from "../suite.js";
@@ -107,7 +107,7 @@ export function modelsSuite(settings: Settings): ComparingSuite {
 }
 
 const CHUNK = { tokens: 256, count: 8 };
-const MOST_RATIO = 1.01;
+const MOST_DIFFERENCE = 0.01;
 /** English that the model has never seen. */
 const TEXT = new URL("../../docs/architecture.md", import.meta.url);
 
@@ -126,26 +126,35 @@ function perplexityIn(llama: LlamaSession, tokens: readonly number[]): number {
   return Math.exp(losses.reduce((sum, loss) => sum + loss) / losses.length);
 }
 
-async function comparePerplexities(type: QuantizeType, threads: number): Promise<string[]> {
-  return onBothSides(await gpt2File(type), CHUNK.tokens, threads, async (model, llama) => {
+async function comparePerplexities(path: string, threads: number): Promise<string[]> {
+  return onBothSides(path, CHUNK.tokens, threads, async (model, llama) => {
     const tokens = model.tokenizer.encode(readFileSync(TEXT, "utf8")).slice(0, CHUNK.tokens * CHUNK.count);
-    const ours = (await perplexity(model, tokens, { contextLength: CHUNK.tokens })).perplexity;
-    const theirs = perplexityIn(llama, tokens);
-    const goal = formatGoal(`at most ${MOST_RATIO}`, ours / theirs <= MOST_RATIO);
-    return [ours.toFixed(3), theirs.toFixed(3), (ours / theirs).toFixed(4), goal];
+    const score = async (each: LanguageModel): Promise<number> =>
+      (await perplexity(each, tokens, { contextLength: CHUNK.tokens })).perplexity;
+    await using device = await openDevice({ threads });
+    const inF32 = await score(await loadModel(device, path, { type: "f32" }));
+    const [ours, theirs] = [await score(model), perplexityIn(llama, tokens)];
+    const goal = formatGoal(`within ${100 * MOST_DIFFERENCE}%`, Math.abs(ours / theirs - 1) <= MOST_DIFFERENCE);
+    return [...[inF32, ours, theirs].map((each) => each.toFixed(2)), (ours / theirs).toFixed(4), goal];
   });
 }
 
 export function perplexitySuite({ threads }: Settings): Suite {
+  const files = { ", f16 output": gpt2FileWithPlainOutput, "": gpt2File };
   return {
     title:
-      `Perplexity of one file on ${CHUNK.count} chunks of ${CHUNK.tokens} tokens of docs/architecture.md. ` +
-      "Lower is better.\nGPT-2 (550 MB) is downloaded on first use. llama.cpp rounds the outliers in its last activations " +
-      "together with the rest, which costs it most where the output layer has long blocks.",
-    columns: ["ggml-ts", "llama.cpp", "ours / theirs", "goal"].map((heading) => ({ heading, width: heading.length })),
-    rows: (["q8_0", "q4_0", "q4_k_m"] as const).map((type) => ({
-      name: `GPT-2 ${type} perplexity`,
-      measure: () => comparePerplexities(type, threads),
+      `Perplexity of GPT-2 (a download of 550 MB) on ${CHUNK.count} chunks of ${CHUNK.tokens} tokens of docs/architecture.md. ` +
+      "The first column decodes the same file to f32, and rounds no activations.\nGPT-2's last activations have " +
+      "outliers. With a quantised output layer, llama.cpp rounds them together with the rest, and ggml-ts does not.",
+    columns: ["in f32", "ggml-ts", "llama.cpp", "ours / theirs", "goal"].map((heading) => ({
+      heading,
+      width: heading.length,
     })),
+    rows: Object.entries(files).flatMap(([variant, fileOf]) =>
+      (["q8_0", "q4_0", "q4_k_m"] as const).map((type) => ({
+        name: `perplexity, ${type}${variant}`,
+        measure: async () => comparePerplexities(await fileOf(type), threads),
+      })),
+    ),
   };
 }

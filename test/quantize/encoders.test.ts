@@ -120,6 +120,26 @@ describe("convertTensors", () => {
     for (const threads of [2, 3]) expectSameBytes(await converted(values, dtype, { threads }), alone);
   });
 
+  test.each(KERNEL_TYPES)("%s is the same from an array at any offset as from a source that is read", async (dtype) => {
+    const data = valuesOf(CHUNK_VALUES + 513).subarray(1);
+    const arrays = tensorsOf({ w: { data, shape: [data.length / 256, 256] } });
+    const source = { tensors: arrays.tensors, readBytes: arrays.readBytes.bind(arrays) };
+    const read = await bytesIn(
+      convertTensors(source, () => dtype),
+      "w",
+    );
+    expectSameBytes(await converted(data, dtype), read);
+    if (dtype !== "q4_k") expectSameBytes(read, encoded(dtype, data));
+  });
+
+  test("an array that is transferred while it is encoded is an error", async () => {
+    const data = valuesOf(2 * CHUNK_VALUES);
+    const pending = converted(data, "q8_0");
+    await null;
+    structuredClone(data, { transfer: [data.buffer] });
+    await expect(pending).rejects.toMatchObject({ code: "SHAPE" });
+  });
+
   test.each([...KERNEL_TYPES, "q5_0"] as const)("%s names the first bad value, and frees its memory", async (dtype) => {
     await converted(values, dtype, { threads: 2 });
     const { blocks } = heapUsage();

@@ -34,6 +34,12 @@ export function floatProduct(target: Target, element: FloatElement, layout: Floa
   };
 }
 
+/** With weights in cache, loads set the pace, and the squarest tile has the fewest for each multiply-add. */
+export function withFewestLoads({ lanes }: Target, product: Product): Product {
+  const loads = ({ rows, columns }: Tile): number => 1 / rows + lanes / columns;
+  return { ...product, tiles: (rows) => product.tiles(rows).toSorted((a, b) => loads(a) - loads(b)) };
+}
+
 function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile: Tile, operands: Operands): Floats[][] {
   const { lanes } = k.target;
   const vectors = Math.ceil(tile.columns / lanes);

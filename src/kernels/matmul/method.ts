@@ -4,7 +4,7 @@ import { isFloatElement } from "../weights/panels.js";
 import { activationFormat } from "./activations.js";
 import { dotProduct } from "./dots.js";
 import { expandedBytes } from "./expanded.js";
-import { type FloatLayout, floatProduct } from "./floats.js";
+import { type FloatLayout, floatProduct, withFewestLoads } from "./floats.js";
 import { integerTiling } from "./integer-tiling.js";
 import type { MatmulProblem } from "./problem.js";
 import { chooseTile, type Product, type Tile } from "./tiles.js";
@@ -40,6 +40,8 @@ const WIDENING_ROWS = 64;
 const SLOW_WIDENING_ROWS = 3;
 /** With more rows, most tiles find their weights in cache, and prefetching only slows them. */
 const PREFETCHING_ROWS = 24;
+/** In a narrower result, the columns that wide tiles leave over cost more than those tiles save. */
+const SQUARE_TILE_VECTORS = 8;
 /** Dot products win up to this many rows or columns, given this much depth for each to pay for its sum across lanes. */
 const DOTS = { rows: 8, columns: 4, depthEach: 16 };
 
@@ -96,7 +98,8 @@ function floatMethod(target: Target, problem: MatmulProblem, element: FloatEleme
   const staging = needsStaging(target, problem) ? ("f32" as const) : undefined;
   const layout = staging ? "cached panels" : layoutInPlace(problem);
   const product = floatProduct(target, staging ?? element, layout);
-  const tile = chooseTile(target, product, rows);
+  const isSquare = layout === "cached panels" && columns >= SQUARE_TILE_VECTORS * target.lanes;
+  const tile = chooseTile(target, isSquare ? withFewestLoads(target, product) : product, rows);
   const common = { product, tile, staging, activationBytes: 4, columnGrain: tile.columns };
   if (layout === "panels" && rows <= tile.rows) return { ...common, blockDepth: depth, blockColumns: Infinity };
 
