@@ -39,7 +39,7 @@ function verdict(lines: readonly Line[]): string {
     some.map(({ work, rivals }) => (rivals ? `${work} (${rivals[0].name})` : work)).join("; ") || "none";
   const count = (test: (line: Line) => unknown): number => lines.filter(test).length;
   return [
-    `- Goals met: ${count(isMet)} of ${count((line) => line.goal)}.`,
+    `- Goals met in the first table: ${count(isMet)} of ${count((line) => line.goal)}.`,
     `- **Slower than a peer:** ${list(lines.filter(({ ratio }) => ratio && ratio[1] < 1))}.`,
     `- **Faster, but short of the goal:** ${list(lines.filter((line) => isMet(line) === false && (line.ratio?.[1] ?? 0) >= 1))}.`,
   ].join("\n");
