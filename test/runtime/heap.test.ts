@@ -137,7 +137,8 @@ describe("past 2 GiB", () => {
   });
 });
 
-test.runIf(native)("with the native host, freeing many blocks gives their pages back to the system", () => {
+test.runIf(native)("with the native host, freeing many blocks gives their pages back to the system", ({ skip }) => {
+  skip(process.memoryUsage.rss() === 0, "qemu does not report resident memory");
   const blocks = times(256, () => allocate(MIB / 2));
   for (const block of blocks) block.bytes(0, block.byteLength).fill(1);
   const resident = process.memoryUsage.rss();

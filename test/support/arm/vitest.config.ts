@@ -8,5 +8,5 @@ process.execPath = fileURLToPath(new URL("node", import.meta.url));
 export default defineConfig({
   ...base,
   // Starting is slow, so one process runs every file.
-  test: { include: ["test/**/*.test.ts"], isolate: false, maxWorkers: 1, testTimeout: 3_600_000 },
+  test: { include: ["test/**/*.test.ts"], isolate: false, maxWorkers: 1, testTimeout: 3_600_000, hookTimeout: 600_000 },
 });
