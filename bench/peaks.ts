@@ -1,7 +1,9 @@
 // What this machine can do at most: loops that only multiply, or only read, in our own kernel language.
+
 import { type Engine, nativeEngine, wasmEngine } from "../dist/backends/cpu/engine.js";
 import { Job } from "../dist/backends/cpu/threads/job.js";
-import { at, type Emitter } from "../dist/kernels/language/emitter.js";
+import { at, CACHE_LINE, type Emitter } from "../dist/kernels/language/emitter.js";
+import { times } from "../dist/kernels/nest.js";
 import { floatBits, type Kernel, type Task } from "../dist/kernels/task.js";
 import { MIB, uncachedBytes } from "./machine.js";
 import { fastest, type Runnable } from "./measure.js";
@@ -14,17 +16,12 @@ export interface Peak extends Runnable {
   readonly amount: number;
 }
 
-const LINE_BYTES = 64;
 const TASK_NANOSECONDS = 1e5;
 const STEPS_PER_TASK = 50_000;
 const UNROLL = 8;
 const TASKS_PER_THREAD = 64;
 const BYTES_PER_TASK = 4 * MIB;
 const PREFETCH_BYTES = 1024;
-
-function times<T>(length: number, make: (i: number) => T): T[] {
-  return Array.from({ length }, (_, i) => make(i));
-}
 
 /** Enough independent sums to hide an instruction's latency. */
 function chains({ target }: Pick<Emitter, "target">): number {
@@ -78,14 +75,14 @@ function reader(streams: number, prefetches: boolean): Kernel {
     key: `peak of reading ${streams} ${prefetches}`,
     emit(k) {
       const [cursor, sum] = [k.argument(0), k.i32.of(0)];
-      k.repeat(streamBytes / LINE_BYTES, () => {
+      k.repeat(streamBytes / CACHE_LINE, () => {
         for (const start of times(streams, (stream) => stream * streamBytes)) {
           if (prefetches) k.prefetch(at(cursor, start + PREFETCH_BYTES));
-          for (let offset = 0; offset < LINE_BYTES; offset += 4 * k.target.lanes) {
+          for (let offset = 0; offset < CACHE_LINE; offset += 4 * k.target.lanes) {
             k.set(sum, k.i32.xor(sum, k.i32.load("i32", at(cursor, start + offset))));
           }
         }
-        k.word.advance(cursor, LINE_BYTES);
+        k.word.advance(cursor, CACHE_LINE);
       });
       k.i32.store("i32", at(k.scratch), sum);
     },
@@ -94,7 +91,7 @@ function reader(streams: number, prefetches: boolean): Kernel {
 
 function runnable(engine: Engine, threads: number, calls: Task["calls"], regions: number[]): Runnable {
   const tasks = calls.map((call) => ({ calls: [call], cost: TASK_NANOSECONDS }));
-  const job = new Job(engine, [{ work: { tasks, scratchBytes: LINE_BYTES }, barrier: true }], { threads });
+  const job = new Job(engine, [{ work: { tasks, scratchBytes: CACHE_LINE }, barrier: true }], { threads });
   job.bind(regions);
   return { run: () => job.run() };
 }

@@ -6,6 +6,9 @@ const LARGEST_TASK = 2_000_000;
 const TASKS_PER_THREAD = 4;
 const COMFORTABLE_TASK = 50_000;
 
+/** Nanoseconds for each byte that comes from memory, or goes there. */
+export const MEMORY_COST = 0.08;
+
 /** How many tasks to cut work of this cost into. */
 export function taskCount(cost: number, threads: number): number {
   const forResponsiveness = Math.ceil(cost / LARGEST_TASK);

@@ -1,5 +1,13 @@
-import { at, ELEMENT_BYTES, type Emitter, type FloatElement, type Floats, type Word } from "../language/emitter.js";
-import { CACHE_LINE, type Design, type Layout } from "./design.js";
+import {
+  at,
+  CACHE_LINE,
+  ELEMENT_BYTES,
+  type Emitter,
+  type FloatElement,
+  type Floats,
+  type Word,
+} from "../language/emitter.js";
+import type { Design, Layout } from "./design.js";
 
 /**
  * A call takes consecutive rows of one group, ordered by query and then by head. Pointers are to the group's first

@@ -1,10 +1,9 @@
 /** Quantised keys and values, decoded into scratch a block of rows at a time. */
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
-import { type Address, at, type Emitter, type Floats, type Word } from "../language/emitter.js";
+import { type Address, at, CACHE_LINE, type Emitter, type Floats, type Word } from "../language/emitter.js";
 import { decodeBlocks } from "../matmul/decode.js";
 import { wholeAndRest } from "../nest.js";
 import type { Block } from "./context.js";
-import { CACHE_LINE } from "./design.js";
 import { type Walk, walk } from "./loops.js";
 
 /** Gives each vector of a quantised block to `put`, with the position of its first element. */

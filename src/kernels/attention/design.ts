@@ -1,12 +1,11 @@
 import { roundUp } from "../../base/free-ranges.js";
 import { type DType, isQuantized } from "../../dtypes/layout.js";
-import type { FloatElement, Target } from "../language/emitter.js";
+import { CACHE_LINE, type FloatElement, type Target } from "../language/emitter.js";
 import type { AttentionProblem } from "./problem.js";
 
 /** How many keys take part in each step of the softmax. */
 export const BLOCK = 64;
 export const PANEL_VECTORS = 2;
-export const CACHE_LINE = 64;
 export const SCORE_ROW_BYTES = BLOCK * 4;
 
 const MOST_DIRECT_ROWS = 8;

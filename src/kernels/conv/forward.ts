@@ -1,7 +1,7 @@
 import { roundUp } from "../../base/free-ranges.js";
 import { elementCount } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
-import { type Range, splitRange, taskCount } from "../split.js";
+import { MEMORY_COST, type Range, splitRange, taskCount } from "../split.js";
 import { offsetBy, type Pointer, type Work } from "../task.js";
 import { cutPlaces, planesPerChannel } from "./planes.js";
 import {
@@ -10,7 +10,6 @@ import {
   type Geometry,
   type Images,
   lengthsOf,
-  MEMORY_COST,
   PRODUCT_COST,
   placeCount,
   rangesUpTo,

@@ -1,5 +1,5 @@
 // The small kernels that fill and empty scratch memory.
-import { at } from "../language/emitter.js";
+import { at, CACHE_LINE } from "../language/emitter.js";
 import { nestCall, type Place } from "../nest.js";
 import type { Call } from "../task.js";
 
@@ -42,18 +42,16 @@ export function copyBox(lanes: number, extents: readonly number[], from: Placed,
   });
 }
 
-export const LINE_BYTES = 64;
-
 /** Zeroes whole cache lines of scratch memory. */
 export function clear(start: number, bytes: number): Call {
   return nestCall({
     key: "conv clear",
     places: [start],
-    loops: [{ count: bytes / LINE_BYTES, steps: [LINE_BYTES] }],
+    loops: [{ count: bytes / CACHE_LINE, steps: [CACHE_LINE] }],
     values: {},
     body(k, [line]) {
       const zeros = k.f32.of(0);
-      for (let offset = 0; offset < LINE_BYTES; offset += 4 * k.target.lanes)
+      for (let offset = 0; offset < CACHE_LINE; offset += 4 * k.target.lanes)
         k.f32.store("f32", at(line, offset), zeros);
     },
   });

@@ -41,9 +41,8 @@ export function acrossGroups(groups: Range, within: Range, perGroup: number): Ra
   return { start: groups.start * perGroup + within.start, length: groups.length * within.length };
 }
 
-/** Nanoseconds for one vector of multiply-adds, and for a byte that goes to memory. */
+/** Nanoseconds for one vector of multiply-adds. */
 export const PRODUCT_COST = 0.2;
-export const MEMORY_COST = 0.08;
 /** A plane, or a row of sums, takes room for about this many elements more than it has places. */
 export const SLACK = 48;
 

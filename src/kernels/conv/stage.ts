@@ -1,7 +1,8 @@
 import { roundUp } from "../../base/free-ranges.js";
+import { CACHE_LINE } from "../language/emitter.js";
 import type { Range } from "../split.js";
 import type { Call } from "../task.js";
-import { clear, copyBox, LINE_BYTES, type Placed, writeTapTable } from "./moves.js";
+import { clear, copyBox, type Placed, writeTapTable } from "./moves.js";
 import { layPlanes, type Planes } from "./planes.js";
 import {
   acrossGroups,
@@ -48,10 +49,10 @@ export class Stage {
     const planes = layPlanes(this.#geometry.axes, box);
     const channelStep = 4 * planes.phases.length * planes.planeStride;
     const groupStep = channels.length * channelStep;
-    const inputs = roundUp(4 * channels.length * tapCount(this.#geometry), LINE_BYTES);
+    const inputs = roundUp(4 * channels.length * tapCount(this.#geometry), CACHE_LINE);
     // The last vector of places may reach past the last plane.
-    const rows = inputs + groups.length * groupStep + LINE_BYTES;
-    const rowStep = roundUp(4 * planes.span, 2 * LINE_BYTES) + LINE_BYTES;
+    const rows = inputs + groups.length * groupStep + CACHE_LINE;
+    const rowStep = roundUp(4 * planes.span, 2 * CACHE_LINE) + CACHE_LINE;
     const end = rows + groups.length * outputs.length * rowStep;
     this.scratchBytes = Math.max(this.scratchBytes, end);
 

@@ -1,9 +1,8 @@
 // The inner loop of a convolution. Lanes run along the places, and a table says where in the planes each tap starts.
-import { at, type Emitter, type Floats, type Target, type Word } from "../language/emitter.js";
+import { at, CACHE_LINE, type Emitter, type Floats, type Target, type Word } from "../language/emitter.js";
 import { moved, nestCall, type Place, type Run, spaced, times, wholeAndRest } from "../nest.js";
 import type { Range } from "../split.js";
 import type { Call, Pointer } from "../task.js";
-import { LINE_BYTES } from "./moves.js";
 import type { Layout } from "./stage.js";
 
 /** Sums for `rows` output channels, each with `width` vectors of places, or `width` taps. */
@@ -93,7 +92,7 @@ export function forwardCalls({ lanes }: Target, tile: Tile, layout: Layout, bloc
           const sums = sumOverTaps(k, part, [weight, input], value, prefetches);
           const [cursor, outStep] = [k.word.of(result), value("outStep")];
           for (const [row, vectors] of sums.entries()) {
-            for (let line = 0; streams && line < 4 * columns.size; line += LINE_BYTES)
+            for (let line = 0; streams && line < 4 * columns.size; line += CACHE_LINE)
               k.prefetch(at(cursor, STORES_AHEAD + line));
             const rowBias = bias && k.f32.broadcast("f32", at(biases, 4 * row));
             for (const [vector, sum] of vectors.entries()) {

@@ -1,7 +1,7 @@
 import { bytesFor, type DType, elementCount, LAYOUTS } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
 import { moved } from "../nest.js";
-import { type Range, splitBox, splitRange, tapered, taskCount } from "../split.js";
+import { MEMORY_COST, type Range, splitBox, splitRange, tapered, taskCount } from "../split.js";
 import { type Call, offsetBy, type Work } from "../task.js";
 import { expandedBytes, expandToScratch } from "./expanded.js";
 import { BLOCK_BYTES, chooseMethod, type Method } from "./method.js";
@@ -25,8 +25,6 @@ interface WeightBlock {
   multiply(rows: Range): Call[];
 }
 
-/** Nanoseconds for each byte that comes from memory, or goes there. */
-const MEMORY_COST = 0.08;
 /** Each share reads its rows of `a` and its columns of `b` anew, which pays only if it is about this large. */
 const WORTHWHILE_SHARE = { rows: 48, columns: 64 };
 /** In nanoseconds. Waiting for a shorter share costs less than reading its rows of `a` twice. */

@@ -4,6 +4,7 @@ import {
   type Access,
   type Address,
   at,
+  CACHE_LINE,
   type Emitter,
   type Floats,
   type Target,
@@ -73,7 +74,6 @@ export function turnToScratch(target: Target, b: Matrix, { batches, columns, dep
 
 /** Each panel gives a block only a short run of bytes, which the processor does not fetch ahead by itself. */
 const PANELS_AHEAD = 2;
-const CACHE_LINE = 64;
 
 function prefetchPiece(k: Emitter, { dtype, length }: Piece, start: Word): void {
   for (let line = 0; line < k.target.lanes * bytesFor(dtype, length); line += CACHE_LINE) k.prefetch(at(start, line));
