@@ -1,15 +1,13 @@
 import { ProgressLine } from "../base/host/progress-line.js";
 import type { Device } from "../index.js";
-import type { WeightType } from "../models/index.js";
 import { describeDevice } from "./device-text.js";
-import { loadWithProgress } from "./load-model.js";
+import { loadWithProgress, type ModelFlags } from "./load-model.js";
 import { counted } from "./value-text.js";
 
-export interface BenchFlags {
+export interface BenchFlags extends ModelFlags {
   readonly promptTokens?: number;
   readonly decodeTokens?: number;
   readonly repeats: number;
-  readonly type?: WeightType;
   readonly json?: boolean;
 }
 
@@ -20,7 +18,7 @@ const TOKEN_STEP = 7919;
 
 /** Times a prompt fed at once, and tokens fed one by one, each from an empty cache, as llama-bench does. */
 export async function bench(device: Device, source: string, flags: BenchFlags, signal: AbortSignal): Promise<void> {
-  const model = await loadWithProgress(device, source, flags.type, signal);
+  const model = await loadWithProgress(device, source, flags, signal);
   const { maxContextLength, vocabularySize } = model;
   const counts = {
     prefill: flags.promptTokens ?? Math.min(PROMPT_TOKENS, maxContextLength),

@@ -18,6 +18,17 @@ export function computing(command: Command): Command {
     .optionsGroup("Options:");
 }
 
+/** Adds the argument and the flags of a command that loads a model. */
+export function withModel(command: Command): Command {
+  return computing(command)
+    .argument("<model>", "a GGUF file, a Hugging Face folder, or hf:owner/name")
+    .option("--type <type>", "convert the weights to f32, f16, bf16, q8_0 or q4_0 (default: as stored)", lowerCase);
+}
+
+export function withLanguageModel(command: Command): Command {
+  return withModel(command);
+}
+
 export function lowerCase(text: string): string {
   return text.toLowerCase();
 }

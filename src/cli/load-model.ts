@@ -1,17 +1,26 @@
 import type { Device } from "../index.js";
-import { type LanguageModel, loadModel, type WeightType } from "../models/index.js";
+import { type LanguageModel, type LoadModelOptions, loadModel, type WeightType } from "../models/index.js";
 import { ProgressBar } from "./progress.js";
+
+export interface ModelFlags {
+  readonly type?: WeightType;
+}
+
+/** Shows a download's progress, and then the loading's. */
+export function withLoadingBar<Model>(
+  load: (onProgress: LoadModelOptions["onProgress"]) => Promise<Model>,
+): Promise<Model> {
+  const bar = new ProgressBar();
+  return load(({ file, loaded, total }) => bar.show(file ? `downloading ${file}` : "loading", loaded, total)).finally(
+    () => bar.clear(),
+  );
+}
 
 export function loadWithProgress(
   device: Device,
   source: string,
-  type: WeightType | undefined,
+  { type }: ModelFlags,
   signal: AbortSignal,
 ): Promise<LanguageModel> {
-  const bar = new ProgressBar();
-  return loadModel(device, source, {
-    type,
-    signal,
-    onProgress: ({ file, loaded, total }) => bar.show(file ? `downloading ${file}` : "loading", loaded, total),
-  }).finally(() => bar.clear());
+  return withLoadingBar((onProgress) => loadModel(device, source, { type, signal, onProgress }));
 }

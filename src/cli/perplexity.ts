@@ -1,14 +1,13 @@
 import { ProgressLine } from "../base/host/progress-line.js";
 import type { Device } from "../index.js";
-import { perplexity as measure, type WeightType } from "../models/index.js";
-import { loadWithProgress } from "./load-model.js";
+import { perplexity as measure } from "../models/index.js";
+import { loadWithProgress, type ModelFlags } from "./load-model.js";
 import { readTextFile } from "./text-file.js";
 
-export interface PerplexityFlags {
+export interface PerplexityFlags extends ModelFlags {
   readonly file: string;
   readonly context?: number;
   readonly chunks?: number;
-  readonly type?: WeightType;
 }
 
 export async function perplexity(
@@ -19,7 +18,7 @@ export async function perplexity(
 ): Promise<void> {
   // llama.cpp drops the last line's end too.
   const text = (await readTextFile(flags.file)).replace(/\n$/, "");
-  const model = await loadWithProgress(device, source, flags.type, signal);
+  const model = await loadWithProgress(device, source, flags, signal);
   const line = new ProgressLine();
   const { perplexity, standardError, chunks, scoredTokens } = await measure(model, text, {
     contextLength: flags.context,

@@ -1,14 +1,13 @@
 import type { Device } from "../index.js";
-import type { GenerationSummary, WeightType } from "../models/index.js";
+import type { GenerationSummary } from "../models/index.js";
 import { describeDevice } from "./device-text.js";
-import { loadWithProgress } from "./load-model.js";
+import { loadWithProgress, type ModelFlags } from "./load-model.js";
 import { printable } from "./terminal.js";
 import { counted } from "./value-text.js";
 
-export interface RunFlags {
+export interface RunFlags extends ModelFlags {
   readonly prompt: string;
   readonly maxTokens: number;
-  readonly type?: WeightType;
   readonly temp?: number;
   readonly topK?: number;
   readonly topP?: number;
@@ -19,8 +18,8 @@ export interface RunFlags {
 
 /** Streams the prompt and its continuation to standard output, and then reports the speed on standard error. */
 export async function run(device: Device, source: string, flags: RunFlags, signal: AbortSignal): Promise<void> {
-  const { prompt, maxTokens, type, temp: temperature, topK, topP, minP, seed, context: contextLength } = flags;
-  const model = await loadWithProgress(device, source, type, signal);
+  const { prompt, maxTokens, temp: temperature, topK, topP, minP, seed, context: contextLength } = flags;
+  const model = await loadWithProgress(device, source, flags, signal);
   const session = model.createSession({ contextLength });
   const generation = session.generate(prompt, { maxTokens, temperature, topK, topP, minP, seed, signal });
   process.stdout.write(prompt);
