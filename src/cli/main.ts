@@ -5,12 +5,14 @@ import { Argument, Command, Option } from "commander";
 import type { ModeName } from "../testing/modes.js";
 import type { ConvertFlags } from "./convert.js";
 import { addFileCommands } from "./file-commands.js";
+import { addFinetuneCommand } from "./finetune-command.js";
 import { computing, type DeviceFlags, lowerCase, threadsOption, wholeNumber } from "./flags.js";
 import { addLanguageCommands } from "./language-commands.js";
 import type { QuantizeFlags } from "./quantize.js";
 import { errorLine, interruption, reportFailure, watchOutput } from "./terminal.js";
 import type { TestOpsFlags } from "./test-ops.js";
 import type { TrainFlags } from "./train.js";
+import { addTranscribeCommand } from "./transcribe-command.js";
 import { withDevice } from "./with-device.js";
 
 const { version, description } = createRequire(import.meta.url)("../../package.json");
@@ -29,6 +31,8 @@ computing(program.command("demo"))
   });
 
 addLanguageCommands(program);
+addFinetuneCommand(program);
+addTranscribeCommand(program);
 
 computing(program.command("train"))
   .description("train an image classifier on IDX files, such as MNIST's, and test it")

@@ -1,16 +1,29 @@
-// What an architecture's file provides. Loading, the KV cache, chunking and sampling are done for it.
+// What an architecture's file provides. Loading, caches, batching, sampling and training are done for it.
 import type { Tensor } from "../index.js";
 import type { Config } from "./config.js";
-import type { Loaded, WeightTree } from "./weights/declare.js";
+import type { Loaded, WeightTree } from "./weights/tree.js";
 
-/** Some consecutive tokens of one sequence. */
+/** A model's settings and weights, from a Hugging Face folder or a GGUF file. */
+export interface Checkpoint {
+  /** config.json, or the metadata under the architecture's name, such as `block_count` for `llama.block_count`. */
+  readonly config: Config;
+  /** A GGUF file's shapes by tensor name, which tell what its metadata leaves out. Undefined for a folder. */
+  readonly ggufShapes: ReadonlyMap<string, readonly number[]> | undefined;
+  /**
+   * Loads the weights that were declared with `stored`, and gives them back in the same nesting. Call it once.
+   * @param options.optionalPrefix A start of the names that some checkpoints leave out, such as `"model."`.
+   */
+  load<Tree extends WeightTree>(tree: Tree, options?: { readonly optionalPrefix?: string }): Promise<Loaded<Tree>>;
+}
+
+/** Tokens that go through a language model together. Only `attend` knows which of them see each other. */
 export interface Chunk {
   /** i32 `[tokens]` */
   readonly tokens: Tensor;
   /** i32 `[tokens]` */
   readonly positions: Tensor;
   /**
-   * Adds the keys and values to a layer's cache, and attends causally over all that it holds. The operands are
+   * Attends causally over these keys and values, and over those that came before. The operands are
    * `[tokens, heads, headSize]`, and the result is the `needed` rows of `[tokens, heads * headSize]`.
    */
   attend(layer: number, queries: Tensor, keys: Tensor, values: Tensor): Tensor;
@@ -18,31 +31,42 @@ export interface Chunk {
   needed(layer: number, x: Tensor): Tensor;
 }
 
-export interface Network {
+/** Predicts the next token. */
+export interface LanguageNetwork {
   readonly vocabularySize: number;
   /** The most tokens that the model was made for. */
   readonly contextLength: number;
   /** What each token leaves in the KV cache. */
   readonly cache: { readonly layers: number; readonly heads: number; readonly headSize: number };
-  /** The last layer's output, `[rows, width]`. */
-  hidden(chunk: Chunk): Tensor;
-  /** `[rows, vocabularySize]` */
-  logits(hidden: Tensor): Tensor;
+  /** `[rows, vocabularySize]`, for the rows that the last layer needed. */
+  logits(chunk: Chunk): Tensor;
 }
 
-/** A model's settings and weights, from a Hugging Face folder or a GGUF file. */
-export interface Checkpoint {
-  /** config.json, or the metadata under the architecture's name, such as `block_count` for `llama.block_count`. */
-  readonly config: Config;
-  /** A GGUF file's shapes by tensor name. They tell what its metadata leaves out, such as which layers have biases. */
-  readonly ggufShapes?: Shapes;
-  /**
-   * Loads the declared weights, and no others, and gives them back in the same nesting.
-   * @param optionalPrefix A start of the names that a checkpoint saved without its output layer lacks.
-   */
-  load<Tree extends WeightTree>(tree: Tree, optionalPrefix: string): Promise<Loaded<Tree>>;
+/** Gives each token of a text a vector. */
+export interface EmbeddingNetwork {
+  readonly vocabularySize: number;
+  /** The most tokens that a text can have. */
+  readonly contextLength: number;
+  readonly width: number;
+  /** i32 `[texts, tokens]`, padded at the end, and i32 `[texts]` give `[texts, tokens, width]`. */
+  hidden(batch: { readonly tokens: Tensor; readonly lengths: Tensor }): Tensor;
 }
 
-export type Shapes = ReadonlyMap<string, readonly number[]>;
+/** Scores a letter, or none, for each short frame of a recording, as CTC models do. */
+export interface SpeechNetwork {
+  /** Frame `i` is made from the `frameLength` samples that start at `i * frameStep`. */
+  readonly frameLength: number;
+  readonly frameStep: number;
+  /** `[samples]` gives `[frames, letters]`. */
+  logits(samples: Tensor): Tensor;
+}
 
-export type Architecture = (checkpoint: Checkpoint) => Promise<Network>;
+/** How to build a kind of model, for each job that it can do. */
+export interface Architecture {
+  /** For `loadModel`. */
+  readonly language?: (checkpoint: Checkpoint) => Promise<LanguageNetwork>;
+  /** For `loadEmbeddingModel`. */
+  readonly embedding?: (checkpoint: Checkpoint) => Promise<EmbeddingNetwork>;
+  /** For `loadSpeechModel`. */
+  readonly speech?: (checkpoint: Checkpoint) => Promise<SpeechNetwork>;
+}

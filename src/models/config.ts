@@ -2,6 +2,7 @@ import { GgmlError } from "../index.js";
 import { isRecord, show } from "./checks.js";
 
 const isId = (value: unknown): value is number => Number.isSafeInteger(value) && (value as number) >= 0;
+const isCount = (value: unknown): boolean => isId(value) && value > 0;
 
 /** A model's settings, checked as they are read. A key that is null counts as absent, as it does in transformers. */
 export class Config {
@@ -9,7 +10,7 @@ export class Config {
   readonly #values: Record<string, unknown>;
   readonly #prefix: string;
 
-  /** @param prefix Goes before every key that is asked for. */
+  /** @internal The prefix goes before every key that is asked for. */
   constructor(label: string, values: unknown, prefix = "") {
     if (!isRecord(values)) throw new GgmlError("FORMAT", `${label} must be a JSON object, not ${show(values)}`);
     this.#label = label;
@@ -22,7 +23,16 @@ export class Config {
   }
 
   count(key: string, fallback?: number): number {
-    return this.#read(key, fallback, "a whole number above 0", (value) => isId(value) && value > 0);
+    return this.#read(key, fallback, "a whole number above 0", isCount);
+  }
+
+  counts(key: string, fallback?: readonly number[]): readonly number[] {
+    const isValid = (list: unknown): boolean => Array.isArray(list) && list.length > 0 && list.every(isCount);
+    return this.#read(key, fallback, "a list of whole numbers above 0", isValid);
+  }
+
+  text(key: string, fallback?: string): string {
+    return this.#read(key, fallback, "a string", (value) => typeof value === "string");
   }
 
   number(key: string, fallback?: number): number {

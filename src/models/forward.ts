@@ -1,6 +1,6 @@
 // The one program that serves all of a model's sessions: a chunk of tokens and a KV cache in, logits out.
 import { attention, crossEntropy, type Device, type Program, type Tensor, type Variable } from "../index.js";
-import type { Network } from "./architecture.js";
+import type { LanguageNetwork } from "./architecture.js";
 
 /** For each layer, keys and values of shape `[heads, positions, headSize]`. */
 export type KvCache = readonly { readonly keys: Variable; readonly values: Variable }[];
@@ -17,18 +17,21 @@ interface Inputs {
 
 export type Forward = Program<Inputs, Tensor>;
 
-export function compileForward(device: Device, network: Network): Forward {
+export function compileForward(device: Device, network: LanguageNetwork): Forward {
   return device.compile((inputs: Inputs) => logitsOf(network, inputs));
 }
 
 /** Gives each row's negative log-probability of its target, so that no logits need leave the device. */
-export function compileScoring(device: Device, network: Network): Program<Inputs & { targets: Tensor }, Tensor> {
+export function compileScoring(
+  device: Device,
+  network: LanguageNetwork,
+): Program<Inputs & { targets: Tensor }, Tensor> {
   return device.compile((inputs: Inputs & { targets: Tensor }) =>
     crossEntropy(logitsOf(network, inputs), inputs.targets, { reduction: "none" }),
   );
 }
 
-function logitsOf(network: Network, { tokens, positions, length, rows, cache }: Inputs): Tensor {
+function logitsOf(network: LanguageNetwork, { tokens, positions, length, rows, cache }: Inputs): Tensor {
   const needed = (layer: number, x: Tensor): Tensor => (layer === cache.length - 1 ? x.getRows(rows) : x);
   const attend = (layer: number, queries: Tensor, newKeys: Tensor, newValues: Tensor): Tensor => {
     const { keys, values } = cache[layer];
@@ -37,7 +40,7 @@ function logitsOf(network: Network, { tokens, positions, length, rows, cache }: 
     const mixed = attention(queries.transpose(0, 1), keys, values, { causal: true, length });
     return needed(layer, mixed.transpose(0, 1).flatten(1));
   };
-  return network.logits(network.hidden({ tokens, positions, attend, needed }));
+  return network.logits({ tokens, positions, attend, needed });
 }
 
 /** Each size is traced and planned once. Sessions take turns between chunks, so the largest also bounds their wait. */

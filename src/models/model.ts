@@ -1,8 +1,9 @@
-import { type Device, GgmlError, type Weights } from "../index.js";
-import type { Network } from "./architecture.js";
+import { GgmlError } from "../index.js";
+import type { LanguageNetwork } from "./architecture.js";
 import { checkChoice, checkInteger, checkOptions } from "./checks.js";
 import { compileForward, type Forward } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
+import type { LoadedNetwork } from "./network.js";
 import { Session, type SessionOptions } from "./session.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
 
@@ -10,11 +11,7 @@ import type { Tokenizer } from "./tokenizers/tokenizer.js";
 const DEFAULT_CONTEXT = 2048;
 
 /** @internal */
-export interface ModelParts {
-  readonly device: Device;
-  readonly architecture: string;
-  readonly network: Network;
-  readonly weights: readonly Weights[];
+export interface ModelParts extends LoadedNetwork<LanguageNetwork> {
   readonly tokenizer: Tokenizer;
   /** What an empty prompt stands for. */
   readonly startToken: number | undefined;

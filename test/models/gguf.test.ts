@@ -76,12 +76,12 @@ test.each([
   [{ "general.architecture": "mamba" }, "UNSUPPORTED", /"mamba".*"gpt2", "llama"/],
   [{ "general.architecture": undefined }, "FORMAT", /lacks "general.architecture"/],
   [{ "llama.embedding_length": undefined }, "FORMAT", /lacks "llama.embedding_length"/],
-  [{ "llama.rope.scaling.type": "yarn" }, "UNSUPPORTED", /"yarn" for "llama.rope.scaling.type"/],
+  [{ "llama.rope.scaling.type": "longrope" }, "UNSUPPORTED", /"longrope" for "llama.rope.scaling.type"/],
   [{ "llama.rope.dimension_count": 4 }, "UNSUPPORTED", /4 for "llama.rope.dimension_count"/],
   [{ "llama.expert_count": 8 }, "UNSUPPORTED", /8 for "llama.expert_count"/],
   [{ "llama.block_count": 1 }, "UNSUPPORTED", /"blk\.1\..*does not use/],
   [{ "llama.block_count": 3 }, "NOT_FOUND", /"blk.2.attn_norm.weight"/],
-  [{ "llama.block_count": 4e9 }, "FORMAT", /4000000000 layers/],
+  [{ "llama.block_count": 4e9 }, "NOT_FOUND", /"blk.2.attn_norm.weight"/],
   [{ "llama.feed_forward_length": 96 }, "SHAPE", /ffn_gate.weight" has shape \[64, 32\]/],
 ])("refuses a file with %o", async (changes, code, message) => {
   const file = await opened("llama-tied");

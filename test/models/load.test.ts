@@ -49,7 +49,7 @@ test.each([
   [{ hidden_size: "32" }, "FORMAT", /"hidden_size".*whole number.*not "32"/],
   [{ num_key_value_heads: 3 }, "FORMAT", /4 attention heads.*3 key-value/],
   [{ hidden_act: "relu" }, "UNSUPPORTED", /"relu" for "hidden_act"/],
-  [{ rope_scaling: { rope_type: "yarn", factor: 4 } }, "UNSUPPORTED", /"yarn".*"llama3"/],
+  [{ rope_scaling: { rope_type: "longrope", factor: 4 } }, "UNSUPPORTED", /"longrope".*"llama3"/],
   [{ partial_rotary_factor: 0.5 }, "UNSUPPORTED", /partial_rotary_factor/],
   [{ num_hidden_layers: 3 }, "NOT_FOUND", /"model.layers.2.input_layernorm.weight"/],
   [{ tie_word_embeddings: false }, "NOT_FOUND", /"lm_head.weight"/],

@@ -1,22 +1,6 @@
 // GPT-2, and its smaller and larger relatives such as DistilGPT2.
 import { concat, layerNorm, type Tensor } from "../../index.js";
-import type { Checkpoint, Chunk, Network, Shapes } from "../architecture.js";
-import type { Config } from "../config.js";
-import { exact, matrix, moduleNames, transposed, vocabulary, type Weight } from "../weights/declare.js";
-
-/** Each module's name in transformers and in GGUF. `#` is the layer's number. */
-const NAMES = {
-  embedding: ["transformer.wte", "token_embd"],
-  positions: ["transformer.wpe", "position_embd"],
-  attentionNorm: ["transformer.h.#.ln_1", "blk.#.attn_norm"],
-  qkv: ["transformer.h.#.attn.c_attn", "blk.#.attn_qkv"],
-  out: ["transformer.h.#.attn.c_proj", "blk.#.attn_output"],
-  mlpNorm: ["transformer.h.#.ln_2", "blk.#.ffn_norm"],
-  up: ["transformer.h.#.mlp.c_fc", "blk.#.ffn_up"],
-  down: ["transformer.h.#.mlp.c_proj", "blk.#.ffn_down"],
-  norm: ["transformer.ln_f", "output_norm"],
-  output: ["lm_head", "output"],
-} as const;
+import { type Checkpoint, type Chunk, type Config, type LanguageNetwork, type Name, stored } from "../porting.js";
 
 interface Settings {
   readonly vocabularySize: number;
@@ -30,67 +14,49 @@ interface Settings {
   readonly approximate: "none" | "tanh";
 }
 
-export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<Network> {
+export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<LanguageNetwork> {
   const settings = ggufShapes ? fromGguf(config, ggufShapes) : fromTransformers(config);
   const { vocabularySize, contextLength, layers, width, inner, heads, eps, isTied, approximate } = settings;
   const headSize = width / heads;
   config.check(Number.isInteger(headSize), `a width of ${width} cannot be split into ${heads} heads`);
 
-  const names = moduleNames(NAMES, ggufShapes !== undefined);
-  const projection = (module: string, inputs: number, outputs: number): { weight: Weight; bias: Weight } => ({
-    // transformers stores GPT-2's matrices as `[inputs, outputs]`, and `linear` takes them the other way round.
-    weight: ggufShapes
-      ? matrix(`${module}.weight`, [outputs, inputs])
-      : transposed(matrix(`${module}.weight`, [inputs, outputs])),
-    bias: exact(`${module}.bias`, [outputs]),
-  });
+  const [norm, linear] = [{ bias: true }, { bias: true, transposed: true }];
   const weights = await load(
     {
-      embedding: vocabulary(`${names().embedding}.weight`, [vocabularySize, width]),
-      positions: exact(`${names().positions}.weight`, [contextLength, width]),
-      layers: Array.from({ length: layers }, (_, layer) => {
-        const { attentionNorm, qkv, out, mlpNorm, up, down } = names(layer);
+      embedding: stored.vocabulary(["transformer.wte", "token_embd"], [vocabularySize, width]),
+      positions: stored.tensor(["transformer.wpe.weight", "position_embd.weight"], [contextLength, width]),
+      layers: stored.layers(layers, (i) => {
+        const name = (module: string, gguf: string): Name => [`transformer.h.${i}.${module}`, `blk.${i}.${gguf}`];
         return {
-          attentionNorm: norm(attentionNorm, width),
-          qkv: projection(qkv, width, 3 * width),
-          out: projection(out, width, width),
-          mlpNorm: norm(mlpNorm, width),
-          up: projection(up, width, inner),
-          down: projection(down, inner, width),
+          attentionNorm: stored.module(name("ln_1", "attn_norm"), [width], norm),
+          qkv: stored.linear(name("attn.c_attn", "attn_qkv"), [3 * width, width], linear),
+          out: stored.linear(name("attn.c_proj", "attn_output"), [width, width], linear),
+          mlpNorm: stored.module(name("ln_2", "ffn_norm"), [width], norm),
+          up: stored.linear(name("mlp.c_fc", "ffn_up"), [inner, width], linear),
+          down: stored.linear(name("mlp.c_proj", "ffn_down"), [width, inner], linear),
         };
       }),
-      norm: norm(names().norm, width),
-      output: isTied ? undefined : vocabulary(`${names().output}.weight`, [vocabularySize, width]),
+      norm: stored.module(["transformer.ln_f", "output_norm"], [width], norm),
+      output: isTied ? undefined : stored.vocabulary(["lm_head", "output"], [vocabularySize, width]),
     },
-    "transformer.",
+    { optionalPrefix: "transformer." },
   );
 
-  function hidden({ tokens, positions, attend, needed }: Chunk): Tensor {
+  function logits({ tokens, positions, attend, needed }: Chunk): Tensor {
     let x = weights.embedding.getRows(tokens).add(weights.positions.getRows(positions));
     for (const [layer, { attentionNorm, qkv, out, mlpNorm, up, down }] of weights.layers.entries()) {
-      const [queries, keys, values] = layerNorm(x, { ...attentionNorm, eps })
-        .linear(qkv.weight, qkv.bias)
+      const [queries, keys, values] = qkv(layerNorm(x, { ...attentionNorm, eps }))
         .reshape([-1, 3 * heads, headSize])
         .split(heads, 1);
-      x = needed(layer, x).add(attend(layer, queries, keys, values).linear(out.weight, out.bias));
-
-      const expanded = layerNorm(x, { ...mlpNorm, eps }).linear(up.weight, up.bias);
-      x = x.add(expanded.gelu({ approximate }).linear(down.weight, down.bias));
+      x = needed(layer, x).add(out(attend(layer, queries, keys, values)));
+      x = x.add(down(up(layerNorm(x, { ...mlpNorm, eps })).gelu({ approximate })));
     }
-    return x;
-  }
-
-  function logits(x: Tensor): Tensor {
     const normed = layerNorm(x, { ...weights.norm, eps });
     const output = weights.output ?? weights.embedding;
     return ["f32", "f16", "bf16"].includes(output.dtype) ? normed.linear(output) : linearWithOutliers(normed, output);
   }
 
-  return { vocabularySize, contextLength, cache: { layers, heads, headSize }, hidden, logits };
-}
-
-function norm(module: string, width: number): { weight: Weight; bias: Weight } {
-  return { weight: exact(`${module}.weight`, [width]), bias: exact(`${module}.bias`, [width]) };
+  return { vocabularySize, contextLength, cache: { layers, heads, headSize }, logits };
 }
 
 /**
@@ -106,7 +72,7 @@ function linearWithOutliers(x: Tensor, weight: Tensor): Tensor {
   return first.add(second);
 }
 
-function fromGguf(config: Config, shapes: Shapes): Settings {
+function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>): Settings {
   return {
     vocabularySize: shapes.get("token_embd.weight")?.[0] ?? 0,
     contextLength: config.count("context_length"),

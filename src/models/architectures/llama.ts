@@ -1,26 +1,25 @@
-// Llama, and the models that share its layout, such as SmolLM2 and TinyLlama.
-import { concat, type RopeOptions, rmsNorm, rope, type Tensor, tensor } from "../../index.js";
-import type { Checkpoint, Chunk, Network, Shapes } from "../architecture.js";
-import type { Config } from "../config.js";
-import { exact, joined, type Loaded, matrix, moduleNames, Stack, vocabulary, type Weight } from "../weights/declare.js";
+// Llama and the models that share its layout, such as SmolLM2. Qwen2 adds biases, and Qwen3 normalises its heads.
+import { concat, rmsNorm, rope, type Tensor } from "../../index.js";
+import {
+  type Checkpoint,
+  type Chunk,
+  type Config,
+  type LanguageNetwork,
+  type LinearOptions,
+  type Name,
+  readRope,
+  type StoredLinear,
+  stored,
+} from "../porting.js";
 
-/** Each module's name in transformers and in GGUF. `#` is the layer's number. */
-const NAMES = {
-  embedding: ["model.embed_tokens", "token_embd"],
-  attentionNorm: ["model.layers.#.input_layernorm", "blk.#.attn_norm"],
-  query: ["model.layers.#.self_attn.q_proj", "blk.#.attn_q"],
-  key: ["model.layers.#.self_attn.k_proj", "blk.#.attn_k"],
-  value: ["model.layers.#.self_attn.v_proj", "blk.#.attn_v"],
-  out: ["model.layers.#.self_attn.o_proj", "blk.#.attn_output"],
-  mlpNorm: ["model.layers.#.post_attention_layernorm", "blk.#.ffn_norm"],
-  gate: ["model.layers.#.mlp.gate_proj", "blk.#.ffn_gate"],
-  up: ["model.layers.#.mlp.up_proj", "blk.#.ffn_up"],
-  down: ["model.layers.#.mlp.down_proj", "blk.#.ffn_down"],
-  norm: ["model.norm", "output_norm"],
-  output: ["lm_head", "output"],
-} as const;
-
-const SCALINGS = ["default", "linear", "llama3"] as const;
+interface Variant {
+  readonly hasQkvBias?: boolean;
+  readonly hasHeadNorms?: boolean;
+  /** Whether GGUF files reorder the rows of Q and K, so that each rotated pair are neighbours. */
+  readonly pairsNeighbours?: boolean;
+  /** What transformers assumes where the config is silent. */
+  readonly defaults: { readonly contextLength: number; readonly headSize?: number };
+}
 
 interface Settings {
   readonly vocabularySize: number;
@@ -33,89 +32,102 @@ interface Settings {
   readonly headSize: number;
   readonly eps: number;
   readonly isTied: boolean;
-  readonly rotation: RopeOptions;
-  hasBias(module: string): boolean;
+  hasBias(ggufModule: string): boolean;
 }
 
-type Projection = { weights: Stack; bias: Weight | undefined };
+export function llama(checkpoint: Checkpoint): Promise<LanguageNetwork> {
+  return decoder(checkpoint, { pairsNeighbours: true, defaults: { contextLength: 2048 } });
+}
 
-export async function llama({ config, ggufShapes, load }: Checkpoint): Promise<Network> {
-  const settings = ggufShapes ? fromGguf(config, ggufShapes) : fromTransformers(config);
-  const { vocabularySize, contextLength, layers, width, inner, heads, kvHeads, headSize, eps } = settings;
+export function qwen2(checkpoint: Checkpoint): Promise<LanguageNetwork> {
+  return decoder(checkpoint, { hasQkvBias: true, defaults: { contextLength: 32_768 } });
+}
+
+export function qwen3(checkpoint: Checkpoint): Promise<LanguageNetwork> {
+  return decoder(checkpoint, { hasHeadNorms: true, defaults: { contextLength: 32_768, headSize: 128 } });
+}
+
+async function decoder(checkpoint: Checkpoint, variant: Variant): Promise<LanguageNetwork> {
+  const { config, ggufShapes, load } = checkpoint;
+  const settings = ggufShapes ? fromGguf(config, ggufShapes) : fromTransformers(config, variant);
+  const { vocabularySize, contextLength, layers, width, inner, heads, kvHeads, headSize, eps, hasBias } = settings;
   config.check(heads % kvHeads === 0, `${heads} attention heads cannot share ${kvHeads} key-value heads evenly`);
+  config.check(headSize % 2 === 0, `RoPE needs an even head size, not ${headSize}`);
+  const scaling = readRope(checkpoint, settings);
 
-  const names = moduleNames(NAMES, ggufShapes !== undefined);
+  const rotated = variant.pairsNeighbours ? { ggufRow: (row: number): number => pairedRow(row, headSize) } : {};
   const weights = await load(
     {
-      embedding: vocabulary(`${names().embedding}.weight`, [vocabularySize, width]),
-      layers: Array.from({ length: layers }, (_, layer) => {
-        const { attentionNorm, query, key, value, out, mlpNorm, gate, up, down } = names(layer);
-        const [queryWidth, kvWidth] = [heads * headSize, kvHeads * headSize];
+      embedding: stored.vocabulary(["model.embed_tokens", "token_embd"], [vocabularySize, width]),
+      layers: stored.layers(layers, (i) => {
+        const name = (module: string, gguf: string): Name => [`model.layers.${i}.${module}`, `blk.${i}.${gguf}`];
+        const linear = (module: string, gguf: string, shape: [number, number], options?: LinearOptions): StoredLinear =>
+          stored.linear(name(module, gguf), shape, { bias: hasBias(`blk.${i}.${gguf}`), ...options });
         return {
-          attentionNorm: exact(`${attentionNorm}.weight`, [width]),
-          qkv: projection(settings, width, { [query]: queryWidth, [key]: kvWidth, [value]: kvWidth }),
-          out: projection(settings, queryWidth, { [out]: width }),
-          mlpNorm: exact(`${mlpNorm}.weight`, [width]),
-          gateUp: projection(settings, width, { [gate]: inner, [up]: inner }),
-          down: projection(settings, inner, { [down]: width }),
+          attentionNorm: stored.module(name("input_layernorm", "attn_norm"), [width]),
+          qkv: stored.joined(
+            linear("self_attn.q_proj", "attn_q", [heads * headSize, width], rotated),
+            linear("self_attn.k_proj", "attn_k", [kvHeads * headSize, width], rotated),
+            linear("self_attn.v_proj", "attn_v", [kvHeads * headSize, width]),
+          ),
+          headNorms: variant.hasHeadNorms
+            ? ["q", "k"].map((of) => stored.module(name(`self_attn.${of}_norm`, `attn_${of}_norm`), [headSize]))
+            : undefined,
+          out: linear("self_attn.o_proj", "attn_output", [width, heads * headSize]),
+          mlpNorm: stored.module(name("post_attention_layernorm", "ffn_norm"), [width]),
+          gateUp: stored.joined(
+            linear("mlp.gate_proj", "ffn_gate", [inner, width]),
+            linear("mlp.up_proj", "ffn_up", [inner, width]),
+          ),
+          down: linear("mlp.down_proj", "ffn_down", [width, inner]),
         };
       }),
-      norm: exact(`${names().norm}.weight`, [width]),
-      output: settings.isTied ? undefined : vocabulary(`${names().output}.weight`, [vocabularySize, width]),
-      frequencyFactors: ggufShapes?.has("rope_freqs.weight") ? exact("rope_freqs.weight", [headSize / 2]) : undefined,
+      norm: stored.module(["model.norm", "output_norm"], [width]),
+      output: settings.isTied ? undefined : stored.vocabulary(["lm_head", "output"], [vocabularySize, width]),
+      factors: ggufShapes?.has("rope_freqs.weight") ? stored.tensor("rope_freqs.weight", [headSize / 2]) : undefined,
     },
-    "model.",
+    { optionalPrefix: "model." },
   );
-  const rotation = { frequencyFactors: weights.frequencyFactors, ...settings.rotation };
+  const interleaved = Boolean(ggufShapes && variant.pairsNeighbours);
+  const rotation = { frequencyFactors: weights.factors, interleaved, ...scaling };
 
-  function hidden({ tokens, positions, attend, needed }: Chunk): Tensor {
+  function logits({ tokens, positions, attend, needed }: Chunk): Tensor {
     let x = weights.embedding.getRows(tokens);
-    for (const [layer, { attentionNorm, qkv, out, mlpNorm, gateUp, down }] of weights.layers.entries()) {
-      const [unrotated, values] = project(rmsNorm(x, { weight: attentionNorm, eps }), qkv)
+    for (const [layer, { attentionNorm, qkv, headNorms, out, mlpNorm, gateUp, down }] of weights.layers.entries()) {
+      let [both, values] = qkv(rmsNorm(x, { weight: attentionNorm.weight, eps }))
         .reshape([-1, heads + 2 * kvHeads, headSize])
         .split([heads + kvHeads, kvHeads], 1);
-      const [queries, keys] = rope(unrotated, positions.unsqueeze(-1), rotation).split([heads, kvHeads], 1);
-      x = needed(layer, x).add(project(attend(layer, queries, keys, values), out));
+      if (headNorms) {
+        const parts = both.split([heads, kvHeads], 1);
+        both = concat(
+          parts.map((part, i) => rmsNorm(part, { weight: headNorms[i].weight, eps })),
+          1,
+        );
+      }
+      const [queries, keys] = rope(both, positions.unsqueeze(-1), rotation).split([heads, kvHeads], 1);
+      x = needed(layer, x).add(out(attend(layer, queries, keys, values)));
 
-      const [gate, up] = project(rmsNorm(x, { weight: mlpNorm, eps }), gateUp).split(inner, 1);
-      x = x.add(project(gate.silu().mul(up), down));
+      const [gate, up] = gateUp(rmsNorm(x, { weight: mlpNorm.weight, eps })).split(inner, 1);
+      x = x.add(down(gate.silu().mul(up)));
     }
-    return x;
+    return rmsNorm(x, { weight: weights.norm.weight, eps }).linear(weights.output ?? weights.embedding);
   }
 
-  function logits(x: Tensor): Tensor {
-    return rmsNorm(x, { weight: weights.norm, eps }).linear(weights.output ?? weights.embedding);
-  }
-
-  return { vocabularySize, contextLength, cache: { layers, heads: kvHeads, headSize }, hidden, logits };
+  return { vocabularySize, contextLength, cache: { layers, heads: kvHeads, headSize }, logits };
 }
 
-/** Linear layers that read one input, as a single layer with their outputs side by side. */
-function projection({ hasBias }: Settings, inputs: number, outputs: Record<string, number>): Projection {
-  const parts = Object.entries(outputs);
-  const isBiased = Object.keys(outputs).some(hasBias);
-  return {
-    weights: new Stack(parts.map(([module, size]) => matrix(`${module}.weight`, [size, inputs]))),
-    bias: isBiased ? joined(parts.map(([module, size]) => exact(`${module}.bias`, [size]))) : undefined,
-  };
+/** The first half of a head goes to its even rows, and the second to its odd ones. */
+function pairedRow(row: number, headSize: number): number {
+  const [place, half] = [row % headSize, headSize / 2];
+  return row - place + 2 * (place % half) + Math.floor(place / half);
 }
 
-function project(x: Tensor, { weights, bias }: Loaded<Projection>): Tensor {
-  const parts = weights.map((weight) => x.linear(weight));
-  const whole = parts.length === 1 ? parts[0] : concat(parts, -1);
-  return bias ? whole.add(bias) : whole;
-}
-
-function fromGguf(config: Config, shapes: Shapes): Settings {
+function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>): Settings {
   const width = config.count("embedding_length");
   const heads = config.count("attention.head_count");
   const headSize = config.count("attention.key_length", Math.floor(width / heads));
-  for (const key of ["attention.value_length", "rope.dimension_count"]) config.choice(key, [headSize], headSize);
+  config.choice("attention.value_length", [headSize], headSize);
   config.choice("expert_count", [0], 0);
-  config.choice("rope.scaling.attn_factor", [1], 1);
-  const isScaled = config.choice("rope.scaling.type", ["none", "linear"], "linear") === "linear";
-  // Early files have rope.scale_linear, and a factor of 0 stands for none.
-  const factor = (isScaled && config.number("rope.scaling.factor", config.number("rope.scale_linear", 1))) || 1;
   return {
     vocabularySize: shapes.get("token_embd.weight")?.[0] ?? 0,
     contextLength: config.count("context_length"),
@@ -127,52 +139,27 @@ function fromGguf(config: Config, shapes: Shapes): Settings {
     headSize,
     eps: config.number("attention.layer_norm_rms_epsilon"),
     isTied: !shapes.has("output.weight"),
-    // The rows of the query and key matrices are stored so that each rotated pair are neighbours.
-    rotation: { base: config.number("rope.freq_base", 10_000), positionScale: 1 / factor, interleaved: true },
     hasBias: (module: string): boolean => shapes.has(`${module}.bias`),
   };
 }
 
-function fromTransformers(config: Config): Settings {
-  const contextLength = config.count("max_position_embeddings", 2048);
+function fromTransformers(config: Config, { hasQkvBias = false, defaults }: Variant): Settings {
   const width = config.count("hidden_size");
   const heads = config.count("num_attention_heads");
-  const headSize = config.count("head_dim", Math.floor(width / heads));
   config.choice("hidden_act", ["silu", "swish"], "silu");
+  config.choice("use_sliding_window", [false], false);
   return {
     vocabularySize: config.count("vocab_size"),
-    contextLength,
+    contextLength: config.count("max_position_embeddings", defaults.contextLength),
     layers: config.count("num_hidden_layers"),
     width,
     inner: config.count("intermediate_size"),
     heads,
     kvHeads: config.count("num_key_value_heads", heads),
-    headSize,
+    headSize: config.count("head_dim", defaults.headSize ?? Math.floor(width / heads)),
     eps: config.number("rms_norm_eps", 1e-6),
     isTied: config.flag("tie_word_embeddings", false),
-    rotation: rotationOf(config, headSize, contextLength),
-    hasBias: (module: string): boolean => config.flag(module.includes(".mlp.") ? "mlp_bias" : "attention_bias", false),
+    hasBias: (module: string): boolean =>
+      hasQkvBias ? /attn_[qkv]$/.test(module) : config.flag(/ffn/.test(module) ? "mlp_bias" : "attention_bias", false),
   };
-}
-
-function rotationOf(config: Config, headSize: number, context: number): RopeOptions {
-  // transformers 5 gathered rope_theta and rope_scaling into rope_parameters.
-  const settings = config.section(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  const base = settings.number("rope_theta", config.number("rope_theta", 10_000));
-  const type = settings.choice(settings.has("rope_type") ? "rope_type" : "type", SCALINGS, "default");
-  for (const place of [config, settings]) place.choice("partial_rotary_factor", [1], 1);
-  if (type === "default") return { base };
-
-  const factor = settings.number("factor");
-  settings.check(factor > 0, "the factor must be above 0");
-  const factors = Array.from({ length: headSize / 2 }, (_, pair) => {
-    if (type === "linear") return factor;
-    // Llama 3 slows the pairs that turned few times in training, keeps the fast ones, and blends those in between.
-    const trained = settings.count("original_max_position_embeddings", context);
-    const turns = (trained * base ** ((-2 * pair) / headSize)) / (2 * Math.PI);
-    const [low, high] = [settings.number("low_freq_factor"), settings.number("high_freq_factor")];
-    const kept = turns <= low ? 0 : Math.min(1, (turns - low) / (high - low));
-    return 1 / (kept + (1 - kept) / factor);
-  });
-  return { base, frequencyFactors: tensor(factors) };
 }

@@ -3,7 +3,6 @@ import { show } from "../checks.js";
 import { Config } from "../config.js";
 import { tokenizerFromGguf } from "../tokenizers/gguf.js";
 import type { Tokenizer } from "../tokenizers/tokenizer.js";
-import { mapWeights, Stack, type WeightTree } from "../weights/declare.js";
 import type { ModelFiles } from "./model-files.js";
 
 const LABEL = "the GGUF file";
@@ -11,26 +10,25 @@ const LABEL = "the GGUF file";
 /** The metadata has room for one end token of each kind, so the others are known by their spelling. */
 const END_SPELLINGS = ["<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"];
 
-export function ggufFiles(file: GgufFile, architectures: readonly string[]): ModelFiles {
+export function ggufFiles(file: GgufFile): ModelFiles {
   const { metadata, tensors } = file;
   const values = Object.fromEntries(
     [...metadata].map(([key, value]) => [key, typeof value === "bigint" ? Number(value) : value]),
   );
-  const architecture = new Config(LABEL, values).choice("general.architecture", architectures);
+  const architecture = new Config(LABEL, values).text("general.architecture");
   const config = new Config(LABEL, values, `${architecture}.`);
-  const layers = config.count("block_count");
-  config.check(layers <= tensors.length, `it has ${layers} layers, but ${tensors.length} tensors`);
-
   const vocabulary = new Config(LABEL, values, "tokenizer.ggml.");
   const ends = ["eos", "eot", "eom"].flatMap((kind) => vocabulary.tokens(`${kind}_token_id`));
   return {
+    metadata,
     architecture,
     config,
     ggufShapes: new Map(tensors.map(({ name, shape }) => [name, shape])),
     startToken: vocabulary.tokens("bos_token_id").at(0),
     endTokens: [...ends, ...speltEnds(metadata)],
     tokenizer: async (): Promise<Tokenizer> => tokenizerFromGguf(metadata),
-    weights: async (tree: WeightTree): Promise<GgufFile> => checkAllUsed(file, tree, architecture),
+    weights: async (): Promise<GgufFile> => file,
+    checkNames: (used: ReadonlySet<string>): void => checkAllUsed(file, used, architecture),
     close: (): Promise<void> => file.close(),
   };
 }
@@ -41,14 +39,9 @@ function speltEnds(metadata: GgufMetadata): number[] {
 }
 
 /** In GGUF a tensor's presence turns a feature on, so leaving one out would silently compute another model. */
-function checkAllUsed(file: GgufFile, tree: WeightTree, architecture: string): GgufFile {
-  const used = new Set<string>();
-  mapWeights(tree, (leaf) => {
-    for (const { parts } of leaf instanceof Stack ? leaf.matrices : [leaf])
-      for (const { name } of parts) used.add(name);
-  });
+function checkAllUsed(file: GgufFile, used: ReadonlySet<string>, architecture: string): void {
   const unused = file.tensors.find(({ name }) => !used.has(name));
-  if (unused === undefined) return file;
+  if (unused === undefined) return;
   const fault = `${LABEL} has the tensor ${show(unused.name)}, which ${architecture} with its settings does not use`;
   throw new GgmlError("UNSUPPORTED", `${fault}; it may be a variant that is not supported`);
 }

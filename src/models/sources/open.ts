@@ -4,16 +4,12 @@ import { folderFiles } from "./folder.js";
 import { ggufFiles } from "./gguf.js";
 import type { ModelFiles } from "./model-files.js";
 
-export async function openModelFiles(
-  source: FileSource,
-  architectures: readonly string[],
-  options: TransferOptions,
-): Promise<ModelFiles> {
+export async function openModelFiles(source: FileSource, options: TransferOptions): Promise<ModelFiles> {
   const folder = await folderAt(source, options);
-  if (folder) return folderFiles(folder, architectures);
+  if (folder) return folderFiles(folder);
   const file = await openGguf(source, options);
   try {
-    return ggufFiles(file, architectures);
+    return ggufFiles(file);
   } catch (error) {
     await file.close();
     throw error;

@@ -1,7 +1,21 @@
 // Joins and transposes a checkpoint's tensors as they are read. Only those being read are in memory.
 import { convertTensors, storedBytes } from "../../gguf.js";
 import { GgmlError, type TensorInfo, type TensorSource } from "../../index.js";
-import type { Part } from "./declare.js";
+
+/** A tensor in the checkpoint, with the shape that it must have there. */
+export interface Part {
+  readonly name: string;
+  readonly shape: readonly number[];
+  readonly isTransposed?: boolean;
+}
+
+/** Other names that PyTorch and transformers have saved the same tensors under. */
+const SPELLINGS = [
+  [".weight_g", ".parametrizations.weight.original0"],
+  [".weight_v", ".parametrizations.weight.original1"],
+  ["LayerNorm.weight", "LayerNorm.gamma"],
+  ["LayerNorm.bias", "LayerNorm.beta"],
+];
 
 type Reader = (target: Uint8Array, byteOffset: number) => Promise<void>;
 
@@ -35,7 +49,9 @@ export function arrange(checkpoint: TensorSource, parts: readonly Part[], option
 }
 
 function find(checkpoint: TensorSource, { name, shape }: Part, optionalPrefix: string): TensorInfo {
-  const found = checkpoint.tensors.find((each) => each.name === name || optionalPrefix + each.name === name);
+  const names = [name, ...SPELLINGS.filter(([usual]) => name.endsWith(usual)).map(([a, b]) => name.replace(a, b))];
+  const bare = names.filter((each) => each.startsWith(optionalPrefix)).map((each) => each.slice(optionalPrefix.length));
+  const found = checkpoint.tensors.find((each) => names.includes(each.name) || bare.includes(each.name));
   if (found === undefined) {
     throw new GgmlError("NOT_FOUND", `the model's weights lack the tensor "${name}", which its config calls for`);
   }

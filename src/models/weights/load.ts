@@ -1,50 +1,82 @@
 import { convertTensors } from "../../gguf.js";
-import type { Device, DType, LoadOptions, TensorSource, Weights } from "../../index.js";
-import { arrange } from "./arrange.js";
-import { joined, type Loaded, mapWeights, Stack, type Weight, type WeightTree } from "./declare.js";
-import { dtypeFor, type WeightType } from "./precision.js";
+import { type Device, type LoadOptions, type Tensor, type TensorSource, type Variable, Weights } from "../../index.js";
+import { arrange, type Part } from "./arrange.js";
+import { LinearLayers } from "./linear.js";
+import { dtypeFor, type Role, type WeightType } from "./precision.js";
+import { type Loaded, type Loader, prepareTree, type WeightTree } from "./tree.js";
 
 export interface WeightOptions extends Pick<LoadOptions, "signal" | "onProgress"> {
   readonly type: WeightType | undefined;
   readonly optionalPrefix: string;
+  /** Told which tensors the tree names, before any is read. */
+  checkNames(names: ReadonlySet<string>): void;
 }
 
-/** Checks every declared weight against the checkpoint, and only then loads them. */
-export async function loadWeights<Tree extends WeightTree>(
-  device: Device,
-  checkpoint: TensorSource,
-  tree: Tree,
-  { type, optionalPrefix, ...options }: WeightOptions,
-): Promise<{ all: Weights; nested: Loaded<Tree> }> {
-  const sources = new Map<string, TensorSource>();
-  const prepare = ({ role, parts }: Weight): TensorSource =>
-    convertTensors(arrange(checkpoint, parts, optionalPrefix), (stored) => dtypeFor(role, stored, type));
-  const include = (weight: Weight): string => {
-    const source = prepare(weight);
-    sources.set(source.tensors[0].name, source);
-    return source.tensors[0].name;
-  };
-  const names = new Map<Weight | Stack, string[]>();
-  mapWeights(tree, (leaf) => {
-    const weights = leaf instanceof Stack ? joinAlike(leaf, (matrix) => prepare(matrix).tensors[0].dtype) : [leaf];
-    names.set(leaf, weights.map(include));
-  });
-  const all = await device.load(
-    {
-      tensors: [...sources.values()].flatMap((source) => source.tensors),
-      readBytes: (name, target, offset) => (sources.get(name) as TensorSource).readBytes(name, target, offset),
-    },
-    options,
-  );
-  const nested = mapWeights(tree, (leaf) => {
-    const variables = (names.get(leaf) as string[]).map((name) => all.get(name));
-    return leaf instanceof Stack ? variables : variables[0];
-  });
-  return { all, nested: nested as Loaded<Tree> };
+/** Puts a model's weights on a device, and owns them. */
+export class WeightLoader {
+  readonly linearLayers = new LinearLayers();
+  readonly weights: Weights[] = [];
+  readonly #device: Device;
+  readonly #isGguf: boolean;
+
+  constructor(device: Device, isGguf: boolean) {
+    this.#device = device;
+    this.#isGguf = isGguf;
+  }
+
+  /** Checks every declared weight against the checkpoint, and only then loads them. */
+  async load<Tree extends WeightTree>(
+    checkpoint: TensorSource,
+    tree: Tree,
+    { type, optionalPrefix, checkNames, ...options }: WeightOptions,
+  ): Promise<Loaded<Tree>> {
+    const sources = new Map<string, TensorSource>();
+    const names = new Set<string>();
+    let loaded: Weights;
+    const request = (role: Role, parts: readonly Part[]): (() => Variable[]) => {
+      const sourceOf = (run: readonly Part[]): TensorSource =>
+        convertTensors(arrange(checkpoint, run, optionalPrefix), (stored) => dtypeFor(role, stored, type));
+      const runs = parts.length === 1 ? [parts] : runsOf(parts, (part) => sourceOf([part]).tensors[0].dtype);
+      const keys = runs.map(sourceOf).map((source) => {
+        sources.set(source.tensors[0].name, source);
+        return source.tensors[0].name;
+      });
+      for (const { name } of parts) names.add(name);
+      return () => keys.map((key) => loaded.get(key));
+    };
+    const loader: Loader = {
+      isGguf: this.#isGguf,
+      linearLayers: this.linearLayers,
+      request,
+      keep: (tensor: Tensor): Promise<Variable> => this.#keep(tensor),
+    };
+    const later = prepareTree(loader, tree);
+    checkNames(names);
+    loaded = await this.#device.load(
+      {
+        tensors: [...sources.values()].flatMap((source) => source.tensors),
+        readBytes: (name, target, offset) => (sources.get(name) as TensorSource).readBytes(name, target, offset),
+      },
+      options,
+    );
+    this.weights.push(loaded);
+    return later() as Promise<never>;
+  }
+
+  async dispose(): Promise<void> {
+    await Promise.all(this.weights.map((each) => each.dispose()));
+  }
+
+  async #keep(tensor: Tensor): Promise<Variable> {
+    const computed = this.#device.variable(await this.#device.evaluate(tensor), { frozen: true });
+    this.weights.push(new Weights({ computed }));
+    return computed;
+  }
 }
 
-function joinAlike({ matrices }: Stack, dtypeOf: (matrix: Weight) => DType): Weight[] {
-  const dtypes = matrices.map(dtypeOf);
-  const starts = [...dtypes.keys()].filter((i) => dtypes[i] !== dtypes[i - 1]);
-  return starts.map((start, i) => joined(matrices.slice(start, starts[i + 1])));
+/** Cuts a list wherever the kind changes. */
+function runsOf<T>(items: readonly T[], kindOf: (item: T) => unknown): T[][] {
+  const kinds = items.map(kindOf);
+  const starts = [...kinds.keys()].filter((i) => i === 0 || kinds[i] !== kinds[i - 1]);
+  return starts.map((start, i) => items.slice(start, starts[i + 1]));
 }

@@ -1,5 +1,7 @@
 import type { DType, TensorInfo } from "../../index.js";
-import type { Role } from "./declare.js";
+
+/** Decides what a weight is converted to. */
+export type Role = "matrix" | "vocabulary" | "exact";
 
 export const WEIGHT_TYPES = ["f32", "f16", "bf16", "q8_0", "q4_0"] as const;
 

@@ -1,0 +1,70 @@
+// What loading a model involves, whatever its job.
+import type { FileSource } from "../gguf.js";
+import { type Device, GgmlError, type Weights } from "../index.js";
+import type { Architecture, Checkpoint } from "./architecture.js";
+import { checkChoice, checkOptions } from "./checks.js";
+import { builderFor, type Job } from "./registry.js";
+import type { ModelFiles } from "./sources/model-files.js";
+import { openModelFiles } from "./sources/open.js";
+import type { LinearLayers } from "./weights/linear.js";
+import { WeightLoader } from "./weights/load.js";
+import { WEIGHT_TYPES, type WeightType } from "./weights/precision.js";
+
+export interface LoadNetworkOptions {
+  /** Converts the matrices while they load. By default they stay as they are stored. */
+  readonly type?: WeightType;
+  /** Aborting rejects the call with the code ABORTED, and leaves nothing on the device. */
+  readonly signal?: AbortSignal;
+  /** Counts bytes: those of `file` while it downloads, and then, with no `file`, those put on the device. */
+  readonly onProgress?: (progress: { readonly file?: string; readonly loaded: number; readonly total: number }) => void;
+}
+
+/** @internal */
+export const LOAD_OPTIONS = ["type", "signal", "onProgress"] as const;
+
+/** @internal */
+export interface LoadedNetwork<Network> {
+  readonly device: Device;
+  readonly architecture: string;
+  readonly network: Network;
+  readonly weights: readonly Weights[];
+  readonly linearLayers: LinearLayers;
+}
+
+type NetworkFor<J extends Job> = Awaited<ReturnType<NonNullable<Architecture[J]>>>;
+
+/**
+ * @internal
+ * @param readRest Reads the job's small files, such as the tokenizer. A fault in them costs no large download.
+ */
+export async function loadNetwork<J extends Job, Rest>(
+  device: Device,
+  source: FileSource,
+  job: J,
+  { type, signal, onProgress }: LoadNetworkOptions,
+  readRest: (files: ModelFiles) => Promise<Rest>,
+): Promise<LoadedNetwork<NetworkFor<J>> & Rest> {
+  if (typeof device?.compile !== "function") {
+    throw new GgmlError("ARGUMENT", "a model is loaded with a device first, such as await openDevice()");
+  }
+  if (type !== undefined) checkChoice("type", type, WEIGHT_TYPES);
+  const files = await openModelFiles(source, { signal, onProgress });
+  const { architecture, config, ggufShapes, checkNames } = files;
+  const loader = new WeightLoader(device, ggufShapes !== undefined);
+  try {
+    const build = builderFor(architecture, job);
+    const rest = await readRest(files);
+    // The architecture asks for its weights once it has accepted the config.
+    const load: Checkpoint["load"] = async (tree, options = {}) => {
+      const { optionalPrefix = "" } = checkOptions(options, ["optionalPrefix"]);
+      return loader.load(await files.weights(), tree, { type, optionalPrefix, checkNames, signal, onProgress });
+    };
+    const network = (await build({ config, ggufShapes, load })) as NetworkFor<J>;
+    return { ...rest, device, architecture, network, weights: loader.weights, linearLayers: loader.linearLayers };
+  } catch (error) {
+    await loader.dispose();
+    throw error;
+  } finally {
+    await files.close();
+  }
+}

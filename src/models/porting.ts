@@ -1,0 +1,14 @@
+// The part of the public API that an architecture's file is written on.
+export type {
+  Architecture,
+  Checkpoint,
+  Chunk,
+  EmbeddingNetwork,
+  LanguageNetwork,
+  SpeechNetwork,
+} from "./architecture.js";
+export type { Config } from "./config.js";
+export { readRope } from "./rope.js";
+export type { Linear, LinearOptions, StoredLinear } from "./weights/linear.js";
+export { stored } from "./weights/stored.js";
+export type { Loaded, Name, Stored, WeightTree } from "./weights/tree.js";
