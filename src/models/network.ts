@@ -9,6 +9,7 @@ import { openModelFiles } from "./sources/open.js";
 import type { LinearLayers } from "./weights/linear.js";
 import { WeightLoader } from "./weights/load.js";
 import { WEIGHT_TYPES, type WeightType } from "./weights/precision.js";
+import type { WeightTree } from "./weights/tree.js";
 
 export interface LoadNetworkOptions {
   /** Converts the matrices while they load. By default they stay as they are stored. */
@@ -55,11 +56,11 @@ export async function loadNetwork<J extends Job, Rest>(
     const build = builderFor(architecture, job);
     const rest = await readRest(files);
     // The architecture asks for its weights once it has accepted the config.
-    const load: Checkpoint["load"] = async (tree, options = {}) => {
+    const load = async (tree: WeightTree, options: { optionalPrefix?: string } = {}): Promise<unknown> => {
       const { optionalPrefix = "" } = checkOptions(options, ["optionalPrefix"]);
       return loader.load(await files.weights(), tree, { type, optionalPrefix, checkNames, signal, onProgress });
     };
-    const network = (await build({ config, ggufShapes, load })) as NetworkFor<J>;
+    const network = (await build({ config, ggufShapes, load } as Checkpoint)) as NetworkFor<J>;
     return { ...rest, device, architecture, network, weights: loader.weights, linearLayers: loader.linearLayers };
   } catch (error) {
     await loader.dispose();

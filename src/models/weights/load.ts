@@ -3,7 +3,7 @@ import { type Device, type LoadOptions, type Tensor, type TensorSource, type Var
 import { arrange, type Part } from "./arrange.js";
 import { LinearLayers } from "./linear.js";
 import { dtypeFor, type Role, type WeightType } from "./precision.js";
-import { type Loaded, type Loader, prepareTree, type WeightTree } from "./tree.js";
+import { type Loader, prepareTree, type WeightTree } from "./tree.js";
 
 export interface WeightOptions extends Pick<LoadOptions, "signal" | "onProgress"> {
   readonly type: WeightType | undefined;
@@ -25,11 +25,11 @@ export class WeightLoader {
   }
 
   /** Checks every declared weight against the checkpoint, and only then loads them. */
-  async load<Tree extends WeightTree>(
+  async load(
     checkpoint: TensorSource,
-    tree: Tree,
+    tree: WeightTree,
     { type, optionalPrefix, checkNames, ...options }: WeightOptions,
-  ): Promise<Loaded<Tree>> {
+  ): Promise<unknown> {
     const sources = new Map<string, TensorSource>();
     const names = new Set<string>();
     let loaded: Weights;
@@ -60,7 +60,7 @@ export class WeightLoader {
       options,
     );
     this.weights.push(loaded);
-    return later() as Promise<never>;
+    return later();
   }
 
   async dispose(): Promise<void> {
