@@ -1,6 +1,4 @@
 import type { Node } from "../graph/node.js";
-import { storageNodes } from "../graph/traverse.js";
-import { rootsOf } from "../plan/computation.js";
 import { makePlan, type Optimizations, type Plan } from "../plan/plan.js";
 import { type Simplified, slotOp } from "../plan/simplify.js";
 import type { Backend, Executable } from "./backend.js";
@@ -12,8 +10,9 @@ export function packingDemands(graph: Simplified, [backend]: readonly Backend[])
   const demands = graph.slots.map(
     ({ attrs }): Demand => (attrs.source === "frozen" && backend.packing ? "accepts" : "refuses"),
   );
-  for (const node of storageNodes(rootsOf(graph))) {
-    for (const [input, { storage }] of node.inputs.entries()) {
+  for (const node of graph.nodes) {
+    for (let input = 0; input < node.inputs.length; input++) {
+      const { storage } = node.inputs[input];
       if (!storage.is(slotOp) || demands[storage.attrs.index] === "refuses") continue;
       const demand = (backend.supports(node) && backend.packing?.demand(node, input)) || "refuses";
       if (demand !== "accepts") demands[storage.attrs.index] = demand;

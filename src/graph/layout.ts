@@ -1,3 +1,5 @@
+// Tracing and planning call these for every node, mostly before the engine has optimised them. So the busiest count
+// their loops, which then costs a fraction of what an iterator does.
 import { type DType, elementCount, LAYOUTS } from "../dtypes/layout.js";
 
 export type Shape = readonly number[];
@@ -14,7 +16,14 @@ export function formatShape(shape: Shape): string {
 }
 
 export function sameShape(a: Shape, b: Shape): boolean {
-  return a.length === b.length && a.every((extent, axis) => extent === b[axis]);
+  if (a === b) return true;
+  if (a.length !== b.length) return false;
+  for (let axis = 0; axis < a.length; axis++) if (a[axis] !== b[axis]) return false;
+  return true;
+}
+
+export function sameLayout(a: Layout, b: Layout): boolean {
+  return a === b || (a.offset === b.offset && sameShape(a.shape, b.shape) && sameShape(a.strides, b.strides));
 }
 
 export function padShape(shape: Shape, rank: number): Shape {
@@ -41,17 +50,21 @@ export function isDense({ shape, strides }: Layout): boolean {
 
 export function broadcastsTo(from: Shape, to: Shape): boolean {
   const added = to.length - from.length;
-  return from.every((extent, axis) => extent === 1 || extent === to[axis + added]);
+  for (let axis = 0; axis < from.length; axis++) if (from[axis] !== 1 && from[axis] !== to[axis + added]) return false;
+  return true;
+}
+
+function broadcastPair(a: Shape | undefined, b: Shape): Shape | undefined {
+  if (a === undefined || a === b) return a;
+  if (a.length < b.length) return broadcastPair(b, a);
+  if (broadcastsTo(b, a)) return a;
+  const joined = padShape(b, a.length).map((extent, axis) => (extent === 1 ? a[axis] : extent));
+  return broadcastsTo(a, joined) ? joined : undefined;
 }
 
 /** NumPy's rule; undefined where the shapes do not fit together. */
 export function broadcastShapes(shapes: readonly Shape[]): Shape | undefined {
-  const rank = Math.max(...shapes.map((shape) => shape.length));
-  const result = new Array<number>(rank).fill(1);
-  for (const shape of shapes) {
-    for (const [axis, extent] of padShape(shape, rank).entries()) if (extent !== 1) result[axis] = extent;
-  }
-  return shapes.every((shape) => broadcastsTo(shape, result)) ? result : undefined;
+  return shapes.reduce(broadcastPair, shapes[0]);
 }
 
 /** The strides that show a layout in a shape that it broadcasts to. Axes of size 1 get stride 0. */
@@ -63,7 +76,7 @@ export function broadcastStrides({ shape, strides }: Layout, to: Shape): number[
 /** Whether two layouts, broadcast to `shape`, name the same element at every index. */
 export function sameElements(a: Layout, b: Layout, shape: Shape): boolean {
   if (a.offset !== b.offset || !broadcastsTo(a.shape, shape) || !broadcastsTo(b.shape, shape)) return false;
-  return sameShape(broadcastStrides(a, shape), broadcastStrides(b, shape));
+  return sameLayout(a, b) || sameShape(broadcastStrides(a, shape), broadcastStrides(b, shape));
 }
 
 /** The strides that show the same elements in a new shape, if any do. */
@@ -101,11 +114,11 @@ export function mergeAxes(
 
 /** The first element that a layout touches, and the one after its last. */
 export function span({ shape, strides, offset }: Layout): { start: number; end: number } {
-  if (elementCount(shape) === 0) return { start: 0, end: 0 };
+  if (shape.includes(0)) return { start: 0, end: 0 };
   let start = offset;
   let end = offset + 1;
-  for (const [axis, extent] of shape.entries()) {
-    const reach = (extent - 1) * strides[axis];
+  for (let axis = 0; axis < shape.length; axis++) {
+    const reach = (shape[axis] - 1) * strides[axis];
     if (reach < 0) start += reach;
     else end += reach;
   }

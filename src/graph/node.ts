@@ -1,4 +1,5 @@
 import { bytesFor, type DType, elementCount } from "../dtypes/layout.js";
+import { spellForm, viewAlike } from "./form.js";
 import type { HostView } from "./host-view.js";
 import { denseStrides, isDense, type Layout, type Shape } from "./layout.js";
 import { type Call, currentCall, currentOrigin } from "./origin.js";
@@ -69,12 +70,14 @@ export class Node<Attrs = unknown> implements Layout {
   readonly shape: Shape;
   readonly strides: readonly number[];
   readonly offset: number;
+  readonly size: number;
   /** The dense node whose memory holds the elements: this one, unless it is a view. */
   readonly storage: Node;
   /** The op that the user called to get this node. */
   readonly origin: string;
   /** The call during which it was made, which is one box in a drawing of the graph. */
   readonly call: Call | undefined = currentCall();
+  #form: string | undefined;
 
   constructor(op: Op<Attrs>, inputs: readonly Node[], attrs: Attrs, result: Result, origin?: string) {
     this.op = op;
@@ -84,6 +87,7 @@ export class Node<Attrs = unknown> implements Layout {
     this.shape = result.shape;
     this.strides = result.strides ?? denseStrides(result.shape);
     this.offset = result.offset ?? 0;
+    this.size = elementCount(result.shape);
     this.storage = op.kind === "view" ? inputs[0].storage : this;
     this.origin = origin ?? currentOrigin() ?? op.name;
   }
@@ -92,17 +96,19 @@ export class Node<Attrs = unknown> implements Layout {
     return this.shape.length;
   }
 
-  get size(): number {
-    return elementCount(this.shape);
-  }
-
   get byteLength(): number {
     return bytesFor(this.dtype, this.size);
   }
 
   /** Whether this is all of its storage, in order, so that the two can stand for each other's memory. */
   get isWhole(): boolean {
-    return this.offset === 0 && this.size === this.storage.size && isDense(this);
+    return this.storage === this || (this.offset === 0 && this.size === this.storage.size && isDense(this));
+  }
+
+  /** Spells out all but the storage of its inputs: nodes with the same form and storages have the same value. */
+  get form(): string {
+    this.#form ??= spellForm(this);
+    return this.#form;
   }
 
   is<Other>(op: Op<Other>): this is Node<Other> {
@@ -110,7 +116,11 @@ export class Node<Attrs = unknown> implements Layout {
   }
 
   withInputs(inputs: readonly Node[]): Node<Attrs> {
-    return new Node(this.op, inputs, this.attrs, this, this.origin);
+    const twin = new Node(this.op, inputs, this.attrs, this, this.origin);
+    const isAlike =
+      inputs.length === this.inputs.length && inputs.every((input, i) => viewAlike(input, this.inputs[i]));
+    if (isAlike) twin.#form = this.#form;
+    return twin;
   }
 }
 

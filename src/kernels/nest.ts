@@ -1,5 +1,5 @@
 import type { Address, Emitter, Word } from "./language/emitter.js";
-import { type Argument, type Call, offsetBy, type Pointer } from "./task.js";
+import { type Argument, type Call, type Kernel, offsetBy, type Pointer } from "./task.js";
 
 /** A pointer, or so many bytes into the thread's scratch memory. */
 export type Place = Pointer | number;
@@ -25,19 +25,61 @@ export interface Nest<Name extends string> {
   body(k: Emitter, cursors: readonly Word[], value: (name: Name) => Word, address: (name: Name) => Address): void;
 }
 
-export function nestCall<Name extends string>({ key, places, loops, values, body }: Nest<Name>): Call {
-  const names = Object.keys(values) as Name[];
-  const inScratch = places.map((place) => typeof place === "number");
-  const firstLoop = places.length + names.length;
+/** A kernel, and the first nest that needed it. */
+interface Variant {
+  readonly nest: Pick<Nest<string>, "places" | "loops">;
+  readonly kernel: Kernel;
+}
 
-  const args: Argument[] = [...places];
-  for (const name of names) args.push(values[name]);
-  for (const [level, { count, steps }] of loops.entries()) {
+/** By the nests' keys. */
+let shared: Map<string, Variant[]> | undefined;
+
+/**
+ * Lets the calls that `plan` makes, which must all be for one target, share their kernels. A plan has thousands of
+ * calls, and a kernel for each would keep all that went into that call alive.
+ */
+export function sharingKernels<T>(plan: () => T): T {
+  const outer = shared;
+  shared = new Map();
+  try {
+    return plan();
+  } finally {
+    shared = outer;
+  }
+}
+
+export function nestCall<Name extends string>(nest: Nest<Name>): Call {
+  const { places, loops, values } = nest;
+  const args = (places as readonly Argument[]).concat(Object.values<number>(values));
+  for (let level = 0; level < loops.length; level++) {
+    const { count, steps } = loops[level];
     const inner = loops.at(level + 1);
     args.push(count);
     // Each step also undoes the loop within, so that one register for each place serves every level.
-    for (const [place, step] of steps.entries()) args.push(step - (inner ? inner.count * inner.steps[place] : 0));
+    for (let i = 0; i < steps.length; i++) args.push(steps[i] - (inner ? inner.count * inner.steps[i] : 0));
   }
+  return { kernel: shared ? sharedKernel(nest, shared) : nestKernel(nest), args };
+}
+
+function sharedKernel<Name extends string>(nest: Nest<Name>, byKey: Map<string, Variant[]>): Kernel {
+  const { key, places, loops } = nest;
+  const variants = byKey.get(key) ?? [];
+  const known = variants.find(
+    ({ nest: other }) =>
+      other.loops.length === loops.length &&
+      other.places.length === places.length &&
+      other.places.every((place, i) => typeof place === typeof places[i]),
+  );
+  if (known) return known.kernel;
+  const kernel = nestKernel(nest);
+  byKey.set(key, [...variants, { nest, kernel }]);
+  return kernel;
+}
+
+function nestKernel<Name extends string>({ key, places, loops, values, body }: Nest<Name>): Kernel {
+  const names = Object.keys(values) as Name[];
+  const inScratch = places.map((place) => typeof place === "number");
+  const firstLoop = places.length + names.length;
 
   const emit = (k: Emitter): void => {
     const cursors = inScratch.map((scratch, i) => (scratch ? k.word.add(k.scratch, k.argument(i)) : k.argument(i)));
@@ -61,10 +103,7 @@ export function nestCall<Name extends string>({ key, places, loops, values, body
     emitLevel(0);
   };
 
-  return {
-    kernel: { key: `${key} loops=${loops.length} scratch=${inScratch.map(Number).join("")}`, emit },
-    args,
-  };
+  return { key: `${key} loops=${loops.length} scratch=${inScratch.map(Number).join("")}`, emit };
 }
 
 /** `count` pieces of one size, from `start`. */
@@ -77,15 +116,16 @@ export interface Run {
 /** Covers an extent with pieces of this size, and then one smaller piece if need be. */
 export function wholeAndRest(extent: number, size: number): Run[] {
   const count = Math.floor(extent / size);
-  const runs = [
-    { start: 0, count, size },
-    { start: count * size, count: 1, size: extent % size },
-  ];
-  return runs.filter((run) => run.count > 0 && run.size > 0);
+  const rest = extent % size;
+  const runs = count > 0 && size > 0 ? [{ start: 0, count, size }] : [];
+  if (rest > 0) runs.push({ start: count * size, count: 1, size: rest });
+  return runs;
 }
 
 export function times<T>(count: number, make: (index: number) => T): T[] {
-  return Array.from({ length: count }, (_, index) => make(index));
+  const made: T[] = [];
+  for (let index = 0; index + 1 <= count; index++) made.push(make(index));
+  return made;
 }
 
 /** New registers for `count` addresses, `step` bytes apart. */

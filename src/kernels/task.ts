@@ -32,6 +32,8 @@ export interface Task {
 export interface Work {
   readonly tasks: readonly Task[];
   readonly scratchBytes: number;
+  /** Where each region of its pointers starts among a job's. Without these, its regions are the job's. */
+  readonly places?: readonly Pointer[];
 }
 
 /** Elements in memory. Strides count elements, also for quantised types. */

@@ -1,5 +1,14 @@
 import { messageOf } from "../base/errors.js";
-import { type DType, hasWholeBlocks, isFloat, isInteger, isQuantized, LAYOUTS, parseDType } from "../dtypes/layout.js";
+import {
+  type DType,
+  elementCount,
+  hasWholeBlocks,
+  isFloat,
+  isInteger,
+  isQuantized,
+  LAYOUTS,
+  parseDType,
+} from "../dtypes/layout.js";
 import { formatShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
@@ -18,9 +27,9 @@ export type Axes = number | readonly number[];
 /** Distinct axes counted from the front; all of them where none are given. */
 export function checkAxes(axes: Axes | undefined, shape: Shape): number[] {
   if (axes === undefined) return shape.map((_, axis) => axis);
-  const list: readonly number[] = Array.isArray(axes) ? axes : [axes];
-  const checked = list.map((axis) => checkAxis(axis, shape));
-  if (new Set(checked).size < checked.length) refuse("SHAPE", `axes ${formatShape(list)} name one axis twice`);
+  if (!Array.isArray(axes)) return [checkAxis(axes as number, shape)];
+  const checked = axes.map((axis) => checkAxis(axis, shape));
+  if (new Set(checked).size < checked.length) refuse("SHAPE", `axes ${formatShape(axes)} name one axis twice`);
   return checked;
 }
 
@@ -28,7 +37,7 @@ export function checkShape(shape: Shape): Shape {
   if (!Array.isArray(shape) || !shape.every((extent) => Number.isSafeInteger(extent) && extent >= 0)) {
     refuse("SHAPE", `a shape is an array of whole numbers from 0 up, not ${JSON.stringify(shape)}`);
   }
-  if (!Number.isSafeInteger(8 * shape.reduce((count, extent) => count * extent, 1))) {
+  if (!Number.isSafeInteger(8 * elementCount(shape))) {
     refuse("SHAPE", `shape ${formatShape(shape)} has too many elements to address`);
   }
   return [...shape];

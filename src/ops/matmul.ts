@@ -59,9 +59,11 @@ export function dot(a: Node, b: Node): Node {
   // Backends are fast with a quantised operand on the right.
   if (isQuantized(a.dtype) && !isQuantized(b.dtype)) return transpose(dot(b, a));
   const batch = broadcastShapes([a.shape.slice(0, -2), b.shape.slice(0, -2)]) ?? [];
-  const [rows, depth] = a.shape.slice(-2);
-  const shape = [...batch, rows, b.shape[b.rank - 2]];
+  const rows = a.shape[a.rank - 2];
+  const depth = a.shape[a.rank - 1];
+  const shape = batch.concat(rows, b.shape[b.rank - 2]);
   if (depth === 0) return full(shape, 0, accumulator(a.dtype, b.dtype));
+  if (b.rank === 2) return reshape(apply(dotOp, [reshape(a, [a.size / depth, depth]), b]), shape);
 
   // Batch axes that share one right matrix are more rows of one product, which also sums that matrix's gradient.
   let kept = b.rank - 2;
@@ -73,22 +75,25 @@ export function dot(a: Node, b: Node): Node {
   return reshape(apply(dotOp, [left, right]), shape);
 }
 
+function checkFactor(operand: Node): void {
+  checkReal("each operand", operand);
+  checkRank("each operand", operand, 1);
+}
+
 /** The textbook product, with PyTorch's rules for vectors and batches. */
 export function matmul(a: Node, b: Node): Node {
-  for (const operand of [a, b]) {
-    checkReal("each operand", operand);
-    checkRank("each operand", operand, 1);
-  }
+  checkFactor(a);
+  checkFactor(b);
   const left = a.rank === 1 ? unsqueeze(a, 0) : a;
   const right = b.rank === 1 ? unsqueeze(b, 0) : transpose(b);
-  const shapes = `cannot multiply ${formatShape(a.shape)} by ${formatShape(b.shape)}`;
+  const shapes = (): string => `cannot multiply ${formatShape(a.shape)} by ${formatShape(b.shape)}`;
   const [columns, rows] = [left.shape.at(-1), right.shape.at(-1)];
   if (columns !== rows) {
     const hint = columns === b.shape.at(-1) ? "; for a weight stored as [outputs, inputs], use x.linear(weight)" : "";
-    refuse("SHAPE", `${shapes}: the first has ${columns} columns, and the second ${rows} rows${hint}`);
+    refuse("SHAPE", `${shapes()}: the first has ${columns} columns, and the second ${rows} rows${hint}`);
   }
   if (broadcastShapes([left.shape.slice(0, -2), right.shape.slice(0, -2)]) === undefined) {
-    refuse("SHAPE", `${shapes}: their batch axes do not broadcast`);
+    refuse("SHAPE", `${shapes()}: their batch axes do not broadcast`);
   }
   return squeeze(dot(left, right), [...(a.rank === 1 ? [-2] : []), ...(b.rank === 1 ? [-1] : [])]);
 }
@@ -102,7 +107,9 @@ export function linear(x: Node, weight: Node, bias?: Node): Node {
       weight.shape[0] === x.shape.at(-1) ? "; for a weight stored as [inputs, outputs], use x.matmul(weight)" : "";
     refuse("SHAPE", `${needs}, not ${formatShape(weight.shape)}${hint}`);
   }
-  const product = matmul(x, transpose(weight));
+  checkFactor(x);
+  checkFactor(weight);
+  const product = x.rank === 1 ? squeeze(dot(unsqueeze(x, 0), weight), 0) : dot(x, weight);
   if (bias === undefined) return product;
   if (bias.rank !== 1 || bias.shape[0] !== weight.shape[0]) {
     refuse(

@@ -28,15 +28,17 @@ export function standardize(x: Node, eps: number, centre: boolean): Node {
   });
 }
 
+function checkFits(name: string, term: Node | undefined, x: Node): void {
+  if (term === undefined || (term.rank <= x.rank && broadcastsTo(term.shape, x.shape))) return;
+  refuse(
+    "SHAPE",
+    `a ${name} of shape ${formatShape(term.shape)} does not fit an input of shape ${formatShape(x.shape)}`,
+  );
+}
+
 export function applyAffine(x: Node, { weight, bias }: Affine): Node {
-  for (const [name, factor] of Object.entries({ weight, bias })) {
-    if (factor !== undefined && (factor.rank > x.rank || !broadcastsTo(factor.shape, x.shape))) {
-      refuse(
-        "SHAPE",
-        `a ${name} of shape ${formatShape(factor.shape)} does not fit an input of shape ${formatShape(x.shape)}`,
-      );
-    }
-  }
+  checkFits("weight", weight, x);
+  checkFits("bias", bias, x);
   const scaled = weight === undefined ? x : mul(x, weight);
   return bias === undefined ? scaled : add(scaled, bias);
 }

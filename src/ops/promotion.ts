@@ -18,17 +18,21 @@ function join(a: DType, b: DType): DType {
   return difference > 0 ? a : b;
 }
 
+function joinOperand(dtype: DType | undefined, operand: Operand): DType | undefined {
+  if (typeof operand === "number" || operand.dtype === dtype) return dtype;
+  return dtype === undefined ? widened(operand.dtype) : join(dtype, widened(operand.dtype));
+}
+
 function fits(value: number, dtype: DType): boolean {
   return dtype === "i64" ? Number.isSafeInteger(value) : Object.is(value | 0, value + 0);
 }
 
 /** The dtype in which operands meet: bool < i32 < i64 < f16, bf16 < f32 < f64. */
 export function promote(operands: readonly Operand[]): DType {
-  const dtypes = operands.flatMap((operand) => (typeof operand === "number" ? [] : [widened(operand.dtype)]));
-  if (dtypes.length === 0) return "f32";
-  const dtype = dtypes.reduce(join);
+  const dtype = operands.reduce(joinOperand, undefined);
+  if (dtype === undefined || isFloat(dtype)) return dtype ?? "f32";
   const numbers = operands.filter((operand) => typeof operand === "number");
-  if (isFloat(dtype) || numbers.length === 0) return dtype;
+  if (numbers.length === 0) return dtype;
   return numbers.every((value) => fits(value, dtype)) ? join(dtype, "i32") : "f32";
 }
 

@@ -24,7 +24,10 @@ function viewOp<Attrs>(
   return {
     name,
     kind: "view",
-    infer: ([x], attrs) => ({ dtype: x.dtype, ...layout(x, attrs) }),
+    infer(inputs, attrs) {
+      const { shape, strides, offset } = layout(inputs[0], attrs);
+      return { dtype: inputs[0].dtype, shape, strides, offset };
+    },
     gradient: (g, node) => [gradient(g, node.inputs[0], node.attrs)],
   };
 }
@@ -75,11 +78,10 @@ export function permute(x: Node, axes: readonly number[]): Node {
 }
 
 export function transpose(x: Node, first = -2, second = -1): Node {
-  const [a, b] = [checkAxis(first, x.shape), checkAxis(second, x.shape)];
-  return permute(
-    x,
-    x.shape.map((_, axis) => (axis === a ? b : axis === b ? a : axis)),
-  );
+  const a = checkAxis(first, x.shape);
+  const b = checkAxis(second, x.shape);
+  const order = x.shape.map((_, axis) => (axis === a ? b : axis === b ? a : axis));
+  return a === b ? x : apply(permuteOp, [x], order);
 }
 
 export function moveAxis(x: Node, from: number, to: number): Node {

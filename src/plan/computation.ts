@@ -1,6 +1,9 @@
+import { addShape, spellOperand, Vocabulary } from "../graph/form.js";
 import type { Node } from "../graph/node.js";
 import { storageNodes } from "../graph/traverse.js";
 import { literalOp, stateOp } from "../ops/leaves.js";
+
+export { spell } from "../graph/form.js";
 
 /** The value that a piece of state is to hold after a run. */
 export interface Write {
@@ -19,6 +22,8 @@ export interface Computation {
 export interface Recipe extends Computation {
   /** Spells out the whole structure: computations with equal keys differ only in what their leaves hold. */
   readonly key: string;
+  /** All that own memory, oldest first. */
+  readonly nodes: readonly Node[];
   /** What a run must supply, in this order. */
   readonly leaves: readonly Node[];
   readonly slotOf: ReadonlyMap<Node, number>;
@@ -33,34 +38,10 @@ export function rootsOf({ outputs, writes }: Computation): Node[] {
   return [...outputs, ...writes.flatMap(({ state, value }) => [state, value])];
 }
 
-const identities = new WeakMap<object, number>();
-let identityCount = 0;
+export type Source = "host" | "state" | "frozen";
 
-/** Names do not tell ops apart, since users name their own. */
-function identityOf(thing: object): number {
-  if (!identities.has(thing)) identities.set(thing, identityCount++);
-  return identities.get(thing) as number;
-}
-
-/** Unlike JSON, this tells NaN, the infinities and the zeros apart, and one function from another. */
-export function spell(attrs: unknown): string {
-  if (typeof attrs === "function") return `#${identityOf(attrs)}`;
-  if (typeof attrs !== "object" || attrs === null) return Object.is(attrs, -0) ? "-0" : String(attrs);
-  if (Array.isArray(attrs)) return `[${attrs.map(spell)}]`;
-  return `{${Object.entries(attrs).map(([name, value]) => `${name}:${spell(value)}`)}}`;
-}
-
-function spellOperand(operand: Node, numberOf: (storage: Node) => number | undefined): string {
-  const storage = numberOf(operand.storage);
-  return operand.storage === operand
-    ? `${storage}`
-    : `${storage}(${operand.shape};${operand.strides};${operand.offset})`;
-}
-
-/** Equal for nodes that compute the same value, given numbers that identify their inputs' storage. */
-export function spellNode(node: Node, numberOf: (storage: Node) => number | undefined): string {
-  const operands = node.inputs.map((input) => spellOperand(input, numberOf));
-  return `${identityOf(node.op)} ${node.dtype} ${node.shape} ${spell(node.attrs)} ${operands.join(" ")}`;
+export function sourceOf(leaf: Node): Source {
+  return leaf.is(stateOp) ? (leaf.attrs.frozen ? "frozen" : "state") : "host";
 }
 
 export function recipeFor(computation: Computation): Recipe {
@@ -68,30 +49,38 @@ export function recipeFor(computation: Computation): Recipe {
   const slotOf = new Map<Node, number>();
   const slotsByIdentity = new Map<unknown, number>();
   const numbers = new Map<Node, number>();
-  const lines: string[] = [];
+  // Layers repeat, so the key has each distinct text once, and then numbers for the leaves and for the other nodes.
+  const words = new Vocabulary();
+  const head: number[] = [];
+  const body: number[] = [];
 
   // Leaves are numbered as they are first used, so the order in which they were made does not matter.
-  const numberOf = (storage: Node): number | undefined => {
-    if (storage.op.kind !== "leaf") return numbers.get(storage);
-    const identity = (storage.is(literalOp) && storage.attrs.identity) || storage;
+  const slotFor = (leaf: Node): number => {
+    const identity = (leaf.is(literalOp) && leaf.attrs.identity) || leaf;
     let slot = slotsByIdentity.get(identity);
     if (slot === undefined) {
-      slot = leaves.push(storage) - 1;
+      slot = leaves.push(leaf) - 1;
       slotsByIdentity.set(identity, slot);
-      lines.push(`${storage.is(stateOp) ? `state ${storage.attrs.frozen}` : "host"} ${storage.dtype} ${storage.shape}`);
+      head.push(words.numberOf(sourceOf(leaf)), words.numberOf(leaf.dtype));
+      addShape(head, leaf.shape);
     }
-    slotOf.set(storage, slot);
-    return -1 - slot;
+    slotOf.set(leaf, slot);
+    return slot;
+  };
+  const addOperand = ({ storage }: Node): void => {
+    body.push(numbers.get(storage) ?? -1 - slotFor(storage));
   };
 
   const roots = rootsOf(computation);
-  for (const node of storageNodes(roots)) {
+  const nodes = storageNodes(roots);
+  for (const node of nodes) {
     if (node.op.kind === "leaf") continue;
     numbers.set(node, numbers.size);
     // A plan's errors and its profile name the ops that the user called.
-    lines.push(`${spellNode(node, numberOf)} ${node.origin}`);
+    body.push(words.numberOf(node.form), words.numberOf(node.origin));
+    node.inputs.forEach(addOperand);
   }
-  const rootLine = roots.map((root) => spellOperand(root, numberOf)).join(" ");
-  lines.push(rootLine, computation.writes.map((write) => write.inPlace).join());
-  return { ...computation, key: lines.join("\n"), leaves, slotOf };
+  roots.forEach(addOperand);
+  const ends = [roots.map(spellOperand).join(""), computation.writes.map((write) => write.inPlace)];
+  return { ...computation, key: [...words.texts, head, body, ...ends].join("\n"), nodes, leaves, slotOf };
 }

@@ -1,6 +1,6 @@
 // Fusion: elementwise ops and the reductions among them share one kernel, which makes a pass over each row for each
 // reduction that the rest must wait for. Softmax, the norms, their gradients and optimiser steps all come out of this.
-import { padShape, type Shape, sameElements, sameShape } from "../graph/layout.js";
+import { broadcastsTo, type Shape, sameElements } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { constantOp } from "../ops/leaves.js";
 import { type Abilities, backendFor, type Domain, operandsOf, type Step } from "./step.js";
@@ -22,15 +22,19 @@ interface Group {
   commits: boolean;
 }
 
-interface Use {
-  readonly group: Group;
-  /** The user wants each element at that element's own index, so it need not pass through memory. */
-  readonly inStep: boolean;
+/** The groups that read a node. */
+interface Uses {
+  /** The one that runs first. */
+  group: Group;
+  /** That group wants each element at that element's own index, so it need not pass through memory. */
+  inStep: boolean;
+  /** There are others. */
+  isShared: boolean;
 }
 
+/** Equal but for leading axes of size 1. */
 function alike(a: Shape, b: Shape): boolean {
-  const rank = Math.max(a.length, b.length);
-  return sameShape(padShape(a, rank), padShape(b, rank));
+  return a === b || (broadcastsTo(a, b) && broadcastsTo(b, a));
 }
 
 /** The indices that a fusible node walks when it runs alone. */
@@ -66,14 +70,18 @@ function reductionSources(nodes: readonly Node[]): Map<Node, Node> {
   return sources;
 }
 
+const isInMemory = ({ storage }: Node): boolean => !storage.is(constantOp);
+
 function memoryOperands(node: Node, fused: boolean): readonly Node[] {
-  return operandsOf(node).filter((operand) => !(fused && operand.storage.is(constantOp)));
+  return fused ? operandsOf(node).filter(isInMemory) : operandsOf(node);
 }
 
 function toStep({ backend, domain, nodes, writes }: Pick<Group, "backend" | "domain" | "nodes" | "writes">): Step {
-  const members = new Set(nodes);
-  const operands = nodes.flatMap((node) => memoryOperands(node, domain !== undefined));
-  const reads = operands.filter((operand) => !members.has(operand.storage));
+  const reads: Node[] = [];
+  const read = (operand: Node): void => {
+    if (!nodes.includes(operand.storage)) reads.push(operand);
+  };
+  for (const node of nodes) memoryOperands(node, domain !== undefined).forEach(read);
   return { backend, domain, nodes: nodes.toReversed(), reads, writes };
 }
 
@@ -97,7 +105,7 @@ export interface FusionGoals {
  */
 export function fuse(nodes: readonly Node[], backends: readonly Abilities[], goals: FusionGoals): Step[] {
   const sources = reductionSources(nodes);
-  const usesOf = new Map<Node, Use[]>();
+  const usesOf = new Map<Node, Uses>();
   const groups: Group[] = [];
 
   /** The position of the last node so far, and so the next in the program, that is a step of its own. */
@@ -108,14 +116,19 @@ export function fuse(nodes: readonly Node[], backends: readonly Abilities[], goa
     node.inputs.filter(({ storage }) => storage.op.kind !== "leaf" && storage.size >= node.size && !usesOf.has(storage))
       .length > 1;
 
-  const groupToJoin = (node: Node, backend: Abilities, uses: readonly Use[]): Group | undefined => {
-    if (!goals.enabled || uses.length === 0 || !backend.fuses(node) || node.is(constantOp)) return undefined;
-    const { group } = uses.reduce((first, use) => (use.group.position < first.group.position ? use : first));
-    if (group.backend !== backend || uses.some((use) => use.group === group && !use.inStep)) return undefined;
+  const addUse = ({ storage }: Node, group: Group, inStep: boolean): void => {
+    const uses = usesOf.get(storage);
+    if (uses === undefined) usesOf.set(storage, { group, inStep, isShared: false });
+    else if (uses.group === group) uses.inStep &&= inStep;
+    else if (uses.group.position < group.position) uses.isShared = true;
+    else usesOf.set(storage, { group, inStep, isShared: true });
+  };
+
+  const groupToJoin = (node: Node, backend: Abilities, operands: readonly Node[], uses: Uses): Group | undefined => {
+    const { group } = uses;
+    if (!goals.enabled || node.is(constantOp) || group.backend !== backend || !uses.inStep) return undefined;
     if (nextUnfused < group.position && freesMemory(node)) return undefined;
-    const added = memoryOperands(node, true).filter(
-      ({ storage }) => storage.size > 1 && !group.sources.has(storage),
-    ).length;
+    const added = operands.filter(({ storage }) => storage.size > 1 && !group.sources.has(storage)).length;
     if (group.sources.size + group.writes.length + added > MOST_STREAMS || group.nodes.length >= MOST_NODES)
       return undefined;
     const domain = joinedDomain(group, node, sources.get(node));
@@ -126,12 +139,13 @@ export function fuse(nodes: readonly Node[], backends: readonly Abilities[], goa
 
   for (let position = nodes.length - 1; position >= 0; position--) {
     const node = nodes[position];
-    const uses = usesOf.get(node) ?? [];
-    if (node.op.kind === "leaf" || (uses.length === 0 && !goals.kept.has(node))) continue;
+    const uses = usesOf.get(node);
+    if (node.op.kind === "leaf" || (uses === undefined && !goals.kept.has(node))) continue;
     const backend = backendFor(node, backends);
-    let group = groupToJoin(node, backend, uses);
+    const domain = backend.fuses(node) ? ownDomain(node) : undefined;
+    const operands = memoryOperands(node, domain !== undefined);
+    let group = domain && uses && groupToJoin(node, backend, operands, uses);
     if (group === undefined) {
-      const domain = backend.fuses(node) ? ownDomain(node) : undefined;
       group = { backend, position, domain, nodes: [], writes: [], sources: new Set(), commits: false };
       groups.push(group);
       if (domain === undefined) nextUnfused = position;
@@ -139,16 +153,12 @@ export function fuse(nodes: readonly Node[], backends: readonly Abilities[], goa
     group.nodes.push(node);
     group.sources.delete(node);
     group.commits ||= goals.committed.has(node);
-    if (goals.kept.has(node) || uses.some((use) => use.group !== group)) group.writes.push(node);
+    if (goals.kept.has(node) || uses?.isShared || uses?.group !== group) group.writes.push(node);
 
-    const record = (operand: Node, use: Use): void => {
-      if (!usesOf.get(operand.storage)?.push(use)) usesOf.set(operand.storage, [use]);
-    };
-    if (node.op.updates) record(node.inputs[0], { group, inStep: false });
-    for (const operand of memoryOperands(node, group.domain !== undefined)) {
+    if (node.op.updates) addUse(node.inputs[0], group, false);
+    for (const operand of operands) {
       if (operand.storage.size > 1) group.sources.add(operand.storage);
-      const inStep = group.domain !== undefined && sameElements(operand, operand.storage, ownDomain(node).shape);
-      record(operand, { group, inStep });
+      addUse(operand, group, domain !== undefined && sameElements(operand, operand.storage, domain.shape));
     }
   }
   return groups.reverse().map(toStep);

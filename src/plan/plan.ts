@@ -1,8 +1,7 @@
 import type { Node } from "../graph/node.js";
-import { storageNodes } from "../graph/traverse.js";
 import { layOutArena } from "./arena.js";
 import { assignBuffers, type Buffer } from "./buffers.js";
-import { committedValues, rootsOf } from "./computation.js";
+import { committedValues } from "./computation.js";
 import { fuse } from "./fuse.js";
 import type { Simplified } from "./simplify.js";
 import type { Abilities, Step } from "./step.js";
@@ -33,7 +32,7 @@ export interface Optimizations {
 
 export function makePlan(graph: Simplified, backends: readonly Abilities[], options: Optimizations): Plan {
   const values = graph.writes.map((write) => write.value);
-  const fused = fuse(storageNodes(rootsOf(graph)), backends, {
+  const fused = fuse(graph.nodes, backends, {
     kept: new Set([...graph.outputs, ...values].map((node) => node.storage)),
     committed: committedValues(graph),
     enabled: options.fusion,

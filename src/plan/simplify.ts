@@ -1,16 +1,17 @@
 import { isQuantized } from "../dtypes/layout.js";
-import { isDense } from "../graph/layout.js";
-import { apply, Node, type Op } from "../graph/node.js";
+import { isDense, sameLayout } from "../graph/layout.js";
+import { apply, Node, nextNodeId, type Op } from "../graph/node.js";
 import { asOp } from "../graph/origin.js";
 import { storageNodes } from "../graph/traverse.js";
 import { copy } from "../ops/cast.js";
-import { blank, constantOp, type Signature, stateOp } from "../ops/leaves.js";
-import { type Computation, type Recipe, rootsOf, spellNode, type Write } from "./computation.js";
+import { blank, constantOp, type Signature } from "../ops/leaves.js";
+import { type Computation, type Recipe, rootsOf, type Source, sourceOf, type Write } from "./computation.js";
+import { Duplicates } from "./duplicates.js";
 import type { Abilities } from "./step.js";
 
 export interface SlotAttrs extends Signature {
   readonly index: number;
-  readonly source: "host" | "state" | "frozen";
+  readonly source: Source;
 }
 
 /** Stands for a leaf in a plan, which must keep no user's data alive. */
@@ -21,26 +22,36 @@ const layoutOp: Op<undefined> = { name: "layout", kind: "view", infer: ([x]) => 
 /** A graph that is ready to plan. Its outputs are dense, and each written value is a node with memory of its own. */
 export interface Simplified extends Computation {
   readonly slots: readonly Node<SlotAttrs>[];
+  /** All that own memory, oldest first. */
+  readonly nodes: readonly Node[];
 }
 
 /** The layout of `operand`, over another node's memory. */
 export function rebase(operand: Node, storage: Node): Node {
-  const unchanged = operand.storage === operand && storage.shape === operand.shape;
-  if (unchanged) return storage;
+  if (sameLayout(operand, storage)) return storage;
   const { shape, strides, offset } = operand;
   return new Node(layoutOp, [storage], undefined, { dtype: storage.dtype, shape, strides, offset });
 }
 
+/** A node that owns memory, and holds this value in order. */
+function inOwnMemory(value: Node): Node {
+  return value.isWhole ? value.storage : copy(value);
+}
+
 /** Builds the graph again, in order. `replace` gets each node that owns memory, with its inputs already replaced. */
-export function rebuild(computation: Computation, replace: (node: Node) => Node): Computation {
+export function rebuild(
+  computation: Computation,
+  replace: (node: Node) => Node,
+  nodes: readonly Node[] = storageNodes(rootsOf(computation)),
+): Computation {
   const replaced = new Map<Node, Node>();
   const operand = (node: Node): Node => rebase(node, replaced.get(node.storage) as Node);
-  for (const node of storageNodes(rootsOf(computation))) {
-    const result = asOp(node.origin, () => {
-      const value = replace(node.op.kind === "leaf" ? node : node.withInputs(node.inputs.map(operand)));
-      return value.isWhole ? value.storage : copy(value);
-    });
-    replaced.set(node, result);
+  for (const node of nodes) {
+    const twin = node.op.kind === "leaf" ? node : node.withInputs(node.inputs.map(operand));
+    replaced.set(
+      node,
+      asOp(node.origin, () => inOwnMemory(replace(twin))),
+    );
   }
   return {
     outputs: computation.outputs.map(operand),
@@ -89,27 +100,28 @@ function separateResults({ outputs, writes }: Computation): Computation {
   };
 }
 
-function mergeDuplicates(computation: Computation): Computation {
-  const known = new Map<string, Node>();
-  return rebuild(computation, (node) => {
-    if (node.op.kind === "leaf" || node.op.distinct) return node;
-    const key = spellNode(node, (storage) => storage.id);
-    if (!known.has(key)) known.set(key, node);
-    return known.get(key) as Node;
-  });
-}
-
 /** Puts slots for leaves, lets the backend choose its own nodes, and computes each distinct value once. */
 export function simplify(recipe: Recipe, backend: Abilities): Simplified {
-  const slots = recipe.leaves.map((leaf, index) => {
-    const source = leaf.is(stateOp) ? (leaf.attrs.frozen ? "frozen" : "state") : "host";
-    return apply<SlotAttrs>(slotOp, [], { dtype: leaf.dtype, shape: leaf.shape, index, source });
-  });
+  const slots = recipe.leaves.map((leaf, index) =>
+    apply<SlotAttrs>(slotOp, [], { dtype: leaf.dtype, shape: leaf.shape, index, source: sourceOf(leaf) }),
+  );
+  const firstCopy = nextNodeId();
   // Values are read through outputs of their own, so that lowering sees those copies too.
   const outputs = recipe.outputs.map((output) => (isQuantized(output.dtype) ? copy(output, "f32") : output));
-  const lowered = rebuild({ outputs, writes: recipe.writes }, (node) => {
+  const nodes = [...recipe.nodes, ...outputs.filter((output) => output.id >= firstCopy)];
+
+  const duplicates = new Duplicates();
+  /** Nodes from `firstId` on are yet to be merged. They are what one node was lowered to, so they are few. */
+  const merged = (node: Node, firstId: number): Node => {
+    if (node.id < firstId) return node;
+    if (node.inputs.every(({ storage }) => storage.id < firstId)) return duplicates.first(node);
+    const inputs = node.inputs.map((input) => rebase(input, merged(input.storage, firstId)));
+    return duplicates.first(node.withInputs(inputs));
+  };
+  const lower = (node: Node): Node => {
     if (node.op.kind === "leaf") return slots[recipe.slotOf.get(node) as number];
-    return node.size === 0 ? blank(node.dtype, node.shape) : backend.lower(node);
-  });
-  return { ...separateResults(mergeDuplicates(lowered)), slots };
+    return merged(inOwnMemory(node.size === 0 ? blank(node.dtype, node.shape) : backend.lower(node)), node.id);
+  };
+  const graph = separateResults(rebuild({ outputs, writes: recipe.writes }, lower, nodes));
+  return { ...graph, slots, nodes: storageNodes(rootsOf(graph)) };
 }

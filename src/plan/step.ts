@@ -37,7 +37,7 @@ export function operandsOf(node: Node): readonly Node[] {
 
 /** The operand that a step changes in place, if it is an update. */
 export function baseOf(step: Step): Node | undefined {
-  const [node] = step.writes;
+  const node = step.writes[0];
   return node.op.updates ? node.inputs[0] : undefined;
 }
 

@@ -1,10 +1,10 @@
 import { GgmlError } from "../../../base/errors.js";
-import type { Argument, Call, Kernel } from "../../../kernels/task.js";
+import type { Call, Kernel } from "../../../kernels/task.js";
 import { allocate, type Block, wasmAddressOf } from "../../memory/heap.js";
 import { CELL } from "../engines/invoke.js";
 import type { KernelCache } from "../engines/kernel-cache.js";
 import { CALL, TICKET } from "./calls.js";
-import type { Ticket } from "./tickets.js";
+import type { StagedTask, Ticket } from "./tickets.js";
 
 /** A region, and the arguments that point into it. */
 interface Binding {
@@ -14,13 +14,9 @@ interface Binding {
   address: number | undefined;
 }
 
-function cellsOf(ticket: Ticket): number {
-  let cells = TICKET.cells;
-  for (const { calls } of ticket.tasks) {
-    for (const { args } of calls) cells += CALL.cells + args.length;
-  }
-  return cells;
-}
+const addCall = (cells: number, { args }: Call): number => cells + CALL.cells + args.length;
+const addTask = (cells: number, { calls }: StagedTask): number => calls.reduce(addCall, cells);
+const addTicket = (cells: number, { tasks }: Ticket): number => tasks.reduce(addTask, cells + TICKET.cells);
 
 /** A job's tickets, calls and arguments, written into the heap where every thread can read them. */
 export class Table {
@@ -28,14 +24,14 @@ export class Table {
   readonly origin: number;
   readonly #kernels: KernelCache;
   readonly #entries = new Map<string, number>();
-  readonly #bindings: Binding[];
+  readonly #bindings = new Map<number, Binding>();
   readonly #block: Block;
   readonly #cells: Float64Array;
   readonly #halves: Int32Array;
   #isBound: boolean;
 
   constructor(kernels: KernelCache, tickets: readonly Ticket[]) {
-    const length = tickets.reduce((sum, ticket) => sum + cellsOf(ticket), 0);
+    const length = tickets.reduce(addTicket, 0);
     this.#kernels = kernels;
     this.#block = allocate(length * CELL);
     const { buffer, byteOffset } = this.#block.bytes(0, 0);
@@ -43,12 +39,12 @@ export class Table {
     this.#cells = new Float64Array(buffer, byteOffset, length);
     this.#halves = new Int32Array(buffer, byteOffset, length * 2);
     try {
-      this.#bindings = this.#write(tickets);
+      this.#write(tickets);
     } catch (error) {
       this.free();
       throw error;
     }
-    this.#isBound = this.#bindings.length === 0;
+    this.#isBound = this.#bindings.size === 0;
   }
 
   get isBound(): boolean {
@@ -57,7 +53,7 @@ export class Table {
 
   bind(addresses: ArrayLike<number>): void {
     this.#isBound = false;
-    for (const binding of this.#bindings) {
+    for (const binding of this.#bindings.values()) {
       const { region, cells, offsets } = binding;
       const address = addresses[region];
       if (!Number.isSafeInteger(address)) {
@@ -76,43 +72,47 @@ export class Table {
     this.#block.free();
   }
 
-  #write(tickets: readonly Ticket[]): Binding[] {
-    const bindings = new Map<number, Binding>();
+  #write(tickets: readonly Ticket[]): void {
     let cell = tickets.length * TICKET.cells;
-    for (const [index, { waitFor, crew, tasks }] of tickets.entries()) {
+    for (let index = 0; index < tickets.length; index++) {
+      const { waitFor, crew, tasks } = tickets[index];
       const header = index * TICKET.cells;
       this.#cells[header + TICKET.waitFor] = waitFor;
       this.#cells[header + TICKET.crew] = crew;
       this.#cells[header + TICKET.start] = this.origin + cell;
-      for (const { stage, calls } of tasks) {
-        for (const call of calls) cell = this.#writeCall(cell, stage, call, bindings);
+      for (const task of tasks) {
+        for (let call = 0; call < task.calls.length; call++) cell = this.#writeCall(cell, task, task.calls[call]);
       }
       this.#cells[header + TICKET.end] = this.origin + cell;
     }
-    return [...bindings.values()];
   }
 
-  #writeCall(start: number, stage: number, { kernel, args }: Call, bindings: Map<number, Binding>): number {
-    let cell = start + CALL.cells;
-    for (const argument of args) this.#writeArgument(cell++, argument, kernel, bindings);
+  #writeCall(start: number, { stage, places }: StagedTask, { kernel, args }: Call): number {
+    const first = start + CALL.cells;
+    for (let index = 0; index < args.length; index++) {
+      const argument = args[index];
+      const value = typeof argument === "number" ? argument : argument.offset;
+      if (!Number.isSafeInteger(value)) {
+        throw new GgmlError("BACKEND", `the kernel ${kernel.key} takes integers, but was given ${value}`);
+      }
+      if (typeof argument === "number") this.#writeInteger(first + index, value);
+      else if (places === undefined) this.#addPointer(first + index, argument.region, value);
+      else this.#addPointer(first + index, places[argument.region].region, places[argument.region].offset + value);
+    }
     this.#cells[start + CALL.entry] = this.#entryOf(kernel);
     this.#cells[start + CALL.stage] = stage;
-    this.#cells[start + CALL.next] = this.origin + cell;
-    return cell;
+    this.#cells[start + CALL.next] = this.origin + first + args.length;
+    return first + args.length;
   }
 
-  #writeArgument(cell: number, argument: Argument, kernel: Kernel, bindings: Map<number, Binding>): void {
-    const value = typeof argument === "number" ? argument : argument.offset;
-    if (!Number.isSafeInteger(value)) {
-      throw new GgmlError("BACKEND", `the kernel ${kernel.key} takes integers, but was given ${value}`);
+  #addPointer(cell: number, region: number, offset: number): void {
+    let binding = this.#bindings.get(region);
+    if (binding === undefined) {
+      binding = { region, cells: [], offsets: [], address: undefined };
+      this.#bindings.set(region, binding);
     }
-    this.#writeInteger(cell, value);
-    if (typeof argument === "number") return;
-    const { region } = argument;
-    const binding = bindings.get(region) ?? { region, cells: [], offsets: [], address: undefined };
-    bindings.set(region, binding);
     binding.cells.push(cell);
-    binding.offsets.push(value);
+    binding.offsets.push(offset);
   }
 
   #writeInteger(cell: number, value: number): void {
@@ -121,8 +121,11 @@ export class Table {
   }
 
   #entryOf(kernel: Kernel): number {
-    const entry = this.#entries.get(kernel.key) ?? this.#kernels.acquire(kernel);
-    this.#entries.set(kernel.key, entry);
+    let entry = this.#entries.get(kernel.key);
+    if (entry === undefined) {
+      entry = this.#kernels.acquire(kernel);
+      this.#entries.set(kernel.key, entry);
+    }
     return entry;
   }
 }

@@ -1,4 +1,4 @@
-import type { Call, Work } from "../../../kernels/task.js";
+import type { Call, Pointer, Work } from "../../../kernels/task.js";
 
 export interface Stage {
   readonly work: Work;
@@ -6,11 +6,18 @@ export interface Stage {
   readonly barrier: boolean;
 }
 
+/** A task, with its work's places. */
+export interface StagedTask {
+  readonly stage: number;
+  readonly calls: readonly Call[];
+  readonly places: readonly Pointer[] | undefined;
+}
+
 /** What a thread claims: one task, or a few small ones in a row. */
 export interface Ticket {
   /** How many tickets must be done before this one starts. */
   readonly waitFor: number;
-  readonly tasks: { readonly stage: number; readonly calls: readonly Call[] }[];
+  readonly tasks: StagedTask[];
   cost: number;
   /** On the first ticket after a barrier: how many threads are worth having awake until the next. Otherwise 0. */
   crew: number;
@@ -39,27 +46,28 @@ function issueTickets(stages: readonly Stage[], commitFrom: number): Pick<Schedu
   /** The last ticket, if a further stage may join it. */
   let open: Ticket | undefined;
 
-  for (const [stage, { work, barrier: asksForBarrier }] of stages.entries()) {
+  for (let stage = 0; stage < stages.length; stage++) {
+    const { tasks, places } = stages[stage].work;
     if (stage === commitFrom) {
       commit = tickets.length;
       open = undefined;
     }
-    barrier ||= asksForBarrier || stage === commitFrom;
-    if (work.tasks.length === 0) continue;
+    barrier ||= stages[stage].barrier || stage === commitFrom;
+    if (tasks.length === 0) continue;
 
-    const [{ calls, cost }] = work.tasks;
-    const isSingle = work.tasks.length === 1;
+    const { calls, cost } = tasks[0];
+    const isSingle = tasks.length === 1;
     // Order within a ticket stands in for a barrier only if no other ticket can overlap it.
     const isOrdered = !barrier || open?.waitFor === tickets.length - 1;
     if (barrier) waitFor = tickets.length;
     barrier = false;
     if (open && isSingle && isOrdered && open.cost + cost <= LARGEST_MERGE) {
-      open.tasks.push({ stage, calls });
+      open.tasks.push({ stage, calls, places });
       open.cost += cost;
       continue;
     }
-    for (const task of work.tasks) {
-      tickets.push({ waitFor, tasks: [{ stage, calls: task.calls }], cost: task.cost, crew: 0 });
+    for (const task of tasks) {
+      tickets.push({ waitFor, tasks: [{ stage, calls: task.calls, places }], cost: task.cost, crew: 0 });
     }
     open = isSingle ? tickets.at(-1) : undefined;
   }

@@ -1,0 +1,64 @@
+// Spells out structure, so that equal work can be recognised: whole graphs, duplicate nodes and repeated steps.
+import { type Shape, sameLayout } from "./layout.js";
+import type { Node } from "./node.js";
+
+const identities = new WeakMap<object, number>();
+let identityCount = 0;
+
+/** Names do not tell ops apart, since users name their own. */
+function identityOf(thing: object): number {
+  if (!identities.has(thing)) identities.set(thing, identityCount++);
+  return identities.get(thing) as number;
+}
+
+/** Unlike JSON, this tells NaN, the infinities and the zeros apart, and one function from another. */
+export function spell(attrs: unknown): string {
+  if (typeof attrs === "function") return `#${identityOf(attrs)}`;
+  if (typeof attrs !== "object" || attrs === null) return Object.is(attrs, -0) ? "-0" : String(attrs);
+  if (Array.isArray(attrs)) return `[${attrs.map(spell).join()}]`;
+  let fields = "";
+  for (const name in attrs) fields += `${name}:${spell((attrs as Record<string, unknown>)[name])},`;
+  return `{${fields}}`;
+}
+
+/** Whether an operand shows its storage just as that is laid out. */
+export function isPlain(operand: Node): boolean {
+  return sameLayout(operand, operand.storage);
+}
+
+export function spellOperand(operand: Node): string {
+  return isPlain(operand) ? "." : `(${operand.shape.join()};${operand.strides.join()};${operand.offset})`;
+}
+
+export function spellForm({ op, dtype, shape, attrs, inputs }: Node): string {
+  return `${identityOf(op)} ${dtype} ${shape.join()} ${spell(attrs)} ${inputs.map(spellOperand).join("")}`;
+}
+
+/** Whether `spellOperand` gives the same for both. */
+export function viewAlike(a: Node, b: Node): boolean {
+  return isPlain(a) ? isPlain(b) : !isPlain(b) && sameLayout(a, b);
+}
+
+/** Numbers the texts that it meets, so that a key need not repeat them. */
+export class Vocabulary {
+  readonly #numbers = new Map<string, number>();
+
+  /** In the order of their numbers. */
+  get texts(): string[] {
+    return [...this.#numbers.keys()];
+  }
+
+  numberOf(text: string): number {
+    let number = this.#numbers.get(text);
+    if (number === undefined) {
+      number = this.#numbers.size;
+      this.#numbers.set(text, number);
+    }
+    return number;
+  }
+}
+
+/** Adds a shape to a key of numbers. Its rank goes first, so that what follows cannot be taken for a part of it. */
+export function addShape(key: number[], shape: Shape): void {
+  key.push(shape.length, ...shape);
+}
