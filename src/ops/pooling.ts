@@ -23,13 +23,32 @@ import {
   sliding,
   travel,
 } from "./sliding.js";
-import { full, reshape } from "./views.js";
+import { full, reshape, slice, squeeze } from "./views.js";
+
+/** So many are compared elementwise, which is faster than a short reduction. */
+const FEW_TAPS = 4;
+
+/** One axis at a time, so that most comparisons are between whole rows, and overlapping patches share them. */
+function separableMaxima(x: Node, slide: Sliding, fill: number): Node {
+  const axes = kernelAxes(slide);
+  const alongAxis = (partial: Node, axis: number): Node => {
+    const only = (values: readonly number[]): number[] => values.map((value, i) => (i === axis ? value : 1));
+    const line = sliding(only(slide.kernel), { stride: only(slide.stride), dilation: only(slide.dilation) });
+    const taps = patches(partial, line);
+    const count = slide.kernel[axis];
+    if (count > FEW_TAPS) return max(taps, axes);
+    const each = Array.from({ length: count }, (_, tap) => squeeze(slice(taps, axes[axis], tap, tap + 1), axes));
+    return each.reduce((a, b) => maximum(a, b));
+  };
+  return [...axes.keys()].reduce(alongAxis, padConstant(x, slide.padding, fill));
+}
 
 /** The largest element of each patch. Of equal ones, the first takes the whole gradient. */
 export function patchMaxima(x: Node, slide: Sliding, fill = Number.NEGATIVE_INFINITY): Node {
-  const [columns, axes] = [patches(x, slide, fill), kernelAxes(slide)];
-  const maxima = max(columns, axes, true);
-  return withGradient(reshape(maxima, maxima.shape.toSpliced(axes[0], axes.length)), [x], (g) => {
+  const result = separableMaxima(x, slide, fill);
+  return withGradient(result, [x], (g) => {
+    const [columns, axes] = [patches(x, slide, fill), kernelAxes(slide)];
+    const maxima = reshape(result, result.shape.toSpliced(-axes.length, 0, ...axes.map(() => 1)));
     const priority = table("priority", "f32", [...slide.kernel, ...axes.map(() => 1)], (tap) => -tap);
     const winner = max(where(lt(columns, maxima), Number.NEGATIVE_INFINITY, priority), axes, true);
     return [overlapAdd(where(eq(priority, winner), reshape(g, maxima.shape), 0), x.shape, slide)];
