@@ -26,6 +26,8 @@ export interface Executable {
 
 /** A layout in which a backend multiplies frozen weights faster. It reorders bytes within panels of whole rows. */
 export interface Packing {
+  /** How many elements a row has. It may take in several of the last axes. */
+  rowLength(shape: Shape): number;
   /** How many rows a panel has; undefined for a tensor that cannot be packed. */
   panelRows(dtype: DType, shape: Shape): number | undefined;
   /** What one use of a frozen weight, as this input of this node, makes of the packed form. */

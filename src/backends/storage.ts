@@ -54,7 +54,7 @@ export class Storage {
 
   #panelBytes(packing: Packing): number | undefined {
     const rows = packing.panelRows(this.dtype, this.shape);
-    return rows && bytesFor(this.dtype, rows * this.shape[this.shape.length - 1]);
+    return rows && bytesFor(this.dtype, rows * packing.rowLength(this.shape));
   }
 
   #packedBytes(packing: Packing): number | undefined {
@@ -65,7 +65,7 @@ export class Storage {
   #forEachPanel(packing: Packing, from: number, to: number, visit: (plain: Uint8Array, start: number) => void): void {
     const plain = new Uint8Array(this.#panelBytes(packing) as number);
     for (let start = from - (from % plain.length); start < to; start += plain.length) {
-      packing.unpack(this.dtype, this.shape[this.shape.length - 1], this.block.bytes(start, plain.length), plain);
+      packing.unpack(this.dtype, packing.rowLength(this.shape), this.block.bytes(start, plain.length), plain);
       visit(plain, start);
     }
   }

@@ -1,14 +1,21 @@
 import { elementCount } from "../../dtypes/layout.js";
+import type { Shape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
 import { hasMatmul, packInPlace, panelRows, unpackPanels } from "../../kernels/matmul/index.js";
+import { isWinogradWeight } from "../../kernels/winograd/index.js";
 import type { Packing } from "../backend.js";
 import type { Engine } from "./engine.js";
 import { CpuExecutable } from "./executable.js";
 import { ruleFor } from "./steps/rules.js";
 
+/** A convolution's weight has a row for each output. */
+function rowLength(shape: Shape): number {
+  return elementCount(shape.slice(isWinogradWeight(shape) ? 1 : -1));
+}
+
 /** Whether each matrix of a view is a run of its storage's whole rows that starts at a panel. */
 function coversPanels({ shape, strides, offset, storage }: Node, rowsPerPanel: number): boolean {
-  const depth = storage.shape[storage.rank - 1];
+  const depth = rowLength(storage.shape);
   const fits = (extent: number, axis: number): boolean => {
     const fromEnd = shape.length - axis;
     if (fromEnd === 1) return extent === depth && (extent === 1 || strides[axis] === 1);
@@ -20,26 +27,27 @@ function coversPanels({ shape, strides, offset, storage }: Node, rowsPerPanel: n
 function createPacking(engine: Engine): Packing {
   const { target } = engine;
   const packing: Packing = {
+    rowLength,
     panelRows: (dtype, shape) =>
       hasMatmul(dtype) && shape.length >= 2 && elementCount(shape) > 0 ? panelRows(target, dtype) : undefined,
     demand(node, input) {
       const rule = ruleFor(node);
-      const weight = node.inputs[input];
-      const rows = packing.panelRows(weight.dtype, weight.storage.shape);
-      if (rule?.weight?.input !== input || !rule.supports(node) || rows === undefined || !coversPanels(weight, rows))
-        return "refuses";
+      if (rule?.weight?.input !== input || !rule.supports(node)) return "refuses";
+      const weight = rule.weight.matrix ? rule.weight.matrix(node) : node.inputs[input];
+      const rows = weight && packing.panelRows(weight.dtype, weight.storage.shape);
+      if (!weight || !rows || !coversPanels(weight, rows)) return "refuses";
       return rule.weight.wantsPacked ? "wants" : "accepts";
     },
     packer(dtype, shape, threads) {
       const matrix = {
         dtype,
         pointer: { region: 0, offset: 0 },
-        rows: elementCount(shape.slice(0, -1)),
-        depth: shape[shape.length - 1],
+        rows: elementCount(shape) / rowLength(shape),
+        depth: rowLength(shape),
       };
       return new CpuExecutable(engine, [{ work: packInPlace(target, matrix, threads), barrier: true }], { threads });
     },
-    unpack: (dtype, rowLength, packed, plain) => unpackPanels(target, dtype, rowLength, packed, plain),
+    unpack: (dtype, depth, packed, plain) => unpackPanels(target, dtype, depth, packed, plain),
   };
   return packing;
 }

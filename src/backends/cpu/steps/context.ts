@@ -21,7 +21,12 @@ export interface Rule<Attrs = unknown> {
   lower?(node: Node<Attrs>, target: Target): Node;
   supports(node: Node<Attrs>): boolean;
   /** The input that may be a packed weight, and whether the kernel is faster for it. */
-  readonly weight?: { readonly input: number; readonly wantsPacked: boolean };
+  readonly weight?: {
+    readonly input: number;
+    readonly wantsPacked: boolean;
+    /** The rows that the kernel takes it as, if not its own; undefined if this node cannot take it packed. */
+    matrix?(node: Node<Attrs>): Node | undefined;
+  };
   work(node: Node<Attrs>, context: Context): Work;
 }
 

@@ -1,10 +1,12 @@
 import type { Shape } from "../../../graph/layout.js";
 import { apply, type Node } from "../../../graph/node.js";
 import { convolution, type Geometry, gradientParts, type Images, weightGradient } from "../../../kernels/conv/index.js";
+import { isWinogradWeight, suitsWinograd, winograd } from "../../../kernels/winograd/index.js";
 import { cast, contiguous } from "../../../ops/cast.js";
 import { type Correlation, correlateOp, type KernelGradient, kernelGradientOp } from "../../../ops/correlation.js";
 import { sum } from "../../../ops/reduce.js";
 import { placements } from "../../../ops/sliding.js";
+import { reshape } from "../../../ops/views.js";
 import { type Context, pointerTo, type Rule, wholeBlocks } from "./context.js";
 
 function geometryOf(input: Shape, outputs: number, { slide, groups }: Correlation): Geometry {
@@ -28,6 +30,14 @@ const inF32 = (x: Node): Node => cast(wholeBlocks(x), "f32");
 
 export const correlateRule: Rule<Correlation> = {
   op: correlateOp,
+  weight: {
+    input: 1,
+    wantsPacked: true,
+    matrix({ inputs: [x, weight], attrs }) {
+      const suits = isWinogradWeight(weight.shape) && suitsWinograd(geometryOf(x.shape, weight.shape[0], attrs));
+      return suits ? reshape(weight, [weight.shape[0], -1]) : undefined;
+    },
+  },
   lower(node) {
     if (node.dtype !== "f32") return node;
     const [x, ...parameters] = node.inputs.map(inF32);
@@ -43,7 +53,8 @@ export const correlateRule: Rule<Correlation> = {
       bias: bias && pointerTo(bias, context),
       y: images(node, context),
     };
-    return convolution(context.target, problem, context.threads);
+    const method = context.segment.isPacked(weight) ? winograd : convolution;
+    return method(context.target, problem, context.threads);
   },
 };
 

@@ -1,0 +1,100 @@
+import { roundUp } from "../../base/free-ranges.js";
+import { elementCount } from "../../dtypes/layout.js";
+import type { Convolution } from "../conv/forward.js";
+import { type Axis, type Box, type Images, lengthsOf } from "../conv/problem.js";
+import { CACHE_LINE, type Target } from "../language/emitter.js";
+import type { Range } from "../split.js";
+import { type Scheme, schemeFor } from "./scheme.js";
+
+/** A convolution over a batch, rows and columns, with all that decides its rounding. */
+export interface Design extends Convolution {
+  readonly target: Target;
+  /** Down and across. */
+  readonly schemes: readonly Scheme[];
+  readonly points: number;
+  /** How many channels are summed in registers. */
+  readonly depth: number;
+  /** How many vectors of outputs are computed together. */
+  readonly width: number;
+}
+
+/** Channels and outputs come in multiples of this, so that no target has a partial vector or tile of them. */
+export const CHANNEL_GRAIN = 16;
+/** The points of a block of weights are written once and read once, and should not leave the second cache. */
+const WEIGHT_BYTES = 80 * 1024;
+
+const ONE_ROW: Axis = { extent: 1, places: 1, taps: 1, stride: 1, dilation: 1, before: 0 };
+
+const weightPoints = ([down, across]: readonly Scheme[]): number => down.taps.length * across.taps.length;
+
+export function designFor(target: Target, problem: Convolution): Design {
+  const isFlat = problem.axes.length === 2;
+  const withRows = (images: Images): Images =>
+    isFlat ? { ...images, strides: images.strides.toSpliced(1, 0, 0) } : images;
+  const axes = isFlat ? problem.axes.toSpliced(1, 0, ONE_ROW) : problem.axes;
+  const schemes = axes.slice(1).map(schemeFor);
+  const points = schemes[0].points * schemes[1].points;
+  const width = CHANNEL_GRAIN / target.lanes;
+  const deepest = WEIGHT_BYTES / (4 * weightPoints(schemes) * width * target.lanes);
+  let depth = CHANNEL_GRAIN * Math.floor(deepest / CHANNEL_GRAIN);
+  while (problem.channels % depth !== 0) depth -= CHANNEL_GRAIN;
+  return { ...problem, axes, x: withRows(problem.x), y: withRows(problem.y), target, schemes, points, depth, width };
+}
+
+/** Where things lie in scratch memory for a box of tiles, in bytes. A slab comes first. */
+export interface Layout {
+  readonly box: Box;
+  /** How many tiles are multiplied together, and how many such groups cover the box. */
+  readonly height: number;
+  readonly groups: number;
+  /** The input's points: `[channels / lanes, points, tiles, lanes]`. */
+  readonly inputs: number;
+  readonly inputStep: number;
+  /** The weights' points: `[points, depth, width, lanes]`. */
+  readonly weights: number;
+  readonly weightStep: number;
+  /** Their products: `[points, tiles, width, lanes]`. */
+  readonly sums: number;
+  readonly sumStep: number;
+  readonly end: number;
+}
+
+/** The input elements under some tiles of an axis, of which the padding has those outside it. */
+export function inputUnder({ stride, before }: Axis, { places, reach }: Scheme, tiles: Range): Range {
+  return { start: tiles.start * places * stride - before, length: (tiles.length - 1) * places * stride + reach };
+}
+
+/** Fewer tiles would leave too few sums to hide their latency. */
+const SHORTEST = 4;
+
+function tallest({ target, width }: Design): number {
+  const spare = target.vectorRegisters - width;
+  return Math.floor(target.hoistsLoads ? spare / (width + 1) : (spare - 1) / width);
+}
+
+/** The last group is filled up with tiles that nobody reads. */
+function heightFor(design: Design, tiles: number): number {
+  let best = Math.min(tiles, tallest(design));
+  for (let height = best - 1; height >= SHORTEST; height--)
+    if (roundUp(tiles, height) < roundUp(tiles, best)) best = height;
+  return best;
+}
+
+/** An odd number of cache lines spreads the points over all of the cache's sets. */
+const oddLines = (bytes: number): number => roundUp(bytes + CACHE_LINE, 2 * CACHE_LINE) - CACHE_LINE;
+
+export function layOut(design: Design, box: Box): Layout {
+  const { target, axes, schemes, points, channels, depth, width } = design;
+  const vectorBytes = 4 * target.lanes;
+  const tiles = elementCount(lengthsOf(box));
+  const height = heightFor(design, tiles);
+  const groups = Math.ceil(tiles / height);
+  const slab = schemes.map((scheme, i) => inputUnder(axes[i + 1], scheme, box[i + 1]).length);
+  const [inputStep, weightStep, sumStep] = [groups * height, depth * width, groups * height * width].map((vectors) =>
+    oddLines(vectors * vectorBytes),
+  );
+  const inputs = roundUp(elementCount(slab) * vectorBytes, CACHE_LINE);
+  const weights = inputs + (channels / target.lanes) * points * inputStep;
+  const sums = weights + weightPoints(schemes) * weightStep;
+  return { box, height, groups, inputs, inputStep, weights, weightStep, sums, sumStep, end: sums + points * sumStep };
+}

@@ -1,0 +1,62 @@
+import { clear } from "../conv/moves.js";
+import { elementAt, lengthsOf } from "../conv/problem.js";
+import { at, type Floats } from "../language/emitter.js";
+import { nestCall, spaced } from "../nest.js";
+import type { Call } from "../task.js";
+import { type Design, inputUnder, type Layout } from "./design.js";
+import { transform } from "./scheme.js";
+import { fillSlab, moveOf, walk } from "./slabs.js";
+
+/** Writes the points of every tile of a box, through a slab for each item and each few channels. */
+export function inputCalls(design: Design, { box, inputs, inputStep }: Layout): Call[] {
+  const { target, axes, schemes, points, channels, x } = design;
+  const { lanes } = target;
+  const vectorBytes = 4 * lanes;
+  const [items, tileRows, tileColumns] = box;
+  const under = schemes.map((scheme, i) => inputUnder(axes[i + 1], scheme, box[i + 1]));
+  const present = under.map(({ start, length }, i) => ({
+    start: Math.max(0, start),
+    length: Math.min(axes[i + 1].extent, start + length) - Math.max(0, start),
+  }));
+  const move = moveOf(lanes, lengthsOf(present), [x.channelStride, ...x.strides.slice(1)], under[1].length);
+  const [top, left] = present.map(({ start }, i) => start - under[i].start);
+  const [rowsApart, columnsApart] = schemes.map(({ places }, i) => places * axes[i + 1].stride);
+  const { slabRowStep } = move.values;
+
+  const call = nestCall({
+    key: `winograd inputs ${schemes.map(({ key }) => key)} by ${move.width}`,
+    places: [
+      elementAt(x, 0, [items.start, present[0].start, present[1].start]),
+      top * slabRowStep + left * vectorBytes,
+      inputs,
+    ],
+    loops: [
+      { count: channels / lanes, steps: [vectorBytes * x.channelStride, 0, points * inputStep] },
+      { count: items.length, steps: [4 * x.strides[0], 0, tileRows.length * tileColumns.length * vectorBytes] },
+    ],
+    values: {
+      ...move.values,
+      tileRows: tileRows.length,
+      tileColumns: tileColumns.length,
+      tileRowStep: rowsApart * slabRowStep,
+      inputStep,
+    },
+    body(k, [image, inside, first], value) {
+      fillSlab(k, move, [image, inside], value);
+      const tile = k.word.of(first);
+      walk(k, value("tileRows"), [k.scratch], [() => value("tileRowStep")], (tileRow) =>
+        walk(k, value("tileColumns"), tileRow, [columnsApart * vectorBytes], ([corner]) => {
+          const rows = spaced(k, corner, value("slabRowStep"), schemes[0].reach);
+          const point = k.word.of(tile);
+          const load = (row: number, column: number): Floats => k.f32.load("f32", at(rows[row], column * vectorBytes));
+          transform(k, [schemes[0].input, schemes[1].input], load, (vector) => {
+            k.f32.store("f32", at(point), vector);
+            k.word.advance(point, value("inputStep"));
+          });
+          k.word.advance(tile, vectorBytes);
+        }),
+      );
+    },
+  });
+  return [clear(0, inputs), call];
+}

@@ -1,0 +1,90 @@
+// A slab is a rectangle of an image in scratch memory, with a vector of adjacent channels at each element.
+import { at, type Emitter, type LoopOptions, type Word, type WordLike } from "../language/emitter.js";
+import { times } from "../nest.js";
+
+/** Repeats the body with copies of the cursors, which move on by their steps each time. */
+export function walk(
+  k: Emitter,
+  count: WordLike,
+  starts: readonly Word[],
+  steps: readonly (number | (() => Word))[],
+  body: (cursors: Word[]) => void,
+  options?: LoopOptions,
+): void {
+  const cursors = starts.map((start) => k.word.of(start));
+  const turn = (): void => {
+    body(cursors);
+    for (const [i, step] of steps.entries()) k.word.advance(cursors[i], typeof step === "number" ? step : step());
+  };
+  k.repeat(count, turn, options);
+}
+
+/** The run-time values of a move between an image and a slab. Steps are in bytes. */
+export type MoveValue = "rows" | "columns" | "squares" | "channelStep" | "rowStep" | "columnStep" | "slabRowStep";
+
+export interface Move {
+  /** How many adjacent elements of a row are turned at once; 0 where they are not adjacent. */
+  readonly width: number;
+  readonly values: Readonly<Record<MoveValue, number>>;
+}
+
+/** Strides count elements, and are those of the image's channels, rows and columns. */
+export function moveOf(
+  lanes: number,
+  [rows, columns]: readonly number[],
+  strides: readonly number[],
+  slabColumns: number,
+): Move {
+  const [channelStep, rowStep, columnStep] = strides.map((stride) => 4 * stride);
+  const width = columnStep === 4 ? Math.min(lanes, columns) : 0;
+  const [squares, slabRowStep] = [Math.ceil(columns / lanes), 4 * lanes * slabColumns];
+  return { width, values: { rows, columns, squares, channelStep, rowStep, columnStep, slabRowStep } };
+}
+
+type Values = (name: MoveValue) => Word;
+
+/** The last square of a row overlaps the one before it, so that only short rows need partial vectors. */
+function overSquares(k: Emitter, width: number, starts: Word[], value: Values, body: (at: Word[]) => void): void {
+  const { lanes } = k.target;
+  walk(k, value("rows"), starts, [() => value("rowStep"), () => value("slabRowStep")], ([image, slab]) =>
+    walk(k, value("squares"), [k.word.of(0)], [lanes], ([next]) => {
+      const column = k.word.min(next, k.word.sub(value("columns"), width));
+      body([k.word.add(k.word.mul(column, 4), image), k.word.add(k.word.mul(column, 4 * lanes), slab)]);
+    }),
+  );
+}
+
+export function fillSlab(k: Emitter, { width }: Move, starts: [image: Word, slab: Word], value: Values): void {
+  const { lanes } = k.target;
+  if (width === 0) {
+    walk(k, value("rows"), starts, [() => value("rowStep"), () => value("slabRowStep")], (row) =>
+      walk(k, value("columns"), row, [() => value("columnStep"), 4 * lanes], ([image, slab]) =>
+        k.f32.store("f32", at(slab), k.f32.load("f32", at(image), { stride: value("channelStep") })),
+      ),
+    );
+    return;
+  }
+  overSquares(k, width, starts, value, ([image, slab]) => {
+    const channelStep = value("channelStep");
+    const channels = times(lanes, () => {
+      const elements = k.f32.load("f32", at(image), { lanes: width });
+      k.word.advance(image, channelStep);
+      return elements;
+    });
+    for (const [i, vector] of k.f32.transpose(channels).slice(0, width).entries())
+      k.f32.store("f32", at(slab, 4 * lanes * i), vector);
+  });
+}
+
+/** The image's rows must be dense. */
+export function emptySlab(k: Emitter, { width }: Move, starts: [image: Word, slab: Word], value: Values): void {
+  const { lanes } = k.target;
+  overSquares(k, width, starts, value, ([image, slab]) => {
+    const channelStep = value("channelStep");
+    const elements = times(lanes, (i) => (i < width ? k.f32.load("f32", at(slab, 4 * lanes * i)) : k.f32.of(0)));
+    for (const channel of k.f32.transpose(elements)) {
+      k.f32.store("f32", at(image), channel, { lanes: width });
+      k.word.advance(image, channelStep);
+    }
+  });
+}
