@@ -15,7 +15,10 @@ const OUTPUTS: Record<string, string> = {
     "shape 2 3 3\n-43.5 -121.5 -127.5 27.5 39.5 15.5 101 203 161 -243.5 -451.5 -367.5 67.5 69.5 15.5 381 593 401\n",
 };
 
-test.each(readdirSync(FOLDER))("%s prints the right result", async (name) => {
+/** ResNet needs its weights, so it has a heavy test. */
+const EXAMPLES = readdirSync(FOLDER).filter((name) => !name.startsWith("resnet18"));
+
+test.each(EXAMPLES)("%s prints the right result", async (name) => {
   const { stdout } = await promisify(execFile)(process.execPath, [fileURLToPath(new URL(name, FOLDER))]);
   expect(stdout).toBe(OUTPUTS[name.replace(/(-compat)?\.mjs$/, "")]);
 });
