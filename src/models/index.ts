@@ -10,6 +10,7 @@ export { registerArchitecture } from "./registry.js";
 export type { SamplingOptions } from "./sampler.js";
 export type { FeedOptions, Session, SessionOptions } from "./session.js";
 export * from "./speech/index.js";
+export type { ChatMessage, EncodeChatOptions } from "./tokenizers/chat/encoder.js";
 export { loadTokenizer } from "./tokenizers/load.js";
 export type { TextStream, Tokenizer } from "./tokenizers/tokenizer.js";
 export type { WeightType } from "./weights/precision.js";

@@ -3,6 +3,7 @@ import type { GgufValue } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
 import { show } from "../checks.js";
 import { bytePairs } from "./byte-pairs.js";
+import { ggufTemplates, looksLikeControl, NAMED_TOKENS } from "./chat/format.js";
 import { literalSplitter } from "./literals.js";
 import { sentencePiece } from "./sentence-piece.js";
 import { type Scheme, type TokenKind, TokenTable } from "./token-table.js";
@@ -26,6 +27,8 @@ const END_MARKERS = new Set([
   "<end_of_turn>",
 ]);
 
+const USUAL_SPELLINGS: Readonly<Record<string, string>> = { bos: "<s>", eos: "</s>", unknown: "<unk>" };
+
 export function tokenizerFromGguf(metadata: ReadonlyMap<string, GgufValue>): Tokenizer {
   const build = schemeOf(metadata.get("tokenizer.ggml.model"));
   const table = new TokenTable(metadata);
@@ -45,6 +48,14 @@ export function tokenizerFromGguf(metadata: ReadonlyMap<string, GgufValue>): Tok
   return new Tokenizer({
     opening: scheme.opening,
     closing: scheme.closing,
+    chat: {
+      controls: new Map([...special].filter(([spelling]) => !userDefined.has(spelling) || looksLikeControl(spelling))),
+      templates: ggufTemplates(metadata),
+      namedTokens: Object.entries(NAMED_TOKENS).map(([variable, key]) => {
+        const token = metadata.get(`tokenizer.ggml.${key}_token_id`) ?? table.ids.get(USUAL_SPELLINGS[key]);
+        return [variable, table.spellings[Number(token)]];
+      }),
+    },
     encode(text: string, parseSpecial: boolean): number[] {
       const tokens: number[] = [];
       const seen = new Map<string, number[]>();

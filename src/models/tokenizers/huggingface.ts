@@ -3,6 +3,7 @@ import type { ModelFolder } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
 import { isRecord, show } from "../checks.js";
 import { byteLevelBytes } from "./byte-level.js";
+import { folderTemplates, looksLikeControl, NAMED_TOKENS } from "./chat/format.js";
 import { withUnicodeClasses } from "./pre-tokenizer.js";
 import { Tokenizer, type Vocabulary } from "./tokenizer.js";
 
@@ -22,6 +23,7 @@ export async function readTokenizer(folder: ModelFolder): Promise<Tokenizer> {
   const config = (
     (await folder.has("tokenizer_config.json")) ? await folder.json("tokenizer_config.json") : {}
   ) as Json;
+  const templates = await folderTemplates(folder, config);
   const library = await import("@huggingface/tokenizers");
   try {
     const pre_tokenizer = withUnicodeClasses(definition.pre_tokenizer);
@@ -34,6 +36,11 @@ export async function readTokenizer(folder: ModelFolder): Promise<Tokenizer> {
     checkMerges(engine, definition.model as Json);
     return new Tokenizer({
       ...framing(engine, config),
+      chat: {
+        controls: controlsAmong(added),
+        templates,
+        namedTokens: Object.keys(NAMED_TOKENS).map((name) => [name, spellingOf(config[name])]),
+      },
       encode(text: string, parseSpecial: boolean): number[] {
         if (parseSpecial) return engine.encode(text, { add_special_tokens: false }).ids;
         plainEngine ??= engineWith(added.filter(({ special }) => !special));
@@ -62,10 +69,20 @@ function framing(engine: Engine, config: Json): Pick<Vocabulary, "opening" | "cl
   const [bare, framed] = [false, true].map((add_special_tokens) => engine.encode("a", { add_special_tokens }).ids);
   const start = framed.indexOf(bare[0]);
   const [opening, closing] = [framed.slice(0, start), framed.slice(start + bare.length)];
-  const spelling = isRecord(config.bos_token) ? config.bos_token.content : config.bos_token;
-  const bos = typeof spelling === "string" ? engine.token_to_id(spelling) : undefined;
+  const spelling = spellingOf(config.bos_token);
+  const bos = spelling === undefined ? undefined : engine.token_to_id(spelling);
   if (bos === undefined || typeof config.add_bos_token !== "boolean") return { opening, closing };
   return { opening: [...(config.add_bos_token ? [bos] : []), ...opening.filter((token) => token !== bos)], closing };
+}
+
+function spellingOf(token: unknown): string | undefined {
+  const spelling = isRecord(token) ? token.content : token;
+  return typeof spelling === "string" ? spelling : undefined;
+}
+
+function controlsAmong(added: readonly Json[]): Map<string, number> {
+  const controls = added.filter(({ special, content }) => special || looksLikeControl(content as string));
+  return new Map(controls.map(({ content, id }) => [content as string, id as number]));
 }
 
 function hasStep(decoder: unknown, type: string): boolean {

@@ -23,3 +23,8 @@ export function literalSplitter(tokens: ReadonlyMap<string, number>): (text: str
     return parts;
   };
 }
+
+/** Tokens that spell out their own opening do not get a second. */
+export function withOpening(opening: readonly number[], tokens: number[]): number[] {
+  return opening.every((token, i) => tokens[i] === token) ? tokens : [...opening, ...tokens];
+}

@@ -1,11 +1,15 @@
 import { GgmlError } from "../../index.js";
 import { checkInteger, checkOptions, checkTokens, show } from "../checks.js";
+import { ChatEncoder, type ChatMessage, type EncodeChatOptions } from "./chat/encoder.js";
+import type { ChatFormat } from "./chat/format.js";
+import { withOpening } from "./literals.js";
 
 /** @internal What a format of tokenizer provides. */
 export interface Vocabulary {
   /** What goes before and after every text, such as a start token. */
   readonly opening: readonly number[];
   readonly closing: readonly number[];
+  readonly chat: ChatFormat;
   /** The text's own tokens. Without `parseSpecial`, a control token that it spells out is ordinary text. */
   encode(text: string, parseSpecial: boolean): number[];
   /** A token's UTF-8, which may be part of a character. Control tokens and unused ids have none. */
@@ -23,6 +27,7 @@ export interface TextStream {
 /** Turns text into token ids, and back. */
 export class Tokenizer {
   readonly #vocabulary: Vocabulary;
+  #chat: ChatEncoder | undefined;
 
   /** @internal */
   constructor(vocabulary: Vocabulary) {
@@ -39,7 +44,17 @@ export class Tokenizer {
     const tokens = this.#vocabulary.encode(text, parseSpecial);
     if (!addSpecial) return tokens;
     const { opening, closing } = this.#vocabulary;
-    return [...(opening.every((token, i) => tokens[i] === token) ? [] : opening), ...tokens, ...closing];
+    return [...withOpening(opening, tokens), ...closing];
+  }
+
+  /**
+   * Lays out a conversation with the model's chat template, as transformers' `apply_chat_template` does. Control tokens
+   * come from the template alone: one that a message spells out is ordinary text.
+   * @example const prompt = await tokenizer.encodeChat([{ role: "user", content: "Hi" }], { addGenerationPrompt: true });
+   */
+  encodeChat(messages: readonly ChatMessage[], options: EncodeChatOptions = {}): Promise<number[]> {
+    this.#chat ??= new ChatEncoder(this.#vocabulary);
+    return this.#chat.encode(messages, options);
   }
 
   /** The text, without control tokens. */
