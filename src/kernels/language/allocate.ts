@@ -1,7 +1,7 @@
 /** Linear-scan register allocation, for any machine. */
 import { RegisterPressure } from "./emitter.js";
 import { findIntervals, type Interval } from "./intervals.js";
-import type { Bank, Machine, Program, Register } from "./program.js";
+import type { Bank, Machine, Operand, Program, Register } from "./program.js";
 import { spill } from "./spill.js";
 
 /** Sets every register's `physical`, spilling until all fit. Each round leaves fewer that can be spilled. */
@@ -17,20 +17,24 @@ function scan(program: Program, machine: Machine): Register[] {
   const holders: Record<Bank, (Register | undefined)[]> = { word: [], vector: [] };
   const victims: Register[] = [];
 
-  program.instructions.forEach(({ operation, result, operands, detail }, position) => {
-    if (result === undefined || intervals[result.id].start !== position) return;
-    const holding = holders[result.bank];
+  let position = 0;
+  let holding = holders.word;
+  const isFree = (physical: number): boolean => {
+    const holder = holding[physical];
+    return holder === undefined || intervals[holder.id].end <= position;
+  };
+  const endsHere = (operand: Operand): operand is Register =>
+    operand.kind === "register" && holding[operand.physical] === operand && isFree(operand.physical);
+
+  for (; position < program.instructions.length; position++) {
+    const { operation, result, operands, detail } = program.instructions[position];
+    if (result === undefined || intervals[result.id].start !== position) continue;
+    holding = holders[result.bank];
     const available = machine.registers[result.bank];
-    const isFree = (physical: number): boolean => {
-      const holder = holding[physical];
-      return holder === undefined || intervals[holder.id].end <= position;
-    };
     // Taking over from an operand that ends here saves a move wherever an instruction overwrites its operand.
     // Some can overwrite only their addend, which comes last.
-    const ending = (operation === "f32.mulAdd" || operation === "i8.dotAdd" ? operands.toReversed() : operands).find(
-      (operand): operand is Register =>
-        operand.kind === "register" && holding[operand.physical] === operand && isFree(operand.physical),
-    );
+    const addsLast = operation === "f32.mulAdd" || operation === "i8.dotAdd";
+    const ending = addsLast ? operands.findLast(endsHere) : operands.find(endsHere);
     let physical =
       operation === "parameter" ? machine.parameters[detail] : (ending?.physical ?? available.find(isFree));
     if (physical === undefined) {
@@ -39,12 +43,12 @@ function scan(program: Program, machine: Machine): Register[] {
         throw new RegisterPressure(`a hot loop needs more than ${available.length} vector registers`);
       }
       victims.push(victim);
-      if (victim === result) return;
+      if (victim === result) continue;
       physical = victim.physical;
     }
     result.physical = physical;
     holding[physical] = result;
-  });
+  }
   return victims;
 }
 
@@ -56,7 +60,9 @@ function cheapest(candidates: readonly (Register | undefined)[], intervals: read
     if (!candidate?.spillable) continue;
     const { weight, start, end } = intervals[candidate.id];
     const cost = weight / (end - start + 1);
-    if (cost < least) [best, least] = [candidate, cost];
+    if (cost >= least) continue;
+    best = candidate;
+    least = cost;
   }
   return best;
 }

@@ -76,7 +76,7 @@ export class Builder {
 
   register(value: Word | Vector): Register {
     const register = this.program.registers[value.id];
-    if (!this.open.has(register.block)) {
+    if (register.block !== this.block && !this.open.has(register.block)) {
       throw new GgmlError(
         "USAGE",
         "a kernel used a register outside the loop or branch that made it: make the register outside, and set it",
@@ -108,8 +108,8 @@ export class Builder {
   }
 
   memory(base: Register, offset: number): Memory {
+    if (Number.isInteger(offset) && this.machine.reaches(offset)) return { kind: "memory", base, offset };
     const immediate = this.wordOperand(offset);
-    if (this.machine.reaches(offset)) return { kind: "memory", base, offset };
     return { kind: "memory", base: this.word("word.add", [base, immediate]), offset: 0 };
   }
 

@@ -4,7 +4,6 @@ import {
   commuted,
   type Instruction,
   type Machine,
-  type Operand,
   type Program,
   type Register,
   registerOf,
@@ -13,23 +12,31 @@ import {
 
 /** Makes a vector load an operand of the next instruction, where nothing else uses it and the machine allows. */
 export function foldLoads(program: Program, machine: Machine): void {
-  const intervals = findIntervals(program);
+  const mentions = new Int32Array(program.registers.length);
+  program.instructions.forEach(({ result, operands }) => {
+    if (result) mentions[result.id]++;
+    for (let i = 0; i < operands.length; i++) {
+      const operand = operands[i];
+      if (operand.kind === "register") mentions[operand.id]++;
+    }
+  });
   const fold = (load: Instruction, user: Instruction): Instruction | undefined => {
     const { result, operands: source } = load;
     if (load.operation !== "move" || result?.bank !== "vector" || source[0].kind !== "memory") return undefined;
     const index = user.operands.indexOf(result);
-    if (index < 0 || intervals[result.id].mentions !== 2) return undefined;
+    if (index < 0 || mentions[result.id] !== 2) return undefined;
     const operands = commuted(user.operation, user.operands.with(index, source[0]));
     const fits = operands.every(({ kind }, at) => kind === "register" || machine.folds(user.operation, operands, at));
-    return fits ? { ...user, operands } : undefined;
+    const { operation, detail, block } = user;
+    return fits ? { operation, result: user.result, operands, detail, block } : undefined;
   };
 
   const kept: Instruction[] = [];
-  for (const instruction of program.instructions) {
+  program.instructions.forEach((instruction) => {
     const folded = kept.length > 0 ? fold(kept[kept.length - 1], instruction) : undefined;
     if (folded) kept.pop();
     kept.push(folded ?? instruction);
-  }
+  });
   program.instructions = kept;
 }
 
@@ -46,13 +53,15 @@ export function mergeCopies(program: Program): void {
   /** The oldest operand that ends at this position, of those that `target` has been idle for. */
   const guestAt = (position: number, target: Register): Register | undefined => {
     const { operands, block } = instructions[position];
-    const fits = (operand: Operand): operand is Register =>
-      operand.kind === "register" &&
-      operand.bank === target.bank &&
-      operand.block === block &&
-      intervals[operand.id].end === position &&
-      intervals[operand.id].start >= lastMention[target.id];
-    return operands.filter(fits).sort((a, b) => intervals[a.id].start - intervals[b.id].start)[0];
+    let guest: Register | undefined;
+    for (let i = 0; i < operands.length; i++) {
+      const operand = operands[i];
+      if (operand.kind !== "register" || operand.bank !== target.bank || operand.block !== block) continue;
+      const { start, end } = intervals[operand.id];
+      if (end === position && start >= lastMention[target.id] && !(guest && intervals[guest.id].start <= start))
+        guest = operand;
+    }
+    return guest;
   };
 
   instructions.forEach(({ operation, result, operands }, position) => {
@@ -61,8 +70,8 @@ export function mergeCopies(program: Program): void {
         mergedInto[guest.id] = result;
       }
     }
-    for (const operand of operands) {
-      const register = registerOf(operand);
+    for (let i = 0; i < operands.length; i++) {
+      const register = registerOf(operands[i]);
       if (register) lastMention[register.id] = position;
     }
     if (result) lastMention[result.id] = position;

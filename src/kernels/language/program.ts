@@ -147,8 +147,8 @@ const COMMUTATIVE: ReadonlySet<Operation> = new Set<Operation>([
 
 /** Puts a constant or memory second where that is allowed, since machines fold only there. */
 export function commuted(operation: Operation, operands: readonly Operand[]): readonly Operand[] {
-  if (!COMMUTATIVE.has(operation) || operands[0].kind === "register") return operands;
-  return [operands[1], operands[0], ...operands.slice(2)];
+  if (operands.length < 2 || operands[0].kind === "register" || !COMMUTATIVE.has(operation)) return operands;
+  return operands.toSpliced(0, 2, operands[1], operands[0]);
 }
 
 export function newRegister(program: Program, bank: Bank, block: Block, spillable: boolean): Register {
@@ -163,11 +163,18 @@ export function registerOf(operand: Operand): Register | undefined {
   return operand.kind === "memory" ? operand.base : undefined;
 }
 
+/** The same instruction, if no name changes. */
 export function renamed(instruction: Instruction, rename: (register: Register) => Register): Instruction {
-  const operands = instruction.operands.map((operand): Operand => {
-    if (operand.kind === "memory") return { kind: "memory", base: rename(operand.base), offset: operand.offset };
-    return operand.kind === "register" ? rename(operand) : operand;
-  });
-  const { operation, result, detail, block } = instruction;
-  return { operation, result: result && rename(result), operands, detail, block };
+  const { operation, detail, block } = instruction;
+  let { operands } = instruction;
+  for (let i = 0; i < operands.length; i++) {
+    const operand = operands[i];
+    const old = registerOf(operand);
+    const base = old && rename(old);
+    if (base === undefined || base === old) continue;
+    operands = operands.with(i, operand.kind === "memory" ? { kind: "memory", base, offset: operand.offset } : base);
+  }
+  const result = instruction.result && rename(instruction.result);
+  if (result === instruction.result && operands === instruction.operands) return instruction;
+  return { operation, result, operands, detail, block };
 }

@@ -38,10 +38,8 @@ export function vectorOperand(b: Builder, kind: Vector["kind"], value: Vector | 
 type Apply<V> = (operation: Operation, ...values: (Vector | number)[]) => V;
 
 function applier<V extends Vector>(b: Builder, kind: Vector["kind"], wrap: (register: Register) => V): Apply<V> {
-  return (operation, ...values) => {
-    const operands = values.map((value) => vectorOperand(b, kind, value));
-    return wrap(b.vector(operation, operands));
-  };
+  const operandOf = (value: Vector | number): Operand => vectorOperand(b, kind, value);
+  return (operation, ...values) => wrap(b.vector(operation, values.map(operandOf)));
 }
 
 function shift(b: Builder, operation: Operation, width: number): (a: Ints, bits: number) => Ints {

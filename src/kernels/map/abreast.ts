@@ -10,7 +10,7 @@ const isRank = (value: unknown): value is Rank => typeof value === "object" && v
 
 /** One value for the arithmetic of an `abreast` emitter. */
 export function rankOf(members: readonly Vector[]): Vector {
-  const rank: Rank = { ...members[0], members };
+  const rank = { kind: members[0].kind, id: members[0].id, members } as Rank;
   return members.length === 1 ? members[0] : rank;
 }
 

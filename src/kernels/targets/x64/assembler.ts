@@ -1,8 +1,7 @@
 import { GgmlError } from "../../../base/errors.js";
-import { FORMS, type Form } from "./forms.js";
+import { FORMS, type Form, KIND } from "./forms.js";
 import {
   fitsSigned,
-  isRegister,
   type Label,
   label,
   memory,
@@ -18,19 +17,24 @@ import {
 const FORMS_OF = new Map<string, Form[]>();
 for (const form of FORMS) FORMS_OF.set(form.mnemonic, [...(FORMS_OF.get(form.mnemonic) ?? []), form]);
 
-const TRAILING_BYTES: Readonly<Record<string, number>> = { imm8: 1, uimm8: 1, imm32: 4, imm64: 8 };
+const IMMEDIATE_BYTES = new Map<number | undefined, number>([
+  [KIND.imm8, 1],
+  [KIND.uimm8, 1],
+  [KIND.imm32, 4],
+  [KIND.imm64, 8],
+]);
 const SHORT_JUMP_BYTES = 2;
 const POOL_ALIGNMENT = 32;
 const SCALE_BY_FOUR = 0x80;
 
 /** The operands that give `nop` each length, longest first. */
-const NOPS: readonly (readonly [bytes: number, ...X64Operand[]])[] = [
-  [8, memory(rsp, 256)],
-  [7, memory(rax, 256)],
-  [5, memory(rsp, 1)],
-  [4, memory(rax, 1)],
-  [3, memory(rax)],
-  [1],
+const NOPS: readonly { readonly bytes: number; readonly operands: readonly X64Operand[] }[] = [
+  { bytes: 8, operands: [memory(rsp, 256)] },
+  { bytes: 7, operands: [memory(rax, 256)] },
+  { bytes: 5, operands: [memory(rsp, 1)] },
+  { bytes: 4, operands: [memory(rax, 1)] },
+  { bytes: 3, operands: [memory(rax)] },
+  { bytes: 1, operands: [] },
 ];
 
 /** Four bytes that are to hold the distance from the end of their instruction to a label. */
@@ -48,10 +52,11 @@ export class Assembler {
 
   /** Returns the form that it chose. */
   emit(mnemonic: string, ...operands: X64Operand[]): Form {
-    for (const form of FORMS_OF.get(mnemonic) ?? []) {
-      if (!this.fits(form, operands)) continue;
-      this.encode(form, operands);
-      return form;
+    const forms = FORMS_OF.get(mnemonic) ?? [];
+    for (let index = 0; index < forms.length; index++) {
+      if (!this.fits(forms[index], operands)) continue;
+      this.encode(forms[index], operands);
+      return forms[index];
     }
     throw new GgmlError("BACKEND", `x86-64 has no form of ${mnemonic} for ${JSON.stringify(operands)}`);
   }
@@ -62,7 +67,7 @@ export class Assembler {
 
   align(boundary: number): void {
     let gap = (boundary - (this.bytes.length % boundary)) % boundary;
-    for (const [bytes, ...operands] of NOPS) {
+    for (const { bytes, operands } of NOPS) {
       for (; gap >= bytes; gap -= bytes) this.emit("nop", ...operands);
     }
   }
@@ -83,46 +88,50 @@ export class Assembler {
     return code;
   }
 
-  private fits(form: Form, operands: readonly X64Operand[]): boolean {
-    return (
-      form.operands.length === operands.length &&
-      form.operands.every((kinds, index) => kinds.some((kind) => this.isOfKind(operands[index], kind)))
-    );
+  private fits({ accepts }: Form, operands: readonly X64Operand[]): boolean {
+    if (accepts.length !== operands.length) return false;
+    for (let i = 0; i < accepts.length; i++) if ((accepts[i] & this.kindsOf(operands[i])) === 0) return false;
+    return true;
   }
 
-  private isOfKind(operand: X64Operand, kind: string): boolean {
+  /** The bits of every kind that an operand can be. */
+  private kindsOf(operand: X64Operand): number {
     if (typeof operand === "number") {
-      if (kind === "uimm8") return operand >= 0 && operand < 256;
-      return kind in TRAILING_BYTES && fitsSigned(operand, 8 * TRAILING_BYTES[kind]);
+      const signed = (fitsSigned(operand, 8) ? KIND.imm8 : 0) | (fitsSigned(operand, 32) ? KIND.imm32 : 0);
+      return signed | (operand >= 0 && operand < 256 ? KIND.uimm8 : 0) | (fitsSigned(operand, 64) ? KIND.imm64 : 0);
     }
-    if (operand.kind === "memory")
-      return (operand.index ? kind === "vm32y" : kind[0] === "m") && fitsSigned(operand.offset, 32);
-    if (operand.kind === "constant") return kind[0] === "m";
-    if (operand.kind !== "label") return kind === operand.kind;
-    if (kind !== "rel8") return kind === "rel32";
-    return operand.position !== undefined && fitsSigned(operand.position - this.bytes.length - SHORT_JUMP_BYTES, 8);
+    switch (operand.kind) {
+      case "memory":
+        return fitsSigned(operand.offset, 32) ? (operand.index ? KIND.vm32y : KIND.m) : 0;
+      case "constant":
+        return KIND.m;
+      case "label": {
+        const { position = Number.NaN } = operand;
+        return KIND.rel32 | (fitsSigned(position - this.bytes.length - SHORT_JUMP_BYTES, 8) ? KIND.rel8 : 0);
+      }
+      default:
+        return KIND[operand.kind];
+    }
   }
 
   private encode(form: Form, operands: readonly X64Operand[]): void {
-    const at = (place: string): X64Operand | undefined => {
-      const index = form.places.indexOf(place);
-      return index < 0 ? undefined : operands[index];
-    };
-    const rm = at("M");
-    const reg = numberOf(at("R")) ?? form.extension;
-    const inOpcode = numberOf(at("O"));
-    const index = numberOf((rm as X64Memory | undefined)?.index) ?? 0;
-    this.prefix(form, reg >> 3, index >> 3, (inOpcode ?? numberOf(rm) ?? 0) >> 3, numberOf(at("V")) ?? 0);
-    for (const byte of form.opcode) this.bytes.push(byte + ((inOpcode ?? 0) & 7));
+    const { at, opcode, accepts } = form;
+    const rm = at.M < 0 ? undefined : (operands[at.M] as X64Register | X64Memory | Pooled);
+    const reg = numberAt(operands, at.R) ?? form.extension;
+    const inOpcode = numberAt(operands, at.O) ?? 0;
+    const base = rm?.kind === "memory" ? rm.base.number : (numberAt(operands, at.M) ?? inOpcode);
+    const index = rm?.kind === "memory" ? (rm.index?.number ?? 0) : 0;
+    this.prefix(form, reg >> 3, index >> 3, base >> 3, numberAt(operands, at.V) ?? 0);
+    for (let i = 0; i < opcode.length; i++) this.bytes.push(opcode[i] + (inOpcode & 7));
 
-    const last = operands[operands.length - 1];
-    const lastKind = form.operands.at(-1)?.[0] ?? "";
-    const selector = numberOf(at("S"));
-    const trailing = selector === undefined ? (TRAILING_BYTES[lastKind] ?? 0) : 1;
-    if (rm !== undefined) this.modRm(reg & 7, rm as X64Register | X64Memory | Pooled, trailing);
+    const last = operands.at(-1);
+    const lastKind = accepts.at(-1);
+    const selector = numberAt(operands, at.S);
+    const trailing = selector === undefined ? (IMMEDIATE_BYTES.get(lastKind) ?? 0) : 1;
+    if (rm !== undefined) this.modRm(reg & 7, rm, trailing);
     if (trailing > 0) this.integer(selector === undefined ? (last as number) : selector << 4, trailing);
-    if (lastKind === "rel32") this.refer(last as Label, 0);
-    if (lastKind === "rel8") this.integer(((last as Label).position as number) - this.bytes.length - 1, 1);
+    if (lastKind === KIND.rel32) this.refer(last as Label, 0);
+    if (lastKind === KIND.rel8) this.integer(((last as Label).position as number) - this.bytes.length - 1, 1);
   }
 
   /** `r`, `x` and `b` are the fourth bits of the registers in ModRM.reg, SIB.index and ModRM.rm. VEX inverts them. */
@@ -152,7 +161,7 @@ export class Assembler {
       push(mode, rm.index ? rsp.number : base);
       if (rm.index) this.bytes.push(SCALE_BY_FOUR | ((rm.index.number & 7) << 3) | base);
       else if (base === rsp.number) this.bytes.push((rsp.number << 3) | base);
-      this.integer(rm.offset, [0, 1, 4][mode]);
+      this.integer(rm.offset, mode === 2 ? 4 : mode);
     } else {
       push(3, rm.number);
     }
@@ -174,8 +183,7 @@ export class Assembler {
   }
 }
 
-function numberOf(operand: X64Operand | undefined): number | undefined {
-  if (operand === undefined || typeof operand === "number") return undefined;
-  if (operand.kind === "memory") return operand.base.number;
-  return isRegister(operand) ? operand.number : undefined;
+/** The number of the operand at this index, if there is one and it is a register. */
+function numberAt(operands: readonly X64Operand[], index: number): number | undefined {
+  return index < 0 ? undefined : (operands[index] as Partial<X64Register>).number;
 }

@@ -133,11 +133,31 @@ export interface Vex {
   readonly map: number;
 }
 
+/** One bit for each kind of operand. `m` stands for memory of any size. */
+export const KIND = {
+  r64: 1,
+  r32: 2,
+  xmm: 4,
+  ymm: 8,
+  m: 16,
+  vm32y: 32,
+  uimm8: 64,
+  imm8: 128,
+  imm32: 256,
+  imm64: 512,
+  rel8: 1024,
+  rel32: 2048,
+} as const;
+
 export interface Form {
   readonly mnemonic: string;
   /** For each operand, the kinds that it may be. */
   readonly operands: readonly (readonly string[])[];
+  /** The same, as bits of `KIND`. */
+  readonly accepts: readonly number[];
   readonly places: string;
+  /** Which operand is encoded in each place; -1 for none. */
+  readonly at: Readonly<Record<"R" | "M" | "V" | "O" | "S", number>>;
   readonly vex: Vex | undefined;
   /** REX.W or VEX.W. */
   readonly wide: boolean;
@@ -155,13 +175,21 @@ function parseVex(text: string): Vex {
   };
 }
 
+function addKind(bits: number, kind: string): number {
+  return bits | (kind[0] === "m" ? KIND.m : KIND[kind as keyof typeof KIND]);
+}
+
 function parse([syntax, places, opcode]: Row): Form {
   const [mnemonic, ...operands] = syntax.split(/,? /);
   const parts = opcode.split(" ");
+  const kinds = operands.map((operand) => operand.split("/"));
+  const at = (place: string): number => places.indexOf(place);
   return {
     mnemonic,
-    operands: operands.map((operand) => operand.split("/")),
+    operands: kinds,
+    accepts: kinds.map((each) => each.reduce(addKind, 0)),
     places,
+    at: { R: at("R"), M: at("M"), V: at("V"), O: at("O"), S: at("S") },
     vex: parts[0].startsWith("VEX") ? parseVex(parts[0]) : undefined,
     wide: parts.includes("W"),
     opcode: parts.filter((part) => /^[0-9A-F]{2}$/.test(part)).map((part) => Number.parseInt(part, 16)),

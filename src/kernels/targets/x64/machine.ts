@@ -31,7 +31,7 @@ export interface VectorUnit {
   move(a: Assembler, to: X64Operand, from: X64Operand): void;
 }
 
-type Rules = Readonly<Partial<Record<Operation, Rule>>>;
+type Rules = ReadonlyMap<string, Rule>;
 
 const CALLER_SAVED = [rax, rcx, rdx, rsi, rdi, ...R64.slice(8, 12)];
 const CALLEE_SAVED = [rbx, rbp, ...R64.slice(12)];
@@ -50,7 +50,7 @@ const JUMP_UNLESS: Readonly<Record<`if.${Comparison}`, string>> = {
 const isBranch = (operation: Operation): operation is keyof typeof JUMP_UNLESS => operation in JUMP_UNLESS;
 
 export function x64Machine(unit: VectorUnit): Machine {
-  const rules: Rules = { ...WORD_RULES, ...unit.rules };
+  const rules: Rules = new Map(Object.entries({ ...WORD_RULES, ...unit.rules }));
   const numbers = (registers: readonly X64Register[]): number[] => registers.map(({ number }) => number);
   return {
     registers: { word: numbers([...CALLER_SAVED, ...CALLEE_SAVED]), vector: numbers(unit.registers) },
@@ -60,11 +60,17 @@ export function x64Machine(unit: VectorUnit): Machine {
       const operand = operands[index];
       if (operand.kind === "immediate" && !fitsSigned(operand.value, 32)) return false;
       const isRegister = (other: number): boolean => operands[other].kind === "register";
-      return isBranch(operation) || (rules[operation]?.folds?.(index, isRegister) ?? false);
+      return isBranch(operation) || (rules.get(operation)?.folds?.(index, isRegister) ?? false);
     },
     lower: (program) => new Lowering(program, unit, rules).run(),
   };
 }
+
+function addWrittenWord(bits: number, { result }: Instruction): number {
+  return result?.bank === "word" ? bits | (1 << result.physical) : bits;
+}
+
+const isVector = (operand: Operand | undefined): boolean => operand?.kind === "register" && operand.bank === "vector";
 
 class Lowering {
   private readonly a = new Assembler();
@@ -85,8 +91,8 @@ class Lowering {
   run(): Uint8Array {
     const { a, unit } = this;
     const { instructions, slots } = this.program;
-    const written = new Set(instructions.map(({ result }) => result && this.convert(result)));
-    const saved = CALLEE_SAVED.filter((register) => written.has(register));
+    const written = instructions.reduce(addWrittenWord, 0);
+    const saved = CALLEE_SAVED.filter(({ number }) => written & (1 << number));
     const slotBytes = slots.vector * unit.bytes + slots.word * WORD_BYTES;
 
     for (const register of saved) a.emit("push", register);
@@ -96,7 +102,7 @@ class Lowering {
       a.emit("and", rsp, -unit.bytes);
       for (const offset of [slotBytes, ...touchedPages(slotBytes)]) a.emit("mov", memory(rsp, offset), rax);
     }
-    for (const instruction of instructions) this.lower(instruction);
+    instructions.forEach(this.lower, this);
     a.emit("mov", eax, 0);
     a.place(this.exit);
     if (slotBytes > 0) a.emit("mov", rsp, memory(rsp, slotBytes));
@@ -123,13 +129,12 @@ class Lowering {
   }
 
   private lower({ operation, result, operands, detail }: Instruction): void {
-    const all = result ? [result, ...operands] : operands;
-    const converted = all.map((operand) => this.convert(operand));
-    const rule = this.rules[operation];
+    const converted = result ? [this.convert(result)] : [];
+    for (let i = 0; i < operands.length; i++) converted.push(this.convert(operands[i]));
+    const rule = this.rules.get(operation);
     if (rule) rule.emit(this.a, converted, detail);
     else if (operation === "move" || operation === "store") {
-      const isVector = all.some((operand) => operand.kind === "register" && operand.bank === "vector");
-      (isVector ? this.unit.move : moveWord)(this.a, converted[0], converted[1]);
+      (isVector(result) || operands.some(isVector) ? this.unit.move : moveWord)(this.a, converted[0], converted[1]);
     } else this.control(operation, converted);
   }
 

@@ -55,6 +55,7 @@ export function low(operand: X64Operand): X64Operand {
   return isRegister(operand) ? (operand.kind === "r64" ? R32 : XMM)[operand.number] : operand;
 }
 
-export function fitsSigned(value: number, bits: number): boolean {
-  return value >= -(2 ** (bits - 1)) && value < 2 ** (bits - 1);
+export function fitsSigned(value: number, bits: 8 | 32 | 64): boolean {
+  const limit = bits === 8 ? 2 ** 7 : bits === 32 ? 2 ** 31 : 2 ** 63;
+  return value >= -limit && value < limit;
 }
