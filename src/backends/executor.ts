@@ -4,7 +4,7 @@ import { bytesFor } from "../dtypes/layout.js";
 import type { Recipe } from "../plan/computation.js";
 import { ARENA, type Optimizations, type Plan } from "../plan/plan.js";
 import { type Simplified, simplify } from "../plan/simplify.js";
-import type { Backend } from "./backend.js";
+import type { Backend, Executable } from "./backend.js";
 import { Compiled, type Demand, type Part, packingDemands } from "./compiled.js";
 import type { Block } from "./memory/heap.js";
 import { referenceBackend } from "./reference/backend.js";
@@ -98,11 +98,8 @@ export class Executor {
       if (binding instanceof Storage) continue;
       regions[ARENA]?.bytes(plan.locate(entry.graph.slots[slot]).offset, binding.length).set(binding);
     }
-    for (const [slot, binding] of bindings.entries()) {
-      if (binding instanceof Storage && binding.packing !== (packed[slot] ? this.backend.packing : undefined)) {
-        yield* this.#convert(binding, packed[slot]);
-      }
-    }
+    if (bindings.some((binding, slot) => this.#mustConvert(binding, packed[slot])))
+      yield* this.#convert(bindings, packed);
     if (log) yield* stepByStep(compiled, regions, log);
     else {
       for (const part of parts) {
@@ -117,20 +114,34 @@ export class Executor {
     });
   }
 
-  *#convert(storage: Storage, pack: boolean): Generator<Part, void, undefined> {
+  #mustConvert(binding: Binding, pack: boolean): binding is Storage {
+    return binding instanceof Storage && binding.packing !== (pack ? this.backend.packing : undefined);
+  }
+
+  /** Puts each weight in the form that the plan expects. Layers repeat their shapes, so a few packers serve them all. */
+  *#convert(bindings: readonly Binding[], packed: readonly boolean[]): Generator<Part, void, undefined> {
     const { packing, threads } = this.backend;
-    storage.unpack();
-    storage.staysPlain = !pack;
-    if (!pack || packing === undefined) return;
-    const executable = packing.packer(storage.dtype, storage.shape, threads);
+    const packers = new Map<string, Executable>();
     try {
-      executable.bind([storage.block]);
-      yield { executable, abortable: false };
-      storage.packing = packing;
+      for (const [slot, storage] of bindings.entries()) {
+        if (!this.#mustConvert(storage, packed[slot])) continue;
+        storage.unpack();
+        storage.staysPlain = !packed[slot];
+        if (!packed[slot] || packing === undefined) continue;
+        const key = `${storage.dtype} ${storage.shape}`;
+        const executable = packers.get(key) ?? packing.packer(storage.dtype, storage.shape, threads);
+        packers.set(key, executable);
+        try {
+          executable.bind([storage.block]);
+          yield { executable, abortable: false };
+          storage.packing = packing;
+        } finally {
+          // Only a dying worker stops it part way. A half-packed weight must fail every later use, and not be read.
+          if (storage.packing === undefined) storage.block.free();
+        }
+      }
     } finally {
-      // Only a dying worker stops it part way. A half-packed weight must fail every later use, and not be read.
-      if (storage.packing === undefined) storage.block.free();
-      executable.dispose();
+      for (const packer of packers.values()) packer.dispose();
     }
   }
 

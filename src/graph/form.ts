@@ -7,12 +7,15 @@ let identityCount = 0;
 
 /** Names do not tell ops apart, since users name their own. */
 function identityOf(thing: object): number {
-  if (!identities.has(thing)) identities.set(thing, identityCount++);
-  return identities.get(thing) as number;
+  const known = identities.get(thing);
+  if (known !== undefined) return known;
+  identities.set(thing, identityCount);
+  return identityCount++;
 }
 
 /** Unlike JSON, this tells NaN, the infinities and the zeros apart, and one function from another. */
 export function spell(attrs: unknown): string {
+  if (typeof attrs === "string") return attrs;
   if (typeof attrs === "function") return `#${identityOf(attrs)}`;
   if (typeof attrs !== "object" || attrs === null) return Object.is(attrs, -0) ? "-0" : String(attrs);
   if (Array.isArray(attrs)) return `[${attrs.map(spell).join()}]`;
@@ -23,7 +26,7 @@ export function spell(attrs: unknown): string {
 
 /** Whether an operand shows its storage just as that is laid out. */
 export function isPlain(operand: Node): boolean {
-  return sameLayout(operand, operand.storage);
+  return operand === operand.storage || sameLayout(operand, operand.storage);
 }
 
 export function spellOperand(operand: Node): string {
@@ -31,7 +34,10 @@ export function spellOperand(operand: Node): string {
 }
 
 export function spellForm({ op, dtype, shape, attrs, inputs }: Node): string {
-  return `${identityOf(op)} ${dtype} ${shape.join()} ${spell(attrs)} ${inputs.map(spellOperand).join("")}`;
+  // Joining gives one flat string, which is cheaper to look up than a tree of concatenations.
+  const parts = [identityOf(op), dtype, spell(attrs), ...shape];
+  for (let i = 0; i < inputs.length; i++) parts.push(spellOperand(inputs[i]));
+  return parts.join(" ");
 }
 
 /** Whether `spellOperand` gives the same for both. */

@@ -101,13 +101,14 @@ export function mergeAxes(
   operands: readonly (readonly number[])[],
 ): { shape: number[]; strides: number[][] } {
   const merged = { shape: [] as number[], strides: operands.map((): number[] => []) };
-  for (const [axis, extent] of shape.entries()) {
+  for (let axis = 0; axis < shape.length; axis++) {
+    const extent = shape[axis];
     if (extent === 1) continue;
     const last = merged.shape.length - 1;
     const joins = last >= 0 && operands.every((strides, i) => merged.strides[i][last] === strides[axis] * extent);
     const target = joins ? last : last + 1;
     merged.shape[target] = joins ? merged.shape[last] * extent : extent;
-    for (const [i, strides] of operands.entries()) merged.strides[i][target] = strides[axis];
+    for (let i = 0; i < operands.length; i++) merged.strides[i][target] = operands[i][axis];
   }
   return merged;
 }

@@ -20,11 +20,15 @@ export interface AttentionSettings {
   readonly softcap?: number;
 }
 
+function checkOperand(name: string, x: Node): void {
+  checkReal(name, x);
+  checkRank(name, x, 3);
+}
+
 function checkOperands(q: Node, k: Node, v: Node): Shape {
-  for (const [name, x] of Object.entries({ "the queries": q, "the keys": k, "the values": v })) {
-    checkReal(name, x);
-    checkRank(name, x, 3);
-  }
+  checkOperand("the queries", q);
+  checkOperand("the keys", k);
+  checkOperand("the values", v);
   const fail = (rule: string): never => {
     const shapes = `queries ${formatShape(q.shape)}, keys ${formatShape(k.shape)} and values ${formatShape(v.shape)}`;
     refuse("SHAPE", `${shapes} do not fit: ${rule}. Each is [...batch, heads, positions, size]`);

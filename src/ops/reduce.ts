@@ -78,15 +78,18 @@ export function folding(
       );
 }
 
+/** Keeps the axes, which are counted from the front, and over which there are `count` elements. */
+function foldAxes(op: ReduceOp, x: Node, axes: readonly number[], count: number): Node {
+  const shape = x.shape.map((extent, axis) => (axes.includes(axis) ? 1 : extent));
+  const dtype = promote([x, 0]);
+  if (count === 1) return cast(x, dtype);
+  if (count > 0) return cast(apply(op, [cast(x, isFloat(dtype) ? accumulator(dtype) : dtype)], shape), dtype);
+  if (op !== sumOp) refuse("SHAPE", `has no answer over an empty axis of shape ${formatShape(x.shape)}`);
+  return full(shape, 0, dtype);
+}
+
 function reduce(op: ReduceOp, x: Node, axes: Axes | undefined, keepDims: boolean): Node {
-  return folding(x, axes, keepDims, (folded, count) => {
-    const shape = x.shape.map((extent, axis) => (folded.includes(axis) ? 1 : extent));
-    const dtype = promote([x, 0]);
-    if (count === 1) return cast(x, dtype);
-    if (count > 0) return cast(apply(op, [cast(x, isFloat(dtype) ? accumulator(dtype) : dtype)], shape), dtype);
-    if (op !== sumOp) refuse("SHAPE", `has no answer over an empty axis of shape ${formatShape(x.shape)}`);
-    return full(shape, 0, dtype);
-  });
+  return folding(x, axes, keepDims, (folded, count) => foldAxes(op, x, folded, count));
 }
 
 export const sum = (x: Node, axes?: Axes, keepDims = false): Node => reduce(sumOp, x, axes, keepDims);
@@ -94,7 +97,9 @@ export const max = (x: Node, axes?: Axes, keepDims = false): Node => reduce(maxO
 export const min = (x: Node, axes?: Axes, keepDims = false): Node => reduce(minOp, x, axes, keepDims);
 
 export function mean(x: Node, axes?: Axes, keepDims = false): Node {
-  return folding(x, axes, keepDims, (folded, count) => widely(x, (wide) => div(sum(wide, folded, true), count)));
+  return folding(x, axes, keepDims, (folded, count) =>
+    widely(x, (wide) => div(foldAxes(sumOp, wide, folded, count), count)),
+  );
 }
 
 /** Divides by the count less `correction`. */

@@ -40,6 +40,7 @@ const reshapeOp = viewOp<Omit<Layout, "offset">>(
 
 /** A view where the strides allow one, else a copy. One size may be -1, for whatever is left. */
 export function reshape(x: Node, wanted: Shape): Node {
+  if (Array.isArray(wanted) && sameShape(x.shape, wanted)) return x;
   const free = Array.isArray(wanted) ? wanted.indexOf(-1) : -1;
   const known = checkShape(free < 0 ? wanted : wanted.with(free, 1));
   const shape = free < 0 ? known : known.with(free, Math.floor(x.size / elementCount(known)));
@@ -98,7 +99,8 @@ const expandOp = viewOp<Shape>(
 );
 
 export function expand(x: Node, shape: Shape): Node {
-  if (sameShape(x.shape, checkShape(shape))) return x;
+  if (Array.isArray(shape) && sameShape(x.shape, shape)) return x;
+  checkShape(shape);
   if (shape.length < x.rank || !broadcastsTo(x.shape, shape)) {
     refuse(
       "SHAPE",

@@ -23,7 +23,9 @@ const footprint = (buffer: Buffer): number => roundUp(buffer.byteLength, ALIGNME
 function place(events: readonly Event[]): Arena {
   const free = new FreeRanges();
   const offsets = new Map<Buffer, number>();
-  let [byteLength, liveBytes, peakBytes] = [0, 0, 0];
+  let byteLength = 0;
+  let liveBytes = 0;
+  let peakBytes = 0;
   for (const { buffer, begins } of events) {
     const length = footprint(buffer);
     liveBytes += begins ? length : -length;
@@ -45,11 +47,14 @@ function place(events: readonly Event[]): Arena {
 }
 
 /** Beginnings come before the ends of the same step, and among them the largest first. */
-function timeline(buffers: readonly Buffer[], lifetime: (buffer: Buffer) => [number, number]): Event[] {
-  const events = buffers.flatMap((buffer) => lifetime(buffer).map((time, i) => ({ time, buffer, begins: i === 0 })));
-  return events.sort(
-    (a, b) => a.time - b.time || Number(b.begins) - Number(a.begins) || b.buffer.byteLength - a.buffer.byteLength,
-  );
+function timeline(buffers: readonly Buffer[], first: (buffer: Buffer) => number, last: typeof first): Event[] {
+  const events = (time: typeof first, begins: boolean): Event[] =>
+    buffers.map((buffer) => ({ time: time(buffer), buffer, begins }));
+  return events(first, true)
+    .concat(events(last, false))
+    .sort(
+      (a, b) => a.time - b.time || Number(b.begins) - Number(a.begins) || b.buffer.byteLength - a.buffer.byteLength,
+    );
 }
 
 /**
@@ -59,8 +64,14 @@ function timeline(buffers: readonly Buffer[], lifetime: (buffer: Buffer) => [num
 export function layOutArena(all: readonly Buffer[], reuse: boolean): Arena {
   const buffers = all.filter((buffer) => buffer.byteLength > 0);
   const endOf = ({ end }: Buffer): number => (reuse ? Math.min(end, Number.MAX_SAFE_INTEGER) : Number.MAX_SAFE_INTEGER);
-  const forward = place(timeline(buffers, (buffer) => [buffer.start, endOf(buffer)]));
+  const forward = place(timeline(buffers, (buffer) => buffer.start, endOf));
   if (forward.byteLength === forward.peakBytes) return forward;
-  const backward = place(timeline(buffers, (buffer) => [-endOf(buffer), -buffer.start]));
+  const backward = place(
+    timeline(
+      buffers,
+      (buffer) => -endOf(buffer),
+      (buffer) => -buffer.start,
+    ),
+  );
   return backward.byteLength < forward.byteLength ? backward : forward;
 }

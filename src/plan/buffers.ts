@@ -31,6 +31,7 @@ const FOREVER = Number.POSITIVE_INFINITY;
 
 /** Moves the steps that only compute variables' new values, and cannot fail, to the end. */
 function deferCommits(steps: readonly Step[], committed: ReadonlySet<Node>): { early: Step[]; late: Step[] } {
+  if (committed.size === 0) return { early: [...steps], late: [] };
   const neededEarly = new Set<Node>();
   const early: Step[] = [];
   const late: Step[] = [];
@@ -47,7 +48,9 @@ function deferCommits(steps: readonly Step[], committed: ReadonlySet<Node>): { e
 
 function lastUses(steps: readonly Step[], { outputs, writes }: Simplified): Map<Node, number> {
   const last = new Map<Node, number>();
-  for (const [time, step] of steps.entries()) for (const operand of allOperands(step)) last.set(operand.storage, time);
+  for (let time = 0; time < steps.length; time++) {
+    for (const operand of allOperands(steps[time])) last.set(operand.storage, time);
+  }
   for (const kept of [...outputs, ...writes.map((write) => write.value)]) last.set(kept.storage, FOREVER);
   return last;
 }

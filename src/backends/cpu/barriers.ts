@@ -26,12 +26,12 @@ export function barriers({ steps, locate }: Segment): boolean[] {
   let read: Extent[] = [];
   let written: Extent[] = [];
   return steps.map((step) => {
-    const [reads, writes] = [step.reads.map(extentOf), step.writes.map(extentOf)];
+    const reads = step.reads.map(extentOf);
+    const writes = step.writes.map(extentOf);
     const isCrowded = read.length + written.length > MOST_UNORDERED_EXTENTS;
     const waits = isCrowded || collide(reads, written) || collide(writes, written) || collide(writes, read);
-    if (waits) [read, written] = [[], []];
-    read.push(...reads);
-    written.push(...writes);
+    read = waits ? reads : read.concat(reads);
+    written = waits ? writes : written.concat(writes);
     return waits;
   });
 }

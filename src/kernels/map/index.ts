@@ -1,7 +1,7 @@
 // One generator for every fused chain of elementwise ops and reductions.
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
-import { nestCall } from "../nest.js";
+import { type Nest, nestCall, times } from "../nest.js";
 import { type Range, splitBox, taskCount } from "../split.js";
 import { type Call, floatBits, offsetBy, type Pointer, type Work } from "../task.js";
 import { emitMap } from "./emit.js";
@@ -60,42 +60,41 @@ function unrollingFor({ terms, reduced }: MapProblem, weight: number): Unrolling
   return { unroll: weight <= 24 ? 4 : reduced.includes(true) ? 2 : 1, isAbreast: false };
 }
 
-function callFor(
+/** The bits of each constant, by the name that the kernel knows it by. */
+function constantsOf({ terms }: MapProblem): Record<string, number> {
+  const constants: Record<string, number> = {};
+  terms.forEach((term, index) => {
+    if (term.kind !== "constant") return;
+    const { type, value } = term;
+    constants[`constant ${index}`] = isFloatLane(type) ? floatBits(value) : type === "bool" ? -value : value;
+  });
+  return constants;
+}
+
+/** Gives the call for each box of a problem. */
+function caller(
   target: Target,
   problem: MapProblem,
   schedule: Schedule,
-  key: string,
   { unroll, isAbreast }: Unrolling,
-  box: readonly Range[],
-): Call {
-  const { reduced, streams, terms } = problem;
-  const last = box.length - 1;
-  const stepsAlong = (axis: number): number[] => streams.map(({ type, strides }) => bytesFor(type, strides[axis]));
-  const outerAxes = [...box.keys()].slice(0, last);
+): (box: readonly Range[]) => Call {
+  const { shape, reduced, streams } = problem;
+  const last = shape.length - 1;
+  const steps = shape.map((_, axis) => streams.map(({ type, strides }) => bytesFor(type, strides[axis])));
+  const outerAxes = times(last, (axis) => axis);
   const reducedAxes = outerAxes.filter((axis) => reduced[axis]);
-  const tail = box[last].length % target.lanes;
+  const keptAxes = outerAxes.filter((axis) => !reduced[axis]);
+  const key = `${describe(problem)} ${unroll}`;
 
-  const values: Record<string, number> = extentValues(box[last].length, target.lanes, unroll);
-  for (const [index, term] of terms.entries()) {
-    if (term.kind !== "constant") continue;
-    values[`constant ${index}`] = isFloatLane(term.type)
-      ? floatBits(term.value)
-      : term.type === "bool"
-        ? -term.value
-        : term.value;
-  }
+  // No box cuts a reduced axis, so only the runs along the lanes differ between boxes.
+  const common = constantsOf(problem);
+  for (const axis of reducedAxes) common[`count ${axis}`] = shape[axis];
   for (const axis of [...reducedAxes, last]) {
-    values[`count ${axis}`] = box[axis].length;
-    for (const [stream, step] of stepsAlong(axis).entries()) values[`step ${axis} ${stream}`] = step;
+    for (let stream = 0; stream < streams.length; stream++) common[`step ${axis} ${stream}`] = steps[axis][stream];
   }
-
-  return nestCall({
-    key: `${key} ${unroll} tail=${tail}`,
-    places: streams.map((stream) => pointerAt(stream, box)),
-    loops: outerAxes
-      .filter((axis) => !reduced[axis])
-      .map((axis) => ({ count: box[axis].length, steps: stepsAlong(axis) })),
-    values,
+  const nestFor = (length: number): Omit<Nest<string>, "places" | "loops"> => ({
+    key: `${key} tail=${length % target.lanes}`,
+    values: Object.assign(extentValues(length, target.lanes, unroll), common),
     body(k, addresses, value, address) {
       const cursors = streams.map(({ type, strides }, stream): [number, Cursor] => {
         const spacing = spacingOf(strides[last]);
@@ -107,7 +106,12 @@ function callFor(
         problem,
         schedule,
         {
-          lanesAxis: { unroll, tail, runs: () => value("runs"), singles: () => value("singles") },
+          lanesAxis: {
+            unroll,
+            tail: length % target.lanes,
+            runs: () => value("runs"),
+            singles: () => value("singles"),
+          },
           isAbreast,
           reducedLoops: reducedAxes.map((axis) => ({
             count: () => value(`count ${axis}`),
@@ -119,6 +123,16 @@ function callFor(
       );
     },
   });
+
+  const byLength = new Map<number, ReturnType<typeof nestFor>>();
+  return (box) => {
+    const { length } = box[last];
+    const nest = byLength.get(length) ?? nestFor(length);
+    byLength.set(length, nest);
+    const places = streams.map((stream) => pointerAt(stream, box));
+    const loops = keptAxes.map((axis) => ({ count: box[axis].length, steps: steps[axis] }));
+    return nestCall({ key: nest.key, places, loops, values: nest.values, body: nest.body });
+  };
 }
 
 export function mapWork(target: Target, problem: MapProblem, threads: number): Work {
@@ -134,9 +148,9 @@ export function mapWork(target: Target, problem: MapProblem, threads: number): W
   const grains = shape.map((extent, axis) =>
     reduced[axis] ? extent : axis === shape.length - 1 ? 4 * target.lanes : 1,
   );
-  const key = describe(problem);
+  const callFor = caller(target, problem, schedule, unrolling);
   const tasks = splitBox(shape, taskCount(elementCount(shape) * elementCost, threads), grains).map((box) => ({
-    calls: [callFor(target, problem, schedule, key, unrolling, box)],
+    calls: [callFor(box)],
     cost: elementCount(box.map((range) => range.length)) * elementCost,
   }));
   return { tasks, scratchBytes: 0 };

@@ -53,10 +53,9 @@ function problemFor(step: Step, { shape, folded = shape }: Domain, context: Cont
     const type = input.dtype as LaneType;
     if (storage.is(constantOp))
       return addTerm(storage, () => ({ kind: "constant", type, inputs: [], value: storedValue(storage) }));
-    const key = `${input.storage.id} ${input.offset} ${broadcastStrides(input, shape)}`;
-    return (
-      termOf.get(storage) ?? addTerm(key, () => ({ kind: "load", type, inputs: [], stream: addStream(input, input) }))
-    );
+    if (termOf.has(storage)) return termOf.get(storage) as number;
+    const key = `${storage.id} ${input.offset} ${broadcastStrides(input, shape).join()}`;
+    return addTerm(key, () => ({ kind: "load", type, inputs: [], stream: addStream(input, input) }));
   };
   for (const node of step.nodes) {
     const inputs = operandsOf(node).map(operand);
@@ -76,9 +75,10 @@ function problemFor(step: Step, { shape, folded = shape }: Domain, context: Cont
 
 /** A flipped last axis of two, as in RoPE, is read in order and swapped in the register, so that it can merge. */
 function withSwappedPairs(problem: MapProblem): MapProblem {
+  if (problem.shape.at(-1) !== 2) return problem;
   const stored = problem.stores.map((store) => store.stream);
   const streams = problem.streams.map((stream, index): Stream => {
-    if (problem.shape.at(-1) !== 2 || stream.strides.at(-1) !== -1 || stored.includes(index)) return stream;
+    if (stream.strides.at(-1) !== -1 || stored.includes(index)) return stream;
     return {
       ...stream,
       pointer: offsetBy(stream.pointer, -bytesFor(stream.type, 1)),
