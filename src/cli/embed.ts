@@ -1,0 +1,49 @@
+import { ProgressLine } from "../base/host/progress-line.js";
+import { type Device, GgmlError } from "../index.js";
+import { loadEmbeddingModel, type Pooling } from "../models/index.js";
+import { type ModelFlags, withLoadingBar } from "./load-model.js";
+import { readTextFile } from "./text-file.js";
+import { counted, f32Text, print } from "./value-text.js";
+
+export interface EmbedFlags extends Pick<ModelFlags, "type"> {
+  readonly prompt?: string[];
+  readonly file?: string;
+  readonly pooling?: Pooling;
+  readonly normalize?: boolean;
+  readonly truncate?: boolean;
+}
+
+/** Vectors are printed a group at a time, so that those of a large file are never all in memory. */
+const GROUP = 1024;
+
+export async function embed(device: Device, source: string, flags: EmbedFlags, signal: AbortSignal): Promise<void> {
+  const { type, pooling, normalize, truncate } = flags;
+  const inputs = await readInputs(flags);
+  const model = await withLoadingBar((onProgress) =>
+    loadEmbeddingModel(device, source, { type, pooling, normalize, signal, onProgress }),
+  );
+  for (const { place, text } of truncate ? [] : inputs) {
+    const { length } = model.tokenizer.encode(text);
+    if (length <= model.contextLength) continue;
+    const lengths = `${place} has ${length} tokens, but the model takes ${model.contextLength}`;
+    throw new GgmlError("ARGUMENT", `${lengths}; split it, or add --truncate`);
+  }
+  const bar = new ProgressLine();
+  for (let start = 0; start < inputs.length; start += GROUP) {
+    const texts = inputs.slice(start, start + GROUP).map(({ text }) => text);
+    const onProgress = ({ done }: { done: number }): void =>
+      bar.draw("embedding", (start + done) / inputs.length, () => `of ${counted(inputs.length, "text")}`);
+    const vectors = await model.embed(texts, { truncate, signal, onProgress }).finally(() => bar.clear());
+    await print(vectors.map((vector) => `[${Array.from(vector, f32Text)}]\n`).join(""));
+  }
+}
+
+async function readInputs({ prompt = [], file }: EmbedFlags): Promise<{ place: string; text: string }[]> {
+  const lines = file === undefined ? [] : (await readTextFile(file)).split("\n");
+  const inputs = [
+    ...prompt.map((text, i) => ({ place: `prompt ${i + 1}`, text })),
+    ...lines.map((line, i) => ({ place: `line ${i + 1} of ${file}`, text: line.trim() })).filter(({ text }) => text),
+  ];
+  if (inputs.length > 0) return inputs;
+  throw new GgmlError("ARGUMENT", file ? `${file} has no text` : "give a text with -p, or a file of them with -f");
+}

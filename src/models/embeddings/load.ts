@@ -1,0 +1,32 @@
+import type { FileSource } from "../../gguf.js";
+import type { Device } from "../../index.js";
+import { checkChoice, checkOptions } from "../checks.js";
+import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork } from "../network.js";
+import { EmbeddingModel } from "./model.js";
+import { POOLINGS, type Pooling } from "./pooling.js";
+import { readRecipe } from "./recipe.js";
+
+export interface LoadEmbeddingModelOptions extends LoadNetworkOptions {
+  /** The default is the model's own, or else the mean. */
+  readonly pooling?: Pooling;
+  /** Scales each vector to length 1. The default is what a sentence-transformers folder says, or else true. */
+  readonly normalize?: boolean;
+}
+
+/**
+ * Loads a text-embedding model from a GGUF file, a Hugging Face folder or `hf:owner/name`.
+ * @example const model = await loadEmbeddingModel(await openDevice(), "hf:sentence-transformers/all-MiniLM-L6-v2");
+ */
+export async function loadEmbeddingModel(
+  device: Device,
+  source: FileSource,
+  options: LoadEmbeddingModelOptions = {},
+): Promise<EmbeddingModel> {
+  const { pooling, normalize } = checkOptions(options, [...LOAD_OPTIONS, "pooling", "normalize"]);
+  if (pooling !== undefined) checkChoice("pooling", pooling, POOLINGS);
+  const parts = await loadNetwork(device, source, "embedding", options, async (files) => {
+    const own = await readRecipe(files, pooling);
+    return { recipe: { ...own, normalize: normalize ?? own.normalize }, tokenizer: await files.tokenizer() };
+  });
+  return new EmbeddingModel(parts);
+}

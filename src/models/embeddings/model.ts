@@ -1,0 +1,112 @@
+import { GgmlError, l2Normalize, type Program, type Tensor } from "../../index.js";
+import type { EmbeddingNetwork } from "../architecture.js";
+import { checkOptions, checkTokens, show } from "../checks.js";
+import type { LoadedNetwork } from "../network.js";
+import type { Tokenizer } from "../tokenizers/tokenizer.js";
+import { batchesOf } from "./batches.js";
+import { type Pooling, pool } from "./pooling.js";
+import type { Recipe } from "./recipe.js";
+
+export interface EmbedOptions {
+  /** Cuts a text that is longer than the context, rather than refuse it. The default is false. */
+  readonly truncate?: boolean;
+  readonly signal?: AbortSignal;
+  /** Counts texts, after each batch. */
+  readonly onProgress?: (progress: { readonly done: number; readonly total: number }) => void;
+}
+
+/** @internal */
+export interface EmbeddingParts extends LoadedNetwork<EmbeddingNetwork> {
+  readonly tokenizer: Tokenizer;
+  readonly recipe: Recipe;
+}
+
+/** Turns texts into vectors, which lie close together where the texts mean much the same. */
+export class EmbeddingModel {
+  /** Such as `"bert"`. */
+  readonly architecture: string;
+  readonly tokenizer: Tokenizer;
+  /** How many numbers a vector has. */
+  readonly dimensions: number;
+  /** The most tokens that a text can have. */
+  readonly contextLength: number;
+  readonly pooling: Pooling;
+  /** @internal */
+  readonly forward: Program<{ tokens: Tensor; lengths: Tensor }, Tensor>;
+  readonly #parts: EmbeddingParts;
+  #disposal: Promise<unknown> | undefined;
+
+  /** @internal */
+  constructor(parts: EmbeddingParts) {
+    const { device, network, recipe } = parts;
+    this.architecture = parts.architecture;
+    this.tokenizer = parts.tokenizer;
+    this.dimensions = network.width;
+    this.contextLength = Math.min(network.contextLength, recipe.contextLength ?? network.contextLength);
+    this.pooling = recipe.pooling;
+    this.#parts = parts;
+    this.forward = device.compile((batch: { tokens: Tensor; lengths: Tensor }) => {
+      const pooled = pool(network.hidden(batch), batch.lengths, recipe.pooling);
+      return recipe.normalize ? l2Normalize(pooled) : pooled;
+    });
+  }
+
+  /**
+   * A vector for a text, or one for each of several. Several are computed in batches, which is faster.
+   * @example const [a, b] = await model.embed(["A cat sleeps.", "The kitten naps."]);
+   */
+  embed(text: string, options?: EmbedOptions): Promise<Float32Array>;
+  embed(texts: readonly string[], options?: EmbedOptions): Promise<Float32Array[]>;
+  async embed(texts: string | readonly string[], options: EmbedOptions = {}): Promise<Float32Array | Float32Array[]> {
+    if (typeof texts === "string") return (await this.embed([texts], options))[0];
+    const { truncate = false, signal, onProgress } = checkOptions(options, ["truncate", "signal", "onProgress"]);
+    if (this.#disposal) throw new GgmlError("DISPOSED", "the model has been disposed of");
+    if (!Array.isArray(texts)) {
+      throw new GgmlError("ARGUMENT", `embed takes a string or an array of strings, not ${show(texts)}`);
+    }
+    const encoded = Array.from(texts, (text, i) => this.#encode(text, `the text at index ${i}`, truncate));
+    const sizes = encoded.map((ids) => ids.length);
+    const vectors = new Array<Float32Array>(texts.length);
+    let done = 0;
+    for (const { members, length } of batchesOf(sizes, this.contextLength)) {
+      const tokens = { data: new Int32Array(members.length * length), shape: [members.length, length] };
+      for (const [row, index] of members.entries()) tokens.data.set(encoded[index], row * length);
+      const lengths = Int32Array.from(members, (index) => sizes[index]);
+      const data = (await this.forward.run({ tokens, lengths }, { signal })).data as Float32Array;
+      for (const [row, index] of members.entries()) {
+        vectors[index] = data.slice(row * this.dimensions, (row + 1) * this.dimensions);
+      }
+      done += members.length;
+      onProgress?.({ done, total: texts.length });
+    }
+    return vectors;
+  }
+
+  /** Frees the weights. */
+  async dispose(): Promise<void> {
+    this.#disposal ??= Promise.all([this.forward, ...this.#parts.weights].map((owned) => owned.dispose()));
+    await this.#disposal;
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+
+  #encode(text: unknown, place: string, truncate: boolean): number[] {
+    if (typeof text !== "string") throw new GgmlError("ARGUMENT", `${place} must be a string, not ${show(text)}`);
+    const { recipe, network } = this.#parts;
+    const tokens = checkTokens(
+      this.tokenizer.encode(recipe.lowerCase ? text.toLowerCase() : text),
+      network.vocabularySize,
+    );
+    if (tokens.length === 0) throw new GgmlError("ARGUMENT", `${place} has no tokens`);
+    if (tokens.length <= this.contextLength) return tokens;
+    if (!truncate) {
+      const lengths = `${place} has ${tokens.length} tokens, but the model takes ${this.contextLength}`;
+      throw new GgmlError("ARGUMENT", `${lengths}; split it, or pass { truncate: true }`);
+    }
+    // The token that closes every text stays.
+    const closing = this.tokenizer.encode("").at(-1) === tokens.at(-1) ? tokens.slice(-1) : [];
+    return [...tokens.slice(0, this.contextLength - closing.length), ...closing];
+  }
+}
