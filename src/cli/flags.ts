@@ -26,7 +26,9 @@ export function withModel(command: Command): Command {
 }
 
 export function withLanguageModel(command: Command): Command {
-  return withModel(command);
+  return withModel(command)
+    .option("--lora <file>", "apply this LoRA adapter, a GGUF file")
+    .option("--lora-scale <number>", "multiply what the adapter adds (default: 1)", realNumber);
 }
 
 export function lowerCase(text: string): string {

@@ -4,6 +4,8 @@ import { ProgressBar } from "./progress.js";
 
 export interface ModelFlags {
   readonly type?: WeightType;
+  readonly lora?: string;
+  readonly loraScale?: number;
 }
 
 /** Shows a download's progress, and then the loading's. */
@@ -19,8 +21,8 @@ export function withLoadingBar<Model>(
 export function loadWithProgress(
   device: Device,
   source: string,
-  { type }: ModelFlags,
+  { type, lora, loraScale }: ModelFlags,
   signal: AbortSignal,
 ): Promise<LanguageModel> {
-  return withLoadingBar((onProgress) => loadModel(device, source, { type, signal, onProgress }));
+  return withLoadingBar((onProgress) => loadModel(device, source, { type, lora, loraScale, signal, onProgress }));
 }

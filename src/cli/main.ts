@@ -4,6 +4,7 @@ import { createRequire } from "node:module";
 import { Argument, Command, Option } from "commander";
 import type { ModeName } from "../testing/modes.js";
 import type { ConvertFlags } from "./convert.js";
+import { addEmbedCommand } from "./embed-command.js";
 import { addFileCommands } from "./file-commands.js";
 import { addFinetuneCommand } from "./finetune-command.js";
 import { computing, type DeviceFlags, lowerCase, threadsOption, wholeNumber } from "./flags.js";
@@ -32,6 +33,7 @@ computing(program.command("demo"))
 
 addLanguageCommands(program);
 addFinetuneCommand(program);
+addEmbedCommand(program);
 addTranscribeCommand(program);
 
 computing(program.command("train"))

@@ -1,9 +1,10 @@
 import { randomUUID } from "node:crypto";
-import { access, constants, rename, rm, stat, writeFile } from "node:fs/promises";
-import { dirname, join, resolve } from "node:path";
+import { rename, rm, writeFile } from "node:fs/promises";
+import { dirname, join } from "node:path";
 import { writeGguf } from "../gguf.js";
 import { type Device, GgmlError, type Variable, Weights } from "../index.js";
 import { adamW, cosineDecay, type EpochReport, evaluate, fit, type Metrics, splitDataset } from "../train/index.js";
+import { checkDestinations } from "./destinations.js";
 import { readImageSets } from "./train-data.js";
 import { classifier, RECIPES } from "./train-models.js";
 import { learningCurves } from "./train-plot.js";
@@ -19,22 +20,6 @@ export interface TrainFlags {
 
 const VALIDATION_SHARE = 0.05;
 const WARMUP_STEPS = 100;
-
-/** A mistyped path should fail now, and not once the training is over. */
-async function checkDestinations({ output, plot, checkpoint }: TrainFlags): Promise<void> {
-  const paths = [output, plot, checkpoint].filter((path) => path !== undefined);
-  if (new Set(paths.map((path) => resolve(path))).size < paths.length) {
-    throw new GgmlError("ARGUMENT", "--output, --plot and --checkpoint must name different files");
-  }
-  for (const path of paths) {
-    await access(`${dirname(path)}/.`, constants.W_OK).catch((cause) => {
-      throw new GgmlError("IO", `cannot write ${path}: the folder ${dirname(path)} is missing or read-only`, { cause });
-    });
-    if ((await stat(resolve(path)).catch(() => undefined))?.isFile() === false) {
-      throw new GgmlError("ARGUMENT", `cannot write ${path}: it is not a regular file`);
-    }
-  }
-}
 
 /** Replaces the file whole or not at all. */
 async function writeText(path: string, text: string): Promise<void> {
@@ -71,7 +56,7 @@ function named(parameters: unknown): Weights {
 export async function train(device: Device, folder: string, flags: TrainFlags, signal: AbortSignal): Promise<void> {
   const recipe = RECIPES[flags.model];
   const { epochs = recipe.epochs, seed } = flags;
-  await checkDestinations(flags);
+  await checkDestinations({ "--output": flags.output, "--plot": flags.plot, "--checkpoint": flags.checkpoint });
   const data = await readImageSets(folder);
   const { training, validation } =
     data.training.size * VALIDATION_SHARE >= 1

@@ -1,10 +1,16 @@
-import type { FileSource } from "../gguf.js";
+import { type FileSource, openGguf } from "../gguf.js";
 import type { Device } from "../index.js";
-import { checkOptions } from "./checks.js";
+import { checkNumber, checkOptions } from "./checks.js";
+import { applyAdapter, checkAdapter } from "./lora/adapter-file.js";
 import { LanguageModel } from "./model.js";
 import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork } from "./network.js";
 
-export interface LoadModelOptions extends LoadNetworkOptions {}
+export interface LoadModelOptions extends LoadNetworkOptions {
+  /** A LoRA adapter in llama.cpp's GGUF format, such as `finetune` makes. The model's own weights stay as they are. */
+  readonly lora?: FileSource;
+  /** Multiplies what the adapter adds. The default is 1. */
+  readonly loraScale?: number;
+}
 
 /**
  * Loads a language model from a GGUF file (whatever `openGguf` takes), a Hugging Face folder or `hf:owner/name`.
@@ -15,11 +21,21 @@ export async function loadModel(
   source: FileSource,
   options: LoadModelOptions = {},
 ): Promise<LanguageModel> {
-  checkOptions(options, LOAD_OPTIONS);
-  const parts = await loadNetwork(device, source, "language", options, async (files) => ({
-    tokenizer: await files.tokenizer(),
-    startToken: files.startToken,
-    endTokens: files.endTokens,
-  }));
-  return new LanguageModel(parts);
+  const { lora, loraScale = 1, signal, onProgress } = checkOptions(options, [...LOAD_OPTIONS, "lora", "loraScale"]);
+  checkNumber("loraScale", loraScale, 0);
+  const adapter = lora === undefined ? undefined : await openGguf(lora, { signal, onProgress });
+  try {
+    const parts = await loadNetwork(device, source, "language", options, async (files) => {
+      if (adapter) checkAdapter(adapter, files.architecture);
+      return { tokenizer: await files.tokenizer(), startToken: files.startToken, endTokens: files.endTokens };
+    });
+    if (adapter === undefined) return new LanguageModel(parts);
+    const factors = await applyAdapter(parts, adapter, loraScale, { signal }).catch(async (error) => {
+      await Promise.all(parts.weights.map((each) => each.dispose()));
+      throw error;
+    });
+    return new LanguageModel({ ...parts, weights: [...parts.weights, factors] });
+  } finally {
+    await adapter?.close();
+  }
 }

@@ -11,7 +11,9 @@ import { command } from "../cli/support.js";
 import { fixture, TINY_MODELS } from "../models/support.js";
 
 const programs = process.env.GGML_TS_LLAMA_CPP;
-const genesis = spawnSync("bible", ["gen1:1-gen20:1"], { encoding: "utf8", env: { ...process.env, COLUMNS: "79" } });
+const bible = (verses: string) =>
+  spawnSync("bible", [verses], { encoding: "utf8", env: { ...process.env, COLUMNS: "79" } });
+const genesis = bible("gen1:1-gen20:1");
 const folder = mkdtempSync(join(tmpdir(), "ggml-ts-llama-cpp-"));
 const text = join(folder, "genesis.txt");
 const CONTEXT = 128;
@@ -31,8 +33,8 @@ interface Estimate {
 }
 
 /** llama-perplexity can exit before its last lines are written, so it is given more chunks and stopped after ours. */
-async function inLlamaCpp(model: string): Promise<Estimate> {
-  const args = ["-m", model, ...CHUNKING, "-b", `${CONTEXT}`, "-t", "1", "--ppl-output-type", "1"];
+async function inLlamaCpp(model: string, ...flags: string[]): Promise<Estimate> {
+  const args = ["-m", model, ...CHUNKING, "-b", `${CONTEXT}`, "-t", "1", "--ppl-output-type", "1", ...flags];
   const child = spawn(join(programs as string, "llama-perplexity"), args, { stdio: ["ignore", "pipe", "ignore"] });
   for await (const line of createInterface(child.stdout)) {
     // A chunk's start, then the perplexity so far, its logarithm, and the logarithm's standard error.
@@ -44,8 +46,8 @@ async function inLlamaCpp(model: string): Promise<Estimate> {
   throw new Error(`llama-perplexity ${args.join(" ")} ended before chunk ${CHUNKS}`);
 }
 
-async function here(model: string): Promise<Estimate> {
-  const { stdout, stderr } = await command(["perplexity", model, ...CHUNKING, "--chunks", `${CHUNKS}`]);
+async function here(model: string, ...flags: string[]): Promise<Estimate> {
+  const { stdout, stderr } = await command(["perplexity", model, ...CHUNKING, "--chunks", `${CHUNKS}`, ...flags]);
   const [, value, error] = (/([\d.]+) \+\/- ([\d.]+)/.exec(stdout) ?? expect.fail(stderr)).map(Number);
   return { value, error };
 }
@@ -73,7 +75,7 @@ test.each(["q8_0", "q4_0", "q4_k_m"] as const)(
       promisify(execFile)(join(programs as string, "llama-quantize"), [f16, theirs, type]),
     ]);
 
-    const [ofOurs, ofTheirs] = await Promise.all([ours, theirs].map(inLlamaCpp));
+    const [ofOurs, ofTheirs] = await Promise.all([ours, theirs].map((model) => inLlamaCpp(model)));
     const ofTheirsHere = await here(theirs);
     console.log(`${type}: ours ${ofOurs.value}, theirs ${ofTheirs.value}, theirs run here ${ofTheirsHere.value}`);
     expect(ofOurs.value / ofTheirs.value).toBeLessThan(1.01);
@@ -81,3 +83,30 @@ test.each(["q8_0", "q4_0", "q4_k_m"] as const)(
     expect(Math.abs(ofTheirsHere.value / ofTheirs.value - 1)).toBeLessThan(0.02);
   },
 );
+
+test("an adapter that we train on quantised GPT-2 helps as much in llama.cpp", async () => {
+  const [model, data, adapter] = ["base.gguf", "exodus.txt", "adapter.gguf"].map((name) => join(folder, name));
+  await convertToGguf("hf:openai-community/gpt2", model, { type: "q8_0" });
+  writeFileSync(data, bible("exo1:1-exo10:1").stdout);
+  const flags = ["--steps", "8", "--lr", "0.003", "--hold-out", "0.02", "--keep-blank-lines"];
+  const { stdout, stderr } = await command(["finetune", model, "-f", data, "-o", adapter, ...flags]);
+  const losses = [...stdout.matchAll(/validation loss (.*)/g)].map(([, loss]) => Number(loss));
+  expect(losses, stderr).toHaveLength(2);
+  expect(losses[1]).toBeLessThan(losses[0] - 0.1);
+  const [ours, theirs] = await Promise.all([here, inLlamaCpp].map((measure) => measure(model, "--lora", adapter)));
+  expect(Math.abs(ours.value / theirs.value - 1)).toBeLessThan(0.02);
+});
+
+test.each(["llama-3", "qwen3"])("an adapter that we train on %s's folder means the same in llama.cpp", async (name) => {
+  const [model, adapter] = [`${name}.gguf`, "adapter.gguf"].map((file) => join(folder, file));
+  await convertToGguf(fixture(name), model, { type: "f32" });
+  const flags = ["--type", "f32", "--steps", "20", "--lr", "0.02", "--hold-out", "0"];
+  await command(["finetune", fixture(name), "-f", text, "-o", adapter, ...flags]);
+  const [plain, ours, theirs] = await Promise.all([
+    here(model),
+    here(fixture(name), "--type", "f32", "--lora", adapter),
+    inLlamaCpp(model, "--lora", adapter),
+  ]);
+  expect(ours.value).toBeLessThan(plain.value / 2);
+  expect(Math.abs(ours.value / theirs.value - 1)).toBeLessThan(1e-3);
+});

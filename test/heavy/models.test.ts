@@ -1,9 +1,8 @@
-// Models at full size. GPT-2 (550 MB) comes from the Hugging Face cache, or is downloaded into it.
-import { execFile } from "node:child_process";
-import { fileURLToPath } from "node:url";
-import { promisify } from "node:util";
+// Models at full size. They come from the Hugging Face cache, or are downloaded into it.
+import { readFileSync } from "node:fs";
 import { type Device, openDevice } from "ggml-ts";
-import { type LanguageModel, loadModel } from "ggml-ts/models";
+import { openSafetensors } from "ggml-ts/gguf";
+import { type LanguageModel, loadEmbeddingModel, loadModel } from "ggml-ts/models";
 import { describe, expect, onTestFinished, test } from "vitest";
 import { command } from "../cli/support.js";
 import {
@@ -14,13 +13,12 @@ import {
   fixture,
   largestDifference,
   logitsFor,
-  temporaryFolder,
 } from "../models/support.js";
+import { isOnHub, SMOLLM2 } from "../support/hub.js";
 import { engines } from "../support/kernels.js";
 
 const GPT2 = "hf:openai-community/gpt2";
 const BACKENDS = engines.map((engine) => engine.name);
-const python = process.env.GGML_TS_PYTHON;
 const gpt2 = await expectedIn(fixture("real-gpt2"));
 
 async function deviceFor(backend: "native" | "wasm"): Promise<Device> {
@@ -62,28 +60,39 @@ describe.each(BACKENDS)("GPT-2 on %s", (backend) => {
   });
 });
 
-test("a random model of SmolLM2-135M's configuration matches transformers", async ({ skip }) => {
-  if (python === undefined) return skip("GGML_TS_PYTHON does not name a Python that has torch and transformers");
-  const folder = temporaryFolder();
-  await promisify(execFile)(python, [fileURLToPath(new URL("../oracles/smollm2.py", import.meta.url)), folder]);
-  const expected = await expectedIn(folder);
-  const norm = (values: number[]): number => Math.sqrt(values.reduce((total, value) => total + value * value, 0));
-
-  for (const backend of BACKENDS) {
-    const device = await deviceFor(backend);
-    const exact = await loadModel(device, folder, { type: "f32" });
-    await checkAgainstTransformers(exact, expected);
-    await exact.dispose();
-    // As stored, only the f16 cache rounds. Unrelated logits would be off by 1.4.
-    for (const [type, bound] of [
-      [undefined, 0.01],
-      ["q8_0", 0.15],
-    ] as const) {
-      const model = await loadModel(device, folder, { type });
-      const errors = (await logitsFor(model, expected)).map((value, i) => value - expected.logits[i]);
-      expect(norm(errors) / norm([...expected.logits])).toBeLessThan(bound);
-      await checkDecodingIsWarm(device, model);
-      await model.dispose();
-    }
+test.for(BACKENDS)("SmolLM2-135M matches transformers on %s", async (backend, { skip }) => {
+  skip(!(await isOnHub(SMOLLM2)), `the hub does not serve ${SMOLLM2} here`);
+  const [device, expected] = [await deviceFor(backend), await expectedIn(fixture("real-smollm2"))];
+  const exact = await loadModel(device, SMOLLM2, { type: "f32" });
+  for (const { text, ids } of expected.texts) expect(exact.tokenizer.encode(text)).toEqual(ids);
+  await checkAgainstTransformers(exact, expected);
+  await exact.dispose();
+  // As stored, only the f16 cache rounds. Unrelated logits would be off by 1.4.
+  for (const [type, bound] of [
+    [undefined, 0.01],
+    ["q8_0", 0.15],
+  ] as const) {
+    const model = await loadModel(device, SMOLLM2, { type });
+    const errors = (await logitsFor(model, expected)).map((value, i) => value - expected.logits[i]);
+    expect(Math.hypot(...errors) / Math.hypot(...expected.logits)).toBeLessThan(bound);
+    await checkDecodingIsWarm(device, model);
+    await model.dispose();
   }
+});
+
+test.each(BACKENDS)("MiniLM gives sentence-transformers' vectors on %s", async (backend) => {
+  const { texts, long } = JSON.parse(readFileSync(fixture("../embeddings/texts.json"), "utf8"));
+  const file = await openSafetensors(readFileSync(fixture("../embeddings/minilm.expected.safetensors")));
+  const model = await loadEmbeddingModel(await deviceFor(backend), "hf:sentence-transformers/all-MiniLM-L6-v2");
+  expect(model).toMatchObject({ pooling: "mean", contextLength: 256, dimensions: 384 });
+  const expected = (await file.read("own")).data as Float32Array;
+  for (const [i, vector] of (await model.embed([...texts, long], { truncate: true })).entries()) {
+    const theirs = expected.subarray(384 * i, 384 * (i + 1));
+    const cosine = vector.reduce((sum, value, j) => sum + value * theirs[j], 0) / Math.hypot(...vector);
+    expect(cosine).toBeGreaterThan(0.9999);
+    expect(largestDifference(vector, theirs)).toBeLessThan(1e-5);
+  }
+  const tokens = { data: new Int32Array(64), shape: [4, 16] };
+  const { steps } = await model.forward.explain({ tokens, lengths: Int32Array.of(16, 9, 5, 2) });
+  expect(new Set(steps.map((step) => step.backend))).toEqual(new Set([backend]));
 });

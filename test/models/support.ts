@@ -7,7 +7,7 @@ import type { Generation, LanguageModel } from "ggml-ts/models";
 import { expect, onTestFinished } from "vitest";
 import { chunkData } from "../../src/models/forward.js";
 
-export const TINY_MODELS = ["llama-tied", "llama-2", "llama-3", "gpt2"];
+export const TINY_MODELS = ["llama-tied", "llama-2", "llama-3", "qwen2", "qwen3", "gpt2"];
 
 export const fixture = (name: string): string => fileURLToPath(new URL(`../fixtures/models/${name}`, import.meta.url));
 

@@ -1,4 +1,4 @@
-"""Writes test/fixtures/models: tiny random models, and what transformers computes for them and for the real GPT-2.
+"""Writes test/fixtures/models: tiny random models, and what transformers computes for them and for two real ones.
 
     python test/oracles/models.py
 """
@@ -18,6 +18,8 @@ from transformers import (
     LlamaConfig,
     LlamaForCausalLM,
     MinPLogitsWarper,
+    Qwen2Config,
+    Qwen3Config,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
@@ -155,6 +157,19 @@ def write_tiny_models():
     write_tiny("gpt2", GPT2LMHeadModel(config), byte_level_tokenizer(["<|endoftext|>"]), torch.float32)
 
 
+def write_tiny_qwens():
+    torch.manual_seed(1)
+    shape = dict(vocab_size=VOCABULARY, max_position_embeddings=160, hidden_size=32, intermediate_size=64)
+    shape.update(num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+    yarn = dict(rope_type="yarn", rope_theta=100.0, factor=4.0, original_max_position_embeddings=40)
+    configs = {
+        "qwen2": Qwen2Config(**shape, rope_parameters=yarn),
+        "qwen3": Qwen3Config(**shape, head_dim=16, tie_word_embeddings=True),
+    }
+    for name, config in configs.items():
+        write_tiny(name, AutoModelForCausalLM.from_config(config), smollm2_tokenizer(), torch.bfloat16)
+
+
 def write_sampling():
     logits = torch.randn(1, 24) * 2
     cases = []
@@ -167,15 +182,15 @@ def write_sampling():
     write_json(OUT / "sampling.json", {"logits": logits[0].tolist(), "cases": cases})
 
 
-def write_real_gpt2():
-    name, prompt, stride = "openai-community/gpt2", "The capital of France is", 17
-    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name)
+def write_real(folder, name):
+    prompt, stride = "The capital of France is", 17
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokens = tokenizer.encode(prompt)
     continuation = greedy(model, tokens, 32)
     rows = [0, len(tokens) - 1, 20, len(tokens) + 31]
     logits = model(torch.tensor([tokens + continuation])).logits[0, rows, ::stride]
-    (OUT / "real-gpt2").mkdir()
-    save_file({"logits": logits.contiguous()}, OUT / "real-gpt2" / "expected.safetensors")
+    (OUT / folder).mkdir()
+    save_file({"logits": logits.contiguous()}, OUT / folder / "expected.safetensors")
     expected = {
         "tokens": tokens + continuation,
         "rows": rows,
@@ -185,7 +200,7 @@ def write_real_gpt2():
         "text": tokenizer.decode(tokens + continuation),
         "texts": [{"text": text, "ids": tokenizer.encode(text), "decoded": text} for text in TEXTS],
     }
-    write_json(OUT / "real-gpt2" / "expected.json", expected)
+    write_json(OUT / folder / "expected.json", expected)
 
 
 if __name__ == "__main__":
@@ -194,4 +209,6 @@ if __name__ == "__main__":
     shutil.rmtree(OUT, ignore_errors=True)
     write_tiny_models()
     write_sampling()
-    write_real_gpt2()
+    write_tiny_qwens()
+    write_real("real-gpt2", "openai-community/gpt2")
+    write_real("real-smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct")

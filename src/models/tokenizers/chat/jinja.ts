@@ -131,7 +131,9 @@ class Renderer extends Interpreter {
     const name = String(callee?.property?.value);
     if (/^[lr]?strip$/.test(name)) return this.#strip(name, callee?.object, first, scope);
     // A method reads all of its object, so that is weighed.
-    const method = callee?.object ? { ...callee, object: { type: "Constant", value: this.evaluate(callee.object, scope) } } : callee;
+    const method = callee?.object
+      ? { ...callee, object: { type: "Constant", value: this.evaluate(callee.object, scope) } }
+      : callee;
     const searches = first && /^(split|replace|startswith|endswith)$/.test(name);
     return { ...call, callee: method, args: searches ? [revealed(first), ...others] : call.args };
   }

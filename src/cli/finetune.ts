@@ -1,0 +1,93 @@
+import { existsSync } from "node:fs";
+import { rm } from "node:fs/promises";
+import { ProgressLine } from "../base/host/progress-line.js";
+import { writeGguf } from "../gguf.js";
+import { type Device, GgmlError } from "../index.js";
+import { type TrainingData, finetune as train } from "../models/index.js";
+import { checkDestinations } from "./destinations.js";
+import { describeDevice } from "./device-text.js";
+import { loadWithProgress, type ModelFlags } from "./load-model.js";
+import { readTextFile } from "./text-file.js";
+import { counted } from "./value-text.js";
+
+export interface FinetuneFlags extends ModelFlags {
+  readonly file: string;
+  readonly output: string;
+  readonly format?: "text" | "jsonl";
+  readonly keepBlankLines?: boolean;
+  readonly steps?: number;
+  readonly epochs?: number;
+  readonly batch?: number;
+  readonly context?: number;
+  readonly lr?: number;
+  readonly rank?: number;
+  readonly alpha?: number;
+  readonly targets?: string[];
+  readonly validation?: string;
+  readonly holdOut?: number;
+  readonly every: number;
+  readonly checkpoint?: string;
+  readonly seed: number;
+}
+
+export async function finetune(
+  device: Device,
+  source: string,
+  flags: FinetuneFlags,
+  signal: AbortSignal,
+): Promise<void> {
+  const { output, checkpoint = `${output}.checkpoint`, steps, epochs, rank, alpha, targets, every, seed } = flags;
+  await checkDestinations(
+    { "--output": output, "--checkpoint": checkpoint },
+    { "the model": source, "--file": flags.file, "--validation": flags.validation },
+  );
+  const data = await readData(flags.file, flags);
+  const validation = flags.validation === undefined ? flags.holdOut : await readData(flags.validation, flags);
+  const model = await loadWithProgress(device, source, flags, signal);
+  console.log(describeDevice(device.info));
+
+  const bar = new ProgressLine();
+  const say = (text: string): void => {
+    bar.clear();
+    console.log(text);
+  };
+  const started = performance.now();
+  let recent: number[] = [];
+  const result = await train(model, data, {
+    ...{ steps, epochs, rank, alpha, targets, seed, validation, signal },
+    batchSize: flags.batch,
+    contextLength: flags.context,
+    learningRate: flags.lr,
+    validateEvery: every,
+    checkpoint: { path: checkpoint, everySteps: every },
+    onResume: (step) => say(`resumed from ${checkpoint} after step ${step}`),
+    onValidation: ({ step, loss }) => say(`step ${step}: validation loss ${loss.toFixed(4)}`),
+    onStep({ step, steps, loss }) {
+      recent.push(loss);
+      const mean = (recent.reduce((sum, each) => sum + each) / recent.length).toFixed(4);
+      bar.draw("training", step / steps, () => `of ${counted(steps, "step")}  loss ${mean}`);
+      if (step % every !== 0 && step !== steps) return;
+      say(`step ${step}: training loss ${mean}`);
+      recent = [];
+    },
+  }).catch((error) => {
+    bar.clear();
+    if (error instanceof GgmlError && error.code === "ABORTED" && existsSync(checkpoint)) {
+      console.error(`stopped; the same command resumes from ${checkpoint}`);
+    }
+    throw error;
+  });
+
+  await writeGguf(output, result.adapter);
+  if (flags.checkpoint === undefined) await rm(checkpoint, { force: true });
+  say(`saved the adapter as ${output} (${((performance.now() - started) / 1000).toFixed(1)} s)`);
+}
+
+async function readData(path: string, { format, keepBlankLines }: FinetuneFlags): Promise<TrainingData> {
+  const text = await readTextFile(path);
+  const looksLikeJson = /\.(jsonl|ndjson|json)$/i.test(path) || /^\s*\{\s*"/.test(text);
+  if (format === "jsonl" || (format === undefined && looksLikeJson)) return { jsonLines: text };
+  if (keepBlankLines) return { text };
+  const lines = text.split("\n").filter((line) => line.trim() !== "");
+  return { text: lines.map((line) => `${line}\n`).join("") };
+}

@@ -1,0 +1,93 @@
+// LoRA adapters as llama.cpp stores them: a GGUF file with two factors for each adapted weight.
+import { type ArrayTensor, type GgufContents, type GgufFile, ggufValue, tensorsOf } from "../../gguf.js";
+import { GgmlError, type LoadOptions, type TensorInfo, type Variable, type Weights } from "../../index.js";
+import { show } from "../checks.js";
+import { Config } from "../config.js";
+import type { LoadedNetwork } from "../network.js";
+
+const LABEL = "the adapter";
+const FACTOR_NAME = /^(.+)\.weight\.lora_[ab]$/;
+
+/** By a linear layer's name in GGUF: `[rank, inputs]` and `[outputs, rank]`. */
+export type Factors = Readonly<Record<string, { readonly a: Variable; readonly b: Variable }>>;
+
+const nameOf = (layer: string, factor: "a" | "b"): string => `${layer}.weight.lora_${factor}`;
+
+/** A copy of the factors, which outlives them. */
+export async function adapterContents(architecture: string, alpha: number, factors: Factors): Promise<GgufContents> {
+  const tensors = new Map<string, ArrayTensor>();
+  for (const [layer, pair] of Object.entries(factors)) {
+    for (const factor of ["a", "b"] as const) tensors.set(nameOf(layer, factor), await pair[factor].read());
+  }
+  const metadata = {
+    "general.architecture": architecture,
+    "general.type": "adapter",
+    "adapter.type": "lora",
+    "adapter.lora.alpha": ggufValue("f32", alpha),
+  };
+  return { metadata, tensors: tensorsOf(tensors) };
+}
+
+/** Checks what can be checked before the model's weights are read, and gives the adapter's alpha. */
+export function checkAdapter({ metadata }: GgufFile, architecture: string): number {
+  if (metadata.get("general.type") !== "adapter") {
+    throw new GgmlError("FORMAT", 'the file given as the LoRA adapter is not one: its general.type is not "adapter"');
+  }
+  const config = new Config(LABEL, Object.fromEntries(metadata));
+  config.choice("adapter.type", ["lora"]);
+  if (config.has("adapter.alora.invocation_tokens")) {
+    throw new GgmlError("UNSUPPORTED", `${LABEL} is an activated LoRA, which applies only after certain tokens`);
+  }
+  const own = config.text("general.architecture");
+  if (own !== architecture) {
+    throw new GgmlError("FORMAT", `${LABEL} is for a ${show(own)} model, but this one is ${show(architecture)}`);
+  }
+  return config.number("adapter.lora.alpha", 0);
+}
+
+/** Makes the model's linear layers apply the adapter from now on, and gives its weights for the model to own. */
+export async function applyAdapter(
+  { device, architecture, linearLayers }: LoadedNetwork<unknown>,
+  file: GgufFile,
+  strength: number,
+  options: Pick<LoadOptions, "signal">,
+): Promise<Weights> {
+  const alpha = checkAdapter(file, architecture);
+  const ranks = ranksOf(file.tensors, linearLayers.shapes);
+  const weights = await device.load(file, options);
+  linearLayers.adapter = new Map(
+    [...ranks].map(([layer, rank]) => {
+      const [a, b] = [weights.get(nameOf(layer, "a")), weights.get(nameOf(layer, "b"))];
+      // An alpha of 0 stands for none.
+      return [layer, { a, b, scale: (strength * (alpha || rank)) / rank }];
+    }),
+  );
+  return weights;
+}
+
+function ranksOf(tensors: readonly TensorInfo[], layers: ReadonlyMap<string, readonly number[]>): Map<string, number> {
+  if (tensors.length === 0) throw new GgmlError("FORMAT", `${LABEL} has no tensors`);
+  const shapes = new Map(tensors.map(({ name, shape }) => [name, shape]));
+  const ranks = new Map<string, number>();
+  for (const { name } of tensors) {
+    const layer = FACTOR_NAME.exec(name)?.[1] ?? "";
+    const [outputs, inputs] = layers.get(layer) ?? [];
+    if (outputs === undefined) {
+      const causes = "it is for another model, or adapts the embedding, the output layer or a norm";
+      throw new GgmlError("UNSUPPORTED", `${LABEL}'s tensor ${show(name)} fits none of the linear layers; ${causes}`);
+    }
+    const rank = shapes.get(nameOf(layer, "a"))?.[0] ?? 0;
+    for (const [factor, wanted] of [
+      ["a", [rank, inputs]],
+      ["b", [outputs, rank]],
+    ] as const) {
+      const [tensor, shape] = [show(nameOf(layer, factor)), shapes.get(nameOf(layer, factor))];
+      if (shape === undefined) throw new GgmlError("NOT_FOUND", `${LABEL} lacks the tensor ${tensor}`);
+      if (rank > 0 && String(shape) === String(wanted)) continue;
+      const fault = `has shape [${shape.join(", ")}], but the model needs [${wanted.join(", ")}]`;
+      throw new GgmlError("SHAPE", `${LABEL}'s tensor ${tensor} ${fault}; was it made for another model?`);
+    }
+    ranks.set(layer, rank);
+  }
+  return ranks;
+}

@@ -1,0 +1,92 @@
+import { GgmlError } from "../../index.js";
+import { checkInteger, checkNumber, checkOptions, show } from "../checks.js";
+import type { TrainingData } from "./examples.js";
+
+export interface FinetuneStep {
+  /** Counts from 1. */
+  readonly step: number;
+  readonly steps: number;
+  /** The mean negative log-probability of the step's learnt tokens, before the step. */
+  readonly loss: number;
+  readonly learningRate: number;
+}
+
+export interface Validation {
+  /** How many steps had been taken. At 0, the loss is the model's own. */
+  readonly step: number;
+  /** The mean negative log-probability of the held-out data's learnt tokens. */
+  readonly loss: number;
+}
+
+export interface FinetuneOptions {
+  /** The default is one pass over the data, or `epochs` of them. */
+  readonly steps?: number;
+  readonly epochs?: number;
+  /** Sequences in a step. They are taken one at a time, so this costs no memory. The default is 1. */
+  readonly batchSize?: number;
+  /** The most tokens in a sequence. The default is 128 for a text, and the model's limit up to 2048 for examples. */
+  readonly contextLength?: number;
+  /** The peak of a cosine schedule, reached after a tenth of the steps or 100. The default is 0.0005. */
+  readonly learningRate?: number;
+  /** The default is 8. */
+  readonly rank?: number;
+  /** The factors' product is scaled by `alpha / rank`. The default is twice the rank. */
+  readonly alpha?: number;
+  /** The linear layers to adapt, by the ends of their names in GGUF, such as `"attn_q"`. The default is all. */
+  readonly targets?: readonly string[];
+  /** Data of its own, or the share to hold out. The default is a tenth, up to 32 examples or pieces of a text. */
+  readonly validation?: TrainingData | number;
+  /** Steps between validations, besides those at the start and the end. The default is 50. */
+  readonly validateEvery?: number;
+  /** Written every so many steps (50 by default), at the end and on an abort. If it exists, the run resumes from it. */
+  readonly checkpoint?: { readonly path: string | URL; readonly everySteps?: number };
+  /** For the first factors and the order of the data. The default is 0. */
+  readonly seed?: number;
+  /** Saves the checkpoint, and rejects the call with the code ABORTED. */
+  readonly signal?: AbortSignal;
+  readonly onStep?: (report: FinetuneStep) => void;
+  readonly onValidation?: (report: Validation) => void;
+  /** Told how many steps the checkpoint had taken. */
+  readonly onResume?: (step: number) => void;
+}
+
+const COUNTS = ["steps", "epochs", "batchSize", "rank", "validateEvery"] as const;
+const CALLBACKS = ["onStep", "onValidation", "onResume"] as const;
+const OTHERS = [
+  "contextLength",
+  "learningRate",
+  "alpha",
+  "targets",
+  "validation",
+  "checkpoint",
+  "seed",
+  "signal",
+] as const;
+/** Far above what is useful, and low enough that a slip of the finger does not take all the memory. */
+const MOST_RANK = 1024;
+
+/** @internal */
+export function checkFinetuneOptions(options: FinetuneOptions, maxContextLength: number): void {
+  const { steps, epochs, contextLength, learningRate, alpha, targets, validation, checkpoint, seed } = checkOptions(
+    options,
+    [...COUNTS, ...OTHERS, ...CALLBACKS],
+  );
+  const refuse = (message: string): never => {
+    throw new GgmlError("ARGUMENT", message);
+  };
+  for (const name of COUNTS) checkInteger(name, options[name] ?? 1, 1, name === "rank" ? MOST_RANK : undefined);
+  for (const name of CALLBACKS) {
+    if (!["function", "undefined"].includes(typeof options[name])) refuse(`${name} must be a function`);
+  }
+  if (steps !== undefined && epochs !== undefined) refuse("give steps or epochs, not both");
+  checkInteger("the context length", contextLength ?? 2, 2, maxContextLength);
+  checkInteger("seed", seed ?? 0, 0);
+  for (const [name, value = 1] of Object.entries({ learningRate, alpha })) {
+    if (!(Number.isFinite(value) && value > 0)) refuse(`${name} must be a number above 0, not ${show(value)}`);
+  }
+  if (targets !== undefined && !(Array.isArray(targets) && targets.length > 0)) {
+    refuse(`targets must be a list of names, such as ["attn_q", "attn_v"], not ${show(targets)}`);
+  }
+  if (typeof validation !== "object") checkNumber("the validation share", validation ?? 0, 0, 0.9);
+  if (checkpoint !== undefined) checkOptions(checkpoint, ["path", "everySteps"]);
+}

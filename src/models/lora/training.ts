@@ -1,0 +1,173 @@
+import { openGguf } from "../../gguf.js";
+import { GgmlError, type Tensor, type Variable } from "../../index.js";
+import {
+  adamW,
+  batchIndices,
+  cosineDecay,
+  type Dataset,
+  evaluate,
+  fit,
+  init,
+  layers,
+  type Model,
+  type Optimizer,
+} from "../../train/index.js";
+import { checkInteger, isRecord, show } from "../checks.js";
+import type { LanguageModel } from "../model.js";
+import { adapterContents } from "./adapter-file.js";
+import { type Corpus, fingerprint } from "./corpus.js";
+import type { FinetuneResult } from "./finetune.js";
+import { type Batch, batchOf, lossOf, tokenWeight } from "./objective.js";
+import type { FinetuneOptions, Validation } from "./options.js";
+import type { Sequence } from "./sequences.js";
+
+const MOST_WARMUP = 100;
+/** They are listed beforehand. So many would take months. */
+const MOST_SEQUENCES = 10_000_000;
+
+/** What decides the result. A checkpoint holds them, and is resumed only with the same. */
+type Settings = Readonly<Record<"steps" | "batchSize" | "learningRate" | "rank" | "alpha" | "seed" | "data", number>>;
+
+/** One run of `finetune`. To `fit`, it is a single epoch that lists every step's sequences in order. */
+export class Training {
+  readonly #model: LanguageModel;
+  readonly #corpus: Corpus;
+  readonly #options: FinetuneOptions;
+  readonly #settings: Settings;
+  readonly #factors: Record<string, { a: Variable; b: Variable }> = {};
+  #optimizer: Optimizer | undefined;
+  #validations: Validation[] = [];
+  #pass: { readonly number: number; readonly order: Uint32Array } | undefined;
+
+  constructor(model: LanguageModel, corpus: Corpus, options: FinetuneOptions) {
+    const { epochs = 1, batchSize = 1, learningRate = 5e-4, rank = 8, alpha = 2 * rank, seed = 0 } = options;
+    const { steps = Math.ceil((epochs * corpus.training.length) / batchSize) } = options;
+    checkInteger("the number of steps times the batch size", steps * batchSize, 1, MOST_SEQUENCES);
+    this.#model = model;
+    this.#corpus = corpus;
+    this.#options = options;
+    this.#settings = { data: fingerprint(corpus), steps, batchSize, learningRate, rank, alpha, seed };
+  }
+
+  async complete(): Promise<FinetuneResult> {
+    const { steps, batchSize, learningRate, alpha } = this.#settings;
+    const { checkpoint, signal, onStep, validateEvery = 50 } = this.#options;
+    if (checkpoint) await this.#checkResumable(checkpoint.path);
+    const trainee = this.#trainee();
+    const data: Dataset<Batch> = {
+      size: steps * batchSize,
+      batch: async ([index]) => {
+        // Validating here, within a step, lets an abort save the checkpoint.
+        const step = Math.floor(index / batchSize);
+        if (step % validateEvery === 0) await this.#validate(trainee, step);
+        const peers = Array.from({ length: batchSize }, (_, i) => this.#sequenceAt(step * batchSize + i));
+        return batchOf(peers[index % batchSize], tokenWeight(peers), this.#corpus.contextLength);
+      },
+    };
+    this.#optimizer = adamW(this.#factors, { weightDecay: 0 });
+    await fit(trainee, data, {
+      optimizer: this.#optimizer,
+      schedule: cosineDecay(learningRate, { warmup: Math.min(MOST_WARMUP, Math.floor(steps / 10)) }),
+      maxGradientNorm: 1,
+      batchSize,
+      microBatchSize: 1,
+      shuffle: false,
+      progress: false,
+      signal,
+      onStep: async ({ step, loss, learningRate = 0 }) => void (await onStep?.({ step, steps, loss, learningRate })),
+      checkpoint: checkpoint && {
+        path: checkpoint.path,
+        everySteps: checkpoint.everySteps ?? 50,
+        user: () => ({ finetune: this.#settings, validations: this.#validations }),
+        onResume: ({ step }) => this.#options.onResume?.(step),
+      },
+    });
+    await this.#validate(trainee, steps);
+    const adapter = await adapterContents(this.#model.architecture, alpha, this.#factors);
+    return { adapter, steps, validations: this.#validations };
+  }
+
+  async dispose(): Promise<void> {
+    const factors = Object.values(this.#factors).flatMap(({ a, b }) => [a, b]);
+    await Promise.all([this.#optimizer, ...factors].map((owned) => owned?.dispose()));
+  }
+
+  /** As in the LoRA paper, `b` starts at zero, so that training starts from the model as it is. */
+  #trainee(): Model<Batch> {
+    const { rank, alpha, seed } = this.#settings;
+    const { device, linearLayers } = this.#model.parts;
+    const maker = layers(device, { seed });
+    for (const [layer, [outputs, inputs]] of chosen(linearLayers.shapes, this.#options.targets)) {
+      const a = maker.parameter([rank, inputs], init.uniform(-(inputs ** -0.5), inputs ** -0.5));
+      this.#factors[layer] = { a, b: device.variable({ shape: [outputs, rank] }) };
+    }
+    const scale = alpha / rank;
+    const adapter = new Map(Object.entries(this.#factors).map(([layer, pair]) => [layer, { ...pair, scale }]));
+    return { parameters: this.#factors, loss: (batch: Batch): Tensor => lossOf(this.#model, adapter, batch) };
+  }
+
+  /** The data is shuffled anew for each pass over it. */
+  #sequenceAt(index: number): Sequence {
+    const { training } = this.#corpus;
+    const number = Math.floor(index / training.length);
+    if (this.#pass?.number !== number) {
+      const all = { size: training.length, batch: () => undefined };
+      const [order] = batchIndices(all, number, { batchSize: training.length, seed: this.#settings.seed });
+      this.#pass = { number, order };
+    }
+    return training[this.#pass.order[index % training.length]];
+  }
+
+  async #validate(trainee: Model<Batch>, step: number): Promise<void> {
+    const { validation, contextLength } = this.#corpus;
+    if (validation.length === 0 || this.#validations.at(-1)?.step === step) return;
+    const weight = tokenWeight(validation);
+    const data: Dataset<Batch> = {
+      size: validation.length,
+      batch: ([index]) => batchOf(validation[index], weight, contextLength),
+    };
+    const { loss } = await evaluate(trainee, data, { batchSize: 1, signal: this.#options.signal });
+    this.#validations.push({ step, loss: loss.mean });
+    this.#options.onValidation?.({ step, loss: loss.mean });
+  }
+
+  /** `fit` would refuse some other settings too, but in its own terms. */
+  async #checkResumable(path: string | URL): Promise<void> {
+    const user = await userDataOf(path);
+    if (user === undefined) return;
+    if (!(isRecord(user) && isRecord(user.finetune) && Array.isArray(user.validations))) {
+      throw new GgmlError("FORMAT", `${path} exists, and is not a checkpoint of finetune; name another file`);
+    }
+    for (const [name, now] of Object.entries(this.#settings)) {
+      const then = user.finetune[name];
+      if (then === now) continue;
+      const change = name === "data" ? "other data, or another context length" : `${name} ${show(then)}, not ${now}`;
+      throw new GgmlError("ARGUMENT", `${path} was made with ${change}; resume with the same, or delete it`);
+    }
+    this.#validations = user.validations;
+  }
+}
+
+/** Undefined if there is no such file, and null if it holds none. */
+async function userDataOf(path: string | URL): Promise<unknown> {
+  try {
+    const file = await openGguf(path);
+    await file.close();
+    return JSON.parse(String(file.metadata.get("train.user") ?? null));
+  } catch (error) {
+    if (!(error instanceof GgmlError) || error.code === "FORMAT") return null;
+    if (error.code === "NOT_FOUND") return undefined;
+    throw error;
+  }
+}
+
+function chosen<Shape>(all: ReadonlyMap<string, Shape>, targets: readonly string[] | undefined): [string, Shape][] {
+  if (all.size === 0) throw new GgmlError("UNSUPPORTED", "the model declares no layer with stored.linear to adapt");
+  const matches = (layer: string, target: string): boolean => `.${layer}`.endsWith(`.${target}`);
+  for (const target of targets ?? []) {
+    if ([...all.keys()].some((layer) => matches(layer, target))) continue;
+    const kinds = new Set([...all.keys()].map((layer) => layer.slice(layer.lastIndexOf(".") + 1)));
+    throw new GgmlError("ARGUMENT", `the model has no layer ${show(target)}; the targets are ${[...kinds].join(", ")}`);
+  }
+  return [...all].filter(([layer]) => targets?.some((target) => matches(layer, target)) ?? true);
+}
