@@ -169,7 +169,7 @@ describe("the template", () => {
     ["calls itself twice", "{% macro f(n) %}{{ f(n-1) ~ f(n-1) if n }}{% endmacro %}{{ f(60) }}", /too many steps/],
     ["nests its brackets", `{{ ${"(".repeat(100_000)} }}`, /call stack/],
     ["doubles a string", doubled("'a'", "n.x + n.x"), /value of over/],
-    ["doubles a list", doubled("[1]", "n.x + n.x"), /value of over/],
+    ["doubles a list", doubled("[1]", "n.x + n.x"), /too many steps/],
     ["doubles a tree", doubled("[1]", "[n.x, n.x]"), /value of over/],
     ["writes without end", `{% filter join('-') %}${loop("a".repeat(2000))}{% endfilter %}`, /value of over/],
     ["indents without end", "{{ messages | tojson(indent=10 ** 8) }}", /16 characters at most/],
