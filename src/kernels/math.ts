@@ -113,7 +113,10 @@ export function tanh(k: Emitter, x: Floats): Floats {
 export function erf(k: Emitter, x: Floats): Floats {
   const { f32, i32 } = k;
   const magnitude = f32.min(4, f32.abs(x));
-  const far = f32.sub(1, exp(k, polynomial(k, f32.sub(magnitude, 1), LOG_ERFC)));
+  // The exponent is bounded, so it needs neither the clamp nor the second scaling of `exp`.
+  const { scale, rest } = reduce(k, polynomial(k, f32.sub(magnitude, 1), LOG_ERFC), 1);
+  const negated = [1, 1, ...EXPM1].map((coefficient) => -coefficient);
+  const far = f32.mulAdd(polynomial(k, rest, negated), scale, 1);
   const near = f32.mulAdd(polynomial(k, f32.mul(magnitude, magnitude), ERF), magnitude, magnitude);
   return flip(k, f32.select(f32.compare(magnitude, "lt", 1), near, far), i32.bitsOf(x));
 }
