@@ -67,13 +67,16 @@ export function inputUnder({ stride, before }: Axis, { places, reach }: Scheme, 
 /** Fewer tiles would leave too few sums to hide their latency. */
 const SHORTEST = 4;
 
-function tallest({ target, width }: Design): number {
+export function tallest({ target, width }: Design): number {
   const spare = target.vectorRegisters - width;
   return Math.floor(target.hoistsLoads ? spare / (width + 1) : (spare - 1) / width);
 }
 
-/** The last group is filled up with tiles that nobody reads. */
+export const isSignal = ({ axes }: Design): boolean => axes[1] === ONE_ROW;
+
+/** The last group is filled up with zeros. Signals come in all lengths, and a new one should need no new kernel. */
 function heightFor(design: Design, tiles: number): number {
+  if (isSignal(design)) return tallest(design);
   let best = Math.min(tiles, tallest(design));
   for (let height = best - 1; height >= SHORTEST; height--)
     if (roundUp(tiles, height) < roundUp(tiles, best)) best = height;

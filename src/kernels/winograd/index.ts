@@ -6,7 +6,7 @@ import { type Axis, type Box, boxesUpTo, type Geometry, lengthsOf, PRODUCT_COST,
 import type { Target } from "../language/emitter.js";
 import { splitRange, taskCount } from "../split.js";
 import type { Work } from "../task.js";
-import { CHANNEL_GRAIN, type Design, designFor, layOut } from "./design.js";
+import { CHANNEL_GRAIN, type Design, designFor, isSignal, layOut, tallest } from "./design.js";
 import { inputCalls } from "./inputs.js";
 import { productCall } from "./products.js";
 
@@ -44,7 +44,8 @@ function splitResult(design: Design, threads: number): { boxes: Box[]; cuts: num
   const tiled = axes.map((axis, i) => ({ ...axis, places: Math.ceil(axis.places / (schemes[i - 1]?.places ?? 1)) }));
   const tiles = placeCount({ ...design, axes: tiled });
   const wanted = Math.max(BOX_TILES.least, (2 * tiles) / threads);
-  const boxes = boxesUpTo(tiled, Math.min(wanted, BOX_TILES.most, INPUT_BYTES / (4 * points * channels)), 1);
+  const most = Math.min(wanted, BOX_TILES.most, INPUT_BYTES / (4 * points * channels));
+  const boxes = boxesUpTo(tiled, most, isSignal(design) ? tallest(design) : 1);
   const pieces = taskCount(costOf(design, tiles, outputs), threads);
   let cuts = Math.ceil(outputs / MOST_OUTPUTS);
   while (boxes.length * cuts < Math.min(pieces, EVEN_ROUNDS * threads) && (boxes.length * cuts) % threads !== 0) cuts++;

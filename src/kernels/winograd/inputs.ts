@@ -1,3 +1,4 @@
+import { elementCount } from "../../dtypes/layout.js";
 import { clear } from "../conv/moves.js";
 import { elementAt, lengthsOf } from "../conv/problem.js";
 import { at, type Floats } from "../language/emitter.js";
@@ -8,7 +9,8 @@ import { transform } from "./scheme.js";
 import { fillSlab, moveOf, walk } from "./slabs.js";
 
 /** Writes the points of every tile of a box, through a slab for each item and each few channels. */
-export function inputCalls(design: Design, { box, inputs, inputStep }: Layout): Call[] {
+export function inputCalls(design: Design, layout: Layout): Call[] {
+  const { box, inputs, inputStep } = layout;
   const { target, axes, schemes, points, channels, x } = design;
   const { lanes } = target;
   const vectorBytes = 4 * lanes;
@@ -58,5 +60,21 @@ export function inputCalls(design: Design, { box, inputs, inputStep }: Layout): 
       );
     },
   });
-  return [clear(0, inputs), call];
+  return [clear(0, inputs), call, clearSpareTiles(design, layout)];
+}
+
+/** Nobody reads their products, but what scratch held before might be subnormal, and so very slow to multiply. */
+function clearSpareTiles({ target, channels, points }: Design, layout: Layout): Call {
+  const vectorBytes = 4 * target.lanes;
+  const tiles = elementCount(lengthsOf(layout.box));
+  return nestCall({
+    key: "winograd spare tiles",
+    places: [layout.inputs + tiles * vectorBytes],
+    loops: [
+      { count: layout.groups * layout.height - tiles, steps: [vectorBytes] },
+      { count: (channels / target.lanes) * points, steps: [layout.inputStep] },
+    ],
+    values: {},
+    body: (k, [point]) => k.f32.store("f32", at(point), k.f32.of(0)),
+  });
 }
