@@ -1,10 +1,10 @@
 /** Quantised keys and values, decoded into scratch a block of rows at a time. */
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import { type Address, at, CACHE_LINE, type Emitter, type Floats, type Word } from "../language/emitter.js";
+import { type Walk, walk } from "../loops.js";
 import { decodeBlocks } from "../matmul/decode.js";
 import { wholeAndRest } from "../nest.js";
 import type { Block } from "./context.js";
-import { type Walk, walk } from "./loops.js";
 
 /** Gives each vector of a quantised block to `put`, with the position of its first element. */
 type Decoder = (k: Emitter, byte: (offset: number) => Address, put: (position: number, values: Floats) => void) => void;

@@ -1,9 +1,9 @@
 /** For few rows, as in decoding: keys and values are read where they lie, with their own elements across the lanes. */
 import { at, type Emitter, type Floats, type Word } from "../language/emitter.js";
+import { inGroups, piecesIn, sweep, tree, type Walk, walk } from "../loops.js";
 import { spaced, times } from "../nest.js";
 import { type Block, type Context, prefetch, vectorBytes } from "./context.js";
 import { BLOCK, SCORE_ROW_BYTES, tileFits } from "./design.js";
-import { inGroups, piecesIn, sweep, tree, type Walk, walk } from "./loops.js";
 import { addOuterProduct, type BlockProducts, mixColumns, type Stream } from "./products.js";
 
 const UNROLLED_VECTORS = 16;

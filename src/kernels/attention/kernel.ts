@@ -2,13 +2,13 @@
 
 import type { DType } from "../../dtypes/layout.js";
 import { at, type Emitter, type Word } from "../language/emitter.js";
+import { piecesIn, walk } from "../loops.js";
 import type { Kernel } from "../task.js";
 import { isFloatElement } from "../weights/panels.js";
 import { argument, type Block, type Context } from "./context.js";
 import { decoded } from "./decode.js";
 import { BLOCK, type Design, layOut } from "./design.js";
 import { directProducts } from "./direct.js";
-import { piecesIn, walk } from "./loops.js";
 import { finishRows, firstRow, startRows } from "./rows.js";
 import { weighScores } from "./softmax.js";
 import { stagedProducts } from "./staged.js";

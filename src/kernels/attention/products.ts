@@ -1,9 +1,9 @@
 /** The matrix products that both ways of reading a block share. */
 import { type Address, at, type Emitter, type Floats, type Word, type WordLike } from "../language/emitter.js";
+import { inGroups } from "../loops.js";
 import { times } from "../nest.js";
 import { type Context, vectorBytes } from "./context.js";
 import { SCORE_ROW_BYTES } from "./design.js";
-import { inGroups } from "./loops.js";
 
 const UNROLL = 4;
 

@@ -1,8 +1,8 @@
 /** The start and the end of each row's time in scratch. */
 import { type Access, type Address, at, type Emitter, type Floats, type Word } from "../language/emitter.js";
+import { sweep, type Walk, walk } from "../loops.js";
 import { foldLanes } from "../math.js";
 import { argument, type Context, floatArgument, prefetch, vectorBytes } from "./context.js";
-import { sweep, type Walk, walk } from "./loops.js";
 import { weightOf } from "./weight.js";
 
 /** Being finite, this keeps a row whose scores are all -Infinity from subtracting one infinity from another. */

@@ -11,11 +11,11 @@ import {
   type Floats,
   type Word,
 } from "../language/emitter.js";
+import { inGroups, piecesIn, tree, type Walk, walk } from "../loops.js";
 import { foldLanes, tanh } from "../math.js";
 import { times } from "../nest.js";
 import { type Context, floatArgument, vectorBytes } from "./context.js";
 import { BLOCK, SCORE_ROW_BYTES } from "./design.js";
-import { inGroups, piecesIn, tree, type Walk, walk } from "./loops.js";
 import { ofHead, rowPointer } from "./rows.js";
 import { weightOf } from "./weight.js";
 

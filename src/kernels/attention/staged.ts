@@ -1,9 +1,9 @@
 /** For many rows: each block becomes f32 panels in scratch, and both products run as a matrix multiplication does. */
 import { type Address, at, type Word } from "../language/emitter.js";
+import { piecesIn, sweep, type Walk, walk } from "../loops.js";
 import { times } from "../nest.js";
 import { type Block, type Context, prefetch, vectorBytes } from "./context.js";
 import { BLOCK, PANEL_VECTORS, SCORE_ROW_BYTES } from "./design.js";
-import { piecesIn, sweep, type Walk, walk } from "./loops.js";
 import { type BlockProducts, mixColumns, outerProducts, type Stream } from "./products.js";
 
 export function stagedProducts(context: Context, keys: Block, values: Block, live: Word): BlockProducts {

@@ -2,11 +2,12 @@ import { elementCount } from "../../dtypes/layout.js";
 import { clear } from "../conv/moves.js";
 import { elementAt, lengthsOf } from "../conv/problem.js";
 import { at, type Floats } from "../language/emitter.js";
+import { walk } from "../loops.js";
 import { nestCall, spaced } from "../nest.js";
 import type { Call } from "../task.js";
 import { type Design, inputUnder, type Layout } from "./design.js";
 import { transform } from "./scheme.js";
-import { fillSlab, moveOf, walk } from "./slabs.js";
+import { fillSlab, moveOf } from "./slabs.js";
 
 /** Writes the points of every tile of a box, through a slab for each item and each few channels. */
 export function inputCalls(design: Design, layout: Layout): Call[] {
@@ -46,8 +47,8 @@ export function inputCalls(design: Design, layout: Layout): Call[] {
     body(k, [image, inside, first], value) {
       fillSlab(k, move, [image, inside], value);
       const tile = k.word.of(first);
-      walk(k, value("tileRows"), [k.scratch], [() => value("tileRowStep")], (tileRow) =>
-        walk(k, value("tileColumns"), tileRow, [columnsApart * vectorBytes], ([corner]) => {
+      walk(k, value("tileRows"), [[k.scratch, () => value("tileRowStep")]], ([tileRow]) =>
+        walk(k, value("tileColumns"), [[tileRow, columnsApart * vectorBytes]], ([corner]) => {
           const rows = spaced(k, corner, value("slabRowStep"), schemes[0].reach);
           const point = k.word.of(tile);
           const load = (row: number, column: number): Floats => k.f32.load("f32", at(rows[row], column * vectorBytes));

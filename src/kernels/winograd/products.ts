@@ -1,12 +1,13 @@
 // For each few outputs in turn: the weights' points, their products with the input's, and the places that those give.
 import { elementAt, lengthsOf, tapCount } from "../conv/problem.js";
 import { at, CACHE_LINE, type Emitter, type Floats, type Word } from "../language/emitter.js";
+import { type Walk, walk } from "../loops.js";
 import { nestCall, spaced, times } from "../nest.js";
 import type { Range } from "../split.js";
 import { type Call, offsetBy } from "../task.js";
 import type { Design, Layout } from "./design.js";
 import { type Scheme, transform } from "./scheme.js";
-import { emptySlab, type Move, type MoveValue, moveOf, walk } from "./slabs.js";
+import { emptySlab, type Move, type MoveValue, moveOf } from "./slabs.js";
 
 type Name =
   | ("blocks" | "depth" | "slabs" | "groups" | "items" | "tileRows" | "tileColumns")
@@ -50,10 +51,11 @@ export function productCall(design: Design, layout: Layout, outputs: Range): Cal
     values,
     body(k, [panels, ...results], value) {
       const taps = k.word.of(panels);
-      const starts = [inScratch(k, value("inputs")), k.word.of(0)];
-      walk(k, value("blocks"), starts, [() => value("blockStep"), 1], ([block, done]) => {
+      const done = k.word.of(0);
+      walk(k, value("blocks"), [[inScratch(k, value("inputs")), () => value("blockStep")]], ([block]) => {
         transformWeights(k, design, taps, value);
         multiply(k, design, height, block, done, value);
+        k.word.advance(done, 1);
       });
       storePlaces(k, design, move, results, value);
     },
@@ -67,9 +69,13 @@ function transformWeights(k: Emitter, design: Design, taps: Word, value: Values)
   const { schemes, width } = design;
   const vectorBytes = 4 * k.target.lanes;
   const channelBytes = tapCount(design) * vectorBytes;
-  walk(k, value("depth"), [inScratch(k, value("weights"))], [width * vectorBytes], ([channel]) => {
+  walk(k, value("depth"), [[inScratch(k, value("weights")), width * vectorBytes]], ([channel]) => {
     const step = value("weightStep");
-    walk(k, width, [taps, channel], [() => value("panelStep"), vectorBytes], ([panel, first]) => {
+    const walks: Walk[] = [
+      [taps, () => value("panelStep")],
+      [channel, vectorBytes],
+    ];
+    walk(k, width, walks, ([panel, first]) => {
       for (let line = 0; line < channelBytes; line += CACHE_LINE) k.prefetch(at(panel, WEIGHTS_AHEAD + line));
       const point = k.word.of(first);
       const across = schemes[1].taps[0].length;
@@ -90,11 +96,15 @@ function multiply(k: Emitter, design: Design, height: number, block: Word, done:
   const tileBytes = height * 4 * k.target.lanes;
   const [inputs, sums] = [k.word.of(block), inScratch(k, value("sums"))];
   const shared = (point: Word, { taps }: Scheme): Word => k.word.min(point, taps.length - 1);
-  walk(k, down.points, [k.word.of(0)], [1], ([row]) =>
-    walk(k, across.points, [k.word.of(0)], [1], ([column]) => {
+  walk(k, down.points, [[k.word.of(0), 1]], ([row]) =>
+    walk(k, across.points, [[k.word.of(0), 1]], ([column]) => {
       const point = k.word.add(k.word.mul(shared(row, down), across.taps.length), shared(column, across));
       const weights = k.word.add(k.word.mul(point, value("weightStep")), inScratch(k, value("weights")));
-      walk(k, value("groups"), [inputs, sums], [tileBytes, tileBytes * design.width], ([tiles, out]) => {
+      const walks: Walk[] = [
+        [inputs, tileBytes],
+        [sums, tileBytes * design.width],
+      ];
+      walk(k, value("groups"), walks, ([tiles, out]) => {
         const products = sumOverChannels(k, height, design.width, [tiles, weights], value);
         const store = (adding: boolean) => (): void => {
           for (const [i, sum] of products.entries()) {
@@ -126,7 +136,11 @@ function sumOverChannels(k: Emitter, height: number, width: number, starts: Word
       }
     }
   };
-  walk(k, value("slabs"), starts, [() => value("slabStep"), lanes * width * vectorBytes], addSlab, { hot: true });
+  const walks: Walk[] = [
+    [starts[0], () => value("slabStep")],
+    [starts[1], lanes * width * vectorBytes],
+  ];
+  walk(k, value("slabs"), walks, addSlab, { hot: true });
   return sums.flat();
 }
 
@@ -134,9 +148,13 @@ function sumOverChannels(k: Emitter, height: number, width: number, starts: Word
 function storePlaces(k: Emitter, { schemes, width }: Design, move: Move, results: Word[], value: Values): void {
   const vectorBytes = 4 * k.target.lanes;
   const [down, across] = schemes;
-  const starts = [inScratch(k, value("sums")), ...results];
-  const steps = [vectorBytes, () => value("vectorStep"), vectorBytes].slice(0, starts.length);
-  walk(k, width, starts, steps, ([first, images, bias]) => {
+  const [y, biases] = results;
+  const walks: Walk[] = [
+    [inScratch(k, value("sums")), vectorBytes],
+    [y, () => value("vectorStep")],
+  ];
+  if (biases) walks.push([biases, vectorBytes]);
+  walk(k, width, walks, ([first, images, bias]) => {
     const tile = k.word.of(first);
     const storeTile = ([corner]: Word[]): void => {
       const step = value("sumStep");
@@ -151,9 +169,9 @@ function storePlaces(k: Emitter, { schemes, width }: Design, move: Move, results
       });
       k.word.advance(tile, width * vectorBytes);
     };
-    walk(k, value("items"), [images], [() => value("itemStep")], ([image]) => {
-      walk(k, value("tileRows"), [k.scratch], [() => k.word.mul(value("slabRowStep"), down.places)], (tileRow) =>
-        walk(k, value("tileColumns"), tileRow, [across.places * vectorBytes], storeTile),
+    walk(k, value("items"), [[images, () => value("itemStep")]], ([image]) => {
+      walk(k, value("tileRows"), [[k.scratch, () => k.word.mul(value("slabRowStep"), down.places)]], ([tileRow]) =>
+        walk(k, value("tileColumns"), [[tileRow, across.places * vectorBytes]], storeTile),
       );
       emptySlab(k, move, [image, k.scratch], value);
     });

@@ -1,23 +1,7 @@
 // A slab is a rectangle of an image in scratch memory, with a vector of adjacent channels at each element.
-import { at, type Emitter, type LoopOptions, type Word, type WordLike } from "../language/emitter.js";
+import { at, type Emitter, type Word } from "../language/emitter.js";
+import { type Walk, walk } from "../loops.js";
 import { times } from "../nest.js";
-
-/** Repeats the body with copies of the cursors, which move on by their steps each time. */
-export function walk(
-  k: Emitter,
-  count: WordLike,
-  starts: readonly Word[],
-  steps: readonly (number | (() => Word))[],
-  body: (cursors: Word[]) => void,
-  options?: LoopOptions,
-): void {
-  const cursors = starts.map((start) => k.word.of(start));
-  const turn = (): void => {
-    body(cursors);
-    for (const [i, step] of steps.entries()) k.word.advance(cursors[i], typeof step === "number" ? step : step());
-  };
-  k.repeat(count, turn, options);
-}
 
 /** The run-time values of a move between an image and a slab. Steps are in bytes. */
 export type MoveValue = "rows" | "columns" | "squares" | "channelStep" | "rowStep" | "columnStep" | "slabRowStep";
@@ -43,11 +27,19 @@ export function moveOf(
 
 type Values = (name: MoveValue) => Word;
 
+function overRows(k: Emitter, [image, slab]: Word[], value: Values, body: (row: Word[]) => void): void {
+  const walks: Walk[] = [
+    [image, () => value("rowStep")],
+    [slab, () => value("slabRowStep")],
+  ];
+  walk(k, value("rows"), walks, body);
+}
+
 /** The last square of a row overlaps the one before it, so that only short rows need partial vectors. */
 function overSquares(k: Emitter, width: number, starts: Word[], value: Values, body: (at: Word[]) => void): void {
   const { lanes } = k.target;
-  walk(k, value("rows"), starts, [() => value("rowStep"), () => value("slabRowStep")], ([image, slab]) =>
-    walk(k, value("squares"), [k.word.of(0)], [lanes], ([next]) => {
+  overRows(k, starts, value, ([image, slab]) =>
+    walk(k, value("squares"), [[k.word.of(0), lanes]], ([next]) => {
       const column = k.word.min(next, k.word.sub(value("columns"), width));
       body([k.word.add(k.word.mul(column, 4), image), k.word.add(k.word.mul(column, 4 * lanes), slab)]);
     }),
@@ -57,11 +49,15 @@ function overSquares(k: Emitter, width: number, starts: Word[], value: Values, b
 export function fillSlab(k: Emitter, { width }: Move, starts: [image: Word, slab: Word], value: Values): void {
   const { lanes } = k.target;
   if (width === 0) {
-    walk(k, value("rows"), starts, [() => value("rowStep"), () => value("slabRowStep")], (row) =>
-      walk(k, value("columns"), row, [() => value("columnStep"), 4 * lanes], ([image, slab]) =>
+    overRows(k, starts, value, ([imageRow, slabRow]) => {
+      const walks: Walk[] = [
+        [imageRow, value("columnStep")],
+        [slabRow, 4 * lanes],
+      ];
+      walk(k, value("columns"), walks, ([image, slab]) =>
         k.f32.store("f32", at(slab), k.f32.load("f32", at(image), { stride: value("channelStep") })),
-      ),
-    );
+      );
+    });
     return;
   }
   overSquares(k, width, starts, value, ([image, slab]) => {

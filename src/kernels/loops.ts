@@ -1,16 +1,23 @@
-import type { Emitter, Word, WordLike } from "../language/emitter.js";
-import { times, wholeAndRest } from "../nest.js";
+import type { Emitter, LoopOptions, Word, WordLike } from "./language/emitter.js";
+import { times, wholeAndRest } from "./nest.js";
 
-/** An address, and the bytes by which each round of a loop moves it. */
-export type Walk = readonly [start: Word, step: WordLike];
+/** An address, and the bytes by which each round of a loop moves it. A step that is a function holds no register. */
+export type Walk = readonly [start: Word, step: WordLike | (() => Word)];
 
 /** Repeats the body with a cursor for each walk, which it must leave as it is. */
-export function walk(k: Emitter, count: WordLike, walks: readonly Walk[], body: (cursors: Word[]) => void): Word[] {
+export function walk(
+  k: Emitter,
+  count: WordLike,
+  walks: readonly Walk[],
+  body: (cursors: Word[]) => void,
+  options?: LoopOptions,
+): Word[] {
   const cursors = walks.map(([start]) => k.word.of(start));
-  k.repeat(count, () => {
+  const round = (): void => {
     body(cursors);
-    for (const [index, [, step]] of walks.entries()) k.word.advance(cursors[index], step);
-  });
+    for (const [i, [, step]] of walks.entries()) k.word.advance(cursors[i], typeof step === "function" ? step() : step);
+  };
+  k.repeat(count, round, options);
   return cursors;
 }
 
