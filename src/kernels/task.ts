@@ -19,6 +19,8 @@ export type Argument = number | Pointer;
 export interface Call {
   readonly kernel: Kernel;
   readonly args: readonly Argument[];
+  /** Where each region of its pointers starts among its work's. Without these, its regions are the work's. */
+  readonly places?: readonly Pointer[];
 }
 
 /** Calls that one thread makes in order. They may pass data to each other through that thread's scratch memory. */
@@ -44,6 +46,11 @@ export interface Strided {
 
 export function offsetBy(pointer: Pointer, bytes: number): Pointer {
   return { region: pointer.region, offset: pointer.offset + bytes };
+}
+
+/** Where a pointer leads, if its regions start at these places. */
+export function among(places: readonly Pointer[] | undefined, pointer: Pointer): Pointer {
+  return places === undefined ? pointer : offsetBy(places[pointer.region], pointer.offset);
 }
 
 const asFloat = new Float32Array(1);

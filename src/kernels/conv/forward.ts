@@ -2,11 +2,12 @@ import { roundUp } from "../../base/free-ranges.js";
 import { elementCount } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
 import { MEMORY_COST, type Range, splitRange, taskCount } from "../split.js";
-import { offsetBy, type Pointer, type Work } from "../task.js";
+import { type Call, offsetBy, type Pointer, type Work } from "../task.js";
 import { cutPlaces, planesPerChannel } from "./planes.js";
 import {
   acrossGroups,
   type Box,
+  elementAt,
   type Geometry,
   type Images,
   lengthsOf,
@@ -17,7 +18,7 @@ import {
   SLACK,
   tapCount,
 } from "./problem.js";
-import { inImages, inRows, Stage } from "./stage.js";
+import { inImages, inRows, type Layout, Stage, startsOf } from "./stage.js";
 import { forwardCalls, forwardTile, type Tile } from "./tiles.js";
 
 /** The weights are dense, and so is the result. */
@@ -56,12 +57,13 @@ export function convolution(target: Target, problem: Convolution, threads: numbe
   const pieces = taskCount(placeCount(problem) * problem.groups * problem.outputs * elementCost, threads);
   const parts = splitResult(target, problem, tile, pieces, threads);
 
+  const addPart = partAdder(target, problem, tile);
   let scratchBytes = 0;
   const tasks = splitRange(parts.length, parts.length < 2 * pieces ? parts.length : pieces).map((run) => {
     const stage = new Stage(target.lanes, problem);
     let cost = 0;
     for (const part of parts.slice(run.start, run.start + run.length)) {
-      addPart(target, problem, tile, part, stage);
+      addPart(part, stage);
       cost += elementCount(lengthsOf([...part.box, part.groups, part.outputs])) * elementCost;
     }
     scratchBytes = Math.max(scratchBytes, stage.scratchBytes);
@@ -98,13 +100,47 @@ function splitResult(target: Target, problem: Convolution, tile: Tile, pieces: n
   );
 }
 
-function addPart(target: Target, problem: Convolution, tile: Tile, part: Part, stage: Stage): void {
+/** Most parts differ only in where their operands start, so the calls of each kind are made once. */
+function partAdder(target: Target, problem: Convolution, tile: Tile): (part: Part, stage: Stage) => void {
+  const { x, y, weights, bias, axes } = problem;
+  const blocks = channelBlocks(problem);
+  const longest = blocks.reduce((a, b) => (b.length > a.length ? b : a));
+  const originsOf = ({ box, groups, outputs }: Part): Pointer[] => {
+    const first = acrossGroups(groups, outputs, problem.outputs).start;
+    const corner = box.map(({ start }, axis) => start * axes[axis].stride);
+    return [
+      elementAt(x, groups.start * problem.channels, corner),
+      elementAt(y, first, startsOf(box)),
+      offsetBy(weights, 4 * first * problem.channels * tapCount(problem)),
+      offsetBy(bias ?? weights, 4 * first),
+    ];
+  };
+  /** The problem with a region for each operand, which starts at this part's origin. */
+  const seenFrom = (origins: readonly Pointer[]): Convolution => {
+    const from = ({ offset }: Pointer, region: number): Pointer => ({
+      region,
+      offset: offset - origins[region].offset,
+    });
+    const images = { x: { ...x, pointer: from(x.pointer, 0) }, y: { ...y, pointer: from(y.pointer, 1) } };
+    return { ...problem, ...images, weights: from(weights, 2), bias: bias && from(bias, 3) };
+  };
+
+  const kinds = new Map<string, readonly Call[]>();
+  return (part, stage) => {
+    const layout = stage.begin(part.box, { groups: part.groups, channels: longest, outputs: part.outputs }, false);
+    const places = originsOf(part);
+    const kind = `${part.groups.length} ${part.outputs.length} ${layout.pattern}`;
+    const calls = kinds.get(kind) ?? partCalls(target, seenFrom(places), tile, part, layout);
+    kinds.set(kind, calls);
+    for (const { kernel, args } of calls) stage.calls.push({ kernel, args, places });
+  };
+}
+
+function partCalls(target: Target, problem: Convolution, tile: Tile, part: Part, layout: Layout): Call[] {
   const { x, y, weights, bias } = problem;
   const taps = tapCount(problem);
   const outputs = acrossGroups(part.groups, part.outputs, problem.outputs);
-  const blocks = channelBlocks(problem);
-  const longest = blocks.reduce((a, b) => (b.length > a.length ? b : a));
-  const layout = stage.begin(part.box, { ...part, channels: longest }, false);
+  const stage = new Stage(target.lanes, problem);
   const { strides, span } = layout.planes;
   // Without gaps between the places, the sums can go straight to the result.
   const isDirect =
@@ -113,7 +149,7 @@ function addPart(target: Target, problem: Convolution, tile: Tile, part: Part, s
   const sums = isDirect ? inImages(layout, y, outputs) : inRows(layout);
   const rowStep = 4 * problem.channels * taps;
 
-  for (const channels of blocks) {
+  for (const channels of channelBlocks(problem)) {
     stage.load(layout, x, { ...part, channels });
     for (const entries of rangesUpTo(channels.length * taps, BLOCK_DEPTH)) {
       const done = channels.start * taps + entries.start;
@@ -131,4 +167,5 @@ function addPart(target: Target, problem: Convolution, tile: Tile, part: Part, s
     }
   }
   if (!isDirect) stage.storeRows(layout, y, outputs);
+  return stage.calls;
 }

@@ -19,6 +19,8 @@ import {
 /** Where things lie in scratch memory for one box, in bytes. The table of taps comes first. */
 export interface Layout {
   readonly box: Box;
+  /** Equal for boxes that lie alike in scratch memory, with their zeros in the same places. */
+  readonly pattern: string;
   readonly planes: Planes;
   readonly inputs: number;
   /** From one group's planes to the next's. */
@@ -28,7 +30,7 @@ export interface Layout {
   readonly rowStep: number;
 }
 
-const startsOf = (box: Box): number[] => box.map(({ start }) => start);
+export const startsOf = (box: Box): number[] => box.map(({ start }) => start);
 
 /** The calls of one task, which moves box after box through its scratch memory. */
 export class Stage {
@@ -66,7 +68,7 @@ export class Stage {
       );
       this.#pattern = pattern;
     }
-    return { box, planes, inputs, groupStep, rows, rowStep };
+    return { box, pattern, planes, inputs, groupStep, rows, rowStep };
   }
 
   load({ planes, inputs }: Layout, x: Images, share: Share): void {

@@ -63,6 +63,7 @@ export function forwardCalls({ lanes }: Target, tile: Tile, layout: Layout, bloc
     table: 4 * taps.start,
     rounds: Math.floor(taps.length / UNROLL),
     rest: taps.length % UNROLL,
+    taps: taps.length,
     weightStep: weights.rowStep,
     outStep: out.rowStep,
   };
@@ -77,19 +78,21 @@ export function forwardCalls({ lanes }: Target, tile: Tile, layout: Layout, bloc
   // A column of the planes then stays in the first cache, while the weights stream past from the second.
   const byColumns = !isShallow && 4 * outputs * taps.length <= CACHED_WEIGHT_BYTES;
   const streams = isShallow && typeof out.place !== "number";
-  const variant = `onto ${bias ? "bias" : addend}${prefetches ? " prefetching" : ""}${streams ? " streaming" : ""}`;
+  const variant = `onto ${bias ? "bias" : addend}${streams ? " streaming" : ""}`;
   return wholeAndRest(outputs, tile.rows).flatMap((rows) =>
     columnRuns(block.places, tile, lanes).map((columns) => {
       const down = { count: rows.count, steps: steps(rows.size, 0) };
       const along = { count: columns.count, steps: steps(0, columns.size) };
+      // Each new length brings other partial tiles, and they do little of the work: so their code is kept short.
+      const loop = columns.size % lanes !== 0 ? "short" : prefetches ? "prefetching" : "unrolled";
       return nestCall({
-        key: `conv ${rows.size}x${columns.size} ${variant}`,
+        key: `conv ${rows.size}x${columns.size} ${variant} ${loop}`,
         places: steps(rows.start, columns.start).map((step, i) => moved(origins[i], step)),
         loops: [{ count: block.groups, steps: steps(outputs, 0, 1) }, ...(byColumns ? [along, down] : [down, along])],
         values,
         body(k, [weight, input, result, biases], value) {
           const part = { rows: rows.size, width: Math.ceil(columns.size / lanes) };
-          const sums = sumOverTaps(k, part, [weight, input], value, prefetches);
+          const sums = sumOverTaps(k, part, [weight, input], value, loop);
           const [cursor, outStep] = [k.word.of(result), value("outStep")];
           for (const [row, vectors] of sums.entries()) {
             for (let line = 0; streams && line < 4 * columns.size; line += CACHE_LINE)
@@ -113,11 +116,11 @@ function sumOverTaps(
   k: Emitter,
   tile: Tile,
   [weight, input]: readonly Word[],
-  value: (name: "table" | "rounds" | "rest" | "weightStep") => Word,
-  prefetches: boolean,
+  value: (name: "table" | "rounds" | "rest" | "taps" | "weightStep") => Word,
+  loop: "short" | "unrolled" | "prefetching",
 ): Floats[][] {
   const rows = spaced(k, weight, value("weightStep"), tile.rows);
-  const nextTile = prefetches && k.word.mul(value("weightStep"), tile.rows);
+  const nextTile = loop === "prefetching" && k.word.mul(value("weightStep"), tile.rows);
   const entry = k.word.add(k.scratch, value("table"));
   const sums = rows.map(() => times(tile.width, () => k.f32.of(0)));
   const addTaps = (count: number): void => {
@@ -136,7 +139,7 @@ function sumOverTaps(
     if (nextTile) for (const row of rows) k.prefetch(at(k.word.add(row, nextTile)));
     addTaps(UNROLL);
   };
-  k.repeat(value("rounds"), addRound, { hot: true });
-  k.repeat(value("rest"), () => addTaps(1));
+  if (loop !== "short") k.repeat(value("rounds"), addRound, { hot: true });
+  k.repeat(value(loop === "short" ? "taps" : "rest"), () => addTaps(1));
   return sums;
 }

@@ -1,5 +1,5 @@
 import { GgmlError } from "../../../base/errors.js";
-import type { Call, Kernel } from "../../../kernels/task.js";
+import { among, type Call, type Kernel, type Pointer } from "../../../kernels/task.js";
 import { allocate, type Block, wasmAddressOf } from "../../memory/heap.js";
 import { CELL } from "../engines/invoke.js";
 import type { KernelCache } from "../engines/kernel-cache.js";
@@ -87,25 +87,25 @@ export class Table {
     }
   }
 
-  #writeCall(start: number, { stage, places }: StagedTask, { kernel, args }: Call): number {
+  #writeCall(start: number, task: StagedTask, { kernel, args, places }: Call): number {
     const first = start + CALL.cells;
     for (let index = 0; index < args.length; index++) {
-      const argument = args[index];
+      const given = args[index];
+      const argument = typeof given === "number" ? given : among(task.places, among(places, given));
       const value = typeof argument === "number" ? argument : argument.offset;
       if (!Number.isSafeInteger(value)) {
         throw new GgmlError("BACKEND", `the kernel ${kernel.key} takes integers, but was given ${value}`);
       }
       if (typeof argument === "number") this.#writeInteger(first + index, value);
-      else if (places === undefined) this.#addPointer(first + index, argument.region, value);
-      else this.#addPointer(first + index, places[argument.region].region, places[argument.region].offset + value);
+      else this.#addPointer(first + index, argument);
     }
     this.#cells[start + CALL.entry] = this.#entryOf(kernel);
-    this.#cells[start + CALL.stage] = stage;
+    this.#cells[start + CALL.stage] = task.stage;
     this.#cells[start + CALL.next] = this.origin + first + args.length;
     return first + args.length;
   }
 
-  #addPointer(cell: number, region: number, offset: number): void {
+  #addPointer(cell: number, { region, offset }: Pointer): void {
     let binding = this.#bindings.get(region);
     if (binding === undefined) {
       binding = { region, cells: [], offsets: [], address: undefined };
