@@ -1,0 +1,45 @@
+import { ProgressLine } from "../base/host/progress-line.js";
+import type { Device } from "../index.js";
+import { loadSpeechModel, openRecording } from "../models/index.js";
+import { type ModelFlags, withLoadingBar } from "./load-model.js";
+import { printable } from "./terminal.js";
+
+export interface TranscribeFlags extends ModelFlags {
+  readonly window?: number;
+}
+
+export async function transcribe(
+  device: Device,
+  source: string,
+  file: string,
+  { type, window }: TranscribeFlags,
+  signal: AbortSignal,
+): Promise<void> {
+  // A file that cannot be read is reported before a model is downloaded for it.
+  await (await openRecording(file, { signal })).close();
+  const model = await withLoadingBar((onProgress) => loadSpeechModel(device, source, { type, signal, onProgress }));
+  const line = new ProgressLine();
+  let hasText = false;
+  try {
+    await model.transcribe(file, {
+      windowSeconds: window,
+      signal,
+      onText: (piece: string): void => {
+        if (process.stdout.isTTY) line.clear();
+        hasText = true;
+        process.stdout.write(printable(piece));
+      },
+      onProgress: ({ seconds, totalSeconds }): void => {
+        // On a terminal the text shows the progress, and a bar would draw over its last line.
+        if (hasText && process.stdout.isTTY) return;
+        line.draw("transcribing", seconds / totalSeconds || 0, () => `of ${totalSeconds.toFixed(0)} s  transcribing`);
+      },
+    });
+  } catch (error) {
+    if (hasText) process.stdout.write("\n");
+    throw error;
+  } finally {
+    line.clear();
+  }
+  process.stdout.write("\n");
+}

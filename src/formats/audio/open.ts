@@ -1,0 +1,101 @@
+import { GgmlError, throwIfAborted } from "../../base/errors.js";
+import type { TransferOptions } from "../io/byte-source.js";
+import type { FileSource } from "../locate.js";
+import { describe } from "../messages.js";
+import { checkFinite, isRate, RATE_RULE, type Recording, type Track } from "./recording.js";
+import { resampled } from "./resample.js";
+import { openWav } from "./wav.js";
+
+export type { Recording };
+
+/** One channel of sound. Floats have full scale at -1 and 1. They are not copied, so leave them alone while in use. */
+export interface Samples {
+  readonly samples: Float32Array | Int16Array;
+  readonly sampleRate: number;
+}
+
+/** A WAV file, in any form that `openGguf` takes, or samples with their rate. */
+export type AudioSource = FileSource | Samples;
+
+export interface RecordingOptions extends TransferOptions {
+  /** Resamples to this rate. By default the recording keeps its own. */
+  readonly sampleRate?: number;
+}
+
+/**
+ * Opens a recording, with its channels averaged. Only the ranges that are read come into memory. The signal applies to
+ * every later read too.
+ * @example const recording = await openRecording("talk.wav", { sampleRate: 16000 });
+ */
+export async function openRecording(source: AudioSource, options: RecordingOptions = {}): Promise<Recording> {
+  const { sampleRate, signal, onProgress } = options;
+  throwIfAborted(signal);
+  if (sampleRate !== undefined) checkRate(sampleRate);
+  const track = isFile(source) ? await openWav(source, { signal, onProgress }) : trackOfSamples(source);
+  return recordingOf(resampled(track, sampleRate ?? track.sampleRate, signal), signal);
+}
+
+const kindOf = (value: unknown): string => Object.prototype.toString.call(value).slice(8, -1);
+
+function isFile(source: AudioSource): source is FileSource {
+  if (typeof source === "string" || source instanceof URL || source instanceof Blob) return true;
+  return /^(Uint8Array|(Shared)?ArrayBuffer)$/.test(kindOf(source));
+}
+
+function checkRate(sampleRate: number): void {
+  if (isRate(sampleRate)) return;
+  throw new GgmlError("ARGUMENT", `sampleRate must be ${RATE_RULE}, not ${describe(sampleRate)}`);
+}
+
+function trackOfSamples(source: Samples): Track {
+  if (source?.samples === undefined) {
+    const expected = "a WAV file (a path, a URL, a Blob or bytes) or { samples, sampleRate }";
+    throw new GgmlError("ARGUMENT", `expected ${expected}, but got ${describe(source)}`);
+  }
+  const { samples, sampleRate } = source;
+  if (!/^(Float32|Int16)Array$/.test(kindOf(samples))) {
+    throw new GgmlError("ARGUMENT", `samples must be a Float32Array or an Int16Array, not ${describe(samples)}`);
+  }
+  checkRate(sampleRate);
+  const scale = kindOf(samples) === "Int16Array" ? 2 ** -15 : 1;
+  return {
+    sampleRate,
+    length: samples.length,
+    async fill(target: Float32Array, start: number): Promise<void> {
+      for (let i = 0; i < target.length; i++) target[i] = samples[start + i] * scale;
+      checkFinite("the recording", target, start, sampleRate);
+    },
+    async close(): Promise<void> {},
+  };
+}
+
+function recordingOf(track: Track, signal: AbortSignal | undefined): Recording {
+  const { sampleRate, length } = track;
+  let isClosed = false;
+  return {
+    sampleRate,
+    length,
+    async read(start: number = 0, end: number = length): Promise<Float32Array> {
+      if (isClosed) throw new GgmlError("DISPOSED", "the recording has been closed");
+      throwIfAborted(signal);
+      if (!(Number.isInteger(start) && Number.isInteger(end) && start >= 0 && start <= end && end <= length)) {
+        throw new GgmlError("INDEX", `cannot read samples ${describe(start)} to ${describe(end)} of ${length}`);
+      }
+      const samples = allocate(end - start);
+      await track.fill(samples, start);
+      return samples;
+    },
+    close(): Promise<void> {
+      isClosed = true;
+      return track.close();
+    },
+  };
+}
+
+function allocate(length: number): Float32Array {
+  try {
+    return new Float32Array(length);
+  } catch (cause) {
+    throw new GgmlError("OUT_OF_MEMORY", `cannot hold ${length} samples at once; read a range at a time`, { cause });
+  }
+}

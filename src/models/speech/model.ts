@@ -1,0 +1,177 @@
+import { type AudioSource, openRecording, type Recording } from "../../formats/audio/open.js";
+import { GgmlError, type Program, type Tensor, zeros } from "../../index.js";
+import type { SpeechNetwork } from "../architecture.js";
+import { checkNumber, checkOptions, show } from "../checks.js";
+import type { LoadedNetwork } from "../network.js";
+import type { Alphabet } from "./alphabet.js";
+import { bestLetters, CtcDecoder } from "./ctc.js";
+import { seamBetween, windowsOver } from "./windows.js";
+
+const DEFAULT_WINDOW_SECONDS = 30;
+const LISTEN_OPTIONS = ["windowSeconds", "signal", "onProgress"] as const;
+
+export interface ListenOptions {
+  /** The most that the network hears at once, which decides its working memory. The default is 30. */
+  readonly windowSeconds?: number;
+  /** Aborting rejects the call with the code ABORTED. */
+  readonly signal?: AbortSignal;
+  /** Called at the start and after each window, with how much of the recording is done. */
+  readonly onProgress?: (progress: { readonly seconds: number; readonly totalSeconds: number }) => void;
+}
+
+export interface TranscribeOptions extends ListenOptions {
+  /** Gets the text as it comes. The pieces add up to the result, and can end within a word. */
+  readonly onText?: (piece: string) => void;
+}
+
+export interface FrameLogits {
+  readonly data: Float32Array;
+  readonly shape: readonly [frames: number, letters: number];
+}
+
+/** @internal */
+export interface Preprocessing {
+  readonly sampleRate: number;
+  /** Whether the samples are shifted and scaled to a mean of 0 and a variance of 1. */
+  readonly normalizes: boolean;
+}
+
+/** @internal */
+export interface SpeechParts extends LoadedNetwork<SpeechNetwork>, Preprocessing {
+  readonly alphabet: Alphabet;
+}
+
+/** A speech recogniser's weights on a device, with its letters. Any number of calls can share it. */
+export class SpeechModel {
+  /** Such as `"wav2vec2"`. */
+  readonly architecture: string;
+  /** The rate that recordings are resampled to. */
+  readonly sampleRate: number;
+  /** The time from one frame of logits to the next. */
+  readonly frameSeconds: number;
+  /** What each of a frame's logits stands for. */
+  readonly letters: readonly string[];
+  /** @internal */
+  readonly forward: Program<{ samples: Tensor }, Tensor>;
+  readonly #parts: SpeechParts;
+  #disposal: Promise<unknown> | undefined;
+
+  /** @internal */
+  constructor(parts: SpeechParts) {
+    const { network, alphabet } = parts;
+    this.architecture = parts.architecture;
+    this.sampleRate = parts.sampleRate;
+    this.frameSeconds = network.frameStep / parts.sampleRate;
+    const length = network.logits(zeros([network.frameLength])).shape[1];
+    this.letters = Object.freeze(Array.from({ length }, (_, id) => alphabet.letters.get(id) ?? alphabet.unknown));
+    this.forward = parts.device.compile(({ samples }: { samples: Tensor }) => network.logits(samples));
+    this.#parts = parts;
+  }
+
+  /**
+   * The text of a recording of any length.
+   * @example console.log(await model.transcribe("talk.wav"));
+   */
+  async transcribe(audio: AudioSource, options: TranscribeOptions = {}): Promise<string> {
+    const { onText, ...rest } = checkOptions(options, [...LISTEN_OPTIONS, "onText"]);
+    checkCallback("onText", onText);
+    const decoder = new CtcDecoder(this.#parts.alphabet);
+    let text = "";
+    const append = (piece: string): void => {
+      text += piece;
+      if (piece !== "") onText?.(piece);
+    };
+    await this.#listen(audio, rest, (logits) => append(decoder.push(bestLetters(logits, this.letters))));
+    append(decoder.end());
+    return text;
+  }
+
+  /** Each letter's score in each frame, from which `transcribe` takes the best. */
+  async logits(audio: AudioSource, options: ListenOptions = {}): Promise<FrameLogits> {
+    const pieces: Float32Array[] = [];
+    await this.#listen(audio, checkOptions(options, LISTEN_OPTIONS), (logits) => pieces.push(logits));
+    const data = new Float32Array(pieces.reduce((total, piece) => total + piece.length, 0));
+    let filled = 0;
+    for (const piece of pieces) {
+      data.set(piece, filled);
+      filled += piece.length;
+    }
+    return { data, shape: [data.length / this.letters.length, this.letters.length] };
+  }
+
+  /** Frees the weights. A call that is under way is rejected at its next window. */
+  async dispose(): Promise<void> {
+    this.#disposal ??= Promise.all([this.forward, ...this.#parts.weights].map((owned) => owned.dispose()));
+    await this.#disposal;
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+
+  #checkOpen(): void {
+    if (this.#disposal) throw new GgmlError("DISPOSED", "the model has been disposed of");
+  }
+
+  /** Gives `take` the logits of every frame once, in order. */
+  async #listen(audio: AudioSource, options: ListenOptions, take: (logits: Float32Array) => void): Promise<void> {
+    const { windowSeconds = DEFAULT_WINDOW_SECONDS, signal, onProgress } = options;
+    const { sampleRate, letters } = this;
+    const { network, alphabet } = this.#parts;
+    this.#checkOpen();
+    checkNumber("windowSeconds", windowSeconds, 1);
+    checkCallback("onProgress", onProgress);
+    const framesIn = (samples: number): number =>
+      Math.max(0, Math.floor((samples - network.frameLength) / network.frameStep) + 1);
+
+    const recording = await openRecording(audio, { sampleRate, signal });
+    try {
+      const [frames, totalSeconds] = [framesIn(recording.length), recording.length / sampleRate];
+      onProgress?.({ seconds: 0, totalSeconds });
+      let earlier = { start: 0, logits: new Float32Array() as Float32Array };
+      for (const { start, end, handover } of windowsOver(frames, framesIn(windowSeconds * sampleRate) || 1)) {
+        // Samples after the last frame count in the norms, so a recording that fits one window keeps them.
+        const last = end - start === frames ? recording.length : (end - 1) * network.frameStep + network.frameLength;
+        const logits = await this.#score(recording, start * network.frameStep, last, signal);
+        if (logits.length !== (end - start) * letters.length) {
+          const fault = `gave ${logits.length / letters.length} frames, but its frameLength and frameStep mean ${end - start}`;
+          throw new GgmlError("SHAPE", `the ${this.architecture} network ${fault}`);
+        }
+        const between = (from: number, to: number): Float32Array =>
+          logits.subarray((from - start) * letters.length, (to - start) * letters.length);
+
+        const settled = between(earlier.start, handover.start);
+        const rivals = [earlier.logits, settled.subarray(0, earlier.logits.length)];
+        const seam = seamBetween(bestLetters(rivals[0], letters), bestLetters(rivals[1], letters), alphabet);
+        settled.set(earlier.logits.subarray(0, seam * letters.length));
+        earlier = { start: handover.start, logits: between(handover.start, handover.end) };
+        take(settled);
+        onProgress?.({ seconds: totalSeconds * (handover.start / frames), totalSeconds });
+      }
+    } finally {
+      await recording.close();
+    }
+  }
+
+  async #score(recording: Recording, start: number, end: number, signal?: AbortSignal): Promise<Float32Array> {
+    const samples = await recording.read(start, end);
+    if (this.#parts.normalizes) normalize(samples);
+    this.#checkOpen();
+    return (await this.forward.run({ samples }, { signal })).data as Float32Array;
+  }
+}
+
+function checkCallback(name: string, callback: unknown): void {
+  if (callback === undefined || typeof callback === "function") return;
+  throw new GgmlError("ARGUMENT", `${name} must be a function, not ${show(callback)}`);
+}
+
+/** In double precision, since a float file's samples can be too large to square in f32. */
+function normalize(samples: Float32Array): void {
+  let [sum, squares] = [0, 0];
+  for (let i = 0; i < samples.length; i++) sum += samples[i];
+  const mean = sum / samples.length;
+  for (let i = 0; i < samples.length; i++) squares += (samples[i] - mean) ** 2;
+  const scale = 1 / Math.sqrt(squares / samples.length + 1e-7);
+  for (let i = 0; i < samples.length; i++) samples[i] = (samples[i] - mean) * scale;
+}
