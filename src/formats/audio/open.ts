@@ -28,7 +28,11 @@ export interface RecordingOptions extends TransferOptions {
  * @example const recording = await openRecording("talk.wav", { sampleRate: 16000 });
  */
 export async function openRecording(source: AudioSource, options: RecordingOptions = {}): Promise<Recording> {
-  const { sampleRate, signal, onProgress } = options;
+  const { sampleRate, signal, onProgress, ...others } = options;
+  const [unknown] = Object.keys(others);
+  if (unknown !== undefined) {
+    throw new GgmlError("ARGUMENT", `there is no option "${unknown}"; the options are sampleRate, signal, onProgress`);
+  }
   throwIfAborted(signal);
   if (sampleRate !== undefined) checkRate(sampleRate);
   const track = isFile(source) ? await openWav(source, { signal, onProgress }) : trackOfSamples(source);

@@ -1,5 +1,5 @@
 // wav2vec 2.0 with a CTC head: convolutions turn samples into frames, and a transformer scores letters for each.
-import { attention, conv1d, GgmlError, groupNorm, layerNorm, type Tensor } from "../../index.js";
+import { attention, conv1d, GgmlError, layerNorm, type Tensor } from "../../index.js";
 import { type Checkpoint, type SpeechNetwork, stored } from "../porting.js";
 
 export async function wav2vec2({ config, ggufShapes, load }: Checkpoint): Promise<SpeechNetwork> {
@@ -65,12 +65,17 @@ export async function wav2vec2({ config, ggufShapes, load }: Checkpoint): Promis
     letters: stored.linear("lm_head", [config.count("vocab_size", 32), width], biased),
   });
 
+  /** Group norm with a group for each channel. Spelt without reshaping, it is one kernel with the GELU after it. */
+  function overTime(x: Tensor, { weight, bias }: typeof weights.norm): Tensor {
+    return layerNorm(x, { weight: weight.unsqueeze(1), bias: bias?.unsqueeze(1) });
+  }
+
   /** `[frames, features]` */
   function extract(samples: Tensor): Tensor {
     let x = samples.reshape([1, 1, -1]);
     for (const [i, { conv, norm }] of weights.convolutions.entries()) {
       x = conv1d(x, conv.weight, { bias: conv.bias, stride: strides[i] });
-      if (norm) x = normsFrames ? layerNorm(x.transpose(), norm).transpose() : groupNorm(x, channels[i], norm);
+      if (norm) x = normsFrames ? layerNorm(x.transpose(), norm).transpose() : overTime(x, norm);
       x = x.gelu();
     }
     return x.squeeze(0).transpose();

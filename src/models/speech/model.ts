@@ -62,7 +62,7 @@ export class SpeechModel {
     this.architecture = parts.architecture;
     this.sampleRate = parts.sampleRate;
     this.frameSeconds = network.frameStep / parts.sampleRate;
-    const length = network.logits(zeros([network.frameLength])).shape[1];
+    const length = network.logits(zeros([network.frameLength + parts.sampleRate])).shape[1];
     this.letters = Object.freeze(Array.from({ length }, (_, id) => alphabet.letters.get(id) ?? alphabet.unknown));
     this.forward = parts.device.compile(({ samples }: { samples: Tensor }) => network.logits(samples));
     this.#parts = parts;

@@ -36,16 +36,27 @@ export function* windowsOver(frames: number, longest: number): Generator<Window>
  * Where the later of two windows takes over, given the best letters of both for the same frames.
  *
  * Two windows can put one letter a frame or two apart, and a cut between those frames would lose it or double it. So
- * the cut goes where both are at the same point of the text: at the end of a word, else on a letter, else on a blank.
+ * the cut goes on a frame where they agree, with the most letters around it that they spell alike: one frame alone
+ * could be the first L of "ALL" in one window, and the second in the other. Ties go to a word's end, then the middle.
  */
 export function seamBetween(
   earlier: readonly string[],
   later: readonly string[],
   { blank, delimiter }: Pick<Alphabet, "blank" | "delimiter">,
 ): number {
+  const spell = (frames: string[]): string[] =>
+    frames.filter((letter, i) => letter !== blank && letter !== frames[i - 1]);
+  const spellAlike = (part: (frames: readonly string[]) => string[]): number => {
+    const [first, second] = [spell(part(earlier)), spell(part(later))];
+    const difference = first.findIndex((letter, i) => letter !== second[i]);
+    return difference < 0 ? first.length : difference;
+  };
   const merits = earlier.map((letter, frame) => {
-    const agreement = letter !== later[frame] ? 0 : letter === blank ? 1 : letter === delimiter ? 3 : 2;
-    return agreement * earlier.length - Math.abs(frame - earlier.length / 2);
+    const nearness = -Math.abs(frame / earlier.length - 0.5);
+    if (letter !== later[frame]) return nearness - 1;
+    const before = spellAlike((frames) => frames.slice(0, frame + 1).reverse());
+    const after = spellAlike((frames) => frames.slice(frame));
+    return 2 * (before + after) + (letter === delimiter ? 1 : 0) + nearness;
   });
   return merits.reduce((best, merit, frame) => (merit > merits[best] ? frame : best), 0);
 }
