@@ -36,6 +36,21 @@ export function groupNorm(x: Tensor, groups: number, options: NormOptions = {}):
   return build("groupNorm", () => norms.groupNorm(nodeOf(x, "the input"), groups, ...settingsOf(options)));
 }
 
+/**
+ * Batch norm over `[batch, channels, ...]`, with a mean and a variance for each channel: the running ones of a trained
+ * model, or, to train, the batch's own. Weight and bias are `[channels]` too.
+ */
+export function batchNorm(x: Tensor, mean: Tensor, variance: Tensor, options: NormOptions = {}): Tensor {
+  return build("batchNorm", () =>
+    norms.batchNorm(
+      nodeOf(x, "the input"),
+      nodeOf(mean, "the mean"),
+      nodeOf(variance, "the variance"),
+      ...settingsOf(options),
+    ),
+  );
+}
+
 export interface L2NormalizeOptions {
   /** The default is the last. */
   readonly axis?: number;

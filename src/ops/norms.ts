@@ -49,6 +49,25 @@ export function normalize(input: Node, eps: number, centre: boolean, affine: Aff
   return widely(input, (x) => applyAffine(standardize(x, eps, centre), affine));
 }
 
+function checkPerChannel(name: string, term: Node, channels: number): Node {
+  if (term.rank === 1 && term.size === channels) return term;
+  return refuse("SHAPE", `needs a ${name} for each channel, shape [${channels}], not ${formatShape(term.shape)}`);
+}
+
+/** Standardises each channel of `[batch, channels, ...]` with the statistics that it is given. */
+export function batchNorm(input: Node, channelMean: Node, variance: Node, eps: number, { weight, bias }: Affine): Node {
+  checkRank("the input", input, 2);
+  const byChannel = (name: string, term: Node): Node =>
+    reshape(checkPerChannel(name, term, input.shape[1]), input.shape.slice(1).fill(1, 1));
+  const scale = rsqrt(add(byChannel("variance", variance), checkNumber("eps", eps)));
+  return widely(input, (x) =>
+    applyAffine(sub(x, byChannel("mean", channelMean)), {
+      weight: weight ? mul(scale, byChannel("weight", weight)) : scale,
+      bias: bias && byChannel("bias", bias),
+    }),
+  );
+}
+
 /** Standardises each group of neighbouring channels of `[batch, channels, ...]`. The affine terms are per channel. */
 export function groupNorm(input: Node, groups: number, eps: number, affine: Affine): Node {
   checkRank("the input", input, 2);
@@ -57,13 +76,8 @@ export function groupNorm(input: Node, groups: number, eps: number, affine: Affi
     refuse("SHAPE", `the ${channels} channels of shape ${formatShape(input.shape)} do not make ${groups} equal groups`);
   }
   const shape = [batch, groups, channels / groups, elementCount(rest)];
-  const byChannel = (name: keyof Affine): Node | undefined => {
-    const term = affine[name];
-    if (term !== undefined && (term.rank !== 1 || term.size !== channels)) {
-      refuse("SHAPE", `needs a ${name} for each channel, shape [${channels}], not ${formatShape(term.shape)}`);
-    }
-    return term && reshape(term, [groups, channels / groups, 1]);
-  };
+  const byChannel = (name: keyof Affine): Node | undefined =>
+    affine[name] && reshape(checkPerChannel(name, affine[name], channels), [groups, channels / groups, 1]);
   return widely(input, (x) => {
     const standard = standardize(reshape(x, [batch, groups, shape[2] * shape[3]]), eps, true);
     const terms = { weight: byChannel("weight"), bias: byChannel("bias") };

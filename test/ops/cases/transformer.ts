@@ -1,7 +1,9 @@
-import { alibiSlopes, arange, attention, groupNorm, l2Normalize, rope } from "ggml-ts";
+import { alibiSlopes, arange, attention, batchNorm, groupNorm, l2Normalize, rope } from "ggml-ts";
 import { type Case, gradientOf } from "../pytorch-fixture.js";
 
 export const CASES: Record<string, Case> = {
+  batchNorm: (x, weight, bias) => batchNorm(x, x.mean([0, 2]), x.var([0, 2], { correction: 0 }), { weight, bias }),
+  "batchNorm, running": (x, weight, bias) => batchNorm(x, arange(3).to("f32"), arange(3).add(0.5), { weight, bias }),
   groupNorm: (x, weight, bias) => groupNorm(x, 2, { weight, bias }),
   l2Normalize: (x) => l2Normalize(x),
   "l2Normalize axis, eps": (x) => l2Normalize(x, { axis: 0, eps: 0.5 }),

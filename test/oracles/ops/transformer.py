@@ -74,5 +74,8 @@ op("attention with ALiBi", alibi, FEW, MANY)
 op("alibiSlopes", lambda x: x * slopes(x.shape[-1]), [r(2, 1)], [r(2, 8)], [r(2, 12)])
 op("attention of a quantised cache", attention, [r(2, 2, 1, 64), quantized("q8_0", 2, 1, 5, 64), quantized("q4_0", 2, 1, 5, 32)], [r(2, 5, 32), quantized("q4_0", 1, 70, 32), quantized("q8_0", 1, 70, 32)])
 op("grad of attention with sinks", gradient_of(lambda q, k, v, sinks: attention(q, k, v, softcap=2, sinks=sinks)), FEW + [r(4)])
+op("batchNorm", lambda x, *affine: F.batch_norm(x, None, None, *affine, training=True), [r(2, 3, 4), r(3), r(3)])
+RUNNING = torch.arange(3.0), torch.arange(3.0) + 0.5
+op("batchNorm, running", lambda x, *affine: F.batch_norm(x, *(each.to(x.dtype) for each in RUNNING), *affine), [r(2, 3, 2, 2), r(3), r(3)], [r(4, 3)])
 
 save()

@@ -34,6 +34,7 @@ const turnedDotOp: Op<undefined> = {
   name: "turnedDot",
   kind: "opaque",
   infer: ([a, weight]) => ({ dtype: "f32", shape: a.shape.with(-1, weight.shape[weight.rank - 1]) }),
+  cost: ({ size, inputs: [a] }) => ({ flops: 2 * size * a.shape[a.rank - 1] }),
 };
 
 /** Whether `b` is the transpose of rows that are in blocks, or that another product may pack. */
