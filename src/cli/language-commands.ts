@@ -1,6 +1,7 @@
 // Declares the commands that run a language model.
-import type { Command } from "commander";
+import { type Command, InvalidArgumentError } from "commander";
 import type { BenchFlags } from "./bench.js";
+import type { ChatFlags } from "./chat.js";
 import { type DeviceFlags, positive, realNumber, wholeNumber, withLanguageModel } from "./flags.js";
 import type { PerplexityFlags } from "./perplexity.js";
 import type { RunFlags } from "./run.js";
@@ -8,24 +9,49 @@ import { interruption } from "./terminal.js";
 import type { TokenizeFlags } from "./tokenize.js";
 import { withDevice } from "./with-device.js";
 
-export function addLanguageCommands(program: Command): void {
-  withLanguageModel(program.command("run"))
-    .description("continue a text with a language model")
-    .requiredOption("-p, --prompt <text>", "the text to continue")
-    .option("-n, --max-tokens <count>", "stop after this many tokens", wholeNumber, 128)
+function jsonObject(text: string): object {
+  try {
+    if (text.trim().startsWith("{")) return JSON.parse(text);
+  } catch {
+    // Refused below.
+  }
+  throw new InvalidArgumentError("It must be a JSON object.");
+}
+
+function generating(command: Command): Command {
+  return withLanguageModel(command)
+    .option("-c, --context <tokens>", "room for all of the text (default: the model's, up to 2048)", wholeNumber)
+    .option("--stop <text>", "stop before this text; may be repeated", (text, all: string[] = []) => [...all, text])
+    .optionsGroup("Sampling:")
+    .option("--repetition-penalty <factor>", "over 1, makes tokens that have come less likely (default: 1)", realNumber)
     .option("--temp <temperature>", "0 always takes the likeliest token (default: 0.8)", realNumber)
     .option("--top-k <count>", "sample from this many tokens, or 0 for all (default: 40)", wholeNumber)
     .option("--top-p <share>", "sample from the likeliest tokens that add up to this (default: 0.95)", realNumber)
     .option("--min-p <share>", "drop tokens under this share of the best one's probability (default: 0.05)", realNumber)
     .option("--seed <number>", "make sampling repeatable (default: random)", wholeNumber)
-    .option(
-      "-c, --context <tokens>",
-      "room for the prompt and the output (default: the model's, up to 2048)",
-      wholeNumber,
-    )
+    .optionsGroup("Options:");
+}
+
+export function addLanguageCommands(program: Command): void {
+  generating(program.command("run"))
+    .description("continue a text with a language model")
+    .requiredOption("-p, --prompt <text>", "the text to continue")
+    .option("-n, --max-tokens <count>", "stop after this many tokens", wholeNumber, 128)
     .action(async (model: string, flags: DeviceFlags & RunFlags) => {
       const { run } = await import("./run.js");
       await withDevice(flags, (device) => run(device, model, flags, interruption()));
+    });
+
+  generating(program.command("chat"))
+    .description("talk with a language model, on a terminal or a line at a time from a pipe")
+    .option("--system <text>", "the system message (default: the template's own, if it has one)")
+    .option("-n, --max-tokens <count>", "end a reply after this many tokens (default: no limit)", positive)
+    .option("--template <file>", "a Jinja chat template to use instead of the model's")
+    .option("--variables <json>", `more variables for the template, such as '{"enable_thinking":false}'`, jsonObject)
+    .addHelpText("after", "\nCtrl-C stops a reply. Ctrl-D ends the chat.")
+    .action(async (model: string, flags: DeviceFlags & ChatFlags) => {
+      const { chat } = await import("./chat.js");
+      await withDevice(flags, (device) => chat(device, model, flags));
     });
 
   program

@@ -2,7 +2,8 @@ import { GgmlError } from "../base/errors.js";
 import { statusOf } from "../base/host/files.js";
 import { baseName, joinPath, parentPath, pathOfUrl } from "../base/host/paths.js";
 import { bytesOf } from "../dtypes/codec.js";
-import { isHubAddress, parseHubAddress } from "./hub/address.js";
+import { type HubAddress, isHubAddress, parseHubAddress } from "./hub/address.js";
+import { onlyGguf } from "./hub/choice.js";
 import { HubFolder } from "./hub/folder.js";
 import { type ByteSource, openLocalFile, sourceOfBlob, sourceOfBytes, type TransferOptions } from "./io/byte-source.js";
 import { type Folder, localFolder } from "./io/folder.js";
@@ -14,7 +15,7 @@ import { describe, quote } from "./messages.js";
 export type FileSource = string | URL | Blob | Uint8Array | ArrayBuffer;
 
 export interface FileLocation {
-  /** The file's own name, or "" if it has none. */
+  /** The file's own name, or "" if it has none. A file that must first be chosen has none until it is opened. */
   readonly name: string;
   open(): Promise<ByteSource>;
   /** Opens another file from the same place. Bytes and Blobs have no place. */
@@ -27,7 +28,7 @@ export function locateFile(source: FileSource, options: TransferOptions): FileLo
     return { name: "", open: async (): Promise<ByteSource> => contents };
   }
   const text = String(source);
-  if (isHubAddress(text)) return locateOnHub(text, options);
+  if (isHubAddress(text)) return locateOnHub(parseHubAddress(text), options);
   if (isWebUrl(text)) return locateOnWeb(text, options);
   const path = localPath(source);
   return {
@@ -72,15 +73,27 @@ function sourceOfContents(contents: Blob | Uint8Array | ArrayBuffer): ByteSource
   throw new GgmlError("ARGUMENT", `expected ${expected}, but got ${describe(contents)}`);
 }
 
-function locateOnHub(text: string, options: TransferOptions): FileLocation {
-  const address = parseHubAddress(text);
-  if (address.path === "") {
-    throw new GgmlError("ARGUMENT", `${text} is a whole repository; name a file in it, as in ${text}/model.gguf`);
-  }
+function locateOnHub(address: HubAddress, options: TransferOptions): FileLocation {
+  if (address.path === "") return locateOnlyGguf(address, options);
   const parts = address.path.split("/");
   const name = parts[parts.length - 1];
   const folder = new HubFolder({ ...address, path: parts.slice(0, -1).join("/") }, options);
   return { name, open: (): Promise<ByteSource> => folder.open(name), openSibling: folder.open.bind(folder) };
+}
+
+/** A whole repository stands for its only GGUF model. */
+function locateOnlyGguf(address: HubAddress, options: TransferOptions): FileLocation {
+  const folder = new HubFolder(address, options);
+  let chosen: FileLocation | undefined;
+  const choose = async (): Promise<FileLocation> =>
+    (chosen ??= locateOnHub({ ...address, path: onlyGguf(folder.label, await folder.list()) }, options));
+  return {
+    get name(): string {
+      return chosen?.name ?? "";
+    },
+    open: async (): Promise<ByteSource> => (await choose()).open(),
+    openSibling: (name: string): Promise<ByteSource> => chosen?.openSibling?.(name) ?? folder.open(name),
+  };
 }
 
 function locateOnWeb(text: string, options: TransferOptions): FileLocation {

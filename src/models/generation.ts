@@ -3,24 +3,27 @@ import { checkInteger, checkOptions, checkTokens } from "./checks.js";
 import type { LanguageModel } from "./model.js";
 import { createSampler, SAMPLING_OPTIONS, type Sampler, type SamplingOptions } from "./sampler.js";
 import type { Session } from "./session.js";
+import { StopStrings } from "./stop-strings.js";
 
 export interface GenerateOptions extends SamplingOptions {
   /** The most tokens to generate. By default, only an end token or a full context stops it. */
   readonly maxTokens?: number;
+  /** Ends the stream where its text first holds one of these, which is left out. */
+  readonly stop?: string | readonly string[];
   /** Aborting makes the stream throw, with the code ABORTED. */
   readonly signal?: AbortSignal;
 }
 
 /** One generated token. */
 export interface Piece {
-  /** The characters that this token completes: none for a control token, or for the first bytes of a character. */
+  /** The text that this token completes. The start of a character, or of a stop string, waits for a later token. */
   readonly text: string;
   readonly token: number;
 }
 
 export interface GenerationSummary {
-  /** An end token came; `maxTokens` was reached; the context is full; or the loop was left, aborted or failed. */
-  readonly reason: "end" | "length" | "context" | "interrupted";
+  /** An end token or a stop string came; `maxTokens` or the context ran out; or the loop was left, aborted or failed. */
+  readonly reason: "end" | "stop" | "length" | "context" | "interrupted";
   readonly promptTokens: number;
   readonly generatedTokens: number;
   /** The prompt's tokens that the session did not hold already. They yield the first generated token. */
@@ -32,8 +35,21 @@ export interface GenerationSummary {
 /** @internal Where a generation runs. A stream that is never read never asks for its session. */
 export interface Venue {
   readonly contextLength: number;
+  /** Besides the model's own. */
+  readonly endTokens?: readonly number[];
   session(): Session;
-  release?(): Promise<void>;
+  /** Gets all the text that was read, if any token came. */
+  release?(text: string | undefined): Promise<void> | void;
+}
+
+type Prompt = string | ArrayLike<number>;
+type Reason = GenerationSummary["reason"];
+
+interface Settings {
+  readonly sample: Sampler;
+  readonly stops: StopStrings;
+  readonly limit: number;
+  readonly signal: AbortSignal | undefined;
 }
 
 /** A stream of tokens to read once, with `for await`. Each is computed when it is asked for. */
@@ -41,12 +57,14 @@ export class Generation implements AsyncIterable<Piece> {
   readonly #pieces: AsyncGenerator<Piece, void>;
   #summary: GenerationSummary | undefined;
 
-  /** @internal */
-  constructor(model: LanguageModel, prompt: string | ArrayLike<number>, options: GenerateOptions, venue: Venue) {
-    const { maxTokens, signal } = checkOptions(options, [...SAMPLING_OPTIONS, "maxTokens", "signal"]);
+  /** @internal A prompt that is a function is asked for, and checked, when the stream is first read. */
+  constructor(model: LanguageModel, prompt: Prompt | (() => Promise<Prompt>), options: GenerateOptions, venue: Venue) {
+    const { maxTokens, stop, signal } = checkOptions(options, [...SAMPLING_OPTIONS, "maxTokens", "stop", "signal"]);
     const limit = maxTokens === undefined ? Number.POSITIVE_INFINITY : checkInteger("maxTokens", maxTokens, 0);
-    const tokens = promptTokens(model, prompt, venue.contextLength);
-    this.#pieces = this.#run(model, venue, tokens, createSampler(options), limit, signal);
+    const check = (given: Prompt): number[] => promptTokens(model, given, venue.contextLength);
+    const tokens = typeof prompt === "function" ? (): Promise<number[]> => prompt().then(check) : check(prompt);
+    const settings = { sample: createSampler(options), stops: new StopStrings(stop), limit, signal };
+    this.#pieces = this.#run(model, venue, tokens, settings);
   }
 
   /** Why the stream ended, with its counts and times. It throws until then. */
@@ -60,50 +78,59 @@ export class Generation implements AsyncIterable<Piece> {
   }
 
   async *#run(
-    model: LanguageModel,
+    { tokenizer, parts }: LanguageModel,
     venue: Venue,
-    tokens: number[],
-    sample: Sampler,
-    limit: number,
-    signal: AbortSignal | undefined,
+    prompt: number[] | (() => Promise<number[]>),
+    { sample, stops, limit, signal }: Settings,
   ): AsyncGenerator<Piece, void> {
-    const promptTokens = tokens.length;
+    const endTokens = new Set([...parts.endTokens, ...(venue.endTokens ?? [])]);
+    // A control token has no text to match.
+    const stopTokens = new Set(stops.strings.map((spelling) => tokenizer.controlToken(spelling)));
     const prefill = { tokens: 0, seconds: 0 };
     const decode = { tokens: 0, seconds: 0 };
-    const reachedLimit = (): "length" | "context" | undefined => {
-      if (tokens.length - promptTokens >= limit) return "length";
-      return tokens.length >= venue.contextLength ? "context" : undefined;
+    let [promptTokens, generatedTokens] = [0, 0];
+    const reachedLimit = (): Reason | undefined => {
+      if (generatedTokens >= limit) return "length";
+      return promptTokens + generatedTokens >= venue.contextLength ? "context" : undefined;
     };
-    // How a token is spelt can depend on those before it: a text's first word loses its space.
-    const stream = model.tokenizer.stream();
-    for (const token of tokens) stream.push(token);
 
-    let reason: GenerationSummary["reason"] | undefined = reachedLimit();
+    let reason: Reason | undefined;
+    let written: string | undefined;
     try {
-      while (reason === undefined) {
+      const tokens = Array.isArray(prompt) ? prompt : await prompt();
+      promptTokens = tokens.length;
+      // How a token is spelt can depend on those before it: a text's first word loses its space.
+      const stream = tokenizer.stream();
+      for (const token of tokens) stream.push(token);
+
+      for (reason = reachedLimit(); reason === undefined; ) {
         const session = venue.session();
-        const phase = tokens.length === promptTokens ? prefill : decode;
+        const phase = generatedTokens === 0 ? prefill : decode;
         const started = performance.now();
         // Checked at every step, since the caller may have used the session since the last.
         const fresh = tokens.slice(session.keepSharedStart(tokens));
-        const token = sample(await session.feed(fresh, { signal }));
+        const token = sample(await session.feed(fresh, { signal }), tokens);
         phase.tokens += fresh.length;
         phase.seconds += (performance.now() - started) / 1000;
 
         tokens.push(token);
-        reason = model.parts.endTokens.includes(token) ? "end" : reachedLimit();
-        const text = reason === "end" ? "" : stream.push(token);
-        yield { text: reason === undefined ? text : text + stream.end(), token };
+        generatedTokens++;
+        reason = endTokens.has(token) ? "end" : stopTokens.has(token) ? "stop" : reachedLimit();
+        const spelt = reason === "end" || reason === "stop" ? "" : stream.push(token);
+        const passed = stops.push(reason === undefined ? spelt : spelt + stream.end());
+        if (passed.isStopped) reason = "stop";
+        const text = reason === undefined ? passed.text : passed.text + stops.end();
+        written = (written ?? "") + text;
+        yield { text, token };
       }
     } finally {
-      const generatedTokens = tokens.length - promptTokens;
       this.#summary = { reason: reason ?? "interrupted", promptTokens, generatedTokens, prefill, decode };
-      await venue.release?.();
+      await venue.release?.(written);
     }
   }
 }
 
-function promptTokens(model: LanguageModel, prompt: string | ArrayLike<number>, contextLength: number): number[] {
+function promptTokens(model: LanguageModel, prompt: Prompt, contextLength: number): number[] {
   const { tokenizer, vocabularySize, maxContextLength, parts } = model;
   const tokens = checkTokens(typeof prompt === "string" ? tokenizer.encode(prompt) : prompt, vocabularySize);
   if (tokens.length > contextLength) {

@@ -1,10 +1,11 @@
 import { GgmlError } from "../index.js";
 import type { LanguageNetwork } from "./architecture.js";
+import { Chat, type ChatOptions } from "./chat.js";
 import { checkChoice, checkInteger, checkOptions } from "./checks.js";
 import { compileForward, type Forward } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import type { LoadedNetwork } from "./network.js";
-import { Session, type SessionOptions } from "./session.js";
+import { SESSION_OPTIONS, Session, type SessionOptions } from "./session.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
 
 /** A cache for the 100,000 tokens and more that some models allow would take gigabytes that few prompts need. */
@@ -48,13 +49,19 @@ export class LanguageModel {
   /** A new, empty sequence with a KV cache of its own. */
   createSession(options: SessionOptions = {}): Session {
     if (this.#disposal) throw new GgmlError("DISPOSED", "the model has been disposed of");
+    checkOptions(options, SESSION_OPTIONS);
     const isF32 = this.parts.weights.every(({ tensors }) => tensors.every(({ dtype }) => dtype === "f32"));
-    const { contextLength = this.#defaultContext, cacheType = isF32 ? "f32" : "f16" } = checkOptions(options, [
-      "contextLength",
-      "cacheType",
-    ]);
+    const { contextLength = this.#defaultContext, cacheType = isF32 ? "f32" : "f16" } = options;
     checkInteger("the context length", contextLength, 1, this.maxContextLength);
     return new Session(this, contextLength, checkChoice("cacheType", cacheType, ["f16", "f32"]));
+  }
+
+  /**
+   * A new conversation, with a session of its own.
+   * @example const chat = model.createChat({ system: "Answer in one sentence." });
+   */
+  createChat(options: ChatOptions = {}): Chat {
+    return new Chat(this, options);
   }
 
   /**

@@ -1,8 +1,13 @@
 import { GgmlError } from "../index.js";
-import { checkInteger, checkNumber } from "./checks.js";
+import { checkInteger, checkNumber, show } from "./checks.js";
 
 /** These apply in the order given here, as in transformers. */
 export interface SamplingOptions {
+  /** Makes each token of the prompt and the output less likely, if it is over 1. The default is 1. */
+  readonly repetitionPenalty?: number;
+  /** Changes the logits in place, or returns new ones. -Infinity forbids a token. `tokens` is the prompt and the output. */
+  // biome-ignore lint/suspicious/noConfusingVoidType: A function with no return statement must fit.
+  readonly processLogits?: (logits: Float32Array, tokens: readonly number[]) => Float32Array | void;
   /** Divides the logits. 0 always takes the likeliest token. The default is 0.8. */
   readonly temperature?: number;
   /** Keeps this many of the likeliest tokens, or all for 0. The default is 40. */
@@ -16,22 +21,46 @@ export interface SamplingOptions {
 }
 
 /** @internal */
-export const SAMPLING_OPTIONS = ["temperature", "topK", "topP", "minP", "seed"] as const;
+export const SAMPLING_OPTIONS = [
+  "repetitionPenalty",
+  "processLogits",
+  "temperature",
+  "topK",
+  "topP",
+  "minP",
+  "seed",
+] as const;
 
-/** @internal Picks the next token. */
-export type Sampler = (logits: Float32Array) => number;
+/** @internal Picks the token to follow `past`, and may change the logits. */
+export type Sampler = (logits: Float32Array, past?: readonly number[]) => number;
 
 /** @internal Each filter finds a threshold, so nothing is sorted, and tokens that tie stay or go together. */
 export function createSampler(options: SamplingOptions): Sampler {
+  const { repetitionPenalty = 1, processLogits } = options;
+  if (checkNumber("repetitionPenalty", repetitionPenalty, 0) === 0) {
+    throw new GgmlError("ARGUMENT", "repetitionPenalty must be more than 0; 1 turns it off");
+  }
+  if (processLogits !== undefined && typeof processLogits !== "function") {
+    throw new GgmlError("ARGUMENT", `processLogits must be a function, not ${show(processLogits)}`);
+  }
   const temperature = checkNumber("temperature", options.temperature ?? 0.8, 0);
   const topK = checkInteger("topK", options.topK ?? 40, 0);
   const topP = checkNumber("topP", options.topP ?? 0.95, 0, 1);
   const minP = checkNumber("minP", options.minP ?? 0.05, 0, 1);
   const random = uniformNumbers(checkInteger("seed", options.seed ?? Math.floor(Math.random() * 2 ** 53), 0));
 
-  return (logits: Float32Array): number => {
-    const best = likeliest(logits);
-    if (temperature === 0) return best;
+  return (given: Float32Array, past: readonly number[] = []): number => {
+    if (repetitionPenalty !== 1) penalize(given, past, Math.fround(repetitionPenalty));
+    let [logits, best] = [given, likeliest(given)];
+    if (!Number.isFinite(given[best])) throw damagedLogit(best, given[best]);
+    if (processLogits) {
+      logits = processed(given, processLogits(given, [...past]));
+      best = likeliest(logits);
+      if (!(logits[best] > Number.NEGATIVE_INFINITY)) {
+        throw new GgmlError("ARGUMENT", "processLogits must leave at least one token allowed, and no logit NaN");
+      }
+    }
+    if (temperature === 0 || logits[best] === Number.POSITIVE_INFINITY) return best;
     const leastLogit = topK > 0 && topK < logits.length ? kthLargest(logits, topK) : Number.NEGATIVE_INFINITY;
     const { tokens, weights, total } = weigh(logits, logits[best], temperature, leastLogit, minP);
     const leastWeight = topP < 1 ? nucleusThreshold(weights.slice(), topP * total) : 0;
@@ -43,6 +72,20 @@ export function createSampler(options: SamplingOptions): Sampler {
     }
     return best; // Rounding left a sliver over.
   };
+}
+
+/** A token is penalised once, however often it has come. */
+function penalize(logits: Float32Array, past: readonly number[], penalty: number): void {
+  for (const token of new Set(past))
+    logits[token] = logits[token] < 0 ? logits[token] * penalty : logits[token] / penalty;
+}
+
+/** An arrow function that assigns one logit returns a number, which means nothing. */
+function processed(logits: Float32Array, result: unknown): Float32Array {
+  if (typeof result !== "object") return logits;
+  if (result instanceof Float32Array && result.length === logits.length) return result;
+  const rule = `be synchronous, and return nothing or a Float32Array of ${logits.length} logits`;
+  throw new GgmlError("ARGUMENT", `processLogits must ${rule}`);
 }
 
 /** Probabilities relative to the likeliest token's. Those under `minP` are left out, but count towards the total. */
@@ -66,6 +109,7 @@ function weigh(
   return { tokens, weights, total };
 }
 
+/** The first token with the largest logit, or with NaN. */
 function likeliest(logits: Float32Array): number {
   let best = 0;
   let largest = Number.NEGATIVE_INFINITY;
@@ -74,9 +118,12 @@ function likeliest(logits: Float32Array): number {
     best = token;
     largest = logits[token];
   }
-  if (Number.isFinite(largest)) return best;
+  return best;
+}
+
+function damagedLogit(token: number, logit: number): GgmlError {
   const causes = "its weights may be damaged, or too large for f16: try the type f32";
-  throw new GgmlError("FORMAT", `the model gave token ${best} the logit ${largest}; ${causes}`);
+  return new GgmlError("FORMAT", `the model gave token ${token} the logit ${logit}; ${causes}`);
 }
 
 /** Keeps the largest so far in a min-heap, which most values pass with one comparison. */

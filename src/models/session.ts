@@ -11,6 +11,9 @@ export interface SessionOptions {
   readonly cacheType?: "f16" | "f32";
 }
 
+/** @internal */
+export const SESSION_OPTIONS = ["contextLength", "cacheType"] as const;
+
 export interface FeedOptions {
   /** Whose logits to return: the last token's, which is the default, or every token's, one row after another. */
   readonly logits?: "last" | "all";
@@ -108,6 +111,11 @@ export class Session {
   }
 
   /** @internal */
+  checkOpen(): void {
+    if (!this.#model.sessions.has(this)) throw new GgmlError("DISPOSED", "the session has been disposed of");
+  }
+
+  /** @internal */
   get cache(): KvCache {
     return this.#cache;
   }
@@ -128,7 +136,7 @@ export class Session {
   }
 
   #checkReady(): void {
-    if (!this.#model.sessions.has(this)) throw new GgmlError("DISPOSED", "the session has been disposed of");
+    this.checkOpen();
     if (this.#isBusy) {
       throw new GgmlError("USAGE", "the session is busy; await its last call, or give each sequence its own session");
     }

@@ -33,6 +33,12 @@ test("run repeats itself for a seed, and says when the context is full", async (
   expect(first.stderr).toContain("the context of 12 tokens is full");
 });
 
+test("run stops before the first of its stop strings", async () => {
+  const stop = /[a-z]/i.exec(text.slice(prompt.length))?.[0] as string;
+  const { stdout } = await command(["run", model, "-p", prompt, "--temp", "0", "--stop", stop, "--stop", "never"]);
+  expect(stdout).toBe(`${text.slice(0, text.indexOf(stop, prompt.length))}\n`);
+});
+
 test.each([
   [["rn"], /unknown command 'rn'.*run/],
   [["run", model], /--prompt/],

@@ -79,7 +79,7 @@ test("files, subfolders, shards and revisions", async () => {
   expect((await openGguf("hf:owner/name@refs/pr/1/split-00001-of-00003.gguf")).tensors).toHaveLength(8);
   expect((await openSafetensors(`hf:owner/name@${NEWER}/v1.5`)).tensors).toHaveLength(3);
   expect(readFileSync(join(hub.cache, "refs/refs/pr/1"), "utf8")).toBe(NEWER);
-  await expectError(openGguf("hf:owner/name"), "ARGUMENT", /name a file/);
+  expect((await openGguf("hf:owner/name")).tensors).toHaveLength(8);
 });
 
 test("a folder stays at its commit when the branch moves, but a newer file can still be opened", async () => {

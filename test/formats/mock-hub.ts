@@ -79,6 +79,9 @@ export async function startHub(files: Record<string, Uint8Array>): Promise<Hub> 
     const answer = (status: number, headers: Record<string, string | number>) =>
       response.writeHead(status, headers).end();
     if (hub.override) return hub.override(response);
+    const listed = /^\/api\/models\/owner\/name\/revision\/(.+)/.exec(request.url ?? "")?.[1];
+    const names = listed && Object.keys(hub.commits.get(hub.branches.get(listed) ?? listed) ?? {});
+    if (names) return response.end(JSON.stringify({ siblings: names.map((rfilename) => ({ rfilename })) }));
     if (repo !== "owner/name") return answer(401, { "x-error-code": "RepoNotFound" });
     if (!hub.commits.has(commit)) return answer(404, { "x-error-code": "RevisionNotFound" });
     if (!file) return answer(404, hub.isTerse ? {} : { "x-error-code": "EntryNotFound", "x-repo-commit": commit });

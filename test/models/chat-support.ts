@@ -1,5 +1,5 @@
 import { readFileSync } from "node:fs";
-import type { ChatMessage } from "ggml-ts/models";
+import type { ChatMessage, GenerateOptions, LanguageModel } from "ggml-ts/models";
 import { edited } from "./support.js";
 
 const read = (name: string): string => readFileSync(new URL(`../fixtures/chat/${name}`, import.meta.url), "utf8");
@@ -16,4 +16,14 @@ export function chatFolder(style: string, settings: object = {}): string {
   const { base, config, changes } = EXPECTED.styles.find(({ name }: { name: string }) => name === style);
   const tokenizerConfig = { ...config, chat_template: templateOf(style), ...settings };
   return edited(base, { "tokenizer.json": changes, "tokenizer_config.json": tokenizerConfig });
+}
+
+/** Options that make a model write this text. */
+export function saying(model: LanguageModel, text: string): GenerateOptions {
+  const tokens = model.tokenizer.encode(text, { addSpecial: false });
+  return {
+    processLogits(logits: Float32Array): void {
+      logits[tokens.shift() as number] = Number.POSITIVE_INFINITY;
+    },
+  };
 }

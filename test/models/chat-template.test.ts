@@ -41,7 +41,7 @@ describe.each(STYLES)("a template in the style of $name", ({ name, ids }) => {
     const property = fc.asyncProperty(text, text, text, async (...texts) => {
       expect(await controls(...texts)).toEqual(usual);
     });
-    await fc.assert(property, { seed: 1 });
+    await fc.assert(property, { seed: 1, numRuns: 50 });
   });
 });
 

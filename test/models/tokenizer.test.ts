@@ -57,3 +57,10 @@ test("skips a byte that the vocabulary lacks, as the Python library does", async
   );
   expect(tokenizer.encode("x~y")).toEqual(tokenizer.encode("xy"));
 });
+
+test("streams the byte tokens F0, 9F, A6, 99 as three empty pieces, then U+1F999", async () => {
+  const tokenizer = await tokenizerIn(fixture("llama-2"));
+  // The byte tokens follow the three special ones.
+  const tokens = [0xf0, 0x9f, 0xa6, 0x99].map((byte) => 3 + byte);
+  expect(tokens.map(tokenizer.stream().push)).toEqual(["", "", "", "\u{1f999}"]);
+});

@@ -16,9 +16,10 @@ export interface Absence {
 }
 
 const MAX_REDIRECTS = 10;
+const LONGEST_LISTING = 2 ** 25;
 const REDIRECTS: readonly number[] = [301, 302, 303, 307, 308];
 
-/** The hub's `resolve` endpoint. */
+/** The hub's `resolve` endpoint, and its list of a repository's files. */
 export class HubClient {
   readonly #settings: HubSettings;
   readonly #signal: AbortSignal | undefined;
@@ -31,7 +32,7 @@ export class HubClient {
   /** The hub describes a large file in its redirect to storage, and a small one at the end of its own redirects. */
   async describe(address: HubAddress): Promise<RemoteFile | Absence> {
     let commit: string | undefined;
-    const reply = await this.#follow(address, "HEAD", {}, ({ headers }) => {
+    const reply = await this.#follow(address, routeTo(address), "HEAD", {}, ({ headers }) => {
       commit ??= headers.get("x-repo-commit") ?? undefined;
       return commit !== undefined && headers.has("x-linked-etag") && headers.has("x-linked-size");
     });
@@ -49,25 +50,45 @@ export class HubClient {
 
   /** Asks for a file's bytes from `start`. The reply is a 206, or a 200 with all of them. */
   async fetchFrom(address: HubAddress, start: number): Promise<Reply> {
-    const reply = await this.#follow(address, "GET", start > 0 ? { range: `bytes=${start}-` } : {}, () => false);
+    const headers: Record<string, string> = start > 0 ? { range: `bytes=${start}-` } : {};
+    const reply = await this.#follow(address, routeTo(address), "GET", headers, () => false);
     if (reply.status === 200 || reply.status === 206) return reply;
     reply.discard();
     throw refusal(address, reply);
   }
 
+  /** The paths of all the repository's files. */
+  async list(address: HubAddress): Promise<string[]> {
+    const route = `api/models/${address.repo}/revision/${encodeURIComponent(address.revision)}`;
+    const reply = await this.#follow(address, route, "GET", {}, () => false);
+    if (reply.status !== 200) {
+      reply.discard();
+      throw refusal(address, reply);
+    }
+    const decoder = new TextDecoder();
+    let text = "";
+    for await (const bytes of reply.body()) {
+      text += decoder.decode(bytes, { stream: true });
+      if (text.length > LONGEST_LISTING) throw this.#unlikeHub(address);
+    }
+    try {
+      return JSON.parse(text).siblings.map(({ rfilename }: { rfilename: unknown }) => String(rfilename));
+    } catch {
+      throw this.#unlikeHub(address);
+    }
+  }
+
   /** Redirects are followed here, so that the token goes to the hub's own origin and nowhere else. */
   async #follow(
     address: HubAddress,
+    route: string,
     method: "GET" | "HEAD",
     extraHeaders: Readonly<Record<string, string>>,
     isEnough: (reply: Reply) => boolean,
   ): Promise<Reply> {
     const { endpoint, stallSeconds } = this.#settings;
     const token = await this.#settings.token();
-    let url = new URL(
-      `${address.repo}/resolve/${encodeURIComponent(address.revision)}/${encodePath(address.path)}`,
-      endpoint,
-    );
+    let url = new URL(route, endpoint);
     for (let hops = 0; hops <= MAX_REDIRECTS; hops++) {
       const headers: Record<string, string> = { ...extraHeaders, "user-agent": "ggml-ts" };
       // A compressed reply would give the wrong length. With a range, fetch asks this itself.
@@ -88,6 +109,10 @@ export class HubClient {
     const fault = `${labelOfUrl(this.#settings.endpoint)} does not answer as a Hugging Face hub does`;
     return new GgmlError("NETWORK", `cannot fetch ${addressText(address)}: ${fault}; check HF_ENDPOINT and any proxy`);
   }
+}
+
+function routeTo({ repo, revision, path }: HubAddress): string {
+  return `${repo}/resolve/${encodeURIComponent(revision)}/${encodePath(path)}`;
 }
 
 function refusal(address: HubAddress, reply: Reply): GgmlError {

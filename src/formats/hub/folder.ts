@@ -1,5 +1,5 @@
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
-import { isFile } from "../../base/host/files.js";
+import { isFile, listFolder, statusOf } from "../../base/host/files.js";
 import { type ByteSource, openLocalFile, type TransferOptions } from "../io/byte-source.js";
 import { checkContainedName, type Folder } from "../io/folder.js";
 import { isConnectionFailure } from "../io/http.js";
@@ -49,6 +49,25 @@ export class HubFolder implements Folder {
     });
   }
 
+  /** The files in it and below it. With the hub out of reach, those that are cached in the folder itself. */
+  list(): Promise<string[]> {
+    return this.#inTurn(async () => {
+      const { path, revision } = this.#address;
+      const snapshot = this.#commit && this.#cache.filePath(this.#commit, path);
+      const cached = snapshot && (await statusOf(snapshot)) ? await listFolder(snapshot) : undefined;
+      if (cached && this.#settings.offline) return cached;
+      this.#checkOnline(path);
+      try {
+        const paths = await this.#client.list({ ...this.#address, revision: this.#commit ?? revision });
+        const start = path && `${path}/`;
+        return paths.filter((each) => each.startsWith(start)).map((each) => each.slice(start.length));
+      } catch (error) {
+        if (cached && isConnectionFailure(error)) return cached;
+        throw error;
+      }
+    });
+  }
+
   /** One call at a time, so that all agree on the commit and no file is fetched twice. */
   #inTurn<T>(call: () => Promise<T>): Promise<T> {
     const result = this.#queue.then(async () => {
@@ -92,11 +111,14 @@ export class HubFolder implements Folder {
     return this.#ask(path, this.#commit ?? this.#address.revision);
   }
 
+  #checkOnline(path: string): void {
+    if (!this.#settings.offline) return;
+    const reason = `it is not in the cache at ${this.#settings.cacheFolder}, and HF_HUB_OFFLINE is set`;
+    throw new GgmlError("NOT_FOUND", `cannot open ${this.#labelOf(path)}: ${reason}`);
+  }
+
   async #ask(path: string, revision: string): Promise<RemoteFile | undefined> {
-    if (this.#settings.offline) {
-      const reason = `it is not in the cache at ${this.#settings.cacheFolder}, and HF_HUB_OFFLINE is set`;
-      throw new GgmlError("NOT_FOUND", `cannot open ${this.#labelOf(path)}: ${reason}`);
-    }
+    this.#checkOnline(path);
     const answer = await this.#client.describe({ ...this.#address, revision, path });
     const file = "etag" in answer ? answer : undefined;
     // A mistyped name is no reason to leave the cached commit, and with it the cached files.

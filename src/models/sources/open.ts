@@ -1,13 +1,13 @@
-import { type FileSource, openGguf, type TransferOptions } from "../../gguf.js";
-import { folderAt } from "../tokenizers/load.js";
+import type { FileSource, TransferOptions } from "../../gguf.js";
 import { folderFiles } from "./folder.js";
 import { ggufFiles } from "./gguf.js";
 import type { ModelFiles } from "./model-files.js";
+import { openSource } from "./open-source.js";
 
 export async function openModelFiles(source: FileSource, options: TransferOptions): Promise<ModelFiles> {
-  const folder = await folderAt(source, options);
-  if (folder) return folderFiles(folder);
-  const file = await openGguf(source, options);
+  const opened = await openSource(source, ["model.safetensors", "model.safetensors.index.json"], options);
+  if ("folder" in opened) return folderFiles(opened.folder);
+  const { file } = opened;
   try {
     return ggufFiles(file);
   } catch (error) {

@@ -3,7 +3,7 @@ import type { GgufValue } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
 import { show } from "../checks.js";
 import { bytePairs } from "./byte-pairs.js";
-import { ggufTemplates, looksLikeControl, NAMED_TOKENS } from "./chat/format.js";
+import { END_MARKERS, ggufTemplates, looksLikeControl, NAMED_TOKENS } from "./chat/format.js";
 import { literalSplitter } from "./literals.js";
 import { sentencePiece } from "./sentence-piece.js";
 import { type Scheme, type TokenKind, TokenTable } from "./token-table.js";
@@ -16,23 +16,13 @@ const SCHEMES = new Map<GgufValue, (table: TokenTable) => Scheme>([
   ["bert", wordPiece],
 ]);
 
-/** Tokens that end a turn or a text. Older converters gave them other types, so they count as control tokens by name. */
-const END_MARKERS = new Set([
-  "<|endoftext|>",
-  "<|end_of_text|>",
-  "<|im_end|>",
-  "<|eot_id|>",
-  "<|eom_id|>",
-  "<|end|>",
-  "<end_of_turn>",
-]);
-
 const USUAL_SPELLINGS: Readonly<Record<string, string>> = { bos: "<s>", eos: "</s>", unknown: "<unk>" };
 
 export function tokenizerFromGguf(metadata: ReadonlyMap<string, GgufValue>): Tokenizer {
   const build = schemeOf(metadata.get("tokenizer.ggml.model"));
   const table = new TokenTable(metadata);
   const scheme = build(table);
+  // Older converters gave end markers other types, so they count as control tokens by name.
   const kindOf = (token: number): TokenKind =>
     END_MARKERS.has(table.spellings[token]) ? "control" : table.kind(token);
 

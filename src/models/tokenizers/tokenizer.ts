@@ -1,7 +1,7 @@
 import { GgmlError } from "../../index.js";
 import { checkInteger, checkOptions, checkTokens, show } from "../checks.js";
 import { ChatEncoder, type ChatMessage, type EncodeChatOptions } from "./chat/encoder.js";
-import type { ChatFormat } from "./chat/format.js";
+import { type ChatFormat, END_MARKERS } from "./chat/format.js";
 import { withOpening } from "./literals.js";
 
 /** @internal What a format of tokenizer provides. */
@@ -55,6 +55,17 @@ export class Tokenizer {
   encodeChat(messages: readonly ChatMessage[], options: EncodeChatOptions = {}): Promise<number[]> {
     this.#chat ??= new ChatEncoder(this.#vocabulary);
     return this.#chat.encode(messages, options);
+  }
+
+  /** @internal */
+  controlToken(spelling: string): number | undefined {
+    return this.#vocabulary.chat.controls.get(spelling);
+  }
+
+  /** @internal The tokens that end a reply. A model's settings often name only the one that ends a whole text. */
+  get turnEnds(): number[] {
+    const eos = new Map(this.#vocabulary.chat.namedTokens).get("eos_token") ?? "";
+    return [eos, ...END_MARKERS].flatMap((spelling) => this.controlToken(spelling) ?? []);
   }
 
   /** The text, without control tokens. */

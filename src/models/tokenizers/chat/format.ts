@@ -22,6 +22,17 @@ export const NAMED_TOKENS = {
   mask_token: "mask",
 };
 
+/** Tokens that end a turn or a text. */
+export const END_MARKERS = new Set([
+  "<|endoftext|>",
+  "<|end_of_text|>",
+  "<|im_end|>",
+  "<|eot_id|>",
+  "<|eom_id|>",
+  "<|end|>",
+  "<end_of_turn>",
+]);
+
 const TEMPLATE_FILE = "chat_template.jinja";
 
 /** Some models, such as DeepSeek's, do not flag the tokens that start a turn as special. */

@@ -1,0 +1,146 @@
+import { createInterface } from "node:readline";
+import { type Device, GgmlError } from "../index.js";
+import type { Chat, ChatMessage } from "../models/index.js";
+import { type GeneratingFlags, generateOptions, printPieces, sessionOptions } from "./generating.js";
+import { loadWithProgress } from "./load-model.js";
+import { errorLine } from "./terminal.js";
+import { readTextFile } from "./text-file.js";
+import { counted } from "./value-text.js";
+
+export interface ChatFlags extends GeneratingFlags {
+  readonly system?: string;
+  readonly template?: string;
+  readonly variables?: Record<string, unknown>;
+}
+
+/** The share of the context that old turns give up, so that a reply has room. */
+const REPLY_SHARE = 1 / 4;
+const EXIT_ON_INTERRUPT = 130;
+
+/** Ctrl-C stops the reply that is being written, or else the command. So does a closed pipe. */
+class Interruptions {
+  readonly #quitting = new AbortController();
+  readonly quit = this.#quitting.signal;
+  #reply: AbortController | undefined;
+
+  constructor() {
+    process.on("SIGINT", this.interrupt);
+    process.stdout.on("error", () => {
+      this.#reply?.abort();
+      this.#quitting.abort();
+    });
+  }
+
+  readonly interrupt = (): void => {
+    if (this.#reply?.signal.aborted === false) this.#reply.abort();
+    else {
+      // The next one ends the process at once.
+      process.off("SIGINT", this.interrupt);
+      process.exitCode = EXIT_ON_INTERRUPT;
+      this.#quitting.abort();
+    }
+  };
+
+  async replying(reply: (signal: AbortSignal) => Promise<void>): Promise<void> {
+    this.#reply = new AbortController();
+    try {
+      await reply(this.#reply.signal);
+    } catch (error) {
+      if (!this.#reply.signal.aborted) throw error;
+    } finally {
+      this.#reply = undefined;
+    }
+  }
+}
+
+/** Answers each line of standard input. Only the replies go to standard output. */
+export async function chat(device: Device, source: string, flags: ChatFlags): Promise<void> {
+  const interruptions = new Interruptions();
+  try {
+    await converse(device, source, flags, interruptions);
+  } catch (error) {
+    if (!interruptions.quit.aborted) throw error;
+  }
+}
+
+async function converse(device: Device, source: string, flags: ChatFlags, interruptions: Interruptions): Promise<void> {
+  const { system, variables } = flags;
+  const template = flags.template === undefined ? undefined : await readTextFile(flags.template);
+  const model = await loadWithProgress(device, source, flags, interruptions.quit);
+  const chat = model.createChat({ system, template, variables, ...sessionOptions(flags) });
+  const lengthOf = async (messages: ChatMessage[], content: string): Promise<number> => {
+    const options = { addGenerationPrompt: true, template, variables };
+    return (await model.tokenizer.encodeChat([...messages, { role: "user", content }], options)).length;
+  };
+  // Bad flags and a missing template are reported before anyone has typed. A reply that is never read does nothing.
+  chat.send("", generateOptions(flags, interruptions.quit));
+  await lengthOf(chat.messages, "Hello");
+
+  const isInteractive = Boolean(process.stdin.isTTY && process.stderr.isTTY);
+  if (isInteractive) console.error("Ctrl-C stops a reply. Ctrl-D ends the chat.");
+  for await (const line of readLines(isInteractive, interruptions)) {
+    try {
+      await interruptions.replying(async (signal) => {
+        await makeRoom(chat, flags.maxTokens, (messages) => lengthOf(messages, line));
+        const reply = chat.send(line, generateOptions(flags, signal));
+        await printPieces(reply);
+        if (reply.summary.reason === "context") {
+          console.error(`stopped: the context of ${chat.contextLength} tokens is full`);
+        }
+      });
+    } catch (error) {
+      // One message that is too long need not cost a person the conversation.
+      if (!(isInteractive && error instanceof GgmlError && error.code === "ARGUMENT")) throw error;
+      process.stderr.write(errorLine(error.message));
+    }
+  }
+}
+
+/** The lines that are not blank, without a byte order mark. */
+async function* readLines(terminal: boolean, { quit, interrupt }: Interruptions): AsyncGenerator<string> {
+  if (quit.aborted) return;
+  const output = terminal ? process.stderr : undefined;
+  const lines = createInterface({ input: process.stdin, output, terminal, crlfDelay: Infinity, signal: quit });
+  let isPrompting = terminal;
+  // A terminal in raw mode sends Ctrl-C as a key.
+  lines.on("SIGINT", interrupt).on("close", () => {
+    isPrompting = false;
+  });
+  try {
+    if (isPrompting) lines.prompt();
+    for await (const line of lines) {
+      if (quit.aborted) break;
+      if (line.trim() !== "") yield line.replace(/^\ufeff/, "");
+      if (isPrompting) lines.prompt(true);
+    }
+  } finally {
+    lines.close();
+    // A pipe that is still open would keep the process alive.
+    process.stdin.destroy();
+    output?.write("\n");
+  }
+}
+
+/** Forgets the oldest turns, but not the system message, until a reply has room. */
+async function makeRoom(
+  chat: Chat,
+  maxTokens: number | undefined,
+  lengthWith: (messages: ChatMessage[]) => Promise<number>,
+): Promise<void> {
+  const { messages, contextLength } = chat;
+  const room = contextLength - Math.min(maxTokens ?? contextLength, Math.ceil(contextLength * REPLY_SHARE));
+  const first = messages[0]?.role === "system" ? 1 : 0;
+  let length = await lengthWith(messages);
+  let forgotten = 0;
+  for (; length > room && messages.length > first; forgotten++) {
+    messages.splice(first, 2);
+    length = await lengthWith(messages);
+  }
+  if (length >= contextLength) {
+    const lengths = `the message makes a prompt of ${length} tokens, and the context holds ${contextLength}`;
+    throw new GgmlError("ARGUMENT", `${lengths}, which leaves no room for a reply; shorten it, or raise --context`);
+  }
+  if (forgotten === 0) return;
+  chat.messages = messages;
+  console.error(`forgot the oldest ${counted(forgotten, "turn")}, to fit the context of ${contextLength} tokens`);
+}
