@@ -2,7 +2,7 @@ import { bytesFor, type DType, elementCount, LAYOUTS } from "../../dtypes/layout
 import type { Target } from "../language/emitter.js";
 import { moved } from "../nest.js";
 import { MEMORY_COST, type Range, splitBox, splitRange, tapered, taskCount } from "../split.js";
-import { type Call, offsetBy, type Work } from "../task.js";
+import { type Call, offsetBy, type Pointer, type Work } from "../task.js";
 import { expandedBytes, expandToScratch } from "./expanded.js";
 import { BLOCK_BYTES, chooseMethod, type Method } from "./method.js";
 import { PACK_COST, packToScratch, type Staged, sourceOf } from "./pack.js";
@@ -45,13 +45,27 @@ export function matmul(target: Target, given: MatmulProblem, threads: number): W
   };
 
   let scratchBytes = 0;
-  const tasks = tapered(splitResult(problem, method, pieces), threads, halves).map((share) => {
-    const calls: Call[] = [];
-    for (const block of blocksOf(target, problem, method, share.batch, share.columns)) {
-      calls.push(...block.staging, ...block.multiply(share.rows));
+  const callsOf = (seen: MatmulProblem, { batch, rows, columns }: Share): Call[] =>
+    blocksOf(target, seen, method, batch, columns).flatMap((block) => {
       scratchBytes = Math.max(scratchBytes, block.scratchBytes);
-    }
-    return { calls, cost: shareCost(share) };
+      return block.staging.concat(block.multiply(rows));
+    });
+
+  // Most shares differ only in their first column, so the calls of each kind are made once, from regions that start there.
+  const { a, b, out } = problem;
+  const start = (region: number): Pointer => ({ region, offset: 0 });
+  const relative = { ...problem, a: { ...a, pointer: start(0) }, b: { ...b, pointer: start(1) }, out: start(2) };
+  const kinds = new Map<string, Call[]>();
+  const tasks = tapered(splitResult(problem, method, pieces), threads, halves).map((share) => {
+    const cost = shareCost(share);
+    if (b.turned || problem.batch.some((extent) => extent > 1)) return { calls: callsOf(problem, share), cost };
+    const { rows, columns } = share;
+    const kind = `${rows.start} ${rows.length} ${columns.length}`;
+    const alike = kinds.get(kind) ?? callsOf(relative, { ...share, columns: { start: 0, length: columns.length } });
+    kinds.set(kind, alike);
+    const weights = offsetBy(b.pointer, bytesFor(b.dtype, columns.start * b.strides[b.strides.length - 2]));
+    const places = [a.pointer, weights, offsetBy(out, 4 * columns.start)];
+    return { calls: alike.map(({ kernel, args }) => ({ kernel, args, places })), cost };
   });
   return { tasks, scratchBytes };
 }

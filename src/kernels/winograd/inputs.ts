@@ -38,11 +38,11 @@ export function inputCalls(design: Design, layout: Layout): Call[] {
       { count: items.length, steps: [4 * x.strides[0], 0, tileRows.length * tileColumns.length * vectorBytes] },
     ],
     values: {
-      ...move.values,
       tileRows: tileRows.length,
       tileColumns: tileColumns.length,
       tileRowStep: rowsApart * slabRowStep,
       inputStep,
+      ...move.values,
     },
     body(k, [image, inside, first], value) {
       fillSlab(k, move, [image, inside], value);

@@ -30,14 +30,25 @@ export function productCall(design: Design, layout: Layout, outputs: Range): Cal
   const rowBytes = 4 * channels * tapCount(design);
   const together = width * lanes;
   const values: Record<Name | MoveValue, number> = {
-    ...move.values,
-    ...{ blocks: channels / depth, depth, slabs: depth / lanes, groups, items, tileRows, tileColumns },
-    ...{ inputs, inputStep, weights, weightStep, sums, sumStep },
+    blocks: channels / depth,
+    depth,
+    slabs: depth / lanes,
+    groups,
+    items,
+    tileRows,
+    tileColumns,
+    inputs,
+    inputStep,
+    weights,
+    weightStep,
+    sums,
+    sumStep,
     panelStep: lanes * rowBytes,
     blockStep: (depth / lanes) * points * inputStep,
     slabStep: points * inputStep,
     itemStep: 4 * y.strides[0],
     vectorStep: 4 * lanes * y.channelStride,
+    ...move.values,
   };
   const steps = [together * rowBytes, 4 * together * y.channelStride, ...(bias ? [4 * together] : [])];
   return nestCall({

@@ -1,5 +1,5 @@
 import { GgmlError } from "../../../base/errors.js";
-import { among, type Call, type Kernel, type Pointer } from "../../../kernels/task.js";
+import { type Argument, among, type Call, type Kernel, type Pointer } from "../../../kernels/task.js";
 import { allocate, type Block, wasmAddressOf } from "../../memory/heap.js";
 import { CELL } from "../engines/invoke.js";
 import type { KernelCache } from "../engines/kernel-cache.js";
@@ -89,20 +89,31 @@ export class Table {
 
   #writeCall(start: number, task: StagedTask, { kernel, args, places }: Call): number {
     const first = start + CALL.cells;
+    const halves = this.#halves;
     for (let index = 0; index < args.length; index++) {
       const given = args[index];
-      const argument = typeof given === "number" ? given : among(task.places, among(places, given));
-      const value = typeof argument === "number" ? argument : argument.offset;
-      if (!Number.isSafeInteger(value)) {
-        throw new GgmlError("BACKEND", `the kernel ${kernel.key} takes integers, but was given ${value}`);
+      // Nearly all arguments are small numbers, and a plan can have a million.
+      if (typeof given === "number" && (given | 0) === given) {
+        halves[2 * (first + index)] = given;
+        halves[2 * (first + index) + 1] = given >> 31;
+      } else {
+        const argument = typeof given === "number" ? given : among(task.places, among(places, given));
+        this.#writeOther(first + index, argument, kernel);
       }
-      if (typeof argument === "number") this.#writeInteger(first + index, value);
-      else this.#addPointer(first + index, argument);
     }
     this.#cells[start + CALL.entry] = this.#entryOf(kernel);
     this.#cells[start + CALL.stage] = task.stage;
     this.#cells[start + CALL.next] = this.origin + first + args.length;
     return first + args.length;
+  }
+
+  #writeOther(cell: number, argument: Argument, kernel: Kernel): void {
+    const value = typeof argument === "number" ? argument : argument.offset;
+    if (!Number.isSafeInteger(value)) {
+      throw new GgmlError("BACKEND", `the kernel ${kernel.key} takes integers, but was given ${value}`);
+    }
+    if (typeof argument === "number") this.#writeInteger(cell, value);
+    else this.#addPointer(cell, argument);
   }
 
   #addPointer(cell: number, { region, offset }: Pointer): void {
