@@ -12,6 +12,7 @@ import {
   type Tensor,
 } from "ggml-ts";
 import type { Contender } from "./measure.js";
+import { type NetworkStep, networkContender } from "./networks.js";
 import { type TrainingStep, trainer } from "./training.js";
 import { NORM_EPS, type Step, type Workload } from "./workloads.js";
 
@@ -29,7 +30,7 @@ export function resident(label: string, device: Device, values: readonly Tensor[
   };
 }
 
-function graphOf(device: Device, step: Exclude<Step, TrainingStep>): Tensor {
+function graphOf(device: Device, step: Exclude<Step, TrainingStep | NetworkStep>): Tensor {
   const frozen = (weight: HostBytes): Tensor => device.variable(weight, { frozen: true });
   if (step.op === "attention") {
     const [queries, keys, values] = [step.queries, step.keys, step.values].map((each) => device.variable(each));
@@ -63,6 +64,7 @@ export async function prepareOurs({ steps }: Workload, backend: BackendName, thr
   const values: Tensor[] = [];
   for (const step of steps) {
     if (step.op === "training") return trainer("ggml-ts", device, step);
+    if (step.op === "network") return networkContender("ggml-ts", device, step);
     values.push(graphOf(device, step));
   }
   return resident("ggml-ts", device, values);

@@ -2,6 +2,7 @@
 import type { DType, HostBytes } from "ggml-ts";
 import { uncachedBytes } from "./machine.js";
 import type { Tolerance } from "./measure.js";
+import type { NetworkStep } from "./networks.js";
 import { convert, hostTensor, matrixMaker, randomTensor, sizeOf } from "./operands.js";
 import type { PeakName } from "./peaks.js";
 import type { TrainingStep } from "./training.js";
@@ -42,14 +43,14 @@ type RowStep = { readonly x: HostBytes } & (
   | { readonly op: "rope"; readonly positions: HostBytes; readonly pairs: "interleaved" | "halves" }
 );
 
-export type Step = LinearStep | ConvolutionStep | AttentionStep | RowStep | TrainingStep;
+export type Step = LinearStep | ConvolutionStep | AttentionStep | RowStep | TrainingStep | NetworkStep;
 
 export interface Workload {
   /** All of one kind. One run computes them all, and leaves each result on the device. */
   readonly steps: readonly Step[];
   /** How much one run does, in the unit's numerator. */
   readonly amount: number;
-  readonly unit: "GFLOP/s" | "GB/s";
+  readonly unit: string;
   /** The limit that the rate is set against. Work that is bound by a cache has none. */
   readonly peak?: PeakName;
   /** See `checkAgreement`. */

@@ -4,10 +4,13 @@ Each kind of step gives its ways by name. A way is a function that does the work
 gives the results, so that reading them is not timed.
 """
 
+import copy
+import functools
 import json
 import os
 import sys
 import time
+import warnings
 
 import numpy as np
 import torch
@@ -97,6 +100,63 @@ def training(step):
     return {kind + name: trainer(step, kind, layout) for kind in kinds for name, layout in layouts.items()}
 
 
+class Wav2Vec2(torch.nn.Module):
+    def __init__(self, repository):
+        super().__init__()
+        import transformers
+
+        self.model = transformers.Wav2Vec2ForCTC.from_pretrained(repository)
+        torch.nn.utils.parametrize.remove_parametrizations(self.model.wav2vec2.encoder.pos_conv_embed.conv, "weight")
+
+    def forward(self, samples):
+        return self.model(F.layer_norm(samples, samples.shape, eps=1e-7)[None]).logits
+
+
+class MiniLM(torch.nn.Module):
+    """For texts of one length, so without a mask."""
+
+    def __init__(self, repository):
+        super().__init__()
+        import transformers
+
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
+        self.model = transformers.AutoModel.from_pretrained(repository, add_pooling_layer=False)
+
+    def forward(self, tokens):
+        return F.normalize(self.model(tokens).last_hidden_state.mean(1))
+
+
+def network(step):
+    """Tracing and freezing fold batch norms and remove Python. Optimising then moves the work to oneDNN's layouts."""
+    if step["name"] == "ResNet-18":
+        import timm
+
+        model, x = timm.create_model(f"hf_hub:{step['repository']}", pretrained=True), tensor(step["input"])
+        last = torch.channels_last
+        forms = {"": (model, x), ", channels last": (copy.deepcopy(model).to(memory_format=last), x.to(memory_format=last))}
+    elif step["name"] == "MiniLM":
+        model = MiniLM(step["repository"])
+        forms = {"": (model, model.tokenizer(step["input"], return_tensors="pt").input_ids)}
+    else:
+        forms = {"": (Wav2Vec2(step["repository"]), tensor(step["input"]))}
+
+    ways = {}
+    for suffix, (model, x) in forms.items():
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            frozen = lambda: torch.jit.freeze(torch.jit.trace(model.eval(), x, check_trace=False))
+            variants = {"eager": model.eval(), "frozen": frozen(), "optimised": torch.jit.optimize_for_inference(frozen())}
+        for name, variant in variants.items():
+            ways[name + suffix] = inference(functools.partial(variant, x))
+            # TorchScript profiles its first runs.
+            for _ in range(2):
+                ways[name + suffix]()
+    return ways
+
+
+KINDS = {"linear": linear, "convolution": convolution, "training": training, "network": network}
+
+
 class Server:
     def __init__(self):
         self.ways, self.latest = {}, {}
@@ -106,7 +166,7 @@ class Server:
 
     def prepare(self, step, threads):
         torch.set_num_threads(threads)
-        self.ways = {"linear": linear, "convolution": convolution, "training": training}[step["op"]](step)
+        self.ways = KINDS[step["op"]](step)
         return list(self.ways)
 
     def repeat(self, name, seconds):

@@ -12,7 +12,8 @@ import type { Peer } from "./peer.js";
 
 const SCRIPT = fileURLToPath(new URL("pytorch.py", import.meta.url));
 const VERSIONS = fileURLToPath(new URL("../../test/oracles/requirements.txt", import.meta.url));
-const HAS_TORCH = "import importlib.util as u, sys; sys.exit(not (u.find_spec('torch') and u.find_spec('numpy')))";
+const PACKAGES = ["torch", "numpy", "transformers", "timm"];
+const HAS_TORCH = `import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ${JSON.stringify(PACKAGES)})))`;
 /** glibc would map each large result anew, and PyTorch would pay for its page faults on every run. */
 const KEEP_MEMORY = { MALLOC_MMAP_MAX_: "0", MALLOC_TRIM_THRESHOLD_: String(2 ** 32) };
 
@@ -25,14 +26,14 @@ function findPython(): string {
   const chosen = process.env.GGML_TS_PYTHON;
   if (chosen) {
     if (succeeds(chosen, "-c", HAS_TORCH)) return chosen;
-    throw new Error(`GGML_TS_PYTHON is ${chosen}, which is not a Python with torch and numpy`);
+    throw new Error(`GGML_TS_PYTHON is ${chosen}, which is not a Python with ${PACKAGES.join(", ")}`);
   }
   const folder = join(process.env.XDG_CACHE_HOME || join(homedir(), ".cache"), "ggml-ts-oracles");
   const [python, pip] = [join(folder, "bin/python"), join(folder, "bin/pip")];
   if (succeeds(python, "-c", HAS_TORCH)) return python;
   console.error(`bench: installing PyTorch in ${folder}`);
   const hasPip = existsSync(pip) || succeeds("python3", "-m", "venv", folder);
-  if (hasPip && succeeds(pip, "install", "--quiet", "--constraint", VERSIONS, "torch", "numpy")) return python;
+  if (hasPip && succeeds(pip, "install", "--quiet", "--constraint", VERSIONS, ...PACKAGES)) return python;
   throw new Error(`it could not be installed in ${folder}; set GGML_TS_PYTHON to a Python that has it`);
 }
 
@@ -42,7 +43,7 @@ type Call = <Reply>(method: string, ...args: unknown[]) => Promise<Reply>;
 function start(python: string): Call {
   const child = spawn(python, [SCRIPT], {
     stdio: ["pipe", "pipe", "inherit"],
-    env: { ...process.env, ...KEEP_MEMORY },
+    env: { ...process.env, ...KEEP_MEMORY, HF_HUB_DISABLE_PROGRESS_BARS: "1", TRANSFORMERS_VERBOSITY: "error" },
   });
   const replies = createInterface(child.stdout)[Symbol.asyncIterator]();
   const output = child.stdout as Socket;

@@ -1,8 +1,7 @@
 // What a fresh process takes, in time and in memory. Each figure comes from a program in ../programs.
-import { spawnSync } from "node:child_process";
 import { statSync } from "node:fs";
-import { fileURLToPath } from "node:url";
 import type { QuantizeType } from "ggml-ts/gguf";
+import { figuresFrom } from "../fresh-process.js";
 import { median } from "../measure.js";
 import { type ModelSize, modelFile, SHAPES } from "../models.js";
 import type { Row, Settings, Suite } from "../suite.js";
@@ -13,14 +12,6 @@ const MOST_TOKEN_MILLISECONDS = 1000;
 const CONTEXT = 2048;
 const BATCH = 512;
 const SPARE_BYTES = 250e6;
-
-function figureFrom(program: string, ...args: (string | number)[]): number {
-  const path = fileURLToPath(new URL(`../programs/${program}.mjs`, import.meta.url));
-  const { status, stdout, stderr } = spawnSync(process.execPath, [path, ...args.map(String)], { encoding: "utf8" });
-  const figure = Number.parseFloat(stdout);
-  if (status !== 0 || Number.isNaN(figure)) throw new Error(`${program} gave no figure: ${stderr}`);
-  return figure;
-}
 
 /** The first run is left out, since it brings the files into the system's cache. */
 function coldTime(run: () => number, most: number, { rounds }: Settings): string[] {
@@ -38,7 +29,7 @@ function memoryRow(size: ModelSize, type: QuantizeType, { threads }: Settings): 
     async measure() {
       const path = await modelFile(size, type);
       const most = 1.1 * statSync(path).size + cacheBytes + SPARE_BYTES;
-      const peak = figureFrom("full-context", threads, path, CONTEXT, BATCH);
+      const [peak] = figuresFrom("full-context", threads, path, CONTEXT, BATCH);
       return [megabytes(peak), formatGoal(`within ${megabytes(most)}`, peak <= most)];
     },
   };
@@ -55,13 +46,13 @@ export function startupSuite(settings: Settings): Suite {
     rows: [
       {
         name: "cold start, from importing to a small result",
-        measure: async () => coldTime(() => figureFrom("small-result", threads), MOST_SMALL_MILLISECONDS, settings),
+        measure: async () => coldTime(() => figuresFrom("small-result", threads)[0], MOST_SMALL_MILLISECONDS, settings),
       },
       {
         name: "cold start, from opening 135M q8_0 to its first token",
         async measure() {
           const path = await modelFile("135M", "q8_0");
-          return coldTime(() => figureFrom("first-token", threads, path), MOST_TOKEN_MILLISECONDS, settings);
+          return coldTime(() => figuresFrom("first-token", threads, path)[0], MOST_TOKEN_MILLISECONDS, settings);
         },
       },
       memoryRow("135M", "q8_0", settings),

@@ -19,9 +19,9 @@ export function computing(command: Command): Command {
 }
 
 /** Adds the argument and the flags of a command that loads a model. */
-export function withModel(command: Command): Command {
+export function withModel(command: Command, sources = "a GGUF file, a Hugging Face folder, or hf:owner/name"): Command {
   return computing(command)
-    .argument("<model>", "a GGUF file, a Hugging Face folder, or hf:owner/name")
+    .argument("<model>", sources)
     .option("--type <type>", "convert the weights to f32, f16, bf16, q8_0 or q4_0 (default: as stored)", lowerCase);
 }
 

@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import (
     AutoModelForCausalLM,
-    AutoTokenizer,
     GPT2Config,
     GPT2LMHeadModel,
     LlamaConfig,
     LlamaForCausalLM,
     MinPLogitsWarper,
+    PreTrainedTokenizerFast,
     Qwen2Config,
     Qwen3Config,
     TemperatureLogitsWarper,
@@ -184,7 +184,9 @@ def write_sampling():
 
 def write_real(folder, name):
     prompt, stride = "The capital of France is", 17
-    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # AutoTokenizer would put GPT-2's pre-tokenizer in place of the one in SmolLM2's tokenizer.json.
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_pretrained(name))
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokens = tokenizer.encode(prompt)
     continuation = greedy(model, tokens, 32)
     rows = [0, len(tokens) - 1, 20, len(tokens) + 31]
