@@ -6,10 +6,11 @@ import { printable } from "./terminal.js";
 export interface GeneratingFlags extends ModelFlags, Omit<GenerateOptions, "temperature" | "processLogits" | "signal"> {
   readonly temp?: number;
   readonly context?: number;
+  readonly cacheType?: SessionOptions["cacheType"];
 }
 
-export function sessionOptions({ context }: GeneratingFlags): SessionOptions {
-  return { contextLength: context };
+export function sessionOptions({ context, cacheType }: GeneratingFlags): SessionOptions {
+  return { contextLength: context, cacheType };
 }
 
 export function generateOptions(flags: GeneratingFlags, signal: AbortSignal): GenerateOptions {

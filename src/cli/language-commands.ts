@@ -2,7 +2,7 @@
 import { type Command, InvalidArgumentError } from "commander";
 import type { BenchFlags } from "./bench.js";
 import type { ChatFlags } from "./chat.js";
-import { type DeviceFlags, positive, realNumber, wholeNumber, withLanguageModel } from "./flags.js";
+import { type DeviceFlags, lowerCase, positive, realNumber, wholeNumber, withLanguageModel } from "./flags.js";
 import type { PerplexityFlags } from "./perplexity.js";
 import type { RunFlags } from "./run.js";
 import { interruption } from "./terminal.js";
@@ -21,6 +21,11 @@ function jsonObject(text: string): object {
 function generating(command: Command): Command {
   return withLanguageModel(command)
     .option("-c, --context <tokens>", "room for all of the text (default: the model's, up to 2048)", wholeNumber)
+    .option(
+      "--cache-type <type>",
+      "f32, f16 or q8_0 for the KV cache (default: f16, or f32 if the model is)",
+      lowerCase,
+    )
     .option("--stop <text>", "stop before this text; may be repeated", (text, all: string[] = []) => [...all, text])
     .optionsGroup("Sampling:")
     .option("--repetition-penalty <factor>", "over 1, makes tokens that have come less likely (default: 1)", realNumber)

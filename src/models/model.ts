@@ -53,7 +53,7 @@ export class LanguageModel {
     const isF32 = this.parts.weights.every(({ tensors }) => tensors.every(({ dtype }) => dtype === "f32"));
     const { contextLength = this.#defaultContext, cacheType = isF32 ? "f32" : "f16" } = options;
     checkInteger("the context length", contextLength, 1, this.maxContextLength);
-    return new Session(this, contextLength, checkChoice("cacheType", cacheType, ["f16", "f32"]));
+    return new Session(this, contextLength, checkChoice("cacheType", cacheType, ["f32", "f16", "q8_0"]));
   }
 
   /**

@@ -4,11 +4,13 @@ import { chunkData, chunkSize, type KvCache } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import type { LanguageModel } from "./model.js";
 
+const Q8_BLOCK = 32;
+
 export interface SessionOptions {
   /** How many tokens it can hold. The default is the model's limit, or 2048 if that is less. */
   readonly contextLength?: number;
-  /** The default is f32 for a model that is all f32, and otherwise f16. */
-  readonly cacheType?: "f16" | "f32";
+  /** q8_0 takes about half the memory of f16. The default is f32 for a model that is all f32, and otherwise f16. */
+  readonly cacheType?: "f32" | "f16" | "q8_0";
 }
 
 /** @internal */
@@ -31,9 +33,13 @@ export class Session {
   #isBusy = false;
 
   /** @internal */
-  constructor(model: LanguageModel, contextLength: number, dtype: "f16" | "f32") {
+  constructor(model: LanguageModel, contextLength: number, dtype: NonNullable<SessionOptions["cacheType"]>) {
     const { device, network } = model.parts;
     const { layers, heads, headSize } = network.cache;
+    if (dtype === "q8_0" && headSize % Q8_BLOCK !== 0) {
+      const rule = `a q8_0 cache needs a head size that is a multiple of ${Q8_BLOCK}`;
+      throw new GgmlError("UNSUPPORTED", `${rule}, and this model's is ${headSize}; use f16`);
+    }
     const allocate = (): Variable => {
       this.#variables.push(device.variable({ shape: [heads, contextLength, headSize], dtype }));
       return this.#variables.at(-1) as Variable;

@@ -21,3 +21,12 @@ test("SmolLM2 gives transformers' greedy replies, and computes each turn once", 
     held = prompt.length + reply.length - 1;
   }
 });
+
+test("SmolLM2 gives the same reply with a q8_0 cache", async ({ skip }) => {
+  skip(!(await isOnHub(SMOLLM2)), "the hub does not serve SmolLM2");
+  const device = await openDevice();
+  onTestFinished(() => device.dispose());
+  const chat = (await loadModel(device, SMOLLM2)).createChat({ cacheType: "q8_0" });
+  const [{ text, reply }] = EXPECTED.real;
+  expect((await collect(chat.send(text, { temperature: 0, maxTokens: 24 }))).tokens).toEqual(reply);
+});

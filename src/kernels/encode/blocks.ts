@@ -41,6 +41,15 @@ export function packBytes({ i32 }: Emitter, byteAt: (index: number) => Ints): In
   return [1, 2, 3].reduce((word, index) => i32.or(word, i32.shiftLeft(byteAt(index), 8 * index)), byteAt(0));
 }
 
+/** Emits the body for each of the first lanes that could not be encoded. */
+export function forEachFault(k: Emitter, faults: Ints, lanes: number, body: (fault: Word) => void): void {
+  k.i32.store("i32", at(k.scratch), faults);
+  for (let lane = 0; lane < lanes; lane++) {
+    const fault = k.word.load(at(k.scratch, 4 * lane));
+    k.when([fault, "ne", 0], () => body(fault));
+  }
+}
+
 /** Up to a vector's worth of adjacent blocks, on their way to `out`. Their values lie in scratch memory, transposed. */
 export class LaneBlocks {
   readonly #k: Emitter;

@@ -1,8 +1,8 @@
 import { bytesFor, LAYOUTS } from "../../dtypes/layout.js";
-import { at, type Emitter, type Target } from "../language/emitter.js";
+import type { Emitter, Target } from "../language/emitter.js";
 import { splitRange, taskCount } from "../split.js";
 import { type Call, type Kernel, offsetBy, type Pointer, type Work } from "../task.js";
-import { type BlockEncoder, LaneBlocks } from "./blocks.js";
+import { type BlockEncoder, forEachFault, LaneBlocks } from "./blocks.js";
 import { q4_0, q8_0 } from "./linear.js";
 import { q4_k } from "./q4_k.js";
 import type { EncodedType, Encoding } from "./types.js";
@@ -31,11 +31,7 @@ function encodeKernel({ from, to }: Encoding, width: number): Kernel {
         word.advance(values, bytesFor(from, width * blockLength));
         word.advance(out, width * blockBytes);
       });
-      i32.store("i32", at(k.scratch), faults);
-      for (let lane = 0; lane < width; lane++) {
-        const fault = word.load(at(k.scratch, 4 * lane));
-        k.when([fault, "ne", 0], () => k.fail(fault));
-      }
+      forEachFault(k, faults, width, (fault) => k.fail(fault));
     },
   };
 }

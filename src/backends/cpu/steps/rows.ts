@@ -1,6 +1,7 @@
 import { isQuantized } from "../../../dtypes/layout.js";
 import { forEachOffset, isBlockAligned, padShape } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
+import { encodeRowsWork } from "../../../kernels/encode/rows.js";
 import type { Stream } from "../../../kernels/map/problem.js";
 import { type RowsProblem, rowsWork } from "../../../kernels/map/rows.js";
 import { isLaneType, type LaneType } from "../../../kernels/map/values.js";
@@ -11,14 +12,13 @@ import type { MapAttrs } from "../../../ops/map.js";
 import { addRowsOp, getRowsOp, setRowsOp } from "../../../ops/rows.js";
 import { type Context, hasAdjacentRows, inRows, pointerTo, type Rule, together, wholeBlocks } from "./context.js";
 
-function moveRows(action: RowsProblem["action"], table: Node, indices: Node, values: Node, context: Context): Work {
+function rowsProblem(table: Node, indices: Node, values: Node, context: Context): Omit<RowsProblem, "action"> {
   const stream = (node: Node, strides: readonly number[]): Stream => ({
     type: node.dtype as LaneType,
     pointer: pointerTo(node, context),
     strides,
   });
-  const problem = {
-    action,
+  return {
     shape: values.shape,
     table: stream(table, table.strides.with(-2, 0)),
     rows: table.shape[table.rank - 2],
@@ -26,7 +26,10 @@ function moveRows(action: RowsProblem["action"], table: Node, indices: Node, val
     indices: stream(indices, [...indices.strides, 0]),
     values: stream(values, values.strides),
   };
-  return rowsWork(context.target, problem, context.threads);
+}
+
+function moveRows(action: RowsProblem["action"], table: Node, indices: Node, values: Node, context: Context): Work {
+  return rowsWork(context.target, { action, ...rowsProblem(table, indices, values, context) }, context.threads);
 }
 
 /** Decodes each matrix of a quantised or packed table into `out`: the listed rows, or all of them. */
@@ -78,7 +81,18 @@ function updateRule(op: Rule<undefined>["op"], action: "set" | "add"): Rule<unde
   };
 }
 
-export const setRowsRule = updateRule(setRowsOp, "set");
+const setPlainRows = updateRule(setRowsOp, "set");
+const canEncode = (table: Node): boolean => table.dtype === "q8_0" && isBlockAligned(table, table.dtype);
+
+export const setRowsRule: Rule<undefined> = {
+  op: setRowsOp,
+  lower: (node) => (canEncode(node) ? node.withInputs(node.inputs.with(2, inRows(node.inputs[2], ["f32"]))) : node),
+  supports: (node) => canEncode(node) || setPlainRows.supports(node),
+  work(node, context) {
+    if (!canEncode(node)) return setPlainRows.work(node, context);
+    return encodeRowsWork(context.target, rowsProblem(node, node.inputs[1], node.inputs[2], context), context.threads);
+  },
+};
 export const addRowsRule = updateRule(addRowsOp, "add");
 
 export const dequantizeRule: Rule<MapAttrs> = {

@@ -1,0 +1,63 @@
+/** Encodes rows into a q8_0 table, at indices that are known only at run time, as a KV cache needs. */
+import { bytesFor, elementCount, LAYOUTS } from "../../dtypes/layout.js";
+import { at, type Target } from "../language/emitter.js";
+import type { RowsProblem } from "../map/rows.js";
+import { nestCall, wholeAndRest } from "../nest.js";
+import { splitBox, taskCount } from "../split.js";
+import { offsetBy, type Strided, type Work } from "../task.js";
+import { forEachFault, LaneBlocks } from "./blocks.js";
+import { q8_0 } from "./linear.js";
+
+/** The values are f32. They, and the table's blocks, are adjacent within a row. */
+export interface EncodeRowsProblem extends Pick<RowsProblem, "shape" | "rows" | "rowStride"> {
+  readonly table: Strided;
+  readonly indices: Strided;
+  readonly values: Strided;
+}
+
+const TYPES = ["q8_0", "i32", "f32"] as const;
+const { blockLength, blockBytes } = LAYOUTS.q8_0;
+
+/** A bad index fails the run. So does a row that cannot be encoded, with its own, valid, index. */
+export function encodeRowsWork({ lanes }: Target, problem: EncodeRowsProblem, threads: number): Work {
+  const streams = [problem.table, problem.indices, problem.values];
+  const shape = problem.shape.slice(0, -1);
+  const blocks = problem.shape[shape.length] / blockLength;
+  const rowCost = Math.ceil(blocks / lanes) * lanes * blockLength * q8_0.cost;
+  // Writes to one row must stay in order, so the list of indices is never cut.
+  const grains = shape.map((extent, axis) => (axis === shape.length - 1 ? extent : 1));
+  const steps = shape.map((_, axis) => streams.map(({ strides }, i) => bytesFor(TYPES[i], strides[axis])));
+
+  const tasks = splitBox(shape, taskCount(elementCount(shape) * rowCost, threads), grains).map((box) => {
+    const startOf = (i: number): number => box.reduce((sum, { start }, axis) => sum + start * steps[axis][i], 0);
+    const call = nestCall({
+      key: `encode rows q8_0 ${blocks}`,
+      places: streams.map(({ pointer }, i) => offsetBy(pointer, startOf(i))),
+      loops: box.map(({ length }, axis) => ({ count: length, steps: steps[axis] })),
+      values: { rows: problem.rows, rowStep: bytesFor("q8_0", problem.rowStride) },
+      body(k, [tableAt, indexAt, valuesAt], value) {
+        const { word } = k;
+        const index = word.load(at(indexAt));
+        k.when([index, "lt", 0], () => k.fail(index));
+        k.when([index, "ge", value("rows")], () => k.fail(index));
+        const [from, to, faults] = [
+          word.of(valuesAt),
+          word.add(tableAt, word.mul(index, value("rowStep"))),
+          k.i32.of(0),
+        ];
+        for (const { count, size } of wholeAndRest(blocks, lanes)) {
+          const group = new LaneBlocks(k, "q8_0", size, to, faults);
+          k.repeat(count, () => {
+            group.load("f32", from);
+            q8_0.emit(k, group);
+            word.advance(from, bytesFor("f32", size * blockLength));
+            word.advance(to, size * blockBytes);
+          });
+        }
+        forEachFault(k, faults, Math.min(blocks, lanes), () => k.fail(index));
+      },
+    });
+    return { calls: [call], cost: elementCount(box.map(({ length }) => length)) * rowCost };
+  });
+  return { tasks, scratchBytes: blockLength * lanes * 4 };
+}
