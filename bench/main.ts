@@ -7,7 +7,7 @@ import type { Result, Settings } from "./suite.js";
 import { encodingSuite } from "./suites/encoding.js";
 import { filesSuite } from "./suites/files.js";
 import { modelsSuite, perplexitySuite } from "./suites/models.js";
-import { networkCostsSuite, networksSuite } from "./suites/networks.js";
+import { networksSuite, newLengthSuite } from "./suites/networks.js";
 import { peersSuite } from "./suites/peers.js";
 import { plannerSuite } from "./suites/planner.js";
 import { quantizingSuite } from "./suites/quantizing.js";
@@ -43,7 +43,7 @@ async function main(): Promise<void> {
     peersSuite(settings),
     modelsSuite(settings),
     networksSuite(settings),
-    networkCostsSuite(settings),
+    newLengthSuite(settings),
     perplexitySuite(settings),
     selfSuite(settings),
     plannerSuite(settings),

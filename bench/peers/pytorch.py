@@ -16,6 +16,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+# torchvision tries to import a package called pytorch, and must not find this file.
+sys.path.remove(os.path.dirname(os.path.realpath(__file__)))
+
 
 def tensor(spec):
     values = np.fromfile(spec["bytes"], {"f32": np.float32, "i32": np.int32}[spec["dtype"]])
@@ -126,32 +129,65 @@ class MiniLM(torch.nn.Module):
         return F.normalize(self.model(tokens).last_hidden_state.mean(1))
 
 
-def network(step):
-    """Tracing and freezing fold batch norms and remove Python. Optimising then moves the work to oneDNN's layouts."""
-    if step["name"] == "ResNet-18":
-        import timm
+class PackedLinear(torch.nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach()), linear.bias
 
-        model, x = timm.create_model(f"hf_hub:{step['repository']}", pretrained=True), tensor(step["input"])
-        last = torch.channels_last
-        forms = {"": (model, x), ", channels last": (copy.deepcopy(model).to(memory_format=last), x.to(memory_format=last))}
-    elif step["name"] == "MiniLM":
-        model = MiniLM(step["repository"])
-        forms = {"": (model, model.tokenizer(step["input"], return_tensors="pt").input_ids)}
+    def forward(self, x):
+        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+
+
+def with_packed_linears(model):
+    model = copy.deepcopy(model)
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, torch.nn.Linear):
+                setattr(parent, name, PackedLinear(child))
+    return model
+
+
+def resnet_forms(step):
+    """Each has its batch norms folded into the convolutions."""
+    import timm
+    from torch.fx.experimental.optimization import fuse
+    from torch.utils.mkldnn import to_mkldnn
+
+    model = fuse(timm.create_model(f"hf_hub:{step['repository']}", pretrained=True).eval())
+    x, last = tensor(step["input"]), torch.channels_last
+    forms = {"plain": (model, x), "channels last": (copy.deepcopy(model).to(memory_format=last), x.to(memory_format=last))}
+    if torch.backends.mkldnn.is_available():
+        forms["oneDNN layout"] = to_mkldnn(copy.deepcopy(model)), x.to_mkldnn()
+    return forms
+
+
+def transformer_forms(step):
+    if step["name"] == "MiniLM":
+        model = MiniLM(step["repository"]).eval()
+        x = model.tokenizer(step["input"], return_tensors="pt").input_ids
     else:
-        forms = {"": (Wav2Vec2(step["repository"]), tensor(step["input"]))}
+        model, x = Wav2Vec2(step["repository"]).eval(), tensor(step["input"])
+    forms = {"plain": (model, x)}
+    if torch.backends.mkldnn.is_available():
+        forms["oneDNN, packed"] = with_packed_linears(model), x
+    return forms
 
-    ways = {}
-    for suffix, (model, x) in forms.items():
-        with torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            frozen = lambda: torch.jit.freeze(torch.jit.trace(model.eval(), x, check_trace=False))
-            variants = {"eager": model.eval(), "frozen": frozen(), "optimised": torch.jit.optimize_for_inference(frozen())}
-        for name, variant in variants.items():
-            ways[name + suffix] = inference(functools.partial(variant, x))
-            # TorchScript profiles its first runs.
-            for _ in range(2):
-                ways[name + suffix]()
-    return ways
+
+def network(step):
+    forms = resnet_forms(step) if step["name"] == "ResNet-18" else transformer_forms(step)
+    with torch.no_grad(), warnings.catch_warnings():
+        # TorchScript is on its way out, but it is the one way to take Python out of the loop without a C++ compiler.
+        warnings.simplefilter("ignore")
+        from torch.jit._freeze import optimize_for_inference
+        from torch.jit._trace import trace
+
+        model, x = forms["plain"]
+        script = optimize_for_inference(trace(model, x, check_trace=False))
+        # It profiles its first runs.
+        for _ in range(2):
+            script(x)
+        forms["TorchScript"] = script, x
+    return {name: inference(functools.partial(model, x)) for name, (model, x) in forms.items()}
 
 
 KINDS = {"linear": linear, "convolution": convolution, "training": training, "network": network}

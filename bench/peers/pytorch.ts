@@ -43,7 +43,13 @@ type Call = <Reply>(method: string, ...args: unknown[]) => Promise<Reply>;
 function start(python: string): Call {
   const child = spawn(python, [SCRIPT], {
     stdio: ["pipe", "pipe", "inherit"],
-    env: { ...process.env, ...KEEP_MEMORY, HF_HUB_DISABLE_PROGRESS_BARS: "1", TRANSFORMERS_VERBOSITY: "error" },
+    env: {
+      ...process.env,
+      ...KEEP_MEMORY,
+      PYTHONWARNINGS: "ignore::FutureWarning",
+      HF_HUB_DISABLE_PROGRESS_BARS: "1",
+      TRANSFORMERS_VERBOSITY: "error",
+    },
   });
   const replies = createInterface(child.stdout)[Symbol.asyncIterator]();
   const output = child.stdout as Socket;

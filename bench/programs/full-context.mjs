@@ -1,7 +1,7 @@
 // Fills a model's context in batches, decodes its last token, and prints the peak RSS in bytes.
+import { readFileSync } from "node:fs";
 import { openDevice } from "ggml-ts";
 import { loadModel } from "ggml-ts/models";
-import { peakMemory } from "./peak-memory.mjs";
 
 const [threads, path, ...sizes] = process.argv.slice(2);
 const [contextLength, batch] = sizes.map(Number);
@@ -10,4 +10,5 @@ const session = model.createSession({ contextLength });
 const tokens = Array.from({ length: contextLength - 1 }, (_, i) => i % model.vocabularySize);
 for (let at = 0; at < tokens.length; at += batch) await session.feed(tokens.slice(at, at + batch));
 await session.feed([0]);
-console.log(peakMemory());
+// getrusage would also count what the parent held when it forked.
+console.log(/VmHWM:\s*(\d+)/.exec(readFileSync("/proc/self/status", "utf8"))[1] * 1024);

@@ -1,14 +1,12 @@
-// Pretrained networks beside PyTorch, what a new input length costs them, and fine-tuning.
+// Pretrained networks beside PyTorch, and what a new input length costs them.
 import { hold } from "../contest.js";
 import { figuresFrom } from "../fresh-process.js";
 import { median } from "../measure.js";
-import { modelFile } from "../models.js";
 import { type NetworkName, networkStep, SAMPLE_RATE } from "../networks.js";
 import type { ComparingSuite, Row, Settings, Suite } from "../suite.js";
 import { formatGoal, formatSpread } from "../table.js";
 
 const MOST_PLANNING_MILLISECONDS = 50;
-const FINETUNING = { steps: 200, mostSeconds: 600, mostBytes: 1.5e9 };
 
 const CASES = [
   { name: "wav2vec2, 7 s of sound", step: ["wav2vec2", 7 * SAMPLE_RATE], amount: 7, unit: "x real time" },
@@ -50,22 +48,9 @@ function newLengthRow(name: NetworkName, sizes: readonly number[], { threads, ro
   };
 }
 
-function finetuningRow(name: string, file: () => Promise<string>, { threads }: Settings): Row {
-  const { steps, mostSeconds, mostBytes } = FINETUNING;
+export function newLengthSuite(settings: Settings): Suite {
   return {
-    name: `LoRA, ${name}, ${steps} steps of 128 tokens`,
-    async measure() {
-      const [seconds, peak] = figuresFrom("finetuning", threads, await file(), steps);
-      const goal = formatGoal(`${mostSeconds} s, ${mostBytes / 1e6} MB`, seconds < mostSeconds && peak < mostBytes);
-      return [`${seconds.toFixed(0)} s, ${(peak / 1e6).toFixed(0)} MB`, goal];
-    },
-  };
-}
-
-export function networkCostsSuite(settings: Settings): Suite {
-  return {
-    title:
-      "In a fresh process: what the first run at each new input length adds, and the time and peak RSS of fine-tuning.",
+    title: "What the first run at each of five new input lengths adds, in a fresh process.",
     columns: [
       { heading: "measured", width: 28 },
       { heading: "goal", width: 24 },
@@ -74,7 +59,6 @@ export function networkCostsSuite(settings: Settings): Suite {
       newLengthRow("wav2vec2", [32_000, 47_840, 21_207, 52_640, 38_003, 26_011], settings),
       newLengthRow("MiniLM", [16, 23, 9, 38, 51, 30], settings),
       newLengthRow("ResNet-18", [224, 200, 160, 250, 131, 180], settings),
-      finetuningRow("135M q8_0", () => modelFile("135M", "q8_0"), settings),
     ],
   };
 }

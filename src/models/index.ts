@@ -1,5 +1,6 @@
 /** `ggml-ts/models`: networks for text, embeddings and speech, with their tokenizers, and LoRA. */
 export type { Chat, ChatOptions } from "./chat.js";
+export * from "./embeddings/index.js";
 export type { GenerateOptions, Generation, GenerationSummary, Piece } from "./generation.js";
 export { type LoadModelOptions, loadModel } from "./load.js";
 export * from "./lora/index.js";

@@ -1,4 +1,3 @@
-export * from "../embeddings/index.js";
 export type { TrainingData, TrainingExample } from "./examples.js";
 export { type FinetuneResult, finetune } from "./finetune.js";
 export type { FinetuneOptions, FinetuneStep, Validation } from "./options.js";
