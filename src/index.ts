@@ -27,6 +27,7 @@ export { Weights } from "./api/weights.js";
 export type { BackendName } from "./backends/select.js";
 export type { ErrorCode } from "./base/errors.js";
 export { GgmlError } from "./base/errors.js";
+export { setWorkerUrl } from "./base/host/worker-url.js";
 export type { DType } from "./dtypes/layout.js";
 export type { TensorInfo, TensorSource } from "./dtypes/source.js";
 export type { GradientCheckOptions, GradientMismatch, GradientReport } from "./testing/check-gradients.js";

@@ -1,6 +1,6 @@
 import { GgmlError } from "../base/errors.js";
 import { statusOf } from "../base/host/files.js";
-import { baseName, joinPath, parentPath, pathOfUrl } from "../base/host/paths.js";
+import { baseName, joinPath, parentPath, pathOfUrl, resolveOnPage } from "../base/host/paths.js";
 import { bytesOf } from "../dtypes/codec.js";
 import { type HubAddress, isHubAddress, parseHubAddress } from "./hub/address.js";
 import { onlyGguf } from "./hub/choice.js";
@@ -27,7 +27,7 @@ export function locateFile(source: FileSource, options: TransferOptions): FileLo
     const contents = sourceOfContents(source);
     return { name: "", open: async (): Promise<ByteSource> => contents };
   }
-  const text = String(source);
+  const text = resolveOnPage(String(source));
   if (isHubAddress(text)) return locateOnHub(parseHubAddress(text), options);
   if (isWebUrl(text)) return locateOnWeb(text, options);
   const path = localPath(source);
@@ -41,7 +41,7 @@ export function locateFile(source: FileSource, options: TransferOptions): FileLo
 /** The folder that `source` names, if it names one. On the hub, a last name with an extension is taken for a file's. */
 export async function locateFolder(source: FileSource, options: TransferOptions): Promise<Folder | undefined> {
   if (typeof source !== "string" && !(source instanceof URL)) return undefined;
-  const text = String(source);
+  const text = resolveOnPage(String(source));
   if (isHubAddress(text)) {
     const address = parseHubAddress(text);
     return /\.[a-z]+$/i.test(address.path) ? undefined : new HubFolder(address, options);

@@ -1,8 +1,9 @@
 /** Encoding with the plain encoders on several threads. The caller encodes too, and never waits for a worker to start. */
+import { whyOneThread } from "../base/host/cores.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
 import { MessageThread, unlessExiting } from "../base/host/message-thread.js";
 import { bytesFor } from "../dtypes/layout.js";
-import type { ChunkReader } from "../formats/tensors/recode.js";
+import { type ChunkReader, transcodeHere } from "../formats/tensors/recode.js";
 import type { Chunk } from "../formats/tensors/transcode.js";
 import { createClaims, encodePiece, type Request, type SharedChunk, tryPiece } from "./pieces.js";
 
@@ -26,6 +27,7 @@ export class EncoderPool {
   }
 
   async encode(chunk: Chunk, read: ChunkReader, bytes: Uint8Array, threads: number): Promise<void> {
+    if (whyOneThread()) return transcodeHere(chunk, read, bytes);
     const storedLength = bytesFor(chunk.from, chunk.count);
     const memory = this.#takeMemory(storedLength + bytes.length);
     const shared = {

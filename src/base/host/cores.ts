@@ -29,6 +29,11 @@ export function coreQuota(read: (path: string) => string): number {
   return cores;
 }
 
+/** Why threads cannot share memory, if they cannot. In Node they always can. */
+export function whyOneThread(): string | undefined {
+  return undefined;
+}
+
 let count: number | undefined;
 
 /** How many threads can run at once, given affinity and quotas. A part of a core is left out, to avoid throttling. */

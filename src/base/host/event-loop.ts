@@ -8,6 +8,11 @@ export function now(): number {
   return performance.now();
 }
 
+/** Whether this thread may call `Atomics.wait`. */
+export function canBlock(): boolean {
+  return true;
+}
+
 let lastTurn = now();
 
 /** A turn of the event loop, if one is due. Awaiting only microtasks would starve timers and abort signals. */

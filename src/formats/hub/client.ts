@@ -1,6 +1,7 @@
 import { GgmlError } from "../../base/errors.js";
-import { encodePath, labelOfUrl, type Reply, request, statusError } from "../io/http.js";
+import { labelOfUrl, type Reply, request, statusError } from "../io/http.js";
 import { addressText, type HubAddress, isCommit } from "./address.js";
+import { routeTo, routeToListing } from "./routes.js";
 import type { HubSettings } from "./settings.js";
 
 /** A file at one commit. Its etag is a hash of its contents, and its name in the cache. */
@@ -59,8 +60,7 @@ export class HubClient {
 
   /** The paths of all the repository's files. */
   async list(address: HubAddress): Promise<string[]> {
-    const route = `api/models/${address.repo}/revision/${encodeURIComponent(address.revision)}`;
-    const reply = await this.#follow(address, route, "GET", {}, () => false);
+    const reply = await this.#follow(address, routeToListing(address), "GET", {}, () => false);
     if (reply.status !== 200) {
       reply.discard();
       throw refusal(address, reply);
@@ -109,10 +109,6 @@ export class HubClient {
     const fault = `${labelOfUrl(this.#settings.endpoint)} does not answer as a Hugging Face hub does`;
     return new GgmlError("NETWORK", `cannot fetch ${addressText(address)}: ${fault}; check HF_ENDPOINT and any proxy`);
   }
-}
-
-function routeTo({ repo, revision, path }: HubAddress): string {
-  return `${repo}/resolve/${encodeURIComponent(revision)}/${encodePath(path)}`;
 }
 
 function refusal(address: HubAddress, reply: Reply): GgmlError {

@@ -4,6 +4,7 @@ import { readTextIfPresent } from "../../base/host/files.js";
 import { joinPath } from "../../base/host/paths.js";
 import { DEFAULT_STALL_SECONDS } from "../io/http.js";
 import { quote } from "../messages.js";
+import { PUBLIC_HUB } from "./routes.js";
 
 /** Set by the variables that Python's huggingface_hub reads, so that one setup serves both. */
 export interface HubSettings {
@@ -29,7 +30,7 @@ export function readHubSettings(): HubSettings {
   const tokenPath = pathVariable("HF_TOKEN_PATH") ?? joinPath(home, "token");
   const timeout = Number(environmentVariable("HF_HUB_DOWNLOAD_TIMEOUT"));
   return {
-    endpoint: parseEndpoint(environmentVariable("HF_ENDPOINT") ?? "https://huggingface.co"),
+    endpoint: parseEndpoint(environmentVariable("HF_ENDPOINT") ?? PUBLIC_HUB),
     cacheFolder: pathVariable("HF_HUB_CACHE") ?? joinPath(home, "hub"),
     offline: /^(1|on|yes|true)$/i.test(environmentVariable("HF_HUB_OFFLINE") ?? ""),
     stallSeconds: timeout > 0 ? Math.min(timeout, MAX_STALL_SECONDS) : DEFAULT_STALL_SECONDS,

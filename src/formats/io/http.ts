@@ -6,6 +6,7 @@ export interface RequestOptions {
   readonly method?: "GET" | "HEAD";
   readonly headers?: Readonly<Record<string, string>>;
   readonly redirect?: "follow" | "manual";
+  readonly cache?: "no-store";
   readonly signal?: AbortSignal;
   /** How long the server may stay silent. */
   readonly stallSeconds?: number;
@@ -44,7 +45,7 @@ export function decodePath(path: string): string {
 
 /** `fetch`, with a limit on every wait and with our errors. */
 export async function request(url: URL, options: RequestOptions): Promise<Reply> {
-  const { method, headers, redirect, signal, stallSeconds = DEFAULT_STALL_SECONDS } = options;
+  const { method, headers, redirect, cache, signal, stallSeconds = DEFAULT_STALL_SECONDS } = options;
   const connection = new AbortController();
   const discard = (): void => connection.abort();
 
@@ -66,7 +67,7 @@ export async function request(url: URL, options: RequestOptions): Promise<Reply>
     }
   }
 
-  const response = await waitFor(() => fetch(url, { method, headers, redirect, signal: connection.signal }));
+  const response = await waitFor(() => fetch(url, { method, headers, redirect, cache, signal: connection.signal }));
   async function* body(): AsyncGenerator<Uint8Array> {
     const reader = response.body?.getReader();
     if (!reader) return;

@@ -1,5 +1,6 @@
 import { GgmlError } from "../../base/errors.js";
 import { type ByteSource, sourceOfBlob, type TransferOptions } from "./byte-source.js";
+import { collect } from "./collect.js";
 import { contentRange, isConnectionFailure, labelOfUrl, type Reply, request, statusError } from "./http.js";
 
 /** The first request brings this much, which is all of a small header. */
@@ -24,18 +25,6 @@ export async function openUrl(url: URL, options: TransferOptions): Promise<ByteS
   const source = new UrlSource(url, range.total, reply.headers.get("etag"));
   await source.keepHead(reply);
   return source;
-}
-
-async function collect(reply: Reply, file: string, { onProgress }: TransferOptions): Promise<Blob> {
-  const length = Number(reply.headers.get("content-length"));
-  const parts: Blob[] = [];
-  let loaded = 0;
-  for await (const chunk of reply.body()) {
-    parts.push(new Blob([chunk as Uint8Array<ArrayBuffer>]));
-    loaded += chunk.length;
-    onProgress?.({ file, loaded, total: Math.max(length, loaded) });
-  }
-  return new Blob(parts);
 }
 
 class UrlSource implements ByteSource {

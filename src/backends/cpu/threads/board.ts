@@ -65,7 +65,8 @@ export function busyMark(version: number): number {
 }
 
 export function createBoard(): Int32Array {
-  return new Int32Array(new SharedArrayBuffer(WORDS * Int32Array.BYTES_PER_ELEMENT));
+  // A page that is not isolated has no such class, and no workers to share the board with.
+  return new Int32Array(new (globalThis.SharedArrayBuffer ?? ArrayBuffer)(WORDS * Int32Array.BYTES_PER_ELEMENT));
 }
 
 export function noticeVersion(board: Int32Array): number {

@@ -1,6 +1,6 @@
 import { GgmlError, throwIfAborted } from "../../../base/errors.js";
-import { defaultThreadCount } from "../../../base/host/cores.js";
-import { yieldIfDue } from "../../../base/host/event-loop.js";
+import { defaultThreadCount, whyOneThread } from "../../../base/host/cores.js";
+import { canBlock, yieldIfDue } from "../../../base/host/event-loop.js";
 import { wasmByteLength, wasmMemory } from "../../memory/heap.js";
 import type { Engine } from "../engine.js";
 import { type Invoke, Linker } from "../engines/invoke.js";
@@ -36,7 +36,7 @@ export class Job {
   #disposed = false;
 
   constructor(engine: Engine, stages: readonly Stage[], options: JobOptions) {
-    const allowed = Math.min(options.threads, MAX_THREADS);
+    const allowed = whyOneThread() ? 1 : Math.min(options.threads, MAX_THREADS);
     const { tickets, commit, crew } = schedule(stages, allowed, defaultThreadCount(), options.commitFrom);
     const threads = crew > 1 ? allowed : 1;
     const scratchBytes = stages.reduce((most, { work }) => Math.max(most, work.scratchBytes), 0);
@@ -71,7 +71,8 @@ export class Job {
   runSync(): void {
     this.#checkReady();
     // If another job has the workers, it cannot finish while this thread is blocked.
-    if (this.#plan.crew > 1 && boardLock.tryAcquire()) new SharedRun(this.#plan, this.#linker).finishSync();
+    const hasWorkers = this.#plan.crew > 1 && canBlock() && boardLock.tryAcquire();
+    if (hasWorkers) new SharedRun(this.#plan, this.#linker).finishSync();
     else for (let ticket = 0; ticket < this.#plan.tickets; ticket++) this.#runTicket(ticket);
   }
 

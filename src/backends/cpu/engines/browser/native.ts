@@ -1,0 +1,5 @@
+import { loadNativeHost, type Unavailable } from "../../../../base/host/native.js";
+import type * as node from "../native.js";
+
+/** This keeps the generators of machine code out of the browser build. */
+export const createNativeEngine: typeof node.createNativeEngine = () => loadNativeHost() as Unavailable;

@@ -1,0 +1,21 @@
+import type * as node from "../system.js";
+import { cannotWrite } from "./forms.js";
+
+const WASM_LIMIT = 2 ** 32;
+
+/** A page is not told the machine's memory, so this is what it can address. */
+export const systemMemory: typeof node.systemMemory = () => ({ free: WASM_LIMIT, total: WASM_LIMIT });
+
+/** A page is not told its processor time, so this is the time that has passed. */
+export const processorMicroseconds: typeof node.processorMicroseconds = () => Math.round(1000 * performance.now());
+
+let unfinishedLine = "";
+
+/** The console takes whole lines. A carriage return starts its line again, as on a terminal. */
+export const writeToStandardError: typeof node.writeToStandardError = (text) => {
+  const lines = (unfinishedLine + text).split("\n").map((line) => line.replace(/^.*\r(?=.)/s, ""));
+  unfinishedLine = lines.pop() ?? "";
+  for (const line of lines) console.info(line);
+};
+
+export const writeTextNow: typeof node.writeTextNow = cannotWrite;

@@ -1,0 +1,7 @@
+/** The source of the browser build's worker.js. */
+import { playPart } from "./base/host/browser/start-worker.js";
+
+playPart({
+  "/worker.js": () => import("./backends/cpu/threads/worker.js"),
+  "/encode-worker.js": () => import("./quantize/encode-worker.js"),
+});
