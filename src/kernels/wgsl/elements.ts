@@ -1,0 +1,160 @@
+// Reading and writing an operand's elements, whatever their width and however many pages they lie on.
+import { type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
+import { Lanes, NARROW_FLOATS } from "./lanes.js";
+import { type Operand, pageRange } from "./problem.js";
+import type { Shader } from "./shader.js";
+
+/** The WGSL type that holds a value: f32 for every kind of real number, and u32 for integers and masks. */
+export const valueType = (dtype: DType): "f32" | "u32" => (/^(i\d+|bool)$/.test(dtype) ? "u32" : "f32");
+
+/** An operand in a shader. An index is a u32 expression that counts elements from the operand's first, and may wrap. */
+export class Elements {
+  readonly dtype: DType;
+  readonly #shader: Shader;
+  readonly #name: string;
+  readonly #strides: readonly string[];
+  readonly #pages: readonly number[];
+  /** From the first page to the first element: in bytes for a quantised type, and otherwise in elements. */
+  readonly #start: string;
+
+  constructor(shader: Shader, operand: Operand, shape: readonly number[], use: "read" | "write" = "read") {
+    const { dtype, pointer, strides } = operand;
+    const { pageBytes } = shader.target;
+    const unit = isQuantized(dtype) ? 1 : LAYOUTS[dtype].blockBytes;
+    const [first, last] = pageRange(operand, shape, pageBytes);
+    const pageUse = use === "write" && unit < 4 ? "patch" : use;
+    this.dtype = dtype;
+    this.#shader = shader;
+    this.#name = shader.name("tensor");
+    this.#pages = Array.from({ length: last - first + 1 }, (_, i) =>
+      shader.bind({ region: pointer.region, index: first + i }, pageUse),
+    );
+    this.#start = shader.parameter((pointer.offset - first * pageBytes) / unit);
+    this.#strides = strides.map((stride, axis) => {
+      if (stride === 0 || shape[axis] === 1) return "0u";
+      return stride === 1 ? "1u" : shader.parameter(stride);
+    });
+  }
+
+  /** The index at these coordinates, which start at axis `from`. Any others count as 0. */
+  at(coordinates: readonly string[], from = 0): string {
+    const terms = coordinates.flatMap((coordinate, i) => {
+      const stride = this.#strides[from + i];
+      if (coordinate === "0u" || stride === "0u") return [];
+      return stride === "1u" ? `(${coordinate})` : `(${coordinate}) * ${stride}`;
+    });
+    return `(${terms.join(" + ") || "0u"})`;
+  }
+
+  /** Of the quantised types, only q8_0 can be read one element at a time. */
+  load(index: string): string {
+    const signature = `(index: u32) -> ${valueType(this.dtype)}`;
+    return `${this.#function("Load", signature, () => this.#loading())}(${index})`;
+  }
+
+  store(index: string, value: string): string {
+    const signature = `(index: u32, value: ${valueType(this.dtype)})`;
+    return `${this.#function("Store", signature, () => this.#storing())}(${index}, ${value});`;
+  }
+
+  /** An f16 element as a WGSL f16. */
+  loadHalf(index: string): string {
+    this.#shader.enable("f16");
+    const body = (): string =>
+      `let at = ${this.#start} + index; return bitcast<vec2<f16>>(${this.word("at >> 1u")})[at & 1u];`;
+    return `${this.#function("Half", "(index: u32) -> f16", body)}(${index})`;
+  }
+
+  /** The byte address of the quantised block that holds an element. An index may be negative. */
+  blockOf(index: string): string {
+    const { blockLength, blockBytes } = LAYOUTS[this.dtype];
+    return `(${this.#start} + bitcast<u32>(bitcast<i32>(${index}) >> ${Math.log2(blockLength)}u) * ${blockBytes}u)`;
+  }
+
+  /** So many bytes from an address that is a multiple of that many, zero-extended. */
+  bytes(address: string, count: 1 | 2): string {
+    return `extractBits(${this.word(`(${address}) >> 2u`)}, 8u * ((${address}) & 3u), ${8 * count}u)`;
+  }
+
+  /** The four bytes from any address. */
+  unalignedWord(address: string): string {
+    const body = (): string => `let shift = 8u * (address & 3u);
+      let low = ${this.word("address >> 2u")};
+      return select((low >> shift) | (${this.word("(address + 3u) >> 2u")} << (32u - shift)), low, shift == 0u);`;
+    return `${this.#function("Unaligned", "(address: u32) -> u32", body)}(${address})`;
+  }
+
+  /** A statement that writes the low bytes of a value at an address that is a multiple of their count. */
+  patch(address: string, count: 1 | 2, value: string): string {
+    const shift = `(8u * ((${address}) & 3u))`;
+    const mask = `(${2 ** (8 * count) - 1}u << ${shift})`;
+    return `${this.#paged("patch", "word: u32, mask: u32, value: u32")}((${address}) >> 2u, ${mask}, (${value}) << ${shift});`;
+  }
+
+  /** Counted from the start of the first page. */
+  word(number: string): string {
+    return `${this.#paged("read", "word: u32")}(${number})`;
+  }
+
+  #function(suffix: string, signature: string, body: () => string): string {
+    const name = `${this.#name}${suffix}`;
+    return this.#shader.declare(name, () => `fn ${name}${signature} {\n${body()}\n}`);
+  }
+
+  /** One of a page's functions, or one like it that chooses the page. */
+  #paged(verb: "read" | "write" | "patch", parameters: string): string {
+    if (this.#pages.length === 1) return `${verb}${this.#pages[0]}`;
+    const pageWords = this.#shader.target.pageBytes / 4;
+    const passed = parameters.replace(/: u32/g, "").replace("word", `word % ${pageWords}u`);
+    const cases = this.#pages.map((page, i) => {
+      const call = `${verb}${page}(${passed});`;
+      return `${i === 0 ? "default" : `case ${i}u`}: { ${verb === "read" ? `return ${call}` : call} }`;
+    });
+    const signature = `(${parameters})${verb === "read" ? " -> u32" : ""}`;
+    return this.#function(verb, signature, () => `switch (word / ${pageWords}u) {\n${cases.join("\n")}\n}`);
+  }
+
+  #loading(): string {
+    const { dtype } = this;
+    if (dtype === "q8_0") {
+      return `let block = ${this.blockOf("index")};
+        let code = bitcast<i32>(${this.bytes("block + 2u + (index & 31u)", 1)} << 24u) >> 24u;
+        return f32(code) * ${halfToFloat(this.#shader, this.bytes("block", 2))};`;
+    }
+    const at = `let at = ${this.#start} + index;\n`;
+    if (dtype === "i32") return `${at}return ${this.word("at")};`;
+    if (dtype === "f32") return `${at}return bitcast<f32>(${this.word("at")});`;
+    const bits = 8 * LAYOUTS[dtype].blockBytes;
+    const word = `bitcast<i32>(${this.word(`at / ${32 / bits}u`)})`;
+    const value = `bitcast<u32>(extractBits(${word}, (at * ${bits}u) & 31u, ${bits}u))`;
+    if (dtype === "f16") return `${at}return ${halfToFloat(this.#shader, value)};`;
+    if (dtype === "bf16") return `${at}return bitcast<f32>(${value} << 16u);`;
+    return `${at}return ${dtype === "bool" ? `select(0u, 0xffffffffu, ${value} != 0u)` : value};`;
+  }
+
+  #storing(): string {
+    const { dtype } = this;
+    const size = LAYOUTS[dtype].blockBytes;
+    const at = `let at = ${this.#start} + index;\n`;
+    if (size === 4) return `${at}${this.#paged("write", "word: u32, value: u32")}(at, bitcast<u32>(value));`;
+    const patch = (bits: string): string => this.patch(`at * ${size}u`, size as 1 | 2, bits);
+    if (dtype !== "f16" && dtype !== "bf16") return at + patch(dtype === "bool" ? "value & 1u" : "value");
+    const lanes = new Lanes(this.#shader);
+    const bits = lanes.nameOf(NARROW_FLOATS[dtype].encode(lanes.k, lanes.floats("value")));
+    return `${at}${lanes.take()}\n${patch(bits)}`;
+  }
+}
+
+/** From the low 16 bits. WGSL's own conversion may flush subnormals, which many scales are, and lose infinities. */
+export function halfToFloat(shader: Shader, bits: string): string {
+  const name = shader.declare(
+    "halfToFloat",
+    () => `fn halfToFloat(bits: u32) -> f32 {
+      let magnitude = bits & 0x7fffu;
+      let normal = (magnitude << 13u) + select(112u << 23u, 224u << 23u, magnitude >= 0x7c00u);
+      let subnormal = bitcast<u32>(f32(magnitude) * 0x1p-24f);
+      return bitcast<f32>(select(normal, subnormal, magnitude < 0x400u) | ((bits & 0x8000u) << 16u));
+    }`,
+  );
+  return `${name}(${bits})`;
+}

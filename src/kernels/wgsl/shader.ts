@@ -1,0 +1,128 @@
+// Gathers a shader's parameters, pages and helper functions. Extents, strides and addresses are parameters, so few
+// shaders serve all shapes.
+import type { Dispatch, GpuTarget, Page, Setting } from "./problem.js";
+
+/** Beyond this, workgroups go on to a second axis. */
+export const MOST_WORKGROUPS = 65_535;
+
+/** How a page is used. Patching writes parts of words, which neighbouring invocations share, and so needs atomics. */
+export type Use = "read" | "write" | "patch";
+const USES: readonly Use[] = ["read", "write", "patch"];
+
+/** Expressions that are always there: 0, which the compiler cannot know, and in `main`, the workgroup and the invocation. */
+export const [OPAQUE_ZERO, GROUP, LOCAL] = ["parameters[0].x", "group", "local"];
+
+export class Shader {
+  readonly target: GpuTarget;
+  readonly #setting: Setting;
+  readonly #parameters: number[] = [0];
+  readonly #pages: (Page & { use: Use })[] = [];
+  readonly #declarations = new Map<string, string>();
+  readonly #extensions = new Set<string>();
+  #reportsFaults = false;
+  #names = 0;
+
+  constructor(setting: Setting) {
+    this.target = setting.target;
+    this.#setting = setting;
+  }
+
+  /** A u32. A negative number wraps, as address arithmetic does. */
+  parameter(value: number): string {
+    const index = this.#parameters.push(value >>> 0) - 1;
+    return `parameters[${index >> 2}].${"xyzw"[index & 3]}`;
+  }
+
+  name(prefix: string): string {
+    return `${prefix}${this.#names++}`;
+  }
+
+  /** Adds a function, a constant or a variable once, and gives its name. */
+  declare(name: string, code: () => string): string {
+    if (!this.#declarations.has(name)) {
+      this.#declarations.set(name, "");
+      this.#declarations.set(name, code());
+    }
+    return name;
+  }
+
+  enable(extension: "f16" | "subgroups"): void {
+    this.#extensions.add(extension);
+  }
+
+  /** Gives the number `N` of the functions `readN(word)`, `writeN(word, value)` and `patchN(word, mask, value)`. */
+  bind({ region, index }: Page, use: Use): number {
+    const known = this.#pages.findIndex((page) => page.region === region && page.index === index);
+    if (known < 0) return this.#pages.push({ region, index, use }) - 1;
+    if (USES.indexOf(use) > USES.indexOf(this.#pages[known].use)) this.#pages[known].use = use;
+    return known;
+  }
+
+  /** A statement that fails the run with a u32 of detail, unless it has failed already. */
+  fail(detail: string): string {
+    this.#reportsFaults = true;
+    const step = this.parameter(this.#setting.step + 1);
+    return `if (atomicLoad(&fault[0]) == 0u) { atomicStore(&fault[1], ${detail}); atomicStore(&fault[0], ${step}); }`;
+  }
+
+  /** The coordinates of a flat index, outermost first, and the statements that compute them. */
+  unravel(index: string, shape: readonly number[]): { code: string; coordinates: string[] } {
+    const coordinates = shape.map(() => "0u");
+    const axes = [...shape.keys()].filter((axis) => shape[axis] > 1);
+    const lines: string[] = [];
+    let rest = `(${index})`;
+    for (const axis of axes.toReversed()) {
+      coordinates[axis] = this.name("at");
+      if (axis === axes[0]) lines.push(`let ${coordinates[axis]} = ${rest};`);
+      else {
+        const [extent, outer] = [this.parameter(shape[axis]), this.name("outer")];
+        lines.push(`let ${outer} = ${rest} / ${extent};`, `let ${coordinates[axis]} = ${rest} - ${outer} * ${extent};`);
+        rest = outer;
+      }
+    }
+    return { code: lines.join("\n"), coordinates };
+  }
+
+  /** With one invocation for each of `count` items, whose number is `item`. */
+  finishForEach(count: number, body: string): Dispatch {
+    const size = 64;
+    const guard = `let item = ${GROUP} * ${size}u + ${LOCAL};\nif (item >= ${this.parameter(count)}) { return; }`;
+    return this.finish(size, Math.ceil(count / size), `${guard}\n${body}`);
+  }
+
+  finish(workgroupSize: number, workgroups: number, body: string): Dispatch {
+    const count = this.parameter(workgroups);
+    const fault = this.#reportsFaults ? "reports" : this.#setting.heedsFaults ? "heeds" : undefined;
+    const record = `@group(0) @binding(${this.#pages.length + 1}) var`;
+    const code = [
+      ...[...this.#extensions].map((extension) => `enable ${extension};`),
+      `@group(0) @binding(0) var<uniform> parameters: array<vec4u, ${Math.ceil(this.#parameters.length / 4)}>;`,
+      ...this.#pages.map(({ use }, number) => pageDeclarations(number, use)),
+      fault === "reports" ? `${record}<storage, read_write> fault: array<atomic<u32>, 2>;` : "",
+      fault === "heeds" ? `${record}<storage, read> fault: array<u32, 2>;` : "",
+      ...this.#declarations.values(),
+      `@compute @workgroup_size(${workgroupSize})`,
+      `fn main(@builtin(workgroup_id) place: vec3u, @builtin(local_invocation_index) ${LOCAL}: u32) {`,
+      `let ${GROUP} = place.y * ${MOST_WORKGROUPS}u + place.x;`,
+      `if (${GROUP} >= ${count}${fault === "heeds" ? " || fault[0] != 0u" : ""}) { return; }`,
+      body,
+      "}",
+    ].join("\n");
+    const pages = this.#pages.map(({ use, ...page }) => ({ ...page, isWritten: use !== "read" }));
+    return { code, parameters: this.#parameters, pages, fault, workgroups };
+  }
+}
+
+function pageDeclarations(n: number, use: Use): string {
+  const [access, element] = [use === "read" ? "read" : "read_write", use === "patch" ? "atomic<u32>" : "u32"];
+  const word = `page${n}[word]`;
+  return [
+    `@group(0) @binding(${n + 1}) var<storage, ${access}> page${n}: array<${element}>;`,
+    `fn read${n}(word: u32) -> u32 { return ${use === "patch" ? `atomicLoad(&${word})` : word}; }`,
+    use === "write" ? `fn write${n}(word: u32, value: u32) { ${word} = value; }` : "",
+    use === "patch" ? `fn write${n}(word: u32, value: u32) { atomicStore(&${word}, value); }` : "",
+    use === "patch"
+      ? `fn patch${n}(word: u32, mask: u32, value: u32) { atomicAnd(&${word}, ~mask); atomicOr(&${word}, value & mask); }`
+      : "",
+  ].join("\n");
+}
