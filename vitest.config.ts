@@ -30,7 +30,25 @@ export default defineConfig({
     projects: [
       {
         extends: true,
-        test: { name: "unit", include: ["test/**/*.test.ts"], exclude: ["test/heavy/**"], testTimeout: 120_000 },
+        test: {
+          name: "unit",
+          include: ["test/**/*.test.ts"],
+          exclude: ["test/{heavy,webgpu,browser}/**"],
+          testTimeout: 120_000,
+        },
+      },
+      {
+        extends: true,
+        test: {
+          name: "webgpu",
+          include: [
+            "test/webgpu/*.test.ts",
+            "test/ops/{pytorch,regressions,quantised-cache}.test.ts",
+            "test/api/{state,random,custom-op}.test.ts",
+          ],
+          env: { GGML_TS_TEST_GPU: "1" },
+          testTimeout: 600_000,
+        },
       },
       {
         extends: true,

@@ -1,4 +1,6 @@
-import { type BackendName, type Selection, selectBackend } from "../backends/select.js";
+import type { AdapterInfo } from "../backends/accelerator.js";
+import { type BackendName, openBackend, type Selection } from "../backends/select.js";
+import { Storage } from "../backends/storage.js";
 import { GgmlError } from "../base/errors.js";
 import type { DType } from "../dtypes/layout.js";
 import type { TensorSource } from "../dtypes/source.js";
@@ -15,7 +17,7 @@ import { Variable, type VariableSpec } from "./variable.js";
 import { type LoadOptions, loadWeights, type Weights } from "./weights.js";
 
 export interface DeviceOptions {
-  /** `"auto"`, the default, takes native where it can, and otherwise wasm. */
+  /** `"auto"`, the default, takes native where it can, and otherwise wasm. The GPU is used only if it is named. */
   readonly backend?: BackendName | "auto";
   /** How many threads compute, counting the caller's. The default is the number of cores that this process may use. */
   readonly threads?: number;
@@ -34,6 +36,8 @@ export interface DeviceInfo {
   readonly threads: number;
   /** Why `"auto"` did not get the fastest backend; undefined if it did. */
   readonly fallbackReason: string | undefined;
+  /** The GPU, on the webgpu backend. */
+  readonly adapter?: AdapterInfo;
 }
 
 export interface DeviceStats {
@@ -50,6 +54,8 @@ export interface VariableOptions {
   readonly name?: string;
   /** See `Variable.frozen`. The default is false. */
   readonly frozen?: boolean;
+  /** On a GPU device, keeps it in the CPU's memory, and the ops that use it run there. The default is false. */
+  readonly onCpu?: boolean;
 }
 
 /** Where programs run and variables live. It owns both, and does their work in the order of the calls. */
@@ -59,15 +65,22 @@ export class Device {
   readonly runtime: Runtime;
 
   /** @internal */
-  constructor({ backend, fallbackReason }: Selection, debug: DebugSettings) {
-    this.info = Object.freeze({ backend: backend.name as BackendName, threads: backend.threads, fallbackReason });
-    this.runtime = new Runtime(backend, debug);
+  constructor(selection: Selection, debug: DebugSettings) {
+    const { backend, accelerator, fallbackReason } = selection;
+    this.info = Object.freeze({
+      backend: (accelerator ?? backend).name as BackendName,
+      threads: backend.threads,
+      fallbackReason,
+      ...(accelerator && { adapter: accelerator.adapter }),
+    });
+    this.runtime = new Runtime(selection, debug);
   }
 
   get stats(): DeviceStats {
-    const { executor, storageBytes } = this.runtime;
+    const { executor, accelerator, storageBytes } = this.runtime;
     const { plansMade, arenaBytes, backend } = executor;
-    return { plans: plansMade, kernels: backend.kernelsGenerated, variableBytes: storageBytes, arenaBytes };
+    const kernels = (accelerator ?? backend).kernelsGenerated;
+    return { plans: plansMade, kernels, variableBytes: storageBytes, arenaBytes };
   }
 
   /** A new variable with a copy of the data; or, given only a shape, with zeros. */
@@ -76,7 +89,7 @@ export class Device {
     options: VariableOptions = {},
   ): Variable {
     return asOp("variable", () => {
-      const { name, frozen = false } = checkOptions(options, "name", "frozen");
+      const { name, frozen = false, onCpu = false } = checkOptions(options, "name", "frozen", "onCpu");
       if (
         typeof contents === "object" &&
         contents !== null &&
@@ -85,13 +98,13 @@ export class Device {
         !("node" in contents)
       ) {
         const { shape, dtype = "f32" } = checkOptions(contents, "shape", "dtype");
-        const variable = this.allocate({ dtype: checkDType(dtype), shape, frozen, name });
-        variable.storage.block.clear();
+        const variable = this.allocate({ dtype: checkDType(dtype), shape, frozen, name }, onCpu);
+        if (variable.storage instanceof Storage) variable.storage.block.clear();
         return variable;
       }
       const { dtype, shape, bytes } = toHostBytes("the contents", contents);
-      const variable = this.allocate({ dtype, shape, frozen, name });
-      variable.storage.bytes(0, bytes.length).set(bytes);
+      const variable = this.allocate({ dtype, shape, frozen, name }, onCpu);
+      variable.storage.write(bytes);
       return variable;
     });
   }
@@ -99,7 +112,7 @@ export class Device {
   /** Loads every tensor of a source, such as an open GGUF or safetensors file, in the dtype that it has there. */
   async load(source: TensorSource, options: LoadOptions = {}): Promise<Weights> {
     this.runtime.checkOpen();
-    return loadWeights(this, source, checkOptionsOf("load", options, "frozen", "signal", "onProgress"));
+    return loadWeights(this, source, checkOptionsOf("load", options, "frozen", "onCpu", "signal", "onProgress"));
   }
 
   /**
@@ -132,14 +145,14 @@ export class Device {
   }
 
   /** @internal A variable whose contents are unspecified. */
-  allocate(spec: VariableSpec): Variable {
+  allocate(spec: VariableSpec, onCpu = false): Variable {
     const shape = checkShape(spec.shape);
     checkRankLimit(shape);
     checkWholeBlocks(spec.dtype, shape);
     return new Variable(
       this,
       { ...spec, shape },
-      this.runtime.allocate(spec.dtype, shape, checkFlag("frozen", spec.frozen)),
+      this.runtime.allocate(spec.dtype, shape, checkFlag("frozen", spec.frozen), checkFlag("onCpu", onCpu)),
     );
   }
 }
@@ -155,5 +168,5 @@ export async function openDevice(options: DeviceOptions = {}): Promise<Device> {
     memoryReuse = true,
     nanCheck = false,
   } = checkOptionsOf("openDevice", debug, "nanCheck", "fusion", "memoryReuse");
-  return new Device(selectBackend(backend, threads), { fusion, memoryReuse, nanCheck });
+  return new Device(await openBackend(backend, threads), { fusion, memoryReuse, nanCheck });
 }

@@ -1,5 +1,7 @@
-import type { Backend } from "../backends/backend.js";
+import type { Accelerator } from "../backends/accelerator.js";
 import { Executor } from "../backends/executor.js";
+import { RemoteStorage } from "../backends/remote-storage.js";
+import type { Selection } from "../backends/select.js";
 import { Storage } from "../backends/storage.js";
 import { GgmlError } from "../base/errors.js";
 import type { DType } from "../dtypes/layout.js";
@@ -13,15 +15,17 @@ export interface DebugSettings extends Optimizations {
 /** What a device's variables and programs share: its executor, its memory, and the queue that orders their work. */
 export class Runtime {
   readonly executor: Executor;
+  readonly accelerator: Accelerator | undefined;
   readonly checksNan: boolean;
-  readonly #storages = new Set<Storage>();
+  readonly #storages = new Set<Storage | RemoteStorage>();
   readonly #holds = new Set<Promise<void>>();
   readonly #queue = new Queue();
   #disposal: Promise<void> | undefined;
 
-  constructor(backend: Backend, options: DebugSettings) {
+  constructor({ backend, accelerator }: Selection, options: DebugSettings) {
+    this.accelerator = accelerator;
     this.checksNan = options.nanCheck;
-    this.executor = new Executor(backend, options);
+    this.executor = new Executor(backend, options, accelerator && { accelerator, followsHost: true });
   }
 
   /** Whether work that is queued now starts before `enqueue` returns. */
@@ -60,20 +64,23 @@ export class Runtime {
     this.checkOpen();
   }
 
-  allocate(dtype: DType, shape: readonly number[], frozen: boolean): Storage {
+  allocate(dtype: DType, shape: readonly number[], frozen: boolean, onHost: boolean): Storage | RemoteStorage {
     this.checkOpen();
-    const storage = new Storage(this.executor.backend, dtype, shape, frozen);
+    const storage =
+      this.accelerator && !onHost
+        ? new RemoteStorage(this.accelerator, dtype, shape)
+        : new Storage(this.executor.backend, dtype, shape, frozen);
     this.#storages.add(storage);
     return storage;
   }
 
   /** Frees the storage after the work that is already queued. */
-  release(storage: Storage): Promise<void> {
+  release(storage: Storage | RemoteStorage): Promise<void> {
     return (
       this.#disposal ??
       this.enqueue(() => {
         this.#storages.delete(storage);
-        storage.block.free();
+        storage.free();
       })
     );
   }
@@ -82,8 +89,9 @@ export class Runtime {
     this.#disposal ??= this.enqueue(async () => {
       await Promise.allSettled(this.#holds);
       this.executor.dispose();
-      for (const storage of this.#storages) storage.block.free();
+      for (const storage of this.#storages) storage.free();
       this.#storages.clear();
+      this.accelerator?.dispose();
     });
     return this.#disposal;
   }

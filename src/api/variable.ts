@@ -1,3 +1,4 @@
+import type { RemoteStorage } from "../backends/remote-storage.js";
 import type { Storage } from "../backends/storage.js";
 import { GgmlError } from "../base/errors.js";
 import type { DType } from "../dtypes/layout.js";
@@ -33,12 +34,16 @@ export class Variable extends Tensor {
   /** @internal */
   readonly leaf: Node;
   /** Undefined while it stands in for whichever variable a run will be given. */
-  readonly #storage: Storage | undefined;
+  readonly #storage: Storage | RemoteStorage | undefined;
   readonly #name: string | undefined;
   #disposal: Promise<void> | undefined;
 
   /** @internal */
-  constructor(device: Device, { dtype, shape, frozen, name }: VariableSpec, storage: Storage | undefined) {
+  constructor(
+    device: Device,
+    { dtype, shape, frozen, name }: VariableSpec,
+    storage: Storage | RemoteStorage | undefined,
+  ) {
     const owner: { variable?: Variable } = {};
     const leaf = apply(stateOp, [], { dtype, shape, frozen, owner });
     super(leaf);
@@ -63,7 +68,7 @@ export class Variable extends Tensor {
   }
 
   /** @internal */
-  get storage(): Storage {
+  get storage(): Storage | RemoteStorage {
     if (this.#disposal !== undefined) throw new GgmlError("DISPOSED", `${this} has been disposed of`);
     if (this.#storage !== undefined) return this.#storage;
     throw new GgmlError(
@@ -139,7 +144,7 @@ export class Variable extends Tensor {
       throw new GgmlError(code, `write: ${given.dtype} of shape ${formatShape(given.shape)} does not fit ${this}`);
     }
     const bytes = runtime.isIdle ? given.bytes : snapshot(given.bytes);
-    await runtime.enqueue(() => storage.bytes(0, bytes.length).set(bytes));
+    await runtime.enqueue(() => storage.write(bytes));
   }
 
   /** Frees its memory, once the runs that were started before this call are over. */

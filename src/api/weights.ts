@@ -67,6 +67,8 @@ function likeness(name: string, wanted: string): number {
 export interface LoadOptions {
   /** Loaded variables are frozen unless this is false, or is a function that says false for that tensor. */
   readonly frozen?: boolean | ((tensor: TensorInfo) => boolean);
+  /** On a GPU device, keeps these tensors in the CPU's memory. See `VariableOptions.onCpu`. */
+  readonly onCpu?: boolean | ((tensor: TensorInfo) => boolean);
   readonly signal?: AbortSignal;
   /** Called as bytes arrive. */
   readonly onProgress?: (progress: { readonly loaded: number; readonly total: number }) => void;
@@ -99,7 +101,7 @@ async function fill(
     for (const [name, { storage }] of share) {
       for (let offset = 0; offset < storage.byteLength; offset += CHUNK_BYTES) {
         const length = Math.min(CHUNK_BYTES, storage.byteLength - offset);
-        await runtime.holding(() => source.readBytes(name, storage.bytes(offset, length), offset));
+        await runtime.holding(() => storage.fill(offset, length, (target) => source.readBytes(name, target, offset)));
         if (failures.length > 0) return;
         loaded += length;
         onProgress?.({ loaded, total });
@@ -120,7 +122,7 @@ export async function loadWeights(device: Device, source: TensorSource, options:
     const hint = source instanceof Promise ? "is an await missing?" : "open a file with openGguf or openSafetensors";
     throw new GgmlError("ARGUMENT", `load needs a source of tensors, not ${describeValue(source)}; ${hint}`);
   }
-  const { frozen = true, signal } = options;
+  const { frozen = true, onCpu = false, signal } = options;
   throwIfAborted(signal);
   const variables = new Map<string, Variable>();
   try {
@@ -128,7 +130,8 @@ export async function loadWeights(device: Device, source: TensorSource, options:
       const { name, shape } = tensor;
       if (variables.has(name)) throw new GgmlError("ARGUMENT", `the source has two tensors named "${name}"`);
       const isFrozen = typeof frozen === "function" ? frozen(tensor) : frozen;
-      variables.set(name, device.allocate({ name, shape, dtype: checkDType(tensor.dtype), frozen: isFrozen }));
+      const spec = { name, shape, dtype: checkDType(tensor.dtype), frozen: isFrozen };
+      variables.set(name, device.allocate(spec, typeof onCpu === "function" ? onCpu(tensor) : onCpu));
     }
     await fill(device, source, variables, options);
     return new Weights(variables);

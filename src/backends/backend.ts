@@ -3,6 +3,7 @@ import type { Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import type { Location } from "../plan/plan.js";
 import type { Abilities, Step } from "../plan/step.js";
+import type { RemoteBlock } from "./accelerator.js";
 import type { Block } from "./memory/heap.js";
 
 /** Consecutive steps of a plan that fall to one backend. */
@@ -17,7 +18,7 @@ export interface Segment {
 
 export interface Executable {
   /** Says where the plan's regions lie. A region that the plan does not use may be missing. */
-  bind(regions: readonly (Block | undefined)[]): void;
+  bind(regions: readonly (Block | undefined)[], remote?: readonly (RemoteBlock | undefined)[]): void;
   /** Gives undefined if it has finished already. */
   run(signal?: AbortSignal): Promise<void> | undefined;
   runSync(): void;

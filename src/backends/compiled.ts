@@ -1,20 +1,35 @@
 import type { Node } from "../graph/node.js";
 import { makePlan, type Optimizations, type Plan } from "../plan/plan.js";
 import { type Simplified, slotOp } from "../plan/simplify.js";
+import type { Abilities, Step } from "../plan/step.js";
+import type { Accelerator, RemoteSegment } from "./accelerator.js";
 import type { Backend, Executable } from "./backend.js";
+import { type Run, route } from "./transfers.js";
 
 export type Demand = "wants" | "accepts" | "refuses";
 
+/** What takes part in a plan besides the host's backends. */
+export interface Offloading {
+  readonly accelerator: Accelerator;
+  /** The accelerator, as the planner is to see it. */
+  readonly abilities: Abilities;
+  /** Which slots' state lives there. */
+  readonly remoteSlots: readonly boolean[];
+}
+
 /** For each slot, what its uses together make of the first backend's packed form. One refusal decides. */
-export function packingDemands(graph: Simplified, [backend]: readonly Backend[]): Demand[] {
+export function packingDemands(graph: Simplified, [backend]: readonly Backend[], offloading?: Offloading): Demand[] {
   const demands = graph.slots.map(
-    ({ attrs }): Demand => (attrs.source === "frozen" && backend.packing ? "accepts" : "refuses"),
+    ({ attrs }): Demand =>
+      attrs.source === "frozen" && backend.packing && !offloading?.remoteSlots[attrs.index] ? "accepts" : "refuses",
   );
   for (const node of graph.nodes) {
     for (let input = 0; input < node.inputs.length; input++) {
       const { storage } = node.inputs[input];
       if (!storage.is(slotOp) || demands[storage.attrs.index] === "refuses") continue;
-      const demand = (backend.supports(node) && backend.packing?.demand(node, input)) || "refuses";
+      const demand =
+        (!offloading?.abilities.supports(node) && backend.supports(node) && backend.packing?.demand(node, input)) ||
+        "refuses";
       if (demand !== "accepts") demands[storage.attrs.index] = demand;
     }
   }
@@ -24,6 +39,7 @@ export function packingDemands(graph: Simplified, [backend]: readonly Backend[])
 export interface Part {
   readonly executable: Executable;
   readonly abortable: boolean;
+  readonly steps?: readonly Step[];
 }
 
 /** A plan, cut into runs of steps for one backend, each ready to execute. */
@@ -33,28 +49,51 @@ export class Compiled {
   readonly packed: readonly boolean[];
   readonly parts: readonly Part[];
 
-  constructor(graph: Simplified, packed: readonly boolean[], backends: readonly Backend[], options: Optimizations) {
+  /** The slots whose state must be copied to the side where it does not live. */
+  visitors: ReadonlySet<number> = new Set();
+  readonly #graph: Simplified;
+  readonly #offloading: Offloading | undefined;
+
+  constructor(
+    graph: Simplified,
+    packed: readonly boolean[],
+    backends: readonly Backend[],
+    options: Optimizations,
+    offloading?: Offloading,
+  ) {
     this.packed = packed;
-    this.plan = makePlan(graph, backends, options);
+    this.#graph = graph;
+    this.#offloading = offloading;
+    this.plan = makePlan(graph, offloading ? [offloading.abilities, ...backends] : backends, options);
     this.parts = this.cut(Number.POSITIVE_INFINITY);
   }
 
-  /** The plan in new parts of at most so many steps, for the caller to dispose of. */
-  cut(mostSteps: number): Part[] {
+  /**
+   * The plan in new parts of at most so many steps, for the caller to dispose of.
+   * @param isWatched Whether the host must be able to read an operand before its step.
+   */
+  cut(mostSteps: number, isWatched?: (operand: Node) => boolean): Part[] {
     const { steps, commitFrom, locate } = this.plan;
+    const offloading = this.#offloading;
+    const runs: Run[] = [];
+    for (let start = 0, end = 0; start < steps.length; start = end) {
+      const { backend } = steps[start];
+      while (steps[end]?.backend === backend && end - start < mostSteps) end++;
+      runs.push({ start, steps: steps.slice(start, end), isRemote: backend === offloading?.abilities });
+    }
+    const routed = offloading && route(runs, this.#graph, this.plan, offloading.remoteSlots, isWatched);
+    if (routed) this.visitors = new Set([...this.visitors, ...routed.visitors]);
+
     const isPacked = ({ storage }: Node): boolean => storage.is(slotOp) && this.packed[storage.attrs.index];
     const parts: Part[] = [];
     try {
-      for (let start = 0, end = 0; start < steps.length; start = end) {
-        const backend = steps[start].backend as Backend;
-        while (steps[end]?.backend === backend && end - start < mostSteps) end++;
-        const segment = {
-          steps: steps.slice(start, end),
-          commitFrom: Math.max(0, commitFrom - start),
-          locate,
-          isPacked,
-        };
-        parts.push({ executable: backend.compile(segment), abortable: start <= commitFrom });
+      for (const run of routed?.legs ?? runs) {
+        const segment = { ...run, commitFrom: Math.max(0, commitFrom - run.start), locate, isPacked };
+        const executable =
+          offloading && run.isRemote
+            ? offloading.accelerator.compile(segment as typeof segment & RemoteSegment)
+            : (run.steps[0].backend as Backend).compile(segment);
+        parts.push({ executable, abortable: run.start <= commitFrom, steps: run.steps });
       }
       return parts;
     } catch (error) {

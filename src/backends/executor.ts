@@ -2,21 +2,26 @@ import { throwIfAborted } from "../base/errors.js";
 import { Lru } from "../base/lru.js";
 import { bytesFor } from "../dtypes/layout.js";
 import type { Recipe } from "../plan/computation.js";
+import { Placement } from "../plan/placement.js";
 import { ARENA, type Optimizations, type Plan } from "../plan/plan.js";
 import { type Simplified, simplify } from "../plan/simplify.js";
+import type { Accelerator } from "./accelerator.js";
 import type { Backend, Executable } from "./backend.js";
-import { Compiled, type Demand, type Part, packingDemands } from "./compiled.js";
+import { Compiled, type Demand, type Offloading, type Part, packingDemands } from "./compiled.js";
 import type { Block } from "./memory/heap.js";
 import { referenceBackend } from "./reference/backend.js";
+import { type Regions, RemoteMemory } from "./remote-memory.js";
+import { RemoteStorage } from "./remote-storage.js";
 import { Storage } from "./storage.js";
 import { stepByStep, type TimedStep } from "./timing.js";
 
 /** What a run supplies for a leaf: host bytes, or state. */
-export type Binding = Uint8Array | Storage;
+export type Binding = Uint8Array | Storage | RemoteStorage;
 
 interface Entry {
   readonly graph: Simplified;
   readonly demands: readonly Demand[];
+  readonly offloading: Offloading | undefined;
   /** By which slots are packed, since a program may be passed weights in either form. */
   readonly variants: Lru<Compiled>;
   latest?: Compiled;
@@ -24,6 +29,12 @@ interface Entry {
 
 /** A run as the executables to run in turn, each with whether it may be aborted. It ends with the outputs' bytes. */
 type Course = Generator<Part, Uint8Array[], undefined>;
+
+export interface Acceleration {
+  readonly accelerator: Accelerator;
+  /** Whether ops follow the state that lives on the host. Otherwise it is copied to them. */
+  readonly followsHost: boolean;
+}
 
 const MOST_PLANS = 64;
 const MOST_VARIANTS = 4;
@@ -35,9 +46,17 @@ export class Executor {
   readonly #options: Optimizations;
   readonly #entries = new Lru<Entry>(MOST_PLANS, (entry) => entry.variants.clear());
   #arena: Block | undefined;
+  readonly #acceleration: Acceleration | undefined;
+  readonly #remote: RemoteMemory | undefined;
   plansMade = 0;
 
-  constructor(backend: Backend, options: Optimizations = { fusion: true, memoryReuse: true }) {
+  constructor(
+    backend: Backend,
+    options: Optimizations = { fusion: true, memoryReuse: true },
+    acceleration?: Acceleration,
+  ) {
+    this.#acceleration = acceleration;
+    this.#remote = acceleration && new RemoteMemory(acceleration.accelerator, backend);
     this.#backends = [backend, referenceBackend];
     this.#options = options;
   }
@@ -51,7 +70,7 @@ export class Executor {
   }
 
   plan(recipe: Recipe, bindings: readonly Binding[]): Plan {
-    return this.#compile(this.#entry(recipe), bindings).plan;
+    return this.#compile(this.#entry(recipe, bindings), bindings).plan;
   }
 
   /**
@@ -84,28 +103,39 @@ export class Executor {
 
   dispose(): void {
     this.#entries.clear();
+    this.#remote?.dispose();
     this.#arena?.free();
     this.#arena = undefined;
   }
 
   *#course(recipe: Recipe, bindings: readonly Binding[], log?: TimedStep[]): Course {
-    const entry = this.#entry(recipe);
+    const entry = this.#entry(recipe, bindings);
     const compiled = this.#compile(entry, bindings);
     const { plan, packed, parts } = compiled;
     const regions: (Block | undefined)[] = [this.#reserveArena(plan.arenaBytes)];
     for (const [slot, binding] of bindings.entries()) {
       regions.push(binding instanceof Storage ? binding.block : undefined);
-      if (binding instanceof Storage) continue;
+      if (binding instanceof Storage && entry.graph.slots[slot].attrs.source !== "frozen") binding.dropMirror();
+      if (!(binding instanceof Uint8Array)) continue;
       regions[ARENA]?.bytes(plan.locate(entry.graph.slots[slot]).offset, binding.length).set(binding);
     }
     if (bindings.some((binding, slot) => this.#mustConvert(binding, packed[slot])))
       yield* this.#convert(bindings, packed);
-    if (log) yield* stepByStep(compiled, regions, log);
-    else {
-      for (const part of parts) {
-        part.executable.bind(regions);
-        yield part;
+    const regionsFor = (): Regions =>
+      this.#remote?.regionsFor(compiled, entry.graph, bindings, regions) ?? { host: regions };
+    let hasSucceeded = false;
+    try {
+      if (log) yield* stepByStep(compiled, regionsFor, log);
+      else {
+        const { host, remote } = regionsFor();
+        for (const part of parts) {
+          part.executable.bind(host, remote);
+          yield part;
+        }
       }
+      hasSucceeded = true;
+    } finally {
+      this.#remote?.finish(hasSucceeded);
     }
     return entry.graph.outputs.map((output) => {
       if (output.size === 0) return new Uint8Array(0);
@@ -145,11 +175,26 @@ export class Executor {
     }
   }
 
-  #entry(recipe: Recipe): Entry {
-    return this.#entries.obtain(recipe.key, () => {
-      const graph = simplify(recipe, this.backend);
+  #entry(recipe: Recipe, bindings: readonly Binding[]): Entry {
+    const acceleration = this.#acceleration;
+    const remoteSlots = acceleration ? bindings.map((binding) => binding instanceof RemoteStorage) : [];
+    // Joining makes a new string to hash at each run, so the usual case keeps the recipe's own.
+    const staying = acceleration ? bindings.flatMap((binding, slot) => (binding instanceof Storage ? slot : [])) : [];
+    const key = acceleration?.followsHost && staying.length > 0 ? `${staying} ${recipe.key}` : recipe.key;
+    return this.#entries.obtain(key, () => {
+      const onHost = bindings.map((binding) =>
+        binding instanceof Uint8Array || !acceleration?.followsHost ? undefined : binding instanceof Storage,
+      );
+      const placement = acceleration && new Placement(acceleration.accelerator, recipe, onHost);
+      const graph = simplify(recipe, this.backend, placement);
+      placement?.close();
+      const offloading = placement && {
+        accelerator: acceleration.accelerator,
+        abilities: placement.abilities,
+        remoteSlots,
+      };
       const variants = new Lru<Compiled>(MOST_VARIANTS, (compiled) => compiled.dispose());
-      return { graph, demands: packingDemands(graph, this.#backends), variants };
+      return { graph, offloading, demands: packingDemands(graph, this.#backends, offloading), variants };
     });
   }
 
@@ -166,7 +211,7 @@ export class Executor {
     const packed = bindings.map(willBePacked);
     entry.latest = entry.variants.obtain(packed.join(), () => {
       this.plansMade++;
-      return new Compiled(entry.graph, packed, this.#backends, this.#options);
+      return new Compiled(entry.graph, packed, this.#backends, this.#options, entry.offloading);
     });
     return entry.latest;
   }

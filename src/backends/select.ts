@@ -1,4 +1,5 @@
 import { GgmlError } from "../base/errors.js";
+import type { Accelerator } from "./accelerator.js";
 import type { Backend } from "./backend.js";
 import { CpuBackend } from "./cpu/backend.js";
 import { defaultThreadCount, nativeEngine, wasmEngine } from "./cpu/engine.js";
@@ -6,17 +7,22 @@ import { MAX_THREADS } from "./cpu/threads/board.js";
 import { referenceBackend } from "./reference/backend.js";
 
 const NAMES = ["native", "wasm", "reference"] as const;
-export type BackendName = (typeof NAMES)[number];
+export type CpuBackendName = (typeof NAMES)[number];
+export type BackendName = CpuBackendName | "webgpu";
 
 export interface Selection {
   readonly backend: Backend;
+  readonly accelerator?: Accelerator;
   /** Why `auto` did not get the fastest backend, if it did not. */
   readonly fallbackReason?: string;
 }
 
-export function selectBackend(name: BackendName | "auto", threads: number = defaultThreadCount()): Selection {
+export function selectBackend(name: CpuBackendName | "auto", threads: number = defaultThreadCount()): Selection {
   if (name !== "auto" && !NAMES.includes(name)) {
-    throw new GgmlError("ARGUMENT", `there is no backend "${String(name)}"; choose auto, ${NAMES.join(", ")}`);
+    throw new GgmlError(
+      "ARGUMENT",
+      `there is no backend "${String(name)}"; choose auto, ${NAMES.join(", ")} or webgpu`,
+    );
   }
   if (!Number.isInteger(threads) || threads < 1 || threads > MAX_THREADS) {
     throw new GgmlError("ARGUMENT", `threads must be a whole number from 1 to ${MAX_THREADS}, not ${String(threads)}`);
@@ -27,4 +33,12 @@ export function selectBackend(name: BackendName | "auto", threads: number = defa
   if (!("unavailable" in native)) return { backend: new CpuBackend(native, threads) };
   if (name === "auto") return { backend: new CpuBackend(wasmEngine(), threads), fallbackReason: native.unavailable };
   throw new GgmlError("UNSUPPORTED", `the native backend is not available, but wasm is: ${native.unavailable}`);
+}
+
+/** WebGPU comes with the best CPU backend, for the ops that it lacks and the variables that stay on the host. */
+export async function openBackend(name: BackendName | "auto", threads?: number): Promise<Selection> {
+  if (name !== "webgpu") return selectBackend(name, threads);
+  const { backend } = selectBackend("auto", threads);
+  const { openWebGpu } = await import("./webgpu/backend.js");
+  return { backend, accelerator: await openWebGpu() };
 }

@@ -1,5 +1,6 @@
 import { bytesFor, type DType, elementCount } from "../dtypes/layout.js";
 import type { Shape } from "../graph/layout.js";
+import type { RemoteBlock } from "./accelerator.js";
 import type { Backend, Packing } from "./backend.js";
 import type { Block } from "./memory/heap.js";
 
@@ -13,6 +14,8 @@ export class Storage {
   packing: Packing | undefined;
   /** Set once some plan has needed the plain form, so that two plans never take turns to convert it. */
   staysPlain = false;
+  /** Its copy on an accelerator, which is kept for as long as nothing can have changed it. */
+  mirror: { readonly owner: object; readonly block: RemoteBlock } | undefined;
 
   /** A frozen tensor gets room to be packed. The contents start unspecified. */
   constructor(backend: Backend, dtype: DType, shape: Shape, frozen: boolean) {
@@ -41,7 +44,26 @@ export class Storage {
   /** The plain bytes, to read or write directly until the next run. */
   bytes(byteOffset: number, length: number): Uint8Array {
     this.unpack();
+    this.dropMirror();
     return this.block.bytes(byteOffset, length);
+  }
+
+  write(bytes: Uint8Array): void {
+    this.bytes(0, bytes.length).set(bytes);
+  }
+
+  fill(byteOffset: number, length: number, produce: (target: Uint8Array) => Promise<void>): Promise<void> {
+    return produce(this.bytes(byteOffset, length));
+  }
+
+  dropMirror(): void {
+    this.mirror?.block.free();
+    this.mirror = undefined;
+  }
+
+  free(): void {
+    this.dropMirror();
+    this.block.free();
   }
 
   unpack(): void {

@@ -5,6 +5,7 @@ import type { Step } from "../plan/step.js";
 import { type Compiled, disposeParts, type Part } from "./compiled.js";
 import { costOf } from "./costs.js";
 import type { Block } from "./memory/heap.js";
+import type { Regions } from "./remote-memory.js";
 
 export interface TimedStep {
   readonly step: Step;
@@ -18,23 +19,25 @@ export interface TimedStep {
 /** Gives each step of a plan as a part of its own, and takes the time until it is asked for the next. */
 export function* stepByStep(
   compiled: Compiled,
-  regions: readonly (Block | undefined)[],
+  regionsFor: () => Regions,
   log: TimedStep[],
 ): Generator<Part, void, undefined> {
-  const { steps, locate } = compiled.plan;
-  const valuesOf = (operand: Node): Float64Array => {
-    const { region, offset } = locate(operand);
-    const window = (at: number, length: number): Uint8Array => (regions[region] as Block).bytes(offset + at, length);
-    return new HostView(window, operand.dtype, operand).read();
-  };
-  const parts = compiled.cut(1);
+  // A step's cost can depend on its lengths and indices.
+  const parts = compiled.cut(1, ({ dtype }) => dtype === "i32");
   try {
-    for (const { executable } of parts) executable.bind(regions);
-    for (const [index, step] of steps.entries()) {
-      const cost = costOf(step, valuesOf);
+    const { host, remote } = regionsFor();
+    const valuesOf = (operand: Node): Float64Array => {
+      const { region, offset } = compiled.plan.locate(operand);
+      const window = (at: number, length: number): Uint8Array => (host[region] as Block).bytes(offset + at, length);
+      return new HostView(window, operand.dtype, operand).read();
+    };
+    for (const { executable } of parts) executable.bind(host, remote);
+    for (const part of parts) {
+      const step = part.steps?.at(0);
+      const cost = step && costOf(step, valuesOf);
       const start = now();
-      yield parts[index];
-      log.push({ step, start, milliseconds: now() - start, ...cost });
+      yield part;
+      if (step && cost) log.push({ step, start, milliseconds: now() - start, ...cost });
     }
   } finally {
     disposeParts(parts);

@@ -5,7 +5,7 @@ import { type ModelFlags, withLoadingBar } from "./load-model.js";
 import { readTextFile } from "./text-file.js";
 import { counted, f32Text, print } from "./value-text.js";
 
-export interface EmbedFlags extends Pick<ModelFlags, "type"> {
+export interface EmbedFlags extends Pick<ModelFlags, "type" | "gpuLayers"> {
   readonly prompt?: string[];
   readonly file?: string;
   readonly pooling?: Pooling;
@@ -17,10 +17,10 @@ export interface EmbedFlags extends Pick<ModelFlags, "type"> {
 const GROUP = 1024;
 
 export async function embed(device: Device, source: string, flags: EmbedFlags, signal: AbortSignal): Promise<void> {
-  const { type, pooling, normalize, truncate } = flags;
+  const { type, gpuLayers, pooling, normalize, truncate } = flags;
   const inputs = await readInputs(flags);
   const model = await withLoadingBar((onProgress) =>
-    loadEmbeddingModel(device, source, { type, pooling, normalize, signal, onProgress }),
+    loadEmbeddingModel(device, source, { type, gpuLayers, pooling, normalize, signal, onProgress }),
   );
   for (const { place, text } of truncate ? [] : inputs) {
     const { length } = model.tokenizer.encode(text);

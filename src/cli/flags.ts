@@ -13,7 +13,7 @@ export function threadsOption(): Option {
 export function computing(command: Command): Command {
   return command
     .optionsGroup("Device:")
-    .option("--backend <name>", "auto, native, wasm or reference", lowerCase, "auto")
+    .option("--backend <name>", "auto, native, wasm, webgpu or reference", lowerCase, "auto")
     .addOption(threadsOption())
     .optionsGroup("Options:");
 }
@@ -22,7 +22,8 @@ export function computing(command: Command): Command {
 export function withModel(command: Command, sources = "a GGUF file, a Hugging Face folder, or hf:owner/name"): Command {
   return computing(command)
     .argument("<model>", sources)
-    .option("--type <type>", "convert the weights to f32, f16, bf16, q8_0 or q4_0 (default: as stored)", lowerCase);
+    .option("--type <type>", "convert the weights to f32, f16, bf16, q8_0 or q4_0 (default: as stored)", lowerCase)
+    .option("--gpu-layers <count>", "with --backend webgpu, run only the last so many layers there", wholeNumber);
 }
 
 export function withLanguageModel(command: Command): Command {

@@ -4,6 +4,7 @@ import { ProgressBar } from "./progress.js";
 
 export interface ModelFlags {
   readonly type?: WeightType;
+  readonly gpuLayers?: number;
   readonly lora?: string;
   readonly loraScale?: number;
 }
@@ -21,8 +22,10 @@ export function withLoadingBar<Model>(
 export function loadWithProgress(
   device: Device,
   source: string,
-  { type, lora, loraScale }: ModelFlags,
+  { type, gpuLayers, lora, loraScale }: ModelFlags,
   signal: AbortSignal,
 ): Promise<LanguageModel> {
-  return withLoadingBar((onProgress) => loadModel(device, source, { type, lora, loraScale, signal, onProgress }));
+  return withLoadingBar((onProgress) =>
+    loadModel(device, source, { type, gpuLayers, lora, loraScale, signal, onProgress }),
+  );
 }

@@ -82,7 +82,7 @@ program
   .description("check each op's kernels or gradients, time the kernels, or list which ops have them")
   .addArgument(new Argument("[mode]", "what to do").choices(["test", "grad", "perf", "support"]).default("test"))
   .option("-o, --ops <names>", "only these ops, by our names or ggml's, with commas between", (text) => text.split(","))
-  .option("-b, --backend <name>", "auto, native, wasm or reference (default: native and wasm)", lowerCase)
+  .option("-b, --backend <name>", "auto, native, wasm, webgpu or reference (default: native and wasm)", lowerCase)
   .addOption(threadsOption())
   .option("--seed <number>", "for the inputs' values", wholeNumber, 0)
   .action(async (mode: ModeName, flags: TestOpsFlags) => {

@@ -2,6 +2,7 @@ import { type BackendName, type Device, GgmlError, openDevice } from "../index.j
 import { describeCase, type OpCase } from "../testing/case.js";
 import { MODES, type ModeName, type Trial, type Verdict } from "../testing/modes.js";
 import { selectCases } from "../testing/select.js";
+import { describeDevice } from "./device-text.js";
 
 export interface TestOpsFlags {
   readonly ops?: string[];
@@ -32,7 +33,11 @@ export async function testOps(mode: ModeName, flags: TestOpsFlags, signal: Abort
   let [passed, failed] = [0, 0];
   for (const backend of await backendsFor(flags)) {
     await using device = await openDevice({ backend, threads: flags.threads });
-    console.log(`Backend ${device.info.backend}, threads: ${device.info.threads}`);
+    console.log(
+      device.info.adapter
+        ? describeDevice(device.info)
+        : `Backend ${device.info.backend}, threads: ${device.info.threads}`,
+    );
     for (const opCase of cases) {
       signal.throwIfAborted();
       const verdict = await verdictFor(mode, opCase, { device, reference, seed: flags.seed });

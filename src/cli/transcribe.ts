@@ -12,12 +12,14 @@ export async function transcribe(
   device: Device,
   source: string,
   file: string,
-  { type, window }: TranscribeFlags,
+  { type, gpuLayers, window }: TranscribeFlags,
   signal: AbortSignal,
 ): Promise<void> {
   // A file that cannot be read is reported before a model is downloaded for it.
   await (await openRecording(file, { signal })).close();
-  const model = await withLoadingBar((onProgress) => loadSpeechModel(device, source, { type, signal, onProgress }));
+  const model = await withLoadingBar((onProgress) =>
+    loadSpeechModel(device, source, { type, gpuLayers, signal, onProgress }),
+  );
   const line = new ProgressLine();
   let hasText = false;
   try {

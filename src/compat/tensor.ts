@@ -67,7 +67,7 @@ export class GgmlTensor {
   get data(): Uint8Array | null {
     const { storage } = this.root;
     if (storage === undefined && this.buffer === null) return null;
-    if (storage?.packing !== undefined || this.byteLength > LARGEST_ARRAY) return null;
+    if (storage?.packing !== undefined || storage?.mirror !== undefined || this.byteLength > LARGEST_ARRAY) return null;
     return this.readable("data").bytes(this.view_offs, this.byteLength);
   }
 

@@ -2,7 +2,7 @@
  * Elementary functions on vectors, accurate to a few units in the last place with or without a fused multiply-add.
  * The polynomials are minimax fits, lowest power first. Clamps put their input second, which keeps a NaN.
  */
-import type { Emitter, Floats, FloatsLike, Ints, Vector } from "./language/emitter.js";
+import type { Arithmetic, Emitter, Floats, FloatsLike, Ints, Vector } from "./language/emitter.js";
 import { floatBits } from "./task.js";
 
 const SIGN = 0x80000000;
@@ -32,36 +32,39 @@ const ERF = [0.12837912, -0.3761232, 0.112801135, -0.026709218, 0.0049149147, -0
 /** ln erfc(1 + t), for t from 0 to 3. */
 const LOG_ERFC = [-1.8496056, -2.63896, -0.8432181, -0.04104714, 0.009046299, -0.0011569563];
 
+export function swapped<V extends Vector>(k: Emitter, vector: V, distance: number): V {
+  return (vector.kind === "floats" ? k.f32.swapLanes(vector, distance) : k.i32.swapLanes(vector, distance)) as V;
+}
+
 /** Combines all lanes, and leaves the result in each. `combine` must be commutative. */
 export function foldLanes<V extends Vector>(k: Emitter, vector: V, combine: (a: V, b: V) => V): V {
   let folded = vector;
   for (let distance = k.target.lanes / 2; distance >= 1; distance /= 2) {
-    const swapped = folded.kind === "floats" ? k.f32.swapLanes(folded, distance) : k.i32.swapLanes(folded, distance);
-    folded = combine(folded, swapped as V);
+    folded = combine(folded, swapped(k, folded, distance));
   }
   return folded;
 }
 
-function polynomial({ f32 }: Emitter, x: Floats, coefficients: readonly number[]): Floats {
+function polynomial({ f32 }: Arithmetic, x: Floats, coefficients: readonly number[]): Floats {
   const terms: readonly FloatsLike[] = coefficients;
   return terms.reduceRight((sum, coefficient) => f32.mulAdd(x, sum, coefficient)) as Floats;
 }
 
-function clamp({ f32 }: Emitter, x: Floats, limit: number): Floats {
+function clamp({ f32 }: Arithmetic, x: Floats, limit: number): Floats {
   return f32.min(limit, f32.max(-limit, x));
 }
 
 /** Negates `value` where `signs` has its top bit set. */
-function flip({ f32, i32 }: Emitter, value: Floats, signs: Ints): Floats {
+function flip({ f32, i32 }: Arithmetic, value: Floats, signs: Ints): Floats {
   return f32.fromBits(i32.xor(i32.bitsOf(value), i32.and(signs, SIGN)));
 }
 
-function subtractMultiple({ f32 }: Emitter, x: Floats, n: Floats, parts: readonly number[]): Floats {
+function subtractMultiple({ f32 }: Arithmetic, x: Floats, n: Floats, parts: readonly number[]): Floats {
   return parts.reduce((rest, part) => f32.mulAdd(n, -part, rest), x);
 }
 
 /** Writes `x` as `n * octaves * ln 2 + rest`. `scale` is 2^(n + shift), which is zero for a power of -127. */
-function reduce(k: Emitter, x: Floats, octaves: number, shift = 0): { scale: Floats; rest: Floats } {
+function reduce(k: Arithmetic, x: Floats, octaves: number, shift = 0): { scale: Floats; rest: Floats } {
   const { f32, i32 } = k;
   const rounder = ROUNDER + 127 + shift;
   const biased = f32.mulAdd(x, Math.LOG2E / octaves, rounder);
@@ -71,19 +74,19 @@ function reduce(k: Emitter, x: Floats, octaves: number, shift = 0): { scale: Flo
 }
 
 /** e^(x + tail). Scaling twice by the root of a power of four overflows and underflows just as the result should. */
-function expOfSum(k: Emitter, x: Floats, tail?: Floats): Floats {
+function expOfSum(k: Arithmetic, x: Floats, tail?: Floats): Floats {
   const { f32 } = k;
   const { scale, rest } = reduce(k, clamp(k, x, 127 * 2 * Math.LN2), 2);
   const r = tail ? f32.add(rest, tail) : rest;
   return f32.mul(f32.mul(polynomial(k, r, [1, ...EXP]), scale), scale);
 }
 
-export function exp(k: Emitter, x: Floats): Floats {
+export function exp(k: Arithmetic, x: Floats): Floats {
   return expOfSum(k, x);
 }
 
 /** 1 + e^-x. Since underflow is lost in the sum, one scaling is enough, and a shorter polynomial. */
-export function sigmoidDivisor(k: Emitter, x: Floats): Floats {
+export function sigmoidDivisor(k: Arithmetic, x: Floats): Floats {
   const { f32 } = k;
   const { scale, rest } = reduce(k, f32.min(20, f32.max(-89, x)), -1, -1);
   const doubled = [1, 1, ...EXPM1].map((coefficient, power) => 2 * coefficient * (-1) ** power);
@@ -91,26 +94,26 @@ export function sigmoidDivisor(k: Emitter, x: Floats): Floats {
 }
 
 /** (e^x - 1) / 2, which has no intermediate overflow. */
-function halfExpm1(k: Emitter, x: Floats): Floats {
+function halfExpm1(k: Arithmetic, x: Floats): Floats {
   const { f32 } = k;
   const { scale, rest } = reduce(k, x, 1, -1);
   const excess = f32.mulAdd(f32.mul(polynomial(k, rest, EXPM1), rest), rest, rest);
   return f32.mulAdd(excess, scale, f32.sub(scale, 0.5));
 }
 
-export function expm1(k: Emitter, x: Floats): Floats {
+export function expm1(k: Arithmetic, x: Floats): Floats {
   const { f32 } = k;
   const half = halfExpm1(k, f32.min(89, f32.max(-20, x)));
   return f32.select(f32.compare(f32.abs(x), "lt", 2 ** -24), x, f32.add(half, half));
 }
 
-export function tanh(k: Emitter, x: Floats): Floats {
+export function tanh(k: Arithmetic, x: Floats): Floats {
   const { f32, i32 } = k;
   const half = halfExpm1(k, f32.max(-20, f32.mul(f32.abs(x), -2)));
   return flip(k, f32.div(f32.abs(half), f32.add(half, 1)), i32.bitsOf(x));
 }
 
-export function erf(k: Emitter, x: Floats): Floats {
+export function erf(k: Arithmetic, x: Floats): Floats {
   const { f32, i32 } = k;
   const magnitude = f32.min(4, f32.abs(x));
   // The exponent is bounded, so it needs neither the clamp nor the second scaling of `exp`.
@@ -122,7 +125,7 @@ export function erf(k: Emitter, x: Floats): Floats {
 }
 
 /** Writes a positive finite `x` as `2^exponent * (1 + f)`, with `1 + f` from √½ to √2. */
-function decompose({ f32, i32 }: Emitter, x: Floats): { exponent: Floats; f: Floats } {
+function decompose({ f32, i32 }: Arithmetic, x: Floats): { exponent: Floats; f: Floats } {
   const subnormal = f32.compare(x, "lt", 2 ** -126);
   // A subnormal's bits, read as an integer, are 2^149 times its value.
   const bits = i32.bitsOf(f32.select(subnormal, f32.fromInts(i32.bitsOf(x)), x));
@@ -132,14 +135,14 @@ function decompose({ f32, i32 }: Emitter, x: Floats): { exponent: Floats; f: Flo
 }
 
 /** `ordinary` where `x` is positive and finite, and the logarithm of `x` elsewhere. */
-function withLogLimits({ f32 }: Emitter, x: Floats, ordinary: Floats): Floats {
+function withLogLimits({ f32 }: Arithmetic, x: Floats, ordinary: Floats): Floats {
   const positive = f32.select(f32.compare(x, "lt", Number.POSITIVE_INFINITY), ordinary, x);
   const other = f32.select(f32.compare(x, "eq", 0), Number.NEGATIVE_INFINITY, Number.NaN);
   return f32.select(f32.compare(x, "gt", 0), positive, other);
 }
 
 /** ln x + tail. */
-function logPlus(k: Emitter, x: Floats, tail?: Floats): Floats {
+function logPlus(k: Arithmetic, x: Floats, tail?: Floats): Floats {
   const { f32 } = k;
   const { exponent, f } = decompose(k, x);
   const small = tail ? f32.mulAdd(exponent, LN2[1], tail) : f32.mul(exponent, LN2[1]);
@@ -147,11 +150,11 @@ function logPlus(k: Emitter, x: Floats, tail?: Floats): Floats {
   return withLogLimits(k, x, f32.mulAdd(exponent, LN2[0], fraction));
 }
 
-export function log(k: Emitter, x: Floats): Floats {
+export function log(k: Arithmetic, x: Floats): Floats {
   return logPlus(k, x);
 }
 
-export function log1p(k: Emitter, x: Floats): Floats {
+export function log1p(k: Arithmetic, x: Floats): Floats {
   const { f32 } = k;
   const sum = f32.add(x, 1);
   const lostToRounding = f32.sub(x, f32.sub(sum, 1));
@@ -160,7 +163,7 @@ export function log1p(k: Emitter, x: Floats): Floats {
 }
 
 /** The sine of `|x|` plus so many quarter turns. The reduction is exact up to 10^7, and meaningless far beyond. */
-function sineOfMagnitude(k: Emitter, x: Floats, quarterTurns: number): Floats {
+function sineOfMagnitude(k: Arithmetic, x: Floats, quarterTurns: number): Floats {
   const { f32, i32 } = k;
   const [exact, inexact] = [HALF_PI.slice(0, 2), HALF_PI.slice(2)];
   const quartersIn = (angle: Floats, step: number): Floats => f32.round(f32.mul(angle, 2 / Math.PI / step), "even");
@@ -180,21 +183,21 @@ function sineOfMagnitude(k: Emitter, x: Floats, quarterTurns: number): Floats {
   return flip(k, f32.select(isOdd, cosine, sine), i32.shiftLeft(quadrant, 30));
 }
 
-export function sin(k: Emitter, x: Floats): Floats {
+export function sin(k: Arithmetic, x: Floats): Floats {
   return flip(k, sineOfMagnitude(k, x, 0), k.i32.bitsOf(x));
 }
 
-export function cos(k: Emitter, x: Floats): Floats {
+export function cos(k: Arithmetic, x: Floats): Floats {
   return sineOfMagnitude(k, x, 1);
 }
 
 /** The leading 12 bits. The product of two such numbers is exact. */
-function head({ f32, i32 }: Emitter, x: Floats): Floats {
+function head({ f32, i32 }: Arithmetic, x: Floats): Floats {
   return f32.fromBits(i32.and(i32.bitsOf(x), 0xfffff000));
 }
 
 /** The logarithm to about 30 bits, as a `head` and the rest, since `pow` magnifies its error up to a hundred times. */
-function preciseLog(k: Emitter, x: Floats): [high: Floats, low: Floats] {
+function preciseLog(k: Arithmetic, x: Floats): [high: Floats, low: Floats] {
   const { f32 } = k;
   const { exponent, f } = decompose(k, x);
   // ln(1 + f) = t + t³/12 + ..., where t = 2s = f / (1 + f/2).
@@ -213,7 +216,7 @@ function preciseLog(k: Emitter, x: Floats): [high: Floats, low: Floats] {
 }
 
 /** `x` to the power `y`, with the special cases of C's `pow`. */
-export function pow(k: Emitter, x: Floats, y: Floats): Floats {
+export function pow(k: Arithmetic, x: Floats, y: Floats): Floats {
   const { f32, i32 } = k;
   const magnitude = f32.abs(x);
   const [logHigh, logLow] = preciseLog(k, magnitude);

@@ -2,7 +2,7 @@
 import type { FileSource } from "../gguf.js";
 import { type Device, GgmlError, type Weights } from "../index.js";
 import type { Architecture, Checkpoint } from "./architecture.js";
-import { checkChoice, checkOptions } from "./checks.js";
+import { checkChoice, checkInteger, checkOptions } from "./checks.js";
 import { builderFor, type Job } from "./registry.js";
 import type { ModelFiles } from "./sources/model-files.js";
 import { openModelFiles } from "./sources/open.js";
@@ -14,6 +14,8 @@ import type { WeightTree } from "./weights/tree.js";
 export interface LoadNetworkOptions {
   /** Converts the matrices while they load. By default they stay as they are stored. */
   readonly type?: WeightType;
+  /** On a GPU device, how many of the last layers run there. The rest run on the CPU. The default is all. */
+  readonly gpuLayers?: number;
   /** Aborting rejects the call with the code ABORTED, and leaves nothing on the device. */
   readonly signal?: AbortSignal;
   /** Counts bytes: those of `file` while it downloads, and then, with no `file`, those put on the device. */
@@ -21,13 +23,14 @@ export interface LoadNetworkOptions {
 }
 
 /** @internal */
-export const LOAD_OPTIONS = ["type", "signal", "onProgress"] as const;
+export const LOAD_OPTIONS = ["type", "gpuLayers", "signal", "onProgress"] as const;
 
 /** @internal */
 export interface LoadedNetwork<Network> {
   readonly device: Device;
   readonly architecture: string;
   readonly network: Network;
+  readonly gpuLayers: number;
   readonly weights: readonly Weights[];
   readonly linearLayers: LinearLayers;
 }
@@ -42,16 +45,20 @@ export async function loadNetwork<J extends Job, Rest>(
   device: Device,
   source: FileSource,
   job: J,
-  { type, signal, onProgress }: LoadNetworkOptions,
+  { type, gpuLayers, signal, onProgress }: LoadNetworkOptions,
   readRest: (files: ModelFiles) => Promise<Rest>,
 ): Promise<LoadedNetwork<NetworkFor<J>> & Rest> {
   if (typeof device?.compile !== "function") {
     throw new GgmlError("ARGUMENT", "a model is loaded with a device first, such as await openDevice()");
   }
   if (type !== undefined) checkChoice("type", type, WEIGHT_TYPES);
+  if (gpuLayers !== undefined && checkInteger("gpuLayers", gpuLayers, 0) > 0 && device.info.backend !== "webgpu") {
+    throw new GgmlError("ARGUMENT", `gpuLayers needs the webgpu backend, and this device is ${device.info.backend}`);
+  }
+  const onGpu = gpuLayers ?? Number.POSITIVE_INFINITY;
   const files = await openModelFiles(source, { signal, onProgress });
   const { architecture, config, ggufShapes, checkNames } = files;
-  const loader = new WeightLoader(device, ggufShapes !== undefined);
+  const loader = new WeightLoader(device, ggufShapes !== undefined, onGpu);
   try {
     const build = builderFor(architecture, job);
     const rest = await readRest(files);
@@ -61,7 +68,15 @@ export async function loadNetwork<J extends Job, Rest>(
       return loader.load(await files.weights(), tree, { type, optionalPrefix, checkNames, signal, onProgress });
     };
     const network = (await build({ config, ggufShapes, load } as Checkpoint)) as NetworkFor<J>;
-    return { ...rest, device, architecture, network, weights: loader.weights, linearLayers: loader.linearLayers };
+    return {
+      ...rest,
+      device,
+      architecture,
+      network,
+      gpuLayers: onGpu,
+      weights: loader.weights,
+      linearLayers: loader.linearLayers,
+    };
   } catch (error) {
     await loader.dispose();
     throw error;

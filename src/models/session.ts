@@ -3,6 +3,7 @@ import { checkChoice, checkInteger, checkOptions, checkTokens } from "./checks.j
 import { chunkData, chunkSize, type KvCache } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import type { LanguageModel } from "./model.js";
+import { staysOnCpu } from "./weights/load.js";
 
 const Q8_BLOCK = 32;
 
@@ -34,20 +35,21 @@ export class Session {
 
   /** @internal */
   constructor(model: LanguageModel, contextLength: number, dtype: NonNullable<SessionOptions["cacheType"]>) {
-    const { device, network } = model.parts;
+    const { device, network, gpuLayers } = model.parts;
     const { layers, heads, headSize } = network.cache;
     if (dtype === "q8_0" && headSize % Q8_BLOCK !== 0) {
       const rule = `a q8_0 cache needs a head size that is a multiple of ${Q8_BLOCK}`;
       throw new GgmlError("UNSUPPORTED", `${rule}, and this model's is ${headSize}; use f16`);
     }
-    const allocate = (): Variable => {
-      this.#variables.push(device.variable({ shape: [heads, contextLength, headSize], dtype }));
+    const allocate = (layer: number): Variable => {
+      const onCpu = staysOnCpu(layer, layers, gpuLayers);
+      this.#variables.push(device.variable({ shape: [heads, contextLength, headSize], dtype }, { onCpu }));
       return this.#variables.at(-1) as Variable;
     };
     this.contextLength = contextLength;
     this.#model = model;
     try {
-      this.#cache = Array.from({ length: layers }, () => ({ keys: allocate(), values: allocate() }));
+      this.#cache = Array.from({ length: layers }, (_, i) => ({ keys: allocate(i), values: allocate(i) }));
     } catch (error) {
       void this.dispose();
       throw error;

@@ -72,6 +72,8 @@ function reductionSources(nodes: readonly Node[]): Map<Node, Node> {
 
 const isInMemory = ({ storage }: Node): boolean => !storage.is(constantOp);
 
+const isStream = ({ size }: Node, { mostOperands }: Abilities): boolean => size > 1 || mostOperands !== undefined;
+
 function memoryOperands(node: Node, fused: boolean): readonly Node[] {
   return fused ? operandsOf(node).filter(isInMemory) : operandsOf(node);
 }
@@ -128,9 +130,9 @@ export function fuse(nodes: readonly Node[], backends: readonly Abilities[], goa
     const { group } = uses;
     if (!goals.enabled || node.is(constantOp) || group.backend !== backend || !uses.inStep) return undefined;
     if (nextUnfused < group.position && freesMemory(node)) return undefined;
-    const added = operands.filter(({ storage }) => storage.size > 1 && !group.sources.has(storage)).length;
-    if (group.sources.size + group.writes.length + added > MOST_STREAMS || group.nodes.length >= MOST_NODES)
-      return undefined;
+    const added = operands.filter(({ storage }) => isStream(storage, backend) && !group.sources.has(storage)).length;
+    const most = Math.min(MOST_STREAMS, backend.mostOperands ?? MOST_STREAMS);
+    if (group.sources.size + group.writes.length + added > most || group.nodes.length >= MOST_NODES) return undefined;
     const domain = joinedDomain(group, node, sources.get(node));
     if (domain === undefined) return undefined;
     group.domain = domain;
@@ -157,7 +159,7 @@ export function fuse(nodes: readonly Node[], backends: readonly Abilities[], goa
 
     if (node.op.updates) addUse(node.inputs[0], group, false);
     for (const operand of operands) {
-      if (operand.storage.size > 1) group.sources.add(operand.storage);
+      if (isStream(operand.storage, backend)) group.sources.add(operand.storage);
       addUse(operand, group, domain !== undefined && sameElements(operand, operand.storage, domain.shape));
     }
   }

@@ -7,6 +7,7 @@ import { copy } from "../ops/cast.js";
 import { blank, constantOp, type Signature } from "../ops/leaves.js";
 import { type Computation, type Recipe, rootsOf, type Source, sourceOf, type Write } from "./computation.js";
 import { Duplicates } from "./duplicates.js";
+import type { Placement } from "./placement.js";
 import type { Abilities } from "./step.js";
 
 export interface SlotAttrs extends Signature {
@@ -41,7 +42,7 @@ function inOwnMemory(value: Node): Node {
 /** Builds the graph again, in order. `replace` gets each node that owns memory, with its inputs already replaced. */
 export function rebuild(
   computation: Computation,
-  replace: (node: Node) => Node,
+  replace: (node: Node, original: Node) => Node,
   nodes: readonly Node[] = storageNodes(rootsOf(computation)),
 ): Computation {
   const replaced = new Map<Node, Node>();
@@ -50,7 +51,7 @@ export function rebuild(
     const twin = node.op.kind === "leaf" ? node : node.withInputs(node.inputs.map(operand));
     replaced.set(
       node,
-      asOp(node.origin, () => inOwnMemory(replace(twin))),
+      asOp(node.origin, () => inOwnMemory(replace(twin, node))),
     );
   }
   return {
@@ -101,7 +102,7 @@ function separateResults({ outputs, writes }: Computation): Computation {
 }
 
 /** Puts slots for leaves, lets the backend choose its own nodes, and computes each distinct value once. */
-export function simplify(recipe: Recipe, backend: Abilities): Simplified {
+export function simplify(recipe: Recipe, backend: Abilities, placement?: Placement): Simplified {
   const slots = recipe.leaves.map((leaf, index) =>
     apply<SlotAttrs>(slotOp, [], { dtype: leaf.dtype, shape: leaf.shape, index, source: sourceOf(leaf) }),
   );
@@ -111,16 +112,18 @@ export function simplify(recipe: Recipe, backend: Abilities): Simplified {
   const nodes = [...recipe.nodes, ...outputs.filter((output) => output.id >= firstCopy)];
 
   const duplicates = new Duplicates();
+  const first = (node: Node): Node => placement?.record(duplicates.first(node)) ?? duplicates.first(node);
   /** Nodes from `firstId` on are yet to be merged. They are what one node was lowered to, so they are few. */
   const merged = (node: Node, firstId: number): Node => {
     if (node.id < firstId) return node;
-    if (node.inputs.every(({ storage }) => storage.id < firstId)) return duplicates.first(node);
+    if (node.inputs.every(({ storage }) => storage.id < firstId)) return first(node);
     const inputs = node.inputs.map((input) => rebase(input, merged(input.storage, firstId)));
-    return duplicates.first(node.withInputs(inputs));
+    return first(node.withInputs(inputs));
   };
-  const lower = (node: Node): Node => {
+  const lower = (node: Node, original: Node): Node => {
     if (node.op.kind === "leaf") return slots[recipe.slotOf.get(node) as number];
-    return merged(inOwnMemory(node.size === 0 ? blank(node.dtype, node.shape) : backend.lower(node)), node.id);
+    if (node.size === 0) return merged(blank(node.dtype, node.shape), node.id);
+    return merged(inOwnMemory(placement?.offload(node, original) ?? backend.lower(node)), node.id);
   };
   const graph = separateResults(rebuild({ outputs, writes: recipe.writes }, lower, nodes));
   return { ...graph, slots, nodes: storageNodes(rootsOf(graph)) };

@@ -4,6 +4,8 @@ import type { Node } from "../graph/node.js";
 /** What the planner needs to know about a backend. */
 export interface Abilities {
   readonly name: string;
+  /** How many operands and results a fused step can have, if even single values count against that. */
+  readonly mostOperands?: number;
   /** The same value from nodes that suit this backend better, or the node itself. */
   lower(node: Node): Node;
   supports(node: Node): boolean;

@@ -78,13 +78,10 @@ const gradients: Mode = async (opCase, trial) => {
 const support: Mode = (opCase, { device, seed }) =>
   onDevice(device, opCase, dataOf(opCase, seed), async (result) => {
     const { steps } = await device.compile(() => result).explain();
-    const fallbacks = steps.filter((step) => step.backend === "reference").length;
-    const text =
-      fallbacks === 0
-        ? "kernels"
-        : fallbacks === steps.length
-          ? "reference"
-          : `reference for ${fallbacks} of ${steps.length} steps`;
+    const fallbacks = steps.filter(({ backend }) => backend === "reference" || backend !== device.info.backend);
+    const others = [...new Set(fallbacks.map(({ backend }) => backend))].join(" and ");
+    const share = fallbacks.length === steps.length ? "" : ` for ${fallbacks.length} of ${steps.length} steps`;
+    const text = fallbacks.length === 0 ? "kernels" : others + share;
     return { passed: true, text };
   });
 

@@ -1,7 +1,7 @@
-import { type Device, openDevice } from "ggml-ts";
+import { openDevice } from "ggml-ts";
 import { afterAll, expect, test } from "vitest";
 import { engines } from "../support/kernels.js";
-import { Dice, randomGraph } from "../support/random-graphs.js";
+import { outcome } from "../support/random-graphs.js";
 
 const SEEDS = 60;
 
@@ -21,22 +21,6 @@ for (const { name } of engines) {
   }
 }
 afterAll(() => Promise.all([plain, ...devices].map((device) => device.dispose())));
-
-/** Everything that two runs of the seed's program give, and leave in its variables. */
-async function outcome(device: Device, seed: number): Promise<string[]> {
-  const dice = new Dice(seed);
-  const shape = [dice.int(2, 9), dice.pick([3, 8, 21, 300])];
-  const variables = (["f32", "f32", "f16"] as const).map((dtype) =>
-    device.variable({ ...dice.integers(shape), dtype }),
-  );
-  const program = device.compile(() => randomGraph(dice, variables, 24));
-  const results = [...(await program.run()), ...(await program.run())];
-  for (const variable of variables) {
-    results.push(await variable.read());
-    await variable.dispose();
-  }
-  return results.map(({ dtype, shape, data }) => `${dtype} [${shape}] ${data.join()}`);
-}
 
 test.each(Array.from({ length: SEEDS }, (_, seed) => seed))(
   "random program %i is the same however it is planned",

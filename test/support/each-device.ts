@@ -1,13 +1,18 @@
 import { type Device, type DeviceOptions, GgmlError, openDevice } from "ggml-ts";
 import { afterAll, describe } from "vitest";
 
-const SETUPS: readonly DeviceOptions[] = [
+const CPU_SETUPS: readonly DeviceOptions[] = [
   { backend: "reference", threads: 1 },
   { backend: "wasm", threads: 1 },
   { backend: "wasm", threads: 3 },
   { backend: "native", threads: 1 },
   { backend: "native", threads: 3 },
 ];
+
+/** The project "webgpu" in vitest.config.ts runs some of the same files. */
+const SETUPS: readonly DeviceOptions[] = process.env.GGML_TS_TEST_GPU
+  ? [{ backend: "webgpu", threads: 1 }]
+  : CPU_SETUPS;
 
 /** Declares the same tests for each backend and thread count. Await it at the top level of a test file. */
 export async function describeEachDevice(declare: (device: Device) => void): Promise<void> {
@@ -20,7 +25,7 @@ export async function describeEachDevice(declare: (device: Device) => void): Pro
         declare(device);
       });
     } catch (error) {
-      if (!(error instanceof GgmlError && error.code === "UNSUPPORTED")) throw error;
+      if (!(error instanceof GgmlError && error.code === "UNSUPPORTED") || options.backend === "webgpu") throw error;
       describe.skip(`${title}: ${error.message}`, () => {});
     }
   }

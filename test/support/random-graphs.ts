@@ -1,4 +1,4 @@
-import { concat, type DType, type Tensor, tensor, type Variable, where } from "ggml-ts";
+import { concat, type Device, type DType, type Tensor, tensor, type Variable, where } from "ggml-ts";
 import { randomSource } from "./lanes.js";
 
 /** Seeded choices. */
@@ -105,4 +105,20 @@ export function randomGraph(dice: Dice, variables: readonly Variable[], steps: n
     if (made.size <= MOST_ELEMENTS) pool.push(made.rank === 0 ? made.unsqueeze(0) : made);
   }
   return [...pool.slice(-2), dice.pick(pool), dice.pick(pool)];
+}
+
+/** Everything that two runs of the seed's program give, and leave in its variables. */
+export async function outcome(device: Device, seed: number, onCpu: readonly boolean[] = []): Promise<string[]> {
+  const dice = new Dice(seed);
+  const shape = [dice.int(2, 9), dice.pick([3, 8, 21, 300])];
+  const variables = (["f32", "f32", "f16"] as const).map((dtype, i) =>
+    device.variable({ ...dice.integers(shape), dtype }, { onCpu: onCpu[i] }),
+  );
+  const program = device.compile(() => randomGraph(dice, variables, 24));
+  const results = [...(await program.run()), ...(await program.run())];
+  for (const variable of variables) {
+    results.push(await variable.read());
+    await variable.dispose();
+  }
+  return results.map(({ dtype, shape, data }) => `${dtype} [${shape}] ${data.join()}`);
 }

@@ -1,14 +1,15 @@
 import type { Node } from "../../graph/node.js";
 import { indexError } from "../../ops/faults.js";
 import type { Backend, Executable, Packing, Segment } from "../backend.js";
+import { isFusible } from "../map-problem.js";
 import type { Block } from "../memory/heap.js";
+import { inStages } from "../reductions.js";
 import { barriers } from "./barriers.js";
 import type { Engine } from "./engine.js";
 import { CpuExecutable } from "./executable.js";
 import { packingFor } from "./packing.js";
 import type { Rule } from "./steps/context.js";
-import { fusedWork, isFusible } from "./steps/fused.js";
-import { inStages } from "./steps/reductions.js";
+import { fusedWork } from "./steps/fused.js";
 import { ruleFor } from "./steps/rules.js";
 import { workOfSteps } from "./templates.js";
 import type { KernelFault, Stage } from "./threads/job.js";

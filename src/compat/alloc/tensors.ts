@@ -46,7 +46,7 @@ export function ggml_backend_alloc_ctx_tensors_from_buft(ctx: GgmlContext, buft:
   return tensors.length === 0 ? null : bufferFor(checkBufferType(caller, buft), tensors);
 }
 
-export function ggml_backend_alloc_ctx_tensors(ctx: GgmlContext, backend: GgmlBackend): GgmlBuffer | null {
+export function ggml_backend_alloc_ctx_tensors(ctx: GgmlContext, backend: GgmlBackend<unknown>): GgmlBuffer | null {
   const { bufferType } = checkBackend("ggml_backend_alloc_ctx_tensors", backend).device;
   return ggml_backend_alloc_ctx_tensors_from_buft(ctx, bufferType);
 }

@@ -2,7 +2,7 @@
 import { GgmlError } from "../../base/errors.js";
 import type { GgmlContext } from "../context.js";
 import { firstItems } from "../core/arguments.js";
-import { checkBackend, type GgmlBackend } from "../core/backend.js";
+import { checkBackend, checkCpuBackend, type GgmlBackend } from "../core/backend.js";
 import { bufferFor, copyBytes, type GgmlBuffer } from "../core/buffer.js";
 import { checkGraph, GgmlGraph } from "../core/graph.js";
 import { mapPass } from "../core/pass.js";
@@ -45,7 +45,7 @@ function twinsOf({ leafs, nodes }: GgmlGraph): Map<GgmlTensor, GgmlTensor> {
 }
 
 /** Every tensor of the copy has memory, and the value that its original has now. */
-export function ggml_backend_graph_copy(backend: GgmlBackend, graph: GgmlGraph): GgmlGraphCopy {
+export function ggml_backend_graph_copy(backend: GgmlBackend<unknown>, graph: GgmlGraph): GgmlGraphCopy {
   const caller = "ggml_backend_graph_copy";
   const { bufferType } = checkBackend(caller, backend).device;
   const twins = twinsOf(checkGraph(caller, graph));
@@ -83,7 +83,7 @@ export function ggml_backend_compare_graph_backend<Data>(
   num_test_nodes = 0,
 ): boolean {
   const caller = "ggml_backend_compare_graph_backend";
-  checkBackend(caller, backend1);
+  for (const backend of [backend1, backend2]) checkCpuBackend(caller, backend);
   const nodes = checkGraph(caller, graph).toCompute;
   const tested = new Set(firstItems(caller, test_nodes ?? [], num_test_nodes));
   for (const node of tested) {

@@ -1,7 +1,7 @@
 // ggml-backend.h: what a device is and can do.
 import type { BackendName } from "../../backends/select.js";
 import { systemMemory } from "../../base/host/system.js";
-import { GGML_BACKEND_DEVICE_TYPE_CPU } from "../constants.js";
+import { GGML_BACKEND_DEVICE_TYPE_CPU, GGML_BACKEND_DEVICE_TYPE_GPU } from "../constants.js";
 import type { Ref } from "../core/arguments.js";
 import { GgmlBackend } from "../core/backend.js";
 import type { GgmlBuffer } from "../core/buffer.js";
@@ -32,6 +32,7 @@ const DESCRIPTIONS: Readonly<Record<BackendName, string>> = {
   native: "CPU, with generated machine code",
   wasm: "CPU, with generated WebAssembly",
   reference: "CPU, with plain JavaScript",
+  webgpu: "GPU, with generated WGSL",
 };
 
 export function ggml_backend_dev_name(device: GgmlDevice): string {
@@ -51,8 +52,8 @@ export function ggml_backend_dev_memory(device: GgmlDevice, free: Ref<number>, t
 }
 
 export function ggml_backend_dev_type(device: GgmlDevice): number {
-  checkDevice("ggml_backend_dev_type", device);
-  return GGML_BACKEND_DEVICE_TYPE_CPU;
+  const { accelerator } = checkDevice("ggml_backend_dev_type", device);
+  return accelerator ? GGML_BACKEND_DEVICE_TYPE_GPU : GGML_BACKEND_DEVICE_TYPE_CPU;
 }
 
 /** Fills in the fields of `props`, and makes them its `value` too. */

@@ -22,7 +22,7 @@ export function ggml_backend_event_free(event: GgmlEvent | null): void {
   if (event !== null && !event?.isFreed) checkEvent("ggml_backend_event_free", event).isFreed = true;
 }
 
-export function ggml_backend_event_record(event: GgmlEvent, backend: GgmlBackend): void {
+export function ggml_backend_event_record(event: GgmlEvent, backend: GgmlBackend<unknown>): void {
   checkEvent("ggml_backend_event_record", event);
   checkBackend("ggml_backend_event_record", backend);
 }
@@ -31,7 +31,7 @@ export function ggml_backend_event_synchronize(event: GgmlEvent): void {
   checkEvent("ggml_backend_event_synchronize", event);
 }
 
-export function ggml_backend_event_wait(backend: GgmlBackend, event: GgmlEvent): void {
+export function ggml_backend_event_wait(backend: GgmlBackend<unknown>, event: GgmlEvent): void {
   checkBackend("ggml_backend_event_wait", backend);
   checkEvent("ggml_backend_event_wait", event);
 }

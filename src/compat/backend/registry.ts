@@ -1,8 +1,15 @@
 // ggml-backend.h: finding devices. There is one registry, "CPU", whose devices are listed fastest first.
 import { GGML_BACKEND_DEVICE_TYPE_CPU } from "../constants.js";
 import { itemAt } from "../core/arguments.js";
-import { GgmlBackend } from "../core/backend.js";
-import { bestDevice, checkRegistry, cpuRegistry, type GgmlDevice, type GgmlRegistry } from "../core/device.js";
+import { type GgmlAnyBackend, GgmlBackend } from "../core/backend.js";
+import {
+  bestDevice,
+  checkRegistry,
+  cpuRegistry,
+  type GgmlDevice,
+  type GgmlRegistry,
+  openGpuDevice,
+} from "../core/device.js";
 import {
   ggml_backend_cpu_set_abort_callback,
   ggml_backend_cpu_set_n_threads,
@@ -77,8 +84,19 @@ export function ggml_backend_dev_by_type(type: number): GgmlDevice | null {
   return type === GGML_BACKEND_DEVICE_TYPE_CPU ? bestDevice() : null;
 }
 
-/** Takes the names that `ggml_backend_dev_by_name` does. */
-export function ggml_backend_init_by_name(name: string, _params: string | null = null): GgmlBackend | null {
+/** Takes the names that `ggml_backend_dev_by_name` does, and `"webgpu"`, for which it gives a promise. */
+export function ggml_backend_init_by_name(
+  name: "webgpu" | "WebGPU",
+  params?: string | null,
+): Promise<GgmlBackend<Promise<number>> | null>;
+export function ggml_backend_init_by_name(name: string, params?: string | null): GgmlBackend | null;
+export function ggml_backend_init_by_name(
+  name: string,
+  _params: string | null = null,
+): Promise<GgmlAnyBackend | null> | GgmlBackend | null {
+  if (isNamed(name, "webgpu")) {
+    return openGpuDevice().then((device) => device && Object.assign(new GgmlBackend(device), { ownsDevice: true }));
+  }
   const device = ggml_backend_dev_by_name(name);
   return device && new GgmlBackend(device);
 }

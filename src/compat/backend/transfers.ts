@@ -71,29 +71,29 @@ export function ggml_backend_tensor_copy(src: GgmlTensor, dst: GgmlTensor): void
   copyBytes(caller, src, dst);
 }
 
-export function ggml_backend_tensor_set_async(backend: GgmlBackend, ...transfer: Transfer): void {
+export function ggml_backend_tensor_set_async(backend: GgmlBackend<unknown>, ...transfer: Transfer): void {
   checkBackend("ggml_backend_tensor_set_async", backend);
   ggml_backend_tensor_set(...transfer);
 }
 
-export function ggml_backend_tensor_get_async(backend: GgmlBackend, ...transfer: Transfer): void {
+export function ggml_backend_tensor_get_async(backend: GgmlBackend<unknown>, ...transfer: Transfer): void {
   checkBackend("ggml_backend_tensor_get_async", backend);
   ggml_backend_tensor_get(...transfer);
 }
 
-export function ggml_backend_tensor_set_2d_async(backend: GgmlBackend, ...transfer: Transfer2d): void {
+export function ggml_backend_tensor_set_2d_async(backend: GgmlBackend<unknown>, ...transfer: Transfer2d): void {
   checkBackend("ggml_backend_tensor_set_2d_async", backend);
   ggml_backend_tensor_set_2d(...transfer);
 }
 
-export function ggml_backend_tensor_get_2d_async(backend: GgmlBackend, ...transfer: Transfer2d): void {
+export function ggml_backend_tensor_get_2d_async(backend: GgmlBackend<unknown>, ...transfer: Transfer2d): void {
   checkBackend("ggml_backend_tensor_get_2d_async", backend);
   ggml_backend_tensor_get_2d(...transfer);
 }
 
 export function ggml_backend_tensor_copy_async(
-  backend_src: GgmlBackend,
-  backend_dst: GgmlBackend,
+  backend_src: GgmlBackend<unknown>,
+  backend_dst: GgmlBackend<unknown>,
   src: GgmlTensor,
   dst: GgmlTensor,
 ): void {

@@ -30,7 +30,7 @@ export function giveMemory(tensor: GgmlTensor, device: GgmlDevice, mayBeWeight =
 }
 
 export function takeMemory(tensor: GgmlTensor): void {
-  tensor.storage?.block.free();
+  tensor.storage?.free();
   tensor.storage = undefined;
   tensor.elements = undefined;
 }

@@ -1,6 +1,10 @@
+import type { Accelerator } from "../../backends/accelerator.js";
 import type { Backend } from "../../backends/backend.js";
-import { type BackendName, selectBackend } from "../../backends/select.js";
+import { type BackendName, openBackend, selectBackend } from "../../backends/select.js";
+import { GgmlError } from "../../base/errors.js";
+import { GGML_LOG_LEVEL_WARN } from "../constants.js";
 import { handleCheck } from "./arguments.js";
+import { logLines } from "./log.js";
 
 /** C's `ggml_backend_buffer_type_t`. All of them are host memory, and every backend can use every one. */
 export class GgmlBufferType {
@@ -13,21 +17,25 @@ export class GgmlBufferType {
   }
 }
 
-/** C's `ggml_backend_dev_t`: native, wasm or the reference. */
+/** C's `ggml_backend_dev_t`: native, wasm, the reference or WebGPU. */
 export class GgmlDevice {
   /** @internal For allocating and planning. Each `ggml_backend_t` computes on one with its own thread count. */
   readonly core: Backend;
   /** @internal */
   readonly bufferType: GgmlBufferType = new GgmlBufferType(this);
 
+  /** @internal Tensors stay in the host's memory, and are copied to it as a graph needs them. */
+  readonly accelerator: Accelerator | undefined;
+
   /** @internal */
-  constructor(core: Backend) {
+  constructor(core: Backend, accelerator?: Accelerator) {
     this.core = core;
+    this.accelerator = accelerator;
   }
 
   /** @internal */
   get name(): BackendName {
-    return this.core.name as BackendName;
+    return (this.accelerator ?? this.core).name as BackendName;
   }
 }
 
@@ -57,6 +65,18 @@ export function bestDevice(): GgmlDevice {
 
 export function referenceDevice(): GgmlDevice {
   return cpuRegistry().devices.at(-1) as GgmlDevice;
+}
+
+/** Null where there is no WebGPU. */
+export async function openGpuDevice(): Promise<GgmlDevice | null> {
+  try {
+    const { backend, accelerator } = await openBackend("webgpu");
+    return new GgmlDevice(backend, accelerator);
+  } catch (error) {
+    if (!(error instanceof GgmlError && error.code === "UNSUPPORTED")) throw error;
+    logLines([`ggml_backend_init_by_name: ${error.message}`], GGML_LOG_LEVEL_WARN);
+    return null;
+  }
 }
 
 export const checkBufferType = handleCheck(GgmlBufferType, "buffer type");

@@ -12,6 +12,7 @@ const WINDOW = 2 ** 30;
 
 function windowAt(root: GgmlTensor, storage: Storage, at: number): DataView {
   storage.unpack();
+  storage.dropMirror();
   const index = Math.floor(at / WINDOW);
   root.elements ??= [];
   root.elements[index] ??= dataViewOf(

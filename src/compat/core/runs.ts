@@ -2,7 +2,7 @@
 // must be heard. A result that has no memory, and crosses a cut, is lent some until its last use.
 import { GGML_STATUS_ABORTED, GGML_STATUS_SUCCESS } from "../constants.js";
 import { GgmlTensor } from "../tensor.js";
-import type { GgmlBackend } from "./backend.js";
+import { checkBackend, type GgmlAnyBackend, type GgmlBackend } from "./backend.js";
 import { copyBytes, giveMemory, takeMemory } from "./buffer.js";
 import { bestDevice } from "./device.js";
 import { rootsWrittenBy } from "./lower.js";
@@ -10,7 +10,7 @@ import { resultsOf } from "./pass.js";
 
 /** Consecutive nodes of a graph. */
 export interface Run {
-  readonly backend: GgmlBackend;
+  readonly backend: GgmlAnyBackend;
   readonly nodes: readonly GgmlTensor[];
   /** Called afterwards, while the last node and its sources can be read. It gives false to stop there. */
   readonly observe?: (node: GgmlTensor) => boolean;
@@ -59,8 +59,24 @@ function* cutForPolling(runs: Iterable<Run>): Generator<Run> {
   }
 }
 
+/** A status, or a promise of one once a GPU has had to be waited for. */
+type Outcome = number | Promise<number>;
+type Course = Generator<Promise<void>, number, undefined>;
+
+function follow(course: Course, next = course.next()): Outcome {
+  if (next.done) return next.value;
+  return next.value.then(
+    () => follow(course),
+    (error) => follow(course, course.throw(error)),
+  );
+}
+
 /** Computes `nodes`, which the runs cover in order, and gives a status. Each run is asked for when its turn comes. */
-export function computeRuns(caller: string, nodes: readonly GgmlTensor[], runs: Iterable<Run>): number {
+export function computeRuns(caller: string, nodes: readonly GgmlTensor[], runs: Iterable<Run>): Outcome {
+  return follow(courseOf(caller, nodes, runs));
+}
+
+function* courseOf(caller: string, nodes: readonly GgmlTensor[], runs: Iterable<Run>): Course {
   const loans = new Set<GgmlTensor>();
   let last: Map<GgmlTensor, number> | undefined;
   let done = 0;
@@ -85,7 +101,8 @@ export function computeRuns(caller: string, nodes: readonly GgmlTensor[], runs: 
         giveMemory(node, node.owner.type.device);
         loans.add(node);
       }
-      run.backend.compute(caller, run.nodes);
+      const pending = run.backend.compute(caller, run.nodes);
+      if (pending) yield pending;
       if (run.backend.shouldAbort?.()) return GGML_STATUS_ABORTED;
       if (run.observe && !run.observe(final)) break;
       for (const loan of loans) if (!isNeededLater(loan) && loans.delete(loan)) takeMemory(loan);
@@ -97,6 +114,7 @@ export function computeRuns(caller: string, nodes: readonly GgmlTensor[], runs: 
   }
 }
 
-export function computeOn(caller: string, backend: GgmlBackend, nodes: readonly GgmlTensor[]): number {
-  return computeRuns(caller, nodes, [{ backend, nodes }]);
+export function computeOn<Status>(caller: string, backend: GgmlBackend<Status>, nodes: readonly GgmlTensor[]): Status {
+  const outcome = computeRuns(caller, nodes, [{ backend: checkBackend(caller, backend), nodes }]);
+  return (backend.device.accelerator ? Promise.resolve(outcome) : outcome) as Status;
 }

@@ -1,8 +1,9 @@
 import { GgmlError } from "../../base/errors.js";
+import { GGML_BACKEND_BUFFER_USAGE_WEIGHTS } from "../constants.js";
 import type { GgmlTensor } from "../tensor.js";
 import { GgmlGraphAllocator, type Placement } from "./allocator.js";
 import { handleCheck } from "./arguments.js";
-import { GgmlBackend } from "./backend.js";
+import { type GgmlAnyBackend, GgmlBackend } from "./backend.js";
 import { type GgmlBufferType, referenceDevice } from "./device.js";
 import type { GgmlGraph } from "./graph.js";
 import { computeRuns, type Run } from "./runs.js";
@@ -11,13 +12,15 @@ import { hasKernels } from "./survey.js";
 interface Split extends Placement {
   readonly graph: GgmlGraph;
   readonly nodes: readonly GgmlTensor[];
-  readonly backendOf: ReadonlyMap<GgmlTensor, GgmlBackend>;
+  readonly backendOf: ReadonlyMap<GgmlTensor, GgmlAnyBackend>;
 }
 
-/** C's `ggml_backend_sched_t`. */
-export class GgmlScheduler {
+/** C's `ggml_backend_sched_t`. Computing gives a promise of its status if one of its backends is WebGPU. */
+export class GgmlScheduler<Status = number> {
+  /** Only for the type checker. */
+  declare protected readonly status: Status;
   /** @internal In order of preference. */
-  readonly backends: readonly GgmlBackend[];
+  readonly backends: readonly GgmlAnyBackend[];
   /** @internal */
   readonly bufferTypes: readonly GgmlBufferType[];
   /** @internal */
@@ -31,12 +34,12 @@ export class GgmlScheduler {
    * the reference only the steps that it lacks: the rest of such an op stays fast, and its weights stay packed.
    */
   readonly #reference = new GgmlBackend(referenceDevice());
-  readonly #pinned = new Map<GgmlTensor, GgmlBackend>();
+  readonly #pinned = new Map<GgmlTensor, GgmlAnyBackend>();
   #latest: Split | undefined;
   #allocated: Split | undefined;
 
   /** @internal */
-  constructor(backends: readonly GgmlBackend[], bufferTypes: readonly GgmlBufferType[]) {
+  constructor(backends: readonly GgmlAnyBackend[], bufferTypes: readonly GgmlBufferType[]) {
     this.backends = backends;
     this.bufferTypes = bufferTypes;
     this.allocator = new GgmlGraphAllocator(bufferTypes);
@@ -48,21 +51,21 @@ export class GgmlScheduler {
   }
 
   /** @internal The backend whose buffer and plans serve this one. */
-  indexOf(caller: string, backend: GgmlBackend): number {
+  indexOf(caller: string, backend: GgmlAnyBackend): number {
     const index = backend === this.#reference ? 0 : this.backends.indexOf(backend);
     if (index >= 0) return index;
     throw new GgmlError("ARGUMENT", `${caller}: the backend is not one of those given to ggml_backend_sched_new`);
   }
 
   /** @internal */
-  pin(caller: string, tensor: GgmlTensor, backend: GgmlBackend): void {
+  pin(caller: string, tensor: GgmlTensor, backend: GgmlAnyBackend): void {
     this.indexOf(caller, backend);
     this.#pinned.set(tensor, backend);
     this.#allocated = undefined;
   }
 
   /** @internal */
-  backendOf(tensor: GgmlTensor): GgmlBackend | null {
+  backendOf(tensor: GgmlTensor): GgmlAnyBackend | null {
     return this.#pinned.get(tensor) ?? this.#latest?.backendOf.get(tensor) ?? null;
   }
 
@@ -71,13 +74,16 @@ export class GgmlScheduler {
     const nodes = graph.toCompute;
     const backendOf = new Map(this.#pinned);
     const runs: { buffer: number; nodes: GgmlTensor[] }[] = [];
-    const splits: GgmlBackend[] = [];
+    const splits: GgmlAnyBackend[] = [];
     let waiting: GgmlTensor[] = [];
     for (const node of nodes) {
       waiting.push(node);
       if (node.operation === undefined) continue;
       const backend =
-        this.#pinned.get(node) ?? this.backends.find(({ device }) => hasKernels(device, node)) ?? this.#reference;
+        this.#pinned.get(node) ??
+        this.#withWeights(node) ??
+        this.backends.find(({ device }) => hasKernels(device, node)) ??
+        this.#reference;
       if (splits.at(-1) !== backend) splits.push(backend);
       // Splits that one backend computes are one run, so that nothing needs memory just to cross between them.
       const buffer = this.indexOf(caller, backend);
@@ -120,9 +126,10 @@ export class GgmlScheduler {
   }
 
   /** @internal */
-  compute(caller: string, graph: GgmlGraph): number {
+  compute(caller: string, graph: GgmlGraph): Status {
     const split = this.ensureAllocated(caller, graph);
-    return computeRuns(caller, split.nodes, this.#observedRuns(split));
+    const outcome = computeRuns(caller, split.nodes, this.#observedRuns(split));
+    return (this.backends.some(({ device }) => device.accelerator) ? Promise.resolve(outcome) : outcome) as Status;
   }
 
   /** @internal The last graph's outputs can still be read, until another is allocated. */
@@ -137,6 +144,14 @@ export class GgmlScheduler {
     this.reset();
     this.allocator.free();
     this.#reference.free();
+  }
+
+  /** Beside a GPU, an op goes to the backend in whose buffer its weight lies. */
+  #withWeights(node: GgmlTensor): GgmlAnyBackend | undefined {
+    if (!this.backends.some(({ device }) => device.accelerator)) return undefined;
+    const weight = node.src.find((source) => source?.root.owner?.usage === GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    const type = weight?.root.owner?.type;
+    return this.backends.find(({ device }) => device === type?.device && hasKernels(device, node));
   }
 
   *#observedRuns({ runs }: Split): Generator<Run> {
@@ -154,4 +169,4 @@ export class GgmlScheduler {
   }
 }
 
-export const checkScheduler = handleCheck(GgmlScheduler, "scheduler");
+export const checkScheduler = handleCheck<GgmlScheduler<unknown>>(GgmlScheduler, "scheduler");

@@ -31,8 +31,8 @@ export function ggml_backend_cpu_init(): GgmlBackend {
   return new GgmlBackend(bestDevice());
 }
 
-export function ggml_backend_is_cpu(backend: GgmlBackend | null): boolean {
-  return backend instanceof GgmlBackend;
+export function ggml_backend_is_cpu(backend: GgmlBackend<unknown> | null): boolean {
+  return backend instanceof GgmlBackend && backend.device.accelerator === undefined;
 }
 
 export function ggml_backend_cpu_set_n_threads(backend_cpu: GgmlBackend, n_threads: number): void {

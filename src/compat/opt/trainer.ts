@@ -4,6 +4,7 @@ import { ggml_backend_tensor_get, ggml_backend_tensor_set } from "../backend/tra
 import { GGML_STATUS_SUCCESS } from "../constants.js";
 import { checkContext, type GgmlContext } from "../context.js";
 import { handleCheck } from "../core/arguments.js";
+import { checkCpuBackend } from "../core/backend.js";
 import { GgmlGraph } from "../core/graph.js";
 import { checkScheduler, type GgmlScheduler } from "../core/scheduler.js";
 import { ggml_get_f32_1d } from "../cpu/elements.js";
@@ -78,7 +79,8 @@ export class GgmlOptContext {
 
   /** @internal */
   constructor(caller: string, params: GgmlOptParams) {
-    this.#scheduler = checkScheduler(caller, params?.backend_sched);
+    this.#scheduler = checkScheduler(caller, params?.backend_sched) as GgmlScheduler;
+    for (const backend of this.#scheduler.backends) checkCpuBackend(caller, backend);
     this.#loss = choose(caller, "GGML_OPT_LOSS_TYPE", LOSSES, params.loss_type);
     this.#lastStage = choose(caller, "GGML_OPT_BUILD_TYPE", LAST_STAGES, params.build_type);
     this.#period = checkPositive(caller, "opt_period", params.opt_period);

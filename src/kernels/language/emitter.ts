@@ -158,6 +158,15 @@ export interface PackedOps {
   pickBytes(a: Ints, sources: readonly number[]): Ints;
 }
 
+type Positional = "load" | "broadcast" | "store" | "swapLanes" | "transpose" | "ofLanes" | "fromWord";
+
+/** The part of the language in which a lane knows nothing of memory or of other lanes. WGSL has it too. */
+export interface Arithmetic {
+  readonly f32: Omit<FloatOps, Positional>;
+  readonly i32: Omit<IntOps, Positional>;
+  readonly packed: Pick<PackedOps, "shiftHalvesRightSigned" | "lookUp" | "pickBytes">;
+}
+
 export interface LoopOptions {
   /** A vector that would have to be spilled inside this loop throws `RegisterPressure` instead. */
   readonly hot?: boolean;

@@ -1,10 +1,10 @@
 /** The 16-bit float types in terms of other operations. Bit patterns are signed 16-bit values, one to a lane. */
-import type { Emitter, Floats, Ints } from "./emitter.js";
+import type { Arithmetic, Floats, Ints } from "./emitter.js";
 
 export interface NarrowFloat {
-  decode(k: Emitter, bits: Ints): Floats;
+  decode(k: Arithmetic, bits: Ints): Floats;
   /** Rounds to even. */
-  encode(k: Emitter, value: Floats): Ints;
+  encode(k: Arithmetic, value: Floats): Ints;
 }
 
 const SIGN = 0x80000000;

@@ -1,10 +1,10 @@
 // The body of a map kernel: what happens at one index of its outer loops.
 import type { Address, Emitter, Ints, Vector, Word } from "../language/emitter.js";
-import { foldLanes } from "../math.js";
+import { foldLanes, swapped } from "../math.js";
 import { abreast, memberOf, rankOf } from "./abreast.js";
 import type { Pass, Schedule } from "./passes.js";
 import type { Fold, MapProblem, Store } from "./problem.js";
-import { extreme, opsFor, SCALARS } from "./scalars.js";
+import { combined, neutralOf, opsFor, SCALARS } from "./scalars.js";
 import { isFloatLane, narrowed } from "./values.js";
 import { type Cursor, type Extent, fork, loadAt, type Site, storeAt, walkLanes } from "./walk.js";
 
@@ -24,12 +24,6 @@ type Cursors = ReadonlyMap<number, Cursor>;
 /** The terms that are in registers. */
 type Known = Map<number, Vector>;
 
-function startOf(fold: Fold, isFloat: boolean): number {
-  if (fold === "sum") return 0;
-  if (isFloat) return fold === "max" ? Number.NEGATIVE_INFINITY : Number.POSITIVE_INFINITY;
-  return fold === "max" ? -(2 ** 31) : 2 ** 31 - 1;
-}
-
 export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, args: MapArguments, start: Cursors): void {
   const { terms, streams } = problem;
   const ranked = abreast(k);
@@ -47,7 +41,7 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
     if (value !== undefined) return value;
     if (term.kind === "load") {
       value = rankOf(sites.map((site) => loadAt(k, cursors.get(term.stream) as Cursor, site)));
-      if (streams[term.stream].swapsPairs) value = opsFor(ranked, value).swapLanes(value, 1);
+      if (streams[term.stream].swapsPairs) value = swapped(ranked, value, 1);
     } else {
       const inputs = term.inputs.map((input) => operand(input, known, cursors, sites));
       value = SCALARS[term.name].emit(
@@ -75,11 +69,8 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
   };
 
   const foldOf = (index: number): Fold => (terms[index] as { name: Fold }).name;
-  const neutral = (fold: number): number => startOf(foldOf(fold), isFloatLane(terms[fold].type));
-  const combine = (fold: number, a: Vector, b: Vector): Vector => {
-    const name = foldOf(fold);
-    return name === "sum" ? opsFor(k, a).add(a, b) : extreme(k, name, a, b);
-  };
+  const neutral = (fold: number): number => neutralOf(foldOf(fold), isFloatLane(terms[fold].type));
+  const combine = (fold: number, a: Vector, b: Vector): Vector => combined(k, foldOf(fold), a, b);
   const newTotals = (pass: Pass): Vector[] =>
     pass.folds.map((fold) => (isFloatLane(terms[fold].type) ? k.f32 : k.i32).of(neutral(fold)));
 

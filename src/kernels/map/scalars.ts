@@ -1,26 +1,40 @@
 // The elementwise primitives as vector code, under the names that their op records have.
-import type { Comparison, Emitter, Floats, Ints, LaneOps, Vector } from "../language/emitter.js";
+import type { Arithmetic, Comparison, Floats, Ints, LaneOps, Vector } from "../language/emitter.js";
 import * as math from "../math.js";
+import type { Fold } from "./problem.js";
 import { converted, type LaneType } from "./values.js";
 
 export interface Scalar {
   /** Roughly how many instructions it takes. */
   readonly weight: number;
-  emit(k: Emitter, inputs: readonly Vector[], inputTypes: readonly LaneType[], type: LaneType): Vector;
+  emit(k: Arithmetic, inputs: readonly Vector[], inputTypes: readonly LaneType[], type: LaneType): Vector;
 }
 
 /** The operations for this kind of vector. */
-export function opsFor(k: Emitter, value: Vector): LaneOps<Vector, never> {
+export function opsFor(
+  k: Arithmetic,
+  value: Vector,
+): Omit<LaneOps<Vector, never>, "load" | "broadcast" | "store" | "swapLanes"> {
   return value.kind === "floats" ? k.f32 : k.i32;
 }
 
 /** `min` or `max`, with a NaN on either side winning. */
-export function extreme(k: Emitter, which: "min" | "max", a: Vector, b: Vector): Vector {
+export function extreme(k: Arithmetic, which: "min" | "max", a: Vector, b: Vector): Vector {
   const result = opsFor(k, a)[which](a, b);
   return a.kind === "floats" ? k.f32.select(k.f32.compare(a, "ne", a), a, result as Floats) : result;
 }
 
-function onFloats(weight: number, emit: (k: Emitter, x: Floats, y: Floats) => Floats): Scalar {
+export function neutralOf(fold: Fold, isFloat: boolean): number {
+  if (fold === "sum") return 0;
+  if (isFloat) return fold === "max" ? Number.NEGATIVE_INFINITY : Number.POSITIVE_INFINITY;
+  return fold === "max" ? -(2 ** 31) : 2 ** 31 - 1;
+}
+
+export function combined(k: Arithmetic, fold: Fold, a: Vector, b: Vector): Vector {
+  return fold === "sum" ? opsFor(k, a).add(a, b) : extreme(k, fold, a, b);
+}
+
+function onFloats(weight: number, emit: (k: Arithmetic, x: Floats, y: Floats) => Floats): Scalar {
   return { weight, emit: (k, [x, y]) => emit(k, x as Floats, y as Floats) };
 }
 
@@ -38,12 +52,16 @@ function comparison(name: Comparison): Scalar {
   };
 }
 
-function onInts(weight: number, emit: (k: Emitter, x: Ints, y: Ints) => Vector): Scalar {
+function onInts(weight: number, emit: (k: Arithmetic, x: Ints, y: Ints) => Vector): Scalar {
   return { weight, emit: (k, [x, y]) => emit(k, x as Ints, y as Ints) };
 }
 
 /** An op for each distance from 1 to 31. */
-function shifts(name: string, weight: number, emit: (k: Emitter, x: Ints, by: number) => Ints): Record<string, Scalar> {
+function shifts(
+  name: string,
+  weight: number,
+  emit: (k: Arithmetic, x: Ints, by: number) => Ints,
+): Record<string, Scalar> {
   const distances = Array.from({ length: 31 }, (_, i) => i + 1);
   return Object.fromEntries(distances.map((by) => [`${name}${by}`, onInts(weight, (k, x) => emit(k, x, by))]));
 }

@@ -1,6 +1,6 @@
 // How each dtype lives in a vector: floats as f32, integers as i32, and booleans as masks.
 import type { DType } from "../../dtypes/layout.js";
-import type { Access, Address, Emitter, Floats, Ints, Vector } from "../language/emitter.js";
+import type { Access, Address, Arithmetic, Emitter, Floats, Ints, Vector } from "../language/emitter.js";
 
 const LANE_TYPES = ["f32", "f16", "bf16", "i32", "i16", "i8", "bool"] as const;
 export type LaneType = (typeof LANE_TYPES)[number];
@@ -28,7 +28,7 @@ export function storeValue(k: Emitter, type: LaneType, address: Address, value: 
 }
 
 /** Changes the kind of vector. Rounding to a narrow type is left to the store, or to `narrowed`. */
-export function converted(k: Emitter, value: Vector, from: LaneType, to: LaneType): Vector {
+export function converted(k: Arithmetic, value: Vector, from: LaneType, to: LaneType): Vector {
   if (from === to) return value;
   if (value.kind === "floats") {
     if (isFloatLane(to)) return value;
@@ -41,7 +41,7 @@ export function converted(k: Emitter, value: Vector, from: LaneType, to: LaneTyp
 }
 
 /** What storing the value and loading it again would give, so that fusing never changes a result. */
-export function narrowed(k: Emitter, value: Vector, type: LaneType): Vector {
+export function narrowed(k: Arithmetic, value: Vector, type: LaneType): Vector {
   if (type === "f16" || type === "bf16") return k.f32.narrow(value as Floats, type);
   if (type !== "i8" && type !== "i16") return value;
   const spareBits = type === "i8" ? 24 : 16;

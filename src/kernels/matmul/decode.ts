@@ -14,8 +14,9 @@ import { times } from "../nest.js";
 import { splitRange, taskCount } from "../split.js";
 import { type Kernel, offsetBy, type Pointer, type Work } from "../task.js";
 import { formatOf, packedFormatOf } from "../weights/catalog.js";
-import { type Blocks, type Factors, type Format, subBlockCount, subBlockLength } from "../weights/format.js";
+import { type Blocks, subBlockCount, subBlockLength } from "../weights/format.js";
 import { isFloatElement } from "../weights/panels.js";
+import { subBlockWeights } from "../weights/values.js";
 
 /** Rows of quantised or packed storage, to be written as dense f32 `[count, depth]`. */
 export interface RowLookup {
@@ -142,28 +143,4 @@ export function decodeSquares(
       }
     }
   }
-}
-
-/** Gives the code for the weight at each position of a sub-block. */
-function subBlockWeights(
-  k: Emitter,
-  format: Format,
-  blocks: Blocks,
-  index: number,
-  groupScale: Floats,
-  groupMinimum: Floats | undefined,
-): (position: number) => Floats {
-  const { f32, i32 } = k;
-  const signedByte = (word: Ints, byte: number): Ints => i32.shiftRightSigned(i32.shiftLeft(word, 24 - 8 * byte), 24);
-  const scaled = (value: Floats, factors: Factors | undefined): Floats =>
-    factors ? f32.mul(value, f32.fromInts(signedByte(factors(k, blocks, Math.floor(index / 4)), index % 4))) : value;
-  const scale = scaled(groupScale, format.subBlocks?.scales);
-  const minimum = groupMinimum && scaled(groupMinimum, format.subBlocks?.minimums);
-  const quads: Ints[] = [];
-  for (const { position, codes } of format.quads(k, blocks, index)) quads[position / 4] = codes;
-  return (position) => {
-    const code = signedByte(quads[Math.floor(position / 4)], position % 4);
-    const value = f32.fromInts(format.offset === 0 ? code : i32.sub(code, format.offset));
-    return minimum ? f32.mulAdd(value, scale, minimum) : f32.mul(value, scale);
-  };
 }

@@ -1,12 +1,12 @@
 /** The ways in which formats pack small integers, undone for the four bytes of a lane at once. */
-import type { Emitter, Ints } from "../language/emitter.js";
+import type { Arithmetic, Ints } from "../language/emitter.js";
 import { times } from "../nest.js";
 import type { Blocks, Quad } from "./format.js";
 
 export const inEachByte = (value: number): number => value * 0x01010101;
 
 /** Moves bit `from` to bit `to`, and keeps what the mask then covers. */
-export function moveBits(k: Emitter, word: Ints, from: number, to: number, mask: number): Ints {
+export function moveBits(k: Arithmetic, word: Ints, from: number, to: number, mask: number): Ints {
   if (from === to) return k.i32.and(word, mask);
   return k.i32.and(from > to ? k.i32.shiftRight(word, from - to) : k.i32.shiftLeft(word, to - from), mask);
 }
@@ -15,7 +15,7 @@ export function moveBits(k: Emitter, word: Ints, from: number, to: number, mask:
 export type Plane = readonly [offset: number, shift: number, bits: number];
 
 /** Joins planes into bytes, the first lowest. They are read `advance` bytes past their offsets. */
-export function join(k: Emitter, blocks: Blocks, planes: readonly Plane[], advance = 0): Ints {
+export function join(k: Arithmetic, blocks: Blocks, planes: readonly Plane[], advance = 0): Ints {
   let joined: Ints | undefined;
   let filled = 0;
   for (const [offset, shift, bits] of planes) {
@@ -31,33 +31,33 @@ export function* inOrder(length: number, codesOf: (quad: number) => Ints): Itera
 }
 
 /** Codes whose bits lie in consecutive bytes of each plane. */
-export function planar(k: Emitter, blocks: Blocks, length: number, ...planes: Plane[]): Iterable<Quad> {
+export function planar(k: Arithmetic, blocks: Blocks, length: number, ...planes: Plane[]): Iterable<Quad> {
   return inOrder(length, (quad) => join(k, blocks, planes, 4 * quad));
 }
 
 /** The low nibbles of a word, and then the high ones, which lie `apart` weights further on. */
-export function* nibblesOf(k: Emitter, word: Ints, position: number, apart: number): Iterable<Quad> {
+export function* nibblesOf(k: Arithmetic, word: Ints, position: number, apart: number): Iterable<Quad> {
   yield { position, codes: moveBits(k, word, 0, 0, inEachByte(15)) };
   yield { position: position + apart, codes: moveBits(k, word, 4, 0, inEachByte(15)) };
 }
 
 /** Bytes whose low nibbles are the first half of the codes, and whose high nibbles are the second. */
-export function* nibbles(k: Emitter, blocks: Blocks, offset: number, length = 32): Iterable<Quad> {
+export function* nibbles(k: Arithmetic, blocks: Blocks, offset: number, length = 32): Iterable<Quad> {
   for (let position = 0; position < length / 2; position += 4) {
     yield* nibblesOf(k, blocks.word(offset + position), position, length / 2);
   }
 }
 
-export function* lookedUp(k: Emitter, table: ArrayLike<number>, quads: Iterable<Quad>): Iterable<Quad> {
+export function* lookedUp(k: Arithmetic, table: ArrayLike<number>, quads: Iterable<Quad>): Iterable<Quad> {
   for (const { position, codes } of quads) yield { position, codes: k.packed.lookUp(table, codes) };
 }
 
-export function repeatByte(k: Emitter, word: Ints, byte: number): Ints {
+export function repeatByte(k: Arithmetic, word: Ints, byte: number): Ints {
   return k.packed.pickBytes(word, [byte, byte, byte, byte]);
 }
 
 /** Gives each bit of one of a word's eight nibbles a byte, which is `value` where the bit is set. */
-export function spreadBits(k: Emitter, word: Ints, nibble: number, value: number): Ints {
+export function spreadBits(k: Arithmetic, word: Ints, nibble: number, value: number): Ints {
   const copies = repeatByte(k, nibble % 2 ? k.i32.shiftRight(word, 4) : word, Math.floor(nibble / 2));
   return k.packed.lookUp(
     times(16, (bit) => (bit ? value : 0)),
@@ -66,7 +66,7 @@ export function spreadBits(k: Emitter, word: Ints, nibble: number, value: number
 }
 
 /** Gives each pair of bits in one of a word's bytes a byte of its own, times `unit`. */
-export function spreadPairs(k: Emitter, word: Ints, byte: number, unit = 1): Ints {
+export function spreadPairs(k: Arithmetic, word: Ints, byte: number, unit = 1): Ints {
   const halves = spreadNibbles(k, word, [byte, byte, -1, -1], [-1, -1, byte, byte]);
   return k.packed.lookUp(
     times(16, (pair) => unit * (pair < 4 ? pair : pair >> 2)),
@@ -75,17 +75,17 @@ export function spreadPairs(k: Emitter, word: Ints, byte: number, unit = 1): Int
 }
 
 /** Gives each nibble in the first or second half of a word a byte. */
-export function spreadHalf(k: Emitter, word: Ints, half: number): Ints {
+export function spreadHalf(k: Arithmetic, word: Ints, half: number): Ints {
   const [first, second] = [2 * half, 2 * half + 1];
   return k.i32.and(spreadNibbles(k, word, [first, -1, second, -1], [-1, first, -1, second]), inEachByte(15));
 }
 
 /** Puts the low or the high nibble of the bytes named at the bottom of each byte. What lies above is left over. */
-function spreadNibbles(k: Emitter, word: Ints, low: readonly number[], high: readonly number[]): Ints {
+function spreadNibbles(k: Arithmetic, word: Ints, low: readonly number[], high: readonly number[]): Ints {
   return k.i32.or(k.packed.pickBytes(word, low), k.packed.pickBytes(k.i32.shiftRight(word, 4), high));
 }
 
 /** Subtracts 32 from each byte of six bits, with no borrow from its neighbour. */
-export function centred(k: Emitter, bytes: Ints): Ints {
+export function centred(k: Arithmetic, bytes: Ints): Ints {
   return k.i32.xor(k.i32.add(bytes, inEachByte(128 - 32)), inEachByte(128));
 }

@@ -1,4 +1,4 @@
-import type { Emitter, Floats, Ints } from "../language/emitter.js";
+import type { Arithmetic, Floats, Ints } from "../language/emitter.js";
 
 /** A run of equal units in a block. Packing interleaves each unit across the rows of a panel. */
 export interface Field {
@@ -25,7 +25,7 @@ export interface Quad {
 }
 
 /** A signed byte for each of four sub-blocks, from number `4 * four` on. */
-export type Factors = (k: Emitter, blocks: Blocks, four: number) => Ints;
+export type Factors = (k: Arithmetic, blocks: Blocks, four: number) => Ints;
 
 /**
  * All that kernels know of a quantised type. A block is one or more groups, and a weight is either
@@ -40,12 +40,12 @@ export interface Format {
   /** The least and greatest code, within the range of a signed byte. */
   readonly range: readonly [number, number];
   readonly offset: number;
-  scale(k: Emitter, blocks: Blocks, group: number): Floats;
-  minimum?(k: Emitter, blocks: Blocks): Floats;
+  scale(k: Arithmetic, blocks: Blocks, group: number): Floats;
+  minimum?(k: Arithmetic, blocks: Blocks): Floats;
   /** Parts of a block that is one group, each with integers that multiply the scale and the minimum. */
   readonly subBlocks?: { readonly length: number; readonly scales: Factors; readonly minimums?: Factors };
   /** The codes of a sub-block, or of a group that has none, in whatever order is cheapest. */
-  quads(k: Emitter, blocks: Blocks, index: number): Iterable<Quad>;
+  quads(k: Arithmetic, blocks: Blocks, index: number): Iterable<Quad>;
   /** Where the stored bits are slow to read: what packing does to them, in order, and how to read them then. */
   readonly packed?: { readonly swaps: readonly Swap[]; readonly quads: Format["quads"] };
 }
@@ -68,6 +68,6 @@ export function subBlockCount(format: Format): number {
 }
 
 /** A scale or a minimum that is stored as f16. */
-export function halfAt(offset: number, multiplier = 1): (k: Emitter, blocks: Blocks) => Floats {
+export function halfAt(offset: number, multiplier = 1): (k: Arithmetic, blocks: Blocks) => Floats {
   return (k, blocks) => (multiplier === 1 ? blocks.half(offset) : k.f32.mul(blocks.half(offset), multiplier));
 }

@@ -12,7 +12,7 @@ import {
   iq3sGrid,
   iq3xxsGrid,
 } from "../../dtypes/blocks/codebooks.js";
-import type { Emitter, Ints } from "../language/emitter.js";
+import type { Arithmetic, Ints } from "../language/emitter.js";
 import { f16 } from "../language/narrow.js";
 import { times } from "../nest.js";
 import { inEachByte, lookedUp, moveBits, nibblesOf, repeatByte, spreadHalf } from "./bits.js";
@@ -56,9 +56,9 @@ interface Description {
   /** A sub-block's factor is twice this, plus one. */
   readonly steps: Factors;
   /** The grid index of the block's entry with this number. */
-  index(k: Emitter, blocks: Blocks, entry: number): Ints;
+  index(k: Arithmetic, blocks: Blocks, entry: number): Ints;
   /** For a sub-block, gives the code for the top bits of the nibbles of each eight weights in it. */
-  flips(k: Emitter, blocks: Blocks, subBlock: number): (eight: number) => Ints;
+  flips(k: Arithmetic, blocks: Blocks, subBlock: number): (eight: number) => Ints;
 }
 
 function gridded({ codebook, length, steps, index, flips }: Description): Omit<Format, "fields" | "scale"> {
@@ -66,7 +66,7 @@ function gridded({ codebook, length, steps, index, flips }: Description): Omit<F
   const offset = Math.max(...values);
   const codes = values.map((value) => value + offset);
   let table: Int32Array | undefined;
-  const levelsOf = (k: Emitter, blocks: Blocks, eight: number): Ints => {
+  const levelsOf = (k: Arithmetic, blocks: Blocks, eight: number): Ints => {
     table ??= nibbleTable(codebook);
     if (codebook.width === 8) return k.i32.gather(table, index(k, blocks, eight));
     const low = k.i32.gather(table, index(k, blocks, 2 * eight));
@@ -91,7 +91,7 @@ function gridded({ codebook, length, steps, index, flips }: Description): Omit<F
 }
 
 /** So many bits, `bit` bits past an offset and within one word, moved to bit `to`. */
-function bitsAt(k: Emitter, blocks: Blocks, offset: number, bit: number, count: number, to = 0): Ints {
+function bitsAt(k: Arithmetic, blocks: Blocks, offset: number, bit: number, count: number, to = 0): Ints {
   return moveBits(k, blocks.word(offset + 4 * Math.floor(bit / 32)), bit % 32, to, (2 ** count - 1) << to);
 }
 
@@ -101,7 +101,7 @@ function longIndex(start: number, offset: number, count: number, bit: (entry: nu
     k.i32.or(bitsAt(k, blocks, start, 8 * entry, 8), bitsAt(k, blocks, offset, bit(entry), count, 8));
 }
 
-function fourBytes(k: Emitter, inPlace: (byte: number) => Ints): Ints {
+function fourBytes(k: Arithmetic, inPlace: (byte: number) => Ints): Ints {
   return times(4, inPlace).reduce((x, y) => k.i32.or(x, y));
 }
 
@@ -117,7 +117,7 @@ function adjacentNibbles(offset: number): Factors {
 const TOP_BITS = 0x88888888;
 
 /** Each byte of `signs` serves eight weights. These are at byte `first`, and then every `step`. */
-function signBytes(k: Emitter, signs: Ints, first = 0, step = 1): (eight: number) => Ints {
+function signBytes(k: Arithmetic, signs: Ints, first = 0, step = 1): (eight: number) => Ints {
   return (eight) => {
     const ownBits = k.i32.and(repeatByte(k, signs, first + step * eight), 0x88442211);
     // Adding seven carries any bit of a nibble to its top.
@@ -126,7 +126,7 @@ function signBytes(k: Emitter, signs: Ints, first = 0, step = 1): (eight: number
 }
 
 /** Completes each byte of seven signs with the one that makes their number even. */
-function withParity({ i32 }: Emitter, signs: Ints): Ints {
+function withParity({ i32 }: Arithmetic, signs: Ints): Ints {
   const parity = [4, 2, 1].reduce((bits, shift) => i32.xor(bits, i32.shiftLeft(bits, shift)), signs);
   return i32.or(signs, i32.and(parity, inEachByte(0x80)));
 }
@@ -144,7 +144,7 @@ function signWords(start: number, stride: number): Pick<Description, "length" | 
 }
 
 /** One bit, `bit` bits past an offset, that flips all eight weights. */
-function commonFlip(k: Emitter, blocks: Blocks, offset: number, bit: number): Ints {
+function commonFlip(k: Arithmetic, blocks: Blocks, offset: number, bit: number): Ints {
   return k.i32.and(k.i32.shiftRightSigned(bitsAt(k, blocks, offset, bit, 1, 31), 31), TOP_BITS);
 }
 

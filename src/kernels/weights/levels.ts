@@ -1,6 +1,6 @@
 /** Types whose nibbles choose among sixteen unevenly spaced levels. */
 import { FP4_LEVELS, IQ4_LEVELS } from "../../dtypes/blocks/codebooks.js";
-import type { Emitter, Floats, Ints } from "../language/emitter.js";
+import type { Arithmetic, Floats, Ints } from "../language/emitter.js";
 import { centred, lookedUp, moveBits, nibbles, spreadHalf, spreadPairs } from "./bits.js";
 import { BYTE, type Format, HALF, halfAt, words } from "./format.js";
 
@@ -23,12 +23,12 @@ function levels(
 const FP4_OFFSET = 12;
 
 /** Two to the power of `exponent - 128`, since the levels are doubled. The two smallest are subnormal. */
-function halvedPower({ f32, i32 }: Emitter, exponent: Ints): Floats {
+function halvedPower({ f32, i32 }: Arithmetic, exponent: Ints): Floats {
   return f32.fromBits(i32.max(i32.shiftLeft(i32.sub(exponent, 1), 23), i32.shiftLeft(i32.add(exponent, 1), 21)));
 }
 
 /** Half of a float with four bits of exponent and three of fraction. Its NaN counts as zero. */
-function halvedE4M3(k: Emitter, byte: Ints): Floats {
+function halvedE4M3(k: Arithmetic, byte: Ints): Floats {
   const { f32, i32 } = k;
   const normal = f32.fromBits(i32.add(moveBits(k, byte, 0, 20, 0x7f << 20), (127 - 8) << 23));
   // This undoes the leading one that a subnormal lacks, and it is the smaller of the two only for those.

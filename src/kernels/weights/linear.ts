@@ -1,11 +1,11 @@
 /** Types with evenly spaced levels and no sub-blocks. */
-import type { Emitter, Ints } from "../language/emitter.js";
+import type { Arithmetic, Ints } from "../language/emitter.js";
 import { inOrder, join, nibbles, spreadBits, spreadPairs } from "./bits.js";
 import { type Blocks, type Format, HALF, halfAt, type Quad, words } from "./format.js";
 import { fiveBitCodes, PAIR_BITS, swapDigits, swapFifthBit } from "./swaps.js";
 
 /** A word of top bits, and then the nibbles. */
-function* fiveBits(k: Emitter, blocks: Blocks, offset: number): Iterable<Quad> {
+function* fiveBits(k: Arithmetic, blocks: Blocks, offset: number): Iterable<Quad> {
   for (const { position, codes } of nibbles(k, blocks, offset + 4)) {
     yield { position, codes: k.i32.or(codes, spreadBits(k, blocks.word(offset), position / 4, 16)) };
   }
@@ -33,7 +33,7 @@ function signedBytes(offset: number, groupLength: number): Pick<Format, "groupLe
 const LOW_BYTES = 0x00ff00ff;
 
 /** Each byte is a fraction of 256. Tripling it carries out its next digit in base three, which lies `apart` further on. */
-function* ternaryDigits(k: Emitter, word: Ints, digits: number, position: number, apart: number): Iterable<Quad> {
+function* ternaryDigits(k: Arithmetic, word: Ints, digits: number, position: number, apart: number): Iterable<Quad> {
   const { i32 } = k;
   let halves = [word, i32.shiftRight(word, 8)];
   for (let digit = 0; digit < digits; digit++) {

@@ -1,5 +1,5 @@
 /** Packing may move bits about within a block, so that its codes take fewer instructions to read. */
-import type { Address, Emitter, Ints } from "../language/emitter.js";
+import type { Address, Arithmetic, Emitter, Ints } from "../language/emitter.js";
 import { inEachByte, moveBits, type Plane } from "./bits.js";
 import type { Blocks, Swap } from "./format.js";
 
@@ -29,7 +29,12 @@ export function swapFifthBit({ nibbles, tops, bit }: FiveBitPair): Swap {
   return swapPlanes([nibbles, 4, 1], [tops, bit, 1]);
 }
 
-export function fiveBitCodes(k: Emitter, blocks: Blocks, { nibbles, tops, bit }: FiveBitPair, second: boolean): Ints {
+export function fiveBitCodes(
+  k: Arithmetic,
+  blocks: Blocks,
+  { nibbles, tops, bit }: FiveBitPair,
+  second: boolean,
+): Ints {
   if (!second) return moveBits(k, blocks.word(nibbles), 0, 0, inEachByte(0b11111));
   const middle = moveBits(k, blocks.word(nibbles), 4, 0, inEachByte(0b01110));
   return k.i32.or(middle, moveBits(k, blocks.word(tops), bit, 0, inEachByte(0b10001)));

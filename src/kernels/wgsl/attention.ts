@@ -1,11 +1,11 @@
 // Fused attention: an online softmax over blocks of 64 keys, up to the live length. A workgroup takes up to four rows,
 // one in each component of a vec4. A row is a query of one head, and the rows of a group share its keys and values.
 import { elementCount } from "../../dtypes/layout.js";
+import { tanh } from "../math.js";
 import { times } from "../nest.js";
 import { floatBits } from "../task.js";
 import { Elements } from "./elements.js";
 import { Lanes } from "./lanes.js";
-import { tanh } from "../math.js";
 import { type Dispatch, inPieces, type Operand, type Piece, type Problem, type Setting } from "./problem.js";
 import { GROUP, LOCAL, Shader } from "./shader.js";
 import { treeFold, workgroupSum } from "./workgroup.js";
@@ -36,7 +36,9 @@ export function attentionDispatches(problem: AttentionProblem, setting: Setting)
 function attention(problem: AttentionProblem, { shape, origin, operands }: Piece<Operands>, shader: Shader): Dispatch {
   const read = (operand: Operand): Elements => new Elements(shader, operand, shape);
   const [q, k, v, lengths] = [operands.q, operands.k, operands.v, operands.lengths].map(read);
-  const [mask, maskScales, sinks] = [operands.mask, operands.maskScales, operands.sinks].map((each) => each && read(each));
+  const [mask, maskScales, sinks] = [operands.mask, operands.maskScales, operands.sinks].map(
+    (each) => each && read(each),
+  );
   const out = new Elements(shader, operands.out, shape, "write");
   const [batch, groups, heads, queries, , depth, width] = shape;
   const taken = (batch * groups * heads * queries) / 4 < ENOUGH_WORKGROUPS ? 1 : 4;
@@ -51,7 +53,10 @@ function attention(problem: AttentionProblem, { shape, origin, operands }: Piece
     `vec4f(${times(4, (i) => tensor.load(tensor.at([...rowAt(i), ...rest])))})`;
   const columns = Math.ceil(width / BLOCK);
   const forEachColumn = (statement: (column: string, sum: string) => string): string =>
-    times(columns, (i) => `if (${LOCAL} + ${i * BLOCK}u < ${width}u) { ${statement(`${LOCAL} + ${i * BLOCK}u`, `mixed${i}`)} }`).join("\n");
+    times(
+      columns,
+      (i) => `if (${LOCAL} + ${i * BLOCK}u < ${width}u) { ${statement(`${LOCAL} + ${i * BLOCK}u`, `mixed${i}`)} }`,
+    ).join("\n");
   const unrolled = depth % 8 === 0 ? 8 : 1;
   const later = shader.parameter(problem.shape[QUERY] - origin[QUERY] - 1);
   const largestOf = treeFold(shader, "largestOf", "vec4f", BLOCK, (a, b) => `max(${a}, ${b})`);

@@ -15,7 +15,10 @@ export const CHUNK = 32;
 export function chunkDecoder(shader: Shader, weights: Elements): string {
   const name = shader.name("chunk");
   const parts = LAYOUTS[weights.dtype].blockLength / CHUNK;
-  const cases = times(parts, (part) => `${part === 0 ? "default" : `case ${part}u`}: {\n${decoding(shader, weights, part)}\n}`);
+  const cases = times(
+    parts,
+    (part) => `${part === 0 ? "default" : `case ${part}u`}: {\n${decoding(shader, weights, part)}\n}`,
+  );
   return shader.declare(
     name,
     () => `fn ${name}(index: u32) -> array<vec4f, 8> {

@@ -31,12 +31,24 @@ function axesOf(geometry: Geometry, parts: number, images: Operand) {
   const [places, patch] = [elementCount(geometry.places), channels * elementCount(geometry.kernel)];
   const items = batch / parts;
   const shape = [parts, items, groups, outputs, places, patch, channels, ...extents];
-  const over = (operand: Dense, strides: number[]): Operand => ({ ...operand, strides: shape.map((_, i) => strides[i] ?? 0) });
+  const over = (operand: Dense, strides: number[]): Operand => ({
+    ...operand,
+    strides: shape.map((_, i) => strides[i] ?? 0),
+  });
   const [itemStride, channelStride, ...spatial] = images.strides;
   const perItem = groups * outputs * places;
   return {
     shape,
-    images: over(images, [items * itemStride, itemStride, channels * channelStride, 0, 0, 0, channelStride, ...spatial]),
+    images: over(images, [
+      items * itemStride,
+      itemStride,
+      channels * channelStride,
+      0,
+      0,
+      0,
+      channelStride,
+      ...spatial,
+    ]),
     asResult: (operand: Dense): Operand => over(operand, [items * perItem, perItem, outputs * places, places, 1]),
     asWeight: (operand: Dense): Operand => over(operand, [groups * outputs * patch, 0, outputs * patch, patch, 0, 1]),
     asBias: (operand: Dense): Operand => over(operand, [0, 0, outputs, 1]),

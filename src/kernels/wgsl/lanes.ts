@@ -96,7 +96,8 @@ export class Lanes {
   #intOps(): Arithmetic["i32"] {
     const u = (x: Ints | number): string => (typeof x === "number" ? hex(x) : this.nameOf(x));
     const signed = (x: Ints | number): string => `bitcast<i32>(${u(x)})`;
-    const infix = (operator: string) => (a: Ints | number, b: Ints | number) => this.ints(`${u(a)} ${operator} ${u(b)}`);
+    const infix = (operator: string) => (a: Ints | number, b: Ints | number) =>
+      this.ints(`${u(a)} ${operator} ${u(b)}`);
     const onSigned =
       (name: string) =>
       (...operands: (Ints | number)[]) =>

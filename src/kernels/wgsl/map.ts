@@ -86,7 +86,9 @@ class MapShader {
     const { code, coordinates } = shader.unravel("along", this.#rowShape);
     const place = coordinates.map((coordinate, axis) => (this.#problem.reduced[axis] ? coordinate : this.#row[axis]));
     const known = new Map(this.#steady);
-    lanes.say(`for (var along = ${this.#team === 1 ? "0u" : LOCAL}; along < ${length}; along += ${this.#team}u) {\n${code}`);
+    lanes.say(
+      `for (var along = ${this.#team === 1 ? "0u" : LOCAL}; along < ${length}; along += ${this.#team}u) {\n${code}`,
+    );
     for (const { fold, total, combine } of totals) {
       lanes.say(`${total} = ${combine}(${total}, ${lanes.nameOf(this.#value(terms[fold].inputs[0], known, place))});`);
     }

@@ -74,7 +74,8 @@ class Product {
     const [lastRow, lastColumn, end] = [rows - 1, columns - 1, depth].map((each) => shader.parameter(each));
     const place = shader.unravel(GROUP, [elementCount(this.#batch), across]);
 
-    const activation = (row: number, step: string): string => a.load(this.#index("a", `min(${row}u, ${lastRow})`, "0u", step));
+    const activation = (row: number, step: string): string =>
+      a.load(this.#index("a", `min(${row}u, ${lastRow})`, "0u", step));
     const forEachRow = (statement: (row: number) => string): string => times(held, statement).join("\n");
     const weight = this.#index("b", "0u", "column", "step");
     const quad = (row: number, i: number): string =>

@@ -53,7 +53,13 @@ function moveRows({ action, shape: whole }: RowsProblem, piece: Piece<Operands>,
   return shader.finishForEach(elementCount(grid), `${code}\nlet column = ${coordinates.at(-1)} * ${run}u;\n${body}`);
 }
 
-function moveElement(shader: Shader, action: RowsProblem["action"], table: Elements, values: Elements, at: string[]): string {
+function moveElement(
+  shader: Shader,
+  action: RowsProblem["action"],
+  table: Elements,
+  values: Elements,
+  at: string[],
+): string {
   const lanes = new Lanes(shader);
   const [from, to] = action === "get" ? [table, values] : [values, table];
   const load = (tensor: Elements): Vector => {

@@ -1,5 +1,13 @@
 import { convertTensors } from "../../gguf.js";
-import { type Device, type LoadOptions, type Tensor, type TensorSource, type Variable, Weights } from "../../index.js";
+import {
+  type Device,
+  type LoadOptions,
+  type Tensor,
+  type TensorInfo,
+  type TensorSource,
+  type Variable,
+  Weights,
+} from "../../index.js";
 import { arrange, type Part } from "./arrange.js";
 import { LinearLayers } from "./linear.js";
 import { dtypeFor, type Role, type WeightType } from "./precision.js";
@@ -19,7 +27,10 @@ export class WeightLoader {
   readonly #device: Device;
   readonly #isGguf: boolean;
 
-  constructor(device: Device, isGguf: boolean) {
+  readonly #gpuLayers: number;
+
+  constructor(device: Device, isGguf: boolean, gpuLayers: number) {
+    this.#gpuLayers = gpuLayers;
     this.#device = device;
     this.#isGguf = isGguf;
   }
@@ -33,7 +44,8 @@ export class WeightLoader {
     const sources = new Map<string, TensorSource>();
     const names = new Set<string>();
     let loaded: Weights;
-    const request = (role: Role, parts: readonly Part[]): (() => Variable[]) => {
+    const layerOf = new Map<string, Loader["layer"]>();
+    function request(this: Loader, role: Role, parts: readonly Part[]): () => Variable[] {
       const sourceOf = (run: readonly Part[]): TensorSource =>
         convertTensors(arrange(checkpoint, run, optionalPrefix), (stored) => dtypeFor(role, stored, type));
       const runs = parts.length === 1 ? [parts] : runsOf(parts, (part) => sourceOf([part]).tensors[0].dtype);
@@ -42,8 +54,9 @@ export class WeightLoader {
         return source.tensors[0].name;
       });
       for (const { name } of parts) names.add(name);
+      for (const key of keys) layerOf.set(key, this.layer);
       return () => keys.map((key) => loaded.get(key));
-    };
+    }
     const loader: Loader = {
       isGguf: this.#isGguf,
       linearLayers: this.linearLayers,
@@ -52,12 +65,17 @@ export class WeightLoader {
     };
     const later = prepareTree(loader, tree);
     checkNames(names);
+    const count = Math.max(1, ...[...layerOf.values()].map((layer) => layer?.count ?? 0));
+    const onCpu = ({ name }: TensorInfo): boolean => {
+      const layer = layerOf.get(name) ?? { index: 0, count };
+      return staysOnCpu(layer.index, layer.count, this.#gpuLayers);
+    };
     loaded = await this.#device.load(
       {
         tensors: [...sources.values()].flatMap((source) => source.tensors),
         readBytes: (name, target, offset) => (sources.get(name) as TensorSource).readBytes(name, target, offset),
       },
-      options,
+      { ...options, onCpu },
     );
     this.weights.push(loaded);
     return later();
@@ -72,6 +90,11 @@ export class WeightLoader {
     this.weights.push(new Weights({ computed }));
     return computed;
   }
+}
+
+/** The last layers go to the GPU. What belongs to no layer stays with the first. */
+export function staysOnCpu(layer: number, layers: number, gpuLayers: number): boolean {
+  return layer < layers - gpuLayers;
 }
 
 /** Cuts a list wherever the kind changes. */

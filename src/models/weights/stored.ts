@@ -55,7 +55,7 @@ export const stored = {
     return new Stored((loader) => {
       const layers: Stored<unknown>[] = [];
       for (let index = 0; index < count; index++) {
-        const later = prepareTree(loader, layer(index));
+        const later = prepareTree({ ...loader, layer: { index, count } }, layer(index));
         layers.push(new Stored(() => later));
       }
       return prepareTree(loader, layers) as Later<never>;

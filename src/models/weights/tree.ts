@@ -15,8 +15,10 @@ export type Later<Value> = () => Value | Promise<Value>;
 export interface Loader {
   readonly isGguf: boolean;
   readonly linearLayers: LinearLayers;
+  /** Which of how many layers is being declared, if any. */
+  layer?: { readonly index: number; readonly count: number };
   /** The parts, end to end along the first axis. Neighbours that come out in one type share a variable. */
-  request(role: Role, parts: readonly Part[]): () => Variable[];
+  request(this: Loader, role: Role, parts: readonly Part[]): () => Variable[];
   /** Computes a tensor into a frozen variable. */
   keep(tensor: Tensor): Promise<Variable>;
 }

@@ -3,7 +3,8 @@ import type { Node } from "../../../graph/node.js";
 import { attention, type Operand } from "../../../kernels/attention/index.js";
 import type { FloatElement } from "../../../kernels/language/emitter.js";
 import { type AttentionAttrs, attentionOp, extrasOf } from "../../../ops/attention-op.js";
-import { inRows, pointerTo, type Rule } from "./context.js";
+import { inRows, pointerTo } from "../../operands.js";
+import type { Rule } from "./context.js";
 
 const FLOATS = ["f32", "f16", "bf16"] as const;
 

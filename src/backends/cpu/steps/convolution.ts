@@ -7,7 +7,8 @@ import { type Correlation, correlateOp, type KernelGradient, kernelGradientOp } 
 import { sum } from "../../../ops/reduce.js";
 import { placements } from "../../../ops/sliding.js";
 import { reshape } from "../../../ops/views.js";
-import { type Context, pointerTo, type Rule, wholeBlocks } from "./context.js";
+import { pointerTo, wholeBlocks } from "../../operands.js";
+import type { Context, Rule } from "./context.js";
 
 function geometryOf(input: Shape, outputs: number, { slide, groups }: Correlation): Geometry {
   const batch = { extent: input[0], places: input[0], taps: 1, stride: 1, dilation: 1, before: 0 };

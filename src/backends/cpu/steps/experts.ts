@@ -7,7 +7,8 @@ import { contiguous } from "../../../ops/cast.js";
 import { expertCost, expertDotOp } from "../../../ops/experts.js";
 import { takeRows } from "../../../ops/rows.js";
 import { reshape, slice } from "../../../ops/views.js";
-import { pointerTo, type Rule, together, wholeBlocks } from "./context.js";
+import { pointerTo, wholeBlocks } from "../../operands.js";
+import { type Rule, together } from "./context.js";
 import { activationsFor, weightMatrix } from "./products.js";
 
 /** Its setting is the number of experts. As a node, it is shared by the products that use the same ids. */

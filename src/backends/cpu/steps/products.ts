@@ -13,7 +13,8 @@ import type { Work } from "../../../kernels/task.js";
 import { dotOp } from "../../../ops/matmul.js";
 import { expand, reshape, transpose } from "../../../ops/views.js";
 import { slotOp } from "../../../plan/simplify.js";
-import { type Context, hasAdjacentRows, inRows, pointerTo, type Rule, wholeBlocks, withoutRepeats } from "./context.js";
+import { hasAdjacentRows, inRows, pointerTo, wholeBlocks, withoutRepeats } from "../../operands.js";
+import type { Context, Rule } from "./context.js";
 
 interface Quantizing {
   readonly weightType: DType;

@@ -10,7 +10,8 @@ import type { Pointer, Work } from "../../../kernels/task.js";
 import { copy, copyOp } from "../../../ops/cast.js";
 import type { MapAttrs } from "../../../ops/map.js";
 import { addRowsOp, getRowsOp, setRowsOp } from "../../../ops/rows.js";
-import { type Context, hasAdjacentRows, inRows, pointerTo, type Rule, together, wholeBlocks } from "./context.js";
+import { hasAdjacentRows, inRows, pointerTo, wholeBlocks } from "../../operands.js";
+import { type Context, type Rule, together } from "./context.js";
 
 function rowsProblem(table: Node, indices: Node, values: Node, context: Context): Omit<RowsProblem, "action"> {
   const stream = (node: Node, strides: readonly number[]): Stream => ({

@@ -1,7 +1,7 @@
-import { apply, type Node } from "../../../graph/node.js";
-import { concat } from "../../../ops/assemble.js";
-import type { ReduceOp } from "../../../ops/reduce.js";
-import { reshape, slice } from "../../../ops/views.js";
+import { apply, type Node } from "../graph/node.js";
+import { concat } from "../ops/assemble.js";
+import type { ReduceOp } from "../ops/reduce.js";
+import { reshape, slice } from "../ops/views.js";
 
 /** How many values one running total takes: along the lanes, many totals share the work. */
 const LONGEST_ALONG_LANES = 131_072;

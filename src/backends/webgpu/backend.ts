@@ -1,0 +1,72 @@
+import type { Node } from "../../graph/node.js";
+import { mapDispatches } from "../../kernels/wgsl/map.js";
+import type { GpuTarget } from "../../kernels/wgsl/problem.js";
+import type { Accelerator, AdapterInfo, RemoteBlock, RemoteSegment } from "../accelerator.js";
+import type { Executable } from "../backend.js";
+import { isFusible, mapProblem, withMergedAxes } from "../map-problem.js";
+import { inStages } from "../reductions.js";
+import { GpuBlock } from "./block.js";
+import { type GpuContext, openContext } from "./context.js";
+import { GpuExecutable } from "./executable.js";
+import { Pipelines } from "./pipelines.js";
+import { type Rule, ruleFor } from "./rules.js";
+
+export class WebGpuBackend implements Accelerator {
+  readonly name = "webgpu";
+  readonly adapter: AdapterInfo;
+  readonly mostOperands: number;
+  readonly context: GpuContext;
+  readonly #pipelines: Pipelines;
+
+  constructor(context: GpuContext) {
+    this.adapter = context.adapter;
+    // One page is left for an operand that lies across two.
+    this.mostOperands = context.target.mostPages - 1;
+    this.context = context;
+    this.#pipelines = new Pipelines(context);
+  }
+
+  get kernelsGenerated(): number {
+    return this.#pipelines.generated;
+  }
+
+  allocate(byteLength: number): RemoteBlock {
+    return new GpuBlock(this.context, byteLength);
+  }
+
+  lower(node: Node): Node {
+    if (node.op.kind === "reduce") return inStages(node);
+    return ruleFor(node)?.lower?.(node) ?? node;
+  }
+
+  supports(node: Node): boolean {
+    return isFusible(node) || (ruleFor(node)?.supports(node) ?? false);
+  }
+
+  fuses(node: Node): boolean {
+    return isFusible(node);
+  }
+
+  compile(segment: RemoteSegment): Executable {
+    const { target } = this.context;
+    let canFail = false;
+    const dispatches = segment.steps.flatMap((step, index) => {
+      const context = { target, segment, step: index, heedsFaults: canFail && index >= segment.commitFrom };
+      const [node] = step.nodes;
+      const own = step.domain
+        ? mapDispatches(withMergedAxes(mapProblem(step, step.domain, context)), context)
+        : (ruleFor(node) as Rule).dispatches(node, context);
+      canFail ||= own.some(({ fault }) => fault === "reports");
+      return own;
+    });
+    return new GpuExecutable(this.context, this.#pipelines, segment, dispatches);
+  }
+
+  dispose(): void {
+    this.context.dispose();
+  }
+}
+
+export async function openWebGpu(most?: Partial<GpuTarget>): Promise<WebGpuBackend> {
+  return new WebGpuBackend(await openContext(most));
+}

@@ -1,0 +1,101 @@
+import { GgmlError } from "../../base/errors.js";
+import { roundUp } from "../../base/free-ranges.js";
+import type { RemoteBlock } from "../accelerator.js";
+import { type GpuContext, outOfMemory, USAGE } from "./context.js";
+import { Readback } from "./readback.js";
+
+/** No GPU has more, and asking for it page by page would take long. */
+const MOST_BYTES = 2 ** 38;
+
+/** GPU memory of any size, as a row of buffers that can each be bound whole. */
+export class GpuBlock implements RemoteBlock {
+  readonly byteLength: number;
+  isCurrent = false;
+  /** Set while it is not yet known whether the allocation and the writes have worked. */
+  pending: Promise<void> | undefined;
+  readonly #context: GpuContext;
+  #pages: GPUBuffer[] | undefined = [];
+  #failure: GgmlError | undefined;
+
+  constructor(context: GpuContext, byteLength: number) {
+    const { device, target } = context;
+    context.checkAlive();
+    if (byteLength > MOST_BYTES) throw outOfMemory(`${byteLength} bytes`);
+    this.byteLength = byteLength;
+    this.#context = context;
+    const usage = USAGE.storage | USAGE.copyFrom | USAGE.copyTo;
+    this.#watch(() => {
+      for (let start = 0; start < byteLength; start += target.pageBytes) {
+        const size = Math.min(target.pageBytes, roundUp(byteLength - start, 16));
+        this.#pages?.push(device.createBuffer({ size, usage }));
+      }
+    });
+  }
+
+  get hasFailed(): boolean {
+    return this.#failure !== undefined;
+  }
+
+  /** Throws if it cannot be used. */
+  get pages(): readonly GPUBuffer[] {
+    if (this.#failure) throw this.#failure;
+    if (this.#pages) return this.#pages;
+    throw new GgmlError("DISPOSED", `a block of ${this.byteLength} bytes was used after it was freed`);
+  }
+
+  /** The parts of a range that lie in one page each. `done` counts the bytes before a part. */
+  *parts(offset: number, length: number): Iterable<{ page: GPUBuffer; start: number; length: number; done: number }> {
+    const { pageBytes } = this.#context.target;
+    for (let done = 0; done < length; ) {
+      const start = (offset + done) % pageBytes;
+      const part = Math.min(length - done, pageBytes - start);
+      yield { page: this.pages[Math.floor((offset + done) / pageBytes)], start, length: part, done };
+      done += part;
+    }
+  }
+
+  write(offset: number, bytes: Uint8Array): void {
+    this.#context.checkAlive();
+    this.#watch(() => this.enqueueWrite(offset, bytes));
+  }
+
+  /** For a caller that watches for errors itself. */
+  enqueueWrite(offset: number, bytes: Uint8Array): void {
+    for (const { page, start, length, done } of this.parts(offset, bytes.length)) {
+      let part = bytes.subarray(done, done + length);
+      // WebGPU writes whole words, and some implementations refuse shared memory.
+      if (length % 4 !== 0 || !(bytes.buffer instanceof ArrayBuffer)) {
+        part = new Uint8Array(roundUp(length, 4));
+        part.set(bytes.subarray(done, done + length));
+      }
+      this.#context.device.queue.writeBuffer(page, start, part as Uint8Array<ArrayBuffer>);
+    }
+  }
+
+  async read(target: Uint8Array, offset: number): Promise<void> {
+    await this.pending;
+    const readback = new Readback(this.#context);
+    readback.add(this, offset, target.length, (bytes, done) => target.set(bytes, done));
+    await readback.submit("reading a variable", () => {});
+  }
+
+  async settled(): Promise<void> {
+    await this.read(new Uint8Array(Math.min(4, this.byteLength)), 0);
+  }
+
+  free(): void {
+    for (const page of this.#pages ?? []) page.destroy();
+    this.#pages = undefined;
+  }
+
+  #watch(calls: () => void): void {
+    const outcome = this.#context.watch(`${this.byteLength} bytes`, calls);
+    const pending = Promise.all([this.pending, outcome]).then(([, failure]) => {
+      if (this.pending === pending) this.pending = undefined;
+      this.#failure ??= failure;
+      // What it did get is of no use, and others may need it.
+      if (failure) this.free();
+    });
+    this.pending = pending;
+  }
+}

@@ -1,0 +1,115 @@
+// An open WebGPU device. WebGPU reports failures late and apart from their calls, and here they become errors.
+import { GgmlError, messageOf } from "../../base/errors.js";
+import { loadGpu } from "../../base/host/gpu.js";
+import type { GpuTarget } from "../../kernels/wgsl/problem.js";
+import type { AdapterInfo } from "../accelerator.js";
+
+/** `GPUBufferUsage`, which is no global in Node. */
+export const USAGE = { mapRead: 0x1, copyFrom: 0x4, copyTo: 0x8, uniform: 0x40, storage: 0x80 } as const;
+
+const FEATURES = ["shader-f16", "subgroups"] as const;
+const LIMITS = ["maxBufferSize", "maxStorageBufferBindingSize", "maxStorageBuffersPerShaderStage"] as const;
+const SCOPES = ["out-of-memory", "validation", "internal"] as const;
+/** Addresses within an operand's pages are 32 bits. */
+const LARGEST_PAGE = 2 ** 30;
+const SOFTWARE = /llvmpipe|lavapipe|swiftshader|software|basic render|\bwarp\b/i;
+
+const LESS_MEMORY = "dispose of what is no longer needed, use a smaller type or batch, or keep some layers on the CPU";
+
+export function outOfMemory(what: string, cause?: unknown): GgmlError {
+  return new GgmlError("OUT_OF_MEMORY", `the GPU has no room for ${what}; ${LESS_MEMORY}`, { cause });
+}
+
+export class GpuContext {
+  readonly device: GPUDevice;
+  readonly target: GpuTarget;
+  readonly adapter: AdapterInfo;
+  /** In Node, the device works only while this is held. */
+  #gpu: GPU | undefined;
+  #loss: GgmlError | undefined;
+
+  /** @param most Lowers what kernels may count on, to test what smaller GPUs and larger tensors need. */
+  constructor(gpu: GPU, adapter: GPUAdapter, device: GPUDevice, most: Partial<GpuTarget>) {
+    const { vendor, architecture, device: model, description, isFallbackAdapter } = adapter.info;
+    const parts = [...new Set([vendor, architecture, model, description])].filter(Boolean);
+    const { maxBufferSize, maxStorageBufferBindingSize, maxStorageBuffersPerShaderStage } = device.limits;
+    this.#gpu = gpu;
+    this.device = device;
+    this.adapter = Object.freeze({
+      name: parts.join(" ") || "an unnamed GPU",
+      isSoftware: Boolean(isFallbackAdapter) || SOFTWARE.test(parts.join(" ")),
+    });
+    this.target = {
+      pageBytes: 2 ** Math.floor(Math.log2(Math.min(maxBufferSize, maxStorageBufferBindingSize, LARGEST_PAGE))),
+      // One binding is kept for the fault record.
+      mostPages: maxStorageBuffersPerShaderStage - 1,
+      hasF16: device.features.has("shader-f16"),
+      hasSubgroups: device.features.has("subgroups"),
+      ...most,
+    };
+    device.lost.then(({ message }) => {
+      const advice = "open a new device and load the weights again; if it recurs, try smaller batches or a CPU backend";
+      this.#loss ??= new GgmlError("BACKEND", `the GPU device was lost (${message || "no reason given"}); ${advice}`);
+    });
+  }
+
+  checkAlive(): void {
+    if (this.#loss) throw this.#loss;
+  }
+
+  /** Makes some calls, and later gives what went wrong in them, if anything. It never rejects. */
+  watch(what: string, calls: () => void): Promise<GgmlError | undefined> {
+    for (const scope of SCOPES) this.device.pushErrorScope(scope);
+    let thrown: unknown;
+    try {
+      calls();
+    } catch (error) {
+      thrown = error;
+    }
+    const popped = SCOPES.map(() => this.device.popErrorScope().catch(() => null));
+    return Promise.all(popped).then(([internal, invalid, exhausted]) => {
+      if (this.#loss || thrown instanceof GgmlError) return this.#loss ?? (thrown as GgmlError);
+      if (exhausted || thrown instanceof RangeError) return outOfMemory(what, exhausted ?? thrown);
+      const cause = thrown ?? invalid ?? internal;
+      return cause ? this.failure(what, cause) : undefined;
+    });
+  }
+
+  failure(what: string, cause: unknown): GgmlError {
+    const reason = (cause as Partial<GPUError>).message ?? messageOf(cause);
+    return this.#loss ?? new GgmlError("BACKEND", `WebGPU failed at ${what}: ${reason}; try a CPU backend`, { cause });
+  }
+
+  /** A device that is lost fails its calls first, and says why a moment later. */
+  async explain(what: string, cause: unknown): Promise<GgmlError> {
+    await Promise.race([this.device.lost, this.device.queue.onSubmittedWorkDone().catch(() => {})]);
+    return this.failure(what, cause);
+  }
+
+  dispose(): void {
+    if (this.#gpu === undefined) return;
+    this.#loss ??= new GgmlError("DISPOSED", "the device has been disposed of");
+    this.device.destroy();
+    this.#gpu = undefined;
+  }
+}
+
+export async function openContext(most: Partial<GpuTarget> = {}): Promise<GpuContext> {
+  const refuse = (reason: string, cause?: unknown): GgmlError =>
+    new GgmlError("UNSUPPORTED", `the webgpu backend is not available, but wasm is: ${reason}`, { cause });
+  const gpu = await loadGpu();
+  if ("unavailable" in gpu) throw refuse(gpu.unavailable);
+  const adapter = await gpu.requestAdapter({ powerPreference: "high-performance" }).catch(() => null);
+  if (adapter === null) {
+    throw refuse("WebGPU found no adapter; update the graphics driver, or turn on the browser's graphics acceleration");
+  }
+  const device = await adapter
+    .requestDevice({
+      requiredFeatures: FEATURES.filter((feature) => adapter.features.has(feature)),
+      requiredLimits: Object.fromEntries(LIMITS.map((limit) => [limit, adapter.limits[limit]])),
+    })
+    .catch((cause) => {
+      throw refuse(`the adapter gave no device: ${messageOf(cause)}`, cause);
+    });
+  return new GpuContext(gpu, adapter, device, most);
+}

@@ -1,0 +1,144 @@
+import { GgmlError, throwIfAborted } from "../../base/errors.js";
+import { roundUp } from "../../base/free-ranges.js";
+import type { Dispatch } from "../../kernels/wgsl/problem.js";
+import { MOST_WORKGROUPS } from "../../kernels/wgsl/shader.js";
+import { indexError } from "../../ops/faults.js";
+import type { RemoteBlock, RemoteSegment } from "../accelerator.js";
+import type { Executable } from "../backend.js";
+import type { Block } from "../memory/heap.js";
+import { GpuBlock } from "./block.js";
+import { type GpuContext, USAGE } from "./context.js";
+import type { Pipeline, Pipelines } from "./pipelines.js";
+import { Readback } from "./readback.js";
+
+/** Every GPU takes a binding at a multiple of this. */
+const BINDING_ALIGNMENT = 256;
+const FAULT_BYTES = 8;
+
+/** A dispatch that is ready to encode. */
+interface Launch extends Pipeline {
+  readonly dispatch: Dispatch;
+  readonly parameters: GPUBufferBinding;
+  /** The pages that `group` was made for. */
+  pages: readonly GPUBuffer[];
+  group?: GPUBindGroup;
+}
+
+interface Prepared {
+  readonly launches: readonly Launch[];
+  readonly parameters: GPUBuffer;
+  readonly fault: GpuBlock;
+}
+
+/** Runs a segment as one submission. */
+export class GpuExecutable implements Executable {
+  readonly #context: GpuContext;
+  readonly #pipelines: Pipelines;
+  readonly #segment: RemoteSegment;
+  readonly #dispatches: readonly Dispatch[];
+  #prepared: Prepared | undefined;
+  #host: readonly (Block | undefined)[] = [];
+  #remote: readonly (GpuBlock | undefined)[] = [];
+
+  constructor(context: GpuContext, pipelines: Pipelines, segment: RemoteSegment, dispatches: readonly Dispatch[]) {
+    this.#context = context;
+    this.#pipelines = pipelines;
+    this.#segment = segment;
+    this.#dispatches = dispatches;
+  }
+
+  bind(regions: readonly (Block | undefined)[], remote: readonly (RemoteBlock | undefined)[] = []): void {
+    this.#host = regions;
+    this.#remote = remote as readonly (GpuBlock | undefined)[];
+  }
+
+  /** An abort is heard only until the work is submitted, since WebGPU cannot take it back. */
+  async run(signal?: AbortSignal): Promise<void> {
+    const { steps, uploads, downloads } = this.#segment;
+    this.#context.checkAlive();
+    this.#prepared ??= await this.#prepare();
+    const { launches, fault } = this.#prepared;
+    await Promise.all(this.#remote.flatMap((block) => block?.pending ?? []));
+    throwIfAborted(signal);
+
+    const readback = new Readback(this.#context);
+    readback.add(fault, 0, FAULT_BYTES, ({ buffer, byteOffset }) => {
+      const [step, detail] = new Int32Array(buffer, byteOffset, 2);
+      if (step > 0) throw indexError(steps[step - 1].nodes[0], detail);
+    });
+    for (const { region, offset, byteLength } of downloads) {
+      readback.add(this.#block(region), offset, byteLength, (bytes, done) =>
+        (this.#host[region] as Block).bytes(offset + done, bytes.length).set(bytes),
+      );
+    }
+    await readback.submit("a run", (encoder) => {
+      for (const { region, offset, byteLength } of uploads) {
+        const block = this.#block(region);
+        if (!block.isCurrent) block.enqueueWrite(offset, (this.#host[region] as Block).bytes(offset, byteLength));
+      }
+      encoder.clearBuffer(fault.pages[0]);
+      const pass = encoder.beginComputePass();
+      for (const launch of launches) {
+        const { workgroups } = launch.dispatch;
+        pass.setPipeline(launch.pipeline);
+        pass.setBindGroup(0, this.#groupFor(launch, fault));
+        pass.dispatchWorkgroups(Math.min(workgroups, MOST_WORKGROUPS), Math.ceil(workgroups / MOST_WORKGROUPS));
+      }
+      pass.end();
+    });
+  }
+
+  runSync(): void {
+    throw new GgmlError("USAGE", "WebGPU cannot be waited for; use a CPU backend for this call");
+  }
+
+  dispose(): void {
+    this.#prepared?.parameters.destroy();
+    this.#prepared?.fault.free();
+    this.#prepared = undefined;
+  }
+
+  #block(region: number): GpuBlock {
+    return this.#remote[region] as GpuBlock;
+  }
+
+  async #prepare(): Promise<Prepared> {
+    const { device } = this.#context;
+    const pipelines = await Promise.all(this.#dispatches.map((dispatch) => this.#pipelines.for(dispatch)));
+    const sizes = this.#dispatches.map(({ parameters }) => roundUp(4 * parameters.length, BINDING_ALIGNMENT));
+    const words = new Uint32Array(sizes.reduce((total, size) => total + size, BINDING_ALIGNMENT) / 4);
+    const launches: Launch[] = [];
+    let parameters: GPUBuffer | undefined;
+    const failure = await this.#context.watch("a plan's parameters", () => {
+      const buffer = device.createBuffer({ size: words.byteLength, usage: USAGE.uniform | USAGE.copyTo });
+      parameters = buffer;
+      let offset = 0;
+      for (const [i, dispatch] of this.#dispatches.entries()) {
+        words.set(dispatch.parameters, offset / 4);
+        launches.push({ ...pipelines[i], dispatch, parameters: { buffer, offset, size: sizes[i] }, pages: [] });
+        offset += sizes[i];
+      }
+      device.queue.writeBuffer(buffer, 0, words);
+    });
+    if (failure || parameters === undefined) {
+      parameters?.destroy();
+      throw failure;
+    }
+    return { launches, parameters, fault: new GpuBlock(this.#context, FAULT_BYTES) };
+  }
+
+  /** Made anew only when one of its buffers has changed, as when another session's cache is passed. */
+  #groupFor(launch: Launch, fault: GpuBlock): GPUBindGroup {
+    const { dispatch, layout, parameters } = launch;
+    const pageOf = ({ region, index }: Dispatch["pages"][number]): GPUBuffer => this.#block(region).pages[index];
+    if (launch.group && dispatch.pages.every((page, i) => pageOf(page) === launch.pages[i])) return launch.group;
+    launch.pages = dispatch.pages.map(pageOf);
+    const buffers = [...launch.pages, ...(dispatch.fault ? fault.pages : [])];
+    const resources = [parameters, ...buffers.map((buffer) => ({ buffer }))];
+    launch.group = this.#context.device.createBindGroup({
+      layout,
+      entries: resources.map((resource, binding) => ({ binding, resource })),
+    });
+    return launch.group;
+  }
+}

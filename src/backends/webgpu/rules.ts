@@ -1,0 +1,216 @@
+// How the WebGPU backend computes each op that is not fused.
+import { isQuantized } from "../../dtypes/layout.js";
+import { isBlockAligned, padShape } from "../../graph/layout.js";
+import { apply, type Node, type Op } from "../../graph/node.js";
+import { isFloatLane, isLaneType, type LaneType } from "../../kernels/map/values.js";
+import { attentionDispatches, MOST_HEAD_SIZE } from "../../kernels/wgsl/attention.js";
+import { convolutionDispatches, type Geometry, kernelGradientDispatches } from "../../kernels/wgsl/convolution.js";
+import { mapDispatches } from "../../kernels/wgsl/map.js";
+import { productDispatches } from "../../kernels/wgsl/matmul.js";
+import type { Dispatch, Operand, Setting } from "../../kernels/wgsl/problem.js";
+import { type RowsProblem, rowsDispatches } from "../../kernels/wgsl/rows.js";
+import { type AttentionAttrs, attentionOp, extrasOf } from "../../ops/attention-op.js";
+import { copy, copyOp } from "../../ops/cast.js";
+import { type Correlation, correlateOp, type KernelGradient, kernelGradientOp } from "../../ops/correlation.js";
+import { blankOp } from "../../ops/leaves.js";
+import { dotOp } from "../../ops/matmul.js";
+import { sum } from "../../ops/reduce.js";
+import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../ops/rows.js";
+import { placements } from "../../ops/sliding.js";
+import { transpose } from "../../ops/views.js";
+import { narrowingProblem } from "../narrowing.js";
+import { inRows, type Located, pointerTo, wholeBlocks } from "../operands.js";
+
+export interface Context extends Setting, Located {}
+
+export interface Rule<Attrs = unknown> {
+  readonly op: Op<Attrs>;
+  /** Puts the operands in a form that the kernel takes. */
+  lower?(node: Node<Attrs>): Node;
+  supports(node: Node<Attrs>): boolean;
+  dispatches(node: Node<Attrs>, context: Context): Dispatch[];
+}
+
+const isFloat = ({ dtype }: Node): boolean => isFloatLane(dtype as LaneType);
+const isInBlocks = (x: Node): boolean => isQuantized(x.dtype) && isBlockAligned(x, x.dtype);
+const asFloats = (x: Node): Node => (isFloat(x) ? x : inRows(x, ["f32"]));
+const dense = (x: Node): Node => (isFloat(x) && x.isWhole ? x : copy(asFloats(x), "f32"));
+
+function operand(x: Node, context: Context, strides = x.strides): Operand {
+  return { dtype: x.dtype, pointer: pointerTo(x, context), strides };
+}
+
+const isWeight = (b: Node): boolean =>
+  isFloat(b) || isInBlocks(b) || (isQuantized(b.dtype) && isInBlocks(transpose(b)));
+
+const dotRule: Rule<undefined> = {
+  op: dotOp,
+  lower(node) {
+    const [a, b] = node.inputs;
+    return node.dtype === "f32" ? node.withInputs([asFloats(a), isWeight(b) ? b : asFloats(b)]) : node;
+  },
+  supports: ({ inputs: [a, b] }) => isFloat(a) && isWeight(b),
+  dispatches(node, context) {
+    const [a, b] = node.inputs;
+    // An axis of one element can have any stride, but the kernel reads from it which way the blocks run.
+    const along = isQuantized(b.dtype) && !isInBlocks(b) && b.strides.at(-1) === 1 ? b.strides.with(-1, 0) : b.strides;
+    const operands = {
+      a: operand(a, context, a.strides.toSpliced(-1, 0, 0)),
+      b: operand(b, context, along.toSpliced(-2, 0, 0)),
+      out: operand(node, context, [...node.strides, 0]),
+    };
+    return productDispatches({ shape: [...node.shape, a.shape[a.rank - 1]], operands }, context);
+  },
+};
+
+function rows(action: RowsProblem["action"], table: Node, indices: Node, values: Node, context: Context): Dispatch[] {
+  const operands = {
+    table: operand(table, context, [...table.strides.with(-2, 0), table.strides[table.rank - 2]]),
+    indices: operand(indices, context, [...indices.strides, 0, 0]),
+    values: operand(values, context, [...values.strides, 0]),
+  };
+  return rowsDispatches({ action, shape: [...values.shape, table.shape[table.rank - 2]], operands }, context);
+}
+
+const getRowsRule: Rule<undefined> = {
+  op: getRowsOp,
+  lower: (node) => node.withInputs([wholeBlocks(node.inputs[0]), node.inputs[1]]),
+  // An empty table has no memory to bind, and every index into it is a fault.
+  supports: ({ inputs: [table] }) => table.size > 0 && (isLaneType(table.dtype) || isInBlocks(table)),
+  dispatches: (node, context) => rows("get", node.inputs[0], node.inputs[1], node, context),
+};
+
+function updateRule(op: Op<undefined>, action: "set" | "add"): Rule<undefined> {
+  const canHold = ({ dtype }: Node): boolean =>
+    action === "set" ? isLaneType(dtype) || dtype === "q8_0" : dtype === "f32" || dtype === "i32";
+  return {
+    op,
+    supports: (node) =>
+      node.size > 0 &&
+      canHold(node) &&
+      (isQuantized(node.dtype) ? isFloat(node.inputs[2]) : isLaneType(node.inputs[2].dtype)),
+    dispatches: (node, context) => rows(action, node, node.inputs[1], node.inputs[2], context),
+  };
+}
+
+const dequantizeRule: Rule = {
+  op: copyOp,
+  lower(node) {
+    const [x] = node.inputs;
+    if (!isQuantized(x.dtype) || isQuantized(node.dtype) || (node.dtype === "f32" && isInBlocks(x))) return node;
+    return copy(isInBlocks(x) ? copy(x, "f32") : wholeBlocks(x), node.dtype);
+  },
+  supports: (node) => node.dtype === "f32" && isInBlocks(node.inputs[0]),
+  dispatches(node, context) {
+    const [table, values] = [node.inputs[0], node].map((x) => operand(x, context, [0, ...x.strides, 0]));
+    const shape = [...padShape(node.shape, node.rank + 1), 1];
+    return rowsDispatches({ action: "get", shape, operands: { table, values, indices: undefined } }, context);
+  },
+};
+
+const isCache = (x: Node): boolean => isFloat(x) || (x.dtype === "q8_0" && isInBlocks(x));
+
+const attentionRule: Rule<AttentionAttrs> = {
+  op: attentionOp,
+  lower(node) {
+    if (node.dtype !== "f32") return node;
+    return node.withInputs(node.inputs.map((x, i) => (i === 3 || (i > 0 && i < 3 && isCache(x)) ? x : asFloats(x))));
+  },
+  supports: ({ dtype, inputs }) =>
+    dtype === "f32" &&
+    inputs.every((x) => x.size > 0) &&
+    Math.max(inputs[1].shape[3], inputs[2].shape[3]) <= MOST_HEAD_SIZE,
+  dispatches(node, context) {
+    const [q, k, v, lengths] = node.inputs;
+    const { mask, maskScales, sinks } = extrasOf(node.inputs, node.attrs);
+    const [batch, heads, queries, depth] = q.shape;
+    const [, groups, keys, width] = v.shape;
+    const over = (x: Node, strides: readonly number[]): Operand =>
+      operand(x, context, [...strides, 0, 0, 0, 0, 0, 0].slice(0, 7));
+    const byHead = (stride: number): number[] => [stride * (heads / groups), stride];
+    const operands = {
+      q: over(q, [q.strides[0], ...byHead(q.strides[1]), q.strides[2], 0, q.strides[3]]),
+      k: over(k, [k.strides[0], k.strides[1], 0, 0, k.strides[2], k.strides[3]]),
+      v: over(v, [v.strides[0], v.strides[1], 0, 0, v.strides[2], 0, v.strides[3]]),
+      lengths: over(lengths, lengths.strides),
+      mask: mask && over(mask, [mask.strides[0], ...byHead(mask.strides[1]), mask.strides[2], mask.strides[3]]),
+      maskScales: maskScales && over(maskScales, [0, ...byHead(maskScales.strides[0])]),
+      sinks: sinks && over(sinks, [0, ...byHead(sinks.strides[0])]),
+      out: over(node, [node.strides[0], ...byHead(node.strides[2]), node.strides[1], 0, 0, 1]),
+    };
+    const shape = [batch, groups, heads / groups, queries, keys, depth, width];
+    return attentionDispatches({ ...node.attrs, shape, operands }, context);
+  },
+};
+
+function geometryOf(x: Node, outputs: number, { slide, groups }: Correlation): Geometry {
+  const [batch, channels, ...extents] = x.shape;
+  const padding = slide.padding.map(([before]) => before);
+  const places = placements(x.shape, slide);
+  return { ...slide, batch, groups, channels: channels / groups, outputs: outputs / groups, extents, places, padding };
+}
+
+const convolving = {
+  lower: (node: Node): Node =>
+    node.dtype === "f32" ? node.withInputs(node.inputs.map((x, i) => (i === 0 ? asFloats(x) : dense(x)))) : node,
+  supports: ({ inputs }: Node): boolean => inputs.every((x, i) => x.size > 0 && isFloat(x) && (i === 0 || x.isWhole)),
+};
+
+const correlateRule: Rule<Correlation> = {
+  op: correlateOp,
+  ...convolving,
+  dispatches(node, context) {
+    const [images, weight, bias] = node.inputs.map((x) => operand(x, context));
+    const geometry = geometryOf(node.inputs[0], node.shape[1], node.attrs);
+    return convolutionDispatches(geometry, { images, weight, bias, out: operand(node, context) }, context);
+  },
+};
+
+/** A small weight's gradient is a few tiles with very long sums, so parts of the batch are summed side by side. */
+const PARTIAL_GRADIENT_ELEMENTS = 2 ** 21;
+
+const kernelGradientRule: Rule<KernelGradient> = {
+  op: kernelGradientOp,
+  supports: convolving.supports,
+  lower(node) {
+    const { inputs } = convolving.lower(node);
+    const [batch] = inputs[0].shape;
+    let parts = Math.max(1, Math.min(batch, Math.floor(PARTIAL_GRADIENT_ELEMENTS / node.size)));
+    while (batch % parts !== 0) parts--;
+    if (parts === 1 || !convolving.supports(node.withInputs(inputs))) return node.withInputs(inputs);
+    return sum(apply(kernelGradientOp, inputs, { ...node.attrs, parts }), 0, true);
+  },
+  dispatches(node, context) {
+    const [images, gradient] = node.inputs.map((x) => operand(x, context));
+    const geometry = geometryOf(node.inputs[0], node.shape[1], node.attrs);
+    return kernelGradientDispatches(
+      geometry,
+      node.attrs.parts,
+      { images, gradient, out: operand(node, context) },
+      context,
+    );
+  },
+};
+
+const RULES = new Map<Op, Rule>(
+  [
+    { op: blankOp, supports: () => true, dispatches: () => [] },
+    {
+      op: narrowIndicesOp,
+      supports: () => true,
+      dispatches: (node: Node, context: Context) => mapDispatches(narrowingProblem(node, context), context),
+    },
+    dotRule,
+    getRowsRule,
+    updateRule(setRowsOp, "set"),
+    updateRule(addRowsOp, "add"),
+    dequantizeRule,
+    attentionRule,
+    correlateRule,
+    kernelGradientRule,
+  ].map((rule: Rule) => [rule.op, rule]),
+);
+
+export function ruleFor(node: Node): Rule | undefined {
+  return RULES.get(node.op);
+}
