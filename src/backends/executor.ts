@@ -7,13 +7,13 @@ import { ARENA, type Optimizations, type Plan } from "../plan/plan.js";
 import { type Simplified, simplify } from "../plan/simplify.js";
 import type { Accelerator } from "./accelerator.js";
 import type { Backend, Executable } from "./backend.js";
-import { Compiled, type Demand, type Offloading, type Part, packingDemands } from "./compiled.js";
+import { Compiled, type Demand, disposeParts, type Offloading, type Part, packingDemands } from "./compiled.js";
 import type { Block } from "./memory/heap.js";
 import { referenceBackend } from "./reference/backend.js";
-import { type Regions, RemoteMemory } from "./remote-memory.js";
+import { RemoteMemory } from "./remote-memory.js";
 import { RemoteStorage } from "./remote-storage.js";
 import { Storage } from "./storage.js";
-import { stepByStep, type TimedStep } from "./timing.js";
+import { isWatchedByProfiler, stepByStep, type TimedStep } from "./timing.js";
 
 /** What a run supplies for a leaf: host bytes, or state. */
 export type Binding = Uint8Array | Storage | RemoteStorage;
@@ -121,27 +121,32 @@ export class Executor {
     }
     if (bindings.some((binding, slot) => this.#mustConvert(binding, packed[slot])))
       yield* this.#convert(bindings, packed);
-    const regionsFor = (): Regions =>
-      this.#remote?.regionsFor(compiled, entry.graph, bindings, regions) ?? { host: regions };
+    const timed = log && compiled.cut(1, isWatchedByProfiler);
     let hasSucceeded = false;
     try {
-      if (log) yield* stepByStep(compiled, regionsFor, log);
+      const bound = this.#remote?.regionsFor(compiled, entry.graph, bindings, regions) ?? { host: regions };
+      if (log && timed) yield* stepByStep(plan, timed, bound, log);
       else {
-        const { host, remote } = regionsFor();
         for (const part of parts) {
-          part.executable.bind(host, remote);
+          part.executable.bind(bound.host, bound.remote);
           yield part;
         }
       }
       hasSucceeded = true;
+      return entry.graph.outputs.map((output) => {
+        if (output.size === 0) return new Uint8Array(0);
+        const { region, offset } = plan.locate(output);
+        const bytes = (bound.host[region] as Block).bytes(
+          offset + bytesFor(output.dtype, output.offset),
+          output.byteLength,
+        );
+        // The host's copy of remote state is about to be freed.
+        return regions[region] ? bytes : bytes.slice();
+      });
     } finally {
+      disposeParts(timed ?? []);
       this.#remote?.finish(hasSucceeded);
     }
-    return entry.graph.outputs.map((output) => {
-      if (output.size === 0) return new Uint8Array(0);
-      const { region, offset } = plan.locate(output);
-      return (regions[region] as Block).bytes(offset + bytesFor(output.dtype, output.offset), output.byteLength);
-    });
   }
 
   #mustConvert(binding: Binding, pack: boolean): binding is Storage {

@@ -48,7 +48,7 @@ test("ops follow their weights, and those that WebGPU lacks go to the CPU", asyn
   expect(backends).toEqual([cpu.info.backend, cpu.info.backend, "webgpu", "reference", "webgpu"]);
   const [actual, expected] = [await split.run(input), await whole.run(input)];
   for (const [i, value] of actual.data.entries()) expect(value / expected.data[i]).toBeCloseTo(1, 4);
-  expect((await split.profile(input)).result.data).toEqual(actual.data);
+  expect((await split.profile(input)).outputs.data).toEqual(actual.data);
 });
 
 test("a bad index fails the run, and applies none of its assignments", async () => {
@@ -77,8 +77,8 @@ test("running out of memory is an error with the size, after which the device wo
   const { device, gpu } = await gpuForTest();
   expect(() => device.variable({ shape: [2 ** 20, 2 ** 20] })).toThrow(failure("OUT_OF_MEMORY", /4398046511104 bytes/));
   // A driver says so later, through the scope that was pushed first. This machine's memory is not ours to fill.
+  const pop = gpu.popErrorScope.bind(gpu);
   const exhaust = () => {
-    const pop = gpu.popErrorScope.bind(gpu);
     const refusal = () => pop().then(() => ({ message: "no room" }));
     vi.spyOn(gpu, "popErrorScope")
       .mockImplementationOnce(pop)

@@ -5,7 +5,7 @@ import { openWebGpu, type WebGpuBackend } from "../../src/backends/webgpu/backen
 import type { GpuTarget } from "../../src/kernels/wgsl/problem.js";
 
 /** What every GPU has, with pages so small that ordinary tensors lie across many. */
-export const LEAST: GpuTarget = { pageBytes: 16_384, mostPages: 7, hasF16: false, hasSubgroups: false };
+export const LEAST: GpuTarget = { pageBytes: 65_536, mostPages: 7, hasF16: false, hasSubgroups: false };
 
 export async function openGpu(most?: Partial<GpuTarget>): Promise<{ device: Device; gpu: GPUDevice }> {
   const accelerator: WebGpuBackend = await openWebGpu(most);

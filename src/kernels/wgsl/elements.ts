@@ -105,13 +105,16 @@ export class Elements {
   #paged(verb: "read" | "write" | "patch", parameters: string): string {
     if (this.#pages.length === 1) return `${verb}${this.#pages[0]}`;
     const pageWords = this.#shader.target.pageBytes / 4;
-    const passed = parameters.replace(/: u32/g, "").replace("word", `word % ${pageWords}u`);
-    const cases = this.#pages.map((page, i) => {
-      const call = `${verb}${page}(${passed});`;
-      return `${i === 0 ? "default" : `case ${i}u`}: { ${verb === "read" ? `return ${call}` : call} }`;
-    });
-    const signature = `(${parameters})${verb === "read" ? " -> u32" : ""}`;
-    return this.#function(verb, signature, () => `switch (word / ${pageWords}u) {\n${cases.join("\n")}\n}`);
+    const passed = parameters.replace(/: u32/g, "");
+    const [first, ...later] = this.#pages.map(
+      (page, i) => `${verb}${page}(${passed.replace("word", `word - ${i * pageWords}u`)})`,
+    );
+    // A read outside a buffer is harmless, and hundreds of branches would take a compiler minutes.
+    const body =
+      verb === "read"
+        ? `return ${later.reduce((earlier, call, i) => `select(${earlier}, ${call}, word >= ${(i + 1) * pageWords}u)`, first)};`
+        : [first, ...later].map((call, i) => `if (word / ${pageWords}u == ${i}u) { ${call}; }`).join("\n");
+    return this.#function(verb, `(${parameters})${verb === "read" ? " -> u32" : ""}`, () => body);
   }
 
   #loading(): string {

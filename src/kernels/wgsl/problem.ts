@@ -71,7 +71,8 @@ export function pageRange(
 }
 
 /**
- * Halves a problem until each piece touches no more pages than can be bound. The pieces come in order.
+ * Halves a problem until each piece touches no more pages than can be bound, and if it can, until no operand lies on
+ * more than two. The pieces come in order.
  * @param grains For each axis, the multiples at which it may be cut; 0 where it may not.
  */
 export function inPieces<Operands extends AnyOperands>(
@@ -83,17 +84,18 @@ export function inPieces<Operands extends AnyOperands>(
     const { shape, origin } = piece;
     const operands = Object.values(piece.operands).filter((operand) => operand !== undefined);
     const pages = new Set<string>();
-    for (const operand of operands) {
+    const wide = operands.filter((operand) => {
       const [first, last] = pageRange(operand, shape, pageBytes);
       for (let page = first; page <= last; page++) pages.add(`${operand.pointer.region} ${page}`);
-    }
-    if (pages.size <= mostPages) return [piece];
-
+      return last - first > 1;
+    });
+    const fits = pages.size <= mostPages;
     const reaches = shape.map((extent, axis) => {
       if (grains[axis] === 0 || extent <= grains[axis]) return 0;
-      return operands.reduce((total, { strides }) => total + Math.abs(strides[axis]) * extent, 0);
+      return (fits ? wide : operands).reduce((total, { strides }) => total + Math.abs(strides[axis]) * extent, 0);
     });
     if (Math.max(...reaches) === 0) {
+      if (fits) return [piece];
       const fault = `one step needs ${pages.size} buffers of ${pageBytes} bytes at once, and this GPU binds ${mostPages}`;
       throw new GgmlError("UNSUPPORTED", `${fault}; use smaller tensors, or a CPU backend`);
     }
