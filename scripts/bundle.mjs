@@ -32,6 +32,11 @@ function useBrowserForms(dist) {
       const form = join(dirname(path), "browser", basename(path));
       return dirname(path) !== dist && existsSync(form) ? { id: form, moduleSideEffects: false } : null;
     },
+    transform: {
+      // Where a browser lacks the symbol, this is the one that compilers of `await using` fall back on.
+      filter: { code: "Symbol.asyncDispose" },
+      handler: (code) => code.replace(/(?<!")Symbol\.asyncDispose/g, '($& ?? Symbol.for("$&"))'),
+    },
   };
 }
 

@@ -9,6 +9,7 @@ import { type ByteSource, openLocalFile, sourceOfBlob, sourceOfBytes, type Trans
 import { type Folder, localFolder } from "./io/folder.js";
 import { decodePath, encodePath } from "./io/http.js";
 import { openUrl } from "./io/url-source.js";
+import { webFolder } from "./io/web-folder.js";
 import { describe, quote } from "./messages.js";
 
 /** A path, an `http(s):` or `file:` URL, `hf:owner/name[@revision]/file`, or the file's contents. */
@@ -29,7 +30,7 @@ export function locateFile(source: FileSource, options: TransferOptions): FileLo
   }
   const text = resolveOnPage(String(source));
   if (isHubAddress(text)) return locateOnHub(parseHubAddress(text), options);
-  if (isWebUrl(text)) return locateOnWeb(text, options);
+  if (isWebUrl(text)) return locateOnWeb(parseUrl(text), options);
   const path = localPath(source);
   return {
     name: baseName(path),
@@ -46,7 +47,10 @@ export async function locateFolder(source: FileSource, options: TransferOptions)
     const address = parseHubAddress(text);
     return /\.[a-z]+$/i.test(address.path) ? undefined : new HubFolder(address, options);
   }
-  if (isWebUrl(text)) return undefined;
+  if (isWebUrl(text)) {
+    const url = parseUrl(text);
+    return url.pathname.endsWith("/") ? webFolder(url, options) : undefined;
+  }
   const path = localPath(source);
   const status = await statusOf(path);
   if (status) return status.kind === "folder" ? localFolder(path) : undefined;
@@ -96,9 +100,12 @@ function locateOnlyGguf(address: HubAddress, options: TransferOptions): FileLoca
   };
 }
 
-function locateOnWeb(text: string, options: TransferOptions): FileLocation {
-  if (!URL.canParse(text)) throw new GgmlError("ARGUMENT", `${quote(text)} is not a valid URL`);
-  const url = new URL(text);
+function parseUrl(text: string): URL {
+  if (URL.canParse(text)) return new URL(text);
+  throw new GgmlError("ARGUMENT", `${quote(text)} is not a valid URL`);
+}
+
+function locateOnWeb(url: URL, options: TransferOptions): FileLocation {
   const open = (): Promise<ByteSource> => openUrl(url, options);
   if (url.protocol === "blob:") return { name: "", open };
   const last = url.pathname.slice(url.pathname.lastIndexOf("/") + 1);

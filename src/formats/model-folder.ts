@@ -1,4 +1,5 @@
 import { GgmlError, throwIfAborted } from "../base/errors.js";
+import { resolveOnPage } from "../base/host/paths.js";
 import type { TransferOptions } from "./io/byte-source.js";
 import { readJson, readText } from "./io/text.js";
 import { locateFolder } from "./locate.js";
@@ -16,7 +17,7 @@ export interface ModelFolder {
 }
 
 /**
- * Opens a local folder, or `hf:owner/name[@revision][/subfolder]` through the Hugging Face cache.
+ * Opens a local folder, a URL that ends with a slash, or `hf:owner/name[@revision][/subfolder]` through the Hugging Face cache.
  * The options apply to every later call on the folder.
  * @example const config = await (await openModelFolder("hf:openai-community/gpt2")).json("config.json");
  */
@@ -25,7 +26,8 @@ export async function openModelFolder(source: string | URL, options: TransferOpt
   const folder = await locateFolder(source, options);
   if (!folder) {
     const given = describe(source instanceof URL ? source.href : source);
-    throw new GgmlError("ARGUMENT", `expected a model's folder or hf:owner/name, but ${given} is not a folder`);
+    const hint = /^https?:/i.test(resolveOnPage(String(source))) ? "; a folder's URL ends with a slash" : "";
+    throw new GgmlError("ARGUMENT", `expected a model's folder or hf:owner/name, but ${given} is not a folder${hint}`);
   }
   return {
     has: async (name: string): Promise<boolean> => (await folder.find([name])) !== undefined,

@@ -110,7 +110,8 @@ function openWasm(): NonNullable<typeof wasm> {
   const limits = { initial: FIRST_WASM_BYTES / WASM_PAGE, maximum: WASM_LIMIT / WASM_PAGE, shared: true };
   const memory = unlessExhausted(() => new WebAssembly.Memory(limits));
   if (!memory) {
-    throw new GgmlError("OUT_OF_MEMORY", "cannot reserve address space for a WebAssembly memory; is ulimit -v set?");
+    const advice = "in Node, is ulimit -v set? In a browser, close other tabs, or try a 64-bit device";
+    throw new GgmlError("OUT_OF_MEMORY", `cannot reserve address space for a WebAssembly memory; ${advice}`);
   }
   wasm = { memory, segment: new Segment(memory.buffer) };
   return wasm;
@@ -161,7 +162,7 @@ export function allocate(byteLength: number, options?: { spill?: boolean }): Blo
   if (block) return block;
   const advice = options?.spill
     ? "dispose of what is no longer needed, or use a smaller type or batch"
-    : "WebAssembly addresses 4 GiB at most, so dispose of what is no longer needed, or use the native backend";
+    : "WebAssembly addresses 4 GiB at most, so free what you can, pick a smaller type, or in Node use the native backend";
   const { usedBytes } = heapUsage();
   throw new GgmlError("OUT_OF_MEMORY", `cannot allocate ${byteLength} bytes with ${usedBytes} in use: ${advice}`);
 }

@@ -4,7 +4,7 @@ import { joinPath } from "../../base/host/paths.js";
 import { quote } from "../messages.js";
 import { type ByteSource, openLocalFile } from "./byte-source.js";
 
-/** Files by name, on disk or on the hub. */
+/** Files by name, on disk, on the web or on the hub. */
 export interface Folder {
   readonly label: string;
   /** One of the names that exists: the first, unless another is known to without asking a server. */

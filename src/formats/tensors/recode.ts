@@ -1,7 +1,8 @@
+import { yieldIfDue } from "../../base/host/event-loop.js";
 import { decode, encode } from "../../dtypes/codec.js";
-import { bytesFor, type DType } from "../../dtypes/layout.js";
+import { bytesFor, type DType, isQuantized } from "../../dtypes/layout.js";
 import { checkTensorInfo, forTensor, type LazyTensor, readerInUnits } from "./lazy-tensor.js";
-import { type Chunk, transcode, unitLengthOf } from "./transcode.js";
+import { type Chunk, pieceLength, transcode, transcodePiece, unitLengthOf } from "./transcode.js";
 
 /** Fills an array with a chunk as it is stored. */
 export interface ChunkReader {
@@ -27,7 +28,15 @@ export const transcodeHere: Transcoder = async (chunk, read, bytes) => {
     byteLength,
   );
   await read(stored);
-  transcode(chunk, stored, bytes);
+  if (!isQuantized(chunk.to)) transcode(chunk, stored, bytes);
+  else {
+    // Searching for a whole chunk's scales can take a second, which a page would feel.
+    for (let piece = 0; piece * pieceLength(chunk) < chunk.count; piece++) {
+      transcodePiece(chunk, stored, bytes, piece);
+      const pause = yieldIfDue();
+      if (pause) await pause;
+    }
+  }
   spare = new WeakRef(stored.buffer);
 };
 

@@ -45,3 +45,18 @@ function decoded({ from, count }: Chunk, stored: Uint8Array): Float32Array | Flo
 export function transcode(chunk: Chunk, stored: Uint8Array, bytes: Uint8Array): void {
   forTensor(chunk.name, () => encode(chunk.to, decoded(chunk, stored), bytes, chunk.first, chunk.importance));
 }
+
+/** A few milliseconds of the slowest encoder. */
+const PIECE_VALUES = 4096;
+
+export function pieceLength(conversion: Conversion): number {
+  const unit = unitLengthOf(conversion);
+  return Math.ceil(PIECE_VALUES / unit) * unit;
+}
+
+/** Converts one piece of a chunk. The arrays hold the whole chunk. */
+export function transcodePiece(chunk: Chunk, stored: Uint8Array, bytes: Uint8Array, piece: number): void {
+  const start = piece * pieceLength(chunk);
+  const part = { ...chunk, first: chunk.first + start, count: Math.min(pieceLength(chunk), chunk.count - start) };
+  transcode(part, stored.subarray(bytesFor(chunk.from, start)), bytes.subarray(bytesFor(chunk.to, start)));
+}
