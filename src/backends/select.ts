@@ -1,4 +1,5 @@
 import { GgmlError } from "../base/errors.js";
+import { whyOneThread } from "../base/host/cores.js";
 import type { Accelerator } from "./accelerator.js";
 import type { Backend } from "./backend.js";
 import { CpuBackend } from "./cpu/backend.js";
@@ -13,8 +14,13 @@ export type BackendName = CpuBackendName | "webgpu";
 export interface Selection {
   readonly backend: Backend;
   readonly accelerator?: Accelerator;
-  /** Why `auto` did not get the fastest backend, if it did not. */
+  /** Why a page has only one thread, or else why `auto` did not get the fastest backend. */
   readonly fallbackReason?: string;
+}
+
+function onWasm(threads: number, whyNotNative?: string): Selection {
+  const whyAlone = whyOneThread();
+  return { backend: new CpuBackend(wasmEngine(), whyAlone ? 1 : threads), fallbackReason: whyAlone ?? whyNotNative };
 }
 
 export function selectBackend(name: CpuBackendName | "auto", threads: number = defaultThreadCount()): Selection {
@@ -28,10 +34,10 @@ export function selectBackend(name: CpuBackendName | "auto", threads: number = d
     throw new GgmlError("ARGUMENT", `threads must be a whole number from 1 to ${MAX_THREADS}, not ${String(threads)}`);
   }
   if (name === "reference") return { backend: referenceBackend };
-  if (name === "wasm") return { backend: new CpuBackend(wasmEngine(), threads) };
+  if (name === "wasm") return onWasm(threads);
   const native = nativeEngine({ isNamed: name === "native" });
   if (!("unavailable" in native)) return { backend: new CpuBackend(native, threads) };
-  if (name === "auto") return { backend: new CpuBackend(wasmEngine(), threads), fallbackReason: native.unavailable };
+  if (name === "auto") return onWasm(threads, native.unavailable);
   throw new GgmlError("UNSUPPORTED", `the native backend is not available, but wasm is: ${native.unavailable}`);
 }
 
@@ -40,5 +46,5 @@ export async function openBackend(name: BackendName | "auto", threads?: number):
   if (name !== "webgpu") return selectBackend(name, threads);
   const { backend } = selectBackend("auto", threads);
   const { openWebGpu } = await import("./webgpu/backend.js");
-  return { backend, accelerator: await openWebGpu() };
+  return { backend, accelerator: await openWebGpu(), fallbackReason: whyOneThread() };
 }

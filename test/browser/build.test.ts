@@ -68,7 +68,9 @@ describe.skipIf(NO_CHROMIUM)(`the browser build${NO_CHROMIUM ? ` (skipped: ${NO_
     const older = `delete Atomics.waitAsync;
       globalThis.Symbol = new Proxy((...args) => real(...args), { get: (_, key) => /ispose$/.test(key) ? undefined : real[key] });`;
     const { call, page, complaints } = await visit({ isolated }, isolated ? `const real = Symbol; ${older}` : "");
-    expect(await call("multiply", { threads: 2 })).toMatchObject({ backend: "wasm", sums: [SUM] });
+    const fallbackReason = expect.stringMatching(isolated ? /native code/ : /not cross-origin isolated/);
+    const info = { backend: "wasm", threads: isolated ? 2 : 1, fallbackReason };
+    expect(await call("multiply", { threads: 2 })).toEqual({ ...info, sums: [SUM] });
     expect(await call("multiplyWithCompat")).toBe(SUM);
     expect(await call("fitSlope")).toEqual({ slope: expect.closeTo(2, 2), checked: 2 });
     expect(await call("generate", MODEL, prompt)).toEqual(greedy);
@@ -100,8 +102,12 @@ describe.skipIf(NO_CHROMIUM)(`the browser build${NO_CHROMIUM ? ` (skipped: ${NO_
     expect(complaints[0]).toBe("a worker ran relaxed SIMD");
   });
 
-  test("refuses paths, and what memory cannot hold", async () => {
-    const { call, failure } = await visit();
+  test("refuses paths, a missing GPU, and what memory cannot hold", async () => {
+    const { call, failure } = await visit(
+      {},
+      "delete Navigator.prototype.gpu; Object.defineProperty(self, 'isSecureContext', {value: false});",
+    );
+    expect(await failure("multiply", { backend: "webgpu" })).toMatch(/^UNSUPPORTED.*secure context/);
     expect(await failure("open", "file:///model.gguf")).toMatch(/^UNSUPPORTED.*no file paths; pass a File/);
     expect(await failure("write", "model.gguf")).toMatch(/^UNSUPPORTED.*ggufBytes/);
     expect(await failure("open", "missing.gguf")).toMatch(/^NOT_FOUND.*missing\.gguf/);
