@@ -1,3 +1,4 @@
+import { yieldIfDue } from "../../base/host/event-loop.js";
 import { CHUNK_BYTES, type TransferOptions } from "./byte-source.js";
 import type { Reply } from "./http.js";
 
@@ -13,6 +14,8 @@ export async function collect(reply: Reply, file: string, { onProgress }: Transf
     loaded += chunk.length;
     if (loaded >= (parts.length + 1) * CHUNK_BYTES) parts.push(new Blob(pending.splice(0)));
     onProgress?.({ file, loaded, total: Math.max(length, loaded) });
+    // From a fast server, chunks are ready without a turn of the event loop.
+    await yieldIfDue();
   }
   return new Blob([...parts, ...pending]);
 }
