@@ -69,12 +69,15 @@ function distort(image: Row, into: Float32Array, random: () => number): void {
   }
 }
 
+function pixelAt(image: Row, column: number, row: number): number {
+  return column < 0 || column >= SIDE || row < 0 || row >= SIDE ? 0 : image[row * SIDE + column];
+}
+
 function interpolate(image: Row, x: number, y: number): number {
-  let sum = 0;
-  for (let row = Math.max(0, Math.floor(y)); row < Math.min(SIDE, y + 1); row++) {
-    for (let column = Math.max(0, Math.floor(x)); column < Math.min(SIDE, x + 1); column++) {
-      sum += image[row * SIDE + column] * (1 - Math.abs(row - y)) * (1 - Math.abs(column - x));
-    }
-  }
-  return sum;
+  const column = Math.floor(x);
+  const row = Math.floor(y);
+  const right = x - column;
+  const above = (1 - right) * pixelAt(image, column, row) + right * pixelAt(image, column + 1, row);
+  const below = (1 - right) * pixelAt(image, column, row + 1) + right * pixelAt(image, column + 1, row + 1);
+  return above + (y - row) * (below - above);
 }

@@ -28,22 +28,26 @@ function fitted(strokes: readonly Stroke[]): Stroke[] {
   return strokes.map((stroke) => stroke.map(place));
 }
 
-function isUnderPen(x: number, y: number, [fromX, fromY]: Point, [toX, toY]: Point): boolean {
+/** Inks the dots that the pen covers on its way from one point to another. */
+function trace(dots: Uint8Array, [fromX, fromY]: Point, [toX, toY]: Point): void {
   const [alongX, alongY] = [toX - fromX, toY - fromY];
-  const share = ((x - fromX) * alongX + (y - fromY) * alongY) / (alongX ** 2 + alongY ** 2 || 1);
-  const nearest = Math.min(1, Math.max(0, share));
-  return (x - fromX - nearest * alongX) ** 2 + (y - fromY - nearest * alongY) ** 2 <= (PEN / 2) ** 2;
+  for (let dot = 0; dot < dots.length; dot++) {
+    const x = (dot % DOTS) + 0.5 - fromX;
+    const y = Math.floor(dot / DOTS) + 0.5 - fromY;
+    const nearest = Math.min(1, Math.max(0, (x * alongX + y * alongY) / (alongX ** 2 + alongY ** 2 || 1)));
+    if ((x - nearest * alongX) ** 2 + (y - nearest * alongY) ** 2 <= (PEN / 2) ** 2) dots[dot] = 1;
+  }
 }
 
 /** The strokes are traced again after fitting, so that a small drawing gets the same lines as a large one. */
 export function imageOf(strokes: readonly Stroke[]): Float32Array {
-  const lines = fitted(strokes).flatMap((stroke) => stroke.map((to, i) => [stroke[Math.max(0, i - 1)], to]));
+  const dots = new Uint8Array(DOTS * DOTS);
+  for (const stroke of fitted(strokes)) {
+    for (const [i, point] of stroke.entries()) trace(dots, stroke[Math.max(0, i - 1)], point);
+  }
   const image = new Float32Array(PIXELS);
-  for (let y = 0; y < DOTS; y++) {
-    for (let x = 0; x < DOTS; x++) {
-      const isInked = lines.some((line) => isUnderPen(x + 0.5, y + 0.5, line[0], line[1]));
-      if (isInked) image[Math.floor(y / BLOCK) * SIDE + Math.floor(x / BLOCK)]++;
-    }
+  for (let dot = 0; dot < dots.length; dot++) {
+    image[Math.floor(dot / DOTS / BLOCK) * SIDE + Math.floor((dot % DOTS) / BLOCK)] += dots[dot];
   }
   return image;
 }

@@ -79,14 +79,14 @@ export class ModelPanel implements Panel {
 
   async #load(workbench: Workbench, { file, hasTemplate }: Chosen, signal: AbortSignal): Promise<void> {
     const { device } = workbench;
-    const gpuLayers = device.info.adapter && layersField.value !== "" ? layersField.valueAsNumber : undefined;
+    const offload = device.info.adapter && layersField.value !== "" ? { gpuLayers: layersField.valueAsNumber } : {};
     const onProgress: LoadModelOptions["onProgress"] = ({ loaded, total }) => {
       Object.assign(bar, { max: total, value: loaded });
     };
     status.textContent = `Loading ${bytesText(file.size)}…`;
     Object.assign(bar, { hidden: false, value: 0 });
     try {
-      const model = await loadModel(device, file, { gpuLayers, signal, onProgress });
+      const model = await loadModel(device, file, { ...offload, signal, onProgress });
       this.#model = model;
       if (signal.aborted) return;
       this.#conversation.begin({ workbench, model, chat: hasTemplate ? model.createChat() : undefined });
