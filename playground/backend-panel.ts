@@ -15,7 +15,8 @@ function describe({ threads, adapter, fallbackReason }: DeviceInfo): void {
     ? `Running on WebGPU, on ${adapter.name}.`
     : `Running on WebAssembly, with ${counted(threads, "thread")}.`;
   if (adapter?.isSoftware) {
-    warning.textContent = "This adapter is software on the CPU, not a GPU. Its speed says nothing about a GPU's.";
+    warning.textContent =
+      "This adapter is software on the CPU, not a GPU. It can take a minute to compile, and its speed says nothing about a GPU's.";
   } else if (fallbackReason !== undefined) warning.textContent = `Not at full speed: ${fallbackReason}.`;
 }
 

@@ -48,7 +48,7 @@ export class DigitsPanel implements Panel {
     failure.textContent = "";
     // A screen reader should hear the outcome, and not every step.
     status.ariaBusy = "true";
-    status.textContent = "Starting…";
+    status.textContent = "Compiling kernels…";
     try {
       await workbench.run((signal) => this.#train(workbench, signal), this.#training.signal);
     } catch (error) {
@@ -71,20 +71,23 @@ export class DigitsPanel implements Panel {
     const epochs = epochsField.valueAsNumber;
     const losses: number[] = [];
     const start = performance.now();
-    const seconds = (): number => (performance.now() - start) / 1000;
+    const secondsSince = (time: number): number => (performance.now() - time) / 1000;
     let drawnAt = 0;
+    // The speed leaves out the first step, which is mostly compiling.
+    let first: { images: number; time: number } | undefined;
 
     function onStep({ step, steps, epoch, loss }: StepReport, images: number): void {
       losses.push(loss);
+      first ??= { images, time: performance.now() };
       if (signal.aborted || (step < steps && performance.now() - drawnAt < REDRAW_MS)) return;
       drawnAt = performance.now();
       drawCurve(losses, steps);
-      showSpeed(device.info, "training", images, seconds());
+      showSpeed(device.info, "training", images - first.images, secondsSince(first.time));
       status.textContent = `Epoch ${epoch} of ${epochs}, step ${numberText(step)}: the loss is ${numberText(loss, 3)}.`;
     }
 
     await classifier.train([...training, ...otherStyles()], { epochs, signal, onStep });
-    const time = `Trained in ${numberText(seconds(), 1)} s.`;
+    const time = `Trained in ${numberText(secondsSince(start), 1)} s.`;
     const right = numberText(100 * (await classifier.accuracyOn(heldOut, signal)), 1);
     if (signal.aborted) return;
     status.textContent = `${time} It reads ${right}% of ${counted(heldOut.length, "held-out image")} correctly.`;

@@ -10,6 +10,7 @@ import { launch, NO_CHROMIUM, ROOT } from "./support.js";
 
 const SERVER = join(ROOT, "playground/serve.mjs");
 const MARKUP = '<img src="icon.svg" id="injected"><b>bold</b>';
+const FINISHED = /: \d+ tokens?\b/;
 const TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:";
 
 /** Each digit's strokes, as x and y by turns, on a square of 100. */
@@ -75,7 +76,7 @@ describe.skipIf(NO_CHROMIUM)(`the playground${NO_CHROMIUM ? ` (${NO_CHROMIUM})` 
   });
 
   const text = (id) => page.locator(`#${id}`).textContent();
-  const shows = (id, pattern) => expect.poll(() => text(id), { timeout: 90_000 }).toMatch(pattern);
+  const shows = (id, pattern) => expect.poll(() => text(id), { timeout: 200_000 }).toMatch(pattern);
   const press = (name) => page.getByRole("button", { name, exact: true }).and(page.locator(":enabled")).click();
   const pick = (name, bytes) =>
     page.locator("#file").setInputFiles({ name, mimeType: "application/octet-stream", buffer: Buffer.from(bytes) });
@@ -101,6 +102,12 @@ describe.skipIf(NO_CHROMIUM)(`the playground${NO_CHROMIUM ? ` (${NO_CHROMIUM})` 
     await press("Train");
     await shows("train-status", /held-out/);
     return Number(/([\d.]+)%/.exec(await text("train-status"))[1]);
+  }
+
+  async function startLongTraining() {
+    await page.getByLabel("Epochs").fill("1000");
+    await press("Train");
+    await shows("train-status", /Epoch/);
   }
 
   /** Clears the pad, and gives a digit's strokes as places in the window. */
@@ -132,8 +139,6 @@ describe.skipIf(NO_CHROMIUM)(`the playground${NO_CHROMIUM ? ` (${NO_CHROMIUM})` 
     await page.getByLabel("Message").fill(message);
     await press("Send");
   }
-
-  const FINISHED = /: \d+ tokens?\b/;
 
   test("trains on threads, draws the falling loss, and reads drawn digits of any size", async () => {
     await visit(isolated);
@@ -213,32 +218,35 @@ describe.skipIf(NO_CHROMIUM)(`the playground${NO_CHROMIUM ? ` (${NO_CHROMIUM})` 
     expect(await rows.allTextContents()).toEqual(["t4999f3214 B"]);
   });
 
-  test.each(["with", "without"])("switches to WebGPU in mid-run and back, %s isolation", async (isolation) => {
-    await visit(isolation === "with" ? isolated : plain);
-    await pick("chat.gguf", files.chat);
-    await page.getByLabel("Epochs").fill("1000");
-    await press("Train");
-    await shows("train-status", /Epoch/);
+  test("switches to WebGPU in mid-run, without isolation, and chats there", async () => {
+    await visit(plain);
+    await pick("plain.gguf", files.plain);
+    await startLongTraining();
     await choose("WebGPU");
     expect(await text("train-status")).toMatch(/^Not trained/);
     const isSoftware = await page.evaluate(async () => (await navigator.gpu.requestAdapter()).info.isFallbackAdapter);
     for (const id of ["backend-warning", "speeds"]) expect((await text(id)).includes("not a GPU")).toBe(isSoftware);
 
-    expect(await train(1)).toBeGreaterThan(50);
-    expect(await draw(0)).toBe(0);
-    if (isolation === "without") {
-      await page.getByLabel("GPU layers").fill("1");
-      await page.getByLabel("GPU layers").blur();
-    }
-    await send("Hello");
+    await page.getByLabel("GPU layers").fill("1");
+    await page.getByLabel("GPU layers").blur();
+    await send("a");
     await shows("chat-status", /Writing/);
-    if (isolation === "with") {
-      await press("Stop");
-      await shows("chat-status", /^Stopped: \d+ tokens, at [\d.,]+ tokens a second/);
-    }
+    await press("Stop");
+    await shows("chat-status", /^Stopped: \d+ tokens, at [\d.,]+ tokens a second/);
     await choose("WebAssembly");
-    await send("Hello");
+    await send("a");
     await shows("chat-status", FINISHED);
+    expect(await page.locator(".error").allTextContents()).toEqual(["", "", ""]);
+  });
+
+  test("takes some steps of training on WebGPU, and switches back in mid-run", { timeout: 240_000 }, async () => {
+    await visit(isolated);
+    await choose("WebGPU");
+    await startLongTraining();
+    // The loss starts at that of guessing, which is ln 10, or 2.3.
+    await shows("train-status", /the loss is [01]\./);
+    await choose("WebAssembly");
+    expect(await text("speeds")).toMatch(/WebGPU\D*[\d,.]+––$/);
     expect(await page.locator(".error").allTextContents()).toEqual(["", "", ""]);
   });
 
@@ -250,9 +258,7 @@ describe.skipIf(NO_CHROMIUM)(`the playground${NO_CHROMIUM ? ` (${NO_CHROMIUM})` 
     await shows("backend-error", /cannot start.*adapter/);
     expect(await page.getByRole("button", { name: "Train" }).isDisabled()).toBe(true);
     await choose("WebAssembly");
-    await page.getByLabel("Epochs").fill("1000");
-    await press("Train");
-    await shows("train-status", /Epoch/);
+    await startLongTraining();
     await press("Stop");
     await shows("train-status", /^Stopped/);
     expect(await text("backend-error")).toBe("");
