@@ -22,7 +22,7 @@ export interface AttentionProblem extends Problem<Operands> {
 }
 
 const [QUERY, KEY] = [3, 4];
-const BLOCK = 64;
+const [BLOCK, UNROLL] = [64, 4];
 /** Four rows of queries and the scratch must fit in the 16 KiB that every GPU gives a workgroup. */
 export const MOST_HEAD_SIZE = 768;
 /** With fewer workgroups than this, rows go one to a workgroup, to keep more of the GPU busy. */
@@ -57,7 +57,7 @@ function attention(problem: AttentionProblem, { shape, origin, operands }: Piece
       columns,
       (i) => `if (${LOCAL} + ${i * BLOCK}u < ${width}u) { ${statement(`${LOCAL} + ${i * BLOCK}u`, `mixed${i}`)} }`,
     ).join("\n");
-  const unrolled = depth % 8 === 0 ? 8 : 1;
+  const unrolled = depth % UNROLL === 0 ? UNROLL : 1;
   const later = shader.parameter(problem.shape[QUERY] - origin[QUERY] - 1);
   const largestOf = treeFold(shader, "largestOf", "vec4f", BLOCK, (a, b) => `max(${a}, ${b})`);
   shader.declare(
@@ -103,8 +103,8 @@ function attention(problem: AttentionProblem, { shape, origin, operands }: Piece
       workgroupBarrier();
       ${forEachColumn(
         (column, sum) => `${sum} *= fading;
-        for (var first = start; first < min(end, start + ${BLOCK}u); first += 8u) {
-          ${times(8, (j) => {
+        for (var first = start; first < min(end, start + ${BLOCK}u); first += ${UNROLL}u) {
+          ${times(UNROLL, (j) => {
             const value = v.load(v.at([item, group, "0u", "0u", `min(first + ${j}u, end - 1u)`, "0u", column]));
             return `${sum} += select(vec4f(), weights[first - start + ${j}u] * ${value}, vec4u(first + ${j}u) < visible);`;
           }).join("\n")}

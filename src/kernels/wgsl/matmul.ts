@@ -74,31 +74,23 @@ class Product {
     const [lastRow, lastColumn, end] = [rows - 1, columns - 1, depth].map((each) => shader.parameter(each));
     const place = shader.unravel(GROUP, [elementCount(this.#batch), across]);
 
-    const activation = (row: number, step: string): string =>
-      a.load(this.#index("a", `min(${row}u, ${lastRow})`, "0u", step));
-    const forEachRow = (statement: (row: number) => string): string => times(held, statement).join("\n");
+    const activation = (step: string): string => a.load(this.#index("a", `min(row, ${lastRow})`, "0u", step));
+    const forEachRow = (statements: string): string => `for (var row = 0u; row < ${held}u; row++) {\n${statements}\n}`;
     const weight = this.#index("b", "0u", "column", "step");
-    const quad = (row: number, i: number): string =>
-      `dot(weights[${i}], vec4f(${times(4, (j) => activation(row, `step + ${4 * i + j}u`))}))`;
+    const quad = (i: number): string =>
+      `dot(weights[${i}], vec4f(${times(4, (j) => activation(`step + ${4 * i + j}u`))}))`;
     // Neighbours take the same part of different blocks, so that they run the same code.
     const walk = isQuantized(b.dtype)
       ? `for (var part = 0u; part < ${blockLength}u; part += ${CHUNK}u) {
           for (var step = member * ${blockLength}u + part; step < ${end}; step += ${team * blockLength}u) {
             let weights = ${chunkDecoder(shader, b)}(${weight});
-            ${forEachRow((row) => `sum${row} += ${times(8, (i) => quad(row, i)).join(" + ")};`)}
+            ${forEachRow(`sums[row] += ${times(8, quad).join(" + ")};`)}
           }
         }`
       : `for (var step = member; step < ${end}; step += ${team}u) {
           let weight = ${b.load(weight)};
-          ${forEachRow((row) => `sum${row} = fma(weight, ${activation(row, "step")}, sum${row});`)}
+          ${forEachRow(`sums[row] = fma(weight, ${activation("step")}, sums[row]);`)}
         }`;
-    const sum = workgroupSum(shader, "vec4f", size);
-    const finish = (row: number): string => `{
-      let totals = ${sum}(select(vec4f(), vec4f(sum${row}), vec4u(0, 1, 2, 3) == vec4u(own)), ${LOCAL});
-      if (member == 0u && firstColumn + own <= ${lastColumn} && ${row}u <= ${lastRow}) {
-        ${this.#store(`${row}u`, "column", "totals[own]")}
-      }
-    }`;
     const body = `${place.code}
       let item = ${place.coordinates[0]};
       let firstColumn = ${place.coordinates[1]} * ${COLUMNS}u;
@@ -106,9 +98,13 @@ class Product {
       let own = ${LOCAL} / ${team}u;
       let member = ${LOCAL} % ${team}u;
       let column = min(firstColumn + own, ${lastColumn});
-      ${forEachRow((row) => `var sum${row} = 0f;`)}
+      var sums = array<f32, ${held}>();
       ${walk}
-      ${forEachRow(finish)}`;
+      for (var row = 0u; row <= ${lastRow}; row++) {
+        let spread = select(vec4f(), vec4f(sums[row]), vec4u(0, 1, 2, 3) == vec4u(own));
+        let totals = ${workgroupSum(shader, "vec4f", size)}(spread, ${LOCAL});
+        if (member == 0u && firstColumn + own <= ${lastColumn}) { ${this.#store("row", "column", "totals[own]")} }
+      }`;
     return shader.finish(size, elementCount(this.#batch) * across, body);
   }
 

@@ -5,7 +5,7 @@ import { CHUNK } from "./chunks.js";
 import type { Dispatch } from "./problem.js";
 import { GROUP, LOCAL, type Shader } from "./shader.js";
 
-const [TILE, DEPTH, INVOCATIONS] = [64, CHUNK, 256];
+const [TILE, DEPTH, INVOCATIONS, UNROLL] = [64, CHUNK, 256, 4];
 
 /** One operand, with an `outer` coordinate for its row or column. */
 export interface Side {
@@ -39,16 +39,15 @@ export function tiledProduct(shader: Shader, product: TiledProduct): Dispatch {
   for (const [name, { gives }] of Object.entries({ left, right })) {
     shader.declare(name, () => `var<workgroup> ${name}: array<${gives === "f16" ? "f16" : "f32"}, ${TILE * DEPTH}>;`);
   }
-  const four = (name: string, first: string, step: number): string =>
-    `vec4f(vec4(${times(4, (i) => `${name}[${step * TILE + i}u + (${first} ^ ${(step & 15) << 2}u)]`)}))`;
-  const steps = times(
-    DEPTH,
-    (step) => `{
-      let a = ${four("left", "ownRow", step)};
-      let b = ${four("right", "ownColumn", step)};
-      ${times(4, (i) => `sums${i} = fma(vec4f(a[${i}]), b, sums${i});`).join("\n")}
-    }`,
-  );
+  const four = (name: string, first: string): string =>
+    `vec4f(vec4(${times(4, (i) => `${name}[${slot(first, "step")} + ${i}u]`)}))`;
+  const step = (next: number): string => `{
+    let step = first + ${next}u;
+    let a = ${four("left", "ownRow")};
+    let b = ${four("right", "ownColumn")};
+    ${times(4, (i) => `sums${i} = fma(vec4f(a[${i}]), b, sums${i});`).join("\n")}
+  }`;
+  const steps = `for (var first = 0u; first < ${DEPTH}u; first += ${UNROLL}u) {\n${times(UNROLL, step).join("\n")}\n}`;
   const body = `${tile.code}
     let item = ${tile.coordinates[0]};
     let firstColumn = ${tile.coordinates[1]} * ${TILE}u;
@@ -61,7 +60,7 @@ export function tiledProduct(shader: Shader, product: TiledProduct): Dispatch {
       ${staging("left", left, "firstRow", rows, depth)}
       ${staging("right", right, "firstColumn", columns, depth)}
       workgroupBarrier();
-      if (firstRow + ownRow < ${rows} && firstColumn + ownColumn < ${columns}) {\n${steps.join("\n")}\n}
+      if (firstRow + ownRow < ${rows} && firstColumn + ownColumn < ${columns}) {\n${steps}\n}
       workgroupBarrier();
     }
     var sums = array(sums0, sums1, sums2, sums3);

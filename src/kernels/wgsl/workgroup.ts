@@ -10,11 +10,6 @@ export function treeFold(
   combine: (a: string, b: string) => string,
 ): string {
   const slots = `${name}Slots`;
-  const rounds = Array.from({ length: Math.log2(size) }, (_, round) => {
-    const half = size >> (round + 1);
-    const merged = combine(`${slots}[local]`, `${slots}[local + ${half}u]`);
-    return `if (local < ${half}u) { ${slots}[local] = ${merged}; }\nworkgroupBarrier();`;
-  });
   return shader.declare(
     name,
     () => `var<workgroup> ${slots}: array<${type}, ${size}>;
@@ -22,7 +17,10 @@ export function treeFold(
       workgroupBarrier();
       ${slots}[local] = value;
       workgroupBarrier();
-      ${rounds.join("\n")}
+      for (var half = ${size / 2}u; half > 0u; half >>= 1u) {
+        if (local < half) { ${slots}[local] = ${combine(`${slots}[local]`, `${slots}[local + half]`)}; }
+        workgroupBarrier();
+      }
       return ${slots}[0];
     }`,
   );
