@@ -22,7 +22,11 @@ export function uninstallWebGpu(): void {
   if (globalThis.navigator?.userAgent === "Node") Reflect.deleteProperty(globalThis, "navigator");
 }
 
-export function keepingResult(label: string, compute: () => Promise<ArrayLike<number>>, dispose: () => unknown): Contender {
+export function keepingResult(
+  label: string,
+  compute: () => Promise<ArrayLike<number>>,
+  dispose: () => unknown,
+): Contender {
   let latest: ArrayLike<number> = [];
   return {
     label,

@@ -22,7 +22,11 @@ const CHECKED_EXTENT = 128;
 function ours(device: Device, { x, weight }: LinearStep): Contender {
   const held = device.variable(weight, { frozen: true });
   const program = device.compile((inputs: { x: Tensor }) => inputs.x.linear(held));
-  return keepingResult("ggml-ts", async () => (await program.run({ x })).data, () => held.dispose());
+  return keepingResult(
+    "ggml-ts",
+    async () => (await program.run({ x })).data,
+    () => held.dispose(),
+  );
 }
 
 async function measure(device: Device, [dtype, ...shape]: Case, { rounds }: Settings): Promise<string[]> {
@@ -65,6 +69,9 @@ export function gpuSuite(settings: Settings): Suite {
     title: "On the GPU. Each run uploads its input and reads its result back; the weight stays on the device.",
     isUnlisted: true,
     columns: ["ggml-ts", "jax-js", "onnxruntime-web", "adapter"].map((heading) => ({ heading, width: 28 })),
-    rows: CASES.map((each) => ({ name: `gpu ${each[0]} ${each.slice(1).join("x")}`, measure: () => onGpu(each, settings) })),
+    rows: CASES.map((each) => ({
+      name: `gpu ${each[0]} ${each.slice(1).join("x")}`,
+      measure: () => onGpu(each, settings),
+    })),
   };
 }

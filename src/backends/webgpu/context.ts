@@ -1,6 +1,6 @@
 // An open WebGPU device. WebGPU reports failures late and apart from their calls, and here they become errors.
 import { GgmlError, messageOf } from "../../base/errors.js";
-import { loadGpu } from "../../base/host/gpu.js";
+import { type Gpu, loadGpu } from "../../base/host/gpu.js";
 import type { GpuTarget } from "../../kernels/wgsl/problem.js";
 import type { AdapterInfo } from "../accelerator.js";
 
@@ -25,11 +25,11 @@ export class GpuContext {
   readonly target: GpuTarget;
   readonly adapter: AdapterInfo;
   /** In Node, the device works only while this is held. */
-  #gpu: GPU | undefined;
+  #gpu: Gpu | undefined;
   #loss: GgmlError | undefined;
 
   /** @param most Lowers what kernels may count on, to test what smaller GPUs and larger tensors need. */
-  constructor(gpu: GPU, adapter: GPUAdapter, device: GPUDevice, most: Partial<GpuTarget>) {
+  constructor(gpu: Gpu, adapter: GPUAdapter, device: GPUDevice, most: Partial<GpuTarget>) {
     const { vendor, architecture, device: model, description, isFallbackAdapter } = adapter.info;
     const parts = [...new Set([vendor, architecture, model, description])].filter(Boolean);
     const { maxBufferSize, maxStorageBufferBindingSize, maxStorageBuffersPerShaderStage } = device.limits;
@@ -51,6 +51,10 @@ export class GpuContext {
       const advice = "open a new device and load the weights again; if it recurs, try smaller batches or a CPU backend";
       this.#loss ??= new GgmlError("BACKEND", `the GPU device was lost (${message || "no reason given"}); ${advice}`);
     });
+  }
+
+  waitFor<T>(pending: Promise<T>): Promise<T> {
+    return this.#gpu?.patiently?.(pending) ?? pending;
   }
 
   checkAlive(): void {

@@ -75,7 +75,7 @@ export class Readback {
         device.queue.submit([encoder.finish()]);
         mapping = Promise.allSettled(this.#stagings.map(({ buffer }) => buffer?.mapAsync(READ)));
       });
-      const refused = (await mapping)?.find((outcome) => outcome.status === "rejected");
+      const refused = (mapping && (await context.waitFor(mapping)))?.find((outcome) => outcome.status === "rejected");
       if (failure) throw failure;
       if (refused) throw await context.explain(what, refused.reason);
       const mapped = new Map(this.#stagings.map((each) => [each, (each.buffer as GPUBuffer).getMappedRange()]));
