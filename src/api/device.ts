@@ -34,7 +34,7 @@ export interface DeviceOptions {
 export interface DeviceInfo {
   readonly backend: BackendName;
   readonly threads: number;
-  /** Why `"auto"` did not get the fastest backend; undefined if it did. */
+  /** Why `"auto"` did not get the fastest backend, or why a page has one thread; otherwise undefined. */
   readonly fallbackReason: string | undefined;
   /** The GPU, on the webgpu backend. */
   readonly adapter?: AdapterInfo;

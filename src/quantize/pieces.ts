@@ -1,9 +1,6 @@
 /** A chunk in shared memory, cut into pieces that threads claim as they come free. */
-import { bytesFor } from "../dtypes/layout.js";
-import { type Chunk, transcode, unitLengthOf } from "../formats/tensors/transcode.js";
+import { type Chunk, pieceLength, transcodePiece } from "../formats/tensors/transcode.js";
 
-/** A few milliseconds of the slowest encoder. */
-const PIECE_VALUES = 4096;
 const UNCLAIMED = 0;
 
 export interface SharedChunk {
@@ -18,20 +15,13 @@ export interface Request extends SharedChunk {
   readonly thread: number;
 }
 
-function pieceLength(chunk: Chunk): number {
-  const unit = unitLengthOf(chunk);
-  return Math.ceil(PIECE_VALUES / unit) * unit;
-}
-
 export function createClaims(chunk: Chunk): Int32Array {
   const pieces = Math.ceil(chunk.count / pieceLength(chunk));
   return new Int32Array(new SharedArrayBuffer(pieces * Int32Array.BYTES_PER_ELEMENT));
 }
 
 export function encodePiece({ chunk, stored, bytes }: SharedChunk, piece: number): void {
-  const start = piece * pieceLength(chunk);
-  const part = { ...chunk, first: chunk.first + start, count: Math.min(pieceLength(chunk), chunk.count - start) };
-  transcode(part, stored.subarray(bytesFor(chunk.from, start)), bytes.subarray(bytesFor(chunk.to, start)));
+  transcodePiece(chunk, stored, bytes, piece);
 }
 
 /** Encodes a piece, unless another thread has claimed it. */
