@@ -2,7 +2,7 @@
 import { type ErrorCode, GgmlError } from "ggml-ts";
 
 const ADVICE: Partial<Record<ErrorCode, string>> = {
-  OUT_OF_MEMORY: "A smaller or more quantised model needs less memory.",
+  OUT_OF_MEMORY: "There is not enough memory; try a smaller file.",
   BACKEND: "Choose the other backend, or reload the page.",
 };
 

@@ -57,6 +57,12 @@ function valueView(value: GgufValue, isF32: boolean): Content {
   return details;
 }
 
+/** A narrow column breaks a name between its words. */
+function nameView(name: string): Content {
+  if (name.length > PREVIEW_LENGTH) return valueView(name, false);
+  return element("span", ...name.split(/(?<=[._])/).flatMap((word) => [word, element("wbr")]));
+}
+
 function showTable(id: string, headings: readonly string[], entries: readonly Entry[]): void {
   const wanted = filter.value.trim().toLowerCase();
   const found = entries.filter(({ name }) => name.toLowerCase().includes(wanted));
@@ -64,7 +70,7 @@ function showTable(id: string, headings: readonly string[], entries: readonly En
   const more = inParts(body, found.length, ITEMS_AT_ONCE, (from, to) =>
     found
       .slice(from, to)
-      .map(({ name, cells }) => element("tr", ...[valueView(name, false), ...cells()].map((c) => element("td", c)))),
+      .map(({ name, cells }) => element("tr", ...[nameView(name), ...cells()].map((c) => element("td", c)))),
   );
   const head = element("thead", element("tr", ...headings.map((heading) => element("th", heading))));
   byId(id).replaceChildren(element("table", head, body), more);
