@@ -155,6 +155,9 @@ export class Lanes {
 
   #table(table: Int32Array): string {
     const name = `table${table.length}x${table.reduce((hash, entry) => (Math.imul(hash, 31) + entry) >>> 0, 0)}`;
-    return this.#shader.declare(name, () => `const ${name} = array<u32, ${table.length}>(${Array.from(table, hex)});`);
+    return this.#shader.declare(
+      name,
+      () => `var<private> ${name} = array<u32, ${table.length}>(${Array.from(table, hex)});`,
+    );
   }
 }

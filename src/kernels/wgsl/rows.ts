@@ -2,7 +2,6 @@
 import { elementCount, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import type { Vector } from "../language/emitter.js";
 import { converted, isFloatLane, type LaneType } from "../map/values.js";
-import { times } from "../nest.js";
 import { CHUNK, chunkDecoder } from "./chunks.js";
 import { Elements } from "./elements.js";
 import { Lanes, NARROW_FLOATS } from "./lanes.js";
@@ -31,17 +30,17 @@ function moveRows({ action, shape: whole }: RowsProblem, piece: Piece<Operands>,
   // A writer takes a column through all of the indices in order, so that repeated ones give the same result every time.
   const grid = [...shape.slice(0, -3), action === "get" ? count : 1, width / run];
   const { code, coordinates } = shader.unravel("item", grid);
-  const at = (next: number): string[] => [...coordinates.slice(0, -2), "entry", `column + ${next}u`, "row"];
+  const at = (next = "0u"): string[] => [...coordinates.slice(0, -2), "entry", `column + ${next}`, "row"];
 
   const move =
     run === 1
-      ? moveElement(shader, action, table, values, at(0))
+      ? moveElement(shader, action, table, values, at())
       : action === "get"
-        ? `let chunk = ${chunkDecoder(shader, table)}(${table.at(at(0))});
-          ${times(CHUNK, (i) => values.store(values.at(at(i)), `chunk[${i >> 2}][${i & 3}]`)).join("\n")}`
-        : encodeBlock(shader, table, table.at(at(0)), (i) => values.load(values.at(at(i))));
+        ? `var chunk = ${chunkDecoder(shader, table)}(${table.at(at())});
+          for (var i = 0u; i < ${CHUNK}u; i++) { ${values.store(values.at(at("i")), "chunk[i / 4u][i % 4u]")} }`
+        : encodeBlock(shader, table, table.at(at()), values.load(values.at(at("i"))));
   const checked = indices
-    ? `let index = ${indices.load(indices.at(at(0).slice(0, -2)))};
+    ? `let index = ${indices.load(indices.at(at().slice(0, -2)))};
       if (index >= ${shader.parameter(whole.at(-1) as number)}) { ${shader.fail("index")} }
       let row = index - ${shader.parameter(origin.at(-1) as number)};
       if (row < ${shader.parameter(rows)}) {\n${move}\n}`
@@ -72,12 +71,15 @@ function moveElement(
 }
 
 /** A block of q8_0, for a KV cache: a scale in f16, and 32 bytes that are rounded away from zero at halves. */
-function encodeBlock(shader: Shader, table: Elements, index: string, value: (i: number) => string): string {
+function encodeBlock(shader: Shader, table: Elements, index: string, valueAtI: string): string {
   const lanes = new Lanes(shader);
   const scale = lanes.nameOf(NARROW_FLOATS.f16.encode(lanes.k, lanes.floats("scale")));
-  return `var block = array(${times(CHUNK, value)});
+  return `var block = array<f32, ${CHUNK}>();
     var peak = 0f;
-    for (var i = 0u; i < ${CHUNK}u; i++) { peak = max(peak, abs(block[i])); }
+    for (var i = 0u; i < ${CHUNK}u; i++) {
+      block[i] = ${valueAtI};
+      peak = max(peak, abs(block[i]));
+    }
     let scale = peak / 127f;
     let inverse = select(0f, 1f / scale, scale > 1e-37f);
     let address = ${table.blockOf(index)};

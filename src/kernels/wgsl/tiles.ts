@@ -87,14 +87,11 @@ function staging(name: string, side: Side, first: string, extent: string, depth:
     }`;
   }
   const [outer, step] = runsAlongDepth ? [LOCAL, "0u"] : [`${CHUNK}u * (${LOCAL} / ${DEPTH}u)`, `${LOCAL} % ${DEPTH}u`];
-  const writes = times(CHUNK, (i) => {
-    const place = runsAlongDepth ? slot("outer", `${i}u`) : slot(`outer + ${i}u`, "step");
-    return `${name}[${place}] = value[${i >> 2}][${i & 3}];`;
-  });
+  const place = runsAlongDepth ? slot("outer", "i") : slot("outer + i", "step");
   return `if (${LOCAL} < ${(TILE * DEPTH) / CHUNK}u) {
     let outer = ${outer};
     let step = ${step};
     ${fetch("array<vec4f, 8>")}
-    ${writes.join("\n")}
+    for (var i = 0u; i < ${CHUNK}u; i++) { ${name}[${place}] = value[i / 4u][i % 4u]; }
   }`;
 }
