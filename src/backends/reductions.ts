@@ -4,7 +4,7 @@ import type { ReduceOp } from "../ops/reduce.js";
 import { reshape, slice } from "../ops/views.js";
 
 /** How many values one running total takes: along the lanes, many totals share the work. */
-const LONGEST_ALONG_LANES = 131_072;
+const LONGEST_ALONG_LANES = 65_536;
 const LONGEST_ACROSS_LANES = 2_048;
 
 /** Folds a long reduction in pieces, which bounds the rounding error of f32 sums and gives every thread a share. */

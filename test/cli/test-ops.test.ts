@@ -13,6 +13,7 @@ const NOT_OPS = [
   "constructor",
   "toString",
   "openDevice",
+  "setWorkerUrl",
   "checkGradients",
   "toDot",
   "compare",

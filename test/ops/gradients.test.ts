@@ -46,7 +46,16 @@ const OTHERS: Record<string, () => Promise<void>> = {
 
 test.each(Object.entries(OTHERS))("the gradient of %s agrees with differences", (_, check) => check());
 
-const NOT_OPS = ["constructor", "toString", "openDevice", "compare", "customOp", "checkGradients", "toDot"];
+const NOT_OPS = [
+  "constructor",
+  "toString",
+  "openDevice",
+  "setWorkerUrl",
+  "compare",
+  "customOp",
+  "checkGradients",
+  "toDot",
+];
 const TAKE_NO_FLOATS = ["tensor", "zeros", "ones", "full", "arange", "alibiSlopes", "oneHot"];
 const DRAW = ["randomState", "rand", "randn", "bernoulli"];
 const GIVE_BOOL = ["eq", "ne", "lt", "le", "gt", "ge", "logicalNot", "logicalAnd", "logicalOr", "logicalXor"];

@@ -88,6 +88,7 @@ test("every Tensor method and exported function has a case", () => {
     "constructor",
     "toString",
     "openDevice",
+    "setWorkerUrl",
     "compare",
     "checkGradients",
     "toDot",

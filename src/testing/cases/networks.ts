@@ -2,7 +2,7 @@
 import { attention } from "../../api/attention.js";
 import { crossEntropy } from "../../api/functions.js";
 import { expertLinear, solveTriangular } from "../../api/linear-algebra.js";
-import { groupNorm, l2Normalize, layerNorm, rmsNorm } from "../../api/norms.js";
+import { batchNorm, groupNorm, l2Normalize, layerNorm, rmsNorm } from "../../api/norms.js";
 import { rope } from "../../api/rope.js";
 import {
   gatedDeltaRule,
@@ -106,6 +106,14 @@ export const NETWORK_CASES: readonly OpCase[] = [
   ...cases(
     "groupNorm",
     inEachForm(f32(2, 6, 3, 7)).map((x) => calling(groupNorm, [x], 3)),
+  ),
+  ...cases(
+    "batchNorm",
+    inEachForm(f32(2, 3, 7)).map((x) => ({
+      ...calling(batchNorm, [x, f32(3), f32(3)]),
+      build: (images: Tensor, mean: Tensor, spread: Tensor): Tensor =>
+        batchNorm(images, mean, spread.square().add(0.5)),
+    })),
   ),
   ...cases(
     "l2Normalize L2_NORM",
