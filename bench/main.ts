@@ -6,7 +6,6 @@ import { openResults } from "./report/results.js";
 import type { Result, Settings } from "./suite.js";
 import { encodingSuite } from "./suites/encoding.js";
 import { filesSuite } from "./suites/files.js";
-import { gpuSuite } from "./suites/gpu.js";
 import { modelsSuite, perplexitySuite } from "./suites/models.js";
 import { networksSuite, newLengthSuite } from "./suites/networks.js";
 import { peersSuite } from "./suites/peers.js";
@@ -52,7 +51,6 @@ async function main(): Promise<void> {
     startupSuite(settings),
     encodingSuite(settings),
     quantizingSuite(settings),
-    gpuSuite(settings),
   ];
   const names = suites.flatMap((suite) => suite.rows.map((row) => row.name));
   const unmatched = filters.find((filter) => !names.some((name) => name.includes(filter)));
