@@ -3,7 +3,7 @@ import type { Engine } from "../../src/backends/cpu/engine.js";
 import { KernelFault } from "../../src/backends/cpu/threads/job.js";
 import { type AttentionProblem, attention, type Operand } from "../../src/kernels/attention/index.js";
 import { ELEMENT_BYTES, type FloatElement } from "../../src/kernels/language/emitter.js";
-import { engines, runWork } from "../support/kernels.js";
+import { everyTarget, runWork } from "../support/kernels.js";
 import { decoded, type Random, region, seeded, stored } from "./matmul-support.js";
 
 type Index = [item: number, head: number, position: number, element: number];
@@ -176,7 +176,7 @@ function randomCase(random: Random): Case {
   };
 }
 
-describe.each(engines)("attention on $name", (engine) => {
+describe.each(everyTarget)("attention on $name $target.name", (engine) => {
   it.each(upTo(60))("matches f64 on random shape %i", (seed) => {
     check(engine, randomCase(seeded(7919 * (seed + 1))), seed);
   });

@@ -3,7 +3,7 @@ import { conv1d, conv2d, conv3d, grad, openDevice, type Tensor, tensor } from "g
 import { afterAll, describe, expect, test } from "vitest";
 import { Dice } from "../support/dice.js";
 import { evaluateGuarded } from "../support/guarded-backend.js";
-import { engines } from "../support/kernels.js";
+import { everyTarget } from "../support/kernels.js";
 
 interface Case {
   readonly input: number[];
@@ -102,7 +102,7 @@ describe.each(CASES)("%s", (_, each) => {
   test("equals the definition on every backend", async () => {
     const { outputs, expected } = prepare(each, dice);
     expect((await reference.evaluate(outputs)).map(({ data }) => data.join())).toEqual(expected);
-    for (const engine of engines)
+    for (const engine of everyTarget)
       expect((await evaluateGuarded(engine, outputs, dice.pick([1, 3]))).map(String), engine.name).toEqual(expected);
   });
 });
@@ -119,12 +119,12 @@ test.each<Case>([
     [NaN, -Infinity],
   ] as [number, number][]) {
     const { outputs, expected } = prepare(each, new Dice(1), ends);
-    for (const engine of engines)
+    for (const engine of everyTarget)
       expect((await evaluateGuarded(engine, outputs, 3)).map(String), engine.name).toEqual(expected);
   }
 });
 
-test.each(engines)("the thread count does not change the rounding on $name", async (engine) => {
+test.each(everyTarget)("the thread count does not change the rounding on $name $target.name", async (engine) => {
   const each = { input: [3, 40, 30, 30], weight: [36, 40, 3, 3], padding: [1, 1] };
   const [x, weight] = [each.input, each.weight].map((shape) => tensor(new Dice(1).integers(shape)).div(7));
   const y = convolve(each, x, weight);

@@ -1,8 +1,8 @@
 import { describe, expect, it } from "vitest";
 import { KernelFault } from "../../src/backends/cpu/threads/job.js";
 import { at, type Emitter, type Ints, RegisterPressure, type Word } from "../../src/kernels/language/emitter.js";
-import { missingAvx2Feature } from "../../src/kernels/targets/x64/stubs.js";
-import { engines } from "../support/kernels.js";
+import { missingAvx2Feature, missingAvx512Feature } from "../../src/kernels/targets/x64/stubs.js";
+import { everyTarget } from "../support/kernels.js";
 import { randomSource, runKernel } from "../support/lanes.js";
 
 /** The part of the language that random programs use, so that plain JavaScript can run them too. */
@@ -104,7 +104,7 @@ function emitRandom(k: Emitter, seed: number, hash: Word): void {
   randomBlock(emitting, seed, 0, [[], []]);
 }
 
-describe.each(engines)("on $name", (engine) => {
+describe.each(everyTarget)("on $name $target.name", (engine) => {
   const { target } = engine;
 
   it("runs random programs, with nested control flow and spills, as JavaScript does", () => {
@@ -221,4 +221,18 @@ it("names the feature that a processor lacks", () => {
   expect(missing(13, avx + f16c, 32, 7)).toBe("FMA");
   expect(missing(13, fma + avx, 32, 7)).toBe("F16C");
   expect(missing(13, fma + avx + f16c, 32, 3)).toMatch(/operating system/);
+});
+
+it("takes AVX-512 only with all four of its parts, and where the system saves its registers", () => {
+  const [avx2, f, dq, bw, vl] = [5, 16, 17, 30, 31].map((bit) => 2 ** bit);
+  const missing = (extended: number, state: number): string | undefined =>
+    missingAvx512Feature(Uint32Array.of(13, 2 ** 12 + 2 ** 28 + 2 ** 29, extended, state));
+  expect(missing(avx2 + f + dq + bw + vl, 0xe7)).toBeUndefined();
+  expect(missing(avx2, 7)).toBe("AVX-512 F");
+  // Knights Landing.
+  expect(missing(avx2 + f, 0xe7)).toBe("AVX-512 DQ");
+  expect(missing(avx2 + f + dq + vl, 0xe7)).toBe("AVX-512 BW");
+  expect(missing(avx2 + f + dq + bw, 0xe7)).toBe("AVX-512 VL");
+  expect(missing(f + dq + bw + vl, 0xe7)).toBe("AVX2");
+  for (const state of [7, 0x67, 0xa7, 0xc7]) expect(missing(avx2 + f + dq + bw + vl, state)).toMatch(/ZMM/);
 });

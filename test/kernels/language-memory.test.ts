@@ -10,7 +10,7 @@ import {
   type Word,
 } from "../../src/kernels/language/emitter.js";
 import { wasmTarget } from "../../src/kernels/targets/wasm/simd128.js";
-import { engines } from "../support/kernels.js";
+import { everyTarget } from "../support/kernels.js";
 import { mapLanes, randomSource, runKernel } from "../support/lanes.js";
 
 type Element = FloatElement | IntElement;
@@ -53,7 +53,7 @@ function narrow(k: Emitter, element: Element, from: Address, to: Address, access
   else k.i32.store(element, to, k.i32.load("i32", from), access);
 }
 
-describe.each(engines)("on $name", (engine) => {
+describe.each(everyTarget)("on $name $target.name", (engine) => {
   const width = engine.target.lanes;
   const random = randomSource(7);
   const randomBytes = (length: number): Uint8Array => Uint8Array.from({ length }, () => random() * 256);
@@ -119,13 +119,14 @@ describe.each(engines)("on $name", (engine) => {
 
   describe.each(["f16", "bf16"] as const)("%s", (element) => {
     function convert(direction: typeof widen, from: Uint16Array | Float32Array, to: Uint16Array | Float32Array): void {
-      runKernel(engine, [from, to], (k, source, target) =>
-        k.repeat(from.length / width, () => {
+      runKernel(engine, [from, to], (k, source, target) => {
+        k.repeat(Math.floor(from.length / width), () => {
           direction(k, element, at(source), at(target));
           k.word.advance(source, width * from.BYTES_PER_ELEMENT);
           k.word.advance(target, width * to.BYTES_PER_ELEMENT);
-        }),
-      );
+        });
+        if (from.length % width > 0) direction(k, element, at(source), at(target), { lanes: from.length % width });
+      });
     }
     const differences = (actual: ArrayLike<number>, expected: number[]): number[][] =>
       expected.flatMap((value, index) => (Object.is(value, actual[index]) ? [] : [[index, value, actual[index]]]));

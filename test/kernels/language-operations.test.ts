@@ -1,6 +1,6 @@
 import { describe, expect, it } from "vitest";
 import { at, type Comparison, type Emitter, type Floats, type Ints } from "../../src/kernels/language/emitter.js";
-import { engines } from "../support/kernels.js";
+import { everyTarget } from "../support/kernels.js";
 import { mapLanes, randomSource, runKernel } from "../support/lanes.js";
 
 const FLOATS = [0, -0, 1, -1, 0.5, 1.5, 2.5, -2.5, -0.3, 7.1, 1e-40, 3e38, 8388609, Infinity, -Infinity, NaN];
@@ -24,7 +24,7 @@ const pairs = (values: number[]): number[][] => [
   values.flatMap(() => values),
 ];
 
-describe.each(engines)("on $name", (engine) => {
+describe.each(everyTarget)("on $name $target.name", (engine) => {
   const { lanes, hasBytePairs, hasByteQuads, hasFusedMulAdd } = engine.target;
   const mapFloats = (inputs: number[][], map: Parameters<typeof mapLanes>[2]): ArrayBuffer =>
     mapLanes(
@@ -192,7 +192,11 @@ describe.each(engines)("on $name", (engine) => {
     it.each<[string, (k: Emitter, x: Ints) => Ints, (x: number, index: number) => number]>([
       ["abs", (k, x) => k.i32.abs(x), (x) => Math.abs(x)],
       ["of an unsigned constant", (k) => k.i32.of(0xf0f0f0f0), () => 0xf0f0f0f0],
-      ["ofLanes", (k) => k.i32.ofLanes(INTS.slice(0, lanes)), (_, index) => INTS[index % lanes]],
+      [
+        "ofLanes",
+        (k) => k.i32.ofLanes([...INTS, ...INTS].slice(0, lanes)),
+        (_, index) => [...INTS, ...INTS][index % lanes],
+      ],
       ["fromWord", (k) => k.i32.fromWord(k.word.of(-123456)), () => -123456],
       ["select", (k, x) => k.i32.select(k.i32.compare(x, "gt", 1), -5, x), (x) => (x > 1 ? -5 : x)],
       ["shiftLeft", (k, x) => k.i32.shiftLeft(x, 31), (x) => x << 31],

@@ -1,9 +1,9 @@
 import { tensor } from "ggml-ts";
 import { describe, expect, test } from "vitest";
 import { evaluateGuarded } from "../support/guarded-backend.js";
-import { engines } from "../support/kernels.js";
+import { everyTarget } from "../support/kernels.js";
 
-describe.each(engines)("$name", (engine) => {
+describe.each(everyTarget)("$name $target.name", (engine) => {
   test.each([
     [[300_007], 0],
     [[70_001, 3], 0],

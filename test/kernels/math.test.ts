@@ -1,6 +1,6 @@
 import { describe, expect, it } from "vitest";
 import { cos, erf, exp, expm1, foldLanes, log, log1p, pow, sigmoidDivisor, sin, tanh } from "../../src/kernels/math.js";
-import { engines } from "../support/kernels.js";
+import { everyTarget } from "../support/kernels.js";
 import { mapLanes, randomSource } from "../support/lanes.js";
 
 const FUNCTIONS = { cos, erf, exp, expm1, log, log1p, pow, sigmoidDivisor, sin, tanh };
@@ -66,7 +66,7 @@ const INPUTS = Float32Array.from([
   ...between(-1, 1),
 ]);
 
-describe.each(engines)("on $name", (engine) => {
+describe.each(everyTarget)("on $name $target.name", (engine) => {
   const apply = (name: keyof typeof FUNCTIONS, ...inputs: Float32Array[]): Float32Array =>
     new Float32Array(mapLanes(engine, inputs, FUNCTIONS[name]));
 

@@ -2,7 +2,7 @@ import { describe, expect, test } from "vitest";
 import type { Engine } from "../../src/backends/cpu/engine.js";
 import { type DType, elementCount, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
 import { hasMatmul, matmul } from "../../src/kernels/matmul/index.js";
-import { engines } from "../support/kernels.js";
+import { everyTarget } from "../support/kernels.js";
 import {
   type Case,
   compute,
@@ -63,7 +63,7 @@ function randomCase(
   return { dtype, batch, rows, columns, depth, a, aStrides, b, bStrides, packed };
 }
 
-describe.each(engines)("matmul on $name", (engine) => {
+describe.each(everyTarget)("matmul on $name $target.name", (engine) => {
   describe.each(WEIGHT_TYPES)("%s", (dtype) => {
     const { blockLength } = LAYOUTS[dtype];
 

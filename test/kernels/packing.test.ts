@@ -1,10 +1,10 @@
 import { describe, expect, test } from "vitest";
 import { bytesFor, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
 import { decodeRows, unpackPanels } from "../../src/kernels/matmul/index.js";
-import { engines, runWork } from "../support/kernels.js";
+import { everyTarget, runWork } from "../support/kernels.js";
 import { decoded, packedCopy, region, seeded, stored, WEIGHT_TYPES } from "./matmul-support.js";
 
-describe.each(engines)("on $name", (engine) => {
+describe.each(everyTarget)("on $name $target.name", (engine) => {
   const { target } = engine;
 
   describe.each(WEIGHT_TYPES)("%s", (dtype) => {

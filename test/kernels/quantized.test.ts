@@ -1,7 +1,7 @@
 import { describe, expect, test } from "vitest";
 import { bytesFor, DTYPES, type DType, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
 import { decodeRows, unpackPanels } from "../../src/kernels/matmul/index.js";
-import { engines, runWork } from "../support/kernels.js";
+import { everyTarget, runWork } from "../support/kernels.js";
 import {
   compute,
   decoded,
@@ -41,7 +41,7 @@ function extremeBlocks(dtype: DType): Uint8Array {
   return Buffer.concat([...uniform, ...withScales].filter(isModerate));
 }
 
-describe.each(engines)("on $name", (engine) => {
+describe.each(everyTarget)("on $name $target.name", (engine) => {
   const { target } = engine;
 
   function expectDecoding(dtype: DType, plain: Uint8Array, blocksInRow: number, packed: boolean): void {

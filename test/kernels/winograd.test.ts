@@ -6,7 +6,7 @@ import { elementCount } from "../../src/dtypes/layout.js";
 import { denseStrides } from "../../src/graph/layout.js";
 import { winograd } from "../../src/kernels/winograd/index.js";
 import { describeEachDevice } from "../support/each-device.js";
-import { engines, runWork } from "../support/kernels.js";
+import { everyTarget, runWork } from "../support/kernels.js";
 import { packedCopy, region, seeded } from "./matmul-support.js";
 
 /** The error's RMS over the result's. Summing directly gives 3e-7. */
@@ -88,7 +88,7 @@ test.each<[string, Case]>([
   ["more outputs than a task takes", { input: [1, 16, 9], outputs: 528 }],
 ])("%s: close to exact, and the same on any number of threads", async (_, each) => {
   const { expected, compute } = await prepare(each);
-  for (const engine of engines) {
+  for (const engine of everyTarget) {
     const alone = compute(engine, 1);
     expect(errorOf(alone, expected), engine.name).toBeLessThan(LARGEST_ERROR);
     expect(compare(compute(engine, 5), alone).largestError, engine.name).toBe(0);

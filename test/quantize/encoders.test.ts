@@ -13,7 +13,7 @@ import type { Encoding } from "../../src/kernels/encode/types.js";
 import { EncoderPool } from "../../src/quantize/on-workers.js";
 import { decoded, encoded } from "../dtypes/support.js";
 import { BUILT, bytesIn, expectError } from "../formats/support.js";
-import { engines, runWork } from "../support/kernels.js";
+import { everyTarget, runWork } from "../support/kernels.js";
 
 const FLOATS = ["f32", "f16", "bf16"] as const;
 const KERNEL_TYPES = ["q8_0", "q4_0", "q4_k"] as const;
@@ -64,7 +64,7 @@ function plainMessage(dtype: DType, values: Float32Array): string {
   return expect.fail("the plain encoder took the values");
 }
 
-describe.each(engines)("$name kernels", (engine) => {
+describe.each(everyTarget)("$name kernels", (engine) => {
   /** With no plain encoder to fall back on. */
   function generated({ from, to }: Encoding, values: Float32Array, threads = 1): Uint8Array {
     const count = values.length;

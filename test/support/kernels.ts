@@ -1,16 +1,22 @@
 import { createRequire } from "node:module";
 import { type Engine, nativeEngine, wasmEngine } from "../../src/backends/cpu/engine.js";
+import { createNativeEngine } from "../../src/backends/cpu/engines/native.js";
 import { Job, KernelFault } from "../../src/backends/cpu/threads/job.js";
 import { reserveScratch } from "../../src/backends/cpu/threads/scratch.js";
 import type { Block } from "../../src/backends/memory/heap.js";
 import { PAGE } from "../../src/backends/memory/segment.js";
 import { roundUp } from "../../src/base/free-ranges.js";
+import { avx512 } from "../../src/kernels/targets/x64/avx512.js";
 import type { Work } from "../../src/kernels/task.js";
 
 const native = nativeEngine();
 
 /** WebAssembly, and native code where it is available. */
 export const engines: Engine[] = "unavailable" in native ? [wasmEngine()] : [wasmEngine(), native];
+
+/** The same, and AVX2 too where the machine would take AVX-512: kernels are tested on every target that it runs. */
+export const everyTarget: Engine[] =
+  engines.at(-1)?.target === avx512 ? [...engines, createNativeEngine("avx2") as Engine] : engines;
 
 /** A NaN in f32, f16 and bf16 alike, and unlike the all-ones of a mask, so that reading a canary shows too. */
 export const CANARY = Buffer.alloc(PAGE, Uint8Array.of(0xa5, 0xff, 0xc3, 0x7f));

@@ -6,6 +6,17 @@ export function environmentVariable(name: string): string | undefined {
   return process.env[name] || undefined;
 }
 
+interface DenoPermissions {
+  querySync(request: { name: "env"; variable: string }): { readonly state: string };
+}
+
+/** For a setting that a program can do without: Deno would stop to ask, or throw, unless reading it was allowed. */
+export function environmentVariableIfAllowed(name: string): string | undefined {
+  const permissions = (globalThis as { Deno?: { permissions: DenoPermissions } }).Deno?.permissions;
+  const isAllowed = !permissions || permissions.querySync({ name: "env", variable: name }).state === "granted";
+  return isAllowed ? environmentVariable(name) : undefined;
+}
+
 export function homeFolder(): string {
   return homedir();
 }

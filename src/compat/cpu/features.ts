@@ -3,6 +3,7 @@ import { nativeEngine } from "../../backends/cpu/engine.js";
 import type { Target } from "../../kernels/language/emitter.js";
 import { neon, neonDot } from "../../kernels/targets/arm64/neon.js";
 import { avx2 } from "../../kernels/targets/x64/avx2.js";
+import { avx512 } from "../../kernels/targets/x64/avx512.js";
 
 function on(...targets: Target[]): () => number {
   return () => {
@@ -11,7 +12,7 @@ function on(...targets: Target[]): () => number {
   };
 }
 
-const onAvx2 = on(avx2);
+const onAvx2 = on(avx2, avx512);
 const onNeon = on(neon, neonDot);
 
 function onWasm(): number {
@@ -31,7 +32,7 @@ export const ggml_cpu_has_fma = onAvx2;
 export const ggml_cpu_has_wasm_simd = onWasm;
 export const ggml_cpu_has_avx_vnni = unused;
 export const ggml_cpu_has_bmi2 = unused;
-export const ggml_cpu_has_avx512 = unused;
+export const ggml_cpu_has_avx512 = on(avx512);
 export const ggml_cpu_has_avx512_vbmi = unused;
 export const ggml_cpu_has_avx512_vnni = unused;
 export const ggml_cpu_has_avx512_bf16 = unused;

@@ -1,4 +1,4 @@
-/** Loads and stores of every element type. Partial and strided ones go piece by piece, so they touch nothing else. */
+/** Loads and stores of every element type. Partial and strided ones touch nothing else: they are masked, or go piece by piece. */
 import { type Builder, checkInteger } from "./builder.js";
 import { type Access, type Address, ELEMENT_BYTES } from "./emitter.js";
 import { type Memory, type NarrowElement, type Register, SEGMENT_BYTES } from "./program.js";
@@ -20,6 +20,14 @@ export function loadElements(b: Builder, element: StoredElement, address: Addres
   if (isWhole(b, element, access)) {
     return b.vector(element === "i32" ? "move" : `widen.${element}`, [b.address(address)]);
   }
+  const count = maskedCount(b, element, access);
+  const packed = count
+    ? b.vector(`loadFirst.${sizeOf(element)}`, [b.address(address)], count)
+    : loadPieces(b, element, address, access);
+  return element === "i32" ? packed : b.vector(`widen.${element}`, [packed]);
+}
+
+function loadPieces(b: Builder, element: StoredElement, address: Address, access: Access): Register {
   const segments: Register[] = [];
   for (const { bytes, position, memory } of pieces(b, element, address, access)) {
     const index = Math.floor(position / SEGMENT_BYTES);
@@ -29,8 +37,7 @@ export function loadElements(b: Builder, element: StoredElement, address: Addres
         ? b.vector(`loadLow.${bytes}`, [memory])
         : b.vector(`insert.${bytes}`, [segments[index] ?? b.constant(0), memory], within);
   }
-  const packed = segments.reduce((whole, segment, index) => b.vector("segment.insert", [whole, segment], index));
-  return element === "i32" ? packed : b.vector(`widen.${element}`, [packed]);
+  return segments.reduce((whole, segment, index) => b.vector("segment.insert", [whole, segment], index));
 }
 
 export function storeElements(
@@ -45,6 +52,11 @@ export function storeElements(
     return;
   }
   const packed = pack(b, element, value);
+  const count = maskedCount(b, element, access);
+  if (count) {
+    b.emit(`storeFirst.${sizeOf(element)}`, undefined, [b.address(address), packed], count);
+    return;
+  }
   const segments = [packed];
   for (const { bytes, position, memory } of pieces(b, element, address, access)) {
     const index = Math.floor(position / SEGMENT_BYTES);
@@ -74,6 +86,13 @@ function sizeOf(element: StoredElement): 1 | 2 | 4 {
 
 function isWhole(b: Builder, element: StoredElement, { lanes = b.lanes, stride = sizeOf(element) }: Access): boolean {
   return lanes === b.lanes && stride === sizeOf(element);
+}
+
+/** How many elements one masked move takes, where that is the way. A single element is one piece. */
+function maskedCount(b: Builder, element: StoredElement, access: Access): number | undefined {
+  const { lanes = b.lanes, stride = sizeOf(element) } = access;
+  if (!b.machine.hasMasks || stride !== sizeOf(element) || lanes === 1) return undefined;
+  return checkInteger("a lane count", lanes, 1, b.lanes);
 }
 
 /** Yields lazily, so that the pointer of each strided lane is computed just before its use. */

@@ -21,7 +21,7 @@ const LOOP_WEIGHT = 8;
 export class Builder {
   readonly lanes: number;
   readonly program: Program;
-  private readonly machine: Machine;
+  readonly machine: Machine;
   private readonly instructions: Instruction[] = [];
   private readonly constants = new Map<number | string, Constant>();
   private readonly open = new Set<Block>();

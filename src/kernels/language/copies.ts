@@ -10,7 +10,7 @@ import {
   renamed,
 } from "./program.js";
 
-/** Makes a vector load an operand of the next instruction, where nothing else uses it and the machine allows. */
+/** Makes a vector load or broadcast an operand of the next instruction, where nothing else uses it and the machine allows. */
 export function foldLoads(program: Program, machine: Machine): void {
   const mentions = new Int32Array(program.registers.length);
   program.instructions.forEach(({ result, operands }) => {
@@ -22,10 +22,12 @@ export function foldLoads(program: Program, machine: Machine): void {
   });
   const fold = (load: Instruction, user: Instruction): Instruction | undefined => {
     const { result, operands: source } = load;
-    if (load.operation !== "move" || result?.bank !== "vector" || source[0].kind !== "memory") return undefined;
+    const broadcast = load.operation === "splat.4";
+    if (!(broadcast || load.operation === "move") || result?.bank !== "vector") return undefined;
+    if (source[0].kind !== "memory") return undefined;
     const index = user.operands.indexOf(result);
     if (index < 0 || mentions[result.id] !== 2) return undefined;
-    const operands = commuted(user.operation, user.operands.with(index, source[0]));
+    const operands = commuted(user.operation, user.operands.with(index, { ...source[0], broadcast }));
     const fits = operands.every(({ kind }, at) => kind === "register" || machine.folds(user.operation, operands, at));
     const { operation, detail, block } = user;
     return fits ? { operation, result: user.result, operands, detail, block } : undefined;

@@ -28,6 +28,8 @@ export interface Memory {
   readonly kind: "memory";
   readonly base: Register;
   readonly offset: number;
+  /** Whether its 4 bytes go to every lane. */
+  readonly broadcast?: boolean;
 }
 
 /** A constant word. */
@@ -82,7 +84,8 @@ export type VectorOperation =
   | "xor"
   | "select"
   | "swapLanes"
-  // Alternates runs of `detail` lanes from the low or high halves of each segment, or of each two runs if that is more.
+  // Alternates runs of `detail` lanes from the low or high halves of each segment. With runs of a segment or more, it
+  // gives the even or odd segments of the first operand, and then those of the second.
   | `zip.${"low" | "high"}`
   // Between lanes and adjacent narrow elements, which lie in memory or at the bottom of a register.
   | `widen.${NarrowElement}`
@@ -94,7 +97,10 @@ export type VectorOperation =
   | `extract.${1 | 2 | 4 | 8 | 16}`
   | `segment.${"insert" | "extract"}`;
 
-export type Operation = ControlOperation | CopyOperation | WordOperation | VectorOperation;
+/** These move the first `detail` adjacent elements of so many bytes, and touch no others. A load clears the rest. */
+export type MaskedOperation = `${"loadFirst" | "storeFirst"}.${1 | 2 | 4}`;
+
+export type Operation = ControlOperation | CopyOperation | WordOperation | VectorOperation | MaskedOperation;
 
 /** Its result may share a machine register with any of its operands. */
 export interface Instruction {
@@ -118,6 +124,8 @@ export interface Machine {
   readonly registers: Readonly<Record<Bank, readonly number[]>>;
   /** Where the arguments' address and the scratch address arrive. */
   readonly parameters: readonly [number, number];
+  /** Whether it has the masked operations. */
+  readonly hasMasks?: boolean;
   /** Whether an address can hold this offset. */
   reaches(offset: number): boolean;
   /** Whether the value at this index, a constant or a vector in memory, can do without a register. */
@@ -172,7 +180,7 @@ export function renamed(instruction: Instruction, rename: (register: Register) =
     const old = registerOf(operand);
     const base = old && rename(old);
     if (base === undefined || base === old) continue;
-    operands = operands.with(i, operand.kind === "memory" ? { kind: "memory", base, offset: operand.offset } : base);
+    operands = operands.with(i, operand.kind === "memory" ? { ...operand, base } : base);
   }
   const result = instruction.result && rename(instruction.result);
   if (result === instruction.result && operands === instruction.operands) return instruction;

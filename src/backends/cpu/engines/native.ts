@@ -1,16 +1,26 @@
-import { messageOf } from "../../../base/errors.js";
+import { GgmlError, messageOf } from "../../../base/errors.js";
+import { environmentVariableIfAllowed } from "../../../base/host/environment.js";
 import { loadNativeHost, type NativeHost, type Unavailable } from "../../../base/host/native.js";
+import { show } from "../../../base/values.js";
 import { at, type Emitter, type Target } from "../../../kernels/language/emitter.js";
 import { times } from "../../../kernels/nest.js";
 import { neon, neonDot } from "../../../kernels/targets/arm64/neon.js";
 import { trampoline as arm64Trampoline } from "../../../kernels/targets/arm64/stubs.js";
 import { avx2 } from "../../../kernels/targets/x64/avx2.js";
-import { featureProbe, missingAvx2Feature, trampoline, windowsTrampoline } from "../../../kernels/targets/x64/stubs.js";
+import { avx512 } from "../../../kernels/targets/x64/avx512.js";
+import {
+  featureProbe,
+  missingAvx2Feature,
+  missingAvx512Feature,
+  trampoline,
+  windowsTrampoline,
+} from "../../../kernels/targets/x64/stubs.js";
 import { allocate, type Block } from "../../memory/heap.js";
 import type { Engine } from "../engine.js";
 import { KernelCache, type LoadedCode } from "./kernel-cache.js";
 
 const PROBE_WORDS = 16;
+const MAX_TARGET = "GGML_TS_MAX_TARGET";
 
 function loadCode(host: NativeHost, code: Uint8Array): LoadedCode {
   const entry = host.mapCode(code);
@@ -46,10 +56,49 @@ function selfTest(k: Emitter): void {
   f32.store("f32", at(k.scratch), f32.narrow(f32.mulAdd(f32.fromInts(squares), 2, 0.5), "f16"));
 }
 
-function chooseTarget(host: NativeHost, through: number): Target | Unavailable {
-  if (host.architecture === "arm64") return host.hasDotProduct() ? neonDot : neon;
-  const missing = missingAvx2Feature(new Uint32Array(runOnce(host, through, featureProbe())));
-  return missing === undefined ? avx2 : { unavailable: `native code needs ${missing}, which this machine lacks` };
+/** A target for this architecture, with the first thing that it needs and the machine lacks. */
+interface Candidate {
+  readonly target: Target;
+  readonly missing?: string;
+}
+
+/** Fastest first. */
+function candidatesFor(host: NativeHost, through: number): Candidate[] {
+  if (host.architecture === "arm64") {
+    return [
+      { target: neonDot, missing: host.hasDotProduct() ? undefined : "the dot product extension" },
+      { target: neon },
+    ];
+  }
+  const features = new Uint32Array(runOnce(host, through, featureProbe()));
+  return [
+    { target: avx512, missing: missingAvx512Feature(features) },
+    { target: avx2, missing: missingAvx2Feature(features) },
+  ];
+}
+
+/** Why the target cannot be used, if it cannot. */
+function refusalOf(host: NativeHost, through: number, { target, missing }: Candidate): string | undefined {
+  if (missing !== undefined) return `native code needs ${missing}, which this machine lacks`;
+  const actual = new Float32Array(runOnce(host, through, target.assemble(selfTest)), 0, target.lanes).join();
+  const expected = times(target.lanes, (lane) => 2 * (lane + 1) ** 2 + 0.5).join();
+  return actual === expected ? undefined : `the self-test of native code gave ${actual} instead of ${expected}`;
+}
+
+/** The fastest that works, from the one that is named on. */
+function chooseTarget(host: NativeHost, through: number, widest: string | undefined): Target | Unavailable {
+  const all = candidatesFor(host, through);
+  const first = widest === undefined ? 0 : all.findIndex(({ target }) => target.name === widest);
+  if (first < 0) {
+    const names = all.map(({ target }) => target.name).join(" or ");
+    throw new GgmlError("ARGUMENT", `${MAX_TARGET} must be ${names} on this processor, but it is ${show(widest)}`);
+  }
+  let refusal: string | undefined;
+  for (const candidate of all.slice(first)) {
+    refusal = refusalOf(host, through, candidate);
+    if (refusal === undefined) return candidate.target;
+  }
+  return { unavailable: refusal as string };
 }
 
 function trampolineFor({ architecture, isWindows }: NativeHost): Uint8Array {
@@ -57,13 +106,10 @@ function trampolineFor({ architecture, isWindows }: NativeHost): Uint8Array {
   return isWindows ? windowsTrampoline() : trampoline();
 }
 
-function open(host: NativeHost): Engine | Unavailable {
+function open(host: NativeHost, widest: string | undefined): Engine | Unavailable {
   const through = host.mapCode(trampolineFor(host));
-  const target = chooseTarget(host, through);
+  const target = chooseTarget(host, through, widest);
   if ("unavailable" in target) return target;
-  const actual = new Float32Array(runOnce(host, through, target.assemble(selfTest)), 0, target.lanes).join();
-  const expected = times(target.lanes, (lane) => 2 * (lane + 1) ** 2 + 0.5).join();
-  if (actual !== expected) return { unavailable: `the self-test of native code gave ${actual} instead of ${expected}` };
   const kernels = new KernelCache(target, (code) => loadCode(host, code));
   return {
     name: "native",
@@ -78,11 +124,13 @@ function open(host: NativeHost): Engine | Unavailable {
   };
 }
 
-export function createNativeEngine(): Engine | Unavailable {
+/** `widest` names the most capable target that may be used. By default the environment does, if anything. */
+export function createNativeEngine(widest?: string): Engine | Unavailable {
   const host = loadNativeHost();
   try {
-    return "unavailable" in host ? host : open(host);
+    return "unavailable" in host ? host : open(host, widest ?? environmentVariableIfAllowed(MAX_TARGET));
   } catch (error) {
+    if (error instanceof GgmlError && error.code === "ARGUMENT") throw error;
     return { unavailable: messageOf(error) };
   }
 }

@@ -1,5 +1,5 @@
 /** How each operation is written in WebAssembly with 128-bit SIMD. */
-import { type Constant, type Operation, SEGMENT_BYTES } from "../../language/program.js";
+import { type Constant, type MaskedOperation, type Operation, SEGMENT_BYTES } from "../../language/program.js";
 import { type Bytes, OP, simd } from "./binary.js";
 import type { Rule, Rules } from "./writer.js";
 
@@ -111,9 +111,16 @@ const gather: Rule = (w, [zeros, , table, indices]) => {
   }
 };
 
-/** What the writer does itself, and what the language never asks of one segment with no f16 or byte products. */
+/** What the writer does itself, and what the language never asks of one segment with no f16, masks or byte products. */
 type Absent =
-  "parameter" | "move" | `i8.dot${string}` | "loadLow.16" | "extract.16" | `segment.${string}` | `${string}.f16`;
+  | "parameter"
+  | "move"
+  | MaskedOperation
+  | `i8.dot${string}`
+  | "loadLow.16"
+  | "extract.16"
+  | `segment.${string}`
+  | `${string}.f16`;
 
 export const STANDARD_RULES: Readonly<Record<Exclude<Operation, Absent>, Rule>> = {
   "if.eq": apply(OP.eq, OP.if),

@@ -1,5 +1,5 @@
 import { GgmlError } from "../../../base/errors.js";
-import { FORMS, type Form, KIND } from "./forms.js";
+import { FORMS, type Form, KIND, type Vex } from "./forms.js";
 import {
   fitsSigned,
   type Label,
@@ -9,6 +9,8 @@ import {
   rax,
   rbp,
   rsp,
+  VEX_REGISTERS,
+  type WriteMask,
   type X64Memory,
   type X64Operand,
   type X64Register,
@@ -24,7 +26,7 @@ const IMMEDIATE_BYTES = new Map<number | undefined, number>([
   [KIND.imm64, 8],
 ]);
 const SHORT_JUMP_BYTES = 2;
-const POOL_ALIGNMENT = 32;
+const CACHE_LINE = 64;
 const SCALE_BY_FOUR = 0x80;
 
 /** The operands that give `nop` each length, longest first. */
@@ -49,12 +51,14 @@ export class Assembler {
   private readonly bytes: number[] = [];
   private readonly references: Reference[] = [];
   private readonly pool = new Map<Int32Array, Label>();
+  private readonly scalars = new Map<number, Int32Array>();
 
   /** Returns the form that it chose. */
   emit(mnemonic: string, ...operands: X64Operand[]): Form {
     const forms = FORMS_OF.get(mnemonic) ?? [];
+    const needsEvex = operands.some(isEvexOnly);
     for (let index = 0; index < forms.length; index++) {
-      if (!this.fits(forms[index], operands)) continue;
+      if ((needsEvex && !forms[index].vex?.isEvex) || !this.fits(forms[index], operands)) continue;
       this.encode(forms[index], operands);
       return forms[index];
     }
@@ -72,10 +76,17 @@ export class Assembler {
     }
   }
 
-  /** The code, followed by its constants. It runs at any address that is as aligned as the pool. */
+  /** One 32-bit constant. Equal ones share their place in the pool. */
+  scalar(bits: number): Pooled {
+    const lanes = this.scalars.get(bits) ?? Int32Array.of(bits);
+    this.scalars.set(bits, lanes);
+    return { kind: "constant", lanes };
+  }
+
+  /** The code, followed by its constants. It runs at any address that starts a cache line. */
   finish(): Uint8Array {
-    for (const [lanes, start] of this.pool) {
-      this.align(POOL_ALIGNMENT);
+    for (const [lanes, start] of [...this.pool].sort(([a], [b]) => b.length - a.length)) {
+      this.align(Math.min(lanes.byteLength, CACHE_LINE));
       this.place(start);
       for (const lane of lanes) this.integer(lane, 4);
     }
@@ -102,9 +113,11 @@ export class Assembler {
     }
     switch (operand.kind) {
       case "memory":
-        return fitsSigned(operand.offset, 32) ? (operand.index ? KIND.vm32y : KIND.m) : 0;
+        if (!fitsSigned(operand.offset, 32)) return 0;
+        if (operand.index) return operand.index.kind === "zmm" ? KIND.vm32z : KIND.vm32y;
+        return operand.broadcast ? KIND.m32bcst : KIND.m;
       case "constant":
-        return KIND.m;
+        return operand.broadcast ? KIND.m32bcst : KIND.m;
       case "label": {
         const { position = Number.NaN } = operand;
         return KIND.rel32 | (fitsSigned(position - this.bytes.length - SHORT_JUMP_BYTES, 8) ? KIND.rel8 : 0);
@@ -121,14 +134,22 @@ export class Assembler {
     const inOpcode = numberAt(operands, at.O) ?? 0;
     const base = rm?.kind === "memory" ? rm.base.number : (numberAt(operands, at.M) ?? inOpcode);
     const index = rm?.kind === "memory" ? (rm.index?.number ?? 0) : 0;
-    this.prefix(form, reg >> 3, index >> 3, base >> 3, numberAt(operands, at.V) ?? 0);
+    const vvvv = numberAt(operands, at.V) ?? 0;
+    const broadcast = (rm as X64Memory | undefined)?.broadcast === true;
+    if (form.vex?.isEvex) {
+      // The fifth bit of a register in ModRM.rm goes where an index's fourth would, and an index's fifth in vvvv's.
+      const x = rm?.kind === "memory" ? (index >> 3) & 1 : base >> 4;
+      const { mask } = operands[0] as X64Register;
+      this.evexPrefix(form, reg, x, (base >> 3) & 1, vvvv | (index & 16), broadcast, mask);
+    } else this.prefix(form, reg >> 3, index >> 3, base >> 3, vvvv);
     for (let i = 0; i < opcode.length; i++) this.bytes.push(opcode[i] + (inOpcode & 7));
 
     const last = operands.at(-1);
     const lastKind = accepts.at(-1);
     const selector = numberAt(operands, at.S);
     const trailing = selector === undefined ? (IMMEDIATE_BYTES.get(lastKind) ?? 0) : 1;
-    if (rm !== undefined) this.modRm(reg & 7, rm, trailing);
+    const unit = form.vex?.isEvex ? (broadcast ? 4 : form.memoryBytes) : 1;
+    if (rm !== undefined) this.modRm(reg & 7, rm, trailing, unit);
     if (trailing > 0) this.integer(selector === undefined ? (last as number) : selector << 4, trailing);
     if (lastKind === KIND.rel32) this.refer(last as Label, 0);
     if (lastKind === KIND.rel8) this.integer(((last as Label).position as number) - this.bytes.length - 1, 1);
@@ -146,7 +167,29 @@ export class Assembler {
     else this.bytes.push(0xc4, ((1 - r) << 7) | ((1 - x) << 6) | ((1 - b) << 5) | vex.map, (w << 7) | tail);
   }
 
-  private modRm(reg: number, rm: X64Register | X64Memory | Pooled, trailing: number): void {
+  /** `reg` and `vvvv` are whole numbers of five bits. EVEX inverts every bit of a register but those of the mask. */
+  private evexPrefix(
+    form: Form,
+    reg: number,
+    x: number,
+    b: number,
+    vvvv: number,
+    broadcast: boolean,
+    mask?: WriteMask,
+  ): void {
+    const { length, prefix, map } = form.vex as Vex;
+    const extensions = ((reg & 8) << 4) | (x << 6) | (b << 5) | (reg & 16);
+    const masking = mask ? (mask.zeroes ? 0x80 : 0) | mask.register.number : 0;
+    this.bytes.push(
+      0x62,
+      (extensions ^ 0xf0) | map,
+      (form.wide ? 0x80 : 0) | ((~vvvv & 15) << 3) | 4 | prefix,
+      masking | (length << 5) | (broadcast ? 0x10 : 0) | ((~vvvv & 16) >> 1),
+    );
+  }
+
+  /** A one-byte displacement counts so many bytes as its `unit`. */
+  private modRm(reg: number, rm: X64Register | X64Memory | Pooled, trailing: number, unit: number): void {
     const push = (mode: number, field: number): number => this.bytes.push((mode << 6) | (reg << 3) | (field & 7));
     if (rm.kind === "constant") {
       // What would be rbp with no displacement means relative to the next instruction.
@@ -156,12 +199,14 @@ export class Assembler {
       this.refer(start, trailing);
     } else if (rm.kind === "memory") {
       const base = rm.base.number & 7;
-      const mode = rm.offset === 0 && base !== rbp.number ? 0 : fitsSigned(rm.offset, 8) ? 1 : 2;
+      const isShort = rm.offset % unit === 0 && fitsSigned(rm.offset / unit, 8);
+      const mode = rm.offset === 0 && base !== rbp.number ? 0 : isShort ? 1 : 2;
       // What would be rsp announces a SIB byte, in which it stands for no index.
       push(mode, rm.index ? rsp.number : base);
       if (rm.index) this.bytes.push(SCALE_BY_FOUR | ((rm.index.number & 7) << 3) | base);
       else if (base === rsp.number) this.bytes.push((rsp.number << 3) | base);
-      this.integer(rm.offset, mode === 2 ? 4 : mode);
+      if (mode === 2) this.integer(rm.offset, 4);
+      else this.integer(rm.offset / unit, mode);
     } else {
       push(3, rm.number);
     }
@@ -181,6 +226,12 @@ export class Assembler {
       rest = higher;
     }
   }
+}
+
+function isEvexOnly(operand: X64Operand): boolean {
+  if (typeof operand === "number") return false;
+  const { number = 0, mask } = operand as Partial<X64Register>;
+  return number >= VEX_REGISTERS || mask !== undefined;
 }
 
 /** The number of the operand at this index, if there is one and it is a register. */

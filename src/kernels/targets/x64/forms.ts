@@ -126,8 +126,98 @@ const VECTOR: readonly Row[] = [
   ["vpunpckhqdq ymm, ymm, ymm", "RVM", "VEX.256.66.0F 6D"],
 ];
 
-/** The fields of a VEX prefix that the form fixes. */
+/** `m32bcst` is an embedded broadcast. Where a VEX form above fits too, it is taken, being shorter. */
+const AVX512: readonly Row[] = [
+  ["kmovw k, m16", "RM", "VEX.128.NP.0F 90"],
+  ["kxnorw k, k, k", "RVM", "VEX.256.NP.0F 46"],
+  ["vpmovm2d zmm, k", "RM", "EVEX.512.F3.0F38 38"],
+
+  ["vmovups zmm, zmm/m512", "RM", "EVEX.512.NP.0F 10"],
+  ["vmovups m512, zmm", "MR", "EVEX.512.NP.0F 11"],
+  ["vmovups ymm, m256", "RM", "EVEX.256.NP.0F 10"],
+  ["vmovups m256, ymm", "MR", "EVEX.256.NP.0F 11"],
+  ["vmovups xmm, m128", "RM", "EVEX.128.NP.0F 10"],
+  ["vmovups m128, xmm", "MR", "EVEX.128.NP.0F 11"],
+  ["vmovdqu16 ymm, m256", "RM", "EVEX.256.F2.0F W 6F"],
+  ["vmovdqu16 m256, ymm", "MR", "EVEX.256.F2.0F W 7F"],
+  ["vmovdqu16 xmm, m128", "RM", "EVEX.128.F2.0F W 6F"],
+  ["vmovdqu16 m128, xmm", "MR", "EVEX.128.F2.0F W 7F"],
+  ["vmovdqu8 xmm, m128", "RM", "EVEX.128.F2.0F 6F"],
+  ["vmovdqu8 m128, xmm", "MR", "EVEX.128.F2.0F 7F"],
+  ["vmovd xmm, m32", "RM", "EVEX.128.66.0F 6E"],
+  ["vmovd m32, xmm", "MR", "EVEX.128.66.0F 7E"],
+  ["vmovq xmm, m64", "RM", "EVEX.128.F3.0F W 7E"],
+  ["vmovq m64, xmm", "MR", "EVEX.128.66.0F W D6"],
+  ["vpinsrb xmm, xmm, m8, uimm8", "RVMI", "EVEX.128.66.0F3A 20"],
+  ["vpinsrw xmm, xmm, m16, uimm8", "RVMI", "EVEX.128.66.0F C4"],
+  ["vpinsrd xmm, xmm, m32, uimm8", "RVMI", "EVEX.128.66.0F3A 22"],
+  ["vpextrb m8, xmm, uimm8", "MRI", "EVEX.128.66.0F3A 14"],
+  ["vpextrw m16, xmm, uimm8", "MRI", "EVEX.128.66.0F3A 15"],
+  ["vpextrd m32, xmm, uimm8", "MRI", "EVEX.128.66.0F3A 16"],
+  ["vinserti32x4 zmm, zmm, xmm, uimm8", "RVMI", "EVEX.512.66.0F3A 38"],
+  ["vextracti32x4 xmm, zmm, uimm8", "MRI", "EVEX.512.66.0F3A 39"],
+  ["vpbroadcastb zmm, m8", "RM", "EVEX.512.66.0F38 78"],
+  ["vpbroadcastw zmm, m16", "RM", "EVEX.512.66.0F38 79"],
+  ["vpbroadcastd zmm, r32", "RM", "EVEX.512.66.0F38 7C"],
+  ["vbroadcastss zmm, m32", "RM", "EVEX.512.66.0F38 18"],
+  ["vpgatherdd zmm, vm32z", "RM", "EVEX.512.66.0F38 90"],
+  ["vpmovsxbd zmm, xmm/m128", "RM", "EVEX.512.66.0F38 21"],
+  ["vpmovsxwd zmm, ymm/m256", "RM", "EVEX.512.66.0F38 23"],
+  ["vpmovzxbd zmm, xmm/m128", "RM", "EVEX.512.66.0F38 31"],
+  ["vpmovzxwd zmm, ymm/m256", "RM", "EVEX.512.66.0F38 33"],
+  ["vpmovdb xmm, zmm", "MR", "EVEX.512.F3.0F38 31"],
+  ["vpmovdw ymm, zmm", "MR", "EVEX.512.F3.0F38 33"],
+  ["vcvtph2ps zmm, ymm/m256", "RM", "EVEX.512.66.0F38 13"],
+  ["vcvtps2ph ymm, zmm, uimm8", "MRI", "EVEX.512.66.0F3A 1D"],
+  ["vcvtdq2ps zmm, zmm/m512/m32bcst", "RM", "EVEX.512.NP.0F 5B"],
+  ["vcvtps2dq zmm, zmm/m512/m32bcst", "RM", "EVEX.512.66.0F 5B"],
+
+  ["vaddps zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.NP.0F 58"],
+  ["vmulps zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.NP.0F 59"],
+  ["vsubps zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.NP.0F 5C"],
+  ["vminps zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.NP.0F 5D"],
+  ["vdivps zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.NP.0F 5E"],
+  ["vmaxps zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.NP.0F 5F"],
+  ["vsqrtps zmm, zmm/m512/m32bcst", "RM", "EVEX.512.NP.0F 51"],
+  ["vrndscaleps zmm, zmm/m512/m32bcst, uimm8", "RMI", "EVEX.512.66.0F3A 08"],
+  ["vcmpps k, zmm, zmm/m512/m32bcst, uimm8", "RVMI", "EVEX.512.NP.0F C2"],
+  ["vfmadd132ps zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.66.0F38 98"],
+  ["vfmadd213ps zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.66.0F38 A8"],
+  ["vfmadd231ps zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.66.0F38 B8"],
+
+  ["vpaddd zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.66.0F FE"],
+  ["vpaddw zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F FD"],
+  ["vpsubd zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.66.0F FA"],
+  ["vpmulld zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.66.0F38 40"],
+  ["vpminsd zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.66.0F38 39"],
+  ["vpmaxsd zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.66.0F38 3D"],
+  ["vpabsd zmm, zmm/m512/m32bcst", "RM", "EVEX.512.66.0F38 1E"],
+  ["vpcmpeqd k, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.66.0F 76"],
+  ["vpcmpgtd k, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.66.0F 66"],
+  ["vpmaddwd zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F F5"],
+  ["vpmaddubsw zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F38 04"],
+  ["vpandd zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.66.0F DB"],
+  ["vpord zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.66.0F EB"],
+  ["vpxord zmm, zmm, zmm/m512/m32bcst", "RVM", "EVEX.512.66.0F EF"],
+  ["vpternlogd zmm, zmm, zmm/m512/m32bcst, uimm8", "RVMI", "EVEX.512.66.0F3A 25"],
+  ["vpslld zmm, zmm, uimm8", "VMI", "EVEX.512.66.0F 72 /6"],
+  ["vpsrld zmm, zmm, uimm8", "VMI", "EVEX.512.66.0F 72 /2"],
+  ["vpsrad zmm, zmm, uimm8", "VMI", "EVEX.512.66.0F 72 /4"],
+  ["vpsllw zmm, zmm, uimm8", "VMI", "EVEX.512.66.0F 71 /6"],
+  ["vpsraw zmm, zmm, uimm8", "VMI", "EVEX.512.66.0F 71 /4"],
+
+  ["vpshufb zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F38 00"],
+  ["vpshufd zmm, zmm, uimm8", "RMI", "EVEX.512.66.0F 70"],
+  ["vshufi32x4 zmm, zmm, zmm, uimm8", "RVMI", "EVEX.512.66.0F3A 43"],
+  ["vpunpckldq zmm, zmm, zmm", "RVM", "EVEX.512.66.0F 62"],
+  ["vpunpckhdq zmm, zmm, zmm", "RVM", "EVEX.512.66.0F 6A"],
+  ["vpunpcklqdq zmm, zmm, zmm", "RVM", "EVEX.512.66.0F W 6C"],
+  ["vpunpckhqdq zmm, zmm, zmm", "RVM", "EVEX.512.66.0F W 6D"],
+];
+
+/** The fields of a VEX or EVEX prefix that the form fixes. */
 export interface Vex {
+  readonly isEvex: boolean;
   readonly length: number;
   readonly prefix: number;
   readonly map: number;
@@ -147,6 +237,10 @@ export const KIND = {
   imm64: 512,
   rel8: 1024,
   rel32: 2048,
+  zmm: 4096,
+  k: 8192,
+  m32bcst: 16384,
+  vm32z: 32768,
 } as const;
 
 export interface Form {
@@ -159,7 +253,9 @@ export interface Form {
   /** Which operand is encoded in each place; -1 for none. */
   readonly at: Readonly<Record<"R" | "M" | "V" | "O" | "S", number>>;
   readonly vex: Vex | undefined;
-  /** REX.W or VEX.W. */
+  /** The bytes of its memory operand, unless that is broadcast. EVEX counts a one-byte displacement in these. */
+  readonly memoryBytes: number;
+  /** REX.W, VEX.W or EVEX.W. */
   readonly wide: boolean;
   readonly opcode: readonly number[];
   /** What ModRM.reg holds where no operand does. */
@@ -167,16 +263,17 @@ export interface Form {
 }
 
 function parseVex(text: string): Vex {
-  const [, length, prefix, map] = text.split(".");
+  const [encoding, length, prefix, map] = text.split(".");
   return {
-    length: ["128", "256"].indexOf(length),
+    isEvex: encoding === "EVEX",
+    length: ["128", "256", "512"].indexOf(length),
     prefix: ["NP", "66", "F3", "F2"].indexOf(prefix),
     map: ["0F", "0F38", "0F3A"].indexOf(map) + 1,
   };
 }
 
 function addKind(bits: number, kind: string): number {
-  return bits | (kind[0] === "m" ? KIND.m : KIND[kind as keyof typeof KIND]);
+  return bits | (KIND[kind as keyof typeof KIND] ?? KIND.m);
 }
 
 function parse([syntax, places, opcode]: Row): Form {
@@ -190,11 +287,12 @@ function parse([syntax, places, opcode]: Row): Form {
     accepts: kinds.map((each) => each.reduce(addKind, 0)),
     places,
     at: { R: at("R"), M: at("M"), V: at("V"), O: at("O"), S: at("S") },
-    vex: parts[0].startsWith("VEX") ? parseVex(parts[0]) : undefined,
+    vex: parts[0].includes("VEX") ? parseVex(parts[0]) : undefined,
+    memoryBytes: Number(/[ /]v?m(\d+)/.exec(syntax)?.[1] ?? 8) / 8,
     wide: parts.includes("W"),
     opcode: parts.filter((part) => /^[0-9A-F]{2}$/.test(part)).map((part) => Number.parseInt(part, 16)),
     extension: Number(opcode.split("/")[1] ?? 0),
   };
 }
 
-export const FORMS: readonly Form[] = [...GENERAL, ...VECTOR].map(parse);
+export const FORMS: readonly Form[] = [...GENERAL, ...VECTOR, ...AVX512].map(parse);

@@ -27,6 +27,8 @@ export interface VectorUnit {
   readonly bytes: number;
   readonly registers: readonly X64Register[];
   readonly rules: Readonly<Partial<Record<VectorOperation, Rule>>>;
+  /** Whether it has `loadFirst` and `storeFirst`. */
+  readonly hasMasks: boolean;
   /** Between registers, memory and constants. */
   move(a: Assembler, to: X64Operand, from: X64Operand): void;
 }
@@ -55,10 +57,12 @@ export function x64Machine(unit: VectorUnit): Machine {
   return {
     registers: { word: numbers([...CALLER_SAVED, ...CALLEE_SAVED]), vector: numbers(unit.registers) },
     parameters: [rdi.number, rsi.number],
+    hasMasks: unit.hasMasks,
     reaches: (offset) => fitsSigned(offset, 32),
     folds(operation, operands, index) {
       const operand = operands[index];
       if (operand.kind === "immediate" && !fitsSigned(operand.value, 32)) return false;
+      if (operand.kind === "memory" && operand.broadcast && !rules.get(operation)?.broadcasts) return false;
       const isRegister = (other: number): boolean => operands[other].kind === "register";
       return isBranch(operation) || (rules.get(operation)?.folds?.(index, isRegister) ?? false);
     },
@@ -117,7 +121,12 @@ class Lowering {
       case "register":
         return (operand.bank === "word" ? R64 : this.unit.registers)[operand.physical];
       case "memory":
-        return memory(R64[operand.base.physical], operand.offset);
+        return {
+          kind: "memory",
+          base: R64[operand.base.physical],
+          offset: operand.offset,
+          broadcast: operand.broadcast,
+        };
       case "immediate":
         return operand.value;
       case "constant":

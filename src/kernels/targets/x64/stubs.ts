@@ -7,6 +7,10 @@ const WORD = { highestLeaf: 0, features: 1, extendedFeatures: 2, enabledState: 3
 
 const OSXSAVE = 2 ** 27;
 const XMM_AND_YMM_STATE = 0b110;
+/** The mask registers, the upper halves of zmm0 to zmm15, and zmm16 to zmm31. */
+const ZMM_STATE = 0b1110_0000;
+/** The bits of CPUID's leaf 7 for the parts of AVX-512 that every processor since Skylake has together. */
+const AVX512_BITS = { F: 16, DQ: 17, BW: 30, VL: 31 };
 const EXTENDED_LEAF = 7;
 
 /** `(arguments, scratch, entry)`: jumps to the kernel at `entry`, so that one foreign function can call them all. */
@@ -22,7 +26,7 @@ export function trampoline(): Uint8Array {
  */
 export function windowsTrampoline(): Uint8Array {
   const a = new Assembler();
-  const kept = XMM.slice(6);
+  const kept = XMM.slice(6, 16);
   const slot = (index: number): X64Memory => memory(rsp, 16 * index);
   // With the return address and two pushes, the last 8 bytes align the stack to 16.
   const frameBytes = 16 * kept.length + 8;
@@ -39,7 +43,7 @@ export function windowsTrampoline(): Uint8Array {
   return a.finish();
 }
 
-/** A kernel that writes to its scratch memory the words that `missingAvx2Feature` reads. */
+/** A kernel that writes to its scratch memory the words that `missingAvx2Feature` and `missingAvx512Feature` read. */
 export function featureProbe(): Uint8Array {
   const a = new Assembler();
   const cpuid = (leaf: number): void => {
@@ -80,4 +84,12 @@ export function missingAvx2Feature(words: Uint32Array): string | undefined {
   if (!has(WORD.features, 2 ** 29)) return "F16C";
   if (!has(WORD.enabledState, XMM_AND_YMM_STATE)) return "operating system support for YMM registers";
   return undefined;
+}
+
+/** The same for the `avx512` target. */
+export function missingAvx512Feature(words: Uint32Array): string | undefined {
+  const part = Object.entries(AVX512_BITS).find(([, bit]) => ((words[WORD.extendedFeatures] >>> bit) & 1) === 0);
+  const isEnabled = (words[WORD.enabledState] & ZMM_STATE) === ZMM_STATE;
+  const missing = missingAvx2Feature(words) ?? (part && `AVX-512 ${part[0]}`);
+  return missing ?? (isEnabled ? undefined : "operating system support for ZMM registers");
 }

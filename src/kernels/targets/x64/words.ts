@@ -7,6 +7,8 @@ import { fitsSigned, low, memory, type X64Operand, type X64Register } from "./op
 export interface Rule {
   /** Whether the operand at this index can be an immediate, or in memory. By default none can. */
   readonly folds?: (index: number, isRegister: (index: number) => boolean) => boolean;
+  /** Whether that memory can be an embedded broadcast. */
+  readonly broadcasts?: boolean;
   emit(a: Assembler, operands: readonly X64Operand[], detail: number): void;
 }
 

@@ -1,0 +1,152 @@
+/**
+ * AVX-512 F, BW, DQ and VL: 32 registers of 16 lanes, masked moves for tails, and embedded broadcasts. The language's
+ * masks are vectors, so a mask register lives only within the encoding of one operation, and one is enough.
+ */
+import type { Target } from "../../language/emitter.js";
+import type { MaskedOperation, VectorOperation } from "../../language/program.js";
+import { defineTarget } from "../../language/target.js";
+import type { Assembler } from "./assembler.js";
+import { x64Machine } from "./machine.js";
+import {
+  isRegister,
+  K,
+  low,
+  lowHalf,
+  memory,
+  type X64Memory,
+  type X64Operand,
+  type X64Register,
+  XMM,
+  YMM,
+  ZMM,
+} from "./operands.js";
+import { COMMON_RULES, laneRules, ROUND, SWAP, widen, zip } from "./vector-rules.js";
+import type { Rule } from "./words.js";
+
+const VECTOR_BYTES = 64;
+const MASK = K[1];
+
+/** A constant that is the same in every lane takes 4 bytes of the pool, and of the cache, in place of 64. */
+function compact(a: Assembler, operand: X64Operand): X64Operand {
+  if (typeof operand === "number" || operand.kind !== "constant") return operand;
+  const [first] = operand.lanes;
+  return operand.lanes.every((lane) => lane === first) ? { ...a.scalar(first), broadcast: true } : operand;
+}
+
+function move(a: Assembler, to: X64Operand, given: X64Operand): void {
+  if (to === given) return;
+  const from = compact(a, given) as X64Memory | Extract<X64Operand, { kind: "constant" }>;
+  if (!from.broadcast) a.emit("vmovups", to, from);
+  else if (from.kind === "constant" && from.lanes[0] === 0) a.emit("vpxord", to, to, to);
+  else a.emit("vbroadcastss", to, { ...from, broadcast: false });
+}
+
+const broadcasting = (rule: Rule): Rule => ({
+  folds: rule.folds,
+  broadcasts: true,
+  emit: (a, operands, detail) =>
+    rule.emit(
+      a,
+      operands.map((operand) => compact(a, operand)),
+      detail,
+    ),
+});
+
+const compare = (mnemonic: string, ...predicate: number[]): Rule => ({
+  folds: (index) => index === 1,
+  emit(a, [result, x, y]) {
+    a.emit(mnemonic, MASK, x, y, ...predicate);
+    a.emit("vpmovm2d", result, MASK);
+  },
+});
+
+/** The columns of a truth table for `vpternlogd`'s three operands. */
+const TRUTH_COLUMNS = [0xf0, 0xcc, 0xaa];
+
+/** `vpternlogd` overwrites its first operand and reads memory only as its last, so the truth table follows the order. */
+const select: Rule = {
+  folds: (index, inRegister) => index === 1 || (index === 2 && inRegister(1)),
+  emit(a, [result, ...inputs]) {
+    const first = Math.max(0, inputs.indexOf(result));
+    const others = [0, 1, 2].filter((index) => index !== first);
+    const order = [first, ...(isRegister(inputs[others[0]]) ? others : others.toReversed())];
+    const [mask, whereSet, whereClear] = [0, 1, 2].map((index) => TRUTH_COLUMNS[order.indexOf(index)]);
+    move(a, result, inputs[first]);
+    a.emit("vpternlogd", result, inputs[order[1]], inputs[order[2]], (mask & whereSet) | (~mask & whereClear));
+  },
+};
+
+const MASKED_MOVES = { 1: "vmovdqu8", 2: "vmovdqu16", 4: "vmovups" };
+const PLAIN_MOVES: Readonly<Partial<Record<number, string>>> = { 4: "vmovd", 8: "vmovq", 16: "vmovups", 32: "vmovups" };
+
+/** Takes the narrowest register that holds the elements: a wider access would cross more cache lines, masked or not. */
+const moveFirst = (size: 1 | 2 | 4): Rule => ({
+  emit(a, operands, count) {
+    const bytes = count * size;
+    const bank = bytes <= 16 ? XMM : bytes <= 32 ? YMM : ZMM;
+    const [to, from] = operands.map((operand) => (isRegister(operand) ? bank[operand.number] : (operand as X64Memory)));
+    const plain = PLAIN_MOVES[bytes];
+    if (plain) {
+      a.emit(plain, to, from);
+      return;
+    }
+    a.emit("kmovw", MASK, a.scalar(2 ** count - 1));
+    a.emit(MASKED_MOVES[size], { ...to, mask: { register: MASK, zeroes: isRegister(to) } }, from);
+  },
+});
+
+const onLanes = laneRules({ move, compare, round: "vrndscaleps", logic: ["vpandd", "vpord", "vpxord"] });
+
+const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd"> | MaskedOperation, Rule>> = {
+  ...COMMON_RULES,
+  ...(Object.fromEntries(Object.entries(onLanes).map(([name, rule]) => [name, broadcasting(rule)])) as typeof onLanes),
+  "i32.fromWord": { emit: (a, [result, word]) => a.emit("vpbroadcastd", result, low(word)) },
+  select: broadcasting(select),
+  swapLanes: {
+    emit(a, [result, x], distance) {
+      const control = distance === 1 || distance === 4 ? SWAP.neighbours : SWAP.pairs;
+      if (distance < 4) a.emit("vpshufd", result, x, control);
+      else a.emit("vshufi32x4", result, x, x, control);
+    },
+  },
+  "zip.low": zip("vpunpckldq", "vpunpcklqdq", ["vshufi32x4", 0b10_00_10_00]),
+  "zip.high": zip("vpunpckhdq", "vpunpckhqdq", ["vshufi32x4", 0b11_01_11_01]),
+
+  "widen.i16": widen("vpmovsxwd", lowHalf),
+  "widen.u16": widen("vpmovzxwd", lowHalf),
+  "widen.f16": widen("vcvtph2ps", lowHalf),
+  "pack.f16": { emit: (a, [result, x]) => a.emit("vcvtps2ph", lowHalf(result), x, ROUND.even) },
+  "pack.2": { emit: (a, [result, x]) => a.emit("vpmovdw", lowHalf(result), x) },
+  "pack.1": { emit: (a, [result, x]) => a.emit("vpmovdb", low(result), x) },
+
+  gather: {
+    emit(a, [result, zeros, , table, indices]) {
+      a.emit("kxnorw", MASK, K[0], K[0]);
+      const gathered = { ...(zeros as X64Register), mask: { register: MASK, zeroes: false } };
+      a.emit("vpgatherdd", gathered, { ...memory(table as X64Register), index: indices as X64Register });
+      move(a, result, zeros);
+    },
+  },
+  "segment.insert": { emit: (a, [result, x, part], index) => a.emit("vinserti32x4", result, x, low(part), index) },
+  "segment.extract": { emit: (a, [result, x], index) => a.emit("vextracti32x4", low(result), x, index) },
+  "loadFirst.1": moveFirst(1),
+  "loadFirst.2": moveFirst(2),
+  "loadFirst.4": moveFirst(4),
+  "storeFirst.1": moveFirst(1),
+  "storeFirst.2": moveFirst(2),
+  "storeFirst.4": moveFirst(4),
+};
+
+export const avx512: Target = defineTarget(
+  {
+    name: "avx512",
+    lanes: VECTOR_BYTES / 4,
+    vectorRegisters: ZMM.length,
+    hasFusedMulAdd: true,
+    hasBytePairs: true,
+    hasByteQuads: false,
+    hasHalfLoads: true,
+    hoistsLoads: false,
+  },
+  x64Machine({ bytes: VECTOR_BYTES, registers: ZMM, rules, hasMasks: true, move }),
+);
