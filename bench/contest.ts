@@ -3,7 +3,6 @@ import { type Comparison, type Goal, spreadOf } from "./comparison.js";
 import { type Contender, checkAgreement, fastest, interleave, median, type Runnable, ratios } from "./measure.js";
 import { prepareOurs } from "./ours.js";
 import { peakOf } from "./peaks.js";
-import { widerGgmlPeer } from "./peers/ggml.js";
 import { loadPeer, type PeerName } from "./peers/index.js";
 import type { Peer } from "./peers/peer.js";
 import type { Settings } from "./suite.js";
@@ -26,7 +25,6 @@ interface Field {
   readonly goal?: Goal;
 }
 
-/** Where ggml has a build with wider instructions than ours, that gets a line too, without a goal. */
 async function fieldsOf({ against }: Contest): Promise<Field[]> {
   const fields: Field[] = [];
   for (const { peers: names, goal } of against) {
@@ -35,8 +33,7 @@ async function fieldsOf({ against }: Contest): Promise<Field[]> {
     const missing = names.filter((_, i) => !peers[i]);
     fields.push({ peers: peers.filter((peer) => peer !== undefined), goal, ...(missing.length > 0 && { missing }) });
   }
-  const wider = against.some(({ peers }) => peers.includes("ggml")) && widerGgmlPeer();
-  return wider ? [...fields, { peers: [wider] }] : fields;
+  return fields;
 }
 
 /** Checks every way of every peer against ours, and keeps each peer's fastest. */

@@ -13,7 +13,7 @@ const USAGE = `Usage: npm run bench -- [FILTER...] [--threads N] [--rounds N] [-
   FILTER         run only the rows whose names contain one of these, such as q4_0
   -t, --threads  threads on every side (default 2)
   --rounds       turns that each side takes at a row (default 11)
-  --write        store these rows in bench/results.json, and renew the tables and chart of docs/performance.md`;
+  --write        store these rows in bench/results, and renew the page in docs/results for this class of CPU`;
 
 function count(option: string, text: string): number {
   if (/^[1-9]\d*$/.test(text)) return Number(text);

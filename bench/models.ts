@@ -1,6 +1,5 @@
 // GGUF models, made on first use and kept in the user's cache folder.
 import { existsSync, mkdirSync, mkdtempSync, rmSync } from "node:fs";
-import { homedir } from "node:os";
 import { join } from "node:path";
 import {
   type ArrayTensor,
@@ -17,6 +16,7 @@ import {
   tensorsOf,
   writeGguf,
 } from "ggml-ts/gguf";
+import { CACHE_FOLDER } from "./machine.js";
 
 /** SmolLM2-135M and Llama 3.2 1B. Both tie their output to their embedding. */
 export const SHAPES = {
@@ -27,7 +27,7 @@ export const SHAPES = {
 export type ModelSize = keyof typeof SHAPES;
 type Shape = (typeof SHAPES)[ModelSize];
 
-const FOLDER = join(process.env.XDG_CACHE_HOME ?? join(homedir(), ".cache"), "ggml-ts", "bench-models");
+const FOLDER = join(CACHE_FOLDER, "bench-models");
 /** Only so many rows of each matrix are quantised. The others are runs of the same blocks. */
 const SAMPLE_ROWS = 32;
 /** Every block length divides this, and every row length that has long blocks. */

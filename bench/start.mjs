@@ -10,9 +10,7 @@ const link = join(folder, "node_modules/ggml-ts");
 
 const installedAt = lstatSync(link, { throwIfNoEntry: false })?.mtimeMs ?? 0;
 if (installedAt < statSync(join(folder, "package-lock.json")).mtimeMs) {
-  // The Arm package claims to suit x64 as well. Listing it under devDependencies lets us leave it out there.
-  const arm = process.arch === "arm64" ? "--include=dev" : "--omit=dev";
-  const flags = [arm, "--include=optional", "--ignore-scripts", "--no-audit", "--no-fund"];
+  const flags = ["--include=optional", "--ignore-scripts", "--no-audit", "--no-fund"];
   const { status } = spawnSync("npm", ["ci", ...flags], {
     cwd: folder,
     stdio: ["ignore", 2, 2],

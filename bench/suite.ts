@@ -16,7 +16,7 @@ export interface Suite {
   readonly title: string;
   readonly columns: readonly { readonly heading: string; readonly width: number }[];
   readonly rows: readonly Row[];
-  /** Its figures belong to another page than docs/performance.md, so `--write` leaves them out. */
+  /** Its figures belong to another page than those in docs/results, so `--write` leaves them out. */
   readonly isUnlisted?: true;
 }
 

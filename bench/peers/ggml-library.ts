@@ -1,16 +1,13 @@
-// Finds the builds of ggml that node-llama-cpp ships, and binds the C functions that we call.
-import { readdirSync } from "node:fs";
+// Binds the C functions of ggml that we call.
 import { join } from "node:path";
-import { fileURLToPath } from "node:url";
 import koffi from "koffi";
+import { llamaLibraries } from "./llama-build.js";
 
 export type Pointer = bigint;
 
-const platform = `linux-${process.arch}`;
-export const folder = fileURLToPath(
-  new URL(`../node_modules/@node-llama-cpp/${platform}/bins/${platform}`, import.meta.url),
-);
+export const folder = llamaLibraries();
 const base = koffi.load(join(folder, "libggml-base.so"));
+const cpuLibrary = koffi.load(join(folder, "libggml-cpu.so"));
 
 koffi.struct("ggml_init_params", { mem_size: "size_t", mem_buffer: "void *", no_alloc: "bool" });
 const listBufferTypes = koffi.proto("void *list_buffer_types(void *device)");
@@ -68,29 +65,22 @@ export const ops = {
   flashAttention: base.func("void *ggml_flash_attn_ext(void *, void *, void *, void *, void *, float, float, float)"),
 };
 
-const CPU_FUNCTIONS = {
-  score: "int ggml_backend_score()",
-  newBackend: "void *ggml_backend_cpu_init()",
-  setThreads: "void ggml_backend_cpu_set_n_threads(void *, int)",
-  setPool: "void ggml_backend_cpu_set_threadpool(void *, void *)",
-  newPool: "void *ggml_threadpool_new(void *)",
-  pausePool: "void ggml_threadpool_pause(void *)",
-  freePool: "void ggml_threadpool_free(void *)",
+export const cpu = {
+  newBackend: cpuLibrary.func("void *ggml_backend_cpu_init()"),
+  setThreads: cpuLibrary.func("void ggml_backend_cpu_set_n_threads(void *, int)"),
+  setPool: cpuLibrary.func("void ggml_backend_cpu_set_threadpool(void *, void *)"),
+  newPool: cpuLibrary.func("void *ggml_threadpool_new(void *)"),
+  pausePool: cpuLibrary.func("void ggml_threadpool_pause(void *)"),
+  freePool: cpuLibrary.func("void ggml_threadpool_free(void *)"),
 };
 
-/** ggml's CPU backend as built for one family of CPUs. Each keeps its symbols to itself, so they share a process. */
-export type Variant = { readonly name: string } & Record<keyof typeof CPU_FUNCTIONS, typeof ggml.init>;
+/** More than `struct ggml_threadpool_params` takes. */
+const POOL_PARAMS_BYTES = 4096;
 
-/** Those that this CPU can run, best first by ggml's own ranking. */
-export function supportedVariants(): Variant[] {
-  const variants = readdirSync(folder).flatMap((file) => {
-    const name = /^libggml-cpu-(.+)\.so$/.exec(file)?.[1];
-    if (name === undefined) return [];
-    const library = koffi.load(join(folder, file));
-    const functions = Object.entries(CPU_FUNCTIONS).map(([key, signature]) => [key, library.func(signature)]);
-    return [{ name, ...Object.fromEntries(functions) } as Variant];
-  });
-  return variants.filter((variant) => variant.score() > 0).sort((a, b) => b.score() - a.score());
+export function newPool(threads: number): Pointer {
+  const params = new Uint8Array(POOL_PARAMS_BYTES);
+  ggml.initPoolParams(params, threads);
+  return cpu.newPool(params);
 }
 
 /** Where a device can keep weights: plain memory, then the types that repack them, AMX's included. */
@@ -105,7 +95,7 @@ export function bufferTypes(device: Pointer): Pointer[] {
   }
 }
 
-const TYPE_COUNT = 43;
+const TYPE_COUNT = 44;
 
 export function typeNumber(dtype: string): number {
   for (let type = 0; type < TYPE_COUNT; type++) if (ggml.typeName(type)?.toLowerCase() === dtype) return type;

@@ -3,57 +3,29 @@ import type { HostBytes } from "ggml-ts";
 import { MIB } from "../machine.js";
 import type { Contender } from "../measure.js";
 import { type Graph, waysOf } from "./ggml-graphs.js";
-import { bufferTypes, ggml, type Pointer, supportedVariants, typeNumber, type Variant } from "./ggml-library.js";
+import { bufferTypes, cpu, ggml, newPool, type Pointer, typeNumber } from "./ggml-library.js";
 import type { Peer } from "./peer.js";
 
-/** The variant with the instructions that our kernels use: AVX2, or NEON with `sdot`. */
-const TARGET = process.arch === "x64" ? "haswell" : "armv8.2_1";
-/** More than `struct ggml_threadpool_params` takes. */
-const POOL_PARAMS_BYTES = 4096;
-
-/** The variant that goals are set against. */
-export function targetVariant(): Variant {
-  const target = supportedVariants().find((variant) => variant.name === TARGET);
-  if (target === undefined) throw new Error(`this CPU cannot run its ${TARGET} variant, which the goals assume`);
-  return target;
-}
-
 export function ggmlPeer(): Peer {
-  return peerOf("ggml", targetVariant());
-}
-
-/** The best variant for this CPU, if that is another. */
-export function widerGgmlPeer(): Peer | undefined {
-  const [best] = supportedVariants();
-  return best.name === TARGET ? undefined : peerOf(`ggml for ${best.name}`, best);
-}
-
-function peerOf(name: string, variant: Variant): Peer {
-  const backend: Pointer = variant.newBackend();
+  const backend: Pointer = cpu.newBackend();
   const types = bufferTypes(ggml.deviceOf(backend));
   ggml.freeBackend(backend);
   return {
-    name,
+    name: "ggml",
     version: ggml.version(),
     async prepare({ steps }, threads) {
       const ways = await Promise.all(steps.map(waysOf));
       const weightTypes = steps[0].op === "linear" ? types : [ggml.plainBufferType()];
       return Object.keys(ways[0]).flatMap((way) => {
         const graphs = ways.map((each) => each[way]);
-        return weightTypes.flatMap((type) => prepare(variant, type, way, graphs, threads) ?? []);
+        return weightTypes.flatMap((type) => prepare(type, way, graphs, threads) ?? []);
       });
     },
   };
 }
 
 /** Undefined if weights of that buffer type cannot do this work. */
-function prepare(
-  variant: Variant,
-  weightType: Pointer,
-  way: string,
-  graphs: readonly Graph[],
-  threads: number,
-): Contender | undefined {
+function prepare(weightType: Pointer, way: string, graphs: readonly Graph[], threads: number): Contender | undefined {
   const cleanups: (() => void)[] = [];
   const own = (pointer: Pointer | null, free: (pointer: Pointer) => void): Pointer => {
     if (!pointer) throw new Error("ggml ran out of memory");
@@ -78,15 +50,13 @@ function prepare(
   const weightBuffer: Pointer | null = ggml.allocate(weights, weightType);
   if (weightBuffer) own(weightBuffer, ggml.freeBuffer);
   own(ggml.allocate(inputs, ggml.plainBufferType()), ggml.freeBuffer);
-  const backend = own(variant.newBackend(), ggml.freeBackend);
+  const backend = own(cpu.newBackend(), ggml.freeBackend);
   if (!results.every((result) => ggml.supportsOp(ggml.deviceOf(backend), result))) return void dispose();
   for (const [tensor, bytes] of contents) ggml.setTensor(tensor, bytes, 0, bytes.length);
 
-  const poolParams = new Uint8Array(POOL_PARAMS_BYTES);
-  ggml.initPoolParams(poolParams, threads);
-  const pool = own(variant.newPool(poolParams), variant.freePool);
-  variant.setThreads(backend, threads);
-  variant.setPool(backend, pool);
+  const pool = own(newPool(threads), cpu.freePool);
+  cpu.setThreads(backend, threads);
+  cpu.setPool(backend, pool);
   const graph = ggml.newGraph(context);
   for (const result of results) {
     ggml.setOutput(result);
@@ -105,7 +75,7 @@ function prepare(
       if (status !== 0) throw new Error(`ggml failed with status ${status}`);
     },
     // The next run wakes the pool.
-    rest: () => variant.pausePool(pool),
+    rest: () => cpu.pausePool(pool),
     results: async () => results.map(read),
     dispose,
   };

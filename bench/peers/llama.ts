@@ -1,20 +1,25 @@
-// llama.cpp at its best: repacked weights, flash attention, 512-token batches and a thread pool that stays hot.
+// llama.cpp at its best: flash attention, 512-token batches, a thread pool that stays hot, and weights repacked or not.
 import { join } from "node:path";
 import koffi from "koffi";
-import { folder, ggml, type Pointer, type Variant } from "./ggml-library.js";
+import { cpu, folder, newPool, type Pointer } from "./ggml-library.js";
+import { LLAMA_VERSION } from "./llama-build.js";
 
-const VERSION = "v0.4.0";
-const registry = koffi.load(join(folder, `libggml.${VERSION}.so`));
-const library = koffi.load(join(folder, `libllama.${VERSION}.so`));
+const library = koffi.load(join(folder, "libllama.so"));
 
-// The package has no headers. These name only the fields that we set, whose effect the log must confirm.
+// These name only the fields that we set, whose effect the log must confirm.
 const words = (count: number): ReturnType<typeof koffi.array> => koffi.array("uint32_t", count);
-koffi.struct("llama_model_params", { defaults: words(20) });
+koffi.struct("llama_model_params", {
+  before: words(18),
+  vocab_only: "bool",
+  check_tensors: "bool",
+  use_extra_bufts: "bool",
+  after: koffi.array("uint8_t", 5),
+});
 koffi.struct("llama_context_params", {
   n_ctx: "uint32_t",
   before: words(12),
   flash_attn_type: "int32_t",
-  after: words(26),
+  after: words(30),
 });
 koffi.struct("llama_batch", {
   n_tokens: "int32_t",
@@ -23,8 +28,6 @@ koffi.struct("llama_batch", {
   logits: "int8_t *",
 });
 
-const loadBackend = registry.func("void *ggml_backend_load(const char *)");
-const unloadBackend = registry.func("void ggml_backend_unload(void *)");
 const llama = {
   setLogger: library.func("void llama_log_set(void *, void *)"),
   modelDefaults: library.func("llama_model_params llama_model_default_params()"),
@@ -45,8 +48,6 @@ const llama = {
 
 const FLASH_ATTENTION_ON = 1;
 const LAST = -1;
-/** More than `struct ggml_threadpool_params` takes. */
-const POOL_PARAMS_BYTES = 4096;
 
 let log = "";
 const keep = (_level: number, text: string): void => {
@@ -59,29 +60,28 @@ function check<T>(outcome: T, fault: string): T {
   return outcome;
 }
 
-/** A model with one sequence of tokens. Dispose of one before opening the next, since it chooses the CPU variant. */
+/** A model with one sequence of tokens. */
 export class LlamaSession {
-  readonly version = VERSION;
-  readonly #variant: Variant;
-  readonly #backend: Pointer;
+  readonly version = LLAMA_VERSION;
+  /** Empty where llama.cpp repacks none of the weights, asked or not. */
+  readonly way: "repack" | "";
   readonly #model: Pointer;
   readonly #context: Pointer;
   readonly #pool: Pointer;
   readonly #vocabularySize: number;
 
-  constructor(variant: Variant, path: string, contextLength: number, threads: number) {
+  constructor(path: string, contextLength: number, threads: number, repacks = true) {
     log = "";
-    this.#variant = variant;
-    this.#backend = check(loadBackend(join(folder, `libggml-cpu-${variant.name}.so`)), `lacks ${variant.name}`);
-    this.#model = check(llama.loadModel(path, llama.modelDefaults()), `cannot load ${path}`);
+    const loading = { ...llama.modelDefaults(), use_extra_bufts: repacks };
+    this.#model = check(llama.loadModel(path, loading), `cannot load ${path}`);
+    this.way = /(CPU_REPACK|AMX) model buffer/.test(log) ? "repack" : "";
+    check(repacks || this.way === "", "has repacked its weights unasked");
     this.#vocabularySize = llama.tokenCount(llama.vocabularyOf(this.#model));
     const settings = { ...llama.contextDefaults(), n_ctx: contextLength, flash_attn_type: FLASH_ATTENTION_ON };
     this.#context = check(llama.newContext(this.#model, settings), "cannot make a context");
     check(/flash_attn += enabled/.test(log), "has not enabled flash attention");
 
-    const poolParams = new Uint8Array(POOL_PARAMS_BYTES);
-    ggml.initPoolParams(poolParams, threads);
-    this.#pool = variant.newPool(poolParams);
+    this.#pool = newPool(threads);
     llama.setThreads(this.#context, threads, threads);
     llama.attachPool(this.#context, this.#pool, this.#pool);
   }
@@ -104,13 +104,12 @@ export class LlamaSession {
 
   /** Stops the threads from spinning until the next `feed`. */
   rest(): void {
-    this.#variant.pausePool(this.#pool);
+    cpu.pausePool(this.#pool);
   }
 
   dispose(): void {
     llama.freeContext(this.#context);
     llama.freeModel(this.#model);
-    this.#variant.freePool(this.#pool);
-    unloadBackend(this.#backend);
+    cpu.freePool(this.#pool);
   }
 }

@@ -1,16 +1,21 @@
-// Fills the marked part of docs/performance.md from the stored results, and draws its chart.
-import { readFileSync } from "node:fs";
+// Writes the page of docs/results for this class of CPU from its stored results, and draws its chart.
 import { fileURLToPath } from "node:url";
 import { type Comparison, cellsOf, HEADINGS, isMet, type Line, linesAfter } from "../comparison.js";
+import { type CpuClass, cpuClass } from "../machine.js";
 import { median } from "../measure.js";
 import type { ComparingSuite, Suite } from "../suite.js";
 import { chart } from "./chart.js";
 import { type Results, replaceFile, saveResults } from "./results.js";
 
-const CHART = "performance.svg";
-const [START, END] = ["<!-- Written by npm run bench -- --write -->", "<!-- End of the results -->"];
+const TITLES: Readonly<Record<CpuClass, string>> = {
+  avx2: "AVX2",
+  avx512: "AVX-512",
+  vnni: "VNNI",
+  amx: "AMX",
+  arm: "AArch64",
+};
 
-const docsPath = (name: string): string => fileURLToPath(new URL(`../../docs/${name}`, import.meta.url));
+const docsPath = (name: string): string => fileURLToPath(new URL(`../../docs/results/${name}`, import.meta.url));
 const distinct = (items: readonly string[]): string[] => [...new Set(items)];
 
 function table(headings: readonly string[], rows: readonly (readonly string[])[]): string {
@@ -60,10 +65,13 @@ export function writeReport(results: Results, suites: readonly (Suite | Comparin
   }
   const names = suites.flatMap(({ rows }) => rows.map(({ name }) => name));
   const unmeasured = names.filter((name) => !(name in results.rows));
+  const cpu = cpuClass();
   const parts = [
+    `# Results with ${TITLES[cpu]}`,
+    "Written by `npm run bench -- --write`. [Performance](../performance.md) has the method, and how to read the table.",
     `${conditions(results, lines)}\n${verdict(lines)}`,
     ...(unmeasured.length > 0 ? [`Not measured: ${unmeasured.join("; ")}.`] : []),
-    `![The ratios of the table below, as bars](${CHART})`,
+    `![The ratios of the table below, as bars](${cpu}.svg)`,
     table(
       ["Work", ...HEADINGS],
       lines.map((line) => [line.work, ...cellsOf(line)]),
@@ -72,10 +80,6 @@ export function writeReport(results: Results, suites: readonly (Suite | Comparin
   ];
 
   saveResults(results, names);
-  const path = docsPath("performance.md");
-  const page = readFileSync(path, "utf8");
-  const [start, end] = [page.indexOf(START), page.indexOf(END)];
-  if (start < 0 || end < start) throw new Error(`${path} must have the lines ${START} and ${END}`);
-  replaceFile(docsPath(CHART), chart(lines));
-  replaceFile(path, [page.slice(0, start) + START, ...parts, page.slice(end)].join("\n\n"));
+  replaceFile(docsPath(`${cpu}.svg`), chart(lines));
+  replaceFile(docsPath(`${cpu}.md`), `${parts.join("\n\n")}\n`);
 }

@@ -1,9 +1,10 @@
-// The stored results, to which each run adds its rows.
+// The stored results for this class of CPU, to which each run adds its rows.
 import { existsSync, readFileSync, renameSync, writeFileSync } from "node:fs";
 import { fileURLToPath } from "node:url";
+import { cpuClass } from "../machine.js";
 import type { Result } from "../suite.js";
 
-const PATH = fileURLToPath(new URL("../results.json", import.meta.url));
+const resultsPath = (): string => fileURLToPath(new URL(`../results/${cpuClass()}.json`, import.meta.url));
 
 export interface Results {
   readonly machine: string;
@@ -14,13 +15,14 @@ export interface Results {
 
 /** Rows from another machine or thread count cannot share a table, so only a run of all rows may replace them. */
 export function openResults(machine: string, threads: number, isWholeRun: boolean): Results {
-  if (!existsSync(PATH)) return { machine, threads, rows: {} };
-  const stored: Results = JSON.parse(readFileSync(PATH, "utf8"));
+  const path = resultsPath();
+  if (!existsSync(path)) return { machine, threads, rows: {} };
+  const stored: Results = JSON.parse(readFileSync(path, "utf8"));
   if (stored.machine === machine && stored.threads === threads) return stored;
   if (isWholeRun) return { machine, threads, rows: {} };
   throw new Error(
     `the stored results are from ${stored.machine}, threads: ${stored.threads}. ` +
-      `To replace them, run without a filter, or delete ${PATH}`,
+      `To replace them, run without a filter, or delete ${path}`,
   );
 }
 
@@ -37,5 +39,5 @@ export function saveResults({ machine, threads, rows }: Results, names: readonly
     .filter((name) => name in rows)
     .map((name) => `    ${JSON.stringify(name)}: ${JSON.stringify(rows[name], shorten)}`);
   const heading = `  "machine": ${JSON.stringify(machine)},\n  "threads": ${threads},`;
-  replaceFile(PATH, `{\n${heading}\n  "rows": {\n${lines.join(",\n")}\n  }\n}\n`);
+  replaceFile(resultsPath(), `{\n${heading}\n  "rows": {\n${lines.join(",\n")}\n  }\n}\n`);
 }

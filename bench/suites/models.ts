@@ -4,9 +4,9 @@ import { openDevice } from "ggml-ts";
 import type { QuantizeType } from "ggml-ts/gguf";
 import { type LanguageModel, loadModel, perplexity } from "ggml-ts/models";
 import { type Comparison, spreadOf } from "../comparison.js";
-import { type Contender, checkAgreement, interleave, median, ratios } from "../measure.js";
+import { type CpuClass, cpuClass } from "../machine.js";
+import { type Contender, checkAgreement, fastest, interleave, median, ratios } from "../measure.js";
 import { gpt2File, gpt2FileWithPlainOutput, type ModelSize, modelFile, scramble } from "../models.js";
-import { targetVariant } from "../peers/ggml.js";
 import type { LlamaSession } from "../peers/llama.js";
 import type { ComparingSuite, Settings, Suite } from "../suite.js";
 import { formatGoal } from "../table.js";
@@ -17,17 +17,21 @@ interface Case {
   readonly phase: "prefill" | "decode";
   /** How many tokens the cache holds beforehand. */
   readonly depth?: number;
-  readonly goal: number;
 }
 
+/** The wider a CPU's integer dot product, the more of the work llama.cpp can give it. */
+const PREFILL_GOALS: Readonly<Record<CpuClass, number>> = { avx512: 2.5, avx2: 2, vnni: 1.5, amx: 1.2, arm: 1.5 };
+const DECODE_GOAL = 1.3;
+
 const CASES: readonly Case[] = [
-  ...(["q4_0", "q8_0", "q4_k_m"] as const).flatMap((type): Case[] => [
-    { size: "135M", type, phase: "prefill", goal: 1.5 },
-    { size: "135M", type, phase: "decode", goal: 1.25 },
-  ]),
-  { size: "1B", type: "q4_k_m", phase: "prefill", goal: 1.5 },
-  { size: "1B", type: "q4_k_m", phase: "decode", goal: 1.05 },
-  { size: "1B", type: "q4_k_m", phase: "decode", depth: 2048, goal: 1.05 },
+  ...(["135M", "1B"] as const).flatMap((size) =>
+    (["q4_0", "q8_0", "q4_k_m"] as const).flatMap((type): Case[] => [
+      { size, type, phase: "prefill" },
+      { size, type, phase: "decode" },
+    ]),
+  ),
+  { size: "135M", type: "q8_0", phase: "decode", depth: 2048 },
+  { size: "1B", type: "q4_k_m", phase: "decode", depth: 2048 },
 ];
 
 const TOKENS = { prefill: 512, decode: 64 };
@@ -39,28 +43,30 @@ interface Sequence {
   truncate(length: number): void;
 }
 
-/** Opens a file on both sides, for as long as `use` takes. */
+/** Opens a file on both sides, for as long as `use` takes. llama.cpp has it repacked first, and then plain if that differs. */
 async function onBothSides<T>(
   path: string,
   contextLength: number,
   threads: number,
-  use: (ours: LanguageModel, theirs: LlamaSession) => Promise<T>,
+  use: (ours: LanguageModel, theirs: LlamaSession[]) => Promise<T>,
 ): Promise<T> {
   const { LlamaSession } = await import("../peers/llama.js");
   const device = await openDevice({ backend: "native", threads });
-  const theirs = new LlamaSession(targetVariant(), path, contextLength, threads);
+  const theirs = [new LlamaSession(path, contextLength, threads)];
+  if (theirs[0].way === "repack") theirs.push(new LlamaSession(path, contextLength, threads, false));
   try {
     return await use(await loadModel(device, path), theirs);
   } finally {
-    theirs.dispose();
+    for (const session of theirs) session.dispose();
     await device.dispose();
   }
 }
 
 async function compareSpeeds(each: Case, { threads, rounds }: Settings): Promise<Comparison[]> {
-  const { size, type, phase, depth = 0, goal } = each;
+  const { size, type, phase, depth = 0 } = each;
+  const goal = phase === "prefill" ? PREFILL_GOALS[cpuClass()] : DECODE_GOAL;
   const contextLength = depth + TOKENS[phase];
-  return onBothSides(await modelFile(size, type), contextLength, threads, async (model, llama) => {
+  return onBothSides(await modelFile(size, type), contextLength, threads, async (model, llamas) => {
     const session = model.createSession({ contextLength });
     const tokens = Array.from({ length: contextLength }, (_, i) => scramble(i) % model.vocabularySize);
     const [past, timed] = [tokens.slice(0, depth), tokens.slice(depth)];
@@ -79,15 +85,18 @@ async function compareSpeeds(each: Case, { threads, rounds }: Settings): Promise
         dispose() {},
       };
     }
-    const contenders = [
-      await contender("ggml-ts", session),
-      { ...(await contender("llama.cpp", llama, () => llama.logits())), rest: () => llama.rest() },
-    ];
-    llama.rest();
+    const contenders = [await contender("ggml-ts", session)];
+    for (const llama of llamas) {
+      const way = await contender(`llama.cpp ${llama.way}`, llama, () => llama.logits());
+      contenders.push({ ...way, rest: () => llama.rest() });
+      llama.rest();
+    }
     await checkAgreement(contenders, TOLERANCE);
-    const seconds = await interleave(contenders, rounds);
+    const best = await fastest(contenders.slice(1));
+    const { version, way } = llamas[contenders.indexOf(best) - 1];
+    const seconds = await interleave([contenders[0], best], rounds);
     const [ours, theirs] = seconds.map((runs) => runs.map((run) => timed.length / run));
-    const rivals = [{ name: "llama.cpp", version: llama.version, way: "", rate: median(theirs) }];
+    const rivals = [{ name: "llama.cpp", version, way, rate: median(theirs) }];
     return [
       { unit: "tokens/s", rate: median(ours), rivals, ratio: spreadOf(ratios(ours, theirs)), goal: { ratio: goal } },
     ];
@@ -98,7 +107,7 @@ export function modelsSuite(settings: Settings): ComparingSuite {
   return {
     title:
       `Llama-shaped models with random weights, threads: ${settings.threads}. ` +
-      "llama.cpp has repacked weights and flash attention.",
+      "llama.cpp has flash attention, and repacks its weights where that is faster.",
     rows: CASES.map((each) => ({
       name: `model ${each.size} ${each.type} ${each.phase} ${TOKENS[each.phase]}${each.depth ? `, ${each.depth} deep` : ""}`,
       measure: () => compareSpeeds(each, settings),
@@ -136,7 +145,7 @@ function perplexityIn(llama: LlamaSession, tokens: readonly number[]): number {
 }
 
 async function comparePerplexities(path: string, threads: number): Promise<string[]> {
-  return onBothSides(path, CHUNK.tokens, threads, async (model, llama) => {
+  return onBothSides(path, CHUNK.tokens, threads, async (model, [llama]) => {
     const tokens = model.tokenizer.encode(scoredText()).slice(0, CHUNK.tokens * CHUNK.count);
     const score = async (each: LanguageModel): Promise<number> =>
       (await perplexity(each, tokens, { contextLength: CHUNK.tokens })).perplexity;

@@ -25,7 +25,7 @@ export function networksSuite(settings: Settings): ComparingSuite {
         hold(
           {
             name,
-            against: [{ peers: ["PyTorch"], goal: { ratio: 1 } }],
+            against: [{ peers: ["PyTorch"], goal: { ratio: 1.25 } }],
             workload: () => ({ steps: [networkStep(network, size, count)], amount, unit, tolerance: 1e-3 }),
           },
           settings,

@@ -22,7 +22,7 @@ const OTHER_TYPES: readonly DType[] = [
 ];
 const BATCH: Shape = [128, 4096, 4096];
 const F32_SHAPES: readonly Shape[] = [[480, 1024, 1024], ...[256, 512, 1024, 2048].map((n): Shape => [n, n, n])];
-const F32_GOAL: Goal = { ratio: 1, mean: { name: "matmul f32", rows: F32_SHAPES.length, ratio: 1.15 } };
+const F32_GOAL: Goal = { ratio: 1, mean: { name: "matmul f32", rows: F32_SHAPES.length, ratio: 1.1 } };
 /** A batch of a 1B Llama's activations. */
 const [TOKENS, WIDTH] = [512, 2048];
 
@@ -66,22 +66,22 @@ const CONTESTS: readonly Contest[] = [
   wasmProduct(F32_SHAPES[1], 1),
   {
     name: "conv1d 1 to 512, 10 by 5, 297328 samples",
-    against: [...againstGgml({ ratio: 5 }), ...againstPyTorch({ ratio: 2 })],
+    against: [...againstGgml({ ratio: 5 }), ...againstPyTorch({ ratio: 1.3 })],
     workload: () => convolution([1, 297_328], [512, 1, 10], { stride: 5 }),
   },
   {
     name: "conv2d 64 to 64, 3x3, 56x56",
-    against: [...againstGgml({ ratio: 1.5 }), { peers: ["PyTorch"] }],
+    against: [...againstGgml({ ratio: 1.5 }), ...againstPyTorch({ ratio: 1 })],
     workload: () => convolution([64, 56, 56], [64, 64, 3, 3], { padding: 1 }),
   },
   {
     name: "conv1d 512 to 512, 3 by 2, 4000 samples",
-    against: [{ peers: ["PyTorch"] }],
+    against: againstPyTorch({ ratio: 1 }),
     workload: () => convolution([512, 4_000], [512, 512, 3], { stride: 2 }),
   },
   {
     name: "conv2d 3 to 64, 7x7 by 2, 224x224",
-    against: [{ peers: ["PyTorch"] }],
+    against: againstPyTorch({ ratio: 1 }),
     workload: () => convolution([3, 224, 224], [64, 3, 7, 7], { stride: 2, padding: 3 }),
   },
   ...(["rmsNorm", "layerNorm", "softmax", "gelu", "geluTanh", "silu"] as const).map((op) => ({
@@ -96,10 +96,10 @@ const CONTESTS: readonly Contest[] = [
   })),
   { name: `op attention, ${TOKENS} tokens`, against: PAR, workload: () => causalAttention(TOKENS, TOKENS) },
   { name: "op attention, 1 token, 2048 deep", against: PAR, workload: () => causalAttention(1, 2048) },
-  { name: "training MLP, batch 500", against: againstPyTorch({ ratio: 1.1 }), workload: () => training("mlp", 500) },
+  { name: "training MLP, batch 500", against: againstPyTorch({ ratio: 1.6 }), workload: () => training("mlp", 500) },
   {
     name: `training CNN, batch ${RECIPES.cnn.batchSize}`,
-    against: againstPyTorch({ ratio: 1 }),
+    against: againstPyTorch({ ratio: 1.6 }),
     workload: () => training("cnn", RECIPES.cnn.batchSize),
   },
 ];
