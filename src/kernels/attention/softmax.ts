@@ -12,12 +12,15 @@ import {
   type Word,
 } from "../language/emitter.js";
 import { inGroups, piecesIn, tree, type Walk, walk } from "../loops.js";
+import { abreast, memberOf, rankOf } from "../map/abreast.js";
 import { foldLanes, tanh } from "../math.js";
 import { times } from "../nest.js";
 import { type Context, floatArgument, vectorBytes } from "./context.js";
 import { BLOCK, SCORE_ROW_BYTES } from "./design.js";
 import { ofHead, rowPointer } from "./rows.js";
 import { weightOf } from "./weight.js";
+
+const REGISTERS_PER_WEIGHT = 5;
 
 /** Turns a tile's scores for the block from `firstKey` into weights. */
 export function weighScores(context: Context, tile: Word, firstKey: Word): void {
@@ -75,24 +78,35 @@ function hide(k: Emitter, scores: Word, visible: Word): void {
   }
 }
 
-/** This may pass over a NaN, whose own weight spoils the row all the same. */
+/** Leaves the logarithm of the decay in its place. This may pass over a NaN, whose own weight spoils the row all the same. */
 function raiseLargest({ k, layout }: Context, row: Word, scores: Word): void {
   const { f32 } = k;
   const vectors = vectorsOf(k, scores).map((address): Floats => f32.load("f32", address));
   const before = f32.load("f32", at(row, layout.row.largest));
   const largest = f32.max(foldLanes(k, tree(vectors, f32.max), f32.max), before);
   f32.store("f32", at(row, layout.row.largest), largest);
-  f32.store("f32", at(row, layout.row.decay), weightOf(k, f32.sub(before, largest)));
+  f32.store("f32", at(row, layout.row.decay), f32.sub(before, largest));
 }
 
 function exponentiate({ k, layout }: Context, row: Word, scores: Word): void {
-  const { f32 } = k;
+  const { f32, target } = k;
   const largest = f32.load("f32", at(row, layout.row.largest));
-  const total = f32.mul(f32.load("f32", at(row, layout.row.total)), f32.load("f32", at(row, layout.row.decay)));
-  for (const address of vectorsOf(k, scores)) {
-    const weight = weightOf(k, f32.sub(f32.load("f32", address), largest));
-    f32.store("f32", address, weight);
-    k.set(total, f32.add(total, weight));
+  const total = f32.load("f32", at(row, layout.row.total));
+  const decay = at(row, layout.row.decay);
+  const addresses = [decay, ...vectorsOf(k, scores)];
+  // Interleaved, to hide the latency of each exponential.
+  const together = target.hoistsLoads ? 1 : Math.floor(target.vectorRegisters / REGISTERS_PER_WEIGHT);
+  for (let first = 0; first < addresses.length; first += together) {
+    const some = addresses.slice(first, first + together);
+    const exponents = some.map((address) =>
+      address === decay ? f32.load("f32", address) : f32.sub(f32.load("f32", address), largest),
+    );
+    const weights = weightOf(abreast(k), rankOf(exponents) as Floats);
+    for (const [index, address] of some.entries()) {
+      const weight = memberOf(weights, index);
+      f32.store("f32", address, weight);
+      k.set(total, address === decay ? f32.mul(total, weight) : f32.add(total, weight));
+    }
   }
   f32.store("f32", at(row, layout.row.total), total);
 }

@@ -17,7 +17,6 @@ export interface Rows {
   readonly rowStep: number;
 }
 
-const TALLEST = 4;
 const WIDEST = 6;
 const UNROLL = 8;
 /** With fewer taps, a product is bound by its stores: it goes along its rows, and asks for them so many bytes ahead. */
@@ -25,8 +24,8 @@ const DEEP = 64;
 const STORES_AHEAD = 1024;
 const CACHED_WEIGHT_BYTES = 160 * 1024;
 
-export function forwardTile({ vectorRegisters, hoistsLoads }: Target, outputs: number): Tile {
-  const rows = Math.min(outputs, TALLEST);
+export function forwardTile({ vectorRegisters, hoistsLoads, tuning }: Target, outputs: number): Tile {
+  const rows = Math.min(outputs, tuning.convolutionRows);
   return { rows, width: Math.min(WIDEST, Math.floor((vectorRegisters - (hoistsLoads ? rows : 1)) / (rows + 1))) };
 }
 

@@ -20,10 +20,12 @@ export function loadElements(b: Builder, element: StoredElement, address: Addres
   if (isWhole(b, element, access)) {
     return b.vector(element === "i32" ? "move" : `widen.${element}`, [b.address(address)]);
   }
-  const count = maskedCount(b, element, access);
-  const packed = count
-    ? b.vector(`loadFirst.${sizeOf(element)}`, [b.address(address)], count)
-    : loadPieces(b, element, address, access);
+  const mask = maskOf(b, element, access);
+  if (mask !== undefined && access.stride === 2 * sizeOf(element)) return loadAlternate(b, address, mask);
+  const packed =
+    mask === undefined
+      ? loadPieces(b, element, address, access)
+      : b.vector(`loadMasked.${sizeOf(element)}`, [b.address(address)], mask);
   return element === "i32" ? packed : b.vector(`widen.${element}`, [packed]);
 }
 
@@ -52,9 +54,10 @@ export function storeElements(
     return;
   }
   const packed = pack(b, element, value);
-  const count = maskedCount(b, element, access);
-  if (count) {
-    b.emit(`storeFirst.${sizeOf(element)}`, undefined, [b.address(address), packed], count);
+  const mask = maskOf(b, element, access);
+  if (mask !== undefined) {
+    if (access.stride === 2 * sizeOf(element)) storeAlternate(b, address, value, mask);
+    else b.emit(`storeMasked.${sizeOf(element)}`, undefined, [b.address(address), packed], mask);
     return;
   }
   const segments = [packed];
@@ -88,11 +91,39 @@ function isWhole(b: Builder, element: StoredElement, { lanes = b.lanes, stride =
   return lanes === b.lanes && stride === sizeOf(element);
 }
 
-/** How many elements one masked move takes, where that is the way. A single element is one piece. */
-function maskedCount(b: Builder, element: StoredElement, access: Access): number | undefined {
-  const { lanes = b.lanes, stride = sizeOf(element) } = access;
-  if (!b.machine.hasMasks || stride !== sizeOf(element) || lanes === 1) return undefined;
-  return checkInteger("a lane count", lanes, 1, b.lanes);
+/** A bit for each element in memory that is touched, where masked moves are the way. A single element is one piece. */
+function maskOf(b: Builder, element: StoredElement, access: Access): number | undefined {
+  const size = sizeOf(element);
+  const { lanes = b.lanes, stride = size } = access;
+  if (!b.hasMaskedMoves || checkInteger("a lane count", lanes, 1, b.lanes) === 1) return undefined;
+  if (stride === size) return 2 ** lanes - 1;
+  return size === 4 && stride === 8 ? (4 ** lanes - 1) / 3 : undefined;
+}
+
+/** Elements that lie at every other place span up to two vectors. Gives the memory and the mask of each. */
+function halvesOf(b: Builder, { base, offset }: Address, mask: number): [Address, number][] {
+  const masks = [mask % 2 ** b.lanes, Math.floor(mask / 2 ** b.lanes)].filter((bits) => bits !== 0);
+  return masks.map((bits, half) => [{ base, offset: offset + 4 * b.lanes * half }, bits]);
+}
+
+function permute(b: Builder, source: (lane: number) => number, first: Register, second = first): Register {
+  const indices = b.vector("move", [b.constant(Array.from({ length: b.lanes }, (_, lane) => source(lane)))]);
+  return b.vector("permute", [indices, first, second]);
+}
+
+function loadAlternate(b: Builder, address: Address, mask: number): Register {
+  const [first, second] = halvesOf(b, address, mask).map(([half, bits]) =>
+    b.vector("loadMasked.4", [b.address(half)], bits),
+  );
+  // Lane 1 was not loaded, so it is a zero for the lanes that have no element.
+  return permute(b, (lane) => (second || 2 * lane < b.lanes ? 2 * lane : 1), first, second);
+}
+
+function storeAlternate(b: Builder, address: Address, value: Register, mask: number): void {
+  for (const [index, [half, bits]] of halvesOf(b, address, mask).entries()) {
+    const spread = permute(b, (lane) => (index * b.lanes + lane) >> 1, value);
+    b.emit("storeMasked.4", undefined, [b.address(half), spread], bits);
+  }
 }
 
 /** Yields lazily, so that the pointer of each strided lane is computed just before its use. */

@@ -1,5 +1,5 @@
 import { GgmlError } from "../../base/errors.js";
-import type { Address, Vector, Word, WordLike } from "./emitter.js";
+import type { Address, Target, Vector, Word, WordLike } from "./emitter.js";
 import {
   type Bank,
   type Block,
@@ -20,16 +20,18 @@ const LOOP_WEIGHT = 8;
 /** Records instructions, giving a register to each constant that the machine cannot take as an operand. */
 export class Builder {
   readonly lanes: number;
+  readonly hasMaskedMoves: boolean;
   readonly program: Program;
-  readonly machine: Machine;
+  private readonly machine: Machine;
   private readonly instructions: Instruction[] = [];
   private readonly constants = new Map<number | string, Constant>();
   private readonly open = new Set<Block>();
   private block: Block = { parent: undefined, isLoop: false, isHot: false, weight: 1 };
 
-  constructor(machine: Machine, lanes: number) {
+  constructor(machine: Machine, { lanes, hasMaskedMoves }: Target) {
     this.machine = machine;
     this.lanes = lanes;
+    this.hasMaskedMoves = hasMaskedMoves;
     this.program = { instructions: this.instructions, registers: [], slots: { word: 0, vector: 0 } };
     this.open.add(this.block);
   }

@@ -5,6 +5,7 @@
  * Every operation returns a new virtual register. A register can be changed with `set`, which is how values cross
  * iterations and branches. It may be used only inside the `repeat` or `when` body that made it.
  */
+import type { Tuning } from "./tuning.js";
 
 /** A pointer-sized integer: 32 bits in WASM. Counts and indices are signed; pointers are added to, never compared. */
 export interface Word {
@@ -213,8 +214,11 @@ export interface Target {
   readonly hasByteQuads: boolean;
   /** Whether loading f16 is a single instruction. */
   readonly hasHalfLoads: boolean;
+  /** Whether a partial vector, or one of every other 32-bit element, moves at about the cost of a whole one. */
+  readonly hasMaskedMoves: boolean;
   /** Whether a compiler follows that does all the loads of straight-line code first, each in a register of its own. */
   readonly hoistsLoads: boolean;
+  readonly tuning: Tuning;
   /**
    * Machine code, or a WebAssembly module, for `kernel(arguments, scratch)`, which returns 0, or 1 after `fail`.
    * Each argument takes 8 bytes, as a little-endian two's complement integer.

@@ -97,8 +97,12 @@ export type VectorOperation =
   | `extract.${1 | 2 | 4 | 8 | 16}`
   | `segment.${"insert" | "extract"}`;
 
-/** These move the first `detail` adjacent elements of so many bytes, and touch no others. A load clears the rest. */
-export type MaskedOperation = `${"loadFirst" | "storeFirst"}.${1 | 2 | 4}`;
+/** What only a target that `hasMaskedMoves` has. */
+export type MaskedOperation =
+  // These move the elements, of so many bytes, that the bits of `detail` name, and touch no others. A load clears the rest.
+  | `${"loadMasked" | "storeMasked"}.${1 | 2 | 4}`
+  // Takes indices, which it may overwrite, and two vectors. Each lane takes the one that it names among theirs.
+  | "permute";
 
 export type Operation = ControlOperation | CopyOperation | WordOperation | VectorOperation | MaskedOperation;
 
@@ -124,8 +128,6 @@ export interface Machine {
   readonly registers: Readonly<Record<Bank, readonly number[]>>;
   /** Where the arguments' address and the scratch address arrive. */
   readonly parameters: readonly [number, number];
-  /** Whether it has the masked operations. */
-  readonly hasMasks?: boolean;
   /** Whether an address can hold this offset. */
   reaches(offset: number): boolean;
   /** Whether the value at this index, a constant or a vector in memory, can do without a register. */

@@ -14,7 +14,7 @@ export function defineTarget(description: Omit<Target, "assemble">, machine: Mac
   const target: Target = {
     ...description,
     assemble(body) {
-      const builder = new Builder(machine, target.lanes);
+      const builder = new Builder(machine, target);
       body(createEmitter(builder, target));
       const { program } = builder;
       foldLoads(program, machine);

@@ -19,8 +19,12 @@ const ROW_COST = 6;
 const CHAIN_WEIGHT = 14;
 
 function weightOf(term: Term, { streams }: MapProblem, target: Target): number {
-  if (term.kind === "load")
-    return spacingOf(streams[term.stream].strides.at(-1) as number) === "strided" ? 3 * target.lanes : 1;
+  if (term.kind === "load") {
+    const { type, strides } = streams[term.stream];
+    return { adjacent: 1, repeated: 1, alternate: 4, strided: 3 * target.lanes }[
+      spacingOf(target, type, strides[strides.length - 1])
+    ];
+  }
   return term.kind === "scalar" ? SCALARS[term.name].weight : 1;
 }
 
@@ -36,10 +40,10 @@ export function pointerAt({ pointer, strides, type }: Stream, box: readonly Rang
 }
 
 /** Everything that the code depends on, apart from the lanes' tail. */
-function describe({ reduced, streams, terms, stores }: MapProblem): string {
+function describe(target: Target, { reduced, streams, terms, stores }: MapProblem): string {
   const layouts = streams.map(({ type, strides, swapsPairs }) => {
     const isSteady = strides.every((stride, axis) => stride === 0 || !reduced[axis]);
-    return `${type} ${spacingOf(strides[strides.length - 1])}${isSteady ? " steady" : ""}${swapsPairs ? " swapped" : ""}`;
+    return `${type} ${spacingOf(target, type, strides[strides.length - 1])}${isSteady ? " steady" : ""}${swapsPairs ? " swapped" : ""}`;
   });
   const steps = terms.map(
     (term) =>
@@ -84,7 +88,7 @@ function caller(
   const outerAxes = times(last, (axis) => axis);
   const reducedAxes = outerAxes.filter((axis) => reduced[axis]);
   const keptAxes = outerAxes.filter((axis) => !reduced[axis]);
-  const key = `${describe(problem)} ${unroll}`;
+  const key = `${describe(target, problem)} ${unroll}`;
 
   // No box cuts a reduced axis, so only the runs along the lanes differ between boxes.
   const common = constantsOf(problem);
@@ -97,7 +101,7 @@ function caller(
     values: Object.assign(extentValues(length, target.lanes, unroll), common),
     body(k, addresses, value, address) {
       const cursors = streams.map(({ type, strides }, stream): [number, Cursor] => {
-        const spacing = spacingOf(strides[last]);
+        const spacing = spacingOf(target, type, strides[last]);
         const stride = spacing === "strided" ? value(`step ${last} ${stream}`) : undefined;
         return [stream, { type, spacing, address: addresses[stream], stride }];
       });

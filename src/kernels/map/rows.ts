@@ -31,7 +31,7 @@ export function rowsWork(target: Target, problem: RowsProblem, threads: number):
   const { action, shape, table, indices, values } = problem;
   const streams = [table, indices, values];
   const last = shape.length - 1;
-  const spacings = streams.map(({ strides }) => spacingOf(strides[last]));
+  const spacings = streams.map(({ type, strides }) => spacingOf(target, type, strides[last]));
   const elementCost = ELEMENT_COST + ROW_COST / shape[last];
   // Writes to one row must stay in order, so the list of indices is never cut for them.
   const grains = shape.map((extent, axis) =>

@@ -6,6 +6,7 @@ import {
   at,
   CACHE_LINE,
   type Emitter,
+  type Target,
   type Vector,
   type Word,
 } from "../language/emitter.js";
@@ -14,9 +15,11 @@ import { type LaneType, loadValue, storeValue } from "./values.js";
 const BYTES_AHEAD = 2048;
 
 /** How a stream's elements lie along the lanes. The code depends on this, and not on the stride itself. */
-export type Spacing = "adjacent" | "repeated" | "strided";
+export type Spacing = "adjacent" | "repeated" | "alternate" | "strided";
 
-export function spacingOf(stride: number): Spacing {
+/** Every other element, as in pooling, is a case of its own only where the target is faster for knowing it. */
+export function spacingOf(target: Target, type: LaneType, stride: number): Spacing {
+  if (stride === 2 && target.hasMaskedMoves && bytesFor(type, 1) === 4) return "alternate";
   return stride === 1 ? "adjacent" : stride === 0 ? "repeated" : "strided";
 }
 
@@ -53,14 +56,20 @@ export function fork(k: Emitter, cursor: Cursor): Cursor {
   return { ...cursor, address: k.word.of(cursor.address) };
 }
 
-function addressOf(k: Emitter, { type, address, stride }: Cursor, site: Site): Address {
+/** From one lane's element to the next, where that is built into the code. */
+function laneBytes({ type, spacing }: Cursor): number {
+  return bytesFor(type, spacing === "alternate" ? 2 : 1);
+}
+
+function addressOf(k: Emitter, cursor: Cursor, site: Site): Address {
+  const { address, stride } = cursor;
   const elements = site.index * k.target.lanes;
-  if (stride === undefined) return at(address, bytesFor(type, elements));
+  if (stride === undefined) return at(address, elements * laneBytes(cursor));
   return at(elements === 0 ? address : k.word.add(address, k.word.mul(stride, elements)));
 }
 
-function accessOf(k: Emitter, { stride }: Cursor, { lanes }: Site): Access {
-  return { stride, lanes: lanes === k.target.lanes ? undefined : lanes };
+function accessOf(k: Emitter, cursor: Cursor, { lanes }: Site): Access {
+  return { stride: cursor.stride ?? laneBytes(cursor), lanes: lanes === k.target.lanes ? undefined : lanes };
 }
 
 export function loadAt(k: Emitter, cursor: Cursor, site: Site): Vector {
@@ -79,17 +88,18 @@ export function walkLanes(k: Emitter, extent: Extent, cursors: Iterable<Cursor>,
   const moving = [...cursors].filter((cursor) => cursor.spacing !== "repeated");
   const step = (vectors: number): void => {
     visit(Array.from({ length: vectors }, (_, index) => ({ index, lanes })));
-    for (const { type, address, stride } of moving) {
+    for (const cursor of moving) {
+      const { address, stride } = cursor;
       k.word.advance(
         address,
-        stride === undefined ? bytesFor(type, vectors * lanes) : k.word.mul(stride, vectors * lanes),
+        stride === undefined ? vectors * lanes * laneBytes(cursor) : k.word.mul(stride, vectors * lanes),
       );
     }
   };
   k.repeat(extent.runs(), () => {
-    for (const { type, address, spacing } of moving) {
-      const bytes = spacing === "adjacent" && extent.unroll > 1 ? bytesFor(type, extent.unroll * lanes) : 0;
-      for (let line = 0; line < bytes; line += CACHE_LINE) k.prefetch(at(address, BYTES_AHEAD + line));
+    for (const cursor of moving) {
+      const bytes = cursor.stride === undefined && extent.unroll > 1 ? extent.unroll * lanes * laneBytes(cursor) : 0;
+      for (let line = 0; line < bytes; line += CACHE_LINE) k.prefetch(at(cursor.address, BYTES_AHEAD + line));
     }
     step(extent.unroll);
   });

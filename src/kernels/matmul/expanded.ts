@@ -20,6 +20,7 @@ import { addGroup, factorsOfSums, type Group, type GroupScales, packedGroups, un
 import { productCost } from "./integers.js";
 import { addDots, type Operand, type SubBlock } from "./multiply.js";
 import type { Extents, Staged } from "./pack.js";
+import { L1_AHEAD } from "./prefetch.js";
 import type { Operands, Product, Tile } from "./tiles.js";
 
 /** The weights that one round of the innermost loop multiplies, if a group has so many. */
@@ -110,12 +111,10 @@ function expandBlock(k: Emitter, dtype: DType, from: Word, to: Word): void {
 
 export function expandedProduct(target: Target, dtype: DType): Product {
   const expansion = expansionOf(target, dtype);
-  // Partial sums take about half of the registers, and fewer where each row's load takes one too.
-  const tallest = target.hoistsLoads ? 3 : 4;
-  const columns = Math.round(target.vectorRegisters / 8) * target.lanes;
+  const { rows: tallest, vectors } = target.tuning.expandedTile;
   return {
     key: `expanded ${dtype}`,
-    tiles: (rows) => [{ rows: Math.min(rows, tallest), columns }],
+    tiles: (rows) => [{ rows: Math.min(rows, tallest), columns: vectors * target.lanes }],
     sum: (k, tile, operands) => sumExpanded(k, expansion, tile, operands),
     cost: productCost(expansion.layout.step),
   };
@@ -158,6 +157,7 @@ function addParts(k: Emitter, expansion: Expansion, panels: Word[], rows: Word[]
   const partsEach = parts / rounds;
   function* operandsOf(panel: Word, first: number): Generator<Operand, void> {
     for (let index = 0; index < operands; index++) {
+      if (k.target.tuning.prefetchesL1) k.prefetch(at(panel, (first + index) * k.target.lanes * 4 + L1_AHEAD.b));
       yield { offset: 4 * index, weights: vectorAt(k, panel, first + index) };
     }
   }

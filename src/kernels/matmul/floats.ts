@@ -1,5 +1,6 @@
 import {
   at,
+  CACHE_LINE,
   ELEMENT_BYTES,
   type Emitter,
   type FloatElement,
@@ -8,7 +9,7 @@ import {
   type Word,
 } from "../language/emitter.js";
 import { spaced, times } from "../nest.js";
-import { readAhead } from "./prefetch.js";
+import { L1_AHEAD, readAhead } from "./prefetch.js";
 import { liveLanes, type Operands, type Product, type Tile, tilesThatFit } from "./tiles.js";
 
 /**
@@ -58,10 +59,18 @@ function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile:
     return weights;
   };
 
+  const prefetchToL1 = (step: number, steps: number): void => {
+    if (layout !== "cached panels" || !k.target.tuning.prefetchesL1) return;
+    const offset = step * vectorBytes;
+    if (offset % CACHE_LINE === 0) for (const panel of streams) k.prefetch(at(panel, offset + L1_AHEAD.b));
+    for (let row = step; row < rows.length; row += steps) k.prefetch(at(rows[row], L1_AHEAD.a));
+  };
+
   const addSteps = (steps: number): void => {
     for (let step = 0; step < steps; step++) {
       if (step > 0) k.settle(sums.flat());
       const weights = loadWeights(step);
+      if (steps > 1) prefetchToL1(step, steps);
       for (const [row, rowSums] of sums.entries()) {
         const value = k.f32.broadcast("f32", at(rows[row], step * 4));
         for (const [vector, sum] of rowSums.entries()) k.set(sum, k.f32.mulAdd(value, weights[vector], sum));

@@ -5,16 +5,13 @@ import { expandedProduct } from "./expanded.js";
 import { hasLongGroups, integerProduct } from "./integers.js";
 import { chooseTile, type Product, type Tile } from "./tiles.js";
 
-/** Up to this many rows, expanding the weights costs more than it saves. */
-const FEW_ROWS = 8;
-
 /** How to multiply this many rows by quantised weights. */
 export function integerTiling(
   target: Target,
   dtype: DType,
   rows: number,
 ): { product: Product; tile: Tile; expands: boolean } {
-  const expands = rows > FEW_ROWS;
+  const expands = rows > target.tuning.unpackingRows;
   const product = expands ? expandedProduct(target, dtype) : integerProduct(target, dtype);
   // A trial assembly takes time, and a loop that is allowed to spill would always pass it.
   const maySpill = expands || hasLongGroups(formatOf(dtype));

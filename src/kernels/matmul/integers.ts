@@ -47,7 +47,7 @@ export function integerProduct(target: Target, dtype: DType): Product {
     tile.rows * (isLong ? Math.min(2, step.run) : 1 + tile.columns / target.lanes) + UNPACKING_REGISTERS;
   return {
     key: dtype,
-    tiles: (rows) => tilesThatFit(target, Math.min(rows, MOST_ROWS), widths, registers),
+    tiles: (rows) => tilesThatFit(target, Math.ceil(rows / Math.ceil(rows / MOST_ROWS)), widths, registers),
     sum: (k, tile, operands) => sumIntegers(k, dtype, tile, operands),
     cost: productCost(step),
     streamsPanels: true,

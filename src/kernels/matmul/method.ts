@@ -25,8 +25,6 @@ export interface Method {
   readonly blockColumns: number;
 }
 
-/** A block of `b` is used once for each few rows, so it must stay in the second-level cache. */
-export const BLOCK_BYTES = 256 * 1024;
 /** A tile's rows of `a` must stay in the first-level cache. */
 const TILE_ROWS_BYTES = 24 * 1024;
 /** Deeper blocks are narrower, and so read `a` more often. */
@@ -57,7 +55,7 @@ function integerMethod(target: Target, { rows, depth, b }: MatmulProblem): Metho
   const staging = b.packed ? undefined : b.dtype;
   const activationBytes = activationFormat(target, b.dtype, depth).rowBytes;
   const columnBytes = bytesFor(b.dtype, depth) + (expands ? expandedBytes(target, b.dtype, depth) : 0);
-  const blockColumns = staging || expands || rows > tile.rows ? cachedColumns(tile, columnBytes) : Infinity;
+  const blockColumns = staging || expands || rows > tile.rows ? cachedColumns(target, tile, columnBytes) : Infinity;
   const columnGrain = tile.columns;
   return { product, tile, staging, expands, activationBytes, blockDepth: depth, columnGrain, blockColumns };
 }
@@ -70,7 +68,7 @@ function suitsDots({ rows, columns, depth, b }: MatmulProblem): boolean {
 function dotMethod(target: Target, { rows, columns, depth }: MatmulProblem, element: FloatElement): Method {
   const product = dotProduct(target, element, columns, depth);
   const tile = chooseTile(target, product, rows);
-  const blockColumns = rows > tile.rows ? cachedColumns(tile, bytesFor(element, depth)) : Infinity;
+  const blockColumns = rows > tile.rows ? cachedColumns(target, tile, bytesFor(element, depth)) : Infinity;
   return {
     product,
     tile,
@@ -103,17 +101,18 @@ function floatMethod(target: Target, problem: MatmulProblem, element: FloatEleme
   const common = { product, tile, staging, activationBytes: 4, columnGrain: tile.columns };
   if (layout === "panels" && rows <= tile.rows) return { ...common, blockDepth: depth, blockColumns: Infinity };
 
-  const deepest = layout === "rows" ? Math.max(STREAMED_ROWS, BLOCK_BYTES / 4 / columns) : cachedDepth(tile);
+  const deepest =
+    layout === "rows" ? Math.max(STREAMED_ROWS, target.tuning.blockBytes / 4 / columns) : cachedDepth(tile);
   const blockDepth = evenDepth(target, depth, deepest);
-  return { ...common, blockDepth, blockColumns: cachedColumns(tile, bytesFor(staging ?? element, blockDepth)) };
+  return { ...common, blockDepth, blockColumns: cachedColumns(target, tile, bytesFor(staging ?? element, blockDepth)) };
 }
 
 function turnedMethod(target: Target, { rows, depth, b }: MatmulProblem): Method {
   const product = floatProduct(target, "f32", "cached panels");
   const tile = chooseTile(target, product, rows);
   const columnGrain = isFloatElement(b.dtype) ? tile.columns : LAYOUTS[b.dtype].blockLength;
-  const blockDepth = evenDepth(target, depth, Math.min(cachedDepth(tile), BLOCK_BYTES / 4 / columnGrain));
-  const blockColumns = cachedColumns({ columns: columnGrain }, 4 * blockDepth);
+  const blockDepth = evenDepth(target, depth, Math.min(cachedDepth(tile), target.tuning.blockBytes / 4 / columnGrain));
+  const blockColumns = cachedColumns(target, { columns: columnGrain }, 4 * blockDepth);
   return { product, tile, staging: "f32", activationBytes: 4, blockDepth, columnGrain, blockColumns };
 }
 
@@ -126,6 +125,7 @@ function cachedDepth({ rows }: Tile): number {
   return Math.min(BLOCK_DEPTH, TILE_ROWS_BYTES / 4 / rows);
 }
 
-function cachedColumns({ columns }: Pick<Tile, "columns">, columnBytes: number): number {
-  return columns * Math.max(1, Math.floor(BLOCK_BYTES / columnBytes / columns));
+/** A block of `b` is used once for each few rows, so it must stay in the second-level cache. */
+function cachedColumns(target: Target, { columns }: Pick<Tile, "columns">, columnBytes: number): number {
+  return columns * Math.max(1, Math.floor(target.tuning.blockBytes / columnBytes / columns));
 }

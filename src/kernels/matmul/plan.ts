@@ -4,7 +4,7 @@ import { moved } from "../nest.js";
 import { MEMORY_COST, type Range, splitBox, splitRange, tapered, taskCount } from "../split.js";
 import { type Call, offsetBy, type Pointer, type Work } from "../task.js";
 import { expandedBytes, expandToScratch } from "./expanded.js";
-import { BLOCK_BYTES, chooseMethod, type Method } from "./method.js";
+import { chooseMethod, type Method } from "./method.js";
 import { PACK_COST, packToScratch, type Staged, sourceOf } from "./pack.js";
 import { type MatmulProblem, type Matrix, mergeBatches } from "./problem.js";
 import { tileCalls } from "./tiles.js";
@@ -119,7 +119,7 @@ export function blocksOf(
   const paddedColumns = target.lanes * Math.ceil(length / target.lanes);
   const bytesOf = method.expands ? expandedBytes.bind(undefined, target) : bytesFor;
   const itemBytes = paddedColumns * bytesOf(method.staging ?? problem.b.dtype, method.blockDepth);
-  const itemsAtOnce = Math.max(1, Math.floor(BLOCK_BYTES / 4 / itemBytes));
+  const itemsAtOnce = Math.max(1, Math.floor(target.tuning.blockBytes / 4 / itemBytes));
 
   let boxes: Range[][] = [[]];
   for (const [axis, range] of items.entries()) {

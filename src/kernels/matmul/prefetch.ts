@@ -4,6 +4,9 @@ import type { Operands } from "./tiles.js";
 /** Shared among the panels. */
 const BYTES_AHEAD = 4096;
 
+/** How far ahead a microkernel prefetches B from L2, and each row of A, where its target `prefetchesL1`. */
+export const L1_AHEAD = { b: 384, a: 128 };
+
 /**
  * Gives the code for each of a loop's iterations that prefetches the panels which it walks. Near their end it moves on
  * to the next tile's panels: short rows would otherwise spend much of their time waiting for their first bytes.

@@ -20,8 +20,8 @@ export interface Design extends Convolution {
 
 /** Channels and outputs come in multiples of this, so that no target has a partial vector or tile of them. */
 export const CHANNEL_GRAIN = 16;
-/** The points of a block of weights are written once and read once, and should not leave the second cache. */
-const WEIGHT_BYTES = 80 * 1024;
+/** For each output. The points of a block of weights are written once and read once, and should stay in the second cache. */
+const WEIGHT_BYTES = 5 * 1024;
 
 const ONE_ROW: Axis = { extent: 1, places: 1, taps: 1, stride: 1, dilation: 1, before: 0 };
 
@@ -34,8 +34,9 @@ export function designFor(target: Target, problem: Convolution): Design {
   const axes = isFlat ? problem.axes.toSpliced(1, 0, ONE_ROW) : problem.axes;
   const schemes = axes.slice(1).map(schemeFor);
   const points = schemes[0].points * schemes[1].points;
-  const width = CHANNEL_GRAIN / target.lanes;
-  const deepest = WEIGHT_BYTES / (4 * weightPoints(schemes) * width * target.lanes);
+  const { winogradOutputs } = target.tuning;
+  const width = (problem.outputs % winogradOutputs === 0 ? winogradOutputs : CHANNEL_GRAIN) / target.lanes;
+  const deepest = WEIGHT_BYTES / (4 * weightPoints(schemes));
   let depth = CHANNEL_GRAIN * Math.floor(deepest / CHANNEL_GRAIN);
   while (problem.channels % depth !== 0) depth -= CHANNEL_GRAIN;
   return { ...problem, axes, x: withRows(problem.x), y: withRows(problem.y), target, schemes, points, depth, width };

@@ -64,7 +64,7 @@ export function winograd(target: Target, problem: Convolution, threads: number):
     const layout = layOut(design, box);
     const inputs = inputCalls(design, layout);
     scratchBytes = Math.max(scratchBytes, layout.end);
-    return splitRange(design.outputs, cuts, CHANNEL_GRAIN).map((outputs) => ({
+    return splitRange(design.outputs, cuts, design.width * target.lanes).map((outputs) => ({
       calls: [...inputs, productCall(design, layout, outputs)],
       cost: costOf(design, elementCount(lengthsOf(box)), outputs.length),
     }));

@@ -52,7 +52,7 @@ export function productCall(design: Design, layout: Layout, outputs: Range): Cal
   };
   const steps = [together * rowBytes, 4 * together * y.channelStride, ...(bias ? [4 * together] : [])];
   return nestCall({
-    key: `winograd products ${schemes.map(({ key }) => key)} ${height} by ${move.width}${bias ? " onto bias" : ""}`,
+    key: `winograd products ${schemes.map(({ key }) => key)} ${height}x${width} by ${move.width}${bias ? " onto bias" : ""}`,
     places: [
       offsetBy(design.weights, outputs.start * rowBytes),
       elementAt(y, outputs.start, [box[0].start, ...starts]),
@@ -137,9 +137,12 @@ function sumOverChannels(k: Emitter, height: number, width: number, starts: Word
   const vectorBytes = 4 * lanes;
   const sums = times(height, () => times(width, () => k.f32.of(0)));
   const addSlab = ([tiles, weights]: Word[]): void => {
-    for (let line = 0; line < height * vectorBytes; line += CACHE_LINE) k.prefetch(at(tiles, INPUTS_AHEAD + line));
+    const nextSlab = k.target.tuning.prefetchesL1 && k.word.add(tiles, value("slabStep"));
+    for (let line = 0; !nextSlab && line < height * vectorBytes; line += CACHE_LINE)
+      k.prefetch(at(tiles, INPUTS_AHEAD + line));
     for (let channel = 0; channel < lanes; channel++) {
       if (channel > 0) k.settle(sums.flat());
+      for (let tile = channel; nextSlab && tile < height; tile += lanes) k.prefetch(at(nextSlab, tile * vectorBytes));
       const factors = times(width, (i) => k.f32.load("f32", at(weights, (channel * width + i) * vectorBytes)));
       for (const [tile, tileSums] of sums.entries()) {
         const point = k.f32.broadcast("f32", at(tiles, tile * vectorBytes + 4 * channel));

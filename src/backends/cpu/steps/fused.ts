@@ -1,8 +1,10 @@
 // Lays a fused step's problem out for the CPU's vectors.
 import { bytesFor } from "../../../dtypes/layout.js";
+import type { Target } from "../../../kernels/language/emitter.js";
 import { mapWork } from "../../../kernels/map/index.js";
 import type { MapProblem, Stream } from "../../../kernels/map/problem.js";
 import { transposeWork } from "../../../kernels/map/transpose.js";
+import { spacingOf } from "../../../kernels/map/walk.js";
 import { offsetBy, type Work } from "../../../kernels/task.js";
 import type { Domain, Step } from "../../../plan/step.js";
 import { mapProblem, withMergedAxes } from "../../map-problem.js";
@@ -32,14 +34,13 @@ function withAxesLast(problem: MapProblem, ...last: number[]): MapProblem {
 }
 
 /** The axis along which vectors fill best and are cheapest to load and store. */
-function bestLanesAxis({ shape, streams }: MapProblem, lanes: number): number {
+function bestLanesAxis({ shape, streams }: MapProblem, target: Target): number {
   if (streams.some((stream) => stream.swapsPairs)) return shape.length - 1;
   const costs = shape.map((extent, axis) => {
-    const perVector = streams.reduce(
-      (total, { strides }) => total + (strides[axis] === 0 || strides[axis] === 1 ? 1 : 2 * lanes),
-      0,
-    );
-    return (Math.ceil(extent / lanes) * perVector + 2 * streams.length) / extent;
+    const vectors = Math.ceil(extent / target.lanes);
+    const moves = { adjacent: vectors, repeated: vectors, alternate: 4 * vectors, strided: 2 * target.lanes * vectors };
+    const total = streams.reduce((sum, { type, strides }) => sum + moves[spacingOf(target, type, strides[axis])], 0);
+    return (total + 2 * streams.length) / extent;
   });
   return costs.lastIndexOf(Math.min(...costs));
 }
@@ -63,7 +64,6 @@ export function fusedWork(step: Step, domain: Domain, context: Context): Work {
   const { target, threads } = context;
   const problem = withMergedAxes(withSwappedPairs(mapProblem(step, domain, context)));
   return (
-    asTranspose(problem, context) ??
-    mapWork(target, withAxesLast(problem, bestLanesAxis(problem, target.lanes)), threads)
+    asTranspose(problem, context) ?? mapWork(target, withAxesLast(problem, bestLanesAxis(problem, target)), threads)
   );
 }

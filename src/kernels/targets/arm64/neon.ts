@@ -2,6 +2,7 @@
 import type { Target } from "../../language/emitter.js";
 import type { VectorOperation } from "../../language/program.js";
 import { defineTarget } from "../../language/target.js";
+import { BASE_TUNING } from "../../language/tuning.js";
 import { type Assembler, type Place, SPARE_WORD } from "./assembler.js";
 import type { FormName } from "./forms.js";
 import { arm64Machine, CONSTANT_VECTOR, moveVector, REGISTERS, type Rule, SPARE_VECTOR } from "./machine.js";
@@ -189,7 +190,9 @@ const DESCRIPTION = {
   hasBytePairs: false,
   hasByteQuads: true,
   hasHalfLoads: true,
+  hasMaskedMoves: false,
   hoistsLoads: false,
+  tuning: { ...BASE_TUNING, expandedTile: { rows: 4, vectors: 4 } },
 };
 
 export const neon: Target = defineTarget({ name: "neon", ...DESCRIPTION }, arm64Machine(RULES, ["f32.mulAdd"]));

@@ -111,7 +111,7 @@ const gather: Rule = (w, [zeros, , table, indices]) => {
   }
 };
 
-/** What the writer does itself, and what the language never asks of one segment with no f16, masks or byte products. */
+/** What the writer does itself, and what the language never asks of one segment with no f16, masked moves or byte products. */
 type Absent =
   | "parameter"
   | "move"

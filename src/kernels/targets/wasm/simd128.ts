@@ -1,6 +1,7 @@
 /** WebAssembly with 128-bit SIMD, and with relaxed SIMD where the engine has it. */
 import type { Target } from "../../language/emitter.js";
 import { defineTarget } from "../../language/target.js";
+import { BASE_TUNING } from "../../language/tuning.js";
 import { floatBits } from "../../task.js";
 import { type Bytes, encodeModule, OP } from "./binary.js";
 import { INTS_EQUAL, RELAXED_DOT, RELAXED_MUL_ADD, RELAXED_RULES, STANDARD_RULES } from "./rules.js";
@@ -24,7 +25,10 @@ export function wasmTarget({ relaxed }: { relaxed: boolean }): Target {
       hasBytePairs: relaxed && relaxedDotIsUnsigned(),
       hasByteQuads: false,
       hasHalfLoads: false,
+      hasMaskedMoves: false,
       hoistsLoads: true,
+      // Each row's load takes a register too.
+      tuning: { ...BASE_TUNING, expandedTile: { rows: 3, vectors: 2 } },
     },
     {
       registers: { word: upTo(LOCALS.word), vector: upTo(LOCALS.vector) },

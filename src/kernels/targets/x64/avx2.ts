@@ -2,6 +2,7 @@
 import type { Target } from "../../language/emitter.js";
 import type { VectorOperation } from "../../language/program.js";
 import { defineTarget } from "../../language/target.js";
+import { BASE_TUNING } from "../../language/tuning.js";
 import type { Assembler } from "./assembler.js";
 import { x64Machine } from "./machine.js";
 import { low, memory, type Pooled, VEX_REGISTERS, type X64Operand, type X64Register, YMM } from "./operands.js";
@@ -84,7 +85,9 @@ export const avx2: Target = defineTarget(
     hasBytePairs: true,
     hasByteQuads: false,
     hasHalfLoads: true,
+    hasMaskedMoves: false,
     hoistsLoads: false,
+    tuning: BASE_TUNING,
   },
-  x64Machine({ bytes: VECTOR_BYTES, registers: REGISTERS, rules, hasMasks: false, move }),
+  x64Machine({ bytes: VECTOR_BYTES, registers: REGISTERS, rules, move }),
 );

@@ -80,17 +80,18 @@ const MASKED_MOVES = { 1: "vmovdqu8", 2: "vmovdqu16", 4: "vmovups" };
 const PLAIN_MOVES: Readonly<Partial<Record<number, string>>> = { 4: "vmovd", 8: "vmovq", 16: "vmovups", 32: "vmovups" };
 
 /** Takes the narrowest register that holds the elements: a wider access would cross more cache lines, masked or not. */
-const moveFirst = (size: 1 | 2 | 4): Rule => ({
-  emit(a, operands, count) {
+const maskedMove = (size: 1 | 2 | 4): Rule => ({
+  emit(a, operands, mask) {
+    const count = 32 - Math.clz32(mask);
     const bytes = count * size;
     const bank = bytes <= 16 ? XMM : bytes <= 32 ? YMM : ZMM;
     const [to, from] = operands.map((operand) => (isRegister(operand) ? bank[operand.number] : (operand as X64Memory)));
     const plain = PLAIN_MOVES[bytes];
-    if (plain) {
+    if (plain && mask === 2 ** count - 1) {
       a.emit(plain, to, from);
       return;
     }
-    a.emit("kmovw", MASK, a.scalar(2 ** count - 1));
+    a.emit("kmovw", MASK, a.scalar(mask));
     a.emit(MASKED_MOVES[size], { ...to, mask: { register: MASK, zeroes: isRegister(to) } }, from);
   },
 });
@@ -129,12 +130,18 @@ const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd"> | MaskedOpera
   },
   "segment.insert": { emit: (a, [result, x, part], index) => a.emit("vinserti32x4", result, x, low(part), index) },
   "segment.extract": { emit: (a, [result, x], index) => a.emit("vextracti32x4", low(result), x, index) },
-  "loadFirst.1": moveFirst(1),
-  "loadFirst.2": moveFirst(2),
-  "loadFirst.4": moveFirst(4),
-  "storeFirst.1": moveFirst(1),
-  "storeFirst.2": moveFirst(2),
-  "storeFirst.4": moveFirst(4),
+  permute: {
+    emit(a, [result, indices, x, y]) {
+      a.emit("vpermi2d", indices, x, y);
+      move(a, result, indices);
+    },
+  },
+  "loadMasked.1": maskedMove(1),
+  "loadMasked.2": maskedMove(2),
+  "loadMasked.4": maskedMove(4),
+  "storeMasked.1": maskedMove(1),
+  "storeMasked.2": maskedMove(2),
+  "storeMasked.4": maskedMove(4),
 };
 
 export const avx512: Target = defineTarget(
@@ -146,7 +153,17 @@ export const avx512: Target = defineTarget(
     hasBytePairs: true,
     hasByteQuads: false,
     hasHalfLoads: true,
+    hasMaskedMoves: true,
     hoistsLoads: false,
+    // Measured on Skylake-SP, whose L2 has 1 MiB.
+    tuning: {
+      blockBytes: 512 * 1024,
+      prefetchesL1: true,
+      unpackingRows: 24,
+      expandedTile: { rows: 6, vectors: 2 },
+      convolutionRows: 6,
+      winogradOutputs: 32,
+    },
   },
-  x64Machine({ bytes: VECTOR_BYTES, registers: ZMM, rules, hasMasks: true, move }),
+  x64Machine({ bytes: VECTOR_BYTES, registers: ZMM, rules, move }),
 );

@@ -208,6 +208,7 @@ const AVX512: readonly Row[] = [
 
   ["vpshufb zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F38 00"],
   ["vpshufd zmm, zmm, uimm8", "RMI", "EVEX.512.66.0F 70"],
+  ["vpermi2d zmm, zmm, zmm", "RVM", "EVEX.512.66.0F38 76"],
   ["vshufi32x4 zmm, zmm, zmm, uimm8", "RVMI", "EVEX.512.66.0F3A 43"],
   ["vpunpckldq zmm, zmm, zmm", "RVM", "EVEX.512.66.0F 62"],
   ["vpunpckhdq zmm, zmm, zmm", "RVM", "EVEX.512.66.0F 6A"],

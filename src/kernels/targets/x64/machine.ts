@@ -27,8 +27,6 @@ export interface VectorUnit {
   readonly bytes: number;
   readonly registers: readonly X64Register[];
   readonly rules: Readonly<Partial<Record<VectorOperation, Rule>>>;
-  /** Whether it has `loadFirst` and `storeFirst`. */
-  readonly hasMasks: boolean;
   /** Between registers, memory and constants. */
   move(a: Assembler, to: X64Operand, from: X64Operand): void;
 }
@@ -57,7 +55,6 @@ export function x64Machine(unit: VectorUnit): Machine {
   return {
     registers: { word: numbers([...CALLER_SAVED, ...CALLEE_SAVED]), vector: numbers(unit.registers) },
     parameters: [rdi.number, rsi.number],
-    hasMasks: unit.hasMasks,
     reaches: (offset) => fitsSigned(offset, 32),
     folds(operation, operands, index) {
       const operand = operands[index];
