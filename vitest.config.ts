@@ -40,6 +40,15 @@ export default defineConfig({
       {
         extends: true,
         test: {
+          name: "interpreted",
+          include: ["test/kernels/*.test.ts", "test/quantize/encoders.test.ts"],
+          env: { GGML_TS_TEST_INTERPRETED: "1" },
+          testTimeout: 600_000,
+        },
+      },
+      {
+        extends: true,
+        test: {
           name: "webgpu",
           include: [
             "test/webgpu/*.test.ts",

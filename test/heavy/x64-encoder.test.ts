@@ -2,16 +2,20 @@ import { describe, expect, it } from "vitest";
 import { at, type Emitter } from "../../src/kernels/language/emitter.js";
 import { Assembler } from "../../src/kernels/targets/x64/assembler.js";
 import { avx2 } from "../../src/kernels/targets/x64/avx2.js";
+import { avx512 } from "../../src/kernels/targets/x64/avx512.js";
 import { FORMS, type Form } from "../../src/kernels/targets/x64/forms.js";
 import {
+  K,
   label,
   memory,
   R32,
   R64,
   type X64Memory,
   type X64Operand,
+  type X64Register,
   XMM,
   YMM,
+  ZMM,
 } from "../../src/kernels/targets/x64/operands.js";
 import { featureProbe, trampoline } from "../../src/kernels/targets/x64/stubs.js";
 import { findObjdump, type Line, listing } from "../support/objdump.js";
@@ -35,6 +39,8 @@ const REGISTERS = {
   r32: R32.map((operand, n) => ({ operand, text: n < 8 ? `e${LEGACY_NAMES[n]}` : `r${n}d` })),
   xmm: XMM.map((operand, n) => ({ operand, text: `xmm${n}` })),
   ymm: YMM.map((operand, n) => ({ operand, text: `ymm${n}` })),
+  zmm: ZMM.map((operand, n) => ({ operand, text: `zmm${n}` })),
+  k: K.map((operand, n) => ({ operand, text: `k${n}` })),
 };
 const SIZES: Record<string, string> = {
   m: "",
@@ -44,8 +50,12 @@ const SIZES: Record<string, string> = {
   m64: "QWORD PTR ",
   m128: "XMMWORD PTR ",
   m256: "YMMWORD PTR ",
+  m512: "ZMMWORD PTR ",
+  m32bcst: "DWORD BCST ",
 };
 const OFFSETS = [0, 1, -1, 127, -128, 128, -129, 0x12345678, 2 ** 31 - 1, -(2 ** 31)];
+/** EVEX scales a one-byte displacement by the size of the operand: these lie about its limits for each size. */
+const SCALED_OFFSETS = [2, 4, 8, 16, 32, 64].flatMap((size) => [-129, -128, 1, 127, 128].map((count) => count * size));
 const IMMEDIATES: Record<string, number[]> = {
   // Those below 32 are left out, since objdump spells a comparison's predicate as part of its mnemonic.
   uimm8: [32, 0x4e, 127, 128, 255],
@@ -63,27 +73,30 @@ interface Sample {
 }
 
 function samples(kind: string, form: Form): Sample[] {
-  if (kind in REGISTERS) return REGISTERS[kind as keyof typeof REGISTERS];
+  const isEvex = form.vex?.isEvex ?? false;
+  if (kind in REGISTERS) return REGISTERS[kind as keyof typeof REGISTERS].slice(0, isEvex ? 32 : 16);
   if (kind in IMMEDIATES) {
     const bits = form.operands[0][0] === "r32" ? 32 : 64;
     return IMMEDIATES[kind].map((value) => ({ operand: value, text: hex(BigInt.asUintN(bits, BigInt(value))) }));
   }
-  if (kind === "vm32y") {
+  if (kind.startsWith("vm32")) {
+    const indices = samples(`${kind.at(-1)}mm`, form);
     const based = samples("m32", form).filter(({ operand }) => (operand as X64Memory).kind === "memory");
     return based.map(({ operand, text }, n) => ({
-      operand: { ...(operand as X64Memory), index: YMM[n % 16] },
-      text: text.replace(/\[\w+/, `$&+ymm${n % 16}*4`),
+      operand: { ...(operand as X64Memory), index: indices[n % indices.length].operand as X64Register },
+      text: text.replace(/\[\w+/, `$&+${indices[n % indices.length].text}*4`),
     }));
   }
-  const based = REGISTERS.r64.flatMap(({ operand, text }) =>
-    OFFSETS.map((offset) => {
+  const broadcast = kind === "m32bcst";
+  const based = REGISTERS.r64.flatMap(({ operand, text }, n) =>
+    [...OFFSETS, ...(isEvex && n % 5 === 0 ? SCALED_OFFSETS : [])].map((offset) => {
       const isShown = offset !== 0 || text === "rbp" || text === "r13";
       const displacement = isShown ? `${offset < 0 ? "-" : "+"}${hex(Math.abs(offset))}` : "";
-      return { operand: memory(operand, offset), text: `${SIZES[kind]}[${text}${displacement}]` };
+      return { operand: { ...memory(operand, offset), broadcast }, text: `${SIZES[kind]}[${text}${displacement}]` };
     }),
   );
   const pooled = CONSTANTS.map((lanes, index): Sample => {
-    return { operand: { kind: "constant", lanes }, text: `${SIZES[kind]}[constant ${index}]` };
+    return { operand: { kind: "constant", lanes, broadcast }, text: `${SIZES[kind]}[constant ${index}]` };
   });
   return [...based, ...pooled];
 }
@@ -97,9 +110,28 @@ function combinations(form: Form): Sample[][] {
   return all.length === 0 ? [[]] : all.flatMap((list, place) => product(few.with(place, list)));
 }
 
-/** A gather's three vectors must differ. */
+/** A gather's vectors must differ. */
 function hasDistinctVectors(row: Sample[]): boolean {
-  return new Set(row.map(({ text }) => text.match(/ymm\d+/)?.[0])).size === row.length;
+  return new Set(row.map(({ text }) => text.match(/[yz]mm\d+/)?.[0])).size === row.length;
+}
+
+function masked([first, ...rest]: Sample[], number: number, zeroes: boolean): Sample[] {
+  const operand = { ...(first.operand as X64Register), mask: { register: K[number], zeroes } };
+  return [{ operand, text: `${first.text}{k${number}}${zeroes ? "{z}" : ""}` }, ...rest];
+}
+
+/** The operands for which the assembler must choose this form: without a mask or a high register, VEX comes first. */
+function casesOf(form: Form): Sample[][] {
+  const rows = combinations(form);
+  const { mnemonic, vex, places } = form;
+  if (mnemonic === "vpgatherdd") {
+    return rows.filter(hasDistinctVectors).map((row, n) => (vex?.isEvex ? masked(row, 1 + (n % 7), false) : row));
+  }
+  if (!vex?.isEvex) return rows;
+  const hasVexTwin = FORMS.some((other) => !other.vex?.isEvex && other.mnemonic === mnemonic) && vex.length < 2;
+  const plain = rows.filter((row) => !hasVexTwin || row.some(({ text }) => /mm(1[6-9]|[23]\d)/.test(text)));
+  if (!/^vmov(ups|dqu)/.test(mnemonic)) return plain;
+  return [...plain, ...rows.map((row, n) => masked(row, 1 + (n % 7), places === "RM" && n % 2 === 0))];
 }
 
 const syntax = ({ mnemonic, operands }: Form): string =>
@@ -110,7 +142,8 @@ const named = (forms: Form[]): [string, Form][] => forms.map((form) => [syntax(f
 describe.skipIf(objdump === undefined)("x86-64 code, as read by objdump (skipped without one for x86-64)", () => {
   it.each(named(FORMS.filter((form) => !isJump(form))))("%s", (_, form) => {
     const a = new Assembler();
-    const cases = combinations(form).filter((row) => form.mnemonic !== "vpgatherdd" || hasDistinctVectors(row));
+    const cases = casesOf(form);
+    expect(cases.length).toBeGreaterThan(0);
     for (const row of cases) expect(a.emit(form.mnemonic, ...row.map(({ operand }) => operand))).toBe(form);
     const code = a.finish();
 
@@ -164,8 +197,8 @@ describe.skipIf(objdump === undefined)("x86-64 code, as read by objdump (skipped
   });
 
   /** The mnemonics in the kernel's one loop, whose head must be aligned. */
-  function loopOf(body: (k: Emitter) => void): string[] {
-    const lines = disassemble(avx2.assemble(body));
+  function loopOf(body: (k: Emitter) => void, target = avx2): string[] {
+    const lines = disassemble(target.assemble(body));
     const last = lines.findIndex(({ text }) => text.startsWith("jne"));
     const head = Number(lines[last].text.split(" ")[1]);
     expect(head % 32).toBe(0);
@@ -190,6 +223,19 @@ describe.skipIf(objdump === undefined)("x86-64 code, as read by objdump (skipped
     });
     const rows = Array(6).fill(["vbroadcastss", "vfmadd231ps", "vfmadd231ps"]).flat();
     expect(loop).toEqual(["vmovups", "vmovups", ...rows, "add", "add", "dec", "jne"]);
+  });
+
+  it("folds broadcasts, and masks a tail, with AVX-512", () => {
+    const loop = loopOf((k) => {
+      const { f32 } = k;
+      const sum = f32.of(0);
+      k.repeat(9, () => {
+        const tail = f32.load("f32", at(k.scratch), { lanes: 13 });
+        k.set(sum, f32.mulAdd(f32.broadcast("f32", at(k.scratch, 64)), tail, sum));
+        f32.store("f32", at(k.scratch), f32.mul(sum, 3), { lanes: 13 });
+      });
+    }, avx512);
+    expect(loop).toEqual(["kmovw", "vmovups", "vfmadd231ps", "vmulps", "kmovw", "vmovups", "dec", "jne"]);
   });
 
   it("folds loads and constants, and computes a chain of sums in place", () => {

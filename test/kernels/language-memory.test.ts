@@ -65,7 +65,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
   ): void {
     const size = ELEMENT_BYTES[element];
     for (let lanes = 1; lanes <= width; lanes++) {
-      for (const stride of [size, 3 * size + 1, -2 * size]) {
+      for (const stride of [size, 2 * size, 3 * size + 1, -2 * size]) {
         const bytes = (lanes - 1) * Math.abs(stride) + size;
         const offsets = Array.from({ length: lanes }, (_, lane) => (stride < 0 ? bytes - size : 0) + lane * stride);
         test(bytes, offsets, () => (stride === size ? { lanes } : { lanes, stride }), stride);

@@ -76,8 +76,9 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
         [1, true],
         [3, true],
         [3, false],
-        [9, true],
-        [9, false],
+        [target.tuning.unpackingRows - 1, true],
+        [target.tuning.unpackingRows + 1, true],
+        [target.tuning.unpackingRows + 1, false],
       ] as const) {
         const given = denseCase(dtype, exactActivations(random, dtype, rows * depth), b, depth, packed);
         expect(worstError(given, compute(engine, given)), `${rows} rows`).toBeLessThan(TOLERANCE);
@@ -99,7 +100,9 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
         const row = Math.floor(i / (3 * blockBytes));
         return blocks[(row * blockBytes + (i % blockBytes)) % blocks.length];
       });
-      for (const [rows, value] of [1, 9].flatMap((rows) => [127, -127].map((value) => [rows, value]))) {
+      for (const [rows, value] of [1, target.tuning.unpackingRows + 1].flatMap((rows) =>
+        [127, -127].map((value) => [rows, value]),
+      )) {
         const given = denseCase(dtype, new Float32Array(rows * depth).fill(value), b, depth);
         expect(worstError(given, compute(engine, given))).toBeLessThan(TOLERANCE);
       }

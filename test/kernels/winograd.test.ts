@@ -82,6 +82,8 @@ test.each<[string, Case]>([
   ["a stride of 2", { input: [2, 48, 14, 21], stride: [2, 2] }],
   ["unequal strides", { input: [1, 16, 12, 9], stride: [2, 1], padding: [0, 2] }],
   ["channels innermost", { input: [2, 32, 6, 9], channelsLast: true }],
+  ["the widest tile of outputs, with a stride of 2", { input: [2, 32, 19, 23], outputs: 96, stride: [2, 2] }],
+  ["the widest tile of outputs, on a signal", { input: [1, 48, 263], outputs: 64, bias: false }],
   ["a signal", { input: [2, 16, 301], bias: false }],
   ["a signal with a stride of 2", { input: [1, 160, 530], stride: [2], padding: [0] }],
   ["a short signal with channels innermost", { input: [5, 16, 6], stride: [2], channelsLast: true }],

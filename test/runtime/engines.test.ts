@@ -1,7 +1,8 @@
 import { readFileSync } from "node:fs";
-import { describe, expect, test } from "vitest";
-import { defaultThreadCount, nativeEngine, wasmEngine } from "../../src/backends/cpu/engine.js";
+import { afterEach, describe, expect, test, vi } from "vitest";
+import { defaultThreadCount, type Engine, nativeEngine, wasmEngine } from "../../src/backends/cpu/engine.js";
 import { IDLE_KERNELS, KernelCache } from "../../src/backends/cpu/engines/kernel-cache.js";
+import { createNativeEngine } from "../../src/backends/cpu/engines/native.js";
 import { Job } from "../../src/backends/cpu/threads/job.js";
 import { coreQuota } from "../../src/base/host/cores.js";
 import { at } from "../../src/kernels/language/emitter.js";
@@ -21,6 +22,25 @@ test.runIf(suitsNative)("the native engine is available on Linux with AVX2 or NE
   expect(nativeEngine()).toMatchObject({ name: "native" });
   expect(nativeEngine()).toBe(nativeEngine());
   expect(wasmEngine()).toBe(wasmEngine());
+});
+
+describe.runIf(suitsNative && process.arch === "x64")("the native target on x86-64", () => {
+  const chosenWith = (widest: string): unknown => {
+    vi.stubEnv("GGML_TS_MAX_TARGET", widest);
+    return (createNativeEngine() as Engine).target.name;
+  };
+  afterEach(() => vi.unstubAllEnvs());
+
+  test("is the widest that the processor has, and that GGML_TS_MAX_TARGET allows", () => {
+    const flags = readFileSync("/proc/cpuinfo", "utf8").split(/\s/);
+    const widest = ["f", "dq", "bw", "vl"].every((part) => flags.includes(`avx512${part}`)) ? "avx512" : "avx2";
+    expect(["", "avx512", "avx2"].map(chosenWith)).toEqual([widest, widest, "avx2"]);
+  });
+
+  test.each(["avx", "neon", "AVX2 "])("cannot be %j", (name) => {
+    const message = expect.stringContaining("GGML_TS_MAX_TARGET must be avx512 or avx2");
+    expect(() => chosenWith(name)).toThrow(expect.objectContaining({ code: "ARGUMENT", message }));
+  });
 });
 
 test.runIf(suitsNative)("native code lies in pages that are executable and not writable, until it is dropped", () => {

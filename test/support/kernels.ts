@@ -6,17 +6,26 @@ import { reserveScratch } from "../../src/backends/cpu/threads/scratch.js";
 import type { Block } from "../../src/backends/memory/heap.js";
 import { PAGE } from "../../src/backends/memory/segment.js";
 import { roundUp } from "../../src/base/free-ranges.js";
-import { avx512 } from "../../src/kernels/targets/x64/avx512.js";
-import type { Work } from "../../src/kernels/task.js";
+import { avx512, avx512Machine } from "../../src/kernels/targets/x64/avx512.js";
+import { among, type Work } from "../../src/kernels/task.js";
+import { interpreterOf } from "./interpreter.js";
 
 const native = nativeEngine();
 
 /** WebAssembly, and native code where it is available. */
 export const engines: Engine[] = "unavailable" in native ? [wasmEngine()] : [wasmEngine(), native];
 
-/** The same, and AVX2 too where the machine would take AVX-512: kernels are tested on every target that it runs. */
-export const everyTarget: Engine[] =
-  engines.at(-1)?.target === avx512 ? [...engines, createNativeEngine("avx2") as Engine] : engines;
+const interpreter = interpreterOf(avx512, avx512Machine);
+/** Only `runWork` can run its kernels. It has the WebAssembly engine's memory. */
+const interpreted = { ...wasmEngine(), name: "interpreted", target: interpreter.target } as unknown as Engine;
+
+function targetsToTest(): Engine[] {
+  if (process.env.GGML_TS_TEST_INTERPRETED) return [interpreted];
+  return engines.at(-1)?.target === avx512 ? [...engines, createNativeEngine("avx2") as Engine] : engines;
+}
+
+/** `engines`, and AVX2 too where the machine takes AVX-512. The project "interpreted" has AVX-512 on any machine. */
+export const everyTarget: Engine[] = targetsToTest();
 
 /** A NaN in f32, f16 and bf16 alike, and unlike the all-ones of a mask, so that reading a canary shows too. */
 export const CANARY = Buffer.alloc(PAGE, Uint8Array.of(0xa5, 0xff, 0xc3, 0x7f));
@@ -74,6 +83,22 @@ class Guarded {
   }
 }
 
+/** Makes every call in order, on one thread. */
+function interpret({ tasks, places }: Work, stage: number, addresses: number[], scratch: Block): void {
+  for (const call of tasks.flatMap(({ calls }) => calls)) {
+    const values = BigInt64Array.from(call.args, (arg) => {
+      if (typeof arg === "number") return BigInt(arg);
+      const { region, offset } = among(places, among(call.places, arg));
+      return BigInt(addresses[region] + offset);
+    });
+    const args = interpreted.allocate(values.byteLength + 8);
+    args.bytes(0, values.byteLength).set(new Uint8Array(values.buffer));
+    const status = interpreter.load(call.kernel)(interpreted.addressOf(args), interpreted.addressOf(scratch));
+    args.free();
+    if (status !== 0) throw new KernelFault(stage, Buffer.from(scratch.bytes(0, 4)).readInt32LE());
+  }
+}
+
 function runStage(engine: Engine, work: Work, stage: number, addresses: number[], threads: number): void {
   // `fail` writes a word, whatever was declared.
   const declared = Math.max(4, work.scratchBytes);
@@ -85,14 +110,15 @@ function runStage(engine: Engine, work: Work, stage: number, addresses: number[]
     canary.set(CANARY);
     return canary;
   });
-  const job = new Job(engine, [{ work, barrier: true }], { threads });
+  const job = engine === interpreted ? undefined : new Job(engine, [{ work, barrier: true }], { threads });
   try {
-    job.bind(addresses);
-    job.runSync();
+    job?.bind(addresses);
+    if (job) job.runSync();
+    else interpret(work, stage, addresses, block);
   } catch (error) {
     throw error instanceof KernelFault ? new KernelFault(stage, error.detail) : error;
   } finally {
-    job.dispose();
+    job?.dispose();
     for (const canary of canaries) checkCanary(canary, `after the ${work.scratchBytes} bytes of scratch declared`);
   }
 }

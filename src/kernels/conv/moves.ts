@@ -9,7 +9,9 @@ export interface Placed {
   readonly strides: readonly number[];
 }
 
-/** Copies f32 elements, which must be adjacent along the last axis of `to`. */
+const CHANNELS_AHEAD = 2;
+
+/** Copies channels of f32 between an image and scratch memory. Elements must be adjacent along the last axis of `to`. */
 export function copyBox(lanes: number, extents: readonly number[], from: Placed, to: Placed): Call {
   const last = extents.length - 1;
   const width = Math.min(lanes, extents[last]);
@@ -17,6 +19,9 @@ export function copyBox(lanes: number, extents: readonly number[], from: Placed,
   const builtInStep = step === 4 || step === 8 ? step : undefined;
   // The last vector of a row overlaps the one before it, so that only short rows need partial ones.
   const final = extents[last] - width;
+  // Each channel of an image gives only a short run of bytes, which the processor does not fetch ahead by itself.
+  const stages = typeof to.place === "number";
+  const ahead = CHANNELS_AHEAD * 4 * (stages ? from : to).strides[0];
   return nestCall({
     key: `conv copy ${width} by ${builtInStep ?? "any"}`,
     places: [from.place, to.place],
@@ -24,11 +29,13 @@ export function copyBox(lanes: number, extents: readonly number[], from: Placed,
       .slice(0, last)
       .map((count, axis) => ({ count, steps: [4 * from.strides[axis], 4 * to.strides[axis]] }))
       .filter(({ count }) => count > 1),
-    values: { vectors: Math.ceil(final / lanes), step, finalFrom: final * step, finalTo: final * 4 },
+    values: { vectors: Math.ceil(final / lanes), step, finalFrom: final * step, finalTo: final * 4, ahead },
     body(k, [source, target], value) {
       const stride = builtInStep ?? value("step");
-      const move = (reading = source, writing = target): void =>
+      const move = (reading = source, writing = target): void => {
+        if (k.target.tuning.prefetchesMore) k.prefetch(at(k.word.add(stages ? reading : writing, value("ahead"))));
         k.f32.store("f32", at(writing), k.f32.load("f32", at(reading), { lanes: width, stride }), { lanes: width });
+      };
       if (width < lanes) return move();
       const [reading, writing] = [k.word.of(source), k.word.of(target)];
       const vectorStep = typeof stride === "number" ? stride * lanes : k.word.mul(stride, lanes);

@@ -55,7 +55,7 @@ function columnRuns(places: number, tile: Tile, lanes: number): Run[] {
 }
 
 /** Outer products: each weight is broadcast from where it lies, and multiplies vectors of places. */
-export function forwardCalls({ lanes }: Target, tile: Tile, layout: Layout, block: ForwardBlock): Call[] {
+export function forwardCalls({ lanes, tuning }: Target, tile: Tile, layout: Layout, block: ForwardBlock): Call[] {
   const { weights, out, addend, taps, outputs, prefetches } = block;
   const bias = typeof addend === "object" ? addend : undefined;
   const values = {
@@ -76,7 +76,7 @@ export function forwardCalls({ lanes }: Target, tile: Tile, layout: Layout, bloc
   const isShallow = taps.length < DEEP;
   // A column of the planes then stays in the first cache, while the weights stream past from the second.
   const byColumns = !isShallow && 4 * outputs * taps.length <= CACHED_WEIGHT_BYTES;
-  const streams = isShallow && typeof out.place !== "number";
+  const streams = (isShallow || tuning.prefetchesMore) && typeof out.place !== "number";
   const variant = `onto ${bias ? "bias" : addend}${streams ? " streaming" : ""}`;
   return wholeAndRest(outputs, tile.rows).flatMap((rows) =>
     columnRuns(block.places, tile, lanes).map((columns) => {

@@ -2,8 +2,8 @@
 export interface Tuning {
   /** How much of L2 a GEMM's block of B may take. */
   readonly blockBytes: number;
-  /** Whether microkernels prefetch from L2 into L1, because their loads outrun the hardware's prefetcher. */
-  readonly prefetchesL1: boolean;
+  /** Whether loads outrun the hardware's prefetchers, so that kernels prefetch even short runs, and what is in L2. */
+  readonly prefetchesMore: boolean;
   /** Up to this many rows, a quantised matmul unpacks its weights in the microkernel, and not beforehand. */
   readonly unpackingRows: number;
   /** The tile that multiplies weights unpacked beforehand. Its partial sums take about half of the registers. */
@@ -17,7 +17,7 @@ export interface Tuning {
 /** Measured with AVX2, on Zen and Xeon processors. Other targets change what they must. */
 export const BASE_TUNING: Tuning = {
   blockBytes: 256 * 1024,
-  prefetchesL1: false,
+  prefetchesMore: false,
   unpackingRows: 8,
   expandedTile: { rows: 4, vectors: 2 },
   convolutionRows: 4,

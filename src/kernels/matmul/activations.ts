@@ -1,6 +1,7 @@
 import type { DType } from "../../dtypes/layout.js";
 import {
   at,
+  CACHE_LINE,
   ELEMENT_BYTES,
   type Emitter,
   type Floats,
@@ -84,12 +85,15 @@ export function quantizeActivations(target: Target, activations: Activations, th
 
 /** Groups below this become zeros: their scales would be subnormal, and the inverses infinite. */
 const TINY = 2 ** -100;
+const BYTES_AHEAD = 2048;
 
 function quantizeGroup(k: Emitter, layout: GroupLayout, from: Word, to: Word): void {
   const { f32, i32 } = k;
   const { lanes } = k.target;
   const { step, format } = layout;
   const load = (position: number): Floats => f32.load("f32", at(from, position * 4));
+  for (let line = 0; k.target.tuning.prefetchesMore && line < 4 * format.groupLength; line += CACHE_LINE)
+    k.prefetch(at(from, BYTES_AHEAD + line));
 
   // Compared as integers, a NaN is the largest magnitude, so it reaches the scale and then the result.
   const magnitude = (position: number): Ints => i32.bitsOf(f32.abs(load(position)));

@@ -157,7 +157,7 @@ function addParts(k: Emitter, expansion: Expansion, panels: Word[], rows: Word[]
   const partsEach = parts / rounds;
   function* operandsOf(panel: Word, first: number): Generator<Operand, void> {
     for (let index = 0; index < operands; index++) {
-      if (k.target.tuning.prefetchesL1) k.prefetch(at(panel, (first + index) * k.target.lanes * 4 + L1_AHEAD.b));
+      if (k.target.tuning.prefetchesMore) k.prefetch(at(panel, (first + index) * k.target.lanes * 4 + L1_AHEAD.b));
       yield { offset: 4 * index, weights: vectorAt(k, panel, first + index) };
     }
   }

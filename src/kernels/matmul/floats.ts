@@ -60,7 +60,7 @@ function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile:
   };
 
   const prefetchToL1 = (step: number, steps: number): void => {
-    if (layout !== "cached panels" || !k.target.tuning.prefetchesL1) return;
+    if (layout !== "cached panels" || !k.target.tuning.prefetchesMore) return;
     const offset = step * vectorBytes;
     if (offset % CACHE_LINE === 0) for (const panel of streams) k.prefetch(at(panel, offset + L1_AHEAD.b));
     for (let row = step; row < rows.length; row += steps) k.prefetch(at(rows[row], L1_AHEAD.a));

@@ -4,7 +4,7 @@ import type { Operands } from "./tiles.js";
 /** Shared among the panels. */
 const BYTES_AHEAD = 4096;
 
-/** How far ahead a microkernel prefetches B from L2, and each row of A, where its target `prefetchesL1`. */
+/** How far ahead a microkernel prefetches B from L2, and each row of A, where its target `prefetchesMore`. */
 export const L1_AHEAD = { b: 384, a: 128 };
 
 /**

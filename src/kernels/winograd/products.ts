@@ -137,7 +137,7 @@ function sumOverChannels(k: Emitter, height: number, width: number, starts: Word
   const vectorBytes = 4 * lanes;
   const sums = times(height, () => times(width, () => k.f32.of(0)));
   const addSlab = ([tiles, weights]: Word[]): void => {
-    const nextSlab = k.target.tuning.prefetchesL1 && k.word.add(tiles, value("slabStep"));
+    const nextSlab = k.target.tuning.prefetchesMore && k.word.add(tiles, value("slabStep"));
     for (let line = 0; !nextSlab && line < height * vectorBytes; line += CACHE_LINE)
       k.prefetch(at(tiles, INPUTS_AHEAD + line));
     for (let channel = 0; channel < lanes; channel++) {

@@ -3,7 +3,7 @@
  * masks are vectors, so a mask register lives only within the encoding of one operation, and one is enough.
  */
 import type { Target } from "../../language/emitter.js";
-import type { MaskedOperation, VectorOperation } from "../../language/program.js";
+import type { Machine, MaskedOperation, VectorOperation } from "../../language/program.js";
 import { defineTarget } from "../../language/target.js";
 import type { Assembler } from "./assembler.js";
 import { x64Machine } from "./machine.js";
@@ -144,6 +144,8 @@ const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd"> | MaskedOpera
   "storeMasked.4": maskedMove(4),
 };
 
+export const avx512Machine: Machine = x64Machine({ bytes: VECTOR_BYTES, registers: ZMM, rules, move });
+
 export const avx512: Target = defineTarget(
   {
     name: "avx512",
@@ -158,12 +160,12 @@ export const avx512: Target = defineTarget(
     // Measured on Skylake-SP, whose L2 has 1 MiB.
     tuning: {
       blockBytes: 512 * 1024,
-      prefetchesL1: true,
+      prefetchesMore: true,
       unpackingRows: 24,
       expandedTile: { rows: 6, vectors: 2 },
       convolutionRows: 6,
       winogradOutputs: 32,
     },
   },
-  x64Machine({ bytes: VECTOR_BYTES, registers: ZMM, rules, move }),
+  avx512Machine,
 );
