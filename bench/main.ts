@@ -34,6 +34,9 @@ async function main(): Promise<void> {
   const settings: Settings = { threads: count("threads", values.threads), rounds: count("rounds", values.rounds) };
   const hasPeers = process.platform === "linux" && ["x64", "arm64"].includes(process.arch);
   if (!hasPeers && values.write) throw new Error("--write needs Linux on x64 or arm64, which the native peers are for");
+  if (values.write && process.env.GGML_TS_MAX_TARGET) {
+    throw new Error("--write stores the results for this class of CPU at its best, so unset GGML_TS_MAX_TARGET");
+  }
   const inNode = hasPeers ? (await import("./suites/in-node.js")).suitesInNode(settings) : [];
   const suites = [...inNode, browserSuite(settings), gpuSuite(settings)];
   const names = suites.flatMap((suite) => suite.rows.map((row) => row.name));

@@ -35,7 +35,7 @@ export interface Op<Attrs = unknown> {
   readonly kind: OpKind;
   /** The result is the first input with some elements changed. Its memory holds that input when the op starts. */
   readonly updates?: boolean;
-  /** No data can make it fail, so it may write a variable's new value directly. Its cost follows from shapes alone. */
+  /** No data can make it fail, so it may write a variable's new value directly, as elementwise ops do. */
   readonly infallible?: boolean;
   /** Two nodes with equal inputs and settings are still not one value. */
   readonly distinct?: boolean;

@@ -14,7 +14,6 @@ import { expand, full, reshape, squeeze, transpose, unsqueeze } from "./views.js
 export const dotOp: Op<undefined> = {
   name: "dot",
   kind: "opaque",
-  infallible: true,
   infer: ([a, b]) => ({ dtype: accumulator(a.dtype, b.dtype), shape: a.shape.with(-1, b.shape[b.rank - 2]) }),
   cost: ({ size, inputs: [, b] }) => ({ flops: 2 * size * b.shape[b.rank - 1] }),
   gradient: (g, { inputs: [a, b] }) => [dotLike(a, g, across(b)), dotLike(b, transpose(g), across(a))],

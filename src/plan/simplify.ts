@@ -75,16 +75,6 @@ export function updateChain({ state, value, inPlace }: Write): Node[] {
   return [];
 }
 
-/** Some tens of milliseconds. Beside a longer step, copying its result costs next to nothing. */
-const MOST_COMMIT_FLOPS = 2 ** 32;
-
-/** The commit cannot fail and ignores aborts, so its steps must be infallible and short. */
-function canWaitForCommit(node: Node): boolean {
-  const { kind, updates, infallible } = node.op;
-  if (!infallible) return kind === "map" && !updates;
-  return (node.op.cost?.(node, () => new Float64Array()).flops ?? 0) <= MOST_COMMIT_FLOPS;
-}
-
 /** Copies what would otherwise be read from state that the run changes, or has no memory of its own to be placed. */
 function separateResults({ outputs, writes }: Computation): Computation {
   const chains = writes.map(updateChain);
@@ -92,7 +82,9 @@ function separateResults({ outputs, writes }: Computation): Computation {
   const claimed = new Set<Node>();
   const own = (write: Write, i: number): Node => {
     const { storage, isWhole } = write.value;
-    const canWrite = write.inPlace ? storage.op.kind !== "leaf" : canWaitForCommit(storage);
+    // Only an op that cannot fail can wait for the commit.
+    const canWait = storage.op.infallible || (storage.op.kind === "map" && !storage.op.updates);
+    const canWrite = write.inPlace ? storage.op.kind !== "leaf" : canWait;
     const isFree = isWhole && !storage.is(constantOp) && !claimed.has(storage) && !inState.has(storage);
     if (chains[i].length === 0 && !(canWrite && isFree)) return copy(write.value);
     claimed.add(storage);

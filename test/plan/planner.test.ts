@@ -48,28 +48,6 @@ test("AdamW updates a weight and both its moments in one last kernel, with no me
   expect(plan.arenaBytes).toBeLessThan(256 * 256 * 4 + 3 * BYTES);
 });
 
-test("a matmul writes a variable directly, unless it is so long that an abort must be able to stop it", async () => {
-  const stepsFor = async (size: number) => {
-    const [weight, result] = [device.variable({ shape: [size, size] }), device.variable({ shape: [size, size] })];
-    return (await explain((x) => void result.assign(x.linear(weight)), size, size)).steps.length;
-  };
-  expect([await stepsFor(64), await stepsFor(1536)]).toEqual([1, 2]);
-});
-
-test("matmuls that are assigned to their own operands read the old values", async () => {
-  const [a, b] = [Float32Array.of(1, 2, 3, 4), Float32Array.of(0, 1, 5, 2)].map((data) =>
-    device.variable({ data, shape: [2, 2] }),
-  );
-  await device
-    .compile(() => {
-      const [first, second] = [b.matmul(b), a.matmul(b)];
-      a.assign(first);
-      b.assign(second);
-    })
-    .run();
-  expect([...(await a.read()).data, ...(await b.read()).data]).toEqual([5, 2, 10, 9, 10, 5, 20, 11]);
-});
-
 test("a warm run takes nothing from the heap", async () => {
   const weight = device.variable(matrix(256, 256), { frozen: true });
   const program = device.compile((x: Tensor) => x.linear(weight).softmax());

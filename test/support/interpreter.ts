@@ -30,6 +30,9 @@ function newVector(lanes: number) {
 type Vector = ReturnType<typeof newVector>;
 type Lane = (i: number, a: Vector, b: Vector, c: Vector, detail: number) => number;
 
+/** What is left in an operand that its operation may overwrite: a NaN, and no valid index. */
+const OVERWRITTEN = 0x7fffffff;
+
 const COMPARISONS: Record<string, (a: number, b: number) => boolean> = {
   eq: (a, b) => a === b,
   ne: (a, b) => a !== b,
@@ -207,6 +210,7 @@ function compile({ instructions, slots }: Program, machine: Machine, lanes: numb
       return () => {
         const [x, y, z] = [vector(a, loaded[0]), vector(b, loaded[1]), vector(c, loaded[2])];
         for (let i = 0; i < values.length; i++) values[i] = lane(i, x, y, z, detail);
+        if (operation === "permute") x.i32.fill(OVERWRITTEN);
         into.set(result.i32);
       };
     }
@@ -225,7 +229,11 @@ function compile({ instructions, slots }: Program, machine: Machine, lanes: numb
         return setting(out, () => table);
       }
       case "gather":
-        return () => vectors[out].i32.set(vectors[home(operands[3])].i32.map((at) => tables[word(c)][at]));
+        return () => {
+          const entries = vectors[home(operands[3])].i32.map((at) => tables[word(c)][at]);
+          for (const spent of [a, b]) vectors[home(spent)].i32.fill(OVERWRITTEN);
+          vectors[out].i32.set(entries);
+        };
       case "loadLow":
       case "loadMasked":
         return () => {

@@ -78,7 +78,10 @@ function hide(k: Emitter, scores: Word, visible: Word): void {
   }
 }
 
-/** Leaves the logarithm of the decay in its place. This may pass over a NaN, whose own weight spoils the row all the same. */
+/**
+ * Leaves an exponent in `row.decay`, which `exponentiate` replaces. This may pass over a NaN, whose own weight spoils
+ * the row all the same.
+ */
 function raiseLargest({ k, layout }: Context, row: Word, scores: Word): void {
   const { f32 } = k;
   const vectors = vectorsOf(k, scores).map((address): Floats => f32.load("f32", address));

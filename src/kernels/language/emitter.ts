@@ -214,7 +214,7 @@ export interface Target {
   readonly hasByteQuads: boolean;
   /** Whether loading f16 is a single instruction. */
   readonly hasHalfLoads: boolean;
-  /** Whether a partial vector, or one of every other 32-bit element, moves at about the cost of a whole one. */
+  /** Whether partial vectors, and 32-bit elements at a stride of two, move at about the cost of a whole vector. */
   readonly hasMaskedMoves: boolean;
   /** Whether a compiler follows that does all the loads of straight-line code first, each in a register of its own. */
   readonly hoistsLoads: boolean;

@@ -101,7 +101,7 @@ export type VectorOperation =
 export type MaskedOperation =
   // These move the elements, of so many bytes, that the bits of `detail` name, and touch no others. A load clears the rest.
   | `${"loadMasked" | "storeMasked"}.${1 | 2 | 4}`
-  // Takes indices, which it may overwrite, and two vectors. Each lane takes the one that it names among theirs.
+  // Takes indices, which it may overwrite, and two vectors. An index counts along the first, and on into the second.
   | "permute";
 
 export type Operation = ControlOperation | CopyOperation | WordOperation | VectorOperation | MaskedOperation;

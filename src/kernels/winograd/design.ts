@@ -20,7 +20,7 @@ export interface Design extends Convolution {
 
 /** Channels and outputs come in multiples of this, so that no target has a partial vector or tile of them. */
 export const CHANNEL_GRAIN = 16;
-/** For each output. The points of a block of weights are written once and read once, and should stay in the second cache. */
+/** Bytes for each output channel in a block of the weights' points, which should not leave the second cache. */
 const WEIGHT_BYTES = 5 * 1024;
 
 const ONE_ROW: Axis = { extent: 1, places: 1, taps: 1, stride: 1, dilation: 1, before: 0 };

@@ -65,10 +65,8 @@ interface Candidate {
 /** Fastest first. */
 function candidatesFor(host: NativeHost, through: number): Candidate[] {
   if (host.architecture === "arm64") {
-    return [
-      { target: neonDot, missing: host.hasDotProduct() ? undefined : "the dot product extension" },
-      { target: neon },
-    ];
+    const missing = host.hasDotProduct() ? undefined : "the dot product extension";
+    return [{ target: neonDot, missing }, { target: neon }];
   }
   const features = new Uint32Array(runOnce(host, through, featureProbe()));
   return [
@@ -85,7 +83,7 @@ function refusalOf(host: NativeHost, through: number, { target, missing }: Candi
   return actual === expected ? undefined : `the self-test of native code gave ${actual} instead of ${expected}`;
 }
 
-/** The fastest that works, from the one that is named on. */
+/** The fastest target that works, and is no wider than `widest`. */
 function chooseTarget(host: NativeHost, through: number, widest: string | undefined): Target | Unavailable {
   const all = candidatesFor(host, through);
   const first = widest === undefined ? 0 : all.findIndex(({ target }) => target.name === widest);
@@ -106,8 +104,11 @@ function trampolineFor({ architecture, isWindows }: NativeHost): Uint8Array {
   return isWindows ? windowsTrampoline() : trampoline();
 }
 
+let mappedTrampoline: number | undefined;
+
 function open(host: NativeHost, widest: string | undefined): Engine | Unavailable {
-  const through = host.mapCode(trampolineFor(host));
+  mappedTrampoline ??= host.mapCode(trampolineFor(host));
+  const through = mappedTrampoline;
   const target = chooseTarget(host, through, widest);
   if ("unavailable" in target) return target;
   const kernels = new KernelCache(target, (code) => loadCode(host, code));

@@ -45,6 +45,9 @@ function bestLanesAxis({ shape, streams }: MapProblem, target: Target): number {
   return costs.lastIndexOf(Math.min(...costs));
 }
 
+/** A partial tile this large still beats strided loads. */
+const SHORTEST_TRANSPOSED = 8;
+
 /** A plain copy that turns a large enough matrix has a kernel of its own. */
 function asTranspose(problem: MapProblem, { target, threads }: Context): Work | undefined {
   const { shape, streams, terms } = problem;
@@ -53,7 +56,7 @@ function asTranspose(problem: MapProblem, { target, threads }: Context): Work | 
   );
   if (!isCopy || streams.length !== 2) return undefined;
   const [rowAxis, columnAxis] = streams.map(({ strides }) =>
-    strides.findLastIndex((stride, axis) => stride === 1 && shape[axis] >= target.lanes),
+    strides.findLastIndex((stride, axis) => stride === 1 && shape[axis] >= Math.min(target.lanes, SHORTEST_TRANSPOSED)),
   );
   if (rowAxis < 0 || columnAxis < 0 || streams[0].strides[columnAxis] === 1 || streams[0].swapsPairs) return undefined;
   const turned = withAxesLast(problem, rowAxis, columnAxis);

@@ -28,19 +28,12 @@ const quantizeOp: Op<Quantizing> = {
   infer: ([rows], { rowBytes }) => ({ dtype: "i8", shape: [rows.shape[0], rowBytes] }),
 };
 
-const quantizedDotOp: Op<undefined> = {
-  name: "quantizedDot",
-  kind: "opaque",
-  infallible: true,
-  infer: dotOp.infer,
-  cost: dotOp.cost,
-};
+const quantizedDotOp: Op<undefined> = { name: "quantizedDot", kind: "opaque", infer: dotOp.infer, cost: dotOp.cost };
 
 /** `[..., M, K]` times a weight that is stored as `[..., K, N]`, and may be packed or quantised that way. */
 const turnedDotOp: Op<undefined> = {
   name: "turnedDot",
   kind: "opaque",
-  infallible: true,
   infer: ([a, weight]) => ({ dtype: "f32", shape: a.shape.with(-1, weight.shape[weight.rank - 1]) }),
   cost: ({ size, inputs: [a] }) => ({ flops: 2 * size * a.shape[a.rank - 1] }),
 };

@@ -167,7 +167,7 @@ export class Assembler {
     else this.bytes.push(0xc4, ((1 - r) << 7) | ((1 - x) << 6) | ((1 - b) << 5) | vex.map, (w << 7) | tail);
   }
 
-  /** `reg` and `vvvv` are whole numbers of five bits. EVEX inverts every bit of a register but those of the mask. */
+  /** `reg` and `vvvv` are whole numbers of five bits. The prefix holds their bits inverted, but not the mask's. */
   private evexPrefix(
     form: Form,
     reg: number,

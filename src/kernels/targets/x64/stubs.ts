@@ -9,7 +9,7 @@ const OSXSAVE = 2 ** 27;
 const XMM_AND_YMM_STATE = 0b110;
 /** The mask registers, the upper halves of zmm0 to zmm15, and zmm16 to zmm31. */
 const ZMM_STATE = 0b1110_0000;
-/** The bits of CPUID's leaf 7 for the parts of AVX-512 that every processor since Skylake has together. */
+/** The bits of CPUID's leaf 7 for the parts of AVX-512 that come together on all but Xeon Phi. */
 const AVX512_BITS = { F: 16, DQ: 17, BW: 30, VL: 31 };
 const EXTENDED_LEAF = 7;
 
