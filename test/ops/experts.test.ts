@@ -1,6 +1,7 @@
 import { expertLinear, type Tensor, tensor, zeros } from "ggml-ts";
 import { expect, test } from "vitest";
 import { describeEachDevice } from "../support/each-device.js";
+import { engines } from "../support/kernels.js";
 
 const times = <T>(count: number, make: (index: number) => T): T[] => Array.from({ length: count }, (_, i) => make(i));
 const ids = (data: number[], shape = [data.length]) => ({ data: Int32Array.from(data), shape });
@@ -13,14 +14,15 @@ function exactRows(count: number, depth: number, extreme: number): number[][] {
 }
 
 const SIZES = [
-  { title: "one token", experts: 8, outputs: 40, depth: 64, tokens: 1, used: 3 },
+  { title: "one token", experts: 8, outputs: 48, depth: 64, tokens: 1, used: 3 },
   { title: "rows that fill no panel", experts: 3, outputs: 13, depth: 32, tokens: 23, used: 2 },
-  { title: "several groups for an expert", experts: 2, outputs: 24, depth: 32, tokens: 450, used: 1 },
-  { title: "several blocks of weights", experts: 2, outputs: 168, depth: 1056, tokens: 19, used: 1 },
+  { title: "rows that fill only narrow panels", experts: 3, outputs: 24, depth: 32, tokens: 5, used: 2 },
+  { title: "several groups for an expert", experts: 2, outputs: 32, depth: 32, tokens: 450, used: 1 },
+  { title: "several blocks of weights", experts: 2, outputs: 176, depth: 1056, tokens: 19, used: 1 },
 ];
 
 await describeEachDevice((device) => {
-  const hasKernels = device.info.backend !== "reference";
+  const panelRows = engines.find(({ name }) => name === device.info.backend)?.target.lanes;
 
   for (const [dtype, extreme] of [
     ["f32", 7],
@@ -48,7 +50,9 @@ await describeEachDevice((device) => {
         for (const [i, chosen] of routings.entries()) {
           expect((await program.run([x, ids(chosen, [tokens, used])])).data).toEqual(Float32Array.from(expected[i]));
         }
-        expect(weight.storage.packing !== undefined).toBe(hasKernels && frozen && outputs % 8 === 0);
+        expect(weight.storage.packing !== undefined).toBe(
+          panelRows !== undefined && frozen && outputs % panelRows === 0,
+        );
       }
     });
   }

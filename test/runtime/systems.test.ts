@@ -114,7 +114,7 @@ test("a large frame is touched from the top down to its bottom, and no page is s
  */
 function windowsCaller(): Uint8Array {
   const a = new Assembler();
-  const kept = [...XMM.slice(6), rsi, rdi];
+  const kept = [...XMM.slice(6, 16), rsi, rdi];
   const mnemonic = (index: number): string => (kept[index].kind === "xmm" ? "movups" : "mov");
   a.emit("push", rbx);
   a.emit("add", rsp, -32);
