@@ -35,6 +35,16 @@ export function byteLevelVocabulary(ids: Settings, merges: readonly unknown[], p
   return { model: "gpt2", tokens, keys: { pre, merges: ggufValue("string[]", joined) } };
 }
 
+export function wordPieceVocabulary(
+  ids: Iterable<[string, number]>,
+  lowercase: boolean,
+  strips: boolean,
+): BaseVocabulary {
+  const tokens = Array.from(ids, ([text, id]) => ({ id, text, type: TOKEN_TYPES.normal }));
+  const keys = { pre: "default", "normalizer.lowercase": lowercase, "normalizer.strip_accents": strips };
+  return { model: "bert", tokens, keys };
+}
+
 /** SentencePiece joins the pair whose result scores best, so a token scores by the rank of its first merge. */
 export function readByteFallback(tokenizer: Settings): BaseVocabulary {
   const model = bpeModelOf(tokenizer);

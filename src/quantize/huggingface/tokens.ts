@@ -12,8 +12,8 @@ export interface Token {
 
 /** A tokenizer's own tokens, before any were added to it. */
 export interface BaseVocabulary {
-  /** llama.cpp's names for byte-level BPE and for SentencePiece. */
-  readonly model: "gpt2" | "llama";
+  /** llama.cpp's names for byte-level BPE, SentencePiece and WordPiece. */
+  readonly model: "gpt2" | "llama" | "bert";
   readonly tokens: readonly Token[];
   /** Further keys, without "tokenizer.ggml." in front. */
   readonly keys: Keys;

@@ -7,7 +7,13 @@ import type { ModelFiles, Warn } from "./model-files.js";
 import { parseSentencePiece } from "./sentencepiece.js";
 import { Settings } from "./settings.js";
 import { addedEnds, readChatTemplates, specialIds } from "./special-tokens.js";
-import { byteLevelVocabulary, isByteLevel, readByteFallback, readByteLevel } from "./tokenizer-json.js";
+import {
+  byteLevelVocabulary,
+  isByteLevel,
+  readByteFallback,
+  readByteLevel,
+  wordPieceVocabulary,
+} from "./tokenizer-json.js";
 import { type BaseVocabulary, TOKEN_TYPES, type Token } from "./tokens.js";
 
 /** Below the score of any token that text can make. llama.cpp's converter gives the same. */
@@ -35,16 +41,28 @@ export async function readVocabulary(files: ModelFiles, config: Settings, size: 
   return {
     ...withPrefix("tokenizer.ggml", {
       model: base.model,
-      tokens: texts,
+      tokens: base.model === "bert" ? tokens.map(withWordMark) : texts,
       scores: isScored ? Float32Array.from(tokens, ({ score }) => score ?? 0) : undefined,
       token_type: Int32Array.from(tokens, typeOf),
       ...base.keys,
       ...ids,
       ...addedEnds(settings, tokenizer, isScored),
+      ...(base.model === "bert" && {
+        token_type_count: config.count("type_vocab_size", 1),
+        bos_token_id: texts.indexOf("[CLS]"),
+        seperator_token_id: texts.indexOf("[SEP]"),
+        unknown_token_id: texts.indexOf("[UNK]"),
+      }),
       ...(isScored && settings.get("add_prefix_space") === false && { add_space_prefix: false }),
     }),
     ...(await readChatTemplates(files, settings)),
   };
+}
+
+/** GGUF marks the pieces that start a word, where BERT marks the others. */
+function withWordMark({ text, type }: Token): string {
+  if (type !== TOKEN_TYPES.normal) return text;
+  return text.startsWith("##") ? text.slice(2) : `▁${text}`;
 }
 
 async function readBase(
@@ -54,6 +72,13 @@ async function readBase(
   warn: Warn,
 ): Promise<BaseVocabulary | undefined> {
   if (tokenizer && isByteLevel(tokenizer)) return readByteLevel(tokenizer, warn);
+  const pieces = tokenizer?.section("model");
+  if (tokenizer && pieces?.has("max_input_chars_per_word")) {
+    const [ids, normalizer] = [pieces.section("vocab"), tokenizer.section("normalizer")];
+    const lowercase = normalizer.flag("lowercase", false);
+    const entries = ids.keys().map((text): [string, number] => [text, ids.id(text)]);
+    return wordPieceVocabulary(entries, lowercase, normalizer.flag("strip_accents", lowercase));
+  }
   // This has the true scores, which tokenizer.json only implies.
   const model = await files.open("tokenizer.model");
   if (model) return parseSentencePiece(await readAndClose(model), model);
