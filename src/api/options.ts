@@ -1,11 +1,11 @@
-import { optionFault } from "../base/options.js";
+import { type Checked, optionFault, withoutNulls } from "../base/options.js";
 import { asOp, refuse } from "../graph/origin.js";
 import { describeValue } from "./tree.js";
 
-/** Refuses a misspelt option, which would otherwise silently do nothing. */
-export function checkOptions<T extends object>(options: T, ...known: readonly (keyof T & string)[]): T {
+/** Refuses a misspelt option, which would otherwise silently do nothing. The result leaves out those that are null. */
+export function checkOptions<T extends object>(options: T, ...known: readonly (keyof T & string)[]): Checked<T> {
   const fault = optionFault(options, known);
-  return fault === undefined ? options : refuse("ARGUMENT", fault);
+  return fault === undefined ? withoutNulls(options) : refuse("ARGUMENT", fault);
 }
 
 /** `checkOptions` for a function that is not an op: its errors name `owner`. */
@@ -13,7 +13,7 @@ export function checkOptionsOf<T extends object>(
   owner: string,
   options: T,
   ...known: readonly (keyof T & string)[]
-): T {
+): Checked<T> {
   return asOp(owner, () => checkOptions(options, ...known));
 }
 

@@ -33,7 +33,7 @@ function layer<Name extends string>(
 ): RecurrentResult {
   let states: readonly Node[] = [];
   const output = build(name, () => {
-    checkOptions(inputs, ...required, "state");
+    inputs = checkOptions(inputs, ...required, "state");
     const nodes = Object.fromEntries(required.map((key) => [key, nodeOf(inputs[key], key)])) as Record<Name, Node>;
     const scanned = compose({ ...nodes, state: optionalNodeOf(inputs.state, "state") });
     states = scanned.states;

@@ -29,7 +29,8 @@ function checkFlags(flags: Readonly<Record<string, unknown>>): void {
 
 function convolution(axes: number, x: Tensor, weight: Tensor, options: ConvolutionOptions): Tensor {
   return build(`conv${axes}d`, () => {
-    const bias = optionalNodeOf(checkOptions(options, ...PATCH_OPTIONS, "groups", "bias").bias, "bias");
+    options = checkOptions(options, ...PATCH_OPTIONS, "groups", "bias");
+    const bias = optionalNodeOf(options.bias, "bias");
     return convolve(axes, nodeOf(x, "the input"), nodeOf(weight, "the weight"), { ...options, bias });
   });
 }
@@ -58,10 +59,8 @@ export interface TransposedConvolutionOptions extends ConvolutionOptions {
 
 function transposed(axes: number, x: Tensor, weight: Tensor, options: TransposedConvolutionOptions): Tensor {
   return build(`convTranspose${axes}d`, () => {
-    const bias = optionalNodeOf(
-      checkOptions(options, ...PATCH_OPTIONS, "outputPadding", "groups", "bias").bias,
-      "bias",
-    );
+    options = checkOptions(options, ...PATCH_OPTIONS, "outputPadding", "groups", "bias");
+    const bias = optionalNodeOf(options.bias, "bias");
     return convolveTransposed(axes, nodeOf(x, "the input"), nodeOf(weight, "the weight"), { ...options, bias });
   });
 }
@@ -96,7 +95,8 @@ export interface AvgPoolOptions extends PoolOptions {
 
 function maxima(axes: number, x: Tensor, kernel: PerAxis, options: MaxPoolOptions): Tensor {
   return build(`maxPool${axes}d`, () => {
-    checkFlags({ ceilMode: checkOptions(options, ...PATCH_OPTIONS, "ceilMode").ceilMode });
+    options = checkOptions(options, ...PATCH_OPTIONS, "ceilMode");
+    checkFlags({ ceilMode: options.ceilMode });
     return maxPool(axes, nodeOf(x, "the input"), kernel, options);
   });
 }
@@ -113,7 +113,8 @@ export function maxPool2d(x: Tensor, kernel: PerAxis, options: MaxPoolOptions = 
 
 function means(axes: number, x: Tensor, kernel: PerAxis, options: AvgPoolOptions): Tensor {
   return build(`avgPool${axes}d`, () => {
-    const { ceilMode, countIncludePad } = checkOptions(options, "stride", "padding", "ceilMode", "countIncludePad");
+    options = checkOptions(options, "stride", "padding", "ceilMode", "countIncludePad");
+    const { ceilMode, countIncludePad } = options;
     checkFlags({ ceilMode, countIncludePad });
     return averagePool(axes, nodeOf(x, "the input"), kernel, options);
   });
@@ -154,14 +155,8 @@ export interface InterpolateOptions {
 /** Resizes every axis after the batch and the channels. */
 export function interpolate(x: Tensor, options: InterpolateOptions): Tensor {
   return build("interpolate", () => {
-    const { alignCorners, antialias } = checkOptions(
-      options,
-      "size",
-      "scaleFactor",
-      "mode",
-      "alignCorners",
-      "antialias",
-    );
+    options = checkOptions(options, "size", "scaleFactor", "mode", "alignCorners", "antialias");
+    const { alignCorners, antialias } = options;
     checkFlags({ alignCorners, antialias });
     return resize(nodeOf(x, "the input"), options);
   });

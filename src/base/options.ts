@@ -42,15 +42,25 @@ export function optionFault(options: unknown, known: readonly string[]): string 
   }
   for (const [name, value] of Object.entries(options)) {
     if (!known.includes(name)) return `there is no option "${name}"; the options are ${known.join(", ")}`;
-    if (value !== undefined && KINDS[name]?.accepts(value) === false) {
+    if (value !== undefined && value !== null && KINDS[name]?.accepts(value) === false) {
       return `${name} must be ${KINDS[name].wanted}, not ${describeValue(value)}`;
     }
   }
   return undefined;
 }
 
-export function checkOptions<T extends object>(options: T, known: readonly (keyof T & string)[]): T {
+/** Options once they are checked: none is null. */
+export type Checked<T> = { [Name in keyof T]: Exclude<T[Name], null> };
+
+/** Null means unset, since it is how JSON says so. */
+export function withoutNulls<T extends object>(options: T): Checked<T> {
+  if (!Object.values(options).includes(null)) return options as Checked<T>;
+  return Object.fromEntries(Object.entries(options).filter(([, value]) => value !== null)) as Checked<T>;
+}
+
+/** Read the options from the result, since those that were given may hold nulls. */
+export function checkOptions<T extends object>(options: T, known: readonly (keyof T & string)[]): Checked<T> {
   const fault = optionFault(options, known);
-  if (fault === undefined) return options;
+  if (fault === undefined) return withoutNulls(options);
   throw new GgmlError("ARGUMENT", fault);
 }

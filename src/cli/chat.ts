@@ -81,7 +81,7 @@ async function converse(device: Device, source: string, flags: ChatFlags, interr
   for await (const line of readLines(isInteractive, interruptions)) {
     try {
       await interruptions.replying(async (signal) => {
-        await makeRoom(chat, flags.maxTokens, (messages) => lengthOf(messages, line));
+        await makeRoom(chat, flags.maxTokens ?? undefined, (messages) => lengthOf(messages, line));
         const reply = chat.send(line, generateOptions(flags, signal));
         await printPieces(reply);
         if (reply.summary.reason === "context") {

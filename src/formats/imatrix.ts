@@ -2,6 +2,7 @@
 // of its columns. A stack of experts has one run of columns for each expert.
 
 import { GgmlError, throwIfAborted } from "../base/errors.js";
+import { checkOptions } from "../base/options.js";
 import { dataViewOf } from "../dtypes/codec.js";
 import { elementCount } from "../dtypes/layout.js";
 import { type GgufFile, openGguf } from "./gguf/open.js";
@@ -24,6 +25,7 @@ const [SUMS, COUNTS] = [".in_sum2", ".counts"];
 
 /** Reads a whole importance matrix, in GGUF or in the older .dat format. */
 export async function readImatrix(source: FileSource, options: TransferOptions = {}): Promise<Imatrix> {
+  options = checkOptions(options, ["signal", "onProgress"]);
   // A whole repository stands for its model, which would be downloaded only to be refused.
   if (typeof source === "string" && isHubAddress(source) && parseHubAddress(source).path === "") {
     throw new GgmlError("ARGUMENT", `${source} is a repository, not an importance matrix; add the file's name`);

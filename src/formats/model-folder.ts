@@ -23,7 +23,7 @@ export interface ModelFolder {
  * @example const config = await (await openModelFolder("hf:openai-community/gpt2")).json("config.json");
  */
 export async function openModelFolder(source: string | URL, options: TransferOptions = {}): Promise<ModelFolder> {
-  checkOptions(options, ["signal", "onProgress"]);
+  options = checkOptions(options, ["signal", "onProgress"]);
   throwIfAborted(options.signal);
   const folder = await locateFolder(source, options);
   if (!folder) {

@@ -8,9 +8,9 @@ import { type ChatMessage, checkMessages, copyOf, type EncodeChatOptions } from 
 
 export interface ChatOptions extends SessionOptions, Pick<EncodeChatOptions, "template" | "variables"> {
   /** Becomes the first message. Without it, the template may supply its own. */
-  readonly system?: string;
+  readonly system?: string | null;
   /** An earlier conversation to go on from. */
-  readonly messages?: readonly ChatMessage[];
+  readonly messages?: readonly ChatMessage[] | null;
 }
 
 /** A conversation with a model, and a session that keeps its KV cache from turn to turn. */
@@ -23,8 +23,8 @@ export class Chat {
 
   /** @internal */
   constructor(model: LanguageModel, options: ChatOptions) {
-    checkOptions(options, ["system", "messages", "template", "variables", ...SESSION_OPTIONS]);
-    const { system, messages = [], template, variables, ...sessionOptions } = options;
+    const given = checkOptions(options, ["system", "messages", "template", "variables", ...SESSION_OPTIONS]);
+    const { system, messages = [], template, variables, ...sessionOptions } = given;
     const opening = system === undefined ? [] : [{ role: "system", content: checkText("system", system) }];
     this.#model = model;
     this.#messages = copyOf([...opening, ...checkMessages(messages)]);

@@ -1,7 +1,7 @@
 import { describeValue, show } from "../base/values.js";
 import { GgmlError } from "../index.js";
 
-export { checkOptions } from "../base/options.js";
+export { type Checked, checkOptions } from "../base/options.js";
 
 export function checkNumber(name: string, value: number, least: number, most = Number.POSITIVE_INFINITY): number {
   if (Number.isFinite(value) && value >= least && value <= most) return value;

@@ -7,11 +7,11 @@ import { StopStrings } from "./stop-strings.js";
 
 export interface GenerateOptions extends SamplingOptions {
   /** The most tokens to generate. By default, only an end token or a full context stops it. */
-  readonly maxTokens?: number;
+  readonly maxTokens?: number | null;
   /** Ends the stream where its text first holds one of these, which is left out. */
-  readonly stop?: string | readonly string[];
+  readonly stop?: string | readonly string[] | null;
   /** Aborting makes the stream throw, with the code ABORTED. */
-  readonly signal?: AbortSignal;
+  readonly signal?: AbortSignal | null;
 }
 
 /** One generated token. */
@@ -59,11 +59,12 @@ export class Generation implements AsyncIterable<Piece> {
 
   /** @internal A prompt that is a function is asked for, and checked, when the stream is first read. */
   constructor(model: LanguageModel, prompt: Prompt | (() => Promise<Prompt>), options: GenerateOptions, venue: Venue) {
-    const { maxTokens, stop, signal } = checkOptions(options, [...SAMPLING_OPTIONS, "maxTokens", "stop", "signal"]);
+    const given = checkOptions(options, [...SAMPLING_OPTIONS, "maxTokens", "stop", "signal"]);
+    const { maxTokens, stop, signal, ...sampling } = given;
     const limit = maxTokens === undefined ? Number.POSITIVE_INFINITY : checkInteger("maxTokens", maxTokens, 0);
-    const check = (given: Prompt): number[] => promptTokens(model, given, venue.contextLength);
+    const check = (text: Prompt): number[] => promptTokens(model, text, venue.contextLength);
     const tokens = typeof prompt === "function" ? (): Promise<number[]> => prompt().then(check) : check(prompt);
-    const settings = { sample: createSampler(options), stops: new StopStrings(stop), limit, signal };
+    const settings = { sample: createSampler(sampling), stops: new StopStrings(stop), limit, signal };
     this.#pieces = this.#run(model, venue, tokens, settings);
   }
 

@@ -21,7 +21,8 @@ export async function loadModel(
   source: FileSource,
   options: LoadModelOptions = {},
 ): Promise<LanguageModel> {
-  const { lora, loraScale = 1, signal, onProgress } = checkOptions(options, [...LOAD_OPTIONS, "lora", "loraScale"]);
+  options = checkOptions(options, [...LOAD_OPTIONS, "lora", "loraScale"]);
+  const { lora, loraScale = 1, signal, onProgress } = options;
   checkNumber("loraScale", loraScale, 0);
   if (lora === undefined && options.loraScale !== undefined) {
     throw new GgmlError("ARGUMENT", "loraScale scales an adapter, but no lora was given");

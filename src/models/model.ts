@@ -49,9 +49,9 @@ export class LanguageModel {
   /** A new, empty sequence with a KV cache of its own. */
   createSession(options: SessionOptions = {}): Session {
     if (this.#disposal) throw new GgmlError("DISPOSED", "the model has been disposed of");
-    checkOptions(options, SESSION_OPTIONS);
+    const given = checkOptions(options, SESSION_OPTIONS);
     const isF32 = this.parts.weights.every(({ tensors }) => tensors.every(({ dtype }) => dtype === "f32"));
-    const { contextLength = this.#defaultContext, cacheType = isF32 ? "f32" : "f16" } = options;
+    const { contextLength = this.#defaultContext, cacheType = isF32 ? "f32" : "f16" } = given;
     checkInteger("the context length", contextLength, 1, this.maxContextLength);
     return new Session(this, contextLength, checkChoice("cacheType", cacheType, ["f32", "f16", "q8_0"]));
   }

@@ -10,12 +10,12 @@ const LEAST_CONTEXT = 5;
 
 export interface PerplexityOptions {
   /** The tokens in a chunk. The default is 512, or the model's limit if that is less. */
-  readonly contextLength?: number;
+  readonly contextLength?: number | null;
   /** The most chunks to score. By default, as many as the text fills. */
-  readonly maxChunks?: number;
-  readonly signal?: AbortSignal;
+  readonly maxChunks?: number | null;
+  readonly signal?: AbortSignal | null;
   /** Called after each chunk, with the estimate so far. */
-  readonly onProgress?: (progress: PerplexityEstimate & { readonly totalChunks: number }) => void;
+  readonly onProgress?: ((progress: PerplexityEstimate & { readonly totalChunks: number }) => void) | null;
 }
 
 export interface PerplexityEstimate {
@@ -37,14 +37,14 @@ export async function perplexity(
   text: string | ArrayLike<number>,
   options: PerplexityOptions = {},
 ): Promise<PerplexityEstimate> {
-  checkOptions(options, ["contextLength", "maxChunks", "signal", "onProgress"]);
+  const given = checkOptions(options, ["contextLength", "maxChunks", "signal", "onProgress"]);
   if (!(model instanceof LanguageModel)) {
     throw new GgmlError(
       "ARGUMENT",
       "perplexity takes a model first: perplexity(await loadModel(device, source), text)",
     );
   }
-  const { contextLength = Math.min(DEFAULT_CONTEXT, model.maxContextLength), maxChunks, signal, onProgress } = options;
+  const { contextLength = Math.min(DEFAULT_CONTEXT, model.maxContextLength), maxChunks, signal, onProgress } = given;
   checkInteger("the context length", contextLength, LEAST_CONTEXT, model.maxContextLength);
   if (maxChunks !== undefined) checkInteger("the number of chunks", maxChunks, 1);
   const chunks = chunksOf(model, text, contextLength).slice(0, maxChunks);

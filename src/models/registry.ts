@@ -34,7 +34,8 @@ export function registerArchitecture(name: string, architecture: Architecture): 
   if (typeof name !== "string" || name === "") {
     throw new GgmlError("ARGUMENT", `registerArchitecture takes a name first, not ${show(name)}`);
   }
-  const builders = Object.values(checkOptions(architecture, JOBS));
+  architecture = checkOptions(architecture, JOBS);
+  const builders = Object.values(architecture);
   if (builders.length === 0 || builders.some((build) => typeof build !== "function")) {
     throw new GgmlError("ARGUMENT", `an architecture has a function for one or more of ${JOBS.join(", ")}`);
   }

@@ -1,23 +1,23 @@
 import { GgmlError } from "../index.js";
-import { checkCallback, checkInteger, checkNumber } from "./checks.js";
+import { type Checked, checkCallback, checkInteger, checkNumber } from "./checks.js";
 
 /** These apply in the order given here, as in transformers. */
 export interface SamplingOptions {
   /** Makes each token of the prompt and the output less likely, if it is over 1. The default is 1. */
-  readonly repetitionPenalty?: number;
+  readonly repetitionPenalty?: number | null;
   /** Changes the logits in place, or returns new ones. -Infinity forbids a token. `tokens` is the prompt and the output. */
   // biome-ignore lint/suspicious/noConfusingVoidType: A function with no return statement must fit.
-  readonly processLogits?: (logits: Float32Array, tokens: readonly number[]) => Float32Array | void;
+  readonly processLogits?: ((logits: Float32Array, tokens: readonly number[]) => Float32Array | void) | null;
   /** Divides the logits. 0 always takes the likeliest token. The default is 0.8. */
-  readonly temperature?: number;
+  readonly temperature?: number | null;
   /** Keeps this many of the likeliest tokens, or all for 0. The default is 40. */
-  readonly topK?: number;
+  readonly topK?: number | null;
   /** Keeps the fewest tokens whose probabilities add up to this. The default is 0.95. */
-  readonly topP?: number;
+  readonly topP?: number | null;
   /** Drops tokens whose probability is under this share of the likeliest one's. The default is 0.05. */
-  readonly minP?: number;
+  readonly minP?: number | null;
   /** The same seed and logits give the same tokens. By default it is random. */
-  readonly seed?: number;
+  readonly seed?: number | null;
 }
 
 /** @internal */
@@ -35,7 +35,7 @@ export const SAMPLING_OPTIONS = [
 export type Sampler = (logits: Float32Array, past?: readonly number[]) => number;
 
 /** @internal Each filter finds a threshold, so nothing is sorted, and tokens that tie stay or go together. */
-export function createSampler(options: SamplingOptions): Sampler {
+export function createSampler(options: Checked<SamplingOptions>): Sampler {
   const { repetitionPenalty = 1, processLogits } = options;
   if (checkNumber("repetitionPenalty", repetitionPenalty, 0) === 0) {
     throw new GgmlError("ARGUMENT", "repetitionPenalty must be more than 0; 1 turns it off");

@@ -9,9 +9,9 @@ const Q8_BLOCK = 32;
 
 export interface SessionOptions {
   /** How many tokens it can hold. The default is the model's limit, or 2048 if that is less. */
-  readonly contextLength?: number;
+  readonly contextLength?: number | null;
   /** q8_0 takes about half the memory of f16. The default is f32 for a model that is all f32, and otherwise f16. */
-  readonly cacheType?: "f32" | "f16" | "q8_0";
+  readonly cacheType?: "f32" | "f16" | "q8_0" | null;
 }
 
 /** @internal */
@@ -19,8 +19,8 @@ export const SESSION_OPTIONS = ["contextLength", "cacheType"] as const;
 
 export interface FeedOptions {
   /** Whose logits to return: the last token's, which is the default, or every token's, one row after another. */
-  readonly logits?: "last" | "all";
-  readonly signal?: AbortSignal;
+  readonly logits?: "last" | "all" | null;
+  readonly signal?: AbortSignal | null;
 }
 
 /** One sequence of tokens, and its KV cache. */

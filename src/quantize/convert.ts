@@ -24,12 +24,13 @@ function checkFunction(value: unknown, gives: string): void {
   throw new GgmlError("ARGUMENT", `expected a function that gives each tensor's ${gives}, but got ${describe(value)}`);
 }
 
-function checkEncoding(options: ConvertTensorsOptions): void {
+function checkEncoding(options: ConvertTensorsOptions): ConvertTensorsOptions {
   const { threads, importance } = checkOptions(options, ["threads", "importance"]);
   if (threads !== undefined && !(Number.isInteger(threads) && threads >= 1)) {
     throw new GgmlError("ARGUMENT", `threads must be a whole number from 1 up, not ${describe(threads)}`);
   }
   if (importance !== undefined) checkFunction(importance, "importance");
+  return { threads, importance };
 }
 
 /** A copy, so that the caller cannot change it between two reads. */
@@ -59,7 +60,7 @@ export function convertTensors(
   options: ConvertTensorsOptions = {},
 ): TensorSource {
   checkFunction(typeFor, "dtype");
-  checkEncoding(options);
+  options = checkEncoding(options);
   const transcoder = fastestTranscoder(options.threads);
   const tensors = lazyTensorsOf(source).map((tensor, i) => {
     const info = source.tensors[i];

@@ -60,7 +60,7 @@ export async function quantizeGguf(
   type: QuantizeType | Uppercase<QuantizeType>,
   options: QuantizeOptions = {},
 ): Promise<QuantizeReport> {
-  checkOptionsOf("quantizeGguf", options, "imatrix", "pure", "threads", "signal", "onProgress", "onWarning");
+  options = checkOptionsOf("quantizeGguf", options, "imatrix", "pure", "threads", "signal", "onProgress", "onWarning");
   const { signal, onProgress, onWarning, threads } = options;
   const pure = checkFlag("pure", options.pure ?? false);
   const mix = parseMix(type);

@@ -59,9 +59,10 @@ type TensorFunction = (...inputs: Tensor[]) => Tensor;
 
 const LIMITS: Partial<Record<DType, number>> = { f64: 1e-7, f32: 1e-4, f16: 4e-3, bf16: 3e-2 };
 
-function checkSettings(options: GradientCheckOptions): void {
+function checkSettings(options: GradientCheckOptions): GradientCheckOptions {
   const known = ["absolute", "relative", "points", "step", "derivatives", "samples", "seed"] as const;
-  const { absolute = 0, relative = 0, points = 4, step = 1, derivatives = [] } = checkOptions(options, ...known);
+  options = checkOptions(options, ...known);
+  const { absolute = 0, relative = 0, points = 4, step = 1, derivatives = [] } = options;
   for (const [name, value] of Object.entries({ absolute, relative, step })) {
     if (checkNumber(name, value) < 0) refuse("ARGUMENT", `${name} must not be negative, but is ${value}`);
   }
@@ -71,6 +72,7 @@ function checkSettings(options: GradientCheckOptions): void {
     refuse("ARGUMENT", "derivatives must be an array of finite numbers, such as [0, 1]");
   checkInteger("samples", options.samples ?? 1, 1);
   checkInteger("seed", options.seed ?? 0, 0);
+  return options;
 }
 
 /** Of both signs and never near zero. A plain sum would send ones upstream, which hides misplaced elements. */
@@ -202,7 +204,7 @@ export async function checkGradients(
   asOp("checkGradients", () => {
     if (!(device instanceof Device) || typeof forward !== "function" || !Array.isArray(inputs))
       refuse("ARGUMENT", "takes a device, a function, and an array of the function's inputs");
-    checkSettings(options);
+    options = checkSettings(options);
   });
   return checkGradientsAgainst(device, forward, forward, inputs, options);
 }

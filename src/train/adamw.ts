@@ -51,7 +51,7 @@ function adamWRule(beta1: number, beta2: number, eps: number): Rule {
  * });
  */
 export function adamW<Parameters>(parameters: Parameters, options: AdamWOptions = {}): Optimizer<Parameters> {
-  checkOptionsOf("adamW", options, "learningRate", "betas", "eps", "weightDecay", "groups");
+  options = checkOptionsOf("adamW", options, "learningRate", "betas", "eps", "weightDecay", "groups");
   const { learningRate = 1e-3, betas = [0.9, 0.999], eps = 1e-8, weightDecay = 0.01, groups } = options;
   if (!Array.isArray(betas) || betas.length !== 2) {
     throw new GgmlError("ARGUMENT", `adamW: betas must be two numbers, such as [0.9, 0.999], not ${String(betas)}`);

@@ -40,12 +40,9 @@ export async function saveCheckpoint(
   contents: CheckpointContents,
   info: Partial<CheckpointInfo> = {},
 ): Promise<void> {
-  await writeCheckpoint(
-    "saveCheckpoint",
-    path,
-    contents,
-    checkOptionsOf("saveCheckpoint", info, "step", "epoch", "batch", "user"),
-  );
+  const counts = checkOptionsOf("saveCheckpoint", info, "step", "epoch", "batch", "user");
+  // As user data, null is a value.
+  await writeCheckpoint("saveCheckpoint", path, contents, { ...counts, user: info.user });
 }
 
 /**

@@ -1,5 +1,6 @@
 import { checkOptionsOf } from "../api/options.js";
 import { describeValue } from "../api/tree.js";
+import type { Checked } from "../base/options.js";
 import { type Feed, GgmlError, type HostValues, type NumberArray, type Tensor } from "../index.js";
 import { inOrder, runsOf, shuffled } from "./order.js";
 import { checkChoice, checkCount, checkSetting } from "./settings.js";
@@ -18,11 +19,11 @@ export type Column = ColumnArray | { readonly data: ColumnArray; readonly shape:
 
 export interface BatchOptions {
   /** The default is 32. The last batch holds what is left. */
-  readonly batchSize?: number;
+  readonly batchSize?: number | null;
   /** The default is true. Each epoch then has an order of its own, which the seed decides. */
-  readonly shuffle?: boolean;
+  readonly shuffle?: boolean | null;
   /** A whole number. The default is 0. */
-  readonly seed?: number;
+  readonly seed?: number | null;
 }
 
 const ARRAY_NAMES = ["Float32", "Float64", "Int32", "Int16", "Uint16", "Int8", "Uint8"].map((kind) => `${kind}Array`);
@@ -81,15 +82,18 @@ export function splitDataset<Batch>(
  */
 export function batchIndices(data: Dataset<unknown>, epoch: number, options: BatchOptions = {}): Uint32Array[] {
   const owner = "batchIndices";
-  checkOptionsOf(owner, options, "batchSize", "shuffle", "seed");
-  const { batchSize, shuffle, seed } = batchSettings(owner, options);
+  const given = checkOptionsOf(owner, options, "batchSize", "shuffle", "seed");
+  const { batchSize, shuffle, seed } = batchSettings(owner, given);
   const { size } = checkDataset(owner, "the data", data);
   checkCount(owner, "the epoch", epoch, 0);
   return runsOf(shuffle ? shuffled(size, seed, epoch) : inOrder(size), batchSize);
 }
 
 /** @internal */
-export function batchSettings(owner: string, options: BatchOptions): Required<BatchOptions> {
+export type Batching = Required<Checked<BatchOptions>>;
+
+/** @internal */
+export function batchSettings(owner: string, options: Checked<BatchOptions>): Batching {
   const { batchSize = 32, shuffle = true, seed = 0 } = options;
   return {
     batchSize: checkCount(owner, "batchSize", batchSize, 1),

@@ -48,6 +48,7 @@ export async function evaluate<Batch>(
   data: Dataset<Batch>,
   options: EvaluateOptions = {},
 ): Promise<Metrics> {
-  batchSettings("evaluate", checkOptionsOf("evaluate", options, "batchSize", "signal"));
+  options = checkOptionsOf("evaluate", options, "batchSize", "signal");
+  batchSettings("evaluate", options);
   return new Evaluator("evaluate", model).run(checkDataset("evaluate", "the data", data), options);
 }

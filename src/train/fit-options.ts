@@ -1,5 +1,6 @@
 import { checkOptionsOf } from "../api/options.js";
 import { describeValue } from "../api/tree.js";
+import type { Checked } from "../base/options.js";
 import { GgmlError, type Tensor } from "../index.js";
 import type { CheckpointInfo } from "./checkpoint.js";
 import { type BatchOptions, checkDataset, type Dataset } from "./dataset.js";
@@ -42,36 +43,36 @@ export interface FitCheckpointOptions {
   /** It is written after each epoch, and when the run is stopped or aborted. If it exists, the run resumes from it. */
   readonly path: string | URL;
   /** Also writes it after every so many steps. */
-  readonly everySteps?: number;
+  readonly everySteps?: number | null;
   /** Gives the JSON to store in it. */
-  readonly user?: () => unknown;
+  readonly user?: (() => unknown) | null;
   /** Called once it has been loaded. */
-  readonly onResume?: (info: CheckpointInfo) => unknown;
+  readonly onResume?: ((info: CheckpointInfo) => unknown) | null;
 }
 
 export interface FitOptions<Batch = Record<string, Tensor>> extends BatchOptions {
   /** It may train all of the model's parameters, or some. */
   readonly optimizer: Optimizer;
   /** In all, counting those before a resumed checkpoint. The default is 1. */
-  readonly epochs?: number;
-  readonly validation?: Dataset<Batch>;
+  readonly epochs?: number | null;
+  readonly validation?: Dataset<Batch> | null;
   /** Takes each batch in parts of at most so many items, and accumulates their gradients. It saves memory. */
-  readonly microBatchSize?: number;
+  readonly microBatchSize?: number | null;
   /** In place of the optimiser's learning rate. */
-  readonly schedule?: Schedule;
+  readonly schedule?: Schedule | null;
   /** Clips each step's gradients to this norm. */
-  readonly maxGradientNorm?: number;
+  readonly maxGradientNorm?: number | null;
   /** For a loss or a gradient that is not finite: `"stop"`, the default, throws NOT_FINITE; `"skip"` goes on. */
-  readonly nonFinite?: "stop" | "skip";
-  readonly checkpoint?: FitCheckpointOptions;
+  readonly nonFinite?: "stop" | "skip" | null;
+  readonly checkpoint?: FitCheckpointOptions | null;
   /** The default is true. The bar is drawn only if standard error is a terminal. */
-  readonly progress?: boolean;
+  readonly progress?: boolean | null;
   /** Ends the run between two steps, and rejects it with the code ABORTED. */
-  readonly signal?: AbortSignal;
+  readonly signal?: AbortSignal | null;
   /** It is awaited. If it gives `"stop"`, `fit` returns the history so far. */
-  readonly onStep?: (report: StepReport) => unknown;
+  readonly onStep?: ((report: StepReport) => unknown) | null;
   /** Likewise. */
-  readonly onEpoch?: (report: EpochReport) => unknown;
+  readonly onEpoch?: ((report: EpochReport) => unknown) | null;
 }
 
 const NAMES = [
@@ -93,8 +94,13 @@ const NAMES = [
 ] as const;
 
 /** @internal */
-export function checkFitOptions<Batch>(options: FitOptions<Batch>): void {
-  checkOptionsOf("fit", options, ...NAMES);
+export type CheckedFitOptions<Batch> = Checked<Omit<FitOptions<Batch>, "checkpoint">> & {
+  readonly checkpoint?: Checked<FitCheckpointOptions>;
+};
+
+/** @internal */
+export function checkFitOptions<Batch>(given: FitOptions<Batch>): CheckedFitOptions<Batch> {
+  const options = checkOptionsOf("fit", given, ...NAMES);
   const { epochs = 1, microBatchSize = 1, maxGradientNorm = 0, nonFinite = "stop", progress = true } = options;
   const { optimizer, validation, checkpoint, schedule, onStep, onEpoch } = options;
   checkOptimizer("fit", optimizer);
@@ -105,17 +111,17 @@ export function checkFitOptions<Batch>(options: FitOptions<Batch>): void {
   checkChoice("fit", "progress", progress, [true, false]);
   checkCallbacks("fit", { schedule, onStep, onEpoch });
   if (validation !== undefined) checkDataset("fit", "validation", validation);
-  if (checkpoint === undefined) return;
+  return { ...options, checkpoint: checkpoint === undefined ? undefined : checkCheckpointOptions(checkpoint) };
+}
+
+function checkCheckpointOptions(given: FitCheckpointOptions): Checked<FitCheckpointOptions> {
   const owner = "fit: checkpoint";
-  const {
-    path,
-    everySteps = 1,
-    user,
-    onResume,
-  } = checkOptionsOf(owner, checkpoint, "path", "everySteps", "user", "onResume");
+  const options = checkOptionsOf(owner, given, "path", "everySteps", "user", "onResume");
+  const { path, everySteps = 1, user, onResume } = options;
   if (typeof path !== "string" && !(path instanceof URL)) {
     throw new GgmlError("ARGUMENT", `${owner}: path must name a file, but is ${describeValue(path)}`);
   }
   checkCount(owner, "everySteps", everySteps, 1);
   checkCallbacks(owner, { user, onResume });
+  return options;
 }

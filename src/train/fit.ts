@@ -2,9 +2,15 @@ import { throwIfAborted } from "../base/errors.js";
 import { now } from "../base/host/event-loop.js";
 import { ProgressLine } from "../base/host/progress-line.js";
 import { GgmlError } from "../index.js";
-import { type BatchOptions, batchIndices, batchSettings, checkDataset, type Dataset } from "./dataset.js";
+import { type Batching, batchIndices, batchSettings, checkDataset, type Dataset } from "./dataset.js";
 import { Evaluator } from "./evaluate.js";
-import { checkFitOptions, type EpochReport, type FitOptions, type StepReport } from "./fit-options.js";
+import {
+  type CheckedFitOptions,
+  checkFitOptions,
+  type EpochReport,
+  type FitOptions,
+  type StepReport,
+} from "./fit-options.js";
 import { Journal } from "./journal.js";
 import { type Metrics, record, summarize } from "./meter.js";
 import { deviceOf, type Model, placed } from "./model.js";
@@ -23,22 +29,22 @@ export async function fit<Batch>(
   options: FitOptions<Batch>,
 ): Promise<EpochReport[]> {
   checkDataset("fit", "the data", data);
-  checkFitOptions(options);
-  throwIfAborted(options.signal);
-  return new Run(model, data, options).complete();
+  const checked = checkFitOptions(options);
+  throwIfAborted(checked.signal);
+  return new Run(model, data, checked).complete();
 }
 
 class Run<Batch> {
   readonly #data: Dataset<Batch>;
-  readonly #options: FitOptions<Batch>;
+  readonly #options: CheckedFitOptions<Batch>;
   readonly #epochs: number;
-  readonly #batching: Required<BatchOptions>;
+  readonly #batching: Batching;
   readonly #journal: Journal;
   readonly #evaluator: Evaluator<Batch>;
   readonly #stepper: Stepper<Batch>;
   readonly #bar: ProgressLine | undefined;
 
-  constructor(model: Model<Batch>, data: Dataset<Batch>, options: FitOptions<Batch>) {
+  constructor(model: Model<Batch>, data: Dataset<Batch>, options: CheckedFitOptions<Batch>) {
     const { optimizer, epochs = 1, maxGradientNorm, checkpoint, progress = true } = options;
     this.#data = data;
     this.#options = options;

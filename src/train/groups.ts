@@ -29,9 +29,9 @@ export function tuningsOf(
   }
   const usual = { learningRateScale: 1, weightDecay: checkSetting(owner, "weightDecay", weightDecay) };
   const tunings = new Map([...parameters.distinct.keys()].map((parameter) => [parameter, usual]));
-  for (const [i, group] of groups.entries()) {
+  for (const [i, given] of groups.entries()) {
     const name = `${owner}: groups[${i}]`;
-    checkOptionsOf(name, group, "parameters", "learningRateScale", "weightDecay");
+    const group = checkOptionsOf<ParameterGroup>(name, given, "parameters", "learningRateScale", "weightDecay");
     const tuning = {
       learningRateScale: checkSetting(name, "learningRateScale", group.learningRateScale ?? 1),
       weightDecay: checkSetting(name, "weightDecay", group.weightDecay ?? weightDecay),

@@ -1,14 +1,15 @@
 import { mapTree } from "../api/tree.js";
 import { statusOf } from "../base/host/files.js";
+import type { Checked } from "../base/options.js";
 import { localPath } from "../formats/locate.js";
 import { GgmlError } from "../index.js";
 import { type CheckpointContents, readCheckpoint, writeCheckpoint } from "./checkpoint.js";
-import type { BatchOptions } from "./dataset.js";
+import type { Batching } from "./dataset.js";
 import type { EpochReport, FitCheckpointOptions } from "./fit-options.js";
 import { type Meter, type Metrics, summarize } from "./meter.js";
 
 /** What decides the batches of an epoch. */
-export type Batching = Required<BatchOptions> & { readonly size: number };
+type Order = Batching & { readonly size: number };
 
 /** The epoch that is under way. */
 interface Current {
@@ -18,7 +19,7 @@ interface Current {
 }
 
 interface Saved {
-  readonly batching: Batching;
+  readonly batching: Order;
   readonly history: EpochReport[];
   readonly current: Current;
 }
@@ -33,10 +34,10 @@ export class Journal {
   history: EpochReport[] = [];
   current = freshEpoch();
   readonly #contents: CheckpointContents;
-  readonly #batching: Batching;
-  readonly #options: FitCheckpointOptions | undefined;
+  readonly #batching: Order;
+  readonly #options: Checked<FitCheckpointOptions> | undefined;
 
-  constructor(contents: CheckpointContents, batching: Batching, options: FitCheckpointOptions | undefined) {
+  constructor(contents: CheckpointContents, batching: Order, options: Checked<FitCheckpointOptions> | undefined) {
     this.#contents = contents;
     this.#batching = batching;
     this.#options = options;

@@ -33,7 +33,7 @@ function sgdRule(momentum: number, nesterov: boolean): Rule {
 
 /** Stochastic gradient descent, as PyTorch computes it. With momentum, it keeps a moment named `velocity`. */
 export function sgd<Parameters>(parameters: Parameters, options: SgdOptions = {}): Optimizer<Parameters> {
-  checkOptionsOf("sgd", options, "learningRate", "momentum", "nesterov", "weightDecay", "groups");
+  options = checkOptionsOf("sgd", options, "learningRate", "momentum", "nesterov", "weightDecay", "groups");
   const { learningRate = 1e-3, momentum = 0, nesterov = false, weightDecay = 0, groups } = options;
   checkSetting("sgd", "momentum", momentum, 1);
   if (checkChoice("sgd", "nesterov", nesterov, [true, false]) && momentum === 0) {

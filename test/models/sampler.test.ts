@@ -1,7 +1,9 @@
 import { readFileSync } from "node:fs";
 import { expect, test } from "vitest";
-import { createSampler, type SamplingOptions } from "../../src/models/sampler.js";
+import { createSampler } from "../../src/models/sampler.js";
 import { failure, fixture } from "./support.js";
+
+type SamplingOptions = Parameters<typeof createSampler>[0];
 
 const oracle: { logits: number[]; cases: { options: SamplingOptions; probabilities: number[] }[] } = JSON.parse(
   readFileSync(fixture("sampling.json"), "utf8"),

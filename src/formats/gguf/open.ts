@@ -23,7 +23,7 @@ export interface GgufFile extends TensorFile {
  */
 export function openGguf(source: FileSource, options: TransferOptions = {}): Promise<GgufFile> {
   return closingOnFailure(async (keep, sources) => {
-    checkOptions(options, ["signal", "onProgress"]);
+    options = checkOptions(options, ["signal", "onProgress"]);
     const location = locateFile(source, options);
     const read = (file: ByteSource): Promise<Shard> => readShard(keep(file), options.signal);
     const shards = await gatherShards(await read(await location.open()), location, read);

@@ -46,7 +46,7 @@ export async function writeGgufShards(
   if (/[/\\]$/.test(stem)) {
     throw new GgmlError("ARGUMENT", `${stem} is a folder; add the start of the shards' names, as in ${stem}model`);
   }
-  checkOptions(options, [...WRITE_OPTIONS, "maxTensors", "maxBytes"]);
+  options = checkOptions(options, [...WRITE_OPTIONS, "maxTensors", "maxBytes"]);
   const { values, tensors } = checkContents(contents, options);
   const valuesOf: ShardValues = (index, count) =>
     new Map([

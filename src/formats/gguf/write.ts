@@ -49,7 +49,7 @@ export async function writeGguf(
   contents: GgufContents,
   options: GgufWriteOptions = {},
 ): Promise<void> {
-  checkOptions(options, WRITE_OPTIONS);
+  options = checkOptions(options, WRITE_OPTIONS);
   const file = localPath(path);
   const { values, tensors } = checkContents(contents, options);
   if (!values.has(COUNT_KEY)) checkOutputName(file);
@@ -71,7 +71,7 @@ export async function ggufBytes(
   contents: GgufContents,
   options: GgufWriteOptions = {},
 ): Promise<Uint8Array<ArrayBuffer>> {
-  checkOptions(options, WRITE_OPTIONS);
+  options = checkOptions(options, WRITE_OPTIONS);
   const { values, tensors } = checkContents(contents, options);
   const plan = planFile(values, tensors);
   let bytes: Uint8Array<ArrayBuffer>;

@@ -23,7 +23,7 @@ const PICKLED_WEIGHTS = "pytorch_model.bin";
  * A model's folder, `hf:owner/name` or a `model.safetensors.index.json` opens all shards as one.
  */
 export async function openSafetensors(source: FileSource, options: TransferOptions = {}): Promise<SafetensorsFile> {
-  checkOptions(options, ["signal", "onProgress"]);
+  options = checkOptions(options, ["signal", "onProgress"]);
   const folder = await locateFolder(source, options);
   return folder ? openWeights(folder, options.signal) : openLocation(locateFile(source, options), options.signal);
 }

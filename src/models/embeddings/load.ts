@@ -22,7 +22,8 @@ export async function loadEmbeddingModel(
   source: FileSource,
   options: LoadEmbeddingModelOptions = {},
 ): Promise<EmbeddingModel> {
-  const { pooling, normalize } = checkOptions(options, [...LOAD_OPTIONS, "pooling", "normalize"]);
+  options = checkOptions(options, [...LOAD_OPTIONS, "pooling", "normalize"]);
+  const { pooling, normalize } = options;
   if (pooling !== undefined) checkChoice("pooling", pooling, POOLINGS);
   const parts = await loadNetwork(device, source, "embedding", options, async (files) => {
     const own = await readRecipe(files, pooling);

@@ -10,10 +10,10 @@ import type { Recipe } from "./recipe.js";
 
 export interface EmbedOptions {
   /** Cuts a text that is longer than the context, rather than refuse it. The default is false. */
-  readonly truncate?: boolean;
-  readonly signal?: AbortSignal;
+  readonly truncate?: boolean | null;
+  readonly signal?: AbortSignal | null;
   /** Counts texts, after each batch. */
-  readonly onProgress?: (progress: { readonly texts: number; readonly totalTexts: number }) => void;
+  readonly onProgress?: ((progress: { readonly texts: number; readonly totalTexts: number }) => void) | null;
 }
 
 /** @internal */

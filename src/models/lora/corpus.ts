@@ -1,6 +1,6 @@
 // Turns the data into sequences to train on, and others to hold out.
 import { GgmlError } from "../../index.js";
-import { checkTokens } from "../checks.js";
+import { type Checked, checkTokens } from "../checks.js";
 import type { LanguageModel } from "../model.js";
 import { examplesOf, type TrainingData } from "./examples.js";
 import type { FinetuneOptions } from "./options.js";
@@ -18,7 +18,11 @@ export interface Corpus {
   readonly contextLength: number;
 }
 
-export async function corpusOf(model: LanguageModel, data: TrainingData, options: FinetuneOptions): Promise<Corpus> {
+export async function corpusOf(
+  model: LanguageModel,
+  data: TrainingData,
+  options: Checked<FinetuneOptions>,
+): Promise<Corpus> {
   const { validation } = options;
   const isText = typeof data === "object" && data !== null && "text" in data;
   const contextLength =

@@ -28,11 +28,11 @@ export async function finetune(
   if (model.parts.linearLayers.adapter.size > 0) {
     throw new GgmlError("USAGE", "the model already has an adapter; load it without one to fine-tune it");
   }
-  checkFinetuneOptions(options, model.maxContextLength);
-  const corpus = await corpusOf(model, data, options);
+  const checked = checkFinetuneOptions(options, model.maxContextLength);
+  const corpus = await corpusOf(model, data, checked);
   // Programs that only generate do not load the training code.
   const { Training } = await import("./training.js");
-  const training = new Training(model, corpus, options);
+  const training = new Training(model, corpus, checked);
   try {
     return await training.complete();
   } finally {

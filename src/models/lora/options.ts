@@ -1,6 +1,6 @@
 import { show } from "../../base/values.js";
 import { GgmlError } from "../../index.js";
-import { checkCallback, checkInteger, checkNumber, checkOptions } from "../checks.js";
+import { type Checked, checkCallback, checkInteger, checkNumber, checkOptions } from "../checks.js";
 import type { TrainingData } from "./examples.js";
 
 export interface FinetuneStep {
@@ -23,38 +23,38 @@ export interface FinetuneCheckpointOptions {
   /** It is written at the end and on an abort. If it exists, the run resumes from it. */
   readonly path: string | URL;
   /** Also writes it after every so many steps. The default is 50. */
-  readonly everySteps?: number;
+  readonly everySteps?: number | null;
   /** Called once it has been loaded, with the number of steps that it had taken. */
-  readonly onResume?: (info: { readonly step: number }) => void;
+  readonly onResume?: ((info: { readonly step: number }) => void) | null;
 }
 
 export interface FinetuneOptions {
   /** The default is one pass over the data, or `epochs` of them. */
-  readonly steps?: number;
-  readonly epochs?: number;
+  readonly steps?: number | null;
+  readonly epochs?: number | null;
   /** Sequences in a step. They are taken one at a time, so this costs no memory. The default is 1. */
-  readonly batchSize?: number;
+  readonly batchSize?: number | null;
   /** The most tokens in a sequence. The default is 128 for a text, and the model's limit up to 2048 for examples. */
-  readonly contextLength?: number;
+  readonly contextLength?: number | null;
   /** The peak of a cosine schedule, reached after a tenth of the steps or 100. The default is 0.0005. */
-  readonly learningRate?: number;
+  readonly learningRate?: number | null;
   /** The default is 8. */
-  readonly rank?: number;
+  readonly rank?: number | null;
   /** The factors' product is scaled by `alpha / rank`. The default is twice the rank. */
-  readonly alpha?: number;
+  readonly alpha?: number | null;
   /** The linear layers to adapt, by the ends of their names in GGUF, such as `"attn_q"`. The default is all. */
-  readonly targets?: readonly string[];
+  readonly targets?: readonly string[] | null;
   /** Data of its own, or the share to hold out. The default is a tenth, up to 32 examples or pieces of a text. */
-  readonly validation?: TrainingData | number;
+  readonly validation?: TrainingData | number | null;
   /** Steps between validations, besides those at the start and the end. The default is 50. */
-  readonly validateEvery?: number;
-  readonly checkpoint?: FinetuneCheckpointOptions;
+  readonly validateEvery?: number | null;
+  readonly checkpoint?: FinetuneCheckpointOptions | null;
   /** For the first factors and the order of the data. The default is 0. */
-  readonly seed?: number;
+  readonly seed?: number | null;
   /** Saves the checkpoint, and rejects the call with the code ABORTED. */
-  readonly signal?: AbortSignal;
-  readonly onStep?: (report: FinetuneStep) => void;
-  readonly onValidation?: (report: Validation) => void;
+  readonly signal?: AbortSignal | null;
+  readonly onStep?: ((report: FinetuneStep) => void) | null;
+  readonly onValidation?: ((report: Validation) => void) | null;
 }
 
 const COUNTS = ["steps", "epochs", "batchSize", "rank", "validateEvery"] as const;
@@ -73,11 +73,9 @@ const OTHERS = [
 const MOST_RANK = 1024;
 
 /** @internal */
-export function checkFinetuneOptions(options: FinetuneOptions, maxContextLength: number): void {
-  const { steps, epochs, contextLength, learningRate, alpha, targets, validation, checkpoint, seed } = checkOptions(
-    options,
-    [...COUNTS, ...OTHERS, ...CALLBACKS],
-  );
+export function checkFinetuneOptions(given: FinetuneOptions, maxContextLength: number): Checked<FinetuneOptions> {
+  const options = checkOptions(given, [...COUNTS, ...OTHERS, ...CALLBACKS]);
+  const { steps, epochs, contextLength, learningRate, alpha, targets, validation, checkpoint, seed } = options;
   const refuse = (message: string): never => {
     throw new GgmlError("ARGUMENT", message);
   };
@@ -95,4 +93,5 @@ export function checkFinetuneOptions(options: FinetuneOptions, maxContextLength:
   if (typeof validation !== "object") checkNumber("the validation share", validation ?? 0, 0, 0.9);
   if (checkpoint !== undefined)
     checkCallback("onResume", checkOptions(checkpoint, ["path", "everySteps", "onResume"]).onResume);
+  return options;
 }

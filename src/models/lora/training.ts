@@ -13,7 +13,7 @@ import {
   type Model,
   type Optimizer,
 } from "../../train/index.js";
-import { checkInteger } from "../checks.js";
+import { type Checked, checkInteger } from "../checks.js";
 import type { LanguageModel } from "../model.js";
 import { adapterContents } from "./adapter-file.js";
 import { type Corpus, fingerprint } from "./corpus.js";
@@ -33,14 +33,14 @@ type Settings = Readonly<Record<"steps" | "batchSize" | "learningRate" | "rank" 
 export class Training {
   readonly #model: LanguageModel;
   readonly #corpus: Corpus;
-  readonly #options: FinetuneOptions;
+  readonly #options: Checked<FinetuneOptions>;
   readonly #settings: Settings;
   readonly #factors: Record<string, { a: Variable; b: Variable }> = {};
   #optimizer: Optimizer | undefined;
   #validations: Validation[] = [];
   #pass: { readonly number: number; readonly order: Uint32Array } | undefined;
 
-  constructor(model: LanguageModel, corpus: Corpus, options: FinetuneOptions) {
+  constructor(model: LanguageModel, corpus: Corpus, options: Checked<FinetuneOptions>) {
     const { epochs = 1, batchSize = 1, learningRate = 5e-4, rank = 8, alpha = 2 * rank, seed = 0 } = options;
     const { steps = Math.ceil((epochs * corpus.training.length) / batchSize) } = options;
     checkInteger("the number of steps times the batch size", steps * batchSize, 1, MOST_SEQUENCES);

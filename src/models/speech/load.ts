@@ -18,7 +18,7 @@ export async function loadSpeechModel(
   source: FileSource,
   options: LoadNetworkOptions = {},
 ): Promise<SpeechModel> {
-  checkOptions(options, LOAD_OPTIONS);
+  options = checkOptions(options, LOAD_OPTIONS);
   const parts = await loadNetwork(device, source, "speech", options, async ({ folder }) => {
     if (folder === undefined) {
       throw new GgmlError("UNSUPPORTED", "speech models have no GGUF layout; load the model's Hugging Face folder");

@@ -1,7 +1,7 @@
 import { type AudioSource, openRecording, type Recording } from "../../formats/audio/open.js";
 import { GgmlError, type Program, type Tensor, zeros } from "../../index.js";
 import type { SpeechNetwork } from "../architecture.js";
-import { checkCallback, checkNumber, checkOptions } from "../checks.js";
+import { type Checked, checkCallback, checkNumber, checkOptions } from "../checks.js";
 import type { LoadedNetwork } from "../network.js";
 import type { Alphabet } from "./alphabet.js";
 import { bestLetters, CtcDecoder } from "./ctc.js";
@@ -12,16 +12,16 @@ const LISTEN_OPTIONS = ["windowSeconds", "signal", "onProgress"] as const;
 
 export interface ListenOptions {
   /** The most that the network hears at once, which decides its working memory. The default is 30. */
-  readonly windowSeconds?: number;
+  readonly windowSeconds?: number | null;
   /** Aborting rejects the call with the code ABORTED. */
-  readonly signal?: AbortSignal;
+  readonly signal?: AbortSignal | null;
   /** Called at the start and after each window, with how much of the recording is done. */
-  readonly onProgress?: (progress: { readonly seconds: number; readonly totalSeconds: number }) => void;
+  readonly onProgress?: ((progress: { readonly seconds: number; readonly totalSeconds: number }) => void) | null;
 }
 
 export interface TranscribeOptions extends ListenOptions {
   /** Gets the text as it comes. The pieces add up to the result, and can end within a word. */
-  readonly onText?: (piece: string) => void;
+  readonly onText?: ((piece: string) => void) | null;
 }
 
 export interface FrameLogits {
@@ -114,7 +114,11 @@ export class SpeechModel {
   }
 
   /** Gives `take` the logits of every frame once, in order. */
-  async #listen(audio: AudioSource, options: ListenOptions, take: (logits: Float32Array) => void): Promise<void> {
+  async #listen(
+    audio: AudioSource,
+    options: Checked<ListenOptions>,
+    take: (logits: Float32Array) => void,
+  ): Promise<void> {
     const { windowSeconds = DEFAULT_WINDOW_SECONDS, signal, onProgress } = options;
     const { sampleRate, letters } = this;
     const { network, alphabet } = this.#parts;

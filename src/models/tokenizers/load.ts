@@ -10,7 +10,7 @@ import type { Tokenizer } from "./tokenizer.js";
  * @example const ids = (await loadTokenizer("model.gguf")).encode("Hello, world");
  */
 export async function loadTokenizer(source: FileSource, options: TransferOptions = {}): Promise<Tokenizer> {
-  checkOptions(options, ["signal", "onProgress"]);
+  options = checkOptions(options, ["signal", "onProgress"]);
   const opened = await openSource(source, ["tokenizer.json"], options);
   if ("folder" in opened) return readTokenizer(opened.folder);
   const { file } = opened;

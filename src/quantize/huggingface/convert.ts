@@ -112,7 +112,7 @@ function typeOf(tensor: TensorInfo, chosen: DType): DType {
 }
 
 function settingsOf(options: ConvertOptions): ConvertOptions & { type?: DType } {
-  checkOptions(options, ["type", "signal", "onProgress", "onWarning"]);
+  options = checkOptions(options, ["type", "signal", "onProgress", "onWarning"]);
   const type = TYPES.find((each) => each === String(options.type).toLowerCase());
   if (type || options.type === undefined) return { ...options, type };
   const fix = "for a mix such as q4_k_m, or a type that needs an importance matrix, convert to f16 and then quantise";

@@ -63,7 +63,7 @@ export class Layers {
   /** Its weight is `[outputs, inputs]`. */
   linear(inputs: number, outputs: number, options: LinearLayerOptions = {}): Layer<WeightAndBias> {
     const owner = "linear";
-    checkOptionsOf(owner, options, "init", "bias");
+    options = checkOptionsOf(owner, options, "init", "bias");
     const shape = [checkCount(owner, "outputs", outputs, 1), checkCount(owner, "inputs", inputs, 1)];
     const parameters = this.#weightAndBias(owner, shape, options);
     return layer(owner, { parameters }, (x) => x.linear(parameters.weight, parameters.bias));
@@ -145,12 +145,8 @@ export class Layers {
     options: ConvolutionLayerOptions,
   ): Layer<WeightAndBias> {
     const owner = `conv${axes}d`;
-    const {
-      stride,
-      padding,
-      dilation,
-      groups = 1,
-    } = checkOptionsOf(owner, options, "stride", "padding", "dilation", "groups", "init", "bias");
+    options = checkOptionsOf(owner, options, "stride", "padding", "dilation", "groups", "init", "bias");
+    const { stride, padding, dilation, groups = 1 } = options;
     const extents: readonly number[] = Array.isArray(kernel) ? kernel : Array(axes).fill(kernel);
     for (const [name, count] of Object.entries({ inputs, outputs, groups })) checkCount(owner, name, count, 1);
     for (const extent of extents) checkCount(owner, "the kernel's size", extent, 1);

@@ -40,7 +40,7 @@ export class ChatEncoder {
   }
 
   async encode(messages: readonly ChatMessage[], options: EncodeChatOptions): Promise<number[]> {
-    checkOptions(options, ["addGenerationPrompt", "template", "variables"]);
+    options = checkOptions(options, ["addGenerationPrompt", "template", "variables"]);
     const { addGenerationPrompt = false, template, variables = {} } = options;
     if (!isRecord(variables)) throw new GgmlError("ARGUMENT", `variables go in an object, not ${show(variables)}`);
     const given = copyOf({ ...variables, messages: checkMessages(messages) });
