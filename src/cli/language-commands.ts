@@ -40,11 +40,23 @@ function generating(command: Command): Command {
     )
     .option("--stop <text>", "stop before this text; may be repeated", repeated)
     .optionsGroup("Sampling:")
-    .option("--repetition-penalty <factor>", "over 1, makes tokens that have come less likely (default: 1)", realNumber)
-    .option("--temp <temperature>", "0 always takes the likeliest token (default: 0.8)", realNumber)
-    .option("--top-k <count>", "sample from this many tokens, or 0 for all (default: 40)", wholeNumber)
-    .option("--top-p <share>", "sample from the likeliest tokens that add up to this (default: 0.95)", realNumber)
-    .option("--min-p <share>", "drop tokens under this share of the best one's probability (default: 0.05)", realNumber)
+    .option(
+      "--repetition-penalty <factor>",
+      "over 1, makes tokens that have come less likely (default: the model's, or 1)",
+      realNumber,
+    )
+    .option("--temp <temperature>", "0 always takes the likeliest token (default: the model's, or 0.8)", realNumber)
+    .option("--top-k <count>", "sample from this many tokens, or 0 for all (default: the model's, or 40)", wholeNumber)
+    .option(
+      "--top-p <share>",
+      "sample from the likeliest tokens that add up to this (default: the model's, or 0.95)",
+      realNumber,
+    )
+    .option(
+      "--min-p <share>",
+      "drop tokens under this share of the best one's probability (default: the model's, or 0.05)",
+      realNumber,
+    )
     .option("--seed <number>", "make sampling repeatable (default: random)", wholeNumber)
     .optionsGroup("Options:");
 }

@@ -1,7 +1,7 @@
 // What an architecture's file provides. Loading, caches, batching, sampling and training are done for it.
 
 import type { Config } from "../formats/transformers/config.js";
-import type { Tensor } from "../index.js";
+import type { AttentionOptions, Tensor } from "../index.js";
 import type { Loaded, WeightTree } from "./weights/tree.js";
 
 /** A model's settings and weights, from a Hugging Face folder or a GGUF file. */
@@ -17,6 +17,12 @@ export interface Checkpoint {
   load<Tree extends WeightTree>(tree: Tree, options?: { readonly optionalPrefix?: string }): Promise<Loaded<Tree>>;
 }
 
+/** How a layer's attention differs from the usual. `scale`, `softcap` and `sinks` are those of `attention`. */
+export interface AttendOptions extends Pick<AttentionOptions, "scale" | "softcap" | "sinks"> {
+  /** A sliding window: each token sees this many of the latest tokens, itself included. By default it sees all. */
+  readonly window?: number | null;
+}
+
 /** Tokens that go through a language model together. Only `attend` knows which of them see each other. */
 export interface Chunk {
   /** i32 `[tokens]` */
@@ -27,7 +33,7 @@ export interface Chunk {
    * Attends causally over these keys and values, and over those that came before. The operands are
    * `[tokens, heads, headSize]`, and the result is the `needed` rows of `[tokens, heads * headSize]`.
    */
-  attend(layer: number, queries: Tensor, keys: Tensor, values: Tensor): Tensor;
+  attend(layer: number, queries: Tensor, keys: Tensor, values: Tensor, options?: AttendOptions): Tensor;
   /** The rows that matter once a layer has attended: all, but in the last layer only those whose logits are wanted. */
   needed(layer: number, x: Tensor): Tensor;
 }

@@ -84,7 +84,10 @@ export class Chat {
 
   #checkIdle(): void {
     if (!this.#isReplying) return;
-    throw new GgmlError("USAGE", "the chat is writing a reply; read that to its end, or leave its loop, first");
+    throw new GgmlError(
+      "USAGE",
+      "the chat is writing a reply; read that to its end, leave its loop or abort it, first",
+    );
   }
 }
 

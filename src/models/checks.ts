@@ -27,6 +27,13 @@ export function checkCallback(name: string, callback: unknown): void {
   throw new GgmlError("ARGUMENT", `${name} must be a function, not ${show(callback)}`);
 }
 
+/** JavaScript drops an argument too many, and with it whatever a port meant by it. */
+export function checkNoMore(signature: string, extra: readonly unknown[]): void {
+  const stray = extra.find((each) => each !== undefined && each !== null);
+  if (stray === undefined) return;
+  throw new GgmlError("ARGUMENT", `${signature} takes no further argument, but was given ${show(stray)}`);
+}
+
 /** A copy of a caller's token ids. */
 export function checkTokens(tokens: ArrayLike<number>, vocabularySize: number): number[] {
   if (!Array.isArray(tokens) && !ArrayBuffer.isView(tokens)) {

@@ -1,6 +1,17 @@
 // The one program that serves all of a model's sessions: a chunk of tokens and a KV cache in, logits out.
-import { attention, crossEntropy, type Device, type Program, type Tensor, type Variable } from "../index.js";
-import type { LanguageNetwork } from "./architecture.js";
+import {
+  type AttentionOptions,
+  arange,
+  attention,
+  crossEntropy,
+  type Device,
+  GgmlError,
+  type Program,
+  type Tensor,
+  type Variable,
+} from "../index.js";
+import type { Chunk, LanguageNetwork } from "./architecture.js";
+import { checkInteger, checkNoMore, checkOptions } from "./checks.js";
 
 /** For each layer, keys and values of shape `[heads, positions, headSize]`. */
 export type KvCache = readonly { readonly keys: Variable; readonly values: Variable }[];
@@ -33,14 +44,51 @@ export function compileScoring(
 
 function logitsOf(network: LanguageNetwork, { tokens, positions, length, rows, cache }: Inputs): Tensor {
   const needed = (layer: number, x: Tensor): Tensor => (layer === cache.length - 1 ? x.getRows(rows) : x);
-  const attend = (layer: number, queries: Tensor, newKeys: Tensor, newValues: Tensor): Tensor => {
+  const recall = (layer: number, newKeys: Tensor, newValues: Tensor): Context => {
     const { keys, values } = cache[layer];
-    keys.setRows(positions, newKeys.transpose(0, 1));
-    values.setRows(positions, newValues.transpose(0, 1));
-    const mixed = attention(queries.transpose(0, 1), keys, values, { causal: true, length });
-    return needed(layer, mixed.transpose(0, 1).flatten(1));
+    keys.setRows(positions, newKeys);
+    values.setRows(positions, newValues);
+    return { keys, values, length };
   };
-  return network.logits({ tokens, positions, attend, needed });
+  return network.logits(chunkFor(network, { tokens, positions, needed }, recall));
+}
+
+/** All that a layer's queries may see, as `[heads, positions, headSize]`, from position 0 on. */
+interface Context extends Pick<AttentionOptions, "length"> {
+  readonly keys: Tensor;
+  readonly values: Tensor;
+}
+
+/** What an architecture is given, to generate or to train. `recall` puts a layer's keys and values after the earlier ones. */
+export function chunkFor(
+  { cache }: LanguageNetwork,
+  { tokens, positions, needed }: Omit<Chunk, "attend">,
+  recall: (layer: number, keys: Tensor, values: Tensor) => Context,
+): Chunk {
+  const checkLayer = (owner: string, layer: number): void => {
+    if (Number.isInteger(layer) && layer >= 0 && layer < cache.layers) return;
+    throw new GgmlError("ARGUMENT", `${owner} takes a layer first, from 0 to ${cache.layers - 1}, not ${layer}`);
+  };
+  return {
+    tokens,
+    positions,
+    attend(layer, queries, newKeys, newValues, options = {}, ...extra: unknown[]): Tensor {
+      checkNoMore("attend(layer, queries, keys, values, options)", extra);
+      checkLayer("attend", layer);
+      const { window, ...rest } = checkOptions(options, ["window", "scale", "softcap", "sinks"]);
+      const { keys, values, length } = recall(layer, newKeys.transpose(0, 1), newValues.transpose(0, 1));
+      const room = keys.shape[1];
+      const isWindowed = window !== undefined && checkInteger("window", window, 1) < room;
+      const mask = isWindowed ? arange(room).gt(positions.sub(window).unsqueeze(1)) : undefined;
+      const mixed = attention(queries.transpose(0, 1), keys, values, { ...rest, causal: true, length, mask });
+      return needed(layer, mixed.transpose(0, 1).flatten(1));
+    },
+    needed(layer, x, ...extra: unknown[]): Tensor {
+      checkNoMore("needed(layer, x)", extra);
+      checkLayer("needed", layer);
+      return needed(layer, x);
+    },
+  };
 }
 
 /** Each size is traced and planned once. Sessions take turns between chunks, so the largest also bounds their wait. */

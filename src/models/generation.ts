@@ -1,3 +1,4 @@
+import { throwIfAborted } from "../base/errors.js";
 import { GgmlError } from "../index.js";
 import { checkInteger, checkOptions, checkTokens } from "./checks.js";
 import type { LanguageModel } from "./model.js";
@@ -6,11 +7,11 @@ import type { Session } from "./session.js";
 import { StopStrings } from "./stop-strings.js";
 
 export interface GenerateOptions extends SamplingOptions {
-  /** The most tokens to generate. By default, only an end token or a full context stops it. */
+  /** The most tokens to generate. Unless the model sets a limit, only an end token or a full context stops it. */
   readonly maxTokens?: number | null;
-  /** Ends the stream where its text first holds one of these, which is left out. */
+  /** Ends the stream where its text first holds one of these, which is left out. They replace the model's own. */
   readonly stop?: string | readonly string[] | null;
-  /** Aborting makes the stream throw, with the code ABORTED. */
+  /** Aborting ends the stream and frees what it holds, at once. Reading on throws, with the code ABORTED. */
   readonly signal?: AbortSignal | null;
 }
 
@@ -47,30 +48,92 @@ type Reason = GenerationSummary["reason"];
 
 interface Settings {
   readonly sample: Sampler;
+  readonly endTokens: ReadonlySet<number>;
   readonly stops: StopStrings;
   readonly limit: number;
   readonly signal: AbortSignal | undefined;
 }
 
+/** What each signal is to end. One listener serves them all, since Node warns about a signal that has many. */
+const watched = new WeakMap<AbortSignal, Set<Progress>>();
+
+function endWatchers(this: AbortSignal): void {
+  for (const progress of watched.get(this) ?? []) progress.interrupt();
+}
+
+/**
+ * How far a stream has come, and the means to end it while nobody is reading. A signal and the collector keep this, so it
+ * must not refer to its stream.
+ */
+class Progress {
+  readonly prefill = { tokens: 0, seconds: 0 };
+  readonly decode = { tokens: 0, seconds: 0 };
+  promptTokens = 0;
+  generatedTokens = 0;
+  written: string | undefined;
+  /** Known once the last token has been handed over. */
+  reason: Reason | undefined;
+  summary: GenerationSummary | undefined;
+  readonly #venue: Venue;
+  readonly #signal: AbortSignal | undefined;
+  #release: Promise<void> | undefined;
+
+  constructor(venue: Venue, signal: AbortSignal | undefined) {
+    this.#venue = venue;
+    this.#signal = signal;
+  }
+
+  begin(stream: object): void {
+    const signal = this.#signal;
+    throwIfAborted(signal);
+    dropped.register(stream, this, this);
+    if (signal === undefined) return;
+    watched.set(signal, (watched.get(signal) ?? new Set<Progress>()).add(this));
+    signal.addEventListener("abort", endWatchers);
+  }
+
+  /** Only the first call counts. The venue is released before it returns, and its memory by the time that it settles. */
+  end(): Promise<void> {
+    if (this.#release) return this.#release;
+    const { reason = "interrupted", promptTokens, generatedTokens, prefill, decode } = this;
+    this.summary = { reason, promptTokens, generatedTokens, prefill, decode };
+    dropped.unregister(this);
+    const peers = this.#signal && watched.get(this.#signal);
+    if (peers?.delete(this) && peers.size === 0) this.#signal?.removeEventListener("abort", endWatchers);
+    this.#release = Promise.resolve(this.#venue.release?.(this.written));
+    return this.#release;
+  }
+
+  /** A failure is left for the reader, if one comes back. */
+  interrupt(): void {
+    this.end().catch(() => {});
+  }
+}
+
+const dropped = new FinalizationRegistry<Progress>((progress) => progress.interrupt());
+
 /** A stream of tokens to read once, with `for await`. Each is computed when it is asked for. */
 export class Generation implements AsyncIterable<Piece> {
   readonly #pieces: AsyncGenerator<Piece, void>;
-  #summary: GenerationSummary | undefined;
+  readonly #progress: Progress;
 
   /** @internal A prompt that is a function is asked for, and checked, when the stream is first read. */
   constructor(model: LanguageModel, prompt: Prompt | (() => Promise<Prompt>), options: GenerateOptions, venue: Venue) {
+    const { defaults } = model.parts;
     const given = checkOptions(options, [...SAMPLING_OPTIONS, "maxTokens", "stop", "signal"]);
-    const { maxTokens, stop, signal, ...sampling } = given;
+    const { maxTokens = defaults.maxTokens, stop = defaults.stop, signal, ...sampling } = given;
     const limit = maxTokens === undefined ? Number.POSITIVE_INFINITY : checkInteger("maxTokens", maxTokens, 0);
     const check = (text: Prompt): number[] => promptTokens(model, text, venue.contextLength);
     const tokens = typeof prompt === "function" ? (): Promise<number[]> => prompt().then(check) : check(prompt);
-    const settings = { sample: createSampler(sampling), stops: new StopStrings(stop), limit, signal };
-    this.#pieces = this.#run(model, venue, tokens, settings);
+    const endTokens = new Set([...model.parts.endTokens, ...(venue.endTokens ?? [])]);
+    const sample = createSampler(sampling, defaults, endTokens);
+    this.#progress = new Progress(venue, signal);
+    this.#pieces = this.#run(model, venue, tokens, { sample, endTokens, stops: new StopStrings(stop), limit, signal });
   }
 
   /** Why the stream ended, with its counts and times. It throws until then. */
   get summary(): GenerationSummary {
-    if (this.#summary) return this.#summary;
+    if (this.#progress.summary) return this.#progress.summary;
     throw new GgmlError("USAGE", "the generation has no summary until it ends; read it with for await first");
   }
 
@@ -79,54 +142,53 @@ export class Generation implements AsyncIterable<Piece> {
   }
 
   async *#run(
-    { tokenizer, parts }: LanguageModel,
+    { tokenizer }: LanguageModel,
     venue: Venue,
     prompt: number[] | (() => Promise<number[]>),
-    { sample, stops, limit, signal }: Settings,
+    { sample, endTokens, stops, limit, signal }: Settings,
   ): AsyncGenerator<Piece, void> {
-    const endTokens = new Set([...parts.endTokens, ...(venue.endTokens ?? [])]);
+    const progress = this.#progress;
     // A control token has no text to match.
     const stopTokens = new Set(stops.strings.map((spelling) => tokenizer.controlToken(spelling)));
-    const prefill = { tokens: 0, seconds: 0 };
-    const decode = { tokens: 0, seconds: 0 };
-    let [promptTokens, generatedTokens] = [0, 0];
     const reachedLimit = (): Reason | undefined => {
-      if (generatedTokens >= limit) return "length";
-      return promptTokens + generatedTokens >= venue.contextLength ? "context" : undefined;
+      if (progress.generatedTokens >= limit) return "length";
+      return progress.promptTokens + progress.generatedTokens >= venue.contextLength ? "context" : undefined;
     };
 
-    let reason: Reason | undefined;
-    let written: string | undefined;
     try {
+      progress.begin(this.#pieces);
       const tokens = Array.isArray(prompt) ? prompt : await prompt();
-      promptTokens = tokens.length;
+      progress.promptTokens = tokens.length;
       // How a token is spelt can depend on those before it: a text's first word loses its space.
       const stream = tokenizer.stream();
       for (const token of tokens) stream.push(token);
 
-      for (reason = reachedLimit(); reason === undefined; ) {
+      for (progress.reason = reachedLimit(); progress.reason === undefined; ) {
+        // After an abort the session is gone, or is serving the next stream.
+        throwIfAborted(signal);
         const session = venue.session();
-        const phase = generatedTokens === 0 ? prefill : decode;
+        const phase = progress.generatedTokens === 0 ? progress.prefill : progress.decode;
         const started = performance.now();
         // Checked at every step, since the caller may have used the session since the last.
         const fresh = tokens.slice(session.keepSharedStart(tokens));
-        const token = sample(await session.feed(fresh, { signal }), tokens);
+        const token = sample(await session.feed(fresh, { signal }), tokens, progress.generatedTokens);
+        throwIfAborted(signal);
         phase.tokens += fresh.length;
         phase.seconds += (performance.now() - started) / 1000;
 
         tokens.push(token);
-        generatedTokens++;
-        reason = endTokens.has(token) ? "end" : stopTokens.has(token) ? "stop" : reachedLimit();
+        progress.generatedTokens++;
+        let reason = endTokens.has(token) ? "end" : stopTokens.has(token) ? "stop" : reachedLimit();
         const spelt = reason === "end" || reason === "stop" ? "" : stream.push(token);
         const passed = stops.push(reason === undefined ? spelt : spelt + stream.end());
         if (passed.isStopped) reason = "stop";
         const text = reason === undefined ? passed.text : passed.text + stops.end();
-        written = (written ?? "") + text;
+        progress.written = (progress.written ?? "") + text;
+        progress.reason = reason;
         yield { text, token };
       }
     } finally {
-      this.#summary = { reason: reason ?? "interrupted", promptTokens, generatedTokens, prefill, decode };
-      await venue.release?.(written);
+      await progress.end();
     }
   }
 }

@@ -1,9 +1,12 @@
+import { Config } from "../formats/transformers/config.js";
+import { defaultsFromGguf, defaultsFromJson, type GenerationDefaults } from "../formats/transformers/generation.js";
 import { type FileSource, openGguf } from "../gguf.js";
 import { type Device, GgmlError } from "../index.js";
 import { checkNumber, checkOptions } from "./checks.js";
 import { applyAdapter, checkAdapter } from "./lora/adapter-file.js";
 import { LanguageModel } from "./model.js";
 import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork } from "./network.js";
+import type { ModelFiles } from "./sources/model-files.js";
 
 export interface LoadModelOptions extends LoadNetworkOptions {
   /** A LoRA adapter in llama.cpp's GGUF format, such as `finetune` makes. The model's own weights stay as they are. */
@@ -31,7 +34,12 @@ export async function loadModel(
   try {
     const parts = await loadNetwork(device, source, "language", options, async (files) => {
       if (adapter) checkAdapter(adapter, files.architecture);
-      return { tokenizer: await files.tokenizer(), startToken: files.startToken, endTokens: files.endTokens };
+      return {
+        defaults: await readDefaults(files),
+        tokenizer: await files.tokenizer(),
+        startToken: files.startToken,
+        endTokens: files.endTokens,
+      };
     });
     if (adapter === undefined) return new LanguageModel(parts);
     const factors = await applyAdapter(parts, adapter, loraScale, { signal }).catch(async (error) => {
@@ -42,4 +50,14 @@ export async function loadModel(
   } finally {
     await adapter?.close();
   }
+}
+
+async function readDefaults({ folder, metadata, config }: ModelFiles): Promise<GenerationDefaults> {
+  if (metadata) {
+    const values = [...metadata].map(([key, value]) => [key, typeof value === "bigint" ? Number(value) : value]);
+    return defaultsFromGguf(new Config("the GGUF file", Object.fromEntries(values)));
+  }
+  // Older folders keep them in config.json, where transformers still looks.
+  const name = "generation_config.json";
+  return defaultsFromJson((await folder?.has(name)) ? new Config(name, await folder?.json(name)) : config);
 }

@@ -1,3 +1,4 @@
+import type { GenerationDefaults } from "../formats/transformers/generation.js";
 import { GgmlError } from "../index.js";
 import type { LanguageNetwork } from "./architecture.js";
 import { Chat, type ChatOptions } from "./chat.js";
@@ -5,7 +6,7 @@ import { checkChoice, checkInteger, checkOptions } from "./checks.js";
 import { compileForward, type Forward } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import type { LoadedNetwork } from "./network.js";
-import { SESSION_OPTIONS, Session, type SessionOptions } from "./session.js";
+import { type CacheMemory, SESSION_OPTIONS, Session, type SessionOptions } from "./session.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
 
 /** A cache for the 100,000 tokens and more that some models allow would take gigabytes that few prompts need. */
@@ -17,6 +18,7 @@ export interface ModelParts extends LoadedNetwork<LanguageNetwork> {
   /** What an empty prompt stands for. */
   readonly startToken: number | undefined;
   readonly endTokens: readonly number[];
+  readonly defaults: GenerationDefaults;
 }
 
 /** A network's weights on a device, with its tokenizer. Any number of sessions share it. */
@@ -32,8 +34,8 @@ export class LanguageModel {
   readonly parts: ModelParts;
   /** @internal */
   readonly forward: Forward;
-  /** @internal Those that are open. */
-  readonly sessions = new Set<Session>();
+  /** @internal Those of the sessions that are open. */
+  readonly caches = new Set<CacheMemory>();
   #disposal: Promise<unknown> | undefined;
 
   /** @internal */
@@ -80,7 +82,7 @@ export class LanguageModel {
   /** Frees the weights and every session. */
   async dispose(): Promise<void> {
     this.#disposal ??= Promise.all(
-      [...this.sessions, this.forward, ...this.parts.weights].map((owned) => owned.dispose()),
+      [...this.caches, this.forward, ...this.parts.weights].map((owned) => owned.dispose()),
     );
     await this.#disposal;
   }

@@ -3,6 +3,7 @@
 export type { Config } from "../formats/transformers/config.js";
 export type {
   Architecture,
+  AttendOptions,
   Checkpoint,
   Chunk,
   EmbeddingNetwork,

@@ -1,7 +1,8 @@
+import type { GenerationDefaults } from "../formats/transformers/generation.js";
 import { GgmlError } from "../index.js";
 import { type Checked, checkCallback, checkInteger, checkNumber } from "./checks.js";
 
-/** These apply in the order given here, as in transformers. */
+/** These apply in the order given here, as in transformers. A value in the model's files replaces the default given here. */
 export interface SamplingOptions {
   /** Makes each token of the prompt and the output less likely, if it is over 1. The default is 1. */
   readonly repetitionPenalty?: number | null;
@@ -10,7 +11,7 @@ export interface SamplingOptions {
   readonly processLogits?: ((logits: Float32Array, tokens: readonly number[]) => Float32Array | void) | null;
   /** Divides the logits. 0 always takes the likeliest token. The default is 0.8. */
   readonly temperature?: number | null;
-  /** Keeps this many of the likeliest tokens, or all for 0. The default is 40. */
+  /** Keeps this many of the likeliest tokens and any that tie with the last, or all for 0. The default is 40. */
   readonly topK?: number | null;
   /** Keeps the fewest tokens whose probabilities add up to this. The default is 0.95. */
   readonly topP?: number | null;
@@ -31,26 +32,43 @@ export const SAMPLING_OPTIONS = [
   "seed",
 ] as const;
 
-/** @internal Picks the token to follow `past`, and may change the logits. */
-export type Sampler = (logits: Float32Array, past?: readonly number[]) => number;
+/** @internal Picks the token to follow `past`, whose last `generated` tokens are output. It may change the logits. */
+export type Sampler = (logits: Float32Array, past?: readonly number[], generated?: number) => number;
 
-/** @internal Each filter finds a threshold, so nothing is sorted, and tokens that tie stay or go together. */
-export function createSampler(options: Checked<SamplingOptions>): Sampler {
-  const { repetitionPenalty = 1, processLogits } = options;
+/** @internal Each filter finds a threshold, so nothing is sorted. */
+export function createSampler(
+  options: Checked<SamplingOptions>,
+  defaults: GenerationDefaults = {},
+  endTokens: ReadonlySet<number> = new Set(),
+): Sampler {
+  // A caller who gives a temperature has chosen this way of decoding over the model's.
+  if (defaults.unsupported && options.temperature === undefined) {
+    const fix = "give a temperature, to sample without it";
+    throw new GgmlError("UNSUPPORTED", `${defaults.unsupported}, a way of decoding that is not supported; ${fix}`);
+  }
+  const { repetitionPenalty = defaults.repetitionPenalty ?? 1, processLogits } = options;
+  const penaltyWindow = options.repetitionPenalty === undefined ? defaults.penaltyWindow : undefined;
   if (checkNumber("repetitionPenalty", repetitionPenalty, 0) === 0) {
     throw new GgmlError("ARGUMENT", "repetitionPenalty must be more than 0; 1 turns it off");
   }
   checkCallback("processLogits", processLogits);
-  const temperature = checkNumber("temperature", options.temperature ?? 0.8, 0);
-  const topK = checkInteger("topK", options.topK ?? 40, 0);
-  const topP = checkNumber("topP", options.topP ?? 0.95, 0, 1);
-  const minP = checkNumber("minP", options.minP ?? 0.05, 0, 1);
+  const temperature = checkNumber("temperature", options.temperature ?? defaults.temperature ?? 0.8, 0);
+  const topK = checkInteger("topK", options.topK ?? defaults.topK ?? 40, 0);
+  const topP = checkNumber("topP", options.topP ?? defaults.topP ?? 0.95, 0, 1);
+  const minP = checkNumber("minP", options.minP ?? defaults.minP ?? 0.05, 0, 1);
   const random = uniformNumbers(checkInteger("seed", options.seed ?? Math.floor(Math.random() * 2 ** 53), 0));
 
-  return (given: Float32Array, past: readonly number[] = []): number => {
-    if (repetitionPenalty !== 1) penalize(given, past, Math.fround(repetitionPenalty));
+  return (given: Float32Array, past: readonly number[] = [], generated = 0): number => {
     let [logits, best] = [given, likeliest(given)];
     if (!Number.isFinite(given[best])) throw damagedLogit(best, given[best]);
+    for (const [tokens, bias] of defaults.biases ?? []) {
+      if (continues(past, tokens)) given[tokens[tokens.length - 1]] += bias;
+    }
+    const penalized = penaltyWindow === undefined ? past : past.slice(Math.max(0, past.length - penaltyWindow));
+    if (repetitionPenalty !== 1) penalize(given, penalized, Math.fround(repetitionPenalty));
+    if (restrict(given, past, generated, defaults, endTokens) || repetitionPenalty !== 1 || defaults.biases?.length) {
+      best = likeliest(given);
+    }
     if (processLogits) {
       logits = processed(given, processLogits(given, [...past]));
       best = likeliest(logits);
@@ -58,18 +76,56 @@ export function createSampler(options: Checked<SamplingOptions>): Sampler {
         throw new GgmlError("ARGUMENT", "processLogits must leave at least one token allowed, and no logit NaN");
       }
     }
+    if (logits[best] === Number.NEGATIVE_INFINITY) {
+      throw new GgmlError("FORMAT", "the model's generation settings forbid every token; mend or remove them");
+    }
     if (temperature === 0 || logits[best] === Number.POSITIVE_INFINITY) return best;
     const leastLogit = topK > 0 && topK < logits.length ? kthLargest(logits, topK) : Number.NEGATIVE_INFINITY;
     const { tokens, weights, total } = weigh(logits, logits[best], temperature, leastLogit, minP);
-    const leastWeight = topP < 1 ? nucleusThreshold(weights.slice(), topP * total) : 0;
+    if (topP < 1) keepNucleus(weights, topP * total);
 
-    let left = random() * weights.reduce((sum, weight) => (weight >= leastWeight ? sum + weight : sum), 0);
+    let left = random() * weights.reduce((sum, weight) => sum + weight, 0);
     for (let i = 0; i < weights.length; i++) {
-      if (weights[i] >= leastWeight) left -= weights[i];
+      left -= weights[i];
       if (left < 0) return tokens[i];
     }
-    return best; // Rounding left a sliver over.
+    return tokens[weights.findLastIndex((weight) => weight > 0)]; // Rounding left a sliver over.
   };
+}
+
+/** Whether `past` ends with all of a sequence but its last token. */
+function continues(past: readonly number[], sequence: readonly number[]): boolean {
+  const start = past.length - sequence.length + 1;
+  return start >= 0 && sequence.every((token, i) => i === sequence.length - 1 || past[start + i] === token);
+}
+
+/** Forbids the tokens that the model's own settings rule out here, and says whether there are any. */
+function restrict(
+  logits: Float32Array,
+  past: readonly number[],
+  generated: number,
+  rules: GenerationDefaults,
+  endTokens: ReadonlySet<number>,
+): boolean {
+  const { suppressed = [], suppressedFirst = [], badWords = [], forcedFirst } = rules;
+  const { noRepeatNgramSize: n = 0, minTokens = 0, minLength = 0 } = rules;
+  if (forcedFirst !== undefined && past.length === 1) {
+    logits.fill(Number.NEGATIVE_INFINITY)[forcedFirst] = 0;
+    return true;
+  }
+  const forbidden = [...suppressed];
+  const forced = forcedFirst !== undefined && past.length - generated === 1 ? 1 : 0;
+  if (generated === forced) forbidden.push(...suppressedFirst);
+  if (generated < minTokens || past.length < minLength) forbidden.push(...endTokens);
+  for (const word of badWords) {
+    // As in transformers, a text can always end.
+    if (continues(past, word) && !(word.length === 1 && endTokens.has(word[0]))) forbidden.push(word[word.length - 1]);
+  }
+  for (let end = n; n > 0 && end <= past.length; end++) {
+    if (continues(past, past.slice(end - n, end))) forbidden.push(past[end - 1]);
+  }
+  for (const token of forbidden) logits[token] = Number.NEGATIVE_INFINITY;
+  return forbidden.length > 0;
 }
 
 /** A token is penalised once, however often it has come. */
@@ -139,6 +195,19 @@ function kthLargest(values: Float32Array, k: number): number {
     heap[hole] = values[i];
   }
   return heap[0];
+}
+
+/** Zeroes all but the fewest weights that add up to `mass`. Of equal ones the last stay, as in transformers' sort. */
+function keepNucleus(weights: number[], mass: number): void {
+  // A sum that falls short only by rounding is enough.
+  const enough = mass * (1 - 1e-12);
+  const least = nucleusThreshold(weights.slice(), enough);
+  let kept = weights.reduce((sum, weight) => (weight > least ? sum + weight : sum), 0);
+  for (let i = weights.length - 1; i >= 0; i--) {
+    if (weights[i] > least) continue;
+    if (weights[i] === least && (kept < enough || kept === 0)) kept += least;
+    else weights[i] = 0;
+  }
 }
 
 /** The largest weight that, with all that are as large, adds up to `mass`: quickselect by sum, which spoils `weights`. */

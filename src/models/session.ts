@@ -1,3 +1,4 @@
+import { throwIfAborted } from "../base/errors.js";
 import { GgmlError, type Variable } from "../index.js";
 import { checkChoice, checkInteger, checkOptions, checkTokens } from "./checks.js";
 import { chunkData, chunkSize, type KvCache } from "./forward.js";
@@ -23,18 +24,15 @@ export interface FeedOptions {
   readonly signal?: AbortSignal | null;
 }
 
-/** One sequence of tokens, and its KV cache. */
-export class Session {
-  /** How many tokens it can hold. */
-  readonly contextLength: number;
-  readonly #model: LanguageModel;
-  readonly #variables: Variable[] = [];
-  readonly #cache: KvCache;
-  #tokens: number[] = [];
-  #isBusy = false;
+type CacheType = NonNullable<SessionOptions["cacheType"]>;
 
-  /** @internal */
-  constructor(model: LanguageModel, contextLength: number, dtype: NonNullable<SessionOptions["cacheType"]>) {
+/** @internal A session's memory. The model owns this and not the session, so that a dropped session can be collected. */
+export class CacheMemory {
+  readonly layers: KvCache;
+  readonly #open: Set<CacheMemory>;
+  readonly #variables: Variable[] = [];
+
+  constructor(model: LanguageModel, contextLength: number, dtype: CacheType) {
     const { device, network, gpuLayers } = model.parts;
     const { layers, heads, headSize } = network.cache;
     if (dtype === "q8_0" && headSize % Q8_BLOCK !== 0) {
@@ -46,20 +44,50 @@ export class Session {
       this.#variables.push(device.variable({ shape: [heads, contextLength, headSize], dtype }, { onCpu }));
       return this.#variables.at(-1) as Variable;
     };
-    this.contextLength = contextLength;
-    this.#model = model;
+    this.#open = model.caches;
     try {
-      this.#cache = Array.from({ length: layers }, (_, i) => ({ keys: allocate(i), values: allocate(i) }));
+      this.layers = Array.from({ length: layers }, (_, i) => ({ keys: allocate(i), values: allocate(i) }));
     } catch (error) {
       void this.dispose();
       throw error;
     }
-    model.sessions.add(this);
+    this.#open.add(this);
+  }
+
+  get isOpen(): boolean {
+    return this.#open.has(this);
+  }
+
+  async dispose(): Promise<void> {
+    this.#open.delete(this);
+    dropped.unregister(this);
+    await Promise.all(this.#variables.map((variable) => variable.dispose()));
+  }
+}
+
+const dropped = new FinalizationRegistry<CacheMemory>((memory) => void memory.dispose().catch(() => {}));
+
+/** One sequence of tokens, and its KV cache. */
+export class Session {
+  /** How many tokens it can hold. */
+  readonly contextLength: number;
+  readonly #model: LanguageModel;
+  readonly #memory: CacheMemory;
+  readonly #tokens: number[] = [];
+  /** The `feed` that is under way. */
+  #call: { readonly signal: AbortSignal | undefined } | undefined;
+
+  /** @internal */
+  constructor(model: LanguageModel, contextLength: number, dtype: CacheType) {
+    this.contextLength = contextLength;
+    this.#model = model;
+    this.#memory = new CacheMemory(model, contextLength, dtype);
+    dropped.register(this, this.#memory, this.#memory);
   }
 
   /** A copy of the tokens that the cache holds. */
   get tokens(): number[] {
-    return [...this.#tokens];
+    return this.#memory.isOpen ? [...this.#tokens] : [];
   }
 
   /** Appends tokens, and gives the logits of the token to follow. A call that fails or is aborted appends none. */
@@ -73,13 +101,15 @@ export class Session {
       const lengths = `${added.length} tokens after ${this.#tokens.length}`;
       throw new GgmlError("ARGUMENT", `${lengths} do not fit in the context of ${this.contextLength}`);
     }
-    this.#isBusy = true;
+    const call = { signal };
+    this.#call = call;
     try {
       const result = await this.#compute(added, allRows, signal);
+      throwIfAborted(signal);
       for (const token of added) this.#tokens.push(token);
       return result;
     } finally {
-      this.#isBusy = false;
+      if (this.#call === call) this.#call = undefined;
     }
   }
 
@@ -100,10 +130,8 @@ export class Session {
   }
 
   /** Frees the cache. */
-  async dispose(): Promise<void> {
-    this.#model.sessions.delete(this);
-    this.#tokens = [];
-    await Promise.all(this.#variables.map((variable) => variable.dispose()));
+  dispose(): Promise<void> {
+    return this.#memory.dispose();
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -120,12 +148,12 @@ export class Session {
 
   /** @internal */
   checkOpen(): void {
-    if (!this.#model.sessions.has(this)) throw new GgmlError("DISPOSED", "the session has been disposed of");
+    if (!this.#memory.isOpen) throw new GgmlError("DISPOSED", "the session has been disposed of");
   }
 
   /** @internal */
   get cache(): KvCache {
-    return this.#cache;
+    return this.#memory.layers;
   }
 
   async #compute(tokens: readonly number[], allRows: boolean, signal: AbortSignal | undefined): Promise<Float32Array> {
@@ -133,9 +161,10 @@ export class Session {
     const start = this.#tokens.length;
     const all = allRows ? new Float32Array(tokens.length * vocabularySize) : undefined;
     for (let done = 0; ; ) {
+      throwIfAborted(signal);
       const size = chunkSize(tokens.length - done, this.contextLength - start - done);
       const chunk = tokens.slice(done, done + size);
-      const inputs = { ...chunkData(chunk, start + done, size, allRows), cache: this.#cache };
+      const inputs = { ...chunkData(chunk, start + done, size, allRows), cache: this.cache };
       const logits = (await forward.run(inputs, { signal })).data as Float32Array;
       all?.set(logits.subarray(0, chunk.length * vocabularySize), done * vocabularySize);
       done += chunk.length;
@@ -145,7 +174,8 @@ export class Session {
 
   #checkReady(): void {
     this.checkOpen();
-    if (this.#isBusy) {
+    // An aborted call starts no further run, and the device finishes its present one before any later call's.
+    if (this.#call && !this.#call.signal?.aborted) {
       throw new GgmlError("USAGE", "the session is busy; await its last call, or give each sequence its own session");
     }
   }

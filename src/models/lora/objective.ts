@@ -1,5 +1,6 @@
 // The loss of one sequence under an adapter. There is no KV cache: the sequence attends to itself.
-import { attention, crossEntropy, type Feed, type Tensor } from "../../index.js";
+import { crossEntropy, type Feed, type Tensor } from "../../index.js";
+import { chunkFor } from "../forward.js";
 import type { LanguageModel } from "../model.js";
 import type { LowRanks } from "../weights/linear.js";
 import type { Sequence } from "./sequences.js";
@@ -15,13 +16,11 @@ export interface Batch {
 
 export function lossOf({ parts }: LanguageModel, adapter: LowRanks, batch: Batch): Tensor {
   const { tokens, positions, targets, weights } = batch;
-  const attend = (_layer: number, ...operands: Tensor[]): Tensor => {
-    const [queries, keys, values] = operands.map((each) => each.transpose(0, 1));
-    return attention(queries, keys, values, { causal: true }).transpose(0, 1).flatten(1);
-  };
-  const logits = parts.linearLayers.adapted(adapter, () =>
-    parts.network.logits({ tokens, positions, attend, needed: (_layer, x) => x }),
-  );
+  const chunk = chunkFor(parts.network, { tokens, positions, needed: (_, x) => x }, (_, keys, values) => ({
+    keys,
+    values,
+  }));
+  const logits = parts.linearLayers.adapted(adapter, () => parts.network.logits(chunk));
   return crossEntropy(logits, targets, { reduction: "none" }).mul(weights).sum();
 }
 

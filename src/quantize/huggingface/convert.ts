@@ -9,6 +9,7 @@ import { describe, quote } from "../../formats/messages.js";
 import { openSafetensors } from "../../formats/safetensors/open.js";
 import { lazyTensorsOf } from "../../formats/tensors/lazy-tensor.js";
 import { TensorTable } from "../../formats/tensors/table.js";
+import { defaultsAsGguf } from "../../formats/transformers/generation.js";
 import { convertTensors } from "../convert.js";
 import { parseMix } from "../mixes.js";
 import {
@@ -67,7 +68,8 @@ export async function convertToGguf(
     const tensors = new TensorTable("the converted model", renameTensors(known, lazyTensorsOf(checkpoint)));
     const vocabulary = await readVocabulary(files, config, known.vocabularySize, warn);
     const hyperparameters = withPrefix(name, { ...known.hyperparameters, vocab_size: known.vocabularySize });
-    return { keys: { ...hyperparameters, ...vocabulary }, tensors };
+    const sampling = defaultsAsGguf((await files.json("generation_config.json")) ?? config, warn);
+    return { keys: { ...sampling, ...hyperparameters, ...vocabulary }, tensors };
   }
 
   try {
