@@ -62,6 +62,11 @@ export class Variable extends Tensor {
   }
 
   /** @internal */
+  static usedBy(result: Tensor): Variable[] {
+    return reachable([result.node], (node) => node.inputs).flatMap((node) => Variable.of(node) ?? []);
+  }
+
+  /** @internal */
   static of(leaf: Node): Variable | undefined {
     return leaf.is(stateOp) ? (leaf.attrs.owner as { variable: Variable }).variable : undefined;
   }

@@ -36,6 +36,7 @@ export async function loadModel(
       if (adapter) checkAdapter(adapter, files.architecture);
       return {
         defaults: await readDefaults(files),
+        settings: settingsOf(files),
         tokenizer: await files.tokenizer(),
         startToken: files.startToken,
         endTokens: files.endTokens,
@@ -60,4 +61,13 @@ async function readDefaults({ folder, metadata, config }: ModelFiles): Promise<G
   // Older folders keep them in config.json, where transformers still looks.
   const name = "generation_config.json";
   return defaultsFromJson((await folder?.has(name)) ? new Config(name, await folder?.json(name)) : config);
+}
+
+/** What config.json says of how it was saved, or of its tokens, and not of the network. */
+const INCIDENTAL = /^(_.*|transformers_version|architectures|(torch_)?dtype|use_cache|.*_token_id)$/;
+
+function settingsOf({ metadata, architecture, config }: ModelFiles): Record<string, unknown> {
+  const prefix = metadata ? `${architecture}.` : "";
+  const keys = config.keys().flatMap((key) => (key.startsWith(prefix) ? key.slice(prefix.length) : []));
+  return Object.fromEntries(keys.filter((key) => !INCIDENTAL.test(key)).map((key) => [key, config.get(key)]));
 }

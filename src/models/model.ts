@@ -19,6 +19,8 @@ export interface ModelParts extends LoadedNetwork<LanguageNetwork> {
   readonly startToken: number | undefined;
   readonly endTokens: readonly number[];
   readonly defaults: GenerationDefaults;
+  /** The hyperparameters as the files give them, by which a checkpoint knows its model. */
+  readonly settings: Readonly<Record<string, unknown>>;
 }
 
 /** A network's weights on a device, with its tokenizer. Any number of sessions share it. */

@@ -8,10 +8,11 @@ import { checkOptimizer, Optimizer } from "./optimizer.js";
 import { variablesOf } from "./parameters.js";
 import { checkCount } from "./settings.js";
 
-const VERSION = 1;
+const VERSION = 2;
 const VERSION_KEY = "train.version";
 const USER_KEY = "train.user";
 const FIT_KEY = "train.fit";
+const FINGERPRINT_KEY = "train.fingerprint";
 const STATE = "train.state";
 const OPTIMIZER = "train.optimizer";
 
@@ -55,13 +56,14 @@ export async function loadCheckpoint(path: string | URL, contents: CheckpointCon
   return info;
 }
 
-/** @internal `fit` is the text that `fit` keeps for itself. */
+/** @internal `fit` and `fingerprint` are the texts that `fit` keeps for itself. */
 export async function writeCheckpoint(
   owner: string,
   path: string | URL,
   contents: CheckpointContents,
   { step = 0, epoch = 0, batch = 0, user }: Partial<CheckpointInfo>,
   fit?: string,
+  fingerprint?: string,
 ): Promise<void> {
   const counts = Object.entries({ step, epoch, batch }).map(([name, count]) => [
     `train.${name}`,
@@ -72,6 +74,7 @@ export async function writeCheckpoint(
     ...Object.fromEntries(counts),
     [USER_KEY]: jsonOf(owner, user),
     [FIT_KEY]: fit,
+    [FINGERPRINT_KEY]: fingerprint,
   };
   await writeGguf(path, { metadata, tensors: new Weights(namedVariables(owner, contents)) });
 }
@@ -81,7 +84,7 @@ export async function readCheckpoint(
   owner: string,
   path: string | URL,
   contents: CheckpointContents,
-): Promise<{ info: CheckpointInfo; fit: unknown; restore(): Promise<void> }> {
+): Promise<{ info: CheckpointInfo; fit: unknown; fingerprint: unknown; restore(): Promise<void> }> {
   const variables = namedVariables(owner, contents);
   const label = `${owner}: ${path}`;
   const file = await openGguf(path);
@@ -102,7 +105,7 @@ export async function readCheckpoint(
       for (const [variable, bytes] of values)
         await variable.write({ bytes, shape: variable.shape, dtype: variable.dtype });
     };
-    return { info, fit: parsed(label, file, FIT_KEY), restore };
+    return { info, fit: parsed(label, file, FIT_KEY), fingerprint: parsed(label, file, FINGERPRINT_KEY), restore };
   } finally {
     await file.close();
   }

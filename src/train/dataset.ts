@@ -26,6 +26,9 @@ export interface BatchOptions {
   readonly seed?: number | null;
 }
 
+/** It holds the `batch` functions, so that a copy of a data set with another is not taken for one. */
+const inMemory = new WeakSet<object>();
+
 const ARRAY_NAMES = ["Float32", "Float64", "Int32", "Int16", "Uint16", "Int8", "Uint8"].map((kind) => `${kind}Array`);
 
 /**
@@ -45,7 +48,7 @@ export function dataset<Name extends string>(columns: Readonly<Record<Name, Colu
     const counts = `"${first}" has ${shape[0]} items, but "${odd.name}" has ${odd.shape[0]}`;
     throw new GgmlError("SHAPE", `dataset: ${counts}; pass { data, shape } where an item has several values`);
   }
-  return {
+  const data: Dataset<Record<Name, Tensor>> = {
     size: shape[0],
     batch(indices) {
       checkIndices(indices, shape[0]);
@@ -53,6 +56,13 @@ export function dataset<Name extends string>(columns: Readonly<Record<Name, Colu
       return Object.fromEntries(parts) as Feed<Record<Name, Tensor>>;
     },
   };
+  inMemory.add(data.batch);
+  return data;
+}
+
+/** @internal Whether any batch can be had cheaply, with the same values each time. */
+export function isInMemory(data: Dataset<unknown>): boolean {
+  return inMemory.has(data.batch);
 }
 
 /** Holds out a share of the items, which the seed chooses; or, without `shuffle`, the last ones. Nothing is copied. */
@@ -69,10 +79,12 @@ export function splitDataset<Batch>(
     throw new GgmlError("ARGUMENT", `${owner}: a share of ${validationShare} of ${size} items leaves one part empty`);
   }
   const order = shuffle ? shuffled(size, seed, -1) : inOrder(size);
-  const part = (members: Uint32Array): Dataset<Batch> => ({
-    size: members.length,
-    batch: (indices) => data.batch(Uint32Array.from(checkIndices(indices, members.length), (i) => members[i])),
-  });
+  const part = (members: Uint32Array): Dataset<Batch> => {
+    const batch: Dataset<Batch>["batch"] = (indices) =>
+      data.batch(Uint32Array.from(checkIndices(indices, members.length), (i) => members[i]));
+    if (isInMemory(data)) inMemory.add(batch);
+    return { size: members.length, batch };
+  };
   return { training: part(order.subarray(0, kept)), validation: part(order.subarray(kept)) };
 }
 

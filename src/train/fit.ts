@@ -4,6 +4,7 @@ import { ProgressLine } from "../base/host/progress-line.js";
 import { GgmlError } from "../index.js";
 import { type Batching, batchIndices, batchSettings, checkDataset, type Dataset } from "./dataset.js";
 import { Evaluator } from "./evaluate.js";
+import { Fingerprinter } from "./fingerprint.js";
 import {
   type CheckedFitOptions,
   checkFitOptions,
@@ -46,7 +47,6 @@ class Run<Batch> {
 
   constructor(model: Model<Batch>, data: Dataset<Batch>, options: CheckedFitOptions<Batch>) {
     const { optimizer, epochs = 1, maxGradientNorm, checkpoint, progress = true } = options;
-    this.#data = data;
     this.#options = options;
     this.#epochs = epochs;
     this.#batching = batchSettings("fit", options);
@@ -55,10 +55,13 @@ class Run<Batch> {
     checkOwnership(model, options);
     // A file with state must not suit a model with none.
     const contents = { parameters: model.parameters, state: model.state ?? {}, optimizer };
-    this.#journal = new Journal(contents, { ...this.#batching, size: data.size }, checkpoint);
+    const fingerprinter = new Fingerprinter(model, data, options.signal);
+    const trained = checkpoint ? fingerprinter : { model, data };
+    this.#data = trained.data;
+    this.#journal = new Journal(contents, { ...this.#batching, size: data.size }, checkpoint, fingerprinter);
     this.#bar = progress ? new ProgressLine() : undefined;
     const microBatchSize = this.#itemsAtOnce < this.#batching.batchSize ? this.#itemsAtOnce : undefined;
-    this.#stepper = new Stepper(model, { optimizer, microBatchSize, maxGradientNorm });
+    this.#stepper = new Stepper(trained.model, { optimizer, microBatchSize, maxGradientNorm });
   }
 
   async complete(): Promise<EpochReport[]> {

@@ -5,6 +5,7 @@ import { localPath } from "../formats/locate.js";
 import { GgmlError } from "../index.js";
 import { type CheckpointContents, readCheckpoint, writeCheckpoint } from "./checkpoint.js";
 import type { Batching } from "./dataset.js";
+import { type Fingerprinter, isFingerprint } from "./fingerprint.js";
 import type { EpochReport, FitCheckpointOptions } from "./fit-options.js";
 import { type Meter, type Metrics, summarize } from "./meter.js";
 
@@ -36,8 +37,15 @@ export class Journal {
   readonly #contents: CheckpointContents;
   readonly #batching: Order;
   readonly #options: Checked<FitCheckpointOptions> | undefined;
+  readonly #fingerprinter: Pick<Fingerprinter<unknown>, "begin" | "current">;
 
-  constructor(contents: CheckpointContents, batching: Order, options: Checked<FitCheckpointOptions> | undefined) {
+  constructor(
+    contents: CheckpointContents,
+    batching: Order,
+    options: Checked<FitCheckpointOptions> | undefined,
+    fingerprinter: Pick<Fingerprinter<unknown>, "begin" | "current">,
+  ) {
+    this.#fingerprinter = fingerprinter;
     this.#contents = contents;
     this.#batching = batching;
     this.#options = options;
@@ -61,16 +69,27 @@ export class Journal {
       typeof value === "number" && !Number.isFinite(value) ? `${value}` : value,
     );
     const user = await this.#options.user?.();
-    await writeCheckpoint("fit", this.#options.path, this.#contents, { step, epoch, batch, user }, text);
+    const fingerprint = JSON.stringify(await this.#fingerprinter.current());
+    await writeCheckpoint("fit", this.#options.path, this.#contents, { step, epoch, batch, user }, text, fingerprint);
   }
 
   /** Continues from the checkpoint. If there is none, writes one, so that a bad path fails before any work is done. */
   async open(): Promise<void> {
     if (this.#options === undefined) return;
     const { path, onResume } = this.#options;
-    if ((await statusOf(localPath(path))) === undefined) return this.save();
-    const { info, fit, restore } = await readCheckpoint("fit", path, this.#contents);
+    if ((await statusOf(localPath(path))) === undefined) {
+      await this.#fingerprinter.begin(0, undefined);
+      return this.save();
+    }
+    const { info, fit, fingerprint, restore } = await readCheckpoint("fit", path, this.#contents);
     const saved = fit === undefined ? undefined : this.#checkSaved(fit, info.batch > 0);
+    if (fingerprint !== undefined && !isFingerprint(fingerprint)) {
+      throw new GgmlError("FORMAT", `fit: ${path} is damaged: train.fingerprint does not describe a run`);
+    }
+    const change = await this.#fingerprinter.begin(info.step, fingerprint);
+    if (change !== undefined) {
+      throw new GgmlError("ARGUMENT", `${path} was made with ${change}; resume with the same, or name another file`);
+    }
     await restore();
     ({ step: this.step, epoch: this.epoch, batch: this.batch } = info);
     if (saved !== undefined) ({ history: this.history, current: this.current } = saved);

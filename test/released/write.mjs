@@ -1,10 +1,11 @@
-// Writes the files that later versions must open, into the folder of this version, which must hold only program.mjs.
-import { readdirSync, readFileSync, writeFileSync } from "node:fs";
+// Writes the files that later versions must open, into the folder of the version that is named, which must hold only program.mjs.
+import { readdirSync, writeFileSync } from "node:fs";
 import { openDevice } from "ggml-ts";
 import { convertToGguf, quantizeGguf, writeGguf } from "ggml-ts/gguf";
 import { loadModel } from "ggml-ts/models";
 
-const { version } = JSON.parse(readFileSync(new URL("../../package.json", import.meta.url), "utf8"));
+const [version] = process.argv.slice(2);
+if (version === undefined) throw new Error("usage: node test/released/write.mjs VERSION");
 const file = (name) => new URL(`${version}/${name}`, import.meta.url);
 if (readdirSync(file("")).length > 1) throw new Error(`the files of ${version} are written once, and never again`);
 const { trainClassifier, tune } = await import(file("program.mjs"));

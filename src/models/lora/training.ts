@@ -53,14 +53,15 @@ export class Training {
   async complete(): Promise<FinetuneResult> {
     const { steps, batchSize, learningRate, alpha } = this.#settings;
     const { checkpoint, signal, onStep, validateEvery = 50 } = this.#options;
-    if (checkpoint) await this.#checkResumable(checkpoint.path);
+    // Before it resumes, `fit` reads some batches again, to compare them.
+    let isResuming = checkpoint !== undefined && (await this.#checkResumable(checkpoint.path));
     const trainee = this.#trainee();
     const data: Dataset<Batch> = {
       size: steps * batchSize,
       batch: async ([index]) => {
         // Validating here, within a step, lets an abort save the checkpoint.
         const step = Math.floor(index / batchSize);
-        if (step % validateEvery === 0) await this.#validate(trainee, step);
+        if (!isResuming && step % validateEvery === 0) await this.#validate(trainee, step);
         const peers = Array.from({ length: batchSize }, (_, i) => this.#sequenceAt(step * batchSize + i));
         return batchOf(peers[index % batchSize], tokenWeight(peers), this.#corpus.contextLength);
       },
@@ -79,8 +80,11 @@ export class Training {
       checkpoint: checkpoint && {
         path: checkpoint.path,
         everySteps: checkpoint.everySteps ?? 50,
-        user: () => ({ finetune: this.#settings, validations: this.#validations }),
-        onResume: ({ step }) => checkpoint.onResume?.({ step }),
+        user: () => ({ finetune: this.#settings, model: this.#model.parts.settings, validations: this.#validations }),
+        onResume: ({ step }) => {
+          isResuming = false;
+          return checkpoint.onResume?.({ step });
+        },
       },
     });
     await this.#validate(trainee, steps);
@@ -132,12 +136,21 @@ export class Training {
     this.#options.onValidation?.({ step, loss: loss.mean });
   }
 
-  /** `fit` would refuse some other settings too, but in its own terms. */
-  async #checkResumable(path: string | URL): Promise<void> {
+  /** Whether there is a checkpoint. `fit` compares the weights, and would refuse some other settings too, in its own terms. */
+  async #checkResumable(path: string | URL): Promise<boolean> {
     const user = await userDataOf(path);
-    if (user === undefined) return;
+    if (user === undefined) return false;
     if (!(isRecord(user) && isRecord(user.finetune) && Array.isArray(user.validations))) {
       throw new GgmlError("FORMAT", `${path} exists, and is not a checkpoint of finetune; name another file`);
+    }
+    const { settings } = this.#model.parts;
+    // Version 1 has none.
+    const saved = isRecord(user.model) ? user.model : settings;
+    for (const key of Object.keys({ ...saved, ...settings })) {
+      const [then, now] = [saved[key], settings[key]].map((value) => JSON.stringify(value) ?? "unset");
+      if (then === now) continue;
+      const change = `another model, whose "${key}" was ${then}, not ${now}`;
+      throw new GgmlError("ARGUMENT", `${path} was made with ${change}; resume with the same, or delete it`);
     }
     for (const [name, now] of Object.entries(this.#settings)) {
       const then = user.finetune[name];
@@ -146,6 +159,7 @@ export class Training {
       throw new GgmlError("ARGUMENT", `${path} was made with ${change}; resume with the same, or delete it`);
     }
     this.#validations = user.validations;
+    return true;
   }
 }
 
