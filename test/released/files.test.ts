@@ -3,7 +3,9 @@ import { copyFileSync, readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { openDevice } from "ggml-ts";
+import { openGguf } from "ggml-ts/gguf";
 import { loadModel } from "ggml-ts/models";
+import { saveCheckpoint } from "ggml-ts/train";
 import { afterAll, describe, expect, test, vi } from "vitest";
 import { collect, expectedIn, fixture, largestDifference, logitsFor, temporaryFolder } from "../models/support.js";
 
@@ -13,15 +15,16 @@ const fromTransformers = await expectedIn(fixture("llama-tied"));
 const device = await openDevice();
 afterAll(() => device.dispose());
 
+function resuming(stored: string) {
+  const path = join(temporaryFolder(), "checkpoint");
+  copyFileSync(stored, path);
+  return { path, onResume: vi.fn() };
+}
+
 describe.each(releases)("from %s", async (release) => {
   const file = (name: string): string => join(here, release, name);
   const { examples, trainClassifier, tune } = await import(file("program.mjs"));
   const uninterrupted = JSON.parse(readFileSync(file("uninterrupted.json"), "utf8"));
-  const resuming = (name: string) => {
-    const path = join(temporaryFolder(), name);
-    copyFileSync(file(name), path);
-    return { path, onResume: vi.fn() };
-  };
 
   test("a model has transformers' logits and tokens", async () => {
     const model = await loadModel(device, file("model.gguf"), { type: "f32" });
@@ -40,7 +43,7 @@ describe.each(releases)("from %s", async (release) => {
   );
 
   test("a checkpoint from the middle of an epoch ends as the uninterrupted run did", async () => {
-    const checkpoint = resuming("fit.checkpoint");
+    const checkpoint = resuming(file("fit.checkpoint"));
     const { losses, parameters } = await trainClassifier(device, { checkpoint });
     expect(checkpoint.onResume.mock.calls).toEqual([[{ step: 7, epoch: 1, batch: 2, user: { note: "naïve 数" } }]]);
     expect(largestDifference(losses, uninterrupted.classifier.losses)).toBeLessThan(1e-5);
@@ -48,10 +51,42 @@ describe.each(releases)("from %s", async (release) => {
   });
 
   test("a fine-tuning checkpoint ends as the uninterrupted run did", async () => {
-    const checkpoint = resuming("finetune.checkpoint");
+    const checkpoint = resuming(file("finetune.checkpoint"));
     const { validations } = await tune(await loadModel(device, file("model.gguf"), { type: "f32" }), { checkpoint });
     expect(checkpoint.onResume.mock.calls).toEqual([[{ step: 75 }]]);
     const [first, second, last] = uninterrupted.validations;
     expect(validations).toEqual([first, second, { step: 80, loss: expect.closeTo(last.loss, 4) }]);
   });
+});
+
+describe.each(releases.filter((name) => name !== "0.1.0"))("a fingerprint from %s", async (release) => {
+  const file = (name: string): string => join(here, release, name);
+  const { trainClassifier, tune } = await import(file("program.mjs"));
+  const refusal = (what: string) => ({ code: "ARGUMENT", message: expect.stringContaining(what) });
+
+  test.each([
+    [{ lastLabel: 2 }, "other data"],
+    [{ lastScale: 2.01 }, "another model"],
+    [{ lastShift: 0.5 }, "another model"],
+  ])("refuses the classifier with %j", async (change, what) => {
+    const checkpoint = resuming(file("fit.checkpoint"));
+    await expect(trainClassifier(device, { checkpoint }, change)).rejects.toMatchObject(refusal(what));
+  });
+
+  test("refuses to fine-tune the quantised model", async () => {
+    const model = await loadModel(device, file("model-q8_0.gguf"), { type: "f32" });
+    const checkpoint = resuming(file("finetune.checkpoint"));
+    await expect(tune(model, { checkpoint })).rejects.toMatchObject(refusal("another model"));
+  });
+});
+
+test("each version of the checkpoint format has a folder", async () => {
+  const versionOf = async (path: string): Promise<unknown> => {
+    await using file = await openGguf(path);
+    return file.metadata.get("train.version");
+  };
+  const path = join(temporaryFolder(), "now.checkpoint");
+  await saveCheckpoint(path, { parameters: device.variable(0) });
+  const stored = await Promise.all(releases.map((release) => versionOf(join(here, release, "fit.checkpoint"))));
+  expect(new Set(stored)).toEqual(new Set(Array.from({ length: Number(await versionOf(path)) }, (_, i) => i + 1)));
 });
