@@ -10,6 +10,7 @@ export interface EmbedFlags extends Pick<ModelFlags, "type" | "gpuLayers"> {
   readonly file?: string;
   readonly pooling?: Pooling;
   readonly normalize?: boolean;
+  readonly prefix?: string;
   readonly truncate?: boolean;
 }
 
@@ -17,10 +18,10 @@ export interface EmbedFlags extends Pick<ModelFlags, "type" | "gpuLayers"> {
 const GROUP = 1024;
 
 export async function embed(device: Device, source: string, flags: EmbedFlags, signal: AbortSignal): Promise<void> {
-  const { type, gpuLayers, pooling, normalize, truncate } = flags;
+  const { type, gpuLayers, pooling, normalize, prefix, truncate } = flags;
   const inputs = await readInputs(flags);
   const model = await withLoadingBar((onProgress) =>
-    loadEmbeddingModel(device, source, { type, gpuLayers, pooling, normalize, signal, onProgress }),
+    loadEmbeddingModel(device, source, { type, gpuLayers, pooling, normalize, prefix, signal, onProgress }),
   );
   for (const { place, text } of truncate ? [] : inputs) {
     const { length } = model.tokenizer.encode(text);

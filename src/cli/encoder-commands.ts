@@ -14,6 +14,7 @@ export function addEncoderCommands(program: Command): void {
     .option("--pooling <name>", "mean, cls, max or last (default: the model's own, or mean)", lowerCase)
     .option("--normalize", "scale each vector to length 1 (default: as the model says, or yes)")
     .option("--no-normalize", "leave each vector's length as it is")
+    .option("--prefix <text>", "goes before every text (default: the model's default prompt, if any)")
     .option("--truncate", "cut a text that is too long, rather than stop")
     .action(async (model: string, flags: DeviceFlags & EmbedFlags) => {
       const { embed } = await import("./embed.js");

@@ -13,8 +13,13 @@ export interface Checkpoint {
   /**
    * Loads the weights that were declared with `stored`, and gives them back in the same nesting. Call it once.
    * @param options.optionalPrefix A start of the names that some checkpoints leave out, such as `"model."`.
+   * @param options.ignore The stored tensors that make no difference to the result, such as a head for pre-training.
+   * Any other that is not declared is then refused. Without this list, a folder may hold whole modules that are not.
    */
-  load<Tree extends WeightTree>(tree: Tree, options?: { readonly optionalPrefix?: string }): Promise<Loaded<Tree>>;
+  load<Tree extends WeightTree>(
+    tree: Tree,
+    options?: { readonly optionalPrefix?: string; readonly ignore?: readonly RegExp[] },
+  ): Promise<Loaded<Tree>>;
 }
 
 /** How a layer's attention differs from the usual. `scale`, `softcap` and `sinks` are those of `attention`. */
@@ -30,8 +35,8 @@ export interface Chunk {
   /** i32 `[tokens]` */
   readonly positions: Tensor;
   /**
-   * Attends causally over these keys and values, and over those that came before. The operands are
-   * `[tokens, heads, headSize]`, and the result is the `needed` rows of `[tokens, heads * headSize]`.
+   * Attends over these keys and values, and those that came before: causally, unless the model's files say otherwise.
+   * The operands are `[tokens, heads, headSize]`, and the result is the `needed` rows of `[tokens, heads * headSize]`.
    */
   attend(layer: number, queries: Tensor, keys: Tensor, values: Tensor, options?: AttendOptions): Tensor;
   /** The rows that matter once a layer has attended: all, but in the last layer only those whose logits are wanted. */

@@ -28,8 +28,8 @@ interface Inputs {
 
 export type Forward = Program<Inputs, Tensor>;
 
-export function compileForward(device: Device, network: LanguageNetwork): Forward {
-  return device.compile((inputs: Inputs) => logitsOf(network, inputs));
+export function compileForward(device: Device, network: LanguageNetwork, causal: boolean): Forward {
+  return device.compile((inputs: Inputs) => logitsOf(network, inputs, causal));
 }
 
 /** Gives each row's negative log-probability of its target, so that no logits need leave the device. */
@@ -38,23 +38,27 @@ export function compileScoring(
   network: LanguageNetwork,
 ): Program<Inputs & { targets: Tensor }, Tensor> {
   return device.compile((inputs: Inputs & { targets: Tensor }) =>
-    crossEntropy(logitsOf(network, inputs), inputs.targets, { reduction: "none" }),
+    crossEntropy(logitsOf(network, inputs, true), inputs.targets, { reduction: "none" }),
   );
 }
 
-function logitsOf(network: LanguageNetwork, { tokens, positions, length, rows, cache }: Inputs): Tensor {
+function logitsOf(
+  network: LanguageNetwork,
+  { tokens, positions, length, rows, cache }: Inputs,
+  causal: boolean,
+): Tensor {
   const needed = (layer: number, x: Tensor): Tensor => (layer === cache.length - 1 ? x.getRows(rows) : x);
   const recall = (layer: number, newKeys: Tensor, newValues: Tensor): Context => {
     const { keys, values } = cache[layer];
     keys.setRows(positions, newKeys);
     values.setRows(positions, newValues);
-    return { keys, values, length };
+    return { keys, values, length, causal };
   };
   return network.logits(chunkFor(network, { tokens, positions, needed }, recall));
 }
 
 /** All that a layer's queries may see, as `[heads, positions, headSize]`, from position 0 on. */
-interface Context extends Pick<AttentionOptions, "length"> {
+interface Context extends Pick<AttentionOptions, "length" | "causal"> {
   readonly keys: Tensor;
   readonly values: Tensor;
 }
@@ -76,11 +80,17 @@ export function chunkFor(
       checkNoMore("attend(layer, queries, keys, values, options)", extra);
       checkLayer("attend", layer);
       const { window, ...rest } = checkOptions(options, ["window", "scale", "softcap", "sinks"]);
-      const { keys, values, length } = recall(layer, newKeys.transpose(0, 1), newValues.transpose(0, 1));
+      const { keys, values, length, causal = true } = recall(layer, newKeys.transpose(0, 1), newValues.transpose(0, 1));
       const room = keys.shape[1];
       const isWindowed = window !== undefined && checkInteger("window", window, 1) < room;
+      if (isWindowed && !causal) {
+        throw new GgmlError(
+          "UNSUPPORTED",
+          "attend takes a window only in a causal model, and this one's files say otherwise",
+        );
+      }
       const mask = isWindowed ? arange(room).gt(positions.sub(window).unsqueeze(1)) : undefined;
-      const mixed = attention(queries.transpose(0, 1), keys, values, { ...rest, causal: true, length, mask });
+      const mixed = attention(queries.transpose(0, 1), keys, values, { ...rest, causal, length, mask });
       return needed(layer, mixed.transpose(0, 1).flatten(1));
     },
     needed(layer, x, ...extra: unknown[]): Tensor {
@@ -102,21 +112,27 @@ export function chunkSize(waiting: number, room: number): number {
   return padded ?? (CHUNK_SIZES.findLast((size) => size <= waiting) as number);
 }
 
+/** Where attention is not causal, all tokens go in one chunk. Its size is rounded up, so that few are planned. */
+export function wholeChunkSize(waiting: number, room: number): number {
+  return Math.min(CHUNK_SIZES.find((size) => size >= waiting) ?? Math.ceil(waiting / 64) * 64, room);
+}
+
 /**
  * The program's data for tokens that follow `past` others. Padding comes after them, where causal attention hides it,
- * and later tokens overwrite what it leaves in the cache.
+ * and later tokens overwrite what it leaves in the cache. Other attention hides it by the length.
  */
 export function chunkData(
   tokens: readonly number[],
   past: number,
   size: number,
   allRows: boolean,
+  causal = true,
 ): Record<Exclude<keyof Inputs, "cache">, Int32Array> {
   const counting = (from: number): Int32Array => new Int32Array(size).map((_, i) => from + i);
   return {
     tokens: new Int32Array(size).map((_, i) => tokens[i] ?? 0),
     positions: counting(past),
-    length: Int32Array.of(past + size),
+    length: Int32Array.of(past + (causal ? size : tokens.length)),
     rows: allRows ? counting(0) : Int32Array.of(tokens.length - 1),
   };
 }

@@ -142,7 +142,7 @@ export class Generation implements AsyncIterable<Piece> {
   }
 
   async *#run(
-    { tokenizer }: LanguageModel,
+    { tokenizer, parts }: LanguageModel,
     venue: Venue,
     prompt: number[] | (() => Promise<number[]>),
     { sample, endTokens, stops, limit, signal }: Settings,
@@ -169,6 +169,8 @@ export class Generation implements AsyncIterable<Piece> {
         const session = venue.session();
         const phase = progress.generatedTokens === 0 ? progress.prefill : progress.decode;
         const started = performance.now();
+        // Without causal attention, what the cache holds for a token depends on the tokens after it.
+        if (progress.generatedTokens === 0 && !parts.isCausal) session.truncate(0);
         // Checked at every step, since the caller may have used the session since the last.
         const fresh = tokens.slice(session.keepSharedStart(tokens));
         const token = sample(await session.feed(fresh, { signal }), tokens, progress.generatedTokens);

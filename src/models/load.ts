@@ -38,6 +38,7 @@ export async function loadModel(
         defaults: await readDefaults(files),
         settings: settingsOf(files),
         tokenizer: await files.tokenizer(),
+        isCausal: files.isCausal(),
         startToken: files.startToken,
         endTokens: files.endTokens,
       };
@@ -69,5 +70,5 @@ const INCIDENTAL = /^(_.*|transformers_version|architectures|(torch_)?dtype|use_
 function settingsOf({ metadata, architecture, config }: ModelFiles): Record<string, unknown> {
   const prefix = metadata ? `${architecture}.` : "";
   const keys = config.keys().flatMap((key) => (key.startsWith(prefix) ? key.slice(prefix.length) : []));
-  return Object.fromEntries(keys.filter((key) => !INCIDENTAL.test(key)).map((key) => [key, config.get(key)]));
+  return Object.fromEntries(keys.filter((key) => !INCIDENTAL.test(key)).map((key) => [key, config.peek(key)]));
 }

@@ -18,6 +18,8 @@ export interface ModelParts extends LoadedNetwork<LanguageNetwork> {
   /** What an empty prompt stands for. */
   readonly startToken: number | undefined;
   readonly endTokens: readonly number[];
+  /** False if the tokens that are fed together all see each other. */
+  readonly isCausal: boolean;
   readonly defaults: GenerationDefaults;
   /** The hyperparameters as the files give them, by which a checkpoint knows its model. */
   readonly settings: Readonly<Record<string, unknown>>;
@@ -47,7 +49,7 @@ export class LanguageModel {
     this.vocabularySize = parts.network.vocabularySize;
     this.maxContextLength = parts.network.contextLength;
     this.parts = parts;
-    this.forward = compileForward(parts.device, parts.network);
+    this.forward = compileForward(parts.device, parts.network, parts.isCausal);
   }
 
   /** A new, empty sequence with a KV cache of its own. */
@@ -79,6 +81,13 @@ export class LanguageModel {
       session: (): Session => (session ??= this.createSession()),
       release: async (): Promise<void> => session?.dispose(),
     });
+  }
+
+  /** @internal For work that scores each token from those before it. */
+  checkCausal(work: string): void {
+    if (this.parts.isCausal) return;
+    const fault = "its files say that its attention is not causal, so each token would see the one that it predicts";
+    throw new GgmlError("UNSUPPORTED", `${work} means nothing for this model: ${fault}`);
   }
 
   /** Frees the weights and every session. */

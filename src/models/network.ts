@@ -1,4 +1,5 @@
 // What loading a model involves, whatever its job.
+import { show } from "../base/values.js";
 import type { FileSource } from "../gguf.js";
 import { type Device, GgmlError, type Weights } from "../index.js";
 import type { Architecture, Checkpoint } from "./architecture.js";
@@ -57,17 +58,28 @@ export async function loadNetwork<J extends Job, Rest>(
   }
   const onGpu = gpuLayers ?? Number.POSITIVE_INFINITY;
   const files = await openModelFiles(source, { signal, onProgress });
-  const { architecture, config, ggufShapes, checkNames } = files;
+  const { architecture, config, ggufShapes, checkUnused } = files;
   const loader = new WeightLoader(device, ggufShapes !== undefined, onGpu);
   try {
     const build = builderFor(architecture, job);
     const rest = await readRest(files);
     // The architecture asks for its weights once it has accepted the config.
-    const load = async (tree: WeightTree, options: { optionalPrefix?: string } = {}): Promise<unknown> => {
-      const { optionalPrefix = "" } = checkOptions(options, ["optionalPrefix"]);
-      return loader.load(await files.weights(), tree, { type, optionalPrefix, checkNames, signal, onProgress });
+    const load = async (tree: WeightTree, options: Parameters<Checkpoint["load"]>[1] = {}): Promise<unknown> => {
+      const { optionalPrefix = "", ignore } = checkOptions(options, ["optionalPrefix", "ignore"]);
+      if (ignore !== undefined && !(Array.isArray(ignore) && ignore.every((each) => each instanceof RegExp))) {
+        throw new GgmlError("ARGUMENT", `ignore must be an array of regular expressions, not ${show(ignore)}`);
+      }
+      return loader.load(await files.weights(), tree, {
+        type,
+        optionalPrefix,
+        ignore,
+        checkUnused,
+        signal,
+        onProgress,
+      });
     };
     const network = (await build({ config, ggufShapes, load } as Checkpoint)) as NetworkFor<J>;
+    files.checkSettings("contextLength" in network ? network.contextLength : Number.POSITIVE_INFINITY);
     return {
       ...rest,
       device,

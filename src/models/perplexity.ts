@@ -44,6 +44,7 @@ export async function perplexity(
       "perplexity takes a model first: perplexity(await loadModel(device, source), text)",
     );
   }
+  model.checkCausal("perplexity");
   const { contextLength = Math.min(DEFAULT_CONTEXT, model.maxContextLength), maxChunks, signal, onProgress } = given;
   checkInteger("the context length", contextLength, LEAST_CONTEXT, model.maxContextLength);
   if (maxChunks !== undefined) checkInteger("the number of chunks", maxChunks, 1);

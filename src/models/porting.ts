@@ -11,6 +11,6 @@ export type {
   SpeechNetwork,
 } from "./architecture.js";
 export { readRope } from "./rope.js";
-export type { Linear, LinearOptions, StoredLinear } from "./weights/linear.js";
+export type { EmbeddingOptions, Linear, LinearOptions, StoredLinear, TokenEmbedding } from "./weights/linear.js";
 export { stored } from "./weights/stored.js";
 export type { Loaded, Name, Stored, WeightTree } from "./weights/tree.js";

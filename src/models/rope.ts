@@ -24,6 +24,13 @@ function fromGguf(config: Config, headSize: number, contextLength: number): Rope
   const factor = config.number("rope.scaling.factor", config.number("rope.scale_linear", 1)) || 1;
   if (type === "none") return { base };
   if (type === "linear") return { base, positionScale: 1 / factor };
+  // llama.cpp runs these architectures with YaRN's usual constants, where transformers would take the file's.
+  config.choice("rope.scaling.yarn_beta_fast", [32], 32);
+  config.choice("rope.scaling.yarn_beta_slow", [1], 1);
+  config.choice("rope.scaling.yarn_ext_factor", [1, -1], 1);
+  config.choice("rope.scaling.yarn_log_multiplier", [0], 0);
+  config.choice("rope.scaling.yarn_truncate", [true], true);
+  // yarn_attn_factor is ignored. Public files have it from a config's "attn_factor", which neither of the two applies.
   const originalLength = config.count("rope.scaling.original_context_length", contextLength);
   return { base, positionScale: 1 / factor, yarn: { originalLength } };
 }

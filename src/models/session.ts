@@ -1,7 +1,7 @@
 import { throwIfAborted } from "../base/errors.js";
 import { GgmlError, type Variable } from "../index.js";
 import { checkChoice, checkInteger, checkOptions, checkTokens } from "./checks.js";
-import { chunkData, chunkSize, type KvCache } from "./forward.js";
+import { chunkData, chunkSize, type KvCache, wholeChunkSize } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import type { LanguageModel } from "./model.js";
 import { staysOnCpu } from "./weights/load.js";
@@ -157,14 +157,15 @@ export class Session {
   }
 
   async #compute(tokens: readonly number[], allRows: boolean, signal: AbortSignal | undefined): Promise<Float32Array> {
-    const { forward, vocabularySize } = this.#model;
+    const { forward, vocabularySize, parts } = this.#model;
+    const sizeOf = parts.isCausal ? chunkSize : wholeChunkSize;
     const start = this.#tokens.length;
     const all = allRows ? new Float32Array(tokens.length * vocabularySize) : undefined;
     for (let done = 0; ; ) {
       throwIfAborted(signal);
-      const size = chunkSize(tokens.length - done, this.contextLength - start - done);
+      const size = sizeOf(tokens.length - done, this.contextLength - start - done);
       const chunk = tokens.slice(done, done + size);
-      const inputs = { ...chunkData(chunk, start + done, size, allRows), cache: this.cache };
+      const inputs = { ...chunkData(chunk, start + done, size, allRows, parts.isCausal), cache: this.cache };
       const logits = (await forward.run(inputs, { signal })).data as Float32Array;
       all?.set(logits.subarray(0, chunk.length * vocabularySize), done * vocabularySize);
       done += chunk.length;

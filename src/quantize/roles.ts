@@ -8,7 +8,7 @@ const ROLE_NAMES = {
   embedding: /^(per_layer_)?token_embd\.weight$/,
   query: /attn_q\.weight/,
   key: /attn_k\.weight/,
-  value: /attn_(v|qkv|kv_b)\.weight/,
+  value: /attn_(v|qkv|qkv_gate|kv_b)\.weight/,
   attentionOutput: /attn_output\.weight/,
   up: /ffn_(up|gate)/,
   down: /ffn_down/,
@@ -23,7 +23,8 @@ const LEFT_ALONE: readonly RegExp[] = [
   /(^|\.)position_embd\.|^token_types\.|attn_rel_b\.|\.rel_pos|\.patch_(embd|merger)|sam\.(pos_embd|neck\.|net_)/,
   /ssm_conv1d|shortconv\.conv\.|conv\.(dw|pw\d)\.|conv_dw\./,
   /time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight/,
-  /altup|laurel|per_layer_model_proj/,
+  /altup|laurel|per_layer_model_proj|engram_gate\.weight|indexer\.[kq]_proj\.weight/,
+  /conv2d_spatial\.weight|^a\.conv1d\.|^a\.gen\.wav\.quant\.|a\.rvq\.codebook|mm\.a\.code_embd/,
 ];
 
 /** What the rules may ask about a weight. */
@@ -32,7 +33,7 @@ export interface Place {
   readonly layer: number;
   readonly layers: number;
   readonly rowLength: number;
-  /** Whether the tensor is a stack of matrices, one for each expert. */
+  /** Whether the tensor is a stack of matrices, one for each expert. Other tensors have three axes too. */
   readonly stacked: boolean;
   readonly architecture: string;
   readonly experts: number;
@@ -68,7 +69,7 @@ export function placeWeights(tensors: readonly TensorInfo[], metadata: GgufMetad
     const role = named === "embedding" && tied ? "output" : named;
     // In a hybrid model only some layers have attention, and only those count.
     const position = role === "value" ? { layer: valuesSeen++, layers: valueCount } : { layer: layerOf(tensor) };
-    const stacked = (shape.at(-3) ?? 1) > 1;
+    const stacked = /_(ch)?exps\./.test(name);
     places.set(name, { ...model, ...position, role, stacked, rowLength: shape[shape.length - 1] });
   }
   return places;

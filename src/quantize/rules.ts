@@ -57,7 +57,7 @@ const RULES: Readonly<Record<Role, readonly Rule[]>> = {
   embedding: [
     [[...IQ1, ...IQ2_SMALL], "q2_k"],
     [[...IQ2_LARGE, "iq3_xxs"], "iq3_s"],
-    [["tq1_0", "tq2_0"], "q4_k"],
+    [["tq1_0", "tq2_0", "q2_0"], "q4_k"],
   ],
   query: [
     [["iq3_xs"], "iq3_xxs"],

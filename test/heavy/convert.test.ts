@@ -2,11 +2,14 @@
 import { execFile } from "node:child_process";
 import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { basename, join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { promisify } from "node:util";
-import { convertToGguf, openGguf } from "ggml-ts/gguf";
+import { openDevice } from "ggml-ts";
+import { convertToGguf, openGguf, openSafetensors } from "ggml-ts/gguf";
+import { loadEmbeddingModel, loadModel } from "ggml-ts/models";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
+import { fixture, largestDifference } from "../models/support.js";
 
 const run = promisify(execFile);
 const python = process.env.GGML_TS_PYTHON ?? "";
@@ -16,6 +19,17 @@ const VOCABULARY = fileURLToPath(new URL("../../../shared/gguf/vocab/ggml-vocab-
 
 const scratch = mkdtempSync(join(tmpdir(), "ggml-ts-"));
 afterAll(() => rmSync(scratch, { recursive: true, force: true }));
+
+/** llama.cpp's ids for a prompt, and the logits that follow it. */
+async function lastLogits(file: string, prompt: string, ...flags: string[]) {
+  const exact = ["-t", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32"];
+  const saving = ["--save-logits", "--logits-output-dir", scratch];
+  const all = ["-m", file, "-p", prompt, ...exact, ...saving, ...flags];
+  await run(join(programs, "llama-debug"), all, { maxBuffer: 2 ** 26 });
+  const saved = (suffix: string) =>
+    new Uint8Array(readFileSync(join(scratch, `llamacpp-${basename(file, ".gguf")}${suffix}`))).buffer;
+  return { tokens: [...new Int32Array(saved("-tokens.bin"))], logits: [...new Float32Array(saved(".bin"))] };
+}
 
 describe.skipIf(!python || !programs)("in llama.cpp (needs GGML_TS_PYTHON and GGML_TS_LLAMA_CPP)", () => {
   beforeAll(() => run(python, [ORACLE, join(scratch, "models")]), 120_000);
@@ -28,6 +42,8 @@ describe.skipIf(!python || !programs)("in llama.cpp (needs GGML_TS_PYTHON and GG
     ["llama-tied", "f32", 1e-4],
     ["qwen2", "f32", 1e-4],
     ["qwen3", "f32", 1e-4],
+    ["qwen3-bidirectional", "f32", 1e-4],
+    ["llama-own-head", "f32", 1e-4],
     ["qwen3", "f16", 1e-2],
     ["qwen2", "bf16", 5e-2],
   ] as const)("%s in %s gives transformers' tokens and logits", async ([name, type, tolerance]) => {
@@ -35,16 +51,50 @@ describe.skipIf(!python || !programs)("in llama.cpp (needs GGML_TS_PYTHON and GG
     const { prompt, ids, logits } = JSON.parse(readFileSync(join(folder, "expected.json"), "utf8"));
     await convertToGguf(folder, file, { type, onWarning: (message) => expect.fail(message) });
 
-    const exact = ["-t", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32"];
-    const saving = ["--save-logits", "--logits-output-dir", scratch];
-    await run(join(programs, "llama-debug"), ["-m", file, "-p", prompt, ...exact, ...saving], { maxBuffer: 2 ** 26 });
-    const saved = (suffix: string) => new Uint8Array(readFileSync(join(scratch, `llamacpp-${name}${suffix}`))).buffer;
-    expect([...new Int32Array(saved("-tokens.bin"))]).toEqual(ids);
-    const actual = [...new Float32Array(saved(".bin"))];
+    const { tokens, logits: actual } = await lastLogits(file, prompt);
+    expect(tokens).toEqual(ids);
     expect(actual).toHaveLength(logits.length);
     const error = Math.hypot(...actual.map((logit, i) => logit - logits[i])) / Math.hypot(...logits);
     expect(error).toBeLessThan(tolerance);
   });
+});
+
+describe.skipIf(!programs)("beside llama.cpp (needs GGML_TS_LLAMA_CPP)", () => {
+  test("an adapter of the embedding and the output gives the same logits", async () => {
+    const [file, lora] = [join(scratch, "adapted.gguf"), fixture("../model-files/llama-3-ends.gguf")];
+    await convertToGguf(fixture("llama-3"), file, { type: "f32" });
+    const { tokens, logits } = await lastLogits(file, "The cat sat on 12 mats", "--lora", lora);
+    await using device = await openDevice();
+    const model = await loadModel(device, file, { lora });
+    expect(largestDifference(await model.createSession().feed(tokens), logits)).toBeLessThan(1e-3);
+  });
+
+  test.for(["f32", "q8_0"] as const)("MiniLM in %s gives sentence-transformers' vectors in both", async (type) => {
+    const file = join(scratch, `minilm-${type}.gguf`);
+    await convertToGguf("hf:sentence-transformers/all-MiniLM-L6-v2", file, { type, onWarning: expect.fail });
+    const { texts } = JSON.parse(readFileSync(fixture("../embeddings/texts.json"), "utf8"));
+    const results = await openSafetensors(readFileSync(fixture("../embeddings/minilm.expected.safetensors")));
+    const expected = (await results.read("own")).data as Float32Array;
+    await using device = await openDevice();
+    const model = await loadEmbeddingModel(device, file);
+    expect(model.maxContextLength).toBe(256);
+    const cosine = (vector: ArrayLike<number>, row: number): number =>
+      Array.from(vector).reduce((sum, value, i) => sum + value * expected[row * model.dimensions + i], 0);
+    const ours = await model.embed(texts as string[]);
+    expect(Math.min(...ours.map(cosine))).toBeGreaterThan(type === "f32" ? 0.99999 : 0.998);
+    const flags = ["-m", file, "-p", texts[0], "-t", "1", "--embd-output-format", "array"];
+    const [theirs] = JSON.parse((await run(join(programs, "llama-embedding"), flags)).stdout);
+    expect(cosine(theirs, 0)).toBeGreaterThan(type === "f32" ? 0.9999 : 0.998);
+  });
+});
+
+test.for([
+  ["cross-encoder/ms-marco-MiniLM-L6-v2", /is a reranker \(cross-encoder\)/],
+  ["dslim/bert-base-NER", /is a token classifier/],
+] as const)("%s is refused, as what it is", async ([name, message]) => {
+  await using device = await openDevice();
+  await expect(loadEmbeddingModel(device, `hf:${name}`)).rejects.toThrow(message);
+  await expect(convertToGguf(`hf:${name}`, join(scratch, "refused.gguf"))).rejects.toThrow(message);
 });
 
 test("the real GPT-2 gets the vocabulary that llama.cpp's converter gave it", async ({ skip }) => {

@@ -86,10 +86,19 @@ test.each<[string, (file: GgufFile) => object, string, RegExp]>([
     /lora_b" has shape \[64, 2\].*\[128, 2\]/,
   ],
   [
-    "for the embedding",
-    () => ({ tensors: tensorsOf({ "token_embd.weight.lora_a": zeros(320, 2) }) }),
+    "for the embedding, but laid out as for a linear layer",
+    () => ({
+      tensors: tensorsOf({ "token_embd.weight.lora_a": zeros(2, 32), "token_embd.weight.lora_b": zeros(320, 2) }),
+    }),
+    "SHAPE",
+    /token_embd.weight.lora_a" has shape \[2, 32\].*\[320, /,
+  ],
+  ["for a norm", () => ({ tensors: tensorsOf({ "output_norm.weight": zeros(1, 32) }) }), "UNSUPPORTED", /output_norm/],
+  [
+    "activated by certain tokens",
+    ({ metadata }) => ({ metadata: metadata.with({ "adapter.alora.invocation_tokens": [1, 2] }) }),
     "UNSUPPORTED",
-    /token_embd/,
+    /activated LoRA/,
   ],
 ])("refuses an adapter that is %s, and leaves nothing on the device", async (_, edit, code, message) => {
   const file = await openGguf(readFileSync(adapterFor("gpt2")));

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer, Qwen3Config
 
@@ -43,6 +44,11 @@ for name in ["gpt2", "llama-2", "llama-3", "llama-tied"]:
     shutil.copytree(FIXTURES / name, OUT / name)
 write_qwen("qwen2", Qwen2Config(**SIZES, rope_parameters=YARN), torch.bfloat16, "60KB")
 write_qwen("qwen3", Qwen3Config(**SIZES, head_dim=32, tie_word_embeddings=True), torch.float32, "1GB")
+write_qwen("qwen3-bidirectional", Qwen3Config(**SIZES, head_dim=32, is_causal=False), torch.float32, "1GB")
+
+own_head = shutil.copytree(FIXTURES / "llama-tied", OUT / "llama-own-head") / "model.safetensors"
+stored = load_file(FIXTURES / "llama-tied" / "model.safetensors")
+save_file({**stored, "lm_head.weight": stored["model.embed_tokens.weight"].flip(0)}, own_head, metadata={"format": "pt"})
 
 for folder in OUT.iterdir():
     ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(PROMPT).ids

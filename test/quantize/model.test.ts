@@ -38,6 +38,18 @@ describe("choosing types", () => {
     expect(warnings).toEqual([]);
   });
 
+  test.for(["q2_0", "tq1_0", "tq2_0"] as const)("%s keeps an untied embedding in q4_k", async (type) => {
+    const { types } = await quantize(await writeModel(transformer({ layers: 1, rows: 2 })), type);
+    expect(types).toMatchObject({ token_embd: "q4_k", output: "q6_k", "blk.0.ffn_up": type });
+  });
+
+  test("mxfp4_moe knows experts by their name, and leaves elementwise weights alone", async () => {
+    const names = ["blk.0.ffn_up_exps", "blk.0.attn_k_b", "blk.0.engram_gate"];
+    const shapes = Object.fromEntries(names.map((name) => [`${name}.weight`, [2, 2, 32]]));
+    const { types } = await quantize(await writeModel({ shapes }), "mxfp4_moe");
+    expect(names.map((name) => types[name])).toEqual(["mxfp4", "q8_0", "f32"]);
+  });
+
   test("a tied embedding counts as the output, unless the mix is pure", async () => {
     const path = await writeModel(transformer({ architecture: "gpt2", layers: 1, tied: true, rows: 2 }));
     expect((await quantize(path, "q4_0")).types).toMatchObject({ token_embd: "q6_k", position_embd: "f32" });

@@ -11,6 +11,7 @@ export class Config {
   readonly label: string;
   readonly #values: Record<string, unknown>;
   readonly #prefix: string;
+  readonly #asked = new Set<string>();
 
   /** @internal The prefix goes before every key that is asked for. */
   constructor(label: string, values: unknown, prefix = "") {
@@ -70,14 +71,25 @@ export class Config {
 
   /** @internal */
   get(key: string): unknown {
-    return Object.hasOwn(this.#values, this.#prefix + key)
-      ? (this.#values[this.#prefix + key] ?? undefined)
-      : undefined;
+    this.#asked.add(key);
+    return this.peek(key);
+  }
+
+  /** @internal The value of a key that nothing has asked for, and that would so be ignored. */
+  unread(key: string): unknown {
+    return this.#asked.has(key) ? undefined : this.peek(key);
   }
 
   /** @internal */
   keys(): string[] {
     return Object.keys(this.#values);
+  }
+
+  /** @internal A key's value, for one who only records it: the key still counts as unread. */
+  peek(key: string): unknown {
+    return Object.hasOwn(this.#values, this.#prefix + key)
+      ? (this.#values[this.#prefix + key] ?? undefined)
+      : undefined;
   }
 
   #quote(key: string): string {

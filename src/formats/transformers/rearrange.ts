@@ -1,6 +1,60 @@
-// Moves a tensor's values about as it is read. Both forms work on plain types.
+// Finds, compares and rearranges the tensors of a transformers checkpoint, as they are read. All have plain types.
+import { throwIfAborted } from "../../base/errors.js";
+import { yieldIfDue } from "../../base/host/event-loop.js";
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
-import type { LazyTensor, RangeReader } from "../tensors/lazy-tensor.js";
+import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
+import { type LazyTensor, type RangeReader, storedBytes } from "../tensors/lazy-tensor.js";
+
+/** Other names that PyTorch and transformers have saved the same tensors under. */
+const SPELLINGS = [
+  [".weight_g", ".parametrizations.weight.original0"],
+  [".weight_v", ".parametrizations.weight.original1"],
+  ["LayerNorm.weight", "LayerNorm.gamma"],
+  ["LayerNorm.bias", "LayerNorm.beta"],
+];
+
+/** @param optionalPrefix A checkpoint of the model without its head lacks this at the start of each name. */
+export function findTensor<T extends TensorInfo>(
+  tensors: readonly T[],
+  name: string,
+  optionalPrefix: string,
+): T | undefined {
+  const names = [name, ...SPELLINGS.filter(([usual]) => name.endsWith(usual)).map(([a, b]) => name.replace(a, b))];
+  const bare = names.filter((each) => each.startsWith(optionalPrefix)).map((each) => each.slice(optionalPrefix.length));
+  return tensors.find((each) => names.includes(each.name) || bare.includes(each.name));
+}
+
+const COMPARED_BYTES = 2 ** 21;
+
+/** transformers ties an output layer that is stored beside the embedding only if it is a copy of that. */
+export async function isCopy(
+  checkpoint: TensorSource,
+  tensors: readonly [TensorInfo, TensorInfo],
+  signal: AbortSignal | undefined,
+): Promise<boolean> {
+  const [first, second] = tensors;
+  if (first.dtype !== second.dtype || String(first.shape) !== String(second.shape)) return false;
+  const size = storedBytes(first);
+  const [ours, theirs] = tensors.map(() => new Int32Array(Math.ceil(Math.min(size, COMPARED_BYTES) / 4)));
+  for (let start = 0; start < size; start += COMPARED_BYTES) {
+    const length = Math.min(COMPARED_BYTES, size - start);
+    await Promise.all(
+      [ours, theirs].map(({ buffer }, i) =>
+        checkpoint.readBytes(tensors[i].name, new Uint8Array(buffer, 0, length), start),
+      ),
+    );
+    // Past a short last piece, both still hold the piece before it.
+    if (!areEqual(ours, theirs)) return false;
+    await yieldIfDue();
+    throwIfAborted(signal);
+  }
+  return true;
+}
+
+function areEqual(a: Int32Array, b: Int32Array): boolean {
+  for (let i = 0; i < a.length; i++) if (a[i] !== b[i]) return false;
+  return true;
+}
 
 /** Small enough that the rows read and the rows written both stay in the first-level cache. */
 const TILE = 16;

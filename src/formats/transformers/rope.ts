@@ -1,3 +1,5 @@
+import { GgmlError } from "../../base/errors.js";
+import { isRecord, show } from "../../base/values.js";
 import type { Config } from "./config.js";
 
 /** `settings` is the part of the config that describes the scaling. */
@@ -20,7 +22,14 @@ export function readRopeScaling(
   allowsLlama3 = true,
 ): RopeScaling {
   // transformers 5 gathered rope_theta and rope_scaling into rope_parameters.
-  const settings = config.section(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  const settings = config.section(
+    config.section("rope_scaling").keys().length > 0 ? "rope_scaling" : "rope_parameters",
+  );
+  const nested = settings.keys().find((key) => isRecord(settings.get(key)));
+  if (nested !== undefined) {
+    const fault = `${settings.label} has settings for ${show(nested)}`;
+    throw new GgmlError("UNSUPPORTED", `${fault}, but RoPE that varies by the type of layer is not supported`);
+  }
   const base = settings.number("rope_theta", config.number("rope_theta", 10_000));
   const types = allowsLlama3 ? ([...TYPES, "llama3"] as const) : TYPES;
   const type = settings.choice(settings.has("rope_type") ? "rope_type" : "type", types, "default");
@@ -32,7 +41,10 @@ export function readRopeScaling(
   const factor = settings.number("factor");
   settings.check(factor > 0, "the factor must be above 0");
   if (type === "linear") return { base, type, factor };
-  const originalLength = settings.count("original_max_position_embeddings", contextLength);
+  // transformers prefers the one at the top level.
+  const key = "original_max_position_embeddings";
+  const originalLength = config.count(key, settings.count(key, contextLength));
+  settings.check(type !== "yarn" || factor >= 1, "YaRN's factor must be 1 or more");
   if (type === "yarn") return { base, type, factor, originalLength, settings };
 
   // Llama 3 slows the pairs that turned few times in training, keeps the fast ones, and blends those in between.

@@ -43,7 +43,8 @@ export async function bert({ config, ggufShapes, load }: Checkpoint): Promise<Em
         };
       }),
     },
-    { optionalPrefix: "bert." },
+    // The pooler and the heads for pre-training take no part in the tokens' vectors.
+    { optionalPrefix: "bert.", ignore: [/^(bert\.)?pooler\./, /^cls\.(predictions|seq_relationship)\./] },
   );
 
   function hidden({ tokens, lengths }: { tokens: Tensor; lengths: Tensor }): Tensor {
@@ -66,24 +67,27 @@ export async function bert({ config, ggufShapes, load }: Checkpoint): Promise<Em
 }
 
 function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>): Settings {
+  const [width, heads] = [config.count("embedding_length"), config.count("attention.head_count")];
   config.choice("attention.causal", [false], false);
+  config.choice("attention.head_count_kv", [heads], heads);
+  for (const of of ["key", "value"]) config.choice(`attention.${of}_length`, [width / heads], width / heads);
+  config.choice("embedding_length_out", [width, 0], width);
   return {
     vocabularySize: shapes.get("token_embd.weight")?.[0] ?? 0,
     contextLength: config.count("context_length"),
     segments: shapes.get("token_types.weight")?.[0] ?? 2,
     layers: config.count("block_count"),
-    width: config.count("embedding_length"),
+    width,
     inner: config.count("feed_forward_length"),
-    heads: config.count("attention.head_count"),
+    heads,
     eps: config.number("attention.layer_norm_epsilon"),
-    approximate: "none",
+    approximate: approximationIn(config, "hidden_activation"),
   };
 }
 
 function fromTransformers(config: Config): Settings {
-  const activation = config.choice("hidden_act", ["gelu", "gelu_new", "gelu_pytorch_tanh"], "gelu");
   config.choice("position_embedding_type", ["absolute"], "absolute");
-  config.choice("is_decoder", [false], false);
+  for (const key of ["is_decoder", "is_causal"]) config.choice(key, [false], false);
   return {
     vocabularySize: config.count("vocab_size", 30_522),
     contextLength: config.count("max_position_embeddings", 512),
@@ -93,6 +97,10 @@ function fromTransformers(config: Config): Settings {
     inner: config.count("intermediate_size", 3072),
     heads: config.count("num_attention_heads", 12),
     eps: config.number("layer_norm_eps", 1e-12),
-    approximate: activation === "gelu" ? "none" : "tanh",
+    approximate: approximationIn(config, "hidden_act"),
   };
+}
+
+function approximationIn(config: Config, key: string): Settings["approximate"] {
+  return config.choice(key, ["gelu", "gelu_new", "gelu_pytorch_tanh"], "gelu") === "gelu" ? "none" : "tanh";
 }

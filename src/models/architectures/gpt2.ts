@@ -1,6 +1,14 @@
 // GPT-2, and its smaller and larger relatives such as DistilGPT2.
 import { concat, layerNorm, type Tensor } from "../../index.js";
-import { type Checkpoint, type Chunk, type Config, type LanguageNetwork, type Name, stored } from "../porting.js";
+import {
+  type Checkpoint,
+  type Chunk,
+  type Config,
+  type LanguageNetwork,
+  type Name,
+  stored,
+  type TokenEmbedding,
+} from "../porting.js";
 
 interface Settings {
   readonly vocabularySize: number;
@@ -23,7 +31,10 @@ export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<La
   const [norm, linear] = [{ bias: true }, { bias: true, transposed: true }];
   const weights = await load(
     {
-      embedding: stored.vocabulary(["transformer.wte", "token_embd"], [vocabularySize, width]),
+      embedding: stored.embedding(["transformer.wte", "token_embd"], [vocabularySize, width], {
+        output: ["lm_head", "output"],
+        tied: isTied,
+      }),
       positions: stored.tensor(["transformer.wpe.weight", "position_embd.weight"], [contextLength, width]),
       layers: stored.layers(layers, (i) => {
         const name = (module: string, gguf: string): Name => [`transformer.h.${i}.${module}`, `blk.${i}.${gguf}`];
@@ -37,13 +48,13 @@ export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<La
         };
       }),
       norm: stored.module(["transformer.ln_f", "output_norm"], [width], norm),
-      output: isTied ? undefined : stored.vocabulary(["lm_head", "output"], [vocabularySize, width]),
     },
-    { optionalPrefix: "transformer." },
+    // These heads stand beside the output layer, and serve only training.
+    { optionalPrefix: "transformer.", ignore: [/^(v_head|multiple_choice_head)\./] },
   );
 
   function logits({ tokens, positions, attend, needed }: Chunk): Tensor {
-    let x = weights.embedding.getRows(tokens).add(weights.positions.getRows(positions));
+    let x = weights.embedding.embed(tokens).add(weights.positions.getRows(positions));
     for (const [layer, { attentionNorm, qkv, out, mlpNorm, up, down }] of weights.layers.entries()) {
       const [queries, keys, values] = qkv(layerNorm(x, { ...attentionNorm, eps }))
         .reshape([-1, 3 * heads, headSize])
@@ -52,8 +63,8 @@ export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<La
       x = x.add(down(up(layerNorm(x, { ...mlpNorm, eps })).gelu({ approximate })));
     }
     const normed = layerNorm(x, { ...weights.norm, eps });
-    const output = weights.output ?? weights.embedding;
-    return ["f32", "f16", "bf16"].includes(output.dtype) ? normed.linear(output) : linearWithOutliers(normed, output);
+    const { unembed, outputDtype } = weights.embedding;
+    return ["f32", "f16", "bf16"].includes(outputDtype) ? unembed(normed) : unembedWithOutliers(normed, unembed);
   }
 
   return { vocabularySize, contextLength, cache: { layers, heads, headSize }, logits };
@@ -63,23 +74,25 @@ export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<La
  * A quantised product rounds each block of its input to 8 bits. A few of GPT-2's last activations are hundreds of times
  * the others, and would round them to nothing, so the large and the small go through as separate rows.
  */
-function linearWithOutliers(x: Tensor, weight: Tensor): Tensor {
+function unembedWithOutliers(x: Tensor, unembed: TokenEmbedding["unembed"]): Tensor {
   const squares = x.mul(x);
   const large = x.mul(squares.gt(squares.mean(-1).unsqueeze(-1)));
-  const [first, second] = concat([large, x.sub(large)])
-    .linear(weight)
-    .split(x.shape[0], 0);
+  const [first, second] = unembed(concat([large, x.sub(large)])).split(x.shape[0], 0);
   return first.add(second);
 }
 
 function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>): Settings {
+  const [width, heads] = [config.count("embedding_length"), config.count("attention.head_count")];
+  config.choice("attention.head_count_kv", [heads], heads);
+  for (const of of ["key", "value"]) config.choice(`attention.${of}_length`, [width / heads], width / heads);
+  config.choice("hidden_activation", ["gelu", "gelu_new", "gelu_pytorch_tanh"], "gelu");
   return {
     vocabularySize: shapes.get("token_embd.weight")?.[0] ?? 0,
     contextLength: config.count("context_length"),
     layers: config.count("block_count"),
-    width: config.count("embedding_length"),
+    width,
     inner: config.count("feed_forward_length"),
-    heads: config.count("attention.head_count"),
+    heads,
     eps: config.number("attention.layer_norm_epsilon"),
     isTied: !shapes.has("output.weight"),
     approximate: "tanh",
@@ -87,17 +100,20 @@ function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>
 }
 
 function fromTransformers(config: Config): Settings {
-  const width = config.count("n_embd", 768);
-  const activation = config.choice("activation_function", ["gelu_new", "gelu_pytorch_tanh", "gelu"], "gelu_new");
+  // transformers takes the names that other models use too, and prefers them.
+  const width = config.count("hidden_size", config.count("n_embd", 768));
+  const activations = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu"];
+  const activation = config.choice("activation_function", activations, "gelu_new");
   config.choice("scale_attn_weights", [true], true);
   config.choice("scale_attn_by_inverse_layer_idx", [false], false);
+  // reorder_and_upcast_attn is ignored, since attention is in f32 anyway.
   return {
     vocabularySize: config.count("vocab_size", 50_257),
-    contextLength: config.count("n_positions", 1024),
-    layers: config.count("n_layer", 12),
+    contextLength: config.count("max_position_embeddings", config.count("n_positions", 1024)),
+    layers: config.count("num_hidden_layers", config.count("n_layer", 12)),
     width,
     inner: config.count("n_inner", 4 * width),
-    heads: config.count("n_head", 12),
+    heads: config.count("num_attention_heads", config.count("n_head", 12)),
     eps: config.number("layer_norm_epsilon", 1e-5),
     isTied: config.flag("tie_word_embeddings", true),
     approximate: activation === "gelu" ? "none" : "tanh",

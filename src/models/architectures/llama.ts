@@ -13,7 +13,8 @@ import {
 } from "../porting.js";
 
 interface Variant {
-  readonly hasQkvBias?: boolean;
+  /** Whether transformers gives a bias to the layer with this name in GGUF. */
+  hasBias(config: Config, ggufModule: string): boolean;
   readonly hasHeadNorms?: boolean;
   /** Whether GGUF files reorder the rows of Q and K, so that each rotated pair are neighbours. */
   readonly pairsNeighbours?: boolean;
@@ -36,15 +37,20 @@ interface Settings {
 }
 
 export function llama(checkpoint: Checkpoint): Promise<LanguageNetwork> {
-  return decoder(checkpoint, { pairsNeighbours: true, defaults: { contextLength: 2048 } });
+  const hasBias = (config: Config, module: string): boolean =>
+    config.flag(/ffn/.test(module) ? "mlp_bias" : "attention_bias", false);
+  return decoder(checkpoint, { hasBias, pairsNeighbours: true, defaults: { contextLength: 2048 } });
 }
 
 export function qwen2(checkpoint: Checkpoint): Promise<LanguageNetwork> {
-  return decoder(checkpoint, { hasQkvBias: true, defaults: { contextLength: 32_768 } });
+  const hasBias = (_config: Config, module: string): boolean => /attn_[qkv]$/.test(module);
+  return decoder(checkpoint, { hasBias, defaults: { contextLength: 32_768 } });
 }
 
 export function qwen3(checkpoint: Checkpoint): Promise<LanguageNetwork> {
-  return decoder(checkpoint, { hasHeadNorms: true, defaults: { contextLength: 32_768, headSize: 128 } });
+  const hasBias = (config: Config, module: string): boolean =>
+    /attn/.test(module) && config.flag("attention_bias", false);
+  return decoder(checkpoint, { hasBias, hasHeadNorms: true, defaults: { contextLength: 32_768, headSize: 128 } });
 }
 
 async function decoder(checkpoint: Checkpoint, variant: Variant): Promise<LanguageNetwork> {
@@ -58,7 +64,10 @@ async function decoder(checkpoint: Checkpoint, variant: Variant): Promise<Langua
   const rotated = variant.pairsNeighbours ? { ggufRow: (row: number): number => pairedRow(row, headSize) } : {};
   const weights = await load(
     {
-      embedding: stored.vocabulary(["model.embed_tokens", "token_embd"], [vocabularySize, width]),
+      embedding: stored.embedding(["model.embed_tokens", "token_embd"], [vocabularySize, width], {
+        output: ["lm_head", "output"],
+        tied: settings.isTied,
+      }),
       layers: stored.layers(layers, (i) => {
         const name = (module: string, gguf: string): Name => [`model.layers.${i}.${module}`, `blk.${i}.${gguf}`];
         const linear = (module: string, gguf: string, shape: [number, number], options?: LinearOptions): StoredLinear =>
@@ -83,16 +92,16 @@ async function decoder(checkpoint: Checkpoint, variant: Variant): Promise<Langua
         };
       }),
       norm: stored.module(["model.norm", "output_norm"], [width]),
-      output: settings.isTied ? undefined : stored.vocabulary(["lm_head", "output"], [vocabularySize, width]),
       factors: ggufShapes?.has("rope_freqs.weight") ? stored.tensor("rope_freqs.weight", [headSize / 2]) : undefined,
     },
-    { optionalPrefix: "model." },
+    // A value head serves only reinforcement learning.
+    { optionalPrefix: "model.", ignore: [/^v_head\./] },
   );
   const interleaved = Boolean(ggufShapes && variant.pairsNeighbours);
   const rotation = { frequencyFactors: weights.factors, interleaved, ...scaling };
 
   function logits({ tokens, positions, attend, needed }: Chunk): Tensor {
-    let x = weights.embedding.getRows(tokens);
+    let x = weights.embedding.embed(tokens);
     for (const [layer, { attentionNorm, qkv, headNorms, out, mlpNorm, gateUp, down }] of weights.layers.entries()) {
       let [both, values] = qkv(rmsNorm(x, { weight: attentionNorm.weight, eps }))
         .reshape([-1, heads + 2 * kvHeads, headSize])
@@ -110,7 +119,7 @@ async function decoder(checkpoint: Checkpoint, variant: Variant): Promise<Langua
       const [gate, up] = gateUp(rmsNorm(x, { weight: mlpNorm.weight, eps })).split(inner, 1);
       x = x.add(down(gate.silu().mul(up)));
     }
-    return rmsNorm(x, { weight: weights.norm.weight, eps }).linear(weights.output ?? weights.embedding);
+    return weights.embedding.unembed(rmsNorm(x, { weight: weights.norm.weight, eps }));
   }
 
   return { vocabularySize, contextLength, cache: { layers, heads: kvHeads, headSize }, logits };
@@ -128,6 +137,7 @@ function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>
   const headSize = config.count("attention.key_length", Math.floor(width / heads));
   config.choice("attention.value_length", [headSize], headSize);
   config.choice("expert_count", [0], 0);
+  config.choice("hidden_activation", ["silu", "swish", "swiglu"], "silu");
   return {
     vocabularySize: shapes.get("token_embd.weight")?.[0] ?? 0,
     contextLength: config.count("context_length"),
@@ -143,11 +153,12 @@ function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>
   };
 }
 
-function fromTransformers(config: Config, { hasQkvBias = false, defaults }: Variant): Settings {
+function fromTransformers(config: Config, { hasBias, defaults }: Variant): Settings {
   const width = config.count("hidden_size");
   const heads = config.count("num_attention_heads");
   config.choice("hidden_act", ["silu", "swish"], "silu");
   config.choice("use_sliding_window", [false], false);
+  // pretraining_tp only splits the same sums another way, and is ignored.
   return {
     vocabularySize: config.count("vocab_size"),
     contextLength: config.count("max_position_embeddings", defaults.contextLength),
@@ -159,7 +170,6 @@ function fromTransformers(config: Config, { hasQkvBias = false, defaults }: Vari
     headSize: config.count("head_dim", defaults.headSize ?? Math.floor(width / heads)),
     eps: config.number("rms_norm_eps", 1e-6),
     isTied: config.flag("tie_word_embeddings", false),
-    hasBias: (module: string): boolean =>
-      hasQkvBias ? /attn_[qkv]$/.test(module) : config.flag(/ffn/.test(module) ? "mlp_bias" : "attention_bias", false),
+    hasBias: (module: string): boolean => hasBias(config, module),
   };
 }

@@ -16,7 +16,7 @@ export async function wav2vec2({ config, ggufShapes, load }: Checkpoint): Promis
   const normsFrames = config.choice("feat_extract_norm", ["group", "layer"], "group") === "layer";
   const normsFirst = config.flag("do_stable_layer_norm", false);
   for (const key of ["hidden_act", "feat_extract_activation"]) config.choice(key, ["gelu"], "gelu");
-  config.choice("add_adapter", [false], false);
+  for (const key of ["add_adapter", "is_causal"]) config.choice(key, [false], false);
   config.choice("adapter_attn_dim", [0], 0);
   config.check(width % heads === 0 && width % groups === 0, `${heads} heads and ${groups} groups must divide ${width}`);
   config.check(
@@ -27,43 +27,47 @@ export async function wav2vec2({ config, ggufShapes, load }: Checkpoint): Promis
   const biased = { bias: true };
   const features = channels[channels.length - 1];
   const positional = "wav2vec2.encoder.pos_conv_embed.conv";
-  const weights = await load({
-    convolutions: channels.map((outputs, i) => {
-      const module = `wav2vec2.feature_extractor.conv_layers.${i}`;
-      const shape = [outputs, channels[i - 1] ?? 1, kernels[i]];
-      return {
-        conv: stored.module(`${module}.conv`, shape, { bias: config.flag("conv_bias", false) }),
-        norm: normsFrames || i === 0 ? stored.module(`${module}.layer_norm`, [outputs], biased) : undefined,
-      };
-    }),
-    featureNorm: stored.module("wav2vec2.feature_projection.layer_norm", [features], biased),
-    projection: stored.linear("wav2vec2.feature_projection.projection", [width, features], biased),
-    positional: {
-      weight: stored.computed(
-        {
-          length: stored.tensor(`${positional}.weight_g`, [1, 1, taps]),
-          direction: stored.tensor(`${positional}.weight_v`, [width, width / groups, taps]),
-        },
-        ({ length, direction }) => direction.mul(length.div(direction.square().sum([0, 1]).sqrt())),
-      ),
-      bias: stored.tensor(`${positional}.bias`, [width]),
-    },
-    norm: stored.module("wav2vec2.encoder.layer_norm", [width], biased),
-    layers: stored.layers(config.count("num_hidden_layers", 12), (i) => {
-      const module = `wav2vec2.encoder.layers.${i}`;
-      return {
-        qkv: stored.joined(
-          ...["q", "k", "v"].map((of) => stored.linear(`${module}.attention.${of}_proj`, [width, width], biased)),
+  const weights = await load(
+    {
+      convolutions: channels.map((outputs, i) => {
+        const module = `wav2vec2.feature_extractor.conv_layers.${i}`;
+        const shape = [outputs, channels[i - 1] ?? 1, kernels[i]];
+        return {
+          conv: stored.module(`${module}.conv`, shape, { bias: config.flag("conv_bias", false) }),
+          norm: normsFrames || i === 0 ? stored.module(`${module}.layer_norm`, [outputs], biased) : undefined,
+        };
+      }),
+      featureNorm: stored.module("wav2vec2.feature_projection.layer_norm", [features], biased),
+      projection: stored.linear("wav2vec2.feature_projection.projection", [width, features], biased),
+      positional: {
+        weight: stored.computed(
+          {
+            length: stored.tensor(`${positional}.weight_g`, [1, 1, taps]),
+            direction: stored.tensor(`${positional}.weight_v`, [width, width / groups, taps]),
+          },
+          ({ length, direction }) => direction.mul(length.div(direction.square().sum([0, 1]).sqrt())),
         ),
-        out: stored.linear(`${module}.attention.out_proj`, [width, width], biased),
-        attentionNorm: stored.module(`${module}.layer_norm`, [width], biased),
-        up: stored.linear(`${module}.feed_forward.intermediate_dense`, [inner, width], biased),
-        down: stored.linear(`${module}.feed_forward.output_dense`, [width, inner], biased),
-        mlpNorm: stored.module(`${module}.final_layer_norm`, [width], biased),
-      };
-    }),
-    letters: stored.linear("lm_head", [config.count("vocab_size", 32), width], biased),
-  });
+        bias: stored.tensor(`${positional}.bias`, [width]),
+      },
+      norm: stored.module("wav2vec2.encoder.layer_norm", [width], biased),
+      layers: stored.layers(config.count("num_hidden_layers", 12), (i) => {
+        const module = `wav2vec2.encoder.layers.${i}`;
+        return {
+          qkv: stored.joined(
+            ...["q", "k", "v"].map((of) => stored.linear(`${module}.attention.${of}_proj`, [width, width], biased)),
+          ),
+          out: stored.linear(`${module}.attention.out_proj`, [width, width], biased),
+          attentionNorm: stored.module(`${module}.layer_norm`, [width], biased),
+          up: stored.linear(`${module}.feed_forward.intermediate_dense`, [inner, width], biased),
+          down: stored.linear(`${module}.feed_forward.output_dense`, [width, inner], biased),
+          mlpNorm: stored.module(`${module}.final_layer_norm`, [width], biased),
+        };
+      }),
+      letters: stored.linear("lm_head", [config.count("vocab_size", 32), width], biased),
+    },
+    // Only training masks frames, and only pre-training quantises them.
+    { ignore: [/masked_spec_embed$/, /^(quantizer|project_hid|project_q)\./] },
+  );
 
   /** Group norm with a group for each channel. Spelt without reshaping, it is one kernel with the GELU after it. */
   function overTime(x: Tensor, { weight, bias }: typeof weights.norm): Tensor {

@@ -1,5 +1,6 @@
+import { show } from "../../base/values.js";
 import type { FileSource } from "../../gguf.js";
-import type { Device } from "../../index.js";
+import { type Device, GgmlError } from "../../index.js";
 import { checkChoice, checkOptions } from "../checks.js";
 import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork } from "../network.js";
 import { EmbeddingModel } from "./model.js";
@@ -11,6 +12,8 @@ export interface LoadEmbeddingModelOptions extends LoadNetworkOptions {
   readonly pooling?: Pooling;
   /** Scales each vector to length 1. The default is what a sentence-transformers folder says, or else true. */
   readonly normalize?: boolean;
+  /** Goes before every text, such as E5's `"query: "`. The default is the model's default prompt, if it has one. */
+  readonly prefix?: string;
 }
 
 /**
@@ -22,12 +25,12 @@ export async function loadEmbeddingModel(
   source: FileSource,
   options: LoadEmbeddingModelOptions = {},
 ): Promise<EmbeddingModel> {
-  options = checkOptions(options, [...LOAD_OPTIONS, "pooling", "normalize"]);
-  const { pooling, normalize } = options;
+  options = checkOptions(options, [...LOAD_OPTIONS, "pooling", "normalize", "prefix"]);
+  const { pooling, prefix } = options;
   if (pooling !== undefined) checkChoice("pooling", pooling, POOLINGS);
-  const parts = await loadNetwork(device, source, "embedding", options, async (files) => {
-    const own = await readRecipe(files, pooling);
-    return { recipe: { ...own, normalize: normalize ?? own.normalize }, tokenizer: await files.tokenizer() };
-  });
+  if (prefix !== undefined && typeof prefix !== "string") {
+    throw new GgmlError("ARGUMENT", `prefix must be a string, not ${show(prefix)}`);
+  }
+  const parts = await loadNetwork(device, source, "embedding", options, (files) => readRecipe(files, options));
   return new EmbeddingModel(parts);
 }

@@ -1,12 +1,12 @@
 import { show } from "../../base/values.js";
-import { GgmlError, l2Normalize, type Program, type Tensor } from "../../index.js";
+import { GgmlError, type Program, type Tensor } from "../../index.js";
 import type { EmbeddingNetwork } from "../architecture.js";
 import { checkOptions, checkTokens } from "../checks.js";
 import type { LoadedNetwork } from "../network.js";
 import type { Tokenizer } from "../tokenizers/tokenizer.js";
 import { batchesOf } from "./batches.js";
-import { type Pooling, pool } from "./pooling.js";
-import type { Recipe } from "./recipe.js";
+import type { Pooling } from "./pooling.js";
+import { preparedText, type Recipe, vectorsOf } from "./recipe.js";
 
 export interface EmbedOptions {
   /** Cuts a text that is longer than the context, rather than refuse it. The default is false. */
@@ -42,14 +42,13 @@ export class EmbeddingModel {
     const { device, network, recipe } = parts;
     this.architecture = parts.architecture;
     this.tokenizer = parts.tokenizer;
-    this.dimensions = network.width;
+    this.dimensions = Math.min(network.width, recipe.dimensions ?? network.width);
     this.maxContextLength = Math.min(network.contextLength, recipe.contextLength ?? network.contextLength);
     this.pooling = recipe.pooling;
     this.#parts = parts;
-    this.forward = device.compile((batch: { tokens: Tensor; lengths: Tensor }) => {
-      const pooled = pool(network.hidden(batch), batch.lengths, recipe.pooling);
-      return recipe.normalize ? l2Normalize(pooled) : pooled;
-    });
+    this.forward = device.compile((batch: { tokens: Tensor; lengths: Tensor }) =>
+      vectorsOf(recipe, network.hidden(batch), batch.lengths),
+    );
   }
 
   /**
@@ -96,10 +95,7 @@ export class EmbeddingModel {
   #encode(text: unknown, place: string, truncate: boolean): number[] {
     if (typeof text !== "string") throw new GgmlError("ARGUMENT", `${place} must be a string, not ${show(text)}`);
     const { recipe, network } = this.#parts;
-    const tokens = checkTokens(
-      this.tokenizer.encode(recipe.lowerCase ? text.toLowerCase() : text),
-      network.vocabularySize,
-    );
+    const tokens = checkTokens(this.tokenizer.encode(preparedText(recipe, text)), network.vocabularySize);
     if (tokens.length === 0) throw new GgmlError("ARGUMENT", `${place} has no tokens`);
     if (tokens.length <= this.maxContextLength) return tokens;
     if (!truncate) {

@@ -5,6 +5,7 @@ import { Config } from "../../formats/transformers/config.js";
 import { type ArrayTensor, type GgufContents, type GgufFile, ggufValue, tensorsOf } from "../../gguf.js";
 import { GgmlError, type LoadOptions, type TensorInfo, type Variable, type Weights } from "../../index.js";
 import type { LoadedNetwork } from "../network.js";
+import type { LinearLayers } from "../weights/linear.js";
 
 const LABEL = "the adapter";
 const FACTOR_NAME = /^(.+)\.weight\.lora_[ab]$/;
@@ -39,6 +40,7 @@ export function checkAdapter({ metadata }: GgufFile, architecture: string): numb
   if (config.has("adapter.alora.invocation_tokens")) {
     throw new GgmlError("UNSUPPORTED", `${LABEL} is an activated LoRA, which applies only after certain tokens`);
   }
+  // adapter.lora.task_name and prompt_prefix only describe the adapter, and llama.cpp does not apply them either.
   const own = config.text("general.architecture");
   if (own !== architecture) {
     throw new GgmlError("FORMAT", `${LABEL} is for a ${show(own)} model, but this one is ${show(architecture)}`);
@@ -54,7 +56,7 @@ export async function applyAdapter(
   options: Pick<LoadOptions, "signal">,
 ): Promise<Weights> {
   const alpha = checkAdapter(file, architecture);
-  const ranks = ranksOf(file.tensors, linearLayers.shapes);
+  const ranks = ranksOf(file.tensors, linearLayers);
   const weights = await device.load(file, options);
   linearLayers.adapter = new Map(
     [...ranks].map(([layer, rank]) => {
@@ -66,21 +68,25 @@ export async function applyAdapter(
   return weights;
 }
 
-function ranksOf(tensors: readonly TensorInfo[], layers: ReadonlyMap<string, readonly number[]>): Map<string, number> {
+function ranksOf(tensors: readonly TensorInfo[], layers: LinearLayers): Map<string, number> {
   if (tensors.length === 0) throw new GgmlError("FORMAT", `${LABEL} has no tensors`);
   const shapes = new Map(tensors.map(({ name, shape }) => [name, shape]));
   const ranks = new Map<string, number>();
   for (const { name } of tensors) {
     const layer = FACTOR_NAME.exec(name)?.[1] ?? "";
-    const [outputs, inputs] = layers.get(layer) ?? [];
+    const { shape: [outputs, inputs] = [], isLookup } = layers.vocabularyShapes.get(layer) ?? {
+      shape: layers.shapes.get(layer),
+      isLookup: false,
+    };
     if (outputs === undefined) {
-      const causes = "it is for another model, or adapts the embedding, the output layer or a norm";
+      const causes = "it is for another model, or changes a norm, a bias or another weight that takes no adapter";
       throw new GgmlError("UNSUPPORTED", `${LABEL}'s tensor ${show(name)} fits none of the linear layers; ${causes}`);
     }
-    const rank = shapes.get(nameOf(layer, "a"))?.[0] ?? 0;
+    // llama.cpp keeps the embedding's first factor with a row for each token.
+    const rank = shapes.get(nameOf(layer, "a"))?.[isLookup ? 1 : 0] ?? 0;
     for (const [factor, wanted] of [
-      ["a", [rank, inputs]],
-      ["b", [outputs, rank]],
+      ["a", isLookup ? [outputs, rank] : [rank, inputs]],
+      ["b", [isLookup ? inputs : outputs, rank]],
     ] as const) {
       const [tensor, shape] = [show(nameOf(layer, factor)), shapes.get(nameOf(layer, factor))];
       if (shape === undefined) throw new GgmlError("NOT_FOUND", `${LABEL} lacks the tensor ${tensor}`);

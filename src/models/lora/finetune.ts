@@ -25,6 +25,7 @@ export async function finetune(
   if (!(model instanceof LanguageModel)) {
     throw new GgmlError("ARGUMENT", "finetune takes a model first: finetune(await loadModel(device, source), data)");
   }
+  model.checkCausal("fine-tuning");
   if (model.parts.linearLayers.adapter.size > 0) {
     throw new GgmlError("USAGE", "the model already has an adapter; load it without one to fine-tune it");
   }

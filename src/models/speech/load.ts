@@ -40,6 +40,8 @@ async function readPreprocessing(folder: ModelFolder): Promise<Preprocessing> {
   const config = processor?.has("feature_extractor")
     ? processor.section("feature_extractor")
     : await read(PREPROCESSOR);
+  config.choice("feature_extractor_type", ["Wav2Vec2FeatureExtractor"], "Wav2Vec2FeatureExtractor");
+  // The settings for padding are ignored, since a recording is never padded.
   config.choice("feature_size", [1], 1);
   return { sampleRate: config.count("sampling_rate", 16_000), normalizes: config.flag("do_normalize", true) };
 }

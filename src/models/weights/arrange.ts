@@ -1,5 +1,5 @@
 // Joins and transposes a checkpoint's tensors as they are read. Only those being read are in memory.
-import { transposed } from "../../formats/transformers/rearrange.js";
+import { findTensor, transposed } from "../../formats/transformers/rearrange.js";
 import { convertTensors, storedBytes } from "../../gguf.js";
 import { GgmlError, type TensorInfo, type TensorSource } from "../../index.js";
 
@@ -9,14 +9,6 @@ export interface Part {
   readonly shape: readonly number[];
   readonly isTransposed?: boolean;
 }
-
-/** Other names that PyTorch and transformers have saved the same tensors under. */
-const SPELLINGS = [
-  [".weight_g", ".parametrizations.weight.original0"],
-  [".weight_v", ".parametrizations.weight.original1"],
-  ["LayerNorm.weight", "LayerNorm.gamma"],
-  ["LayerNorm.bias", "LayerNorm.beta"],
-];
 
 /** A source with one tensor, made of these parts, in the type that they share or else in f32. */
 export function arrange(checkpoint: TensorSource, parts: readonly Part[], optionalPrefix: string): TensorSource {
@@ -45,9 +37,7 @@ export function arrange(checkpoint: TensorSource, parts: readonly Part[], option
 }
 
 function find(checkpoint: TensorSource, { name, shape }: Part, optionalPrefix: string): TensorInfo {
-  const names = [name, ...SPELLINGS.filter(([usual]) => name.endsWith(usual)).map(([a, b]) => name.replace(a, b))];
-  const bare = names.filter((each) => each.startsWith(optionalPrefix)).map((each) => each.slice(optionalPrefix.length));
-  const found = checkpoint.tensors.find((each) => names.includes(each.name) || bare.includes(each.name));
+  const found = findTensor(checkpoint.tensors, name, optionalPrefix);
   if (found === undefined) {
     throw new GgmlError("NOT_FOUND", `the model's weights lack the tensor "${name}", which its config calls for`);
   }

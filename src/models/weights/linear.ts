@@ -1,5 +1,5 @@
 // Linear layers as functions, so that an architecture need not know how they are joined, stored or adapted.
-import { concat, GgmlError, type Tensor, tensor, zeros } from "../../index.js";
+import { concat, type DType, GgmlError, type Tensor, tensor, zeros } from "../../index.js";
 import { type Later, type Loader, type Name, nameIn, Stored } from "./tree.js";
 
 /** `[..., inputs]` gives `[..., outputs]`. */
@@ -31,13 +31,18 @@ export class StoredLinear extends Stored<Linear> {
   }
 }
 
-/** @internal By a layer's name in GGUF: `[rank, inputs]` and `[outputs, rank]`, which add `scale * b * a` to its weight. */
+/**
+ * @internal By a layer's name in GGUF: `[rank, inputs]` and `[outputs, rank]`, which add `scale * b * a` to its weight.
+ * The token embedding's are `[tokens, rank]` and `[width, rank]`.
+ */
 export type LowRanks = ReadonlyMap<string, { readonly a: Tensor; readonly b: Tensor; readonly scale: number }>;
 
 /** @internal A model's linear layers, and the adapter that they apply. */
 export class LinearLayers {
   /** By name in GGUF. */
   readonly shapes = new Map<string, LinearSpec["shape"]>();
+  /** The same for the token embedding and the output layer, which a loaded adapter may change too. */
+  readonly vocabularyShapes = new Map<string, { readonly shape: LinearSpec["shape"]; readonly isLookup: boolean }>();
   adapter: LowRanks = new Map();
 
   /** Builds a graph with another adapter. Building is synchronous, so no other graph sees it. */
@@ -81,6 +86,56 @@ export function prepareLinear(loader: Loader, specs: readonly LinearSpec[]): Lat
     return plus(plus(product, bias, specs), changes, specs);
   };
   return () => linear;
+}
+
+export interface EmbeddingOptions {
+  /** The output layer's module. Without one, the embedding serves as that too. */
+  readonly output?: Name;
+  /**
+   * Whether the checkpoint may hold just one of the two, as `tie_word_embeddings` says. If it holds both and they
+   * differ, each is used, as in transformers.
+   */
+  readonly tied?: boolean;
+}
+
+/** A language model's two ends. */
+export interface TokenEmbedding {
+  /** i32 `[tokens]` gives `[tokens, width]`. */
+  embed(tokens: Tensor): Tensor;
+  /** `[rows, width]` gives logits, `[rows, vocabularySize]`. */
+  unembed(x: Tensor): Tensor;
+  /** The type that the output layer is held in. */
+  readonly outputDtype: DType;
+}
+
+/** @internal */
+export function prepareEmbedding(
+  loader: Loader,
+  name: Name,
+  shape: LinearSpec["shape"],
+  { output, tied = false }: EmbeddingOptions,
+): Later<TokenEmbedding> {
+  const { isGguf, linearLayers } = loader;
+  const [own, head] = [name, output ?? name].map((each) => `${nameIn(isGguf, each)}.weight`);
+  const last = tied && !loader.has(head) ? own : head;
+  // safetensors' save_model keeps either one of two tensors that share their memory.
+  const first = tied && !loader.has(own) && loader.has(head) ? head : own;
+  const [table, matrix] = [first, last].map((each) => loader.request("vocabulary", [{ name: each, shape }]));
+  if (tied) loader.tie(first, last);
+  const [lookup, projection] = [nameIn(true, name), nameIn(true, output ?? "output")];
+  linearLayers.vocabularyShapes.set(lookup, { shape, isLookup: true }).set(projection, { shape, isLookup: false });
+
+  // As in PEFT, an adapter of one end leaves the other as it is, even where the two are tied.
+  function embed(tokens: Tensor): Tensor {
+    const rows = table()[0].getRows(tokens);
+    const factors = linearLayers.adapter.get(lookup);
+    return factors ? rows.add(factors.a.getRows(tokens).mul(factors.scale).linear(factors.b)) : rows;
+  }
+  function unembed(x: Tensor): Tensor {
+    const spec = { name: projection, shape };
+    return plus(x.linear(matrix()[0]), [changeOf(x, spec, linearLayers.adapter, isGguf)], [spec]);
+  }
+  return () => ({ embed, unembed, outputDtype: matrix()[0].dtype });
 }
 
 function changeOf(

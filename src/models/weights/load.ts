@@ -1,3 +1,4 @@
+import { findTensor, isCopy } from "../../formats/transformers/rearrange.js";
 import { convertTensors } from "../../gguf.js";
 import {
   type Device,
@@ -13,11 +14,21 @@ import { LinearLayers } from "./linear.js";
 import { dtypeFor, type Role, type WeightType } from "./precision.js";
 import { type Loader, prepareTree, type WeightTree } from "./tree.js";
 
+/** A checkpoint's tensors, by their names in it. */
+export interface TensorUse {
+  readonly used: readonly string[];
+  /** Those that the architecture neither declares nor ignores. */
+  readonly unused: readonly string[];
+  /** Whether it has listed all that it ignores. */
+  readonly isComplete: boolean;
+}
+
 export interface WeightOptions extends Pick<LoadOptions, "signal" | "onProgress"> {
   readonly type: WeightType | undefined;
   readonly optionalPrefix: string;
-  /** Told which tensors the tree names, before any is read. */
-  checkNames(names: ReadonlySet<string>): void;
+  readonly ignore: readonly RegExp[] | undefined;
+  /** Called before any tensor is read. */
+  checkUnused(tensors: TensorUse): void;
 }
 
 /** Puts a model's weights on a device, and owns them. */
@@ -38,10 +49,13 @@ export class WeightLoader {
   async load(
     checkpoint: TensorSource,
     tree: WeightTree,
-    { type, optionalPrefix, checkNames, ...options }: WeightOptions,
+    { type, optionalPrefix, ignore, checkUnused, ...options }: WeightOptions,
   ): Promise<unknown> {
     const sources = new Map<string, TensorSource>();
-    const names = new Set<string>();
+    const find = (name: string): TensorInfo | undefined => findTensor(checkpoint.tensors, name, optionalPrefix);
+    const used = new Set<string>();
+    const ties: [TensorInfo, TensorInfo][] = [];
+    const originals = new Map<string, string>();
     const lasting = new Set<string>();
     let loaded: Weights;
     const layerOf = new Map<string, Loader["layer"]>();
@@ -53,19 +67,28 @@ export class WeightLoader {
         sources.set(source.tensors[0].name, source);
         return source.tensors[0].name;
       });
-      for (const { name } of parts) names.add(name);
+      for (const { name } of parts) used.add((find(name) as TensorInfo).name);
       for (const key of keys) layerOf.set(key, this.layer);
       if (!this.isSource) for (const key of keys) lasting.add(key);
-      return () => keys.map((key) => loaded.get(key));
+      return () => keys.map((key) => loaded.get(originals.get(key) ?? key));
     }
     const loader: Loader = {
       isGguf: this.#isGguf,
       linearLayers: this.linearLayers,
       request,
+      has: (name: string): boolean => find(name) !== undefined,
+      tie: (name: string, copy: string): void => void ties.push([find(name) as TensorInfo, find(copy) as TensorInfo]),
       keep: (tensor: Tensor): Promise<Variable> => this.#keep(tensor),
     };
     const later = prepareTree(loader, tree);
-    checkNames(names);
+    const isUnused = (name: string): boolean => !used.has(name) && !ignore?.some((each) => name.search(each) >= 0);
+    const unused = checkpoint.tensors.map(({ name }) => name).filter(isUnused);
+    checkUnused({ used: [...used], unused, isComplete: ignore !== undefined });
+    for (const [original, copy] of ties) {
+      if (original === copy || !(await isCopy(checkpoint, [original, copy], options.signal))) continue;
+      originals.set(copy.name, original.name);
+      sources.delete(copy.name);
+    }
     const count = Math.max(1, ...[...layerOf.values()].map((layer) => layer?.count ?? 0));
     const onCpu = ({ name }: TensorInfo): boolean => {
       const layer = layerOf.get(name) ?? { index: 0, count };

@@ -1,6 +1,14 @@
 import type { Tensor, Variable } from "../../index.js";
 import { checkOptions } from "../checks.js";
-import { type Linear, type LinearOptions, prepareLinear, StoredLinear } from "./linear.js";
+import {
+  type EmbeddingOptions,
+  type Linear,
+  type LinearOptions,
+  prepareEmbedding,
+  prepareLinear,
+  StoredLinear,
+  type TokenEmbedding,
+} from "./linear.js";
 import type { Role } from "./precision.js";
 import { type Later, type Loaded, type Name, nameIn, prepareTree, Stored, type WeightTree } from "./tree.js";
 
@@ -34,9 +42,19 @@ export const stored = {
     };
   },
 
-  /** A module with a row for each token: the embedding or the output layer. It is never quantised below 8 bits. */
+  /** A module with a row for each token, as a plain variable. It is never quantised below 8 bits. */
   vocabulary(name: Name, shape: readonly [tokens: number, width: number]): Stored<Variable> {
     return variable("vocabulary", name, ".weight", shape);
+  },
+
+  /** A language model's token embedding and output layer, held as `vocabulary` is. An adapter can change either. */
+  embedding(
+    name: Name,
+    shape: readonly [tokens: number, width: number],
+    options: EmbeddingOptions = {},
+  ): Stored<TokenEmbedding> {
+    const checked = checkOptions(options, ["output", "tied"]);
+    return new Stored((loader) => prepareEmbedding(loader, name, shape, checked));
   },
 
   /** A linear layer, loaded as a function. It takes the type that the model is loaded in, and LoRA can adapt it. */

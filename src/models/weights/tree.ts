@@ -22,6 +22,9 @@ export interface Loader {
   isSource?: boolean;
   /** The parts, end to end along the first axis. Neighbours that come out in one type share a variable. */
   request(this: Loader, role: Role, parts: readonly Part[]): () => Variable[];
+  has(name: string): boolean;
+  /** Says that the second of two requested tensors may be a copy of the first, and is then to be held once. */
+  tie(name: string, copy: string): void;
   /** Computes a tensor into a frozen variable. */
   keep(tensor: Tensor): Promise<Variable>;
 }

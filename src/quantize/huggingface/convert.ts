@@ -4,25 +4,35 @@ import { needsImportance } from "../../dtypes/codec.js";
 import { DTYPES, type DType, hasWholeBlocks, isFloat, isQuantized } from "../../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
 import { type GgufWriteOptions, writeGguf } from "../../formats/gguf/write.js";
+import { readJson } from "../../formats/io/text.js";
 import { type FileSource, localPath } from "../../formats/locate.js";
 import { describe, quote } from "../../formats/messages.js";
 import { openSafetensors } from "../../formats/safetensors/open.js";
-import { lazyTensorsOf } from "../../formats/tensors/lazy-tensor.js";
 import { TensorTable } from "../../formats/tensors/table.js";
 import { defaultsAsGguf } from "../../formats/transformers/generation.js";
+import { pipelineKeys, readPipeline } from "../../formats/transformers/sentence-transformers.js";
+import {
+  ADAPTER_CONFIG,
+  adapterFolderError,
+  checkLayerSettings,
+  checkWeightSettings,
+  isCausalIn,
+} from "../../formats/transformers/variants.js";
 import { convertTensors } from "../convert.js";
 import { parseMix } from "../mixes.js";
 import {
   type Architecture,
   belongsTo,
+  KEEP_NAMES,
   type Keys,
   type ReadArchitecture,
   renameTensors,
   withPrefix,
 } from "./architecture.js";
+import { bert } from "./bert.js";
 import { gpt2 } from "./gpt2.js";
 import { llama, qwen2, qwen3 } from "./llama.js";
-import { modelFilesOf, type Warn } from "./model-files.js";
+import { type ModelFiles, modelFilesOf, type Warn } from "./model-files.js";
 import { Settings } from "./settings.js";
 import { readVocabulary } from "./vocabulary.js";
 
@@ -34,7 +44,11 @@ export interface ConvertOptions extends GgufWriteOptions {
 }
 
 /** By the `model_type` in config.json, which for these is also llama.cpp's name. */
-const ARCHITECTURES: ReadonlyMap<string, ReadArchitecture> = new Map(Object.entries({ llama, qwen2, qwen3, gpt2 }));
+const ARCHITECTURES: ReadonlyMap<string, ReadArchitecture> = new Map(
+  Object.entries({ llama, qwen2, qwen3, gpt2, bert }),
+);
+
+const F16_EXPONENT = 0x7c;
 
 /** ggml has q8_1 and q8_k only for intermediate results. */
 const TYPES = DTYPES.filter(
@@ -43,7 +57,8 @@ const TYPES = DTYPES.filter(
 
 /**
  * Converts a Hugging Face model in safetensors to one GGUF file, which appears whole or not at all.
- * Llama, Qwen2, Qwen3 and GPT-2 get llama.cpp's names, metadata and vocabulary. Any other model keeps its own names.
+ * Llama, Qwen2, Qwen3, GPT-2 and BERT get llama.cpp's names, metadata and vocabulary. Other models of transformers
+ * are refused. Weights from elsewhere keep their own names.
  * @param source A folder, `hf:owner/name`, or a safetensors file or index.
  * @example await convertToGguf("hf:openai-community/gpt2", "gpt2.gguf", { type: "q8_0" });
  */
@@ -59,15 +74,27 @@ export async function convertToGguf(
 
   // The config comes first, so that a refusal costs no large download.
   const files = await modelFilesOf(source, { signal, onProgress });
+  if (await files.json(ADAPTER_CONFIG)) throw adapterFolderError();
   const config = (await files.json("config.json")) ?? new Settings("config.json", {});
   const name = config.text("model_type", "unknown");
   const architecture = ARCHITECTURES.get(name)?.(config);
+  if (architecture) {
+    checkWeightSettings(config);
+    checkLayerSettings(config, architecture.contextLength);
+  } else if (config.has("model_type") && (config.has("architectures") || config.has("transformers_version"))) {
+    const known = `the types that can be converted are ${[...ARCHITECTURES.keys()].join(", ")}`;
+    throw new GgmlError(
+      "UNSUPPORTED",
+      `nothing would run a GGUF file of the model type ${quote(name)}: ${known}. ${KEEP_NAMES}`,
+    );
+  }
+  const usage = architecture && (await usageKeys(architecture, files, config, warn));
   const checkpoint = await openSafetensors(source, { signal, onProgress });
 
   async function inLlamaCppForm(known: Architecture): Promise<{ keys: Keys; tensors: TensorSource }> {
-    const tensors = new TensorTable("the converted model", renameTensors(known, lazyTensorsOf(checkpoint)));
+    const tensors = new TensorTable("the converted model", await renameTensors(known, checkpoint, signal));
     const vocabulary = await readVocabulary(files, config, known.vocabularySize, warn);
-    const hyperparameters = withPrefix(name, { ...known.hyperparameters, vocab_size: known.vocabularySize });
+    const hyperparameters = withPrefix(name, { ...known.hyperparameters, ...usage, vocab_size: known.vocabularySize });
     const sampling = defaultsAsGguf((await files.json("generation_config.json")) ?? config, warn);
     return { keys: { ...sampling, ...hyperparameters, ...vocabulary }, tensors };
   }
@@ -75,6 +102,10 @@ export async function convertToGguf(
   try {
     const isKnown = architecture && belongsTo(architecture, checkpoint.tensors);
     if (!isKnown) {
+      if (architecture && files.isFolder) {
+        const fault = `config.json describes a ${name} model, but the weights have none of its tensors`;
+        throw new GgmlError("FORMAT", `${fault}. ${KEEP_NAMES}`);
+      }
       const reason = config.has("model_type") && !architecture ? `the model type is ${quote(name)}` : undefined;
       const cause = reason ?? `no config.json describes these weights as ${[...ARCHITECTURES.keys()].join(", ")}`;
       warn(
@@ -96,15 +127,56 @@ export async function convertToGguf(
       ...keys,
     };
     const converted = convertTensors(tensors, (tensor) => typeOf(tensor, chosen));
-    await writeGguf(path, { metadata, tensors: converted }, { signal, onProgress, onWarning });
+    await writeGguf(
+      path,
+      { metadata, tensors: isKnown ? withinF16(converted, tensors) : converted },
+      { signal, onProgress, onWarning },
+    );
   } finally {
     await checkpoint.close();
   }
 }
 
-/** llama.cpp adds the position embedding as it is, so that stays f32 with the norms and biases. */
+/** How the network is to be used: whether it attends causally, or how its vectors are pooled. */
+async function usageKeys(architecture: Architecture, files: ModelFiles, config: Settings, warn: Warn): Promise<Keys> {
+  if (!architecture.isEncoder) return isCausalIn(config) ? {} : { "attention.causal": false };
+  const pipeline = await readPipeline(async (name) => {
+    const file = await files.open(name);
+    return file && readJson(file);
+  });
+  const lost = [
+    pipeline.pooling === "max" && "max pooling",
+    pipeline.prefix !== "" && `the default prompt ${quote(pipeline.prefix)}`,
+    pipeline.lowerCase && "do_lower_case",
+    pipeline.dimensions !== undefined && "truncate_dim",
+  ].filter(Boolean);
+  if (lost.length > 0) warn(`ggml-ts applies ${lost.join(" and ")} from the file, but llama.cpp does not`);
+  return pipelineKeys(pipeline, architecture.contextLength);
+}
+
+/** Fails the read of a tensor whose values were too large for the f16 that they became. */
+function withinF16(converted: TensorSource, original: TensorSource): TensorSource {
+  const isNarrowed = ({ dtype }: TensorInfo, i: number): boolean =>
+    dtype === "f16" && original.tensors[i].dtype !== dtype;
+  const narrowed = new Set(converted.tensors.filter(isNarrowed).map(({ name }) => name));
+  return {
+    tensors: converted.tensors,
+    async readBytes(name: string, target: Uint8Array, byteOffset: number): Promise<void> {
+      await converted.readBytes(name, target, byteOffset);
+      if (!narrowed.has(name)) return;
+      // The exponent is in each value's second byte.
+      for (let i = 1 - (byteOffset % 2); i < target.length; i += 2) {
+        if ((target[i] & F16_EXPONENT) !== F16_EXPONENT) continue;
+        const fault = `tensor ${quote(name)} has a value that is not finite in f16, which ends at 65504`;
+        throw new GgmlError("DTYPE", `${fault}; convert to bf16 or f32`);
+      }
+    },
+  };
+}
+
+/** llama.cpp adds the embeddings of positions and segments as they are, so they stay f32 with the norms and biases. */
 function isMatrix({ name, dtype, shape }: TensorInfo): boolean {
-  return isFloat(dtype) && shape.length >= 2 && name !== "position_embd.weight";
+  return isFloat(dtype) && shape.length >= 2 && !["position_embd.weight", "token_types.weight"].includes(name);
 }
 
 function typeOf(tensor: TensorInfo, chosen: DType): DType {

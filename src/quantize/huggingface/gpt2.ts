@@ -5,11 +5,12 @@ import type { Settings } from "./settings.js";
 
 export function gpt2(config: Settings): Architecture {
   const vocabularySize = config.count("vocab_size", 50_257);
-  const context = config.count("n_positions", 1024);
-  const layers = config.count("n_layer", 12);
-  const width = config.count("n_embd", 768);
+  // transformers takes the names that other models use too, and prefers them.
+  const context = config.count("max_position_embeddings", config.count("n_positions", 1024));
+  const layers = config.count("num_hidden_layers", config.count("n_layer", 12));
+  const width = config.count("hidden_size", config.count("n_embd", 768));
   const inner = config.count("n_inner", 4 * width);
-  const heads = config.count("n_head", 12);
+  const heads = config.count("num_attention_heads", config.count("n_head", 12));
   const isTied = config.flag("tie_word_embeddings", true);
   config.choice("activation_function", ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"]);
   config.choice("scale_attn_weights", [true]);
@@ -31,14 +32,16 @@ export function gpt2(config: Settings): Architecture {
       "attention.layer_norm_epsilon": ggufValue("f32", config.number("layer_norm_epsilon", 1e-5)),
     },
     vocabularySize,
+    contextLength: context,
     layers,
     prefix: "transformer.",
-    redundant: /\.attn\.(masked_)?bias$|^lm_head\.weight$/,
+    ignored: /^(v_head|multiple_choice_head)\./,
+    isTied,
     outerTensors: [
       { from: "transformer.wte.weight", to: "token_embd.weight", shape: [vocabularySize, width] },
       { from: "transformer.wpe.weight", to: "position_embd.weight", shape: [context, width] },
       ...norm("transformer.ln_f", "output_norm"),
-      ...(isTied ? [] : moduleRules({ from: "lm_head", to: "output", shape: [vocabularySize, width] })),
+      { from: "lm_head.weight", to: "output.weight", shape: [vocabularySize, width] },
     ],
     layerTensors(layer: number): TensorRule[] {
       const [from, to] = [`transformer.h.${layer}`, `blk.${layer}`];

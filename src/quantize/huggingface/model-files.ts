@@ -8,6 +8,8 @@ export type Warn = (message: string) => void;
 
 /** The files that come with a model's weights. Any of them may be absent. */
 export interface ModelFiles {
+  /** False if one file was named, which may only lie beside the others. */
+  readonly isFolder: boolean;
   open(name: string): Promise<ByteSource | undefined>;
   json(name: string): Promise<Settings | undefined>;
 }
@@ -28,5 +30,5 @@ export async function modelFilesOf(source: FileSource, options: TransferOptions)
     const file = await open(name);
     return file && new Settings(name, await readJson(file));
   }
-  return { open, json };
+  return { isFolder: folder !== undefined, open, json };
 }

@@ -1,0 +1,100 @@
+// What makes a checkpoint another model than its architecture computes, for the loaders and the converter alike.
+// A key of config.json that neither this file nor the architecture reads is ignored on purpose: in transformers it
+// serves training or bookkeeping, or the model's class does not read it. That includes `auto_map`, whose code
+// transformers runs only when told to.
+import { GgmlError } from "../../base/errors.js";
+import { isRecord, show } from "../../base/values.js";
+import { quote } from "../messages.js";
+import type { Config } from "./config.js";
+
+/** Constants that older versions of transformers saved, and that it now computes: angles, positions and causal masks. */
+const BUFFERS = /(^|\.)(rotary_emb\.inv_freq|position_ids|embeddings\.token_type_ids|attn\.(masked_)?bias)$/;
+
+/** Models with a task's head, by their class in `architectures`, and by the head's tensors in either format. */
+const HEADS: readonly (readonly [kind: string, className: RegExp, tensor?: RegExp])[] = [
+  ["a reranker (cross-encoder) or text classifier, which scores texts", /ForSequenceClassification$/],
+  ["a token classifier, which labels words", /ForTokenClassification$/],
+  ["a question-answering model, which finds spans", /ForQuestionAnswering$/, /^qa_outputs\./],
+  [
+    "a reranker (cross-encoder) or classifier",
+    /ForMultipleChoice$/,
+    /^(classifier|score|cls(\.output)?)\.(weight|bias)$/,
+  ],
+];
+
+/** @param evidence What in the files tells. */
+export function taskModelError(kind: string, evidence: string): GgmlError {
+  const fault = `the model is ${kind}: ${evidence}`;
+  return new GgmlError("UNSUPPORTED", `${fault}. That head is not supported, and results without it mean nothing`);
+}
+
+export const ADAPTER_CONFIG = "adapter_config.json";
+
+/** transformers applies an adapter that lies beside the weights. */
+export function adapterFolderError(): GgmlError {
+  const fix = "merge it with PEFT's merge_and_unload, or convert it with llama.cpp's convert_lora_to_gguf.py";
+  return new GgmlError(
+    "UNSUPPORTED",
+    `the folder holds a PEFT adapter (${ADAPTER_CONFIG}), which is not applied; ${fix} and give that as the lora`,
+  );
+}
+
+/** Refuses a config.json whose weights are not those of the plain model, unless the architecture has read the key. */
+export function checkWeightSettings(config: Config): void {
+  // MLX and older versions of compressed-tensors have their own keys.
+  for (const key of ["quantization_config", "compression_config", "quantization"]) {
+    const value = config.unread(key);
+    if (!isRecord(value) || Object.keys(value).length === 0) continue;
+    const method = typeof value.quant_method === "string" ? ` for ${quote(value.quant_method)}` : "";
+    const fix = "use the model's unquantised weights and ask for the type q8_0 or q4_0, or use a GGUF file of it";
+    throw new GgmlError("UNSUPPORTED", `${config.label} has a "${key}"${method}, which is not supported; ${fix}`);
+  }
+  for (const name of [config.unread("architectures")].flat()) {
+    const head = HEADS.find(([, className]) => className.test(String(name)));
+    if (head) throw taskModelError(head[0], `${config.label} names the class ${quote(String(name))}`);
+  }
+  config.choice("transformers_weights", ["model.safetensors", "model.safetensors.index.json"], "model.safetensors");
+}
+
+/** Refuses what transformers applies to a model of any class, unless the architecture has read the key. */
+export function checkLayerSettings(config: Config, contextLength: number): void {
+  const refuse = (key: string, value: unknown, feature: string): never => {
+    throw new GgmlError("UNSUPPORTED", `${config.label} has ${show(value)} for "${key}", but ${feature} not supported`);
+  };
+  const overrides = config.unread("per_layer_config");
+  if (isRecord(overrides) && Object.keys(overrides).length > 0) {
+    refuse("per_layer_config", overrides, "settings that vary by layer are");
+  }
+  const other = [config.unread("layer_types") ?? []].flat().find((type) => type !== "full_attention");
+  if (other !== undefined) refuse("layer_types", other, "layers without full attention are");
+  // Qwen's configs hold a window, and a switch that is off by default.
+  const isOff = !config.flag("use_sliding_window", !config.text("model_type").startsWith("qwen"));
+  for (const key of isOff ? [] : ["sliding_window", "attention_chunk_size"]) {
+    const window = config.unread(key);
+    if (typeof window === "number" && window > 0 && window < contextLength) {
+      refuse(key, window, `attention over less than the context of ${contextLength} is`);
+    }
+  }
+}
+
+/** Whether a token attends only to itself and those before it. */
+export function isCausalIn(config: Config): boolean {
+  // llama.cpp's converter honours this one and transformers does not, so neither result is safe.
+  if (config.unread("use_bidirectional_attention") === true && config.flag("is_causal", true)) {
+    const fix = 'set "is_causal" to false if that is meant';
+    throw new GgmlError("UNSUPPORTED", `${config.label} has "use_bidirectional_attention", but is causal; ${fix}`);
+  }
+  return config.flag("is_causal", true);
+}
+
+export function isBuffer(name: string): boolean {
+  return BUFFERS.test(name);
+}
+
+/** Says what kind of model it is, if one of these tensors is a task's head. */
+export function checkNoHead(unused: readonly string[]): void {
+  for (const [kind, , pattern] of HEADS) {
+    const name = unused.find((each) => pattern?.test(each));
+    if (name !== undefined) throw taskModelError(kind, `it has the tensor ${quote(name)}`);
+  }
+}
