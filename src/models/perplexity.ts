@@ -48,7 +48,13 @@ export async function perplexity(
   const { contextLength = Math.min(DEFAULT_CONTEXT, model.maxContextLength), maxChunks, signal, onProgress } = given;
   checkInteger("the context length", contextLength, LEAST_CONTEXT, model.maxContextLength);
   if (maxChunks !== undefined) checkInteger("the number of chunks", maxChunks, 1);
-  const chunks = chunksOf(model, text, contextLength).slice(0, maxChunks);
+  const enough = (maxChunks ?? Number.POSITIVE_INFINITY) * contextLength;
+  const all = await tokensOf(model, text, enough, signal);
+  const totalChunks = Math.floor(Math.min(all.length, enough) / contextLength);
+  if (totalChunks === 0) {
+    const fault = `the text is too short: a chunk takes ${contextLength} tokens, and it has ${all.length}`;
+    throw new GgmlError("ARGUMENT", `${fault}; give more text, or a shorter context`);
+  }
 
   const session = model.createSession({ contextLength });
   const scoring = compileScoring(model.parts.device, model.parts.network);
@@ -77,35 +83,31 @@ export async function perplexity(
 
   try {
     const half = Math.floor(contextLength / 2);
-    for (const [index, tokens] of chunks.entries()) {
+    for (let index = 0; index < totalChunks; index++) {
+      const tokens = chunkOf(model, all.slice(index * contextLength, (index + 1) * contextLength));
       await feed(tokens, 0, half, false);
       await feed(tokens, half, contextLength - 1, true);
-      onProgress?.({ ...estimate(index + 1), totalChunks: chunks.length });
+      onProgress?.({ ...estimate(index + 1), totalChunks });
     }
-    return estimate(chunks.length);
+    return estimate(totalChunks);
   } finally {
     await Promise.all([scoring.dispose(), session.dispose()]);
   }
 }
 
-function chunksOf(model: LanguageModel, text: string | ArrayLike<number>, length: number): number[][] {
-  const { tokenizer, vocabularySize, parts } = model;
-  const ids =
-    typeof text === "string"
-      ? tokenizer.encode(text.replace(/^\ufeff/, "").replace(/\r\n?/g, "\n"), { parseSpecial: false })
-      : text;
-  const tokens = checkTokens(ids, vocabularySize);
-  if (tokens.length < length) {
-    const fault = `the text is too short: a chunk takes ${length} tokens, and it has ${tokens.length}`;
-    throw new GgmlError("ARGUMENT", `${fault}; give more text, or a shorter context`);
-  }
-  // A model whose texts all begin with a start token gets one in place of each chunk's first token.
-  const opening = tokenizer
-    .encode("")
-    .slice(0, 1)
-    .filter((token) => token === (parts.startToken ?? token));
-  return Array.from({ length: Math.floor(tokens.length / length) }, (_, chunk) => [
-    ...opening,
-    ...tokens.slice(chunk * length + opening.length, (chunk + 1) * length),
-  ]);
+async function tokensOf(
+  { tokenizer, vocabularySize }: LanguageModel,
+  text: string | ArrayLike<number>,
+  enough: number,
+  signal: AbortSignal | undefined,
+): Promise<number[]> {
+  if (typeof text !== "string") return checkTokens(text, vocabularySize);
+  const cleaned = text.replace(/^\ufeff/, "").replace(/\r\n?/g, "\n");
+  return checkTokens(await tokenizer.encodeLong(cleaned, { parseSpecial: false, enough, signal }), vocabularySize);
+}
+
+/** A model whose texts all begin with a start token gets one in place of each chunk's first token. */
+function chunkOf({ tokenizer, parts }: LanguageModel, tokens: number[]): number[] {
+  const [opening] = tokenizer.encode("");
+  return opening === undefined || opening !== (parts.startToken ?? opening) ? tokens : tokens.fill(opening, 0, 1);
 }

@@ -94,13 +94,13 @@ export class Session {
   async feed(tokens: ArrayLike<number>, options: FeedOptions = {}): Promise<Float32Array> {
     const { logits = "last", signal } = checkOptions(options, ["logits", "signal"]);
     const allRows = checkChoice("logits", logits, ["last", "all"]) === "all";
-    const added = checkTokens(tokens, this.#model.vocabularySize);
     this.#checkReady();
-    if (added.length === 0) throw new GgmlError("ARGUMENT", "feed needs at least one token");
-    if (this.#tokens.length + added.length > this.contextLength) {
-      const lengths = `${added.length} tokens after ${this.#tokens.length}`;
+    if (typeof tokens === "object" && this.#tokens.length + tokens?.length > this.contextLength) {
+      const lengths = `${tokens.length} tokens after ${this.#tokens.length}`;
       throw new GgmlError("ARGUMENT", `${lengths} do not fit in the context of ${this.contextLength}`);
     }
+    const added = checkTokens(tokens, this.#model.vocabularySize);
+    if (added.length === 0) throw new GgmlError("ARGUMENT", "feed needs at least one token");
     const call = { signal };
     this.#call = call;
     try {

@@ -29,6 +29,8 @@ export interface BatchOptions {
 /** It holds the `batch` functions, so that a copy of a data set with another is not taken for one. */
 const inMemory = new WeakSet<object>();
 
+const MOST_ITEMS = 2 ** 32;
+
 const ARRAY_NAMES = ["Float32", "Float64", "Int32", "Int16", "Uint16", "Int8", "Uint8"].map((kind) => `${kind}Array`);
 
 /**
@@ -121,6 +123,10 @@ export function checkDataset<Batch>(owner: string, name: string, data: Dataset<B
     throw new GgmlError("ARGUMENT", `${owner}: ${name} must be ${wanted}, not ${describeValue(data)}`);
   }
   checkCount(owner, `the size of ${name}`, data.size, 1);
+  if (data.size > MOST_ITEMS) {
+    const fault = `${name} has ${data.size} items, but indices have 32 bits, for ${MOST_ITEMS}`;
+    throw new GgmlError("ARGUMENT", `${owner}: ${fault}; for an endless source, give the items of one epoch`);
+  }
   return data;
 }
 

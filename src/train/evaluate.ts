@@ -1,8 +1,10 @@
 import { checkOptionsOf } from "../api/options.js";
+import { throwIfAborted } from "../base/errors.js";
 import type { RunOptions, Tensor } from "../index.js";
-import { batchIndices, batchSettings, checkDataset, type Dataset } from "./dataset.js";
+import { batchSettings, checkDataset, type Dataset } from "./dataset.js";
 import { type Meter, type Metrics, record, summarize } from "./meter.js";
 import { deviceOf, type Model, measure, placed } from "./model.js";
+import { batchesInOrder } from "./order.js";
 import { BatchPrograms } from "./programs.js";
 
 export interface EvaluateOptions extends RunOptions {
@@ -24,12 +26,14 @@ export class Evaluator<Batch> {
 
   async run(
     data: Dataset<Batch>,
-    { batchSize, signal }: EvaluateOptions,
+    { batchSize, signal }: EvaluateOptions & { readonly batchSize: number },
     onBatch?: (share: number) => void,
   ): Promise<Metrics> {
     const meter: Meter = {};
-    const batches = batchIndices(data, 0, { batchSize, shuffle: false });
-    for (const [i, indices] of batches.entries()) {
+    const batches = batchesInOrder(data.size, batchSize);
+    for (let i = 0; i < batches.length; i++) {
+      throwIfAborted(signal);
+      const indices = batches.at(i);
       const batch = await data.batch(indices);
       try {
         record(meter, await this.#programs.for(indices.length).run(batch, { signal }), indices.length);
@@ -49,6 +53,6 @@ export async function evaluate<Batch>(
   options: EvaluateOptions = {},
 ): Promise<Metrics> {
   options = checkOptionsOf("evaluate", options, "batchSize", "signal");
-  batchSettings("evaluate", options);
-  return new Evaluator("evaluate", model).run(checkDataset("evaluate", "the data", data), options);
+  const { batchSize } = batchSettings("evaluate", options);
+  return new Evaluator("evaluate", model).run(checkDataset("evaluate", "the data", data), { ...options, batchSize });
 }

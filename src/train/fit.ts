@@ -2,7 +2,7 @@ import { throwIfAborted } from "../base/errors.js";
 import { now } from "../base/host/event-loop.js";
 import { ProgressLine } from "../base/host/progress-line.js";
 import { GgmlError } from "../index.js";
-import { type Batching, batchIndices, batchSettings, checkDataset, type Dataset } from "./dataset.js";
+import { type Batching, batchSettings, checkDataset, type Dataset } from "./dataset.js";
 import { Evaluator } from "./evaluate.js";
 import { Fingerprinter } from "./fingerprint.js";
 import {
@@ -15,6 +15,7 @@ import {
 import { Journal } from "./journal.js";
 import { type Metrics, record, summarize } from "./meter.js";
 import { deviceOf, type Model, placed } from "./model.js";
+import { batchesInOrder, shuffledBatches } from "./order.js";
 import { variablesOf } from "./parameters.js";
 import { checkSetting } from "./settings.js";
 import { type Outcome, Stepper } from "./stepper.js";
@@ -90,12 +91,16 @@ class Run<Batch> {
   /** Takes the epoch's remaining steps. False if it was told to stop. */
   async #train(): Promise<boolean> {
     const journal = this.#journal;
-    const { onStep, checkpoint } = this.#options;
-    const batches = batchIndices(this.#data, journal.epoch, this.#batching);
+    const { onStep, checkpoint, signal } = this.#options;
+    const { batchSize, shuffle, seed } = this.#batching;
+    const { size } = this.#data;
+    const batches = shuffle
+      ? await shuffledBatches(size, batchSize, seed, journal.epoch, signal)
+      : batchesInOrder(size, batchSize);
     const steps = journal.step + (this.#epochs - journal.epoch) * batches.length - journal.batch;
     const title = this.#title;
     while (journal.batch < batches.length) {
-      const report = await this.#timed(() => this.#step(batches[journal.batch], steps));
+      const report = await this.#timed(() => this.#step(batches.at(journal.batch), steps));
       this.#bar?.draw(
         title,
         journal.batch / batches.length,
@@ -141,7 +146,7 @@ class Run<Batch> {
     return (await onEpoch?.(report)) !== "stop";
   }
 
-  /** Does work that counts towards the epoch's time. The signal aborts it only where a checkpoint can follow. */
+  /** Does work that counts towards the epoch's time. An abort leaves no part of it done, so a checkpoint can follow. */
   async #timed<T>(work: () => Promise<T>): Promise<T> {
     const { signal } = this.#options;
     const start = now();
@@ -150,8 +155,7 @@ class Run<Batch> {
       this.#journal.current.seconds += (now() - start) / 1000;
       return result;
     } catch (error) {
-      if (signal?.aborted && error instanceof GgmlError && error.code === "ABORTED" && !this.#stepper.isInMidStep)
-        await this.#journal.save();
+      if (signal?.aborted && error instanceof GgmlError && error.code === "ABORTED") await this.#journal.save();
       throw error;
     }
   }

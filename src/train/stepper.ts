@@ -1,4 +1,16 @@
-import { type Feed, GgmlError, grad, type HostTensor, stopGradient, type Tensor, Variable, where } from "../index.js";
+import { throwIfAborted } from "../base/errors.js";
+import { storedBytes } from "../formats/tensors/lazy-tensor.js";
+import {
+  type Feed,
+  GgmlError,
+  grad,
+  type HostData,
+  type HostTensor,
+  stopGradient,
+  type Tensor,
+  Variable,
+  where,
+} from "../index.js";
 import { GradientAccumulator } from "./accumulator.js";
 import type { Dataset } from "./dataset.js";
 import { clipped, gradientNorm } from "./gradients.js";
@@ -42,10 +54,9 @@ interface Outputs {
 
 /** Takes one step for a batch, whole or in parts. A loss or a gradient that is not finite changes no weight or moment. */
 export class Stepper<Batch> {
-  /** Whether some parts of a batch have run, and not yet its last. */
-  isInMidStep = false;
   readonly #model: Model<Batch>;
   readonly #settings: StepSettings;
+  readonly #state: readonly Variable[];
   readonly #statistics: readonly Variable[];
   readonly #accumulator: GradientAccumulator | undefined;
   readonly #early: BatchPrograms<Inputs<Batch>, Outputs>;
@@ -55,15 +66,16 @@ export class Stepper<Batch> {
     const device = deviceOf("fit", model);
     this.#model = model;
     this.#settings = settings;
-    const state = [...variablesOf("fit", "state", model.state).keys()];
+    this.#state = [...variablesOf("fit", "state", model.state).keys()].filter(({ frozen }) => !frozen);
     // Random state is left to advance, so that a skipped step's draws are not met again.
-    this.#statistics = state.filter(({ dtype, frozen }) => !frozen && /^b?f\d/.test(dtype));
+    this.#statistics = this.#state.filter(({ dtype }) => /^b?f\d/.test(dtype));
     this.#early = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, false));
     this.#last = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, true));
     if (settings.microBatchSize !== undefined)
       this.#accumulator = new GradientAccumulator(settings.optimizer.parameters);
   }
 
+  /** An abort leaves the model as it was before the step. The sums of gradients are then fit only for disposal. */
   async step(
     data: Dataset<Batch>,
     indices: Uint32Array,
@@ -71,27 +83,42 @@ export class Stepper<Batch> {
     signal: AbortSignal | undefined,
   ): Promise<Outcome> {
     const runs = runsOf(indices, this.#settings.microBatchSize ?? indices.length);
-    const sums = this.#model.reduction === "sum";
-    const parts: Outcome["parts"][number][] = [];
-    let lossSoFar = 0;
-    for (let i = 0; ; i++) {
-      const items = runs[i].length;
-      const weight = sums ? 1 : items / indices.length;
-      const feed = { batch: await data.batch(runs[i]), weight, lossSoFar, learningRate } as Feed<Inputs<Batch>>;
-      const program = (i < runs.length - 1 ? this.#early : this.#last).for(items);
-      // Once a part has moved the model's state, the step is finished, so that a checkpoint can follow an abort.
-      const { metrics, objective, update } = await program.run(feed, { signal: i === 0 ? signal : undefined });
-      parts.push({ metrics, items });
-      lossSoFar += weight * objective.item();
-      this.isInMidStep = update === undefined;
-      if (update === undefined) continue;
-      const loss = sums ? lossSoFar / indices.length : lossSoFar;
-      return { loss, gradientNorm: update.norm.item(), applied: update.applied.item() === 1, parts };
+    const before = signal && runs.length > 1 ? await Promise.all(this.#state.map(contentsOf)) : [];
+    try {
+      return await this.#takeParts(data, runs, indices.length, learningRate, signal);
+    } catch (error) {
+      if (signal?.aborted) for (const [i, contents] of before.entries()) await this.#state[i].write(contents);
+      throw error;
     }
   }
 
   async dispose(): Promise<void> {
     await this.#accumulator?.dispose();
+  }
+
+  async #takeParts(
+    data: Dataset<Batch>,
+    runs: readonly Uint32Array[],
+    batchSize: number,
+    learningRate: number | undefined,
+    signal: AbortSignal | undefined,
+  ): Promise<Outcome> {
+    const sums = this.#model.reduction === "sum";
+    const parts: Outcome["parts"][number][] = [];
+    let lossSoFar = 0;
+    for (let i = 0; ; i++) {
+      throwIfAborted(signal);
+      const items = runs[i].length;
+      const weight = sums ? 1 : items / batchSize;
+      const feed = { batch: await data.batch(runs[i]), weight, lossSoFar, learningRate } as Feed<Inputs<Batch>>;
+      const program = (i < runs.length - 1 ? this.#early : this.#last).for(items);
+      const { metrics, objective, update } = await program.run(feed, { signal });
+      parts.push({ metrics, items });
+      lossSoFar += weight * objective.item();
+      if (update === undefined) continue;
+      const loss = sums ? lossSoFar / batchSize : lossSoFar;
+      return { loss, gradientNorm: update.norm.item(), applied: update.applied.item() === 1, parts };
+    }
   }
 
   #build({ batch, weight, lossSoFar, learningRate }: Inputs<Batch>, items: number, isLast: boolean): Outputs {
@@ -119,4 +146,11 @@ export class Stepper<Batch> {
     optimizer.step(bounded, { learningRate, when: applied });
     return { metrics, objective, update: { norm, applied } };
   }
+}
+
+async function contentsOf(variable: Variable): Promise<HostData> {
+  const { dtype, shape } = variable;
+  const bytes = new Uint8Array(storedBytes({ name: "", dtype, shape }));
+  await variable.readBytes(bytes);
+  return { bytes, dtype, shape };
 }

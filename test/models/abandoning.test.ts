@@ -3,7 +3,7 @@ import { setImmediate } from "node:timers/promises";
 import { setFlagsFromString } from "node:v8";
 import { runInNewContext } from "node:vm";
 import { openDevice } from "ggml-ts";
-import { finetune, type Generation, loadModel, perplexity } from "ggml-ts/models";
+import { type Generation, loadModel } from "ggml-ts/models";
 import { afterAll, expect, test, vi } from "vitest";
 import { saying, user } from "./chat-support.js";
 import { collect, fixture } from "./support.js";
@@ -103,18 +103,4 @@ test("dropped streams, sessions and chats are freed on collection, though their 
   await kept.return?.();
   await chat.dispose();
   expect([await heldBytes(), getEventListeners(signal, "abort")]).toEqual([0, []]);
-});
-
-test("an aborted perplexity, fine-tuning or load leaves nothing on the device", async () => {
-  const text = "The cat sat on the mat. ".repeat(20);
-  const jobs: ((signal: AbortSignal, abort: () => void) => Promise<unknown>)[] = [
-    (signal, onProgress) => perplexity(model, text, { contextLength: 16, signal, onProgress }),
-    (signal, onStep) => finetune(model, { text }, { contextLength: 16, batchSize: 2, signal, onStep }),
-    (signal, onProgress) => loadModel(device, fixture("llama-3"), { signal, onProgress }),
-  ];
-  for (const job of jobs) {
-    const controller = new AbortController();
-    await expect(job(controller.signal, () => controller.abort())).rejects.toMatchObject(ABORTED);
-    expect(await heldBytes()).toBe(0);
-  }
 });

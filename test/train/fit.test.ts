@@ -7,6 +7,7 @@ import {
   type EpochReport,
   evaluate,
   fit,
+  layers,
   loadCheckpoint,
   meanSquaredError,
   type StepReport,
@@ -102,6 +103,54 @@ test.each(["stop", "abort"])("a run that ends by %s resumes to the same weights 
   expect(readFileSync(checkpoint.path)).toEqual(before);
   expect(await train({ checkpoint })).toEqual(await train({}));
   expect(checkpoint.onResume.mock.calls).toEqual([[{ step: 5, epoch: 1, batch: 2, user: { best: 0.5 } }]]);
+});
+
+test.each([1, 2, 3])("an abort at part %i of a step ends it there, and undoes its changes of state", async (part) => {
+  const train = async (more: object, onBatch = (): void => {}) => {
+    const nn = layers(device, { seed: 1 });
+    const { parameters, state, forward } = nn.sequential([nn.linear(1, 8), nn.dropout()]);
+    const running = device.variable(0);
+    const loss = ({ x }: { x: Tensor }, mode: { training: boolean }) => {
+      running.assign(running.mul(0.9).add(x.mean()));
+      return forward(x.unsqueeze(1), mode).square().mean();
+    };
+    const batch = (indices: Uint32Array) => {
+      onBatch();
+      return { x: Float32Array.from(indices) };
+    };
+    const options = { optimizer: adamW(parameters), batchSize: 4, microBatchSize: 1, ...more };
+    const { variableBytes } = device.stats;
+    const history = await fit({ parameters, state: [state, running], loss }, { size: 8, batch }, options).finally(() =>
+      expect(device.stats.variableBytes).toBe(variableBytes),
+    );
+    return [timeless(history), await scalar(running), (await parameters[0].weight.read()).data];
+  };
+  const controller = new AbortController();
+  const checkpoint = { path: scratchFile(), onResume: vi.fn() };
+  let parts = 0;
+  const aborted = train({ checkpoint, signal: controller.signal }, () => ++parts === 5 + part && controller.abort());
+  await expect(aborted).rejects.toEqual(failure("ABORTED", "aborted"));
+  expect(parts).toBe(5 + part);
+  expect(await train({ checkpoint })).toEqual(await train({}));
+  expect(checkpoint.onResume.mock.calls).toMatchObject([[{ step: 1 }]]);
+});
+
+test("a huge data set is not listed beforehand, its shuffle can be aborted, and a larger one is refused", async () => {
+  const model = squareModel(device);
+  const optimizer = sgd(model.parameters);
+  const batch = vi.fn((indices: Uint32Array) => ({ x: Float32Array.from(indices) }));
+  await fit(model, { size: 2 ** 32, batch }, { optimizer, batchSize: 2, shuffle: false, onStep: () => "stop" });
+  expect(batch.mock.calls).toEqual([[Uint32Array.of(0, 1)]]);
+  for (const run of [
+    (signal: AbortSignal) =>
+      fit(model, { size: 5e7, batch }, { optimizer, signal }).finally(() => expect(batch).toHaveBeenCalledOnce()),
+    (signal: AbortSignal) => evaluate(model, { size: 2 ** 32, batch }, { signal }),
+  ]) {
+    await expect(run(AbortSignal.timeout(0))).rejects.toEqual(failure("ABORTED", "aborted"));
+  }
+  const endless = { size: Number.MAX_SAFE_INTEGER, batch };
+  await expect(fit(model, endless, { optimizer })).rejects.toEqual(failure("ARGUMENT", "32 bits"));
+  await expect(evaluate(model, endless)).rejects.toEqual(failure("ARGUMENT", "32 bits"));
 });
 
 test("fit takes a data set of one's own, passes the mode, stops early, and frees what it made", async () => {

@@ -11,16 +11,31 @@ export interface Batch {
 }
 
 /** Groups texts of like lengths. Each shape is planned once, so lengths are rounded up, by an eighth at most when long. */
-export function batchesOf(lengths: readonly number[], contextLength: number): Batch[] {
-  const batches: Batch[] = [];
-  for (const index of [...lengths.keys()].sort((a, b) => lengths[b] - lengths[a])) {
-    const step = Math.max(4, 2 ** (Math.ceil(Math.log2(lengths[index])) - 4));
-    const length = Math.min(Math.ceil(lengths[index] / step) * step, contextLength);
-    const last = batches.at(-1);
-    const tokens = last ? (last.members.length + 1) * last.length : Number.POSITIVE_INFINITY;
-    const fits = last && (tokens <= FEW_TOKENS || (tokens <= MOST_TOKENS && length >= 0.8 * last.length));
-    if (fits) last.members.push(index);
-    else batches.push({ members: [index], length });
+export function* batchesOf(lengths: readonly number[], contextLength: number): Generator<Batch, void> {
+  // A counting sort, since comparing would stall the event loop for a million texts.
+  const byLength = new Map<number, number[]>();
+  for (let index = 0; index < lengths.length; index++) {
+    const peers = byLength.get(lengths[index]);
+    if (peers) peers.push(index);
+    else byLength.set(lengths[index], [index]);
   }
-  return batches;
+  let batch: Batch | undefined;
+  for (const [exact, indices] of [...byLength].sort(([a], [b]) => b - a)) {
+    const step = Math.max(4, 2 ** (Math.ceil(Math.log2(exact)) - 4));
+    const length = Math.min(Math.ceil(exact / step) * step, contextLength);
+    for (const index of indices) {
+      if (batch && !hasRoom(batch, length)) {
+        yield batch;
+        batch = undefined;
+      }
+      batch ??= { members: [], length };
+      batch.members.push(index);
+    }
+  }
+  if (batch) yield batch;
+}
+
+function hasRoom(batch: Batch, length: number): boolean {
+  const tokens = (batch.members.length + 1) * batch.length;
+  return tokens <= FEW_TOKENS || (tokens <= MOST_TOKENS && length >= 0.8 * batch.length);
 }

@@ -1,3 +1,4 @@
+import { pause } from "../../base/pause.js";
 import { show } from "../../base/values.js";
 import { GgmlError, type Program, type Tensor } from "../../index.js";
 import type { EmbeddingNetwork } from "../architecture.js";
@@ -64,9 +65,15 @@ export class EmbeddingModel {
     if (!Array.isArray(texts)) {
       throw new GgmlError("ARGUMENT", `embed takes a string or an array of strings, not ${show(texts)}`);
     }
-    const encoded = Array.from(texts, (text, i) => this.#encode(text, `the text at index ${i}`, truncate));
-    const sizes = encoded.map((ids) => ids.length);
-    const vectors = new Array<Float32Array>(texts.length);
+    const encoded: Int32Array[] = [];
+    const sizes: number[] = [];
+    // A copy, since the caller may change the array while this waits.
+    for (const [i, text] of [...texts].entries()) {
+      await pause(signal);
+      encoded.push(Int32Array.from(this.#encode(text, `the text at index ${i}`, truncate)));
+      sizes.push(encoded[i].length);
+    }
+    const vectors = new Array<Float32Array>(encoded.length);
     let done = 0;
     for (const { members, length } of batchesOf(sizes, this.maxContextLength)) {
       const tokens = { data: new Int32Array(members.length * length), shape: [members.length, length] };
@@ -77,7 +84,7 @@ export class EmbeddingModel {
         vectors[index] = data.slice(row * this.dimensions, (row + 1) * this.dimensions);
       }
       done += members.length;
-      onProgress?.({ texts: done, totalTexts: texts.length });
+      onProgress?.({ texts: done, totalTexts: encoded.length });
     }
     return vectors;
   }

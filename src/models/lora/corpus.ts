@@ -1,4 +1,5 @@
 // Turns the data into sequences to train on, and others to hold out.
+import { pause } from "../../base/pause.js";
 import { GgmlError } from "../../index.js";
 import { type Checked, checkTokens } from "../checks.js";
 import type { LanguageModel } from "../model.js";
@@ -23,13 +24,13 @@ export async function corpusOf(
   data: TrainingData,
   options: Checked<FinetuneOptions>,
 ): Promise<Corpus> {
-  const { validation } = options;
+  const { validation, signal } = options;
   const isText = typeof data === "object" && data !== null && "text" in data;
   const contextLength =
     options.contextLength ?? Math.min(isText ? TEXT_CONTEXT : EXAMPLE_CONTEXT, model.maxContextLength);
-  const groups = await groupsOf(model, data, "the training data", contextLength);
+  const groups = await groupsOf(model, data, "the training data", contextLength, signal);
   if (typeof validation === "object") {
-    const held = await groupsOf(model, validation, "the validation data", contextLength);
+    const held = await groupsOf(model, validation, "the validation data", contextLength, signal);
     return { training: groups.flat(), validation: held.flat(), contextLength };
   }
   const wanted =
@@ -49,18 +50,23 @@ async function groupsOf(
   data: TrainingData,
   label: string,
   contextLength: number,
+  signal: AbortSignal | undefined,
 ): Promise<Sequence[][]> {
   const examples = examplesOf(data, label);
-  let groups: Sequence[][] = [];
+  const groups: Sequence[][] = [];
+  const add = async (group: Sequence[]): Promise<void> => {
+    for (const { tokens } of group) checkTokens(tokens, model.vocabularySize);
+    if (group.length > 0) groups.push(group);
+    await pause(signal);
+  };
   if ("text" in data) {
     const { text } = examples[0].example as { text: string };
-    groups = textSequences(model, model.tokenizer.encode(text), contextLength).map((piece) => [piece]);
+    const tokens = await model.tokenizer.encodeLong(text, { signal });
+    for (const piece of textSequences(model, tokens, contextLength)) await add([piece]);
   } else {
-    for (const example of examples) groups.push(await exampleSequences(model, example, contextLength));
+    for (const example of examples) await add(await exampleSequences(model, example, contextLength, signal));
   }
-  groups = groups.filter((group) => group.length > 0);
   if (groups.length === 0) throw new GgmlError("FORMAT", `${label} is empty`);
-  for (const { tokens } of groups.flat()) checkTokens(tokens, model.vocabularySize);
   return groups;
 }
 
@@ -68,7 +74,7 @@ async function groupsOf(
 export function fingerprint({ training, validation }: Corpus): number {
   let hash = 0x811c9dc5 ^ training.length;
   for (const { tokens, isLearnt } of [...training, ...validation]) {
-    for (const [i, token] of tokens.entries()) hash = Math.imul(hash ^ (2 * token + Number(isLearnt[i])), 0x01000193);
+    for (let i = 0; i < tokens.length; i++) hash = Math.imul(hash ^ (2 * tokens[i] + Number(isLearnt[i])), 0x01000193);
   }
   return hash >>> 0;
 }

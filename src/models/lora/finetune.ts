@@ -3,7 +3,7 @@ import { GgmlError } from "../../index.js";
 import { LanguageModel } from "../model.js";
 import { corpusOf } from "./corpus.js";
 import type { TrainingData } from "./examples.js";
-import { checkFinetuneOptions, type FinetuneOptions, type Validation } from "./options.js";
+import { checkFinetuneOptions, chosenLayers, type FinetuneOptions, type Validation } from "./options.js";
 
 export interface FinetuneResult {
   /** In llama.cpp's format, for `writeGguf` or `ggufBytes`. `loadModel` takes the file or the bytes as `lora`. */
@@ -30,6 +30,7 @@ export async function finetune(
     throw new GgmlError("USAGE", "the model already has an adapter; load it without one to fine-tune it");
   }
   const checked = checkFinetuneOptions(options, model.maxContextLength);
+  chosenLayers(model.parts.linearLayers.shapes, checked.targets); // Refuses a bad one before the data is tokenised.
   const corpus = await corpusOf(model, data, checked);
   // Programs that only generate do not load the training code.
   const { Training } = await import("./training.js");

@@ -71,6 +71,8 @@ const OTHERS = [
 ] as const;
 /** Far above what is useful, and low enough that a slip of the finger does not take all the memory. */
 const MOST_RANK = 1024;
+/** So many would take months. */
+const MOST_SEQUENCES = 10_000_000;
 
 /** @internal */
 export function checkFinetuneOptions(given: FinetuneOptions, maxContextLength: number): Checked<FinetuneOptions> {
@@ -82,6 +84,7 @@ export function checkFinetuneOptions(given: FinetuneOptions, maxContextLength: n
   for (const name of COUNTS) checkInteger(name, options[name] ?? 1, 1, name === "rank" ? MOST_RANK : undefined);
   for (const name of CALLBACKS) checkCallback(name, options[name]);
   if (steps !== undefined && epochs !== undefined) refuse("give steps or epochs, not both");
+  checkSequenceCount(steps ?? 1, options.batchSize ?? 1);
   checkInteger("the context length", contextLength ?? 2, 2, maxContextLength);
   checkInteger("seed", seed ?? 0, 0);
   for (const [name, value = 1] of Object.entries({ learningRate, alpha })) {
@@ -94,4 +97,24 @@ export function checkFinetuneOptions(given: FinetuneOptions, maxContextLength: n
   if (checkpoint !== undefined)
     checkCallback("onResume", checkOptions(checkpoint, ["path", "everySteps", "onResume"]).onResume);
   return options;
+}
+
+/** @internal */
+export function checkSequenceCount(steps: number, batchSize: number): void {
+  checkInteger("the number of steps times the batch size", steps * batchSize, 1, MOST_SEQUENCES);
+}
+
+/** @internal */
+export function chosenLayers<Shape>(
+  all: ReadonlyMap<string, Shape>,
+  targets: readonly string[] | undefined,
+): [string, Shape][] {
+  if (all.size === 0) throw new GgmlError("UNSUPPORTED", "the model declares no layer with stored.linear to adapt");
+  const matches = (layer: string, target: string): boolean => `.${layer}`.endsWith(`.${target}`);
+  for (const target of targets ?? []) {
+    if ([...all.keys()].some((layer) => matches(layer, target))) continue;
+    const kinds = new Set([...all.keys()].map((layer) => layer.slice(layer.lastIndexOf(".") + 1)));
+    throw new GgmlError("ARGUMENT", `the model has no layer ${show(target)}; the targets are ${[...kinds].join(", ")}`);
+  }
+  return [...all].filter(([layer]) => targets?.some((target) => matches(layer, target)) ?? true);
 }

@@ -10,25 +10,29 @@ export interface Sequence {
 }
 
 /** A long text is cut into pieces that fill the context. */
-export function textSequences(model: LanguageModel, tokens: readonly number[], contextLength: number): Sequence[] {
+export function* textSequences(
+  model: LanguageModel,
+  tokens: readonly number[],
+  contextLength: number,
+): Generator<Sequence, void> {
   // Where the model's texts begin with a start token, each piece does.
   const opening = model.tokenizer.encode("").filter((token, i) => i === 0 && token === tokens[0]);
-  const pieces: Sequence[] = [];
   for (let start = 1; start < tokens.length; start += contextLength) {
     const piece = [opening.at(0) ?? tokens[start - 1], ...tokens.slice(start, start + contextLength)];
-    pieces.push({ tokens: piece, isLearnt: piece.map((_, i) => i > 0) });
+    yield { tokens: piece, isLearnt: piece.map((_, i) => i > 0) };
   }
-  return pieces;
 }
 
 export async function exampleSequences(
   model: LanguageModel,
   { place, example }: Placed,
   contextLength: number,
+  signal: AbortSignal | undefined,
 ): Promise<Sequence[]> {
   if ("text" in example) {
     if (example.text.trim() === "") throw new GgmlError("FORMAT", `${place} has no text to learn`);
-    return textSequences(model, ended(model, example.text), contextLength);
+    const tokens = await model.tokenizer.encodeLong(example.text, { signal });
+    return [...textSequences(model, ended(model, tokens), contextLength)];
   }
   const sequence = await answered(model, example).catch((cause: Error) => {
     throw new GgmlError(cause instanceof GgmlError ? cause.code : "FORMAT", `${place}: ${cause.message}`, { cause });
@@ -45,7 +49,7 @@ export async function exampleSequences(
 async function answered(model: LanguageModel, example: Exclude<TrainingExample, { text: string }>): Promise<Sequence> {
   const { tokenizer } = model;
   if ("prompt" in example) {
-    const tokens = ended(model, example.prompt + example.completion);
+    const tokens = ended(model, tokenizer.encode(example.prompt + example.completion));
     const start = Math.max(1, sharedLength(tokens, tokenizer.encode(example.prompt)));
     return { tokens, isLearnt: tokens.map((_, i) => i >= start) };
   }
@@ -62,8 +66,7 @@ async function answered(model: LanguageModel, example: Exclude<TrainingExample, 
 }
 
 /** With an end token, so that the model learns to stop. */
-function ended({ tokenizer, parts: { endTokens } }: LanguageModel, text: string): number[] {
-  const tokens = tokenizer.encode(text);
+function ended({ parts: { endTokens } }: LanguageModel, tokens: number[]): number[] {
   return endTokens.includes(tokens[tokens.length - 1]) ? tokens : [...tokens, ...endTokens.slice(0, 1)];
 }
 

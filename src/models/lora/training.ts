@@ -13,18 +13,16 @@ import {
   type Model,
   type Optimizer,
 } from "../../train/index.js";
-import { type Checked, checkInteger } from "../checks.js";
+import type { Checked } from "../checks.js";
 import type { LanguageModel } from "../model.js";
 import { adapterContents } from "./adapter-file.js";
 import { type Corpus, fingerprint } from "./corpus.js";
 import type { FinetuneResult } from "./finetune.js";
 import { type Batch, batchOf, lossOf, tokenWeight } from "./objective.js";
-import type { FinetuneOptions, Validation } from "./options.js";
+import { checkSequenceCount, chosenLayers, type FinetuneOptions, type Validation } from "./options.js";
 import type { Sequence } from "./sequences.js";
 
 const MOST_WARMUP = 100;
-/** They are listed beforehand. So many would take months. */
-const MOST_SEQUENCES = 10_000_000;
 
 /** What decides the result. A checkpoint holds them, and is resumed only with the same. */
 type Settings = Readonly<Record<"steps" | "batchSize" | "learningRate" | "rank" | "alpha" | "seed" | "data", number>>;
@@ -43,7 +41,7 @@ export class Training {
   constructor(model: LanguageModel, corpus: Corpus, options: Checked<FinetuneOptions>) {
     const { epochs = 1, batchSize = 1, learningRate = 5e-4, rank = 8, alpha = 2 * rank, seed = 0 } = options;
     const { steps = Math.ceil((epochs * corpus.training.length) / batchSize) } = options;
-    checkInteger("the number of steps times the batch size", steps * batchSize, 1, MOST_SEQUENCES);
+    checkSequenceCount(steps, batchSize);
     this.#model = model;
     this.#corpus = corpus;
     this.#options = options;
@@ -102,7 +100,7 @@ export class Training {
     const { rank, alpha, seed } = this.#settings;
     const { device, linearLayers } = this.#model.parts;
     const maker = layers(device, { seed });
-    for (const [layer, [outputs, inputs]] of chosen(linearLayers.shapes, this.#options.targets)) {
+    for (const [layer, [outputs, inputs]] of chosenLayers(linearLayers.shapes, this.#options.targets)) {
       const a = maker.parameter([rank, inputs], init.uniform(-(inputs ** -0.5), inputs ** -0.5));
       this.#factors[layer] = { a, b: device.variable({ shape: [outputs, rank] }) };
     }
@@ -174,15 +172,4 @@ async function userDataOf(path: string | URL): Promise<unknown> {
     if (error.code === "NOT_FOUND") return undefined;
     throw error;
   }
-}
-
-function chosen<Shape>(all: ReadonlyMap<string, Shape>, targets: readonly string[] | undefined): [string, Shape][] {
-  if (all.size === 0) throw new GgmlError("UNSUPPORTED", "the model declares no layer with stored.linear to adapt");
-  const matches = (layer: string, target: string): boolean => `.${layer}`.endsWith(`.${target}`);
-  for (const target of targets ?? []) {
-    if ([...all.keys()].some((layer) => matches(layer, target))) continue;
-    const kinds = new Set([...all.keys()].map((layer) => layer.slice(layer.lastIndexOf(".") + 1)));
-    throw new GgmlError("ARGUMENT", `the model has no layer ${show(target)}; the targets are ${[...kinds].join(", ")}`);
-  }
-  return [...all].filter(([layer]) => targets?.some((target) => matches(layer, target)) ?? true);
 }

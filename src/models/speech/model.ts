@@ -1,3 +1,4 @@
+import { systemMemory } from "../../base/host/system.js";
 import { type AudioSource, openRecording, type Recording } from "../../formats/audio/open.js";
 import { GgmlError, type Program, type Tensor, zeros } from "../../index.js";
 import type { SpeechNetwork } from "../architecture.js";
@@ -135,6 +136,7 @@ export class SpeechModel {
       for (const { start, end, handover } of windowsOver(frames, framesIn(windowSeconds * sampleRate) || 1)) {
         // Samples after the last frame count in the norms, so a recording that fits one window keeps them.
         const last = end - start === frames ? recording.length : (end - 1) * network.frameStep + network.frameLength;
+        if (start === 0 && windowSeconds > DEFAULT_WINDOW_SECONDS) await this.#checkRoom(last);
         const logits = await this.#score(recording, start * network.frameStep, last, signal);
         if (logits.length !== (end - start) * letters.length) {
           const fault = `gave ${logits.length / letters.length} frames, but its frameLength and frameStep mean ${end - start}`;
@@ -154,6 +156,17 @@ export class SpeechModel {
     } finally {
       await recording.close();
     }
+  }
+
+  /** Reading and resampling a window of hours would take minutes, only for its run to be refused. */
+  async #checkRoom(length: number): Promise<void> {
+    const { total } = systemMemory();
+    const fits =
+      4 * length <= Math.min(total, 2 ** 32) &&
+      (await this.forward.explain({ samples: new Float32Array(length) })).arenaBytes <= total;
+    if (fits) return;
+    const fault = `a window of ${Math.round(length / this.sampleRate)} s needs more than the ${total} bytes of memory`;
+    throw new GgmlError("OUT_OF_MEMORY", `${fault}; lower windowSeconds`);
   }
 
   async #score(recording: Recording, start: number, end: number, signal?: AbortSignal): Promise<Float32Array> {

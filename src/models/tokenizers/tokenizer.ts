@@ -1,9 +1,11 @@
+import { pause } from "../../base/pause.js";
 import { isRecord, show } from "../../base/values.js";
 import { GgmlError } from "../../index.js";
 import { checkInteger, checkOptions, checkTokens } from "../checks.js";
 import { ChatEncoder, type ChatMessage, type EncodeChatOptions } from "./chat/encoder.js";
 import { type ChatFormat, END_MARKERS } from "./chat/format.js";
 import { withOpening } from "./literals.js";
+import { encodeInPieces } from "./pieces.js";
 
 /** @internal What a format of tokenizer provides. */
 export interface Vocabulary {
@@ -15,6 +17,13 @@ export interface Vocabulary {
   encode(text: string, parseSpecial: boolean): number[];
   /** A token's UTF-8, which may be part of a character. Control tokens and unused ids have none. */
   bytes(token: number, startsText: boolean): Uint8Array;
+}
+
+/** @internal */
+export interface LongTextOptions {
+  readonly parseSpecial?: boolean;
+  readonly enough?: number;
+  readonly signal: AbortSignal | undefined;
 }
 
 /** Decodes tokens as they come, each in constant time. */
@@ -67,6 +76,23 @@ export class Tokenizer {
   get turnEnds(): number[] {
     const eos = new Map(this.#vocabulary.chat.namedTokens).get("eos_token") ?? "";
     return [eos, ...END_MARKERS].flatMap((spelling) => this.controlToken(spelling) ?? []);
+  }
+
+  /** @internal As `encode`, but it leaves the event loop running, and may stop once it has `enough` tokens. */
+  async encodeLong(
+    text: string,
+    { parseSpecial, enough = Number.POSITIVE_INFINITY, signal }: LongTextOptions,
+  ): Promise<number[]> {
+    const { opening, closing } = this.#vocabulary;
+    const tokens: number[] = [];
+    await pause(signal);
+    for (const piece of encodeInPieces(text, (part) => this.encode(part, { addSpecial: false, parseSpecial }))) {
+      for (const token of tokens.length === 0 ? withOpening(opening, piece) : piece) tokens.push(token);
+      if (tokens.length >= enough) break;
+      await pause(signal);
+    }
+    tokens.push(...closing);
+    return tokens;
   }
 
   /** The text, without control tokens. */
