@@ -4,7 +4,8 @@ import { checkOptions } from "./checks.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import type { LanguageModel } from "./model.js";
 import { SESSION_OPTIONS, type Session, type SessionOptions } from "./session.js";
-import { type ChatMessage, checkMessages, copyOf, type EncodeChatOptions } from "./tokenizers/chat/encoder.js";
+import type { EncodeChatOptions } from "./tokenizers/chat/encoder.js";
+import { type ChatMessage, checkMessages, copyOf } from "./tokenizers/chat/messages.js";
 
 export interface ChatOptions extends SessionOptions, Pick<EncodeChatOptions, "template" | "variables"> {
   /** Becomes the first message. Without it, the template may supply its own. */
@@ -28,7 +29,7 @@ export class Chat {
     const opening = system === undefined ? [] : [{ role: "system", content: checkText("system", system) }];
     this.#model = model;
     this.#messages = copyOf([...opening, ...checkMessages(messages)]);
-    this.#layout = { addGenerationPrompt: true, template, variables };
+    this.#layout = { addGenerationPrompt: true, adaptMessages: true, template, variables };
     this.#session = model.createSession(sessionOptions);
   }
 

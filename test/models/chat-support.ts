@@ -27,3 +27,10 @@ export function saying(model: LanguageModel, text: string): GenerateOptions {
     },
   };
 }
+
+/** A tool call as OpenAI's API has it. */
+export const call = (name: string, args: unknown, id = "call00001"): object => ({
+  id,
+  type: "function",
+  function: { name, arguments: args },
+});

@@ -1,11 +1,5 @@
 // A template comes with a model's file, so what it may spend is bounded, in proportion to the messages.
 
-/** A value as the Jinja library holds it. */
-export interface Value {
-  readonly type: string;
-  readonly value: unknown;
-}
-
 /** Jinja's own sandbox has the same limit. */
 const LONGEST_RANGE = 100_000;
 const LONGEST_JSON_OPTION = 16;
@@ -23,27 +17,32 @@ export class Budget {
     this.#work = 1_000_000 + 200 * inputSize;
   }
 
-  step(): void {
-    this.#spend(STEP_WORK);
+  step(count = 1): void {
+    this.#spend(count * STEP_WORK);
   }
 
   /** Pays for all that a value holds. A list that holds another many times over counts it each time, as tojson would. */
-  weigh(result: Value | undefined): void {
+  weigh<T extends { readonly value: unknown }>(result: T): T {
     let size = 0;
     const visit = (value: unknown, depth: number): void => {
       const length = typeof value === "string" ? value.length : 0;
       size += 1 + depth + length;
-      if (size > this.#largest) throw new Error(`it made a value of over ${this.#largest} characters`);
+      this.checkSize(size);
       this.#spend(1 + length * CHARACTER_WORK);
-      if (Array.isArray(value)) for (const item of value) visit(item?.value, depth + 1);
+      if (Array.isArray(value)) for (const item of value) visit(item.value, depth + 1);
       else if (value instanceof Map) {
         for (const [key, item] of value) {
-          size += key.length;
-          visit(item?.value, depth + 1);
+          size += typeof key === "string" ? key.length : 1;
+          visit(item.value, depth + 1);
         }
       }
     };
-    visit(result?.value, 0);
+    visit(result.value, 0);
+    return result;
+  }
+
+  checkSize(size: number): void {
+    if (size > this.#largest) throw new Error(`it made a value of over ${this.#largest} characters`);
   }
 
   #spend(work: number): void {
@@ -63,11 +62,8 @@ export function range(...bounds: number[]): number[] {
   return Array.from({ length }, (_, i) => start + i * step);
 }
 
-/** An indent or a separator is repeated for every item, within one call of the library. */
-export function checkJsonOption(option: Value): Value {
-  const parts: unknown[] = Array.isArray(option.value) ? option.value.map(({ value }) => value) : [option.value];
-  const isLong = (part: unknown): boolean =>
-    (typeof part === "string" ? part.length : Number(part)) > LONGEST_JSON_OPTION;
-  if (!parts.some(isLong)) return option;
+/** An indent or a separator is repeated for every item, within one call of tojson. */
+export function checkJsonOption(option: string): string {
+  if (option.length <= LONGEST_JSON_OPTION) return option;
   throw new Error(`tojson's indent and separators can be ${LONGEST_JSON_OPTION} characters at most`);
 }

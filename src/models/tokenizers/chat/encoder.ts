@@ -5,15 +5,9 @@ import { GgmlError } from "../../../index.js";
 import { checkOptions } from "../../checks.js";
 import { withOpening } from "../literals.js";
 import type { Vocabulary } from "../tokenizer.js";
-import { Marks } from "./marks.js";
-
-export interface ChatMessage {
-  /** Usually "system", "user" or "assistant". */
-  readonly role: string;
-  readonly content: string;
-  /** Whatever else the template reads, such as `tool_calls`. */
-  readonly [field: string]: unknown;
-}
+import type { Render } from "./jinja.js";
+import { controlSplitter, type Text } from "./marks.js";
+import { type ChatMessage, checkMessages, copyOf, countMisreadings, formsOf } from "./messages.js";
 
 export interface EncodeChatOptions {
   /** Ends with the opening of the assistant's turn, for the model to continue. The default is false. */
@@ -22,6 +16,11 @@ export interface EncodeChatOptions {
   readonly template?: string;
   /** More variables for the template, such as `enable_thinking` or `tools`. Their text is as safe as a message's. */
   readonly variables?: Readonly<Record<string, unknown>>;
+  /**
+   * Fits OpenAI's shapes to the template even where it accepts them as they are, but would quote JSON arguments a second
+   * time, leave out a tool call, or not know a developer's message. Chats and fine-tuning do this. The default is false.
+   */
+  readonly adaptMessages?: boolean;
 }
 
 const LONGEST_TEMPLATE = 1_000_000;
@@ -30,26 +29,23 @@ const LONGEST_TEMPLATE = 1_000_000;
 export class ChatEncoder {
   readonly #vocabulary: Vocabulary;
   readonly #spellings: ReadonlyMap<number, string>;
-  readonly #marks: Marks;
-  #last: { readonly source: string; readonly render: (variables: Record<string, unknown>) => string } | undefined;
+  readonly #split: (output: Text) => (string | number)[];
+  #last: { readonly source: string; readonly render: Render } | undefined;
 
   constructor(vocabulary: Vocabulary) {
     this.#vocabulary = vocabulary;
     this.#spellings = new Map([...vocabulary.chat.controls].map(([spelling, token]) => [token, spelling]));
-    this.#marks = new Marks(vocabulary.chat.controls);
+    this.#split = controlSplitter(vocabulary.chat.controls);
   }
 
   async encode(messages: readonly ChatMessage[], options: EncodeChatOptions): Promise<number[]> {
-    options = checkOptions(options, ["addGenerationPrompt", "template", "variables"]);
-    const { addGenerationPrompt = false, template, variables = {} } = options;
+    options = checkOptions(options, ["addGenerationPrompt", "template", "variables", "adaptMessages"]);
+    const { addGenerationPrompt = false, template, variables = {}, adaptMessages = false } = options;
     if (!isRecord(variables)) throw new GgmlError("ARGUMENT", `variables go in an object, not ${show(variables)}`);
-    const given = copyOf({ ...variables, messages: checkMessages(messages) });
+    const conversation = copyOf(checkMessages(messages));
     const source = this.#choose(template, Boolean(variables.tools));
-    const named = this.#vocabulary.chat.namedTokens.map(([name, text]) => [name, text && this.#marks.hide(text)]);
-    const defaults = { ...Object.fromEntries(named), tools: null, documents: null };
-    const output = await this.#render(source, { ...defaults, ...given, add_generation_prompt: addGenerationPrompt });
-
-    const parts = this.#marks.parts(output);
+    const given = { tools: null, documents: null, ...copyOf(variables), add_generation_prompt: addGenerationPrompt };
+    const parts = this.#split(await this.#render(source, conversation, given, adaptMessages));
     const tokens = parts.flatMap((part, i) =>
       typeof part === "number" ? part : this.#between(parts[i - 1] as number, part, parts[i + 1] as number),
     );
@@ -74,18 +70,33 @@ export class ChatEncoder {
     throw new GgmlError("ARGUMENT", `the model has no chat template${which}; ${fix}`);
   }
 
-  async #render(source: string, variables: Record<string, unknown>): Promise<string> {
+  /** Renders the first form of the messages that the template reads well, or else the one that it reads best. */
+  async #render(
+    source: string,
+    conversation: readonly ChatMessage[],
+    variables: object,
+    isAdapted: boolean,
+  ): Promise<Text> {
     const { compileTemplate, Refusal } = await import("./jinja.js");
-    try {
-      if (this.#last?.source !== source) this.#last = { source, render: compileTemplate(source, this.#marks) };
-      return this.#last.render(variables);
-    } catch (error) {
-      // The error is not kept as the cause, because it may hold marks, which must stay secret.
-      const reason = this.#marks.reveal(error instanceof Error ? error.message : String(error)).slice(0, 300);
-      if (error instanceof Refusal)
-        throw new GgmlError("ARGUMENT", `the chat template refuses the messages: ${reason}`);
-      throw new GgmlError("FORMAT", `the chat template cannot be used: ${reason}`);
+    const named = Object.fromEntries(this.#vocabulary.chat.namedTokens.filter(([, text]) => text !== undefined));
+    let best: { output: Text; misreadings: number } | undefined;
+    let cause: unknown;
+    for (const messages of formsOf(conversation, source, isAdapted)) {
+      try {
+        if (this.#last?.source !== source) this.#last = { source, render: compileTemplate(source) };
+        const rendering = this.#last.render(named as Record<string, string>, { ...variables, messages });
+        const misreadings = countMisreadings(messages, rendering, isAdapted && source.includes("tool_calls"));
+        if (misreadings === 0) return rendering.output;
+        if (best === undefined || misreadings < best.misreadings) best = { output: rendering.output, misreadings };
+      } catch (error) {
+        // The template's own words say most.
+        if (cause === undefined || error instanceof Refusal) cause = error;
+      }
     }
+    if (best !== undefined) return best.output;
+    const reason = (cause as Error).message.slice(0, 300);
+    if (cause instanceof Refusal) throw new GgmlError("ARGUMENT", `the chat template refuses the messages: ${reason}`);
+    throw new GgmlError("FORMAT", `the chat template cannot be used: ${reason}`, { cause });
   }
 
   /** The tokens of the text between two control tokens, which may take its spaces, or decide whether it gains one. */
@@ -109,27 +120,5 @@ export class ChatEncoder {
   #spellOut(spelling: string): number[] {
     const tokens = [...spelling].flatMap((char) => this.#vocabulary.encode(char, false));
     return tokens.filter((token) => !this.#spellings.has(token));
-  }
-}
-
-/** @internal */
-export function checkMessages(messages: readonly ChatMessage[]): readonly ChatMessage[] {
-  if (!Array.isArray(messages)) {
-    throw new GgmlError("ARGUMENT", `expected an array of messages, { role, content }, not ${show(messages)}`);
-  }
-  const index = messages.findIndex(
-    (message) => !isRecord(message) || typeof message.role !== "string" || typeof message.content !== "string",
-  );
-  if (index < 0) return messages;
-  const fault = `message ${index} must have a role and a content, both strings, but is ${show(messages[index])}`;
-  throw new GgmlError("ARGUMENT", fault);
-}
-
-/** @internal */
-export function copyOf<T>(data: T): T {
-  try {
-    return JSON.parse(JSON.stringify(data));
-  } catch (cause) {
-    throw new GgmlError("ARGUMENT", "messages and template variables must be data that JSON can hold", { cause });
   }
 }

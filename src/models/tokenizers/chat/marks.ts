@@ -1,74 +1,94 @@
-// Keeps a template's control tokens apart from a message's text. While the template runs, its own stand as marks:
-// long random numbers that no message can hold, and that trimming, changing case and tojson leave as they are.
+// Keeps a template's control tokens apart from a message's text, by taint tracking: each character of each string
+// is marked as the template's own or not. Text without marks is not, so a string operation that forgets them is safe.
 import { literalSplitter } from "../literals.js";
 
+export interface Text {
+  readonly value: string;
+  /** OWN or FOREIGN for each code unit. */
+  readonly marks?: string | undefined;
+}
+
+const [OWN, FOREIGN] = ["+", "-"];
+const RUNS = /\++|-+/g;
 /** Some templates build a token round the role, as in `'<|' + role + '|>'`. Only these roles may complete one. */
-const ROLES = /^(system|developer|user|assistant|tool|function|ipython|observation)?$/i;
-const INDEX_DIGITS = 7;
+const ROLES = /^(system|developer|user|assistant|tool|function|ipython|observation)$/i;
 
-export class Marks {
-  readonly #controls: ReadonlyMap<string, number>;
-  readonly #split: (text: string) => (string | number)[];
-  readonly #spellings: ReadonlyMap<number, string>;
-  /** The punctuation that control tokens start and end with, such as `<|` and `|>`. */
-  readonly #heads = new Set<string>();
-  readonly #tails = new Set<string>();
-  readonly #secret = crypto.getRandomValues(new BigUint64Array(2)).join("");
-  readonly #pattern = new RegExp(`${this.#secret}(\\d{${INDEX_DIGITS}})`, "g");
-  readonly #texts: string[] = [];
-  readonly #indices = new Map<string, number>();
+const marksOf = ({ value, marks }: Text): string => marks ?? FOREIGN.repeat(value.length);
 
-  constructor(controls: ReadonlyMap<string, number>) {
-    this.#controls = controls;
-    this.#split = literalSplitter(controls);
-    this.#spellings = new Map([...controls].map(([spelling, token]) => [token, spelling]));
-    for (const spelling of controls.keys()) {
-      if (!/^[<[].{1,62}[>\]]$/s.test(spelling)) continue;
-      for (let cut = 1; cut < spelling.length; cut++) {
-        this.#heads.add(spelling.slice(0, cut));
-        this.#tails.add(spelling.slice(cut));
-      }
-    }
+export function own(value: string): Text {
+  return { value, marks: OWN.repeat(value.length) };
+}
+
+export function concat(pieces: readonly (Text | string)[], separator: Text | string = ""): Text {
+  let [value, marks] = ["", ""];
+  const add = (piece: Text | string): void => {
+    value += typeof piece === "string" ? piece : piece.value;
+    marks += typeof piece === "string" ? FOREIGN.repeat(piece.length) : marksOf(piece);
+  };
+  for (const [i, piece] of pieces.entries()) {
+    if (i > 0 && separator !== "") add(separator);
+    add(piece);
   }
+  return { value, marks };
+}
 
-  /** The template's own text, with marks for its control tokens, and for parts of one at either end. */
-  hide(text: string): string {
-    const hidePart = (part: string | number): string =>
-      typeof part === "number" ? this.#mark(this.#spellings.get(part) as string) : this.#hideEnds(part);
-    return this.#split(text).map(hidePart).join("");
+export function cut({ value, marks }: Text, start: number, end?: number): Text {
+  return { value: value.slice(start, end), marks: marks?.slice(start, end) };
+}
+
+export function repeat({ value, marks }: Text, count: number): Text {
+  return { value: value.repeat(Math.max(0, count)), marks: marks?.repeat(Math.max(0, count)) };
+}
+
+/** As `replace` with a global pattern. What lies between the matches keeps its marks. */
+export function substitute(
+  text: Text,
+  pattern: RegExp,
+  replacement: (match: RegExpExecArray) => Text | string,
+  limit = Number.POSITIVE_INFINITY,
+): Text {
+  const pieces: (Text | string)[] = [];
+  let start = 0;
+  for (const match of text.value.matchAll(pattern)) {
+    if (pieces.length >= 2 * limit) break;
+    pieces.push(cut(text, start, match.index), replacement(match));
+    start = match.index + match[0].length;
   }
+  return concat([...pieces, cut(text, start)]);
+}
 
-  reveal(text: string): string {
-    return text.replace(this.#pattern, (_, index: string) => this.#texts[Number(index)] ?? "");
-  }
+/** For a change of case, which may lengthen a character, but never shortens one. */
+export function recase(text: Text, change: (value: string) => string): Text {
+  const value = change(text.value);
+  if (text.marks === undefined || value.length === text.value.length) return { value, marks: text.marks };
+  const changed = [...text.marks.matchAll(RUNS)].map(({ 0: run, index }) => {
+    const piece = change(text.value.slice(index, index + run.length));
+    return run[0] === OWN ? own(piece) : piece;
+  });
+  return concat(changed);
+}
 
-  /** Cuts what a template wrote into its control tokens and the text between them. */
-  parts(output: string): (string | number)[] {
-    const pieces = output.split(this.#pattern).map((piece, i) => (i % 2 ? (this.#texts[Number(piece)] ?? "") : piece));
+/** Gives a function that cuts what a template wrote into its own control tokens and the text between them. */
+export function controlSplitter(controls: ReadonlyMap<string, number>): (output: Text) => (string | number)[] {
+  const split = literalSplitter(controls);
+  const lengths = new Map([...controls].map(([spelling, token]) => [token, spelling.length]));
+  return (output: Text): (string | number)[] => {
+    const [{ value }, marks] = [output, marksOf(output)];
+    const withRoles = marks.replace(RUNS, (run, at: number) =>
+      ROLES.test(value.slice(at, at + run.length)) ? OWN.repeat(run.length) : run,
+    );
     const parts: (string | number)[] = [];
-    let text = pieces[0];
-    for (let i = 1; i < pieces.length; i += 2) {
-      let token = this.#controls.get(pieces[i]);
-      if (token === undefined && i + 2 < pieces.length && ROLES.test(pieces[i + 1])) {
-        token = this.#controls.get(pieces[i] + pieces[i + 1] + pieces[i + 2]);
-        if (token !== undefined) i += 2;
+    let written = 0;
+    for (const { 0: run, index } of withRoles.matchAll(/\++/g)) {
+      let end = index;
+      for (const part of split(value.slice(index, index + run.length))) {
+        const start = end;
+        end += typeof part === "string" ? part.length : (lengths.get(part) as number);
+        if (typeof part === "string" || marks[start] !== OWN || marks[end - 1] !== OWN) continue;
+        parts.push(value.slice(written, start), part);
+        written = end;
       }
-      if (token !== undefined) parts.push(text, token);
-      text = (token === undefined ? text + pieces[i] : "") + pieces[i + 1];
     }
-    return [...parts, text].filter((part) => part !== "");
-  }
-
-  #hideEnds(text: string): string {
-    const lengths = Array.from({ length: Math.min(text.length, 63) }, (_, i) => i + 1);
-    const start = lengths.findLast((length) => this.#tails.has(text.slice(0, length))) ?? 0;
-    const end = text.length - (lengths.findLast((length) => this.#heads.has(text.slice(start).slice(-length))) ?? 0);
-    return this.#mark(text.slice(0, start)) + text.slice(start, end) + this.#mark(text.slice(Math.max(start, end)));
-  }
-
-  #mark(text: string): string {
-    if (text === "") return "";
-    if (!this.#indices.has(text)) this.#indices.set(text, this.#texts.push(text) - 1);
-    return this.#secret + String(this.#indices.get(text)).padStart(INDEX_DIGITS, "0");
-  }
+    return [...parts, value.slice(written)].filter((part) => part !== "");
+  };
 }
