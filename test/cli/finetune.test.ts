@@ -29,7 +29,7 @@ test("Ctrl-C saves a checkpoint, and resuming from a Windows copy of the text gi
   expect(stopped).toMatchObject({ status: 130, stderr: expect.stringContaining("resumes from") });
   expect([parted.output, `${parted.output}.checkpoint`].map(existsSync)).toEqual([false, true]);
 
-  writeFileSync(parted.data, `\ufeff\r\n${`${LINE}\r\n\r\n`.repeat(20)}`);
+  writeFileSync(parted.data, `\ufeff${`${LINE}\r\n`.repeat(20)}`);
   const [resumed, run] = await Promise.all([
     command([...parted.args, ...flags]),
     command([
@@ -51,6 +51,24 @@ test("Ctrl-C saves a checkpoint, and resuming from a Windows copy of the text gi
   expect(readFileSync(parted.output)).toEqual(readFileSync(whole.output));
   expect(existsSync(`${parted.output}.checkpoint`)).toBe(false);
   expect(run.stdout).toMatch(/^The cat sat on the mat, and then/);
+});
+
+test("a text keeps its blank lines unless told not to, and JSON Lines skips them", async () => {
+  const adapterOf = async (contents: string, ...flags: string[]): Promise<string> => {
+    const { args, output } = files(contents);
+    expect(await command([...args, "--steps", "2", ...flags])).toMatchObject({ status: 0 });
+    return readFileSync(output, "base64");
+  };
+  const [paragraphs, example] = [`${LINE}\n\n \n`.repeat(4), `${JSON.stringify({ text: LINE })}\n`];
+  const [usual, kept, dropped, dense, spaced, lines] = await Promise.all([
+    adapterOf(paragraphs),
+    adapterOf(paragraphs, "--keep-blank-lines"),
+    adapterOf(paragraphs, "--no-keep-blank-lines"),
+    adapterOf(`${LINE}\n`.repeat(4)),
+    adapterOf(`\n${example}\n \n${example}\n`),
+    adapterOf(example + example),
+  ]);
+  expect([usual === kept, usual === dense, dropped === dense, spaced === lines]).toEqual([true, false, true, true]);
 });
 
 test("reports a bad line by its number, and never writes over its data", async () => {

@@ -88,7 +88,7 @@ test("an adapter that we train on quantised GPT-2 helps as much in llama.cpp", a
   const [model, data, adapter] = ["base.gguf", "exodus.txt", "adapter.gguf"].map((name) => join(folder, name));
   await convertToGguf("hf:openai-community/gpt2", model, { type: "q8_0" });
   writeFileSync(data, bible("exo1:1-exo10:1").stdout);
-  const flags = ["--steps", "8", "-c", "48", "--lr", "0.003", "--hold-out", "0.01", "--keep-blank-lines"];
+  const flags = ["--steps", "8", "-c", "48", "--lr", "0.003", "--hold-out", "0.01"];
   const { stdout, stderr } = await command(["finetune", model, "-f", data, "-o", adapter, ...flags]);
   const losses = [...stdout.matchAll(/validation loss (.*)/g)].map(([, loss]) => Number(loss));
   expect(losses, stderr).toHaveLength(2);

@@ -160,14 +160,15 @@ describe("the template", () => {
 
   test.each([
     ["is cut short", "{% for m in messages %}{{ m.content", /cannot be used/],
-    ["calls what does not exist", "{{ process.exit(1) }}", /not a function/],
+    ["calls what does not exist", "{{ exit(1) }}", /not a function/],
+    ["reads what does not exist", "{{ process.exit(1) }}", /'process' is undefined/],
     ["is no string", 7, /must be a string.*not 7/],
     ["is huge", "{{ 1 }}".repeat(200_000), /up to 1000000 characters/],
     ["has a huge range", "{% for i in range(10 ** 12) %}{% endfor %}", /range has 1000000000000 items/],
     ["nests its loops", loop(loop("")), /too many steps/],
     ["calls itself", "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", /call stack/],
     ["calls itself twice", "{% macro f(n) %}{{ f(n-1) ~ f(n-1) if n }}{% endmacro %}{{ f(60) }}", /too many steps/],
-    ["nests its brackets", `{{ ${"(".repeat(100_000)} }}`, /call stack/],
+    ["nests its brackets", `{{ ${"(".repeat(100_000)}1${")".repeat(100_000)} }}`, /call stack/],
     ["doubles a string", doubled("'a'", "n.x + n.x"), /value of over/],
     ["doubles a list", doubled("[1]", "n.x + n.x"), /too many steps/],
     ["doubles a tree", doubled("[1]", "[n.x, n.x]"), /value of over/],

@@ -2,12 +2,28 @@
 
 import { isRecord, show } from "../../base/values.js";
 import { GgmlError } from "../../index.js";
+import { type ChatMessage, faultOfMessage } from "../tokenizers/chat/messages.js";
 
 /** All of a `text` is learnt, but only the `completion` of a prompt, and only the assistant's `messages`. */
 export type TrainingExample =
   | { readonly text: string }
   | { readonly prompt: string; readonly completion: string }
-  | { readonly messages: readonly { readonly role: string; readonly content: string }[] };
+  | {
+      /** An assistant's message with a `weight` of 0 is read, but not learnt. */
+      readonly messages: readonly (ChatMessage & { readonly weight?: number | null })[];
+      /** The tools' definitions for the chat template, or their JSON. */
+      readonly tools?: readonly object[] | string | null;
+      /** More variables for the template, such as `enable_thinking`. */
+      readonly chat_template_kwargs?: Readonly<Record<string, unknown>> | null;
+    };
+
+/** @internal */
+export interface Conversation {
+  readonly messages: readonly ChatMessage[];
+  /** The indices of the messages to learn. */
+  readonly replies: readonly number[];
+  readonly variables: Readonly<Record<string, unknown>>;
+}
 
 /** One long text; or examples, as objects or as the text of a JSON Lines file. */
 export type TrainingData =
@@ -17,7 +33,7 @@ export type TrainingData =
 export interface Placed {
   /** Such as "line 3 of the training data". */
   readonly place: string;
-  readonly example: TrainingExample;
+  readonly example: Exclude<TrainingExample, { messages: unknown }> | Conversation;
 }
 
 const FORMS = '{"text"}, {"prompt", "completion"} or {"messages"}';
@@ -81,11 +97,39 @@ function checked(value: unknown, place: string): Placed {
   if (has("text")) return { place, example: { text: string("text") } };
   if (has("completion")) return { place, example: { prompt: string("prompt"), completion: string("completion") } };
 
-  const messages = Array.isArray(fields.messages) ? fields.messages : refuse('needs an array for "messages"');
-  for (const [i, message] of messages.entries()) {
-    if (isRecord(message) && typeof message.role === "string" && typeof message.content === "string") continue;
-    refuse(`needs strings for "role" and "content" in message ${i + 1}, which is ${show(message)}`);
+  return { place, example: conversationOf(fields, refuse) };
+}
+
+function conversationOf(fields: Record<string, unknown>, refuse: (fault: string) => never): Conversation {
+  const given = Array.isArray(fields.messages) ? fields.messages : refuse('needs an array for "messages"');
+  const replies: number[] = [];
+  const messages = Array.from(given, (each, i): ChatMessage => {
+    const fault = faultOfMessage(each);
+    if (fault !== undefined) refuse(`is refused: message ${i + 1} ${fault}`);
+    const { weight, ...message } = each;
+    if (![0, 1].includes(weight ?? 1)) refuse(`needs 0 or 1 for "weight" in message ${i + 1}, not ${show(weight)}`);
+    if (message.role === "assistant" && weight !== 0) replies.push(i);
+    return message;
+  });
+  if (replies.length === 0) refuse('has no message from the "assistant" to learn, with a "weight" of 1 or none');
+
+  const variables = fields.chat_template_kwargs ?? {};
+  if (!isRecord(variables)) return refuse(`needs an object for "chat_template_kwargs", not ${show(variables)}`);
+  const listIn = (key: string): object[] | undefined => {
+    const list = unquoted(fields[key]) ?? undefined;
+    if (list === undefined || (Array.isArray(list) && list.every(isRecord))) return list;
+    return refuse(`needs a list of objects for "${key}", not ${show(fields[key])}`);
+  };
+  // OpenAI's older format has `functions`.
+  const tools = listIn("tools") ?? listIn("functions")?.map((each) => ({ type: "function", function: each }));
+  return { messages, replies, variables: { ...variables, ...(tools?.length && { tools }) } };
+}
+
+/** A table cannot hold schemas that differ from row to row, so its exports have them as JSON text. */
+function unquoted(value: unknown): unknown {
+  try {
+    return typeof value === "string" ? JSON.parse(value || "null") : value;
+  } catch {
+    return value;
   }
-  if (!messages.some(({ role }) => role === "assistant")) refuse('has no message from the "assistant" to learn');
-  return { place, example: { messages } };
 }

@@ -1,7 +1,9 @@
 // Examples as tokens, with a mark on each one that is to be learnt.
+import { pause } from "../../base/pause.js";
 import { GgmlError } from "../../index.js";
 import type { LanguageModel } from "../model.js";
-import type { Placed, TrainingExample } from "./examples.js";
+import type { ChatMessage } from "../tokenizers/chat/messages.js";
+import type { Conversation, Placed } from "./examples.js";
 
 export interface Sequence {
   readonly tokens: readonly number[];
@@ -34,35 +36,78 @@ export async function exampleSequences(
     const tokens = await model.tokenizer.encodeLong(example.text, { signal });
     return [...textSequences(model, ended(model, tokens), contextLength)];
   }
-  const sequence = await answered(model, example).catch((cause: Error) => {
-    throw new GgmlError(cause instanceof GgmlError ? cause.code : "FORMAT", `${place}: ${cause.message}`, { cause });
+  const sequences =
+    "prompt" in example
+      ? [completed(model, example.prompt, example.completion)]
+      : await conversationSequences(model, example, contextLength, signal).catch((cause: Error) => {
+          if (signal?.aborted) throw cause;
+          const code = cause instanceof GgmlError ? cause.code : "FORMAT";
+          throw new GgmlError(code, `${place}: ${cause.message}`, { cause });
+        });
+  const trimmed = sequences.flatMap(({ tokens, isLearnt }) => {
+    const last = isLearnt.lastIndexOf(true);
+    if (last > contextLength) {
+      const lengths = `${place} has ${last} tokens, but the context holds ${contextLength}`;
+      throw new GgmlError("ARGUMENT", `${lengths}; shorten it, or ask for a longer context`);
+    }
+    return last < 1 ? [] : [{ tokens: tokens.slice(0, last + 1), isLearnt: isLearnt.slice(0, last + 1) }];
   });
-  const last = sequence.isLearnt.lastIndexOf(true);
-  if (last < 1) throw new GgmlError("FORMAT", `${place} has no tokens to learn`);
-  if (last > contextLength) {
-    const lengths = `${place} has ${last} tokens, but the context holds ${contextLength}`;
-    throw new GgmlError("ARGUMENT", `${lengths}; shorten it, or ask for a longer context`);
-  }
-  return [{ tokens: sequence.tokens.slice(0, last + 1), isLearnt: sequence.isLearnt.slice(0, last + 1) }];
+  if (trimmed.length === 0) throw new GgmlError("FORMAT", `${place} has no tokens to learn`);
+  return trimmed;
 }
 
-async function answered(model: LanguageModel, example: Exclude<TrainingExample, { text: string }>): Promise<Sequence> {
-  const { tokenizer } = model;
-  if ("prompt" in example) {
-    const tokens = ended(model, tokenizer.encode(example.prompt + example.completion));
-    const start = Math.max(1, sharedLength(tokens, tokenizer.encode(example.prompt)));
-    return { tokens, isLearnt: tokens.map((_, i) => i >= start) };
+function completed(model: LanguageModel, prompt: string, completion: string): Sequence {
+  const tokens = ended(model, model.tokenizer.encode(prompt + completion));
+  const start = Math.max(1, sharedLength(tokens, model.tokenizer.encode(prompt)));
+  return { tokens, isLearnt: tokens.map((_, i) => i >= start) };
+}
+
+/**
+ * Each reply is learnt as it is laid out when it is the last message, which is how the model has to write it. One
+ * sequence holds them all, unless the template rewrites earlier turns, as Qwen3's does.
+ */
+async function conversationSequences(
+  { tokenizer }: LanguageModel,
+  { messages, replies, variables }: Conversation,
+  contextLength: number,
+  signal: AbortSignal | undefined,
+): Promise<Sequence[]> {
+  const encode = (some: readonly ChatMessage[], addGenerationPrompt = false): Promise<number[]> =>
+    tokenizer.encodeChat(some, { addGenerationPrompt, variables, adaptMessages: true });
+  const unmarked = (tokens: number[]): { tokens: number[]; isLearnt: boolean[] } => ({
+    tokens,
+    isLearnt: tokens.map(() => false),
+  });
+  const hasEnd = (tokens: number[]): boolean => tokens.some((token) => tokenizer.turnEnds.includes(token));
+
+  const startOfReply = async (earlier: readonly ChatMessage[], tokens: number[]): Promise<number> => {
+    const prompt = earlier.length > 0 ? await encode(earlier, true) : [];
+    const shared = sharedLength(tokens, prompt);
+    if (shared > 0 && shared === prompt.length) return shared;
+    // The template lays out a question otherwise once it is answered, so see where other answers would part from this.
+    const partings: number[] = [];
+    for (const content of ["a", "0"]) {
+      partings.push(sharedLength(tokens, await encode([...earlier, { role: "assistant", content }])));
+    }
+    return Math.max(1, shared, Math.min(...partings));
+  };
+
+  const sequences = [unmarked(await encode(messages))];
+  for (const i of [...replies].reverse()) {
+    const tokens = i === messages.length - 1 ? sequences[0].tokens : await encode(messages.slice(0, i + 1));
+    const start = await startOfReply(messages.slice(0, i), tokens);
+    const end = sharedLength(tokens, sequences[0].tokens);
+    // What only closes the conversation, such as an end of text after the end of the turn, need not be there.
+    const rest = tokens.slice(end);
+    const isHeld =
+      end > start && tokenizer.decode(rest).trim() === "" && (!hasEnd(rest) || hasEnd(tokens.slice(start, end)));
+    if (!isHeld) sequences.unshift(unmarked(tokens));
+    sequences[0].isLearnt.fill(true, start, isHeld ? end : tokens.length);
+    // The caller refuses it, and the other replies could take long.
+    if (sequences[0].isLearnt.lastIndexOf(true) > contextLength) break;
+    await pause(signal);
   }
-  const { messages } = example;
-  const tokens = await tokenizer.encodeChat(messages, { addGenerationPrompt: false });
-  const isLearnt = tokens.map(() => false);
-  // A reply lies between where the template asks for it, and where the conversation would end with it.
-  const reach = async (count: number, addGenerationPrompt: boolean): Promise<number> =>
-    sharedLength(tokens, await tokenizer.encodeChat(messages.slice(0, count), { addGenerationPrompt }));
-  for (const [i, { role }] of messages.entries()) {
-    if (role === "assistant") isLearnt.fill(true, i === 0 ? 1 : await reach(i, true), await reach(i + 1, false));
-  }
-  return { tokens, isLearnt };
+  return sequences;
 }
 
 /** With an end token, so that the model learns to stop. */

@@ -45,7 +45,8 @@ export function faultOfMessage(message: unknown): string | undefined {
     const what = type === "text" ? `the part ${show(content[at])}` : `a part of type ${show(type)}`;
     return `has ${what}, but only text parts are supported: { "type": "text", "text": "..." }`;
   }
-  const mayBeEmpty = calls.length > 0 || (content === null && !/^(system|developer|user)$/.test(role));
+  const isCall = calls.length > 0 || isRecord(message.function_call);
+  const mayBeEmpty = isCall || (content === null && !/^(system|developer|user)$/.test(role));
   return typeof content === "string" || (mayBeEmpty && isEmpty(message))
     ? undefined
     : `${rule}, but is ${show(message)}`;
@@ -90,6 +91,16 @@ const withoutEmptyCalls: Change = (message) => {
   return Array.isArray(tool_calls) && tool_calls.length === 0 ? others : message;
 };
 
+/** OpenAI's older form of a call and its result, and a refusal, which it keeps apart from the content. */
+const modernized: Change = (message) => {
+  const { function_call, ...others } = message;
+  if (isRecord(function_call) && callsOf(message).length === 0) {
+    return { ...others, tool_calls: [{ type: "function", function: function_call }] };
+  }
+  if (isEmpty(message) && typeof message.refusal === "string") return { ...message, content: message.refusal };
+  return message.role === "function" ? { ...message, role: "tool" } : message;
+};
+
 /** What transformers does to every message: null fields go, and reasoning gets both names that templates know it by. */
 function normalized(given: ChatMessage): ChatMessage {
   const message = Object.fromEntries(Object.entries(given).filter(([, value]) => value !== null)) as ChatMessage;
@@ -129,6 +140,7 @@ export function* formsOf(
 ): Generator<ChatMessage[]> {
   const knowsDeveloper = /["']developer["']/.test(source);
   const choices: Change[][] = [
+    isAdapted && !source.includes(".function_call") ? [modernized, asGiven] : [asGiven, modernized],
     isAdapted ? [withoutEmptyCalls] : [asGiven, withoutEmptyCalls],
     isAdapted && !knowsDeveloper ? [asSystem, asGiven] : [asGiven, asSystem],
     [...(isAdapted ? [] : [asGiven]), withObjectArguments, withTextArguments],
