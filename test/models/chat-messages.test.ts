@@ -1,7 +1,7 @@
 // Messages in the shapes of OpenAI's API, in chats and in fine-tuning data.
 import { openDevice } from "ggml-ts";
-import { type ChatMessage, finetune, loadModel, loadTokenizer, type TrainingExample } from "ggml-ts/models";
-import { afterAll, describe, expect, test } from "vitest";
+import { type ChatMessage, finetune, loadModel, loadTokenizer, type Tokenizer, type TrainingExample } from "ggml-ts/models";
+import { afterAll, beforeEach, describe, expect, test } from "vitest";
 import { corpusOf } from "../../src/models/lora/corpus.js";
 import { call, chatFolder, user } from "./chat-support.js";
 import { collect, failure } from "./support.js";
@@ -14,8 +14,12 @@ const TEMPLATE = `{% for tool in tools or [] %}[{{ tool.function.name }}]{% endf
 {%- for m in messages %}<|im_start|>{{ m.role + ':' + m.content }}
 {%- for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}<|im_end|>
 {%- endfor %}{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}`;
-const folder = chatFolder("smollm2", { chat_template: TEMPLATE });
-const tokenizer = await loadTokenizer(folder);
+const folderWith = (chat_template = TEMPLATE): string => chatFolder("smollm2", { chat_template });
+
+let tokenizer: Tokenizer;
+beforeEach(async () => {
+  tokenizer = await loadTokenizer(folderWith());
+});
 
 const said = (content: string, more = {}): ChatMessage => ({ role: "assistant", content, ...more });
 const parts = (...texts: string[]): ChatMessage["content"] => texts.map((text) => ({ type: "text", text }));
@@ -79,7 +83,7 @@ describe("encodeChat", () => {
 });
 
 test("a chat takes them, keeps them as they were given, and tells a developer's message as the system's", async () => {
-  const model = await loadModel(device, folder);
+  const model = await loadModel(device, folderWith());
   const messages = [{ role: "developer", content: "a" }, REPLIES[0][1]];
   const result = { role: "tool", tool_call_id: "call00001", content: parts("12") };
   const chat = model.createChat({ messages });
@@ -94,8 +98,8 @@ test("a chat takes them, keeps them as they were given, and tells a developer's 
 
 describe("fine-tuning", () => {
   /** Each sequence's text, with what is learnt in «these». */
-  async function learnt(example: TrainingExample, chat_template = TEMPLATE): Promise<string[]> {
-    await using model = await loadModel(device, chatFolder("smollm2", { chat_template }));
+  async function learnt(example: TrainingExample, template?: string): Promise<string[]> {
+    await using model = await loadModel(device, folderWith(template));
     const { training } = await corpusOf(model, { jsonLines: JSON.stringify(example) }, {});
     const spell = (token: number): string => ["", "<", ">"][token] ?? tokenizer.decode([token]);
     return training.map(({ tokens, isLearnt }) =>
@@ -165,7 +169,7 @@ describe("fine-tuning", () => {
     [{ messages: [said("a")], chat_template_kwargs: [] }, /object for "chat_template_kwargs"/],
     [{ messages: [{ role: "user", content: [{ type: "file" }] }, said("a")] }, /message 1 has a part of type "file"/],
   ])("refuses %j", async (example, reason) => {
-    await using model = await loadModel(device, folder);
+    await using model = await loadModel(device, folderWith());
     await expect(finetune(model, { jsonLines: JSON.stringify(example) })).rejects.toEqual(failure("FORMAT", reason));
   });
 });
