@@ -755,8 +755,11 @@ const LIST_METHODS = builtins<Value>({
 /** Reads the `attribute` of a filter, which may be a path such as "function.name". */
 function getter(path: Value | undefined, otherwise?: Value): (item: Value) => Value {
   return (item) => {
-    const x = !isGiven(path) ? item : isString(path) ? atPath(item, path.value.split(".")) : member(item, path);
-    return isUndefined(x) && isGiven(otherwise) ? otherwise : x;
+    if (!isGiven(path)) return item;
+    return (isString(path) ? path.value.split(".") : [str(path).value]).reduce((outer, name) => {
+      const x = atPath(outer, [name]);
+      return isUndefined(x) && isGiven(otherwise) ? otherwise : x;
+    }, item);
   };
 }
 
@@ -1017,9 +1020,16 @@ function respell(tokens: Token[]): Token[] {
 }
 
 function statement(tokens: Token[]): Token[] {
-  // transformers' own tag, which marks the assistant's text and writes it unchanged.
-  if (tokens[0]?.value === "generation") return [word("Identifier", "filter"), word("Identifier", "string")];
-  if (tokens[0]?.value === "endgeneration") return [word("Identifier", "endfilter")];
+  // Both are only a scope. `generation` is transformers' own tag, which marks the assistant's text.
+  const name = tokens[0]?.value;
+  if (name === "endwith" || name === "endgeneration") return [word("Identifier", "endfilter")];
+  if (name === "with" || name === "generation") {
+    const set = [word("CloseStatement"), word("OpenStatement"), word("Identifier", "set")];
+    const assignments = respell(tokens.slice(1)).flatMap((token, i) =>
+      i === 0 ? [...set, token] : token.type === "Comma" && token.group === undefined ? set : token,
+    );
+    return [word("Identifier", "filter"), word("Identifier", "string"), ...assignments];
+  }
   return respell(tokens.at(-1)?.type === "Colon" ? tokens.slice(0, -1) : tokens);
 }
 
@@ -1257,6 +1267,7 @@ class Renderer extends Interpreter {
   #lookUp(name: string, scope: Scope): Value {
     for (let at: Scope | undefined = scope; at; at = at.parent) {
       const value = at.variables.get(name);
+      if (name === "varargs" && value?.type === "ArrayValue") return tuple(itemsOf(value));
       // The library defines `namespace` anew in every scope, which would hide a variable of that name.
       if (value && !(name === "namespace" && at.parent && value.type === "FunctionValue")) return value;
     }
