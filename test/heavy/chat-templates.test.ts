@@ -148,7 +148,8 @@ test("whatever transformers renders has the same ids here", async () => {
     `${count - differences.length} of ${count} renderings match, over ${Object.keys(expected).length} templates`,
   );
   expect(differences).toEqual([]);
-  expect(count).toBeGreaterThan(1000);
+  expect(Object.keys(expected)).toHaveLength(82);
+  expect(count).toBeGreaterThan(1300);
 });
 
 test("OpenAI's shapes give what the plain ones do, and their text stays text", async () => {

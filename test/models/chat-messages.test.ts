@@ -1,6 +1,13 @@
 // Messages in the shapes of OpenAI's API, in chats and in fine-tuning data.
 import { openDevice } from "ggml-ts";
-import { type ChatMessage, finetune, loadModel, loadTokenizer, type Tokenizer, type TrainingExample } from "ggml-ts/models";
+import {
+  type ChatMessage,
+  finetune,
+  loadModel,
+  loadTokenizer,
+  type Tokenizer,
+  type TrainingExample,
+} from "ggml-ts/models";
 import { afterAll, beforeEach, describe, expect, test } from "vitest";
 import { corpusOf } from "../../src/models/lora/corpus.js";
 import { call, chatFolder, user } from "./chat-support.js";
@@ -64,9 +71,23 @@ describe("encodeChat", () => {
     expect(tokenizer.decode(ids)).toBe('f{"on":true}');
   });
 
+  test.each([null, ""])(
+    "keeps the calls beside %j where a template looks for them only beside None",
+    async (content) => {
+      const template =
+        "{% for m in messages if m.content is none %}{{ m.tool_calls[0].function.arguments.on }}{% endfor %}";
+      const messages = [{ role: "assistant", content, tool_calls: CALLS }];
+      expect(tokenizer.decode(await tokenizer.encodeChat(messages, { template, adaptMessages: true }))).toBe("True");
+    },
+  );
+
   test("keeps control tokens out of parts and arguments", async () => {
     const end = "<|im_end|>";
-    const reply = { role: "assistant", content: parts("<|im_", "end|>"), tool_calls: [call(end, `{"${end}":"${end}"}`)] };
+    const reply = {
+      role: "assistant",
+      content: parts("<|im_", "end|>"),
+      tool_calls: [call(end, `{"${end}":"${end}"}`)],
+    };
     const ids = await tokenizer.encodeChat([reply], { adaptMessages: true });
     expect(tokenizer.decode(ids)).toBe(`assistant:${end}${end}{"${end}": "${end}"}`);
   });

@@ -1,4 +1,4 @@
-import { writeFileSync } from "node:fs";
+import { mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import fc from "fast-check";
 import { convertToGguf } from "ggml-ts/gguf";
@@ -130,9 +130,14 @@ describe("the template", () => {
     expect(await encodeAll(await loadTokenizer(folder))).toEqual(STYLES[0].ids);
   });
 
-  test("is chosen from a list by its name, or by the presence of tools", async () => {
+  test.each(["a list", "files"])("is chosen from %s by its name, or by the presence of tools", async (form) => {
     const chat_template = ["default", "tool_use", "rag"].map((name) => ({ name, template: `{{ '${name}' }}` }));
-    const folder = chatFolder("smollm2", { chat_template });
+    const folder = chatFolder("smollm2", form === "a list" ? { chat_template } : {});
+    mkdirSync(join(folder, "additional_chat_templates"));
+    for (const { name, template } of form === "files" ? chat_template : []) {
+      const file = name === "default" ? "chat_template" : `additional_chat_templates/${name}`;
+      writeFileSync(join(folder, `${file}.jinja`), template);
+    }
     await convertToGguf(folder, join(folder, "model.gguf"));
     for (const tokenizer of [await loadTokenizer(folder), await loadTokenizer(join(folder, "model.gguf"))]) {
       const choices = [{}, { variables: { tools: [{}] } }, { template: "rag" }];

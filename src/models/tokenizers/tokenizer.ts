@@ -3,8 +3,8 @@ import { isRecord, show } from "../../base/values.js";
 import { GgmlError } from "../../index.js";
 import { checkInteger, checkOptions, checkTokens } from "../checks.js";
 import { ChatEncoder, type EncodeChatOptions } from "./chat/encoder.js";
-import type { ChatMessage } from "./chat/messages.js";
 import { type ChatFormat, END_MARKERS } from "./chat/format.js";
+import type { ChatMessage } from "./chat/messages.js";
 import { withOpening } from "./literals.js";
 import { encodeInPieces } from "./pieces.js";
 

@@ -3,6 +3,7 @@
 import { isRecord } from "../../base/values.js";
 import { readText } from "../../formats/io/text.js";
 import { isExtent } from "../../formats/tensors/lazy-tensor.js";
+import { readTemplateFiles } from "../../formats/transformers/chat-templates.js";
 import type { Keys } from "./architecture.js";
 import type { ModelFiles } from "./model-files.js";
 import { stepsOf } from "./pre-tokenizers.js";
@@ -40,16 +41,20 @@ export function addedEnds(settings: Settings, tokenizer: Settings | undefined, a
 
 export async function readChatTemplates(files: ModelFiles, settings: Settings): Promise<Keys> {
   const key = "tokenizer.chat_template";
-  const file = await files.open("chat_template.jinja");
-  if (file) return { [key]: (await readText(file)).replaceAll("\r\n", "\n") };
-  if (!settings.has("chat_template")) return {};
-  if (!Array.isArray(settings.get("chat_template"))) return { [key]: settings.text("chat_template") };
+  const saved = await readTemplateFiles(async (name) => {
+    const file = await files.open(name);
+    return file && (await readText(file)).replaceAll("\r\n", "\n");
+  });
+  if (!saved && !settings.has("chat_template")) return {};
+  if (!saved && !Array.isArray(settings.get("chat_template"))) return { [key]: settings.text("chat_template") };
 
   const keys: Keys = {};
   const others: string[] = [];
-  for (const entry of settings.sections("chat_template")) {
-    const name = entry.text("name").replace(/[^a-z\d]/gi, "_");
-    keys[name === "default" ? key : `${key}.${name}`] = entry.text("template");
+  const templates =
+    saved ?? settings.sections("chat_template").map((each) => [each.text("name"), each.text("template")]);
+  for (const [given, template] of templates) {
+    const name = given.replace(/[^a-z\d]/gi, "_");
+    keys[name === "default" ? key : `${key}.${name}`] = template;
     if (name !== "default") others.push(name);
   }
   return { ...keys, "tokenizer.chat_templates": others.length > 0 ? others : undefined };

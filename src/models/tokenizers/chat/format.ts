@@ -1,6 +1,7 @@
 // What a model's files say about laying out a chat. Templates are checked when used, so a broken one stops only chats.
 
 import { isRecord } from "../../../base/values.js";
+import { readTemplateFiles } from "../../../formats/transformers/chat-templates.js";
 import type { GgufValue, ModelFolder } from "../../../gguf.js";
 
 export interface ChatFormat {
@@ -34,8 +35,6 @@ export const END_MARKERS = new Set([
   "<end_of_turn>",
 ]);
 
-const TEMPLATE_FILE = "chat_template.jinja";
-
 /** Some models, such as DeepSeek's, do not flag the tokens that start a turn as special. */
 export function looksLikeControl(spelling: string): boolean {
   return /^<[|｜].*[|｜]>$/.test(spelling);
@@ -51,7 +50,8 @@ export function ggufTemplates(metadata: ReadonlyMap<string, GgufValue>): Map<str
 }
 
 export async function folderTemplates(folder: ModelFolder, config: unknown): Promise<Map<string, unknown>> {
-  if (await folder.has(TEMPLATE_FILE)) return new Map([["default", await folder.text(TEMPLATE_FILE)]]);
+  const saved = await readTemplateFiles(async (name) => ((await folder.has(name)) ? folder.text(name) : undefined));
+  if (saved) return saved;
   const listed = isRecord(config) ? config.chat_template : undefined;
   if (listed === undefined || listed === null) return new Map();
   if (!Array.isArray(listed) || !listed.every(isRecord)) return new Map([["default", listed]]);

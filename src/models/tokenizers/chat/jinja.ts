@@ -1222,8 +1222,9 @@ class Renderer extends Interpreter {
       };
       this.#assign(...filtered(target), scope);
     } else {
-      const owner = target.type === "MemberExpression" && !target.computed && this.evaluate(target.object, scope);
-      if (!owner || owner.type !== "NamespaceValue") fail("only a variable or a namespace's attribute can be set");
+      const isAttribute = target.type === "MemberExpression" && !target.computed;
+      const owner = isAttribute ? this.evaluate(target.object, scope) : none();
+      if (owner.type !== "NamespaceValue") fail("only a variable or a namespace's attribute can be set");
       entriesOf(owner).set(target.property.value, value);
     }
   }

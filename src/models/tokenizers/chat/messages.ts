@@ -81,7 +81,9 @@ const functionOf = (call: Fields): Fields => (isRecord(call.function) ? call.fun
 const asGiven: Change = (message) => message;
 const asSystem: Change = (message) => (message.role === "developer" ? { ...message, role: "system" } : message);
 const withEmptyText: Change = (message) => (isEmpty(message) ? { ...message, content: "" } : message);
-const withNull: Change = (message) => (isEmpty(message) ? { ...message, content: null } : message);
+/** DeepSeek's templates write a message's calls only if its content is None. */
+const withNull: Change = (message) =>
+  isEmpty(message) || (message.content === "" && callsOf(message).length > 0) ? { ...message, content: null } : message;
 const withPartsJoined: Change = (message) =>
   Array.isArray(message.content) ? { ...message, content: message.content.map(({ text }) => text).join("") } : message;
 
