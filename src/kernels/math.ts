@@ -7,6 +7,7 @@ import { floatBits } from "./task.js";
 
 const SIGN = 0x80000000;
 const FRACTION_BITS = 23;
+const INFINITY_BITS = floatBits(Number.POSITIVE_INFINITY);
 
 /** Adding this to a small number rounds it to an integer, which is then the low bits of the sum. */
 const ROUNDER = 1.5 * 2 ** FRACTION_BITS;
@@ -14,6 +15,15 @@ const ROUNDER = 1.5 * 2 ** FRACTION_BITS;
 /** Constants in parts, the first of which are so short that their products with small integers are exact. */
 const LN2 = [45426 / 2 ** 16, Math.LN2 - 45426 / 2 ** 16];
 const HALF_PI = [201 / 2 ** 7, 2029 / 2 ** 22, Math.PI / 2 - 201 / 2 ** 7 - 2029 / 2 ** 22];
+const NEAR_ANGLE = 4096;
+
+/** 2/π, times 2^192. */
+const TWO_OVER_PI = 0xa2f9836e4e441529fc2757d1f534ddc0db6295993c439041n;
+/** For each exponent field, one ulp of an angle in 2^-32 turns: the whole part modulo 2^32, and the fraction's bits. */
+const TURNS_PER_ULP = [
+  (fixed: bigint): number => Number(BigInt.asIntN(32, fixed >> 32n)),
+  (fixed: bigint): number => floatBits(Number(BigInt.asUintN(32, fixed)) / 2 ** 32),
+].map((part) => Int32Array.from({ length: 256 }, (_, exponent) => part(TWO_OVER_PI >> BigInt(280 - exponent))));
 
 /** (e^r - 1) / r, for |r| up to ln 2. */
 const EXP = [1, 0.50000036, 0.16666618, 0.041661233, 0.008335938, 0.0014104682, 0.00019629048];
@@ -23,10 +33,9 @@ const EXPM1 = [0.49999997, 0.16666546, 0.041667435, 0.00836626, 0.0013870661];
 const LOG = [-0.4999999, 0.33333948, -0.25001785, 0.19962159, -0.16570087, 0.14916879, -0.14309208, 0.08738964];
 /** 2 (atanh s - s) / s³ in s², for s = f / (2 + f). */
 const ATANH = [0.6666666, 0.40000972, 0.28498793, 0.24278855];
-/** (sin r - r) / r³ and cos r in r², for |r| up to `EIGHTH_TURN`. */
+/** (sin r - r) / r³ and cos r in r², for |r| up to 0.786, just over an eighth of a turn. */
 const SIN = [-0.16666655, 0.00833219, -0.00019518405];
 const COS = [1, -0.5, 0.041666646, -0.0013887301, 2.443067e-5];
-const EIGHTH_TURN = 0.786;
 /** erf(x) / x - 1 in x², for |x| up to 1. */
 const ERF = [0.12837912, -0.3761232, 0.112801135, -0.026709218, 0.0049149147, -0.0005619948];
 /** ln erfc(1 + t), for t from 0 to 3. */
@@ -43,6 +52,13 @@ export function foldLanes<V extends Vector>(k: Emitter, vector: V, combine: (a: 
     folded = combine(folded, swapped(k, folded, distance));
   }
   return folded;
+}
+
+/** A step of Kahan's sum: `lost` is what rounding took, to add to the next term. It is 0 once the total is not finite. */
+export function compensatedAdd({ f32, i32 }: Arithmetic, sum: Floats, term: Floats): { total: Floats; lost: Floats } {
+  const total = f32.add(sum, term);
+  const lost = f32.add(f32.sub(sum, total), term);
+  return { total, lost: f32.select(i32.compare(i32.bitsOf(f32.abs(lost)), "lt", INFINITY_BITS), lost, 0) };
 }
 
 function polynomial({ f32 }: Arithmetic, x: Floats, coefficients: readonly number[]): Floats {
@@ -162,23 +178,44 @@ export function log1p(k: Arithmetic, x: Floats): Floats {
   return f32.select(f32.compare(x, "eq", 0), x, result);
 }
 
-/** The sine of `|x|` plus so many quarter turns. The reduction is exact up to 10^7, and meaningless far beyond. */
+/** An angle as quarter turns, of which the low two bits count, and a rest of up to an eighth of a turn. */
+interface ReducedAngle {
+  readonly quarters: Ints;
+  readonly rest: Floats;
+}
+
+/** Cody and Waite's reduction, whose products are exact below `NEAR_ANGLE`. */
+function reduceNearAngle(k: Arithmetic, angle: Floats): ReducedAngle {
+  const biased = k.f32.mulAdd(angle, 2 / Math.PI, ROUNDER);
+  return { quarters: k.i32.bitsOf(biased), rest: subtractMultiple(k, angle, k.f32.sub(biased, ROUNDER), HALF_PI) };
+}
+
+/** Payne and Hanek's reduction, in fixed point with 2^32 to a turn, so that whole turns overflow and vanish. */
+function reduceFarAngle({ f32, i32 }: Arithmetic, angle: Floats): ReducedAngle {
+  const exponent = i32.shiftRight(i32.bitsOf(angle), FRACTION_BITS);
+  const significand = i32.or(i32.and(i32.bitsOf(angle), 2 ** FRACTION_BITS - 1), 2 ** FRACTION_BITS);
+  const [whole, fraction] = TURNS_PER_ULP.map((table) => i32.gather(table, exponent));
+  const carry = i32.fromFloats(f32.mul(f32.fromInts(significand), f32.fromBits(fraction)));
+  const turns = i32.add(i32.mul(significand, whole), carry);
+  // The rest has more bits than a float, so it is converted in two parts.
+  const rest = i32.shiftLeft(turns, 2);
+  const [high, low] = [0xffff0000, 0xffff].map((mask) => f32.fromInts(i32.and(rest, mask)));
+  const small = f32.mulAdd(high, (Math.PI / 2 - HALF_PI[0]) / 2 ** 32, f32.mul(low, Math.PI / 2 ** 33));
+  return { quarters: i32.shiftRight(i32.add(turns, 2 ** 29), 30), rest: f32.mulAdd(high, HALF_PI[0] / 2 ** 32, small) };
+}
+
+/** The sine of `|x|` plus so many quarter turns. */
 function sineOfMagnitude(k: Arithmetic, x: Floats, quarterTurns: number): Floats {
   const { f32, i32 } = k;
-  const [exact, inexact] = [HALF_PI.slice(0, 2), HALF_PI.slice(2)];
-  const quartersIn = (angle: Floats, step: number): Floats => f32.round(f32.mul(angle, 2 / Math.PI / step), "even");
-  // Counting the quarter turns in two short parts keeps each product exact.
-  const magnitude = f32.abs(x);
-  const many = f32.mul(quartersIn(magnitude, 1024), 1024);
-  const coarse = subtractMultiple(k, magnitude, many, exact);
-  const few = quartersIn(subtractMultiple(k, coarse, many, inexact), 1);
-  const fine = subtractMultiple(k, coarse, few, exact);
-  const r = clamp(k, subtractMultiple(k, fine, f32.add(many, few), inexact), EIGHTH_TURN);
+  const angle = f32.abs(x);
+  const [near, far] = [reduceNearAngle(k, angle), reduceFarAngle(k, angle)];
+  const isFar = i32.and(f32.compare(angle, "ge", NEAR_ANGLE), f32.compare(angle, "lt", Number.POSITIVE_INFINITY));
+  const r = f32.select(isFar, far.rest, near.rest);
+  const quadrant = i32.add(i32.select(isFar, far.quarters, near.quarters), quarterTurns);
 
   const square = f32.mul(r, r);
   const sine = f32.mulAdd(f32.mul(polynomial(k, square, SIN), square), r, r);
   const cosine = polynomial(k, square, COS);
-  const quadrant = i32.bitsOf(f32.add(few, ROUNDER + quarterTurns));
   const isOdd = i32.shiftRightSigned(i32.shiftLeft(quadrant, 31), 31);
   return flip(k, f32.select(isOdd, cosine, sine), i32.shiftLeft(quadrant, 30));
 }

@@ -8,7 +8,7 @@ import { widely } from "./cast.js";
 import { checkAxis, checkInteger, checkNumber, checkRank } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { rsqrt, sqrt } from "./math.js";
-import { mean, sum } from "./reduce.js";
+import { centred, mean, sum } from "./reduce.js";
 import { reshape } from "./views.js";
 
 export interface Affine {
@@ -20,11 +20,11 @@ const rowMean = (x: Node): Node => mean(x, -1, true);
 
 /** Scales each row to a root mean square of 1, after centring it if asked. */
 function standardize(x: Node, eps: number, centre: boolean): Node {
-  const centred = centre ? sub(x, rowMean(x)) : x;
-  const scale = rsqrt(add(rowMean(square(centred)), checkNumber("eps", eps)));
-  return withGradient(mul(centred, scale), [x], (g, y) => {
-    const across = sub(g, mul(y, rowMean(mul(g, y))));
-    return [mul(centre ? sub(across, rowMean(g)) : across, scale)];
+  const row = centre ? centred(x, -1) : x;
+  const scale = rsqrt(add(rowMean(square(row)), checkNumber("eps", eps)));
+  return withGradient(mul(row, scale), [x], (g, y) => {
+    const upstream = centre ? centred(g, -1) : g;
+    return [mul(sub(upstream, mul(y, rowMean(mul(upstream, y)))), scale)];
   });
 }
 

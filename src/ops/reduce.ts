@@ -10,6 +10,7 @@ import {
 } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
+import { stopGradient } from "./aliases.js";
 import { div, mul, square, sub } from "./arithmetic.js";
 import { cast, widely } from "./cast.js";
 import { type Axes, checkAxes, checkNumber } from "./checks.js";
@@ -102,12 +103,21 @@ export function mean(x: Node, axes?: Axes, keepDims = false): Node {
   );
 }
 
+/**
+ * `x` less its mean. A mean is rounded at the size of the values, which may dwarf their spread, so the mean of the
+ * residuals corrects it: the corrected two-pass algorithm.
+ */
+export function centred(x: Node, axes: Axes): Node {
+  const residuals = sub(x, stopGradient(mean(x, axes, true)));
+  return sub(residuals, mean(residuals, axes, true));
+}
+
 /** Divides by the count less `correction`. */
 export function variance(x: Node, axes: Axes | undefined, keepDims: boolean, correction: number): Node {
   checkNumber("correction", correction);
   return folding(x, axes, keepDims, (folded, count) =>
     widely(x, (wide) => {
-      const squares = sum(square(sub(wide, mean(wide, folded, true))), folded, true);
+      const squares = sum(square(centred(wide, folded)), folded, true);
       return mul(squares, 1 / Math.max(0, count - correction));
     }),
   );

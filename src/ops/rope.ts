@@ -4,13 +4,13 @@ import type { Node } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { withGradient } from "./aliases.js";
 import { add, div, mul, neg } from "./arithmetic.js";
-import { cast, widely } from "./cast.js";
+import { cast, contiguous, widely } from "./cast.js";
 import { checkInteger, checkNumber, checkRank } from "./checks.js";
 import { table } from "./leaves.js";
 import { cos, sin } from "./math.js";
 import { sum } from "./reduce.js";
 import { frequencyTable, magnitudeOf, type Spectrum } from "./rope-frequencies.js";
-import { flip, reshape, runLayout, slice, unsqueeze } from "./views.js";
+import { expand, flip, reshape, runLayout, slice, unsqueeze } from "./views.js";
 import { writeWindow } from "./windows.js";
 
 interface Rotation {
@@ -29,8 +29,12 @@ function rotatePairs(input: Node, angles: Node, { interleaved, start, magnitude 
   const partner = interleaved ? -1 : -2;
   // With the angle negated for the first of each pair, both are x * cos + partner * sin.
   const signs = table("pair signs", "f32", interleaved ? [2] : [2, 1], (index) => 2 * index - 1);
-  const signed = mul(unsqueeze(angles, partner), signs);
-  const [cosines, sines] = [cos(signed), sin(signed)].map((part) => (magnitude === 1 ? part : mul(part, magnitude)));
+  const shared = unsqueeze(angles, partner);
+  const signed = mul(shared, signs);
+  const scaled = (part: Node): Node => (magnitude === 1 ? part : mul(part, magnitude));
+  // Both of a pair share the trigonometry, and then each has an entry, which keeps the rotation's loads contiguous.
+  const cosines = contiguous(expand(scaled(cos(shared)), signed.shape));
+  const sines = mul(scaled(sin(shared)), signs);
   const turn = (x: Node, by: Node): Node => add(mul(x, cosines), mul(flip(x, partner), by));
 
   return widely(input, (x) => {

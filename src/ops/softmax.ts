@@ -58,8 +58,9 @@ export function logsumexp(input: Node, axes: Axes | undefined, keepDims: boolean
     widely(input, (x) => {
       const largest = shiftFor(x, folded);
       const shift = where(eq(largest, Number.POSITIVE_INFINITY), 0, largest);
-      const value = add(log(sum(exp(sub(x, shift)), folded, true)), shift);
-      return withGradient(value, [x], (g, y) => [mul(g, exp(sub(x, y)))]);
+      const logTotal = log(sum(exp(sub(x, shift)), folded, true));
+      // Subtracting the result itself would bring in its rounding, which grows with the shift.
+      return withGradient(add(logTotal, shift), [x], (g) => [mul(g, exp(sub(sub(x, shift), logTotal)))]);
     }),
   );
 }

@@ -93,8 +93,9 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
   });
 
   describe.each(["sin", "cos"] as const)("%s", (name) => {
-    it("is within 1e-7 up to a million", () => {
-      const angles = Float32Array.from([...between(-1e6, 1e6), ...between(-2000, 2000), ...between(-7, 7)]);
+    it("is within 1e-7 at every finite angle", () => {
+      const spread = [...between(-1e6, 1e6), ...between(-5000, 5000), ...between(-7, 7), ...anyFloats()];
+      const angles = Float32Array.from([1.7e9, 4096, ...SPECIAL, ...spread]).filter(Number.isFinite);
       const results = apply(name, angles);
       const error = (i: number): number => Math.abs(results[i] - Math[name](angles[i]));
       expectWithin(1e-7, angles.length, error, (i) => angles[i]);

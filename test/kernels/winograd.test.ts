@@ -29,12 +29,15 @@ interface Case {
   readonly padding?: number[];
   readonly channelsLast?: boolean;
   readonly bias?: boolean;
+  /** Changes the input. */
+  readonly edit?: (values: Float32Array) => void;
 }
 
 async function prepare({ input, outputs = 16, channelsLast, bias = true, ...given }: Case) {
   const ones = input.slice(2).fill(1);
   const { stride = ones, padding = ones } = given;
   const stored = random(channelsLast ? [input[0], ...input.slice(2), input[1]] : input);
+  given.edit?.(stored.data);
   const x = channelsLast
     ? exactly(stored).permute([0, ones.length + 1, ...ones.map((_, i) => i + 1)])
     : exactly(stored);
@@ -70,7 +73,7 @@ async function prepare({ input, outputs = 16, channelsLast, bias = true, ...give
   return { expected, compute };
 }
 
-test.each<[string, Case]>([
+const CASES: [string, Case][] = [
   ["whole tiles", { input: [1, 16, 8, 12], outputs: 48 }],
   ["partial tiles, and several items in a box", { input: [3, 16, 7, 7], bias: false }],
   ["several blocks of channels", { input: [1, 112, 7, 4], outputs: 32 }],
@@ -88,12 +91,35 @@ test.each<[string, Case]>([
   ["a signal with a stride of 2", { input: [1, 160, 530], stride: [2], padding: [0] }],
   ["a short signal with channels innermost", { input: [5, 16, 6], stride: [2], channelsLast: true }],
   ["more outputs than a task takes", { input: [1, 16, 9], outputs: 528 }],
-])("%s: close to exact, and the same on any number of threads", async (_, each) => {
+];
+
+test.each(CASES)("%s: close to exact, and the same on any number of threads", async (_, each) => {
   const { expected, compute } = await prepare(each);
   for (const engine of everyTarget) {
     const alone = compute(engine, 1);
     expect(errorOf(alone, expected), engine.name).toBeLessThan(LARGEST_ERROR);
     expect(compare(compute(engine, 5), alone).largestError, engine.name).toBe(0);
+  }
+});
+
+test.each(CASES)("%s: an outlier reaches only the places whose window holds it", async (_, each) => {
+  const outliers = [1e6, -3.4e38, Number.NaN, Number.POSITIVE_INFINITY, 3e4];
+  const edit = (values: Float32Array): void => {
+    const { float } = seeded(7);
+    const count = Math.min(outliers.length, Math.ceil(values.length / 1500));
+    for (const outlier of outliers.slice(0, count)) values[Math.floor(Math.abs(float()) * values.length)] = outlier;
+  };
+  const [{ expected, compute }, clean] = [await prepare({ ...each, edit }), await prepare(each)];
+  for (const engine of everyTarget) {
+    const actual = compute(engine, 1);
+    const wrong = [...expected.data.keys()].filter((i) => {
+      const exact = Math.fround(expected.data[i]);
+      if (!Number.isFinite(exact)) return !Object.is(actual[i], exact);
+      const isReached = expected.data[i] !== clean.expected.data[i];
+      return !(Math.abs(actual[i] - exact) < (isReached ? 10 + 1e-4 * Math.abs(exact) : 1e-4));
+    });
+    expect(wrong, engine.name).toEqual([]);
+    expect(compute(engine, 5), engine.name).toEqual(actual);
   }
 });
 

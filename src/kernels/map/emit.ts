@@ -1,6 +1,7 @@
 // The body of a map kernel: what happens at one index of its outer loops.
-import type { Address, Emitter, Ints, Vector, Word } from "../language/emitter.js";
-import { foldLanes, swapped } from "../math.js";
+import type { Address, Emitter, Floats, Ints, Vector, Word } from "../language/emitter.js";
+import { tree } from "../loops.js";
+import { compensatedAdd, foldLanes, swapped } from "../math.js";
 import { abreast, memberOf, rankOf } from "./abreast.js";
 import type { Pass, Schedule } from "./passes.js";
 import type { Fold, MapProblem, Store } from "./problem.js";
@@ -13,6 +14,8 @@ export interface MapArguments {
   readonly lanesAxis: Extent;
   /** Whether unrolled vectors are computed abreast, which takes more registers than one after another. */
   readonly isAbreast: boolean;
+  /** Whether a lane adds so many values that its float sums need compensation. */
+  readonly isLong: boolean;
   /** The reduced axes apart from the last, outermost first. */
   readonly reducedLoops: readonly { count(): Word; step(stream: number): Word }[];
   constant(term: number): Address;
@@ -23,6 +26,45 @@ type Sites = readonly Site[];
 type Cursors = ReadonlyMap<number, Cursor>;
 /** The terms that are in registers. */
 type Known = Map<number, Vector>;
+
+/** How many values a running total of a long sum takes before it is carried over. */
+export const SUM_BLOCK = 16;
+
+/** Long sums, whose rounding error would otherwise grow with their length. */
+interface BlockedSums {
+  /** Call after each round of additions. */
+  count(): void;
+  /** Leaves each whole sum in the first of its running totals, and zero in the others. */
+  finish(): void;
+}
+
+/** Each sum has some running totals, which go block by block into a compensated (Kahan) total. */
+function blockedSums(k: Emitter, sums: readonly (readonly Floats[])[]): BlockedSums {
+  const { f32 } = k;
+  if (sums.length === 0) return { count: () => {}, finish: () => {} };
+  const left = k.word.of(SUM_BLOCK);
+  const carried = sums.map(() => f32.of(0));
+  return {
+    count() {
+      k.word.advance(left, -1);
+      k.when([left, "eq", 0], () => {
+        k.set(left, SUM_BLOCK);
+        for (const [i, [first, ...others]] of sums.entries()) {
+          const { total, lost } = compensatedAdd(k, carried[i], tree([first, ...others], f32.add));
+          k.set(first, lost);
+          for (const other of others) k.set(other, 0);
+          k.set(carried[i], total);
+        }
+      });
+    },
+    finish() {
+      for (const [i, [first, ...others]] of sums.entries()) {
+        k.set(first, f32.add(carried[i], tree([first, ...others], f32.add)));
+        for (const other of others) k.set(other, 0);
+      }
+    },
+  };
+}
 
 export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, args: MapArguments, start: Cursors): void {
   const { terms, streams } = problem;
@@ -73,6 +115,9 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
   const combine = (fold: number, a: Vector, b: Vector): Vector => combined(k, foldOf(fold), a, b);
   const newTotals = (pass: Pass): Vector[] =>
     pass.folds.map((fold) => (isFloatLane(terms[fold].type) ? k.f32 : k.i32).of(neutral(fold)));
+  /** Where a pass's long sums are among its folds. */
+  const longSums = ({ folds }: Pass): number[] =>
+    [...folds.keys()].filter((i) => args.isLong && foldOf(folds[i]) === "sum" && isFloatLane(terms[folds[i]].type));
 
   /** Some sites of one pass. Lanes outside `live` add nothing to the totals, of which each site has its own. */
   const visit = (
@@ -119,6 +164,10 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
     for (const pass of schedule.passes) {
       for (const term of pass.steady) compute(term, steady, start, anywhere);
       const totals = Array.from({ length: args.lanesAxis.unroll }, () => newTotals(pass));
+      const sums = blockedSums(
+        k,
+        longSums(pass).map((i) => totals.map((each) => each[i] as Floats)),
+      );
       overReducedAxes(pass, start, (cursors) =>
         walkLanes(k, args.lanesAxis, cursors.values(), (sites) => {
           const needsMask = sites[0].lanes < lanes && pass.folds.length > 0;
@@ -126,8 +175,10 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
             ? k.i32.ofLanes(Array.from({ length: lanes }, (_, lane) => (lane < sites[0].lanes ? -1 : 0)))
             : undefined;
           for (const rank of inRanks(sites)) visit(pass, steady, cursors, rank, totals, live);
+          sums.count();
         }),
       );
+      sums.finish();
       for (const [i, fold] of pass.folds.entries()) {
         const both = (a: Vector, b: Vector): Vector => combine(fold, a, b);
         steady.set(fold, foldLanes(k, totals.map((each) => each[i]).reduce(both), both));
@@ -145,9 +196,15 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
       for (const pass of schedule.passes) {
         for (const [i, rank] of ranks.entries()) for (const term of pass.steady) compute(term, steady[i], strip, rank);
         const totals = sites.map(() => newTotals(pass));
+        const sums = blockedSums(
+          k,
+          longSums(pass).flatMap((i) => totals.map((each) => [each[i] as Floats])),
+        );
         overReducedAxes(pass, strip, (cursors) => {
           for (const [i, rank] of ranks.entries()) visit(pass, steady[i], cursors, rank, totals);
+          sums.count();
         });
+        sums.finish();
         for (const [i, rank] of ranks.entries()) {
           for (const [j, fold] of pass.folds.entries())
             steady[i].set(fold, rankOf(rank.map(({ index }) => totals[index][j])));

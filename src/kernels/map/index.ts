@@ -4,7 +4,7 @@ import type { Target } from "../language/emitter.js";
 import { type Nest, nestCall, times } from "../nest.js";
 import { type Range, splitBox, taskCount } from "../split.js";
 import { type Call, floatBits, offsetBy, type Pointer, type Work } from "../task.js";
-import { emitMap } from "./emit.js";
+import { emitMap, SUM_BLOCK } from "./emit.js";
 import { type Schedule, schedulePasses } from "./passes.js";
 import type { MapProblem, Stream, Term } from "./problem.js";
 import { SCALARS } from "./scalars.js";
@@ -88,7 +88,9 @@ function caller(
   const outerAxes = times(last, (axis) => axis);
   const reducedAxes = outerAxes.filter((axis) => reduced[axis]);
   const keptAxes = outerAxes.filter((axis) => !reduced[axis]);
-  const key = `${describe(target, problem)} ${unroll}`;
+  const roundsPerRow = reduced[last] ? Math.ceil(shape[last] / (unroll * target.lanes)) : 1;
+  const isLong = roundsPerRow * elementCount(reducedAxes.map((axis) => shape[axis])) > 2 * SUM_BLOCK;
+  const key = `${describe(target, problem)} ${unroll}${isLong ? " long" : ""}`;
 
   // No box cuts a reduced axis, so only the runs along the lanes differ between boxes.
   const common = constantsOf(problem);
@@ -117,6 +119,7 @@ function caller(
             singles: () => value("singles"),
           },
           isAbreast,
+          isLong,
           reducedLoops: reducedAxes.map((axis) => ({
             count: () => value(`count ${axis}`),
             step: (stream) => value(`step ${axis} ${stream}`),

@@ -1,10 +1,11 @@
 // Any fused group of elementwise terms and reductions, as one shader.
 import { elementCount } from "../../dtypes/layout.js";
-import type { Vector } from "../language/emitter.js";
+import type { Floats, Vector } from "../language/emitter.js";
 import { type Schedule, schedulePasses } from "../map/passes.js";
 import type { Fold, MapProblem, Store } from "../map/problem.js";
 import { combined, neutralOf, SCALARS } from "../map/scalars.js";
 import { isFloatLane, type LaneType, narrowed } from "../map/values.js";
+import { compensatedAdd } from "../math.js";
 import { floatBits } from "../task.js";
 import { Elements, valueType } from "./elements.js";
 import { Lanes } from "./lanes.js";
@@ -79,7 +80,9 @@ class MapShader {
       const { name, type } = terms[fold] as { name: Fold; type: LaneType };
       const total = shader.name("total");
       lanes.say(`var ${total} = ${lanes.nameOf(this.#constant(type, neutralOf(name, isFloatLane(type))))};`);
-      return { fold, total, type, combine: this.#combiner(name, type), name };
+      const lost = name === "sum" && isFloatLane(type) ? shader.name("lost") : undefined;
+      if (lost) lanes.say(`var ${lost} = 0.0;`);
+      return { fold, total, lost, type, combine: this.#combiner(name, type), name };
     });
 
     const length = shader.parameter(elementCount(this.#rowShape));
@@ -89,8 +92,10 @@ class MapShader {
     lanes.say(
       `for (var along = ${this.#team === 1 ? "0u" : LOCAL}; along < ${length}; along += ${this.#team}u) {\n${code}`,
     );
-    for (const { fold, total, combine } of totals) {
-      lanes.say(`${total} = ${combine}(${total}, ${lanes.nameOf(this.#value(terms[fold].inputs[0], known, place))});`);
+    for (const { fold, total, lost, combine } of totals) {
+      const value = this.#value(terms[fold].inputs[0], known, place);
+      if (lost) this.#addCompensated(total, lost, value as Floats);
+      else lanes.say(`${total} = ${combine}(${total}, ${lanes.nameOf(value)});`);
     }
     lanes.say(`${this.#stores(stores, known, place)}\n}`);
 
@@ -101,6 +106,13 @@ class MapShader {
           : treeFold(shader, `${combine}OfAll`, valueType(type), this.#team, (a, b) => `${combine}(${a}, ${b})`);
       this.#steady.set(fold, this.#held(type, this.#team === 1 ? total : `${together()}(${total}, ${LOCAL})`));
     }
+  }
+
+  /** A step of Kahan's sum, on the variables with these names. */
+  #addCompensated(total: string, lost: string, value: Floats): void {
+    const lanes = this.#lanes;
+    const next = compensatedAdd(lanes.k, lanes.floats(total), lanes.k.f32.add(value, lanes.floats(lost)));
+    lanes.say(`${total} = ${lanes.nameOf(next.total)};\n${lost} = ${lanes.nameOf(next.lost)};`);
   }
 
   /** Computes every value first, since a result may go over an input, and gives the statements that store them. */

@@ -57,12 +57,23 @@ export interface Layout {
   /** Their products: `[points, tiles, width, lanes]`. */
   readonly sums: number;
   readonly sumStep: number;
+  /** The largest magnitude among the channels of each of a slab's elements, as bits: `[items, rows, columns]`. */
+  readonly peaks: number;
+  readonly peakStep: number;
   readonly end: number;
 }
 
 /** The input elements under some tiles of an axis, of which the padding has those outside it. */
 export function inputUnder({ stride, before }: Axis, { places, reach }: Scheme, tiles: Range): Range {
   return { start: tiles.start * places * stride - before, length: (tiles.length - 1) * places * stride + reach };
+}
+
+/** The places of a box of tiles, down and across. The last tiles may be partial. */
+export function placesOf({ axes, schemes }: Design, box: Box): Range[] {
+  return schemes.map(({ places }, i) => {
+    const start = box[i + 1].start * places;
+    return { start, length: Math.min(box[i + 1].length * places, axes[i + 1].places - start) };
+  });
 }
 
 /** Fewer tiles would leave too few sums to hide their latency. */
@@ -100,5 +111,8 @@ export function layOut(design: Design, box: Box): Layout {
   const inputs = roundUp(elementCount(slab) * vectorBytes, CACHE_LINE);
   const weights = inputs + (channels / target.lanes) * points * inputStep;
   const sums = weights + weightPoints(schemes) * weightStep;
-  return { box, height, groups, inputs, inputStep, weights, weightStep, sums, sumStep, end: sums + points * sumStep };
+  const [peaks, peakStep] = [sums + points * sumStep, 4 * elementCount(slab)];
+  // Peaks move in whole vectors, of which the last may overhang.
+  const end = peaks + roundUp(box[0].length * peakStep + vectorBytes, CACHE_LINE);
+  return { box, height, groups, inputs, inputStep, weights, weightStep, sums, sumStep, peaks, peakStep, end };
 }

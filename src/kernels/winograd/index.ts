@@ -7,6 +7,7 @@ import type { Target } from "../language/emitter.js";
 import { splitRange, taskCount } from "../split.js";
 import type { Work } from "../task.js";
 import { CHANNEL_GRAIN, type Design, designFor, isSignal, layOut, tallest } from "./design.js";
+import { fallbackCall } from "./fallback.js";
 import { inputCalls } from "./inputs.js";
 import { productCall } from "./products.js";
 
@@ -65,7 +66,7 @@ export function winograd(target: Target, problem: Convolution, threads: number):
     const inputs = inputCalls(design, layout);
     scratchBytes = Math.max(scratchBytes, layout.end);
     return splitRange(design.outputs, cuts, design.width * target.lanes).map((outputs) => ({
-      calls: [...inputs, productCall(design, layout, outputs)],
+      calls: [...inputs, productCall(design, layout, outputs), fallbackCall(design, layout, outputs)],
       cost: costOf(design, elementCount(lengthsOf(box)), outputs.length),
     }));
   });

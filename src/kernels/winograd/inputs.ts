@@ -11,7 +11,7 @@ import { fillSlab, moveOf } from "./slabs.js";
 
 /** Writes the points of every tile of a box, through a slab for each item and each few channels. */
 export function inputCalls(design: Design, layout: Layout): Call[] {
-  const { box, inputs, inputStep } = layout;
+  const { box, inputs, inputStep, peaks, peakStep } = layout;
   const { target, axes, schemes, points, channels, x } = design;
   const { lanes } = target;
   const vectorBytes = 4 * lanes;
@@ -32,10 +32,14 @@ export function inputCalls(design: Design, layout: Layout): Call[] {
       elementAt(x, 0, [items.start, present[0].start, present[1].start]),
       top * slabRowStep + left * vectorBytes,
       inputs,
+      peaks,
     ],
     loops: [
-      { count: channels / lanes, steps: [vectorBytes * x.channelStride, 0, points * inputStep] },
-      { count: items.length, steps: [4 * x.strides[0], 0, tileRows.length * tileColumns.length * vectorBytes] },
+      { count: channels / lanes, steps: [vectorBytes * x.channelStride, 0, points * inputStep, 0] },
+      {
+        count: items.length,
+        steps: [4 * x.strides[0], 0, tileRows.length * tileColumns.length * vectorBytes, peakStep],
+      },
     ],
     values: {
       tileRows: tileRows.length,
@@ -44,8 +48,8 @@ export function inputCalls(design: Design, layout: Layout): Call[] {
       inputStep,
       ...move.values,
     },
-    body(k, [image, inside, first], value) {
-      fillSlab(k, move, [image, inside], value);
+    body(k, [image, inside, first, itemPeaks], value) {
+      fillSlab(k, move, [image, inside], itemPeaks, value);
       const tile = k.word.of(first);
       walk(k, value("tileRows"), [[k.scratch, () => value("tileRowStep")]], ([tileRow]) =>
         walk(k, value("tileColumns"), [[tileRow, columnsApart * vectorBytes]], ([corner]) => {
@@ -61,7 +65,7 @@ export function inputCalls(design: Design, layout: Layout): Call[] {
       );
     },
   });
-  return [clear(0, inputs), call, clearSpareTiles(design, layout)];
+  return [clear(0, inputs), clear(peaks, layout.end - peaks), call, clearSpareTiles(design, layout)];
 }
 
 /** Nobody reads their products, but what scratch held before might be subnormal, and so very slow to multiply. */

@@ -5,7 +5,7 @@ import { type Walk, walk } from "../loops.js";
 import { nestCall, spaced, times } from "../nest.js";
 import type { Range } from "../split.js";
 import { type Call, offsetBy } from "../task.js";
-import type { Design, Layout } from "./design.js";
+import { type Design, type Layout, placesOf } from "./design.js";
 import { type Scheme, transform } from "./scheme.js";
 import { emptySlab, type Move, type MoveValue, moveOf } from "./slabs.js";
 
@@ -20,13 +20,12 @@ const WEIGHTS_AHEAD = 1024;
 const INPUTS_AHEAD = 256;
 
 export function productCall(design: Design, layout: Layout, outputs: Range): Call {
-  const { target, axes, schemes, points, channels, depth, width, bias, y } = design;
+  const { target, schemes, points, channels, depth, width, bias, y } = design;
   const { box, height, groups, inputs, inputStep, weights, weightStep, sums, sumStep } = layout;
   const { lanes } = target;
   const [items, tileRows, tileColumns] = lengthsOf(box);
-  const starts = schemes.map(({ places }, i) => box[i + 1].start * places);
-  const extents = schemes.map(({ places }, i) => Math.min(box[i + 1].length * places, axes[i + 1].places - starts[i]));
-  const move = moveOf(lanes, extents, [y.channelStride, y.strides[1], 1], tileColumns * schemes[1].places);
+  const places = placesOf(design, box);
+  const move = moveOf(lanes, lengthsOf(places), [y.channelStride, y.strides[1], 1], tileColumns * schemes[1].places);
   const rowBytes = 4 * channels * tapCount(design);
   const together = width * lanes;
   const values: Record<Name | MoveValue, number> = {
@@ -55,7 +54,7 @@ export function productCall(design: Design, layout: Layout, outputs: Range): Cal
     key: `winograd products ${schemes.map(({ key }) => key)} ${height}x${width} by ${move.width}${bias ? " onto bias" : ""}`,
     places: [
       offsetBy(design.weights, outputs.start * rowBytes),
-      elementAt(y, outputs.start, [box[0].start, ...starts]),
+      elementAt(y, outputs.start, [box[0].start, ...places.map(({ start }) => start)]),
       ...(bias ? [offsetBy(bias, 4 * outputs.start)] : []),
     ],
     loops: [{ count: outputs.length / together, steps }],

@@ -1,6 +1,7 @@
 // A slab is a rectangle of an image in scratch memory, with a vector of adjacent channels at each element.
-import { at, type Emitter, type Word } from "../language/emitter.js";
+import { type Address, at, type Emitter, type Floats, type Ints, type Word } from "../language/emitter.js";
 import { type Walk, walk } from "../loops.js";
+import { foldLanes } from "../math.js";
 import { times } from "../nest.js";
 
 /** The run-time values of a move between an image and a slab. Steps are in bytes. */
@@ -48,17 +49,25 @@ function overSquares(k: Emitter, width: number, starts: Word[], value: Values, b
   );
 }
 
-export function fillSlab(k: Emitter, { width }: Move, starts: [image: Word, slab: Word], value: Values): void {
+/** Also raises `peaks`, which has an integer for each of the slab's elements. As integers, NaNs are the largest. */
+export function fillSlab(k: Emitter, { width }: Move, starts: Word[], peaks: Word, value: Values): void {
   const { lanes } = k.target;
+  const magnitude = (vector: Floats): Ints => k.i32.bitsOf(k.f32.abs(vector));
+  const peakAt = (slab: Word): Address =>
+    at(k.word.add(k.word.shiftRight(k.word.sub(slab, k.scratch), Math.log2(lanes)), peaks));
   if (width === 0) {
     overRows(k, starts, value, ([imageRow, slabRow]) => {
       const walks: Walk[] = [
         [imageRow, value("columnStep")],
         [slabRow, 4 * lanes],
       ];
-      walk(k, value("columns"), walks, ([image, slab]) =>
-        k.f32.store("f32", at(slab), k.f32.load("f32", at(image), { stride: value("channelStep") })),
-      );
+      walk(k, value("columns"), walks, ([image, slab]) => {
+        const channels = k.f32.load("f32", at(image), { stride: value("channelStep") });
+        k.f32.store("f32", at(slab), channels);
+        const peak = peakAt(slab);
+        const largest = foldLanes(k, magnitude(channels), k.i32.max);
+        k.i32.store("i32", peak, k.i32.max(largest, k.i32.broadcast("i32", peak)), { lanes: 1 });
+      });
     });
     return;
   }
@@ -70,6 +79,9 @@ export function fillSlab(k: Emitter, { width }: Move, starts: [image: Word, slab
       k.word.advance(image, channelStep);
       return elements;
     });
+    const peak = peakAt(slab);
+    const largest = channels.reduce((most, channel) => k.i32.max(most, magnitude(channel)), k.i32.of(0));
+    k.i32.store("i32", peak, k.i32.max(largest, k.i32.load("i32", peak)));
     for (const [i, vector] of k.f32.transpose(channels).slice(0, width).entries())
       k.f32.store("f32", at(slab, 4 * lanes * i), vector);
   });

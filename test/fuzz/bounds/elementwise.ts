@@ -20,7 +20,6 @@ import {
 const APPROXIMATE = new Set(["exp", "expm1", "sigmoidDivisor", "log", "log1p", "tanh", "erf", "pow", "sin", "cos"]);
 const APPROXIMATION = 8 * UNIT;
 const SINE_ERROR = 1e-7;
-const LARGEST_ANGLE = 1e6;
 
 const MONOTONE =
   "add sub mul neg maximum minimum sqrt exp expm1 sigmoidDivisor log log1p tanh erf floor ceil trunc round";
@@ -63,8 +62,7 @@ const equality: Amendment = (result, i, a, b) => {
 
 const sine: Amendment = (result, i, a) => {
   const slack = (isPoint(a, i) ? 0 : a.high[i] - a.low[i]) + SINE_ERROR;
-  const isFar = Math.abs(a.low[i]) > LARGEST_ANGLE && Number.isFinite(a.low[i]);
-  setRange(result, i, isFar ? -1 : result.low[i] - slack, isFar ? 1 : result.high[i] + slack);
+  setRange(result, i, result.low[i] - slack, result.high[i] + slack);
 };
 
 const AMENDMENTS: Readonly<Record<string, Amendment>> = {
