@@ -10,16 +10,25 @@ export { concat, crossEntropy, stack, where } from "./api/functions.js";
 export type { GradientRule, Gradients } from "./api/grad.js";
 export { checkpoint, customGradient, grad, stopGradient } from "./api/grad.js";
 export { toDot } from "./api/graphviz.js";
-export type { HostBytes, HostData, HostTensor, HostValues, NumberArray } from "./api/host-tensor.js";
+export type { DTypeOf, HostBytes, HostData, HostTensor, HostValues, NumberArray, Result } from "./api/host-tensor.js";
 export * from "./api/linear-algebra.js";
 export * from "./api/norms.js";
 export type { OpProfile, Profile } from "./api/profile.js";
-export type { Feed, PlanSummary, Program, Results, RunOptions } from "./api/program.js";
+export type {
+  Feed,
+  Input,
+  PlanSummary,
+  Program,
+  Results,
+  RunArguments,
+  RunOptions,
+  Tensors,
+} from "./api/program.js";
 export * from "./api/random.js";
 export * from "./api/rope.js";
 export * from "./api/sequences.js";
 export * from "./api/spatial.js";
-export type { Axes, PadOptions, ReduceOptions, Sorted, SortOptions } from "./api/tensor.js";
+export type { Axes, Converted, PadOptions, ReduceOptions, Sorted, SortOptions } from "./api/tensor.js";
 export { Tensor } from "./api/tensor.js";
 export { Variable } from "./api/variable.js";
 export type { LoadOptions } from "./api/weights.js";
@@ -29,6 +38,7 @@ export type { BackendName } from "./backends/select.js";
 export type { ErrorCode } from "./base/errors.js";
 export { GgmlError } from "./base/errors.js";
 export { setWorkerUrl } from "./base/host/worker-url.js";
+export type { ArrayOf } from "./dtypes/arrays.js";
 export type { DType } from "./dtypes/layout.js";
 export type { TensorInfo, TensorSource } from "./dtypes/source.js";
 export type { GradientCheckOptions, GradientMismatch, GradientReport } from "./testing/check-gradients.js";

@@ -6,14 +6,14 @@ import { cast } from "../ops/cast.js";
 import { checkDType, checkNumber, checkShape } from "../ops/checks.js";
 import { literalOp, table } from "../ops/leaves.js";
 import { full as filled } from "../ops/views.js";
-import { type HostData, snapshot, toHostBytes } from "./host-tensor.js";
+import { type DTypeOf, type HostData, snapshot, toHostBytes } from "./host-tensor.js";
 import { checkOptions } from "./options.js";
-import { build, type Tensor } from "./tensor.js";
+import { build, type Converted, type Tensor } from "./tensor.js";
 
 export type NestedNumbers = readonly (number | NestedNumbers)[];
 
-export interface DTypeOption {
-  readonly dtype?: DType;
+export interface DTypeOption<D extends DType = DType> {
+  readonly dtype?: D;
 }
 
 function dtypeOption(options: DTypeOption): DType | undefined {
@@ -35,6 +35,10 @@ function flattenNested(nested: NestedNumbers): HostData {
 }
 
 /** A tensor with these values, copied now. It is uploaded at each run that uses it, so keep large data in a Variable. */
+export function tensor<Values extends NestedNumbers | HostData, D extends DType = DTypeOf<Values>>(
+  values: Values,
+  options?: DTypeOption<D>,
+): Tensor<Converted<NoInfer<D>>>;
 export function tensor(values: NestedNumbers | HostData, options: DTypeOption = {}): Tensor {
   return build("tensor", () => {
     const wanted = dtypeOption(options);
@@ -57,17 +61,27 @@ function fill(name: string, shape: readonly number[], value: number, options: DT
 }
 
 /** A tensor with one value throughout. The default dtype is f32. */
-export function full(shape: readonly number[], value: number, options: DTypeOption = {}): Tensor {
+export function full<D extends DType = "f32">(
+  shape: readonly number[],
+  value: number,
+  options: DTypeOption<D> = {},
+): Tensor<Converted<NoInfer<D>>> {
   return fill("full", shape, value, options);
 }
 
 /** A tensor of zeros. The default dtype is f32. */
-export function zeros(shape: readonly number[], options: DTypeOption = {}): Tensor {
+export function zeros<D extends DType = "f32">(
+  shape: readonly number[],
+  options: DTypeOption<D> = {},
+): Tensor<Converted<NoInfer<D>>> {
   return fill("zeros", shape, 0, options);
 }
 
 /** A tensor of ones. The default dtype is f32. */
-export function ones(shape: readonly number[], options: DTypeOption = {}): Tensor {
+export function ones<D extends DType = "f32">(
+  shape: readonly number[],
+  options: DTypeOption<D> = {},
+): Tensor<Converted<NoInfer<D>>> {
   return fill("ones", shape, 1, options);
 }
 

@@ -6,9 +6,9 @@ import type { DType } from "../dtypes/layout.js";
 import type { TensorSource } from "../dtypes/source.js";
 import { asOp } from "../graph/origin.js";
 import { checkDType, checkRankLimit, checkShape, checkWholeBlocks } from "../ops/checks.js";
-import { type HostData, toHostBytes } from "./host-tensor.js";
+import { type DTypeOf, type HostData, toHostBytes } from "./host-tensor.js";
 import { checkFlag, checkOptions, checkOptionsOf } from "./options.js";
-import { Program, type Results, type RunOptions } from "./program.js";
+import { Program, type Results, type RunOptions, type Tensors } from "./program.js";
 import { type DebugSettings, Runtime } from "./runtime.js";
 import type { Tensor } from "./tensor.js";
 import { flattenOutputs, Traced } from "./traced.js";
@@ -84,6 +84,10 @@ export class Device {
   }
 
   /** A new variable with a copy of the data; or, given only a shape, with zeros. */
+  variable<Contents extends HostData | { readonly shape: readonly number[]; readonly dtype?: DType }>(
+    contents: Contents,
+    options?: VariableOptions,
+  ): Variable<DTypeOf<Contents>>;
   variable(
     contents: HostData | { readonly shape: readonly number[]; readonly dtype?: DType },
     options: VariableOptions = {},
@@ -120,7 +124,7 @@ export class Device {
    * `run`, nested in the same way. Numbers that it captures are constants; variables are read at each run.
    */
   compile<Inputs = Record<string, Tensor>, Outputs = unknown>(
-    body: (inputs: Inputs) => Outputs,
+    body: (inputs: Inputs) => Outputs & NoInfer<Tensors<Outputs>>,
   ): Program<Inputs, Outputs> {
     this.runtime.checkOpen();
     if (typeof body !== "function")
@@ -129,7 +133,10 @@ export class Device {
   }
 
   /** Computes a tensor, or several nested in objects and arrays, once. */
-  async evaluate<Outputs>(outputs: Outputs, options: RunOptions = {}): Promise<Results<Outputs>> {
+  async evaluate<Outputs>(
+    outputs: Outputs & NoInfer<Tensors<Outputs>>,
+    options: RunOptions = {},
+  ): Promise<Results<Outputs>> {
     const { signal } = checkOptionsOf("evaluate", options, "signal");
     const { nodes, nesting } = asOp("evaluate", () => flattenOutputs(outputs));
     return new Traced(this, nodes, nesting, [], []).run([], signal) as Promise<Results<Outputs>>;

@@ -1,17 +1,37 @@
 import { GgmlError } from "../base/errors.js";
-import { decodeToArray, dtypeOfArray, hasOwnArrayType, newArray } from "../dtypes/arrays.js";
+import { type ArrayOf, decodeToArray, dtypeOfArray, hasOwnArrayType, newArray } from "../dtypes/arrays.js";
 import { bytesOf, encode } from "../dtypes/codec.js";
 import { bytesFor, type DType, elementCount, isInteger } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
-import { refuse } from "../graph/origin.js";
+import { asOp, currentOrigin, refuse } from "../graph/origin.js";
 import { checkDType, checkShape, checkWholeBlocks } from "../ops/checks.js";
 import { formatValues } from "./printing.js";
+import type { Converted } from "./tensor.js";
 import { describeValue } from "./tree.js";
 
 /** Results come in these arrays: f16, bf16 and quantised types as Float32Array, i64 as Float64Array, bool as bytes. */
 export type NumberArray = Float32Array | Float64Array | Int32Array | Int16Array | Int8Array | Uint8Array;
 
-/** Values to put on a device, in index order. Without a dtype, it is the array's own, and f32 for a plain array. */
+/** The dtype that data has when it is given none. */
+export type DTypeOf<Data> = Data extends { readonly dtype: infer D extends DType }
+  ? Converted<D>
+  : "dtype" extends keyof Data
+    ? DType
+    : Data extends { readonly data: infer Values }
+      ? DTypeOf<Values>
+      : Data extends Float64Array
+        ? "f64"
+        : Data extends Int32Array | Uint8Array
+          ? "i32"
+          : Data extends Int16Array
+            ? "i16"
+            : Data extends Int8Array
+              ? "i8"
+              : Data extends Float32Array | number | readonly unknown[] | { readonly shape: unknown }
+                ? "f32"
+                : DType;
+
+/** Values to put on a device, in index order. Without a dtype, it is the array's own: i32 for an unsigned array, and f32 for a plain one. */
 export interface HostValues {
   readonly data: ArrayLike<number> | BigInt64Array;
   readonly shape: readonly number[];
@@ -29,13 +49,13 @@ export interface HostBytes {
 export type HostData = HostValues | HostBytes | NumberArray | number;
 
 /** Values that have been read from a device. They are yours to keep and change, and can be passed to another run. */
-export class HostTensor implements HostValues {
-  readonly dtype: DType;
+export class HostTensor<D extends DType = DType> implements HostValues {
+  readonly dtype: D;
   readonly shape: readonly number[];
-  readonly data: NumberArray;
+  readonly data: ArrayOf<D>;
 
   /** @internal */
-  constructor(dtype: DType, shape: readonly number[], data: NumberArray) {
+  constructor(dtype: D, shape: readonly number[], data: ArrayOf<D>) {
     this.dtype = dtype;
     this.shape = [...shape];
     this.data = data;
@@ -69,6 +89,9 @@ export class HostTensor implements HostValues {
   }
 }
 
+/** A result of one of these dtypes. Testing its `dtype` narrows its `data`. */
+export type Result<D extends DType = DType> = D extends DType ? HostTensor<D> : never;
+
 /** Decodes bytes into an array of its own. */
 export function numbersFrom(dtype: DType, bytes: Uint8Array): NumberArray {
   const array = decodeToArray(dtype, bytes);
@@ -86,8 +109,9 @@ export function isHostData(value: object): boolean {
 }
 
 function impliedDType(name: string, data: HostValues["data"]): DType {
+  if (ArrayBuffer.isView(data) && /^Uint/.test(Reflect.get(data, Symbol.toStringTag))) return "i32";
   const dtype = Array.isArray(data) ? "f32" : dtypeOfArray(data);
-  if (dtype !== undefined && dtype !== "bool") return dtype;
+  if (dtype !== undefined) return dtype;
   refuse(
     "DTYPE",
     `${name} is ${describeValue(data)}, which names no dtype; pass { data, shape, dtype }, with "f32", "i32" or "bool"`,
@@ -129,11 +153,14 @@ export function toHostBytes(name: string, value: unknown, preferred?: DType): Ho
     | HostValues
     | HostBytes;
   if ("type" in given && given.dtype === undefined) refuse("ARGUMENT", `${name} has a "type"; call that dtype`);
-  const shape = checkShape(given.shape);
+  const about = <T>(check: () => T): T => asOp([currentOrigin(), name].filter(Boolean).join(": "), check);
+  const shape = about(() => checkShape(given.shape));
   const isRaw = "bytes" in given;
   const dtype =
-    isRaw || given.dtype !== undefined ? checkDType(given.dtype) : (preferred ?? impliedDType(name, given.data));
-  checkWholeBlocks(dtype, shape);
+    isRaw || given.dtype !== undefined
+      ? about(() => checkDType(given.dtype))
+      : (preferred ?? impliedDType(name, given.data));
+  about(() => checkWholeBlocks(dtype, shape));
   const [length, needed] = isRaw
     ? [given.bytes.byteLength, bytesFor(dtype, elementCount(shape))]
     : [given.data.length, elementCount(shape)];

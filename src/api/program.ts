@@ -1,12 +1,14 @@
 import type { TimedStep } from "../backends/timing.js";
 import { GgmlError } from "../base/errors.js";
 import { Lru } from "../base/lru.js";
+import type { ArrayOf } from "../dtypes/arrays.js";
+import type { DType } from "../dtypes/layout.js";
 import { apply, type Node } from "../graph/node.js";
 import { asOp, refuse } from "../graph/origin.js";
 import { checkRankLimit } from "../ops/checks.js";
 import { inputOp, type Signature } from "../ops/leaves.js";
 import type { Device } from "./device.js";
-import { type HostData, type HostTensor, isHostData, toHostBytes } from "./host-tensor.js";
+import { type HostBytes, type HostData, type HostValues, isHostData, type Result, toHostBytes } from "./host-tensor.js";
 import { checkOptionsOf } from "./options.js";
 import { Profile } from "./profile.js";
 import { PLAIN_ARRAY_HINT, Tensor } from "./tensor.js";
@@ -15,21 +17,62 @@ import { type Argument, checkDevice, flattenOutputs, namedTensors, Traced } from
 import { mapTree } from "./tree.js";
 import { Variable } from "./variable.js";
 
+/** What `run` takes for a Tensor. One that is declared with a dtype takes only data of that dtype. */
+export type Input<D extends DType = DType> = DType extends D
+  ? HostData | Variable
+  :
+      | Variable<D>
+      | ((HostValues | HostBytes) & { readonly dtype: D })
+      | (D extends "f32"
+          ? number | { readonly data: readonly number[]; readonly shape: readonly number[]; readonly dtype?: D }
+          : never)
+      | (D extends "f32" | "f64" | "i32" | "i16" | "i8"
+          ? ArrayOf<D> | { readonly data: ArrayOf<D>; readonly shape: readonly number[]; readonly dtype?: D }
+          : never);
+
 /** What `run` takes for a function's inputs: data or a Variable for each Tensor, and a Variable for each Variable. */
 export type Feed<Inputs> = Inputs extends Variable
-  ? Variable
-  : Inputs extends Tensor
-    ? HostData | Variable
-    : Inputs extends object
-      ? { readonly [K in keyof Inputs]: Feed<Inputs[K]> }
-      : Inputs;
+  ? Inputs
+  : Inputs extends Tensor<infer D>
+    ? Input<D>
+    : Inputs extends string | number | bigint | boolean | symbol | ((...args: never) => unknown)
+      ? { readonly error: "the function gets a Tensor for every input, so declare this one as a Tensor" }
+      : Inputs extends object
+        ? { readonly [K in keyof Inputs]: Feed<Inputs[K]> }
+        : Inputs;
+
+/** The arguments of `run`. The inputs may be left out only if the function needs none. */
+export type RunArguments<Inputs, Options = RunOptions> =
+  Record<never, never> extends Inputs
+    ? [inputs?: Feed<Inputs>, options?: Options]
+    : [inputs: Feed<Inputs>, options?: Options];
+
+/** Fits `Outputs` only if all its leaves are Tensors, since a program can give nothing else. */
+export type Tensors<Outputs> =
+  | Tensor
+  | readonly Tensor[]
+  | Readonly<Record<string, Tensor>>
+  | (Outputs extends
+      | Tensor
+      | string
+      | number
+      | bigint
+      | boolean
+      | symbol
+      | PromiseLike<unknown>
+      | ((...args: never) => unknown)
+      ? never
+      : Outputs extends object
+        ? { readonly [K in keyof Outputs]: Tensors<Outputs[K]> }
+        : Outputs);
 
 /** What `run` gives for a function's outputs. */
-export type Results<Outputs> = Outputs extends Tensor
-  ? HostTensor
-  : Outputs extends object
-    ? { -readonly [K in keyof Outputs]: Results<Outputs[K]> }
-    : Outputs;
+export type Results<Outputs> =
+  Outputs extends Tensor<infer D>
+    ? Result<D>
+    : Outputs extends object
+      ? { -readonly [K in keyof Outputs]: Results<Outputs[K]> }
+      : Outputs;
 
 export interface RunOptions {
   /** Stops the run soon, or at once if it is still waiting for its turn, and rejects it with the code ABORTED. */
@@ -93,24 +136,29 @@ export class Program<Inputs, Outputs> {
   }
 
   /** Runs it, after the device's earlier runs. Host data is copied at the call. */
-  async run(inputs?: Feed<Inputs>, options: RunOptions = {}): Promise<Results<Outputs>> {
+  run(...args: RunArguments<Inputs>): Promise<Results<Outputs>>;
+  async run(inputs?: unknown, options: RunOptions = {}): Promise<Results<Outputs>> {
     const { signal } = checkOptionsOf("run", options, "signal");
     const call = this.#parse(inputs);
     return this.#traced(call).run(call.args, signal) as Promise<Results<Outputs>>;
   }
 
   /** Runs it, and also returns the tensors that it gave a name with `named`: those in `names`, or else all. */
+  capture(
+    ...args: RunArguments<Inputs, RunOptions & { readonly names?: readonly string[] }>
+  ): Promise<{ outputs: Results<Outputs>; named: Record<string, Result> }>;
   async capture(
-    inputs?: Feed<Inputs>,
+    inputs?: unknown,
     options: RunOptions & { readonly names?: readonly string[] } = {},
-  ): Promise<{ outputs: Results<Outputs>; named: Record<string, HostTensor> }> {
+  ): Promise<{ outputs: Results<Outputs>; named: Record<string, Result> }> {
     const { signal, names } = checkOptionsOf("capture", options, "signal", "names");
     const call = this.#parse(inputs);
     return this.#traced(call, { names }).run(call.args, signal) as ReturnType<typeof this.capture>;
   }
 
   /** Runs it once, with the same results and writes as `run`, but one step at a time, and says what each took. */
-  async profile(inputs?: Feed<Inputs>, options: RunOptions = {}): Promise<Profile<Results<Outputs>>> {
+  profile(...args: RunArguments<Inputs>): Promise<Profile<Results<Outputs>>>;
+  async profile(inputs?: unknown, options: RunOptions = {}): Promise<Profile<Results<Outputs>>> {
     const { signal } = checkOptionsOf("profile", options, "signal");
     const call = this.#parse(inputs);
     const log: TimedStep[] = [];
@@ -118,7 +166,7 @@ export class Program<Inputs, Outputs> {
   }
 
   /** Plans it for inputs like these without running it, and says which backend takes each step. */
-  async explain(inputs?: Feed<Inputs>): Promise<PlanSummary> {
+  async explain(...[inputs]: RunArguments<Inputs, never>): Promise<PlanSummary> {
     const call = this.#parse(inputs);
     const traced = this.#traced(call);
     const bindings = traced.bindings(call.args);

@@ -46,7 +46,7 @@ function checkProbability(p: number): number {
 }
 
 /** Uniform f32 values from 0 up to, but not including, 1. Each call and each run gives new ones. */
-export function rand(state: Variable, shape: readonly number[]): Tensor;
+export function rand(state: Variable, shape: readonly number[]): Tensor<"f32">;
 export function rand(state: Variable, shape: readonly number[], ...more: unknown[]): Tensor {
   return buildOnly("rand", more, "scale or convert the result", () =>
     random.uniform(takeKey(state), checkShape(shape)),
@@ -54,7 +54,7 @@ export function rand(state: Variable, shape: readonly number[], ...more: unknown
 }
 
 /** Normal f32 values, with mean 0 and variance 1. */
-export function randn(state: Variable, shape: readonly number[]): Tensor;
+export function randn(state: Variable, shape: readonly number[]): Tensor<"f32">;
 export function randn(state: Variable, shape: readonly number[], ...more: unknown[]): Tensor {
   return buildOnly("randn", more, "scale or convert the result", () =>
     random.normal(takeKey(state), checkShape(shape)),
@@ -62,7 +62,7 @@ export function randn(state: Variable, shape: readonly number[], ...more: unknow
 }
 
 /** Bool values that are true with probability `p`: a number, or a tensor that broadcasts to the shape. */
-export function bernoulli(state: Variable, shape: readonly number[], p: Tensor | number): Tensor {
+export function bernoulli(state: Variable, shape: readonly number[], p: Tensor | number): Tensor<"bool"> {
   return build("bernoulli", () => {
     checkShape(shape);
     if (p instanceof Tensor && (p.shape.length > shape.length || !broadcastsTo(p.shape, shape))) {

@@ -25,6 +25,11 @@ import { isHostData } from "./host-tensor.js";
 import { checkNoMore, checkOptions } from "./options.js";
 import { describeValue } from "./tree.js";
 
+/** The dtypes that a tensor of this dtype, and its views, can have: a view that cuts through quantised blocks is f32. */
+export type Converted<D extends DType> = D extends "bool" | `i${8 | 16 | 32 | 64}` | `${"f" | "bf"}${16 | 32 | 64}`
+  ? D
+  : D | "f32";
+
 /** One axis or several. Negative axes count from the last. */
 export type Axes = number | readonly number[];
 
@@ -40,7 +45,7 @@ export interface SortOptions {
 /** Elements in order, and where each lay along the axis. */
 export interface Sorted {
   readonly values: Tensor;
-  readonly indices: Tensor;
+  readonly indices: Tensor<"i32">;
 }
 
 export interface PadOptions {
@@ -106,8 +111,9 @@ const sortedBy = (x: Node, axis: number, indices: Node): Sorted => ({
 /**
  * A value in a graph. It is immutable and holds no data: a program's `run`, or `device.evaluate`, computes it.
  * Names mean what they mean in PyTorch. Operands broadcast, and any op takes any view.
+ * `D` is its dtype where an op fixes that, as `to` and `argmax` do, and gives its result the right array type.
  */
-export class Tensor {
+export class Tensor<D extends DType = DType> {
   readonly #node: Node;
 
   /** @internal */
@@ -121,6 +127,9 @@ export class Tensor {
   get node(): Node {
     return this.#node;
   }
+
+  /** Exists only in the types. As a method, it lets a tensor of unknown dtype stand for any, but no i32 for an f32. */
+  protected hasDType?(dtype: D): void;
 
   get dtype(): DType {
     return this.#node.dtype;
@@ -141,13 +150,13 @@ export class Tensor {
   }
 
   /** The same value under a name, by which `Program.capture` returns it. */
-  named(name: string): Tensor {
+  named(name: string): Tensor<D> {
     return build("named", () =>
       alias(this.node, typeof name === "string" ? name : refuse("ARGUMENT", "the name must be a string")),
     );
   }
   /** Converts. Floats become integers by dropping the fraction. */
-  to(dtype: DType): Tensor {
+  to<To extends DType>(dtype: To): Tensor<Converted<To>> {
     return build("to", () => cast(this.node, checkDType(dtype)));
   }
 
@@ -305,40 +314,40 @@ export class Tensor {
 
   // Comparisons and logic, which give bool
 
-  eq(other: Tensor | number): Tensor {
+  eq(other: Tensor | number): Tensor<"bool"> {
     return build("eq", () => compare.eq(this.node, operandOf(other)));
   }
-  ne(other: Tensor | number): Tensor {
+  ne(other: Tensor | number): Tensor<"bool"> {
     return build("ne", () => compare.ne(this.node, operandOf(other)));
   }
-  lt(other: Tensor | number): Tensor {
+  lt(other: Tensor | number): Tensor<"bool"> {
     return build("lt", () => compare.lt(this.node, operandOf(other)));
   }
-  le(other: Tensor | number): Tensor {
+  le(other: Tensor | number): Tensor<"bool"> {
     return build("le", () => compare.le(this.node, operandOf(other)));
   }
-  gt(other: Tensor | number): Tensor {
+  gt(other: Tensor | number): Tensor<"bool"> {
     return build("gt", () => compare.gt(this.node, operandOf(other)));
   }
-  ge(other: Tensor | number): Tensor {
+  ge(other: Tensor | number): Tensor<"bool"> {
     return build("ge", () => compare.ge(this.node, operandOf(other)));
   }
-  isNaN(): Tensor {
+  isNaN(): Tensor<"bool"> {
     return build("isNaN", () => math.isNotANumber(this.node));
   }
-  isFinite(): Tensor {
+  isFinite(): Tensor<"bool"> {
     return build("isFinite", () => math.isFiniteNumber(this.node));
   }
-  logicalNot(): Tensor {
+  logicalNot(): Tensor<"bool"> {
     return build("logicalNot", () => compare.logicalNot(this.node));
   }
-  logicalAnd(other: Tensor): Tensor {
+  logicalAnd(other: Tensor): Tensor<"bool"> {
     return build("logicalAnd", () => compare.logicalAnd(this.node, nodeOf(other)));
   }
-  logicalOr(other: Tensor): Tensor {
+  logicalOr(other: Tensor): Tensor<"bool"> {
     return build("logicalOr", () => compare.logicalOr(this.node, nodeOf(other)));
   }
-  logicalXor(other: Tensor): Tensor {
+  logicalXor(other: Tensor): Tensor<"bool"> {
     return build("logicalXor", () => compare.logicalXor(this.node, nodeOf(other)));
   }
 
@@ -375,14 +384,14 @@ export class Tensor {
   // Order. Indices are i32, and equal elements keep their order.
 
   /** Where the first maximum lies, or the first NaN. Without an axis, the index counts all elements. */
-  argmax(axis?: number, options: ReduceOptions = {}): Tensor {
+  argmax(axis?: number, options: ReduceOptions = {}): Tensor<"i32"> {
     return build("argmax", () => order.argmax(this.node, axis, keepsDims(options)));
   }
-  argmin(axis?: number, options: ReduceOptions = {}): Tensor {
+  argmin(axis?: number, options: ReduceOptions = {}): Tensor<"i32"> {
     return build("argmin", () => order.argmin(this.node, axis, keepsDims(options)));
   }
   /** NaN sorts as the largest value. */
-  argsort(axis = -1, options: SortOptions = {}): Tensor {
+  argsort(axis = -1, options: SortOptions = {}): Tensor<"i32"> {
     return build("argsort", () => order.argsort(this.node, axis, descends(options)));
   }
   sort(axis = -1, options: SortOptions = {}): Sorted {
@@ -399,42 +408,42 @@ export class Tensor {
   // Views
 
   /** One size may be -1, for whatever is left. */
-  reshape(shape: readonly number[]): Tensor {
+  reshape(shape: readonly number[]): Tensor<D> {
     return build("reshape", () => views.reshape(this.node, shape));
   }
   /** Joins the axes from `first` to `last`, both included. */
-  flatten(first = 0, last = -1): Tensor {
+  flatten(first = 0, last = -1): Tensor<D> {
     return build("flatten", () => views.flatten(this.node, first, last));
   }
-  squeeze(axes?: Axes): Tensor;
-  squeeze(axes?: Axes, ...more: unknown[]): Tensor {
+  squeeze(axes?: Axes): Tensor<D>;
+  squeeze(axes?: Axes, ...more: unknown[]): Tensor<D> {
     return buildOnly("squeeze", more, "put the axes in one array", () => views.squeeze(this.node, axes));
   }
-  unsqueeze(axis: number): Tensor {
+  unsqueeze(axis: number): Tensor<D> {
     return build("unsqueeze", () => views.unsqueeze(this.node, axis));
   }
   /** Axis `i` of the result is axis `axes[i]` of this tensor. */
-  permute(axes: readonly number[]): Tensor {
+  permute(axes: readonly number[]): Tensor<D> {
     return build("permute", () => views.permute(this.node, axes));
   }
   /** Swaps two axes: by default, the last two. */
-  transpose(first = -2, second = -1): Tensor {
+  transpose(first = -2, second = -1): Tensor<D> {
     return build("transpose", () => views.transpose(this.node, first, second));
   }
   /** Broadcasts to a shape. */
-  expand(shape: readonly number[]): Tensor {
+  expand(shape: readonly number[]): Tensor<D> {
     return build("expand", () => views.expand(this.node, shape));
   }
   /** Python's `start:end:step` on one axis: negative bounds count from the end, and bounds are clamped. */
-  slice(axis: number, start?: number, end?: number, step?: number): Tensor {
+  slice(axis: number, start?: number, end?: number, step?: number): Tensor<D> {
     return build("slice", () => views.slice(this.node, axis, start, end, step));
   }
   /** The elements at one index of an axis, without that axis. */
-  select(axis: number, index: number): Tensor {
+  select(axis: number, index: number): Tensor<D> {
     return build("select", () => views.select(this.node, axis, index));
   }
-  flip(axes: Axes): Tensor;
-  flip(axes: Axes, ...more: unknown[]): Tensor {
+  flip(axes: Axes): Tensor<D>;
+  flip(axes: Axes, ...more: unknown[]): Tensor<D> {
     return buildOnly("flip", more, "put the axes in one array", () => views.flip(this.node, axes));
   }
   /** Parts of the given sizes; or all of one size, the last perhaps shorter. */
@@ -446,7 +455,7 @@ export class Tensor {
     return build("asStrided", () => readWindow(this.node, { shape, strides, offset }));
   }
   /** A dense copy, if this is not dense. No op needs it, but it can pay where a strided view is read many times. */
-  contiguous(): Tensor {
+  contiguous(): Tensor<D> {
     return build("contiguous", () => contiguous(this.node));
   }
 
@@ -523,7 +532,7 @@ export class Tensor {
     return build("gather", () => rows.gather(this.node, axis, nodeOf(indices, "the indices")));
   }
   /** These integers as i32 rows of zeros, each with a 1 at its index. */
-  oneHot(classes: number): Tensor {
+  oneHot(classes: number): Tensor<"i32"> {
     return build("oneHot", () => rows.oneHot(this.node, classes));
   }
 

@@ -13,7 +13,7 @@ import { constant, stateOp } from "../ops/leaves.js";
 import { setRows } from "../ops/rows.js";
 import { expand } from "../ops/views.js";
 import type { Device } from "./device.js";
-import { type HostData, HostTensor, numbersFrom, snapshot, toHostBytes } from "./host-tensor.js";
+import { type HostData, HostTensor, numbersFrom, type Result, snapshot, toHostBytes } from "./host-tensor.js";
 import { nodeOf, Tensor } from "./tensor.js";
 import { recordWrite, versionsOf } from "./trace.js";
 
@@ -29,7 +29,7 @@ export interface VariableSpec {
  * Storage on a device. As a Tensor, it stands for what it holds at that point of a program: its contents when the run
  * starts, or what the program has since written to it.
  */
-export class Variable extends Tensor {
+export class Variable<D extends DType = DType> extends Tensor<D> {
   readonly device: Device;
   /** No program can write to a frozen variable, so a backend may keep it in the layout that is fastest to multiply. */
   readonly frozen: boolean;
@@ -122,11 +122,11 @@ export class Variable extends Tensor {
   }
 
   /** Its values, once the runs that were started before this call are over. */
-  async read(): Promise<HostTensor> {
+  async read(): Promise<Result<D>> {
     const { dtype, shape, byteLength } = this.storage;
     const bytes = newArray(Uint8Array, byteLength);
     await this.readBytes(bytes, 0);
-    return new HostTensor(dtype, shape, numbersFrom(dtype, bytes));
+    return new HostTensor(dtype, shape, numbersFrom(dtype, bytes)) as Result<D>;
   }
 
   /** Fills `target` with its bytes as a file would store them, from `byteOffset` on. */

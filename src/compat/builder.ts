@@ -1,7 +1,7 @@
 // How a C builder is defined: as a function from its sources' nodes to its result's. The same function checks the
 // arguments and gives the result's shape when the builder is called, and does the work when a graph is lowered.
 import { GgmlError } from "../base/errors.js";
-import { formatShape, padShape, sameShape } from "../graph/layout.js";
+import { formatShape, isDense, padShape, sameShape } from "../graph/layout.js";
 import { apply, type Node } from "../graph/node.js";
 import { asOp, refuse } from "../graph/origin.js";
 import { cast } from "../ops/cast.js";
@@ -45,7 +45,7 @@ export interface Definition<Params> {
 /** A tensor's value, given its root's. */
 export function readThrough(tensor: GgmlTensor, root: Node): Node {
   const { layout } = tensor;
-  const isAll = tensor.view_src === null && sameShape(layout.shape, root.shape);
+  const isAll = tensor.view_src === null && sameShape(layout.shape, root.shape) && isDense(layout);
   return isAll ? root : readWindow(root, layout);
 }
 
@@ -109,7 +109,7 @@ export function record<Params = undefined>(ctx: GgmlContext, definition: Definit
   const { dtype, shape } = rehearse(operation, src, into);
   const tensor = into ? viewOf(into) : asOp(name, () => denseTensor(typeOf(dtype), shape.toReversed()));
   Object.assign(tensor.src, src);
-  return ctx.adopt(Object.assign(tensor, { op, operation }));
+  return ctx.adopt(Object.assign(tensor, { opNumber: op, operation }));
 }
 
 /** Changes a result after it was built, as `ggml_rope_set_offset` does. Nothing changes if the new form is refused. */

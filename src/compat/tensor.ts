@@ -1,17 +1,23 @@
 import { describeValue } from "../api/tree.js";
 import type { Storage } from "../backends/storage.js";
 import { GgmlError } from "../base/errors.js";
-import { type DType, elementCount, LAYOUTS } from "../dtypes/layout.js";
+import { bytesFor, type DType, elementCount, isQuantized, LAYOUTS } from "../dtypes/layout.js";
 import type { Layout, Shape } from "../graph/layout.js";
+import type { Node } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
+import { cast } from "../ops/cast.js";
+import { checkShape } from "../ops/checks.js";
+import { reshape } from "../ops/views.js";
 import type { Operation } from "./builder.js";
-import { GGML_MAX_SRC, GGML_OP_NONE } from "./constants.js";
+import { GGML_MAX_SRC, GGML_OP_CONT, GGML_OP_CPY, GGML_OP_DUP, GGML_OP_NONE } from "./constants.js";
 import type { GgmlBuffer } from "./core/buffer.js";
 import type { Pass } from "./core/pass.js";
 import { dtypeOf } from "./types.js";
 
 /** The largest typed array that every runtime allows. */
 const LARGEST_ARRAY = 2 ** 32;
+
+const COPIES: readonly number[] = [GGML_OP_DUP, GGML_OP_CPY, GGML_OP_CONT];
 
 /** Who took a tensor's memory away: a graph allocator, or the context or buffer that owned it. */
 export type Freer = "allocator" | "owner";
@@ -24,12 +30,13 @@ export class GgmlTensor {
   /** Strides in bytes. */
   nb: number[];
   name = "";
-  op: number = GGML_OP_NONE;
   src: (GgmlTensor | null)[] = new Array(GGML_MAX_SRC).fill(null);
   flags = 0;
   view_src: GgmlTensor | null = null;
   view_offs = 0;
 
+  /** @internal What `op` gives. Builders set it together with `operation`. */
+  opNumber: number = GGML_OP_NONE;
   /** @internal How it is computed. Leaves and plain views have none. */
   operation: Operation | undefined;
   /** @internal Only the node that computes a graph's gradients has one. */
@@ -54,6 +61,26 @@ export class GgmlTensor {
     this.ne = [0, 1, 2, 3].map((axis) => ne[axis] ?? 1);
     const rowBytes = (this.ne[0] / blockLength) * blockBytes;
     this.nb = [blockBytes, rowBytes, rowBytes * this.ne[1], rowBytes * this.ne[1] * this.ne[2]];
+  }
+
+  /** Can be set to `GGML_OP_NONE`, which makes a leaf, or to `GGML_OP_DUP`, `_CPY` or `_CONT`, which copy `src[0]`. */
+  get op(): number {
+    return this.opNumber;
+  }
+
+  set op(op: number) {
+    if (op === this.opNumber) return;
+    if (op !== GGML_OP_NONE && !COPIES.includes(op)) {
+      const allowed = "GGML_OP_NONE, GGML_OP_DUP, GGML_OP_CPY or GGML_OP_CONT";
+      throw new GgmlError("UNSUPPORTED", `tensor.op can be set only to ${allowed}, not ${op}; call the op's builder`);
+    }
+    this.opNumber = op;
+    this.operation = op === GGML_OP_NONE ? undefined : copyInto(this);
+  }
+
+  /** @internal A write would otherwise be lost without a word. */
+  set op_params(_: unknown) {
+    throw new GgmlError("UNSUPPORTED", "a tensor has no op_params here; pass the parameters to the op's builder");
   }
 
   get buffer(): GgmlBuffer | null {
@@ -120,8 +147,12 @@ export class GgmlTensor {
 
   /** @internal Its root's memory, to write to. */
   allocated(caller: string): Storage {
-    const { storage, freedBy, owner } = this.root;
-    if (storage !== undefined) return storage;
+    const { storage, freedBy, owner, type, ne } = this.root;
+    if (storage !== undefined) {
+      // `type` and `ne` can be changed, and kernels check no bounds.
+      if (bytesFor(dtypeOf(type), ne[0] * ne[1] * ne[2] * ne[3]) <= storage.byteLength) return storage;
+      throw new GgmlError("SHAPE", `${caller}: ${this.root} has outgrown its ${storage.byteLength} bytes of memory`);
+    }
     if (freedBy !== undefined) {
       const cause =
         freedBy === "owner" ? "with its context or buffer" : "by its allocator, which holds one graph at a time";
@@ -161,6 +192,21 @@ export class GgmlTensor {
       ? -1
       : this.nb.findIndex((bytes, axis) => bytes === blockBytes && this.ne[axis] % blockLength === 0);
   }
+}
+
+function copyInto(tensor: GgmlTensor): Operation {
+  const lower: Operation["lower"] = ([source]) =>
+    source === undefined
+      ? refuse("USAGE", `${tensor} has no src[0] to copy`)
+      : refilled(source, tensor.shape, tensor.dtype);
+  return { name: "tensor.op", params: undefined, writes: new Set(), lower };
+}
+
+/** @internal The same elements in order, in another shape and dtype. The planner copies only where it must. */
+export function refilled(x: Node, shape: Shape, dtype: DType = x.dtype): Node {
+  if (elementCount(checkShape(shape)) !== x.size)
+    refuse("SHAPE", `ne[${shape.toReversed()}] has another number of elements`);
+  return cast(reshape(isQuantized(x.dtype) && dtype !== x.dtype ? cast(x, "f32") : x, shape), dtype);
 }
 
 export function checkTensor(caller: string, value: unknown): GgmlTensor {

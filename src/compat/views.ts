@@ -21,7 +21,7 @@ type Geometry = Partial<Pick<GgmlTensor, "ne" | "nb" | "view_offs">>;
 function view(name: string, ctx: GgmlContext, op: number, a: GgmlTensor, geometry: () => Geometry): GgmlTensor {
   checkContext(name, ctx);
   return explained(name, [checkTensor(name, a)], () => {
-    const tensor = Object.assign(viewOf(a), geometry(), { op, name: `${a.name} (${SUFFIXES[op]})` });
+    const tensor = Object.assign(viewOf(a), geometry(), { opNumber: op, name: `${a.name} (${SUFFIXES[op]})` });
     if (op !== GGML_OP_NONE) tensor.src[0] = a;
     // Refuses a view that reaches outside its storage.
     readThrough(tensor, placeholder(tensor.root));

@@ -5,6 +5,19 @@ import { type DType, LAYOUTS } from "./layout.js";
 /** The values of a tensor in JavaScript. f16, bf16 and quantised types come as f32, and bool as bytes. */
 export type HostArray = Float32Array | Float64Array | Int8Array | Int16Array | Int32Array | BigInt64Array | Uint8Array;
 
+/** The array that results of a dtype come in. */
+export type ArrayOf<D extends DType> = D extends "f64" | "i64"
+  ? Float64Array
+  : D extends "i32"
+    ? Int32Array
+    : D extends "i16"
+      ? Int16Array
+      : D extends "i8"
+        ? Int8Array
+        : D extends "bool"
+          ? Uint8Array
+          : Float32Array;
+
 interface ArrayType<Values> {
   new (length: number): Values;
   readonly BYTES_PER_ELEMENT: number;

@@ -3,6 +3,7 @@ import { elementCount, isQuantized } from "../dtypes/layout.js";
 import type { Node } from "../graph/node.js";
 import { mul } from "./arithmetic.js";
 import { cast } from "./cast.js";
+import { eq, where } from "./compare.js";
 import { table } from "./leaves.js";
 import { mean, sum } from "./reduce.js";
 import { takeRows } from "./rows.js";
@@ -80,11 +81,12 @@ function blendRows(x: Node, axis: number, taps: Taps): Node {
     return table(`taps ${values}`, dtype, shape, (index) => values[index]);
   };
   const rows = takeRows(reshape(x, [outer, x.shape[axis], inner]), column(0, "i32", [size * count]));
-  const blended =
-    count === 1
-      ? rows
-      : sum(mul(reshape(rows, [outer, size, count, inner]), column(1, rows.dtype, [size, count, 1])), 2);
-  return reshape(blended, x.shape.with(axis, size));
+  if (count === 1) return reshape(rows, x.shape.with(axis, size));
+  const weights = column(1, rows.dtype, [size, count, 1]);
+  const tapped = reshape(rows, [outer, size, count, inner]);
+  // A tap without weight must pass nothing, either way: zero times an infinity is a NaN.
+  const counted = even.some(([, weight]) => weight === 0) ? where(eq(weights, 0), 0, tapped) : tapped;
+  return reshape(sum(mul(counted, weights), 2), x.shape.with(axis, size));
 }
 
 function resampleAxis(x: Node, axis: number, taps: Taps): Node {

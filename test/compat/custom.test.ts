@@ -58,3 +58,39 @@ test("custom_4d has a shape of its own, and finds its sources in dst", () => {
   );
   expect(compute(result)).toEqual([4, 8, 0]);
 });
+
+test.each([g.GGML_OP_DUP, g.GGML_OP_CPY, g.GGML_OP_CONT])("a view whose op is set to %i copies its source", (op) => {
+  const { ctx, matrix, compute } = context();
+  const target = matrix(0, 0, 0, 0);
+  const column = g.ggml_view_2d(ctx, target, 1, 2, target.nb[1], 4);
+  column.op = op;
+  column.src[0] = g.ggml_view_1d(ctx, matrix(1, 2, 3, 4), 2, 8);
+  compute(column);
+  expect([...g.ggml_get_data_f32(target)]).toEqual([0, 3, 0, 4]);
+});
+
+test("other changes to a node's fields work or throw", () => {
+  const { ctx, matrix, compute } = context();
+  const a = matrix(1, 2, 3, 4);
+  const sum = g.ggml_add(ctx, a, a);
+  expect(() => Object.assign(sum, { op: g.GGML_OP_MUL })).toThrow(/call the op's builder/);
+  expect(() => Object.assign(sum, { op_params: [1] })).toThrow(/no op_params/);
+  sum.src[1] = matrix(10, 10, 10, 10);
+  expect(compute(sum)).toEqual([11, 12, 13, 14]);
+
+  sum.op = g.GGML_OP_NONE;
+  g.ggml_set_f32(a, 0);
+  expect(compute(g.ggml_neg(ctx, sum))).toEqual([-11, -12, -13, -14]);
+
+  a.op = g.GGML_OP_DUP;
+  expect(() => compute(a)).toThrow(/no src\[0\]/);
+});
+
+test("changed strides are honoured, and a tensor that has outgrown its memory is refused", () => {
+  const { ctx, matrix, compute } = context();
+  const turned = Object.assign(matrix(1, 2, 3, 4), { nb: [8, 4, 16, 16] });
+  expect(compute(g.ggml_cont(ctx, turned))).toEqual([1, 3, 2, 4]);
+  const a = matrix(1, 2, 3, 4);
+  a.ne[1] = 1000;
+  expect(() => compute(g.ggml_neg(ctx, a))).toThrow(/memory/);
+});

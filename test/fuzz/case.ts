@@ -2,7 +2,17 @@
 import * as ggml from "ggml-ts";
 
 /** What a leaf holds: see `contentsOf`. A pair is a range of whole numbers. */
-export type Fill = "quarters" | "reals" | "positive" | "codes" | "special" | "mask" | readonly [number, number];
+export type Fill =
+  | "quarters"
+  | "reals"
+  | "positive"
+  | "codes"
+  | "special"
+  | "mask"
+  | "offset"
+  | "constant"
+  | "outliers"
+  | readonly [number, number];
 
 export interface Leaf {
   readonly name: string;

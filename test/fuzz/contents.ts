@@ -6,8 +6,10 @@ import { Dice } from "../support/dice.js";
 import type { Fill, Leaf } from "./case.js";
 
 const SPECIAL = [Number.NaN, Number.POSITIVE_INFINITY, Number.NEGATIVE_INFINITY, -0, 1e-40, -1e30, 65_520, 2 ** 31, 90];
+const OFFSETS = [10.1, -300, 2345.678, 30_000, -1e6, 1.7e9];
+const OUTLIERS = [1e4, -1e6, 1e12, -3.4e38, Number.POSITIVE_INFINITY, Number.NaN];
 
-const FLOATS: Record<Extract<Fill, string>, (dice: Dice, index: number) => number> = {
+const FLOATS: Record<Extract<Fill, string>, (dice: Dice, index: number, leaf: Leaf) => number> = {
   // Sums of their products are exact in any order.
   quarters: (dice) => dice.int(-8, 8) / 4,
   reals: (dice) => 4 * dice.next() - 2,
@@ -16,6 +18,11 @@ const FLOATS: Record<Extract<Fill, string>, (dice: Dice, index: number) => numbe
   codes: (dice, index) => (index % 16 === 5 ? dice.pick([-127, 127]) : dice.int(-127, 127)) / 64,
   special: (dice) => (dice.oneIn(12) ? dice.pick(SPECIAL) : dice.int(-8, 8) / 2),
   mask: (dice) => (dice.oneIn(4) ? Number.NEGATIVE_INFINITY : dice.int(-4, 4) / 4),
+  offset: (dice, _, { seed }) => OFFSETS[seed % OFFSETS.length] + dice.int(-8, 8) / 4,
+  // Each row has one value.
+  constant: (_, index, { seed, shape }) => OFFSETS[(seed + Math.floor(index / (shape.at(-1) ?? 1))) % OFFSETS.length],
+  outliers: (dice, _, { shape }) =>
+    dice.oneIn(Math.ceil(elementCount(shape) / 2) + 1) ? dice.pick(OUTLIERS) : dice.int(-8, 8) / 4,
 };
 
 const POOL_BLOCKS = 128;
@@ -33,10 +40,11 @@ function fillWithBlocks(bytes: Uint8Array, dtype: DType, dice: Dice): void {
   }
 }
 
-function numberFor({ dtype, fill }: Leaf, dice: Dice, index: number): number {
+function numberFor(leaf: Leaf, dice: Dice, index: number): number {
+  const { dtype, fill } = leaf;
   if (dtype === "bool") return dice.int(0, 1);
   if (typeof fill !== "string") return dice.int(...fill);
-  if (isFloat(dtype)) return FLOATS[fill](dice, index);
+  if (isFloat(dtype)) return FLOATS[fill](dice, index, leaf);
   if (fill === "special" && dice.oneIn(12)) return dice.pick([-(2 ** 31), 2 ** 31 - 1, 2 ** 24 + 1, -32_768, 127]);
   return dice.int(fill === "positive" ? 1 : -8, 8);
 }

@@ -30,6 +30,8 @@ export class DeadEnd extends Error {}
 /** Building a statement threw something other than a GgmlError, which the case is to show. */
 export class Broken extends Error {}
 
+const PLAIN_FILLS: readonly Fill[] = ["quarters", "quarters", "quarters", "reals"];
+const HARD_FILLS: readonly Fill[] = ["special", "offset", "constant", "outliers"];
 const RESULT_GROWTH = 4;
 const MOST_NEW_NODES = 600;
 
@@ -75,7 +77,7 @@ export class Sketch {
   leaf(shape: readonly number[], wanted: Wanted = {}): Tensor {
     const { dice } = this;
     const { dtype = "f32", kind = dice.pick(["input", "input", "literal", "variable", "frozen"]) } = wanted;
-    const fill = wanted.fill ?? (dice.oneIn(25) ? "special" : dice.pick(["quarters", "quarters", "quarters", "reals"]));
+    const fill = wanted.fill ?? dice.pick(dice.oneIn(6) ? HARD_FILLS : PLAIN_FILLS);
     const allowed = this.scale.elements * (isFloat(dtype) || isQuantized(dtype) ? 16 : RESULT_GROWTH);
     if (elementCount(shape) > Math.max(allowed, 2 ** 15) || !shape.every((extent) => extent >= 0)) throw new DeadEnd();
     const leaf = { name: `x${this.leaves.length}`, kind, dtype, shape, fill, seed: dice.int(0, 2 ** 30) };

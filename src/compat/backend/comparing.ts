@@ -37,8 +37,16 @@ function twinsOf({ leafs, nodes }: GgmlGraph): Map<GgmlTensor, GgmlTensor> {
   };
   for (const tensor of [...leafs, ...nodes]) twinOf(tensor);
   // A map's iterator also visits what is added on the way.
-  for (const [{ nb, name, op, flags, view_offs, operation, src, view_src, pass }, twin] of twins) {
-    Object.assign(twin, { nb: [...nb], name, op, flags, view_offs, operation, pass: pass && mapPass(pass, twinOf) });
+  for (const [{ nb, name, opNumber, flags, view_offs, operation, src, view_src, pass }, twin] of twins) {
+    Object.assign(twin, {
+      nb: [...nb],
+      name,
+      opNumber,
+      flags,
+      view_offs,
+      operation,
+      pass: pass && mapPass(pass, twinOf),
+    });
     Object.assign(twin, { src: src.map((source) => source && twinOf(source)), view_src: view_src && twinOf(view_src) });
   }
   return twins;

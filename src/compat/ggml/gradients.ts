@@ -92,7 +92,7 @@ function newPass({ nodes, toCompute }: GgmlGraph, given: TensorMap): GgmlTensor 
   }
   const forward = toCompute.filter((node) => node.operation !== undefined);
   const between = rootsBetween(parameters, losses, forward);
-  const node = Object.assign(new GgmlTensor(GGML_TYPE_F32, [0]), { name: "backward pass", op: GGML_OP_CUSTOM });
+  const node = Object.assign(new GgmlTensor(GGML_TYPE_F32, [0]), { name: "backward pass", opNumber: GGML_OP_CUSTOM });
   const seeds = new Map(losses.map((loss) => [loss, given.get(loss) ?? newGradient(loss)]));
   const accumulators = new Map(seeds);
   const gradients = new Map<GgmlTensor, GgmlTensor>();
@@ -100,7 +100,7 @@ function newPass({ nodes, toCompute }: GgmlGraph, given: TensorMap): GgmlTensor 
     if (seeds.has(tensor) || !(isParameter(tensor) || between.has(tensor.root))) continue;
     const accumulator = given.get(tensor);
     const gradient = newGradient(tensor, accumulator);
-    Object.assign(gradient, { op: accumulator ? GGML_OP_ADD : GGML_OP_DUP, operation: PART_OF_PASS });
+    Object.assign(gradient, { opNumber: accumulator ? GGML_OP_ADD : GGML_OP_DUP, operation: PART_OF_PASS });
     gradient.src[0] = node;
     gradients.set(tensor, gradient);
     if (accumulator) accumulators.set(tensor, accumulator);

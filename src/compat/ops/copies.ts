@@ -1,22 +1,9 @@
-import { type DType, elementCount, isQuantized } from "../../dtypes/layout.js";
-import type { Shape } from "../../graph/layout.js";
-import type { Node } from "../../graph/node.js";
-import { refuse } from "../../graph/origin.js";
 import { cast } from "../../ops/cast.js";
-import { checkShape } from "../../ops/checks.js";
-import { reshape } from "../../ops/views.js";
 import { record } from "../builder.js";
 import { GGML_OP_CONT, GGML_OP_CPY, GGML_OP_DUP } from "../constants.js";
 import type { GgmlContext } from "../context.js";
-import type { GgmlTensor } from "../tensor.js";
+import { type GgmlTensor, refilled } from "../tensor.js";
 import { dtypeOf } from "../types.js";
-
-/** The same elements in order, in another shape and dtype. The planner makes a copy only where one is needed. */
-function refilled(x: Node, shape: Shape, dtype: DType = x.dtype): Node {
-  if (elementCount(checkShape(shape)) !== x.size)
-    refuse("SHAPE", `ne[${shape.toReversed()}] has another number of elements`);
-  return cast(reshape(isQuantized(x.dtype) && dtype !== x.dtype ? cast(x, "f32") : x, shape), dtype);
-}
 
 export function ggml_dup(ctx: GgmlContext, a: GgmlTensor): GgmlTensor {
   return record(ctx, { name: "ggml_dup", op: GGML_OP_DUP, src: [a], lower: ([x]) => x });

@@ -1,6 +1,6 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 import { GgmlError } from "../../base/errors.js";
-import { allocateArray, type HostArray, hasOwnArrayType } from "../../dtypes/arrays.js";
+import { type ArrayOf, allocateArray, hasOwnArrayType } from "../../dtypes/arrays.js";
 import { type DType, elementCount } from "../../dtypes/layout.js";
 import type { TensorSource } from "../../dtypes/source.js";
 import { type ByteSource, CHUNK_BYTES, closeAll } from "../io/byte-source.js";
@@ -10,11 +10,13 @@ import { TensorTable } from "./table.js";
 import type { UnknownTensor } from "./unknown.js";
 
 /** A tensor's values. `dtype` is the stored type; `data` is a Float32Array for f16, bf16 and quantised types. */
-export interface TensorValues {
-  readonly dtype: DType;
-  readonly shape: readonly number[];
-  readonly data: HostArray;
-}
+export type TensorValues<D extends DType = DType> = D extends DType
+  ? {
+      readonly dtype: D;
+      readonly shape: readonly number[];
+      readonly data: D extends "i64" ? BigInt64Array : ArrayOf<D>;
+    }
+  : never;
 
 /** An open file of named tensors. Only its header has been read. */
 export interface TensorFile extends TensorSource, AsyncDisposable {
@@ -48,7 +50,7 @@ export class OpenTensorFile extends TensorTable implements TensorFile {
     for (let at = 0; at < data.byteLength; at += 16 * CHUNK_BYTES) {
       await readRange(new Uint8Array(data.buffer, at, Math.min(16 * CHUNK_BYTES, data.byteLength - at)), at);
     }
-    return { dtype, shape: [...shape], data };
+    return { dtype, shape: [...shape], data } as TensorValues;
   }
 
   close(): Promise<void> {

@@ -8,6 +8,7 @@ import {
   type Target,
   type Word,
 } from "../language/emitter.js";
+import { piecesIn, walk } from "../loops.js";
 import { spaced, times } from "../nest.js";
 import { L1_AHEAD, readAhead } from "./prefetch.js";
 import { liveLanes, type Operands, type Product, type Tile, tilesThatFit } from "./tiles.js";
@@ -20,6 +21,9 @@ export type FloatLayout = "panels" | "cached panels" | "rows";
 
 /** A single vector would take a broadcast for every multiply-add. */
 const TILE_VECTORS = [4, 3, 2];
+
+/** How many products a running total takes, so that its rounding error does not grow with the depth. */
+const SUM_DEPTH = 256;
 
 /** Outer products: each value of `a` is broadcast, and multiplies vectors of output channels. */
 export function floatProduct(target: Target, element: FloatElement, layout: FloatLayout): Product {
@@ -88,7 +92,21 @@ function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile:
     prefetch?.();
     addSteps(unroll);
   };
-  k.repeat(rounds(), addRound, { hot: true });
+  if (layout === "panels") inBlocks(k, sums.flat(), rounds(), SUM_DEPTH / unroll, addRound);
+  else k.repeat(rounds(), addRound, { hot: true });
   k.repeat(k.word.sub(operands.value("depth"), k.word.mul(rounds(), unroll)), () => addSteps(1));
   return sums;
+}
+
+/** Streamed panels are not cut along the depth, so their sums restart every `size` rounds, a power of two. */
+function inBlocks(k: Emitter, sums: readonly Floats[], rounds: Word, size: number, addRound: () => void): void {
+  const carried = sums.map(() => k.f32.of(0));
+  walk(k, piecesIn(k, rounds, size), [[rounds, -size]], ([left]) => {
+    k.repeat(k.word.min(left, size), addRound, { hot: true });
+    for (const [i, sum] of sums.entries()) {
+      k.set(carried[i], k.f32.add(carried[i], sum));
+      k.set(sum, 0);
+    }
+  });
+  for (const [i, sum] of sums.entries()) k.set(sum, carried[i]);
 }

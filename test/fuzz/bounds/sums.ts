@@ -98,6 +98,16 @@ function raise({ size }: Factor, share: number): void {
   for (let i = 0; i < size.length; i++) size[i] += share * peak;
 }
 
+/** A place shares the rounding errors of its tile, unless the tile's peak is over 128 times that of its own window. */
+function raiseForTiles({ size }: Factor, [, channels, ...extents]: readonly number[]): void {
+  const area = elementCount(extents);
+  const pixelOf = (i: number): number => Math.floor(i / area / channels) * area + (i % area);
+  const peaks = new Float64Array(size.length / channels);
+  for (const [i, value] of size.entries()) peaks[pixelOf(i)] = Math.max(peaks[pixelOf(i)], value);
+  const peak = peaks.reduce((most, value) => (Number.isNaN(value) ? INFINITY : Math.max(most, value)), 0);
+  for (let i = 0; i < size.length; i++) size[i] += Math.min(peak, 128 * peaks[pixelOf(i)]) / 2;
+}
+
 function termCount({ op, inputs: [a, b] }: Node): number {
   if (op.name === "correlate") return elementCount(b.shape.slice(1)) + 1;
   return op.name === "kernelGradient" ? b.size / b.shape[1] : a.shape[a.rank - 1];
@@ -140,8 +150,11 @@ export function products(node: Node, operands: readonly Bounds[]): Bounds {
     // A block's offset and its codes are summed apart, so a small weight errs like a large one.
     raise(b, 1 / 8);
   }
-  // A tile's places share their rounding errors, and each product takes in all of the taps.
-  if (isWinograd) for (const factor of [a, b]) raise(factor, 1 / 2);
+  if (isWinograd) {
+    raiseForTiles(a, node.inputs[0].shape);
+    // Each product takes in all of the taps.
+    raise(b, 1 / 2);
+  }
   const of = (part: (factor: Factor) => Float64Array): Float64Array =>
     evaluate(
       node,
