@@ -24,9 +24,10 @@ export async function embed(device: Device, source: string, flags: EmbedFlags, s
     loadEmbeddingModel(device, source, { type, gpuLayers, pooling, normalize, prefix, signal, onProgress }),
   );
   for (const { place, text } of truncate ? [] : inputs) {
-    const { length } = model.tokenizer.encode(text);
-    if (length <= model.maxContextLength) continue;
-    const lengths = `${place} has ${length} tokens, but the model takes ${model.maxContextLength}`;
+    const limit = model.maxContextLength;
+    const length = model.tokenizer.encodeWithin(text, limit)?.length;
+    if (length !== undefined && length <= limit) continue;
+    const lengths = `${place} has ${length ?? `over ${limit}`} tokens, but the model takes ${limit}`;
     throw new GgmlError("ARGUMENT", `${lengths}; split it, or add --truncate`);
   }
   const bar = new ProgressLine();

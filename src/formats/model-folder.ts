@@ -2,7 +2,7 @@ import { GgmlError, throwIfAborted } from "../base/errors.js";
 import { resolveOnPage } from "../base/host/paths.js";
 import { checkOptions } from "../base/options.js";
 import type { TransferOptions } from "./io/byte-source.js";
-import { readJson, readText } from "./io/text.js";
+import { readAndClose, readJson, readText } from "./io/text.js";
 import { locateFolder } from "./locate.js";
 import { describe } from "./messages.js";
 import { openWeights, type SafetensorsFile } from "./safetensors/open.js";
@@ -13,6 +13,8 @@ export interface ModelFolder {
   has(name: string): Promise<boolean>;
   text(name: string): Promise<string>;
   json(name: string): Promise<unknown>;
+  /** @internal */
+  bytes(name: string): Promise<Uint8Array>;
   /** Opens `model.safetensors`, or all of its shards. */
   weights(): Promise<SafetensorsFile>;
 }
@@ -35,6 +37,7 @@ export async function openModelFolder(source: string | URL, options: TransferOpt
     has: async (name: string): Promise<boolean> => (await folder.find([name])) !== undefined,
     text: async (name: string): Promise<string> => readText(await folder.open(name)),
     json: async (name: string): Promise<unknown> => readJson(await folder.open(name)),
+    bytes: async (name: string): Promise<Uint8Array> => readAndClose(await folder.open(name)),
     weights: (): Promise<SafetensorsFile> => openWeights(folder, options.signal),
   };
 }

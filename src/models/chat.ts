@@ -1,7 +1,7 @@
 import { show } from "../base/values.js";
 import { GgmlError } from "../index.js";
 import { checkOptions } from "./checks.js";
-import { type GenerateOptions, Generation } from "./generation.js";
+import { type GenerateOptions, Generation, promptTooLong } from "./generation.js";
 import type { LanguageModel } from "./model.js";
 import { SESSION_OPTIONS, type Session, type SessionOptions } from "./session.js";
 import type { EncodeChatOptions } from "./tokenizers/chat/encoder.js";
@@ -60,12 +60,14 @@ export class Chat {
     let hasTurn = false;
     const prompt = (): Promise<number[]> => {
       this.#checkIdle();
+      if (typeof sent.content === "string" && tokenizer.isFarPast(sent.content, this.contextLength)) {
+        throw promptTooLong(this.#model, this.contextLength);
+      }
       this.#isReplying = hasTurn = true;
       return tokenizer.encodeChat([...this.#messages, sent], this.#layout);
     };
     return new Generation(this.#model, prompt, options, {
       contextLength: this.contextLength,
-      endTokens: tokenizer.turnEnds,
       session: (): Session => this.#session,
       release: (content: string | undefined): void => {
         if (content !== undefined) this.#messages = [...this.#messages, sent, { role: "assistant", content }];

@@ -36,8 +36,6 @@ export interface GenerationSummary {
 /** @internal Where a generation runs. A stream that is never read never asks for its session. */
 export interface Venue {
   readonly contextLength: number;
-  /** Besides the model's own. */
-  readonly endTokens?: readonly number[];
   session(): Session;
   /** Gets all the text that was read, if any token came. */
   release?(text: string | undefined): Promise<void> | void;
@@ -125,7 +123,7 @@ export class Generation implements AsyncIterable<Piece> {
     const limit = maxTokens === undefined ? Number.POSITIVE_INFINITY : checkInteger("maxTokens", maxTokens, 0);
     const check = (text: Prompt): number[] => promptTokens(model, text, venue.contextLength);
     const tokens = typeof prompt === "function" ? (): Promise<number[]> => prompt().then(check) : check(prompt);
-    const endTokens = new Set([...model.parts.endTokens, ...(venue.endTokens ?? [])]);
+    const endTokens = new Set(model.parts.endTokens);
     const sample = createSampler(sampling, defaults, endTokens);
     this.#progress = new Progress(venue, signal);
     this.#pieces = this.#run(model, venue, tokens, { sample, endTokens, stops: new StopStrings(stop), limit, signal });
@@ -196,14 +194,20 @@ export class Generation implements AsyncIterable<Piece> {
 }
 
 function promptTokens(model: LanguageModel, prompt: Prompt, contextLength: number): number[] {
-  const { tokenizer, vocabularySize, maxContextLength, parts } = model;
-  const tokens = checkTokens(typeof prompt === "string" ? tokenizer.encode(prompt) : prompt, vocabularySize);
-  if (tokens.length > contextLength) {
-    const fix = tokens.length > maxContextLength ? "shorten it" : "shorten it, or ask for a longer context";
-    const lengths = `the prompt has ${tokens.length} tokens, but the context holds ${contextLength}`;
-    throw new GgmlError("ARGUMENT", `${lengths}; ${fix} (the model allows ${maxContextLength})`);
-  }
+  const { tokenizer, vocabularySize, parts } = model;
+  const given = typeof prompt === "string" ? tokenizer.encodeWithin(prompt, contextLength) : prompt;
+  if (given === undefined && typeof prompt === "string") throw promptTooLong(model, contextLength);
+  const tokens = checkTokens(given as ArrayLike<number>, vocabularySize);
+  if (tokens.length > contextLength) throw promptTooLong(model, contextLength, tokens.length);
   if (tokens.length > 0) return tokens;
   if (parts.startToken !== undefined) return [parts.startToken];
   throw new GgmlError("ARGUMENT", "the prompt is empty, and the model has no start token; give it some text");
+}
+
+/** @internal A text that is far too long has no `count`, since it was not encoded to its end. */
+export function promptTooLong({ maxContextLength }: LanguageModel, contextLength: number, count?: number): GgmlError {
+  const mayFit = (count ?? contextLength + 1) <= maxContextLength;
+  const fix = mayFit ? "shorten it, or ask for a longer context" : "shorten it";
+  const lengths = `the prompt has ${count ?? `over ${contextLength}`} tokens, but the context holds ${contextLength}`;
+  return new GgmlError("ARGUMENT", `${lengths}; ${fix} (the model allows ${maxContextLength})`);
 }

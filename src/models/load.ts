@@ -34,13 +34,14 @@ export async function loadModel(
   try {
     const parts = await loadNetwork(device, source, "language", options, async (files) => {
       if (adapter) checkAdapter(adapter, files.architecture);
+      const tokenizer = await files.tokenizer();
       return {
         defaults: await readDefaults(files),
         settings: settingsOf(files),
-        tokenizer: await files.tokenizer(),
+        tokenizer,
         isCausal: files.isCausal(),
         startToken: files.startToken,
-        endTokens: files.endTokens,
+        endTokens: [...new Set([...files.endTokens, ...tokenizer.endTokens])],
       };
     });
     if (adapter === undefined) return new LanguageModel(parts);

@@ -1,4 +1,4 @@
-import { mkdirSync, writeFileSync } from "node:fs";
+import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import fc from "fast-check";
 import { convertToGguf } from "ggml-ts/gguf";
@@ -110,15 +110,20 @@ test.each([
   ["{{ bos_token }}", false, 1],
   ["", true, 1],
   ["", false, 0],
-])("a template that starts with %j, with add_bos_token %s, gives %i start tokens", async (start, add, count) => {
-  const folder = chatFolder("llama-3", { chat_template: `${start}{{ messages[0].content }}`, add_bos_token: add });
-  await convertToGguf(folder, join(folder, "model.gguf"));
-  for (const source of [folder, join(folder, "model.gguf")]) {
-    const tokenizer = await loadTokenizer(source);
-    const cat = tokenizer.encode("cat", { addSpecial: false });
-    expect(await tokenizer.encodeChat([user("cat")])).toEqual([...Array(count).fill(START), ...cat]);
-  }
-});
+])(
+  "a template that starts with %j, where a text gets a start token: %s, gives %i start tokens",
+  async (start, add, count) => {
+    const folder = chatFolder("llama-3", { chat_template: `${start}{{ messages[0].content }}` });
+    const path = join(folder, "tokenizer.json");
+    if (!add) writeFileSync(path, JSON.stringify({ ...JSON.parse(readFileSync(path, "utf8")), post_processor: null }));
+    await convertToGguf(folder, join(folder, "model.gguf"));
+    for (const source of [folder, join(folder, "model.gguf")]) {
+      const tokenizer = await loadTokenizer(source);
+      const cat = tokenizer.encode("cat", { addSpecial: false });
+      expect(await tokenizer.encodeChat([user("cat")])).toEqual([...Array(count).fill(START), ...cat]);
+    }
+  },
+);
 
 describe("the template", () => {
   const textOf = async (tokenizer: Tokenizer, options = {}): Promise<string> =>

@@ -2,7 +2,7 @@ import { join } from "node:path";
 import fc from "fast-check";
 import { type GgufValue, ggufBytes, writeGguf } from "ggml-ts/gguf";
 import { loadTokenizer, type Tokenizer } from "ggml-ts/models";
-import { describe, expect, test } from "vitest";
+import { describe, expect, onTestFinished, test, vi } from "vitest";
 import { tokenizerFromGguf } from "../../src/models/tokenizers/gguf.js";
 import { mergeByRank } from "../../src/models/tokenizers/merging.js";
 import { wordRules, wordSplitter } from "../../src/models/tokenizers/word-patterns.js";
@@ -164,8 +164,26 @@ test.each<[Keys, RegExp]>([
 ])("damaged vocabulary %# is refused", (keys, message) => expectError(() => tokenizerOf(keys), "FORMAT", message));
 
 test("an unknown tokenizer or pre-tokenizer is refused, with the known ones", async () => {
-  await expectError(() => tokenizerOf({ model: "t5" }), "UNSUPPORTED", /"t5".*SentencePiece/);
+  await expectError(() => tokenizerOf({ model: "rwkv" }), "UNSUPPORTED", /"rwkv".*SentencePiece/);
   await expectError(() => tokenizerOf({ ...BYTE_PAIRS, pre: "__proto__" }), "UNSUPPORTED", /"__proto__".*qwen2/);
+});
+
+// The rules are those by which llama.cpp fills its set of end-of-generation tokens.
+test.each<[string[], Keys, string[]]>([
+  [
+    ["<|file_sep|>", "<|fim_pad|>", "<|repo_name|>", "<|fim_middle|>"],
+    {},
+    ["<|file_sep|>", "<|fim_pad|>", "<|repo_name|>"],
+  ],
+  [["<end_of_turn>", "<start_of_turn>", "<eos>", "</s>"], {}, ["<end_of_turn>", "<eos>", "</s>"]],
+  [["x", "y", "z", "w"], { eos_token_id: 0, eot_token_id: 1, eom_token_id: 2 }, ["x", "y", "z"]],
+  [["x", "<|fim_pad|>"], { fim_pad_token_id: 0 }, ["x"]],
+  [["<|end|>", "<|call|>"], {}, ["<|end|>", "<|call|>"]],
+  [["<|end|>", "<|call|>", "<|return|>"], {}, ["<|call|>", "<|return|>"]],
+  [["</s>", "<|tool_response>"], {}, ["<|tool_response>"]],
+])("of %j with %j, generation ends at %j", (tokens, keys, ends) => {
+  const { endTokens } = tokenizerOf({ model: "llama", tokens, add_bos_token: false, ...keys });
+  expect(new Set(endTokens.map((token) => tokens[token]))).toEqual(new Set(ends));
 });
 
 describe("loadTokenizer", () => {
@@ -181,6 +199,17 @@ describe("loadTokenizer", () => {
     const tokenizer = await loadTokenizer(fixture(name));
     expect(tokenizer.decode(tokenizer.encode(`a${control}`))).toBe("a");
     expect(tokenizer.decode(tokenizer.encode(`a${control}`, { parseSpecial: false }))).toBe(`a${control}`);
+  });
+
+  test("warns of a file without tokenizer.ggml.pre, and cuts words by llama.cpp's default rules", async () => {
+    const warn = vi.spyOn(console, "warn").mockImplementation(() => {});
+    onTestFinished(() => warn.mockRestore());
+    const keys = { model: "gpt2", tokens: ["Ġ", "!", "Ġ!"], merges: ["Ġ !"] };
+    const idsWith = async (pre?: string): Promise<number[]> =>
+      (await loadTokenizer(await ggufBytes({ metadata: metadataOf({ ...keys, pre }) }))).encode(" !");
+    expect([await idsWith("gpt-2"), await idsWith("default"), warn.mock.calls]).toEqual([[2], [0, 1], []]);
+    expect(await idsWith()).toEqual([0, 1]);
+    expect(warn.mock.calls).toEqual([[expect.stringMatching(/no tokenizer.ggml.pre.*"default"/)]]);
   });
 
   test("says what is missing", () => expectError(loadTokenizer("absent.gguf"), "NOT_FOUND", /absent\.gguf/));

@@ -33,14 +33,10 @@ describe.each(TINY_MODELS)("%s", async (name) => {
 });
 
 test.each([
-  ["llama-3", "<s>", undefined, 1],
-  ["llama-3", "<s>", true, 1],
-  ["llama-3", "<s>", false, 0],
-  ["llama-tied", "<|im_start|>", undefined, 0],
-  ["llama-tied", "<|im_start|>", true, 1],
-])("%s, whose %s has add_bos_token %s, starts a text with %i of them", async (name, bos, add, count) => {
-  const config = { bos_token: { content: bos }, add_bos_token: add };
-  const tokenizer = await tokenizerIn(edited(name, { "tokenizer_config.json": config }));
+  ["llama-3", "<s>", 1],
+  ["llama-tied", "<|im_start|>", 0],
+])("%s, whose start token is %s, puts %i before a text, and never a second", async (name, bos, count) => {
+  const tokenizer = await tokenizerIn(edited(name, { "tokenizer_config.json": { bos_token: { content: bos } } }));
   const starts = (text: string): number => tokenizer.encode(text).filter((token) => token === 1).length;
   expect([starts("cat"), starts(`${bos}cat`)]).toEqual([count, 1]);
 });

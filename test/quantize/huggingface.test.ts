@@ -163,7 +163,7 @@ describe("the vocabulary", () => {
 
   test("an unknown pre-tokenizer gets a warning, and no name", async () => {
     const pre_tokenizer = { type: "ByteLevel", add_prefix_space: true };
-    const { tokenizer, warnings } = await convert(model("gpt2", { "tokenizer.json": { pre_tokenizer } }));
+    const { tokenizer, warnings } = await convert(model("llama-tied", { "tokenizer.json": { pre_tokenizer } }));
     expect([tokenizer("pre"), warnings]).toEqual([undefined, [expect.stringMatching(/pre-tokenizer.* unknown/)]]);
   });
 
@@ -184,6 +184,7 @@ describe("the vocabulary", () => {
     const folder = model("llama-2");
     const bytes = readFileSync(join(FIXTURES, "sentencepiece/tokenizer.model"));
     writeFileSync(join(folder, "tokenizer.model"), bytes);
+    rmSync(join(folder, "tokenizer.json"));
     const { tokenizer, list } = await convert(folder);
     const [tokens, scores, types] = ["tokens", "scores", "token_type"].map((key) => list(key).slice(0, 310));
     expect({ tokens, scores, types }).toEqual(readJson(join(FIXTURES, "sentencepiece/expected.json")));
@@ -196,11 +197,11 @@ describe("the vocabulary", () => {
   });
 
   test("tokenizer_config.json gives added tokens, special ids and templates", async () => {
+    const added = ["<think>", "<|fim|>", ...Array.from({ length: 15 }, (_, i) => `<${i}>`), "far"];
     const settings = {
-      added_tokens_decoder: { 310: { content: "<think>" }, 311: { content: "<|fim|>" }, 999: { content: "far" } },
+      added_tokens_decoder: Object.fromEntries(added.map((content, i) => [303 + i, { content }])),
       eos_token: { content: "<|im_end|>" },
       pad_token: "<|fim|>",
-      add_bos_token: true,
       chat_template: [
         { name: "default", template: "A" },
         { name: "tool use", template: "B" },
@@ -208,16 +209,15 @@ describe("the vocabulary", () => {
     };
     const folder = model("llama-tied", { "tokenizer_config.json": settings, "config.json": { eos_token_id: 0 } });
     const { file, list, warnings } = await convert(folder);
-    expect(list("token_type").slice(309, 312)).toEqual([5, 4, 3]);
+    expect(list("token_type").slice(302, 305)).toEqual([1, 4, 3]);
     expect(Object.fromEntries(file.metadata)).toMatchObject({
       "tokenizer.ggml.eos_token_id": 2,
-      "tokenizer.ggml.padding_token_id": 311,
-      "tokenizer.ggml.add_bos_token": true,
+      "tokenizer.ggml.padding_token_id": 304,
       "tokenizer.chat_template": "A",
       "tokenizer.chat_template.tool_use": "B",
       "tokenizer.chat_templates": ["tool_use"],
     });
-    expect(warnings).toEqual([expect.stringMatching(/"far" has id 999/)]);
+    expect(warnings).toEqual([expect.stringMatching(/"far" has id 320/)]);
   });
 
   test("a byte order mark and CRLF change nothing", async () => {

@@ -102,15 +102,14 @@ export class EmbeddingModel {
   #encode(text: unknown, place: string, truncate: boolean): number[] {
     if (typeof text !== "string") throw new GgmlError("ARGUMENT", `${place} must be a string, not ${show(text)}`);
     const { recipe, network } = this.#parts;
-    const tokens = checkTokens(this.tokenizer.encode(preparedText(recipe, text)), network.vocabularySize);
-    if (tokens.length === 0) throw new GgmlError("ARGUMENT", `${place} has no tokens`);
-    if (tokens.length <= this.maxContextLength) return tokens;
-    if (!truncate) {
-      const lengths = `${place} has ${tokens.length} tokens, but the model takes ${this.maxContextLength}`;
+    const { tokenizer, maxContextLength: limit } = this;
+    const input = preparedText(recipe, text);
+    const tokens = truncate ? tokenizer.encodeTruncated(input, limit) : tokenizer.encodeWithin(input, limit);
+    if (tokens === undefined || tokens.length > limit) {
+      const lengths = `${place} has ${tokens?.length ?? `over ${limit}`} tokens, but the model takes ${limit}`;
       throw new GgmlError("ARGUMENT", `${lengths}; split it, or pass { truncate: true }`);
     }
-    // The token that closes every text stays.
-    const closing = this.tokenizer.encode("").at(-1) === tokens.at(-1) ? tokens.slice(-1) : [];
-    return [...tokens.slice(0, this.maxContextLength - closing.length), ...closing];
+    if (tokens.length === 0) throw new GgmlError("ARGUMENT", `${place} has no tokens`);
+    return checkTokens(tokens, network.vocabularySize);
   }
 }

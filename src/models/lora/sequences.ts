@@ -78,7 +78,7 @@ async function conversationSequences(
     tokens,
     isLearnt: tokens.map(() => false),
   });
-  const hasEnd = (tokens: number[]): boolean => tokens.some((token) => tokenizer.turnEnds.includes(token));
+  const hasEnd = (tokens: number[]): boolean => tokens.some((token) => tokenizer.endTokens.includes(token));
 
   const startOfReply = async (earlier: readonly ChatMessage[], tokens: number[]): Promise<number> => {
     const prompt = earlier.length > 0 ? await encode(earlier, true) : [];

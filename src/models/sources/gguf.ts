@@ -1,16 +1,13 @@
 import { show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
 import { checkNoHead } from "../../formats/transformers/variants.js";
-import { GgmlError, type GgufFile, type GgufMetadata } from "../../gguf.js";
-import { tokenizerFromGguf } from "../tokenizers/gguf.js";
+import { GgmlError, type GgufFile } from "../../gguf.js";
+import { readGgufTokenizer } from "../tokenizers/gguf.js";
 import type { Tokenizer } from "../tokenizers/tokenizer.js";
 import type { TensorUse } from "../weights/load.js";
 import type { ModelFiles } from "./model-files.js";
 
 const LABEL = "the GGUF file";
-
-/** The metadata has room for one end token of each kind, so the others are known by their spelling. */
-const END_SPELLINGS = ["<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"];
 
 /**
  * Keys that turn a feature on, with the values that leave it off. An architecture reads those that it implements.
@@ -58,26 +55,20 @@ export function ggufFiles(file: GgufFile): ModelFiles {
   const architecture = new Config(LABEL, values).text("general.architecture");
   const config = new Config(LABEL, values, `${architecture}.`);
   const vocabulary = new Config(LABEL, values, "tokenizer.ggml.");
-  const ends = ["eos", "eot", "eom"].flatMap((kind) => vocabulary.tokens(`${kind}_token_id`));
   return {
     metadata,
     architecture,
     config,
     ggufShapes: new Map(tensors.map(({ name, shape }) => [name, shape])),
     startToken: vocabulary.tokens("bos_token_id").at(0),
-    endTokens: [...ends, ...speltEnds(metadata)],
-    tokenizer: async (): Promise<Tokenizer> => tokenizerFromGguf(metadata),
+    endTokens: vocabulary.tokens("eos_token_id"),
+    tokenizer: (): Promise<Tokenizer> => readGgufTokenizer(metadata),
     weights: async (): Promise<GgufFile> => file,
     isCausal: (): boolean => config.flag("attention.causal", true),
     checkSettings: (contextLength: number): void => checkFeatures(config, architecture, contextLength),
     checkUnused: ({ unused }: TensorUse): void => checkAllUsed(unused, architecture),
     close: (): Promise<void> => file.close(),
   };
-}
-
-function speltEnds(metadata: GgufMetadata): number[] {
-  const tokens = metadata.get("tokenizer.ggml.tokens");
-  return Array.isArray(tokens) ? END_SPELLINGS.map((text) => tokens.indexOf(text)).filter((id) => id >= 0) : [];
 }
 
 function checkFeatures(config: Config, architecture: string, contextLength: number): void {

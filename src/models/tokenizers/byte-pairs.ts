@@ -1,5 +1,6 @@
 // Byte-level BPE, which GGUF calls "gpt2".
 import { show } from "../../base/values.js";
+import { GgmlError } from "../../index.js";
 import { byteLevelBytes, byteLevelSpelling } from "./byte-level.js";
 import { mergeByRank } from "./merging.js";
 import { damaged, type Scheme, type TokenTable } from "./token-table.js";
@@ -7,19 +8,25 @@ import { wordRules, wordSplitter } from "./word-patterns.js";
 
 export function bytePairs(table: TokenTable): Scheme {
   const rules = wordRules(table.text("pre") || "default");
+  if ((table.prependScheme() ?? "never") !== "never") {
+    throw new GgmlError("UNSUPPORTED", "tokenizer.ggml.metaspace.prepend_scheme is not supported for byte-level BPE");
+  }
+  const takesWholeWords = table.flag("ignore_merges", rules.takesWholeWords ?? false);
   const ranks = readRanks(table);
   const rankOf = (left: string, right: string): number | undefined => ranks.get(`${left} ${right}`);
 
   const encodeWord = (word: string): number[] => {
     const spelling = byteLevelSpelling(word);
-    const pieces = rules.takesWholeWords && table.ids.has(spelling) ? [spelling] : mergeByRank(spelling, rankOf);
+    if (takesWholeWords && table.ids.has(spelling)) return [table.ids.get(spelling) as number];
     // Some vocabularies lack a few bytes. The models were trained with those bytes left out.
-    return pieces.map((piece) => table.ids.get(piece)).filter((token) => token !== undefined);
+    const symbols = [...spelling].filter((symbol) => table.ids.has(symbol));
+    return mergeByRank(symbols, rankOf).map((piece) => table.ids.get(piece) as number);
   };
 
   return {
     opening: table.added("bos", "<|endoftext|>", rules.addsStart ?? false),
     closing: table.added("eos", "<|endoftext|>", false),
+    isBpe: true,
     words: wordSplitter(rules),
     encodeWord,
     bytes: byteLevelBytes,

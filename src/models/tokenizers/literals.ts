@@ -1,5 +1,12 @@
-/** Cuts a text at the given tokens, the leftmost first and then the longest, into ids and the text between them. */
-export function literalSplitter(tokens: ReadonlyMap<string, number>): (text: string) => (string | number)[] {
+/**
+ * Cuts a text at the given tokens, the leftmost first and then the longest, into ids and the text between them.
+ * A match that `accepts` turns down stays text.
+ */
+export function literalSplitter(
+  tokens: ReadonlyMap<string, number>,
+  accepts?: (token: number, text: string, start: number, end: number) => boolean,
+): (text: string) => (string | number)[] {
+  if (tokens.size === 0) return (text) => (text ? [text] : []);
   const lengthSets = new Map<string, Set<number>>();
   for (const spelling of tokens.keys()) {
     lengthSets.set(spelling[0], (lengthSets.get(spelling[0]) ?? new Set<number>()).add(spelling.length));
@@ -12,7 +19,11 @@ export function literalSplitter(tokens: ReadonlyMap<string, number>): (text: str
     for (let at = 0; at < text.length; at = Math.max(at + 1, start)) {
       for (const length of lengthsByInitial.get(text[at]) ?? []) {
         const token = tokens.get(text.slice(at, at + length));
-        if (token === undefined) continue;
+        if (token === undefined || at + length > text.length) continue;
+        if (accepts && !accepts(token, text, at, at + length)) {
+          at += length - 1;
+          break;
+        }
         if (at > start) parts.push(text.slice(start, at));
         parts.push(token);
         start = at + length;

@@ -1,7 +1,8 @@
+import { VOCABULARY_FILES } from "../../formats/transformers/tokenizer.js";
 import type { FileSource, TransferOptions } from "../../gguf.js";
 import { checkOptions } from "../checks.js";
 import { openSource } from "../sources/open-source.js";
-import { tokenizerFromGguf } from "./gguf.js";
+import { readGgufTokenizer } from "./gguf.js";
 import { readTokenizer } from "./huggingface.js";
 import type { Tokenizer } from "./tokenizer.js";
 
@@ -11,11 +12,11 @@ import type { Tokenizer } from "./tokenizer.js";
  */
 export async function loadTokenizer(source: FileSource, options: TransferOptions = {}): Promise<Tokenizer> {
   options = checkOptions(options, ["signal", "onProgress"]);
-  const opened = await openSource(source, ["tokenizer.json"], options);
+  const opened = await openSource(source, VOCABULARY_FILES, options);
   if ("folder" in opened) return readTokenizer(opened.folder);
   const { file } = opened;
   try {
-    return tokenizerFromGguf(file.metadata);
+    return await readGgufTokenizer(file.metadata);
   } finally {
     await file.close();
   }

@@ -46,8 +46,23 @@ class MergeQueue {
   }
 }
 
+/** A repeated merge keeps its last rank, as in transformers. */
+export function pairRanks(
+  merges: readonly (readonly [string, string])[],
+): (left: string, right: string) => number | undefined {
+  const byLeft = new Map<string, Map<string, number>>();
+  merges.forEach(([left, right], rank) => {
+    byLeft.set(left, (byLeft.get(left) ?? new Map<string, number>()).set(right, rank));
+  });
+  return (left, right) => byLeft.get(left)?.get(right);
+}
+
 /** Starts from characters and joins neighbours, the lowest rank first and then the leftmost, in O(n log n). */
-export function mergeByRank(text: string, rankOf: (left: string, right: string) => number | undefined): string[] {
+export function mergeByRank(
+  text: Iterable<string>,
+  rankOf: (left: string, right: string) => number | undefined,
+  join = (left: string, right: string): string => left + right,
+): string[] {
   const queue = new MergeQueue();
   const link = (left: Piece, right: Piece | undefined): void => {
     const rank = right && rankOf(left.text, right.text);
@@ -67,7 +82,7 @@ export function mergeByRank(text: string, rankOf: (left: string, right: string) 
     const { left } = merge;
     const right = left.next;
     if (left.merge !== merge || !right) continue;
-    left.text += right.text;
+    left.text = join(left.text, right.text);
     right.merge = undefined;
     link(left, right.next);
     if (left.previous) link(left.previous, left);

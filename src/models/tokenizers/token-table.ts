@@ -12,8 +12,10 @@ export type TokenKind = (typeof KINDS)[number];
 export interface Scheme {
   readonly opening: readonly number[];
   readonly closing: readonly number[];
+  readonly isBpe?: boolean;
+  normalize?(text: string): string;
   /** Cuts a text into parts that no token reaches across. */
-  words(text: string): Iterable<string>;
+  words(text: string, startsText: boolean): Iterable<string>;
   encodeWord(word: string): number[];
   bytes(spelling: string, startsText: boolean): Uint8Array;
 }
@@ -58,6 +60,25 @@ export class TokenTable {
 
   text(key: string): string | undefined {
     return this.#read(key, "a string", isString);
+  }
+
+  has(key: string): boolean {
+    return this.#metadata.has(`tokenizer.ggml.${key}`);
+  }
+
+  bytes(key: string): Uint8Array {
+    return Uint8Array.from(this.#list(key, "a byte", isScore) ?? []);
+  }
+
+  prependScheme(): string | undefined {
+    const isScheme = (value: GgufValue): value is string => ["always", "first", "never"].includes(value as string);
+    return this.#read("metaspace.prepend_scheme", "always, first or never", isScheme);
+  }
+
+  /** The tokens that the file names for a role. As in llama.cpp, an id outside the vocabulary names none. */
+  declared(name: string): number[] {
+    const ids = [`${name}_token_id`, `${name}_token_ids`].flatMap((key) => this.#metadata.get(`tokenizer.ggml.${key}`));
+    return ids.map((id) => Number(id)).filter((id) => id in this.spellings);
   }
 
   flag(key: string, fallback: boolean): boolean {

@@ -3,7 +3,7 @@ import { isRecord, show } from "../../base/values.js";
 import { GgmlError } from "../../index.js";
 import { checkInteger, checkOptions, checkTokens } from "../checks.js";
 import { ChatEncoder, type EncodeChatOptions } from "./chat/encoder.js";
-import { type ChatFormat, END_MARKERS } from "./chat/format.js";
+import type { ChatFormat } from "./chat/format.js";
 import type { ChatMessage } from "./chat/messages.js";
 import { withOpening } from "./literals.js";
 import { encodeInPieces } from "./pieces.js";
@@ -14,6 +14,14 @@ export interface Vocabulary {
   readonly opening: readonly number[];
   readonly closing: readonly number[];
   readonly chat: ChatFormat;
+  /** The tokens that end generation: those that the tokenizer's files name, and then those known by their spelling. */
+  readonly endTokens: readonly number[];
+  /** In UTF-16 units, for a method that keeps the whole text. WordPiece has one token for an unknown word of any length. */
+  readonly longestToken?: number;
+  /** `parseSpecial` is false by default. */
+  readonly splitsSpecial?: boolean;
+  /** A text that is too long keeps its end. */
+  readonly truncatesLeft?: boolean;
   /** The text's own tokens. Without `parseSpecial`, a control token that it spells out is ordinary text. */
   encode(text: string, parseSpecial: boolean): number[];
   /** A token's UTF-8, which may be part of a character. Control tokens and unused ids have none. */
@@ -26,6 +34,27 @@ export interface LongTextOptions {
   readonly enough?: number;
   readonly signal: AbortSignal | undefined;
 }
+
+/** @internal Appends each word's tokens, and encodes a word that recurs only once. */
+export function wordAppender(tokens: number[], encodeWord: (word: string) => number[]): (word: string) => void {
+  const seen = new Map<string, number[]>();
+  return (word: string): void => {
+    let encoded = seen.get(word);
+    if (encoded === undefined) {
+      encoded = encodeWord(word);
+      if (seen.size < REMEMBERED_WORDS) seen.set(word, encoded);
+    }
+    for (const token of encoded) tokens.push(token);
+  };
+}
+
+const REMEMBERED_WORDS = 2 ** 20;
+
+/** Cutting a text changes the tokens next to the cut, so this many more are read than are needed. */
+const MARGIN = 256;
+
+/** Such a text is cheap to encode whole, so that a refusal can give its count of tokens. */
+const isShort = (text: string, limit: number): boolean => text.length <= Math.max(2 ** 14, 8 * (limit + MARGIN));
 
 /** Decodes tokens as they come, each in constant time. */
 export interface TextStream {
@@ -42,7 +71,10 @@ export class Tokenizer {
 
   /** @internal */
   constructor(vocabulary: Vocabulary) {
-    this.#vocabulary = vocabulary;
+    // Half of a surrogate pair has no UTF-8.
+    const encode: Vocabulary["encode"] = (text, parseSpecial) =>
+      vocabulary.encode(text.replace(/\p{Cs}/gu, "\ufffd"), parseSpecial);
+    this.#vocabulary = { ...vocabulary, encode };
   }
 
   /**
@@ -50,12 +82,53 @@ export class Tokenizer {
    * does not get a second. Control tokens spelt out in the text are recognised, unless `parseSpecial` is false.
    */
   encode(text: string, options: { readonly addSpecial?: boolean; readonly parseSpecial?: boolean } = {}): number[] {
-    const { addSpecial = true, parseSpecial = true } = checkOptions(options, ["addSpecial", "parseSpecial"]);
+    const { addSpecial = true, parseSpecial } = checkOptions(options, ["addSpecial", "parseSpecial"]);
     if (typeof text !== "string") throw new GgmlError("ARGUMENT", `encode takes a string, not ${show(text)}`);
-    const tokens = this.#vocabulary.encode(text, parseSpecial);
-    if (!addSpecial) return tokens;
-    const { opening, closing } = this.#vocabulary;
-    return [...withOpening(opening, tokens), ...closing];
+    const tokens = this.#vocabulary.encode(text, parseSpecial ?? !this.#vocabulary.splitsSpecial);
+    return addSpecial ? this.#framed(tokens) : tokens;
+  }
+
+  /** @internal As `encode`, but undefined for a text that is far past `limit` tokens, of which little is then read. */
+  encodeWithin(text: string, limit: number): number[] | undefined {
+    if (isShort(text, limit)) return this.encode(text);
+    if (this.#cannotFit(text, limit)) return undefined;
+    const { tokens, isWhole } = this.#read(text, limit, false);
+    return isWhole ? this.#framed(tokens) : undefined;
+  }
+
+  /** @internal Whether a text alone is far past `limit` tokens. One that is too short to tell cheaply is not encoded. */
+  isFarPast(text: string, limit: number): boolean {
+    return !isShort(text, limit) && this.encodeWithin(text, limit) === undefined;
+  }
+
+  /** @internal At most `limit` tokens, with those that go round every text. It reads little more than it keeps. */
+  encodeTruncated(text: string, limit: number): number[] {
+    const { opening, closing, truncatesLeft = false } = this.#vocabulary;
+    const body = withOpening(opening, this.#read(text, limit, truncatesLeft).tokens).slice(opening.length);
+    const room = Math.max(0, limit - opening.length - closing.length);
+    const kept = truncatesLeft ? body.slice(Math.max(0, body.length - room)) : body.slice(0, room);
+    return [...opening, ...kept, ...closing].slice(0, limit);
+  }
+
+  /** Normalisation may shorten a text, so its length has to be twice what the longest tokens could cover. */
+  #cannotFit(text: string, limit: number): boolean {
+    return text.length > 2 * (limit + MARGIN) * (this.#vocabulary.longestToken ?? Number.POSITIVE_INFINITY);
+  }
+
+  /** Encodes ever more of one end of a text, until that has well over `limit` tokens or is the whole. */
+  #read(text: string, limit: number, fromEnd: boolean): { tokens: number[]; isWhole: boolean } {
+    const wanted = limit + MARGIN;
+    for (let length = 4 * wanted; ; ) {
+      const isWhole = length >= text.length;
+      const part = isWhole ? text : fromEnd ? text.slice(-length) : text.slice(0, length);
+      const tokens = this.#vocabulary.encode(part, !this.#vocabulary.splitsSpecial);
+      if (isWhole || tokens.length > wanted) return { tokens, isWhole };
+      length = Math.ceil(length * Math.min(16, Math.max(2, (1.25 * wanted) / tokens.length)));
+    }
+  }
+
+  #framed(tokens: number[]): number[] {
+    return withOpening(this.#vocabulary.opening, tokens).concat(this.#vocabulary.closing);
   }
 
   /**
@@ -73,10 +146,9 @@ export class Tokenizer {
     return this.#vocabulary.chat.controls.get(spelling);
   }
 
-  /** @internal The tokens that end a reply. A model's settings often name only the one that ends a whole text. */
-  get turnEnds(): number[] {
-    const eos = new Map(this.#vocabulary.chat.namedTokens).get("eos_token") ?? "";
-    return [eos, ...END_MARKERS].flatMap((spelling) => this.controlToken(spelling) ?? []);
+  /** @internal The tokens that end a text or a reply. A model's settings often name only one of them. */
+  get endTokens(): readonly number[] {
+    return this.#vocabulary.endTokens;
   }
 
   /** @internal As `encode`, but it leaves the event loop running, and may stop once it has `enough` tokens. */

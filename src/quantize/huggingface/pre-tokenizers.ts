@@ -1,5 +1,6 @@
 // llama.cpp has its pre-tokenizers built in, so a GGUF file holds only a name for the way that text is split.
-import type { Settings } from "./settings.js";
+import type { Json } from "../../formats/transformers/tokenizer.js";
+import { Settings } from "./settings.js";
 
 const CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 const LEAD = String.raw`[^\r\n\p{L}\p{N}]?`;
@@ -22,14 +23,8 @@ const KNOWN: Readonly<Record<string, readonly string[]>> = {
   tekken: [byCase("", String.raw`\p{N}`), "bytes"],
 };
 
-/** The steps of one stage of tokenizer.json, such as its normalizer, with sequences flattened. */
-export function stepsOf(stage: Settings): Settings[] {
-  if (stage.get("type") !== "Sequence") return stage.has("type") ? [stage] : [];
-  return ["normalizers", "pretokenizers", "processors"].flatMap((key) => stage.sections(key));
-}
-
-export function preTokenizerName(steps: readonly Settings[]): string | undefined {
-  const description = JSON.stringify(steps.map(describeStep));
+export function preTokenizerName(steps: readonly Json[]): string | undefined {
+  const description = JSON.stringify(steps.map((step) => describeStep(new Settings("a pre-tokenizer", step))));
   return Object.keys(KNOWN).find((name) => JSON.stringify(KNOWN[name]) === description);
 }
 

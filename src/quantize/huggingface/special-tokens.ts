@@ -1,41 +1,56 @@
 // What surrounds a text: the special tokens, which of them are added to it, and the chat template.
 
-import { isRecord } from "../../base/values.js";
 import { readText } from "../../formats/io/text.js";
 import { isExtent } from "../../formats/tensors/lazy-tensor.js";
 import { readTemplateFiles } from "../../formats/transformers/chat-templates.js";
+import { speltEnds } from "../../formats/transformers/end-tokens.js";
+import type { FolderTokenizer } from "../../formats/transformers/tokenizer.js";
 import type { Keys } from "./architecture.js";
 import type { ModelFiles } from "./model-files.js";
-import { stepsOf } from "./pre-tokenizers.js";
 import type { Settings } from "./settings.js";
 
 /** transformers' names, and llama.cpp's with its spelling. */
-const ROLES = { bos: "bos", eos: "eos", unk: "unknown", sep: "seperator", pad: "padding" };
+const ROLES = { bos: "bos", eos: "eos", unk: "unknown", sep: "seperator", pad: "padding", mask: "mask" };
 
-/** The first of `places` to name a role's token, by its text or by its id, decides. */
-export function specialIds(texts: readonly string[], places: readonly Settings[]): Keys {
-  function idIn(place: Settings, role: string): number | undefined {
-    const token = place.get(`${role}_token`);
-    const named = texts.lastIndexOf((isRecord(token) ? token.content : token) as string);
-    const [id] = named >= 0 ? [named] : [place.get(`${role}_token_id`)].flat();
-    return isExtent(id) && id < texts.length ? id : undefined;
-  }
-  return Object.fromEntries(
-    Object.entries(ROLES).map(([role, key]) => [
-      `${key}_token_id`,
-      places.map((place) => idIn(place, role)).find((id) => id !== undefined),
-    ]),
-  );
-}
+/**
+ * The token of each role, and whether a text gets it. The tokenizer names them, or failing that the model's configs.
+ * @param isWordPiece llama.cpp then puts its bos and its separator round every text.
+ */
+export function specialKeys(
+  { named, added, ids, opening, closing }: FolderTokenizer,
+  configs: readonly Settings[],
+  size: number,
+  isWordPiece: boolean,
+): { keys: Keys; lost: (string | false)[] } {
+  const isId = (id: unknown): id is number => isExtent(id) && id < size;
+  const idOf = (text: string | undefined): number | undefined =>
+    added.find(({ content }) => content === text)?.id ?? ids.get(text as string);
+  const candidates = (role: string): number[] =>
+    [idOf(named.get(`${role}_token`)), ...configs.map((config) => config.get(`${role}_token_id`))].flat().filter(isId);
+  const roles = new Map(Object.keys(ROLES).map((role) => [role, candidates(role).at(0)]));
+  // GGUF adds the very token that has the role.
+  if (opening.length > 0) roles.set("bos", opening[0]);
+  if (closing.length > 0) roles.set(isWordPiece ? "sep" : "eos", closing.at(-1));
 
-/** Which ends of a text get a token. Without a setting, tokenizer.json's template decides, and then `addsBos`. */
-export function addedEnds(settings: Settings, tokenizer: Settings | undefined, addsBos: boolean): Keys {
-  const steps = tokenizer ? stepsOf(tokenizer.section("post_processor")) : [];
-  const template = steps.find((step) => step.get("type") === "TemplateProcessing")?.sections("single");
-  const isSpecial = (index: number): boolean => template?.at(index)?.has("SpecialToken") ?? false;
+  // GGUF has two more places for the end tokens that llama.cpp would not know by their spelling.
+  const known = [roles.get("eos"), ...speltEnds(idOf)];
+  const ends = [...new Set(candidates("eos"))].filter((id) => !known.includes(id));
+  const frames = (count: number): boolean => (isWordPiece ? count === 1 : count <= 1);
+  const keys = {
+    ...Object.fromEntries(Object.entries(ROLES).map(([role, key]) => [`${key}_token_id`, roles.get(role)])),
+    eot_token_id: ends[0],
+    eom_token_id: ends[1],
+    eos_token_ids: ends.length > 2 ? Int32Array.from(ends) : undefined,
+    add_bos_token: opening.length > 0,
+    add_eos_token: closing.length > 0 && !isWordPiece,
+    add_sep_token: isWordPiece || undefined,
+  };
   return {
-    add_bos_token: settings.flag("add_bos_token", tokenizer ? isSpecial(0) : addsBos),
-    add_eos_token: settings.flag("add_eos_token", isSpecial(-1)),
+    keys: Object.fromEntries(Object.entries(keys).filter(([, value]) => value !== undefined)),
+    lost: [
+      !(frames(opening.length) && frames(closing.length)) &&
+        `${opening.length} special tokens before a text and ${closing.length} after it`,
+    ],
   };
 }
 

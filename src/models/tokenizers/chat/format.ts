@@ -24,17 +24,6 @@ export const NAMED_TOKENS = {
   mask_token: "mask",
 };
 
-/** Tokens that end a turn or a text. */
-export const END_MARKERS = new Set([
-  "<|endoftext|>",
-  "<|end_of_text|>",
-  "<|im_end|>",
-  "<|eot_id|>",
-  "<|eom_id|>",
-  "<|end|>",
-  "<end_of_turn>",
-]);
-
 /** Some models, such as DeepSeek's, do not flag the tokens that start a turn as special. */
 export function looksLikeControl(spelling: string): boolean {
   return /^<[|｜].*[|｜]>$/.test(spelling);

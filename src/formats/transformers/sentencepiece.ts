@@ -1,12 +1,28 @@
 // Reads tokenizer.model, which is a protocol buffer.
 import { GgmlError } from "../../base/errors.js";
-import { damaged, type FileFacts, wrongFormat } from "../../formats/messages.js";
-import { type BaseVocabulary, TOKEN_TYPES, type Token } from "./tokens.js";
+import { damaged, type FileFacts, wrongFormat } from "../messages.js";
+
+/** The numbers are SentencePiece's, which GGUF adopted. */
+export const TOKEN_TYPES = { normal: 1, unknown: 2, control: 3, userDefined: 4, unused: 5, byte: 6 } as const;
+
+export interface ScoredPiece {
+  readonly text: string;
+  readonly type: number;
+  readonly score: number;
+}
+
+export interface SentencePieceModel {
+  /** In the order of their ids. */
+  readonly pieces: readonly ScoredPiece[];
+  readonly addsDummyPrefix: boolean;
+  readonly removesExtraSpaces: boolean;
+  readonly charsmap: Uint8Array;
+}
 
 const MODEL = { piece: 1, trainer: 2, normalizer: 3 };
 const PIECE = { text: 1, score: 2, type: 3 };
 const TRAINER = { algorithm: 3 };
-const NORMALIZER = { addsDummyPrefix: 3 };
+const NORMALIZER = { charsmap: 2, addsDummyPrefix: 3, removesExtraSpaces: 4 };
 const BPE = 2;
 const WIRE = { varint: 0, fixed64: 1, sized: 2, fixed32: 5 };
 /** A byte order mark at the start of a piece is part of it. */
@@ -14,25 +30,31 @@ const UTF8 = new TextDecoder("utf-8", { ignoreBOM: true });
 
 type Field = readonly [number: number, value: number | Uint8Array];
 
-export function parseSentencePiece(bytes: Uint8Array, file: FileFacts): BaseVocabulary {
+export function parseSentencePiece(bytes: Uint8Array, file: FileFacts): SentencePieceModel {
   if (bytes[0] !== MODEL.piece * 8 + WIRE.sized) throw wrongFormat(file.label, "a SentencePiece model", bytes);
-  const tokens: Token[] = [];
+  const pieces: ScoredPiece[] = [];
   let algorithm: unknown;
-  let addsSpace = true;
+  let normalizer = new Map<number, Field[1]>();
   for (const [number, value] of fieldsOf(bytes, file)) {
     if (typeof value === "number") continue;
-    if (number === MODEL.piece) tokens.push(parsePiece(tokens.length, value, file));
+    if (number === MODEL.piece) pieces.push(parsePiece(pieces.length, value, file));
     if (number === MODEL.trainer) algorithm = new Map(fieldsOf(value, file)).get(TRAINER.algorithm);
-    if (number === MODEL.normalizer) addsSpace = new Map(fieldsOf(value, file)).get(NORMALIZER.addsDummyPrefix) !== 0;
+    if (number === MODEL.normalizer) normalizer = new Map(fieldsOf(value, file));
   }
   if (algorithm !== BPE) {
-    const fault = "is cut short, or is not a BPE model, which is the kind that llama.cpp runs for this architecture";
-    throw new GgmlError("UNSUPPORTED", `${file.label} ${fault}`);
+    const fix = "save the tokenizer with transformers, which writes a tokenizer.json";
+    throw new GgmlError("UNSUPPORTED", `${file.label} is cut short, or is not a BPE model; ${fix}`);
   }
-  return { model: "llama", tokens, keys: { pre: "default", add_space_prefix: addsSpace } };
+  const charsmap = normalizer.get(NORMALIZER.charsmap);
+  return {
+    pieces,
+    addsDummyPrefix: normalizer.get(NORMALIZER.addsDummyPrefix) !== 0,
+    removesExtraSpaces: normalizer.get(NORMALIZER.removesExtraSpaces) !== 0,
+    charsmap: typeof charsmap === "object" ? charsmap : new Uint8Array(),
+  };
 }
 
-function parsePiece(id: number, bytes: Uint8Array, file: FileFacts): Token {
+function parsePiece(id: number, bytes: Uint8Array, file: FileFacts): ScoredPiece {
   const fields = new Map(fieldsOf(bytes, file));
   const text = fields.get(PIECE.text);
   const score = fields.get(PIECE.score) ?? new Uint8Array(4);
@@ -41,7 +63,7 @@ function parsePiece(id: number, bytes: Uint8Array, file: FileFacts): Token {
   if (typeof text !== "object" || typeof score !== "object" || score.length !== 4 || !isType) {
     throw damaged(file, `piece ${id} is not a text with a score and a type`);
   }
-  return { id, text: UTF8.decode(text), type, score: new DataView(score.buffer, score.byteOffset).getFloat32(0, true) };
+  return { text: UTF8.decode(text), type, score: new DataView(score.buffer, score.byteOffset).getFloat32(0, true) };
 }
 
 function* fieldsOf(bytes: Uint8Array, file: FileFacts): Generator<Field> {

@@ -1,0 +1,488 @@
+// A folder's tokenizer files, resolved into one definition as transformers' AutoTokenizer resolves them.
+// Loading and converting both start from it, so that a folder and the GGUF made of it agree.
+//
+// Ignored, since they change no id of a single text: padding and its side, token type ids, offsets, the template for
+// pairs, and clean_up_tokenization_spaces. BPE dropout is for training. The length limit is the model's own.
+// do_basic_tokenize, never_split, remove_space, keep_accents and sp_model_kwargs are ignored by transformers too.
+import { GgmlError } from "../../base/errors.js";
+import { isRecord, show } from "../../base/values.js";
+import { Config } from "./config.js";
+import { parseSentencePiece, type SentencePieceModel, TOKEN_TYPES } from "./sentencepiece.js";
+
+export type Json = Record<string, unknown>;
+
+export interface TokenizerFolder {
+  has(name: string): Promise<boolean>;
+  text(name: string): Promise<string>;
+  json(name: string): Promise<unknown>;
+  bytes(name: string): Promise<Uint8Array>;
+}
+
+export interface AddedToken {
+  readonly id: number;
+  readonly content: string;
+  readonly special: boolean;
+  /** It is looked for after normalisation. */
+  readonly normalized: boolean;
+  readonly lstrip: boolean;
+  readonly rstrip: boolean;
+  readonly single_word: boolean;
+}
+
+/** A tokenizer.json that has been checked, with each stage as a flat list of steps. */
+export interface TokenizerDefinition {
+  readonly type: "BPE" | "WordPiece" | "Unigram" | "WordLevel";
+  readonly model: Json;
+  /** The model's own tokens, without the added ones. */
+  readonly ids: ReadonlyMap<string, number>;
+  readonly merges: readonly (readonly [string, string])[];
+  readonly added: readonly AddedToken[];
+  readonly normalizers: readonly Json[];
+  readonly preTokenizers: readonly Json[];
+  readonly decoders: readonly Json[];
+  readonly opening: readonly number[];
+  readonly closing: readonly number[];
+  /** Special tokens in a text are ordinary text by default. */
+  readonly splitsSpecial: boolean;
+  readonly truncatesLeft: boolean;
+}
+
+export interface FolderTokenizer extends TokenizerDefinition {
+  /** The spellings of `bos_token` and the like. */
+  readonly named: ReadonlyMap<string, string>;
+  /** The content of tokenizer_config.json. */
+  readonly settings: Json;
+  /** What the definition was made from, in a folder without tokenizer.json. */
+  readonly sentencePiece: SentencePieceModel | undefined;
+}
+
+export const VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"];
+
+const SETTINGS = "tokenizer_config.json";
+const ROLES = ["bos", "eos", "unk", "sep", "pad", "cls", "mask"].map((role) => `${role}_token`);
+const END_OF_TEXT = "<|endoftext|>";
+const BERT_TOKENS = { unk: "[UNK]", sep: "[SEP]", pad: "[PAD]", cls: "[CLS]", mask: "[MASK]" };
+const ROBERTA_TOKENS = { bos: "<s>", eos: "</s>", unk: "<unk>", sep: "</s>", pad: "<pad>", cls: "<s>", mask: "<mask>" };
+
+/** transformers' tokenizer classes whose settings we apply, with the special tokens that each has by default. */
+const CLASSES = {
+  Bert: BERT_TOKENS,
+  GPT2: { bos: END_OF_TEXT, eos: END_OF_TEXT, unk: END_OF_TEXT },
+  Qwen2: { eos: END_OF_TEXT, unk: END_OF_TEXT, pad: END_OF_TEXT },
+  Llama: { bos: "<s>", eos: "</s>", unk: "<unk>" },
+  Roberta: ROBERTA_TOKENS,
+  XLMRoberta: ROBERTA_TOKENS,
+} as const;
+type ClassName = keyof typeof CLASSES;
+
+/** By `tokenizer_class` without its ending, or by `model_type`. */
+const CLASS_OF = new Map<string, ClassName>([
+  ...["Bert", "DistilBert", "Electra", "bert", "distilbert", "electra"].map((name) => [name, "Bert"] as const),
+  ...["GPT2", "gpt2"].map((name) => [name, "GPT2"] as const),
+  ...["Qwen2", "qwen2", "qwen3"].map((name) => [name, "Qwen2"] as const),
+  ...["Roberta", "Bart", "roberta", "bart"].map((name) => [name, "Roberta"] as const),
+  ...["XLMRoberta", "xlm-roberta"].map((name) => [name, "XLMRoberta"] as const),
+  ["Llama", "Llama"],
+]);
+const GENERIC_CLASSES = ["", "PreTrained", "TokenizersBackend"];
+
+const QWEN2_WORDS = String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`;
+
+const replace = (pattern: Json, content: string): Json => ({ type: "Replace", pattern, content });
+const isolate = (pattern: string): Json => ({ type: "Split", pattern: { Regex: pattern }, behavior: "Isolated" });
+const metaspace = (prepend_scheme: string, split: boolean): Json => ({
+  type: "Metaspace",
+  replacement: "▁",
+  prepend_scheme,
+  split,
+});
+const markDecoders = (stripsSpace: boolean): Json[] => [
+  replace({ String: "▁" }, " "),
+  { type: "ByteFallback" },
+  { type: "Fuse" },
+  ...(stripsSpace ? [{ type: "Strip", content: " ", start: 1, stop: 0 }] : []),
+];
+
+/** Undefined for a folder that has none of `VOCABULARY_FILES`. */
+export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderTokenizer | undefined> {
+  let file: string | undefined;
+  for (const name of VOCABULARY_FILES) file ??= (await folder.has(name)) ? name : undefined;
+  if (file === undefined) return undefined;
+  const optional = async (name: string): Promise<Json> =>
+    (await folder.has(name)) ? objectIn(name, await folder.json(name)) : {};
+  const [settings, model] = [await optional(SETTINGS), new Config("config.json", await optional("config.json"))];
+  const config = new Config(SETTINGS, settings);
+  const className = config.text("tokenizer_class", model.text("tokenizer_class", ""));
+  const stem = className.replace(/Tokenizer(Fast)?$/, "");
+  const kind = CLASS_OF.get(stem || model.text("model_type", ""));
+
+  const hasJson = file === "tokenizer.json";
+  if (!hasJson && !kind && !GENERIC_CLASSES.includes(stem)) {
+    const fault = `the tokenizer_class ${show(className)} is supported only with a tokenizer.json`;
+    throw new GgmlError("UNSUPPORTED", `${fault}; save the tokenizer with transformers, which writes one`);
+  }
+  let sentencePiece: SentencePieceModel | undefined;
+  if (file === "tokenizer.model") {
+    const bytes = await folder.bytes(file);
+    sentencePiece = parseSentencePiece(bytes, { label: file, size: bytes.length });
+  }
+  const json = sentencePiece ? fromSentencePiece(sentencePiece, kind, config) : await readJsonOf(folder, file, kind);
+  const base = parseDefinition(file, json);
+  // A class fits one method. A file of another is taken as it stands.
+  const fits = (name: ClassName): boolean => {
+    if (name === "Bert" || name === "XLMRoberta") return base.type === (name === "Bert" ? "WordPiece" : "Unigram");
+    return base.type === "BPE" && base.preTokenizers.some(({ type }) => type === "ByteLevel") === (name !== "Llama");
+  };
+  const usual = ({ "vocab.txt": "Bert", "vocab.json": "GPT2" } as Record<string, ClassName | undefined>)[file];
+  const applied = kind && fits(kind) ? kind : usual;
+
+  // The two older files count only where tokenizer_config.json does not list the added tokens itself.
+  const isLegacy = !config.has("added_tokens_decoder");
+  const tokenMap = isLegacy ? await optional("special_tokens_map.json") : {};
+  const defaults = Object.entries(applied ? CLASSES[applied] : sentencePiece ? CLASSES.Llama : {});
+  const listed = isLegacy ? legacyTokens(await optional("added_tokens.json")) : decoderTokens(config);
+  const known = new Set([...base.added, ...listed].map(({ content }) => content));
+  const roles = {
+    ...Object.fromEntries(
+      defaults.filter(([, text]) => base.ids.has(text) || known.has(text)).map(([key, text]) => [`${key}_token`, text]),
+    ),
+    ...settings,
+    ...tokenMap,
+  };
+  const { named, specials } = specialTokens(roles);
+  const added = joinAdded(base.ids, isLegacy ? [listed, base.added] : [base.added, listed], specials);
+
+  const idOf = (role: string): number[] => {
+    const spelling = named.get(role);
+    return added.filter(({ content }) => content === spelling).map(({ id }) => id);
+  };
+  const definition = { ...base, ...(applied && classSettings(applied, base, config, named)), added };
+  if (applied === "Bert" || applied === "Roberta" || applied === "XLMRoberta") {
+    [definition.opening, definition.closing] = [idOf("cls_token"), idOf("sep_token")];
+  } else if (!hasJson) {
+    // Beside a tokenizer.json, transformers ignores these two: its post-processor decides.
+    definition.opening = config.flag("add_bos_token", false) ? idOf("bos_token") : [];
+    definition.closing = config.flag("add_eos_token", false) ? idOf("eos_token") : [];
+  }
+  const side = config.choice("truncation_side", ["right", "left"], base.truncatesLeft ? "left" : "right");
+  const splitsSpecial = config.flag("split_special_tokens", false);
+  return { ...definition, truncatesLeft: side === "left", splitsSpecial, named, settings, sentencePiece };
+}
+
+/**
+ * The settings of tokenizer_config.json that a class lays over tokenizer.json. The words of a byte-level vocabulary
+ * stay as the file cuts them, which is how the model was trained, though transformers 5 substitutes its class's.
+ */
+function classSettings(
+  name: ClassName,
+  base: TokenizerDefinition,
+  config: Config,
+  named: ReadonlyMap<string, string>,
+): Partial<TokenizerDefinition> {
+  if (name === "Bert") {
+    const lowercase = config.flag("do_lower_case", true);
+    const handle_chinese_chars = config.flag("tokenize_chinese_chars", true);
+    const strip_accents = config.flag("strip_accents", lowercase);
+    const unk_token = named.get("unk_token") ?? base.model.unk_token;
+    return {
+      model: { ...base.model, unk_token, continuing_subword_prefix: "##", max_input_chars_per_word: 100 },
+      normalizers: [{ type: "BertNormalizer", clean_text: true, handle_chinese_chars, strip_accents, lowercase }],
+      preTokenizers: [{ type: "BertPreTokenizer" }],
+    };
+  }
+  const addsSpace = config.flag("add_prefix_space", name === "Llama" || name === "XLMRoberta");
+  if (name === "Llama") {
+    const scheme = addsSpace ? (config.flag("legacy", false) ? "always" : "first") : "never";
+    return { normalizers: [], preTokenizers: [metaspace(scheme, false)], decoders: markDecoders(addsSpace) };
+  }
+  if (name === "XLMRoberta") {
+    return {
+      normalizers: base.normalizers.filter(({ type }) => type === "Precompiled"),
+      preTokenizers: [{ type: "WhitespaceSplit" }, metaspace(addsSpace ? "always" : "never", true)],
+    };
+  }
+  const withSpace = (step: Json): Json => (step.type === "ByteLevel" ? { ...step, add_prefix_space: addsSpace } : step);
+  return { preTokenizers: base.preTokenizers.map(withSpace) };
+}
+
+/** The content of tokenizer.json, or its equivalent for the older files, which leave the steps to the class. */
+async function readJsonOf(folder: TokenizerFolder, file: string, kind: ClassName | undefined): Promise<unknown> {
+  if (file === "tokenizer.json") return folder.json(file);
+  const linesOf = async (name: string): Promise<string[]> => (await folder.text(name)).replace(/\n$/, "").split("\n");
+  if (file === "vocab.txt") {
+    const vocab = Object.fromEntries((await linesOf(file)).map((line, id) => [trimEnd(line), id]));
+    const decoder = { type: "WordPiece", prefix: "##", cleanup: true };
+    return { model: { type: "WordPiece", vocab, unk_token: "[UNK]" }, decoder };
+  }
+  if (!(await folder.has("merges.txt"))) {
+    throw new GgmlError("NOT_FOUND", "the model has vocab.json, but not the merges.txt that goes with it");
+  }
+  const lines = (await linesOf("merges.txt")).map((line) => line.replace(/\r$/, ""));
+  const merges = lines.filter((line) => line && !line.startsWith("#version"));
+  const isQwen = kind === "Qwen2";
+  const bytes = { type: "ByteLevel", add_prefix_space: false, use_regex: !isQwen };
+  return {
+    model: { type: "BPE", vocab: await folder.json(file), merges },
+    normalizer: isQwen ? { type: "NFC" } : null,
+    pre_tokenizer: { type: "Sequence", pretokenizers: isQwen ? [isolate(QWEN2_WORDS), bytes] : [bytes] },
+    decoder: { type: "ByteLevel" },
+  };
+}
+
+/** transformers ranks merges by id for Llama's class, and otherwise by score, with the file's own normalisation. */
+function fromSentencePiece(source: SentencePieceModel, kind: ClassName | undefined, config: Config): Json {
+  const isLlama = kind === "Llama";
+  const pieces = source.pieces.map((piece, id) => ({ ...piece, id }));
+  const textsOf = (type: number): string[] => pieces.filter((piece) => piece.type === type).map(({ text }) => text);
+  const ranked = isLlama
+    ? pieces
+    : pieces.filter(({ type }) => type === TOKEN_TYPES.normal).sort((a, b) => b.score - a.score);
+  const mergeable = new Set(ranked.map(({ text }) => text));
+  const merges = ranked.flatMap(({ text }) =>
+    Array.from({ length: text.length }, (_, at) => [text.slice(0, at), text.slice(at)]).filter((halves) =>
+      halves.every((half) => mergeable.has(half)),
+    ),
+  );
+  const userDefined = isLlama ? [] : textsOf(TOKEN_TYPES.userDefined).sort((a, b) => b.length - a.length);
+  const escaped = userDefined.map((text) => text.replace(/[$()*+.?[\\\]^{|}]/g, "\\$&"));
+  const isLegacy = config.flag("legacy", true);
+  const normalizers = [
+    source.charsmap.length > 0 && { type: "Precompiled", precompiled_charsmap: toBase64(source.charsmap) },
+    source.removesExtraSpaces && replace({ Regex: String.raw`\A +|(?<! ) +\z|(?<= ) +` }, ""),
+    source.addsDummyPrefix && isLegacy && { type: "Prepend", prepend: "▁" },
+    replace({ String: " " }, "▁"),
+  ];
+  const pretokenizers = [
+    source.addsDummyPrefix && !isLegacy && metaspace("first", false),
+    escaped.length > 0 && isolate(escaped.join("|")),
+  ];
+  return {
+    model: {
+      type: "BPE",
+      vocab: Object.fromEntries(pieces.map(({ text, id }) => [text, id])),
+      merges,
+      unk_token: textsOf(TOKEN_TYPES.unknown)[0],
+      fuse_unk: true,
+      byte_fallback: true,
+      ignore_merges: userDefined.length > 0,
+    },
+    added_tokens: pieces
+      .filter(({ type }) => type === TOKEN_TYPES.control || (isLlama && type === TOKEN_TYPES.userDefined))
+      .map(({ text, id, type }) => ({ id, content: text, special: type === TOKEN_TYPES.control, normalized: false })),
+    normalizer: { type: "Sequence", normalizers: normalizers.filter(Boolean) },
+    pre_tokenizer: { type: "Sequence", pretokenizers: pretokenizers.filter(Boolean) },
+    decoder: { type: "Sequence", decoders: markDecoders(source.addsDummyPrefix) },
+  };
+}
+
+/** Checks the content of a tokenizer.json. */
+export function parseDefinition(label: string, content: unknown): TokenizerDefinition {
+  const json = objectIn(label, content);
+  const fault = (reason: string): GgmlError => new GgmlError("FORMAT", `${label} cannot be used: ${reason}`);
+  const listOf = (key: string, list: unknown): unknown[] => {
+    if (Array.isArray(list ?? [])) return (list ?? []) as unknown[];
+    throw fault(`"${key}" must be a list, not ${show(list)}`);
+  };
+  const checkId = (id: unknown): number => {
+    if (Number.isSafeInteger(id) && (id as number) >= 0) return id as number;
+    throw fault(`a token's id is ${show(id)}, and not a whole number`);
+  };
+  const stepsOf = (stage: unknown, key: string): Json[] => {
+    if (stage === undefined || stage === null) return [];
+    const step = objectIn(`each of the ${key} in ${label}`, stage);
+    return step.type === "Sequence" ? listOf(key, step[key]).flatMap((each) => stepsOf(each, key)) : [step];
+  };
+
+  const model = objectIn(`"model" in ${label}`, json.model);
+  // Older files do not name the method.
+  const implied = Array.isArray(model.vocab) ? "Unigram" : model.merges ? "BPE" : "WordPiece";
+  const type = new Config(label, model).choice("type", ["BPE", "WordPiece", "Unigram", "WordLevel"], implied);
+  const ids = new Map<string, number>();
+  if (type === "Unigram") {
+    for (const [id, entry] of listOf("vocab", model.vocab).entries()) {
+      const isPair = Array.isArray(entry) && typeof entry[0] === "string" && typeof entry[1] === "number";
+      if (!isPair) throw fault(`token ${id} is ${show(entry)}, and not a text with a score`);
+      ids.set(entry[0], id);
+    }
+  } else {
+    const vocab = objectIn(`"vocab" in ${label}`, model.vocab);
+    for (const text in vocab) ids.set(text, checkId(vocab[text]));
+  }
+  if (ids.size === 0) throw fault("its vocabulary is empty");
+
+  const prefix = typeof model.continuing_subword_prefix === "string" ? model.continuing_subword_prefix : "";
+  // Older files write a merge as "a b", and newer ones as ["a", "b"].
+  const merges = listOf("merges", model.merges).map((merge) => {
+    const halves = typeof merge === "string" ? merge.split(" ") : merge;
+    if (!Array.isArray(halves) || halves.length !== 2) throw fault(`the merge ${show(merge)} is not a pair of tokens`);
+    const needed = [halves[0], halves[1], halves[0] + String(halves[1]).slice(prefix.length)];
+    const absent = needed.findIndex((text) => !ids.has(text));
+    if (absent < 0) return halves as [string, string];
+    throw fault(`the merge ${show(merge)} needs ${show(needed[absent])}, which is not in its vocabulary`);
+  });
+
+  let [opening, closing]: number[][] = [[], []];
+  for (const step of stepsOf(json.post_processor, "processors")) {
+    const config = new Config(`the post-processor in ${label}`, step);
+    const kind = config.choice("type", ["TemplateProcessing", "BertProcessing", "RobertaProcessing", "ByteLevel"]);
+    if (kind === "ByteLevel") continue;
+    let [before, after] = ["cls", "sep"].map((key) => listOf(key, step[key]).slice(1));
+    if (kind === "TemplateProcessing") {
+      const items = listOf("single", step.single).map((item) => new Config(config.label, item));
+      const texts = items.filter((item) => item.has("Sequence"));
+      if (texts.length !== 1) throw fault("its template must hold the text once");
+      const idsOf = (item: Config): number[] => {
+        const name = item.section("SpecialToken").text("id");
+        const tokens = config.section("special_tokens").section(name).tokens("ids");
+        if (tokens.length > 0) return tokens;
+        throw fault(`its template has no ids for ${show(name)}`);
+      };
+      const at = items.indexOf(texts[0]);
+      [before, after] = [items.slice(0, at).flatMap(idsOf), items.slice(at + 1).flatMap(idsOf)];
+    }
+    [opening, closing] = [[...before.map(checkId), ...opening], closing.concat(after.map(checkId))];
+  }
+
+  return {
+    type,
+    model,
+    ids,
+    merges,
+    added: listOf("added_tokens", json.added_tokens).map((entry) =>
+      addedToken(label, entry, checkId(objectIn(`an added token in ${label}`, entry).id)),
+    ),
+    normalizers: stepsOf(json.normalizer, "normalizers"),
+    preTokenizers: stepsOf(json.pre_tokenizer, "pretokenizers"),
+    decoders: stepsOf(json.decoder, "decoders"),
+    opening,
+    closing,
+    splitsSpecial: json.split_special_tokens === true,
+    truncatesLeft: isRecord(json.truncation) && json.truncation.direction === "Left",
+  };
+}
+
+/** The reverse of `parseDefinition`. */
+export function formatDefinition(definition: TokenizerDefinition): string {
+  const { opening, closing, splitsSpecial, truncatesLeft } = definition;
+  const ends = Object.entries({ opening, closing }).filter(([, ids]) => ids.length > 0);
+  const item = (id: string): Json[] =>
+    ends.some(([name]) => name === id) ? [{ SpecialToken: { id, type_id: 0 } }] : [];
+  const text = (id: string): Json => ({ Sequence: { id, type_id: 0 } });
+  const single = [...item("opening"), text("A"), ...item("closing")];
+  const special_tokens = Object.fromEntries(ends.map(([id, ids]) => [id, { id, ids, tokens: ids.map(String) }]));
+  const sequence = (key: string, steps: readonly Json[]): Json | null =>
+    steps.length > 0 ? { type: "Sequence", [key]: steps } : null;
+  return JSON.stringify({
+    version: "1.0",
+    truncation: truncatesLeft ? { direction: "Left", max_length: 2 ** 31, strategy: "LongestFirst", stride: 0 } : null,
+    split_special_tokens: splitsSpecial || undefined,
+    added_tokens: definition.added,
+    normalizer: sequence("normalizers", definition.normalizers),
+    pre_tokenizer: sequence("pretokenizers", definition.preTokenizers),
+    post_processor: { type: "TemplateProcessing", single, pair: [...single, text("B")], special_tokens },
+    decoder: sequence("decoders", definition.decoders),
+    model: { ...definition.model, type: definition.type },
+  });
+}
+
+function objectIn(label: string, value: unknown): Json {
+  if (isRecord(value)) return value;
+  throw new GgmlError("FORMAT", `${label} must be a JSON object, not ${show(value)}`);
+}
+
+function addedToken(label: string, entry: unknown, id: number, isSpecial = false): AddedToken {
+  const token = new Config(`an added token in ${label}`, typeof entry === "string" ? { content: entry } : entry);
+  const special = isSpecial || token.flag("special", false);
+  const [lstrip, rstrip, single_word] = ["lstrip", "rstrip", "single_word"].map((key) => token.flag(key, false));
+  const normalized = token.flag("normalized", !special);
+  return { id, content: token.text("content"), special, normalized, lstrip, rstrip, single_word };
+}
+
+/** added_tokens.json gives no flags: a token is normalised unless it turns out to be special. */
+type ListedToken = AddedToken & { readonly isBare?: boolean };
+
+function legacyTokens(ids: Json): ListedToken[] {
+  const config = new Config("added_tokens.json", ids);
+  return Object.keys(ids).map((text) => ({ ...addedToken(config.label, text, config.tokens(text)[0]), isBare: true }));
+}
+
+function decoderTokens(config: Config): AddedToken[] {
+  const decoder = config.section("added_tokens_decoder");
+  return decoder.keys().map((id) => {
+    decoder.check(/^\d+$/.test(id), `${show(id)} is no token id`);
+    return addedToken(SETTINGS, decoder.get(id), Number(id));
+  });
+}
+
+/** Any setting whose name ends in "_token" can name one. Their order decides the ids of those that are new. */
+function specialTokens(settings: Json): { named: Map<string, string>; specials: AddedToken[] } {
+  const { extra_special_tokens: extra, additional_special_tokens: additional } = settings;
+  const others = Object.keys(settings).filter((key) => key.endsWith("_token") && !ROLES.includes(key));
+  const entries = [
+    ...ROLES.map((key) => [key, settings[key]] as const),
+    ...others.map((key) => [key, settings[key]] as const).filter(([, value]) => typeof value === "string"),
+    ...Object.entries(isRecord(extra) ? extra : {}),
+  ].filter(([, value]) => value !== undefined && value !== null);
+  const unnamed = [extra, additional].find((list): list is unknown[] => Array.isArray(list) && list.length > 0) ?? [];
+  const specials = [...entries.map(([, value]) => value), ...unnamed].map((each) =>
+    addedToken(SETTINGS, each, 0, true),
+  );
+  return { named: new Map(entries.map(([key], i) => [key, specials[i].content])), specials };
+}
+
+/**
+ * Later lists have the last word on a token's flags. As in transformers, the ids that they state only give an order:
+ * a token has its id in the vocabulary, or else the next that is free.
+ */
+function joinAdded(
+  ids: ReadonlyMap<string, number>,
+  lists: readonly (readonly ListedToken[])[],
+  specials: readonly AddedToken[],
+): AddedToken[] {
+  const listed = new Map(lists.flat().map((token) => [token.content, token]));
+  const tokens = new Map([...listed].sort(([, a], [, b]) => a.id - b.id));
+  for (const token of specials) {
+    const known = tokens.get(token.content);
+    tokens.set(
+      token.content,
+      known ? { ...known, special: true, normalized: known.normalized && !known.isBare } : token,
+    );
+  }
+  tokens.delete("");
+  let next = 0;
+  for (const id of ids.values()) next = Math.max(next, id + 1);
+  return [...tokens.values()].map(({ isBare: _, ...token }) => ({ ...token, id: ids.get(token.content) ?? next++ }));
+}
+
+/** What a Metaspace step puts its mark before: every piece, the text's start, or nothing. */
+export function prependScheme(step: Json): "always" | "first" | "never" {
+  if (step.add_prefix_space === false) return "never";
+  return new Config("a Metaspace step", step).choice("prepend_scheme", ["always", "first", "never"], "always");
+}
+
+// Rust's white space is Unicode's. JavaScript's `trim` takes U+FEFF, and leaves U+0085.
+const SPACE = /\p{White_Space}/u;
+
+export function trimStart(text: string): string {
+  let start = 0;
+  while (start < text.length && SPACE.test(text[start])) start++;
+  return text.slice(start);
+}
+
+export function trimEnd(text: string): string {
+  let end = text.length;
+  while (end > 0 && SPACE.test(text[end - 1])) end--;
+  return text.slice(0, end);
+}
+
+function toBase64(bytes: Uint8Array): string {
+  return btoa(Array.from(bytes, (byte) => String.fromCharCode(byte)).join(""));
+}
+
+/** The bytes of a Precompiled step's table. */
+export function charsmapOf({ precompiled_charsmap: encoded }: Json): Uint8Array {
+  const text = atob(String(encoded ?? ""));
+  const bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  return bytes;
+}

@@ -1,0 +1,44 @@
+// Real tokenizers, from their folders and from the GGUF made of them, against transformers.
+import { execFileSync } from "node:child_process";
+import { fileURLToPath } from "node:url";
+import fc from "fast-check";
+import { loadTokenizer } from "ggml-ts/models";
+import { describe, expect, test } from "vitest";
+import { convertedTokenizer } from "../models/tokenizer-support.js";
+
+const python = process.env.GGML_TS_PYTHON ?? "";
+const ORACLE = fileURLToPath(new URL("../oracles/tokenizer_files.py", import.meta.url));
+
+const FRAGMENTS = [
+  ...[" ", " ", " ", "  ", "\t", "\n", "\r\n", "\u00a0", "\u0085", "\u2028", "\u3000", "\ufeff", "\u200d", "\u0001"],
+  ..."the Hello WORLD 's 'LL 1 23 3.14 . ?! ( < ## ▁ é e\u0301 \u0301 ß ſ İ ǅ ΟΔΟΣ Σ Привет 𐐀 𝐀 🦙 ❤\ufe0f".split(" "),
+  ..."ｶﾞ ｷ ﾊﾟ ｰ ｺﾝﾋﾟｭｰﾀ がぎ 中文 한국어 हिन्दी น้ำ عربي ① ﬁ ² ½ ７ … ™ [MASK] [SEP] <mask> </s> <|endoftext|> <|im_end|>".split(
+    " ",
+  ),
+];
+const TEXTS = fc
+  .sample(fc.array(fc.constantFrom(...FRAGMENTS), { maxLength: 10 }), { seed: 7, numRuns: 2000, unbiased: true })
+  .map((parts) => parts.join(""));
+
+describe.skipIf(!python)("as transformers does (needs GGML_TS_PYTHON)", () => {
+  test.each([
+    "intfloat/e5-small-v2",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "dslim/bert-base-NER",
+    "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+  ])("%s", async (name) => {
+    // AutoTokenizer drops SmolLM2's step for digits, which its tokenizer.json and llama.cpp have.
+    const loader = name.includes("SmolLM2") ? "TokenizersBackend" : "AutoTokenizer";
+    const output = execFileSync(python, [ORACLE, loader, name], { input: JSON.stringify(TEXTS), stdio: "pipe" });
+    const expected: number[][] = JSON.parse(String(output));
+    const source = `hf:${name}`;
+    const tokenizers = { folder: await loadTokenizer(source), gguf: (await convertedTokenizer(source)).tokenizer };
+    for (const [from, tokenizer] of Object.entries(tokenizers)) {
+      const results = TEXTS.map((text, i) => ({ text, ours: `${tokenizer.encode(text)}`, theirs: `${expected[i]}` }));
+      expect.soft(results.filter(({ ours, theirs }) => ours !== theirs).slice(0, 4), from).toEqual([]);
+    }
+  });
+});

@@ -1,0 +1,19 @@
+import { ggufBytes } from "ggml-ts/gguf";
+import { loadTokenizer, type Tokenizer } from "ggml-ts/models";
+import { modelFilesOf } from "../../src/quantize/huggingface/model-files.js";
+import type { Settings } from "../../src/quantize/huggingface/settings.js";
+import { readVocabulary } from "../../src/quantize/huggingface/vocabulary.js";
+
+/** The vocabulary that `convert` writes for a model, in a GGUF file without weights. */
+export async function convertedTokenizer(
+  source: string,
+  size?: number,
+): Promise<{ tokenizer: Tokenizer; bytes: Uint8Array; warnings: string[] }> {
+  const files = await modelFilesOf(source, {});
+  const config = (await files.json("config.json")) as Settings;
+  const warnings: string[] = [];
+  const keys = await readVocabulary(files, config, size ?? config.count("vocab_size"), (each) => warnings.push(each));
+  const metadata = Object.fromEntries(Object.entries(keys).filter(([, value]) => value !== undefined));
+  const bytes = await ggufBytes({ metadata: { "general.architecture": "llama", ...metadata } });
+  return { tokenizer: await loadTokenizer(bytes), bytes, warnings };
+}
