@@ -34,6 +34,8 @@ export default defineConfig({
           name: "unit",
           include: ["test/**/*.test.ts"],
           exclude: ["test/{heavy,webgpu,browser,install}/**"],
+          // The servers of these tests are on loopback, where a developer's proxy could not reach them.
+          env: { no_proxy: "*" },
           testTimeout: 120_000,
         },
       },

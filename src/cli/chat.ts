@@ -1,10 +1,11 @@
 import { createInterface } from "node:readline";
+import { STANDARD_INPUT } from "../base/host/pipes.js";
 import { type Device, GgmlError } from "../index.js";
 import type { Chat, ChatMessage } from "../models/index.js";
 import { type GeneratingFlags, generateOptions, printPieces, sessionOptions } from "./generating.js";
 import { loadWithProgress } from "./load-model.js";
-import { errorLine } from "./terminal.js";
-import { readTextFile } from "./text-file.js";
+import { errorLine, stopFor } from "./terminal.js";
+import { claimInput, readLines, readTextFile } from "./text-file.js";
 import { counted } from "./value-text.js";
 
 export interface ChatFlags extends GeneratingFlags {
@@ -15,7 +16,6 @@ export interface ChatFlags extends GeneratingFlags {
 
 /** The share of the context that old turns give up, so that a reply has room. */
 const REPLY_SHARE = 1 / 4;
-const EXIT_ON_INTERRUPT = 130;
 
 /** Ctrl-C stops the reply that is being written, or else the command. So does a closed pipe. */
 class Interruptions {
@@ -36,7 +36,7 @@ class Interruptions {
     else {
       // The next one ends the process at once.
       process.off("SIGINT", this.interrupt);
-      process.exitCode = EXIT_ON_INTERRUPT;
+      stopFor("SIGINT");
       this.#quitting.abort();
     }
   };
@@ -65,7 +65,8 @@ export async function chat(device: Device, source: string, flags: ChatFlags): Pr
 
 async function converse(device: Device, source: string, flags: ChatFlags, interruptions: Interruptions): Promise<void> {
   const { system, variables } = flags;
-  const template = flags.template === undefined ? undefined : await readTextFile(flags.template);
+  claimInput(STANDARD_INPUT);
+  const template = flags.template === undefined ? undefined : await readTextFile(flags.template, interruptions.quit);
   const model = await loadWithProgress(device, source, flags, interruptions.quit);
   const chat = model.createChat({ system, template, variables, ...sessionOptions(flags) });
   const lengthOf = async (messages: ChatMessage[], content: string): Promise<number> => {
@@ -78,7 +79,11 @@ async function converse(device: Device, source: string, flags: ChatFlags, interr
 
   const isInteractive = Boolean(process.stdin.isTTY && process.stderr.isTTY);
   if (isInteractive) console.error("Ctrl-C stops a reply. Ctrl-D ends the chat.");
-  for await (const line of readLines(isInteractive, interruptions)) {
+  for await (const each of isInteractive ? typedLines(interruptions) : readLines(STANDARD_INPUT, interruptions.quit)) {
+    if (interruptions.quit.aborted) break;
+    if (each.trim() === "") continue;
+    // Files that were joined have a byte-order mark where each began.
+    const line = each.replace(/^\ufeff/, "");
     try {
       await interruptions.replying(async (signal) => {
         await makeRoom(chat, flags.maxTokens ?? undefined, (messages) => lengthOf(messages, line));
@@ -96,28 +101,31 @@ async function converse(device: Device, source: string, flags: ChatFlags, interr
   }
 }
 
-/** The lines that are not blank, without a byte order mark. */
-async function* readLines(terminal: boolean, { quit, interrupt }: Interruptions): AsyncGenerator<string> {
+/** The lines that a person types at a prompt. */
+async function* typedLines({ quit, interrupt }: Interruptions): AsyncGenerator<string> {
   if (quit.aborted) return;
-  const output = terminal ? process.stderr : undefined;
-  const lines = createInterface({ input: process.stdin, output, terminal, crlfDelay: Infinity, signal: quit });
-  let isPrompting = terminal;
+  const lines = createInterface({
+    input: process.stdin,
+    output: process.stderr,
+    terminal: true,
+    crlfDelay: Infinity,
+    signal: quit,
+  });
+  let isPrompting = true;
   // A terminal in raw mode sends Ctrl-C as a key.
   lines.on("SIGINT", interrupt).on("close", () => {
     isPrompting = false;
   });
   try {
-    if (isPrompting) lines.prompt();
+    lines.prompt();
     for await (const line of lines) {
-      if (quit.aborted) break;
-      if (line.trim() !== "") yield line.replace(/^\ufeff/, "");
+      yield line;
       if (isPrompting) lines.prompt(true);
     }
   } finally {
     lines.close();
-    // A pipe that is still open would keep the process alive.
     process.stdin.destroy();
-    output?.write("\n");
+    process.stderr.write("\n");
   }
 }
 

@@ -2,6 +2,8 @@
 import { mkdtemp, rm, stat } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { checkDestinations, KINDS } from "../formats/destination.js";
+import { localPath } from "../formats/locate.js";
 import { convertTensors, openGguf, writeGguf } from "../gguf.js";
 import { crossEntropy, type Device, type Tensor, Weights } from "../index.js";
 import {
@@ -43,13 +45,14 @@ function randomWeights(device: Device): Weights {
   );
 }
 
-async function train(weights: Weights, digits: Dataset<Digits>): Promise<void> {
+async function train(weights: Weights, digits: Dataset<Digits>, signal: AbortSignal | undefined): Promise<void> {
   const optimizer = adamW(weights);
   // The forward pass, the backward pass and the update become one program.
   const history = await fit(classifier(weights), digits, {
     optimizer,
     epochs: EPOCHS,
     batchSize: 64,
+    signal,
     schedule: linearDecay(0.01),
     onEpoch({ epoch, training }) {
       if (epoch === 1 || epoch % 10 === 0)
@@ -80,11 +83,15 @@ async function testAccuracy(device: Device, path: string, digits: Dataset<Digits
 }
 
 async function kilobytes(path: string): Promise<string> {
-  return `${((await stat(path)).size / 1000).toFixed(1)} kB`;
+  return `${((await stat(localPath(path))).size / 1000).toFixed(1)} kB`;
 }
 
 /** Runs the demo. The quantised model is kept as a GGUF file at `output`, if that is given. */
-export async function demo(device: Device, { output }: { output?: string } = {}): Promise<void> {
+export async function demo(
+  device: Device,
+  { output, signal }: { output?: string; signal?: AbortSignal } = {},
+): Promise<void> {
+  await checkDestinations({ "--output": { path: output, kind: KINDS.classifier } });
   const { backend, threads, fallbackReason } = device.info;
   console.log(`backend: ${backend}, ${threads} ${threads === 1 ? "thread" : "threads"}`);
   if (fallbackReason !== undefined) console.log(`native code is not available: ${fallbackReason}`);
@@ -93,7 +100,7 @@ export async function demo(device: Device, { output }: { output?: string } = {})
   console.log(`data: ${training.size} handwritten digits to train on, ${testSet.size} held out`);
 
   const weights = randomWeights(device);
-  await train(weights, training);
+  await train(weights, training, signal);
 
   const folder = await mkdtemp(join(tmpdir(), "ggml-ts-demo-"));
   try {

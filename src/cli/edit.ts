@@ -1,7 +1,10 @@
 import { dirname, resolve } from "node:path";
-import { GgmlError, type GgufMetadata, type GgufType, writeGguf } from "../gguf.js";
+import { isPipe, isStandardInput, labelOfPath } from "../base/host/pipes.js";
+import { localPath } from "../formats/locate.js";
+import { GgmlError, type GgufMetadata, type GgufType } from "../gguf.js";
 import { parseValue } from "./edit-values.js";
-import { transferring, withGguf } from "./model-files.js";
+import { inputPath } from "./flags.js";
+import { rewrite } from "./model-files.js";
 import { readTextFile } from "./text-file.js";
 
 const VERBS = ["set", "set-file", "remove", "rename"] as const;
@@ -28,19 +31,20 @@ export async function edit(
 ): Promise<void> {
   const edits: Edit[] = [];
   for (const flag of flags) {
-    if (flag.verb === "from") edits.push(...(await readEdits(flag.text)));
+    if (flag.verb === "from") edits.push(...(await readEdits(inputPath(flag.text), signal)));
     else edits.push({ ...flag, origin: `--${flag.verb} ${flag.text.slice(0, 80)}`, folder: "." });
   }
   if (edits.length === 0) throw refusal("there is nothing to change; give --set, --set-file, --remove or --rename");
-  await withGguf(input, signal, async (file) => {
-    let { metadata } = file;
+  const change = async (original: GgufMetadata): Promise<GgufMetadata> => {
+    let metadata = original;
     for (const each of edits) {
-      metadata = await apply(metadata, each).catch((cause: unknown) => {
+      metadata = await apply(metadata, each, signal).catch((cause: unknown) => {
         throw cause instanceof GgmlError ? new GgmlError(cause.code, `${each.origin}: ${cause.message}`) : cause;
       });
     }
-    await transferring("writing", signal, (options) => writeGguf(output, { metadata, tensors: file }, options));
-  });
+    return metadata;
+  };
+  await rewrite(input, output, signal, { change, mayBeInPlace: true });
 }
 
 function refusal(message: string): GgmlError {
@@ -48,17 +52,16 @@ function refusal(message: string): GgmlError {
 }
 
 /** Each line is a flag, with or without its dashes. Blank lines and those that start with # are passed over. */
-async function readEdits(path: string): Promise<Edit[]> {
-  return (await readTextFile(path)).split("\n").flatMap((line, index) => {
+async function readEdits(path: string, signal: AbortSignal): Promise<Edit[]> {
+  const folder = isStandardInput(path) || (await isPipe(path)) ? "." : dirname(localPath(path));
+  return (await readTextFile(path, signal)).split("\n").flatMap((line, index) => {
     if (/^\s*(#|$)/.test(line)) return [];
-    const origin = `${path}, line ${index + 1}`;
+    const origin = `${labelOfPath(path)}, line ${index + 1}`;
     const [, word, rest] = /^(?:--)?(\S+)\s+(.*)$/s.exec(line.trim()) ?? [];
     const verb = VERBS.find((each) => each === word?.toLowerCase());
     if (!verb)
       throw refusal(`${origin}: expected one of ${VERBS.join(", ")}, and then a key, but got "${line.slice(0, 40)}"`);
-    return [
-      { verb, text: rest.replace(/=\s*(.*)/s, (_, value) => `=${unquoted(value)}`), origin, folder: dirname(path) },
-    ];
+    return [{ verb, text: rest.replace(/=\s*(.*)/s, (_, value) => `=${unquoted(value)}`), origin, folder }];
   });
 }
 
@@ -72,7 +75,7 @@ function unquoted(value: string): string {
   }
 }
 
-async function apply(metadata: GgufMetadata, { verb, text, folder }: Edit): Promise<GgufMetadata> {
+async function apply(metadata: GgufMetadata, { verb, text, folder }: Edit, signal: AbortSignal): Promise<GgufMetadata> {
   if (verb === "remove") return metadata.with(new Map([[existing(metadata, text), undefined]]));
   const at = text.indexOf("=");
   if (at < 0) throw refusal(`expected ${verb === "rename" ? "OLD=NEW" : "KEY=VALUE"}, but "${text}" has no "="`);
@@ -85,8 +88,15 @@ async function apply(metadata: GgufMetadata, { verb, text, folder }: Edit): Prom
   }
   const type = (stated?.toLowerCase() as GgufType | undefined) ?? metadata.entry(key)?.type;
   const value =
-    verb === "set" ? parseValue(right, type) : parseValue(await readTextFile(resolve(folder, right)), type ?? "string");
+    verb === "set"
+      ? parseValue(right, type)
+      : parseValue(await readTextFile(pathIn(folder, right), signal), type ?? "string");
   return metadata.with(new Map([[key.trim(), value]]));
+}
+
+function pathIn(folder: string, text: string): string {
+  const path = localPath(inputPath(text));
+  return isStandardInput(path) ? path : resolve(folder, path);
 }
 
 function existing(metadata: GgufMetadata, key: string): string {

@@ -1,3 +1,4 @@
+import { labelOfPath } from "../base/host/pipes.js";
 import { ProgressLine } from "../base/host/progress-line.js";
 import { type Device, GgmlError } from "../index.js";
 import { loadEmbeddingModel, type Pooling } from "../models/index.js";
@@ -19,7 +20,7 @@ const GROUP = 1024;
 
 export async function embed(device: Device, source: string, flags: EmbedFlags, signal: AbortSignal): Promise<void> {
   const { type, gpuLayers, pooling, normalize, prefix, truncate } = flags;
-  const inputs = await readInputs(flags);
+  const inputs = await readInputs(flags, signal);
   const model = await withLoadingBar((onProgress) =>
     loadEmbeddingModel(device, source, { type, gpuLayers, pooling, normalize, prefix, signal, onProgress }),
   );
@@ -40,12 +41,16 @@ export async function embed(device: Device, source: string, flags: EmbedFlags, s
   }
 }
 
-async function readInputs({ prompt = [], file }: EmbedFlags): Promise<{ place: string; text: string }[]> {
-  const lines = file === undefined ? [] : (await readTextFile(file)).split("\n");
+async function readInputs(
+  { prompt = [], file }: EmbedFlags,
+  signal: AbortSignal,
+): Promise<{ place: string; text: string }[]> {
+  const lines = file === undefined ? [] : (await readTextFile(file, signal)).split("\n");
+  const label = file && labelOfPath(file);
   const inputs = [
     ...prompt.map((text, i) => ({ place: `prompt ${i + 1}`, text })),
-    ...lines.map((line, i) => ({ place: `line ${i + 1} of ${file}`, text: line.trim() })).filter(({ text }) => text),
+    ...lines.map((line, i) => ({ place: `line ${i + 1} of ${label}`, text: line.trim() })).filter(({ text }) => text),
   ];
   if (inputs.length > 0) return inputs;
-  throw new GgmlError("ARGUMENT", file ? `${file} has no text` : "give a text with -p, or a file of them with -f");
+  throw new GgmlError("ARGUMENT", label ? `${label} has no text` : "give a text with -p, or a file of them with -f");
 }

@@ -1,12 +1,12 @@
 // Declares the commands that look into files and rearrange them. None needs a device.
 import { type Command, InvalidArgumentError } from "commander";
 import type { EditFlag } from "./edit.js";
-import { positive } from "./flags.js";
+import { inputPath, outputPath, positive } from "./flags.js";
 import type { SplitFlags } from "./split.js";
 import { interruption } from "./terminal.js";
 
 const GGUF = "a GGUF file or any of its shards: a path, a URL or hf:owner/name/file";
-const READABLE = `${GGUF}; or a .safetensors file`;
+const READABLE = `${GGUF}; a .safetensors file; or - for standard input`;
 
 const EDIT_HELP = `
 A key keeps its type, and a new key gets one from its value. KEY:TYPE=VALUE gives it: u8, i8, u16, i16, u32, i32,
@@ -26,7 +26,7 @@ export function addFileCommands(program: Command): void {
   program
     .command("info")
     .description("list a model file's metadata and tensors")
-    .argument("<file>", READABLE)
+    .argument("<file>", READABLE, inputPath)
     .option("--json", "print everything, in full, as JSON")
     .action(async (file: string, { json = false }: { json?: boolean }) => {
       const { info } = await import("./info.js");
@@ -36,7 +36,7 @@ export function addFileCommands(program: Command): void {
   program
     .command("dump")
     .description("print a tensor's decoded values, a row on each line")
-    .argument("<file>", READABLE)
+    .argument("<file>", READABLE, inputPath)
     .argument("<tensor>", "the tensor's name")
     .option("--json", "print one flat JSON array")
     .action(async (file: string, tensor: string, { json = false }: { json?: boolean }) => {
@@ -47,8 +47,8 @@ export function addFileCommands(program: Command): void {
   program
     .command("split")
     .description("split a GGUF file into shards, as llama.cpp does")
-    .argument("<in>", GGUF)
-    .argument("<prefix>", "the shards are named PREFIX-00001-of-0000N.gguf and so on")
+    .argument("<in>", GGUF, inputPath)
+    .argument("<prefix>", "the shards are named PREFIX-00001-of-0000N.gguf and so on", outputPath)
     .option("--max-tensors <count>", "the most tensors in a shard (default: 128, without --max-size)", positive)
     .option("--max-size <size>", "the largest size of a shard, such as 500M or 2G", byteCount)
     .action(async (input: string, prefix: string, flags: SplitFlags) => {
@@ -59,11 +59,11 @@ export function addFileCommands(program: Command): void {
   program
     .command("merge")
     .description("join the shards of a split GGUF model into one file")
-    .argument("<shard>", "any one shard, with the others beside it")
-    .argument("<out>", "the file to write")
+    .argument("<shard>", "any one shard, with the others beside it", inputPath)
+    .argument("<out>", "the file to write", outputPath)
     .action(async (shard: string, output: string) => {
-      const { merge } = await import("./merge.js");
-      await merge(shard, output, interruption());
+      const { rewrite } = await import("./model-files.js");
+      await rewrite(shard, output, interruption());
     });
 
   // One list for all flags, since their order matters.
@@ -72,8 +72,8 @@ export function addFileCommands(program: Command): void {
   program
     .command("edit")
     .description("set, remove and rename a GGUF file's metadata keys")
-    .argument("<in>", GGUF)
-    .argument("<out>", "the file to write, which may be the same one")
+    .argument("<in>", GGUF, inputPath)
+    .argument("<out>", "the file to write, which may be the same one", outputPath)
     .option("--set <key=value>", "set a key", collect("set"))
     .option("--set-file <key=file>", "set a key to the contents of a text file", collect("set-file"))
     .option("--remove <key>", "remove a key", collect("remove"))

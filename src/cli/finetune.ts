@@ -1,10 +1,11 @@
 import { existsSync } from "node:fs";
 import { rm } from "node:fs/promises";
 import { ProgressLine } from "../base/host/progress-line.js";
+import { checkDestinations, KINDS } from "../formats/destination.js";
+import { localPath } from "../formats/locate.js";
 import { writeGguf } from "../gguf.js";
 import { type Device, GgmlError } from "../index.js";
 import { type TrainingData, finetune as train } from "../models/index.js";
-import { checkDestinations } from "./destinations.js";
 import { describeDevice } from "./device-text.js";
 import { loadWithProgress, type ModelFlags } from "./load-model.js";
 import { readTextFile } from "./text-file.js";
@@ -36,23 +37,15 @@ export async function finetune(
   flags: FinetuneFlags,
   signal: AbortSignal,
 ): Promise<void> {
-  const {
-    output,
-    checkpoint = `${output}.checkpoint`,
-    steps,
-    epochs,
-    rank,
-    alpha,
-    targets,
-    validateEvery: every,
-    seed,
-  } = flags;
+  const output = localPath(flags.output);
+  const checkpoint = localPath(flags.checkpoint ?? `${output}.checkpoint`);
+  const { steps, epochs, rank, alpha, targets, validateEvery: every, seed } = flags;
   await checkDestinations(
-    { "--output": output, "--checkpoint": checkpoint },
+    { "--output": { path: output, kind: KINDS.adapter }, "--checkpoint": { path: checkpoint, kind: KINDS.checkpoint } },
     { "the model": source, "--file": flags.file, "--validation": flags.validation },
   );
-  const data = await readData(flags.file, flags);
-  const validation = flags.validation === undefined ? flags.holdOut : await readData(flags.validation, flags);
+  const data = await readData(flags.file, flags, signal);
+  const validation = flags.validation === undefined ? flags.holdOut : await readData(flags.validation, flags, signal);
   const model = await loadWithProgress(device, source, flags, signal);
   console.log(describeDevice(device.info));
 
@@ -96,8 +89,12 @@ export async function finetune(
   say(`saved the adapter as ${output} (${((performance.now() - started) / 1000).toFixed(1)} s)`);
 }
 
-async function readData(path: string, { format, keepBlankLines }: FinetuneFlags): Promise<TrainingData> {
-  const text = await readTextFile(path);
+async function readData(
+  path: string,
+  { format, keepBlankLines }: FinetuneFlags,
+  signal: AbortSignal,
+): Promise<TrainingData> {
+  const text = await readTextFile(path, signal);
   const looksLikeJson = /\.(jsonl|ndjson|json)$/i.test(path) || /^\s*\{\s*"/.test(text);
   if (format === "jsonl" || (format === undefined && looksLikeJson)) return { jsonLines: text };
   if (keepBlankLines) return { text };

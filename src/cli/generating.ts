@@ -28,6 +28,6 @@ export async function printPieces(generation: Generation): Promise<void> {
 }
 
 /** A token is text from a file, and could steer a terminal. A pipe gets it exactly. */
-function shown(text: string): string {
+export function shown(text: string): string {
   return process.stdout.isTTY ? text.replace(/[^\n\t]+/g, printable) : text;
 }

@@ -6,8 +6,11 @@ import type { ChatFlags } from "./chat.js";
 import type { FinetuneFlags } from "./finetune.js";
 import {
   type DeviceFlags,
+  inputOnce,
+  inputPath,
   lowerCase,
   once,
+  outputPath,
   positive,
   realNumber,
   repeated,
@@ -17,7 +20,7 @@ import {
 } from "./flags.js";
 import type { PerplexityFlags } from "./perplexity.js";
 import type { RunFlags } from "./run.js";
-import { interruption } from "./terminal.js";
+import { interruption, trainingInterruption } from "./terminal.js";
 import type { TokenizeFlags } from "./tokenize.js";
 import { withDevice } from "./with-device.js";
 
@@ -28,6 +31,11 @@ function jsonObject(text: string): object {
     // Refused below.
   }
   throw new InvalidArgumentError("It must be a JSON object.");
+}
+
+function promptFile(): Option {
+  const description = "take the text from a file, or - for standard input";
+  return new Option("-f, --file <file>", description).argParser(inputOnce).conflicts("prompt");
 }
 
 function generating(command: Command): Command {
@@ -64,7 +72,8 @@ function generating(command: Command): Command {
 export function addLanguageCommands(program: Command): void {
   generating(program.command("run"))
     .description("continue a text with a language model")
-    .requiredOption("-p, --prompt <text>", "the text to continue", once)
+    .option("-p, --prompt <text>", "the text to continue", once)
+    .addOption(promptFile())
     .option("-n, --max-tokens <count>", "stop after this many tokens", wholeNumber, 128)
     .action(async (model: string, flags: DeviceFlags & RunFlags) => {
       const { run } = await import("./run.js");
@@ -75,7 +84,7 @@ export function addLanguageCommands(program: Command): void {
     .description("talk with a language model, on a terminal or a line at a time from a pipe")
     .option("--system <text>", "the system message (default: the template's own, if it has one)", once)
     .option("-n, --max-tokens <count>", "end a reply after this many tokens (default: no limit)", positive)
-    .option("--template <file>", "a Jinja chat template to use instead of the model's", once)
+    .option("--template <file>", "a Jinja chat template to use instead of the model's", inputOnce)
     .option("--variables <json>", `more variables for the template, such as '{"enable_thinking":false}'`, jsonObject)
     .addHelpText("after", "\nCtrl-C stops a reply. Ctrl-D ends the chat.")
     .action(async (model: string, flags: DeviceFlags & ChatFlags) => {
@@ -86,8 +95,9 @@ export function addLanguageCommands(program: Command): void {
   program
     .command("tokenize")
     .description("print a text's token ids as a JSON array")
-    .argument("<model>", "a GGUF file, a Hugging Face folder, or hf:owner/name")
-    .requiredOption("-p, --prompt <text>", "the text", once)
+    .argument("<model>", "a GGUF file, a Hugging Face folder, or hf:owner/name", inputPath)
+    .option("-p, --prompt <text>", "the text", once)
+    .addOption(promptFile())
     .option("--no-special", "neither add special tokens nor recognise them in the text")
     .action(async (model: string, flags: TokenizeFlags) => {
       const { tokenize } = await import("./tokenize.js");
@@ -96,7 +106,7 @@ export function addLanguageCommands(program: Command): void {
 
   withLanguageModel(program.command("perplexity"))
     .description("measure how well a language model predicts a text, as llama.cpp does")
-    .requiredOption("-f, --file <file>", "the text", once)
+    .requiredOption("-f, --file <file>", "the text, or - for standard input", inputOnce)
     .option("-c, --context <tokens>", "the length of a chunk (default: 512, or the model's limit if less)", wholeNumber)
     .option("--chunks <count>", "score at most this many chunks (default: all)", wholeNumber)
     .action(async (model: string, flags: DeviceFlags & PerplexityFlags) => {
@@ -127,10 +137,10 @@ function addFinetuneCommand(program: Command): void {
     .description("train a LoRA adapter for a language model, which may be quantised")
     .requiredOption(
       "-f, --file <file>",
-      "the data: a text, or JSON Lines of text, prompt and completion, or messages",
-      once,
+      "the data: a text, or JSON Lines of text, prompt and completion, or messages; - is standard input",
+      inputOnce,
     )
-    .requiredOption("-o, --output <file>", "the GGUF adapter to write")
+    .requiredOption("-o, --output <file>", "the GGUF adapter to write", outputPath)
     .addOption(new Option("--format <name>", "the data's (default: by its name and start)").choices(["text", "jsonl"]))
     .option("--keep-blank-lines", "learn a text's blank lines too", true)
     .option("--no-keep-blank-lines", "leave them out")
@@ -142,17 +152,21 @@ function addFinetuneCommand(program: Command): void {
     .option("--rank <count>", "the adapter's rank (default: 8)", positive)
     .option("--alpha <number>", "the adapter is scaled by alpha / rank (default: twice the rank)", realNumber)
     .option("--targets <names>", "the layers to adapt, such as attn_q,attn_v (default: all)", (text) => text.split(","))
-    .option("--validation <file>", "data to validate on (default: part of the training data)", once)
+    .option("--validation <file>", "data to validate on (default: part of the training data)", inputOnce)
     .addOption(
       new Option("--hold-out <share>", "the share to validate on (default: 0.1, up to 32 sequences)")
         .argParser(realNumber)
         .conflicts("validation"),
     )
     .option("--validate-every <steps>", "validate and save the checkpoint this often", positive, 50)
-    .option("--checkpoint <file>", "resume from here, and keep it (default: OUTPUT.checkpoint, removed at the end)")
+    .option(
+      "--checkpoint <file>",
+      "resume from here, and keep it (default: OUTPUT.checkpoint, removed at the end)",
+      outputPath,
+    )
     .option("--seed <number>", "for the adapter's first values and the order of the data", wholeNumber, 0)
     .action(async (model: string, flags: DeviceFlags & FinetuneFlags) => {
       const { finetune } = await import("./finetune.js");
-      await withDevice(flags, (device) => finetune(device, model, flags, interruption()));
+      await withDevice(flags, (device) => finetune(device, model, flags, trainingInterruption(flags.output)));
     });
 }

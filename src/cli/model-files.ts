@@ -1,5 +1,17 @@
 // Opening and writing files for a command: with a progress bar, and with warnings on standard error.
-import { type GgufFile, type GgufWriteOptions, openGguf, openSafetensors, type SafetensorsFile } from "../gguf.js";
+import { checkWritable } from "../base/host/file-writer.js";
+import { isStandardInput } from "../base/host/pipes.js";
+import { checkDestinations, identityOf, KINDS, kindOfGguf } from "../formats/destination.js";
+import { drainIfPipe, type FileSource, localPath, locateFile } from "../formats/locate.js";
+import {
+  type GgufFile,
+  type GgufMetadata,
+  type GgufWriteOptions,
+  openGguf,
+  openSafetensors,
+  type SafetensorsFile,
+  writeGguf,
+} from "../gguf.js";
 import { ProgressBar } from "./progress.js";
 
 export async function transferring<T>(
@@ -20,7 +32,7 @@ export async function transferring<T>(
 }
 
 export async function withGguf(
-  source: string,
+  source: FileSource,
   signal: AbortSignal,
   use: (file: GgufFile) => Promise<void>,
 ): Promise<void> {
@@ -33,9 +45,42 @@ export async function withTensorFile(
   signal: AbortSignal,
   use: (file: GgufFile | SafetensorsFile) => Promise<void>,
 ): Promise<void> {
-  if (!/\.safetensors(\.index\.json)?(\?|$)/i.test(source)) return withGguf(source, signal, use);
+  const contents = await drainIfPipe(source, signal);
+  if (!(await isSafetensors(contents))) return withGguf(contents, signal, use);
   const file = await transferring("downloading", signal, ({ onProgress }) =>
-    openSafetensors(source, { signal, onProgress }),
+    openSafetensors(contents, { signal, onProgress }),
   );
   await use(file).finally(() => file.close());
+}
+
+/** By its name, or if it has none, by the JSON that follows its header's length. */
+async function isSafetensors(source: FileSource): Promise<boolean> {
+  if (typeof source === "string" && !isStandardInput(source))
+    return /\.safetensors(\.index\.json)?(\?|$)/i.test(source);
+  const file = await locateFile(source, {}).open();
+  const head = new Uint8Array(Math.min(9, file.size));
+  await file.read(head, 0).finally(() => file.close());
+  return /^.{4}\0{4}\{/s.test(String.fromCharCode(...head));
+}
+
+/** Writes a GGUF file's tensors again as one file, with the metadata that `change` gives. */
+export async function rewrite(
+  input: string,
+  output: string,
+  signal: AbortSignal,
+  {
+    change,
+    mayBeInPlace = false,
+  }: { change?: (metadata: GgufMetadata) => Promise<GgufMetadata>; mayBeInPlace?: boolean } = {},
+): Promise<void> {
+  const identity = mayBeInPlace ? await identityOf(output) : undefined;
+  const isInPlace = identity !== undefined && identity === (await identityOf(input));
+  if (isInPlace) await checkWritable(localPath(output));
+  // Once before any download, and again when the input's kind is known.
+  else await checkDestinations({ "the output": { path: output, kind: KINDS.gguf } }, { "the input": input });
+  await withGguf(input, signal, async (file) => {
+    const metadata = (await change?.(file.metadata)) ?? file.metadata;
+    if (!isInPlace) await checkDestinations({ "the output": { path: output, kind: kindOfGguf(metadata) } });
+    await transferring("writing", signal, (options) => writeGguf(output, { metadata, tensors: file }, options));
+  });
 }

@@ -17,7 +17,7 @@ export async function perplexity(
   signal: AbortSignal,
 ): Promise<void> {
   // llama.cpp drops the last line's end too.
-  const text = (await readTextFile(flags.file)).replace(/\n$/, "");
+  const text = (await readTextFile(flags.file, signal)).replace(/\n$/, "");
   const model = await loadWithProgress(device, source, flags, signal);
   const line = new ProgressLine();
   const { perplexity, standardError, chunks, scoredTokens } = await measure(model, text, {

@@ -1,3 +1,4 @@
+import { checkDestinations, KINDS } from "../formats/destination.js";
 import {
   type QuantizedTensor,
   type QuantizeOptions,
@@ -17,6 +18,8 @@ export async function quantize(
   flags: QuantizeFlags,
   signal: AbortSignal,
 ): Promise<void> {
+  // The library allows this, but here a slip would cost the only copy at full precision.
+  await checkDestinations({ "the output": { path: output, kind: KINDS.gguf } }, { "the input": input });
   const bar = new ProgressBar();
   const report = await quantizeGguf(input, output, type as QuantizeType, {
     ...flags,

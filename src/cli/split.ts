@@ -1,5 +1,7 @@
 import { stat } from "node:fs/promises";
-import { writeGgufShards } from "../gguf.js";
+import { checkWritable } from "../base/host/file-writer.js";
+import { checkDestinations, KINDS, kindOfGguf } from "../formats/destination.js";
+import { stemOf, writeShards } from "../formats/gguf/write-shards.js";
 import { transferring, withGguf } from "./model-files.js";
 import { warn } from "./terminal.js";
 
@@ -9,11 +11,18 @@ export interface SplitFlags {
 }
 
 /** Prints the shards' paths. */
-export function split(input: string, prefix: string, flags: SplitFlags, signal: AbortSignal): Promise<void> {
+export async function split(input: string, prefix: string, flags: SplitFlags, signal: AbortSignal): Promise<void> {
   const { maxTensors, maxSize: maxBytes } = flags;
-  return withGguf(input, signal, async (file) => {
+  // Before any download.
+  await checkWritable(`${stemOf(prefix)}-00001-of-00001.gguf`);
+  await withGguf(input, signal, async (file) => {
+    const checkPaths = (paths: readonly string[]): Promise<void> => {
+      const kind = paths.length > 1 ? KINDS.shard : kindOfGguf(file.metadata);
+      const shards = paths.map((path, index) => [`shard ${index + 1}`, { path, kind }]);
+      return checkDestinations(Object.fromEntries(shards), { "the input": input });
+    };
     const paths = await transferring("writing", signal, (options) =>
-      writeGgufShards(prefix, { metadata: file.metadata, tensors: file }, { ...options, maxTensors, maxBytes }),
+      writeShards(prefix, { metadata: file.metadata, tensors: file }, { ...options, maxTensors, maxBytes }, checkPaths),
     );
     console.log(paths.join("\n"));
     if (maxBytes === undefined) return;

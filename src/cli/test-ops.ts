@@ -44,8 +44,9 @@ export async function testOps(mode: ModeName, flags: TestOpsFlags, signal: Abort
       console.log(`  ${describeCase(opCase)}: ${verdict.text}`);
       if (verdict.passed) passed++;
       else failed++;
+      // At once, since a closed pipe may end the command before the last case.
+      if (failed > 0) process.exitCode = 1;
     }
   }
   if (failed > 0 || (mode !== "perf" && mode !== "support")) console.log(`${passed} passed, ${failed} failed`);
-  if (failed > 0) process.exitCode = 1;
 }

@@ -1,23 +1,91 @@
-import { readFile } from "node:fs/promises";
+// The one reader of the text that users give to a command, from a file, a pipe or standard input.
+import { constants } from "node:buffer";
+import { TextDecoder } from "node:util";
+import { isPipe, isStandardInput, labelOfPath, readInOrder } from "../base/host/pipes.js";
+import { encodingOf } from "../formats/io/text.js";
+import { localPath } from "../formats/locate.js";
 import { GgmlError } from "../gguf.js";
 
-/** Reads a file as editors save it: UTF-8, or UTF-16 with a byte-order mark, and with any kind of line ending. */
-export async function readTextFile(path: string): Promise<string> {
-  const bytes = await readFile(path).catch((cause: Error) => {
-    // Node's form is "ENOENT: no such file or directory, open '/the/path'".
-    throw new GgmlError("IO", `cannot read ${path}: ${cause.message.replace(/^E[A-Z]+: ([^,]+).*/s, "$1")}`, { cause });
-  });
-  const mark = bytes.toString("hex", 0, 2);
-  const text = decode(bytes, mark === "fffe" ? "utf-16le" : mark === "feff" ? "utf-16be" : "utf-8");
-  // UTF-16 without a mark, and UTF-32, decode without complaint but leave NULs.
-  if (text !== undefined && !text.includes("\0")) return text.replace(/\r\n?/g, "\n");
-  throw new GgmlError("FORMAT", `${path} is not text in UTF-8, or in UTF-16 with a byte-order mark; save it as UTF-8`);
+let isInputTaken = false;
+
+/** A second reader of standard input would find it empty. */
+export function claimInput(path: string): void {
+  if (!isStandardInput(path)) return;
+  if (isInputTaken) throw new GgmlError("ARGUMENT", "standard input can be read only once; name a file for the other");
+  isInputTaken = true;
 }
 
-function decode(bytes: Uint8Array, encoding: string): string | undefined {
-  try {
-    return new TextDecoder(encoding, { fatal: true }).decode(bytes);
-  } catch {
-    return undefined;
+/** Reads text as editors save it: UTF-8, or UTF-16 with a byte-order mark. Every kind of line ending becomes \n. */
+export async function readTextFile(path: string, signal?: AbortSignal): Promise<string> {
+  claimInput(path);
+  let text = "";
+  for await (const piece of readPieces(path, signal)) text = joined(path, text, piece);
+  return text;
+}
+
+/** The same text, a line at a time. A pipe's lines are given as they come, and a file's once all of it has been read. */
+export async function* readLines(path: string, signal: AbortSignal): AsyncGenerator<string> {
+  const pieces = (await isPipe(path)) ? readPieces(path, signal) : await gathered(readPieces(path, signal));
+  let unfinished = "";
+  for await (const piece of pieces) {
+    const [first, ...others] = piece.split("\n");
+    const lines = [joined(path, unfinished, first), ...others];
+    unfinished = lines.pop() ?? "";
+    yield* lines;
   }
+  if (unfinished !== "") yield unfinished;
+}
+
+async function gathered(pieces: AsyncIterable<string>): Promise<string[]> {
+  const all: string[] = [];
+  for await (const piece of pieces) all.push(piece);
+  return all;
+}
+
+function joined(path: string, text: string, more: string): string {
+  if (text.length + more.length <= constants.MAX_STRING_LENGTH) return text + more;
+  const limit = `over ${constants.MAX_STRING_LENGTH} characters`;
+  throw new GgmlError("FORMAT", `${labelOfPath(path)} is too long, at ${limit}; split it`);
+}
+
+async function* readPieces(path: string, signal: AbortSignal | undefined): AsyncGenerator<string> {
+  let decoder: TextDecoder | undefined;
+  let endsInReturn = false;
+  const decode = (bytes: Uint8Array, stream: boolean): string => {
+    decoder ??= new TextDecoder(encodingOf(bytes), { fatal: true });
+    const raw = decodeOrRefuse(path, decoder, bytes, stream);
+    const text = endsInReturn ? raw.replace(/^\n/, "") : raw;
+    if (raw !== "") endsInReturn = raw.endsWith("\r");
+    return text.replace(/\r\n?/g, "\n");
+  };
+  let held = new Uint8Array();
+  for await (const chunk of readInOrder(localPath(path), signal)) {
+    const bytes = held.length > 0 ? Buffer.concat([held, chunk]) : chunk;
+    // A pipe may deliver the first byte of a mark by itself.
+    held = !decoder && bytes.length === 1 && bytes[0] >= 0xfe ? bytes : new Uint8Array();
+    if (held.length === 0) yield decode(bytes, true);
+  }
+  yield decode(held, false);
+}
+
+function decodeOrRefuse(path: string, decoder: TextDecoder, bytes: Uint8Array, stream: boolean): string {
+  try {
+    const text = decoder.decode(bytes, { stream });
+    // UTF-16 without a mark, and UTF-32, decode without complaint but leave NULs.
+    if (!text.includes("\0")) return text;
+  } catch {
+    // Refused below.
+  }
+  const rule = "is not text in UTF-8, or in UTF-16 with a byte-order mark; save it as UTF-8";
+  throw new GgmlError("FORMAT", `${labelOfPath(path)} ${rule}`);
+}
+
+/** The text of a command that takes either -p or -f. */
+export async function readPrompt(
+  { prompt, file }: { readonly prompt?: string; readonly file?: string },
+  signal: AbortSignal,
+): Promise<string> {
+  if (prompt !== undefined) return prompt;
+  if (file !== undefined) return readTextFile(file, signal);
+  throw new GgmlError("ARGUMENT", "give a text with --prompt, or a file with --file, where - is standard input");
 }

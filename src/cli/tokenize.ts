@@ -1,13 +1,17 @@
 import { loadTokenizer } from "../models/index.js";
 import { ProgressBar } from "./progress.js";
+import { readPrompt } from "./text-file.js";
 
 export interface TokenizeFlags {
-  readonly prompt: string;
+  readonly prompt?: string;
+  readonly file?: string;
   readonly special: boolean;
 }
 
 /** Prints the text's token ids as a JSON array. */
-export async function tokenize(source: string, { prompt, special }: TokenizeFlags, signal: AbortSignal): Promise<void> {
+export async function tokenize(source: string, flags: TokenizeFlags, signal: AbortSignal): Promise<void> {
+  const { special } = flags;
+  const prompt = await readPrompt(flags, signal);
   const bar = new ProgressBar();
   const tokenizer = await loadTokenizer(source, {
     signal,

@@ -1,10 +1,9 @@
-import { randomUUID } from "node:crypto";
-import { rename, rm, writeFile } from "node:fs/promises";
-import { dirname, join } from "node:path";
+import { writeAtomically } from "../base/host/file-writer.js";
+import { checkDestinations, KINDS } from "../formats/destination.js";
+import { localPath } from "../formats/locate.js";
 import { writeGguf } from "../gguf.js";
 import { type Device, GgmlError, type Variable, Weights } from "../index.js";
 import { adamW, cosineDecay, type EpochReport, evaluate, fit, type Metrics, splitDataset } from "../train/index.js";
-import { checkDestinations } from "./destinations.js";
 import { readImageSets } from "./train-data.js";
 import { classifier, RECIPES } from "./train-models.js";
 import { learningCurves } from "./train-plot.js";
@@ -20,18 +19,6 @@ export interface TrainFlags {
 
 const VALIDATION_SHARE = 0.05;
 const WARMUP_STEPS = 100;
-
-/** Replaces the file whole or not at all. */
-async function writeText(path: string, text: string): Promise<void> {
-  const temporary = join(dirname(path), `.ggml-${randomUUID()}.tmp`);
-  try {
-    await writeFile(temporary, text);
-    await rename(temporary, path);
-  } catch (cause) {
-    await rm(temporary, { force: true });
-    throw new GgmlError("IO", `cannot write ${path}: ${(cause as Error).message}`, { cause });
-  }
-}
 
 const percent = (share: number): string => `${(100 * share).toFixed(1)}%`;
 const summary = ({ loss, accuracy }: Metrics): string =>
@@ -56,7 +43,11 @@ function named(parameters: unknown): Weights {
 export async function train(device: Device, folder: string, flags: TrainFlags, signal: AbortSignal): Promise<void> {
   const recipe = RECIPES[flags.model];
   const { epochs = recipe.epochs, seed } = flags;
-  await checkDestinations({ "--output": flags.output, "--plot": flags.plot, "--checkpoint": flags.checkpoint });
+  await checkDestinations({
+    "--output": { path: flags.output, kind: KINDS.classifier },
+    "--plot": { path: flags.plot, kind: KINDS.svg },
+    "--checkpoint": { path: flags.checkpoint, kind: KINDS.checkpoint },
+  });
   const data = await readImageSets(folder);
   const { training, validation } =
     data.training.size * VALIDATION_SHARE >= 1
@@ -107,7 +98,7 @@ export async function train(device: Device, folder: string, flags: TrainFlags, s
     console.log(`saved the model as ${flags.output}`);
   }
   if (flags.plot !== undefined) {
-    await writeText(flags.plot, learningCurves(history));
+    await writeAtomically(localPath(flags.plot), (writer) => writer.write(Buffer.from(learningCurves(history)), 0));
     console.log(`saved the learning curves as ${flags.plot}`);
   }
   const { loss, accuracy } = await evaluate(model, data.test, { batchSize, signal });

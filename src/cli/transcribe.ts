@@ -1,4 +1,5 @@
 import { ProgressLine } from "../base/host/progress-line.js";
+import { drainIfPipe } from "../formats/locate.js";
 import type { Device } from "../index.js";
 import { loadSpeechModel, openRecording } from "../models/index.js";
 import { type ModelFlags, withLoadingBar } from "./load-model.js";
@@ -15,15 +16,16 @@ export async function transcribe(
   { type, gpuLayers, window }: TranscribeFlags,
   signal: AbortSignal,
 ): Promise<void> {
+  const audio = await drainIfPipe(file, signal);
   // A file that cannot be read is reported before a model is downloaded for it.
-  await (await openRecording(file, { signal })).close();
+  await (await openRecording(audio, { signal })).close();
   const model = await withLoadingBar((onProgress) =>
     loadSpeechModel(device, source, { type, gpuLayers, signal, onProgress }),
   );
   const line = new ProgressLine();
   let hasText = false;
   try {
-    await model.transcribe(file, {
+    await model.transcribe(audio, {
       windowSeconds: window,
       signal,
       onText: (piece: string): void => {

@@ -2,7 +2,7 @@
 import { GgmlError, messageOf } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import { type ByteSource, CHUNK_BYTES, readPrefix } from "./io/byte-source.js";
-import { type FileSource, locateFile } from "./locate.js";
+import { drainIfPipe, type FileSource, locateFile } from "./locate.js";
 import { damaged, type FileFacts, SNIFF_BYTES, shapeText, truncated, wrongFormat } from "./messages.js";
 
 export interface IdxArray {
@@ -135,7 +135,7 @@ async function readGzipped(source: ByteSource): Promise<IdxArray> {
 
 /** Reads a whole IDX file, such as one of MNIST's. Whether it is gzipped is told from its contents. */
 export async function readIdx(file: FileSource): Promise<IdxArray> {
-  const source = await locateFile(file, {}).open();
+  const source = await locateFile(await drainIfPipe(file, undefined), {}).open();
   try {
     const head = await readPrefix(source, LONGEST_HEADER);
     return await (head[0] === 0x1f && head[1] === 0x8b ? readGzipped(source) : readRaw(source, head));

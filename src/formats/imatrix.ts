@@ -9,7 +9,7 @@ import { type GgufFile, openGguf } from "./gguf/open.js";
 import { MAGIC } from "./gguf/value-types.js";
 import { isHubAddress, parseHubAddress } from "./hub/address.js";
 import { type ByteSource, readPrefix, type TransferOptions } from "./io/byte-source.js";
-import { type FileSource, locateFile } from "./locate.js";
+import { drainIfPipe, type FileSource, locateFile } from "./locate.js";
 import { damaged, type FileFacts, quote, SNIFF_BYTES, shapeText, truncated, wrongFormat } from "./messages.js";
 
 export interface Imatrix {
@@ -30,7 +30,8 @@ export async function readImatrix(source: FileSource, options: TransferOptions =
   if (typeof source === "string" && isHubAddress(source) && parseHubAddress(source).path === "") {
     throw new GgmlError("ARGUMENT", `${source} is a repository, not an importance matrix; add the file's name`);
   }
-  const file = await locateFile(source, options).open();
+  const contents = await drainIfPipe(source, options.signal);
+  const file = await locateFile(contents, options).open();
   let gguf: GgufFile | undefined;
   try {
     if (file.size > LIMITS.fileBytes) {
@@ -38,7 +39,7 @@ export async function readImatrix(source: FileSource, options: TransferOptions =
       throw new GgmlError("FORMAT", `${file.label} is too large for an importance matrix: ${fault}`);
     }
     const head = await readPrefix(file, SNIFF_BYTES);
-    if (String.fromCharCode(...head.subarray(0, MAGIC.length)) === MAGIC) gguf = await openGguf(source, options);
+    if (String.fromCharCode(...head.subarray(0, MAGIC.length)) === MAGIC) gguf = await openGguf(contents, options);
     const entries = await (gguf ? readGgufEntries(gguf, file, options) : readDatEntries(file, head, options));
     for (const [name, values] of entries) {
       const bad = values.find((value) => !(value >= 0 && value < Infinity));

@@ -1,9 +1,10 @@
 import { GgmlError } from "../base/errors.js";
 import { statusOf } from "../base/host/files.js";
 import { baseName, joinPath, parentPath, pathOfUrl, resolveOnPage } from "../base/host/paths.js";
+import { isPipe, labelOfPath, readInOrder } from "../base/host/pipes.js";
 import { bytesOf } from "../dtypes/codec.js";
 import { type HubAddress, isHubAddress, parseHubAddress } from "./hub/address.js";
-import { onlyGguf } from "./hub/choice.js";
+import { chooseGguf } from "./hub/choice.js";
 import { HubFolder } from "./hub/folder.js";
 import { type ByteSource, openLocalFile, sourceOfBlob, sourceOfBytes, type TransferOptions } from "./io/byte-source.js";
 import { type Folder, localFolder } from "./io/folder.js";
@@ -22,6 +23,8 @@ export interface FileLocation {
   /** Opens another file from the same place. Bytes and Blobs have no place. */
   readonly openSibling?: (name: string) => Promise<ByteSource>;
 }
+
+const MAX_PIPE_BYTES = 2 ** 31;
 
 export function locateFile(source: FileSource, options: TransferOptions): FileLocation {
   if (typeof source !== "string" && !(source instanceof URL)) {
@@ -45,7 +48,7 @@ export async function locateFolder(source: FileSource, options: TransferOptions)
   const text = resolveOnPage(String(source));
   if (isHubAddress(text)) {
     const address = parseHubAddress(text);
-    return /\.[a-z]+$/i.test(address.path) ? undefined : new HubFolder(address, options);
+    return address.tag || /\.[a-z]+$/i.test(address.path) ? undefined : new HubFolder(address, options);
   }
   if (isWebUrl(text)) {
     const url = parseUrl(text);
@@ -54,7 +57,9 @@ export async function locateFolder(source: FileSource, options: TransferOptions)
   const path = localPath(source);
   const status = await statusOf(path);
   if (status) return status.kind === "folder" ? localFolder(path) : undefined;
-  const hint = /^\w[\w.-]*\/[\w.-]+$/.test(path) ? `; for a model on the Hugging Face hub, write hf:${path}` : "";
+  const hint = /^\w[\w.-]*\/[\w.-]+(:\w+)?$/.test(path)
+    ? `; for a model on the Hugging Face hub, write hf:${path}`
+    : "";
   throw new GgmlError("NOT_FOUND", `cannot open ${path}: no such file or directory${hint}`);
 }
 
@@ -62,6 +67,28 @@ export function localPath(location: string | URL): string {
   if (location instanceof URL || /^file:\/\//i.test(location)) return pathOfUrl(location);
   if (typeof location === "string" && location !== "" && !/^(hf:|[a-z][\w+.-]+:\/\/)/i.test(location)) return location;
   throw new GgmlError("ARGUMENT", `expected the path of a local file, but got ${describe(location)}`);
+}
+
+/** Undefined for contents, and for a file on the web or the hub. */
+export function pathIfLocal(source: FileSource | undefined): string | undefined {
+  if (typeof source !== "string" && !(source instanceof URL)) return undefined;
+  const text = resolveOnPage(String(source));
+  return isHubAddress(text) || isWebUrl(text) ? undefined : localPath(source);
+}
+
+/** For a file that is read once, in order: a pipe is read to its end and held in memory. Any other source stays. */
+export async function drainIfPipe(source: FileSource, signal: AbortSignal | undefined): Promise<FileSource> {
+  const path = pathIfLocal(source);
+  if (path === undefined || !(await isPipe(path))) return source;
+  const parts: Blob[] = [];
+  let size = 0;
+  for await (const chunk of readInOrder(path, signal)) {
+    parts.push(new Blob([chunk]));
+    size += chunk.length;
+    if (size <= MAX_PIPE_BYTES) continue;
+    throw new GgmlError("ARGUMENT", `${labelOfPath(path)} is a pipe of over 2 GiB; save it to a file first`);
+  }
+  return new File(parts, labelOfPath(path));
 }
 
 function isWebUrl(text: string): boolean {
@@ -78,19 +105,19 @@ function sourceOfContents(contents: Blob | Uint8Array | ArrayBuffer): ByteSource
 }
 
 function locateOnHub(address: HubAddress, options: TransferOptions): FileLocation {
-  if (address.path === "") return locateOnlyGguf(address, options);
+  if (address.path === "") return locateInRepository(address, options);
   const parts = address.path.split("/");
   const name = parts[parts.length - 1];
   const folder = new HubFolder({ ...address, path: parts.slice(0, -1).join("/") }, options);
   return { name, open: (): Promise<ByteSource> => folder.open(name), openSibling: folder.open.bind(folder) };
 }
 
-/** A whole repository stands for its only GGUF model. */
-function locateOnlyGguf(address: HubAddress, options: TransferOptions): FileLocation {
+/** A whole repository stands for one of its GGUF models. */
+function locateInRepository(address: HubAddress, options: TransferOptions): FileLocation {
   const folder = new HubFolder(address, options);
   let chosen: FileLocation | undefined;
   const choose = async (): Promise<FileLocation> =>
-    (chosen ??= locateOnHub({ ...address, path: onlyGguf(folder.label, await folder.list()) }, options));
+    (chosen ??= locateOnHub({ ...address, path: chooseGguf(folder.label, await folder.list(), address.tag) }, options));
   return {
     get name(): string {
       return chosen?.name ?? "";

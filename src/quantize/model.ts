@@ -1,6 +1,7 @@
 import { checkFlag, checkOptionsOf } from "../api/options.js";
 import type { DType } from "../dtypes/layout.js";
 import type { TensorInfo } from "../dtypes/source.js";
+import { checkDestinations, KINDS, kindOfGguf } from "../formats/destination.js";
 import { ggufValue } from "../formats/gguf/encode-value.js";
 import type { GgufMetadata } from "../formats/gguf/metadata.js";
 import { openGguf } from "../formats/gguf/open.js";
@@ -51,7 +52,7 @@ const QUANTIZATION_VERSION = 2;
 
 /**
  * Quantises a GGUF model, choosing each tensor's type as llama-quantize does. It streams, so memory does not grow with
- * the model. The new file appears whole or not at all, and `output` may be `input`.
+ * the model. The new file appears whole or not at all. `output` may be `input`, but not a file of another kind.
  * @example const { outputBytes, error } = await quantizeGguf("model-f16.gguf", "model-q4_k_m.gguf", "q4_k_m");
  */
 export async function quantizeGguf(
@@ -65,11 +66,13 @@ export async function quantizeGguf(
   const pure = checkFlag("pure", options.pure ?? false);
   const mix = parseMix(type);
   const path = localPath(output);
+  await checkDestinations({ "the output": { path, kind: KINDS.gguf } }, { "the importance matrix": options.imatrix });
   // A fault in the small file costs no large download.
   const imatrix =
     options.imatrix === undefined ? undefined : await readImatrix(options.imatrix, { signal, onProgress });
   const file = await openGguf(input, { signal, onProgress });
   try {
+    await checkDestinations({ "the output": { path, kind: kindOfGguf(file.metadata) } });
     const choices = chooseTypes(file, mix, pure, imatrix);
     const converted = convertByExpert(file, choices, threads);
     const meters = lazyTensorsOf(file).map((original, i) =>

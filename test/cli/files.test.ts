@@ -153,7 +153,7 @@ describe("edit", () => {
     ["remove", "absent", "NOT_FOUND", /no key "absent"/],
     ["rename", "u8=i8", "ARGUMENT", /already has a key "i8"/],
     ["set-file", `x=${SAMPLE}`, "FORMAT", /not text in UTF-8/],
-    ["from", fixture("absent.txt"), "IO", /absent.txt: no such file/],
+    ["from", fixture("absent.txt"), "NOT_FOUND", /absent.txt: no such file/],
   ] as const)("refuses --%s %s, and writes nothing", async (verb, text, code, message) => {
     const folder = scratchFolder();
     await expectError(

@@ -48,6 +48,8 @@ export interface Hub {
   isTerse?: boolean;
   /** Like some mirrors, leaves it to storage to give a large file's size. */
   omitsSizes?: boolean;
+  /** Refuses every request that has a token, as the hub does one that has expired. */
+  refusesTokens?: boolean;
 }
 
 export const COMMIT = "a".repeat(40);
@@ -82,6 +84,9 @@ export async function startHub(files: Record<string, Uint8Array>, repository = "
     const answer = (status: number, headers: Record<string, string | number>) =>
       response.writeHead(status, headers).end();
     if (hub.override) return hub.override(response);
+    if (hub.refusesTokens && request.headers.authorization) {
+      return answer(401, { "x-error-message": "Invalid credentials in Authorization header" });
+    }
     const listed = request.url?.split(`/api/models/${repository}/revision/`)[1];
     const names = listed && Object.keys(hub.commits.get(hub.branches.get(listed) ?? listed) ?? {});
     if (names) return response.end(JSON.stringify({ siblings: names.map((rfilename) => ({ rfilename })) }));

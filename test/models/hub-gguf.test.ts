@@ -1,7 +1,7 @@
 import { readFileSync } from "node:fs";
 import { basename, join } from "node:path";
 import { openDevice } from "ggml-ts";
-import { convertToGguf, openGguf, quantizeGguf, writeGgufShards } from "ggml-ts/gguf";
+import { convertToGguf, ggufBytes, openGguf, quantizeGguf, writeGgufShards } from "ggml-ts/gguf";
 import { loadModel, loadTokenizer } from "ggml-ts/models";
 import { afterAll, expect, test, vi } from "vitest";
 import { command } from "../cli/support.js";
@@ -77,4 +77,46 @@ test("a repository given as an importance matrix is refused before anything is d
   const quantizing = quantizeGguf(REPO, join(temporaryFolder(), "out.gguf"), "q4_0", { imatrix: REPO });
   await expect(quantizing).rejects.toEqual(failure("ARGUMENT", /is a repository.*add the file's name/));
   expect(hub.requests).toEqual([]);
+});
+
+const TYPES = ["m-BF16.gguf", "m-F16.gguf", "m.q8_0.gguf", "mmproj-Q4_K_M.gguf", "Q4_K_M/m-Q4_K_M.gguf"];
+
+// The choices are those of find_best_model in llama.cpp's common/download.cpp.
+test.each([
+  ["", TYPES, "Q4_K_M/m-Q4_K_M.gguf"],
+  ["", TYPES.slice(0, 4), "m.q8_0.gguf"],
+  ["", ["m-Q2_K.gguf", "m-Q6_K.gguf"], "m-Q2_K.gguf"],
+  [":Q8_0", TYPES, "m.q8_0.gguf"],
+  [":f16@main", TYPES, "m-F16.gguf"],
+  ["@main:BF16", TYPES, "m-BF16.gguf"],
+  [":Q4_K", ["m-Q4_K_S.gguf", "mtp-m-Q4_K.gguf", "n-Q4_K.gguf"], "n-Q4_K.gguf"],
+])("the repository with %j picks from %j, also offline", async (suffix, names, wanted) => {
+  const files = await Promise.all(names.map(async (name) => [name, await ggufBytes({ metadata: { name } })]));
+  await startHub(Object.fromEntries(files));
+  for (const offline of ["0", "1"]) {
+    vi.stubEnv("HF_HUB_OFFLINE", offline);
+    const file = await openGguf(REPO + suffix);
+    expect(file.metadata.get("name")).toBe(wanted);
+    await file.close();
+  }
+});
+
+test("a type names a GGUF model even beside safetensors, and a missing one lists the others", async () => {
+  await startHub({
+    "m-F32.gguf": readFileSync(await converted()),
+    "model.safetensors": OTHER,
+    "tokenizer.json": OTHER,
+  });
+  await checkLoads(`${REPO}:F32`);
+  await expect(loadModel(device, `${REPO}:Q8_0`)).rejects.toEqual(
+    failure("NOT_FOUND", /no Q8_0 model, only "m-F32.gguf"/),
+  );
+});
+
+test("a stale token does not keep a public model away, and is named for any other", async () => {
+  const hub = await startHub({ "m.gguf": readFileSync(await converted()) });
+  hub.refusesTokens = true;
+  vi.stubEnv("HF_TOKEN", "test_stale");
+  await checkLoads(REPO);
+  await expect(loadModel(device, "hf:owner/private")).rejects.toEqual(failure("NETWORK", /token is invalid/));
 });

@@ -190,11 +190,12 @@ describe("importance", () => {
 test("the command prints a table, escapes names, and fails in one line", async () => {
   const path = await writeModel({ shapes: { "output.weight": [4, 256], "\x1b[2J.weight": [4, 96] } });
   writeFileSync(`${path}.dat`, datImatrix({ "\x1b[2J.weight": new Float32Array(96).fill(1) }));
-  const done = await command(["quantize", path, path, "Q4_K_M", "--pure", "--imatrix", `${path}.dat`, "-t", "1"]);
+  const out = `${path}.out`;
+  const done = await command(["quantize", path, out, "Q4_K_M", "--pure", "--imatrix", `${path}.dat`, "-t", "1"]);
   expect(done.stdout).toMatch(/^output.weight +\[4, 256\] +f32 -> q4_k +0.00 MB +\d\.\d\d%$/m);
   expect(done.stdout).toMatch(/^\\x1b\[2J.weight .* f32 -> q5_0 .* fallback from q4_k$/m);
   expect(done.stdout).toMatch(/4\.77 bits a weight, RMS error \d\.\d\d%\n$/);
   expect(done).toMatchObject({ status: 0, stderr: expect.stringMatching(/^ggml-ts: warning: the rows of .*q5_0\n$/) });
-  const failed = await command(["quantize", path, path, "q4_0", "--imatrix", `${path}.absent`]);
+  const failed = await command(["quantize", path, out, "q4_0", "--imatrix", `${path}.absent`]);
   expect(failed).toEqual({ status: 1, stdout: "", stderr: expect.stringMatching(/^ggml-ts: .*absent.*\n$/) });
 });

@@ -1,30 +1,35 @@
 import * as fs from "node:fs";
+import { setTimeout as sleep } from "node:timers/promises";
 import { promisify } from "node:util";
 import { GgmlError } from "../errors.js";
 import { attempt, statusOf } from "./files.js";
 
 const open = promisify(fs.open);
-const fstat = promisify(fs.fstat);
 const read = promisify(fs.read);
 const close = promisify(fs.close);
 
 /** One read takes less than 2 GiB. */
 const LARGEST_READ = 2 ** 30;
 
+/** File times come from a clock that may tick as seldom as this. */
+const TICK_MILLISECONDS = 16;
+
 /** Node warns when it collects an open FileHandle, so readers hold plain descriptors, which are closed here. */
 const forgotten = new FinalizationRegistry<number>((descriptor) => fs.close(descriptor, () => {}));
 
-/** Reads a file by range. It goes on seeing the same file if its name is given to another. */
+/** Reads a file by range. It goes on seeing the same file if its name is given to another, and fails if it is written to. */
 export class FileReader {
   readonly path: string;
   readonly size: number;
   readonly #descriptor: number;
+  readonly #modifiedAt: bigint;
   readonly #reads = new Set<Promise<void>>();
   #closing: Promise<void> | undefined;
 
-  private constructor(path: string, size: number, descriptor: number) {
+  private constructor(path: string, { size, mtimeNs }: fs.BigIntStats, descriptor: number) {
     this.path = path;
-    this.size = size;
+    this.size = Number(size);
+    this.#modifiedAt = mtimeNs;
     this.#descriptor = descriptor;
     forgotten.register(this, descriptor, this);
   }
@@ -36,8 +41,10 @@ export class FileReader {
     if (kind === "special") throw new GgmlError("ARGUMENT", `${path} is a pipe or a device; save it to a file first`);
     return attempt(`open ${path}`, async () => {
       const descriptor = await open(path, "r");
-      const { size } = await fstat(descriptor).catch((error) => close(descriptor).then(() => Promise.reject(error)));
-      return new FileReader(path, size, descriptor);
+      const status = await settledStatus(descriptor).catch((error) =>
+        close(descriptor).then(() => Promise.reject(error)),
+      );
+      return new FileReader(path, status, descriptor);
     });
   }
 
@@ -61,8 +68,25 @@ export class FileReader {
     for (let done = 0; done < target.length; ) {
       const part = target.subarray(done, done + LARGEST_READ);
       const { bytesRead } = await read(this.#descriptor, part, 0, part.length, position + done);
-      if (bytesRead === 0) throw new GgmlError("IO", `cannot read ${this.path}: it has shrunk since it was opened`);
+      if (bytesRead === 0) throw this.#changed("shrunk");
       done += bytesRead;
     }
+    // Asked after the read, so that a write during it shows too.
+    const { size, mtimeNs } = fs.fstatSync(this.#descriptor, { bigint: true });
+    if (Number(size) === this.size && mtimeNs === this.#modifiedAt) return;
+    throw this.#changed(size < this.size ? "shrunk" : "changed");
   }
+
+  #changed(change: string): GgmlError {
+    return new GgmlError("IO", `cannot read ${this.path}: it has ${change} since it was opened; open it again`);
+  }
+}
+
+/** A second write within one tick would leave the time as it is, so that of a new file is waited out. */
+async function settledStatus(descriptor: number): Promise<fs.BigIntStats> {
+  const status = fs.fstatSync(descriptor, { bigint: true });
+  const age = Date.now() - Number(status.mtimeMs);
+  if (age < 0 || age >= TICK_MILLISECONDS) return status;
+  await sleep(TICK_MILLISECONDS - age);
+  return fs.fstatSync(descriptor, { bigint: true });
 }

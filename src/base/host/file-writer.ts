@@ -1,32 +1,48 @@
+import { type Stats, unlinkSync } from "node:fs";
 import * as fs from "node:fs/promises";
-import { dirname } from "node:path";
+import { constants } from "node:os";
+import { basename, dirname, join, sep } from "node:path";
+import process from "node:process";
+import { setImmediate } from "node:timers";
 import { GgmlError } from "../errors.js";
-import { attempt, removeFile, statusOf, temporaryPathBeside } from "./files.js";
+import { attempt, failureTo, removeFile, statusOf, temporaryPathBeside } from "./files.js";
 import { replaceFile } from "./replace-file.js";
 
 export interface FileWriter {
   write(bytes: Uint8Array, position: number): Promise<void>;
 }
 
+type Ownership = Pick<Stats, "mode" | "uid" | "gid">;
+
 /** Opens or creates a file, keeping what it holds, for the length of `use`. Flushes it if `use` succeeds. */
 export async function withFileWriter(
   path: string,
   use: (writer: FileWriter) => Promise<void>,
-  { label = path, permissions }: { label?: string; permissions?: number } = {},
+  { label = path, like }: { label?: string; like?: Ownership } = {},
 ): Promise<void> {
   const action = `write ${label}`;
-  const handle = await attempt(action, () => fs.open(path, fs.constants.O_WRONLY | fs.constants.O_CREAT, permissions));
+  const handle = await attempt(action, () => fs.open(path, fs.constants.O_WRONLY | fs.constants.O_CREAT, like?.mode));
   const write = async (bytes: Uint8Array, position: number): Promise<void> => {
     for (let done = 0; done < bytes.length; ) {
       done += (await handle.write(bytes, done, bytes.length - done, position + done)).bytesWritten;
     }
   };
   try {
+    if (like) await takeOver(handle, like);
     await use({ write: (bytes: Uint8Array, position: number) => attempt(action, () => write(bytes, position)) });
     await attempt(action, () => handle.sync());
   } finally {
     await attempt(action, () => handle.close());
   }
+}
+
+/** The umask has cut the mode. Only root may give a file away, and some file systems have neither owners nor modes. */
+async function takeOver(handle: fs.FileHandle, { mode, uid, gid }: Ownership): Promise<void> {
+  await handle
+    .chown(uid, gid)
+    .catch(() => handle.chown(-1, gid))
+    .catch(() => {});
+  await handle.chmod(mode).catch(() => {});
 }
 
 /** Gives `path` its new contents in one step, or leaves it as it was. */
@@ -40,9 +56,10 @@ export async function writeAllAtomically(
   fill: (writer: FileWriter, index: number) => Promise<void>,
 ): Promise<void> {
   const temporaries = paths.map(temporaryPathBeside);
+  const release = removeOnExit(temporaries);
   try {
     for (const [index, path] of paths.entries()) {
-      const options = { label: path, permissions: await permissionsToKeep(path) };
+      const options = { label: path, like: await ownershipOf(path) };
       await withFileWriter(temporaries[index], (writer) => fill(writer, index), options);
     }
     for (const [index, path] of paths.entries()) {
@@ -51,19 +68,98 @@ export async function writeAllAtomically(
   } catch (error) {
     for (const temporary of temporaries) await removeFile(temporary).catch(() => {});
     throw error;
+  } finally {
+    await release();
   }
   // This makes the renames survive a power cut. Windows, for one, cannot do it.
   await flushFolder(dirname(paths[0])).catch(() => {});
 }
 
-async function permissionsToKeep(path: string): Promise<number | undefined> {
+/** That of the file which a write to `path` would replace. */
+async function ownershipOf(path: string): Promise<Ownership | undefined> {
   const old = await statusOf(path);
-  if (!old || old.kind === "file") return old?.permissions;
+  if (!old || old.kind === "file") return old && { mode: old.permissions, ...old.owner };
   const kind = old.kind === "folder" ? "a folder" : "a pipe or a device";
   throw new GgmlError("ARGUMENT", `cannot write ${path}: it is ${kind}; name a regular file`);
+}
+
+/** Fails where `writeAtomically` would, short of a full disk. Gives the path without the links among its folders. */
+export async function checkWritable(path: string): Promise<string> {
+  await ownershipOf(path);
+  if (path.endsWith("/") || path.endsWith(sep)) {
+    throw new GgmlError("ARGUMENT", `cannot write ${path}: it names a folder; add the file's name`);
+  }
+  // Permissions do not tell: root passes them all, and a server may have its own.
+  const probe = temporaryPathBeside(path);
+  const release = removeOnExit([probe]);
+  try {
+    await fs.writeFile(probe, "", { flag: "wx" });
+    await fs.rm(probe);
+    return join(await fs.realpath(dirname(path)), basename(path));
+  } catch (cause) {
+    const isFolderAtFault = /^E(NOENT|NOTDIR|ACCES|PERM|ROFS)$/.test((cause as NodeJS.ErrnoException).code ?? "");
+    const { code, message } = failureTo(`write ${path}`, cause);
+    const aboutFolder = `cannot write ${path}: the folder ${dirname(path)} is missing or read-only`;
+    throw new GgmlError(code, isFolderAtFault ? aboutFolder : message, { cause });
+  } finally {
+    await release();
+  }
 }
 
 async function flushFolder(path: string): Promise<void> {
   const folder = await fs.open(path, "r");
   await folder.sync().finally(() => folder.close());
+}
+
+const SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP"] as const;
+const unfinished = new Set<string>();
+
+/** Until the result is called, a process that exits or is ended by a signal takes these files with it. */
+function removeOnExit(paths: readonly string[]): () => Promise<void> {
+  for (const path of paths) unfinished.add(path);
+  updateListeners();
+  return async () => {
+    // A signal that has been caught is lost if its listener goes before this turn of the event loop ends.
+    await new Promise((resolve) => setImmediate(resolve));
+    for (const path of paths) unfinished.delete(path);
+    updateListeners();
+  };
+}
+
+function updateListeners(): void {
+  const isWanted = unfinished.size > 0;
+  if (isWanted === process.listeners("exit").includes(removeUnfinished)) return;
+  process[isWanted ? "on" : "off"]("exit", removeUnfinished);
+  for (const signal of SIGNALS) {
+    if (isWanted) process.prependOnceListener(signal, onSignal);
+    else process.off(signal, onSignal);
+  }
+}
+
+/** It runs first and is gone by then, so the program's own listeners decide as if it had never been there. */
+function onSignal(signal: NodeJS.Signals): void {
+  if (process.listenerCount(signal) > 0) {
+    setImmediate(() => {
+      process.off(signal, onSignal);
+      if (unfinished.size > 0) process.prependOnceListener(signal, onSignal);
+    });
+    return;
+  }
+  removeUnfinished();
+  try {
+    process.kill(process.pid, signal);
+  } finally {
+    // Windows cannot raise every signal, and a container's first process is immune to its own.
+    process.exit(128 + constants.signals[signal]);
+  }
+}
+
+function removeUnfinished(): void {
+  for (const path of unfinished) {
+    try {
+      unlinkSync(path);
+    } catch {
+      // It is not yet made, or already renamed.
+    }
+  }
 }

@@ -1,5 +1,5 @@
 import * as fs from "node:fs/promises";
-import { dirname, relative } from "node:path";
+import { dirname, relative, sep } from "node:path";
 import { GgmlError, messageOf } from "../errors.js";
 import { replaceFile } from "./replace-file.js";
 
@@ -7,6 +7,10 @@ export interface FileStatus {
   readonly kind: "file" | "folder" | "special";
   readonly modifiedAt: number;
   readonly permissions: number;
+  readonly owner: { readonly uid: number; readonly gid: number };
+  readonly size: number;
+  /** The same for every link to a file. */
+  readonly identity: string;
 }
 
 function isMissing(error: unknown): boolean {
@@ -37,9 +41,17 @@ function unlessMissing<T>(action: string, call: () => Promise<T>): Promise<T | u
 /** Follows links. Gives undefined if nothing is there. */
 export function statusOf(path: string): Promise<FileStatus | undefined> {
   return unlessMissing(`open ${path}`, async () => {
-    const status = await fs.stat(path);
+    const status = await fs.stat(path, { bigint: true });
     const kind = status.isFile() ? "file" : status.isDirectory() ? "folder" : "special";
-    return { kind, modifiedAt: status.mtimeMs, permissions: status.mode & 0o777 };
+    return {
+      kind,
+      modifiedAt: Number(status.mtimeMs),
+      permissions: Number(status.mode) & 0o777,
+      owner: { uid: Number(status.uid), gid: Number(status.gid) },
+      size: Number(status.size),
+      // Some file systems have no inode numbers.
+      identity: status.ino > 0 ? `${status.dev} ${status.ino}` : await fs.realpath(path),
+    };
   });
 }
 
@@ -53,6 +65,12 @@ export function readTextIfPresent(path: string): Promise<string | undefined> {
 
 export function listFolder(path: string): Promise<string[]> {
   return attempt(`list ${path}`, () => fs.readdir(path));
+}
+
+/** The paths of everything below a folder, with slashes on every system. */
+export async function listTree(path: string): Promise<string[]> {
+  const paths = await attempt(`list ${path}`, () => fs.readdir(path, { recursive: true }));
+  return paths.map((each) => each.replaceAll(sep, "/"));
 }
 
 export async function makeFolder(path: string): Promise<void> {

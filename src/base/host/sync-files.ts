@@ -77,6 +77,12 @@ export function writeAtomicallySync(path: string, fill: SyncFiller): void {
   const create = (): number => fs.openSync(temporary, "wx", permissions);
   try {
     withDescriptor(action, create, (descriptor) => {
+      if (old) {
+        ifPossible(() => fs.fchownSync(descriptor, -1, old.gid));
+        ifPossible(() => fs.fchownSync(descriptor, old.uid, -1));
+        // The umask has cut the mode.
+        ifPossible(() => fs.fchmodSync(descriptor, old.mode & 0o777));
+      }
       appendSync(descriptor, path, fill);
       attemptSync(action, () => fs.fsyncSync(descriptor));
     });

@@ -37,15 +37,29 @@ const MOST_SHARDS = 65535;
  * No shard gets its name until all are written. To merge them, open any one and write it with `writeGguf`.
  * @example await writeGgufShards("model", { metadata: file.metadata, tensors: file }, { maxBytes: 2e9 });
  */
-export async function writeGgufShards(
+export function writeGgufShards(
   prefix: string | URL,
   contents: GgufContents,
   options: GgufShardOptions = {},
 ): Promise<string[]> {
+  return writeShards(prefix, contents, options);
+}
+
+/** @internal What the shards' paths start with. */
+export function stemOf(prefix: string | URL): string {
   const stem = localPath(prefix).replace(/\.gguf$/, "");
-  if (/[/\\]$/.test(stem)) {
-    throw new GgmlError("ARGUMENT", `${stem} is a folder; add the start of the shards' names, as in ${stem}model`);
-  }
+  if (!/[/\\]$/.test(stem)) return stem;
+  throw new GgmlError("ARGUMENT", `${stem} is a folder; add the start of the shards' names, as in ${stem}model`);
+}
+
+/** @internal `checkPaths` may refuse the shards' paths before any is written. */
+export async function writeShards(
+  prefix: string | URL,
+  contents: GgufContents,
+  options: GgufShardOptions,
+  checkPaths?: (paths: readonly string[]) => Promise<void>,
+): Promise<string[]> {
+  const stem = stemOf(prefix);
   options = checkOptions(options, [...WRITE_OPTIONS, "maxTensors", "maxBytes"]);
   const { values, tensors } = checkContents(contents, options);
   const valuesOf: ShardValues = (index, count) =>
@@ -65,6 +79,7 @@ export async function writeGgufShards(
 
   const plans = groups.map((group, index) => planFile(valuesOf(index, groups.length), group));
   const paths = plans.map((_, index) => shardName(stem, index, plans.length));
+  await checkPaths?.(paths);
   const total = plans.reduce((sum, { size }) => sum + size, 0);
   let written = 0;
   const onProgress = ({ file, loaded }: Progress): void =>

@@ -1,10 +1,11 @@
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
-import { writeAtomically } from "../../base/host/file-writer.js";
+import { checkWritable, writeAtomically } from "../../base/host/file-writer.js";
 import { checkOptions } from "../../base/options.js";
 import { isRecord } from "../../base/values.js";
 import { LAYOUTS } from "../../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
+import { checkGgufName, KINDS, kindOfFile, wrongKind } from "../destination.js";
 import { CHUNK_BYTES, type TransferOptions } from "../io/byte-source.js";
 import { localPath } from "../locate.js";
 import { describe, quote } from "../messages.js";
@@ -52,18 +53,17 @@ export async function writeGguf(
   options = checkOptions(options, WRITE_OPTIONS);
   const file = localPath(path);
   const { values, tensors } = checkContents(contents, options);
-  if (!values.has(COUNT_KEY)) checkOutputName(file);
+  if (!values.has(COUNT_KEY)) checkGgufName(file);
+  if (values.has("adapter.type")) await checkAdapterPath(file);
   const plan = planFile(values, tensors);
   await writeAtomically(file, (writer) => emit(plan, writer.write, file, options));
 }
 
-/** A shell turns `model-*.gguf` or `folder/*` into several names, and the second would be taken for the output. */
-function checkOutputName(path: string): void {
-  const shards = Number(/-\d{5}-of-(\d{5})\.gguf$/.exec(path)?.[1]);
-  const format = /\.(safetensors|json)$/i.exec(path)?.[1].toLowerCase();
-  const kind = shards > 1 ? "one shard of a split model" : format && `a ${format} file`;
-  if (!kind) return;
-  throw new GgmlError("ARGUMENT", `cannot write a whole GGUF file as ${path}: that names ${kind}; choose another name`);
+/** An adapter is useless without its model, which is the likeliest GGUF file to be named by mistake. */
+async function checkAdapterPath(path: string): Promise<void> {
+  await checkWritable(path);
+  const old = await kindOfFile(path);
+  if (old === KINDS.model || old === KINDS.shard) throw wrongKind(path, KINDS.adapter, old);
 }
 
 /** The file that `writeGguf` would write, in memory. */

@@ -1,16 +1,33 @@
 import { GgmlError } from "../../base/errors.js";
 import { quote } from "../messages.js";
 
-/** GGUF files that are no model, or that a model's first shard stands for. */
-const NO_MODEL = /(^|[/._-])(mmproj|imatrix)[^/]*$|-(?!00001)\d{5}-of-\d{5}\.gguf$/i;
+/** GGUF files that are no model, such as projectors and drafts, or that a model's first shard stands for. */
+const NO_MODEL = /(^|[/._-])(mmproj|imatrix|(mtp|dflash|eagle3|dspark)-)[^/]*$|-(?!00001)\d{5}-of-\d{5}\.gguf$/i;
+/** A type in a file's name, with the shard's number after it. */
+const TYPE_SUFFIX = /(^|[._-])(UD-)?([it]?q\d\w*|b?fp?(16|32)|(mx|nv)fp4\w*)(-\d{5}-of-\d{5})?\.gguf$/i;
+const DEFAULT_TAGS = ["Q4_K_M", "Q8_0"];
 const MOST_LISTED = 40;
 
-/** The name of the one GGUF model among a folder's files. */
-export function onlyGguf(label: string, names: readonly string[]): string {
-  const models = names.filter((name) => /\.gguf$/i.test(name) && !NO_MODEL.test(name)).sort();
-  if (models.length === 1) return models[0];
+/** The tag must be a whole word of the path, so that F16 does not find BF16. */
+function hasTag(path: string, tag: string): boolean {
+  return new RegExp(`(^|[./-])${tag.replaceAll(".", "\\.")}([.-]|$)`, "i").test(path);
+}
+
+/**
+ * Picks a GGUF model from a repository's files as llama.cpp's -hf does: by the tag, or else Q4_K_M, Q8_0 or the first.
+ * The first will do only if the files are types of one model.
+ */
+export function chooseGguf(label: string, paths: readonly string[], tag: string | undefined): string {
+  const models = paths.filter((path) => /\.gguf$/i.test(path) && !NO_MODEL.test(path)).sort();
   if (models.length === 0) throw new GgmlError("NOT_FOUND", `${label} has no GGUF model`);
+  for (const wanted of tag ? [tag] : DEFAULT_TAGS) {
+    const found = models.find((path) => hasTag(path, wanted));
+    if (found) return found;
+  }
+  const stems = new Set(models.map((path) => path.slice(path.lastIndexOf("/") + 1).replace(TYPE_SUFFIX, "")));
+  if (!tag && (models.length === 1 || (stems.size === 1 && TYPE_SUFFIX.test(models[0])))) return models[0];
   const listed = models.slice(0, MOST_LISTED).map(quote).join(", ") + (models.length > MOST_LISTED ? ", ..." : "");
+  if (tag) throw new GgmlError("NOT_FOUND", `${label} has no ${tag} model, only ${listed}`);
   throw new GgmlError(
     "ARGUMENT",
     `${label} has ${models.length} GGUF models; write ${label}/FILE with one of ${listed}`,

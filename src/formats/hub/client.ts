@@ -26,6 +26,7 @@ const REDIRECTS: readonly number[] = [301, 302, 303, 307, 308];
 export class HubClient {
   readonly #settings: HubSettings;
   readonly #signal: AbortSignal | undefined;
+  #isTokenRefused = false;
 
   constructor(settings: HubSettings, signal: AbortSignal | undefined) {
     this.#settings = settings;
@@ -83,7 +84,7 @@ export class HubClient {
     }
   }
 
-  /** Redirects are followed here, so that the token goes to the hub's own origin and nowhere else. */
+  /** The hub refuses a stale token even for a public model, which needs none. */
   async #follow(
     address: HubAddress,
     route: string,
@@ -91,8 +92,27 @@ export class HubClient {
     extraHeaders: Readonly<Record<string, string>>,
     isEnough: (reply: Reply) => boolean,
   ): Promise<Reply> {
+    const token = this.#isTokenRefused ? undefined : await this.#settings.token();
+    const reply = await this.#followWith(token, address, route, method, extraHeaders, isEnough);
+    if (!token || reply.status !== 401) return reply;
+    reply.discard();
+    const anonymous = await this.#followWith(undefined, address, route, method, extraHeaders, isEnough);
+    const isPrivate = [401, 403].includes(anonymous.status) || anonymous.headers.get("x-error-code") === "RepoNotFound";
+    if (isPrivate) anonymous.discard();
+    else this.#isTokenRefused = true;
+    return isPrivate ? reply : anonymous;
+  }
+
+  /** Redirects are followed here, so that the token goes to the hub's own origin and nowhere else. */
+  async #followWith(
+    token: string | undefined,
+    address: HubAddress,
+    route: string,
+    method: "GET" | "HEAD",
+    extraHeaders: Readonly<Record<string, string>>,
+    isEnough: (reply: Reply) => boolean,
+  ): Promise<Reply> {
     const { endpoint, stallSeconds } = this.#settings;
-    const token = await this.#settings.token();
     let url = new URL(route, endpoint);
     for (let hops = 0; hops <= MAX_REDIRECTS; hops++) {
       const headers: Record<string, string> = { ...extraHeaders, "user-agent": "ggml-ts" };
@@ -117,7 +137,7 @@ export class HubClient {
 }
 
 /** What the hub says of a token that it does not know. Its other 401s are about the repository. */
-const BAD_TOKEN = "Invalid credentials in Authorization header";
+const BAD_TOKEN = /^Invalid credentials in Authorization header|^Invalid user token|token\b.* (is|has) expired/i;
 
 function refusal(address: HubAddress, reply: Reply): GgmlError {
   const { repo, revision } = address;
@@ -133,7 +153,8 @@ function refusal(address: HubAddress, reply: Reply): GgmlError {
   if (reason === "GatedRepo") {
     return error("NETWORK", `${repo} is gated; accept its terms on its page, and ${access}${said}`);
   }
-  if (words === BAD_TOKEN) return error("NETWORK", "the token is invalid or has expired; check HF_TOKEN or its file");
+  if (BAD_TOKEN.test(words ?? ""))
+    return error("NETWORK", "the token is invalid or has expired; check HF_TOKEN or its file");
   // The hub answers alike for a model that is private and one that does not exist.
   if (reason === "RepoNotFound" || status === 401) {
     return error("NOT_FOUND", `the hub has no public model ${repo}; check the name, or if it is private, ${access}`);

@@ -1,5 +1,5 @@
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
-import { isFile, listFolder, statusOf } from "../../base/host/files.js";
+import { isFile, listTree, statusOf } from "../../base/host/files.js";
 import { type ByteSource, openLocalFile, type TransferOptions } from "../io/byte-source.js";
 import { checkContainedName, type Folder } from "../io/folder.js";
 import { isOutOfReach } from "../io/http.js";
@@ -49,12 +49,12 @@ export class HubFolder implements Folder {
     });
   }
 
-  /** The files in it and below it. With the hub out of reach, those that are cached in the folder itself. */
+  /** The files in it and below it. With the hub out of reach, those that are cached. */
   list(): Promise<string[]> {
     return this.#inTurn(async () => {
       const { path, revision } = this.#address;
       const snapshot = this.#commit && this.#cache.filePath(this.#commit, path);
-      const cached = snapshot && (await statusOf(snapshot)) ? await listFolder(snapshot) : undefined;
+      const cached = snapshot && (await statusOf(snapshot)) ? await listTree(snapshot) : undefined;
       if (cached && this.#settings.offline) return cached;
       this.#checkOnline(path);
       try {

@@ -1,4 +1,5 @@
 import { abortError, GgmlError, messageOf, throwIfAborted } from "../../base/errors.js";
+import { routeFor } from "../../base/host/proxy.js";
 import { BACK_OFF, isPassing, pause, waitAskedFor } from "./retry.js";
 
 export const DEFAULT_STALL_SECONDS = 30;
@@ -62,8 +63,15 @@ export async function request(url: URL, options: RequestOptions): Promise<Reply>
   return requestOnce(url, options);
 }
 
+/** fetch says only "fetch failed", and gives the reason as a cause. A proxy's refusal lies one deeper. */
+function rootCause(error: unknown): unknown {
+  const { cause } = (error ?? {}) as Error;
+  return (cause as Error | undefined)?.cause ?? cause ?? error;
+}
+
 async function requestOnce(url: URL, options: RequestOptions): Promise<Reply> {
   const { method, headers, redirect, cache, signal, stallSeconds = DEFAULT_STALL_SECONDS } = options;
+  const { init, note } = routeFor(url);
   const connection = new AbortController();
   const discard = (): void => connection.abort();
 
@@ -75,17 +83,18 @@ async function requestOnce(url: URL, options: RequestOptions): Promise<Reply> {
       return await step();
     } catch (cause) {
       if (signal?.aborted) throw abortError(signal);
-      // fetch says only "fetch failed", and gives the reason as a cause.
-      const fault = messageOf((cause as Error).cause ?? cause) || "the connection failed";
+      const fault = messageOf(rootCause(cause)) || "the connection failed";
       const reason = connection.signal.aborted ? `the server sent nothing for ${stallSeconds} s` : fault;
-      throw new GgmlError("NETWORK", `cannot fetch ${labelOfUrl(url)}: ${reason}`, { cause });
+      throw new GgmlError("NETWORK", `cannot fetch ${labelOfUrl(url)}: ${reason}${note}`, { cause });
     } finally {
       clearTimeout(timer);
       signal?.removeEventListener("abort", discard);
     }
   }
 
-  const response = await waitFor(() => fetch(url, { method, headers, redirect, cache, signal: connection.signal }));
+  const response = await waitFor(() =>
+    fetch(url, { ...init, method, headers, redirect, cache, signal: connection.signal }),
+  );
   async function* body(): AsyncGenerator<Uint8Array> {
     const reader = response.body?.getReader();
     if (!reader) return;
@@ -115,6 +124,8 @@ export function statusError(label: string, { status, headers }: Reply, advice = 
     new GgmlError(code, `cannot fetch ${label} (HTTP ${status}): ${reason}`, options);
   if (status === 404) return refusal("NOT_FOUND", "there is no such file");
   if (status === 401 || status === 403) return refusal("NETWORK", "the server denies access");
+  if (status === 407)
+    return refusal("NETWORK", "the proxy wants a password; give it as http://user:password@host:port");
   if (!isPassing(status)) return refusal("NETWORK", status >= 500 ? "the server failed" : "the reply was unexpected");
   const seconds = waitAskedFor(headers);
   const again = `try again ${seconds === undefined ? "later" : `in ${seconds} s`}`;

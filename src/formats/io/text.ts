@@ -15,11 +15,11 @@ export async function readAndClose(source: ByteSource): Promise<Uint8Array> {
   }
 }
 
-export function decodeText(bytes: Uint8Array, file: FileFacts): string {
+export function decodeText(bytes: Uint8Array, file: FileFacts, encoding: string = "utf-8"): string {
   try {
-    return new TextDecoder("utf-8", { fatal: true }).decode(bytes);
+    return new TextDecoder(encoding, { fatal: true }).decode(bytes);
   } catch {
-    throw damaged(file, "its text is not valid UTF-8");
+    throw damaged(file, `its text is not valid ${encoding.toUpperCase()}`);
   }
 }
 
@@ -31,15 +31,22 @@ export function parseJson(text: string, file: FileFacts, revive?: (key: string, 
   }
 }
 
+/** Windows programs save UTF-16, and mark it so. */
+export function encodingOf([first, second]: Uint8Array): string {
+  if (first === 0xff && second === 0xfe) return "utf-16le";
+  return first === 0xfe && second === 0xff ? "utf-16be" : "utf-8";
+}
+
 /** Reads the whole source, and closes it. */
 export async function readText(source: ByteSource): Promise<string> {
-  return decodeText(await readAndClose(source), source);
+  const bytes = await readAndClose(source);
+  return decodeText(bytes, source, encodingOf(bytes));
 }
 
 /** Reads the whole source, which holds an object or an array, and closes it. */
 export async function readJson(source: ByteSource): Promise<unknown> {
   const bytes = await readAndClose(source);
-  const text = decodeText(bytes, source);
+  const text = decodeText(bytes, source, encodingOf(bytes));
   if (!/^\s*[[{]/.test(text)) throw wrongFormat(source.label, "a JSON file", bytes);
   try {
     return JSON.parse(text);

@@ -1,6 +1,7 @@
-import { throwIfAborted } from "../../base/errors.js";
+import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { checkOptions } from "../../base/options.js";
 import { isRecord } from "../../base/values.js";
+import { isHubAddress, parseHubAddress } from "../hub/address.js";
 import { type ByteSource, closingOnFailure, type TransferOptions } from "../io/byte-source.js";
 import { type Folder, isContainedName, openShard } from "../io/folder.js";
 import { readJson } from "../io/text.js";
@@ -24,6 +25,9 @@ const PICKLED_WEIGHTS = "pytorch_model.bin";
  */
 export async function openSafetensors(source: FileSource, options: TransferOptions = {}): Promise<SafetensorsFile> {
   options = checkOptions(options, ["signal", "onProgress"]);
+  if (typeof source === "string" && isHubAddress(source) && parseHubAddress(source).tag) {
+    throw new GgmlError("ARGUMENT", `${source} names a GGUF file; for safetensors, leave out the type`);
+  }
   const folder = await locateFolder(source, options);
   return folder ? openWeights(folder, options.signal) : openLocation(locateFile(source, options), options.signal);
 }

@@ -3,6 +3,7 @@ import { checkOptions } from "../../base/options.js";
 import { needsImportance } from "../../dtypes/codec.js";
 import { DTYPES, type DType, hasWholeBlocks, isFloat, isQuantized } from "../../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
+import { checkDestinations, KINDS } from "../../formats/destination.js";
 import { type GgufWriteOptions, writeGguf } from "../../formats/gguf/write.js";
 import { readJson } from "../../formats/io/text.js";
 import { type FileSource, localPath } from "../../formats/locate.js";
@@ -71,6 +72,7 @@ export async function convertToGguf(
   const path = localPath(output);
   const warn: Warn = (message) => onWarning?.(message);
   throwIfAborted(signal);
+  await checkDestinations({ "the output": { path, kind: KINDS.model } }, { "the source": source });
 
   // The config comes first, so that a refusal costs no large download.
   const files = await modelFilesOf(source, { signal, onProgress });

@@ -1,0 +1,3 @@
+import type * as node from "../proxy.js";
+
+export const routeFor: typeof node.routeFor = () => ({ init: {}, note: "" });
