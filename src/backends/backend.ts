@@ -45,5 +45,7 @@ export interface Backend extends Abilities {
   /** How many kernels have been generated for it in this process. */
   readonly kernelsGenerated: number;
   allocate(byteLength: number): Block;
+  /** Does the slow part of compiling this segment ahead, and yields wherever its caller may pause or give up. */
+  warmUp?(segment: Segment): Iterable<undefined>;
   compile(segment: Segment): Executable;
 }

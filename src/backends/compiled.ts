@@ -3,7 +3,7 @@ import { makePlan, type Optimizations, type Plan } from "../plan/plan.js";
 import { type Simplified, slotOp } from "../plan/simplify.js";
 import type { Abilities, Step } from "../plan/step.js";
 import type { Accelerator, RemoteSegment } from "./accelerator.js";
-import type { Backend, Executable } from "./backend.js";
+import type { Backend, Executable, Segment } from "./backend.js";
 import { type Run, route } from "./transfers.js";
 
 export type Demand = "wants" | "accepts" | "refuses";
@@ -72,11 +72,32 @@ export class Compiled {
     return this.#parts;
   }
 
+  get isPrepared(): boolean {
+    return this.#parts !== undefined;
+  }
+
+  /** As `prepare`, but it yields wherever its caller may pause or give up. */
+  *prepareGradually(): Generator<undefined, void> {
+    const segments = this.#segments(Number.POSITIVE_INFINITY);
+    for (const segment of segments) {
+      if (!segment.isRemote) yield* (segment.steps[0].backend as Backend).warmUp?.(segment) ?? [];
+    }
+    this.#parts = this.#compile(segments);
+  }
+
   /**
    * The plan in new parts of at most so many steps, for the caller to dispose of.
    * @param isWatched Whether the host must be able to read an operand before its step.
    */
   cut(mostSteps: number, isWatched?: (operand: Node) => boolean): Part[] {
+    return this.#compile(this.#segments(mostSteps, isWatched));
+  }
+
+  dispose(): void {
+    disposeParts(this.#parts ?? []);
+  }
+
+  #segments(mostSteps: number, isWatched?: (operand: Node) => boolean): (Run & Segment)[] {
     const { steps, commitFrom, locate } = this.plan;
     const offloading = this.#offloading;
     const runs: Run[] = [];
@@ -89,25 +110,31 @@ export class Compiled {
     if (routed) this.visitors = new Set([...this.visitors, ...routed.visitors]);
 
     const isPacked = ({ storage }: Node): boolean => storage.is(slotOp) && this.packed[storage.attrs.index];
+    return (routed?.legs ?? runs).map((run) => ({
+      ...run,
+      commitFrom: Math.max(0, commitFrom - run.start),
+      locate,
+      isPacked,
+    }));
+  }
+
+  #compile(segments: readonly (Run & Segment)[]): Part[] {
+    const offloading = this.#offloading;
     const parts: Part[] = [];
     try {
-      for (const run of routed?.legs ?? runs) {
-        const segment = { ...run, commitFrom: Math.max(0, commitFrom - run.start), locate, isPacked };
+      for (const segment of segments) {
+        const { start, steps, isRemote } = segment;
         const executable =
-          offloading && run.isRemote
+          offloading && isRemote
             ? offloading.accelerator.compile(segment as typeof segment & RemoteSegment)
-            : (run.steps[0].backend as Backend).compile(segment);
-        parts.push({ executable, abortable: run.start <= commitFrom, steps: run.steps });
+            : (steps[0].backend as Backend).compile(segment);
+        parts.push({ executable, abortable: start <= this.plan.commitFrom, steps });
       }
       return parts;
     } catch (error) {
       disposeParts(parts);
       throw error;
     }
-  }
-
-  dispose(): void {
-    disposeParts(this.#parts ?? []);
   }
 }
 

@@ -1,4 +1,5 @@
 import { throwIfAborted } from "../base/errors.js";
+import { yieldIfDue } from "../base/host/event-loop.js";
 import { systemMemory } from "../base/host/system.js";
 import { Lru } from "../base/lru.js";
 import { bytesFor } from "../dtypes/layout.js";
@@ -28,8 +29,11 @@ interface Entry {
   latest?: Compiled;
 }
 
-/** A run as the executables to run in turn, each with whether it may be aborted. It ends with the outputs' bytes. */
-type Course = Generator<Part, Uint8Array[], undefined>;
+/**
+ * A run as the executables to run in turn, each with whether it may be aborted. Undefined stands for a point in planning
+ * at which it may pause or be aborted. It ends with the outputs' bytes.
+ */
+type Course = Generator<Part | undefined, Uint8Array[], undefined>;
 
 export interface Acceleration {
   readonly accelerator: Accelerator;
@@ -39,6 +43,8 @@ export interface Acceleration {
 
 const MOST_PLANS = 64;
 const MOST_VARIANTS = 4;
+/** Inputs up to this size are copied aside, so that a first run can pause before it has a plan to place them by. */
+const MOST_HELD_BYTES = 2 ** 22;
 
 /** Runs recipes, one at a time: it caches their plans, and owns the arena that they all share. */
 export class Executor {
@@ -72,7 +78,7 @@ export class Executor {
 
   /** It also generates the kernels, unless the plan could never run here. */
   plan(recipe: Recipe, bindings: readonly Binding[]): Plan {
-    const compiled = this.#compile(this.#entry(recipe, bindings), bindings);
+    const compiled = this.#compile(this.#entry(this.#keyOf(recipe, bindings), recipe, bindings), bindings);
     if (compiled.plan.arenaBytes <= systemMemory().total) compiled.prepare();
     return compiled.plan;
   }
@@ -92,8 +98,10 @@ export class Executor {
     try {
       for (let next = course.next(); ; next = course.next()) {
         if (next.done) return next.value;
-        const pending = next.value.executable.run(next.value.abortable ? signal : undefined);
+        const part = next.value;
+        const pending = part ? part.executable.run(part.abortable ? signal : undefined) : yieldIfDue();
         if (pending) await pending;
+        if (!part) throwIfAborted(signal);
       }
     } finally {
       course.return([]);
@@ -102,7 +110,7 @@ export class Executor {
 
   /** As `run`, but it blocks. */
   runSync(recipe: Recipe, bindings: readonly Binding[]): void {
-    for (const { executable } of this.#course(recipe, bindings)) executable.runSync();
+    for (const part of this.#course(recipe, bindings)) part?.executable.runSync();
   }
 
   dispose(): void {
@@ -112,18 +120,25 @@ export class Executor {
     this.#arena = undefined;
   }
 
-  *#course(recipe: Recipe, bindings: readonly Binding[], log?: TimedStep[]): Course {
-    const entry = this.#entry(recipe, bindings);
+  *#course(recipe: Recipe, given: readonly Binding[], log?: TimedStep[]): Course {
+    const key = this.#keyOf(recipe, given);
+    const held = this.#entries.has(key) ? undefined : copiedIfSmall(given);
+    const bindings = held ?? given;
+    if (held) yield;
+    const entry = this.#entry(key, recipe, bindings);
+    if (held) yield;
     const compiled = this.#compile(entry, bindings);
+    if (held) yield;
     const { plan, packed } = compiled;
     const regions: (Block | undefined)[] = [this.#reserveArena(plan.arenaBytes)];
-    const parts = compiled.prepare();
     for (const [slot, binding] of bindings.entries()) {
       regions.push(binding instanceof Storage ? binding.block : undefined);
       if (binding instanceof Storage && entry.graph.slots[slot].attrs.source !== "frozen") binding.dropMirror();
       if (!(binding instanceof Uint8Array)) continue;
       regions[ARENA]?.bytes(plan.locate(entry.graph.slots[slot]).offset, binding.length).set(binding);
     }
+    if (!compiled.isPrepared) yield* compiled.prepareGradually();
+    const parts = compiled.prepare();
     if (bindings.some((binding, slot) => this.#mustConvert(binding, packed[slot])))
       yield* this.#convert(bindings, packed);
     const timed = log && compiled.cut(1, isWatchedByProfiler);
@@ -185,13 +200,17 @@ export class Executor {
     }
   }
 
-  #entry(recipe: Recipe, bindings: readonly Binding[]): Entry {
-    const acceleration = this.#acceleration;
-    const remoteSlots = acceleration ? bindings.map((binding) => binding instanceof RemoteStorage) : [];
+  #keyOf(recipe: Recipe, bindings: readonly Binding[]): string {
+    if (!this.#acceleration?.followsHost) return recipe.key;
+    const staying = bindings.flatMap((binding, slot) => (binding instanceof Storage ? slot : []));
     // Joining makes a new string to hash at each run, so the usual case keeps the recipe's own.
-    const staying = acceleration ? bindings.flatMap((binding, slot) => (binding instanceof Storage ? slot : [])) : [];
-    const key = acceleration?.followsHost && staying.length > 0 ? `${staying} ${recipe.key}` : recipe.key;
+    return staying.length > 0 ? `${staying} ${recipe.key}` : recipe.key;
+  }
+
+  #entry(key: string, recipe: Recipe, bindings: readonly Binding[]): Entry {
+    const acceleration = this.#acceleration;
     return this.#entries.obtain(key, () => {
+      const remoteSlots = acceleration ? bindings.map((binding) => binding instanceof RemoteStorage) : [];
       const onHost = bindings.map((binding) =>
         binding instanceof Uint8Array || !acceleration?.followsHost ? undefined : binding instanceof Storage,
       );
@@ -234,4 +253,10 @@ export class Executor {
     }
     return this.#arena;
   }
+}
+
+function copiedIfSmall(bindings: readonly Binding[]): Binding[] | undefined {
+  const bytes = bindings.reduce((total, binding) => total + (binding instanceof Uint8Array ? binding.length : 0), 0);
+  if (bytes > MOST_HELD_BYTES) return undefined;
+  return bindings.map((binding) => (binding instanceof Uint8Array ? new Uint8Array(binding) : binding));
 }

@@ -10,6 +10,10 @@ export class Lru<Value> {
     this.#evict = evict;
   }
 
+  has(key: string): boolean {
+    return this.#entries.has(key);
+  }
+
   obtain(key: string, create: () => Value): Value {
     let entry = this.#entries.get(key);
     if (entry === undefined) {

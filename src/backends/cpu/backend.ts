@@ -6,6 +6,7 @@ import type { Block } from "../memory/heap.js";
 import { inStages } from "../reductions.js";
 import { barriers } from "./barriers.js";
 import type { Engine } from "./engine.js";
+import { IDLE_KERNELS } from "./engines/kernel-cache.js";
 import { CpuExecutable } from "./executable.js";
 import { packingFor } from "./packing.js";
 import type { Rule } from "./steps/context.js";
@@ -20,6 +21,7 @@ export class CpuBackend implements Backend {
   readonly threads: number;
   readonly packing: Packing;
   readonly #engine: Engine;
+  readonly #warmed = new WeakMap<Segment, Stage[]>();
 
   constructor(engine: Engine, threads: number) {
     this.name = engine.name;
@@ -49,10 +51,32 @@ export class CpuBackend implements Backend {
     return isFusible(node);
   }
 
+  /** Generates the kernels one at a time, as many as the cache keeps with nobody holding them. */
+  *warmUp(segment: Segment): Generator<undefined, void> {
+    const stages = this.stages(segment);
+    this.#warmed.set(segment, stages);
+    const { kernels } = this.#engine;
+    const keys = new Set<string>();
+    yield;
+    // Steps of one kind share their tasks.
+    for (const tasks of new Set(stages.map(({ work }) => work.tasks))) {
+      for (const { calls } of tasks) {
+        for (const { kernel } of calls) {
+          if (keys.has(kernel.key)) continue;
+          if (keys.add(kernel.key).size > IDLE_KERNELS) return;
+          kernels.acquire(kernel);
+          kernels.release(kernel.key);
+          yield;
+        }
+      }
+    }
+  }
+
   compile(segment: Segment): Executable {
     const { steps, commitFrom } = segment;
     const explain = ({ stage, detail }: KernelFault): Error => indexError(steps[stage].nodes[0], detail);
-    return new CpuExecutable(this.#engine, this.stages(segment), { threads: this.threads, commitFrom }, explain);
+    const stages = this.#warmed.get(segment) ?? this.stages(segment);
+    return new CpuExecutable(this.#engine, stages, { threads: this.threads, commitFrom }, explain);
   }
 
   /** The kernel calls for each step. */
