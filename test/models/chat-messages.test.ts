@@ -186,6 +186,8 @@ describe("fine-tuning", () => {
     [{ messages: [user("q"), said("a", { weight: 0.5 })] }, /0 or 1 for "weight" in message 2, not 0.5/],
     [{ messages: [user("q"), said("a", { weight: "0" })] }, /0 or 1 for "weight"/],
     [{ messages: [user("q"), said("a", { weight: 0 })] }, /no message from the "assistant" to learn/],
+    [{ messages: [said("a"), { role: "Assistant ", content: "b" }] }, /role "Assistant " in message 2/],
+    [{ messages: [user("q"), { role: "assistant", content: null, tool_calls: [] }] }, /neither a content nor/],
     [{ messages: [said("a")], tools: "f" }, /list of objects for "tools"/],
     [{ messages: [said("a")], chat_template_kwargs: [] }, /object for "chat_template_kwargs"/],
     [{ messages: [{ role: "user", content: [{ type: "file" }] }, said("a")] }, /message 1 has a part of type "file"/],

@@ -172,6 +172,7 @@ describe("the template", () => {
     ["is cut short", "{% for m in messages %}{{ m.content", /cannot be used/],
     ["calls what does not exist", "{{ exit(1) }}", /not a function/],
     ["reads what does not exist", "{{ process.exit(1) }}", /'process' is undefined/],
+    ["is empty", "\n", /is empty/],
     ["is no string", 7, /must be a string.*not 7/],
     ["is huge", "{{ 1 }}".repeat(200_000), /up to 1000000 characters/],
     ["has a huge range", "{% for i in range(10 ** 12) %}{% endfor %}", /range has 1000000000000 items/],

@@ -108,7 +108,19 @@ function conversationOf(fields: Record<string, unknown>, refuse: (fault: string)
     if (fault !== undefined) refuse(`is refused: message ${i + 1} ${fault}`);
     const { weight, ...message } = each;
     if (![0, 1].includes(weight ?? 1)) refuse(`needs 0 or 1 for "weight" in message ${i + 1}, not ${show(weight)}`);
-    if (message.role === "assistant" && weight !== 0) replies.push(i);
+    const { role, ...said } = message;
+    if (role !== "assistant" && /^\W*assistant\W*$/i.test(role.normalize("NFKC"))) {
+      refuse(`has the role ${show(role)} in message ${i + 1}, which would not be learnt; write "assistant"`);
+    }
+    if (role !== "assistant" || weight === 0) return message;
+    if (
+      Object.values(said)
+        .flat()
+        .every((value) => value === null || value === undefined)
+    ) {
+      refuse(`has neither a content nor "tool_calls" to learn in message ${i + 1}`);
+    }
+    replies.push(i);
     return message;
   });
   if (replies.length === 0) refuse('has no message from the "assistant" to learn, with a "weight" of 1 or none');

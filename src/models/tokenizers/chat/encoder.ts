@@ -59,6 +59,9 @@ export class ChatEncoder {
     }
     const name = template ?? (hasTools && templates.has("tool_use") ? "tool_use" : "default");
     const source = templates.get(name) ?? (/\{[{%]/.test(name) ? name : undefined);
+    if (String(source ?? name).trim() === "") {
+      throw new GgmlError("FORMAT", "the chat template is empty; give a Jinja template of your own");
+    }
     if (typeof source === "string" && source.length <= LONGEST_TEMPLATE) return source;
     if (source !== undefined) {
       const rule = `a string of up to ${LONGEST_TEMPLATE} characters`;
