@@ -30,7 +30,7 @@ function fromGguf(config: Config, headSize: number, contextLength: number): Rope
   config.choice("rope.scaling.yarn_ext_factor", [1, -1], 1);
   config.choice("rope.scaling.yarn_log_multiplier", [0], 0);
   config.choice("rope.scaling.yarn_truncate", [true], true);
-  // yarn_attn_factor is ignored. Public files have it from a config's "attn_factor", which neither of the two applies.
+  // yarn_attn_factor is ignored, as in llama.cpp. Public files have it from "attn_factor", which transformers ignores.
   const originalLength = config.count("rope.scaling.original_context_length", contextLength);
   return { base, positionScale: 1 / factor, yarn: { originalLength } };
 }

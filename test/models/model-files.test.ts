@@ -327,6 +327,7 @@ describe("what is refused by name", () => {
     ["qwen2", { "qwen2.final_logit_softcapping": 30 }, {}, /"qwen2.final_logit_softcapping"/],
     ["qwen2", { "qwen2.rope.scaling.type": "yarn", "qwen2.rope.scaling.yarn_beta_fast": 8 }, {}, /yarn_beta_fast/],
     ["qwen3", { "qwen3.nextn_predict_layers": 1 }, {}, /"qwen3.nextn_predict_layers"/],
+    ["qwen3", { "qwen3.classifier_free_guidance": true }, {}, /"qwen3.classifier_free_guidance"/],
     ["qwen3", {}, { "cls.output.weight": [2, 32] }, /is a reranker/],
     ["gpt2", { "gpt2.attention.head_count_kv": 1 }, {}, /"gpt2.attention.head_count_kv"/],
     ["gpt2", { "gpt2.logit_scale": 0.5 }, {}, /"gpt2.logit_scale"/],
@@ -367,6 +368,13 @@ describe("what makes no difference", () => {
       const model = await loadModel(device, source, { type: "f32" });
       expect(largestDifference(await logitsFor(model, wanted), wanted.logits)).toBeLessThan(1e-4);
     }
+  });
+
+  test("layers past the config's count, which the converter does not drop for good", async () => {
+    const folder = await changed("llama-3", inConfig({ num_hidden_layers: 1 }));
+    const logits = await logitsOf(await loadModel(device, folder, { type: "f32" }));
+    expect(largestDifference(logits, await expected("one layer of two"))).toBeLessThan(1e-4);
+    await expect(converted(folder)).rejects.toEqual(failure("UNSUPPORTED", /no place for "model.layers.1./));
   });
 
   test("BERT's positions, labels and heads for pre-training", async () => {

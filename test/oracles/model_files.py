@@ -118,6 +118,8 @@ expected = {}
 for title, case in LANGUAGE.items():
     folder = changed(FIXTURES / "models" / case["model"], case.get("files", {}), case.get("tensors", {}))
     expected[title] = logits_of(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval())
+shallow = changed(FIXTURES / "models" / "llama-3", {"config.json": dict(num_hidden_layers=1)})
+expected["one layer of two"] = logits_of(AutoModelForCausalLM.from_pretrained(shallow, dtype=torch.float32).eval())
 for title, files in EMBEDDINGS.items():
     model = SentenceTransformer(str(changed(FIXTURES / "embeddings" / "bert", files)))
     expected[title] = model.encode(TEXTS, convert_to_tensor=True).contiguous()

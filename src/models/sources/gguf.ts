@@ -23,6 +23,7 @@ const FEATURES: Readonly<Record<string, readonly unknown[]>> = {
   "attention.temperature_scale": [0],
   "attention.value_scale": [0, 1],
   attn_logit_softcapping: [0],
+  classifier_free_guidance: [false],
   embedding_scale: [0, 1],
   expert_count: [0],
   final_logit_softcapping: [0],

@@ -23,6 +23,7 @@ export async function loadSpeechModel(
     if (folder === undefined) {
       throw new GgmlError("UNSUPPORTED", "speech models have no GGUF layout; load the model's Hugging Face folder");
     }
+    // A folder's n-gram language model is ignored: it serves beam search, and decoding here is greedy.
     return { ...(await readPreprocessing(folder)), alphabet: await readAlphabet(folder) };
   });
   try {
