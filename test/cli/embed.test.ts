@@ -28,3 +28,10 @@ test("prints a vector for each prompt and each line that is not blank, and names
     stderr: expect.stringMatching(/line 3 .* takes 100.*--truncate/),
   });
 });
+
+test("--prefix goes before the text", async () => {
+  const [start, rest] = [texts[0].slice(0, 4), texts[0].slice(4)];
+  const { stdout } = await command(["embed", MODEL, "--prefix", start, "-p", rest]);
+  const { data } = await (await openSafetensors(readFileSync(`${MODEL}.expected.safetensors`))).read("own");
+  expect(largestDifference(JSON.parse(stdout), data.subarray(0, 16))).toBeLessThan(1e-5);
+});

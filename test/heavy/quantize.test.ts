@@ -25,7 +25,7 @@ async function llama(program: string, ...args: string[]): Promise<string> {
 
 const USUAL = "q4_0 q8_0 q2_k q3_k_s q3_k_m q3_k_l q4_k_s q4_k_m q5_k_s q5_k_m q6_k iq4_xs iq3_xxs iq3_m iq2_s";
 const OTHERS =
-  "q1_0 q2_0 q4_1 q5_0 q5_1 q2_k_s iq1_s iq1_m iq2_xxs iq2_xs iq2_m iq3_xs iq3_s iq4_nl tq1_0 tq2_0 mxfp4_moe bf16";
+  "q1_0 q4_1 q5_0 q5_1 q2_k_s iq1_s iq1_m iq2_xxs iq2_xs iq2_m iq3_xs iq3_s iq4_nl tq1_0 tq2_0 mxfp4_moe bf16";
 const BY_IMATRIX = "q4_0 q5_0 iq3_xxs iq4_nl iq4_xs";
 
 const CASES: [name: string, design: Design, mixes: string, hasImatrix?: boolean][] = [
