@@ -262,10 +262,11 @@ describe("refusals", () => {
   test("an abort leaves the old file, and nothing else", async () => {
     const [folder, stop] = [scratchFolder(), new AbortController()];
     const path = join(folder, "out.gguf");
-    writeFileSync(path, "old");
+    await convertToGguf(model("gpt2"), path, { type: "f32" });
+    const old = readFileSync(path);
     const options = { signal: stop.signal, onProgress: () => stop.abort() };
     await expectError(convertToGguf(model("gpt2"), path, options), "ABORTED", /aborted/);
-    expect([readdirSync(folder), readFileSync(path, "utf8")]).toEqual([["out.gguf"], "old"]);
+    expect([readdirSync(folder), readFileSync(path).equals(old)]).toEqual([["out.gguf"], true]);
   });
 });
 
