@@ -18,17 +18,14 @@ function biasCorrection(beta: number, step: Tensor): Tensor {
   return step.to("f32").mul(Math.log(beta)).expm1().neg();
 }
 
-function blend(old: Tensor, latest: Tensor, beta: number): Tensor {
-  return old.mul(beta).add(latest.mul(1 - beta));
-}
-
 function adamWRule(beta1: number, beta2: number, eps: number): Rule {
   return {
     name: "adamW",
     moments: ["mean", "meanSquare"],
     nextMoments: ({ moments: [mean, meanSquare] }, gradient) => [
-      blend(mean, gradient, beta1),
-      blend(meanSquare, gradient.square(), beta2),
+      mean.mul(beta1).add(gradient.mul(1 - beta1)),
+      // Scaled before it is squared, as in PyTorch, since an overflow here would freeze the parameter for good.
+      meanSquare.mul(beta2).add(gradient.mul(1 - beta2).mul(gradient)),
     ],
     nextParameter({ parameter, moments: [mean, meanSquare] }, _, { step, learningRate, weightDecay }) {
       const spread = meanSquare.sqrt().mul(biasCorrection(beta2, step).rsqrt()).add(eps);

@@ -52,7 +52,7 @@ interface Outputs {
   readonly update?: { readonly norm: Tensor; readonly applied: Tensor };
 }
 
-/** Takes one step for a batch, whole or in parts. A loss or a gradient that is not finite changes no weight or moment. */
+/** Takes one step for a batch, whole or in parts. A loss or a gradient that is not finite changes no weight, moment or statistic. */
 export class Stepper<Batch> {
   readonly #model: Model<Batch>;
   readonly #settings: StepSettings;
@@ -83,13 +83,20 @@ export class Stepper<Batch> {
     signal: AbortSignal | undefined,
   ): Promise<Outcome> {
     const runs = runsOf(indices, this.#settings.microBatchSize ?? indices.length);
-    const before = signal && runs.length > 1 ? await Promise.all(this.#state.map(contentsOf)) : [];
-    try {
-      return await this.#takeParts(data, runs, indices.length, learningRate, signal);
-    } catch (error) {
-      if (signal?.aborted) for (const [i, contents] of before.entries()) await this.#state[i].write(contents);
+    if (runs.length === 1) return this.#takeParts(data, runs, indices.length, learningRate, signal);
+    // A run is whole or absent, but the early parts' changes of state have to be undone by hand.
+    const before = new Map<Variable, HostData>();
+    for (const variable of signal ? this.#state : this.#statistics) before.set(variable, await contentsOf(variable));
+    const restore = async (variables: Iterable<Variable>): Promise<void> => {
+      for (const variable of variables) await variable.write(before.get(variable) as HostData);
+    };
+    const outcome = await this.#takeParts(data, runs, indices.length, learningRate, signal).catch(async (error) => {
+      // If this fails too, the device is gone, and the first error says why.
+      await restore(before.keys()).catch(() => {});
       throw error;
-    }
+    });
+    if (!outcome.applied) await restore(this.#statistics);
+    return outcome;
   }
 
   async dispose(): Promise<void> {
@@ -125,23 +132,16 @@ export class Stepper<Batch> {
     const { optimizer, maxGradientNorm } = this.#settings;
     const before = this.#statistics.map(stopGradient);
     const { objective, metrics } = measure("fit", this.#model, batch, items, true);
-    const isFiniteLoss = objective.isFinite().logicalAnd(lossSoFar.isFinite());
-    const keepStatisticsIf = (condition: Tensor): void => {
-      for (const [i, variable] of this.#statistics.entries()) variable.assign(where(condition, variable, before[i]));
-    };
     if (!Variable.isAnyUsedBy(objective, variablesOf("fit", "parameter", optimizer.parameters).keys())) {
       throw new GgmlError("USAGE", "fit: the loss uses none of the optimiser's parameters, so nothing would be learnt");
     }
     const own = grad(objective, optimizer.parameters);
     this.#accumulator?.add(own, weight);
-    if (!isLast) {
-      keepStatisticsIf(isFiniteLoss);
-      return { metrics, objective };
-    }
+    if (!isLast) return { metrics, objective };
     const gradients = this.#accumulator?.take() ?? own;
     const norm = gradientNorm(gradients);
-    const applied = isFiniteLoss.logicalAnd(norm.isFinite());
-    keepStatisticsIf(applied);
+    const applied = objective.isFinite().logicalAnd(lossSoFar.isFinite()).logicalAnd(norm.isFinite());
+    for (const [i, variable] of this.#statistics.entries()) variable.assign(where(applied, variable, before[i]));
     const bounded = maxGradientNorm === undefined ? gradients : clipped(gradients, norm, maxGradientNorm);
     optimizer.step(bounded, { learningRate, when: applied });
     return { metrics, objective, update: { norm, applied } };

@@ -64,6 +64,28 @@ test.each([
   expect(await scalar(parameters.w)).toBe(1);
 });
 
+test.each([
+  ["is skipped", Number.NaN, 4],
+  ["fails", -1, 0],
+])("a step that %s in its last part undoes the statistics of the others", async (_, bad, expected) => {
+  const { parameters, loss } = squareModel(device);
+  const total = device.variable(0);
+  const counting = ({ x }: { x: Tensor }) => {
+    total.assign(total.add(x.sum()));
+    return loss({ x });
+  };
+  const values = [1, 2, bad, 4];
+  const batch = ([index]: Uint32Array) =>
+    values[index] < 0 ? Promise.reject(new Error("unreadable")) : { x: Float32Array.of(values[index]) };
+  const options = { batchSize: 3, microBatchSize: 1, shuffle: false, nonFinite: "skip" } as const;
+  await fit(
+    { parameters, state: total, loss: counting },
+    { size: 4, batch },
+    { optimizer: sgd(parameters), ...options },
+  ).catch((error) => expect(error.message).toBe("unreadable"));
+  expect(await scalar(total)).toBe(expected);
+});
+
 test("a validation loss that is not finite stops fit before the epoch is saved", async () => {
   const model = squareModel(device);
   const checkpoint = { path: scratchFile() };
