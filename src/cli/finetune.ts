@@ -5,7 +5,7 @@ import { checkDestinations, KINDS } from "../formats/destination.js";
 import { localPath } from "../formats/locate.js";
 import { writeGguf } from "../gguf.js";
 import { type Device, GgmlError } from "../index.js";
-import { type TrainingData, finetune as train } from "../models/index.js";
+import { type FinetuneOptions, type FinetuneResult, type TrainingData, finetune as train } from "../models/index.js";
 import { describeDevice } from "./device-text.js";
 import { loadWithProgress, type ModelFlags } from "./load-model.js";
 import { readTextFile } from "./text-file.js";
@@ -56,7 +56,7 @@ export async function finetune(
   };
   const started = performance.now();
   let recent: number[] = [];
-  const result = await train(model, data, {
+  const options: FinetuneOptions = {
     ...{ steps, epochs, rank, alpha, targets, seed, validation, signal },
     batchSize: flags.batchSize,
     contextLength: flags.context,
@@ -76,13 +76,23 @@ export async function finetune(
       say(`step ${step}: training loss ${mean}`);
       recent = [];
     },
-  }).catch((error) => {
-    bar.clear();
-    if (error instanceof GgmlError && error.code === "ABORTED" && existsSync(checkpoint)) {
-      console.error(`stopped; the same command resumes from ${checkpoint}`);
-    }
-    throw error;
-  });
+  };
+  const resumeWithoutBlankLines = (error: unknown): Promise<FinetuneResult> => {
+    // Release 0.1.0 dropped them by default, and the command that wrote its checkpoint must still resume it.
+    const isOtherData = error instanceof GgmlError && error.message.includes("was made with other data");
+    if (!isOtherData || flags.keepBlankLines !== undefined) throw error;
+    const held = typeof validation === "object" ? withoutBlankLines(validation) : validation;
+    return train(model, withoutBlankLines(data), { ...options, validation: held });
+  };
+  const result = await train(model, data, options)
+    .catch(resumeWithoutBlankLines)
+    .catch((error) => {
+      bar.clear();
+      if (error instanceof GgmlError && error.code === "ABORTED" && existsSync(checkpoint)) {
+        console.error(`stopped; the same command resumes from ${checkpoint}`);
+      }
+      throw error;
+    });
 
   await writeGguf(output, result.adapter);
   if (flags.checkpoint === undefined) await rm(checkpoint, { force: true });
@@ -97,7 +107,11 @@ async function readData(
   const text = await readTextFile(path, signal);
   const looksLikeJson = /\.(jsonl|ndjson|json)$/i.test(path) || /^\s*\{\s*"/.test(text);
   if (format === "jsonl" || (format === undefined && looksLikeJson)) return { jsonLines: text };
-  if (keepBlankLines) return { text };
-  const lines = text.split("\n").filter((line) => line.trim() !== "");
+  return keepBlankLines === false ? withoutBlankLines({ text }) : { text };
+}
+
+function withoutBlankLines(data: TrainingData): TrainingData {
+  if (!("text" in data)) return data;
+  const lines = data.text.split("\n").filter((line) => line.trim() !== "");
   return { text: lines.map((line) => `${line}\n`).join("") };
 }

@@ -142,7 +142,7 @@ function addFinetuneCommand(program: Command): void {
     )
     .requiredOption("-o, --output <file>", "the GGUF adapter to write", outputPath)
     .addOption(new Option("--format <name>", "the data's (default: by its name and start)").choices(["text", "jsonl"]))
-    .option("--keep-blank-lines", "learn a text's blank lines too", true)
+    .option("--keep-blank-lines", "learn a text's blank lines too, which is the default")
     .option("--no-keep-blank-lines", "leave them out")
     .option("--steps <count>", "how many steps to take (default: one pass over the data)", positive)
     .addOption(new Option("--epochs <count>", "passes over the data").argParser(positive).conflicts("steps"))

@@ -71,6 +71,17 @@ test("a text keeps its blank lines unless told not to, and JSON Lines skips them
   expect([usual === kept, usual === dense, dropped === dense, spaced === lines]).toEqual([true, false, true, true]);
 });
 
+test("a checkpoint made without blank lines, as release 0.1.0 made them, resumes with no flag", async () => {
+  const { args, data, output } = files(`${LINE}\n\n`.repeat(4));
+  const run = (...flags: string[]) =>
+    command([...args, "--steps", "2", "--checkpoint", `${data}.checkpoint`, ...flags]);
+  await run("--no-keep-blank-lines");
+  const adapter = readFileSync(output);
+  expect(await run()).toMatchObject({ status: 0, stdout: expect.stringContaining("after step 2") });
+  expect(readFileSync(output)).toEqual(adapter);
+  expect(await run("--keep-blank-lines")).toMatchObject({ status: 1, stderr: expect.stringContaining("other data") });
+});
+
 test("reports a bad line by its number, and never writes over its data", async () => {
   const { args, data } = files('{"text": "a cat"}\r\n\r\n{"text": "a hat"\r\n');
   const [bad, clash] = await Promise.all([command(args), command([...args, "-o", data])]);
