@@ -197,8 +197,8 @@ function promptTokens(model: LanguageModel, prompt: Prompt, contextLength: numbe
   const { tokenizer, vocabularySize, parts } = model;
   const given = typeof prompt === "string" ? tokenizer.encodeWithin(prompt, contextLength) : prompt;
   if (given === undefined && typeof prompt === "string") throw promptTooLong(model, contextLength);
+  if (given && given.length > contextLength) throw promptTooLong(model, contextLength, given.length);
   const tokens = checkTokens(given as ArrayLike<number>, vocabularySize);
-  if (tokens.length > contextLength) throw promptTooLong(model, contextLength, tokens.length);
   if (tokens.length > 0) return tokens;
   if (parts.startToken !== undefined) return [parts.startToken];
   throw new GgmlError("ARGUMENT", "the prompt is empty, and the model has no start token; give it some text");

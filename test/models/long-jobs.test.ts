@@ -5,7 +5,7 @@ import { openDevice } from "ggml-ts";
 import { finetune, loadEmbeddingModel, loadModel, loadSpeechModel, loadTokenizer, perplexity } from "ggml-ts/models";
 import { afterAll, expect, onTestFinished, test, vi } from "vitest";
 import { speechFixture } from "./speech-support.js";
-import { failure, fixture } from "./support.js";
+import { edited, failure, fixture } from "./support.js";
 
 const device = await openDevice();
 afterAll(() => device.dispose());
@@ -121,7 +121,31 @@ test.each([
   expect(read()).toBe(0);
 });
 
-test("feed refuses too many ids before it reads them", async () => {
+test.each([
+  ["prompt", { prompt: book, completion: "a" }],
+  ["completion", { prompt: "a", completion: book }],
+  [
+    "message",
+    {
+      messages: [
+        { role: "user", content: book },
+        { role: "assistant", content: "a" },
+      ],
+    },
+  ],
+])("finetune refuses a %s of 10 MB without encoding it", async (_, example) => {
+  const template = "{% for m in messages %}{{ m.content }};{% endfor %}";
+  await using chatty = await loadModel(
+    device,
+    edited("llama-3", { "tokenizer_config.json": { chat_template: template } }),
+  );
+  await expect(finetune(chatty, { examples: [example] })).rejects.toEqual(
+    failure("ARGUMENT", /example 1 .*over \d+ tokens/),
+  );
+});
+
+test("too many ids are refused before they are read", async () => {
+  expect(() => model.generate(new Int32Array(1e7).fill(-1))).toThrow(/the prompt has 10000000 tokens/);
   await using session = model.createSession();
   await expect(session.feed(new Int32Array(1e7).fill(-1))).rejects.toEqual(failure("ARGUMENT", /do not fit/));
 });

@@ -36,6 +36,9 @@ export async function exampleSequences(
     const tokens = await model.tokenizer.encodeLong(example.text, { signal });
     return [...textSequences(model, ended(model, tokens), contextLength)];
   }
+  if (textsOf(example).some((text) => model.tokenizer.isFarPast(text, contextLength))) {
+    throw tooLong(place, `over ${contextLength}`, contextLength);
+  }
   const sequences =
     "prompt" in example
       ? [completed(model, example.prompt, example.completion)]
@@ -46,14 +49,26 @@ export async function exampleSequences(
         });
   const trimmed = sequences.flatMap(({ tokens, isLearnt }) => {
     const last = isLearnt.lastIndexOf(true);
-    if (last > contextLength) {
-      const lengths = `${place} has ${last} tokens, but the context holds ${contextLength}`;
-      throw new GgmlError("ARGUMENT", `${lengths}; shorten it, or ask for a longer context`);
-    }
+    if (last > contextLength) throw tooLong(place, last, contextLength);
     return last < 1 ? [] : [{ tokens: tokens.slice(0, last + 1), isLearnt: isLearnt.slice(0, last + 1) }];
   });
   if (trimmed.length === 0) throw new GgmlError("FORMAT", `${place} has no tokens to learn`);
   return trimmed;
+}
+
+/** What must fit the context. A template may cut a reply that is not learnt, and nothing after the last one counts. */
+function textsOf(example: Exclude<Placed["example"], { text: string }>): string[] {
+  if ("prompt" in example) return [example.prompt + example.completion];
+  const { messages, replies } = example;
+  return messages
+    .slice(0, replies[replies.length - 1] + 1)
+    .filter(({ role }, i) => role !== "assistant" || replies.includes(i))
+    .map(({ content }) => (typeof content === "string" ? content : (content ?? []).map(({ text }) => text).join("")));
+}
+
+function tooLong(place: string, count: number | string, contextLength: number): GgmlError {
+  const lengths = `${place} has ${count} tokens, but the context holds ${contextLength}`;
+  return new GgmlError("ARGUMENT", `${lengths}; shorten it, or ask for a longer context`);
 }
 
 function completed(model: LanguageModel, prompt: string, completion: string): Sequence {
