@@ -67,6 +67,7 @@ async function converse(device: Device, source: string, flags: ChatFlags, interr
   const { system, variables } = flags;
   claimInput(STANDARD_INPUT);
   const template = flags.template === undefined ? undefined : await readTextFile(flags.template, interruptions.quit);
+  if (template?.trim() === "") throw new GgmlError("ARGUMENT", "the file that --template names is empty");
   const model = await loadWithProgress(device, source, flags, interruptions.quit);
   const chat = model.createChat({ system, template, variables, ...sessionOptions(flags) });
   const lengthOf = async (messages: ChatMessage[], content: string): Promise<number> => {

@@ -1,7 +1,7 @@
 import { writeAtomically } from "../base/host/file-writer.js";
-import { checkDestinations, KINDS } from "../formats/destination.js";
+import { checkDestinations, KINDS, kindOfFile } from "../formats/destination.js";
 import { localPath } from "../formats/locate.js";
-import { writeGguf } from "../gguf.js";
+import { openGguf, writeGguf } from "../gguf.js";
 import { type Device, GgmlError, type Variable, Weights } from "../index.js";
 import { adamW, cosineDecay, type EpochReport, evaluate, fit, type Metrics, splitDataset } from "../train/index.js";
 import { readImageSets } from "./train-data.js";
@@ -19,6 +19,16 @@ export interface TrainFlags {
 
 const VALIDATION_SHARE = 0.05;
 const WARMUP_STEPS = 100;
+
+/** Another seed splits the images in another way, which `fit` could only report as other data. */
+async function checkSeed(checkpoint: string, seed: number): Promise<void> {
+  if ((await kindOfFile(localPath(checkpoint))) === undefined) return;
+  const file = await openGguf(checkpoint);
+  await file.close();
+  const saved = /^\{"seed":(\d+)\}$/.exec(String(file.metadata.get("train.user")))?.[1];
+  if (saved === undefined || Number(saved) === seed) return;
+  throw new GgmlError("ARGUMENT", `${checkpoint} was made with --seed ${saved}; resume with the same`);
+}
 
 const percent = (share: number): string => `${(100 * share).toFixed(1)}%`;
 const summary = ({ loss, accuracy }: Metrics): string =>
@@ -48,6 +58,7 @@ export async function train(device: Device, folder: string, flags: TrainFlags, s
     "--plot": { path: flags.plot, kind: KINDS.svg },
     "--checkpoint": { path: flags.checkpoint, kind: KINDS.checkpoint },
   });
+  if (flags.checkpoint !== undefined) await checkSeed(flags.checkpoint, seed);
   const data = await readImageSets(folder);
   const { training, validation } =
     data.training.size * VALIDATION_SHARE >= 1
@@ -79,17 +90,7 @@ export async function train(device: Device, folder: string, flags: TrainFlags, s
         : {
             path: flags.checkpoint,
             user: () => ({ seed }),
-            onResume({ step, user }) {
-              const saved = (user as { seed?: number } | undefined)?.seed ?? seed;
-              // Another seed would validate on images that the checkpoint was trained on.
-              if (saved !== seed) {
-                throw new GgmlError(
-                  "ARGUMENT",
-                  `${flags.checkpoint} was made with --seed ${saved}; resume with the same`,
-                );
-              }
-              console.log(`resumed from ${flags.checkpoint} after step ${step}`);
-            },
+            onResume: ({ step }) => console.log(`resumed from ${flags.checkpoint} after step ${step}`),
           },
   });
 

@@ -86,6 +86,11 @@ test.each([
   expect(await command(args, piping("a"))).toEqual({ status: 1, stdout: "", stderr: expect.stringMatching(message) });
 });
 
+test("an empty template file is refused as such", async () => {
+  const result = await command(["chat", MODEL, "--template", saved("\n")], piping("a"));
+  expect(result).toEqual({ status: 1, stdout: "", stderr: expect.stringMatching(/--template names is empty/) });
+});
+
 describe.skipIf(process.platform === "win32")("with a shell's tools (needs mkfifo and ulimit)", () => {
   function namedPipe(): string {
     const path = join(scratchFolder(), "pipe");

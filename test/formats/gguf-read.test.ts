@@ -1,5 +1,5 @@
 import { execFileSync } from "node:child_process";
-import { copyFileSync, existsSync, rmSync, truncateSync } from "node:fs";
+import { copyFileSync, existsSync, renameSync, truncateSync } from "node:fs";
 import { join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { gzipSync } from "node:zlib";
@@ -179,9 +179,10 @@ test("an open file outlives its name, and notices shrinking", async () => {
   const copy = join(scratchFolder(), "copy.gguf");
   copyFileSync(path, copy);
   await using file = await openGguf(copy);
-  truncateSync(copy, 1100);
-  rmSync(copy);
+  renameSync(copy, `${copy}.moved`);
   expect(await valuesIn(file, "f32")).toEqual([-2, -1, 0, 1, 2, 3]);
+  truncateSync(`${copy}.moved`, 1100);
+  await expectError(file.read("f32"), "IO", /shrunk/);
   await expectError(file.read("q8_0"), "IO", /shrunk/);
 });
 
