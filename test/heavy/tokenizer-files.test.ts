@@ -1,12 +1,16 @@
-// Real tokenizers, from their folders and from the GGUF made of them, against transformers.
-import { execFileSync } from "node:child_process";
+// Real tokenizers, from their folders and from the GGUF made of them, against transformers and llama.cpp.
+import { execFileSync, spawnSync } from "node:child_process";
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import fc from "fast-check";
 import { loadTokenizer } from "ggml-ts/models";
 import { describe, expect, test } from "vitest";
+import { edited, temporaryFolder } from "../models/support.js";
 import { convertedTokenizer } from "../models/tokenizer-support.js";
 
 const python = process.env.GGML_TS_PYTHON ?? "";
+const programs = process.env.GGML_TS_LLAMA_CPP ?? "";
 const ORACLE = fileURLToPath(new URL("../oracles/tokenizer_files.py", import.meta.url));
 
 const FRAGMENTS = [
@@ -40,5 +44,35 @@ describe.skipIf(!python)("as transformers does (needs GGML_TS_PYTHON)", () => {
       const results = TEXTS.map((text, i) => ({ text, ours: `${tokenizer.encode(text)}`, theirs: `${expected[i]}` }));
       expect.soft(results.filter(({ ours, theirs }) => ours !== theirs).slice(0, 4), from).toEqual([]);
     }
+  });
+});
+
+describe.skipIf(!programs)("converted, in llama-tokenize (needs GGML_TS_LLAMA_CPP)", () => {
+  function tokenize(bytes: Uint8Array, input: string): { stdout: string; stderr: string } {
+    const path = join(temporaryFolder(), "vocabulary.gguf");
+    writeFileSync(path, bytes);
+    const args = ["-m", path, "--stdin", "--ids", "--no-escape"];
+    return spawnSync(join(programs, "llama-tokenize"), args, { input, encoding: "utf8", maxBuffer: 2 ** 26 });
+  }
+
+  test.each([
+    "intfloat/e5-small-v2",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+  ])("%s gives the folder's ids", async (name) => {
+    const text = "The café's  12 cats, ΟΔΟΣ, Привет!\n中文 ｺﾝ";
+    const { stdout } = tokenize((await convertedTokenizer(`hf:${name}`)).bytes, text);
+    expect((await loadTokenizer(`hf:${name}`)).encode(text)).toEqual(JSON.parse(stdout));
+  });
+
+  test.each([
+    ["<|file_sep|>", "<|fim_pad|>", "<|repo_name|>", "<|fim_middle|>", "<end_of_turn>", "</s>", "<|end|>", "<think>"],
+    ["<|end|>", "<|call|>", "<|return|>", "<|start|>"],
+  ])("a vocabulary with %s and others has the same end tokens", async (...spellings) => {
+    const folder = edited("llama-tied", { "tokenizer_config.json": { additional_special_tokens: spellings } });
+    const { tokenizer, bytes } = await convertedTokenizer(folder);
+    const logged = tokenize(bytes, "a").stderr.matchAll(/EOG token += (\d+)/g);
+    const expected = new Set(Array.from(logged, ([, id]) => Number(id)));
+    for (const { endTokens } of [tokenizer, await loadTokenizer(folder)]) expect(new Set(endTokens)).toEqual(expected);
   });
 });

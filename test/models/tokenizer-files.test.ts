@@ -72,3 +72,16 @@ test("a class whose code we lack is refused, where no tokenizer.json stands for 
   rmSync(join(folder, "tokenizer.json"));
   await expect(loadTokenizer(folder)).rejects.toEqual(failure("UNSUPPORTED", /"BertJapaneseTokenizer"/));
 });
+
+test.each([
+  ["vocab.txt", "vocab.txt"],
+  ["merges.txt", "vocab.json and merges.txt"],
+])("%s may have any line ends and trailing spaces, but may not be empty", async (file, name) => {
+  const each = cases.find((other) => other.name === name) as Case;
+  const saved = (text: string): string => folderOf({ ...each, files: { ...each.files, [file]: text } });
+  for (const end of ["\r", "\r\n", "  \n"]) {
+    const tokenizer = await loadTokenizer(saved(`\ufeff${each.files[file]} \n`.replaceAll("\n", end)));
+    expect(tokenizer.encode(texts[1])).toEqual(each.ids[1]);
+  }
+  await expect(loadTokenizer(saved(""))).rejects.toEqual(failure("FORMAT", new RegExp(`${file} is empty`)));
+});

@@ -1,6 +1,6 @@
 """Writes test/fixtures/tokenizers/cases.json: the ids that AutoTokenizer gives for edited copies of the tiny tokenizers.
 
-    python test/oracles/tokenizer_files.py
+    pip install sentencepiece protobuf && python test/oracles/tokenizer_files.py
 
 With a class of transformers and a model's name, it prints instead the ids of each text of a JSON array on standard input.
 """

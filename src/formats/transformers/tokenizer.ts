@@ -208,17 +208,20 @@ function classSettings(
 /** The content of tokenizer.json, or its equivalent for the older files, which leave the steps to the class. */
 async function readJsonOf(folder: TokenizerFolder, file: string, kind: ClassName | undefined): Promise<unknown> {
   if (file === "tokenizer.json") return folder.json(file);
-  const linesOf = async (name: string): Promise<string[]> => (await folder.text(name)).replace(/\n$/, "").split("\n");
+  const linesOf = async (name: string): Promise<string[]> => {
+    const text = trimEnd(await folder.text(name));
+    if (text === "") throw new GgmlError("FORMAT", `the model's ${name} is empty; download the model again`);
+    return text.split(/\r\n?|\n/).map(trimEnd);
+  };
   if (file === "vocab.txt") {
-    const vocab = Object.fromEntries((await linesOf(file)).map((line, id) => [trimEnd(line), id]));
+    const vocab = Object.fromEntries((await linesOf(file)).map((line, id) => [line, id]));
     const decoder = { type: "WordPiece", prefix: "##", cleanup: true };
     return { model: { type: "WordPiece", vocab, unk_token: "[UNK]" }, decoder };
   }
   if (!(await folder.has("merges.txt"))) {
     throw new GgmlError("NOT_FOUND", "the model has vocab.json, but not the merges.txt that goes with it");
   }
-  const lines = (await linesOf("merges.txt")).map((line) => line.replace(/\r$/, ""));
-  const merges = lines.filter((line) => line && !line.startsWith("#version"));
+  const merges = (await linesOf("merges.txt")).filter((line) => line && !line.startsWith("#version"));
   const isQwen = kind === "Qwen2";
   const bytes = { type: "ByteLevel", add_prefix_space: false, use_regex: !isQwen };
   return {

@@ -21,7 +21,8 @@ const { raw } = String;
 const IDEOGRAPH =
   /[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\u{20000}-\u{2a6df}\u{2a700}-\u{2b81f}\u{2b920}-\u{2ceaf}\u{2f800}-\u{2fa1f}]/gu;
 const PUNCTUATION = raw`\p{P}$+<=>^\x60|~`;
-const INVISIBLE = /(?![\t\n\r])[\p{Cc}\p{Cf}\p{Co}\ufffd]/gu;
+const INVISIBLE = /[\p{Cc}\p{Cf}\p{Co}\ufffd](?<![\t\n\r])/gu;
+const OTHER_SPACE = /[^ \P{White_Space}]/gu;
 const ACCENT = /\p{Mn}/gu;
 const MARK = /\p{M}/gu;
 const BERT_WORDS = new RegExp(raw`[${PUNCTUATION}]|[^${PUNCTUATION}\p{White_Space}]+`, "gu");
@@ -35,8 +36,7 @@ export const stripAccents: Normalizer = (text) => text.normalize("NFD").replace(
 export function bertNormalizer(config: Config): Normalizer {
   const lowers = config.flag("lowercase", true);
   const steps: (Normalizer | false)[] = [
-    config.flag("clean_text", true) &&
-      ((text): string => text.replace(INVISIBLE, "").replace(/\p{White_Space}/gu, " ")),
+    config.flag("clean_text", true) && ((text): string => text.replace(INVISIBLE, "").replace(OTHER_SPACE, " ")),
     config.flag("handle_chinese_chars", true) && ((text): string => text.replace(IDEOGRAPH, " $& ")),
     config.flag("strip_accents", lowers) && stripAccents,
     lowers && lowerCase,
