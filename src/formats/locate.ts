@@ -25,6 +25,7 @@ export interface FileLocation {
 }
 
 const MAX_PIPE_BYTES = 2 ** 31;
+const drained = new WeakSet<Blob>();
 
 export function locateFile(source: FileSource, options: TransferOptions): FileLocation {
   if (typeof source !== "string" && !(source instanceof URL)) {
@@ -88,7 +89,14 @@ export async function drainIfPipe(source: FileSource, signal: AbortSignal | unde
     if (size <= MAX_PIPE_BYTES) continue;
     throw new GgmlError("ARGUMENT", `${labelOfPath(path)} is a pipe of over 2 GiB; save it to a file first`);
   }
-  return new File(parts, labelOfPath(path));
+  const file = new File(parts, labelOfPath(path));
+  drained.add(file);
+  return file;
+}
+
+/** Whether `drainIfPipe` made this of a pipe. */
+export function wasPipe(source: FileSource): boolean {
+  return source instanceof Blob && drained.has(source);
 }
 
 function isWebUrl(text: string): boolean {

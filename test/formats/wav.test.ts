@@ -1,4 +1,6 @@
+import { execFileSync } from "node:child_process";
 import { closeSync, ftruncateSync, openSync, readFileSync, writeSync } from "node:fs";
+import { writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { fileURLToPath, pathToFileURL } from "node:url";
 import { GgmlError, openSafetensors } from "ggml-ts/gguf";
@@ -52,6 +54,8 @@ test.each([
   ["an ID3 tag first", Buffer.concat([Buffer.from("ID3\x04\0\0\0\0\x01\x02"), Buffer.alloc(130), plain])],
   ["sizes of 0", patched(wav(format, chunk("data", frames, 0)), (bytes) => bytes.writeUInt32LE(0, 4))],
   ["a size of 0xFFFFFFFF", wav(format, chunk("data", frames, 0xffffffff))],
+  ["arecord's size of 2 GiB", wav(format, chunk("data", frames, 2 ** 31))],
+  ["GStreamer's size", wav(format, chunk("data", frames, 0x7fff0000))],
   ["a frame size of 0", patched(plain, (bytes) => bytes.writeUInt16LE(0, 32))],
   ["12 bits in each 16", patched(plain, (bytes) => bytes.writeUInt16LE(12, 34))],
 ])("a file with %s reads the same", async (_, bytes) => {
@@ -94,6 +98,30 @@ test("a file can be a URL, a Blob or an ArrayBuffer", async () => {
 });
 
 const long = wav(format, chunk("data", Buffer.alloc(frames.length * 10_000, frames)));
+
+test("a file that is cut short is refused, unless its size is only a little too large", async () => {
+  const rf64 = readFileSync(sound("libsndfile-rf64-pcm_24.wav"));
+  const ofThreeGiB = wav(format, chunk("data", frames, 3 * 2 ** 30));
+  for (const bytes of [plain.subarray(0, 44), plain.subarray(0, 100), rf64.subarray(0, -60), ofThreeGiB]) {
+    await expectError(openRecording(bytes), "FORMAT", /is truncated.*its sound/);
+  }
+  const message = new RegExp(`has ${long.length - 40_000} bytes, but its sound .* needs at least ${long.length}`);
+  await expectError(openRecording(long.subarray(0, -40_000)), "FORMAT", message);
+  // As far as SoX's estimate for an MP3 file is off.
+  const estimated = patched(long, (bytes) => bytes.writeUInt32LE(long.length - 44 + 822, 40));
+  expect(await openRecording(estimated)).toMatchObject({ length: samples.length * 10_000 });
+});
+
+test.skipIf(process.platform === "win32")("a pipe may have a scaled placeholder, but not be cut short", async () => {
+  const piped = async (bytes: Buffer): Promise<number[]> => {
+    const path = join(scratchFolder(), "pipe");
+    execFileSync("mkfifo", [path]);
+    return (await Promise.all([samplesIn(path), writeFile(path, bytes)]))[0];
+  };
+  // What SoX writes when it halves the rate and the channels of a stream from ffmpeg.
+  expect(await piped(wav(format, chunk("data", frames, 2 ** 30)))).toEqual(samples);
+  await expectError(piped(plain.subarray(0, 100)), "FORMAT", /is truncated/);
+});
 
 test("a long file is read whole in pieces, or by range from a server", async () => {
   const whole = await (await openRecording(long)).read();

@@ -31,6 +31,11 @@ const [SHORTEST_FORMAT, EXTENSIBLE_FORMAT] = [16, 40];
 const MOST_CHUNKS = 1000;
 /** A writer that cannot go back to fill in a size leaves 0, or a number just under 2 or 4 GiB. */
 const LEAST_PLACEHOLDER = 0x7fff_0000;
+const PLACEHOLDER_RANGE = 2 ** 31 - LEAST_PLACEHOLDER;
+/** SoX takes ffmpeg's placeholder for a size, and passes it on scaled to the new rate, channels and depth. */
+const LEAST_PIPED_PLACEHOLDER = 2 ** 26;
+/** Some sizes are a little too large: they count the header, or were estimated from an MP3 file. */
+const [LEEWAY_SECONDS, LEEWAY_SHARE] = [0.1, 0.1];
 
 const latin1 = (bytes: Uint8Array): string => String.fromCharCode(...bytes);
 
@@ -94,11 +99,24 @@ async function withTrueSize(source: ByteSource, data: Chunk): Promise<Chunk> {
   return next && next.start + next.size <= source.size ? data : rest;
 }
 
-export async function readWavHeader(source: ByteSource): Promise<WavHeader> {
+function isPlaceholder(size: number, isPiped: boolean): boolean {
+  if (isPiped && size >= LEAST_PIPED_PLACEHOLDER) return true;
+  return [2 ** 31, 2 ** 32, 2 ** 63, 2 ** 64].some((limit) => Math.abs(size - limit) <= PLACEHOLDER_RANGE);
+}
+
+function checkWhole(source: ByteSource, { start, size }: Chunk, format: Format, isPiped: boolean): void {
+  const bytesPerSecond = format.sampleRate * format.channels * format.sampleBytes;
+  const leeway = Math.min(LEEWAY_SECONDS * bytesPerSecond, LEEWAY_SHARE * size);
+  if (start + size - source.size <= leeway || isPlaceholder(size, isPiped)) return;
+  throw truncated(source, `its sound of ${(size / bytesPerSecond).toFixed(1)} s`, start + size);
+}
+
+export async function readWavHeader(source: ByteSource, isPiped: boolean): Promise<WavHeader> {
   let position = await firstChunkPosition(source);
   let format: Format | undefined;
   let data: Chunk | undefined;
   let longSize: number | undefined;
+  let statedSize = 0;
   for (let count = 0; format === undefined || data === undefined; count++) {
     const missing = `"${format ? "data" : "fmt "}" chunk`;
     if (position + CHUNK_HEADER > source.size) throw truncated(source, `its ${missing}`, position + CHUNK_HEADER);
@@ -107,8 +125,12 @@ export async function readWavHeader(source: ByteSource): Promise<WavHeader> {
     if (chunk.name === "fmt ") format = await readFormat(source, chunk);
     // RF64 keeps the data's size here, in 64 bits.
     if (chunk.name === "ds64") longSize = Number((await contentsOf(source, chunk, 16)).getBigUint64(8, true));
-    if (chunk.name === "data") chunk = data = await withTrueSize(source, { ...chunk, size: longSize ?? chunk.size });
+    if (chunk.name === "data") {
+      statedSize = longSize ?? chunk.size;
+      chunk = data = await withTrueSize(source, { ...chunk, size: statedSize });
+    }
     position = await positionAfter(source, chunk);
   }
+  checkWhole(source, { ...data, size: statedSize }, format, isPiped);
   return { ...format, dataStart: data.start, dataBytes: data.size };
 }

@@ -1,7 +1,7 @@
 import { throwIfAborted } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
 import { type ByteSource, closingOnFailure, type TransferOptions } from "../io/byte-source.js";
-import { drainIfPipe, type FileSource, locateFile } from "../locate.js";
+import { drainIfPipe, type FileSource, locateFile, wasPipe } from "../locate.js";
 import { checkFinite, type Track } from "./recording.js";
 import { readWavHeader, type WavHeader } from "./wav-header.js";
 
@@ -11,8 +11,9 @@ const PIECE_BYTES = 2 ** 20;
 /** The mean of a WAV file's channels. A last frame that is cut short is left out. */
 export function openWav(file: FileSource, options: TransferOptions): Promise<Track> {
   return closingOnFailure(async (keep) => {
-    const source = keep(await locateFile(await drainIfPipe(file, options.signal), options).open());
-    const header = await readWavHeader(source);
+    const contents = await drainIfPipe(file, options.signal);
+    const source = keep(await locateFile(contents, options).open());
+    const header = await readWavHeader(source, wasPipe(contents));
     return trackOf(source, header, options.signal);
   });
 }
