@@ -23,7 +23,7 @@ test.each(FORMATS)("an open %s file that is written over fails, even at the same
   cpSync(original, path);
   const read = await open(path);
   writeFileSync(path, readFileSync(original).reverse());
-  await expectError(read, "IO", /has changed since it was opened/);
+  await expectError(read, "IO", /has been written to or touched since it was opened/);
 });
 
 test.each(FORMATS)("an open %s file may be linked, renamed and replaced", async (_, original, open) => {

@@ -74,7 +74,9 @@ export class FileReader {
     // Asked after the read, so that a write during it shows too.
     const { size, mtimeNs } = fs.fstatSync(this.#descriptor, { bigint: true });
     if (Number(size) === this.size && mtimeNs === this.#modifiedAt) return;
-    throw this.#changed(size < this.size ? "shrunk" : "changed");
+    // The system shows no difference between `touch` and a write that keeps the size.
+    const change = Number(size) === this.size ? "been written to or touched" : "changed";
+    throw this.#changed(size < this.size ? "shrunk" : change);
   }
 
   #changed(change: string): GgmlError {
