@@ -73,7 +73,8 @@ export class Fingerprinter<Batch> {
       }
     }
     this.#fingerprint = step > 0 && saved ? { ...saved, items } : { size, items, batches: [] };
-    this.#itemsToSample = step === 0 ? SAMPLE_ITEMS : 0;
+    // Only the first epoch is as a new process finds it, if the data is augmented by epoch.
+    this.#itemsToSample = step === 0 ? Math.min(SAMPLE_ITEMS, size) : 0;
     served.set(this.#source, this.#fingerprint);
     return undefined;
   }

@@ -77,6 +77,30 @@ test("data that is augmented, at random or by epoch, resumes", async () => {
   expect(await train(byEpoch, data, 2)).toBe(2);
 });
 
+test("a small data set that is augmented by epoch resumes in a new process, as if never stopped", async () => {
+  const run = async (path: string, epochs: number): Promise<number> => {
+    let epoch = 0;
+    const model = squareModel(device);
+    const follow = (at: { epoch: number }): void => {
+      epoch = at.epoch;
+    };
+    await fit(
+      model,
+      custom((i) => i + epoch),
+      {
+        optimizer: sgd(model.parameters, { learningRate: 0.001 }),
+        epochs,
+        onEpoch: follow,
+        checkpoint: { path, onResume: follow },
+      },
+    );
+    return scalar(model.parameters.w);
+  };
+  const path = scratchFile();
+  await run(path, 3);
+  expect(await run(path, 5)).toBe(await run(scratchFile(), 5));
+});
+
 test("other frozen weights are refused, and those that differ by rounding are not", async () => {
   const over = (on: Device, values: number[]) => {
     const { parameters, loss } = squareModel(on);
