@@ -86,6 +86,8 @@ test.each([
   ["", TYPES, "Q4_K_M/m-Q4_K_M.gguf"],
   ["", TYPES.slice(0, 4), "m.q8_0.gguf"],
   ["", ["m-Q2_K.gguf", "m-Q6_K.gguf"], "m-Q2_K.gguf"],
+  ["", ["m_Q2_K.gguf", "m_Q4_K_M.gguf"], "m_Q4_K_M.gguf"],
+  ["", ["m-MTP-Q8_0.gguf", "mtp-m-Q4_K_M.gguf"], "m-MTP-Q8_0.gguf"],
   [":Q8_0", TYPES, "m.q8_0.gguf"],
   [":f16@main", TYPES, "m-F16.gguf"],
   ["@main:BF16", TYPES, "m-BF16.gguf"],
