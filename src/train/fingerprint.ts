@@ -64,7 +64,8 @@ export class Fingerprinter<Batch> {
   async begin(step: number, saved: Fingerprint | undefined): Promise<string | undefined> {
     const { size } = this.#source;
     const items = isInMemory(this.#source) ? await this.#hashOfItems() : undefined;
-    if (saved !== undefined) {
+    // A run that failed at its first step has learnt nothing, and is started again once its data is mended.
+    if (saved !== undefined && step > 0) {
       if (saved.size !== size) return `other data: it had ${saved.size} items, and this has ${size}`;
       const isSame = items !== undefined && saved.items !== undefined ? items === saved.items : await this.#fits(saved);
       if (!isSame) return "other data of the same size";

@@ -43,6 +43,13 @@ test.each<[string, () => Data, () => Data]>([
   expect(await loadCheckpoint(path, squareModel(device))).toMatchObject({ epoch: 2 });
 });
 
+test("a run that failed at its first step takes the mended data", async () => {
+  const path = scratchFile();
+  await expect(train(path, numbers(1, Number.NaN, 3))).rejects.toMatchObject({ code: "NOT_FINITE" });
+  expect(await train(path, numbers(1, 3))).toBe(1);
+  await expect(train(path, numbers(1, 4), 2)).rejects.toEqual(failure("ARGUMENT", "made with other data"));
+});
+
 test("the same items resume from another kind of data set", async () => {
   const path = scratchFile();
   await train(path, numbers(0, 1, 2, 3, 4, 5));
