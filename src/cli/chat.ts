@@ -72,7 +72,9 @@ async function converse(device: Device, source: string, flags: ChatFlags, interr
   const chat = model.createChat({ system, template, variables, ...sessionOptions(flags) });
   const lengthOf = async (messages: ChatMessage[], content: string): Promise<number> => {
     const options = { addGenerationPrompt: true, template, variables };
-    return (await model.tokenizer.encodeChat([...messages, { role: "user", content }], options)).length;
+    const conversation = [...messages, { role: "user", content }];
+    const tokens = await model.tokenizer.encodeChatWithin(conversation, options, chat.contextLength);
+    return tokens?.length ?? Number.POSITIVE_INFINITY;
   };
   // Bad flags and a missing template are reported before anyone has typed. A reply that is never read does nothing.
   chat.send("", generateOptions(flags, interruptions.quit));
@@ -146,7 +148,8 @@ async function makeRoom(
     length = await lengthWith(messages);
   }
   if (length >= contextLength) {
-    const lengths = `the message makes a prompt of ${length} tokens, and the context holds ${contextLength}`;
+    const count = Number.isFinite(length) ? length : `over ${contextLength}`;
+    const lengths = `the message makes a prompt of ${count} tokens, and the context holds ${contextLength}`;
     throw new GgmlError("ARGUMENT", `${lengths}, which leaves no room for a reply; shorten it, or raise --context`);
   }
   if (forgotten === 0) return;

@@ -58,13 +58,12 @@ export class Chat {
     this.#session.checkOpen();
     const { tokenizer } = this.#model;
     let hasTurn = false;
-    const prompt = (): Promise<number[]> => {
+    const prompt = async (): Promise<number[]> => {
       this.#checkIdle();
-      if (typeof sent.content === "string" && tokenizer.isFarPast(sent.content, this.contextLength)) {
-        throw promptTooLong(this.#model, this.contextLength);
-      }
       this.#isReplying = hasTurn = true;
-      return tokenizer.encodeChat([...this.#messages, sent], this.#layout);
+      const tokens = await tokenizer.encodeChatWithin([...this.#messages, sent], this.#layout, this.contextLength);
+      if (tokens === undefined) throw promptTooLong(this.#model, this.contextLength);
+      return tokens;
     };
     return new Generation(this.#model, prompt, options, {
       contextLength: this.contextLength,

@@ -37,6 +37,14 @@ test("chat forgets old turns to make room, and refuses a message that cannot fit
   expect(status).toBe(1);
 });
 
+test("chat refuses a line of 10 MB without encoding it", async () => {
+  const template = join(temporaryFolder(), "chat.jinja");
+  writeFileSync(template, templateOf("qwen3"));
+  const args = ["chat", fixture("llama-tied"), "--template", template, "-c", "36"];
+  const { status, stderr } = await command(args, piping("cat".repeat(3_400_000)));
+  expect([status, stderr]).toEqual([1, expect.stringMatching(/a prompt of over 36 tokens/)]);
+});
+
 test.each([
   [[], /no chat template/],
   [["--variables", "[]"], /JSON object/],

@@ -2,7 +2,7 @@
 import { join } from "node:path";
 import { openDevice } from "ggml-ts";
 import { convertToGguf } from "ggml-ts/gguf";
-import { loadEmbeddingModel, loadModel, loadTokenizer } from "ggml-ts/models";
+import { type ChatMessage, type ChatOptions, loadEmbeddingModel, loadModel, loadTokenizer } from "ggml-ts/models";
 import { afterAll, describe, expect, onTestFinished, test, vi } from "vitest";
 import { Tokenizer } from "../../src/models/tokenizers/tokenizer.js";
 import { collect, edited, failure, fixture, temporaryFolder } from "./support.js";
@@ -78,6 +78,27 @@ describe("a text of 10 MB", () => {
     expect(cut).toEqual(short);
     expect(spies.map(({ mock }) => mock.calls.length)).toEqual([0, 0]);
     expect((await collect(chat.send("cat", { maxTokens: 1 }))).tokens).toHaveLength(1);
+  });
+
+  test.each<[string, ChatOptions, string | ChatMessage]>([
+    ["a text part", {}, { role: "tool", content: [{ type: "text", text: HUGE }] }],
+    ["the system message", { system: HUGE }, "cat"],
+    ["a variable", { variables: { documents: HUGE } }, "cat"],
+    ["many earlier messages", { messages: Array(1000).fill({ role: "user", content: HUGE.slice(0, 10_200) }) }, "cat"],
+  ])("is refused unencoded in %s of a chat", async (_, options, message) => {
+    await using model = await loadModel(device, fixture("llama-tied"));
+    const template = "{{ documents }}{% for m in messages %}{{ m.content }}</s>{% endfor %}";
+    const reply = model.createChat({ ...options, template }).send(message);
+    await expect(collect(reply)).rejects.toEqual(failure("ARGUMENT", /has over \d+ tokens/));
+  });
+
+  test("is no fault in a chat whose template leaves it out", async () => {
+    await using model = await loadModel(device, fixture("llama-tied"));
+    const reply = model
+      .createChat({ system: HUGE, template: "{{ messages[-1].content }}" })
+      .send("cat", { maxTokens: 1 });
+    await collect(reply);
+    expect(reply.summary.promptTokens).toBe(model.tokenizer.encode("cat").length);
   });
 });
 

@@ -136,9 +136,25 @@ export class Tokenizer {
    * come from the template alone: one that a message spells out is ordinary text.
    * @example const prompt = await tokenizer.encodeChat([{ role: "user", content: "Hi" }], { addGenerationPrompt: true });
    */
-  encodeChat(messages: readonly ChatMessage[], options: EncodeChatOptions = {}): Promise<number[]> {
+  async encodeChat(messages: readonly ChatMessage[], options: EncodeChatOptions = {}): Promise<number[]> {
     this.#chat ??= new ChatEncoder(this.#vocabulary);
-    return this.#chat.encode(messages, options);
+    return this.#chat.encode(await this.#chat.layOut(messages, options));
+  }
+
+  /** @internal As `encodeChat`, but undefined for a conversation that is far past `limit` tokens, which is not encoded. */
+  async encodeChatWithin(
+    messages: readonly ChatMessage[],
+    options: EncodeChatOptions,
+    limit: number,
+  ): Promise<number[] | undefined> {
+    // A template may leave out earlier turns, or their thinking, but not the message that is to be answered.
+    const last = messages.at(-1)?.content ?? [];
+    if (this.isFarPast(typeof last === "string" ? last : last.map(({ text }) => text).join(""), limit))
+      return undefined;
+    this.#chat ??= new ChatEncoder(this.#vocabulary);
+    const parts = await this.#chat.layOut(messages, options);
+    const text = parts.filter((part) => typeof part === "string").join("");
+    return this.isFarPast(text, limit) ? undefined : this.#chat.encode(parts);
   }
 
   /** @internal */

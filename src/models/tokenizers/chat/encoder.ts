@@ -38,14 +38,18 @@ export class ChatEncoder {
     this.#split = controlSplitter(vocabulary.chat.controls);
   }
 
-  async encode(messages: readonly ChatMessage[], options: EncodeChatOptions): Promise<number[]> {
+  /** The template's control tokens, and the text between them. */
+  async layOut(messages: readonly ChatMessage[], options: EncodeChatOptions): Promise<(string | number)[]> {
     options = checkOptions(options, ["addGenerationPrompt", "template", "variables", "adaptMessages"]);
     const { addGenerationPrompt = false, template, variables = {}, adaptMessages = false } = options;
     if (!isRecord(variables)) throw new GgmlError("ARGUMENT", `variables go in an object, not ${show(variables)}`);
     const conversation = copyOf(checkMessages(messages));
     const source = this.#choose(template, Boolean(variables.tools));
     const given = { tools: null, documents: null, ...copyOf(variables), add_generation_prompt: addGenerationPrompt };
-    const parts = this.#split(await this.#render(source, conversation, given, adaptMessages));
+    return this.#split(await this.#render(source, conversation, given, adaptMessages));
+  }
+
+  encode(parts: readonly (string | number)[]): number[] {
     const tokens = parts.flatMap((part, i) =>
       typeof part === "number" ? part : this.#between(parts[i - 1] as number, part, parts[i + 1] as number),
     );
