@@ -190,6 +190,14 @@ describe("the template", () => {
     await expect(textOf(tokenizer)).rejects.toEqual(failure("FORMAT", message));
   });
 
+  test("has room to scan the earlier messages for each one, as Gemma 4's does", async () => {
+    const scan = "{% for j in range(loop.index0 - 1, -1, -1) %}{% if not n.found %}{% endif %}{% endfor %}";
+    const template = `{% set n = namespace(found=true) %}{% for m in messages %}${scan}{{ m.content }}{% endfor %}`;
+    const tokenizer = await tokenizerOf("smollm2");
+    const tokens = await tokenizer.encodeChat(Array(800).fill(user("a")), { template });
+    expect(tokenizer.decode(tokens)).toBe("a".repeat(800));
+  });
+
   test("has room for a long conversation", async () => {
     const messages = Array.from({ length: 2000 }, () => user("cat"));
     const tokens = await (await tokenizerOf("qwen3")).encodeChat(messages);

@@ -137,6 +137,8 @@ TEMPLATES = {
         "{% filter upper %}a{% endfilter %}{% generation %}b{% endgeneration %}",
         "{% set namespace = 'a' %}{% for i in [1] %}{{ namespace }}{% endfor %}",
         "{% with a = 1, b = 2 %}{{ a + b }}{% endwith %}{{ a }}",
+        "{% set a = 1 %}{% with a = 2, b = (a, 3), c = a is eq 1 %}{{ [a, b, c] }}{% endwith %}",
+        "{% with a = [1, 2] %}{{ a }}{% endwith %}{% with %}{% set a = 1 %}{% endwith %}{{ a }}",
         "{{ [tools, documents, add_generation_prompt] }}",
     ],
 }

@@ -6,15 +6,19 @@ const LONGEST_JSON_OPTION = 16;
 /** In the units of work, of which visiting an item of a list is one. */
 const STEP_WORK = 4;
 const CHARACTER_WORK = 1 / 16;
+/** Some templates, such as Gemma 4's, scan all the earlier messages for each one. */
+const PAIR_WORK = 64;
+const MOST_PAIRED_MESSAGES = 4096;
 
 export class Budget {
   readonly #largest: number;
   #work: number;
 
   /** @param inputSize The characters of the messages and the other variables. */
-  constructor(inputSize: number) {
+  constructor(inputSize: number, messageCount: number) {
+    const pairs = Math.min(messageCount, MOST_PAIRED_MESSAGES) ** 2 / 2;
     this.#largest = 1_000_000 + 8 * inputSize;
-    this.#work = 1_000_000 + 200 * inputSize;
+    this.#work = 1_000_000 + 200 * inputSize + PAIR_WORK * pairs;
   }
 
   step(count = 1): void {

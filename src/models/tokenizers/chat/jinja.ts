@@ -1024,11 +1024,21 @@ function statement(tokens: Token[]): Token[] {
   const name = tokens[0]?.value;
   if (name === "endwith" || name === "endgeneration") return [word("Identifier", "endfilter")];
   if (name === "with" || name === "generation") {
+    const scope = [word("Identifier", "filter"), word("Identifier", "string")];
+    if (tokens.length === 1) return scope;
+    // One assignment to all the names, since no value may see another's.
+    const [names, values]: Token[][] = [[], []];
+    let side = names;
+    for (const token of respell(tokens.slice(1))) {
+      const isOutermost = token.group === undefined;
+      if (isOutermost && token.type === "Equals") side = values;
+      else if (isOutermost && token.type === "Comma") {
+        for (const each of [names, values]) each.push(token);
+        side = names;
+      } else side.push(token);
+    }
     const set = [word("CloseStatement"), word("OpenStatement"), word("Identifier", "set")];
-    const assignments = respell(tokens.slice(1)).flatMap((token, i) =>
-      i === 0 ? [...set, token] : token.type === "Comma" && token.group === undefined ? set : token,
-    );
-    return [word("Identifier", "filter"), word("Identifier", "string"), ...assignments];
+    return [...scope, ...set, ...names, word("Equals"), ...values];
   }
   return respell(tokens.at(-1)?.type === "Colon" ? tokens.slice(0, -1) : tokens);
 }
@@ -1403,7 +1413,9 @@ export function compileTemplate(source: string): Render {
     for (const [name, text] of Object.entries(named)) scope.variables.set(name, string(own(text)));
     const data = fromData(variables);
     for (const [name, value] of entriesOf(data)) scope.variables.set(name as string, value);
-    const output = new Renderer(new Budget(JSON.stringify(variables).length)).evaluateBlock(program.body, scope);
+    const messageCount = Array.isArray(variables.messages) ? variables.messages.length : 0;
+    const budget = new Budget(JSON.stringify(variables).length, messageCount);
+    const output = new Renderer(budget).evaluateBlock(program.body, scope);
     const step = (x: Value | undefined, key: string | number): Value | undefined => x && element(x, fromData(key));
     return { output: str(output), useOf: (...path) => path.reduce(step, data) ?? {} };
   };
