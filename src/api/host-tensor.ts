@@ -21,7 +21,7 @@ export type DTypeOf<Data> = Data extends { readonly dtype: infer D extends DType
       ? DTypeOf<Values>
       : Data extends Float64Array
         ? "f64"
-        : Data extends Int32Array | Uint8Array
+        : Data extends Int32Array | Uint8Array | Uint16Array | Uint32Array
           ? "i32"
           : Data extends Int16Array
             ? "i16"
@@ -46,7 +46,7 @@ export interface HostBytes {
 }
 
 /** A bare typed array is a vector, and a number is an f32 scalar. */
-export type HostData = HostValues | HostBytes | NumberArray | number;
+export type HostData = HostValues | HostBytes | NumberArray | Uint16Array | Uint32Array | number;
 
 /** Values that have been read from a device. They are yours to keep and change, and can be passed to another run. */
 export class HostTensor<D extends DType = DType> implements HostValues {

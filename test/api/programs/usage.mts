@@ -97,6 +97,8 @@ const typed = await scoped.evaluate({
 [typed.mask.data, typed.made[1].data, typed.made[2].data] satisfies [Uint8Array, Int16Array, Int8Array];
 typed.top.indices.data satisfies Int32Array;
 (await scoped.compile(({ x }) => x.argmax()).run({ x: 1 })).data satisfies Int32Array;
+(await scoped.evaluate(tensor(Uint32Array.of(1)))).data satisfies Int32Array;
+await encode.run({ audio: Uint16Array.of(1) });
 (await scoped.evaluate(scoped.variable({ shape: [1] }))).data satisfies Float32Array;
 (await scoped.variable({ data: [1], shape: [1], dtype: "i32" }).read()).data satisfies Int32Array;
 // @ts-expect-error: its dtype is not known.
