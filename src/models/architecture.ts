@@ -14,7 +14,8 @@ export interface Checkpoint {
    * Loads the weights that were declared with `stored`, and gives them back in the same nesting. Call it once.
    * @param options.optionalPrefix A start of the names that some checkpoints leave out, such as `"model."`.
    * @param options.ignore The stored tensors that make no difference to the result, such as a head for pre-training.
-   * Any other that is not declared is then refused. Without this list, a folder may hold whole modules that are not.
+   * Any other that is not declared is then refused. Without this list, so is any in a module or layer that is used,
+   * and an output layer that differs from the embedding. A folder's other parts are left out with a warning.
    */
   load<Tree extends WeightTree>(
     tree: Tree,

@@ -73,6 +73,7 @@ export async function loadNetwork<J extends Job, Rest>(
         type,
         optionalPrefix,
         ignore,
+        needsHead: job === "language",
         checkUnused,
         signal,
         onProgress,

@@ -22,8 +22,9 @@ import {
   registerArchitecture,
   stored,
 } from "ggml-ts/models";
-import { afterAll, describe, expect, test } from "vitest";
+import { afterAll, beforeEach, describe, expect, type MockInstance, test, vi } from "vitest";
 import { isCopy } from "../../src/formats/transformers/rearrange.js";
+import { llama } from "../../src/models/architectures/llama.js";
 import {
   collect,
   edited,
@@ -407,6 +408,12 @@ describe("what makes no difference", () => {
 });
 
 describe("a registered architecture", () => {
+  let warn: MockInstance;
+  beforeEach(() => {
+    warn = vi.spyOn(console, "warn").mockImplementation(() => {});
+    return () => warn.mockRestore();
+  });
+
   async function loadAs(change: Change, options: Parameters<Checkpoint["load"]>[1], read?: string) {
     registerArchitecture("partial", {
       async language({ config, load }) {
@@ -420,10 +427,29 @@ describe("a registered architecture", () => {
     return (await loadModel(device, await changed("llama-tied", { ...change, files }))).architecture;
   }
 
-  test("may leave out whole modules, but no part of one that it uses", async () => {
+  test("may leave out whole parts, with a warning, but nothing of a module that it uses", async () => {
     expect(await loadAs({}, {})).toBe("partial");
+    expect(warn).toHaveBeenCalledExactlyOnceWith(expect.stringMatching(/"model\..*does not use.*"ignore"/));
     const scaled = withTensor("model.embed_tokens.weight_scale", 1);
     await expect(loadAs(scaled, {})).rejects.toEqual(failure("UNSUPPORTED", /weight_scale/));
+  });
+
+  test("may leave out a copy of the embedding, but no head of its own", async () => {
+    const withHead = (reversed: boolean) => ({
+      tensors: { "lm_head.weight": { of: "model.embed_tokens.weight", reversed } },
+    });
+    expect(await loadAs(withHead(false), {})).toBe("partial");
+    await expect(loadAs(withHead(true), {})).rejects.toEqual(failure("UNSUPPORTED", /lm_head.weight/));
+    await expect(loadAs(withTensor("score.weight", 1), {})).rejects.toEqual(failure("UNSUPPORTED", /classifier/));
+  });
+
+  test("may leave out nothing of a layer that it uses", async () => {
+    // Llama's network lacks Qwen3's norms of Q and K.
+    registerArchitecture("lacking", {
+      language: (checkpoint) => llama({ ...checkpoint, load: (tree) => checkpoint.load(tree) }),
+    });
+    const folder = edited("qwen3", { "config.json": { model_type: "lacking" } });
+    await expect(loadModel(device, folder)).rejects.toEqual(failure("UNSUPPORTED", /[qk]_norm.*"ignore"/));
   });
 
   test("that lists what it ignores gets no other tensor", async () => {

@@ -39,7 +39,7 @@ test("an architecture that fails after loading leaves nothing on the device", as
   registerArchitecture("faulty", {
     async language({ load }) {
       const norm = stored.tensor("model.norm.weight", [32]);
-      await load({ doubled: stored.computed({ norm }, ({ norm }) => norm.mul(2)) });
+      await load({ doubled: stored.computed({ norm }, ({ norm }) => norm.mul(2)) }, { ignore: [/./] });
       throw new Error("mine");
     },
   });
@@ -56,7 +56,7 @@ test("frees what a tensor was computed from, unless that is also declared on its
   registerArchitecture("computing", {
     async language({ load }) {
       const { variableBytes } = device.stats;
-      const held = await load({ sum: stored.computed([norm, other], ([a, b]) => a.add(b)), norm });
+      const held = await load({ sum: stored.computed([norm, other], ([a, b]) => a.add(b)), norm }, { ignore: [/./] });
       expect(device.stats.variableBytes - variableBytes).toBe(2 * 32 * 4);
       await device.evaluate(held.sum.sub(held.norm));
       throw new Error("checked");

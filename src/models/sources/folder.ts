@@ -12,7 +12,7 @@ import {
 import { GgmlError, type ModelFolder, type TensorFile } from "../../gguf.js";
 import { readTokenizer } from "../tokenizers/huggingface.js";
 import type { Tokenizer } from "../tokenizers/tokenizer.js";
-import type { TensorUse } from "../weights/load.js";
+import { OUTPUT_LAYER, type TensorUse } from "../weights/load.js";
 import type { ModelFiles } from "./model-files.js";
 
 const GENERATION = "generation_config.json";
@@ -45,19 +45,30 @@ export async function folderFiles(folder: ModelFolder): Promise<ModelFiles> {
   };
 }
 
-/** An architecture that lists nothing to ignore may leave whole modules out, but never a part of one that it uses. */
-function checkUnused({ used, unused, isComplete }: TensorUse, architecture: string): void {
+/**
+ * Without a list of what to ignore, a part that stands beside the network, such as a pooler or a vision tower, may be
+ * left out, with a warning. A part of a module or a layer that is used may not, and nor may the model's head.
+ */
+function checkUnused({ used, unused, isComplete, needsHead }: TensorUse, architecture: string): void {
   const moduleOf = (name: string): string => name.slice(0, name.lastIndexOf(".") + 1);
-  const layerOf = (name: string): string | undefined => /^.*?\.\d+\./.exec(name)?.[0];
-  const [modules, layers] = [new Set(used.map(moduleOf)), new Set(used.map(layerOf))];
+  const layerOf = (name: string): string | undefined => /^(.*?\.)?\d+\./.exec(name)?.[0];
+  const parts = new Set(used.flatMap((name) => [moduleOf(name), layerOf(name) ?? []].flat()));
+  const isUsed = (part: string | undefined): boolean => part !== undefined && parts.has(part);
   // A config may count fewer layers than are stored, and transformers then runs only those.
   const isPastLastLayer = (name: string): boolean =>
-    !layers.has(layerOf(name)) && layers.has(layerOf(name)?.replace(/\d+\.$/, "0."));
-  const strays = unused.filter(
-    (name) => !isBuffer(name) && (isComplete ? !isPastLastLayer(name) : modules.has(moduleOf(name))),
-  );
+    !isUsed(layerOf(name)) && isUsed(layerOf(name)?.replace(/\d+\.$/, "0."));
+  const strays = unused.filter((name) => !isBuffer(name) && !isPastLastLayer(name));
   if (strays.length === 0) return;
   checkNoHead(strays);
-  const fault = `the weights have the tensor ${show(strays[0])}, which ${architecture} with its config does not use`;
-  throw new GgmlError("UNSUPPORTED", `${fault}; it may be a quantised model or a variant that is not supported`);
+  const fault = (name: string): string =>
+    `the weights have the tensor ${show(name)}, which ${architecture} with its config does not use`;
+  const fix = 'declare it, or list it in the "ignore" option of load if it makes no difference';
+  const refused = strays.find(
+    (name) => isComplete || isUsed(moduleOf(name)) || isUsed(layerOf(name)) || (needsHead && name === OUTPUT_LAYER),
+  );
+  if (refused === undefined) console.warn(`ggml-ts: warning: ${fault(strays[0])}; ${fix}`);
+  else {
+    const advice = isComplete ? "it may be a quantised model or a variant that is not supported" : fix;
+    throw new GgmlError("UNSUPPORTED", `${fault(refused)}; ${advice}`);
+  }
 }

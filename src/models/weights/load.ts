@@ -14,6 +14,8 @@ import { LinearLayers } from "./linear.js";
 import { dtypeFor, type Role, type WeightType } from "./precision.js";
 import { type Loader, prepareTree, type WeightTree } from "./tree.js";
 
+export const OUTPUT_LAYER = "lm_head.weight";
+
 /** A checkpoint's tensors, by their names in it. */
 export interface TensorUse {
   readonly used: readonly string[];
@@ -21,12 +23,15 @@ export interface TensorUse {
   readonly unused: readonly string[];
   /** Whether it has listed all that it ignores. */
   readonly isComplete: boolean;
+  /** Whether its result comes from an output layer, as a language model's does. */
+  readonly needsHead: boolean;
 }
 
 export interface WeightOptions extends Pick<LoadOptions, "signal" | "onProgress"> {
   readonly type: WeightType | undefined;
   readonly optionalPrefix: string;
   readonly ignore: readonly RegExp[] | undefined;
+  readonly needsHead: boolean;
   /** Called before any tensor is read. */
   checkUnused(tensors: TensorUse): void;
 }
@@ -49,7 +54,7 @@ export class WeightLoader {
   async load(
     checkpoint: TensorSource,
     tree: WeightTree,
-    { type, optionalPrefix, ignore, checkUnused, ...options }: WeightOptions,
+    { type, optionalPrefix, ignore, needsHead, checkUnused, ...options }: WeightOptions,
   ): Promise<unknown> {
     const sources = new Map<string, TensorSource>();
     const find = (name: string): TensorInfo | undefined => findTensor(checkpoint.tensors, name, optionalPrefix);
@@ -81,9 +86,15 @@ export class WeightLoader {
       keep: (tensor: Tensor): Promise<Variable> => this.#keep(tensor),
     };
     const later = prepareTree(loader, tree);
+    // A head that only repeats the embedding need not be declared.
+    const head = find(OUTPUT_LAYER);
+    for (const tensor of checkpoint.tensors) {
+      if (!head || used.has(head.name)) break;
+      if (used.has(tensor.name) && (await isCopy(checkpoint, [tensor, head], options.signal))) used.add(head.name);
+    }
     const isUnused = (name: string): boolean => !used.has(name) && !ignore?.some((each) => name.search(each) >= 0);
     const unused = checkpoint.tensors.map(({ name }) => name).filter(isUnused);
-    checkUnused({ used: [...used], unused, isComplete: ignore !== undefined });
+    checkUnused({ used: [...used], unused, isComplete: ignore !== undefined, needsHead });
     for (const [original, copy] of ties) {
       if (original === copy || !(await isCopy(checkpoint, [original, copy], options.signal))) continue;
       originals.set(copy.name, original.name);
