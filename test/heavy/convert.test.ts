@@ -20,14 +20,17 @@ const VOCABULARY = fileURLToPath(new URL("../../../shared/gguf/vocab/ggml-vocab-
 const scratch = mkdtempSync(join(tmpdir(), "ggml-ts-"));
 afterAll(() => rmSync(scratch, { recursive: true, force: true }));
 
-/** llama.cpp's ids for a prompt, and the logits that follow it. */
+/**
+ * llama.cpp's ids for a prompt, and the logits that follow it, or with `--embedding` its vector. They are read from
+ * files, since its programs print through a logging thread and may exit before that has finished.
+ */
 async function lastLogits(file: string, prompt: string, ...flags: string[]) {
   const exact = ["-t", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32"];
   const saving = ["--save-logits", "--logits-output-dir", scratch];
   const all = ["-m", file, "-p", prompt, ...exact, ...saving, ...flags];
   await run(join(programs, "llama-debug"), all, { maxBuffer: 2 ** 26 });
-  const saved = (suffix: string) =>
-    new Uint8Array(readFileSync(join(scratch, `llamacpp-${basename(file, ".gguf")}${suffix}`))).buffer;
+  const stem = `llamacpp-${basename(file, ".gguf")}${flags.includes("--embedding") ? "-embeddings" : ""}`;
+  const saved = (suffix: string) => new Uint8Array(readFileSync(join(scratch, stem + suffix))).buffer;
   return { tokens: [...new Int32Array(saved("-tokens.bin"))], logits: [...new Float32Array(saved(".bin"))] };
 }
 
@@ -82,9 +85,9 @@ describe.skipIf(!programs)("beside llama.cpp (needs GGML_TS_LLAMA_CPP)", () => {
       Array.from(vector).reduce((sum, value, i) => sum + value * expected[row * model.dimensions + i], 0);
     const ours = await model.embed(texts as string[]);
     expect(Math.min(...ours.map(cosine))).toBeGreaterThan(type === "f32" ? 0.99999 : 0.998);
-    const flags = ["-m", file, "-p", texts[0], "-t", "1", "--embd-output-format", "array"];
-    const [theirs] = JSON.parse((await run(join(programs, "llama-embedding"), flags)).stdout);
-    expect(cosine(theirs, 0)).toBeGreaterThan(type === "f32" ? 0.9999 : 0.998);
+    const { logits: theirs } = await lastLogits(file, texts[0], "--embedding");
+    expect(theirs).toHaveLength(model.dimensions);
+    expect(cosine(theirs, 0) / Math.hypot(...theirs)).toBeGreaterThan(type === "f32" ? 0.9999 : 0.998);
   });
 });
 
