@@ -31,6 +31,7 @@ describe.skipIf(!python)("as transformers does (needs GGML_TS_PYTHON)", () => {
     "dslim/bert-base-NER",
     "FacebookAI/roberta-base",
     "FacebookAI/xlm-roberta-base",
+    "google/flan-t5-small",
     "openai-community/gpt2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
   ])("%s", async (name) => {

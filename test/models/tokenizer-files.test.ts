@@ -56,7 +56,7 @@ test("a template knows the tokens that only special_tokens_map.json names", asyn
 });
 
 test.each([
-  [{ normalizer: { type: "Nmt" } }, /"Nmt"/],
+  [{ normalizer: { type: "Other" } }, /"Other"/],
   [{ pre_tokenizer: { type: "UnicodeScripts" } }, /"UnicodeScripts"/],
   [{ post_processor: { type: "Other" } }, /"Other"/],
 ])("the step %j is refused by name", async (changes, message) => {

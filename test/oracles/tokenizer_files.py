@@ -112,6 +112,13 @@ FRAME = {"bos_token": "<s>", "eos_token": "</s>"}
 WORDS = "".join(f"{text}\n" for text in [*definition(BERT)["model"]["vocab"], "The", "οδοσ", "οδος", "中", "café"])
 PIECES = {"tokenizer.model": {"copy": "sentencepiece/tokenizer.model"}}
 UNIGRAM = unigram()
+# T5's class takes the token at id 2 for the unknown one.
+T5_SPECIALS = ["<pad>", "</s>", "<unk>", "<s>"]
+T5_UNIGRAM = {
+    **UNIGRAM,
+    "added_tokens": [{"id": i, **token(text, special=True)} for i, text in enumerate(T5_SPECIALS)],
+    "model": {**UNIGRAM["model"], "unk_id": 2, "vocab": [[text, 0.0] for text in T5_SPECIALS] + UNIGRAM["model"]["vocab"][4:]},
+}
 
 CASES = {
     "bos and eos only in special_tokens_map.json": case(
@@ -157,10 +164,13 @@ CASES = {
     "truncation_side": case(BERT, {"truncation_side": "left"}),
     "unigram": case(LLAMA2, GENERIC, UNIGRAM),
     "unigram in XLM-R's class": case(LLAMA2, {"tokenizer_class": "XLMRobertaTokenizer"}, UNIGRAM),
+    "unigram in T5's class": case(
+        LLAMA2, {"tokenizer_class": "T5Tokenizer", "extra_ids": 0}, {**T5_UNIGRAM, "pre_tokenizer": METASPACE}
+    ),
     **{
         f"the normalizer {step['type']}": case(TIED, GENERIC, {"normalizer": step})
         for step in [
-            *({"type": name} for name in ["NFC", "NFKD", "Lowercase", "StripAccents"]),
+            *({"type": name} for name in ["NFC", "NFKD", "Lowercase", "StripAccents", "Nmt"]),
             {"type": "Strip", "strip_left": True, "strip_right": False},
             {"type": "Replace", "pattern": {"Regex": r"\s+"}, "content": "$&"},
         ]

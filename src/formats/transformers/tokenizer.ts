@@ -72,6 +72,7 @@ const CLASSES = {
   Llama: { bos: "<s>", eos: "</s>", unk: "<unk>" },
   Roberta: ROBERTA_TOKENS,
   XLMRoberta: ROBERTA_TOKENS,
+  T5: { eos: "</s>", unk: "<unk>", pad: "<pad>" },
 } as const;
 type ClassName = keyof typeof CLASSES;
 
@@ -82,6 +83,7 @@ const CLASS_OF = new Map<string, ClassName>([
   ...["Qwen2", "qwen2", "qwen3"].map((name) => [name, "Qwen2"] as const),
   ...["Roberta", "Bart", "roberta", "bart"].map((name) => [name, "Roberta"] as const),
   ...["XLMRoberta", "xlm-roberta"].map((name) => [name, "XLMRoberta"] as const),
+  ...["T5", "t5"].map((name) => [name, "T5"] as const),
   ["Llama", "Llama"],
 ]);
 const GENERIC_CLASSES = ["", "PreTrained", "TokenizersBackend"];
@@ -130,7 +132,8 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
   const base = parseDefinition(file, json);
   // A class fits one method. A file of another is taken as it stands.
   const fits = (name: ClassName): boolean => {
-    if (name === "Bert" || name === "XLMRoberta") return base.type === (name === "Bert" ? "WordPiece" : "Unigram");
+    if (name === "Bert") return base.type === "WordPiece";
+    if (name === "XLMRoberta" || name === "T5") return base.type === "Unigram";
     return base.type === "BPE" && base.preTokenizers.some(({ type }) => type === "ByteLevel") === (name !== "Llama");
   };
   const usual = ({ "vocab.txt": "Bert", "vocab.json": "GPT2" } as Record<string, ClassName | undefined>)[file];
@@ -159,6 +162,8 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
   const definition = { ...base, ...(applied && classSettings(applied, base, config, named)), added };
   if (applied === "Bert" || applied === "Roberta" || applied === "XLMRoberta") {
     [definition.opening, definition.closing] = [idOf("cls_token"), idOf("sep_token")];
+  } else if (applied === "T5") {
+    [definition.opening, definition.closing] = [[], idOf("eos_token")];
   } else if (!hasJson) {
     // Beside a tokenizer.json, transformers ignores these two: its post-processor decides.
     definition.opening = config.flag("add_bos_token", false) ? idOf("bos_token") : [];
@@ -190,12 +195,12 @@ function classSettings(
       preTokenizers: [{ type: "BertPreTokenizer" }],
     };
   }
-  const addsSpace = config.flag("add_prefix_space", name === "Llama" || name === "XLMRoberta");
+  const addsSpace = name === "T5" || config.flag("add_prefix_space", name === "Llama" || name === "XLMRoberta");
   if (name === "Llama") {
     const scheme = addsSpace ? (config.flag("legacy", false) ? "always" : "first") : "never";
     return { normalizers: [], preTokenizers: [metaspace(scheme, false)], decoders: markDecoders(addsSpace) };
   }
-  if (name === "XLMRoberta") {
+  if (name === "XLMRoberta" || name === "T5") {
     return {
       normalizers: base.normalizers.filter(({ type }) => type === "Precompiled"),
       preTokenizers: [{ type: "WhitespaceSplit" }, metaspace(addsSpace ? "always" : "never", true)],

@@ -23,6 +23,8 @@ const IDEOGRAPH =
 const PUNCTUATION = raw`\p{P}$+<=>^\x60|~`;
 const INVISIBLE = /[\p{Cc}\p{Cf}\p{Co}\ufffd](?<![\t\n\r])/gu;
 const OTHER_SPACE = /[^ \P{White_Space}]/gu;
+const NMT_REMOVED = new RegExp(raw`[\x01-\x08\x0b\x0e-\x1f\x7f\x8f\x9f]`, "g");
+const NMT_SPACE = /[\t\n\f\r\u1680\u200b-\u200f\u2028\u2029\u2581\ufeff\ufffd]/g;
 const ACCENT = /\p{Mn}/gu;
 const MARK = /\p{M}/gu;
 const BERT_WORDS = new RegExp(raw`[${PUNCTUATION}]|[^${PUNCTUATION}\p{White_Space}]+`, "gu");
@@ -62,7 +64,7 @@ function patternOf(step: Config, translate: Translate): RegExp {
 
 const NORMALIZERS = [
   ...["NFC", "NFD", "NFKC", "NFKD", "BertNormalizer", "Precompiled", "Lowercase", "StripAccents"],
-  ...["Strip", "Prepend", "Replace", "ByteLevel"],
+  ...["Strip", "Prepend", "Replace", "ByteLevel", "Nmt"],
 ];
 
 export function normalizer(json: Json, translate: Translate): Normalizer {
@@ -89,6 +91,8 @@ export function normalizer(json: Json, translate: Translate): Normalizer {
     }
     case "ByteLevel":
       return byteLevelSpelling;
+    case "Nmt":
+      return (text) => text.replace(NMT_REMOVED, "").replace(NMT_SPACE, " ");
     default:
       return (text) => text.normalize(type);
   }
