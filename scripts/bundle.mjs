@@ -59,6 +59,16 @@ function keepModuleUrls(dist) {
   };
 }
 
+/** Indentation is 70 kB of the package. Our source has no tabs, so none that starts a line belongs to a string. */
+function dropIndentation() {
+  return {
+    name: "drop-indentation",
+    generateBundle(_, chunks) {
+      for (const chunk of Object.values(chunks)) chunk.code = chunk.code.replace(/^\t+/gm, "");
+    },
+  };
+}
+
 /** FOLDER/browser/NAME.js takes the place of FOLDER/NAME.js. */
 function useBrowserForms(dist) {
   return {
@@ -84,7 +94,9 @@ async function bundleForBrowsers(root, exports) {
   // Workers are known by their file's name alone, and a user's bundler must not go looking for those files.
   const define = { "import.meta.url": '"file:///"' };
   const shared = { platform: "browser", plugins: [useBrowserForms(dist)] };
-  const output = { dir, minify: true, keepNames: true, comments: false };
+  // A page downloads this, so functions lose their names. Messages show those of classes.
+  const keepNames = { class: true, function: false };
+  const output = { dir, minify: { compress: { keepNames }, mangle: { keepNames } }, comments: false };
   const worker = await build({
     ...shared,
     input: { worker: join(dist, "worker-parts.js") },
@@ -111,7 +123,7 @@ export async function bundle(root) {
     input: Object.fromEntries(entries.map((path) => [path.slice("./dist/".length, -".js".length), join(root, path)])),
     platform: "node",
     external: Object.keys(dependencies),
-    plugins: [embedWorkers(), keepModuleUrls(dist)],
+    plugins: [embedWorkers(), keepModuleUrls(dist), dropIndentation()],
     output: {
       dir: dist,
       chunkFileNames: "chunks/[name]-[hash].js",
