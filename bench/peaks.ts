@@ -58,7 +58,10 @@ const BYTE_PRODUCTS: Kernel = {
     const [a, b] = times(2, (i) => k.i32.broadcast("i32", k.argumentAddress(i)));
     const sums = times(chains(k), (i) => k.i32.of(i));
     const step = (): void => {
-      for (const sum of sums) k.set(sum, k.packed.addHalves(sum, k.packed.dotBytePairs(a, b)));
+      for (const sum of sums) {
+        const { addHalves, dotBytePairs, dotByteQuads } = k.packed;
+        k.set(sum, k.target.byteQuads ? dotByteQuads(a, b, sum) : addHalves(sum, dotBytePairs(a, b)));
+      }
     };
     repeatSteps(k, step);
     k.i32.store(
@@ -121,7 +124,8 @@ async function create(name: PeakName, backend: "native" | "wasm", threads: numbe
   const engine = backend === "wasm" ? wasmEngine() : nativeEngine();
   if ("unavailable" in engine) throw new Error(engine.unavailable);
   if (name === "read") return reading(engine, threads);
-  if (name === "int8" && engine.target.hasBytePairs) return products(engine, threads, "int8", BYTE_PRODUCTS, 4);
+  if (name === "int8" && (engine.target.hasBytePairs || engine.target.byteQuads))
+    return products(engine, threads, "int8", BYTE_PRODUCTS, 4);
   return products(engine, threads, backend === "wasm" ? "wasm f32" : "FMA", FLOAT_PRODUCTS, 1);
 }
 

@@ -28,6 +28,7 @@ function disassemble(code: Uint8Array): Line[] {
     // The comment gives the address that a RIP-relative operand comes to.
     text: text
       .replace(/\[rip\+\w+\](.*?) *# (\w+)/, "[$2]$1")
+      .replace("{vex} ", "")
       .replace(/ +/g, " ")
       .trim(),
   }));

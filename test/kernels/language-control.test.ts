@@ -1,7 +1,12 @@
 import { describe, expect, it } from "vitest";
 import { KernelFault } from "../../src/backends/cpu/threads/job.js";
 import { at, type Emitter, type Ints, RegisterPressure, type Word } from "../../src/kernels/language/emitter.js";
-import { missingAvx2Feature, missingAvx512Feature } from "../../src/kernels/targets/x64/stubs.js";
+import {
+  missingAvx2Feature,
+  missingAvx512Feature,
+  missingAvx512VnniFeature,
+  missingAvxVnniFeature,
+} from "../../src/kernels/targets/x64/stubs.js";
 import { everyTarget } from "../support/kernels.js";
 import { randomSource, runKernel } from "../support/lanes.js";
 
@@ -235,4 +240,18 @@ it("takes AVX-512 only with all four of its parts, and where the system saves it
   expect(missing(avx2 + f + dq + bw, 0xe7)).toBe("AVX-512 VL");
   expect(missing(f + dq + bw + vl, 0xe7)).toBe("AVX2");
   for (const state of [7, 0x67, 0xa7, 0xc7]) expect(missing(avx2 + f + dq + bw + vl, state)).toMatch(/ZMM/);
+});
+
+it("tells the two kinds of VNNI apart, and takes each only with the vectors that it extends", () => {
+  const [avx2, avx512] = [2 ** 5, 2 ** 5 + 2 ** 16 + 2 ** 17 + 2 ** 30 + 2 ** 31];
+  const missing = (...words: number[]): (string | undefined)[] =>
+    [missingAvx512VnniFeature, missingAvxVnniFeature].map((each) =>
+      each(Uint32Array.of(13, 2 ** 12 + 2 ** 28 + 2 ** 29, ...words)),
+    );
+  // Skylake-SP, Zen 4, Alder Lake and Zen 5.
+  expect(missing(avx512, 0xe7, 0, 0)).toEqual(["AVX-512 VNNI", "AVX-VNNI"]);
+  expect(missing(avx512, 0xe7, 2 ** 11, 2 ** 5)).toEqual([undefined, "AVX-VNNI"]);
+  expect(missing(avx2, 7, 0, 2 ** 4)).toEqual(["AVX-512 F", undefined]);
+  expect(missing(avx512, 0xe7, 2 ** 11, 2 ** 4)).toEqual([undefined, undefined]);
+  expect(missing(avx512, 7, 2 ** 11, 2 ** 4)).toEqual([expect.stringContaining("ZMM"), undefined]);
 });

@@ -48,9 +48,9 @@ function widen(k: Emitter, element: Element, from: Address, to: Address, access?
   else k.i32.store("i32", to, k.i32.load(element, from, access));
 }
 
-function narrow(k: Emitter, element: Element, from: Address, to: Address, access?: Access): void {
-  if (isFloat(element)) k.f32.store(element, to, k.f32.load("f32", from), access);
-  else k.i32.store(element, to, k.i32.load("i32", from), access);
+function narrow(k: Emitter, element: Element, from: Address, to: Address, access?: Access, source?: Access): void {
+  if (isFloat(element)) k.f32.store(element, to, k.f32.load("f32", from, source), access);
+  else k.i32.store(element, to, k.i32.load("i32", from, source), access);
 }
 
 describe.each(everyTarget)("on $name $target.name", (engine) => {
@@ -118,14 +118,15 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
   });
 
   describe.each(["f16", "bf16"] as const)("%s", (element) => {
-    function convert(direction: typeof widen, from: Uint16Array | Float32Array, to: Uint16Array | Float32Array): void {
+    function convert(direction: typeof narrow, from: Uint16Array | Float32Array, to: Uint16Array | Float32Array): void {
       runKernel(engine, [from, to], (k, source, target) => {
         k.repeat(Math.floor(from.length / width), () => {
           direction(k, element, at(source), at(target));
           k.word.advance(source, width * from.BYTES_PER_ELEMENT);
           k.word.advance(target, width * to.BYTES_PER_ELEMENT);
         });
-        if (from.length % width > 0) direction(k, element, at(source), at(target), { lanes: from.length % width });
+        const tail = { lanes: from.length % width };
+        if (tail.lanes > 0) direction(k, element, at(source), at(target), tail, tail);
       });
     }
     const differences = (actual: ArrayLike<number>, expected: number[]): number[][] =>

@@ -25,7 +25,7 @@ const pairs = (values: number[]): number[][] => [
 ];
 
 describe.each(everyTarget)("on $name $target.name", (engine) => {
-  const { lanes, hasBytePairs, hasByteQuads, hasFusedMulAdd } = engine.target;
+  const { lanes, hasBytePairs, byteQuads, hasFusedMulAdd } = engine.target;
   const mapFloats = (inputs: number[][], map: Parameters<typeof mapLanes>[2]): ArrayBuffer =>
     mapLanes(
       engine,
@@ -271,12 +271,24 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
       );
       const ys = [...new Int32Array(bytes.buffer)];
       const run = (): ArrayBuffer => mapInts([xs, ys, sums], (k, a, b, sum) => k.packed.dotByteQuads(a, b, sum));
-      if (!hasByteQuads) return expect(run).toThrow(/hasByteQuads/);
-      const product = (i: number, byte: number): number => ((xs[i] << (24 - 8 * byte)) >> 24) * bytes[4 * i + byte];
+      if (!byteQuads) return expect(run).toThrow(/byteQuads/);
+      const left = new (byteQuads === "signed" ? Int8Array : Uint8Array)(Int32Array.from(xs).buffer);
+      const product = (i: number, byte: number): number => left[4 * i + byte] * bytes[4 * i + byte];
       expectInts(
         run(),
         xs.map((_, i) => [0, 1, 2, 3].reduce((sum, byte) => sum + product(i, byte), sums[i] | 0)),
       );
+    });
+
+    it.runIf(byteQuads)("multiplies quads into any of its operands, and keeps the others", () => {
+      const inputs = [[0x01020304], [0x05060708], [1000]];
+      for (const changed of [0, 1, 2]) {
+        const result = mapInts(inputs, (k, ...values) => {
+          k.set(values[changed], k.packed.dotByteQuads(values[0], values[1], values[2]));
+          return values.reduce((sum, value) => k.i32.add(sum, value));
+        });
+        expectInts(result, [0x01020304 + 0x05060708 + 1000 - inputs[changed][0] + 1070]);
+      }
     });
 
     it("multiplies pairs of bytes, or says that it cannot", () => {

@@ -33,12 +33,21 @@ describe.runIf(suitsNative && process.arch === "x64")("the native target on x86-
 
   test("is the widest that the processor has, and that GGML_TS_MAX_TARGET allows", () => {
     const flags = readFileSync("/proc/cpuinfo", "utf8").split(/\s/);
-    const widest = ["f", "dq", "bw", "vl"].every((part) => flags.includes(`avx512${part}`)) ? "avx512" : "avx2";
-    expect(["", "avx512", "avx2"].map(chosenWith)).toEqual([widest, widest, "avx2"]);
+    const wide = ["avx512f", "avx512dq", "avx512bw", "avx512vl"];
+    const needs = Object.entries({
+      "avx512-vnni": [...wide, "avx512_vnni"],
+      avx512: wide,
+      "avx-vnni": ["avx_vnni"],
+      avx2: [],
+    });
+    const best = needs.map(
+      (_, first) => needs.slice(first).find(([, all]) => all.every((flag) => flags.includes(flag)))?.[0],
+    );
+    expect(["", ...needs.map(([name]) => name)].map(chosenWith)).toEqual([best[0], ...best]);
   });
 
   test.each(["avx", "neon", "AVX2 "])("cannot be %j", (name) => {
-    const message = expect.stringContaining("GGML_TS_MAX_TARGET must be avx512 or avx2");
+    const message = expect.stringContaining("GGML_TS_MAX_TARGET must be one of avx512-vnni, avx512, avx-vnni, avx2");
     expect(() => chosenWith(name)).toThrow(expect.objectContaining({ code: "ARGUMENT", message }));
   });
 });

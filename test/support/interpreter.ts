@@ -108,6 +108,11 @@ const LANES: Record<string, [keyof Vector, Lane]> = {
     "i16",
     (i, { u8: a }, { i8: b }) => Math.max(-32768, Math.min(32767, a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1])),
   ],
+  "i8.dotAdd": [
+    "i32",
+    (i, { u8: a }, { i8: b }, sum) =>
+      [0, 1, 2, 3].reduce((total, j) => total + a[4 * i + j] * b[4 * i + j], sum.i32[i]),
+  ],
   "i8.shuffle": ["i8", (i, a, b) => (b.i8[i] < 0 ? 0 : a.i8[(i & ~15) + (b.i8[i] & 15)])],
   and: ["i32", (i, a, b) => a.i32[i] & b.i32[i]],
   or: ["i32", (i, a, b) => a.i32[i] | b.i32[i]],

@@ -6,7 +6,7 @@ import { reserveScratch } from "../../src/backends/cpu/threads/scratch.js";
 import type { Block } from "../../src/backends/memory/heap.js";
 import { PAGE } from "../../src/backends/memory/segment.js";
 import { roundUp } from "../../src/base/free-ranges.js";
-import { avx512, avx512Machine } from "../../src/kernels/targets/x64/avx512.js";
+import { avx512Vnni, avx512VnniMachine } from "../../src/kernels/targets/x64/avx512.js";
 import { among, type Work } from "../../src/kernels/task.js";
 import { interpreterOf } from "./interpreter.js";
 
@@ -15,16 +15,18 @@ const native = nativeEngine();
 /** WebAssembly, and native code where it is available. */
 export const engines: Engine[] = "unavailable" in native ? [wasmEngine()] : [wasmEngine(), native];
 
-const interpreter = interpreterOf(avx512, avx512Machine);
+const interpreter = interpreterOf(avx512Vnni, avx512VnniMachine);
 /** Only `runWork` can run its kernels. It has the WebAssembly engine's memory. */
 const interpreted = { ...wasmEngine(), name: "interpreted", target: interpreter.target } as unknown as Engine;
 
 function targetsToTest(): Engine[] {
   if (process.env.GGML_TS_TEST_INTERPRETED) return [interpreted];
-  return engines.at(-1)?.target === avx512 ? [...engines, createNativeEngine("avx2") as Engine] : engines;
+  if ("unavailable" in native || process.arch !== "x64") return engines;
+  const all = [...engines, ...["avx512", "avx-vnni", "avx2"].map((name) => createNativeEngine(name) as Engine)];
+  return all.filter((engine, index) => all.findIndex(({ target }) => target === engine.target) === index);
 }
 
-/** `engines`, and AVX2 too where the machine takes AVX-512. The project "interpreted" has AVX-512 on any machine. */
+/** `engines`, and every other x86-64 target that runs here. The project "interpreted" has AVX-512 VNNI on any machine. */
 export const everyTarget: Engine[] = targetsToTest();
 
 /** A NaN in f32, f16 and bf16 alike, and unlike the all-ones of a mask, so that reading a canary shows too. */

@@ -2,8 +2,8 @@
 import { nativeEngine } from "../../backends/cpu/engine.js";
 import type { Target } from "../../kernels/language/emitter.js";
 import { neon, neonDot } from "../../kernels/targets/arm64/neon.js";
-import { avx2 } from "../../kernels/targets/x64/avx2.js";
-import { avx512 } from "../../kernels/targets/x64/avx512.js";
+import { avx2, avxVnni } from "../../kernels/targets/x64/avx2.js";
+import { avx512, avx512Vnni } from "../../kernels/targets/x64/avx512.js";
 
 function on(...targets: Target[]): () => number {
   return () => {
@@ -12,7 +12,7 @@ function on(...targets: Target[]): () => number {
   };
 }
 
-const onAvx2 = on(avx2, avx512);
+const onAvx2 = on(avx2, avxVnni, avx512, avx512Vnni);
 const onNeon = on(neon, neonDot);
 
 function onWasm(): number {
@@ -30,11 +30,11 @@ export const ggml_cpu_has_avx2 = onAvx2;
 export const ggml_cpu_has_f16c = onAvx2;
 export const ggml_cpu_has_fma = onAvx2;
 export const ggml_cpu_has_wasm_simd = onWasm;
-export const ggml_cpu_has_avx_vnni = unused;
+export const ggml_cpu_has_avx_vnni = on(avxVnni);
 export const ggml_cpu_has_bmi2 = unused;
-export const ggml_cpu_has_avx512 = on(avx512);
+export const ggml_cpu_has_avx512 = on(avx512, avx512Vnni);
 export const ggml_cpu_has_avx512_vbmi = unused;
-export const ggml_cpu_has_avx512_vnni = unused;
+export const ggml_cpu_has_avx512_vnni = on(avx512Vnni);
 export const ggml_cpu_has_avx512_bf16 = unused;
 export const ggml_cpu_has_amx_int8 = unused;
 export const ggml_cpu_has_neon = onNeon;

@@ -42,6 +42,19 @@ export function foldLoads(program: Program, machine: Machine): void {
   program.instructions = kept;
 }
 
+/** Copies the last operand of a tied operation to its result first. Where that operand ends there, the copy is free. */
+export function tieOperands(program: Program, machine: Machine): void {
+  if (!program.instructions.some(({ operation }) => machine.isTied?.(operation))) return;
+  program.instructions = program.instructions.flatMap((instruction) => {
+    const { operation, result, operands } = instruction;
+    if (!result || !machine.isTied?.(operation)) return [instruction];
+    return [
+      { ...instruction, operation: "move", operands: operands.slice(-1) },
+      { ...instruction, operands: operands.with(-1, result) },
+    ];
+  });
+}
+
 /**
  * A register is idle from its last mention until it is `set`. The value that it is set to, and the chain of values
  * that led to that one, can be computed right in it if they begin and end within that time.

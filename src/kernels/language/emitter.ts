@@ -151,7 +151,7 @@ export interface PackedOps {
   dotHalves(a: Ints, b: IntsLike): Ints;
   /** Per half: the two products of unsigned and signed bytes, summed with saturation. Needs `target.hasBytePairs`. */
   dotBytePairs(unsigned: Ints, signed: IntsLike): Ints;
-  /** Per lane: `sum` plus the four products of signed bytes. No byte of `b` may be -128. Needs `target.hasByteQuads`. */
+  /** Per lane: `sum` plus four products of bytes. `target.byteQuads` says how `a` is read; `b` is signed, and not -128. */
   dotByteQuads(a: Ints, b: Ints, sum: IntsLike): Ints;
   /** Per byte: the entry of a table of sixteen bytes. Indices must be below sixteen. */
   lookUp(table: ArrayLike<number>, indices: Ints): Ints;
@@ -211,7 +211,8 @@ export interface Target {
   readonly vectorRegisters: number;
   readonly hasFusedMulAdd: boolean;
   readonly hasBytePairs: boolean;
-  readonly hasByteQuads: boolean;
+  /** How `dotByteQuads` reads its first operand, if the target has it. */
+  readonly byteQuads?: "signed" | "unsigned";
   /** Whether loading f16 is a single instruction. */
   readonly hasHalfLoads: boolean;
   /** Whether partial vectors, and 32-bit elements at a stride of two, move at about the cost of a whole vector. */

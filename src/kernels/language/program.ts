@@ -73,7 +73,7 @@ export type VectorOperation =
   | `i32.${"eq" | "gt" | "abs" | "fromWord" | "fromFloats" | "shiftLeft" | "shiftRight" | "shiftRightSigned"}`
   | `i16.${"add" | "shiftLeft" | "shiftRightSigned" | "dot"}`
   | "i8.dot"
-  // Takes its factors first and its addend last, as `f32.mulAdd` does.
+  // Takes its factors first and its addend last, as `f32.mulAdd` does. The first is read as `target.byteQuads` says.
   | "i8.dotAdd"
   // Each byte of the second operand selects one from the same segment of the first, or zero if it is negative.
   | "i8.shuffle"
@@ -132,6 +132,8 @@ export interface Machine {
   reaches(offset: number): boolean;
   /** Whether the value at this index, a constant or a vector in memory, can do without a register. */
   folds(operation: Operation, operands: readonly Operand[], index: number): boolean;
+  /** Whether the result must be in the very register that holds the last operand. */
+  isTied?(operation: Operation): boolean;
   /** Encodes a program whose registers have been allocated. */
   lower(program: Program): Uint8Array;
 }

@@ -1,7 +1,7 @@
 /** Makes a `Target` of a `Machine`: records a kernel's calls, allocates its registers and has the machine encode it. */
 import { allocate } from "./allocate.js";
 import { Builder, checkInteger } from "./builder.js";
-import { foldLoads, mergeCopies } from "./copies.js";
+import { foldLoads, mergeCopies, tieOperands } from "./copies.js";
 import { type Address, at, type Emitter, type Target, type Word, type WordLike, type WordOps } from "./emitter.js";
 import type { Machine, Operation, Register } from "./program.js";
 import { floatOps, intOps, packedOps, vectorOperand } from "./vectors.js";
@@ -18,6 +18,7 @@ export function defineTarget(description: Omit<Target, "assemble">, machine: Mac
       body(createEmitter(builder, target));
       const { program } = builder;
       foldLoads(program, machine);
+      tieOperands(program, machine);
       mergeCopies(program);
       allocate(program, machine);
       return machine.lower(program);

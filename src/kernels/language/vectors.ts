@@ -161,7 +161,7 @@ function inEachSegment(b: Builder, byteAt: (index: number) => number): Operand {
   return b.constant([...new Int32Array(bytes.buffer)]);
 }
 
-export function packedOps(b: Builder, { hasBytePairs, hasByteQuads }: Target): PackedOps {
+export function packedOps(b: Builder, { hasBytePairs, byteQuads }: Target): PackedOps {
   const apply = applier(b, "ints", ints);
   return {
     addHalves: (x, y) => apply("i16.add", x, y),
@@ -173,8 +173,8 @@ export function packedOps(b: Builder, { hasBytePairs, hasByteQuads }: Target): P
       throw new GgmlError("UNSUPPORTED", "a kernel used dotBytePairs on a target without it: check hasBytePairs");
     },
     dotByteQuads(x, y, sum) {
-      if (hasByteQuads) return apply("i8.dotAdd", x, y, sum);
-      throw new GgmlError("UNSUPPORTED", "a kernel used dotByteQuads on a target without it: check hasByteQuads");
+      if (byteQuads) return apply("i8.dotAdd", x, y, sum);
+      throw new GgmlError("UNSUPPORTED", "a kernel used dotByteQuads on a target without it: check byteQuads");
     },
     lookUp(table, indices) {
       checkInteger("the length of a table of bytes", table.length, SEGMENT_BYTES, SEGMENT_BYTES);

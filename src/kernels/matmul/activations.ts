@@ -14,7 +14,7 @@ import { nestCall } from "../nest.js";
 import { splitRange, taskCount } from "../split.js";
 import { offsetBy, type Pointer, type Work } from "../task.js";
 import { packedFormatOf } from "../weights/catalog.js";
-import { type Format, subBlockCount, subBlockLength } from "../weights/format.js";
+import { type Format, subBlockCount, subBlockLength, withUnsignedCodes } from "../weights/format.js";
 import { ACTIVATION_LIMIT, type MultiplyStep, multiplyStep } from "./multiply.js";
 
 /**
@@ -32,7 +32,8 @@ export interface GroupLayout {
 }
 
 export function groupLayout(target: Target, weightType: DType): GroupLayout {
-  const format = packedFormatOf(weightType);
+  const stored = packedFormatOf(weightType);
+  const format = target.byteQuads === "unsigned" ? withUnsignedCodes(stored) : stored;
   const { groupLength, offset, subBlocks } = format;
   const step = multiplyStep(target, format);
   const hasSums = offset !== 0 || format.minimum !== undefined;

@@ -23,7 +23,7 @@ export interface MultiplyStep {
 }
 
 export function multiplyStep(target: Target, { range: [least, greatest], subBlocks }: Format): MultiplyStep {
-  if (target.hasByteQuads) return BYTE_QUADS;
+  if (target.byteQuads) return BYTE_QUADS;
   if (!target.hasBytePairs || least < 0) return { ...HALVES, gain: subBlocks ? 1 : 2 ** GAIN_BITS };
   return { ...BYTE_PAIRS, run: Math.floor(0x7fff / (2 * greatest * ACTIVATION_LIMIT)) };
 }
@@ -35,7 +35,7 @@ export function plus(k: Emitter, sum: Ints | undefined, term: Ints): Ints {
 const ONE_IN_EACH_HALF = 0x00010001;
 const GAIN_BITS = 8;
 
-/** Both sides are signed, which suits every format: none has a code above 127. */
+/** Signed weights suit every format, since none has a code above 127. For unsigned ones, see `withUnsignedCodes`. */
 const BYTE_QUADS: MultiplyStep = {
   element: "i8",
   gain: 1,

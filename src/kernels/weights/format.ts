@@ -37,7 +37,7 @@ export interface Format {
   readonly fields: readonly Field[];
   /** How many weights share a scale. Activations are quantised in groups of the same length. */
   readonly groupLength: number;
-  /** The least and greatest code, within the range of a signed byte. */
+  /** The least and greatest code. As stored, they are within the range of a signed byte. */
   readonly range: readonly [number, number];
   readonly offset: number;
   scale(k: Arithmetic, blocks: Blocks, group: number): Floats;
@@ -65,6 +65,22 @@ export function subBlockLength(format: Format): number {
 /** In one group. */
 export function subBlockCount(format: Format): number {
   return format.groupLength / subBlockLength(format);
+}
+
+/** The same weights with no negative code: flipping a byte's sign bit adds 128, which the offset takes off again. */
+export function withUnsignedCodes(format: Format): Format {
+  const [least, greatest] = format.range;
+  if (least >= 0) return format;
+  return {
+    ...format,
+    range: [least + 128, greatest + 128],
+    offset: format.offset + 128,
+    *quads(k, blocks, index) {
+      for (const { position, codes } of format.quads(k, blocks, index)) {
+        yield { position, codes: k.i32.xor(codes, 0x80808080) };
+      }
+    },
+  };
 }
 
 /** A scale or a minimum that is stored as f16. */

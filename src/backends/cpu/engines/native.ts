@@ -6,12 +6,14 @@ import { at, type Emitter, type Target } from "../../../kernels/language/emitter
 import { times } from "../../../kernels/nest.js";
 import { neon, neonDot } from "../../../kernels/targets/arm64/neon.js";
 import { trampoline as arm64Trampoline } from "../../../kernels/targets/arm64/stubs.js";
-import { avx2 } from "../../../kernels/targets/x64/avx2.js";
-import { avx512 } from "../../../kernels/targets/x64/avx512.js";
+import { avx2, avxVnni } from "../../../kernels/targets/x64/avx2.js";
+import { avx512, avx512Vnni } from "../../../kernels/targets/x64/avx512.js";
 import {
   featureProbe,
   missingAvx2Feature,
   missingAvx512Feature,
+  missingAvx512VnniFeature,
+  missingAvxVnniFeature,
   trampoline,
   windowsTrampoline,
 } from "../../../kernels/targets/x64/stubs.js";
@@ -52,7 +54,7 @@ function runOnce(host: NativeHost, through: number, code: Uint8Array): ArrayBuff
 function selfTest(k: Emitter): void {
   const { f32, i32 } = k;
   const counts = i32.add(i32.ofLanes(times(k.target.lanes, (lane) => lane)), 1);
-  const squares = k.target.hasByteQuads ? k.packed.dotByteQuads(counts, counts, 0) : i32.mul(counts, counts);
+  const squares = k.target.byteQuads ? k.packed.dotByteQuads(counts, counts, 0) : i32.mul(counts, counts);
   f32.store("f32", at(k.scratch), f32.narrow(f32.mulAdd(f32.fromInts(squares), 2, 0.5), "f16"));
 }
 
@@ -70,7 +72,9 @@ function candidatesFor(host: NativeHost, through: number): Candidate[] {
   }
   const features = new Uint32Array(runOnce(host, through, featureProbe()));
   return [
+    { target: avx512Vnni, missing: missingAvx512VnniFeature(features) },
     { target: avx512, missing: missingAvx512Feature(features) },
+    { target: avxVnni, missing: missingAvxVnniFeature(features) },
     { target: avx2, missing: missingAvx2Feature(features) },
   ];
 }
@@ -88,8 +92,11 @@ function chooseTarget(host: NativeHost, through: number, widest: string | undefi
   const all = candidatesFor(host, through);
   const first = widest === undefined ? 0 : all.findIndex(({ target }) => target.name === widest);
   if (first < 0) {
-    const names = all.map(({ target }) => target.name).join(" or ");
-    throw new GgmlError("ARGUMENT", `${MAX_TARGET} must be ${names} on this processor, but it is ${show(widest)}`);
+    const names = all.map(({ target }) => target.name).join(", ");
+    throw new GgmlError(
+      "ARGUMENT",
+      `${MAX_TARGET} must be one of ${names} on this processor, but it is ${show(widest)}`,
+    );
   }
   let refusal: string | undefined;
   for (const candidate of all.slice(first)) {

@@ -188,7 +188,7 @@ const DESCRIPTION = {
   vectorRegisters: REGISTERS.vector.length,
   hasFusedMulAdd: true,
   hasBytePairs: false,
-  hasByteQuads: true,
+  byteQuads: "signed" as const,
   hasHalfLoads: true,
   hasMaskedMoves: false,
   hoistsLoads: false,

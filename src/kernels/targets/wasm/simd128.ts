@@ -23,7 +23,6 @@ export function wasmTarget({ relaxed }: { relaxed: boolean }): Target {
       vectorRegisters: relaxed ? ENGINE_REGISTERS : ENGINE_REGISTERS - 1,
       hasFusedMulAdd: relaxed,
       hasBytePairs: relaxed && relaxedDotIsUnsigned(),
-      hasByteQuads: false,
       hasHalfLoads: false,
       hasMaskedMoves: false,
       hoistsLoads: true,

@@ -1,4 +1,4 @@
-/** AVX2 with FMA and F16C. */
+/** AVX2 with FMA and F16C, and with or without AVX-VNNI. */
 import type { Target } from "../../language/emitter.js";
 import type { VectorOperation } from "../../language/program.js";
 import { defineTarget } from "../../language/target.js";
@@ -6,7 +6,7 @@ import { BASE_TUNING } from "../../language/tuning.js";
 import type { Assembler } from "./assembler.js";
 import { x64Machine } from "./machine.js";
 import { low, memory, type Pooled, VEX_REGISTERS, type X64Operand, type X64Register, YMM } from "./operands.js";
-import { binary, COMMON_RULES, laneRules, ROUND, SWAP, widen, zip } from "./vector-rules.js";
+import { binary, COMMON_RULES, laneRules, ROUND, SWAP, VNNI_DOT, widen, zip } from "./vector-rules.js";
 import type { Rule } from "./words.js";
 
 const VECTOR_BYTES = 32;
@@ -76,18 +76,21 @@ const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd">, Rule>> = {
   "segment.extract": { emit: (a, [result, x], index) => a.emit("vextracti128", low(result), x, index) },
 };
 
-export const avx2: Target = defineTarget(
-  {
-    name: "avx2",
-    lanes: VECTOR_BYTES / 4,
-    vectorRegisters: REGISTERS.length,
-    hasFusedMulAdd: true,
-    hasBytePairs: true,
-    hasByteQuads: false,
-    hasHalfLoads: true,
-    hasMaskedMoves: false,
-    hoistsLoads: false,
-    tuning: BASE_TUNING,
-  },
-  x64Machine({ bytes: VECTOR_BYTES, registers: REGISTERS, rules, move }),
+const DESCRIPTION = {
+  lanes: VECTOR_BYTES / 4,
+  vectorRegisters: REGISTERS.length,
+  hasFusedMulAdd: true,
+  hasBytePairs: true,
+  hasHalfLoads: true,
+  hasMaskedMoves: false,
+  hoistsLoads: false,
+  tuning: BASE_TUNING,
+};
+const UNIT = { bytes: VECTOR_BYTES, registers: REGISTERS, rules, move };
+
+export const avx2: Target = defineTarget({ name: "avx2", ...DESCRIPTION }, x64Machine(UNIT));
+
+export const avxVnni: Target = defineTarget(
+  { name: "avx-vnni", ...DESCRIPTION, byteQuads: "unsigned" },
+  x64Machine({ ...UNIT, rules: { ...rules, "i8.dotAdd": VNNI_DOT } }),
 );

@@ -1,6 +1,7 @@
 /**
- * AVX-512 F, BW, DQ and VL: 32 registers of 16 lanes, masked moves for tails, and embedded broadcasts. The language's
- * masks are vectors, so a mask register lives only within the encoding of one operation, and one is enough.
+ * AVX-512 F, BW, DQ and VL, with or without VNNI: 32 registers of 16 lanes, masked moves for tails, and embedded
+ * broadcasts. The language's masks are vectors, so a mask register lives only within the encoding of one operation,
+ * and one is enough.
  */
 import type { Target } from "../../language/emitter.js";
 import type { Machine, MaskedOperation, VectorOperation } from "../../language/program.js";
@@ -20,7 +21,7 @@ import {
   YMM,
   ZMM,
 } from "./operands.js";
-import { COMMON_RULES, laneRules, ROUND, SWAP, widen, zip } from "./vector-rules.js";
+import { COMMON_RULES, laneRules, ROUND, SWAP, VNNI_DOT, widen, zip } from "./vector-rules.js";
 import type { Rule } from "./words.js";
 
 const VECTOR_BYTES = 64;
@@ -144,28 +145,34 @@ const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd"> | MaskedOpera
   "storeMasked.4": maskedMove(4),
 };
 
-export const avx512Machine: Machine = x64Machine({ bytes: VECTOR_BYTES, registers: ZMM, rules, move });
-
-export const avx512: Target = defineTarget(
-  {
-    name: "avx512",
-    lanes: VECTOR_BYTES / 4,
-    vectorRegisters: ZMM.length,
-    hasFusedMulAdd: true,
-    hasBytePairs: true,
-    hasByteQuads: false,
-    hasHalfLoads: true,
-    hasMaskedMoves: true,
-    hoistsLoads: false,
-    // Measured on Skylake-SP, whose L2 has 1 MiB.
-    tuning: {
-      blockBytes: 512 * 1024,
-      prefetchesMore: true,
-      unpackingRows: 24,
-      expandedTile: { rows: 6, vectors: 2 },
-      convolutionRows: 6,
-      winogradOutputs: 32,
-    },
+const DESCRIPTION = {
+  lanes: VECTOR_BYTES / 4,
+  vectorRegisters: ZMM.length,
+  hasFusedMulAdd: true,
+  hasBytePairs: true,
+  hasHalfLoads: true,
+  hasMaskedMoves: true,
+  hoistsLoads: false,
+  // Measured on Skylake-SP, whose L2 has 1 MiB.
+  tuning: {
+    blockBytes: 512 * 1024,
+    prefetchesMore: true,
+    unpackingRows: 24,
+    expandedTile: { rows: 6, vectors: 2 },
+    convolutionRows: 6,
+    winogradOutputs: 32,
   },
-  avx512Machine,
+};
+const UNIT = { bytes: VECTOR_BYTES, registers: ZMM, rules, move };
+
+export const avx512Machine: Machine = x64Machine(UNIT);
+export const avx512: Target = defineTarget({ name: "avx512", ...DESCRIPTION }, avx512Machine);
+
+export const avx512VnniMachine: Machine = x64Machine({
+  ...UNIT,
+  rules: { ...rules, "i8.dotAdd": broadcasting(VNNI_DOT) },
+});
+export const avx512Vnni: Target = defineTarget(
+  { name: "avx512-vnni", ...DESCRIPTION, byteQuads: "unsigned" },
+  avx512VnniMachine,
 );

@@ -63,6 +63,7 @@ export function x64Machine(unit: VectorUnit): Machine {
       const isRegister = (other: number): boolean => operands[other].kind === "register";
       return isBranch(operation) || (rules.get(operation)?.folds?.(index, isRegister) ?? false);
     },
+    isTied: (operation) => operation === "i8.dotAdd",
     lower: (program) => new Lowering(program, unit, rules).run(),
   };
 }

@@ -3,7 +3,7 @@ import { Assembler } from "./assembler.js";
 import { eax, ebx, ecx, label, memory, R64, rbx, rcx, rdi, rdx, rsi, rsp, type X64Memory, XMM } from "./operands.js";
 
 /** Where the probe leaves each result, counted in u32. */
-const WORD = { highestLeaf: 0, features: 1, extendedFeatures: 2, enabledState: 3 };
+const WORD = { highestLeaf: 0, features: 1, extendedFeatures: 2, enabledState: 3, extendedEcx: 4, subleafEax: 5 };
 
 const OSXSAVE = 2 ** 27;
 const XMM_AND_YMM_STATE = 0b110;
@@ -12,6 +12,8 @@ const ZMM_STATE = 0b1110_0000;
 /** The bits of CPUID's leaf 7 for the parts of AVX-512 that come together on all but Xeon Phi. */
 const AVX512_BITS = { F: 16, DQ: 17, BW: 30, VL: 31 };
 const EXTENDED_LEAF = 7;
+/** In ECX of that leaf, and in EAX of its subleaf 1, which reads as zero on a processor that has no such subleaf. */
+const [AVX512_VNNI, AVX_VNNI] = [2 ** 11, 2 ** 4];
 
 /** `(arguments, scratch, entry)`: jumps to the kernel at `entry`, so that one foreign function can call them all. */
 export function trampoline(): Uint8Array {
@@ -43,12 +45,12 @@ export function windowsTrampoline(): Uint8Array {
   return a.finish();
 }
 
-/** A kernel that writes to its scratch memory the words that `missingAvx2Feature` and `missingAvx512Feature` read. */
+/** A kernel that writes to its scratch memory the words that the functions below read. */
 export function featureProbe(): Uint8Array {
   const a = new Assembler();
-  const cpuid = (leaf: number): void => {
+  const cpuid = (leaf: number, subleaf = 0): void => {
     a.emit("mov", eax, leaf);
-    a.emit("mov", ecx, 0);
+    a.emit("mov", ecx, subleaf);
     a.emit("cpuid");
   };
   a.emit("push", rbx);
@@ -56,6 +58,9 @@ export function featureProbe(): Uint8Array {
   a.emit("mov", memory(rsi, 4 * WORD.highestLeaf), eax);
   cpuid(EXTENDED_LEAF);
   a.emit("mov", memory(rsi, 4 * WORD.extendedFeatures), ebx);
+  a.emit("mov", memory(rsi, 4 * WORD.extendedEcx), ecx);
+  cpuid(EXTENDED_LEAF, 1);
+  a.emit("mov", memory(rsi, 4 * WORD.subleafEax), eax);
   cpuid(1);
   a.emit("mov", memory(rsi, 4 * WORD.features), ecx);
 
@@ -92,4 +97,14 @@ export function missingAvx512Feature(words: Uint32Array): string | undefined {
   const isEnabled = (words[WORD.enabledState] & ZMM_STATE) === ZMM_STATE;
   const missing = missingAvx2Feature(words) ?? (part && `AVX-512 ${part[0]}`);
   return missing ?? (isEnabled ? undefined : "operating system support for ZMM registers");
+}
+
+/** The same for `avx-vnni`. */
+export function missingAvxVnniFeature(words: Uint32Array): string | undefined {
+  return missingAvx2Feature(words) ?? (words[WORD.subleafEax] & AVX_VNNI ? undefined : "AVX-VNNI");
+}
+
+/** The same for `avx512-vnni`. */
+export function missingAvx512VnniFeature(words: Uint32Array): string | undefined {
+  return missingAvx512Feature(words) ?? (words[WORD.extendedEcx] & AVX512_VNNI ? undefined : "AVX-512 VNNI");
 }

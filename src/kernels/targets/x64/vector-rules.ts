@@ -59,6 +59,12 @@ const mulAdd = (move: Move): Rule => ({
   },
 });
 
+/** VNNI adds to its destination, so the machine ties the result to the addend. */
+export const VNNI_DOT: Rule = {
+  folds: (index) => index === 1,
+  emit: (a, [result, unsigned, signed]) => a.emit("vpdpbusd", result, unsigned, signed),
+};
+
 /** What the two instruction sets spell differently in `laneRules`. */
 export interface Dialect {
   readonly move: Move;
