@@ -109,9 +109,9 @@ export function isHostData(value: object): boolean {
 }
 
 function impliedDType(name: string, data: HostValues["data"]): DType {
-  if (ArrayBuffer.isView(data) && /^Uint/.test(Reflect.get(data, Symbol.toStringTag))) return "i32";
   const dtype = Array.isArray(data) ? "f32" : dtypeOfArray(data);
-  if (dtype !== undefined) return dtype;
+  if (dtype !== undefined && dtype !== "bool") return dtype;
+  if (ArrayBuffer.isView(data) && /^Uint/.test(Reflect.get(data, Symbol.toStringTag))) return "i32";
   refuse(
     "DTYPE",
     `${name} is ${describeValue(data)}, which names no dtype; pass { data, shape, dtype }, with "f32", "i32" or "bool"`,
@@ -153,14 +153,14 @@ export function toHostBytes(name: string, value: unknown, preferred?: DType): Ho
     | HostValues
     | HostBytes;
   if ("type" in given && given.dtype === undefined) refuse("ARGUMENT", `${name} has a "type"; call that dtype`);
-  const about = <T>(check: () => T): T => asOp([currentOrigin(), name].filter(Boolean).join(": "), check);
-  const shape = about(() => checkShape(given.shape));
   const isRaw = "bytes" in given;
-  const dtype =
-    isRaw || given.dtype !== undefined
-      ? about(() => checkDType(given.dtype))
-      : (preferred ?? impliedDType(name, given.data));
-  about(() => checkWholeBlocks(dtype, shape));
+  const implied = isRaw || given.dtype !== undefined ? undefined : (preferred ?? impliedDType(name, given.data));
+  const origin = currentOrigin();
+  const { shape, dtype } = asOp(origin === undefined ? name : `${origin}: ${name}`, () => {
+    const signature = { shape: checkShape(given.shape), dtype: implied ?? checkDType(given.dtype) };
+    checkWholeBlocks(signature.dtype, signature.shape);
+    return signature;
+  });
   const [length, needed] = isRaw
     ? [given.bytes.byteLength, bytesFor(dtype, elementCount(shape))]
     : [given.data.length, elementCount(shape)];

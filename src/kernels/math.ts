@@ -208,10 +208,14 @@ function reduceFarAngle({ f32, i32 }: Arithmetic, angle: Floats): ReducedAngle {
 function sineOfMagnitude(k: Arithmetic, x: Floats, quarterTurns: number): Floats {
   const { f32, i32 } = k;
   const angle = f32.abs(x);
-  const [near, far] = [reduceNearAngle(k, angle), reduceFarAngle(k, angle)];
+  const near = reduceNearAngle(k, angle);
   const isFar = i32.and(f32.compare(angle, "ge", NEAR_ANGLE), f32.compare(angle, "lt", Number.POSITIVE_INFINITY));
-  const r = f32.select(isFar, far.rest, near.rest);
-  const quadrant = i32.add(i32.select(isFar, far.quarters, near.quarters), quarterTurns);
+  const withFar = (): [Floats, Ints] => {
+    const far = reduceFarAngle(k, angle);
+    return [f32.select(isFar, far.rest, near.rest), i32.select(isFar, far.quarters, near.quarters)];
+  };
+  const [r, quarters] = k.mendIfAny?.(isFar, [near.rest, near.quarters], withFar) ?? withFar();
+  const quadrant = i32.add(quarters, quarterTurns);
 
   const square = f32.mul(r, r);
   const sine = f32.mulAdd(f32.mul(polynomial(k, square, SIN), square), r, r);

@@ -8,7 +8,7 @@ import { widely } from "./cast.js";
 import { checkAxis, checkInteger, checkNumber, checkRank } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { rsqrt, sqrt } from "./math.js";
-import { centred, mean, sum } from "./reduce.js";
+import { centre, mean, sum } from "./reduce.js";
 import { reshape } from "./views.js";
 
 export interface Affine {
@@ -19,11 +19,11 @@ export interface Affine {
 const rowMean = (x: Node): Node => mean(x, -1, true);
 
 /** Scales each row to a root mean square of 1, after centring it if asked. */
-function standardize(x: Node, eps: number, centre: boolean): Node {
-  const row = centre ? centred(x, -1) : x;
-  const scale = rsqrt(add(rowMean(square(row)), checkNumber("eps", eps)));
-  return withGradient(mul(row, scale), [x], (g, y) => {
-    const upstream = centre ? centred(g, -1) : g;
+function standardize(x: Node, eps: number, centres: boolean): Node {
+  const { centred, meanSquare } = centres ? centre(x, -1) : { centred: x, meanSquare: rowMean(square(x)) };
+  const scale = rsqrt(add(meanSquare, checkNumber("eps", eps)));
+  return withGradient(mul(centred, scale), [x], (g, y) => {
+    const upstream = centres ? centre(g, -1).centred : g;
     return [mul(sub(upstream, mul(y, rowMean(mul(upstream, y)))), scale)];
   });
 }
@@ -44,9 +44,9 @@ function applyAffine(x: Node, { weight, bias }: Affine): Node {
 }
 
 /** Layer norm if it centres, and otherwise RMS norm. */
-export function normalize(input: Node, eps: number, centre: boolean, affine: Affine): Node {
+export function normalize(input: Node, eps: number, centres: boolean, affine: Affine): Node {
   checkRank("the input", input, 1);
-  return widely(input, (x) => applyAffine(standardize(x, eps, centre), affine));
+  return widely(input, (x) => applyAffine(standardize(x, eps, centres), affine));
 }
 
 function checkPerChannel(name: string, term: Node, channels: number): Node {

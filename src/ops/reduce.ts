@@ -11,12 +11,14 @@ import {
 import { apply, type Node, type Op } from "../graph/node.js";
 import { refuse } from "../graph/origin.js";
 import { stopGradient } from "./aliases.js";
-import { div, mul, square, sub } from "./arithmetic.js";
+import { div, maximum, minimum, mul, square, sub } from "./arithmetic.js";
 import { cast, widely } from "./cast.js";
 import { type Axes, checkAxes, checkNumber } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { accumulator, promote } from "./promotion.js";
 import { expand, flip, full, moveAxis, reshape } from "./views.js";
+
+const LARGEST_F32 = 2 ** 128 - 2 ** 104;
 
 /** Its setting is the result's shape: the input's, with 1 on each axis to fold. */
 export type ReduceOp = Op<Shape>;
@@ -104,12 +106,16 @@ export function mean(x: Node, axes?: Axes, keepDims = false): Node {
 }
 
 /**
- * `x` less its mean. A mean is rounded at the size of the values, which may dwarf their spread, so the mean of the
- * residuals corrects it: the corrected two-pass algorithm.
+ * `x` less its mean, and the mean square of that. A mean is rounded at the size of the values, which may dwarf their
+ * spread, so the mean of the residuals corrects both: the corrected two-pass algorithm.
  */
-export function centred(x: Node, axes: Axes): Node {
+export function centre(x: Node, axes: Axes): { centred: Node; meanSquare: Node } {
   const residuals = sub(x, stopGradient(mean(x, axes, true)));
-  return sub(residuals, mean(residuals, axes, true));
+  const correction = mean(residuals, axes, true);
+  // Where both squares overflow, the result is then infinite and not NaN.
+  const finiteSquare = minimum(square(correction), x.dtype === "f64" ? Number.MAX_VALUE : LARGEST_F32);
+  const meanSquare = sub(mean(square(residuals), axes, true), finiteSquare);
+  return { centred: sub(residuals, correction), meanSquare: maximum(meanSquare, 0) };
 }
 
 /** Divides by the count less `correction`. */
@@ -117,7 +123,7 @@ export function variance(x: Node, axes: Axes | undefined, keepDims: boolean, cor
   checkNumber("correction", correction);
   return folding(x, axes, keepDims, (folded, count) =>
     widely(x, (wide) => {
-      const squares = sum(square(centred(wide, folded)), folded, true);
+      const squares = sum(square(centre(wide, folded).centred), folded, true);
       return mul(squares, 1 / Math.max(0, count - correction));
     }),
   );

@@ -166,6 +166,8 @@ export interface Arithmetic {
   readonly f32: Omit<FloatOps, Positional>;
   readonly i32: Omit<IntOps, Positional>;
   readonly packed: Pick<PackedOps, "shiftHalvesRightSigned" | "lookUp" | "pickBytes">;
+  /** Where it is offered: `usual` as it is if no lane of the mask is set, and otherwise what `mend` makes of it. */
+  mendIfAny?<Values extends Vector[]>(mask: Ints, usual: Values, mend: () => Values): Values;
 }
 
 export interface LoopOptions {

@@ -2,7 +2,17 @@
  * Several vectors that go through the same code abreast, an instruction of each in turn. A processor looks only so far
  * ahead, so long chains such as `exp` overlap poorly when they come one after another.
  */
-import type { Emitter, Floats, FloatsLike, Vector } from "../language/emitter.js";
+import {
+  type Arithmetic,
+  at,
+  type Emitter,
+  type Floats,
+  type FloatsLike,
+  type Ints,
+  type Vector,
+} from "../language/emitter.js";
+import { foldLanes } from "../math.js";
+import { opsFor } from "./scalars.js";
 
 type Rank = Vector & { readonly members: readonly Vector[] };
 
@@ -30,7 +40,22 @@ function overMembers<Ops extends object>(ops: Ops): Ops {
   return Object.fromEntries(lifted);
 }
 
-export function abreast(k: Emitter): Emitter {
+const membersOf = <V extends Vector>(value: V): readonly V[] => (isRank(value) ? (value.members as V[]) : [value]);
+
+/** One branch serves the whole rank. A lane reaches a word only through the scratch memory. */
+function mendIfAny<Values extends Vector[]>(k: Emitter, mask: Ints, usual: Values, mend: () => Values): Values {
+  const registers = usual.map((value) => membersOf(value).map((member) => opsFor(k, member).of(member)));
+  const either = (a: Ints, b: Ints): Ints => k.i32.or(a, b);
+  k.i32.store("i32", at(k.scratch), foldLanes(k, membersOf(mask).reduce(either), either), { lanes: 1 });
+  k.when([k.word.load(at(k.scratch)), "ne", 0], () => {
+    for (const [i, value] of mend().entries()) {
+      for (const [j, register] of registers[i].entries()) k.set(register, memberOf(value, j));
+    }
+  });
+  return registers.map(rankOf) as Values;
+}
+
+export function abreast(k: Emitter): Emitter & Arithmetic {
   const f32 = overMembers(k.f32);
   // Polynomials would otherwise be limited by loading each coefficient for each member.
   const mulAdd = (...operands: [FloatsLike, FloatsLike, FloatsLike]): Floats => {
@@ -38,5 +63,10 @@ export function abreast(k: Emitter): Emitter {
     const [a, b, c] = operands.map((each) => (isShared && typeof each === "number" ? k.f32.of(each) : each));
     return f32.mulAdd(a, b, c);
   };
-  return { ...k, f32: { ...f32, mulAdd }, i32: overMembers(k.i32) };
+  return {
+    ...k,
+    f32: { ...f32, mulAdd },
+    i32: overMembers(k.i32),
+    mendIfAny: (mask, usual, mend) => mendIfAny(k, mask, usual, mend),
+  };
 }

@@ -160,5 +160,5 @@ export function mapWork(target: Target, problem: MapProblem, threads: number): W
     calls: [callFor(box)],
     cost: elementCount(box.map((range) => range.length)) * elementCost,
   }));
-  return { tasks, scratchBytes: 0 };
+  return { tasks, scratchBytes: 4 };
 }
