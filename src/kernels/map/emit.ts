@@ -18,6 +18,8 @@ export interface MapArguments {
   readonly isLong: boolean;
   /** The reduced axes apart from the last, outermost first. */
   readonly reducedLoops: readonly { count(): Word; step(stream: number): Word }[];
+  /** Set if rows are short and walked more than once: the streams to prefetch, and the bytes to a stream's next row. */
+  readonly rows?: { readonly streams: readonly number[]; step(stream: number): Word };
   constant(term: number): Address;
 }
 
@@ -156,6 +158,23 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
     });
   };
 
+  /**
+   * A pass over a row that is in the cache leaves memory idle. So the first pass prefetches the streams that only later
+   * ones touch, and the second prefetches the first's next row.
+   */
+  const prefetchedIn = (pass: Pass): Cursor[] | undefined => {
+    if (!args.rows) return undefined;
+    const { streams, step } = args.rows;
+    const [first, second] = schedule.passes;
+    return streams
+      .filter((stream) => pass === (first.streams.includes(stream) ? second : first))
+      .map((stream) => {
+        const cursor = fork(k, start.get(stream) as Cursor);
+        if (pass === second) k.word.advance(cursor.address, step(stream));
+        return cursor;
+      });
+  };
+
   /** The lanes run along a reduced axis, so each total is folded across them, and steady terms fill them all. */
   const reduceAlongLanes = (): void => {
     const steady: Known = new Map();
@@ -169,14 +188,20 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
         longSums(pass).map((i) => totals.map((each) => each[i] as Floats)),
       );
       overReducedAxes(pass, start, (cursors) =>
-        walkLanes(k, args.lanesAxis, cursors.values(), (sites) => {
-          const needsMask = sites[0].lanes < lanes && pass.folds.length > 0;
-          const live = needsMask
-            ? k.i32.ofLanes(Array.from({ length: lanes }, (_, lane) => (lane < sites[0].lanes ? -1 : 0)))
-            : undefined;
-          for (const rank of inRanks(sites)) visit(pass, steady, cursors, rank, totals, live);
-          sums.count();
-        }),
+        walkLanes(
+          k,
+          args.lanesAxis,
+          cursors.values(),
+          (sites) => {
+            const needsMask = sites[0].lanes < lanes && pass.folds.length > 0;
+            const live = needsMask
+              ? k.i32.ofLanes(Array.from({ length: lanes }, (_, lane) => (lane < sites[0].lanes ? -1 : 0)))
+              : undefined;
+            for (const rank of inRanks(sites)) visit(pass, steady, cursors, rank, totals, live);
+            sums.count();
+          },
+          prefetchedIn(pass),
+        ),
       );
       sums.finish();
       for (const [i, fold] of pass.folds.entries()) {

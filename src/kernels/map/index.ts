@@ -17,6 +17,8 @@ const BYTE_COST = 0.03;
 const ROW_COST = 6;
 /** A scalar this heavy is a long chain of instructions that each wait for the last. */
 const CHAIN_WEIGHT = 14;
+/** A few rows of this many elements fit in any second-level cache. */
+const LONGEST_CACHED_ROW = 8192;
 
 function weightOf(term: Term, { streams }: MapProblem, target: Target): number {
   if (term.kind === "load") {
@@ -90,7 +92,14 @@ function caller(
   const keptAxes = outerAxes.filter((axis) => !reduced[axis]);
   const roundsPerRow = reduced[last] ? Math.ceil(shape[last] / (unroll * target.lanes)) : 1;
   const isLong = roundsPerRow * elementCount(reducedAxes.map((axis) => shape[axis])) > 2 * SUM_BLOCK;
-  const key = `${describe(target, problem)} ${unroll}${isLong ? " long" : ""}`;
+  const rowAxis = keptAxes.at(-1);
+  const isCachedRow =
+    reduced[last] && reducedAxes.length === 0 && schedule.passes.length > 1 && shape[last] <= LONGEST_CACHED_ROW;
+  const prefetched =
+    isCachedRow && rowAxis !== undefined
+      ? [...streams.keys()].filter((stream) => streams[stream].strides[last] === 1 && steps[rowAxis][stream] !== 0)
+      : undefined;
+  const key = `${describe(target, problem)} ${unroll}${isLong ? " long" : ""}${prefetched ? ` prefetch ${prefetched}` : ""}`;
 
   // No box cuts a reduced axis, so only the runs along the lanes differ between boxes.
   const common = constantsOf(problem);
@@ -98,6 +107,7 @@ function caller(
   for (const axis of [...reducedAxes, last]) {
     for (let stream = 0; stream < streams.length; stream++) common[`step ${axis} ${stream}`] = steps[axis][stream];
   }
+  for (const stream of prefetched ?? []) common[`row step ${stream}`] = steps[rowAxis as number][stream];
   const nestFor = (length: number): Omit<Nest<string>, "places" | "loops"> => ({
     key: `${key} tail=${length % target.lanes}`,
     values: Object.assign(extentValues(length, target.lanes, unroll), common),
@@ -120,6 +130,7 @@ function caller(
           },
           isAbreast,
           isLong,
+          rows: prefetched && { streams: prefetched, step: (stream) => value(`row step ${stream}`) },
           reducedLoops: reducedAxes.map((axis) => ({
             count: () => value(`count ${axis}`),
             step: (stream) => value(`step ${axis} ${stream}`),

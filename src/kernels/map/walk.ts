@@ -82,10 +82,19 @@ export function storeAt(k: Emitter, cursor: Cursor, site: Site, value: Vector): 
   else storeValue(k, cursor.type, addressOf(k, cursor, site), value, accessOf(k, cursor, site));
 }
 
-/** Emits `visit` for each kind of step along the axis, and moves the cursors. */
-export function walkLanes(k: Emitter, extent: Extent, cursors: Iterable<Cursor>, visit: (sites: Site[]) => void): void {
+/**
+ * Emits `visit` for each kind of step along the axis, and moves the cursors. It prefetches some way ahead of them, or
+ * else, if given `prefetched`, at those cursors, which move along with the others.
+ */
+export function walkLanes(
+  k: Emitter,
+  extent: Extent,
+  cursors: Iterable<Cursor>,
+  visit: (sites: Site[]) => void,
+  prefetched?: readonly Cursor[],
+): void {
   const { lanes } = k.target;
-  const moving = [...cursors].filter((cursor) => cursor.spacing !== "repeated");
+  const moving = [...cursors, ...(prefetched ?? [])].filter((cursor) => cursor.spacing !== "repeated");
   const step = (vectors: number): void => {
     visit(Array.from({ length: vectors }, (_, index) => ({ index, lanes })));
     for (const cursor of moving) {
@@ -97,9 +106,10 @@ export function walkLanes(k: Emitter, extent: Extent, cursors: Iterable<Cursor>,
     }
   };
   k.repeat(extent.runs(), () => {
-    for (const cursor of moving) {
+    const ahead = prefetched ? 0 : BYTES_AHEAD;
+    for (const cursor of prefetched ?? moving) {
       const bytes = cursor.stride === undefined && extent.unroll > 1 ? extent.unroll * lanes * laneBytes(cursor) : 0;
-      for (let line = 0; line < bytes; line += CACHE_LINE) k.prefetch(at(cursor.address, BYTES_AHEAD + line));
+      for (let line = 0; line < bytes; line += CACHE_LINE) k.prefetch(at(cursor.address, ahead + line));
     }
     step(extent.unroll);
   });
