@@ -23,9 +23,12 @@ export interface MultiplyStep {
 }
 
 export function multiplyStep(target: Target, { range: [least, greatest], subBlocks }: Format): MultiplyStep {
+  const run = Math.floor(0x7fff / (2 * greatest * ACTIVATION_LIMIT));
+  const pairs = target.hasBytePairs && least >= 0 && greatest <= 127 ? { ...BYTE_PAIRS, run } : undefined;
+  // With 16 registers, quads measured a third slower than pairs on types with sub-blocks.
+  if (pairs && subBlocks && target.vectorRegisters <= 16) return pairs;
   if (target.byteQuads) return BYTE_QUADS;
-  if (!target.hasBytePairs || least < 0) return { ...HALVES, gain: subBlocks ? 1 : 2 ** GAIN_BITS };
-  return { ...BYTE_PAIRS, run: Math.floor(0x7fff / (2 * greatest * ACTIVATION_LIMIT)) };
+  return pairs ?? { ...HALVES, gain: subBlocks ? 1 : 2 ** GAIN_BITS };
 }
 
 export function plus(k: Emitter, sum: Ints | undefined, term: Ints): Ints {
