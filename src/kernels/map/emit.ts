@@ -1,6 +1,5 @@
 // The body of a map kernel: what happens at one index of its outer loops.
 import type { Address, Emitter, Floats, Ints, Vector, Word } from "../language/emitter.js";
-import { tree } from "../loops.js";
 import { compensatedAdd, foldLanes, swapped } from "../math.js";
 import { abreast, memberOf, rankOf } from "./abreast.js";
 import type { Pass, Schedule } from "./passes.js";
@@ -36,12 +35,12 @@ export const SUM_BLOCK = 16;
 interface BlockedSums {
   /** Call after each round of additions. */
   count(): void;
-  /** Leaves each whole sum in the first of its running totals, and zero in the others. */
+  /** Leaves each whole sum in its running total. */
   finish(): void;
 }
 
-/** Each sum has some running totals, which go block by block into a compensated (Kahan) total. */
-function blockedSums(k: Emitter, sums: readonly (readonly Floats[])[]): BlockedSums {
+/** Each running total goes block by block into a compensated (Kahan) total. */
+function blockedSums(k: Emitter, sums: readonly Floats[]): BlockedSums {
   const { f32 } = k;
   if (sums.length === 0) return { count: () => {}, finish: () => {} };
   const left = k.word.of(SUM_BLOCK);
@@ -51,19 +50,15 @@ function blockedSums(k: Emitter, sums: readonly (readonly Floats[])[]): BlockedS
       k.word.advance(left, -1);
       k.when([left, "eq", 0], () => {
         k.set(left, SUM_BLOCK);
-        for (const [i, [first, ...others]] of sums.entries()) {
-          const { total, lost } = compensatedAdd(k, carried[i], tree([first, ...others], f32.add));
-          k.set(first, lost);
-          for (const other of others) k.set(other, 0);
+        for (const [i, sum] of sums.entries()) {
+          const { total, lost } = compensatedAdd(k, carried[i], sum);
+          k.set(sum, lost);
           k.set(carried[i], total);
         }
       });
     },
     finish() {
-      for (const [i, [first, ...others]] of sums.entries()) {
-        k.set(first, f32.add(carried[i], tree([first, ...others], f32.add)));
-        for (const other of others) k.set(other, 0);
-      }
+      for (const [i, sum] of sums.entries()) k.set(sum, f32.add(carried[i], sum));
     },
   };
 }
@@ -121,22 +116,20 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
   const longSums = ({ folds }: Pass): number[] =>
     [...folds.keys()].filter((i) => args.isLong && foldOf(folds[i]) === "sum" && isFloatLane(terms[folds[i]].type));
 
-  /** Some sites of one pass. Lanes outside `live` add nothing to the totals, of which each site has its own. */
+  /** Some sites of one pass. `take` gets each site's value for each fold, which is neutral outside the `live` lanes. */
   const visit = (
     pass: Pass,
     steady: Known,
     cursors: Cursors,
     sites: Sites,
-    totals: readonly Vector[][],
+    take: (fold: number, site: Site, value: Vector) => void,
     live?: Ints,
   ): void => {
     const known = new Map(steady);
     for (const [i, fold] of pass.folds.entries()) {
       const value = operand(terms[fold].inputs[0], known, cursors, sites);
       const counted = live ? opsFor(ranked, value).select(live, value, neutral(fold)) : value;
-      for (const [j, { index }] of sites.entries()) {
-        k.set(totals[index][i], combine(fold, totals[index][i], memberOf(counted, j)));
-      }
+      for (const [j, site] of sites.entries()) take(i, site, memberOf(counted, j));
     }
     store(pass.stores, known, cursors, sites);
   };
@@ -182,10 +175,10 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
     const { lanes } = k.target;
     for (const pass of schedule.passes) {
       for (const term of pass.steady) compute(term, steady, start, anywhere);
-      const totals = Array.from({ length: args.lanesAxis.unroll }, () => newTotals(pass));
+      const totals = newTotals(pass);
       const sums = blockedSums(
         k,
-        longSums(pass).map((i) => totals.map((each) => each[i] as Floats)),
+        longSums(pass).map((i) => totals[i] as Floats),
       );
       overReducedAxes(pass, start, (cursors) =>
         walkLanes(
@@ -197,7 +190,13 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
             const live = needsMask
               ? k.i32.ofLanes(Array.from({ length: lanes }, (_, lane) => (lane < sites[0].lanes ? -1 : 0)))
               : undefined;
-            for (const rank of inRanks(sites)) visit(pass, steady, cursors, rank, totals, live);
+            // A round's values are combined among themselves, so each total has one step a round to wait for.
+            const round: Vector[] = [];
+            const take = (i: number, _site: Site, value: Vector): void => {
+              round[i] = round[i] ? combine(pass.folds[i], round[i], value) : value;
+            };
+            for (const rank of inRanks(sites)) visit(pass, steady, cursors, rank, take, live);
+            for (const [i, fold] of pass.folds.entries()) k.set(totals[i], combine(fold, totals[i], round[i]));
             sums.count();
           },
           prefetchedIn(pass),
@@ -206,7 +205,7 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
       sums.finish();
       for (const [i, fold] of pass.folds.entries()) {
         const both = (a: Vector, b: Vector): Vector => combine(fold, a, b);
-        steady.set(fold, foldLanes(k, totals.map((each) => each[i]).reduce(both), both));
+        steady.set(fold, foldLanes(k, totals[i], both));
       }
     }
     store(schedule.finalStores, steady, start, anywhere);
@@ -223,10 +222,12 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
         const totals = sites.map(() => newTotals(pass));
         const sums = blockedSums(
           k,
-          longSums(pass).flatMap((i) => totals.map((each) => [each[i] as Floats])),
+          longSums(pass).flatMap((i) => totals.map((each) => each[i] as Floats)),
         );
+        const take = (i: number, { index }: Site, value: Vector): void =>
+          k.set(totals[index][i], combine(pass.folds[i], totals[index][i], value));
         overReducedAxes(pass, strip, (cursors) => {
-          for (const [i, rank] of ranks.entries()) visit(pass, steady[i], cursors, rank, totals);
+          for (const [i, rank] of ranks.entries()) visit(pass, steady[i], cursors, rank, take);
           sums.count();
         });
         sums.finish();
