@@ -27,6 +27,12 @@ type Sites = readonly Site[];
 type Cursors = ReadonlyMap<number, Cursor>;
 /** The terms that are in registers. */
 type Known = Map<number, Vector>;
+/** Folds one site's value into a total, or starts one with it. */
+type Accumulate = (total: Vector | undefined) => Vector;
+
+const ANYWHERE: Sites = [{ index: 0, lanes: 1 }];
+/** How many registers an elementwise loop may give to values that are the same all along a row. */
+const MOST_HOISTED = 4;
 
 /** How many values a running total of a long sum takes before it is carried over. */
 export const SUM_BLOCK = 16;
@@ -116,20 +122,36 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
   const longSums = ({ folds }: Pass): number[] =>
     [...folds.keys()].filter((i) => args.isLong && foldOf(folds[i]) === "sum" && isFloatLane(terms[folds[i]].type));
 
-  /** Some sites of one pass. `take` gets each site's value for each fold, which is neutral outside the `live` lanes. */
+  /** Computes what each site adds to a fold. Lanes outside `live` add nothing. */
+  const accumulators = (fold: number, known: Known, cursors: Cursors, sites: Sites, live?: Ints): Accumulate[] => {
+    const [input] = terms[fold].inputs;
+    const term = terms[input];
+    const isDot = foldOf(fold) === "sum" && term.kind === "scalar" && term.name === "mul" && term.type === "f32";
+    if (isDot && !live && !known.has(input)) {
+      const factors = term.inputs.map((factor) => operand(factor, known, cursors, sites) as Floats);
+      return sites.map((_, j) => {
+        const [a, b] = factors.map((factor) => memberOf(factor, j));
+        return (total) => (total ? k.f32.mulAdd(a, b, total as Floats) : k.f32.mul(a, b));
+      });
+    }
+    const value = operand(input, known, cursors, sites);
+    const counted = live ? opsFor(ranked, value).select(live, value, neutral(fold)) : value;
+    return sites.map((_, j) => (total) => (total ? combine(fold, total, memberOf(counted, j)) : memberOf(counted, j)));
+  };
+
+  /** Some sites of one pass. `take` is called for each of them, with the place of each fold in the pass. */
   const visit = (
     pass: Pass,
     steady: Known,
     cursors: Cursors,
     sites: Sites,
-    take: (fold: number, site: Site, value: Vector) => void,
+    take: (place: number, site: Site, accumulate: Accumulate) => void,
     live?: Ints,
   ): void => {
     const known = new Map(steady);
     for (const [i, fold] of pass.folds.entries()) {
-      const value = operand(terms[fold].inputs[0], known, cursors, sites);
-      const counted = live ? opsFor(ranked, value).select(live, value, neutral(fold)) : value;
-      for (const [j, site] of sites.entries()) take(i, site, memberOf(counted, j));
+      for (const [j, accumulate] of accumulators(fold, known, cursors, sites, live).entries())
+        take(i, sites[j], accumulate);
     }
     store(pass.stores, known, cursors, sites);
   };
@@ -171,10 +193,9 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
   /** The lanes run along a reduced axis, so each total is folded across them, and steady terms fill them all. */
   const reduceAlongLanes = (): void => {
     const steady: Known = new Map();
-    const anywhere: Sites = [{ index: 0, lanes: 1 }];
     const { lanes } = k.target;
     for (const pass of schedule.passes) {
-      for (const term of pass.steady) compute(term, steady, start, anywhere);
+      for (const term of pass.steady) compute(term, steady, start, ANYWHERE);
       const totals = newTotals(pass);
       const sums = blockedSums(
         k,
@@ -192,8 +213,8 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
               : undefined;
             // A round's values are combined among themselves, so each total has one step a round to wait for.
             const round: Vector[] = [];
-            const take = (i: number, _site: Site, value: Vector): void => {
-              round[i] = round[i] ? combine(pass.folds[i], round[i], value) : value;
+            const take = (i: number, _site: Site, accumulate: Accumulate): void => {
+              round[i] = accumulate(round[i]);
             };
             for (const rank of inRanks(sites)) visit(pass, steady, cursors, rank, take, live);
             for (const [i, fold] of pass.folds.entries()) k.set(totals[i], combine(fold, totals[i], round[i]));
@@ -208,15 +229,21 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
         steady.set(fold, foldLanes(k, totals[i], both));
       }
     }
-    store(schedule.finalStores, steady, start, anywhere);
+    store(schedule.finalStores, steady, start, ANYWHERE);
   };
 
   /** Each lane has a result of its own. With nothing to reduce, this is a plain elementwise loop. */
   const reduceAcrossLanes = (): void => {
     const strip = forked(start, start.keys());
+    const hoisted: Known = new Map();
+    for (const [index, term] of terms.entries()) {
+      const hasRoom = !args.isAbreast && schedule.passes.length === 0 && hoisted.size < MOST_HOISTED;
+      const isRepeated = term.kind === "load" && strip.get(term.stream)?.spacing === "repeated";
+      if (hasRoom && isRepeated) compute(index, hoisted, strip, ANYWHERE);
+    }
     walkLanes(k, args.lanesAxis, strip.values(), (sites) => {
       const ranks = inRanks(sites);
-      const steady = ranks.map((): Known => new Map());
+      const steady = ranks.map((): Known => new Map(hoisted));
       for (const pass of schedule.passes) {
         for (const [i, rank] of ranks.entries()) for (const term of pass.steady) compute(term, steady[i], strip, rank);
         const totals = sites.map(() => newTotals(pass));
@@ -224,8 +251,8 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
           k,
           longSums(pass).flatMap((i) => totals.map((each) => each[i] as Floats)),
         );
-        const take = (i: number, { index }: Site, value: Vector): void =>
-          k.set(totals[index][i], combine(pass.folds[i], totals[index][i], value));
+        const take = (i: number, { index }: Site, accumulate: Accumulate): void =>
+          k.set(totals[index][i], accumulate(totals[index][i]));
         overReducedAxes(pass, strip, (cursors) => {
           for (const [i, rank] of ranks.entries()) visit(pass, steady[i], cursors, rank, take);
           sums.count();

@@ -93,13 +93,12 @@ function caller(
   const roundsPerRow = reduced[last] ? Math.ceil(shape[last] / (unroll * target.lanes)) : 1;
   const isLong = roundsPerRow * elementCount(reducedAxes.map((axis) => shape[axis])) > 2 * SUM_BLOCK;
   const rowAxis = keptAxes.at(-1);
-  const isCachedRow =
-    reduced[last] && reducedAxes.length === 0 && schedule.passes.length > 1 && shape[last] <= LONGEST_CACHED_ROW;
-  const prefetched =
-    isCachedRow && rowAxis !== undefined
-      ? [...streams.keys()].filter((stream) => streams[stream].strides[last] === 1 && steps[rowAxis][stream] !== 0)
-      : undefined;
-  const key = `${describe(target, problem)} ${unroll}${isLong ? " long" : ""}${prefetched ? ` prefetch ${prefetched}` : ""}`;
+  const hasShortRows = rowAxis !== undefined && reducedAxes.length === 0 && shape[last] <= LONGEST_CACHED_ROW;
+  const adjacent = [...streams.keys()].filter((stream) => streams[stream].strides[last] === 1);
+  const cached = hasShortRows ? adjacent.filter((stream) => steps[rowAxis][stream] === 0) : [];
+  const revisitsRows = hasShortRows && reduced[last] && schedule.passes.length > 1;
+  const prefetched = revisitsRows ? adjacent.filter((stream) => !cached.includes(stream)) : undefined;
+  const key = `${describe(target, problem)} ${unroll} long=${isLong} revisits=${revisitsRows} cached=${cached}`;
 
   // No box cuts a reduced axis, so only the runs along the lanes differ between boxes.
   const common = constantsOf(problem);
@@ -115,7 +114,7 @@ function caller(
       const cursors = streams.map(({ type, strides }, stream): [number, Cursor] => {
         const spacing = spacingOf(target, type, strides[last]);
         const stride = spacing === "strided" ? value(`step ${last} ${stream}`) : undefined;
-        return [stream, { type, spacing, address: addresses[stream], stride }];
+        return [stream, { type, spacing, address: addresses[stream], stride, isCached: cached.includes(stream) }];
       });
       emitMap(
         k,

@@ -30,6 +30,8 @@ export interface Cursor {
   readonly address: Word;
   /** In bytes, where the spacing is strided. */
   readonly stride: Word | undefined;
+  /** Every row reads the same short run of it, as of a bias, so it needs no prefetching. */
+  readonly isCached?: boolean;
 }
 
 /** One vector's worth of elements: the `index`th after the cursors, with this many lanes in use. */
@@ -107,7 +109,7 @@ export function walkLanes(
   };
   k.repeat(extent.runs(), () => {
     const ahead = prefetched ? 0 : BYTES_AHEAD;
-    for (const cursor of prefetched ?? moving) {
+    for (const cursor of prefetched ?? moving.filter(({ isCached }) => !isCached)) {
       const bytes = cursor.stride === undefined && extent.unroll > 1 ? extent.unroll * lanes * laneBytes(cursor) : 0;
       for (let line = 0; line < bytes; line += CACHE_LINE) k.prefetch(at(cursor.address, ahead + line));
     }
