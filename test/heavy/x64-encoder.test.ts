@@ -3,7 +3,7 @@ import { at, type Emitter } from "../../src/kernels/language/emitter.js";
 import { Assembler } from "../../src/kernels/targets/x64/assembler.js";
 import { avx2 } from "../../src/kernels/targets/x64/avx2.js";
 import { avx512 } from "../../src/kernels/targets/x64/avx512.js";
-import { FORMS, type Form } from "../../src/kernels/targets/x64/forms.js";
+import { type Form, formsOf, ROWS } from "../../src/kernels/targets/x64/forms.js";
 import {
   K,
   label,
@@ -19,6 +19,8 @@ import {
 } from "../../src/kernels/targets/x64/operands.js";
 import { featureProbe, trampoline } from "../../src/kernels/targets/x64/stubs.js";
 import { findObjdump, type Line, listing } from "../support/objdump.js";
+
+const FORMS = [...new Set(ROWS.map(([syntax]) => syntax.split(" ")[0]))].flatMap((mnemonic) => formsOf(mnemonic));
 
 const objdump = findObjdump("x86_64", "elf64-x86-64");
 

@@ -1,5 +1,4 @@
 import { homedir, hostname } from "node:os";
-import process from "node:process";
 
 /** An empty variable counts as unset. */
 export function environmentVariable(name: string): string | undefined {

@@ -2,7 +2,6 @@ import { type Stats, unlinkSync } from "node:fs";
 import * as fs from "node:fs/promises";
 import { constants } from "node:os";
 import { basename, dirname, join, sep } from "node:path";
-import process from "node:process";
 import { setImmediate } from "node:timers";
 import { GgmlError } from "../errors.js";
 import { attempt, failureTo, removeFile, statusOf, temporaryPathBeside } from "./files.js";

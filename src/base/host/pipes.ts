@@ -1,7 +1,6 @@
 // Reading from start to end, which is all that a pipe allows.
 import { createReadStream, fstatSync } from "node:fs";
 import { stat } from "node:fs/promises";
-import process from "node:process";
 import type { Readable } from "node:stream";
 import { abortError, GgmlError, throwIfAborted } from "../errors.js";
 import { failureTo } from "./files.js";

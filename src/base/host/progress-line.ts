@@ -1,4 +1,3 @@
-import process from "node:process";
 import { now } from "./event-loop.js";
 
 const BAR_WIDTH = 24;

@@ -1,5 +1,4 @@
 // Node's fetch ignores the proxy variables. Each of our requests gets its own dispatcher, so the program's are as before.
-import process from "node:process";
 import { GgmlError } from "../errors.js";
 import { environmentVariable } from "./environment.js";
 import { requireIfInstalled } from "./packages.js";

@@ -1,6 +1,5 @@
 import { writeFileSync } from "node:fs";
 import { freemem, totalmem } from "node:os";
-import process from "node:process";
 import { GgmlError, messageOf } from "../errors.js";
 
 /** The machine's memory, in bytes. */

@@ -1,5 +1,5 @@
 import { GgmlError } from "../../../base/errors.js";
-import { FORMS, type Form, KIND, type Vex } from "./forms.js";
+import { type Form, formsOf, KIND, type Vex } from "./forms.js";
 import {
   fitsSigned,
   type Label,
@@ -15,9 +15,6 @@ import {
   type X64Operand,
   type X64Register,
 } from "./operands.js";
-
-const FORMS_OF = new Map<string, Form[]>();
-for (const form of FORMS) FORMS_OF.set(form.mnemonic, [...(FORMS_OF.get(form.mnemonic) ?? []), form]);
 
 const IMMEDIATE_BYTES = new Map<number | undefined, number>([
   [KIND.imm8, 1],
@@ -55,7 +52,7 @@ export class Assembler {
 
   /** Returns the form that it chose. */
   emit(mnemonic: string, ...operands: X64Operand[]): Form {
-    const forms = FORMS_OF.get(mnemonic) ?? [];
+    const forms = formsOf(mnemonic);
     const needsEvex = operands.some(isEvexOnly);
     for (let index = 0; index < forms.length; index++) {
       if ((needsEvex && !forms[index].vex?.isEvex) || !this.fits(forms[index], operands)) continue;

@@ -298,4 +298,17 @@ function parse([syntax, places, opcode]: Row): Form {
   };
 }
 
-export const FORMS: readonly Form[] = [...GENERAL, ...VECTOR, ...AVX512].map(parse);
+export const ROWS: readonly Row[] = [...GENERAL, ...VECTOR, ...AVX512];
+
+const parsed = new Map<string, readonly Form[]>();
+
+/** Parsed on first use, since the whole table would add a millisecond to every start. */
+export function formsOf(mnemonic: string): readonly Form[] {
+  let forms = parsed.get(mnemonic);
+  if (forms === undefined) {
+    const prefix = `${mnemonic} `;
+    forms = ROWS.filter((row) => row[0] === mnemonic || row[0].startsWith(prefix)).map(parse);
+    parsed.set(mnemonic, forms);
+  }
+  return forms;
+}
