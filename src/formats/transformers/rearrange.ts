@@ -13,15 +13,18 @@ const SPELLINGS = [
   ["LayerNorm.bias", "LayerNorm.beta"],
 ];
 
+export type FindTensor<T extends TensorInfo = TensorInfo> = (name: string) => T | undefined;
+
 /** @param optionalPrefix A checkpoint of the model without its head lacks this at the start of each name. */
-export function findTensor<T extends TensorInfo>(
-  tensors: readonly T[],
-  name: string,
-  optionalPrefix: string,
-): T | undefined {
-  const names = [name, ...SPELLINGS.filter(([usual]) => name.endsWith(usual)).map(([a, b]) => name.replace(a, b))];
-  const bare = names.filter((each) => each.startsWith(optionalPrefix)).map((each) => each.slice(optionalPrefix.length));
-  return tensors.find((each) => names.includes(each.name) || bare.includes(each.name));
+export function tensorFinder<T extends TensorInfo>(tensors: readonly T[], optionalPrefix: string): FindTensor<T> {
+  const byName = new Map(tensors.map((tensor) => [tensor.name, tensor]));
+  return (name) => {
+    const names = [name, ...SPELLINGS.filter(([usual]) => name.endsWith(usual)).map(([a, b]) => name.replace(a, b))];
+    const bare = names
+      .filter((each) => each.startsWith(optionalPrefix))
+      .map((each) => each.slice(optionalPrefix.length));
+    return [...names, ...bare].map((each) => byName.get(each)).find((tensor) => tensor !== undefined);
+  };
 }
 
 const COMPARED_BYTES = 2 ** 21;

@@ -1,5 +1,5 @@
 // Joins and transposes a checkpoint's tensors as they are read. Only those being read are in memory.
-import { findTensor, transposed } from "../../formats/transformers/rearrange.js";
+import { type FindTensor, transposed } from "../../formats/transformers/rearrange.js";
 import { convertTensors, storedBytes } from "../../gguf.js";
 import { GgmlError, type TensorInfo, type TensorSource } from "../../index.js";
 
@@ -11,8 +11,8 @@ export interface Part {
 }
 
 /** A source with one tensor, made of these parts, in the type that they share or else in f32. */
-export function arrange(checkpoint: TensorSource, parts: readonly Part[], optionalPrefix: string): TensorSource {
-  const stored = parts.map((part) => find(checkpoint, part, optionalPrefix));
+export function arrange(checkpoint: TensorSource, parts: readonly Part[], find: FindTensor): TensorSource {
+  const stored = parts.map((part) => checked(part, find(part.name)));
   const [first] = stored;
   const dtype = first.dtype !== "f64" && stored.every((each) => each.dtype === first.dtype) ? first.dtype : "f32";
   const uniform = convertTensors({ tensors: stored, readBytes: checkpoint.readBytes.bind(checkpoint) }, () => dtype);
@@ -36,8 +36,7 @@ export function arrange(checkpoint: TensorSource, parts: readonly Part[], option
   };
 }
 
-function find(checkpoint: TensorSource, { name, shape }: Part, optionalPrefix: string): TensorInfo {
-  const found = findTensor(checkpoint.tensors, name, optionalPrefix);
+function checked({ name, shape }: Part, found: TensorInfo | undefined): TensorInfo {
   if (found === undefined) {
     throw new GgmlError("NOT_FOUND", `the model's weights lack the tensor "${name}", which its config calls for`);
   }

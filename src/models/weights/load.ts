@@ -1,4 +1,4 @@
-import { findTensor, isCopy } from "../../formats/transformers/rearrange.js";
+import { isCopy, tensorFinder } from "../../formats/transformers/rearrange.js";
 import { convertTensors } from "../../gguf.js";
 import {
   type Device,
@@ -57,7 +57,7 @@ export class WeightLoader {
     { type, optionalPrefix, ignore, needsHead, checkUnused, ...options }: WeightOptions,
   ): Promise<unknown> {
     const sources = new Map<string, TensorSource>();
-    const find = (name: string): TensorInfo | undefined => findTensor(checkpoint.tensors, name, optionalPrefix);
+    const find = tensorFinder(checkpoint.tensors, optionalPrefix);
     const used = new Set<string>();
     const ties: [TensorInfo, TensorInfo][] = [];
     const originals = new Map<string, string>();
@@ -66,7 +66,7 @@ export class WeightLoader {
     const layerOf = new Map<string, Loader["layer"]>();
     function request(this: Loader, role: Role, parts: readonly Part[]): () => Variable[] {
       const sourceOf = (run: readonly Part[]): TensorSource =>
-        convertTensors(arrange(checkpoint, run, optionalPrefix), (stored) => dtypeFor(role, stored, type));
+        convertTensors(arrange(checkpoint, run, find), (stored) => dtypeFor(role, stored, type));
       const runs = parts.length === 1 ? [parts] : runsOf(parts, (part) => sourceOf([part]).tensors[0].dtype);
       const keys = runs.map(sourceOf).map((source) => {
         sources.set(source.tensors[0].name, source);

@@ -5,7 +5,7 @@ import type { GgufInput } from "../../formats/gguf/encode-value.js";
 import { quote, shapeText } from "../../formats/messages.js";
 import { type LazyTensor, lazyTensorsOf } from "../../formats/tensors/lazy-tensor.js";
 import { recode } from "../../formats/tensors/recode.js";
-import { findTensor, isCopy } from "../../formats/transformers/rearrange.js";
+import { isCopy, tensorFinder } from "../../formats/transformers/rearrange.js";
 import { checkNoHead, isBuffer } from "../../formats/transformers/variants.js";
 import type { Settings } from "./settings.js";
 
@@ -66,7 +66,7 @@ export async function renameTensors(
 ): Promise<LazyTensor[]> {
   const { prefix, ignored } = architecture;
   const checkpoint = lazyTensorsOf(source);
-  const find = (name: string): LazyTensor | undefined => findTensor(checkpoint, name, prefix);
+  const find = tensorFinder(checkpoint, prefix);
   const unclaimed = new Set(checkpoint.map(({ name }) => name));
 
   /** A tied output layer is left out, unless it is stored and differs from the embedding. */
