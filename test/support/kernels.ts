@@ -1,5 +1,6 @@
 import { createRequire } from "node:module";
 import { type Engine, nativeEngine, wasmEngine } from "../../src/backends/cpu/engine.js";
+import { KernelCache } from "../../src/backends/cpu/engines/kernel-cache.js";
 import { createNativeEngine } from "../../src/backends/cpu/engines/native.js";
 import { Job, KernelFault } from "../../src/backends/cpu/threads/job.js";
 import { reserveScratch } from "../../src/backends/cpu/threads/scratch.js";
@@ -17,7 +18,12 @@ export const engines: Engine[] = "unavailable" in native ? [wasmEngine()] : [was
 
 const interpreter = interpreterOf(avx512Vnni, avx512VnniMachine);
 /** Only `runWork` can run its kernels. It has the WebAssembly engine's memory. */
-const interpreted = { ...wasmEngine(), name: "interpreted", target: interpreter.target } as unknown as Engine;
+const interpreted = {
+  ...wasmEngine(),
+  name: "interpreted",
+  target: interpreter.target,
+  kernels: new KernelCache(interpreter.target, () => ({ entry: 0, unload() {} })),
+} as unknown as Engine;
 
 function targetsToTest(): Engine[] {
   if (process.env.GGML_TS_TEST_INTERPRETED) return [interpreted];
