@@ -87,6 +87,17 @@ test.each([0, 1, 100, 9 * MIB + 72])("clearing %i bytes zeroes them and no other
   expect([holdsOnly(blocks[0], 7), holdsOnly(blocks[1], 0), holdsOnly(blocks[2], 7)]).toEqual([true, true, true]);
 });
 
+test("a block that is cleared at once holds zeros, whether its memory is new, used or partly used", () => {
+  for (const byteLength of [40 * MIB, 40 * MIB, 100, 41 * MIB]) {
+    const block = allocate(byteLength);
+    block.clear();
+    const isZero = Buffer.alloc(byteLength).equals(block.bytes(0, byteLength));
+    block.bytes(0, byteLength).fill(7);
+    block.free();
+    expect(isZero).toBe(true);
+  }
+});
+
 test("a block refuses bad sizes, views outside it and use after freeing, which is idempotent", () => {
   for (const size of [-1, 1.5, Number.NaN])
     expect(() => allocate(size)).toThrow(expect.objectContaining({ code: "ARGUMENT" }));

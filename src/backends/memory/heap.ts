@@ -51,8 +51,12 @@ class HeapBlock implements Block {
   readonly byteLength: number;
   readonly #start: number;
   #segment: Segment | undefined;
+  /** Its memory is new, and nobody has been given a way to write to it. */
+  #isBlank: boolean;
 
   constructor(segment: Segment, start: number, byteLength: number) {
+    this.#isBlank = start >= segment.blankFrom;
+    segment.blankFrom = Math.max(segment.blankFrom, start + footprint(byteLength));
     this.#segment = segment;
     this.#start = start;
     this.byteLength = byteLength;
@@ -60,11 +64,11 @@ class HeapBlock implements Block {
   }
 
   get wasmAddress(): number | undefined {
-    return this.#live() === wasm?.segment ? this.#start : undefined;
+    return this.#exposed() === wasm?.segment ? this.#start : undefined;
   }
 
   get nativeAddress(): number | undefined {
-    const base = this.#live().address;
+    const base = this.#exposed().address;
     return base === undefined ? undefined : base + this.#start;
   }
 
@@ -72,7 +76,7 @@ class HeapBlock implements Block {
     if (!(offset >= 0 && length >= 0 && offset + length <= this.byteLength)) {
       throw new GgmlError("INDEX", `${length} bytes at offset ${offset} lie outside a block of ${this.byteLength}`);
     }
-    const segment = this.#live();
+    const segment = this.#exposed();
     try {
       return segment.bytes(this.#start + offset, length);
     } catch (cause) {
@@ -81,7 +85,8 @@ class HeapBlock implements Block {
   }
 
   clear(): void {
-    this.#live().zero(this.#start, this.#start + footprint(this.byteLength));
+    const segment = this.#live();
+    if (!this.#isBlank) segment.zero(this.#start, this.#start + footprint(this.byteLength));
   }
 
   free(): void {
@@ -92,6 +97,11 @@ class HeapBlock implements Block {
     segment.give(this.#start, footprint(this.byteLength));
     // The garbage collector is in no hurry to free a buffer.
     if (segment.used === 0 && spills.delete(segment)) segment.trim();
+  }
+
+  #exposed(): Segment {
+    this.#isBlank = false;
+    return this.#live();
   }
 
   #live(): Segment {

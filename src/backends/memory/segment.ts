@@ -17,6 +17,8 @@ export class Segment {
   buffer: ArrayBufferLike;
   capacity = 0;
   used = 0;
+  /** Nothing from here on was ever part of a block, so it holds the zeros that it came with. */
+  blankFrom = 0;
   /** Where position 0 lies in the buffer. */
   readonly #origin: number;
   #address: number | undefined;
