@@ -81,8 +81,13 @@ export class Cursor {
     if (kind !== "array") return FIXED_FORMATS[kind].get(this.#view, this.#number(FIXED_FORMATS[kind].bytes));
     const itemKind = this.kind();
     if (itemKind === "string") return Object.freeze(this.#strings(this.u64()));
+    const count = this.u64();
     const items: GgufValue[] = [];
-    for (let left = this.u64(); left > 0; left--) items.push(this.value(itemKind));
+    if (itemKind === "array") for (let i = 0; i < count; i++) items.push(this.value(itemKind));
+    else {
+      const { get, bytes } = FIXED_FORMATS[itemKind];
+      for (let at = this.#advance(count * bytes); at < this.position; at += bytes) items.push(get(this.#view, at));
+    }
     return Object.freeze(items);
   }
 

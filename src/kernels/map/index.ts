@@ -17,6 +17,8 @@ const BYTE_COST = 0.03;
 const ROW_COST = 6;
 /** A scalar this heavy is a long chain of instructions that each wait for the last. */
 const CHAIN_WEIGHT = 14;
+/** Unrolling a chain takes milliseconds to generate, which a map of so few elements never wins back. */
+const FEW_ELEMENTS = 512;
 /** A few rows of this many elements fit in any second-level cache. */
 const LONGEST_CACHED_ROW = 8192;
 
@@ -60,8 +62,10 @@ interface Unrolling {
 }
 
 /** Unrolling hides the latency of a running total or a long chain, and the loop's own cost where the body is short. */
-function unrollingFor({ terms, reduced }: MapProblem, weight: number): Unrolling {
+function unrollingFor({ terms, reduced, shape }: MapProblem, weight: number): Unrolling {
   const hasChain = terms.some((term) => term.kind === "scalar" && SCALARS[term.name].weight >= CHAIN_WEIGHT);
+  const isFew = !reduced.includes(true) && elementCount(shape) <= FEW_ELEMENTS;
+  if (hasChain && isFew) return { unroll: 1, isAbreast: false };
   if (hasChain && weight <= 80) return { unroll: weight <= 48 ? 4 : 3, isAbreast: true };
   return { unroll: weight <= 24 ? 4 : reduced.includes(true) ? 2 : 1, isAbreast: false };
 }
