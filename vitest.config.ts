@@ -54,7 +54,7 @@ export default defineConfig({
           name: "webgpu",
           include: [
             "test/webgpu/*.test.ts",
-            "test/ops/{pytorch,regressions,quantised-cache}.test.ts",
+            "test/ops/{accuracy,pytorch,regressions,quantised-cache}.test.ts",
             "test/reports/op-support.test.ts",
             "test/api/{state,random,custom-op}.test.ts",
           ],

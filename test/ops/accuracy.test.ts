@@ -49,14 +49,14 @@ await describeEachDevice((device) => {
     });
   });
 
-  test("one row times a deep frozen weight is as accurate as a shallow one", async () => {
+  test.each([1, 12])("%i rows times a deep frozen weight are as accurate as with a shallow one", async (rows) => {
     const depth = 16_384;
     const weight = device.variable(
       filled([16, depth], () => 0.1),
       { frozen: true },
     );
     const exact = depth * Math.fround(0.1);
-    expect(await largestError(tensor(filled([1, depth], () => 1)).linear(weight), () => exact)).toBeLessThan(
+    expect(await largestError(tensor(filled([rows, depth], () => 1)).linear(weight), () => exact)).toBeLessThan(
       5e-6 * exact,
     );
   });

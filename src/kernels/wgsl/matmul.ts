@@ -79,7 +79,8 @@ class Product {
     const weight = this.#index("b", "0u", "column", "step");
     const quad = (i: number): string =>
       `dot(weights[${i}], vec4f(${times(4, (j) => activation(`step + ${4 * i + j}u`))}))`;
-    // Neighbours take the same part of different blocks, so that they run the same code.
+    // Neighbours take the same part of different blocks, so that they run the same code. Floats too are summed a
+    // chunk at a time, for accuracy.
     const walk = isQuantized(b.dtype)
       ? `for (var part = 0u; part < ${blockLength}u; part += ${CHUNK}u) {
           for (var step = member * ${blockLength}u + part; step < ${end}; step += ${team * blockLength}u) {
@@ -87,9 +88,13 @@ class Product {
             ${forEachRow(`sums[row] += ${times(8, quad).join(" + ")};`)}
           }
         }`
-      : `for (var step = member; step < ${end}; step += ${team}u) {
-          let weight = ${b.load(weight)};
-          ${forEachRow(`sums[row] = fma(weight, ${activation("step")}, sums[row]);`)}
+      : `for (var start = 0u; start < ${end}; start += ${team * CHUNK}u) {
+          var partials = array<f32, ${held}>();
+          for (var step = start + member; step < min(start + ${team * CHUNK}u, ${end}); step += ${team}u) {
+            let weight = ${b.load(weight)};
+            ${forEachRow(`partials[row] = fma(weight, ${activation("step")}, partials[row]);`)}
+          }
+          ${forEachRow("sums[row] += partials[row];")}
         }`;
     const body = `${place.code}
       let item = ${place.coordinates[0]};

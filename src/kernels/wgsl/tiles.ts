@@ -45,9 +45,12 @@ export function tiledProduct(shader: Shader, product: TiledProduct): Dispatch {
     let step = first + ${next}u;
     let a = ${four("left", "ownRow")};
     let b = ${four("right", "ownColumn")};
-    ${times(4, (i) => `sums${i} = fma(vec4f(a[${i}]), b, sums${i});`).join("\n")}
+    ${times(4, (i) => `partial${i} = fma(vec4f(a[${i}]), b, partial${i});`).join("\n")}
   }`;
-  const steps = `for (var first = 0u; first < ${DEPTH}u; first += ${UNROLL}u) {\n${times(UNROLL, step).join("\n")}\n}`;
+  // Each stage is summed apart, since one running total over the whole depth would lose accuracy.
+  const steps = `${times(4, (i) => `var partial${i} = vec4f();`).join("\n")}
+    for (var first = 0u; first < ${DEPTH}u; first += ${UNROLL}u) {\n${times(UNROLL, step).join("\n")}\n}
+    ${times(4, (i) => `sums${i} += partial${i};`).join("\n")}`;
   const body = `${tile.code}
     let item = ${tile.coordinates[0]};
     let firstColumn = ${tile.coordinates[1]} * ${TILE}u;
