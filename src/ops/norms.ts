@@ -8,7 +8,7 @@ import { widely } from "./cast.js";
 import { checkAxis, checkInteger, checkNumber, checkRank } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { rsqrt, sqrt } from "./math.js";
-import { centre, mean, sum } from "./reduce.js";
+import { centred, centredWithMeanSquare, mean, sum } from "./reduce.js";
 import { reshape } from "./views.js";
 
 export interface Affine {
@@ -20,10 +20,10 @@ const rowMean = (x: Node): Node => mean(x, -1, true);
 
 /** Scales each row to a root mean square of 1, after centring it if asked. */
 function standardize(x: Node, eps: number, centres: boolean): Node {
-  const { centred, meanSquare } = centres ? centre(x, -1) : { centred: x, meanSquare: rowMean(square(x)) };
+  const [row, meanSquare] = centres ? centredWithMeanSquare(x, -1) : [x, rowMean(square(x))];
   const scale = rsqrt(add(meanSquare, checkNumber("eps", eps)));
-  return withGradient(mul(centred, scale), [x], (g, y) => {
-    const upstream = centres ? centre(g, -1).centred : g;
+  return withGradient(mul(row, scale), [x], (g, y) => {
+    const upstream = centres ? centred(g, -1) : g;
     return [mul(sub(upstream, mul(y, rowMean(mul(upstream, y)))), scale)];
   });
 }

@@ -106,16 +106,27 @@ export function mean(x: Node, axes?: Axes, keepDims = false): Node {
 }
 
 /**
- * `x` less its mean, and the mean square of that. A mean is rounded at the size of the values, which may dwarf their
- * spread, so the mean of the residuals corrects both: the corrected two-pass algorithm.
+ * A mean is rounded at the size of the values, which may dwarf their spread, so the mean of the residuals corrects it:
+ * the corrected two-pass algorithm.
  */
-export function centre(x: Node, axes: Axes): { centred: Node; meanSquare: Node } {
+function aboutMean(x: Node, axes: Axes): { residuals: Node; correction: Node } {
   const residuals = sub(x, stopGradient(mean(x, axes, true)));
-  const correction = mean(residuals, axes, true);
+  return { residuals, correction: mean(residuals, axes, true) };
+}
+
+/** `x` less its mean. */
+export function centred(x: Node, axes: Axes): Node {
+  const { residuals, correction } = aboutMean(x, axes);
+  return sub(residuals, correction);
+}
+
+/** `x` less its mean, and the mean square of that, which takes no further pass over `x`. */
+export function centredWithMeanSquare(x: Node, axes: Axes): [Node, Node] {
+  const { residuals, correction } = aboutMean(x, axes);
   // Where both squares overflow, the result is then infinite and not NaN.
   const finiteSquare = minimum(square(correction), x.dtype === "f64" ? Number.MAX_VALUE : LARGEST_F32);
   const meanSquare = sub(mean(square(residuals), axes, true), finiteSquare);
-  return { centred: sub(residuals, correction), meanSquare: maximum(meanSquare, 0) };
+  return [sub(residuals, correction), maximum(meanSquare, 0)];
 }
 
 /** Divides by the count less `correction`. */
@@ -123,7 +134,7 @@ export function variance(x: Node, axes: Axes | undefined, keepDims: boolean, cor
   checkNumber("correction", correction);
   return folding(x, axes, keepDims, (folded, count) =>
     widely(x, (wide) => {
-      const squares = sum(square(centre(wide, folded).centred), folded, true);
+      const squares = sum(square(centred(wide, folded)), folded, true);
       return mul(squares, 1 / Math.max(0, count - correction));
     }),
   );
