@@ -17,8 +17,8 @@ export interface MapArguments {
   readonly isLong: boolean;
   /** The reduced axes apart from the last, outermost first. */
   readonly reducedLoops: readonly { count(): Word; step(stream: number): Word }[];
-  /** Set if rows are short and walked more than once: the streams to prefetch, and the bytes to a stream's next row. */
-  readonly rows?: { readonly streams: readonly number[]; step(stream: number): Word };
+  /** Set if rows are short and walked more than once: the bytes to a stream's next row. */
+  readonly rowStep: ((stream: number) => Word) | undefined;
   constant(term: number): Address;
 }
 
@@ -178,22 +178,37 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
    * ones touch, and the second prefetches the first's next row.
    */
   const prefetchedIn = (pass: Pass): Cursor[] | undefined => {
-    if (!args.rows) return undefined;
-    const { streams, step } = args.rows;
+    const { rowStep } = args;
+    if (!rowStep) return undefined;
     const [first, second] = schedule.passes;
-    return streams
-      .filter((stream) => pass === (first.streams.includes(stream) ? second : first))
-      .map((stream) => {
-        const cursor = fork(k, start.get(stream) as Cursor);
-        if (pass === second) k.word.advance(cursor.address, step(stream));
+    return [...start]
+      .filter(([, { spacing, isCached }]) => spacing === "adjacent" && !isCached)
+      .filter(([stream]) => pass === (first.streams.includes(stream) ? second : first))
+      .map(([stream, row]) => {
+        const cursor = fork(k, row);
+        if (pass === second) k.word.advance(cursor.address, rowStep(stream));
         return cursor;
       });
+  };
+
+  /** A round's values are combined among themselves, so each total has one step a round to wait for. */
+  const foldRound = (pass: Pass, steady: Known, cursors: Cursors, sites: Site[], totals: readonly Vector[]): void => {
+    const { lanes } = k.target;
+    const needsMask = sites[0].lanes < lanes && pass.folds.length > 0;
+    const live = needsMask
+      ? k.i32.ofLanes(Array.from({ length: lanes }, (_, lane) => (lane < sites[0].lanes ? -1 : 0)))
+      : undefined;
+    const round: Vector[] = [];
+    const take = (i: number, _site: Site, accumulate: Accumulate): void => {
+      round[i] = accumulate(round[i]);
+    };
+    for (const rank of inRanks(sites)) visit(pass, steady, cursors, rank, take, live);
+    for (const [i, fold] of pass.folds.entries()) k.set(totals[i], combine(fold, totals[i], round[i]));
   };
 
   /** The lanes run along a reduced axis, so each total is folded across them, and steady terms fill them all. */
   const reduceAlongLanes = (): void => {
     const steady: Known = new Map();
-    const { lanes } = k.target;
     for (const pass of schedule.passes) {
       for (const term of pass.steady) compute(term, steady, start, ANYWHERE);
       const totals = newTotals(pass);
@@ -201,28 +216,13 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
         k,
         longSums(pass).map((i) => totals[i] as Floats),
       );
-      overReducedAxes(pass, start, (cursors) =>
-        walkLanes(
-          k,
-          args.lanesAxis,
-          cursors.values(),
-          (sites) => {
-            const needsMask = sites[0].lanes < lanes && pass.folds.length > 0;
-            const live = needsMask
-              ? k.i32.ofLanes(Array.from({ length: lanes }, (_, lane) => (lane < sites[0].lanes ? -1 : 0)))
-              : undefined;
-            // A round's values are combined among themselves, so each total has one step a round to wait for.
-            const round: Vector[] = [];
-            const take = (i: number, _site: Site, accumulate: Accumulate): void => {
-              round[i] = accumulate(round[i]);
-            };
-            for (const rank of inRanks(sites)) visit(pass, steady, cursors, rank, take, live);
-            for (const [i, fold] of pass.folds.entries()) k.set(totals[i], combine(fold, totals[i], round[i]));
-            sums.count();
-          },
-          prefetchedIn(pass),
-        ),
-      );
+      overReducedAxes(pass, start, (cursors) => {
+        const round = (sites: Site[]): void => {
+          foldRound(pass, steady, cursors, sites, totals);
+          sums.count();
+        };
+        walkLanes(k, args.lanesAxis, cursors.values(), round, prefetchedIn(pass));
+      });
       sums.finish();
       for (const [i, fold] of pass.folds.entries()) {
         const both = (a: Vector, b: Vector): Vector => combine(fold, a, b);

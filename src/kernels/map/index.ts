@@ -101,7 +101,6 @@ function caller(
   const adjacent = [...streams.keys()].filter((stream) => streams[stream].strides[last] === 1);
   const cached = hasShortRows ? adjacent.filter((stream) => steps[rowAxis][stream] === 0) : [];
   const revisitsRows = hasShortRows && reduced[last] && schedule.passes.length > 1;
-  const prefetched = revisitsRows ? adjacent.filter((stream) => !cached.includes(stream)) : undefined;
   const key = `${describe(target, problem)} ${unroll} long=${isLong} revisits=${revisitsRows} cached=${cached}`;
 
   // No box cuts a reduced axis, so only the runs along the lanes differ between boxes.
@@ -110,7 +109,7 @@ function caller(
   for (const axis of [...reducedAxes, last]) {
     for (let stream = 0; stream < streams.length; stream++) common[`step ${axis} ${stream}`] = steps[axis][stream];
   }
-  for (const stream of prefetched ?? []) common[`row step ${stream}`] = steps[rowAxis as number][stream];
+  if (revisitsRows) for (const stream of adjacent) common[`row step ${stream}`] = steps[rowAxis][stream];
   const nestFor = (length: number): Omit<Nest<string>, "places" | "loops"> => ({
     key: `${key} tail=${length % target.lanes}`,
     values: Object.assign(extentValues(length, target.lanes, unroll), common),
@@ -133,7 +132,7 @@ function caller(
           },
           isAbreast,
           isLong,
-          rows: prefetched && { streams: prefetched, step: (stream) => value(`row step ${stream}`) },
+          rowStep: revisitsRows ? (stream) => value(`row step ${stream}`) : undefined,
           reducedLoops: reducedAxes.map((axis) => ({
             count: () => value(`count ${axis}`),
             step: (stream) => value(`step ${axis} ${stream}`),
@@ -174,5 +173,6 @@ export function mapWork(target: Target, problem: MapProblem, threads: number): W
     calls: [callFor(box)],
     cost: elementCount(box.map((range) => range.length)) * elementCost,
   }));
+  // `mendIfAny` passes a word through the scratch memory.
   return { tasks, scratchBytes: 4 };
 }
