@@ -7,7 +7,7 @@ import { reserveScratch } from "../../src/backends/cpu/threads/scratch.js";
 import type { Block } from "../../src/backends/memory/heap.js";
 import { PAGE } from "../../src/backends/memory/segment.js";
 import { roundUp } from "../../src/base/free-ranges.js";
-import { avx512Vnni, avx512VnniMachine } from "../../src/kernels/targets/x64/avx512.js";
+import { avx512, avx512Machine, avx512Vnni, avx512VnniMachine } from "../../src/kernels/targets/x64/avx512.js";
 import { among, type Work } from "../../src/kernels/task.js";
 import { interpreterOf } from "./interpreter.js";
 
@@ -16,23 +16,25 @@ const native = nativeEngine();
 /** WebAssembly, and native code where it is available. */
 export const engines: Engine[] = "unavailable" in native ? [wasmEngine()] : [wasmEngine(), native];
 
-const interpreter = interpreterOf(avx512Vnni, avx512VnniMachine);
-/** Only `runWork` can run its kernels. It has the WebAssembly engine's memory. */
-const interpreted = {
-  ...wasmEngine(),
-  name: "interpreted",
-  target: interpreter.target,
-  kernels: new KernelCache(interpreter.target, () => ({ entry: 0, unload() {} })),
-} as unknown as Engine;
+type Interpreter = ReturnType<typeof interpreterOf>;
+
+/** Only `runWork` can run these engines' kernels. They have the WebAssembly engine's memory. */
+const interpreters = new Map<Engine, Interpreter>(
+  [interpreterOf(avx512, avx512Machine), interpreterOf(avx512Vnni, avx512VnniMachine)].map((interpreter) => {
+    const { target } = interpreter;
+    const kernels = new KernelCache(target, () => ({ entry: 0, unload() {} }));
+    return [{ ...wasmEngine(), name: "interpreted", target, kernels } as unknown as Engine, interpreter];
+  }),
+);
 
 function targetsToTest(): Engine[] {
-  if (process.env.GGML_TS_TEST_INTERPRETED) return [interpreted];
+  if (process.env.GGML_TS_TEST_INTERPRETED) return [...interpreters.keys()];
   if ("unavailable" in native || process.arch !== "x64") return engines;
   const all = [...engines, ...["avx512", "avx-vnni", "avx2"].map((name) => createNativeEngine(name) as Engine)];
   return all.filter((engine, index) => all.findIndex(({ target }) => target === engine.target) === index);
 }
 
-/** `engines`, and every other x86-64 target that runs here. The project "interpreted" has AVX-512 VNNI on any machine. */
+/** `engines`, and every other x86-64 target that runs here. The project "interpreted" has both of AVX-512 on any machine. */
 export const everyTarget: Engine[] = targetsToTest();
 
 /** A NaN in f32, f16 and bf16 alike, and unlike the all-ones of a mask, so that reading a canary shows too. */
@@ -92,16 +94,23 @@ class Guarded {
 }
 
 /** Makes every call in order, on one thread. */
-function interpret({ tasks, places }: Work, stage: number, addresses: number[], scratch: Block): void {
+function interpret(
+  interpreter: Interpreter,
+  { tasks, places }: Work,
+  stage: number,
+  addresses: number[],
+  scratch: Block,
+): void {
+  const memory = wasmEngine();
   for (const call of tasks.flatMap(({ calls }) => calls)) {
     const values = BigInt64Array.from(call.args, (arg) => {
       if (typeof arg === "number") return BigInt(arg);
       const { region, offset } = among(places, among(call.places, arg));
       return BigInt(addresses[region] + offset);
     });
-    const args = interpreted.allocate(values.byteLength + 8);
+    const args = memory.allocate(values.byteLength + 8);
     args.bytes(0, values.byteLength).set(new Uint8Array(values.buffer));
-    const status = interpreter.load(call.kernel)(interpreted.addressOf(args), interpreted.addressOf(scratch));
+    const status = interpreter.load(call.kernel)(memory.addressOf(args), memory.addressOf(scratch));
     args.free();
     if (status !== 0) throw new KernelFault(stage, Buffer.from(scratch.bytes(0, 4)).readInt32LE());
   }
@@ -118,11 +127,12 @@ function runStage(engine: Engine, work: Work, stage: number, addresses: number[]
     canary.set(CANARY);
     return canary;
   });
-  const job = engine === interpreted ? undefined : new Job(engine, [{ work, barrier: true }], { threads });
+  const interpreter = interpreters.get(engine);
+  const job = interpreter ? undefined : new Job(engine, [{ work, barrier: true }], { threads });
   try {
     job?.bind(addresses);
-    if (job) job.runSync();
-    else interpret(work, stage, addresses, block);
+    job?.runSync();
+    if (interpreter) interpret(interpreter, work, stage, addresses, block);
   } catch (error) {
     throw error instanceof KernelFault ? new KernelFault(stage, error.detail) : error;
   } finally {
