@@ -3,7 +3,7 @@
 import { type Engine, nativeEngine, wasmEngine } from "../dist/backends/cpu/engine.js";
 import { Job } from "../dist/backends/cpu/threads/job.js";
 import { at, CACHE_LINE, type Emitter } from "../dist/kernels/language/emitter.js";
-import { times } from "../dist/kernels/nest.js";
+import { times } from "../dist/kernels/loops.js";
 import { floatBits, type Kernel, type Task } from "../dist/kernels/task.js";
 import { MIB, uncachedBytes } from "./machine.js";
 import { fastest, type Runnable } from "./measure.js";

@@ -8,42 +8,42 @@ import { expand, slice } from "../ops/views.js";
 import { rebase } from "../plan/simplify.js";
 import type { Segment } from "./backend.js";
 
-export interface Located {
+export interface SegmentContext {
   readonly segment: Segment;
 }
 
 /** Where a node's first element lies, or the element at another offset of its storage. */
-export function pointerTo(node: Node, { segment }: Located, offset = node.offset): Pointer {
+export function pointerTo(node: Node, { segment }: SegmentContext, offset = node.offset): Pointer {
   const location = segment.locate(node);
   return { region: location.region, offset: location.offset + bytesFor(node.dtype, offset) };
 }
 
-export function hasAdjacentRows(x: Node): boolean {
+export function hasContiguousRows(x: Node): boolean {
   return x.shape.at(-1) === 1 || x.strides.at(-1) === 1;
 }
 
 /** Without the repeats that broadcasting has made on its leading axes. */
-export function withoutRepeats(x: Node, keptAxes: number): Node {
+export function withoutBroadcast(x: Node, keptAxes: number): Node {
   return x.strides
     .slice(0, -keptAxes)
     .reduce((part: Node, stride, axis) => (stride === 0 ? slice(part, axis, 0, 1) : part), x);
 }
 
 /** A view that cuts through quantised blocks becomes the same view of its decoded storage. */
-export function wholeBlocks(x: Node): Node {
+export function blockAligned(x: Node): Node {
   return isBlockAligned(x, x.dtype) ? x : rebase(x, copy(x.storage, "f32"));
 }
 
 /** The same values with adjacent elements in each row, in one of these dtypes: the first, if it takes a copy. */
-export function inRows(operand: Node, dtypes: readonly DType[]): Node {
-  const x = wholeBlocks(operand);
-  if (dtypes.includes(x.dtype) && hasAdjacentRows(x)) return x;
-  return expand(copy(withoutRepeats(x, 1), dtypes[0]), x.shape);
+export function withContiguousRows(operand: Node, dtypes: readonly DType[]): Node {
+  const x = blockAligned(operand);
+  if (dtypes.includes(x.dtype) && hasContiguousRows(x)) return x;
+  return expand(copy(withoutBroadcast(x, 1), dtypes[0]), x.shape);
 }
 
 /** A copy of quantised values, in the one way that kernels decode them: whole blocks, to f32. */
-export function decodedInBlocks(node: Node, canDecode: (x: Node) => boolean): Node {
+export function lowerDequantize(node: Node, canDecode: (x: Node) => boolean): Node {
   const [x] = node.inputs;
   if (!isQuantized(x.dtype) || isQuantized(node.dtype) || (node.dtype === "f32" && canDecode(x))) return node;
-  return copy(isBlockAligned(x, x.dtype) ? copy(x, "f32") : wholeBlocks(x), node.dtype);
+  return copy(isBlockAligned(x, x.dtype) ? copy(x, "f32") : blockAligned(x), node.dtype);
 }

@@ -41,21 +41,21 @@ const ERF = [0.12837912, -0.3761232, 0.112801135, -0.026709218, 0.0049149147, -0
 /** ln erfc(1 + t), for t from 0 to 3. */
 const LOG_ERFC = [-1.8496056, -2.63896, -0.8432181, -0.04104714, 0.009046299, -0.0011569563];
 
-export function swapped<V extends Vector>(k: Emitter, vector: V, distance: number): V {
+export function swapLanes<V extends Vector>(k: Emitter, vector: V, distance: number): V {
   return (vector.kind === "floats" ? k.f32.swapLanes(vector, distance) : k.i32.swapLanes(vector, distance)) as V;
 }
 
 /** Combines all lanes, and leaves the result in each. `combine` must be commutative. */
-export function foldLanes<V extends Vector>(k: Emitter, vector: V, combine: (a: V, b: V) => V): V {
+export function reduceLanes<V extends Vector>(k: Emitter, vector: V, combine: (a: V, b: V) => V): V {
   let folded = vector;
   for (let distance = k.target.lanes / 2; distance >= 1; distance /= 2) {
-    folded = combine(folded, swapped(k, folded, distance));
+    folded = combine(folded, swapLanes(k, folded, distance));
   }
   return folded;
 }
 
 /** A step of Kahan's sum: `lost` is what rounding took, to add to the next term. It is 0 once the total is not finite. */
-export function compensatedAdd({ f32, i32 }: Arithmetic, sum: Floats, term: Floats): { total: Floats; lost: Floats } {
+export function kahanAdd({ f32, i32 }: Arithmetic, sum: Floats, term: Floats): { total: Floats; lost: Floats } {
   const total = f32.add(sum, term);
   const lost = f32.add(f32.sub(sum, total), term);
   return { total, lost: f32.select(i32.compare(i32.bitsOf(f32.abs(lost)), "lt", INFINITY_BITS), lost, 0) };

@@ -1,5 +1,17 @@
 import { describe, expect, it } from "vitest";
-import { cos, erf, exp, expm1, foldLanes, log, log1p, pow, sigmoidDivisor, sin, tanh } from "../../src/kernels/math.js";
+import {
+  cos,
+  erf,
+  exp,
+  expm1,
+  log,
+  log1p,
+  pow,
+  reduceLanes,
+  sigmoidDivisor,
+  sin,
+  tanh,
+} from "../../src/kernels/math.js";
 import { everyTarget } from "../support/kernels.js";
 import { mapLanes, randomSource } from "../support/lanes.js";
 
@@ -128,8 +140,8 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
   it("foldLanes leaves the result in every lane", () => {
     const { lanes } = engine.target;
     const bits = Array.from({ length: lanes }, (_, lane) => 2 ** lane);
-    const sums = mapLanes(engine, [Float32Array.from(bits)], (k, x) => foldLanes(k, x, k.f32.add));
-    const unions = mapLanes(engine, [Int32Array.from(bits)], (k, x) => foldLanes(k, k.i32.bitsOf(x), k.i32.xor));
+    const sums = mapLanes(engine, [Float32Array.from(bits)], (k, x) => reduceLanes(k, x, k.f32.add));
+    const unions = mapLanes(engine, [Int32Array.from(bits)], (k, x) => reduceLanes(k, k.i32.bitsOf(x), k.i32.xor));
     expect([...new Float32Array(sums), ...new Int32Array(unions)]).toEqual(Array(2 * lanes).fill(2 ** lanes - 1));
   });
 });

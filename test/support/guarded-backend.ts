@@ -59,7 +59,7 @@ export class GuardedBackend extends CpuBackend {
     const dice = new Dice(stages.length);
     let blocks: readonly (Block | undefined)[] = [];
     const runStep = (index: number): void => {
-      const [step, { tasks, scratchBytes, places = [] }] = [segment.steps[index], stages[index].work];
+      const [step, { tasks, scratchBytes, bases: places = [] }] = [segment.steps[index], stages[index].work];
       const operands = places.map((place) => operandAt(place, step, segment, blocks[place.region] as Block));
       this.counts.steps++;
       if (tasks.length > 1) this.counts.splitSteps++;

@@ -8,7 +8,7 @@ import type { Block } from "../../src/backends/memory/heap.js";
 import { PAGE } from "../../src/backends/memory/segment.js";
 import { roundUp } from "../../src/base/free-ranges.js";
 import { avx512, avx512Machine, avx512Vnni, avx512VnniMachine } from "../../src/kernels/targets/x64/avx512.js";
-import { among, type Work } from "../../src/kernels/task.js";
+import { resolvePointer, type Work } from "../../src/kernels/task.js";
 import { interpreterOf } from "./interpreter.js";
 
 const native = nativeEngine();
@@ -96,7 +96,7 @@ class Guarded {
 /** Makes every call in order, on one thread. */
 function interpret(
   interpreter: Interpreter,
-  { tasks, places }: Work,
+  { tasks, bases }: Work,
   stage: number,
   addresses: number[],
   scratch: Block,
@@ -105,7 +105,7 @@ function interpret(
   for (const call of tasks.flatMap(({ calls }) => calls)) {
     const values = BigInt64Array.from(call.args, (arg) => {
       if (typeof arg === "number") return BigInt(arg);
-      const { region, offset } = among(places, among(call.places, arg));
+      const { region, offset } = resolvePointer(bases, resolvePointer(call.bases, arg));
       return BigInt(addresses[region] + offset);
     });
     const args = memory.allocate(values.byteLength + 8);

@@ -1,15 +1,14 @@
 import type { Node } from "../../graph/node.js";
 import { indexError } from "../../ops/faults.js";
 import type { Backend, Executable, Packing, Segment } from "../backend.js";
-import { isFusible } from "../map-problem.js";
+import { isFusible, splitReduction } from "../map-problem.js";
 import type { Block } from "../memory/heap.js";
-import { inStages } from "../reductions.js";
 import { barriers } from "./barriers.js";
 import type { Engine } from "./engine.js";
 import { IDLE_KERNELS } from "./engines/kernel-cache.js";
 import { CpuExecutable } from "./executable.js";
 import { packingFor } from "./packing.js";
-import type { Rule } from "./steps/context.js";
+import type { CpuRule } from "./steps/context.js";
 import { fusedWork } from "./steps/fused.js";
 import { ruleFor } from "./steps/rules.js";
 import { workOfSteps } from "./templates.js";
@@ -39,7 +38,7 @@ export class CpuBackend implements Backend {
   }
 
   lower(node: Node): Node {
-    if (node.op.kind === "reduce") return inStages(node);
+    if (node.op.kind === "reduce") return splitReduction(node);
     return ruleFor(node)?.lower?.(node, this.#engine.target) ?? node;
   }
 
@@ -84,7 +83,7 @@ export class CpuBackend implements Backend {
     const works = workOfSteps(segment, (step, relative) => {
       const context = { target: this.#engine.target, threads: this.threads, segment: relative };
       const [node] = step.nodes;
-      return step.domain ? fusedWork(step, step.domain, context) : (ruleFor(node) as Rule).work(node, context);
+      return step.domain ? fusedWork(step, step.domain, context) : (ruleFor(node) as CpuRule).work(node, context);
     });
     return barriers(segment).map((barrier, i) => ({ work: works[i], barrier }));
   }

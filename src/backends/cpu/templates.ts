@@ -1,7 +1,7 @@
 // A network repeats its layers, so most steps differ from an earlier one only in where their operands lie.
 import { addShape, Vocabulary } from "../../graph/form.js";
 import type { Node } from "../../graph/node.js";
-import { sharingKernels } from "../../kernels/nest.js";
+import { withSharedKernels } from "../../kernels/loops.js";
 import type { Pointer, Work } from "../../kernels/task.js";
 import { constantOp } from "../../ops/leaves.js";
 import { slotOp } from "../../plan/simplify.js";
@@ -52,7 +52,7 @@ export function workOfSteps(segment: Segment, make: (step: Step, segment: Segmen
       templates.set(key, make(step, { ...segment, locate }));
     }
     const { tasks, scratchBytes } = templates.get(key) as Work;
-    return { tasks, scratchBytes, places };
+    return { tasks, scratchBytes, bases: places };
   };
-  return sharingKernels(() => segment.steps.map(workOf));
+  return withSharedKernels(() => segment.steps.map(workOf));
 }

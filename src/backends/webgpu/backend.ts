@@ -3,8 +3,7 @@ import { mapDispatches } from "../../kernels/wgsl/map.js";
 import type { GpuTarget } from "../../kernels/wgsl/problem.js";
 import type { Accelerator, AdapterInfo, RemoteBlock, RemoteSegment } from "../accelerator.js";
 import type { Executable } from "../backend.js";
-import { isFusible, mapProblem, withMergedAxes } from "../map-problem.js";
-import { inStages } from "../reductions.js";
+import { isFusible, mapProblem, splitReduction, withMergedAxes } from "../map-problem.js";
 import { GpuBlock } from "./block.js";
 import { type GpuContext, openContext } from "./context.js";
 import { GpuExecutable } from "./executable.js";
@@ -35,7 +34,7 @@ export class WebGpuBackend implements Accelerator {
   }
 
   lower(node: Node): Node {
-    if (node.op.kind === "reduce") return inStages(node);
+    if (node.op.kind === "reduce") return splitReduction(node);
     return ruleFor(node)?.lower?.(node) ?? node;
   }
 

@@ -18,10 +18,10 @@ import { sum } from "../../ops/reduce.js";
 import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../ops/rows.js";
 import { placements } from "../../ops/sliding.js";
 import { transpose } from "../../ops/views.js";
-import { narrowingProblem } from "../narrowing.js";
-import { decodedInBlocks, inRows, type Located, pointerTo, wholeBlocks } from "../operands.js";
+import { narrowingProblem } from "../map-problem.js";
+import { blockAligned, lowerDequantize, pointerTo, type SegmentContext, withContiguousRows } from "../operands.js";
 
-export interface Context extends Setting, Located {}
+export interface Context extends Setting, SegmentContext {}
 
 export interface Rule<Attrs = unknown> {
   readonly op: Op<Attrs>;
@@ -33,7 +33,7 @@ export interface Rule<Attrs = unknown> {
 
 const isFloat = ({ dtype }: Node): boolean => isFloatLane(dtype as LaneType);
 const isInBlocks = (x: Node): boolean => isQuantized(x.dtype) && isBlockAligned(x, x.dtype);
-const asFloats = (x: Node): Node => (isFloat(x) ? x : inRows(x, ["f32"]));
+const asFloats = (x: Node): Node => (isFloat(x) ? x : withContiguousRows(x, ["f32"]));
 const dense = (x: Node): Node => (isFloat(x) && x.isWhole ? x : copy(asFloats(x), "f32"));
 
 function operand(x: Node, context: Context, strides = x.strides): Operand {
@@ -74,7 +74,7 @@ function rows(action: RowsProblem["action"], table: Node, indices: Node, values:
 
 const getRowsRule: Rule<undefined> = {
   op: getRowsOp,
-  lower: (node) => node.withInputs([wholeBlocks(node.inputs[0]), node.inputs[1]]),
+  lower: (node) => node.withInputs([blockAligned(node.inputs[0]), node.inputs[1]]),
   // An empty table has no memory to bind, and every index into it is a fault.
   supports: ({ inputs: [table] }) => table.size > 0 && (isLaneType(table.dtype) || isInBlocks(table)),
   dispatches: (node, context) => rows("get", node.inputs[0], node.inputs[1], node, context),
@@ -95,7 +95,7 @@ function updateRule(op: Op<undefined>, action: "set" | "add"): Rule<undefined> {
 
 const dequantizeRule: Rule = {
   op: copyOp,
-  lower: (node) => decodedInBlocks(node, isInBlocks),
+  lower: (node) => lowerDequantize(node, isInBlocks),
   supports: (node) => node.dtype === "f32" && isInBlocks(node.inputs[0]),
   dispatches(node, context) {
     const [table, values] = [node.inputs[0], node].map((x) => operand(x, context, [0, ...x.strides, 0]));

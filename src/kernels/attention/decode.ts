@@ -1,9 +1,8 @@
 /** Quantised keys and values, decoded into scratch a block of rows at a time. */
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import { type Address, at, CACHE_LINE, type Emitter, type Floats, type Word } from "../language/emitter.js";
-import { type Walk, walk } from "../loops.js";
+import { type Induction, pointerLoop, tilesAndTail } from "../loops.js";
 import { decodeBlocks } from "../matmul/decode.js";
-import { wholeAndRest } from "../nest.js";
 import type { Block } from "./context.js";
 
 /** Gives each vector of a quantised block to `put`, with the position of its first element. */
@@ -30,12 +29,12 @@ function decodeRow(k: Emitter, type: DType, blocks: number, source: Word, row: W
   const { blockLength, blockBytes } = LAYOUTS[type];
   const decoder = DECODERS[type];
   let cursors = [source, row];
-  for (const { count, size } of wholeAndRest(blocks, decoder ? 1 : k.target.lanes)) {
-    const walks: Walk[] = [
+  for (const { count, size } of tilesAndTail(blocks, decoder ? 1 : k.target.lanes)) {
+    const walks: Induction[] = [
       [cursors[0], size * blockBytes],
       [cursors[1], size * blockLength * 4],
     ];
-    cursors = walk(k, count, walks, ([from, to]) => {
+    cursors = pointerLoop(k, count, walks, ([from, to]) => {
       const byte = (offset: number): Address => at(from, offset);
       if (decoder) decoder(k, byte, (position, values) => k.f32.store("f32", at(to, position * 4), values));
       else decodeBlocks(k, type, byte, { lanes: size, stride: blockBytes }, to);
@@ -49,11 +48,11 @@ export function decoded(k: Emitter, type: DType, rows: Omit<Block, "element">, l
   const { size } = rows;
   const blocks = size / blockLength;
   const start = k.word.add(k.scratch, offset);
-  const eachRow: Walk[] = [
+  const eachRow: Induction[] = [
     [rows.start, rows.step],
     [start, size * 4],
   ];
-  walk(k, live, eachRow, ([source, row]) => {
+  pointerLoop(k, live, eachRow, ([source, row]) => {
     const ahead = k.word.add(source, rows.ahead);
     for (let line = 0; line < blocks * blockBytes; line += CACHE_LINE) k.prefetch(at(ahead, line));
     decodeRow(k, type, blocks, source, row);

@@ -1,7 +1,15 @@
 /** For few rows, as in decoding: keys and values are read where they lie, with their own elements across the lanes. */
 import { at, type Emitter, type Floats, type Word } from "../language/emitter.js";
-import { inGroups, piecesIn, sweep, tree, type Walk, walk } from "../loops.js";
-import { spaced, times } from "../nest.js";
+import {
+  ceilDiv,
+  type Induction,
+  pointerLoop,
+  stridedPointers,
+  times,
+  treeReduce,
+  unrolledLoop,
+  vectorLoop,
+} from "../loops.js";
 import { type Block, type Context, prefetch, vectorBytes } from "./context.js";
 import { BLOCK, SCORE_ROW_BYTES, tileFits } from "./design.js";
 import { addOuterProduct, type BlockProducts, mixColumns, type Stream } from "./products.js";
@@ -17,11 +25,11 @@ export function directProducts(context: Context, keys: Block, values: Block): Bl
     },
     mix(tile, count) {
       const piece = widest(context, [8, 4, 2]);
-      const walks: Walk[] = [
+      const walks: Induction[] = [
         [values.start, piece * vectorBytes(k, values.element)],
         [tile, piece * vectorBytes(k)],
       ];
-      sweep(k, values.size, piece, walks, ([start, columns], vectors) =>
+      vectorLoop(k, values.size, piece, walks, ([start, columns], vectors) =>
         mixColumns(context, tile, columns, count, valueStream(k, { ...values, start }, vectors)),
       );
     },
@@ -53,23 +61,29 @@ function multiplyKeys(context: Context, keys: Block, tile: Word, count: Word): v
   const [bytes, keyBytes] = [vectorBytes(k), vectorBytes(k, keys.element)];
   const next = k.word.of(keys.start);
   const partial = k.word.add(k.scratch, layout.scratch.partialScores);
-  inGroups(k, count, widest(context, [4, 2]), (together) => {
-    const rows = spaced(k, next, keys.step, together);
+  unrolledLoop(k, count, widest(context, [4, 2]), (together) => {
+    const rows = stridedPointers(k, next, keys.step, together);
     k.set(next, k.word.add(rows[together - 1], keys.step));
     const sums = times(design.tileRows, () => rows.map(() => k.f32.of(0)));
-    const walks = rows.map((row): Walk => [row, UNROLLED_VECTORS * keyBytes]);
-    sweep(k, keys.size, UNROLLED_VECTORS, [[tile, UNROLLED_VECTORS * bytes], ...walks], ([q, ...cursors], vectors) => {
-      for (const cursor of cursors) prefetch(k, keys, cursor, vectors.length);
-      for (const [vector, access] of vectors.entries()) {
-        if (vector > 0) k.settle(sums.flat());
-        addOuterProduct(
-          k,
-          sums,
-          (row): Floats => k.f32.load("f32", at(q, row * layout.row.bytes + layout.row.q + vector * bytes)),
-          (key): Floats => k.f32.load(keys.element, at(cursors[key], vector * keyBytes), access),
-        );
-      }
-    });
+    const walks = rows.map((row): Induction => [row, UNROLLED_VECTORS * keyBytes]);
+    vectorLoop(
+      k,
+      keys.size,
+      UNROLLED_VECTORS,
+      [[tile, UNROLLED_VECTORS * bytes], ...walks],
+      ([q, ...cursors], vectors) => {
+        for (const cursor of cursors) prefetch(k, keys, cursor, vectors.length);
+        for (const [vector, access] of vectors.entries()) {
+          if (vector > 0) k.settle(sums.flat());
+          addOuterProduct(
+            k,
+            sums,
+            (row): Floats => k.f32.load("f32", at(q, row * layout.row.bytes + layout.row.q + vector * bytes)),
+            (key): Floats => k.f32.load(keys.element, at(cursors[key], vector * keyBytes), access),
+          );
+        }
+      },
+    );
     for (const [row, rowSums] of sums.entries()) {
       for (const [key, sum] of rowSums.entries()) k.f32.store("f32", at(partial, (row * BLOCK + key) * bytes), sum);
     }
@@ -80,14 +94,14 @@ function multiplyKeys(context: Context, keys: Block, tile: Word, count: Word): v
 function sumLanes({ k, design, layout }: Context, count: Word): void {
   const { lanes } = k.target;
   const bytes = vectorBytes(k);
-  const walks: Walk[] = [
+  const walks: Induction[] = [
     [k.word.add(k.scratch, layout.scratch.partialScores), lanes * bytes],
     [k.word.add(k.scratch, layout.scratch.scores), bytes],
   ];
-  walk(k, piecesIn(k, count, lanes), walks, ([partial, scores]) => {
+  pointerLoop(k, ceilDiv(k, count, lanes), walks, ([partial, scores]) => {
     for (let row = 0; row < design.tileRows; row++) {
       const square = times(lanes, (key) => k.f32.load("f32", at(partial, (row * BLOCK + key) * bytes)));
-      k.f32.store("f32", at(scores, row * SCORE_ROW_BYTES), tree(k.f32.transpose(square), k.f32.add));
+      k.f32.store("f32", at(scores, row * SCORE_ROW_BYTES), treeReduce(k.f32.transpose(square), k.f32.add));
     }
   });
 }

@@ -2,7 +2,7 @@
 
 import type { DType } from "../../dtypes/layout.js";
 import { at, type Emitter, type Word } from "../language/emitter.js";
-import { piecesIn, walk } from "../loops.js";
+import { ceilDiv, pointerLoop } from "../loops.js";
 import type { Kernel } from "../task.js";
 import { isFloatElement } from "../weights/panels.js";
 import { argument, type Block, type Context } from "./context.js";
@@ -19,7 +19,9 @@ export function attentionKernel(design: Design): Kernel {
     emit(k) {
       const context = { k, design, layout: layOut(k.target, design) };
       const end = startRows(context, liveLength(k));
-      walk(k, piecesIn(k, end, BLOCK), [[k.word.of(0), BLOCK]], ([firstKey]) => attendToBlock(context, firstKey, end));
+      pointerLoop(k, ceilDiv(k, end, BLOCK), [[k.word.of(0), BLOCK]], ([firstKey]) =>
+        attendToBlock(context, firstKey, end),
+      );
       finishRows(context);
     },
   };
@@ -47,7 +49,7 @@ function attendToBlock(context: Context, firstKey: Word, end: Word): void {
   const values = locate("v", design.valueType, design.width, layout.scratch.decodedValues);
   const products = design.staged ? stagedProducts(context, keys, values, live) : directProducts(context, keys, values);
 
-  walk(k, argument(k, "tiles"), [[firstRow(context), design.tileRows * layout.row.bytes]], ([tile]) => {
+  pointerLoop(k, argument(k, "tiles"), [[firstRow(context), design.tileRows * layout.row.bytes]], ([tile]) => {
     const lastRow = (design.tileRows - 1) * layout.row.bytes;
     const count = keysBefore(k.word.load(at(tile, lastRow + layout.row.limit)));
     k.when([count, "gt", 0], () => {

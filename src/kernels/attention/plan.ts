@@ -1,8 +1,18 @@
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
-import { times } from "../nest.js";
-import { type Range, splitRange, taskCount } from "../split.js";
-import { type Argument, type Call, floatBits, offsetBy, type Pointer, type Strided, type Work } from "../task.js";
+import { times } from "../loops.js";
+import {
+  type Argument,
+  type Call,
+  floatBits,
+  offsetBy,
+  type Pointer,
+  type Range,
+  type Strided,
+  splitRange,
+  taskCount,
+  type Work,
+} from "../task.js";
 import { PARAMETERS, type Parameter } from "./context.js";
 import { chooseDesign, isStaged, layOut, rowsPerGroup, stagedTileRows } from "./design.js";
 import { attentionKernel } from "./kernel.js";

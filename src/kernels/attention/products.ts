@@ -1,7 +1,6 @@
 /** The matrix products that both ways of reading a block share. */
 import { type Address, at, type Emitter, type Floats, type Word, type WordLike } from "../language/emitter.js";
-import { inGroups } from "../loops.js";
-import { times } from "../nest.js";
+import { times, unrolledLoop } from "../loops.js";
 import { type Context, vectorBytes } from "./context.js";
 import { SCORE_ROW_BYTES } from "./design.js";
 
@@ -25,7 +24,7 @@ export function outerProducts(
 ): Floats[][] {
   const cursor = k.word.add(scalars.base, scalars.offset);
   const sums = times(design.tileRows, () => times(stream.vectors, () => k.f32.of(0)));
-  inGroups(k, count, UNROLL, (steps) => {
+  unrolledLoop(k, count, UNROLL, (steps) => {
     for (let step = 0; step < steps; step++) {
       if (step > 0) k.settle(sums.flat());
       const scalar = (row: number): Floats => k.f32.broadcast("f32", at(cursor, row * rowBytes + step * 4));

@@ -1,7 +1,7 @@
 /** The start and the end of each row's time in scratch. */
 import { type Access, type Address, at, type Emitter, type Floats, type Word } from "../language/emitter.js";
-import { sweep, type Walk, walk } from "../loops.js";
-import { foldLanes } from "../math.js";
+import { type Induction, pointerLoop, vectorLoop } from "../loops.js";
+import { reduceLanes } from "../math.js";
 import { argument, type Context, floatArgument, prefetch, vectorBytes } from "./context.js";
 import { weightOf } from "./weight.js";
 
@@ -34,21 +34,26 @@ export function startRows(context: Context, length: Word): Word {
   const limit = (): Word =>
     k.word.add(k.word.add(k.word.mul(query, argument(k, "limitStep")), argument(k, "firstLimit")), length);
 
-  walk(k, k.word.mul(argument(k, "tiles"), design.tileRows), [[firstRow(context), layout.row.bytes]], ([row]) => {
-    k.word.store(at(row, layout.row.query), query);
-    k.word.store(at(row, layout.row.head), head);
-    k.word.store(at(row, layout.row.limit), limit());
-    scaleQuery(context, row);
-    startSums(context, row, head);
-    k.when([left, "gt", 1], () => {
-      k.word.advance(left, -1);
-      k.word.advance(head, 1);
-      k.when([head, "eq", argument(k, "groupHeads")], () => {
-        k.set(head, 0);
-        k.word.advance(query, 1);
+  pointerLoop(
+    k,
+    k.word.mul(argument(k, "tiles"), design.tileRows),
+    [[firstRow(context), layout.row.bytes]],
+    ([row]) => {
+      k.word.store(at(row, layout.row.query), query);
+      k.word.store(at(row, layout.row.head), head);
+      k.word.store(at(row, layout.row.limit), limit());
+      scaleQuery(context, row);
+      startSums(context, row, head);
+      k.when([left, "gt", 1], () => {
+        k.word.advance(left, -1);
+        k.word.advance(head, 1);
+        k.when([head, "eq", argument(k, "groupHeads")], () => {
+          k.set(head, 0);
+          k.word.advance(query, 1);
+        });
       });
-    });
-  });
+    },
+  );
   return limit();
 }
 
@@ -62,9 +67,9 @@ function alongRow(
   const { k, design, layout } = context;
   const [size, offset] = operand === "q" ? [design.depth, layout.row.q] : [design.width, layout.row.mixed];
   const bytes = vectorBytes(k);
-  const walks = [row, rowPointer(context, row, operand)].map((start): Walk => [start, PIECE_VECTORS * bytes]);
+  const walks = [row, rowPointer(context, row, operand)].map((start): Induction => [start, PIECE_VECTORS * bytes]);
   const ahead = k.word.mul(argument(k, `${operand}QueryStep`), design.staged ? QUERIES_AHEAD : 0);
-  sweep(k, size, PIECE_VECTORS, walks, ([inRow, inOperand], vectors) => {
+  vectorLoop(k, size, PIECE_VECTORS, walks, ([inRow, inOperand], vectors) => {
     prefetch(k, { element: "f32", ahead }, inOperand, vectors.length);
     for (const [i, access] of vectors.entries()) body(at(inRow, offset + i * bytes), at(inOperand, i * bytes), access);
   });
@@ -94,8 +99,8 @@ function startSums(context: Context, row: Word, head: Word): void {
 export function finishRows(context: Context): void {
   const { k, layout } = context;
   const { f32 } = k;
-  walk(k, argument(k, "rows"), [[firstRow(context), layout.row.bytes]], ([row]) => {
-    const total = foldLanes(k, f32.load("f32", at(row, layout.row.total)), f32.add);
+  pointerLoop(k, argument(k, "rows"), [[firstRow(context), layout.row.bytes]], ([row]) => {
+    const total = reduceLanes(k, f32.load("f32", at(row, layout.row.total)), f32.add);
     const isEmpty = f32.compare(total, "eq", 0);
     const inverse = f32.div(1, total);
     alongRow(context, row, "out", (mixed, out, access) =>

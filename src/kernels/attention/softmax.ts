@@ -11,10 +11,9 @@ import {
   type Floats,
   type Word,
 } from "../language/emitter.js";
-import { inGroups, piecesIn, tree, type Walk, walk } from "../loops.js";
+import { ceilDiv, type Induction, pointerLoop, times, treeReduce, unrolledLoop } from "../loops.js";
 import { abreast, memberOf, rankOf } from "../map/abreast.js";
-import { foldLanes, tanh } from "../math.js";
-import { times } from "../nest.js";
+import { reduceLanes, tanh } from "../math.js";
 import { type Context, floatArgument, vectorBytes } from "./context.js";
 import { BLOCK, SCORE_ROW_BYTES } from "./design.js";
 import { ofHead, rowPointer } from "./rows.js";
@@ -26,11 +25,11 @@ const REGISTERS_PER_WEIGHT = 5;
 export function weighScores(context: Context, tile: Word, firstKey: Word): void {
   const { k, design, layout } = context;
   const eachRow = (body: (row: Word, scores: Word) => void): void => {
-    const walks: Walk[] = [
+    const walks: Induction[] = [
       [tile, layout.row.bytes],
       [k.word.add(k.scratch, layout.scratch.scores), SCORE_ROW_BYTES],
     ];
-    walk(k, design.tileRows, walks, ([row, scores]) => body(row, scores));
+    pointerLoop(k, design.tileRows, walks, ([row, scores]) => body(row, scores));
   };
   // Finding the largest score is a long chain of steps, which overlap between rows only in a loop of their own.
   eachRow((row, scores) => {
@@ -52,7 +51,7 @@ function vectorsOf(k: Emitter, scores: Word): Address[] {
 }
 
 function cap(k: Emitter, scores: Word, visible: Word): void {
-  walk(k, piecesIn(k, visible, k.target.lanes), [[scores, vectorBytes(k)]], ([cursor]) => {
+  pointerLoop(k, ceilDiv(k, visible, k.target.lanes), [[scores, vectorBytes(k)]], ([cursor]) => {
     const capped = k.f32.mul(tanh(k, k.f32.load("f32", at(cursor))), floatArgument(k, "softcap"));
     k.f32.store("f32", at(cursor), capped);
   });
@@ -60,7 +59,7 @@ function cap(k: Emitter, scores: Word, visible: Word): void {
 
 function addMask(k: Emitter, scores: Word, visible: Word, element: FloatElement, mask: Word, scale?: Floats): void {
   const cursor = k.word.of(scores);
-  inGroups(k, visible, k.target.lanes, (lanes) => {
+  unrolledLoop(k, visible, k.target.lanes, (lanes) => {
     const [added, score] = [k.f32.load(element, at(mask), { lanes }), k.f32.load("f32", at(cursor), { lanes })];
     const sum = scale ? k.f32.mulAdd(added, scale, score) : k.f32.add(added, score);
     k.f32.store("f32", at(cursor), sum, { lanes });
@@ -86,7 +85,7 @@ function raiseLargest({ k, layout }: Context, row: Word, scores: Word): void {
   const { f32 } = k;
   const vectors = vectorsOf(k, scores).map((address): Floats => f32.load("f32", address));
   const before = f32.load("f32", at(row, layout.row.largest));
-  const largest = f32.max(foldLanes(k, tree(vectors, f32.max), f32.max), before);
+  const largest = f32.max(reduceLanes(k, treeReduce(vectors, f32.max), f32.max), before);
   f32.store("f32", at(row, layout.row.largest), largest);
   f32.store("f32", at(row, layout.row.decay), f32.sub(before, largest));
 }

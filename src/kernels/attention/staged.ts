@@ -1,7 +1,6 @@
 /** For many rows: each block becomes f32 panels in scratch, and both products run as a matrix multiplication does. */
 import { type Address, at, type Word } from "../language/emitter.js";
-import { piecesIn, sweep, type Walk, walk } from "../loops.js";
-import { times } from "../nest.js";
+import { ceilDiv, type Induction, pointerLoop, times, vectorLoop } from "../loops.js";
 import { type Block, type Context, prefetch, vectorBytes } from "./context.js";
 import { BLOCK, PANEL_VECTORS, SCORE_ROW_BYTES } from "./design.js";
 import { type BlockProducts, mixColumns, outerProducts, type Stream } from "./products.js";
@@ -18,11 +17,11 @@ export function stagedProducts(context: Context, keys: Block, values: Block, liv
 
   return {
     score(tile, count) {
-      const walks: Walk[] = [
+      const walks: Induction[] = [
         [inScratch(scratch.keyPanels), keyPanelBytes(context)],
         [inScratch(scratch.scores), line],
       ];
-      walk(k, piecesIn(k, count, panel), walks, ([keyPanel, scores]) => {
+      pointerLoop(k, ceilDiv(k, count, panel), walks, ([keyPanel, scores]) => {
         const stream = panelStream(context, keyPanel, PANEL_VECTORS);
         const sums = outerProducts(context, design.depth, at(tile, layout.row.q), layout.row.bytes, stream);
         for (const [row, vectors] of sums.entries()) {
@@ -33,11 +32,11 @@ export function stagedProducts(context: Context, keys: Block, values: Block, liv
       });
     },
     mix(tile, count) {
-      const walks: Walk[] = [
+      const walks: Induction[] = [
         [inScratch(scratch.valuePanels), BLOCK * line],
         [tile, line],
       ];
-      sweep(k, design.width, PANEL_VECTORS, walks, ([valuePanel, columns], vectors) =>
+      vectorLoop(k, design.width, PANEL_VECTORS, walks, ([valuePanel, columns], vectors) =>
         mixColumns(context, tile, columns, count, panelStream(context, valuePanel, vectors.length)),
       );
     },
@@ -64,16 +63,16 @@ function panelStream({ k, layout }: Context, start: Word, vectors: number): Stre
 function convert({ k, layout: { panel } }: Context, block: Block, live: Word, offset: number): void {
   const sourceBytes = vectorBytes(k, block.element);
   const last = k.word.sub(live, 1);
-  const rows: Walk[] = [
+  const rows: Induction[] = [
     [k.word.of(0), 1],
     [k.word.add(k.scratch, offset), panel * 4],
   ];
-  walk(k, k.word.mul(piecesIn(k, live, panel), panel), rows, ([index, row]) => {
-    const walks: Walk[] = [
+  pointerLoop(k, k.word.mul(ceilDiv(k, live, panel), panel), rows, ([index, row]) => {
+    const walks: Induction[] = [
       [k.word.add(block.start, k.word.mul(k.word.min(index, last), block.step)), PANEL_VECTORS * sourceBytes],
       [row, BLOCK * panel * 4],
     ];
-    sweep(k, block.size, PANEL_VECTORS, walks, ([from, to], vectors) => {
+    vectorLoop(k, block.size, PANEL_VECTORS, walks, ([from, to], vectors) => {
       prefetch(k, block, from, vectors.length);
       for (const [vector, access] of vectors.entries()) {
         const value = k.f32.load(block.element, at(from, vector * sourceBytes), access);
@@ -92,16 +91,16 @@ function transposeKeys(context: Context, live: Word): void {
   const place = (square: Word, down: number, across: number, lane: number): Address =>
     at(square, (down * lanes + lane) * line + across * vectorBytes(k));
 
-  const alongKeys: Walk[] = [
+  const alongKeys: Induction[] = [
     [k.word.add(k.scratch, scratch.convertedKeys), panel * line],
     [k.word.add(k.scratch, scratch.keyPanels), keyPanelBytes(context)],
   ];
-  walk(k, piecesIn(k, live, panel), alongKeys, ([source, destination]) => {
-    const alongDepth: Walk[] = [
+  pointerLoop(k, ceilDiv(k, live, panel), alongKeys, ([source, destination]) => {
+    const alongDepth: Induction[] = [
       [source, BLOCK * line],
       [destination, panel * line],
     ];
-    sweep(k, design.depth, PANEL_VECTORS, alongDepth, ([from, to], vectors) => {
+    vectorLoop(k, design.depth, PANEL_VECTORS, alongDepth, ([from, to], vectors) => {
       for (let down = 0; down < PANEL_VECTORS; down++) {
         for (const across of vectors.keys()) {
           const columns = k.f32.transpose(times(lanes, (lane) => k.f32.load("f32", place(from, down, across, lane))));

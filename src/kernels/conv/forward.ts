@@ -1,8 +1,16 @@
 import { roundUp } from "../../base/free-ranges.js";
 import { elementCount } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
-import { MEMORY_COST, type Range, splitRange, taskCount } from "../split.js";
-import { type Call, offsetBy, type Pointer, type Work } from "../task.js";
+import {
+  type Call,
+  MEMORY_COST,
+  offsetBy,
+  type Pointer,
+  type Range,
+  splitRange,
+  taskCount,
+  type Work,
+} from "../task.js";
 import { cutPlaces, planesPerChannel } from "./planes.js";
 import {
   acrossGroups,
@@ -132,7 +140,7 @@ function partAdder(target: Target, problem: Convolution, tile: Tile): (part: Par
     const kind = `${part.groups.length} ${part.outputs.length} ${layout.pattern}`;
     const calls = kinds.get(kind) ?? partCalls(target, seenFrom(places), tile, part, layout);
     kinds.set(kind, calls);
-    for (const { kernel, args } of calls) stage.calls.push({ kernel, args, places });
+    for (const { kernel, args } of calls) stage.calls.push({ kernel, args, bases: places });
   };
 }
 

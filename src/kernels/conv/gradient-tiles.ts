@@ -1,6 +1,6 @@
 // The inner loop of the weights' gradient. As in the forward one, lanes run along the places.
 import { at, type Emitter, type Floats, type Target, type Word } from "../language/emitter.js";
-import { moved, nestCall, spaced, times, wholeAndRest } from "../nest.js";
+import { nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
 import type { Call } from "../task.js";
 import type { Layout } from "./stage.js";
 import type { Rows, Tile } from "./tiles.js";
@@ -28,14 +28,14 @@ export interface GradientBlock {
 export function gradientCalls({ lanes }: Target, tile: Tile, layout: Layout, block: GradientBlock): Call[] {
   const { out, outputs, resumes } = block;
   const { inputs, groupStep, rowStep, mask, spare } = layout;
-  return wholeAndRest(outputs, tile.rows).flatMap((rows) =>
-    wholeAndRest(block.taps, tile.width).map((taps) =>
+  return tilesAndTail(outputs, tile.rows).flatMap((rows) =>
+    tilesAndTail(block.taps, tile.width).map((taps) =>
       nestCall({
         key: `conv gradient ${rows.size}x${taps.size}${resumes ? " resumed" : ""}`,
-        places: [
+        pointers: [
           layout.rows + rows.start * rowStep,
           4 * taps.start,
-          moved(out.place, rows.start * out.rowStep + 4 * taps.start),
+          offsetRef(out.place, rows.start * out.rowStep + 4 * taps.start),
           inputs,
         ],
         loops: [
@@ -47,7 +47,7 @@ export function gradientCalls({ lanes }: Target, tile: Tile, layout: Layout, blo
         body(k, [first, entry, result, planes], value) {
           const sumTile = (maskRow?: Word): Floats[] => {
             const starts = times(taps.size, (tap) => k.word.add(k.word.load(at(entry, 4 * tap)), planes));
-            const factors = spaced(k, first, value("rowStep"), rows.size);
+            const factors = stridedPointers(k, first, value("rowStep"), rows.size);
             return sumOverPlaces(k, factors, starts, value("vectors"), maskRow).map((row) => foldEach(k, row));
           };
           const sums = sumTile();

@@ -1,7 +1,6 @@
 // The gradient of a convolution's weights.
 import type { Target } from "../language/emitter.js";
-import { splitRange, taskCount } from "../split.js";
-import { offsetBy, type Pointer, type Work } from "../task.js";
+import { offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
 import { gradientCalls, gradientTile } from "./gradient-tiles.js";
 import { cutPlaces, planesPerChannel } from "./planes.js";
 import {

@@ -1,11 +1,11 @@
 // The small kernels that fill and empty scratch memory.
 import { at, CACHE_LINE } from "../language/emitter.js";
-import { nestCall, type Place } from "../nest.js";
+import { type MemoryRef, nestCall } from "../loops.js";
 import type { Call } from "../task.js";
 
 /** Strides count elements. */
 export interface Placed {
-  readonly place: Place;
+  readonly place: MemoryRef;
   readonly strides: readonly number[];
 }
 
@@ -24,7 +24,7 @@ export function copyBox(lanes: number, extents: readonly number[], from: Placed,
   const ahead = CHANNELS_AHEAD * 4 * (stages ? from : to).strides[0];
   return nestCall({
     key: `conv copy ${width} by ${builtInStep ?? "any"}`,
-    places: [from.place, to.place],
+    pointers: [from.place, to.place],
     loops: extents
       .slice(0, last)
       .map((count, axis) => ({ count, steps: [4 * from.strides[axis], 4 * to.strides[axis]] }))
@@ -56,7 +56,7 @@ export function markBox(lanes: number, extents: readonly number[], { place, stri
   const final = extents[last] - width;
   return nestCall({
     key: `conv mark ${width}`,
-    places: [place],
+    pointers: [place],
     loops: extents.slice(0, last).map((count, axis) => ({ count, steps: [4 * strides[axis]] })),
     values: { vectors: Math.ceil(final / lanes), final: 4 * final },
     body(k, [row], value) {
@@ -74,7 +74,7 @@ export function markBox(lanes: number, extents: readonly number[], { place, stri
 export function clear(start: number, bytes: number): Call {
   return nestCall({
     key: "conv clear",
-    places: [start],
+    pointers: [start],
     loops: [{ count: bytes / CACHE_LINE, steps: [CACHE_LINE] }],
     values: {},
     body(k, [line]) {

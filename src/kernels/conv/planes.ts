@@ -3,8 +3,8 @@
 // and what a tap meets at adjacent places is adjacent: so no patch is ever gathered.
 import { roundUp } from "../../base/free-ranges.js";
 import { elementCount } from "../../dtypes/layout.js";
-import { times } from "../nest.js";
-import type { Range } from "../split.js";
+import { times } from "../loops.js";
+import type { Range } from "../task.js";
 import { type Axis, type Box, boxesUpTo, combinations, lengthsOf } from "./problem.js";
 
 /** The part of a plane's axis that is not padding, and the input element at its start. */

@@ -1,6 +1,5 @@
 import { elementCount } from "../../dtypes/layout.js";
-import { type Range, splitRange } from "../split.js";
-import { offsetBy, type Pointer, type Strided } from "../task.js";
+import { offsetBy, type Pointer, type Range, type Strided, splitRange } from "../task.js";
 
 /** At place `p`, tap `t` lies over input element `p * stride + t * dilation - before`, or over a zero. */
 export interface Axis {

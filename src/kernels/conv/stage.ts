@@ -1,7 +1,6 @@
 import { roundUp } from "../../base/free-ranges.js";
 import { CACHE_LINE } from "../language/emitter.js";
-import type { Range } from "../split.js";
-import type { Call } from "../task.js";
+import type { Call, Range } from "../task.js";
 import { clear, copyBox, markBox, type Placed, writeTapTable } from "./moves.js";
 import { layPlanes, type Planes } from "./planes.js";
 import {

@@ -1,8 +1,7 @@
 // The inner loop of a convolution. Lanes run along the places, and a table says where in the planes each tap starts.
 import { at, CACHE_LINE, type Emitter, type Floats, type Target, type Word } from "../language/emitter.js";
-import { moved, nestCall, type Place, type Run, spaced, times, wholeAndRest } from "../nest.js";
-import type { Range } from "../split.js";
-import type { Call, Pointer } from "../task.js";
+import { type MemoryRef, nestCall, offsetRef, stridedPointers, type TileRun, tilesAndTail, times } from "../loops.js";
+import type { Call, Pointer, Range } from "../task.js";
 import type { Layout } from "./stage.js";
 
 /** Sums for `rows` output channels, each with `width` vectors of places, or `width` taps. */
@@ -13,7 +12,7 @@ export interface Tile {
 
 /** A matrix with a row for each output channel. */
 export interface Rows {
-  readonly place: Place;
+  readonly place: MemoryRef;
   readonly rowStep: number;
 }
 
@@ -45,13 +44,13 @@ export interface ForwardBlock {
 }
 
 /** A last tile of one vector would have too few sums to hide their latency, so it takes from the one before. */
-function columnRuns(places: number, tile: Tile, lanes: number): Run[] {
+function columnRuns(places: number, tile: Tile, lanes: number): TileRun[] {
   const [whole, half] = [tile.width * lanes, Math.ceil(tile.width / 2) * lanes];
   const rest = places % whole;
-  if (places < whole || rest === 0 || rest > lanes) return wholeAndRest(places, whole);
+  if (places < whole || rest === 0 || rest > lanes) return tilesAndTail(places, whole);
   const start = places - rest - whole;
-  const last = wholeAndRest(places - start, half).map((run) => ({ ...run, start: start + run.start }));
-  return [...wholeAndRest(start, whole), ...last];
+  const last = tilesAndTail(places - start, half).map((run) => ({ ...run, start: start + run.start }));
+  return [...tilesAndTail(start, whole), ...last];
 }
 
 /** Outer products: each weight is broadcast from where it lies, and multiplies vectors of places. */
@@ -78,7 +77,7 @@ export function forwardCalls({ lanes, tuning }: Target, tile: Tile, layout: Layo
   const byColumns = !isShallow && 4 * outputs * taps.length <= CACHED_WEIGHT_BYTES;
   const streams = (isShallow || tuning.prefetchesMore) && typeof out.place !== "number";
   const variant = `onto ${bias ? "bias" : addend}${streams ? " streaming" : ""}`;
-  return wholeAndRest(outputs, tile.rows).flatMap((rows) =>
+  return tilesAndTail(outputs, tile.rows).flatMap((rows) =>
     columnRuns(block.places, tile, lanes).map((columns) => {
       const down = { count: rows.count, steps: steps(rows.size, 0) };
       const along = { count: columns.count, steps: steps(0, columns.size) };
@@ -86,7 +85,7 @@ export function forwardCalls({ lanes, tuning }: Target, tile: Tile, layout: Layo
       const loop = columns.size % lanes !== 0 ? "short" : prefetches ? "prefetching" : "unrolled";
       return nestCall({
         key: `conv ${rows.size}x${columns.size} ${variant} ${loop}`,
-        places: steps(rows.start, columns.start).map((step, i) => moved(origins[i], step)),
+        pointers: steps(rows.start, columns.start).map((step, i) => offsetRef(origins[i], step)),
         loops: [{ count: block.groups, steps: steps(outputs, 0, 1) }, ...(byColumns ? [along, down] : [down, along])],
         values,
         body(k, [weight, input, result, biases], value) {
@@ -118,7 +117,7 @@ function sumOverTaps(
   value: (name: "table" | "rounds" | "rest" | "taps" | "weightStep") => Word,
   loop: "short" | "unrolled" | "prefetching",
 ): Floats[][] {
-  const rows = spaced(k, weight, value("weightStep"), tile.rows);
+  const rows = stridedPointers(k, weight, value("weightStep"), tile.rows);
   const nextTile = loop === "prefetching" && k.word.mul(value("weightStep"), tile.rows);
   const entry = k.word.add(k.scratch, value("table"));
   const sums = rows.map(() => times(tile.width, () => k.f32.of(0)));

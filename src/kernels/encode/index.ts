@@ -1,7 +1,6 @@
 import { bytesFor, LAYOUTS } from "../../dtypes/layout.js";
 import type { Emitter, Target } from "../language/emitter.js";
-import { splitRange, taskCount } from "../split.js";
-import { type Call, type Kernel, offsetBy, type Pointer, type Work } from "../task.js";
+import { type Call, type Kernel, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
 import { type BlockEncoder, forEachFault, LaneBlocks } from "./blocks.js";
 import { q4_0, q8_0 } from "./linear.js";
 import { q4_k } from "./q4_k.js";

@@ -1,10 +1,9 @@
 /** Encodes rows into a q8_0 table, at indices that are known only at run time, as a KV cache needs. */
 import { bytesFor, elementCount, LAYOUTS } from "../../dtypes/layout.js";
 import { at, type Target } from "../language/emitter.js";
+import { nestCall, tilesAndTail } from "../loops.js";
 import type { RowsProblem } from "../map/rows.js";
-import { nestCall, wholeAndRest } from "../nest.js";
-import { splitBox, taskCount } from "../split.js";
-import { offsetBy, type Strided, type Work } from "../task.js";
+import { offsetBy, type Strided, splitBox, taskCount, type Work } from "../task.js";
 import { forEachFault, LaneBlocks } from "./blocks.js";
 import { q8_0 } from "./linear.js";
 
@@ -32,7 +31,7 @@ export function encodeRowsWork({ lanes }: Target, problem: EncodeRowsProblem, th
     const startOf = (i: number): number => box.reduce((sum, { start }, axis) => sum + start * steps[axis][i], 0);
     const call = nestCall({
       key: `encode rows q8_0 ${blocks}`,
-      places: streams.map(({ pointer }, i) => offsetBy(pointer, startOf(i))),
+      pointers: streams.map(({ pointer }, i) => offsetBy(pointer, startOf(i))),
       loops: box.map(({ length }, axis) => ({ count: length, steps: steps[axis] })),
       values: { rows: problem.rows, rowStep: bytesFor("q8_0", problem.rowStride) },
       body(k, [tableAt, indexAt, valuesAt], value) {
@@ -45,7 +44,7 @@ export function encodeRowsWork({ lanes }: Target, problem: EncodeRowsProblem, th
           word.add(tableAt, word.mul(index, value("rowStep"))),
           k.i32.of(0),
         ];
-        for (const { count, size } of wholeAndRest(blocks, lanes)) {
+        for (const { count, size } of tilesAndTail(blocks, lanes)) {
           const group = new LaneBlocks(k, "q8_0", size, to, faults);
           k.repeat(count, () => {
             group.load("f32", from);

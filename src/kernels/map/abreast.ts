@@ -11,7 +11,7 @@ import {
   type Ints,
   type Vector,
 } from "../language/emitter.js";
-import { foldLanes } from "../math.js";
+import { reduceLanes } from "../math.js";
 import { opsFor } from "./scalars.js";
 
 type Rank = Vector & { readonly members: readonly Vector[] };
@@ -46,7 +46,7 @@ const membersOf = <V extends Vector>(value: V): readonly V[] => (isRank(value) ?
 function mendIfAny<Values extends Vector[]>(k: Emitter, mask: Ints, usual: Values, mend: () => Values): Values {
   const registers = usual.map((value) => membersOf(value).map((member) => opsFor(k, member).of(member)));
   const either = (a: Ints, b: Ints): Ints => k.i32.or(a, b);
-  k.i32.store("i32", at(k.scratch), foldLanes(k, membersOf(mask).reduce(either), either), { lanes: 1 });
+  k.i32.store("i32", at(k.scratch), reduceLanes(k, membersOf(mask).reduce(either), either), { lanes: 1 });
   k.when([k.word.load(at(k.scratch)), "ne", 0], () => {
     for (const [i, value] of mend().entries()) {
       for (const [j, register] of registers[i].entries()) k.set(register, memberOf(value, j));

@@ -1,6 +1,6 @@
 // The body of a map kernel: what happens at one index of its outer loops.
 import type { Address, Emitter, Floats, Ints, Vector, Word } from "../language/emitter.js";
-import { compensatedAdd, foldLanes, swapped } from "../math.js";
+import { kahanAdd, reduceLanes, swapLanes } from "../math.js";
 import { abreast, memberOf, rankOf } from "./abreast.js";
 import type { Pass, Schedule } from "./passes.js";
 import type { Fold, MapProblem, Store } from "./problem.js";
@@ -57,7 +57,7 @@ function blockedSums(k: Emitter, sums: readonly Floats[]): BlockedSums {
       k.when([left, "eq", 0], () => {
         k.set(left, SUM_BLOCK);
         for (const [i, sum] of sums.entries()) {
-          const { total, lost } = compensatedAdd(k, carried[i], sum);
+          const { total, lost } = kahanAdd(k, carried[i], sum);
           k.set(sum, lost);
           k.set(carried[i], total);
         }
@@ -86,7 +86,7 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
     if (value !== undefined) return value;
     if (term.kind === "load") {
       value = rankOf(sites.map((site) => loadAt(k, cursors.get(term.stream) as Cursor, site)));
-      if (streams[term.stream].swapsPairs) value = swapped(ranked, value, 1);
+      if (streams[term.stream].swapsPairs) value = swapLanes(ranked, value, 1);
     } else {
       const inputs = term.inputs.map((input) => operand(input, known, cursors, sites));
       value = SCALARS[term.name].emit(
@@ -226,7 +226,7 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
       sums.finish();
       for (const [i, fold] of pass.folds.entries()) {
         const both = (a: Vector, b: Vector): Vector => combine(fold, a, b);
-        steady.set(fold, foldLanes(k, totals[i], both));
+        steady.set(fold, reduceLanes(k, totals[i], both));
       }
     }
     store(schedule.finalStores, steady, start, ANYWHERE);

@@ -1,9 +1,8 @@
 // One generator for every fused chain of elementwise ops and reductions.
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
-import { type Nest, nestCall, times } from "../nest.js";
-import { type Range, splitBox, taskCount } from "../split.js";
-import { type Call, floatBits, offsetBy, type Pointer, type Work } from "../task.js";
+import { type LoopNest, nestCall, times } from "../loops.js";
+import { type Call, floatBits, offsetBy, type Pointer, type Range, splitBox, taskCount, type Work } from "../task.js";
 import { emitMap, SUM_BLOCK } from "./emit.js";
 import { type Schedule, schedulePasses } from "./passes.js";
 import type { MapProblem, Stream, Term } from "./problem.js";
@@ -110,7 +109,7 @@ function caller(
     for (let stream = 0; stream < streams.length; stream++) common[`step ${axis} ${stream}`] = steps[axis][stream];
   }
   if (revisitsRows) for (const stream of adjacent) common[`row step ${stream}`] = steps[rowAxis][stream];
-  const nestFor = (length: number): Omit<Nest<string>, "places" | "loops"> => ({
+  const nestFor = (length: number): Omit<LoopNest<string>, "pointers" | "loops"> => ({
     key: `${key} tail=${length % target.lanes}`,
     values: Object.assign(extentValues(length, target.lanes, unroll), common),
     body(k, addresses, value, address) {
@@ -151,7 +150,7 @@ function caller(
     byLength.set(length, nest);
     const places = streams.map((stream) => pointerAt(stream, box));
     const loops = keptAxes.map((axis) => ({ count: box[axis].length, steps: steps[axis] }));
-    return nestCall({ key: nest.key, places, loops, values: nest.values, body: nest.body });
+    return nestCall({ key: nest.key, pointers: places, loops, values: nest.values, body: nest.body });
   };
 }
 

@@ -1,8 +1,8 @@
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import { at, type Target, type Word } from "../language/emitter.js";
-import { nestCall } from "../nest.js";
-import { splitBox, taskCount } from "../split.js";
+import { nestCall } from "../loops.js";
 import type { Work } from "../task.js";
+import { splitBox, taskCount } from "../task.js";
 import { pointerAt } from "./index.js";
 import type { Stream } from "./problem.js";
 import { opsFor } from "./scalars.js";
@@ -44,7 +44,7 @@ export function rowsWork(target: Target, problem: RowsProblem, threads: number):
     const [tableStep, , valuesStep] = stepsAlong(last);
     const call = nestCall({
       key: `${action} rows ${table.type} ${values.type} ${spacings} tail=${tail}`,
-      places: streams.map((stream) => pointerAt(stream, box)),
+      pointers: streams.map((stream) => pointerAt(stream, box)),
       loops: box.slice(0, last).map((range, axis) => ({ count: range.length, steps: stepsAlong(axis) })),
       values: {
         ...extentValues(box[last].length, target.lanes, UNROLL),

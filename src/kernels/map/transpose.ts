@@ -1,8 +1,8 @@
 import { elementCount } from "../../dtypes/layout.js";
 import { at, type Target } from "../language/emitter.js";
-import { nestCall, spaced, times, wholeAndRest } from "../nest.js";
-import { type Range, splitBox, taskCount } from "../split.js";
+import { nestCall, stridedPointers, tilesAndTail, times } from "../loops.js";
 import type { Call, Work } from "../task.js";
+import { type Range, splitBox, taskCount } from "../task.js";
 import { pointerAt } from "./index.js";
 import type { Stream } from "./problem.js";
 
@@ -22,15 +22,15 @@ export function transposeWork(
 
   const callsFor = (box: readonly Range[]): Call[] =>
     // A tile is two vectors tall, so that each cache line that it reads is used whole.
-    wholeAndRest(box[rowAxis].length, 2 * lanes).flatMap((rows) =>
-      wholeAndRest(box[columnAxis].length, lanes).map((columns) => {
+    tilesAndTail(box[rowAxis].length, 2 * lanes).flatMap((rows) =>
+      tilesAndTail(box[columnAxis].length, lanes).map((columns) => {
         const corner = box.map((range, axis) => ({
           ...range,
           start: range.start + (axis === rowAxis ? rows.start : axis === columnAxis ? columns.start : 0),
         }));
         return nestCall({
           key: `transpose ${rows.size} x ${columns.size}`,
-          places: [pointerAt(from, corner), pointerAt(to, corner)],
+          pointers: [pointerAt(from, corner), pointerAt(to, corner)],
           loops: [
             ...box.slice(0, rowAxis).map((range, axis) => ({ count: range.length, steps: stepsAlong(axis) })),
             { count: rows.count, steps: stepsAlong(rowAxis, rows.size) },
@@ -38,7 +38,7 @@ export function transposeWork(
           ],
           values: { fromStep: stepsAlong(columnAxis)[0], toStep: stepsAlong(rowAxis)[1] },
           body(k, [source, destination], value) {
-            const sources = spaced(k, source, value("fromStep"), columns.size);
+            const sources = stridedPointers(k, source, value("fromStep"), columns.size);
             const [row, toStep] = [k.word.of(destination), value("toStep")];
             for (let first = 0; first < rows.size; first += lanes) {
               const height = Math.min(lanes, rows.size - first);

@@ -9,10 +9,9 @@ import {
   type Target,
   type Word,
 } from "../language/emitter.js";
-import { foldLanes } from "../math.js";
-import { nestCall } from "../nest.js";
-import { splitRange, taskCount } from "../split.js";
-import { offsetBy, type Pointer, type Work } from "../task.js";
+import { nestCall } from "../loops.js";
+import { reduceLanes } from "../math.js";
+import { offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
 import { packedFormatOf } from "../weights/catalog.js";
 import { type Format, subBlockCount, subBlockLength, withUnsignedCodes } from "../weights/format.js";
 import { ACTIVATION_LIMIT, type MultiplyStep, multiplyStep } from "./multiply.js";
@@ -71,7 +70,7 @@ export function quantizeActivations(target: Target, activations: Activations, th
   const tasks = splitRange(rows, taskCount(rows * depth * ELEMENT_COST, threads)).map(({ start, length }) => {
     const call = nestCall({
       key: `quantize activations ${layout.key}`,
-      places: [offsetBy(source, start * rowStride * 4), offsetBy(out, start * rowBytes)],
+      pointers: [offsetBy(source, start * rowStride * 4), offsetBy(out, start * rowBytes)],
       loops: [
         { count: length, steps: [rowStride * 4, rowBytes] },
         { count: groups, steps: [groupLength * 4, layout.bytes] },
@@ -102,7 +101,7 @@ function quantizeGroup(k: Emitter, layout: GroupLayout, from: Word, to: Word): v
   for (let position = lanes; position < format.groupLength; position += lanes) {
     magnitudes = i32.max(magnitudes, magnitude(position));
   }
-  const largest = f32.fromBits(foldLanes(k, magnitudes, i32.max));
+  const largest = f32.fromBits(reduceLanes(k, magnitudes, i32.max));
   const tiny = f32.compare(largest, "lt", TINY);
   const scale = f32.select(tiny, 0, f32.div(largest, ACTIVATION_LIMIT));
   const inverse = f32.select(tiny, 0, f32.div(ACTIVATION_LIMIT, largest));
@@ -117,7 +116,7 @@ function quantizeGroup(k: Emitter, layout: GroupLayout, from: Word, to: Word): v
       if (layout.hasSums) sums = sums ? i32.add(sums, codes) : codes;
     }
     if (!sums) continue;
-    const sum = foldLanes(k, sums, i32.add);
+    const sum = reduceLanes(k, sums, i32.add);
     if (format.subBlocks) {
       i32.store("i16", at(to, layout.sumsAt + 2 * subBlock), sum, { lanes: 1 });
     } else {

@@ -10,9 +10,8 @@ import {
   type Target,
   type Word,
 } from "../language/emitter.js";
-import { times } from "../nest.js";
-import { splitRange, taskCount } from "../split.js";
-import { type Kernel, offsetBy, type Pointer, type Work } from "../task.js";
+import { times } from "../loops.js";
+import { type Kernel, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
 import { formatOf, packedFormatOf } from "../weights/catalog.js";
 import { type Blocks, subBlockCount, subBlockLength } from "../weights/format.js";
 import { isFloatElement } from "../weights/panels.js";

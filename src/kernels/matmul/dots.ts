@@ -1,6 +1,6 @@
 import { at, ELEMENT_BYTES, type Emitter, type FloatElement, type Floats, type Target } from "../language/emitter.js";
-import { foldLanes } from "../math.js";
-import { spaced, times } from "../nest.js";
+import { stridedPointers, times } from "../loops.js";
+import { reduceLanes } from "../math.js";
 import { type Operands, type Product, type Tile, tilesThatFit } from "./tiles.js";
 
 /** No target has fewer lanes, so a row of the tile is one vector. */
@@ -26,8 +26,8 @@ export function dotProduct(target: Target, element: FloatElement, columns: numbe
 
 function sumDots(k: Emitter, element: FloatElement, spare: number, tile: Tile, operands: Operands): Floats[][] {
   const { lanes } = k.target;
-  const rows = spaced(k, operands.a, operands.value("rowStep"), tile.rows);
-  const columns = spaced(k, operands.b, operands.value("laneStep"), tile.columns);
+  const rows = stridedPointers(k, operands.a, operands.value("rowStep"), tile.rows);
+  const columns = stridedPointers(k, operands.b, operands.value("laneStep"), tile.columns);
   const sums = rows.map(() => columns.map(() => k.f32.of(0)));
 
   const addVector = (length: number): void => {
@@ -45,7 +45,7 @@ function sumDots(k: Emitter, element: FloatElement, spare: number, tile: Tile, o
   const onlyLane = (lane: number): number[] => times(lanes, (other) => (other === lane ? -1 : 0));
   return sums.map((rowSums) => [
     rowSums
-      .map((sum) => foldLanes(k, sum, (x, y) => k.f32.add(x, y)))
+      .map((sum) => reduceLanes(k, sum, (x, y) => k.f32.add(x, y)))
       .reduce((row, total, column) => k.f32.select(k.i32.ofLanes(onlyLane(column)), total, row)),
   ]);
 }

@@ -13,7 +13,7 @@ import {
   type Target,
   type Word,
 } from "../language/emitter.js";
-import { nestCall, spaced, times } from "../nest.js";
+import { nestCall, stridedPointers, times } from "../loops.js";
 import { subBlockCount, subBlockLength } from "../weights/format.js";
 import { type GroupLayout, groupLayout } from "./activations.js";
 import { addGroup, factorsOfSums, type Group, type GroupScales, packedGroups, unitsIn } from "./groups.js";
@@ -76,7 +76,7 @@ export function expandToScratch(
   const batchStep = panels * panelStep;
   const call = nestCall({
     key: `expand ${dtype}`,
-    places: [source.place, place],
+    pointers: [source.place, place],
     loops: [
       { count: batches, steps: [source.batchStep, batchStep] },
       { count: panels, steps: [source.panelStep, panelStep] },
@@ -123,8 +123,8 @@ export function expandedProduct(target: Target, dtype: DType): Product {
 function sumExpanded(k: Emitter, expansion: Expansion, tile: Tile, operands: Operands): Floats[][] {
   const { lanes } = k.target;
   const { layout, scaleAt, minimumAt, pairsAt, size } = expansion;
-  const rows = spaced(k, operands.a, operands.value("rowStep"), tile.rows);
-  const panels = spaced(k, operands.b, operands.value("panelStep"), Math.ceil(tile.columns / lanes));
+  const rows = stridedPointers(k, operands.a, operands.value("rowStep"), tile.rows);
+  const panels = stridedPointers(k, operands.b, operands.value("panelStep"), Math.ceil(tile.columns / lanes));
   const sums = rows.map(() => panels.map(() => k.f32.of(0)));
   const scalesOf = (panel: Word): GroupScales => ({
     scale: () => k.f32.fromBits(vectorAt(k, panel, scaleAt)),

@@ -1,9 +1,8 @@
 // Products by experts are an ordinary product's calls, with pointers and row counts taken from a group at run time.
 import { bytesFor, isQuantized } from "../../dtypes/layout.js";
 import { at, type Emitter, type Target, type Word } from "../language/emitter.js";
-import { times } from "../nest.js";
-import { splitBox, taskCount } from "../split.js";
-import { type Call, offsetBy, type Pointer, type Work } from "../task.js";
+import { times } from "../loops.js";
+import { type Call, offsetBy, type Pointer, splitBox, taskCount, type Work } from "../task.js";
 import { chooseMethod } from "./method.js";
 import { blocksOf, itemCost } from "./plan.js";
 import type { MatmulProblem, Matrix } from "./problem.js";

@@ -8,8 +8,7 @@ import {
   type Target,
   type Word,
 } from "../language/emitter.js";
-import { piecesIn, walk } from "../loops.js";
-import { spaced, times } from "../nest.js";
+import { ceilDiv, pointerLoop, stridedPointers, times } from "../loops.js";
 import { L1_AHEAD, readAhead } from "./prefetch.js";
 import { liveLanes, type Operands, type Product, type Tile, tilesThatFit } from "./tiles.js";
 
@@ -49,8 +48,8 @@ function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile:
   const { lanes } = k.target;
   const vectors = Math.ceil(tile.columns / lanes);
   const vectorBytes = lanes * ELEMENT_BYTES[element];
-  const rows = spaced(k, operands.a, operands.value("rowStep"), tile.rows);
-  const streams = spaced(k, operands.b, operands.value("panelStep"), layout === "rows" ? 1 : vectors);
+  const rows = stridedPointers(k, operands.a, operands.value("rowStep"), tile.rows);
+  const streams = stridedPointers(k, operands.b, operands.value("panelStep"), layout === "rows" ? 1 : vectors);
   const depthStep = layout === "rows" ? operands.value("depthStep") : undefined;
   const sums = rows.map(() => times(vectors, () => k.f32.of(0)));
 
@@ -101,7 +100,7 @@ function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile:
 /** Streamed panels are not cut along the depth, so their sums restart every `size` rounds, a power of two. */
 function inBlocks(k: Emitter, sums: readonly Floats[], rounds: Word, size: number, addRound: () => void): void {
   const carried = sums.map(() => k.f32.of(0));
-  walk(k, piecesIn(k, rounds, size), [[rounds, -size]], ([left]) => {
+  pointerLoop(k, ceilDiv(k, rounds, size), [[rounds, -size]], ([left]) => {
     k.repeat(k.word.min(left, size), addRound, { hot: true });
     for (const [i, sum] of sums.entries()) {
       k.set(carried[i], k.f32.add(carried[i], sum));

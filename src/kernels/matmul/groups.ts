@@ -9,7 +9,7 @@ import {
   type Ints,
   type Word,
 } from "../language/emitter.js";
-import { times } from "../nest.js";
+import { times } from "../loops.js";
 import { type Blocks, type Factors, type Format, subBlockCount } from "../weights/format.js";
 import type { GroupLayout } from "./activations.js";
 import { type Operand, plus, type SubBlock } from "./multiply.js";

@@ -11,7 +11,7 @@ import {
   type Target,
   type Word,
 } from "../language/emitter.js";
-import { spaced } from "../nest.js";
+import { stridedPointers } from "../loops.js";
 import { inEachByte } from "../weights/bits.js";
 import { type Format, subBlockCount, subBlockLength } from "../weights/format.js";
 import { groupLayout } from "./activations.js";
@@ -60,8 +60,8 @@ function sumIntegers(k: Emitter, dtype: DType, tile: Tile, operands: Operands): 
   const layout = groupLayout(k.target, dtype);
   const { format, step } = layout;
   const subBlockBytes = subBlockLength(format) * ELEMENT_BYTES[step.element];
-  const rows = spaced(k, operands.a, operands.value("rowStep"), tile.rows);
-  const panels = spaced(k, operands.b, operands.value("panelStep"), Math.ceil(tile.columns / lanes));
+  const rows = stridedPointers(k, operands.a, operands.value("rowStep"), tile.rows);
+  const panels = stridedPointers(k, operands.b, operands.value("panelStep"), Math.ceil(tile.columns / lanes));
   const sums = rows.map(() => panels.map(() => k.f32.of(0)));
   const blocks = unitsIn(k, operands.value("depth"), blockLength);
   const prefetch = readAhead(k, panels, operands, blocks, blockBytes * lanes);

@@ -1,5 +1,5 @@
 import { type Address, at, ELEMENT_BYTES, type Emitter, type Ints, type Target } from "../language/emitter.js";
-import { times } from "../nest.js";
+import { times } from "../loops.js";
 import type { Format } from "../weights/format.js";
 
 /** Activations are quantised to this magnitude at most. */

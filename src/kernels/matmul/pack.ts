@@ -9,9 +9,8 @@ import {
   type Target,
   type Word,
 } from "../language/emitter.js";
-import { moved, nestCall, spaced, times, wholeAndRest } from "../nest.js";
-import { splitRange, taskCount } from "../split.js";
-import { type Call, offsetBy, type Pointer, type Work } from "../task.js";
+import { nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
+import { type Call, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
 import { fieldsOf, swapsOf } from "../weights/panels.js";
 import { emitSwaps } from "../weights/swaps.js";
 import type { Panels } from "./tiles.js";
@@ -75,8 +74,8 @@ export function packToScratch(target: Target, source: Source, dtype: DType, exte
   const order = source.depthStep === blockBytes ? "along" : source.laneStep === blockBytes ? "across" : "scattered";
   const sourceOffset = (depth: number): number => (depth / blockLength) * source.depthStep;
 
-  const calls = wholeAndRest(extents.rows, lanes).flatMap((rows) =>
-    wholeAndRest(extents.depth, pieceLength).map((depth) => {
+  const calls = tilesAndTail(extents.rows, lanes).flatMap((rows) =>
+    tilesAndTail(extents.depth, pieceLength).map((depth) => {
       const piece = { from: source.dtype, to: dtype, rows: rows.size, length: depth.size };
       const panel = rows.start / lanes;
       const overPanels = { count: rows.count, steps: [source.panelStep, panelStep] };
@@ -86,8 +85,8 @@ export function packToScratch(target: Target, source: Source, dtype: DType, exte
       };
       return nestCall({
         key: `pack ${source.dtype} to ${dtype} ${order} ${piece.rows}x${piece.length}`,
-        places: [
-          moved(source.place, panel * source.panelStep + sourceOffset(depth.start)),
+        pointers: [
+          offsetRef(source.place, panel * source.panelStep + sourceOffset(depth.start)),
           panel * panelStep + lanes * bytesFor(dtype, depth.start),
         ],
         loops: [
@@ -147,7 +146,7 @@ const PREFETCH_BYTES = 256;
 /** For rows that are contiguous along `k`. */
 function transposePiece(k: Emitter, piece: Piece, from: Word, to: Word, laneStep: Word): void {
   const { lanes } = k.target;
-  const rows = spaced(k, from, laneStep, piece.rows);
+  const rows = stridedPointers(k, from, laneStep, piece.rows);
   for (const row of rows) k.prefetch(at(row, PREFETCH_BYTES));
   let read = 0;
   let written = 0;
@@ -217,10 +216,10 @@ export function packInPlace(target: Target, { dtype, pointer, rows, depth }: Den
 }
 
 function copyFromScratch(target: Target, out: Pointer, words: number): Call[] {
-  return wholeAndRest(words, target.lanes).map(({ start, count, size }) =>
+  return tilesAndTail(words, target.lanes).map(({ start, count, size }) =>
     nestCall({
       key: `copy ${size} words`,
-      places: [start * 4, offsetBy(out, start * 4)],
+      pointers: [start * 4, offsetBy(out, start * 4)],
       loops: [{ count, steps: [size * 4, size * 4] }],
       values: {},
       body: (k, [from, to]) =>

@@ -1,8 +1,18 @@
 import { bytesFor, type DType, elementCount, LAYOUTS } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
-import { moved } from "../nest.js";
-import { MEMORY_COST, type Range, splitBox, splitRange, tapered, taskCount } from "../split.js";
-import { type Call, offsetBy, type Pointer, type Work } from "../task.js";
+import { offsetRef } from "../loops.js";
+import {
+  type Call,
+  MEMORY_COST,
+  offsetBy,
+  type Pointer,
+  type Range,
+  splitBox,
+  splitRange,
+  taperTasks,
+  taskCount,
+  type Work,
+} from "../task.js";
 import { expandedBytes, expandToScratch } from "./expanded.js";
 import { chooseMethod, type Method } from "./method.js";
 import { PACK_COST, packToScratch, type Staged, sourceOf } from "./pack.js";
@@ -56,7 +66,7 @@ export function matmul(target: Target, given: MatmulProblem, threads: number): W
   const start = (region: number): Pointer => ({ region, offset: 0 });
   const relative = { ...problem, a: { ...a, pointer: start(0) }, b: { ...b, pointer: start(1) }, out: start(2) };
   const kinds = new Map<string, Call[]>();
-  const tasks = tapered(splitResult(problem, method, pieces), threads, halves).map((share) => {
+  const tasks = taperTasks(splitResult(problem, method, pieces), threads, halves).map((share) => {
     const cost = shareCost(share);
     if (b.turned || problem.batch.some((extent) => extent > 1)) return { calls: callsOf(problem, share), cost };
     const { rows, columns } = share;
@@ -64,8 +74,8 @@ export function matmul(target: Target, given: MatmulProblem, threads: number): W
     const alike = kinds.get(kind) ?? callsOf(relative, { ...share, columns: { start: 0, length: columns.length } });
     kinds.set(kind, alike);
     const weights = offsetBy(b.pointer, bytesFor(b.dtype, columns.start * b.strides[b.strides.length - 2]));
-    const places = [a.pointer, weights, offsetBy(out, 4 * columns.start)];
-    return { calls: alike.map(({ kernel, args }) => ({ kernel, args, places })), cost };
+    const bases = [a.pointer, weights, offsetBy(out, 4 * columns.start)];
+    return { calls: alike.map(({ kernel, args }) => ({ kernel, args, bases })), cost };
   });
   return { tasks, scratchBytes };
 }
@@ -190,7 +200,10 @@ function stage(target: Target, b: Matrix, staging: DType | undefined, part: Part
   const { batches, columns, depth } = part;
   const firstRow = offsetBy(b.pointer, bytesFor(b.dtype, columns.start * b.strides[1]));
   const whole = sourceOf(target, b.dtype, firstRow, b.strides, b.packed);
-  const source = { ...whole, place: moved(firstRow, (depth.start / LAYOUTS[b.dtype].blockLength) * whole.depthStep) };
+  const source = {
+    ...whole,
+    place: offsetRef(firstRow, (depth.start / LAYOUTS[b.dtype].blockLength) * whole.depthStep),
+  };
   if (!staging) return { calls: [], panels: source };
   return packToScratch(target, source, staging, { batches, rows: columns.length, depth: depth.length });
 }

@@ -1,6 +1,6 @@
 // Sorts the uses of experts at run time, so that the rows which share a weight can share tiles.
 import { at, type Emitter, type Word } from "../language/emitter.js";
-import { times } from "../nest.js";
+import { times } from "../loops.js";
 import { type Kernel, offsetBy, type Pointer, type Work } from "../task.js";
 
 /** Adjacent sorted rows that go to one expert. These are the byte offsets of its i32 fields. */

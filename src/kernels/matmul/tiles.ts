@@ -1,5 +1,5 @@
 import { at, type Emitter, type Floats, RegisterPressure, type Target, type Word } from "../language/emitter.js";
-import { moved, nestCall, type Place, spaced, times, wholeAndRest } from "../nest.js";
+import { type MemoryRef, nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
 import type { Call, Pointer } from "../task.js";
 
 /** The part of the result that is summed in registers. */
@@ -10,7 +10,7 @@ export interface Tile {
 
 /** Rows of `b` as vectors, each across one panel. Distances are in bytes. */
 export interface Panels {
-  readonly place: Place;
+  readonly place: MemoryRef;
   readonly batchStep: number;
   readonly panelStep: number;
   /** From one row of a panel to the next. */
@@ -91,8 +91,8 @@ export function tileCalls(target: Target, product: Product, largest: Tile, block
   // Memory gives much more to a few long streams than to many short ones. So where `b` is read only once, a tile takes
   // one panel from each of a few parts of the block, and the next tile takes the panels that follow those.
   const spreads = product.streamsPanels && block.rows <= largest.rows;
-  return wholeAndRest(block.rows, largest.rows).flatMap((rows) =>
-    wholeAndRest(block.columns, largest.columns).map((columns) => {
+  return tilesAndTail(block.rows, largest.rows).flatMap((rows) =>
+    tilesAndTail(block.columns, largest.columns).map((columns) => {
       const tile = { rows: rows.size, columns: columns.size };
       const [between, onward] = spreads
         ? [columns.count * target.lanes, target.lanes]
@@ -110,10 +110,10 @@ export function tileCalls(target: Target, product: Product, largest: Tile, block
       };
       return nestCall({
         key: `matmul ${product.key} ${tile.rows}x${tile.columns}`,
-        places: [
-          moved(a.pointer, rows.start * a.rowStep),
-          moved(b.place, columns.start * columnStep),
-          moved(out.pointer, rows.start * out.rowStep + columns.start * 4),
+        pointers: [
+          offsetRef(a.pointer, rows.start * a.rowStep),
+          offsetRef(b.place, columns.start * columnStep),
+          offsetRef(out.pointer, rows.start * out.rowStep + columns.start * 4),
         ],
         loops: [
           { count: block.batches, steps: [a.batchStep, b.batchStep, out.batchStep] },
@@ -157,7 +157,7 @@ function storeTile(
   const store = (adding: boolean) => (): void => {
     const row = k.word.of(out);
     for (const vectors of sums) {
-      const starts = panelStep && vectors.length > 1 ? spaced(k, row, panelStep, vectors.length) : undefined;
+      const starts = panelStep && vectors.length > 1 ? stridedPointers(k, row, panelStep, vectors.length) : undefined;
       for (const [vector, sum] of vectors.entries()) {
         const address = starts ? at(starts[vector]) : at(row, vector * k.target.lanes * 4);
         const access = { lanes: liveLanes(k.target, tile, vector) };

@@ -10,8 +10,8 @@ import {
   type Target,
   type Word,
 } from "../language/emitter.js";
-import { nestCall, times, wholeAndRest } from "../nest.js";
-import type { Range } from "../split.js";
+import { nestCall, tilesAndTail, times } from "../loops.js";
+import type { Range } from "../task.js";
 import { offsetBy } from "../task.js";
 import { isFloatElement } from "../weights/panels.js";
 import { decodeSquares } from "./decode.js";
@@ -43,12 +43,12 @@ export function turnToScratch(target: Target, b: Matrix, { batches, columns, dep
   const from = (row: number, column: number): number => row * rowStep + bytesFor(dtype, column) * (packed ? lanes : 1);
   const to = (row: number, column: number): number => row * panels.depthStep + (column / lanes) * panels.panelStep;
 
-  const calls = wholeAndRest(depth.length, lanes).flatMap((rows) =>
-    wholeAndRest(columns.length, pieceLength).map((run) => {
+  const calls = tilesAndTail(depth.length, lanes).flatMap((rows) =>
+    tilesAndTail(columns.length, pieceLength).map((run) => {
       const piece = { dtype, packed, rows: rows.size, length: run.size };
       return nestCall({
         key: `turn ${dtype} packed=${packed} ${piece.rows}x${piece.length}`,
-        places: [
+        pointers: [
           offsetBy(b.pointer, from(depth.start + rows.start, columns.start + run.start)),
           to(rows.start, run.start),
         ],

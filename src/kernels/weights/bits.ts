@@ -1,6 +1,6 @@
 /** The ways in which formats pack small integers, undone for the four bytes of a lane at once. */
 import type { Arithmetic, Ints } from "../language/emitter.js";
-import { times } from "../nest.js";
+import { times } from "../loops.js";
 import type { Blocks, Quad } from "./format.js";
 
 export const inEachByte = (value: number): number => value * 0x01010101;

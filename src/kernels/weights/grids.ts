@@ -14,7 +14,7 @@ import {
 } from "../../dtypes/blocks/codebooks.js";
 import type { Arithmetic, Ints } from "../language/emitter.js";
 import { f16 } from "../language/narrow.js";
-import { times } from "../nest.js";
+import { times } from "../loops.js";
 import { inEachByte, lookedUp, moveBits, nibblesOf, repeatByte, spreadHalf } from "./bits.js";
 import { type Blocks, type Factors, type Format, HALF, halfAt, words } from "./format.js";
 

@@ -1,5 +1,5 @@
 /** Blocks of 256 with evenly spaced levels, whose sub-blocks scale them by small integers. */
-import { times } from "../nest.js";
+import { times } from "../loops.js";
 import { centred, inOrder, join, type Plane, planar } from "./bits.js";
 import { type Factors, type Format, HALF, halfAt, words } from "./format.js";
 import { type FiveBitPair, fiveBitCodes, PAIR_BITS, swapDigits, swapFifthBit, swapPlanes } from "./swaps.js";

@@ -1,8 +1,8 @@
 // Fused attention: an online softmax over blocks of 64 keys, up to the live length. A workgroup takes up to four rows,
 // one in each component of a vec4. A row is a query of one head, and the rows of a group share its keys and values.
 import { elementCount } from "../../dtypes/layout.js";
+import { times } from "../loops.js";
 import { tanh } from "../math.js";
-import { times } from "../nest.js";
 import { floatBits } from "../task.js";
 import { Elements } from "./elements.js";
 import { Lanes } from "./lanes.js";

@@ -1,7 +1,7 @@
 // Quantised weights are decoded 32 at a time, from the same descriptions as on the CPU.
 import { LAYOUTS } from "../../dtypes/layout.js";
 import type { Floats, Ints } from "../language/emitter.js";
-import { times } from "../nest.js";
+import { times } from "../loops.js";
 import { formatOf } from "../weights/catalog.js";
 import { type Blocks, subBlockCount, subBlockLength } from "../weights/format.js";
 import { subBlockWeights } from "../weights/values.js";

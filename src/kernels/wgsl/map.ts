@@ -5,7 +5,7 @@ import { type Schedule, schedulePasses } from "../map/passes.js";
 import type { Fold, MapProblem, Store } from "../map/problem.js";
 import { combined, neutralOf, SCALARS } from "../map/scalars.js";
 import { isFloatLane, type LaneType, narrowed } from "../map/values.js";
-import { compensatedAdd } from "../math.js";
+import { kahanAdd } from "../math.js";
 import { floatBits } from "../task.js";
 import { Elements, valueType } from "./elements.js";
 import { Lanes } from "./lanes.js";
@@ -111,7 +111,7 @@ class MapShader {
   /** A step of Kahan's sum, on the variables with these names. */
   #addCompensated(total: string, lost: string, value: Floats): void {
     const lanes = this.#lanes;
-    const next = compensatedAdd(lanes.k, lanes.floats(total), lanes.k.f32.add(value, lanes.floats(lost)));
+    const next = kahanAdd(lanes.k, lanes.floats(total), lanes.k.f32.add(value, lanes.floats(lost)));
     lanes.say(`${total} = ${lanes.nameOf(next.total)};\n${lost} = ${lanes.nameOf(next.lost)};`);
   }
 

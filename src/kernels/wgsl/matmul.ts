@@ -1,6 +1,6 @@
 // Products with weights in any float or quantised type, which are read where they lie. All arithmetic is in f32.
 import { elementCount, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
-import { times } from "../nest.js";
+import { times } from "../loops.js";
 import { CHUNK, chunkDecoder } from "./chunks.js";
 import { Elements } from "./elements.js";
 import { type Dispatch, inPieces, type Operand, type Piece, type Problem, type Setting } from "./problem.js";

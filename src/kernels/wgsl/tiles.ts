@@ -1,6 +1,6 @@
 // The tiled product under matmul and convolution. A workgroup stages 32 steps of depth for 64 rows and 64 columns in its
 // own memory, and each invocation keeps a square of 4 x 4 sums in registers.
-import { times } from "../nest.js";
+import { times } from "../loops.js";
 import { CHUNK } from "./chunks.js";
 import type { Dispatch } from "./problem.js";
 import { GROUP, LOCAL, type Shader } from "./shader.js";

@@ -3,7 +3,7 @@ import { elementCount } from "../../dtypes/layout.js";
 import type { Convolution } from "../conv/forward.js";
 import { type Axis, type Box, type Images, lengthsOf } from "../conv/problem.js";
 import { CACHE_LINE, type Target } from "../language/emitter.js";
-import type { Range } from "../split.js";
+import type { Range } from "../task.js";
 import { type Scheme, schemeFor } from "./scheme.js";
 
 /** A convolution over a batch, rows and columns, with all that decides its rounding. */

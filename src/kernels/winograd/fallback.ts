@@ -2,9 +2,8 @@
 // whose own window holds nothing near the tile's peak is computed again, as a direct sum.
 import { elementAt, tapCount } from "../conv/problem.js";
 import { at, type Emitter, type Word } from "../language/emitter.js";
-import { tree, type Walk, walk } from "../loops.js";
-import { nestCall, spaced, times } from "../nest.js";
-import type { Range } from "../split.js";
+import { type Induction, nestCall, pointerLoop, stridedPointers, times, treeReduce } from "../loops.js";
+import type { Range } from "../task.js";
 import { type Call, floatBits, offsetBy } from "../task.js";
 import { type Design, inputUnder, type Layout, placesOf } from "./design.js";
 
@@ -49,7 +48,7 @@ export function fallbackCall(design: Design, layout: Layout, outputs: Range): Ca
   const itemSteps = [layout.peakStep, 4 * x.strides[0], 4 * y.strides[0], 0, ...(bias ? [0] : [])];
   return nestCall({
     key: `winograd fallback ${schemes.map(({ key }) => key)}${bias ? " onto bias" : ""}`,
-    places: [
+    pointers: [
       layout.peaks,
       elementAt(x, 0, [box[0].start, 0, 0]),
       elementAt(y, outputs.start, [box[0].start, ...places.map(({ start }) => start)]),
@@ -81,10 +80,10 @@ function forEachUnsafePlace(k: Emitter, design: Design, peaks: Word, value: Valu
   const largest = (corner: Word, height: number, width: number): Word => {
     const inRow = (row: Word): Word =>
       times(width - 1, (i) => i + 1).reduce((most, i) => word.max(most, word.load(at(row, 4 * i))), word.load(at(row)));
-    return spaced(k, corner, value("peakRowStep"), height).map(inRow).reduce(word.max);
+    return stridedPointers(k, corner, value("peakRowStep"), height).map(inRow).reduce(word.max);
   };
   const count = (length: Word, first: Word, step: number, each: (index: Word) => void): void => {
-    walk(k, length, [[first, step]], ([index]) => each(index));
+    pointerLoop(k, length, [[first, step]], ([index]) => each(index));
   };
 
   count(value("tiles 0"), word.of(0), down.places, (top) =>
@@ -113,7 +112,9 @@ function copyWindow(k: Emitter, design: Design, place: Word[], [image, window]: 
   const tap = word.of(window);
   const overTaps = (axis: 0 | 1, body: (index: Word) => void): void => {
     const { taps, stride } = design.axes[axis + 1];
-    walk(k, taps, [[word.add(word.mul(place[axis], stride), value(`first ${axis}`)), 1]], ([index]) => body(index));
+    pointerLoop(k, taps, [[word.add(word.mul(place[axis], stride), value(`first ${axis}`)), 1]], ([index]) =>
+      body(index),
+    );
   };
   overTaps(0, (row) =>
     overTaps(1, (column) => {
@@ -123,11 +124,11 @@ function copyWindow(k: Emitter, design: Design, place: Word[], [image, window]: 
       );
       const margin = word.min(margins[0], margins[1]);
       const offsets = AXES.map((axis) => word.mul(indices[axis], value(`inputStep ${axis}`)));
-      const walks: Walk[] = [
+      const walks: Induction[] = [
         [offsets.reduce(word.add, image), () => word.mul(value("channelStep"), k.target.lanes)],
         [tap, stride * k.target.lanes],
       ];
-      walk(k, value("slabs"), walks, ([from, to]) => {
+      pointerLoop(k, value("slabs"), walks, ([from, to]) => {
         const channels = f32.of(0);
         k.when([margin, "gt", 0], () => k.set(channels, f32.load("f32", at(from), { stride: value("channelStep") })));
         f32.store("f32", at(to), channels, { stride });
@@ -142,18 +143,18 @@ function sumWindow(k: Emitter, design: Design, [window, weights, result, biases]
   const { word, f32 } = k;
   const [taps, vectorBytes] = [tapCount(design), 4 * k.target.lanes];
   const panel = word.of(weights);
-  const walks: Walk[] = [[result, () => word.mul(value("outputChannelStep"), k.target.lanes)]];
+  const walks: Induction[] = [[result, () => word.mul(value("outputChannelStep"), k.target.lanes)]];
   if (biases) walks.push([biases, vectorBytes]);
-  walk(k, value("vectors"), walks, ([out, bias]) => {
+  pointerLoop(k, value("vectors"), walks, ([out, bias]) => {
     const sums = times(taps, () => f32.of(0));
-    walk(k, value("channels"), [[window, 4 * taps]], ([channel]) => {
+    pointerLoop(k, value("channels"), [[window, 4 * taps]], ([channel]) => {
       for (const [tap, sum] of sums.entries()) {
         const input = f32.broadcast("f32", at(channel, 4 * tap));
         k.set(sum, f32.mulAdd(input, f32.load("f32", at(panel, tap * vectorBytes)), sum));
       }
       word.advance(panel, taps * vectorBytes);
     });
-    const total = tree(bias ? [...sums, f32.load("f32", at(bias))] : sums, f32.add);
+    const total = treeReduce(bias ? [...sums, f32.load("f32", at(bias))] : sums, f32.add);
     f32.store("f32", at(out), total, { stride: value("outputChannelStep") });
   });
 }

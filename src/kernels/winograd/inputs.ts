@@ -2,8 +2,7 @@ import { elementCount } from "../../dtypes/layout.js";
 import { clear } from "../conv/moves.js";
 import { elementAt, lengthsOf } from "../conv/problem.js";
 import { at, type Floats } from "../language/emitter.js";
-import { walk } from "../loops.js";
-import { nestCall, spaced } from "../nest.js";
+import { nestCall, pointerLoop, stridedPointers } from "../loops.js";
 import type { Call } from "../task.js";
 import { type Design, inputUnder, type Layout } from "./design.js";
 import { transform } from "./scheme.js";
@@ -28,7 +27,7 @@ export function inputCalls(design: Design, layout: Layout): Call[] {
 
   const call = nestCall({
     key: `winograd inputs ${schemes.map(({ key }) => key)} by ${move.width}`,
-    places: [
+    pointers: [
       elementAt(x, 0, [items.start, present[0].start, present[1].start]),
       top * slabRowStep + left * vectorBytes,
       inputs,
@@ -51,9 +50,9 @@ export function inputCalls(design: Design, layout: Layout): Call[] {
     body(k, [image, inside, first, itemPeaks], value) {
       fillSlab(k, move, [image, inside], itemPeaks, value);
       const tile = k.word.of(first);
-      walk(k, value("tileRows"), [[k.scratch, () => value("tileRowStep")]], ([tileRow]) =>
-        walk(k, value("tileColumns"), [[tileRow, columnsApart * vectorBytes]], ([corner]) => {
-          const rows = spaced(k, corner, value("slabRowStep"), schemes[0].reach);
+      pointerLoop(k, value("tileRows"), [[k.scratch, () => value("tileRowStep")]], ([tileRow]) =>
+        pointerLoop(k, value("tileColumns"), [[tileRow, columnsApart * vectorBytes]], ([corner]) => {
+          const rows = stridedPointers(k, corner, value("slabRowStep"), schemes[0].reach);
           const point = k.word.of(tile);
           const load = (row: number, column: number): Floats => k.f32.load("f32", at(rows[row], column * vectorBytes));
           transform(k, [schemes[0].input, schemes[1].input], load, (vector) => {
@@ -74,7 +73,7 @@ function clearSpareTiles({ target, channels, points }: Design, layout: Layout): 
   const tiles = elementCount(lengthsOf(layout.box));
   return nestCall({
     key: "winograd spare tiles",
-    places: [layout.inputs + tiles * vectorBytes],
+    pointers: [layout.inputs + tiles * vectorBytes],
     loops: [
       { count: layout.groups * layout.height - tiles, steps: [vectorBytes] },
       { count: (channels / target.lanes) * points, steps: [layout.inputStep] },

@@ -1,9 +1,8 @@
 // For each few outputs in turn: the weights' points, their products with the input's, and the places that those give.
 import { elementAt, lengthsOf, tapCount } from "../conv/problem.js";
 import { at, CACHE_LINE, type Emitter, type Floats, type Word } from "../language/emitter.js";
-import { type Walk, walk } from "../loops.js";
-import { nestCall, spaced, times } from "../nest.js";
-import type { Range } from "../split.js";
+import { type Induction, nestCall, pointerLoop, stridedPointers, times } from "../loops.js";
+import type { Range } from "../task.js";
 import { type Call, offsetBy } from "../task.js";
 import { type Design, type Layout, placesOf } from "./design.js";
 import { type Scheme, transform } from "./scheme.js";
@@ -52,7 +51,7 @@ export function productCall(design: Design, layout: Layout, outputs: Range): Cal
   const steps = [together * rowBytes, 4 * together * y.channelStride, ...(bias ? [4 * together] : [])];
   return nestCall({
     key: `winograd products ${schemes.map(({ key }) => key)} ${height}x${width} by ${move.width}${bias ? " onto bias" : ""}`,
-    places: [
+    pointers: [
       offsetBy(design.weights, outputs.start * rowBytes),
       elementAt(y, outputs.start, [box[0].start, ...places.map(({ start }) => start)]),
       ...(bias ? [offsetBy(bias, 4 * outputs.start)] : []),
@@ -62,7 +61,7 @@ export function productCall(design: Design, layout: Layout, outputs: Range): Cal
     body(k, [panels, ...results], value) {
       const taps = k.word.of(panels);
       const done = k.word.of(0);
-      walk(k, value("blocks"), [[inScratch(k, value("inputs")), () => value("blockStep")]], ([block]) => {
+      pointerLoop(k, value("blocks"), [[inScratch(k, value("inputs")), () => value("blockStep")]], ([block]) => {
         transformWeights(k, design, taps, value);
         multiply(k, design, height, block, done, value);
         k.word.advance(done, 1);
@@ -79,13 +78,13 @@ function transformWeights(k: Emitter, design: Design, taps: Word, value: Values)
   const { schemes, width } = design;
   const vectorBytes = 4 * k.target.lanes;
   const channelBytes = tapCount(design) * vectorBytes;
-  walk(k, value("depth"), [[inScratch(k, value("weights")), width * vectorBytes]], ([channel]) => {
+  pointerLoop(k, value("depth"), [[inScratch(k, value("weights")), width * vectorBytes]], ([channel]) => {
     const step = value("weightStep");
-    const walks: Walk[] = [
+    const walks: Induction[] = [
       [taps, () => value("panelStep")],
       [channel, vectorBytes],
     ];
-    walk(k, width, walks, ([panel, first]) => {
+    pointerLoop(k, width, walks, ([panel, first]) => {
       for (let line = 0; line < channelBytes; line += CACHE_LINE) k.prefetch(at(panel, WEIGHTS_AHEAD + line));
       const point = k.word.of(first);
       const across = schemes[1].taps[0].length;
@@ -106,15 +105,15 @@ function multiply(k: Emitter, design: Design, height: number, block: Word, done:
   const tileBytes = height * 4 * k.target.lanes;
   const [inputs, sums] = [k.word.of(block), inScratch(k, value("sums"))];
   const shared = (point: Word, { taps }: Scheme): Word => k.word.min(point, taps.length - 1);
-  walk(k, down.points, [[k.word.of(0), 1]], ([row]) =>
-    walk(k, across.points, [[k.word.of(0), 1]], ([column]) => {
+  pointerLoop(k, down.points, [[k.word.of(0), 1]], ([row]) =>
+    pointerLoop(k, across.points, [[k.word.of(0), 1]], ([column]) => {
       const point = k.word.add(k.word.mul(shared(row, down), across.taps.length), shared(column, across));
       const weights = k.word.add(k.word.mul(point, value("weightStep")), inScratch(k, value("weights")));
-      const walks: Walk[] = [
+      const walks: Induction[] = [
         [inputs, tileBytes],
         [sums, tileBytes * design.width],
       ];
-      walk(k, value("groups"), walks, ([tiles, out]) => {
+      pointerLoop(k, value("groups"), walks, ([tiles, out]) => {
         const products = sumOverChannels(k, height, design.width, [tiles, weights], value);
         const store = (adding: boolean) => (): void => {
           for (const [i, sum] of products.entries()) {
@@ -149,11 +148,11 @@ function sumOverChannels(k: Emitter, height: number, width: number, starts: Word
       }
     }
   };
-  const walks: Walk[] = [
+  const walks: Induction[] = [
     [starts[0], () => value("slabStep")],
     [starts[1], lanes * width * vectorBytes],
   ];
-  walk(k, value("slabs"), walks, addSlab, { hot: true });
+  pointerLoop(k, value("slabs"), walks, addSlab, { hot: true });
   return sums.flat();
 }
 
@@ -162,17 +161,17 @@ function storePlaces(k: Emitter, { schemes, width }: Design, move: Move, results
   const vectorBytes = 4 * k.target.lanes;
   const [down, across] = schemes;
   const [y, biases] = results;
-  const walks: Walk[] = [
+  const walks: Induction[] = [
     [inScratch(k, value("sums")), vectorBytes],
     [y, () => value("vectorStep")],
   ];
   if (biases) walks.push([biases, vectorBytes]);
-  walk(k, width, walks, ([first, images, bias]) => {
+  pointerLoop(k, width, walks, ([first, images, bias]) => {
     const tile = k.word.of(first);
     const storeTile = ([corner]: Word[]): void => {
       const step = value("sumStep");
       // Each row of places reads the sums anew, from the first cache: there are too many for the registers.
-      const rows = spaced(k, tile, k.word.mul(step, across.points), down.points);
+      const rows = stridedPointers(k, tile, k.word.mul(step, across.points), down.points);
       const load = (row: number, column: number): Floats =>
         k.f32.load("f32", at(column === 0 ? rows[row] : k.word.add(k.word.mul(step, column), rows[row])));
       const line = k.word.of(corner);
@@ -182,9 +181,12 @@ function storePlaces(k: Emitter, { schemes, width }: Design, move: Move, results
       });
       k.word.advance(tile, width * vectorBytes);
     };
-    walk(k, value("items"), [[images, () => value("itemStep")]], ([image]) => {
-      walk(k, value("tileRows"), [[k.scratch, () => k.word.mul(value("slabRowStep"), down.places)]], ([tileRow]) =>
-        walk(k, value("tileColumns"), [[tileRow, across.places * vectorBytes]], storeTile),
+    pointerLoop(k, value("items"), [[images, () => value("itemStep")]], ([image]) => {
+      pointerLoop(
+        k,
+        value("tileRows"),
+        [[k.scratch, () => k.word.mul(value("slabRowStep"), down.places)]],
+        ([tileRow]) => pointerLoop(k, value("tileColumns"), [[tileRow, across.places * vectorBytes]], storeTile),
       );
       emptySlab(k, move, [image, k.scratch], value);
     });

@@ -2,7 +2,7 @@
 // points are multiplied in pairs, and sums of those products are the tile's places.
 import type { Axis } from "../conv/problem.js";
 import type { Emitter, Floats } from "../language/emitter.js";
-import { times } from "../nest.js";
+import { times } from "../loops.js";
 
 export type Matrix = readonly (readonly number[])[];
 

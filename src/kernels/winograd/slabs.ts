@@ -1,8 +1,7 @@
 // A slab is a rectangle of an image in scratch memory, with a vector of adjacent channels at each element.
 import { type Address, at, type Emitter, type Floats, type Ints, type Word } from "../language/emitter.js";
-import { type Walk, walk } from "../loops.js";
-import { foldLanes } from "../math.js";
-import { times } from "../nest.js";
+import { type Induction, pointerLoop, times } from "../loops.js";
+import { reduceLanes } from "../math.js";
 
 /** The run-time values of a move between an image and a slab. Steps are in bytes. */
 export type MoveValue = "rows" | "columns" | "squares" | "channelStep" | "rowStep" | "columnStep" | "slabRowStep";
@@ -31,18 +30,18 @@ const BYTES_AHEAD = 256;
 type Values = (name: MoveValue) => Word;
 
 function overRows(k: Emitter, [image, slab]: Word[], value: Values, body: (row: Word[]) => void): void {
-  const walks: Walk[] = [
+  const walks: Induction[] = [
     [image, () => value("rowStep")],
     [slab, () => value("slabRowStep")],
   ];
-  walk(k, value("rows"), walks, body);
+  pointerLoop(k, value("rows"), walks, body);
 }
 
 /** The last square of a row overlaps the one before it, so that only short rows need partial vectors. */
 function overSquares(k: Emitter, width: number, starts: Word[], value: Values, body: (at: Word[]) => void): void {
   const { lanes } = k.target;
   overRows(k, starts, value, ([image, slab]) =>
-    walk(k, value("squares"), [[k.word.of(0), lanes]], ([next]) => {
+    pointerLoop(k, value("squares"), [[k.word.of(0), lanes]], ([next]) => {
       const column = k.word.min(next, k.word.sub(value("columns"), width));
       body([k.word.add(k.word.mul(column, 4), image), k.word.add(k.word.mul(column, 4 * lanes), slab)]);
     }),
@@ -57,15 +56,15 @@ export function fillSlab(k: Emitter, { width }: Move, starts: Word[], peaks: Wor
     at(k.word.add(k.word.shiftRight(k.word.sub(slab, k.scratch), Math.log2(lanes)), peaks));
   if (width === 0) {
     overRows(k, starts, value, ([imageRow, slabRow]) => {
-      const walks: Walk[] = [
+      const walks: Induction[] = [
         [imageRow, value("columnStep")],
         [slabRow, 4 * lanes],
       ];
-      walk(k, value("columns"), walks, ([image, slab]) => {
+      pointerLoop(k, value("columns"), walks, ([image, slab]) => {
         const channels = k.f32.load("f32", at(image), { stride: value("channelStep") });
         k.f32.store("f32", at(slab), channels);
         const peak = peakAt(slab);
-        const largest = foldLanes(k, magnitude(channels), k.i32.max);
+        const largest = reduceLanes(k, magnitude(channels), k.i32.max);
         k.i32.store("i32", peak, k.i32.max(largest, k.i32.broadcast("i32", peak)), { lanes: 1 });
       });
     });

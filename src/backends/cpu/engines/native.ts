@@ -3,7 +3,7 @@ import { environmentVariableIfAllowed } from "../../../base/host/environment.js"
 import { loadNativeHost, type NativeHost, type Unavailable } from "../../../base/host/native.js";
 import { show } from "../../../base/values.js";
 import { at, type Emitter, type Target } from "../../../kernels/language/emitter.js";
-import { times } from "../../../kernels/nest.js";
+import { times } from "../../../kernels/loops.js";
 import { neon, neonDot } from "../../../kernels/targets/arm64/neon.js";
 import { trampoline as arm64Trampoline } from "../../../kernels/targets/arm64/stubs.js";
 import { avx2, avxVnni } from "../../../kernels/targets/x64/avx2.js";

@@ -1,15 +1,15 @@
 import type { Node, Op } from "../../../graph/node.js";
 import type { Target } from "../../../kernels/language/emitter.js";
 import type { Work } from "../../../kernels/task.js";
-import type { Located } from "../../operands.js";
+import type { SegmentContext } from "../../operands.js";
 
-export interface Context extends Located {
+export interface StepContext extends SegmentContext {
   readonly target: Target;
   readonly threads: number;
 }
 
 /** How the CPU backends compute an op that has a kernel of its own. */
-export interface Rule<Attrs = unknown> {
+export interface CpuRule<Attrs = unknown> {
   readonly op: Op<Attrs>;
   /** Puts the operands in a form that the kernel takes. */
   lower?(node: Node<Attrs>, target: Target): Node;
@@ -21,12 +21,5 @@ export interface Rule<Attrs = unknown> {
     /** The rows that the kernel takes it as, if not its own; undefined if this node cannot take it packed. */
     matrix?(node: Node<Attrs>): Node | undefined;
   };
-  work(node: Node<Attrs>, context: Context): Work;
-}
-
-export function together(works: readonly Work[]): Work {
-  return {
-    tasks: works.flatMap((work) => work.tasks),
-    scratchBytes: works.reduce((most, work) => Math.max(most, work.scratchBytes), 0),
-  };
+  work(node: Node<Attrs>, context: StepContext): Work;
 }

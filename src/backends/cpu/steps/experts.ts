@@ -3,12 +3,13 @@ import { apply, type Node, type Op } from "../../../graph/node.js";
 import { expertMatmul } from "../../../kernels/matmul/experts.js";
 import { hasMatmul } from "../../../kernels/matmul/index.js";
 import { route, routesFor } from "../../../kernels/matmul/routes.js";
+import { mergeWork } from "../../../kernels/task.js";
 import { contiguous } from "../../../ops/cast.js";
 import { expertCost, expertDotOp } from "../../../ops/experts.js";
 import { takeRows } from "../../../ops/rows.js";
 import { reshape, slice } from "../../../ops/views.js";
-import { pointerTo, wholeBlocks } from "../../operands.js";
-import { type Rule, together } from "./context.js";
+import { blockAligned, pointerTo } from "../../operands.js";
+import type { CpuRule } from "./context.js";
 import { activationsFor, weightMatrix } from "./products.js";
 
 /** Its setting is the number of experts. As a node, it is shared by the products that use the same ids. */
@@ -26,11 +27,11 @@ const groupedDotOp: Op<undefined> = {
   cost: expertCost,
 };
 
-export const expertDotRule: Rule<undefined> = {
+export const expertDotRule: CpuRule<undefined> = {
   op: expertDotOp,
   lower(node, target) {
     const [x, weights, ids] = node.inputs;
-    const experts = wholeBlocks(weights);
+    const experts = blockAligned(weights);
     if (node.dtype !== "f32" || !hasMatmul(experts.dtype)) return node;
     const routes = apply(routeOp, [contiguous(ids)], experts.shape[0]);
     const { sources, places } = routesFor(ids.size, experts.shape[0]);
@@ -40,10 +41,10 @@ export const expertDotRule: Rule<undefined> = {
   },
   // Only the lowered form has kernels.
   supports: () => false,
-  work: () => together([]),
+  work: () => mergeWork([]),
 };
 
-export const routeRule: Rule<number> = {
+export const routeRule: CpuRule<number> = {
   op: routeOp,
   supports: () => true,
   work(node, context) {
@@ -53,7 +54,7 @@ export const routeRule: Rule<number> = {
   },
 };
 
-export const groupedDotRule: Rule<undefined> = {
+export const groupedDotRule: CpuRule<undefined> = {
   op: groupedDotOp,
   weight: { input: 1, wantsPacked: true },
   supports: ({ inputs: [, experts] }) => isBlockAligned(experts, experts.dtype),

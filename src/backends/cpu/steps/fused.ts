@@ -8,7 +8,7 @@ import { spacingOf } from "../../../kernels/map/walk.js";
 import { offsetBy, type Work } from "../../../kernels/task.js";
 import type { Domain, Step } from "../../../plan/step.js";
 import { mapProblem, withMergedAxes } from "../../map-problem.js";
-import type { Context } from "./context.js";
+import type { StepContext } from "./context.js";
 
 /** A flipped last axis of two, as in RoPE, is read in order and swapped in the register, so that it can merge. */
 function withSwappedPairs(problem: MapProblem): MapProblem {
@@ -49,7 +49,7 @@ function bestLanesAxis({ shape, streams }: MapProblem, target: Target): number {
 const SHORTEST_TRANSPOSED = 8;
 
 /** A plain copy that turns a large enough matrix has a kernel of its own. */
-function asTranspose(problem: MapProblem, { target, threads }: Context): Work | undefined {
+function asTranspose(problem: MapProblem, { target, threads }: StepContext): Work | undefined {
   const { shape, streams, terms } = problem;
   const isCopy = terms.every(
     (term) => term.type === "f32" && (term.kind === "load" || (term.kind === "scalar" && term.name === "copy")),
@@ -63,7 +63,7 @@ function asTranspose(problem: MapProblem, { target, threads }: Context): Work | 
   return transposeWork(target, turned.shape, turned.streams[0], turned.streams[1], threads);
 }
 
-export function fusedWork(step: Step, domain: Domain, context: Context): Work {
+export function fusedWork(step: Step, domain: Domain, context: StepContext): Work {
   const { target, threads } = context;
   const problem = withMergedAxes(withSwappedPairs(mapProblem(step, domain, context)));
   return (

@@ -13,8 +13,8 @@ import type { Work } from "../../../kernels/task.js";
 import { dotOp } from "../../../ops/matmul.js";
 import { expand, reshape, transpose } from "../../../ops/views.js";
 import { slotOp } from "../../../plan/simplify.js";
-import { hasAdjacentRows, inRows, pointerTo, wholeBlocks, withoutRepeats } from "../../operands.js";
-import type { Context, Rule } from "./context.js";
+import { blockAligned, hasContiguousRows, pointerTo, withContiguousRows, withoutBroadcast } from "../../operands.js";
+import type { CpuRule, StepContext } from "./context.js";
 
 interface Quantizing {
   readonly weightType: DType;
@@ -47,20 +47,20 @@ function isTurned(b: Node): boolean {
 
 /** The rows of `x`, in the form that this weight multiplies. */
 export function activationsFor(x: Node, weight: Node, target: Target): Node {
-  const a = inRows(x, ["f32"]);
+  const a = withContiguousRows(x, ["f32"]);
   if (!isQuantized(weight.dtype)) return a;
-  const distinct = withoutRepeats(a, 2);
+  const distinct = withoutBroadcast(a, 2);
   const depth = a.shape[a.rank - 1];
   const { rowBytes } = activationFormat(target, weight.dtype, depth);
   const rows = apply(quantizeOp, [reshape(distinct, [-1, depth])], { weightType: weight.dtype, rowBytes });
   return expand(reshape(rows, distinct.shape.with(-1, rowBytes)), a.shape.with(-1, rowBytes));
 }
 
-export function weightMatrix(b: Node, context: Context): Matrix {
+export function weightMatrix(b: Node, context: StepContext): Matrix {
   return { dtype: b.dtype, pointer: pointerTo(b, context), strides: b.strides, packed: context.segment.isPacked(b) };
 }
 
-function product(node: Node, aStrides: readonly number[], b: Matrix, depth: number, context: Context): Work {
+function product(node: Node, aStrides: readonly number[], b: Matrix, depth: number, context: StepContext): Work {
   const [a] = node.inputs;
   const problem = {
     batch: node.shape.slice(0, -2),
@@ -74,31 +74,31 @@ function product(node: Node, aStrides: readonly number[], b: Matrix, depth: numb
   return matmul(context.target, problem, context.threads);
 }
 
-function floatProduct(node: Node, b: Matrix, context: Context): Work {
+function floatProduct(node: Node, b: Matrix, context: StepContext): Work {
   const [a] = node.inputs;
   return product(node, a.strides.with(-1, 1), b, a.shape[a.rank - 1], context);
 }
 
 const weight = { input: 1, wantsPacked: true };
 
-export const dotRule: Rule<undefined> = {
+export const dotRule: CpuRule<undefined> = {
   op: dotOp,
   weight,
   lower(node, target) {
     if (node.dtype !== "f32") return node;
     const [a, given] = node.inputs;
-    if (isTurned(given)) return apply(turnedDotOp, [inRows(a, ["f32"]), transpose(given)]);
-    const b = wholeBlocks(given);
+    if (isTurned(given)) return apply(turnedDotOp, [withContiguousRows(a, ["f32"]), transpose(given)]);
+    const b = blockAligned(given);
     if (!hasMatmul(b.dtype)) return node;
     const inputs = [activationsFor(a, b, target), b];
     return isQuantized(b.dtype) ? apply(quantizedDotOp, inputs) : node.withInputs(inputs);
   },
   supports: ({ inputs: [a, b] }) =>
-    a.dtype === "f32" && hasAdjacentRows(a) && hasMatmul(b.dtype) && !isQuantized(b.dtype),
+    a.dtype === "f32" && hasContiguousRows(a) && hasMatmul(b.dtype) && !isQuantized(b.dtype),
   work: (node, context) => floatProduct(node, weightMatrix(node.inputs[1], context), context),
 };
 
-export const turnedDotRule: Rule<undefined> = {
+export const turnedDotRule: CpuRule<undefined> = {
   op: turnedDotOp,
   weight: { input: 1, wantsPacked: false },
   supports: () => true,
@@ -108,7 +108,7 @@ export const turnedDotRule: Rule<undefined> = {
   },
 };
 
-export const quantizedDotRule: Rule<undefined> = {
+export const quantizedDotRule: CpuRule<undefined> = {
   op: quantizedDotOp,
   weight,
   supports: ({ inputs: [, b] }) => isBlockAligned(b, b.dtype),
@@ -119,7 +119,7 @@ export const quantizedDotRule: Rule<undefined> = {
   },
 };
 
-export const quantizeRule: Rule<Quantizing> = {
+export const quantizeRule: CpuRule<Quantizing> = {
   op: quantizeOp,
   supports: () => true,
   work(node, context) {

@@ -1,24 +1,257 @@
+import { type DType, isQuantized } from "../../../dtypes/layout.js";
+import type { Shape } from "../../../graph/layout.js";
+import { forEachOffset, isBlockAligned, padShape } from "../../../graph/layout.js";
 import type { Node, Op } from "../../../graph/node.js";
+import { apply } from "../../../graph/node.js";
+import { attention, type Operand } from "../../../kernels/attention/index.js";
+import { convolution, type Geometry, gradientParts, type Images, weightGradient } from "../../../kernels/conv/index.js";
+import { encodeRowsWork } from "../../../kernels/encode/rows.js";
+import type { FloatElement } from "../../../kernels/language/emitter.js";
 import { mapWork } from "../../../kernels/map/index.js";
+import type { Stream } from "../../../kernels/map/problem.js";
+import { type RowsProblem, rowsWork } from "../../../kernels/map/rows.js";
+import { isLaneType, type LaneType } from "../../../kernels/map/values.js";
+import { decodeRows, hasMatmul } from "../../../kernels/matmul/index.js";
+import type { Pointer, Work } from "../../../kernels/task.js";
+import { mergeWork } from "../../../kernels/task.js";
+import { isWinogradWeight, suitsWinograd, winograd } from "../../../kernels/winograd/index.js";
+import { type AttentionAttrs, attentionOp, extrasOf } from "../../../ops/attention-op.js";
+import { cast, contiguous, copyOp } from "../../../ops/cast.js";
+import { type Correlation, correlateOp, type KernelGradient, kernelGradientOp } from "../../../ops/correlation.js";
 import { blankOp } from "../../../ops/leaves.js";
-import { narrowIndicesOp } from "../../../ops/rows.js";
-import { narrowingProblem } from "../../narrowing.js";
-import { attentionRule } from "./attention.js";
-import { type Rule, together } from "./context.js";
-import { correlateRule, kernelGradientRule } from "./convolution.js";
+import type { MapAttrs } from "../../../ops/map.js";
+import { sum } from "../../../ops/reduce.js";
+import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../../ops/rows.js";
+import { placements } from "../../../ops/sliding.js";
+import { reshape } from "../../../ops/views.js";
+import { narrowingProblem } from "../../map-problem.js";
+import { blockAligned, hasContiguousRows, lowerDequantize, pointerTo, withContiguousRows } from "../../operands.js";
+import type { CpuRule, StepContext } from "./context.js";
 import { expertDotRule, groupedDotRule, routeRule } from "./experts.js";
 import { dotRule, quantizedDotRule, quantizeRule, turnedDotRule } from "./products.js";
-import { addRowsRule, dequantizeRule, getRowsRule, setRowsRule } from "./rows.js";
 
-const blankRule: Rule = { op: blankOp, supports: () => true, work: () => together([]) };
+function rowsProblem(table: Node, indices: Node, values: Node, context: StepContext): Omit<RowsProblem, "action"> {
+  const stream = (node: Node, strides: readonly number[]): Stream => ({
+    type: node.dtype as LaneType,
+    pointer: pointerTo(node, context),
+    strides,
+  });
+  return {
+    shape: values.shape,
+    table: stream(table, table.strides.with(-2, 0)),
+    rows: table.shape[table.rank - 2],
+    rowStride: table.strides[table.rank - 2],
+    indices: stream(indices, [...indices.strides, 0]),
+    values: stream(values, values.strides),
+  };
+}
 
-const narrowIndicesRule: Rule = {
+function moveRows(action: RowsProblem["action"], table: Node, indices: Node, values: Node, context: StepContext): Work {
+  return rowsWork(context.target, { action, ...rowsProblem(table, indices, values, context) }, context.threads);
+}
+
+/** Decodes each matrix of a quantised or packed table into `out`: the listed rows, or all of them. */
+function decodeTable(table: Node, indices: Node | undefined, out: Node, context: StepContext): Work {
+  const [rows, depth] = padShape(table.shape, 2).slice(-2);
+  const count = indices?.shape.at(-1) ?? rows;
+  const batch = table.shape.slice(0, -2);
+  const lists: Pointer[] = [];
+  if (indices) forEachOffset({ ...indices, shape: batch }, (offset) => lists.push(pointerTo(indices, context, offset)));
+  const works: Work[] = [];
+  forEachOffset({ shape: batch, strides: table.strides, offset: table.offset }, (offset, item) => {
+    const lookup = {
+      dtype: table.dtype,
+      packed: context.segment.isPacked(table),
+      pointer: pointerTo(table, context, offset),
+      rows,
+      depth,
+      rowStride: rows > 1 ? table.strides[table.rank - 2] : depth,
+      indices: lists[item],
+      count,
+      out: pointerTo(out, context, item * count * depth),
+    };
+    works.push(decodeRows(context.target, lookup, context.threads));
+  });
+  return mergeWork(works);
+}
+
+const canDecode = (table: Node): boolean =>
+  isQuantized(table.dtype) && hasMatmul(table.dtype) && isBlockAligned(table, table.dtype);
+
+export const getRowsRule: CpuRule<undefined> = {
+  op: getRowsOp,
+  weight: { input: 0, wantsPacked: false },
+  lower: (node) => node.withInputs([blockAligned(node.inputs[0]), withContiguousRows(node.inputs[1], ["i32"])]),
+  supports: ({ inputs: [table, indices] }) =>
+    (isLaneType(table.dtype) || canDecode(table)) && hasContiguousRows(indices),
+  work(node, context) {
+    const [table, indices] = node.inputs;
+    const isPlain = isLaneType(table.dtype) && !context.segment.isPacked(table);
+    return isPlain ? moveRows("get", table, indices, node, context) : decodeTable(table, indices, node, context);
+  },
+};
+
+function updateRule(op: CpuRule<undefined>["op"], action: "set" | "add"): CpuRule<undefined> {
+  return {
+    op,
+    supports: (node) =>
+      node.inputs.every((input) => isLaneType(input.dtype)) && !(action === "add" && node.dtype === "bool"),
+    work: (node, context) => moveRows(action, node, node.inputs[1], node.inputs[2], context),
+  };
+}
+
+const setPlainRows = updateRule(setRowsOp, "set");
+const canEncode = (table: Node): boolean => table.dtype === "q8_0" && isBlockAligned(table, table.dtype);
+
+export const setRowsRule: CpuRule<undefined> = {
+  op: setRowsOp,
+  lower: (node) =>
+    canEncode(node) ? node.withInputs(node.inputs.with(2, withContiguousRows(node.inputs[2], ["f32"]))) : node,
+  supports: (node) => canEncode(node) || setPlainRows.supports(node),
+  work(node, context) {
+    if (!canEncode(node)) return setPlainRows.work(node, context);
+    return encodeRowsWork(context.target, rowsProblem(node, node.inputs[1], node.inputs[2], context), context.threads);
+  },
+};
+export const addRowsRule = updateRule(addRowsOp, "add");
+
+export const dequantizeRule: CpuRule<MapAttrs> = {
+  op: copyOp,
+  weight: { input: 0, wantsPacked: false },
+  lower: (node) => lowerDequantize(node, canDecode),
+  supports: (node) => node.dtype === "f32" && canDecode(node.inputs[0]),
+  work: (node, context) => decodeTable(node.inputs[0], undefined, node, context),
+};
+
+const FLOATS = ["f32", "f16", "bf16"] as const;
+
+const asCache = (x: Node): Node => withContiguousRows(x, isQuantized(x.dtype) ? [...FLOATS, x.dtype] : FLOATS);
+
+export const attentionRule: CpuRule<AttentionAttrs> = {
+  op: attentionOp,
+  lower(node) {
+    if (node.dtype !== "f32") return node;
+    const [q, k, v, lengths, ...extras] = node.inputs;
+    return node.withInputs([
+      withContiguousRows(q, ["f32"]),
+      asCache(k),
+      asCache(v),
+      lengths,
+      ...extras.map((each, index) => withContiguousRows(each, node.attrs.extras[index] === "mask" ? FLOATS : ["f32"])),
+    ]);
+  },
+  supports: (node) => node.dtype === "f32",
+  work(node, context) {
+    const [q, k, v, lengths] = node.inputs;
+    const { mask, maskScales, sinks } = extrasOf(node.inputs, node.attrs);
+    const operand = <Type extends DType = FloatElement>(x: Node): Operand<Type> => ({
+      dtype: x.dtype as Type,
+      pointer: pointerTo(x, context),
+      strides: x.strides.with(-1, 1),
+    });
+    const [batch, heads, queries, depth] = q.shape;
+    const problem = {
+      ...node.attrs,
+      batch,
+      heads,
+      groups: k.shape[1],
+      queries,
+      keys: k.shape[2],
+      depth,
+      width: v.shape[3],
+      q: operand(q),
+      k: operand<DType>(k),
+      v: operand<DType>(v),
+      lengths: { pointer: pointerTo(lengths, context), strides: lengths.strides },
+      mask: mask && operand(mask),
+      maskScales: maskScales && operand(maskScales),
+      sinks: sinks && operand(sinks),
+      out: pointerTo(node, context),
+    };
+    return attention(context.target, problem, context.threads);
+  },
+};
+
+function geometryOf(input: Shape, outputs: number, { slide, groups }: Correlation): Geometry {
+  const batch = { extent: input[0], places: input[0], taps: 1, stride: 1, dilation: 1, before: 0 };
+  const spatial = placements(input, slide).map((places, axis) => ({
+    extent: input[2 + axis],
+    places,
+    taps: slide.kernel[axis],
+    stride: slide.stride[axis],
+    dilation: slide.dilation[axis],
+    before: slide.padding[axis][0],
+  }));
+  return { axes: [batch, ...spatial], groups, channels: input[1] / groups, outputs: outputs / groups };
+}
+
+function images(x: Node, context: StepContext): Images {
+  return { pointer: pointerTo(x, context), strides: x.strides.toSpliced(1, 1), channelStride: x.strides[1] };
+}
+
+const inF32 = (x: Node): Node => cast(blockAligned(x), "f32");
+
+export const correlateRule: CpuRule<Correlation> = {
+  op: correlateOp,
+  weight: {
+    input: 1,
+    wantsPacked: true,
+    matrix({ inputs: [x, weight], attrs }) {
+      const suits = isWinogradWeight(weight.shape) && suitsWinograd(geometryOf(x.shape, weight.shape[0], attrs));
+      return suits ? reshape(weight, [weight.shape[0], -1]) : undefined;
+    },
+  },
+  lower(node) {
+    if (node.dtype !== "f32") return node;
+    const [x, ...parameters] = node.inputs.map(inF32);
+    return node.withInputs([x, ...parameters.map(contiguous)]);
+  },
+  supports: (node) => node.dtype === "f32",
+  work(node, context) {
+    const [x, weight, bias] = node.inputs;
+    const problem = {
+      ...geometryOf(x.shape, node.shape[1], node.attrs),
+      x: images(x, context),
+      weights: pointerTo(weight, context),
+      bias: bias && pointerTo(bias, context),
+      y: images(node, context),
+    };
+    const method = context.segment.isPacked(weight) ? winograd : convolution;
+    return method(context.target, problem, context.threads);
+  },
+};
+
+export const kernelGradientRule: CpuRule<KernelGradient> = {
+  op: kernelGradientOp,
+  lower(node, target) {
+    if (node.dtype !== "f32") return node;
+    const [x, y] = node.inputs.map(inF32);
+    const parts = gradientParts(target, geometryOf(x.shape, y.shape[1], node.attrs)).length;
+    const partial = apply(kernelGradientOp, [x, y], { ...node.attrs, parts });
+    return parts === 1 ? partial : sum(partial, 0, true);
+  },
+  supports: (node) => node.dtype === "f32",
+  work(node, context) {
+    const [x, y] = node.inputs;
+    const problem = {
+      ...geometryOf(x.shape, y.shape[1], node.attrs),
+      x: images(x, context),
+      y: images(y, context),
+      out: pointerTo(node, context),
+    };
+    return weightGradient(context.target, problem, context.threads);
+  },
+};
+
+const blankRule: CpuRule = { op: blankOp, supports: () => true, work: () => mergeWork([]) };
+
+const narrowIndicesRule: CpuRule = {
   op: narrowIndicesOp,
   supports: () => true,
   work: (node, context) => mapWork(context.target, narrowingProblem(node, context), context.threads),
 };
 
-const RULES = new Map<Op, Rule>(
+const RULES = new Map<Op, CpuRule>(
   [
     blankRule,
     dotRule,
@@ -36,10 +269,10 @@ const RULES = new Map<Op, Rule>(
     attentionRule,
     correlateRule,
     kernelGradientRule,
-  ].map((rule: Rule) => [rule.op, rule]),
+  ].map((rule: CpuRule) => [rule.op, rule]),
 );
 
 /** The rule for a node that is not fused, if the CPU backends have one. */
-export function ruleFor(node: Node): Rule | undefined {
+export function ruleFor(node: Node): CpuRule | undefined {
   return RULES.get(node.op);
 }

@@ -1,5 +1,5 @@
 import { GgmlError } from "../../../base/errors.js";
-import { type Argument, among, type Call, type Kernel, type Pointer } from "../../../kernels/task.js";
+import { type Argument, type Call, type Kernel, type Pointer, resolvePointer } from "../../../kernels/task.js";
 import { allocate, type Block, wasmAddressOf } from "../../memory/heap.js";
 import { CELL } from "../engines/invoke.js";
 import type { KernelCache } from "../engines/kernel-cache.js";
@@ -87,7 +87,7 @@ export class Table {
     }
   }
 
-  #writeCall(start: number, task: StagedTask, { kernel, args, places }: Call): number {
+  #writeCall(start: number, task: StagedTask, { kernel, args, bases: places }: Call): number {
     const first = start + CALL.cells;
     const halves = this.#halves;
     for (let index = 0; index < args.length; index++) {
@@ -97,7 +97,7 @@ export class Table {
         halves[2 * (first + index)] = given;
         halves[2 * (first + index) + 1] = given >> 31;
       } else {
-        const argument = typeof given === "number" ? given : among(task.places, among(places, given));
+        const argument = typeof given === "number" ? given : resolvePointer(task.places, resolvePointer(places, given));
         this.#writeOther(first + index, argument, kernel);
       }
     }

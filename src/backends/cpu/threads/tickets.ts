@@ -47,7 +47,7 @@ function issueTickets(stages: readonly Stage[], commitFrom: number): Pick<Schedu
   let open: Ticket | undefined;
 
   for (let stage = 0; stage < stages.length; stage++) {
-    const { tasks, places } = stages[stage].work;
+    const { tasks, bases: places } = stages[stage].work;
     if (stage === commitFrom) {
       commit = tickets.length;
       open = undefined;
