@@ -1,19 +1,38 @@
 /** `ggml-ts/models`: networks for text, embeddings and speech, with their tokenizers, and LoRA. */
+export {
+  type AudioSource,
+  openRecording,
+  type Recording,
+  type RecordingOptions,
+  type Samples,
+} from "../formats/audio/open.js";
+export * from "./architecture.js";
 export type { Chat, ChatOptions } from "./chat.js";
-export * from "./embeddings/index.js";
+export {
+  type EmbeddingModel,
+  type EmbedOptions,
+  type LoadEmbeddingModelOptions,
+  loadEmbeddingModel,
+  type Pooling,
+} from "./embeddings.js";
+export { loadTokenizer } from "./files.js";
 export type { GenerateOptions, Generation, GenerationSummary, Piece } from "./generation.js";
-export { type LoadModelOptions, loadModel } from "./load.js";
-export * from "./lora/index.js";
-export type { LanguageModel } from "./model.js";
-export type { LoadNetworkOptions } from "./network.js";
+export { type LoadNetworkOptions, registerArchitecture } from "./load.js";
+export type { TrainingData, TrainingExample } from "./lora/examples.js";
+export { type FinetuneResult, finetune } from "./lora/finetune.js";
+export type { FinetuneCheckpointOptions, FinetuneOptions, FinetuneStep, Validation } from "./lora/options.js";
+export { type LanguageModel, type LoadModelOptions, loadModel } from "./model.js";
 export { type PerplexityEstimate, type PerplexityOptions, perplexity } from "./perplexity.js";
-export * from "./porting.js";
-export { registerArchitecture } from "./registry.js";
 export type { SamplingOptions } from "./sampler.js";
 export type { FeedOptions, Session, SessionOptions } from "./session.js";
-export * from "./speech/index.js";
+export {
+  type FrameLogits,
+  type ListenOptions,
+  loadSpeechModel,
+  type SpeechModel,
+  type TranscribeOptions,
+} from "./speech/model.js";
 export type { EncodeChatOptions } from "./tokenizers/chat/encoder.js";
 export type { ChatMessage, ChatTextPart } from "./tokenizers/chat/messages.js";
-export { loadTokenizer } from "./tokenizers/load.js";
 export type { TextStream, Tokenizer } from "./tokenizers/tokenizer.js";
-export type { WeightType } from "./weights/precision.js";
+export type { WeightType } from "./weights/load.js";

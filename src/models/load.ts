@@ -1,75 +1,149 @@
-import { Config } from "../formats/transformers/config.js";
-import { defaultsFromGguf, defaultsFromJson, type GenerationDefaults } from "../formats/transformers/generation.js";
-import { type FileSource, openGguf } from "../gguf.js";
-import { type Device, GgmlError } from "../index.js";
-import { checkNumber, checkOptions } from "./checks.js";
-import { applyAdapter, checkAdapter } from "./lora/adapter-file.js";
-import { LanguageModel } from "./model.js";
-import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork } from "./network.js";
-import type { ModelFiles } from "./sources/model-files.js";
+// What loading a model involves, whatever its job.
+import { show } from "../base/values.js";
+import type { FileSource } from "../gguf.js";
+import { type Device, GgmlError, type Weights } from "../index.js";
+import type { Architecture, Checkpoint } from "./architecture.js";
+import { bert } from "./architectures/bert.js";
+import { gpt2 } from "./architectures/gpt2.js";
+import { llama, qwen2, qwen3 } from "./architectures/llama.js";
+import { wav2vec2 } from "./architectures/wav2vec2.js";
+import { checkChoice, checkInteger, checkOptions } from "./checks.js";
+import type { ModelFiles } from "./files.js";
+import { openModelFiles } from "./files.js";
+import { WEIGHT_TYPES, WeightLoader, type WeightType } from "./weights/load.js";
+import type { LinearLayers, WeightTree } from "./weights/stored.js";
 
-export interface LoadModelOptions extends LoadNetworkOptions {
-  /** A LoRA adapter in llama.cpp's GGUF format, such as `finetune` makes. The model's own weights stay as they are. */
-  readonly lora?: FileSource;
-  /** Multiplies what the adapter adds. The default is 1. */
-  readonly loraScale?: number;
+export interface LoadNetworkOptions {
+  /** Converts the matrices while they load. By default they stay as they are stored. */
+  readonly type?: WeightType;
+  /** On a GPU device, how many of the last layers run there. The rest run on the CPU. The default is all. */
+  readonly gpuLayers?: number;
+  /** Aborting rejects the call with the code ABORTED, and leaves nothing on the device. */
+  readonly signal?: AbortSignal;
+  /** Counts bytes: those of `file` while it downloads, and then, with no `file`, those put on the device. */
+  readonly onProgress?: (progress: { readonly file?: string; readonly loaded: number; readonly total: number }) => void;
 }
+
+/** @internal */
+export const LOAD_OPTIONS = ["type", "gpuLayers", "signal", "onProgress"] as const;
+
+/** @internal */
+export interface LoadedNetwork<Network> {
+  readonly device: Device;
+  readonly architecture: string;
+  readonly network: Network;
+  readonly gpuLayers: number;
+  readonly weights: readonly Weights[];
+  readonly linearLayers: LinearLayers;
+}
+
+type NetworkFor<J extends Job> = Awaited<ReturnType<NonNullable<Architecture[J]>>>;
 
 /**
- * Loads a language model from a GGUF file (whatever `openGguf` takes), a Hugging Face folder or `hf:owner/name`.
- * @example const model = await loadModel(await openDevice(), "hf:openai-community/gpt2", { type: "q8_0" });
+ * @internal
+ * @param readRest Reads the job's small files, such as the tokenizer. A fault in them costs no large download.
  */
-export async function loadModel(
+export async function loadNetwork<J extends Job, Rest>(
   device: Device,
   source: FileSource,
-  options: LoadModelOptions = {},
-): Promise<LanguageModel> {
-  options = checkOptions(options, [...LOAD_OPTIONS, "lora", "loraScale"]);
-  const { lora, loraScale = 1, signal, onProgress } = options;
-  checkNumber("loraScale", loraScale, 0);
-  if (lora === undefined && options.loraScale !== undefined) {
-    throw new GgmlError("ARGUMENT", "loraScale scales an adapter, but no lora was given");
+  job: J,
+  { type, gpuLayers, signal, onProgress }: LoadNetworkOptions,
+  readRest: (files: ModelFiles) => Promise<Rest>,
+): Promise<LoadedNetwork<NetworkFor<J>> & Rest> {
+  if (typeof device?.compile !== "function") {
+    throw new GgmlError("ARGUMENT", "a model is loaded with a device first, such as await openDevice()");
   }
-  const adapter = lora === undefined ? undefined : await openGguf(lora, { signal, onProgress });
+  if (type !== undefined) checkChoice("type", type, WEIGHT_TYPES);
+  if (gpuLayers !== undefined && checkInteger("gpuLayers", gpuLayers, 0) > 0 && device.info.backend !== "webgpu") {
+    throw new GgmlError("ARGUMENT", `gpuLayers needs the webgpu backend, and this device is ${device.info.backend}`);
+  }
+  const onGpu = gpuLayers ?? Number.POSITIVE_INFINITY;
+  const files = await openModelFiles(source, { signal, onProgress });
+  const { architecture, config, ggufShapes, checkUnused } = files;
+  const loader = new WeightLoader(device, ggufShapes !== undefined, onGpu);
   try {
-    const parts = await loadNetwork(device, source, "language", options, async (files) => {
-      if (adapter) checkAdapter(adapter, files.architecture);
-      const tokenizer = await files.tokenizer();
-      return {
-        defaults: await readDefaults(files),
-        settings: settingsOf(files),
-        tokenizer,
-        isCausal: files.isCausal(),
-        startToken: files.startToken,
-        endTokens: [...new Set([...files.endTokens, ...tokenizer.endTokens])],
-      };
-    });
-    if (adapter === undefined) return new LanguageModel(parts);
-    const factors = await applyAdapter(parts, adapter, loraScale, { signal }).catch(async (error) => {
-      await Promise.all(parts.weights.map((each) => each.dispose()));
-      throw error;
-    });
-    return new LanguageModel({ ...parts, weights: [...parts.weights, factors] });
+    const build = builderFor(architecture, job);
+    const rest = await readRest(files);
+    // The architecture asks for its weights once it has accepted the config.
+    const load = async (tree: WeightTree, options: Parameters<Checkpoint["load"]>[1] = {}): Promise<unknown> => {
+      const { optionalPrefix = "", ignore } = checkOptions(options, ["optionalPrefix", "ignore"]);
+      if (ignore !== undefined && !(Array.isArray(ignore) && ignore.every((each) => each instanceof RegExp))) {
+        throw new GgmlError("ARGUMENT", `ignore must be an array of regular expressions, not ${show(ignore)}`);
+      }
+      return loader.load(await files.weights(), tree, {
+        type,
+        optionalPrefix,
+        ignore,
+        needsHead: job === "language",
+        checkUnused,
+        signal,
+        onProgress,
+      });
+    };
+    const network = (await build({ config, ggufShapes, load } as Checkpoint)) as NetworkFor<J>;
+    files.checkSettings("contextLength" in network ? network.contextLength : Number.POSITIVE_INFINITY);
+    return {
+      ...rest,
+      device,
+      architecture,
+      network,
+      gpuLayers: onGpu,
+      weights: loader.weights,
+      linearLayers: loader.linearLayers,
+    };
+  } catch (error) {
+    await loader.dispose();
+    throw error;
   } finally {
-    await adapter?.close();
+    await files.close();
   }
 }
 
-async function readDefaults({ folder, metadata, config }: ModelFiles): Promise<GenerationDefaults> {
-  if (metadata) {
-    const values = [...metadata].map(([key, value]) => [key, typeof value === "bigint" ? Number(value) : value]);
-    return defaultsFromGguf(new Config("the GGUF file", Object.fromEntries(values)));
+export type Job = keyof Architecture;
+
+const USES: Readonly<Record<Job, string>> = {
+  language: 'generate text (loadModel, or "ggml-ts run")',
+  embedding: 'embed text (loadEmbeddingModel, or "ggml-ts embed")',
+  speech: 'transcribe speech (loadSpeechModel, or "ggml-ts transcribe")',
+};
+const JOBS = Object.keys(USES) as Job[];
+
+const architectures = new Map<string, Architecture>([
+  ["gpt2", { language: gpt2 }],
+  ["llama", { language: llama }],
+  ["qwen2", { language: qwen2 }],
+  ["qwen3", { language: qwen3 }],
+  ["bert", { embedding: bert }],
+  ["wav2vec2", { speech: wav2vec2 }],
+]);
+
+/**
+ * Teaches the loaders the models whose `model_type` in config.json, or `general.architecture` in GGUF, is `name`. It
+ * takes the place of any architecture with that name for the same job, so it outlasts one that a release adds.
+ * @example registerArchitecture("olmo", { language: olmo });
+ */
+export function registerArchitecture(name: string, architecture: Architecture): void {
+  if (typeof name !== "string" || name === "") {
+    throw new GgmlError("ARGUMENT", `registerArchitecture takes a name first, not ${show(name)}`);
   }
-  // Older folders keep them in config.json, where transformers still looks.
-  const name = "generation_config.json";
-  return defaultsFromJson((await folder?.has(name)) ? new Config(name, await folder?.json(name)) : config);
+  architecture = checkOptions(architecture, JOBS);
+  const builders = Object.values(architecture);
+  if (builders.length === 0 || builders.some((build) => typeof build !== "function")) {
+    throw new GgmlError("ARGUMENT", `an architecture has a function for one or more of ${JOBS.join(", ")}`);
+  }
+  architectures.set(name, { ...architectures.get(name), ...architecture });
 }
 
-/** What config.json says of how it was saved, or of its tokens, and not of the network. */
-const INCIDENTAL = /^(_.*|transformers_version|architectures|(torch_)?dtype|use_cache|.*_token_id)$/;
-
-function settingsOf({ metadata, architecture, config }: ModelFiles): Record<string, unknown> {
-  const prefix = metadata ? `${architecture}.` : "";
-  const keys = config.keys().flatMap((key) => (key.startsWith(prefix) ? key.slice(prefix.length) : []));
-  return Object.fromEntries(keys.filter((key) => !INCIDENTAL.test(key)).map((key) => [key, config.peek(key)]));
+/** @internal */
+export function builderFor<J extends Job>(name: string, job: J): NonNullable<Architecture[J]> {
+  const architecture = architectures.get(name);
+  const build = architecture?.[job];
+  if (build) return build;
+  const known = [...architectures].filter(([, each]) => each[job]).map(([name]) => show(name));
+  const uses = JOBS.filter((other) => architecture?.[other]).map((other) => USES[other]);
+  const fault = architecture ? `can only ${uses.join(" or ")}` : "is not known; add it with registerArchitecture";
+  throw new GgmlError(
+    "UNSUPPORTED",
+    `the architecture ${show(name)} ${fault}. The ${job} models are ${known.join(", ")}`,
+  );
 }

@@ -6,8 +6,8 @@ import fc from "fast-check";
 import { type GgufMetadata, ggufValue, openGguf, writeGguf } from "ggml-ts/gguf";
 import { loadTokenizer } from "ggml-ts/models";
 import { describe, expect, test } from "vitest";
-import { byteLevelSpelling } from "../../src/models/tokenizers/byte-level.js";
-import { WORD_RULES } from "../../src/models/tokenizers/word-patterns.js";
+import { WORD_RULES } from "../../src/models/tokenizers/pre-tokenizers.js";
+import { byteLevelSpelling } from "../../src/models/tokenizers/subwords.js";
 import { scratchFolder } from "../formats/support.js";
 
 const shared = fileURLToPath(new URL("../../../shared/gguf/vocab/", import.meta.url));

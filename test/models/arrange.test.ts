@@ -1,7 +1,7 @@
 import { tensorsOf } from "ggml-ts/gguf";
 import { expect, test } from "vitest";
 import { tensorFinder } from "../../src/formats/transformers/rearrange.js";
-import { arrange } from "../../src/models/weights/arrange.js";
+import { arrange } from "../../src/models/weights/load.js";
 import { failure } from "./support.js";
 
 const checkpoint = tensorsOf({

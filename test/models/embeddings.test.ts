@@ -3,7 +3,7 @@ import { openDevice } from "ggml-ts";
 import { openSafetensors } from "ggml-ts/gguf";
 import { loadEmbeddingModel, loadModel } from "ggml-ts/models";
 import { afterAll, expect, test } from "vitest";
-import { batchesOf } from "../../src/models/embeddings/batches.js";
+import { batchesOf } from "../../src/models/embeddings.js";
 import { describeEachDevice } from "../support/each-device.js";
 import { edited, failure, fixture, largestDifference } from "./support.js";
 

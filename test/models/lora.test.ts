@@ -4,7 +4,7 @@ import { compare, grad, openDevice } from "ggml-ts";
 import { convertToGguf, type GgufFile, ggufBytes, openGguf, openSafetensors, tensorsOf } from "ggml-ts/gguf";
 import { loadModel } from "ggml-ts/models";
 import { afterAll, describe, expect, test } from "vitest";
-import { type Batch, batchOf, lossOf, tokenWeight } from "../../src/models/lora/objective.js";
+import { type Batch, batchOf, lossOf, tokenWeight } from "../../src/models/lora/training.js";
 import { describeEachDevice } from "../support/each-device.js";
 import { expectedIn, failure, fixture, largestDifference, logitsFor, temporaryFolder } from "./support.js";
 

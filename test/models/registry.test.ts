@@ -15,7 +15,7 @@ afterAll(() => device.dispose());
 test.each(readdirSync(join(source, "models/architectures")))("%s imports only what users can", (name) => {
   const text = readFileSync(join(source, "models/architectures", name), "utf8");
   const imports = [...text.matchAll(/import (?:type )?\{([^}]*)\} from "(.*)"/g)];
-  expect(imports.map(([, , from]) => from)).toEqual(["../../index.js", "../porting.js"]);
+  expect(imports.map(([, , from]) => from)).toEqual(["../../index.js", "../architecture.js"]);
   for (const [i, entry] of [core, models].entries()) {
     const values = imports[i][1].split(",").map((each) => each.trim());
     for (const value of values.filter((each) => each && !each.startsWith("type "))) expect(entry).toHaveProperty(value);
@@ -25,7 +25,7 @@ test.each(readdirSync(join(source, "models/architectures")))("%s imports only wh
 test("a copy of an architecture's file can be registered under a new name", async () => {
   const copy = join(temporaryFolder(), "mine.ts");
   const text = readFileSync(join(source, "models/architectures/llama.ts"), "utf8");
-  writeFileSync(copy, text.replace("../../index.js", "ggml-ts").replace("../porting.js", "ggml-ts/models"));
+  writeFileSync(copy, text.replace("../../index.js", "ggml-ts").replace("../architecture.js", "ggml-ts/models"));
   const folder = edited("qwen3", { "config.json": { model_type: "mine" } });
   await expect(loadModel(device, folder)).rejects.toEqual(failure("UNSUPPORTED", /"mine" is not known.*"qwen3"$/));
 

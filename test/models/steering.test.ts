@@ -2,8 +2,8 @@ import fc from "fast-check";
 import { openDevice } from "ggml-ts";
 import { type GenerateOptions, loadModel } from "ggml-ts/models";
 import { afterAll, describe, expect, test } from "vitest";
+import { StopStrings } from "../../src/models/generation.js";
 import { createSampler } from "../../src/models/sampler.js";
-import { StopStrings } from "../../src/models/stop-strings.js";
 import { EXPECTED, saying } from "./chat-support.js";
 import { collect, failure, fixture } from "./support.js";
 

@@ -1,6 +1,6 @@
 // BERT's encoder, which sentence-embedding models such as MiniLM, E5 and BGE are built on.
 import { attention, layerNorm, type Tensor } from "../../index.js";
-import { type Checkpoint, type Config, type EmbeddingNetwork, type Name, stored } from "../porting.js";
+import { type Checkpoint, type Config, type EmbeddingNetwork, type Name, stored } from "../architecture.js";
 
 interface Settings {
   readonly vocabularySize: number;

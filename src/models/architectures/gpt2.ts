@@ -8,7 +8,7 @@ import {
   type Name,
   stored,
   type TokenEmbedding,
-} from "../porting.js";
+} from "../architecture.js";
 
 interface Settings {
   readonly vocabularySize: number;

@@ -10,7 +10,7 @@ import {
   readRope,
   type StoredLinear,
   stored,
-} from "../porting.js";
+} from "../architecture.js";
 
 interface Variant {
   /** Whether transformers gives a bias to the layer with this name in GGUF. */

@@ -1,6 +1,6 @@
 // wav2vec 2.0 with a CTC head: convolutions turn samples into frames, and a transformer scores letters for each.
 import { attention, conv1d, GgmlError, layerNorm, type Tensor } from "../../index.js";
-import { type Checkpoint, type SpeechNetwork, stored } from "../porting.js";
+import { type Checkpoint, type SpeechNetwork, stored } from "../architecture.js";
 
 export async function wav2vec2({ config, ggufShapes, load }: Checkpoint): Promise<SpeechNetwork> {
   if (ggufShapes) throw new GgmlError("UNSUPPORTED", "wav2vec2 has no GGUF layout; load its Hugging Face folder");

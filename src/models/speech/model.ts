@@ -1,12 +1,14 @@
 import { systemMemory } from "../../base/host/system.js";
 import { type AudioSource, openRecording, type Recording } from "../../formats/audio/open.js";
-import { GgmlError, type Program, type Tensor, zeros } from "../../index.js";
+import { Config } from "../../formats/transformers/config.js";
+import type { FileSource, ModelFolder } from "../../gguf.js";
+import { type Device, GgmlError, type Program, type Tensor, zeros } from "../../index.js";
 import type { SpeechNetwork } from "../architecture.js";
 import { type Checked, checkCallback, checkNumber, checkOptions } from "../checks.js";
-import type { LoadedNetwork } from "../network.js";
-import type { Alphabet } from "./alphabet.js";
-import { bestLetters, CtcDecoder } from "./ctc.js";
-import { seamBetween, windowsOver } from "./windows.js";
+import type { LoadedNetwork } from "../load.js";
+import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork } from "../load.js";
+import type { Alphabet } from "./ctc.js";
+import { bestLetters, CtcDecoder, readAlphabet } from "./ctc.js";
 
 const DEFAULT_WINDOW_SECONDS = 30;
 const LISTEN_OPTIONS = ["windowSeconds", "signal", "onProgress"] as const;
@@ -185,4 +187,107 @@ function normalize(samples: Float32Array): void {
   for (let i = 0; i < samples.length; i++) squares += (samples[i] - mean) ** 2;
   const scale = 1 / Math.sqrt(squares / samples.length + 1e-7);
   for (let i = 0; i < samples.length; i++) samples[i] = (samples[i] - mean) * scale;
+}
+
+const PROCESSOR = "processor_config.json";
+const PREPROCESSOR = "preprocessor_config.json";
+
+/**
+ * Loads a CTC speech recogniser, such as wav2vec2, from a Hugging Face folder or `hf:owner/name`.
+ * @example const model = await loadSpeechModel(await openDevice(), "hf:facebook/wav2vec2-base-960h");
+ */
+export async function loadSpeechModel(
+  device: Device,
+  source: FileSource,
+  options: LoadNetworkOptions = {},
+): Promise<SpeechModel> {
+  options = checkOptions(options, LOAD_OPTIONS);
+  const parts = await loadNetwork(device, source, "speech", options, async ({ folder }) => {
+    if (folder === undefined) {
+      throw new GgmlError("UNSUPPORTED", "speech models have no GGUF layout; load the model's Hugging Face folder");
+    }
+    // A folder's n-gram language model is ignored: it serves beam search, and decoding here is greedy.
+    return { ...(await readPreprocessing(folder)), alphabet: await readAlphabet(folder) };
+  });
+  try {
+    return new SpeechModel(parts);
+  } catch (error) {
+    await Promise.all(parts.weights.map((weights) => weights.dispose()));
+    throw error;
+  }
+}
+
+async function readPreprocessing(folder: ModelFolder): Promise<Preprocessing> {
+  const read = async (name: string): Promise<Config> => new Config(name, await folder.json(name));
+  // Since version 5, transformers saves these settings inside the processor's.
+  const processor = (await folder.has(PROCESSOR)) ? await read(PROCESSOR) : undefined;
+  const config = processor?.has("feature_extractor")
+    ? processor.section("feature_extractor")
+    : await read(PREPROCESSOR);
+  config.choice("feature_extractor_type", ["Wav2Vec2FeatureExtractor"], "Wav2Vec2FeatureExtractor");
+  // The settings for padding are ignored, since a recording is never padded.
+  config.choice("feature_size", [1], 1);
+  return { sampleRate: config.count("sampling_rate", 16_000), normalizes: config.flag("do_normalize", true) };
+}
+
+// A long recording is heard in overlapping windows, since attention and the norms need all of a window at once.
+
+/** In frames from the recording's start. */
+export interface Window {
+  readonly start: number;
+  readonly end: number;
+  /** The frames among which the next window takes over. The last window has none, at its end. */
+  readonly handover: { readonly start: number; readonly end: number };
+}
+
+/** Windows overlap by at least one of this many parts of the longest, and are a whole number of parts long. */
+const PARTS = 6;
+
+/**
+ * The fewest windows of at most `longest` frames that cover a recording. They are equally long and evenly spread, so
+ * that one plan serves them all, none is padded, and none is short of context.
+ */
+export function* windowsOver(frames: number, longest: number): Generator<Window> {
+  const overlap = Math.floor(longest / PARTS);
+  const count = frames <= longest ? Math.min(frames, 1) : Math.ceil((frames - overlap) / (longest - overlap));
+  const part = Math.ceil(longest / PARTS);
+  const length = Math.min(frames, longest, part * Math.ceil((overlap + (frames - overlap) / count) / part));
+  const startOf = (index: number): number => Math.round((index * (frames - length)) / Math.max(1, count - 1));
+  for (let index = 0; index < count; index++) {
+    const [start, end] = [startOf(index), startOf(index) + length];
+    const isLast = index === count - 1;
+    // Frames near a window's edge lack context, so only the middle of an overlap is used.
+    const middle = isLast ? end : Math.floor((startOf(index + 1) + end) / 2);
+    const reach = isLast ? 0 : Math.floor(overlap / 4);
+    yield { start, end, handover: { start: middle - reach, end: middle + reach } };
+  }
+}
+
+/**
+ * Where the later of two windows takes over, given the best letters of both for the same frames.
+ *
+ * Two windows can put one letter a frame or two apart, and a cut between those frames would lose it or double it. So
+ * the cut goes on a frame where they agree, with the most letters around it that they spell alike: one frame alone
+ * could be the first L of "ALL" in one window, and the second in the other. Ties go to a word's end, then the middle.
+ */
+export function seamBetween(
+  earlier: readonly string[],
+  later: readonly string[],
+  { blank, delimiter }: Pick<Alphabet, "blank" | "delimiter">,
+): number {
+  const spell = (frames: string[]): string[] =>
+    frames.filter((letter, i) => letter !== blank && letter !== frames[i - 1]);
+  const spellAlike = (part: (frames: readonly string[]) => string[]): number => {
+    const [first, second] = [spell(part(earlier)), spell(part(later))];
+    const difference = first.findIndex((letter, i) => letter !== second[i]);
+    return difference < 0 ? first.length : difference;
+  };
+  const merits = earlier.map((letter, frame) => {
+    const nearness = -Math.abs(frame / earlier.length - 0.5);
+    if (letter !== later[frame]) return nearness - 1;
+    const before = spellAlike((frames) => frames.slice(0, frame + 1).reverse());
+    const after = spellAlike((frames) => frames.slice(frame));
+    return 2 * (before + after) + (letter === delimiter ? 1 : 0) + nearness;
+  });
+  return merits.reduce((best, merit, frame) => (merit > merits[best] ? frame : best), 0);
 }

@@ -14,15 +14,11 @@ import {
 } from "../../formats/transformers/tokenizer.js";
 import type { ModelFolder } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
-import { byteLevelBytes } from "./byte-level.js";
-import { folderTemplates, looksLikeControl, NAMED_TOKENS } from "./chat/format.js";
-import { inTurn, normalizer, preTokenizer, type Translate, WORD_CHARS } from "./corrections.js";
-import { literalSplitter } from "./literals.js";
-import { mergeByRank, pairRanks } from "./merging.js";
-import { byteTokens, wordCutter } from "./sentence-piece.js";
+import { byteTokens, longestPieces, wordCutter } from "./gguf.js";
+import { inTurn, normalizer, preTokenizer, type Translate, WORD_CHARS } from "./normalizers.js";
+import { byteLevelBytes, mergeByRank, pairRanks, unigramEncoder } from "./subwords.js";
 import { Tokenizer, type Vocabulary, wordAppender } from "./tokenizer.js";
-import { unigramEncoder } from "./unigram.js";
-import { longestPieces } from "./word-piece.js";
+import { folderTemplates, literalSplitter, looksLikeControl, NAMED_TOKENS } from "./vocabulary.js";
 
 /** What we use of @huggingface/tokenizers, whose own declarations do not resolve under Node's module rules. */
 interface Library {

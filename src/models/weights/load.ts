@@ -1,7 +1,9 @@
-import { isCopy, tensorFinder } from "../../formats/transformers/rearrange.js";
-import { convertTensors } from "../../gguf.js";
+import { type FindTensor, isCopy, tensorFinder, transposed } from "../../formats/transformers/rearrange.js";
+import { convertTensors, storedBytes } from "../../gguf.js";
+import type { DType } from "../../index.js";
 import {
   type Device,
+  GgmlError,
   type LoadOptions,
   type Tensor,
   type TensorInfo,
@@ -9,10 +11,7 @@ import {
   type Variable,
   Weights,
 } from "../../index.js";
-import { arrange, type Part } from "./arrange.js";
-import { LinearLayers } from "./linear.js";
-import { dtypeFor, type Role, type WeightType } from "./precision.js";
-import { type Loader, prepareTree, type WeightTree } from "./tree.js";
+import { LinearLayers, type Loader, prepareTree, type WeightTree } from "./stored.js";
 
 export const OUTPUT_LAYER = "lm_head.weight";
 
@@ -143,4 +142,71 @@ function runsOf<T>(items: readonly T[], kindOf: (item: T) => unknown): T[][] {
   const kinds = items.map(kindOf);
   const starts = [...kinds.keys()].filter((i) => i === 0 || kinds[i] !== kinds[i - 1]);
   return starts.map((start, i) => items.slice(start, starts[i + 1]));
+}
+
+/** Decides what a weight is converted to. */
+export type Role = "matrix" | "vocabulary" | "exact";
+
+export const WEIGHT_TYPES = ["f32", "f16", "bf16", "q8_0", "q4_0"] as const;
+
+/** What a model's matrices can be converted to while they load. */
+export type WeightType = (typeof WEIGHT_TYPES)[number];
+
+const BLOCK_LENGTH = 32;
+
+export function dtypeFor(role: Role, stored: TensorInfo, type: WeightType | undefined): DType {
+  if (role === "exact") return "f32";
+  if (type !== "q8_0" && type !== "q4_0") return type ?? stored.dtype;
+  if (stored.shape[1] % BLOCK_LENGTH !== 0) return stored.dtype === "f32" ? "f16" : stored.dtype;
+  return role === "vocabulary" ? "q8_0" : type;
+}
+
+// Joins and transposes a checkpoint's tensors as they are read. Only those being read are in memory.
+
+/** A tensor in the checkpoint, with the shape that it must have there. */
+export interface Part {
+  readonly name: string;
+  readonly shape: readonly number[];
+  readonly isTransposed?: boolean;
+}
+
+/** A source with one tensor, made of these parts, in the type that they share or else in f32. */
+export function arrange(checkpoint: TensorSource, parts: readonly Part[], find: FindTensor): TensorSource {
+  const stored = parts.map((part) => checked(part, find(part.name)));
+  const [first] = stored;
+  const dtype = first.dtype !== "f64" && stored.every((each) => each.dtype === first.dtype) ? first.dtype : "f32";
+  const uniform = convertTensors({ tensors: stored, readBytes: checkpoint.readBytes.bind(checkpoint) }, () => dtype);
+  const pieces = uniform.tensors.map((info, i) => {
+    const readRange = (target: Uint8Array, at: number): Promise<void> => uniform.readBytes(info.name, target, at);
+    const piece = { ...info, readRange };
+    return { ...(parts[i].isTransposed ? transposed(piece) : piece), byteLength: storedBytes(info) };
+  });
+  const rows = pieces.reduce((total, piece) => total + piece.shape[0], 0);
+
+  return {
+    tensors: [{ name: stored.map(({ name }) => name).join(" + "), dtype, shape: pieces[0].shape.with(0, rows) }],
+    async readBytes(_name: string, target: Uint8Array, byteOffset: number): Promise<void> {
+      let start = -byteOffset; // Where each piece starts, counted from the start of the target.
+      for (const { byteLength, readRange } of pieces) {
+        const [from, to] = [Math.max(start, 0), Math.min(start + byteLength, target.length)];
+        if (from < to) await readRange(target.subarray(from, to), from - start);
+        start += byteLength;
+      }
+    },
+  };
+}
+
+function checked({ name, shape }: Part, found: TensorInfo | undefined): TensorInfo {
+  if (found === undefined) {
+    throw new GgmlError("NOT_FOUND", `the model's weights lack the tensor "${name}", which its config calls for`);
+  }
+  if (/^(i\d+|bool)$/.test(found.dtype)) {
+    const fix = "use the model's unquantised weights, and ask for the type q8_0 or q4_0";
+    throw new GgmlError("UNSUPPORTED", `tensor "${found.name}" is stored as ${found.dtype}, not as floats; ${fix}`);
+  }
+  if (String(found.shape) !== String(shape)) {
+    const shapes = `has shape [${found.shape.join(", ")}], but the model's config calls for [${shape.join(", ")}]`;
+    throw new GgmlError("SHAPE", `tensor "${found.name}" ${shapes}; do the config and the weights belong together?`);
+  }
+  return found;
 }

@@ -3,11 +3,11 @@
 import { isRecord, show } from "../../../base/values.js";
 import { GgmlError } from "../../../index.js";
 import { checkOptions } from "../../checks.js";
-import { withOpening } from "../literals.js";
 import type { Vocabulary } from "../tokenizer.js";
+import { withOpening } from "../vocabulary.js";
 import type { Render } from "./jinja.js";
-import { controlSplitter, type Text } from "./marks.js";
 import { type ChatMessage, checkMessages, copyOf, countMisreadings, formsOf } from "./messages.js";
+import { controlSplitter, type Text } from "./taint.js";
 
 export interface EncodeChatOptions {
   /** Ends with the opening of the assistant's turn, for the model to continue. The default is false. */

@@ -4,8 +4,8 @@
 // They use its private methods and classes, so its version is pinned.
 import * as library from "@huggingface/jinja";
 import { Budget, checkJsonOption, range } from "./budget.js";
-import { concat, cut, own, recase, repeat, substitute, type Text } from "./marks.js";
 import { JsonText } from "./messages.js";
+import { concat, cut, own, recase, repeat, substitute, type Text } from "./taint.js";
 
 // What we use of the library. Its own declarations do not resolve under Node's module rules.
 

@@ -5,9 +5,8 @@ import { isRecord, show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
 import { charsmapOf, type Json, prependScheme, trimEnd, trimStart } from "../../formats/transformers/tokenizer.js";
 import { GgmlError } from "../../index.js";
-import { byteLevelSpelling } from "./byte-level.js";
-import { charsmapNormalizer } from "./unigram.js";
-import { GPT2_WORDS } from "./word-patterns.js";
+import { GPT2_WORDS } from "./pre-tokenizers.js";
+import { byteLevelSpelling, charsmapNormalizer } from "./subwords.js";
 
 export type Normalizer = (text: string) => string;
 /** `startsText` is true for the piece that begins where the whole text does. */

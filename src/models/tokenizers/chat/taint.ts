@@ -1,6 +1,6 @@
 // Keeps a template's control tokens apart from a message's text, by taint tracking: each character of each string
 // is marked as the template's own or not. Text without marks is not, so a string operation that forgets them is safe.
-import { literalSplitter } from "../literals.js";
+import { literalSplitter } from "../vocabulary.js";
 
 export interface Text {
   readonly value: string;
