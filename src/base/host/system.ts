@@ -13,6 +13,17 @@ export function processorMicroseconds(): number {
   return user + system;
 }
 
+/** What drawing in place needs of an output stream. */
+export interface Screen {
+  readonly isTTY: boolean;
+  readonly columns: number;
+  write(text: string): unknown;
+}
+
+export function standardErrorScreen(): Screen {
+  return process.stderr;
+}
+
 export function writeToStandardError(text: string): void {
   process.stderr.write(text);
 }

@@ -1,3 +1,4 @@
+import { formatBar } from "../../base/host/progress-line.js";
 import { writeToStandardError } from "../../base/host/system.js";
 import { ggml_time_us } from "../ggml/system.js";
 import type { GgmlOptDataset } from "./datasets.js";
@@ -31,16 +32,15 @@ export function ggml_opt_epoch_callback_progress_bar(
 ): void {
   const isLast = ibatch >= ibatch_max;
   if (!isLast && (ibatch - 1) % Math.ceil(ibatch_max / MOST_DRAWS) !== 0) return;
-  const share = isLast ? 1 : ibatch / ibatch_max;
-  const bar = "#".repeat(Math.floor(share * BAR_WIDTH)).padEnd(BAR_WIDTH, "-");
-  const fields = [`${train ? "train" : "val  "} [${bar}] ${ibatch}/${ibatch_max}`];
+  const fraction = isLast ? 1 : ibatch / ibatch_max;
+  const fields = [`${train ? "train" : "val  "} ${formatBar(fraction, BAR_WIDTH)} ${ibatch}/${ibatch_max}`];
   if (result) {
     const { loss, accuracy } = checkResult("ggml_opt_epoch_callback_progress_bar", result);
     fields.push(`loss ${formatEstimate(loss, 1, 5)}`);
     if (!Number.isNaN(accuracy.value)) fields.push(`accuracy ${formatEstimate(accuracy, 100, 2)}%`);
   }
   const elapsed = ggml_time_us() - t_start_us;
-  fields.push(isLast ? `took ${formatDuration(elapsed)}` : `${formatDuration(elapsed / share - elapsed)} left`);
+  fields.push(isLast ? `took ${formatDuration(elapsed)}` : `${formatDuration(elapsed / fraction - elapsed)} left`);
   // The spaces cover the end of a longer line before it.
   writeToStandardError(`\r${fields.join("  ")}  ${isLast ? "\n" : ""}`);
 }

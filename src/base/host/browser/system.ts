@@ -9,6 +9,9 @@ export const systemMemory: typeof node.systemMemory = () => ({ free: WASM_LIMIT,
 /** A page is not told its processor time, so this is the time that has passed. */
 export const processorMicroseconds: typeof node.processorMicroseconds = () => Math.round(1000 * performance.now());
 
+/** A page has no terminal to draw on. */
+export const standardErrorScreen: typeof node.standardErrorScreen = () => ({ isTTY: false, columns: 0, write() {} });
+
 let unfinishedLine = "";
 
 /** The console takes whole lines. A carriage return starts its line again, as on a terminal. */
