@@ -59,8 +59,8 @@ const BYTE_PRODUCTS: Kernel = {
     const sums = times(chains(k), (i) => k.i32.of(i));
     const step = (): void => {
       for (const sum of sums) {
-        const { addHalves, dotBytePairs, dotByteQuads } = k.packed;
-        k.set(sum, k.target.byteQuads ? dotByteQuads(a, b, sum) : addHalves(sum, dotBytePairs(a, b)));
+        const { addInt16, maddubs, dotInt8 } = k.packed;
+        k.set(sum, k.target.int8Dot ? dotInt8(a, b, sum) : addInt16(sum, maddubs(a, b)));
       }
     };
     repeatSteps(k, step);
@@ -124,7 +124,7 @@ async function create(name: PeakName, backend: "native" | "wasm", threads: numbe
   const engine = backend === "wasm" ? wasmEngine() : nativeEngine();
   if ("unavailable" in engine) throw new Error(engine.unavailable);
   if (name === "read") return reading(engine, threads);
-  if (name === "int8" && (engine.target.hasBytePairs || engine.target.byteQuads))
+  if (name === "int8" && (engine.target.hasMaddubs || engine.target.int8Dot))
     return products(engine, threads, "int8", BYTE_PRODUCTS, 4);
   return products(engine, threads, backend === "wasm" ? "wasm f32" : "FMA", FLOAT_PRODUCTS, 1);
 }

@@ -214,7 +214,7 @@ function sineOfMagnitude(k: Arithmetic, x: Floats, quarterTurns: number): Floats
     const far = reduceFarAngle(k, angle);
     return [f32.select(isFar, far.rest, near.rest), i32.select(isFar, far.quarters, near.quarters)];
   };
-  const [r, quarters] = k.mendIfAny?.(isFar, [near.rest, near.quarters], withFar) ?? withFar();
+  const [r, quarters] = k.fixUpIfAny?.(isFar, [near.rest, near.quarters], withFar) ?? withFar();
   const quadrant = i32.add(quarters, quarterTurns);
 
   const square = f32.mul(r, r);

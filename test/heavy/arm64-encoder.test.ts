@@ -2,8 +2,8 @@ import { describe, expect, it } from "vitest";
 import { at, type Emitter } from "../../src/kernels/language/emitter.js";
 import { type Assembler, assemble, encode, type Label, memory } from "../../src/kernels/targets/arm64/assembler.js";
 import { ACCESSES, type Field, FORMS, type Form } from "../../src/kernels/targets/arm64/forms.js";
+import { trampoline } from "../../src/kernels/targets/arm64/machine.js";
 import { neon, neonDot } from "../../src/kernels/targets/arm64/neon.js";
-import { trampoline } from "../../src/kernels/targets/arm64/stubs.js";
 import { findObjdump, listing } from "../support/objdump.js";
 
 const objdump = findObjdump("aarch64", "elf64-littleaarch64");
@@ -23,9 +23,9 @@ function disassemble(code: Uint8Array, ...options: string[]): string[] {
 const written = (write: (a: Assembler) => void): string[] => disassemble(assemble(write));
 
 /** The ends of its range, and each of its bits alone. */
-function valuesOf({ least, most, step }: Field): number[] {
+function valuesOf({ min, max: most, step }: Field): number[] {
   const bits = Array.from({ length: 32 }, (_, bit) => step * 2 ** bit);
-  return [least, most, ...bits, ...bits.map((bit) => -bit)].filter((value) => value >= least && value <= most);
+  return [min, most, ...bits, ...bits.map((bit) => -bit)].filter((value) => value >= min && value <= most);
 }
 
 /** Each field takes all its values in turn, while the others hold different ones. */
@@ -55,8 +55,8 @@ describe.skipIf(objdump === undefined)("AArch64 code, as read by objdump (skippe
     const code = new Uint8Array(Int32Array.from(cases, (values) => encode(form, values)).buffer);
     const expected = cases.map((values, index) => spelt(form, values, 4 * index));
     expect(disassemble(code, "-Mno-aliases").map(plain)).toEqual(expected.map(plain));
-    for (const [index, { least, most, step }] of form.fields.entries()) {
-      for (const value of [least - step, most + step, least + step / 2]) {
+    for (const [index, { min, max: most, step }] of form.fields.entries()) {
+      for (const value of [min - step, most + step, min + step / 2]) {
         expect(() => encode(form, cases[0].with(index, value))).toThrow(/cannot take/);
       }
     }
@@ -77,7 +77,7 @@ describe.skipIf(objdump === undefined)("AArch64 code, as read by objdump (skippe
     const padding = 2 ** 18;
     const lines = written((a) => {
       const head: Label = {};
-      a.place(head);
+      a.bind(head);
       a.loadConstant(3, Int32Array.of(1, 2, 3, 4));
       for (let count = 0; count < padding; count++) a.emit("nop");
       a.jump(head, "lt");
@@ -119,7 +119,7 @@ describe.skipIf(objdump === undefined)("AArch64 code, as read by objdump (skippe
         k.set(sum, f32.mulAdd(f32.broadcast("f32", at(k.scratch, 4 * row)), f32.fromBits(shared), sum));
       }
       for (const [row, sum] of ints.entries()) {
-        k.set(sum, k.packed.dotByteQuads(shared, i32.broadcast("i32", at(k.scratch, 4 * row)), sum));
+        k.set(sum, k.packed.dotInt8(shared, i32.broadcast("i32", at(k.scratch, 4 * row)), sum));
       }
     });
   };

@@ -1,10 +1,7 @@
 import { describe, expect, it } from "vitest";
 import { at, type Emitter } from "../../src/kernels/language/emitter.js";
-import { Assembler } from "../../src/kernels/targets/x64/assembler.js";
-import { avx2 } from "../../src/kernels/targets/x64/avx2.js";
-import { avx512 } from "../../src/kernels/targets/x64/avx512.js";
-import { type Form, formsOf, ROWS } from "../../src/kernels/targets/x64/forms.js";
 import {
+  Assembler,
   K,
   label,
   memory,
@@ -16,7 +13,10 @@ import {
   XMM,
   YMM,
   ZMM,
-} from "../../src/kernels/targets/x64/operands.js";
+} from "../../src/kernels/targets/x64/assembler.js";
+import { avx2 } from "../../src/kernels/targets/x64/avx2.js";
+import { avx512 } from "../../src/kernels/targets/x64/avx512.js";
+import { type Form, formsOf, ROWS } from "../../src/kernels/targets/x64/forms.js";
 import { featureProbe, trampoline } from "../../src/kernels/targets/x64/stubs.js";
 import { findObjdump, type Line, listing } from "../support/objdump.js";
 
@@ -126,7 +126,7 @@ function masked([first, ...rest]: Sample[], number: number, zeroes: boolean): Sa
 /** The operands for which the assembler must choose this form: without a mask or a high register, VEX comes first. */
 function casesOf(form: Form): Sample[][] {
   const rows = combinations(form);
-  const { mnemonic, vex, places } = form;
+  const { mnemonic, vex, encodings: places } = form;
   if (mnemonic === "vpgatherdd") {
     return rows.filter(hasDistinctVectors).map((row, n) => (vex?.isEvex ? masked(row, 1 + (n % 7), false) : row));
   }
@@ -139,7 +139,7 @@ function casesOf(form: Form): Sample[][] {
 
 const syntax = ({ mnemonic, operands }: Form): string =>
   `${mnemonic} ${operands.map((kinds) => kinds.join("/")).join(", ")}`;
-const isJump = (form: Form): boolean => form.places === "D";
+const isJump = (form: Form): boolean => form.encodings === "D";
 const named = (forms: Form[]): [string, Form][] => forms.map((form) => [syntax(form), form]);
 
 describe.skipIf(objdump === undefined)("x86-64 code, as read by objdump (skipped without one for x86-64)", () => {
@@ -171,11 +171,11 @@ describe.skipIf(objdump === undefined)("x86-64 code, as read by objdump (skipped
       const pad = (): void => {
         for (let count = Math.abs(distance); count > 0; count--) a.emit("nop");
       };
-      if (distance <= 0) a.place(target);
+      if (distance <= 0) a.bind(target);
       if (distance <= 0) pad();
       expect(a.emit(form.mnemonic, target)).toBe(form);
       if (distance > 0) pad();
-      if (distance > 0) a.place(target);
+      if (distance > 0) a.bind(target);
       const code = a.finish();
       const { text } = disassemble(code)[Math.max(0, -distance)];
       expect(text).toBe(`${form.mnemonic} ${hex(distance > 0 ? code.length : 0)}`);
@@ -248,7 +248,7 @@ describe.skipIf(objdump === undefined)("x86-64 code, as read by objdump (skipped
       k.repeat(9, () => {
         const first = f32.mulAdd(f32.load("f32", at(k.scratch)), x, sum);
         k.set(sum, f32.mulAdd(f32.mulAdd(first, 3, x), x, 4));
-        k.set(halves, packed.addHalves(i32.and(15, halves), i32.bitsOf(f32.load("f32", at(k.scratch)))));
+        k.set(halves, packed.addInt16(i32.and(15, halves), i32.bitsOf(f32.load("f32", at(k.scratch)))));
       });
     });
     expect(loop).toEqual(["vfmadd231ps", "vfmadd132ps", "vfmadd213ps", "vpand", "vpaddw", "dec", "jne"]);

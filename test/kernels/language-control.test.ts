@@ -201,7 +201,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
   it.each<[string, (k: Emitter) => unknown, RegExp]>([
     ["too many lanes", (k) => k.f32.load("f32", at(k.scratch), { lanes: 99 }), /99 as a lane count/],
     ["a fractional offset", (k) => k.word.load(at(k.scratch, 0.5)), /0.5 as a word constant/],
-    ["a shift by the whole width", (k) => k.packed.shiftHalvesLeft(k.i32.of(1), 16), /16 as a shift/],
+    ["a shift by the whole width", (k) => k.packed.shiftLeftInt16(k.i32.of(1), 16), /16 as a shift/],
     ["a swap by three lanes", (k) => k.i32.swapLanes(k.i32.of(1), 3), /lane distance/],
     [
       "a register that has outlived its loop",

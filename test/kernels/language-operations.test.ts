@@ -25,7 +25,7 @@ const pairs = (values: number[]): number[][] => [
 ];
 
 describe.each(everyTarget)("on $name $target.name", (engine) => {
-  const { lanes, hasBytePairs, byteQuads, hasFusedMulAdd } = engine.target;
+  const { lanes, hasMaddubs, int8Dot, hasFusedMulAdd } = engine.target;
   const mapFloats = (inputs: number[][], map: Parameters<typeof mapLanes>[2]): ArrayBuffer =>
     mapLanes(
       engine,
@@ -202,10 +202,10 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
       ["shiftLeft", (k, x) => k.i32.shiftLeft(x, 31), (x) => x << 31],
       ["shiftRight", (k, x) => k.i32.shiftRight(x, 5), (x) => x >>> 5],
       ["shiftRightSigned", (k, x) => k.i32.shiftRightSigned(x, 5), (x) => x >> 5],
-      ["shiftHalvesLeft", (k, x) => k.packed.shiftHalvesLeft(x, 3), (x) => ofHalves(halves(x).map((h) => h << 3))],
+      ["shiftLeftInt16", (k, x) => k.packed.shiftLeftInt16(x, 3), (x) => ofHalves(halves(x).map((h) => h << 3))],
       [
-        "shiftHalvesRightSigned",
-        (k, x) => k.packed.shiftHalvesRightSigned(x, 9),
+        "shiftRightSignedInt16",
+        (k, x) => k.packed.shiftRightSignedInt16(x, 9),
         (x) => ofHalves(halves(x).map((h) => h >> 9)),
       ],
     ])("%s", (_, emit, model) => expectInts(mapInts([ints], emit), ints.map(model)));
@@ -228,11 +228,11 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
       const each = (i: number, combine: (a: number, b: number) => number): number[] =>
         halves(xs[i]).map((half, place) => combine(half, halves(ys[i])[place]));
       expectInts(
-        mapInts([xs, ys], (k, a, b) => k.packed.addHalves(a, b)),
+        mapInts([xs, ys], (k, a, b) => k.packed.addInt16(a, b)),
         xs.map((_, i) => ofHalves(each(i, (a, b) => a + b))),
       );
       expectInts(
-        mapInts([xs, ys], (k, a, b) => k.packed.dotHalves(a, b)),
+        mapInts([xs, ys], (k, a, b) => k.packed.dotInt16(a, b)),
         xs.map((_, i) => each(i, (a, b) => a * b).reduce((a, b) => a + b)),
       );
     });
@@ -247,7 +247,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
       );
       const sources = [3, -1, 0, 0];
       expectInts(
-        mapInts([INTS], (k, a) => k.packed.pickBytes(a, sources)),
+        mapInts([INTS], (k, a) => k.packed.shuffleBytes(a, sources)),
         INTS.map((x) => ofBytes((byte) => (sources[byte] < 0 ? 0 : (x >> (8 * sources[byte])) & 255))),
       );
     });
@@ -270,9 +270,9 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
         Math.max(y, -127),
       );
       const ys = [...new Int32Array(bytes.buffer)];
-      const run = (): ArrayBuffer => mapInts([xs, ys, sums], (k, a, b, sum) => k.packed.dotByteQuads(a, b, sum));
-      if (!byteQuads) return expect(run).toThrow(/byteQuads/);
-      const left = new (byteQuads === "signed" ? Int8Array : Uint8Array)(Int32Array.from(xs).buffer);
+      const run = (): ArrayBuffer => mapInts([xs, ys, sums], (k, a, b, sum) => k.packed.dotInt8(a, b, sum));
+      if (!int8Dot) return expect(run).toThrow(/int8Dot/);
+      const left = new (int8Dot === "signed" ? Int8Array : Uint8Array)(Int32Array.from(xs).buffer);
       const product = (i: number, byte: number): number => left[4 * i + byte] * bytes[4 * i + byte];
       expectInts(
         run(),
@@ -280,11 +280,11 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
       );
     });
 
-    it.runIf(byteQuads)("multiplies quads into any of its operands, and keeps the others", () => {
+    it.runIf(int8Dot)("multiplies quads into any of its operands, and keeps the others", () => {
       const inputs = [[0x01020304], [0x05060708], [1000]];
       for (const changed of [0, 1, 2]) {
         const result = mapInts(inputs, (k, ...values) => {
-          k.set(values[changed], k.packed.dotByteQuads(values[0], values[1], values[2]));
+          k.set(values[changed], k.packed.dotInt8(values[0], values[1], values[2]));
           return values.reduce((sum, value) => k.i32.add(sum, value));
         });
         expectInts(result, [0x01020304 + 0x05060708 + 1000 - inputs[changed][0] + 1070]);
@@ -294,8 +294,8 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
     it("multiplies pairs of bytes, or says that it cannot", () => {
       const random = randomSource(1);
       const [xs, ys] = [0, 1].map(() => Array.from({ length: 512 }, () => random() * 2 ** 32));
-      const run = (): ArrayBuffer => mapInts([xs, ys], (k, a, b) => k.packed.dotBytePairs(a, b));
-      if (!hasBytePairs) return expect(run).toThrow(/hasBytePairs/);
+      const run = (): ArrayBuffer => mapInts([xs, ys], (k, a, b) => k.packed.maddubs(a, b));
+      if (!hasMaddubs) return expect(run).toThrow(/hasMaddubs/);
       const product = (i: number, byte: number): number =>
         ((xs[i] >>> (8 * byte)) & 255) * ((ys[i] << (24 - 8 * byte)) >> 24);
       const sum = (i: number, byte: number): number =>

@@ -1,13 +1,9 @@
 import type { Engine } from "../../src/backends/cpu/engine.js";
 import { decode, encode } from "../../src/dtypes/codec.js";
 import { bytesFor, type DType, elementCount, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
-import {
-  activationFormat,
-  matmul,
-  packInPlace,
-  panelRows,
-  quantizeActivations,
-} from "../../src/kernels/matmul/index.js";
+import { activationFormat, quantizeActivations } from "../../src/kernels/matmul/activations.js";
+import { packInPlace, panelRows } from "../../src/kernels/matmul/pack.js";
+import { matmul } from "../../src/kernels/matmul/plan.js";
 import type { Pointer, Work } from "../../src/kernels/task.js";
 import { runWork } from "../support/kernels.js";
 

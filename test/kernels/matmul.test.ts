@@ -1,7 +1,8 @@
 import { describe, expect, test } from "vitest";
 import type { Engine } from "../../src/backends/cpu/engine.js";
 import { type DType, elementCount, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
-import { hasMatmul, matmul } from "../../src/kernels/matmul/index.js";
+import { matmul } from "../../src/kernels/matmul/plan.js";
+import { hasMatmul } from "../../src/kernels/matmul/strategy.js";
 import { everyTarget } from "../support/kernels.js";
 import {
   type Case,

@@ -1,6 +1,7 @@
 import { describe, expect, test } from "vitest";
 import { bytesFor, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
-import { decodeRows, unpackPanels } from "../../src/kernels/matmul/index.js";
+import { decodeRows } from "../../src/kernels/matmul/decode.js";
+import { unpackPanels } from "../../src/kernels/matmul/pack.js";
 import { everyTarget, runWork } from "../support/kernels.js";
 import { decoded, packedCopy, region, seeded, stored, WEIGHT_TYPES } from "./matmul-support.js";
 

@@ -1,6 +1,7 @@
 import { describe, expect, test } from "vitest";
 import { bytesFor, DTYPES, type DType, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
-import { decodeRows, unpackPanels } from "../../src/kernels/matmul/index.js";
+import { decodeRows } from "../../src/kernels/matmul/decode.js";
+import { unpackPanels } from "../../src/kernels/matmul/pack.js";
 import { everyTarget, runWork } from "../support/kernels.js";
 import {
   compute,
@@ -76,9 +77,9 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
         [1, true],
         [3, true],
         [3, false],
-        [target.tuning.unpackingRows - 1, true],
-        [target.tuning.unpackingRows + 1, true],
-        [target.tuning.unpackingRows + 1, false],
+        [target.tuning.maxGemvRows - 1, true],
+        [target.tuning.maxGemvRows + 1, true],
+        [target.tuning.maxGemvRows + 1, false],
       ] as const) {
         const given = denseCase(dtype, exactActivations(random, dtype, rows * depth), b, depth, packed);
         expect(worstError(given, compute(engine, given)), `${rows} rows`).toBeLessThan(TOLERANCE);
@@ -100,7 +101,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
         const row = Math.floor(i / (3 * blockBytes));
         return blocks[(row * blockBytes + (i % blockBytes)) % blocks.length];
       });
-      for (const [rows, value] of [1, target.tuning.unpackingRows + 1].flatMap((rows) =>
+      for (const [rows, value] of [1, target.tuning.maxGemvRows + 1].flatMap((rows) =>
         [127, -127].map((value) => [rows, value]),
       )) {
         const given = denseCase(dtype, new Float32Array(rows * depth).fill(value), b, depth);

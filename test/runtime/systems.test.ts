@@ -5,10 +5,9 @@ import { selectBackend } from "../../src/backends/select.js";
 import { loadNativeHost, type NativeHost } from "../../src/base/host/native.js";
 import { type Koffi, SYSTEMS, type System } from "../../src/base/host/systems.js";
 import { at } from "../../src/kernels/language/emitter.js";
-import { touchedPages } from "../../src/kernels/targets/stack.js";
-import { Assembler } from "../../src/kernels/targets/x64/assembler.js";
+import { stackProbeOffsets } from "../../src/kernels/targets/stack.js";
+import { Assembler, memory, R64, rbx, rcx, rdi, rdx, rsi, rsp, XMM } from "../../src/kernels/targets/x64/assembler.js";
 import { avx2 } from "../../src/kernels/targets/x64/avx2.js";
-import { memory, R64, rbx, rcx, rdi, rdx, rsi, rsp, XMM } from "../../src/kernels/targets/x64/operands.js";
 import { windowsTrampoline } from "../../src/kernels/targets/x64/stubs.js";
 import { engines } from "../support/kernels.js";
 
@@ -100,9 +99,9 @@ test.runIf(hasNative).each([
 });
 
 test("a large frame is touched from the top down to its bottom, and no page is skipped", () => {
-  expect(touchedPages(256)).toEqual([]);
+  expect(stackProbeOffsets(256)).toEqual([]);
   for (const bytes of [4000, 4096, 4112, 70_000]) {
-    const offsets = [bytes, ...touchedPages(bytes)];
+    const offsets = [bytes, ...stackProbeOffsets(bytes)];
     expect(offsets.at(-1)).toBe(0);
     expect(offsets.slice(1).every((offset, i) => offset < offsets[i] && offsets[i] - offset < 4096)).toBe(true);
   }

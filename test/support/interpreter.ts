@@ -5,7 +5,7 @@
 import { wasmMemory } from "../../src/backends/memory/heap.js";
 import { fromF16Bits, toF16Bits } from "../../src/dtypes/half.js";
 import type { Target } from "../../src/kernels/language/emitter.js";
-import type { Instruction, Machine, Operand, Program } from "../../src/kernels/language/program.js";
+import type { Instruction, KernelIr, Machine, Operand } from "../../src/kernels/language/ir.js";
 import { defineTarget } from "../../src/kernels/language/target.js";
 import type { Kernel } from "../../src/kernels/task.js";
 
@@ -148,7 +148,7 @@ function jumpsOf(instructions: readonly Instruction[]): number[] {
   return jumps;
 }
 
-function compile({ instructions, slots }: Program, machine: Machine, lanes: number): Interpreted {
+function compile({ instructions, slots }: KernelIr, machine: Machine, lanes: number): Interpreted {
   const firstSlot = 1 + Math.max(...machine.registers.word, ...machine.registers.vector);
   const words = new Float64Array(firstSlot + slots.word);
   const vectors = Array.from({ length: firstSlot + slots.vector }, () => newVector(lanes));
@@ -205,7 +205,7 @@ function compile({ instructions, slots }: Program, machine: Machine, lanes: numb
     };
   };
 
-  const stepOf = ({ operation, result: to, operands, detail }: Instruction, index: number): Step => {
+  const stepOf = ({ operation, result: to, operands, attribute: detail }: Instruction, index: number): Step => {
     const [a, b, c] = operands;
     const [family, suffix] = operation.split(".");
     const [size, out] = [Number(suffix), to ? to.physical : -1];
@@ -288,8 +288,8 @@ function compile({ instructions, slots }: Program, machine: Machine, lanes: numb
 
 /** Each kernel is still encoded, so that an operand which the machine has no form for is found. */
 export function interpreterOf(real: Target, machine: Machine): { target: Target; load(kernel: Kernel): Interpreted } {
-  let latest: Program;
-  const lower = (program: Program): Uint8Array => {
+  let latest: KernelIr;
+  const lower = (program: KernelIr): Uint8Array => {
     latest = program;
     return machine.lower(program);
   };

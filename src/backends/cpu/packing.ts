@@ -1,7 +1,8 @@
 import { elementCount } from "../../dtypes/layout.js";
 import type { Shape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
-import { hasMatmul, packInPlace, panelRows, unpackPanels } from "../../kernels/matmul/index.js";
+import { packInPlace, panelRows, unpackPanels } from "../../kernels/matmul/pack.js";
+import { hasMatmul } from "../../kernels/matmul/strategy.js";
 import { isWinogradWeight } from "../../kernels/winograd/index.js";
 import type { Packing } from "../backend.js";
 import type { Engine } from "./engine.js";

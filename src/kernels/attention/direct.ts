@@ -74,7 +74,7 @@ function multiplyKeys(context: Context, keys: Block, tile: Word, count: Word): v
       ([q, ...cursors], vectors) => {
         for (const cursor of cursors) prefetch(k, keys, cursor, vectors.length);
         for (const [vector, access] of vectors.entries()) {
-          if (vector > 0) k.settle(sums.flat());
+          if (vector > 0) k.schedulingBarrier(sums.flat());
           addOuterProduct(
             k,
             sums,

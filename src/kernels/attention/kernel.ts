@@ -1,10 +1,9 @@
 /** Fused attention: each block of keys and values is used by all of a call's rows, a tile at a time, and then let go. */
 
 import type { DType } from "../../dtypes/layout.js";
-import { at, type Emitter, type Word } from "../language/emitter.js";
+import { at, type Emitter, isFloatElement, type Word } from "../language/emitter.js";
 import { ceilDiv, pointerLoop } from "../loops.js";
 import type { Kernel } from "../task.js";
-import { isFloatElement } from "../weights/panels.js";
 import { argument, type Block, type Context } from "./context.js";
 import { decoded } from "./decode.js";
 import { BLOCK, type Design, layOut } from "./design.js";

@@ -26,7 +26,7 @@ export function outerProducts(
   const sums = times(design.tileRows, () => times(stream.vectors, () => k.f32.of(0)));
   unrolledLoop(k, count, UNROLL, (steps) => {
     for (let step = 0; step < steps; step++) {
-      if (step > 0) k.settle(sums.flat());
+      if (step > 0) k.schedulingBarrier(sums.flat());
       const scalar = (row: number): Floats => k.f32.broadcast("f32", at(cursor, row * rowBytes + step * 4));
       addOuterProduct(k, sums, scalar, (vector) => stream.load(step, vector));
     }

@@ -33,7 +33,7 @@ export function copyBox(lanes: number, extents: readonly number[], from: Placed,
     body(k, [source, target], value) {
       const stride = builtInStep ?? value("step");
       const move = (reading = source, writing = target): void => {
-        if (k.target.tuning.prefetchesMore) k.prefetch(at(k.word.add(stages ? reading : writing, value("ahead"))));
+        if (k.target.tuning.aggressivePrefetch) k.prefetch(at(k.word.add(stages ? reading : writing, value("ahead"))));
         k.f32.store("f32", at(writing), k.f32.load("f32", at(reading), { lanes: width, stride }), { lanes: width });
       };
       if (width < lanes) return move();

@@ -75,7 +75,7 @@ export function forwardCalls({ lanes, tuning }: Target, tile: Tile, layout: Layo
   const isShallow = taps.length < DEEP;
   // A column of the planes then stays in the first cache, while the weights stream past from the second.
   const byColumns = !isShallow && 4 * outputs * taps.length <= CACHED_WEIGHT_BYTES;
-  const streams = (isShallow || tuning.prefetchesMore) && typeof out.place !== "number";
+  const streams = (isShallow || tuning.aggressivePrefetch) && typeof out.place !== "number";
   const variant = `onto ${bias ? "bias" : addend}${streams ? " streaming" : ""}`;
   return tilesAndTail(outputs, tile.rows).flatMap((rows) =>
     columnRuns(block.places, tile, lanes).map((columns) => {
@@ -123,7 +123,7 @@ function sumOverTaps(
   const sums = rows.map(() => times(tile.width, () => k.f32.of(0)));
   const addTaps = (count: number): void => {
     for (let tap = 0; tap < count; tap++) {
-      if (tap > 0) k.settle(sums.flat());
+      if (tap > 0) k.schedulingBarrier(sums.flat());
       const start = k.word.add(k.word.load(at(entry, 4 * tap)), input);
       const inputs = times(tile.width, (vector) => k.f32.load("f32", at(start, 4 * vector * k.target.lanes)));
       for (const [row, rowSums] of sums.entries()) {

@@ -1,7 +1,7 @@
 /** Loads and stores of every element type. Partial and strided ones touch nothing else: they are masked, or go piece by piece. */
-import { type Builder, checkInteger } from "./builder.js";
+
 import { type Access, type Address, ELEMENT_BYTES } from "./emitter.js";
-import { type Memory, type NarrowElement, type Register, SEGMENT_BYTES } from "./program.js";
+import { type Builder, checkInteger, type Memory, type NarrowElement, type Register, SEGMENT_BYTES } from "./ir.js";
 
 /** An element that the machine itself can widen and pack. */
 export type StoredElement = NarrowElement | "i32";

@@ -5,7 +5,6 @@
  * Every operation returns a new virtual register. A register can be changed with `set`, which is how values cross
  * iterations and branches. It may be used only inside the `repeat` or `when` body that made it.
  */
-import type { Tuning } from "./tuning.js";
 
 /** A pointer-sized integer: 32 bits in WASM. Counts and indices are signed; pointers are added to, never compared. */
 export interface Word {
@@ -44,6 +43,10 @@ export function at(base: Word, offset = 0): Address {
 
 export type FloatElement = "f32" | "f16" | "bf16";
 export type IntElement = "i32" | "i16" | "u16" | "i8" | "u8";
+
+export function isFloatElement(dtype: string): dtype is FloatElement {
+  return dtype === "f32" || dtype === "f16" || dtype === "bf16";
+}
 
 export const ELEMENT_BYTES: Readonly<Record<FloatElement | IntElement, number>> = {
   f32: 4,
@@ -144,19 +147,19 @@ export interface IntOps extends LaneOps<Ints, IntElement> {
 
 /** Arithmetic on the 16-bit halves and the bytes of each lane, from which quantised products are built. */
 export interface PackedOps {
-  addHalves(a: Ints, b: IntsLike): Ints;
-  shiftHalvesLeft(a: Ints, bits: number): Ints;
-  shiftHalvesRightSigned(a: Ints, bits: number): Ints;
+  addInt16(a: Ints, b: IntsLike): Ints;
+  shiftLeftInt16(a: Ints, bits: number): Ints;
+  shiftRightSignedInt16(a: Ints, bits: number): Ints;
   /** Per lane: the two products of signed halves, summed in 32 bits. */
-  dotHalves(a: Ints, b: IntsLike): Ints;
-  /** Per half: the two products of unsigned and signed bytes, summed with saturation. Needs `target.hasBytePairs`. */
-  dotBytePairs(unsigned: Ints, signed: IntsLike): Ints;
-  /** Per lane: `sum` plus four products of bytes. `target.byteQuads` says how `a` is read; `b` is signed, and not -128. */
-  dotByteQuads(a: Ints, b: Ints, sum: IntsLike): Ints;
+  dotInt16(a: Ints, b: IntsLike): Ints;
+  /** Per half: the two products of unsigned and signed bytes, summed with saturation. Needs `target.hasMaddubs`. */
+  maddubs(unsigned: Ints, signed: IntsLike): Ints;
+  /** Per lane: `sum` plus four products of bytes. `target.int8Dot` says how `a` is read; `b` is signed, and not -128. */
+  dotInt8(a: Ints, b: Ints, sum: IntsLike): Ints;
   /** Per byte: the entry of a table of sixteen bytes. Indices must be below sixteen. */
   lookUp(table: ArrayLike<number>, indices: Ints): Ints;
   /** Per lane: byte `i` takes byte `sources[i]`, or zero where that is negative. */
-  pickBytes(a: Ints, sources: readonly number[]): Ints;
+  shuffleBytes(a: Ints, sources: readonly number[]): Ints;
 }
 
 type Positional = "load" | "broadcast" | "store" | "swapLanes" | "transpose" | "ofLanes" | "fromWord";
@@ -165,9 +168,9 @@ type Positional = "load" | "broadcast" | "store" | "swapLanes" | "transpose" | "
 export interface Arithmetic {
   readonly f32: Omit<FloatOps, Positional>;
   readonly i32: Omit<IntOps, Positional>;
-  readonly packed: Pick<PackedOps, "shiftHalvesRightSigned" | "lookUp" | "pickBytes">;
+  readonly packed: Pick<PackedOps, "shiftRightSignedInt16" | "lookUp" | "shuffleBytes">;
   /** Where it is offered: `usual` as it is if no lane of the mask is set, and otherwise what `mend` makes of it. */
-  mendIfAny?<Values extends Vector[]>(mask: Ints, usual: Values, mend: () => Values): Values;
+  fixUpIfAny?<Values extends Vector[]>(mask: Ints, usual: Values, mend: () => Values): Values;
 }
 
 export interface LoopOptions {
@@ -200,7 +203,7 @@ export interface Emitter {
    * A hint for a target that `hoistsLoads`: these are computed before anything further is loaded. Name a value in every
    * later hint until it is used, or V8 computes it once for the hint and again, late, for its use.
    */
-  settle(vectors: readonly Vector[]): void;
+  schedulingBarrier(vectors: readonly Vector[]): void;
   /** Ends the kernel and fails the run. The 32-bit detail, such as a bad index, goes to the first scratch bytes. */
   fail(detail: Word): void;
 }
@@ -212,11 +215,11 @@ export interface Target {
   /** How many vectors a hot loop can keep in registers. */
   readonly vectorRegisters: number;
   readonly hasFusedMulAdd: boolean;
-  readonly hasBytePairs: boolean;
-  /** How `dotByteQuads` reads its first operand, if the target has it. */
-  readonly byteQuads?: "signed" | "unsigned";
+  readonly hasMaddubs: boolean;
+  /** How `dotInt8` reads its first operand, if the target has it. */
+  readonly int8Dot?: "signed" | "unsigned";
   /** Whether loading f16 is a single instruction. */
-  readonly hasHalfLoads: boolean;
+  readonly hasF16Loads: boolean;
   /** Whether partial vectors, and 32-bit elements at a stride of two, move at about the cost of a whole vector. */
   readonly hasMaskedMoves: boolean;
   /** Whether a compiler follows that does all the loads of straight-line code first, each in a register of its own. */
@@ -231,3 +234,29 @@ export interface Target {
 
 /** Thrown by `assemble` when a hot loop needs more vector registers than there are: choose a smaller tile. */
 export class RegisterPressure extends Error {}
+
+/** What was found by measuring on a target's processors, where its lanes and registers do not decide. */
+export interface Tuning {
+  /** How much of L2 a GEMM's block of B may take. */
+  readonly l2BlockBytes: number;
+  /** Whether loads outrun the hardware's prefetchers, so that kernels prefetch even short runs, and what is in L2. */
+  readonly aggressivePrefetch: boolean;
+  /** Up to this many rows, a quantised matmul unpacks its weights in the microkernel, and not beforehand. */
+  readonly maxGemvRows: number;
+  /** The tile that multiplies weights unpacked beforehand. Its partial sums take about half of the registers. */
+  readonly quantizedGemmTile: { readonly rows: number; readonly vectors: number };
+  /** How many output channels a direct convolution's tile has. */
+  readonly convolutionRows: number;
+  /** How many output channels Winograd's tile has, where the outputs come in such multiples. */
+  readonly winogradOutputs: number;
+}
+
+/** Measured with AVX2, on Zen and Xeon processors. Other targets change what they must. */
+export const BASE_TUNING: Tuning = {
+  l2BlockBytes: 256 * 1024,
+  aggressivePrefetch: false,
+  maxGemvRows: 8,
+  quantizedGemmTile: { rows: 4, vectors: 2 },
+  convolutionRows: 4,
+  winogradOutputs: 16,
+};

@@ -1,10 +1,14 @@
 /** Makes a `Target` of a `Machine`: records a kernel's calls, allocates its registers and has the machine encode it. */
-import { allocate } from "./allocate.js";
-import { Builder, checkInteger } from "./builder.js";
-import { foldLoads, mergeCopies, tieOperands } from "./copies.js";
+
+import { GgmlError } from "../../base/errors.js";
+import { floatBits } from "../task.js";
+import { broadcastElement, loadElements, storeElements } from "./access.js";
+import type { Comparison, FloatElement, FloatOps, Floats, IntOps, Ints, PackedOps, Vector } from "./emitter.js";
 import { type Address, at, type Emitter, type Target, type Word, type WordLike, type WordOps } from "./emitter.js";
-import type { Machine, Operation, Register } from "./program.js";
-import { floatOps, intOps, packedOps, vectorOperand } from "./vectors.js";
+import { bf16, f16, type NarrowFloat } from "./float16.js";
+import type { Machine, Operation, Register } from "./ir.js";
+import { Builder, checkInteger, type Operand, SEGMENT_BYTES } from "./ir.js";
+import { allocate, foldLoads, mergeCopies, tieOperands } from "./regalloc.js";
 
 const ARGUMENT_BYTES = 8;
 
@@ -68,7 +72,7 @@ function createEmitter(b: Builder, target: Target): Emitter {
       b.emit("end", undefined, []);
     },
     prefetch: (address) => b.emit("prefetch", undefined, [b.address(address)]),
-    settle(vectors) {
+    schedulingBarrier(vectors) {
       if (!target.hoistsLoads) return;
       // An exit that needs the values. Scratch is aligned, so it is never taken; no two are alike, so none is merged.
       k.when([scratch, "eq", 2 * ++settled + 1], () => {
@@ -100,5 +104,177 @@ function wordOps(b: Builder): WordOps {
     },
     load: (address) => word(b.word("word.load", [b.address(address)])),
     store: (address, value) => b.emit("word.store", undefined, [b.address(address), b.register(value)]),
+  };
+}
+
+/** The language's vector operations, in terms of a program's. */
+
+const MIRRORED: Readonly<Record<Comparison, Comparison>> = {
+  eq: "eq",
+  ne: "ne",
+  lt: "gt",
+  le: "ge",
+  gt: "lt",
+  ge: "le",
+};
+
+const floats = ({ id }: Register | Vector): Floats => ({ kind: "floats", id });
+const ints = ({ id }: Register | Vector): Ints => ({ kind: "ints", id });
+
+export function vectorOperand(b: Builder, kind: Vector["kind"], value: Vector | number): Operand {
+  if (typeof value !== "number") return b.register(value);
+  return b.constant(kind === "floats" ? floatBits(value) : checkInteger("a lane", value, -(2 ** 31), 2 ** 32 - 1) | 0);
+}
+
+type Apply<V> = (operation: Operation, ...values: (Vector | number)[]) => V;
+
+function applier<V extends Vector>(b: Builder, kind: Vector["kind"], wrap: (register: Register) => V): Apply<V> {
+  const operandOf = (value: Vector | number): Operand => vectorOperand(b, kind, value);
+  return (operation, ...values) => wrap(b.vector(operation, values.map(operandOf)));
+}
+
+function shift(b: Builder, operation: Operation, width: number): (a: Ints, bits: number) => Ints {
+  return (a, bits) => ints(b.vector(operation, [b.register(a)], checkInteger("a shift", bits, 0, width - 1)));
+}
+
+function swapLanes(b: Builder, a: Vector, distance: number): Register {
+  checkInteger("the logarithm of a lane distance", Math.log2(distance), 0, Math.log2(b.lanes) - 1);
+  return b.vector("swapLanes", [b.register(a)], distance);
+}
+
+function transpose(b: Builder, square: readonly Floats[]): Floats[] {
+  checkInteger("the number of rows to transpose", square.length, b.lanes, b.lanes);
+  const rows = square.map((row) => b.register(row));
+  for (let run = 1; run < b.lanes; run *= 2) {
+    for (let first = 0; first < b.lanes; first++) {
+      if (first % (2 * run) >= run) continue;
+      const pair = [rows[first], rows[first + run]];
+      rows[first] = b.vector("zip.low", pair, run);
+      rows[first + run] = b.vector("zip.high", pair, run);
+    }
+  }
+  // The first two rounds leave the middle two of every four columns in each other's place.
+  return rows.map((_, column) => floats(rows[column + [0, 1, -1, 0][column % 4]]));
+}
+
+/** `emitter` gives the finished emitter, in which the conversions that the machine lacks are written. */
+export function floatOps(b: Builder, emitter: () => Emitter): FloatOps {
+  const apply = applier(b, "floats", floats);
+  const test = applier(b, "floats", ints);
+  const stored = (element: FloatElement): "i32" | "f16" => (element === "f32" ? "i32" : "f16");
+  const software = (element: FloatElement): NarrowFloat | undefined => {
+    if (element === "bf16") return bf16;
+    return element === "f16" && !emitter().target.hasF16Loads ? f16 : undefined;
+  };
+  return {
+    of: (value) => apply("move", value),
+    load(element, address, access) {
+      const bits = (): Ints => ints(loadElements(b, "i16", address, access));
+      return software(element)?.decode(emitter(), bits()) ?? floats(loadElements(b, stored(element), address, access));
+    },
+    broadcast(element, address) {
+      const bits = (): Ints => ints(broadcastElement(b, "i16", address));
+      return software(element)?.decode(emitter(), bits()) ?? floats(broadcastElement(b, stored(element), address));
+    },
+    store(element, address, value, access) {
+      const bits = software(element)?.encode(emitter(), value);
+      storeElements(b, bits ? "i16" : stored(element), address, b.register(bits ?? value), access);
+    },
+    narrow(a, element) {
+      const format = software(element);
+      if (format) return format.decode(emitter(), format.encode(emitter(), a));
+      return element === "f32" ? apply("move", a) : apply("widen.f16", apply("pack.f16", a));
+    },
+    add: (x, y) => apply("f32.add", x, y),
+    sub: (x, y) => apply("f32.sub", x, y),
+    mul: (x, y) => apply("f32.mul", x, y),
+    div: (x, y) => apply("f32.div", x, y),
+    min: (x, y) => apply("f32.min", x, y),
+    max: (x, y) => apply("f32.max", x, y),
+    mulAdd: (x, y, z) => apply("f32.mulAdd", x, y, z),
+    abs: (a) => floats(emitter().i32.and(ints(a), 0x7fffffff)),
+    sqrt: (a) => apply("f32.sqrt", a),
+    round: (a, mode) => apply(`f32.round.${mode}`, a),
+    compare: (x, comparison, y) =>
+      typeof x === "number" ? test(`f32.${MIRRORED[comparison]}`, y, x) : test(`f32.${comparison}`, x, y),
+    select: (mask, whereSet, whereClear) => apply("select", mask, whereSet, whereClear),
+    swapLanes: (a, distance) => floats(swapLanes(b, a, distance)),
+    fromInts: (a) => apply("f32.fromInts", a),
+    fromBits: floats,
+    transpose: (rows) => transpose(b, rows),
+  };
+}
+
+export function intOps(b: Builder): IntOps {
+  const apply = applier(b, "ints", ints);
+  return {
+    of: (value) => apply("move", value),
+    ofLanes(values) {
+      checkInteger("the number of lanes in a constant", values.length, b.lanes, b.lanes);
+      return ints(b.vector("move", [b.constant(values)]));
+    },
+    load: (element, address, access) => ints(loadElements(b, element, address, access)),
+    broadcast: (element, address) => ints(broadcastElement(b, element, address)),
+    store: (element, address, value, access) => storeElements(b, element, address, b.register(value), access),
+    add: (x, y) => apply("i32.add", x, y),
+    sub: (x, y) => apply("i32.sub", x, y),
+    mul: (x, y) => apply("i32.mul", x, y),
+    min: (x, y) => apply("i32.min", x, y),
+    max: (x, y) => apply("i32.max", x, y),
+    abs: (a) => apply("i32.abs", a),
+    compare(x, comparison, y) {
+      const [left, right] = comparison === "lt" || comparison === "ge" ? [y, x] : [x, y];
+      const mask = apply(comparison === "eq" || comparison === "ne" ? "i32.eq" : "i32.gt", left, right);
+      return comparison === "ne" || comparison === "le" || comparison === "ge" ? apply("xor", mask, -1) : mask;
+    },
+    select: (mask, whereSet, whereClear) => apply("select", mask, whereSet, whereClear),
+    swapLanes: (a, distance) => ints(swapLanes(b, a, distance)),
+    fromWord: (word) => ints(b.vector("i32.fromWord", [b.register(word)])),
+    gather(table, indices) {
+      const start = b.word("word.addressOf", [{ kind: "constant", lanes: table }]);
+      const [zeros, ones] = [0, -1].map((bits) => b.vector("move", [b.constant(bits)]));
+      return ints(b.vector("gather", [zeros, ones, start, b.register(indices)]));
+    },
+    fromFloats: (a) => apply("i32.fromFloats", a),
+    bitsOf: ints,
+    and: (x, y) => apply("and", x, y),
+    or: (x, y) => apply("or", x, y),
+    xor: (x, y) => apply("xor", x, y),
+    shiftLeft: shift(b, "i32.shiftLeft", 32),
+    shiftRight: shift(b, "i32.shiftRight", 32),
+    shiftRightSigned: shift(b, "i32.shiftRightSigned", 32),
+  };
+}
+
+/** A constant whose segments are all alike. */
+function inEachSegment(b: Builder, byteAt: (index: number) => number): Operand {
+  const bytes = Int8Array.from({ length: 4 * b.lanes }, (_, index) => byteAt(index % SEGMENT_BYTES));
+  return b.constant([...new Int32Array(bytes.buffer)]);
+}
+
+export function packedOps(b: Builder, { hasMaddubs, int8Dot }: Target): PackedOps {
+  const apply = applier(b, "ints", ints);
+  return {
+    addInt16: (x, y) => apply("i16.add", x, y),
+    shiftLeftInt16: shift(b, "i16.shiftLeft", 16),
+    shiftRightSignedInt16: shift(b, "i16.shiftRightSigned", 16),
+    dotInt16: (x, y) => apply("i16.dot", x, y),
+    maddubs(unsigned, signed) {
+      if (hasMaddubs) return apply("i8.dot", unsigned, signed);
+      throw new GgmlError("UNSUPPORTED", "a kernel used maddubs on a target without it: check hasMaddubs");
+    },
+    dotInt8(x, y, sum) {
+      if (int8Dot) return apply("i8.dotAdd", x, y, sum);
+      throw new GgmlError("UNSUPPORTED", "a kernel used dotInt8 on a target without it: check int8Dot");
+    },
+    lookUp(table, indices) {
+      checkInteger("the length of a table of bytes", table.length, SEGMENT_BYTES, SEGMENT_BYTES);
+      return ints(b.vector("i8.shuffle", [inEachSegment(b, (index) => table[index]), b.register(indices)]));
+    },
+    shuffleBytes(a, sources) {
+      const source = (index: number): number =>
+        sources[index % 4] < 0 ? -1 : index - (index % 4) + sources[index % 4];
+      return ints(b.vector("i8.shuffle", [b.register(a), inEachSegment(b, source)]));
+    },
   };
 }

@@ -43,7 +43,7 @@ function overMembers<Ops extends object>(ops: Ops): Ops {
 const membersOf = <V extends Vector>(value: V): readonly V[] => (isRank(value) ? (value.members as V[]) : [value]);
 
 /** One branch serves the whole rank. A lane reaches a word only through the scratch memory. */
-function mendIfAny<Values extends Vector[]>(k: Emitter, mask: Ints, usual: Values, mend: () => Values): Values {
+function fixUpIfAny<Values extends Vector[]>(k: Emitter, mask: Ints, usual: Values, mend: () => Values): Values {
   const registers = usual.map((value) => membersOf(value).map((member) => opsFor(k, member).of(member)));
   const either = (a: Ints, b: Ints): Ints => k.i32.or(a, b);
   k.i32.store("i32", at(k.scratch), reduceLanes(k, membersOf(mask).reduce(either), either), { lanes: 1 });
@@ -67,6 +67,6 @@ export function abreast(k: Emitter): Emitter & Arithmetic {
     ...k,
     f32: { ...f32, mulAdd },
     i32: overMembers(k.i32),
-    mendIfAny: (mask, usual, mend) => mendIfAny(k, mask, usual, mend),
+    fixUpIfAny: (mask, usual, mend) => fixUpIfAny(k, mask, usual, mend),
   };
 }

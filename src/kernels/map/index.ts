@@ -172,6 +172,6 @@ export function mapWork(target: Target, problem: MapProblem, threads: number): W
     calls: [callFor(box)],
     cost: elementCount(box.map((range) => range.length)) * elementCost,
   }));
-  // `mendIfAny` passes a word through the scratch memory.
+  // `fixUpIfAny` passes a word through the scratch memory.
   return { tasks, scratchBytes: 4 };
 }

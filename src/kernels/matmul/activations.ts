@@ -13,8 +13,8 @@ import { nestCall } from "../loops.js";
 import { reduceLanes } from "../math.js";
 import { offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
 import { packedFormatOf } from "../weights/catalog.js";
-import { type Format, subBlockCount, subBlockLength, withUnsignedCodes } from "../weights/format.js";
-import { ACTIVATION_LIMIT, type MultiplyStep, multiplyStep } from "./multiply.js";
+import { type QuantFormat, subBlockCount, subBlockLength, withUnsignedCodes } from "../weights/format.js";
+import { ACTIVATION_LIMIT, type MultiplyStep, multiplyStep } from "./int8-dot.js";
 
 /**
  * A group of activations faces one group of weights. It holds its integers, the scale of a dot product, and then the
@@ -22,7 +22,7 @@ import { ACTIVATION_LIMIT, type MultiplyStep, multiplyStep } from "./multiply.js
  */
 export interface GroupLayout {
   readonly key: string;
-  readonly format: Format;
+  readonly format: QuantFormat;
   readonly step: MultiplyStep;
   readonly hasSums: boolean;
   readonly scaleAt: number;
@@ -32,7 +32,7 @@ export interface GroupLayout {
 
 export function groupLayout(target: Target, weightType: DType): GroupLayout {
   const stored = packedFormatOf(weightType);
-  const format = target.byteQuads === "unsigned" ? withUnsignedCodes(stored) : stored;
+  const format = target.int8Dot === "unsigned" ? withUnsignedCodes(stored) : stored;
   const { groupLength, offset, subBlocks } = format;
   const step = multiplyStep(target, format);
   const hasSums = offset !== 0 || format.minimum !== undefined;
@@ -92,7 +92,7 @@ function quantizeGroup(k: Emitter, layout: GroupLayout, from: Word, to: Word): v
   const { lanes } = k.target;
   const { step, format } = layout;
   const load = (position: number): Floats => f32.load("f32", at(from, position * 4));
-  for (let line = 0; k.target.tuning.prefetchesMore && line < 4 * format.groupLength; line += CACHE_LINE)
+  for (let line = 0; k.target.tuning.aggressivePrefetch && line < 4 * format.groupLength; line += CACHE_LINE)
     k.prefetch(at(from, BYTES_AHEAD + line));
 
   // Compared as integers, a NaN is the largest magnitude, so it reaches the scale and then the result.

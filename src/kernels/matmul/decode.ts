@@ -7,15 +7,14 @@ import {
   type Emitter,
   type Floats,
   type Ints,
+  isFloatElement,
   type Target,
   type Word,
 } from "../language/emitter.js";
 import { times } from "../loops.js";
 import { type Kernel, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
 import { formatOf, packedFormatOf } from "../weights/catalog.js";
-import { type Blocks, subBlockCount, subBlockLength } from "../weights/format.js";
-import { isFloatElement } from "../weights/panels.js";
-import { subBlockWeights } from "../weights/values.js";
+import { type BlockReader, dequantizeSubBlock, subBlockCount, subBlockLength } from "../weights/format.js";
 
 /** Rows of quantised or packed storage, to be written as dense f32 `[count, depth]`. */
 export interface RowLookup {
@@ -123,7 +122,7 @@ export function decodeSquares(
   const format = (packed ? packedFormatOf : formatOf)(dtype);
   // A strided load is dear, and sub-blocks share their words.
   const words = new Map<number, Ints>();
-  const blocks: Blocks = {
+  const blocks: BlockReader = {
     word(offset) {
       if (!words.has(offset)) words.set(offset, k.i32.load("i32", locate(offset, 4), access));
       return words.get(offset) as Ints;
@@ -136,7 +135,7 @@ export function decodeSquares(
     const scale = format.scale(k, blocks, group);
     const minimum = format.minimum?.(k, blocks);
     for (let index = group * subBlockCount(format); index < (group + 1) * subBlockCount(format); index++) {
-      const weight = subBlockWeights(k, format, blocks, index, scale, minimum);
+      const weight = dequantizeSubBlock(k, format, blocks, index, scale, minimum);
       for (let position = 0; position < length; position += lanes) {
         take(k.f32.transpose(times(lanes, (next) => weight(position + next))), index * length + position);
       }

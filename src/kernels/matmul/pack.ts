@@ -1,19 +1,68 @@
+/**
+ * The packed form of a matrix. Each run of `target.lanes` rows is a panel, whose bytes are permuted so that one load
+ * gives the same unit of every row: the unit at byte `offset` of row `lane` moves to `offset * lanes + lane * unit`.
+ * Some formats also have bits swapped within each block.
+ */
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import {
   type Access,
   type Address,
   at,
+  CACHE_LINE,
+  ELEMENT_BYTES,
   type Emitter,
   type FloatElement,
   type Floats,
+  isFloatElement,
   type Target,
   type Word,
 } from "../language/emitter.js";
 import { nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
+import type { Range } from "../task.js";
 import { type Call, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
-import { fieldsOf, swapsOf } from "../weights/panels.js";
-import { emitSwaps } from "../weights/swaps.js";
-import type { Panels } from "./tiles.js";
+import { emitSwaps, undoSwaps } from "../weights/bits.js";
+import { formatOf } from "../weights/catalog.js";
+import type { Field, Swap } from "../weights/format.js";
+import { decodeSquares } from "./decode.js";
+import type { Panels } from "./microkernel.js";
+import type { Matrix } from "./problem.js";
+
+/** The fields of `length` weights, which for a quantised type are one block. */
+export function fieldsOf(dtype: DType, length: number): readonly Field[] {
+  if (!isFloatElement(dtype)) return formatOf(dtype).fields;
+  return [{ unit: ELEMENT_BYTES[dtype] as Field["unit"], count: length }];
+}
+
+export function swapsOf(dtype: DType): readonly Swap[] | undefined {
+  return isFloatElement(dtype) ? undefined : formatOf(dtype).packed?.swaps;
+}
+
+/** Storage that may be packed is allocated with its rows rounded up to a multiple of this. */
+export function panelRows(target: Target, _dtype: DType): number {
+  return target.lanes;
+}
+
+/** Restores whole panels to plain rows. The two arrays must not overlap. */
+export function unpackPanels(target: Target, dtype: DType, depth: number, packed: Uint8Array, plain: Uint8Array): void {
+  const { lanes } = target;
+  const rowBytes = bytesFor(dtype, depth);
+  const fields = fieldsOf(dtype, isQuantized(dtype) ? LAYOUTS[dtype].blockLength : depth);
+  let from = 0;
+  while (from < packed.length) {
+    const panel = from;
+    for (let offset = 0; offset < rowBytes; ) {
+      for (const { unit, count } of fields) {
+        for (const end = offset + unit * count; offset < end; offset += unit) {
+          for (let lane = 0, to = panel + offset; lane < lanes; lane++, to += rowBytes) {
+            for (let byte = 0; byte < unit; byte++) plain[to + byte] = packed[from++];
+          }
+        }
+      }
+    }
+  }
+  const swaps = swapsOf(dtype);
+  if (swaps) undoSwaps(swaps, LAYOUTS[dtype].blockBytes, plain.subarray(0, packed.length));
+}
 
 /** Weights as they lie in storage. Distances are in bytes. */
 export interface Source extends Panels {
@@ -226,4 +275,87 @@ function copyFromScratch(target: Target, out: Pointer, words: number): Call[] {
         k.i32.store("i32", at(to), k.i32.load("i32", at(from), { lanes: size }), { lanes: size }),
     }),
   );
+}
+
+// A product across a weight's rows, as in its backward pass, stages each block by decoding and transposing it.
+
+/** A part of `b`. The depth starts at a panel, and the columns at a block. */
+export interface Part {
+  readonly batches: number;
+  readonly columns: Range;
+  readonly depth: Range;
+}
+
+/** The same few elements, or one block, from each of some stored rows. */
+interface TransposeChunk {
+  readonly dtype: DType;
+  readonly packed: boolean;
+  readonly rows: number;
+  readonly length: number;
+}
+
+/** Writes part of a turned `b`, which has one batch axis, as f32 panels at the start of scratch memory. */
+export function turnToScratch(target: Target, b: Matrix, { batches, columns, depth }: Part): Staged {
+  const { lanes } = target;
+  const { dtype, packed = false } = b;
+  const [batchStep, , rowStep] = b.strides.map((stride) => bytesFor(dtype, stride));
+  const panels = scratchPanels(target, "f32", columns.length, depth.length);
+  const pieceLength = isQuantized(dtype) ? LAYOUTS[dtype].blockLength : lanes;
+  const from = (row: number, column: number): number => row * rowStep + bytesFor(dtype, column) * (packed ? lanes : 1);
+  const to = (row: number, column: number): number => row * panels.depthStep + (column / lanes) * panels.panelStep;
+
+  const calls = tilesAndTail(depth.length, lanes).flatMap((rows) =>
+    tilesAndTail(columns.length, pieceLength).map((run) => {
+      const piece = { dtype, packed, rows: rows.size, length: run.size };
+      return nestCall({
+        key: `turn ${dtype} packed=${packed} ${piece.rows}x${piece.length}`,
+        pointers: [
+          offsetBy(b.pointer, from(depth.start + rows.start, columns.start + run.start)),
+          to(rows.start, run.start),
+        ],
+        loops: [
+          { count: batches, steps: [batchStep, panels.batchStep] },
+          { count: rows.count, steps: [from(lanes, 0), to(lanes, 0)] },
+          { count: run.count, steps: [from(0, pieceLength), to(0, pieceLength)] },
+        ],
+        values: { rowStep, panelStep: panels.panelStep, ahead: from(PANELS_AHEAD * lanes, 0) },
+        body(k, [source, destination], value) {
+          if (packed) prefetchPiece(k, piece, k.word.add(source, value("ahead")));
+          const panel = k.word.of(destination);
+          readSquares(k, piece, source, packed ? {} : { lanes: piece.rows, stride: value("rowStep") }, (byRow) => {
+            for (let row = 0; row < piece.rows; row++) k.f32.store("f32", at(panel, row * lanes * 4), byRow[row]);
+            k.word.advance(panel, value("panelStep"));
+          });
+        },
+      });
+    }),
+  );
+  return { calls, panels };
+}
+
+/** Each panel gives a block only a short run of bytes, which the processor does not fetch ahead by itself. */
+const PANELS_AHEAD = 2;
+
+function prefetchPiece(k: Emitter, { dtype, length }: TransposeChunk, start: Word): void {
+  for (let line = 0; line < k.target.lanes * bytesFor(dtype, length); line += CACHE_LINE) k.prefetch(at(start, line));
+}
+
+/** Gives each row's next `lanes` values to `take`, until the piece ends. */
+function readSquares(
+  k: Emitter,
+  piece: TransposeChunk,
+  source: Word,
+  access: Access,
+  take: (byRow: Floats[]) => void,
+): void {
+  const { lanes } = k.target;
+  const { dtype, length } = piece;
+  const locate = (offset: number): Address => at(source, piece.packed ? offset * lanes : offset);
+  if (!isFloatElement(dtype)) {
+    decodeSquares(k, piece, locate, access, take);
+    return;
+  }
+  const column = (index: number): Floats =>
+    index < length ? k.f32.load(dtype, locate(bytesFor(dtype, index)), access) : k.f32.of(0);
+  take(k.f32.transpose(times(lanes, column)));
 }

@@ -13,12 +13,11 @@ import {
   taskCount,
   type Work,
 } from "../task.js";
-import { expandedBytes, expandToScratch } from "./expanded.js";
-import { chooseMethod, type Method } from "./method.js";
-import { PACK_COST, packToScratch, type Staged, sourceOf } from "./pack.js";
+import { tileCalls } from "./microkernel.js";
+import { PACK_COST, type Part, packToScratch, type Staged, sourceOf, turnToScratch } from "./pack.js";
 import { type MatmulProblem, type Matrix, mergeBatches } from "./problem.js";
-import { tileCalls } from "./tiles.js";
-import { type Part, turnToScratch } from "./turn.js";
+import { expandedBytes, expandToScratch } from "./quantized-kernels.js";
+import { chooseMethod, type Method } from "./strategy.js";
 
 /** A box of the result. */
 interface Share {
@@ -68,7 +67,7 @@ export function matmul(target: Target, given: MatmulProblem, threads: number): W
   const kinds = new Map<string, Call[]>();
   const tasks = taperTasks(splitResult(problem, method, pieces), threads, halves).map((share) => {
     const cost = shareCost(share);
-    if (b.turned || problem.batch.some((extent) => extent > 1)) return { calls: callsOf(problem, share), cost };
+    if (b.transposeB || problem.batch.some((extent) => extent > 1)) return { calls: callsOf(problem, share), cost };
     const { rows, columns } = share;
     const kind = `${rows.start} ${rows.length} ${columns.length}`;
     const alike = kinds.get(kind) ?? callsOf(relative, { ...share, columns: { start: 0, length: columns.length } });
@@ -129,7 +128,7 @@ export function blocksOf(
   const paddedColumns = target.lanes * Math.ceil(length / target.lanes);
   const bytesOf = method.expands ? expandedBytes.bind(undefined, target) : bytesFor;
   const itemBytes = paddedColumns * bytesOf(method.staging ?? problem.b.dtype, method.blockDepth);
-  const itemsAtOnce = Math.max(1, Math.floor(target.tuning.blockBytes / 4 / itemBytes));
+  const itemsAtOnce = Math.max(1, Math.floor(target.tuning.l2BlockBytes / 4 / itemBytes));
 
   let boxes: Range[][] = [[]];
   for (const [axis, range] of items.entries()) {
@@ -196,7 +195,7 @@ function weightBlock(
 
 /** Puts a part of `b` where tiles can read it, which without `staging` is where it lies. */
 function stage(target: Target, b: Matrix, staging: DType | undefined, part: Part): Staged {
-  if (b.turned) return turnToScratch(target, b, part);
+  if (b.transposeB) return turnToScratch(target, b, part);
   const { batches, columns, depth } = part;
   const firstRow = offsetBy(b.pointer, bytesFor(b.dtype, columns.start * b.strides[1]));
   const whole = sourceOf(target, b.dtype, firstRow, b.strides, b.packed);

@@ -9,7 +9,7 @@ export interface Matrix {
   /** Whole-depth rows in panels. The pointer and the batch strides fall on panel boundaries. */
   readonly packed?: boolean;
   /** Its blocks, or the rows that its panels hold, run along `n` and not `k`. The activations are then f32. */
-  readonly turned?: boolean;
+  readonly transposeB?: boolean;
 }
 
 /** `out[..., m, n]` is the sum over `k` of `a[..., m, k] * b[..., n, k]`. No extent is zero. */

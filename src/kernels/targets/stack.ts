@@ -4,7 +4,7 @@ const PAGE = 4096;
  * The offsets in a new frame to touch, in this order, before using it. Windows grows a stack only through the one guard
  * page beneath it, and elsewhere this keeps a large frame from stepping over the stack's end.
  */
-export function touchedPages(frameBytes: number): number[] {
+export function stackProbeOffsets(frameBytes: number): number[] {
   // Half a page at a time leaves room for what was pushed, or skipped for alignment, above the frame.
   const step = PAGE / 2;
   if (frameBytes <= step) return [];

@@ -13,10 +13,10 @@ import {
   iq3xxsGrid,
 } from "../../dtypes/blocks/codebooks.js";
 import type { Arithmetic, Ints } from "../language/emitter.js";
-import { f16 } from "../language/narrow.js";
+import { f16 } from "../language/float16.js";
 import { times } from "../loops.js";
 import { inEachByte, lookedUp, moveBits, nibblesOf, repeatByte, spreadHalf } from "./bits.js";
-import { type Blocks, type Factors, type Format, HALF, halfAt, words } from "./format.js";
+import { type BlockReader, type Factors, HALF, halfAt, type QuantFormat, words } from "./format.js";
 
 interface Codebook {
   readonly grid: Grid;
@@ -56,17 +56,17 @@ interface Description {
   /** A sub-block's factor is twice this, plus one. */
   readonly steps: Factors;
   /** The grid index of the block's entry with this number. */
-  index(k: Arithmetic, blocks: Blocks, entry: number): Ints;
+  index(k: Arithmetic, blocks: BlockReader, entry: number): Ints;
   /** For a sub-block, gives the code for the top bits of the nibbles of each eight weights in it. */
-  flips(k: Arithmetic, blocks: Blocks, subBlock: number): (eight: number) => Ints;
+  flips(k: Arithmetic, blocks: BlockReader, subBlock: number): (eight: number) => Ints;
 }
 
-function gridded({ codebook, length, steps, index, flips }: Description): Omit<Format, "fields" | "scale"> {
+function gridded({ codebook, length, steps, index, flips }: Description): Omit<QuantFormat, "fields" | "scale"> {
   const values = times(16, (nibble) => codebook.value(codebook.levels[nibble % 8] ?? 0, nibble >= 8));
   const offset = Math.max(...values);
   const codes = values.map((value) => value + offset);
   let table: Int32Array | undefined;
-  const levelsOf = (k: Arithmetic, blocks: Blocks, eight: number): Ints => {
+  const levelsOf = (k: Arithmetic, blocks: BlockReader, eight: number): Ints => {
     table ??= nibbleTable(codebook);
     if (codebook.width === 8) return k.i32.gather(table, index(k, blocks, eight));
     const low = k.i32.gather(table, index(k, blocks, 2 * eight));
@@ -91,7 +91,7 @@ function gridded({ codebook, length, steps, index, flips }: Description): Omit<F
 }
 
 /** So many bits, `bit` bits past an offset and within one word, moved to bit `to`. */
-function bitsAt(k: Arithmetic, blocks: Blocks, offset: number, bit: number, count: number, to = 0): Ints {
+function bitsAt(k: Arithmetic, blocks: BlockReader, offset: number, bit: number, count: number, to = 0): Ints {
   return moveBits(k, blocks.word(offset + 4 * Math.floor(bit / 32)), bit % 32, to, (2 ** count - 1) << to);
 }
 
@@ -144,7 +144,7 @@ function signWords(start: number, stride: number): Pick<Description, "length" | 
 }
 
 /** One bit, `bit` bits past an offset, that flips all eight weights. */
-function commonFlip(k: Arithmetic, blocks: Blocks, offset: number, bit: number): Ints {
+function commonFlip(k: Arithmetic, blocks: BlockReader, offset: number, bit: number): Ints {
   return k.i32.and(k.i32.shiftRightSigned(bitsAt(k, blocks, offset, bit, 1, 31), 31), TOP_BITS);
 }
 
@@ -230,4 +230,4 @@ export const GRID_FORMATS = {
       flips: (k, blocks, subBlock) => signBytes(k, blocks.word(74 + 4 * subBlock)),
     }),
   },
-} satisfies Record<string, Format>;
+} satisfies Record<string, QuantFormat>;

@@ -3,8 +3,7 @@ import { LAYOUTS } from "../../dtypes/layout.js";
 import type { Floats, Ints } from "../language/emitter.js";
 import { times } from "../loops.js";
 import { formatOf } from "../weights/catalog.js";
-import { type Blocks, subBlockCount, subBlockLength } from "../weights/format.js";
-import { subBlockWeights } from "../weights/values.js";
+import { type BlockReader, dequantizeSubBlock, subBlockCount, subBlockLength } from "../weights/format.js";
 import { type Elements, halfToFloat } from "./elements.js";
 import { Lanes } from "./lanes.js";
 import type { Shader } from "./shader.js";
@@ -34,7 +33,7 @@ function decoding(shader: Shader, weights: Elements, part: number): string {
   const { k } = lanes;
   const isAligned = LAYOUTS[weights.dtype].blockBytes % 4 === 0;
   const words = new Map<number, Ints>();
-  const blocks: Blocks = {
+  const blocks: BlockReader = {
     word(offset) {
       const address = `block + ${offset}u`;
       const word = isAligned && offset % 4 === 0 ? weights.word(`(${address}) >> 2u`) : weights.unalignedWord(address);
@@ -51,7 +50,7 @@ function decoding(shader: Shader, weights: Elements, part: number): string {
     const index = Math.floor((part * CHUNK + i) / length);
     if (!subBlocks.has(index)) {
       const scale = format.scale(k, blocks, Math.floor(index / subBlockCount(format)));
-      subBlocks.set(index, subBlockWeights(k, format, blocks, index, scale, format.minimum?.(k, blocks)));
+      subBlocks.set(index, dequantizeSubBlock(k, format, blocks, index, scale, format.minimum?.(k, blocks)));
     }
     return lanes.nameOf((subBlocks.get(index) as (position: number) => Floats)((part * CHUNK + i) % length));
   });

@@ -1,7 +1,7 @@
 // The kernel language's arithmetic as WGSL, with one lane to an invocation. So the GPU shares the CPU's elementwise
 // functions, which are more accurate than WGSL's own, and its descriptions of the quantised types.
 import type { Arithmetic, Comparison, FloatElement, Floats, Ints, Vector } from "../language/emitter.js";
-import { bf16, f16 } from "../language/narrow.js";
+import { bf16, f16 } from "../language/float16.js";
 import { floatBits } from "../task.js";
 import { OPAQUE_ZERO, type Shader } from "./shader.js";
 
@@ -129,7 +129,7 @@ export class Lanes {
       this.ints([0, 1, 2, 3].map((place) => `(${byte(place)} << ${8 * place}u)`).join(" | "));
     const byteOf = (a: Ints, place: number): string => `((${this.nameOf(a)} >> ${8 * place}u) & 0xffu)`;
     return {
-      shiftHalvesRightSigned: (a, bits) => {
+      shiftRightSignedInt16: (a, bits) => {
         const half = (first: number): string =>
           `bitcast<u32>(extractBits(bitcast<i32>(${this.nameOf(a)}), ${first + bits}u, ${16 - bits}u))`;
         return this.ints(`(${half(0)} & 0xffffu) | (${half(16)} << 16u)`);
@@ -145,7 +145,7 @@ export class Lanes {
         );
         return joined((place) => `${entry}(vec4u(${[...words].map(hex)}), ${byteOf(indices, place)})`);
       },
-      pickBytes: (a, sources) => joined((place) => (sources[place] < 0 ? "0u" : byteOf(a, sources[place]))),
+      shuffleBytes: (a, sources) => joined((place) => (sources[place] < 0 ? "0u" : byteOf(a, sources[place]))),
     };
   }
 

@@ -135,11 +135,11 @@ function sumOverChannels(k: Emitter, height: number, width: number, starts: Word
   const vectorBytes = 4 * lanes;
   const sums = times(height, () => times(width, () => k.f32.of(0)));
   const addSlab = ([tiles, weights]: Word[]): void => {
-    const nextSlab = k.target.tuning.prefetchesMore && k.word.add(tiles, value("slabStep"));
+    const nextSlab = k.target.tuning.aggressivePrefetch && k.word.add(tiles, value("slabStep"));
     for (let line = 0; !nextSlab && line < height * vectorBytes; line += CACHE_LINE)
       k.prefetch(at(tiles, INPUTS_AHEAD + line));
     for (let channel = 0; channel < lanes; channel++) {
-      if (channel > 0) k.settle(sums.flat());
+      if (channel > 0) k.schedulingBarrier(sums.flat());
       for (let tile = channel; nextSlab && tile < height; tile += lanes) k.prefetch(at(nextSlab, tile * vectorBytes));
       const factors = times(width, (i) => k.f32.load("f32", at(weights, (channel * width + i) * vectorBytes)));
       for (const [tile, tileSums] of sums.entries()) {

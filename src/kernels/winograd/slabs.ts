@@ -73,7 +73,7 @@ export function fillSlab(k: Emitter, { width }: Move, starts: Word[], peaks: Wor
   overSquares(k, width, starts, value, ([image, slab]) => {
     const channelStep = value("channelStep");
     const channels = times(lanes, () => {
-      if (k.target.tuning.prefetchesMore) k.prefetch(at(image, BYTES_AHEAD));
+      if (k.target.tuning.aggressivePrefetch) k.prefetch(at(image, BYTES_AHEAD));
       const elements = k.f32.load("f32", at(image), { lanes: width });
       k.word.advance(image, channelStep);
       return elements;
@@ -93,7 +93,7 @@ export function emptySlab(k: Emitter, { width }: Move, starts: [image: Word, sla
     const channelStep = value("channelStep");
     const elements = times(lanes, (i) => (i < width ? k.f32.load("f32", at(slab, 4 * lanes * i)) : k.f32.of(0)));
     for (const channel of k.f32.transpose(elements)) {
-      if (k.target.tuning.prefetchesMore) k.prefetch(at(image, BYTES_AHEAD));
+      if (k.target.tuning.aggressivePrefetch) k.prefetch(at(image, BYTES_AHEAD));
       k.f32.store("f32", at(image), channel, { lanes: width });
       k.word.advance(image, channelStep);
     }

@@ -2,7 +2,7 @@
 import { elementCount, isFloat, isQuantized } from "../../../src/dtypes/layout.js";
 import { isBlockAligned } from "../../../src/graph/layout.js";
 import type { Node } from "../../../src/graph/node.js";
-import { ACTIVATION_LIMIT } from "../../../src/kernels/matmul/multiply.js";
+import { ACTIVATION_LIMIT } from "../../../src/kernels/matmul/int8-dot.js";
 import { formatOf } from "../../../src/kernels/weights/catalog.js";
 import { isWinogradWeight } from "../../../src/kernels/winograd/index.js";
 import { stateOp } from "../../../src/ops/leaves.js";

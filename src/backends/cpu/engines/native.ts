@@ -4,8 +4,8 @@ import { loadNativeHost, type NativeHost, type Unavailable } from "../../../base
 import { show } from "../../../base/values.js";
 import { at, type Emitter, type Target } from "../../../kernels/language/emitter.js";
 import { times } from "../../../kernels/loops.js";
+import { trampoline as arm64Trampoline } from "../../../kernels/targets/arm64/machine.js";
 import { neon, neonDot } from "../../../kernels/targets/arm64/neon.js";
-import { trampoline as arm64Trampoline } from "../../../kernels/targets/arm64/stubs.js";
 import { avx2, avxVnni } from "../../../kernels/targets/x64/avx2.js";
 import { avx512, avx512Vnni } from "../../../kernels/targets/x64/avx512.js";
 import {
@@ -54,7 +54,7 @@ function runOnce(host: NativeHost, through: number, code: Uint8Array): ArrayBuff
 function selfTest(k: Emitter): void {
   const { f32, i32 } = k;
   const counts = i32.add(i32.ofLanes(times(k.target.lanes, (lane) => lane)), 1);
-  const squares = k.target.byteQuads ? k.packed.dotByteQuads(counts, counts, 0) : i32.mul(counts, counts);
+  const squares = k.target.int8Dot ? k.packed.dotInt8(counts, counts, 0) : i32.mul(counts, counts);
   f32.store("f32", at(k.scratch), f32.narrow(f32.mulAdd(f32.fromInts(squares), 2, 0.5), "f16"));
 }
 

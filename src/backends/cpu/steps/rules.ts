@@ -11,7 +11,8 @@ import { mapWork } from "../../../kernels/map/index.js";
 import type { Stream } from "../../../kernels/map/problem.js";
 import { type RowsProblem, rowsWork } from "../../../kernels/map/rows.js";
 import { isLaneType, type LaneType } from "../../../kernels/map/values.js";
-import { decodeRows, hasMatmul } from "../../../kernels/matmul/index.js";
+import { decodeRows } from "../../../kernels/matmul/decode.js";
+import { hasMatmul } from "../../../kernels/matmul/strategy.js";
 import type { Pointer, Work } from "../../../kernels/task.js";
 import { mergeWork } from "../../../kernels/task.js";
 import { isWinogradWeight, suitsWinograd, winograd } from "../../../kernels/winograd/index.js";
@@ -27,8 +28,15 @@ import { reshape } from "../../../ops/views.js";
 import { narrowingProblem } from "../../map-problem.js";
 import { blockAligned, hasContiguousRows, lowerDequantize, pointerTo, withContiguousRows } from "../../operands.js";
 import type { CpuRule, StepContext } from "./context.js";
-import { expertDotRule, groupedDotRule, routeRule } from "./experts.js";
-import { dotRule, quantizedDotRule, quantizeRule, turnedDotRule } from "./products.js";
+import {
+  dotRule,
+  expertDotRule,
+  groupedDotRule,
+  quantizedDotRule,
+  quantizeRule,
+  routeRule,
+  transposedDotRule,
+} from "./matmul.js";
 
 function rowsProblem(table: Node, indices: Node, values: Node, context: StepContext): Omit<RowsProblem, "action"> {
   const stream = (node: Node, strides: readonly number[]): Stream => ({
@@ -256,7 +264,7 @@ const RULES = new Map<Op, CpuRule>(
     blankRule,
     dotRule,
     quantizedDotRule,
-    turnedDotRule,
+    transposedDotRule,
     quantizeRule,
     expertDotRule,
     routeRule,

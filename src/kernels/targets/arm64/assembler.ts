@@ -6,7 +6,7 @@ import { ACCESSES, type AccessName, type Field, FORMS, type Form, type FormName,
 export const SPARE_WORD = 16;
 export const STACK_POINTER = 31;
 
-export interface Place {
+export interface Arm64Memory {
   readonly kind: "memory";
   readonly base: number;
   readonly offset: number;
@@ -16,7 +16,7 @@ export interface Label {
   position?: number;
 }
 
-export const memory = (base: number, offset = 0): Place => ({ kind: "memory", base, offset });
+export const memory = (base: number, offset = 0): Arm64Memory => ({ kind: "memory", base, offset });
 
 export const OPPOSITE: Readonly<Record<Comparison, Comparison>> = {
   eq: "ne",
@@ -33,8 +33,7 @@ const HALF = 2 ** 16;
 /** How far a conditional branch and a literal load reach. */
 const NEAR_BYTES = 2 ** 20;
 
-const holds = ({ least, most, step }: Field, value: number): boolean =>
-  value >= least && value <= most && value % step === 0;
+const holds = ({ min, max, step }: Field, value: number): boolean => value >= min && value <= max && value % step === 0;
 
 export function encode({ syntax, opcode, fields }: Form, values: readonly number[]): number {
   let word = opcode;
@@ -79,14 +78,14 @@ export class Assembler {
     this.words.push(encode(FORMS[name], values));
   }
 
-  access(name: AccessName, place: Place, ...register: number[]): void {
+  access(name: AccessName, place: Arm64Memory, ...register: number[]): void {
     const form = ACCESSES[name].find(({ fields }) => holds(fields[fields.length - 1], place.offset));
     if (form) this.words.push(encode(form, [...register, place.base, place.offset]));
     else this.access(name, memory(this.pointerTo(place)), ...register);
   }
 
   /** A register that holds the address, for an instruction that takes no offset. */
-  pointerTo({ base, offset }: Place): number {
+  pointerTo({ base, offset }: Arm64Memory): number {
     if (offset === 0) return base;
     this.addConstant(SPARE_WORD, base, offset);
     return SPARE_WORD;
@@ -132,7 +131,7 @@ export class Assembler {
     this.refer(condition && !this.isLong ? `b.${condition}` : "b", label, (target, here) => [target - here]);
   }
 
-  place(label: Label): void {
+  bind(label: Label): void {
     label.position = this.position;
   }
 
@@ -143,7 +142,7 @@ export class Assembler {
   appendPool(): void {
     for (const [lanes, start] of this.pool) {
       this.align(POOL_ALIGNMENT);
-      this.place(start);
+      this.bind(start);
       for (const lane of lanes) this.words.push(lane);
     }
   }

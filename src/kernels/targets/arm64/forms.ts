@@ -8,28 +8,28 @@ export interface Form {
   readonly fields: readonly Field[];
 }
 
-/** Holds the multiples of `step` from `least` to `most`. */
+/** Holds the multiples of `step` from `min` to `max`. */
 export interface Field {
-  readonly least: number;
-  readonly most: number;
+  readonly min: number;
+  readonly max: number;
   readonly step: number;
   bits(value: number): number;
 }
 
-function field(position: number, width: number, step = 1, least = 0): Field {
-  const most = least + (2 ** width - 1) * step;
-  return { least, most, step, bits: (value) => ((value / step) & (2 ** width - 1)) << position };
+function field(position: number, width: number, step = 1, min = 0): Field {
+  const max = min + (2 ** width - 1) * step;
+  return { min, max, step, bits: (value) => ((value / step) & (2 ** width - 1)) << position };
 }
 
 const signed = (position: number, width: number, step = 1): Field =>
   field(position, width, step, -(2 ** (width - 1)) * step);
 
-const rightShift = (width: number): Field => ({ least: 1, most: width, step: 1, bits: (by) => (width - by) << 16 });
+const rightShift = (width: number): Field => ({ min: 1, max: width, step: 1, bits: (by) => (width - by) << 16 });
 
 /** A lane is encoded as the position of its first byte, in two pieces. */
 function lane(bytes: number): Field {
   const bits = (index: number): number => (((index * bytes) >> 3) << 30) | (((index * bytes) & 7) << 10);
-  return { least: 0, most: 16 / bytes - 1, step: 1, bits };
+  return { min: 0, max: 16 / bytes - 1, step: 1, bits };
 }
 
 /** What an immediate of `add` spans, and the unit in which `adrp` counts. */

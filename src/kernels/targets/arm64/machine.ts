@@ -4,39 +4,38 @@ import type {
   Constant,
   Immediate,
   Instruction,
+  KernelIr,
   Machine,
   Operand,
   Operation,
-  Program,
   Register,
   WordOperation,
-} from "../../language/program.js";
-import { touchedPages } from "../stack.js";
+} from "../../language/ir.js";
+import { stackProbeOffsets } from "../stack.js";
 import {
+  type Arm64Memory,
   type Assembler,
   assemble,
   type Label,
   memory,
   OPPOSITE,
-  type Place,
   SPARE_WORD,
   STACK_POINTER,
 } from "./assembler.js";
-import { findElements } from "./elements.js";
 
 /** What a rule sees of an instruction. */
-export interface Site {
+export interface LoweredOperands {
   /** The result, if there is one, and then the operands. One in memory has its base here. */
   readonly registers: readonly number[];
   /** The operand in memory, if there is one. */
-  readonly place: Place | undefined;
-  readonly detail: number;
+  readonly address: Arm64Memory | undefined;
+  readonly attribute: number;
   /** Which of `registers` stands for a whole vector with its first lane alone, or -1. */
   readonly element: number;
 }
 
-export type Rule = (a: Assembler, site: Site) => void;
-export type Rules = Readonly<Partial<Record<Operation, Rule>>>;
+export type Arm64Rule = (a: Assembler, site: LoweredOperands) => void;
+export type Arm64Rules = Readonly<Partial<Record<Operation, Arm64Rule>>>;
 
 /** Never allocated. A constant operand is loaded to the first, and rules may overwrite the second. */
 export const [CONSTANT_VECTOR, SPARE_VECTOR] = [30, 31];
@@ -56,22 +55,22 @@ const VECTOR_BYTES = 16;
 const LOOP_ALIGNMENT = 16;
 
 const extreme =
-  (select: "csel.lt" | "csel.gt"): Rule =>
+  (select: "csel.lt" | "csel.gt"): Arm64Rule =>
   (a, { registers: [result, x, y] }) => {
     a.emit("cmp", x, y);
     a.emit(select, result, x, y);
   };
 
-const WORD_RULES: Readonly<Record<Exclude<WordOperation, "word.addressOf">, Rule>> = {
+const WORD_RULES: Readonly<Record<Exclude<WordOperation, "word.addressOf">, Arm64Rule>> = {
   "word.add": (a, { registers }) => a.emit("add", ...registers),
   "word.sub": (a, { registers }) => a.emit("sub", ...registers),
   "word.mul": (a, { registers }) => a.emit("mul", ...registers),
   "word.min": extreme("csel.lt"),
   "word.max": extreme("csel.gt"),
-  "word.shiftRight": (a, { registers, detail }) => a.emit("asr", ...registers, detail),
-  "word.load": (a, { registers: [result], place }) => a.access("ldrsw", place as Place, result),
-  "word.store": (a, { registers: [, value], place }) => a.access("str.w", place as Place, value),
-  prefetch: (a, { place }) => a.access("prfm", place as Place),
+  "word.shiftRight": (a, { registers, attribute: detail }) => a.emit("asr", ...registers, detail),
+  "word.load": (a, { registers: [result], address: place }) => a.access("ldrsw", place as Arm64Memory, result),
+  "word.store": (a, { registers: [, value], address: place }) => a.access("str.w", place as Arm64Memory, value),
+  prefetch: (a, { address: place }) => a.access("prfm", place as Arm64Memory),
 };
 
 export function moveVector(a: Assembler, to: number, from: number): void {
@@ -79,7 +78,7 @@ export function moveVector(a: Assembler, to: number, from: number): void {
 }
 
 /** `elementUsers` can take their second factor from the first lane of a register. */
-export function arm64Machine(vectorRules: Rules, elementUsers: readonly Operation[]): Machine {
+export function arm64Machine(vectorRules: Arm64Rules, elementUsers: readonly Operation[]): Machine {
   const rules = { ...WORD_RULES, ...vectorRules };
   return {
     registers: REGISTERS,
@@ -103,11 +102,11 @@ class Lowering {
   private readonly open: Label[] = [];
   private readonly exit: Label = {};
   private readonly a: Assembler;
-  private readonly program: Program;
-  private readonly rules: Rules;
+  private readonly program: KernelIr;
+  private readonly rules: Arm64Rules;
   private readonly elements: ReadonlySet<Operand>;
 
-  constructor(a: Assembler, program: Program, rules: Rules, elements: ReadonlySet<Operand>) {
+  constructor(a: Assembler, program: KernelIr, rules: Arm64Rules, elements: ReadonlySet<Operand>) {
     this.a = a;
     this.program = program;
     this.rules = rules;
@@ -131,21 +130,21 @@ class Lowering {
     const frameBytes = Math.ceil(this.wordSlot(slots.word + saved.length).offset / VECTOR_BYTES) * VECTOR_BYTES;
 
     if (frameBytes > 0) a.addConstant(STACK_POINTER, STACK_POINTER, -frameBytes);
-    for (const offset of touchedPages(frameBytes)) a.access("str.x", memory(STACK_POINTER, offset), 0);
+    for (const offset of stackProbeOffsets(frameBytes)) a.access("str.x", memory(STACK_POINTER, offset), 0);
     transferSaved("str");
     for (const instruction of instructions) this.lower(instruction);
     a.moveConstant(0, 0);
-    a.place(this.exit);
+    a.bind(this.exit);
     transferSaved("ldr");
     if (frameBytes > 0) a.addConstant(STACK_POINTER, STACK_POINTER, frameBytes);
     a.emit("ret");
   }
 
-  private wordSlot(index: number): Place {
+  private wordSlot(index: number): Arm64Memory {
     return memory(STACK_POINTER, this.program.slots.vector * VECTOR_BYTES + index * WORD_BYTES);
   }
 
-  private placeOf(operand: Operand): Place | undefined {
+  private placeOf(operand: Operand): Arm64Memory | undefined {
     if (operand.kind === "memory") return memory(operand.base.physical, operand.offset);
     if (operand.kind !== "slot") return undefined;
     return operand.bank === "word" ? this.wordSlot(operand.index) : memory(STACK_POINTER, operand.index * VECTOR_BYTES);
@@ -154,36 +153,42 @@ class Lowering {
   /** Loads a constant, into a spare register unless another is given. */
   private inRegister(operand: Operand, to?: number): number {
     if (operand.kind === "register") return operand.physical;
-    if (operand.kind === "memory" || operand.kind === "slot") return (this.placeOf(operand) as Place).base;
+    if (operand.kind === "memory" || operand.kind === "slot") return (this.placeOf(operand) as Arm64Memory).base;
     const register = to ?? (operand.kind === "constant" ? CONSTANT_VECTOR : SPARE_WORD);
     if (operand.kind === "constant") this.a.loadConstant(register, operand.lanes);
     else this.a.moveConstant(register, operand.value);
     return register;
   }
 
-  private lower({ operation, result, operands, detail }: Instruction): void {
+  private lower({ operation, result, operands, attribute: detail }: Instruction): void {
     const { a } = this;
     const all = result ? [result, ...operands] : operands;
     const [first, second, third] = all as [Register, Operand, Immediate | undefined];
     const place = operands.map((operand) => this.placeOf(operand)).find(Boolean);
     if (operation === "move") this.move(first, second, place);
-    else if (operation === "store") this.transfer("str", second as Register, place as Place);
+    else if (operation === "store") this.transfer("str", second as Register, place as Arm64Memory);
     else if (operation === "word.addressOf") a.addressOf(first.physical, (second as Constant).lanes);
     else if (operation === "word.add" && third?.kind === "immediate") {
       a.addConstant(first.physical, this.inRegister(second), third.value);
     } else {
       const registers = all.map((operand) => this.inRegister(operand));
       const rule = this.rules[operation];
-      if (rule) rule(a, { registers, place, detail, element: all.findIndex((operand) => this.elements.has(operand)) });
+      if (rule)
+        rule(a, {
+          registers,
+          address: place,
+          attribute: detail,
+          element: all.findIndex((operand) => this.elements.has(operand)),
+        });
       else this.control(operation, registers);
     }
   }
 
-  private transfer(direction: "ldr" | "str", { bank, physical }: Register, place: Place): void {
+  private transfer(direction: "ldr" | "str", { bank, physical }: Register, place: Arm64Memory): void {
     this.a.access(`${direction}.${bank === "word" ? "x" : 16}`, place, physical);
   }
 
-  private move(to: Register, from: Operand, place: Place | undefined): void {
+  private move(to: Register, from: Operand, place: Arm64Memory | undefined): void {
     const source = this.inRegister(from, to.physical);
     if (place) this.transfer("ldr", to, place);
     else if (to.bank === "vector") moveVector(this.a, to.physical, source);
@@ -200,12 +205,12 @@ class Lowering {
     } else if (operation === "else") {
       const otherwise = close();
       a.jump(begin());
-      a.place(otherwise);
+      a.bind(otherwise);
     } else if (operation === "end") {
-      a.place(close());
+      a.bind(close());
     } else if (operation === "loop") {
       a.align(LOOP_ALIGNMENT);
-      a.place(begin());
+      a.bind(begin());
     } else if (operation === "countDown") {
       a.emit("subs", ...registers, 1);
     } else if (operation === "again") {
@@ -216,4 +221,31 @@ class Lowering {
       a.jump(this.exit);
     }
   }
+}
+
+/**
+ * The broadcasts that need fill only their first lane, because nothing reads them but as one factor of these operations.
+ * A plain load takes an offset, which a load to every lane does not, so this saves an instruction for each.
+ */
+export function findElements({ instructions }: KernelIr, users: readonly Operation[]): ReadonlySet<Operand> {
+  const elements = new Set<Operand>();
+  for (const { operation, result } of instructions) if (operation === "splat.4" && result) elements.add(result);
+  for (const { operation, result, operands } of instructions) {
+    if (result && operation !== "splat.4") elements.delete(result);
+    const factors = users.includes(operation) ? operands.slice(0, 2) : [];
+    const kept = factors.findLastIndex((factor) => elements.has(factor));
+    for (const [index, operand] of operands.entries()) if (index !== kept) elements.delete(operand);
+  }
+  return elements;
+}
+
+/**
+ * `(arguments, scratch, entry)`: jumps to the kernel at `entry`, so that one foreign function can call them all.
+ * Another thread may have loaded that kernel, so this one first drops any instructions that it has already fetched.
+ */
+export function trampoline(): Uint8Array {
+  return assemble((a) => {
+    a.emit("isb");
+    a.emit("br", 2);
+  });
 }

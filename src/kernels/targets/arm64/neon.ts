@@ -1,74 +1,74 @@
 /** NEON, which every AArch64 processor has, with or without the dot product extension. */
 import type { Target } from "../../language/emitter.js";
-import type { VectorOperation } from "../../language/program.js";
+import { BASE_TUNING } from "../../language/emitter.js";
+import type { VectorOperation } from "../../language/ir.js";
 import { defineTarget } from "../../language/target.js";
-import { BASE_TUNING } from "../../language/tuning.js";
-import { type Assembler, type Place, SPARE_WORD } from "./assembler.js";
+import { type Arm64Memory, type Assembler, SPARE_WORD } from "./assembler.js";
 import type { FormName } from "./forms.js";
-import { arm64Machine, CONSTANT_VECTOR, moveVector, REGISTERS, type Rule, SPARE_VECTOR } from "./machine.js";
+import { type Arm64Rule, arm64Machine, CONSTANT_VECTOR, moveVector, REGISTERS, SPARE_VECTOR } from "./machine.js";
 
 const LANES = 4;
 
 /** Each form after the first works on the result in place. */
 const apply =
-  (first: FormName, ...rest: FormName[]): Rule =>
+  (first: FormName, ...rest: FormName[]): Arm64Rule =>
   (a, { registers }) => {
     a.emit(first, ...registers);
     for (const name of rest) a.emit(name, registers[0], registers[0]);
   };
 
 const reversed =
-  (name: FormName): Rule =>
+  (name: FormName): Arm64Rule =>
   (a, { registers: [result, x, y] }) =>
     a.emit(name, result, y, x);
 
 /** A right shift cannot be by zero. */
 const shift =
-  (name: FormName): Rule =>
-  (a, { registers: [result, x], detail }) =>
+  (name: FormName): Arm64Rule =>
+  (a, { registers: [result, x], attribute: detail }) =>
     detail === 0 ? moveVector(a, result, x) : a.emit(name, result, x, detail);
 
 const zip =
-  (half: "zip1" | "zip2"): Rule =>
-  (a, { registers, detail }) =>
+  (half: "zip1" | "zip2"): Arm64Rule =>
+  (a, { registers, attribute: detail }) =>
     a.emit(`${half}.${detail === 1 ? "4s" : "2d"}`, ...registers);
 
 const widen =
-  (load: "ldr.4" | "ldr.8", ...steps: FormName[]): Rule =>
-  (a, { registers: [result, x], place }) => {
+  (load: "ldr.4" | "ldr.8", ...steps: FormName[]): Arm64Rule =>
+  (a, { registers: [result, x], address: place }) => {
     if (place) a.access(load, place, result);
     for (const [index, name] of steps.entries()) a.emit(name, result, place || index > 0 ? result : x);
   };
 
 const loadLow =
-  (bytes: 4 | 8): Rule =>
-  (a, { registers: [result], place }) =>
-    a.access(`ldr.${bytes}`, place as Place, result);
+  (bytes: 4 | 8): Arm64Rule =>
+  (a, { registers: [result], address: place }) =>
+    a.access(`ldr.${bytes}`, place as Arm64Memory, result);
 
 const splat =
-  (bytes: 1 | 2 | 4): Rule =>
+  (bytes: 1 | 2 | 4): Arm64Rule =>
   (a, site) => {
     if (site.element === 0) loadLow(4)(a, site);
-    else a.emit(`ld1r.${bytes}`, site.registers[0], a.pointerTo(site.place as Place));
+    else a.emit(`ld1r.${bytes}`, site.registers[0], a.pointerTo(site.address as Arm64Memory));
   };
 
 const insert =
-  (bytes: 1 | 2 | 4): Rule =>
-  (a, { registers: [result, x], place, detail }) => {
+  (bytes: 1 | 2 | 4): Arm64Rule =>
+  (a, { registers: [result, x], address: place, attribute: detail }) => {
     moveVector(a, result, x);
-    a.emit(`ld1.${bytes}`, result, detail, a.pointerTo(place as Place));
+    a.emit(`ld1.${bytes}`, result, detail, a.pointerTo(place as Arm64Memory));
   };
 
 const extract =
-  (bytes: 1 | 2 | 4): Rule =>
-  (a, { registers: [, x], place, detail }) => {
-    if (detail === 0) a.access(`str.${bytes}`, place as Place, x);
-    else a.emit(`st1.${bytes}`, x, detail, a.pointerTo(place as Place));
+  (bytes: 1 | 2 | 4): Arm64Rule =>
+  (a, { registers: [, x], address: place, attribute: detail }) => {
+    if (detail === 0) a.access(`str.${bytes}`, place as Arm64Memory, x);
+    else a.emit(`st1.${bytes}`, x, detail, a.pointerTo(place as Arm64Memory));
   };
 
 /** The instruction overwrites its addend, so that is copied first: to the result, unless a factor lies there. */
 const accumulate =
-  (name: "fmla" | "sdot"): Rule =>
+  (name: "fmla" | "sdot"): Arm64Rule =>
   (a, { registers: [result, x, y, addend], element }) => {
     const sum = result !== addend && (result === x || result === y) ? SPARE_VECTOR : result;
     moveVector(a, sum, addend);
@@ -84,7 +84,7 @@ function sumPairs(a: Assembler, lanes: "4s" | "8h", to: number, x: number, y: nu
 }
 
 /** Two products fit in 16 bits, since one side is never -128. */
-const dotAddInPairs: Rule = (a, { registers: [result, x, y, addend] }) => {
+const dotAddInPairs: Arm64Rule = (a, { registers: [result, x, y, addend] }) => {
   sumPairs(a, "8h", CONSTANT_VECTOR, x, y);
   moveVector(a, result, addend);
   a.emit("sadalp", result, CONSTANT_VECTOR);
@@ -93,7 +93,7 @@ const dotAddInPairs: Rule = (a, { registers: [result, x, y, addend] }) => {
 /** What the language never asks of one segment with no byte pairs. */
 type Absent = "i8.dot" | "loadLow.16" | "extract.16" | `segment.${string}`;
 
-const RULES: Readonly<Record<Exclude<VectorOperation, Absent>, Rule>> = {
+const RULES: Readonly<Record<Exclude<VectorOperation, Absent>, Arm64Rule>> = {
   "f32.add": apply("fadd"),
   "f32.sub": apply("fsub"),
   "f32.mul": apply("fmul"),
@@ -147,7 +147,7 @@ const RULES: Readonly<Record<Exclude<VectorOperation, Absent>, Rule>> = {
       a.emit("bsl", result, whereSet, whereClear);
     }
   },
-  swapLanes: (a, { registers: [result, x], detail }) =>
+  swapLanes: (a, { registers: [result, x], attribute: detail }) =>
     detail === 1 ? a.emit("rev64", result, x) : a.emit("ext", result, x, x),
   "zip.low": zip("zip1"),
   "zip.high": zip("zip2"),
@@ -180,19 +180,19 @@ const RULES: Readonly<Record<Exclude<VectorOperation, Absent>, Rule>> = {
   "extract.1": extract(1),
   "extract.2": extract(2),
   "extract.4": extract(4),
-  "extract.8": (a, { registers: [, x], place }) => a.access("str.8", place as Place, x),
+  "extract.8": (a, { registers: [, x], address: place }) => a.access("str.8", place as Arm64Memory, x),
 };
 
 const DESCRIPTION = {
   lanes: LANES,
   vectorRegisters: REGISTERS.vector.length,
   hasFusedMulAdd: true,
-  hasBytePairs: false,
-  byteQuads: "signed" as const,
-  hasHalfLoads: true,
+  hasMaddubs: false,
+  int8Dot: "signed" as const,
+  hasF16Loads: true,
   hasMaskedMoves: false,
   hoistsLoads: false,
-  tuning: { ...BASE_TUNING, expandedTile: { rows: 4, vectors: 4 } },
+  tuning: { ...BASE_TUNING, quantizedGemmTile: { rows: 4, vectors: 4 } },
 };
 
 export const neon: Target = defineTarget({ name: "neon", ...DESCRIPTION }, arm64Machine(RULES, ["f32.mulAdd"]));

@@ -1,15 +1,15 @@
-import type { Bank, Instruction, Operand, Operation, Program, Register, Slot } from "../../language/program.js";
+import type { Instruction, KernelIr, Operand, Operation, Register, RegisterClass, Slot } from "../../language/ir.js";
 import { type Bytes, DATA_OFFSET, encodeModule, I32, OP, unsigned, V128 } from "./binary.js";
 
 /**
  * The engine allocates the real registers. Allocating here keeps the locals few, a slot being one more local, and
  * refuses a hot loop that x86-64's sixteen vector registers could never hold.
  */
-export const LOCALS: Readonly<Record<Bank, number>> = { word: 32, vector: 16 };
+export const LOCALS: Readonly<Record<RegisterClass, number>> = { word: 32, vector: 16 };
 
 /** Leaves an instruction's result, if it has one, on the stack. */
-export type Rule = (w: Writer, operands: readonly Operand[], detail: number) => void;
-export type Rules = Readonly<Partial<Record<Operation, Rule>>>;
+export type WasmRule = (w: Writer, operands: readonly Operand[], detail: number) => void;
+export type WasmRules = Readonly<Partial<Record<Operation, WasmRule>>>;
 
 /** Writes a program as a module. */
 export class Writer {
@@ -22,12 +22,12 @@ export class Writer {
   private readonly wordLocals: number;
   private readonly vectorLocals: number;
 
-  private constructor(program: Program) {
+  private constructor(program: KernelIr) {
     this.wordLocals = LOCALS.word + program.slots.word;
     this.vectorLocals = LOCALS.vector + program.slots.vector;
   }
 
-  static lower(program: Program, rules: Rules): Uint8Array {
+  static lower(program: KernelIr, rules: WasmRules): Uint8Array {
     const w = new Writer(program);
     for (const instruction of program.instructions) w.instruction(instruction, rules);
     const prologue = [...w.constants].flatMap(([lanes, local]) => [...OP.vectorConst(lanes), ...OP.localSet(local)]);
@@ -86,7 +86,7 @@ export class Writer {
     return place.bank === "word" ? index : this.wordLocals + index;
   }
 
-  private instruction({ operation, result, operands, detail }: Instruction, rules: Rules): void {
+  private instruction({ operation, result, operands, attribute: detail }: Instruction, rules: WasmRules): void {
     const [first, second] = operands;
     if (operation === "parameter") return;
     if (operation === "move") {
@@ -96,7 +96,7 @@ export class Writer {
       this.push(second);
       this.write(OP.localSet(this.local(first)));
     } else {
-      (rules[operation] as Rule)(this, operands, detail);
+      (rules[operation] as WasmRule)(this, operands, detail);
     }
     if (result) this.write(OP.localSet(this.local(result)));
   }

@@ -1,13 +1,13 @@
 /** AVX2 with FMA and F16C, and with or without AVX-VNNI. */
 import type { Target } from "../../language/emitter.js";
-import type { VectorOperation } from "../../language/program.js";
+import { BASE_TUNING } from "../../language/emitter.js";
+import type { VectorOperation } from "../../language/ir.js";
 import { defineTarget } from "../../language/target.js";
-import { BASE_TUNING } from "../../language/tuning.js";
 import type { Assembler } from "./assembler.js";
+import { low, memory, type Pooled, VEX_REGISTERS, type X64Operand, type X64Register, YMM } from "./assembler.js";
+import type { X64Rule } from "./machine.js";
 import { x64Machine } from "./machine.js";
-import { low, memory, type Pooled, VEX_REGISTERS, type X64Operand, type X64Register, YMM } from "./operands.js";
 import { binary, COMMON_RULES, laneRules, ROUND, SWAP, VNNI_DOT, widen, zip } from "./vector-rules.js";
-import type { Rule } from "./words.js";
 
 const VECTOR_BYTES = 32;
 const REGISTERS = YMM.slice(0, VEX_REGISTERS);
@@ -33,7 +33,7 @@ function packHalves(a: Assembler, [result, x]: readonly X64Operand[]): void {
   a.emit("vpermq", result, result, 0b10_00);
 }
 
-const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd">, Rule>> = {
+const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd">, X64Rule>> = {
   ...COMMON_RULES,
   ...laneRules({ move, compare: binary, round: "vroundps", logic: ["vpand", "vpor", "vpxor"] }),
   "i32.fromWord": {
@@ -80,8 +80,8 @@ const DESCRIPTION = {
   lanes: VECTOR_BYTES / 4,
   vectorRegisters: REGISTERS.length,
   hasFusedMulAdd: true,
-  hasBytePairs: true,
-  hasHalfLoads: true,
+  hasMaddubs: true,
+  hasF16Loads: true,
   hasMaskedMoves: false,
   hoistsLoads: false,
   tuning: BASE_TUNING,
@@ -91,6 +91,6 @@ const UNIT = { bytes: VECTOR_BYTES, registers: REGISTERS, rules, move };
 export const avx2: Target = defineTarget({ name: "avx2", ...DESCRIPTION }, x64Machine(UNIT));
 
 export const avxVnni: Target = defineTarget(
-  { name: "avx-vnni", ...DESCRIPTION, byteQuads: "unsigned" },
+  { name: "avx-vnni", ...DESCRIPTION, int8Dot: "unsigned" },
   x64Machine({ ...UNIT, rules: { ...rules, "i8.dotAdd": VNNI_DOT } }),
 );

@@ -4,10 +4,9 @@
  * and one is enough.
  */
 import type { Target } from "../../language/emitter.js";
-import type { Machine, MaskedOperation, VectorOperation } from "../../language/program.js";
+import type { Machine, MaskedOperation, VectorOperation } from "../../language/ir.js";
 import { defineTarget } from "../../language/target.js";
 import type { Assembler } from "./assembler.js";
-import { x64Machine } from "./machine.js";
 import {
   isRegister,
   K,
@@ -20,9 +19,10 @@ import {
   XMM,
   YMM,
   ZMM,
-} from "./operands.js";
+} from "./assembler.js";
+import type { X64Rule } from "./machine.js";
+import { x64Machine } from "./machine.js";
 import { COMMON_RULES, laneRules, ROUND, SWAP, VNNI_DOT, widen, zip } from "./vector-rules.js";
-import type { Rule } from "./words.js";
 
 const VECTOR_BYTES = 64;
 const MASK = K[1];
@@ -42,7 +42,7 @@ function move(a: Assembler, to: X64Operand, given: X64Operand): void {
   else a.emit("vbroadcastss", to, { ...from, broadcast: false });
 }
 
-const broadcasting = (rule: Rule): Rule => ({
+const broadcasting = (rule: X64Rule): X64Rule => ({
   folds: rule.folds,
   broadcasts: true,
   emit: (a, operands, detail) =>
@@ -53,7 +53,7 @@ const broadcasting = (rule: Rule): Rule => ({
     ),
 });
 
-const compare = (mnemonic: string, ...predicate: number[]): Rule => ({
+const compare = (mnemonic: string, ...predicate: number[]): X64Rule => ({
   folds: (index) => index === 1,
   emit(a, [result, x, y]) {
     a.emit(mnemonic, MASK, x, y, ...predicate);
@@ -65,7 +65,7 @@ const compare = (mnemonic: string, ...predicate: number[]): Rule => ({
 const TRUTH_COLUMNS = [0xf0, 0xcc, 0xaa];
 
 /** `vpternlogd` overwrites its first operand and reads memory only as its last, so the truth table follows the order. */
-const select: Rule = {
+const select: X64Rule = {
   folds: (index, inRegister) => index === 1 || (index === 2 && inRegister(1)),
   emit(a, [result, ...inputs]) {
     const first = Math.max(0, inputs.indexOf(result));
@@ -81,7 +81,7 @@ const MASKED_MOVES = { 1: "vmovdqu8", 2: "vmovdqu16", 4: "vmovups" };
 const PLAIN_MOVES: Readonly<Partial<Record<number, string>>> = { 4: "vmovd", 8: "vmovq", 16: "vmovups", 32: "vmovups" };
 
 /** Takes the narrowest register that holds the elements: a wider access would cross more cache lines, masked or not. */
-const maskedMove = (size: 1 | 2 | 4): Rule => ({
+const maskedMove = (size: 1 | 2 | 4): X64Rule => ({
   emit(a, operands, mask) {
     const count = 32 - Math.clz32(mask);
     const bytes = count * size;
@@ -99,7 +99,7 @@ const maskedMove = (size: 1 | 2 | 4): Rule => ({
 
 const onLanes = laneRules({ move, compare, round: "vrndscaleps", logic: ["vpandd", "vpord", "vpxord"] });
 
-const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd"> | MaskedOperation, Rule>> = {
+const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd"> | MaskedOperation, X64Rule>> = {
   ...COMMON_RULES,
   ...(Object.fromEntries(Object.entries(onLanes).map(([name, rule]) => [name, broadcasting(rule)])) as typeof onLanes),
   "i32.fromWord": { emit: (a, [result, word]) => a.emit("vpbroadcastd", result, low(word)) },
@@ -149,16 +149,16 @@ const DESCRIPTION = {
   lanes: VECTOR_BYTES / 4,
   vectorRegisters: ZMM.length,
   hasFusedMulAdd: true,
-  hasBytePairs: true,
-  hasHalfLoads: true,
+  hasMaddubs: true,
+  hasF16Loads: true,
   hasMaskedMoves: true,
   hoistsLoads: false,
   // Measured on Skylake-SP, whose L2 has 1 MiB.
   tuning: {
-    blockBytes: 512 * 1024,
-    prefetchesMore: true,
-    unpackingRows: 24,
-    expandedTile: { rows: 6, vectors: 2 },
+    l2BlockBytes: 512 * 1024,
+    aggressivePrefetch: true,
+    maxGemvRows: 24,
+    quantizedGemmTile: { rows: 6, vectors: 2 },
     convolutionRows: 6,
     winogradOutputs: 32,
   },
@@ -173,6 +173,6 @@ export const avx512VnniMachine: Machine = x64Machine({
   rules: { ...rules, "i8.dotAdd": broadcasting(VNNI_DOT) },
 });
 export const avx512Vnni: Target = defineTarget(
-  { name: "avx512-vnni", ...DESCRIPTION, byteQuads: "unsigned" },
+  { name: "avx512-vnni", ...DESCRIPTION, int8Dot: "unsigned" },
   avx512VnniMachine,
 );

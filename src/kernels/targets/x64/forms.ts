@@ -252,7 +252,7 @@ export interface Form {
   readonly operands: readonly (readonly string[])[];
   /** The same, as bits of `KIND`. */
   readonly accepts: readonly number[];
-  readonly places: string;
+  readonly encodings: string;
   /** Which operand is encoded in each place; -1 for none. */
   readonly at: Readonly<Record<"R" | "M" | "V" | "O" | "S", number>>;
   readonly vex: Vex | undefined;
@@ -288,7 +288,7 @@ function parse([syntax, places, opcode]: Row): Form {
     mnemonic,
     operands: kinds,
     accepts: kinds.map((each) => each.reduce(addKind, 0)),
-    places,
+    encodings: places,
     at: { R: at("R"), M: at("M"), V: at("V"), O: at("O"), S: at("S") },
     vex: parts[0].includes("VEX") ? parseVex(parts[0]) : undefined,
     memoryBytes: Number(/[ /]v?m(\d+)/.exec(syntax)?.[1] ?? 8) / 8,

@@ -1,13 +1,22 @@
 /** What x86-64 targets share whatever their vectors: the System V frame, control flow and general registers. */
 import type { Comparison } from "../../language/emitter.js";
-import type { Instruction, Machine, Operand, Operation, Program, VectorOperation } from "../../language/program.js";
-import { touchedPages } from "../stack.js";
-import { Assembler } from "./assembler.js";
+import type {
+  Instruction,
+  KernelIr,
+  Machine,
+  Operand,
+  Operation,
+  VectorOperation,
+  WordOperation,
+} from "../../language/ir.js";
+import { stackProbeOffsets } from "../stack.js";
 import {
+  Assembler,
   eax,
   fitsSigned,
   type Label,
   label,
+  low,
   memory,
   R64,
   rax,
@@ -20,18 +29,17 @@ import {
   rsp,
   type X64Operand,
   type X64Register,
-} from "./operands.js";
-import { moveWord, type Rule, WORD_RULES } from "./words.js";
+} from "./assembler.js";
 
 export interface VectorUnit {
   readonly bytes: number;
   readonly registers: readonly X64Register[];
-  readonly rules: Readonly<Partial<Record<VectorOperation, Rule>>>;
+  readonly rules: Readonly<Partial<Record<VectorOperation, X64Rule>>>;
   /** Between registers, memory and constants. */
   move(a: Assembler, to: X64Operand, from: X64Operand): void;
 }
 
-type Rules = ReadonlyMap<string, Rule>;
+type Rules = ReadonlyMap<string, X64Rule>;
 
 const CALLER_SAVED = [rax, rcx, rdx, rsi, rdi, ...R64.slice(8, 12)];
 const CALLEE_SAVED = [rbx, rbp, ...R64.slice(12)];
@@ -79,11 +87,11 @@ class Lowering {
   /** For each open loop its head, and for each open branch its end. */
   private readonly open: Label[] = [];
   private readonly exit = label();
-  private readonly program: Program;
+  private readonly program: KernelIr;
   private readonly unit: VectorUnit;
   private readonly rules: Rules;
 
-  constructor(program: Program, unit: VectorUnit, rules: Rules) {
+  constructor(program: KernelIr, unit: VectorUnit, rules: Rules) {
     this.program = program;
     this.unit = unit;
     this.rules = rules;
@@ -102,11 +110,11 @@ class Lowering {
       a.emit("mov", rax, rsp);
       a.emit("add", rsp, -slotBytes - WORD_BYTES);
       a.emit("and", rsp, -unit.bytes);
-      for (const offset of [slotBytes, ...touchedPages(slotBytes)]) a.emit("mov", memory(rsp, offset), rax);
+      for (const offset of [slotBytes, ...stackProbeOffsets(slotBytes)]) a.emit("mov", memory(rsp, offset), rax);
     }
     instructions.forEach(this.lower, this);
     a.emit("mov", eax, 0);
-    a.place(this.exit);
+    a.bind(this.exit);
     if (slotBytes > 0) a.emit("mov", rsp, memory(rsp, slotBytes));
     for (const register of saved.toReversed()) a.emit("pop", register);
     a.emit("vzeroupper");
@@ -135,7 +143,7 @@ class Lowering {
     }
   }
 
-  private lower({ operation, result, operands, detail }: Instruction): void {
+  private lower({ operation, result, operands, attribute: detail }: Instruction): void {
     const converted = result ? [this.convert(result)] : [];
     for (let i = 0; i < operands.length; i++) converted.push(this.convert(operands[i]));
     const rule = this.rules.get(operation);
@@ -155,12 +163,12 @@ class Lowering {
     } else if (operation === "else") {
       const otherwise = close();
       a.emit("jmp", begin());
-      a.place(otherwise);
+      a.bind(otherwise);
     } else if (operation === "end") {
-      a.place(close());
+      a.bind(close());
     } else if (operation === "loop") {
       a.align(LOOP_ALIGNMENT);
-      a.place(begin());
+      a.bind(begin());
     } else if (operation === "countDown") {
       a.emit("dec", operands[0]);
     } else if (operation === "again") {
@@ -172,3 +180,77 @@ class Lowering {
     }
   }
 }
+
+/** Operations on general registers, which every vector width shares. */
+
+/** How an operation is encoded. Its operands follow the result, if it has one. */
+export interface X64Rule {
+  /** Whether the operand at this index can be an immediate, or in memory. By default none can. */
+  readonly folds?: (index: number, isRegister: (index: number) => boolean) => boolean;
+  /** Whether that memory can be an embedded broadcast. */
+  readonly broadcasts?: boolean;
+  emit(a: Assembler, operands: readonly X64Operand[], detail: number): void;
+}
+
+export function moveWord(a: Assembler, to: X64Operand, from: X64Operand): void {
+  const zeroExtends = typeof from === "number" && from >= 0 && fitsSigned(from, 32);
+  if (to !== from) a.emit("mov", zeroExtends ? low(to) : to, from);
+}
+
+/** Gets one operand of a commutative operation into the result, and returns the other. */
+function prepare(a: Assembler, [result, x, y]: readonly X64Operand[]): X64Operand {
+  if (result === y) return x;
+  moveWord(a, result, x);
+  return y;
+}
+
+function extreme(replace: string): X64Rule {
+  return {
+    emit(a, operands) {
+      const other = prepare(a, operands);
+      a.emit("cmp", operands[0], other);
+      a.emit(replace, operands[0], other);
+    },
+  };
+}
+
+export const WORD_RULES: Readonly<Record<WordOperation, X64Rule>> = {
+  "word.add": {
+    folds: () => true,
+    emit(a, operands) {
+      const [result, x, y] = operands;
+      if (typeof y === "number" && result !== x) a.emit("lea", result, memory(x as X64Register, y));
+      else a.emit("add", result, prepare(a, operands));
+    },
+  },
+  "word.sub": {
+    emit(a, [result, x, y]) {
+      if (result === y && result !== x) {
+        a.emit("neg", result);
+        a.emit("add", result, x);
+      } else {
+        moveWord(a, result, x);
+        a.emit("sub", result, y);
+      }
+    },
+  },
+  "word.mul": {
+    folds: () => true,
+    emit(a, operands) {
+      if (typeof operands[2] === "number") a.emit("imul", ...operands);
+      else a.emit("imul", operands[0], prepare(a, operands));
+    },
+  },
+  "word.min": extreme("cmovg"),
+  "word.max": extreme("cmovl"),
+  "word.shiftRight": {
+    emit(a, [result, x], bits) {
+      moveWord(a, result, x);
+      a.emit("sar", result, bits);
+    },
+  },
+  "word.load": { emit: (a, operands) => a.emit("movsxd", ...operands) },
+  "word.store": { emit: (a, [place, value]) => a.emit("mov", place, low(value)) },
+  "word.addressOf": { folds: () => true, emit: (a, operands) => a.emit("lea", ...operands) },
+  prefetch: { emit: (a, operands) => a.emit("prefetcht0", ...operands) },
+};

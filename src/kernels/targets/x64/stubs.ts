@@ -1,6 +1,21 @@
 /** The routines that the loader needs besides kernels. They use only what every x86-64 processor has. */
-import { Assembler } from "./assembler.js";
-import { eax, ebx, ecx, label, memory, R64, rbx, rcx, rdi, rdx, rsi, rsp, type X64Memory, XMM } from "./operands.js";
+import {
+  Assembler,
+  eax,
+  ebx,
+  ecx,
+  label,
+  memory,
+  R64,
+  rbx,
+  rcx,
+  rdi,
+  rdx,
+  rsi,
+  rsp,
+  type X64Memory,
+  XMM,
+} from "./assembler.js";
 
 /** Where the probe leaves each result, counted in u32. */
 const WORD = { highestLeaf: 0, features: 1, extendedFeatures: 2, enabledState: 3, extendedEcx: 4, subleafEax: 5 };
@@ -71,7 +86,7 @@ export function featureProbe(): Uint8Array {
   a.emit("je", done);
   a.emit("mov", ecx, 0);
   a.emit("xgetbv");
-  a.place(done);
+  a.bind(done);
   a.emit("mov", memory(rsi, 4 * WORD.enabledState), eax);
 
   a.emit("pop", rbx);

@@ -1,9 +1,9 @@
 /** How vector operations are encoded, where AVX2 and AVX-512 differ only in the width of their registers. */
 import type { Comparison } from "../../language/emitter.js";
-import type { VectorOperation } from "../../language/program.js";
+import type { VectorOperation } from "../../language/ir.js";
 import type { Assembler } from "./assembler.js";
-import { isRegister, low, type X64Operand } from "./operands.js";
-import type { Rule } from "./words.js";
+import { isRegister, low, type X64Operand } from "./assembler.js";
+import type { X64Rule } from "./machine.js";
 
 export type Move = (a: Assembler, to: X64Operand, from: X64Operand) => void;
 
@@ -14,22 +14,22 @@ const PREDICATE: Readonly<Record<Comparison, number>> = { eq: 0x00, ne: 0x04, lt
 /** Shuffle controls that exchange neighbours, and pairs, among four elements. */
 export const SWAP = { neighbours: 0b10_11_00_01, pairs: 0b01_00_11_10 };
 
-export const unary = (mnemonic: string, ...immediate: number[]): Rule => ({
+export const unary = (mnemonic: string, ...immediate: number[]): X64Rule => ({
   folds: () => true,
   emit: (a, operands) => a.emit(mnemonic, ...operands, ...immediate),
 });
-export const binary = (mnemonic: string, ...immediate: number[]): Rule => ({
+export const binary = (mnemonic: string, ...immediate: number[]): X64Rule => ({
   ...unary(mnemonic, ...immediate),
   folds: (index) => index === 1,
 });
-const shift = (mnemonic: string): Rule => ({ emit: (a, operands, bits) => a.emit(mnemonic, ...operands, bits) });
-export const widen = (mnemonic: string, part = low): Rule => ({
+const shift = (mnemonic: string): X64Rule => ({ emit: (a, operands, bits) => a.emit(mnemonic, ...operands, bits) });
+export const widen = (mnemonic: string, part = low): X64Rule => ({
   emit: (a, [result, x]) => a.emit(mnemonic, result, part(x)),
 });
-const moveLow = (mnemonic: string): Rule => ({ emit: (a, operands) => a.emit(mnemonic, ...operands.map(low)) });
+const moveLow = (mnemonic: string): X64Rule => ({ emit: (a, operands) => a.emit(mnemonic, ...operands.map(low)) });
 
 /** Moves one element of the first segment. `first` is a cheaper instruction for element zero. */
-const element = (mnemonic: string, first?: string): Rule => ({
+const element = (mnemonic: string, first?: string): X64Rule => ({
   emit(a, operands, index) {
     if (first && index === 0) a.emit(first, ...operands.map(low));
     else a.emit(mnemonic, ...operands.map(low), index);
@@ -37,7 +37,7 @@ const element = (mnemonic: string, first?: string): Rule => ({
 });
 
 /** `segments` is the instruction, with its control, for runs of a segment or more. */
-export const zip = (lanes: string, pairs: string, segments: readonly [string, number]): Rule => ({
+export const zip = (lanes: string, pairs: string, segments: readonly [string, number]): X64Rule => ({
   emit(a, operands, run) {
     if (run >= 4) a.emit(segments[0], ...operands, segments[1]);
     else a.emit(run === 1 ? lanes : pairs, ...operands);
@@ -45,7 +45,7 @@ export const zip = (lanes: string, pairs: string, segments: readonly [string, nu
 });
 
 /** Each form overwrites a different operand, so the choice follows from where the result was allocated. */
-const mulAdd = (move: Move): Rule => ({
+const mulAdd = (move: Move): X64Rule => ({
   folds: (index, inRegister) => index === 1 || (index === 2 && inRegister(1)),
   emit(a, [result, x, y, addend]) {
     if (result === addend || (result !== x && result !== y)) {
@@ -60,7 +60,7 @@ const mulAdd = (move: Move): Rule => ({
 });
 
 /** VNNI adds to its destination, so the machine ties the result to the addend. */
-export const VNNI_DOT: Rule = {
+export const VNNI_DOT: X64Rule = {
   folds: (index) => index === 1,
   emit: (a, [result, unsigned, signed]) => a.emit("vpdpbusd", result, unsigned, signed),
 };
@@ -69,7 +69,7 @@ export const VNNI_DOT: Rule = {
 export interface Dialect {
   readonly move: Move;
   /** Gives a vector of all ones or all zeros in each lane. */
-  compare(mnemonic: string, ...predicate: number[]): Rule;
+  compare(mnemonic: string, ...predicate: number[]): X64Rule;
   readonly round: string;
   readonly logic: readonly [and: string, or: string, xor: string];
 }
@@ -79,7 +79,7 @@ type LaneOperation =
   | ("and" | "or" | "xor");
 
 /** The operations on lanes of 32 bits that can take an operand from memory. */
-export function laneRules({ move, compare, round, logic }: Dialect): Record<LaneOperation, Rule> {
+export function laneRules({ move, compare, round, logic }: Dialect): Record<LaneOperation, X64Rule> {
   return {
     "f32.add": binary("vaddps"),
     "f32.sub": binary("vsubps"),
@@ -143,4 +143,4 @@ export const COMMON_RULES = {
   "extract.4": element("vpextrd", "vmovd"),
   "extract.8": moveLow("vmovq"),
   "extract.16": moveLow("vmovups"),
-} satisfies Partial<Record<VectorOperation, Rule>>;
+} satisfies Partial<Record<VectorOperation, X64Rule>>;

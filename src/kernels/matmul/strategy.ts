@@ -1,13 +1,12 @@
-import { bytesFor, type DType, LAYOUTS } from "../../dtypes/layout.js";
+import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import type { FloatElement, Target } from "../language/emitter.js";
-import { isFloatElement } from "../weights/panels.js";
+import { isFloatElement } from "../language/emitter.js";
+import { formatOf } from "../weights/catalog.js";
 import { activationFormat } from "./activations.js";
-import { dotProduct } from "./dots.js";
-import { expandedBytes } from "./expanded.js";
-import { type FloatLayout, floatProduct, withFewestLoads } from "./floats.js";
-import { integerTiling } from "./integer-tiling.js";
+import { dotProduct, type FloatLayout, floatProduct, withFewestLoads } from "./float-kernels.js";
+import { chooseTile, type Product, type Tile } from "./microkernel.js";
 import type { MatmulProblem } from "./problem.js";
-import { chooseTile, type Product, type Tile } from "./tiles.js";
+import { expandedBytes, expandedProduct, hasLongGroups, integerProduct } from "./quantized-kernels.js";
 
 /** How a problem is computed. It depends on the problem alone, so that the thread count never changes the result. */
 export interface Method {
@@ -44,7 +43,7 @@ const SQUARE_TILE_VECTORS = 8;
 const DOTS = { rows: 8, columns: 4, depthEach: 16 };
 
 export function chooseMethod(target: Target, problem: MatmulProblem): Method {
-  const { dtype, turned } = problem.b;
+  const { dtype, transposeB: turned } = problem.b;
   if (turned) return turnedMethod(target, problem);
   if (!isFloatElement(dtype)) return integerMethod(target, problem);
   return suitsDots(problem) ? dotMethod(target, problem, dtype) : floatMethod(target, problem, dtype);
@@ -81,7 +80,7 @@ function dotMethod(target: Target, { rows, columns, depth }: MatmulProblem, elem
 }
 
 function needsStaging(target: Target, { rows, b }: MatmulProblem): boolean {
-  if (b.dtype === "f16" && !target.hasHalfLoads && rows > SLOW_WIDENING_ROWS) return true;
+  if (b.dtype === "f16" && !target.hasF16Loads && rows > SLOW_WIDENING_ROWS) return true;
   if (b.packed) return b.dtype !== "f32" && rows > WIDENING_ROWS;
   return rows > FEW_ROWS || b.strides.at(-2) !== 1;
 }
@@ -102,7 +101,7 @@ function floatMethod(target: Target, problem: MatmulProblem, element: FloatEleme
   if (layout === "panels" && rows <= tile.rows) return { ...common, blockDepth: depth, blockColumns: Infinity };
 
   const deepest =
-    layout === "rows" ? Math.max(STREAMED_ROWS, target.tuning.blockBytes / 4 / columns) : cachedDepth(tile);
+    layout === "rows" ? Math.max(STREAMED_ROWS, target.tuning.l2BlockBytes / 4 / columns) : cachedDepth(tile);
   const blockDepth = evenDepth(target, depth, deepest);
   return { ...common, blockDepth, blockColumns: cachedColumns(target, tile, bytesFor(staging ?? element, blockDepth)) };
 }
@@ -111,7 +110,11 @@ function turnedMethod(target: Target, { rows, depth, b }: MatmulProblem): Method
   const product = floatProduct(target, "f32", "cached panels");
   const tile = chooseTile(target, product, rows);
   const columnGrain = isFloatElement(b.dtype) ? tile.columns : LAYOUTS[b.dtype].blockLength;
-  const blockDepth = evenDepth(target, depth, Math.min(cachedDepth(tile), target.tuning.blockBytes / 4 / columnGrain));
+  const blockDepth = evenDepth(
+    target,
+    depth,
+    Math.min(cachedDepth(tile), target.tuning.l2BlockBytes / 4 / columnGrain),
+  );
   const blockColumns = cachedColumns(target, { columns: columnGrain }, 4 * blockDepth);
   return { product, tile, staging: "f32", activationBytes: 4, blockDepth, columnGrain, blockColumns };
 }
@@ -127,5 +130,23 @@ function cachedDepth({ rows }: Tile): number {
 
 /** A block of `b` is used once for each few rows, so it must stay in the second-level cache. */
 function cachedColumns(target: Target, { columns }: Pick<Tile, "columns">, columnBytes: number): number {
-  return columns * Math.max(1, Math.floor(target.tuning.blockBytes / columnBytes / columns));
+  return columns * Math.max(1, Math.floor(target.tuning.l2BlockBytes / columnBytes / columns));
+}
+
+/** Whether weights of this type can be multiplied, packed and decoded. */
+export function hasMatmul(dtype: DType): boolean {
+  return isFloatElement(dtype) || isQuantized(dtype);
+}
+
+/** How to multiply this many rows by quantised weights. */
+export function integerTiling(
+  target: Target,
+  dtype: DType,
+  rows: number,
+): { product: Product; tile: Tile; expands: boolean } {
+  const expands = rows > target.tuning.maxGemvRows;
+  const product = expands ? expandedProduct(target, dtype) : integerProduct(target, dtype);
+  // A trial assembly takes time, and a loop that is allowed to spill would always pass it.
+  const maySpill = expands || hasLongGroups(formatOf(dtype));
+  return { product, tile: maySpill ? product.tiles(rows)[0] : chooseTile(target, product, rows), expands };
 }

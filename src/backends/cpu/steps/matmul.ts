@@ -2,16 +2,18 @@ import { type DType, isQuantized } from "../../../dtypes/layout.js";
 import { isBlockAligned } from "../../../graph/layout.js";
 import { apply, type Node, type Op } from "../../../graph/node.js";
 import type { Target } from "../../../kernels/language/emitter.js";
-import {
-  activationFormat,
-  hasMatmul,
-  type Matrix,
-  matmul,
-  quantizeActivations,
-} from "../../../kernels/matmul/index.js";
+import { activationFormat, quantizeActivations } from "../../../kernels/matmul/activations.js";
+import { expertMatmul, route, routesFor } from "../../../kernels/matmul/experts.js";
+import { matmul } from "../../../kernels/matmul/plan.js";
+import type { Matrix } from "../../../kernels/matmul/problem.js";
+import { hasMatmul } from "../../../kernels/matmul/strategy.js";
 import type { Work } from "../../../kernels/task.js";
+import { mergeWork } from "../../../kernels/task.js";
+import { contiguous } from "../../../ops/cast.js";
+import { expertCost, expertDotOp } from "../../../ops/experts.js";
 import { dotOp } from "../../../ops/matmul.js";
-import { expand, reshape, transpose } from "../../../ops/views.js";
+import { takeRows } from "../../../ops/rows.js";
+import { expand, reshape, slice, transpose } from "../../../ops/views.js";
 import { slotOp } from "../../../plan/simplify.js";
 import { blockAligned, hasContiguousRows, pointerTo, withContiguousRows, withoutBroadcast } from "../../operands.js";
 import type { CpuRule, StepContext } from "./context.js";
@@ -31,8 +33,8 @@ const quantizeOp: Op<Quantizing> = {
 const quantizedDotOp: Op<undefined> = { name: "quantizedDot", kind: "opaque", infer: dotOp.infer, cost: dotOp.cost };
 
 /** `[..., M, K]` times a weight that is stored as `[..., K, N]`, and may be packed or quantised that way. */
-const turnedDotOp: Op<undefined> = {
-  name: "turnedDot",
+const transposedDotOp: Op<undefined> = {
+  name: "transposedDot",
   kind: "opaque",
   infer: ([a, weight]) => ({ dtype: "f32", shape: a.shape.with(-1, weight.shape[weight.rank - 1]) }),
   cost: ({ size, inputs: [a] }) => ({ flops: 2 * size * a.shape[a.rank - 1] }),
@@ -87,7 +89,7 @@ export const dotRule: CpuRule<undefined> = {
   lower(node, target) {
     if (node.dtype !== "f32") return node;
     const [a, given] = node.inputs;
-    if (isTurned(given)) return apply(turnedDotOp, [withContiguousRows(a, ["f32"]), transpose(given)]);
+    if (isTurned(given)) return apply(transposedDotOp, [withContiguousRows(a, ["f32"]), transpose(given)]);
     const b = blockAligned(given);
     if (!hasMatmul(b.dtype)) return node;
     const inputs = [activationsFor(a, b, target), b];
@@ -98,13 +100,13 @@ export const dotRule: CpuRule<undefined> = {
   work: (node, context) => floatProduct(node, weightMatrix(node.inputs[1], context), context),
 };
 
-export const turnedDotRule: CpuRule<undefined> = {
-  op: turnedDotOp,
+export const transposedDotRule: CpuRule<undefined> = {
+  op: transposedDotOp,
   weight: { input: 1, wantsPacked: false },
   supports: () => true,
   work(node, context) {
     const b = weightMatrix(transpose(node.inputs[1]), context);
-    return floatProduct(node, { ...b, turned: b.packed || isQuantized(b.dtype) }, context);
+    return floatProduct(node, { ...b, transposeB: b.packed || isQuantized(b.dtype) }, context);
   },
 };
 
@@ -134,5 +136,68 @@ export const quantizeRule: CpuRule<Quantizing> = {
       out: pointerTo(node, context),
     };
     return quantizeActivations(context.target, problem, context.threads);
+  },
+};
+
+/** Its setting is the number of experts. As a node, it is shared by the products that use the same ids. */
+const routeOp: Op<number> = {
+  name: "route",
+  kind: "opaque",
+  infer: ([ids], experts) => ({ dtype: "i32", shape: [routesFor(ids.size, experts).length] }),
+};
+
+/** Sorted rows, experts and routes give a row of results for each sorted row. */
+const groupedDotOp: Op<undefined> = {
+  name: "groupedDot",
+  kind: "opaque",
+  infer: ([rows, experts]) => ({ dtype: "f32", shape: [rows.shape[0], experts.shape[1]] }),
+  cost: expertCost,
+};
+
+export const expertDotRule: CpuRule<undefined> = {
+  op: expertDotOp,
+  lower(node, target) {
+    const [x, weights, ids] = node.inputs;
+    const experts = blockAligned(weights);
+    if (node.dtype !== "f32" || !hasMatmul(experts.dtype)) return node;
+    const routes = apply(routeOp, [contiguous(ids)], experts.shape[0]);
+    const { sources, places } = routesFor(ids.size, experts.shape[0]);
+    const list = (start: number): Node => slice(routes, 0, start, start + ids.size);
+    const sorted = takeRows(activationsFor(x, experts, target), list(sources));
+    return reshape(takeRows(apply(groupedDotOp, [sorted, experts, routes]), list(places)), node.shape);
+  },
+  // Only the lowered form has kernels.
+  supports: () => false,
+  work: () => mergeWork([]),
+};
+
+export const routeRule: CpuRule<number> = {
+  op: routeOp,
+  supports: () => true,
+  work(node, context) {
+    const [ids] = node.inputs;
+    const [rows, usesEach] = ids.shape;
+    return route({ ids: pointerTo(ids, context), rows, usesEach, experts: node.attrs, out: pointerTo(node, context) });
+  },
+};
+
+export const groupedDotRule: CpuRule<undefined> = {
+  op: groupedDotOp,
+  weight: { input: 1, wantsPacked: true },
+  supports: ({ inputs: [, experts] }) => isBlockAligned(experts, experts.dtype),
+  work(node, context) {
+    const [a, b, routes] = node.inputs;
+    const [experts, columns, depth] = b.shape;
+    const problem = {
+      rows: a.shape[0],
+      experts,
+      columns,
+      depth,
+      a: pointerTo(a, context),
+      b: weightMatrix(b, context),
+      routes: pointerTo(routes, context),
+      out: pointerTo(node, context),
+    };
+    return expertMatmul(context.target, problem, context.threads);
   },
 };
