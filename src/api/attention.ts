@@ -1,5 +1,5 @@
+import { checkOptions } from "../base/checks.js";
 import { attention as attend, alibiSlopes as slopes } from "../ops/attention.js";
-import { checkOptions } from "./options.js";
 import { build, nodeOf, operandOf, optionalNodeOf, type Tensor } from "./tensor.js";
 
 export interface AttentionOptions {
@@ -26,8 +26,7 @@ export interface AttentionOptions {
  */
 export function attention(queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions = {}): Tensor {
   return build("attention", () => {
-    const { length, mask, maskScales, sinks, ...rest } = checkOptions(
-      options,
+    const { length, mask, maskScales, sinks, ...rest } = checkOptions(options, [
       "scale",
       "causal",
       "length",
@@ -35,7 +34,7 @@ export function attention(queries: Tensor, keys: Tensor, values: Tensor, options
       "maskScales",
       "softcap",
       "sinks",
-    );
+    ]);
     return attend(nodeOf(queries, "the queries"), nodeOf(keys, "the keys"), nodeOf(values, "the values"), {
       ...rest,
       length: length === undefined ? undefined : operandOf(length),

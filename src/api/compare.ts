@@ -1,8 +1,8 @@
+import { checkNumber, checkOptions } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { formatShape, sameShape } from "../graph/layout.js";
-import { asOp, refuse } from "../graph/origin.js";
-import { checkNumber } from "../ops/checks.js";
+import { asOp } from "../graph/origin.js";
 import { type HostData, HostTensor, numbersFrom, toHostBytes } from "./host-tensor.js";
-import { checkOptions } from "./options.js";
 
 /** An element is close if it is within `absolute + relative * |expected|`. The defaults suit f32: 1e-5 and 1e-4. */
 export interface Tolerance {
@@ -42,7 +42,7 @@ export function unravel(position: number, shape: readonly number[]): number[] {
 /** Compares two results of one shape. A bare typed array stands for any shape with as many elements. */
 export function compare(actual: HostData, expected: HostData, tolerance: Tolerance = {}): Comparison {
   return asOp("compare", () => {
-    const { absolute = 1e-5, relative = 1e-4 } = checkOptions(tolerance, "absolute", "relative");
+    const { absolute = 1e-5, relative = 1e-4 } = checkOptions(tolerance, ["absolute", "relative"]);
     checkNumber("absolute", absolute);
     checkNumber("relative", relative);
     const [a, b] = [valuesOf("the actual value", actual), valuesOf("the expected value", expected)];

@@ -1,13 +1,13 @@
+import { checkNumber, checkOptions } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { type DType, isInteger, isQuantized } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
 import { apply } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { cast } from "../ops/cast.js";
-import { checkDType, checkNumber, checkShape } from "../ops/checks.js";
+import { checkDType, checkShape } from "../ops/checks.js";
 import { literalOp, table } from "../ops/leaves.js";
 import { full as filled } from "../ops/views.js";
 import { type DTypeOf, type HostData, snapshot, toHostBytes } from "./host-tensor.js";
-import { checkOptions } from "./options.js";
 import { build, type Converted, type Tensor } from "./tensor.js";
 
 export type NestedNumbers = readonly (number | NestedNumbers)[];
@@ -17,7 +17,7 @@ export interface DTypeOption<D extends DType = DType> {
 }
 
 function dtypeOption(options: DTypeOption): DType | undefined {
-  const { dtype } = checkOptions(options, "dtype");
+  const { dtype } = checkOptions(options, ["dtype"]);
   return dtype === undefined ? undefined : checkDType(dtype);
 }
 
@@ -93,7 +93,7 @@ export interface ArangeOptions extends DTypeOption {
 /** `start`, `start + step`, ... up to but not including `end`: i32 if all three are whole numbers, else f32. */
 export function arange(end: number, options: ArangeOptions = {}): Tensor {
   return build("arange", () => {
-    const { start = 0, step = 1, dtype } = checkOptions(options, "start", "step", "dtype");
+    const { start = 0, step = 1, dtype } = checkOptions(options, ["start", "step", "dtype"]);
     const count = Math.max(0, Math.ceil((end - start) / step));
     if (![start, end, step].every(Number.isFinite) || step === 0 || !(count < 2 ** 31)) {
       refuse("ARGUMENT", `cannot count from ${start} to ${end} in steps of ${step}`);

@@ -1,15 +1,14 @@
-import { GgmlError, messageOf } from "../base/errors.js";
+import { checkOptions } from "../base/checks.js";
+import { GgmlError, messageOf, refuse } from "../base/errors.js";
+import { describeValue } from "../base/values.js";
 import { allocateArray } from "../dtypes/arrays.js";
 import { type DType, elementCount } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
 import { apply, type Op } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { checkDType, checkShape, checkWholeBlocks } from "../ops/checks.js";
 import { applyRule, type GradientRule } from "./grad.js";
 import { HostTensor, type NumberArray } from "./host-tensor.js";
-import { checkOptionsOf } from "./options.js";
 import { build, nodeOf, Tensor } from "./tensor.js";
-import { describeValue } from "./tree.js";
 
 export interface CustomOp<Inputs extends readonly Tensor[]> {
   /** What errors and `explain` call it. */
@@ -55,13 +54,10 @@ function isLostResult(returned: unknown, output: HostTensor): boolean {
 export function customOp<Inputs extends readonly Tensor[] = [Tensor]>(
   definition: CustomOp<Inputs>,
 ): (...inputs: Inputs) => Tensor {
-  const { name, result, compute, gradient } = checkOptionsOf(
-    "customOp",
+  const { name, result, compute, gradient } = checkOptions(
     definition,
-    "name",
-    "result",
-    "compute",
-    "gradient",
+    ["name", "result", "compute", "gradient"],
+    "customOp",
   );
   if (typeof name !== "string" || [result, compute, gradient ?? compute].some((part) => typeof part !== "function")) {
     throw new GgmlError(

@@ -1,18 +1,18 @@
 import type { AdapterInfo } from "../backends/accelerator.js";
 import { type BackendName, openBackend, type Selection } from "../backends/select.js";
 import { Storage } from "../backends/storage.js";
+import { checkFlag, checkOptions } from "../base/checks.js";
 import { GgmlError } from "../base/errors.js";
+import { describeValue } from "../base/values.js";
 import type { DType } from "../dtypes/layout.js";
 import type { TensorSource } from "../dtypes/source.js";
 import { asOp } from "../graph/origin.js";
 import { checkDType, checkRankLimit, checkShape, checkWholeBlocks } from "../ops/checks.js";
 import { type DTypeOf, type HostData, toHostBytes } from "./host-tensor.js";
-import { checkFlag, checkOptions, checkOptionsOf } from "./options.js";
 import { Program, type Results, type RunOptions, type Tensors } from "./program.js";
 import { type DebugSettings, Runtime } from "./runtime.js";
 import type { Tensor } from "./tensor.js";
 import { flattenOutputs, Traced } from "./traced.js";
-import { describeValue } from "./tree.js";
 import { Variable, type VariableSpec } from "./variable.js";
 import { type LoadOptions, loadWeights, type Weights } from "./weights.js";
 
@@ -93,7 +93,7 @@ export class Device {
     options: VariableOptions = {},
   ): Variable {
     return asOp("variable", () => {
-      const { name, frozen = false, onCpu = false } = checkOptions(options, "name", "frozen", "onCpu");
+      const { name, frozen = false, onCpu = false } = checkOptions(options, ["name", "frozen", "onCpu"]);
       if (
         typeof contents === "object" &&
         contents !== null &&
@@ -101,7 +101,7 @@ export class Device {
         !("data" in contents || "bytes" in contents) &&
         !("node" in contents)
       ) {
-        const { shape, dtype = "f32" } = checkOptions(contents, "shape", "dtype");
+        const { shape, dtype = "f32" } = checkOptions(contents, ["shape", "dtype"]);
         const variable = this.allocate({ dtype: checkDType(dtype), shape, frozen, name }, onCpu);
         if (variable.storage instanceof Storage) variable.storage.block.clear();
         return variable;
@@ -116,7 +116,7 @@ export class Device {
   /** Loads every tensor of a source, such as an open GGUF or safetensors file, in the dtype that it has there. */
   async load(source: TensorSource, options: LoadOptions = {}): Promise<Weights> {
     this.runtime.checkOpen();
-    return loadWeights(this, source, checkOptionsOf("load", options, "frozen", "onCpu", "signal", "onProgress"));
+    return loadWeights(this, source, checkOptions(options, ["frozen", "onCpu", "signal", "onProgress"], "load"));
   }
 
   /**
@@ -137,7 +137,7 @@ export class Device {
     outputs: Outputs & NoInfer<Tensors<Outputs>>,
     options: RunOptions = {},
   ): Promise<Results<Outputs>> {
-    const { signal } = checkOptionsOf("evaluate", options, "signal");
+    const { signal } = checkOptions(options, ["signal"], "evaluate");
     const { nodes, nesting } = asOp("evaluate", () => flattenOutputs(outputs));
     return new Traced(this, nodes, nesting, [], []).run([], signal) as Promise<Results<Outputs>>;
   }
@@ -170,11 +170,11 @@ export async function openDevice(options: DeviceOptions = {}): Promise<Device> {
     backend = "auto",
     threads,
     debug = {},
-  } = checkOptionsOf("openDevice", options, "backend", "threads", "debug");
+  } = checkOptions(options, ["backend", "threads", "debug"], "openDevice");
   const {
     fusion = true,
     memoryReuse = true,
     nanCheck = false,
-  } = checkOptionsOf("openDevice", debug, "nanCheck", "fusion", "memoryReuse");
+  } = checkOptions(debug, ["nanCheck", "fusion", "memoryReuse"], "openDevice");
   return new Device(await openBackend(backend, threads), { fusion, memoryReuse, nanCheck });
 }

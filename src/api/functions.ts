@@ -1,12 +1,12 @@
 // Ops that take several tensors on an equal footing, or have many options.
+import { checkOptions } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
+import { describeValue } from "../base/values.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import * as assemble from "../ops/assemble.js";
 import { where as choose } from "../ops/compare.js";
 import { crossEntropy as entropy } from "../ops/softmax.js";
-import { checkOptions } from "./options.js";
 import { build, nodeOf, operandOf, type Tensor } from "./tensor.js";
-import { describeValue } from "./tree.js";
 
 function nodesOf(tensors: readonly Tensor[]): Node[] {
   if (!Array.isArray(tensors)) refuse("ARGUMENT", `needs an array of tensors, not ${describeValue(tensors)}`);
@@ -36,7 +36,7 @@ export interface LossOptions {
 /** Classes lie on the logits' last axis. The target holds integer class indices, or a probability for each class. */
 export function crossEntropy(logits: Tensor, target: Tensor, options: LossOptions = {}): Tensor {
   return build("crossEntropy", () => {
-    const { reduction = "mean" } = checkOptions(options, "reduction");
+    const { reduction = "mean" } = checkOptions(options, ["reduction"]);
     return entropy(nodeOf(logits, "the logits"), nodeOf(target, "the target"), reduction);
   });
 }

@@ -1,7 +1,9 @@
+import { refuse } from "../base/errors.js";
+import { describeValue } from "../base/values.js";
 import { isQuantized } from "../dtypes/layout.js";
 import { formatShape, sameShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { asOp, refuse } from "../graph/origin.js";
+import { asOp } from "../graph/origin.js";
 import { reachable } from "../graph/traverse.js";
 import { alias, stopGradient as stop, stopGradientOp, withGradient } from "../ops/aliases.js";
 import { backward } from "../ops/backward.js";
@@ -12,7 +14,7 @@ import { isRecomputed, recomputed } from "../ops/recompute.js";
 import { full } from "../ops/views.js";
 import { build, nodeOf, Tensor } from "./tensor.js";
 import { versionsOf } from "./trace.js";
-import { describeValue, mapTree } from "./tree.js";
+import { mapTree } from "./tree.js";
 import { Variable } from "./variable.js";
 import { Weights } from "./weights.js";
 

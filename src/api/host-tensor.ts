@@ -1,13 +1,13 @@
-import { GgmlError } from "../base/errors.js";
+import { currentOwner, GgmlError, refuse } from "../base/errors.js";
+import { describeValue } from "../base/values.js";
 import { type ArrayOf, decodeToArray, dtypeOfArray, hasOwnArrayType, newArray } from "../dtypes/arrays.js";
 import { bytesOf, encode } from "../dtypes/codec.js";
 import { bytesFor, type DType, elementCount, isInteger } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
-import { asOp, currentOrigin, refuse } from "../graph/origin.js";
+import { asOp } from "../graph/origin.js";
 import { checkDType, checkShape, checkWholeBlocks } from "../ops/checks.js";
 import { formatValues } from "./printing.js";
 import type { Converted } from "./tensor.js";
-import { describeValue } from "./tree.js";
 
 /** Results come in these arrays: f16, bf16 and quantised types as Float32Array, i64 as Float64Array, bool as bytes. */
 export type NumberArray = Float32Array | Float64Array | Int32Array | Int16Array | Int8Array | Uint8Array;
@@ -155,7 +155,7 @@ export function toHostBytes(name: string, value: unknown, preferred?: DType): Ho
   if ("type" in given && given.dtype === undefined) refuse("ARGUMENT", `${name} has a "type"; call that dtype`);
   const isRaw = "bytes" in given;
   const implied = isRaw || given.dtype !== undefined ? undefined : (preferred ?? impliedDType(name, given.data));
-  const origin = currentOrigin();
+  const origin = currentOwner();
   const { shape, dtype } = asOp(origin === undefined ? name : `${origin}: ${name}`, () => {
     const signature = { shape: checkShape(given.shape), dtype: implied ?? checkDType(given.dtype) };
     checkWholeBlocks(signature.dtype, signature.shape);

@@ -1,6 +1,6 @@
+import { checkFlag, checkOptions } from "../base/checks.js";
 import { expertLinear as multiplyByExperts } from "../ops/experts.js";
 import { solveTriangular as solve } from "../ops/solve.js";
-import { checkFlag, checkOptions } from "./options.js";
 import { build, nodeOf, type Tensor } from "./tensor.js";
 
 /**
@@ -26,7 +26,7 @@ export interface TriangularOptions {
 /** Solves a triangular system, as `torch.linalg.solve_triangular` does. Batch axes broadcast. */
 export function solveTriangular(a: Tensor, b: Tensor, options: TriangularOptions): Tensor {
   return build("solveTriangular", () => {
-    const { upper, left = true, unitriangular = false } = checkOptions(options, "upper", "left", "unitriangular");
+    const { upper, left = true, unitriangular = false } = checkOptions(options, ["upper", "left", "unitriangular"]);
     return solve(nodeOf(a, "a"), nodeOf(b, "b"), {
       upper: checkFlag("upper", upper),
       left: checkFlag("left", left),

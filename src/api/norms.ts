@@ -1,5 +1,5 @@
+import { checkOptions } from "../base/checks.js";
 import * as norms from "../ops/norms.js";
-import { checkOptions } from "./options.js";
 import { build, nodeOf, optionalNodeOf, type Tensor } from "./tensor.js";
 
 export interface NormOptions {
@@ -10,7 +10,7 @@ export interface NormOptions {
 }
 
 function settingsOf(options: NormOptions): [eps: number, affine: norms.Affine] {
-  const { weight, bias, eps = 1e-5 } = checkOptions(options, "weight", "bias", "eps");
+  const { weight, bias, eps = 1e-5 } = checkOptions(options, ["weight", "bias", "eps"]);
   return [eps, { weight: optionalNodeOf(weight, "weight"), bias: optionalNodeOf(bias, "bias") }];
 }
 
@@ -61,7 +61,7 @@ export interface L2NormalizeOptions {
 /** Scales vectors to a Euclidean length of 1, as PyTorch's `normalize` does. */
 export function l2Normalize(x: Tensor, options: L2NormalizeOptions = {}): Tensor {
   return build("l2Normalize", () => {
-    const { axis = -1, eps = 1e-12 } = checkOptions(options, "axis", "eps");
+    const { axis = -1, eps = 1e-12 } = checkOptions(options, ["axis", "eps"]);
     return norms.l2Normalize(nodeOf(x, "the input"), axis, eps);
   });
 }

@@ -1,15 +1,15 @@
 import type { TimedStep } from "../backends/timing.js";
-import { GgmlError } from "../base/errors.js";
+import { checkOptions } from "../base/checks.js";
+import { GgmlError, refuse } from "../base/errors.js";
 import { Lru } from "../base/lru.js";
 import type { ArrayOf } from "../dtypes/arrays.js";
 import type { DType } from "../dtypes/layout.js";
 import { apply, type Node } from "../graph/node.js";
-import { asOp, refuse } from "../graph/origin.js";
+import { asOp } from "../graph/origin.js";
 import { checkRankLimit } from "../ops/checks.js";
 import { inputOp, type Signature } from "../ops/leaves.js";
 import type { Device } from "./device.js";
 import { type HostBytes, type HostData, type HostValues, isHostData, type Result, toHostBytes } from "./host-tensor.js";
-import { checkOptionsOf } from "./options.js";
 import { Profile } from "./profile.js";
 import { PLAIN_ARRAY_HINT, Tensor } from "./tensor.js";
 import { trace } from "./trace.js";
@@ -138,7 +138,7 @@ export class Program<Inputs, Outputs> {
   /** Runs it, after the device's earlier runs. Host data is copied at the call. */
   run(...args: RunArguments<Inputs>): Promise<Results<Outputs>>;
   async run(inputs?: unknown, options: RunOptions = {}): Promise<Results<Outputs>> {
-    const { signal } = checkOptionsOf("run", options, "signal");
+    const { signal } = checkOptions(options, ["signal"], "run");
     const call = this.#parse(inputs);
     return this.#traced(call).run(call.args, signal) as Promise<Results<Outputs>>;
   }
@@ -151,7 +151,7 @@ export class Program<Inputs, Outputs> {
     inputs?: unknown,
     options: RunOptions & { readonly names?: readonly string[] } = {},
   ): Promise<{ outputs: Results<Outputs>; named: Record<string, Result> }> {
-    const { signal, names } = checkOptionsOf("capture", options, "signal", "names");
+    const { signal, names } = checkOptions(options, ["signal", "names"], "capture");
     const call = this.#parse(inputs);
     return this.#traced(call, { names }).run(call.args, signal) as ReturnType<typeof this.capture>;
   }
@@ -159,7 +159,7 @@ export class Program<Inputs, Outputs> {
   /** Runs it once, with the same results and writes as `run`, but one step at a time, and says what each took. */
   profile(...args: RunArguments<Inputs>): Promise<Profile<Results<Outputs>>>;
   async profile(inputs?: unknown, options: RunOptions = {}): Promise<Profile<Results<Outputs>>> {
-    const { signal } = checkOptionsOf("profile", options, "signal");
+    const { signal } = checkOptions(options, ["signal"], "profile");
     const call = this.#parse(inputs);
     const log: TimedStep[] = [];
     return new Profile((await this.#traced(call).run(call.args, signal, log)) as Results<Outputs>, log);

@@ -1,15 +1,17 @@
 // Each function here draws from a random state and advances it by `assign`, so it works inside a compiled function.
+import { checkInteger } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
+import { describeValue } from "../base/values.js";
 import { broadcastsTo, formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { asOp, refuse } from "../graph/origin.js";
+import { asOp } from "../graph/origin.js";
 import { mul } from "../ops/arithmetic.js";
-import { checkInteger, checkReal, checkShape } from "../ops/checks.js";
+import { checkReal, checkShape } from "../ops/checks.js";
 import { where } from "../ops/compare.js";
 import * as random from "../ops/random.js";
 import { Device } from "./device.js";
 import { build, buildOnly, nodeOf, Tensor } from "./tensor.js";
 import { isTracing } from "./trace.js";
-import { describeValue } from "./tree.js";
 import { Variable } from "./variable.js";
 
 /** 2^64 over the golden ratio. Its multiples lie far apart, so no seed's keys run into another's. */

@@ -1,6 +1,6 @@
+import { checkOptions } from "../base/checks.js";
 import { rope as rotate } from "../ops/rope.js";
 import type { Yarn } from "../ops/rope-frequencies.js";
-import { checkOptions } from "./options.js";
 import { build, nodeOf, optionalNodeOf, type Tensor } from "./tensor.js";
 
 export interface YarnOptions {
@@ -51,7 +51,7 @@ const OPTIONS = [
 ] as const;
 
 function yarnOf(options: YarnOptions): Yarn {
-  options = checkOptions(options, "originalLength", "betaFast", "betaSlow", "strength");
+  options = checkOptions(options, ["originalLength", "betaFast", "betaSlow", "strength"]);
   const { originalLength, betaFast = 32, betaSlow = 1, strength = 1 } = options;
   return { originalLength, betaFast, betaSlow, strength };
 }
@@ -59,7 +59,7 @@ function yarnOf(options: YarnOptions): Yarn {
 /** Rotary position embedding of the last axis. The positions broadcast against the other axes. */
 export function rope(x: Tensor, positions: Tensor, options: RopeOptions = {}): Tensor {
   return build("rope", () => {
-    options = checkOptions(options, ...OPTIONS);
+    options = checkOptions(options, OPTIONS);
     const { dimensions, frequencyFactors, yarn, coordinates } = options;
     const { base = 10_000, offset = 0, interleaved = false, positionScale = 1, magnitude = 1 } = options;
     return rotate(nodeOf(x, "the input"), nodeOf(positions, "the positions"), {

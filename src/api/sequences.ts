@@ -1,8 +1,8 @@
 // Recurrent layers. They unroll over the tokens, so a long sequence is best fed in pieces, passing the state on.
+import { checkOptions } from "../base/checks.js";
 import type { Node } from "../graph/node.js";
 import * as recurrent from "../ops/recurrent.js";
 import type { Scanned } from "../ops/scan.js";
-import { checkOptions } from "./options.js";
 import { build, nodeOf, optionalNodeOf, type Tensor } from "./tensor.js";
 
 export interface RecurrentInputs {
@@ -33,7 +33,7 @@ function layer<Name extends string>(
 ): RecurrentResult {
   let states: readonly Node[] = [];
   const output = build(name, () => {
-    inputs = checkOptions(inputs, ...required, "state");
+    inputs = checkOptions(inputs, [...required, "state"]);
     const nodes = Object.fromEntries(required.map((key) => [key, nodeOf(inputs[key], key)])) as Record<Name, Node>;
     const scanned = compose({ ...nodes, state: optionalNodeOf(inputs.state, "state") });
     states = scanned.states;

@@ -1,9 +1,9 @@
 // Convolution, pooling and resizing. Inputs are `[batch, channels, ...spatial]`, and most may leave out the batch axis.
+import { checkFlag, checkOptions } from "../base/checks.js";
 import { convolve, convolveTransposed } from "../ops/convolution.js";
 import { adaptiveAveragePool, interpolate as resize } from "../ops/interpolate.js";
 import { averagePool, maxPool } from "../ops/pooling.js";
 import * as sliding from "../ops/sliding.js";
-import { checkFlag, checkOptions } from "./options.js";
 import { build, nodeOf, optionalNodeOf, type Tensor } from "./tensor.js";
 
 /** One number for all spatial axes, or one for each. */
@@ -29,7 +29,7 @@ function checkFlags(flags: Readonly<Record<string, unknown>>): void {
 
 function convolution(axes: number, x: Tensor, weight: Tensor, options: ConvolutionOptions): Tensor {
   return build(`conv${axes}d`, () => {
-    options = checkOptions(options, ...PATCH_OPTIONS, "groups", "bias");
+    options = checkOptions(options, [...PATCH_OPTIONS, "groups", "bias"]);
     const bias = optionalNodeOf(options.bias, "bias");
     return convolve(axes, nodeOf(x, "the input"), nodeOf(weight, "the weight"), { ...options, bias });
   });
@@ -59,7 +59,7 @@ export interface TransposedConvolutionOptions extends ConvolutionOptions {
 
 function transposed(axes: number, x: Tensor, weight: Tensor, options: TransposedConvolutionOptions): Tensor {
   return build(`convTranspose${axes}d`, () => {
-    options = checkOptions(options, ...PATCH_OPTIONS, "outputPadding", "groups", "bias");
+    options = checkOptions(options, [...PATCH_OPTIONS, "outputPadding", "groups", "bias"]);
     const bias = optionalNodeOf(options.bias, "bias");
     return convolveTransposed(axes, nodeOf(x, "the input"), nodeOf(weight, "the weight"), { ...options, bias });
   });
@@ -95,7 +95,7 @@ export interface AvgPoolOptions extends PoolOptions {
 
 function maxima(axes: number, x: Tensor, kernel: PerAxis, options: MaxPoolOptions): Tensor {
   return build(`maxPool${axes}d`, () => {
-    options = checkOptions(options, ...PATCH_OPTIONS, "ceilMode");
+    options = checkOptions(options, [...PATCH_OPTIONS, "ceilMode"]);
     checkFlags({ ceilMode: options.ceilMode });
     return maxPool(axes, nodeOf(x, "the input"), kernel, options);
   });
@@ -113,7 +113,7 @@ export function maxPool2d(x: Tensor, kernel: PerAxis, options: MaxPoolOptions = 
 
 function means(axes: number, x: Tensor, kernel: PerAxis, options: AvgPoolOptions): Tensor {
   return build(`avgPool${axes}d`, () => {
-    options = checkOptions(options, "stride", "padding", "ceilMode", "countIncludePad");
+    options = checkOptions(options, ["stride", "padding", "ceilMode", "countIncludePad"]);
     const { ceilMode, countIncludePad } = options;
     checkFlags({ ceilMode, countIncludePad });
     return averagePool(axes, nodeOf(x, "the input"), kernel, options);
@@ -155,7 +155,7 @@ export interface InterpolateOptions {
 /** Resizes every axis after the batch and the channels. */
 export function interpolate(x: Tensor, options: InterpolateOptions): Tensor {
   return build("interpolate", () => {
-    options = checkOptions(options, "size", "scaleFactor", "mode", "alignCorners", "antialias");
+    options = checkOptions(options, ["size", "scaleFactor", "mode", "alignCorners", "antialias"]);
     const { alignCorners, antialias } = options;
     checkFlags({ alignCorners, antialias });
     return resize(nodeOf(x, "the input"), options);
@@ -164,12 +164,12 @@ export function interpolate(x: Tensor, options: InterpolateOptions): Tensor {
 
 /** The patches of `[batch, channels, height, width]` as columns: `[batch, channels * kernel elements, patches]`. */
 export function unfold(x: Tensor, kernel: PerAxis, options: PatchOptions = {}): Tensor {
-  return build("unfold", () => sliding.unfold(nodeOf(x, "the input"), kernel, checkOptions(options, ...PATCH_OPTIONS)));
+  return build("unfold", () => sliding.unfold(nodeOf(x, "the input"), kernel, checkOptions(options, PATCH_OPTIONS)));
 }
 
 /** Puts columns back where `unfold` would take them from in an image of this size, and adds up those that overlap. */
 export function fold(columns: Tensor, size: PerAxis, kernel: PerAxis, options: PatchOptions = {}): Tensor {
   return build("fold", () =>
-    sliding.fold(nodeOf(columns, "the columns"), size, kernel, checkOptions(options, ...PATCH_OPTIONS)),
+    sliding.fold(nodeOf(columns, "the columns"), size, kernel, checkOptions(options, PATCH_OPTIONS)),
   );
 }

@@ -1,14 +1,16 @@
-import { GgmlError } from "../base/errors.js";
+import { checkChoice, checkInteger, checkNoSurplus, checkNumber, checkOptions } from "../base/checks.js";
+import { GgmlError, refuse } from "../base/errors.js";
+import { describeValue } from "../base/values.js";
 import type { DType } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { asOp, refuse } from "../graph/origin.js";
+import { asOp } from "../graph/origin.js";
 import * as activations from "../ops/activations.js";
 import { alias, nameOp } from "../ops/aliases.js";
 import * as arithmetic from "../ops/arithmetic.js";
 import { split, writeSlice } from "../ops/assemble.js";
 import { cast, contiguous } from "../ops/cast.js";
-import { checkChoice, checkDType, checkInteger, checkNumber, checkRankLimit } from "../ops/checks.js";
+import { checkDType, checkRankLimit } from "../ops/checks.js";
 import * as compare from "../ops/compare.js";
 import * as extend from "../ops/extend.js";
 import * as math from "../ops/math.js";
@@ -22,8 +24,6 @@ import * as softmax from "../ops/softmax.js";
 import * as views from "../ops/views.js";
 import { readWindow, writeWindow } from "../ops/windows.js";
 import { isHostData } from "./host-tensor.js";
-import { checkNoMore, checkOptions } from "./options.js";
-import { describeValue } from "./tree.js";
 
 /** The dtypes that a tensor of this dtype, and its views, can have: a view that cuts through quantised blocks is f32. */
 export type Converted<D extends DType> = D extends "bool" | `i${8 | 16 | 32 | 64}` | `${"f" | "bf"}${16 | 32 | 64}`
@@ -66,7 +66,7 @@ export function build(name: string, make: () => Node): Tensor {
 /** @internal `build` for an op that takes fewer arguments than PyTorch's. An overload hides `more` from the types. */
 export function buildOnly(name: string, more: readonly unknown[], advice: string, make: () => Node): Tensor {
   return build(name, () => {
-    checkNoMore(more, advice);
+    checkNoSurplus(more, advice);
     return make();
   });
 }
@@ -100,8 +100,8 @@ export function operandOf(value: Tensor | number): Operand {
   return typeof value === "number" ? value : nodeOf(value);
 }
 
-const keepsDims = (options: ReduceOptions): boolean => checkOptions(options, "keepDims").keepDims ?? false;
-const descends = (options: SortOptions): boolean => checkOptions(options, "descending").descending ?? false;
+const keepsDims = (options: ReduceOptions): boolean => checkOptions(options, ["keepDims"]).keepDims ?? false;
+const descends = (options: SortOptions): boolean => checkOptions(options, ["descending"]).descending ?? false;
 
 const sortedBy = (x: Node, axis: number, indices: Node): Sorted => ({
   values: new Tensor(rows.gather(x, axis, indices)),
@@ -212,7 +212,7 @@ export class Tensor<D extends DType = DType> {
   }
   clamp(bounds: { readonly min?: Tensor | number; readonly max?: Tensor | number }): Tensor {
     return build("clamp", () => {
-      const { min, max } = checkOptions(bounds, "min", "max");
+      const { min, max } = checkOptions(bounds, ["min", "max"]);
       return arithmetic.clamp(
         this.node,
         min === undefined ? min : operandOf(min),
@@ -297,7 +297,7 @@ export class Tensor<D extends DType = DType> {
   }
   gelu(options: { readonly approximate?: "none" | "tanh" } = {}): Tensor {
     return build("gelu", () => {
-      const { approximate = "none" } = checkOptions(options, "approximate");
+      const { approximate = "none" } = checkOptions(options, ["approximate"]);
       const isExact = checkChoice("approximate", approximate, ["none", "tanh"]) === "none";
       return isExact ? activations.gelu(this.node) : activations.geluTanh(this.node);
     });
@@ -368,7 +368,7 @@ export class Tensor<D extends DType = DType> {
   /** Divides by the count less `correction`, which is 1 by default. */
   var(axes?: Axes, options: ReduceOptions & { readonly correction?: number } = {}): Tensor {
     return build("var", () => {
-      const { keepDims = false, correction = 1 } = checkOptions(options, "keepDims", "correction");
+      const { keepDims = false, correction = 1 } = checkOptions(options, ["keepDims", "correction"]);
       return reduce.variance(this.node, axes, keepDims, correction);
     });
   }
@@ -400,7 +400,7 @@ export class Tensor<D extends DType = DType> {
   /** The `k` largest elements, largest first; or the smallest, smallest first. */
   topk(k: number, axis = -1, options: { readonly largest?: boolean } = {}): Sorted {
     return asOp("topk", () => {
-      const { largest = true } = checkOptions(options, "largest");
+      const { largest = true } = checkOptions(options, ["largest"]);
       return sortedBy(this.node, axis, order.argsort(this.node, axis, largest, checkInteger("k", k, 0)));
     });
   }
@@ -472,7 +472,7 @@ export class Tensor<D extends DType = DType> {
   /** The amounts are before and after the last axis, then the last but one, and so on. Negative constant padding crops. */
   pad(amounts: readonly number[], options: PadOptions = {}): Tensor {
     return build("pad", () => {
-      const { mode = "constant", value } = checkOptions(options, "mode", "value");
+      const { mode = "constant", value } = checkOptions(options, ["mode", "value"]);
       return extend.pad(this.node, amounts, mode, value);
     });
   }

@@ -1,5 +1,5 @@
+import { refuse } from "../base/errors.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import type { Write } from "../plan/computation.js";
 
 /** A variable, as far as tracing is concerned: `leaf` is its value when a run starts. */

@@ -1,8 +1,6 @@
 import { GgmlError } from "../base/errors.js";
 import { isPlainObject } from "../base/values.js";
 
-export { describeValue } from "../base/values.js";
-
 const DEEPEST = 64;
 
 /**

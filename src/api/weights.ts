@@ -1,10 +1,9 @@
 import { GgmlError, throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
-import { isRecord } from "../base/values.js";
+import { describeValue, isRecord } from "../base/values.js";
 import type { TensorInfo, TensorSource } from "../dtypes/source.js";
 import { checkDType } from "../ops/checks.js";
 import type { Device } from "./device.js";
-import { describeValue } from "./tree.js";
 import { Variable } from "./variable.js";
 
 /** Variables by name. It is a source of tensors itself, so it can be saved to a file or loaded on another device. */

@@ -39,3 +39,25 @@ export function throwIfAborted(signal: AbortSignal | undefined): void {
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }
+
+let owner: string | undefined;
+
+/** Runs synchronous code on behalf of the public function `name`, so that `refuse` names that function. */
+export function withOwner<T>(name: string | undefined, body: () => T): T {
+  const outer = owner;
+  owner = name;
+  try {
+    return body();
+  } finally {
+    owner = outer;
+  }
+}
+
+export function currentOwner(): string | undefined {
+  return owner;
+}
+
+/** Throws an error whose message starts with the name of the function that the user called, where that is known. */
+export function refuse(code: ErrorCode, reason: string, name = owner): never {
+  throw new GgmlError(code, name === undefined ? reason : `${name}: ${reason}`);
+}

@@ -1,9 +1,9 @@
 // How a C builder is defined: as a function from its sources' nodes to its result's. The same function checks the
 // arguments and gives the result's shape when the builder is called, and does the work when a graph is lowered.
-import { GgmlError } from "../base/errors.js";
+import { GgmlError, refuse } from "../base/errors.js";
 import { formatShape, isDense, padShape, sameShape } from "../graph/layout.js";
 import { apply, type Node } from "../graph/node.js";
-import { asOp, refuse } from "../graph/origin.js";
+import { asOp } from "../graph/origin.js";
 import { cast } from "../ops/cast.js";
 import { inputOp } from "../ops/leaves.js";
 import { reshape } from "../ops/views.js";

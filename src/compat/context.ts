@@ -1,4 +1,5 @@
-import { asOp, refuse } from "../graph/origin.js";
+import { refuse } from "../base/errors.js";
+import { asOp } from "../graph/origin.js";
 import { checkShape, checkWholeBlocks } from "../ops/checks.js";
 import { handleCheck } from "./core/arguments.js";
 import { giveMemory } from "./core/buffer.js";

@@ -1,10 +1,9 @@
-import { describeValue } from "../api/tree.js";
 import type { Storage } from "../backends/storage.js";
-import { GgmlError } from "../base/errors.js";
+import { GgmlError, refuse } from "../base/errors.js";
+import { describeValue } from "../base/values.js";
 import { bytesFor, type DType, elementCount, isQuantized, LAYOUTS } from "../dtypes/layout.js";
 import type { Layout, Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { cast } from "../ops/cast.js";
 import { checkShape } from "../ops/checks.js";
 import { reshape } from "../ops/views.js";

@@ -1,6 +1,6 @@
+import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import { isDense } from "../graph/layout.js";
-import { refuse } from "../graph/origin.js";
 import { copy } from "../ops/cast.js";
 import { reshape } from "../ops/views.js";
 import { explained, placeholder, readThrough, record, viewOf } from "./builder.js";

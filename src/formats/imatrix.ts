@@ -1,8 +1,8 @@
 // Importance matrices as llama-imatrix writes them: for each weight, the mean square of the activations that meet each
 // of its columns. A stack of experts has one run of columns for each expert.
 
+import { checkOptions } from "../base/checks.js";
 import { GgmlError, throwIfAborted } from "../base/errors.js";
-import { checkOptions } from "../base/options.js";
 import { dataViewOf } from "../dtypes/codec.js";
 import { elementCount } from "../dtypes/layout.js";
 import { type GgufFile, openGguf } from "./gguf/open.js";

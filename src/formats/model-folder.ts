@@ -1,6 +1,6 @@
+import { checkOptions } from "../base/checks.js";
 import { GgmlError, throwIfAborted } from "../base/errors.js";
 import { resolveOnPage } from "../base/host/paths.js";
-import { checkOptions } from "../base/options.js";
 import type { TransferOptions } from "./io/byte-source.js";
 import { readAndClose, readJson, readText } from "./io/text.js";
 import { locateFolder } from "./locate.js";

@@ -1,8 +1,9 @@
+import { currentOwner } from "../base/errors.js";
 import { bytesFor, type DType, elementCount } from "../dtypes/layout.js";
 import { spellForm, viewAlike } from "./form.js";
 import type { HostView } from "./host-view.js";
 import { denseStrides, isDense, type Layout, type Shape } from "./layout.js";
-import { type Call, currentCall, currentOrigin } from "./origin.js";
+import { type Call, currentCall } from "./origin.js";
 
 /**
  * - `leaf`: its value comes from outside the graph.
@@ -89,7 +90,7 @@ export class Node<Attrs = unknown> implements Layout {
     this.offset = result.offset ?? 0;
     this.size = elementCount(result.shape);
     this.storage = op.kind === "view" ? inputs[0].storage : this;
-    this.origin = origin ?? currentOrigin() ?? op.name;
+    this.origin = origin ?? currentOwner() ?? op.name;
   }
 
   get rank(): number {

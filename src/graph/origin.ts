@@ -1,4 +1,4 @@
-import { type ErrorCode, GgmlError } from "../base/errors.js";
+import { withOwner } from "../base/errors.js";
 
 /** One call of a public op, or the backward pass of one. The ops that it calls in turn are part of it. */
 export interface Call {
@@ -6,7 +6,6 @@ export interface Call {
   readonly isGradient: boolean;
 }
 
-let current: string | undefined;
 let call: Call | undefined;
 
 /** Builds nodes in the name of the op that the user called, which is what errors about them should mention. */
@@ -20,27 +19,15 @@ export function asGradient<T>(name: string, gradient: Call, build: () => T): T {
 }
 
 function within<T>(name: string | undefined, inner: Call | undefined, build: () => T): T {
-  const outerName = current;
   const outerCall = call;
-  current = name;
   call = inner;
   try {
-    return build();
+    return withOwner(name, build);
   } finally {
-    current = outerName;
     call = outerCall;
   }
 }
 
-export function currentOrigin(): string | undefined {
-  return current;
-}
-
 export function currentCall(): Call | undefined {
   return call;
-}
-
-/** Refuses to build a node. */
-export function refuse(code: ErrorCode, reason: string): never {
-  throw new GgmlError(code, current === undefined ? reason : `${current}: ${reason}`);
 }

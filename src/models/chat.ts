@@ -1,6 +1,6 @@
+import { checkOptions } from "../base/checks.js";
 import { show } from "../base/values.js";
 import { GgmlError } from "../index.js";
-import { checkOptions } from "./checks.js";
 import { type GenerateOptions, Generation, promptTooLong } from "./generation.js";
 import type { LanguageModel } from "./model.js";
 import { SESSION_OPTIONS, type Session, type SessionOptions } from "./session.js";

@@ -1,39 +1,6 @@
 import { describeValue, show } from "../base/values.js";
 import { GgmlError } from "../index.js";
 
-export { type Checked, checkOptions } from "../base/options.js";
-
-export function checkNumber(name: string, value: number, least: number, most = Number.POSITIVE_INFINITY): number {
-  if (Number.isFinite(value) && value >= least && value <= most) return value;
-  throw new GgmlError("ARGUMENT", `${name} must be a number ${describeRange(least, most)}, not ${show(value)}`);
-}
-
-export function checkInteger(name: string, value: number, least: number, most = Number.POSITIVE_INFINITY): number {
-  if (Number.isSafeInteger(value) && value >= least && value <= most) return value;
-  throw new GgmlError("ARGUMENT", `${name} must be a whole number ${describeRange(least, most)}, not ${show(value)}`);
-}
-
-function describeRange(least: number, most: number): string {
-  return Number.isFinite(most) ? `from ${least} to ${most}` : `of ${least} or more`;
-}
-
-export function checkChoice<T extends string>(name: string, value: T, choices: readonly T[]): T {
-  if (choices.includes(value)) return value;
-  throw new GgmlError("ARGUMENT", `${name} must be one of ${choices.join(", ")}, not ${show(value)}`);
-}
-
-export function checkCallback(name: string, callback: unknown): void {
-  if (callback === undefined || typeof callback === "function") return;
-  throw new GgmlError("ARGUMENT", `${name} must be a function, not ${show(callback)}`);
-}
-
-/** JavaScript drops an argument too many, and with it whatever a port meant by it. */
-export function checkNoMore(signature: string, extra: readonly unknown[]): void {
-  const stray = extra.find((each) => each !== undefined && each !== null);
-  if (stray === undefined) return;
-  throw new GgmlError("ARGUMENT", `${signature} takes no further argument, but was given ${show(stray)}`);
-}
-
 /** A copy of a caller's token ids. */
 export function checkTokens(tokens: ArrayLike<number>, vocabularySize: number): number[] {
   if (!Array.isArray(tokens) && !ArrayBuffer.isView(tokens)) {

@@ -1,10 +1,11 @@
+import { checkChoice, checkOptions } from "../base/checks.js";
 import { pause } from "../base/pause.js";
 import { show } from "../base/values.js";
 import { type Pipeline, pipelineInGguf, readPipeline } from "../formats/transformers/sentence-transformers.js";
 import type { FileSource } from "../gguf.js";
 import { arange, type Device, GgmlError, l2Normalize, type Program, type Tensor, where } from "../index.js";
 import type { EmbeddingNetwork } from "./architecture.js";
-import { checkChoice, checkOptions, checkTokens } from "./checks.js";
+import { checkTokens } from "./checks.js";
 import type { ModelFiles } from "./files.js";
 import type { LoadedNetwork } from "./load.js";
 import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork } from "./load.js";

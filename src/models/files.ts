@@ -1,3 +1,4 @@
+import { checkOptions } from "../base/checks.js";
 import { show } from "../base/values.js";
 import { Config } from "../formats/transformers/config.js";
 import { VOCABULARY_FILES } from "../formats/transformers/tokenizer.js";
@@ -14,7 +15,6 @@ import type { FileSource, GgufMetadata, ModelFolder, TransferOptions } from "../
 import { GgmlError, type GgufFile, openGguf, openModelFolder, type TensorFile } from "../gguf.js";
 import type { TensorSource } from "../index.js";
 import type { Checkpoint } from "./architecture.js";
-import { checkOptions } from "./checks.js";
 import { readGgufTokenizer } from "./tokenizers/gguf.js";
 import { readTokenizer } from "./tokenizers/huggingface.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";

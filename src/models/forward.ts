@@ -1,4 +1,5 @@
 // The one program that serves all of a model's sessions: a chunk of tokens and a KV cache in, logits out.
+import { checkInteger, checkNoSurplus, checkOptions } from "../base/checks.js";
 import {
   type AttentionOptions,
   arange,
@@ -11,7 +12,6 @@ import {
   type Variable,
 } from "../index.js";
 import type { Chunk, LanguageNetwork } from "./architecture.js";
-import { checkInteger, checkNoMore, checkOptions } from "./checks.js";
 
 /** For each layer, keys and values of shape `[heads, positions, headSize]`. */
 export type KvCache = readonly { readonly keys: Variable; readonly values: Variable }[];
@@ -77,7 +77,7 @@ export function chunkFor(
     tokens,
     positions,
     attend(layer, queries, newKeys, newValues, options = {}, ...extra: unknown[]): Tensor {
-      checkNoMore("attend(layer, queries, keys, values, options)", extra);
+      checkNoSurplus(extra, "it takes (layer, queries, keys, values, options)", "attend");
       checkLayer("attend", layer);
       const { window, ...rest } = checkOptions(options, ["window", "scale", "softcap", "sinks"]);
       const { keys, values, length, causal = true } = recall(layer, newKeys.transpose(0, 1), newValues.transpose(0, 1));
@@ -94,7 +94,7 @@ export function chunkFor(
       return needed(layer, mixed.transpose(0, 1).flatten(1));
     },
     needed(layer, x, ...extra: unknown[]): Tensor {
-      checkNoMore("needed(layer, x)", extra);
+      checkNoSurplus(extra, "it takes (layer, x)", "needed");
       checkLayer("needed", layer);
       return needed(layer, x);
     },

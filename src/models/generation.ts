@@ -1,7 +1,8 @@
+import { checkInteger, checkOptions } from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
 import { show } from "../base/values.js";
 import { GgmlError } from "../index.js";
-import { checkInteger, checkOptions, checkTokens } from "./checks.js";
+import { checkTokens } from "./checks.js";
 import type { LanguageModel } from "./model.js";
 import { createSampler, SAMPLING_OPTIONS, type Sampler, type SamplingOptions } from "./sampler.js";
 import type { Session } from "./session.js";

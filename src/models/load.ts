@@ -1,4 +1,6 @@
 // What loading a model involves, whatever its job.
+
+import { checkChoice, checkInteger, checkOptions } from "../base/checks.js";
 import { show } from "../base/values.js";
 import type { FileSource } from "../gguf.js";
 import { type Device, GgmlError, type Weights } from "../index.js";
@@ -7,7 +9,6 @@ import { bert } from "./architectures/bert.js";
 import { gpt2 } from "./architectures/gpt2.js";
 import { llama, qwen2, qwen3 } from "./architectures/llama.js";
 import { wav2vec2 } from "./architectures/wav2vec2.js";
-import { checkChoice, checkInteger, checkOptions } from "./checks.js";
 import type { ModelFiles } from "./files.js";
 import { openModelFiles } from "./files.js";
 import { WEIGHT_TYPES, WeightLoader, type WeightType } from "./weights/load.js";

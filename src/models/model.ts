@@ -1,3 +1,4 @@
+import { checkChoice, checkFinite, checkInteger, checkOptions } from "../base/checks.js";
 import { Config } from "../formats/transformers/config.js";
 import type { GenerationDefaults } from "../formats/transformers/generation.js";
 import { defaultsFromGguf, defaultsFromJson } from "../formats/transformers/generation.js";
@@ -5,7 +6,6 @@ import { type FileSource, openGguf } from "../gguf.js";
 import { type Device, GgmlError } from "../index.js";
 import type { LanguageNetwork } from "./architecture.js";
 import { Chat, type ChatOptions } from "./chat.js";
-import { checkChoice, checkInteger, checkNumber, checkOptions } from "./checks.js";
 import type { ModelFiles } from "./files.js";
 import { compileForward, type Forward } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
@@ -131,7 +131,7 @@ export async function loadModel(
 ): Promise<LanguageModel> {
   options = checkOptions(options, [...LOAD_OPTIONS, "lora", "loraScale"]);
   const { lora, loraScale = 1, signal, onProgress } = options;
-  checkNumber("loraScale", loraScale, 0);
+  checkFinite("loraScale", loraScale, 0);
   if (lora === undefined && options.loraScale !== undefined) {
     throw new GgmlError("ARGUMENT", "loraScale scales an adapter, but no lora was given");
   }

@@ -1,6 +1,7 @@
 // llama.cpp's measure: the text is cut into chunks that know nothing of each other, and the second half of each is scored.
+import { checkInteger, checkOptions } from "../base/checks.js";
 import { GgmlError } from "../index.js";
-import { checkInteger, checkOptions, checkTokens } from "./checks.js";
+import { checkTokens } from "./checks.js";
 import { chunkData, chunkSize, compileScoring } from "./forward.js";
 import { LanguageModel } from "./model.js";
 

@@ -1,6 +1,6 @@
+import { type Checked, checkCallback, checkFinite, checkInteger } from "../base/checks.js";
 import type { GenerationDefaults } from "../formats/transformers/generation.js";
 import { GgmlError } from "../index.js";
-import { type Checked, checkCallback, checkInteger, checkNumber } from "./checks.js";
 
 /** These apply in the order given here, as in transformers. A value in the model's files replaces the default given here. */
 export interface SamplingOptions {
@@ -48,14 +48,14 @@ export function createSampler(
   }
   const { repetitionPenalty = defaults.repetitionPenalty ?? 1, processLogits } = options;
   const penaltyWindow = options.repetitionPenalty === undefined ? defaults.penaltyWindow : undefined;
-  if (checkNumber("repetitionPenalty", repetitionPenalty, 0) === 0) {
+  if (checkFinite("repetitionPenalty", repetitionPenalty, 0) === 0) {
     throw new GgmlError("ARGUMENT", "repetitionPenalty must be more than 0; 1 turns it off");
   }
   checkCallback("processLogits", processLogits);
-  const temperature = checkNumber("temperature", options.temperature ?? defaults.temperature ?? 0.8, 0);
+  const temperature = checkFinite("temperature", options.temperature ?? defaults.temperature ?? 0.8, 0);
   const topK = checkInteger("topK", options.topK ?? defaults.topK ?? 40, 0);
-  const topP = checkNumber("topP", options.topP ?? defaults.topP ?? 0.95, 0, 1);
-  const minP = checkNumber("minP", options.minP ?? defaults.minP ?? 0.05, 0, 1);
+  const topP = checkFinite("topP", options.topP ?? defaults.topP ?? 0.95, 0, 1);
+  const minP = checkFinite("minP", options.minP ?? defaults.minP ?? 0.05, 0, 1);
   const random = uniformNumbers(checkInteger("seed", options.seed ?? Math.floor(Math.random() * 2 ** 53), 0));
 
   return (given: Float32Array, past: readonly number[] = [], generated = 0): number => {

@@ -1,6 +1,7 @@
+import { checkChoice, checkInteger, checkOptions } from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
 import { GgmlError, type Variable } from "../index.js";
-import { checkChoice, checkInteger, checkOptions, checkTokens } from "./checks.js";
+import { checkTokens } from "./checks.js";
 import { chunkData, chunkSize, type KvCache, wholeChunkSize } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import type { LanguageModel } from "./model.js";

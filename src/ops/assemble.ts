@@ -1,11 +1,12 @@
 // Ops that put tensors together, or take one apart.
+import { checkInteger } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { show } from "../base/values.js";
 import { type DType, isQuantized } from "../dtypes/layout.js";
 import { denseLayout, formatShape, sameShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { plainDType } from "./cast.js";
-import { checkAxis, checkInteger } from "./checks.js";
+import { checkAxis } from "./checks.js";
 import { blank } from "./leaves.js";
 import { promote } from "./promotion.js";
 import { full, runLayout, slice, sliceRun, unsqueeze } from "./views.js";

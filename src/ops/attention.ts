@@ -1,9 +1,10 @@
+import { checkInteger, checkNumber } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import { broadcastShapes, broadcastsTo, formatShape, type Shape } from "../graph/layout.js";
 import { apply, type Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { attentionOp, EXTRAS } from "./attention-op.js";
-import { checkInteger, checkNumber, checkRank, checkReal } from "./checks.js";
+import { checkRank, checkReal } from "./checks.js";
 import { where } from "./compare.js";
 import { table } from "./leaves.js";
 import { asIndices } from "./rows.js";

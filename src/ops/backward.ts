@@ -1,5 +1,6 @@
+import { refuse } from "../base/errors.js";
 import type { Node } from "../graph/node.js";
-import { asGradient, type Call, refuse } from "../graph/origin.js";
+import { asGradient, type Call } from "../graph/origin.js";
 import { reachable } from "../graph/traverse.js";
 import { alias, stopGradientOp } from "./aliases.js";
 import { add } from "./arithmetic.js";

@@ -1,4 +1,4 @@
-import { messageOf } from "../base/errors.js";
+import { messageOf, refuse } from "../base/errors.js";
 import { show } from "../base/values.js";
 import {
   type DType,
@@ -12,7 +12,6 @@ import {
 } from "../dtypes/layout.js";
 import { formatShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 
 /** An axis counted from the front. Negative ones count from the back. */
 export function checkAxis(axis: number, shape: Shape, rank = shape.length): number {
@@ -67,26 +66,6 @@ export function checkWholeBlocks(dtype: DType, shape: Shape): void {
     "SHAPE",
     `${dtype} needs a last axis that is a multiple of ${blockLength}, but the shape is ${formatShape(shape)}`,
   );
-}
-
-export function checkInteger(name: string, value: number, least = Number.NEGATIVE_INFINITY): number {
-  if (!Number.isSafeInteger(value) || value < least) {
-    const bound = Number.isFinite(least) ? ` of at least ${least}` : "";
-    refuse("ARGUMENT", `${name} must be a whole number${bound}, not ${show(value)}`);
-  }
-  return value;
-}
-
-export function checkNumber(name: string, value: number): number {
-  if (typeof value !== "number" || Number.isNaN(value))
-    refuse("ARGUMENT", `${name} must be a number, not ${show(value)}`);
-  return value;
-}
-
-export function checkChoice<T extends string>(name: string, value: T, choices: readonly T[]): T {
-  if (!choices.includes(value))
-    refuse("ARGUMENT", `${name} must be one of ${choices.join(", ")}, not ${String(value)}`);
-  return value;
 }
 
 export function checkRank(name: string, x: Node, least: number): void {

@@ -1,5 +1,5 @@
+import { refuse } from "../base/errors.js";
 import { apply, type Node, type Op } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { cast, operandIn } from "./cast.js";
 import { flat, type MapAttrs, mapOp } from "./map.js";
 import { type Operand, promote } from "./promotion.js";

@@ -1,9 +1,10 @@
 // Convolutions with PyTorch's arguments and checks.
+import { checkInteger } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { formatShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { padConstant } from "./assemble.js";
-import { checkInteger, checkReal } from "./checks.js";
+import { checkReal } from "./checks.js";
 import { addChannelBias, correlate, spread } from "./correlation.js";
 import { checkSpatialRank, misfit, type PerAxis, perAxis, reach, type SlidingSettings, sliding } from "./sliding.js";
 import { squeeze, unsqueeze } from "./views.js";

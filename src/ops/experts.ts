@@ -1,8 +1,8 @@
 // Products whose weight is chosen for each row at run time, as in a mixture of experts.
+import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import { broadcastShapes, formatShape, padShape } from "../graph/layout.js";
 import { apply, type Cost, type Node, type Op } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { checkRank, checkReal } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { iota } from "./leaves.js";

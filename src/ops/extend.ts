@@ -1,10 +1,11 @@
 // Ops that continue a tensor beyond its edges: repeating, rolling and padding.
+import { checkChoice, checkInteger } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { show } from "../base/values.js";
 import { formatShape, padShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { concat, padConstant } from "./assemble.js";
-import { type Axes, checkAxis, checkChoice, checkInteger } from "./checks.js";
+import { type Axes, checkAxis } from "./checks.js";
 import { expand, flatten, flip, reshape, slice } from "./views.js";
 
 /** Each axis as two: which tile, and where in it. */

@@ -1,9 +1,10 @@
 // Resizing with PyTorch's arguments and checks.
+import { checkChoice } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { widely } from "./cast.js";
-import { checkChoice, checkRank, checkReal } from "./checks.js";
+import { checkRank, checkReal } from "./checks.js";
 import {
   antialiasedTaps,
   areaTaps,

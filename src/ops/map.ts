@@ -1,7 +1,7 @@
+import { refuse } from "../base/errors.js";
 import type { DType } from "../dtypes/layout.js";
 import { broadcastShapes, formatShape, type Shape } from "../graph/layout.js";
 import type { Node, Op } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 
 export interface MapAttrs {
   readonly dtype: DType;

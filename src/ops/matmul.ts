@@ -1,8 +1,8 @@
+import { refuse } from "../base/errors.js";
 import { elementCount, isQuantized } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
 import { broadcastShapes, formatShape, isBlockAligned } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { add } from "./arithmetic.js";
 import { cast } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";

@@ -1,11 +1,12 @@
+import { checkInteger, checkNumber } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import { broadcastsTo, formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { withGradient } from "./aliases.js";
 import { add, div, maximum, mul, square, sub } from "./arithmetic.js";
 import { widely } from "./cast.js";
-import { checkAxis, checkInteger, checkNumber, checkRank } from "./checks.js";
+import { checkAxis, checkRank } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { rsqrt, sqrt } from "./math.js";
 import { centred, centredWithMeanSquare, mean, sum } from "./reduce.js";

@@ -1,8 +1,9 @@
 // Finding and sorting by size. A NaN comes first for `argmax` and `argmin`, and sorts as the largest value.
+import { checkInteger } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { formatShape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
-import { checkAxis, checkInteger } from "./checks.js";
+import { checkAxis } from "./checks.js";
 import { eq, logicalOr, where } from "./compare.js";
 import { isNotANumber } from "./math.js";
 import { positions } from "./positions.js";

@@ -1,7 +1,7 @@
+import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import { formatShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { withGradient } from "./aliases.js";
 import { div, maximum } from "./arithmetic.js";
 import { type Padding, padConstant } from "./assemble.js";

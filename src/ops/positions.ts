@@ -1,10 +1,11 @@
 // Ops that treat each element according to where it lies.
+import { checkInteger } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { denseLayout, formatShape, type Layout, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { add, mul } from "./arithmetic.js";
 import { cast, plainDType } from "./cast.js";
-import { checkInteger, checkRank } from "./checks.js";
+import { checkRank } from "./checks.js";
 import { ge, le, where } from "./compare.js";
 import { iota } from "./leaves.js";
 import { flatten, full, reshape, slice, unsqueeze } from "./views.js";

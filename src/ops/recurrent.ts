@@ -1,7 +1,7 @@
 // Linear recurrences. Each head keeps a matrix [valueSize, keySize], which each token decays, adds to and reads.
+import { refuse } from "../base/errors.js";
 import { broadcastsTo, formatShape, padShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { add, mul, sub } from "./arithmetic.js";
 import { cast } from "./cast.js";
 import { checkReal } from "./checks.js";

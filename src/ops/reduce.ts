@@ -1,3 +1,5 @@
+import { checkNumber } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { isFloat } from "../dtypes/layout.js";
 import {
   broadcastStrides,
@@ -9,11 +11,10 @@ import {
   sameShape,
 } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { stopGradient } from "./aliases.js";
 import { div, maximum, minimum, mul, square, sub } from "./arithmetic.js";
 import { cast, widely } from "./cast.js";
-import { type Axes, checkAxes, checkNumber } from "./checks.js";
+import { type Axes, checkAxes } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { accumulator, promote } from "./promotion.js";
 import { expand, flip, full, moveAxis, reshape } from "./views.js";

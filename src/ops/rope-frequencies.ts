@@ -1,7 +1,7 @@
 // How fast each pair of a rotary embedding turns.
+import { checkNumber } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
-import { checkNumber } from "./checks.js";
 import { table } from "./leaves.js";
 
 /** YaRN spares the fast pairs from position scaling: wholly those that make `betaFast` turns in the original length. */

@@ -1,11 +1,12 @@
+import { checkInteger, checkNumber } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { show } from "../base/values.js";
 import { broadcastsTo, denseLayout, formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { withGradient } from "./aliases.js";
 import { add, div, mul, neg } from "./arithmetic.js";
 import { cast, contiguous, widely } from "./cast.js";
-import { checkInteger, checkNumber, checkRank } from "./checks.js";
+import { checkRank } from "./checks.js";
 import { table } from "./leaves.js";
 import { cos, sin } from "./math.js";
 import { sum } from "./reduce.js";

@@ -1,12 +1,13 @@
 // Reading and writing rows at indices that are known only at run time. In the primitives, a table is
 // [...batch, rows, width], its indices are [...batch, count], and the values are [...batch, count, width].
+import { checkInteger } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { isQuantized } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
 import { broadcastsTo, formatShape, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { cast, updatable } from "./cast.js";
-import { checkAxis, checkIndices, checkInteger, checkRank, isReal } from "./checks.js";
+import { checkAxis, checkIndices, checkRank, isReal } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { IndexFault } from "./faults.js";
 import { constant, iota } from "./leaves.js";

@@ -1,11 +1,11 @@
 // A kernel that slides over the last axes of a tensor: what convolution, pooling, unfold and fold have in common.
+import { checkInteger } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import { denseStrides, formatShape, type Layout, type Shape, sameShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { type Padding, padConstant } from "./assemble.js";
 import { widely } from "./cast.js";
-import { checkInteger } from "./checks.js";
 import { reshape } from "./views.js";
 import { readWindow, scatterWindow } from "./windows.js";
 

@@ -1,10 +1,11 @@
+import { checkChoice } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { formatShape, sameShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { stopGradient, withGradient } from "./aliases.js";
 import { add, div, maximum, mul, neg, sub } from "./arithmetic.js";
 import { cast, widely } from "./cast.js";
-import { type Axes, checkAxis, checkChoice, checkRank, checkReal, isReal } from "./checks.js";
+import { type Axes, checkAxis, checkRank, checkReal, isReal } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { exp, log } from "./math.js";
 import { accumulator } from "./promotion.js";

@@ -1,6 +1,6 @@
+import { refuse } from "../base/errors.js";
 import { broadcastShapes, formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { div, sub } from "./arithmetic.js";
 import { concat } from "./assemble.js";
 import { cast } from "./cast.js";

@@ -1,3 +1,5 @@
+import { checkInteger } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
 import { show } from "../base/values.js";
 import { type DType, elementCount } from "../dtypes/layout.js";
 import {
@@ -11,9 +13,8 @@ import {
   sameShape,
 } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { copy } from "./cast.js";
-import { type Axes, checkAxes, checkAxis, checkInteger, checkShape } from "./checks.js";
+import { type Axes, checkAxes, checkAxis, checkShape } from "./checks.js";
 import { constant } from "./leaves.js";
 import { writeWindow } from "./windows.js";
 

@@ -1,5 +1,6 @@
 // A window is a layout over the elements of a tensor, numbered in index order. Reading and writing through one
 // are the general forms of every view and every partial write.
+import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import {
   denseLayout,
@@ -13,7 +14,6 @@ import {
   span,
 } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
-import { refuse } from "../graph/origin.js";
 import { add } from "./arithmetic.js";
 import { contiguous, updatable } from "./cast.js";
 import { checkShape } from "./checks.js";

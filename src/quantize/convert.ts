@@ -1,5 +1,5 @@
+import { checkOptions } from "../base/checks.js";
 import { GgmlError } from "../base/errors.js";
-import { checkOptions } from "../base/options.js";
 import { type DType, isQuantized } from "../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../dtypes/source.js";
 import { describe } from "../formats/messages.js";

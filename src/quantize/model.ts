@@ -1,4 +1,4 @@
-import { checkFlag, checkOptionsOf } from "../api/options.js";
+import { checkFlag, checkOptions } from "../base/checks.js";
 import type { DType } from "../dtypes/layout.js";
 import type { TensorInfo } from "../dtypes/source.js";
 import { checkDestinations, KINDS, kindOfGguf } from "../formats/destination.js";
@@ -61,7 +61,7 @@ export async function quantizeGguf(
   type: QuantizeType | Uppercase<QuantizeType>,
   options: QuantizeOptions = {},
 ): Promise<QuantizeReport> {
-  options = checkOptionsOf("quantizeGguf", options, "imatrix", "pure", "threads", "signal", "onProgress", "onWarning");
+  options = checkOptions(options, ["imatrix", "pure", "threads", "signal", "onProgress", "onWarning"], "quantizeGguf");
   const { signal, onProgress, onWarning, threads } = options;
   const pure = checkFlag("pure", options.pure ?? false);
   const mix = parseMix(type);

@@ -3,14 +3,13 @@ import { tensor } from "../api/creation.js";
 import { Device, openDevice } from "../api/device.js";
 import { grad } from "../api/grad.js";
 import type { HostData, HostTensor } from "../api/host-tensor.js";
-import { checkOptions } from "../api/options.js";
 import { nodeOf, type Tensor } from "../api/tensor.js";
 import { Variable } from "../api/variable.js";
-import { GgmlError } from "../base/errors.js";
+import { checkInteger, checkNumber, checkOptions } from "../base/checks.js";
+import { GgmlError, refuse } from "../base/errors.js";
 import { type DType, isFloat, isQuantized } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
-import { asOp, refuse } from "../graph/origin.js";
-import { checkInteger, checkNumber } from "../ops/checks.js";
+import { asOp } from "../graph/origin.js";
 import { type Estimate, estimate, inF64, type Probe } from "./differences.js";
 import { uniform } from "./inputs.js";
 
@@ -61,7 +60,7 @@ const LIMITS: Partial<Record<DType, number>> = { f64: 1e-7, f32: 1e-4, f16: 4e-3
 
 function checkSettings(options: GradientCheckOptions): GradientCheckOptions {
   const known = ["absolute", "relative", "points", "step", "derivatives", "samples", "seed"] as const;
-  options = checkOptions(options, ...known);
+  options = checkOptions(options, known);
   const { absolute = 0, relative = 0, points = 4, step = 1, derivatives = [] } = options;
   for (const [name, value] of Object.entries({ absolute, relative, step })) {
     if (checkNumber(name, value) < 0) refuse("ARGUMENT", `${name} must not be negative, but is ${value}`);

@@ -1,7 +1,6 @@
-import { checkOptionsOf } from "../api/options.js";
+import { checkFinite, checkFraction, checkOptions } from "../base/checks.js";
 import { GgmlError, type Tensor } from "../index.js";
 import { Optimizer, type OptimizerOptions, type Rule } from "./optimizer.js";
-import { checkSetting } from "./settings.js";
 
 /** The defaults are PyTorch's. */
 export interface AdamWOptions extends OptimizerOptions {
@@ -48,15 +47,15 @@ function adamWRule(beta1: number, beta2: number, eps: number): Rule {
  * });
  */
 export function adamW<Parameters>(parameters: Parameters, options: AdamWOptions = {}): Optimizer<Parameters> {
-  options = checkOptionsOf("adamW", options, "learningRate", "betas", "eps", "weightDecay", "groups");
+  options = checkOptions(options, ["learningRate", "betas", "eps", "weightDecay", "groups"], "adamW");
   const { learningRate = 1e-3, betas = [0.9, 0.999], eps = 1e-8, weightDecay = 0.01, groups } = options;
   if (!Array.isArray(betas) || betas.length !== 2) {
     throw new GgmlError("ARGUMENT", `adamW: betas must be two numbers, such as [0.9, 0.999], not ${String(betas)}`);
   }
   const rule = adamWRule(
-    checkSetting("adamW", "betas[0]", betas[0], 1),
-    checkSetting("adamW", "betas[1]", betas[1], 1),
-    checkSetting("adamW", "eps", eps),
+    checkFraction(["adamW", "betas[0]"], betas[0]),
+    checkFraction(["adamW", "betas[1]"], betas[1]),
+    checkFinite(["adamW", "eps"], eps, 0),
   );
   return new Optimizer(rule, parameters, { learningRate, weightDecay, groups });
 }

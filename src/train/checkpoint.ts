@@ -1,12 +1,11 @@
 // docs/training.md describes the format.
-import { checkOptionsOf } from "../api/options.js";
+import { checkInteger, checkOptions } from "../base/checks.js";
 import { messageOf } from "../base/errors.js";
 import { isExtent, storedBytes } from "../formats/tensors/lazy-tensor.js";
 import { type GgufFile, openGguf, type TensorInfo, writeGguf } from "../gguf.js";
 import { GgmlError, type Variable, Weights } from "../index.js";
 import { checkOptimizer, Optimizer } from "./optimizer.js";
 import { variablesOf } from "./parameters.js";
-import { checkCount } from "./settings.js";
 
 const VERSION = 2;
 const VERSION_KEY = "train.version";
@@ -41,7 +40,7 @@ export async function saveCheckpoint(
   contents: CheckpointContents,
   info: Partial<CheckpointInfo> = {},
 ): Promise<void> {
-  const counts = checkOptionsOf("saveCheckpoint", info, "step", "epoch", "batch", "user");
+  const counts = checkOptions(info, ["step", "epoch", "batch", "user"], "saveCheckpoint");
   // As user data, null is a value.
   await writeCheckpoint("saveCheckpoint", path, contents, { ...counts, user: info.user });
 }
@@ -67,7 +66,7 @@ export async function writeCheckpoint(
 ): Promise<void> {
   const counts = Object.entries({ step, epoch, batch }).map(([name, count]) => [
     `train.${name}`,
-    checkCount(owner, name, count, 0),
+    checkInteger([owner, name], count, 0),
   ]);
   const metadata = {
     [VERSION_KEY]: VERSION,

@@ -1,9 +1,7 @@
-import { checkOptionsOf } from "../api/options.js";
-import { describeValue } from "../api/tree.js";
-import type { Checked } from "../base/options.js";
+import { type Checked, checkFlag, checkFraction, checkInteger, checkOptions } from "../base/checks.js";
+import { describeValue } from "../base/values.js";
 import { type Feed, GgmlError, type HostValues, type NumberArray, type Tensor } from "../index.js";
 import { inOrder, runsOf, shuffled } from "./order.js";
-import { checkChoice, checkCount, checkSetting } from "./settings.js";
 
 /** Items by index. `Batch` is what a model gets: tensors whose first axis counts the items. Any such object will do. */
 export interface Dataset<Batch = Record<string, Tensor>> {
@@ -74,9 +72,9 @@ export function splitDataset<Batch>(
   options: Omit<BatchOptions, "batchSize"> = {},
 ): { training: Dataset<Batch>; validation: Dataset<Batch> } {
   const owner = "splitDataset";
-  const { shuffle, seed } = batchSettings(owner, checkOptionsOf(owner, options, "shuffle", "seed"));
+  const { shuffle, seed } = batchSettings(owner, checkOptions(options, ["shuffle", "seed"], owner));
   const { size } = checkDataset(owner, "the data", data);
-  const kept = size - Math.round(size * checkSetting(owner, "the share", validationShare, 1));
+  const kept = size - Math.round(size * checkFraction([owner, "the share"], validationShare));
   if (kept === 0 || kept === size) {
     throw new GgmlError("ARGUMENT", `${owner}: a share of ${validationShare} of ${size} items leaves one part empty`);
   }
@@ -96,10 +94,10 @@ export function splitDataset<Batch>(
  */
 export function batchIndices(data: Dataset<unknown>, epoch: number, options: BatchOptions = {}): Uint32Array[] {
   const owner = "batchIndices";
-  const given = checkOptionsOf(owner, options, "batchSize", "shuffle", "seed");
+  const given = checkOptions(options, ["batchSize", "shuffle", "seed"], owner);
   const { batchSize, shuffle, seed } = batchSettings(owner, given);
   const { size } = checkDataset(owner, "the data", data);
-  checkCount(owner, "the epoch", epoch, 0);
+  checkInteger([owner, "the epoch"], epoch, 0);
   return runsOf(shuffle ? shuffled(size, seed, epoch) : inOrder(size), batchSize);
 }
 
@@ -110,9 +108,9 @@ export type Batching = Required<Checked<BatchOptions>>;
 export function batchSettings(owner: string, options: Checked<BatchOptions>): Batching {
   const { batchSize = 32, shuffle = true, seed = 0 } = options;
   return {
-    batchSize: checkCount(owner, "batchSize", batchSize, 1),
-    shuffle: checkChoice(owner, "shuffle", shuffle, [true, false]),
-    seed: checkCount(owner, "seed", seed, 0),
+    batchSize: checkInteger([owner, "batchSize"], batchSize, 1),
+    shuffle: checkFlag([owner, "shuffle"], shuffle),
+    seed: checkInteger([owner, "seed"], seed, 0),
   };
 }
 
@@ -122,7 +120,7 @@ export function checkDataset<Batch>(owner: string, name: string, data: Dataset<B
     const wanted = "the result of dataset(), or { size, batch(indices) }";
     throw new GgmlError("ARGUMENT", `${owner}: ${name} must be ${wanted}, not ${describeValue(data)}`);
   }
-  checkCount(owner, `the size of ${name}`, data.size, 1);
+  checkInteger([owner, `the size of ${name}`], data.size, 1);
   if (data.size > MOST_ITEMS) {
     const fault = `${name} has ${data.size} items, but indices have 32 bits, for ${MOST_ITEMS}`;
     throw new GgmlError("ARGUMENT", `${owner}: ${fault}; for an endless source, give the items of one epoch`);
@@ -142,7 +140,7 @@ function tableOf(name: string, column: Column): Table {
     const wanted = `one of ${ARRAY_NAMES.join(", ")}, alone or as { data, shape }`;
     throw new GgmlError("ARGUMENT", `dataset: "${name}" must be ${wanted}, not ${describeValue(data ?? column)}`);
   }
-  for (const extent of shape) checkCount("dataset", `each size in the shape of "${name}"`, extent, 1);
+  for (const extent of shape) checkInteger(["dataset", `each size in the shape of "${name}"`], extent, 1);
   if (shape.length === 0 || shape.reduce((count, extent) => count * extent, 1) !== data.length) {
     const fault = `"${name}" has ${data.length} values, which does not fit the shape [${shape.join(", ")}]`;
     throw new GgmlError("SHAPE", `dataset: ${fault}, whose first axis must count the items`);

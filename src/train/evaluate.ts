@@ -1,4 +1,4 @@
-import { checkOptionsOf } from "../api/options.js";
+import { checkOptions } from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
 import type { RunOptions, Tensor } from "../index.js";
 import { batchSettings, checkDataset, type Dataset } from "./dataset.js";
@@ -52,7 +52,7 @@ export async function evaluate<Batch>(
   data: Dataset<Batch>,
   options: EvaluateOptions = {},
 ): Promise<Metrics> {
-  options = checkOptionsOf("evaluate", options, "batchSize", "signal");
+  options = checkOptions(options, ["batchSize", "signal"], "evaluate");
   const { batchSize } = batchSettings("evaluate", options);
   return new Evaluator("evaluate", model).run(checkDataset("evaluate", "the data", data), { ...options, batchSize });
 }

@@ -1,13 +1,19 @@
-import { checkOptionsOf } from "../api/options.js";
-import { describeValue } from "../api/tree.js";
-import type { Checked } from "../base/options.js";
+import {
+  type Checked,
+  checkCallback,
+  checkChoice,
+  checkFinite,
+  checkFlag,
+  checkInteger,
+  checkOptions,
+} from "../base/checks.js";
+import { describeValue } from "../base/values.js";
 import { GgmlError, type Tensor } from "../index.js";
 import type { CheckpointInfo } from "./checkpoint.js";
 import { type BatchOptions, checkDataset, type Dataset } from "./dataset.js";
 import type { Metrics } from "./meter.js";
 import { checkOptimizer, type Optimizer } from "./optimizer.js";
 import type { Schedule } from "./schedules.js";
-import { checkCallbacks, checkChoice, checkCount, checkSetting } from "./settings.js";
 
 /** What `onStep` is told. */
 export interface StepReport {
@@ -100,28 +106,29 @@ export type CheckedFitOptions<Batch> = Checked<Omit<FitOptions<Batch>, "checkpoi
 
 /** @internal */
 export function checkFitOptions<Batch>(given: FitOptions<Batch>): CheckedFitOptions<Batch> {
-  const options = checkOptionsOf("fit", given, ...NAMES);
+  const options = checkOptions(given, NAMES, "fit");
   const { epochs = 1, microBatchSize = 1, maxGradientNorm = 0, nonFinite = "stop", progress = true } = options;
   const { optimizer, validation, checkpoint, schedule, onStep, onEpoch } = options;
   checkOptimizer("fit", optimizer);
-  checkCount("fit", "epochs", epochs, 0);
-  checkCount("fit", "microBatchSize", microBatchSize, 1);
-  checkSetting("fit", "maxGradientNorm", maxGradientNorm);
-  checkChoice("fit", "nonFinite", nonFinite, ["stop", "skip"]);
-  checkChoice("fit", "progress", progress, [true, false]);
-  checkCallbacks("fit", { schedule, onStep, onEpoch });
+  checkInteger(["fit", "epochs"], epochs, 0);
+  checkInteger(["fit", "microBatchSize"], microBatchSize, 1);
+  checkFinite(["fit", "maxGradientNorm"], maxGradientNorm, 0);
+  checkChoice(["fit", "nonFinite"], nonFinite, ["stop", "skip"]);
+  checkFlag(["fit", "progress"], progress);
+  for (const [name, value] of Object.entries({ schedule, onStep, onEpoch })) checkCallback(["fit", name], value);
   if (validation !== undefined) checkDataset("fit", "validation", validation);
   return { ...options, checkpoint: checkpoint === undefined ? undefined : checkCheckpointOptions(checkpoint) };
 }
 
 function checkCheckpointOptions(given: FitCheckpointOptions): Checked<FitCheckpointOptions> {
   const owner = "fit: checkpoint";
-  const options = checkOptionsOf(owner, given, "path", "everySteps", "user", "onResume");
+  const options = checkOptions(given, ["path", "everySteps", "user", "onResume"], owner);
   const { path, everySteps = 1, user, onResume } = options;
   if (typeof path !== "string" && !(path instanceof URL)) {
     throw new GgmlError("ARGUMENT", `${owner}: path must name a file, but is ${describeValue(path)}`);
   }
-  checkCount(owner, "everySteps", everySteps, 1);
-  checkCallbacks(owner, { user, onResume });
+  checkInteger([owner, "everySteps"], everySteps, 1);
+  checkCallback([owner, "user"], user);
+  checkCallback([owner, "onResume"], onResume);
   return options;
 }

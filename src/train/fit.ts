@@ -1,3 +1,4 @@
+import { checkFinite } from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
 import { now } from "../base/host/event-loop.js";
 import { ProgressLine } from "../base/host/progress-line.js";
@@ -17,7 +18,6 @@ import { type Metrics, record, summarize } from "./meter.js";
 import { deviceOf, type Model, placed } from "./model.js";
 import { batchesInOrder, shuffledBatches } from "./order.js";
 import { variablesOf } from "./parameters.js";
-import { checkSetting } from "./settings.js";
 import { type Outcome, Stepper } from "./stepper.js";
 
 /**
@@ -117,7 +117,7 @@ class Run<Batch> {
     const { schedule, signal, nonFinite } = this.#options;
     const [step, epoch] = [journal.step + 1, journal.epoch + 1];
     const place = `fit: step ${step} (epoch ${epoch})`;
-    const learningRate = schedule && checkSetting(place, "the schedule's rate", schedule(journal.step, steps));
+    const learningRate = schedule && checkFinite([place, "the schedule's rate"], schedule(journal.step, steps), 0);
     const outcome = await this.#stepper.step(this.#data, indices, learningRate, signal).catch((error) => {
       throw placed(error, place);
     });

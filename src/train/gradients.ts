@@ -1,6 +1,7 @@
 import { mapTree } from "../api/tree.js";
+import { checkFinite } from "../base/checks.js";
 import { full, type Tensor } from "../index.js";
-import { checkSetting, checkTensor } from "./settings.js";
+import { checkTensor } from "./settings.js";
 
 /** @internal 16-bit values are worked on in f32, and rounded once. */
 export function widened(x: Tensor): Tensor {
@@ -28,7 +29,7 @@ export function gradientNorm(gradients: unknown): Tensor {
 
 /** Scales all gradients alike, so that their norm is at most `maxNorm`: PyTorch's `clip_grad_norm_`. */
 export function clipGradients<Tree>(gradients: Tree, maxNorm: number): Tree {
-  checkSetting("clipGradients", "the norm", maxNorm);
+  checkFinite(["clipGradients", "the norm"], maxNorm, 0);
   return clipped(gradients, gradientNorm(gradients), maxNorm);
 }
 

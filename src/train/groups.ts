@@ -1,8 +1,7 @@
-import { checkOptionsOf } from "../api/options.js";
-import { describeValue } from "../api/tree.js";
+import { checkFinite, checkOptions } from "../base/checks.js";
+import { describeValue } from "../base/values.js";
 import { GgmlError, type Variable } from "../index.js";
 import { ParameterSet } from "./parameters.js";
-import { checkSetting } from "./settings.js";
 
 /** Some of an optimiser's parameters, with settings of their own. */
 export interface ParameterGroup {
@@ -27,14 +26,14 @@ export function tuningsOf(
   if (!Array.isArray(groups)) {
     throw new GgmlError("ARGUMENT", `${owner}: groups must be an array, not ${describeValue(groups)}`);
   }
-  const usual = { learningRateScale: 1, weightDecay: checkSetting(owner, "weightDecay", weightDecay) };
+  const usual = { learningRateScale: 1, weightDecay: checkFinite([owner, "weightDecay"], weightDecay, 0) };
   const tunings = new Map([...parameters.distinct.keys()].map((parameter) => [parameter, usual]));
   for (const [i, given] of groups.entries()) {
     const name = `${owner}: groups[${i}]`;
-    const group = checkOptionsOf<ParameterGroup>(name, given, "parameters", "learningRateScale", "weightDecay");
+    const group = checkOptions<ParameterGroup>(given, ["parameters", "learningRateScale", "weightDecay"], name);
     const tuning = {
-      learningRateScale: checkSetting(name, "learningRateScale", group.learningRateScale ?? 1),
-      weightDecay: checkSetting(name, "weightDecay", group.weightDecay ?? weightDecay),
+      learningRateScale: checkFinite([name, "learningRateScale"], group.learningRateScale ?? 1, 0),
+      weightDecay: checkFinite([name, "weightDecay"], group.weightDecay ?? weightDecay, 0),
     };
     for (const member of new ParameterSet(name, group.parameters).distinct.keys()) {
       const path = parameters.distinct.get(member);

@@ -1,13 +1,13 @@
-import { checkOptionsOf } from "../api/options.js";
+import { checkChoice, checkOptions } from "../base/checks.js";
 import { arange, GgmlError, type LossOptions, type Tensor } from "../index.js";
 import { widened } from "./gradients.js";
-import { checkChoice, checkTensor } from "./settings.js";
+import { checkTensor } from "./settings.js";
 
 /** PyTorch's `mse_loss`. The shapes must be equal, since broadcasting `[n, 1]` against `[n]` is a silent mistake. */
 export function meanSquaredError(prediction: Tensor, target: Tensor, options: LossOptions = {}): Tensor {
   const owner = "meanSquaredError";
-  const { reduction = "mean" } = checkOptionsOf(owner, options, "reduction");
-  checkChoice(owner, "reduction", reduction, ["mean", "sum", "none"]);
+  const { reduction = "mean" } = checkOptions(options, ["reduction"], owner);
+  checkChoice([owner, "reduction"], reduction, ["mean", "sum", "none"]);
   checkTensor(owner, "the prediction", prediction);
   if (String(checkTensor(owner, "the target", target).shape) !== String(prediction.shape)) {
     throw new GgmlError("SHAPE", `${owner}: the prediction is ${prediction}, but the target is ${target}; reshape one`);

@@ -1,8 +1,9 @@
-import { describeValue } from "../api/tree.js";
+import { checkChoice } from "../base/checks.js";
+import { describeValue } from "../base/values.js";
 import { type Device, GgmlError, Tensor } from "../index.js";
 import { widened } from "./gradients.js";
 import { variablesOf } from "./parameters.js";
-import { checkChoice, checkTensor } from "./settings.js";
+import { checkTensor } from "./settings.js";
 
 /** What `fit` trains and `evaluate` measures. */
 export interface Model<Batch = Record<string, Tensor>> {
@@ -31,7 +32,7 @@ export function deviceOf<Batch>(owner: string, model: Model<Batch>): Device {
       `${owner}: the model must be ${wanted}, but its loss is ${describeValue(model?.loss)}`,
     );
   }
-  checkChoice(owner, "reduction", model.reduction ?? "mean", ["mean", "sum"]);
+  checkChoice([owner, "reduction"], model.reduction ?? "mean", ["mean", "sum"]);
   const [first] = variablesOf(owner, "parameter", model.parameters).keys();
   if (first === undefined) throw new GgmlError("ARGUMENT", `${owner}: the model has no parameters`);
   return first.device;

@@ -1,5 +1,5 @@
-import { checkOptionsOf } from "../api/options.js";
-import { describeValue } from "../api/tree.js";
+import { checkOptions } from "../base/checks.js";
+import { describeValue } from "../base/values.js";
 import { full, GgmlError, type Gradients, Tensor, type Variable, Weights, where } from "../index.js";
 import { widened } from "./gradients.js";
 import { type ParameterGroup, type Tuning, tuningsOf } from "./groups.js";
@@ -97,7 +97,7 @@ export class Optimizer<Parameters = unknown> {
   step(gradients: Gradients<Parameters>, options: StepOptions = {}): void {
     const { name, nextMoments, nextParameter } = this.#rule;
     if (this.#disposed) throw new GgmlError("DISPOSED", `${name}: the optimiser has been disposed of`);
-    const { learningRate = this.#learningRate, when } = checkOptionsOf(name, options, "learningRate", "when");
+    const { learningRate = this.#learningRate, when } = checkOptions(options, ["learningRate", "when"], name);
     if (when !== undefined && !(when instanceof Tensor && when.dtype === "bool" && when.size === 1)) {
       const given = when instanceof Tensor ? when : describeValue(when);
       throw new GgmlError("ARGUMENT", `${name}: when must be a Tensor of one bool, not ${given}`);

@@ -1,4 +1,5 @@
-import { describeValue, mapTree } from "../api/tree.js";
+import { mapTree } from "../api/tree.js";
+import { describeValue } from "../base/values.js";
 import { type DType, type ErrorCode, GgmlError, Tensor, Variable, Weights } from "../index.js";
 
 const TRAINABLE: readonly DType[] = ["f32", "f16", "bf16", "f64"];

@@ -1,5 +1,4 @@
-import { checkOptionsOf } from "../api/options.js";
-import { checkCount, checkSetting } from "./settings.js";
+import { checkFinite, checkInteger, checkOptions } from "../base/checks.js";
 
 /** The learning rate for a step, which counts from 0, in a run of so many steps. */
 export type Schedule = (step: number, steps: number) => number;
@@ -13,13 +12,13 @@ export interface DecayOptions {
 
 /** `remaining` maps the share of the decay that has passed to the share of the rate that is left. */
 function decay(owner: string, peak: number, options: DecayOptions, remaining: (passed: number) => number): Schedule {
-  const { warmup = 0, end = 0 } = checkOptionsOf(owner, options, "warmup", "end");
-  checkSetting(owner, "the peak rate", peak);
-  checkSetting(owner, "end", end);
-  checkCount(owner, "warmup", warmup, 0);
+  const { warmup = 0, end = 0 } = checkOptions(options, ["warmup", "end"], owner);
+  checkFinite([owner, "the peak rate"], peak, 0);
+  checkFinite([owner, "end"], end, 0);
+  checkInteger([owner, "warmup"], warmup, 0);
   return (step, steps) => {
-    checkCount(owner, "the number of steps", steps, 1);
-    if (checkCount(owner, "the step", step, 0) < warmup) return (peak * (step + 1)) / (warmup + 1);
+    checkInteger([owner, "the number of steps"], steps, 1);
+    if (checkInteger([owner, "the step"], step, 0) < warmup) return (peak * (step + 1)) / (warmup + 1);
     return step >= steps ? end : end + (peak - end) * remaining((step - warmup) / (steps - warmup));
   };
 }
@@ -36,9 +35,9 @@ export function linearDecay(peak: number, options: DecayOptions = {}): Schedule 
 
 /** Is multiplied by `factor`, 0.1 by default, after every so many steps: PyTorch's `StepLR`. */
 export function stepDecay(rate: number, options: { readonly every: number; readonly factor?: number }): Schedule {
-  const { every, factor = 0.1 } = checkOptionsOf("stepDecay", options, "every", "factor");
-  checkSetting("stepDecay", "the rate", rate);
-  checkSetting("stepDecay", "factor", factor);
-  checkCount("stepDecay", "every", every, 1);
-  return (step) => rate * factor ** Math.floor(checkCount("stepDecay", "the step", step, 0) / every);
+  const { every, factor = 0.1 } = checkOptions(options, ["every", "factor"], "stepDecay");
+  checkFinite(["stepDecay", "the rate"], rate, 0);
+  checkFinite(["stepDecay", "factor"], factor, 0);
+  checkInteger(["stepDecay", "every"], every, 1);
+  return (step) => rate * factor ** Math.floor(checkInteger(["stepDecay", "the step"], step, 0) / every);
 }

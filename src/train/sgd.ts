@@ -1,7 +1,6 @@
-import { checkOptionsOf } from "../api/options.js";
+import { checkFlag, checkFraction, checkOptions } from "../base/checks.js";
 import { GgmlError, type Tensor } from "../index.js";
 import { Optimizer, type OptimizerOptions, type Rule } from "./optimizer.js";
-import { checkChoice, checkSetting } from "./settings.js";
 
 /** The defaults are PyTorch's. */
 export interface SgdOptions extends OptimizerOptions {
@@ -33,10 +32,10 @@ function sgdRule(momentum: number, nesterov: boolean): Rule {
 
 /** Stochastic gradient descent, as PyTorch computes it. With momentum, it keeps a moment named `velocity`. */
 export function sgd<Parameters>(parameters: Parameters, options: SgdOptions = {}): Optimizer<Parameters> {
-  options = checkOptionsOf("sgd", options, "learningRate", "momentum", "nesterov", "weightDecay", "groups");
+  options = checkOptions(options, ["learningRate", "momentum", "nesterov", "weightDecay", "groups"], "sgd");
   const { learningRate = 1e-3, momentum = 0, nesterov = false, weightDecay = 0, groups } = options;
-  checkSetting("sgd", "momentum", momentum, 1);
-  if (checkChoice("sgd", "nesterov", nesterov, [true, false]) && momentum === 0) {
+  checkFraction(["sgd", "momentum"], momentum);
+  if (checkFlag(["sgd", "nesterov"], nesterov) && momentum === 0) {
     throw new GgmlError("ARGUMENT", "sgd: nesterov needs a momentum, such as 0.9");
   }
   return new Optimizer(sgdRule(momentum, nesterov), parameters, { learningRate, weightDecay, groups });

@@ -61,7 +61,7 @@ await describeEachDevice((device) => {
     [[{ causal: false }], /no option "causal"/],
     [[{ window: 0 }], /window must be a whole number/],
     [[4], /options go in an object/],
-    [[{}, { window: 4 }], /takes no further argument/],
+    [[{}, { window: 4 }], /attend: was given an argument too many, \{"window":4\}/],
   ])("attend refuses %j", async (more, message) => {
     await expect(firstLogitsOf(await attendingWith(...more), 45)).rejects.toEqual(failure("ARGUMENT", message));
   });

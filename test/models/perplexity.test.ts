@@ -71,7 +71,7 @@ test("reports progress, and frees its cache when it is aborted", async () => {
 test.each([
   ["", {}, /too short.*160 tokens.*has 0/],
   [TEXT, { contextLength: 512 }, /from 5 to 160, not 512/],
-  [TEXT, { maxChunks: 0 }, /chunks.*1 or more/],
+  [TEXT, { maxChunks: 0 }, /chunks.*at least 1/],
 ])("refuses what it cannot score (%#)", async (text, options, message) => {
   await expect(perplexity(gpt2, text, options)).rejects.toEqual(failure("ARGUMENT", message));
 });

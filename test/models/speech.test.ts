@@ -98,7 +98,7 @@ test("disposal frees the weights, and ends a call that is under way", async () =
 
 test.each([
   [{ window: 5 }, /no option "window"/],
-  [{ windowSeconds: 0 }, /windowSeconds must be a number of 1 or more/],
+  [{ windowSeconds: 0 }, /windowSeconds must be a finite number of at least 1/],
   [{ onText: "print" }, /onText must be a function/],
   [{ onProgress: "print" }, /onProgress must be a function/],
 ])("the options %j are refused", async (options, message) => {

@@ -93,7 +93,7 @@ test("no name is exported by both ggml-ts and ggml-ts/train", () => {
 
 test.each<[RegExp, () => unknown]>([
   [/layers: needs a device/, () => layers({ seed: 1 } as never)],
-  [/linear: inputs must be a whole number of at least 1, not the number 0/, () => nn.linear(0, 2)],
+  [/linear: inputs must be a whole number of at least 1, not 0/, () => nn.linear(0, 2)],
   [/linear: init must be a function/, () => nn.linear(1, 2, { init: "xavier" as never })],
   [/an initialiser must return a function/, () => nn.linear(1, 2, { init: (() => 1) as never })],
   [/conv2d: 2 groups must divide both 3 inputs and 4 outputs/, () => nn.conv2d(3, 4, 3, { groups: 2 })],

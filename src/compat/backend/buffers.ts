@@ -1,7 +1,8 @@
 // ggml-backend.h: buffers and their types. An address is an offset from the start of its buffer.
+import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { GGML_STATUS_SUCCESS } from "../constants.js";
-import { bytesAt, checkCount } from "../core/arguments.js";
+import { bytesAt } from "../core/arguments.js";
 import { ALIGNMENT, checkBuffer, GgmlBuffer, writeBytes } from "../core/buffer.js";
 import { bestDevice, checkBufferType, type GgmlBufferType, type GgmlDevice } from "../core/device.js";
 import { checkTensor, type GgmlTensor } from "../tensor.js";
@@ -23,7 +24,7 @@ export function ggml_backend_buft_name(buft: GgmlBufferType): string {
 /** Memory is taken as tensors are placed in it. */
 export function ggml_backend_buft_alloc_buffer(buft: GgmlBufferType, size: number): GgmlBuffer {
   const caller = "ggml_backend_buft_alloc_buffer";
-  return new GgmlBuffer(checkBufferType(caller, buft), checkCount(caller, "size", size));
+  return new GgmlBuffer(checkBufferType(caller, buft), checkInteger([caller, "size"], size, 0));
 }
 
 export function ggml_backend_buft_get_alignment(buft: GgmlBufferType): number {
@@ -134,7 +135,7 @@ export function ggml_backend_tensor_alloc(
   if (view_src !== null || storage !== undefined) {
     throw new GgmlError("USAGE", `${caller}: ${tensor} ${view_src ? "is a view" : "has memory already"}`);
   }
-  if (typeof addr === "number" && checkCount(caller, "addr", addr) + byteLength > size) {
+  if (typeof addr === "number" && checkInteger([caller, "addr"], addr, 0) + byteLength > size) {
     const reason = `the ${byteLength} bytes of ${tensor} do not fit at ${addr} in a buffer of ${size}`;
     throw new GgmlError("OUT_OF_MEMORY", `${caller}: ${reason}`);
   }

@@ -1,7 +1,8 @@
 // ggml-backend.h: moving bytes in and out of tensors. The asynchronous forms have finished when they return.
+import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { sameShape } from "../../graph/layout.js";
-import { bytesAt, checkCount } from "../core/arguments.js";
+import { bytesAt } from "../core/arguments.js";
 import { checkBackend, type GgmlBackend } from "../core/backend.js";
 import { copyBytes, writeBytes } from "../core/buffer.js";
 import { checkTensor, type GgmlTensor } from "../tensor.js";
@@ -19,10 +20,10 @@ function checkRange(caller: string, tensor: GgmlTensor, offset: number, size: nu
 /** Checks the whole transfer before it moves any piece. */
 function forEachPiece(caller: string, transfer: Transfer2d, move: (bytes: Uint8Array, offset: number) => void): void {
   const [tensor, data, offset, size, copies, tensorStride, dataStride] = transfer;
-  if (checkCount(caller, "n_copies", copies) === 0) return;
+  if (checkInteger([caller, "n_copies"], copies, 0) === 0) return;
   checkRange(caller, tensor, offset, size);
-  checkRange(caller, tensor, offset + (copies - 1) * checkCount(caller, "stride_tensor", tensorStride), size);
-  const bytes = bytesAt(caller, data, (copies - 1) * checkCount(caller, "stride_data", dataStride) + size);
+  checkRange(caller, tensor, offset + (copies - 1) * checkInteger([caller, "stride_tensor"], tensorStride, 0), size);
+  const bytes = bytesAt(caller, data, (copies - 1) * checkInteger([caller, "stride_data"], dataStride, 0) + size);
   for (let i = 0; i < copies; i++)
     move(bytes.subarray(i * dataStride, i * dataStride + size), offset + i * tensorStride);
 }

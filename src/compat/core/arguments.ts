@@ -1,6 +1,7 @@
 // C's pointers and integers as JavaScript passes them, and their checks.
-import { describeValue } from "../../api/tree.js";
+import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
+import { describeValue } from "../../base/values.js";
 import { bytesOf } from "../../dtypes/codec.js";
 
 /** An out-pointer: the function sets `value`. */
@@ -22,11 +23,6 @@ export function handleCheck<Handle extends object>(
   };
 }
 
-export function checkCount(caller: string, name: string, count: number): number {
-  if (Number.isSafeInteger(count) && count >= 0) return count;
-  throw new GgmlError("ARGUMENT", `${caller}: ${name} must be a whole number, 0 or more, not ${String(count)}`);
-}
-
 export function itemAt<Item>(caller: string, items: readonly Item[], index: number): Item {
   if (Number.isInteger(index) && index >= 0 && index < items.length) return items[index];
   throw new GgmlError(
@@ -37,7 +33,8 @@ export function itemAt<Item>(caller: string, items: readonly Item[], index: numb
 
 /** A C array with its length. */
 export function firstItems<Item>(caller: string, items: readonly Item[], count: number): Item[] {
-  if (Array.isArray(items) && checkCount(caller, "the count", count) <= items.length) return items.slice(0, count);
+  if (Array.isArray(items) && checkInteger([caller, "the count"], count, 0) <= items.length)
+    return items.slice(0, count);
   throw new GgmlError("ARGUMENT", `${caller}: expected an array of ${count}, but got ${describeValue(items)}`);
 }
 
@@ -46,12 +43,12 @@ export function bytesAt(caller: string, data: ArrayBufferView, size: number): Ui
   if (!ArrayBuffer.isView(data)) {
     throw new GgmlError("ARGUMENT", `${caller}: expected a typed array, but got ${describeValue(data)}`);
   }
-  if (checkCount(caller, "the size", size) <= data.byteLength) return bytesOf(data).subarray(0, size);
+  if (checkInteger([caller, "the size"], size, 0) <= data.byteLength) return bytesOf(data).subarray(0, size);
   throw new GgmlError("INDEX", `${caller}: ${size} bytes are needed, but the array has ${data.byteLength}`);
 }
 
 export function floatsAt(caller: string, data: ArrayBufferView, count: number): Float32Array {
-  const { buffer, byteOffset } = bytesAt(caller, data, 4 * checkCount(caller, "the count", count));
+  const { buffer, byteOffset } = bytesAt(caller, data, 4 * checkInteger([caller, "the count"], count, 0));
   if (byteOffset % 4 === 0) return new Float32Array(buffer, byteOffset, count);
   throw new GgmlError("ARGUMENT", `${caller}: floats must start at a multiple of 4 bytes, not at ${byteOffset}`);
 }

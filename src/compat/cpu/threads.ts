@@ -1,6 +1,6 @@
 // Thread pools. All backends share the process's workers, which sleep when idle, so a pool is only a thread count.
+import { checkInteger } from "../../base/checks.js";
 import { GGML_MAX_N_THREADS, GGML_SCHED_PRIO_NORMAL } from "../constants.js";
-import { checkCount } from "../core/arguments.js";
 import { checkThreadpool, GgmlThreadpool } from "../core/threadpool.js";
 
 /** C's `struct ggml_threadpool_params`. Only `n_threads` has an effect. */
@@ -30,7 +30,7 @@ export function ggml_threadpool_params_match(p0: GgmlThreadpoolParams, p1: GgmlT
 }
 
 export function ggml_threadpool_new(params: Pick<GgmlThreadpoolParams, "n_threads">): GgmlThreadpool {
-  return new GgmlThreadpool(checkCount("ggml_threadpool_new", "n_threads", params?.n_threads));
+  return new GgmlThreadpool(checkInteger(["ggml_threadpool_new", "n_threads"], params?.n_threads, 0));
 }
 
 export function ggml_threadpool_free(threadpool: GgmlThreadpool | null): void {

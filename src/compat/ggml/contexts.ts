@@ -1,9 +1,8 @@
 // ggml.h: contexts. Their sizes are never a limit, but are counted much as in C, for programs that report them.
-import { checkOptionsOf } from "../../api/options.js";
+import { checkInteger, checkOptions } from "../../base/checks.js";
 import { roundUp } from "../../base/free-ranges.js";
 import { GGML_MEM_ALIGN } from "../constants.js";
 import { checkContext, GgmlContext, type GgmlInitParams } from "../context.js";
-import { checkCount } from "../core/arguments.js";
 import { releaseTensor } from "../core/buffer.js";
 import { logLines } from "../core/log.js";
 import { checkTensor, type GgmlTensor } from "../tensor.js";
@@ -15,7 +14,7 @@ function ownsMemory({ storage, owner }: GgmlTensor): boolean {
 }
 
 export function ggml_init(params: GgmlInitParams = {}): GgmlContext {
-  return new GgmlContext(checkOptionsOf("ggml_init", params, "mem_size", "mem_buffer", "no_alloc"));
+  return new GgmlContext(checkOptions(params, ["mem_size", "mem_buffer", "no_alloc"], "ggml_init"));
 }
 
 /** Frees the memory that the context gave its tensors, and forgets them. Those in a buffer last as long as it does. */
@@ -66,7 +65,7 @@ export function ggml_get_max_tensor_size(ctx: GgmlContext): number {
 }
 
 export function ggml_new_buffer(ctx: GgmlContext, nbytes: number): Uint8Array {
-  checkContext("ggml_new_buffer", ctx).otherBytes += checkCount("ggml_new_buffer", "nbytes", nbytes);
+  checkContext("ggml_new_buffer", ctx).otherBytes += checkInteger(["ggml_new_buffer", "nbytes"], nbytes, 0);
   return new Uint8Array(nbytes);
 }
 

@@ -1,6 +1,7 @@
 // ggml.h: the backward pass, and a graph's gradients.
-import { describeValue } from "../../api/tree.js";
+
 import { GgmlError } from "../../base/errors.js";
+import { describeValue } from "../../base/values.js";
 import { isFloat, isQuantized } from "../../dtypes/layout.js";
 import { sameShape } from "../../graph/layout.js";
 import { placeholder, viewOf } from "../builder.js";

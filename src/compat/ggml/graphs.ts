@@ -1,7 +1,8 @@
 // ggml.h: building, copying and searching graphs.
+import { checkInteger } from "../../base/checks.js";
 import { GGML_DEFAULT_GRAPH_SIZE } from "../constants.js";
 import { checkContext, type GgmlContext } from "../context.js";
-import { checkCount, firstItems, itemAt } from "../core/arguments.js";
+import { firstItems, itemAt } from "../core/arguments.js";
 import { checkGraph, GgmlGraph } from "../core/graph.js";
 import { checkTensor, type GgmlTensor } from "../tensor.js";
 
@@ -19,7 +20,7 @@ export function ggml_new_graph(ctx: GgmlContext): GgmlGraph {
 }
 
 export function ggml_new_graph_custom(ctx: GgmlContext, size: number, grads: boolean): GgmlGraph {
-  checkCount("ggml_new_graph", "size", size);
+  checkInteger(["ggml_new_graph", "size"], size, 0);
   checkContext("ggml_new_graph", ctx).otherBytes += ggml_graph_overhead_custom(size, grads);
   return new GgmlGraph(size);
 }

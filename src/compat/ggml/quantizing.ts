@@ -1,11 +1,12 @@
 // ggml.h: quantising rows.
+import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { encode, needsImportance } from "../../dtypes/codec.js";
 import { bytesFor, hasWholeBlocks, isInteger, LAYOUTS } from "../../dtypes/layout.js";
 import { withContext } from "../../formats/messages.js";
 import { isEncodedType } from "../../kernels/encode/types.js";
 import { encodeOnKernelsSync } from "../../quantize/on-kernels.js";
-import { bytesAt, checkCount, floatsAt } from "../core/arguments.js";
+import { bytesAt, floatsAt } from "../core/arguments.js";
 import { dtypeOf } from "../types.js";
 
 /** Only checks the type, since an encoder prepares itself when it is first used. */
@@ -35,13 +36,13 @@ export function ggml_quantize_chunk(
 ): number {
   const caller = "ggml_quantize_chunk";
   const dtype = dtypeOf(type);
-  const count = checkCount(caller, "nrows", nrows) * checkCount(caller, "n_per_row", n_per_row);
+  const count = checkInteger([caller, "nrows"], nrows, 0) * checkInteger([caller, "n_per_row"], n_per_row, 0);
   if (isInteger(dtype)) throw new GgmlError("DTYPE", `${caller}: ${dtype} is not a quantised or floating-point type`);
   if (!hasWholeBlocks(dtype, [n_per_row])) {
     const rule = `a row of ${dtype} is whole blocks of ${LAYOUTS[dtype].blockLength}`;
     throw new GgmlError("SHAPE", `${caller}: ${rule}, but n_per_row is ${n_per_row}; use smaller blocks, or f16`);
   }
-  if (checkCount(caller, "start", start) > 0 && start % n_per_row !== 0) {
+  if (checkInteger([caller, "start"], start, 0) > 0 && start % n_per_row !== 0) {
     const rule = `start counts elements, in whole rows of ${n_per_row}`;
     throw new GgmlError("ARGUMENT", `${caller}: ${rule}, but it is ${start}`);
   }

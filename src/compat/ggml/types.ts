@@ -1,10 +1,11 @@
 // ggml.h: element types, and converting rows of them.
+import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { decode } from "../../dtypes/codec.js";
 import { fromBf16Bits, fromF16Bits, toBf16Bits, toF16Bits } from "../../dtypes/half.js";
 import { bytesFor, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import * as constants from "../constants.js";
-import { bytesAt, checkCount } from "../core/arguments.js";
+import { bytesAt } from "../core/arguments.js";
 import { type FromFloat, rowDecoder, rowEncoder, type ToFloat } from "../core/rows.js";
 import { dtypeOf } from "../types.js";
 
@@ -33,7 +34,7 @@ export function ggml_type_sizef(type: number): number {
 
 export function ggml_row_size(type: number, ne: number): number {
   const block = ggml_blck_size(type);
-  if (checkCount("ggml_row_size", "ne", ne) % block === 0) return bytesFor(dtypeOf(type), ne);
+  if (checkInteger(["ggml_row_size", "ne"], ne, 0) % block === 0) return bytesFor(dtypeOf(type), ne);
   throw new GgmlError("SHAPE", `ggml_row_size: a row of ${dtypeOf(type)} is whole blocks of ${block}, but ne is ${ne}`);
 }
 

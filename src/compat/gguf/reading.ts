@@ -1,10 +1,11 @@
 // gguf.h: opening a file. One that is missing or malformed logs why, and gives null.
-import { describeValue } from "../../api/tree.js";
+import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { sourceOfDescriptor, withSourceOfFile } from "../../base/host/sync-files.js";
+import { describeValue } from "../../base/values.js";
 import { localPath } from "../../formats/locate.js";
 import { GgmlContext } from "../context.js";
-import { bytesAt, checkCount } from "../core/arguments.js";
+import { bytesAt } from "../core/arguments.js";
 import { type GgufInitParams, load } from "./load.js";
 import { type GgufContext, unlessFileFails } from "./state.js";
 
@@ -43,7 +44,7 @@ export function gguf_init_from_file(fname: string | URL, params: GgufInitParams 
 /** `file` is a descriptor from `fs.openSync`. It is read from its first byte, and left open. */
 export function gguf_init_from_file_ptr(file: number, params: GgufInitParams = {}): GgufContext | null {
   const caller = "gguf_init_from_file_ptr";
-  const label = `descriptor ${checkCount(caller, "the file descriptor", file)}`;
+  const label = `descriptor ${checkInteger([caller, "the file descriptor"], file, 0)}`;
   return init(caller, params, () => load(sourceOfDescriptor(file, label), params));
 }
 
@@ -75,12 +76,16 @@ export function gguf_init_from_callback<Data>(
     throw new GgmlError("ARGUMENT", `${caller}: expected a function, but got ${describeValue(callback)}`);
   }
   const limit = (name: string, bytes: number): number =>
-    checkCount(caller, name, Math.min(Number(bytes), Number.MAX_SAFE_INTEGER));
+    checkInteger([caller, name], Math.min(Number(bytes), Number.MAX_SAFE_INTEGER), 0);
   const chunk = limit("max_chunk_read", max_chunk_read) || Number.MAX_SAFE_INTEGER;
   const size = limit("max_expected_size", max_expected_size);
   function readSome(target: Uint8Array, position: number): number {
     const output = target.subarray(0, chunk);
-    const count = checkCount(caller, "the callback's result", callback(userdata, output, position, output.length));
+    const count = checkInteger(
+      [caller, "the callback's result"],
+      callback(userdata, output, position, output.length),
+      0,
+    );
     if (count <= output.length) return count;
     throw new GgmlError("ARGUMENT", `${caller}: the callback was asked for ${output.length} bytes, but gave ${count}`);
   }

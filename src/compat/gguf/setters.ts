@@ -1,4 +1,5 @@
 // gguf.h: changing keys and values. A key that is set becomes the last one.
+import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { ByteWriter } from "../../formats/gguf/byte-writer.js";
 import { storeValue } from "../../formats/gguf/encode-value.js";
@@ -13,7 +14,7 @@ import {
   VALUE_KINDS,
 } from "../../formats/gguf/value-types.js";
 import { describe, quote, withContext } from "../../formats/messages.js";
-import { bytesAt, checkCount, firstItems } from "../core/arguments.js";
+import { bytesAt, firstItems } from "../core/arguments.js";
 import { checkGguf, checkString, type GgufContext } from "./state.js";
 
 function checkAlignment(caller: string, { type, value }: StoredValue): void {
@@ -95,7 +96,7 @@ export function gguf_set_arr_data(ctx: GgufContext, key: string, type: number, d
     const fix = "use a constant such as GGUF_TYPE_INT32, or gguf_set_arr_str for strings";
     throw new GgmlError("DTYPE", `${caller}: ${describe(type)} is not the type of a number or a bool; ${fix}`);
   }
-  if (checkCount(caller, "n", n) > LIMITS.arrayItems) {
+  if (checkInteger([caller, "n"], n, 0) > LIMITS.arrayItems) {
     throw new GgmlError("ARGUMENT", `${caller}: an array may have ${LIMITS.arrayItems} items, not ${n}; use a tensor`);
   }
   const writer = new ByteWriter();

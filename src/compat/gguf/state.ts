@@ -1,5 +1,5 @@
-import { describeValue } from "../../api/tree.js";
 import { type ErrorCode, GgmlError } from "../../base/errors.js";
+import { describeValue } from "../../base/values.js";
 import type { TensorInfo } from "../../dtypes/source.js";
 import type { StoredValue } from "../../formats/gguf/stored-value.js";
 import { ALIGNMENT_KEY, alignUp, DEFAULT_ALIGNMENT } from "../../formats/gguf/value-types.js";

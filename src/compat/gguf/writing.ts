@@ -1,4 +1,5 @@
 // gguf.h: writing a file. If the system refuses, that is logged and the result is false.
+import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { appendSync, type SyncFiller, writeAtomicallySync } from "../../base/host/sync-files.js";
 import { alignUp } from "../../formats/gguf/value-types.js";
@@ -7,7 +8,7 @@ import { CHUNK_BYTES } from "../../formats/io/byte-source.js";
 import { localPath } from "../../formats/locate.js";
 import { quote } from "../../formats/messages.js";
 import { storedBytes } from "../../formats/tensors/lazy-tensor.js";
-import { bytesAt, checkCount } from "../core/arguments.js";
+import { bytesAt } from "../core/arguments.js";
 import { ggml_is_contiguous } from "../ggml/shapes.js";
 import { GgmlTensor } from "../tensor.js";
 import { checkGguf, type GgufContext, type TensorEntry, unlessFileFails } from "./state.js";
@@ -78,7 +79,7 @@ export function gguf_write_to_file(ctx: GgufContext, fname: string | URL, only_m
 /** `file` is a descriptor from `fs.openSync`. It is written at its position, and left open. */
 export function gguf_write_to_file_ptr(ctx: GgufContext, file: number, only_meta: boolean): boolean {
   const caller = "gguf_write_to_file_ptr";
-  const label = `descriptor ${checkCount(caller, "the file descriptor", file)}`;
+  const label = `descriptor ${checkInteger([caller, "the file descriptor"], file, 0)}`;
   return write(caller, ctx, only_meta, (fill) => appendSync(file, label, fill));
 }
 

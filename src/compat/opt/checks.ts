@@ -1,10 +1,5 @@
 import { GgmlError } from "../../base/errors.js";
 
-export function checkPositive(caller: string, name: string, count: number): number {
-  if (Number.isSafeInteger(count) && count > 0) return count;
-  throw new GgmlError("ARGUMENT", `${caller}: ${name} must be a whole number, 1 or more, not ${String(count)}`);
-}
-
 type Named = readonly [name: string, count: number];
 
 /** How many times a part goes into a whole, which must leave nothing over. */

@@ -1,15 +1,16 @@
 // ggml-opt.h: data sets. Shuffling changes only the order in which shards are read, never the tensors.
+import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { asOp } from "../../graph/origin.js";
 import { inOrder, shuffled } from "../../train/order.js";
 import { ggml_backend_buffer_free, ggml_backend_cpu_buffer_type } from "../backend/buffers.js";
 import { denseTensor } from "../context.js";
-import { bytesAt, checkCount, handleCheck } from "../core/arguments.js";
+import { bytesAt, handleCheck } from "../core/arguments.js";
 import { bufferFor, type GgmlBuffer } from "../core/buffer.js";
 import { ggml_is_contiguous } from "../ggml/shapes.js";
 import { ggml_set_name } from "../ggml/tensors.js";
 import { checkTensor, type GgmlTensor } from "../tensor.js";
-import { checkPositive, divide } from "./checks.js";
+import { divide } from "./checks.js";
 import { checkOptContext, type GgmlOptContext } from "./trainer.js";
 
 /** C's `ggml_opt_dataset_t`. */
@@ -59,10 +60,11 @@ export function ggml_opt_dataset_init(
   ndata_shard: number,
 ): GgmlOptDataset {
   const caller = "ggml_opt_dataset_init";
-  for (const [name, count] of Object.entries({ ne_datapoint, ndata, ndata_shard })) checkPositive(caller, name, count);
+  for (const [name, count] of Object.entries({ ne_datapoint, ndata, ndata_shard }))
+    checkInteger([caller, name], count, 1);
   const table = (name: string, type: number, width: number): GgmlTensor =>
     asOp(caller, () => ggml_set_name(denseTensor(type, [width, ndata]), name));
-  const labels = checkCount(caller, "ne_label", ne_label) > 0 ? table("labels", type_label, ne_label) : null;
+  const labels = checkInteger([caller, "ne_label"], ne_label, 0) > 0 ? table("labels", type_label, ne_label) : null;
   return new GgmlOptDataset(table("data", type_data, ne_datapoint), labels, ndata_shard);
 }
 
@@ -98,7 +100,7 @@ export function ggml_opt_dataset_shuffle(opt_ctx: GgmlOptContext, dataset: GgmlO
 /** @internal A count of datapoints from the front, where a negative one means all of them. */
 export function frontOf(caller: string, { size }: GgmlOptDataset, name: string, count: number): number {
   if (count < 0) return size;
-  if (checkCount(caller, name, count) <= size) return count;
+  if (checkInteger([caller, name], count, 0) <= size) return count;
   throw new GgmlError("INDEX", `${caller}: ${name} is ${count}, but the data set has ${size} datapoints`);
 }
 
@@ -107,7 +109,7 @@ function shardsOf(caller: string, dataset: GgmlOptDataset, bytes: number, index:
   const { data, order, shardSize } = checkDataset(caller, dataset);
   const size = divide(caller, ["the batch's size in bytes", bytes], ["a datapoint's", data.nb[1]]);
   const count = divide(caller, ["the batch's datapoints", size], ["ndata_shard", shardSize]);
-  const end = (checkCount(caller, "ibatch", index) + 1) * count;
+  const end = (checkInteger([caller, "ibatch"], index, 0) + 1) * count;
   if (end <= order.length) return order.subarray(end - count, end);
   const batches = Math.floor(order.length / count);
   throw new GgmlError("INDEX", `${caller}: ibatch is ${index}, but there are ${batches} whole batches of ${size}`);

@@ -1,12 +1,12 @@
 // ggml-opt.h: training over a whole data set.
+import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { writeToStandardError } from "../../base/host/system.js";
 import type { GgmlContext } from "../context.js";
-import { checkCount } from "../core/arguments.js";
 import type { GgmlScheduler } from "../core/scheduler.js";
 import { ggml_time_us } from "../ggml/system.js";
 import { checkTensor, type GgmlTensor } from "../tensor.js";
-import { checkPositive, divide } from "./checks.js";
+import { divide } from "./checks.js";
 import { ggml_opt_default_params, ggml_opt_free, ggml_opt_inputs, ggml_opt_labels } from "./contexts.js";
 import { checkDataset, frontOf, type GgmlOptDataset, ggml_opt_dataset_shuffle, loadBatch } from "./datasets.js";
 import type { GgmlOptGetOptimizerParams } from "./optimizers.js";
@@ -97,8 +97,8 @@ export function ggml_opt_fit(
   silent: boolean,
 ): void {
   const caller = "ggml_opt_fit";
-  checkCount(caller, "nepoch", nepoch);
-  const logical = ["nbatch_logical", checkPositive(caller, "nbatch_logical", nbatch_logical)] as const;
+  checkInteger([caller, "nepoch"], nepoch, 0);
+  const logical = ["nbatch_logical", checkInteger([caller, "nbatch_logical"], nbatch_logical, 1)] as const;
   const opt_period = divide(caller, logical, ["the batch of inputs", batchSize(caller, dataset, inputs)]);
   const batches = divide(caller, ["ndata", dataset.size], logical);
   const split = trainingBatches(caller, batches, val_split) * nbatch_logical;

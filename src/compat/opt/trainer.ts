@@ -1,4 +1,5 @@
 // An optimisation context: it picks the stage that each batch needs, and runs it on the caller's scheduler.
+import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { ggml_backend_tensor_get, ggml_backend_tensor_set } from "../backend/transfers.js";
 import { GGML_STATUS_SUCCESS } from "../constants.js";
@@ -10,7 +11,7 @@ import { checkScheduler, type GgmlScheduler } from "../core/scheduler.js";
 import { ggml_get_f32_1d } from "../cpu/elements.js";
 import { ggml_nelements } from "../ggml/shapes.js";
 import { checkTensor, type GgmlTensor } from "../tensor.js";
-import { checkPositive, choose } from "./checks.js";
+import { choose } from "./checks.js";
 import { GGML_OPT_BUILD_TYPE_FORWARD, GGML_OPT_BUILD_TYPE_GRAD, GGML_OPT_BUILD_TYPE_OPT } from "./constants.js";
 import { LOSSES, type Loss } from "./losses.js";
 import { Model, type Network, type Stage } from "./model.js";
@@ -83,7 +84,7 @@ export class GgmlOptContext {
     for (const backend of this.#scheduler.backends) checkCpuBackend(caller, backend);
     this.#loss = choose(caller, "GGML_OPT_LOSS_TYPE", LOSSES, params.loss_type);
     this.#lastStage = choose(caller, "GGML_OPT_BUILD_TYPE", LAST_STAGES, params.build_type);
-    this.#period = checkPositive(caller, "opt_period", params.opt_period);
+    this.#period = checkInteger([caller, "opt_period"], params.opt_period, 1);
     this.#divisor = this.#loss.isMean ? this.#period : 1;
     const { get_opt_pars, get_opt_pars_ud, optimizer } = params;
     if (this.#lastStage === "step" && typeof get_opt_pars !== "function") {

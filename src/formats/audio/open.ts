@@ -1,5 +1,5 @@
+import { checkOptions } from "../../base/checks.js";
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
-import { checkOptions } from "../../base/options.js";
 import type { TransferOptions } from "../io/byte-source.js";
 import type { FileSource } from "../locate.js";
 import { describe } from "../messages.js";

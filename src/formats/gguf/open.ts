@@ -1,4 +1,4 @@
-import { checkOptions } from "../../base/options.js";
+import { checkOptions } from "../../base/checks.js";
 import { type ByteSource, closingOnFailure, type TransferOptions } from "../io/byte-source.js";
 import { type FileSource, locateFile } from "../locate.js";
 import { OpenTensorFile, type TensorFile } from "../tensors/tensor-file.js";

@@ -1,6 +1,6 @@
+import { checkOptions } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { writeAllAtomically } from "../../base/host/file-writer.js";
-import { checkOptions } from "../../base/options.js";
 import type { Progress } from "../io/byte-source.js";
 import { localPath } from "../locate.js";
 import { describe } from "../messages.js";

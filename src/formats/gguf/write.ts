@@ -1,7 +1,7 @@
+import { checkOptions } from "../../base/checks.js";
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
 import { checkWritable, writeAtomically } from "../../base/host/file-writer.js";
-import { checkOptions } from "../../base/options.js";
 import { isRecord } from "../../base/values.js";
 import { LAYOUTS } from "../../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/source.js";

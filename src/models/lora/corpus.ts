@@ -1,7 +1,8 @@
 // Turns the data into sequences to train on, and others to hold out.
+import type { Checked } from "../../base/checks.js";
 import { pause } from "../../base/pause.js";
 import { GgmlError } from "../../index.js";
-import { type Checked, checkTokens } from "../checks.js";
+import { checkTokens } from "../checks.js";
 import type { LanguageModel } from "../model.js";
 import type { ChatMessage } from "../tokenizers/chat/messages.js";
 import type { Conversation, Placed } from "./examples.js";

@@ -1,6 +1,6 @@
+import { type Checked, checkCallback, checkFinite, checkInteger, checkOptions } from "../../base/checks.js";
 import { show } from "../../base/values.js";
 import { GgmlError } from "../../index.js";
-import { type Checked, checkCallback, checkInteger, checkNumber, checkOptions } from "../checks.js";
 import type { TrainingData } from "./examples.js";
 
 export interface FinetuneStep {
@@ -93,7 +93,7 @@ export function checkFinetuneOptions(given: FinetuneOptions, maxContextLength: n
   if (targets !== undefined && !(Array.isArray(targets) && targets.length > 0)) {
     refuse(`targets must be a list of names, such as ["attn_q", "attn_v"], not ${show(targets)}`);
   }
-  if (typeof validation !== "object") checkNumber("the validation share", validation ?? 0, 0, 0.9);
+  if (typeof validation !== "object") checkFinite("the validation share", validation ?? 0, 0, 0.9);
   if (checkpoint !== undefined)
     checkCallback("onResume", checkOptions(checkpoint, ["path", "everySteps", "onResume"]).onResume);
   return options;

@@ -1,3 +1,4 @@
+import type { Checked } from "../../base/checks.js";
 import { isRecord, show } from "../../base/values.js";
 import { openGguf } from "../../gguf.js";
 import { crossEntropy, type Feed, GgmlError, type Tensor, type Variable } from "../../index.js";
@@ -13,7 +14,6 @@ import {
   type Model,
   type Optimizer,
 } from "../../train/index.js";
-import type { Checked } from "../checks.js";
 import { chunkFor } from "../forward.js";
 import type { LanguageModel } from "../model.js";
 import type { LowRanks } from "../weights/stored.js";

@@ -1,10 +1,10 @@
+import { type Checked, checkCallback, checkFinite, checkOptions } from "../../base/checks.js";
 import { systemMemory } from "../../base/host/system.js";
 import { type AudioSource, openRecording, type Recording } from "../../formats/audio/open.js";
 import { Config } from "../../formats/transformers/config.js";
 import type { FileSource, ModelFolder } from "../../gguf.js";
 import { type Device, GgmlError, type Program, type Tensor, zeros } from "../../index.js";
 import type { SpeechNetwork } from "../architecture.js";
-import { type Checked, checkCallback, checkNumber, checkOptions } from "../checks.js";
 import type { LoadedNetwork } from "../load.js";
 import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork } from "../load.js";
 import type { Alphabet } from "./ctc.js";
@@ -126,7 +126,7 @@ export class SpeechModel {
     const { sampleRate, letters } = this;
     const { network, alphabet } = this.#parts;
     this.#checkOpen();
-    checkNumber("windowSeconds", windowSeconds, 1);
+    checkFinite("windowSeconds", windowSeconds, 1);
     const framesIn = (samples: number): number =>
       Math.max(0, Math.floor((samples - network.frameLength) / network.frameStep) + 1);
 

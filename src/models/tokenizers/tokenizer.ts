@@ -1,7 +1,8 @@
+import { checkInteger, checkOptions } from "../../base/checks.js";
 import { pause } from "../../base/pause.js";
 import { isRecord, show } from "../../base/values.js";
 import { GgmlError } from "../../index.js";
-import { checkInteger, checkOptions, checkTokens } from "../checks.js";
+import { checkTokens } from "../checks.js";
 import { ChatEncoder, type EncodeChatOptions } from "./chat/encoder.js";
 import type { ChatMessage } from "./chat/messages.js";
 import type { ChatFormat } from "./vocabulary.js";

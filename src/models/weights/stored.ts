@@ -1,8 +1,8 @@
 // Declared weights, nested in objects and arrays, and how they become loaded ones.
 
+import { checkOptions } from "../../base/checks.js";
 import { isRecord, show } from "../../base/values.js";
 import { concat, type DType, GgmlError, type Tensor, tensor, type Variable, zeros } from "../../index.js";
-import { checkOptions } from "../checks.js";
 import type { Part, Role } from "./load.js";
 
 /** A name in the checkpoint; or, where the formats differ, the one in transformers and the one in GGUF. */

@@ -1,5 +1,5 @@
+import { checkOptions } from "../../base/checks.js";
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
-import { checkOptions } from "../../base/options.js";
 import { needsImportance } from "../../dtypes/codec.js";
 import { DTYPES, type DType, hasWholeBlocks, isFloat, isQuantized } from "../../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/source.js";

@@ -1,7 +1,5 @@
-import { checkOptionsOf } from "../../api/options.js";
-import { describeValue } from "../../api/tree.js";
+import { checkChoice, checkFinite, checkOptions } from "../../base/checks.js";
 import { GgmlError } from "../../index.js";
-import { checkChoice, checkSetting } from "../settings.js";
 
 /**
  * Says how to fill a parameter of some shape: the function that it returns is called for each element in turn.
@@ -21,27 +19,21 @@ export interface XavierOptions {
   readonly gain?: number;
 }
 
-function checkFinite(owner: string, values: Readonly<Record<string, number>>): void {
-  for (const [name, value] of Object.entries(values)) {
-    if (Number.isFinite(value)) continue;
-    throw new GgmlError("ARGUMENT", `${owner}: ${name} must be a finite number, not ${describeValue(value)}`);
-  }
-}
-
 function constant(value: number): Initializer {
-  checkFinite("init.constant", { value });
+  checkFinite(["init.constant", "value"], value);
   return () => () => value;
 }
 
 function uniform(low = 0, high = 1): Initializer {
-  checkFinite("init.uniform", { low, high });
+  checkFinite(["init.uniform", "low"], low);
+  checkFinite(["init.uniform", "high"], high);
   if (low > high) throw new GgmlError("ARGUMENT", `init.uniform: low, ${low}, is above high, ${high}`);
   return (_, random) => () => low + (high - low) * random();
 }
 
 function normal(mean = 0, deviation = 1): Initializer {
-  checkFinite("init.normal", { mean });
-  checkSetting("init.normal", "deviation", deviation);
+  checkFinite(["init.normal", "mean"], mean);
+  checkFinite(["init.normal", "deviation"], deviation, 0);
   return (_, random) => () =>
     mean + deviation * Math.sqrt(-2 * Math.log(1 - random())) * Math.cos(2 * Math.PI * random());
 }
@@ -54,7 +46,7 @@ const normally: Spread = (deviation) => normal(0, deviation);
 type Fans = Readonly<Record<"fanIn" | "fanOut", number>>;
 
 function scaled(owner: string, spread: Spread, gain: number, fanOf: (fans: Fans) => number): Initializer {
-  checkSetting(owner, "gain", gain);
+  checkFinite([owner, "gain"], gain, 0);
   return (shape, random) => {
     if (shape.length < 2)
       throw new GgmlError("SHAPE", `${owner}: needs a shape [outputs, inputs, ...kernel], not [${shape.join(", ")}]`);
@@ -65,13 +57,13 @@ function scaled(owner: string, spread: Spread, gain: number, fanOf: (fans: Fans)
 }
 
 function kaiming(owner: string, spread: Spread, options: KaimingOptions): Initializer {
-  const { gain = Math.SQRT2, mode = "fanIn" } = checkOptionsOf(owner, options, "gain", "mode");
-  checkChoice(owner, "mode", mode, ["fanIn", "fanOut"]);
+  const { gain = Math.SQRT2, mode = "fanIn" } = checkOptions(options, ["gain", "mode"], owner);
+  checkChoice([owner, "mode"], mode, ["fanIn", "fanOut"]);
   return scaled(owner, spread, gain, (fans) => fans[mode]);
 }
 
 function xavier(owner: string, spread: Spread, options: XavierOptions): Initializer {
-  const { gain = 1 } = checkOptionsOf(owner, options, "gain");
+  const { gain = 1 } = checkOptions(options, ["gain"], owner);
   return scaled(owner, spread, gain, ({ fanIn, fanOut }) => (fanIn + fanOut) / 2);
 }
 

@@ -1,7 +1,7 @@
-import { checkOptionsOf } from "../../api/options.js";
-import { describeValue } from "../../api/tree.js";
+import { checkFlag, checkOptions } from "../../base/checks.js";
+import { describeValue } from "../../base/values.js";
 import { GgmlError, type Tensor } from "../../index.js";
-import { checkChoice, checkTensor } from "../settings.js";
+import { checkTensor } from "../settings.js";
 
 export interface ForwardOptions {
   /** Turns dropout on. The default is false. */
@@ -37,8 +37,8 @@ export function layer<Parameters>(
   return {
     ...variables,
     forward(x, options = {}) {
-      const { training = false } = checkOptionsOf(owner, options, "training");
-      return body(checkTensor(owner, "the input", x), checkChoice(owner, "training", training, [true, false]));
+      const { training = false } = checkOptions(options, ["training"], owner);
+      return body(checkTensor(owner, "the input", x), checkFlag([owner, "training"], training));
     },
   };
 }

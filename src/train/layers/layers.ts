@@ -1,5 +1,5 @@
-import { checkOptionsOf } from "../../api/options.js";
-import { describeValue } from "../../api/tree.js";
+import { checkCallback, checkFinite, checkFlag, checkFraction, checkInteger, checkOptions } from "../../base/checks.js";
+import { describeValue } from "../../base/values.js";
 import {
   type ConvolutionOptions,
   conv1d,
@@ -14,7 +14,6 @@ import {
   type Variable,
   zeros,
 } from "../../index.js";
-import { checkCallbacks, checkChoice, checkCount, checkSetting } from "../settings.js";
 import { type Initializer, init } from "./init.js";
 import { type Layer, layer, type StageParameters, type Stages, sequential } from "./layer.js";
 import { seededRandom } from "./seeded.js";
@@ -63,8 +62,8 @@ export class Layers {
   /** Its weight is `[outputs, inputs]`. */
   linear(inputs: number, outputs: number, options: LinearLayerOptions = {}): Layer<WeightAndBias> {
     const owner = "linear";
-    options = checkOptionsOf(owner, options, "init", "bias");
-    const shape = [checkCount(owner, "outputs", outputs, 1), checkCount(owner, "inputs", inputs, 1)];
+    options = checkOptions(options, ["init", "bias"], owner);
+    const shape = [checkInteger([owner, "outputs"], outputs, 1), checkInteger([owner, "inputs"], inputs, 1)];
     const parameters = this.#weightAndBias(owner, shape, options);
     return layer(owner, { parameters }, (x) => x.linear(parameters.weight, parameters.bias));
   }
@@ -91,13 +90,13 @@ export class Layers {
 
   /** Over the last axis. The default `eps` is 1e-5. */
   layerNorm(size: number, options: { readonly eps?: number; readonly bias?: boolean } = {}): Layer<WeightAndBias> {
-    const { eps, bias = true } = checkOptionsOf("layerNorm", options, "eps", "bias");
-    return this.#norm("layerNorm", size, eps, checkChoice("layerNorm", "bias", bias, [true, false]));
+    const { eps, bias = true } = checkOptions(options, ["eps", "bias"], "layerNorm");
+    return this.#norm("layerNorm", size, eps, checkFlag(["layerNorm", "bias"], bias));
   }
 
   /** Over the last axis, with no bias. The default `eps` is 1e-5. */
   rmsNorm(size: number, options: { readonly eps?: number } = {}): Layer<{ readonly weight: Variable }> {
-    return this.#norm("rmsNorm", size, checkOptionsOf("rmsNorm", options, "eps").eps, false);
+    return this.#norm("rmsNorm", size, checkOptions(options, ["eps"], "rmsNorm").eps, false);
   }
 
   /** Gives a row of its `[count, size]` weight for each integer. By default the weight is standard normal. */
@@ -107,10 +106,10 @@ export class Layers {
     options: { readonly init?: Initializer } = {},
   ): Layer<{ readonly weight: Variable }> {
     const owner = "embedding";
-    const { init: initializer = init.normal() } = checkOptionsOf(owner, options, "init");
-    checkCallbacks(owner, { init: initializer });
+    const { init: initializer = init.normal() } = checkOptions(options, ["init"], owner);
+    checkCallback([owner, "init"], initializer);
     const weight = this.parameter(
-      [checkCount(owner, "count", count, 1), checkCount(owner, "size", size, 1)],
+      [checkInteger([owner, "count"], count, 1), checkInteger([owner, "size"], size, 1)],
       initializer,
     );
     return layer(owner, { parameters: { weight } }, (ids) => weight.getRows(ids));
@@ -118,7 +117,7 @@ export class Layers {
 
   /** Does nothing unless `training` is set. Its `state` is a random state of its own. */
   dropout(p = 0.5): Layer<undefined> {
-    if (p !== 1) checkSetting("dropout", "the probability", p, 1);
+    if (p !== 1) checkFraction(["dropout", "the probability"], p);
     const state = randomState(this.#device, this.#random() * 2 ** 32);
     return layer("dropout", { parameters: undefined, state }, (x, training) => (training ? dropout(x, p, state) : x));
   }
@@ -132,7 +131,8 @@ export class Layers {
     const bound = 1 / Math.sqrt(shape.slice(1).reduce((fanIn, extent) => fanIn * extent));
     const usual = init.uniform(-bound, bound);
     const { init: initializer = usual, bias = true } = options;
-    checkCallbacks(owner, { init: initializer, bias: typeof bias === "boolean" ? undefined : bias });
+    checkCallback([owner, "init"], initializer);
+    if (typeof bias !== "boolean") checkCallback([owner, "bias"], bias);
     const weight = this.parameter(shape, initializer);
     return bias === false ? { weight } : { weight, bias: this.parameter([shape[0]], bias === true ? usual : bias) };
   }
@@ -145,11 +145,11 @@ export class Layers {
     options: ConvolutionLayerOptions,
   ): Layer<WeightAndBias> {
     const owner = `conv${axes}d`;
-    options = checkOptionsOf(owner, options, "stride", "padding", "dilation", "groups", "init", "bias");
+    options = checkOptions(options, ["stride", "padding", "dilation", "groups", "init", "bias"], owner);
     const { stride, padding, dilation, groups = 1 } = options;
     const extents: readonly number[] = Array.isArray(kernel) ? kernel : Array(axes).fill(kernel);
-    for (const [name, count] of Object.entries({ inputs, outputs, groups })) checkCount(owner, name, count, 1);
-    for (const extent of extents) checkCount(owner, "the kernel's size", extent, 1);
+    for (const [name, count] of Object.entries({ inputs, outputs, groups })) checkInteger([owner, name], count, 1);
+    for (const extent of extents) checkInteger([owner, "the kernel's size"], extent, 1);
     if (extents.length !== axes) {
       throw new GgmlError(
         "ARGUMENT",
@@ -168,8 +168,8 @@ export class Layers {
   }
 
   #norm(owner: "layerNorm" | "rmsNorm", size: number, eps: number | undefined, hasBias: boolean): Layer<WeightAndBias> {
-    if (eps !== undefined) checkSetting(owner, "eps", eps);
-    const weight = this.parameter([checkCount(owner, "size", size, 1)], init.constant(1));
+    if (eps !== undefined) checkFinite([owner, "eps"], eps, 0);
+    const weight = this.parameter([checkInteger([owner, "size"], size, 1)], init.constant(1));
     const parameters = hasBias ? { weight, bias: this.parameter([size], init.constant(0)) } : { weight };
     const normalize = owner === "layerNorm" ? layerNorm : rmsNorm;
     return layer(owner, { parameters }, (x) => normalize(x, { ...parameters, eps }));
@@ -195,6 +195,6 @@ export function layers(device: Device, options: { readonly seed?: number } = {})
   if (typeof device?.variable !== "function") {
     throw new GgmlError("ARGUMENT", `layers: needs a device, from await openDevice(), not ${describeValue(device)}`);
   }
-  const { seed = 0 } = checkOptionsOf("layers", options, "seed");
-  return new Layers(device, checkCount("layers", "seed", seed, 0));
+  const { seed = 0 } = checkOptions(options, ["seed"], "layers");
+  return new Layers(device, checkInteger(["layers", "seed"], seed, 0));
 }

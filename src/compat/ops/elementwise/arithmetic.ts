@@ -1,6 +1,6 @@
+import { refuse } from "../../../base/errors.js";
 import { broadcastsTo } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { leakyRelu, siluSlope } from "../../../ops/activations.js";
 import { add, clamp, div, mul, square, sub } from "../../../ops/arithmetic.js";
 import { cast } from "../../../ops/cast.js";

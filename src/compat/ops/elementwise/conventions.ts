@@ -1,8 +1,7 @@
 // What C's builders have in common: in-place twins, results of their first operand's type, and tiling.
-import { GgmlError } from "../../../base/errors.js";
+import { GgmlError, refuse } from "../../../base/errors.js";
 import type { Shape } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { cast } from "../../../ops/cast.js";
 import { isReal } from "../../../ops/checks.js";
 import { accumulator } from "../../../ops/promotion.js";

@@ -1,7 +1,7 @@
 // Gated linear units: an activation of one half, times the other half.
+import { refuse } from "../../../base/errors.js";
 import { sameShape } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { gelu, geluQuick, geluTanh, relu, silu, swish } from "../../../ops/activations.js";
 import { add, clamp, mul } from "../../../ops/arithmetic.js";
 import { cast } from "../../../ops/cast.js";

@@ -1,10 +1,11 @@
 // Ops that move elements, or mask them by position.
+import { checkInteger } from "../../../base/checks.js";
+import { refuse } from "../../../base/errors.js";
 import type { Shape } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { concat } from "../../../ops/assemble.js";
 import { cast } from "../../../ops/cast.js";
-import { checkInteger, checkShape } from "../../../ops/checks.js";
+import { checkShape } from "../../../ops/checks.js";
 import { inTiles, repeat, roll } from "../../../ops/extend.js";
 import { diagonalMatrices, tril, triu } from "../../../ops/positions.js";
 import { sum } from "../../../ops/reduce.js";

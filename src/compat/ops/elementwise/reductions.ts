@@ -1,9 +1,9 @@
 // Sums, searches and sorting, along ne[0] unless they take the whole tensor.
+import { checkInteger } from "../../../base/checks.js";
+import { refuse } from "../../../base/errors.js";
 import { sameShape } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { cast } from "../../../ops/cast.js";
-import { checkInteger } from "../../../ops/checks.js";
 import { eq } from "../../../ops/compare.js";
 import { argmax, argsort } from "../../../ops/order.js";
 import { cumsum, mean, sum } from "../../../ops/reduce.js";

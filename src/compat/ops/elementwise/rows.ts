@@ -1,6 +1,6 @@
+import { refuse } from "../../../base/errors.js";
 import { sameShape } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { add } from "../../../ops/arithmetic.js";
 import { cast } from "../../../ops/cast.js";
 import { repeat } from "../../../ops/extend.js";

@@ -1,8 +1,8 @@
 // Making values, and writing them over all or part of a tensor.
+import { refuse } from "../../../base/errors.js";
 import { LAYOUTS } from "../../../dtypes/layout.js";
 import { denseStrides, type Layout, mayOverlap } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { add } from "../../../ops/arithmetic.js";
 import { cast, plainDType } from "../../../ops/cast.js";
 import { table } from "../../../ops/leaves.js";

@@ -1,8 +1,8 @@
+import { checkInteger } from "../../../base/checks.js";
 import type { Node } from "../../../graph/node.js";
 import { concat } from "../../../ops/assemble.js";
 import { gradientThrough } from "../../../ops/backward.js";
 import { widely } from "../../../ops/cast.js";
-import { checkInteger } from "../../../ops/checks.js";
 import { groupNorm, l2Normalize, normalize } from "../../../ops/norms.js";
 import { slice } from "../../../ops/views.js";
 import { record } from "../../builder.js";

@@ -1,8 +1,9 @@
+import { checkNumber } from "../../../base/checks.js";
+import { refuse } from "../../../base/errors.js";
 import { sameShape } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { alibiSlopes } from "../../../ops/attention.js";
-import { checkNumber, checkReal } from "../../../ops/checks.js";
+import { checkReal } from "../../../ops/checks.js";
 import { expand, reshape, slice, unsqueeze } from "../../../ops/views.js";
 
 /** Tensors of real numbers that must have one shape, by their names in C. */

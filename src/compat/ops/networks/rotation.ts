@@ -1,7 +1,7 @@
+import { checkInteger } from "../../../base/checks.js";
+import { refuse } from "../../../base/errors.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { neg } from "../../../ops/arithmetic.js";
-import { checkInteger } from "../../../ops/checks.js";
 import { rope } from "../../../ops/rope.js";
 import { reshape, slice, transpose, unsqueeze } from "../../../ops/views.js";
 import {

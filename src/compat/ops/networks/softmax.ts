@@ -1,7 +1,7 @@
+import { checkNumber } from "../../../base/checks.js";
 import type { Node } from "../../../graph/node.js";
 import { add, mul } from "../../../ops/arithmetic.js";
 import { widely } from "../../../ops/cast.js";
-import { checkNumber } from "../../../ops/checks.js";
 import { softmax, softmaxGradient } from "../../../ops/softmax.js";
 import { reshape } from "../../../ops/views.js";
 import { amend, record } from "../../builder.js";

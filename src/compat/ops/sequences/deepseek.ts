@@ -1,7 +1,7 @@
 // DeepSeek's sparse-attention indexer and hyper-connections.
-import { refuse } from "../../../graph/origin.js";
+import { checkInteger, checkNumber } from "../../../base/checks.js";
+import { refuse } from "../../../base/errors.js";
 import { add, mul } from "../../../ops/arithmetic.js";
-import { checkInteger, checkNumber } from "../../../ops/checks.js";
 import { indexerScores, mixStreams, sinkhorn } from "../../../ops/model-parts.js";
 import { full, reshape, select, slice, squeeze, transpose, unsqueeze } from "../../../ops/views.js";
 import { record } from "../../builder.js";

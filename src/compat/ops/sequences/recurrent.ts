@@ -1,10 +1,10 @@
 // C's recurrent ops give one tensor: the outputs, followed by the final states.
+import { checkInteger, checkNumber } from "../../../base/checks.js";
+import { refuse } from "../../../base/errors.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { softplus } from "../../../ops/activations.js";
 import { mul } from "../../../ops/arithmetic.js";
 import { concat } from "../../../ops/assemble.js";
-import { checkInteger, checkNumber } from "../../../ops/checks.js";
 import { exp } from "../../../ops/math.js";
 import { shortConvolution } from "../../../ops/model-parts.js";
 import { gatedDeltaRule, gatedLinearAttention, rwkv6, rwkv7, selectiveScan } from "../../../ops/recurrent.js";

@@ -1,6 +1,6 @@
+import { refuse } from "../../../base/errors.js";
 import { formatShape, padShape, type Shape, sameShape } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { expand, reshape, unsqueeze } from "../../../ops/views.js";
 
 /** A source without its leading axes of size 1, once it is known to have this shape. */

@@ -1,9 +1,10 @@
+import { checkInteger } from "../../../base/checks.js";
+import { refuse } from "../../../base/errors.js";
 import { elementCount } from "../../../dtypes/layout.js";
 import { padShape, sameShape } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { cast, widely } from "../../../ops/cast.js";
-import { checkInteger, checkShape } from "../../../ops/checks.js";
+import { checkShape } from "../../../ops/checks.js";
 import { overlapAdd, patches, placements, reach, type Sliding, sliding } from "../../../ops/sliding.js";
 import { flatten, moveAxis, permute, reshape, slice, transpose } from "../../../ops/views.js";
 import { record } from "../../builder.js";

@@ -1,6 +1,6 @@
+import { refuse } from "../../../base/errors.js";
 import { bytesFor } from "../../../dtypes/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { cast } from "../../../ops/cast.js";
 import { checkReal } from "../../../ops/checks.js";
 import { correlate } from "../../../ops/correlation.js";

@@ -1,8 +1,9 @@
 // C's conventions for sliding kernels. Lists of strides, paddings and dilations are outermost first, as shapes are.
+import { checkInteger } from "../../../base/checks.js";
+import { refuse } from "../../../base/errors.js";
 import type { Shape } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
-import { checkInteger, checkReal } from "../../../ops/checks.js";
+import { checkReal } from "../../../ops/checks.js";
 import { extendedTo, reach, type Sliding, sliding, travel } from "../../../ops/sliding.js";
 import { reshape } from "../../../ops/views.js";
 

@@ -1,9 +1,9 @@
+import { checkNumber } from "../../../base/checks.js";
+import { refuse } from "../../../base/errors.js";
 import { sameShape } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { gradientThrough } from "../../../ops/backward.js";
 import { cast } from "../../../ops/cast.js";
-import { checkNumber } from "../../../ops/checks.js";
 import { patchMaxima, patchMeans } from "../../../ops/pooling.js";
 import { extendedTo, perAxis, sliding } from "../../../ops/sliding.js";
 import { record } from "../../builder.js";

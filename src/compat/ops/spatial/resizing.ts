@@ -1,8 +1,9 @@
+import { checkInteger } from "../../../base/checks.js";
+import { refuse } from "../../../base/errors.js";
 import type { Shape } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { widely } from "../../../ops/cast.js";
-import { checkInteger, checkShape } from "../../../ops/checks.js";
+import { checkShape } from "../../../ops/checks.js";
 import {
   antialiasedTaps,
   centres,

@@ -1,5 +1,5 @@
+import { refuse } from "../../../base/errors.js";
 import type { Node } from "../../../graph/node.js";
-import { refuse } from "../../../graph/origin.js";
 import { cast } from "../../../ops/cast.js";
 import { convolveTransposed, type TransposedSettings } from "../../../ops/convolution.js";
 import { record } from "../../builder.js";

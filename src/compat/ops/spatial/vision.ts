@@ -1,7 +1,7 @@
+import { checkInteger } from "../../../base/checks.js";
+import { refuse } from "../../../base/errors.js";
 import { sameShape } from "../../../graph/layout.js";
-import { refuse } from "../../../graph/origin.js";
 import { cast } from "../../../ops/cast.js";
-import { checkInteger } from "../../../ops/checks.js";
 import {
   addRelativePositions,
   mergeWindows,

@@ -1,8 +1,8 @@
 // From messages to token ids.
 
+import { checkOptions } from "../../../base/checks.js";
 import { isRecord, show } from "../../../base/values.js";
 import { GgmlError } from "../../../index.js";
-import { checkOptions } from "../../checks.js";
 import type { Vocabulary } from "../tokenizer.js";
 import { withOpening } from "../vocabulary.js";
 import type { Render } from "./jinja.js";
