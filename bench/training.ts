@@ -1,8 +1,8 @@
 // One step of the networks of `ggml-ts train`, on a batch of Fashion-MNIST's shape.
 import { type Device, dropout, grad, type HostBytes, ones, openDevice, type Variable } from "ggml-ts";
 import { adamW, type Model, type WeightAndBias } from "ggml-ts/train";
-import type { ImageBatch } from "../dist/cli/train-data.js";
-import { classifier, RECIPES } from "../dist/cli/train-models.js";
+import type { ImageBatch } from "../dist/cli/image-classifier.js";
+import { classifier, RECIPES } from "../dist/cli/image-classifier.js";
 import type { Contender } from "./measure.js";
 import { floatsOf, hostTensor, randomIntegers } from "./operands.js";
 import type { Workload } from "./workloads.js";

@@ -3,21 +3,30 @@ export { type ErrorCode, GgmlError } from "./base/errors.js";
 export type { HostArray } from "./dtypes/arrays.js";
 export type { DType } from "./dtypes/layout.js";
 export type { TensorInfo, TensorSource } from "./dtypes/source.js";
-export { type GgufInput, ggufValue } from "./formats/gguf/encode-value.js";
-export type { GgufMetadata, GgufMetadataInput } from "./formats/gguf/metadata.js";
+export type { GgufType, GgufValue } from "./formats/gguf/format.js";
+export type { GgufEntry, GgufMetadata, GgufMetadataInput } from "./formats/gguf/metadata.js";
+export { type GgufInput, ggufValue } from "./formats/gguf/metadata.js";
 export { type GgufFile, openGguf } from "./formats/gguf/open.js";
-export type { GgufEntry } from "./formats/gguf/stored-value.js";
-export type { GgufType, GgufValue } from "./formats/gguf/value-types.js";
-export { type GgufContents, type GgufWriteOptions, ggufBytes, writeGguf } from "./formats/gguf/write.js";
-export { type GgufShardOptions, writeGgufShards } from "./formats/gguf/write-shards.js";
+export {
+  type GgufContents,
+  type GgufShardOptions,
+  type GgufWriteOptions,
+  ggufBytes,
+  writeGguf,
+  writeGgufShards,
+} from "./formats/gguf/write.js";
 export type { Progress, TransferOptions } from "./formats/io/byte-source.js";
 export type { FileSource } from "./formats/locate.js";
-export { type ModelFolder, openModelFolder } from "./formats/model-folder.js";
-export { openSafetensors, type SafetensorsFile } from "./formats/safetensors/open.js";
-export { type ArrayTensor, tensorsOf } from "./formats/tensors/in-memory.js";
+export {
+  type ModelFolder,
+  openModelFolder,
+  openSafetensors,
+  type SafetensorsFile,
+} from "./formats/safetensors/open.js";
+export type { UnknownTensor } from "./formats/tensors/lazy-tensor.js";
 export { storedBytes } from "./formats/tensors/lazy-tensor.js";
-export type { TensorFile, TensorValues } from "./formats/tensors/tensor-file.js";
-export type { UnknownTensor } from "./formats/tensors/unknown.js";
+export type { TensorFile, TensorValues } from "./formats/tensors/sources.js";
+export { type ArrayTensor, tensorsOf } from "./formats/tensors/sources.js";
 export { type ConvertTensorsOptions, convertTensors } from "./quantize/convert.js";
 export { type ConvertOptions, convertToGguf } from "./quantize/huggingface/convert.js";
 export type { QuantizeType } from "./quantize/mixes.js";

@@ -1,6 +1,6 @@
 // Single ops and training steps against other libraries, with their goals.
 import type { DType } from "ggml-ts";
-import { RECIPES } from "../../dist/cli/train-models.js";
+import { RECIPES } from "../../dist/cli/image-classifier.js";
 import type { Goal } from "../comparison.js";
 import { type Contest, hold } from "../contest.js";
 import type { ComparingSuite, Settings } from "../suite.js";

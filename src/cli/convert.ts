@@ -1,4 +1,14 @@
-import { type ConvertOptions, convertToGguf, type Progress } from "../gguf.js";
+import { checkDestinations, KINDS } from "../formats/destination.js";
+import {
+  type ConvertOptions,
+  convertToGguf,
+  type Progress,
+  type QuantizedTensor,
+  type QuantizeOptions,
+  type QuantizeReport,
+  type QuantizeType,
+  quantizeGguf,
+} from "../gguf.js";
 import { ProgressBar } from "./progress.js";
 import { printable } from "./terminal.js";
 
@@ -17,4 +27,56 @@ export async function convert(source: string, output: string, flags: ConvertFlag
     onWarning: (message) => bar.warn(message),
   }).finally(() => bar.clear());
   console.log(`wrote ${output}: ${(size / 1e6).toFixed(1)} MB`);
+}
+
+export type QuantizeFlags = Pick<QuantizeOptions, "imatrix" | "pure" | "threads">;
+
+export async function quantize(
+  input: string,
+  output: string,
+  type: string,
+  flags: QuantizeFlags,
+  signal: AbortSignal,
+): Promise<void> {
+  // The library allows this, but here a slip would cost the only copy at full precision.
+  await checkDestinations({ "the output": { path: output, kind: KINDS.gguf } }, { "the input": input });
+  const bar = new ProgressBar();
+  const report = await quantizeGguf(input, output, type as QuantizeType, {
+    ...flags,
+    signal,
+    onProgress: ({ file, loaded, total }) => bar.show(printable(file), loaded, total),
+    onWarning: (message) => bar.warn(message),
+  }).finally(() => bar.clear());
+  process.stdout.write(`${table(report.tensors)}\n${totals(report)}\n`);
+}
+
+function megabytes(bytes: number): string {
+  return `${(bytes / 1e6).toFixed(2)} MB`;
+}
+
+function percent(share: number): string {
+  return `${(100 * share).toFixed(2)}%`;
+}
+
+function table(tensors: readonly QuantizedTensor[]): string {
+  const headings = ["tensor", "shape", "type", "size", "error", ""];
+  const rows = tensors.map(({ name, shape, inputDtype, dtype, outputBytes, error, fallbackFrom }) => [
+    printable(name),
+    `[${shape.join(", ")}]`,
+    inputDtype === dtype ? dtype : `${inputDtype} -> ${dtype}`,
+    megabytes(outputBytes),
+    inputDtype === dtype ? "" : percent(error),
+    fallbackFrom ? `fallback from ${fallbackFrom}` : "",
+  ]);
+  const widths = headings.map((heading, i) =>
+    rows.reduce((most, row) => Math.max(most, row[i].length), heading.length),
+  );
+  const pad = (cell: string, i: number): string => (i < 3 ? cell.padEnd(widths[i]) : cell.padStart(widths[i]));
+  return [headings, ...rows].map((row) => `${row.map(pad).join("  ").trimEnd()}\n`).join("");
+}
+
+function totals({ tensors, inputBytes, outputBytes, error }: QuantizeReport): string {
+  const values = tensors.reduce((sum, { shape }) => sum + shape.reduce((count, extent) => count * extent, 1), 0);
+  const bits = ((8 * outputBytes) / Math.max(1, values)).toFixed(2);
+  return `${megabytes(inputBytes)} -> ${megabytes(outputBytes)}, ${bits} bits a weight, RMS error ${percent(error)}`;
 }

@@ -1,7 +1,8 @@
 // A model's whole life: train it on handwritten digits, save it, quantise it, load it again and test it.
-import { mkdtemp, rm, stat } from "node:fs/promises";
+import { mkdtemp, readFile, rm, stat } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { gunzipSync } from "node:zlib";
 import { checkDestinations, KINDS } from "../formats/destination.js";
 import { localPath } from "../formats/locate.js";
 import { convertTensors, openGguf, writeGguf } from "../gguf.js";
@@ -10,6 +11,7 @@ import {
   accuracy,
   adamW,
   type Dataset,
+  dataset,
   evaluate,
   fit,
   layers,
@@ -17,7 +19,6 @@ import {
   type Model,
   splitDataset,
 } from "../train/index.js";
-import { BRIGHTEST, CLASSES, type Digits, PIXELS, readDigits } from "./demo-data.js";
 
 const HIDDEN = 128;
 const EPOCHS = 40;
@@ -114,4 +115,25 @@ export async function demo(
     await weights.dispose();
     await rm(folder, { recursive: true, force: true });
   }
+}
+
+// The handwritten digits that the demo learns.
+
+export const PIXELS = 64;
+export const CLASSES = 10;
+export const BRIGHTEST = 16;
+
+/** Each image is 8 rows of 8 pixels. */
+export type Digits = Record<"images" | "labels", Tensor>;
+
+export async function readDigits(): Promise<Dataset<Digits>> {
+  const csv = gunzipSync(await readFile(new URL("../../data/digits.csv.gz", import.meta.url))).toString();
+  const rows = csv
+    .trim()
+    .split("\n")
+    .map((row) => row.split(",").map(Number));
+  return dataset({
+    images: { data: Uint8Array.from(rows.flatMap((row) => row.slice(0, PIXELS))), shape: [rows.length, PIXELS] },
+    labels: Uint8Array.from(rows, (row) => row[PIXELS]),
+  });
 }

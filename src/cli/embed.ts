@@ -3,8 +3,8 @@ import { ProgressLine } from "../base/host/progress-line.js";
 import { type Device, GgmlError } from "../index.js";
 import { loadEmbeddingModel, type Pooling } from "../models/index.js";
 import { type ModelFlags, withLoadingBar } from "./load-model.js";
+import { counted, f32Text, print } from "./output.js";
 import { readTextFile } from "./text-file.js";
-import { counted, f32Text, print } from "./value-text.js";
 
 export interface EmbedFlags extends Pick<ModelFlags, "type" | "gpuLayers"> {
   readonly prompt?: string[];

@@ -6,10 +6,9 @@ import { localPath } from "../formats/locate.js";
 import { writeGguf } from "../gguf.js";
 import { type Device, GgmlError } from "../index.js";
 import { type FinetuneOptions, type FinetuneResult, type TrainingData, finetune as train } from "../models/index.js";
-import { describeDevice } from "./device-text.js";
 import { loadWithProgress, type ModelFlags } from "./load-model.js";
+import { counted, describeDevice } from "./output.js";
 import { readTextFile } from "./text-file.js";
-import { counted } from "./value-text.js";
 
 export interface FinetuneFlags extends ModelFlags {
   readonly file: string;

@@ -1,7 +1,10 @@
 // Opening and writing files for a command: with a progress bar, and with warnings on standard error.
+
+import { stat } from "node:fs/promises";
 import { checkWritable } from "../base/host/file-writer.js";
 import { isStandardInput } from "../base/host/pipes.js";
 import { checkDestinations, identityOf, KINDS, kindOfGguf } from "../formats/destination.js";
+import { stemOf, writeShards } from "../formats/gguf/write.js";
 import { drainIfPipe, type FileSource, localPath, locateFile } from "../formats/locate.js";
 import {
   type GgufFile,
@@ -13,6 +16,7 @@ import {
   writeGguf,
 } from "../gguf.js";
 import { ProgressBar } from "./progress.js";
+import { warn } from "./terminal.js";
 
 export async function transferring<T>(
   verb: string,
@@ -82,5 +86,34 @@ export async function rewrite(
     const metadata = (await change?.(file.metadata)) ?? file.metadata;
     if (!isInPlace) await checkDestinations({ "the output": { path: output, kind: kindOfGguf(metadata) } });
     await transferring("writing", signal, (options) => writeGguf(output, { metadata, tensors: file }, options));
+  });
+}
+
+export interface SplitFlags {
+  readonly maxTensors?: number;
+  readonly maxSize?: number;
+}
+
+/** Prints the shards' paths. */
+export async function split(input: string, prefix: string, flags: SplitFlags, signal: AbortSignal): Promise<void> {
+  const { maxTensors, maxSize: maxBytes } = flags;
+  // Before any download.
+  await checkWritable(`${stemOf(prefix)}-00001-of-00001.gguf`);
+  await withGguf(input, signal, async (file) => {
+    const checkPaths = (paths: readonly string[]): Promise<void> => {
+      const kind = paths.length > 1 ? KINDS.shard : kindOfGguf(file.metadata);
+      const shards = paths.map((path, index) => [`shard ${index + 1}`, { path, kind }]);
+      return checkDestinations(Object.fromEntries(shards), { "the input": input });
+    };
+    const paths = await transferring("writing", signal, (options) =>
+      writeShards(prefix, { metadata: file.metadata, tensors: file }, { ...options, maxTensors, maxBytes }, checkPaths),
+    );
+    console.log(paths.join("\n"));
+    if (maxBytes === undefined) return;
+    const sizes = await Promise.all(paths.map(async (path) => (await stat(path)).size));
+    const over = sizes.filter((size) => size > maxBytes);
+    if (over.length === 0) return;
+    const reason = `a tensor or the metadata cannot be divided; the largest has ${Math.max(...over)}`;
+    warn(`${over.length} of the ${paths.length} shards went over ${maxBytes} bytes, since ${reason}`);
   });
 }

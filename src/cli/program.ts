@@ -1,26 +1,30 @@
 // Declares the commands. Each imports its own file only when it runs, so that --help and small commands start quickly.
 import { createRequire } from "node:module";
-import { Argument, Command, Option } from "commander";
+import { Argument, Command, InvalidArgumentError, Option } from "commander";
+import type { Device } from "../index.js";
 import type { ModeName } from "../testing/modes.js";
-import type { ConvertFlags } from "./convert.js";
-import { addEncoderCommands } from "./encoder-commands.js";
-import { addFileCommands } from "./file-commands.js";
+import type { ConvertFlags, QuantizeFlags } from "./convert.js";
+import type { EditFlag } from "./edit.js";
+import type { EmbedFlags } from "./embed.js";
+import type { BenchFlags, PerplexityFlags } from "./evaluate.js";
+import type { FinetuneFlags } from "./finetune.js";
 import {
   computing,
   type DeviceFlags,
   inputOnce,
   inputPath,
-  lowerCase,
-  outputPath,
+  lowerCase,once, 
+  outputPath,positive, realNumber, repeated, 
   threadsOption,
-  wholeNumber,
+  wholeNumber,withLanguageModel, withModel 
 } from "./flags.js";
-import { addLanguageCommands } from "./language-commands.js";
-import type { QuantizeFlags } from "./quantize.js";
+import type { ChatFlags, RunFlags } from "./generate.js";
+import type { SplitFlags } from "./model-files.js";
 import { errorLine, interruption, trainingInterruption } from "./terminal.js";
 import type { TestOpsFlags } from "./test-ops.js";
+import type { TokenizeFlags } from "./tokenize.js";
 import type { TrainFlags } from "./train.js";
-import { withDevice } from "./with-device.js";
+import type { TranscribeFlags } from "./transcribe.js";
 
 export function createProgram(): Command {
   const { version, description } = createRequire(import.meta.url)("../../package.json");
@@ -87,7 +91,7 @@ function addQuantizeCommand(program: Command): void {
     .option("--pure", "give every weight the same type")
     .addOption(threadsOption())
     .action(async (input: string, output: string, type: string, flags: QuantizeFlags) => {
-      const { quantize } = await import("./quantize.js");
+      const { quantize } = await import("./convert.js");
       await quantize(input, output, type, flags, interruption());
     });
 }
@@ -120,4 +124,281 @@ function addTestOpsCommand(program: Command): void {
       const { testOps } = await import("./test-ops.js");
       await testOps(mode, flags, interruption());
     });
+}
+
+// Declares the commands that run or fine-tune a language model.
+
+
+function jsonObject(text: string): object {
+  try {
+    if (text.trim().startsWith("{")) return JSON.parse(text);
+  } catch {
+    // Refused below.
+  }
+  throw new InvalidArgumentError("It must be a JSON object.");
+}
+
+function promptFile(): Option {
+  const description = "take the text from a file, or - for standard input";
+  return new Option("-f, --file <file>", description).argParser(inputOnce).conflicts("prompt");
+}
+
+function generating(command: Command): Command {
+  return withLanguageModel(command)
+    .option("-c, --context <tokens>", "room for all of the text (default: the model's, up to 2048)", wholeNumber)
+    .option(
+      "--cache-type <type>",
+      "f32, f16 or q8_0 for the KV cache (default: f16, or f32 if the model is)",
+      lowerCase,
+    )
+    .option("--stop <text>", "stop before this text; may be repeated", repeated)
+    .optionsGroup("Sampling:")
+    .option(
+      "--repetition-penalty <factor>",
+      "over 1, makes tokens that have come less likely (default: the model's, or 1)",
+      realNumber,
+    )
+    .option("--temp <temperature>", "0 always takes the likeliest token (default: the model's, or 0.8)", realNumber)
+    .option("--top-k <count>", "sample from this many tokens, or 0 for all (default: the model's, or 40)", wholeNumber)
+    .option(
+      "--top-p <share>",
+      "sample from the likeliest tokens that add up to this (default: the model's, or 0.95)",
+      realNumber,
+    )
+    .option(
+      "--min-p <share>",
+      "drop tokens under this share of the best one's probability (default: the model's, or 0.05)",
+      realNumber,
+    )
+    .option("--seed <number>", "make sampling repeatable (default: random)", wholeNumber)
+    .optionsGroup("Options:");
+}
+
+export function addLanguageCommands(program: Command): void {
+  generating(program.command("run"))
+    .description("continue a text with a language model")
+    .option("-p, --prompt <text>", "the text to continue", once)
+    .addOption(promptFile())
+    .option("-n, --max-tokens <count>", "stop after this many tokens", wholeNumber, 128)
+    .action(async (model: string, flags: DeviceFlags & RunFlags) => {
+      const { run } = await import("./generate.js");
+      await withDevice(flags, (device) => run(device, model, flags, interruption()));
+    });
+
+  generating(program.command("chat"))
+    .description("talk with a language model, on a terminal or a line at a time from a pipe")
+    .option("--system <text>", "the system message (default: the template's own, if it has one)", once)
+    .option("-n, --max-tokens <count>", "end a reply after this many tokens (default: no limit)", positive)
+    .option("--template <file>", "a Jinja chat template to use instead of the model's", inputOnce)
+    .option("--variables <json>", `more variables for the template, such as '{"enable_thinking":false}'`, jsonObject)
+    .addHelpText("after", "\nCtrl-C stops a reply. Ctrl-D ends the chat.")
+    .action(async (model: string, flags: DeviceFlags & ChatFlags) => {
+      const { chat } = await import("./generate.js");
+      await withDevice(flags, (device) => chat(device, model, flags));
+    });
+
+  program
+    .command("tokenize")
+    .description("print a text's token ids as a JSON array")
+    .argument("<model>", "a GGUF file, a Hugging Face folder, or hf:owner/name", inputPath)
+    .option("-p, --prompt <text>", "the text", once)
+    .addOption(promptFile())
+    .option("--no-special", "neither add special tokens nor recognise them in the text")
+    .action(async (model: string, flags: TokenizeFlags) => {
+      const { tokenize } = await import("./tokenize.js");
+      await tokenize(model, flags, interruption());
+    });
+
+  withLanguageModel(program.command("perplexity"))
+    .description("measure how well a language model predicts a text, as llama.cpp does")
+    .requiredOption("-f, --file <file>", "the text, or - for standard input", inputOnce)
+    .option("-c, --context <tokens>", "the length of a chunk (default: 512, or the model's limit if less)", wholeNumber)
+    .option("--chunks <count>", "score at most this many chunks (default: all)", wholeNumber)
+    .action(async (model: string, flags: DeviceFlags & PerplexityFlags) => {
+      const { perplexity } = await import("./evaluate.js");
+      await withDevice(flags, (device) => perplexity(device, model, flags, interruption()));
+    });
+
+  withLanguageModel(program.command("bench"))
+    .description("measure how many tokens a second a language model reads and writes")
+    .option(
+      "-p, --prompt-tokens <count>",
+      "tokens to prefill (default: 512, or the model's limit if less)",
+      wholeNumber,
+    )
+    .option("-n, --decode-tokens <count>", "tokens to decode (default: 64, or the model's limit if less)", wholeNumber)
+    .option("-r, --repeats <count>", "report the median of this many runs", positive, 3)
+    .option("--json", "print { prefill, decode } in tokens a second")
+    .action(async (model: string, flags: DeviceFlags & BenchFlags) => {
+      const { bench } = await import("./evaluate.js");
+      await withDevice(flags, (device) => bench(device, model, flags, interruption()));
+    });
+
+  addFinetuneCommand(program);
+}
+
+function addFinetuneCommand(program: Command): void {
+  withModel(program.command("finetune"))
+    .description("train a LoRA adapter for a language model, which may be quantised")
+    .requiredOption(
+      "-f, --file <file>",
+      "the data: a text, or JSON Lines of text, prompt and completion, or messages; - is standard input",
+      inputOnce,
+    )
+    .requiredOption("-o, --output <file>", "the GGUF adapter to write", outputPath)
+    .addOption(new Option("--format <name>", "the data's (default: by its name and start)").choices(["text", "jsonl"]))
+    .option("--keep-blank-lines", "learn a text's blank lines too, which is the default")
+    .option("--no-keep-blank-lines", "leave them out")
+    .option("--steps <count>", "how many steps to take (default: one pass over the data)", positive)
+    .addOption(new Option("--epochs <count>", "passes over the data").argParser(positive).conflicts("steps"))
+    .option("--batch-size <count>", "sequences in a step (default: 1)", positive)
+    .option("-c, --context <tokens>", "the longest sequence (default: 128 for a text, else up to 2048)", positive)
+    .option("--lr <rate>", "the peak learning rate (default: 0.0005)", realNumber)
+    .option("--rank <count>", "the adapter's rank (default: 8)", positive)
+    .option("--alpha <number>", "the adapter is scaled by alpha / rank (default: twice the rank)", realNumber)
+    .option("--targets <names>", "the layers to adapt, such as attn_q,attn_v (default: all)", (text) => text.split(","))
+    .option("--validation <file>", "data to validate on (default: part of the training data)", inputOnce)
+    .addOption(
+      new Option("--hold-out <share>", "the share to validate on (default: 0.1, up to 32 sequences)")
+        .argParser(realNumber)
+        .conflicts("validation"),
+    )
+    .option("--validate-every <steps>", "validate and save the checkpoint this often", positive, 50)
+    .option(
+      "--checkpoint <file>",
+      "resume from here, and keep it (default: OUTPUT.checkpoint, removed at the end)",
+      outputPath,
+    )
+    .option("--seed <number>", "for the adapter's first values and the order of the data", wholeNumber, 0)
+    .action(async (model: string, flags: DeviceFlags & FinetuneFlags) => {
+      const { finetune } = await import("./finetune.js");
+      await withDevice(flags, (device) => finetune(device, model, flags, trainingInterruption(flags.output)));
+    });
+}
+
+// Declares the commands that run an embedding or a speech model.
+
+export function addEncoderCommands(program: Command): void {
+  withModel(program.command("embed"))
+    .description("print a vector for each text, as one JSON array a line")
+    .option("-p, --prompt <text>", "a text; it can be given several times", repeated)
+    .option(
+      "-f, --file <file>",
+      "a file with a text on each line that is not blank, or - for standard input",
+      inputOnce,
+    )
+    .option("--pooling <name>", "mean, cls, max or last (default: the model's own, or mean)", lowerCase)
+    .option("--normalize", "scale each vector to length 1 (default: as the model says, or yes)")
+    .option("--no-normalize", "leave each vector's length as it is")
+    .option("--prefix <text>", "goes before every text (default: the model's default prompt, if any)")
+    .option("--truncate", "cut a text that is too long, rather than stop")
+    .action(async (model: string, flags: DeviceFlags & EmbedFlags) => {
+      const { embed } = await import("./embed.js");
+      await withDevice(flags, (device) => embed(device, model, flags, interruption()));
+    });
+
+  withModel(program.command("transcribe"), "a Hugging Face folder, or hf:owner/name")
+    .description("print the words spoken in a recording, with a speech model such as wav2vec2")
+    .argument("<file>", "a WAV file of any length, rate and number of channels, or - for standard input", inputPath)
+    .option("--window <seconds>", "the most that the model hears at once; less saves memory (default: 30)", realNumber)
+    .action(async (model: string, file: string, flags: DeviceFlags & TranscribeFlags) => {
+      const { transcribe } = await import("./transcribe.js");
+      await withDevice(flags, (device) => transcribe(device, model, file, flags, interruption()));
+    });
+}
+
+// Declares the commands that look into files and rearrange them. None needs a device.
+
+const GGUF = "a GGUF file or any of its shards: a path, a URL or hf:owner/name/file";
+const READABLE = `${GGUF}; a .safetensors file; or - for standard input`;
+
+const EDIT_HELP = `
+A key keeps its type, and a new key gets one from its value. KEY:TYPE=VALUE gives it: u8, i8, u16, i16, u32, i32,
+u64, i64, f32, f64, bool or string, each also with []. Arrays are written as JSON. Edits apply in order.
+
+  ggml-ts edit m.gguf m.gguf --set general.name=Mine --set llama.rope.freq_base:f32=500000
+  ggml-ts edit m.gguf out.gguf --set-file tokenizer.chat_template=chat.jinja --remove general.url`;
+
+function byteCount(text: string): number {
+  const [, number, prefix = "", binary] = /^(\d+(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?$/.exec(text.toLowerCase()) ?? [];
+  const bytes = Math.round(Number(number) * (binary ? 1024 : 1000) ** ["", "k", "m", "g", "t"].indexOf(prefix));
+  if (Number.isSafeInteger(bytes) && bytes >= 1) return bytes;
+  throw new InvalidArgumentError("It must be a size, such as 500M, 2G or 4GiB.");
+}
+
+export function addFileCommands(program: Command): void {
+  program
+    .command("info")
+    .description("list a model file's metadata and tensors")
+    .argument("<file>", READABLE, inputPath)
+    .option("--json", "print everything, in full, as JSON")
+    .action(async (file: string, { json = false }: { json?: boolean }) => {
+      const { info } = await import("./inspect.js");
+      await info(file, json, interruption());
+    });
+
+  program
+    .command("dump")
+    .description("print a tensor's decoded values, a row on each line")
+    .argument("<file>", READABLE, inputPath)
+    .argument("<tensor>", "the tensor's name")
+    .option("--json", "print one flat JSON array")
+    .action(async (file: string, tensor: string, { json = false }: { json?: boolean }) => {
+      const { dump } = await import("./inspect.js");
+      await dump(file, tensor, json, interruption());
+    });
+
+  program
+    .command("split")
+    .description("split a GGUF file into shards, as llama.cpp does")
+    .argument("<in>", GGUF, inputPath)
+    .argument("<prefix>", "the shards are named PREFIX-00001-of-0000N.gguf and so on", outputPath)
+    .option("--max-tensors <count>", "the most tensors in a shard (default: 128, without --max-size)", positive)
+    .option("--max-size <size>", "the largest size of a shard, such as 500M or 2G", byteCount)
+    .action(async (input: string, prefix: string, flags: SplitFlags) => {
+      const { split } = await import("./model-files.js");
+      await split(input, prefix, flags, interruption());
+    });
+
+  program
+    .command("merge")
+    .description("join the shards of a split GGUF model into one file")
+    .argument("<shard>", "any one shard, with the others beside it", inputPath)
+    .argument("<out>", "the file to write", outputPath)
+    .action(async (shard: string, output: string) => {
+      const { rewrite } = await import("./model-files.js");
+      await rewrite(shard, output, interruption());
+    });
+
+  // One list for all flags, since their order matters.
+  const edits: EditFlag[] = [];
+  const collect = (verb: EditFlag["verb"]) => (text: string) => edits.push({ verb, text });
+  program
+    .command("edit")
+    .description("set, remove and rename a GGUF file's metadata keys")
+    .argument("<in>", GGUF, inputPath)
+    .argument("<out>", "the file to write, which may be the same one", outputPath)
+    .option("--set <key=value>", "set a key", collect("set"))
+    .option("--set-file <key=file>", "set a key to the contents of a text file", collect("set-file"))
+    .option("--remove <key>", "remove a key", collect("remove"))
+    .option("--rename <old=new>", "rename a key", collect("rename"))
+    .option("--from <file>", 'take edits from a text file, one on each line, such as "set key=value"', collect("from"))
+    .addHelpText("after", EDIT_HELP)
+    .action(async (input: string, output: string) => {
+      const { edit } = await import("./edit.js");
+      await edit(input, output, edits, interruption());
+    });
+}
+
+export async function withDevice(
+  { backend, threads }: DeviceFlags,
+  work: (device: Device) => Promise<void>,
+): Promise<void> {
+  const { openDevice } = await import("../index.js");
+  const device = await openDevice({ backend, threads });
+  try {
+    await work(device);
+  } finally {
+    await device.dispose();
+  }
 }

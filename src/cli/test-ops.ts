@@ -2,7 +2,7 @@ import { type BackendName, type Device, GgmlError, openDevice } from "../index.j
 import { describeCase, type OpCase } from "../testing/case.js";
 import { MODES, type ModeName, type Trial, type Verdict } from "../testing/modes.js";
 import { selectCases } from "../testing/select.js";
-import { describeDevice } from "./device-text.js";
+import { describeDevice } from "./output.js";
 
 export interface TestOpsFlags {
   readonly ops?: string[];

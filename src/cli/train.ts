@@ -4,9 +4,8 @@ import { localPath } from "../formats/locate.js";
 import { openGguf, writeGguf } from "../gguf.js";
 import { type Device, GgmlError, type Variable, Weights } from "../index.js";
 import { adamW, cosineDecay, type EpochReport, evaluate, fit, type Metrics, splitDataset } from "../train/index.js";
-import { readImageSets } from "./train-data.js";
-import { classifier, RECIPES } from "./train-models.js";
-import { learningCurves } from "./train-plot.js";
+import { classifier, RECIPES, readImageSets } from "./image-classifier.js";
+import { learningCurves } from "./plot.js";
 
 export interface TrainFlags {
   readonly model: keyof typeof RECIPES;

@@ -2,9 +2,8 @@
 import { GgmlError } from "../base/errors.js";
 import { checkWritable } from "../base/host/file-writer.js";
 import { statusOf } from "../base/host/files.js";
-import { readShard } from "./gguf/shard.js";
-import { COUNT_KEY } from "./gguf/split.js";
-import { MAGIC } from "./gguf/value-types.js";
+import { COUNT_KEY, MAGIC } from "./gguf/format.js";
+import { readHeader } from "./gguf/header.js";
 import { type ByteSource, openLocalFile, readPrefix } from "./io/byte-source.js";
 import { type FileSource, localPath, pathIfLocal } from "./locate.js";
 import { printable } from "./messages.js";
@@ -55,7 +54,7 @@ async function kindOfSource(source: ByteSource): Promise<FileKind> {
   if (/^(\xef\xbb\xbf)?\s*(<[?!][^>]*>\s*)*<svg\b/.test(head)) return KINDS.svg;
   if (!head.startsWith(MAGIC)) return KINDS.other;
   try {
-    const { values } = (await readShard(source, undefined)).header;
+    const { values } = await readHeader(source, undefined);
     return kindOfGguf({ get: (key: string): unknown => values.get(key)?.value });
   } catch (error) {
     if (error instanceof GgmlError && error.code !== "IO") return KINDS.gguf;

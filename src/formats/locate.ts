@@ -3,14 +3,12 @@ import { statusOf } from "../base/host/files.js";
 import { baseName, joinPath, parentPath, pathOfUrl, resolveOnPage } from "../base/host/paths.js";
 import { isPipe, labelOfPath, readInOrder } from "../base/host/pipes.js";
 import { bytesOf } from "../dtypes/codec.js";
-import { type HubAddress, isHubAddress, parseHubAddress } from "./hub/address.js";
-import { chooseGguf } from "./hub/choice.js";
+import { chooseGguf, type HubAddress, isHubAddress, parseHubAddress } from "./hub/address.js";
 import { HubFolder } from "./hub/folder.js";
 import { type ByteSource, openLocalFile, sourceOfBlob, sourceOfBytes, type TransferOptions } from "./io/byte-source.js";
-import { type Folder, localFolder } from "./io/folder.js";
+import { type Folder, localFolder, webFolder } from "./io/folder.js";
 import { decodePath, encodePath } from "./io/http.js";
 import { openUrl } from "./io/url-source.js";
-import { webFolder } from "./io/web-folder.js";
 import { describe, quote } from "./messages.js";
 
 /** A path, an `http(s):` or `file:` URL, `hf:owner/name[@revision]/file`, or the file's contents. */

@@ -5,7 +5,7 @@ import type { TensorInfo, TensorSource } from "../dtypes/source.js";
 import { describe } from "../formats/messages.js";
 import { checkTensorInfo, forTensor, lazyTensorsOf } from "../formats/tensors/lazy-tensor.js";
 import { recode } from "../formats/tensors/recode.js";
-import { TensorTable } from "../formats/tensors/table.js";
+import { TensorTable } from "../formats/tensors/sources.js";
 import { fastestTranscoder } from "./transcoder.js";
 
 /** How `convertTensors` encodes. */

@@ -1,7 +1,7 @@
 import { elementCount } from "../dtypes/layout.js";
 import type { TensorSource } from "../dtypes/source.js";
 import { type LazyTensor, lazyTensorsOf, storedBytes } from "../formats/tensors/lazy-tensor.js";
-import { TensorTable } from "../formats/tensors/table.js";
+import { TensorTable } from "../formats/tensors/sources.js";
 import type { Choice } from "./choices.js";
 import { convertTensors } from "./convert.js";
 

@@ -8,7 +8,7 @@ import { bytesOf, encode } from "../dtypes/codec.js";
 import { bytesFor } from "../dtypes/layout.js";
 import { CHUNK_VALUES } from "../formats/tensors/lazy-tensor.js";
 import type { ChunkReader } from "../formats/tensors/recode.js";
-import { type Chunk, transcode } from "../formats/tensors/transcode.js";
+import { type Chunk, transcode } from "../formats/tensors/recode.js";
 import { encodeWork } from "../kernels/encode/index.js";
 import type { EncodedType, Encoding } from "../kernels/encode/types.js";
 

@@ -3,8 +3,8 @@ import { whyOneThread } from "../base/host/cores.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
 import { MessageThread, unlessExiting } from "../base/host/message-thread.js";
 import { bytesFor } from "../dtypes/layout.js";
+import type { Chunk } from "../formats/tensors/recode.js";
 import { type ChunkReader, transcodeHere } from "../formats/tensors/recode.js";
-import type { Chunk } from "../formats/tensors/transcode.js";
 import { createClaims, encodePiece, partsOf, type Request, type SharedChunk, tryPiece } from "./pieces.js";
 
 const IDLE_MILLISECONDS = 1000;

@@ -1,6 +1,6 @@
 /** A chunk in shared memory, cut into pieces that threads claim as they come free. */
 import { bytesFor } from "../dtypes/layout.js";
-import { type Chunk, pieceLength, transcodePiece } from "../formats/tensors/transcode.js";
+import { type Chunk, pieceLength, transcodePiece } from "../formats/tensors/recode.js";
 
 const UNCLAIMED = 0;
 

@@ -4,8 +4,7 @@ import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { type GgufType, openGguf, tensorsOf, writeGguf } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
-import { edit } from "../../src/cli/edit.js";
-import { parseValue } from "../../src/cli/edit-values.js";
+import { edit, parseValue } from "../../src/cli/edit.js";
 import { BUILT, expectError, fixture, fixtureBytes, scratchFolder } from "../formats/support.js";
 import { command } from "./support.js";
 

@@ -4,7 +4,7 @@ import { adamW } from "ggml-ts/train";
 import { afterAll, expect, test, vi } from "vitest";
 import { CpuBackend } from "../../src/backends/cpu/backend.js";
 import { referenceBackend } from "../../src/backends/reference/backend.js";
-import { classifier, RECIPES } from "../../src/cli/train-models.js";
+import { classifier, RECIPES } from "../../src/cli/image-classifier.js";
 import {
   backendsUsed,
   collect,

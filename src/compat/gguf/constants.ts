@@ -3,7 +3,7 @@ export {
   ALIGNMENT_KEY as GGUF_KEY_GENERAL_ALIGNMENT,
   DEFAULT_ALIGNMENT as GGUF_DEFAULT_ALIGNMENT,
   MAGIC as GGUF_MAGIC,
-} from "../../formats/gguf/value-types.js";
+} from "../../formats/gguf/format.js";
 
 export const GGUF_VERSION = 3;
 

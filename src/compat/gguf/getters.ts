@@ -1,6 +1,6 @@
 // gguf.h: reading keys and values.
 import { GgmlError } from "../../base/errors.js";
-import { type GgufType, kindOf, VALUE_KINDS, type ValueKind } from "../../formats/gguf/value-types.js";
+import { type GgufType, kindOf, VALUE_KINDS, type ValueKind } from "../../formats/gguf/format.js";
 import { quote } from "../../formats/messages.js";
 import { itemAt } from "../core/arguments.js";
 import { checkGguf, checkString, type GgufContext, type KeyEntry } from "./state.js";

@@ -2,13 +2,12 @@
 import { GgmlError } from "../../base/errors.js";
 import type { SyncSource } from "../../base/host/sync-files.js";
 import { LAYOUTS } from "../../dtypes/layout.js";
-import { swapBlocks } from "../../formats/gguf/byte-order.js";
-import { type GgufHeader, parseGgufHeader } from "../../formats/gguf/header.js";
-import { FIRST_READ, nextHeaderRead } from "../../formats/gguf/shard.js";
+import { FIRST_READ, type GgufHeader, nextHeaderRead, parseGgufHeader } from "../../formats/gguf/header.js";
+import { swapBlocks } from "../../formats/gguf/open.js";
 import { planFile } from "../../formats/gguf/write.js";
 import { CHUNK_BYTES } from "../../formats/io/byte-source.js";
 import { damaged, type FileFacts, quote, truncated } from "../../formats/messages.js";
-import { unknownTypeError } from "../../formats/tensors/unknown.js";
+import { unknownTypeError } from "../../formats/tensors/lazy-tensor.js";
 import { GGML_MAX_DIMS } from "../constants.js";
 import { denseTensor, GgmlContext } from "../context.js";
 import type { Ref } from "../core/arguments.js";

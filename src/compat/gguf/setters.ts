@@ -1,9 +1,6 @@
 // gguf.h: changing keys and values. A key that is set becomes the last one.
 import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
-import { ByteWriter } from "../../formats/gguf/byte-writer.js";
-import { storeValue } from "../../formats/gguf/encode-value.js";
-import { StoredValue } from "../../formats/gguf/stored-value.js";
 import {
   ALIGNMENT_KEY,
   FIXED_FORMATS,
@@ -12,7 +9,9 @@ import {
   isFixed,
   LIMITS,
   VALUE_KINDS,
-} from "../../formats/gguf/value-types.js";
+} from "../../formats/gguf/format.js";
+import { StoredValue, storeValue } from "../../formats/gguf/metadata.js";
+import { ByteWriter } from "../../formats/gguf/serialize.js";
 import { describe, quote, withContext } from "../../formats/messages.js";
 import { bytesAt, firstItems } from "../core/arguments.js";
 import { checkGguf, checkString, type GgufContext } from "./state.js";

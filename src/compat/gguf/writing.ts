@@ -2,7 +2,7 @@
 import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { appendSync, type SyncFiller, writeAtomicallySync } from "../../base/host/sync-files.js";
-import { alignUp } from "../../formats/gguf/value-types.js";
+import { alignUp } from "../../formats/gguf/format.js";
 import { planFile } from "../../formats/gguf/write.js";
 import { CHUNK_BYTES } from "../../formats/io/byte-source.js";
 import { localPath } from "../../formats/locate.js";

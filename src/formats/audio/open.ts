@@ -3,8 +3,8 @@ import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import type { TransferOptions } from "../io/byte-source.js";
 import type { FileSource } from "../locate.js";
 import { describe } from "../messages.js";
-import { checkFinite, isRate, RATE_RULE, type Recording, type Track } from "./recording.js";
 import { resampled } from "./resample.js";
+import { checkFinite, isRate, RATE_RULE, type Recording, type Track } from "./track.js";
 import { openWav } from "./wav.js";
 
 export type { Recording };

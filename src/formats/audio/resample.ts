@@ -2,7 +2,7 @@
 // It depends only on its place, so ranges can be read in any order and still fit together.
 import { throwIfAborted } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
-import type { Track } from "./recording.js";
+import type { Track } from "./track.js";
 
 // These pass all below 0.9 of the lower rate's Nyquist frequency, and weaken all above it by 90 dB.
 const CUTOFF = 0.95;

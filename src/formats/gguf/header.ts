@@ -1,6 +1,7 @@
-import { GgmlError } from "../../base/errors.js";
+import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { DTYPES, hasWholeBlocks, LAYOUTS } from "../../dtypes/layout.js";
 import type { TensorInfo } from "../../dtypes/source.js";
+import { type ByteSource, readPrefix } from "../io/byte-source.js";
 import {
   damaged,
   describe,
@@ -11,19 +12,11 @@ import {
   truncated,
   wrongFormat,
 } from "../messages.js";
+import type { UnknownTensor } from "../tensors/lazy-tensor.js";
 import { isExtent, storedBytes } from "../tensors/lazy-tensor.js";
-import type { UnknownTensor } from "../tensors/unknown.js";
-import { Cursor, MoreNeeded } from "./cursor.js";
-import { StoredValue } from "./stored-value.js";
-import {
-  ALIGNMENT_KEY,
-  alignUp,
-  DEFAULT_ALIGNMENT,
-  isAlignment,
-  LIMITS,
-  MAGIC,
-  type ValueKind,
-} from "./value-types.js";
+import { ALIGNMENT_KEY, alignUp, DEFAULT_ALIGNMENT, isAlignment, LIMITS, MAGIC, type ValueKind } from "./format.js";
+import { StoredValue } from "./metadata.js";
+import { Cursor, MoreNeeded } from "./serialize.js";
 
 export interface TensorRecord extends TensorInfo {
   /** From the start of the file's data. */
@@ -154,5 +147,24 @@ function checkPlacement({ tensors, dataStart, alignment }: GgufHeader, file: Fil
       throw damaged(file, `the tensors ${quote(previous.name)} and ${quote(name)} overlap`);
     }
     previous = tensor;
+  }
+}
+
+export const FIRST_READ = 2 ** 16;
+/** A header does not give its own length. Growing this fast finds the end of a large vocabulary in four reads. */
+const GROWTH = 6;
+const LARGEST_OVERSHOOT = 2 ** 25;
+
+export function nextHeaderRead(needed: number): number {
+  return Math.min(GROWTH * needed, needed + LARGEST_OVERSHOOT);
+}
+
+export async function readHeader(source: ByteSource, signal: AbortSignal | undefined): Promise<GgufHeader> {
+  let prefix = await readPrefix(source, FIRST_READ);
+  for (;;) {
+    throwIfAborted(signal);
+    const parsed = parseGgufHeader(prefix, source);
+    if (typeof parsed !== "number") return parsed;
+    prefix = await readPrefix(source, nextHeaderRead(parsed), prefix);
   }
 }

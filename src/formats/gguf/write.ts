@@ -2,21 +2,34 @@ import { checkOptions } from "../../base/checks.js";
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
 import { checkWritable, writeAtomically } from "../../base/host/file-writer.js";
+import { checkWritable, writeAllAtomically, writeAtomically } from "../../base/host/file-writer.js";
+import { checkOptions } from "../../base/options.js";
 import { isRecord } from "../../base/values.js";
 import { LAYOUTS } from "../../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
 import { checkGgufName, KINDS, kindOfFile, wrongKind } from "../destination.js";
+import type { Progress } from "../io/byte-source.js";
 import { CHUNK_BYTES, type TransferOptions } from "../io/byte-source.js";
 import { localPath } from "../locate.js";
 import { describe, quote } from "../messages.js";
 import { type LazyTensor, lazyTensorsOf, storedBytes } from "../tensors/lazy-tensor.js";
-import { ByteWriter } from "./byte-writer.js";
+import {
+  ALIGNMENT_KEY,
+  alignUp,
+  COUNT_KEY,
+  DEFAULT_ALIGNMENT,
+  INDEX_KEY,
+  isAlignment,
+  kindOf,
+  LIMITS,
+  MAGIC,
+  shardName,
+  TENSOR_COUNT_KEY,
+} from "./format.js";
 import { parseGgufHeader } from "./header.js";
-import { type GgufMetadataInput, storedValuesOf } from "./metadata.js";
-import { portabilityWarnings } from "./portability.js";
-import { COUNT_KEY } from "./split.js";
-import type { StoredValue } from "./stored-value.js";
-import { ALIGNMENT_KEY, alignUp, DEFAULT_ALIGNMENT, isAlignment, kindOf, LIMITS, MAGIC } from "./value-types.js";
+import type { GgufEntry, StoredValue } from "./metadata.js";
+import { type GgufMetadataInput, storedValuesOf, storeValue } from "./metadata.js";
+import { ByteWriter } from "./serialize.js";
 
 export interface GgufContents {
   /** Whole numbers become u32 (i32 in arrays) or wider, and others f32. `ggufValue` gives an exact type. */
@@ -188,4 +201,172 @@ export async function emit(
     }
     await pad();
   }
+}
+
+export interface GgufShardOptions extends GgufWriteOptions {
+  /** The most tensors in a shard. The default is 128, or no limit if `maxBytes` is given. */
+  readonly maxTensors?: number;
+  /** The largest size of a shard's file. A tensor or metadata that is larger by itself gets a shard of its own. */
+  readonly maxBytes?: number;
+}
+
+type ShardValues = (index: number, count: number) => Map<string, StoredValue>;
+
+const DEFAULT_MAX_TENSORS = 128;
+/** The count is stored as a u16. */
+const MOST_SHARDS = 65535;
+
+/**
+ * Writes a model as `PREFIX-00001-of-0000N.gguf` and so on, as llama.cpp splits one, and returns the paths.
+ * No shard gets its name until all are written. To merge them, open any one and write it with `writeGguf`.
+ * @example await writeGgufShards("model", { metadata: file.metadata, tensors: file }, { maxBytes: 2e9 });
+ */
+export function writeGgufShards(
+  prefix: string | URL,
+  contents: GgufContents,
+  options: GgufShardOptions = {},
+): Promise<string[]> {
+  return writeShards(prefix, contents, options);
+}
+
+/** @internal What the shards' paths start with. */
+export function stemOf(prefix: string | URL): string {
+  const stem = localPath(prefix).replace(/\.gguf$/, "");
+  if (!/[/\\]$/.test(stem)) return stem;
+  throw new GgmlError("ARGUMENT", `${stem} is a folder; add the start of the shards' names, as in ${stem}model`);
+}
+
+/** @internal `checkPaths` may refuse the shards' paths before any is written. */
+export async function writeShards(
+  prefix: string | URL,
+  contents: GgufContents,
+  options: GgufShardOptions,
+  checkPaths?: (paths: readonly string[]) => Promise<void>,
+): Promise<string[]> {
+  const stem = stemOf(prefix);
+  options = checkOptions(options, [...WRITE_OPTIONS, "maxTensors", "maxBytes"]);
+  const { values, tensors } = checkContents(contents, options);
+  const valuesOf: ShardValues = (index, count) =>
+    new Map([
+      ...(index === 0 ? values : []),
+      [INDEX_KEY, storeValue("u16", index)],
+      [TENSOR_COUNT_KEY, storeValue("i32", tensors.length)],
+      [COUNT_KEY, storeValue("u16", count)],
+    ]);
+  const groups = groupTensors(tensors, valuesOf, options);
+  if (groups.length > MOST_SHARDS) {
+    throw new GgmlError(
+      "ARGUMENT",
+      `${groups.length} shards are more than the ${MOST_SHARDS} allowed; make them larger`,
+    );
+  }
+
+  const plans = groups.map((group, index) => planFile(valuesOf(index, groups.length), group));
+  const paths = plans.map((_, index) => shardName(stem, index, plans.length));
+  await checkPaths?.(paths);
+  const total = plans.reduce((sum, { size }) => sum + size, 0);
+  let written = 0;
+  const onProgress = ({ file, loaded }: Progress): void =>
+    options.onProgress?.({ file, loaded: written + loaded, total });
+  await writeAllAtomically(paths, async (writer, index) => {
+    await emit(plans[index], writer.write, paths[index], { signal: options.signal, onProgress });
+    written += plans[index].size;
+  });
+  return paths;
+}
+
+function groupTensors(
+  tensors: readonly LazyTensor[],
+  valuesOf: ShardValues,
+  options: GgufShardOptions,
+): LazyTensor[][] {
+  const maxBytes = checkLimit("maxBytes", options.maxBytes) ?? Infinity;
+  const maxTensors =
+    checkLimit("maxTensors", options.maxTensors) ?? (options.maxBytes ? Infinity : DEFAULT_MAX_TENSORS);
+  const [first, later] = [0, 1].map((index) => planFile(valuesOf(index, 0), []));
+  const emptyShard = ({ header, alignment }: typeof first): ShardGroup => ({
+    tensors: [],
+    headerBytes: header.length,
+    dataBytes: 0,
+    alignment,
+  });
+  const shards = [emptyShard(first)];
+  for (const tensor of tensors) {
+    const last = shards[shards.length - 1];
+    if (last.tensors.length >= maxTensors || sizeWith(last, tensor) > maxBytes) shards.push(emptyShard(later));
+    const shard = shards[shards.length - 1];
+    shard.tensors.push(tensor);
+    shard.headerBytes += recordBytes(tensor);
+    shard.dataBytes += alignUp(storedBytes(tensor), shard.alignment);
+  }
+  return shards.map((shard) => shard.tensors);
+}
+
+interface ShardGroup {
+  readonly tensors: LazyTensor[];
+  readonly alignment: number;
+  headerBytes: number;
+  dataBytes: number;
+}
+
+function sizeWith({ headerBytes, dataBytes, alignment }: ShardGroup, tensor: LazyTensor): number {
+  return alignUp(headerBytes + recordBytes(tensor), alignment) + dataBytes + alignUp(storedBytes(tensor), alignment);
+}
+
+function checkLimit(name: string, limit: number | undefined): number | undefined {
+  if (limit === undefined || (Number.isSafeInteger(limit) && limit >= 1)) return limit;
+  throw new GgmlError("ARGUMENT", `${name} is a whole number from 1 up, but got ${describe(limit)}`);
+}
+
+const MOST_AXES = 4;
+const LONGEST_NAME = 63;
+const LONGEST_KEY = 65_535;
+
+type Fault = readonly [what: string, culprits: readonly string[]];
+
+const encoder = new TextEncoder();
+
+/** One message for each kind of thing that other readers may refuse, however many keys or tensors have it. */
+export function portabilityWarnings(values: ReadonlyMap<string, GgufEntry>, tensors: readonly TensorInfo[]): string[] {
+  const keys = (test: (entry: GgufEntry, key: string) => boolean): string[] =>
+    [...values].filter(([key, entry]) => test(entry, key)).map(([key]) => `key ${quote(key)}`);
+  const named = (test: (tensor: TensorInfo) => boolean): string[] =>
+    tensors.filter(test).map(({ name }) => `tensor ${quote(name)}`);
+  const faults: Fault[] = [
+    ["nested arrays", keys(({ type }) => type === "array[]")],
+    ["an alignment that is not a u32", keys(({ type }, key) => key === ALIGNMENT_KEY && type !== "u32")],
+    [
+      "an alignment that is no power of two",
+      keys(({ value }, key) => key === ALIGNMENT_KEY && !/^10*$/.test(Number(value).toString(2))),
+    ],
+    [`more than ${MOST_AXES} axes`, named(({ shape }) => shape.length > MOST_AXES)],
+    [`a name of over ${LONGEST_NAME} bytes`, named(({ name }) => encoder.encode(name).length > LONGEST_NAME)],
+    ["names that differ only after a NUL", named(isRepeatInC())],
+  ];
+  const breaches: Fault[] = [
+    ["an alignment that is no multiple of 8", keys(({ value }, key) => key === ALIGNMENT_KEY && Number(value) % 8 > 0)],
+    [
+      `a key that is not ASCII of up to ${LONGEST_KEY} bytes`,
+      keys((_, key) => key.length > LONGEST_KEY || /\P{ASCII}/u.test(key)),
+    ],
+  ];
+  return [
+    ...messagesFor("ggml and llama.cpp will refuse this file", faults),
+    ...messagesFor("this file breaks the GGUF specification", breaches),
+  ];
+}
+
+function messagesFor(outcome: string, faults: readonly Fault[]): string[] {
+  return faults
+    .filter(([, culprits]) => culprits.length > 0)
+    .map(([fault, [first, ...rest]]) => {
+      const others = rest.length > 0 ? ` and ${rest.length} more` : "";
+      return `${outcome}, because of ${fault}: ${first}${others}`;
+    });
+}
+
+/** C compares names only as far as their first NUL. */
+function isRepeatInC(): (tensor: TensorInfo) => boolean {
+  const seen = new Set<string>();
+  return ({ name }: TensorInfo): boolean => seen.size === seen.add(name.split("\0", 1)[0]).size;
 }

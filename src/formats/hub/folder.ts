@@ -4,10 +4,8 @@ import { type ByteSource, openLocalFile, type TransferOptions } from "../io/byte
 import { checkContainedName, type Folder } from "../io/folder.js";
 import { isOutOfReach } from "../io/http.js";
 import { addressText, type HubAddress, isCommit } from "./address.js";
-import { RepoCache } from "./cache.js";
-import { HubClient, type RemoteFile } from "./client.js";
-import { downloadBlob } from "./download.js";
-import { readHubSettings } from "./settings.js";
+import { downloadBlob, RepoCache } from "./cache.js";
+import { HubClient, type RemoteFile, readHubSettings } from "./client.js";
 
 /**
  * A folder on the hub, seen through the cache. All of its files come from one commit: the cached one if there is one,

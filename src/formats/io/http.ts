@@ -1,6 +1,7 @@
 import { abortError, GgmlError, messageOf, throwIfAborted } from "../../base/errors.js";
+import { yieldIfDue } from "../../base/host/event-loop.js";
 import { routeFor } from "../../base/host/proxy.js";
-import { BACK_OFF, isPassing, pause, waitAskedFor } from "./retry.js";
+import { CHUNK_BYTES, type TransferOptions } from "./byte-source.js";
 
 export const DEFAULT_STALL_SECONDS = 30;
 
@@ -131,4 +132,61 @@ export function statusError(label: string, { status, headers }: Reply, advice = 
   const again = `try again ${seconds === undefined ? "later" : `in ${seconds} s`}`;
   const reason = status === 429 ? `too many requests; ${again}${advice}` : `the server failed; ${again}`;
   return refusal("NETWORK", reason, { cause: new Error(`HTTP ${status}`) });
+}
+
+// Refusals that pass: a server that is busy or failing, or a rate limit.
+
+const PASSING: readonly number[] = [408, 429, 500, 502, 503, 504];
+
+/** The seconds before each further try, where the server asks for no longer. */
+export const BACK_OFF: readonly number[] = [0.25, 0.5, 1];
+
+export function isPassing(status: number): boolean {
+  return PASSING.includes(status);
+}
+
+/** The seconds that a server asks for, in `Retry-After` or, as the hub does, in a `RateLimit` that is used up. */
+export function waitAskedFor(headers: Headers): number | undefined {
+  const after = headers.get("retry-after") ?? "";
+  if (/^\d+$/.test(after)) return Number(after);
+  // A date is by the server's clock.
+  const until = Date.parse(after) - (Date.parse(headers.get("date") ?? "") || Date.now());
+  if (!Number.isNaN(until)) return Math.max(0, Math.ceil(until / 1000));
+  const resets = (headers.get("ratelimit") ?? "")
+    .split(",")
+    .filter((limit) => /;\s*r=0+\b/.test(limit))
+    .flatMap((limit) => /;\s*t=(\d+)/.exec(limit)?.[1] ?? []);
+  return resets.length > 0 ? Math.max(...resets.map(Number)) : undefined;
+}
+
+export async function pause(seconds: number, signal: AbortSignal | undefined): Promise<void> {
+  throwIfAborted(signal);
+  await new Promise<void>((resolve) => {
+    const end = (): void => {
+      clearTimeout(timer);
+      signal?.removeEventListener("abort", end);
+      resolve();
+    };
+    const timer = setTimeout(end, 1000 * seconds);
+    signal?.addEventListener("abort", end);
+  });
+  throwIfAborted(signal);
+}
+
+/** The whole body of a reply. */
+export async function collect(reply: Reply, file: string, { onProgress }: TransferOptions): Promise<Blob> {
+  const length = Number(reply.headers.get("content-length"));
+  const parts: Blob[] = [];
+  // A browser keeps Blobs in another process, or on disk, so each should be worth the trip.
+  const pending: Uint8Array<ArrayBuffer>[] = [];
+  let loaded = 0;
+  for await (const chunk of reply.body()) {
+    pending.push(chunk as Uint8Array<ArrayBuffer>);
+    loaded += chunk.length;
+    if (loaded >= (parts.length + 1) * CHUNK_BYTES) parts.push(new Blob(pending.splice(0)));
+    onProgress?.({ file, loaded, total: Math.max(length, loaded) });
+    // From a fast server, chunks are ready without a turn of the event loop.
+    await yieldIfDue();
+  }
+  return new Blob([...parts, ...pending]);
 }

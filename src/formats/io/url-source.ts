@@ -1,7 +1,6 @@
 import { GgmlError } from "../../base/errors.js";
 import { type ByteSource, sourceOfBlob, type TransferOptions } from "./byte-source.js";
-import { collect } from "./collect.js";
-import { contentRange, isOutOfReach, labelOfUrl, type Reply, request, statusError } from "./http.js";
+import { collect, contentRange, isOutOfReach, labelOfUrl, type Reply, request, statusError } from "./http.js";
 
 /** The first request brings this much, which is all of a small header. */
 const HEAD_BYTES = 2 ** 16;

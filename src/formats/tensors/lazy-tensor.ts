@@ -3,7 +3,6 @@ import { yieldIfDue } from "../../base/host/event-loop.js";
 import { bytesFor, type DType, elementCount, hasWholeBlocks, LAYOUTS, parseDType } from "../../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
 import { describe, quote, shapeText, withContext } from "../messages.js";
-import { type UnknownTensor, unknownTypeError } from "./unknown.js";
 
 /** Fills `target` from a range that is known to lie within a tensor. */
 export type RangeReader = (target: Uint8Array, byteOffset: number) => Promise<void>;
@@ -89,4 +88,22 @@ export function readerInUnits(
       await yieldIfDue();
     }
   };
+}
+
+/** A tensor of a type that ggml has retired, or that is newer than this library. It is listed, but cannot be read. */
+export interface UnknownTensor {
+  readonly name: string;
+  /** The type's number in the file. */
+  readonly typeId: number;
+  readonly shape: readonly number[];
+  /** Its place among all tensors of the file, known and unknown. */
+  readonly index: number;
+}
+
+export function unknownTypeError(action: string, { name, typeId }: UnknownTensor): GgmlError {
+  const reason = "which ggml has retired, or which is newer than this ggml-ts";
+  return new GgmlError(
+    "UNSUPPORTED",
+    `cannot ${action}: tensor ${quote(name)} has the type number ${typeId}, ${reason}`,
+  );
 }

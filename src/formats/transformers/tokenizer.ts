@@ -8,43 +8,21 @@ import { GgmlError } from "../../base/errors.js";
 import { isRecord, show } from "../../base/values.js";
 import { Config } from "./config.js";
 import { parseSentencePiece, type SentencePieceModel, TOKEN_TYPES } from "./sentencepiece.js";
-
-export type Json = Record<string, unknown>;
+import {
+  type AddedToken,
+  addedToken,
+  type Json,
+  objectIn,
+  parseDefinition,
+  type TokenizerDefinition,
+  trimEnd,
+} from "./tokenizer-json.js";
 
 export interface TokenizerFolder {
   has(name: string): Promise<boolean>;
   text(name: string): Promise<string>;
   json(name: string): Promise<unknown>;
   bytes(name: string): Promise<Uint8Array>;
-}
-
-export interface AddedToken {
-  readonly id: number;
-  readonly content: string;
-  readonly special: boolean;
-  /** It is looked for after normalisation. */
-  readonly normalized: boolean;
-  readonly lstrip: boolean;
-  readonly rstrip: boolean;
-  readonly single_word: boolean;
-}
-
-/** A tokenizer.json that has been checked, with each stage as a flat list of steps. */
-export interface TokenizerDefinition {
-  readonly type: "BPE" | "WordPiece" | "Unigram" | "WordLevel";
-  readonly model: Json;
-  /** The model's own tokens, without the added ones. */
-  readonly ids: ReadonlyMap<string, number>;
-  readonly merges: readonly (readonly [string, string])[];
-  readonly added: readonly AddedToken[];
-  readonly normalizers: readonly Json[];
-  readonly preTokenizers: readonly Json[];
-  readonly decoders: readonly Json[];
-  readonly opening: readonly number[];
-  readonly closing: readonly number[];
-  /** Special tokens in a text are ordinary text by default. */
-  readonly splitsSpecial: boolean;
-  readonly truncatesLeft: boolean;
 }
 
 export interface FolderTokenizer extends TokenizerDefinition {
@@ -283,129 +261,6 @@ function fromSentencePiece(source: SentencePieceModel, kind: ClassName | undefin
   };
 }
 
-/** Checks the content of a tokenizer.json. */
-export function parseDefinition(label: string, content: unknown): TokenizerDefinition {
-  const json = objectIn(label, content);
-  const fault = (reason: string): GgmlError => new GgmlError("FORMAT", `${label} cannot be used: ${reason}`);
-  const listOf = (key: string, list: unknown): unknown[] => {
-    if (Array.isArray(list ?? [])) return (list ?? []) as unknown[];
-    throw fault(`"${key}" must be a list, not ${show(list)}`);
-  };
-  const checkId = (id: unknown): number => {
-    if (Number.isSafeInteger(id) && (id as number) >= 0) return id as number;
-    throw fault(`a token's id is ${show(id)}, and not a whole number`);
-  };
-  const stepsOf = (stage: unknown, key: string): Json[] => {
-    if (stage === undefined || stage === null) return [];
-    const step = objectIn(`each of the ${key} in ${label}`, stage);
-    return step.type === "Sequence" ? listOf(key, step[key]).flatMap((each) => stepsOf(each, key)) : [step];
-  };
-
-  const model = objectIn(`"model" in ${label}`, json.model);
-  // Older files do not name the method.
-  const implied = Array.isArray(model.vocab) ? "Unigram" : model.merges ? "BPE" : "WordPiece";
-  const type = new Config(label, model).choice("type", ["BPE", "WordPiece", "Unigram", "WordLevel"], implied);
-  const ids = new Map<string, number>();
-  if (type === "Unigram") {
-    for (const [id, entry] of listOf("vocab", model.vocab).entries()) {
-      const isPair = Array.isArray(entry) && typeof entry[0] === "string" && typeof entry[1] === "number";
-      if (!isPair) throw fault(`token ${id} is ${show(entry)}, and not a text with a score`);
-      ids.set(entry[0], id);
-    }
-  } else {
-    const vocab = objectIn(`"vocab" in ${label}`, model.vocab);
-    for (const text in vocab) ids.set(text, checkId(vocab[text]));
-  }
-  if (ids.size === 0) throw fault("its vocabulary is empty");
-
-  const prefix = typeof model.continuing_subword_prefix === "string" ? model.continuing_subword_prefix : "";
-  // Older files write a merge as "a b", and newer ones as ["a", "b"].
-  const merges = listOf("merges", model.merges).map((merge) => {
-    const halves = typeof merge === "string" ? merge.split(" ") : merge;
-    if (!Array.isArray(halves) || halves.length !== 2) throw fault(`the merge ${show(merge)} is not a pair of tokens`);
-    const needed = [halves[0], halves[1], halves[0] + String(halves[1]).slice(prefix.length)];
-    const absent = needed.findIndex((text) => !ids.has(text));
-    if (absent < 0) return halves as [string, string];
-    throw fault(`the merge ${show(merge)} needs ${show(needed[absent])}, which is not in its vocabulary`);
-  });
-
-  let [opening, closing]: number[][] = [[], []];
-  for (const step of stepsOf(json.post_processor, "processors")) {
-    const config = new Config(`the post-processor in ${label}`, step);
-    const kind = config.choice("type", ["TemplateProcessing", "BertProcessing", "RobertaProcessing", "ByteLevel"]);
-    if (kind === "ByteLevel") continue;
-    let [before, after] = ["cls", "sep"].map((key) => listOf(key, step[key]).slice(1));
-    if (kind === "TemplateProcessing") {
-      const items = listOf("single", step.single).map((item) => new Config(config.label, item));
-      const texts = items.filter((item) => item.has("Sequence"));
-      if (texts.length !== 1) throw fault("its template must hold the text once");
-      const idsOf = (item: Config): number[] => {
-        const name = item.section("SpecialToken").text("id");
-        const tokens = config.section("special_tokens").section(name).tokens("ids");
-        if (tokens.length > 0) return tokens;
-        throw fault(`its template has no ids for ${show(name)}`);
-      };
-      const at = items.indexOf(texts[0]);
-      [before, after] = [items.slice(0, at).flatMap(idsOf), items.slice(at + 1).flatMap(idsOf)];
-    }
-    [opening, closing] = [[...before.map(checkId), ...opening], closing.concat(after.map(checkId))];
-  }
-
-  return {
-    type,
-    model,
-    ids,
-    merges,
-    added: listOf("added_tokens", json.added_tokens).map((entry) =>
-      addedToken(label, entry, checkId(objectIn(`an added token in ${label}`, entry).id)),
-    ),
-    normalizers: stepsOf(json.normalizer, "normalizers"),
-    preTokenizers: stepsOf(json.pre_tokenizer, "pretokenizers"),
-    decoders: stepsOf(json.decoder, "decoders"),
-    opening,
-    closing,
-    splitsSpecial: json.split_special_tokens === true,
-    truncatesLeft: isRecord(json.truncation) && json.truncation.direction === "Left",
-  };
-}
-
-/** The reverse of `parseDefinition`. */
-export function formatDefinition(definition: TokenizerDefinition): string {
-  const { opening, closing, splitsSpecial, truncatesLeft } = definition;
-  const ends = Object.entries({ opening, closing }).filter(([, ids]) => ids.length > 0);
-  const item = (id: string): Json[] =>
-    ends.some(([name]) => name === id) ? [{ SpecialToken: { id, type_id: 0 } }] : [];
-  const text = (id: string): Json => ({ Sequence: { id, type_id: 0 } });
-  const single = [...item("opening"), text("A"), ...item("closing")];
-  const special_tokens = Object.fromEntries(ends.map(([id, ids]) => [id, { id, ids, tokens: ids.map(String) }]));
-  const sequence = (key: string, steps: readonly Json[]): Json | null =>
-    steps.length > 0 ? { type: "Sequence", [key]: steps } : null;
-  return JSON.stringify({
-    version: "1.0",
-    truncation: truncatesLeft ? { direction: "Left", max_length: 2 ** 31, strategy: "LongestFirst", stride: 0 } : null,
-    split_special_tokens: splitsSpecial || undefined,
-    added_tokens: definition.added,
-    normalizer: sequence("normalizers", definition.normalizers),
-    pre_tokenizer: sequence("pretokenizers", definition.preTokenizers),
-    post_processor: { type: "TemplateProcessing", single, pair: [...single, text("B")], special_tokens },
-    decoder: sequence("decoders", definition.decoders),
-    model: { ...definition.model, type: definition.type },
-  });
-}
-
-function objectIn(label: string, value: unknown): Json {
-  if (isRecord(value)) return value;
-  throw new GgmlError("FORMAT", `${label} must be a JSON object, not ${show(value)}`);
-}
-
-function addedToken(label: string, entry: unknown, id: number, isSpecial = false): AddedToken {
-  const token = new Config(`an added token in ${label}`, typeof entry === "string" ? { content: entry } : entry);
-  const special = isSpecial || token.flag("special", false);
-  const [lstrip, rstrip, single_word] = ["lstrip", "rstrip", "single_word"].map((key) => token.flag(key, false));
-  const normalized = token.flag("normalized", !special);
-  return { id, content: token.text("content"), special, normalized, lstrip, rstrip, single_word };
-}
-
 /** added_tokens.json gives no flags: a token is normalised unless it turns out to be special. */
 type ListedToken = AddedToken & { readonly isBare?: boolean };
 
@@ -462,35 +317,26 @@ function joinAdded(
   return [...tokens.values()].map(({ isBare: _, ...token }) => ({ ...token, id: ids.get(token.content) ?? next++ }));
 }
 
-/** What a Metaspace step puts its mark before: every piece, the text's start, or nothing. */
-export function prependScheme(step: Json): "always" | "first" | "never" {
-  if (step.add_prefix_space === false) return "never";
-  return new Config("a Metaspace step", step).choice("prepend_scheme", ["always", "first", "never"], "always");
-}
-
-// Rust's white space is Unicode's. JavaScript's `trim` takes U+FEFF, and leaves U+0085.
-const SPACE = /\p{White_Space}/u;
-
-export function trimStart(text: string): string {
-  let start = 0;
-  while (start < text.length && SPACE.test(text[start])) start++;
-  return text.slice(start);
-}
-
-export function trimEnd(text: string): string {
-  let end = text.length;
-  while (end > 0 && SPACE.test(text[end - 1])) end--;
-  return text.slice(0, end);
-}
-
 function toBase64(bytes: Uint8Array): string {
   return btoa(Array.from(bytes, (byte) => String.fromCharCode(byte)).join(""));
 }
 
-/** The bytes of a Precompiled step's table. */
-export function charsmapOf({ precompiled_charsmap: encoded }: Json): Uint8Array {
-  const text = atob(String(encoded ?? ""));
-  const bytes = new Uint8Array(text.length);
-  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-  return bytes;
+/** A folder on the web cannot be listed, so we ask for the names that models use. */
+const ADDITIONAL = ["tool_use", "rag"];
+
+/**
+ * The chat templates that transformers saved as files, by name. If there are any, those in tokenizer_config.json do not count.
+ * @param read Gives a file's text, or undefined if there is no such file.
+ */
+export async function readTemplateFiles(
+  read: (name: string) => Promise<string | undefined>,
+): Promise<Map<string, string> | undefined> {
+  const main = await read("chat_template.jinja");
+  if (main === undefined) return undefined;
+  const templates = new Map([["default", main]]);
+  for (const name of ADDITIONAL) {
+    const text = await read(`additional_chat_templates/${name}.jinja`);
+    if (text !== undefined) templates.set(name, text);
+  }
+  return templates;
 }

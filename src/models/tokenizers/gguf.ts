@@ -8,6 +8,8 @@ import { show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
 import { speltEnds, TURN_ENDS } from "../../formats/transformers/end-tokens.js";
 import { parseDefinition, trimStart } from "../../formats/transformers/tokenizer.js";
+import { speltEnds, TURN_ENDS } from "../../formats/transformers/generation.js";
+import { parseDefinition, trimStart } from "../../formats/transformers/tokenizer-json.js";
 import type { GgufValue } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
 import { damaged, type Scheme, type TokenKind, TokenTable } from "./gguf-vocabulary.js";

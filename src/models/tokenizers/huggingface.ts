@@ -2,16 +2,15 @@
 
 import { show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
-import { speltEnds, TURN_ENDS } from "../../formats/transformers/end-tokens.js";
+import { speltEnds, TURN_ENDS } from "../../formats/transformers/generation.js";
+import { resolveTokenizer, VOCABULARY_FILES } from "../../formats/transformers/tokenizer.js";
 import {
   type AddedToken,
   type Json,
-  resolveTokenizer,
   type TokenizerDefinition,
   trimEnd,
   trimStart,
-  VOCABULARY_FILES,
-} from "../../formats/transformers/tokenizer.js";
+} from "../../formats/transformers/tokenizer-json.js";
 import type { ModelFolder } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
 import { byteTokens, longestPieces, wordCutter } from "./gguf.js";

@@ -3,7 +3,7 @@
 // uses JavaScript's white space, digits and final sigma, takes NFKC for a charsmap, and ignores how a split behaves.
 import { isRecord, show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
-import { charsmapOf, type Json, prependScheme, trimEnd, trimStart } from "../../formats/transformers/tokenizer.js";
+import { charsmapOf, type Json, prependScheme, trimEnd, trimStart } from "../../formats/transformers/tokenizer-json.js";
 import { GgmlError } from "../../index.js";
 import { GPT2_WORDS } from "./pre-tokenizers.js";
 import { byteLevelSpelling, charsmapNormalizer } from "./subwords.js";

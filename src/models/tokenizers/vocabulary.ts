@@ -3,6 +3,9 @@
 import { isRecord } from "../../base/values.js";
 import { readTemplateFiles } from "../../formats/transformers/chat-templates.js";
 import type { GgufValue, ModelFolder } from "../../gguf.js";
+import { isRecord } from "../../../base/values.js";
+import { readTemplateFiles } from "../../../formats/transformers/tokenizer.js";
+import type { GgufValue, ModelFolder } from "../../../gguf.js";
 
 export interface ChatFormat {
   /** The tokens that only a template may write, by their spelling. */

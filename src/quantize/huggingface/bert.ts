@@ -1,4 +1,4 @@
-import { ggufValue } from "../../formats/gguf/encode-value.js";
+import { ggufValue } from "../../formats/gguf/metadata.js";
 import { type Architecture, moduleRules, type TensorRule } from "./architecture.js";
 import type { Settings } from "./settings.js";
 

@@ -9,7 +9,7 @@ import { readJson } from "../../formats/io/text.js";
 import { type FileSource, localPath } from "../../formats/locate.js";
 import { describe, quote } from "../../formats/messages.js";
 import { openSafetensors } from "../../formats/safetensors/open.js";
-import { TensorTable } from "../../formats/tensors/table.js";
+import { TensorTable } from "../../formats/tensors/sources.js";
 import { defaultsAsGguf } from "../../formats/transformers/generation.js";
 import { pipelineKeys, readPipeline } from "../../formats/transformers/sentence-transformers.js";
 import {

@@ -1,5 +1,5 @@
 // Llama, and the two Qwens, which differ from it in their biases, their norms and the order of a head's rows.
-import { ggufValue } from "../../formats/gguf/encode-value.js";
+import { ggufValue } from "../../formats/gguf/metadata.js";
 import type { LazyTensor } from "../../formats/tensors/lazy-tensor.js";
 import { withPairsAdjacent } from "../../formats/transformers/rearrange.js";
 import { type Architecture, moduleRules, type TensorRule } from "./architecture.js";

@@ -1,5 +1,5 @@
 // llama.cpp has its pre-tokenizers built in, so a GGUF file holds only a name for the way that text is split.
-import type { Json } from "../../formats/transformers/tokenizer.js";
+import type { Json } from "../../formats/transformers/tokenizer-json.js";
 import { Settings } from "./settings.js";
 
 const CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";

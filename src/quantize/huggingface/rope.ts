@@ -1,8 +1,8 @@
-import { ggufValue } from "../../formats/gguf/encode-value.js";
-import { tensorsOf } from "../../formats/tensors/in-memory.js";
+import { ggufValue } from "../../formats/gguf/metadata.js";
 import { lazyTensorsOf } from "../../formats/tensors/lazy-tensor.js";
+import { tensorsOf } from "../../formats/tensors/sources.js";
 import type { Config } from "../../formats/transformers/config.js";
-import { readRopeScaling } from "../../formats/transformers/rope.js";
+import { readRopeScaling } from "../../formats/transformers/config.js";
 import type { Architecture, Keys } from "./architecture.js";
 import type { Settings } from "./settings.js";
 

@@ -2,9 +2,9 @@
 
 import { readText } from "../../formats/io/text.js";
 import { isExtent } from "../../formats/tensors/lazy-tensor.js";
-import { readTemplateFiles } from "../../formats/transformers/chat-templates.js";
-import { speltEnds } from "../../formats/transformers/end-tokens.js";
+import { speltEnds } from "../../formats/transformers/generation.js";
 import type { FolderTokenizer } from "../../formats/transformers/tokenizer.js";
+import { readTemplateFiles } from "../../formats/transformers/tokenizer.js";
 import type { Keys } from "./architecture.js";
 import type { ModelFiles } from "./model-files.js";
 import type { Settings } from "./settings.js";

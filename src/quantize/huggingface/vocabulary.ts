@@ -1,21 +1,18 @@
 // A model's tokenizer files, as GGUF's tokenizer.* keys.
 import { GgmlError } from "../../base/errors.js";
-import { ggufValue } from "../../formats/gguf/encode-value.js";
+import { ggufValue } from "../../formats/gguf/metadata.js";
 import type { ByteSource } from "../../formats/io/byte-source.js";
 import { readAndClose, readJson, readText } from "../../formats/io/text.js";
 import { describe, quote } from "../../formats/messages.js";
-import { TURN_ENDS } from "../../formats/transformers/end-tokens.js";
+import { TURN_ENDS } from "../../formats/transformers/generation.js";
 import { parseSentencePiece, TOKEN_TYPES } from "../../formats/transformers/sentencepiece.js";
 import {
-  charsmapOf,
   type FolderTokenizer,
-  formatDefinition,
-  type Json,
-  prependScheme,
   resolveTokenizer,
   type TokenizerFolder,
   VOCABULARY_FILES,
 } from "../../formats/transformers/tokenizer.js";
+import { charsmapOf, formatDefinition, type Json, prependScheme } from "../../formats/transformers/tokenizer-json.js";
 import { type Keys, withPrefix } from "./architecture.js";
 import type { ModelFiles, Warn } from "./model-files.js";
 import { preTokenizerName } from "./pre-tokenizers.js";

@@ -4,9 +4,8 @@ import { download, keep, recall } from "../../io/browser/downloads.js";
 import { type ByteSource, sourceOfBlob, type TransferOptions } from "../../io/byte-source.js";
 import { checkContainedName } from "../../io/folder.js";
 import { type Reply, statusError } from "../../io/http.js";
-import { addressText, type HubAddress, isCommit } from "../address.js";
+import { addressText, type HubAddress, isCommit, PUBLIC_HUB, routeTo, routeToListing } from "../address.js";
 import type * as node from "../folder.js";
-import { PUBLIC_HUB, routeTo, routeToListing } from "../routes.js";
 
 interface Listing {
   readonly commit: string;

@@ -4,8 +4,7 @@
  */
 import { throwIfAborted } from "../../../base/errors.js";
 import type { TransferOptions } from "../byte-source.js";
-import { collect } from "../collect.js";
-import { labelOfUrl, type Reply, request, statusError } from "../http.js";
+import { collect, labelOfUrl, type Reply, request, statusError } from "../http.js";
 
 const CACHE_NAME = "ggml-ts";
 const VERSION_HEADER = "x-ggml-version";

@@ -1,6 +1,5 @@
 import { sourceOfBlob, type TransferOptions } from "../byte-source.js";
-import { isOutOfReach, labelOfUrl, request } from "../http.js";
-import { isPassing } from "../retry.js";
+import { isOutOfReach, isPassing, labelOfUrl, request } from "../http.js";
 import type * as node from "../url-source.js";
 import { download, keep, recall, versionOf } from "./downloads.js";
 

@@ -99,3 +99,17 @@ export function isAlignment(value: unknown): value is number {
 export function alignUp(position: number, alignment: number): number {
   return position + ((alignment - (position % alignment)) % alignment);
 }
+
+/** llama.cpp's convention: each shard is a whole GGUF file with these keys, and the first has all other metadata. */
+export const INDEX_KEY = "split.no";
+export const COUNT_KEY = "split.count";
+export const TENSOR_COUNT_KEY = "split.tensors.count";
+export const SPLIT_KEYS: readonly string[] = [INDEX_KEY, COUNT_KEY, TENSOR_COUNT_KEY];
+
+export function digits(value: number): string {
+  return String(value).padStart(5, "0");
+}
+
+export function shardName(stem: string, index: number, count: number): string {
+  return `${stem}-${digits(index + 1)}-of-${digits(count)}.gguf`;
+}

@@ -1,12 +1,81 @@
+// What the run and chat commands share.
+
 import { createInterface } from "node:readline";
 import { STANDARD_INPUT } from "../base/host/pipes.js";
-import { type Device, GgmlError } from "../index.js";
-import type { Chat, ChatMessage } from "../models/index.js";
-import { type GeneratingFlags, generateOptions, printPieces, sessionOptions } from "./generating.js";
+import type { Device } from "../index.js";
+import { GgmlError } from "../index.js";
+import type {
+  Chat,
+  ChatMessage,
+  GenerateOptions,
+  Generation,
+  GenerationSummary,
+  SessionOptions,
+} from "../models/index.js";
+import type { ModelFlags } from "./load-model.js";
 import { loadWithProgress } from "./load-model.js";
-import { errorLine, stopFor } from "./terminal.js";
-import { claimInput, readLines, readTextFile } from "./text-file.js";
-import { counted } from "./value-text.js";
+import { counted, describeDevice } from "./output.js";
+import { errorLine, printable, stopFor } from "./terminal.js";
+import { claimInput, readLines, readPrompt, readTextFile } from "./text-file.js";
+
+export interface GeneratingFlags extends ModelFlags, Omit<GenerateOptions, "temperature" | "processLogits" | "signal"> {
+  readonly temp?: number;
+  readonly context?: number;
+  readonly cacheType?: SessionOptions["cacheType"];
+}
+
+export function sessionOptions({ context, cacheType }: GeneratingFlags): SessionOptions {
+  return { contextLength: context, cacheType };
+}
+
+export function generateOptions(flags: GeneratingFlags, signal: AbortSignal): GenerateOptions {
+  const { maxTokens, stop, repetitionPenalty, temp, topK, topP, minP, seed } = flags;
+  return { maxTokens, stop, repetitionPenalty, temperature: temp, topK, topP, minP, seed, signal };
+}
+
+/** Streams the text to standard output, and ends the line. */
+export async function printPieces(generation: Generation): Promise<void> {
+  try {
+    for await (const { text } of generation) process.stdout.write(shown(text));
+  } finally {
+    await new Promise((resolve) => process.stdout.write("\n", resolve));
+  }
+}
+
+/** A token is text from a file, and could steer a terminal. A pipe gets it exactly. */
+export function shown(text: string): string {
+  return process.stdout.isTTY ? text.replace(/[^\n\t]+/g, printable) : text;
+}
+
+export interface RunFlags extends GeneratingFlags {
+  readonly prompt?: string;
+  readonly file?: string;
+}
+
+/** Streams the prompt and its continuation to standard output, and then reports the speed on standard error. */
+export async function run(device: Device, source: string, flags: RunFlags, signal: AbortSignal): Promise<void> {
+  const text = await readPrompt(flags, signal);
+  // An editor ends the last line, where the model should go on with it. llama.cpp drops that end too.
+  const prompt = flags.prompt ?? text.replace(/\n$/, "");
+  const model = await loadWithProgress(device, source, flags, signal);
+  const session = model.createSession(sessionOptions(flags));
+  const generation = session.generate(prompt, generateOptions(flags, signal));
+  process.stdout.write(shown(prompt));
+  await printPieces(generation);
+  if (signal.aborted) return;
+  const { summary } = generation;
+  if (summary.reason === "context") console.error(`stopped: the context of ${session.contextLength} tokens is full`);
+  console.error(`${describeDevice(device.info)}\n${describeSpeed(summary)}`);
+}
+
+function describeSpeed({ prefill, decode }: GenerationSummary): string {
+  return Object.entries({ prefill, decode })
+    .map(([phase, { tokens, seconds }]) => {
+      const speed = tokens > 0 ? `, ${(tokens / seconds).toFixed(1)} tokens/s` : "";
+      return `${phase}: ${counted(tokens, "token")}${speed}`;
+    })
+    .join("\n");
+}
 
 export interface ChatFlags extends GeneratingFlags {
   readonly system?: string;

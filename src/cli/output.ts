@@ -1,5 +1,6 @@
 // Values from files as text: exact, and harmless in a terminal.
 import type { GgufValue } from "../gguf.js";
+import type { DeviceInfo } from "../index.js";
 
 /** Controls, and the marks that break a line or turn its direction. */
 // biome-ignore lint/suspicious/noControlCharactersInRegex: \p{Cc} needs the u flag, which slows a long search
@@ -39,4 +40,10 @@ export function counted(count: number, noun: string): string {
 /** Waits until standard output has taken the text, so that a slow reader holds the command back. */
 export function print(text: string): Promise<void> {
   return new Promise((resolve) => process.stdout.write(text, () => resolve()));
+}
+
+export function describeDevice({ backend, threads, fallbackReason, adapter }: DeviceInfo): string {
+  if (adapter)
+    return `backend: ${backend}, on ${escaped(adapter.name)}${adapter.isSoftware ? " (software, not a GPU)" : ""}`;
+  return `backend: ${backend}, ${counted(threads, "thread")}${fallbackReason ? ` (${fallbackReason})` : ""}`;
 }
