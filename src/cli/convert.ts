@@ -1,4 +1,4 @@
-import { checkDestinations, KINDS } from "../formats/destination.js";
+import { checkDestinations, FILE_KINDS } from "../formats/destination.js";
 import {
   type ConvertOptions,
   convertToGguf,
@@ -39,7 +39,7 @@ export async function quantize(
   signal: AbortSignal,
 ): Promise<void> {
   // The library allows this, but here a slip would cost the only copy at full precision.
-  await checkDestinations({ "the output": { path: output, kind: KINDS.gguf } }, { "the input": input });
+  await checkDestinations({ "the output": { path: output, kind: FILE_KINDS.gguf } }, { "the input": input });
   const bar = new ProgressBar();
   const report = await quantizeGguf(input, output, type as QuantizeType, {
     ...flags,

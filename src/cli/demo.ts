@@ -3,7 +3,7 @@ import { mkdtemp, readFile, rm, stat } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { gunzipSync } from "node:zlib";
-import { checkDestinations, KINDS } from "../formats/destination.js";
+import { checkDestinations, FILE_KINDS } from "../formats/destination.js";
 import { localPath } from "../formats/locate.js";
 import { convertTensors, openGguf, writeGguf } from "../gguf.js";
 import { crossEntropy, type Device, type Tensor, Weights } from "../index.js";
@@ -92,7 +92,7 @@ export async function demo(
   device: Device,
   { output, signal }: { output?: string; signal?: AbortSignal } = {},
 ): Promise<void> {
-  await checkDestinations({ "--output": { path: output, kind: KINDS.classifier } });
+  await checkDestinations({ "--output": { path: output, kind: FILE_KINDS.classifier } });
   const { backend, threads, fallbackReason } = device.info;
   console.log(`backend: ${backend}, ${threads} ${threads === 1 ? "thread" : "threads"}`);
   if (fallbackReason !== undefined) console.log(`native code is not available: ${fallbackReason}`);

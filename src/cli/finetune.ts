@@ -1,7 +1,7 @@
 import { existsSync } from "node:fs";
 import { rm } from "node:fs/promises";
 import { ProgressLine } from "../base/host/progress-line.js";
-import { checkDestinations, KINDS } from "../formats/destination.js";
+import { checkDestinations, FILE_KINDS } from "../formats/destination.js";
 import { localPath } from "../formats/locate.js";
 import { writeGguf } from "../gguf.js";
 import { type Device, GgmlError } from "../index.js";
@@ -40,7 +40,10 @@ export async function finetune(
   const checkpoint = localPath(flags.checkpoint ?? `${output}.checkpoint`);
   const { steps, epochs, rank, alpha, targets, validateEvery: every, seed } = flags;
   await checkDestinations(
-    { "--output": { path: output, kind: KINDS.adapter }, "--checkpoint": { path: checkpoint, kind: KINDS.checkpoint } },
+    {
+      "--output": { path: output, kind: FILE_KINDS.adapter },
+      "--checkpoint": { path: checkpoint, kind: FILE_KINDS.checkpoint },
+    },
     { "the model": source, "--file": flags.file, "--validation": flags.validation },
   );
   const data = await readData(flags.file, flags, signal);

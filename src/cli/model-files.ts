@@ -3,7 +3,7 @@
 import { stat } from "node:fs/promises";
 import { checkWritable } from "../base/host/file-writer.js";
 import { isStandardInput } from "../base/host/pipes.js";
-import { checkDestinations, identityOf, KINDS, kindOfGguf } from "../formats/destination.js";
+import { checkDestinations, FILE_KINDS, identityOf, kindOfGguf } from "../formats/destination.js";
 import { stemOf, writeShards } from "../formats/gguf/write.js";
 import { drainIfPipe, type FileSource, localPath, locateFile } from "../formats/locate.js";
 import {
@@ -81,7 +81,7 @@ export async function rewrite(
   const isInPlace = identity !== undefined && identity === (await identityOf(input));
   if (isInPlace) await checkWritable(localPath(output));
   // Once before any download, and again when the input's kind is known.
-  else await checkDestinations({ "the output": { path: output, kind: KINDS.gguf } }, { "the input": input });
+  else await checkDestinations({ "the output": { path: output, kind: FILE_KINDS.gguf } }, { "the input": input });
   await withGguf(input, signal, async (file) => {
     const metadata = (await change?.(file.metadata)) ?? file.metadata;
     if (!isInPlace) await checkDestinations({ "the output": { path: output, kind: kindOfGguf(metadata) } });
@@ -101,7 +101,7 @@ export async function split(input: string, prefix: string, flags: SplitFlags, si
   await checkWritable(`${stemOf(prefix)}-00001-of-00001.gguf`);
   await withGguf(input, signal, async (file) => {
     const checkPaths = (paths: readonly string[]): Promise<void> => {
-      const kind = paths.length > 1 ? KINDS.shard : kindOfGguf(file.metadata);
+      const kind = paths.length > 1 ? FILE_KINDS.shard : kindOfGguf(file.metadata);
       const shards = paths.map((path, index) => [`shard ${index + 1}`, { path, kind }]);
       return checkDestinations(Object.fromEntries(shards), { "the input": input });
     };

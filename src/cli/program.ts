@@ -13,10 +13,16 @@ import {
   type DeviceFlags,
   inputOnce,
   inputPath,
-  lowerCase,once, 
-  outputPath,positive, realNumber, repeated, 
+  lowerCase,
+  once,
+  outputPath,
+  positive,
+  realNumber,
+  repeated,
   threadsOption,
-  wholeNumber,withLanguageModel, withModel 
+  wholeNumber,
+  withLanguageModel,
+  withModel,
 } from "./flags.js";
 import type { ChatFlags, RunFlags } from "./generate.js";
 import type { SplitFlags } from "./model-files.js";
@@ -127,7 +133,6 @@ function addTestOpsCommand(program: Command): void {
 }
 
 // Declares the commands that run or fine-tune a language model.
-
 
 function jsonObject(text: string): object {
   try {

@@ -1,5 +1,5 @@
 import { writeAtomically } from "../base/host/file-writer.js";
-import { checkDestinations, KINDS, kindOfFile } from "../formats/destination.js";
+import { checkDestinations, FILE_KINDS, kindOfFile } from "../formats/destination.js";
 import { localPath } from "../formats/locate.js";
 import { openGguf, writeGguf } from "../gguf.js";
 import { type Device, GgmlError, type Variable, Weights } from "../index.js";
@@ -53,9 +53,9 @@ export async function train(device: Device, folder: string, flags: TrainFlags, s
   const recipe = RECIPES[flags.model];
   const { epochs = recipe.epochs, seed } = flags;
   await checkDestinations({
-    "--output": { path: flags.output, kind: KINDS.classifier },
-    "--plot": { path: flags.plot, kind: KINDS.svg },
-    "--checkpoint": { path: flags.checkpoint, kind: KINDS.checkpoint },
+    "--output": { path: flags.output, kind: FILE_KINDS.classifier },
+    "--plot": { path: flags.plot, kind: FILE_KINDS.svg },
+    "--checkpoint": { path: flags.checkpoint, kind: FILE_KINDS.checkpoint },
   });
   if (flags.checkpoint !== undefined) await checkSeed(flags.checkpoint, seed);
   const data = await readImageSets(folder);

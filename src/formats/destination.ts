@@ -9,9 +9,9 @@ import { type FileSource, localPath, pathIfLocal } from "./locate.js";
 import { printable } from "./messages.js";
 
 /** As a message names it. */
-export type FileKind = (typeof KINDS)[keyof typeof KINDS] | `a GGUF file of the type ${string}`;
+export type FileKind = (typeof FILE_KINDS)[keyof typeof FILE_KINDS] | `a GGUF file of the type ${string}`;
 
-export const KINDS = {
+export const FILE_KINDS = {
   model: "a model",
   classifier: "a trained classifier",
   adapter: "an adapter",
@@ -41,23 +41,23 @@ const HEAD_BYTES = 1024;
 /** What a GGUF file with this metadata is. */
 export function kindOfGguf(metadata: { get(key: string): unknown }): FileKind {
   const type = metadata.get("general.type") ?? "model";
-  if (Number(metadata.get(COUNT_KEY)) > 1) return KINDS.shard;
-  if (metadata.get("train.version") !== undefined) return KINDS.checkpoint;
-  if (type === "adapter" || metadata.get("adapter.type") !== undefined) return KINDS.adapter;
-  if (type === "imatrix") return KINDS.imatrix;
+  if (Number(metadata.get(COUNT_KEY)) > 1) return FILE_KINDS.shard;
+  if (metadata.get("train.version") !== undefined) return FILE_KINDS.checkpoint;
+  if (type === "adapter" || metadata.get("adapter.type") !== undefined) return FILE_KINDS.adapter;
+  if (type === "imatrix") return FILE_KINDS.imatrix;
   if (type !== "model") return `a GGUF file of the type ${printable(String(type))}`;
-  return CLASSIFIERS.includes(metadata.get("general.architecture")) ? KINDS.classifier : KINDS.model;
+  return CLASSIFIERS.includes(metadata.get("general.architecture")) ? FILE_KINDS.classifier : FILE_KINDS.model;
 }
 
 async function kindOfSource(source: ByteSource): Promise<FileKind> {
   const head = String.fromCharCode(...(await readPrefix(source, HEAD_BYTES)));
-  if (/^(\xef\xbb\xbf)?\s*(<[?!][^>]*>\s*)*<svg\b/.test(head)) return KINDS.svg;
-  if (!head.startsWith(MAGIC)) return KINDS.other;
+  if (/^(\xef\xbb\xbf)?\s*(<[?!][^>]*>\s*)*<svg\b/.test(head)) return FILE_KINDS.svg;
+  if (!head.startsWith(MAGIC)) return FILE_KINDS.other;
   try {
     const { values } = await readHeader(source, undefined);
     return kindOfGguf({ get: (key: string): unknown => values.get(key)?.value });
   } catch (error) {
-    if (error instanceof GgmlError && error.code !== "IO") return KINDS.gguf;
+    if (error instanceof GgmlError && error.code !== "IO") return FILE_KINDS.gguf;
     throw error;
   }
 }
@@ -72,10 +72,10 @@ export async function kindOfFile(path: string): Promise<FileKind | undefined> {
 
 function mayReplace(kind: FileKind, old: FileKind): boolean {
   if (kind === old) return true;
-  if (kind === KINDS.gguf) return old !== KINDS.svg && old !== KINDS.other && old !== KINDS.shard;
+  if (kind === FILE_KINDS.gguf) return old !== FILE_KINDS.svg && old !== FILE_KINDS.other && old !== FILE_KINDS.shard;
   // A model that was cut short is worth nothing, and a classifier is a model like any other.
-  if (old === KINDS.gguf) return kind === KINDS.model || kind === KINDS.shard;
-  return kind === KINDS.model && old === KINDS.classifier;
+  if (old === FILE_KINDS.gguf) return kind === FILE_KINDS.model || kind === FILE_KINDS.shard;
+  return kind === FILE_KINDS.model && old === FILE_KINDS.classifier;
 }
 
 export function wrongKind(path: string, kind: FileKind, old: FileKind): GgmlError {
@@ -87,7 +87,7 @@ export function wrongKind(path: string, kind: FileKind, old: FileKind): GgmlErro
 export function checkGgufName(path: string): void {
   const shards = Number(/-\d{5}-of-(\d{5})\.gguf$/.exec(path)?.[1]);
   const format = /\.(safetensors|json)$/i.exec(path)?.[1].toLowerCase();
-  const kind = shards > 1 ? KINDS.shard : format && `a ${format} file`;
+  const kind = shards > 1 ? FILE_KINDS.shard : format && `a ${format} file`;
   if (!kind) return;
   throw new GgmlError("ARGUMENT", `cannot write a whole GGUF file as ${path}: that names ${kind}; choose another name`);
 }
@@ -115,7 +115,7 @@ export async function checkDestinations(
       throw new GgmlError("ARGUMENT", `${other} and ${name} must name different files, but both name ${path}`);
     }
     taken.set(identity ?? realPath, name);
-    if (kind !== KINDS.svg && kind !== KINDS.shard) checkGgufName(path);
+    if (kind !== FILE_KINDS.svg && kind !== FILE_KINDS.shard) checkGgufName(path);
     // An `hf:` address would open the new file from then on.
     if (identity !== undefined && HUB_CACHE.test(realPath)) {
       throw new GgmlError(

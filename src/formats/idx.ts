@@ -3,7 +3,7 @@ import { GgmlError, messageOf } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import { type ByteSource, CHUNK_BYTES, readPrefix } from "./io/byte-source.js";
 import { drainIfPipe, type FileSource, locateFile } from "./locate.js";
-import { damaged, type FileFacts, SNIFF_BYTES, shapeText, truncated, wrongFormat } from "./messages.js";
+import { damaged, type FileInfo, SNIFF_BYTES, shapeText, truncated, wrongFormat } from "./messages.js";
 
 export interface IdxArray {
   /** Outermost first, such as `[60000, 28, 28]`. */
@@ -50,7 +50,7 @@ function parseHeader(label: string, head: Uint8Array): Header {
   return { type, shape, dataStart, end: dataStart + count * type.BYTES_PER_ELEMENT };
 }
 
-function checkSize(file: FileFacts, { shape, end }: Header): void {
+function checkSize(file: FileInfo, { shape, end }: Header): void {
   const what = `its shape, ${shapeText(shape)},`;
   if (file.size < end) throw truncated(file, what, end);
   if (file.size > end) throw damaged(file, `it goes on past the ${end} bytes that ${what} needs`);

@@ -10,7 +10,7 @@ import { type GgufFile, openGguf } from "./gguf/open.js";
 import { isHubAddress, parseHubAddress } from "./hub/address.js";
 import { type ByteSource, readPrefix, type TransferOptions } from "./io/byte-source.js";
 import { drainIfPipe, type FileSource, locateFile } from "./locate.js";
-import { damaged, type FileFacts, quote, SNIFF_BYTES, shapeText, truncated, wrongFormat } from "./messages.js";
+import { damaged, type FileInfo, quote, SNIFF_BYTES, shapeText, truncated, wrongFormat } from "./messages.js";
 
 export interface Imatrix {
   readonly label: string;
@@ -52,7 +52,7 @@ export async function readImatrix(source: FileSource, options: TransferOptions =
 }
 
 /** Each entry is two tensors: the sums of squares, [matrices, columns], and the tokens that each matrix met. */
-async function readGgufEntries(gguf: GgufFile, file: FileFacts, { signal }: TransferOptions): Promise<Entries> {
+async function readGgufEntries(gguf: GgufFile, file: FileInfo, { signal }: TransferOptions): Promise<Entries> {
   const byName = new Map(gguf.tensors.map((tensor) => [tensor.name, tensor]));
   const entries: Entries = new Map();
   for (const sums of gguf.tensors.filter(({ name }) => name.endsWith(SUMS))) {

@@ -1,7 +1,7 @@
 import { GgmlError } from "../base/errors.js";
 
 /** What a message needs to know of a file. */
-export interface FileFacts {
+export interface FileInfo {
   readonly label: string;
   readonly size: number;
 }
@@ -42,11 +42,11 @@ export function withContext<T>(context: string, action: () => T): T {
   }
 }
 
-export function damaged(file: FileFacts, fault: string): GgmlError {
+export function damaged(file: FileInfo, fault: string): GgmlError {
   return new GgmlError("FORMAT", `${file.label} is damaged: ${fault}`);
 }
 
-export function truncated(file: FileFacts, what: string, end: number): GgmlError {
+export function truncated(file: FileInfo, what: string, end: number): GgmlError {
   const fault = `it has ${file.size} bytes, but ${what} needs at least ${end}`;
   return new GgmlError("FORMAT", `${file.label} is truncated or damaged: ${fault}; download or copy it again`);
 }

@@ -1,7 +1,7 @@
 // What an architecture's file provides. Loading, caches, batching, sampling and training are done for it.
 
 import type { Config } from "../formats/transformers/config.js";
-import { readRopeScaling } from "../formats/transformers/rope.js";
+import { readRopeScaling } from "../formats/transformers/config.js";
 import type { AttentionOptions, Tensor } from "../index.js";
 import { type RopeOptions, tensor } from "../index.js";
 import type { Loaded, WeightTree } from "./weights/stored.js";

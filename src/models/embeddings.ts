@@ -1,7 +1,7 @@
 import { checkChoice, checkOptions } from "../base/checks.js";
 import { pause } from "../base/pause.js";
 import { show } from "../base/values.js";
-import { type Pipeline, pipelineInGguf, readPipeline } from "../formats/transformers/sentence-transformers.js";
+import { type EmbeddingPipeline, pipelineInGguf, readPipeline } from "../formats/transformers/sentence-transformers.js";
 import type { FileSource } from "../gguf.js";
 import { arange, type Device, GgmlError, l2Normalize, type Program, type Tensor, where } from "../index.js";
 import type { EmbeddingNetwork } from "./architecture.js";
@@ -146,7 +146,7 @@ export class EmbeddingModel {
 
 // What is done to a text before the network, and to its tokens' vectors after it.
 
-export interface Recipe extends Pipeline {
+export interface Recipe extends EmbeddingPipeline {
   /** How many of a text's first tokens the pooling leaves out. */
   readonly skipped: number;
   /** A model's own normalising comes before the cut to `dimensions`, and a caller's after it. */
@@ -174,13 +174,13 @@ export async function readRecipe(
 }
 
 /** Counts the token that opens every text, but not the one that closes it. */
-function prefixLength(pipeline: Pipeline, tokenizer: Tokenizer): number {
+function prefixLength(pipeline: EmbeddingPipeline, tokenizer: Tokenizer): number {
   const tokens = tokenizer.encode(preparedText(pipeline, ""));
   return tokens.length - (tokens.at(-1) === tokenizer.encode("").at(-1) ? 1 : 0);
 }
 
 /** What the tokenizer gets. */
-export function preparedText({ prefix, lowerCase }: Pipeline, text: string): string {
+export function preparedText({ prefix, lowerCase }: EmbeddingPipeline, text: string): string {
   // sentence-transformers lowers each letter on its own, where JavaScript gives a word's last sigma its final form.
   return lowerCase ? (prefix + text).replaceAll("Σ", "σ").toLowerCase() : prefix + text;
 }

@@ -68,7 +68,7 @@ export function convertTensors(
     checkTensorInfo({ ...tensor, dtype });
     const weights = dtype !== tensor.dtype && isQuantized(dtype) ? options.importance?.(info) : undefined;
     const importance = weights === undefined ? weights : forTensor(info.name, () => checkedImportance(weights, info));
-    return recode({ ...tensor, held: TensorTable.heldIn(source, tensor.name) }, dtype, transcoder, importance);
+    return recode({ ...tensor, borrow: TensorTable.borrowFrom(source, tensor.name) }, dtype, transcoder, importance);
   });
   return new TensorTable("the converted source", tensors);
 }

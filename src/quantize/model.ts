@@ -1,7 +1,7 @@
 import { checkFlag, checkOptions } from "../base/checks.js";
 import type { DType } from "../dtypes/layout.js";
 import type { TensorInfo } from "../dtypes/source.js";
-import { checkDestinations, KINDS, kindOfGguf } from "../formats/destination.js";
+import { checkDestinations, FILE_KINDS, kindOfGguf } from "../formats/destination.js";
 import type { GgufMetadata } from "../formats/gguf/metadata.js";
 import { ggufValue } from "../formats/gguf/metadata.js";
 import { openGguf } from "../formats/gguf/open.js";
@@ -66,7 +66,10 @@ export async function quantizeGguf(
   const pure = checkFlag("pure", options.pure ?? false);
   const mix = parseMix(type);
   const path = localPath(output);
-  await checkDestinations({ "the output": { path, kind: KINDS.gguf } }, { "the importance matrix": options.imatrix });
+  await checkDestinations(
+    { "the output": { path, kind: FILE_KINDS.gguf } },
+    { "the importance matrix": options.imatrix },
+  );
   // A fault in the small file costs no large download.
   const imatrix =
     options.imatrix === undefined ? undefined : await readImatrix(options.imatrix, { signal, onProgress });

@@ -8,7 +8,7 @@ import { bytesOf, encode } from "../dtypes/codec.js";
 import { bytesFor } from "../dtypes/layout.js";
 import { CHUNK_VALUES } from "../formats/tensors/lazy-tensor.js";
 import type { ChunkReader } from "../formats/tensors/recode.js";
-import { type Chunk, transcode } from "../formats/tensors/recode.js";
+import { type TranscodeChunk, transcode } from "../formats/tensors/recode.js";
 import { encodeWork } from "../kernels/encode/index.js";
 import type { EncodedType, Encoding } from "../kernels/encode/types.js";
 
@@ -78,13 +78,13 @@ function encodeInPlace(
 }
 
 export async function encodeOnKernels(
-  chunk: Chunk & Encoding,
+  chunk: TranscodeChunk & Encoding,
   read: ChunkReader,
   bytes: Uint8Array,
   threads: number,
   engine: Engine = fastestEngine(),
 ): Promise<void> {
-  if (read.held && encodeInPlace(engine, chunk, read.held(), bytes, threads)) return;
+  if (read.borrow && encodeInPlace(engine, chunk, read.borrow(), bytes, threads)) return;
   const workspace = new Workspace(engine, chunk, chunk.count, threads);
   try {
     await read(workspace.stored);

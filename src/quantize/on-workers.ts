@@ -3,8 +3,8 @@ import { whyOneThread } from "../base/host/cores.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
 import { MessageThread, unlessExiting } from "../base/host/message-thread.js";
 import { bytesFor } from "../dtypes/layout.js";
-import type { Chunk } from "../formats/tensors/recode.js";
-import { type ChunkReader, transcodeHere } from "../formats/tensors/recode.js";
+import type { TranscodeChunk } from "../formats/tensors/recode.js";
+import { type ChunkReader, transcodeInline } from "../formats/tensors/recode.js";
 import { createClaims, encodePiece, partsOf, type Request, type SharedChunk, tryPiece } from "./pieces.js";
 
 const IDLE_MILLISECONDS = 1000;
@@ -26,8 +26,8 @@ export class EncoderPool {
     this.#script = script;
   }
 
-  async encode(chunk: Chunk, read: ChunkReader, bytes: Uint8Array, threads: number): Promise<void> {
-    if (whyOneThread()) return transcodeHere(chunk, read, bytes);
+  async encode(chunk: TranscodeChunk, read: ChunkReader, bytes: Uint8Array, threads: number): Promise<void> {
+    if (whyOneThread()) return transcodeInline(chunk, read, bytes);
     const memory = this.#takeMemory(bytesFor(chunk.from, chunk.count) + bytes.length);
     const shared = { chunk, memory, claims: createClaims(chunk) };
     const parts = partsOf(shared);

@@ -1,11 +1,11 @@
 /** A chunk in shared memory, cut into pieces that threads claim as they come free. */
 import { bytesFor } from "../dtypes/layout.js";
-import { type Chunk, pieceLength, transcodePiece } from "../formats/tensors/recode.js";
+import { sliceLength, type TranscodeChunk, transcodeSlice } from "../formats/tensors/recode.js";
 
 const UNCLAIMED = 0;
 
 export interface SharedChunk {
-  readonly chunk: Chunk;
+  readonly chunk: TranscodeChunk;
   /** See `partsOf`. It is no typed array, since Deno visits each element of one that is sent to a worker. */
   readonly memory: SharedArrayBuffer;
   /** For each piece, the thread that has claimed it, counting from 1; negated if the encoder refused the piece. */
@@ -16,8 +16,8 @@ export interface Request extends SharedChunk {
   readonly thread: number;
 }
 
-export function createClaims(chunk: Chunk): Int32Array {
-  const pieces = Math.ceil(chunk.count / pieceLength(chunk));
+export function createClaims(chunk: TranscodeChunk): Int32Array {
+  const pieces = Math.ceil(chunk.count / sliceLength(chunk));
   return new Int32Array(new SharedArrayBuffer(pieces * Int32Array.BYTES_PER_ELEMENT));
 }
 
@@ -29,7 +29,7 @@ export function partsOf({ chunk, memory }: SharedChunk): { stored: Uint8Array; b
 
 export function encodePiece(shared: SharedChunk, piece: number): void {
   const { stored, bytes } = partsOf(shared);
-  transcodePiece(shared.chunk, stored, bytes, piece);
+  transcodeSlice(shared.chunk, stored, bytes, piece);
 }
 
 /** Encodes a piece, unless another thread has claimed it. */

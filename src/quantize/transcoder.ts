@@ -1,5 +1,5 @@
 import { defaultThreadCount } from "../base/host/cores.js";
-import { type Transcoder, transcodeHere } from "../formats/tensors/recode.js";
+import { type Transcoder, transcodeInline } from "../formats/tensors/recode.js";
 import { hasEncoderKernel } from "../kernels/encode/types.js";
 
 // Kept, since under a loader such as tsx each `import` takes longer than encoding a chunk.
@@ -16,7 +16,7 @@ export function fastestTranscoder(requestedThreads: number | undefined): Transco
       return onKernels.encodeOnKernels(chunk, read, bytes, threads);
     }
     // Decoding is too quick to gain from the copies that sharing takes.
-    if (threads === 1 || chunk.to === "f32") return transcodeHere(chunk, read, bytes);
+    if (threads === 1 || chunk.to === "f32") return transcodeInline(chunk, read, bytes);
     onWorkers ??= await import("./on-workers.js");
     return onWorkers.encoderPool.encode(chunk, read, bytes, threads);
   };

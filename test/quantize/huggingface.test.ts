@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { type ConvertOptions, convertToGguf, openGguf, openSafetensors } from "ggml-ts/gguf";
 import { describe, expect, onTestFinished, test } from "vitest";
-import { transposed, withPairsAdjacent } from "../../src/formats/transformers/rearrange.js";
+import { interleaveRopeHalves, transposed } from "../../src/formats/transformers/rearrange.js";
 import { command } from "../cli/support.js";
 import { expectError, fixture, scratchFolder, valuesIn } from "../formats/support.js";
 
@@ -79,7 +79,7 @@ describe("tensors", () => {
 
   test.for([
     ["transposed", transposed, [0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15]],
-    ["reordered", (tensor) => withPairsAdjacent(tensor, 4), [0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15]],
+    ["reordered", (tensor) => interleaveRopeHalves(tensor, 4), [0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15]],
   ] satisfies [string, typeof transposed, number[]][])("any range of a %s tensor reads", async ([, arrange, order]) => {
     const stored = new Uint8Array(Uint16Array.from(order.keys()).buffer);
     const expected = new Uint8Array(Uint16Array.from(order).buffer);

@@ -1,6 +1,6 @@
 // gguf.h: reading keys and values.
 import { GgmlError } from "../../base/errors.js";
-import { type GgufType, kindOf, VALUE_KINDS, type ValueKind } from "../../formats/gguf/format.js";
+import { type GgufType, VALUE_KINDS, type ValueKind, valueKindOf } from "../../formats/gguf/format.js";
 import { quote } from "../../formats/messages.js";
 import { itemAt } from "../core/arguments.js";
 import { checkGguf, checkString, type GgufContext, type KeyEntry } from "./state.js";
@@ -42,7 +42,7 @@ function entryAt(caller: string, ctx: GgufContext, id: number): KeyEntry {
 }
 
 function isArray({ value }: KeyEntry): boolean {
-  return kindOf(value.type) === "array";
+  return valueKindOf(value.type) === "array";
 }
 
 /** For a single value, its own kind. */
@@ -96,7 +96,7 @@ export function gguf_get_key(ctx: GgufContext, key_id: number): string {
 }
 
 export function gguf_get_kv_type(ctx: GgufContext, key_id: number): number {
-  return VALUE_KINDS.indexOf(kindOf(entryAt("gguf_get_kv_type", ctx, key_id).value.type));
+  return VALUE_KINDS.indexOf(valueKindOf(entryAt("gguf_get_kv_type", ctx, key_id).value.type));
 }
 
 export function gguf_get_arr_type(ctx: GgufContext, key_id: number): number {

@@ -2,11 +2,11 @@
 import { GgmlError } from "../../base/errors.js";
 import type { SyncSource } from "../../base/host/sync-files.js";
 import { LAYOUTS } from "../../dtypes/layout.js";
-import { FIRST_READ, type GgufHeader, nextHeaderRead, parseGgufHeader } from "../../formats/gguf/header.js";
+import { FIRST_HEADER_READ, type GgufHeader, nextHeaderRead, parseGgufHeader } from "../../formats/gguf/header.js";
 import { swapBlocks } from "../../formats/gguf/open.js";
-import { planFile } from "../../formats/gguf/write.js";
+import { layoutFile } from "../../formats/gguf/write.js";
 import { CHUNK_BYTES } from "../../formats/io/byte-source.js";
-import { damaged, type FileFacts, quote, truncated } from "../../formats/messages.js";
+import { damaged, type FileInfo, quote, truncated } from "../../formats/messages.js";
 import { unknownTypeError } from "../../formats/tensors/lazy-tensor.js";
 import { GGML_MAX_DIMS } from "../constants.js";
 import { denseTensor, GgmlContext } from "../context.js";
@@ -35,7 +35,7 @@ function readInto(source: SyncSource, target: Uint8Array, position: number): num
 }
 
 /** For a file that was written with `only_meta`, which ends where its data would start. */
-function parseIgnoringData(prefix: Uint8Array, { label }: FileFacts): GgufHeader | undefined {
+function parseIgnoringData(prefix: Uint8Array, { label }: FileInfo): GgufHeader | undefined {
   try {
     const parsed = parseGgufHeader(prefix, { label, size: Number.MAX_SAFE_INTEGER });
     return typeof parsed === "number" ? undefined : parsed;
@@ -46,7 +46,7 @@ function parseIgnoringData(prefix: Uint8Array, { label }: FileFacts): GgufHeader
 
 function readHeader(source: SyncSource, needsData: boolean): GgufHeader {
   let prefix = new Uint8Array(0);
-  for (let wanted = FIRST_READ; ; ) {
+  for (let wanted = FIRST_HEADER_READ; ; ) {
     const grown = new Uint8Array(Math.min(wanted, source.size));
     grown.set(prefix);
     prefix = grown.subarray(0, prefix.length + readInto(source, grown.subarray(prefix.length), prefix.length));
@@ -58,12 +58,12 @@ function readHeader(source: SyncSource, needsData: boolean): GgufHeader {
   }
 }
 
-function contextOf({ version, dataStart, values, tensors, unknownTensors }: GgufHeader, file: FileFacts): GgufContext {
+function contextOf({ version, dataStart, values, tensors, unknownTensors }: GgufHeader, file: FileInfo): GgufContext {
   if (unknownTensors.length > 0) throw unknownTypeError(`open ${file.label}`, unknownTensors[0]);
   const gguf = new GgufContext();
   gguf.version = version;
   // C counts the header's padding only where data follows it.
-  gguf.dataOffset = tensors.length > 0 ? dataStart : planFile(values, []).header.length;
+  gguf.dataOffset = tensors.length > 0 ? dataStart : layoutFile(values, []).header.length;
   gguf.keys = Array.from(values, ([key, value]) => ({ key, value }));
   for (const { offset, ...info } of tensors) {
     if (gguf.tensorIds.has(info.name)) throw damaged(file, `it has a duplicate tensor, ${quote(info.name)}`);

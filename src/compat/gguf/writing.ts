@@ -3,7 +3,7 @@ import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { appendSync, type SyncFiller, writeAtomicallySync } from "../../base/host/sync-files.js";
 import { alignUp } from "../../formats/gguf/format.js";
-import { planFile } from "../../formats/gguf/write.js";
+import { layoutFile } from "../../formats/gguf/write.js";
 import { CHUNK_BYTES } from "../../formats/io/byte-source.js";
 import { localPath } from "../../formats/locate.js";
 import { quote } from "../../formats/messages.js";
@@ -18,7 +18,7 @@ function metaOf(caller: string, ctx: GgufContext): Uint8Array {
   const { keys, tensors } = checkGguf(caller, ctx);
   const values = new Map(keys.map(({ key, value }) => [key, value]));
   const infos = tensors.map(({ info }) => info);
-  const { header, alignment } = planFile(values, infos);
+  const { header, alignment } = layoutFile(values, infos);
   const padded = new Uint8Array(alignUp(header.length, alignment));
   padded.set(header);
   return padded;

@@ -73,7 +73,7 @@ export function isFixed(kind: ValueKind): kind is FixedKind {
   return kind !== "string" && kind !== "array";
 }
 
-export function kindOf(type: GgufType): ValueKind {
+export function valueKindOf(type: GgufType): ValueKind {
   return type.endsWith("[]") ? "array" : (type as ValueKind);
 }
 

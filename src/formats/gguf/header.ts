@@ -5,7 +5,7 @@ import { type ByteSource, readPrefix } from "../io/byte-source.js";
 import {
   damaged,
   describe,
-  type FileFacts,
+  type FileInfo,
   quote,
   SNIFF_BYTES,
   shapeText,
@@ -49,7 +49,7 @@ const LEAST_TENSOR_BYTES = 24;
  * Returns a number instead if it needs at least that many bytes. Values are decoded only once it is whole,
  * so such a try is cheap.
  */
-export function parseGgufHeader(prefix: Uint8Array, file: FileFacts): GgufHeader | number {
+export function parseGgufHeader(prefix: Uint8Array, file: FileInfo): GgufHeader | number {
   if (String.fromCharCode(...prefix.subarray(0, MAGIC.length)) !== MAGIC) {
     const wanted = Math.min(file.size, SNIFF_BYTES);
     if (prefix.length < wanted) return wanted;
@@ -63,7 +63,7 @@ export function parseGgufHeader(prefix: Uint8Array, file: FileFacts): GgufHeader
   }
 }
 
-function parse(prefix: Uint8Array, file: FileFacts): GgufHeader {
+function parse(prefix: Uint8Array, file: FileInfo): GgufHeader {
   // The version is small, so its first two bytes are zero only in a big-endian file.
   const bigEndian = prefix[4] === 0 && prefix[5] === 0;
   const bytes = bigEndian ? new Uint8Array(prefix) : prefix;
@@ -97,7 +97,7 @@ function parse(prefix: Uint8Array, file: FileFacts): GgufHeader {
   return header;
 }
 
-function scanKeys(cursor: Cursor, count: number, file: FileFacts): Map<string, ValueSpan> {
+function scanKeys(cursor: Cursor, count: number, file: FileInfo): Map<string, ValueSpan> {
   const spans = new Map<string, ValueSpan>();
   while (spans.size < count) {
     cursor.context = "the name of a key";
@@ -113,7 +113,7 @@ function scanKeys(cursor: Cursor, count: number, file: FileFacts): Map<string, V
   return spans;
 }
 
-function readTensorRecord(cursor: Cursor, file: FileFacts, index: number): TensorRecord | UnknownTensor {
+function readTensorRecord(cursor: Cursor, file: FileInfo, index: number): TensorRecord | UnknownTensor {
   cursor.context = "the name of a tensor";
   const name = cursor.string();
   const tensor = `tensor ${quote(name)}`;
@@ -134,7 +134,7 @@ function readTensorRecord(cursor: Cursor, file: FileFacts, index: number): Tenso
 }
 
 /** Gaps, any order and a missing final padding are all harmless, though ggml refuses them. */
-function checkPlacement({ tensors, dataStart, alignment }: GgufHeader, file: FileFacts): void {
+function checkPlacement({ tensors, dataStart, alignment }: GgufHeader, file: FileInfo): void {
   let previous: TensorRecord | undefined;
   for (const tensor of tensors.filter((each) => storedBytes(each) > 0).sort((a, b) => a.offset - b.offset)) {
     const { name, offset } = tensor;
@@ -150,7 +150,7 @@ function checkPlacement({ tensors, dataStart, alignment }: GgufHeader, file: Fil
   }
 }
 
-export const FIRST_READ = 2 ** 16;
+export const FIRST_HEADER_READ = 2 ** 16;
 /** A header does not give its own length. Growing this fast finds the end of a large vocabulary in four reads. */
 const GROWTH = 6;
 const LARGEST_OVERSHOOT = 2 ** 25;
@@ -160,7 +160,7 @@ export function nextHeaderRead(needed: number): number {
 }
 
 export async function readHeader(source: ByteSource, signal: AbortSignal | undefined): Promise<GgufHeader> {
-  let prefix = await readPrefix(source, FIRST_READ);
+  let prefix = await readPrefix(source, FIRST_HEADER_READ);
   for (;;) {
     throwIfAborted(signal);
     const parsed = parseGgufHeader(prefix, source);

@@ -2,7 +2,7 @@ import { GgmlError } from "../../base/errors.js";
 import { isRecord } from "../../base/values.js";
 import { describe, withContext } from "../messages.js";
 import type { GgufType, GgufValue, ValueKind } from "./format.js";
-import { FIXED_FORMATS, isFixed, kindOf, LIMITS, VALUE_KINDS } from "./format.js";
+import { FIXED_FORMATS, isFixed, LIMITS, VALUE_KINDS, valueKindOf } from "./format.js";
 import { ByteWriter, Cursor } from "./serialize.js";
 
 /** A metadata value with its exact type. It comes from `ggufValue` or `metadata.entry`. */
@@ -110,7 +110,7 @@ function kindOfTypedArray(list: ArrayLike<unknown>): ValueKind | undefined {
 function fits(kind: ValueKind, value: unknown): boolean {
   if (kind === "string") return typeof value === "string";
   if (kind === "bool") return typeof value === "boolean";
-  if (kind === "array") return isList(value) || (value instanceof StoredValue && kindOf(value.type) === "array");
+  if (kind === "array") return isList(value) || (value instanceof StoredValue && valueKindOf(value.type) === "array");
   if (kind === "f64") return typeof value === "number";
   if (kind === "f32") {
     if (typeof value !== "number") return false;
@@ -130,7 +130,7 @@ function indexOfMisfit(kind: ValueKind, items: ArrayLike<unknown>): number {
 
 /** Whether `value` can be stored as `type`. Inner arrays are judged as they are written. */
 export function fitsType(type: GgufType, value: unknown): boolean {
-  if (kindOf(type) !== "array") return fits(kindOf(type), value);
+  if (valueKindOf(type) !== "array") return fits(valueKindOf(type), value);
   return isList(value) && indexOfMisfit(itemKindOf(type), value) < 0;
 }
 
@@ -152,7 +152,7 @@ export function inferType(value: unknown): GgufType {
 }
 
 function writeValue(writer: ByteWriter, type: GgufType, value: unknown, depth: number): void {
-  const kind = kindOf(type);
+  const kind = valueKindOf(type);
   if (kind === "string") writer.string(value as string);
   else if (isFixed(kind)) writer.fixed(kind, value as number);
   else writeArray(writer, itemKindOf(type), value as ArrayLike<unknown>, depth + 1);
@@ -186,7 +186,7 @@ export function storeValue(type: GgufType, value: unknown): StoredValue {
   }
   const writer = new ByteWriter();
   writeValue(writer, type, value, 0);
-  return new StoredValue(kindOf(type), writer.finish());
+  return new StoredValue(valueKindOf(type), writer.finish());
 }
 
 /**

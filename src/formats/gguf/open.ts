@@ -1,6 +1,5 @@
 import { checkOptions } from "../../base/checks.js";
-import { GgmlError, } from "../../base/errors.js";
-import { checkOptions } from "../../base/options.js";
+import { GgmlError } from "../../base/errors.js";
 import { BLOCK_FORMATS } from "../../dtypes/blocks/table.js";
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import { type ByteSource, closingOnFailure, type TransferOptions } from "../io/byte-source.js";
@@ -9,7 +8,7 @@ import type { FileLocation } from "../locate.js";
 import { type FileSource, locateFile } from "../locate.js";
 import { damaged, describe } from "../messages.js";
 import type { LazyTensor, UnknownTensor } from "../tensors/lazy-tensor.js";
-import { forTensor, readerInUnits } from "../tensors/lazy-tensor.js";
+import { blockwiseReader, forTensor } from "../tensors/lazy-tensor.js";
 import { OpenTensorFile, type TensorFile } from "../tensors/sources.js";
 import { COUNT_KEY, digits, INDEX_KEY, SPLIT_KEYS, shardName, TENSOR_COUNT_KEY } from "./format.js";
 import { type GgufHeader, readHeader } from "./header.js";
@@ -136,5 +135,5 @@ export function fromBigEndian(tensor: LazyTensor): LazyTensor {
     await tensor.readRange(bytes, bytesFor(dtype, firstValue));
     forTensor(name, () => swapBlocks(dtype, bytes));
   }
-  return { ...tensor, readRange: readerInUnits(dtype, LAYOUTS[dtype].blockLength, produce) };
+  return { ...tensor, readRange: blockwiseReader(dtype, LAYOUTS[dtype].blockLength, produce) };
 }

@@ -1,6 +1,6 @@
 import { GgmlError } from "../../base/errors.js";
 import { dataViewOf } from "../../dtypes/codec.js";
-import { damaged, type FileFacts, truncated } from "../messages.js";
+import { damaged, type FileInfo, truncated } from "../messages.js";
 import {
   FIXED_FORMATS,
   type FixedKind,
@@ -37,11 +37,11 @@ export class Cursor {
   context = "the header";
   readonly #bytes: Uint8Array;
   readonly #view: DataView;
-  readonly #file: FileFacts;
+  readonly #file: FileInfo;
   readonly #swap: boolean;
   #arrayItems = 0;
 
-  constructor(bytes: Uint8Array, position: number, file: FileFacts, swap = false) {
+  constructor(bytes: Uint8Array, position: number, file: FileInfo, swap = false) {
     this.position = position;
     this.#bytes = bytes;
     this.#view = dataViewOf(bytes);

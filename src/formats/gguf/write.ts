@@ -1,13 +1,11 @@
 import { checkOptions } from "../../base/checks.js";
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
-import { checkWritable, writeAtomically } from "../../base/host/file-writer.js";
 import { checkWritable, writeAllAtomically, writeAtomically } from "../../base/host/file-writer.js";
-import { checkOptions } from "../../base/options.js";
 import { isRecord } from "../../base/values.js";
 import { LAYOUTS } from "../../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
-import { checkGgufName, KINDS, kindOfFile, wrongKind } from "../destination.js";
+import { checkGgufName, FILE_KINDS, kindOfFile, wrongKind } from "../destination.js";
 import type { Progress } from "../io/byte-source.js";
 import { CHUNK_BYTES, type TransferOptions } from "../io/byte-source.js";
 import { localPath } from "../locate.js";
@@ -20,11 +18,11 @@ import {
   DEFAULT_ALIGNMENT,
   INDEX_KEY,
   isAlignment,
-  kindOf,
   LIMITS,
   MAGIC,
   shardName,
   TENSOR_COUNT_KEY,
+  valueKindOf,
 } from "./format.js";
 import { parseGgufHeader } from "./header.js";
 import type { GgufEntry, StoredValue } from "./metadata.js";
@@ -68,7 +66,7 @@ export async function writeGguf(
   const { values, tensors } = checkContents(contents, options);
   if (!values.has(COUNT_KEY)) checkGgufName(file);
   if (values.has("adapter.type")) await checkAdapterPath(file);
-  const plan = planFile(values, tensors);
+  const plan = layoutFile(values, tensors);
   await writeAtomically(file, (writer) => emit(plan, writer.write, file, options));
 }
 
@@ -76,7 +74,7 @@ export async function writeGguf(
 async function checkAdapterPath(path: string): Promise<void> {
   await checkWritable(path);
   const old = await kindOfFile(path);
-  if (old === KINDS.model || old === KINDS.shard) throw wrongKind(path, KINDS.adapter, old);
+  if (old === FILE_KINDS.model || old === FILE_KINDS.shard) throw wrongKind(path, FILE_KINDS.adapter, old);
 }
 
 /** The file that `writeGguf` would write, in memory. */
@@ -86,7 +84,7 @@ export async function ggufBytes(
 ): Promise<Uint8Array<ArrayBuffer>> {
   options = checkOptions(options, WRITE_OPTIONS);
   const { values, tensors } = checkContents(contents, options);
-  const plan = planFile(values, tensors);
+  const plan = layoutFile(values, tensors);
   let bytes: Uint8Array<ArrayBuffer>;
   try {
     bytes = new Uint8Array(plan.size);
@@ -117,7 +115,7 @@ export function checkContents(
   return { values, tensors };
 }
 
-export function planFile<Tensor extends TensorInfo>(
+export function layoutFile<Tensor extends TensorInfo>(
   values: ReadonlyMap<string, StoredValue>,
   tensors: readonly Tensor[],
 ): Plan<Tensor> {
@@ -134,7 +132,7 @@ export function planFile<Tensor extends TensorInfo>(
   writer.fixed("u64", values.size);
   for (const [key, { type, bytes }] of values) {
     writer.string(key);
-    writer.kind(kindOf(type));
+    writer.kind(valueKindOf(type));
     writer.bytes(bytes);
   }
   let dataBytes = 0;
@@ -261,7 +259,7 @@ export async function writeShards(
     );
   }
 
-  const plans = groups.map((group, index) => planFile(valuesOf(index, groups.length), group));
+  const plans = groups.map((group, index) => layoutFile(valuesOf(index, groups.length), group));
   const paths = plans.map((_, index) => shardName(stem, index, plans.length));
   await checkPaths?.(paths);
   const total = plans.reduce((sum, { size }) => sum + size, 0);
@@ -283,7 +281,7 @@ function groupTensors(
   const maxBytes = checkLimit("maxBytes", options.maxBytes) ?? Infinity;
   const maxTensors =
     checkLimit("maxTensors", options.maxTensors) ?? (options.maxBytes ? Infinity : DEFAULT_MAX_TENSORS);
-  const [first, later] = [0, 1].map((index) => planFile(valuesOf(index, 0), []));
+  const [first, later] = [0, 1].map((index) => layoutFile(valuesOf(index, 0), []));
   const emptyShard = ({ header, alignment }: typeof first): ShardGroup => ({
     tensors: [],
     headerBytes: header.length,

@@ -1,5 +1,5 @@
 import { GgmlError, messageOf } from "../../base/errors.js";
-import { damaged, type FileFacts, printable, wrongFormat } from "../messages.js";
+import { damaged, type FileInfo, printable, wrongFormat } from "../messages.js";
 import { type ByteSource, readPrefix } from "./byte-source.js";
 
 /** Well within the longest string that an engine can hold. */
@@ -15,7 +15,7 @@ export async function readAndClose(source: ByteSource): Promise<Uint8Array> {
   }
 }
 
-export function decodeText(bytes: Uint8Array, file: FileFacts, encoding: string = "utf-8"): string {
+export function decodeText(bytes: Uint8Array, file: FileInfo, encoding: string = "utf-8"): string {
   try {
     return new TextDecoder(encoding, { fatal: true }).decode(bytes);
   } catch {
@@ -23,7 +23,7 @@ export function decodeText(bytes: Uint8Array, file: FileFacts, encoding: string 
   }
 }
 
-export function parseJson(text: string, file: FileFacts, revive?: (key: string, value: unknown) => unknown): unknown {
+export function parseJson(text: string, file: FileInfo, revive?: (key: string, value: unknown) => unknown): unknown {
   try {
     return JSON.parse(text, revive);
   } catch (error) {
@@ -56,7 +56,7 @@ export async function readJson(source: ByteSource): Promise<unknown> {
 }
 
 /** Python's json module writes and reads NaN and Infinity, and some real configs have them. */
-function parsePythonJson(text: string, file: FileFacts): unknown {
+function parsePythonJson(text: string, file: FileInfo): unknown {
   let isInString = false;
   const standard = text.replace(/\\.|"|NaN|Infinity/gs, (token) => {
     if (token === '"') isInString = !isInString;

@@ -5,7 +5,7 @@ import { elementCount, LAYOUTS, type PlainDType } from "../../dtypes/layout.js";
 import { type ByteSource, readPrefix } from "../io/byte-source.js";
 import { decodeText, parseJson } from "../io/text.js";
 import { damaged, describe, quote, SNIFF_BYTES, shapeText, truncated, wrongFormat } from "../messages.js";
-import { isExtent, type LazyTensor, type RangeReader, readerInUnits } from "../tensors/lazy-tensor.js";
+import { blockwiseReader, isExtent, type LazyTensor, type RangeReader } from "../tensors/lazy-tensor.js";
 
 export interface SafetensorsShard {
   readonly metadata: ReadonlyMap<string, string>;
@@ -140,5 +140,5 @@ function lazyTensor(
     bytes.fill(0);
     for (let i = 0; i < stored.length; i++) bytes[2 * i - (i % elementBytes)] = stored[i];
   }
-  return { name, dtype, shape, readRange: readerInUnits(dtype, 1, zeroExtend) };
+  return { name, dtype, shape, readRange: blockwiseReader(dtype, 1, zeroExtend) };
 }

@@ -10,7 +10,7 @@ export type RangeReader = (target: Uint8Array, byteOffset: number) => Promise<vo
 export interface LazyTensor extends TensorInfo {
   readonly readRange: RangeReader;
   /** Its bytes where they lie, if it is in memory. They are the user's, who may transfer them at any `await`. */
-  readonly held?: () => Uint8Array;
+  readonly borrow?: () => Uint8Array;
 }
 
 /** Tensors are converted this many values at a time, which takes a few milliseconds. A multiple of every block. */
@@ -65,7 +65,7 @@ export function lazyTensorsOf(source: TensorSource & { unknownTensors?: readonly
  * Serves any byte range of a tensor whose bytes can be made only in whole units of `unitLength` values.
  * `produce` gets a bounded number of units at a time, and the event loop has its turns between them.
  */
-export function readerInUnits(
+export function blockwiseReader(
   dtype: DType,
   unitLength: number,
   produce: (bytes: Uint8Array, firstValue: number, valueCount: number) => Promise<void>,

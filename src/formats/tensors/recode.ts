@@ -1,23 +1,23 @@
 import { yieldIfDue } from "../../base/host/event-loop.js";
 import { decode, encode } from "../../dtypes/codec.js";
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
-import { checkTensorInfo, forTensor, type LazyTensor, readerInUnits } from "./lazy-tensor.js";
+import { blockwiseReader, checkTensorInfo, forTensor, type LazyTensor } from "./lazy-tensor.js";
 
 /** Fills an array with a chunk as it is stored. */
 export interface ChunkReader {
   (stored: Uint8Array): Promise<void>;
   /** The chunk where it lies, as `LazyTensor` has it. */
-  readonly held?: () => Uint8Array;
+  readonly borrow?: () => Uint8Array;
 }
 
 /** Fills `bytes` with a chunk in its new dtype. */
-export type Transcoder = (chunk: Chunk, read: ChunkReader, bytes: Uint8Array) => Promise<void>;
+export type Transcoder = (chunk: TranscodeChunk, read: ChunkReader, bytes: Uint8Array) => Promise<void>;
 
 /** The last chunk's memory. Fresh pages for each would cost a third as much again as quantising them. */
 let spare: WeakRef<ArrayBuffer> | undefined;
 
 /** Uses the plain encoders, on the calling thread. */
-export const transcodeHere: Transcoder = async (chunk, read, bytes) => {
+export const transcodeInline: Transcoder = async (chunk, read, bytes) => {
   const byteLength = bytesFor(chunk.from, chunk.count);
   const last = spare?.deref();
   spare = undefined;
@@ -30,8 +30,8 @@ export const transcodeHere: Transcoder = async (chunk, read, bytes) => {
   if (!isQuantized(chunk.to)) transcode(chunk, stored, bytes);
   else {
     // Searching for a whole chunk's scales can take a second, which a page would feel.
-    for (let piece = 0; piece * pieceLength(chunk) < chunk.count; piece++) {
-      transcodePiece(chunk, stored, bytes, piece);
+    for (let piece = 0; piece * sliceLength(chunk) < chunk.count; piece++) {
+      transcodeSlice(chunk, stored, bytes, piece);
       const pause = yieldIfDue();
       if (pause) await pause;
     }
@@ -43,10 +43,10 @@ export const transcodeHere: Transcoder = async (chunk, read, bytes) => {
 export function recode(
   tensor: LazyTensor,
   dtype: DType,
-  transcoder: Transcoder = transcodeHere,
+  transcoder: Transcoder = transcodeInline,
   importance?: Float32Array,
 ): LazyTensor {
-  const { name, shape, dtype: from, held: whole } = tensor;
+  const { name, shape, dtype: from, borrow: whole } = tensor;
   if (dtype === from) return tensor;
   checkTensorInfo({ name, dtype, shape });
   // Fails now, and not halfway through a model, if either type has no codec.
@@ -59,10 +59,10 @@ export function recode(
   const produce = (bytes: Uint8Array, first: number, count: number): Promise<void> => {
     const [start, end] = [bytesFor(from, first), bytesFor(from, first + count)];
     const read = (stored: Uint8Array): Promise<void> => tensor.readRange(stored, start);
-    const held = whole && ((): Uint8Array => whole().subarray(start, end));
-    return transcoder({ ...conversion, first, count }, Object.assign(read, { held }), bytes);
+    const borrow = whole && ((): Uint8Array => whole().subarray(start, end));
+    return transcoder({ ...conversion, first, count }, Object.assign(read, { borrow }), bytes);
   };
-  return { name, dtype, shape, readRange: readerInUnits(dtype, unitLengthOf(conversion), produce) };
+  return { name, dtype, shape, readRange: blockwiseReader(dtype, unitLengthOf(conversion), produce) };
 }
 
 /** How a tensor changes its dtype. It is plain data, so that it can go to another thread. */
@@ -75,7 +75,7 @@ export interface Conversion {
 }
 
 /** `count` values from index `first`, both in whole units. */
-export interface Chunk extends Conversion {
+export interface TranscodeChunk extends Conversion {
   readonly first: number;
   readonly count: number;
 }
@@ -91,7 +91,7 @@ export function unitLengthOf({ from, to, importance }: Conversion): number {
 
 let spareValues: WeakRef<ArrayBuffer> | undefined;
 
-function decoded({ from, count }: Chunk, stored: Uint8Array): Float32Array | Float64Array {
+function decoded({ from, count }: TranscodeChunk, stored: Uint8Array): Float32Array | Float64Array {
   const Values = WIDE_TYPES.has(from) ? Float64Array : Float32Array;
   if (from === "f32" || from === "f64") return new Values(stored.buffer as ArrayBuffer, stored.byteOffset, count);
   let buffer = spareValues?.deref();
@@ -105,21 +105,21 @@ function decoded({ from, count }: Chunk, stored: Uint8Array): Float32Array | Flo
 }
 
 /** Converts a chunk with the plain codecs. `stored` is aligned to its elements. */
-export function transcode(chunk: Chunk, stored: Uint8Array, bytes: Uint8Array): void {
+export function transcode(chunk: TranscodeChunk, stored: Uint8Array, bytes: Uint8Array): void {
   forTensor(chunk.name, () => encode(chunk.to, decoded(chunk, stored), bytes, chunk.first, chunk.importance));
 }
 
 /** A few milliseconds of the slowest encoder. */
 const PIECE_VALUES = 4096;
 
-export function pieceLength(conversion: Conversion): number {
+export function sliceLength(conversion: Conversion): number {
   const unit = unitLengthOf(conversion);
   return Math.ceil(PIECE_VALUES / unit) * unit;
 }
 
 /** Converts one piece of a chunk. The arrays hold the whole chunk. */
-export function transcodePiece(chunk: Chunk, stored: Uint8Array, bytes: Uint8Array, piece: number): void {
-  const start = piece * pieceLength(chunk);
-  const part = { ...chunk, first: chunk.first + start, count: Math.min(pieceLength(chunk), chunk.count - start) };
+export function transcodeSlice(chunk: TranscodeChunk, stored: Uint8Array, bytes: Uint8Array, piece: number): void {
+  const start = piece * sliceLength(chunk);
+  const part = { ...chunk, first: chunk.first + start, count: Math.min(sliceLength(chunk), chunk.count - start) };
   transcode(part, stored.subarray(bytesFor(chunk.from, start)), bytes.subarray(bytesFor(chunk.to, start)));
 }

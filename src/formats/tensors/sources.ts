@@ -35,8 +35,8 @@ export class TensorTable implements TensorSource {
   }
 
   /** Only our own sources can lend a tensor's bytes. */
-  static heldIn(source: TensorSource, name: string): LazyTensor["held"] {
-    return source instanceof TensorTable ? source.find(name).held : undefined;
+  static borrowFrom(source: TensorSource, name: string): LazyTensor["borrow"] {
+    return source instanceof TensorTable ? source.find(name).borrow : undefined;
   }
 
   async readBytes(name: string, target: Uint8Array, byteOffset: number): Promise<void> {
@@ -170,11 +170,11 @@ function tensorOfArray(name: string, array: ArrayTensor): LazyTensor {
     throw new GgmlError("SHAPE", `tensor ${quote(name)}: ${fault}`);
   };
   checkLength();
-  const held = (): Uint8Array => {
+  const borrow = (): Uint8Array => {
     checkLength(); // A transferred array has none left.
     return new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
   };
   const readRange = async (target: Uint8Array, byteOffset: number): Promise<void> =>
-    copyApart(held().subarray(byteOffset, byteOffset + target.length), target);
-  return { name, dtype, shape, readRange, held };
+    copyApart(borrow().subarray(byteOffset, byteOffset + target.length), target);
+  return { name, dtype, shape, readRange, borrow };
 }

@@ -167,7 +167,7 @@ function firstInUse(config: Config, settings: Readonly<Record<string, unknown>>)
 // The tokens that end generation though no setting names them. llama.cpp knows them by their spelling, and so do we.
 
 /** These are control tokens whatever type a GGUF file gives them, since older converters gave them others. */
-export const TURN_ENDS: ReadonlySet<string> = new Set([
+export const END_OF_TURN_TOKENS: ReadonlySet<string> = new Set([
   "<|endoftext|>",
   "<|end_of_text|>",
   "<|im_end|>",
@@ -178,7 +178,7 @@ export const TURN_ENDS: ReadonlySet<string> = new Set([
 ]);
 
 const ENDS = [
-  ...TURN_ENDS,
+  ...END_OF_TURN_TOKENS,
   ...["</s>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]", "<|eot|>", "<turn|>", "<end_of_utterance>", "[e~["],
   ...["<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>", "<|ifm|im_end|>"],
   "<｜end▁of▁sentence｜>",
@@ -192,7 +192,7 @@ const FIM_ENDS = {
 };
 
 /** @param declared The token that a file names for a role, which then needs no guess. */
-export function speltEnds(
+export function endOfGenerationIds(
   idOf: (spelling: string) => number | undefined,
   declared: (role: string) => number | undefined = (): undefined => undefined,
 ): number[] {

@@ -65,7 +65,7 @@ const TILE = 16;
 export function transposed(tensor: LazyTensor): LazyTensor {
   const [rows, columns] = tensor.shape;
   const Elements = bytesFor(tensor.dtype, 1) === 4 ? Int32Array : Int16Array;
-  const readRange = readerInPieces(bytesFor(tensor.dtype, rows * columns), async () => {
+  const readRange = blockCachedReader(bytesFor(tensor.dtype, rows * columns), async () => {
     const [source, result] = [new Elements(rows * columns), new Elements(rows * columns)];
     await tensor.readRange(new Uint8Array(source.buffer), 0);
     for (let top = 0; top < rows; top += TILE) {
@@ -83,10 +83,10 @@ export function transposed(tensor: LazyTensor): LazyTensor {
  * In each head, transformers rotates row i with row i + headSize / 2, and llama.cpp's Llama rotates neighbours.
  * Going by the head's size serves Q and K alike, though they have different numbers of heads.
  */
-export function withPairsAdjacent(tensor: LazyTensor, headSize: number): LazyTensor {
+export function interleaveRopeHalves(tensor: LazyTensor, headSize: number): LazyTensor {
   const rowBytes = bytesFor(tensor.dtype, elementCount(tensor.shape.slice(1)));
   const headBytes = headSize * rowBytes;
-  const readRange = readerInPieces(headBytes, async (head) => {
+  const readRange = blockCachedReader(headBytes, async (head) => {
     const [source, result] = [new Uint8Array(headBytes), new Uint8Array(headBytes)];
     await tensor.readRange(source, head * headBytes);
     for (let row = 0; row < headSize; row++) {
@@ -99,7 +99,7 @@ export function withPairsAdjacent(tensor: LazyTensor, headSize: number): LazyTen
 }
 
 /** Serves ranges of bytes that are made a piece at a time. A piece is held until its last byte has been read. */
-function readerInPieces(pieceBytes: number, make: (index: number) => Promise<Uint8Array>): RangeReader {
+function blockCachedReader(pieceBytes: number, make: (index: number) => Promise<Uint8Array>): RangeReader {
   const held = new Map<number, Promise<Uint8Array>>();
   return async (target: Uint8Array, byteOffset: number): Promise<void> => {
     for (let done = 0; done < target.length; ) {

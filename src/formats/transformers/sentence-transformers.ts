@@ -4,7 +4,7 @@ import { isRecord, show } from "../../base/values.js";
 import { Config } from "./config.js";
 import { taskModelError } from "./variants.js";
 
-export interface Pipeline {
+export interface EmbeddingPipeline {
   readonly pooling: "mean" | "cls" | "max" | "last";
   readonly normalize: boolean;
   readonly lowerCase: boolean;
@@ -21,7 +21,7 @@ export interface Pipeline {
 /** A JSON file of the model's folder, or undefined if there is none. */
 export type ReadJson = (name: string) => Promise<unknown>;
 
-const PLAIN: Pipeline = { pooling: "mean", normalize: true, lowerCase: false, prefix: "", poolsPrefix: true };
+const PLAIN: EmbeddingPipeline = { pooling: "mean", normalize: true, lowerCase: false, prefix: "", poolsPrefix: true };
 
 const STEPS = ["Transformer", "Pooling", "Normalize"];
 const MODES = { mean: "mean_tokens", cls: "cls_token", max: "max_tokens", last: "lasttoken" } as const;
@@ -31,7 +31,7 @@ const KINDS = new Map([
 ]);
 
 /** @param pooling The caller's choice, which makes the files' own of no account. */
-export async function readPipeline(json: ReadJson, pooling?: Pipeline["pooling"]): Promise<Pipeline> {
+export async function readPipeline(json: ReadJson, pooling?: EmbeddingPipeline["pooling"]): Promise<EmbeddingPipeline> {
   const optional = async (name: string): Promise<Config> => new Config(name, (await json(name)) ?? {});
   const modules = await json("modules.json");
   // Without this list, sentence-transformers reads none of its other files.
@@ -119,7 +119,7 @@ function defaultPrompt(model: Config): string {
   return prompts.text(name, "");
 }
 
-function poolingOf(config: Config): Pipeline["pooling"] {
+function poolingOf(config: Config): EmbeddingPipeline["pooling"] {
   const modes = config.has("pooling_mode") ? [config.get("pooling_mode")].flat() : flaggedModes(config);
   if (modes.length > 1) {
     const fault = `${config.label} turns on ${modes.length} kinds of pooling`;
@@ -147,7 +147,10 @@ const RANK = 4;
  * The pipeline as GGUF keys, without the architecture's name. llama.cpp has one only for the pooling, so the others are
  * ours, and are written only where they differ from what a file without them means.
  */
-export function pipelineKeys(pipeline: Pipeline, contextLength: number): Record<string, string | number | boolean> {
+export function pipelineKeys(
+  pipeline: EmbeddingPipeline,
+  contextLength: number,
+): Record<string, string | number | boolean> {
   const { pooling, normalize, lowerCase, prefix, poolsPrefix, dimensions } = pipeline;
   const longest = Math.min(pipeline.contextLength ?? contextLength, contextLength);
   return {
@@ -163,7 +166,7 @@ export function pipelineKeys(pipeline: Pipeline, contextLength: number): Record<
 }
 
 /** @param config A GGUF file's metadata, under the architecture's name. */
-export function pipelineInGguf(config: Config): Pipeline {
+export function pipelineInGguf(config: Config): EmbeddingPipeline {
   if (config.get("pooling_type") === RANK) {
     throw taskModelError(KINDS.get("CrossEncoder") as string, `its "pooling_type" is ${RANK}, for rank`);
   }

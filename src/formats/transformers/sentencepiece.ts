@@ -1,6 +1,6 @@
 // Reads tokenizer.model, which is a protocol buffer.
 import { GgmlError } from "../../base/errors.js";
-import { damaged, type FileFacts, wrongFormat } from "../messages.js";
+import { damaged, type FileInfo, wrongFormat } from "../messages.js";
 
 /** The numbers are SentencePiece's, which GGUF adopted. */
 export const TOKEN_TYPES = { normal: 1, unknown: 2, control: 3, userDefined: 4, unused: 5, byte: 6 } as const;
@@ -30,7 +30,7 @@ const UTF8 = new TextDecoder("utf-8", { ignoreBOM: true });
 
 type Field = readonly [number: number, value: number | Uint8Array];
 
-export function parseSentencePiece(bytes: Uint8Array, file: FileFacts): SentencePieceModel {
+export function parseSentencePiece(bytes: Uint8Array, file: FileInfo): SentencePieceModel {
   if (bytes[0] !== MODEL.piece * 8 + WIRE.sized) throw wrongFormat(file.label, "a SentencePiece model", bytes);
   const pieces: ScoredPiece[] = [];
   let algorithm: unknown;
@@ -54,7 +54,7 @@ export function parseSentencePiece(bytes: Uint8Array, file: FileFacts): Sentence
   };
 }
 
-function parsePiece(id: number, bytes: Uint8Array, file: FileFacts): ScoredPiece {
+function parsePiece(id: number, bytes: Uint8Array, file: FileInfo): ScoredPiece {
   const fields = new Map(fieldsOf(bytes, file));
   const text = fields.get(PIECE.text);
   const score = fields.get(PIECE.score) ?? new Uint8Array(4);
@@ -66,7 +66,7 @@ function parsePiece(id: number, bytes: Uint8Array, file: FileFacts): ScoredPiece
   return { text: UTF8.decode(text), type, score: new DataView(score.buffer, score.byteOffset).getFloat32(0, true) };
 }
 
-function* fieldsOf(bytes: Uint8Array, file: FileFacts): Generator<Field> {
+function* fieldsOf(bytes: Uint8Array, file: FileInfo): Generator<Field> {
   let position = 0;
   function take(length: number): Uint8Array {
     if (length > bytes.length - position) throw damaged(file, "a field runs past the end; download or copy it again");

@@ -2,7 +2,7 @@ import { GgmlError } from "../../base/errors.js";
 import { isRecord, show } from "../../base/values.js";
 import { Config } from "./config.js";
 
-export type Json = Record<string, unknown>;
+export type JsonObject = Record<string, unknown>;
 
 export interface AddedToken {
   readonly id: number;
@@ -18,14 +18,14 @@ export interface AddedToken {
 /** A tokenizer.json that has been checked, with each stage as a flat list of steps. */
 export interface TokenizerDefinition {
   readonly type: "BPE" | "WordPiece" | "Unigram" | "WordLevel";
-  readonly model: Json;
+  readonly model: JsonObject;
   /** The model's own tokens, without the added ones. */
   readonly ids: ReadonlyMap<string, number>;
   readonly merges: readonly (readonly [string, string])[];
   readonly added: readonly AddedToken[];
-  readonly normalizers: readonly Json[];
-  readonly preTokenizers: readonly Json[];
-  readonly decoders: readonly Json[];
+  readonly normalizers: readonly JsonObject[];
+  readonly preTokenizers: readonly JsonObject[];
+  readonly decoders: readonly JsonObject[];
   readonly opening: readonly number[];
   readonly closing: readonly number[];
   /** Special tokens in a text are ordinary text by default. */
@@ -45,7 +45,7 @@ export function parseDefinition(label: string, content: unknown): TokenizerDefin
     if (Number.isSafeInteger(id) && (id as number) >= 0) return id as number;
     throw fault(`a token's id is ${show(id)}, and not a whole number`);
   };
-  const stepsOf = (stage: unknown, key: string): Json[] => {
+  const stepsOf = (stage: unknown, key: string): JsonObject[] => {
     if (stage === undefined || stage === null) return [];
     const step = objectIn(`each of the ${key} in ${label}`, stage);
     return step.type === "Sequence" ? listOf(key, step[key]).flatMap((each) => stepsOf(each, key)) : [step];
@@ -123,12 +123,12 @@ export function parseDefinition(label: string, content: unknown): TokenizerDefin
 export function formatDefinition(definition: TokenizerDefinition): string {
   const { opening, closing, splitsSpecial, truncatesLeft } = definition;
   const ends = Object.entries({ opening, closing }).filter(([, ids]) => ids.length > 0);
-  const item = (id: string): Json[] =>
+  const item = (id: string): JsonObject[] =>
     ends.some(([name]) => name === id) ? [{ SpecialToken: { id, type_id: 0 } }] : [];
-  const text = (id: string): Json => ({ Sequence: { id, type_id: 0 } });
+  const text = (id: string): JsonObject => ({ Sequence: { id, type_id: 0 } });
   const single = [...item("opening"), text("A"), ...item("closing")];
   const special_tokens = Object.fromEntries(ends.map(([id, ids]) => [id, { id, ids, tokens: ids.map(String) }]));
-  const sequence = (key: string, steps: readonly Json[]): Json | null =>
+  const sequence = (key: string, steps: readonly JsonObject[]): JsonObject | null =>
     steps.length > 0 ? { type: "Sequence", [key]: steps } : null;
   return JSON.stringify({
     version: "1.0",
@@ -143,7 +143,7 @@ export function formatDefinition(definition: TokenizerDefinition): string {
   });
 }
 
-export function objectIn(label: string, value: unknown): Json {
+export function objectIn(label: string, value: unknown): JsonObject {
   if (isRecord(value)) return value;
   throw new GgmlError("FORMAT", `${label} must be a JSON object, not ${show(value)}`);
 }
@@ -157,7 +157,7 @@ export function addedToken(label: string, entry: unknown, id: number, isSpecial 
 }
 
 /** What a Metaspace step puts its mark before: every piece, the text's start, or nothing. */
-export function prependScheme(step: Json): "always" | "first" | "never" {
+export function prependScheme(step: JsonObject): "always" | "first" | "never" {
   if (step.add_prefix_space === false) return "never";
   return new Config("a Metaspace step", step).choice("prepend_scheme", ["always", "first", "never"], "always");
 }
@@ -178,7 +178,7 @@ export function trimEnd(text: string): string {
 }
 
 /** The bytes of a Precompiled step's table. */
-export function charsmapOf({ precompiled_charsmap: encoded }: Json): Uint8Array {
+export function charsmapOf({ precompiled_charsmap: encoded }: JsonObject): Uint8Array {
   const text = atob(String(encoded ?? ""));
   const bytes = new Uint8Array(text.length);
   for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);

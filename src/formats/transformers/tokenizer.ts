@@ -11,7 +11,7 @@ import { parseSentencePiece, type SentencePieceModel, TOKEN_TYPES } from "./sent
 import {
   type AddedToken,
   addedToken,
-  type Json,
+  type JsonObject,
   objectIn,
   parseDefinition,
   type TokenizerDefinition,
@@ -29,7 +29,7 @@ export interface FolderTokenizer extends TokenizerDefinition {
   /** The spellings of `bos_token` and the like. */
   readonly named: ReadonlyMap<string, string>;
   /** The content of tokenizer_config.json. */
-  readonly settings: Json;
+  readonly settings: JsonObject;
   /** What the definition was made from, in a folder without tokenizer.json. */
   readonly sentencePiece: SentencePieceModel | undefined;
 }
@@ -68,15 +68,15 @@ const GENERIC_CLASSES = ["", "PreTrained", "TokenizersBackend"];
 
 const QWEN2_WORDS = String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`;
 
-const replace = (pattern: Json, content: string): Json => ({ type: "Replace", pattern, content });
-const isolate = (pattern: string): Json => ({ type: "Split", pattern: { Regex: pattern }, behavior: "Isolated" });
-const metaspace = (prepend_scheme: string, split: boolean): Json => ({
+const replace = (pattern: JsonObject, content: string): JsonObject => ({ type: "Replace", pattern, content });
+const isolate = (pattern: string): JsonObject => ({ type: "Split", pattern: { Regex: pattern }, behavior: "Isolated" });
+const metaspace = (prepend_scheme: string, split: boolean): JsonObject => ({
   type: "Metaspace",
   replacement: "▁",
   prepend_scheme,
   split,
 });
-const markDecoders = (stripsSpace: boolean): Json[] => [
+const markDecoders = (stripsSpace: boolean): JsonObject[] => [
   replace({ String: "▁" }, " "),
   { type: "ByteFallback" },
   { type: "Fuse" },
@@ -88,7 +88,7 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
   let file: string | undefined;
   for (const name of VOCABULARY_FILES) file ??= (await folder.has(name)) ? name : undefined;
   if (file === undefined) return undefined;
-  const optional = async (name: string): Promise<Json> =>
+  const optional = async (name: string): Promise<JsonObject> =>
     (await folder.has(name)) ? objectIn(name, await folder.json(name)) : {};
   const [settings, model] = [await optional(SETTINGS), new Config("config.json", await optional("config.json"))];
   const config = new Config(SETTINGS, settings);
@@ -184,7 +184,8 @@ function classSettings(
       preTokenizers: [{ type: "WhitespaceSplit" }, metaspace(addsSpace ? "always" : "never", true)],
     };
   }
-  const withSpace = (step: Json): Json => (step.type === "ByteLevel" ? { ...step, add_prefix_space: addsSpace } : step);
+  const withSpace = (step: JsonObject): JsonObject =>
+    step.type === "ByteLevel" ? { ...step, add_prefix_space: addsSpace } : step;
   return { preTokenizers: base.preTokenizers.map(withSpace) };
 }
 
@@ -216,7 +217,7 @@ async function readJsonOf(folder: TokenizerFolder, file: string, kind: ClassName
 }
 
 /** transformers ranks merges by id for Llama's class, and otherwise by score, with the file's own normalisation. */
-function fromSentencePiece(source: SentencePieceModel, kind: ClassName | undefined, config: Config): Json {
+function fromSentencePiece(source: SentencePieceModel, kind: ClassName | undefined, config: Config): JsonObject {
   const isLlama = kind === "Llama";
   const pieces = source.pieces.map((piece, id) => ({ ...piece, id }));
   const textsOf = (type: number): string[] => pieces.filter((piece) => piece.type === type).map(({ text }) => text);
@@ -264,7 +265,7 @@ function fromSentencePiece(source: SentencePieceModel, kind: ClassName | undefin
 /** added_tokens.json gives no flags: a token is normalised unless it turns out to be special. */
 type ListedToken = AddedToken & { readonly isBare?: boolean };
 
-function legacyTokens(ids: Json): ListedToken[] {
+function legacyTokens(ids: JsonObject): ListedToken[] {
   const config = new Config("added_tokens.json", ids);
   return Object.keys(ids).map((text) => ({ ...addedToken(config.label, text, config.tokens(text)[0]), isBare: true }));
 }
@@ -278,7 +279,7 @@ function decoderTokens(config: Config): AddedToken[] {
 }
 
 /** Any setting whose name ends in "_token" can name one. Their order decides the ids of those that are new. */
-function specialTokens(settings: Json): { named: Map<string, string>; specials: AddedToken[] } {
+function specialTokens(settings: JsonObject): { named: Map<string, string>; specials: AddedToken[] } {
   const { extra_special_tokens: extra, additional_special_tokens: additional } = settings;
   const others = Object.keys(settings).filter((key) => key.endsWith("_token") && !ROLES.includes(key));
   const entries = [

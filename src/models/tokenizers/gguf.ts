@@ -6,9 +6,7 @@
 
 import { show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
-import { speltEnds, TURN_ENDS } from "../../formats/transformers/end-tokens.js";
-import { parseDefinition, trimStart } from "../../formats/transformers/tokenizer.js";
-import { speltEnds, TURN_ENDS } from "../../formats/transformers/generation.js";
+import { END_OF_TURN_TOKENS, endOfGenerationIds } from "../../formats/transformers/generation.js";
 import { parseDefinition, trimStart } from "../../formats/transformers/tokenizer-json.js";
 import type { GgufValue } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
@@ -62,7 +60,7 @@ export function tokenizerFromGguf(metadata: Metadata, given?: TextCodec): Tokeni
   const build = schemeOf(metadata.get("tokenizer.ggml.model"));
   const table = new TokenTable(metadata);
   const declared = (role: string): number | undefined => table.declared(role)[0];
-  const spelt = speltEnds((spelling) => table.ids.get(spelling), declared);
+  const spelt = endOfGenerationIds((spelling) => table.ids.get(spelling), declared);
   const { controls, ...codec } =
     given ?? schemeCodec(table, build(table), new Set(spelt), metadata.get("general.name"));
   return new Tokenizer({
@@ -83,7 +81,9 @@ function schemeCodec(table: TokenTable, scheme: Scheme, ends: Set<number>, name:
   // An ordinary token that only looks like an end, as </s> does in Qwen's vocabulary, stays ordinary in a text.
   const kindOf = (token: number): TokenKind => {
     const kind = table.kind(token);
-    return TURN_ENDS.has(table.spellings[token]) || (kind === "user-defined" && ends.has(token)) ? "control" : kind;
+    return END_OF_TURN_TOKENS.has(table.spellings[token]) || (kind === "user-defined" && ends.has(token))
+      ? "control"
+      : kind;
   };
   const [userDefined, special] = [new Map<string, number>(), new Map<string, number>()];
   table.spellings.forEach((spelling, token) => {

@@ -2,11 +2,11 @@
 
 import { show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
-import { speltEnds, TURN_ENDS } from "../../formats/transformers/generation.js";
+import { END_OF_TURN_TOKENS, endOfGenerationIds } from "../../formats/transformers/generation.js";
 import { resolveTokenizer, VOCABULARY_FILES } from "../../formats/transformers/tokenizer.js";
 import {
   type AddedToken,
-  type Json,
+  type JsonObject,
   type TokenizerDefinition,
   trimEnd,
   trimStart,
@@ -21,8 +21,8 @@ import { folderTemplates, literalSplitter, looksLikeControl, NAMED_TOKENS } from
 
 /** What we use of @huggingface/tokenizers, whose own declarations do not resolve under Node's module rules. */
 interface Library {
-  SplitPreTokenizer: new (config: Json) => { readonly pattern: RegExp };
-  SequenceDecoder: new (config: Json) => { decode(spellings: string[]): string };
+  SplitPreTokenizer: new (config: JsonObject) => { readonly pattern: RegExp };
+  SequenceDecoder: new (config: JsonObject) => { decode(spellings: string[]): string };
 }
 
 /** A vocabulary, but for what other files say of it. */
@@ -41,7 +41,7 @@ export async function readTokenizer(folder: ModelFolder): Promise<Tokenizer> {
   const names = new Set([...Object.keys(NAMED_TOKENS), ...named.keys()]);
   return new Tokenizer({
     ...codec,
-    endTokens: [addedIds.get(named.get("eos_token") ?? "") ?? [], speltEnds(idOf)].flat(),
+    endTokens: [addedIds.get(named.get("eos_token") ?? "") ?? [], endOfGenerationIds(idOf)].flat(),
     chat: { controls, templates, namedTokens: [...names].map((name) => [name, named.get(name)]) },
   });
 }
@@ -50,7 +50,7 @@ export async function codecOf(definition: TokenizerDefinition): Promise<TextCode
   const library = (await import("@huggingface/tokenizers")) as unknown as Library;
   const { opening, closing, splitsSpecial, truncatesLeft, added } = definition;
   const isControl = ({ special, content }: AddedToken): boolean =>
-    special || looksLikeControl(content) || TURN_ENDS.has(content);
+    special || looksLikeControl(content) || END_OF_TURN_TOKENS.has(content);
   const controls = new Map(added.filter(isControl).map(({ content, id }) => [content, id]));
   const translate: Translate = (pattern) => new library.SplitPreTokenizer({ pattern, invert: true }).pattern;
   let longestToken = 0;

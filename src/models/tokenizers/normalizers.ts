@@ -3,7 +3,13 @@
 // uses JavaScript's white space, digits and final sigma, takes NFKC for a charsmap, and ignores how a split behaves.
 import { isRecord, show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
-import { charsmapOf, type Json, prependScheme, trimEnd, trimStart } from "../../formats/transformers/tokenizer-json.js";
+import {
+  charsmapOf,
+  type JsonObject,
+  prependScheme,
+  trimEnd,
+  trimStart,
+} from "../../formats/transformers/tokenizer-json.js";
 import { GgmlError } from "../../index.js";
 import { GPT2_WORDS } from "./pre-tokenizers.js";
 import { byteLevelSpelling, charsmapNormalizer } from "./subwords.js";
@@ -12,7 +18,7 @@ export type Normalizer = (text: string) => string;
 /** `startsText` is true for the piece that begins where the whole text does. */
 export type PreTokenizer = (piece: string, startsText: boolean) => string[];
 /** The library's translation of a pattern, `{ Regex }` in Oniguruma's syntax or `{ String }`. */
-export type Translate = (pattern: Json) => RegExp;
+export type Translate = (pattern: JsonObject) => RegExp;
 
 const { raw } = String;
 
@@ -66,7 +72,7 @@ const NORMALIZERS = [
   ...["Strip", "Prepend", "Replace", "ByteLevel", "Nmt"],
 ];
 
-export function normalizer(json: Json, translate: Translate): Normalizer {
+export function normalizer(json: JsonObject, translate: Translate): Normalizer {
   const step = new Config("a normalizer of the tokenizer", json);
   const type = step.choice("type", NORMALIZERS);
   switch (type) {
@@ -139,7 +145,7 @@ const PRE_TOKENIZERS = [
   ...["WhitespaceSplit", "CharDelimiterSplit", "FixedLength"],
 ];
 
-export function preTokenizer(json: Json, translate: Translate): PreTokenizer {
+export function preTokenizer(json: JsonObject, translate: Translate): PreTokenizer {
   const step = new Config("a pre-tokenizer of the tokenizer", json);
   const matches = (source: string): PreTokenizer => {
     const pattern = new RegExp(source, "gu");

@@ -1,11 +1,8 @@
 // What a model's files say about laying out a chat. Templates are checked when used, so a broken one stops only chats.
 
 import { isRecord } from "../../base/values.js";
-import { readTemplateFiles } from "../../formats/transformers/chat-templates.js";
+import { readTemplateFiles } from "../../formats/transformers/tokenizer.js";
 import type { GgufValue, ModelFolder } from "../../gguf.js";
-import { isRecord } from "../../../base/values.js";
-import { readTemplateFiles } from "../../../formats/transformers/tokenizer.js";
-import type { GgufValue, ModelFolder } from "../../../gguf.js";
 
 export interface ChatFormat {
   /** The tokens that only a template may write, by their spelling. */

@@ -3,7 +3,7 @@ import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { needsImportance } from "../../dtypes/codec.js";
 import { DTYPES, type DType, hasWholeBlocks, isFloat, isQuantized } from "../../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
-import { checkDestinations, KINDS } from "../../formats/destination.js";
+import { checkDestinations, FILE_KINDS } from "../../formats/destination.js";
 import { type GgufWriteOptions, writeGguf } from "../../formats/gguf/write.js";
 import { readJson } from "../../formats/io/text.js";
 import { type FileSource, localPath } from "../../formats/locate.js";
@@ -72,7 +72,7 @@ export async function convertToGguf(
   const path = localPath(output);
   const warn: Warn = (message) => onWarning?.(message);
   throwIfAborted(signal);
-  await checkDestinations({ "the output": { path, kind: KINDS.model } }, { "the source": source });
+  await checkDestinations({ "the output": { path, kind: FILE_KINDS.model } }, { "the source": source });
 
   // The config comes first, so that a refusal costs no large download.
   const files = await modelFilesOf(source, { signal, onProgress });

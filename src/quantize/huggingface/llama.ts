@@ -1,7 +1,7 @@
 // Llama, and the two Qwens, which differ from it in their biases, their norms and the order of a head's rows.
 import { ggufValue } from "../../formats/gguf/metadata.js";
 import type { LazyTensor } from "../../formats/tensors/lazy-tensor.js";
-import { withPairsAdjacent } from "../../formats/transformers/rearrange.js";
+import { interleaveRopeHalves } from "../../formats/transformers/rearrange.js";
 import { type Architecture, moduleRules, type TensorRule } from "./architecture.js";
 import { readRope } from "./rope.js";
 import type { Settings } from "./settings.js";
@@ -54,7 +54,7 @@ function decoder(config: Settings, variant: Variant): Architecture {
         { from: `model.layers.${layer}.${from}`, to: `blk.${layer}.${to}`, shape },
         hasBias ? shape[0] : undefined,
       );
-    const arrange = (tensor: LazyTensor): LazyTensor => withPairsAdjacent(tensor, headSize);
+    const arrange = (tensor: LazyTensor): LazyTensor => interleaveRopeHalves(tensor, headSize);
     const rotated = [
       ...module("self_attn.q_proj", "attn_q", [heads * headSize, width], variant.qkvBias),
       ...module("self_attn.k_proj", "attn_k", [kvHeads * headSize, width], variant.qkvBias),

@@ -1,5 +1,5 @@
 // llama.cpp has its pre-tokenizers built in, so a GGUF file holds only a name for the way that text is split.
-import type { Json } from "../../formats/transformers/tokenizer-json.js";
+import type { JsonObject } from "../../formats/transformers/tokenizer-json.js";
 import { Settings } from "./settings.js";
 
 const CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
@@ -23,7 +23,7 @@ const KNOWN: Readonly<Record<string, readonly string[]>> = {
   tekken: [byCase("", String.raw`\p{N}`), "bytes"],
 };
 
-export function preTokenizerName(steps: readonly Json[]): string | undefined {
+export function preTokenizerName(steps: readonly JsonObject[]): string | undefined {
   const description = JSON.stringify(steps.map((step) => describeStep(new Settings("a pre-tokenizer", step))));
   return Object.keys(KNOWN).find((name) => JSON.stringify(KNOWN[name]) === description);
 }

@@ -2,7 +2,7 @@
 
 import { readText } from "../../formats/io/text.js";
 import { isExtent } from "../../formats/tensors/lazy-tensor.js";
-import { speltEnds } from "../../formats/transformers/generation.js";
+import { endOfGenerationIds } from "../../formats/transformers/generation.js";
 import type { FolderTokenizer } from "../../formats/transformers/tokenizer.js";
 import { readTemplateFiles } from "../../formats/transformers/tokenizer.js";
 import type { Keys } from "./architecture.js";
@@ -33,7 +33,7 @@ export function specialKeys(
   if (closing.length > 0) roles.set(isWordPiece ? "sep" : "eos", closing.at(-1));
 
   // GGUF has two more places for the end tokens that llama.cpp would not know by their spelling.
-  const known = [roles.get("eos"), ...speltEnds(idOf)];
+  const known = [roles.get("eos"), ...endOfGenerationIds(idOf)];
   const ends = [...new Set(candidates("eos"))].filter((id) => !known.includes(id));
   const frames = (count: number): boolean => (isWordPiece ? count === 1 : count <= 1);
   const keys = {

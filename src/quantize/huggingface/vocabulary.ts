@@ -4,7 +4,7 @@ import { ggufValue } from "../../formats/gguf/metadata.js";
 import type { ByteSource } from "../../formats/io/byte-source.js";
 import { readAndClose, readJson, readText } from "../../formats/io/text.js";
 import { describe, quote } from "../../formats/messages.js";
-import { TURN_ENDS } from "../../formats/transformers/generation.js";
+import { END_OF_TURN_TOKENS } from "../../formats/transformers/generation.js";
 import { parseSentencePiece, TOKEN_TYPES } from "../../formats/transformers/sentencepiece.js";
 import {
   type FolderTokenizer,
@@ -12,7 +12,12 @@ import {
   type TokenizerFolder,
   VOCABULARY_FILES,
 } from "../../formats/transformers/tokenizer.js";
-import { charsmapOf, formatDefinition, type Json, prependScheme } from "../../formats/transformers/tokenizer-json.js";
+import {
+  charsmapOf,
+  formatDefinition,
+  type JsonObject,
+  prependScheme,
+} from "../../formats/transformers/tokenizer-json.js";
 import { type Keys, withPrefix } from "./architecture.js";
 import type { ModelFiles, Warn } from "./model-files.js";
 import { preTokenizerName } from "./pre-tokenizers.js";
@@ -98,9 +103,9 @@ async function methodOf(tokenizer: FolderTokenizer, folder: TokenizerFolder, con
   throw new GgmlError("UNSUPPORTED", `the tokenizer of this ${config.text("model_type")} is ${what}, which GGUF lacks`);
 }
 
-const typesOf = (steps: readonly Json[]): string => steps.map(({ type }) => type).join(", ");
-const lostSteps = (stage: string, steps: readonly Json[]): string => `the ${stage} ${describe(typesOf(steps))}`;
-const lostOptions = (model: Json, ...keys: string[]): string[] => keys.filter((key) => model[key]);
+const typesOf = (steps: readonly JsonObject[]): string => steps.map(({ type }) => type).join(", ");
+const lostSteps = (stage: string, steps: readonly JsonObject[]): string => `the ${stage} ${describe(typesOf(steps))}`;
+const lostOptions = (model: JsonObject, ...keys: string[]): string[] => keys.filter((key) => model[key]);
 
 /** GGUF puts a space between the two halves, so one within a half takes its byte-level form. */
 function mergesKey({ merges }: FolderTokenizer): Keys[string] {
@@ -149,7 +154,7 @@ function byteFallback(tokenizer: FolderTokenizer, pieces: readonly Token[]): Met
   const steps = [...normalizers, ...preTokenizers];
   const words = steps.map((step) => {
     if (step.type === "Prepend" && step.prepend === "▁") return "prepend";
-    if (step.type === "Replace" && (step.pattern as Json)?.String === " " && step.content === "▁") return "mark";
+    if (step.type === "Replace" && (step.pattern as JsonObject)?.String === " " && step.content === "▁") return "mark";
     return step.type === "Metaspace" && step.replacement === "▁" && step.split === false ? "metaspace" : "other";
   });
   const metaspace = steps[words.indexOf("metaspace")];
@@ -179,7 +184,7 @@ function byteFallback(tokenizer: FolderTokenizer, pieces: readonly Token[]): Met
 }
 
 const BYTE_SPELLING = /^<0x[\dA-F]{2}>$/;
-const prependsMark = (step: Json): boolean => step.type === "Metaspace" && prependScheme(step) !== "never";
+const prependsMark = (step: JsonObject): boolean => step.type === "Metaspace" && prependScheme(step) !== "never";
 
 function wordPiece({ model, normalizers, preTokenizers, ids }: FolderTokenizer): Method {
   const isBert = typesOf(normalizers) === "BertNormalizer";
@@ -246,7 +251,9 @@ function lostInAdded(tokenizer: FolderTokenizer, { dropsSpaces }: Method): (stri
   const { added, normalizers, ids } = tokenizer;
   const normalizes = normalizers.some(({ type }) => type !== "NFC");
   const flags = ["single_word", ...(dropsSpaces ? [] : ["lstrip", "rstrip"]), ...(normalizes ? ["normalized"] : [])];
-  const ordinary = [...TURN_ENDS].find((text) => ids.has(text) && !added.some(({ content }) => content === text));
+  const ordinary = [...END_OF_TURN_TOKENS].find(
+    (text) => ids.has(text) && !added.some(({ content }) => content === text),
+  );
   return [
     ...flags.map((flag) => {
       const token = added.find((each) => each[flag as "lstrip"]);
