@@ -39,7 +39,6 @@ export type { ErrorCode } from "./base/errors.js";
 export { GgmlError } from "./base/errors.js";
 export { setWorkerUrl } from "./base/host/worker-url.js";
 export type { ArrayOf } from "./dtypes/arrays.js";
-export type { DType } from "./dtypes/layout.js";
-export type { TensorInfo, TensorSource } from "./dtypes/source.js";
+export type { DType, TensorInfo, TensorSource } from "./dtypes/layout.js";
 export type { GradientCheckOptions, GradientMismatch, GradientReport } from "./testing/check-gradients.js";
 export { checkGradients } from "./testing/check-gradients.js";

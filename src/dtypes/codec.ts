@@ -1,8 +1,14 @@
 import { GgmlError } from "../base/errors.js";
+import type { BlockFormat } from "./blocks/format.js";
 import { peakIndex, peakMagnitude } from "./blocks/format.js";
-import { BLOCK_FORMATS } from "./blocks/table.js";
+import * as fp4 from "./blocks/fp4.js";
+import * as iQuants from "./blocks/i-quants.js";
+import * as kQuants from "./blocks/k-quants.js";
+import * as linear from "./blocks/linear.js";
 import { bytesFor, type DType, isQuantized, LAYOUTS, type QuantizedDType } from "./layout.js";
 import { type Floats, PLAIN_FORMATS } from "./plain.js";
+
+export const BLOCK_FORMATS: Readonly<Record<QuantizedDType, BlockFormat>> = { ...linear, ...fp4, ...kQuants, ...iQuants };
 
 /** Blocks pass through here, so that a format meets only f32 values and small indices. A multiple of every block. */
 const stage = new Float32Array(4096);
@@ -138,3 +144,4 @@ function isStageFinite(count: number): boolean {
   for (let i = 0; i < count; i++) carries |= (stageBits[i] & 0x7f800000) + 0x00800000;
   return carries >= 0;
 }
+

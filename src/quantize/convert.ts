@@ -1,12 +1,17 @@
 import { checkOptions } from "../base/checks.js";
 import { GgmlError } from "../base/errors.js";
+import { defaultThreadCount } from "../base/host/cores.js";
+import { checkOptions } from "../base/options.js";
+import type { TensorInfo, TensorSource } from "../dtypes/layout.js";
 import { type DType, isQuantized } from "../dtypes/layout.js";
-import type { TensorInfo, TensorSource } from "../dtypes/source.js";
 import { describe } from "../formats/messages.js";
 import { checkTensorInfo, forTensor, lazyTensorsOf } from "../formats/tensors/lazy-tensor.js";
 import { recode } from "../formats/tensors/recode.js";
 import { TensorTable } from "../formats/tensors/sources.js";
 import { fastestTranscoder } from "./transcoder.js";
+import { recode, type Transcoder, transcodeHere } from "../formats/tensors/recode.js";
+import { TensorTable } from "../formats/tensors/table.js";
+import { hasEncoderKernel } from "../kernels/encode/types.js";
 
 /** How `convertTensors` encodes. */
 export interface ConvertTensorsOptions {
@@ -71,4 +76,24 @@ export function convertTensors(
     return recode({ ...tensor, borrow: TensorTable.borrowFrom(source, tensor.name) }, dtype, transcoder, importance);
   });
   return new TensorTable("the converted source", tensors);
+}
+
+// Kept, since under a loader such as tsx each `import` takes longer than encoding a chunk.
+let onKernels: typeof import("./on-kernels.js") | undefined;
+let onWorkers: typeof import("./on-workers.js") | undefined;
+
+/** Picks the fastest way to convert each chunk, and loads it only then, so that reading files starts quickly. */
+export function fastestTranscoder(requestedThreads: number | undefined): Transcoder {
+  return async (chunk, read, bytes) => {
+    const threads = requestedThreads ?? defaultThreadCount();
+    // However small the chunk, because a kernel's q4_k differs from the plain encoder's.
+    if (!chunk.importance && hasEncoderKernel(chunk)) {
+      onKernels ??= await import("./on-kernels.js");
+      return onKernels.encodeOnKernels(chunk, read, bytes, threads);
+    }
+    // Decoding is too quick to gain from the copies that sharing takes.
+    if (threads === 1 || chunk.to === "f32") return transcodeHere(chunk, read, bytes);
+    onWorkers ??= await import("./on-workers.js");
+    return onWorkers.encoderPool.encode(chunk, read, bytes, threads);
+  };
 }

@@ -1,5 +1,5 @@
 import { handleRequests } from "../base/host/message-thread.js";
-import { type Request, tryPiece } from "./pieces.js";
+import { type Request, tryPiece } from "./shared-chunk.js";
 
 handleRequests((request: Request) => {
   for (const piece of request.claims.keys()) tryPiece(request, piece, request.thread);

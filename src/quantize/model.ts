@@ -2,6 +2,12 @@ import { checkFlag, checkOptions } from "../base/checks.js";
 import type { DType } from "../dtypes/layout.js";
 import type { TensorInfo } from "../dtypes/source.js";
 import { checkDestinations, FILE_KINDS, kindOfGguf } from "../formats/destination.js";
+import { checkFlag, checkOptionsOf } from "../api/options.js";
+import { bytesOf, decode } from "../dtypes/codec.js";
+import type { DType, TensorInfo, TensorSource } from "../dtypes/layout.js";
+import { bytesFor, elementCount, LAYOUTS } from "../dtypes/layout.js";
+import { checkDestinations, KINDS, kindOfGguf } from "../formats/destination.js";
+import { ggufValue } from "../formats/gguf/encode-value.js";
 import type { GgufMetadata } from "../formats/gguf/metadata.js";
 import { ggufValue } from "../formats/gguf/metadata.js";
 import { openGguf } from "../formats/gguf/open.js";
@@ -14,7 +20,12 @@ import { TensorTable } from "../formats/tensors/sources.js";
 import { type Choice, chooseTypes, warningsAbout } from "./choices.js";
 import { ErrorMeter } from "./error-meter.js";
 import { convertByExpert } from "./experts.js";
+import { type LazyTensor, lazyTensorsOf, storedBytes } from "../formats/tensors/lazy-tensor.js";
+import { recode } from "../formats/tensors/recode.js";
+import { TensorTable } from "../formats/tensors/table.js";
+import { convertTensors } from "./convert.js";
 import { type Mix, parseMix, type QuantizeType } from "./mixes.js";
+import { type Choice, chooseTypes, warningsAbout } from "./tensor-types.js";
 
 export interface QuantizeOptions extends TransferOptions {
   /** An importance matrix from llama-imatrix, in GGUF or the older .dat format. The smallest types need one. */
@@ -129,4 +140,113 @@ function summarise(choices: readonly Choice[], meters: readonly (ErrorMeter | un
     outputBytes: sum(tensors, ({ outputBytes }) => outputBytes),
     error: relativeError(meters),
   };
+}
+
+/** A tensor, or one expert of it, with at most one weight for each column. */
+interface Piece extends Choice {
+  readonly tensor: LazyTensor;
+}
+
+function piecesOf(tensor: LazyTensor, choice: Choice): Piece[] {
+  const { importance } = choice;
+  const columns = tensor.shape[tensor.shape.length - 1];
+  if (!importance || importance.length === columns) return [{ ...choice, tensor }];
+  const matrix = { ...tensor, shape: tensor.shape.slice(-2) };
+  return Array.from({ length: elementCount(tensor.shape.slice(0, -2)) }, (_, expert) => {
+    const readRange = (target: Uint8Array, byteOffset: number): Promise<void> =>
+      tensor.readRange(target, expert * storedBytes(matrix) + byteOffset);
+    return {
+      ...choice,
+      tensor: { ...matrix, name: `${tensor.name}, expert ${expert}`, readRange },
+      importance: importance.subarray(expert * columns, (expert + 1) * columns),
+    };
+  });
+}
+
+/** The tensors of `source` in their chosen types. Each expert of a stack is encoded with its own importance. */
+export function convertByExpert(source: TensorSource, choices: readonly Choice[], threads?: number): LazyTensor[] {
+  const groups = lazyTensorsOf(source).map((tensor, i) => piecesOf(tensor, choices[i]));
+  const pieces = new Map(groups.flat().map((piece) => [piece.tensor.name, piece]));
+  const table = new TensorTable(
+    "the model",
+    groups.flat().map(({ tensor }) => tensor),
+  );
+  const converted = convertTensors(table, ({ name }) => pieces.get(name)?.dtype, {
+    threads,
+    importance: ({ name }) => pieces.get(name)?.importance,
+  });
+
+  return choices.map(({ tensor, dtype }, i): LazyTensor => {
+    const pieceBytes = storedBytes({ ...groups[i][0].tensor, dtype });
+    async function readRange(target: Uint8Array, byteOffset: number): Promise<void> {
+      for (let done = 0; done < target.length; ) {
+        const { name } = groups[i][Math.floor((byteOffset + done) / pieceBytes)].tensor;
+        const within = (byteOffset + done) % pieceBytes;
+        const part = target.subarray(done, done + pieceBytes - within);
+        await converted.readBytes(name, part, within);
+        done += part.length;
+      }
+    }
+    return { ...tensor, dtype, readRange };
+  });
+}
+
+/** Decoding all of a large tensor would take longer than quantising it, so it is sampled in evenly spaced windows. */
+const WINDOWS = 16;
+const WINDOW_VALUES = 2 ** 14;
+
+/** Compares a converted tensor with its original while its bytes pass by, in whole blocks, on their way to a file. */
+export class ErrorMeter {
+  /** Read this in place of the converted tensor. */
+  readonly tensor: LazyTensor;
+  readonly #original: LazyTensor;
+  #squaredError = 0;
+  #squaredValues = 0;
+  #sampled = 0;
+
+  constructor(original: LazyTensor, converted: LazyTensor) {
+    this.#original = recode(original, "f32");
+    const readRange = async (target: Uint8Array, byteOffset: number): Promise<void> => {
+      await converted.readRange(target, byteOffset);
+      await this.#sample(target, byteOffset);
+    };
+    this.tensor = { ...converted, readRange };
+  }
+
+  /** Sums of squares, scaled up to the whole tensor. */
+  get squares(): { error: number; values: number } {
+    const scale = elementCount(this.tensor.shape) / Math.max(1, this.#sampled);
+    return { error: scale * this.#squaredError, values: scale * this.#squaredValues };
+  }
+
+  async #sample(bytes: Uint8Array, byteOffset: number): Promise<void> {
+    const { dtype, shape } = this.tensor;
+    const { blockLength, blockBytes } = LAYOUTS[dtype];
+    const first = Math.ceil(byteOffset / blockBytes) * blockLength;
+    const last = Math.floor((byteOffset + bytes.length) / blockBytes) * blockLength;
+    const spacing = Math.ceil(elementCount(shape) / WINDOWS / WINDOW_VALUES) * WINDOW_VALUES;
+    for (let window = first - (first % spacing); window < last; window += spacing) {
+      const start = Math.max(window, first);
+      const count = Math.min(window + WINDOW_VALUES, last) - start;
+      if (count <= 0) continue;
+      const [before, after] = [new Float32Array(count), new Float32Array(count)];
+      await this.#original.readRange(bytesOf(before), bytesFor("f32", start));
+      decode(dtype, bytes.subarray(bytesFor(dtype, start) - byteOffset), after);
+      this.#compare(before, after);
+    }
+  }
+
+  #compare(before: Float32Array, after: Float32Array): void {
+    let [error, values] = [0, 0];
+    for (let i = 0; i < before.length; i++) {
+      // A mask's infinities pass through a floating-point type unchanged.
+      if (!Number.isFinite(before[i])) continue;
+      const difference = after[i] - before[i];
+      error += difference * difference;
+      values += before[i] * before[i];
+    }
+    this.#squaredError += error;
+    this.#squaredValues += values;
+    this.#sampled += before.length;
+  }
 }

@@ -10,6 +10,8 @@ import { CHUNK_VALUES } from "../formats/tensors/lazy-tensor.js";
 import type { ChunkReader } from "../formats/tensors/recode.js";
 import { type TranscodeChunk, transcode } from "../formats/tensors/recode.js";
 import { encodeWork } from "../kernels/encode/index.js";
+import { type Chunk, transcode } from "../formats/tensors/transcode.js";
+import { encodeWork } from "../kernels/encode/tensor.js";
 import type { EncodedType, Encoding } from "../kernels/encode/types.js";
 
 function fastestEngine(): Engine {

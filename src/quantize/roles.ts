@@ -1,6 +1,7 @@
 // What each tensor is for, going by llama.cpp's names, and where it stands in its model.
+
+import type { TensorInfo } from "../dtypes/layout.js";
 import { isInteger } from "../dtypes/layout.js";
-import type { TensorInfo } from "../dtypes/source.js";
 import type { GgufMetadata } from "../formats/gguf/metadata.js";
 
 const ROLE_NAMES = {

@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
 import { iq1sGrid, iq2sGrid, iq2xsGrid, iq2xxsGrid, iq3sGrid, iq3xxsGrid } from "../../src/dtypes/blocks/codebooks.js";
-import { NearestEntry } from "../../src/dtypes/blocks/nearest-entry.js";
+import { NearestEntry } from "../../src/dtypes/blocks/grid-search.js";
 
 test.each([
   ["iq1s", iq1sGrid, 8],

@@ -5,9 +5,8 @@ import { promisify } from "node:util";
 import { openGguf, quantizeGguf } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
 import { readImatrix } from "../../src/formats/imatrix.js";
-import { parseMix } from "../../src/quantize/mixes.js";
+import { parseMix, typeByRules, typeThatFits } from "../../src/quantize/mixes.js";
 import { placeWeights } from "../../src/quantize/roles.js";
-import { typeByRules, typeThatFits } from "../../src/quantize/rules.js";
 import {
   type Design,
   datImatrix,

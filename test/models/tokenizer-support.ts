@@ -1,7 +1,7 @@
 import { ggufBytes } from "ggml-ts/gguf";
 import { loadTokenizer, type Tokenizer } from "ggml-ts/models";
+import type { Settings } from "../../src/quantize/huggingface/model-files.js";
 import { modelFilesOf } from "../../src/quantize/huggingface/model-files.js";
-import type { Settings } from "../../src/quantize/huggingface/settings.js";
 import { readVocabulary } from "../../src/quantize/huggingface/vocabulary.js";
 
 /** The vocabulary that `convert` writes for a model, in a GGUF file without weights. */

@@ -8,7 +8,7 @@ import { heapUsage } from "../../src/backends/memory/heap.js";
 import { MessageThread } from "../../src/base/host/message-thread.js";
 import { bytesFor } from "../../src/dtypes/layout.js";
 import { CHUNK_VALUES } from "../../src/formats/tensors/lazy-tensor.js";
-import { encodeWork } from "../../src/kernels/encode/index.js";
+import { encodeWork } from "../../src/kernels/encode/tensor.js";
 import type { Encoding } from "../../src/kernels/encode/types.js";
 import { EncoderPool } from "../../src/quantize/on-workers.js";
 import { decoded, encoded } from "../dtypes/support.js";

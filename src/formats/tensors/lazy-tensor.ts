@@ -1,7 +1,7 @@
 import { GgmlError } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
+import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
 import { bytesFor, type DType, elementCount, hasWholeBlocks, LAYOUTS, parseDType } from "../../dtypes/layout.js";
-import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
 import { describe, quote, shapeText, withContext } from "../messages.js";
 
 /** Fills `target` from a range that is known to lie within a tensor. */

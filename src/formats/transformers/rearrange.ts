@@ -1,8 +1,8 @@
 // Finds, compares and rearranges the tensors of a transformers checkpoint, as they are read. All have plain types.
 import { throwIfAborted } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
+import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
-import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
 import { type LazyTensor, type RangeReader, storedBytes } from "../tensors/lazy-tensor.js";
 
 /** Other names that PyTorch and transformers have saved the same tensors under. */

@@ -4,8 +4,7 @@ import { at, type Target } from "../language/emitter.js";
 import { nestCall, tilesAndTail } from "../loops.js";
 import type { RowsProblem } from "../map/rows.js";
 import { offsetBy, type Strided, splitBox, taskCount, type Work } from "../task.js";
-import { forEachFault, LaneBlocks } from "./blocks.js";
-import { q8_0 } from "./linear.js";
+import { forEachFault, LaneBlocks, q8_0 } from "./blocks.js";
 
 /** The values are f32. They, and the table's blocks, are adjacent within a row. */
 export interface EncodeRowsProblem extends Pick<RowsProblem, "shape" | "rows" | "rowStride"> {

@@ -2,12 +2,14 @@
 import { GgmlError } from "../../base/errors.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
 import type { GgufInput } from "../../formats/gguf/metadata.js";
+import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
+import type { GgufInput } from "../../formats/gguf/encode-value.js";
 import { quote, shapeText } from "../../formats/messages.js";
 import { type LazyTensor, lazyTensorsOf } from "../../formats/tensors/lazy-tensor.js";
 import { recode } from "../../formats/tensors/recode.js";
 import { isCopy, tensorFinder } from "../../formats/transformers/rearrange.js";
 import { checkNoHead, isBuffer } from "../../formats/transformers/variants.js";
-import type { Settings } from "./settings.js";
+import type { Settings } from "./model-files.js";
 
 export type Keys = Record<string, GgufInput | undefined>;
 

@@ -1,6 +1,6 @@
 import { ggufValue } from "../../formats/gguf/metadata.js";
 import { type Architecture, moduleRules, type TensorRule } from "./architecture.js";
-import type { Settings } from "./settings.js";
+import type { Settings } from "./model-files.js";
 
 export function bert(config: Settings): Architecture {
   const vocabularySize = config.count("vocab_size", 30_522);

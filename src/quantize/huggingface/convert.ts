@@ -1,9 +1,11 @@
 import { checkOptions } from "../../base/checks.js";
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { needsImportance } from "../../dtypes/codec.js";
+import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
 import { DTYPES, type DType, hasWholeBlocks, isFloat, isQuantized } from "../../dtypes/layout.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
 import { checkDestinations, FILE_KINDS } from "../../formats/destination.js";
+import { checkDestinations, KINDS } from "../../formats/destination.js";
 import { type GgufWriteOptions, writeGguf } from "../../formats/gguf/write.js";
 import { readJson } from "../../formats/io/text.js";
 import { type FileSource, localPath } from "../../formats/locate.js";
@@ -33,8 +35,7 @@ import {
 import { bert } from "./bert.js";
 import { gpt2 } from "./gpt2.js";
 import { llama, qwen2, qwen3 } from "./llama.js";
-import { type ModelFiles, modelFilesOf, type Warn } from "./model-files.js";
-import { Settings } from "./settings.js";
+import { type ModelFiles, modelFilesOf, Settings, type Warn } from "./model-files.js";
 import { readVocabulary } from "./vocabulary.js";
 
 export interface ConvertOptions extends GgufWriteOptions {

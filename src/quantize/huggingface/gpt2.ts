@@ -1,7 +1,7 @@
 import { ggufValue } from "../../formats/gguf/metadata.js";
 import { transposed } from "../../formats/transformers/rearrange.js";
 import { type Architecture, moduleRules, type TensorRule } from "./architecture.js";
-import type { Settings } from "./settings.js";
+import type { Settings } from "./model-files.js";
 
 export function gpt2(config: Settings): Architecture {
   const vocabularySize = config.count("vocab_size", 50_257);

@@ -6,8 +6,7 @@ import { endOfGenerationIds } from "../../formats/transformers/generation.js";
 import type { FolderTokenizer } from "../../formats/transformers/tokenizer.js";
 import { readTemplateFiles } from "../../formats/transformers/tokenizer.js";
 import type { Keys } from "./architecture.js";
-import type { ModelFiles } from "./model-files.js";
-import type { Settings } from "./settings.js";
+import type { ModelFiles, Settings } from "./model-files.js";
 
 /** transformers' names, and llama.cpp's with its spelling. */
 const ROLES = { bos: "bos", eos: "eos", unk: "unknown", sep: "seperator", pad: "padding", mask: "mask" };

@@ -1,8 +1,7 @@
 import { bytesFor, LAYOUTS } from "../../dtypes/layout.js";
 import type { Emitter, Target } from "../language/emitter.js";
 import { type Call, type Kernel, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
-import { type BlockEncoder, forEachFault, LaneBlocks } from "./blocks.js";
-import { q4_0, q8_0 } from "./linear.js";
+import { type BlockEncoder, forEachFault, LaneBlocks, q4_0, q8_0 } from "./blocks.js";
 import { q4_k } from "./q4_k.js";
 import type { EncodedType, Encoding } from "./types.js";
 

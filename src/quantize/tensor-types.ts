@@ -1,14 +1,14 @@
 // Everything that is decided, or refused, before any tensor is read.
 import { GgmlError } from "../base/errors.js";
 import { needsImportance } from "../dtypes/codec.js";
+import type { TensorInfo } from "../dtypes/layout.js";
 import { type DType, elementCount, isQuantized } from "../dtypes/layout.js";
-import type { TensorInfo } from "../dtypes/source.js";
 import type { GgufFile } from "../formats/gguf/open.js";
 import type { Imatrix } from "../formats/imatrix.js";
 import { quote, shapeText } from "../formats/messages.js";
 import type { Mix } from "./mixes.js";
+import { typeByRules, typeThatFits } from "./mixes.js";
 import { placeWeights, type Role } from "./roles.js";
-import { typeByRules, typeThatFits } from "./rules.js";
 
 export interface Choice {
   readonly tensor: TensorInfo;
