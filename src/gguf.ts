@@ -1,14 +1,10 @@
 /** `ggml-ts/gguf`: model files. GGUF, safetensors, the Hugging Face hub, and converting between dtypes. */
 export { type ErrorCode, GgmlError } from "./base/errors.js";
 export type { HostArray } from "./dtypes/arrays.js";
-export type { DType } from "./dtypes/layout.js";
-export type { TensorInfo, TensorSource } from "./dtypes/source.js";
+export type { DType, TensorInfo, TensorSource } from "./dtypes/layout.js";
 export type { GgufType, GgufValue } from "./formats/gguf/format.js";
 export type { GgufEntry, GgufMetadata, GgufMetadataInput } from "./formats/gguf/metadata.js";
 export { type GgufInput, ggufValue } from "./formats/gguf/metadata.js";
-export type { DType, TensorInfo, TensorSource } from "./dtypes/layout.js";
-export { type GgufInput, ggufValue } from "./formats/gguf/encode-value.js";
-export type { GgufMetadata, GgufMetadataInput } from "./formats/gguf/metadata.js";
 export { type GgufFile, openGguf } from "./formats/gguf/open.js";
 export {
   type GgufContents,

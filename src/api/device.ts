@@ -4,8 +4,6 @@ import { Storage } from "../backends/storage.js";
 import { checkFlag, checkOptions } from "../base/checks.js";
 import { GgmlError } from "../base/errors.js";
 import { describeValue } from "../base/values.js";
-import type { DType } from "../dtypes/layout.js";
-import type { TensorSource } from "../dtypes/source.js";
 import type { DType, TensorSource } from "../dtypes/layout.js";
 import { asOp } from "../graph/origin.js";
 import { checkDType, checkRankLimit, checkShape, checkWholeBlocks } from "../ops/checks.js";

@@ -1,8 +1,6 @@
 import { GgmlError, throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
 import { describeValue, isRecord } from "../base/values.js";
-import type { TensorInfo, TensorSource } from "../dtypes/source.js";
-import { isRecord } from "../base/values.js";
 import type { TensorInfo, TensorSource } from "../dtypes/layout.js";
 import { checkDType } from "../ops/checks.js";
 import type { Device } from "./device.js";

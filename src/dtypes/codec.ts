@@ -8,7 +8,12 @@ import * as linear from "./blocks/linear.js";
 import { bytesFor, type DType, isQuantized, LAYOUTS, type QuantizedDType } from "./layout.js";
 import { type Floats, PLAIN_FORMATS } from "./plain.js";
 
-export const BLOCK_FORMATS: Readonly<Record<QuantizedDType, BlockFormat>> = { ...linear, ...fp4, ...kQuants, ...iQuants };
+export const BLOCK_FORMATS: Readonly<Record<QuantizedDType, BlockFormat>> = {
+  ...linear,
+  ...fp4,
+  ...kQuants,
+  ...iQuants,
+};
 
 /** Blocks pass through here, so that a format meets only f32 values and small indices. A multiple of every block. */
 const stage = new Float32Array(4096);
@@ -144,4 +149,3 @@ function isStageFinite(count: number): boolean {
   for (let i = 0; i < count; i++) carries |= (stageBits[i] & 0x7f800000) + 0x00800000;
   return carries >= 0;
 }
-

@@ -1,16 +1,12 @@
 import { checkOptions } from "../base/checks.js";
 import { GgmlError } from "../base/errors.js";
 import { defaultThreadCount } from "../base/host/cores.js";
-import { checkOptions } from "../base/options.js";
 import type { TensorInfo, TensorSource } from "../dtypes/layout.js";
 import { type DType, isQuantized } from "../dtypes/layout.js";
 import { describe } from "../formats/messages.js";
 import { checkTensorInfo, forTensor, lazyTensorsOf } from "../formats/tensors/lazy-tensor.js";
-import { recode } from "../formats/tensors/recode.js";
+import { recode, type Transcoder, transcodeInline } from "../formats/tensors/recode.js";
 import { TensorTable } from "../formats/tensors/sources.js";
-import { fastestTranscoder } from "./transcoder.js";
-import { recode, type Transcoder, transcodeHere } from "../formats/tensors/recode.js";
-import { TensorTable } from "../formats/tensors/table.js";
 import { hasEncoderKernel } from "../kernels/encode/types.js";
 
 /** How `convertTensors` encodes. */
@@ -92,7 +88,7 @@ export function fastestTranscoder(requestedThreads: number | undefined): Transco
       return onKernels.encodeOnKernels(chunk, read, bytes, threads);
     }
     // Decoding is too quick to gain from the copies that sharing takes.
-    if (threads === 1 || chunk.to === "f32") return transcodeHere(chunk, read, bytes);
+    if (threads === 1 || chunk.to === "f32") return transcodeInline(chunk, read, bytes);
     onWorkers ??= await import("./on-workers.js");
     return onWorkers.encoderPool.encode(chunk, read, bytes, threads);
   };

@@ -9,8 +9,6 @@ import { bytesFor } from "../dtypes/layout.js";
 import { CHUNK_VALUES } from "../formats/tensors/lazy-tensor.js";
 import type { ChunkReader } from "../formats/tensors/recode.js";
 import { type TranscodeChunk, transcode } from "../formats/tensors/recode.js";
-import { encodeWork } from "../kernels/encode/index.js";
-import { type Chunk, transcode } from "../formats/tensors/transcode.js";
 import { encodeWork } from "../kernels/encode/tensor.js";
 import type { EncodedType, Encoding } from "../kernels/encode/types.js";
 

@@ -5,9 +5,6 @@ import { MessageThread, unlessExiting } from "../base/host/message-thread.js";
 import { bytesFor } from "../dtypes/layout.js";
 import type { TranscodeChunk } from "../formats/tensors/recode.js";
 import { type ChunkReader, transcodeInline } from "../formats/tensors/recode.js";
-import { createClaims, encodePiece, partsOf, type Request, type SharedChunk, tryPiece } from "./pieces.js";
-import { type ChunkReader, transcodeHere } from "../formats/tensors/recode.js";
-import type { Chunk } from "../formats/tensors/transcode.js";
 import { createClaims, encodePiece, partsOf, type Request, type SharedChunk, tryPiece } from "./shared-chunk.js";
 
 const IDLE_MILLISECONDS = 1000;

@@ -1,11 +1,8 @@
 import { type ErrorCode, GgmlError } from "../../base/errors.js";
 import { describeValue } from "../../base/values.js";
-import type { TensorInfo } from "../../dtypes/source.js";
+import type { TensorInfo } from "../../dtypes/layout.js";
 import { ALIGNMENT_KEY, alignUp, DEFAULT_ALIGNMENT } from "../../formats/gguf/format.js";
 import type { StoredValue } from "../../formats/gguf/metadata.js";
-import type { TensorInfo } from "../../dtypes/layout.js";
-import type { StoredValue } from "../../formats/gguf/stored-value.js";
-import { ALIGNMENT_KEY, alignUp, DEFAULT_ALIGNMENT } from "../../formats/gguf/value-types.js";
 import { quote } from "../../formats/messages.js";
 import { storedBytes } from "../../formats/tensors/lazy-tensor.js";
 import { GGML_LOG_LEVEL_ERROR } from "../constants.js";

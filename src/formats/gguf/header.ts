@@ -1,10 +1,7 @@
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
-import { DTYPES, hasWholeBlocks, LAYOUTS } from "../../dtypes/layout.js";
-import type { TensorInfo } from "../../dtypes/source.js";
-import { type ByteSource, readPrefix } from "../io/byte-source.js";
-import { GgmlError } from "../../base/errors.js";
 import type { TensorInfo } from "../../dtypes/layout.js";
 import { DTYPES, hasWholeBlocks, LAYOUTS } from "../../dtypes/layout.js";
+import { type ByteSource, readPrefix } from "../io/byte-source.js";
 import {
   damaged,
   describe,

@@ -1,6 +1,6 @@
 import { checkOptions } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
-import { BLOCK_FORMATS } from "../../dtypes/blocks/table.js";
+import { BLOCK_FORMATS } from "../../dtypes/codec.js";
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import { type ByteSource, closingOnFailure, type TransferOptions } from "../io/byte-source.js";
 import { openShard } from "../io/folder.js";

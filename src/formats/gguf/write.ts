@@ -5,10 +5,8 @@ import { checkWritable, writeAllAtomically, writeAtomically } from "../../base/h
 import { isRecord } from "../../base/values.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
 import { LAYOUTS } from "../../dtypes/layout.js";
-import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
 import { checkGgufName, FILE_KINDS, kindOfFile, wrongKind } from "../destination.js";
 import type { Progress } from "../io/byte-source.js";
-import { checkGgufName, KINDS, kindOfFile, wrongKind } from "../destination.js";
 import { CHUNK_BYTES, type TransferOptions } from "../io/byte-source.js";
 import { localPath } from "../locate.js";
 import { describe, quote } from "../messages.js";

@@ -2,8 +2,8 @@ import { GgmlError } from "../../base/errors.js";
 import { copyApart } from "../../base/host/copy.js";
 import { isRecord } from "../../base/values.js";
 import { type ArrayOf, allocateArray, dtypeOfArray, type HostArray, hasOwnArrayType } from "../../dtypes/arrays.js";
+import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
 import { type DType, elementCount } from "../../dtypes/layout.js";
-import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
 import { type ByteSource, CHUNK_BYTES, closeAll } from "../io/byte-source.js";
 import { describe, quote, shapeText } from "../messages.js";
 import {

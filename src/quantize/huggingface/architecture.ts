@@ -1,9 +1,7 @@
 // What an architecture says of itself in llama.cpp's terms, and how a checkpoint is matched against that.
 import { GgmlError } from "../../base/errors.js";
-import type { TensorInfo, TensorSource } from "../../dtypes/source.js";
-import type { GgufInput } from "../../formats/gguf/metadata.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
-import type { GgufInput } from "../../formats/gguf/encode-value.js";
+import type { GgufInput } from "../../formats/gguf/metadata.js";
 import { quote, shapeText } from "../../formats/messages.js";
 import { type LazyTensor, lazyTensorsOf } from "../../formats/tensors/lazy-tensor.js";
 import { recode } from "../../formats/tensors/recode.js";

@@ -1,14 +1,11 @@
 // Llama, and the two Qwens, which differ from it in their biases, their norms and the order of a head's rows.
 import { ggufValue } from "../../formats/gguf/metadata.js";
 import type { LazyTensor } from "../../formats/tensors/lazy-tensor.js";
-import { interleaveRopeHalves } from "../../formats/transformers/rearrange.js";
-import { ggufValue } from "../../formats/gguf/encode-value.js";
-import { tensorsOf } from "../../formats/tensors/in-memory.js";
-import type { LazyTensor } from "../../formats/tensors/lazy-tensor.js";
 import { lazyTensorsOf } from "../../formats/tensors/lazy-tensor.js";
+import { tensorsOf } from "../../formats/tensors/sources.js";
 import type { Config } from "../../formats/transformers/config.js";
-import { withPairsAdjacent } from "../../formats/transformers/rearrange.js";
-import { readRopeScaling } from "../../formats/transformers/rope.js";
+import { readRopeScaling } from "../../formats/transformers/config.js";
+import { interleaveRopeHalves } from "../../formats/transformers/rearrange.js";
 import type { Keys } from "./architecture.js";
 import { type Architecture, moduleRules, type TensorRule } from "./architecture.js";
 import type { Settings } from "./model-files.js";

@@ -309,7 +309,7 @@ const KNOWN: Readonly<Record<string, readonly string[]>> = {
   tekken: [byCase("", String.raw`\p{N}`), "bytes"],
 };
 
-export function preTokenizerName(steps: readonly Json[]): string | undefined {
+export function preTokenizerName(steps: readonly JsonObject[]): string | undefined {
   const description = JSON.stringify(steps.map((step) => describeStep(new Settings("a pre-tokenizer", step))));
   return Object.keys(KNOWN).find((name) => JSON.stringify(KNOWN[name]) === description);
 }
