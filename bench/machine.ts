@@ -1,7 +1,7 @@
 import { existsSync, readFileSync } from "node:fs";
 import { availableParallelism, cpus, homedir } from "node:os";
 import { join } from "node:path";
-import { nativeEngine } from "../dist/backends/cpu/engine.js";
+import { nativeEngine } from "../dist/backends/cpu/engines/native.js";
 
 export const MIB = 2 ** 20;
 export const CACHE_FOLDER = join(process.env.XDG_CACHE_HOME || join(homedir(), ".cache"), "ggml-ts");

@@ -1,6 +1,8 @@
 // What this machine can do at most: loops that only multiply, or only read, in our own kernel language.
 
-import { type Engine, nativeEngine, wasmEngine } from "../dist/backends/cpu/engine.js";
+import type { Engine } from "../dist/backends/cpu/engine.js";
+import { nativeEngine } from "../dist/backends/cpu/engines/native.js";
+import { wasmEngine } from "../dist/backends/cpu/engines/wasm.js";
 import { Job } from "../dist/backends/cpu/threads/job.js";
 import { at, CACHE_LINE, type Emitter } from "../dist/kernels/language/emitter.js";
 import { times } from "../dist/kernels/loops.js";

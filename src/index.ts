@@ -33,7 +33,7 @@ export { Tensor } from "./api/tensor.js";
 export { Variable } from "./api/variable.js";
 export type { LoadOptions } from "./api/weights.js";
 export { Weights } from "./api/weights.js";
-export type { AdapterInfo } from "./backends/accelerator.js";
+export type { AdapterInfo } from "./backends/backend.js";
 export type { BackendName } from "./backends/select.js";
 export type { ErrorCode } from "./base/errors.js";
 export { GgmlError } from "./base/errors.js";

@@ -1,7 +1,7 @@
 import { checkNumber, checkOptions } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { formatShape, sameShape } from "../graph/layout.js";
-import { asOp } from "../graph/origin.js";
+import { asOp } from "../graph/node.js";
 import { type HostData, HostTensor, numbersFrom, toHostBytes } from "./host-tensor.js";
 
 /** An element is close if it is within `absolute + relative * |expected|`. The defaults suit f32: 1e-5 and 1e-4. */

@@ -1,11 +1,11 @@
-import type { AdapterInfo } from "../backends/accelerator.js";
-import { type BackendName, openBackend, type Selection } from "../backends/select.js";
+import type { AdapterInfo } from "../backends/backend.js";
+import { type BackendName, type BackendSelection, openBackend } from "../backends/select.js";
 import { Storage } from "../backends/storage.js";
 import { checkFlag, checkOptions } from "../base/checks.js";
 import { GgmlError } from "../base/errors.js";
 import { describeValue } from "../base/values.js";
 import type { DType, TensorSource } from "../dtypes/layout.js";
-import { asOp } from "../graph/origin.js";
+import { asOp } from "../graph/node.js";
 import { checkDType, checkRankLimit, checkShape, checkWholeBlocks } from "../ops/checks.js";
 import { type DTypeOf, type HostData, toHostBytes } from "./host-tensor.js";
 import { Program, type Results, type RunOptions, type Tensors } from "./program.js";
@@ -64,7 +64,7 @@ export class Device {
   readonly runtime: Runtime;
 
   /** @internal */
-  constructor(selection: Selection, debug: DebugSettings) {
+  constructor(selection: BackendSelection, debug: DebugSettings) {
     const { backend, accelerator, fallbackReason } = selection;
     this.info = Object.freeze({
       backend: (accelerator ?? backend).name as BackendName,

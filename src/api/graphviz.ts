@@ -1,7 +1,6 @@
 import { formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { asOp, type Call } from "../graph/origin.js";
-import { reachable } from "../graph/traverse.js";
+import { asOp, type OpCall, reachable } from "../graph/node.js";
 import { nameOp } from "../ops/aliases.js";
 import { inputOp, stateOp } from "../ops/leaves.js";
 import { nodeOf } from "./tensor.js";
@@ -34,14 +33,14 @@ function escaped(text: string): string {
 }
 
 /** What tells a node's box from the others, its title and its role. */
-function placeOf(node: Node): [key: Call | Node, title: string, role: Box["role"]] {
+function placeOf(node: Node): [key: OpCall | Node, title: string, role: Box["role"]] {
   if (node.is(inputOp)) return [node, "input", "data"];
   if (node.is(stateOp)) {
     const name = Variable.of(node)?.name;
     return [node, name === undefined ? "variable" : `variable "${name}"`, "data"];
   }
   const { call } = node;
-  if (call === undefined) return [node, node.origin, "op"];
+  if (call === undefined) return [node, node.userOp, "op"];
   // `grad` itself makes the first node of the backward pass and the last ones, and one box for all would be a loop.
   if (call.name === "grad") return [node.storage, "grad", "gradient"];
   if (call.isGradient) return [call, call.name, "gradient"];
@@ -60,7 +59,7 @@ function rootsOf(tensors: unknown): Map<Node, string[]> {
 }
 
 function boxesFor(roots: readonly Node[]): Box[] {
-  const boxes = new Map<Call | Node, Box>();
+  const boxes = new Map<OpCall | Node, Box>();
   const boxOf = (node: Node): Box => {
     const [key, title, role] = placeOf(node);
     const box = boxes.get(key) ?? { id: `n${boxes.size}`, title, role, sources: new Set(), results: new Set() };

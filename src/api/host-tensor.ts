@@ -4,7 +4,7 @@ import { type ArrayOf, decodeToArray, dtypeOfArray, hasOwnArrayType, newArray } 
 import { bytesOf, encode } from "../dtypes/codec.js";
 import { bytesFor, type DType, elementCount, isInteger } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
-import { asOp } from "../graph/origin.js";
+import { asOp } from "../graph/node.js";
 import { checkDType, checkShape, checkWholeBlocks } from "../ops/checks.js";
 import { formatValues } from "./printing.js";
 import type { Converted } from "./tensor.js";

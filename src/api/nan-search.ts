@@ -9,21 +9,21 @@ import { ne } from "../ops/compare.js";
 import { blankOp } from "../ops/leaves.js";
 import { max } from "../ops/reduce.js";
 import { full } from "../ops/views.js";
-import { type Recipe, recipeFor } from "../plan/computation.js";
+import { type KeyedGraph, keyedGraph } from "../plan/computation.js";
 import { rebuild } from "../plan/simplify.js";
 import { Variable } from "./variable.js";
 
 const describe = ({ dtype, shape }: Node): string => `${dtype} ${formatShape(shape)}`;
 
 export class NanSearch {
-  readonly #original: Recipe;
-  readonly #trial: Recipe;
+  readonly #original: KeyedGraph;
+  readonly #trial: KeyedGraph;
   /** The run's outputs and written values. */
   readonly #results: readonly Node[];
   /** Where the trial's outputs say whether each operand has a NaN. */
   readonly #flagAt = new Map<Node, number>();
 
-  constructor(original: Recipe) {
+  constructor(original: KeyedGraph) {
     const flags: Node[] = [];
     // Each flag is made as soon as its value is, so that the value can die as early as it otherwise would.
     const watch = (operand: Node): void => {
@@ -37,7 +37,7 @@ export class NanSearch {
     }).outputs;
     for (const result of this.#results) watch(result);
     this.#original = original;
-    this.#trial = recipeFor({ outputs: flags, writes: [] });
+    this.#trial = keyedGraph({ outputs: flags, writes: [] });
   }
 
   /** Throws if the run would output or store a NaN. Ops may make NaNs that they mask again, so only those count. */
@@ -58,16 +58,16 @@ export class NanSearch {
       [user, source] = [source, earlier];
     if (source.op.kind !== "leaf") {
       const operands = source.inputs.map(describe).join(" and ");
-      const step = source.op.name === source.origin ? "" : `, in its ${source.op.name}${operands && ` of ${operands}`}`;
+      const step = source.op.name === source.userOp ? "" : `, in its ${source.op.name}${operands && ` of ${operands}`}`;
       throw new GgmlError(
         "NOT_FINITE",
-        `${source.origin} is the first op to produce a NaN${step}; that result is ${describe(source)}`,
+        `${source.userOp} is the first op to produce a NaN${step}; that result is ${describe(source)}`,
       );
     }
     const holder = Variable.of(source) ?? `an input, ${describe(source)},`;
     throw new GgmlError(
       "NOT_FINITE",
-      `${holder} holds a NaN before the run${user ? `, which ${user.origin} passes on` : ""}`,
+      `${holder} holds a NaN before the run${user ? `, which ${user.userOp} passes on` : ""}`,
     );
   }
 }

@@ -1,5 +1,5 @@
-import { distinctReads } from "../backends/costs.js";
-import type { TimedStep } from "../backends/timing.js";
+import type { TimedStep } from "../backends/profiler.js";
+import { distinctReads } from "../backends/profiler.js";
 import { formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import type { Step } from "../plan/step.js";
@@ -25,8 +25,11 @@ const HEADINGS = ["ms", "share", "count", "GFLOP/s", "GB/s", "backend", "op", "s
 const NUMBER_COLUMNS = 5;
 
 function nameOf({ nodes }: Step): string {
-  const own = nodes.filter(({ op, origin }) => op.kind === "opaque" && op.name !== origin);
-  return [[...new Set(nodes.map(({ origin }) => origin))].join("+"), ...own.map(({ op }) => `(${op.name})`)].join(" ");
+  const own = nodes.filter(({ op, userOp: origin }) => op.kind === "opaque" && op.name !== origin);
+  return [
+    [...new Set(nodes.map(({ userOp: origin }) => origin))].join("+"),
+    ...own.map(({ op }) => `(${op.name})`),
+  ].join(" ");
 }
 
 function shapesOf(step: Step): string {

@@ -1,11 +1,10 @@
-import type { TimedStep } from "../backends/timing.js";
+import type { TimedStep } from "../backends/profiler.js";
 import { checkOptions } from "../base/checks.js";
 import { GgmlError, refuse } from "../base/errors.js";
-import { Lru } from "../base/lru.js";
+import { LruCache } from "../base/lru.js";
 import type { ArrayOf } from "../dtypes/arrays.js";
 import type { DType } from "../dtypes/layout.js";
-import { apply, type Node } from "../graph/node.js";
-import { asOp } from "../graph/origin.js";
+import { apply, asOp, type Node } from "../graph/node.js";
 import { checkRankLimit } from "../ops/checks.js";
 import { inputOp, type Signature } from "../ops/leaves.js";
 import type { Device } from "./device.js";
@@ -126,7 +125,7 @@ function callBody<Inputs, Outputs>(body: (inputs: Inputs) => Outputs, inputs: In
 /** A compiled function. It is traced once for each set of input shapes and dtypes, and keeps the latest 32 traces. */
 export class Program<Inputs, Outputs> {
   readonly #device: Device;
-  readonly #traces = new Lru<Traced>(MOST_TRACES);
+  readonly #traces = new LruCache<Traced>(MOST_TRACES);
   #body: ((inputs: Inputs) => Outputs) | undefined;
 
   /** @internal */
@@ -171,10 +170,10 @@ export class Program<Inputs, Outputs> {
     const traced = this.#traced(call);
     const bindings = traced.bindings(call.args);
     const { runtime } = this.#device;
-    const plan = await runtime.enqueue(() => runtime.executor.plan(traced.recipe, bindings));
+    const plan = await runtime.enqueue(() => runtime.executor.plan(traced.keyed, bindings));
     const steps = plan.steps.map(({ backend, nodes, writes }) => ({
       backend: backend.name,
-      ops: [...new Set(nodes.map((node) => node.origin))],
+      ops: [...new Set(nodes.map((node) => node.userOp))],
       shape: [...writes[0].shape],
     }));
     return { steps, arenaBytes: plan.arenaBytes, liveBytes: plan.peakBytes };
@@ -215,12 +214,12 @@ export class Program<Inputs, Outputs> {
 
   #traced(call: Call, capture?: { names: readonly string[] | undefined }): Traced {
     const key = capture === undefined ? call.key : call.key + JSON.stringify(capture);
-    const general = this.#traces.obtain(key, () => this.#trace(call, new Set(), capture));
+    const general = this.#traces.getOrCreate(key, () => this.#trace(call, new Set(), capture));
     // A variable that is both passed and captured is one piece of state, and needs a trace that knows it.
     const shared = call.args.filter((arg): arg is Variable => arg instanceof Variable && general.captured.has(arg));
     if (shared.length === 0) return general;
     const which = shared.map((variable) => `${call.args.indexOf(variable)}=${variable.leaf.id}`);
-    return this.#traces.obtain(key + which, () => this.#trace(call, new Set(shared), capture));
+    return this.#traces.getOrCreate(key + which, () => this.#trace(call, new Set(shared), capture));
   }
 
   #trace(

@@ -4,7 +4,7 @@ import { refuse } from "../base/errors.js";
 import { describeValue } from "../base/values.js";
 import { broadcastsTo, formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { asOp } from "../graph/origin.js";
+import { asOp } from "../graph/node.js";
 import { mul } from "../ops/arithmetic.js";
 import { checkReal, checkShape } from "../ops/checks.js";
 import { where } from "../ops/compare.js";

@@ -1,8 +1,7 @@
-import type { Accelerator } from "../backends/accelerator.js";
+import type { Accelerator } from "../backends/backend.js";
 import { Executor } from "../backends/executor.js";
-import { RemoteStorage } from "../backends/remote-storage.js";
-import type { Selection } from "../backends/select.js";
-import { Storage } from "../backends/storage.js";
+import type { BackendSelection } from "../backends/select.js";
+import { RemoteStorage, Storage } from "../backends/storage.js";
 import { GgmlError } from "../base/errors.js";
 import type { DType } from "../dtypes/layout.js";
 import type { Optimizations } from "../plan/plan.js";
@@ -22,10 +21,10 @@ export class Runtime {
   readonly #queue = new Queue();
   #disposal: Promise<void> | undefined;
 
-  constructor({ backend, accelerator }: Selection, options: DebugSettings) {
+  constructor({ backend, accelerator }: BackendSelection, options: DebugSettings) {
     this.accelerator = accelerator;
     this.checksNan = options.nanCheck;
-    this.executor = new Executor(backend, options, accelerator && { accelerator, followsHost: true });
+    this.executor = new Executor(backend, options, accelerator && { accelerator, partialOffload: true });
   }
 
   /** Whether work that is queued now starts before `enqueue` returns. */

@@ -4,7 +4,7 @@ import { describeValue } from "../base/values.js";
 import type { DType } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { asOp } from "../graph/origin.js";
+import { asOp } from "../graph/node.js";
 import * as activations from "../ops/activations.js";
 import { alias, nameOp } from "../ops/aliases.js";
 import * as arithmetic from "../ops/arithmetic.js";

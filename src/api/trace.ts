@@ -1,6 +1,6 @@
 import { refuse } from "../base/errors.js";
 import type { Node } from "../graph/node.js";
-import type { Write } from "../plan/computation.js";
+import type { StateWrite } from "../plan/computation.js";
 
 /** A variable, as far as tracing is concerned: `leaf` is its value when a run starts. */
 interface Traced {
@@ -15,7 +15,7 @@ interface History {
 let active: { readonly histories: Map<Traced, History>; readonly used: Set<Traced> } | undefined;
 
 /** Calls a function that builds a graph, and gathers the variables that it uses and what it writes to them. */
-export function trace<T>(body: () => T): { result: T; writes: Write[]; used: ReadonlySet<object> } {
+export function trace<T>(body: () => T): { result: T; writes: StateWrite[]; used: ReadonlySet<object> } {
   const outer = active;
   const histories = new Map<Traced, History>();
   const used = new Set<Traced>();

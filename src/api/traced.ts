@@ -1,12 +1,12 @@
 import type { Binding } from "../backends/executor.js";
-import type { TimedStep } from "../backends/timing.js";
+import type { TimedStep } from "../backends/profiler.js";
 import { GgmlError } from "../base/errors.js";
 import { isQuantized } from "../dtypes/layout.js";
 import type { Node } from "../graph/node.js";
-import { reachable } from "../graph/traverse.js";
+import { reachable } from "../graph/node.js";
 import { nameOp } from "../ops/aliases.js";
 import { literalOp } from "../ops/leaves.js";
-import { type Recipe, recipeFor, type Write } from "../plan/computation.js";
+import { type KeyedGraph, keyedGraph, type StateWrite } from "../plan/computation.js";
 import type { Device } from "./device.js";
 import { HostTensor, numbersFrom, snapshot } from "./host-tensor.js";
 import { NanSearch } from "./nan-search.js";
@@ -43,7 +43,7 @@ export function flattenOutputs(result: unknown): { nodes: Node[]; nesting: unkno
 
 /** A graph that is ready to run on a device: it knows where each leaf's data comes from, and how to nest the results. */
 export class Traced {
-  readonly recipe: Recipe;
+  readonly keyed: KeyedGraph;
   /** The variables that it uses without being given them, even if only to ask for their gradients. */
   readonly captured: Set<object>;
   readonly #device: Device;
@@ -56,16 +56,16 @@ export class Traced {
     device: Device,
     outputs: readonly Node[],
     nesting: unknown,
-    writes: readonly Write[],
+    writes: readonly StateWrite[],
     parameters: readonly Node[],
     used: Iterable<object> = [],
   ) {
     this.captured = new Set(used);
     this.#device = device;
     this.#nesting = nesting;
-    this.recipe = recipeFor({ outputs, writes });
+    this.keyed = keyedGraph({ outputs, writes });
     const positions = new Map(parameters.map((leaf, index) => [leaf, index]));
-    this.#sources = this.recipe.leaves.map((leaf) => positions.get(leaf) ?? this.#capture(leaf));
+    this.#sources = this.keyed.leaves.map((leaf) => positions.get(leaf) ?? this.#capture(leaf));
   }
 
   bindings(args: readonly Argument[]): Binding[] {
@@ -83,16 +83,16 @@ export class Traced {
     const bindings = this.bindings(held);
     return runtime.enqueue(async () => {
       if (runtime.checksNan) {
-        this.#nanSearch ??= new NanSearch(this.recipe);
+        this.#nanSearch ??= new NanSearch(this.keyed);
         await this.#nanSearch.check(runtime.executor, bindings, signal);
       }
-      return this.#results(await runtime.executor.run(this.recipe, bindings, signal, log));
+      return this.#results(await runtime.executor.run(this.keyed, bindings, signal, log));
     }, signal);
   }
 
   #results(outputs: readonly Uint8Array[]): unknown {
     return mapTree(this.#nesting, (index) => {
-      const { dtype, shape } = this.recipe.outputs[index as number];
+      const { dtype, shape } = this.keyed.outputs[index as number];
       return new HostTensor(dtype, shape, numbersFrom(isQuantized(dtype) ? "f32" : dtype, outputs[index as number]));
     });
   }

@@ -1,12 +1,9 @@
-import type { RemoteStorage } from "../backends/remote-storage.js";
-import type { Storage } from "../backends/storage.js";
+import type { RemoteStorage, Storage } from "../backends/storage.js";
 import { GgmlError, refuse } from "../base/errors.js";
 import { newArray } from "../dtypes/arrays.js";
 import type { DType } from "../dtypes/layout.js";
 import { broadcastsTo, formatShape, sameShape } from "../graph/layout.js";
-import { apply, type Node } from "../graph/node.js";
-import { asOp } from "../graph/origin.js";
-import { reachable } from "../graph/traverse.js";
+import { apply, asOp, type Node, reachable } from "../graph/node.js";
 import { alias, stopGradient } from "../ops/aliases.js";
 import { storedAs } from "../ops/cast.js";
 import { constant, stateOp } from "../ops/leaves.js";

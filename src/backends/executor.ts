@@ -1,31 +1,29 @@
 import { throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
 import { systemMemory } from "../base/host/system.js";
-import { Lru } from "../base/lru.js";
+import { LruCache } from "../base/lru.js";
 import { bytesFor } from "../dtypes/layout.js";
-import type { Recipe } from "../plan/computation.js";
+import type { KeyedGraph } from "../plan/computation.js";
 import { Placement } from "../plan/placement.js";
 import { ARENA, type Optimizations, type Plan } from "../plan/plan.js";
-import { type Simplified, simplify } from "../plan/simplify.js";
-import type { Accelerator } from "./accelerator.js";
-import type { Backend, Executable } from "./backend.js";
-import { Compiled, type Demand, disposeParts, type Offloading, type Part, packingDemands } from "./compiled.js";
-import type { Block } from "./memory/heap.js";
-import { referenceBackend } from "./reference/backend.js";
-import { RemoteMemory } from "./remote-memory.js";
-import { RemoteStorage } from "./remote-storage.js";
-import { Storage } from "./storage.js";
-import { isWatchedByProfiler, stepByStep, type TimedStep } from "./timing.js";
+import { type SimplifiedGraph, simplify } from "../plan/simplify.js";
+import type { Accelerator, Backend, Executable } from "./backend.js";
+import { Compiled, type Demand, disposeParts, type Offloading, type Part, packingDemands } from "./compiled-plan.js";
+import type { Block } from "./heap.js";
+import { RemoteMemory } from "./offload.js";
+import { isWatchedByProfiler, stepByStep, type TimedStep } from "./profiler.js";
+import { referenceBackend } from "./reference.js";
+import { RemoteStorage, Storage } from "./storage.js";
 
 /** What a run supplies for a leaf: host bytes, or state. */
 export type Binding = Uint8Array | Storage | RemoteStorage;
 
 interface Entry {
-  readonly graph: Simplified;
+  readonly graph: SimplifiedGraph;
   readonly demands: readonly Demand[];
   readonly offloading: Offloading | undefined;
   /** By which slots are packed, since a program may be passed weights in either form. */
-  readonly variants: Lru<Compiled>;
+  readonly variants: LruCache<Compiled>;
   latest?: Compiled;
 }
 
@@ -35,10 +33,10 @@ interface Entry {
  */
 type Course = Generator<Part | undefined, Uint8Array[], undefined>;
 
-export interface Acceleration {
+export interface OffloadOptions {
   readonly accelerator: Accelerator;
   /** Whether ops follow the state that lives on the host. Otherwise it is copied to them. */
-  readonly followsHost: boolean;
+  readonly partialOffload: boolean;
 }
 
 const MOST_PLANS = 64;
@@ -51,16 +49,16 @@ export class Executor {
   /** In order of preference; the reference takes what the others leave. */
   readonly #backends: readonly Backend[];
   readonly #options: Optimizations;
-  readonly #entries = new Lru<Entry>(MOST_PLANS, (entry) => entry.variants.clear());
+  readonly #entries = new LruCache<Entry>(MOST_PLANS, (entry) => entry.variants.clear());
   #arena: Block | undefined;
-  readonly #acceleration: Acceleration | undefined;
+  readonly #acceleration: OffloadOptions | undefined;
   readonly #remote: RemoteMemory | undefined;
   plansMade = 0;
 
   constructor(
     backend: Backend,
     options: Optimizations = { fusion: true, memoryReuse: true },
-    acceleration?: Acceleration,
+    acceleration?: OffloadOptions,
   ) {
     this.#acceleration = acceleration;
     this.#remote = acceleration && new RemoteMemory(acceleration.accelerator, backend);
@@ -77,7 +75,7 @@ export class Executor {
   }
 
   /** It also generates the kernels, unless the plan could never run here. */
-  plan(recipe: Recipe, bindings: readonly Binding[]): Plan {
+  plan(recipe: KeyedGraph, bindings: readonly Binding[]): Plan {
     const compiled = this.#compile(this.#entry(this.#keyOf(recipe, bindings), recipe, bindings), bindings);
     if (compiled.plan.arenaBytes <= systemMemory().total) compiled.prepare();
     return compiled.plan;
@@ -88,7 +86,7 @@ export class Executor {
    * one step at a time, and notes each there.
    */
   async run(
-    recipe: Recipe,
+    recipe: KeyedGraph,
     bindings: readonly Binding[],
     signal?: AbortSignal,
     log?: TimedStep[],
@@ -109,7 +107,7 @@ export class Executor {
   }
 
   /** As `run`, but it blocks. */
-  runSync(recipe: Recipe, bindings: readonly Binding[]): void {
+  runSync(recipe: KeyedGraph, bindings: readonly Binding[]): void {
     for (const part of this.#course(recipe, bindings)) part?.executable.runSync();
   }
 
@@ -120,7 +118,7 @@ export class Executor {
     this.#arena = undefined;
   }
 
-  *#course(recipe: Recipe, given: readonly Binding[], log?: TimedStep[]): Course {
+  *#course(recipe: KeyedGraph, given: readonly Binding[], log?: TimedStep[]): Course {
     const key = this.#keyOf(recipe, given);
     const held = this.#entries.has(key) ? undefined : copiedIfSmall(given);
     const bindings = held ?? given;
@@ -200,29 +198,29 @@ export class Executor {
     }
   }
 
-  #keyOf(recipe: Recipe, bindings: readonly Binding[]): string {
-    if (!this.#acceleration?.followsHost) return recipe.key;
+  #keyOf(recipe: KeyedGraph, bindings: readonly Binding[]): string {
+    if (!this.#acceleration?.partialOffload) return recipe.key;
     const staying = bindings.flatMap((binding, slot) => (binding instanceof Storage ? slot : []));
     // Joining makes a new string to hash at each run, so the usual case keeps the recipe's own.
     return staying.length > 0 ? `${staying} ${recipe.key}` : recipe.key;
   }
 
-  #entry(key: string, recipe: Recipe, bindings: readonly Binding[]): Entry {
+  #entry(key: string, recipe: KeyedGraph, bindings: readonly Binding[]): Entry {
     const acceleration = this.#acceleration;
-    return this.#entries.obtain(key, () => {
+    return this.#entries.getOrCreate(key, () => {
       const remoteSlots = acceleration ? bindings.map((binding) => binding instanceof RemoteStorage) : [];
       const onHost = bindings.map((binding) =>
-        binding instanceof Uint8Array || !acceleration?.followsHost ? undefined : binding instanceof Storage,
+        binding instanceof Uint8Array || !acceleration?.partialOffload ? undefined : binding instanceof Storage,
       );
       const placement = acceleration && new Placement(acceleration.accelerator, recipe, onHost);
       const graph = simplify(recipe, this.backend, placement);
       placement?.close();
       const offloading = placement && {
         accelerator: acceleration.accelerator,
-        abilities: placement.abilities,
+        abilities: placement.capabilities,
         remoteSlots,
       };
-      const variants = new Lru<Compiled>(MOST_VARIANTS, (compiled) => compiled.dispose());
+      const variants = new LruCache<Compiled>(MOST_VARIANTS, (compiled) => compiled.dispose());
       return { graph, offloading, demands: packingDemands(graph, this.#backends, offloading), variants };
     });
   }
@@ -231,14 +229,14 @@ export class Executor {
   #compile(entry: Entry, bindings: readonly Binding[]): Compiled {
     const { packing } = this.backend;
     const willBePacked = (binding: Binding, slot: number): boolean => {
-      if (entry.demands[slot] === "refuses" || packing === undefined || !(binding instanceof Storage)) return false;
-      return binding.packing === packing || (entry.demands[slot] === "wants" && binding.canPack(packing));
+      if (entry.demands[slot] === "plain" || packing === undefined || !(binding instanceof Storage)) return false;
+      return binding.packing === packing || (entry.demands[slot] === "packed" && binding.canPack(packing));
     };
     const known = entry.latest;
     if (known !== undefined && bindings.every((binding, slot) => willBePacked(binding, slot) === known.packed[slot]))
       return known;
     const packed = bindings.map(willBePacked);
-    entry.latest = entry.variants.obtain(packed.join(), () => {
+    entry.latest = entry.variants.getOrCreate(packed.join(), () => {
       this.plansMade++;
       return new Compiled(entry.graph, packed, this.#backends, this.#options, entry.offloading);
     });

@@ -34,7 +34,11 @@ function storedValue({ dtype, attrs }: Node<{ value: number }>): number {
   return value[0];
 }
 
-export function mapProblem(step: Step, { shape, folded = shape }: Domain, context: SegmentContext): MapProblem {
+export function mapProblem(
+  step: Step,
+  { shape, reduced: folded = shape }: Domain,
+  context: SegmentContext,
+): MapProblem {
   const streams: Stream[] = [];
   const terms: Term[] = [];
   const termOf = new Map<Node | string, number>();

@@ -1,30 +1,31 @@
 import { GgmlError } from "../base/errors.js";
-import { whyOneThread } from "../base/host/cores.js";
+import { defaultThreadCount, singleThreadReason } from "../base/host/system.js";
 import { show } from "../base/values.js";
-import type { Accelerator } from "./accelerator.js";
-import type { Backend } from "./backend.js";
+import type { Accelerator, Backend } from "./backend.js";
 import { CpuBackend } from "./cpu/backend.js";
-import { defaultThreadCount, type Engine, nativeEngine, wasmEngine } from "./cpu/engine.js";
-import { MAX_THREADS } from "./cpu/threads/board.js";
-import { referenceBackend } from "./reference/backend.js";
+import type { Engine } from "./cpu/engine.js";
+import { nativeEngine } from "./cpu/engines/native.js";
+import { wasmEngine } from "./cpu/engines/wasm.js";
+import { MAX_THREADS } from "./cpu/threads/control-block.js";
+import { referenceBackend } from "./reference.js";
 
 const NAMES = ["native", "wasm", "reference"] as const;
 export type CpuBackendName = (typeof NAMES)[number];
 export type BackendName = CpuBackendName | "webgpu";
 
-export interface Selection {
+export interface BackendSelection {
   readonly backend: Backend;
   readonly accelerator?: Accelerator;
   /** Why there can be only one thread, or else why `auto` did not get the fastest backend. */
   readonly fallbackReason?: string;
 }
 
-function onEngine(engine: Engine, threads: number, whyNotNative?: string): Selection {
-  const whyAlone = whyOneThread();
+function onEngine(engine: Engine, threads: number, whyNotNative?: string): BackendSelection {
+  const whyAlone = singleThreadReason();
   return { backend: new CpuBackend(engine, whyAlone ? 1 : threads), fallbackReason: whyAlone ?? whyNotNative };
 }
 
-export function selectBackend(name: CpuBackendName | "auto", threads: number = defaultThreadCount()): Selection {
+export function selectBackend(name: CpuBackendName | "auto", threads: number = defaultThreadCount()): BackendSelection {
   if (name !== "auto" && !NAMES.includes(name)) {
     throw new GgmlError(
       "ARGUMENT",
@@ -46,9 +47,9 @@ export function selectBackend(name: CpuBackendName | "auto", threads: number = d
 }
 
 /** WebGPU comes with the best CPU backend, for the ops that it lacks and the variables that stay on the host. */
-export async function openBackend(name: BackendName | "auto", threads?: number): Promise<Selection> {
+export async function openBackend(name: BackendName | "auto", threads?: number): Promise<BackendSelection> {
   if (name !== "webgpu") return selectBackend(name, threads);
   const { backend } = selectBackend("auto", threads);
   const { openWebGpu } = await import("./webgpu/backend.js");
-  return { backend, accelerator: await openWebGpu(), fallbackReason: whyOneThread() };
+  return { backend, accelerator: await openWebGpu(), fallbackReason: singleThreadReason() };
 }

@@ -1,14 +1,8 @@
+import { roundUp } from "./math.js";
+
 export interface Range {
   readonly start: number;
   readonly length: number;
-}
-
-export function roundUp(value: number, multiple: number): number {
-  return Math.ceil(value / multiple) * multiple;
-}
-
-export function roundDown(value: number, multiple: number): number {
-  return Math.floor(value / multiple) * multiple;
 }
 
 /** The unused parts of an address space: best fit, with neighbours merged. */

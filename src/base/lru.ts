@@ -1,5 +1,5 @@
 /** A map that forgets its least recently used entries beyond a limit. */
-export class Lru<Value> {
+export class LruCache<Value> {
   readonly #entries = new Map<string, { value: Value; used: number }>();
   readonly #limit: number;
   readonly #evict: ((value: Value) => void) | undefined;
@@ -14,7 +14,7 @@ export class Lru<Value> {
     return this.#entries.has(key);
   }
 
-  obtain(key: string, create: () => Value): Value {
+  getOrCreate(key: string, create: () => Value): Value {
     let entry = this.#entries.get(key);
     if (entry === undefined) {
       entry = { value: create(), used: 0 };

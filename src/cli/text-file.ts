@@ -1,7 +1,7 @@
 // The one reader of the text that users give to a command, from a file, a pipe or standard input.
 import { constants } from "node:buffer";
 import { TextDecoder } from "node:util";
-import { isPipe, isStandardInput, labelOfPath, readInOrder } from "../base/host/pipes.js";
+import { isPipe, isStandardInput, labelOfPath, readStream } from "../base/host/pipes.js";
 import { encodingOf } from "../formats/io/text.js";
 import { localPath } from "../formats/locate.js";
 import { GgmlError } from "../gguf.js";
@@ -59,7 +59,7 @@ async function* readPieces(path: string, signal: AbortSignal | undefined): Async
     return text.replace(/\r\n?/g, "\n");
   };
   let held = new Uint8Array();
-  for await (const chunk of readInOrder(localPath(path), signal)) {
+  for await (const chunk of readStream(localPath(path), signal)) {
     const bytes = held.length > 0 ? Buffer.concat([held, chunk]) : chunk;
     // A pipe may deliver the first byte of a mark by itself.
     held = !decoder && bytes.length === 1 && bytes[0] >= 0xfe ? bytes : new Uint8Array();

@@ -2,8 +2,7 @@
 // arguments and gives the result's shape when the builder is called, and does the work when a graph is lowered.
 import { GgmlError, refuse } from "../base/errors.js";
 import { formatShape, isDense, padShape, sameShape } from "../graph/layout.js";
-import { apply, type Node } from "../graph/node.js";
-import { asOp } from "../graph/origin.js";
+import { apply, asOp, type Node } from "../graph/node.js";
 import { cast } from "../ops/cast.js";
 import { inputOp } from "../ops/leaves.js";
 import { reshape } from "../ops/views.js";

@@ -1,5 +1,5 @@
 import { refuse } from "../base/errors.js";
-import { asOp } from "../graph/origin.js";
+import { asOp } from "../graph/node.js";
 import { checkShape, checkWholeBlocks } from "../ops/checks.js";
 import { handleCheck } from "./core/arguments.js";
 import { giveMemory } from "./core/buffer.js";

@@ -1,7 +1,6 @@
 import { GgmlError } from "../base/errors.js";
-import { statusOf } from "../base/host/files.js";
-import { baseName, joinPath, parentPath, pathOfUrl, resolveOnPage } from "../base/host/paths.js";
-import { isPipe, labelOfPath, readInOrder } from "../base/host/pipes.js";
+import { baseName, joinPath, parentPath, pathOfUrl, resolveOnPage, statusOf } from "../base/host/files.js";
+import { isPipe, labelOfPath, readStream } from "../base/host/pipes.js";
 import { bytesOf } from "../dtypes/codec.js";
 import { chooseGguf, type HubAddress, isHubAddress, parseHubAddress } from "./hub/address.js";
 import { HubFolder } from "./hub/folder.js";
@@ -81,7 +80,7 @@ export async function drainIfPipe(source: FileSource, signal: AbortSignal | unde
   if (path === undefined || !(await isPipe(path))) return source;
   const parts: Blob[] = [];
   let size = 0;
-  for await (const chunk of readInOrder(path, signal)) {
+  for await (const chunk of readStream(path, signal)) {
     parts.push(new Blob([chunk]));
     size += chunk.length;
     if (size <= MAX_PIPE_BYTES) continue;

@@ -1,5 +1,5 @@
 // The attention primitive: its record, its reference, and the composition that gives its gradient.
-import type { Cost, Node, Op } from "../graph/node.js";
+import type { Node, Op, OpCost } from "../graph/node.js";
 import { add, mul, sub } from "./arithmetic.js";
 import { concat } from "./assemble.js";
 import { gradientThrough } from "./backward.js";
@@ -82,7 +82,7 @@ export const attentionOp: Op<AttentionAttrs> = {
 };
 
 /** The two products, over the keys that each query sees. */
-function attentionCost([q, k, v]: readonly Node[], lengths: Float64Array, { causal }: AttentionAttrs): Cost {
+function attentionCost([q, k, v]: readonly Node[], lengths: Float64Array, { causal }: AttentionAttrs): OpCost {
   const [batch, heads, queries, depth] = q.shape;
   let [pairs, live] = [0, 0];
   for (const length of lengths) {
@@ -90,7 +90,7 @@ function attentionCost([q, k, v]: readonly Node[], lengths: Float64Array, { caus
     pairs += causal ? seeing * (length - (seeing - 1) / 2) : queries * length;
     live += length / (batch * k.shape[2] || 1);
   }
-  return { flops: 2 * pairs * heads * (depth + v.shape[3]), readsPartOf: [k, v].map((x) => [x, live]) };
+  return { flops: 2 * pairs * heads * (depth + v.shape[3]), partialReads: [k, v].map((x) => [x, live]) };
 }
 
 /** A hidden key stays out of the product, where it would make the scales' gradient NaN. */

@@ -1,7 +1,6 @@
 import { refuse } from "../base/errors.js";
 import type { Node } from "../graph/node.js";
-import { asGradient, type Call } from "../graph/origin.js";
-import { reachable } from "../graph/traverse.js";
+import { asGradient, type OpCall, reachable } from "../graph/node.js";
 import { alias, stopGradientOp } from "./aliases.js";
 import { add } from "./arithmetic.js";
 import { cast } from "./cast.js";
@@ -31,7 +30,7 @@ function pathsBetween(targets: readonly Node[], output: Node): Set<Node> {
 export function backward(output: Node, seed: Node, targets: readonly Node[]): (Node | undefined)[] {
   const onPath = pathsBetween(targets, output);
   const gradients = new Map<Node, Node>([[output, seed]]);
-  const calls = new Map<Call | undefined, Call>();
+  const calls = new Map<OpCall | undefined, OpCall>();
 
   const accumulate = (node: Node, gradient: Node): void => {
     const fitted = sumTo(cast(gradient, accumulator(node.dtype)), node.shape);
@@ -46,9 +45,9 @@ export function backward(output: Node, seed: Node, targets: readonly Node[]): (N
     if (rule === undefined) {
       refuse("GRADIENT", `the op "${node.op.name}" has no gradient; give it one, or put stopGradient after it`);
     }
-    const call = calls.get(node.call) ?? { name: gradientName(node.call?.name ?? node.origin), isGradient: true };
+    const call = calls.get(node.call) ?? { name: gradientName(node.call?.name ?? node.userOp), isGradient: true };
     calls.set(node.call, call);
-    asGradient(gradientName(node.origin), call, () => {
+    asGradient(gradientName(node.userOp), call, () => {
       for (const [i, gradient] of rule(g, node).entries()) {
         if (gradient !== undefined && onPath.has(node.inputs[i])) accumulate(node.inputs[i], gradient);
       }

@@ -2,7 +2,7 @@
 import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import { broadcastShapes, formatShape, padShape } from "../graph/layout.js";
-import { apply, type Cost, type Node, type Op } from "../graph/node.js";
+import { apply, type Node, type Op, type OpCost } from "../graph/node.js";
 import { checkRank, checkReal } from "./checks.js";
 import { eq, where } from "./compare.js";
 import { iota } from "./leaves.js";
@@ -13,9 +13,9 @@ import { asIndices, takeRows } from "./rows.js";
 import { expand, full, reshape, transpose, unsqueeze } from "./views.js";
 
 /** Each row of the result reads one expert, so a few rows cannot read them all. */
-export function expertCost({ size, inputs: [, experts] }: Node): Cost {
+export function expertCost({ size, inputs: [, experts] }: Node): OpCost {
   const [count, outputs, depth] = experts.shape;
-  return { flops: 2 * size * depth, readsPartOf: [[experts, size / outputs / count]] };
+  return { flops: 2 * size * depth, partialReads: [[experts, size / outputs / count]] };
 }
 
 /** Rows `[M, K]`, experts `[E, N, K]` and ids `[M, U]` give `[M, U, N]`. The ids are known to be in range. */

@@ -20,10 +20,10 @@ export function indexError(node: Node, index: number): GgmlError {
   // A kernel that encodes rows reports one that it cannot by its index, which is in range.
   if (index >= 0 && index < limit) {
     const fault = `a value for row ${index} is not finite, or is too large for a block's scale`;
-    return new GgmlError("ARGUMENT", `${node.origin}: cannot quantise to ${node.dtype}: ${fault}`);
+    return new GgmlError("ARGUMENT", `${node.userOp}: cannot quantise to ${node.dtype}: ${fault}`);
   }
   const reason = isLength
     ? `length ${index} is out of range for keys of shape ${formatShape(shape)}; it must be from 0 to ${limit}`
     : `index ${index} is out of range for an axis of size ${limit}`;
-  return new GgmlError("INDEX", `${node.origin}: ${reason}`);
+  return new GgmlError("INDEX", `${node.userOp}: ${reason}`);
 }

@@ -1,7 +1,6 @@
 // Activation checkpointing: the backward pass builds a block's nodes a second time, and uses only those.
 import { isFloat, isQuantized } from "../dtypes/layout.js";
-import { apply, type Node, nextNodeId, type Op } from "../graph/node.js";
-import { reachable } from "../graph/traverse.js";
+import { apply, type Node, nextNodeId, type Op, reachable } from "../graph/node.js";
 import { alias, withGradient } from "./aliases.js";
 import { backward } from "./backward.js";
 import { copyOp } from "./cast.js";

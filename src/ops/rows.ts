@@ -36,7 +36,7 @@ export const getRowsOp: Op<undefined> = {
     const dtype = isReal(table.dtype) ? accumulator(table.dtype) : table.dtype;
     return { dtype, shape: [...indices.shape, table.shape[table.rank - 1]] };
   },
-  cost: ({ size, inputs: [table] }) => ({ readsPartOf: [[table, size / table.size]] }),
+  cost: ({ size, inputs: [table] }) => ({ partialReads: [[table, size / table.size]] }),
   gradient: (g, { inputs: [table, indices] }) => [addRows(full(table.shape, 0, g.dtype), indices, g)],
   reference: (out, [table, indices]) => forEachRow(table, indices, out, (row, value) => value.assign(row)),
 };

@@ -1,12 +1,10 @@
-import { addShape, spellOperand, Vocabulary } from "../graph/form.js";
+import { Interner, operandKey, pushShape } from "../graph/key.js";
 import type { Node } from "../graph/node.js";
-import { storageNodes } from "../graph/traverse.js";
+import { storageNodes } from "../graph/node.js";
 import { literalOp, stateOp } from "../ops/leaves.js";
 
-export { spell } from "../graph/form.js";
-
 /** The value that a piece of state is to hold after a run. */
-export interface Write {
+export interface StateWrite {
   readonly state: Node;
   readonly value: Node;
   /** The value may be built up in the state's own memory during the run, instead of being committed at its end. */
@@ -15,11 +13,11 @@ export interface Write {
 
 export interface Computation {
   readonly outputs: readonly Node[];
-  readonly writes: readonly Write[];
+  readonly writes: readonly StateWrite[];
 }
 
 /** A computation, with what it takes to find a plan for it and to run that. */
-export interface Recipe extends Computation {
+export interface KeyedGraph extends Computation {
   /** Spells out the whole structure: computations with equal keys differ only in what their leaves hold. */
   readonly key: string;
   /** All that own memory, oldest first. */
@@ -38,19 +36,19 @@ export function rootsOf({ outputs, writes }: Computation): Node[] {
   return [...outputs, ...writes.flatMap(({ state, value }) => [state, value])];
 }
 
-export type Source = "host" | "state" | "frozen";
+export type LeafSource = "host" | "state" | "frozen";
 
-export function sourceOf(leaf: Node): Source {
+export function sourceOf(leaf: Node): LeafSource {
   return leaf.is(stateOp) ? (leaf.attrs.frozen ? "frozen" : "state") : "host";
 }
 
-export function recipeFor(computation: Computation): Recipe {
+export function keyedGraph(computation: Computation): KeyedGraph {
   const leaves: Node[] = [];
   const slotOf = new Map<Node, number>();
   const slotsByIdentity = new Map<unknown, number>();
   const numbers = new Map<Node, number>();
   // Layers repeat, so the key has each distinct text once, and then numbers for the leaves and for the other nodes.
-  const words = new Vocabulary();
+  const words = new Interner();
   const head: number[] = [];
   const body: number[] = [];
 
@@ -61,8 +59,8 @@ export function recipeFor(computation: Computation): Recipe {
     if (slot === undefined) {
       slot = leaves.push(leaf) - 1;
       slotsByIdentity.set(identity, slot);
-      head.push(words.numberOf(sourceOf(leaf)), words.numberOf(leaf.dtype));
-      addShape(head, leaf.shape);
+      head.push(words.intern(sourceOf(leaf)), words.intern(leaf.dtype));
+      pushShape(head, leaf.shape);
     }
     slotOf.set(leaf, slot);
     return slot;
@@ -77,10 +75,10 @@ export function recipeFor(computation: Computation): Recipe {
     if (node.op.kind === "leaf") continue;
     numbers.set(node, numbers.size);
     // A plan's errors and its profile name the ops that the user called.
-    body.push(words.numberOf(node.form), words.numberOf(node.origin));
+    body.push(words.intern(node.structuralKey), words.intern(node.userOp));
     node.inputs.forEach(addOperand);
   }
   roots.forEach(addOperand);
-  const ends = [roots.map(spellOperand).join(""), computation.writes.map((write) => write.inPlace)];
+  const ends = [roots.map(operandKey).join(""), computation.writes.map((write) => write.inPlace)];
   return { ...computation, key: [...words.texts, head, body, ...ends].join("\n"), nodes, leaves, slotOf };
 }

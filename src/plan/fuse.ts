@@ -3,14 +3,14 @@
 import { broadcastsTo, type Shape, sameElements } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { constantOp } from "../ops/leaves.js";
-import { type Abilities, backendFor, type Domain, operandsOf, type Step } from "./step.js";
+import { backendFor, type Capabilities, type Domain, operandsOf, type Step } from "./step.js";
 
 /** Each tensor that a kernel walks wants a register for its address. A single value's address can wait on the stack. */
 const MOST_STREAMS = 12;
 const MOST_NODES = 96;
 
 interface Group {
-  readonly backend: Abilities;
+  readonly backend: Capabilities;
   /** A group runs where its last node stood in the program. */
   readonly position: number;
   domain: Domain | undefined;
@@ -39,21 +39,21 @@ function alike(a: Shape, b: Shape): boolean {
 
 /** The indices that a fusible node walks when it runs alone. */
 function ownDomain(node: Node): Domain {
-  if (node.op.kind === "reduce") return { shape: node.inputs[0].shape, folded: node.shape };
-  return { shape: node.op.updates ? node.inputs[1].shape : node.shape, folded: undefined };
+  if (node.op.kind === "reduce") return { shape: node.inputs[0].shape, reduced: node.shape };
+  return { shape: node.op.updates ? node.inputs[1].shape : node.shape, reduced: undefined };
 }
 
 /** The group's domain with the node in it, if the node fits. `source` is a reduction whose result it works on. */
 function joinedDomain(group: Group, node: Node, source: Node | undefined): Domain | undefined {
   const { domain } = group;
   if (domain === undefined || node.op.updates) return undefined;
-  const { shape, folded } = domain;
+  const { shape, reduced: folded } = domain;
   if (node.op.kind === "map" && (alike(node.shape, shape) || (folded && alike(node.shape, folded)))) return domain;
   // A reduction that waited for the commit would keep its large input alive until then.
   if (source === undefined || group.commits) return undefined;
   const whole = source.inputs[0].shape;
   if (folded !== undefined) return alike(whole, shape) && alike(node.shape, folded) ? domain : undefined;
-  if (alike(whole, shape)) return { shape, folded: node.shape };
+  if (alike(whole, shape)) return { shape, reduced: node.shape };
   const canWiden = source === node && alike(node.shape, shape) && !group.writes[0].op.updates;
   return canWiden ? ownDomain(node) : undefined;
 }
@@ -72,7 +72,8 @@ function reductionSources(nodes: readonly Node[]): Map<Node, Node> {
 
 const isInMemory = ({ storage }: Node): boolean => !storage.is(constantOp);
 
-const isStream = ({ size }: Node, { mostOperands }: Abilities): boolean => size > 1 || mostOperands !== undefined;
+const isStream = ({ size }: Node, { maxOperands: mostOperands }: Capabilities): boolean =>
+  size > 1 || mostOperands !== undefined;
 
 function memoryOperands(node: Node, fused: boolean): readonly Node[] {
   return fused ? operandsOf(node).filter(isInMemory) : operandsOf(node);
@@ -88,7 +89,7 @@ function toStep({ backend, domain, nodes, writes }: Pick<Group, "backend" | "dom
 }
 
 /** A step that computes one node. */
-export function stepFor(node: Node, backends: readonly Abilities[]): Step {
+export function stepFor(node: Node, backends: readonly Capabilities[]): Step {
   const backend = backendFor(node, backends);
   return toStep({ backend, domain: backend.fuses(node) ? ownDomain(node) : undefined, nodes: [node], writes: [node] });
 }
@@ -105,7 +106,7 @@ export interface FusionGoals {
  * Groups nodes into steps, last node first. A node may join the group that uses it first, which only ever delays it
  * to a point before all its users: so no cycle can form, and the program's order stands.
  */
-export function fuse(nodes: readonly Node[], backends: readonly Abilities[], goals: FusionGoals): Step[] {
+export function fuse(nodes: readonly Node[], backends: readonly Capabilities[], goals: FusionGoals): Step[] {
   const sources = reductionSources(nodes);
   const usesOf = new Map<Node, Uses>();
   const groups: Group[] = [];
@@ -126,12 +127,12 @@ export function fuse(nodes: readonly Node[], backends: readonly Abilities[], goa
     else usesOf.set(storage, { group, inStep, isShared: true });
   };
 
-  const groupToJoin = (node: Node, backend: Abilities, operands: readonly Node[], uses: Uses): Group | undefined => {
+  const groupToJoin = (node: Node, backend: Capabilities, operands: readonly Node[], uses: Uses): Group | undefined => {
     const { group } = uses;
     if (!goals.enabled || node.is(constantOp) || group.backend !== backend || !uses.inStep) return undefined;
     if (nextUnfused < group.position && freesMemory(node)) return undefined;
     const added = operands.filter(({ storage }) => isStream(storage, backend) && !group.sources.has(storage)).length;
-    const most = Math.min(MOST_STREAMS, backend.mostOperands ?? MOST_STREAMS);
+    const most = Math.min(MOST_STREAMS, backend.maxOperands ?? MOST_STREAMS);
     if (group.sources.size + group.writes.length + added > most || group.nodes.length >= MOST_NODES) return undefined;
     const domain = joinedDomain(group, node, sources.get(node));
     if (domain === undefined) return undefined;

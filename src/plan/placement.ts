@@ -1,15 +1,15 @@
 // Which ops go to an accelerator when some variables stay on the host: each goes to where its weights lie.
 import type { Node } from "../graph/node.js";
-import type { Recipe } from "./computation.js";
+import type { KeyedGraph } from "./computation.js";
 import { slotOp } from "./simplify.js";
-import type { Abilities } from "./step.js";
+import type { Capabilities } from "./step.js";
 
 /**
  * The nodes that stay on the host. An op follows its largest variable; without one, its largest operand; and one that
  * depends on no variable at all follows its first user.
  * @param onHost For each leaf, whether it is a variable on the host; undefined if it is no variable.
  */
-function nodesOnHost({ nodes, slotOf }: Recipe, onHost: readonly (boolean | undefined)[]): Set<Node> {
+function nodesOnHost({ nodes, slotOf }: KeyedGraph, onHost: readonly (boolean | undefined)[]): Set<Node> {
   if (!onHost.includes(true)) return new Set();
   const sides = new Map<Node, boolean | undefined>();
   const isLeaf = (node: Node): number => Number(node.op.kind === "leaf");
@@ -29,20 +29,20 @@ function nodesOnHost({ nodes, slotOf }: Recipe, onHost: readonly (boolean | unde
 /** Decides each node's side while a recipe is simplified, and then tells the planner. */
 export class Placement {
   /** The accelerator, as one that supports only the nodes that were given to it. */
-  readonly abilities: Abilities;
-  readonly #accelerator: Abilities;
+  readonly capabilities: Capabilities;
+  readonly #accelerator: Capabilities;
   readonly #onHost: readonly (boolean | undefined)[];
   #staying: Set<Node>;
   readonly #isOffloaded = new Map<Node, boolean>();
   #latest = true;
 
-  constructor(accelerator: Abilities, recipe: Recipe, onHost: readonly (boolean | undefined)[]) {
+  constructor(accelerator: Capabilities, recipe: KeyedGraph, onHost: readonly (boolean | undefined)[]) {
     this.#accelerator = accelerator;
     this.#onHost = onHost;
     this.#staying = nodesOnHost(recipe, onHost);
-    this.abilities = {
+    this.capabilities = {
       name: accelerator.name,
-      mostOperands: accelerator.mostOperands,
+      maxOperands: accelerator.maxOperands,
       lower: (node) => node,
       supports: (node) => this.#goes(node) && accelerator.supports(node),
       fuses: (node) => accelerator.fuses(node),

@@ -1,10 +1,9 @@
 import type { Node } from "../graph/node.js";
-import { layOutArena } from "./arena.js";
-import { assignBuffers, type Buffer } from "./buffers.js";
 import { committedValues } from "./computation.js";
 import { fuse } from "./fuse.js";
-import type { Simplified } from "./simplify.js";
-import type { Abilities, Step } from "./step.js";
+import { assignBuffers, layOutArena, type PlanBuffer } from "./memory.js";
+import type { SimplifiedGraph } from "./simplify.js";
+import type { Capabilities, Step } from "./step.js";
 
 /** Region 0 is the arena, and region `i + 1` the state in slot `i`. The offset counts bytes. */
 export interface Location {
@@ -30,7 +29,7 @@ export interface Optimizations {
   readonly memoryReuse: boolean;
 }
 
-export function makePlan(graph: Simplified, backends: readonly Abilities[], options: Optimizations): Plan {
+export function makePlan(graph: SimplifiedGraph, backends: readonly Capabilities[], options: Optimizations): Plan {
   const values = graph.writes.map((write) => write.value);
   const fused = fuse(graph.nodes, backends, {
     kept: new Set([...graph.outputs, ...values].map((node) => node.storage)),
@@ -46,7 +45,7 @@ export function makePlan(graph: Simplified, backends: readonly Abilities[], opti
     arenaBytes: arena.byteLength,
     peakBytes: arena.peakBytes,
     locate(node) {
-      const buffer = buffers.get(node.storage) as Buffer;
+      const buffer = buffers.get(node.storage) as PlanBuffer;
       if (buffer.slot !== undefined) return { region: buffer.slot + 1, offset: 0 };
       return { region: ARENA, offset: arena.offsets.get(buffer) ?? 0 };
     },

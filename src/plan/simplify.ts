@@ -1,18 +1,23 @@
 import { isQuantized } from "../dtypes/layout.js";
+import { Interner } from "../graph/key.js";
 import { isDense, sameLayout } from "../graph/layout.js";
-import { apply, Node, nextNodeId, type Op } from "../graph/node.js";
-import { asOp } from "../graph/origin.js";
-import { storageNodes } from "../graph/traverse.js";
+import { apply, asOp, Node, nextNodeId, type Op, storageNodes } from "../graph/node.js";
 import { copy } from "../ops/cast.js";
 import { blank, constantOp, type Signature } from "../ops/leaves.js";
-import { type Computation, type Recipe, rootsOf, type Source, sourceOf, type Write } from "./computation.js";
-import { Duplicates } from "./duplicates.js";
+import {
+  type Computation,
+  type KeyedGraph,
+  type LeafSource,
+  rootsOf,
+  type StateWrite,
+  sourceOf,
+} from "./computation.js";
 import type { Placement } from "./placement.js";
-import type { Abilities } from "./step.js";
+import type { Capabilities } from "./step.js";
 
 export interface SlotAttrs extends Signature {
   readonly index: number;
-  readonly source: Source;
+  readonly source: LeafSource;
 }
 
 /** Stands for a leaf in a plan, which must keep no user's data alive. */
@@ -21,7 +26,7 @@ export const slotOp: Op<SlotAttrs> = { name: "slot", kind: "leaf", infer: (_, si
 const layoutOp: Op<undefined> = { name: "layout", kind: "view", infer: ([x]) => x };
 
 /** A graph that is ready to plan. Its outputs are dense, and each written value is a node with memory of its own. */
-export interface Simplified extends Computation {
+export interface SimplifiedGraph extends Computation {
   readonly slots: readonly Node<SlotAttrs>[];
   /** All that own memory, oldest first. */
   readonly nodes: readonly Node[];
@@ -51,7 +56,7 @@ export function rebuild(
     const twin = node.op.kind === "leaf" ? node : node.withInputs(node.inputs.map(operand));
     replaced.set(
       node,
-      asOp(node.origin, () => inOwnMemory(replace(twin, node))),
+      asOp(node.userOp, () => inOwnMemory(replace(twin, node))),
     );
   }
   return {
@@ -65,7 +70,7 @@ export function rebuild(
 }
 
 /** The updates that lead from a state's old value to its new one; none, unless nothing else lies between the two. */
-export function updateChain({ state, value, inPlace }: Write): Node[] {
+export function updateChain({ state, value, inPlace }: StateWrite): Node[] {
   const chain: Node[] = [];
   for (let node = value; inPlace && node.isWhole; node = node.storage.inputs[0]) {
     if (node.storage === state.storage) return chain;
@@ -80,7 +85,7 @@ function separateResults({ outputs, writes }: Computation): Computation {
   const chains = writes.map(updateChain);
   const inState = new Set(chains.flat());
   const claimed = new Set<Node>();
-  const own = (write: Write, i: number): Node => {
+  const own = (write: StateWrite, i: number): Node => {
     const { storage, isWhole } = write.value;
     // Only an op that cannot fail can wait for the commit.
     const canWait = storage.op.infallible || (storage.op.kind === "map" && !storage.op.updates);
@@ -102,7 +107,7 @@ function separateResults({ outputs, writes }: Computation): Computation {
 }
 
 /** Puts slots for leaves, lets the backend choose its own nodes, and computes each distinct value once. */
-export function simplify(recipe: Recipe, backend: Abilities, placement?: Placement): Simplified {
+export function simplify(recipe: KeyedGraph, backend: Capabilities, placement?: Placement): SimplifiedGraph {
   const slots = recipe.leaves.map((leaf, index) =>
     apply<SlotAttrs>(slotOp, [], { dtype: leaf.dtype, shape: leaf.shape, index, source: sourceOf(leaf) }),
   );
@@ -127,4 +132,28 @@ export function simplify(recipe: Recipe, backend: Abilities, placement?: Placeme
   };
   const graph = separateResults(rebuild({ outputs, writes: recipe.writes }, lower, nodes));
   return { ...graph, slots, nodes: storageNodes(rootsOf(graph)) };
+}
+
+const HASH_FACTOR = 0x9e3779b1;
+
+const mix = (hash: number, { storage }: Node): number => (Math.imul(hash, HASH_FACTOR) >>> 2) ^ storage.id;
+
+function sameValue(a: Node, b: Node): boolean {
+  return a.structuralKey === b.structuralKey && a.inputs.every(({ storage }, i) => storage === b.inputs[i].storage);
+}
+
+/** Finds nodes that compute the same value from the same memory. */
+export class Duplicates {
+  readonly #forms = new Interner();
+  readonly #byHash = new Map<number, Node[]>();
+
+  /** The first node that it was given with this one's value. */
+  first(node: Node): Node {
+    if (node.op.distinct) return node;
+    const hash = node.inputs.reduce(mix, this.#forms.intern(node.structuralKey));
+    const candidates = this.#byHash.get(hash);
+    const known = candidates?.find((other) => sameValue(node, other));
+    if (known === undefined) this.#byHash.set(hash, candidates ? [...candidates, node] : [node]);
+    return known ?? node;
+  }
 }

@@ -2,10 +2,10 @@ import type { Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 
 /** What the planner needs to know about a backend. */
-export interface Abilities {
+export interface Capabilities {
   readonly name: string;
   /** How many operands and results a fused step can have, if even single values count against that. */
-  readonly mostOperands?: number;
+  readonly maxOperands?: number;
   /** The same value from nodes that suit this backend better, or the node itself. */
   lower(node: Node): Node;
   supports(node: Node): boolean;
@@ -17,12 +17,12 @@ export interface Abilities {
 export interface Domain {
   readonly shape: Shape;
   /** Where the step reduces: the same shape with 1 on the folded axes. Each of its nodes has one shape or the other. */
-  readonly folded: Shape | undefined;
+  readonly reduced: Shape | undefined;
 }
 
 /** One kernel's worth of a plan. */
 export interface Step {
-  readonly backend: Abilities;
+  readonly backend: Capabilities;
   /** Inputs first. There are several only where there is a domain. */
   readonly nodes: readonly Node[];
   readonly domain: Domain | undefined;
@@ -49,6 +49,6 @@ export function allOperands(step: Step): readonly Node[] {
 }
 
 /** The first backend that supports a node takes it. The last one supports everything. */
-export function backendFor(node: Node, backends: readonly Abilities[]): Abilities {
+export function backendFor(node: Node, backends: readonly Capabilities[]): Capabilities {
   return backends.find((backend) => backend.supports(node)) ?? backends[backends.length - 1];
 }

@@ -1,6 +1,6 @@
 import { checkOptions } from "../base/checks.js";
 import { GgmlError } from "../base/errors.js";
-import { defaultThreadCount } from "../base/host/cores.js";
+import { defaultThreadCount } from "../base/host/system.js";
 import type { TensorInfo, TensorSource } from "../dtypes/layout.js";
 import { type DType, isQuantized } from "../dtypes/layout.js";
 import { describe } from "../formats/messages.js";

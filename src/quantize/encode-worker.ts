@@ -1,4 +1,4 @@
-import { handleRequests } from "../base/host/message-thread.js";
+import { handleRequests } from "../base/host/workers.js";
 import { type Request, tryPiece } from "./shared-chunk.js";
 
 handleRequests((request: Request) => {

@@ -1,8 +1,11 @@
 /** Encoding with generated kernels, on the engine's threads. Importing this loads the engine. */
-import { type Engine, nativeEngine, wasmEngine } from "../backends/cpu/engine.js";
-import { Job, KernelFault } from "../backends/cpu/threads/job.js";
-import type { Block } from "../backends/memory/heap.js";
-import { copyApart } from "../base/host/copy.js";
+import type { Engine } from "../backends/cpu/engine.js";
+import { KernelError } from "../backends/cpu/engines/linker.js";
+import { nativeEngine } from "../backends/cpu/engines/native.js";
+import { wasmEngine } from "../backends/cpu/engines/wasm.js";
+import { Job } from "../backends/cpu/threads/job.js";
+import type { Block } from "../backends/heap.js";
+import { memcpy } from "../base/host/copy.js";
 import { nativeHostIfLoaded } from "../base/host/native.js";
 import { bytesOf, encode } from "../dtypes/codec.js";
 import { bytesFor } from "../dtypes/layout.js";
@@ -70,7 +73,7 @@ function encodeInPlace(
     job.runSync();
     return true;
   } catch (error) {
-    if (error instanceof KernelFault) return false;
+    if (error instanceof KernelError) return false;
     throw error;
   } finally {
     job.dispose();
@@ -89,9 +92,9 @@ export async function encodeOnKernels(
   try {
     await read(workspace.stored);
     await workspace.job.run();
-    copyApart(workspace.encoded, bytes);
+    memcpy(workspace.encoded, bytes);
   } catch (error) {
-    if (!(error instanceof KernelFault)) throw error;
+    if (!(error instanceof KernelError)) throw error;
     // The plain encoder finds the value at fault, and says what is wrong with it.
     transcode(chunk, workspace.stored, bytes);
   } finally {
@@ -111,11 +114,11 @@ export function encodeOnKernelsSync(
     if (encodeInPlace(fastestEngine(), { from: "f32", to, count: part.length }, bytesOf(part), target, 1)) continue;
     const workspace = new Workspace(fastestEngine(), { from: "f32", to }, part.length, 1);
     try {
-      copyApart(bytesOf(part), workspace.stored);
+      memcpy(bytesOf(part), workspace.stored);
       workspace.job.runSync();
-      copyApart(workspace.encoded, target);
+      memcpy(workspace.encoded, target);
     } catch (error) {
-      if (!(error instanceof KernelFault)) throw error;
+      if (!(error instanceof KernelError)) throw error;
       encode(to, part, target, firstIndex + start);
     } finally {
       workspace.dispose();

@@ -1,7 +1,8 @@
 /** Encoding with the plain encoders on several threads. The caller encodes too, and never waits for a worker to start. */
-import { whyOneThread } from "../base/host/cores.js";
+
 import { yieldIfDue } from "../base/host/event-loop.js";
-import { MessageThread, unlessExiting } from "../base/host/message-thread.js";
+import { singleThreadReason } from "../base/host/system.js";
+import { MessageThread, setUnrefTimeout } from "../base/host/workers.js";
 import { bytesFor } from "../dtypes/layout.js";
 import type { TranscodeChunk } from "../formats/tensors/recode.js";
 import { type ChunkReader, transcodeInline } from "../formats/tensors/recode.js";
@@ -27,7 +28,7 @@ export class EncoderPool {
   }
 
   async encode(chunk: TranscodeChunk, read: ChunkReader, bytes: Uint8Array, threads: number): Promise<void> {
-    if (whyOneThread()) return transcodeInline(chunk, read, bytes);
+    if (singleThreadReason()) return transcodeInline(chunk, read, bytes);
     const memory = this.#takeMemory(bytesFor(chunk.from, chunk.count) + bytes.length);
     const shared = { chunk, memory, claims: createClaims(chunk) };
     const parts = partsOf(shared);
@@ -40,7 +41,7 @@ export class EncoderPool {
       // Not after a failure, when a worker may still be writing to it.
       this.#spares.push(memory);
     } finally {
-      if (--this.#users === 0) this.#keepWorkers = unlessExiting(IDLE_MILLISECONDS, () => this.#rest());
+      if (--this.#users === 0) this.#keepWorkers = setUnrefTimeout(IDLE_MILLISECONDS, () => this.#rest());
     }
   }
 

@@ -9,7 +9,7 @@ import { checkInteger, checkNumber, checkOptions } from "../base/checks.js";
 import { GgmlError, refuse } from "../base/errors.js";
 import { type DType, isFloat, isQuantized } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
-import { asOp } from "../graph/origin.js";
+import { asOp } from "../graph/node.js";
 import { type Estimate, estimate, inF64, type Probe } from "./differences.js";
 import { uniform } from "./inputs.js";
 

@@ -2,7 +2,7 @@ import type { Device } from "../api/device.js";
 import type { HostData } from "../api/host-tensor.js";
 import type { Tensor } from "../api/tensor.js";
 import type { Variable } from "../api/variable.js";
-import { GOLDEN_RATIO, scramble } from "../base/scramble.js";
+import { fmix32, GOLDEN_RATIO } from "../base/math.js";
 import { decode } from "../dtypes/codec.js";
 import { bytesFor, type DType, elementCount, isFloat, isQuantized, LAYOUTS } from "../dtypes/layout.js";
 import type { Input } from "./case.js";
@@ -12,7 +12,7 @@ export function uniform(seed: number): () => number {
   let state = Math.imul(seed + 1, 0x9e3779b1);
   return () => {
     state = (state + GOLDEN_RATIO) | 0;
-    return scramble(state) / 2 ** 32;
+    return fmix32(state) / 2 ** 32;
   };
 }
 

@@ -4,7 +4,7 @@ import { isHostData, toHostBytes } from "../api/host-tensor.js";
 import { mapTree } from "../api/tree.js";
 import { throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
-import { scramble } from "../base/scramble.js";
+import { fmix32 } from "../base/math.js";
 import { isRecord } from "../base/values.js";
 import { storedBytes } from "../formats/tensors/lazy-tensor.js";
 import { type Feed, Tensor, Variable } from "../index.js";
@@ -178,7 +178,7 @@ async function markOf(variable: Variable, signal: AbortSignal | undefined): Prom
     const values = new Float32Array(buffer.buffer, 0, block.length / 4);
     for (let i = 0; i < values.length; i++) {
       const value = Number.isFinite(values[i]) ? values[i] : 1;
-      projection += value * ((scramble(start / 4 + i + 1) | 0) / 2 ** 31);
+      projection += value * ((fmix32(start / 4 + i + 1) | 0) / 2 ** 31);
       squares += value * value;
     }
   }

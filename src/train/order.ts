@@ -1,8 +1,8 @@
 // The order of an epoch depends on its seed and number alone, so a checkpoint need not store it.
 // A resumed run relies on that: a change here is a new version of the checkpoint format.
 
+import { fmix32, GOLDEN_RATIO } from "../base/math.js";
 import { pause } from "../base/pause.js";
-import { GOLDEN_RATIO, scramble } from "../base/scramble.js";
 import { GgmlError } from "../index.js";
 
 /** Items that are placed between two turns of the event loop. */
@@ -51,7 +51,7 @@ export async function shuffledBatches(
 /** Fisher-Yates, in bursts. */
 function* shuffle(order: Uint32Array, seed: number, round: number): Generator<void> {
   const key = [seed % 2 ** 32, Math.floor(seed / 2 ** 32), round].reduce(
-    (mixed, word) => scramble(mixed + word + GOLDEN_RATIO),
+    (mixed, word) => fmix32(mixed + word + GOLDEN_RATIO),
     0,
   );
   for (let index = 1; index < order.length; index++) {
@@ -59,7 +59,7 @@ function* shuffle(order: Uint32Array, seed: number, round: number): Generator<vo
     if (index % BURST === 0) yield;
   }
   for (let last = order.length - 1; last > 0; last--) {
-    const chosen = Math.floor((scramble(key + scramble(last)) / 2 ** 32) * (last + 1));
+    const chosen = Math.floor((fmix32(key + fmix32(last)) / 2 ** 32) * (last + 1));
     const item = order[chosen];
     order[chosen] = order[last];
     order[last] = item;

@@ -1,6 +1,6 @@
 import { alibiSlopes, customOp, type Device, openDevice, type Tensor, type TensorSource } from "ggml-ts";
 import { afterEach, beforeEach, describe, expect, test } from "vitest";
-import { heapUsage } from "../../src/backends/memory/heap.js";
+import { heapUsage } from "../../src/backends/heap.js";
 import { chain, cpuBackends, f32, failure, held, identityOf, longProgram, sourceOf, values } from "./support.js";
 
 test("an array that JavaScript cannot make is an error with its size", async () => {

@@ -1,7 +1,7 @@
 // What C's elementwise, reduction and layout builders do at their edges, against values worked out by hand.
 import * as g from "ggml-ts/compat";
 import { describe, expect, onTestFinished, test, vi } from "vitest";
-import { referenceBackend } from "../../src/backends/reference/backend.js";
+import { referenceBackend } from "../../src/backends/reference.js";
 import { dtypeOf } from "../../src/compat/types.js";
 import { encode } from "../../src/dtypes/codec.js";
 import { engines } from "../support/kernels.js";

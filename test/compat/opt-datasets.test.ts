@@ -1,6 +1,6 @@
 import * as g from "ggml-ts/compat";
 import { expect, onTestFinished, test, vi } from "vitest";
-import { heapUsage } from "../../src/backends/memory/heap.js";
+import { heapUsage } from "../../src/backends/heap.js";
 import { context, count, expectError, newTensor, read } from "./api/support.js";
 import {
   datasetOf,

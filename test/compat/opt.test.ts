@@ -1,6 +1,6 @@
 import * as g from "ggml-ts/compat";
 import { describe, expect, onTestFinished, test, vi } from "vitest";
-import { heapUsage } from "../../src/backends/memory/heap.js";
+import { heapUsage } from "../../src/backends/heap.js";
 import { Structure } from "../../src/compat/core/lower.js";
 import { makePlan } from "../../src/plan/plan.js";
 import { context, count, describeEachBackend, graphOf, read, write } from "./api/support.js";

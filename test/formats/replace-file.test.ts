@@ -1,7 +1,7 @@
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test, vi } from "vitest";
-import { replaceFile, replaceFileSync } from "../../src/base/host/replace-file.js";
+import { replaceFile, replaceFileSync } from "../../src/base/host/files.js";
 import { scratchFolder } from "./support.js";
 
 // As on Windows, if every file were open.

@@ -2,8 +2,7 @@
 import { type DType, GgmlError, Tensor } from "ggml-ts";
 import { elementCount, isFloat, isQuantized } from "../../src/dtypes/layout.js";
 import type { Node } from "../../src/graph/node.js";
-import { nextNodeId } from "../../src/graph/node.js";
-import { reachable } from "../../src/graph/traverse.js";
+import { nextNodeId, reachable } from "../../src/graph/node.js";
 import type { Dice } from "../support/dice.js";
 import { execute, type Fill, isWrite, type Leaf, namesIn, type Statement } from "./case.js";
 import { standIn } from "./stand-in.js";

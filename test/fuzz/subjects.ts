@@ -1,7 +1,7 @@
 // The devices that a case runs on.
 import { type Device, openDevice } from "ggml-ts";
-import { noticeVersion } from "../../src/backends/cpu/threads/board.js";
-import { board } from "../../src/backends/cpu/threads/shared-run.js";
+import { jobVersion } from "../../src/backends/cpu/threads/control-block.js";
+import { control } from "../../src/backends/cpu/threads/thread-pool.js";
 import { Dice } from "../support/dice.js";
 import { deviceOn, GuardedBackend } from "../support/guarded-backend.js";
 import { engines } from "../support/kernels.js";
@@ -52,7 +52,7 @@ export async function openSubject(name: SubjectName, seed: number): Promise<Subj
   const guarded = isGuarded && engine ? new GuardedBackend(engine, threads) : undefined;
   const backend = name.replace("guarded ", "") as BackendName;
   const device = guarded ? deviceOn(guarded, debug) : await openDevice({ backend, threads, debug });
-  const notices = noticeVersion(board);
+  const notices = jobVersion(control);
   return {
     device,
     title: engine?.target.name === "wasm-relaxed" ? `${name}, relaxed` : name,
@@ -61,7 +61,7 @@ export async function openSubject(name: SubjectName, seed: number): Promise<Subj
     close(tally) {
       tally.steps += guarded?.counts.steps ?? 0;
       tally.splitSteps += guarded?.counts.splitSteps ?? 0;
-      if (!guarded && noticeVersion(board) !== notices) tally.sharedCases++;
+      if (!guarded && jobVersion(control) !== notices) tally.sharedCases++;
       return device.dispose();
     },
   };

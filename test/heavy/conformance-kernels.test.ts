@@ -2,7 +2,7 @@
 import { existsSync } from "node:fs";
 import * as g from "ggml-ts/compat";
 import { describe, expect, test, vi } from "vitest";
-import { referenceBackend } from "../../src/backends/reference/backend.js";
+import { referenceBackend } from "../../src/backends/reference.js";
 import { engines } from "../support/kernels.js";
 import { loadReplay, recordedCases, SUITE } from "../support/recorded-cases.js";
 

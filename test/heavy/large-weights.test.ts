@@ -1,7 +1,7 @@
 import { totalmem } from "node:os";
 import { type Device, openDevice, type Tensor, type TensorSource, tensor, type Weights } from "ggml-ts";
 import { describe, expect, onTestFinished, test } from "vitest";
-import { heapUsage } from "../../src/backends/memory/heap.js";
+import { heapUsage } from "../../src/backends/heap.js";
 import { cpuBackends, failure, values } from "../api/support.js";
 
 const GIB = 2 ** 30;

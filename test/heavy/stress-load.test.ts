@@ -1,7 +1,7 @@
 import { setImmediate as turn } from "node:timers/promises";
 import { attention, conv2d, type Device, openDevice, type Tensor } from "ggml-ts";
 import { describe, expect, onTestFinished, test } from "vitest";
-import { heapUsage } from "../../src/backends/memory/heap.js";
+import { heapUsage } from "../../src/backends/heap.js";
 import { chain, cpuBackends, failure, identityOf } from "../api/support.js";
 import { problem, solve } from "./stress/problems.mjs";
 

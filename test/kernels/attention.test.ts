@@ -1,6 +1,6 @@
 import { describe, expect, it } from "vitest";
 import type { Engine } from "../../src/backends/cpu/engine.js";
-import { KernelFault } from "../../src/backends/cpu/threads/job.js";
+import { KernelError } from "../../src/backends/cpu/engines/linker.js";
 import { type AttentionProblem, attention, type Operand } from "../../src/kernels/attention/index.js";
 import { ELEMENT_BYTES, type FloatElement } from "../../src/kernels/language/emitter.js";
 import { everyTarget, runWork } from "../support/kernels.js";
@@ -210,7 +210,7 @@ describe.each(everyTarget)("attention on $name $target.name", (engine) => {
 
     it.each([-1, 151])("fails on a length of %i", (length) => {
       const { run } = build({ ...base, lengths: [length] });
-      expect(() => run(engine)).toThrow(KernelFault);
+      expect(() => run(engine)).toThrow(KernelError);
       expect(() => run(engine)).toThrow(expect.objectContaining({ detail: length }));
     });
 

@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { KernelFault } from "../../src/backends/cpu/threads/job.js";
+import { KernelError } from "../../src/backends/cpu/engines/linker.js";
 import { at, type Emitter, type Ints, RegisterPressure, type Word } from "../../src/kernels/language/emitter.js";
 import {
   missingAvx2Feature,
@@ -146,7 +146,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
         k.word.store(at(to), words[0]);
       });
     };
-    expect(() => runKernel(engine, [output], body)).toThrow(new KernelFault(0, 3 - (39 * 40) / 2));
+    expect(() => runKernel(engine, [output], body)).toThrow(new KernelError(0, 3 - (39 * 40) / 2));
     expect(output[0]).toBe(3);
   });
 

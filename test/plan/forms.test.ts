@@ -1,13 +1,13 @@
 import { openDevice, stopGradient, type Tensor, tensor } from "ggml-ts";
 import { expect, test } from "vitest";
-import { recipeFor } from "../../src/plan/computation.js";
+import { keyedGraph } from "../../src/plan/computation.js";
 import { values } from "../api/support.js";
 
 const ones = (...shape: number[]) =>
   tensor(new Array(shape.reduce((a, b) => a * b)).fill(1))
     .reshape(shape)
     .exp();
-const keyOf = (output: Tensor) => recipeFor({ outputs: [output.node], writes: [] }).key;
+const keyOf = (output: Tensor) => keyedGraph({ outputs: [output.node], writes: [] }).key;
 
 test("graphs have the same key only if they have the same structure", () => {
   const graphs: ((a: Tensor, b: Tensor) => Tensor)[] = [

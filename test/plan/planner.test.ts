@@ -1,7 +1,7 @@
 import { grad, layerNorm, openDevice, type Tensor, type Variable } from "ggml-ts";
 import { adamW } from "ggml-ts/train";
 import { afterAll, expect, test } from "vitest";
-import { heapUsage } from "../../src/backends/memory/heap.js";
+import { heapUsage } from "../../src/backends/heap.js";
 
 const device = await openDevice();
 afterAll(() => device.dispose());

@@ -3,9 +3,9 @@ import { setImmediate } from "node:timers/promises";
 import { GGML_TYPE_Q4_K, GGML_TYPE_Q8_0, ggml_quantize_chunk } from "ggml-ts/compat";
 import { type ConvertTensorsOptions, convertTensors, type DType, tensorsOf } from "ggml-ts/gguf";
 import { describe, expect, onTestFinished, test, vi } from "vitest";
-import { KernelFault } from "../../src/backends/cpu/threads/job.js";
-import { heapUsage } from "../../src/backends/memory/heap.js";
-import { MessageThread } from "../../src/base/host/message-thread.js";
+import { KernelError } from "../../src/backends/cpu/engines/linker.js";
+import { heapUsage } from "../../src/backends/heap.js";
+import { MessageThread } from "../../src/base/host/workers.js";
 import { bytesFor } from "../../src/dtypes/layout.js";
 import { CHUNK_VALUES } from "../../src/formats/tensors/lazy-tensor.js";
 import { encodeWork } from "../../src/kernels/encode/tensor.js";
@@ -106,7 +106,7 @@ describe.each(everyTarget)("$name kernels", (engine) => {
     for (const bad of [Number.NaN, Number.POSITIVE_INFINITY, Number.NEGATIVE_INFINITY, 1e12, -3e38]) {
       for (const index of [0, 31, 300, 256 * 9 - 1]) {
         const values = valuesOf(256 * 9).fill(bad, index, index + 1);
-        expect(() => generated({ from: "f32", to }, values)).toThrow(KernelFault);
+        expect(() => generated({ from: "f32", to }, values)).toThrow(KernelError);
       }
     }
   });

@@ -1,10 +1,10 @@
 import { readFileSync } from "node:fs";
 import { afterEach, describe, expect, test, vi } from "vitest";
-import { defaultThreadCount, type Engine, nativeEngine, wasmEngine } from "../../src/backends/cpu/engine.js";
-import { IDLE_KERNELS, KernelCache } from "../../src/backends/cpu/engines/kernel-cache.js";
-import { createNativeEngine } from "../../src/backends/cpu/engines/native.js";
+import { type Engine, KernelCache, MAX_IDLE_KERNELS } from "../../src/backends/cpu/engine.js";
+import { createNativeEngine, nativeEngine } from "../../src/backends/cpu/engines/native.js";
+import { wasmEngine } from "../../src/backends/cpu/engines/wasm.js";
 import { Job } from "../../src/backends/cpu/threads/job.js";
-import { coreQuota } from "../../src/base/host/cores.js";
+import { coreQuota, defaultThreadCount } from "../../src/base/host/system.js";
 import { at } from "../../src/kernels/language/emitter.js";
 import type { Kernel } from "../../src/kernels/task.js";
 import { engines, runWork } from "../support/kernels.js";
@@ -58,7 +58,7 @@ test.runIf(suitsNative)("native code lies in pages that are executable and not w
     [...readFileSync("/proc/self/maps", "utf8").matchAll(/^(\w+)-(\w+) (\S+)/gm)].find(
       ([, start, end]) => Number.parseInt(start, 16) <= address && address < Number.parseInt(end, 16),
     )?.[3];
-  const many = times(IDLE_KERNELS + 1, (index) => constant(-1 - index));
+  const many = times(MAX_IDLE_KERNELS + 1, (index) => constant(-1 - index));
   const [entry] = many.map((kernel) => kernels.acquire(kernel));
   expect(permissionsAt(entry)).toBe("r-xp");
   for (const { key } of many) kernels.release(key);
@@ -77,7 +77,7 @@ test("the kernel cache drops the least recently used kernel, and never one that 
     cache.release(constant(value).key);
   };
   cache.acquire(constant(0));
-  for (let value = 0; value <= IDLE_KERNELS; value++) use(value);
+  for (let value = 0; value <= MAX_IDLE_KERNELS; value++) use(value);
   use(1);
   expect(unloaded).toEqual([]);
   use(-1);
@@ -95,14 +95,14 @@ describe.each(engines)("the $name engine", (engine) => {
 
   test("holds a bounded number of kernels, and no thread runs one that has been replaced", async () => {
     await enlist(Job, engine, 2);
-    for (let first = 0; first < 2 * IDLE_KERNELS; first += 64) {
+    for (let first = 0; first < 2 * MAX_IDLE_KERNELS; first += 64) {
       const tasks = times(64, (index) => task(constant(first + index), [word(0, index)]));
       const { job, words, dispose } = prepare(Job, engine, [stage(tasks)], 64, { threads: 2 });
       await job.run();
       expect([...words]).toEqual(times(64, (index) => first + index));
       dispose();
     }
-    expect(engine.kernels.size).toBe(IDLE_KERNELS);
+    expect(engine.kernels.size).toBe(MAX_IDLE_KERNELS);
   });
 
   test("runWork copies regions back, and notices a write outside them", () => {

@@ -1,7 +1,7 @@
 import fc from "fast-check";
 import { afterEach, describe, expect, test, vi } from "vitest";
 import { Job } from "../../src/backends/cpu/threads/job.js";
-import { allocate, type Block, heapUsage, wasmAddressOf } from "../../src/backends/memory/heap.js";
+import { allocate, type Block, heapUsage, wasmAddressOf } from "../../src/backends/heap.js";
 import { FreeRanges } from "../../src/base/free-ranges.js";
 import { loadNativeHost, type NativeHost } from "../../src/base/host/native.js";
 import { at } from "../../src/kernels/language/emitter.js";

@@ -1,8 +1,9 @@
 import { describe, expect, test } from "vitest";
-import { wasmEngine } from "../../src/backends/cpu/engine.js";
-import { Job, KernelFault } from "../../src/backends/cpu/threads/job.js";
-import { schedule } from "../../src/backends/cpu/threads/tickets.js";
-import { heapUsage } from "../../src/backends/memory/heap.js";
+import { KernelError } from "../../src/backends/cpu/engines/linker.js";
+import { wasmEngine } from "../../src/backends/cpu/engines/wasm.js";
+import { Job } from "../../src/backends/cpu/threads/job.js";
+import { schedule } from "../../src/backends/cpu/threads/job-table.js";
+import { heapUsage } from "../../src/backends/heap.js";
 import { at } from "../../src/kernels/language/emitter.js";
 import type { Kernel } from "../../src/kernels/task.js";
 import { engines } from "../support/kernels.js";
@@ -48,7 +49,7 @@ describe.each(engines)("a job on $name", (engine) => {
       tiny(put, [word(0, 1), 1, 0]),
     ];
     const { job, words } = prepare(Job, engine, stages, 2, { threads: 4 });
-    expect(() => job.run()).toThrow(new KernelFault(2, -42));
+    expect(() => job.run()).toThrow(new KernelError(2, -42));
     expect([...words]).toEqual([-42, 0]);
   });
 

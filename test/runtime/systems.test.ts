@@ -2,8 +2,7 @@
 import { createRequire } from "node:module";
 import { afterEach, describe, expect, test, vi } from "vitest";
 import { selectBackend } from "../../src/backends/select.js";
-import { loadNativeHost, type NativeHost } from "../../src/base/host/native.js";
-import { type Koffi, SYSTEMS, type System } from "../../src/base/host/systems.js";
+import { type Koffi, loadNativeHost, type NativeHost, SYSTEMS, type System } from "../../src/base/host/native.js";
 import { at } from "../../src/kernels/language/emitter.js";
 import { stackProbeOffsets } from "../../src/kernels/targets/stack.js";
 import { Assembler, memory, R64, rbx, rcx, rdi, rdx, rsi, rsp, XMM } from "../../src/kernels/targets/x64/assembler.js";

@@ -1,10 +1,12 @@
 import { setTimeout as delay } from "node:timers/promises";
 import fc from "fast-check";
 import { beforeAll, describe, expect, test } from "vitest";
-import { asleepWord, DONE, NEXT } from "../../src/backends/cpu/threads/board.js";
-import { Job, type JobOptions, KernelFault, type Stage } from "../../src/backends/cpu/threads/job.js";
-import { board } from "../../src/backends/cpu/threads/shared-run.js";
-import { heapUsage } from "../../src/backends/memory/heap.js";
+import { KernelError } from "../../src/backends/cpu/engines/linker.js";
+import { asleepWord, DONE, NEXT } from "../../src/backends/cpu/threads/control-block.js";
+import { Job, type JobOptions } from "../../src/backends/cpu/threads/job.js";
+import type { Stage } from "../../src/backends/cpu/threads/job-table.js";
+import { control } from "../../src/backends/cpu/threads/thread-pool.js";
+import { heapUsage } from "../../src/backends/heap.js";
 import { engines } from "../support/kernels.js";
 import { check, enlist, lattice, mix, prepare, put, sign, stage, task, times, word } from "./programs/workloads.mjs";
 
@@ -19,7 +21,7 @@ async function outcome(job: Job, signal?: AbortSignal): Promise<string> {
     await job.run(signal);
     return "done";
   } catch (error) {
-    return error instanceof KernelFault ? `fault ${error.detail} in ${error.stage}` : (error as { code: string }).code;
+    return error instanceof KernelError ? `fault ${error.detail} in ${error.stage}` : (error as { code: string }).code;
   }
 }
 
@@ -154,11 +156,11 @@ describe.each(engines)("threads on $name", (engine) => {
   test.each([2 ** 31 - 50, -50])("ticket numbers wrap around from %i", async (start) => {
     const { stages, expected } = lattice(25, 4);
     const { job, words } = make(stages, expected.length, { threads: 4 });
-    board[NEXT] = start;
-    board[DONE] = start;
+    control[NEXT] = start;
+    control[DONE] = start;
     await job.run();
     expect(words.join()).toBe(expected.join());
-    expect(board[DONE]).toBe((start + 100) | 0);
+    expect(control[DONE]).toBe((start + 100) | 0);
   });
 
   test("a helper that sleeps until the ticket numbers have come round does not go back to its last job", async () => {
@@ -166,10 +168,10 @@ describe.each(engines)("threads on $name", (engine) => {
     const [last, next] = times(2, () => make([stage(tasks)], 16, { threads: 2 }));
     do await last.job.run();
     while (new Set(last.words).size < 2);
-    while (Atomics.load(board, asleepWord(1)) === 0) await delay(1);
+    while (Atomics.load(control, asleepWord(1)) === 0) await delay(1);
     last.words.fill(0);
-    board[NEXT] -= 16;
-    board[DONE] -= 16;
+    control[NEXT] -= 16;
+    control[DONE] -= 16;
     await next.job.run();
     expect([last.words.some(Boolean), next.words.every(Boolean)]).toEqual([false, true]);
   });

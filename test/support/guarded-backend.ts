@@ -3,8 +3,9 @@ import { Device } from "../../src/api/device.js";
 import type { Executable, Segment } from "../../src/backends/backend.js";
 import { CpuBackend } from "../../src/backends/cpu/backend.js";
 import type { Engine } from "../../src/backends/cpu/engine.js";
-import { KernelFault, type Stage } from "../../src/backends/cpu/threads/job.js";
-import type { Block } from "../../src/backends/memory/heap.js";
+import { KernelError } from "../../src/backends/cpu/engines/linker.js";
+import type { Stage } from "../../src/backends/cpu/threads/job-table.js";
+import type { Block } from "../../src/backends/heap.js";
 import type { Pointer } from "../../src/kernels/task.js";
 import { indexError } from "../../src/ops/faults.js";
 import { allOperands, type Step } from "../../src/plan/step.js";
@@ -66,7 +67,7 @@ export class GuardedBackend extends CpuBackend {
       try {
         runWork(this.#engine, { tasks: dice.shuffled(tasks), scratchBytes }, operands);
       } catch (error) {
-        throw error instanceof KernelFault ? indexError(step.nodes[0], error.detail) : error;
+        throw error instanceof KernelError ? indexError(step.nodes[0], error.detail) : error;
       }
     };
     const runSync = (): undefined => void legalOrder(stages, segment.commitFrom, dice).forEach(runStep);

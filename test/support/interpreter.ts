@@ -2,7 +2,7 @@
  * Interprets a kernel's allocated IR, so that any machine can test what kernels do on a target that it cannot run: its
  * lanes, registers, masked moves and tuning. It does not test the encoding, which is checked against objdump.
  */
-import { wasmMemory } from "../../src/backends/memory/heap.js";
+import { wasmMemory } from "../../src/backends/heap.js";
 import { fromF16Bits, toF16Bits } from "../../src/dtypes/half.js";
 import type { Target } from "../../src/kernels/language/emitter.js";
 import type { Instruction, KernelIr, Machine, Operand } from "../../src/kernels/language/ir.js";

@@ -1,12 +1,13 @@
 import { createRequire } from "node:module";
-import { type Engine, nativeEngine, wasmEngine } from "../../src/backends/cpu/engine.js";
-import { KernelCache } from "../../src/backends/cpu/engines/kernel-cache.js";
-import { createNativeEngine } from "../../src/backends/cpu/engines/native.js";
-import { Job, KernelFault } from "../../src/backends/cpu/threads/job.js";
-import { reserveScratch } from "../../src/backends/cpu/threads/scratch.js";
-import type { Block } from "../../src/backends/memory/heap.js";
-import { PAGE } from "../../src/backends/memory/segment.js";
-import { roundUp } from "../../src/base/free-ranges.js";
+import { type Engine, KernelCache } from "../../src/backends/cpu/engine.js";
+import { KernelError } from "../../src/backends/cpu/engines/linker.js";
+import { createNativeEngine, nativeEngine } from "../../src/backends/cpu/engines/native.js";
+import { wasmEngine } from "../../src/backends/cpu/engines/wasm.js";
+import { Job } from "../../src/backends/cpu/threads/job.js";
+import { reserveScratch } from "../../src/backends/cpu/threads/thread-pool.js";
+import type { Block } from "../../src/backends/heap.js";
+import { PAGE } from "../../src/backends/heap.js";
+import { roundUp } from "../../src/base/math.js";
 import { avx512, avx512Machine, avx512Vnni, avx512VnniMachine } from "../../src/kernels/targets/x64/avx512.js";
 import { resolvePointer, type Work } from "../../src/kernels/task.js";
 import { interpreterOf } from "./interpreter.js";
@@ -112,7 +113,7 @@ function interpret(
     args.bytes(0, values.byteLength).set(new Uint8Array(values.buffer));
     const status = interpreter.load(call.kernel)(memory.addressOf(args), memory.addressOf(scratch));
     args.free();
-    if (status !== 0) throw new KernelFault(stage, Buffer.from(scratch.bytes(0, 4)).readInt32LE());
+    if (status !== 0) throw new KernelError(stage, Buffer.from(scratch.bytes(0, 4)).readInt32LE());
   }
 }
 
@@ -134,7 +135,7 @@ function runStage(engine: Engine, work: Work, stage: number, addresses: number[]
     job?.runSync();
     if (interpreter) interpret(interpreter, work, stage, addresses, block);
   } catch (error) {
-    throw error instanceof KernelFault ? new KernelFault(stage, error.detail) : error;
+    throw error instanceof KernelError ? new KernelError(stage, error.detail) : error;
   } finally {
     job?.dispose();
     for (const canary of canaries) checkCanary(canary, `after the ${work.scratchBytes} bytes of scratch declared`);
@@ -143,7 +144,7 @@ function runStage(engine: Engine, work: Work, stage: number, addresses: number[]
 
 /**
  * Runs each work in turn on copies of the regions (region `i` is `Pointer.region` `i`), and copies them back, also
- * after a `KernelFault`. Scratch memory starts as NaNs. Throws if a kernel writes outside its memory.
+ * after a `KernelError`. Scratch memory starts as NaNs. Throws if a kernel writes outside its memory.
  *
  * On the native engine, so much as reading past a region's end is a segmentation fault, which Vitest reports as a
  * worker that exited unexpectedly. A region's start is therefore only as aligned as its length.

@@ -3,7 +3,7 @@ import { finetune, loadModel } from "ggml-ts/models";
 import { adamW } from "ggml-ts/train";
 import { afterAll, expect, test, vi } from "vitest";
 import { CpuBackend } from "../../src/backends/cpu/backend.js";
-import { referenceBackend } from "../../src/backends/reference/backend.js";
+import { referenceBackend } from "../../src/backends/reference.js";
 import { classifier, RECIPES } from "../../src/cli/image-classifier.js";
 import {
   backendsUsed,

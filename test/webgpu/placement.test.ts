@@ -9,8 +9,8 @@ test.skipIf(!existsSync(SUITE)).each(["forward", "gradient"])(`most %s cases (ne
   const Replay = await loadReplay();
   const plans = [];
   // Only the plans matter here, so nothing is run and no shader is compiled.
-  vi.spyOn(Executor.prototype, "run").mockImplementation(async function (recipe, bindings) {
-    plans.push(this.plan(recipe, bindings));
+  vi.spyOn(Executor.prototype, "run").mockImplementation(async function (keyed, bindings) {
+    plans.push(this.plan(keyed, bindings));
     return [];
   });
   const backend = await g.ggml_backend_init_by_name("webgpu", null);

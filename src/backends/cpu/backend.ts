@@ -1,18 +1,25 @@
+import { bytesFor } from "../../dtypes/layout.js";
+import { Interner, pushShape } from "../../graph/key.js";
+import { span } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
+import { withSharedKernels } from "../../kernels/loops.js";
+import type { Pointer, Work } from "../../kernels/task.js";
 import { indexError } from "../../ops/faults.js";
+import { constantOp } from "../../ops/leaves.js";
+import { slotOp } from "../../plan/simplify.js";
+import { allOperands, type Step } from "../../plan/step.js";
 import type { Backend, Executable, Packing, Segment } from "../backend.js";
+import type { Block } from "../heap.js";
 import { isFusible, splitReduction } from "../map-problem.js";
-import type { Block } from "../memory/heap.js";
-import { barriers } from "./barriers.js";
 import type { Engine } from "./engine.js";
-import { IDLE_KERNELS } from "./engines/kernel-cache.js";
-import { CpuExecutable } from "./executable.js";
+import { MAX_IDLE_KERNELS } from "./engine.js";
+import type { KernelError } from "./engines/linker.js";
 import { packingFor } from "./packing.js";
 import type { CpuRule } from "./steps/context.js";
 import { fusedWork } from "./steps/fused.js";
 import { ruleFor } from "./steps/rules.js";
-import { workOfSteps } from "./templates.js";
-import type { KernelFault, Stage } from "./threads/job.js";
+import { CpuExecutable } from "./threads/job.js";
+import type { Stage } from "./threads/job-table.js";
 
 /** The wasm and native backends: the same kernels, generated for the engine's target. */
 export class CpuBackend implements Backend {
@@ -62,7 +69,7 @@ export class CpuBackend implements Backend {
       for (const { calls } of tasks) {
         for (const { kernel } of calls) {
           if (keys.has(kernel.key)) continue;
-          if (keys.add(kernel.key).size > IDLE_KERNELS) return;
+          if (keys.add(kernel.key).size > MAX_IDLE_KERNELS) return;
           kernels.acquire(kernel);
           kernels.release(kernel.key);
           yield;
@@ -73,7 +80,7 @@ export class CpuBackend implements Backend {
 
   compile(segment: Segment): Executable {
     const { steps, commitFrom } = segment;
-    const explain = ({ stage, detail }: KernelFault): Error => indexError(steps[stage].nodes[0], detail);
+    const explain = ({ stage, detail }: KernelError): Error => indexError(steps[stage].nodes[0], detail);
     const stages = this.#warmed.get(segment) ?? this.stages(segment);
     return new CpuExecutable(this.#engine, stages, { threads: this.threads, commitFrom }, explain);
   }
@@ -87,4 +94,88 @@ export class CpuBackend implements Backend {
     });
     return barriers(segment).map((barrier, i) => ({ work: works[i], barrier }));
   }
+}
+
+// A network repeats its layers, so most steps differ from an earlier one only in where their operands lie.
+
+/** Everything that a step's calls may depend on, apart from addresses. `regions` tells which operands share memory. */
+function keyOf(step: Step, segment: Segment, regions: ReadonlyMap<Node, number>, words: Interner): string {
+  const key = [step.nodes.length];
+  const met: Node[] = [];
+  const add = ({ storage }: Node): void => {
+    const known = met.indexOf(storage);
+    key.push(known);
+    if (known >= 0) return;
+    met.push(storage);
+    const slot = storage.is(slotOp) ? (segment.isPacked(storage) ? "packed" : storage.attrs.source) : "";
+    key.push(words.intern(storage.is(constantOp) ? storage.structuralKey : slot), words.intern(storage.dtype));
+    key.push(regions.get(storage) ?? -1);
+    pushShape(key, storage.shape);
+  };
+  for (const node of step.nodes) {
+    key.push(words.intern(node.structuralKey), regions.get(node) ?? -1);
+    node.inputs.forEach(add);
+    met.push(node);
+  }
+  key.push(step.writes.length);
+  step.writes.forEach(add);
+  if (step.domain) pushShape(key, step.domain.shape);
+  if (step.domain?.reduced) pushShape(key, step.domain.reduced);
+  return key.join();
+}
+
+/** The work of each step. `make` is asked once for each kind, with every operand at the start of a region of its own. */
+export function workOfSteps(segment: Segment, make: (step: Step, segment: Segment) => Work): Work[] {
+  const templates = new Map<string, Work>();
+  const words = new Interner();
+  const workOf = (step: Step): Work => {
+    const places: Pointer[] = [];
+    const regions = new Map<Node, number>();
+    for (const { storage } of step.writes.concat(allOperands(step))) {
+      const place = segment.locate(storage);
+      const known = places.findIndex(({ region, offset }) => region === place.region && offset === place.offset);
+      regions.set(storage, known >= 0 ? known : places.push(place) - 1);
+    }
+    const key = keyOf(step, segment, regions, words);
+    if (!templates.has(key)) {
+      const locate = ({ storage }: Node): Pointer => ({ region: regions.get(storage) as number, offset: 0 });
+      templates.set(key, make(step, { ...segment, locate }));
+    }
+    const { tasks, scratchBytes } = templates.get(key) as Work;
+    return { tasks, scratchBytes, bases: places };
+  };
+  return withSharedKernels(() => segment.steps.map(workOf));
+}
+
+interface Extent {
+  readonly region: number;
+  readonly start: number;
+  readonly end: number;
+}
+
+/** Bounds the search, which is quadratic in this. */
+const MOST_UNORDERED_EXTENTS = 128;
+
+function collide(some: readonly Extent[], others: readonly Extent[]): boolean {
+  return some.some((a) => others.some((b) => a.region === b.region && a.start < b.end && b.start < a.end));
+}
+
+/** For each step, whether it must wait for all before it: it touches what one since the last barrier wrote, or the reverse. */
+export function barriers({ steps, locate }: Segment): boolean[] {
+  const extentOf = (node: Node): Extent => {
+    const { region, offset } = locate(node);
+    const { start, end } = span(node);
+    return { region, start: offset + bytesFor(node.dtype, start), end: offset + bytesFor(node.dtype, end) };
+  };
+  let read: Extent[] = [];
+  let written: Extent[] = [];
+  return steps.map((step) => {
+    const reads = step.reads.map(extentOf);
+    const writes = step.writes.map(extentOf);
+    const isCrowded = read.length + written.length > MOST_UNORDERED_EXTENTS;
+    const waits = isCrowded || collide(reads, written) || collide(writes, written) || collide(writes, read);
+    read = waits ? reads : read.concat(reads);
+    written = waits ? writes : written.concat(writes);
+    return waits;
+  });
 }

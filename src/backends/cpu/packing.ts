@@ -6,8 +6,8 @@ import { hasMatmul } from "../../kernels/matmul/strategy.js";
 import { isWinogradWeight } from "../../kernels/winograd/index.js";
 import type { Packing } from "../backend.js";
 import type { Engine } from "./engine.js";
-import { CpuExecutable } from "./executable.js";
 import { ruleFor } from "./steps/rules.js";
+import { CpuExecutable } from "./threads/job.js";
 
 /** A convolution's weight has a row for each output. */
 function rowLength(shape: Shape): number {
@@ -31,13 +31,13 @@ function createPacking(engine: Engine): Packing {
     rowLength,
     panelRows: (dtype, shape) =>
       hasMatmul(dtype) && shape.length >= 2 && elementCount(shape) > 0 ? panelRows(target, dtype) : undefined,
-    demand(node, input) {
+    preference(node, input) {
       const rule = ruleFor(node);
-      if (rule?.weight?.input !== input || !rule.supports(node)) return "refuses";
+      if (rule?.weight?.input !== input || !rule.supports(node)) return "plain";
       const weight = rule.weight.matrix ? rule.weight.matrix(node) : node.inputs[input];
       const rows = weight && packing.panelRows(weight.dtype, weight.storage.shape);
-      if (!weight || !rows || !coversPanels(weight, rows)) return "refuses";
-      return rule.weight.wantsPacked ? "wants" : "accepts";
+      if (!weight || !rows || !coversPanels(weight, rows)) return "plain";
+      return rule.weight.wantsPacked ? "packed" : "either";
     },
     packer(dtype, shape, threads) {
       const matrix = {

@@ -1,8 +1,7 @@
 import type { Node } from "../../graph/node.js";
 import { mapDispatches } from "../../kernels/wgsl/map.js";
 import type { GpuTarget } from "../../kernels/wgsl/problem.js";
-import type { Accelerator, AdapterInfo, RemoteBlock, RemoteSegment } from "../accelerator.js";
-import type { Executable } from "../backend.js";
+import type { Accelerator, AdapterInfo, Executable, RemoteBlock, RemoteSegment } from "../backend.js";
 import { isFusible, mapProblem, splitReduction, withMergedAxes } from "../map-problem.js";
 import { GpuBlock } from "./block.js";
 import { type GpuContext, openContext } from "./context.js";
@@ -13,14 +12,14 @@ import { type Rule, ruleFor } from "./rules.js";
 export class WebGpuBackend implements Accelerator {
   readonly name = "webgpu";
   readonly adapter: AdapterInfo;
-  readonly mostOperands: number;
+  readonly maxOperands: number;
   readonly context: GpuContext;
   readonly #pipelines: Pipelines;
 
   constructor(context: GpuContext) {
     this.adapter = context.adapter;
     // One page is left for an operand that lies across two.
-    this.mostOperands = context.target.mostPages - 1;
+    this.maxOperands = context.target.mostPages - 1;
     this.context = context;
     this.#pipelines = new Pipelines(context);
   }

@@ -1,6 +1,6 @@
 import { GgmlError } from "../../base/errors.js";
-import { roundUp } from "../../base/free-ranges.js";
-import type { RemoteBlock } from "../accelerator.js";
+import { roundUp } from "../../base/math.js";
+import type { RemoteBlock } from "../backend.js";
 import { type GpuContext, outOfMemory, USAGE } from "./context.js";
 import { Readback } from "./readback.js";
 

@@ -2,7 +2,7 @@
 import { GgmlError, messageOf } from "../../base/errors.js";
 import { type Gpu, loadGpu } from "../../base/host/gpu.js";
 import type { GpuTarget } from "../../kernels/wgsl/problem.js";
-import type { AdapterInfo } from "../accelerator.js";
+import type { AdapterInfo } from "../backend.js";
 
 /** `GPUBufferUsage`, which is no global in Node. */
 export const USAGE = { mapRead: 0x1, copyFrom: 0x4, copyTo: 0x8, uniform: 0x40, storage: 0x80 } as const;
@@ -53,7 +53,7 @@ export class GpuContext {
   }
 
   waitFor<T>(pending: Promise<T>): Promise<T> {
-    return this.#gpu.patiently?.(pending) ?? pending;
+    return this.#gpu.awaitThrottled?.(pending) ?? pending;
   }
 
   checkAlive(): void {

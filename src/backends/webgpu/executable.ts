@@ -1,11 +1,10 @@
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
-import { roundUp } from "../../base/free-ranges.js";
+import { roundUp } from "../../base/math.js";
 import type { Dispatch } from "../../kernels/wgsl/problem.js";
 import { MOST_WORKGROUPS } from "../../kernels/wgsl/shader.js";
 import { indexError } from "../../ops/faults.js";
-import type { RemoteBlock, RemoteSegment } from "../accelerator.js";
-import type { Executable } from "../backend.js";
-import type { Block } from "../memory/heap.js";
+import type { Executable, RemoteBlock, RemoteSegment } from "../backend.js";
+import type { Block } from "../heap.js";
 import { GpuBlock } from "./block.js";
 import { type GpuContext, USAGE } from "./context.js";
 import type { Pipeline, Pipelines } from "./pipelines.js";

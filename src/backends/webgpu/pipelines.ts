@@ -1,4 +1,4 @@
-import { Lru } from "../../base/lru.js";
+import { LruCache } from "../../base/lru.js";
 import type { Dispatch } from "../../kernels/wgsl/problem.js";
 import type { GpuContext } from "./context.js";
 
@@ -15,14 +15,14 @@ const MOST_PIPELINES = 1024;
 export class Pipelines {
   generated = 0;
   readonly #context: GpuContext;
-  readonly #cache = new Lru<{ compiled?: Promise<Pipeline> }>(MOST_PIPELINES);
+  readonly #cache = new LruCache<{ compiled?: Promise<Pipeline> }>(MOST_PIPELINES);
 
   constructor(context: GpuContext) {
     this.#context = context;
   }
 
   for(dispatch: Dispatch): Promise<Pipeline> {
-    const entry = this.#cache.obtain(dispatch.code, () => ({}));
+    const entry = this.#cache.getOrCreate(dispatch.code, () => ({}));
     // A failure is not kept, since memory may be free by the next try.
     entry.compiled ??= this.#compile(dispatch).catch((error) => {
       entry.compiled = undefined;

@@ -1,4 +1,4 @@
-import { roundUp } from "../../base/free-ranges.js";
+import { roundUp } from "../../base/math.js";
 import type { GpuBlock } from "./block.js";
 import { type GpuContext, outOfMemory, USAGE } from "./context.js";
 

@@ -4,8 +4,7 @@ import { constants } from "node:os";
 import { basename, dirname, join, sep } from "node:path";
 import { setImmediate } from "node:timers";
 import { GgmlError } from "../errors.js";
-import { attempt, failureTo, removeFile, statusOf, temporaryPathBeside } from "./files.js";
-import { replaceFile } from "./replace-file.js";
+import { attempt, failureTo, removeFile, replaceFile, statusOf, temporaryPathBeside } from "./files.js";
 
 export interface FileWriter {
   write(bytes: Uint8Array, position: number): Promise<void>;

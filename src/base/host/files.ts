@@ -1,7 +1,9 @@
+import { renameSync, rmSync } from "node:fs";
 import * as fs from "node:fs/promises";
+import { rename } from "node:fs/promises";
 import { dirname, relative, sep } from "node:path";
+import { fileURLToPath } from "node:url";
 import { GgmlError, messageOf } from "../errors.js";
-import { replaceFile } from "./replace-file.js";
 
 export interface FileStatus {
   readonly kind: "file" | "folder" | "special";
@@ -100,4 +102,57 @@ export async function linkFile(target: string, path: string): Promise<boolean> {
     return false;
   }
   return moveFile(temporary, path);
+}
+
+export { basename as baseName, dirname as parentPath, join as joinPath } from "node:path";
+
+/** In a browser, a relative string is a URL relative to the page. Here it is a path, and stays as it is. */
+export function resolveOnPage(text: string): string {
+  return text;
+}
+
+export function pathOfUrl(url: URL | string): string {
+  try {
+    return fileURLToPath(url);
+  } catch (cause) {
+    throw new GgmlError("ARGUMENT", `${url} is not the URL of a local file: ${messageOf(cause)}`, { cause });
+  }
+}
+
+/**
+ * Windows refuses to rename over a file that is open, as one is that is rewritten from itself. It does let that file
+ * be moved aside. A crash between the two renames leaves the old file beside its place, with a name that ends in `.old`.
+ */
+function recover(error: unknown, from: string, to: string): void {
+  if (process.platform !== "win32" || (error as NodeJS.ErrnoException).code !== "EPERM") throw error;
+  const aside = `${to}.${crypto.randomUUID().slice(0, 8)}.old`;
+  try {
+    renameSync(to, aside);
+  } catch {
+    throw error;
+  }
+  try {
+    renameSync(from, to);
+  } catch (second) {
+    renameSync(aside, to);
+    throw second;
+  }
+  try {
+    rmSync(aside);
+  } catch {
+    // The new file is in place, so the write has succeeded.
+  }
+}
+
+/** Renames over any file at `to`. Those who have that file open go on reading its old contents. */
+export function replaceFile(from: string, to: string): Promise<void> {
+  return rename(from, to).catch((error) => recover(error, from, to));
+}
+
+export function replaceFileSync(from: string, to: string): void {
+  try {
+    renameSync(from, to);
+  } catch (error) {
+    recover(error, from, to);
+  }
 }

@@ -5,7 +5,7 @@ import { requireIfInstalled } from "./packages.js";
 
 export interface Gpu extends GPU {
   /** How to wait for the GPU, where simply awaiting it is wasteful. */
-  readonly patiently?: <T>(pending: Promise<T>) => Promise<T>;
+  readonly awaitThrottled?: <T>(pending: Promise<T>) => Promise<T>;
 }
 
 const EAGER_MILLISECONDS = 2;

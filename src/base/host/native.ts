@@ -1,6 +1,7 @@
-import { messageOf } from "../errors.js";
+import { getSystemErrorName } from "node:util";
+import { isMainThread } from "node:worker_threads";
+import { GgmlError, messageOf } from "../errors.js";
 import { requireIfInstalled } from "./packages.js";
-import { type Koffi, SYSTEMS, type System } from "./systems.js";
 
 /** A C function of three pointers that returns a 32-bit integer. */
 export type NativeFunction = (first: number, second: number, third: number) => number;
@@ -68,3 +69,216 @@ export function loadNativeHost(): NativeHost | Unavailable {
 export function nativeHostIfLoaded(): NativeHost | undefined {
   return host === undefined || "unavailable" in host ? undefined : host;
 }
+
+/** How each operating system loads generated code, and what it says of the processor. */
+
+export interface System {
+  readonly architecture: "x64" | "arm64";
+  /** Whether C functions on x86-64 follow Microsoft's calling convention, rather than System V's. */
+  readonly isWindows: boolean;
+  /** Copies code to fresh pages, which are never writable and executable at once, for any thread to run. */
+  mapCode(code: Uint8Array): number;
+  unmapCode(address: number, byteLength: number): void;
+  /** Gives whole pages back, after which they read as zeros. The system may refuse, as for locked memory. */
+  discard(address: number, byteLength: number): boolean;
+  preferHugePages(address: number, byteLength: number): void;
+  /** On AArch64, where only the system may ask the processor. */
+  hasDotProduct(): boolean;
+}
+
+type CFunction = (...args: (number | string | ArrayBufferView)[]) => number;
+
+interface Library {
+  func(declaration: string): CFunction;
+}
+
+/** The part of koffi that is used. It is optional, so its own types may be absent. */
+export interface Koffi {
+  load(path: string | null): Library;
+  address(view: Uint8Array): bigint;
+  proto(result: string, parameters: string[]): object;
+  decode(address: bigint, type: object): (...args: number[]) => number;
+  errno(): number;
+}
+
+type Architecture = System["architecture"];
+type CodeLoader = Pick<System, "mapCode" | "unmapCode">;
+
+/** Each step gives the call that failed and its error, or nothing. */
+interface Pages {
+  map(byteLength: number): number | string;
+  copy: CFunction;
+  makeExecutable(address: number, byteLength: number): string | undefined;
+  /** Makes every core's instruction cache agree with what was written. */
+  flush?(address: number, byteLength: number): void;
+  unmap(address: number, byteLength: number): void;
+}
+
+function noRoom(byteLength: number, failure: string): GgmlError {
+  return new GgmlError("OUT_OF_MEMORY", `cannot map ${byteLength} bytes for code (${failure})`);
+}
+
+function codeLoader(pages: Pages): CodeLoader {
+  return {
+    mapCode(code) {
+      const address = pages.map(code.length);
+      if (typeof address === "string") throw noRoom(code.length, address);
+      pages.copy(address, code, code.length);
+      const refusal = pages.makeExecutable(address, code.length);
+      if (refusal !== undefined) {
+        pages.unmap(address, code.length);
+        // As when the process has as many mappings as vm.max_map_count allows.
+        if (refusal.endsWith("ENOMEM")) throw noRoom(code.length, refusal);
+        throw new GgmlError("BACKEND", `the system refuses to make generated code executable (${refusal})`);
+      }
+      pages.flush?.(address, code.length);
+      return address;
+    },
+    unmapCode: pages.unmap,
+  };
+}
+
+const PROT_READ_WRITE = 3;
+const PROT_READ_EXECUTE = 5;
+const MAP_PRIVATE_ANONYMOUS = { linux: 0x22, macOs: 0x1002 };
+const MAP_FAILED = -1;
+
+function posixPages(koffi: Koffi, libc: Library, flags: number, flush: Pages["flush"]): Pages {
+  const mmap = libc.func("intptr_t mmap(intptr_t, size_t, int, int, int, long)");
+  const mprotect = libc.func("int mprotect(intptr_t, size_t, int)");
+  const lastError = (): string => getSystemErrorName(-koffi.errno());
+  return {
+    map(byteLength) {
+      const address = mmap(0, byteLength, PROT_READ_WRITE, flags, -1, 0);
+      return address === MAP_FAILED ? `mmap: ${lastError()}` : address;
+    },
+    copy: libc.func("void memcpy(intptr_t, const void *, size_t)"),
+    makeExecutable: (address, byteLength) =>
+      mprotect(address, byteLength, PROT_READ_EXECUTE) === 0 ? undefined : `mprotect: ${lastError()}`,
+    flush,
+    unmap: libc.func("int munmap(intptr_t, size_t)"),
+  };
+}
+
+const ResizableBuffer = ArrayBuffer as new (byteLength: number, options: { maxByteLength: number }) => ArrayBuffer;
+
+/**
+ * Pages that end with their thread, since a worker that is terminated cannot unmap its own. V8 maps each resizable
+ * buffer on whole pages, and unmaps it when it is collected or its worker ends. Node has stopped that worker's own
+ * workers by then, so none is still running the code.
+ */
+function collectedPages(koffi: Koffi, discard: System["discard"]): Pick<Pages, "map" | "unmap"> {
+  const buffers = new Map<number, ArrayBuffer>();
+  return {
+    map(byteLength) {
+      try {
+        const buffer = new ResizableBuffer(byteLength, { maxByteLength: byteLength });
+        const address = Number(koffi.address(new Uint8Array(buffer)));
+        buffers.set(address, buffer);
+        return address;
+      } catch (error) {
+        return messageOf(error);
+      }
+    },
+    unmap(address, byteLength) {
+      // The collector may be a while.
+      discard(address, byteLength);
+      buffers.delete(address);
+    },
+  };
+}
+
+/** Bun and Deno may keep their buffers, or end their workers, in other ways. */
+function isWorkerOfNode(): boolean {
+  return !isMainThread && !("bun" in process.versions || "deno" in process.versions);
+}
+
+const MADV_DONTNEED = 4;
+const MADV_HUGEPAGE = 14;
+const AT_HWCAP = 16;
+const HWCAP_ASIMDDP = 1 << 20;
+
+function linux(koffi: Koffi, architecture: Architecture): System {
+  const libc = koffi.load(null);
+  const madvise = libc.func("int madvise(intptr_t, size_t, int)");
+  const clearCache =
+    architecture === "arm64" ? koffi.load("libgcc_s.so.1").func("void __clear_cache(intptr_t, intptr_t)") : undefined;
+  const discard: System["discard"] = (address, byteLength) => madvise(address, byteLength, MADV_DONTNEED) === 0;
+  const pages = posixPages(koffi, libc, MAP_PRIVATE_ANONYMOUS.linux, (start, size) =>
+    clearCache?.(start, start + size),
+  );
+  return {
+    architecture,
+    isWindows: false,
+    ...codeLoader(isWorkerOfNode() ? { ...pages, ...collectedPages(koffi, discard) } : pages),
+    discard,
+    preferHugePages: (address, byteLength) => void madvise(address, byteLength, MADV_HUGEPAGE),
+    hasDotProduct: () => (libc.func("uint32_t getauxval(unsigned long)")(AT_HWCAP) & HWCAP_ASIMDDP) !== 0,
+  };
+}
+
+/** Only Linux's advice promises zeros. */
+const KEEPS_PAGES: Pick<System, "discard" | "preferHugePages"> = { discard: () => false, preferHugePages: () => {} };
+
+/**
+ * These pages are not MAP_JIT. Writing to such pages takes `pthread_jit_write_protect_np`, which stops the thread from
+ * running any of them, and so from returning to the JavaScript that called it. Ordinary pages need a program that is not
+ * hardened or may have unsigned executable memory, as Node may; in any other, `mprotect` refuses.
+ */
+function macOs(koffi: Koffi, architecture: Architecture): System {
+  const libc = koffi.load("/usr/lib/libSystem.B.dylib");
+  const flush = libc.func("void sys_icache_invalidate(intptr_t, size_t)");
+  return {
+    architecture,
+    isWindows: false,
+    ...codeLoader(posixPages(koffi, libc, MAP_PRIVATE_ANONYMOUS.macOs, flush)),
+    ...KEEPS_PAGES,
+    hasDotProduct() {
+      const sysctl = libc.func("int sysctlbyname(const char *, void *, void *, intptr_t, size_t)");
+      const value = new Int32Array(1);
+      const size = BigUint64Array.of(BigInt(value.byteLength));
+      return sysctl("hw.optional.arm.FEAT_DotProd", value, size, 0, 0) === 0 && value[0] !== 0;
+    },
+  };
+}
+
+const MEM_COMMIT_RESERVE = 0x3000;
+const MEM_RELEASE = 0x8000;
+const PAGE_READWRITE = 0x04;
+const PAGE_EXECUTE_READ = 0x20;
+const CURRENT_PROCESS = -1;
+const PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43;
+
+function windows(koffi: Koffi, architecture: Architecture): System {
+  const kernel = koffi.load("kernel32.dll");
+  const allocate = kernel.func("intptr_t VirtualAlloc(intptr_t, size_t, uint32_t, uint32_t)");
+  const protect = kernel.func("int VirtualProtect(intptr_t, size_t, uint32_t, void *)");
+  const flush = kernel.func("int FlushInstructionCache(intptr_t, intptr_t, size_t)");
+  const free = kernel.func("int VirtualFree(intptr_t, size_t, uint32_t)");
+  const lastError = kernel.func("uint32_t GetLastError()");
+  return {
+    architecture,
+    isWindows: true,
+    ...codeLoader({
+      map: (byteLength) =>
+        allocate(0, byteLength, MEM_COMMIT_RESERVE, PAGE_READWRITE) || `VirtualAlloc: error ${lastError()}`,
+      copy: koffi.load("ntdll.dll").func("void RtlMoveMemory(intptr_t, const void *, size_t)"),
+      makeExecutable: (address, byteLength) =>
+        protect(address, byteLength, PAGE_EXECUTE_READ, new Uint32Array(1))
+          ? undefined
+          : `VirtualProtect: error ${lastError()}`,
+      flush: (address, byteLength) => flush(CURRENT_PROCESS, address, byteLength),
+      unmap: (address) => free(address, 0, MEM_RELEASE),
+    }),
+    ...KEEPS_PAGES,
+    hasDotProduct: () =>
+      kernel.func("int IsProcessorFeaturePresent(uint32_t)")(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE) !== 0,
+  };
+}
+
+/** By Node's name for each. */
+export const SYSTEMS: Readonly<Partial<Record<string, (koffi: Koffi, architecture: Architecture) => System>>> = {
+  linux,
+  darwin: macOs,
+  win32: windows,
+};

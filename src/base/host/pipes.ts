@@ -22,7 +22,7 @@ export async function isPipe(path: string): Promise<boolean> {
 }
 
 /** The bytes of a file or a pipe, as they come. */
-export async function* readInOrder(
+export async function* readStream(
   path: string,
   signal: AbortSignal | undefined,
 ): AsyncGenerator<Uint8Array<ArrayBuffer>> {

@@ -1,7 +1,7 @@
 // Node's fetch ignores the proxy variables. Each of our requests gets its own dispatcher, so the program's are as before.
 import { GgmlError } from "../errors.js";
-import { environmentVariable } from "./environment.js";
 import { requireIfInstalled } from "./packages.js";
+import { environmentVariable } from "./system.js";
 
 /** How a request leaves this machine. */
 export interface ProxyRoute {

@@ -2,8 +2,7 @@
 import * as fs from "node:fs";
 import { dirname } from "node:path";
 import { GgmlError } from "../errors.js";
-import { failureTo, temporaryPathBeside } from "./files.js";
-import { replaceFileSync } from "./replace-file.js";
+import { failureTo, replaceFileSync, temporaryPathBeside } from "./files.js";
 
 /** One read or write takes less than 2 GiB. */
 const LARGEST_TRANSFER = 2 ** 30;

@@ -1,5 +1,5 @@
 import type { Backend } from "../../backends/backend.js";
-import { MAX_THREADS } from "../../backends/cpu/threads/board.js";
+import { MAX_THREADS } from "../../backends/cpu/threads/control-block.js";
 import { Executor } from "../../backends/executor.js";
 import { type CpuBackendName, selectBackend } from "../../backends/select.js";
 import { GgmlError } from "../../base/errors.js";
@@ -60,19 +60,19 @@ export class GgmlBackend<Status = number> {
     if (results.length === 0) return undefined;
     // A result that is neither kept nor left to an allocator would be computed for nobody.
     for (const node of results) if (node.buffer === null) node.allocated(caller);
-    const { recipe, sources } = lower(results, (root) => root.storage !== undefined);
+    const { keyed, sources } = lower(results, (root) => root.storage !== undefined);
     const bindings = sources.map((source) => (source instanceof Uint8Array ? source : source.allocated(caller)));
     const markSet = (): void => {
       for (const node of results) for (const result of resultsOf(node)) result.isSet = true;
     };
     if (this.device.accelerator === undefined) {
-      this.#executor.runSync(recipe, bindings);
+      this.#executor.runSync(keyed, bindings);
       markSet();
       return undefined;
     }
     this.#isBusy = true;
     return this.#executor
-      .run(recipe, bindings)
+      .run(keyed, bindings)
       .then(markSet)
       .finally(() => {
         this.#isBusy = false;
@@ -89,7 +89,7 @@ export class GgmlBackend<Status = number> {
 
   #executorFor(backend: Backend): Executor {
     const { accelerator } = this.device;
-    return new Executor(backend, undefined, accelerator && { accelerator, followsHost: false });
+    return new Executor(backend, undefined, accelerator && { accelerator, partialOffload: false });
   }
 
   #checkIdle(): void {

@@ -1,5 +1,5 @@
 import { Storage } from "../../backends/storage.js";
-import { roundUp } from "../../base/free-ranges.js";
+import { roundUp } from "../../base/math.js";
 import { GGML_BACKEND_BUFFER_USAGE_ANY, GGML_BACKEND_BUFFER_USAGE_COMPUTE } from "../constants.js";
 import type { Freer, GgmlTensor } from "../tensor.js";
 import { handleCheck } from "./arguments.js";

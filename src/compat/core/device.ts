@@ -1,5 +1,4 @@
-import type { Accelerator } from "../../backends/accelerator.js";
-import type { Backend } from "../../backends/backend.js";
+import type { Accelerator, Backend } from "../../backends/backend.js";
 import { type BackendName, openBackend, selectBackend } from "../../backends/select.js";
 import { GgmlError } from "../../base/errors.js";
 import { GGML_LOG_LEVEL_WARN } from "../constants.js";

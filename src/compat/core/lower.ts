@@ -1,10 +1,10 @@
 // Turns C's mutable tensors, taken in the graph's order, into the core's immutable nodes and explicit writes.
-import { Lru } from "../../base/lru.js";
-import { apply, type Node } from "../../graph/node.js";
-import { asOp } from "../../graph/origin.js";
+import { LruCache } from "../../base/lru.js";
+import { attrsKey } from "../../graph/key.js";
+import { apply, asOp, type Node } from "../../graph/node.js";
 import { alias } from "../../ops/aliases.js";
 import { literalOp, stateOp } from "../../ops/leaves.js";
-import { type Recipe, recipeFor, spell } from "../../plan/computation.js";
+import { type KeyedGraph, keyedGraph } from "../../plan/computation.js";
 import type { Operation } from "../builder.js";
 import { GGML_BACKEND_BUFFER_USAGE_WEIGHTS, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
 import type { GgmlTensor } from "../tensor.js";
@@ -15,18 +15,18 @@ import { followsForward, PART_OF_PASS, resultsOf, writeGradients } from "./pass.
 export type Keeps = (root: GgmlTensor) => boolean;
 
 interface Template {
-  readonly recipe: Recipe;
+  readonly keyed: KeyedGraph;
   /** For each leaf: the position of its tensor, or its constant bytes. */
   readonly sources: readonly (number | Uint8Array)[];
 }
 
 export interface Lowered {
-  readonly recipe: Recipe;
+  readonly keyed: KeyedGraph;
   /** For each leaf: the tensor whose memory it is, or its constant bytes. */
   readonly sources: readonly (GgmlTensor | Uint8Array)[];
 }
 
-const templates = new Lru<Template>(64);
+const templates = new LruCache<Template>(64);
 
 /** The roots that computing these nodes changes. */
 export function rootsWrittenBy(nodes: readonly GgmlTensor[]): Set<GgmlTensor> {
@@ -103,10 +103,10 @@ export class Structure {
     lowerInto(memory, this.#nodes, (gradient) => this.#isWanted(gradient));
     const kept = [...memory.written].filter(([root]) => this.#keeps(root));
     const writes = kept.map(([root, value]) => ({ state: memory.leaf(root), value, inPlace: true }));
-    const recipe = recipeFor({ outputs: [], writes });
+    const keyed = keyedGraph({ outputs: [], writes });
     const owners = new Map([...memory.leaves].map(([root, leaf]) => [leaf, this.#positions.get(root) as number]));
-    const sources = recipe.leaves.map((leaf) => (leaf.is(literalOp) ? leaf.attrs.bytes : (owners.get(leaf) as number)));
-    return { recipe, sources };
+    const sources = keyed.leaves.map((leaf) => (leaf.is(literalOp) ? leaf.attrs.bytes : (owners.get(leaf) as number)));
+    return { keyed, sources };
   }
 
   #isWanted(gradient: GgmlTensor): boolean {
@@ -134,7 +134,7 @@ export class Structure {
       entries.map(([tensor, gradient]) => `${this.#position(tensor)}>${this.#position(gradient)}`).join();
     const lines = nodes.map((node, index) => {
       const { name, params } = node.operation as Operation;
-      let line = `${this.#position(node)} ${name} ${spell(params)}`;
+      let line = `${this.#position(node)} ${name} ${attrsKey(params)}`;
       for (const [slot, source] of node.src.entries()) if (source) line += ` ${slot}:${this.#position(source)}`;
       if (node.pass === undefined) return line;
       const { forward, seeds, gradients } = node.pass;
@@ -149,9 +149,9 @@ export class Structure {
 /** Graphs of equal structure are lowered only once. */
 export function lower(nodes: readonly GgmlTensor[], keeps: Keeps): Lowered {
   const structure = new Structure(nodes, keeps);
-  const { recipe, sources } = templates.obtain(structure.key, () => structure.lower());
+  const { keyed, sources } = templates.getOrCreate(structure.key, () => structure.lower());
   return {
-    recipe,
+    keyed,
     sources: sources.map((source) => (typeof source === "number" ? structure.tensors[source] : source)),
   };
 }

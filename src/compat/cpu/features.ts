@@ -1,5 +1,5 @@
 // ggml-cpu.h: which instructions the best backend's kernels use. As in C, that can be less than the processor has.
-import { nativeEngine } from "../../backends/cpu/engine.js";
+import { nativeEngine } from "../../backends/cpu/engines/native.js";
 import type { Target } from "../../kernels/language/emitter.js";
 import { neon, neonDot } from "../../kernels/targets/arm64/neon.js";
 import { avx2, avxVnni } from "../../kernels/targets/x64/avx2.js";

@@ -1,6 +1,7 @@
 // ggml.h: contexts. Their sizes are never a limit, but are counted much as in C, for programs that report them.
+
 import { checkInteger, checkOptions } from "../../base/checks.js";
-import { roundUp } from "../../base/free-ranges.js";
+import { roundUp } from "../../base/math.js";
 import { GGML_MEM_ALIGN } from "../constants.js";
 import { checkContext, GgmlContext, type GgmlInitParams } from "../context.js";
 import { releaseTensor } from "../core/buffer.js";

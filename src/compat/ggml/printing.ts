@@ -1,5 +1,5 @@
 // ggml.h: graphs for people to read.
-import { writeTextNow } from "../../base/host/system.js";
+import { writeTextSync } from "../../base/host/system.js";
 import { GGML_OP_NONE, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
 import { checkGraph, type GgmlGraph } from "../core/graph.js";
 import { logLines } from "../core/log.js";
@@ -55,5 +55,5 @@ export function ggml_graph_dump_dot(gb: GgmlGraph, cgraph: GgmlGraph | null, fil
       ...edges,
     ];
   });
-  writeTextNow(filename, `digraph G {\n  ${["node [shape=box, style=filled];", ...statements].join("\n  ")}\n}\n`);
+  writeTextSync(filename, `digraph G {\n  ${["node [shape=box, style=filled];", ...statements].join("\n  ")}\n}\n`);
 }

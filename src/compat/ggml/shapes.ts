@@ -1,5 +1,5 @@
 // ggml.h: questions about a tensor's shape and strides.
-import { roundUp } from "../../base/free-ranges.js";
+import { roundUp } from "../../base/math.js";
 import { elementCount, LAYOUTS } from "../../dtypes/layout.js";
 import { sameShape } from "../../graph/layout.js";
 import { GGML_MEM_ALIGN } from "../constants.js";

@@ -1,7 +1,7 @@
 // ggml-opt.h: data sets. Shuffling changes only the order in which shards are read, never the tensors.
 import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
-import { asOp } from "../../graph/origin.js";
+import { asOp } from "../../graph/node.js";
 import { inOrder, shuffled } from "../../train/order.js";
 import { ggml_backend_buffer_free, ggml_backend_cpu_buffer_type } from "../backend/buffers.js";
 import { denseTensor } from "../context.js";

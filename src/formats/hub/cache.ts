@@ -1,19 +1,21 @@
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
-import { hasProcessEnded, processTag } from "../../base/host/environment.js";
 import { FileReader } from "../../base/host/file-reader.js";
 import { type FileWriter, withFileWriter, writeAtomically } from "../../base/host/file-writer.js";
 import {
+  baseName,
   isFile,
+  joinPath,
   linkFile,
   listFolder,
   makeFolder,
   moveFile,
+  parentPath,
   readTextIfPresent,
   removeFile,
   statusOf,
 } from "../../base/host/files.js";
 import { type Hash, startHash } from "../../base/host/hash.js";
-import { baseName, joinPath, parentPath } from "../../base/host/paths.js";
+import { hasProcessEnded, processTag } from "../../base/host/system.js";
 import { CHUNK_BYTES } from "../io/byte-source.js";
 import { contentRange, isOutOfReach, type Reply } from "../io/http.js";
 import { isCommit } from "./address.js";

@@ -1,7 +1,6 @@
 import { GgmlError } from "../../base/errors.js";
-import { environmentVariable, homeFolder } from "../../base/host/environment.js";
-import { readTextIfPresent } from "../../base/host/files.js";
-import { joinPath } from "../../base/host/paths.js";
+import { joinPath, readTextIfPresent } from "../../base/host/files.js";
+import { environmentVariable, homeFolder } from "../../base/host/system.js";
 import { DEFAULT_STALL_SECONDS, labelOfUrl, type Reply, request, statusError } from "../io/http.js";
 import { quote, quoteUpTo } from "../messages.js";
 import { addressText, type HubAddress, isCommit, PUBLIC_HUB, routeTo, routeToListing } from "./address.js";

@@ -1,6 +1,5 @@
 import { GgmlError } from "../../base/errors.js";
-import { isFile } from "../../base/host/files.js";
-import { joinPath } from "../../base/host/paths.js";
+import { isFile, joinPath } from "../../base/host/files.js";
 import { quote } from "../messages.js";
 import type { TransferOptions } from "./byte-source.js";
 import { type ByteSource, openLocalFile } from "./byte-source.js";

@@ -1,6 +1,6 @@
 import { checkOptions } from "../../base/checks.js";
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
-import { resolveOnPage } from "../../base/host/paths.js";
+import { resolveOnPage } from "../../base/host/files.js";
 import { isRecord } from "../../base/values.js";
 import { isHubAddress, parseHubAddress } from "../hub/address.js";
 import { type ByteSource, closingOnFailure, type TransferOptions } from "../io/byte-source.js";

@@ -1,5 +1,5 @@
 import { GgmlError } from "../../base/errors.js";
-import { copyApart } from "../../base/host/copy.js";
+import { memcpy } from "../../base/host/copy.js";
 import { isRecord } from "../../base/values.js";
 import { type ArrayOf, allocateArray, dtypeOfArray, type HostArray, hasOwnArrayType } from "../../dtypes/arrays.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
@@ -175,6 +175,6 @@ function tensorOfArray(name: string, array: ArrayTensor): LazyTensor {
     return new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
   };
   const readRange = async (target: Uint8Array, byteOffset: number): Promise<void> =>
-    copyApart(borrow().subarray(byteOffset, byteOffset + target.length), target);
+    memcpy(borrow().subarray(byteOffset, byteOffset + target.length), target);
   return { name, dtype, shape, readRange, borrow };
 }

@@ -1,4 +1,4 @@
-import { roundUp } from "../../base/free-ranges.js";
+import { roundUp } from "../../base/math.js";
 import { type DType, isQuantized } from "../../dtypes/layout.js";
 import { CACHE_LINE, type FloatElement, type Target } from "../language/emitter.js";
 import type { AttentionProblem } from "./problem.js";

@@ -1,4 +1,4 @@
-import { roundUp } from "../../base/free-ranges.js";
+import { roundUp } from "../../base/math.js";
 import { elementCount } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
 import {

@@ -1,7 +1,7 @@
 // How the input under a box of places lies in scratch memory. Each channel becomes one plane for each phase of the
 // strides, with its padding written out. A place is then one index into a plane, a tap is an offset from that index,
 // and what a tap meets at adjacent places is adjacent: so no patch is ever gathered.
-import { roundUp } from "../../base/free-ranges.js";
+import { roundUp } from "../../base/math.js";
 import { elementCount } from "../../dtypes/layout.js";
 import { times } from "../loops.js";
 import type { Range } from "../task.js";

@@ -1,4 +1,4 @@
-import { roundUp } from "../../base/free-ranges.js";
+import { roundUp } from "../../base/math.js";
 import { CACHE_LINE } from "../language/emitter.js";
 import type { Call, Range } from "../task.js";
 import { clear, copyBox, markBox, type Placed, writeTapTable } from "./moves.js";

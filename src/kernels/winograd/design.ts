@@ -1,4 +1,4 @@
-import { roundUp } from "../../base/free-ranges.js";
+import { roundUp } from "../../base/math.js";
 import { elementCount } from "../../dtypes/layout.js";
 import type { Convolution } from "../conv/forward.js";
 import { type Axis, type Box, type Images, lengthsOf } from "../conv/problem.js";

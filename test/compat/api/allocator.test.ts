@@ -1,6 +1,6 @@
 import * as g from "ggml-ts/compat";
 import { expect, test } from "vitest";
-import { heapUsage } from "../../../src/backends/memory/heap.js";
+import { heapUsage } from "../../../src/backends/heap.js";
 import {
   allocatorFor,
   backendNamed,

@@ -1,6 +1,6 @@
 import * as g from "ggml-ts/compat";
 import { expect, onTestFinished, test } from "vitest";
-import { heapUsage } from "../../../src/backends/memory/heap.js";
+import { heapUsage } from "../../../src/backends/heap.js";
 import { backendNamed, context, describeEachBackend, expectError, graphOf, newTensor, read, write } from "./support.js";
 
 function scheduler(...backends: g.GgmlBackend[]): g.GgmlScheduler {

@@ -1,6 +1,6 @@
 import * as g from "ggml-ts/compat";
 import { expect, test } from "vitest";
-import { heapUsage } from "../../../src/backends/memory/heap.js";
+import { heapUsage } from "../../../src/backends/heap.js";
 import { backendNamed, context, count, expectError, newTensor, read, typeNamed } from "./support.js";
 
 test("types have C's names and sizes", () => {

@@ -2,7 +2,7 @@
 import { isQuantized } from "../../../src/dtypes/layout.js";
 import { isBlockAligned } from "../../../src/graph/layout.js";
 import type { Node } from "../../../src/graph/node.js";
-import { reachable } from "../../../src/graph/traverse.js";
+import { reachable } from "../../../src/graph/node.js";
 import { attentionOp } from "../../../src/ops/attention-op.js";
 import { literalOp } from "../../../src/ops/leaves.js";
 import { attention } from "./attention.js";

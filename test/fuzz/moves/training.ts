@@ -1,7 +1,7 @@
 // Gradients, writes to variables, and random numbers.
 import type { Tensor } from "ggml-ts";
 import { isFloat, LAYOUTS } from "../../../src/dtypes/layout.js";
-import { reachable } from "../../../src/graph/traverse.js";
+import { reachable } from "../../../src/graph/node.js";
 import { DeadEnd, type Sketch } from "../sketch.js";
 import { rowsFor } from "./layout.js";
 import { anyShape, extent, fresh, type Move, narrower, operand, plainType, real, reshaped, short } from "./operands.js";

@@ -1,7 +1,8 @@
 // node scenarios.mjs SCENARIO ENGINE: prints the scenario's result as JSON.
 import { once } from "node:events";
 import { isMainThread, parentPort, Worker } from "node:worker_threads";
-import { nativeEngine, wasmEngine } from "../../../dist/backends/cpu/engine.js";
+import { nativeEngine } from "../../../dist/backends/cpu/engines/native.js";
+import { wasmEngine } from "../../../dist/backends/cpu/engines/wasm.js";
 import { Job } from "../../../dist/backends/cpu/threads/job.js";
 import { enlist, lattice, prepare, put, stage, task, times, word } from "./workloads.mjs";
 

@@ -1,6 +1,6 @@
 import { GgmlError, messageOf } from "../../../base/errors.js";
-import { environmentVariableIfAllowed } from "../../../base/host/environment.js";
-import { loadNativeHost, type NativeHost, type Unavailable } from "../../../base/host/native.js";
+import { loadNativeHost, type NativeHost, needsOptIn, type Unavailable } from "../../../base/host/native.js";
+import { environmentVariableIfAllowed } from "../../../base/host/system.js";
 import { show } from "../../../base/values.js";
 import { at, type Emitter, type Target } from "../../../kernels/language/emitter.js";
 import { times } from "../../../kernels/loops.js";
@@ -17,9 +17,9 @@ import {
   trampoline,
   windowsTrampoline,
 } from "../../../kernels/targets/x64/stubs.js";
-import { allocate, type Block } from "../../memory/heap.js";
+import { allocate, type Block } from "../../heap.js";
 import type { Engine } from "../engine.js";
-import { KernelCache, type LoadedCode } from "./kernel-cache.js";
+import { KernelCache, type LoadedCode } from "../engine.js";
 
 const PROBE_WORDS = 16;
 const MAX_TARGET = "GGML_TS_MAX_TARGET";
@@ -141,4 +141,14 @@ export function createNativeEngine(widest?: string): Engine | Unavailable {
     if (error instanceof GgmlError && error.code === "ARGUMENT") throw error;
     return { unavailable: messageOf(error) };
   }
+}
+
+let native: Engine | Unavailable | undefined;
+
+/** Where native code is untested, only a user who names it gets it. */
+export function nativeEngine({ isNamed = false } = {}): Engine | Unavailable {
+  const refusal = isNamed ? undefined : needsOptIn();
+  if (refusal) return refusal;
+  native ??= createNativeEngine();
+  return native;
 }

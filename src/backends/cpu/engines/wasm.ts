@@ -1,8 +1,8 @@
 import { supportsRelaxedSimd, wasmTarget } from "../../../kernels/targets/wasm/simd128.js";
-import { allocate, type Block, wasmAddressOf } from "../../memory/heap.js";
+import { allocate, type Block, wasmAddressOf } from "../../heap.js";
 import type { Engine } from "../engine.js";
-import { CELL, MODULE } from "./invoke.js";
-import { KernelCache, type LoadedCode } from "./kernel-cache.js";
+import { KernelCache, type LoadedCode } from "../engine.js";
+import { CELL, MODULE } from "./linker.js";
 
 const freeSlots: number[] = [];
 let slots = 0;
@@ -46,4 +46,11 @@ export function createWasmEngine(): Engine {
     allocate: (byteLength: number): Block => allocate(byteLength),
     addressOf: wasmAddressOf,
   };
+}
+
+let wasm: Engine | undefined;
+
+export function wasmEngine(): Engine {
+  wasm ??= createWasmEngine();
+  return wasm;
 }

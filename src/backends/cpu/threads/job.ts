@@ -1,18 +1,15 @@
 import { GgmlError, throwIfAborted } from "../../../base/errors.js";
-import { defaultThreadCount, whyOneThread } from "../../../base/host/cores.js";
 import { canBlock, yieldIfDue } from "../../../base/host/event-loop.js";
-import { wasmByteLength, wasmMemory } from "../../memory/heap.js";
+import { defaultThreadCount, singleThreadReason } from "../../../base/host/system.js";
+import type { Executable } from "../../backend.js";
+import type { Block } from "../../heap.js";
+import { wasmByteLength, wasmMemory } from "../../heap.js";
 import type { Engine } from "../engine.js";
-import { type Invoke, Linker } from "../engines/invoke.js";
-import { MAX_THREADS } from "./board.js";
-import { makeCalls, TICKET } from "./calls.js";
-import { currentScratch, reserveScratch } from "./scratch.js";
-import { boardLock, type Plan, SharedRun } from "./shared-run.js";
-import { Table } from "./table.js";
-import { type Stage, schedule } from "./tickets.js";
-
-export { KernelFault } from "./calls.js";
-export type { Stage } from "./tickets.js";
+import { type Invoke, KernelError, Linker } from "../engines/linker.js";
+import { MAX_THREADS } from "./control-block.js";
+import { makeCalls, TICKET } from "./dispatcher.js";
+import { type Stage, schedule, Table } from "./job-table.js";
+import { boardLock, currentScratch, type Plan, reserveScratch, SharedRun } from "./thread-pool.js";
 
 export interface JobOptions {
   /** The most that may take part, counting the caller. */
@@ -36,7 +33,7 @@ export class Job {
   #disposed = false;
 
   constructor(engine: Engine, stages: readonly Stage[], options: JobOptions) {
-    const allowed = whyOneThread() ? 1 : Math.min(options.threads, MAX_THREADS);
+    const allowed = singleThreadReason() ? 1 : Math.min(options.threads, MAX_THREADS);
     const { tickets, commit, crew } = schedule(stages, allowed, defaultThreadCount(), options.commitFrom);
     const threads = crew > 1 ? allowed : 1;
     const scratchBytes = stages.reduce((most, { work }) => Math.max(most, work.scratchBytes), 0);
@@ -110,5 +107,52 @@ export class Job {
   #checkReady(): void {
     this.#checkIdle();
     if (!this.#table.isBound) throw new GgmlError("USAGE", "a job was run before its regions were bound");
+  }
+}
+
+/** A job that is bound to blocks, and whose kernels' faults become errors that a user can read. */
+export class CpuExecutable implements Executable {
+  readonly #engine: Engine;
+  readonly #job: Job;
+  readonly #explain: ((fault: KernelError) => Error) | undefined;
+  readonly #bound: (Block | undefined)[] = [];
+  readonly #addresses: number[] = [];
+
+  constructor(engine: Engine, stages: readonly Stage[], options: JobOptions, explain?: (fault: KernelError) => Error) {
+    this.#engine = engine;
+    this.#job = new Job(engine, stages, options);
+    this.#explain = explain;
+  }
+
+  bind(regions: readonly (Block | undefined)[]): void {
+    if (this.#bound.length > 0 && regions.every((block, region) => block === this.#bound[region])) return;
+    for (const [region, block] of regions.entries())
+      this.#addresses[region] = block ? this.#engine.addressOf(block) : 0;
+    this.#job.bind(this.#addresses);
+    Object.assign(this.#bound, regions);
+  }
+
+  run(signal?: AbortSignal): Promise<void> | undefined {
+    try {
+      return this.#job.run(signal)?.catch((error) => this.#rethrow(error));
+    } catch (error) {
+      this.#rethrow(error);
+    }
+  }
+
+  runSync(): void {
+    try {
+      this.#job.runSync();
+    } catch (error) {
+      this.#rethrow(error);
+    }
+  }
+
+  dispose(): void {
+    this.#job.dispose();
+  }
+
+  #rethrow(error: unknown): never {
+    throw error instanceof KernelError && this.#explain ? this.#explain(error) : error;
   }
 }

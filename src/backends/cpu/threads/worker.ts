@@ -1,10 +1,9 @@
 /** A helper thread. It follows the board until it retires, and needs no message after its start. */
-import { delayingExit, dropLifeChecks, endThread, threadInput } from "../../../base/host/threads.js";
-import { Linker } from "../engines/invoke.js";
-import { asleepWord, type Notice, noticeVersion, readNotice, retiredWord, UNLOADED } from "./board.js";
+import { delayingExit, dropLifeChecks, endThread, threadInput } from "../../../base/host/workers.js";
+import { Linker } from "../engines/linker.js";
+import { asleepWord, jobVersion, type Notice, passGate, readNotice, retiredWord, UNLOADED } from "./control-block.js";
 import { Dispatcher } from "./dispatcher.js";
-import { passGate } from "./gate.js";
-import type { HelperInput } from "./helpers.js";
+import type { HelperInput } from "./thread-pool.js";
 
 /**
  * A helper makes too little garbage to prompt a collection, so it would keep unloaded modules by the thousand. Each
@@ -31,7 +30,7 @@ function sleep(version: number, dispatcher?: Dispatcher): void {
   dropLifeChecks();
   const word = asleepWord(thread);
   Atomics.store(board, word, 1);
-  if (noticeVersion(board) === version && !dispatcher?.hasWork()) Atomics.wait(board, word, 1);
+  if (jobVersion(board) === version && !dispatcher?.hasWork()) Atomics.wait(board, word, 1);
   Atomics.store(board, word, 0);
 }
 
@@ -41,12 +40,12 @@ function follow(version: number): void {
   if (!notice) return;
   const dispatcher = thread < notice.threads ? prepare(notice, version) : undefined;
   // Asked before each step, since ticket numbers may have come round during a long sleep.
-  while (noticeVersion(board) === version) {
+  while (jobVersion(board) === version) {
     if (!dispatcher?.step() && !dispatcher?.keepsSpinning()) sleep(version, dispatcher);
   }
 }
 
 const unloadedBefore = Atomics.load(board, UNLOADED);
-while ((Atomics.load(board, UNLOADED) - unloadedBefore) >>> 0 < MOST_UNLOADED) follow(noticeVersion(board));
+while ((Atomics.load(board, UNLOADED) - unloadedBefore) >>> 0 < MOST_UNLOADED) follow(jobVersion(board));
 Atomics.store(board, retiredWord(thread), 1);
 endThread();

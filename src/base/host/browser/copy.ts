@@ -1,3 +1,3 @@
 import type * as node from "../copy.js";
 
-export const copyApart: typeof node.copyApart = (source, target) => target.set(source);
+export const memcpy: typeof node.memcpy = (source, target) => target.set(source);

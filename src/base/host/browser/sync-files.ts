@@ -1,5 +1,5 @@
 import type * as node from "../sync-files.js";
-import { cannotRead, cannotWrite } from "./forms.js";
+import { cannotRead, cannotWrite } from "./stubs.js";
 
 export const sourceOfDescriptor: typeof node.sourceOfDescriptor = (_, label) => cannotRead(label);
 export const withSourceOfFile: typeof node.withSourceOfFile = cannotRead;

@@ -1,5 +1,5 @@
 import type * as node from "../system.js";
-import { cannotWrite } from "./forms.js";
+import { cannotWrite } from "./stubs.js";
 
 const WASM_LIMIT = 2 ** 32;
 
@@ -21,4 +21,15 @@ export const writeToStandardError: typeof node.writeToStandardError = (text) => 
   for (const line of lines) console.info(line);
 };
 
-export const writeTextNow: typeof node.writeTextNow = cannotWrite;
+export const writeTextSync: typeof node.writeTextSync = cannotWrite;
+
+export const singleThreadReason: typeof node.singleThreadReason = () => {
+  if (!globalThis.crossOriginIsolated) {
+    const headers = '"Cross-Origin-Opener-Policy: same-origin" and "Cross-Origin-Embedder-Policy: require-corp"';
+    return `the page is not cross-origin isolated, so one thread is used; for more, serve it with ${headers}`;
+  }
+  return typeof Worker === "undefined" ? "workers cannot be started from here, so one thread is used" : undefined;
+};
+
+export const defaultThreadCount: typeof node.defaultThreadCount = () =>
+  singleThreadReason() ? 1 : navigator.hardwareConcurrency || 1;

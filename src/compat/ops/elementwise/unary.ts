@@ -1,6 +1,6 @@
 // The variants of GGML_OP_UNARY.
 import type { Node } from "../../../graph/node.js";
-import { asOp } from "../../../graph/origin.js";
+import { asOp } from "../../../graph/node.js";
 import * as activations from "../../../ops/activations.js";
 import { abs, add, neg, sign, sub } from "../../../ops/arithmetic.js";
 import { ge, gt, where } from "../../../ops/compare.js";

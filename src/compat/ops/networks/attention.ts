@@ -1,4 +1,4 @@
-import { roundUp } from "../../../base/free-ranges.js";
+import { roundUp } from "../../../base/math.js";
 import type { Node } from "../../../graph/node.js";
 import { concat, padConstant } from "../../../ops/assemble.js";
 import { attention } from "../../../ops/attention.js";

@@ -1,5 +1,5 @@
 import { GgmlError, throwIfAborted } from "../../../base/errors.js";
-import type { PublicPart } from "../../../base/host/browser/forms.js";
+import type { PublicPart } from "../../../base/host/browser/stubs.js";
 import { download, keep, recall } from "../../io/browser/downloads.js";
 import { type ByteSource, sourceOfBlob, type TransferOptions } from "../../io/byte-source.js";
 import { checkContainedName } from "../../io/folder.js";

@@ -2,4 +2,4 @@ import { loadNativeHost, type Unavailable } from "../../../../base/host/native.j
 import type * as node from "../native.js";
 
 /** This keeps the generators of machine code out of the browser build. */
-export const createNativeEngine: typeof node.createNativeEngine = () => loadNativeHost() as Unavailable;
+export const nativeEngine: typeof node.nativeEngine = () => loadNativeHost() as Unavailable;

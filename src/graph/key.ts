@@ -14,13 +14,13 @@ function identityOf(thing: object): number {
 }
 
 /** Unlike JSON, this tells NaN, the infinities and the zeros apart, and one function from another. */
-export function spell(attrs: unknown): string {
+export function attrsKey(attrs: unknown): string {
   if (typeof attrs === "string") return attrs;
   if (typeof attrs === "function") return `#${identityOf(attrs)}`;
   if (typeof attrs !== "object" || attrs === null) return Object.is(attrs, -0) ? "-0" : String(attrs);
-  if (Array.isArray(attrs)) return `[${attrs.map(spell).join()}]`;
+  if (Array.isArray(attrs)) return `[${attrs.map(attrsKey).join()}]`;
   let fields = "";
-  for (const name in attrs) fields += `${name}:${spell((attrs as Record<string, unknown>)[name])},`;
+  for (const name in attrs) fields += `${name}:${attrsKey((attrs as Record<string, unknown>)[name])},`;
   return `{${fields}}`;
 }
 
@@ -29,14 +29,14 @@ function isPlain(operand: Node): boolean {
   return operand === operand.storage || sameLayout(operand, operand.storage);
 }
 
-export function spellOperand(operand: Node): string {
+export function operandKey(operand: Node): string {
   return isPlain(operand) ? "." : `(${operand.shape.join()};${operand.strides.join()};${operand.offset})`;
 }
 
 export function spellForm({ op, dtype, shape, attrs, inputs }: Node): string {
   // Joining gives one flat string, which is cheaper to look up than a tree of concatenations.
-  const parts = [identityOf(op), dtype, spell(attrs), ...shape];
-  for (let i = 0; i < inputs.length; i++) parts.push(spellOperand(inputs[i]));
+  const parts = [identityOf(op), dtype, attrsKey(attrs), ...shape];
+  for (let i = 0; i < inputs.length; i++) parts.push(operandKey(inputs[i]));
   return parts.join(" ");
 }
 
@@ -46,7 +46,7 @@ export function viewAlike(a: Node, b: Node): boolean {
 }
 
 /** Numbers the texts that it meets, so that a key need not repeat them. */
-export class Vocabulary {
+export class Interner {
   readonly #numbers = new Map<string, number>();
 
   /** In the order of their numbers. */
@@ -54,7 +54,7 @@ export class Vocabulary {
     return [...this.#numbers.keys()];
   }
 
-  numberOf(text: string): number {
+  intern(text: string): number {
     let number = this.#numbers.get(text);
     if (number === undefined) {
       number = this.#numbers.size;
@@ -65,6 +65,6 @@ export class Vocabulary {
 }
 
 /** Adds a shape to a key of numbers. Its rank goes first, so that what follows cannot be taken for a part of it. */
-export function addShape(key: number[], shape: Shape): void {
+export function pushShape(key: number[], shape: Shape): void {
   key.push(shape.length, ...shape);
 }

@@ -1,10 +1,10 @@
-import { GgmlError, throwIfAborted } from "../../base/errors.js";
-import { yieldIfDue } from "../../base/host/event-loop.js";
-import { HostView } from "../../graph/host-view.js";
-import type { Node } from "../../graph/node.js";
-import { IndexFault, indexError } from "../../ops/faults.js";
-import type { Backend, Executable, Segment } from "../backend.js";
-import { allocate, type Block } from "../memory/heap.js";
+import { GgmlError, throwIfAborted } from "../base/errors.js";
+import { yieldIfDue } from "../base/host/event-loop.js";
+import { HostView } from "../graph/host-view.js";
+import type { Node } from "../graph/node.js";
+import { IndexFault, indexError } from "../ops/faults.js";
+import type { Backend, Executable, Segment } from "./backend.js";
+import { allocate, type Block } from "./heap.js";
 
 class Interpreter implements Executable {
   readonly #segment: Segment;
@@ -52,11 +52,11 @@ class Interpreter implements Executable {
     } catch (error) {
       if (error instanceof IndexFault) throw indexError(node, error.index);
       if (error instanceof GgmlError)
-        throw new GgmlError(error.code, `${node.origin}: ${error.message}`, { cause: error.cause });
+        throw new GgmlError(error.code, `${node.userOp}: ${error.message}`, { cause: error.cause });
       if (!(error instanceof RangeError)) throw error;
       throw new GgmlError(
         "OUT_OF_MEMORY",
-        `${node.origin}: the reference backend has no room for ${node.size} values`,
+        `${node.userOp}: the reference backend has no room for ${node.size} values`,
         { cause: error },
       );
     }

@@ -1,8 +1,23 @@
-import { isMainThread, MessageChannel, type MessagePort, receiveMessageOnPort, workerData } from "node:worker_threads";
-import { messageOf } from "../errors.js";
-import { now } from "./event-loop.js";
-import { newWorker } from "./new-worker.js";
+import {
+  isMainThread,
+  MessageChannel,
+  type MessagePort,
+  parentPort,
+  receiveMessageOnPort,
+  Worker,
+  type WorkerOptions,
+  workerData,
+} from "node:worker_threads";
+import { GgmlError, messageOf } from "../errors.js";
 import { lookupPlaces, setLookupPlaces } from "./packages.js";
+
+/** The URL of a worker's module. The build puts the worker's text in its place, so that no bundler can lose the file. */
+export type WorkerScript = URL | string;
+
+export function newWorker(script: WorkerScript, options: WorkerOptions = {}): Worker {
+  // The parent's flags may load hooks, or be invalid for a worker, as --input-type is.
+  return new Worker(script, { ...options, eval: typeof script === "string", execArgv: [] });
+}
 
 interface Envelope<Input> {
   readonly input: Input;
@@ -22,8 +37,8 @@ function createExitGate(): Int32Array {
   const gate = new Int32Array(new SharedArrayBuffer(2 * Int32Array.BYTES_PER_ELEMENT));
   process.once("exit", () => {
     Atomics.store(gate, EXITING, 1);
-    const deadline = now() + LONGEST_EXIT_DELAY_MILLISECONDS;
-    while (Atomics.load(gate, HOLDERS) > 0 && now() < deadline) Atomics.wait(gate, EXITING, 1, 1);
+    const deadline = process.uptime() * 1000 + LONGEST_EXIT_DELAY_MILLISECONDS;
+    while (Atomics.load(gate, HOLDERS) > 0 && process.uptime() * 1000 < deadline) Atomics.wait(gate, EXITING, 1, 1);
   });
   return gate;
 }
@@ -97,4 +112,75 @@ export function delayingExit(action: () => void): void {
     Atomics.sub(gate, HOLDERS, 1);
   }
   Atomics.wait(gate, EXITING, 1);
+}
+
+/** A worker that handles requests in order. It keeps the process alive only while an answer is awaited. */
+export class MessageThread<Request> {
+  readonly #worker: Worker | undefined;
+  readonly #waiting = new Set<() => void>();
+  #posted = 0;
+  #handled = 0;
+  #death: string | undefined;
+
+  constructor(script: URL) {
+    try {
+      this.#worker = newWorker(script);
+    } catch (error) {
+      this.#death = messageOf(error);
+      return;
+    }
+    this.#worker.on("message", () => {
+      this.#handled++;
+      this.#wake();
+    });
+    this.#worker.on("error", (error) => this.#die(messageOf(error)));
+    this.#worker.on("exit", (code) => this.#die(`it exited with code ${code}`));
+    this.#worker.unref();
+  }
+
+  /** Gives a number to pass to `handled`. A thread that has died ignores the request. */
+  post(request: Request): number {
+    this.#worker?.postMessage(request);
+    return ++this.#posted;
+  }
+
+  /** Rejects if the thread dies first. */
+  async handled(request: number): Promise<void> {
+    while (this.#handled < request) {
+      if (this.#death !== undefined) {
+        throw new GgmlError("BACKEND", `a worker thread died in the middle of its work: ${this.#death}`);
+      }
+      this.#worker?.ref();
+      await new Promise<void>((resolve) => this.#waiting.add(resolve));
+    }
+  }
+
+  end(): void {
+    void this.#worker?.terminate();
+  }
+
+  #die(reason: string): void {
+    this.#death ??= reason;
+    this.#wake();
+  }
+
+  #wake(): void {
+    this.#worker?.unref();
+    for (const resolve of this.#waiting) resolve();
+    this.#waiting.clear();
+  }
+}
+
+/** In a worker: handles the requests of its `MessageThread`. */
+export function handleRequests<Request>(handle: (request: Request) => void): void {
+  parentPort?.on("message", (request: Request) => {
+    handle(request);
+    parentPort?.postMessage(undefined);
+  });
+}
+
+/** Calls back after a delay, unless the process has nothing else to do. Gives a function that cancels the call. */
+export function setUnrefTimeout(milliseconds: number, callback: () => void): () => void {
+  const timer = setTimeout(callback, milliseconds).unref();
+  return () => clearTimeout(timer);
 }

@@ -1,8 +1,49 @@
-// The least work that a step must do, which the profiler divides by its time.
+import { now } from "../base/host/event-loop.js";
 import { elementCount } from "../dtypes/layout.js";
-import type { Cost, Node } from "../graph/node.js";
+import { HostView } from "../graph/host-view.js";
+import type { Node, OpCost } from "../graph/node.js";
 import { copyOp } from "../ops/cast.js";
+import type { Plan } from "../plan/plan.js";
 import type { Step } from "../plan/step.js";
+import type { Part } from "./compiled-plan.js";
+import type { Block } from "./heap.js";
+import type { Regions } from "./offload.js";
+
+export interface TimedStep {
+  readonly step: Step;
+  /** By a steady clock, in milliseconds. */
+  readonly start: number;
+  readonly milliseconds: number;
+  readonly flops: number;
+  readonly bytes: number;
+}
+
+/** A step's cost can depend on its lengths and indices. */
+export const isWatchedByProfiler = ({ dtype }: Node): boolean => dtype === "i32";
+
+/** Gives parts of one step each, and takes the time until it is asked for the next. */
+export function* stepByStep(
+  { locate }: Plan,
+  parts: readonly Part[],
+  { host, remote }: Regions,
+  log: TimedStep[],
+): Generator<Part, void, undefined> {
+  const valuesOf = (operand: Node): Float64Array => {
+    const { region, offset } = locate(operand);
+    const window = (at: number, length: number): Uint8Array => (host[region] as Block).bytes(offset + at, length);
+    return new HostView(window, operand.dtype, operand).read();
+  };
+  for (const { executable } of parts) executable.bind(host, remote);
+  for (const part of parts) {
+    const step = part.steps?.at(0);
+    const cost = step && costOf(step, valuesOf);
+    const start = now();
+    yield part;
+    if (step && cost) log.push({ step, start, milliseconds: now() - start, ...cost });
+  }
+}
+
+// The least work that a step must do, which the profiler divides by its time.
 
 const total = (numbers: readonly number[]): number => numbers.reduce((a, b) => a + b, 0);
 
@@ -32,8 +73,8 @@ export function distinctReads({ reads }: Step): Node[] {
 
 /** `valuesOf` reads an operand as it is just before the step. */
 export function costOf(step: Step, valuesOf: (operand: Node) => Float64Array): { flops: number; bytes: number } {
-  const stated = step.nodes.map((node): Cost => node.op.cost?.(node, valuesOf) ?? {});
-  const shares = new Map(stated.flatMap((cost) => cost.readsPartOf ?? []));
+  const stated = step.nodes.map((node): OpCost => node.op.cost?.(node, valuesOf) ?? {});
+  const shares = new Map(stated.flatMap((cost) => cost.partialReads ?? []));
   const read = distinctReads(step).map((operand) => distinctBytes(operand) * Math.min(1, shares.get(operand) ?? 1));
   return {
     flops: total(step.nodes.map((node, i) => stated[i].flops ?? plainFlops(node))),

@@ -1,6 +1,6 @@
 /** The shared words through which the threads work together. */
 import { GgmlError, messageOf } from "../../../base/errors.js";
-import { KernelFault } from "./calls.js";
+import { KernelError } from "../engines/linker.js";
 
 export const MAX_THREADS = 256;
 
@@ -78,7 +78,7 @@ export function createBoard(): Int32Array {
   return new Int32Array(new (globalThis.SharedArrayBuffer ?? ArrayBuffer)(WORDS * Int32Array.BYTES_PER_ELEMENT));
 }
 
-export function noticeVersion(board: Int32Array): number {
+export function jobVersion(board: Int32Array): number {
   return Atomics.load(board, VERSION);
 }
 
@@ -99,7 +99,7 @@ export function readNotice(board: Int32Array, version: number): Notice | undefin
     const word = Atomics.load(board, NOTICE + field);
     fields.push(word < 0 ? word + HALF : word);
   }
-  if (version % 2 !== 0 || noticeVersion(board) !== version) return undefined;
+  if (version % 2 !== 0 || jobVersion(board) !== version) return undefined;
   const [first, tickets, table, threads, spinMicroseconds, scratch, scratchStride, heapKib, low, high] = fields;
   const trampoline = high * HALF + low;
   const heapBytes = heapKib * KIB;
@@ -113,7 +113,7 @@ function messageBytes(board: Int32Array): Uint8Array {
 
 /** Only a job's first failure is kept. */
 export function postFailure(board: Int32Array, error: unknown): void {
-  const isFault = error instanceof KernelFault;
+  const isFault = error instanceof KernelError;
   if (Atomics.compareExchange(board, FAILURE, NO_FAILURE, isFault ? FAULT : CRASH) !== NO_FAILURE) return;
   if (isFault) {
     board[FAULT_STAGE] = error.stage;
@@ -128,7 +128,33 @@ export function postFailure(board: Int32Array, error: unknown): void {
 export function readFailure(board: Int32Array): Error | undefined {
   const failure = Atomics.load(board, FAILURE);
   if (failure === NO_FAILURE) return undefined;
-  if (failure === FAULT) return new KernelFault(board[FAULT_STAGE], board[FAULT_DETAIL]);
+  if (failure === FAULT) return new KernelError(board[FAULT_STAGE], board[FAULT_DETAIL]);
   const bytes = messageBytes(board);
   return new GgmlError("BACKEND", new TextDecoder().decode(bytes.slice(0, bytes.indexOf(0))));
+}
+
+/**
+ * koffi aborts the process if a thread is terminated while it loads. When a user terminates a worker, its helpers go
+ * with it and no handler runs, but not before a native call of its own has returned. So its helpers wait at this gate,
+ * and load koffi only while their owner is inside such a call: see `escort.ts`.
+ */
+
+/** The gate's words. Each of the others counts helpers, in the order of their asking. */
+export const GATE = { kernelResult: 0, asked: 1, called: 2, admitted: 3, finished: 4, words: 5 } as const;
+
+export function createGate(): Int32Array {
+  return new Int32Array(new SharedArrayBuffer(GATE.words * Int32Array.BYTES_PER_ELEMENT));
+}
+
+/** In a helper: waits for its owner's escort, and then does a short action. */
+export function passGate(gate: Int32Array, action: () => void): void {
+  const turn = Atomics.add(gate, GATE.asked, 1) + 1;
+  for (let called = 0; called < turn; called = Atomics.load(gate, GATE.called)) Atomics.wait(gate, GATE.called, called);
+  // Native code cannot wake a thread, so the owner calls just before it admits.
+  while (Atomics.load(gate, GATE.admitted) < turn);
+  try {
+    action();
+  } finally {
+    Atomics.add(gate, GATE.finished, 1);
+  }
 }

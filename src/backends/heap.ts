@@ -1,10 +1,125 @@
+import { GgmlError } from "../base/errors.js";
+import { FreeRanges } from "../base/free-ranges.js";
+import { nativeHostIfLoaded } from "../base/host/native.js";
+import { roundDown, roundUp } from "../base/math.js";
+
+export const PAGE = 4096;
+const LARGEST_SYSTEM_PAGE = 64 * 2 ** 10;
+const HUGE_PAGE = 2 * 2 ** 20;
+/** A program that needs less than this should not pay for zeroing huge pages. */
+const SMALL_PAGES_UP_TO = 2 * HUGE_PAGE;
+/** Pages go back to the system once use has fallen this far, so that a loop of allocating and freeing keeps its own. */
+const TRIM_AFTER = 32 * 2 ** 20;
+/** Kernels prefetch up to about this far past their operands. */
+const PREFETCH_REACH = 8 * PAGE;
+
+/** One shared buffer, from which blocks are cut. Positions count bytes from the first page boundary in it. */
+export class HeapSegment {
+  readonly free = new FreeRanges();
+  buffer: ArrayBufferLike;
+  capacity = 0;
+  used = 0;
+  /** Nothing from here on was ever part of a block, so it holds the zeros that it came with. */
+  blankFrom = 0;
+  /** Where position 0 lies in the buffer. */
+  readonly #origin: number;
+  #address: number | undefined;
+  #peak = 0;
+  #hugeUpTo = SMALL_PAGES_UP_TO;
+  #mappedUpTo = 0;
+
+  constructor(buffer: ArrayBufferLike) {
+    const address = nativeHostIfLoaded()?.addressOf(buffer) ?? 0;
+    this.#origin = roundUp(address, PAGE) - address;
+    this.buffer = buffer;
+    this.extend(buffer);
+  }
+
+  /** The address of position 0 for native code, once the native host is loaded. */
+  get address(): number | undefined {
+    if (this.#address === undefined) {
+      const host = nativeHostIfLoaded();
+      if (host) this.#address = host.addressOf(this.buffer) + this.#origin;
+    }
+    return this.#address;
+  }
+
+  /** Takes a longer buffer over the same memory. */
+  extend(buffer: ArrayBufferLike): void {
+    const capacity = roundDown(buffer.byteLength - this.#origin, PAGE);
+    this.free.give(this.capacity, capacity - this.capacity);
+    this.buffer = buffer;
+    this.capacity = capacity;
+  }
+
+  take(length: number, alignment: number): number | undefined {
+    const start = this.free.take(length, alignment);
+    if (start === undefined) return undefined;
+    this.used += length;
+    this.#peak = Math.max(this.#peak, this.used);
+    this.#preferHugePages();
+    this.#mapAround(start + length);
+    return start;
+  }
+
+  give(start: number, length: number): void {
+    this.free.give(start, length);
+    this.used -= length;
+    if (this.#peak - this.used >= TRIM_AFTER) this.trim();
+  }
+
+  trim(): void {
+    for (const { start, length } of this.free.atLeast(HUGE_PAGE)) this.#discard(start, start + length);
+    this.#peak = this.used;
+  }
+
+  bytes(start: number, length: number): Uint8Array {
+    return new Uint8Array(this.buffer, this.#origin + start, length);
+  }
+
+  /** Both ends are multiples of 8. */
+  zero(start: number, end: number): void {
+    const [from, to] = this.#discard(start, end) ?? [end, end];
+    // On shared memory, `fill` stores one element at a time: wide ones are faster.
+    new Float64Array(this.buffer, this.#origin + start, (from - start) / 8).fill(0);
+    new Float64Array(this.buffer, this.#origin + to, (end - to) / 8).fill(0);
+  }
+
+  /** Gives the system the whole huge pages in a range, where it can, and says which part now reads as zeros. */
+  #discard(start: number, end: number): [number, number] | undefined {
+    const base = this.address;
+    if (base === undefined) return undefined;
+    const from = roundUp(base + start, HUGE_PAGE);
+    const to = roundDown(base + end, HUGE_PAGE);
+    return from < to && nativeHostIfLoaded()?.discard(from, to - from) ? [from - base, to - base] : undefined;
+  }
+
+  /**
+   * Each prefetch from a page that was never touched walks the page tables in vain, which makes small kernels several
+   * times slower. Reading such a page maps it to the system's zeros, and takes no memory.
+   */
+  #mapAround(end: number): void {
+    const from = Math.max(this.#mappedUpTo, roundUp(end, PAGE) - PREFETCH_REACH);
+    const to = Math.min(this.capacity, roundUp(end, PAGE) + PREFETCH_REACH);
+    for (let page = from; page < to; page += PAGE) Atomics.load(this.bytes(page, 1), 0);
+    this.#mappedUpTo = Math.max(this.#mappedUpTo, to);
+  }
+
+  /** Covers the segment rather than each block, since a small model's matrices are each less than a huge page. */
+  #preferHugePages(): void {
+    const base = this.address;
+    if (this.#hugeUpTo >= this.capacity || base === undefined) return;
+    // The system takes only whole pages of its own size, which may be larger than ours.
+    const [from, to] = [this.#hugeUpTo, this.capacity].map((at) => roundDown(base + at, LARGEST_SYSTEM_PAGE));
+    nativeHostIfLoaded()?.preferHugePages(from, to - from);
+    this.#hugeUpTo = this.capacity;
+  }
+}
+
 /**
  * The heap that all of a thread's devices share: a shared WebAssembly memory, which native code addresses too, and
  * further shared buffers for devices that can do without WebAssembly's 32-bit addresses.
  */
-import { GgmlError } from "../../base/errors.js";
-import { roundUp } from "../../base/free-ranges.js";
-import { PAGE, Segment } from "./segment.js";
 
 export interface Block {
   readonly byteLength: number;
@@ -39,8 +154,8 @@ const FIRST_WASM_BYTES = 2 ** 20;
 const SPILL_FROM = 2 ** 31;
 const SPILL_SEGMENT = 2 ** 30;
 
-let wasm: { readonly memory: WebAssembly.Memory; readonly segment: Segment } | undefined;
-const spills = new Set<Segment>();
+let wasm: { readonly memory: WebAssembly.Memory; readonly segment: HeapSegment } | undefined;
+const spills = new Set<HeapSegment>();
 let blocks = 0;
 
 function footprint(byteLength: number): number {
@@ -50,11 +165,11 @@ function footprint(byteLength: number): number {
 class HeapBlock implements Block {
   readonly byteLength: number;
   readonly #start: number;
-  #segment: Segment | undefined;
+  #segment: HeapSegment | undefined;
   /** Its memory is new, and nobody has been given a way to write to it. */
   #isBlank: boolean;
 
-  constructor(segment: Segment, start: number, byteLength: number) {
+  constructor(segment: HeapSegment, start: number, byteLength: number) {
     this.#isBlank = start >= segment.blankFrom;
     segment.blankFrom = Math.max(segment.blankFrom, start + footprint(byteLength));
     this.#segment = segment;
@@ -99,12 +214,12 @@ class HeapBlock implements Block {
     if (segment.used === 0 && spills.delete(segment)) segment.trim();
   }
 
-  #exposed(): Segment {
+  #exposed(): HeapSegment {
     this.#isBlank = false;
     return this.#live();
   }
 
-  #live(): Segment {
+  #live(): HeapSegment {
     if (this.#segment) return this.#segment;
     throw new GgmlError("DISPOSED", `a block of ${this.byteLength} bytes was used after it was freed`);
   }
@@ -128,7 +243,7 @@ function openWasm(): NonNullable<typeof wasm> {
     const advice = "in Node, is ulimit -v set? In a browser, close other tabs, or try a 64-bit device";
     throw new GgmlError("OUT_OF_MEMORY", `cannot reserve address space for a WebAssembly memory; ${advice}`);
   }
-  wasm = { memory, segment: new Segment(memory.buffer) };
+  wasm = { memory, segment: new HeapSegment(memory.buffer) };
   return wasm;
 }
 
@@ -160,7 +275,7 @@ function inSpill(byteLength: number, alignment: number): Block | undefined {
   }
   const buffer = unlessExhausted(() => new SharedArrayBuffer(Math.max(SPILL_SEGMENT, roundUp(length, PAGE)) + PAGE));
   if (!buffer) return undefined;
-  spills.add(new Segment(buffer));
+  spills.add(new HeapSegment(buffer));
   return inSpill(byteLength, alignment);
 }
 

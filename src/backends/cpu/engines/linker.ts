@@ -71,3 +71,15 @@ export class Linker {
     return (entry: number, args: number, scratch: number): number => call(base + args, base + scratch, entry);
   }
 }
+
+/** A kernel called `fail`. Only the job's owner knows what that means. */
+export class KernelError extends Error {
+  readonly stage: number;
+  readonly detail: number;
+
+  constructor(stage: number, detail: number) {
+    super(`a kernel of stage ${stage} failed with ${detail}`);
+    this.stage = stage;
+    this.detail = detail;
+  }
+}

@@ -1,18 +1,21 @@
 // Decides which values share memory: updates work in place where they can, elementwise results take over a dying
 // input, and variables' new values go straight to the variables.
+
+import { FreeRanges } from "../base/free-ranges.js";
+import { roundUp } from "../base/math.js";
 import { isQuantized, LAYOUTS } from "../dtypes/layout.js";
 import { type Layout, sameElements } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { asOp } from "../graph/origin.js";
+import { asOp } from "../graph/node.js";
 import { copy } from "../ops/cast.js";
 import { writeWindowOp } from "../ops/windows.js";
 import { committedValues } from "./computation.js";
 import { stepFor } from "./fuse.js";
-import { type Simplified, type SlotAttrs, updateChain } from "./simplify.js";
-import { type Abilities, allOperands, baseOf, type Step } from "./step.js";
+import { type SimplifiedGraph, type SlotAttrs, updateChain } from "./simplify.js";
+import { allOperands, baseOf, type Capabilities, type Step } from "./step.js";
 
 /** Memory that holds one value after another. Times count steps; host inputs are there from -1. */
-export interface Buffer {
+export interface PlanBuffer {
   /** The slot whose state it is; undefined in the arena. */
   readonly slot: number | undefined;
   readonly byteLength: number;
@@ -24,7 +27,7 @@ export interface Assignment {
   /** With the copies that turned out to be needed. */
   readonly steps: readonly Step[];
   readonly commitFrom: number;
-  readonly buffers: ReadonlyMap<Node, Buffer>;
+  readonly buffers: ReadonlyMap<Node, PlanBuffer>;
 }
 
 const FOREVER = Number.POSITIVE_INFINITY;
@@ -46,7 +49,7 @@ function deferCommits(steps: readonly Step[], committed: ReadonlySet<Node>): { e
   return { early: early.reverse(), late: late.reverse() };
 }
 
-function lastUses(steps: readonly Step[], { outputs, writes }: Simplified): Map<Node, number> {
+function lastUses(steps: readonly Step[], { outputs, writes }: SimplifiedGraph): Map<Node, number> {
   const last = new Map<Node, number>();
   for (let time = 0; time < steps.length; time++) {
     for (const operand of allOperands(steps[time])) last.set(operand.storage, time);
@@ -57,8 +60,8 @@ function lastUses(steps: readonly Step[], { outputs, writes }: Simplified): Map<
 
 export function assignBuffers(
   fused: readonly Step[],
-  graph: Simplified,
-  backends: readonly Abilities[],
+  graph: SimplifiedGraph,
+  backends: readonly Capabilities[],
   reuse: boolean,
 ): Assignment {
   const chains = graph.writes.map(updateChain);
@@ -67,21 +70,21 @@ export function assignBuffers(
   const ordered = [...early, ...late];
   const last = lastUses(ordered, graph);
 
-  const buffers = new Map<Node, Buffer>();
-  const bufferOf = (node: Node): Buffer => buffers.get(node.storage) as Buffer;
+  const buffers = new Map<Node, PlanBuffer>();
+  const bufferOf = (node: Node): PlanBuffer => buffers.get(node.storage) as PlanBuffer;
   for (const slot of graph.slots) {
     const { index, source }: SlotAttrs = slot.attrs;
     const end = last.get(slot) ?? -1;
     buffers.set(slot, { slot: source === "host" ? undefined : index, byteLength: slot.byteLength, start: -1, end });
   }
   /** The state in which each of these nodes may be built. */
-  const homes = new Map<Node, Buffer>();
+  const homes = new Map<Node, PlanBuffer>();
   for (const [i, { state, value }] of graph.writes.entries()) {
     for (const node of [value, ...chains[i]]) homes.set(node, bufferOf(state));
   }
 
   /** Whether a step can write `result` over a buffer: it is the last to read it, each element just before its write. */
-  const canOverwrite = (step: Step, time: number, buffer: Buffer, result: Node): boolean => {
+  const canOverwrite = (step: Step, time: number, buffer: PlanBuffer, result: Node): boolean => {
     if (buffer.end > time) return false;
     const target: Layout = result.is(writeWindowOp) ? result.attrs : result;
     const inStep = (read: Node): boolean =>
@@ -95,14 +98,14 @@ export function assignBuffers(
 
   const steps: Step[] = [];
   let commitFrom = 0;
-  const addCopy = (source: Node, into: Buffer): void => {
-    const node = asOp(source.origin, () => copy(source));
+  const addCopy = (source: Node, into: PlanBuffer): void => {
+    const node = asOp(source.userOp, () => copy(source));
     buffers.set(node, into);
     steps.push(stepFor(node, backends));
   };
 
-  const chooseBuffer = (step: Step, time: number, node: Node): Buffer => {
-    const fresh: Buffer = { slot: undefined, byteLength: node.byteLength, start: time, end: time };
+  const chooseBuffer = (step: Step, time: number, node: Node): PlanBuffer => {
+    const fresh: PlanBuffer = { slot: undefined, byteLength: node.byteLength, start: time, end: time };
     const home = committed.has(node) && time < early.length ? undefined : homes.get(node);
     const base = node === step.writes[0] ? baseOf(step) : undefined;
     if (base !== undefined) {
@@ -131,4 +134,80 @@ export function assignBuffers(
   }
   for (const { state, value } of graph.writes) if (bufferOf(value) !== bufferOf(state)) addCopy(value, bufferOf(state));
   return { steps, commitFrom, buffers };
+}
+
+/** A cache line, so that threads writing neighbouring buffers do not share one. */
+const ALIGNMENT = 64;
+
+export interface Arena {
+  readonly byteLength: number;
+  /** The most bytes that are live at once, which no placement can beat. */
+  readonly peakBytes: number;
+  readonly offsets: ReadonlyMap<PlanBuffer, number>;
+}
+
+interface Event {
+  readonly time: number;
+  readonly buffer: PlanBuffer;
+  readonly begins: boolean;
+}
+
+const footprint = (buffer: PlanBuffer): number => roundUp(buffer.byteLength, ALIGNMENT);
+
+/** Best fit, as the buffers come and go. */
+function place(events: readonly Event[]): Arena {
+  const free = new FreeRanges();
+  const offsets = new Map<PlanBuffer, number>();
+  let byteLength = 0;
+  let liveBytes = 0;
+  let peakBytes = 0;
+  for (const { buffer, begins } of events) {
+    const length = footprint(buffer);
+    liveBytes += begins ? length : -length;
+    peakBytes = Math.max(peakBytes, liveBytes);
+    if (!begins) {
+      free.give(offsets.get(buffer) as number, length);
+      continue;
+    }
+    let offset = free.take(length, ALIGNMENT);
+    if (offset === undefined) {
+      const missing = free.freeFrom(byteLength) + length - byteLength;
+      free.give(byteLength, missing);
+      byteLength += missing;
+      offset = free.take(length, ALIGNMENT) as number;
+    }
+    offsets.set(buffer, offset);
+  }
+  return { byteLength, peakBytes, offsets };
+}
+
+/** Beginnings come before the ends of the same step, and among them the largest first. */
+function timeline(buffers: readonly PlanBuffer[], first: (buffer: PlanBuffer) => number, last: typeof first): Event[] {
+  const events = (time: typeof first, begins: boolean): Event[] =>
+    buffers.map((buffer) => ({ time: time(buffer), buffer, begins }));
+  return events(first, true)
+    .concat(events(last, false))
+    .sort(
+      (a, b) => a.time - b.time || Number(b.begins) - Number(a.begins) || b.buffer.byteLength - a.buffer.byteLength,
+    );
+}
+
+/**
+ * Gives each buffer an offset, so that none that are live together overlap. Best fit does well when large buffers
+ * come first, and a network's largest often come last: so it is tried in both directions of time.
+ */
+export function layOutArena(all: readonly PlanBuffer[], reuse: boolean): Arena {
+  const buffers = all.filter((buffer) => buffer.byteLength > 0);
+  const endOf = ({ end }: PlanBuffer): number =>
+    reuse ? Math.min(end, Number.MAX_SAFE_INTEGER) : Number.MAX_SAFE_INTEGER;
+  const forward = place(timeline(buffers, (buffer) => buffer.start, endOf));
+  if (forward.byteLength === forward.peakBytes) return forward;
+  const backward = place(
+    timeline(
+      buffers,
+      (buffer) => -endOf(buffer),
+      (buffer) => -buffer.start,
+    ),
+  );
+  return backward.byteLength < forward.byteLength ? backward : forward;
 }

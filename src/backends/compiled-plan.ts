@@ -1,36 +1,39 @@
 import type { Node } from "../graph/node.js";
 import { makePlan, type Optimizations, type Plan } from "../plan/plan.js";
-import { type Simplified, slotOp } from "../plan/simplify.js";
-import type { Abilities, Step } from "../plan/step.js";
-import type { Accelerator, RemoteSegment } from "./accelerator.js";
-import type { Backend, Executable, Segment } from "./backend.js";
-import { type Run, route } from "./transfers.js";
+import { type SimplifiedGraph, slotOp } from "../plan/simplify.js";
+import type { Capabilities, Step } from "../plan/step.js";
+import type { Accelerator, Backend, Executable, RemoteSegment, Segment } from "./backend.js";
+import { type Run, route } from "./offload.js";
 
-export type Demand = "wants" | "accepts" | "refuses";
+export type Demand = "packed" | "either" | "plain";
 
 /** What takes part in a plan besides the host's backends. */
 export interface Offloading {
   readonly accelerator: Accelerator;
   /** The accelerator, as the planner is to see it. */
-  readonly abilities: Abilities;
+  readonly abilities: Capabilities;
   /** Which slots' state lives there. */
   readonly remoteSlots: readonly boolean[];
 }
 
 /** For each slot, what its uses together make of the first backend's packed form. One refusal decides. */
-export function packingDemands(graph: Simplified, [backend]: readonly Backend[], offloading?: Offloading): Demand[] {
+export function packingDemands(
+  graph: SimplifiedGraph,
+  [backend]: readonly Backend[],
+  offloading?: Offloading,
+): Demand[] {
   const demands = graph.slots.map(
     ({ attrs }): Demand =>
-      attrs.source === "frozen" && backend.packing && !offloading?.remoteSlots[attrs.index] ? "accepts" : "refuses",
+      attrs.source === "frozen" && backend.packing && !offloading?.remoteSlots[attrs.index] ? "either" : "plain",
   );
   for (const node of graph.nodes) {
     for (let input = 0; input < node.inputs.length; input++) {
       const { storage } = node.inputs[input];
-      if (!storage.is(slotOp) || demands[storage.attrs.index] === "refuses") continue;
+      if (!storage.is(slotOp) || demands[storage.attrs.index] === "plain") continue;
       const demand =
-        (!offloading?.abilities.supports(node) && backend.supports(node) && backend.packing?.demand(node, input)) ||
-        "refuses";
-      if (demand !== "accepts") demands[storage.attrs.index] = demand;
+        (!offloading?.abilities.supports(node) && backend.supports(node) && backend.packing?.preference(node, input)) ||
+        "plain";
+      if (demand !== "either") demands[storage.attrs.index] = demand;
     }
   }
   return demands;
@@ -49,12 +52,12 @@ export class Compiled {
   readonly packed: readonly boolean[];
   /** Once it is prepared: the slots whose state must be copied to the side where it does not live. */
   visitors: ReadonlySet<number> = new Set();
-  readonly #graph: Simplified;
+  readonly #graph: SimplifiedGraph;
   readonly #offloading: Offloading | undefined;
   #parts: readonly Part[] | undefined;
 
   constructor(
-    graph: Simplified,
+    graph: SimplifiedGraph,
     packed: readonly boolean[],
     backends: readonly Backend[],
     options: Optimizations,
