@@ -33,9 +33,9 @@ export interface GroupLayout {
 export function groupLayout(target: Target, weightType: DType): GroupLayout {
   const stored = packedFormatOf(weightType);
   const format = target.int8Dot === "unsigned" ? withUnsignedCodes(stored) : stored;
-  const { groupLength, offset, subBlocks } = format;
+  const { groupLength, zeroPoint: offset, subBlocks } = format;
   const step = multiplyStep(target, format);
-  const hasSums = offset !== 0 || format.minimum !== undefined;
+  const hasSums = offset !== 0 || format.min !== undefined;
   const scaleAt = groupLength * ELEMENT_BYTES[step.element];
   const sumBytes = subBlocks ? 2 * subBlockCount(format) : 4;
   const sums = subBlocks ? `each ${subBlocks.length}` : `offset=${offset}`;
@@ -120,7 +120,7 @@ function quantizeGroup(k: Emitter, layout: GroupLayout, from: Word, to: Word): v
     if (format.subBlocks) {
       i32.store("i16", at(to, layout.sumsAt + 2 * subBlock), sum, { lanes: 1 });
     } else {
-      const multiple = f32.fromInts(format.minimum ? sum : i32.mul(sum, -format.offset));
+      const multiple = f32.fromInts(format.min ? sum : i32.mul(sum, -format.zeroPoint));
       f32.store("f32", at(to, layout.sumsAt), f32.mul(multiple, scale), { lanes: 1 });
     }
   }

@@ -128,12 +128,12 @@ export function decodeSquares(
       return words.get(offset) as Ints;
     },
     unsigned: (element, offset) => k.i32.load(element, locate(offset, ELEMENT_BYTES[element]), access),
-    half: (offset) => k.f32.load("f16", locate(offset, 2), access),
+    f16: (offset) => k.f32.load("f16", locate(offset, 2), access),
   };
   const length = subBlockLength(format);
   for (let group = 0; group < blockLength / format.groupLength; group++) {
     const scale = format.scale(k, blocks, group);
-    const minimum = format.minimum?.(k, blocks);
+    const minimum = format.min?.(k, blocks);
     for (let index = group * subBlockCount(format); index < (group + 1) * subBlockCount(format); index++) {
       const weight = dequantizeSubBlock(k, format, blocks, index, scale, minimum);
       for (let position = 0; position < length; position += lanes) {

@@ -11,7 +11,7 @@ import {
 } from "../language/emitter.js";
 import { times } from "../loops.js";
 import type { QuantFormat } from "../weights/format.js";
-import { type BlockReader, type Factors, subBlockCount } from "../weights/format.js";
+import { type BlockReader, type SubBlockScales, subBlockCount } from "../weights/format.js";
 import type { GroupLayout } from "./activations.js";
 
 /** Activations are quantised to this magnitude at most. */
@@ -165,8 +165,8 @@ export interface PackedGroup extends GroupScales {
 }
 
 /** The factors of the term that sums of activations make, where each sub-block has its own. */
-export function factorsOfSums({ subBlocks, offset }: QuantFormat): Factors | undefined {
-  return offset === 0 ? subBlocks?.minimums : subBlocks?.scales;
+export function factorsOfSums({ subBlocks, zeroPoint: offset }: QuantFormat): SubBlockScales | undefined {
+  return offset === 0 ? subBlocks?.mins : subBlocks?.scales;
 }
 
 /** The groups of the packed block at `panel`. */
@@ -175,18 +175,18 @@ export function packedGroups(k: Emitter, dtype: DType, { format, step }: GroupLa
   const blocks: BlockReader = {
     word: (offset) => k.i32.load("i32", at(panel, offset * lanes)),
     unsigned: (element, offset) => k.i32.load(element, at(panel, offset * lanes)),
-    half: (offset) => k.f32.load("f16", at(panel, offset * lanes)),
+    f16: (offset) => k.f32.load("f16", at(panel, offset * lanes)),
   };
   /** Gives two sub-blocks' signed bytes of the same word, widened. */
-  const inHalves = (factors: Factors | undefined): ((low: number, high: number) => Ints) => {
+  const inHalves = (factors: SubBlockScales | undefined): ((low: number, high: number) => Ints) => {
     const words: Ints[] = [];
     return (low, high) => {
-      words[low >> 2] ??= (factors as Factors)(k, blocks, low >> 2);
+      words[low >> 2] ??= (factors as SubBlockScales)(k, blocks, low >> 2);
       return k.packed.shiftRightSignedInt16(k.packed.shuffleBytes(words[low >> 2], [-1, low % 4, -1, high % 4]), 8);
     };
   };
   function* operands(index: number): Generator<Operand, void> {
-    for (const { position, codes } of format.quads(k, blocks, index)) {
+    for (const { position, quants: codes } of format.quads(k, blocks, index)) {
       let offset = position * ELEMENT_BYTES[step.element];
       for (const weights of step.operands(k, codes)) {
         yield { offset, weights };
@@ -198,7 +198,7 @@ export function packedGroups(k: Emitter, dtype: DType, { format, step }: GroupLa
     const [scales, ofSums] = [format.subBlocks?.scales, factorsOfSums(format)].map(inHalves);
     return {
       scale: () => format.scale(k, blocks, group),
-      minimum: () => format.minimum?.(k, blocks) as Floats,
+      minimum: () => format.min?.(k, blocks) as Floats,
       factorPair: (pair) => ofSums(2 * pair, 2 * pair + 1),
       subBlock: (index) => ({
         operands: operands(group * subBlockCount(format) + index),
@@ -238,8 +238,9 @@ export function addGroup(emitter: Emitter, group: Group, sums: readonly Floats[]
   const addScaled = (multipliers: Floats[], integers: Ints[]): void =>
     add(multipliers, [scaleAt], (cell, [scale]) => f32.mul(f32.fromInts(integers[cell]), scale));
 
-  const hasOffset = format.offset !== 0;
-  const dots = hasOffset && format.subBlocks ? weightedSums(k, group).map((sum) => k.i32.mul(sum, -format.offset)) : [];
+  const hasOffset = format.zeroPoint !== 0;
+  const dots =
+    hasOffset && format.subBlocks ? weightedSums(k, group).map((sum) => k.i32.mul(sum, -format.zeroPoint)) : [];
   group.addSubBlocks(k, dots);
   const scales = panels.map((panel) => panel.scale());
   if (hasOffset && !format.subBlocks) {
@@ -248,7 +249,7 @@ export function addGroup(emitter: Emitter, group: Group, sums: readonly Floats[]
     );
   } else addScaled(scales, dots);
 
-  if (!format.minimum) return;
+  if (!format.min) return;
   const totals = format.subBlocks && weightedSums(k, group);
   const minimums = panels.map((panel) => panel.minimum());
   if (totals) addScaled(minimums, totals);

@@ -22,18 +22,18 @@ import type { Range } from "../task.js";
 import { type Call, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
 import { emitSwaps, undoSwaps } from "../weights/bits.js";
 import { formatOf } from "../weights/catalog.js";
-import type { Field, Swap } from "../weights/format.js";
+import type { BitSwap, BlockField } from "../weights/format.js";
 import { decodeSquares } from "./decode.js";
 import type { Panels } from "./microkernel.js";
 import type { Matrix } from "./problem.js";
 
 /** The fields of `length` weights, which for a quantised type are one block. */
-export function fieldsOf(dtype: DType, length: number): readonly Field[] {
+export function fieldsOf(dtype: DType, length: number): readonly BlockField[] {
   if (!isFloatElement(dtype)) return formatOf(dtype).fields;
-  return [{ unit: ELEMENT_BYTES[dtype] as Field["unit"], count: length }];
+  return [{ unit: ELEMENT_BYTES[dtype] as BlockField["unit"], count: length }];
 }
 
-export function swapsOf(dtype: DType): readonly Swap[] | undefined {
+export function swapsOf(dtype: DType): readonly BitSwap[] | undefined {
   return isFloatElement(dtype) ? undefined : formatOf(dtype).packed?.swaps;
 }
 

@@ -154,7 +154,7 @@ function expansionOf(target: Target, dtype: DType): Expansion {
   const operands = (length * ELEMENT_BYTES[step.element]) / 4;
   const partSize = operands + (format.subBlocks ? 1 : 0);
   const scaleAt = parts * partSize;
-  const pairsAt = scaleAt + (format.minimum ? 2 : 1);
+  const pairsAt = scaleAt + (format.min ? 2 : 1);
   const size = pairsAt + (factorsOfSums(format) ? parts / 2 : 0);
   return { layout, parts, operands, partSize, scaleAt, minimumAt: scaleAt + 1, pairsAt, size };
 }
@@ -210,7 +210,7 @@ function expandBlock(k: Emitter, dtype: DType, from: Word, to: Word): void {
       if (subBlock.multiplier) store(part * partSize + operands, subBlock.multiplier());
     }
     store(scaleAt, k.i32.bitsOf(group.scale()));
-    if (format.minimum) store(minimumAt, k.i32.bitsOf(group.minimum()));
+    if (format.min) store(minimumAt, k.i32.bitsOf(group.minimum()));
     if (factorsOfSums(format)) times(parts / 2, (pair) => store(pairsAt + pair, group.factorPair(pair)));
   }
 }

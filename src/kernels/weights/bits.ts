@@ -1,7 +1,7 @@
 /** The ways in which formats pack small integers, undone for the four bytes of a lane at once. */
 import type { Address, Arithmetic, Emitter, Ints } from "../language/emitter.js";
 import { times } from "../loops.js";
-import type { BlockReader, Quad, Swap } from "./format.js";
+import type { BitSwap, BlockReader, Quad } from "./format.js";
 
 export const inEachByte = (value: number): number => value * 0x01010101;
 
@@ -27,7 +27,7 @@ export function join(k: Arithmetic, blocks: BlockReader, planes: readonly Plane[
 }
 
 export function* inOrder(length: number, codesOf: (quad: number) => Ints): Iterable<Quad> {
-  for (let position = 0; position < length; position += 4) yield { position, codes: codesOf(position / 4) };
+  for (let position = 0; position < length; position += 4) yield { position, quants: codesOf(position / 4) };
 }
 
 /** Codes whose bits lie in consecutive bytes of each plane. */
@@ -37,8 +37,8 @@ export function planar(k: Arithmetic, blocks: BlockReader, length: number, ...pl
 
 /** The low nibbles of a word, and then the high ones, which lie `apart` weights further on. */
 export function* nibblesOf(k: Arithmetic, word: Ints, position: number, apart: number): Iterable<Quad> {
-  yield { position, codes: moveBits(k, word, 0, 0, inEachByte(15)) };
-  yield { position: position + apart, codes: moveBits(k, word, 4, 0, inEachByte(15)) };
+  yield { position, quants: moveBits(k, word, 0, 0, inEachByte(15)) };
+  yield { position: position + apart, quants: moveBits(k, word, 4, 0, inEachByte(15)) };
 }
 
 /** Bytes whose low nibbles are the first half of the codes, and whose high nibbles are the second. */
@@ -49,7 +49,7 @@ export function* nibbles(k: Arithmetic, blocks: BlockReader, offset: number, len
 }
 
 export function* lookedUp(k: Arithmetic, table: ArrayLike<number>, quads: Iterable<Quad>): Iterable<Quad> {
-  for (const { position, codes } of quads) yield { position, codes: k.packed.lookUp(table, codes) };
+  for (const { position, quants: codes } of quads) yield { position, quants: k.packed.lookUp(table, codes) };
 }
 
 export function repeatByte(k: Arithmetic, word: Ints, byte: number): Ints {
@@ -93,12 +93,12 @@ export function centred(k: Arithmetic, bytes: Ints): Ints {
 /** Packing may move bits about within a block, so that its codes take fewer instructions to read. */
 
 /** Exchanges two planes of one width. The first must not lie lower in its bytes than the second. */
-export function swapPlanes([upper, shift, bits]: Plane, [lower, lowerShift]: Plane): Swap {
+export function swapPlanes([upper, shift, bits]: Plane, [lower, lowerShift]: Plane): BitSwap {
   return { upper, lower, distance: shift - lowerShift, mask: inEachByte((2 ** bits - 1) << lowerShift) };
 }
 
 /** Moves each bit of a word to the position whose binary digits `high` and `low` are exchanged. */
-export function swapDigits(offset: number, high: number, low: number): Swap {
+export function swapDigits(offset: number, high: number, low: number): BitSwap {
   let mask = 0;
   for (let bit = 0; bit < 32; bit++) if (!((bit >> high) & 1) && (bit >> low) & 1) mask |= 1 << bit;
   return { upper: offset, lower: offset, distance: 2 ** high - 2 ** low, mask };
@@ -114,7 +114,7 @@ export interface FiveBitPair {
   readonly bit: number;
 }
 
-export function swapFifthBit({ nibbles, tops, bit }: FiveBitPair): Swap {
+export function swapFifthBit({ nibbles, tops, bit }: FiveBitPair): BitSwap {
   return swapPlanes([nibbles, 4, 1], [tops, bit, 1]);
 }
 
@@ -133,7 +133,7 @@ export function fiveBitCodes(
 export const PAIR_BITS = [0, 2, 1, 3];
 
 /** Makes the swaps in a panel's block. */
-export function emitSwaps(k: Emitter, swaps: readonly Swap[], wordAt: (offset: number) => Address): void {
+export function emitSwaps(k: Emitter, swaps: readonly BitSwap[], wordAt: (offset: number) => Address): void {
   const { i32 } = k;
   const held = new Map<number, Ints>();
   const word = (offset: number): Ints => {
@@ -152,7 +152,7 @@ export function emitSwaps(k: Emitter, swaps: readonly Swap[], wordAt: (offset: n
 }
 
 /** Undoes them in consecutive blocks. */
-export function undoSwaps(swaps: readonly Swap[], blockBytes: number, bytes: Uint8Array): void {
+export function undoSwaps(swaps: readonly BitSwap[], blockBytes: number, bytes: Uint8Array): void {
   const view = new DataView(bytes.buffer, bytes.byteOffset, bytes.length);
   const flip = (at: number, bits: number): void => view.setInt32(at, view.getInt32(at, true) ^ bits, true);
   const reversed = swaps.toReversed();

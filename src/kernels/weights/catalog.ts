@@ -23,13 +23,22 @@ import {
   swapFifthBit,
   swapPlanes,
 } from "./bits.js";
-import { type BlockReader, BYTE, type Factors, HALF, halfAt, type Quad, type QuantFormat, words } from "./format.js";
+import {
+  type BlockReader,
+  BYTE,
+  F16,
+  f16At,
+  type Quad,
+  type QuantFormat,
+  type SubBlockScales,
+  words,
+} from "./format.js";
 import { GRID_FORMATS } from "./grids.js";
 
 /** A word of top bits, and then the nibbles. */
 function* fiveBits(k: Arithmetic, blocks: BlockReader, offset: number): Iterable<Quad> {
-  for (const { position, codes } of nibbles(k, blocks, offset + 4)) {
-    yield { position, codes: k.i32.or(codes, spreadBits(k, blocks.word(offset), position / 4, 16)) };
+  for (const { position, quants: codes } of nibbles(k, blocks, offset + 4)) {
+    yield { position, quants: k.i32.or(codes, spreadBits(k, blocks.word(offset), position / 4, 16)) };
   }
 }
 
@@ -50,9 +59,9 @@ function fiveBitCodesAt(tops: number): Pick<QuantFormat, "range" | "quads" | "pa
 function signedBytes(
   offset: number,
   groupLength: number,
-): Pick<QuantFormat, "groupLength" | "range" | "offset" | "quads"> {
+): Pick<QuantFormat, "groupLength" | "range" | "zeroPoint" | "quads"> {
   const quads: QuantFormat["quads"] = (_k, blocks) => inOrder(groupLength, (quad) => blocks.word(offset + 4 * quad));
-  return { groupLength, range: [-128, 127], offset: 0, quads };
+  return { groupLength, range: [-128, 127], zeroPoint: 0, quads };
 }
 
 const LOW_BYTES = 0x00ff00ff;
@@ -67,47 +76,53 @@ function* ternaryDigits(k: Arithmetic, word: Ints, digits: number, position: num
       return i32.add(i32.add(fraction, fraction), fraction);
     });
     const codes = i32.or(k.packed.shiftRightSignedInt16(halves[0], 8), i32.and(halves[1], ~LOW_BYTES));
-    yield { position: position + digit * apart, codes };
+    yield { position: position + digit * apart, quants: codes };
   }
 }
 
-const SHORT = { groupLength: 32, scale: halfAt(0) };
-const WITH_MINIMUM = { ...SHORT, offset: 0, minimum: halfAt(2) };
+const SHORT = { groupLength: 32, scale: f16At(0) };
+const WITH_MINIMUM = { ...SHORT, zeroPoint: 0, min: f16At(2) };
 
 export const LINEAR_FORMATS = {
   q1_0: {
     ...SHORT,
-    fields: [HALF, words(4)],
+    fields: [F16, words(4)],
     range: [0, 2],
-    offset: 1,
+    zeroPoint: 1,
     quads: (k, blocks, group) => inOrder(32, (quad) => spreadBits(k, blocks.word(2 + 4 * group), quad, 2)),
   },
   q2_0: {
     ...SHORT,
-    fields: [HALF, words(4)],
+    fields: [F16, words(4)],
     range: [0, 3],
-    offset: 1,
+    zeroPoint: 1,
     quads: (k, blocks, group) =>
       inOrder(32, (quad) => spreadPairs(k, blocks.word(2 + 8 * group + quad - (quad % 4)), quad % 4)),
   },
-  q4_0: { ...SHORT, fields: [HALF, words(4)], range: [0, 15], offset: 8, quads: (k, blocks) => nibbles(k, blocks, 2) },
+  q4_0: {
+    ...SHORT,
+    fields: [F16, words(4)],
+    range: [0, 15],
+    zeroPoint: 8,
+    quads: (k, blocks) => nibbles(k, blocks, 2),
+  },
   q4_1: {
     ...WITH_MINIMUM,
-    fields: [HALF, HALF, words(4)],
+    fields: [F16, F16, words(4)],
     range: [0, 15],
     quads: (k, blocks) => nibbles(k, blocks, 4),
   },
-  q5_0: { ...SHORT, ...fiveBitCodesAt(2), fields: [HALF, words(5)], offset: 16 },
-  q5_1: { ...WITH_MINIMUM, ...fiveBitCodesAt(4), fields: [HALF, HALF, words(5)] },
-  q8_0: { ...signedBytes(2, 32), fields: [HALF, words(8)], scale: halfAt(0) },
-  q8_1: { ...signedBytes(4, 32), fields: [HALF, HALF, words(8)], scale: halfAt(0) },
+  q5_0: { ...SHORT, ...fiveBitCodesAt(2), fields: [F16, words(5)], zeroPoint: 16 },
+  q5_1: { ...WITH_MINIMUM, ...fiveBitCodesAt(4), fields: [F16, F16, words(5)] },
+  q8_0: { ...signedBytes(2, 32), fields: [F16, words(8)], scale: f16At(0) },
+  q8_1: { ...signedBytes(4, 32), fields: [F16, F16, words(8)], scale: f16At(0) },
   q8_k: { ...signedBytes(4, 256), fields: [words(73)], scale: (k, blocks) => k.f32.fromBits(blocks.word(0)) },
   tq1_0: {
-    fields: [words(13), HALF],
+    fields: [words(13), F16],
     groupLength: 256,
     range: [0, 2],
-    offset: 1,
-    scale: halfAt(52),
+    zeroPoint: 1,
+    scale: f16At(52),
     *quads(k, blocks) {
       for (let byte = 0; byte < 32; byte += 4) yield* ternaryDigits(k, blocks.word(byte), 5, byte, 32);
       for (let byte = 0; byte < 16; byte += 4) yield* ternaryDigits(k, blocks.word(32 + byte), 5, 160 + byte, 16);
@@ -115,11 +130,11 @@ export const LINEAR_FORMATS = {
     },
   },
   tq2_0: {
-    fields: [words(16), HALF],
+    fields: [words(16), F16],
     groupLength: 256,
     range: [0, 3],
-    offset: 1,
-    scale: halfAt(64),
+    zeroPoint: 1,
+    scale: f16At(64),
     quads: (k, blocks) =>
       inOrder(256, (quad) => join(k, blocks, [[32 * (quad >> 5), 2 * ((quad >> 3) % 4), 2]], 4 * (quad % 8))),
   },
@@ -134,17 +149,17 @@ const pairs = (offset: number, index: number): Plane => [offset + 32 * (index >>
 const nibblePlane = (offset: number, index: number): Plane => [offset + 32 * (index >> 1), 4 * (index % 2), 4];
 
 /** The first four are the low bits of a word. The others have its top bits, above a nibble of the word at 12. */
-function sixBits(offset: number, nibbleShift: number): Factors {
+function sixBits(offset: number, nibbleShift: number): SubBlockScales {
   const low: Plane = [12, nibbleShift, 4];
   return (k, blocks, four) => join(k, blocks, four === 0 ? [[offset, 0, 6]] : [low, [offset, 6, 2]]);
 }
 
 const WITH_SIX_BIT_MINIMUMS = {
   groupLength: 256,
-  offset: 0,
-  scale: halfAt(0),
-  minimum: halfAt(2, -1),
-  subBlocks: { length: 32, scales: sixBits(4, 0), minimums: sixBits(8, 4) },
+  zeroPoint: 0,
+  scale: f16At(0),
+  min: f16At(2, -1),
+  subBlocks: { length: 32, scales: sixBits(4, 0), mins: sixBits(8, 4) },
 };
 
 const fiveBitPair = (pair: number, quad: number): FiveBitPair => ({
@@ -188,25 +203,25 @@ const PACKED_Q6: QuantFormat["packed"] = {
 
 export const K_FORMATS = {
   q2_k: {
-    fields: [words(20), HALF, HALF],
+    fields: [words(20), F16, F16],
     groupLength: 256,
     range: [0, 3],
-    offset: 0,
-    scale: halfAt(80),
-    minimum: halfAt(82, -1),
+    zeroPoint: 0,
+    scale: f16At(80),
+    min: f16At(82, -1),
     subBlocks: {
       length: 16,
       scales: (k, blocks, four) => join(k, blocks, [[4 * four, 0, 4]]),
-      minimums: (k, blocks, four) => join(k, blocks, [[4 * four, 4, 4]]),
+      mins: (k, blocks, four) => join(k, blocks, [[4 * four, 4, 4]]),
     },
     quads: (k, blocks, index) => planar(k, blocks, 16, pairs(16, index)),
   },
   q3_k: {
-    fields: [words(27), HALF],
+    fields: [words(27), F16],
     groupLength: 256,
     range: [0, 7],
-    offset: 4,
-    scale: halfAt(108),
+    zeroPoint: 4,
+    scale: f16At(108),
     subBlocks: {
       length: 16,
       scales(k, blocks, four) {
@@ -218,23 +233,23 @@ export const K_FORMATS = {
   },
   q4_k: {
     ...WITH_SIX_BIT_MINIMUMS,
-    fields: [HALF, HALF, words(35)],
+    fields: [F16, F16, words(35)],
     range: [0, 15],
     quads: (k, blocks, index) => planar(k, blocks, 32, nibblePlane(16, index)),
   },
   q5_k: {
     ...WITH_SIX_BIT_MINIMUMS,
-    fields: [HALF, HALF, words(43)],
+    fields: [F16, F16, words(43)],
     range: [0, 31],
     quads: (k, blocks, index) => planar(k, blocks, 32, nibblePlane(48, index), [16, index, 1]),
     packed: PACKED_Q5,
   },
   q6_k: {
-    fields: [words(52), HALF],
+    fields: [words(52), F16],
     groupLength: 256,
     range: [0, 63],
-    offset: 32,
-    scale: halfAt(208),
+    zeroPoint: 32,
+    scale: f16At(208),
     subBlocks: { length: 16, scales: (_k, blocks, four) => blocks.word(192 + 4 * four) },
     quads: (k, blocks, index) =>
       planar(k, blocks, 16, [64 * (index >> 3) + 16 * (index % 4), index & 4, 4], pairs(128, index)),
@@ -250,11 +265,11 @@ function levels(
   offset: number,
   start: number,
   length: number,
-): Pick<QuantFormat, "range" | "offset" | "quads"> {
+): Pick<QuantFormat, "range" | "zeroPoint" | "quads"> {
   const codes = Array.from(values, (value) => value + offset);
   return {
     range: [Math.min(...codes), Math.max(...codes)],
-    offset,
+    zeroPoint: offset,
     quads: (k, blocks, index) => lookedUp(k, codes, nibbles(k, blocks, start + (index * length) / 2, length)),
   };
 }
@@ -277,12 +292,12 @@ function halvedE4M3(k: Arithmetic, byte: Ints): Floats {
 }
 
 export const LEVEL_FORMATS = {
-  iq4_nl: { ...levels(IQ4_LEVELS, 0, 2, 32), fields: [HALF, words(4)], groupLength: 32, scale: halfAt(0) },
+  iq4_nl: { ...levels(IQ4_LEVELS, 0, 2, 32), fields: [F16, words(4)], groupLength: 32, scale: f16At(0) },
   iq4_xs: {
     ...levels(IQ4_LEVELS, 0, 8, 32),
-    fields: [HALF, HALF, words(33)],
+    fields: [F16, F16, words(33)],
     groupLength: 256,
-    scale: halfAt(0),
+    scale: f16At(0),
     subBlocks: {
       length: 32,
       scales: (k, blocks, four) =>

@@ -16,7 +16,7 @@ import type { Arithmetic, Ints } from "../language/emitter.js";
 import { f16 } from "../language/float16.js";
 import { times } from "../loops.js";
 import { inEachByte, lookedUp, moveBits, nibblesOf, repeatByte, spreadHalf } from "./bits.js";
-import { type BlockReader, type Factors, HALF, halfAt, type QuantFormat, words } from "./format.js";
+import { type BlockReader, F16, f16At, type QuantFormat, type SubBlockScales, words } from "./format.js";
 
 interface Codebook {
   readonly grid: Grid;
@@ -54,7 +54,7 @@ interface Description {
   /** Of a sub-block. */
   readonly length: 16 | 32;
   /** A sub-block's factor is twice this, plus one. */
-  readonly steps: Factors;
+  readonly steps: SubBlockScales;
   /** The grid index of the block's entry with this number. */
   index(k: Arithmetic, blocks: BlockReader, entry: number): Ints;
   /** For a sub-block, gives the code for the top bits of the nibbles of each eight weights in it. */
@@ -75,7 +75,7 @@ function gridded({ codebook, length, steps, index, flips }: Description): Omit<Q
   return {
     groupLength: 256,
     range: [0, 2 * offset],
-    offset,
+    zeroPoint: offset,
     subBlocks: {
       length,
       scales: (k, blocks, four) => k.i32.or(k.i32.shiftLeft(steps(k, blocks, four), 1), inEachByte(1)),
@@ -106,11 +106,11 @@ function fourBytes(k: Arithmetic, inPlace: (byte: number) => Ints): Ints {
 }
 
 /** Steps of `count` bits, where `bit` says how far past the offset each sub-block's lie. */
-function scattered(offset: number, count: number, bit: (subBlock: number) => number): Factors {
+function scattered(offset: number, count: number, bit: (subBlock: number) => number): SubBlockScales {
   return (k, blocks, four) => fourBytes(k, (byte) => bitsAt(k, blocks, offset, bit(4 * four + byte), count, 8 * byte));
 }
 
-function adjacentNibbles(offset: number): Factors {
+function adjacentNibbles(offset: number): SubBlockScales {
   return (k, blocks, four) => spreadHalf(k, blocks.word(offset + 4 * (four >> 1)), four % 2);
 }
 
@@ -150,8 +150,8 @@ function commonFlip(k: Arithmetic, blocks: BlockReader, offset: number, bit: num
 
 export const GRID_FORMATS = {
   iq1_s: {
-    fields: [HALF, words(12)],
-    scale: halfAt(0, 1 / 8),
+    fields: [F16, words(12)],
+    scale: f16At(0, 1 / 8),
     ...gridded({
       codebook: TERNARY,
       length: 32,
@@ -179,8 +179,8 @@ export const GRID_FORMATS = {
     }),
   },
   iq2_xxs: {
-    fields: [HALF, words(16)],
-    scale: halfAt(0, 1 / 8),
+    fields: [F16, words(16)],
+    scale: f16At(0, 1 / 8),
     ...gridded({
       ...signWords(6, 8),
       codebook: signed(iq2xxsGrid, IQ2_XXS.levels, 8),
@@ -188,8 +188,8 @@ export const GRID_FORMATS = {
     }),
   },
   iq2_xs: {
-    fields: [HALF, words(18)],
-    scale: halfAt(0, 1 / 8),
+    fields: [F16, words(18)],
+    scale: f16At(0, 1 / 8),
     ...gridded({
       codebook: signed(iq2xsGrid, IQ2_XS.levels, 8),
       length: 16,
@@ -200,8 +200,8 @@ export const GRID_FORMATS = {
     }),
   },
   iq2_s: {
-    fields: [HALF, words(20)],
-    scale: halfAt(0, 1 / 8),
+    fields: [F16, words(20)],
+    scale: f16At(0, 1 / 8),
     ...gridded({
       codebook: signed(iq2sGrid, IQ2_S.levels, 8),
       length: 16,
@@ -211,8 +211,8 @@ export const GRID_FORMATS = {
     }),
   },
   iq3_xxs: {
-    fields: [HALF, words(24)],
-    scale: halfAt(0, 1 / 4),
+    fields: [F16, words(24)],
+    scale: f16At(0, 1 / 4),
     ...gridded({
       ...signWords(66, 4),
       codebook: signed(iq3xxsGrid, IQ3_XXS.levels, 4),
@@ -220,8 +220,8 @@ export const GRID_FORMATS = {
     }),
   },
   iq3_s: {
-    fields: [HALF, words(27)],
-    scale: halfAt(0),
+    fields: [F16, words(27)],
+    scale: f16At(0),
     ...gridded({
       codebook: signed(iq3sGrid, IQ3_S.levels, 4),
       length: 32,

@@ -41,7 +41,7 @@ function decoding(shader: Shader, weights: Elements, part: number): string {
       return words.get(offset) as Ints;
     },
     unsigned: (element, offset) => lanes.ints(weights.bytes(`block + ${offset}u`, element === "u8" ? 1 : 2)),
-    half: (offset) => lanes.floats(halfToFloat(shader, weights.bytes(`block + ${offset}u`, 2))),
+    f16: (offset) => lanes.floats(halfToFloat(shader, weights.bytes(`block + ${offset}u`, 2))),
   };
 
   const length = subBlockLength(format);
@@ -50,7 +50,7 @@ function decoding(shader: Shader, weights: Elements, part: number): string {
     const index = Math.floor((part * CHUNK + i) / length);
     if (!subBlocks.has(index)) {
       const scale = format.scale(k, blocks, Math.floor(index / subBlockCount(format)));
-      subBlocks.set(index, dequantizeSubBlock(k, format, blocks, index, scale, format.minimum?.(k, blocks)));
+      subBlocks.set(index, dequantizeSubBlock(k, format, blocks, index, scale, format.min?.(k, blocks)));
     }
     return lanes.nameOf((subBlocks.get(index) as (position: number) => Floats)((part * CHUNK + i) % length));
   });
