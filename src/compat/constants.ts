@@ -286,3 +286,34 @@ export const GGML_N_TASKS_MAX = -1;
 export const GGML_QNT_VERSION = 2;
 export const GGML_QNT_VERSION_FACTOR = 1000;
 export const GGML_MEM_ALIGN = 16;
+
+// The enums of ggml-opt.h, with C's values.
+export const GGML_OPT_LOSS_TYPE_MEAN = 0;
+export const GGML_OPT_LOSS_TYPE_SUM = 1;
+export const GGML_OPT_LOSS_TYPE_CROSS_ENTROPY = 2;
+export const GGML_OPT_LOSS_TYPE_MEAN_SQUARED_ERROR = 3;
+
+export const GGML_OPT_BUILD_TYPE_FORWARD = 10;
+export const GGML_OPT_BUILD_TYPE_GRAD = 20;
+export const GGML_OPT_BUILD_TYPE_OPT = 30;
+
+export const GGML_OPT_OPTIMIZER_TYPE_ADAMW = 0;
+export const GGML_OPT_OPTIMIZER_TYPE_SGD = 1;
+export const GGML_OPT_OPTIMIZER_TYPE_COUNT = 2;
+
+export const GGUF_VERSION = 3;
+
+export const GGUF_TYPE_UINT8 = 0;
+export const GGUF_TYPE_INT8 = 1;
+export const GGUF_TYPE_UINT16 = 2;
+export const GGUF_TYPE_INT16 = 3;
+export const GGUF_TYPE_UINT32 = 4;
+export const GGUF_TYPE_INT32 = 5;
+export const GGUF_TYPE_FLOAT32 = 6;
+export const GGUF_TYPE_BOOL = 7;
+export const GGUF_TYPE_STRING = 8;
+export const GGUF_TYPE_ARRAY = 9;
+export const GGUF_TYPE_UINT64 = 10;
+export const GGUF_TYPE_INT64 = 11;
+export const GGUF_TYPE_FLOAT64 = 12;
+export const GGUF_TYPE_COUNT = 13;

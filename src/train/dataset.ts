@@ -1,7 +1,7 @@
 import { type Checked, checkFlag, checkFraction, checkInteger, checkOptions } from "../base/checks.js";
 import { describeValue } from "../base/values.js";
 import { type Feed, GgmlError, type HostValues, type NumberArray, type Tensor } from "../index.js";
-import { inOrder, runsOf, shuffled } from "./order.js";
+import { inOrder, runsOf, shuffled } from "./shuffle.js";
 
 /** Items by index. `Batch` is what a model gets: tensors whose first axis counts the items. Any such object will do. */
 export interface Dataset<Batch = Record<string, Tensor>> {

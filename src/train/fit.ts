@@ -1,24 +1,123 @@
-import { checkFinite } from "../base/checks.js";
+import {
+  type Checked,
+  checkCallback,
+  checkChoice,
+  checkFinite,
+  checkFlag,
+  checkInteger,
+  checkOptions,
+} from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
 import { now } from "../base/host/event-loop.js";
 import { ProgressLine } from "../base/host/progress-line.js";
-import { GgmlError } from "../index.js";
-import { type Batching, batchSettings, checkDataset, type Dataset } from "./dataset.js";
-import { Evaluator } from "./evaluate.js";
+import { describeValue } from "../base/values.js";
+import { GgmlError, type Tensor } from "../index.js";
+import { type Batching, type BatchOptions, batchSettings, checkDataset, type Dataset } from "./dataset.js";
 import { Fingerprinter } from "./fingerprint.js";
-import {
-  type CheckedFitOptions,
-  checkFitOptions,
-  type EpochReport,
-  type FitOptions,
-  type StepReport,
-} from "./fit-options.js";
-import { Journal } from "./journal.js";
-import { type Metrics, record, summarize } from "./meter.js";
-import { deviceOf, type Model, placed } from "./model.js";
-import { batchesInOrder, shuffledBatches } from "./order.js";
+import { type EpochReport, type FitCheckpointOptions, Journal } from "./fit-state.js";
+import type { Metrics } from "./metrics.js";
+import { record, summarize } from "./metrics.js";
+import { deviceOf, Evaluator, type Model, placed } from "./model.js";
+import type { Schedule } from "./optimizer.js";
+import { checkOptimizer, type Optimizer } from "./optimizer.js";
 import { variablesOf } from "./parameters.js";
-import { type Outcome, Stepper } from "./stepper.js";
+import { batchesInOrder, shuffledBatches } from "./shuffle.js";
+import { type Outcome, Stepper } from "./train-step.js";
+
+/** What `onStep` is told. */
+export interface StepReport {
+  /** Counts from 1, through all epochs. */
+  readonly step: number;
+  /** How many steps the whole run has. */
+  readonly steps: number;
+  /** Counts from 1. */
+  readonly epoch: number;
+  /** The mean over the batch's items. */
+  readonly loss: number;
+  /** Before clipping. */
+  readonly gradientNorm: number;
+  /** From the schedule, if there is one. */
+  readonly learningRate: number | undefined;
+  /** True if the loss or the gradient was not finite. */
+  readonly skipped: boolean;
+}
+
+export interface FitOptions<Batch = Record<string, Tensor>> extends BatchOptions {
+  /** It may train all of the model's parameters, or some. */
+  readonly optimizer: Optimizer;
+  /** In all, counting those before a resumed checkpoint. The default is 1. */
+  readonly epochs?: number | null;
+  readonly validation?: Dataset<Batch> | null;
+  /** Takes each batch in parts of at most so many items, and accumulates their gradients. It saves memory. */
+  readonly microBatchSize?: number | null;
+  /** In place of the optimiser's learning rate. */
+  readonly schedule?: Schedule | null;
+  /** Clips each step's gradients to this norm. */
+  readonly maxGradientNorm?: number | null;
+  /** For a loss or a gradient that is not finite: `"stop"`, the default, throws NOT_FINITE; `"skip"` goes on. */
+  readonly nonFinite?: "stop" | "skip" | null;
+  readonly checkpoint?: FitCheckpointOptions | null;
+  /** The default is true. The bar is drawn only if standard error is a terminal. */
+  readonly progress?: boolean | null;
+  /** Ends the run between two steps, and rejects it with the code ABORTED. */
+  readonly signal?: AbortSignal | null;
+  /** It is awaited. If it gives `"stop"`, `fit` returns the history so far. */
+  readonly onStep?: ((report: StepReport) => unknown) | null;
+  /** Likewise. */
+  readonly onEpoch?: ((report: EpochReport) => unknown) | null;
+}
+
+const NAMES = [
+  "optimizer",
+  "epochs",
+  "batchSize",
+  "microBatchSize",
+  "shuffle",
+  "seed",
+  "validation",
+  "schedule",
+  "maxGradientNorm",
+  "nonFinite",
+  "checkpoint",
+  "progress",
+  "signal",
+  "onStep",
+  "onEpoch",
+] as const;
+
+/** @internal */
+export type CheckedFitOptions<Batch> = Checked<Omit<FitOptions<Batch>, "checkpoint">> & {
+  readonly checkpoint?: Checked<FitCheckpointOptions>;
+};
+
+/** @internal */
+export function checkFitOptions<Batch>(given: FitOptions<Batch>): CheckedFitOptions<Batch> {
+  const options = checkOptions(given, NAMES, "fit");
+  const { epochs = 1, microBatchSize = 1, maxGradientNorm = 0, nonFinite = "stop", progress = true } = options;
+  const { optimizer, validation, checkpoint, schedule, onStep, onEpoch } = options;
+  checkOptimizer("fit", optimizer);
+  checkInteger(["fit", "epochs"], epochs, 0);
+  checkInteger(["fit", "microBatchSize"], microBatchSize, 1);
+  checkFinite(["fit", "maxGradientNorm"], maxGradientNorm, 0);
+  checkChoice(["fit", "nonFinite"], nonFinite, ["stop", "skip"]);
+  checkFlag(["fit", "progress"], progress);
+  for (const [name, value] of Object.entries({ schedule, onStep, onEpoch })) checkCallback(["fit", name], value);
+  if (validation !== undefined) checkDataset("fit", "validation", validation);
+  return { ...options, checkpoint: checkpoint === undefined ? undefined : checkCheckpointOptions(checkpoint) };
+}
+
+function checkCheckpointOptions(given: FitCheckpointOptions): Checked<FitCheckpointOptions> {
+  const owner = "fit: checkpoint";
+  const options = checkOptions(given, ["path", "everySteps", "user", "onResume"], owner);
+  const { path, everySteps = 1, user, onResume } = options;
+  if (typeof path !== "string" && !(path instanceof URL)) {
+    throw new GgmlError("ARGUMENT", `${owner}: path must name a file, but is ${describeValue(path)}`);
+  }
+  checkInteger([owner, "everySteps"], everySteps, 1);
+  checkCallback([owner, "user"], user);
+  checkCallback([owner, "onResume"], onResume);
+  return options;
+}
 
 /**
  * Trains a model, and gives the history of its epochs.

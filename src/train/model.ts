@@ -1,9 +1,12 @@
-import { checkChoice } from "../base/checks.js";
+import { checkChoice, checkOptions } from "../base/checks.js";
+import { throwIfAborted } from "../base/errors.js";
 import { describeValue } from "../base/values.js";
+import type { Program, RunOptions, Tensors } from "../index.js";
 import { type Device, GgmlError, Tensor } from "../index.js";
-import { widened } from "./gradients.js";
-import { variablesOf } from "./parameters.js";
-import { checkTensor } from "./settings.js";
+import { batchSettings, checkDataset, type Dataset } from "./dataset.js";
+import { type Meter, type Metrics, record, summarize } from "./metrics.js";
+import { checkTensor, variablesOf, widened } from "./parameters.js";
+import { batchesInOrder } from "./shuffle.js";
 
 /** What `fit` trains and `evaluate` measures. */
 export interface Model<Batch = Record<string, Tensor>> {
@@ -78,4 +81,73 @@ export function placed(error: unknown, place: string): unknown {
   if (!(error instanceof GgmlError && error.code === "INDEX")) return error;
   const hint = "a label must be at least 0, and below the number of classes";
   return new GgmlError("INDEX", `${place}: ${error.message}; ${hint}`, { cause: error });
+}
+
+/** A function that is compiled once for each number of items, which a batch's shapes need not reveal. */
+export class BatchPrograms<Inputs, Outputs> {
+  readonly #device: Device;
+  readonly #body: (inputs: Inputs, items: number) => Outputs & Tensors<Outputs>;
+  readonly #programs = new Map<number, Program<Inputs, Outputs>>();
+
+  constructor(device: Device, body: (inputs: Inputs, items: number) => Outputs & Tensors<Outputs>) {
+    this.#device = device;
+    this.#body = body;
+  }
+
+  for(items: number): Program<Inputs, Outputs> {
+    const program =
+      this.#programs.get(items) ?? this.#device.compile<Inputs, Outputs>((inputs: Inputs) => this.#body(inputs, items));
+    this.#programs.set(items, program);
+    return program;
+  }
+}
+
+export interface EvaluateOptions extends RunOptions {
+  /** The default is 32. */
+  readonly batchSize?: number;
+}
+
+/** @internal Keeps its programs from one pass to the next. */
+export class Evaluator<Batch> {
+  readonly #owner: string;
+  readonly #programs: BatchPrograms<Batch, Record<string, Tensor>>;
+
+  constructor(owner: string, model: Model<Batch>) {
+    this.#owner = owner;
+    const body = (batch: Batch, items: number): Record<string, Tensor> =>
+      measure(owner, model, batch, items, false).metrics;
+    this.#programs = new BatchPrograms(deviceOf(owner, model), body);
+  }
+
+  async run(
+    data: Dataset<Batch>,
+    { batchSize, signal }: EvaluateOptions & { readonly batchSize: number },
+    onBatch?: (share: number) => void,
+  ): Promise<Metrics> {
+    const meter: Meter = {};
+    const batches = batchesInOrder(data.size, batchSize);
+    for (let i = 0; i < batches.length; i++) {
+      throwIfAborted(signal);
+      const indices = batches.at(i);
+      const batch = await data.batch(indices);
+      try {
+        record(meter, await this.#programs.for(indices.length).run(batch, { signal }), indices.length);
+      } catch (error) {
+        throw placed(error, `${this.#owner}: items ${indices[0]} to ${indices.at(-1)}`);
+      }
+      onBatch?.((i + 1) / batches.length);
+    }
+    return summarize(meter);
+  }
+}
+
+/** The model's loss and metrics over a data set, with `training` false. It takes no gradient, and no optimiser. */
+export async function evaluate<Batch>(
+  model: Model<Batch>,
+  data: Dataset<Batch>,
+  options: EvaluateOptions = {},
+): Promise<Metrics> {
+  options = checkOptions(options, ["batchSize", "signal"], "evaluate");
+  const { batchSize } = batchSettings("evaluate", options);
+  return new Evaluator("evaluate", model).run(checkDataset("evaluate", "the data", data), { ...options, batchSize });
 }

@@ -1,10 +1,7 @@
-import { checkOptions } from "../base/checks.js";
+import { checkFinite, checkFlag, checkFraction, checkInteger, checkOptions } from "../base/checks.js";
 import { describeValue } from "../base/values.js";
 import { full, GgmlError, type Gradients, Tensor, type Variable, Weights, where } from "../index.js";
-import { widened } from "./gradients.js";
-import { type ParameterGroup, type Tuning, tuningsOf } from "./groups.js";
-import { ParameterSet } from "./parameters.js";
-import { checkLearningRate } from "./settings.js";
+import { checkLearningRate, ParameterSet, widened } from "./parameters.js";
 
 /** What every optimiser takes. */
 export interface OptimizerOptions {
@@ -144,4 +141,185 @@ export function checkOptimizer(owner: string, optimizer: unknown): Optimizer {
 
 function asScalar(value: Tensor | number): Tensor {
   return typeof value === "number" ? full([], value) : value.reshape([]).to("f32");
+}
+
+/** Some of an optimiser's parameters, with settings of their own. */
+export interface ParameterGroup {
+  /** Variables or `Weights`, nested in objects and arrays. */
+  readonly parameters: unknown;
+  /** Multiplies the learning rate, so that one schedule serves all groups. The default is 1. */
+  readonly learningRateScale?: number;
+  /** The default is the optimiser's. */
+  readonly weightDecay?: number;
+}
+
+/** @internal */
+export type Tuning = Required<Omit<ParameterGroup, "parameters">>;
+
+/** @internal Each parameter's settings. */
+export function tuningsOf(
+  owner: string,
+  parameters: ParameterSet,
+  groups: readonly ParameterGroup[],
+  weightDecay: number,
+): Map<Variable, Tuning> {
+  if (!Array.isArray(groups)) {
+    throw new GgmlError("ARGUMENT", `${owner}: groups must be an array, not ${describeValue(groups)}`);
+  }
+  const usual = { learningRateScale: 1, weightDecay: checkFinite([owner, "weightDecay"], weightDecay, 0) };
+  const tunings = new Map([...parameters.distinct.keys()].map((parameter) => [parameter, usual]));
+  for (const [i, given] of groups.entries()) {
+    const name = `${owner}: groups[${i}]`;
+    const group = checkOptions<ParameterGroup>(given, ["parameters", "learningRateScale", "weightDecay"], name);
+    const tuning = {
+      learningRateScale: checkFinite([name, "learningRateScale"], group.learningRateScale ?? 1, 0),
+      weightDecay: checkFinite([name, "weightDecay"], group.weightDecay ?? weightDecay, 0),
+    };
+    for (const member of new ParameterSet(name, group.parameters).distinct.keys()) {
+      const path = parameters.distinct.get(member);
+      if (path === undefined) throw new GgmlError("ARGUMENT", `${name}: ${member} is not one of the parameters`);
+      if (tunings.get(member) !== usual) throw new GgmlError("ARGUMENT", `${name}: "${path}" is in an earlier group`);
+      tunings.set(member, tuning);
+    }
+  }
+  return tunings;
+}
+
+/** The defaults are PyTorch's. */
+export interface AdamWOptions extends OptimizerOptions {
+  /** How much a step keeps of the gradient's running mean, and of its square's. The default is `[0.9, 0.999]`. */
+  readonly betas?: readonly [number, number];
+  /** Added to the root of the mean square. The default is 1e-8. */
+  readonly eps?: number;
+  /** Each step shrinks the parameters by this, times the learning rate. The default is 0.01. */
+  readonly weightDecay?: number;
+}
+
+/** `1 - beta ** step`, in a form that keeps its precision for a beta near 1. */
+function biasCorrection(beta: number, step: Tensor): Tensor {
+  return step.to("f32").mul(Math.log(beta)).expm1().neg();
+}
+
+function adamWRule(beta1: number, beta2: number, eps: number): Rule {
+  return {
+    name: "adamW",
+    moments: ["mean", "meanSquare"],
+    nextMoments: ({ moments: [mean, meanSquare] }, gradient) => [
+      mean.mul(beta1).add(gradient.mul(1 - beta1)),
+      // Scaled before it is squared, as in PyTorch, since an overflow here would freeze the parameter for good.
+      meanSquare.mul(beta2).add(gradient.mul(1 - beta2).mul(gradient)),
+    ],
+    nextParameter({ parameter, moments: [mean, meanSquare] }, _, { step, learningRate, weightDecay }) {
+      const spread = meanSquare.sqrt().mul(biasCorrection(beta2, step).rsqrt()).add(eps);
+      const move = mean.div(spread).mul(learningRate.div(biasCorrection(beta1, step)));
+      const decay = parameter.mul(learningRate.mul(weightDecay));
+      return parameter.sub(decay.add(move));
+    },
+  };
+}
+
+/**
+ * Adam with decoupled weight decay, as PyTorch computes it. Its moments are named `mean` and `meanSquare`.
+ * @param parameters Variables or `Weights`, nested in objects and arrays. One that appears twice counts once.
+ * @example
+ * const optimizer = adamW(parameters, { learningRate: 3e-4 });
+ * const train = device.compile(({ x, y }) => {
+ *   const loss = crossEntropy(model(parameters, x), y);
+ *   optimizer.step(grad(loss, parameters));
+ *   return loss;
+ * });
+ */
+export function adamW<Parameters>(parameters: Parameters, options: AdamWOptions = {}): Optimizer<Parameters> {
+  options = checkOptions(options, ["learningRate", "betas", "eps", "weightDecay", "groups"], "adamW");
+  const { learningRate = 1e-3, betas = [0.9, 0.999], eps = 1e-8, weightDecay = 0.01, groups } = options;
+  if (!Array.isArray(betas) || betas.length !== 2) {
+    throw new GgmlError("ARGUMENT", `adamW: betas must be two numbers, such as [0.9, 0.999], not ${String(betas)}`);
+  }
+  const rule = adamWRule(
+    checkFraction(["adamW", "betas[0]"], betas[0]),
+    checkFraction(["adamW", "betas[1]"], betas[1]),
+    checkFinite(["adamW", "eps"], eps, 0),
+  );
+  return new Optimizer(rule, parameters, { learningRate, weightDecay, groups });
+}
+
+/** The defaults are PyTorch's. */
+export interface SgdOptions extends OptimizerOptions {
+  /** How much of the velocity a step keeps. The default is 0, which needs no memory. */
+  readonly momentum?: number;
+  /** Steps by the gradient and the next velocity, instead of by this one. The default is false. */
+  readonly nesterov?: boolean;
+  /** The parameter times this is added to its gradient. The default is 0. */
+  readonly weightDecay?: number;
+}
+
+function slope(parameter: Tensor, gradient: Tensor, weightDecay: number): Tensor {
+  return weightDecay === 0 ? gradient : gradient.add(parameter.mul(weightDecay));
+}
+
+function sgdRule(momentum: number, nesterov: boolean): Rule {
+  return {
+    name: "sgd",
+    moments: momentum === 0 ? [] : ["velocity"],
+    nextMoments: ({ parameter, moments }, gradient, { weightDecay }) =>
+      moments.map((velocity) => velocity.mul(momentum).add(slope(parameter, gradient, weightDecay))),
+    nextParameter({ parameter, moments: [velocity] }, gradient, { learningRate, weightDecay }) {
+      const here = slope(parameter, gradient, weightDecay);
+      const direction = nesterov ? here.add(velocity.mul(momentum)) : (velocity ?? here);
+      return parameter.sub(direction.mul(learningRate));
+    },
+  };
+}
+
+/** Stochastic gradient descent, as PyTorch computes it. With momentum, it keeps a moment named `velocity`. */
+export function sgd<Parameters>(parameters: Parameters, options: SgdOptions = {}): Optimizer<Parameters> {
+  options = checkOptions(options, ["learningRate", "momentum", "nesterov", "weightDecay", "groups"], "sgd");
+  const { learningRate = 1e-3, momentum = 0, nesterov = false, weightDecay = 0, groups } = options;
+  checkFraction(["sgd", "momentum"], momentum);
+  if (checkFlag(["sgd", "nesterov"], nesterov) && momentum === 0) {
+    throw new GgmlError("ARGUMENT", "sgd: nesterov needs a momentum, such as 0.9");
+  }
+  return new Optimizer(sgdRule(momentum, nesterov), parameters, { learningRate, weightDecay, groups });
+}
+
+/** The learning rate for a step, which counts from 0, in a run of so many steps. */
+export type Schedule = (step: number, steps: number) => number;
+
+export interface DecayOptions {
+  /** For so many steps at the start, the rate rises in a line towards its peak. The default is 0. */
+  readonly warmup?: number;
+  /** The rate that it reaches after the last step. The default is 0. */
+  readonly end?: number;
+}
+
+/** `remaining` maps the share of the decay that has passed to the share of the rate that is left. */
+function decay(owner: string, peak: number, options: DecayOptions, remaining: (passed: number) => number): Schedule {
+  const { warmup = 0, end = 0 } = checkOptions(options, ["warmup", "end"], owner);
+  checkFinite([owner, "the peak rate"], peak, 0);
+  checkFinite([owner, "end"], end, 0);
+  checkInteger([owner, "warmup"], warmup, 0);
+  return (step, steps) => {
+    checkInteger([owner, "the number of steps"], steps, 1);
+    if (checkInteger([owner, "the step"], step, 0) < warmup) return (peak * (step + 1)) / (warmup + 1);
+    return step >= steps ? end : end + (peak - end) * remaining((step - warmup) / (steps - warmup));
+  };
+}
+
+/** Falls from its peak along half a cosine wave: PyTorch's `CosineAnnealingLR`. */
+export function cosineDecay(peak: number, options: DecayOptions = {}): Schedule {
+  return decay("cosineDecay", peak, options, (passed) => (1 + Math.cos(Math.PI * passed)) / 2);
+}
+
+/** Falls from its peak in a line: PyTorch's `LinearLR`. */
+export function linearDecay(peak: number, options: DecayOptions = {}): Schedule {
+  return decay("linearDecay", peak, options, (passed) => 1 - passed);
+}
+
+/** Is multiplied by `factor`, 0.1 by default, after every so many steps: PyTorch's `StepLR`. */
+export function stepDecay(rate: number, options: { readonly every: number; readonly factor?: number }): Schedule {
+  const { every, factor = 0.1 } = checkOptions(options, ["every", "factor"], "stepDecay");
+  checkFinite(["stepDecay", "the rate"], rate, 0);
+  checkFinite(["stepDecay", "factor"], factor, 0);
+  checkInteger(["stepDecay", "every"], every, 1);
+  return (step) => rate * factor ** Math.floor(checkInteger(["stepDecay", "the step"], step, 0) / every);
 }

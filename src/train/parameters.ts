@@ -1,6 +1,17 @@
 import { mapTree } from "../api/tree.js";
+import { checkFinite, refuseArgument } from "../base/checks.js";
 import { describeValue } from "../base/values.js";
-import { type DType, type ErrorCode, GgmlError, Tensor, Variable, Weights } from "../index.js";
+import {
+  type DType,
+  type ErrorCode,
+  full,
+  GgmlError,
+  type Gradients,
+  stopGradient,
+  Tensor,
+  Variable,
+  Weights,
+} from "../index.js";
 
 const TRAINABLE: readonly DType[] = ["f32", "f16", "bf16", "f64"];
 
@@ -86,4 +97,95 @@ export class ParameterSet {
   #refuse(code: ErrorCode, reason: string): never {
     throw new GgmlError(code, `${this.#owner}: ${reason}`);
   }
+}
+
+/** @internal 16-bit values are worked on in f32, and rounded once. */
+export function widened(x: Tensor): Tensor {
+  return x.dtype === "f64" ? x : x.to("f32");
+}
+
+/** @internal Changes each tensor once, so that a tied parameter's gradient is still one tensor. */
+function mapGradients<Tree>(owner: string, gradients: Tree, change: (gradient: Tensor) => Tensor): Tree {
+  const changed = new Map<unknown, Tensor>();
+  return mapTree(gradients, (leaf, path) => {
+    if (!changed.has(leaf)) changed.set(leaf, change(checkTensor(owner, `gradient "${path}"`, leaf)));
+    return changed.get(leaf);
+  }) as Tree;
+}
+
+/** The Euclidean norm of all gradients as one vector, with a tied one counted once. It is finite only if they all are. */
+export function gradientNorm(gradients: unknown): Tensor {
+  let total = full([], 0);
+  mapGradients("gradientNorm", gradients, (gradient) => {
+    total = total.add(widened(gradient).square().sum());
+    return gradient;
+  });
+  return total.sqrt();
+}
+
+/** Scales all gradients alike, so that their norm is at most `maxNorm`: PyTorch's `clip_grad_norm_`. */
+export function clipGradients<Tree>(gradients: Tree, maxNorm: number): Tree {
+  checkFinite(["clipGradients", "the norm"], maxNorm, 0);
+  return clipped(gradients, gradientNorm(gradients), maxNorm);
+}
+
+/** @internal For a norm that is known already. */
+export function clipped<Tree>(gradients: Tree, norm: Tensor, maxNorm: number): Tree {
+  const scale = full([], maxNorm).div(norm.add(1e-6)).minimum(1);
+  return mapGradients("clipGradients", gradients, (gradient) => widened(gradient).mul(scale));
+}
+
+/** Sums gradients over several runs, so that a batch which is too large for memory can be taken in parts. */
+export class GradientAccumulator<Parameters = unknown> {
+  readonly #parameters: ParameterSet;
+  readonly #sums = new Map<Variable, Variable>();
+
+  /** @internal */
+  constructor(parameters: Parameters) {
+    this.#parameters = new ParameterSet("gradientAccumulator", parameters);
+    for (const parameter of this.#parameters.distinct.keys()) {
+      this.#sums.set(parameter, parameter.device.variable({ shape: parameter.shape, dtype: widened(parameter).dtype }));
+    }
+  }
+
+  /** Inside a compiled function: adds the gradients, times `weight`. For a mean loss, that is the part's share of items. */
+  add(gradients: Gradients<Parameters>, weight: Tensor | number = 1): void {
+    for (const [parameter, gradient] of this.#parameters.pair(gradients)) {
+      const sum = this.#sums.get(parameter) as Variable;
+      sum.assign(sum.add(widened(gradient).mul(weight)));
+    }
+  }
+
+  /** Inside a compiled function: gives the sums, and starts again from zero. */
+  take(): Gradients<Parameters> {
+    // A variable stands for its latest value, so the present one is pinned before the zeros are assigned.
+    const taken = new Map([...this.#sums].map(([parameter, sum]) => [parameter, stopGradient(sum)]));
+    for (const sum of this.#sums.values()) sum.assign(0);
+    return this.#parameters.nest(taken) as Gradients<Parameters>;
+  }
+
+  /** Frees the sums. */
+  async dispose(): Promise<void> {
+    await Promise.all([...this.#sums.values()].map((sum) => sum.dispose()));
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+}
+
+/** For a loop of your own; `fit` makes one when it is given a `microBatchSize`. It keeps an f32 sum for each parameter. */
+export function gradientAccumulator<Parameters>(parameters: Parameters): GradientAccumulator<Parameters> {
+  return new GradientAccumulator(parameters);
+}
+
+/** A number is a constant of the program. A tensor is data, so it can change at each run. */
+export function checkLearningRate(owner: string, rate: Tensor | number): Tensor | number {
+  if (!(rate instanceof Tensor)) return checkFinite([owner, "learningRate"], rate, 0);
+  if (rate.size === 1) return rate;
+  throw new GgmlError("SHAPE", `${owner}: learningRate must have one element, but is ${rate}`);
+}
+
+export function checkTensor(owner: string, name: string, value: unknown): Tensor {
+  return value instanceof Tensor ? value : refuseArgument([owner, name], "a Tensor", value);
 }

@@ -2,7 +2,7 @@
 import * as g from "ggml-ts/compat";
 import { describe, expect, onTestFinished, test, vi } from "vitest";
 import { referenceBackend } from "../../src/backends/reference.js";
-import { dtypeOf } from "../../src/compat/types.js";
+import { dtypeOf } from "../../src/compat/core/arguments.js";
 import { encode } from "../../src/dtypes/codec.js";
 import { engines } from "../support/kernels.js";
 

@@ -6,13 +6,13 @@ import {
   GGML_TENSOR_FLAG_LOSS,
   GGML_TENSOR_FLAG_OUTPUT,
 } from "../constants.js";
-import type { GgmlTensor } from "../tensor.js";
 import { handleCheck, itemAt } from "./arguments.js";
-import { GgmlBuffer, paddedSize, releaseTensor, takeMemory } from "./buffer.js";
+import { lastUses, rootsAround } from "./backend.js";
 import type { GgmlBufferType } from "./device.js";
 import type { GgmlGraph } from "./graph.js";
-import { lastUses, rootsAround } from "./runs.js";
-import { arenaBytes } from "./survey.js";
+import { arenaBytes } from "./lower.js";
+import type { GgmlTensor } from "./tensor.js";
+import { GgmlBuffer, paddedSize, releaseTensor, takeMemory } from "./tensor.js";
 
 /** Which of an allocator's buffers a graph's tensors belong to. */
 export interface Placement {

@@ -1,7 +1,6 @@
 import { GGML_OP_NONE, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
-import type { GgmlTensor } from "../tensor.js";
 import { handleCheck } from "./arguments.js";
-import type { Pass } from "./pass.js";
+import type { GgmlTensor, Pass } from "./tensor.js";
 
 /** C's `struct ggml_cgraph`. Its size is never a limit. */
 export class GgmlGraph {

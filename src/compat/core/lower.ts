@@ -1,15 +1,19 @@
 // Turns C's mutable tensors, taken in the graph's order, into the core's immutable nodes and explicit writes.
+
+import { referenceBackend } from "../../backends/reference.js";
 import { LruCache } from "../../base/lru.js";
 import { attrsKey } from "../../graph/key.js";
 import { apply, asOp, type Node } from "../../graph/node.js";
 import { alias } from "../../ops/aliases.js";
 import { literalOp, stateOp } from "../../ops/leaves.js";
 import { type KeyedGraph, keyedGraph } from "../../plan/computation.js";
-import type { Operation } from "../builder.js";
+import { Placement } from "../../plan/placement.js";
+import { makePlan, type Plan } from "../../plan/plan.js";
+import { simplify } from "../../plan/simplify.js";
 import { GGML_BACKEND_BUFFER_USAGE_WEIGHTS, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
-import type { GgmlTensor } from "../tensor.js";
-import { Memory, Tape } from "./memory.js";
-import { followsForward, PART_OF_PASS, resultsOf, writeGradients } from "./pass.js";
+import type { GgmlDevice } from "./device.js";
+import { followsForward, Memory, PART_OF_PASS, resultsOf, Tape, writeGradients } from "./functionalize.js";
+import type { GgmlTensor, Operation } from "./tensor.js";
 
 /** Which tensors have memory of their own, and so keep their values. The others' can be fused away. */
 export type Keeps = (root: GgmlTensor) => boolean;
@@ -154,4 +158,28 @@ export function lower(nodes: readonly GgmlTensor[], keeps: Keeps): Lowered {
     keyed,
     sources: sources.map((source) => (typeof source === "number" ? structure.tensors[source] : source)),
   };
+}
+
+// Questions that planning alone answers. They generate no kernel and take no memory.
+
+const verdicts = new LruCache<boolean>(512);
+
+function planOn({ core, accelerator }: GgmlDevice, keyed: KeyedGraph): Plan {
+  const placement = accelerator && new Placement(accelerator, keyed, []);
+  const backends = [...(placement ? [placement.capabilities] : []), core, referenceBackend];
+  return makePlan(simplify(keyed, core, placement), backends, { fusion: true, memoryReuse: true });
+}
+
+/** The memory that the results which are not kept share. */
+export function arenaBytes(device: GgmlDevice, nodes: readonly GgmlTensor[], keeps: Keeps): number {
+  return planOn(device, new Structure(nodes, keeps).lower().keyed).arenaBytes;
+}
+
+/** Whether the device computes a tensor without leaving any step to another. */
+export function hasKernels(device: GgmlDevice, node: GgmlTensor): boolean {
+  if (node.operation === undefined || device.core === referenceBackend) return true;
+  const structure = new Structure([node], () => true);
+  return verdicts.getOrCreate(`${device.name}\n${structure.key}`, () =>
+    planOn(device, structure.lower().keyed).steps.every((step) => step.backend.name === device.name),
+  );
 }

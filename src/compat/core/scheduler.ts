@@ -1,13 +1,12 @@
 import { GgmlError } from "../../base/errors.js";
 import { GGML_BACKEND_BUFFER_USAGE_WEIGHTS } from "../constants.js";
-import type { GgmlTensor } from "../tensor.js";
 import { GgmlGraphAllocator, type Placement } from "./allocator.js";
 import { handleCheck } from "./arguments.js";
-import { type GgmlAnyBackend, GgmlBackend } from "./backend.js";
+import { computeRuns, type GgmlAnyBackend, GgmlBackend, type Run } from "./backend.js";
 import { type GgmlBufferType, referenceDevice } from "./device.js";
 import type { GgmlGraph } from "./graph.js";
-import { computeRuns, type Run } from "./runs.js";
-import { hasKernels } from "./survey.js";
+import { hasKernels } from "./lower.js";
+import type { GgmlTensor } from "./tensor.js";
 
 interface Split extends Placement {
   readonly graph: GgmlGraph;

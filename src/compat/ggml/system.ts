@@ -1,9 +1,11 @@
 // ggml.h: versions, clocks, logging and aborting.
 import { GgmlError } from "../../base/errors.js";
 import { processorMicroseconds } from "../../base/host/system.js";
+import * as constants from "../constants.js";
 import type { Ref } from "../core/arguments.js";
-import { format } from "../core/format.js";
-import { defaultLogCallback, type GgmlLogCallback, logger } from "../core/log.js";
+import { defaultLogCallback, format, type GgmlLogCallback, logger } from "../core/log.js";
+import { checkTensor, type GgmlTensor } from "../core/tensor.js";
+import { ggml_get_glu_op, ggml_get_unary_op } from "../ops/elementwise.js";
 
 /** The version of ggml whose API this is. */
 export function ggml_version(): string {
@@ -66,4 +68,71 @@ export function ggml_abort(file: string, line: number, fmt: string, ...values: u
   const message = `${file}:${line}: ${format(fmt, values)}`;
   abortListener?.(message);
   throw new GgmlError("ABORTED", message);
+}
+
+// ggml.h: the names of ops and statuses.
+
+/** An enum's names by value, without their prefix. */
+function namesOf(prefix: RegExp): Map<number, string> {
+  const members = Object.entries(constants).filter(([name]) => prefix.test(name) && !name.endsWith("_COUNT"));
+  return new Map(members.map(([name, value]) => [value, name.replace(prefix, "")]));
+}
+
+// The kinds of pooling share the ops' prefix.
+const OPS = namesOf(/^GGML_OP_(?!POOL_MAX|POOL_AVG)/);
+const UNARY_OPS = namesOf(/^GGML_UNARY_OP_/);
+const GLU_OPS = namesOf(/^GGML_GLU_OP_/);
+
+const SYMBOLS: Readonly<Record<string, string>> = {
+  NONE: "none",
+  DUP: "x",
+  ADD: "x+y",
+  SUB: "x-y",
+  MUL: "x*y",
+  DIV: "x/y",
+  SQR: "x^2",
+  SQRT: "√x",
+  SUM: "Σx",
+  MUL_MAT: "X*Y",
+};
+
+const STATUSES = new Map<number, string>([
+  [constants.GGML_STATUS_ALLOC_FAILED, "error (failed to allocate memory)"],
+  [constants.GGML_STATUS_FAILED, "error (operation failed)"],
+  [constants.GGML_STATUS_SUCCESS, "success"],
+  [constants.GGML_STATUS_ABORTED, "warning (operation aborted)"],
+]);
+
+function nameIn(caller: string, names: ReadonlyMap<number, string>, op: number): string {
+  const name = names.get(op);
+  if (name !== undefined) return name;
+  throw new GgmlError("ARGUMENT", `${caller}: the ops are numbered from 0 to ${names.size - 1}, but got ${String(op)}`);
+}
+
+export function ggml_status_to_string(status: number): string {
+  return `GGML status: ${STATUSES.get(status) ?? "unknown"}`;
+}
+
+export function ggml_op_name(op: number): string {
+  return nameIn("ggml_op_name", OPS, op);
+}
+
+/** A formula for arithmetic, and otherwise a call such as `rms_norm(x)`. */
+export function ggml_op_symbol(op: number): string {
+  const name = nameIn("ggml_op_symbol", OPS, op);
+  return SYMBOLS[name] ?? `${name.toLowerCase()}(x)`;
+}
+
+export function ggml_unary_op_name(op: number): string {
+  return nameIn("ggml_unary_op_name", UNARY_OPS, op);
+}
+
+export function ggml_glu_op_name(op: number): string {
+  return nameIn("ggml_glu_op_name", GLU_OPS, op);
+}
+
+export function ggml_op_desc(t: GgmlTensor): string {
+  const { op } = checkTensor("ggml_op_desc", t);
+  if (op === constants.GGML_OP_UNARY) return ggml_unary_op_name(ggml_get_unary_op(t));
+  return op === constants.GGML_OP_GLU ? ggml_glu_op_name(ggml_get_glu_op(t)) : ggml_op_name(op);
 }

@@ -3,11 +3,10 @@ import { GgmlError } from "../../base/errors.js";
 import { hasWholeBlocks, LAYOUTS } from "../../dtypes/layout.js";
 import { quote } from "../../formats/messages.js";
 import { storedBytes } from "../../formats/tensors/lazy-tensor.js";
-import { bytesAt, itemAt } from "../core/arguments.js";
-import { ggml_n_dims } from "../ggml/shapes.js";
-import { checkTensor, type GgmlTensor } from "../tensor.js";
-import { dtypeOf, typeOf } from "../types.js";
-import { checkGguf, checkString, type GgufContext, type TensorEntry, tensorIdOf } from "./state.js";
+import { bytesAt, dtypeOf, itemAt, typeOf } from "../core/arguments.js";
+import { checkTensor, type GgmlTensor } from "../core/tensor.js";
+import { ggml_n_dims } from "../ggml/tensor.js";
+import { checkGguf, checkString, type GgufContext, type TensorEntry, tensorIdOf } from "./context.js";
 
 function entryAt(caller: string, ctx: GgufContext, id: number): TensorEntry {
   return itemAt(caller, checkGguf(caller, ctx).tensors, id);

@@ -4,12 +4,11 @@ import { GgmlError } from "../../base/errors.js";
 import { HostView } from "../../graph/host-view.js";
 import { denseLayout, type Shape } from "../../graph/layout.js";
 import { apply, type Op } from "../../graph/node.js";
-import { record } from "../builder.js";
 import { GGML_OP_CUSTOM, GGML_OP_MAP_CUSTOM1 } from "../constants.js";
-import { denseTensor, type GgmlContext, ggml_new_tensor } from "../context.js";
-import { ggml_free, ggml_init } from "../ggml/contexts.js";
-import { checkTensor, type GgmlTensor } from "../tensor.js";
-import { typeOf } from "../types.js";
+import { typeOf } from "../core/arguments.js";
+import { denseTensor, type GgmlContext, record } from "../core/builder.js";
+import { checkTensor, type GgmlTensor } from "../core/tensor.js";
+import { ggml_free, ggml_init, ggml_new_tensor } from "../ggml/context.js";
 
 type Task<Userdata> = [ith: number, nth: number, userdata: Userdata];
 /** It gets dense copies of the sources, which are also in `dst.src`, and writes `dst`'s data. */

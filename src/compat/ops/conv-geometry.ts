@@ -1,0 +1,80 @@
+// C's conventions for sliding kernels. Lists of strides, paddings and dilations are outermost first, as shapes are.
+import { checkInteger } from "../../base/checks.js";
+import { refuse } from "../../base/errors.js";
+import type { Shape } from "../../graph/layout.js";
+import type { Node } from "../../graph/node.js";
+import { checkReal } from "../../ops/checks.js";
+import { extendedTo, reach, type Sliding, sliding, travel } from "../../ops/sliding.js";
+import { reshape } from "../../ops/views.js";
+
+export interface Steps {
+  readonly stride: readonly number[];
+  readonly padding: readonly number[];
+  readonly dilation: readonly number[];
+}
+
+export const steps = (stride: number[], padding: number[], dilation: number[]): Steps => ({
+  stride,
+  padding,
+  dilation,
+});
+
+export const formatNe = (shape: Shape): string => `ne[${shape.toReversed()}]`;
+
+/** Without the outer axes that a builder has no use for. */
+export function withRank(name: string, x: Node, rank: number): Node {
+  if (x.shape.slice(0, -rank).some((extent) => extent !== 1))
+    refuse("SHAPE", `${name} may use only ${rank} of its axes, but is ${formatNe(x.shape)}`);
+  return reshape(x, x.shape.slice(-rank));
+}
+
+/** Three spatial axes leave only one for both the channels and the items. This parts them. */
+export function withChannels(name: string, x: Node, channels: number): Node {
+  if (x.shape[0] % checkInteger("the number of channels", channels, 1) !== 0)
+    refuse("SHAPE", `ne[3] of ${name} must be a multiple of the ${channels} channels, but is ${x.shape[0]}`);
+  return reshape(x, [x.shape[0] / channels, channels, ...x.shape.slice(1)]);
+}
+
+/** C rounds its division towards zero, so a kernel that hangs over by less than a stride still takes one place. */
+export function slidingOver(data: Shape, kernel: Shape, given: Steps): Sliding {
+  if (kernel.includes(0)) refuse("SHAPE", `the kernel ${formatNe(kernel)} is empty`);
+  const slide = sliding(kernel, given);
+  const places = travel(data, slide).map((distance, axis) => Math.trunc(distance / slide.stride[axis]) + 1);
+  const axis = places.findIndex((count) => count < 1);
+  if (axis < 0) return extendedTo(places, data, slide);
+  const index = kernel.length - 1 - axis;
+  const has = `the data has ${data[data.length - 1 - index]}, and a padding of ${given.padding[axis]}`;
+  refuse("SHAPE", `on ne[${index}] the kernel spans ${reach(slide, axis)} elements, but ${has}`);
+}
+
+const SPATIAL_NAMES = ["length", "width, height", "width, height, depth"];
+
+/** Checks `[outputs, channels / groups, ...kernel]` against `[batch, channels, ...]`, in the terms of `ne`. */
+export function slidingFor(kernel: Node, data: Node, given: Steps, groups = 1): Sliding {
+  checkReal("the data", data);
+  const fits = (a: Shape, b: Shape): boolean =>
+    b[1] === a[1] * groups && travel(b, sliding(a.slice(2), given)).every((distance) => distance >= 0);
+  const [a, b] = [kernel.shape, data.shape];
+  if (fits(a, b)) return slidingOver(b, a.slice(2), given);
+
+  const reversed = (name: string, shape: Shape): string =>
+    ` The ${name}'s axes look reversed: did you mean ${formatNe(shape.toReversed())}? ne is innermost first, the reverse of a shape in PyTorch or NumPy.`;
+  let hint = "";
+  if (fits(a, b.toReversed())) hint = reversed("data", b);
+  else if (fits(a.toReversed(), b)) hint = reversed("kernel", a);
+  const slide = sliding(a.slice(2), given);
+  const hasPlace = travel(b, slide).every((distance, axis) => distance > -slide.stride[axis]);
+  // With a long stride, C would take a reversed signal for a batch of single samples.
+  const isReversedSignal = b.length === 3 && b[2] === 1 && fits(a, b.toReversed());
+  const channelsMatch = b[1] === a[1] * groups;
+  if (channelsMatch && hasPlace && !isReversedSignal) return slidingOver(b, a.slice(2), given);
+
+  const reason = channelsMatch
+    ? `a kernel of ${a.slice(2).reverse().join(" x ")} does not fit into ${b.slice(2).reverse().join(" x ")}`
+    : `the data has ${b[1]} channels, and the kernel expects ${a[1] * groups}`;
+  const spatial = SPATIAL_NAMES[b.length - 3];
+  refuse(
+    "SHAPE",
+    `kernel ${formatNe(a)} and data ${formatNe(b)} do not fit: ${reason}. The kernel is ne[${spatial}, channels, outputs], and the data ne[${spatial}, channels, batch].${hint}`,
+  );
+}

@@ -1,0 +1,139 @@
+import { checkInteger } from "../../base/checks.js";
+import { refuse } from "../../base/errors.js";
+import { elementCount } from "../../dtypes/layout.js";
+import { padShape, sameShape } from "../../graph/layout.js";
+import type { Node } from "../../graph/node.js";
+import { cast, widely } from "../../ops/cast.js";
+import { checkShape } from "../../ops/checks.js";
+import { overlapAdd, patches, placements, reach, type Sliding, sliding } from "../../ops/sliding.js";
+import { flatten, moveAxis, permute, reshape, slice, transpose } from "../../ops/views.js";
+import { GGML_OP_COL2IM_1D, GGML_OP_IM2COL, GGML_OP_IM2COL_3D, GGML_OP_IM2COL_BACK } from "../constants.js";
+import { dtypeOf } from "../core/arguments.js";
+import type { GgmlContext } from "../core/builder.js";
+import { record } from "../core/builder.js";
+import type { GgmlTensor } from "../core/tensor.js";
+import { formatNe, type Steps, slidingFor, slidingOver, steps, withChannels, withRank } from "./conv-geometry.js";
+
+/** `[batch, channels, ...spatial]` as `[batch, ...placements, channels * kernel]`. */
+function columnsOf(data: Node, slide: Sliding, type: number): Node {
+  const axes = slide.kernel.length;
+  const all = patches(data, slide);
+  const order = [...all.shape.keys()];
+  const turned = permute(all, [0, ...order.slice(-axes), ...order.slice(1, -axes)]);
+  return cast(flatten(turned, 1 + axes), dtypeOf(type));
+}
+
+/** Without the second axis, whose settings mean nothing in one dimension. */
+function alongOneOrTwo({ stride, padding, dilation }: Steps, is2D: boolean): Steps {
+  const first = is2D ? 0 : 1;
+  return steps(stride.slice(first), padding.slice(first), dilation.slice(first));
+}
+
+/** The kernel `a` gives only its shape. */
+export function ggml_im2col(
+  ctx: GgmlContext,
+  a: GgmlTensor,
+  b: GgmlTensor,
+  s0: number,
+  s1: number,
+  p0: number,
+  p1: number,
+  d0: number,
+  d1: number,
+  is_2D: boolean,
+  dst_type: number,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_im2col",
+    op: GGML_OP_IM2COL,
+    src: [a, b],
+    params: { ...alongOneOrTwo(steps([s1, s0], [p1, p0], [d1, d0]), is_2D), type: dst_type },
+    lower: ([a, b], given) => {
+      const rank = given.stride.length + 2;
+      const data = withRank("the data", b, rank);
+      return columnsOf(data, slidingFor(rank === 4 ? a : flatten(a, 0, 1), data, given), given.type);
+    },
+  });
+}
+
+export function ggml_im2col_3d(
+  ctx: GgmlContext,
+  a: GgmlTensor,
+  b: GgmlTensor,
+  IC: number,
+  s0: number,
+  s1: number,
+  s2: number,
+  p0: number,
+  p1: number,
+  p2: number,
+  d0: number,
+  d1: number,
+  d2: number,
+  dst_type: number,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_im2col_3d",
+    op: GGML_OP_IM2COL_3D,
+    src: [a, b],
+    params: { ...steps([s2, s1, s0], [p2, p1, p0], [d2, d1, d0]), channels: IC, type: dst_type },
+    lower: ([a, b], given) => {
+      // As in C, what is left over after the last whole item is ignored.
+      const items = slice(b, 0, 0, b.shape[0] - (b.shape[0] % checkInteger("IC", given.channels, 1)));
+      const data = withChannels("the data", items, given.channels);
+      return flatten(columnsOf(data, slidingOver(data.shape, a.shape.slice(1), given), given.type), 0, 1);
+    },
+  });
+}
+
+/** The gradient for data of this `ne`, from the gradient `a` for its columns. The kernel `b` gives only its shape. */
+export function ggml_im2col_back(
+  ctx: GgmlContext,
+  a: GgmlTensor,
+  b: GgmlTensor,
+  ne: ArrayLike<number>,
+  s0: number,
+  s1: number,
+  p0: number,
+  p1: number,
+  d0: number,
+  d1: number,
+  is_2D: boolean,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_im2col_back",
+    op: GGML_OP_IM2COL_BACK,
+    src: [a, b],
+    params: { ...alongOneOrTwo(steps([s1, s0], [p1, p0], [d1, d0]), is_2D), ne: Array.from(ne ?? [], Number) },
+    lower: ([g, kernel], given) => {
+      const axes = given.stride.length;
+      const whole = padShape(checkShape(given.ne).toReversed(), 4);
+      const shape = whole.slice(-axes - 2);
+      const slide = slidingOver(shape, kernel.shape.slice(-axes), given);
+      const wanted = [shape[0], ...placements(shape, slide), shape[1] * elementCount(slide.kernel)];
+      if (!sameShape(padShape(wanted, 4), g.shape))
+        refuse("SHAPE", `data of ${formatNe(whole)} needs a gradient of ${formatNe(wanted)}, not ${formatNe(g.shape)}`);
+      return reshape(overlapAdd(moveAxis(reshape(cast(g, "f32"), wanted), -1, 1), shape, slide), whole);
+    },
+  });
+}
+
+/** Adds overlapping columns ne[kernel * oc, places] into ne[length, oc], and cuts `p0` from both ends. */
+export function ggml_col2im_1d(ctx: GgmlContext, a: GgmlTensor, s0: number, oc: number, p0: number): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_col2im_1d",
+    op: GGML_OP_COL2IM_1D,
+    src: [a],
+    params: { stride: s0, padding: p0, channels: oc },
+    lower: ([x], given) => {
+      const [places, depth] = withRank("the columns", x, 2).shape;
+      const { channels, padding } = given;
+      if (x.size === 0 || depth % checkInteger("oc", channels, 1) !== 0)
+        refuse("SHAPE", `the columns must be ne[kernel * ${channels},places], not ${formatNe([places, depth])}`);
+      const slide = sliding([depth / channels], given);
+      const length = reach(slide, 0, places) - 2 * padding;
+      if (length < 1) refuse("SHAPE", `a padding of ${padding} leaves nothing of ${reach(slide, 0, places)} elements`);
+      return widely(transpose(x), (wide) => overlapAdd(wide, [channels, length], slide));
+    },
+  });
+}

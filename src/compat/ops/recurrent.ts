@@ -1,0 +1,199 @@
+// C's recurrent ops give one tensor: the outputs, followed by the final states.
+import { checkInteger, checkNumber } from "../../base/checks.js";
+import { refuse } from "../../base/errors.js";
+import type { Node } from "../../graph/node.js";
+import { softplus } from "../../ops/activations.js";
+import { mul } from "../../ops/arithmetic.js";
+import { concat } from "../../ops/assemble.js";
+import { exp } from "../../ops/math.js";
+import { shortConvolution } from "../../ops/model-parts.js";
+import { gatedDeltaRule, gatedLinearAttention, rwkv6, rwkv7, selectiveScan } from "../../ops/recurrent.js";
+import { takeRows } from "../../ops/rows.js";
+import type { Scanned } from "../../ops/scan.js";
+import { flatten, full, reshape, transpose } from "../../ops/views.js";
+import {
+  GGML_OP_GATED_DELTA_NET,
+  GGML_OP_GATED_LINEAR_ATTN,
+  GGML_OP_RWKV_WKV6,
+  GGML_OP_RWKV_WKV7,
+  GGML_OP_SSM_CONV,
+  GGML_OP_SSM_SCAN,
+} from "../constants.js";
+import type { GgmlContext } from "../core/builder.js";
+import { record } from "../core/builder.js";
+import type { GgmlTensor } from "../core/tensor.js";
+import { exactly, repeatAxis } from "./operands.js";
+
+/** The outputs and then the last `slots` states, latest first. Slots from before the initial state are zeros. */
+function joined({ output, states }: Scanned, slots = 1): Node {
+  const kept = states.slice(-checkInteger("K", slots, 1)).reverse();
+  const unused = full([(slots - kept.length) * kept[0].size], 0);
+  return concat([...[output, ...kept].map((part) => flatten(part)), unused], 0);
+}
+
+/** As `joined`, in rows that hold all the heads of a token. */
+function joinedRows(scanned: Scanned, slots = 1): Node {
+  const [batch, tokens, heads, size] = scanned.output.shape;
+  return reshape(joined(scanned, slots), [batch * (tokens + slots * size), heads * size]);
+}
+
+/** For the ops whose tokens all lie on one axis, a sequence after another, and whose state has a row for each sequence. */
+function bySequence<Name extends string>(state: Node, sources: Record<Name, Node>): Record<Name | "state", Node> {
+  const entries = Object.entries<Node>(sources);
+  const [, tokens, heads, size] = entries[0][1].shape;
+  const batch = state.shape[2];
+  if (tokens % batch !== 0) refuse("SHAPE", `${tokens} tokens do not divide among the state's ${batch} sequences`);
+  const split = entries.map(([name, x]) => [
+    name,
+    reshape(exactly(name, x, [tokens, heads, size]), [batch, tokens / batch, heads, size]),
+  ]);
+  return { ...Object.fromEntries(split), state: reshape(state, [batch, heads, size, size]) };
+}
+
+/** For the ops whose state has a row for each key, where the core's has one for each value. */
+function withKeyRows(state: Node, run: (state: Node) => Scanned): Node {
+  const { output, states } = run(transpose(state));
+  return joinedRows({ output, states: [transpose(states[states.length - 1])] });
+}
+
+export function ggml_ssm_conv(ctx: GgmlContext, sx: GgmlTensor, c: GgmlTensor): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_ssm_conv",
+    op: GGML_OP_SSM_CONV,
+    src: [sx, c],
+    lower([sx, c]) {
+      const [, batch, channels, length] = sx.shape;
+      const taps = c.shape[3];
+      if (length < taps - 1) refuse("SHAPE", `${taps} taps need rows of at least ${taps - 1} in sx, not ${length}`);
+      return transpose(
+        shortConvolution(exactly("sx", sx, [batch, channels, length]), exactly("c", c, [channels, taps])),
+      );
+    },
+  });
+}
+
+export function ggml_ssm_scan(
+  ctx: GgmlContext,
+  s: GgmlTensor,
+  x: GgmlTensor,
+  dt: GgmlTensor,
+  A: GgmlTensor,
+  B: GgmlTensor,
+  C: GgmlTensor,
+  ids: GgmlTensor,
+  K: number,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_ssm_scan",
+    op: GGML_OP_SSM_SCAN,
+    src: [s, x, dt, A, B, C, ids],
+    params: K,
+    lower([s, x, dt, a, b, c, ids], slots) {
+      const [batch, tokens, heads, size] = x.shape;
+      const stateShape = [heads, size, b.shape[3]];
+      const stored = flatten(exactly("s", s, [s.shape[0], ...stateShape]), 1);
+      const scanned = selectiveScan({
+        x,
+        dt: softplus(exactly("dt", dt, [batch, tokens, heads])),
+        a: exactly("A", a, [heads, a.shape[3]]),
+        b,
+        c: exactly("C", c, b.shape),
+        state: reshape(takeRows(stored, exactly("ids", ids, [batch])), [batch, ...stateShape]),
+      });
+      return joined(scanned, slots);
+    },
+  });
+}
+
+export function ggml_rwkv_wkv6(
+  ctx: GgmlContext,
+  k: GgmlTensor,
+  v: GgmlTensor,
+  r: GgmlTensor,
+  tf: GgmlTensor,
+  td: GgmlTensor,
+  state: GgmlTensor,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_rwkv_wkv6",
+    op: GGML_OP_RWKV_WKV6,
+    src: [k, v, r, tf, td, state],
+    lower([keys, values, queries, bonus, decay, initial]) {
+      const operands = bySequence(initial, { keys, values, queries, decay });
+      return withKeyRows(operands.state, (state) => rwkv6({ ...operands, state }, reshape(bonus, keys.shape.slice(2))));
+    },
+  });
+}
+
+export function ggml_gated_linear_attn(
+  ctx: GgmlContext,
+  k: GgmlTensor,
+  v: GgmlTensor,
+  q: GgmlTensor,
+  g: GgmlTensor,
+  state: GgmlTensor,
+  scale: number,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_gated_linear_attn",
+    op: GGML_OP_GATED_LINEAR_ATTN,
+    src: [k, v, q, g, state],
+    params: scale,
+    lower([keys, values, q, decay, initial], scale) {
+      const operands = bySequence(initial, { keys, values, queries: mul(q, checkNumber("scale", scale)), decay });
+      return withKeyRows(operands.state, (state) => gatedLinearAttention({ ...operands, state }));
+    },
+  });
+}
+
+export function ggml_rwkv_wkv7(
+  ctx: GgmlContext,
+  r: GgmlTensor,
+  w: GgmlTensor,
+  k: GgmlTensor,
+  v: GgmlTensor,
+  a: GgmlTensor,
+  b: GgmlTensor,
+  state: GgmlTensor,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_rwkv_wkv7",
+    op: GGML_OP_RWKV_WKV7,
+    src: [r, w, k, v, a, b, state],
+    lower([queries, decay, keys, values, a, b, initial]) {
+      const operands = bySequence(initial, { keys, values, queries, decay, a, b });
+      return joinedRows(rwkv7(operands, operands.a, operands.b));
+    },
+  });
+}
+
+export function ggml_gated_delta_net(
+  ctx: GgmlContext,
+  q: GgmlTensor,
+  k: GgmlTensor,
+  v: GgmlTensor,
+  g: GgmlTensor,
+  beta: GgmlTensor,
+  state: GgmlTensor,
+  K: number,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_gated_delta_net",
+    op: GGML_OP_GATED_DELTA_NET,
+    src: [q, k, v, g, beta, state],
+    params: K,
+    lower([q, k, values, g, beta, state], slots) {
+      const [batch, tokens, heads, size] = values.shape;
+      const shared = (name: string, x: Node): Node =>
+        exactly(name, repeatAxis(name, repeatAxis(name, x, 0, batch, "interleave"), 2, heads, "tile"), values.shape);
+      const operands = {
+        queries: mul(shared("q", q), 1 / Math.sqrt(size)),
+        keys: shared("k", k),
+        values,
+        decay: exp(g),
+        state: exactly("state", state, [batch, heads, size, size]),
+      };
+      return joinedRows(gatedDeltaRule(operands, flatten(exactly("beta", beta, [batch, tokens, heads, 1]), 2)), slots);
+    },
+  });
+}

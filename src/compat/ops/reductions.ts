@@ -1,0 +1,73 @@
+// Sums, searches and sorting, along ne[0] unless they take the whole tensor.
+import { checkInteger } from "../../base/checks.js";
+import { refuse } from "../../base/errors.js";
+import { sameShape } from "../../graph/layout.js";
+import type { Node } from "../../graph/node.js";
+import { cast } from "../../ops/cast.js";
+import { eq } from "../../ops/compare.js";
+import { argmax, argsort } from "../../ops/order.js";
+import { cumsum, mean, sum } from "../../ops/reduce.js";
+import * as C from "../constants.js";
+import type { GgmlContext } from "../core/builder.js";
+import { explained, record } from "../core/builder.js";
+import { checkTensor, type GgmlTensor } from "../core/tensor.js";
+import { type Builder, inOwnType, lookUp, widened } from "./operands.js";
+import { ggml_view_4d } from "./views.js";
+
+function simple(name: string, op: number, compute: (x: Node) => Node): Builder {
+  return (ctx, a) => record(ctx, { name, op, src: [a], lower: ([x]) => compute(x) });
+}
+
+export const ggml_sum = simple("ggml_sum", C.GGML_OP_SUM, (x) => inOwnType(x, sum));
+export const ggml_sum_rows = simple("ggml_sum_rows", C.GGML_OP_SUM_ROWS, (x) => cast(sum(x, -1, true), x.dtype));
+export const ggml_mean = simple("ggml_mean", C.GGML_OP_MEAN, (x) => cast(mean(widened(x), -1, true), "f32"));
+export const ggml_cumsum = simple("ggml_cumsum", C.GGML_OP_CUMSUM, (x) => cast(cumsum(x, -1), x.dtype));
+/** Of equal maxima, the last wins. */
+export const ggml_argmax = simple("ggml_argmax", C.GGML_OP_ARGMAX, (x) => argmax(x, -1, false, "last"));
+
+export function ggml_count_equal(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_count_equal",
+    op: C.GGML_OP_COUNT_EQUAL,
+    src: [a, b],
+    lower([x, y]) {
+      if (!sameShape(x.shape, y.shape)) refuse("SHAPE", "the two tensors must have the same shape");
+      return cast(sum(eq(x, y)), "i64");
+    },
+  });
+}
+
+const IS_DESCENDING = { [C.GGML_SORT_ORDER_ASC]: false, [C.GGML_SORT_ORDER_DESC]: true };
+
+export function ggml_argsort(ctx: GgmlContext, a: GgmlTensor, order: number): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_argsort",
+    op: C.GGML_OP_ARGSORT,
+    src: [a],
+    params: order,
+    lower: ([x], order) => argsort(x, -1, lookUp(IS_DESCENDING, order, "GGML_SORT_ORDER")),
+  });
+}
+
+/** The indices of the `k` largest elements. C leaves their order open; here the largest comes first. */
+export function ggml_top_k(ctx: GgmlContext, a: GgmlTensor, k: number): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_top_k",
+    op: C.GGML_OP_TOP_K,
+    src: [a],
+    params: k,
+    lower: ([x], k) => argsort(x, -1, true, checkInteger("k", k, 0)),
+  });
+}
+
+/** The same indices as a view of a full sort, whose strides a program may rely on. */
+export function ggml_argsort_top_k(ctx: GgmlContext, a: GgmlTensor, k: number): GgmlTensor {
+  const name = "ggml_argsort_top_k";
+  const [length] = checkTensor(name, a).ne;
+  explained(name, [a], () => {
+    if (checkInteger("k", k, 0) > length) refuse("SHAPE", `k is ${k}, but a row has only ${length} elements`);
+  });
+  const sorted = ggml_argsort(ctx, a, C.GGML_SORT_ORDER_DESC);
+  const { ne, nb } = sorted;
+  return ggml_view_4d(ctx, sorted, k, ne[1], ne[2], ne[3], nb[1], nb[2], nb[3], 0);
+}

@@ -1,0 +1,210 @@
+import { checkInteger, checkNumber } from "../../base/checks.js";
+import { refuse } from "../../base/errors.js";
+import type { Shape } from "../../graph/layout.js";
+import { sameShape } from "../../graph/layout.js";
+import type { Node } from "../../graph/node.js";
+import { gradientThrough } from "../../ops/backward.js";
+import { cast, widely } from "../../ops/cast.js";
+import { checkShape } from "../../ops/checks.js";
+import { patchMaxima, patchMeans } from "../../ops/pooling.js";
+import {
+  antialiasedTaps,
+  centres,
+  cubic,
+  filterTaps,
+  nearestTaps,
+  resample,
+  type Taps,
+  TRIANGLE,
+} from "../../ops/resample.js";
+import { extendedTo, perAxis, sliding } from "../../ops/sliding.js";
+import { full } from "../../ops/views.js";
+import {
+  GGML_OP_POOL_1D,
+  GGML_OP_POOL_2D,
+  GGML_OP_POOL_2D_BACK,
+  GGML_OP_POOL_AVG,
+  GGML_OP_POOL_MAX,
+  GGML_OP_UPSCALE,
+  GGML_SCALE_FLAG_ALIGN_CORNERS,
+  GGML_SCALE_FLAG_ANTIALIAS,
+  GGML_SCALE_MODE_BICUBIC,
+  GGML_SCALE_MODE_COUNT,
+  GGML_SCALE_MODE_NEAREST,
+} from "../constants.js";
+import type { GgmlContext } from "../core/builder.js";
+import { record } from "../core/builder.js";
+import type { GgmlTensor } from "../core/tensor.js";
+import { formatNe } from "./conv-geometry.js";
+
+/** The maximum of a window that lies wholly in the padding: C's `-FLT_MAX`. */
+const LOWEST = -3.4028234663852886e38;
+
+/** The lists are outermost first. */
+interface Pooling {
+  readonly op: number;
+  readonly kernel: readonly number[];
+  readonly stride: readonly number[];
+  readonly padding: readonly number[];
+}
+
+/** A padding's fraction counts only at the far end: 0.5 adds one element there, which is how YOLO keeps its size. */
+function pooled(x: Node, { op, kernel, stride, padding }: Pooling): Node {
+  const axes = kernel.length;
+  const before = padding.map((side) => Math.floor(checkNumber("padding", side)));
+  const even = sliding(perAxis("the kernel size", kernel, axes, 1), { stride, padding: before });
+  const places = x.shape
+    .slice(-axes)
+    .map((extent, axis) => Math.floor((extent + 2 * padding[axis] - kernel[axis]) / stride[axis]) + 1);
+  if (places.some((count) => count < 1))
+    refuse(
+      "SHAPE",
+      `a window of ${formatNe(kernel)} with a padding of [${padding.toReversed()}] does not fit into ${formatNe(x.shape)}`,
+    );
+  const slide = extendedTo(places, x.shape, even);
+  if (op === GGML_OP_POOL_MAX) return patchMaxima(cast(x, "f32"), slide, LOWEST);
+  if (op !== GGML_OP_POOL_AVG) refuse("ARGUMENT", `op must be GGML_OP_POOL_MAX or GGML_OP_POOL_AVG, not ${op}`);
+  // C counts the padding in two dimensions, and not in one.
+  return patchMeans(cast(x, "f32"), slide, axes === 2 ? slide.padding : [[0, 0]]);
+}
+
+export function ggml_pool_1d(
+  ctx: GgmlContext,
+  a: GgmlTensor,
+  op: number,
+  k0: number,
+  s0: number,
+  p0: number,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_pool_1d",
+    op: GGML_OP_POOL_1D,
+    src: [a],
+    params: { op, kernel: [k0], stride: [s0], padding: [p0] },
+    lower: ([x], pooling) => pooled(x, pooling),
+  });
+}
+
+export function ggml_pool_2d(
+  ctx: GgmlContext,
+  a: GgmlTensor,
+  op: number,
+  k0: number,
+  k1: number,
+  s0: number,
+  s1: number,
+  p0: number,
+  p1: number,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_pool_2d",
+    op: GGML_OP_POOL_2D,
+    src: [a],
+    params: { op, kernel: [k1, k0], stride: [s1, s0], padding: [p1, p0] },
+    lower: ([x], pooling) => pooled(x, pooling),
+  });
+}
+
+/** The gradient for the input `af`, from the gradient `a` for its pooled form. */
+export function ggml_pool_2d_back(
+  ctx: GgmlContext,
+  a: GgmlTensor,
+  af: GgmlTensor,
+  op: number,
+  k0: number,
+  k1: number,
+  s0: number,
+  s1: number,
+  p0: number,
+  p1: number,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_pool_2d_back",
+    op: GGML_OP_POOL_2D_BACK,
+    src: [a, af],
+    params: { op, kernel: [k1, k0], stride: [s1, s0], padding: [p1, p0] },
+    lower: ([g, x], pooling) => {
+      const { shape } = pooled(x, pooling);
+      if (!sameShape(shape, g.shape))
+        refuse("SHAPE", `the gradient must be ${formatNe(shape)}, not ${formatNe(g.shape)}`);
+      return gradientThrough(cast(g, "f32"), [cast(x, "f32")], ([input]) => pooled(input, pooling))[0] as Node;
+    },
+  });
+}
+
+const FLAGS = GGML_SCALE_FLAG_ALIGN_CORNERS | GGML_SCALE_FLAG_ANTIALIAS;
+
+function tapsFor(extent: number, size: number, mode: number): Taps {
+  const aligned = (mode & GGML_SCALE_FLAG_ALIGN_CORNERS) !== 0;
+  const factor = aligned && extent > 1 && size > 1 ? (size - 1) / (extent - 1) : size / extent;
+  const kind = mode & ~FLAGS;
+  // Which element is nearest depends on C's rounding to f32.
+  if (kind === GGML_SCALE_MODE_NEAREST) return nearestTaps(extent, size, (i) => Math.fround(i / Math.fround(factor)));
+  const at = centres(size, 1 / factor, aligned);
+  const isCubic = kind === GGML_SCALE_MODE_BICUBIC;
+  return mode & GGML_SCALE_FLAG_ANTIALIAS
+    ? antialiasedTaps(extent, at, isCubic ? cubic(-0.5) : TRIANGLE, 1 / factor)
+    : filterTaps(extent, at, isCubic ? cubic(-0.75) : TRIANGLE);
+}
+
+/** The mode is for the width and height. The outer axes always take the nearest element. */
+function resized(x: Node, shape: Shape, mode: number): Node {
+  if ((checkInteger("the mode", mode, 0) & ~FLAGS) >= GGML_SCALE_MODE_COUNT)
+    refuse("ARGUMENT", `the mode must be one of GGML_SCALE_MODE_*, with any of GGML_SCALE_FLAG_*, not ${mode}`);
+  if (checkShape(shape).includes(0)) return full(shape, 0, x.dtype);
+  if (x.size === 0) refuse("SHAPE", `an empty tensor cannot be resized to ${formatNe(shape)}`);
+  const taps = shape.map((size, axis) => tapsFor(x.shape[axis], size, axis < 2 ? GGML_SCALE_MODE_NEAREST : mode));
+  return widely(x, (wide) => resample(wide, taps));
+}
+
+function resizeTo(ctx: GgmlContext, name: string, a: GgmlTensor, shape: Shape, mode: number): GgmlTensor {
+  return record(ctx, {
+    name,
+    op: GGML_OP_UPSCALE,
+    src: [a],
+    params: { shape, mode },
+    lower: ([x], { shape, mode }) => resized(x, shape, mode),
+  });
+}
+
+export function ggml_upscale(ctx: GgmlContext, a: GgmlTensor, scale_factor: number, mode: number): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_upscale",
+    op: GGML_OP_UPSCALE,
+    src: [a],
+    params: { factor: scale_factor, mode },
+    lower: ([x], { factor, mode }) => {
+      checkInteger("scale_factor", factor, 1);
+      return resized(
+        x,
+        x.shape.map((extent, axis) => (axis < 2 ? extent : extent * factor)),
+        mode,
+      );
+    },
+  });
+}
+
+export function ggml_interpolate(
+  ctx: GgmlContext,
+  a: GgmlTensor,
+  ne0: number,
+  ne1: number,
+  ne2: number,
+  ne3: number,
+  mode: number,
+): GgmlTensor {
+  return resizeTo(ctx, "ggml_interpolate", a, [ne3, ne2, ne1, ne0], mode);
+}
+
+/** @deprecated As in C: use `ggml_interpolate`. */
+export function ggml_upscale_ext(
+  ctx: GgmlContext,
+  a: GgmlTensor,
+  ne0: number,
+  ne1: number,
+  ne2: number,
+  ne3: number,
+  mode: number,
+): GgmlTensor {
+  return resizeTo(ctx, "ggml_upscale_ext", a, [ne3, ne2, ne1, ne0], mode);
+}

@@ -1,3 +1,0 @@
-export * from "./deepseek.js";
-export * from "./products.js";
-export * from "./recurrent.js";

@@ -1,0 +1,98 @@
+import type { Node } from "../../graph/node.js";
+import { gradientThrough } from "../../ops/backward.js";
+import { cast, widely } from "../../ops/cast.js";
+import { adam, descend } from "../../ops/descent.js";
+import { crossEntropy } from "../../ops/softmax.js";
+import { select } from "../../ops/views.js";
+import {
+  GGML_OP_CROSS_ENTROPY_LOSS,
+  GGML_OP_CROSS_ENTROPY_LOSS_BACK,
+  GGML_OP_OPT_STEP_ADAMW,
+  GGML_OP_OPT_STEP_SGD,
+} from "../constants.js";
+import type { GgmlContext } from "../core/builder.js";
+import { record } from "../core/builder.js";
+import type { GgmlTensor } from "../core/tensor.js";
+import { checkAlike, vectorOf } from "./operands.js";
+
+function meanLoss([logits, labels]: readonly Node[]): Node {
+  checkAlike({ logits, labels });
+  return widely(logits, (x) => crossEntropy(x, labels, "mean"));
+}
+
+function settingsIn(name: string, x: Node, count: number): Node[] {
+  const vector = vectorOf(name, x, count);
+  return Array.from({ length: count }, (_, index) => select(vector, 0, index));
+}
+
+export function ggml_cross_entropy_loss(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): GgmlTensor {
+  return record(ctx, { name: "ggml_cross_entropy_loss", op: GGML_OP_CROSS_ENTROPY_LOSS, src: [a, b], lower: meanLoss });
+}
+
+/** `a` is the gradient of the loss, `b` the logits and `c` the labels. */
+export function ggml_cross_entropy_loss_back(
+  ctx: GgmlContext,
+  a: GgmlTensor,
+  b: GgmlTensor,
+  c: GgmlTensor,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_cross_entropy_loss_back",
+    op: GGML_OP_CROSS_ENTROPY_LOSS_BACK,
+    src: [a, b, c],
+    lower([g, logits, labels]) {
+      const [seed] = settingsIn("the gradient of the loss", cast(g, "f32"), 1);
+      return widely(logits, (x) => gradientThrough(seed, [x], ([each]) => meanLoss([each, labels]))[0] as Node);
+    },
+  });
+}
+
+/** `adamw_params` holds alpha, beta1, beta2, eps, the weight decay, and `1 / (1 - beta ** step)` for each beta. */
+export function ggml_opt_step_adamw(
+  ctx: GgmlContext,
+  a: GgmlTensor,
+  grad: GgmlTensor,
+  m: GgmlTensor,
+  v: GgmlTensor,
+  adamw_params: GgmlTensor,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_opt_step_adamw",
+    op: GGML_OP_OPT_STEP_ADAMW,
+    src: [a, grad, m, v, adamw_params],
+    into: a,
+    lower([a, grad, m, v, settings], _, write) {
+      checkAlike({ a, grad, m, v });
+      const [rate, beta1, beta2, eps, decay, correction1, correction2] = settingsIn("adamw_params", settings, 7);
+      const { mean, meanSquare, direction } = adam(
+        cast(grad, "f32"),
+        { value: m, beta: beta1, correction: correction1 },
+        { value: v, beta: beta2, correction: correction2 },
+        eps,
+      );
+      write(2, mean);
+      write(3, meanSquare);
+      return descend(a, direction, rate, decay);
+    },
+  });
+}
+
+/** `sgd_params` holds alpha and the weight decay. */
+export function ggml_opt_step_sgd(
+  ctx: GgmlContext,
+  a: GgmlTensor,
+  grad: GgmlTensor,
+  sgd_params: GgmlTensor,
+): GgmlTensor {
+  return record(ctx, {
+    name: "ggml_opt_step_sgd",
+    op: GGML_OP_OPT_STEP_SGD,
+    src: [a, grad, sgd_params],
+    into: a,
+    lower([a, grad, settings]) {
+      checkAlike({ a, grad });
+      const [rate, decay] = settingsIn("sgd_params", settings, 2);
+      return descend(a, grad, rate, decay);
+    },
+  });
+}

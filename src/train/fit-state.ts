@@ -1,0 +1,137 @@
+import { mapTree } from "../api/tree.js";
+import type { Checked } from "../base/checks.js";
+import { statusOf } from "../base/host/files.js";
+import { localPath } from "../formats/locate.js";
+import { GgmlError } from "../index.js";
+import { type CheckpointContents, type CheckpointInfo, readCheckpoint, writeCheckpoint } from "./checkpoint.js";
+import type { Batching } from "./dataset.js";
+import { type Fingerprinter, isFingerprint } from "./fingerprint.js";
+import { type Meter, type Metrics, summarize } from "./metrics.js";
+
+/** One epoch of the history. */
+export interface EpochReport {
+  /** Counts from 1. */
+  readonly epoch: number;
+  /** Over the epoch's batches, each measured before its step. Skipped ones do not count. */
+  readonly training: Metrics;
+  /** Measured at the epoch's end, if there is validation data. */
+  readonly validation?: Metrics;
+  readonly skippedSteps: number;
+  readonly seconds: number;
+}
+
+export interface FitCheckpointOptions {
+  /** It is written after each epoch, and when the run is stopped or aborted. If it exists, the run resumes from it. */
+  readonly path: string | URL;
+  /** Also writes it after every so many steps. */
+  readonly everySteps?: number | null;
+  /** Gives the JSON to store in it. */
+  readonly user?: (() => unknown) | null;
+  /** Called once it has been loaded. */
+  readonly onResume?: ((info: CheckpointInfo) => unknown) | null;
+}
+
+/** What decides the batches of an epoch. */
+type Order = Batching & { readonly size: number };
+
+/** The epoch that is under way. */
+interface Current {
+  readonly meter: Meter;
+  skippedSteps: number;
+  seconds: number;
+}
+
+interface Saved {
+  readonly batching: Order;
+  readonly history: EpochReport[];
+  readonly current: Current;
+}
+
+const freshEpoch = (): Current => ({ meter: {}, skippedSteps: 0, seconds: 0 });
+
+/** How far a run of `fit` has come and what it has measured, and the checkpoint that keeps both. */
+export class Journal {
+  step = 0;
+  epoch = 0;
+  batch = 0;
+  history: EpochReport[] = [];
+  current = freshEpoch();
+  readonly #contents: CheckpointContents;
+  readonly #batching: Order;
+  readonly #options: Checked<FitCheckpointOptions> | undefined;
+  readonly #fingerprinter: Pick<Fingerprinter<unknown>, "begin" | "current">;
+
+  constructor(
+    contents: CheckpointContents,
+    batching: Order,
+    options: Checked<FitCheckpointOptions> | undefined,
+    fingerprinter: Pick<Fingerprinter<unknown>, "begin" | "current">,
+  ) {
+    this.#fingerprinter = fingerprinter;
+    this.#contents = contents;
+    this.#batching = batching;
+    this.#options = options;
+  }
+
+  closeEpoch(validation: Metrics | undefined): EpochReport {
+    const { meter, ...totals } = this.current;
+    const report = { epoch: ++this.epoch, training: summarize(meter), ...(validation && { validation }), ...totals };
+    this.history.push(report);
+    this.batch = 0;
+    this.current = freshEpoch();
+    return report;
+  }
+
+  async save(): Promise<void> {
+    if (this.#options === undefined) return;
+    const { step, epoch, batch, history, current } = this;
+    const saved: Saved = { batching: this.#batching, history, current };
+    // JSON has no NaN or Infinity, so they are kept as text.
+    const text = JSON.stringify(saved, (_, value) =>
+      typeof value === "number" && !Number.isFinite(value) ? `${value}` : value,
+    );
+    const user = await this.#options.user?.();
+    const fingerprint = JSON.stringify(await this.#fingerprinter.current());
+    await writeCheckpoint("fit", this.#options.path, this.#contents, { step, epoch, batch, user }, text, fingerprint);
+  }
+
+  /** Continues from the checkpoint. If there is none, writes one, so that a bad path fails before any work is done. */
+  async open(): Promise<void> {
+    if (this.#options === undefined) return;
+    const { path, onResume } = this.#options;
+    if ((await statusOf(localPath(path))) === undefined) {
+      await this.#fingerprinter.begin(0, undefined);
+      return this.save();
+    }
+    const { info, fit, fingerprint, restore } = await readCheckpoint("fit", path, this.#contents);
+    const saved = fit === undefined ? undefined : this.#checkSaved(fit, info.batch > 0);
+    if (fingerprint !== undefined && !isFingerprint(fingerprint)) {
+      throw new GgmlError("FORMAT", `fit: ${path} is damaged: train.fingerprint does not describe a run`);
+    }
+    const change = await this.#fingerprinter.begin(info.step, fingerprint);
+    if (change !== undefined) {
+      throw new GgmlError("ARGUMENT", `${path} was made with ${change}; resume with the same, or name another file`);
+    }
+    await restore();
+    ({ step: this.step, epoch: this.epoch, batch: this.batch } = info);
+    if (saved !== undefined) ({ history: this.history, current: this.current } = saved);
+    await onResume?.(info);
+  }
+
+  #checkSaved(json: unknown, isMidEpoch: boolean): Saved {
+    const label = `fit: ${this.#options?.path}`;
+    const saved = mapTree(json, (leaf) => (typeof leaf === "string" ? Number(leaf) : leaf)) as Saved;
+    if (!(saved?.batching && saved.current?.meter && Array.isArray(saved.history))) {
+      throw new GgmlError("FORMAT", `${label} is damaged: train.fit does not hold a run's history`);
+    }
+    for (const name of ["size", "batchSize", "shuffle", "seed"] as const) {
+      if (!isMidEpoch || saved.batching[name] === this.#batching[name]) continue;
+      const change = `the data's ${name} was ${saved.batching[name]}, and is now ${this.#batching[name]}`;
+      throw new GgmlError(
+        "ARGUMENT",
+        `${label} stopped in mid-epoch, when ${change}; resume with the same, or name another file`,
+      );
+    }
+    return saved;
+  }
+}

@@ -1,0 +1,89 @@
+import { checkChoice, checkOptions } from "../base/checks.js";
+import type { HostTensor } from "../index.js";
+import { arange, GgmlError, type LossOptions, type Tensor } from "../index.js";
+import { checkTensor, widened } from "./parameters.js";
+
+/** PyTorch's `mse_loss`. The shapes must be equal, since broadcasting `[n, 1]` against `[n]` is a silent mistake. */
+export function meanSquaredError(prediction: Tensor, target: Tensor, options: LossOptions = {}): Tensor {
+  const owner = "meanSquaredError";
+  const { reduction = "mean" } = checkOptions(options, ["reduction"], owner);
+  checkChoice([owner, "reduction"], reduction, ["mean", "sum", "none"]);
+  checkTensor(owner, "the prediction", prediction);
+  if (String(checkTensor(owner, "the target", target).shape) !== String(prediction.shape)) {
+    throw new GgmlError("SHAPE", `${owner}: the prediction is ${prediction}, but the target is ${target}; reshape one`);
+  }
+  const squares = widened(prediction).sub(target).square();
+  return reduction === "none" ? squares : squares[reduction]();
+}
+
+/**
+ * For each item, 1 where the right class has the highest score, and 0 elsewhere. Classes lie on the last axis. The
+ * target holds integer class indices, or a probability for each class.
+ */
+export function accuracy(logits: Tensor, target: Tensor): Tensor {
+  const predicted = checkTensor("accuracy", "the logits", logits).argmax(-1);
+  if (logits.shape.at(-1) === 1) {
+    const advice = "for one score with a threshold, use logits.gt(0).eq(target)";
+    throw new GgmlError("SHAPE", `accuracy: logits ${logits} have one class, which would always be right; ${advice}`);
+  }
+  const isDense = !checkTensor("accuracy", "the target", target).dtype.startsWith("i");
+  const expected = isDense ? logits.shape : predicted.shape;
+  if (String(target.shape) !== String(expected)) {
+    const rule = `logits ${logits} need a ${target.dtype} target of shape [${expected.join(", ")}]`;
+    throw new GgmlError("SHAPE", `accuracy: ${rule}, not ${target}`);
+  }
+  const hits = predicted.unsqueeze(-1).eq(arange(logits.shape.at(-1) as number));
+  // Gathering rejects the run for a label that is out of range, where comparing would count a miss.
+  return hits
+    .to("f32")
+    .gather(-1, (isDense ? target.argmax(-1) : target).unsqueeze(-1))
+    .squeeze(-1);
+}
+
+/** A mean over items. */
+export interface Estimate {
+  readonly mean: number;
+  /** How far chance may have moved the mean. It is NaN when there was only one value to go by. */
+  readonly standardError: number;
+}
+
+/** The loss for each item, and each further metric under its name. */
+export type Metrics = { readonly loss: Estimate } & Readonly<Record<string, Estimate>>;
+
+/** @internal Welford's running sums, for samples that are each the mean of some items. */
+export interface Tally {
+  samples: number;
+  items: number;
+  mean: number;
+  /** Of the samples' deviations from the mean, each times its number of items. */
+  squares: number;
+}
+
+/** @internal By metric. It is plain data, so that a checkpoint can hold an unfinished epoch's. */
+export type Meter = Record<string, Tally>;
+
+/** @internal Each metric has a value for each item, or one for them all. */
+export function record(meter: Meter, metrics: Record<string, HostTensor>, items: number): void {
+  for (const [name, { data }] of Object.entries(metrics)) {
+    if (!Object.hasOwn(meter, name)) meter[name] = { samples: 0, items: 0, mean: 0, squares: 0 };
+    const tally = meter[name];
+    const weight = items / data.length;
+    for (const value of data) {
+      const deviation = value - tally.mean;
+      tally.samples++;
+      tally.items += weight;
+      // An infinite mean stays so, where its deviations would make it NaN.
+      tally.mean += Number.isFinite(deviation) ? (deviation * weight) / tally.items : value;
+      tally.squares += weight * deviation * (value - tally.mean);
+    }
+  }
+}
+
+/** @internal */
+export function summarize(meter: Meter): Metrics {
+  const estimates = Object.entries(meter).map(([name, { samples, items, mean, squares }]) => [
+    name,
+    { mean, standardError: samples > 1 ? Math.sqrt(squares / (samples - 1) / items) : Number.NaN },
+  ]);
+  return { loss: { mean: Number.NaN, standardError: Number.NaN }, ...Object.fromEntries(estimates) };
+}
