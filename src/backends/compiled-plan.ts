@@ -1,6 +1,7 @@
 import type { Node } from "../graph/node.js";
+import { slotOp } from "../plan/computation.js";
 import { makePlan, type Optimizations, type Plan } from "../plan/plan.js";
-import { type SimplifiedGraph, slotOp } from "../plan/simplify.js";
+import type { SimplifiedGraph } from "../plan/simplify.js";
 import type { Capabilities, Step } from "../plan/step.js";
 import type { Accelerator, Backend, Executable, RemoteSegment, Segment } from "./backend.js";
 import { type Run, route } from "./offload.js";

@@ -2,7 +2,7 @@ import { decode, encode } from "../dtypes/codec.js";
 import { bytesFor, type DType, elementCount, LAYOUTS } from "../dtypes/layout.js";
 import { broadcastStrides, forEachOffset, isBlockAligned, isDense, type Layout, type Shape, span } from "./layout.js";
 
-/** Gives a window on a storage's bytes. A storage can be larger than any one typed array. */
+/** Returns a view of part of a storage, which may be larger than any one typed array. */
 export type ByteWindow = (offset: number, length: number) => Uint8Array;
 
 /** A tensor in host memory, as reference implementations see it: any layout and dtype in, dense f64 values out. */
@@ -40,7 +40,7 @@ export class HostView implements Layout {
     return this.view({ shape: this.shape.slice(indices.length), strides: this.strides.slice(indices.length), offset });
   }
 
-  /** What is left of the last `rank` axes at each index of the others, in order. */
+  /** The slices over the last `rank` axes, one for each index of the leading axes, in order. */
   slices(rank: number): HostView[] {
     const outer = this.shape.length - rank;
     const [shape, strides] = [this.shape.slice(outer), this.strides.slice(outer)];
@@ -59,7 +59,7 @@ export class HostView implements Layout {
     }
     const { blockLength } = LAYOUTS[this.dtype];
     const { start, end } = span(this);
-    // A column spans nearly all of its matrix, which must not be decoded again for each one.
+    // A column spans nearly its whole matrix, so a sparse view decodes only the blocks that it touches.
     if (values.length * blockLength < end - start) {
       const block = new Float64Array(blockLength);
       forEachOffset(this, (offset, index) => {
@@ -104,7 +104,7 @@ export class HostView implements Layout {
     return this.#window(bytesFor(this.dtype, first), bytesFor(this.dtype, count));
   }
 
-  /** Visits each run of adjacent elements, with its byte position in the storage and in the dense order. */
+  /** Visits each contiguous run of elements, with its byte offsets in the storage and in a dense copy. */
   #forEachRun(visit: (stored: Uint8Array, at: number, index: number, length: number) => void): void {
     if (this.size === 0) return;
     const { start, end } = span(this);

@@ -1,22 +1,27 @@
-// Spells out structure, so that equal work can be recognised: whole graphs, duplicate nodes and repeated steps.
-import { type Shape, sameLayout } from "./layout.js";
-import type { Node } from "./node.js";
+// Structural keys: strings that are equal exactly when two computations have the same structure. They drive the plan
+// cache, common subexpression elimination (CSE) and the reuse of kernel calls between repeated layers.
+import { type Layout, type Shape, sameLayout } from "./layout.js";
 
-const identities = new WeakMap<object, number>();
-let identityCount = 0;
-
-/** Names do not tell ops apart, since users name their own. */
-function identityOf(thing: object): number {
-  const known = identities.get(thing);
-  if (known !== undefined) return known;
-  identities.set(thing, identityCount);
-  return identityCount++;
+/** A node, as an input of another: a layout over a storage. */
+interface Operand extends Layout {
+  readonly storage: Layout;
 }
 
-/** Unlike JSON, this tells NaN, the infinities and the zeros apart, and one function from another. */
+const objectIds = new WeakMap<object, number>();
+let nextObjectId = 0;
+
+/** Ops and functions are keyed by identity, since users choose their names. */
+export function objectId(object: object): number {
+  const known = objectIds.get(object);
+  if (known !== undefined) return known;
+  objectIds.set(object, nextObjectId);
+  return nextObjectId++;
+}
+
+/** Serialises an op's attributes. Unlike JSON, this distinguishes NaN, the infinities, -0 and functions. */
 export function attrsKey(attrs: unknown): string {
   if (typeof attrs === "string") return attrs;
-  if (typeof attrs === "function") return `#${identityOf(attrs)}`;
+  if (typeof attrs === "function") return `#${objectId(attrs)}`;
   if (typeof attrs !== "object" || attrs === null) return Object.is(attrs, -0) ? "-0" : String(attrs);
   if (Array.isArray(attrs)) return `[${attrs.map(attrsKey).join()}]`;
   let fields = "";
@@ -24,47 +29,40 @@ export function attrsKey(attrs: unknown): string {
   return `{${fields}}`;
 }
 
-/** Whether an operand shows its storage just as that is laid out. */
-function isPlain(operand: Node): boolean {
-  return operand === operand.storage || sameLayout(operand, operand.storage);
+function hasStorageLayout(operand: Operand): boolean {
+  return sameLayout(operand, operand.storage);
 }
 
-export function operandKey(operand: Node): string {
-  return isPlain(operand) ? "." : `(${operand.shape.join()};${operand.strides.join()};${operand.offset})`;
+/** Says how an operand views its storage, but not which storage that is. */
+export function operandKey(operand: Operand): string {
+  return hasStorageLayout(operand) ? "." : `(${operand.shape.join()};${operand.strides.join()};${operand.offset})`;
 }
 
-export function spellForm({ op, dtype, shape, attrs, inputs }: Node): string {
-  // Joining gives one flat string, which is cheaper to look up than a tree of concatenations.
-  const parts = [identityOf(op), dtype, attrsKey(attrs), ...shape];
-  for (let i = 0; i < inputs.length; i++) parts.push(operandKey(inputs[i]));
-  return parts.join(" ");
+/** `operandKey(a) === operandKey(b)`, without building the strings. */
+export function sameOperandKey(a: Operand, b: Operand): boolean {
+  return hasStorageLayout(a) ? hasStorageLayout(b) : !hasStorageLayout(b) && sameLayout(a, b);
 }
 
-/** Whether `spellOperand` gives the same for both. */
-export function viewAlike(a: Node, b: Node): boolean {
-  return isPlain(a) ? isPlain(b) : !isPlain(b) && sameLayout(a, b);
-}
-
-/** Numbers the texts that it meets, so that a key need not repeat them. */
+/** Interns strings as small integers, so that a key holds each distinct string only once. */
 export class Interner {
-  readonly #numbers = new Map<string, number>();
+  readonly #ids = new Map<string, number>();
 
-  /** In the order of their numbers. */
-  get texts(): string[] {
-    return [...this.#numbers.keys()];
+  /** In order of id. */
+  get strings(): string[] {
+    return [...this.#ids.keys()];
   }
 
   intern(text: string): number {
-    let number = this.#numbers.get(text);
-    if (number === undefined) {
-      number = this.#numbers.size;
-      this.#numbers.set(text, number);
+    let id = this.#ids.get(text);
+    if (id === undefined) {
+      id = this.#ids.size;
+      this.#ids.set(text, id);
     }
-    return number;
+    return id;
   }
 }
 
-/** Adds a shape to a key of numbers. Its rank goes first, so that what follows cannot be taken for a part of it. */
+/** Appends a shape to a numeric key, prefixed with its rank so that the key stays unambiguous. */
 export function pushShape(key: number[], shape: Shape): void {
   key.push(shape.length, ...shape);
 }

@@ -1,5 +1,5 @@
-// Tracing and planning call these for every node, mostly before the engine has optimised them. So the busiest count
-// their loops, which then costs a fraction of what an iterator does.
+// Shapes and strided layouts. Tracing and planning call these functions for every node, mostly before the JIT has
+// optimised them, so the hottest use indexed loops: unoptimised, an iterator costs several times as much.
 import { type DType, elementCount, LAYOUTS } from "../dtypes/layout.js";
 
 export type Shape = readonly number[];
@@ -40,7 +40,7 @@ export function denseLayout(shape: Shape): Layout {
   return { shape, strides: denseStrides(shape), offset: 0 };
 }
 
-/** Whether the elements are adjacent and in order. The stride of an axis of size 1 says nothing. */
+/** Whether a layout is contiguous and row-major. The stride of an axis of size 1 is ignored. */
 export function isDense({ shape, strides }: Layout): boolean {
   for (let axis = shape.length - 1, stride = 1; axis >= 0; stride *= shape[axis--]) {
     if (shape[axis] !== 1 && strides[axis] !== stride) return shape.includes(0);
@@ -62,24 +62,24 @@ function broadcastPair(a: Shape | undefined, b: Shape): Shape | undefined {
   return broadcastsTo(a, joined) ? joined : undefined;
 }
 
-/** NumPy's rule; undefined where the shapes do not fit together. */
+/** NumPy's broadcasting rule; undefined if the shapes are incompatible. */
 export function broadcastShapes(shapes: readonly Shape[]): Shape | undefined {
   return shapes.reduce(broadcastPair, shapes[0]);
 }
 
-/** The strides that show a layout in a shape that it broadcasts to. Axes of size 1 get stride 0. */
+/** The strides of a layout when broadcast to the shape `to`. Axes of size 1 get stride 0. */
 export function broadcastStrides({ shape, strides }: Layout, to: Shape): number[] {
   const added = to.length - shape.length;
   return to.map((_, axis) => (axis < added || shape[axis - added] === 1 ? 0 : strides[axis - added]));
 }
 
-/** Whether two layouts, broadcast to `shape`, name the same element at every index. */
+/** Whether two layouts, broadcast to `shape`, address the same element at every index. */
 export function sameElements(a: Layout, b: Layout, shape: Shape): boolean {
   if (a.offset !== b.offset || !broadcastsTo(a.shape, shape) || !broadcastsTo(b.shape, shape)) return false;
   return sameLayout(a, b) || sameShape(broadcastStrides(a, shape), broadcastStrides(b, shape));
 }
 
-/** The strides that show the same elements in a new shape, if any do. */
+/** The strides for a reshape without a copy; undefined if it needs one. */
 export function reshapeStrides(layout: Layout, shape: Shape): number[] | undefined {
   if (isDense(layout)) return denseStrides(shape);
   const runs = mergeAxes(layout.shape, [layout.strides]);
@@ -95,7 +95,7 @@ export function reshapeStrides(layout: Layout, shape: Shape): number[] | undefin
   return strides;
 }
 
-/** Drops axes of size 1, and joins neighbours that every one of the operands walks as a single axis. */
+/** Coalesces axes: drops those of size 1, and merges neighbours that every operand can iterate with one stride. */
 export function mergeAxes(
   shape: Shape,
   operands: readonly (readonly number[])[],
@@ -113,7 +113,7 @@ export function mergeAxes(
   return merged;
 }
 
-/** The first element that a layout touches, and the one after its last. */
+/** The half-open range of storage elements that a layout touches. */
 export function span({ shape, strides, offset }: Layout): { start: number; end: number } {
   if (shape.includes(0)) return { start: 0, end: 0 };
   let start = offset;
@@ -126,7 +126,7 @@ export function span({ shape, strides, offset }: Layout): { start: number; end: 
   return { start, end };
 }
 
-/** False only if every index certainly has an element of its own. */
+/** Whether two indices may alias one element. Conservative: false only if they certainly do not. */
 export function mayOverlap({ shape, strides }: Layout): boolean {
   const axes = shape.map((extent, axis) => ({ extent, stride: Math.abs(strides[axis]) }));
   let reach = 1;
@@ -137,7 +137,7 @@ export function mayOverlap({ shape, strides }: Layout): boolean {
   return false;
 }
 
-/** Whether each row is made of whole, adjacent blocks. That always holds for plain dtypes. */
+/** Whether each row consists of whole, contiguous quantised blocks. Always true for other dtypes. */
 export function isBlockAligned({ shape, strides, offset }: Layout, dtype: DType): boolean {
   const { blockLength } = LAYOUTS[dtype];
   if (blockLength === 1) return true;

@@ -1,14 +1,16 @@
+// The graph IR: an `Op` defines a primitive, and a `Node` is one application of it. Nodes are immutable, and each
+// records which public op built it.
 import { currentOwner, withOwner } from "../base/errors.js";
 import { bytesFor, type DType, elementCount } from "../dtypes/layout.js";
 import type { HostView } from "./host-view.js";
-import { spellForm, viewAlike } from "./key.js";
+import { attrsKey, objectId, operandKey, sameOperandKey } from "./key.js";
 import { denseStrides, isDense, type Layout, type Shape } from "./layout.js";
 
 /**
  * - `leaf`: its value comes from outside the graph.
  * - `view`: another layout of its first input's storage; it takes no memory and no time.
  * - `map`: each element depends on the same element of each (broadcast) input.
- * - `reduce`: folds the axes on which its shape is 1.
+ * - `reduce`: reduces the axes on which its shape is 1.
  * - `opaque`: anything else.
  */
 export type OpKind = "leaf" | "view" | "map" | "reduce" | "opaque";
@@ -16,37 +18,40 @@ export type OpKind = "leaf" | "view" | "map" | "reduce" | "opaque";
 export interface OpResult {
   readonly dtype: DType;
   readonly shape: Shape;
-  /** Only views have these. Any other result is dense. */
+  /** Only views have strides and an offset. Any other result is dense. */
   readonly strides?: readonly number[];
   readonly offset?: number;
 }
 
 /** The work of one node, for the profiler. */
 export interface OpCost {
-  /** By default one for each element of a map or a reduction, and otherwise none. */
+  /** Defaults to one per element for a map or a reduction, and otherwise to 0. */
   readonly flops?: number;
-  /** The inputs of which it reads only a share, with that share. */
+  /** Inputs that are only partly read, each with the fraction that is. */
   readonly partialReads?: readonly (readonly [Node, number])[];
 }
 
-/** Everything there is to know about one primitive. `Attrs` are its settings: plain data, except in leaves and views. */
+/** The definition of one primitive. `Attrs` are its attributes: plain data, except in leaves and views. */
 export interface Op<Attrs = unknown> {
   readonly name: string;
   readonly kind: OpKind;
-  /** The result is the first input with some elements changed. Its memory holds that input when the op starts. */
+  /**
+   * A functional update: the result is the first input with some elements changed. The planner puts that input in the
+   * result's memory before the op runs.
+   */
   readonly updates?: boolean;
-  /** No data can make it fail, so it may write a variable's new value directly, as elementwise ops do. */
+  /** No data can make the op fail, so it may write a variable's new value directly, as elementwise ops do. */
   readonly infallible?: boolean;
-  /** Two nodes with equal inputs and settings are still not one value. */
+  /** Exempt from CSE: two nodes with equal inputs and attributes are still different values. */
   readonly distinct?: boolean;
-  /** Checks the arguments, and gives the result's dtype and shape. */
+  /** Shape inference: checks the arguments, and returns the result's dtype and shape. */
   infer(inputs: readonly Node[], attrs: Attrs): OpResult;
   /**
-   * The gradient for each input, given the result's; undefined means zero. It may have any shape that the input
-   * broadcasts to. Without this rule, `grad` throws on reaching the op.
+   * The VJP: each input's gradient, given the result's gradient `g`; undefined means zero. A gradient may have any
+   * shape that its input broadcasts to. Without this rule, `grad` throws on reaching the op.
    */
   gradient?(g: Node, node: Node<Attrs>): readonly (Node | undefined)[];
-  /** The plain implementation that defines the op. It reads all that it needs of an input before it writes. */
+  /** The reference implementation, which defines the op. `out` may alias an input, so it must read before it writes. */
   reference?(out: HostView, inputs: readonly HostView[], attrs: Attrs): void;
   /** `valuesOf` reads an input, for an op whose work depends on data. */
   cost?(node: Node<Attrs>, valuesOf: (input: Node) => Float64Array): OpCost;
@@ -54,14 +59,14 @@ export interface Op<Attrs = unknown> {
 
 let nextId = 0;
 
-/** Every node that is made from now on has at least this id. */
+/** A lower bound on the ids of nodes created from now on. */
 export function nextNodeId(): number {
   return nextId;
 }
 
 /** An immutable value in a graph. */
 export class Node<Attrs = unknown> implements Layout {
-  /** Rises with time, so sorting by it puts inputs first and keeps the program's order. */
+  /** Increases with creation time, so sorting by id is a topological sort that keeps program order. */
   readonly id: number = nextId++;
   readonly op: Op<Attrs>;
   readonly inputs: readonly Node[];
@@ -73,13 +78,13 @@ export class Node<Attrs = unknown> implements Layout {
   readonly size: number;
   /** The dense node whose memory holds the elements: this one, unless it is a view. */
   readonly storage: Node;
-  /** The op that the user called to get this node. */
+  /** The name of the public op that built this node, for errors and profiles. */
   readonly userOp: string;
-  /** The call during which it was made, which is one box in a drawing of the graph. */
-  readonly call: OpCall | undefined = currentCall();
-  #form: string | undefined;
+  /** The call that built this node. A drawing of the graph shows each call as one box. */
+  readonly call: OpCall | undefined = currentCall;
+  #key: string | undefined;
 
-  constructor(op: Op<Attrs>, inputs: readonly Node[], attrs: Attrs, result: OpResult, origin?: string) {
+  constructor(op: Op<Attrs>, inputs: readonly Node[], attrs: Attrs, result: OpResult, userOp?: string) {
     this.op = op;
     this.inputs = inputs;
     this.attrs = attrs;
@@ -89,7 +94,7 @@ export class Node<Attrs = unknown> implements Layout {
     this.offset = result.offset ?? 0;
     this.size = elementCount(result.shape);
     this.storage = op.kind === "view" ? inputs[0].storage : this;
-    this.userOp = origin ?? currentOwner() ?? op.name;
+    this.userOp = userOp ?? currentOwner() ?? op.name;
   }
 
   get rank(): number {
@@ -100,15 +105,18 @@ export class Node<Attrs = unknown> implements Layout {
     return bytesFor(this.dtype, this.size);
   }
 
-  /** Whether this is all of its storage, in order, so that the two can stand for each other's memory. */
+  /** Whether this node covers all of its storage in order, so that the two have the same bytes. */
   get isWhole(): boolean {
     return this.storage === this || (this.offset === 0 && this.size === this.storage.size && isDense(this));
   }
 
-  /** Spells out all but the storage of its inputs: nodes with the same form and storages have the same value. */
+  /**
+   * Identifies everything but the inputs' storages, for CSE and the plan cache: two nodes with the same key and the
+   * same input storages have the same value.
+   */
   get structuralKey(): string {
-    this.#form ??= spellForm(this);
-    return this.#form;
+    this.#key ??= structuralKeyOf(this);
+    return this.#key;
   }
 
   is<Other>(op: Op<Other>): this is Node<Other> {
@@ -116,12 +124,19 @@ export class Node<Attrs = unknown> implements Layout {
   }
 
   withInputs(inputs: readonly Node[]): Node<Attrs> {
-    const twin = new Node(this.op, inputs, this.attrs, this, this.userOp);
-    const isAlike =
-      inputs.length === this.inputs.length && inputs.every((input, i) => viewAlike(input, this.inputs[i]));
-    if (isAlike) twin.#form = this.#form;
-    return twin;
+    const clone = new Node(this.op, inputs, this.attrs, this, this.userOp);
+    const hasSameKey =
+      inputs.length === this.inputs.length && inputs.every((input, i) => sameOperandKey(input, this.inputs[i]));
+    if (hasSameKey) clone.#key = this.#key;
+    return clone;
   }
+}
+
+function structuralKeyOf({ op, dtype, shape, attrs, inputs }: Node): string {
+  // `join` makes a flat string, which is cheaper to look up than a rope of concatenations.
+  const parts = [objectId(op), dtype, attrsKey(attrs), ...shape];
+  for (let i = 0; i < inputs.length; i++) parts.push(operandKey(inputs[i]));
+  return parts.join(" ");
 }
 
 export function apply(op: Op<undefined>, inputs: readonly Node[]): Node;
@@ -130,9 +145,21 @@ export function apply(op: Op, inputs: readonly Node[], attrs?: unknown): Node {
   return new Node(op, inputs, attrs, op.infer(inputs, attrs));
 }
 
+/** The roots and all that they reach, in topological order. Iterative, since a graph can be deeper than the stack. */
+export function reachable(roots: Iterable<Node>, inputsOf: (node: Node) => readonly Node[]): Node[] {
+  return walk(roots, inputsOf, (input) => input);
+}
+
+const storageOf = (node: Node): Node => node.storage;
+
+/** The nodes that these values depend on, without views, in topological order. */
+export function storageNodes(values: readonly Node[]): Node[] {
+  return walk(values.map(storageOf), (node) => node.inputs, storageOf);
+}
+
 function walk(roots: Iterable<Node>, inputsOf: (node: Node) => readonly Node[], select: (input: Node) => Node): Node[] {
   const seen = new Set(roots);
-  // This also visits what is added on the way.
+  // `Set.forEach` also visits the elements added during the loop.
   seen.forEach((node) => {
     const inputs = inputsOf(node);
     for (let i = 0; i < inputs.length; i++) seen.add(select(inputs[i]));
@@ -140,46 +167,30 @@ function walk(roots: Iterable<Node>, inputsOf: (node: Node) => readonly Node[], 
   return [...seen].sort((a, b) => a.id - b.id);
 }
 
-/** The roots and all that they reach, oldest first. Iterative, since a graph can be deeper than the stack. */
-export function reachable(roots: Iterable<Node>, inputsOf: (node: Node) => readonly Node[]): Node[] {
-  return walk(roots, inputsOf, (input) => input);
-}
-
-const storageOf = (node: Node): Node => node.storage;
-
-/** The nodes that own memory and that these values need, oldest first. */
-export function storageNodes(values: readonly Node[]): Node[] {
-  return walk(values.map(storageOf), (node) => node.inputs, storageOf);
-}
-
-/** One call of a public op, or the backward pass of one. The ops that it calls in turn are part of it. */
+/** One call of a public op, or the backward pass of one. Nested calls count as part of the outermost. */
 export interface OpCall {
   readonly name: string;
   readonly isGradient: boolean;
 }
 
-let call: OpCall | undefined;
+let currentCall: OpCall | undefined;
 
-/** Builds nodes in the name of the op that the user called, which is what errors about them should mention. */
+/** Runs `build` as the public op `name`, to which its nodes and its errors are then attributed. */
 export function asOp<T>(name: string | undefined, build: () => T): T {
-  return within(name, name === undefined ? undefined : (call ?? { name, isGradient: false }), build);
+  return withCall(name, name === undefined ? undefined : (currentCall ?? { name, isGradient: false }), build);
 }
 
-/** Builds nodes for the backward pass of a call. A backward pass inside a gradient rule is part of that rule. */
+/** Runs `build` as the backward pass of a call. A backward pass nested in a VJP counts as part of that VJP. */
 export function asGradient<T>(name: string, gradient: OpCall, build: () => T): T {
-  return within(name, call?.isGradient ? call : gradient, build);
+  return withCall(name, currentCall?.isGradient ? currentCall : gradient, build);
 }
 
-function within<T>(name: string | undefined, inner: OpCall | undefined, build: () => T): T {
-  const outerCall = call;
-  call = inner;
+function withCall<T>(name: string | undefined, inner: OpCall | undefined, build: () => T): T {
+  const outerCall = currentCall;
+  currentCall = inner;
   try {
     return withOwner(name, build);
   } finally {
-    call = outerCall;
+    currentCall = outerCall;
   }
-}
-
-export function currentCall(): OpCall | undefined {
-  return call;
 }

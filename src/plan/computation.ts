@@ -1,9 +1,10 @@
+// The planner's input: the outputs and state writes of one run, and the key under which its plan is cached.
 import { Interner, operandKey, pushShape } from "../graph/key.js";
-import type { Node } from "../graph/node.js";
+import type { Node, Op } from "../graph/node.js";
 import { storageNodes } from "../graph/node.js";
-import { literalOp, stateOp } from "../ops/leaves.js";
+import { literalOp, type Signature, stateOp } from "../ops/leaves.js";
 
-/** The value that a piece of state is to hold after a run. */
+/** The value that a state leaf must hold after the run. */
 export interface StateWrite {
   readonly state: Node;
   readonly value: Node;
@@ -16,18 +17,18 @@ export interface Computation {
   readonly writes: readonly StateWrite[];
 }
 
-/** A computation, with what it takes to find a plan for it and to run that. */
+/** A computation with its plan cache key, and with its leaves numbered as slots. */
 export interface KeyedGraph extends Computation {
-  /** Spells out the whole structure: computations with equal keys differ only in what their leaves hold. */
+  /** The structural key of the whole graph: computations with equal keys differ only in their leaves' data. */
   readonly key: string;
-  /** All that own memory, oldest first. */
+  /** Every node but views, in topological order. */
   readonly nodes: readonly Node[];
-  /** What a run must supply, in this order. */
+  /** What a run must bind, in slot order. */
   readonly leaves: readonly Node[];
   readonly slotOf: ReadonlyMap<Node, number>;
 }
 
-/** The values that must reach their state all together or not at all. */
+/** The new values that are committed atomically, at the end of the run. */
 export function committedValues({ writes }: Computation): Set<Node> {
   return new Set(writes.filter((write) => !write.inPlace).map((write) => write.value));
 }
@@ -42,15 +43,23 @@ export function sourceOf(leaf: Node): LeafSource {
   return leaf.is(stateOp) ? (leaf.attrs.frozen ? "frozen" : "state") : "host";
 }
 
+export interface SlotAttrs extends Signature {
+  readonly index: number;
+  readonly source: LeafSource;
+}
+
+/** A placeholder for a leaf, so that a cached plan keeps no user data alive. */
+export const slotOp: Op<SlotAttrs> = { name: "slot", kind: "leaf", infer: (_, signature) => signature };
+
 export function keyedGraph(computation: Computation): KeyedGraph {
   const leaves: Node[] = [];
   const slotOf = new Map<Node, number>();
   const slotsByIdentity = new Map<unknown, number>();
-  const numbers = new Map<Node, number>();
-  // Layers repeat, so the key has each distinct text once, and then numbers for the leaves and for the other nodes.
-  const words = new Interner();
-  const head: number[] = [];
-  const body: number[] = [];
+  const indexOf = new Map<Node, number>();
+  // Layers repeat, so the key holds each distinct string once, followed by ids for the leaves and for the other nodes.
+  const interner = new Interner();
+  const leafKey: number[] = [];
+  const nodeKey: number[] = [];
 
   // Leaves are numbered as they are first used, so the order in which they were made does not matter.
   const slotFor = (leaf: Node): number => {
@@ -59,26 +68,26 @@ export function keyedGraph(computation: Computation): KeyedGraph {
     if (slot === undefined) {
       slot = leaves.push(leaf) - 1;
       slotsByIdentity.set(identity, slot);
-      head.push(words.intern(sourceOf(leaf)), words.intern(leaf.dtype));
-      pushShape(head, leaf.shape);
+      leafKey.push(interner.intern(sourceOf(leaf)), interner.intern(leaf.dtype));
+      pushShape(leafKey, leaf.shape);
     }
     slotOf.set(leaf, slot);
     return slot;
   };
   const addOperand = ({ storage }: Node): void => {
-    body.push(numbers.get(storage) ?? -1 - slotFor(storage));
+    nodeKey.push(indexOf.get(storage) ?? -1 - slotFor(storage));
   };
 
   const roots = rootsOf(computation);
   const nodes = storageNodes(roots);
   for (const node of nodes) {
     if (node.op.kind === "leaf") continue;
-    numbers.set(node, numbers.size);
+    indexOf.set(node, indexOf.size);
     // A plan's errors and its profile name the ops that the user called.
-    body.push(words.intern(node.structuralKey), words.intern(node.userOp));
+    nodeKey.push(interner.intern(node.structuralKey), interner.intern(node.userOp));
     node.inputs.forEach(addOperand);
   }
   roots.forEach(addOperand);
-  const ends = [roots.map(operandKey).join(""), computation.writes.map((write) => write.inPlace)];
-  return { ...computation, key: [...words.texts, head, body, ...ends].join("\n"), nodes, leaves, slotOf };
+  const rootKey = [roots.map(operandKey).join(""), computation.writes.map((write) => write.inPlace)];
+  return { ...computation, key: [...interner.strings, leafKey, nodeKey, ...rootKey].join("\n"), nodes, leaves, slotOf };
 }

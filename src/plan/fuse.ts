@@ -1,73 +1,166 @@
-// Fusion: elementwise ops and the reductions among them share one kernel, which makes a pass over each row for each
-// reduction that the rest must wait for. Softmax, the norms, their gradients and optimiser steps all come out of this.
+// Operator fusion. Elementwise ops and the reductions among them share one kernel, which makes one pass over each row
+// for every reduction that later ops depend on. There is no list of patterns: softmax, the norms, their backward passes
+// and optimiser steps all fuse by this one rule.
 import { broadcastsTo, type Shape, sameElements } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { constantOp } from "../ops/leaves.js";
 import { backendFor, type Capabilities, type Domain, operandsOf, type Step } from "./step.js";
 
-/** Each tensor that a kernel walks wants a register for its address. A single value's address can wait on the stack. */
-const MOST_STREAMS = 12;
-const MOST_NODES = 96;
+/** Each tensor that a kernel streams needs an address register. A scalar's address can be spilled. */
+const MAX_STREAMS = 12;
+const MAX_NODES = 96;
 
-interface Group {
+interface FusionGroup {
   readonly backend: Capabilities;
-  /** A group runs where its last node stood in the program. */
+  /** A group runs at the position of its last node in program order. */
   readonly position: number;
   domain: Domain | undefined;
-  /** Last first. */
+  /** In reverse order. */
   readonly nodes: Node[];
   readonly writes: Node[];
-  readonly sources: Set<Node>;
-  /** It computes a variable's new value, and so will wait until the end of the run. */
+  readonly streams: Set<Node>;
+  /** The group computes a variable's new value, and so will be deferred to the commit phase. */
   commits: boolean;
 }
 
-/** The groups that read a node. */
+/** The consumers of a node. */
 interface Uses {
-  /** The one that runs first. */
-  group: Group;
-  /** That group wants each element at that element's own index, so it need not pass through memory. */
-  inStep: boolean;
-  /** There are others. */
+  /** The consumer that runs first. */
+  group: FusionGroup;
+  /** That group reads each element only at its own index, so the value can stay in registers. */
+  isElementwise: boolean;
+  /** Other groups read the node too. */
   isShared: boolean;
 }
 
+export interface FusionOptions {
+  /** The nodes that must be stored to memory. */
+  readonly kept: ReadonlySet<Node>;
+  /** The kept nodes that are variables' new values. */
+  readonly committed: ReadonlySet<Node>;
+  readonly enabled: boolean;
+}
+
+/**
+ * Groups nodes into steps, in reverse order. A producer may join its earliest consumer's group. That only delays it to
+ * a point before all its consumers, so no cycle can form and program order is kept.
+ */
+export function fuse(nodes: readonly Node[], backends: readonly Capabilities[], options: FusionOptions): Step[] {
+  const reductions = upstreamReductions(nodes);
+  const usesOf = new Map<Node, Uses>();
+  const groups: FusionGroup[] = [];
+
+  /** The position of the next unfusible node in program order. */
+  let nextUnfused = nodes.length;
+
+  /** Whether a node is the last use of several large inputs. Delaying it would keep them all alive instead of one. */
+  const endsLifetimes = (node: Node): boolean =>
+    node.inputs.filter(({ storage }) => storage.op.kind !== "leaf" && storage.size >= node.size && !usesOf.has(storage))
+      .length > 1;
+
+  const addUse = ({ storage }: Node, group: FusionGroup, isElementwise: boolean): void => {
+    const uses = usesOf.get(storage);
+    if (uses === undefined) usesOf.set(storage, { group, isElementwise, isShared: false });
+    else if (uses.group === group) uses.isElementwise &&= isElementwise;
+    else if (uses.group.position < group.position) uses.isShared = true;
+    else usesOf.set(storage, { group, isElementwise, isShared: true });
+  };
+
+  const groupToJoin = (
+    node: Node,
+    backend: Capabilities,
+    operands: readonly Node[],
+    uses: Uses,
+  ): FusionGroup | undefined => {
+    const { group } = uses;
+    if (!options.enabled || node.is(constantOp) || group.backend !== backend || !uses.isElementwise) return undefined;
+    if (nextUnfused < group.position && endsLifetimes(node)) return undefined;
+    const added = operands.filter(({ storage }) => isStream(storage, backend) && !group.streams.has(storage)).length;
+    const maxStreams = Math.min(MAX_STREAMS, backend.maxOperands ?? MAX_STREAMS);
+    if (group.streams.size + group.writes.length + added > maxStreams || group.nodes.length >= MAX_NODES)
+      return undefined;
+    const domain = joinedDomain(group, node, reductions.get(node));
+    if (domain === undefined) return undefined;
+    group.domain = domain;
+    return group;
+  };
+
+  for (let position = nodes.length - 1; position >= 0; position--) {
+    const node = nodes[position];
+    const uses = usesOf.get(node);
+    if (node.op.kind === "leaf" || (uses === undefined && !options.kept.has(node))) continue;
+    const backend = backendFor(node, backends);
+    const domain = backend.fuses(node) ? ownDomain(node) : undefined;
+    const operands = memoryOperands(node, domain !== undefined);
+    let group = domain && uses && groupToJoin(node, backend, operands, uses);
+    if (group === undefined) {
+      group = { backend, position, domain, nodes: [], writes: [], streams: new Set(), commits: false };
+      groups.push(group);
+      if (domain === undefined) nextUnfused = position;
+    }
+    group.nodes.push(node);
+    group.streams.delete(node);
+    group.commits ||= options.committed.has(node);
+    if (options.kept.has(node) || uses?.isShared || uses?.group !== group) group.writes.push(node);
+
+    if (node.op.updates) addUse(node.inputs[0], group, false);
+    for (const operand of operands) {
+      if (isStream(operand.storage, backend)) group.streams.add(operand.storage);
+      addUse(operand, group, domain !== undefined && sameElements(operand, operand.storage, domain.shape));
+    }
+  }
+  return groups.reverse().map(toStep);
+}
+
+/** A step that computes one node. */
+export function stepFor(node: Node, backends: readonly Capabilities[]): Step {
+  const backend = backendFor(node, backends);
+  return toStep({ backend, domain: backend.fuses(node) ? ownDomain(node) : undefined, nodes: [node], writes: [node] });
+}
+
 /** Equal but for leading axes of size 1. */
-function alike(a: Shape, b: Shape): boolean {
+function sameSqueezedShape(a: Shape, b: Shape): boolean {
   return a === b || (broadcastsTo(a, b) && broadcastsTo(b, a));
 }
 
-/** The indices that a fusible node walks when it runs alone. */
+/** The iteration space of a fusible node on its own. */
 function ownDomain(node: Node): Domain {
   if (node.op.kind === "reduce") return { shape: node.inputs[0].shape, reduced: node.shape };
   return { shape: node.op.updates ? node.inputs[1].shape : node.shape, reduced: undefined };
 }
 
-/** The group's domain with the node in it, if the node fits. `source` is a reduction whose result it works on. */
-function joinedDomain(group: Group, node: Node, source: Node | undefined): Domain | undefined {
+/** The group's domain after adding `node`; undefined if it does not fit. `reduction` is the node's upstream one. */
+function joinedDomain(group: FusionGroup, node: Node, reduction: Node | undefined): Domain | undefined {
   const { domain } = group;
   if (domain === undefined || node.op.updates) return undefined;
-  const { shape, reduced: folded } = domain;
-  if (node.op.kind === "map" && (alike(node.shape, shape) || (folded && alike(node.shape, folded)))) return domain;
-  // A reduction that waited for the commit would keep its large input alive until then.
-  if (source === undefined || group.commits) return undefined;
-  const whole = source.inputs[0].shape;
-  if (folded !== undefined) return alike(whole, shape) && alike(node.shape, folded) ? domain : undefined;
-  if (alike(whole, shape)) return { shape, reduced: node.shape };
-  const canWiden = source === node && alike(node.shape, shape) && !group.writes[0].op.updates;
+  const { shape, reduced } = domain;
+  if (
+    node.op.kind === "map" &&
+    (sameSqueezedShape(node.shape, shape) || (reduced && sameSqueezedShape(node.shape, reduced)))
+  )
+    return domain;
+  // A reduction deferred to the commit phase would keep its large input alive until then.
+  if (reduction === undefined || group.commits) return undefined;
+  const inputShape = reduction.inputs[0].shape;
+  if (reduced !== undefined)
+    return sameSqueezedShape(inputShape, shape) && sameSqueezedShape(node.shape, reduced) ? domain : undefined;
+  if (sameSqueezedShape(inputShape, shape)) return { shape, reduced: node.shape };
+  const canWiden = reduction === node && sameSqueezedShape(node.shape, shape) && !group.writes[0].op.updates;
   return canWiden ? ownDomain(node) : undefined;
 }
 
-/** For each node that is a reduction, or an elementwise function of one with the same shape: that reduction. */
-function reductionSources(nodes: readonly Node[]): Map<Node, Node> {
-  const sources = new Map<Node, Node>();
+/** Maps each reduction, and each elementwise function of one that keeps its shape, to that reduction. */
+function upstreamReductions(nodes: readonly Node[]): Map<Node, Node> {
+  const reductions = new Map<Node, Node>();
   for (const node of nodes) {
-    if (node.op.kind === "reduce") sources.set(node, node);
+    if (node.op.kind === "reduce") reductions.set(node, node);
     if (node.op.kind !== "map") continue;
-    const input = node.inputs.find(({ storage }) => sources.has(storage) && alike(storage.shape, node.shape));
-    if (input !== undefined) sources.set(node, sources.get(input.storage) as Node);
+    const input = node.inputs.find(
+      ({ storage }) => reductions.has(storage) && sameSqueezedShape(storage.shape, node.shape),
+    );
+    if (input !== undefined) reductions.set(node, reductions.get(input.storage) as Node);
   }
-  return sources;
+  return reductions;
 }
 
 const isInMemory = ({ storage }: Node): boolean => !storage.is(constantOp);
@@ -79,90 +172,16 @@ function memoryOperands(node: Node, fused: boolean): readonly Node[] {
   return fused ? operandsOf(node).filter(isInMemory) : operandsOf(node);
 }
 
-function toStep({ backend, domain, nodes, writes }: Pick<Group, "backend" | "domain" | "nodes" | "writes">): Step {
+function toStep({
+  backend,
+  domain,
+  nodes,
+  writes,
+}: Pick<FusionGroup, "backend" | "domain" | "nodes" | "writes">): Step {
   const reads: Node[] = [];
   const read = (operand: Node): void => {
     if (!nodes.includes(operand.storage)) reads.push(operand);
   };
   for (const node of nodes) memoryOperands(node, domain !== undefined).forEach(read);
   return { backend, domain, nodes: nodes.toReversed(), reads, writes };
-}
-
-/** A step that computes one node. */
-export function stepFor(node: Node, backends: readonly Capabilities[]): Step {
-  const backend = backendFor(node, backends);
-  return toStep({ backend, domain: backend.fuses(node) ? ownDomain(node) : undefined, nodes: [node], writes: [node] });
-}
-
-export interface FusionGoals {
-  /** These must reach memory. */
-  readonly kept: ReadonlySet<Node>;
-  /** Those among them that are variables' new values. */
-  readonly committed: ReadonlySet<Node>;
-  readonly enabled: boolean;
-}
-
-/**
- * Groups nodes into steps, last node first. A node may join the group that uses it first, which only ever delays it
- * to a point before all its users: so no cycle can form, and the program's order stands.
- */
-export function fuse(nodes: readonly Node[], backends: readonly Capabilities[], goals: FusionGoals): Step[] {
-  const sources = reductionSources(nodes);
-  const usesOf = new Map<Node, Uses>();
-  const groups: Group[] = [];
-
-  /** The position of the last node so far, and so the next in the program, that is a step of its own. */
-  let nextUnfused = nodes.length;
-
-  /** Delaying a node keeps its inputs alive in its place, which costs where it was the end of several. */
-  const freesMemory = (node: Node): boolean =>
-    node.inputs.filter(({ storage }) => storage.op.kind !== "leaf" && storage.size >= node.size && !usesOf.has(storage))
-      .length > 1;
-
-  const addUse = ({ storage }: Node, group: Group, inStep: boolean): void => {
-    const uses = usesOf.get(storage);
-    if (uses === undefined) usesOf.set(storage, { group, inStep, isShared: false });
-    else if (uses.group === group) uses.inStep &&= inStep;
-    else if (uses.group.position < group.position) uses.isShared = true;
-    else usesOf.set(storage, { group, inStep, isShared: true });
-  };
-
-  const groupToJoin = (node: Node, backend: Capabilities, operands: readonly Node[], uses: Uses): Group | undefined => {
-    const { group } = uses;
-    if (!goals.enabled || node.is(constantOp) || group.backend !== backend || !uses.inStep) return undefined;
-    if (nextUnfused < group.position && freesMemory(node)) return undefined;
-    const added = operands.filter(({ storage }) => isStream(storage, backend) && !group.sources.has(storage)).length;
-    const most = Math.min(MOST_STREAMS, backend.maxOperands ?? MOST_STREAMS);
-    if (group.sources.size + group.writes.length + added > most || group.nodes.length >= MOST_NODES) return undefined;
-    const domain = joinedDomain(group, node, sources.get(node));
-    if (domain === undefined) return undefined;
-    group.domain = domain;
-    return group;
-  };
-
-  for (let position = nodes.length - 1; position >= 0; position--) {
-    const node = nodes[position];
-    const uses = usesOf.get(node);
-    if (node.op.kind === "leaf" || (uses === undefined && !goals.kept.has(node))) continue;
-    const backend = backendFor(node, backends);
-    const domain = backend.fuses(node) ? ownDomain(node) : undefined;
-    const operands = memoryOperands(node, domain !== undefined);
-    let group = domain && uses && groupToJoin(node, backend, operands, uses);
-    if (group === undefined) {
-      group = { backend, position, domain, nodes: [], writes: [], sources: new Set(), commits: false };
-      groups.push(group);
-      if (domain === undefined) nextUnfused = position;
-    }
-    group.nodes.push(node);
-    group.sources.delete(node);
-    group.commits ||= goals.committed.has(node);
-    if (goals.kept.has(node) || uses?.isShared || uses?.group !== group) group.writes.push(node);
-
-    if (node.op.updates) addUse(node.inputs[0], group, false);
-    for (const operand of operands) {
-      if (isStream(operand.storage, backend)) group.sources.add(operand.storage);
-      addUse(operand, group, domain !== undefined && sameElements(operand, operand.storage, domain.shape));
-    }
-  }
-  return groups.reverse().map(toStep);
 }

@@ -1,5 +1,6 @@
-// Decides which values share memory: updates work in place where they can, elementwise results take over a dying
-// input, and variables' new values go straight to the variables.
+// The memory planner, in two passes. `assignBuffers` decides which values share a buffer: updates run in place where
+// they can, an elementwise result reuses an input at its last use, and variables' new values are written straight to
+// the variables. `layOutArena` then gives the remaining buffers offsets in one arena, by their live ranges.
 
 import { FreeRanges } from "../base/free-ranges.js";
 import { roundUp } from "../base/math.js";
@@ -9,22 +10,22 @@ import type { Node } from "../graph/node.js";
 import { asOp } from "../graph/node.js";
 import { copy } from "../ops/cast.js";
 import { writeWindowOp } from "../ops/windows.js";
-import { committedValues } from "./computation.js";
+import { committedValues, type SlotAttrs } from "./computation.js";
 import { stepFor } from "./fuse.js";
-import { type SimplifiedGraph, type SlotAttrs, updateChain } from "./simplify.js";
+import { type SimplifiedGraph, updateChain } from "./simplify.js";
 import { allOperands, baseOf, type Capabilities, type Step } from "./step.js";
 
-/** Memory that holds one value after another. Times count steps; host inputs are there from -1. */
+/** Memory that holds successive values. Its live range is in step indices; host inputs are live from -1. */
 export interface PlanBuffer {
-  /** The slot whose state it is; undefined in the arena. */
+  /** The slot of the state that owns this memory; undefined in the arena. */
   readonly slot: number | undefined;
   readonly byteLength: number;
   readonly start: number;
   end: number;
 }
 
-export interface Assignment {
-  /** With the copies that turned out to be needed. */
+interface BufferAssignment {
+  /** Includes the copies that buffer assignment had to insert. */
   readonly steps: readonly Step[];
   readonly commitFrom: number;
   readonly buffers: ReadonlyMap<Node, PlanBuffer>;
@@ -32,7 +33,87 @@ export interface Assignment {
 
 const FOREVER = Number.POSITIVE_INFINITY;
 
-/** Moves the steps that only compute variables' new values, and cannot fail, to the end. */
+export function assignBuffers(
+  fused: readonly Step[],
+  graph: SimplifiedGraph,
+  backends: readonly Capabilities[],
+  reuse: boolean,
+): BufferAssignment {
+  const chains = graph.writes.map(updateChain);
+  const committed = committedValues(graph);
+  const { early, late } = deferCommits(fused, committed);
+  const ordered = [...early, ...late];
+  const last = lastUses(ordered, graph);
+
+  const buffers = new Map<Node, PlanBuffer>();
+  const bufferOf = (node: Node): PlanBuffer => buffers.get(node.storage) as PlanBuffer;
+  for (const slot of graph.slots) {
+    const { index, source }: SlotAttrs = slot.attrs;
+    const end = last.get(slot) ?? -1;
+    buffers.set(slot, { slot: source === "host" ? undefined : index, byteLength: slot.byteLength, start: -1, end });
+  }
+  /** For each written value and each update that leads to it: the state's buffer, in which it may be computed. */
+  const stateBuffers = new Map<Node, PlanBuffer>();
+  for (const [i, { state, value }] of graph.writes.entries()) {
+    for (const node of [value, ...chains[i]]) stateBuffers.set(node, bufferOf(state));
+  }
+
+  /**
+   * Whether `result` may alias `buffer`: the step is its last reader, and reads each element just before writing it.
+   */
+  const canOverwrite = (step: Step, time: number, buffer: PlanBuffer, result: Node): boolean => {
+    if (buffer.end > time) return false;
+    const target: Layout = result.is(writeWindowOp) ? result.attrs : result;
+    const isElementwise = (read: Node): boolean =>
+      result.op.kind === "map" &&
+      !isQuantized(result.dtype) &&
+      LAYOUTS[read.dtype].blockBytes === LAYOUTS[result.dtype].blockBytes &&
+      read.storage.size === result.size &&
+      sameElements(read, target, step.domain?.shape ?? target.shape);
+    return step.reads.every((read) => bufferOf(read) !== buffer || isElementwise(read));
+  };
+
+  const steps: Step[] = [];
+  let commitFrom = 0;
+  const addCopy = (source: Node, into: PlanBuffer): void => {
+    const node = asOp(source.userOp, () => copy(source));
+    buffers.set(node, into);
+    steps.push(stepFor(node, backends));
+  };
+
+  const chooseBuffer = (step: Step, time: number, node: Node): PlanBuffer => {
+    const fresh: PlanBuffer = { slot: undefined, byteLength: node.byteLength, start: time, end: time };
+    const stateBuffer = committed.has(node) && time < early.length ? undefined : stateBuffers.get(node);
+    const base = node === step.writes[0] ? baseOf(step) : undefined;
+    if (base !== undefined) {
+      const buffer = bufferOf(base);
+      const writable = buffer === stateBuffer || (buffer.slot === undefined && reuse);
+      if (base.isWhole && writable && canOverwrite(step, time, buffer, node)) return buffer;
+      const target = stateBuffer !== undefined && stateBuffer.end < time ? stateBuffer : fresh;
+      addCopy(base, target);
+      return target;
+    }
+    if (stateBuffer !== undefined && canOverwrite(step, time, stateBuffer, node)) return stateBuffer;
+    if (!reuse) return fresh;
+    const inArena = step.reads.map(bufferOf).filter((buffer) => buffer.slot === undefined);
+    return inArena.find((buffer) => canOverwrite(step, time, buffer, node)) ?? fresh;
+  };
+
+  for (const [time, step] of ordered.entries()) {
+    for (const node of step.writes) {
+      const buffer = chooseBuffer(step, time, node);
+      // Past `time`, so that no other result of this step takes it too.
+      buffer.end = Math.max(last.get(node) ?? 0, time + 0.5);
+      buffers.set(node, buffer);
+    }
+    steps.push(step);
+    if (time < early.length) commitFrom = steps.length;
+  }
+  for (const { state, value } of graph.writes) if (bufferOf(value) !== bufferOf(state)) addCopy(value, bufferOf(state));
+  return { steps, commitFrom, buffers };
+}
+
+/** Splits off the commit phase (`late`): the steps that only compute variables' new values, and cannot fail. */
 function deferCommits(steps: readonly Step[], committed: ReadonlySet<Node>): { early: Step[]; late: Step[] } {
   if (committed.size === 0) return { early: [...steps], late: [] };
   const neededEarly = new Set<Node>();
@@ -58,114 +139,51 @@ function lastUses(steps: readonly Step[], { outputs, writes }: SimplifiedGraph):
   return last;
 }
 
-export function assignBuffers(
-  fused: readonly Step[],
-  graph: SimplifiedGraph,
-  backends: readonly Capabilities[],
-  reuse: boolean,
-): Assignment {
-  const chains = graph.writes.map(updateChain);
-  const committed = committedValues(graph);
-  const { early, late } = deferCommits(fused, committed);
-  const ordered = [...early, ...late];
-  const last = lastUses(ordered, graph);
-
-  const buffers = new Map<Node, PlanBuffer>();
-  const bufferOf = (node: Node): PlanBuffer => buffers.get(node.storage) as PlanBuffer;
-  for (const slot of graph.slots) {
-    const { index, source }: SlotAttrs = slot.attrs;
-    const end = last.get(slot) ?? -1;
-    buffers.set(slot, { slot: source === "host" ? undefined : index, byteLength: slot.byteLength, start: -1, end });
-  }
-  /** The state in which each of these nodes may be built. */
-  const homes = new Map<Node, PlanBuffer>();
-  for (const [i, { state, value }] of graph.writes.entries()) {
-    for (const node of [value, ...chains[i]]) homes.set(node, bufferOf(state));
-  }
-
-  /** Whether a step can write `result` over a buffer: it is the last to read it, each element just before its write. */
-  const canOverwrite = (step: Step, time: number, buffer: PlanBuffer, result: Node): boolean => {
-    if (buffer.end > time) return false;
-    const target: Layout = result.is(writeWindowOp) ? result.attrs : result;
-    const inStep = (read: Node): boolean =>
-      result.op.kind === "map" &&
-      !isQuantized(result.dtype) &&
-      LAYOUTS[read.dtype].blockBytes === LAYOUTS[result.dtype].blockBytes &&
-      read.storage.size === result.size &&
-      sameElements(read, target, step.domain?.shape ?? target.shape);
-    return step.reads.every((read) => bufferOf(read) !== buffer || inStep(read));
-  };
-
-  const steps: Step[] = [];
-  let commitFrom = 0;
-  const addCopy = (source: Node, into: PlanBuffer): void => {
-    const node = asOp(source.userOp, () => copy(source));
-    buffers.set(node, into);
-    steps.push(stepFor(node, backends));
-  };
-
-  const chooseBuffer = (step: Step, time: number, node: Node): PlanBuffer => {
-    const fresh: PlanBuffer = { slot: undefined, byteLength: node.byteLength, start: time, end: time };
-    const home = committed.has(node) && time < early.length ? undefined : homes.get(node);
-    const base = node === step.writes[0] ? baseOf(step) : undefined;
-    if (base !== undefined) {
-      const buffer = bufferOf(base);
-      const writable = buffer === home || (buffer.slot === undefined && reuse);
-      if (base.isWhole && writable && canOverwrite(step, time, buffer, node)) return buffer;
-      const target = home !== undefined && home.end < time ? home : fresh;
-      addCopy(base, target);
-      return target;
-    }
-    if (home !== undefined && canOverwrite(step, time, home, node)) return home;
-    if (!reuse) return fresh;
-    const inArena = step.reads.map(bufferOf).filter((buffer) => buffer.slot === undefined);
-    return inArena.find((buffer) => canOverwrite(step, time, buffer, node)) ?? fresh;
-  };
-
-  for (const [time, step] of ordered.entries()) {
-    for (const node of step.writes) {
-      const buffer = chooseBuffer(step, time, node);
-      // Past `time`, so that no other result of this step takes it too.
-      buffer.end = Math.max(last.get(node) ?? 0, time + 0.5);
-      buffers.set(node, buffer);
-    }
-    steps.push(step);
-    if (time < early.length) commitFrom = steps.length;
-  }
-  for (const { state, value } of graph.writes) if (bufferOf(value) !== bufferOf(state)) addCopy(value, bufferOf(state));
-  return { steps, commitFrom, buffers };
-}
-
 /** A cache line, so that threads writing neighbouring buffers do not share one. */
 const ALIGNMENT = 64;
 
-export interface Arena {
+interface ArenaLayout {
   readonly byteLength: number;
-  /** The most bytes that are live at once, which no placement can beat. */
+  /** The peak of live bytes, which is a lower bound on `byteLength`. */
   readonly peakBytes: number;
   readonly offsets: ReadonlyMap<PlanBuffer, number>;
 }
 
-interface Event {
+interface LifetimeEvent {
   readonly time: number;
   readonly buffer: PlanBuffer;
-  readonly begins: boolean;
+  readonly allocates: boolean;
 }
 
 const footprint = (buffer: PlanBuffer): number => roundUp(buffer.byteLength, ALIGNMENT);
 
-/** Best fit, as the buffers come and go. */
-function place(events: readonly Event[]): Arena {
+/**
+ * Gives each buffer an offset, so that no two with overlapping live ranges overlap in memory. Best fit does well when
+ * large buffers come first, but a network's largest often come last, so it is also tried with time reversed.
+ */
+export function layOutArena(all: readonly PlanBuffer[], reuse: boolean): ArenaLayout {
+  const buffers = all.filter((buffer) => buffer.byteLength > 0);
+  const endOf = ({ end }: PlanBuffer): number =>
+    reuse ? Math.min(end, Number.MAX_SAFE_INTEGER) : Number.MAX_SAFE_INTEGER;
+  const forward = bestFit(timeline(buffers, (buffer) => buffer.start, endOf));
+  if (forward.byteLength === forward.peakBytes) return forward;
+  const reversedStart = (buffer: PlanBuffer): number => -endOf(buffer);
+  const backward = bestFit(timeline(buffers, reversedStart, (buffer) => -buffer.start));
+  return backward.byteLength < forward.byteLength ? backward : forward;
+}
+
+/** Simulates a best-fit allocator over the events. */
+function bestFit(events: readonly LifetimeEvent[]): ArenaLayout {
   const free = new FreeRanges();
   const offsets = new Map<PlanBuffer, number>();
   let byteLength = 0;
   let liveBytes = 0;
   let peakBytes = 0;
-  for (const { buffer, begins } of events) {
+  for (const { buffer, allocates } of events) {
     const length = footprint(buffer);
-    liveBytes += begins ? length : -length;
+    liveBytes += allocates ? length : -length;
     peakBytes = Math.max(peakBytes, liveBytes);
-    if (!begins) {
+    if (!allocates) {
       free.give(offsets.get(buffer) as number, length);
       continue;
     }
@@ -181,33 +199,18 @@ function place(events: readonly Event[]): Arena {
   return { byteLength, peakBytes, offsets };
 }
 
-/** Beginnings come before the ends of the same step, and among them the largest first. */
-function timeline(buffers: readonly PlanBuffer[], first: (buffer: PlanBuffer) => number, last: typeof first): Event[] {
-  const events = (time: typeof first, begins: boolean): Event[] =>
-    buffers.map((buffer) => ({ time: time(buffer), buffer, begins }));
+/** Within a step, allocations come before frees, and the largest first. */
+function timeline(
+  buffers: readonly PlanBuffer[],
+  first: (buffer: PlanBuffer) => number,
+  last: typeof first,
+): LifetimeEvent[] {
+  const events = (time: typeof first, allocates: boolean): LifetimeEvent[] =>
+    buffers.map((buffer) => ({ time: time(buffer), buffer, allocates }));
   return events(first, true)
     .concat(events(last, false))
     .sort(
-      (a, b) => a.time - b.time || Number(b.begins) - Number(a.begins) || b.buffer.byteLength - a.buffer.byteLength,
+      (a, b) =>
+        a.time - b.time || Number(b.allocates) - Number(a.allocates) || b.buffer.byteLength - a.buffer.byteLength,
     );
-}
-
-/**
- * Gives each buffer an offset, so that none that are live together overlap. Best fit does well when large buffers
- * come first, and a network's largest often come last: so it is tried in both directions of time.
- */
-export function layOutArena(all: readonly PlanBuffer[], reuse: boolean): Arena {
-  const buffers = all.filter((buffer) => buffer.byteLength > 0);
-  const endOf = ({ end }: PlanBuffer): number =>
-    reuse ? Math.min(end, Number.MAX_SAFE_INTEGER) : Number.MAX_SAFE_INTEGER;
-  const forward = place(timeline(buffers, (buffer) => buffer.start, endOf));
-  if (forward.byteLength === forward.peakBytes) return forward;
-  const backward = place(
-    timeline(
-      buffers,
-      (buffer) => -endOf(buffer),
-      (buffer) => -buffer.start,
-    ),
-  );
-  return backward.byteLength < forward.byteLength ? backward : forward;
 }

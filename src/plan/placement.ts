@@ -1,75 +1,77 @@
-// Which ops go to an accelerator when some variables stay on the host: each goes to where its weights lie.
+// Device placement: decides which nodes run on the accelerator. With partial offload, where some variables stay on the
+// host, each op runs where its weights live.
 import type { Node } from "../graph/node.js";
-import type { KeyedGraph } from "./computation.js";
-import { slotOp } from "./simplify.js";
+import { type KeyedGraph, slotOp } from "./computation.js";
 import type { Capabilities } from "./step.js";
 
 /**
  * The nodes that stay on the host. An op follows its largest variable; without one, its largest operand; and one that
  * depends on no variable at all follows its first user.
- * @param onHost For each leaf, whether it is a variable on the host; undefined if it is no variable.
+ * @param onHost For each leaf, whether it is a variable on the host; undefined if it is not a variable.
  */
 function nodesOnHost({ nodes, slotOf }: KeyedGraph, onHost: readonly (boolean | undefined)[]): Set<Node> {
   if (!onHost.includes(true)) return new Set();
-  const sides = new Map<Node, boolean | undefined>();
+  const isOnHost = new Map<Node, boolean | undefined>();
   const isLeaf = (node: Node): number => Number(node.op.kind === "leaf");
   for (const node of nodes) {
-    const placed = node.inputs.map(({ storage }) => storage).filter((input) => sides.get(input) !== undefined);
-    const base = node.op.updates && placed[0] === node.inputs[0].storage ? placed[0] : undefined;
-    const leader = base ?? placed.sort((a, b) => isLeaf(b) - isLeaf(a) || b.size - a.size || b.id - a.id).at(0);
-    sides.set(node, isLeaf(node) ? onHost[slotOf.get(node) as number] : leader && sides.get(leader));
+    const placedInputs = node.inputs.map(({ storage }) => storage).filter((input) => isOnHost.get(input) !== undefined);
+    const base = node.op.updates && placedInputs[0] === node.inputs[0].storage ? placedInputs[0] : undefined;
+    const leader = base ?? placedInputs.sort((a, b) => isLeaf(b) - isLeaf(a) || b.size - a.size || b.id - a.id).at(0);
+    isOnHost.set(node, isLeaf(node) ? onHost[slotOf.get(node) as number] : leader && isOnHost.get(leader));
   }
-  const followers = new Set(nodes.filter((node) => sides.get(node) === undefined));
+  const unplaced = new Set(nodes.filter((node) => isOnHost.get(node) === undefined));
   for (const node of nodes.toReversed()) {
-    for (const { storage } of node.inputs) if (followers.has(storage)) sides.set(storage, sides.get(node));
+    for (const { storage } of node.inputs) if (unplaced.has(storage)) isOnHost.set(storage, isOnHost.get(node));
   }
-  return new Set(nodes.filter((node) => sides.get(node)));
+  return new Set(nodes.filter((node) => isOnHost.get(node)));
 }
 
-/** Decides each node's side while a recipe is simplified, and then tells the planner. */
+/**
+ * Assigns each node to the host or the accelerator during `simplify`, and reports the result through `capabilities`.
+ */
 export class Placement {
-  /** The accelerator, as one that supports only the nodes that were given to it. */
+  /** The accelerator's capabilities, restricted to the nodes that were assigned to it. */
   readonly capabilities: Capabilities;
   readonly #accelerator: Capabilities;
   readonly #onHost: readonly (boolean | undefined)[];
-  #staying: Set<Node>;
+  #hostNodes: Set<Node>;
   readonly #isOffloaded = new Map<Node, boolean>();
-  #latest = true;
+  #lastWasOffloaded = true;
 
-  constructor(accelerator: Capabilities, recipe: KeyedGraph, onHost: readonly (boolean | undefined)[]) {
+  constructor(accelerator: Capabilities, graph: KeyedGraph, onHost: readonly (boolean | undefined)[]) {
     this.#accelerator = accelerator;
     this.#onHost = onHost;
-    this.#staying = nodesOnHost(recipe, onHost);
+    this.#hostNodes = nodesOnHost(graph, onHost);
     this.capabilities = {
       name: accelerator.name,
       maxOperands: accelerator.maxOperands,
       lower: (node) => node,
-      supports: (node) => this.#goes(node) && accelerator.supports(node),
+      supports: (node) => this.#runsRemotely(node) && accelerator.supports(node),
       fuses: (node) => accelerator.fuses(node),
     };
   }
 
-  /** The accelerator's form of a node; undefined if it stays on the host, or the accelerator cannot compute it. */
+  /** Lowers a node for the accelerator. Returns undefined if the node stays on the host, or is not supported there. */
   offload(node: Node, original: Node): Node | undefined {
-    const lowered = this.#staying.has(original) ? undefined : this.#accelerator.lower(node);
-    this.#latest = lowered !== undefined && this.#accelerator.supports(lowered.storage);
-    return this.#latest ? lowered : undefined;
+    const lowered = this.#hostNodes.has(original) ? undefined : this.#accelerator.lower(node);
+    this.#lastWasOffloaded = lowered !== undefined && this.#accelerator.supports(lowered.storage);
+    return this.#lastWasOffloaded ? lowered : undefined;
   }
 
-  /** Notes a node that the latest was lowered to. */
+  /** Records that a node came from lowering the one last passed to `offload`, and so runs on the same side. */
   record(node: Node): Node {
-    if (!this.#isOffloaded.has(node)) this.#isOffloaded.set(node, this.#latest);
+    if (!this.#isOffloaded.has(node)) this.#isOffloaded.set(node, this.#lastWasOffloaded);
     return node;
   }
 
-  /** Lets go of the recipe, which holds a user's data. */
+  /** Drops the references to the original graph, whose leaves hold user data. */
   close(): void {
-    this.#staying = new Set();
+    this.#hostNodes = new Set();
   }
 
-  /** A copy that the planner adds goes with its source. */
-  #goes(node: Node): boolean {
+  /** A copy that the planner inserts later runs where its source does. */
+  #runsRemotely(node: Node): boolean {
     if (node.is(slotOp)) return !this.#onHost[node.attrs.index];
-    return this.#isOffloaded.get(node) ?? this.#goes(node.inputs[0].storage);
+    return this.#isOffloaded.get(node) ?? this.#runsRemotely(node.inputs[0].storage);
   }
 }

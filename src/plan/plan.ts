@@ -1,3 +1,4 @@
+// The planner's entry point: turns a simplified graph into ordered steps, with a location in memory for every value.
 import type { Node } from "../graph/node.js";
 import { committedValues } from "./computation.js";
 import { fuse } from "./fuse.js";
@@ -15,7 +16,9 @@ export const ARENA = 0;
 
 export interface Plan {
   readonly steps: readonly Step[];
-  /** The steps from here on write variables' new values. They cannot fail, and must run all or none. */
+  /**
+   * The commit phase starts at this step. It writes variables' new values, cannot fail, and runs fully or not at all.
+   */
   readonly commitFrom: number;
   readonly arenaBytes: number;
   readonly peakBytes: number;
@@ -23,7 +26,7 @@ export interface Plan {
   locate(node: Node): Location;
 }
 
-/** Each can be turned off, to tell a fault in the planner from one in a kernel. */
+/** Each can be turned off, to tell a bug in the planner from one in a kernel. */
 export interface Optimizations {
   readonly fusion: boolean;
   readonly memoryReuse: boolean;

@@ -1,34 +1,35 @@
+// The contract between the planner and the backends: what a backend can do, and the steps that it is given.
 import type { Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 
 /** What the planner needs to know about a backend. */
 export interface Capabilities {
   readonly name: string;
-  /** How many operands and results a fused step can have, if even single values count against that. */
+  /** A hard limit on the operands and results of a fused step, scalars included. */
   readonly maxOperands?: number;
-  /** The same value from nodes that suit this backend better, or the node itself. */
+  /** Rewrites a node into equivalent nodes that this backend has kernels for, or returns it unchanged. */
   lower(node: Node): Node;
   supports(node: Node): boolean;
-  /** Whether this supported map or reduce node can share a kernel with others, and take constants as arguments. */
+  /** Whether a supported map or reduce node can be fused, with its constants passed as kernel arguments. */
   fuses(node: Node): boolean;
 }
 
-/** The indices that a fused step walks. */
+/** The iteration space of a fused step. */
 export interface Domain {
   readonly shape: Shape;
-  /** Where the step reduces: the same shape with 1 on the folded axes. Each of its nodes has one shape or the other. */
+  /** If the step reduces: `shape` with 1 on the reduced axes. Each of its nodes has one of the two shapes. */
   readonly reduced: Shape | undefined;
 }
 
-/** One kernel's worth of a plan. */
+/** The unit of a plan: one node, or a group of fused nodes. */
 export interface Step {
   readonly backend: Capabilities;
-  /** Inputs first. There are several only where there is a domain. */
+  /** In topological order. Only a fused step, which has a domain, has more than one. */
   readonly nodes: readonly Node[];
   readonly domain: Domain | undefined;
-  /** The operands that come from memory, apart from the base of an update. */
+  /** The operands loaded from memory, apart from the base of an update. */
   readonly reads: readonly Node[];
-  /** The nodes that go to memory. The last node is always the first of these. */
+  /** The nodes stored to memory. The first is always the last of `nodes`. */
   readonly writes: readonly Node[];
 }
 

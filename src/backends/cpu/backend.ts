@@ -6,7 +6,7 @@ import { withSharedKernels } from "../../kernels/loops.js";
 import type { Pointer, Work } from "../../kernels/task.js";
 import { indexError } from "../../ops/faults.js";
 import { constantOp } from "../../ops/leaves.js";
-import { slotOp } from "../../plan/simplify.js";
+import { slotOp } from "../../plan/computation.js";
 import { allOperands, type Step } from "../../plan/step.js";
 import type { Backend, Executable, Packing, Segment } from "../backend.js";
 import type { Block } from "../heap.js";

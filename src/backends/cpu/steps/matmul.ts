@@ -14,7 +14,7 @@ import { expertCost, expertDotOp } from "../../../ops/experts.js";
 import { dotOp } from "../../../ops/matmul.js";
 import { takeRows } from "../../../ops/rows.js";
 import { expand, reshape, slice, transpose } from "../../../ops/views.js";
-import { slotOp } from "../../../plan/simplify.js";
+import { slotOp } from "../../../plan/computation.js";
 import { blockAligned, hasContiguousRows, pointerTo, withContiguousRows, withoutBroadcast } from "../../operands.js";
 import type { CpuRule, StepContext } from "./context.js";
 
