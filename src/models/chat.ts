@@ -5,7 +5,7 @@ import { type GenerateOptions, Generation, promptTooLong } from "./generation.js
 import type { LanguageModel } from "./model.js";
 import { SESSION_OPTIONS, type Session, type SessionOptions } from "./session.js";
 import type { EncodeChatOptions } from "./tokenizers/chat/encoder.js";
-import { type ChatMessage, checkMessages, copyOf } from "./tokenizers/chat/messages.js";
+import { type ChatMessage, checkMessages, cloneJson } from "./tokenizers/chat/messages.js";
 
 export interface ChatOptions extends SessionOptions, Pick<EncodeChatOptions, "template" | "variables"> {
   /** Becomes the first message. Without it, the template may supply its own. */
@@ -28,7 +28,7 @@ export class Chat {
     const { system, messages = [], template, variables, ...sessionOptions } = given;
     const opening = system === undefined ? [] : [{ role: "system", content: checkText("system", system) }];
     this.#model = model;
-    this.#messages = copyOf([...opening, ...checkMessages(messages)]);
+    this.#messages = cloneJson([...opening, ...checkMessages(messages)]);
     this.#layout = { addGenerationPrompt: true, adaptMessages: true, template, variables };
     this.#session = model.createSession(sessionOptions);
   }
@@ -40,12 +40,12 @@ export class Chat {
 
   /** A copy of the conversation. Assign to it to drop or edit turns; the start that stays is not computed again. */
   get messages(): ChatMessage[] {
-    return copyOf([...this.#messages]);
+    return cloneJson([...this.#messages]);
   }
 
   set messages(messages: readonly ChatMessage[]) {
     this.#checkIdle();
-    this.#messages = copyOf(checkMessages(messages));
+    this.#messages = cloneJson(checkMessages(messages));
   }
 
   /**
@@ -54,7 +54,9 @@ export class Chat {
    * @example for await (const { text } of chat.send("Hello")) process.stdout.write(text);
    */
   send(message: string | ChatMessage, options: GenerateOptions = {}): Generation {
-    const [sent] = copyOf(checkMessages([typeof message === "string" ? { role: "user", content: message } : message]));
+    const [sent] = cloneJson(
+      checkMessages([typeof message === "string" ? { role: "user", content: message } : message]),
+    );
     this.#session.checkOpen();
     const { tokenizer } = this.#model;
     let hasTurn = false;

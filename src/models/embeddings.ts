@@ -5,11 +5,11 @@ import { type EmbeddingPipeline, pipelineInGguf, readPipeline } from "../formats
 import type { FileSource } from "../gguf.js";
 import { arange, type Device, GgmlError, l2Normalize, type Program, type Tensor, where } from "../index.js";
 import type { EmbeddingNetwork } from "./architecture.js";
-import { checkTokens } from "./checks.js";
 import type { ModelFiles } from "./files.js";
 import type { LoadedNetwork } from "./load.js";
 import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork } from "./load.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
+import { checkTokens } from "./tokenizers/tokenizer.js";
 
 export interface LoadEmbeddingModelOptions extends LoadNetworkOptions {
   /** The default is the model's own, or else the mean. */

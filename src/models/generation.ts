@@ -2,10 +2,10 @@ import { checkInteger, checkOptions } from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
 import { show } from "../base/values.js";
 import { GgmlError } from "../index.js";
-import { checkTokens } from "./checks.js";
 import type { LanguageModel } from "./model.js";
 import { createSampler, SAMPLING_OPTIONS, type Sampler, type SamplingOptions } from "./sampler.js";
 import type { Session } from "./session.js";
+import { checkTokens } from "./tokenizers/tokenizer.js";
 
 export interface GenerateOptions extends SamplingOptions {
   /** The most tokens to generate. Unless the model sets a limit, only an end token or a full context stops it. */

@@ -1,9 +1,9 @@
 // llama.cpp's measure: the text is cut into chunks that know nothing of each other, and the second half of each is scored.
 import { checkInteger, checkOptions } from "../base/checks.js";
 import { GgmlError } from "../index.js";
-import { checkTokens } from "./checks.js";
 import { chunkData, chunkSize, compileScoring } from "./forward.js";
 import { LanguageModel } from "./model.js";
+import { checkTokens } from "./tokenizers/tokenizer.js";
 
 const DEFAULT_CONTEXT = 512;
 /** The least that scores two tokens, which an error needs. */

@@ -1,10 +1,10 @@
 import { checkChoice, checkInteger, checkOptions } from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
 import { GgmlError, type Variable } from "../index.js";
-import { checkTokens } from "./checks.js";
 import { chunkData, chunkSize, type KvCache, wholeChunkSize } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import type { LanguageModel } from "./model.js";
+import { checkTokens } from "./tokenizers/tokenizer.js";
 import { staysOnCpu } from "./weights/load.js";
 
 const Q8_BLOCK = 32;

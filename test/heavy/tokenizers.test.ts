@@ -6,8 +6,8 @@ import fc from "fast-check";
 import { type GgufMetadata, ggufValue, openGguf, writeGguf } from "ggml-ts/gguf";
 import { loadTokenizer } from "ggml-ts/models";
 import { describe, expect, test } from "vitest";
-import { WORD_RULES } from "../../src/models/tokenizers/pre-tokenizers.js";
-import { byteLevelSpelling } from "../../src/models/tokenizers/subwords.js";
+import { GGUF_PRE_TOKENIZERS } from "../../src/models/tokenizers/pre-tokenizers.js";
+import { toByteLevel } from "../../src/models/tokenizers/subwords.js";
 import { scratchFolder } from "../formats/support.js";
 
 const shared = fileURLToPath(new URL("../../../shared/gguf/vocab/", import.meta.url));
@@ -92,10 +92,10 @@ async function expectAgreement(path: string, texts: readonly string[], separator
  */
 function pairVocabulary(metadata: GgufMetadata, texts: readonly string[]): GgufMetadata {
   const bytes = (metadata.get("tokenizer.ggml.tokens") as string[]).slice(0, 256);
-  const chars = [...EVERYTHING.join("")].map(byteLevelSpelling);
+  const chars = [...EVERYTHING.join("")].map(toByteLevel);
   const withinChars = chars.flatMap((char) => [...char].slice(1).map((byte, i) => `${char.slice(0, i + 1)} ${byte}`));
   const pairs = texts.flatMap((text) =>
-    [...text].map(byteLevelSpelling).flatMap((char, i, all) => (i ? [`${all[i - 1]} ${char}`] : [])),
+    [...text].map(toByteLevel).flatMap((char, i, all) => (i ? [`${all[i - 1]} ${char}`] : [])),
   );
   const merges = [...new Set([...withinChars, ...pairs])];
   const tokens = [
@@ -122,7 +122,9 @@ describe.skipIf(!existsSync(shared) || !programs)("as llama-tokenize does (needs
     for (const parse of [true, false]) await expectAgreement(pathOf(name), awkwardTexts(fragments), separator, parse);
   });
 
-  const cases = WORD_RULES.flatMap(({ names }) => names.map((name) => [name, comparableFragments(names)] as const));
+  const cases = GGUF_PRE_TOKENIZERS.flatMap(({ names }) =>
+    names.map((name) => [name, comparableFragments(names)] as const),
+  );
   test.each(cases)("the pre-tokenizer %s", async (name, fragments) => {
     const texts = awkwardTexts(fragments);
     const path = join(scratchFolder(), "vocabulary.gguf");

@@ -46,10 +46,12 @@ describe("a text of 10 MB", () => {
   ])("is read only as far as needed (longest token %s, cut on the left %s)", (longestToken, truncatesLeft) => {
     let read = 0;
     const tokenizer = new Tokenizer({
-      opening: [1],
-      closing: [2],
+      prefixTokens: [1],
+      suffixTokens: [2],
       endTokens: [],
-      chat: { controls: new Map(), templates: new Map(), namedTokens: [] },
+      controlTokens: new Map(),
+      chatTemplates: new Map(),
+      namedTokens: [],
       longestToken,
       truncatesLeft,
       encode(text: string): number[] {
@@ -92,7 +94,7 @@ describe("a text of 10 MB", () => {
     await expect(collect(reply)).rejects.toEqual(failure("ARGUMENT", /has over \d+ tokens/));
   });
 
-  test("is no fault in a chat whose template leaves it out", async () => {
+  test("is no error in a chat whose template leaves it out", async () => {
     await using model = await loadModel(device, fixture("llama-tied"));
     const reply = model
       .createChat({ system: HUGE, template: "{{ messages[-1].content }}" })

@@ -4,8 +4,8 @@ import { type GgufValue, ggufBytes, writeGguf } from "ggml-ts/gguf";
 import { loadTokenizer, type Tokenizer } from "ggml-ts/models";
 import { describe, expect, onTestFinished, test, vi } from "vitest";
 import { tokenizerFromGguf } from "../../src/models/tokenizers/gguf.js";
-import { wordRules, wordSplitter } from "../../src/models/tokenizers/pre-tokenizers.js";
-import { mergeByRank } from "../../src/models/tokenizers/subwords.js";
+import { ggufPreTokenizer, regexSplitter } from "../../src/models/tokenizers/pre-tokenizers.js";
+import { bpeMerge } from "../../src/models/tokenizers/subwords.js";
 import { command } from "../cli/support.js";
 import { expectError, scratchFolder } from "../formats/support.js";
 import { fixture } from "./support.js";
@@ -50,14 +50,14 @@ test("merging gives what a search for the best pair at every step does", () => {
       const at = ranks.indexOf(best);
       pieces.splice(at, 2, pieces[at] + pieces[at + 1]);
     }
-    expect(mergeByRank(text, (left, right) => rankOf(left, right, salt))).toEqual(pieces);
+    expect(bpeMerge(text, (left, right) => rankOf(left, right, salt))).toEqual(pieces);
   });
   fc.assert(property, { seed: 1 });
 });
 
 test("merging a long word looks at each pair a bounded number of times", () => {
   let looks = 0;
-  const pieces = mergeByRank("a".repeat(2 ** 15), (left, right) => {
+  const pieces = bpeMerge("a".repeat(2 ** 15), (left, right) => {
     looks++;
     return left === right ? left.length : undefined;
   });
@@ -126,7 +126,7 @@ describe("byte-level BPE", () => {
     ["gpt-4o", ["é", "Éa'S", " ", "123", "4"]],
     ["deepseek-v3", ["a", "~b", " ~!"]],
   ])("%s cuts words by Unicode's rules", (name, words) => {
-    expect(wordSplitter(wordRules(name))(words.join(""))).toEqual(words);
+    expect(regexSplitter(ggufPreTokenizer(name))(words.join(""))).toEqual(words);
   });
 });
 

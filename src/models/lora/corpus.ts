@@ -2,9 +2,9 @@
 import type { Checked } from "../../base/checks.js";
 import { pause } from "../../base/pause.js";
 import { GgmlError } from "../../index.js";
-import { checkTokens } from "../checks.js";
 import type { LanguageModel } from "../model.js";
 import type { ChatMessage } from "../tokenizers/chat/messages.js";
+import { checkTokens } from "../tokenizers/tokenizer.js";
 import type { Conversation, Placed } from "./examples.js";
 import { examplesOf, type TrainingData } from "./examples.js";
 import type { FinetuneOptions } from "./options.js";

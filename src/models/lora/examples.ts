@@ -2,7 +2,7 @@
 
 import { isRecord, show } from "../../base/values.js";
 import { GgmlError } from "../../index.js";
-import { type ChatMessage, faultOfMessage } from "../tokenizers/chat/messages.js";
+import { type ChatMessage, messageProblem } from "../tokenizers/chat/messages.js";
 
 /** All of a `text` is learnt, but only the `completion` of a prompt, and only the assistant's `messages`. */
 export type TrainingExample =
@@ -104,7 +104,7 @@ function conversationOf(fields: Record<string, unknown>, refuse: (fault: string)
   const given = Array.isArray(fields.messages) ? fields.messages : refuse('needs an array for "messages"');
   const replies: number[] = [];
   const messages = Array.from(given, (each, i): ChatMessage => {
-    const fault = faultOfMessage(each);
+    const fault = messageProblem(each);
     if (fault !== undefined) refuse(`is refused: message ${i + 1} ${fault}`);
     const { weight, ...message } = each;
     if (![0, 1].includes(weight ?? 1)) refuse(`needs 0 or 1 for "weight" in message ${i + 1}, not ${show(weight)}`);

@@ -1,41 +1,29 @@
-// The normalizers and pre-tokenizers of tokenizer.json, as the Rust library behind transformers runs them.
+// The normalizers of tokenizer.json, as the Rust `tokenizers` library runs them. GGUF's tokenizers use some too.
 // @huggingface/tokenizers translates their regular expressions for us, but only approximates the steps themselves: it
-// uses JavaScript's white space, digits and final sigma, takes NFKC for a charsmap, and ignores how a split behaves.
+// uses JavaScript's white space, digits and final sigma, and takes NFKC for a charsmap.
 import { isRecord, show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
-import {
-  charsmapOf,
-  type JsonObject,
-  prependScheme,
-  trimEnd,
-  trimStart,
-} from "../../formats/transformers/tokenizer-json.js";
+import { charsmapOf, type JsonObject, trimEnd, trimStart } from "../../formats/transformers/tokenizer-json.js";
 import { GgmlError } from "../../index.js";
-import { GPT2_WORDS } from "./pre-tokenizers.js";
-import { byteLevelSpelling, charsmapNormalizer } from "./subwords.js";
+import { toByteLevel } from "./subwords.js";
 
 export type Normalizer = (text: string) => string;
-/** `startsText` is true for the piece that begins where the whole text does. */
-export type PreTokenizer = (piece: string, startsText: boolean) => string[];
-/** The library's translation of a pattern, `{ Regex }` in Oniguruma's syntax or `{ String }`. */
-export type Translate = (pattern: JsonObject) => RegExp;
+/** Translates a pattern of tokenizer.json: `{ Regex }` in Oniguruma's syntax, or `{ String }`. */
+export type CompilePattern = (pattern: JsonObject) => RegExp;
 
 const { raw } = String;
 
-/** Rust's list has a gap at U+2B820, which the models were trained with. */
+/** CJK ideographs. Rust's list has a gap at U+2B820, which the models were trained with. */
 const IDEOGRAPH =
   /[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\u{20000}-\u{2a6df}\u{2a700}-\u{2b81f}\u{2b920}-\u{2ceaf}\u{2f800}-\u{2fa1f}]/gu;
-const PUNCTUATION = raw`\p{P}$+<=>^\x60|~`;
 const INVISIBLE = /[\p{Cc}\p{Cf}\p{Co}\ufffd](?<![\t\n\r])/gu;
 const OTHER_SPACE = /[^ \P{White_Space}]/gu;
 const NMT_REMOVED = new RegExp(raw`[\x01-\x08\x0b\x0e-\x1f\x7f\x8f\x9f]`, "g");
 const NMT_SPACE = /[\t\n\f\r\u1680\u200b-\u200f\u2028\u2029\u2581\ufeff\ufffd]/g;
 const ACCENT = /\p{Mn}/gu;
 const MARK = /\p{M}/gu;
-const BERT_WORDS = new RegExp(raw`[${PUNCTUATION}]|[^${PUNCTUATION}\p{White_Space}]+`, "gu");
-export const WORD_CHARS = raw`\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\p{Join_Control}`;
 
-/** Rust lowers one character at a time, so a sigma never takes its final form. */
+/** Rust lower-cases one character at a time, so a sigma never takes its final form. */
 export const lowerCase: Normalizer = (text) => text.replaceAll("Σ", "σ").toLowerCase();
 
 export const stripAccents: Normalizer = (text) => text.normalize("NFD").replace(ACCENT, "");
@@ -48,22 +36,20 @@ export function bertNormalizer(config: Config): Normalizer {
     config.flag("strip_accents", lowers) && stripAccents,
     lowers && lowerCase,
   ];
-  return inTurn(steps);
+  return sequence(steps);
 }
 
-export const bertWords = (text: string): string[] => text.match(BERT_WORDS) ?? [];
-
-export function inTurn(steps: readonly (Normalizer | false)[]): Normalizer {
+export function sequence(steps: readonly (Normalizer | false)[]): Normalizer {
   return (text) => steps.reduce((result, step) => (step ? step(result) : result), text);
 }
 
-function patternOf(step: Config, translate: Translate): RegExp {
+export function patternOf(step: Config, compile: CompilePattern): RegExp {
   const pattern = step.get("pattern");
   if (!isRecord(pattern) || typeof (pattern.Regex ?? pattern.String) !== "string") {
     throw new GgmlError("FORMAT", `${step.label} has ${show(pattern)} for its pattern`);
   }
-  const { source } = translate(pattern);
-  // Without regard to case, Oniguruma takes the long s for an s.
+  const { source } = compile(pattern);
+  // Case-insensitive matching in Oniguruma takes the long s for an s.
   return new RegExp(String(pattern.Regex).includes("(?i:") ? source.replaceAll("[sS]", "[sSſ]") : source, "gu");
 }
 
@@ -72,7 +58,7 @@ const NORMALIZERS = [
   ...["Strip", "Prepend", "Replace", "ByteLevel", "Nmt"],
 ];
 
-export function normalizer(json: JsonObject, translate: Translate): Normalizer {
+export function normalizer(json: JsonObject, compile: CompilePattern): Normalizer {
   const step = new Config("a normalizer of the tokenizer", json);
   const type = step.choice("type", NORMALIZERS);
   switch (type) {
@@ -85,17 +71,17 @@ export function normalizer(json: JsonObject, translate: Translate): Normalizer {
     case "StripAccents":
       return (text) => text.replace(MARK, "");
     case "Strip":
-      return inTurn([step.flag("strip_left", true) && trimStart, step.flag("strip_right", true) && trimEnd]);
+      return sequence([step.flag("strip_left", true) && trimStart, step.flag("strip_right", true) && trimEnd]);
     case "Prepend": {
       const start = step.text("prepend");
       return (text) => text && start + text;
     }
     case "Replace": {
-      const [pattern, content] = [patternOf(step, translate), step.text("content").replaceAll("$", "$$$$")];
+      const [pattern, content] = [patternOf(step, compile), step.text("content").replaceAll("$", "$$$$")];
       return (text) => text.replace(pattern, content);
     }
     case "ByteLevel":
-      return byteLevelSpelling;
+      return toByteLevel;
     case "Nmt":
       return (text) => text.replace(NMT_REMOVED, "").replace(NMT_SPACE, " ");
     default:
@@ -103,82 +89,52 @@ export function normalizer(json: JsonObject, translate: Translate): Normalizer {
   }
 }
 
-const BEHAVIORS = ["Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"] as const;
+/** Grapheme clusters, without the rules that only make clusters of six bytes or more. Intl.Segmenter is quadratic. */
+const EXTENDS = raw`\p{Grapheme_Extend}\p{Mc}\p{Emoji_Modifier}\u0e33\u0eb3`;
+const PREPENDS = raw`\u0600-\u0605\u06dd\u070f\u0890\u0891\u08e2\u0d4e`;
+const BREAKS = raw`(?![\u200c\u200d${PREPENDS}])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]`;
+const CLUSTER = new RegExp(raw`\r\n|${BREAKS}|[${PREPENDS}]*(?!${BREAKS})[^](?:[${EXTENDS}]|\u200d)*`, "gu");
 
-/** Cuts at each match, which is a delimiter. With `inverts`, the text between matches is. */
-function splitter(pattern: RegExp, behavior: (typeof BEHAVIORS)[number], inverts = false): (text: string) => string[] {
-  return (text) => {
-    const pieces: string[] = [];
-    let wasDelimiter: boolean | undefined;
-    const add = (piece: string, isDelimiter: boolean): void => {
-      const joins =
-        wasDelimiter !== undefined &&
-        ((behavior === "Contiguous" && isDelimiter === wasDelimiter) ||
-          (behavior === "MergedWithPrevious" && isDelimiter && !wasDelimiter) ||
-          (behavior === "MergedWithNext" && !isDelimiter && wasDelimiter));
-      if (joins) pieces[pieces.length - 1] += piece;
-      else if (behavior !== "Removed" || !isDelimiter) pieces.push(piece);
-      wasDelimiter = isDelimiter;
-    };
-    let end = 0;
-    for (const { 0: match, index } of text.matchAll(pattern)) {
-      if (index > end) add(text.slice(end, index), inverts);
-      add(match, !inverts);
-      end = index + match.length;
-    }
-    if (end < text.length) add(text.slice(end), inverts);
-    return pieces.filter(Boolean);
-  };
-}
-
-/** Writes spaces as a mark, and starts a piece with one unless it has one already. */
-export function metaspace(mark: string, scheme: string): (piece: string, startsText: boolean) => string {
-  return (piece, startsText) => {
-    const marked = piece.replaceAll(" ", () => mark);
-    const prepends = scheme === "always" || (scheme === "first" && startsText);
-    return prepends && !marked.startsWith(mark) ? mark + marked : marked;
-  };
-}
-
-const PRE_TOKENIZERS = [
-  ...["ByteLevel", "Metaspace", "Split", "Digits", "Punctuation", "BertPreTokenizer", "Whitespace"],
-  ...["WhitespaceSplit", "CharDelimiterSplit", "FixedLength"],
-];
-
-export function preTokenizer(json: JsonObject, translate: Translate): PreTokenizer {
-  const step = new Config("a pre-tokenizer of the tokenizer", json);
-  const matches = (source: string): PreTokenizer => {
-    const pattern = new RegExp(source, "gu");
-    return (piece) => piece.match(pattern) ?? [];
-  };
-  switch (step.choice("type", PRE_TOKENIZERS)) {
-    case "ByteLevel": {
-      const addsSpace = step.flag("add_prefix_space", true);
-      const cut = step.flag("use_regex", true) ? matches(GPT2_WORDS) : (piece: string): string[] => [piece];
-      return (piece) => cut(addsSpace && piece[0] !== " " ? ` ${piece}` : piece, false).map(byteLevelSpelling);
-    }
-    case "Metaspace": {
-      const mark = step.text("replacement", "▁");
-      const marked = metaspace(mark, prependScheme(json));
-      if (!step.flag("split", true)) return (piece, startsText) => [marked(piece, startsText)];
-      const cut = splitter(translate({ String: mark }), "MergedWithNext");
-      return (piece, startsText) => cut(marked(piece, startsText));
-    }
-    case "Split":
-      return splitter(patternOf(step, translate), step.choice("behavior", BEHAVIORS), step.flag("invert", false));
-    case "Digits":
-      return splitter(/\p{N}/gu, step.flag("individual_digits", false) ? "Isolated" : "Contiguous");
-    case "Punctuation":
-      return splitter(new RegExp(`[${PUNCTUATION}]`, "gu"), step.choice("behavior", BEHAVIORS, "Isolated"));
-    case "BertPreTokenizer":
-      return bertWords;
-    case "Whitespace":
-      return matches(raw`[${WORD_CHARS}]+|[^${WORD_CHARS}\p{White_Space}]+`);
-    case "WhitespaceSplit":
-      return matches(raw`\P{White_Space}+`);
-    case "CharDelimiterSplit":
-      return splitter(translate({ String: step.text("delimiter") }), "Removed");
-    default:
-      return matches(`[^]{1,${step.count("length", 5)}}`);
+/**
+ * SentencePiece's precompiled charsmap holds a byte count, a double-array trie of that size over UTF-8, and the
+ * replacements that the trie's leaves point to. As in transformers, a grapheme cluster of under six bytes is looked up
+ * whole, and a longer one character by character.
+ */
+export function charsmapNormalizer(charsmap: Uint8Array): (text: string) => string {
+  if (charsmap.length === 0) return (text) => text;
+  const view = new DataView(charsmap.buffer, charsmap.byteOffset, charsmap.length);
+  const size = charsmap.length < 4 ? 0 : view.getUint32(0, true);
+  if (size === 0 || 4 + size > charsmap.length) {
+    throw new GgmlError("FORMAT", "the tokenizer's precompiled_charsmap is cut short; download the model again");
   }
+  const replacements = charsmap.subarray(4 + size);
+  const unitAt = (node: number): number => (4 * node + 4 <= size ? view.getUint32(4 + 4 * node, true) : 0);
+  const offsetOf = (unit: number): number => (unit >>> 10) << (unit & 0x200 ? 8 : 0);
+  const [utf8, decoder] = [new TextEncoder(), new TextDecoder("utf-8", { ignoreBOM: true })];
+
+  /** The replacement for the shortest prefix of the bytes that is in the trie. */
+  const lookUp = (bytes: Uint8Array): string | undefined => {
+    let node = offsetOf(unitAt(0));
+    for (const byte of bytes) {
+      const unit = unitAt(node ^ byte);
+      if (byte === 0 || (unit & 0x800000ff) !== byte) return undefined;
+      node ^= byte ^ offsetOf(unit);
+      if (unit & 0x100) {
+        const start = unitAt(node) & 0x7fffffff;
+        return decoder.decode(replacements.subarray(start, replacements.indexOf(0, start)));
+      }
+    }
+    return undefined;
+  };
+  const chars = new Map<string, string>();
+  const ofChar = (char: string): string => {
+    if (!chars.has(char)) chars.set(char, lookUp(utf8.encode(char)) ?? char);
+    return chars.get(char) as string;
+  };
+  return (text) =>
+    text.replace(CLUSTER, (cluster) => {
+      if (cluster.length === 1) return ofChar(cluster);
+      const bytes = utf8.encode(cluster);
+      return (bytes.length < 6 ? lookUp(bytes) : undefined) ?? Array.from(cluster, ofChar).join("");
+    });
 }

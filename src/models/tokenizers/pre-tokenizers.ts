@@ -1,7 +1,15 @@
-// How each byte-level vocabulary cuts text into words before it merges, by the name in `tokenizer.ggml.pre`.
-
+// Pre-tokenizers split a text into words, which no token crosses. A GGUF file names its regular expressions in
+// `tokenizer.ggml.pre`. A tokenizer.json lists steps, which run here as in the Rust `tokenizers` library, because
+// @huggingface/tokenizers uses JavaScript's character classes and ignores a split's `behavior`.
 import { show } from "../../base/values.js";
+import { Config } from "../../formats/transformers/config.js";
+import { type JsonObject, prependScheme } from "../../formats/transformers/tokenizer-json.js";
 import { GgmlError } from "../../index.js";
+import { type CompilePattern, patternOf } from "./normalizers.js";
+import { toByteLevel } from "./subwords.js";
+
+/** `startsText` is true for the part that begins where the whole text does. */
+export type PreTokenizer = (part: string, startsText: boolean) => string[];
 
 const { raw } = String;
 
@@ -11,13 +19,13 @@ const SPACES = `${SPACE}+(?![^${SPACE}])|${SPACE}+`;
 const LINES_OR_SPACES = raw`${SPACE}*[\r\n]+|${SPACES}`;
 const CONTRACTION = "'(?:[sSſtTmMdD]|[rRvV][eE]|[lL][lL])";
 const LEAD = raw`[^\r\n\p{L}\p{N}]?`;
-const SIGNS = raw` ?[^${SPACE}\p{L}\p{N}]+`;
+const SYMBOLS = raw` ?[^${SPACE}\p{L}\p{N}]+`;
 const DIGIT = raw`\p{N}`;
 const DIGITS = raw`\p{N}+`;
 const THREE_DIGITS = raw`\p{N}{1,3}`;
 const UPPER = raw`[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]`;
 const LOWER = raw`[\p{Ll}\p{Lm}\p{Lo}\p{M}]`;
-const ASCII_SIGN = raw`[!-\/:-@\[-\x60\{-~]`;
+const ASCII_SYMBOL = raw`[!-\/:-@\[-\x60\{-~]`;
 const DEEPSEEK_SCRIPTS = raw`[\u0800-\u9fa5\uac00-\ud7ff]+`;
 /** DeepSeek's letters are the cased ones in these ranges, and ʕ, which was cased until Unicode 17. */
 const DEEPSEEK_ALPHABETS =
@@ -25,25 +33,25 @@ const DEEPSEEK_ALPHABETS =
   raw`\u{10400}-\u{104fb}\u{10c80}-\u{10cf2}\u{118a0}-\u{118df}\u{1e900}-\u{1e943}`;
 const BLOOM_WORDS = ` ?[^(${SPACE}|.,!?…。，、।۔،)]+`;
 
-export const GPT2_WORDS = raw`'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?${DIGITS}|${SIGNS}|${SPACES}`;
+export const GPT2_WORDS = raw`'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?${DIGITS}|${SYMBOLS}|${SPACES}`;
 
 const gpt4Words = (number: string): string =>
-  raw`${CONTRACTION}|${LEAD}\p{L}+|${number}|${SIGNS}[\r\n]*|${LINES_OR_SPACES}`;
+  raw`${CONTRACTION}|${LEAD}\p{L}+|${number}|${SYMBOLS}[\r\n]*|${LINES_OR_SPACES}`;
 
 const casedWords = (number: string, ending: string): string =>
-  raw`${LEAD}${UPPER}*${LOWER}+${ending}|${LEAD}${UPPER}+${LOWER}*${ending}|${number}|${SIGNS}[\r\n/]*|${LINES_OR_SPACES}`;
+  raw`${LEAD}${UPPER}*${LOWER}+${ending}|${LEAD}${UPPER}+${LOWER}*${ending}|${number}|${SYMBOLS}[\r\n/]*|${LINES_OR_SPACES}`;
 
-export interface WordRules {
+export interface GgufPreTokenizer {
   readonly names: readonly string[];
-  /** Each cuts the pieces that the one before it left. Text between matches is a piece too. */
+  /** Each splits the parts that the previous one left. Text between matches is a part too. */
   readonly patterns: readonly string[];
-  /** A word that is a token is taken whole, even if no merges lead to it. */
-  readonly takesWholeWords?: boolean;
-  /** For a file without `add_bos_token`. */
-  readonly addsStart?: boolean;
+  /** transformers' `ignore_merges`: a word that is a token is taken whole, even if no merges lead to it. */
+  readonly ignoresMerges?: boolean;
+  /** The default for a file without `add_bos_token`. */
+  readonly addsBos?: boolean;
 }
 
-export const WORD_RULES: readonly WordRules[] = [
+export const GGUF_PRE_TOKENIZERS: readonly GgufPreTokenizer[] = [
   { names: ["default"], patterns: [raw`[\p{P}$+<=>^~|]+`, GPT2_WORDS, DIGITS, "[0-9]{3}"] },
   {
     names: [
@@ -64,8 +72,8 @@ export const WORD_RULES: readonly WordRules[] = [
   {
     names: ["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"],
     patterns: [gpt4Words(THREE_DIGITS)],
-    takesWholeWords: true,
-    addsStart: true,
+    ignoresMerges: true,
+    addsBos: true,
   },
   { names: ["dbrx", "smaug-bpe", "glm4", "chatglm-bpe"], patterns: [gpt4Words(THREE_DIGITS)] },
   { names: ["qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan", "grok-2"], patterns: [gpt4Words(DIGIT)] },
@@ -100,26 +108,122 @@ export const WORD_RULES: readonly WordRules[] = [
     patterns: [
       THREE_DIGITS,
       raw`[\u4e00-\u9fa5\u3040-\u30ff]+`,
-      raw`${ASCII_SIGN}[A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|${LINES_OR_SPACES}`,
+      raw`${ASCII_SYMBOL}[A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|${LINES_OR_SPACES}`,
     ],
   },
-  { names: ["tekken"], patterns: [casedWords(DIGIT, "")], takesWholeWords: true, addsStart: true },
+  { names: ["tekken"], patterns: [casedWords(DIGIT, "")], ignoresMerges: true, addsBos: true },
   { names: ["gpt-4o", "llama4", "kanana2", "minimax-m2"], patterns: [casedWords(THREE_DIGITS, `(?:${CONTRACTION})?`)] },
   { names: ["bloom", "poro-chat", "gpt3-finnish"], patterns: [BLOOM_WORDS] },
   { names: ["viking"], patterns: [BLOOM_WORDS, DIGIT] },
 ];
 
-export function wordRules(name: string): WordRules {
-  const rules = WORD_RULES.find(({ names }) => names.includes(name));
-  if (rules) return rules;
-  const known = WORD_RULES.flatMap(({ names }) => names).sort();
+export function ggufPreTokenizer(name: string): GgufPreTokenizer {
+  const found = GGUF_PRE_TOKENIZERS.find(({ names }) => names.includes(name));
+  if (found) return found;
+  const known = GGUF_PRE_TOKENIZERS.flatMap(({ names }) => names).sort();
   const fault = `the pre-tokenizer ${show(name)}, in tokenizer.ggml.pre, is not supported`;
   throw new GgmlError("UNSUPPORTED", `${fault}; the known ones are ${known.join(", ")}`);
 }
 
-export function wordSplitter({ patterns }: WordRules): (text: string) => string[] {
+export function regexSplitter({ patterns }: GgufPreTokenizer): (text: string) => string[] {
   // `split` keeps what a group captures.
   const cuts = patterns.map((pattern) => new RegExp(`(${pattern})`, "u"));
   return (text: string): string[] =>
-    cuts.reduce((pieces, cut) => pieces.flatMap((piece) => piece.split(cut).filter(Boolean)), [text]);
+    cuts.reduce((parts, cut) => parts.flatMap((part) => part.split(cut).filter(Boolean)), [text]);
+}
+
+const PUNCTUATION = raw`\p{P}$+<=>^\x60|~`;
+const BERT_WORDS = new RegExp(raw`[${PUNCTUATION}]|[^${PUNCTUATION}\p{White_Space}]+`, "gu");
+export const WORD_CHARS = raw`\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\p{Join_Control}`;
+
+export const bertWords = (text: string): string[] => text.match(BERT_WORDS) ?? [];
+
+/** SentencePiece's metaspace, which stands for a space or for the start of a word. */
+export const METASPACE = "▁";
+const WORD_START = new RegExp(`(?<=[^${METASPACE}])(?=${METASPACE})`);
+
+/** Splits before each run of metaspaces, unless some piece of the vocabulary crosses such a boundary. */
+export function metaspaceSplitter(pieces: Iterable<string>): (text: string) => string[] {
+  for (const each of pieces) if (WORD_START.test(each)) return (text) => [text];
+  return (text) => text.split(WORD_START);
+}
+
+const BEHAVIORS = ["Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"] as const;
+
+/** Splits at delimiters: the matches, or with `inverts` the text between them. */
+function splitter(pattern: RegExp, behavior: (typeof BEHAVIORS)[number], inverts = false): (text: string) => string[] {
+  return (text) => {
+    const parts: string[] = [];
+    let wasDelimiter: boolean | undefined;
+    const add = (part: string, isDelimiter: boolean): void => {
+      const joins =
+        wasDelimiter !== undefined &&
+        ((behavior === "Contiguous" && isDelimiter === wasDelimiter) ||
+          (behavior === "MergedWithPrevious" && isDelimiter && !wasDelimiter) ||
+          (behavior === "MergedWithNext" && !isDelimiter && wasDelimiter));
+      if (joins) parts[parts.length - 1] += part;
+      else if (behavior !== "Removed" || !isDelimiter) parts.push(part);
+      wasDelimiter = isDelimiter;
+    };
+    let end = 0;
+    for (const { 0: match, index } of text.matchAll(pattern)) {
+      if (index > end) add(text.slice(end, index), inverts);
+      add(match, !inverts);
+      end = index + match.length;
+    }
+    if (end < text.length) add(text.slice(end), inverts);
+    return parts.filter(Boolean);
+  };
+}
+
+/** Replaces spaces with `mark`, and prepends one as the prepend scheme says, unless there is one already. */
+export function metaspace(mark: string, scheme: string): (part: string, startsText: boolean) => string {
+  return (part, startsText) => {
+    const marked = part.replaceAll(" ", () => mark);
+    const prepends = scheme === "always" || (scheme === "first" && startsText);
+    return prepends && !marked.startsWith(mark) ? mark + marked : marked;
+  };
+}
+
+const PRE_TOKENIZERS = [
+  ...["ByteLevel", "Metaspace", "Split", "Digits", "Punctuation", "BertPreTokenizer", "Whitespace"],
+  ...["WhitespaceSplit", "CharDelimiterSplit", "FixedLength"],
+];
+
+export function preTokenizer(json: JsonObject, compile: CompilePattern): PreTokenizer {
+  const step = new Config("a pre-tokenizer of the tokenizer", json);
+  const matches = (source: string): PreTokenizer => {
+    const pattern = new RegExp(source, "gu");
+    return (part) => part.match(pattern) ?? [];
+  };
+  switch (step.choice("type", PRE_TOKENIZERS)) {
+    case "ByteLevel": {
+      const addsSpace = step.flag("add_prefix_space", true);
+      const cut = step.flag("use_regex", true) ? matches(GPT2_WORDS) : (part: string): string[] => [part];
+      return (part) => cut(addsSpace && part[0] !== " " ? ` ${part}` : part, false).map(toByteLevel);
+    }
+    case "Metaspace": {
+      const mark = step.text("replacement", "▁");
+      const marked = metaspace(mark, prependScheme(json));
+      if (!step.flag("split", true)) return (part, startsText) => [marked(part, startsText)];
+      const cut = splitter(compile({ String: mark }), "MergedWithNext");
+      return (part, startsText) => cut(marked(part, startsText));
+    }
+    case "Split":
+      return splitter(patternOf(step, compile), step.choice("behavior", BEHAVIORS), step.flag("invert", false));
+    case "Digits":
+      return splitter(/\p{N}/gu, step.flag("individual_digits", false) ? "Isolated" : "Contiguous");
+    case "Punctuation":
+      return splitter(new RegExp(`[${PUNCTUATION}]`, "gu"), step.choice("behavior", BEHAVIORS, "Isolated"));
+    case "BertPreTokenizer":
+      return bertWords;
+    case "Whitespace":
+      return matches(raw`[${WORD_CHARS}]+|[^${WORD_CHARS}\p{White_Space}]+`);
+    case "WhitespaceSplit":
+      return matches(raw`\P{White_Space}+`);
+    case "CharDelimiterSplit":
+      return splitter(compile({ String: step.text("delimiter") }), "Removed");
+    default:
+      return matches(`[^]{1,${step.count("length", 5)}}`);
+  }
 }

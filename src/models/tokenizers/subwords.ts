@@ -1,123 +1,86 @@
-import { GgmlError } from "../../index.js";
+// The subword algorithms that cut one word into tokens: BPE, unigram and WordPiece. Also the two ways in which a
+// vocabulary covers arbitrary bytes: GPT-2's byte-level alphabet, and SentencePiece's byte fallback.
 
-interface Piece {
-  text: string;
-  readonly position: number;
-  previous?: Piece;
-  next?: Piece;
-  /** The merge with `next` that is still possible. Any other merge of this piece in the queue is out of date. */
-  merge?: Merge;
-}
+/** The priority of merging two adjacent symbols, lowest first. Undefined if they do not merge. */
+export type MergeRank = (left: string, right: string) => number | undefined;
 
-interface Merge {
-  readonly rank: number;
-  readonly left: Piece;
-}
-
-const precedes = (a: Merge, b: Merge): boolean =>
-  a.rank === b.rank ? a.left.position < b.left.position : a.rank < b.rank;
-
-/** A binary heap. */
-class MergeQueue {
-  readonly #heap: Merge[] = [];
-
-  add(merge: Merge): void {
-    const heap = this.#heap;
-    let at = heap.length;
-    for (let parent = (at - 1) >> 1; at > 0 && precedes(merge, heap[parent]); parent = (at - 1) >> 1) {
-      heap[at] = heap[parent];
-      at = parent;
-    }
-    heap[at] = merge;
-  }
-
-  take(): Merge | undefined {
-    const heap = this.#heap;
-    const last = heap.pop();
-    if (last === undefined || heap.length === 0) return last;
-    const first = heap[0];
-    let at = 0;
-    for (let child = 1; child < heap.length; child = 2 * at + 1) {
-      if (child + 1 < heap.length && precedes(heap[child + 1], heap[child])) child++;
-      if (!precedes(heap[child], last)) break;
-      heap[at] = heap[child];
-      at = child;
-    }
-    heap[at] = last;
-    return first;
-  }
-}
-
-/** A repeated merge keeps its last rank, as in transformers. */
-export function pairRanks(
-  merges: readonly (readonly [string, string])[],
-): (left: string, right: string) => number | undefined {
-  const byLeft = new Map<string, Map<string, number>>();
-  merges.forEach(([left, right], rank) => {
-    byLeft.set(left, (byLeft.get(left) ?? new Map<string, number>()).set(right, rank));
-  });
-  return (left, right) => byLeft.get(left)?.get(right);
-}
-
-/** Starts from characters and joins neighbours, the lowest rank first and then the leftmost, in O(n log n). */
-export function mergeByRank(
-  text: Iterable<string>,
-  rankOf: (left: string, right: string) => number | undefined,
+/**
+ * BPE in O(n log n): starts from characters, and merges the pair of lowest rank, the leftmost on a tie, until none is
+ * left. A tournament tree over the pairs keeps that pair at its root.
+ */
+export function bpeMerge(
+  word: Iterable<string>,
+  rankOf: MergeRank,
   join = (left: string, right: string): string => left + right,
 ): string[] {
-  const queue = new MergeQueue();
-  const link = (left: Piece, right: Piece | undefined): void => {
-    const rank = right && rankOf(left.text, right.text);
-    left.next = right;
-    if (right) right.previous = left;
-    left.merge = rank === undefined ? undefined : { rank, left };
-    if (left.merge) queue.add(left.merge);
-  };
-
-  const pieces: Piece[] = [];
-  for (const char of text) {
-    pieces.push({ text: char, position: pieces.length, previous: undefined, next: undefined, merge: undefined });
+  const symbols: string[] = [];
+  for (const char of word) symbols.push(char);
+  const { length } = symbols;
+  if (length < 2) return symbols;
+  // A merged symbol stays at the index of its first character. Pair i is symbol i and the one after it.
+  const next = new Array<number>(length);
+  const previous = new Array<number>(length);
+  const ranks = new Array<number | undefined>(length);
+  const tree = new Array<number>(2 * length);
+  for (let i = 0; i < length; i++) {
+    next[i] = i + 1;
+    previous[i] = i - 1;
+    ranks[i] = i + 1 < length ? rankOf(symbols[i], symbols[i + 1]) : undefined;
+    tree[length + i] = i;
   }
-  for (let i = 1; i < pieces.length; i++) link(pieces[i - 1], pieces[i]);
+  for (let node = length - 1; node > 0; node--) tree[node] = winner(ranks, tree[2 * node], tree[2 * node + 1]);
 
-  for (let merge = queue.take(); merge; merge = queue.take()) {
-    const { left } = merge;
-    const right = left.next;
-    if (left.merge !== merge || !right) continue;
-    left.text = join(left.text, right.text);
-    right.merge = undefined;
-    link(left, right.next);
-    if (left.previous) link(left.previous, left);
+  for (let left = tree[1]; ranks[left] !== undefined; left = tree[1]) {
+    const right = next[left];
+    const before = previous[left];
+    const after = next[right];
+    symbols[left] = join(symbols[left], symbols[right]);
+    next[left] = after;
+    if (after < length) previous[after] = left;
+    rerank(tree, ranks, right, undefined);
+    rerank(tree, ranks, left, after < length ? rankOf(symbols[left], symbols[after]) : undefined);
+    if (before >= 0) rerank(tree, ranks, before, rankOf(symbols[before], symbols[left]));
   }
-
   const merged: string[] = [];
-  for (let piece: Piece | undefined = pieces[0]; piece; piece = piece.next) merged.push(piece.text);
+  for (let i = 0; i < length; i = next[i]) merged.push(symbols[i]);
   return merged;
 }
 
-// SentencePiece's unigram model, which GGUF calls "t5", and the table with which it normalises text.
+/** In the tree, pair i is the leaf `ranks.length + i`, and node k holds the winner of nodes 2k and 2k + 1. */
+function rerank(tree: number[], ranks: (number | undefined)[], pair: number, rank: number | undefined): void {
+  if (ranks[pair] === rank) return;
+  ranks[pair] = rank;
+  for (let node = (ranks.length + pair) >> 1; node > 0; node >>= 1) {
+    tree[node] = winner(ranks, tree[2 * node], tree[2 * node + 1]);
+  }
+}
 
-/** How far below the worst token a character without one scores. */
+function winner(ranks: readonly (number | undefined)[], a: number, b: number): number {
+  const rankA = ranks[a];
+  const rankB = ranks[b];
+  return rankB === undefined || (rankA !== undefined && (rankA === rankB ? a < b : rankA < rankB)) ? a : b;
+}
+
+/** How far below the worst token an unknown character scores, as in SentencePiece. */
 const UNKNOWN_PENALTY = 10;
-const utf8 = new TextEncoder();
 
-/** Cuts a word into the tokens whose scores have the highest sum, by Viterbi's algorithm. */
+/** The unigram model: Viterbi search for the segmentation with the highest sum of scores. */
 export function unigramEncoder(
   ids: ReadonlyMap<string, number>,
   scores: readonly number[],
-  unknownText: (text: string) => number[],
+  encodeUnknown: (text: string) => number[],
 ): (word: string) => number[] {
-  const unknownScore = scores.reduce((least, score) => Math.min(least, score), 0) - UNKNOWN_PENALTY;
+  const unknownScore = scores.reduce((min, score) => Math.min(min, score), 0) - UNKNOWN_PENALTY;
   const longestByInitial = new Int32Array(2 ** 16);
-  for (const spelling of ids.keys()) {
-    const initial = spelling.charCodeAt(0);
-    longestByInitial[initial] = Math.max(longestByInitial[initial], spelling.length);
+  for (const piece of ids.keys()) {
+    const initial = piece.charCodeAt(0);
+    longestByInitial[initial] = Math.max(longestByInitial[initial], piece.length);
   }
   return (word: string): number[] => {
-    // For each end, the best sum, and the last token on the way there with its start. An unknown character is -1.
+    // For each prefix of the word: its best score, and that path's last token and its start. -1 is an unknown character.
     const best = new Float64Array(word.length + 1).fill(Number.NEGATIVE_INFINITY, 1);
     const [starts, tokens] = [new Int32Array(best.length), new Int32Array(best.length)];
-    const offer = (start: number, end: number, token: number, score: number): void => {
+    const relax = (start: number, end: number, token: number, score: number): void => {
       if (best[start] + score <= best[end]) return;
       best[end] = best[start] + score;
       starts[end] = start;
@@ -128,8 +91,8 @@ export function unigramEncoder(
       const last = Math.min(word.length, Math.max(next, start + longestByInitial[word.charCodeAt(start)]));
       for (let end = next; end <= last; end++) {
         const token = ids.get(word.slice(start, end));
-        if (token !== undefined) offer(start, end, token, scores[token]);
-        else if (end === next) offer(start, end, -1, unknownScore);
+        if (token !== undefined) relax(start, end, token, scores[token]);
+        else if (end === next) relax(start, end, -1, unknownScore);
       }
     }
     const reversed: number[] = [];
@@ -138,81 +101,62 @@ export function unigramEncoder(
       if (tokens[end] >= 0) reversed.push(tokens[end]);
       else {
         while (start > 0 && tokens[start] < 0) start = starts[start];
-        for (const token of unknownText(word.slice(start, end)).reverse()) reversed.push(token);
+        for (const token of encodeUnknown(word.slice(start, end)).reverse()) reversed.push(token);
       }
     }
     return reversed.reverse();
   };
 }
 
-/** Grapheme clusters, but for the rules that make only clusters of six bytes or more. Intl.Segmenter is quadratic. */
-const EXTENDS = String.raw`\p{Grapheme_Extend}\p{Mc}\p{Emoji_Modifier}\u0e33\u0eb3`;
-const PREPENDS = String.raw`\u0600-\u0605\u06dd\u070f\u0890\u0891\u08e2\u0d4e`;
-const BREAKS = String.raw`(?![\u200c\u200d${PREPENDS}])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]`;
-const CLUSTER = new RegExp(String.raw`\r\n|${BREAKS}|[${PREPENDS}]*(?!${BREAKS})[^](?:[${EXTENDS}]|\u200d)*`, "gu");
-
-/**
- * A precompiled charsmap is the size of a double-array trie of UTF-8, the trie, and the replacements that its leaves
- * point to. As in transformers, a cluster of under six bytes is looked up whole, and any other by its characters.
- */
-export function charsmapNormalizer(charsmap: Uint8Array): (text: string) => string {
-  if (charsmap.length === 0) return (text) => text;
-  const view = new DataView(charsmap.buffer, charsmap.byteOffset, charsmap.length);
-  const size = charsmap.length < 4 ? 0 : view.getUint32(0, true);
-  if (size === 0 || 4 + size > charsmap.length) {
-    throw new GgmlError("FORMAT", "the tokenizer's precompiled_charsmap is cut short; download the model again");
-  }
-  const replacements = charsmap.subarray(4 + size);
-  const unitAt = (node: number): number => (4 * node + 4 <= size ? view.getUint32(4 + 4 * node, true) : 0);
-  const offsetOf = (unit: number): number => (unit >>> 10) << (unit & 0x200 ? 8 : 0);
-  const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
-
-  /** What replaces the shortest start of the bytes that the table has. */
-  const lookUp = (bytes: Uint8Array): string | undefined => {
-    let node = offsetOf(unitAt(0));
-    for (const byte of bytes) {
-      const unit = unitAt(node ^ byte);
-      if (byte === 0 || (unit & 0x800000ff) !== byte) return undefined;
-      node ^= byte ^ offsetOf(unit);
-      if (unit & 0x100) {
-        const start = unitAt(node) & 0x7fffffff;
-        return decoder.decode(replacements.subarray(start, replacements.indexOf(0, start)));
-      }
+/** WordPiece: greedy longest match first. Undefined for a word of over `maxChars` characters, or with no match. */
+export function wordPiece(
+  word: string,
+  maxChars: number,
+  idOf: (piece: string, startsWord: boolean) => number | undefined,
+): number[] | undefined {
+  if (word.length > maxChars && (word.length > 2 * maxChars || [...word].length > maxChars)) return undefined;
+  const tokens: number[] = [];
+  for (let start = 0, end = word.length; start < word.length; ) {
+    if (end === start) return undefined;
+    const token = idOf(word.slice(start, end), start === 0);
+    if (token === undefined) end--;
+    else {
+      tokens.push(token);
+      [start, end] = [end, word.length];
     }
-    return undefined;
-  };
-  const chars = new Map<string, string>();
-  const ofChar = (char: string): string => {
-    if (!chars.has(char)) chars.set(char, lookUp(utf8.encode(char)) ?? char);
-    return chars.get(char) as string;
-  };
-  return (text) =>
-    text.replace(CLUSTER, (cluster) => {
-      if (cluster.length === 1) return ofChar(cluster);
-      const bytes = utf8.encode(cluster);
-      return (bytes.length < 6 ? lookUp(bytes) : undefined) ?? Array.from(cluster, ofChar).join("");
-    });
+  }
+  return tokens;
 }
 
-// Byte-level BPE spells each byte as a visible character: Latin-1's own where it has one, or the next from U+0100 on.
-const isVisible = (byte: number): boolean => (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte !== 0xad);
-
+const utf8 = new TextEncoder();
 const ALL_BYTES = Array.from({ length: 256 }, (_, byte) => byte);
+
+// Byte-level BPE maps each byte to a printable character: Latin-1's if that is printable, or else the next from U+0100.
+const isPrintable = (byte: number): boolean => (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte !== 0xad);
 const BYTE_OF = new Map([
-  ...ALL_BYTES.filter(isVisible).map((byte) => [String.fromCharCode(byte), byte] as const),
-  ...ALL_BYTES.filter((byte) => !isVisible(byte)).map((byte, i) => [String.fromCharCode(0x100 + i), byte] as const),
+  ...ALL_BYTES.filter(isPrintable).map((byte) => [String.fromCharCode(byte), byte] as const),
+  ...ALL_BYTES.filter((byte) => !isPrintable(byte)).map((byte, i) => [String.fromCharCode(0x100 + i), byte] as const),
 ]);
 const CHAR_OF = new Map([...BYTE_OF].map(([char, byte]) => [byte, char]));
 
-/** The bytes that a token of a byte-level vocabulary stands for. */
-export function byteLevelBytes(spelling: string): Uint8Array {
-  const bytes = [...spelling].map((char) => BYTE_OF.get(char));
-  return bytes.includes(undefined) ? utf8.encode(spelling) : Uint8Array.from(bytes as number[]);
+/** A text's UTF-8, in the byte-level alphabet. */
+export function toByteLevel(text: string): string {
+  let piece = "";
+  for (const byte of utf8.encode(text)) piece += CHAR_OF.get(byte);
+  return piece;
 }
 
-/** The reverse of `byteLevelBytes`, for a text's UTF-8. */
-export function byteLevelSpelling(text: string): string {
-  let spelling = "";
-  for (const byte of utf8.encode(text)) spelling += CHAR_OF.get(byte);
-  return spelling;
+/** The bytes of a byte-level piece. A piece with characters outside the alphabet is plain text. */
+export function fromByteLevel(piece: string): Uint8Array {
+  const bytes = [...piece].map((char) => BYTE_OF.get(char));
+  return bytes.includes(undefined) ? utf8.encode(piece) : Uint8Array.from(bytes as number[]);
+}
+
+/** Encodes a text as byte tokens such as <0x0A>, or gives undefined if the vocabulary lacks one of them. */
+export function byteFallback(ids: ReadonlyMap<string, number>): (text: string) => number[] | undefined {
+  const ofByte = ALL_BYTES.map((byte) => ids.get(`<0x${byte.toString(16).toUpperCase().padStart(2, "0")}>`));
+  return (text) => {
+    const tokens = Array.from(utf8.encode(text), (byte) => ofByte[byte]);
+    return tokens.every((token) => token !== undefined) ? tokens : undefined;
+  };
 }

@@ -1,62 +1,17 @@
+// The public tokenizer, over either format's `Vocabulary`. Its internal methods bound the work on a huge text: they
+// encode only as much as a token limit needs, or yield to the event loop between chunks.
 import { checkInteger, checkOptions } from "../../base/checks.js";
 import { pause } from "../../base/pause.js";
-import { isRecord, show } from "../../base/values.js";
+import { describeValue, isRecord, show } from "../../base/values.js";
 import { GgmlError } from "../../index.js";
-import { checkTokens } from "../checks.js";
 import { ChatEncoder, type EncodeChatOptions } from "./chat/encoder.js";
-import type { ChatMessage } from "./chat/messages.js";
-import type { ChatFormat } from "./vocabulary.js";
-import { withOpening } from "./vocabulary.js";
+import { type ChatMessage, contentText } from "./chat/messages.js";
+import { type Vocabulary, withPrefix } from "./vocabulary.js";
 
-/** @internal What a format of tokenizer provides. */
-export interface Vocabulary {
-  /** What goes before and after every text, such as a start token. */
-  readonly opening: readonly number[];
-  readonly closing: readonly number[];
-  readonly chat: ChatFormat;
-  /** The tokens that end generation: those that the tokenizer's files name, and then those known by their spelling. */
-  readonly endTokens: readonly number[];
-  /** In UTF-16 units, for a method that keeps the whole text. WordPiece has one token for an unknown word of any length. */
-  readonly longestToken?: number;
-  /** `parseSpecial` is false by default. */
-  readonly splitsSpecial?: boolean;
-  /** A text that is too long keeps its end. */
-  readonly truncatesLeft?: boolean;
-  /** The text's own tokens. Without `parseSpecial`, a control token that it spells out is ordinary text. */
-  encode(text: string, parseSpecial: boolean): number[];
-  /** A token's UTF-8, which may be part of a character. Control tokens and unused ids have none. */
-  bytes(token: number, startsText: boolean): Uint8Array;
-}
-
-/** @internal */
-export interface LongTextOptions {
-  readonly parseSpecial?: boolean;
-  readonly enough?: number;
-  readonly signal: AbortSignal | undefined;
-}
-
-/** @internal Appends each word's tokens, and encodes a word that recurs only once. */
-export function wordAppender(tokens: number[], encodeWord: (word: string) => number[]): (word: string) => void {
-  const seen = new Map<string, number[]>();
-  return (word: string): void => {
-    let encoded = seen.get(word);
-    if (encoded === undefined) {
-      encoded = encodeWord(word);
-      if (seen.size < REMEMBERED_WORDS) seen.set(word, encoded);
-    }
-    for (const token of encoded) tokens.push(token);
-  };
-}
-
-const REMEMBERED_WORDS = 2 ** 20;
-
-/** Cutting a text changes the tokens next to the cut, so this many more are read than are needed. */
+/** Cutting a text changes the tokens next to the cut, so this many more are encoded than are needed. */
 const MARGIN = 256;
 
-/** Such a text is cheap to encode whole, so that a refusal can give its count of tokens. */
-const isShort = (text: string, limit: number): boolean => text.length <= Math.max(2 ** 14, 8 * (limit + MARGIN));
-
-/** Decodes tokens as they come, each in constant time. */
+/** An incremental detokeniser, which takes constant time for each token. */
 export interface TextStream {
   /** The characters that this token completes. */
   push(token: number): string;
@@ -67,7 +22,7 @@ export interface TextStream {
 /** Turns text into token ids, and back. */
 export class Tokenizer {
   readonly #vocabulary: Vocabulary;
-  #chat: ChatEncoder | undefined;
+  #chatEncoder: ChatEncoder | undefined;
 
   /** @internal */
   constructor(vocabulary: Vocabulary) {
@@ -78,36 +33,39 @@ export class Tokenizer {
   }
 
   /**
-   * Adds what the model expects round a text, unless `addSpecial` is false. A text that spells out its own start token
-   * does not get a second. Control tokens spelt out in the text are recognised, unless `parseSpecial` is false.
+   * Encodes a text, and adds the tokens that the model expects round it, such as BOS, unless `addSpecial` is false. A
+   * text that begins with its own BOS does not get a second. Control tokens written in the text are recognised, unless
+   * `parseSpecial` is false.
    */
   encode(text: string, options: { readonly addSpecial?: boolean; readonly parseSpecial?: boolean } = {}): number[] {
     const { addSpecial = true, parseSpecial } = checkOptions(options, ["addSpecial", "parseSpecial"]);
     if (typeof text !== "string") throw new GgmlError("ARGUMENT", `encode takes a string, not ${show(text)}`);
     const tokens = this.#vocabulary.encode(text, parseSpecial ?? !this.#vocabulary.splitsSpecial);
-    return addSpecial ? this.#framed(tokens) : tokens;
+    return addSpecial ? this.#addSpecial(tokens) : tokens;
   }
 
-  /** @internal As `encode`, but undefined for a text that is far past `limit` tokens, of which little is then read. */
+  /** @internal As `encode`, but gives up early, with undefined, on a text that is far past `limit` tokens. */
   encodeWithin(text: string, limit: number): number[] | undefined {
     if (isShort(text, limit)) return this.encode(text);
     if (this.#cannotFit(text, limit)) return undefined;
-    const { tokens, isWhole } = this.#read(text, limit, false);
-    return isWhole ? this.#framed(tokens) : undefined;
+    const { tokens, isWhole } = this.#encodePart(text, limit, false);
+    return isWhole ? this.#addSpecial(tokens) : undefined;
   }
 
-  /** @internal Whether a text alone is far past `limit` tokens. One that is too short to tell cheaply is not encoded. */
+  /** @internal Whether a text is far past `limit` tokens. A short text gives false, without being encoded. */
   isFarPast(text: string, limit: number): boolean {
     return !isShort(text, limit) && this.encodeWithin(text, limit) === undefined;
   }
 
-  /** @internal At most `limit` tokens, with those that go round every text. It reads little more than it keeps. */
+  /** @internal At most `limit` tokens, prefix and suffix included. It encodes little more than it keeps. */
   encodeTruncated(text: string, limit: number): number[] {
-    const { opening, closing, truncatesLeft = false } = this.#vocabulary;
-    const body = withOpening(opening, this.#read(text, limit, truncatesLeft).tokens).slice(opening.length);
-    const room = Math.max(0, limit - opening.length - closing.length);
+    const { prefixTokens, suffixTokens, truncatesLeft = false } = this.#vocabulary;
+    const body = withPrefix(prefixTokens, this.#encodePart(text, limit, truncatesLeft).tokens).slice(
+      prefixTokens.length,
+    );
+    const room = Math.max(0, limit - prefixTokens.length - suffixTokens.length);
     const kept = truncatesLeft ? body.slice(Math.max(0, body.length - room)) : body.slice(0, room);
-    return [...opening, ...kept, ...closing].slice(0, limit);
+    return [...prefixTokens, ...kept, ...suffixTokens].slice(0, limit);
   }
 
   /** Normalisation may shorten a text, so its length has to be twice what the longest tokens could cover. */
@@ -115,8 +73,8 @@ export class Tokenizer {
     return text.length > 2 * (limit + MARGIN) * (this.#vocabulary.longestToken ?? Number.POSITIVE_INFINITY);
   }
 
-  /** Encodes ever more of one end of a text, until that has well over `limit` tokens or is the whole. */
-  #read(text: string, limit: number, fromEnd: boolean): { tokens: number[]; isWhole: boolean } {
+  /** Encodes a growing part from one end of a text, until the part has well over `limit` tokens or is the whole. */
+  #encodePart(text: string, limit: number, fromEnd: boolean): { tokens: number[]; isWhole: boolean } {
     const wanted = limit + MARGIN;
     for (let length = 4 * wanted; ; ) {
       const isWhole = length >= text.length;
@@ -127,18 +85,17 @@ export class Tokenizer {
     }
   }
 
-  #framed(tokens: number[]): number[] {
-    return withOpening(this.#vocabulary.opening, tokens).concat(this.#vocabulary.closing);
+  #addSpecial(tokens: number[]): number[] {
+    return withPrefix(this.#vocabulary.prefixTokens, tokens).concat(this.#vocabulary.suffixTokens);
   }
 
   /**
-   * Lays out a conversation with the model's chat template, as transformers' `apply_chat_template` does. Control tokens
-   * come from the template alone: one that a message spells out is ordinary text.
+   * Renders a conversation with the model's chat template and encodes it, as transformers' `apply_chat_template` does.
+   * Only the template can write control tokens: in a message they are ordinary text.
    * @example const prompt = await tokenizer.encodeChat([{ role: "user", content: "Hi" }], { addGenerationPrompt: true });
    */
   async encodeChat(messages: readonly ChatMessage[], options: EncodeChatOptions = {}): Promise<number[]> {
-    this.#chat ??= new ChatEncoder(this.#vocabulary);
-    return this.#chat.encode(await this.#chat.layOut(messages, options));
+    return this.#chat.encode(await this.#chat.render(messages, options));
   }
 
   /** @internal As `encodeChat`, but undefined for a conversation that is far past `limit` tokens, which is not encoded. */
@@ -148,18 +105,20 @@ export class Tokenizer {
     limit: number,
   ): Promise<number[] | undefined> {
     // A template may leave out earlier turns, or their thinking, but not the message that is to be answered.
-    const last = messages.at(-1)?.content ?? [];
-    if (this.isFarPast(typeof last === "string" ? last : last.map(({ text }) => text).join(""), limit))
-      return undefined;
-    this.#chat ??= new ChatEncoder(this.#vocabulary);
-    const parts = await this.#chat.layOut(messages, options);
-    const text = parts.filter((part) => typeof part === "string").join("");
-    return this.isFarPast(text, limit) ? undefined : this.#chat.encode(parts);
+    if (this.isFarPast(contentText(messages.at(-1)?.content), limit)) return undefined;
+    const segments = await this.#chat.render(messages, options);
+    const text = segments.filter((segment) => typeof segment === "string").join("");
+    return this.isFarPast(text, limit) ? undefined : this.#chat.encode(segments);
+  }
+
+  get #chat(): ChatEncoder {
+    this.#chatEncoder ??= new ChatEncoder(this.#vocabulary);
+    return this.#chatEncoder;
   }
 
   /** @internal */
-  controlToken(spelling: string): number | undefined {
-    return this.#vocabulary.chat.controls.get(spelling);
+  controlToken(piece: string): number | undefined {
+    return this.#vocabulary.controlTokens.get(piece);
   }
 
   /** @internal The tokens that end a text or a reply. A model's settings often name only one of them. */
@@ -170,17 +129,21 @@ export class Tokenizer {
   /** @internal As `encode`, but it leaves the event loop running, and may stop once it has `enough` tokens. */
   async encodeLong(
     text: string,
-    { parseSpecial, enough = Number.POSITIVE_INFINITY, signal }: LongTextOptions,
+    {
+      parseSpecial,
+      enough = Number.POSITIVE_INFINITY,
+      signal,
+    }: { parseSpecial?: boolean; enough?: number; signal: AbortSignal | undefined },
   ): Promise<number[]> {
-    const { opening, closing } = this.#vocabulary;
+    const { prefixTokens, suffixTokens } = this.#vocabulary;
     const tokens: number[] = [];
     await pause(signal);
-    for (const piece of encodeInPieces(text, (part) => this.encode(part, { addSpecial: false, parseSpecial }))) {
-      for (const token of tokens.length === 0 ? withOpening(opening, piece) : piece) tokens.push(token);
+    for (const chunk of encodeInChunks(text, (part) => this.encode(part, { addSpecial: false, parseSpecial }))) {
+      for (const token of tokens.length === 0 ? withPrefix(prefixTokens, chunk) : chunk) tokens.push(token);
       if (tokens.length >= enough) break;
       await pause(signal);
     }
-    tokens.push(...closing);
+    tokens.push(...suffixTokens);
     return tokens;
   }
 
@@ -191,8 +154,8 @@ export class Tokenizer {
     if (isRecord(options))
       throw new GgmlError("ARGUMENT", "decode takes no options: it always leaves out control tokens");
     const stream = this.stream();
-    const pieces = checkTokens(tokens, Number.POSITIVE_INFINITY).map((token) => stream.push(token));
-    return pieces.join("") + stream.end();
+    const texts = checkTokens(tokens, Number.POSITIVE_INFINITY).map((token) => stream.push(token));
+    return texts.join("") + stream.end();
   }
 
   /** Decodes one token at a time, and never splits a character. */
@@ -210,29 +173,63 @@ export class Tokenizer {
   }
 }
 
-// A long text is encoded a piece at a time, so that the work can be aborted or left early, with the ids of the whole.
+/** A short text is cheap to encode whole, so that an error can give its exact token count. */
+function isShort(text: string, limit: number): boolean {
+  return text.length <= Math.max(2 ** 14, 8 * (limit + MARGIN));
+}
 
-/** In UTF-16 units. A piece takes a few milliseconds. */
-const PIECE_LENGTH = 4096;
-/** How much of the text on each side of a cut is taken to decide the tokens there. */
-const REACH = 128;
+/** In UTF-16 units. A chunk takes a few milliseconds. */
+const CHUNK_LENGTH = 4096;
+/** How much text on each side of a cut is assumed to decide the tokens there. */
+const OVERLAP = 128;
 
-/** The tokens of `encode(text)`, in runs. A stretch with no end of a word in it is never cut. */
-export function* encodeInPieces(text: string, encode: (text: string) => number[]): Generator<number[], void> {
+/** Yields the tokens of `encode(text)` a chunk at a time. It cuts only at a word's end that is also a token's end. */
+function* encodeInChunks(text: string, encode: (text: string) => number[]): Generator<number[], void> {
   // Within a word or a run of spaces or digits, the tokens can depend on where it began, however long ago.
   const wordEnds = /[\p{L}\p{M}\p{N}](?=[\s\p{P}])/gu;
-  // Each piece is encoded after the end of the last, whose tokens are dropped: a text's start may get a space.
+  // Each chunk is encoded after the end of the last, whose tokens are dropped, because a text's start may gain a space.
   let [start, repeated] = [0, 0];
-  for (wordEnds.lastIndex = PIECE_LENGTH; wordEnds.test(text); ) {
+  for (wordEnds.lastIndex = CHUNK_LENGTH; wordEnds.test(text); ) {
     const cut = wordEnds.lastIndex;
-    wordEnds.lastIndex = cut + REACH;
-    const context = text.slice(cut - REACH, cut);
+    wordEnds.lastIndex = cut + OVERLAP;
+    const context = text.slice(cut - OVERLAP, cut);
     if (!/[\s\p{P}]/u.test(context)) continue;
-    const [before, across] = [encode(context), encode(text.slice(cut - REACH, cut + REACH))];
+    const [before, across] = [encode(context), encode(text.slice(cut - OVERLAP, cut + OVERLAP))];
     if (before.some((token, i) => token !== across[i])) continue;
     yield encode(text.slice(start, cut)).slice(repeated);
-    [start, repeated] = [cut - REACH, before.length];
-    wordEnds.lastIndex = cut + PIECE_LENGTH;
+    [start, repeated] = [cut - OVERLAP, before.length];
+    wordEnds.lastIndex = cut + CHUNK_LENGTH;
   }
   yield encode(text.slice(start)).slice(repeated);
+}
+
+/** @internal Drops a byte order mark, and makes every line end `\n`. */
+export function normalizeNewlines(text: string): string {
+  return text.replace(/^\ufeff/, "").replace(/\r\n?/g, "\n");
+}
+
+/** @internal Checks a caller's token ids, and copies them. */
+export function checkTokens(tokens: ArrayLike<number>, vocabularySize: number): number[] {
+  if (!Array.isArray(tokens) && !ArrayBuffer.isView(tokens)) {
+    throw new GgmlError("ARGUMENT", `expected an array of token ids, as tokenizer.encode gives, not ${show(tokens)}`);
+  }
+  if (describeValue(tokens) === "a Buffer") {
+    throw new GgmlError("ARGUMENT", 'a Buffer holds bytes, not token ids; read a text with the encoding "utf8"');
+  }
+  const copy = new Array<number>((tokens as ArrayLike<number>).length ?? 0);
+  for (let index = 0; index < copy.length; index++) {
+    const token = (tokens as ArrayLike<number>)[index];
+    if (!(Number.isInteger(token) && token >= 0 && token < vocabularySize)) refuseToken(token, index, vocabularySize);
+    copy[index] = token;
+  }
+  return copy;
+}
+
+function refuseToken(token: unknown, index: number, vocabularySize: number): never {
+  if (typeof token === "string" || typeof token === "object") {
+    const advice = "a prompt is one string, and messages go to a chat or to tokenizer.encodeChat";
+    throw new GgmlError("ARGUMENT", `expected token ids, but item ${index} is ${show(token)}; ${advice}`);
+  }
+  const reason = `token ${show(token)}, at index ${index}, is not in the model's vocabulary of ${vocabularySize}`;
+  throw new GgmlError("INDEX", reason);
 }

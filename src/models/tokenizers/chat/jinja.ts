@@ -1,25 +1,25 @@
-// Makes @huggingface/jinja render as Python's Jinja does in transformers, within a budget, and with marks on the
-// template's own text. The library parses, and keeps scopes, macros and calls. All our corrections to it are here, in
-// this order: Python's values, operators, string methods, filters and tests, the lexer, and the interpreter.
-// They use its private methods and classes, so its version is pinned.
+// Makes @huggingface/jinja render as Python's Jinja does in transformers, within a budget and with taint tracking.
+// The library parses, and implements scopes, macros and calls. Everything that depends on its private methods and
+// classes is in this file, and its version is pinned. The sections are: Python's values, their conversion to text,
+// operators, methods, filters and tests, the lexer, and the interpreter.
 import * as library from "@huggingface/jinja";
 import { Budget, checkJsonOption, range } from "./budget.js";
-import { JsonText } from "./messages.js";
-import { concat, cut, own, recase, repeat, substitute, type Text } from "./taint.js";
+import { JsonText, type UsageAt } from "./messages.js";
+import { concat, type MarkedText, mapCase, repeat, substitute, substring, trusted } from "./taint.js";
 
 // What we use of the library. Its own declarations do not resolve under Node's module rules.
 
 interface Token {
   readonly type: string;
   readonly value: string;
-  /** Ours: which brackets it is directly in. The syntax tree keeps an operator's token, but not its parentheses. */
+  /** Added here: its innermost brackets. The syntax tree keeps an operator's token, but not its parentheses. */
   readonly group?: number;
 }
 
-type Child = "left" | "right" | "callee" | "object" | "property" | "operand" | "filter" | "test" | "lhs";
-type Node = { readonly [name in Child | "loopvar" | "iterable" | "assignee"]: Node } & {
-  readonly [name in "args" | "body" | "alternate" | "defaultBlock"]: readonly Node[];
-} & { readonly [name in "start" | "stop" | "step"]?: Node } & {
+type ChildField = "left" | "right" | "callee" | "object" | "property" | "operand" | "filter" | "test" | "lhs";
+type SyntaxNode = { readonly [name in ChildField | "loopvar" | "iterable" | "assignee"]: SyntaxNode } & {
+  readonly [name in "args" | "body" | "alternate" | "defaultBlock"]: readonly SyntaxNode[];
+} & { readonly [name in "start" | "stop" | "step"]?: SyntaxNode } & {
   readonly type: string;
   readonly value: unknown;
   readonly operator: Token;
@@ -30,16 +30,18 @@ interface Value {
   type: string;
   readonly value: unknown;
   __bool__(): { value: boolean };
-  // The rest are ours.
+  // The remaining fields are added here.
   marks?: string | undefined;
   /** Where a string's code points start; null if each is one code unit. */
   offsets?: number[] | null;
-  /** What `safe` and `escape` give. Python escapes any plain string that is added to one. */
+  /** Set by `safe` and `escape`. Python escapes any plain string that is added to markup. */
   isMarkup?: boolean;
   /** A dict's keys by their hashes, unless all are plain strings. */
   hashed?: Map<unknown, Value>;
-  /** An integer that is too long for a double, or what an undefined value was called. */
-  spelling?: string;
+  /** The exact digits of an integer from JSON, which may be too long for a double. */
+  digits?: string;
+  /** What an undefined value was called, for errors. */
+  label?: string;
   wasRead?: boolean;
   wasPrinted?: boolean;
 }
@@ -53,10 +55,10 @@ interface Scope {
 type Keywords = ReadonlyMap<string, Value>;
 
 declare class LibraryInterpreter {
-  evaluate(node: Node | undefined, scope: Scope): Value;
-  evaluateArguments(args: readonly Node[], scope: Scope): [Value[], Keywords];
-  evaluateCallArguments(args: readonly Node[], scope: Scope): Value[];
-  evaluateBlock(statements: readonly Node[], scope: Scope): Value;
+  evaluate(node: SyntaxNode | undefined, scope: Scope): Value;
+  evaluateArguments(args: readonly SyntaxNode[], scope: Scope): [Value[], Keywords];
+  evaluateCallArguments(args: readonly SyntaxNode[], scope: Scope): Value[];
+  evaluateBlock(statements: readonly SyntaxNode[], scope: Scope): Value;
 }
 
 const {
@@ -67,46 +69,47 @@ const {
 } = library as unknown as {
   Environment: new (parent?: Scope) => Scope;
   Interpreter: typeof LibraryInterpreter;
-  parse(tokens: readonly Token[]): Node;
+  parse(tokens: readonly Token[]): SyntaxNode;
   tokenize(source: string): Token[];
 };
 
 /** The library does not export the classes of its values. */
-function makerOf<T>(sample: Value): (value: T) => Value {
+function constructorOf<T>(sample: Value): (value: T) => Value {
   const Class = sample.constructor as new (value: T) => Value;
   return (value: T): Value => new Class(value);
 }
 
-const makerLike = <T>(sample: T): ((value: T) => Value) => makerOf(new Environment().set("sample", sample));
+const constructorLike = <T>(sample: T): ((value: T) => Value) => constructorOf(new Environment().set("sample", sample));
 
 function sampleOfKeywords(): Value {
   const [call] = parse(libraryTokens("{{ f(key=0) }}")).body;
   return new Interpreter().evaluateCallArguments(call.args, new Environment())[0];
 }
 
-const int = makerLike<number>(0);
-const float = makerLike<number>(0.5);
-const bool = makerLike<boolean>(true);
-const plain = makerLike<string>("");
-const list = makerLike<Value[]>([]);
-const mapping = makerLike<Map<unknown, Value>>(new Map());
-const callable = makerLike<(args: Value[]) => Value>(() => int(0));
-const keywordArguments = makerOf<Keywords>(sampleOfKeywords());
-const [makeNone, makeUndefined] = [makerLike(null), makerLike(undefined)];
+const int = constructorLike<number>(0);
+const float = constructorLike<number>(0.5);
+const bool = constructorLike<boolean>(true);
+const tainted = constructorLike<string>("");
+const list = constructorLike<Value[]>([]);
+const mapping = constructorLike<Map<unknown, Value>>(new Map());
+const callable = constructorLike<(args: Value[]) => Value>(() => int(0));
+const keywordArguments = constructorOf<Keywords>(sampleOfKeywords());
+const [makeNone, makeUndefined] = [constructorLike(null), constructorLike(undefined)];
 
 // Python's values.
 
 const none = (): Value => makeNone(null);
-const missing = (spelling: string): Value => Object.assign(makeUndefined(undefined), { spelling });
+const undefinedValue = (label: string): Value => Object.assign(makeUndefined(undefined), { label });
 const tuple = (items: Value[]): Value => Object.assign(list(items), { type: "TupleValue" });
-/** What `keys()`, `values()` and `items()` give, which cannot be indexed. */
-const view = (type: string, items: Value[]): Value => Object.assign(list(items), { type });
-/** What `map` and `select` give: true even if empty, without a length, and used up by reading. */
-const generator = (items: Value[]): Value => Object.assign(view("generator", items), { __bool__: () => bool(true) });
-const markup = (text: Text): Value => Object.assign(string(text), { isMarkup: true });
+/** A list under another type name, such as a dict view from `keys()`, which cannot be indexed. */
+const listOfType = (type: string, items: Value[]): Value => Object.assign(list(items), { type });
+/** The result of `map` or `select`: true even if empty, without a length, and exhausted by iteration. */
+const generator = (items: Value[]): Value =>
+  Object.assign(listOfType("generator", items), { __bool__: () => bool(true) });
+const markup = (text: MarkedText): Value => Object.assign(string(text), { isMarkup: true });
 
-function string(text: Text | string): Value {
-  return typeof text === "string" ? plain(text) : Object.assign(plain(text.value), { marks: text.marks });
+function string(text: MarkedText | string): Value {
+  return typeof text === "string" ? tainted(text) : Object.assign(tainted(text.value), { marks: text.marks });
 }
 
 function dict(pairs: Iterable<readonly Value[]>): Value {
@@ -135,11 +138,13 @@ const TYPE_NAMES: Readonly<Record<string, string>> = {
 
 const typeOf = (x: Value): string => TYPE_NAMES[x.type] ?? x.type;
 const isTrue = (x: Value | undefined): boolean => x?.__bool__().value ?? false;
-const isString = (x: Value): x is Value & Text => x.type === "StringValue";
+const isString = (x: Value): x is Value & MarkedText => x.type === "StringValue";
 const isNumber = (x: Value): boolean => typeof x.value === "number" || typeof x.value === "boolean";
 const isInteger = (x: Value): boolean => isNumber(x) && x.type !== "FloatValue";
-const isSequence = (x: Value): boolean => x.type === "ArrayValue" || x.type === "TupleValue";
+const isSequence = (x: Value): boolean => x.type === "ArrayValue" || isTuple(x);
 const isDict = (x: Value): boolean => x.type === "ObjectValue";
+const isTuple = (x: Value): boolean => x.type === "TupleValue";
+const isGenerator = (x: Value): boolean => x.type === "generator";
 const isUndefined = (x: Value): boolean => x.type === "UndefinedValue";
 /** An optional argument that is neither left out nor None. */
 const isGiven = (x: Value | undefined): x is Value => x !== undefined && x.type !== "NullValue";
@@ -150,30 +155,30 @@ function fail(message: string): never {
   throw new Error(message);
 }
 
-function unfit(what: string, ...operands: Value[]): never {
+function typeError(what: string, ...operands: Value[]): never {
   const absent = operands.find(isUndefined);
-  if (absent) fail(`${absent.spelling ?? "a value"} is undefined`);
+  if (absent) fail(`${absent.label ?? "a value"} is undefined`);
   return fail(`cannot ${what} ${operands.map(typeOf).join(" and ")}`);
 }
 
-const textOf = (x: Value): Text => (isString(x) ? x : unfit("make a string argument of", x));
-const numberOf = (x: Value): number => (isNumber(x) ? Number(x.value) : unfit("make a number of", x));
-const integerOf = (x: Value): number => (isInteger(x) ? Number(x.value) : unfit("make an integer argument of", x));
+const textOf = (x: Value): MarkedText => (isString(x) ? x : typeError("make a string argument of", x));
+const numberOf = (x: Value): number => (isNumber(x) ? Number(x.value) : typeError("make a number of", x));
+const integerOf = (x: Value): number => (isInteger(x) ? Number(x.value) : typeError("make an integer argument of", x));
 const integerOr = (x: Value | undefined, otherwise: number): number => (isGiven(x) ? integerOf(x) : otherwise);
 
 /** Equal values have one hash, as 1, 1.0 and True do. */
 function hashOf(key: Value): unknown {
-  if (key.type === "TupleValue") return `\0${JSON.stringify(itemsOf(key).map(hashOf))}`;
-  if (isSequence(key) || isDict(key)) unfit("hash", key);
+  if (isTuple(key)) return `\0${JSON.stringify(itemsOf(key).map(hashOf))}`;
+  if (isSequence(key) || isDict(key)) typeError("hash", key);
   return isNumber(key) ? Number(key.value) : key.value;
 }
 
 function pairsOf(x: Value): Value[][] {
-  return Array.from(entriesOf(x), ([hash, item]) => [x.hashed?.get(hash) ?? plain(hash as string), item]);
+  return Array.from(entriesOf(x), ([hash, item]) => [x.hashed?.get(hash) ?? tainted(hash as string), item]);
 }
 
 /** Python counts and indexes a string by code points. */
-function offsetsOf(x: Value & Text): number[] | null {
+function offsetsOf(x: Value & MarkedText): number[] | null {
   if (x.offsets === undefined) {
     const isWide = /[\ud800-\udfff]/.test(x.value);
     x.offsets = isWide ? Array.from(x.value.matchAll(/.|$/gsu), ({ index }) => index) : null;
@@ -181,23 +186,23 @@ function offsetsOf(x: Value & Text): number[] | null {
   return x.offsets;
 }
 
-function characters(x: Value & Text, start: number, end: number): Text {
+function characters(x: Value & MarkedText, start: number, end: number): MarkedText {
   const offsets = offsetsOf(x);
-  return offsets ? cut(x, offsets[start], offsets[end]) : cut(x, start, end);
+  return offsets ? substring(x, offsets[start], offsets[end]) : substring(x, start, end);
 }
 
 function lengthOf(x: Value): number {
   if (isString(x)) return (offsetsOf(x)?.length ?? x.value.length + 1) - 1;
   if (isDict(x)) return entriesOf(x).size;
-  if (Array.isArray(x.value) && x.type !== "generator") return x.value.length;
-  return isUndefined(x) ? 0 : unfit("take the length of", x);
+  if (Array.isArray(x.value) && !isGenerator(x)) return x.value.length;
+  return isUndefined(x) ? 0 : typeError("take the length of", x);
 }
 
 function iterate(x: Value): Value[] {
-  if (Array.isArray(x.value)) return x.type === "generator" ? x.value.splice(0) : x.value;
+  if (Array.isArray(x.value)) return isGenerator(x) ? x.value.splice(0) : x.value;
   if (isString(x)) return Array.from({ length: lengthOf(x) }, (_, i) => string(characters(x, i, i + 1)));
   if (isDict(x)) return pairsOf(x).map(([key]) => key);
-  return isUndefined(x) ? [] : unfit("iterate over", x);
+  return isUndefined(x) ? [] : typeError("iterate over", x);
 }
 
 function fromJson(text: string): Value {
@@ -205,7 +210,7 @@ function fromJson(text: string): Value {
   let at = 0;
   const read = (): Value => {
     const word = words[at++];
-    if (/^-?\d+$/.test(word)) return Object.assign(int(Number(word)), { spelling: String(BigInt(word)) });
+    if (/^-?\d+$/.test(word)) return Object.assign(int(Number(word)), { digits: String(BigInt(word)) });
     if (word !== "[" && word !== "{") return /^[-\d]/.test(word) ? float(Number(word)) : fromData(JSON.parse(word));
     const items: Value[][] = [];
     while (words[at] !== "]" && words[at] !== "}") items.push(word === "[" ? [read()] : [read(), read()]);
@@ -216,7 +221,7 @@ function fromJson(text: string): Value {
 }
 
 function fromData(data: unknown): Value {
-  if (typeof data === "string") return plain(data);
+  if (typeof data === "string") return tainted(data);
   if (typeof data === "boolean") return bool(data);
   // JSON.stringify writes an exponent from 1e21, and then Python reads a float.
   if (typeof data === "number") return Number.isInteger(data) && Math.abs(data) < 1e21 ? int(data) : float(data);
@@ -235,16 +240,16 @@ function floatText(x: number): string {
 }
 
 /** toFixed rounds a tie away from zero, and Python to the even digit. */
-function fixed(x: number, places: number): string {
+function fixed(x: number, precision: number): string {
   const [whole, fraction = ""] = x.toFixed(100).split(".");
-  const kept = places > 0 ? `${whole}.${fraction.slice(0, places)}` : whole;
-  return /^50*$/.test(fraction.slice(places)) && /[02468]$/.test(kept) ? kept : x.toFixed(places);
+  const kept = precision > 0 ? `${whole}.${fraction.slice(0, precision)}` : whole;
+  return /^50*$/.test(fraction.slice(precision)) && /[02468]$/.test(kept) ? kept : x.toFixed(precision);
 }
 
 const hex = (code: number, digits: number): string => code.toString(16).padStart(digits, "0");
 const ESCAPES: Readonly<Record<string, string>> = { "\n": "\\n", "\r": "\\r", "\t": "\\t", "\\": "\\\\" };
 
-function quoted(text: Text): Text {
+function quoted(text: MarkedText): MarkedText {
   const quote = text.value.includes("'") && !text.value.includes('"') ? '"' : "'";
   const body = substitute(text, /(?! )['\\\p{C}\p{Z}]/gu, ([char]) => {
     if (char === "'") return quote === char ? "\\'" : char;
@@ -256,15 +261,16 @@ function quoted(text: Text): Text {
   return concat([quote, body, quote]);
 }
 
-function repr(x: Value): Text {
+function repr(x: Value): MarkedText {
   x.wasPrinted = true;
-  const enclosed = (open: string, items: Text[], close: string): Text => concat([open, concat(items, ", "), close]);
-  const pairs = (): Text[] => pairsOf(x).map((pair) => concat(pair.map(repr), ": "));
+  const enclosed = (open: string, items: MarkedText[], close: string): MarkedText =>
+    concat([open, concat(items, ", "), close]);
+  const pairs = (): MarkedText[] => pairsOf(x).map((pair) => concat(pair.map(repr), ": "));
   switch (x.type) {
     case "StringValue":
-      return x.isMarkup ? enclosed("Markup(", [quoted(x as Text)], ")") : quoted(x as Text);
+      return x.isMarkup ? enclosed("Markup(", [quoted(x as MarkedText)], ")") : quoted(x as MarkedText);
     case "IntegerValue":
-      return { value: x.spelling ?? String(x.value) };
+      return { value: x.digits ?? String(x.value) };
     case "FloatValue":
       return { value: floatText(x.value as number) };
     case "BooleanValue":
@@ -287,15 +293,16 @@ function repr(x: Value): Text {
   }
 }
 
-function str(x: Value): Text {
+function str(x: Value): MarkedText {
   return isString(x) ? x : isUndefined(x) ? { value: "" } : repr(x);
 }
 
 const ENTITIES: Readonly<Record<string, string>> = { "&": "amp", "<": "lt", ">": "gt", '"': "#34", "'": "#39" };
-const escaped = (x: Value): Text => (x.isMarkup ? str(x) : substitute(str(x), /[&<>"']/g, ([c]) => `&${ENTITIES[c]};`));
+const escaped = (x: Value): MarkedText =>
+  x.isMarkup ? str(x) : substitute(str(x), /[&<>"']/g, ([c]) => `&${ENTITIES[c]};`);
 
 /** transformers' own filter, which is json.dumps. Unlike Jinja's, it neither sorts keys nor escapes HTML. */
-function toJson(root: Value, ensureAscii?: Value, indent?: Value, separators?: Value, sortKeys?: Value): Text {
+function toJson(root: Value, ensureAscii?: Value, indent?: Value, separators?: Value, sortKeys?: Value): MarkedText {
   const unit = isGiven(indent) ? checkJsonOption(indentOf(indent).value) : undefined;
   const [comma, colon] = isGiven(separators)
     ? unpack(separators, 2).map((each) => checkJsonOption(textOf(each).value))
@@ -303,14 +310,14 @@ function toJson(root: Value, ensureAscii?: Value, indent?: Value, separators?: V
   const special = isTrue(ensureAscii) ? /["\\]|[^ -~]/g : /["\\]|[^ -\uffff]/g;
   const escapeOne = ([c]: string[]): string =>
     c > "~" ? `\\u${hex(c.charCodeAt(0), 4)}` : JSON.stringify(c).slice(1, -1);
-  const write = (x: Value, depth: number): Text => {
+  const write = (x: Value, depth: number): MarkedText => {
     if (isString(x)) return concat(['"', substitute(x, special, escapeOne), '"']);
     if (x.type === "BooleanValue" || x.type === "NullValue") return { value: String(x.value) };
     if (isNumber(x)) return Number.isFinite(x.value) ? repr(x) : { value: String(x.value) };
-    if (!isSequence(x) && !isDict(x)) unfit("make JSON of", x);
+    if (!isSequence(x) && !isDict(x)) typeError("make JSON of", x);
     const pairs = isDict(x) ? pairsOf(x) : [];
     if (isTrue(sortKeys)) pairs.sort(([a], [b]) => compare(a, b));
-    const keyText = (key: Value): Text => write(isString(key) ? key : string(write(key, 0)), 0);
+    const keyText = (key: Value): MarkedText => write(isString(key) ? key : string(write(key, 0)), 0);
     const items = isDict(x)
       ? pairs.map(([key, item]) => concat([keyText(key), colon, write(item, depth + 1)]))
       : itemsOf(x).map((item) => write(item, depth + 1));
@@ -321,49 +328,45 @@ function toJson(root: Value, ensureAscii?: Value, indent?: Value, separators?: V
   return write(root, 0);
 }
 
-const indentOf = (width: Value): Text => (isString(width) ? width : repeat({ value: " " }, integerOf(width)));
+const indentOf = (width: Value): MarkedText => (isString(width) ? width : repeat({ value: " " }, integerOf(width)));
 
-function pad(text: Text, width: number, align: string, fill = " "): Text {
+function pad(text: MarkedText, width: number, align: string, fill = " "): MarkedText {
   const room = Math.max(0, width - lengthOf(string(text)));
   const left = align === ">" ? room : align === "<" ? 0 : Math.floor(room / 2) + (align === "^" ? 0 : room & width & 1);
   return concat([fill.repeat(left), text, fill.repeat(room - left)]);
 }
 
-function zeroFilled(text: Text, width: number): Text {
+function zeroFilled(text: MarkedText, width: number): MarkedText {
   const sign = /^[-+]/.test(text.value) ? 1 : 0;
-  return concat([cut(text, 0, sign), pad(cut(text, sign), width - sign, ">", "0")]);
+  return concat([substring(text, 0, sign), pad(substring(text, sign), width - sign, ">", "0")]);
 }
 
 /** The common part of Python's format specifications. */
-function formatted(x: Value, specification: string): Text {
+function formatted(x: Value, specification: string): MarkedText {
   const match = /^(?:(.)?([<>^]))?(\+)?(0)?(\d*)(,)?(?:\.(\d+))?([sdfxXob%])?$/su.exec(specification);
-  const [, fill, align, plus = "", zero, width, commas, places, kind = "s"] =
-    match ?? fail(`the format ${JSON.stringify(specification)} is not supported`);
+  const unsupported = (): never => fail(`the format ${JSON.stringify(specification)} is not supported`);
+  const [, fill, align, plus = "", zero, width, commas, precision, kind = "s"] = match ?? unsupported();
   if (!isNumber(x) || specification === "") {
-    const text = string(kind === "s" ? str(x) : unfit(`use the format ${kind} on`, x));
-    return pad(
-      str(slice(text, undefined, places ? int(Number(places)) : undefined)),
-      Number(width),
-      align ?? "<",
-      fill,
-    );
+    const text = string(kind === "s" ? str(x) : typeError(`use the format ${kind} on`, x));
+    const kept = slice(text, undefined, precision ? int(Number(precision)) : undefined);
+    return pad(str(kept), Number(width), align ?? "<", fill);
   }
   const radix = { d: 10, x: 16, X: 16, o: 8, b: 2 }[kind];
-  if (kind === "s" && places) fail(`the format ${JSON.stringify(specification)} is not supported`);
+  if (kind === "s" && precision) unsupported();
   let digits = kind === "s" ? repr(x).value : radix ? integerOf(x).toString(radix) : "";
   digits ||=
-    kind === "f" ? fixed(numberOf(x), Number(places ?? 6)) : `${fixed(numberOf(x) * 100, Number(places ?? 6))}%`;
+    kind === "f" ? fixed(numberOf(x), Number(precision ?? 6)) : `${fixed(numberOf(x) * 100, Number(precision ?? 6))}%`;
   if (commas) digits = digits.replace(/\d+/, (whole) => BigInt(whole).toLocaleString("en-US"));
   const text = { value: (numberOf(x) >= 0 ? plus : "") + (kind === "X" ? digits.toUpperCase() : digits) };
   return zero && !align ? zeroFilled(text, Number(width)) : pad(text, Number(width), align ?? ">", fill ?? zero);
 }
 
 /** `str.format`. */
-function formatBraces(text: Text, args: Value[], keywords: Keywords): Text {
+function formatBraces(text: MarkedText, args: Value[], keywords: Keywords): MarkedText {
   let next = 0;
   return substitute(text, /\{\{|\}\}|\{(\w*)([^{}!:]*)(?:!([rs]))?(?::([^{}]*))?\}/g, (match) => {
     const [field, name, path, conversion, specification = ""] = match;
-    if (name === undefined) return cut(text, match.index, match.index + 1);
+    if (name === undefined) return substring(text, match.index, match.index + 1);
     const root = /^\d*$/.test(name) ? args[name === "" ? next++ : Number(name)] : keywords.get(name);
     const x = atPath(root ?? fail(`format has no argument for ${field}`), path.match(/[^.[\]]+/g) ?? []);
     return formatted(conversion ? string(conversion === "r" ? repr(x) : str(x)) : x, specification);
@@ -371,8 +374,8 @@ function formatBraces(text: Text, args: Value[], keywords: Keywords): Text {
 }
 
 /** The `%` operator on a string. */
-function formatPercents(text: Text, given: Value): Text {
-  const args = given.type === "TupleValue" ? itemsOf(given) : [given];
+function formatPercents(text: MarkedText, given: Value): MarkedText {
+  const args = isTuple(given) ? itemsOf(given) : [given];
   let next = 0;
   const result = substitute(
     text,
@@ -443,7 +446,7 @@ function compare(a: Value, b: Value): number {
     while (i < a.value.length && a.value[i] === b.value[i]) i++;
     return (a.value.codePointAt(i) ?? -1) - (b.value.codePointAt(i) ?? -1);
   }
-  if (!isSequence(a) || a.type !== b.type) unfit("compare", a, b);
+  if (!isSequence(a) || a.type !== b.type) typeError("compare", a, b);
   const [left, right] = [itemsOf(a), itemsOf(b)];
   const i = left.findIndex((item, i) => i < right.length && !equals(item, right[i]));
   return i < 0 ? left.length - right.length : compare(left[i], right[i]);
@@ -491,19 +494,17 @@ function operate(operator: string, a: Value, b: Value, budget: Budget): Value {
   if (operator === "+" && isString(a) && isString(b)) {
     return a.isMarkup || b.isMarkup ? markup(concat([escaped(a), escaped(b)])) : string(concat([a, b]));
   }
-  if (operator === "+" && isSequence(a) && a.type === b.type) return view(a.type, [...itemsOf(a), ...itemsOf(b)]);
+  if (operator === "+" && isSequence(a) && a.type === b.type) return listOfType(a.type, [...itemsOf(a), ...itemsOf(b)]);
   const [repeated, times] = isInteger(a) ? [b, a] : [a, b];
   if (operator !== "*" || !isInteger(times) || !(isString(repeated) || isSequence(repeated))) {
-    unfit(`apply ${operator} to`, a, b);
+    typeError(`apply ${operator} to`, a, b);
   }
   const length = lengthOf(repeated) * Math.max(0, integerOf(times));
   budget.checkSize(length);
   if (isString(repeated)) return string(repeat(repeated, integerOf(times)));
   const items = itemsOf(repeated);
-  return view(
-    repeated.type,
-    Array.from({ length }, (_, i) => items[i % items.length]),
-  );
+  const copies = Array.from({ length }, (_, i) => items[i % items.length]);
+  return listOfType(repeated.type, copies);
 }
 
 function unpack(x: Value, count: number): Value[] {
@@ -512,7 +513,7 @@ function unpack(x: Value, count: number): Value[] {
 }
 
 function slice(x: Value, start?: Value, stop?: Value, stride?: Value): Value {
-  if (!isString(x) && !isSequence(x)) unfit("slice", x);
+  if (!isString(x) && !isSequence(x)) typeError("slice", x);
   const [length, step] = [lengthOf(x), integerOr(stride, 1) || fail("a slice's step cannot be 0")];
   const [lowest, highest] = step > 0 ? [0, length] : [-1, length - 1];
   const bound = (given: Value | undefined, otherwise: number): number => {
@@ -523,11 +524,11 @@ function slice(x: Value, start?: Value, stop?: Value, stride?: Value): Value {
   if (isString(x) && step === 1) return string(characters(x, first, end));
   const indices = Array.from({ length: Math.ceil((end - first) / step) }, (_, i) => first + i * step);
   if (isString(x)) return string(concat(indices.map((i) => characters(x, i, i + 1))));
-  return view(
-    x.type,
-    indices.map((i) => itemsOf(x)[i]),
-  );
+  const items = indices.map((i) => itemsOf(x)[i]);
+  return listOfType(x.type, items);
 }
+
+const reversed = (x: Value): Value => slice(x, none(), none(), int(-1));
 
 function element(x: Value, key: Value): Value | undefined {
   if (isDict(x)) return key.type === "ArrayValue" || isDict(key) ? undefined : entriesOf(x).get(hashOf(key));
@@ -545,36 +546,37 @@ const MUTATORS: Readonly<Record<string, RegExp>> = {
 
 function attribute(x: Value, name: string): Value | undefined {
   if (x.type === "NamespaceValue" || x.type === "LoopContext") return entriesOf(x).get(name);
-  if (MUTATORS[x.type]?.test(name)) return missing(`${typeOf(x)}.${name}, which the sandbox forbids,`);
-  if (isString(x) && name === "format") return native((args, keywords) => string(formatBraces(x, args, keywords)));
+  if (MUTATORS[x.type]?.test(name)) return undefinedValue(`${typeOf(x)}.${name}, which the sandbox forbids,`);
+  if (isString(x) && name === "format")
+    return builtinFunction((args, keywords) => string(formatBraces(x, args, keywords)));
   const method = (
     isString(x) ? STRING_METHODS : isDict(x) ? DICT_METHODS : isSequence(x) ? LIST_METHODS : undefined
   )?.get(name);
-  return method && native((args, keywords) => method(x, args, keywords));
+  return method && builtinFunction((args, keywords) => method(x, args, keywords));
 }
 
 /** `x.items` prefers the method, and `x["items"]` the item. */
 function member(x: Value, key: Value, prefersMethod = false): Value {
-  if (isUndefined(x)) unfit("index", x);
+  if (isUndefined(x)) typeError("index", x);
   const method = (): Value | undefined => (isString(key) ? attribute(x, key.value) : undefined);
   const found = prefersMethod ? (method() ?? element(x, key)) : (element(x, key) ?? method());
-  if (found === undefined) return missing(isString(key) ? `'${key.value}'` : "an item");
+  if (found === undefined) return undefinedValue(isString(key) ? `'${key.value}'` : "an item");
   found.wasRead = true;
   return found;
 }
 
 function atPath(x: Value, names: readonly string[]): Value {
-  return names.reduce((outer, name) => member(outer, /^\d+$/.test(name) ? int(Number(name)) : plain(name)), x);
+  return names.reduce((outer, name) => member(outer, /^\d+$/.test(name) ? int(Number(name)) : tainted(name)), x);
 }
 
 // Methods.
 
-type Result = Value | Text | Value[] | string | number | boolean;
+type BuiltinResult = Value | MarkedText | Value[] | string | number | boolean;
 type Builtin = (self: Value, args: Value[], keywords: Keywords) => Value;
 /** By a signature such as "split sep? maxsplit?". Aliases are joined by commas. */
-type Definitions<Self> = Record<string, (self: Self, ...args: Value[]) => Result>;
+type BuiltinDefinitions<Self> = Record<string, (self: Self, ...args: Value[]) => BuiltinResult>;
 
-function native(body: (args: Value[], keywords: Keywords) => Value): Value {
+function builtinFunction(body: (args: Value[], keywords: Keywords) => Value): Value {
   return callable((args) => {
     const last = args.at(-1);
     return last?.type === "KeywordArgumentsValue"
@@ -583,13 +585,13 @@ function native(body: (args: Value[], keywords: Keywords) => Value): Value {
   });
 }
 
-function valueOfResult(result: Result): Value {
+function valueOfResult(result: BuiltinResult): Value {
   if (typeof result !== "object") return fromData(result);
   return Array.isArray(result) ? list(result) : "type" in result ? result : string(result);
 }
 
 /** Binds arguments by position or by name, as Python does. One that is optional and left out is undefined. */
-function builtins<Self>(definitions: Definitions<Self>): Map<string, Builtin> {
+function builtins<Self>(definitions: BuiltinDefinitions<Self>): Map<string, Builtin> {
   const table = new Map<string, Builtin>();
   for (const [signature, body] of Object.entries(definitions)) {
     const [aliases, ...parameters] = signature.split(" ");
@@ -613,87 +615,89 @@ const SPACES = "\\p{White_Space}\\x1c-\\x1f";
 const SPACE = new RegExp(`[${SPACES}]`, "u");
 const LINE_ENDS = "\\n-\\r\\x1c-\\x1e\\x85\\u2028\\u2029";
 
-const literally = (text: string): RegExp => new RegExp(text.replace(/[$(-+./?[-^{-}]/g, "\\$&"), "gu");
-const upper = (text: Text): Text => recase(text, (value) => value.toUpperCase());
-const lower = (text: Text): Text => recase(text, (value) => value.toLowerCase());
+const literalPattern = (text: string): RegExp => new RegExp(text.replace(/[$(-+./?[-^{-}]/g, "\\$&"), "gu");
+/** In UTF-16 units. */
+const widthAt = (value: string, i: number): number => ((value.codePointAt(i) ?? 0) > 0xffff ? 2 : 1);
+const upper = (text: MarkedText): MarkedText => mapCase(text, (value) => value.toUpperCase());
+const lower = (text: MarkedText): MarkedText => mapCase(text, (value) => value.toLowerCase());
 
-function capitalize(text: Text): Text {
-  const first = (text.value.codePointAt(0) ?? 0) > 0xffff ? 2 : 1;
-  return concat([upper(cut(text, 0, first)), lower(cut(text, first))]);
+function capitalize(text: MarkedText): MarkedText {
+  const first = widthAt(text.value, 0);
+  return concat([upper(substring(text, 0, first)), lower(substring(text, first))]);
 }
 
-function capitalizeEach(text: Text, words: RegExp): Text {
-  return substitute(text, words, ({ 0: word, index }) => capitalize(cut(text, index, index + word.length)));
+function capitalizeEach(text: MarkedText, words: RegExp): MarkedText {
+  return substitute(text, words, ({ 0: word, index }) => capitalize(substring(text, index, index + word.length)));
 }
 
-function strip(text: Text, sides: "left" | "right" | "both", chars?: Value): Text {
+function strip(text: MarkedText, sides: "left" | "right" | "both", chars?: Value): MarkedText {
   const set = isGiven(chars) ? new Set(textOf(chars).value) : undefined;
   const { value } = text;
   const isStripped = (char: string): boolean => set?.has(char) ?? SPACE.test(char);
-  const widthAt = (i: number): number => ((value.codePointAt(i) ?? 0) > 0xffff ? 2 : 1);
   let [start, end] = [0, value.length];
-  while (sides !== "right" && start < end && isStripped(value.slice(start, start + widthAt(start))))
-    start += widthAt(start);
-  while (sides !== "left" && start < end && isStripped(value.slice(end - widthAt(end - 2), end)))
-    end -= widthAt(end - 2);
-  return cut(text, start, end);
+  while (sides !== "right" && start < end && isStripped(value.slice(start, start + widthAt(value, start))))
+    start += widthAt(value, start);
+  while (sides !== "left" && start < end && isStripped(value.slice(end - widthAt(value, end - 2), end)))
+    end -= widthAt(value, end - 2);
+  return substring(text, start, end);
 }
 
-function split(whole: Text, separator: Value | undefined, most: number, isFromRight = false): Text[] {
+function split(whole: MarkedText, separator: Value | undefined, maxSplits: number, isFromRight = false): MarkedText[] {
   if (isFromRight) {
-    const mirrored = (text: Text): Value & Text => slice(string(text), none(), none(), int(-1)) as Value & Text;
-    return split(mirrored(whole), isGiven(separator) ? mirrored(textOf(separator)) : undefined, most)
+    const mirrored = (text: MarkedText): Value & MarkedText => reversed(string(text)) as Value & MarkedText;
+    return split(mirrored(whole), isGiven(separator) ? mirrored(textOf(separator)) : undefined, maxSplits)
       .map(mirrored)
       .reverse();
   }
   const text = isGiven(separator) ? whole : strip(whole, "left");
   const pattern = isGiven(separator)
-    ? literally(textOf(separator).value || fail("a separator cannot be empty"))
+    ? literalPattern(textOf(separator).value || fail("a separator cannot be empty"))
     : new RegExp(`[${SPACES}]+`, "gu");
-  const pieces: Text[] = [];
+  const parts: MarkedText[] = [];
   let start = 0;
   for (const { 0: found, index } of text.value.matchAll(pattern)) {
-    if (pieces.length === most) break;
-    pieces.push(cut(text, start, index));
+    if (parts.length === maxSplits) break;
+    parts.push(substring(text, start, index));
     start = index + found.length;
   }
-  return isGiven(separator) || start < text.value.length ? [...pieces, cut(text, start)] : pieces;
+  return isGiven(separator) || start < text.value.length ? [...parts, substring(text, start)] : parts;
 }
 
-function splitLines(text: Text, keepsEnds: boolean): Text[] {
+function splitLines(text: MarkedText, keepsEnds: boolean): MarkedText[] {
   const lines = [...text.value.matchAll(new RegExp(`(?!$)([^${LINE_ENDS}]*)(?:\\r\\n|[${LINE_ENDS}]|$)`, "g"))];
-  return lines.map((line) => cut(text, line.index, line.index + line[keepsEnds ? 0 : 1].length));
+  return lines.map((line) => substring(text, line.index, line.index + line[keepsEnds ? 0 : 1].length));
 }
 
-function partition(text: Text, separator: Value, isFromRight: boolean): Value {
+function partition(text: MarkedText, separator: Value, isFromRight: boolean): Value {
   const [before, after] = split(text, string(textOf(separator)), 1, isFromRight);
   const parts = after
-    ? [before, cut(text, before.value.length, text.value.length - after.value.length), after]
+    ? [before, substring(text, before.value.length, text.value.length - after.value.length), after]
     : [text, "", ""];
   return tuple((isFromRight && !after ? parts.reverse() : parts).map(string));
 }
 
-function replace(text: Text, old: Text, replacement: Text, count: number): Text {
-  return substitute(text, literally(old.value), () => replacement, count < 0 ? undefined : count);
+function replace(text: MarkedText, old: MarkedText, replacement: MarkedText, count: number): MarkedText {
+  return substitute(text, literalPattern(old.value), () => replacement, count < 0 ? undefined : count);
 }
 
 function find(text: Value, side: "indexOf" | "lastIndexOf", part: Value, start?: Value, end?: Value): number {
   const { value } = str(slice(text, start, end));
   const at = value[side](textOf(part).value);
-  return at < 0 ? -1 : lengthOf(slice(text, none(), start ?? int(0))) + lengthOf(plain(value.slice(0, at)));
+  return at < 0 ? -1 : lengthOf(slice(text, none(), start ?? int(0))) + lengthOf(tainted(value.slice(0, at)));
 }
 
 function hasAffix(text: Value, side: "startsWith" | "endsWith", affix: Value, start?: Value, end?: Value): boolean {
   const { value } = str(slice(text, start, end));
-  return (affix.type === "TupleValue" ? itemsOf(affix) : [affix]).some((each) => value[side](textOf(each).value));
+  return (isTuple(affix) ? itemsOf(affix) : [affix]).some((each) => value[side](textOf(each).value));
 }
 
-const located = (index: number): number => (index < 0 ? fail("index did not find what it looked for") : index);
-const isCased = ({ value }: Text, wanted: RegExp, other: RegExp): boolean => wanted.test(value) && !other.test(value);
-const isLower = (text: Text): boolean => isCased(text, /\p{Lowercase}/u, /[\p{Uppercase}\p{Lt}]/u);
-const isUpper = (text: Text): boolean => isCased(text, /\p{Uppercase}/u, /[\p{Lowercase}\p{Lt}]/u);
+const foundIndex = (index: number): number => (index < 0 ? fail("index did not find what it looked for") : index);
+const isCased = ({ value }: MarkedText, wanted: RegExp, other: RegExp): boolean =>
+  wanted.test(value) && !other.test(value);
+const isLower = (text: MarkedText): boolean => isCased(text, /\p{Lowercase}/u, /[\p{Uppercase}\p{Lt}]/u);
+const isUpper = (text: MarkedText): boolean => isCased(text, /\p{Uppercase}/u, /[\p{Lowercase}\p{Lt}]/u);
 
-const STRING_METHODS = builtins<Value & Text>({
+const STRING_METHODS = builtins<Value & MarkedText>({
   upper,
   lower,
   capitalize,
@@ -703,8 +707,8 @@ const STRING_METHODS = builtins<Value & Text>({
   "strip chars?": (s, chars) => strip(s, "both", chars),
   "lstrip chars?": (s, chars) => strip(s, "left", chars),
   "rstrip chars?": (s, chars) => strip(s, "right", chars),
-  "split sep? maxsplit?": (s, sep, most) => split(s, sep, integerOr(most, -1)).map(string),
-  "rsplit sep? maxsplit?": (s, sep, most) => split(s, sep, integerOr(most, -1), true).map(string),
+  "split sep? maxsplit?": (s, sep, maxSplits) => split(s, sep, integerOr(maxSplits, -1)).map(string),
+  "rsplit sep? maxsplit?": (s, sep, maxSplits) => split(s, sep, integerOr(maxSplits, -1), true).map(string),
   "splitlines keepends?": (s, keepsEnds) => splitLines(s, isTrue(keepsEnds)).map(string),
   "partition sep": (s, sep) => partition(s, sep, false),
   "rpartition sep": (s, sep) => partition(s, sep, true),
@@ -712,15 +716,15 @@ const STRING_METHODS = builtins<Value & Text>({
   "replace old new count?": (s, old, next, count) => replace(s, textOf(old), textOf(next), integerOr(count, -1)),
   "startswith prefix start? end?": (s, affix, start, end) => hasAffix(s, "startsWith", affix, start, end),
   "endswith suffix start? end?": (s, affix, start, end) => hasAffix(s, "endsWith", affix, start, end),
-  "removeprefix prefix": (s, affix) => (hasAffix(s, "startsWith", affix) ? cut(s, str(affix).value.length) : s),
+  "removeprefix prefix": (s, affix) => (hasAffix(s, "startsWith", affix) ? substring(s, str(affix).value.length) : s),
   "removesuffix suffix": (s, affix) =>
-    hasAffix(s, "endsWith", affix) ? cut(s, 0, s.value.length - str(affix).value.length) : s,
+    hasAffix(s, "endsWith", affix) ? substring(s, 0, s.value.length - str(affix).value.length) : s,
   "find sub start? end?": (s, part, start, end) => find(s, "indexOf", part, start, end),
   "rfind sub start? end?": (s, part, start, end) => find(s, "lastIndexOf", part, start, end),
-  "index sub start? end?": (s, part, start, end) => located(find(s, "indexOf", part, start, end)),
-  "rindex sub start? end?": (s, part, start, end) => located(find(s, "lastIndexOf", part, start, end)),
+  "index sub start? end?": (s, part, start, end) => foundIndex(find(s, "indexOf", part, start, end)),
+  "rindex sub start? end?": (s, part, start, end) => foundIndex(find(s, "lastIndexOf", part, start, end)),
   "count sub start? end?": (s, part, start, end) =>
-    str(slice(s, start, end)).value.match(literally(textOf(part).value))?.length ?? 0,
+    str(slice(s, start, end)).value.match(literalPattern(textOf(part).value))?.length ?? 0,
   "ljust width fillchar?": (s, width, fill) => pad(s, integerOf(width), "<", fill && textOf(fill).value),
   "rjust width fillchar?": (s, width, fill) => pad(s, integerOf(width), ">", fill && textOf(fill).value),
   "center width fillchar?": (s, width, fill) => pad(s, integerOf(width), "center", fill && textOf(fill).value),
@@ -738,14 +742,14 @@ const STRING_METHODS = builtins<Value & Text>({
 
 const DICT_METHODS = builtins<Value>({
   "get key default?": (d, key, otherwise) => (contains(d, key) ? member(d, key) : (otherwise ?? none())),
-  keys: (d) => view("dict_keys", iterate(d)),
-  values: (d) => view("dict_values", [...entriesOf(d).values()]),
-  items: (d) => view("dict_items", pairsOf(d).map(tuple)),
+  keys: (d) => listOfType("dict_keys", iterate(d)),
+  values: (d) => listOfType("dict_values", [...entriesOf(d).values()]),
+  items: (d) => listOfType("dict_items", pairsOf(d).map(tuple)),
   copy: (d) => d,
 });
 
 const LIST_METHODS = builtins<Value>({
-  "index value": (items, x) => located(itemsOf(items).findIndex((item) => equals(item, x))),
+  "index value": (items, x) => foundIndex(itemsOf(items).findIndex((item) => equals(item, x))),
   "count value": (items, x) => itemsOf(items).filter((item) => equals(item, x)).length,
   copy: (items) => items,
 });
@@ -766,7 +770,7 @@ function getter(path: Value | undefined, otherwise?: Value): (item: Value) => Va
 function sortKey(isCaseSensitive: Value | undefined, path?: Value, otherwise?: Value): (item: Value) => Value {
   return (item) => {
     const key = getter(path, otherwise)(item);
-    return isString(key) && !isTrue(isCaseSensitive) ? plain(key.value.toLowerCase()) : key;
+    return isString(key) && !isTrue(isCaseSensitive) ? tainted(key.value.toLowerCase()) : key;
   };
 }
 
@@ -793,7 +797,7 @@ function asNumber(x: Value): number | undefined {
 }
 
 /** A filter on strings takes any value as its text, and keeps markup. */
-function onText(change: (text: Text, ...args: Value[]) => Text): (x: Value, ...args: Value[]) => Value {
+function onText(change: (text: MarkedText, ...args: Value[]) => MarkedText): (x: Value, ...args: Value[]) => Value {
   return (x, ...args) => (x.isMarkup ? markup : string)(change(str(x), ...args));
 }
 
@@ -812,7 +816,7 @@ const FILTERS = builtins<Value>({
   "replace old new count?": (x, old, next, count) => replace(str(x), str(old), str(next), integerOr(count, -1)),
   "indent width? first? blank?": (x, width, first, blank) => {
     const indent = indentOf(width ?? int(4));
-    const isIndented = (line: Text, i: number): boolean =>
+    const isIndented = (line: MarkedText, i: number): boolean =>
       i === 0 ? isTrue(first) : isTrue(blank) || line.value !== "";
     const lines = splitLines(concat([textOf(x), "\n"]), false);
     return concat(
@@ -820,15 +824,15 @@ const FILTERS = builtins<Value>({
       "\n",
     );
   },
-  "truncate length? killwords? end? leeway?": (x, length, cutsWords, end = plain("..."), leeway?) => {
+  "truncate length? killwords? end? leeway?": (x, length, cutsWords, end = tainted("..."), leeway?) => {
     if (lengthOf(x) <= integerOr(length, 255) + integerOr(leeway, 5)) return x;
     const kept = textOf(slice(x, none(), int(integerOr(length, 255) - lengthOf(end))));
-    return concat([isTrue(cutsWords) ? kept : split(kept, plain(" "), 1, true)[0], textOf(end)]);
+    return concat([isTrue(cutsWords) ? kept : split(kept, tainted(" "), 1, true)[0], textOf(end)]);
   },
   "tojson ensure_ascii? indent? separators? sort_keys?": toJson,
   "default,d default_value? boolean?": (x, otherwise, alsoIfFalse) =>
     isUndefined(x) || (isTrue(alsoIfFalse) && !isTrue(x)) ? (otherwise ?? "") : x,
-  "attr name": (x, name) => attribute(x, textOf(name).value) ?? missing(repr(name).value),
+  "attr name": (x, name) => attribute(x, textOf(name).value) ?? undefinedValue(repr(name).value),
 
   abs: (x) => (isInteger(x) ? int : float)(Math.abs(numberOf(x))),
   "int default? base?": (x, otherwise, base) => {
@@ -841,39 +845,39 @@ const FILTERS = builtins<Value>({
     const number = asNumber(x);
     return number === undefined ? (otherwise ?? float(0)) : float(number);
   },
-  "round precision? method?": (x, precision, method) => {
-    const [number, places, way] = [numberOf(x), integerOr(precision, 0), method?.value ?? "common"];
-    if (way === "ceil" || way === "floor") return float(Math[way](number * 10 ** places) / 10 ** places + 0);
+  "round precision? method?": (x, digits, method) => {
+    const [number, precision, way] = [numberOf(x), integerOr(digits, 0), method?.value ?? "common"];
+    if (way === "ceil" || way === "floor") return float(Math[way](number * 10 ** precision) / 10 ** precision + 0);
     if (way !== "common") fail("round's method must be common, ceil or floor");
-    const scale = 10 ** Math.max(0, -places);
-    return (isInteger(x) ? int : float)(Number(fixed(number / scale, Math.max(0, places))) * scale);
+    const scale = 10 ** Math.max(0, -precision);
+    return (isInteger(x) ? int : float)(Number(fixed(number / scale, Math.max(0, precision))) * scale);
   },
 
   "length,count": lengthOf,
   list: (x) => [...iterate(x)],
-  first: (x) => (x.type === "generator" ? itemsOf(x).shift() : iterate(x)[0]) ?? missing("the first of no items"),
-  last: (x) => iterate(x)[lengthOf(x) - 1] ?? missing("the last of no items"),
+  first: (x) => (isGenerator(x) ? itemsOf(x).shift() : iterate(x)[0]) ?? undefinedValue("the first of no items"),
+  last: (x) => iterate(x)[lengthOf(x) - 1] ?? undefinedValue("the last of no items"),
   reverse: (x) => {
-    if (isString(x)) return slice(x, none(), none(), int(-1));
-    return (x.type === "generator" ? list : generator)([...iterate(x)].reverse());
+    if (isString(x)) return reversed(x);
+    return (isGenerator(x) ? list : generator)([...iterate(x)].reverse());
   },
-  items: (x) => generator(isUndefined(x) ? [] : isDict(x) ? pairsOf(x).map(tuple) : unfit("take the items of", x)),
+  items: (x) => generator(isUndefined(x) ? [] : isDict(x) ? pairsOf(x).map(tuple) : typeError("take the items of", x)),
   "join d? attribute?": (x, separator, path) =>
     concat(iterate(x).map(getter(path)).map(str), separator && str(separator)),
   "sort reverse? case_sensitive? attribute?": (x, isReversed, cased, paths) => {
-    const keys = (isGiven(paths) && isString(paths) ? paths.value.split(",").map(plain) : [paths]).map((path) =>
+    const keys = (isGiven(paths) && isString(paths) ? paths.value.split(",").map(tainted) : [paths]).map((path) =>
       sortKey(cased, path),
     );
     return sorted(iterate(x), (item) => list(keys.map((keyOf) => keyOf(item))), isTrue(isReversed));
   },
   "dictsort case_sensitive? by? reverse?": (x, cased, by, isReversed) => {
-    const pairs = isDict(x) ? pairsOf(x).map(tuple) : unfit("apply dictsort to", x);
+    const pairs = isDict(x) ? pairsOf(x).map(tuple) : typeError("apply dictsort to", x);
     return sorted(pairs, sortKey(cased, int(by?.value === "value" ? 1 : 0)), isTrue(isReversed));
   },
   "min case_sensitive? attribute?": (x, cased, path) =>
-    sorted(iterate(x), sortKey(cased, path), false)[0] ?? missing("the least of no items"),
+    sorted(iterate(x), sortKey(cased, path), false)[0] ?? undefinedValue("the least of no items"),
   "max case_sensitive? attribute?": (x, cased, path) =>
-    sorted(iterate(x), sortKey(cased, path), true)[0] ?? missing("the greatest of no items"),
+    sorted(iterate(x), sortKey(cased, path), true)[0] ?? undefinedValue("the greatest of no items"),
   "unique case_sensitive? attribute?": (x, cased, path) =>
     generator(grouped(iterate(x), sortKey(cased, path)).map(([first]) => first)),
   "groupby attribute default? case_sensitive?": (x, path, otherwise, cased) => {
@@ -923,9 +927,9 @@ const TESTS = builtins<Value>({
 });
 
 // The lexer. The library's trims white space inside string literals too, and lacks `{%+`, raw blocks, exponents and
-// most escapes. Ours also respells, in what the library's parser has, the syntax that it lacks.
+// most escapes. Ours also desugars the syntax that the library's parser lacks.
 
-const WORD = new RegExp(
+const TAG_TOKEN = new RegExp(
   [
     String.raw`(?<StringLiteral>'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")`,
     String.raw`(?<NumericLiteral>0[xob][\da-f_]+|(?<!\.)\d[\d_]*(?:\.\d[\d_]*)?(?:e[-+]?\d+)?|\d+)`,
@@ -939,10 +943,10 @@ const WORD = new RegExp(
   "yisu",
 );
 const KEYWORDS = /^(and|or|not|in|is|if|elif|else|for|set)$/;
-/** Names that no template can spell. */
+/** Identifiers that no template can write. */
 const [MAKE_TUPLE, IS, IS_NOT] = ["make tuple", "is ", "isn't "];
 
-const word = (type: string, value = ""): Token => ({ type, value });
+const makeToken = (type: string, value = ""): Token => ({ type, value });
 
 function matchAt(pattern: RegExp, source: string, at: number): RegExpExecArray | null {
   pattern.lastIndex = at;
@@ -967,10 +971,11 @@ function readTag(source: string, start: number, closing: RegExp): [Token[], RegE
     const close = groups.length === 0 && matchAt(closing, source, at);
     if (close) return [tokens, close];
     const match =
-      matchAt(WORD, source, at) ?? fail(at < source.length ? `a tag has a stray ${source[at]}` : "a tag is not closed");
+      matchAt(TAG_TOKEN, source, at) ??
+      fail(at < source.length ? `a tag has a stray ${source[at]}` : "a tag is not closed");
     const [type] = Object.entries(match.groups as object).find(([, text]) => text !== undefined) as [string, string];
     let value = type === "StringLiteral" ? unescaped(match[0]) : match[0];
-    // The parser knows a float by its point.
+    // The parser recognises a float by its decimal point.
     if (type === "NumericLiteral") value = value.replaceAll("_", "").replace(/^(\d+)e/i, "$1.e");
     if (type.startsWith("Close")) groups.pop();
     if (type !== "Space") tokens.push({ type, value, group: groups.at(-1) });
@@ -980,7 +985,7 @@ function readTag(source: string, start: number, closing: RegExp): [Token[], RegE
 }
 
 /** A test becomes a filter, which has the same precedence and can take arguments. `()` and `(x,)` become calls. */
-function respell(tokens: Token[]): Token[] {
+function desugar(tokens: Token[]): Token[] {
   const isName = (i: number, name: string): boolean => tokens[i]?.type === "Identifier" && tokens[i].value === name;
   const typeAt = (i: number): string => tokens[i]?.type ?? "";
   const [closers, opened]: [number[], number[]] = [[], []];
@@ -996,13 +1001,13 @@ function respell(tokens: Token[]): Token[] {
     if (isName(i, "is") && typeAt(i - 1) !== "Dot") {
       const isNegated = isName(i + 1, "not");
       i += isNegated ? 2 : 1;
-      result.push(word("Pipe"), word("Identifier", (isNegated ? IS_NOT : IS) + tokens[i]?.value));
+      result.push(makeToken("Pipe"), makeToken("Identifier", (isNegated ? IS_NOT : IS) + tokens[i]?.value));
       if (typeAt(i + 1) === "OpenParen") result.push(tokens[++i]);
       else if (isOperand(i + 1) || typeAt(i + 1).startsWith("Open")) {
         let end = closers[i + 1] ?? i + 1;
         while (/^(Dot|OpenParen|OpenSquareBracket)$/.test(typeAt(end + 1))) end = closers[end + 1] ?? end + 2;
         argumentEnds.add(end);
-        result.push(word("OpenParen"));
+        result.push(makeToken("OpenParen"));
       }
       continue;
     }
@@ -1011,25 +1016,25 @@ function respell(tokens: Token[]): Token[] {
       typeAt(i - 1).startsWith("Close") ||
       (typeAt(i - 2) === "Dot" && typeAt(i - 1) === "Identifier");
     if (typeAt(i) === "OpenParen" && !isCall && /^(Comma|OpenParen)$/.test(typeAt(closers[i] - 1))) {
-      result.push(word("Identifier", MAKE_TUPLE));
+      result.push(makeToken("Identifier", MAKE_TUPLE));
     }
     result.push(tokens[i]);
-    if (argumentEnds.has(i)) result.push(word("CloseParen"));
+    if (argumentEnds.has(i)) result.push(makeToken("CloseParen"));
   }
   return result;
 }
 
-function statement(tokens: Token[]): Token[] {
+function rewriteStatement(tokens: Token[]): Token[] {
   // Both are only a scope. `generation` is transformers' own tag, which marks the assistant's text.
   const name = tokens[0]?.value;
-  if (name === "endwith" || name === "endgeneration") return [word("Identifier", "endfilter")];
+  if (name === "endwith" || name === "endgeneration") return [makeToken("Identifier", "endfilter")];
   if (name === "with" || name === "generation") {
-    const scope = [word("Identifier", "filter"), word("Identifier", "string")];
+    const scope = [makeToken("Identifier", "filter"), makeToken("Identifier", "string")];
     if (tokens.length === 1) return scope;
     // One assignment to all the names, since no value may see another's.
     const [names, values]: Token[][] = [[], []];
     let side = names;
-    for (const token of respell(tokens.slice(1))) {
+    for (const token of desugar(tokens.slice(1))) {
       const isOutermost = token.group === undefined;
       if (isOutermost && token.type === "Equals") side = values;
       else if (isOutermost && token.type === "Comma") {
@@ -1037,10 +1042,10 @@ function statement(tokens: Token[]): Token[] {
         side = names;
       } else side.push(token);
     }
-    const set = [word("CloseStatement"), word("OpenStatement"), word("Identifier", "set")];
-    return [...scope, ...set, ...names, word("Equals"), ...values];
+    const set = [makeToken("CloseStatement"), makeToken("OpenStatement"), makeToken("Identifier", "set")];
+    return [...scope, ...set, ...names, makeToken("Equals"), ...values];
   }
-  return respell(tokens.at(-1)?.type === "Colon" ? tokens.slice(0, -1) : tokens);
+  return desugar(tokens.at(-1)?.type === "Colon" ? tokens.slice(0, -1) : tokens);
 }
 
 /** With trim_blocks and lstrip_blocks, as transformers sets them. */
@@ -1053,7 +1058,7 @@ function tokenize(template: string): Token[] {
   const rawEnd = new RegExp(`\\{(%)([-+]?)\\s*endraw\\s*(?:${blockEnd("%")})`, "gu");
   const tokens: Token[] = [];
   let at = 0;
-  const pass = (match: RegExpExecArray): void => {
+  const skipPast = (match: RegExpExecArray): void => {
     at = match.index + match[0].length;
   };
   const addTextBefore = (opening: RegExpExecArray): void => {
@@ -1064,51 +1069,51 @@ function tokenize(template: string): Token[] {
       (lineStart > 0 || at === 0 || source[at - 1] === "\n") && !strip({ value: value.slice(lineStart) }, "left").value;
     if (sign === "-") value = strip({ value }, "right").value;
     else if (sign === "" && kind !== "{" && isAlone) value = value.slice(0, lineStart);
-    if (value !== "") tokens.push(word("Text", value));
-    pass(opening);
+    if (value !== "") tokens.push(makeToken("Text", value));
+    skipPast(opening);
   };
   for (;;) {
     const opening = matchAt(/\{([{%#])([-+]?)/g, source, at);
-    if (opening === null) return [...tokens, word("Text", source.slice(at))];
+    if (opening === null) return [...tokens, makeToken("Text", source.slice(at))];
     addTextBefore(opening);
     const raw = opening[1] === "%" && matchAt(rawStart, source, at);
     if (raw) {
-      pass(raw);
+      skipPast(raw);
       addTextBefore(matchAt(rawEnd, source, at) ?? fail("a raw block is not closed"));
-    } else if (opening[1] === "#") pass(matchAt(commentEnd, source, at) ?? fail("a comment is not closed"));
+    } else if (opening[1] === "#") skipPast(matchAt(commentEnd, source, at) ?? fail("a comment is not closed"));
     else {
       const kind = opening[1] === "%" ? "Statement" : "Expression";
       const [inside, close] = readTag(source, at, kind === "Statement" ? statementEnd : expressionEnd);
-      for (const token of [word(`Open${kind}`), ...(kind === "Statement" ? statement : respell)(inside)])
+      for (const token of [makeToken(`Open${kind}`), ...(kind === "Statement" ? rewriteStatement : desugar)(inside)])
         tokens.push(token);
-      tokens.push(word(`Close${kind}`));
-      pass(close);
+      tokens.push(makeToken(`Close${kind}`));
+      skipPast(close);
     }
   }
 }
 
 // The interpreter.
 
-/** What a template raises on purpose, for messages that it does not accept. */
-export class Refusal extends Error {}
+/** Thrown by `raise_exception`, for messages that a template does not accept. */
+export class TemplateRefusal extends Error {}
 
 function globals(): Scope {
   const scope = new Environment();
   const values: Record<string, Value> = {
     ...{ true: bool(true), True: bool(true), false: bool(false), False: bool(false), none: none(), None: none() },
-    [MAKE_TUPLE]: native(tuple),
-    range: native((bounds) => list(range(...bounds.map(integerOf)).map(int))),
-    dict: native(([from = list([])], keywords) => {
+    [MAKE_TUPLE]: builtinFunction(tuple),
+    range: builtinFunction((bounds) => list(range(...bounds.map(integerOf)).map(int))),
+    dict: builtinFunction(([from = list([])], keywords) => {
       const pairs = isDict(from) ? pairsOf(from) : iterate(from).map((pair) => unpack(pair, 2));
-      return dict([...pairs, ...Array.from(keywords, ([key, item]) => [string(own(key)), item])]);
+      return dict([...pairs, ...Array.from(keywords, ([key, item]) => [string(trusted(key)), item])]);
     }),
-    joiner: native(([separator = plain(", ")]) => {
+    joiner: builtinFunction(([separator = tainted(", ")]) => {
       let calls = 0;
-      return native(() => (calls++ === 0 ? plain("") : separator));
+      return builtinFunction(() => (calls++ === 0 ? tainted("") : separator));
     }),
-    strftime_now: native(([format = none()]) => plain(strftime(textOf(format).value, new Date()))),
-    raise_exception: native(([message = none()]) => {
-      throw new Refusal(str(message).value);
+    strftime_now: builtinFunction(([format = none()]) => tainted(strftime(textOf(format).value, new Date()))),
+    raise_exception: builtinFunction(([message = none()]) => {
+      throw new TemplateRefusal(str(message).value);
     }),
   };
   for (const [name, value] of Object.entries(values)) scope.variables.set(name, value);
@@ -1117,6 +1122,7 @@ function globals(): Scope {
 
 function loopContext(items: Value[], i: number, changed: Value): Value {
   const { length } = items;
+  const cycle = builtinFunction((choices) => choices[i % choices.length] ?? fail("loop.cycle needs arguments"));
   const fields = new Map<unknown, Value>()
     .set("index", int(i + 1))
     .set("index0", int(i))
@@ -1127,25 +1133,21 @@ function loopContext(items: Value[], i: number, changed: Value): Value {
     .set("length", int(length))
     .set("depth", int(1))
     .set("depth0", int(0))
-    .set("previtem", items[i - 1] ?? missing("loop.previtem"))
-    .set("nextitem", items[i + 1] ?? missing("loop.nextitem"))
-    .set(
-      "cycle",
-      native((choices) => choices[i % choices.length] ?? fail("loop.cycle needs arguments")),
-    )
+    .set("previtem", items[i - 1] ?? undefinedValue("loop.previtem"))
+    .set("nextitem", items[i + 1] ?? undefinedValue("loop.nextitem"))
+    .set("cycle", cycle)
     .set("changed", changed);
   return Object.assign(mapping(fields), { type: "LoopContext" });
 }
 
 /** Whether an operator's left operand is an operation in the same parentheses. */
-const isChained = ({ left, operator }: Node): boolean =>
+const isChained = ({ left, operator }: SyntaxNode): boolean =>
   left.type === "BinaryExpression" && left.operator.group === operator.group;
 
 type Jump = "Break" | "Continue" | undefined;
 
-/** What has been written so far. */
-interface Output {
-  readonly pieces: Text[];
+interface OutputBuffer {
+  readonly parts: MarkedText[];
   length: number;
 }
 
@@ -1157,13 +1159,13 @@ class Renderer extends Interpreter {
     this.#budget = budget;
   }
 
-  override evaluateBlock(statements: readonly Node[], scope: Scope): Value {
-    const output: Output = { pieces: [], length: 0 };
+  override evaluateBlock(statements: readonly SyntaxNode[], scope: Scope): Value {
+    const output: OutputBuffer = { parts: [], length: 0 };
     if (this.#run(statements, scope, output)) fail("break and continue must be directly in a loop");
-    return string(concat(output.pieces));
+    return string(concat(output.parts));
   }
 
-  #run(statements: readonly Node[], scope: Scope, output: Output): Jump {
+  #run(statements: readonly SyntaxNode[], scope: Scope, output: OutputBuffer): Jump {
     for (const node of statements) {
       this.#budget.step();
       let jump: Jump;
@@ -1173,13 +1175,13 @@ class Renderer extends Interpreter {
       } else if (node.type === "For") jump = this.#loop(node, scope, output);
       else if (node.type === "Set") {
         const value = node.value
-          ? this.evaluate(node.value as Node, scope)
+          ? this.evaluate(node.value as SyntaxNode, scope)
           : this.evaluateBlock(node.body, new Environment(scope));
         this.#assign(node.assignee, value, scope);
       } else if (node.type === "Macro") super.evaluate(node, scope);
       else {
-        const text = str(this.#weighed(node, scope));
-        output.pieces.push(text);
+        const text = str(this.#budget.charge(this.evaluate(node, scope)));
+        output.parts.push(text);
         output.length += text.value.length;
         this.#budget.checkSize(output.length);
       }
@@ -1188,8 +1190,8 @@ class Renderer extends Interpreter {
     return undefined;
   }
 
-  /** Each pass has a scope of its own, and what it wrote before a `break` or a `continue` stays. */
-  #loop({ loopvar, iterable, body, defaultBlock }: Node, outer: Scope, output: Output): Jump {
+  /** Each iteration has its own scope, and keeps what it wrote before a `break` or a `continue`. */
+  #loop({ loopvar, iterable, body, defaultBlock }: SyntaxNode, outer: Scope, output: OutputBuffer): Jump {
     const scopeOf = (item: Value): Scope => {
       const scope = new Environment(outer);
       this.#assign(loopvar, item, scope);
@@ -1200,32 +1202,32 @@ class Renderer extends Interpreter {
     this.#budget.step(all.length / 4);
     const items = isFiltered ? all.filter((item) => isTrue(this.evaluate(iterable.test, scopeOf(item)))) : all;
     let last = none();
-    const changed = native((values) => {
+    const changed = builtinFunction((values) => {
       const before = last;
       last = tuple(values);
       return bool(!equals(before, last));
     });
-    // Python counts a pass only if it reaches the end of the body.
-    let hasPassed = false;
+    // An iteration suppresses the `else` block only if it reaches the end of the body, as in Python.
+    let hasIterated = false;
     for (const [i, item] of items.entries()) {
       this.#budget.step(2);
       const scope = scopeOf(item);
       scope.variables.set("loop", loopContext(items, i, changed));
       const jump = this.#run(body, scope, output);
       if (jump === "Break") break;
-      hasPassed ||= jump === undefined;
+      hasIterated ||= jump === undefined;
     }
-    return hasPassed ? undefined : this.#run(defaultBlock, new Environment(outer), output);
+    return hasIterated ? undefined : this.#run(defaultBlock, new Environment(outer), output);
   }
 
-  #assign(target: Node, value: Value, scope: Scope): void {
+  #assign(target: SyntaxNode, value: Value, scope: Scope): void {
     if (target.type === "Identifier") scope.variables.set(target.value as string, value);
     else if (target.type === "TupleLiteral") {
-      const targets = target.value as Node[];
+      const targets = target.value as SyntaxNode[];
       for (const [i, item] of unpack(value, targets.length).entries()) this.#assign(targets[i], item, scope);
     } else if (target.type === "FilterExpression") {
       // As in `{% set x | trim %}`.
-      const filtered = (node: Node): [Node, Value] => {
+      const filtered = (node: SyntaxNode): [SyntaxNode, Value] => {
         if (node.type !== "FilterExpression") return [node, value];
         const [name, operand] = filtered(node.operand);
         return [name, this.#applyFilter(operand, node.filter, scope)];
@@ -1239,12 +1241,12 @@ class Renderer extends Interpreter {
     }
   }
 
-  /** Passing a value on is free. It is weighed where it is made, and where all of it may be read. */
-  override evaluate(node: Node | undefined, scope: Scope): Value {
+  /** Passing a value on is free. The budget is charged where a value is made, and where all of it may be read. */
+  override evaluate(node: SyntaxNode | undefined, scope: Scope): Value {
     this.#budget.step();
     switch (node?.type) {
       case "StringLiteral":
-        return string(own(node.value as string));
+        return string(trusted(node.value as string));
       case "Identifier":
         return this.#lookUp(node.value as string, scope);
       case "MemberExpression":
@@ -1258,21 +1260,21 @@ class Renderer extends Interpreter {
       case "FilterStatement":
         return this.#applyFilter(this.evaluateBlock(node.body, new Environment(scope)), node.filter, scope);
       case "ObjectLiteral": {
-        const pairs = Array.from(node.value as Map<Node, Node>, (pair) =>
+        const pairs = Array.from(node.value as Map<SyntaxNode, SyntaxNode>, (pair) =>
           pair.map((each) => this.evaluate(each, scope)),
         );
-        return this.#budget.weigh(dict(pairs));
+        return this.#budget.charge(dict(pairs));
       }
       case "ArrayLiteral":
       case "TupleLiteral":
-        return this.#budget.weigh(super.evaluate(node, scope));
+        return this.#budget.charge(super.evaluate(node, scope));
       default:
         return super.evaluate(node, scope);
     }
   }
 
-  #weighed(node: Node, scope: Scope): Value {
-    return this.#budget.weigh(this.evaluate(node, scope));
+  #chargeAll(values: readonly Value[]): void {
+    for (const value of values) this.#budget.charge(value);
   }
 
   #lookUp(name: string, scope: Scope): Value {
@@ -1282,27 +1284,27 @@ class Renderer extends Interpreter {
       // The library defines `namespace` anew in every scope, which would hide a variable of that name.
       if (value && !(name === "namespace" && at.parent && value.type === "FunctionValue")) return value;
     }
-    return missing(`'${name}'`);
+    return undefinedValue(`'${name}'`);
   }
 
-  #member(x: Value, { property, computed }: Node, scope: Scope): Value {
-    if (!computed && property.type === "Identifier") return member(x, plain(property.value as string), true);
+  #member(x: Value, { property, computed }: SyntaxNode, scope: Scope): Value {
+    if (!computed && property.type === "Identifier") return member(x, tainted(property.value as string), true);
     if (property.type !== "SliceExpression") return member(x, this.evaluate(property, scope));
     const bounds = [property.start, property.stop, property.step].map((bound) => bound && this.evaluate(bound, scope));
     const result = slice(x, ...bounds);
-    if (isString(result)) return this.#budget.weigh(result);
+    if (isString(result)) return this.#budget.charge(result);
     this.#budget.step(lengthOf(result) / 16);
     return result;
   }
 
-  #binary(node: Node, scope: Scope): Value {
+  #binary(node: SyntaxNode, scope: Scope): Value {
     const { left, right, operator } = node;
     if (operator.value === "and" || operator.value === "or") return super.evaluate(node, scope);
     if (operator.value in COMPARISONS) return bool(this.#compare(node, scope) !== undefined);
     // `~` binds more tightly than `+` and `-`.
-    const isSum = (each: Node): boolean => /^[-+]$/.test(each.operator.value);
+    const isSum = (each: SyntaxNode): boolean => /^[-+]$/.test(each.operator.value);
     if (operator.value === "~") {
-      const rotated = (each: Node): Node => {
+      const rotated = (each: SyntaxNode): SyntaxNode => {
         if (each.operator.value !== "~" || !isChained(each)) return each;
         const inner = rotated(each.left);
         return isSum(inner) ? { ...inner, right: { ...each, left: inner.right } } : each;
@@ -1312,36 +1314,36 @@ class Renderer extends Interpreter {
     }
     const [a, b] = [this.evaluate(left, scope), this.evaluate(right, scope)];
     // Joining strings copies nothing, but any other operand may be turned into text.
-    for (const operand of [a, b]) if (!isString(operand)) this.#budget.weigh(operand);
-    return this.#budget.weigh(operate(operator.value, a, b, this.#budget));
+    for (const operand of [a, b]) if (!isString(operand)) this.#budget.charge(operand);
+    return this.#budget.charge(operate(operator.value, a, b, this.#budget));
   }
 
-  /** The right operand if the comparison holds, for `a < b < c` to go on from. */
-  #compare(node: Node, scope: Scope): Value | undefined {
+  /** The right operand if the comparison holds, so that a chain such as `a < b < c` can continue. */
+  #compare(node: SyntaxNode, scope: Scope): Value | undefined {
     const isLink = isChained(node) && node.left.operator.value in COMPARISONS;
     const a = isLink ? this.#compare(node.left, scope) : this.evaluate(node.left, scope);
     if (a === undefined) return undefined;
     const b = this.evaluate(node.right, scope);
     const isSearch = node.operator.value.endsWith("in");
-    if (isSearch ? !isDict(b) : a.type === b.type) this.#budget.weigh(b);
+    if (isSearch ? !isDict(b) : a.type === b.type) this.#budget.charge(b);
     return COMPARISONS[node.operator.value](a, b) ? b : undefined;
   }
 
-  #call(node: Node, scope: Scope): Value {
+  #call(node: SyntaxNode, scope: Scope): Value {
     const owner = node.callee.type === "MemberExpression" ? this.evaluate(node.callee.object, scope) : undefined;
     const callee = owner ? this.#member(owner, node.callee, scope) : this.evaluate(node.callee, scope);
     if (callee.type !== "FunctionValue") {
-      fail(`${isUndefined(callee) ? callee.spelling : `a value of type ${typeOf(callee)}`} is not a function`);
+      fail(`${isUndefined(callee) ? callee.label : `a value of type ${typeOf(callee)}`} is not a function`);
     }
     const [args, keywords] = this.evaluateArguments(node.args, scope);
     const isLookUp = owner !== undefined && isDict(owner) && node.callee.property.value === "get";
-    if (owner && !isLookUp) for (const each of [owner, ...args, ...keywords.values()]) this.#budget.weigh(each);
+    if (owner && !isLookUp) this.#chargeAll([owner, ...args, ...keywords.values()]);
     if (keywords.size > 0) args.push(keywordArguments(keywords));
     const result = (callee.value as (args: Value[], scope: Scope) => Value)(args, scope);
-    return isLookUp ? result : this.#budget.weigh(result);
+    return isLookUp ? result : this.#budget.charge(result);
   }
 
-  #applyFilter(x: Value, filter: Node, scope: Scope): Value {
+  #applyFilter(x: Value, filter: SyntaxNode, scope: Scope): Value {
     const name = (filter.type === "Identifier" ? filter : filter.callee).value as string;
     const [args, keywords] = this.evaluateArguments(filter.args ?? [], scope);
     const prefix = [IS, IS_NOT].find((each) => name.startsWith(each));
@@ -1351,8 +1353,7 @@ class Renderer extends Interpreter {
 
   #test(name: string, x: Value, args: Value[], keywords: Keywords): boolean {
     const test = TESTS.get(name) ?? fail(`there is no test named ${name}`);
-    for (const arg of name === "lower" || name === "upper" ? [x] : [...args, ...keywords.values()])
-      this.#budget.weigh(arg);
+    this.#chargeAll(name === "lower" || name === "upper" ? [x] : [...args, ...keywords.values()]);
     return isTrue(test(x, args, keywords));
   }
 
@@ -1361,8 +1362,8 @@ class Renderer extends Interpreter {
     if (filter && (/^(length|count|default|d)$/.test(name) || (/^(first|last)$/.test(name) && isSequence(x)))) {
       return filter(x, args, keywords);
     }
-    for (const each of [x, ...args, ...keywords.values()]) this.#budget.weigh(each);
-    return this.#budget.weigh(filter ? filter(x, args, keywords) : this.#variadic(name, x, args, keywords));
+    this.#chargeAll([x, ...args, ...keywords.values()]);
+    return this.#budget.charge(filter ? filter(x, args, keywords) : this.#variadic(name, x, args, keywords));
   }
 
   /** The filters that pass their arguments on to another filter, a test or an operator. */
@@ -1372,7 +1373,7 @@ class Renderer extends Interpreter {
     }
     if (name === "sum") {
       const [path = keywords.get("attribute"), start = keywords.get("start") ?? int(0)] = args;
-      const add = (sum: Value, item: Value): Value => this.#budget.weigh(operate("+", sum, item, this.#budget));
+      const add = (sum: Value, item: Value): Value => this.#budget.charge(operate("+", sum, item, this.#budget));
       return iterate(x).map(getter(path)).reduce(add, start);
     }
     if (!/^(map|(select|reject)(attr)?)$/.test(name)) fail(`there is no filter named ${name}`);
@@ -1390,18 +1391,20 @@ class Renderer extends Interpreter {
   }
 }
 
-export interface Rendering {
-  readonly output: Text;
-  /** Whether the template looked up the data at a path in its variables, and whether it wrote Python's repr of it. */
-  useOf(...path: (string | number)[]): { readonly wasRead?: boolean; readonly wasPrinted?: boolean };
+interface Rendering {
+  readonly output: MarkedText;
+  readonly usageAt: UsageAt;
 }
 
-/** @param tokens Variables such as `bos_token`, which count as the template's own text. */
-export type Render = (tokens: Readonly<Record<string, string>>, variables: Record<string, unknown>) => Rendering;
+/** @param tokens Variables such as `bos_token`, whose text is trusted. */
+export type CompiledTemplate = (
+  tokens: Readonly<Record<string, string>>,
+  variables: Record<string, unknown>,
+) => Rendering;
 
-export function compileTemplate(source: string): Render {
+export function compileTemplate(source: string): CompiledTemplate {
   const tokens = tokenize(source);
-  let program: Node;
+  let program: SyntaxNode;
   try {
     program = parse(tokens);
   } catch (error) {
@@ -1410,13 +1413,13 @@ export function compileTemplate(source: string): Render {
   }
   return (named, variables): Rendering => {
     const scope = new Environment(globals());
-    for (const [name, text] of Object.entries(named)) scope.variables.set(name, string(own(text)));
+    for (const [name, text] of Object.entries(named)) scope.variables.set(name, string(trusted(text)));
     const data = fromData(variables);
     for (const [name, value] of entriesOf(data)) scope.variables.set(name as string, value);
     const messageCount = Array.isArray(variables.messages) ? variables.messages.length : 0;
     const budget = new Budget(JSON.stringify(variables).length, messageCount);
     const output = new Renderer(budget).evaluateBlock(program.body, scope);
     const step = (x: Value | undefined, key: string | number): Value | undefined => x && element(x, fromData(key));
-    return { output: str(output), useOf: (...path) => path.reduce(step, data) ?? {} };
+    return { output: str(output), usageAt: (...path) => path.reduce(step, data) ?? {} };
   };
 }

@@ -1,8 +1,7 @@
-// Messages in the shapes of OpenAI's API, and the other forms of them that a template may need.
+// Chat messages in the shapes of OpenAI's API, and the variants of them that different templates need.
 
 import { isRecord, show } from "../../../base/values.js";
 import { GgmlError } from "../../../index.js";
-import type { Rendering } from "./jinja.js";
 
 export interface ChatTextPart {
   readonly type: "text";
@@ -24,14 +23,14 @@ export function checkMessages(messages: readonly ChatMessage[]): readonly ChatMe
     throw new GgmlError("ARGUMENT", `expected an array of messages, { role, content }, not ${show(messages)}`);
   }
   for (const [i, message] of messages.entries()) {
-    const fault = faultOfMessage(message);
-    if (fault !== undefined) throw new GgmlError("ARGUMENT", `message ${i} ${fault}`);
+    const problem = messageProblem(message);
+    if (problem !== undefined) throw new GgmlError("ARGUMENT", `message ${i} ${problem}`);
   }
   return messages;
 }
 
 /** @internal */
-export function faultOfMessage(message: unknown): string | undefined {
+export function messageProblem(message: unknown): string | undefined {
   const rule = `must have a role and a content, which is a string, a list of text parts, or null beside "tool_calls"`;
   if (!isRecord(message) || typeof message.role !== "string") return `${rule}, but is ${show(message)}`;
   const { role, content } = message;
@@ -53,7 +52,7 @@ export function faultOfMessage(message: unknown): string | undefined {
 }
 
 /** @internal */
-export function copyOf<T>(data: T): T {
+export function cloneJson<T>(data: T): T {
   try {
     return JSON.parse(JSON.stringify(data));
   } catch (cause) {
@@ -61,7 +60,7 @@ export function copyOf<T>(data: T): T {
   }
 }
 
-/** JSON text that a template is to see as data. JSON.parse would lose a `1.0`, long integers and the order of keys. @internal */
+/** @internal JSON that a template sees as data. JSON.parse would lose a `1.0`, long integers and the order of keys. */
 export class JsonText {
   readonly text: string;
 
@@ -70,7 +69,15 @@ export class JsonText {
   }
 }
 
-type Change = (message: ChatMessage) => ChatMessage;
+/** @internal The text of a message's content. */
+export function contentText(content: ChatMessage["content"]): string {
+  return typeof content === "string" ? content : (content ?? []).map(({ text }) => text).join("");
+}
+
+/** @internal Whether a template looked up the data at a path in its variables, and whether it wrote that data's repr. */
+export type UsageAt = (...path: (string | number)[]) => { readonly wasRead?: boolean; readonly wasPrinted?: boolean };
+
+type MessageTransform = (message: ChatMessage) => ChatMessage;
 type Fields = Readonly<Record<string, unknown>>;
 
 const isEmpty = ({ content }: Fields): boolean => content === null || content === undefined;
@@ -78,23 +85,24 @@ const callsOf = (message: ChatMessage): Fields[] => (message.tool_calls ?? []) a
 /** OpenAI puts the name and the arguments under `function`, and some data sets leave that level out. */
 const functionOf = (call: Fields): Fields => (isRecord(call.function) ? call.function : call);
 
-const asGiven: Change = (message) => message;
-const asSystem: Change = (message) => (message.role === "developer" ? { ...message, role: "system" } : message);
-const withEmptyText: Change = (message) => (isEmpty(message) ? { ...message, content: "" } : message);
+const asGiven: MessageTransform = (message) => message;
+const asSystem: MessageTransform = (message) =>
+  message.role === "developer" ? { ...message, role: "system" } : message;
+const withEmptyText: MessageTransform = (message) => (isEmpty(message) ? { ...message, content: "" } : message);
 /** DeepSeek's templates write a message's calls only if its content is None. */
-const withNull: Change = (message) =>
+const withNull: MessageTransform = (message) =>
   isEmpty(message) || (message.content === "" && callsOf(message).length > 0) ? { ...message, content: null } : message;
-const withPartsJoined: Change = (message) =>
-  Array.isArray(message.content) ? { ...message, content: message.content.map(({ text }) => text).join("") } : message;
+const withPartsJoined: MessageTransform = (message) =>
+  Array.isArray(message.content) ? { ...message, content: contentText(message.content) } : message;
 
 /** Clients write `tool_calls: []` for no calls, and some templates ask only whether the key is there. */
-const withoutEmptyCalls: Change = (message) => {
+const withoutEmptyCalls: MessageTransform = (message) => {
   const { tool_calls, ...others } = message;
   return Array.isArray(tool_calls) && tool_calls.length === 0 ? others : message;
 };
 
-/** OpenAI's older form of a call and its result, and a refusal, which it keeps apart from the content. */
-const modernized: Change = (message) => {
+/** Updates OpenAI's older form of a call and its result, and moves a refusal into the content. */
+const modernized: MessageTransform = (message) => {
   const { function_call, ...others } = message;
   if (isRecord(function_call) && callsOf(message).length === 0) {
     return { ...others, tool_calls: [{ type: "function", function: function_call }] };
@@ -103,14 +111,14 @@ const modernized: Change = (message) => {
   return message.role === "function" ? { ...message, role: "tool" } : message;
 };
 
-/** What transformers does to every message: null fields go, and reasoning gets both names that templates know it by. */
+/** As transformers does: drops null fields, and gives reasoning both of the names that templates use. */
 function normalized(given: ChatMessage): ChatMessage {
   const message = Object.fromEntries(Object.entries(given).filter(([, value]) => value !== null)) as ChatMessage;
   const reasoning = message.reasoning_content ?? message.thinking ?? message.reasoning;
   return reasoning === undefined ? message : { thinking: reasoning, ...message, reasoning_content: reasoning };
 }
 
-function withArguments(convert: (given: unknown) => unknown): Change {
+function withArguments(convert: (given: unknown) => unknown): MessageTransform {
   return (message) => {
     const calls = callsOf(message).map((call) => {
       const given = functionOf(call).arguments;
@@ -131,17 +139,17 @@ const withObjectArguments = withArguments((given) => {
 });
 
 /**
- * The forms of a conversation to offer a template, the preferred first. Templates agree on none of these points.
- * @param isAdapted Starts from the form that the model was trained on, rather than from the one that was given.
+ * The variants of a conversation to try on a template, in order of preference. Templates disagree on each choice.
+ * @param isAdapted Starts from the variant that the model was trained on, rather than from the messages as given.
  * @internal
  */
-export function* formsOf(
+export function* messageVariants(
   messages: readonly ChatMessage[],
   source: string,
   isAdapted: boolean,
 ): Generator<ChatMessage[]> {
   const knowsDeveloper = /["']developer["']/.test(source);
-  const choices: Change[][] = [
+  const choices: MessageTransform[][] = [
     isAdapted && !source.includes(".function_call") ? [modernized, asGiven] : [asGiven, modernized],
     isAdapted ? [withoutEmptyCalls] : [asGiven, withoutEmptyCalls],
     isAdapted && !knowsDeveloper ? [asSystem, asGiven] : [asGiven, asSystem],
@@ -149,39 +157,42 @@ export function* formsOf(
     [asGiven, withEmptyText, withNull],
     [asGiven, withPartsJoined],
   ];
-  function* combine(form: readonly ChatMessage[], [changes, ...others]: Change[][]): Generator<ChatMessage[]> {
-    if (changes === undefined) return yield [...form];
-    let wasKept = false;
-    for (const change of changes) {
-      const next = form.map(change);
-      const isKept = next.every((message, i) => message === form[i]);
-      if (!(isKept && wasKept)) yield* combine(next, others);
-      wasKept ||= isKept;
+  function* combine(
+    form: readonly ChatMessage[],
+    [transforms, ...others]: MessageTransform[][],
+  ): Generator<ChatMessage[]> {
+    if (transforms === undefined) return yield [...form];
+    let hasTriedSame = false;
+    for (const transform of transforms) {
+      const next = form.map(transform);
+      const isSame = next.every((message, i) => message === form[i]);
+      if (!(isSame && hasTriedSame)) yield* combine(next, others);
+      hasTriedSame ||= isSame;
     }
   }
   yield* combine(messages.map(normalized), choices);
 }
 
 /**
- * Counts the text parts, and perhaps the tool calls' arguments, that a template left out or wrote as Python would, as
- * in `{'on': True}`.
+ * Counts the text parts, and with `countsCalls` the tool calls' arguments, that a template left out or wrote as a
+ * Python repr, such as `{'on': True}`.
  * @internal
  */
-export function countMisreadings(messages: readonly ChatMessage[], { useOf }: Rendering, countsCalls: boolean): number {
-  const faults = messages.flatMap((message, i) => {
+export function countMisreadings(messages: readonly ChatMessage[], usageAt: UsageAt, countsCalls: boolean): number {
+  const misreadings = messages.flatMap((message, i) => {
     const isMisread = (...path: (string | number)[]): boolean => {
-      const { wasRead, wasPrinted } = useOf("messages", i, ...path);
+      const { wasRead, wasPrinted } = usageAt("messages", i, ...path);
       return !wasRead || wasPrinted === true;
     };
     const parts = Array.isArray(message.content) ? message.content : [];
     const calls = countsCalls ? callsOf(message) : [];
     return [
-      parts.length === 0 && useOf("messages", i, "content").wasPrinted,
+      parts.length === 0 && usageAt("messages", i, "content").wasPrinted,
       ...parts.map((_, at) => isMisread("content", at, "text")),
       ...calls.map((call, at) =>
         isMisread("tool_calls", at, ...(isRecord(call.function) ? ["function"] : []), "arguments"),
       ),
     ];
   });
-  return faults.filter(Boolean).length;
+  return misreadings.filter(Boolean).length;
 }

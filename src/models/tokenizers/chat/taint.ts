@@ -1,90 +1,90 @@
-// Keeps a template's control tokens apart from a message's text, by taint tracking: each character of each string
-// is marked as the template's own or not. Text without marks is not, so a string operation that forgets them is safe.
-import { literalSplitter } from "../vocabulary.js";
+// Taint tracking, so that a message cannot inject control tokens. Each code unit of each string is marked as trusted
+// (written by the template itself) or tainted. Text without marks is tainted, so an operation that drops them is safe.
+import { type Segment, tokenSplitter } from "../vocabulary.js";
 
-export interface Text {
+export interface MarkedText {
   readonly value: string;
-  /** OWN or FOREIGN for each code unit. */
+  /** TRUSTED or TAINTED for each code unit. */
   readonly marks?: string | undefined;
 }
 
-const [OWN, FOREIGN] = ["+", "-"];
+const [TRUSTED, TAINTED] = ["+", "-"];
 const RUNS = /\++|-+/g;
 /** Some templates build a token round the role, as in `'<|' + role + '|>'`. Only these roles may complete one. */
 const ROLES = /^(system|developer|user|assistant|tool|function|ipython|observation)$/i;
 
-const marksOf = ({ value, marks }: Text): string => marks ?? FOREIGN.repeat(value.length);
+const marksOf = ({ value, marks }: MarkedText): string => marks ?? TAINTED.repeat(value.length);
 
-export function own(value: string): Text {
-  return { value, marks: OWN.repeat(value.length) };
+export function trusted(value: string): MarkedText {
+  return { value, marks: TRUSTED.repeat(value.length) };
 }
 
-export function concat(pieces: readonly (Text | string)[], separator: Text | string = ""): Text {
+export function concat(parts: readonly (MarkedText | string)[], separator: MarkedText | string = ""): MarkedText {
   let [value, marks] = ["", ""];
-  const add = (piece: Text | string): void => {
-    value += typeof piece === "string" ? piece : piece.value;
-    marks += typeof piece === "string" ? FOREIGN.repeat(piece.length) : marksOf(piece);
+  const add = (part: MarkedText | string): void => {
+    value += typeof part === "string" ? part : part.value;
+    marks += typeof part === "string" ? TAINTED.repeat(part.length) : marksOf(part);
   };
-  for (const [i, piece] of pieces.entries()) {
+  for (const [i, part] of parts.entries()) {
     if (i > 0 && separator !== "") add(separator);
-    add(piece);
+    add(part);
   }
   return { value, marks };
 }
 
-export function cut({ value, marks }: Text, start: number, end?: number): Text {
+export function substring({ value, marks }: MarkedText, start: number, end?: number): MarkedText {
   return { value: value.slice(start, end), marks: marks?.slice(start, end) };
 }
 
-export function repeat({ value, marks }: Text, count: number): Text {
+export function repeat({ value, marks }: MarkedText, count: number): MarkedText {
   return { value: value.repeat(Math.max(0, count)), marks: marks?.repeat(Math.max(0, count)) };
 }
 
 /** As `replace` with a global pattern. What lies between the matches keeps its marks. */
 export function substitute(
-  text: Text,
+  text: MarkedText,
   pattern: RegExp,
-  replacement: (match: RegExpExecArray) => Text | string,
+  replacement: (match: RegExpExecArray) => MarkedText | string,
   limit = Number.POSITIVE_INFINITY,
-): Text {
-  const pieces: (Text | string)[] = [];
+): MarkedText {
+  const parts: (MarkedText | string)[] = [];
   let start = 0;
   for (const match of text.value.matchAll(pattern)) {
-    if (pieces.length >= 2 * limit) break;
-    pieces.push(cut(text, start, match.index), replacement(match));
+    if (parts.length >= 2 * limit) break;
+    parts.push(substring(text, start, match.index), replacement(match));
     start = match.index + match[0].length;
   }
-  return concat([...pieces, cut(text, start)]);
+  return concat([...parts, substring(text, start)]);
 }
 
 /** For a change of case, which may lengthen a character, but never shortens one. */
-export function recase(text: Text, change: (value: string) => string): Text {
+export function mapCase(text: MarkedText, change: (value: string) => string): MarkedText {
   const value = change(text.value);
   if (text.marks === undefined || value.length === text.value.length) return { value, marks: text.marks };
   const changed = [...text.marks.matchAll(RUNS)].map(({ 0: run, index }) => {
-    const piece = change(text.value.slice(index, index + run.length));
-    return run[0] === OWN ? own(piece) : piece;
+    const part = change(text.value.slice(index, index + run.length));
+    return run[0] === TRUSTED ? trusted(part) : part;
   });
   return concat(changed);
 }
 
-/** Gives a function that cuts what a template wrote into its own control tokens and the text between them. */
-export function controlSplitter(controls: ReadonlyMap<string, number>): (output: Text) => (string | number)[] {
-  const split = literalSplitter(controls);
-  const lengths = new Map([...controls].map(([spelling, token]) => [token, spelling.length]));
-  return (output: Text): (string | number)[] => {
+/** Gives a function that splits a template's output into its trusted control tokens and the text between them. */
+export function controlSplitter(controls: ReadonlyMap<string, number>): (output: MarkedText) => Segment[] {
+  const split = tokenSplitter(controls);
+  const lengths = new Map([...controls].map(([piece, token]) => [token, piece.length]));
+  return (output: MarkedText): Segment[] => {
     const [{ value }, marks] = [output, marksOf(output)];
     const withRoles = marks.replace(RUNS, (run, at: number) =>
-      ROLES.test(value.slice(at, at + run.length)) ? OWN.repeat(run.length) : run,
+      ROLES.test(value.slice(at, at + run.length)) ? TRUSTED.repeat(run.length) : run,
     );
-    const parts: (string | number)[] = [];
+    const parts: Segment[] = [];
     let written = 0;
     for (const { 0: run, index } of withRoles.matchAll(/\++/g)) {
       let end = index;
       for (const part of split(value.slice(index, index + run.length))) {
         const start = end;
         end += typeof part === "string" ? part.length : (lengths.get(part) as number);
-        if (typeof part === "string" || marks[start] !== OWN || marks[end - 1] !== OWN) continue;
+        if (typeof part === "string" || marks[start] !== TRUSTED || marks[end - 1] !== TRUSTED) continue;
         parts.push(value.slice(written, start), part);
         written = end;
       }
