@@ -4,8 +4,8 @@ import { broadcastStrides, denseLayout, type Layout, mergeAxes } from "../graph/
 import type { Node } from "../graph/node.js";
 import { apply } from "../graph/node.js";
 import type { Fold, MapProblem, Stream, Term } from "../kernels/map/problem.js";
+import { isLaneType, type LaneType } from "../kernels/map/problem.js";
 import { SCALARS } from "../kernels/map/scalars.js";
-import { isLaneType, type LaneType } from "../kernels/map/values.js";
 import { offsetBy } from "../kernels/task.js";
 import { concat } from "../ops/assemble.js";
 import { constantOp } from "../ops/leaves.js";

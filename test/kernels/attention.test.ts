@@ -1,7 +1,7 @@
 import { describe, expect, it } from "vitest";
 import type { Engine } from "../../src/backends/cpu/engine.js";
 import { KernelError } from "../../src/backends/cpu/engines/linker.js";
-import { type AttentionProblem, attention, type Operand } from "../../src/kernels/attention/index.js";
+import { type AttentionProblem, attention, type Operand } from "../../src/kernels/attention/plan.js";
 import { ELEMENT_BYTES, type FloatElement } from "../../src/kernels/language/emitter.js";
 import { everyTarget, runWork } from "../support/kernels.js";
 import { decoded, type Random, region, seeded, stored } from "./matmul-support.js";

@@ -4,7 +4,7 @@ import { afterAll, describe, expect, test } from "vitest";
 import type { Engine } from "../../src/backends/cpu/engine.js";
 import { elementCount } from "../../src/dtypes/layout.js";
 import { denseStrides } from "../../src/graph/layout.js";
-import { winograd } from "../../src/kernels/winograd/index.js";
+import { winograd } from "../../src/kernels/winograd/plan.js";
 import { describeEachDevice } from "../support/each-device.js";
 import { everyTarget, runWork } from "../support/kernels.js";
 import { packedCopy, region, seeded } from "./matmul-support.js";

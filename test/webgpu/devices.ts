@@ -1,7 +1,7 @@
 import { Device } from "../../src/api/device.js";
 import { selectBackend } from "../../src/backends/select.js";
 import { openWebGpu, type WebGpuBackend } from "../../src/backends/webgpu/backend.js";
-import type { GpuTarget } from "../../src/kernels/wgsl/problem.js";
+import type { GpuTarget } from "../../src/kernels/wgsl/dispatch.js";
 
 /** What every GPU has, with pages so small that ordinary tensors lie across many. */
 export const LEAST: GpuTarget = { pageBytes: 65_536, mostPages: 7, hasF16: false, hasSubgroups: false };

@@ -1,5 +1,5 @@
 import { onTestFinished } from "vitest";
-import type { GpuTarget } from "../../src/kernels/wgsl/problem.js";
+import type { GpuTarget } from "../../src/kernels/wgsl/dispatch.js";
 import { openGpu } from "./devices.js";
 
 export { LEAST, openGpu } from "./devices.js";

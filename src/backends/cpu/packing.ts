@@ -3,7 +3,7 @@ import type { Shape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
 import { packInPlace, panelRows, unpackPanels } from "../../kernels/matmul/pack.js";
 import { hasMatmul } from "../../kernels/matmul/strategy.js";
-import { isWinogradWeight } from "../../kernels/winograd/index.js";
+import { isWinogradWeight } from "../../kernels/winograd/plan.js";
 import type { Packing } from "../backend.js";
 import type { Engine } from "./engine.js";
 import { ruleFor } from "./steps/rules.js";

@@ -1,12 +1,11 @@
 import type { Node } from "../../graph/node.js";
+import type { GpuTarget } from "../../kernels/wgsl/dispatch.js";
 import { mapDispatches } from "../../kernels/wgsl/map.js";
-import type { GpuTarget } from "../../kernels/wgsl/problem.js";
 import type { Accelerator, AdapterInfo, Executable, RemoteBlock, RemoteSegment } from "../backend.js";
 import { isFusible, mapProblem, splitReduction, withMergedAxes } from "../map-problem.js";
-import { GpuBlock } from "./block.js";
 import { type GpuContext, openContext } from "./context.js";
-import { GpuExecutable } from "./executable.js";
-import { Pipelines } from "./pipelines.js";
+import { GpuExecutable, Pipelines } from "./executable.js";
+import { GpuBlock } from "./memory.js";
 import { type Rule, ruleFor } from "./rules.js";
 
 export class WebGpuBackend implements Accelerator {

@@ -1,7 +1,7 @@
 // An open WebGPU device. WebGPU reports failures late and apart from their calls, and here they become errors.
 import { GgmlError, messageOf } from "../../base/errors.js";
 import { type Gpu, loadGpu } from "../../base/host/gpu.js";
-import type { GpuTarget } from "../../kernels/wgsl/problem.js";
+import type { GpuTarget } from "../../kernels/wgsl/dispatch.js";
 import type { AdapterInfo } from "../backend.js";
 
 /** `GPUBufferUsage`, which is no global in Node. */

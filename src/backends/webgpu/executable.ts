@@ -1,14 +1,13 @@
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
+import { LruCache } from "../../base/lru.js";
 import { roundUp } from "../../base/math.js";
-import type { Dispatch } from "../../kernels/wgsl/problem.js";
+import type { Dispatch } from "../../kernels/wgsl/dispatch.js";
 import { MOST_WORKGROUPS } from "../../kernels/wgsl/shader.js";
 import { indexError } from "../../ops/faults.js";
 import type { Executable, RemoteBlock, RemoteSegment } from "../backend.js";
 import type { Block } from "../heap.js";
-import { GpuBlock } from "./block.js";
 import { type GpuContext, USAGE } from "./context.js";
-import type { Pipeline, Pipelines } from "./pipelines.js";
-import { Readback } from "./readback.js";
+import { GpuBlock, Readback } from "./memory.js";
 
 /** Every GPU takes a binding at a multiple of this. */
 const BINDING_ALIGNMENT = 256;
@@ -145,5 +144,64 @@ export class GpuExecutable implements Executable {
       entries: resources.map((resource, binding) => ({ binding, resource })),
     });
     return launch.group;
+  }
+}
+
+export interface Pipeline {
+  readonly pipeline: GPUComputePipeline;
+  readonly layout: GPUBindGroupLayout;
+}
+
+/** `GPUShaderStage.COMPUTE` */
+const COMPUTE = 4;
+const MOST_PIPELINES = 1024;
+
+/** Compiled shaders, by their code. They compile in the background, so that a page stays responsive. */
+export class Pipelines {
+  generated = 0;
+  readonly #context: GpuContext;
+  readonly #cache = new LruCache<{ compiled?: Promise<Pipeline> }>(MOST_PIPELINES);
+
+  constructor(context: GpuContext) {
+    this.#context = context;
+  }
+
+  for(dispatch: Dispatch): Promise<Pipeline> {
+    const entry = this.#cache.getOrCreate(dispatch.code, () => ({}));
+    // A failure is not kept, since memory may be free by the next try.
+    entry.compiled ??= this.#compile(dispatch).catch((error) => {
+      entry.compiled = undefined;
+      throw error;
+    });
+    return entry.compiled;
+  }
+
+  async #compile({ code, pages, fault }: Dispatch): Promise<Pipeline> {
+    const { device } = this.#context;
+    const written = [...pages.map(({ isWritten }) => isWritten), ...(fault ? [fault === "reports"] : [])];
+    const types = ["uniform", ...written.map((each) => (each ? "storage" : "read-only-storage"))];
+    const entries = types.map((type, binding) => ({
+      binding,
+      visibility: COMPUTE,
+      buffer: { type: type as GPUBufferBindingType },
+    }));
+    this.generated++;
+    let compiling: Promise<Pipeline | { readonly cause: unknown }> | undefined;
+    const failure = await this.#context.watch("compiling a shader", () => {
+      const layout = device.createBindGroupLayout({ entries });
+      compiling = device
+        .createComputePipelineAsync({
+          layout: device.createPipelineLayout({ bindGroupLayouts: [layout] }),
+          compute: { module: device.createShaderModule({ code }), entryPoint: "main" },
+        })
+        .then(
+          (pipeline) => ({ pipeline, layout }),
+          (cause) => ({ cause }),
+        );
+    });
+    const compiled = compiling && (await this.#context.waitFor(compiling));
+    if (failure || compiled === undefined) throw failure;
+    if ("cause" in compiled) throw await this.#context.explain("compiling a shader", compiled.cause);
+    return compiled;
   }
 }

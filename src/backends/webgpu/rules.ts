@@ -2,12 +2,12 @@
 import { isQuantized } from "../../dtypes/layout.js";
 import { isBlockAligned, padShape } from "../../graph/layout.js";
 import { apply, type Node, type Op } from "../../graph/node.js";
-import { isFloatLane, isLaneType, type LaneType } from "../../kernels/map/values.js";
+import { isFloatLane, isLaneType, type LaneType } from "../../kernels/map/problem.js";
 import { attentionDispatches, MOST_HEAD_SIZE } from "../../kernels/wgsl/attention.js";
 import { convolutionDispatches, type Geometry, kernelGradientDispatches } from "../../kernels/wgsl/convolution.js";
+import type { Dispatch, Operand, Setting } from "../../kernels/wgsl/dispatch.js";
 import { mapDispatches } from "../../kernels/wgsl/map.js";
 import { productDispatches } from "../../kernels/wgsl/matmul.js";
-import type { Dispatch, Operand, Setting } from "../../kernels/wgsl/problem.js";
 import { type RowsProblem, rowsDispatches } from "../../kernels/wgsl/rows.js";
 import { type AttentionAttrs, attentionOp, extrasOf } from "../../ops/attention-op.js";
 import { copy, copyOp } from "../../ops/cast.js";

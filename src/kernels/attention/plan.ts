@@ -1,22 +1,62 @@
-import { type DType, LAYOUTS } from "../../dtypes/layout.js";
-import type { Target } from "../language/emitter.js";
+import type { DType } from "../../dtypes/layout.js";
+import { LAYOUTS } from "../../dtypes/layout.js";
+import type { FloatElement, Target } from "../language/emitter.js";
 import { times } from "../loops.js";
+import type { Pointer, Strided } from "../task.js";
 import {
   type Argument,
   type Call,
   floatBits,
   offsetBy,
-  type Pointer,
   type Range,
-  type Strided,
   splitRange,
   taskCount,
   type Work,
 } from "../task.js";
-import { PARAMETERS, type Parameter } from "./context.js";
-import { chooseDesign, isStaged, layOut, rowsPerGroup, stagedTileRows } from "./design.js";
 import { attentionKernel } from "./kernel.js";
-import type { AttentionProblem, Operand } from "./problem.js";
+import { type Design, layOut, PANEL_VECTORS, PARAMETERS, type Parameter, tileFits } from "./layout.js";
+
+/** Strides may be negative or zero, but the last is 1. */
+export interface Operand<Type extends DType = FloatElement> extends Strided {
+  readonly dtype: Type;
+}
+
+/** Only `keys` may be zero. A row that sees no key, or only scores of -Infinity, gives zeros. */
+export interface AttentionProblem {
+  readonly batch: number;
+  readonly heads: number;
+  /** Consecutive heads share their keys and values, in this many groups. */
+  readonly groups: number;
+  readonly queries: number;
+  /** The capacity. Keys and values past an item's length are never read. */
+  readonly keys: number;
+  readonly depth: number;
+  readonly width: number;
+  readonly scale: number;
+  /** The queries are the last of the live positions, and each sees the keys up to its own. */
+  readonly causal: boolean;
+  /** Unless this is 0, a score is `softcap * tanh(scale * q.k / softcap)` before the mask is added. */
+  readonly softcap: number;
+  /** f32 `[batch, heads, queries, depth]`. */
+  readonly q: Operand;
+  /** `[batch, groups, keys, depth]`. Keys and values may also be of any quantised type, in whole blocks. */
+  readonly k: Operand<DType>;
+  /** `[batch, groups, keys, width]`. */
+  readonly v: Operand<DType>;
+  /** i32 `[batch]`. A length outside `0..keys` fails the run, with that length as the detail. */
+  readonly lengths: Strided;
+  /** `[batch, heads, queries, keys]`, added to the scores. */
+  readonly mask?: Operand;
+  /** f32 `[heads]`: what multiplies each head's mask. */
+  readonly maskScales?: Strided;
+  /** f32 `[heads]`: one more logit in each row's softmax, which has no value. */
+  readonly sinks?: Strided;
+  /** Dense f32 `[batch, queries, heads, width]`. */
+  readonly out: Pointer;
+}
+
+const MOST_DIRECT_ROWS = 8;
+const TALLEST_DIRECT_TILE = 4;
 
 /** How many rows share a staged block: enough to hide the staging, and few enough to stay in the second cache. */
 const STAGED_ROWS = { least: 128, most: 256 };
@@ -54,6 +94,37 @@ export function attention(target: Target, problem: AttentionProblem, threads: nu
     return { calls, cost };
   });
   return { tasks, scratchBytes };
+}
+
+function rowsPerGroup({ heads, groups, queries }: AttentionProblem): number {
+  return (heads / groups) * queries;
+}
+
+function isStaged(problem: AttentionProblem): boolean {
+  return rowsPerGroup(problem) > MOST_DIRECT_ROWS;
+}
+
+function stagedTileRows(target: Target): number {
+  let rows = 1;
+  while (tileFits(target, rows + 1, PANEL_VECTORS)) rows++;
+  return rows;
+}
+
+/** The kernel for a call that takes so many of a group's rows. */
+function chooseDesign(target: Target, problem: AttentionProblem, rows: number): Design {
+  const staged = isStaged(problem);
+  return {
+    depth: problem.depth,
+    width: problem.width,
+    keyType: problem.k.dtype,
+    valueType: problem.v.dtype,
+    maskType: problem.mask?.dtype,
+    hasMaskScales: problem.maskScales !== undefined,
+    hasSoftcap: problem.softcap !== 0,
+    hasSinks: problem.sinks !== undefined,
+    staged,
+    tileRows: staged ? stagedTileRows(target) : Math.ceil(rows / Math.ceil(rows / TALLEST_DIRECT_TILE)),
+  };
 }
 
 function costOf(target: Target, { keys, depth, width, k, v }: AttentionProblem, rows: number): number {

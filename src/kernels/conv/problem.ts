@@ -25,6 +25,14 @@ export interface Images extends Strided {
   readonly channelStride: number;
 }
 
+/** The weights are dense, and so is the result. */
+export interface Convolution extends Geometry {
+  readonly x: Images;
+  readonly weights: Pointer;
+  readonly bias: Pointer | undefined;
+  readonly y: Images;
+}
+
 /** A range of places on each axis. */
 export type Box = readonly Range[];
 

@@ -3,11 +3,9 @@ import { at, type Target, type Word } from "../language/emitter.js";
 import { nestCall } from "../loops.js";
 import type { Work } from "../task.js";
 import { splitBox, taskCount } from "../task.js";
-import { pointerAt } from "./index.js";
+import { type Cursor, extentValues, fork, loadAt, pointerAt, spacingOf, storeAt, walkLanes } from "./cursors.js";
 import type { Stream } from "./problem.js";
-import { opsFor } from "./scalars.js";
-import { converted } from "./values.js";
-import { type Cursor, extentValues, fork, loadAt, spacingOf, storeAt, walkLanes } from "./walk.js";
+import { converted, opsFor } from "./scalars.js";
 
 /** Moves rows between a table and a list of values. Every stream has a stride for each axis of the shape. */
 export interface RowsProblem {

@@ -3,7 +3,7 @@ import { at, type Target } from "../language/emitter.js";
 import { nestCall, stridedPointers, tilesAndTail, times } from "../loops.js";
 import type { Call, Work } from "../task.js";
 import { type Range, splitBox, taskCount } from "../task.js";
-import { pointerAt } from "./index.js";
+import { pointerAt } from "./cursors.js";
 import type { Stream } from "./problem.js";
 
 const ELEMENT_COST = 0.5;

@@ -4,11 +4,10 @@ import { elementCount } from "../../dtypes/layout.js";
 import { times } from "../loops.js";
 import { tanh } from "../math.js";
 import { floatBits } from "../task.js";
-import { Elements } from "./elements.js";
-import { Lanes } from "./lanes.js";
-import { type Dispatch, inPieces, type Operand, type Piece, type Problem, type Setting } from "./problem.js";
-import { GROUP, LOCAL, Shader } from "./shader.js";
-import { treeFold, workgroupSum } from "./workgroup.js";
+import { Elements } from "./accessor.js";
+import { Lanes } from "./arithmetic.js";
+import { type Dispatch, inPieces, type Operand, type Piece, type Problem, type Setting } from "./dispatch.js";
+import { GROUP, LOCAL, Shader, treeFold, workgroupSum } from "./shader.js";
 
 type Operands = Readonly<
   Record<"q" | "k" | "v" | "lengths" | "out", Operand> & Record<"mask" | "maskScales" | "sinks", Operand | undefined>

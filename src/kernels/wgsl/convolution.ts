@@ -1,9 +1,9 @@
 // Convolutions and their weights' gradients, as tiled products that gather each patch while they stage it.
 import { elementCount } from "../../dtypes/layout.js";
-import { Elements } from "./elements.js";
-import { type Dispatch, inPieces, type Operand, type Setting } from "./problem.js";
+import { Elements } from "./accessor.js";
+import { type Dispatch, inPieces, type Operand, type Setting } from "./dispatch.js";
+import { tiledProduct } from "./gemm.js";
 import { Shader } from "./shader.js";
-import { tiledProduct } from "./tiles.js";
 
 export interface Geometry {
   readonly batch: number;

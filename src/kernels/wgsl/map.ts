@@ -1,17 +1,15 @@
 // Any fused group of elementwise terms and reductions, as one shader.
 import { elementCount } from "../../dtypes/layout.js";
 import type { Floats, Vector } from "../language/emitter.js";
-import { type Schedule, schedulePasses } from "../map/passes.js";
 import type { Fold, MapProblem, Store } from "../map/problem.js";
-import { combined, neutralOf, SCALARS } from "../map/scalars.js";
-import { isFloatLane, type LaneType, narrowed } from "../map/values.js";
+import { isFloatLane, type LaneType, type Schedule, schedulePasses } from "../map/problem.js";
+import { combined, narrowed, neutralOf, SCALARS } from "../map/scalars.js";
 import { kahanAdd } from "../math.js";
 import { floatBits } from "../task.js";
-import { Elements, valueType } from "./elements.js";
-import { Lanes } from "./lanes.js";
-import { type Dispatch, inPieces, type Operand, type Piece, type Setting } from "./problem.js";
-import { GROUP, LOCAL, Shader } from "./shader.js";
-import { treeFold, workgroupSum } from "./workgroup.js";
+import { Elements, valueType } from "./accessor.js";
+import { Lanes } from "./arithmetic.js";
+import { type Dispatch, inPieces, type Operand, type Piece, type Setting } from "./dispatch.js";
+import { GROUP, LOCAL, Shader, treeFold, workgroupSum } from "./shader.js";
 
 /** A shorter row is folded by one invocation. So is each of this many rows, if that makes neighbours read neighbours. */
 const [SHORT_ROW, MANY_ROWS] = [32, 1024];

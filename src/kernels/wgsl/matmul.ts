@@ -1,12 +1,10 @@
 // Products with weights in any float or quantised type, which are read where they lie. All arithmetic is in f32.
 import { elementCount, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import { times } from "../loops.js";
-import { CHUNK, chunkDecoder } from "./chunks.js";
-import { Elements } from "./elements.js";
-import { type Dispatch, inPieces, type Operand, type Piece, type Problem, type Setting } from "./problem.js";
-import { GROUP, LOCAL, Shader } from "./shader.js";
-import { type Side, tiledProduct } from "./tiles.js";
-import { workgroupSum } from "./workgroup.js";
+import { CHUNK, chunkDecoder, Elements } from "./accessor.js";
+import { type Dispatch, inPieces, type Operand, type Piece, type Problem, type Setting } from "./dispatch.js";
+import { type Side, tiledProduct } from "./gemm.js";
+import { GROUP, LOCAL, Shader, workgroupSum } from "./shader.js";
 
 type Operands = Readonly<Record<"a" | "b" | "out", Operand>>;
 

@@ -1,11 +1,11 @@
 // Reading and writing rows at indices that are data, and decoding quantised rows.
 import { elementCount, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import type { Vector } from "../language/emitter.js";
-import { converted, isFloatLane, type LaneType } from "../map/values.js";
-import { CHUNK, chunkDecoder } from "./chunks.js";
-import { Elements } from "./elements.js";
-import { Lanes, NARROW_FLOATS } from "./lanes.js";
-import { type Dispatch, inPieces, type Operand, type Piece, type Problem, type Setting } from "./problem.js";
+import { isFloatLane, type LaneType } from "../map/problem.js";
+import { converted } from "../map/scalars.js";
+import { CHUNK, chunkDecoder, Elements } from "./accessor.js";
+import { Lanes, NARROW_FLOATS } from "./arithmetic.js";
+import { type Dispatch, inPieces, type Operand, type Piece, type Problem, type Setting } from "./dispatch.js";
 import { Shader } from "./shader.js";
 
 type Operands = { readonly table: Operand; readonly values: Operand; readonly indices: Operand | undefined };

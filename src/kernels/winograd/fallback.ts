@@ -5,7 +5,7 @@ import { at, type Emitter, type Word } from "../language/emitter.js";
 import { type Induction, nestCall, pointerLoop, stridedPointers, times, treeReduce } from "../loops.js";
 import type { Range } from "../task.js";
 import { type Call, floatBits, offsetBy } from "../task.js";
-import { type Design, inputUnder, type Layout, placesOf } from "./design.js";
+import { type Design, inputUnder, type Layout, placesOf } from "./layout.js";
 
 /** The bits of two floats differ by this where one is 128 times the other. */
 const SAFE_RATIO_BITS = floatBits(128) - floatBits(1);

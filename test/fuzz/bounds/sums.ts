@@ -4,7 +4,7 @@ import { isBlockAligned } from "../../../src/graph/layout.js";
 import type { Node } from "../../../src/graph/node.js";
 import { ACTIVATION_LIMIT } from "../../../src/kernels/matmul/int8-dot.js";
 import { formatOf } from "../../../src/kernels/weights/catalog.js";
-import { isWinogradWeight } from "../../../src/kernels/winograd/index.js";
+import { isWinogradWeight } from "../../../src/kernels/winograd/plan.js";
 import { stateOp } from "../../../src/ops/leaves.js";
 import {
   type Bounds,

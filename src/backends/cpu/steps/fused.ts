@@ -1,10 +1,10 @@
 // Lays a fused step's problem out for the CPU's vectors.
 import { bytesFor } from "../../../dtypes/layout.js";
 import type { Target } from "../../../kernels/language/emitter.js";
-import { mapWork } from "../../../kernels/map/index.js";
+import { spacingOf } from "../../../kernels/map/cursors.js";
+import { mapWork } from "../../../kernels/map/plan.js";
 import type { MapProblem, Stream } from "../../../kernels/map/problem.js";
 import { transposeWork } from "../../../kernels/map/transpose.js";
-import { spacingOf } from "../../../kernels/map/walk.js";
 import { offsetBy, type Work } from "../../../kernels/task.js";
 import type { Domain, Step } from "../../../plan/step.js";
 import { mapProblem, withMergedAxes } from "../../map-problem.js";

@@ -1,12 +1,11 @@
 // The body of a map kernel: what happens at one index of its outer loops.
 import type { Address, Emitter, Floats, Ints, Vector, Word } from "../language/emitter.js";
 import { kahanAdd, reduceLanes, swapLanes } from "../math.js";
-import { abreast, memberOf, rankOf } from "./abreast.js";
-import type { Pass, Schedule } from "./passes.js";
-import type { Fold, MapProblem, Store } from "./problem.js";
-import { combined, neutralOf, opsFor, SCALARS } from "./scalars.js";
-import { isFloatLane, narrowed } from "./values.js";
-import { type Cursor, type Extent, fork, loadAt, type Site, storeAt, walkLanes } from "./walk.js";
+import { type Cursor, type Extent, fork, loadAt, type Site, storeAt, walkLanes } from "./cursors.js";
+import { abreast, memberOf, rankOf } from "./interleave.js";
+import type { Fold, MapProblem, Pass, Schedule, Store } from "./problem.js";
+import { isFloatLane } from "./problem.js";
+import { combined, narrowed, neutralOf, opsFor, SCALARS } from "./scalars.js";
 
 /** Where the body finds its run-time numbers. */
 export interface MapArguments {

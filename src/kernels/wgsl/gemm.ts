@@ -1,8 +1,8 @@
 // The tiled product under matmul and convolution. A workgroup stages 32 steps of depth for 64 rows and 64 columns in its
 // own memory, and each invocation keeps a square of 4 x 4 sums in registers.
 import { times } from "../loops.js";
-import { CHUNK } from "./chunks.js";
-import type { Dispatch } from "./problem.js";
+import { CHUNK } from "./accessor.js";
+import type { Dispatch } from "./dispatch.js";
 import { GROUP, LOCAL, type Shader } from "./shader.js";
 
 const [TILE, DEPTH, INVOCATIONS, UNROLL] = [64, CHUNK, 256, 4];

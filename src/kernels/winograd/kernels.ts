@@ -1,12 +1,90 @@
-// For each few outputs in turn: the weights' points, their products with the input's, and the places that those give.
+import { elementCount } from "../../dtypes/layout.js";
 import { elementAt, lengthsOf, tapCount } from "../conv/problem.js";
-import { at, CACHE_LINE, type Emitter, type Floats, type Word } from "../language/emitter.js";
+import { clear } from "../conv/staging.js";
+import { type Address, at, CACHE_LINE, type Emitter, type Floats, type Ints, type Word } from "../language/emitter.js";
 import { type Induction, nestCall, pointerLoop, stridedPointers, times } from "../loops.js";
-import type { Range } from "../task.js";
-import { type Call, offsetBy } from "../task.js";
-import { type Design, type Layout, placesOf } from "./design.js";
-import { type Scheme, transform } from "./scheme.js";
-import { emptySlab, type Move, type MoveValue, moveOf } from "./slabs.js";
+import { reduceLanes } from "../math.js";
+import type { Call, Range } from "../task.js";
+import { offsetBy } from "../task.js";
+import { type Design, inputUnder, type Layout, placesOf } from "./layout.js";
+import { type Scheme, transform } from "./transform.js";
+
+/** Writes the points of every tile of a box, through a slab for each item and each few channels. */
+export function inputCalls(design: Design, layout: Layout): Call[] {
+  const { box, inputs, inputStep, peaks, peakStep } = layout;
+  const { target, axes, schemes, points, channels, x } = design;
+  const { lanes } = target;
+  const vectorBytes = 4 * lanes;
+  const [items, tileRows, tileColumns] = box;
+  const under = schemes.map((scheme, i) => inputUnder(axes[i + 1], scheme, box[i + 1]));
+  const present = under.map(({ start, length }, i) => ({
+    start: Math.max(0, start),
+    length: Math.min(axes[i + 1].extent, start + length) - Math.max(0, start),
+  }));
+  const move = moveOf(lanes, lengthsOf(present), [x.channelStride, ...x.strides.slice(1)], under[1].length);
+  const [top, left] = present.map(({ start }, i) => start - under[i].start);
+  const [rowsApart, columnsApart] = schemes.map(({ places }, i) => places * axes[i + 1].stride);
+  const { slabRowStep } = move.values;
+
+  const call = nestCall({
+    key: `winograd inputs ${schemes.map(({ key }) => key)} by ${move.width}`,
+    pointers: [
+      elementAt(x, 0, [items.start, present[0].start, present[1].start]),
+      top * slabRowStep + left * vectorBytes,
+      inputs,
+      peaks,
+    ],
+    loops: [
+      { count: channels / lanes, steps: [vectorBytes * x.channelStride, 0, points * inputStep, 0] },
+      {
+        count: items.length,
+        steps: [4 * x.strides[0], 0, tileRows.length * tileColumns.length * vectorBytes, peakStep],
+      },
+    ],
+    values: {
+      tileRows: tileRows.length,
+      tileColumns: tileColumns.length,
+      tileRowStep: rowsApart * slabRowStep,
+      inputStep,
+      ...move.values,
+    },
+    body(k, [image, inside, first, itemPeaks], value) {
+      fillSlab(k, move, [image, inside], itemPeaks, value);
+      const tile = k.word.of(first);
+      pointerLoop(k, value("tileRows"), [[k.scratch, () => value("tileRowStep")]], ([tileRow]) =>
+        pointerLoop(k, value("tileColumns"), [[tileRow, columnsApart * vectorBytes]], ([corner]) => {
+          const rows = stridedPointers(k, corner, value("slabRowStep"), schemes[0].reach);
+          const point = k.word.of(tile);
+          const load = (row: number, column: number): Floats => k.f32.load("f32", at(rows[row], column * vectorBytes));
+          transform(k, [schemes[0].input, schemes[1].input], load, (vector) => {
+            k.f32.store("f32", at(point), vector);
+            k.word.advance(point, value("inputStep"));
+          });
+          k.word.advance(tile, vectorBytes);
+        }),
+      );
+    },
+  });
+  return [clear(0, inputs), clear(peaks, layout.end - peaks), call, clearSpareTiles(design, layout)];
+}
+
+/** Nobody reads their products, but what scratch held before might be subnormal, and so very slow to multiply. */
+function clearSpareTiles({ target, channels, points }: Design, layout: Layout): Call {
+  const vectorBytes = 4 * target.lanes;
+  const tiles = elementCount(lengthsOf(layout.box));
+  return nestCall({
+    key: "winograd spare tiles",
+    pointers: [layout.inputs + tiles * vectorBytes],
+    loops: [
+      { count: layout.groups * layout.height - tiles, steps: [vectorBytes] },
+      { count: (channels / target.lanes) * points, steps: [layout.inputStep] },
+    ],
+    values: {},
+    body: (k, [point]) => k.f32.store("f32", at(point), k.f32.of(0)),
+  });
+}
+
+// For each few outputs in turn: the weights' points, their products with the input's, and the places that those give.
 
 type Name =
   | ("blocks" | "depth" | "slabs" | "groups" | "items" | "tileRows" | "tileColumns")
@@ -190,5 +268,104 @@ function storePlaces(k: Emitter, { schemes, width }: Design, move: Move, results
       );
       emptySlab(k, move, [image, k.scratch], value);
     });
+  });
+}
+
+// A slab is a rectangle of an image in scratch memory, with a vector of adjacent channels at each element.
+
+/** The run-time values of a move between an image and a slab. Steps are in bytes. */
+export type MoveValue = "rows" | "columns" | "squares" | "channelStep" | "rowStep" | "columnStep" | "slabRowStep";
+
+export interface Move {
+  /** How many adjacent elements of a row are turned at once; 0 where they are not adjacent. */
+  readonly width: number;
+  readonly values: Readonly<Record<MoveValue, number>>;
+}
+
+/** Strides count elements, and are those of the image's channels, rows and columns. */
+export function moveOf(
+  lanes: number,
+  [rows, columns]: readonly number[],
+  strides: readonly number[],
+  slabColumns: number,
+): Move {
+  const [channelStep, rowStep, columnStep] = strides.map((stride) => 4 * stride);
+  const width = columnStep === 4 ? Math.min(lanes, columns) : 0;
+  const [squares, slabRowStep] = [Math.ceil(columns / lanes), 4 * lanes * slabColumns];
+  return { width, values: { rows, columns, squares, channelStep, rowStep, columnStep, slabRowStep } };
+}
+
+const BYTES_AHEAD = 256;
+
+type MoveValues = (name: MoveValue) => Word;
+
+function overRows(k: Emitter, [image, slab]: Word[], value: MoveValues, body: (row: Word[]) => void): void {
+  const walks: Induction[] = [
+    [image, () => value("rowStep")],
+    [slab, () => value("slabRowStep")],
+  ];
+  pointerLoop(k, value("rows"), walks, body);
+}
+
+/** The last square of a row overlaps the one before it, so that only short rows need partial vectors. */
+function overSquares(k: Emitter, width: number, starts: Word[], value: MoveValues, body: (at: Word[]) => void): void {
+  const { lanes } = k.target;
+  overRows(k, starts, value, ([image, slab]) =>
+    pointerLoop(k, value("squares"), [[k.word.of(0), lanes]], ([next]) => {
+      const column = k.word.min(next, k.word.sub(value("columns"), width));
+      body([k.word.add(k.word.mul(column, 4), image), k.word.add(k.word.mul(column, 4 * lanes), slab)]);
+    }),
+  );
+}
+
+/** Also raises `peaks`, which has an integer for each of the slab's elements. As integers, NaNs are the largest. */
+export function fillSlab(k: Emitter, { width }: Move, starts: Word[], peaks: Word, value: MoveValues): void {
+  const { lanes } = k.target;
+  const magnitude = (vector: Floats): Ints => k.i32.bitsOf(k.f32.abs(vector));
+  const peakAt = (slab: Word): Address =>
+    at(k.word.add(k.word.shiftRight(k.word.sub(slab, k.scratch), Math.log2(lanes)), peaks));
+  if (width === 0) {
+    overRows(k, starts, value, ([imageRow, slabRow]) => {
+      const walks: Induction[] = [
+        [imageRow, value("columnStep")],
+        [slabRow, 4 * lanes],
+      ];
+      pointerLoop(k, value("columns"), walks, ([image, slab]) => {
+        const channels = k.f32.load("f32", at(image), { stride: value("channelStep") });
+        k.f32.store("f32", at(slab), channels);
+        const peak = peakAt(slab);
+        const largest = reduceLanes(k, magnitude(channels), k.i32.max);
+        k.i32.store("i32", peak, k.i32.max(largest, k.i32.broadcast("i32", peak)), { lanes: 1 });
+      });
+    });
+    return;
+  }
+  overSquares(k, width, starts, value, ([image, slab]) => {
+    const channelStep = value("channelStep");
+    const channels = times(lanes, () => {
+      if (k.target.tuning.aggressivePrefetch) k.prefetch(at(image, BYTES_AHEAD));
+      const elements = k.f32.load("f32", at(image), { lanes: width });
+      k.word.advance(image, channelStep);
+      return elements;
+    });
+    const peak = peakAt(slab);
+    const largest = channels.reduce((most, channel) => k.i32.max(most, magnitude(channel)), k.i32.of(0));
+    k.i32.store("i32", peak, k.i32.max(largest, k.i32.load("i32", peak)));
+    for (const [i, vector] of k.f32.transpose(channels).slice(0, width).entries())
+      k.f32.store("f32", at(slab, 4 * lanes * i), vector);
+  });
+}
+
+/** The image's rows must be dense. */
+export function emptySlab(k: Emitter, { width }: Move, starts: [image: Word, slab: Word], value: MoveValues): void {
+  const { lanes } = k.target;
+  overSquares(k, width, starts, value, ([image, slab]) => {
+    const channelStep = value("channelStep");
+    const elements = times(lanes, (i) => (i < width ? k.f32.load("f32", at(slab, 4 * lanes * i)) : k.f32.of(0)));
+    for (const channel of k.f32.transpose(elements)) {
+      if (k.target.tuning.aggressivePrefetch) k.prefetch(at(image, BYTES_AHEAD));
+      k.f32.store("f32", at(image), channel, { lanes: width });
+      k.word.advance(image, channelStep);
+    }
   });
 }

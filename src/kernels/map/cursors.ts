@@ -1,4 +1,5 @@
 // Walking streams along the axis that the lanes cover.
+
 import { bytesFor } from "../../dtypes/layout.js";
 import {
   type Access,
@@ -10,7 +11,9 @@ import {
   type Vector,
   type Word,
 } from "../language/emitter.js";
-import { type LaneType, loadValue, storeValue } from "./values.js";
+import { offsetBy, type Pointer, type Range } from "../task.js";
+import type { LaneType, Stream } from "./problem.js";
+import { loadValue, storeValue } from "./scalars.js";
 
 const BYTES_AHEAD = 2048;
 
@@ -117,4 +120,15 @@ export function walkLanes(
   });
   if (extent.unroll > 1) k.repeat(extent.singles(), () => step(1));
   if (extent.tail > 0) visit([{ index: 0, lanes: extent.tail }]);
+}
+
+/** Where a stream's part of a box starts. */
+export function pointerAt({ pointer, strides, type }: Stream, box: readonly Range[]): Pointer {
+  return offsetBy(
+    pointer,
+    bytesFor(
+      type,
+      box.reduce((offset, { start }, axis) => offset + start * strides[axis], 0),
+    ),
+  );
 }

@@ -1,10 +1,10 @@
 import { roundUp } from "../../base/math.js";
 import { elementCount } from "../../dtypes/layout.js";
-import type { Convolution } from "../conv/forward.js";
+import type { Convolution } from "../conv/problem.js";
 import { type Axis, type Box, type Images, lengthsOf } from "../conv/problem.js";
 import { CACHE_LINE, type Target } from "../language/emitter.js";
 import type { Range } from "../task.js";
-import { type Scheme, schemeFor } from "./scheme.js";
+import { type Scheme, schemeFor } from "./transform.js";
 
 /** A convolution over a batch, rows and columns, with all that decides its rounding. */
 export interface Design extends Convolution {

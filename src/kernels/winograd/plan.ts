@@ -1,15 +1,14 @@
 // Convolutions with three taps on each axis, in as little as a quarter of the products. The weights are packed as a
 // matrix with a row for each output, and are transformed as they are used, so that they are held only once.
 import { elementCount } from "../../dtypes/layout.js";
-import type { Convolution } from "../conv/forward.js";
+import type { Convolution } from "../conv/problem.js";
 import { type Axis, type Box, boxesUpTo, type Geometry, lengthsOf, PRODUCT_COST, placeCount } from "../conv/problem.js";
 import type { Target } from "../language/emitter.js";
 import type { Work } from "../task.js";
 import { splitRange, taskCount } from "../task.js";
-import { CHANNEL_GRAIN, type Design, designFor, isSignal, layOut, tallest } from "./design.js";
 import { fallbackCall } from "./fallback.js";
-import { inputCalls } from "./inputs.js";
-import { productCall } from "./products.js";
+import { inputCalls, productCall } from "./kernels.js";
+import { CHANNEL_GRAIN, type Design, designFor, isSignal, layOut, tallest } from "./layout.js";
 
 const TAPS = 3;
 /** With fewer channels or outputs, the transforms cost what the products save. */

@@ -1,15 +1,20 @@
 import { roundUp } from "../../base/math.js";
 import { type DType, isQuantized } from "../../dtypes/layout.js";
-import { CACHE_LINE, type FloatElement, type Target } from "../language/emitter.js";
-import type { AttentionProblem } from "./problem.js";
+import {
+  at,
+  CACHE_LINE,
+  ELEMENT_BYTES,
+  type Emitter,
+  type FloatElement,
+  type Floats,
+  type Target,
+  type Word,
+} from "../language/emitter.js";
 
 /** How many keys take part in each step of the softmax. */
 export const BLOCK = 64;
 export const PANEL_VECTORS = 2;
 export const SCORE_ROW_BYTES = BLOCK * 4;
-
-const MOST_DIRECT_ROWS = 8;
-const TALLEST_DIRECT_TILE = 4;
 
 /** All that a kernel's code depends on. A row is one query of one head. */
 export interface Design {
@@ -27,41 +32,10 @@ export interface Design {
   readonly tileRows: number;
 }
 
-export function rowsPerGroup({ heads, groups, queries }: AttentionProblem): number {
-  return (heads / groups) * queries;
-}
-
-export function isStaged(problem: AttentionProblem): boolean {
-  return rowsPerGroup(problem) > MOST_DIRECT_ROWS;
-}
-
 /** Whether the sums of a tile fit in registers, with the factors of one step. */
 export function tileFits(target: Target, rows: number, vectors: number): boolean {
   const factors = target.hoistsLoads ? rows + vectors : Math.min(rows, vectors) + 1;
   return rows * vectors + factors <= target.vectorRegisters;
-}
-
-export function stagedTileRows(target: Target): number {
-  let rows = 1;
-  while (tileFits(target, rows + 1, PANEL_VECTORS)) rows++;
-  return rows;
-}
-
-/** The kernel for a call that takes so many of a group's rows. */
-export function chooseDesign(target: Target, problem: AttentionProblem, rows: number): Design {
-  const staged = isStaged(problem);
-  return {
-    depth: problem.depth,
-    width: problem.width,
-    keyType: problem.k.dtype,
-    valueType: problem.v.dtype,
-    maskType: problem.mask?.dtype,
-    hasMaskScales: problem.maskScales !== undefined,
-    hasSoftcap: problem.softcap !== 0,
-    hasSinks: problem.sinks !== undefined,
-    staged,
-    tileRows: staged ? stagedTileRows(target) : Math.ceil(rows / Math.ceil(rows / TALLEST_DIRECT_TILE)),
-  };
 }
 
 /** Where each named part starts, and the size of the whole. */
@@ -106,4 +80,75 @@ export function layOut({ lanes }: Target, { depth, width, keyType, valueType, st
       decodedValues: isQuantized(valueType) ? BLOCK * width * 4 : 0,
     }),
   };
+}
+
+/**
+ * A call takes consecutive rows of one group, ordered by query and then by head. Pointers are to the group's first
+ * head and query, and steps are in bytes. Query `t` sees the first `length + firstLimit + t * limitStep` keys.
+ */
+export const PARAMETERS = [
+  "rows",
+  "tiles",
+  "firstQuery",
+  "firstHead",
+  "groupHeads",
+  "length",
+  "capacity",
+  "firstLimit",
+  "limitStep",
+  "scale",
+  "softcap",
+  "k",
+  "kStep",
+  "v",
+  "vStep",
+  "maskScales",
+  "maskScalesStep",
+  "sinks",
+  "sinksStep",
+  "q",
+  "qQueryStep",
+  "qHeadStep",
+  "mask",
+  "maskQueryStep",
+  "maskHeadStep",
+  "out",
+  "outQueryStep",
+  "outHeadStep",
+] as const;
+
+export type Parameter = (typeof PARAMETERS)[number];
+
+/** What every part of the kernel is written with. */
+export interface Context {
+  readonly k: Emitter;
+  readonly design: Design;
+  readonly layout: Layout;
+}
+
+/** Keys or values, one to a row, from the first of a block. */
+export interface Block {
+  readonly element: FloatElement;
+  readonly size: number;
+  readonly start: Word;
+  readonly step: Word;
+  /** The bytes from each row to the one to prefetch with it. */
+  readonly ahead: Word;
+}
+
+export function argument(k: Emitter, name: Parameter): Word {
+  return k.argument(PARAMETERS.indexOf(name));
+}
+
+export function floatArgument(k: Emitter, name: Parameter): Floats {
+  return k.f32.broadcast("f32", k.argumentAddress(PARAMETERS.indexOf(name)));
+}
+
+export function vectorBytes(k: Emitter, element: FloatElement = "f32"): number {
+  return k.target.lanes * ELEMENT_BYTES[element];
+}
+
+export function prefetch(k: Emitter, source: Pick<Block, "element" | "ahead">, cursor: Word, vectors: number): void {
+  const ahead = k.word.add(cursor, source.ahead);
+  for (let line = 0; line < vectors * vectorBytes(k, source.element); line += CACHE_LINE) k.prefetch(at(ahead, line));
 }

@@ -2,13 +2,12 @@
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
 import { type LoopNest, nestCall, times } from "../loops.js";
-import { type Call, floatBits, offsetBy, type Pointer, type Range, splitBox, taskCount, type Work } from "../task.js";
-import { emitMap, SUM_BLOCK } from "./emit.js";
-import { type Schedule, schedulePasses } from "./passes.js";
-import type { MapProblem, Stream, Term } from "./problem.js";
+import { type Call, floatBits, type Range, splitBox, taskCount, type Work } from "../task.js";
+import { type Cursor, extentValues, pointerAt, spacingOf } from "./cursors.js";
+import { emitMap, SUM_BLOCK } from "./kernel.js";
+import type { MapProblem, Term } from "./problem.js";
+import { isFloatLane, type Schedule, schedulePasses } from "./problem.js";
 import { SCALARS } from "./scalars.js";
-import { isFloatLane } from "./values.js";
-import { type Cursor, extentValues, spacingOf } from "./walk.js";
 
 /** In nanoseconds. */
 const INSTRUCTION_COST = 0.17;
@@ -29,17 +28,6 @@ function weightOf(term: Term, { streams }: MapProblem, target: Target): number {
     ];
   }
   return term.kind === "scalar" ? SCALARS[term.name].weight : 1;
-}
-
-/** Where a stream's part of a box starts. */
-export function pointerAt({ pointer, strides, type }: Stream, box: readonly Range[]): Pointer {
-  return offsetBy(
-    pointer,
-    bytesFor(
-      type,
-      box.reduce((offset, { start }, axis) => offset + start * strides[axis], 0),
-    ),
-  );
 }
 
 /** Everything that the code depends on, apart from the lanes' tail. */

@@ -1,2 +1,0 @@
-export { attention } from "./plan.js";
-export type { AttentionProblem, Operand } from "./problem.js";
