@@ -1,14 +1,18 @@
 import { checkNumber, checkOptions } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
+import { describeValue } from "../base/values.js";
 import { type DType, isInteger, isQuantized } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
+import type { Node } from "../graph/node.js";
 import { apply } from "../graph/node.js";
 import { cast } from "../ops/cast.js";
 import { checkDType, checkShape } from "../ops/checks.js";
+import { where as choose } from "../ops/elementwise.js";
 import { literalOp, table } from "../ops/leaves.js";
+import * as rearrange from "../ops/rearrange.js";
 import { full as filled } from "../ops/views.js";
-import { type DTypeOf, type HostData, snapshot, toHostBytes } from "./host-tensor.js";
-import { build, type Converted, type Tensor } from "./tensor.js";
+import { type Converted, type DTypeOf, type HostData, snapshot, toHostBytes } from "./host-tensor.js";
+import { build, nodeOf, operandOf, type Tensor } from "./tensor.js";
 
 export type NestedNumbers = readonly (number | NestedNumbers)[];
 
@@ -106,4 +110,24 @@ export function arange(end: number, options: ArangeOptions = {}): Tensor {
       (i) => start + i * step,
     );
   });
+}
+
+function nodesOf(tensors: readonly Tensor[]): Node[] {
+  if (!Array.isArray(tensors)) refuse("ARGUMENT", `needs an array of tensors, not ${describeValue(tensors)}`);
+  return tensors.map((each) => nodeOf(each, "each part"));
+}
+
+/** `a` where the bool condition holds, and `b` elsewhere. */
+export function where(condition: Tensor, a: Tensor | number, b: Tensor | number): Tensor {
+  return build("where", () => choose(nodeOf(condition, "the condition"), operandOf(a), operandOf(b)));
+}
+
+/** Joins tensors along an axis that they have. */
+export function concat(tensors: readonly Tensor[], axis = 0): Tensor {
+  return build("concat", () => rearrange.concat(nodesOf(tensors), axis));
+}
+
+/** Joins tensors of one shape along a new axis. */
+export function stack(tensors: readonly Tensor[], axis = 0): Tensor {
+  return build("stack", () => rearrange.stack(nodesOf(tensors), axis));
 }

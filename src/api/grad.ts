@@ -1,21 +1,16 @@
 import { refuse } from "../base/errors.js";
-import { describeValue } from "../base/values.js";
+import { describeValue, mapTree } from "../base/values.js";
 import { isQuantized } from "../dtypes/layout.js";
 import { formatShape, sameShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { asOp, reachable } from "../graph/node.js";
-import { alias, stopGradient as stop, stopGradientOp, withGradient } from "../ops/aliases.js";
-import { backward } from "../ops/backward.js";
-import { cast } from "../ops/cast.js";
+import { backward, isRecomputed, recomputed } from "../ops/autograd.js";
+import { accumulator, cast } from "../ops/cast.js";
 import { isReal } from "../ops/checks.js";
-import { accumulator } from "../ops/promotion.js";
-import { isRecomputed, recomputed } from "../ops/recompute.js";
-import { full } from "../ops/views.js";
+import { alias, full, stopGradient as stop, stopGradientOp, withGradient } from "../ops/views.js";
+import { Variable, Weights } from "./device.js";
 import { build, nodeOf, Tensor } from "./tensor.js";
 import { versionsOf } from "./trace.js";
-import { mapTree } from "./tree.js";
-import { Variable } from "./variable.js";
-import { Weights } from "./weights.js";
 
 /** What `grad` gives for these parameters: a Tensor for each, and a record by name for a `Weights`. */
 export type Gradients<Parameters> = Parameters extends Tensor

@@ -1,12 +1,11 @@
+import { mapTree } from "../base/values.js";
 import { formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { asOp, type OpCall, reachable } from "../graph/node.js";
-import { nameOp } from "../ops/aliases.js";
 import { inputOp, stateOp } from "../ops/leaves.js";
+import { nameOp } from "../ops/views.js";
+import { Variable, Weights } from "./device.js";
 import { nodeOf } from "./tensor.js";
-import { mapTree } from "./tree.js";
-import { Variable } from "./variable.js";
-import { Weights } from "./weights.js";
 
 /** The nodes that one call made. */
 interface Box {

@@ -5,14 +5,12 @@ import { describeValue } from "../base/values.js";
 import { broadcastsTo, formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { asOp } from "../graph/node.js";
-import { mul } from "../ops/arithmetic.js";
 import { checkReal, checkShape } from "../ops/checks.js";
-import { where } from "../ops/compare.js";
+import { mul, where } from "../ops/elementwise.js";
 import * as random from "../ops/random.js";
-import { Device } from "./device.js";
-import { build, buildOnly, nodeOf, Tensor } from "./tensor.js";
+import { Device, Variable } from "./device.js";
+import { build, buildStrict, nodeOf, Tensor } from "./tensor.js";
 import { isTracing } from "./trace.js";
-import { Variable } from "./variable.js";
 
 /** 2^64 over the golden ratio. Its multiples lie far apart, so no seed's keys run into another's. */
 const SEED_SPACING = 0x9e3779b97f4a7c15n;
@@ -50,7 +48,7 @@ function checkProbability(p: number): number {
 /** Uniform f32 values from 0 up to, but not including, 1. Each call and each run gives new ones. */
 export function rand(state: Variable, shape: readonly number[]): Tensor<"f32">;
 export function rand(state: Variable, shape: readonly number[], ...more: unknown[]): Tensor {
-  return buildOnly("rand", more, "scale or convert the result", () =>
+  return buildStrict("rand", more, "scale or convert the result", () =>
     random.uniform(takeKey(state), checkShape(shape)),
   );
 }
@@ -58,7 +56,7 @@ export function rand(state: Variable, shape: readonly number[], ...more: unknown
 /** Normal f32 values, with mean 0 and variance 1. */
 export function randn(state: Variable, shape: readonly number[]): Tensor<"f32">;
 export function randn(state: Variable, shape: readonly number[], ...more: unknown[]): Tensor {
-  return buildOnly("randn", more, "scale or convert the result", () =>
+  return buildStrict("randn", more, "scale or convert the result", () =>
     random.normal(takeKey(state), checkShape(shape)),
   );
 }

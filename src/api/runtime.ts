@@ -2,10 +2,10 @@ import type { Accelerator } from "../backends/backend.js";
 import { Executor } from "../backends/executor.js";
 import type { BackendSelection } from "../backends/select.js";
 import { RemoteStorage, Storage } from "../backends/storage.js";
-import { GgmlError } from "../base/errors.js";
+import { abortError, GgmlError, throwIfAborted } from "../base/errors.js";
+import { yieldIfDue } from "../base/host/event-loop.js";
 import type { DType } from "../dtypes/layout.js";
 import type { Optimizations } from "../plan/plan.js";
-import { Queue } from "./queue.js";
 
 export interface DebugSettings extends Optimizations {
   readonly nanCheck: boolean;
@@ -18,7 +18,7 @@ export class Runtime {
   readonly checksNan: boolean;
   readonly #storages = new Set<Storage | RemoteStorage>();
   readonly #holds = new Set<Promise<void>>();
-  readonly #queue = new Queue();
+  readonly #queue = new SerialQueue();
   #disposal: Promise<void> | undefined;
 
   constructor({ backend, accelerator }: BackendSelection, options: DebugSettings) {
@@ -93,5 +93,71 @@ export class Runtime {
       this.accelerator?.dispose();
     });
     return this.#disposal;
+  }
+}
+
+interface Waiter {
+  readonly signal: AbortSignal;
+  readonly reject: (error: Error) => void;
+}
+
+function ignore(): void {}
+
+/** Does work in the order of the calls, each piece once those before it have settled. */
+export class SerialQueue {
+  readonly #waiters = new Set<Waiter>();
+  #length = 0;
+  #last: Promise<void> = Promise.resolve();
+
+  /** Whether work that is added now starts before `add` returns. */
+  get isIdle(): boolean {
+    return this.#length === 0;
+  }
+
+  /** An abort rejects work that is still waiting at once. Work that has started must watch the signal itself. */
+  add<T>(work: () => T | Promise<T>, signal?: AbortSignal): Promise<T> {
+    throwIfAborted(signal);
+    return new Promise((resolve, reject) => {
+      const waiter = this.isIdle || signal === undefined ? undefined : this.#watch({ signal, reject });
+      const earlier = this.#last;
+      let settle = ignore;
+      // Set before the work starts, since a custom op in it may add more.
+      this.#last = new Promise((settled) => {
+        settle = settled;
+      });
+      const perform = async (): Promise<T> => {
+        try {
+          if (waiter) this.#unwatch(waiter);
+          return await work();
+        } finally {
+          const pause = yieldIfDue();
+          if (pause) await pause;
+          this.#length--;
+          settle();
+        }
+      };
+      const result = this.#length++ === 0 ? perform() : earlier.then(perform);
+      result.then(resolve, reject);
+    });
+  }
+
+  /** One listener serves all waiters, since Node warns about a signal that has many. */
+  readonly #rejectAborted = (): void => {
+    for (const { signal, reject } of this.#waiters) if (signal.aborted) reject(abortError(signal));
+  };
+
+  #watch(waiter: Waiter): Waiter {
+    this.#waiters.add(waiter);
+    waiter.signal.addEventListener("abort", this.#rejectAborted);
+    return waiter;
+  }
+
+  /** Throws if it has been aborted. */
+  #unwatch(waiter: Waiter): void {
+    const { signal } = waiter;
+    this.#waiters.delete(waiter);
+    throwIfAborted(signal);
+    for (const other of this.#waiters) if (other.signal === signal) return;
+    signal.removeEventListener("abort", this.#rejectAborted);
   }
 }

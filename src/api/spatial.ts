@@ -1,6 +1,6 @@
 // Convolution, pooling and resizing. Inputs are `[batch, channels, ...spatial]`, and most may leave out the batch axis.
 import { checkFlag, checkOptions } from "../base/checks.js";
-import { convolve, convolveTransposed } from "../ops/convolution.js";
+import { convNd, convTransposeNd } from "../ops/conv.js";
 import { adaptiveAveragePool, interpolate as resize } from "../ops/interpolate.js";
 import { averagePool, maxPool } from "../ops/pooling.js";
 import * as sliding from "../ops/sliding.js";
@@ -31,7 +31,7 @@ function convolution(axes: number, x: Tensor, weight: Tensor, options: Convoluti
   return build(`conv${axes}d`, () => {
     options = checkOptions(options, [...PATCH_OPTIONS, "groups", "bias"]);
     const bias = optionalNodeOf(options.bias, "bias");
-    return convolve(axes, nodeOf(x, "the input"), nodeOf(weight, "the weight"), { ...options, bias });
+    return convNd(axes, nodeOf(x, "the input"), nodeOf(weight, "the weight"), { ...options, bias });
   });
 }
 
@@ -61,7 +61,7 @@ function transposed(axes: number, x: Tensor, weight: Tensor, options: Transposed
   return build(`convTranspose${axes}d`, () => {
     options = checkOptions(options, [...PATCH_OPTIONS, "outputPadding", "groups", "bias"]);
     const bias = optionalNodeOf(options.bias, "bias");
-    return convolveTransposed(axes, nodeOf(x, "the input"), nodeOf(weight, "the weight"), { ...options, bias });
+    return convTransposeNd(axes, nodeOf(x, "the input"), nodeOf(weight, "the weight"), { ...options, bias });
   });
 }
 

@@ -6,29 +6,19 @@ import { formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { asOp } from "../graph/node.js";
 import * as activations from "../ops/activations.js";
-import { alias, nameOp } from "../ops/aliases.js";
-import * as arithmetic from "../ops/arithmetic.js";
-import { split, writeSlice } from "../ops/assemble.js";
+import type { Operand } from "../ops/cast.js";
 import { cast, contiguous } from "../ops/cast.js";
 import { checkDType, checkRankLimit } from "../ops/checks.js";
-import * as compare from "../ops/compare.js";
-import * as extend from "../ops/extend.js";
-import * as math from "../ops/math.js";
+import * as elementwise from "../ops/elementwise.js";
+import * as indexing from "../ops/indexing.js";
 import { linear, matmul } from "../ops/matmul.js";
-import * as order from "../ops/order.js";
-import * as positions from "../ops/positions.js";
-import type { Operand } from "../ops/promotion.js";
+import * as rearrange from "../ops/rearrange.js";
 import * as reduce from "../ops/reduce.js";
-import * as rows from "../ops/rows.js";
 import * as softmax from "../ops/softmax.js";
+import * as sort from "../ops/sort.js";
+import * as strided from "../ops/strided.js";
 import * as views from "../ops/views.js";
-import { readWindow, writeWindow } from "../ops/windows.js";
-import { isHostData } from "./host-tensor.js";
-
-/** The dtypes that a tensor of this dtype, and its views, can have: a view that cuts through quantised blocks is f32. */
-export type Converted<D extends DType> = D extends "bool" | `i${8 | 16 | 32 | 64}` | `${"f" | "bf"}${16 | 32 | 64}`
-  ? D
-  : D | "f32";
+import { type Converted, isHostData } from "./host-tensor.js";
 
 /** One axis or several. Negative axes count from the last. */
 export type Axes = number | readonly number[];
@@ -64,7 +54,7 @@ export function build(name: string, make: () => Node): Tensor {
 }
 
 /** @internal `build` for an op that takes fewer arguments than PyTorch's. An overload hides `more` from the types. */
-export function buildOnly(name: string, more: readonly unknown[], advice: string, make: () => Node): Tensor {
+export function buildStrict(name: string, more: readonly unknown[], advice: string, make: () => Node): Tensor {
   return build(name, () => {
     checkNoSurplus(more, advice);
     return make();
@@ -104,7 +94,7 @@ const keepsDims = (options: ReduceOptions): boolean => checkOptions(options, ["k
 const descends = (options: SortOptions): boolean => checkOptions(options, ["descending"]).descending ?? false;
 
 const sortedBy = (x: Node, axis: number, indices: Node): Sorted => ({
-  values: new Tensor(rows.gather(x, axis, indices)),
+  values: new Tensor(indexing.gather(x, axis, indices)),
   indices: new Tensor(indices),
 });
 
@@ -146,13 +136,13 @@ export class Tensor<D extends DType = DType> {
     return this.#node.size;
   }
   get name(): string | undefined {
-    return this.#node.is(nameOp) ? this.#node.attrs : undefined;
+    return this.#node.is(views.nameOp) ? this.#node.attrs : undefined;
   }
 
   /** The same value under a name, by which `Program.capture` returns it. */
   named(name: string): Tensor<D> {
     return build("named", () =>
-      alias(this.node, typeof name === "string" ? name : refuse("ARGUMENT", "the name must be a string")),
+      views.alias(this.node, typeof name === "string" ? name : refuse("ARGUMENT", "the name must be a string")),
     );
   }
   /** Converts. Floats become integers by dropping the fraction. */
@@ -164,56 +154,56 @@ export class Tensor<D extends DType = DType> {
 
   add(other: Tensor | number): Tensor;
   add(other: Tensor | number, ...more: unknown[]): Tensor {
-    return buildOnly("add", more, "scale the operand with mul", () => arithmetic.add(this.node, operandOf(other)));
+    return buildStrict("add", more, "scale the operand with mul", () => elementwise.add(this.node, operandOf(other)));
   }
   sub(other: Tensor | number): Tensor;
   sub(other: Tensor | number, ...more: unknown[]): Tensor {
-    return buildOnly("sub", more, "scale the operand with mul", () => arithmetic.sub(this.node, operandOf(other)));
+    return buildStrict("sub", more, "scale the operand with mul", () => elementwise.sub(this.node, operandOf(other)));
   }
   mul(other: Tensor | number): Tensor {
-    return build("mul", () => arithmetic.mul(this.node, operandOf(other)));
+    return build("mul", () => elementwise.mul(this.node, operandOf(other)));
   }
   /** True division: integers give f32. */
   div(other: Tensor | number): Tensor;
   div(other: Tensor | number, ...more: unknown[]): Tensor {
-    return buildOnly("div", more, "to round the quotient, use floorDivide or trunc", () =>
-      arithmetic.div(this.node, operandOf(other)),
+    return buildStrict("div", more, "to round the quotient, use floorDivide or trunc", () =>
+      elementwise.div(this.node, operandOf(other)),
     );
   }
   /** Rounds the quotient down. Integers stay integers, and give 0 where the divisor is 0. */
   floorDivide(other: Tensor | number): Tensor {
-    return build("floorDivide", () => arithmetic.floorDivide(this.node, operandOf(other)));
+    return build("floorDivide", () => elementwise.floorDivide(this.node, operandOf(other)));
   }
   /** What `floorDivide` leaves, which has the divisor's sign. */
   remainder(other: Tensor | number): Tensor {
-    return build("remainder", () => arithmetic.remainder(this.node, operandOf(other)));
+    return build("remainder", () => elementwise.remainder(this.node, operandOf(other)));
   }
   /** The result is floating-point. */
   pow(other: Tensor | number): Tensor {
-    return build("pow", () => arithmetic.pow(this.node, operandOf(other)));
+    return build("pow", () => elementwise.pow(this.node, operandOf(other)));
   }
   maximum(other: Tensor | number): Tensor {
-    return build("maximum", () => arithmetic.maximum(this.node, operandOf(other)));
+    return build("maximum", () => elementwise.maximum(this.node, operandOf(other)));
   }
   minimum(other: Tensor | number): Tensor {
-    return build("minimum", () => arithmetic.minimum(this.node, operandOf(other)));
+    return build("minimum", () => elementwise.minimum(this.node, operandOf(other)));
   }
   neg(): Tensor {
-    return build("neg", () => arithmetic.neg(this.node));
+    return build("neg", () => elementwise.neg(this.node));
   }
   abs(): Tensor {
-    return build("abs", () => arithmetic.abs(this.node));
+    return build("abs", () => elementwise.abs(this.node));
   }
   sign(): Tensor {
-    return build("sign", () => arithmetic.sign(this.node));
+    return build("sign", () => elementwise.sign(this.node));
   }
   square(): Tensor {
-    return build("square", () => arithmetic.square(this.node));
+    return build("square", () => elementwise.square(this.node));
   }
   clamp(bounds: { readonly min?: Tensor | number; readonly max?: Tensor | number }): Tensor {
     return build("clamp", () => {
       const { min, max } = checkOptions(bounds, ["min", "max"]);
-      return arithmetic.clamp(
+      return elementwise.clamp(
         this.node,
         min === undefined ? min : operandOf(min),
         max === undefined ? max : operandOf(max),
@@ -221,51 +211,51 @@ export class Tensor<D extends DType = DType> {
     });
   }
   reciprocal(): Tensor {
-    return build("reciprocal", () => math.reciprocal(this.node));
+    return build("reciprocal", () => elementwise.reciprocal(this.node));
   }
   sqrt(): Tensor {
-    return build("sqrt", () => math.sqrt(this.node));
+    return build("sqrt", () => elementwise.sqrt(this.node));
   }
   rsqrt(): Tensor {
-    return build("rsqrt", () => math.rsqrt(this.node));
+    return build("rsqrt", () => elementwise.rsqrt(this.node));
   }
   exp(): Tensor {
-    return build("exp", () => math.exp(this.node));
+    return build("exp", () => elementwise.exp(this.node));
   }
   expm1(): Tensor {
-    return build("expm1", () => math.expm1(this.node));
+    return build("expm1", () => elementwise.expm1(this.node));
   }
   log(): Tensor {
-    return build("log", () => math.log(this.node));
+    return build("log", () => elementwise.log(this.node));
   }
   log1p(): Tensor {
-    return build("log1p", () => math.log1p(this.node));
+    return build("log1p", () => elementwise.log1p(this.node));
   }
   sin(): Tensor {
-    return build("sin", () => math.sin(this.node));
+    return build("sin", () => elementwise.sin(this.node));
   }
   cos(): Tensor {
-    return build("cos", () => math.cos(this.node));
+    return build("cos", () => elementwise.cos(this.node));
   }
   tanh(): Tensor {
-    return build("tanh", () => math.tanh(this.node));
+    return build("tanh", () => elementwise.tanh(this.node));
   }
   erf(): Tensor {
-    return build("erf", () => math.erf(this.node));
+    return build("erf", () => elementwise.erf(this.node));
   }
   floor(): Tensor {
-    return build("floor", () => math.floor(this.node));
+    return build("floor", () => elementwise.floor(this.node));
   }
   ceil(): Tensor {
-    return build("ceil", () => math.ceil(this.node));
+    return build("ceil", () => elementwise.ceil(this.node));
   }
   trunc(): Tensor {
-    return build("trunc", () => math.trunc(this.node));
+    return build("trunc", () => elementwise.trunc(this.node));
   }
   /** Halves go to the even neighbour. */
   round(): Tensor;
   round(...more: unknown[]): Tensor {
-    return buildOnly("round", more, "for decimals, scale before and after", () => math.round(this.node));
+    return buildStrict("round", more, "for decimals, scale before and after", () => elementwise.round(this.node));
   }
 
   // Activations
@@ -281,7 +271,7 @@ export class Tensor<D extends DType = DType> {
   }
   softplus(): Tensor;
   softplus(...more: unknown[]): Tensor {
-    return buildOnly("softplus", more, "for a beta, scale before and after", () => activations.softplus(this.node));
+    return buildStrict("softplus", more, "for a beta, scale before and after", () => activations.softplus(this.node));
   }
   hardsigmoid(): Tensor {
     return build("hardsigmoid", () => activations.hardsigmoid(this.node));
@@ -305,50 +295,50 @@ export class Tensor<D extends DType = DType> {
   /** A row that is all -Infinity gives zeros. */
   softmax(axis?: number): Tensor;
   softmax(axis = -1, ...more: unknown[]): Tensor {
-    return buildOnly("softmax", more, "convert with to", () => softmax.softmax(this.node, axis));
+    return buildStrict("softmax", more, "convert with to", () => softmax.softmax(this.node, axis));
   }
   logSoftmax(axis?: number): Tensor;
   logSoftmax(axis = -1, ...more: unknown[]): Tensor {
-    return buildOnly("logSoftmax", more, "convert with to", () => softmax.logSoftmax(this.node, axis));
+    return buildStrict("logSoftmax", more, "convert with to", () => softmax.logSoftmax(this.node, axis));
   }
 
   // Comparisons and logic, which give bool
 
   eq(other: Tensor | number): Tensor<"bool"> {
-    return build("eq", () => compare.eq(this.node, operandOf(other)));
+    return build("eq", () => elementwise.eq(this.node, operandOf(other)));
   }
   ne(other: Tensor | number): Tensor<"bool"> {
-    return build("ne", () => compare.ne(this.node, operandOf(other)));
+    return build("ne", () => elementwise.ne(this.node, operandOf(other)));
   }
   lt(other: Tensor | number): Tensor<"bool"> {
-    return build("lt", () => compare.lt(this.node, operandOf(other)));
+    return build("lt", () => elementwise.lt(this.node, operandOf(other)));
   }
   le(other: Tensor | number): Tensor<"bool"> {
-    return build("le", () => compare.le(this.node, operandOf(other)));
+    return build("le", () => elementwise.le(this.node, operandOf(other)));
   }
   gt(other: Tensor | number): Tensor<"bool"> {
-    return build("gt", () => compare.gt(this.node, operandOf(other)));
+    return build("gt", () => elementwise.gt(this.node, operandOf(other)));
   }
   ge(other: Tensor | number): Tensor<"bool"> {
-    return build("ge", () => compare.ge(this.node, operandOf(other)));
+    return build("ge", () => elementwise.ge(this.node, operandOf(other)));
   }
   isNaN(): Tensor<"bool"> {
-    return build("isNaN", () => math.isNotANumber(this.node));
+    return build("isNaN", () => elementwise.isNotANumber(this.node));
   }
   isFinite(): Tensor<"bool"> {
-    return build("isFinite", () => math.isFiniteNumber(this.node));
+    return build("isFinite", () => elementwise.isFiniteNumber(this.node));
   }
   logicalNot(): Tensor<"bool"> {
-    return build("logicalNot", () => compare.logicalNot(this.node));
+    return build("logicalNot", () => elementwise.logicalNot(this.node));
   }
   logicalAnd(other: Tensor): Tensor<"bool"> {
-    return build("logicalAnd", () => compare.logicalAnd(this.node, nodeOf(other)));
+    return build("logicalAnd", () => elementwise.logicalAnd(this.node, nodeOf(other)));
   }
   logicalOr(other: Tensor): Tensor<"bool"> {
-    return build("logicalOr", () => compare.logicalOr(this.node, nodeOf(other)));
+    return build("logicalOr", () => elementwise.logicalOr(this.node, nodeOf(other)));
   }
   logicalXor(other: Tensor): Tensor<"bool"> {
-    return build("logicalXor", () => compare.logicalXor(this.node, nodeOf(other)));
+    return build("logicalXor", () => elementwise.logicalXor(this.node, nodeOf(other)));
   }
 
   // Reductions, over all axes unless some are given
@@ -378,30 +368,30 @@ export class Tensor<D extends DType = DType> {
   /** Running sums along an axis. */
   cumsum(axis: number): Tensor;
   cumsum(axis: number, ...more: unknown[]): Tensor {
-    return buildOnly("cumsum", more, "convert with to", () => reduce.cumsum(this.node, axis));
+    return buildStrict("cumsum", more, "convert with to", () => reduce.cumsum(this.node, axis));
   }
 
   // Order. Indices are i32, and equal elements keep their order.
 
   /** Where the first maximum lies, or the first NaN. Without an axis, the index counts all elements. */
   argmax(axis?: number, options: ReduceOptions = {}): Tensor<"i32"> {
-    return build("argmax", () => order.argmax(this.node, axis, keepsDims(options)));
+    return build("argmax", () => sort.argmax(this.node, axis, keepsDims(options)));
   }
   argmin(axis?: number, options: ReduceOptions = {}): Tensor<"i32"> {
-    return build("argmin", () => order.argmin(this.node, axis, keepsDims(options)));
+    return build("argmin", () => sort.argmin(this.node, axis, keepsDims(options)));
   }
   /** NaN sorts as the largest value. */
   argsort(axis = -1, options: SortOptions = {}): Tensor<"i32"> {
-    return build("argsort", () => order.argsort(this.node, axis, descends(options)));
+    return build("argsort", () => sort.argsort(this.node, axis, descends(options)));
   }
   sort(axis = -1, options: SortOptions = {}): Sorted {
-    return asOp("sort", () => sortedBy(this.node, axis, order.argsort(this.node, axis, descends(options))));
+    return asOp("sort", () => sortedBy(this.node, axis, sort.argsort(this.node, axis, descends(options))));
   }
   /** The `k` largest elements, largest first; or the smallest, smallest first. */
   topk(k: number, axis = -1, options: { readonly largest?: boolean } = {}): Sorted {
     return asOp("topk", () => {
       const { largest = true } = checkOptions(options, ["largest"]);
-      return sortedBy(this.node, axis, order.argsort(this.node, axis, largest, checkInteger("k", k, 0)));
+      return sortedBy(this.node, axis, sort.argsort(this.node, axis, largest, checkInteger("k", k, 0)));
     });
   }
 
@@ -417,7 +407,7 @@ export class Tensor<D extends DType = DType> {
   }
   squeeze(axes?: Axes): Tensor<D>;
   squeeze(axes?: Axes, ...more: unknown[]): Tensor<D> {
-    return buildOnly("squeeze", more, "put the axes in one array", () => views.squeeze(this.node, axes));
+    return buildStrict("squeeze", more, "put the axes in one array", () => views.squeeze(this.node, axes));
   }
   unsqueeze(axis: number): Tensor<D> {
     return build("unsqueeze", () => views.unsqueeze(this.node, axis));
@@ -436,23 +426,23 @@ export class Tensor<D extends DType = DType> {
   }
   /** Python's `start:end:step` on one axis: negative bounds count from the end, and bounds are clamped. */
   slice(axis: number, start?: number, end?: number, step?: number): Tensor<D> {
-    return build("slice", () => views.slice(this.node, axis, start, end, step));
+    return build("slice", () => strided.slice(this.node, axis, start, end, step));
   }
   /** The elements at one index of an axis, without that axis. */
   select(axis: number, index: number): Tensor<D> {
-    return build("select", () => views.select(this.node, axis, index));
+    return build("select", () => strided.select(this.node, axis, index));
   }
   flip(axes: Axes): Tensor<D>;
   flip(axes: Axes, ...more: unknown[]): Tensor<D> {
-    return buildOnly("flip", more, "put the axes in one array", () => views.flip(this.node, axes));
+    return buildStrict("flip", more, "put the axes in one array", () => views.flip(this.node, axes));
   }
   /** Parts of the given sizes; or all of one size, the last perhaps shorter. */
   split(sizes: number | readonly number[], axis = 0): Tensor[] {
-    return asOp("split", () => split(this.node, sizes, axis).map((part) => new Tensor(part)));
+    return asOp("split", () => rearrange.split(this.node, sizes, axis).map((part) => new Tensor(part)));
   }
   /** Any view. Strides and offset count this tensor's elements in index order, and the view's elements may overlap. */
   asStrided(shape: readonly number[], strides: readonly number[], offset = 0): Tensor {
-    return build("asStrided", () => readWindow(this.node, { shape, strides, offset }));
+    return build("asStrided", () => strided.asStrided(this.node, { shape, strides, offset }));
   }
   /** A dense copy, if this is not dense. No op needs it, but it can pay where a strided view is read many times. */
   contiguous(): Tensor<D> {
@@ -463,39 +453,41 @@ export class Tensor<D extends DType = DType> {
 
   /** Tiles this tensor so many times along each axis. Further counts make new leading axes. */
   repeat(counts: readonly number[]): Tensor {
-    return build("repeat", () => extend.repeat(this.node, counts));
+    return build("repeat", () => rearrange.repeat(this.node, counts));
   }
   /** Moves elements towards the end, and those that fall off to the start. Without axes, all roll in index order. */
   roll(shifts: number | readonly number[], axes?: Axes): Tensor {
-    return build("roll", () => extend.roll(this.node, shifts, axes));
+    return build("roll", () => rearrange.roll(this.node, shifts, axes));
   }
   /** The amounts are before and after the last axis, then the last but one, and so on. Negative constant padding crops. */
   pad(amounts: readonly number[], options: PadOptions = {}): Tensor {
     return build("pad", () => {
       const { mode = "constant", value } = checkOptions(options, ["mode", "value"]);
-      return extend.pad(this.node, amounts, mode, value);
+      return rearrange.pad(this.node, amounts, mode, value);
     });
   }
   /** Zeros what lies above a diagonal of each matrix. Diagonal 0 is the main one, and 1 is just above that. */
   tril(diagonal = 0): Tensor {
-    return build("tril", () => positions.tril(this.node, diagonal));
+    return build("tril", () => rearrange.tril(this.node, diagonal));
   }
   /** Zeros what lies below a diagonal of each matrix. */
   triu(diagonal = 0): Tensor {
-    return build("triu", () => positions.triu(this.node, diagonal));
+    return build("triu", () => rearrange.triu(this.node, diagonal));
   }
   /** A matrix with this vector on a diagonal, or a diagonal of this matrix. */
   diag(diagonal = 0): Tensor {
-    return build("diag", () => positions.diag(this.node, diagonal));
+    return build("diag", () => rearrange.diag(this.node, diagonal));
   }
   /** This tensor with `values`, broadcast and converted, in place of `slice(axis, start, end, step)`. */
   sliceScatter(values: Tensor, axis: number, start?: number, end?: number, step?: number): Tensor {
-    return build("sliceScatter", () => writeSlice(this.node, nodeOf(values, "the values"), axis, start, end, step));
+    return build("sliceScatter", () =>
+      rearrange.writeSlice(this.node, nodeOf(values, "the values"), axis, start, end, step),
+    );
   }
   /** Likewise in place of `asStrided(shape, strides, offset)`, whose elements must not overlap. */
   asStridedScatter(values: Tensor, shape: readonly number[], strides: readonly number[], offset = 0): Tensor {
     return build("asStridedScatter", () =>
-      writeWindow(this.node, nodeOf(values, "the values"), { shape, strides, offset }),
+      strided.asStridedScatter(this.node, nodeOf(values, "the values"), { shape, strides, offset }),
     );
   }
 
@@ -513,27 +505,27 @@ export class Tensor<D extends DType = DType> {
 
   /** Rows of `[...batch, rows, width]` at `[...batch, count]`; a plain table takes indices of any shape. Floats come as f32. */
   getRows(indices: Tensor): Tensor {
-    return build("getRows", () => rows.getRows(this.node, nodeOf(indices, "the indices")));
+    return build("getRows", () => indexing.getRows(this.node, nodeOf(indices, "the indices")));
   }
   /** This tensor with those rows replaced. Where an index repeats, its last value stays. */
   withRows(indices: Tensor, values: Tensor): Tensor {
     return build("withRows", () =>
-      rows.setRows(this.node, nodeOf(indices, "the indices"), nodeOf(values, "the values")),
+      indexing.setRows(this.node, nodeOf(indices, "the indices"), nodeOf(values, "the values")),
     );
   }
   /** This tensor with the values added to those rows. */
   withRowsAdded(indices: Tensor, values: Tensor): Tensor {
     return build("withRowsAdded", () =>
-      rows.addRows(this.node, nodeOf(indices, "the indices"), nodeOf(values, "the values")),
+      indexing.addRows(this.node, nodeOf(indices, "the indices"), nodeOf(values, "the values")),
     );
   }
   /** `out[i][j] = x[i][indices[i][j]]` for axis 1, and likewise for the others. */
   gather(axis: number, indices: Tensor): Tensor {
-    return build("gather", () => rows.gather(this.node, axis, nodeOf(indices, "the indices")));
+    return build("gather", () => indexing.gather(this.node, axis, nodeOf(indices, "the indices")));
   }
   /** These integers as i32 rows of zeros, each with a 1 at its index. */
   oneHot(classes: number): Tensor<"i32"> {
-    return build("oneHot", () => rows.oneHot(this.node, classes));
+    return build("oneHot", () => indexing.oneHot(this.node, classes));
   }
 
   toString(): string {

@@ -7,11 +7,11 @@ import type { Fold, MapProblem, Stream, Term } from "../kernels/map/problem.js";
 import { isLaneType, type LaneType } from "../kernels/map/problem.js";
 import { SCALARS } from "../kernels/map/scalars.js";
 import { offsetBy } from "../kernels/task.js";
-import { concat } from "../ops/assemble.js";
 import { constantOp } from "../ops/leaves.js";
+import { concat } from "../ops/rearrange.js";
 import type { ReduceOp } from "../ops/reduce.js";
-import { reshape, slice } from "../ops/views.js";
-import { writeWindowOp } from "../ops/windows.js";
+import { asStridedScatterOp, slice } from "../ops/strided.js";
+import { reshape } from "../ops/views.js";
 import { type Domain, operandsOf, type Step } from "../plan/step.js";
 import { pointerTo, type SegmentContext } from "./operands.js";
 
@@ -20,7 +20,7 @@ export function isFusible(node: Node): boolean {
   const isKnown =
     kind === "reduce" ||
     node.is(constantOp) ||
-    node.is(writeWindowOp) ||
+    node.is(asStridedScatterOp) ||
     (kind === "map" && Object.hasOwn(SCALARS, name));
   return isKnown && isLaneType(node.dtype) && node.inputs.every((input) => isLaneType(input.dtype));
 }
@@ -72,7 +72,7 @@ export function mapProblem(
   }
   const stores = step.writes.map((node) => ({
     term: termOf.get(node) as number,
-    stream: addStream(node, node.is(writeWindowOp) ? node.attrs : node),
+    stream: addStream(node, node.is(asStridedScatterOp) ? node.attrs : node),
   }));
   const kept = broadcastStrides(denseLayout(folded), shape);
   return { shape, reduced: shape.map((extent, axis) => extent > 1 && kept[axis] === 0), streams, terms, stores };

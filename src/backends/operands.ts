@@ -4,7 +4,8 @@ import { isBlockAligned } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import type { Pointer } from "../kernels/task.js";
 import { copy } from "../ops/cast.js";
-import { expand, slice } from "../ops/views.js";
+import { slice } from "../ops/strided.js";
+import { expand } from "../ops/views.js";
 import { rebase } from "../plan/simplify.js";
 import type { Segment } from "./backend.js";
 

@@ -2,7 +2,7 @@ import { GgmlError, throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
 import { HostView } from "../graph/host-view.js";
 import type { Node } from "../graph/node.js";
-import { IndexFault, indexError } from "../ops/faults.js";
+import { IndexFault, indexError } from "../ops/indexing.js";
 import type { Backend, Executable, Segment } from "./backend.js";
 import { allocate, type Block } from "./heap.js";
 

@@ -1,7 +1,7 @@
 import { type BackendName, type Device, GgmlError, openDevice } from "../index.js";
 import { describeCase, type OpCase } from "../testing/case.js";
-import { MODES, type ModeName, type Trial, type Verdict } from "../testing/modes.js";
-import { selectCases } from "../testing/select.js";
+import { selectCases } from "../testing/cases/all.js";
+import { MODES, type ModeContext, type ModeName, type Verdict } from "../testing/modes.js";
 import { describeDevice } from "./output.js";
 
 export interface TestOpsFlags {
@@ -18,7 +18,7 @@ async function backendsFor({ backend }: TestOpsFlags): Promise<(BackendName | "a
   return [...new Set([best.info.backend, "wasm" as const])];
 }
 
-async function verdictFor(mode: ModeName, opCase: OpCase, trial: Trial): Promise<Verdict> {
+async function verdictFor(mode: ModeName, opCase: OpCase, trial: ModeContext): Promise<Verdict> {
   try {
     return await MODES[mode](opCase, trial);
   } catch (error) {

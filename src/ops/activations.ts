@@ -1,19 +1,35 @@
 import type { Node } from "../graph/node.js";
-import { withGradient } from "./aliases.js";
-import { abs, add, clamp, div, mul, neg, square, sub } from "./arithmetic.js";
-import { widely } from "./cast.js";
-import { gt, le, lt, where } from "./compare.js";
-import { erf, exp, expm1, log1p, sigmoidDivisor } from "./math.js";
+import { withUpcast } from "./cast.js";
+import {
+  abs,
+  add,
+  clamp,
+  div,
+  erf,
+  exp,
+  expm1,
+  gt,
+  le,
+  log1p,
+  lt,
+  mul,
+  neg,
+  sigmoidDivisor,
+  square,
+  sub,
+  where,
+} from "./elementwise.js";
+import { withGradient } from "./views.js";
 
 /** A composition with its derivative in closed form, so that the backward pass keeps `x` and no intermediate value. */
 function activation(value: (x: Node) => Node, slope: (x: Node, y: Node) => Node): (x: Node) => Node {
-  return (input) => widely(input, (x) => withGradient(value(x), [x], (g, y) => [mul(g, slope(x, y))]));
+  return (input) => withUpcast(input, (x) => withGradient(value(x), [x], (g, y) => [mul(g, slope(x, y))]));
 }
 
 export const relu = (x: Node): Node => where(le(x, 0), 0, x);
 
 export function leakyRelu(input: Node, negativeSlope: number): Node {
-  return widely(input, (x) => where(gt(x, 0), x, mul(x, negativeSlope)));
+  return withUpcast(input, (x) => where(gt(x, 0), x, mul(x, negativeSlope)));
 }
 
 export function elu(input: Node, alpha = 1): Node {
@@ -26,7 +42,7 @@ export function elu(input: Node, alpha = 1): Node {
 
 /** Quadratic above zero, and an integral of ELU below it. */
 export function xielu(input: Node, negative: number, positive: number, linear: number, eps: number): Node {
-  return widely(input, (x) => {
+  return withUpcast(input, (x) => {
     const below = mul(sub(expm1(clamp(x, undefined, eps)), x), negative);
     return add(where(gt(x, 0), mul(square(x), positive), below), mul(x, linear));
   });

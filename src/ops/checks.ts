@@ -44,11 +44,11 @@ export function checkShape(shape: Shape): Shape {
   return [...shape];
 }
 
-const HIGHEST_RANK = 8;
+const MAX_RANK = 8;
 
 export function checkRankLimit(shape: readonly number[]): void {
-  if (shape.length > HIGHEST_RANK)
-    refuse("SHAPE", `a tensor has at most ${HIGHEST_RANK} axes, but shape ${formatShape(shape)} has ${shape.length}`);
+  if (shape.length > MAX_RANK)
+    refuse("SHAPE", `a tensor has at most ${MAX_RANK} axes, but shape ${formatShape(shape)} has ${shape.length}`);
 }
 
 export function checkDType(name: unknown): DType {

@@ -1,22 +1,17 @@
 // Resizing with PyTorch's arguments and checks.
 import { checkChoice } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
+import { elementCount, isQuantized } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { widely } from "./cast.js";
+import { cast, withUpcast } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";
-import {
-  antialiasedTaps,
-  areaTaps,
-  centres,
-  cubic,
-  filterTaps,
-  nearestTaps,
-  resample,
-  type Taps,
-  TRIANGLE,
-} from "./resample.js";
-import { checkSpatialRank, forEachAxis, type PerAxis, perAxis } from "./sliding.js";
+import { eq, mul, where } from "./elementwise.js";
+import { takeRows } from "./indexing.js";
+import { table } from "./leaves.js";
+import { mean, sum } from "./reduce.js";
+import { broadcastPerAxis, checkSpatialRank, type PerAxis, perAxis } from "./sliding.js";
+import { expand, moveAxis, reshape, unsqueeze } from "./views.js";
 
 const MODES = ["nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic", "area"] as const;
 type Mode = (typeof MODES)[number];
@@ -49,8 +44,8 @@ function tapsFor(extent: number, size: number, factor: number | undefined, setti
   const step = !alignCorners ? free : size > 1 ? (extent - 1) / (size - 1) : 0;
   const filter = mode === "bicubic" ? cubic(antialias ? -0.5 : -0.75) : TRIANGLE;
   return antialias
-    ? antialiasedTaps(extent, centres(size, step, false), filter, step)
-    : filterTaps(extent, centres(size, step, alignCorners), filter);
+    ? antialiasedTaps(extent, sourceCoordinates(size, step, false), filter, step)
+    : filterTaps(extent, sourceCoordinates(size, step, alignCorners), filter);
 }
 
 export function interpolate(x: Node, settings: InterpolateSettings): Node {
@@ -65,7 +60,7 @@ export function interpolate(x: Node, settings: InterpolateSettings): Node {
   if ((size === undefined) === (scaleFactor === undefined)) refuse("ARGUMENT", "needs either size or scaleFactor");
 
   const extents = spatialExtents(x, axes);
-  const factors = scaleFactor === undefined ? [] : forEachAxis("scaleFactor", scaleFactor, axes);
+  const factors = scaleFactor === undefined ? [] : broadcastPerAxis("scaleFactor", scaleFactor, axes);
   const sizes =
     size === undefined
       ? perAxis(
@@ -78,7 +73,7 @@ export function interpolate(x: Node, settings: InterpolateSettings): Node {
   const taps = extents.map((extent, axis) => tapsFor(extent, sizes[axis], factors.at(axis), settings));
   if (mode === "nearest" || mode === "nearest-exact") return resample(x, taps);
   checkReal("the input", x);
-  return widely(x, (wide) => resample(wide, taps));
+  return withUpcast(x, (wide) => resample(wide, taps));
 }
 
 export function adaptiveAveragePool(axes: number, x: Node, size: PerAxis): Node {
@@ -86,5 +81,111 @@ export function adaptiveAveragePool(axes: number, x: Node, size: PerAxis): Node 
   checkSpatialRank(x, axes);
   const sizes = perAxis("the output size", size, axes, 1);
   const taps = spatialExtents(x, axes).map((extent, axis) => areaTaps(extent, sizes[axis]));
-  return widely(x, (wide) => resample(wide, taps));
+  return withUpcast(x, (wide) => resample(wide, taps));
+}
+
+// Resizing, one axis at a time: each element of the result is a weighted sum of a few along that axis.
+
+type Tap = readonly [index: number, weight: number];
+
+/** For each element of the resized axis, what it is made of. The weights of each add up to 1. */
+export type Taps = readonly (readonly Tap[])[];
+
+/** A weight for each distance from the centre, which is zero from `radius` on. */
+export interface Filter {
+  readonly radius: number;
+  weight(distance: number): number;
+}
+
+export const TRIANGLE: Filter = { radius: 1, weight: (distance) => 1 - distance };
+
+/** Keys' cubic, whose slope at a distance of 1 is given. */
+export function cubic(slope: number): Filter {
+  return {
+    radius: 2,
+    weight: (d) => (d < 1 ? (d - 1) * ((slope + 2) * d * d - d - 1) : slope * (d - 1) * (d - 2) ** 2),
+  };
+}
+
+function sampleFilter(centre: number, { radius, weight }: Filter, width = 1): Tap[] {
+  const taps: Tap[] = [];
+  for (let index = Math.floor(centre - radius * width) + 1; index < centre + radius * width; index++)
+    taps.push([index, weight(Math.abs(index - centre) / width)]);
+  return taps;
+}
+
+/** Where in the input each element of the result lies, if they are `step` apart. */
+export function sourceCoordinates(size: number, step: number, alignCorners: boolean): number[] {
+  return Array.from({ length: size }, (_, i) => (alignCorners ? i * step : (i + 0.5) * step - 0.5));
+}
+
+export function nearestTaps(extent: number, size: number, position: (index: number) => number): Taps {
+  return Array.from({ length: size }, (_, i) => [[Math.min(Math.floor(position(i)), extent - 1), 1]]);
+}
+
+/** Beyond the ends, the outermost elements repeat. */
+export function filterTaps(extent: number, at: readonly number[], filter: Filter): Taps {
+  return at.map((centre) =>
+    sampleFilter(centre, filter).map(([index, weight]) => [Math.min(Math.max(index, 0), extent - 1), weight]),
+  );
+}
+
+/** The filter widens with the step, and is cut off at the ends. */
+export function antialiasedTaps(extent: number, at: readonly number[], filter: Filter, step: number): Taps {
+  return at.map((centre) => {
+    const inside = sampleFilter(centre, filter, Math.max(1, step)).filter(([index]) => index >= 0 && index < extent);
+    const total = inside.reduce((partial, [, weight]) => partial + weight, 0);
+    return inside.map(([index, weight]) => [index, weight / total]);
+  });
+}
+
+/** The mean of every element that an equal share of the axis touches. */
+export function areaTaps(extent: number, size: number): Taps {
+  return Array.from({ length: size }, (_, i) => {
+    const start = Math.floor((i * extent) / size);
+    const length = Math.ceil(((i + 1) * extent) / size) - start;
+    return Array.from({ length }, (_, tap): Tap => [start + tap, 1 / length]);
+  });
+}
+
+/** Gathers whole rows, so the axis must not be the innermost. */
+function blendRows(x: Node, axis: number, taps: Taps): Node {
+  const [outer, inner] = [x.shape.slice(0, axis), x.shape.slice(axis + 1)].map(elementCount);
+  const [size, count] = [taps.length, taps.reduce((most, each) => Math.max(most, each.length), 0)];
+  const even = taps.flatMap((each) => Array.from({ length: count }, (_, tap): Tap => each[tap] ?? [each[0][0], 0]));
+  const column = (part: 0 | 1, dtype: Node["dtype"], shape: number[]): Node => {
+    const values = even.map((tap) => tap[part]);
+    return table(`taps ${values}`, dtype, shape, (index) => values[index]);
+  };
+  const rows = takeRows(reshape(x, [outer, x.shape[axis], inner]), column(0, "i32", [size * count]));
+  if (count === 1) return reshape(rows, x.shape.with(axis, size));
+  const weights = column(1, rows.dtype, [size, count, 1]);
+  const tapped = reshape(rows, [outer, size, count, inner]);
+  // A tap without weight must pass nothing, either way: zero times an infinity is a NaN.
+  const counted = even.some(([, weight]) => weight === 0) ? where(eq(weights, 0), 0, tapped) : tapped;
+  return reshape(sum(mul(counted, weights), 2), x.shape.with(axis, size));
+}
+
+function resampleAxis(x: Node, axis: number, taps: Taps): Node {
+  const [extent, size] = [x.shape[axis], taps.length];
+  const [repeats, merged] = [size / extent, extent / size];
+  if (Number.isInteger(repeats) && taps.every((each, i) => each.length === 1 && each[0][0] === Math.floor(i / repeats)))
+    return reshape(expand(unsqueeze(x, axis + 1), x.shape.toSpliced(axis + 1, 0, repeats)), x.shape.with(axis, size));
+  const isBlock = (each: Taps[number], i: number): boolean =>
+    each.length === merged && each.every(([index, weight], tap) => index === i * merged + tap && weight === 1 / merged);
+  if (taps.every(isBlock)) return mean(reshape(x, x.shape.toSpliced(axis, 1, size, merged)), axis + 1);
+  if (axis < x.rank - 1) return blendRows(x, axis, taps);
+  return moveAxis(blendRows(moveAxis(x, -1, -2), axis - 1, taps), -2, -1);
+}
+
+/** Resizes the last axes, one for each list of taps. The result has the dtype of `x`, or f32 for a quantised one. */
+export function resample(x: Node, taps: readonly Taps[]): Node {
+  const first = x.rank - taps.length;
+  const dtype = isQuantized(x.dtype) ? "f32" : x.dtype;
+  // The innermost axis costs two transposes, so it goes when the tensor is smallest.
+  const shrinks = (axis: number): boolean => taps[axis].length < x.shape[first + axis];
+  const outer = [...taps.keys()].slice(0, -1);
+  const order = [...outer.filter(shrinks), taps.length - 1, ...outer.filter((axis) => !shrinks(axis))];
+  const resized = order.reduce((part: Node, axis) => resampleAxis(part, first + axis, taps[axis]), cast(x, dtype));
+  return cast(resized, dtype);
 }

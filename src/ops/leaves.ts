@@ -43,8 +43,8 @@ export const constantOp: Op<{ readonly value: number; readonly dtype: DType }> =
 };
 
 /** Memory with no particular contents, for updates that will cover all of it. */
-export const blankOp: Op<Signature> = {
-  name: "blank",
+export const emptyOp: Op<Signature> = {
+  name: "empty",
   kind: "opaque",
   distinct: true,
   infer: (_, { dtype, shape }) => ({ dtype, shape }),
@@ -55,8 +55,8 @@ export function constant(value: number, dtype: DType = "f32"): Node {
   return apply(constantOp, [], { value, dtype });
 }
 
-export function blank(dtype: DType, shape: Shape): Node {
-  return apply(blankOp, [], { dtype, shape });
+export function empty(dtype: DType, shape: Shape): Node {
+  return apply(emptyOp, [], { dtype, shape });
 }
 
 /** A small table that an op needs, such as positions or frequencies. */

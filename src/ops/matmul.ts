@@ -1,14 +1,17 @@
 import { refuse } from "../base/errors.js";
 import { elementCount, isQuantized } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
-import { broadcastShapes, formatShape, isBlockAligned } from "../graph/layout.js";
-import { apply, type Node, type Op } from "../graph/node.js";
-import { add } from "./arithmetic.js";
-import { cast } from "./cast.js";
+import { broadcastShapes, formatShape, isBlockAligned, padShape } from "../graph/layout.js";
+import { apply, type Node, type Op, type OpCost } from "../graph/node.js";
+import { accumulator, cast } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";
-import { stateOp } from "./leaves.js";
-import { accumulator } from "./promotion.js";
-import { expand, full, reshape, squeeze, transpose, unsqueeze } from "./views.js";
+import { add, div, eq, sub, where } from "./elementwise.js";
+import { asIndices, takeRows } from "./indexing.js";
+import { iota, stateOp } from "./leaves.js";
+import { concat } from "./rearrange.js";
+import { sum } from "./reduce.js";
+import { slice } from "./strided.js";
+import { expand, flip, full, reshape, squeeze, transpose, unsqueeze } from "./views.js";
 
 /** `[...batch, M, K]` and `[...batch, N, K]` give `[...batch, M, N]`: every row of one times every row of the other. */
 export const dotOp: Op<undefined> = {
@@ -16,15 +19,18 @@ export const dotOp: Op<undefined> = {
   kind: "opaque",
   infer: ([a, b]) => ({ dtype: accumulator(a.dtype, b.dtype), shape: a.shape.with(-1, b.shape[b.rank - 2]) }),
   cost: ({ size, inputs: [, b] }) => ({ flops: 2 * size * b.shape[b.rank - 1] }),
-  gradient: (g, { inputs: [a, b] }) => [dotLike(a, g, across(b)), dotLike(b, transpose(g), across(a))],
+  gradient: (g, { inputs: [a, b] }) => [
+    dotLike(a, g, transposeForVjp(b)),
+    dotLike(b, transpose(g), transposeForVjp(a)),
+  ],
   reference(out, [a, b]) {
     const [lefts, rights] = [a.slices(2), b.slices(2)];
-    for (const [item, matrix] of out.slices(2).entries()) matrix.write(multiplyRows(lefts[item], rights[item]));
+    for (const [item, matrix] of out.slices(2).entries()) matrix.write(referenceDot(lefts[item], rights[item]));
   },
 };
 
 /** On the host: every row of `a`, which may be a single one, times every row of a matrix. */
-export function multiplyRows(a: HostView, b: HostView): Float64Array {
+export function referenceDot(a: HostView, b: HostView): Float64Array {
   const [columns, depth] = b.shape;
   const left = a.read();
   const rows = left.length / depth;
@@ -41,7 +47,7 @@ export function multiplyRows(a: HostView, b: HostView): Float64Array {
 }
 
 /** An operand's transpose. A product along quantised blocks would round the gradient to 8 bits, so those are decoded. */
-export function across(x: Node): Node {
+export function transposeForVjp(x: Node): Node {
   const turned = transpose(x);
   return isQuantized(x.dtype) && isBlockAligned(turned, x.dtype) ? cast(turned, "f32") : turned;
 }
@@ -118,4 +124,106 @@ export function linear(x: Node, weight: Node, bias?: Node): Node {
     );
   }
   return add(product, bias);
+}
+
+// Products whose weight is chosen for each row at run time, as in a mixture of experts.
+
+/** Each row of the result reads one expert, so a few rows cannot read them all. */
+export function expertCost({ size, inputs: [, experts] }: Node): OpCost {
+  const [count, outputs, depth] = experts.shape;
+  return { flops: 2 * size * depth, partialReads: [[experts, size / outputs / count]] };
+}
+
+/** Rows `[M, K]`, experts `[E, N, K]` and ids `[M, U]` give `[M, U, N]`. The ids are known to be in range. */
+export const expertDotOp: Op<undefined> = {
+  name: "expertDot",
+  kind: "opaque",
+  infer: ([x, experts, ids]) => ({
+    dtype: accumulator(x.dtype, experts.dtype),
+    shape: [...ids.shape, experts.shape[1]],
+  }),
+  cost: expertCost,
+  gradient(g, { inputs: [x, experts, ids] }) {
+    const [count, outputs, depth] = experts.shape;
+    const eachUse = reshape(g, [ids.size, outputs]);
+    const back = apply(expertDotOp, [eachUse, transposeForVjp(experts), reshape(ids, [ids.size, 1])]);
+    const chosen = eq(unsqueeze(ids, -1), reshape(iota(count), [count, 1, 1, 1]));
+    const byExpert = sum(where(chosen, g, 0), 2);
+    return [sum(reshape(back, [...ids.shape, depth]), 1), dot(transpose(byExpert), transposeForVjp(x))];
+  },
+  reference(out, [x, experts, ids]) {
+    const results = out.slices(1);
+    const chosen = ids.read();
+    for (const [use, result] of results.entries()) {
+      result.write(referenceDot(x.at(Math.floor(use / ids.shape[1])), experts.at(chosen[use])));
+    }
+  },
+};
+
+/** Each row of `x` times the transpose of the expert that its id names. The ids broadcast against the rows. */
+export function expertLinear(x: Node, experts: Node, ids: Node): Node {
+  checkRank("the input", x, 1);
+  for (const [name, operand] of Object.entries({ "the input": x, "the experts": experts })) {
+    checkReal(name, operand);
+  }
+  const input = `an input of shape ${formatShape(x.shape)}`;
+  const [count, outputs, depth] = experts.shape;
+  if (experts.rank !== 3 || count === 0 || depth !== x.shape.at(-1)) {
+    const needs = `at least one expert, in shape [experts, outputs, ${x.shape.at(-1)}]`;
+    refuse("SHAPE", `${input} needs ${needs}, not ${formatShape(experts.shape)}`);
+  }
+  const uses = broadcastShapes([x.shape.slice(0, -1), ids.shape]);
+  if (uses === undefined) {
+    const hint = "to send each row to several experts, use x.unsqueeze(-2)";
+    refuse("SHAPE", `ids of shape ${formatShape(ids.shape)} do not broadcast against the rows of ${input}; ${hint}`);
+  }
+  const shape = [...uses, outputs];
+  if (elementCount(shape) === 0 || depth === 0) return full(shape, 0, accumulator(x.dtype, experts.dtype));
+
+  // Looking the ids up in 0..count-1 rejects the run if one is out of range.
+  const checked = takeRows(unsqueeze(iota(count), -1), reshape(asIndices("the ids", ids), [ids.size]));
+  // Trailing axes over which a row is repeated are further uses of that row, which is then prepared only once.
+  const own = padShape(x.shape.slice(0, -1), uses.length);
+  const distinct = uses.slice(0, own.findLastIndex((extent) => extent !== 1) + 1);
+  const rows = expand(reshape(x, [...own.slice(0, distinct.length), depth]), [...distinct, depth]);
+  const choices = reshape(expand(reshape(checked, ids.shape), uses), [elementCount(distinct), -1]);
+  return reshape(apply(expertDotOp, [reshape(rows, [-1, depth]), experts, choices]), shape);
+}
+
+export interface TriangularSettings {
+  readonly upper: boolean;
+  /** Solves `a x = b`, and otherwise `x a = b`. */
+  readonly left: boolean;
+  /** The diagonal is taken to be ones. */
+  readonly unitriangular: boolean;
+}
+
+/** Forward substitution by halves, which leaves nearly all the work to a few large products. */
+function solveLower(a: Node, b: Node, unitriangular: boolean): Node {
+  const half = Math.floor(a.shape[a.rank - 1] / 2);
+  if (half === 0) return unitriangular || b.size === 0 ? b : div(b, a);
+  const [above, below] = [slice(a, -2, 0, half), slice(a, -2, half)];
+  const first = solveLower(slice(above, -1, 0, half), slice(b, -2, 0, half), unitriangular);
+  const rest = sub(slice(b, -2, half), matmul(slice(below, -1, 0, half), first));
+  return concat([first, solveLower(slice(below, -1, half), rest, unitriangular)], -2);
+}
+
+/** Only one triangle of `a` is read. */
+export function solveTriangular(a: Node, b: Node, { upper, left, unitriangular }: TriangularSettings): Node {
+  for (const operand of [a, b]) {
+    checkReal("each operand", operand);
+    checkRank("each operand", operand, 2);
+  }
+  const size = b.shape.at(left ? -2 : -1);
+  const shapes = `cannot solve ${left ? "a x" : "x a"} = b for a ${formatShape(a.shape)} and b ${formatShape(b.shape)}`;
+  if (a.shape.at(-1) !== size || a.shape.at(-2) !== size) refuse("SHAPE", `${shapes}: a must be ${size} by ${size}`);
+  const batch = broadcastShapes([a.shape.slice(0, -2), b.shape.slice(0, -2)]);
+  if (batch === undefined) refuse("SHAPE", `${shapes}: their batch axes do not broadcast`);
+  if (!left)
+    return transpose(solveTriangular(transpose(a), transpose(b), { upper: !upper, left: true, unitriangular }));
+
+  const dtype = accumulator(a.dtype, b.dtype);
+  const [matrix, sides] = [cast(a, dtype), expand(cast(b, dtype), [...batch, ...b.shape.slice(-2)])];
+  if (!upper) return solveLower(matrix, sides, unitriangular);
+  return flip(solveLower(flip(matrix, [-2, -1]), flip(sides, -2), unitriangular), -2);
 }

@@ -3,14 +3,11 @@ import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import { broadcastsTo, formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { withGradient } from "./aliases.js";
-import { add, div, maximum, mul, square, sub } from "./arithmetic.js";
-import { widely } from "./cast.js";
+import { withUpcast } from "./cast.js";
 import { checkAxis, checkRank } from "./checks.js";
-import { eq, where } from "./compare.js";
-import { rsqrt, sqrt } from "./math.js";
+import { add, div, eq, maximum, mul, rsqrt, sqrt, square, sub, where } from "./elementwise.js";
 import { centred, centredWithMeanSquare, mean, sum } from "./reduce.js";
-import { reshape } from "./views.js";
+import { reshape, withGradient } from "./views.js";
 
 export interface Affine {
   readonly weight?: Node;
@@ -47,7 +44,7 @@ function applyAffine(x: Node, { weight, bias }: Affine): Node {
 /** Layer norm if it centres, and otherwise RMS norm. */
 export function normalize(input: Node, eps: number, centres: boolean, affine: Affine): Node {
   checkRank("the input", input, 1);
-  return widely(input, (x) => applyAffine(standardize(x, eps, centres), affine));
+  return withUpcast(input, (x) => applyAffine(standardize(x, eps, centres), affine));
 }
 
 function checkPerChannel(name: string, term: Node, channels: number): Node {
@@ -61,7 +58,7 @@ export function batchNorm(input: Node, channelMean: Node, variance: Node, eps: n
   const byChannel = (name: string, term: Node): Node =>
     reshape(checkPerChannel(name, term, input.shape[1]), input.shape.slice(1).fill(1, 1));
   const scale = rsqrt(add(byChannel("variance", variance), checkNumber("eps", eps)));
-  return widely(input, (x) =>
+  return withUpcast(input, (x) =>
     applyAffine(sub(x, byChannel("mean", channelMean)), {
       weight: weight ? mul(scale, byChannel("weight", weight)) : scale,
       bias: bias && byChannel("bias", bias),
@@ -79,7 +76,7 @@ export function groupNorm(input: Node, groups: number, eps: number, affine: Affi
   const shape = [batch, groups, channels / groups, elementCount(rest)];
   const byChannel = (name: keyof Affine): Node | undefined =>
     affine[name] && reshape(checkPerChannel(name, affine[name], channels), [groups, channels / groups, 1]);
-  return widely(input, (x) => {
+  return withUpcast(input, (x) => {
     const standard = standardize(reshape(x, [batch, groups, shape[2] * shape[3]]), eps, true);
     const terms = { weight: byChannel("weight"), bias: byChannel("bias") };
     return reshape(applyAffine(reshape(standard, shape), terms), x.shape);
@@ -89,7 +86,7 @@ export function groupNorm(input: Node, groups: number, eps: number, affine: Affi
 /** Divides by the Euclidean length along an axis, or by `eps` where that is larger. */
 export function l2Normalize(input: Node, along: number, eps: number): Node {
   const axis = checkAxis(along, input.shape);
-  return widely(input, (x) => {
+  return withUpcast(input, (x) => {
     const squares = sum(square(x), axis, true);
     // The root's slope is infinite at zero, which would make a zero vector's gradient NaN.
     const isZero = eq(squares, 0);

@@ -1,15 +1,16 @@
 // Random numbers as a pure function of a 64-bit key and an element's place. Only integer and correctly rounded f32
 // operations are used, so every backend gives the same bits.
+
+import type { DType } from "../dtypes/layout.js";
 import { elementCount } from "../dtypes/layout.js";
 import type { Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { add, div, mul, square, sub } from "./arithmetic.js";
-import { bitsOfFloat, floatOfBits, rotateLeft, shiftRight, xor } from "./bits.js";
+import { apply } from "../graph/node.js";
 import { cast } from "./cast.js";
-import { eq, lt, where } from "./compare.js";
+import { add, div, eq, lt, mapOp, mul, sqrt, square, sub, where, zeroGradient } from "./elementwise.js";
 import { constant, iota } from "./leaves.js";
-import { sqrt } from "./math.js";
-import { expand, flatten, reshape, select, slice, unsqueeze } from "./views.js";
+import { select, slice } from "./strided.js";
+import { expand, flatten, reshape, unsqueeze } from "./views.js";
 
 type Words = readonly [Node, Node];
 
@@ -98,3 +99,32 @@ export function bernoulli(key: Node, shape: Shape, probability: Node | number): 
   if (typeof probability !== "number") return lt(uniform(key, shape), probability);
   return draw(key, shape, ([word]) => lt(fraction(word), probability));
 }
+
+// Elementwise primitives on the 32 bits of a value. A shift's distance is part of its op, as it is of the instruction.
+
+function bitwise(name: string, dtype: DType, scalar: (a: number, b: number) => number): (...inputs: Node[]) => Node {
+  const op = mapOp(name, { scalar, gradient: zeroGradient });
+  return (...inputs) => apply(op, inputs, { dtype });
+}
+
+function shift(name: string, scalar: (x: number, distance: number) => number): (x: Node, distance: number) => Node {
+  const byDistance = Array.from({ length: 31 }, (_, i) => bitwise(`${name}${i + 1}`, "i32", (x) => scalar(x, i + 1)));
+  return (x, distance) => byDistance[distance - 1](x);
+}
+
+export const xor = bitwise("xor", "i32", (a, b) => a ^ b);
+/** By 1 to 31 bits, filling with zeros. */
+export const shiftRight = shift("shiftRight", (x, distance) => x >>> distance);
+export const rotateLeft = shift("rotateLeft", (x, distance) => (x << distance) | (x >>> (32 - distance)));
+
+const float = new Float32Array(1);
+const word = new Int32Array(float.buffer);
+
+export const bitsOfFloat = bitwise("bitsOfFloat", "i32", (x) => {
+  float[0] = x;
+  return word[0];
+});
+export const floatOfBits = bitwise("floatOfBits", "f32", (x) => {
+  word[0] = x;
+  return float[0];
+});

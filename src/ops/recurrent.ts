@@ -2,14 +2,13 @@
 import { refuse } from "../base/errors.js";
 import { broadcastsTo, formatShape, padShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { add, mul, sub } from "./arithmetic.js";
-import { cast } from "./cast.js";
+import { accumulator, cast } from "./cast.js";
 import { checkReal } from "./checks.js";
-import { exp } from "./math.js";
-import { accumulator } from "./promotion.js";
+import { add, exp, mul, sub } from "./elementwise.js";
+import { concat } from "./rearrange.js";
 import { sum } from "./reduce.js";
-import { type Scanned, scan } from "./scan.js";
-import { expand, full, reshape, squeeze, unsqueeze } from "./views.js";
+import { slice } from "./strided.js";
+import { expand, full, reshape, squeeze, unsqueeze, withGradient } from "./views.js";
 
 export interface Recurrence {
   /** `[batch, tokens, heads, keySize]`. Each of their heads may serve a group of neighbouring value heads. */
@@ -27,7 +26,7 @@ const TOKENS = 1;
 const PER_KEY = "[batch, tokens, heads, keySize]";
 
 /** An operand at full precision, with as many axes as the shape that it must broadcast to. */
-function fitted(name: string, x: Node, axes: string, shape: Shape): Node {
+function checkOperand(name: string, x: Node, axes: string, shape: Shape): Node {
   checkReal(name, x);
   if (x.rank > shape.length || !broadcastsTo(x.shape, shape)) {
     refuse("SHAPE", `${name} must broadcast to ${axes}, here ${formatShape(shape)}, not be ${formatShape(x.shape)}`);
@@ -40,14 +39,14 @@ function checkSequence(name: string, x: Node): Shape {
   return x.shape;
 }
 
-function ungrouped(x: Node, heads: number): Node {
+function repeatHeads(x: Node, heads: number): Node {
   const groups = x.shape[2];
   if (groups === 1 || heads % groups !== 0) return x;
   return reshape(expand(unsqueeze(x, 3), x.shape.toSpliced(3, 0, heads / groups)), x.shape.with(2, heads));
 }
 
 /** One token's operands, which broadcast against the state: the value as a column, and the rest as rows. */
-interface Token {
+interface TokenOperands {
   readonly query: Node;
   readonly key: Node;
   readonly value: Node;
@@ -59,17 +58,19 @@ interface Token {
 function recur(
   { queries, keys, values, decay, state }: Recurrence,
   extras: Readonly<Record<string, Node>>,
-  step: (state: Node, token: Token) => { state: Node; output: Node },
-): Scanned {
+  step: (state: Node, token: TokenOperands) => { state: Node; output: Node },
+): ScanResult {
   const [batch, tokens, heads, valueSize] = checkSequence("the values", values);
   const keySize = checkSequence("the keys", keys)[3];
   checkSequence("the queries", queries);
-  const perKey = { "the queries": ungrouped(queries, heads), "the keys": ungrouped(keys, heads), decay, ...extras };
-  const rows = Object.entries(perKey).map(([name, x]) => fitted(name, x, PER_KEY, [batch, tokens, heads, keySize]));
-  const columns = fitted("the values", values, "[batch, tokens, heads, valueSize]", values.shape);
+  const perKey = { "the queries": repeatHeads(queries, heads), "the keys": repeatHeads(keys, heads), decay, ...extras };
+  const rows = Object.entries(perKey).map(([name, x]) =>
+    checkOperand(name, x, PER_KEY, [batch, tokens, heads, keySize]),
+  );
+  const columns = checkOperand("the values", values, "[batch, tokens, heads, valueSize]", values.shape);
 
   const stateShape = [batch, heads, valueSize, keySize];
-  const given = state && fitted("the state", state, "[batch, heads, valueSize, keySize]", stateShape);
+  const given = state && checkOperand("the state", state, "[batch, heads, valueSize, keySize]", stateShape);
   const dtype = accumulator(...[...rows, columns, given ?? columns].map((x) => x.dtype));
   const initial = given ? expand(cast(given, dtype), stateShape) : full(stateShape, 0, dtype);
   if (tokens === 0) return { output: full(values.shape, 0, dtype), states: [initial] };
@@ -88,43 +89,43 @@ function recur(
 }
 
 /** The state times a vector, as a column. */
-const read = (state: Node, row: Node): Node => sum(mul(state, row), -1, true);
-const written = (state: Node, column: Node, row: Node): Node => add(state, mul(column, row));
+const matvec = (state: Node, row: Node): Node => sum(mul(state, row), -1, true);
+const addOuter = (state: Node, column: Node, row: Node): Node => add(state, mul(column, row));
 
-export function gatedLinearAttention(operands: Recurrence): Scanned {
+export function gatedLinearAttention(operands: Recurrence): ScanResult {
   return recur(operands, {}, (previous, { query, key, value, decay }) => {
-    const state = written(mul(previous, decay), value, key);
-    return { state, output: read(state, query) };
+    const state = addOuter(mul(previous, decay), value, key);
+    return { state, output: matvec(state, query) };
   });
 }
 
-export function rwkv6(operands: Recurrence, bonus: Node): Scanned {
+export function rwkv6(operands: Recurrence, bonus: Node): ScanResult {
   return recur(operands, { bonus }, (previous, { query, key, value, decay, extras: [bonus] }) => ({
-    output: read(written(previous, value, mul(key, bonus)), query),
-    state: written(mul(previous, decay), value, key),
+    output: matvec(addOuter(previous, value, mul(key, bonus)), query),
+    state: addOuter(mul(previous, decay), value, key),
   }));
 }
 
-export function rwkv7(operands: Recurrence, a: Node, b: Node): Scanned {
+export function rwkv7(operands: Recurrence, a: Node, b: Node): ScanResult {
   return recur(operands, { a, b }, (previous, { query, key, value, decay, extras: [a, b] }) => {
-    const recalled = read(previous, a);
-    const state = written(written(mul(previous, decay), value, key), recalled, b);
-    return { state, output: read(state, query) };
+    const recalled = matvec(previous, a);
+    const state = addOuter(addOuter(mul(previous, decay), value, key), recalled, b);
+    return { state, output: matvec(state, query) };
   });
 }
 
 /** `beta` is `[batch, tokens, heads]`. */
-export function gatedDeltaRule(operands: Recurrence, beta: Node): Scanned {
+export function gatedDeltaRule(operands: Recurrence, beta: Node): ScanResult {
   const rates = unsqueeze(perHead("beta", beta, operands.values), -1);
   return recur(operands, { rates }, (previous, { query, key, value, decay, extras: [rate] }) => {
     const decayed = mul(previous, decay);
-    const state = written(decayed, mul(sub(value, read(decayed, key)), rate), key);
-    return { state, output: read(state, query) };
+    const state = addOuter(decayed, mul(sub(value, matvec(decayed, key)), rate), key);
+    return { state, output: matvec(state, query) };
   });
 }
 
 function perHead(name: string, x: Node, values: Node): Node {
-  return fitted(name, x, "[batch, tokens, heads]", checkSequence("the values", values).slice(0, -1));
+  return checkOperand(name, x, "[batch, tokens, heads]", checkSequence("the values", values).slice(0, -1));
 }
 
 export interface StateSpace {
@@ -137,10 +138,44 @@ export interface StateSpace {
 }
 
 /** Mamba's scan is gated linear attention in other letters. */
-export function selectiveScan({ x, dt, a, b, c, state }: StateSpace): Scanned {
+export function selectiveScan({ x, dt, a, b, c, state }: StateSpace): ScanResult {
   const heads = checkSequence("x", x)[2];
-  const rates = fitted("a", a, "[heads, stateSize]", [heads, checkSequence("b", b)[3]]);
+  const rates = checkOperand("a", a, "[heads, stateSize]", [heads, checkSequence("b", b)[3]]);
   checkSequence("c", c);
   const steps = unsqueeze(perHead("dt", dt, x), -1);
   return gatedLinearAttention({ queries: c, keys: b, values: mul(x, steps), decay: exp(mul(steps, rates)), state });
+}
+
+export interface ScanResult {
+  /** Every step's output, joined along the axis. */
+  readonly output: Node;
+  /** The initial state, and then the state after each step. */
+  readonly states: readonly Node[];
+}
+
+/** The slices of length 1. A slice's gradient is as large as what it was cut from, so they are cut by halving. */
+function unbind(x: Node, axis: number): Node[] {
+  const half = Math.floor(x.shape[axis] / 2);
+  return half === 0 ? [x] : [slice(x, axis, 0, half), slice(x, axis, half)].flatMap((part) => unbind(part, axis));
+}
+
+/** Carries a state along one axis of some sequences, which is not empty. Steps see and give that axis with length 1. */
+export function scan(
+  initial: Node,
+  sequences: readonly Node[],
+  axis: number,
+  step: (state: Node, items: Node[]) => { state: Node; output: Node },
+): ScanResult {
+  const slices = sequences.map((sequence) => unbind(sequence, axis));
+  const states = [initial];
+  const outputs = slices[0].map((_, index) => {
+    const { state, output } = step(
+      states[index],
+      slices.map((items) => items[index]),
+    );
+    states.push(state);
+    return output;
+  });
+  // Through the writes that join the outputs, the backward pass would keep a copy of the whole gradient for each step.
+  return { output: withGradient(concat(outputs, axis), outputs, (g) => unbind(g, axis)), states };
 }

@@ -11,15 +11,12 @@ import {
   sameShape,
 } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
-import { stopGradient } from "./aliases.js";
-import { div, maximum, minimum, mul, square, sub } from "./arithmetic.js";
-import { cast, widely } from "./cast.js";
+import { accumulator, cast, promote, withUpcast } from "./cast.js";
 import { type Axes, checkAxes } from "./checks.js";
-import { eq, where } from "./compare.js";
-import { accumulator, promote } from "./promotion.js";
-import { expand, flip, full, moveAxis, reshape } from "./views.js";
+import { div, eq, maximum, minimum, mul, square, sub, where } from "./elementwise.js";
+import { expand, flip, full, moveAxis, reshape, stopGradient } from "./views.js";
 
-const LARGEST_F32 = 2 ** 128 - 2 ** 104;
+const MAX_F32 = 2 ** 128 - 2 ** 104;
 
 /** Its setting is the result's shape: the input's, with 1 on each axis to fold. */
 export type ReduceOp = Op<Shape>;
@@ -48,7 +45,7 @@ function reduceOp(
 }
 
 /** Ties share the gradient evenly. */
-function extremeGradient(g: Node, x: Node, y: Node): Node {
+function minMaxGradient(g: Node, x: Node, y: Node): Node {
   const hits = eq(x, y);
   return where(hits, div(g, apply(sumOp, [cast(hits, g.dtype)], y.shape)), 0);
 }
@@ -59,11 +56,11 @@ const sumOp: ReduceOp = reduceOp(
   (a, b) => a + b,
   (g, x) => expand(g, x.shape),
 );
-const maxOp = reduceOp("max", Number.NEGATIVE_INFINITY, Math.max, extremeGradient);
-const minOp = reduceOp("min", Number.POSITIVE_INFINITY, Math.min, extremeGradient);
+const maxOp = reduceOp("max", Number.NEGATIVE_INFINITY, Math.max, minMaxGradient);
+const minOp = reduceOp("min", Number.POSITIVE_INFINITY, Math.min, minMaxGradient);
 
 /** Runs `fold`, which keeps the axes that it folds, and drops them afterwards unless asked not to. */
-export function folding(
+export function withReducedAxes(
   x: Node,
   axes: Axes | undefined,
   keepDims: boolean,
@@ -83,7 +80,7 @@ export function folding(
 }
 
 /** Keeps the axes, which are counted from the front, and over which there are `count` elements. */
-function foldAxes(op: ReduceOp, x: Node, axes: readonly number[], count: number): Node {
+function reduceAxes(op: ReduceOp, x: Node, axes: readonly number[], count: number): Node {
   const shape = x.shape.map((extent, axis) => (axes.includes(axis) ? 1 : extent));
   const dtype = promote([x, 0]);
   if (count === 1) return cast(x, dtype);
@@ -93,7 +90,7 @@ function foldAxes(op: ReduceOp, x: Node, axes: readonly number[], count: number)
 }
 
 function reduce(op: ReduceOp, x: Node, axes: Axes | undefined, keepDims: boolean): Node {
-  return folding(x, axes, keepDims, (folded, count) => foldAxes(op, x, folded, count));
+  return withReducedAxes(x, axes, keepDims, (folded, count) => reduceAxes(op, x, folded, count));
 }
 
 export const sum = (x: Node, axes?: Axes, keepDims = false): Node => reduce(sumOp, x, axes, keepDims);
@@ -101,8 +98,8 @@ export const max = (x: Node, axes?: Axes, keepDims = false): Node => reduce(maxO
 export const min = (x: Node, axes?: Axes, keepDims = false): Node => reduce(minOp, x, axes, keepDims);
 
 export function mean(x: Node, axes?: Axes, keepDims = false): Node {
-  return folding(x, axes, keepDims, (folded, count) =>
-    widely(x, (wide) => div(foldAxes(sumOp, wide, folded, count), count)),
+  return withReducedAxes(x, axes, keepDims, (folded, count) =>
+    withUpcast(x, (wide) => div(reduceAxes(sumOp, wide, folded, count), count)),
   );
 }
 
@@ -125,7 +122,7 @@ export function centred(x: Node, axes: Axes): Node {
 export function centredWithMeanSquare(x: Node, axes: Axes): [Node, Node] {
   const { residuals, correction } = aboutMean(x, axes);
   // Where both squares overflow, the result is then infinite and not NaN.
-  const finiteSquare = minimum(square(correction), x.dtype === "f64" ? Number.MAX_VALUE : LARGEST_F32);
+  const finiteSquare = minimum(square(correction), x.dtype === "f64" ? Number.MAX_VALUE : MAX_F32);
   const meanSquare = sub(mean(square(residuals), axes, true), finiteSquare);
   return [sub(residuals, correction), maximum(meanSquare, 0)];
 }
@@ -133,8 +130,8 @@ export function centredWithMeanSquare(x: Node, axes: Axes): [Node, Node] {
 /** Divides by the count less `correction`. */
 export function variance(x: Node, axes: Axes | undefined, keepDims: boolean, correction: number): Node {
   checkNumber("correction", correction);
-  return folding(x, axes, keepDims, (folded, count) =>
-    widely(x, (wide) => {
+  return withReducedAxes(x, axes, keepDims, (folded, count) =>
+    withUpcast(x, (wide) => {
       const squares = sum(square(centred(wide, folded)), folded, true);
       return mul(squares, 1 / Math.max(0, count - correction));
     }),

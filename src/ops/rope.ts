@@ -3,16 +3,13 @@ import { refuse } from "../base/errors.js";
 import { show } from "../base/values.js";
 import { broadcastsTo, denseLayout, formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { withGradient } from "./aliases.js";
-import { add, div, mul, neg } from "./arithmetic.js";
-import { cast, contiguous, widely } from "./cast.js";
+import { cast, contiguous, withUpcast } from "./cast.js";
 import { checkRank } from "./checks.js";
+import { add, cos, div, mul, neg, sin } from "./elementwise.js";
 import { table } from "./leaves.js";
-import { cos, sin } from "./math.js";
 import { sum } from "./reduce.js";
-import { frequencyTable, magnitudeOf, type Spectrum } from "./rope-frequencies.js";
-import { expand, flip, reshape, runLayout, slice, unsqueeze } from "./views.js";
-import { writeWindow } from "./windows.js";
+import { asStridedScatter, slice } from "./strided.js";
+import { expand, flip, reshape, sliceLayout, unsqueeze, withGradient } from "./views.js";
 
 interface Rotation {
   /** Pairs are neighbours, rather than one element from each half of the rotated part. */
@@ -38,7 +35,7 @@ function rotatePairs(input: Node, angles: Node, { interleaved, start, magnitude 
   const sines = mul(scaled(sin(shared)), signs);
   const turn = (x: Node, by: Node): Node => add(mul(x, cosines), mul(flip(x, partner), by));
 
-  return widely(input, (x) => {
+  return withUpcast(input, (x) => {
     const part = slice(x, -1, start, start + run.length);
     const paired = reshape(part, [...x.shape.slice(0, -1), ...(interleaved ? [pairs, 2] : [2, pairs])]);
     const turned = withGradient(turn(paired, sines), [paired, signed], (g, y) => [
@@ -46,11 +43,11 @@ function rotatePairs(input: Node, angles: Node, { interleaved, start, magnitude 
       mul(g, flip(y, partner)),
     ]);
     const rotated = reshape(turned, part.shape);
-    return part === x ? rotated : writeWindow(x, rotated, runLayout(denseLayout(x.shape), run));
+    return part === x ? rotated : asStridedScatter(x, rotated, sliceLayout(denseLayout(x.shape), run));
   });
 }
 
-export interface RopeSettings extends Omit<Spectrum, "dimensions"> {
+export interface RopeSettings extends Omit<RopeFrequencies, "dimensions"> {
   readonly dimensions: number | undefined;
   readonly interleaved: boolean;
   /** Where the rotated part starts in each row. */
@@ -111,6 +108,59 @@ export function rope(x: Node, positions: Node, settings: RopeSettings): Node {
     coordinates === undefined ? unsqueeze(places, -1) : chosenPositions(places, coordinates, pairs),
     factors === undefined ? frequencies : div(frequencies, factors),
   );
-  const magnitude = checkNumber("magnitude", settings.magnitude) * magnitudeOf(settings);
+  const magnitude = checkNumber("magnitude", settings.magnitude) * yarnAttentionFactor(settings);
   return rotatePairs(x, angles, { interleaved, start, magnitude });
+}
+
+// How fast each pair of a rotary embedding turns.
+
+/** YaRN spares the fast pairs from position scaling: wholly those that make `betaFast` turns in the original length. */
+export interface Yarn {
+  readonly originalLength: number;
+  readonly betaFast: number;
+  readonly betaSlow: number;
+  /** How far the fast pairs are spared, from 0 to 1. */
+  readonly strength: number;
+}
+
+export interface RopeFrequencies {
+  readonly base: number;
+  readonly dimensions: number;
+  readonly positionScale: number;
+  readonly yarn?: Yarn;
+  /** Pair `i` takes the frequency of pair `steps[i]` in a rotation of so many dimensions, rather than its own. */
+  readonly frequencyMap?: { readonly dimensions: number; readonly indices: readonly number[] };
+}
+
+/** The last pair that YaRN spares wholly, and the first that it does not spare at all. */
+export function yarnRange(dimensions: number, base: number, yarn: Omit<Yarn, "strength">): [number, number] {
+  const pairMaking = (turns: number): number =>
+    ((dimensions / 2) * Math.log(yarn.originalLength / (2 * Math.PI * turns))) / Math.log(base);
+  return [
+    Math.max(0, Math.floor(pairMaking(yarn.betaFast))),
+    Math.min(dimensions - 1, Math.ceil(pairMaking(yarn.betaSlow))),
+  ];
+}
+
+/** YaRN also lengthens the rotated part, to keep attention as sharp over the longer context. */
+export function yarnAttentionFactor({ yarn, positionScale }: Pick<RopeFrequencies, "yarn" | "positionScale">): number {
+  return yarn === undefined ? 1 : 1 - 0.1 * Math.log(positionScale);
+}
+
+/** Radians for each position, `[pairs]`. */
+export function frequencyTable({ base, dimensions, positionScale, yarn, frequencyMap: ladder }: RopeFrequencies): Node {
+  if (checkNumber("base", base) <= 0) refuse("ARGUMENT", `base must be positive, not ${base}`);
+  for (const [name, value] of Object.entries({ positionScale, ...yarn })) checkNumber(name, value);
+  const span = ladder?.dimensions ?? dimensions;
+  const [first, last] = yarn ? yarnRange(span, base, yarn) : [0, 0];
+  if (yarn && (positionScale <= 0 || Number.isNaN(first) || Number.isNaN(last))) {
+    const given = JSON.stringify({ positionScale, ...yarn });
+    refuse("ARGUMENT", `YaRN needs a positive scale, original length and betas, not ${given}`);
+  }
+  const identity = `rope ${base} ${positionScale} ${yarn?.strength} ${first} ${last} ${span} ${ladder?.indices}`;
+  return table(identity, "f32", [dimensions / 2], (pair) => {
+    const ramp = Math.min(1, Math.max(0, (pair - first) / Math.max(0.001, last - first)));
+    const spared = (yarn?.strength ?? 0) * (1 - ramp);
+    return base ** ((-2 * (ladder?.indices[pair] ?? pair)) / span) * (positionScale * (1 - spared) + spared);
+  });
 }

@@ -2,16 +2,12 @@ import { checkChoice } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { formatShape, sameShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { stopGradient, withGradient } from "./aliases.js";
-import { add, div, maximum, mul, neg, sub } from "./arithmetic.js";
-import { cast, widely } from "./cast.js";
+import { accumulator, cast, withUpcast } from "./cast.js";
 import { type Axes, checkAxis, checkRank, checkReal, isReal } from "./checks.js";
-import { eq, where } from "./compare.js";
-import { exp, log } from "./math.js";
-import { accumulator } from "./promotion.js";
-import { folding, max, mean, sum } from "./reduce.js";
-import { gather } from "./rows.js";
-import { full, squeeze, unsqueeze } from "./views.js";
+import { add, div, eq, exp, log, maximum, mul, neg, sub, where } from "./elementwise.js";
+import { gather } from "./indexing.js";
+import { max, mean, sum, withReducedAxes } from "./reduce.js";
+import { full, squeeze, stopGradient, unsqueeze, withGradient } from "./views.js";
 
 /** What to subtract so that `exp` cannot overflow. A row that is all -Infinity is left as it is. */
 function shiftFor(x: Node, axes: Axes, sinks?: Node): Node {
@@ -32,7 +28,7 @@ export function softmaxGradient(g: Node, y: Node, axis: number): Node {
  */
 export function softmax(input: Node, along: number, sinks?: Node): Node {
   const axis = checkAxis(along, input.shape);
-  return widely(input, (x) => {
+  return withUpcast(input, (x) => {
     const shift = shiftFor(x, axis, sinks);
     const weights = exp(sub(x, shift));
     const sunk = sinks && exp(sub(sinks, shift));
@@ -47,7 +43,7 @@ export function softmax(input: Node, along: number, sinks?: Node): Node {
 
 export function logSoftmax(input: Node, along: number): Node {
   const axis = checkAxis(along, input.shape);
-  return widely(input, (x) => {
+  return withUpcast(input, (x) => {
     const shifted = sub(x, shiftFor(x, axis));
     const value = sub(shifted, log(sum(exp(shifted), axis, true)));
     return withGradient(value, [x], (g, y) => [sub(g, mul(exp(y), sum(g, axis, true)))]);
@@ -55,8 +51,8 @@ export function logSoftmax(input: Node, along: number): Node {
 }
 
 export function logsumexp(input: Node, axes: Axes | undefined, keepDims: boolean): Node {
-  return folding(input, axes, keepDims, (folded) =>
-    widely(input, (x) => {
+  return withReducedAxes(input, axes, keepDims, (folded) =>
+    withUpcast(input, (x) => {
       const largest = shiftFor(x, folded);
       const shift = where(eq(largest, Number.POSITIVE_INFINITY), 0, largest);
       const logTotal = log(sum(exp(sub(x, shift)), folded, true));

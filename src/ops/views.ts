@@ -1,11 +1,9 @@
-import { checkInteger } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { show } from "../base/values.js";
 import { type DType, elementCount } from "../dtypes/layout.js";
 import {
   broadcastStrides,
   broadcastsTo,
-  denseLayout,
   formatShape,
   type Layout,
   reshapeStrides,
@@ -16,9 +14,8 @@ import { apply, type Node, type Op } from "../graph/node.js";
 import { copy } from "./cast.js";
 import { type Axes, checkAxes, checkAxis, checkShape } from "./checks.js";
 import { constant } from "./leaves.js";
-import { writeWindow } from "./windows.js";
 
-function viewOp<Attrs>(
+export function viewOp<Attrs>(
   name: string,
   layout: (x: Layout, attrs: Attrs) => Layout,
   gradient: (g: Node, x: Node, attrs: Attrs) => Node,
@@ -117,14 +114,14 @@ export function full(shape: Shape, value: number, dtype: DType = "f32"): Node {
 }
 
 /** `length` indices of one axis, from `start`, `step` apart. */
-export interface Run {
+export interface SliceRange {
   readonly axis: number;
   readonly start: number;
   readonly length: number;
   readonly step: number;
 }
 
-export function runLayout({ shape, strides, offset }: Layout, { axis, start, length, step }: Run): Layout {
+export function sliceLayout({ shape, strides, offset }: Layout, { axis, start, length, step }: SliceRange): Layout {
   return {
     shape: shape.with(axis, length),
     strides: strides.with(axis, strides[axis] * step),
@@ -132,40 +129,9 @@ export function runLayout({ shape, strides, offset }: Layout, { axis, start, len
   };
 }
 
-const sliceOp = viewOp<Run>("slice", runLayout, (g, x, run) =>
-  writeWindow(full(x.shape, 0, g.dtype), g, runLayout(denseLayout(x.shape), run)),
-);
-
-/** Python's `x[start:end:step]` on one axis: negative bounds count from the end, and bounds are clamped. */
-export function sliceRun(shape: Shape, along: number, start = 0, end?: number, step = 1): Run {
-  const axis = checkAxis(along, shape);
-  const extent = shape[axis];
-  const place = (bound: number): number => Math.min(extent, Math.max(0, bound < 0 ? bound + extent : bound));
-  const first = place(checkInteger("start", start));
-  const last = place(checkInteger("end", end ?? extent));
-  const length = Math.max(0, Math.ceil((last - first) / checkInteger("step", step, 1)));
-  return { axis, start: first, length, step };
-}
-
-export function slice(x: Node, axis: number, start?: number, end?: number, step?: number): Node {
-  const run = sliceRun(x.shape, axis, start, end, step);
-  return run.length === x.shape[run.axis] ? x : apply(sliceOp, [x], run);
-}
-
-/** The elements at one index of an axis, without that axis. */
-export function select(x: Node, along: number, index: number): Node {
-  const axis = checkAxis(along, x.shape);
-  const extent = x.shape[axis];
-  if (checkInteger("the index", index) < -extent || index >= extent) {
-    refuse("INDEX", `index ${index} is out of range for axis ${along} of shape ${formatShape(x.shape)}`);
-  }
-  const start = index < 0 ? index + extent : index;
-  return squeeze(slice(x, axis, start, start + 1), axis);
-}
-
 const flipOp = viewOp<number>(
   "flip",
-  (x, axis) => runLayout(x, { axis, start: x.shape[axis] - 1, length: x.shape[axis], step: -1 }),
+  (x, axis) => sliceLayout(x, { axis, start: x.shape[axis] - 1, length: x.shape[axis], step: -1 }),
   (g, _, axis) => flip(g, axis),
 );
 
@@ -194,4 +160,25 @@ export function flatten(x: Node, first = 0, last = -1): Node {
   const [from, to] = [checkAxis(first, x.shape), checkAxis(last, x.shape)];
   if (from > to) refuse("SHAPE", `axis ${first} comes after axis ${last} in shape ${formatShape(x.shape)}`);
   return reshape(x, x.shape.toSpliced(from, to - from + 1, elementCount(x.shape.slice(from, to + 1))));
+}
+
+/** The same elements as the first input. These ops differ only in what they tell the backward pass, or people. */
+function aliasOp<Attrs>(name: string, gradient: Op<Attrs>["gradient"]): Op<Attrs> {
+  return { name, kind: "view", infer: ([x]) => x, gradient };
+}
+
+export const stopGradientOp: Op<undefined> = aliasOp("stopGradient", () => []);
+export const stopGradient = (x: Node): Node => apply(stopGradientOp, [x]);
+
+export const nameOp: Op<string | undefined> = aliasOp("named", (g) => [g]);
+/** A new node for the same value. A gradient taken for it counts only the uses of the new node. */
+export const alias = (x: Node, name?: string): Node => apply(nameOp, [x], name);
+
+export type Vjp = (g: Node, y: Node) => readonly (Node | undefined)[];
+
+const withGradientOp = aliasOp<Vjp>("withGradient", (g, node) => [undefined, ...node.attrs(g, node)]);
+
+/** `value`, whose gradient skips the nodes that computed it, and goes by `rule` straight to `inputs`. */
+export function withGradient(value: Node, inputs: readonly Node[], rule: Vjp): Node {
+  return apply(withGradientOp, [value, ...inputs], rule);
 }

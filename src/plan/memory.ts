@@ -9,7 +9,7 @@ import { type Layout, sameElements } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { asOp } from "../graph/node.js";
 import { copy } from "../ops/cast.js";
-import { writeWindowOp } from "../ops/windows.js";
+import { asStridedScatterOp } from "../ops/strided.js";
 import { committedValues, type SlotAttrs } from "./computation.js";
 import { stepFor } from "./fuse.js";
 import { type SimplifiedGraph, updateChain } from "./simplify.js";
@@ -63,7 +63,7 @@ export function assignBuffers(
    */
   const canOverwrite = (step: Step, time: number, buffer: PlanBuffer, result: Node): boolean => {
     if (buffer.end > time) return false;
-    const target: Layout = result.is(writeWindowOp) ? result.attrs : result;
+    const target: Layout = result.is(asStridedScatterOp) ? result.attrs : result;
     const isElementwise = (read: Node): boolean =>
       result.op.kind === "map" &&
       !isQuantized(result.dtype) &&

@@ -5,7 +5,7 @@ import { Interner } from "../graph/key.js";
 import { isDense, sameLayout } from "../graph/layout.js";
 import { apply, asOp, Node, nextNodeId, type Op, storageNodes } from "../graph/node.js";
 import { copy } from "../ops/cast.js";
-import { blank, constantOp } from "../ops/leaves.js";
+import { constantOp, empty } from "../ops/leaves.js";
 import {
   type Computation,
   type KeyedGraph,
@@ -48,7 +48,7 @@ export function simplify(keyed: KeyedGraph, backend: Capabilities, placement?: P
   };
   const lower = (node: Node, original: Node): Node => {
     if (node.op.kind === "leaf") return slots[keyed.slotOf.get(node) as number];
-    if (node.size === 0) return deduplicate(blank(node.dtype, node.shape), node.id);
+    if (node.size === 0) return deduplicate(empty(node.dtype, node.shape), node.id);
     return deduplicate(materialize(placement?.offload(node, original) ?? backend.lower(node)), node.id);
   };
   const graph = isolateResults(rebuild({ outputs, writes: keyed.writes }, lower, nodes));

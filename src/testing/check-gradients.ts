@@ -1,17 +1,15 @@
 import { type Tolerance, unravel, valuesOf } from "../api/compare.js";
 import { tensor } from "../api/creation.js";
-import { Device, openDevice } from "../api/device.js";
+import { Device, openDevice, Variable } from "../api/device.js";
 import { grad } from "../api/grad.js";
-import type { HostData, HostTensor } from "../api/host-tensor.js";
+import type { HostData, HostTensor, HostValues } from "../api/host-tensor.js";
 import { nodeOf, type Tensor } from "../api/tensor.js";
-import { Variable } from "../api/variable.js";
 import { checkInteger, checkNumber, checkOptions } from "../base/checks.js";
 import { GgmlError, refuse } from "../base/errors.js";
+import { fmix32, GOLDEN_RATIO } from "../base/math.js";
 import { type DType, isFloat, isQuantized } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
 import { asOp } from "../graph/node.js";
-import { type Estimate, estimate, inF64, type Probe } from "./differences.js";
-import { uniform } from "./inputs.js";
 
 /**
  * An element is right if it is within `absolute + relative * |estimate|`. Both limits follow the coarser dtype of the
@@ -75,14 +73,14 @@ function checkSettings(options: GradientCheckOptions): GradientCheckOptions {
 }
 
 /** Of both signs and never near zero. A plain sum would send ones upstream, which hides misplaced elements. */
-function unevenWeights(count: number, seed: number): Float32Array {
+function randomCotangent(count: number, seed: number): Float32Array {
   const random = uniform(seed);
   return new Float32Array(count).map(() => (0.5 + random()) * (random() < 0.5 ? -1 : 1));
 }
 
 /** The loss whose gradient is checked. */
 export function weightedLoss(result: Tensor, seed: number): Tensor {
-  return result.mul(tensor({ data: unevenWeights(result.size, seed), shape: result.shape })).sum();
+  return result.mul(tensor({ data: randomCotangent(result.size, seed), shape: result.shape })).sum();
 }
 
 /** Half are drawn from where the gradient is not zero, or a sparse one would go all but unchecked. */
@@ -163,7 +161,7 @@ export async function checkGradientsAgainst(
   const evaluate = (): Promise<HostTensor> => exact.run(feed);
   const centre = await evaluate().catch(explainReferenceFailure);
   const step = options.step ?? (isFloat(centre.dtype) && centre.dtype !== "f64" ? 2 ** -6 : 2 ** -17);
-  const probe: Probe = { evaluate, centre, weights: unevenWeights(centre.data.length, seed), points, step };
+  const probe: Probe = { evaluate, centre, weights: randomCotangent(centre.data.length, seed), points, step };
 
   const random = uniform(seed + 1);
   const mismatches: GradientMismatch[] = [];
@@ -206,4 +204,88 @@ export async function checkGradients(
     options = checkSettings(options);
   });
   return checkGradientsAgainst(device, forward, forward, inputs, options);
+}
+
+/** Repeatable numbers from 0 up to 1. */
+export function uniform(seed: number): () => number {
+  let state = Math.imul(seed + 1, 0x9e3779b1);
+  return () => {
+    state = (state + GOLDEN_RATIO) | 0;
+    return fmix32(state) / 2 ** 32;
+  };
+}
+
+// Estimates of a weighted sum's derivatives, from nothing but a function's values.
+
+/** The weight of each step's difference from the centre, by how many points there are. */
+const STENCILS = {
+  2: [
+    { steps: -1, share: -1 / 2 },
+    { steps: 1, share: 1 / 2 },
+  ],
+  4: [
+    { steps: -2, share: 1 / 12 },
+    { steps: -1, share: -8 / 12 },
+    { steps: 1, share: 8 / 12 },
+    { steps: 2, share: -1 / 12 },
+  ],
+} as const;
+
+export interface Probe {
+  /** The function's result, for what the inputs hold now. */
+  evaluate(): Promise<HostTensor>;
+  /** Its result for the inputs as they were given. */
+  readonly centre: HostTensor;
+  readonly weights: Float32Array;
+  readonly points: keyof typeof STENCILS;
+  readonly step: number;
+}
+
+export interface Estimate {
+  /** Of the weighted sum. */
+  readonly slope: number;
+  /** At a kink or a jump, the least and the greatest slope between neighbouring points. */
+  readonly bounds: readonly [number, number];
+  /** The slope of each element of the result that moved at all. */
+  readonly elementSlopes: readonly number[];
+}
+
+/** Four chords tell a kink from a bend, along which they change evenly; and a bend must not excuse a wrong gradient. */
+function boundsOf(chords: readonly number[], slope: number): [number, number] {
+  const [least, greatest] = [Math.min(...chords), Math.max(...chords)];
+  const unevenness = chords.slice(2).map((chord, i) => Math.abs(chord - 2 * chords[i + 1] + chords[i]));
+  const isBend = unevenness.length > 0 && Math.max(...unevenness) < (greatest - least) / 8;
+  return isBend ? [slope, slope] : [least, greatest];
+}
+
+/** Nudges one element of an input, and puts it back. */
+export async function estimate(probe: Probe, data: Float64Array, position: number): Promise<Estimate> {
+  const { centre, weights, points, step } = probe;
+  const original = data[position];
+  const slopes = new Map<number, number>();
+  const curve = [{ steps: 0, rise: 0 }];
+  let slope = 0;
+  for (const { steps, share } of STENCILS[points]) {
+    data[position] = original + steps * step;
+    const values = (await probe.evaluate()).data;
+    let rise = 0;
+    // Subtracting before summing keeps the rounding of unmoved elements out, and lets them be infinite.
+    for (let i = 0; i < values.length; i++) {
+      if (values[i] === centre.data[i]) continue;
+      const change = values[i] - centre.data[i];
+      rise += weights[i] * change;
+      slopes.set(i, (slopes.get(i) ?? 0) + (share * change) / step);
+    }
+    slope += (share * rise) / step;
+    curve.push({ steps, rise });
+  }
+  data[position] = original;
+  curve.sort((a, b) => a.steps - b.steps);
+  const chords = curve.slice(1).map(({ rise }, i) => (rise - curve[i].rise) / step);
+  return { slope, bounds: boundsOf(chords, slope), elementSlopes: [...slopes.values()] };
+}
+
+/** The same values in f64, in an array that may be nudged. */
+export function inF64({ shape, data }: HostTensor): HostValues & { readonly data: Float64Array } {
+  return { shape, dtype: "f64", data: Float64Array.from(data) };
 }

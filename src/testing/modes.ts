@@ -1,28 +1,28 @@
 // What `ggml-ts test-ops` can do with a case.
 import { compare } from "../api/compare.js";
+import { concat } from "../api/creation.js";
 import type { Device } from "../api/device.js";
-import { concat } from "../api/functions.js";
 import { grad } from "../api/grad.js";
 import type { HostData } from "../api/host-tensor.js";
 import type { Tensor } from "../api/tensor.js";
 import { now } from "../base/host/event-loop.js";
 import { bytesFor, elementCount, isFloat } from "../dtypes/layout.js";
 import type { OpCase } from "./case.js";
-import { checkGradientsAgainst, weightedLoss } from "./check-gradients.js";
-import { dataFor, seenThrough, uniform, withVariables } from "./inputs.js";
+import { applyView, dataFor, withVariables } from "./case.js";
+import { checkGradientsAgainst, uniform, weightedLoss } from "./check-gradients.js";
 
 export interface Verdict {
   readonly passed: boolean;
   readonly text: string;
 }
 
-export interface Trial {
+export interface ModeContext {
   readonly device: Device;
   readonly reference: Device;
   readonly seed: number;
 }
 
-type Mode = (opCase: OpCase, trial: Trial) => Promise<Verdict>;
+type Mode = (opCase: OpCase, trial: ModeContext) => Promise<Verdict>;
 
 function dataOf({ inputs }: OpCase, seed: number): HostData[] {
   const random = uniform(seed);
@@ -30,7 +30,7 @@ function dataOf({ inputs }: OpCase, seed: number): HostData[] {
 }
 
 function resultOf({ inputs, build }: OpCase, stored: readonly Tensor[]): Tensor {
-  return build(...inputs.map((input, i) => seenThrough(input, stored[i])));
+  return build(...inputs.map((input, i) => applyView(input, stored[i])));
 }
 
 function onDevice<T>(
@@ -67,7 +67,8 @@ function gradientsOf(opCase: OpCase, seed: number): OpCase {
 const gradients: Mode = async (opCase, trial) => {
   const { device, seed } = trial;
   const forward = (...stored: Tensor[]): Tensor => resultOf(opCase, stored);
-  const ideal = (...stored: Tensor[]): Tensor => resultOf({ ...opCase, build: opCase.ideal ?? opCase.build }, stored);
+  const ideal = (...stored: Tensor[]): Tensor =>
+    resultOf({ ...opCase, build: opCase.unrounded ?? opCase.build }, stored);
   const options = { points: 2, derivatives: opCase.derivatives, samples: GRADIENT_SAMPLES, seed } as const;
   const { passed, summary } = await withVariables(device, opCase.inputs, dataOf(opCase, seed), (variables) =>
     checkGradientsAgainst(device, forward, ideal, variables, options),

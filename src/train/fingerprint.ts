@@ -1,11 +1,10 @@
 // What a checkpoint knows of its run besides the variables that it holds: the data, and the frozen weights.
 // Stored checkpoints are compared with these numbers, so a change here is a new version of the checkpoint format.
 import { isHostData, toHostBytes } from "../api/host-tensor.js";
-import { mapTree } from "../api/tree.js";
 import { throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
 import { fmix32 } from "../base/math.js";
-import { isRecord } from "../base/values.js";
+import { isRecord, mapTree } from "../base/values.js";
 import { storedBytes } from "../formats/tensors/lazy-tensor.js";
 import { type Feed, Tensor, Variable } from "../index.js";
 import { type Dataset, isInMemory } from "./dataset.js";

@@ -1,6 +1,6 @@
-import { mapTree } from "../api/tree.js";
 import type { Checked } from "../base/checks.js";
 import { statusOf } from "../base/host/files.js";
+import { mapTree } from "../base/values.js";
 import { localPath } from "../formats/locate.js";
 import { GgmlError } from "../index.js";
 import { type CheckpointContents, type CheckpointInfo, readCheckpoint, writeCheckpoint } from "./checkpoint.js";

@@ -1,6 +1,5 @@
-import { mapTree } from "../api/tree.js";
 import { checkFinite, refuseArgument } from "../base/checks.js";
-import { describeValue } from "../base/values.js";
+import { describeValue, mapTree } from "../base/values.js";
 import {
   type DType,
   type ErrorCode,

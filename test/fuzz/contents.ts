@@ -1,7 +1,7 @@
 import type { DType, HostBytes } from "ggml-ts";
 import { encode } from "../../src/dtypes/codec.js";
 import { bytesFor, elementCount, isFloat, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
-import { dataFor } from "../../src/testing/inputs.js";
+import { dataFor } from "../../src/testing/case.js";
 import { Dice } from "../support/dice.js";
 import type { Fill, Leaf } from "./case.js";
 

@@ -2,11 +2,10 @@
 import * as api from "ggml-ts";
 import { checkGradients, concat, grad, openDevice, type Tensor, tensor } from "ggml-ts";
 import { afterAll, describe, expect, test } from "vitest";
-import { describeCase, type OpCase } from "../../src/testing/case.js";
-import { weightedLoss } from "../../src/testing/check-gradients.js";
-import { dataFor, uniform } from "../../src/testing/inputs.js";
+import { dataFor, describeCase, type OpCase } from "../../src/testing/case.js";
+import { selectCases } from "../../src/testing/cases/all.js";
+import { uniform, weightedLoss } from "../../src/testing/check-gradients.js";
 import { MODES } from "../../src/testing/modes.js";
-import { selectCases } from "../../src/testing/select.js";
 import { describeEachDevice } from "../support/each-device.js";
 import { CREATING, opsApartFrom, RANDOM } from "../support/public-ops.js";
 import { FAMILIES, recordedFor } from "./pytorch-fixture.js";
@@ -73,7 +72,7 @@ test("a case with a wrong rule fails", async () => {
 });
 
 describe("second derivatives agree with differences of the first", () => {
-  const isPlain = ({ inputs, ideal }: OpCase): boolean =>
+  const isPlain = ({ inputs, unrounded: ideal }: OpCase): boolean =>
     ideal === undefined &&
     inputs.every(({ dtype = "f32", view }) => !view && (dtype === "f32" || dtype === "i32" || dtype === "bool"));
 

@@ -19,8 +19,8 @@ import {
 } from "ggml-ts";
 import * as g from "ggml-ts/compat";
 import { afterAll, expect, test } from "vitest";
-import { f32, type Input, indicesBelow } from "../../src/testing/case.js";
-import { dataFor, uniform } from "../../src/testing/inputs.js";
+import { type CaseInput, dataFor, f32, indicesBelow } from "../../src/testing/case.js";
+import { uniform } from "../../src/testing/check-gradients.js";
 import { backendNamed, compute, context, graphOf, newTensor, read } from "../compat/api/support.js";
 
 const device = await openDevice();
@@ -28,7 +28,7 @@ afterAll(() => device.dispose());
 
 function recipe(
   name: string,
-  inputs: Input[],
+  inputs: CaseInput[],
   theirs: (ctx: g.GgmlContext, ...inputs: g.GgmlTensor[]) => g.GgmlTensor,
   ours: (...inputs: Tensor[]) => Tensor,
 ): void {
@@ -47,7 +47,7 @@ function recipe(
   });
 }
 
-const X: Input = { shape: [2, 3, 8], range: [-4, 4] };
+const X: CaseInput = { shape: [2, 3, 8], range: [-4, 4] };
 const softplus = (x: number): number => Math.log1p(Math.exp(x));
 
 for (const [name, activate] of Object.entries<(x: Tensor) => Tensor>({

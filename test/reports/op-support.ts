@@ -2,15 +2,14 @@
 import * as api from "ggml-ts";
 import { type Device, type DType, GgmlError, grad, type Tensor, type Variable } from "ggml-ts";
 import { DTYPES, isFloat, isQuantized } from "../../src/dtypes/layout.js";
-import { f32, type Input, indicesBelow, type OpCase } from "../../src/testing/case.js";
+import { type CaseInput, dataFor, f32, indicesBelow, type OpCase } from "../../src/testing/case.js";
 import { ALL_CASES } from "../../src/testing/cases/all.js";
-import { weightedLoss } from "../../src/testing/check-gradients.js";
-import { dataFor, uniform } from "../../src/testing/inputs.js";
+import { uniform, weightedLoss } from "../../src/testing/check-gradients.js";
 
 type Use = Pick<OpCase, "inputs" | "build">;
 
 const PLAIN = DTYPES.filter((dtype) => !isQuantized(dtype));
-const STATE: Input = { shape: [2], dtype: "i32" };
+const STATE: CaseInput = { shape: [2], dtype: "i32" };
 
 /** The ops that `ggml-ts test-ops` has no case for. */
 const drawing: Record<string, Use> = {
@@ -110,8 +109,8 @@ function table(headings: readonly string[], rows: readonly (readonly [string, st
   return [`| ${headings.join(" | ")} |`, `|${"---|".repeat(headings.length)}`, ...lines].join("\n");
 }
 
-const blocks = (dtype: DType, ...shape: number[]): Input => ({ shape: [...shape, 256], dtype });
-const weight = (dtype: DType, ...shape: number[]): Input => ({ ...blocks(dtype, ...shape), frozen: true });
+const blocks = (dtype: DType, ...shape: number[]): CaseInput => ({ shape: [...shape, 256], dtype });
+const weight = (dtype: DType, ...shape: number[]): CaseInput => ({ ...blocks(dtype, ...shape), frozen: true });
 
 const QUANTIZED_USES: Record<string, (dtype: DType) => Use> = {
   "A weight in `linear`": (dtype) => ({ inputs: [f32(3, 256), weight(dtype, 16)], build: (x, w) => x.linear(w) }),

@@ -1,4 +1,4 @@
-import { uniform } from "../../src/testing/inputs.js";
+import { uniform } from "../../src/testing/check-gradients.js";
 
 /** Seeded choices. */
 export class Dice {

@@ -7,7 +7,7 @@ import { KernelError } from "../../src/backends/cpu/engines/linker.js";
 import type { Stage } from "../../src/backends/cpu/threads/job-table.js";
 import type { Block } from "../../src/backends/heap.js";
 import type { Pointer } from "../../src/kernels/task.js";
-import { indexError } from "../../src/ops/faults.js";
+import { indexError } from "../../src/ops/indexing.js";
 import { allOperands, type Step } from "../../src/plan/step.js";
 import { Dice } from "./dice.js";
 import { CANARY, runWork } from "./kernels.js";

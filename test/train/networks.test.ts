@@ -2,7 +2,7 @@ import { readFileSync } from "node:fs";
 import { arange, attention, crossEntropy, grad, type HostValues, maxPool2d, type Tensor, type Variable } from "ggml-ts";
 import { adamW, type Layer, type Layers, layers } from "ggml-ts/train";
 import { expect, test } from "vitest";
-import { mapTree } from "../../src/api/tree.js";
+import { mapTree } from "../../src/base/values.js";
 import { describeEachDevice } from "../support/each-device.js";
 
 interface Run {

@@ -4,7 +4,7 @@ import { span } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
 import { withSharedKernels } from "../../kernels/loops.js";
 import type { Pointer, Work } from "../../kernels/task.js";
-import { indexError } from "../../ops/faults.js";
+import { indexError } from "../../ops/indexing.js";
 import { constantOp } from "../../ops/leaves.js";
 import { slotOp } from "../../plan/computation.js";
 import { allOperands, type Step } from "../../plan/step.js";

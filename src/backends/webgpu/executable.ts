@@ -3,7 +3,7 @@ import { LruCache } from "../../base/lru.js";
 import { roundUp } from "../../base/math.js";
 import type { Dispatch } from "../../kernels/wgsl/dispatch.js";
 import { MOST_WORKGROUPS } from "../../kernels/wgsl/shader.js";
-import { indexError } from "../../ops/faults.js";
+import { indexError } from "../../ops/indexing.js";
 import type { Executable, RemoteBlock, RemoteSegment } from "../backend.js";
 import type { Block } from "../heap.js";
 import { type GpuContext, USAGE } from "./context.js";

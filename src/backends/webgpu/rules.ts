@@ -9,14 +9,14 @@ import type { Dispatch, Operand, Setting } from "../../kernels/wgsl/dispatch.js"
 import { mapDispatches } from "../../kernels/wgsl/map.js";
 import { productDispatches } from "../../kernels/wgsl/matmul.js";
 import { type RowsProblem, rowsDispatches } from "../../kernels/wgsl/rows.js";
-import { type AttentionAttrs, attentionOp, extrasOf } from "../../ops/attention-op.js";
+import { type AttentionAttrs, attentionOp, extrasOf } from "../../ops/attention.js";
 import { copy, copyOp } from "../../ops/cast.js";
-import { type Correlation, correlateOp, type KernelGradient, kernelGradientOp } from "../../ops/correlation.js";
-import { blankOp } from "../../ops/leaves.js";
+import { type ConvAttrs, type ConvWeightGradientAttrs, convOp, convWeightGradientOp } from "../../ops/conv.js";
+import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../ops/indexing.js";
+import { emptyOp } from "../../ops/leaves.js";
 import { dotOp } from "../../ops/matmul.js";
 import { sum } from "../../ops/reduce.js";
-import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../ops/rows.js";
-import { placements } from "../../ops/sliding.js";
+import { outputSize } from "../../ops/sliding.js";
 import { transpose } from "../../ops/views.js";
 import { narrowingProblem } from "../map-problem.js";
 import { blockAligned, lowerDequantize, pointerTo, type SegmentContext, withContiguousRows } from "../operands.js";
@@ -139,10 +139,10 @@ const attentionRule: Rule<AttentionAttrs> = {
   },
 };
 
-function geometryOf(x: Node, outputs: number, { slide, groups }: Correlation): Geometry {
+function geometryOf(x: Node, outputs: number, { window: slide, groups }: ConvAttrs): Geometry {
   const [batch, channels, ...extents] = x.shape;
   const padding = slide.padding.map(([before]) => before);
-  const places = placements(x.shape, slide);
+  const places = outputSize(x.shape, slide);
   return { ...slide, batch, groups, channels: channels / groups, outputs: outputs / groups, extents, places, padding };
 }
 
@@ -152,8 +152,8 @@ const convolving = {
   supports: ({ inputs }: Node): boolean => inputs.every((x, i) => x.size > 0 && isFloat(x) && (i === 0 || x.isWhole)),
 };
 
-const correlateRule: Rule<Correlation> = {
-  op: correlateOp,
+const correlateRule: Rule<ConvAttrs> = {
+  op: convOp,
   ...convolving,
   dispatches(node, context) {
     const [images, weight, bias] = node.inputs.map((x) => operand(x, context));
@@ -165,8 +165,8 @@ const correlateRule: Rule<Correlation> = {
 /** A small weight's gradient is a few tiles with very long sums, so parts of the batch are summed side by side. */
 const PARTIAL_GRADIENT_ELEMENTS = 2 ** 21;
 
-const kernelGradientRule: Rule<KernelGradient> = {
-  op: kernelGradientOp,
+const kernelGradientRule: Rule<ConvWeightGradientAttrs> = {
+  op: convWeightGradientOp,
   supports: convolving.supports,
   lower(node) {
     const { inputs } = convolving.lower(node);
@@ -174,7 +174,7 @@ const kernelGradientRule: Rule<KernelGradient> = {
     let parts = Math.max(1, Math.min(batch, Math.floor(PARTIAL_GRADIENT_ELEMENTS / node.size)));
     while (batch % parts !== 0) parts--;
     if (parts === 1 || !convolving.supports(node.withInputs(inputs))) return node.withInputs(inputs);
-    return sum(apply(kernelGradientOp, inputs, { ...node.attrs, parts }), 0, true);
+    return sum(apply(convWeightGradientOp, inputs, { ...node.attrs, parts }), 0, true);
   },
   dispatches(node, context) {
     const [images, gradient] = node.inputs.map((x) => operand(x, context));
@@ -190,7 +190,7 @@ const kernelGradientRule: Rule<KernelGradient> = {
 
 const RULES = new Map<Op, Rule>(
   [
-    { op: blankOp, supports: () => true, dispatches: () => [] },
+    { op: emptyOp, supports: () => true, dispatches: () => [] },
     {
       op: narrowIndicesOp,
       supports: () => true,

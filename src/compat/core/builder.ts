@@ -4,8 +4,8 @@ import { apply, asOp, type Node } from "../../graph/node.js";
 import { cast } from "../../ops/cast.js";
 import { checkShape, checkWholeBlocks } from "../../ops/checks.js";
 import { inputOp } from "../../ops/leaves.js";
+import { asStrided, asStridedScatter } from "../../ops/strided.js";
 import { reshape } from "../../ops/views.js";
-import { readWindow, writeWindow } from "../../ops/windows.js";
 import { dtypeOf, handleCheck, typeOf } from "./arguments.js";
 import { bestDevice } from "./device.js";
 import { checkTensor, GgmlTensor, giveMemory, type Lowering, type Operation } from "./tensor.js";
@@ -77,7 +77,7 @@ export interface Definition<Params> {
 export function readThrough(tensor: GgmlTensor, root: Node): Node {
   const { layout } = tensor;
   const isAll = tensor.view_src === null && sameShape(layout.shape, root.shape) && isDense(layout);
-  return isAll ? root : readWindow(root, layout);
+  return isAll ? root : asStrided(root, layout);
 }
 
 /** A root's value after a write to a tensor in it. */
@@ -85,8 +85,8 @@ export function writeThrough(tensor: GgmlTensor, root: Node, value: Node): Node 
   if (!sameShape(padShape(value.shape, 4), tensor.shape)) {
     refuse("SHAPE", `a result of ne${formatShape(value.shape.toReversed())} cannot be written over ${tensor}`);
   }
-  if (readWindow(placeholder(tensor.root), tensor.layout).isWhole) return reshape(cast(value, root.dtype), root.shape);
-  return writeWindow(root, value, tensor.layout);
+  if (asStrided(placeholder(tensor.root), tensor.layout).isWhole) return reshape(cast(value, root.dtype), root.shape);
+  return asStridedScatter(root, value, tensor.layout);
 }
 
 export function placeholder(tensor: GgmlTensor): Node {

@@ -2,14 +2,13 @@
 
 import { forEachOffset, type Layout } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
-import { alias } from "../../ops/aliases.js";
-import { add, mul } from "../../ops/arithmetic.js";
-import { backward } from "../../ops/backward.js";
+import { backward } from "../../ops/autograd.js";
 import { cast } from "../../ops/cast.js";
+import { add, mul } from "../../ops/elementwise.js";
+import { setRows, setRowsOp, takeRows } from "../../ops/indexing.js";
 import { table } from "../../ops/leaves.js";
-import { setRows, setRowsOp, takeRows } from "../../ops/rows.js";
-import { full, reshape } from "../../ops/views.js";
-import { readWindow } from "../../ops/windows.js";
+import { asStrided } from "../../ops/strided.js";
+import { alias, full, reshape } from "../../ops/views.js";
 import { GGML_OP_SET_ROWS } from "../constants.js";
 import { readThrough, writeThrough } from "./builder.js";
 import type { GgmlTensor, Operation, Pass, TensorMap } from "./tensor.js";
@@ -151,7 +150,7 @@ export function writeGradients(
   isWanted: (gradient: GgmlTensor) => boolean,
 ): void {
   const terms = [...seeds].map(([loss, seed]) =>
-    mul(readWindow(tape.handleOf(loss), loss.layout), cast(memory.read(seed), "f32")),
+    mul(asStrided(tape.handleOf(loss), loss.layout), cast(memory.read(seed), "f32")),
   );
   const total = terms.reduce((sum, term) => add(sum, term));
   const wanted = [...gradients].filter(([, gradient]) => isWanted(gradient));
@@ -159,7 +158,7 @@ export function writeGradients(
   const found = backward(total, full(total.shape, 1, total.dtype), handles);
   for (const [i, [tensor, gradient]] of wanted.entries()) {
     const ofRoot: Node | undefined = found[i];
-    const value = ofRoot && tensor.view_src ? readWindow(ofRoot, tensor.layout) : ofRoot;
+    const value = ofRoot && tensor.view_src ? asStrided(ofRoot, tensor.layout) : ofRoot;
     if (gradient.view_src === null) {
       memory.write(gradient, value ? cast(value, gradient.dtype) : full(gradient.shape, 0, gradient.dtype));
     } else if (value) {

@@ -1,11 +1,11 @@
 import { checkNumber } from "../../base/checks.js";
 import { roundUp } from "../../base/math.js";
 import type { Node } from "../../graph/node.js";
-import { add, mul } from "../../ops/arithmetic.js";
-import { concat, padConstant } from "../../ops/assemble.js";
 import { attention } from "../../ops/attention.js";
-import { gradientThrough } from "../../ops/backward.js";
-import { cast, widely } from "../../ops/cast.js";
+import { gradientThrough } from "../../ops/autograd.js";
+import { cast, withUpcast } from "../../ops/cast.js";
+import { add, mul } from "../../ops/elementwise.js";
+import { concat, padConstant } from "../../ops/rearrange.js";
 import { softmax, softmaxGradient } from "../../ops/softmax.js";
 import { reshape, transpose } from "../../ops/views.js";
 import {
@@ -30,7 +30,7 @@ function weighed([input, mask, sinks]: Node[], { scale, max_bias }: Scaling): No
   const slopes = slopesFor(heads, max_bias, mask);
   const byHead = (name: string, x: Node): Node => reshape(vectorOf(name, x, heads), [heads, 1, 1]);
   const bias = mask && maskFor(mask, input.shape);
-  return widely(input, (x) => {
+  return withUpcast(input, (x) => {
     const scaled = checkNumber("scale", scale) === 1 ? x : mul(x, scale);
     const scores = bias ? add(scaled, slopes ? mul(bias, byHead("the slopes", slopes)) : bias) : scaled;
     return softmax(scores, -1, sinks && byHead("sinks", sinks));
@@ -40,7 +40,7 @@ function weighed([input, mask, sinks]: Node[], { scale, max_bias }: Scaling): No
 /** ALiBi only adds a term to the input, so `max_bias` plays no part. */
 function weighedBack([g, y]: Node[], { scale }: Scaling): Node {
   checkAlike({ a: g, b: y });
-  return widely(g, (seed) => mul(softmaxGradient(seed, y, -1), checkNumber("scale", scale)));
+  return withUpcast(g, (seed) => mul(softmaxGradient(seed, y, -1), checkNumber("scale", scale)));
 }
 
 const PLAIN: Scaling = { scale: 1, max_bias: 0 };

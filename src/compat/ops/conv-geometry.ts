@@ -4,7 +4,7 @@ import { refuse } from "../../base/errors.js";
 import type { Shape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
 import { checkReal } from "../../ops/checks.js";
-import { extendedTo, reach, type Sliding, sliding, travel } from "../../ops/sliding.js";
+import { padForOutputSize, receptiveField, type SlidingWindow, slack, slidingWindow } from "../../ops/sliding.js";
 import { reshape } from "../../ops/views.js";
 
 export interface Steps {
@@ -36,24 +36,24 @@ export function withChannels(name: string, x: Node, channels: number): Node {
 }
 
 /** C rounds its division towards zero, so a kernel that hangs over by less than a stride still takes one place. */
-export function slidingOver(data: Shape, kernel: Shape, given: Steps): Sliding {
+export function slidingOver(data: Shape, kernel: Shape, given: Steps): SlidingWindow {
   if (kernel.includes(0)) refuse("SHAPE", `the kernel ${formatNe(kernel)} is empty`);
-  const slide = sliding(kernel, given);
-  const places = travel(data, slide).map((distance, axis) => Math.trunc(distance / slide.stride[axis]) + 1);
+  const slide = slidingWindow(kernel, given);
+  const places = slack(data, slide).map((distance, axis) => Math.trunc(distance / slide.stride[axis]) + 1);
   const axis = places.findIndex((count) => count < 1);
-  if (axis < 0) return extendedTo(places, data, slide);
+  if (axis < 0) return padForOutputSize(places, data, slide);
   const index = kernel.length - 1 - axis;
   const has = `the data has ${data[data.length - 1 - index]}, and a padding of ${given.padding[axis]}`;
-  refuse("SHAPE", `on ne[${index}] the kernel spans ${reach(slide, axis)} elements, but ${has}`);
+  refuse("SHAPE", `on ne[${index}] the kernel spans ${receptiveField(slide, axis)} elements, but ${has}`);
 }
 
 const SPATIAL_NAMES = ["length", "width, height", "width, height, depth"];
 
 /** Checks `[outputs, channels / groups, ...kernel]` against `[batch, channels, ...]`, in the terms of `ne`. */
-export function slidingFor(kernel: Node, data: Node, given: Steps, groups = 1): Sliding {
+export function slidingFor(kernel: Node, data: Node, given: Steps, groups = 1): SlidingWindow {
   checkReal("the data", data);
   const fits = (a: Shape, b: Shape): boolean =>
-    b[1] === a[1] * groups && travel(b, sliding(a.slice(2), given)).every((distance) => distance >= 0);
+    b[1] === a[1] * groups && slack(b, slidingWindow(a.slice(2), given)).every((distance) => distance >= 0);
   const [a, b] = [kernel.shape, data.shape];
   if (fits(a, b)) return slidingOver(b, a.slice(2), given);
 
@@ -62,8 +62,8 @@ export function slidingFor(kernel: Node, data: Node, given: Steps, groups = 1): 
   let hint = "";
   if (fits(a, b.toReversed())) hint = reversed("data", b);
   else if (fits(a.toReversed(), b)) hint = reversed("kernel", a);
-  const slide = sliding(a.slice(2), given);
-  const hasPlace = travel(b, slide).every((distance, axis) => distance > -slide.stride[axis]);
+  const slide = slidingWindow(a.slice(2), given);
+  const hasPlace = slack(b, slide).every((distance, axis) => distance > -slide.stride[axis]);
   // With a long stride, C would take a reversed signal for a batch of single samples.
   const isReversedSignal = b.length === 3 && b[2] === 1 && fits(a, b.toReversed());
   const channelsMatch = b[1] === a[1] * groups;

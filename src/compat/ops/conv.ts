@@ -3,8 +3,7 @@ import { bytesFor } from "../../dtypes/layout.js";
 import type { Node } from "../../graph/node.js";
 import { cast } from "../../ops/cast.js";
 import { checkReal } from "../../ops/checks.js";
-import { convolveTransposed, type TransposedSettings } from "../../ops/convolution.js";
-import { correlate } from "../../ops/correlation.js";
+import { conv, convTransposeNd, type TransposedSettings } from "../../ops/conv.js";
 import { expand, flatten, permute, reshape } from "../../ops/views.js";
 import {
   GGML_OP_CONV_2D,
@@ -21,7 +20,7 @@ import { ggml_permute } from "./views.js";
 
 function convolved(kernel: Node, data: Node, given: Steps, groups = 1): Node {
   checkReal("the kernel", kernel);
-  return cast(correlate(data, kernel, slidingFor(kernel, data, given, groups), groups), "f32");
+  return cast(conv(data, kernel, slidingFor(kernel, data, given, groups), groups), "f32");
 }
 
 function signal([a, b]: Node[], given: Steps): Node {
@@ -249,7 +248,7 @@ function transposed(axes: number, [a, b]: Node[], settings: TransposedSettings):
       `${shapes}: the kernel's last two axes are its outputs, and then the data's ${data.shape[1]} channels`,
     );
   }
-  return cast(convolveTransposed(axes, data, kernel, settings), "f32");
+  return cast(convTransposeNd(axes, data, kernel, settings), "f32");
 }
 
 /** The kernel `a` is ne[length, outputs, channels], and the data `b` ne[length, channels, batch]. */

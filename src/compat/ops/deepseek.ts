@@ -1,9 +1,10 @@
 // DeepSeek's sparse-attention indexer and hyper-connections.
 import { checkInteger, checkNumber } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
-import { add, mul } from "../../ops/arithmetic.js";
-import { indexerScores, mixStreams, sinkhorn } from "../../ops/model-parts.js";
-import { full, reshape, select, slice, squeeze, transpose, unsqueeze } from "../../ops/views.js";
+import { add, mul } from "../../ops/elementwise.js";
+import { indexerScores, mixStreams, sinkhorn } from "../../ops/ggml-extras.js";
+import { select, slice } from "../../ops/strided.js";
+import { full, reshape, squeeze, transpose, unsqueeze } from "../../ops/views.js";
 import {
   GGML_OP_DSV4_HC_COMB,
   GGML_OP_DSV4_HC_POST,

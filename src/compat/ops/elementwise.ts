@@ -4,12 +4,34 @@ import type { Node } from "../../graph/node.js";
 import { asOp } from "../../graph/node.js";
 import * as activations from "../../ops/activations.js";
 import { gelu, geluQuick, geluTanh, leakyRelu, relu, silu, siluSlope, swish } from "../../ops/activations.js";
-import { abs, add, clamp, div, mul, neg, sign, square, sub } from "../../ops/arithmetic.js";
 import { cast } from "../../ops/cast.js";
-import { ge, gt, where } from "../../ops/compare.js";
-import { inTiles } from "../../ops/extend.js";
-import { ceil, cos, exp, expm1, floor, log, sin, sqrt, tanh, trunc } from "../../ops/math.js";
-import { reshape, slice } from "../../ops/views.js";
+import {
+  abs,
+  add,
+  ceil,
+  clamp,
+  cos,
+  div,
+  exp,
+  expm1,
+  floor,
+  ge,
+  gt,
+  log,
+  mul,
+  neg,
+  sign,
+  sin,
+  sqrt,
+  square,
+  sub,
+  tanh,
+  trunc,
+  where,
+} from "../../ops/elementwise.js";
+import { interleaveAxes } from "../../ops/rearrange.js";
+import { slice } from "../../ops/strided.js";
+import { reshape } from "../../ops/views.js";
 import * as C from "../constants.js";
 import { dtypeOf } from "../core/arguments.js";
 import type { GgmlContext } from "../core/builder.js";
@@ -32,8 +54,8 @@ type Combine = (x: Node, y: Node) => Node;
 /** Repeats `y` to the shape of `x`, by splitting axes until it broadcasts, and so without a copy. */
 function tiled(combine: Combine, x: Node, y: Node): Node {
   if (broadcastsTo(y.shape, x.shape)) return combine(x, y);
-  const tiles = reshape(x, inTiles(tileCounts(y.shape, x.shape), y.shape));
-  return reshape(combine(tiles, reshape(y, inTiles([1, 1, 1, 1], y.shape))), x.shape);
+  const tiles = reshape(x, interleaveAxes(tileCounts(y.shape, x.shape), y.shape));
+  return reshape(combine(tiles, reshape(y, interleaveAxes([1, 1, 1, 1], y.shape))), x.shape);
 }
 
 function binary(name: string, op: number, combine: Combine): Builder<[b: GgmlTensor]>[] {

@@ -3,10 +3,18 @@ import { refuse } from "../../base/errors.js";
 import { elementCount } from "../../dtypes/layout.js";
 import { padShape, sameShape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
-import { cast, widely } from "../../ops/cast.js";
+import { cast, withUpcast } from "../../ops/cast.js";
 import { checkShape } from "../../ops/checks.js";
-import { overlapAdd, patches, placements, reach, type Sliding, sliding } from "../../ops/sliding.js";
-import { flatten, moveAxis, permute, reshape, slice, transpose } from "../../ops/views.js";
+import {
+  outputSize,
+  overlapAdd,
+  patches,
+  receptiveField,
+  type SlidingWindow,
+  slidingWindow,
+} from "../../ops/sliding.js";
+import { slice } from "../../ops/strided.js";
+import { flatten, moveAxis, permute, reshape, transpose } from "../../ops/views.js";
 import { GGML_OP_COL2IM_1D, GGML_OP_IM2COL, GGML_OP_IM2COL_3D, GGML_OP_IM2COL_BACK } from "../constants.js";
 import { dtypeOf } from "../core/arguments.js";
 import type { GgmlContext } from "../core/builder.js";
@@ -15,7 +23,7 @@ import type { GgmlTensor } from "../core/tensor.js";
 import { formatNe, type Steps, slidingFor, slidingOver, steps, withChannels, withRank } from "./conv-geometry.js";
 
 /** `[batch, channels, ...spatial]` as `[batch, ...placements, channels * kernel]`. */
-function columnsOf(data: Node, slide: Sliding, type: number): Node {
+function columnsOf(data: Node, slide: SlidingWindow, type: number): Node {
   const axes = slide.kernel.length;
   const all = patches(data, slide);
   const order = [...all.shape.keys()];
@@ -110,7 +118,7 @@ export function ggml_im2col_back(
       const whole = padShape(checkShape(given.ne).toReversed(), 4);
       const shape = whole.slice(-axes - 2);
       const slide = slidingOver(shape, kernel.shape.slice(-axes), given);
-      const wanted = [shape[0], ...placements(shape, slide), shape[1] * elementCount(slide.kernel)];
+      const wanted = [shape[0], ...outputSize(shape, slide), shape[1] * elementCount(slide.kernel)];
       if (!sameShape(padShape(wanted, 4), g.shape))
         refuse("SHAPE", `data of ${formatNe(whole)} needs a gradient of ${formatNe(wanted)}, not ${formatNe(g.shape)}`);
       return reshape(overlapAdd(moveAxis(reshape(cast(g, "f32"), wanted), -1, 1), shape, slide), whole);
@@ -130,10 +138,11 @@ export function ggml_col2im_1d(ctx: GgmlContext, a: GgmlTensor, s0: number, oc: 
       const { channels, padding } = given;
       if (x.size === 0 || depth % checkInteger("oc", channels, 1) !== 0)
         refuse("SHAPE", `the columns must be ne[kernel * ${channels},places], not ${formatNe([places, depth])}`);
-      const slide = sliding([depth / channels], given);
-      const length = reach(slide, 0, places) - 2 * padding;
-      if (length < 1) refuse("SHAPE", `a padding of ${padding} leaves nothing of ${reach(slide, 0, places)} elements`);
-      return widely(transpose(x), (wide) => overlapAdd(wide, [channels, length], slide));
+      const slide = slidingWindow([depth / channels], given);
+      const length = receptiveField(slide, 0, places) - 2 * padding;
+      if (length < 1)
+        refuse("SHAPE", `a padding of ${padding} leaves nothing of ${receptiveField(slide, 0, places)} elements`);
+      return withUpcast(transpose(x), (wide) => overlapAdd(wide, [channels, length], slide));
     },
   });
 }

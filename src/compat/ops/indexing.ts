@@ -2,13 +2,13 @@ import { refuse } from "../../base/errors.js";
 import { LAYOUTS } from "../../dtypes/layout.js";
 import { denseStrides, type Layout, mayOverlap, sameShape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
-import { add } from "../../ops/arithmetic.js";
 import { cast, plainDType } from "../../ops/cast.js";
-import { repeat } from "../../ops/extend.js";
+import { add } from "../../ops/elementwise.js";
+import { addRows, asIndices, getRows, setRows, takeRows } from "../../ops/indexing.js";
 import { table } from "../../ops/leaves.js";
-import { addRows, asIndices, getRows, setRows, takeRows } from "../../ops/rows.js";
-import { full, select, slice } from "../../ops/views.js";
-import { readWindow, scatterWindow, writeWindow } from "../../ops/windows.js";
+import { repeat } from "../../ops/rearrange.js";
+import { asStrided, asStridedGradient, asStridedScatter, select, slice } from "../../ops/strided.js";
+import { full } from "../../ops/views.js";
 import {
   GGML_OP_ACC,
   GGML_OP_ADD_ID,
@@ -112,7 +112,7 @@ function set(a: GgmlTensor, b: GgmlTensor, params: Place): Unnamed<Place> {
     op: GGML_OP_SET,
     src: [a, b],
     params,
-    lower: ([base, values], place) => writeWindow(base, values, windowFor(base, values, place)),
+    lower: ([base, values], place) => asStridedScatter(base, values, windowFor(base, values, place)),
   };
 }
 
@@ -132,8 +132,8 @@ export const [ggml_set_2d, ggml_set_2d_inplace] = twins(
 function accumulate([base, values]: Node[], place: Place): Node {
   const window = windowFor(base, values, place);
   if (mayOverlap(window))
-    return inOwnType(base, (wide) => add(wide, scatterWindow(widened(values), base.shape, window)));
-  return writeWindow(base, add(readWindow(base, window), values), window);
+    return inOwnType(base, (wide) => add(wide, asStridedGradient(widened(values), base.shape, window)));
+  return asStridedScatter(base, add(asStrided(base, window), values), window);
 }
 
 export const [ggml_acc, ggml_acc_inplace] = twins(

@@ -3,13 +3,22 @@ import { checkInteger } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
 import type { Shape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
-import { concat } from "../../ops/assemble.js";
 import { cast } from "../../ops/cast.js";
 import { checkShape } from "../../ops/checks.js";
-import { inTiles, type PadMode, pad, repeat, roll } from "../../ops/extend.js";
-import { diagonalMatrices, tril, triu } from "../../ops/positions.js";
+import {
+  concat,
+  diagonalMatrices,
+  interleaveAxes,
+  type PadMode,
+  pad,
+  repeat,
+  roll,
+  tril,
+  triu,
+} from "../../ops/rearrange.js";
 import { sum } from "../../ops/reduce.js";
-import { reshape, select } from "../../ops/views.js";
+import { select } from "../../ops/strided.js";
+import { reshape } from "../../ops/views.js";
 import * as C from "../constants.js";
 import { GGML_OP_PAD, GGML_OP_PAD_REFLECT_1D } from "../constants.js";
 import type { GgmlContext } from "../core/builder.js";
@@ -50,7 +59,7 @@ export function ggml_repeat_back(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor)
     op: C.GGML_OP_REPEAT_BACK,
     src: [a],
     params: checkTensor(name, b).shape,
-    lower: ([x], tile) => cast(sum(reshape(x, inTiles(tileCounts(tile, x.shape), tile)), [0, 2, 4, 6]), x.dtype),
+    lower: ([x], tile) => cast(sum(reshape(x, interleaveAxes(tileCounts(tile, x.shape), tile)), [0, 2, 4, 6]), x.dtype),
   });
 }
 

@@ -1,10 +1,10 @@
 import { checkInteger } from "../../base/checks.js";
 import type { Node } from "../../graph/node.js";
-import { concat } from "../../ops/assemble.js";
-import { gradientThrough } from "../../ops/backward.js";
-import { widely } from "../../ops/cast.js";
+import { gradientThrough } from "../../ops/autograd.js";
+import { withUpcast } from "../../ops/cast.js";
 import { groupNorm, l2Normalize, normalize } from "../../ops/norms.js";
-import { slice } from "../../ops/views.js";
+import { concat } from "../../ops/rearrange.js";
+import { slice } from "../../ops/strided.js";
 import {
   GGML_OP_GROUP_NORM,
   GGML_OP_L2_NORM,
@@ -106,7 +106,7 @@ export function ggml_rms_norm_back(ctx: GgmlContext, a: GgmlTensor, b: GgmlTenso
     params: eps,
     lower([g, x], eps) {
       checkAlike({ a: g, b: x });
-      return widely(g, (seed) => gradientThrough(seed, [x], (inputs) => rmsNormed(inputs, eps))[0] as Node);
+      return withUpcast(g, (seed) => gradientThrough(seed, [x], (inputs) => rmsNormed(inputs, eps))[0] as Node);
     },
   });
 }

@@ -3,13 +3,12 @@ import { checkInteger, checkNumber } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
 import type { Node } from "../../graph/node.js";
 import { softplus } from "../../ops/activations.js";
-import { mul } from "../../ops/arithmetic.js";
-import { concat } from "../../ops/assemble.js";
-import { exp } from "../../ops/math.js";
-import { shortConvolution } from "../../ops/model-parts.js";
+import { exp, mul } from "../../ops/elementwise.js";
+import { shortConvolution } from "../../ops/ggml-extras.js";
+import { takeRows } from "../../ops/indexing.js";
+import { concat } from "../../ops/rearrange.js";
+import type { ScanResult } from "../../ops/recurrent.js";
 import { gatedDeltaRule, gatedLinearAttention, rwkv6, rwkv7, selectiveScan } from "../../ops/recurrent.js";
-import { takeRows } from "../../ops/rows.js";
-import type { Scanned } from "../../ops/scan.js";
 import { flatten, full, reshape, transpose } from "../../ops/views.js";
 import {
   GGML_OP_GATED_DELTA_NET,
@@ -25,14 +24,14 @@ import type { GgmlTensor } from "../core/tensor.js";
 import { exactly, repeatAxis } from "./operands.js";
 
 /** The outputs and then the last `slots` states, latest first. Slots from before the initial state are zeros. */
-function joined({ output, states }: Scanned, slots = 1): Node {
+function joined({ output, states }: ScanResult, slots = 1): Node {
   const kept = states.slice(-checkInteger("K", slots, 1)).reverse();
   const unused = full([(slots - kept.length) * kept[0].size], 0);
   return concat([...[output, ...kept].map((part) => flatten(part)), unused], 0);
 }
 
 /** As `joined`, in rows that hold all the heads of a token. */
-function joinedRows(scanned: Scanned, slots = 1): Node {
+function joinedRows(scanned: ScanResult, slots = 1): Node {
   const [batch, tokens, heads, size] = scanned.output.shape;
   return reshape(joined(scanned, slots), [batch * (tokens + slots * size), heads * size]);
 }
@@ -51,7 +50,7 @@ function bySequence<Name extends string>(state: Node, sources: Record<Name, Node
 }
 
 /** For the ops whose state has a row for each key, where the core's has one for each value. */
-function withKeyRows(state: Node, run: (state: Node) => Scanned): Node {
+function withKeyRows(state: Node, run: (state: Node) => ScanResult): Node {
   const { output, states } = run(transpose(state));
   return joinedRows({ output, states: [transpose(states[states.length - 1])] });
 }

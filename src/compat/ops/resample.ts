@@ -3,21 +3,21 @@ import { refuse } from "../../base/errors.js";
 import type { Shape } from "../../graph/layout.js";
 import { sameShape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
-import { gradientThrough } from "../../ops/backward.js";
-import { cast, widely } from "../../ops/cast.js";
+import { gradientThrough } from "../../ops/autograd.js";
+import { cast, withUpcast } from "../../ops/cast.js";
 import { checkShape } from "../../ops/checks.js";
-import { patchMaxima, patchMeans } from "../../ops/pooling.js";
 import {
   antialiasedTaps,
-  centres,
   cubic,
   filterTaps,
   nearestTaps,
   resample,
+  sourceCoordinates,
   type Taps,
   TRIANGLE,
-} from "../../ops/resample.js";
-import { extendedTo, perAxis, sliding } from "../../ops/sliding.js";
+} from "../../ops/interpolate.js";
+import { maxOverWindows, meanOverWindows } from "../../ops/pooling.js";
+import { padForOutputSize, perAxis, slidingWindow } from "../../ops/sliding.js";
 import { full } from "../../ops/views.js";
 import {
   GGML_OP_POOL_1D,
@@ -52,7 +52,7 @@ interface Pooling {
 function pooled(x: Node, { op, kernel, stride, padding }: Pooling): Node {
   const axes = kernel.length;
   const before = padding.map((side) => Math.floor(checkNumber("padding", side)));
-  const even = sliding(perAxis("the kernel size", kernel, axes, 1), { stride, padding: before });
+  const even = slidingWindow(perAxis("the kernel size", kernel, axes, 1), { stride, padding: before });
   const places = x.shape
     .slice(-axes)
     .map((extent, axis) => Math.floor((extent + 2 * padding[axis] - kernel[axis]) / stride[axis]) + 1);
@@ -61,11 +61,11 @@ function pooled(x: Node, { op, kernel, stride, padding }: Pooling): Node {
       "SHAPE",
       `a window of ${formatNe(kernel)} with a padding of [${padding.toReversed()}] does not fit into ${formatNe(x.shape)}`,
     );
-  const slide = extendedTo(places, x.shape, even);
-  if (op === GGML_OP_POOL_MAX) return patchMaxima(cast(x, "f32"), slide, LOWEST);
+  const slide = padForOutputSize(places, x.shape, even);
+  if (op === GGML_OP_POOL_MAX) return maxOverWindows(cast(x, "f32"), slide, LOWEST);
   if (op !== GGML_OP_POOL_AVG) refuse("ARGUMENT", `op must be GGML_OP_POOL_MAX or GGML_OP_POOL_AVG, not ${op}`);
   // C counts the padding in two dimensions, and not in one.
-  return patchMeans(cast(x, "f32"), slide, axes === 2 ? slide.padding : [[0, 0]]);
+  return meanOverWindows(cast(x, "f32"), slide, axes === 2 ? slide.padding : [[0, 0]]);
 }
 
 export function ggml_pool_1d(
@@ -140,7 +140,7 @@ function tapsFor(extent: number, size: number, mode: number): Taps {
   const kind = mode & ~FLAGS;
   // Which element is nearest depends on C's rounding to f32.
   if (kind === GGML_SCALE_MODE_NEAREST) return nearestTaps(extent, size, (i) => Math.fround(i / Math.fround(factor)));
-  const at = centres(size, 1 / factor, aligned);
+  const at = sourceCoordinates(size, 1 / factor, aligned);
   const isCubic = kind === GGML_SCALE_MODE_BICUBIC;
   return mode & GGML_SCALE_FLAG_ANTIALIAS
     ? antialiasedTaps(extent, at, isCubic ? cubic(-0.5) : TRIANGLE, 1 / factor)
@@ -154,7 +154,7 @@ function resized(x: Node, shape: Shape, mode: number): Node {
   if (checkShape(shape).includes(0)) return full(shape, 0, x.dtype);
   if (x.size === 0) refuse("SHAPE", `an empty tensor cannot be resized to ${formatNe(shape)}`);
   const taps = shape.map((size, axis) => tapsFor(x.shape[axis], size, axis < 2 ? GGML_SCALE_MODE_NEAREST : mode));
-  return widely(x, (wide) => resample(wide, taps));
+  return withUpcast(x, (wide) => resample(wide, taps));
 }
 
 function resizeTo(ctx: GgmlContext, name: string, a: GgmlTensor, shape: Shape, mode: number): GgmlTensor {

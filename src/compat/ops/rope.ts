@@ -1,10 +1,10 @@
 import { checkInteger } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
 import type { Node } from "../../graph/node.js";
-import { neg } from "../../ops/arithmetic.js";
-import { rope } from "../../ops/rope.js";
-import { yarnRange } from "../../ops/rope-frequencies.js";
-import { reshape, slice, transpose, unsqueeze } from "../../ops/views.js";
+import { neg } from "../../ops/elementwise.js";
+import { rope, yarnRange } from "../../ops/rope.js";
+import { slice } from "../../ops/strided.js";
+import { reshape, transpose, unsqueeze } from "../../ops/views.js";
 import {
   GGML_MROPE_SECTIONS,
   GGML_OP_ROPE,
@@ -246,7 +246,7 @@ export function rotated([x, positions, factors]: Node[], rotation: Rotation): No
     yarn: strength === 0 ? undefined : { originalLength, betaFast, betaSlow, strength },
     magnitude,
     coordinates: dealt?.map(({ section }) => section),
-    ladder: dealt && isVision ? { dimensions: n_dims, steps: dealt.map(({ place }) => place) } : undefined,
+    frequencyMap: dealt && isVision ? { dimensions: n_dims, indices: dealt.map(({ place }) => place) } : undefined,
   });
 }
 

@@ -1,9 +1,9 @@
 import type { Node } from "../../graph/node.js";
-import { gradientThrough } from "../../ops/backward.js";
-import { cast, widely } from "../../ops/cast.js";
-import { adam, descend } from "../../ops/descent.js";
+import { gradientThrough } from "../../ops/autograd.js";
+import { cast, withUpcast } from "../../ops/cast.js";
+import { adamUpdate, sgdUpdate } from "../../ops/ggml-extras.js";
 import { crossEntropy } from "../../ops/softmax.js";
-import { select } from "../../ops/views.js";
+import { select } from "../../ops/strided.js";
 import {
   GGML_OP_CROSS_ENTROPY_LOSS,
   GGML_OP_CROSS_ENTROPY_LOSS_BACK,
@@ -17,7 +17,7 @@ import { checkAlike, vectorOf } from "./operands.js";
 
 function meanLoss([logits, labels]: readonly Node[]): Node {
   checkAlike({ logits, labels });
-  return widely(logits, (x) => crossEntropy(x, labels, "mean"));
+  return withUpcast(logits, (x) => crossEntropy(x, labels, "mean"));
 }
 
 function settingsIn(name: string, x: Node, count: number): Node[] {
@@ -42,7 +42,7 @@ export function ggml_cross_entropy_loss_back(
     src: [a, b, c],
     lower([g, logits, labels]) {
       const [seed] = settingsIn("the gradient of the loss", cast(g, "f32"), 1);
-      return widely(logits, (x) => gradientThrough(seed, [x], ([each]) => meanLoss([each, labels]))[0] as Node);
+      return withUpcast(logits, (x) => gradientThrough(seed, [x], ([each]) => meanLoss([each, labels]))[0] as Node);
     },
   });
 }
@@ -64,7 +64,7 @@ export function ggml_opt_step_adamw(
     lower([a, grad, m, v, settings], _, write) {
       checkAlike({ a, grad, m, v });
       const [rate, beta1, beta2, eps, decay, correction1, correction2] = settingsIn("adamw_params", settings, 7);
-      const { mean, meanSquare, direction } = adam(
+      const { mean, meanSquare, direction } = adamUpdate(
         cast(grad, "f32"),
         { value: m, beta: beta1, correction: correction1 },
         { value: v, beta: beta2, correction: correction2 },
@@ -72,7 +72,7 @@ export function ggml_opt_step_adamw(
       );
       write(2, mean);
       write(3, meanSquare);
-      return descend(a, direction, rate, decay);
+      return sgdUpdate(a, direction, rate, decay);
     },
   });
 }
@@ -92,7 +92,7 @@ export function ggml_opt_step_sgd(
     lower([a, grad, settings]) {
       checkAlike({ a, grad });
       const [rate, decay] = settingsIn("sgd_params", settings, 2);
-      return descend(a, grad, rate, decay);
+      return sgdUpdate(a, grad, rate, decay);
     },
   });
 }

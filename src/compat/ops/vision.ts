@@ -8,7 +8,7 @@ import {
   partitionWindows,
   relativePositions,
   timestepEmbedding,
-} from "../../ops/vision.js";
+} from "../../ops/ggml-extras.js";
 import {
   GGML_OP_ADD_REL_POS,
   GGML_OP_GET_REL_POS,

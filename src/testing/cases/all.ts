@@ -1,4 +1,8 @@
+import { GgmlError } from "../../base/errors.js";
+import { isFloat } from "../../dtypes/layout.js";
 import type { OpCase } from "../case.js";
+import { F16_NMSE } from "../case.js";
+import type { ModeName } from "../modes.js";
 import { ELEMENTWISE_CASES } from "./elementwise.js";
 import { LAYOUT_CASES } from "./layout.js";
 import { NETWORK_CASES } from "./networks.js";
@@ -19,3 +23,33 @@ export const ALL_CASES: readonly OpCase[] = [
   ...NETWORK_CASES,
   ...SPATIAL_CASES,
 ].map((opCase) => ({ ...opCase, derivatives: SLOPES.find(([ops]) => ops.split(" ").includes(opCase.op))?.[1] }));
+
+const simplified = (name: string): string => name.toLowerCase().replaceAll("_", "");
+
+function goesBy(opCase: OpCase, name: string): boolean {
+  return [opCase.op, ...opCase.ggml].some((each) => simplified(each) === simplified(name));
+}
+
+/** The cases with a floating-point input. An op that has none in f16 gets its first case again, in that. */
+function forGradients(all: readonly OpCase[]): OpCase[] {
+  const cases = all.filter(({ inputs }) => inputs.some(({ dtype = "f32" }) => isFloat(dtype)));
+  return cases.flatMap((opCase) => {
+    const family = cases.filter(({ op }) => op === opCase.op);
+    if (opCase !== family[0] || family.some(({ inputs }) => inputs.some(({ dtype }) => dtype === "f16")))
+      return [opCase];
+    const inputs = opCase.inputs.map((input) => ({ ...input, dtype: input.dtype ?? "f16" }));
+    return [opCase, { ...opCase, inputs, nmse: F16_NMSE }];
+  });
+}
+
+/** The cases of these ops, by our names or ggml's in any letter case; all of them where none is named. */
+export function selectCases(names: readonly string[] | undefined, mode: ModeName): OpCase[] {
+  const sized = ALL_CASES.filter((opCase) => opCase.isPerf === (mode === "perf"));
+  const cases = mode === "grad" ? forGradients(sized) : sized;
+  const unknown = names?.find((name) => !cases.some((opCase) => goesBy(opCase, name)));
+  if (unknown !== undefined) {
+    const known = [...new Set(cases.map((opCase) => opCase.op))].sort().join(", ");
+    throw new GgmlError("NOT_FOUND", `there is no case for an op "${unknown}" in ${mode} mode; the ops are ${known}`);
+  }
+  return cases.filter((opCase) => names?.some((name) => goesBy(opCase, name)) ?? true);
+}

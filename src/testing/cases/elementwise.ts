@@ -1,28 +1,28 @@
-import { where } from "../../api/functions.js";
+import { where } from "../../api/creation.js";
 import type { Tensor } from "../../api/tensor.js";
 import { DTYPES, isQuantized } from "../../dtypes/layout.js";
 import { isReal } from "../../ops/checks.js";
-import { calling, cases, f32, type Input, inEachForm, type OpCase, timed } from "../case.js";
+import { type CaseInput, calling, cases, f32, inputVariants, type OpCase, timed } from "../case.js";
 
 const SHAPE = [2, 3, 19];
 const LARGE = [512, 4096];
 
 const methodOf = (names: string): keyof Tensor => names.split(" ")[0] as keyof Tensor;
 
-function unary(range: Input["range"], ...ops: string[]): OpCase[] {
+function unary(range: CaseInput["range"], ...ops: string[]): OpCase[] {
   return ops.flatMap((names) =>
     cases(names, [
-      ...inEachForm({ shape: SHAPE, range }).map((input) => calling(methodOf(names), [input])),
+      ...inputVariants({ shape: SHAPE, range }).map((input) => calling(methodOf(names), [input])),
       timed(calling(methodOf(names), [{ shape: LARGE, range }])),
     ]),
   );
 }
 
-function binary(like: Partial<Input>, ...ops: string[]): OpCase[] {
-  const input = (...shape: number[]): Input => ({ ...like, shape });
+function binary(like: Partial<CaseInput>, ...ops: string[]): OpCase[] {
+  const input = (...shape: number[]): CaseInput => ({ ...like, shape });
   return ops.flatMap((names) => {
     const method = methodOf(names);
-    const forms = like.dtype === undefined ? inEachForm(input(...SHAPE)) : [input(...SHAPE)];
+    const forms = like.dtype === undefined ? inputVariants(input(...SHAPE)) : [input(...SHAPE)];
     return cases(names, [
       ...forms.map((form) => calling(method, [form, form])),
       calling(method, [input(...SHAPE), input(19)]),
@@ -32,7 +32,7 @@ function binary(like: Partial<Input>, ...ops: string[]): OpCase[] {
   });
 }
 
-const BOOL: Input = { shape: SHAPE, dtype: "bool" };
+const BOOL: CaseInput = { shape: SHAPE, dtype: "bool" };
 const BLOCKS = [3, 512];
 
 export const ELEMENTWISE_CASES: readonly OpCase[] = [
@@ -54,7 +54,7 @@ export const ELEMENTWISE_CASES: readonly OpCase[] = [
   ...cases("gelu", [calling("gelu", [{ shape: SHAPE, range: [-4, 4] }], { approximate: "tanh" })]),
   ...cases(
     "clamp",
-    inEachForm(f32(...SHAPE)).map((input) => calling("clamp", [input], { min: -0.5, max: 0.25 })),
+    inputVariants(f32(...SHAPE)).map((input) => calling("clamp", [input], { min: -0.5, max: 0.25 })),
   ),
   ...binary({}, "add ADD1", "sub", "mul SCALE", "maximum", "minimum"),
   ...binary({ range: [0.5, 3] }, "div", "pow", "floorDivide", "remainder"),
@@ -63,13 +63,13 @@ export const ELEMENTWISE_CASES: readonly OpCase[] = [
   ...cases("logicalNot", [calling("logicalNot", [BOOL])]),
   ...cases(
     "where",
-    inEachForm(f32(...SHAPE)).map((input) => calling(where, [BOOL, input, f32(3, 1)])),
+    inputVariants(f32(...SHAPE)).map((input) => calling(where, [BOOL, input, f32(3, 1)])),
   ),
   ...cases("to CPY", [
     ...DTYPES.filter(isQuantized).map((dtype) => calling("to", [{ shape: BLOCKS, dtype }], "f32")),
     ...DTYPES.filter((dtype) => dtype !== "f32").map((dtype) => ({
       ...calling("to", [{ shape: BLOCKS, range: [-9, 9] }], dtype),
-      ideal: isReal(dtype) ? (x: Tensor) => x : undefined,
+      unrounded: isReal(dtype) ? (x: Tensor) => x : undefined,
     })),
     timed(calling("to", [f32(...LARGE)], "f16")),
   ]),

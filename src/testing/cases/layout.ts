@@ -1,18 +1,18 @@
 // Reductions, orderings, views and indexing.
-import { concat, stack } from "../../api/functions.js";
+import { concat, stack } from "../../api/creation.js";
 import type { Tensor } from "../../api/tensor.js";
 import { DTYPES, isQuantized } from "../../dtypes/layout.js";
-import { calling, cases, f32, type Input, indicesBelow, inEachForm, type OpCase, timed } from "../case.js";
+import { type CaseInput, calling, cases, f32, indicesBelow, inputVariants, type OpCase, timed } from "../case.js";
 
 const BOX = f32(3, 5, 19);
 const LARGE = f32(512, 4096);
 
 /** The method on each form of the input, for each list of arguments. */
-function method(names: string, input: Input, ...argumentLists: unknown[][]): OpCase[] {
+function method(names: string, input: CaseInput, ...argumentLists: unknown[][]): OpCase[] {
   const name = names.split(" ")[0] as keyof Tensor;
   return cases(
     names,
-    argumentLists.flatMap((args) => inEachForm(input).map((form) => calling(name, [form], ...args))),
+    argumentLists.flatMap((args) => inputVariants(input).map((form) => calling(name, [form], ...args))),
   );
 }
 
@@ -23,13 +23,13 @@ function reduction(names: string, ...argumentLists: unknown[][]): OpCase[] {
 
 function building(
   names: string,
-  inputs: readonly Input[],
+  inputs: readonly CaseInput[],
   settings: string,
   build: (...inputs: Tensor[]) => Tensor,
 ): OpCase[] {
   return cases(
     names,
-    inEachForm(inputs[0]).map((form) => ({ inputs: [form, ...inputs.slice(1)], settings, build })),
+    inputVariants(inputs[0]).map((form) => ({ inputs: [form, ...inputs.slice(1)], settings, build })),
   );
 }
 
@@ -81,7 +81,7 @@ export const LAYOUT_CASES: readonly OpCase[] = [
     DTYPES.filter(isQuantized).map((dtype) => calling("getRows", [{ shape: [7, 512], dtype }, indicesBelow(7, 5)])),
   ),
   ...cases("withRows SET_ROWS", [
-    ...inEachForm(ROWS[0]).map((table) => calling("withRows", [table, ROWS[1], f32(2, 4, 19)])),
+    ...inputVariants(ROWS[0]).map((table) => calling("withRows", [table, ROWS[1], f32(2, 4, 19)])),
     ...(["q8_0", "q4_0"] as const).map((dtype) =>
       calling("withRows", [{ shape: [7, 64], dtype }, indicesBelow(7, 4), f32(4, 64)]),
     ),

@@ -1,9 +1,16 @@
 // Products, and the layers of transformers and recurrent networks.
-import { attention } from "../../api/attention.js";
-import { crossEntropy } from "../../api/functions.js";
-import { expertLinear, solveTriangular } from "../../api/linear-algebra.js";
-import { batchNorm, groupNorm, l2Normalize, layerNorm, rmsNorm } from "../../api/norms.js";
-import { rope } from "../../api/rope.js";
+import {
+  attention,
+  batchNorm,
+  crossEntropy,
+  expertLinear,
+  groupNorm,
+  l2Normalize,
+  layerNorm,
+  rmsNorm,
+  rope,
+  solveTriangular,
+} from "../../api/functional.js";
 import {
   gatedDeltaRule,
   gatedLinearAttention,
@@ -11,42 +18,45 @@ import {
   rwkv6,
   rwkv7,
   selectiveScan,
-} from "../../api/sequences.js";
+} from "../../api/recurrent.js";
 import type { Tensor } from "../../api/tensor.js";
 import { DTYPES, type DType, isQuantized } from "../../dtypes/layout.js";
 import {
+  type CaseInput,
+  type CaseVariant,
   calling,
   cases,
   f32,
-  type Input,
   indicesBelow,
-  inEachForm,
+  inputVariants,
   type OpCase,
   QUANTIZED_NMSE,
   timed,
-  type Variant,
 } from "../case.js";
 
 const WEIGHT_TYPES: readonly DType[] = ["f32", "f16", "bf16", ...DTYPES.filter(isQuantized)];
 
-function withWeight(dtype: DType, variant: Variant): Variant {
+function withWeight(dtype: DType, variant: CaseVariant): CaseVariant {
   return isQuantized(dtype) ? { ...variant, nmse: QUANTIZED_NMSE } : variant;
 }
 
-function linear(dtype: DType, tokens: number, depth: number, outputs: number, frozen: boolean): Variant {
+function linear(dtype: DType, tokens: number, depth: number, outputs: number, frozen: boolean): CaseVariant {
   return withWeight(dtype, calling("linear", [f32(tokens, depth), { shape: [outputs, depth], dtype, frozen }]));
 }
 
 function norm(names: string, normalize: typeof rmsNorm): OpCase[] {
   const build = (x: Tensor, weight: Tensor, bias: Tensor): Tensor => normalize(x, { weight, bias });
   return cases(names, [
-    ...inEachForm(f32(2, 3, 19)).map((x) => ({ ...calling(build, [x, f32(19), f32(19)]), settings: "weight, bias" })),
+    ...inputVariants(f32(2, 3, 19)).map((x) => ({
+      ...calling(build, [x, f32(19), f32(19)]),
+      settings: "weight, bias",
+    })),
     timed(calling(normalize, [f32(512, 4096)])),
   ]);
 }
 
-function attending(queries: number, keys: number, dtype: DType, options: object, heads = 4, size = 32): Variant {
-  const cache: Input = { shape: [2, heads / 2, keys, size], dtype };
+function attending(queries: number, keys: number, dtype: DType, options: object, heads = 4, size = 32): CaseVariant {
+  const cache: CaseInput = { shape: [2, heads / 2, keys, size], dtype };
   return calling(attention, [f32(2, heads, queries, size), cache, cache], options);
 }
 
@@ -58,11 +68,11 @@ const ROTATIONS = [
 ];
 
 const TOKENS = f32(2, 3, 2, 5);
-const GATES: Input = { ...TOKENS, range: [0.2, 0.9] };
+const GATES: CaseInput = { ...TOKENS, range: [0.2, 0.9] };
 
 function recurrence(
   names: string,
-  extra: readonly Input[],
+  extra: readonly CaseInput[],
   layer: (common: RecurrentInputs, ...extra: Tensor[]) => { output: Tensor },
 ): OpCase[] {
   const build = (queries: Tensor, keys: Tensor, values: Tensor, decay: Tensor, ...rest: Tensor[]): Tensor =>
@@ -80,7 +90,7 @@ export const NETWORK_CASES: readonly OpCase[] = [
     ]),
   ),
   ...cases("matmul OUT_PROD", [
-    ...inEachForm(f32(2, 7, 19)).map((a) => calling("matmul", [a, { ...a, shape: [2, 19, 5] }])),
+    ...inputVariants(f32(2, 7, 19)).map((a) => calling("matmul", [a, { ...a, shape: [2, 19, 5] }])),
     calling("matmul", [f32(2, 1, 7, 19), f32(3, 19, 5)]),
     calling("matmul", [f32(19), f32(19, 5)]),
     timed(calling("matmul", [f32(1024, 1024), f32(1024, 1024)]), 1024),
@@ -105,11 +115,11 @@ export const NETWORK_CASES: readonly OpCase[] = [
   ...norm("layerNorm NORM", layerNorm),
   ...cases(
     "groupNorm",
-    inEachForm(f32(2, 6, 3, 7)).map((x) => calling(groupNorm, [x], 3)),
+    inputVariants(f32(2, 6, 3, 7)).map((x) => calling(groupNorm, [x], 3)),
   ),
   ...cases(
     "batchNorm",
-    inEachForm(f32(2, 3, 7)).map((x) => ({
+    inputVariants(f32(2, 3, 7)).map((x) => ({
       ...calling(batchNorm, [x, f32(3), f32(3)]),
       build: (images: Tensor, mean: Tensor, spread: Tensor): Tensor =>
         batchNorm(images, mean, spread.square().add(0.5)),
@@ -117,11 +127,11 @@ export const NETWORK_CASES: readonly OpCase[] = [
   ),
   ...cases(
     "l2Normalize L2_NORM",
-    inEachForm(f32(2, 3, 19)).map((x) => calling(l2Normalize, [x])),
+    inputVariants(f32(2, 3, 19)).map((x) => calling(l2Normalize, [x])),
   ),
   ...cases("rope", [
     ...ROTATIONS.flatMap((options) =>
-      inEachForm(f32(2, 5, 16)).map((x) => calling(rope, [x, indicesBelow(50, 5)], options)),
+      inputVariants(f32(2, 5, 16)).map((x) => calling(rope, [x, indicesBelow(50, 5)], options)),
     ),
     ...ROTATIONS.slice(0, 2).map((options) =>
       timed(calling(rope, [f32(32, 512, 128), indicesBelow(512, 512)], options)),

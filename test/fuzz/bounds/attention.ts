@@ -1,5 +1,5 @@
 import type { Node } from "../../../src/graph/node.js";
-import { type AttentionAttrs, extrasOf } from "../../../src/ops/attention-op.js";
+import { type AttentionAttrs, extrasOf } from "../../../src/ops/attention.js";
 import {
   type Bounds,
   evaluate,

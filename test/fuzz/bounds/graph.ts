@@ -3,7 +3,7 @@ import { isQuantized } from "../../../src/dtypes/layout.js";
 import { isBlockAligned } from "../../../src/graph/layout.js";
 import type { Node } from "../../../src/graph/node.js";
 import { reachable } from "../../../src/graph/node.js";
-import { attentionOp } from "../../../src/ops/attention-op.js";
+import { attentionOp } from "../../../src/ops/attention.js";
 import { literalOp } from "../../../src/ops/leaves.js";
 import { attention } from "./attention.js";
 import { computed, converted } from "./conversion.js";
@@ -58,11 +58,11 @@ function boundsOf(node: Node, operands: readonly Bounds[], failures: Failures): 
   }
   if (node.is(attentionOp)) return result(attention(node, operands));
   switch (node.op.name) {
-    case "blank":
+    case "empty":
       return unknown(node.size);
     case "copy":
       return asStored(node, 0, operands, failures);
-    case "writeWindow":
+    case "asStridedScatter":
     case "setRows":
       return settled(monotone(node, operands.with(last, asStored(node, last, operands, failures))));
     case "getRows":
@@ -78,8 +78,8 @@ function boundsOf(node: Node, operands: readonly Bounds[], failures: Failures): 
       return result(sums(node, operands, node.inputs[1].shape.at(-1) as number, 1));
     case "dot":
     case "expertDot":
-    case "correlate":
-    case "kernelGradient":
+    case "conv":
+    case "convWeightGradient":
       return result(products(node, operands));
   }
   if (node.op.kind === "map") return result(elementwise(node, operands));

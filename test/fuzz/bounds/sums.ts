@@ -109,13 +109,13 @@ function raiseForTiles({ size }: Factor, [, channels, ...extents]: readonly numb
 }
 
 function termCount({ op, inputs: [a, b] }: Node): number {
-  if (op.name === "correlate") return elementCount(b.shape.slice(1)) + 1;
-  return op.name === "kernelGradient" ? b.size / b.shape[1] : a.shape[a.rank - 1];
+  if (op.name === "conv") return elementCount(b.shape.slice(1)) + 1;
+  return op.name === "convWeightGradient" ? b.size / b.shape[1] : a.shape[a.rank - 1];
 }
 
 function mayUseWinograd({ op, inputs: [, weight] }: Node): boolean {
   const { storage } = weight;
-  return op.name === "correlate" && storage.is(stateOp) && storage.attrs.frozen && isWinogradWeight(weight.shape);
+  return op.name === "conv" && storage.is(stateOp) && storage.attrs.frozen && isWinogradWeight(weight.shape);
 }
 
 /** Whether every partial sum is exact in f32. */
@@ -129,7 +129,7 @@ function isExactProduct(node: Node, operands: readonly Bounds[]): boolean {
 /** Products, convolutions and their gradients: each result is a sum of products of the first two operands. */
 export function products(node: Node, operands: readonly Bounds[]): Bounds {
   const [, weight] = node.inputs;
-  const isConvolution = node.op.name === "correlate" || node.op.name === "kernelGradient";
+  const isConvolution = node.op.name === "conv" || node.op.name === "convWeightGradient";
   const inBlocks = !isConvolution && node.inputs.some(({ dtype }) => isQuantized(dtype));
   const isWinograd = mayUseWinograd(node);
   const isSpecial = inBlocks || isWinograd;

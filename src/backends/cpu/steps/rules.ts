@@ -18,14 +18,14 @@ import { hasMatmul } from "../../../kernels/matmul/strategy.js";
 import type { Pointer, Work } from "../../../kernels/task.js";
 import { mergeWork } from "../../../kernels/task.js";
 import { isWinogradWeight, suitsWinograd, winograd } from "../../../kernels/winograd/plan.js";
-import { type AttentionAttrs, attentionOp, extrasOf } from "../../../ops/attention-op.js";
+import { type AttentionAttrs, attentionOp, extrasOf } from "../../../ops/attention.js";
 import { cast, contiguous, copyOp } from "../../../ops/cast.js";
-import { type Correlation, correlateOp, type KernelGradient, kernelGradientOp } from "../../../ops/correlation.js";
-import { blankOp } from "../../../ops/leaves.js";
-import type { MapAttrs } from "../../../ops/map.js";
+import { type ConvAttrs, type ConvWeightGradientAttrs, convOp, convWeightGradientOp } from "../../../ops/conv.js";
+import type { MapAttrs } from "../../../ops/elementwise.js";
+import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../../ops/indexing.js";
+import { emptyOp } from "../../../ops/leaves.js";
 import { sum } from "../../../ops/reduce.js";
-import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../../ops/rows.js";
-import { placements } from "../../../ops/sliding.js";
+import { outputSize } from "../../../ops/sliding.js";
 import { reshape } from "../../../ops/views.js";
 import { narrowingProblem } from "../../map-problem.js";
 import { blockAligned, hasContiguousRows, lowerDequantize, pointerTo, withContiguousRows } from "../../operands.js";
@@ -182,15 +182,15 @@ export const attentionRule: CpuRule<AttentionAttrs> = {
   },
 };
 
-function geometryOf(input: Shape, outputs: number, { slide, groups }: Correlation): Geometry {
+function geometryOf(input: Shape, outputs: number, { window, groups }: ConvAttrs): Geometry {
   const batch = { extent: input[0], places: input[0], taps: 1, stride: 1, dilation: 1, before: 0 };
-  const spatial = placements(input, slide).map((places, axis) => ({
+  const spatial = outputSize(input, window).map((places, axis) => ({
     extent: input[2 + axis],
     places,
-    taps: slide.kernel[axis],
-    stride: slide.stride[axis],
-    dilation: slide.dilation[axis],
-    before: slide.padding[axis][0],
+    taps: window.kernel[axis],
+    stride: window.stride[axis],
+    dilation: window.dilation[axis],
+    before: window.padding[axis][0],
   }));
   return { axes: [batch, ...spatial], groups, channels: input[1] / groups, outputs: outputs / groups };
 }
@@ -201,8 +201,8 @@ function images(x: Node, context: StepContext): Images {
 
 const inF32 = (x: Node): Node => cast(blockAligned(x), "f32");
 
-export const correlateRule: CpuRule<Correlation> = {
-  op: correlateOp,
+export const correlateRule: CpuRule<ConvAttrs> = {
+  op: convOp,
   weight: {
     input: 1,
     wantsPacked: true,
@@ -231,13 +231,13 @@ export const correlateRule: CpuRule<Correlation> = {
   },
 };
 
-export const kernelGradientRule: CpuRule<KernelGradient> = {
-  op: kernelGradientOp,
+export const kernelGradientRule: CpuRule<ConvWeightGradientAttrs> = {
+  op: convWeightGradientOp,
   lower(node, target) {
     if (node.dtype !== "f32") return node;
     const [x, y] = node.inputs.map(inF32);
     const parts = gradientParts(target, geometryOf(x.shape, y.shape[1], node.attrs)).length;
-    const partial = apply(kernelGradientOp, [x, y], { ...node.attrs, parts });
+    const partial = apply(convWeightGradientOp, [x, y], { ...node.attrs, parts });
     return parts === 1 ? partial : sum(partial, 0, true);
   },
   supports: (node) => node.dtype === "f32",
@@ -253,7 +253,7 @@ export const kernelGradientRule: CpuRule<KernelGradient> = {
   },
 };
 
-const blankRule: CpuRule = { op: blankOp, supports: () => true, work: () => mergeWork([]) };
+const blankRule: CpuRule = { op: emptyOp, supports: () => true, work: () => mergeWork([]) };
 
 const narrowIndicesRule: CpuRule = {
   op: narrowIndicesOp,

@@ -5,17 +5,17 @@ import { isFloat } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { cast, copy } from "../ops/cast.js";
-import { ne } from "../ops/compare.js";
-import { blankOp } from "../ops/leaves.js";
+import { ne } from "../ops/elementwise.js";
+import { emptyOp } from "../ops/leaves.js";
 import { max } from "../ops/reduce.js";
 import { full } from "../ops/views.js";
 import { type KeyedGraph, keyedGraph } from "../plan/computation.js";
 import { rebuild } from "../plan/simplify.js";
-import { Variable } from "./variable.js";
+import { Variable } from "./device.js";
 
 const describe = ({ dtype, shape }: Node): string => `${dtype} ${formatShape(shape)}`;
 
-export class NanSearch {
+export class NanCheck {
   readonly #original: KeyedGraph;
   readonly #trial: KeyedGraph;
   /** The run's outputs and written values. */
@@ -33,7 +33,7 @@ export class NanSearch {
     const outputs = [...original.outputs, ...original.writes.map((write) => write.value)];
     this.#results = rebuild({ outputs, writes: [] }, (node) => {
       for (const operand of node.inputs) watch(operand);
-      return node.is(blankOp) ? copy(full(node.shape, 0), node.dtype) : node;
+      return node.is(emptyOp) ? copy(full(node.shape, 0), node.dtype) : node;
     }).outputs;
     for (const result of this.#results) watch(result);
     this.#original = original;

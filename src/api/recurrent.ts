@@ -1,8 +1,8 @@
 // Recurrent layers. They unroll over the tokens, so a long sequence is best fed in pieces, passing the state on.
 import { checkOptions } from "../base/checks.js";
 import type { Node } from "../graph/node.js";
+import type { ScanResult } from "../ops/recurrent.js";
 import * as recurrent from "../ops/recurrent.js";
-import type { Scanned } from "../ops/scan.js";
 import { build, nodeOf, optionalNodeOf, type Tensor } from "./tensor.js";
 
 export interface RecurrentInputs {
@@ -29,7 +29,7 @@ function layer<Name extends string>(
   name: string,
   inputs: Readonly<Record<Name, Tensor> & { state?: Tensor }>,
   required: readonly Name[],
-  compose: (nodes: Record<Name, Node> & { state?: Node }) => Scanned,
+  compose: (nodes: Record<Name, Node> & { state?: Node }) => ScanResult,
 ): RecurrentResult {
   let states: readonly Node[] = [];
   const output = build(name, () => {

@@ -4,41 +4,40 @@ import { refuse } from "../base/errors.js";
 import { formatShape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { checkAxis } from "./checks.js";
-import { eq, logicalOr, where } from "./compare.js";
-import { isNotANumber } from "./math.js";
-import { positions } from "./positions.js";
+import { eq, isNotANumber, logicalOr, where } from "./elementwise.js";
+import { indicesAlong } from "./rearrange.js";
 import { max, min } from "./reduce.js";
 import { flatten, moveAxis, reshape } from "./views.js";
 
 /** Without an axis, the index counts all elements in order. */
-type Search = (x: Node, axis: number | undefined, keepDims: boolean, ties?: "first" | "last") => Node;
+type ArgReduction = (x: Node, axis: number | undefined, keepDims: boolean, ties?: "first" | "last") => Node;
 
-function indexOfExtreme(extreme: typeof max): Search {
-  const search: Search = (x, along, keepDims, ties = "first") => {
+function argReduction(extreme: typeof max): ArgReduction {
+  const search: ArgReduction = (x, along, keepDims, ties = "first") => {
     if (along === undefined) return reshape(search(flatten(x), 0, false, ties), keepDims ? x.shape.map(() => 1) : []);
     const axis = checkAxis(along, x.shape);
     const [pick, missed] = ties === "first" ? [min, x.shape[axis]] : [max, -1];
-    const index = positions(x.shape, axis);
+    const index = indicesAlong(x.shape, axis);
     const hits = logicalOr(eq(x, extreme(x, axis, true)), isNotANumber(x));
     return pick(where(hits, index, missed), axis, keepDims);
   };
   return search;
 }
 
-export const argmax = indexOfExtreme(max);
-export const argmin = indexOfExtreme(min);
+export const argmax = argReduction(max);
+export const argmin = argReduction(min);
 
 /** Compares two indices of a row: negative if the first comes first. */
-type Order = (i: number, j: number) => number;
+type IndexComparator = (i: number, j: number) => number;
 
-function orderOf(row: Float64Array, descending: boolean): Order {
+function comparatorFor(row: Float64Array, descending: boolean): IndexComparator {
   const direction = descending ? -1 : 1;
   return (i, j) =>
     direction * (row[i] - row[j] || Number(Number.isNaN(row[i])) - Number(Number.isNaN(row[j]))) || i - j;
 }
 
 /** The first `count` indices in an order. Whatever comes after the last of the best so far is never sorted. */
-function firstInOrder(length: number, count: number, order: Order): number[] {
+function partialSort(length: number, count: number, order: IndexComparator): number[] {
   const best: number[] = [];
   const trim = (): void => {
     best.sort(order).length = count;
@@ -64,8 +63,8 @@ const argsortOp: Op<{ readonly descending: boolean; readonly count: number }> = 
     const length = x.shape[x.shape.length - 1];
     const indices = new Float64Array(out.size);
     for (let row = 0; row * count < indices.length; row++) {
-      const order = orderOf(values.subarray(row * length, (row + 1) * length), descending);
-      indices.set(firstInOrder(length, count, order), row * count);
+      const order = comparatorFor(values.subarray(row * length, (row + 1) * length), descending);
+      indices.set(partialSort(length, count, order), row * count);
     }
     out.write(indices);
   },

@@ -1,18 +1,17 @@
 // Reading and writing rows at indices that are known only at run time. In the primitives, a table is
 // [...batch, rows, width], its indices are [...batch, count], and the values are [...batch, count, width].
 import { checkInteger } from "../base/checks.js";
-import { refuse } from "../base/errors.js";
+import { GgmlError, refuse } from "../base/errors.js";
 import { isQuantized } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
 import { broadcastsTo, formatShape, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
-import { cast, updatable } from "./cast.js";
+import { accumulator, cast, updatable } from "./cast.js";
 import { checkAxis, checkIndices, checkRank, isReal } from "./checks.js";
-import { eq, where } from "./compare.js";
-import { IndexFault } from "./faults.js";
+import { eq, where } from "./elementwise.js";
 import { constant, iota } from "./leaves.js";
-import { accumulator } from "./promotion.js";
-import { expand, full, moveAxis, reshape, slice, squeeze, unsqueeze } from "./views.js";
+import { slice } from "./strided.js";
+import { expand, full, moveAxis, reshape, squeeze, unsqueeze } from "./views.js";
 
 function forEachRow(
   table: HostView,
@@ -148,4 +147,30 @@ export function gather(x: Node, along: number, indices: Node): Node {
 export function oneHot(indices: Node, classes: number): Node {
   const zeros = full([...indices.shape, checkInteger("the number of classes", classes, 1), 1], 0, "i32");
   return squeeze(setRows(zeros, unsqueeze(indices, -1), constant(1, "i32")), -1);
+}
+
+/** Thrown while running, by an op that was given an index it cannot use. The backend adds which node it was. */
+export class IndexFault extends Error {
+  readonly index: number;
+
+  constructor(index: number) {
+    super();
+    this.index = index;
+  }
+}
+
+/** Every op that takes run-time indices has them index the last axis but one of one input. */
+export function indexError(node: Node, index: number): GgmlError {
+  const isLength = node.op.name === "attention";
+  const { shape } = node.inputs[isLength ? 1 : 0];
+  const limit = shape[shape.length - 2];
+  // A kernel that encodes rows reports one that it cannot by its index, which is in range.
+  if (index >= 0 && index < limit) {
+    const fault = `a value for row ${index} is not finite, or is too large for a block's scale`;
+    return new GgmlError("ARGUMENT", `${node.userOp}: cannot quantise to ${node.dtype}: ${fault}`);
+  }
+  const reason = isLength
+    ? `length ${index} is out of range for keys of shape ${formatShape(shape)}; it must be from 0 to ${limit}`
+    : `index ${index} is out of range for an axis of size ${limit}`;
+  return new GgmlError("INDEX", `${node.userOp}: ${reason}`);
 }

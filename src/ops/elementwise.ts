@@ -1,0 +1,258 @@
+import { refuse } from "../base/errors.js";
+import type { DType } from "../dtypes/layout.js";
+import { isFloat, isQuantized } from "../dtypes/layout.js";
+import { broadcastShapes, formatShape, type Shape } from "../graph/layout.js";
+import type { Node, Op } from "../graph/node.js";
+import { apply } from "../graph/node.js";
+import { cast, floatResult, type Operand, operandIn, promote } from "./cast.js";
+
+export interface MapAttrs {
+  readonly dtype: DType;
+}
+
+export interface MapRecord {
+  scalar(a: number, b: number, c: number): number;
+  /** For i32, where f64 arithmetic would round instead of wrapping. */
+  integer?(a: number, b: number): number;
+  /** Given the result's gradient, the inputs, and the result. */
+  gradient(g: Node, inputs: readonly Node[], y: Node): readonly (Node | undefined)[];
+}
+
+/** The rule of an op that is constant between its jumps. */
+export function zeroGradient(): undefined[] {
+  return [];
+}
+
+function commonShape(inputs: readonly Node[]): Shape {
+  const shape = broadcastShapes(inputs.map((input) => input.shape));
+  if (shape !== undefined) return shape;
+  const shapes = inputs.map((input) => formatShape(input.shape)).join(" and ");
+  refuse("SHAPE", `shapes ${shapes} do not broadcast: from the last axis back, sizes must be equal or 1`);
+}
+
+/** An elementwise primitive. It computes in f32 or wider, and rounds once to its result's dtype. */
+export function mapOp(name: string, record: MapRecord): Op<MapAttrs> {
+  return {
+    name,
+    kind: "map",
+    infer: (inputs, { dtype }) => ({ dtype, shape: commonShape(inputs) }),
+    gradient: (g, node) => record.gradient(g, node.inputs, node),
+    reference(out, inputs) {
+      const [a, b = a, c = a] = inputs.map((input) => input.broadcastTo(out.shape).read());
+      const scalar = (out.dtype === "i32" && record.integer) || record.scalar;
+      out.write(a.map((value, i) => scalar(value, b[i], c[i])));
+    },
+  };
+}
+
+function applyIn(op: Op<MapAttrs>, operands: readonly Operand[], dtype: DType): Node {
+  return apply(
+    op,
+    operands.map((operand) => operandIn(dtype, operand)),
+    { dtype },
+  );
+}
+
+/** Integers stay integers, and booleans count as 0 and 1. */
+function applyPromoted(op: Op<MapAttrs>, ...operands: Operand[]): Node {
+  const dtype = promote(operands);
+  return applyIn(op, operands, dtype === "bool" ? "i32" : dtype);
+}
+
+/** The result is floating-point, whatever the operands are. */
+export function applyFloat(op: Op<MapAttrs>, ...operands: Operand[]): Node {
+  return applyIn(op, operands, floatResult(promote(operands)));
+}
+
+const addOp = mapOp("add", { scalar: (a, b) => a + b, gradient: (g) => [g, g] });
+export const add = (a: Operand, b: Operand): Node => applyPromoted(addOp, a, b);
+
+const subOp = mapOp("sub", { scalar: (a, b) => a - b, gradient: (g) => [g, neg(g)] });
+export const sub = (a: Operand, b: Operand): Node => applyPromoted(subOp, a, b);
+
+const mulOp = mapOp("mul", {
+  scalar: (a, b) => a * b,
+  integer: Math.imul,
+  gradient: (g, [a, b]) => [mul(g, b), mul(g, a)],
+});
+export const mul = (a: Operand, b: Operand): Node => applyPromoted(mulOp, a, b);
+
+const divOp = mapOp("div", {
+  scalar: (a, b) => a / b,
+  gradient: (g, [a, b]) => [div(g, b), neg(mul(div(g, b), div(a, b)))],
+});
+export const div = (a: Operand, b: Operand): Node => applyFloat(divOp, a, b);
+
+/** Whether truncating a quotient, which left this remainder, rounded it up. */
+const roundedUp = (rest: number, divisor: number): boolean => rest !== 0 && rest < 0 !== divisor < 0;
+
+const floorDivideOp = mapOp("floorDivide", {
+  // Flooring a rounded quotient could overshoot, whereas `%` is exact.
+  scalar(a, b) {
+    if (b === 0) return a / b;
+    const rest = a % b;
+    const quotient = Math.round((a - rest) / b) - Number(roundedUp(rest, b));
+    return quotient === 0 ? 0 * (a / b) : quotient;
+  },
+  gradient: zeroGradient,
+});
+export const floorDivide = (a: Operand, b: Operand): Node => applyPromoted(floorDivideOp, a, b);
+
+const remainderOp = mapOp("remainder", {
+  scalar: (a, b) => (roundedUp(a % b, b) ? (a % b) + b : a % b),
+  gradient: (g, [a, b]) => [g, neg(mul(g, floorDivide(a, b)))],
+});
+/** It has the divisor's sign. */
+export const remainder = (a: Operand, b: Operand): Node => applyPromoted(remainderOp, a, b);
+
+const negOp = mapOp("neg", { scalar: (x) => -x, gradient: (g) => [neg(g)] });
+export const neg = (x: Node): Node => applyPromoted(negOp, x);
+
+const absOp = mapOp("abs", { scalar: Math.abs, gradient: (g, [x]) => [mul(g, sign(x))] });
+export const abs = (x: Node): Node => applyPromoted(absOp, x);
+
+/** The winner takes the gradient; a tie shares it. */
+function splitTies(g: Node, wins: Node, ties: Node): Node {
+  return where(wins, g, where(ties, mul(g, 0.5), 0));
+}
+
+const maximumOp = mapOp("maximum", {
+  scalar: (a, b) => Math.max(a, b),
+  gradient: (g, [a, b]) => [splitTies(g, gt(a, b), eq(a, b)), splitTies(g, lt(a, b), eq(a, b))],
+});
+export const maximum = (a: Operand, b: Operand): Node => applyPromoted(maximumOp, a, b);
+
+const minimumOp = mapOp("minimum", {
+  scalar: (a, b) => Math.min(a, b),
+  gradient: (g, [a, b]) => [splitTies(g, lt(a, b), eq(a, b)), splitTies(g, gt(a, b), eq(a, b))],
+});
+export const minimum = (a: Operand, b: Operand): Node => applyPromoted(minimumOp, a, b);
+
+const powOp = mapOp("pow", {
+  // JavaScript alone makes NaN of 1 ** NaN and of (+-1) ** Infinity.
+  scalar: (a, b) => (a === 1 || (a === -1 && Math.abs(b) === Number.POSITIVE_INFINITY) ? 1 : a ** b),
+  gradient: (g, [a, b], y) => [
+    where(eq(b, 0), 0, mul(mul(g, b), pow(a, sub(b, 1)))),
+    where(where(eq(a, 0), ge(b, 0), ne(a, a)), 0, mul(mul(g, y), log(a))),
+  ],
+});
+export function pow(base: Operand, exponent: Operand): Node {
+  if (exponent === 2 && typeof base !== "number") return square(operandIn(floatResult(promote([base])), base));
+  return applyFloat(powOp, base, exponent);
+}
+
+export const square = (x: Node): Node => mul(x, x);
+
+/** -1, 0 or 1, in the dtype that `x * 1` would have. */
+export function sign(x: Node): Node {
+  return applyIn(subOp, [gt(x, 0), lt(x, 0)], promote([x, 1]));
+}
+
+/** At a bound, where any slope from 0 to 1 is right, the gradient passes to `x`. */
+export function clamp(x: Node, min: Operand | undefined, max: Operand | undefined): Node {
+  const raised = min === undefined ? x : where(lt(x, min), min, x);
+  return max === undefined ? raised : where(gt(raised, max), max, raised);
+}
+
+function comparison(name: string, holds: (a: number, b: number) => boolean): (a: Operand, b: Operand) => Node {
+  const op = mapOp(name, { scalar: (a, b) => Number(holds(a, b)), gradient: zeroGradient });
+  return (a, b) => {
+    const dtype = promote([a, b]);
+    // A number is rounded as the tensor's elements were, so that an f16 0.1 equals 0.1.
+    const side = (x: Operand): Node => (typeof x === "number" ? cast(operandIn(dtype, x), dtype) : operandIn(dtype, x));
+    return apply(op, [side(a), side(b)], { dtype: "bool" });
+  };
+}
+
+export const eq = comparison("eq", (a, b) => a === b);
+export const ne = comparison("ne", (a, b) => a !== b);
+export const lt = comparison("lt", (a, b) => a < b);
+export const le = comparison("le", (a, b) => a <= b);
+export const gt = (a: Operand, b: Operand): Node => lt(b, a);
+export const ge = (a: Operand, b: Operand): Node => le(b, a);
+
+const whereOp: Op<MapAttrs> = mapOp("where", {
+  scalar: (condition, a, b) => (condition ? a : b),
+  gradient: (g, [condition]) => [undefined, where(condition, g, 0), where(condition, 0, g)],
+});
+
+export function where(condition: Node, a: Operand, b: Operand): Node {
+  if (condition.dtype !== "bool") {
+    refuse("DTYPE", `the condition must be bool, not ${condition.dtype}; make one with a comparison such as .ne(0)`);
+  }
+  const dtype = promote([a, b]);
+  return apply(whereOp, [condition, operandIn(dtype, a), operandIn(dtype, b)], { dtype });
+}
+
+const truth = (x: Node): Node => cast(x, "bool");
+
+export const logicalNot = (x: Node): Node => eq(x, 0);
+export const logicalAnd = (a: Node, b: Node): Node => where(truth(a), truth(b), truth(a));
+export const logicalOr = (a: Node, b: Node): Node => where(truth(a), truth(a), truth(b));
+export const logicalXor = (a: Node, b: Node): Node => ne(truth(a), truth(b));
+
+/** The derivative of erf at zero. */
+const ERF_SLOPE = 2 / Math.sqrt(Math.PI);
+
+function unary(
+  name: string,
+  scalar: (x: number) => number,
+  gradient: (g: Node, x: Node, y: Node) => Node,
+): (x: Node) => Node {
+  const op = mapOp(name, { scalar, gradient: (g, [x], y) => [gradient(g, x, y)] });
+  return (x) => applyFloat(op, x);
+}
+
+export const sqrt = unary("sqrt", Math.sqrt, (g, _, y) => div(mul(g, 0.5), y));
+export const exp = unary("exp", Math.exp, (g, _, y) => mul(g, y));
+export const expm1 = unary("expm1", Math.expm1, (g, x): Node => mul(g, exp(x)));
+/** 1 + exp(-x), which kernels compute in fewer steps than `exp` alone. */
+export const sigmoidDivisor = unary(
+  "sigmoidDivisor",
+  (x) => 1 + Math.exp(-x),
+  (g, x) => neg(mul(g, exp(neg(x)))),
+);
+export const log = unary("log", Math.log, (g, x) => div(g, x));
+export const log1p = unary("log1p", Math.log1p, (g, x) => div(g, add(x, 1)));
+export const sin = unary("sin", Math.sin, (g, x): Node => mul(g, cos(x)));
+export const cos = unary("cos", Math.cos, (g, x): Node => neg(mul(g, sin(x))));
+export const tanh = unary("tanh", Math.tanh, (g, _, y) => mul(g, sub(1, square(y))));
+export const erf = unary("erf", errorFunction, (g, x) => mul(g, mul(exp(neg(square(x))), ERF_SLOPE)));
+
+export const reciprocal = (x: Node): Node => div(1, x);
+export const rsqrt = (x: Node): Node => div(1, sqrt(x));
+
+export const isNotANumber = (x: Node): Node => ne(x, x);
+export const isFiniteNumber = (x: Node): Node => lt(abs(x), Number.POSITIVE_INFINITY);
+
+function errorFunction(x: number): number {
+  const size = Math.abs(x);
+  if (!(size < 6)) return Math.sign(x);
+  return size < 1 ? errorFunctionNearZero(x) : Math.sign(x) * (1 - complementaryErrorFunction(size));
+}
+
+/** Taylor's series, 2 / sqrt(pi) * sum of (-1)^n x^(2n+1) / (n! (2n+1)), from its smallest term. */
+function errorFunctionNearZero(x: number): number {
+  let sum = 0;
+  for (let n = 19; n > 0; n--) sum = ((-x * x) / n) * (1 / (2 * n + 1) + sum);
+  return x * (ERF_SLOPE + ERF_SLOPE * sum);
+}
+
+/** The even part of Laplace's continued fraction, for x of 1 or more. Its error falls as exp(-4x sqrt(n)). */
+function complementaryErrorFunction(x: number): number {
+  const base = 2 * x * x + 1;
+  let tail = 0;
+  for (let n = 6 + Math.ceil(100 / (x * x)); n > 0; n--) tail = (2 * n * (2 * n - 1)) / (base + 4 * n - tail);
+  return (ERF_SLOPE * x * Math.exp(-x * x)) / (base - tail);
+}
+
+function rounding(name: string, scalar: (x: number) => number): (x: Node) => Node {
+  const op = mapOp(name, { scalar, gradient: zeroGradient });
+  return (x) => (isFloat(x.dtype) || isQuantized(x.dtype) ? applyFloat(op, x) : x);
+}
+
+export const floor = rounding("floor", Math.floor);
+export const ceil = rounding("ceil", Math.ceil);
+export const trunc = rounding("trunc", Math.trunc);
+/** Halves go to the even neighbour. */
+export const round = rounding("round", (x) => (Math.abs(x % 1) === 0.5 ? 2 * Math.round(x / 2) : Math.round(x)));
