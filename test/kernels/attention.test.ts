@@ -1,7 +1,7 @@
 import { describe, expect, it } from "vitest";
 import type { Engine } from "../../src/backends/cpu/engine.js";
 import { KernelError } from "../../src/backends/cpu/engines/linker.js";
-import { type AttentionProblem, attention, type Operand } from "../../src/kernels/attention/plan.js";
+import { type AttentionOperand, type AttentionProblem, attention } from "../../src/kernels/attention/plan.js";
 import { ELEMENT_BYTES, type FloatElement } from "../../src/kernels/language/emitter.js";
 import { everyTarget, runWork } from "../support/kernels.js";
 import { decoded, type Random, region, seeded, stored } from "./matmul-support.js";
@@ -23,14 +23,14 @@ interface Case extends Omit<AttentionProblem, "q" | "k" | "v" | "lengths" | "mas
 
 const TYPES = ["f32", "f16", "bf16"] as const;
 const PLAIN: Case = {
-  ...{ batch: 1, heads: 4, groups: 2, queries: 1, keys: 150, depth: 16, width: 16, lengths: [140] },
+  ...{ batch: 1, heads: 4, kvHeads: 2, queries: 1, keys: 150, headDim: 16, valueDim: 16, lengths: [140] },
   ...{ scale: 0.5, causal: true, softcap: 0, keyType: "f32", valueType: "f32" },
 };
-/** Few enough rows to read keys in place, and enough to stage them. */
+/** Few enough rows to read keys in place, and enough to pack them. */
 const QUERY_COUNTS = [1, 3, 21];
 
 interface Tensor {
-  readonly operand: Operand;
+  readonly operand: AttentionOperand;
   readonly bytes: Uint8Array;
   at(...index: Index): number;
 }
@@ -68,7 +68,7 @@ function tensor(
 }
 
 function build(test: Case, seed = 1) {
-  const { batch, heads, groups, queries, keys, depth, width, lengths, overrides = {} } = test;
+  const { batch, heads, kvHeads, queries, keys, headDim, valueDim, lengths, overrides = {} } = test;
   const random = seeded(seed);
   const dead = (item: number, key: number): number | undefined => (key >= lengths[item] ? Number.NaN : undefined);
   const cache = (index: number, dtype: FloatElement, size: number, override?: Override): Tensor =>
@@ -76,13 +76,13 @@ function build(test: Case, seed = 1) {
       random,
       index,
       dtype,
-      [batch, groups, keys, size],
+      [batch, kvHeads, keys, size],
       test.broadcasts ? [1] : [],
       (item, group, key, i) => dead(item, key) ?? override?.(item, group, key, i),
     );
-  const q = tensor(random, 0, "f32", [batch, heads, queries, depth], test.broadcasts ? [0, 1, 2] : []);
-  const k = cache(1, test.keyType, depth, overrides.k);
-  const v = cache(2, test.valueType, width, overrides.v);
+  const q = tensor(random, 0, "f32", [batch, heads, queries, headDim], test.broadcasts ? [0, 1, 2] : []);
+  const k = cache(1, test.keyType, headDim, overrides.k);
+  const v = cache(2, test.valueType, valueDim, overrides.v);
   const mask = tensor(
     random,
     3,
@@ -103,7 +103,7 @@ function build(test: Case, seed = 1) {
   };
 
   const run = (engine: Engine, threads = 1): Float32Array => {
-    const out = new Float32Array(batch * queries * heads * width).fill(12345);
+    const out = new Float32Array(batch * queries * heads * valueDim).fill(12345);
     const sinks = Float32Array.from(test.sinks?.flatMap((sink) => [sink, Number.NaN]) ?? []);
     const regions = [q.bytes, k.bytes, v.bytes, mask.bytes, Int32Array.from(lengths).reverse(), sinks, out];
     runWork(engine, attention(engine.target, problem, threads), regions, threads);
@@ -111,18 +111,18 @@ function build(test: Case, seed = 1) {
   };
 
   const expectedRow = (item: number, query: number, head: number): number[] => {
-    const group = Math.floor(head / (heads / groups));
+    const group = Math.floor(head / (heads / kvHeads));
     const scores = upTo(test.causal ? lengths[item] - queries + query + 1 : lengths[item]).map((key) => {
-      const score = test.scale * sum(depth, (i) => q.at(item, head, query, i) * k.at(item, group, key, i));
+      const score = test.scale * sum(headDim, (i) => q.at(item, head, query, i) * k.at(item, group, key, i));
       const capped = test.softcap ? test.softcap * Math.tanh(score / test.softcap) : score;
       return capped + (test.maskType ? mask.at(item, head, query, key) : 0);
     });
     const logits = [...scores, test.sinks?.[head] ?? -Infinity];
     const largest = Math.max(...logits);
-    if (largest === -Infinity) return upTo(width).map(() => 0);
+    if (largest === -Infinity) return upTo(valueDim).map(() => 0);
     const weights = logits.map((logit) => Math.exp(logit - largest));
     const total = sum(weights.length, (key) => weights[key]);
-    return upTo(width).map((i) => sum(scores.length, (key) => weights[key] * v.at(item, group, key, i)) / total);
+    return upTo(valueDim).map((i) => sum(scores.length, (key) => weights[key] * v.at(item, group, key, i)) / total);
   };
   const expected = (): number[] =>
     upTo(batch).flatMap((item) =>
@@ -157,14 +157,14 @@ function check(engine: Engine, test: Case, seed = 1): Float32Array {
 
 function randomCase(random: Random): Case {
   const pick = <T>(choices: readonly T[]): T => choices[random.int(0, choices.length - 1)];
-  const [batch, groups, keys] = [random.int(1, 2), random.int(1, 3), random.int(0, 200)];
-  const heads = groups * random.int(1, 5);
+  const [batch, kvHeads, keys] = [random.int(1, 2), random.int(1, 3), random.int(0, 200)];
+  const heads = kvHeads * random.int(1, 5);
   const size = (): number => pick([random.int(1, 20), random.int(21, 150), 64]);
-  const depth = size();
+  const headDim = size();
   return {
-    ...{ batch, heads, groups, keys, depth, width: size(), queries: pick([1, 1, 2, random.int(3, 20)]) },
+    ...{ batch, heads, kvHeads, keys, headDim, valueDim: size(), queries: pick([1, 1, 2, random.int(3, 20)]) },
     lengths: upTo(batch).map(() => pick([keys, random.int(0, keys)])),
-    scale: 3 / Math.sqrt(depth),
+    scale: 3 / Math.sqrt(headDim),
     causal: pick([true, false]),
     softcap: pick([0, 0, 1.5]),
     keyType: pick(TYPES),
@@ -182,11 +182,20 @@ describe.each(everyTarget)("attention on $name $target.name", (engine) => {
   });
 
   it("splits a long prompt among calls", () => {
-    check(engine, { ...PLAIN, heads: 3, groups: 1, queries: 199, keys: 230, lengths: [211], depth: 8, width: 5 });
+    check(engine, { ...PLAIN, heads: 3, kvHeads: 1, queries: 199, keys: 230, lengths: [211], headDim: 8, valueDim: 5 });
   });
 
   it("splits one group's heads among threads, with the same result", () => {
-    const test = { ...PLAIN, heads: 7, groups: 1, keys: 2048, lengths: [777], depth: 300, width: 290, scale: 0.1 };
+    const test = {
+      ...PLAIN,
+      heads: 7,
+      kvHeads: 1,
+      keys: 2048,
+      lengths: [777],
+      headDim: 300,
+      valueDim: 290,
+      scale: 0.1,
+    };
     expect(attention(engine.target, build(test).problem, 3).tasks.length).toBe(3);
     check(engine, test);
   });
@@ -217,7 +226,7 @@ describe.each(everyTarget)("attention on $name $target.name", (engine) => {
     it("gives zeros for a row that is all masked, and recovers from a masked block", () => {
       const mask: Override = (_, head, __, key) => (head === 0 || (head === 1 && key < 100) ? -Infinity : undefined);
       const out = check(engine, { ...base, maskType: "f32", overrides: { mask } });
-      expect([...out.subarray(0, base.width)]).toEqual(upTo(base.width).map(() => 0));
+      expect([...out.subarray(0, base.valueDim)]).toEqual(upTo(base.valueDim).map(() => 0));
       check(engine, { ...base, maskType: "f32", overrides: { mask }, sinks: [-Infinity, 0, 200, -200] });
     });
 
@@ -237,7 +246,7 @@ describe.each(everyTarget)("attention on $name $target.name", (engine) => {
     const earlier = (overrides: Case["overrides"]): Float32Array =>
       build({ ...PLAIN, queries, overrides })
         .run(engine)
-        .subarray(0, (queries - 1) * PLAIN.heads * PLAIN.width);
+        .subarray(0, (queries - 1) * PLAIN.heads * PLAIN.valueDim);
     const small: Override = (_, __, key) => (key === 139 ? 1 : undefined);
     expect(earlier({ k: huge, v: huge })).toEqual(earlier({ k: small, v: small }));
   });

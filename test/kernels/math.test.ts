@@ -137,7 +137,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
     expectWithin(6, cases.length, error, (i) => [xs[i], ys[i]]);
   });
 
-  it("foldLanes leaves the result in every lane", () => {
+  it("reduceLanes leaves the result in every lane", () => {
     const { lanes } = engine.target;
     const bits = Array.from({ length: lanes }, (_, lane) => 2 ** lane);
     const sums = mapLanes(engine, [Float32Array.from(bits)], (k, x) => reduceLanes(k, x, k.f32.add));

@@ -1,5 +1,11 @@
-/** Fused attention: each block of keys and values is used by all of a call's rows, a tile at a time, and then let go. */
-
+// Flash attention: softmax(Q K^T) V with an online softmax, so that the score matrix is never stored.
+//
+// Layout: each row (one query of one head) keeps its state in scratch memory: the scaled query, a running max, a
+// running sum and an unnormalised output. Scores exist for only one tile of rows and one block of 64 keys at a time.
+//
+// Loop order: KV blocks up to the live length, then tiles of rows, so each KV block is read from memory once per call.
+// A tile computes S = Q K^T, updates the max and the sum while turning S into P = exp(S - max), and accumulates
+// acc = acc * rescale + P V. At the end, each output is divided by its sum. matmuls.ts has the two matmuls.
 import type { DType } from "../../dtypes/layout.js";
 import {
   type Access,
@@ -13,33 +19,44 @@ import {
   type Word,
 } from "../language/emitter.js";
 import { ceilDiv, type Induction, pointerLoop, times, treeReduce, unrolledLoop, vectorLoop } from "../loops.js";
-import { abreast, memberOf, rankOf } from "../map/interleave.js";
+import { bundleOf, interleaved, memberOf } from "../map/interleave.js";
 import { reduceLanes, tanh } from "../math.js";
 import type { Kernel } from "../task.js";
 import {
   argument,
-  BLOCK,
-  type Block,
-  type Context,
-  type Design,
   floatArgument,
-  layOut,
+  type KernelConfig,
+  type KernelContext,
+  KV_BLOCK,
+  type KvBlock,
   prefetch,
   SCORE_ROW_BYTES,
+  scratchLayout,
   vectorBytes,
 } from "./layout.js";
-import { decoded, directProducts, stagedProducts } from "./matmuls.js";
+import { dequantizeRows, directMatmuls, packedMatmuls } from "./matmuls.js";
 
-export function attentionKernel(design: Design): Kernel {
+/** The initial max. It is finite, so that a row whose scores are all -Infinity never computes Infinity - Infinity. */
+const LOWEST_FLOAT = -(2 - 2 ** -23) * 2 ** 127;
+const ROW_UNROLL = 8;
+/** One head's queries are too far apart for the hardware prefetcher. */
+const QUERIES_AHEAD = 4;
+const REGISTERS_PER_EXP = 5;
+/** Adding this to a number in [-127, 0] rounds it to an integer, and leaves its biased exponent in the low bits. */
+const ROUNDING_BIAS = 1.5 * 2 ** 23 + 127;
+/** The Taylor series of e^r, highest power first. */
+const EXP_TAYLOR = [1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1, 1];
+
+export function attentionKernel(config: KernelConfig): Kernel {
   return {
-    key: `attention ${Object.values(design).join()}`,
+    key: `attention ${Object.values(config).join()}`,
     emit(k) {
-      const context = { k, design, layout: layOut(k.target, design) };
-      const end = startRows(context, liveLength(k));
-      pointerLoop(k, ceilDiv(k, end, BLOCK), [[k.word.of(0), BLOCK]], ([firstKey]) =>
+      const context = { k, config, layout: scratchLayout(k.target, config) };
+      const end = initRows(context, liveLength(k));
+      pointerLoop(k, ceilDiv(k, end, KV_BLOCK), [[k.word.of(0), KV_BLOCK]], ([firstKey]) =>
         attendToBlock(context, firstKey, end),
       );
-      finishRows(context);
+      normalizeRows(context);
     },
   };
 }
@@ -51,175 +68,161 @@ function liveLength(k: Emitter): Word {
   return length;
 }
 
-function attendToBlock(context: Context, firstKey: Word, end: Word): void {
-  const { k, design, layout } = context;
-  const keysBefore = (limit: Word): Word => k.word.min(k.word.sub(limit, firstKey), BLOCK);
+function attendToBlock(context: KernelContext, firstKey: Word, end: Word): void {
+  const { k, config, layout } = context;
+  const keysBefore = (limit: Word): Word => k.word.min(k.word.sub(limit, firstKey), KV_BLOCK);
   const live = keysBefore(end);
   const nextLive = keysBefore(k.word.sub(end, live));
-  const locate = (operand: "k" | "v", type: DType, size: number, room: number): Block => {
+  const locate = (operand: "k" | "v", type: DType, size: number, scratchOffset: number): KvBlock => {
     const step = argument(k, `${operand}Step`);
     const start = k.word.add(argument(k, operand), k.word.mul(firstKey, step));
     const rows = { size, start, step, ahead: k.word.mul(nextLive, step) };
-    return isFloatElement(type) ? { ...rows, element: type } : decoded(k, type, rows, live, room);
+    return isFloatElement(type) ? { ...rows, element: type } : dequantizeRows(k, type, rows, live, scratchOffset);
   };
-  const keys = locate("k", design.keyType, design.depth, layout.scratch.decodedKeys);
-  const values = locate("v", design.valueType, design.width, layout.scratch.decodedValues);
-  const products = design.staged ? stagedProducts(context, keys, values, live) : directProducts(context, keys, values);
+  const keys = locate("k", config.keyType, config.headDim, layout.scratch.dequantizedKeys);
+  const values = locate("v", config.valueType, config.valueDim, layout.scratch.dequantizedValues);
+  const matmuls = config.packed ? packedMatmuls(context, keys, values, live) : directMatmuls(context, keys, values);
 
-  pointerLoop(k, argument(k, "tiles"), [[firstRow(context), design.tileRows * layout.row.bytes]], ([tile]) => {
-    const lastRow = (design.tileRows - 1) * layout.row.bytes;
+  pointerLoop(k, argument(k, "tiles"), [[firstRow(context), config.tileRows * layout.row.bytes]], ([tile]) => {
+    const lastRow = (config.tileRows - 1) * layout.row.bytes;
     const count = keysBefore(k.word.load(at(tile, lastRow + layout.row.limit)));
     k.when([count, "gt", 0], () => {
-      products.score(tile, count);
-      weighScores(context, tile, firstKey);
-      products.mix(tile, count);
+      matmuls.score(tile, count);
+      onlineSoftmax(context, tile, firstKey);
+      matmuls.accumulate(tile, count);
     });
   });
 }
 
-/** The start and the end of each row's time in scratch. */
-
-/** Being finite, this keeps a row whose scores are all -Infinity from subtracting one infinity from another. */
-const LOWEST_FLOAT = -(2 - 2 ** -23) * 2 ** 127;
-const PIECE_VECTORS = 8;
-/** One head's queries lie too far apart for the processor to foresee. */
-const QUERIES_AHEAD = 4;
-
-export function firstRow({ k, layout }: Context): Word {
+export function firstRow({ k, layout }: KernelContext): Word {
   return k.word.add(k.scratch, layout.scratch.bytes);
 }
 
-/** Where this row's part of an operand starts. */
-function rowPointer({ k, layout }: Context, row: Word, operand: "q" | "mask" | "out"): Word {
+/** The address of this row in an operand. */
+function rowPointer({ k, layout }: KernelContext, row: Word, operand: "q" | "mask" | "out"): Word {
   const byQuery = k.word.mul(k.word.load(at(row, layout.row.query)), argument(k, `${operand}QueryStep`));
   const byHead = k.word.mul(k.word.load(at(row, layout.row.head)), argument(k, `${operand}HeadStep`));
   return k.word.add(k.word.add(byQuery, byHead), argument(k, operand));
 }
 
-/** One head's value of an operand, in every lane. */
-function ofHead(k: Emitter, operand: "maskScales" | "sinks", head: Word): Floats {
+/** Broadcasts one head's value. */
+function loadPerHead(k: Emitter, operand: "maskScales" | "sinks", head: Word): Floats {
   return k.f32.broadcast("f32", at(k.word.add(argument(k, operand), k.word.mul(head, argument(k, `${operand}Step`)))));
 }
 
-/** Copies of the last row fill up the last tile. Gives the most keys that any row sees, which may be negative. */
-function startRows(context: Context, length: Word): Word {
-  const { k, design, layout } = context;
-  const [query, head, left] = [argument(k, "firstQuery"), argument(k, "firstHead"), argument(k, "rows")];
+/** Pads the last tile with copies of the last row. Returns the last row's key limit, which may be negative. */
+function initRows(context: KernelContext, length: Word): Word {
+  const { k, config, layout } = context;
+  const [query, head, remaining] = [argument(k, "firstQuery"), argument(k, "firstHead"), argument(k, "rows")];
   const limit = (): Word =>
     k.word.add(k.word.add(k.word.mul(query, argument(k, "limitStep")), argument(k, "firstLimit")), length);
 
-  pointerLoop(
-    k,
-    k.word.mul(argument(k, "tiles"), design.tileRows),
-    [[firstRow(context), layout.row.bytes]],
-    ([row]) => {
-      k.word.store(at(row, layout.row.query), query);
-      k.word.store(at(row, layout.row.head), head);
-      k.word.store(at(row, layout.row.limit), limit());
-      scaleQuery(context, row);
-      startSums(context, row, head);
-      k.when([left, "gt", 1], () => {
-        k.word.advance(left, -1);
-        k.word.advance(head, 1);
-        k.when([head, "eq", argument(k, "groupHeads")], () => {
-          k.set(head, 0);
-          k.word.advance(query, 1);
-        });
+  const paddedRows = k.word.mul(argument(k, "tiles"), config.tileRows);
+  pointerLoop(k, paddedRows, [[firstRow(context), layout.row.bytes]], ([row]) => {
+    k.word.store(at(row, layout.row.query), query);
+    k.word.store(at(row, layout.row.head), head);
+    k.word.store(at(row, layout.row.limit), limit());
+    scaleQuery(context, row);
+    initAccumulators(context, row, head);
+    k.when([remaining, "gt", 1], () => {
+      k.word.advance(remaining, -1);
+      k.word.advance(head, 1);
+      k.when([head, "eq", argument(k, "groupSize")], () => {
+        k.set(head, 0);
+        k.word.advance(query, 1);
       });
-    },
-  );
+    });
+  });
   return limit();
 }
 
-/** Covers a row's query or its mixture, in scratch and in the operand. */
-function alongRow(
-  context: Context,
+/** Loops over a row's query or output, giving each vector's address in scratch and in the operand. */
+function forEachRowVector(
+  context: KernelContext,
   row: Word,
   operand: "q" | "out",
   body: (inRow: Address, inOperand: Address, access: Access) => void,
 ): void {
-  const { k, design, layout } = context;
-  const [size, offset] = operand === "q" ? [design.depth, layout.row.q] : [design.width, layout.row.mixed];
+  const { k, config, layout } = context;
+  const [size, offset] = operand === "q" ? [config.headDim, layout.row.q] : [config.valueDim, layout.row.acc];
   const bytes = vectorBytes(k);
-  const walks = [row, rowPointer(context, row, operand)].map((start): Induction => [start, PIECE_VECTORS * bytes]);
-  const ahead = k.word.mul(argument(k, `${operand}QueryStep`), design.staged ? QUERIES_AHEAD : 0);
-  vectorLoop(k, size, PIECE_VECTORS, walks, ([inRow, inOperand], vectors) => {
+  const pointers = [row, rowPointer(context, row, operand)].map((start): Induction => [start, ROW_UNROLL * bytes]);
+  const ahead = k.word.mul(argument(k, `${operand}QueryStep`), config.packed ? QUERIES_AHEAD : 0);
+  vectorLoop(k, size, ROW_UNROLL, pointers, ([inRow, inOperand], vectors) => {
     prefetch(k, { element: "f32", ahead }, inOperand, vectors.length);
     for (const [i, access] of vectors.entries()) body(at(inRow, offset + i * bytes), at(inOperand, i * bytes), access);
   });
 }
 
-function scaleQuery(context: Context, row: Word): void {
+function scaleQuery(context: KernelContext, row: Word): void {
   const { f32 } = context.k;
   const scale = floatArgument(context.k, "scale");
-  alongRow(context, row, "q", (scaled, given, access) =>
-    f32.store("f32", scaled, f32.mul(scale, f32.load("f32", given, access))),
+  forEachRowVector(context, row, "q", (scaled, source, access) =>
+    f32.store("f32", scaled, f32.mul(scale, f32.load("f32", source, access))),
   );
 }
 
-function startSums(context: Context, row: Word, head: Word): void {
-  const { k, design, layout } = context;
+function initAccumulators(context: KernelContext, row: Word, head: Word): void {
+  const { k, config, layout } = context;
   const { f32 } = k;
   const zero = f32.of(0);
-  alongRow(context, row, "out", (mixed) => f32.store("f32", mixed, zero));
+  forEachRowVector(context, row, "out", (acc) => f32.store("f32", acc, zero));
 
-  const sink = design.hasSinks ? ofHead(k, "sinks", head) : undefined;
-  const largest = sink ? f32.max(LOWEST_FLOAT, sink) : f32.of(LOWEST_FLOAT);
-  f32.store("f32", at(row, layout.row.largest), largest);
-  f32.store("f32", at(row, layout.row.total), zero);
-  if (sink) f32.store("f32", at(row, layout.row.total), weightOf(k, f32.sub(sink, largest)), { lanes: 1 });
+  const sink = config.hasSinks ? loadPerHead(k, "sinks", head) : undefined;
+  const max = sink ? f32.max(LOWEST_FLOAT, sink) : f32.of(LOWEST_FLOAT);
+  f32.store("f32", at(row, layout.row.max), max);
+  f32.store("f32", at(row, layout.row.sum), zero);
+  if (sink) f32.store("f32", at(row, layout.row.sum), softmaxExp(k, f32.sub(sink, max)), { lanes: 1 });
 }
 
-function finishRows(context: Context): void {
+function normalizeRows(context: KernelContext): void {
   const { k, layout } = context;
   const { f32 } = k;
   pointerLoop(k, argument(k, "rows"), [[firstRow(context), layout.row.bytes]], ([row]) => {
-    const total = reduceLanes(k, f32.load("f32", at(row, layout.row.total)), f32.add);
-    const isEmpty = f32.compare(total, "eq", 0);
-    const inverse = f32.div(1, total);
-    alongRow(context, row, "out", (mixed, out, access) =>
-      f32.store("f32", out, f32.select(isEmpty, 0, f32.mul(inverse, f32.load("f32", mixed))), access),
+    const sum = reduceLanes(k, f32.load("f32", at(row, layout.row.sum)), f32.add);
+    const isEmpty = f32.compare(sum, "eq", 0);
+    const inverse = f32.div(1, sum);
+    forEachRowVector(context, row, "out", (acc, out, access) =>
+      f32.store("f32", out, f32.select(isEmpty, 0, f32.mul(inverse, f32.load("f32", acc))), access),
     );
   });
 }
 
 /**
- * The softmax, a block at a time. A row's weights are relative to the largest score that it has met so far, and
- * `decay` is the factor that brings its earlier sums into line when that grows.
+ * Turns a tile's scores into unnormalised probabilities, exp(score - max), against each row's running max. When the max
+ * grows, `rescale` is the factor that corrects the row's earlier sum and output.
  */
-
-const REGISTERS_PER_WEIGHT = 5;
-
-/** Turns a tile's scores for the block from `firstKey` into weights. */
-function weighScores(context: Context, tile: Word, firstKey: Word): void {
-  const { k, design, layout } = context;
+function onlineSoftmax(context: KernelContext, tile: Word, firstKey: Word): void {
+  const { k, config, layout } = context;
   const eachRow = (body: (row: Word, scores: Word) => void): void => {
-    const walks: Induction[] = [
+    const pointers: Induction[] = [
       [tile, layout.row.bytes],
       [k.word.add(k.scratch, layout.scratch.scores), SCORE_ROW_BYTES],
     ];
-    pointerLoop(k, design.tileRows, walks, ([row, scores]) => body(row, scores));
+    pointerLoop(k, config.tileRows, pointers, ([row, scores]) => body(row, scores));
   };
-  // Finding the largest score is a long chain of steps, which overlap between rows only in a loop of their own.
+  // The max is a long dependency chain. In a loop of its own, the chains of successive rows overlap.
   eachRow((row, scores) => {
-    const visible = k.word.max(k.word.min(k.word.sub(k.word.load(at(row, layout.row.limit)), firstKey), BLOCK), 0);
-    if (design.hasSoftcap) cap(k, scores, visible);
-    if (design.maskType) {
-      const skipped = k.word.mul(firstKey, ELEMENT_BYTES[design.maskType]);
-      const scale = design.hasMaskScales ? ofHead(k, "maskScales", k.word.load(at(row, layout.row.head))) : undefined;
-      addMask(k, scores, visible, design.maskType, k.word.add(rowPointer(context, row, "mask"), skipped), scale);
+    const visible = k.word.max(k.word.min(k.word.sub(k.word.load(at(row, layout.row.limit)), firstKey), KV_BLOCK), 0);
+    if (config.hasSoftcap) applySoftcap(k, scores, visible);
+    if (config.maskType) {
+      const skipped = k.word.mul(firstKey, ELEMENT_BYTES[config.maskType]);
+      const scale = config.hasMaskScales
+        ? loadPerHead(k, "maskScales", k.word.load(at(row, layout.row.head)))
+        : undefined;
+      addMask(k, scores, visible, config.maskType, k.word.add(rowPointer(context, row, "mask"), skipped), scale);
     }
-    k.when([visible, "lt", BLOCK], () => hide(k, scores, visible));
-    raiseLargest(context, row, scores);
+    k.when([visible, "lt", KV_BLOCK], () => maskTail(k, scores, visible));
+    updateMax(context, row, scores);
   });
   eachRow((row, scores) => exponentiate(context, row, scores));
 }
 
 function vectorsOf(k: Emitter, scores: Word): Address[] {
-  return times(BLOCK / k.target.lanes, (vector) => at(scores, vector * vectorBytes(k)));
+  return times(KV_BLOCK / k.target.lanes, (vector) => at(scores, vector * vectorBytes(k)));
 }
 
-function cap(k: Emitter, scores: Word, visible: Word): void {
+function applySoftcap(k: Emitter, scores: Word, visible: Word): void {
   pointerLoop(k, ceilDiv(k, visible, k.target.lanes), [[scores, vectorBytes(k)]], ([cursor]) => {
     const capped = k.f32.mul(tanh(k, k.f32.load("f32", at(cursor))), floatArgument(k, "softcap"));
     k.f32.store("f32", at(cursor), capped);
@@ -237,7 +240,7 @@ function addMask(k: Emitter, scores: Word, visible: Word, element: FloatElement,
   });
 }
 
-function hide(k: Emitter, scores: Word, visible: Word): void {
+function maskTail(k: Emitter, scores: Word, visible: Word): void {
   const { lanes } = k.target;
   const limit = k.i32.fromWord(visible);
   for (const [vector, address] of vectorsOf(k, scores).entries()) {
@@ -247,54 +250,49 @@ function hide(k: Emitter, scores: Word, visible: Word): void {
 }
 
 /**
- * Leaves an exponent in `row.decay`, which `exponentiate` replaces. This may pass over a NaN, whose own weight spoils
- * the row all the same.
+ * Leaves the log of the rescale factor in `row.rescale`, for `exponentiate`. The max may miss a NaN score, but that
+ * score's probability still makes the row NaN.
  */
-function raiseLargest({ k, layout }: Context, row: Word, scores: Word): void {
+function updateMax({ k, layout }: KernelContext, row: Word, scores: Word): void {
   const { f32 } = k;
   const vectors = vectorsOf(k, scores).map((address): Floats => f32.load("f32", address));
-  const before = f32.load("f32", at(row, layout.row.largest));
-  const largest = f32.max(reduceLanes(k, treeReduce(vectors, f32.max), f32.max), before);
-  f32.store("f32", at(row, layout.row.largest), largest);
-  f32.store("f32", at(row, layout.row.decay), f32.sub(before, largest));
+  const before = f32.load("f32", at(row, layout.row.max));
+  const max = f32.max(reduceLanes(k, treeReduce(vectors, f32.max), f32.max), before);
+  f32.store("f32", at(row, layout.row.max), max);
+  f32.store("f32", at(row, layout.row.rescale), f32.sub(before, max));
 }
 
-function exponentiate({ k, layout }: Context, row: Word, scores: Word): void {
+function exponentiate({ k, layout }: KernelContext, row: Word, scores: Word): void {
   const { f32, target } = k;
-  const largest = f32.load("f32", at(row, layout.row.largest));
-  const total = f32.load("f32", at(row, layout.row.total));
-  const decay = at(row, layout.row.decay);
-  const addresses = [decay, ...vectorsOf(k, scores)];
+  const max = f32.load("f32", at(row, layout.row.max));
+  const sum = f32.load("f32", at(row, layout.row.sum));
+  const rescale = at(row, layout.row.rescale);
+  const addresses = [rescale, ...vectorsOf(k, scores)];
   // Interleaved, to hide the latency of each exponential.
-  const together = target.hoistsLoads ? 1 : Math.floor(target.vectorRegisters / REGISTERS_PER_WEIGHT);
-  for (let first = 0; first < addresses.length; first += together) {
-    const some = addresses.slice(first, first + together);
-    const exponents = some.map((address) =>
-      address === decay ? f32.load("f32", address) : f32.sub(f32.load("f32", address), largest),
+  const interleave = target.hoistsLoads ? 1 : Math.floor(target.vectorRegisters / REGISTERS_PER_EXP);
+  for (let first = 0; first < addresses.length; first += interleave) {
+    const batch = addresses.slice(first, first + interleave);
+    const exponents = batch.map((address) =>
+      address === rescale ? f32.load("f32", address) : f32.sub(f32.load("f32", address), max),
     );
-    const weights = weightOf(abreast(k), rankOf(exponents) as Floats);
-    for (const [index, address] of some.entries()) {
-      const weight = memberOf(weights, index);
-      f32.store("f32", address, weight);
-      k.set(total, address === decay ? f32.mul(total, weight) : f32.add(total, weight));
+    const exps = softmaxExp(interleaved(k), bundleOf(exponents) as Floats);
+    for (const [index, address] of batch.entries()) {
+      const exp = memberOf(exps, index);
+      f32.store("f32", address, exp);
+      k.set(sum, address === rescale ? f32.mul(sum, exp) : f32.add(sum, exp));
     }
   }
-  f32.store("f32", at(row, layout.row.total), total);
+  f32.store("f32", at(row, layout.row.sum), sum);
 }
 
-/** Adding this to a number from -127 to 0 rounds it to an integer, and leaves its biased exponent in the low bits. */
-const ROUNDER = 1.5 * 2 ** 23 + 127;
-/** The series of e^r, highest power first. */
-const SERIES = [1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1, 1];
-
 /**
- * e^x for `x` up to 0, which takes a quarter less work than `exp`. It is exactly 1 at 0, keeps a NaN, and gives zero
- * in place of nearly all the subnormal results, which would be very slow to multiply.
+ * e^x for x <= 0, with a quarter less work than `exp`. It is exactly 1 at 0 and propagates NaN. Nearly all subnormal
+ * results are flushed to zero, since they would be very slow to multiply.
  */
-export function weightOf({ f32, i32 }: Emitter, x: Floats): Floats {
+function softmaxExp({ f32, i32 }: Emitter, x: Floats): Floats {
   const clamped = f32.max(-127 * Math.LN2, x);
-  const biased = f32.mulAdd(clamped, Math.LOG2E, ROUNDER);
-  const rest = f32.mulAdd(f32.sub(biased, ROUNDER), -Math.LN2, clamped);
-  const series = SERIES.slice(1).reduce((sum, term) => f32.mulAdd(sum, rest, term), f32.of(SERIES[0]));
+  const biased = f32.mulAdd(clamped, Math.LOG2E, ROUNDING_BIAS);
+  const rest = f32.mulAdd(f32.sub(biased, ROUNDING_BIAS), -Math.LN2, clamped);
+  const series = EXP_TAYLOR.slice(1).reduce((sum, term) => f32.mulAdd(sum, rest, term), f32.of(EXP_TAYLOR[0]));
   return f32.mul(series, f32.fromBits(i32.shiftLeft(i32.bitsOf(biased), 23)));
 }

@@ -1,3 +1,4 @@
+// What the parts of the flash attention kernel share: its configuration, its scratch layout and its arguments.
 import { roundUp } from "../../base/math.js";
 import { type DType, isQuantized } from "../../dtypes/layout.js";
 import {
@@ -11,48 +12,57 @@ import {
   type Word,
 } from "../language/emitter.js";
 
-/** How many keys take part in each step of the softmax. */
-export const BLOCK = 64;
+/** Keys per step of the online softmax. */
+export const KV_BLOCK = 64;
 export const PANEL_VECTORS = 2;
-export const SCORE_ROW_BYTES = BLOCK * 4;
+export const SCORE_ROW_BYTES = KV_BLOCK * 4;
 
 /** All that a kernel's code depends on. A row is one query of one head. */
-export interface Design {
-  readonly depth: number;
-  readonly width: number;
+export interface KernelConfig {
+  readonly headDim: number;
+  readonly valueDim: number;
   readonly keyType: DType;
   readonly valueType: DType;
   readonly maskType: FloatElement | undefined;
   readonly hasMaskScales: boolean;
   readonly hasSoftcap: boolean;
   readonly hasSinks: boolean;
-  /** Whether enough rows share each block to repay rearranging it in scratch. Otherwise it is read where it lies. */
-  readonly staged: boolean;
-  /** How many rows share each load of a key or a value. A row's result does not depend on it. */
+  /** Whether enough rows share each KV block to repay packing it into scratch. Otherwise it is read in place. */
+  readonly packed: boolean;
+  /** Rows per register tile, which share each load of K or V. Results do not depend on it. */
   readonly tileRows: number;
 }
 
-/** Whether the sums of a tile fit in registers, with the factors of one step. */
+/** Whether a tile's accumulators fit in registers, along with one step's operands. */
 export function tileFits(target: Target, rows: number, vectors: number): boolean {
   const factors = target.hoistsLoads ? rows + vectors : Math.min(rows, vectors) + 1;
   return rows * vectors + factors <= target.vectorRegisters;
 }
 
-/** Where each named part starts, and the size of the whole. */
+/** The byte offset of each field, and the size of the whole. */
 type Offsets<Name extends string> = Readonly<Record<Name | "bytes", number>>;
 
-export interface Layout {
-  /** The elements across a panel of a staged block. */
+export interface ScratchLayout {
+  /** The width of a packed panel, in elements. */
   readonly panel: number;
-  /** What a row carries from block to block. `largest`, `total` and `decay` are vectors, and the last three words. */
-  readonly row: Offsets<"q" | "mixed" | "largest" | "total" | "decay" | "limit" | "query" | "head">;
-  /** The rows follow these. */
+  /**
+   * A row's state between KV blocks: the scaled query and the output accumulator; the running max, the running sum and
+   * the rescale factor, a vector each; and three words.
+   */
+  readonly row: Offsets<"q" | "acc" | "max" | "sum" | "rescale" | "limit" | "query" | "head">;
+  /** Buffers for one KV block. The rows' states follow them. */
   readonly scratch: Offsets<
-    "scores" | "partialScores" | "keyPanels" | "valuePanels" | "convertedKeys" | "decodedKeys" | "decodedValues"
+    | "scores"
+    | "partialScores"
+    | "keyPanels"
+    | "valuePanels"
+    | "untransposedKeys"
+    | "dequantizedKeys"
+    | "dequantizedValues"
   >;
 }
 
-function placed<Name extends string>(sizes: Record<Name, number>): Offsets<Name> {
+function structLayout<Name extends string>(sizes: Record<Name, number>): Offsets<Name> {
   const offsets: Record<string, number> = {};
   let bytes = 0;
   for (const [name, size] of Object.entries<number>(sizes)) {
@@ -62,22 +72,25 @@ function placed<Name extends string>(sizes: Record<Name, number>): Offsets<Name>
   return { ...offsets, bytes: roundUp(bytes, CACHE_LINE) } as Offsets<Name>;
 }
 
-export function layOut({ lanes }: Target, { depth, width, keyType, valueType, staged, tileRows }: Design): Layout {
+export function scratchLayout(
+  { lanes }: Target,
+  { headDim, valueDim, keyType, valueType, packed, tileRows }: KernelConfig,
+): ScratchLayout {
   const panel = PANEL_VECTORS * lanes;
   const vector = lanes * 4;
-  const [q, mixed] = [depth, width].map((size) => roundUp(size, panel) * 4);
-  const stagedKeys = staged ? BLOCK : 0;
+  const [q, acc] = [headDim, valueDim].map((size) => roundUp(size, panel) * 4);
+  const packedKeys = packed ? KV_BLOCK : 0;
   return {
     panel,
-    row: placed({ q, mixed, largest: vector, total: vector, decay: vector, limit: 4, query: 4, head: 4 }),
-    scratch: placed({
+    row: structLayout({ q, acc, max: vector, sum: vector, rescale: vector, limit: 4, query: 4, head: 4 }),
+    scratch: structLayout({
       scores: tileRows * SCORE_ROW_BYTES,
-      partialScores: staged ? 0 : tileRows * BLOCK * vector,
-      keyPanels: stagedKeys * q,
-      valuePanels: stagedKeys * mixed,
-      convertedKeys: stagedKeys * q,
-      decodedKeys: isQuantized(keyType) ? BLOCK * depth * 4 : 0,
-      decodedValues: isQuantized(valueType) ? BLOCK * width * 4 : 0,
+      partialScores: packed ? 0 : tileRows * KV_BLOCK * vector,
+      keyPanels: packedKeys * q,
+      valuePanels: packedKeys * acc,
+      untransposedKeys: packedKeys * q,
+      dequantizedKeys: isQuantized(keyType) ? KV_BLOCK * headDim * 4 : 0,
+      dequantizedValues: isQuantized(valueType) ? KV_BLOCK * valueDim * 4 : 0,
     }),
   };
 }
@@ -91,7 +104,7 @@ export const PARAMETERS = [
   "tiles",
   "firstQuery",
   "firstHead",
-  "groupHeads",
+  "groupSize",
   "length",
   "capacity",
   "firstLimit",
@@ -119,20 +132,19 @@ export const PARAMETERS = [
 
 export type Parameter = (typeof PARAMETERS)[number];
 
-/** What every part of the kernel is written with. */
-export interface Context {
+export interface KernelContext {
   readonly k: Emitter;
-  readonly design: Design;
-  readonly layout: Layout;
+  readonly config: KernelConfig;
+  readonly layout: ScratchLayout;
 }
 
-/** Keys or values, one to a row, from the first of a block. */
-export interface Block {
+/** One block of K or of V, with a row of `size` elements for each key. */
+export interface KvBlock {
   readonly element: FloatElement;
   readonly size: number;
   readonly start: Word;
   readonly step: Word;
-  /** The bytes from each row to the one to prefetch with it. */
+  /** The prefetch distance, in bytes. */
   readonly ahead: Word;
 }
 
@@ -148,7 +160,7 @@ export function vectorBytes(k: Emitter, element: FloatElement = "f32"): number {
   return k.target.lanes * ELEMENT_BYTES[element];
 }
 
-export function prefetch(k: Emitter, source: Pick<Block, "element" | "ahead">, cursor: Word, vectors: number): void {
+export function prefetch(k: Emitter, source: Pick<KvBlock, "element" | "ahead">, cursor: Word, vectors: number): void {
   const ahead = k.word.add(cursor, source.ahead);
   for (let line = 0; line < vectors * vectorBytes(k, source.element); line += CACHE_LINE) k.prefetch(at(ahead, line));
 }

@@ -1,3 +1,7 @@
+// Splits flash attention into tasks. kernel.ts has the algorithm.
+//
+// A row is one query of one head. A group is the query heads that share one KV head, as in grouped-query attention.
+// Each kernel call takes a range of one group's rows against all of that group's keys.
 import type { DType } from "../../dtypes/layout.js";
 import { LAYOUTS } from "../../dtypes/layout.js";
 import type { FloatElement, Target } from "../language/emitter.js";
@@ -14,10 +18,10 @@ import {
   type Work,
 } from "../task.js";
 import { attentionKernel } from "./kernel.js";
-import { type Design, layOut, PANEL_VECTORS, PARAMETERS, type Parameter, tileFits } from "./layout.js";
+import { type KernelConfig, PANEL_VECTORS, PARAMETERS, type Parameter, scratchLayout, tileFits } from "./layout.js";
 
 /** Strides may be negative or zero, but the last is 1. */
-export interface Operand<Type extends DType = FloatElement> extends Strided {
+export interface AttentionOperand<Type extends DType = FloatElement> extends Strided {
   readonly dtype: Type;
 }
 
@@ -25,137 +29,137 @@ export interface Operand<Type extends DType = FloatElement> extends Strided {
 export interface AttentionProblem {
   readonly batch: number;
   readonly heads: number;
-  /** Consecutive heads share their keys and values, in this many groups. */
-  readonly groups: number;
+  /** Each KV head serves `heads / kvHeads` consecutive query heads. */
+  readonly kvHeads: number;
   readonly queries: number;
-  /** The capacity. Keys and values past an item's length are never read. */
+  /** The KV cache's capacity. Keys and values past a batch item's length are never read. */
   readonly keys: number;
-  readonly depth: number;
-  readonly width: number;
+  readonly headDim: number;
+  readonly valueDim: number;
   readonly scale: number;
-  /** The queries are the last of the live positions, and each sees the keys up to its own. */
+  /** The queries are the last live positions, and each attends to the keys up to its own position. */
   readonly causal: boolean;
   /** Unless this is 0, a score is `softcap * tanh(scale * q.k / softcap)` before the mask is added. */
   readonly softcap: number;
-  /** f32 `[batch, heads, queries, depth]`. */
-  readonly q: Operand;
-  /** `[batch, groups, keys, depth]`. Keys and values may also be of any quantised type, in whole blocks. */
-  readonly k: Operand<DType>;
-  /** `[batch, groups, keys, width]`. */
-  readonly v: Operand<DType>;
+  /** f32 `[batch, heads, queries, headDim]`. */
+  readonly q: AttentionOperand;
+  /** `[batch, kvHeads, keys, headDim]`. Keys and values may also be of any quantised type, in whole blocks. */
+  readonly k: AttentionOperand<DType>;
+  /** `[batch, kvHeads, keys, valueDim]`. */
+  readonly v: AttentionOperand<DType>;
   /** i32 `[batch]`. A length outside `0..keys` fails the run, with that length as the detail. */
   readonly lengths: Strided;
   /** `[batch, heads, queries, keys]`, added to the scores. */
-  readonly mask?: Operand;
-  /** f32 `[heads]`: what multiplies each head's mask. */
+  readonly mask?: AttentionOperand;
+  /** f32 `[heads]`: a multiplier for each head's mask, such as ALiBi's slopes. */
   readonly maskScales?: Strided;
-  /** f32 `[heads]`: one more logit in each row's softmax, which has no value. */
+  /** f32 `[heads]`: attention sinks, each an extra logit in the softmax with no value vector. */
   readonly sinks?: Strided;
-  /** Dense f32 `[batch, queries, heads, width]`. */
+  /** Dense f32 `[batch, queries, heads, valueDim]`. */
   readonly out: Pointer;
 }
 
-const MOST_DIRECT_ROWS = 8;
-const TALLEST_DIRECT_TILE = 4;
+const MAX_DIRECT_ROWS = 8;
+const MAX_DIRECT_TILE_ROWS = 4;
 
-/** How many rows share a staged block: enough to hide the staging, and few enough to stay in the second cache. */
-const STAGED_ROWS = { least: 128, most: 256 };
+/** Rows per packed KV block: enough to amortise the packing, and few enough to stay in L2. */
+const PACKED_ROWS = { min: 128, max: 256 };
 /** Nanoseconds for each vector of multiply-adds, each byte of keys and values, and each call. */
 const COST = { vector: 0.25, byte: 0.06, call: 200 };
 
-/** Some rows of one group, which one call takes. Work is never split along the keys, so it follows the live length. */
-interface Share {
+/** The rows of one kernel call. The keys are never split, so that the work follows the live length. */
+interface RowBlock {
   readonly item: number;
   readonly group: number;
   readonly rows: Range;
 }
 
 export function attention(target: Target, problem: AttentionProblem, threads: number): Work {
-  const { batch, groups } = problem;
-  const pieces = taskCount(batch * groups * costOf(target, problem, rowsPerGroup(problem)), threads);
+  const { batch, kvHeads } = problem;
+  const parts = taskCount(batch * kvHeads * costOf(target, problem, rowsPerGroup(problem)), threads);
   // Later queries see more keys. Starting with them leaves short tasks for the end.
-  const ranges = splitRows(target, problem, pieces, threads).reverse();
-  const shares = times(batch * groups, (index) =>
-    ranges.map((rows): Share => ({ item: Math.floor(index / groups), group: index % groups, rows })),
+  const ranges = splitRows(target, problem, parts, threads).reverse();
+  const blocks = times(batch * kvHeads, (index) =>
+    ranges.map((rows): RowBlock => ({ item: Math.floor(index / kvHeads), group: index % kvHeads, rows })),
   ).flat();
 
   let scratchBytes = 0;
-  const tasks = splitRange(shares.length, pieces).map(({ start, length }) => {
+  const tasks = splitRange(blocks.length, parts).map(({ start, length }) => {
     let cost = 0;
-    const calls = shares.slice(start, start + length).map((share): Call => {
-      const design = chooseDesign(target, problem, share.rows.length);
-      const layout = layOut(target, design);
-      const tiles = Math.ceil(share.rows.length / design.tileRows);
-      const values = argumentsOf(problem, share, tiles);
-      scratchBytes = Math.max(scratchBytes, layout.scratch.bytes + tiles * design.tileRows * layout.row.bytes);
-      cost += costOf(target, problem, share.rows.length);
-      return { kernel: attentionKernel(design), args: PARAMETERS.map((name) => values[name]) };
+    const calls = blocks.slice(start, start + length).map((block): Call => {
+      const config = chooseConfig(target, problem, block.rows.length);
+      const layout = scratchLayout(target, config);
+      const tiles = Math.ceil(block.rows.length / config.tileRows);
+      const values = argumentsOf(problem, block, tiles);
+      scratchBytes = Math.max(scratchBytes, layout.scratch.bytes + tiles * config.tileRows * layout.row.bytes);
+      cost += costOf(target, problem, block.rows.length);
+      return { kernel: attentionKernel(config), args: PARAMETERS.map((name) => values[name]) };
     });
     return { calls, cost };
   });
   return { tasks, scratchBytes };
 }
 
-function rowsPerGroup({ heads, groups, queries }: AttentionProblem): number {
-  return (heads / groups) * queries;
+function rowsPerGroup({ heads, kvHeads, queries }: AttentionProblem): number {
+  return (heads / kvHeads) * queries;
 }
 
-function isStaged(problem: AttentionProblem): boolean {
-  return rowsPerGroup(problem) > MOST_DIRECT_ROWS;
+function packsKv(problem: AttentionProblem): boolean {
+  return rowsPerGroup(problem) > MAX_DIRECT_ROWS;
 }
 
-function stagedTileRows(target: Target): number {
+function packedTileRows(target: Target): number {
   let rows = 1;
   while (tileFits(target, rows + 1, PANEL_VECTORS)) rows++;
   return rows;
 }
 
-/** The kernel for a call that takes so many of a group's rows. */
-function chooseDesign(target: Target, problem: AttentionProblem, rows: number): Design {
-  const staged = isStaged(problem);
+/** The kernel for a call with this many rows. */
+function chooseConfig(target: Target, problem: AttentionProblem, rows: number): KernelConfig {
+  const packed = packsKv(problem);
   return {
-    depth: problem.depth,
-    width: problem.width,
+    headDim: problem.headDim,
+    valueDim: problem.valueDim,
     keyType: problem.k.dtype,
     valueType: problem.v.dtype,
     maskType: problem.mask?.dtype,
     hasMaskScales: problem.maskScales !== undefined,
     hasSoftcap: problem.softcap !== 0,
     hasSinks: problem.sinks !== undefined,
-    staged,
-    tileRows: staged ? stagedTileRows(target) : Math.ceil(rows / Math.ceil(rows / TALLEST_DIRECT_TILE)),
+    packed,
+    tileRows: packed ? packedTileRows(target) : Math.ceil(rows / Math.ceil(rows / MAX_DIRECT_TILE_ROWS)),
   };
 }
 
-function costOf(target: Target, { keys, depth, width, k, v }: AttentionProblem, rows: number): number {
-  const arithmetic = rows * Math.ceil((depth + width) / target.lanes) * COST.vector;
-  const traffic = (bytesIn(k.dtype, depth) + bytesIn(v.dtype, width)) * COST.byte;
+function costOf(target: Target, { keys, headDim, valueDim, k, v }: AttentionProblem, rows: number): number {
+  const arithmetic = rows * Math.ceil((headDim + valueDim) / target.lanes) * COST.vector;
+  const traffic = (bytesIn(k.dtype, headDim) + bytesIn(v.dtype, valueDim)) * COST.byte;
   return COST.call + keys * (arithmetic + traffic);
 }
 
-/** Each share reads its group's keys and values anew, so small ones are made only for threads that would be idle. */
-function splitRows(target: Target, problem: AttentionProblem, pieces: number, threads: number): Range[] {
+/** Each call reads its group's K and V again, so rows are split finely only for threads that would be idle. */
+function splitRows(target: Target, problem: AttentionProblem, parts: number, threads: number): Range[] {
   const rows = rowsPerGroup(problem);
-  const groups = problem.batch * problem.groups;
-  const busy = Math.min(pieces, threads);
-  if (!isStaged(problem)) return splitRange(rows, Math.max(1, Math.floor(busy / groups)));
-  const worthwhile = Math.min(Math.ceil(pieces / groups), Math.floor(rows / STAGED_ROWS.least));
-  const count = Math.max(worthwhile, Math.ceil(rows / STAGED_ROWS.most), Math.ceil(busy / groups));
-  return splitRange(rows, count, stagedTileRows(target));
+  const groups = problem.batch * problem.kvHeads;
+  const busyThreads = Math.min(parts, threads);
+  if (!packsKv(problem)) return splitRange(rows, Math.max(1, Math.floor(busyThreads / groups)));
+  const worthwhile = Math.min(Math.ceil(parts / groups), Math.floor(rows / PACKED_ROWS.min));
+  const count = Math.max(worthwhile, Math.ceil(rows / PACKED_ROWS.max), Math.ceil(busyThreads / groups));
+  return splitRange(rows, count, packedTileRows(target));
 }
 
-function argumentsOf(problem: AttentionProblem, share: Share, tiles: number): Record<Parameter, Argument> {
-  const { heads, queries, width, causal, softcap, q, k, v, mask, maskScales, sinks } = problem;
-  const { item, group, rows } = share;
-  const groupHeads = heads / problem.groups;
-  const head = group * groupHeads;
-  const out = { pointer: problem.out, strides: [queries * heads * width, width, heads * width] };
+function argumentsOf(problem: AttentionProblem, block: RowBlock, tiles: number): Record<Parameter, Argument> {
+  const { heads, queries, valueDim, causal, softcap, q, k, v, mask, maskScales, sinks } = problem;
+  const { item, group, rows } = block;
+  const groupSize = heads / problem.kvHeads;
+  const head = group * groupSize;
+  const out = { pointer: problem.out, strides: [queries * heads * valueDim, valueDim, heads * valueDim] };
   return {
     rows: rows.length,
     tiles,
-    firstQuery: Math.floor(rows.start / groupHeads),
-    firstHead: rows.start % groupHeads,
-    groupHeads,
+    firstQuery: Math.floor(rows.start / groupSize),
+    firstHead: rows.start % groupSize,
+    groupSize,
     length: pointerTo(problem.lengths, item),
     capacity: problem.keys,
     firstLimit: causal ? 1 - queries : 0,
@@ -182,14 +186,14 @@ function argumentsOf(problem: AttentionProblem, share: Share, tiles: number): Re
   };
 }
 
-/** Only the stride of an axis of size 1, which is never stepped along, can be part of a block. */
+/** Rounds down to whole quantised blocks. Only an axis of size 1, never stepped along, can have a partial stride. */
 function bytesIn(type: DType, elements: number): number {
   const { blockLength, blockBytes } = LAYOUTS[type];
   return Math.trunc(elements / blockLength) * blockBytes;
 }
 
 /** In bytes. An operand without a `dtype` has elements of 32 bits. */
-function stepOf(operand: (Strided & Partial<Operand<DType>>) | undefined, axis: number): number {
+function stepOf(operand: (Strided & Partial<AttentionOperand<DType>>) | undefined, axis: number): number {
   return operand ? bytesIn(operand.dtype ?? "f32", operand.strides[axis]) : 0;
 }
 

@@ -18,8 +18,8 @@ type Rank = Vector & { readonly members: readonly Vector[] };
 
 const isRank = (value: unknown): value is Rank => typeof value === "object" && value !== null && "members" in value;
 
-/** One value for the arithmetic of an `abreast` emitter. */
-export function rankOf(members: readonly Vector[]): Vector {
+/** One value for the arithmetic of an `interleaved` emitter. */
+export function bundleOf(members: readonly Vector[]): Vector {
   const rank = { kind: members[0].kind, id: members[0].id, members } as Rank;
   return members.length === 1 ? members[0] : rank;
 }
@@ -34,7 +34,7 @@ function overMembers<Ops extends object>(ops: Ops): Ops {
     name,
     (...args: unknown[]): Vector => {
       const members = args.find(isRank)?.members.map((_, index) => op(...args.map((arg) => memberOf(arg, index))));
-      return members ? rankOf(members) : op(...args);
+      return members ? bundleOf(members) : op(...args);
     },
   ]);
   return Object.fromEntries(lifted);
@@ -52,10 +52,10 @@ function fixUpIfAny<Values extends Vector[]>(k: Emitter, mask: Ints, usual: Valu
       for (const [j, register] of registers[i].entries()) k.set(register, memberOf(value, j));
     }
   });
-  return registers.map(rankOf) as Values;
+  return registers.map(bundleOf) as Values;
 }
 
-export function abreast(k: Emitter): Emitter & Arithmetic {
+export function interleaved(k: Emitter): Emitter & Arithmetic {
   const f32 = overMembers(k.f32);
   // Polynomials would otherwise be limited by loading each coefficient for each member.
   const mulAdd = (...operands: [FloatsLike, FloatsLike, FloatsLike]): Floats => {

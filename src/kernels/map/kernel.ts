@@ -2,7 +2,7 @@
 import type { Address, Emitter, Floats, Ints, Vector, Word } from "../language/emitter.js";
 import { kahanAdd, reduceLanes, swapLanes } from "../math.js";
 import { type Cursor, type Extent, fork, loadAt, type Site, storeAt, walkLanes } from "./cursors.js";
-import { abreast, memberOf, rankOf } from "./interleave.js";
+import { bundleOf, interleaved, memberOf } from "./interleave.js";
 import type { Fold, MapProblem, Pass, Schedule, Store } from "./problem.js";
 import { isFloatLane } from "./problem.js";
 import { combined, narrowed, neutralOf, opsFor, SCALARS } from "./scalars.js";
@@ -70,7 +70,7 @@ function blockedSums(k: Emitter, sums: readonly Floats[]): BlockedSums {
 
 export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, args: MapArguments, start: Cursors): void {
   const { terms, streams } = problem;
-  const ranked = abreast(k);
+  const ranked = interleaved(k);
   const inRanks = (sites: Site[]): Site[][] => (args.isAbreast ? [sites] : sites.map((site) => [site]));
 
   const compute = (index: number, known: Known, cursors: Cursors, sites: Sites): Vector => {
@@ -84,7 +84,7 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
     let value = known.get(index);
     if (value !== undefined) return value;
     if (term.kind === "load") {
-      value = rankOf(sites.map((site) => loadAt(k, cursors.get(term.stream) as Cursor, site)));
+      value = bundleOf(sites.map((site) => loadAt(k, cursors.get(term.stream) as Cursor, site)));
       if (streams[term.stream].swapsPairs) value = swapLanes(ranked, value, 1);
     } else {
       const inputs = term.inputs.map((input) => operand(input, known, cursors, sites));
@@ -259,7 +259,7 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
         sums.finish();
         for (const [i, rank] of ranks.entries()) {
           for (const [j, fold] of pass.folds.entries())
-            steady[i].set(fold, rankOf(rank.map(({ index }) => totals[index][j])));
+            steady[i].set(fold, bundleOf(rank.map(({ index }) => totals[index][j])));
         }
       }
       for (const [i, rank] of ranks.entries()) store(schedule.finalStores, steady[i], strip, rank);

@@ -3,7 +3,7 @@ import type { Shape } from "../../../graph/layout.js";
 import { forEachOffset, isBlockAligned, padShape } from "../../../graph/layout.js";
 import type { Node, Op } from "../../../graph/node.js";
 import { apply } from "../../../graph/node.js";
-import { attention, type Operand } from "../../../kernels/attention/plan.js";
+import { type AttentionOperand, attention } from "../../../kernels/attention/plan.js";
 import { convolution } from "../../../kernels/conv/forward.js";
 import { gradientParts, weightGradient } from "../../../kernels/conv/gradient.js";
 import type { Geometry, Images } from "../../../kernels/conv/problem.js";
@@ -154,21 +154,21 @@ export const attentionRule: CpuRule<AttentionAttrs> = {
   work(node, context) {
     const [q, k, v, lengths] = node.inputs;
     const { mask, maskScales, sinks } = extrasOf(node.inputs, node.attrs);
-    const operand = <Type extends DType = FloatElement>(x: Node): Operand<Type> => ({
+    const operand = <Type extends DType = FloatElement>(x: Node): AttentionOperand<Type> => ({
       dtype: x.dtype as Type,
       pointer: pointerTo(x, context),
       strides: x.strides.with(-1, 1),
     });
-    const [batch, heads, queries, depth] = q.shape;
+    const [batch, heads, queries, headDim] = q.shape;
     const problem = {
       ...node.attrs,
       batch,
       heads,
-      groups: k.shape[1],
+      kvHeads: k.shape[1],
       queries,
       keys: k.shape[2],
-      depth,
-      width: v.shape[3],
+      headDim,
+      valueDim: v.shape[3],
       q: operand(q),
       k: operand<DType>(k),
       v: operand<DType>(v),
