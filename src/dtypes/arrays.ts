@@ -1,3 +1,4 @@
+// The typed arrays in which each dtype's values reach the user.
 import { GgmlError } from "../base/errors.js";
 import { bytesOf, decode } from "./codec.js";
 import { type DType, LAYOUTS } from "./layout.js";
@@ -5,7 +6,7 @@ import { type DType, LAYOUTS } from "./layout.js";
 /** The values of a tensor in JavaScript. f16, bf16 and quantised types come as f32, and bool as bytes. */
 export type HostArray = Float32Array | Float64Array | Int8Array | Int16Array | Int32Array | BigInt64Array | Uint8Array;
 
-/** The array that results of a dtype come in. */
+/** The typed array in which results of a dtype are returned. */
 export type ArrayOf<D extends DType> = D extends "f64" | "i64"
   ? Float64Array
   : D extends "i32"
@@ -24,10 +25,8 @@ interface ArrayType<Values> {
   readonly name: string;
 }
 
-type HostArrayType = ArrayType<HostArray>;
-
-/** The dtypes whose stored bytes are a typed array as they stand. */
-const ARRAY_TYPES: ReadonlyMap<DType, HostArrayType> = new Map<DType, HostArrayType>([
+/** The dtypes whose stored bytes are already a typed array. */
+const ARRAY_TYPES = new Map<DType, ArrayType<HostArray>>([
   ["f32", Float32Array],
   ["f64", Float64Array],
   ["i8", Int8Array],
@@ -39,7 +38,7 @@ const ARRAY_TYPES: ReadonlyMap<DType, HostArrayType> = new Map<DType, HostArrayT
 
 const DTYPES_BY_TAG = new Map<unknown, DType>([...ARRAY_TYPES].map(([dtype, type]) => [type.name, dtype]));
 
-/** Goes by the array's tag, since `instanceof` fails for arrays from another realm. */
+/** Uses the array's tag, since `instanceof` fails for arrays from another realm. */
 export function dtypeOfArray(array: unknown): DType | undefined {
   return ArrayBuffer.isView(array) ? DTYPES_BY_TAG.get(Reflect.get(array, Symbol.toStringTag)) : undefined;
 }
@@ -48,7 +47,7 @@ export function hasOwnArrayType(dtype: DType): boolean {
   return ARRAY_TYPES.has(dtype);
 }
 
-/** A zeroed array whose length a user chose. */
+/** Allocates a zeroed array of a length that the user chose, so a failure is an OUT_OF_MEMORY error. */
 export function newArray<Values>(type: ArrayType<Values>, length: number): Values {
   try {
     return new type(length);

@@ -1,6 +1,7 @@
+// Decodes and encodes arrays of any dtype in plain TypeScript, with checks. The scalar block formats do the work.
 import { GgmlError } from "../base/errors.js";
 import type { BlockFormat } from "./blocks/format.js";
-import { peakIndex, peakMagnitude } from "./blocks/format.js";
+import { absMax, argAbsMax } from "./blocks/format.js";
 import * as fp4 from "./blocks/fp4.js";
 import * as iQuants from "./blocks/i-quants.js";
 import * as kQuants from "./blocks/k-quants.js";
@@ -15,11 +16,11 @@ export const BLOCK_FORMATS: Readonly<Record<QuantizedDType, BlockFormat>> = {
   ...iQuants,
 };
 
-/** Blocks pass through here, so that a format meets only f32 values and small indices. A multiple of every block. */
-const stage = new Float32Array(4096);
-const stageBits = new Int32Array(stage.buffer);
+/** Blocks are staged here, so that the formats see only Float32Arrays and small indices. A multiple of every block. */
+const staging = new Float32Array(4096);
+const stagingBits = new Int32Array(staging.buffer);
 
-/** Whether a model in this type is too poor to use unless it was encoded with importance. ggml insists on it. */
+/** Whether the type is unusable without an importance matrix. ggml requires one for the same types. */
 export function needsImportance(dtype: DType): boolean {
   return dtype === "iq1_s" || dtype === "iq2_xxs" || dtype === "iq2_xs";
 }
@@ -42,9 +43,9 @@ export function decode(dtype: DType, bytes: Uint8Array, values: Floats): void {
 
 /**
  * Writes `values`, which must be whole blocks, to the start of `bytes`.
- * @param firstIndex Where `values` starts in its tensor, for the error that a value which cannot be quantised gets.
- * @param importance How much the squared error in each column matters. `values` starts at a row, and rows are this
- * long. Types that have no use for it ignore it.
+ * @param firstIndex The index of `values[0]` in its tensor, for error messages.
+ * @param importance The weight of each column's squared error. `values` starts at a row, and rows are this long. Types
+ * that cannot use it ignore it.
  */
 export function encode(
   dtype: DType,
@@ -86,31 +87,31 @@ function checkImportance(dtype: DType, importance: Float32Array): void {
   }
   for (let column = 0; column < importance.length; column++) {
     if (importance[column] >= 0 && importance[column] < Number.POSITIVE_INFINITY) continue;
-    const fault = `the importance of column ${column} is ${importance[column]}, but must be finite and not negative`;
-    throw new GgmlError("ARGUMENT", `cannot quantise to ${dtype}: ${fault}`);
+    const problem = `the importance of column ${column} is ${importance[column]}, but must be finite and not negative`;
+    throw new GgmlError("ARGUMENT", `cannot quantise to ${dtype}: ${problem}`);
   }
 }
 
 function decodeBlocks(dtype: QuantizedDType, bytes: Uint8Array, values: Floats): void {
   const decodeBlock = BLOCK_FORMATS[dtype].decode;
   const { blockLength, blockBytes } = LAYOUTS[dtype];
-  for (let start = 0; start < values.length; start += stage.length) {
-    const count = Math.min(stage.length, values.length - start);
+  for (let start = 0; start < values.length; start += staging.length) {
+    const count = Math.min(staging.length, values.length - start);
     const blocks = bytes.subarray(bytesFor(dtype, start));
     for (let first = 0, at = 0; first < count; first += blockLength, at += blockBytes) {
-      decodeBlock(blocks, at, stage, first);
+      decodeBlock(blocks, at, staging, first);
     }
-    values.set(stage.subarray(0, count), start);
+    values.set(staging.subarray(0, count), start);
   }
 }
 
-/** The least weight of a column, so that one without importance is still rounded to a level near it. */
-const LEAST_WEIGHT = 2 ** -30;
+/** A floor for the weights, so that a column of zero importance is still rounded to a nearby level. */
+const MIN_WEIGHT = 2 ** -30;
 
-/** The weights for each block of a row, as fractions of the greatest. Where all are zero, all matter equally. */
+/** The weights for each block of a row, normalised to a maximum of 1. If all are zero, they become uniform. */
 function blockWeights(importance: Float32Array, blockLength: number): Float32Array[] {
-  const greatest = peakMagnitude(importance, 0, importance.length) || 1;
-  const weights = importance.map((weight) => Math.max(weight / greatest, LEAST_WEIGHT));
+  const max = absMax(importance, 0, importance.length) || 1;
+  const weights = importance.map((weight) => Math.max(weight / max, MIN_WEIGHT));
   return Array.from({ length: weights.length / blockLength }, (_, block) =>
     weights.subarray(block * blockLength, (block + 1) * blockLength),
   );
@@ -126,26 +127,27 @@ function encodeBlocks(
   const encodeBlock = BLOCK_FORMATS[dtype].encode;
   const { blockLength, blockBytes } = LAYOUTS[dtype];
   const rowWeights = importance && blockWeights(importance, blockLength);
-  const refusal = (index: number): GgmlError => {
-    const fault = Number.isFinite(values[index]) ? "is too large for a block's scale" : "is not finite";
+  const errorAt = (index: number): GgmlError => {
+    const problem = Number.isFinite(values[index]) ? "is too large for a block's scale" : "is not finite";
     const value = `the value ${values[index]} at index ${firstIndex + index}`;
-    return new GgmlError("ARGUMENT", `cannot quantise to ${dtype}: ${value} ${fault}`);
+    return new GgmlError("ARGUMENT", `cannot quantise to ${dtype}: ${value} ${problem}`);
   };
-  for (let start = 0; start < values.length; start += stage.length) {
-    const count = Math.min(stage.length, values.length - start);
-    stage.set(values.subarray(start, start + count));
-    if (!isStageFinite(count)) throw refusal(start + stage.findIndex((value) => !Number.isFinite(value)));
+  for (let start = 0; start < values.length; start += staging.length) {
+    const count = Math.min(staging.length, values.length - start);
+    staging.set(values.subarray(start, start + count));
+    if (!isStagingFinite(count)) throw errorAt(start + staging.findIndex((value) => !Number.isFinite(value)));
     const blocks = bytes.subarray(bytesFor(dtype, start));
     for (let first = 0, at = 0; first < count; first += blockLength, at += blockBytes) {
       const weights = rowWeights?.[((start + first) / blockLength) % rowWeights.length];
-      if (!encodeBlock(stage, first, blocks, at, weights)) throw refusal(start + peakIndex(stage, first, blockLength));
+      if (!encodeBlock(staging, first, blocks, at, weights))
+        throw errorAt(start + argAbsMax(staging, first, blockLength));
     }
   }
 }
 
 /** Adding one to an exponent of all ones carries into the sign bit. */
-function isStageFinite(count: number): boolean {
+function isStagingFinite(count: number): boolean {
   let carries = 0;
-  for (let i = 0; i < count; i++) carries |= (stageBits[i] & 0x7f800000) + 0x00800000;
+  for (let i = 0; i < count; i++) carries |= (stagingBits[i] & 0x7f800000) + 0x00800000;
   return carries >= 0;
 }

@@ -1,4 +1,4 @@
-/** Scalar conversions for the two 16-bit float types. Node 20 has no Float16Array. */
+// Scalar conversions for f16 and bf16. Node 20 has no Float16Array.
 
 const scratch = new ArrayBuffer(8);
 const asF64 = new Float64Array(scratch);
@@ -10,7 +10,7 @@ const F64_BIAS = 1023;
 const HIGH_FRACTION_BITS = 20;
 const HIGH_INFINITY = 0x7ff00000;
 
-/** Rounds to nearest even straight from the double's bits, since a stop at f32 would round twice. */
+/** Rounds to nearest even directly from the double's bits, since going through f32 would round twice. */
 function narrow(value: number, fractionBits: number, bias: number): number {
   asF64[0] = value;
   const sign = (asWords[1] >>> 16) & 0x8000;
@@ -38,11 +38,8 @@ export function toBf16Bits(value: number): number {
   return narrow(value, 7, 127);
 }
 
-/** The signed worth of one unit in the last place, by an f16's top six bits. */
-const F16_UNITS = Float64Array.from(
-  { length: 64 },
-  (_, top) => (top < 32 ? 1 : -1) * 2 ** (Math.max(top % 32, 1) - 25),
-);
+/** The signed ULP of an f16, indexed by its sign and exponent bits. */
+const F16_ULPS = Float64Array.from({ length: 64 }, (_, top) => (top < 32 ? 1 : -1) * 2 ** (Math.max(top % 32, 1) - 25));
 
 export function isFiniteF16(bits: number): boolean {
   return (bits & 0x7c00) !== 0x7c00;
@@ -50,9 +47,9 @@ export function isFiniteF16(bits: number): boolean {
 
 export function fromF16Bits(bits: number): number {
   const fraction = bits & 0x3ff;
-  const unit = F16_UNITS[bits >> 10];
-  if (!isFiniteF16(bits)) return fraction === 0 ? unit * Number.POSITIVE_INFINITY : Number.NaN;
-  return ((bits & 0x7c00) === 0 ? fraction : fraction | 0x400) * unit;
+  const ulp = F16_ULPS[bits >> 10];
+  if (!isFiniteF16(bits)) return fraction === 0 ? ulp * Number.POSITIVE_INFINITY : Number.NaN;
+  return ((bits & 0x7c00) === 0 ? fraction : fraction | 0x400) * ulp;
 }
 
 export function fromBf16Bits(bits: number): number {

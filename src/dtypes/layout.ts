@@ -1,3 +1,4 @@
+// The dtypes and their block sizes, and how a stored tensor is described.
 import { GgmlError } from "../base/errors.js";
 
 /** Elements are stored in blocks along the last axis. A plain type has blocks of one element. */
@@ -81,7 +82,7 @@ export function parseDType(name: unknown): DType {
   throw new GgmlError("DTYPE", `unknown dtype "${String(name)}"; the dtypes are ${DTYPES.join(", ")}`);
 }
 
-/** The bytes that `count` elements take. Plain arithmetic, since sizes pass 32 bits. */
+/** The bytes that `count` elements take. Sizes exceed 32 bits, so this uses no bitwise operators. */
 export function bytesFor(dtype: DType, count: number): number {
   const { blockLength, blockBytes } = LAYOUTS[dtype];
   return Math.ceil(count / blockLength) * blockBytes;
@@ -104,7 +105,7 @@ export interface TensorInfo {
   readonly shape: readonly number[];
 }
 
-/** Named tensors that can be read piece by piece: a GGUF file, a safetensors file, or an object of your own. */
+/** Named tensors that can be read in byte ranges: a GGUF file, a safetensors file, or an object of your own. */
 export interface TensorSource {
   readonly tensors: readonly TensorInfo[];
   /**

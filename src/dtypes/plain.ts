@@ -1,9 +1,10 @@
+// The codecs of the unquantised dtypes.
 import { fromBf16Bits, fromF16Bits, toBf16Bits, toF16Bits } from "./half.js";
 import type { PlainDType } from "./layout.js";
 
 export type Floats = Float32Array | Float64Array;
 
-/** Each type has loops of its own, so that the engine can inline its accessors. */
+/** Each type has loops of its own, so that the JIT can inline its accessors. */
 interface PlainFormat {
   decode(data: DataView, values: Floats): void;
   encode(values: Floats, data: DataView): void;

@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
 import { iq1sGrid, iq2sGrid, iq2xsGrid, iq2xxsGrid, iq3sGrid, iq3xxsGrid } from "../../src/dtypes/blocks/codebooks.js";
-import { NearestEntry } from "../../src/dtypes/blocks/grid-search.js";
+import { GridIndex } from "../../src/dtypes/blocks/grid-search.js";
 
 test.each([
   ["iq1s", iq1sGrid, 8],
@@ -15,7 +15,7 @@ test.each([
   const length = 100 * width;
   const point = Float64Array.from({ length }, (_, i) => least + (greatest - least) * (0.5 + 0.7 * Math.sin(i * i)));
   const weights = Float32Array.from({ length }, (_, i) => 30 ** Math.cos(i * i * i));
-  const nearest = new NearestEntry(grid, width);
+  const nearest = new GridIndex(grid, width);
   for (let first = 0; first < length; first += width) {
     const distances = new Float64Array(grid.length / width).map((_, entry) => {
       let sum = 0;

@@ -1,12 +1,13 @@
+// The lookup tables of the IQ and FP4 types, which the codecs and the kernels share.
 import * as data from "./codebook-data.js";
 
-/** What each 4-bit code of iq4_nl and iq4_xs is worth, in rising order. */
+/** The value of each 4-bit quant of iq4_nl and iq4_xs, in ascending order. */
 export const IQ4_LEVELS = Int8Array.from(data.IQ4);
 
-/** Twice what each E2M1 code of mxfp4 and nvfp4 is worth, which makes them whole. Bit 3 is the sign. */
+/** The E2M1 values of mxfp4 and nvfp4, doubled to make them integers. Bit 3 is the sign. */
 export const FP4_LEVELS = Int8Array.from(data.FP4);
 
-/** Gives a grid, which is unpacked on first use: its entries one after another, one byte a weight. */
+/** Returns a vector codebook, which is unpacked on first use. Entries are consecutive, with one byte a weight. */
 export type Grid = () => Int8Array;
 
 function lazyGrid({ levels, codes }: { levels: number[]; codes: string }): Grid {
@@ -39,7 +40,7 @@ export const iq3xxsGrid = lazyGrid(data.IQ3_XXS);
 /** 512 entries of 4 magnitudes. */
 export const iq3sGrid = lazyGrid(data.IQ3_S);
 
-/** Some types store 7 of 8 sign bits. The eighth makes the number of negative weights even. */
+/** Some types store 7 of 8 sign bits. The eighth is a parity bit, which makes the number of negative weights even. */
 export function withParity(signs: number): number {
   const nibble = (signs ^ (signs >> 4)) & 15;
   return signs | (((0x6996 >> nibble) & 1) << 7);

@@ -1,8 +1,9 @@
-/** Groups of 4-bit floats, each with a scale of one byte. The scales here are halved, as FP4_LEVELS are doubled. */
+// Microscaled 4-bit floats (E2M1), with a one-byte scale a group. The scales here are halved, as FP4_LEVELS are
+// doubled.
 import { FP4_LEVELS } from "./codebooks.js";
-import { type BlockFormat, peakMagnitude } from "./format.js";
+import { absMax, type BlockFormat } from "./format.js";
 
-/** The code of the level nearest to a magnitude, by that magnitude in halves, rounded up. A tie goes down. */
+/** The nearest E2M1 code, indexed by `ceil(2 * magnitude)`. Ties round toward zero. */
 const NEAREST = Uint8Array.from({ length: 25 }, (_, halves) =>
   FP4_LEVELS.findIndex((level, code) => code === 7 || halves <= level + FP4_LEVELS[code + 1]),
 );
@@ -42,19 +43,19 @@ function encodeRun(
 }
 
 const E8M0_SCALES = Float64Array.from({ length: 256 }, (_, code) => 2 ** (code - 128));
-/** The last scale under which every level is a finite f32. */
-const E8M0_TOP = 252;
+/** The largest scale at which every level is a finite f32. */
+const E8M0_MAX = 252;
 
-/** A power of two, then 32 codes. */
+/** An E8M0 scale, then 32 codes. */
 export const mxfp4: BlockFormat = {
   wideFields: [],
   decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
     decodeRun(16, E8M0_SCALES[bytes[at]], bytes, at + 1, values, first);
   },
   encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
-    // The peak's leading bit lands on level 8.
-    const exponent = Math.floor(Math.fround(Math.log2(peakMagnitude(values, first, 32)))) - 3;
-    bytes[at] = Math.min(Math.max(exponent + 128, 0), E8M0_TOP);
+    // The absmax's leading bit maps to level 8.
+    const exponent = Math.floor(Math.fround(Math.log2(absMax(values, first, 32)))) - 3;
+    bytes[at] = Math.min(Math.max(exponent + 128, 0), E8M0_MAX);
     encodeRun(16, E8M0_SCALES[bytes[at]], values, first, bytes, at + 1);
     return true;
   },
@@ -66,16 +67,16 @@ const E4M3_SCALES = Float64Array.from({ length: 256 }, (_, code) => {
   const significand = (code & 7) + (exponent > 0 ? 8 : 0);
   return code === 127 ? 0 : significand * 2 ** (Math.max(exponent, 1) - 11);
 });
-const E4M3_TOP = 126;
-/** Half a step past the top scale, which is 448. */
-const E4M3_LIMIT = 464;
+const E4M3_MAX = 126;
+/** Half a step past the largest scale, which is 448. */
+const E4M3_OVERFLOW = 464;
 
-/** Rounds halves up. As in ggml, a subnormal stays subnormal, and the last binade has only its top scale. */
+/** Rounds halves up. To give ggml's bytes, a subnormal never rounds up to a normal, and the top binade becomes 448. */
 function toE4M3(value: number): number {
   if (value < 2 ** -6) return Math.min(7, Math.floor(Math.fround(value * 512 + 0.5)));
   const binade = 31 - Math.clz32(value * 64);
   const code = 8 * binade + Math.round((value * 512) / (1 << binade));
-  return code < 120 ? code : E4M3_TOP;
+  return code < 120 ? code : E4M3_MAX;
 }
 
 /** Four E4M3 scales, then their groups of 16 codes. */
@@ -88,9 +89,9 @@ export const nvfp4: BlockFormat = {
   },
   encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
     for (let group = 0; group < 4; group++) {
-      const wanted = Math.fround(peakMagnitude(values, first + 16 * group, 16) / 6);
-      if (wanted > E4M3_LIMIT) return false;
-      bytes[at + group] = toE4M3(wanted);
+      const scale = Math.fround(absMax(values, first + 16 * group, 16) / 6);
+      if (scale > E4M3_OVERFLOW) return false;
+      bytes[at + group] = toE4M3(scale);
       encodeRun(8, E4M3_SCALES[bytes[at + group]], values, first + 16 * group, bytes, at + 4 + 8 * group);
     }
     return true;

@@ -1,99 +1,101 @@
+// The encoder of the grid types in i-quants.ts, in three layers. `GridSearch` finds a block's scales by weighted least
+// squares. At each trial scale, a `GridRounding` chooses the signs or deltas. For each vector, `GridIndex` finds the
+// nearest entry of the grid.
+import { absMax, type BlockFormat } from "./format.js";
+import { floorScale, UNIFORM_WEIGHTS } from "./search.js";
+
+/** A fitted scale this close to a storable one takes it untried, which saves time and adds under 1% of error. */
+const SNAP_DISTANCE = 0.3;
+
 /**
- * Fits a block of a grid type, for the least weighted squared error. Each group finds the scale that it would like, by
- * rounding and then solving. The largest sets the block's unit, each group takes the better of the two odd multiples
- * of the unit around its wish, and last the unit is solved for again.
+ * Each sub-block's scale is fitted by rounding and then solving. The largest sets the base scale, and each sub-block
+ * takes the better of the two nearest odd multiples of that. Last, the base scale is solved for again.
  */
-import { type BlockFormat, peakMagnitude } from "./format.js";
-import { EQUAL_WEIGHTS, multipleBelow } from "./search.js";
-
-/** A wish this near to a scale code takes it untried, which saves time and adds under 1% to the error. */
-const NEAR = 0.3;
-
 export class GridSearch {
-  /** The result of the last fit. A value is `unit * (2 * scale code + 1) * level`. */
+  /** The result of the last fit. A value is `baseScale * (2 * subScale + 1) * level`. */
   readonly codes = new GridCodes();
-  readonly scaleCodes = new Uint8Array(16);
-  unit = 0;
+  readonly subScales = new Uint8Array(16);
+  baseScale = 0;
 
   private readonly rounding: GridRounding;
-  private readonly groupLength: number;
-  private readonly topScaleCode: number;
-  private readonly topLevel: number;
-  private readonly typicalLevel: number;
+  private readonly subBlockLength: number;
+  private readonly maxSubScale: number;
+  private readonly maxLevel: number;
+  private readonly rmsLevel: number;
   private readonly values = new Float32Array(256);
-  private weights: Float32Array = EQUAL_WEIGHTS;
+  private weights: Float32Array = UNIFORM_WEIGHTS;
   private readonly trial = new GridCodes();
-  private readonly wanted = new Float64Array(16);
+  private readonly fitted = new Float64Array(16);
 
-  // Weighted sums over a group, of values (x) and of the levels (q) that the last rounding chose.
+  // Weighted sums over a sub-block, of the values (x) and of the levels (q) from the last rounding.
   private sumQQ = 0;
   private sumXQ = 0;
 
-  constructor(rounding: GridRounding, groupLength: number, topScaleCode: number) {
+  constructor(rounding: GridRounding, subBlockLength: number, maxSubScale: number) {
     const { grid } = rounding;
     this.rounding = rounding;
-    this.groupLength = groupLength;
-    this.topScaleCode = topScaleCode;
-    this.topLevel = grid.reduce((top, level) => Math.max(top, level));
-    this.typicalLevel = Math.sqrt(grid.reduce((sum, level) => sum + level * level, 0) / grid.length);
+    this.subBlockLength = subBlockLength;
+    this.maxSubScale = maxSubScale;
+    this.maxLevel = grid.reduce((max, level) => Math.max(max, level));
+    this.rmsLevel = Math.sqrt(grid.reduce((sum, level) => sum + level * level, 0) / grid.length);
   }
 
-  fit(values: Float32Array, first: number, weights: Float32Array = EQUAL_WEIGHTS): void {
-    const { groupLength, topScaleCode, wanted } = this;
-    const groups = 256 / groupLength;
+  fit(values: Float32Array, first: number, weights: Float32Array = UNIFORM_WEIGHTS): void {
+    const { subBlockLength, maxSubScale, fitted } = this;
+    const subBlocks = 256 / subBlockLength;
     this.values.set(values.subarray(first, first + 256));
     this.weights = weights;
-    let greatest = 0;
-    for (let group = 0; group < groups; group++) {
-      wanted[group] = this.bestScale(group * groupLength);
-      greatest = Math.max(greatest, wanted[group]);
+    let maxFitted = 0;
+    for (let sub = 0; sub < subBlocks; sub++) {
+      fitted[sub] = this.bestScale(sub * subBlockLength);
+      maxFitted = Math.max(maxFitted, fitted[sub]);
     }
 
-    const unit = greatest / (2 * topScaleCode + 1);
+    const baseScale = maxFitted / (2 * maxSubScale + 1);
     let blockXQ = 0;
     let blockQQ = 0;
-    for (let group = 0, start = 0; group < groups; group++, start += groupLength) {
-      const below = multipleBelow(wanted[group] - unit, 2 * unit, 0, topScaleCode);
-      const position = unit === 0 ? 0 : (wanted[group] / unit - 1) / 2;
-      const last = position < below + NEAR ? below : below + 1;
-      let leastError = Number.POSITIVE_INFINITY;
-      let keptXQ = 0;
-      let keptQQ = 0;
-      for (let code = position > below + 1 - NEAR ? last : below; code <= last; code++) {
+    for (let sub = 0, start = 0; sub < subBlocks; sub++, start += subBlockLength) {
+      const below = floorScale(fitted[sub] - baseScale, 2 * baseScale, 0, maxSubScale);
+      const position = baseScale === 0 ? 0 : (fitted[sub] / baseScale - 1) / 2;
+      const last = position < below + SNAP_DISTANCE ? below : below + 1;
+      let bestError = Number.POSITIVE_INFINITY;
+      let bestXQ = 0;
+      let bestQQ = 0;
+      for (let code = position > below + 1 - SNAP_DISTANCE ? last : below; code <= last; code++) {
         const multiple = 2 * code + 1;
-        this.round(start, unit * multiple);
-        const error = multiple * (unit * multiple * this.sumQQ - 2 * this.sumXQ);
-        if (error >= leastError) continue;
-        leastError = error;
-        keptXQ = multiple * this.sumXQ;
-        keptQQ = multiple * multiple * this.sumQQ;
-        this.scaleCodes[group] = code;
+        this.round(start, baseScale * multiple);
+        const error = multiple * (baseScale * multiple * this.sumQQ - 2 * this.sumXQ);
+        if (error >= bestError) continue;
+        bestError = error;
+        bestXQ = multiple * this.sumXQ;
+        bestQQ = multiple * multiple * this.sumQQ;
+        this.subScales[sub] = code;
         this.keepTrial(start);
       }
-      blockXQ += keptXQ;
-      blockQQ += keptQQ;
+      blockXQ += bestXQ;
+      blockQQ += bestQQ;
     }
-    this.unit = Math.max(0, blockXQ / blockQQ);
+    this.baseScale = Math.max(0, blockXQ / blockQQ);
   }
 
-  /** Starts once from the group's peak and once from its spread, and keeps the better. */
+  /** Tries one scale from the sub-block's absmax and one from its RMS, and returns the better least-squares fit. */
   private bestScale(start: number): number {
-    const { values, weights, groupLength } = this;
-    let sum1 = 0;
+    const { values, weights, subBlockLength } = this;
+    let sumW = 0;
     let sumXX = 0;
-    for (let i = start; i < start + groupLength; i++) {
-      sum1 += weights[i];
+    for (let i = start; i < start + subBlockLength; i++) {
+      sumW += weights[i];
       sumXX += weights[i] * values[i] * values[i];
     }
-    const byPeak = peakMagnitude(values, start, groupLength) / this.topLevel;
-    const bySpread = Math.sqrt(sumXX / sum1) / this.typicalLevel;
-    let best = byPeak;
-    let greatestGain = 0;
+    const byAbsMax = absMax(values, start, subBlockLength) / this.maxLevel;
+    const byRms = Math.sqrt(sumXX / sumW) / this.rmsLevel;
+    let best = byAbsMax;
+    let bestGain = 0;
     for (let trial = 0; trial < 2; trial++) {
-      this.round(start, trial === 0 ? byPeak : bySpread);
+      this.round(start, trial === 0 ? byAbsMax : byRms);
       const scale = this.sumXQ / this.sumQQ;
-      if (scale > 0 && scale * this.sumXQ > greatestGain) {
-        greatestGain = scale * this.sumXQ;
+      if (scale > 0 && scale * this.sumXQ > bestGain) {
+        bestGain = scale * this.sumXQ;
         best = scale;
       }
     }
@@ -102,7 +104,7 @@ export class GridSearch {
 
   private round(start: number, scale: number): void {
     const { values, weights, trial } = this;
-    const end = start + this.groupLength;
+    const end = start + this.subBlockLength;
     this.rounding.round(values, weights, start, end, scale === 0 ? 0 : 1 / scale, trial);
     let sumQQ = 0;
     let sumXQ = 0;
@@ -118,13 +120,13 @@ export class GridSearch {
   private keepTrial(start: number): void {
     const { codes, trial } = this;
     const { width } = this.rounding;
-    const end = start + this.groupLength;
+    const end = start + this.subBlockLength;
     for (let i = start / width; i < end / width; i++) codes.entries[i] = trial.entries[i];
     for (let i = start >> 3; i < end >> 3; i++) codes.signs[i] = trial.signs[i];
   }
 }
 
-/** An encoder that makes its search on first use, and stores each fit with `pack`, which says whether the unit fitted. */
+/** Builds the search on first use. `pack` stores a fit, and returns false if the super-block scale overflows. */
 export function gridEncoder(
   makeSearch: () => GridSearch,
   pack: (fit: GridSearch, bytes: Uint8Array, at: number) => boolean,
@@ -137,39 +139,30 @@ export function gridEncoder(
   };
 }
 
-/** The two ways in which a grid type rounds a group of values at a given scale. */
-
-/** A block's codes, and the level that they give each value. */
-export class GridCodes {
+/** A block's grid entries and signs, and the level that they give each value. */
+class GridCodes {
   readonly entries = new Uint16Array(64);
-  /** For each octet, its sign bits, or 1 if it is nudged down. */
+  /** For each vector, its sign bits; in the IQ1 types, 1 if its delta is negative. */
   readonly signs = new Uint8Array(32);
   readonly levels = new Float32Array(256);
 }
 
-export interface GridRounding {
+interface GridRounding {
   readonly grid: Int8Array;
   readonly width: 4 | 8;
-  /** Chooses codes for the block's values from `start` to `end`, each multiplied by `inverse`. */
+  /** Rounds the block's values from `start` to `end`, each multiplied by `inverse`, to the grid. */
   round(values: Float32Array, weights: Float32Array, start: number, end: number, inverse: number, to: GridCodes): void;
 }
 
 const point = new Float64Array(256);
 
-/** For grids of magnitudes. With `evenSigns`, each octet must have an even number of negative values. */
+/** For grids of magnitudes. With `evenSigns`, each vector must have an even number of negative values. */
 export function signedRounding(grid: Int8Array, width: 4 | 8, evenSigns: boolean): GridRounding {
-  const nearest = new NearestEntry(grid, width);
+  const nearest = new GridIndex(grid, width);
   return {
     grid,
     width,
-    round(
-      values: Float32Array,
-      weights: Float32Array,
-      start: number,
-      end: number,
-      inverse: number,
-      to: GridCodes,
-    ): void {
+    round(values, weights, start, end, inverse, to): void {
       for (let first = start; first < end; first += 8) {
         let signs = 0;
         let odd = 0;
@@ -195,7 +188,7 @@ export function signedRounding(grid: Int8Array, width: 4 | 8, evenSigns: boolean
   };
 }
 
-/** The wrong sign adds 4 * weight * magnitude * level to the error, and the level will be the lowest. */
+/** Flipping a sign adds 4 * weight * magnitude * level to the error, and the level will be the lowest. */
 function cheapestFlip(weights: Float32Array, first: number): number {
   let cheapest = first;
   for (let i = first + 1; i < first + 8; i++) {
@@ -204,72 +197,65 @@ function cheapestFlip(weights: Float32Array, first: number): number {
   return cheapest;
 }
 
-/** Every level of the ternary grid is moved up by an eighth, or down if `down` is 1. */
-export function nudge(down: number): number {
-  return (1 - 2 * down) / 8;
+/** The IQ1 types add 1/8 to every level, or -1/8 if `negative` is 1. */
+export function iq1Delta(negative: number): number {
+  return (1 - 2 * negative) / 8;
 }
 
-/** For the ternary grid. Each `span` values, at most 32, share a nudge. */
-export function nudgedRounding(grid: Int8Array, span: number): GridRounding {
-  const nearest = new NearestEntry(grid, 8);
+/** For the ternary grid. Each `span` values, at most 32, share a delta. */
+export function iq1Rounding(grid: Int8Array, span: number): GridRounding {
+  const nearest = new GridIndex(grid, 8);
   const entries = new Uint16Array(8);
   return {
     grid,
     width: 8,
-    round(
-      values: Float32Array,
-      weights: Float32Array,
-      start: number,
-      end: number,
-      inverse: number,
-      to: GridCodes,
-    ): void {
+    round(values, weights, start, end, inverse, to): void {
       for (let first = start; first < end; first += span) {
-        let gainOfDown = 0;
-        for (let down = 0; down < 2; down++) {
-          for (let i = first; i < first + span; i++) point[i] = values[i] * inverse - nudge(down);
-          for (let octet = 0; 8 * octet < span; octet++) {
-            entries[2 * octet + down] = nearest.find(point, weights, first + 8 * octet);
-            gainOfDown += (1 - 2 * down) * nearest.distance;
+        let gainIfNegative = 0;
+        for (let negative = 0; negative < 2; negative++) {
+          for (let i = first; i < first + span; i++) point[i] = values[i] * inverse - iq1Delta(negative);
+          for (let vec = 0; 8 * vec < span; vec++) {
+            entries[2 * vec + negative] = nearest.find(point, weights, first + 8 * vec);
+            gainIfNegative += (1 - 2 * negative) * nearest.distance;
           }
         }
-        const down = Number(gainOfDown > 0);
-        for (let octet = 0, at = first; at < first + span; octet++, at += 8) {
-          const entry = entries[2 * octet + down];
+        const negative = Number(gainIfNegative > 0);
+        for (let vec = 0, at = first; at < first + span; vec++, at += 8) {
+          const entry = entries[2 * vec + negative];
           to.entries[at >> 3] = entry;
-          to.signs[at >> 3] = down;
-          for (let i = 0; i < 8; i++) to.levels[at + i] = grid[8 * entry + i] + nudge(down);
+          to.signs[at >> 3] = negative;
+          for (let i = 0; i < 8; i++) to.levels[at + i] = grid[8 * entry + i] + iq1Delta(negative);
         }
       }
     },
   };
 }
 
-/**
- * Finds the entry of a grid that is nearest to a point, under any weights, exactly. An entry is four parts, of one or
- * two values, and a part has at most nine forms. So the cost of every form of every part is worked out first, and an
- * entry then costs four look-ups. Entries are filed by their first two parts, which alone rule out most of them.
- */
-
 const PARTS = 4;
-/** Room for the forms of one part. */
-const FORMS = 16;
+/** Room for the patterns of one part. */
+const PATTERNS = 16;
 
-export class NearestEntry {
+/**
+ * Exact nearest-neighbour search of a grid, by weighted squared distance. An entry is four parts of one or two values,
+ * and a part has at most nine patterns. As in product quantisation, a query first fills a table with the cost of each
+ * pattern of each part, so that an entry's distance takes four lookups. Entries are bucketed by their first two parts,
+ * whose cost prunes most buckets.
+ */
+export class GridIndex {
   /** The weighted squared distance to the entry that was last found. */
   distance = 0;
 
   private readonly partLength: number;
   private readonly levels: Float64Array;
-  /** Where the entries with each pair of first and second forms start in `filed`. */
-  private readonly starts = new Uint16Array(FORMS * FORMS + 1);
-  /** An entry's number, above the places in `costs` of its third and fourth parts, a byte each. */
-  private readonly filed: Int32Array;
-  /** The entry with each four forms, or -1. */
-  private readonly entryByForms = new Int16Array(FORMS ** PARTS).fill(-1);
-  private readonly costs = new Float64Array(PARTS * FORMS);
-  private readonly leastCosts = new Float64Array(PARTS);
-  private readonly cheapestForms = new Uint8Array(PARTS);
+  /** The start in `bucketed` of each bucket, indexed by the first two patterns. */
+  private readonly bucketStarts = new Uint16Array(PATTERNS * PATTERNS + 1);
+  /** The entry's index in the high half, then a byte each for the indices in `costs` of its third and fourth parts. */
+  private readonly bucketed: Int32Array;
+  /** The entry that has each combination of four patterns, or -1. */
+  private readonly entryByPatterns = new Int16Array(PATTERNS ** PARTS).fill(-1);
+  private readonly costs = new Float64Array(PARTS * PATTERNS);
+  private readonly minCosts = new Float64Array(PARTS);
+  private readonly bestPatterns = new Uint8Array(PARTS);
   private entry = 0;
 
   /** @param width Either 4, with up to nine levels, or 8, with three. */
@@ -277,73 +263,74 @@ export class NearestEntry {
     const levels = [...new Set(grid)].sort((a, b) => a - b);
     this.levels = Float64Array.from(levels);
     this.partLength = width / PARTS;
-    const formOf = (entry: number, part: number): number => {
+    const patternOf = (entry: number, part: number): number => {
       const first = entry * width + part * this.partLength;
       const values = grid.subarray(first, first + this.partLength);
-      return values.reduce((form, value) => form * levels.length + levels.indexOf(value), 0);
+      return values.reduce((pattern, value) => pattern * levels.length + levels.indexOf(value), 0);
     };
-    const files = Array.from({ length: FORMS * FORMS }, (): number[] => []);
+    const buckets = Array.from({ length: PATTERNS * PATTERNS }, (): number[] => []);
     for (let entry = 0; entry < grid.length / width; entry++) {
-      const file = formOf(entry, 0) * FORMS + formOf(entry, 1);
-      const [third, fourth] = [formOf(entry, 2), formOf(entry, 3)];
-      files[file].push((entry << 16) | ((2 * FORMS + third) << 8) | (3 * FORMS + fourth));
-      this.entryByForms[(file * FORMS + third) * FORMS + fourth] = entry;
+      const bucket = patternOf(entry, 0) * PATTERNS + patternOf(entry, 1);
+      const [third, fourth] = [patternOf(entry, 2), patternOf(entry, 3)];
+      buckets[bucket].push((entry << 16) | ((2 * PATTERNS + third) << 8) | (3 * PATTERNS + fourth));
+      this.entryByPatterns[(bucket * PATTERNS + third) * PATTERNS + fourth] = entry;
     }
-    for (const [index, file] of files.entries()) this.starts[index + 1] = this.starts[index] + file.length;
-    this.filed = Int32Array.from(files.flat());
+    for (const [index, bucket] of buckets.entries())
+      this.bucketStarts[index + 1] = this.bucketStarts[index] + bucket.length;
+    this.bucketed = Int32Array.from(buckets.flat());
   }
 
   /** The point and its weights both start at index `first`. */
   find(point: Float64Array, weights: Float32Array, first: number): number {
-    const { costs, leastCosts, cheapestForms } = this;
-    const forms =
-      this.partLength === 1 ? this.priceSingles(point, weights, first) : this.pricePairs(point, weights, first);
+    const { costs, minCosts, bestPatterns } = this;
+    const patterns =
+      this.partLength === 1 ? this.scoreSingles(point, weights, first) : this.scorePairs(point, weights, first);
     let ideal = 0;
     for (let part = 0; part < PARTS; part++) {
-      leastCosts[part] = costs[part * FORMS + cheapestForms[part]];
-      ideal = ideal * FORMS + cheapestForms[part];
+      minCosts[part] = costs[part * PATTERNS + bestPatterns[part]];
+      ideal = ideal * PATTERNS + bestPatterns[part];
     }
-    const leastBack = leastCosts[2] + leastCosts[3];
-    const leastRest = leastCosts[1] + leastBack;
-    if (this.entryByForms[ideal] >= 0) {
-      this.distance = leastCosts[0] + leastRest;
-      return this.entryByForms[ideal];
+    const minBack = minCosts[2] + minCosts[3];
+    const minRest = minCosts[1] + minBack;
+    if (this.entryByPatterns[ideal] >= 0) {
+      this.distance = minCosts[0] + minRest;
+      return this.entryByPatterns[ideal];
     }
 
-    // The likeliest file goes first, for a tight bound on the others.
+    // Scanning the nearest bucket first gives a tight bound for pruning the others.
     this.distance = Number.POSITIVE_INFINITY;
-    const likeliest = cheapestForms[0] * FORMS + cheapestForms[1];
-    this.scan(likeliest, leastCosts[0] + leastCosts[1]);
-    for (let form = 0; form < forms; form++) {
-      if (costs[form] + leastRest >= this.distance) continue;
-      for (let second = 0, file = form * FORMS; second < forms; second++, file++) {
-        const front = costs[form] + costs[FORMS + second];
-        if (front + leastBack < this.distance && file !== likeliest) this.scan(file, front);
+    const nearestBucket = bestPatterns[0] * PATTERNS + bestPatterns[1];
+    this.scan(nearestBucket, minCosts[0] + minCosts[1]);
+    for (let pattern = 0; pattern < patterns; pattern++) {
+      if (costs[pattern] + minRest >= this.distance) continue;
+      for (let second = 0, bucket = pattern * PATTERNS; second < patterns; second++, bucket++) {
+        const front = costs[pattern] + costs[PATTERNS + second];
+        if (front + minBack < this.distance && bucket !== nearestBucket) this.scan(bucket, front);
       }
     }
     return this.entry;
   }
 
-  /** Fills `costs` and `cheapestForms`, and returns the number of forms. Comparisons are summed, to spare branches. */
-  private priceSingles(point: Float64Array, weights: Float32Array, first: number): number {
+  /** Fills `costs` and `bestPatterns`, and returns the number of patterns. Comparisons are summed to avoid branches. */
+  private scoreSingles(point: Float64Array, weights: Float32Array, first: number): number {
     const { costs, levels } = this;
     for (let part = 0; part < PARTS; part++) {
       const value = point[first + part];
       const weight = weights[first + part];
       let previous = Number.POSITIVE_INFINITY;
       let falls = 0;
-      for (let form = 0; form < levels.length; form++) {
-        const cost = weight * (value - levels[form]) * (value - levels[form]);
-        costs[part * FORMS + form] = cost;
+      for (let pattern = 0; pattern < levels.length; pattern++) {
+        const cost = weight * (value - levels[pattern]) * (value - levels[pattern]);
+        costs[part * PATTERNS + pattern] = cost;
         falls += +(cost <= previous);
         previous = cost;
       }
-      this.cheapestForms[part] = falls - 1;
+      this.bestPatterns[part] = falls - 1;
     }
     return levels.length;
   }
 
-  private pricePairs(point: Float64Array, weights: Float32Array, first: number): number {
+  private scorePairs(point: Float64Array, weights: Float32Array, first: number): number {
     const { costs, levels } = this;
     const low = levels[0];
     const middle = levels[1];
@@ -355,29 +342,29 @@ export class NearestEntry {
       const toLow = weight * (value - low) * (value - low);
       const toMiddle = weight * (value - middle) * (value - middle);
       const toHigh = weight * (value - high) * (value - high);
-      for (let code = 0, at = part * FORMS; code < 3; code++, at += 3) {
+      for (let code = 0, at = part * PATTERNS; code < 3; code++, at += 3) {
         const cost = weights[i] * (lead - levels[code]) * (lead - levels[code]);
         costs[at] = cost + toLow;
         costs[at + 1] = cost + toMiddle;
         costs[at + 2] = cost + toHigh;
       }
       const leadCode = +(2 * lead > low + middle) + +(2 * lead > middle + high);
-      this.cheapestForms[part] = 3 * leadCode + +(toMiddle < toLow) + +(toHigh < toMiddle);
+      this.bestPatterns[part] = 3 * leadCode + +(toMiddle < toLow) + +(toHigh < toMiddle);
     }
     return 9;
   }
 
-  private scan(file: number, front: number): void {
-    const { costs, filed, starts } = this;
-    let least = this.distance;
-    for (let i = starts[file], end = starts[file + 1]; i < end; i++) {
-      const item = filed[i];
+  private scan(bucket: number, front: number): void {
+    const { costs, bucketed, bucketStarts } = this;
+    let best = this.distance;
+    for (let i = bucketStarts[bucket], end = bucketStarts[bucket + 1]; i < end; i++) {
+      const item = bucketed[i];
       const distance = front + costs[(item >> 8) & 255] + costs[item & 255];
-      if (distance < least) {
-        least = distance;
+      if (distance < best) {
+        best = distance;
         this.entry = item >> 16;
       }
     }
-    this.distance = least;
+    this.distance = best;
   }
 }

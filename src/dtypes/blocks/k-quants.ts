@@ -1,315 +1,293 @@
-/** Blocks in which each group of values has a scale and an offset, found by search. */
-
+// K-quants: super-blocks of 256 values, in sub-blocks of 16 or 32. A sub-block's scale is a small integer times the f16
+// super-block scale `d`, and its min, if the type has mins, is likewise a multiple of `dmin`. The IQ4 types, which
+// have non-linear levels but no grid, are here too.
+//
+// Encoding takes two passes. The first fits each sub-block with a `GroupSearch`, and the largest fit sets `d`. The
+// second rounds each fit up or down to an integer, whichever gives less error, and then rounds the values.
 import { IQ4_LEVELS } from "./codebooks.js";
 import {
+  absMax,
+  argAbsMax,
   type BlockFormat,
-  blockCodes,
+  bitPlanes,
   fields,
   type Packing,
-  peakIndex,
-  peakMagnitude,
-  planes,
+  quantBuffer,
   readScale,
   writeScale,
 } from "./format.js";
-import { fitByMagnitude, nearest } from "./magnitude-fit.js";
-import { EQUAL_WEIGHTS, GroupSearch, multipleBelow, wholeLevels } from "./search.js";
+import { floorScale, GroupSearch, integerLevels, UNIFORM_WEIGHTS } from "./search.js";
 
-/** 256 values of `scale * code - offset`. A group's scale and offset are multiples of the block's two f16 units. */
-interface OffsetGroups {
-  readonly groupLength: number;
-  readonly topCode: number;
-  readonly codes: Packing;
-  readonly unitsAt: number;
-  /** Every group's scale, then every group's offset. */
-  readonly multiples: Packing;
-  readonly topMultiple: number;
-  /** See `GroupSearch.fitScaleAndOffset`. */
-  readonly overhangs: Float64Array;
+/** One block's sub-block scales and then its mins: as fitted, and as stored. */
+const fitted = new Float32Array(32);
+const subScales = new Uint8Array(32);
+
+/** A value is `d * scale * quant - dmin * min`. */
+interface AffineLayout {
+  readonly subBlockLength: number;
+  readonly maxQuant: number;
+  readonly quants: Packing;
+  /** The byte offset of `d`, which `dmin` follows. */
+  readonly dAt: number;
+  /** Every sub-block's scale, then every sub-block's min. */
+  readonly scales: Packing;
+  readonly maxScale: number;
+  /** See `GroupSearch.fitScaleAndMin`. */
+  readonly clipMargins: Float64Array;
 }
 
-const groupMultiples = new Uint8Array(32);
-const wanted = new Float32Array(32);
+/** kernels/encode/q4_k.ts is the SIMD form of this encoder, for q4_k without an importance matrix. */
+function affineKQuant(layout: AffineLayout): BlockFormat {
+  const { subBlockLength, maxQuant, quants, dAt, scales, maxScale, clipMargins } = layout;
+  const subBlocks = 256 / subBlockLength;
+  const search = new GroupSearch(integerLevels(0, maxQuant), subBlockLength);
 
-function offsetGroups(format: OffsetGroups): BlockFormat {
-  const { groupLength, topCode, codes, unitsAt, multiples, topMultiple, overhangs } = format;
-  const groups = 256 / groupLength;
-  const search = new GroupSearch(wholeLevels(0, topCode), groupLength);
-
-  /** Rounds the loaded group's scale and offset, each up or down, as gives the least error. */
-  function chooseMultiples(group: number, scaleUnit: number, offsetUnit: number): void {
-    const lowScale = multipleBelow(wanted[group], scaleUnit, 0, topMultiple);
-    const lowOffset = multipleBelow(wanted[groups + group], offsetUnit, 0, topMultiple);
-    let leastError = Number.POSITIVE_INFINITY;
+  /** Tries the four roundings of the loaded sub-block's scale and min, and keeps the best. */
+  function quantizeScaleAndMin(sub: number, d: number, dmin: number): void {
+    const lowScale = floorScale(fitted[sub], d, 0, maxScale);
+    const lowMin = floorScale(fitted[subBlocks + sub], dmin, 0, maxScale);
+    let bestError = Number.POSITIVE_INFINITY;
     for (let scale = lowScale; scale <= lowScale + 1; scale++) {
-      for (let offset = lowOffset; offset <= lowOffset + 1; offset++) {
-        const error = search.errorAt(scale * scaleUnit, offset * offsetUnit);
-        if (error >= leastError) continue;
-        leastError = error;
-        groupMultiples[group] = scale;
-        groupMultiples[groups + group] = offset;
+      for (let min = lowMin; min <= lowMin + 1; min++) {
+        const error = search.errorAt(scale * d, min * dmin);
+        if (error >= bestError) continue;
+        bestError = error;
+        subScales[sub] = scale;
+        subScales[subBlocks + sub] = min;
       }
     }
   }
 
   return {
-    wideFields: fields(unitsAt, 2, 2),
+    wideFields: fields(dAt, 2, 2),
 
     decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
-      const scaleUnit = readScale(bytes, at + unitsAt);
-      const offsetUnit = readScale(bytes, at + unitsAt + 2);
-      multiples.unpack(bytes, at, groupMultiples);
-      codes.unpack(bytes, at, blockCodes);
-      for (let group = 0, i = 0; group < groups; group++) {
-        const scale = scaleUnit * groupMultiples[group];
-        const offset = offsetUnit * groupMultiples[groups + group];
-        for (const end = i + groupLength; i < end; i++) values[first + i] = scale * blockCodes[i] - offset;
+      const d = readScale(bytes, at + dAt);
+      const dmin = readScale(bytes, at + dAt + 2);
+      scales.unpack(bytes, at, subScales);
+      quants.unpack(bytes, at, quantBuffer);
+      for (let sub = 0, i = 0; sub < subBlocks; sub++) {
+        const scale = d * subScales[sub];
+        const min = dmin * subScales[subBlocks + sub];
+        for (const end = i + subBlockLength; i < end; i++) values[first + i] = scale * quantBuffer[i] - min;
       }
     },
 
-    encode(
-      values: Float32Array,
-      first: number,
-      bytes: Uint8Array,
-      at: number,
-      weights: Float32Array = EQUAL_WEIGHTS,
-    ): boolean {
-      for (let group = 0, start = 0; group < groups; group++, start += groupLength) {
+    encode(values: Float32Array, first: number, bytes: Uint8Array, at: number, weights = UNIFORM_WEIGHTS): boolean {
+      for (let sub = 0, start = 0; sub < subBlocks; sub++, start += subBlockLength) {
         search.load(values, first + start, weights, start);
-        search.fitScaleAndOffset(overhangs);
-        wanted[group] = search.scale;
-        wanted[groups + group] = search.offset;
+        search.fitScaleAndMin(clipMargins);
+        fitted[sub] = search.scale;
+        fitted[subBlocks + sub] = search.min;
       }
-      if (!writeScale(peakMagnitude(wanted, 0, groups) / topMultiple, bytes, at + unitsAt)) return false;
-      if (!writeScale(peakMagnitude(wanted, groups, groups) / topMultiple, bytes, at + unitsAt + 2)) return false;
-      const scaleUnit = readScale(bytes, at + unitsAt);
-      const offsetUnit = readScale(bytes, at + unitsAt + 2);
+      if (!writeScale(absMax(fitted, 0, subBlocks) / maxScale, bytes, at + dAt)) return false;
+      if (!writeScale(absMax(fitted, subBlocks, subBlocks) / maxScale, bytes, at + dAt + 2)) return false;
+      const d = readScale(bytes, at + dAt);
+      const dmin = readScale(bytes, at + dAt + 2);
 
-      for (let group = 0, start = 0; group < groups; group++, start += groupLength) {
+      for (let sub = 0, start = 0; sub < subBlocks; sub++, start += subBlockLength) {
         search.load(values, first + start, weights, start);
-        chooseMultiples(group, scaleUnit, offsetUnit);
-        const scale = scaleUnit * groupMultiples[group];
-        search.writeCodes(scale, offsetUnit * groupMultiples[groups + group], blockCodes, start);
+        quantizeScaleAndMin(sub, d, dmin);
+        search.writeQuants(d * subScales[sub], dmin * subScales[subBlocks + sub], quantBuffer, start);
       }
-      multiples.pack(groupMultiples, bytes, at);
-      codes.pack(blockCodes, bytes, at);
+      scales.pack(subScales, bytes, at);
+      quants.pack(quantBuffer, bytes, at);
       return true;
     },
   };
 }
 
-export const q2_k = offsetGroups({
-  groupLength: 16,
-  topCode: 3,
-  codes: planes(256, { offset: 16, bits: 2, run: 32 }),
-  unitsAt: 80,
-  multiples: planes(32, { offset: 0, bits: 4, run: 16 }),
-  topMultiple: 15,
-  overhangs: Float64Array.of(0, 0, 0.4, 0, 0, 0.4, 0.4, 0.4),
+export const q2_k = affineKQuant({
+  subBlockLength: 16,
+  maxQuant: 3,
+  quants: bitPlanes(256, { offset: 16, bits: 2, run: 32 }),
+  dAt: 80,
+  scales: bitPlanes(32, { offset: 0, bits: 4, run: 16 }),
+  maxScale: 15,
+  clipMargins: Float64Array.of(0, 0, 0.4, 0, 0, 0.4, 0.4, 0.4),
 });
 
 /**
- * Eight scales and eight offsets of 6 bits, in bytes 4 to 15. The first four of each have a byte apiece. The others
- * keep their low nibbles in the last four bytes, and their top bits above the first four.
+ * Eight scales and eight mins of 6 bits, in bytes 4 to 15. Sub-blocks 0 to 3 have a byte for each. Sub-blocks 4 to 7
+ * keep their low nibbles in the last four bytes, and their top two bits in the spare bits of the first eight.
  */
-const sixBitMultiples: Packing = {
-  unpack(bytes: Uint8Array, at: number, codes: Uint8Array): void {
+const sixBitScales: Packing = {
+  unpack(bytes: Uint8Array, at: number, scales: Uint8Array): void {
     for (let i = 0; i < 4; i++) {
       const scale = bytes[at + 4 + i];
-      const offset = bytes[at + 8 + i];
+      const min = bytes[at + 8 + i];
       const nibbles = bytes[at + 12 + i];
-      codes[i] = scale & 63;
-      codes[4 + i] = (nibbles & 15) | ((scale >> 6) << 4);
-      codes[8 + i] = offset & 63;
-      codes[12 + i] = (nibbles >> 4) | ((offset >> 6) << 4);
+      scales[i] = scale & 63;
+      scales[4 + i] = (nibbles & 15) | ((scale >> 6) << 4);
+      scales[8 + i] = min & 63;
+      scales[12 + i] = (nibbles >> 4) | ((min >> 6) << 4);
     }
   },
-  pack(codes: Uint8Array, bytes: Uint8Array, at: number): void {
+  pack(scales: Uint8Array, bytes: Uint8Array, at: number): void {
     for (let i = 0; i < 4; i++) {
-      bytes[at + 4 + i] = codes[i] | ((codes[4 + i] >> 4) << 6);
-      bytes[at + 8 + i] = codes[8 + i] | ((codes[12 + i] >> 4) << 6);
-      bytes[at + 12 + i] = (codes[4 + i] & 15) | ((codes[12 + i] & 15) << 4);
+      bytes[at + 4 + i] = scales[i] | ((scales[4 + i] >> 4) << 6);
+      bytes[at + 8 + i] = scales[8 + i] | ((scales[12 + i] >> 4) << 6);
+      bytes[at + 12 + i] = (scales[4 + i] & 15) | ((scales[12 + i] & 15) << 4);
     }
   },
 };
 
-const EIGHT_GROUPS = {
-  groupLength: 32,
-  unitsAt: 0,
-  multiples: sixBitMultiples,
-  topMultiple: 63,
-  overhangs: Float64Array.of(0, 0, 0.4, 0.4, 0.4, -0.3, -0.3, 0.4, -0.4, -0.4),
-};
-
-export const q4_k = offsetGroups({
-  ...EIGHT_GROUPS,
-  topCode: 15,
-  codes: planes(256, { offset: 16, bits: 4, run: 32 }),
-});
-
-export const q5_k = offsetGroups({
-  ...EIGHT_GROUPS,
-  topCode: 31,
-  codes: planes(256, { offset: 48, bits: 4, run: 32 }, { offset: 16, bits: 1, run: 32 }),
-});
-
-/** Blocks in which each group of values has a scale of either sign, found by search, and no offset. */
-
-/** 256 values of `unit * (scale code - zeroScale) * level`, where the unit is an f16. */
-interface SignedGroups {
-  readonly wideFields: BlockFormat["wideFields"];
-  readonly groupLength: number;
-  readonly levels: Int8Array;
-  readonly codes: Packing;
-  readonly unitAt: number;
-  readonly scales: Packing;
-  readonly zeroScale: number;
-  /** See `GroupSearch.fitScale`. */
-  readonly landings: Float64Array;
+function eightSubBlocks(maxQuant: number, quants: Packing): BlockFormat {
+  const clipMargins = Float64Array.of(0, 0, 0.4, 0.4, 0.4, -0.3, -0.3, 0.4, -0.4, -0.4);
+  return affineKQuant({
+    subBlockLength: 32,
+    maxQuant,
+    quants,
+    dAt: 0,
+    scales: sixBitScales,
+    maxScale: 63,
+    clipMargins,
+  });
 }
 
-const scaleCodes = new Uint8Array(16);
-const wantedScales = new Float32Array(16);
+export const q4_k = eightSubBlocks(15, bitPlanes(256, { offset: 16, bits: 4, run: 32 }));
+export const q5_k = eightSubBlocks(
+  31,
+  bitPlanes(256, { offset: 48, bits: 4, run: 32 }, { offset: 16, bits: 1, run: 32 }),
+);
 
-function signedGroups(format: SignedGroups): BlockFormat {
-  const { wideFields, groupLength, levels, codes, unitAt, scales, zeroScale, landings } = format;
-  const groups = 256 / groupLength;
-  const search = new GroupSearch(levels, groupLength);
+/** A value is `d * (scale - scaleBias) * levels[quant]`, so a sub-block's scale has either sign. */
+interface SymmetricLayout {
+  readonly wideFields: BlockFormat["wideFields"];
+  readonly subBlockLength: number;
+  readonly levels: Int8Array;
+  readonly quants: Packing;
+  readonly dAt: number;
+  readonly scales: Packing;
+  readonly scaleBias: number;
+  /** See `GroupSearch.fitScale`. */
+  readonly peakLevels: Float64Array;
+  /** The block's error weights when there is no importance matrix. By default they are uniform. */
+  readonly defaultWeights?: (values: Float32Array, first: number) => Float32Array;
+}
+
+function symmetricKQuant(layout: SymmetricLayout): BlockFormat {
+  const { wideFields, subBlockLength, levels, quants, dAt, scales, scaleBias, peakLevels, defaultWeights } = layout;
+  const subBlocks = 256 / subBlockLength;
+  const search = new GroupSearch(levels, subBlockLength);
   return {
     wideFields,
 
     decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
-      const unit = readScale(bytes, at + unitAt);
-      scales.unpack(bytes, at, scaleCodes);
-      codes.unpack(bytes, at, blockCodes);
-      for (let group = 0, i = 0; group < groups; group++) {
-        const scale = unit * (scaleCodes[group] - zeroScale);
-        for (const end = i + groupLength; i < end; i++) values[first + i] = scale * levels[blockCodes[i]];
+      const d = readScale(bytes, at + dAt);
+      scales.unpack(bytes, at, subScales);
+      quants.unpack(bytes, at, quantBuffer);
+      for (let sub = 0, i = 0; sub < subBlocks; sub++) {
+        const scale = d * (subScales[sub] - scaleBias);
+        for (const end = i + subBlockLength; i < end; i++) values[first + i] = scale * levels[quantBuffer[i]];
       }
     },
 
-    encode(
-      values: Float32Array,
-      first: number,
-      bytes: Uint8Array,
-      at: number,
-      weights: Float32Array = EQUAL_WEIGHTS,
-    ): boolean {
-      for (let group = 0, start = 0; group < groups; group++, start += groupLength) {
+    encode(values: Float32Array, first: number, bytes: Uint8Array, at: number, weights?: Float32Array): boolean {
+      weights ??= defaultWeights?.(values, first) ?? UNIFORM_WEIGHTS;
+      for (let sub = 0, start = 0; sub < subBlocks; sub++, start += subBlockLength) {
         search.load(values, first + start, weights, start);
-        search.fitScale(landings);
-        wantedScales[group] = search.scale;
+        search.fitScale(peakLevels);
+        fitted[sub] = search.scale;
       }
-      // The unit's sign puts the largest scale on the code that has no positive twin.
-      if (!writeScale(wantedScales[peakIndex(wantedScales, 0, groups)] / -zeroScale, bytes, at + unitAt)) return false;
-      const unit = readScale(bytes, at + unitAt);
+      // The sign of `d` maps the largest scale to the most negative integer, which has no positive counterpart.
+      if (!writeScale(fitted[argAbsMax(fitted, 0, subBlocks)] / -scaleBias, bytes, at + dAt)) return false;
+      const d = readScale(bytes, at + dAt);
 
-      for (let group = 0, start = 0; group < groups; group++, start += groupLength) {
+      for (let sub = 0, start = 0; sub < subBlocks; sub++, start += subBlockLength) {
         search.load(values, first + start, weights, start);
-        let multiple = multipleBelow(wantedScales[group], unit, -zeroScale, zeroScale - 1);
-        if (search.errorAt(unit * (multiple + 1), 0) < search.errorAt(unit * multiple, 0)) multiple++;
-        scaleCodes[group] = multiple + zeroScale;
-        search.writeCodes(unit * multiple, 0, blockCodes, start);
+        let scale = floorScale(fitted[sub], d, -scaleBias, scaleBias - 1);
+        if (search.errorAt(d * (scale + 1), 0) < search.errorAt(d * scale, 0)) scale++;
+        subScales[sub] = scale + scaleBias;
+        search.writeQuants(d * scale, 0, quantBuffer, start);
       }
-      scales.pack(scaleCodes, bytes, at);
-      codes.pack(blockCodes, bytes, at);
+      scales.pack(subScales, bytes, at);
+      quants.pack(quantBuffer, bytes, at);
       return true;
     },
   };
 }
 
-export const q3_k = signedGroups({
+export const q3_k = symmetricKQuant({
   wideFields: fields(108, 2),
-  groupLength: 16,
-  levels: wholeLevels(-4, 3),
-  codes: planes(256, { offset: 32, bits: 2, run: 32 }, { offset: 0, bits: 1, run: 32 }),
-  unitAt: 108,
-  scales: planes(16, { offset: 96, bits: 4, run: 8 }, { offset: 104, bits: 2, run: 4 }),
-  zeroScale: 32,
-  landings: Float64Array.of(-4, -4.4, -3.6, 3.2),
+  subBlockLength: 16,
+  levels: integerLevels(-4, 3),
+  quants: bitPlanes(256, { offset: 32, bits: 2, run: 32 }, { offset: 0, bits: 1, run: 32 }),
+  dAt: 108,
+  scales: bitPlanes(16, { offset: 96, bits: 4, run: 8 }, { offset: 104, bits: 2, run: 4 }),
+  scaleBias: 32,
+  peakLevels: Float64Array.of(-4, -4.4, -3.6, 3.2),
 });
 
-/** q6_k's scales are in two's complement, which is a code less 128 with its top bit flipped. */
-const signedByteScales: Packing = {
-  unpack(bytes: Uint8Array, at: number, codes: Uint8Array): void {
-    for (let i = 0; i < 16; i++) codes[i] = bytes[at + 192 + i] ^ 128;
+/** q6_k's scales are int8. Flipping the top bit converts between two's complement and a bias of 128. */
+const int8Scales: Packing = {
+  unpack(bytes: Uint8Array, at: number, scales: Uint8Array): void {
+    for (let i = 0; i < 16; i++) scales[i] = bytes[at + 192 + i] ^ 128;
   },
-  pack(codes: Uint8Array, bytes: Uint8Array, at: number): void {
-    for (let i = 0; i < 16; i++) bytes[at + 192 + i] = codes[i] ^ 128;
+  pack(scales: Uint8Array, bytes: Uint8Array, at: number): void {
+    for (let i = 0; i < 16; i++) bytes[at + 192 + i] = scales[i] ^ 128;
   },
 };
 
-const q6Codes = planes(256, { offset: 0, bits: 4, run: 64 }, { offset: 128, bits: 2, run: 32 });
+const weightBuffer = new Float32Array(256);
 
-const weightedQ6 = signedGroups({
+/**
+ * Weights each error by its value's square plus the block's mean square. q6_k holds output layers, whose outliers
+ * tend to meet the largest activations, so that their errors dominate the logits. The second term keeps the small
+ * values accurate, for the other layers.
+ */
+function outlierWeights(values: Float32Array, first: number): Float32Array {
+  let sumXX = 0;
+  for (let i = first; i < first + 256; i++) sumXX += values[i] * values[i];
+  if (sumXX === 0) return UNIFORM_WEIGHTS;
+  const inverseMeanSquare = 256 / sumXX;
+  for (let i = 0; i < 256; i++) weightBuffer[i] = 1 + values[first + i] * values[first + i] * inverseMeanSquare;
+  return weightBuffer;
+}
+
+export const q6_k = symmetricKQuant({
   wideFields: fields(208, 2),
-  groupLength: 16,
-  levels: wholeLevels(-32, 31),
-  codes: q6Codes,
-  unitAt: 208,
-  scales: signedByteScales,
-  zeroScale: 128,
-  landings: Float64Array.of(-32, -31, -30, -29, -28),
+  subBlockLength: 16,
+  levels: integerLevels(-32, 31),
+  quants: bitPlanes(256, { offset: 0, bits: 4, run: 64 }, { offset: 128, bits: 2, run: 32 }),
+  dAt: 208,
+  scales: int8Scales,
+  scaleBias: 128,
+  peakLevels: Float64Array.of(-32, -31, -30, -29, -28),
+  defaultWeights: outlierWeights,
 });
 
-export const q6_k: BlockFormat = {
-  ...weightedQ6,
-  encode(values: Float32Array, first: number, bytes: Uint8Array, at: number, weights?: Float32Array): boolean {
-    if (weights) return weightedQ6.encode(values, first, bytes, at, weights);
-    for (let group = 0; group < 16; group++) wantedScales[group] = fitByMagnitude(values, first + 16 * group);
-    const inverse = Math.fround(-128 / wantedScales[peakIndex(wantedScales, 0, 16)]);
-    if (!writeScale(Math.fround(1 / inverse), bytes, at + 208)) return false;
-    const unit = readScale(bytes, at + 208);
-    for (let group = 0, i = 0; group < 16; group++) {
-      const multiple = unit === 0 ? 0 : nearest(inverse * wantedScales[group], -128, 127);
-      const scale = Math.fround(unit * multiple);
-      scaleCodes[group] = multiple + 128;
-      for (const end = i + 16; i < end; i++)
-        blockCodes[i] = 32 + (scale && nearest(values[first + i] / scale, -32, 31));
-    }
-    signedByteScales.pack(scaleCodes, bytes, at);
-    q6Codes.pack(blockCodes, bytes, at);
-    return true;
-  },
-};
+/** The IQ4 levels are asymmetric, so the peak is tried at both ends. */
+const IQ4_PEAK_LEVELS = Float64Array.of(-127, -137, -117, -104, 113, 123, 103);
 
-/** The IQ4 levels are not symmetric, so either end may suit the peak. */
-const IQ4_LANDINGS = Float64Array.of(-127, -137, -117, -104, 113, 123, 103);
-
-export const iq4_xs = signedGroups({
+export const iq4_xs = symmetricKQuant({
   wideFields: fields(0, 2, 2),
-  groupLength: 32,
+  subBlockLength: 32,
   levels: IQ4_LEVELS,
-  codes: planes(256, { offset: 8, bits: 4, run: 16 }),
-  unitAt: 0,
-  scales: planes(8, { offset: 4, bits: 4, run: 1 }, { offset: 2, bits: 2, run: 1 }),
-  zeroScale: 32,
-  landings: IQ4_LANDINGS,
+  quants: bitPlanes(256, { offset: 8, bits: 4, run: 16 }),
+  dAt: 0,
+  scales: bitPlanes(8, { offset: 4, bits: 4, run: 1 }, { offset: 2, bits: 2, run: 1 }),
+  scaleBias: 32,
+  peakLevels: IQ4_PEAK_LEVELS,
 });
 
-const iq4Codes = planes(32, { offset: 2, bits: 4, run: 16 });
+const iq4Quants = bitPlanes(32, { offset: 2, bits: 4, run: 16 });
 const iq4Search = new GroupSearch(IQ4_LEVELS, 32);
 
-/** One group, whose scale is an f16. */
+/** A single sub-block of iq4_xs, with an f16 scale. */
 export const iq4_nl: BlockFormat = {
   wideFields: fields(0, 2),
   decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
     const scale = readScale(bytes, at);
-    iq4Codes.unpack(bytes, at, blockCodes);
-    for (let i = 0; i < 32; i++) values[first + i] = scale * IQ4_LEVELS[blockCodes[i]];
+    iq4Quants.unpack(bytes, at, quantBuffer);
+    for (let i = 0; i < 32; i++) values[first + i] = scale * IQ4_LEVELS[quantBuffer[i]];
   },
-  encode(
-    values: Float32Array,
-    first: number,
-    bytes: Uint8Array,
-    at: number,
-    weights: Float32Array = EQUAL_WEIGHTS,
-  ): boolean {
+  encode(values: Float32Array, first: number, bytes: Uint8Array, at: number, weights = UNIFORM_WEIGHTS): boolean {
     iq4Search.load(values, first, weights, 0);
-    iq4Search.fitScale(IQ4_LANDINGS);
+    iq4Search.fitScale(IQ4_PEAK_LEVELS);
     if (!writeScale(iq4Search.scale, bytes, at)) return false;
-    iq4Search.writeCodes(readScale(bytes, at), 0, blockCodes, 0);
-    iq4Codes.pack(blockCodes, bytes, at);
+    iq4Search.writeQuants(readScale(bytes, at), 0, quantBuffer, 0);
+    iq4Quants.pack(quantBuffer, bytes, at);
     return true;
   },
 };

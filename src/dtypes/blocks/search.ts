@@ -1,11 +1,9 @@
-/**
- * Fits a group of values with `scale * level - offset`, for the least weighted squared error. Rounding to the nearest
- * levels and solving for the best scale are each easy given the other, so a search rounds at a few trial scales, solves
- * after each, and keeps the best.
- */
-import { peakIndex } from "./format.js";
+// Fits a group of values (a sub-block, or a whole block of 32) with `scale * level - min`, by weighted least squares.
+// Given a scale, the best levels are the nearest; given the levels, the best scale has a closed form. So the search
+// rounds at a few trial scales, solves after each, and keeps the best.
+import { argAbsMax } from "./format.js";
 
-/** Whole levels meet at multiples of a half, so a table with a slot for each half finds the nearest with no search. */
+/** Midpoints of integer levels are multiples of 0.5, so a lookup table with a slot for each half gives the nearest. */
 const SLOTS = 640;
 const ZERO_SLOT = SLOTS / 2;
 
@@ -14,126 +12,125 @@ function slotOf(position: number): number {
   return position < SLOTS ? position | 0 : SLOTS - 1;
 }
 
-export function wholeLevels(least: number, greatest: number): Int8Array {
-  return Int8Array.from({ length: greatest - least + 1 }, (_, code) => least + code);
+export function integerLevels(low: number, high: number): Int8Array {
+  return Int8Array.from({ length: high - low + 1 }, (_, quant) => low + quant);
 }
 
-/** The weights under which every value of a block matters equally. */
-export const EQUAL_WEIGHTS = new Float32Array(256).fill(1);
+export const UNIFORM_WEIGHTS: Float32Array = new Float32Array(256).fill(1);
 
-/** Works on one group at a time: `load` it, fit it or compare choices by `errorAt`, then `writeCodes`. */
+/** Handles one group at a time: `load` it, fit it or compare candidates with `errorAt`, then `writeQuants`. */
 export class GroupSearch {
   /** The result of the last fit. */
   scale = 0;
-  offset = 0;
+  min = 0;
 
   private readonly values: Float32Array;
   private readonly weights: Float32Array;
-  private readonly topLevel: number;
-  private readonly codeBySlot = new Uint8Array(SLOTS);
+  private readonly maxLevel: number;
+  private readonly quantBySlot = new Uint8Array(SLOTS);
   private readonly levelBySlot = new Float64Array(SLOTS);
 
-  // Weighted sums over the group, of 1, of values (x) and of the levels (q) that the last rounding chose.
-  private sum1 = 0;
+  // Sums over the group, weighted by w, of the values (x) and of the levels (q) from the last rounding.
+  private sumW = 0;
   private sumX = 0;
   private sumQ = 0;
   private sumQQ = 0;
   private sumXQ = 0;
 
-  /** @param levels What each code is worth, in rising order. */
+  /** @param levels The value of each quant, in ascending order. */
   constructor(levels: Int8Array, length: number) {
     this.values = new Float32Array(length);
     this.weights = new Float32Array(length);
-    this.topLevel = levels[levels.length - 1];
-    for (let slot = 0, code = 0; slot < SLOTS; slot++) {
-      if (code + 1 < levels.length && slot - ZERO_SLOT >= levels[code] + levels[code + 1]) code++;
-      this.codeBySlot[slot] = code;
-      this.levelBySlot[slot] = levels[code];
+    this.maxLevel = levels[levels.length - 1];
+    for (let slot = 0, quant = 0; slot < SLOTS; slot++) {
+      if (quant + 1 < levels.length && slot - ZERO_SLOT >= levels[quant] + levels[quant + 1]) quant++;
+      this.quantBySlot[slot] = quant;
+      this.levelBySlot[slot] = levels[quant];
     }
   }
 
   load(values: Float32Array, first: number, weights: Float32Array, firstWeight: number): void {
-    let sum1 = 0;
+    let sumW = 0;
     let sumX = 0;
     for (let i = 0; i < this.values.length; i++) {
       const value = values[first + i];
       const weight = weights[firstWeight + i];
       this.values[i] = value;
       this.weights[i] = weight;
-      sum1 += weight;
+      sumW += weight;
       sumX += weight * value;
     }
-    this.sum1 = sum1;
+    this.sumW = sumW;
     this.sumX = sumX;
   }
 
-  /** Fits a scale of either sign, with no offset. Each trial puts the group's peak on one of `landings`. */
-  fitScale(landings: Float64Array): void {
-    const peak = this.values[peakIndex(this.values, 0, this.values.length)];
-    this.scale = peak / landings[0];
-    this.offset = 0;
-    let leastError = 0;
-    for (let trial = 0; trial < landings.length; trial++) {
-      this.round(peak / landings[trial], 0);
+  /** Fits a scale of either sign, with no min. Each trial maps the peak (by magnitude) to one of `peakLevels`. */
+  fitScale(peakLevels: Float64Array): void {
+    const peak = this.values[argAbsMax(this.values, 0, this.values.length)];
+    this.scale = peak / peakLevels[0];
+    this.min = 0;
+    let bestError = 0;
+    for (let trial = 0; trial < peakLevels.length; trial++) {
+      this.round(peak / peakLevels[trial], 0);
       const scale = this.sumXQ / this.sumQQ;
-      // A group without weight makes this NaN, and so keeps the first guess.
+      // With all weights zero the error is NaN, so the initial scale stays.
       const error = -scale * this.sumXQ;
-      if (error < leastError) {
-        leastError = error;
+      if (error < bestError) {
+        bestError = error;
         this.scale = scale;
       }
     }
   }
 
   /**
-   * Fits a scale and an offset, neither negative, to levels that start at zero. Each trial lets the group's range
-   * overhang the levels at the bottom and at the top, by a pair of `overhangs`, in steps.
+   * Fits a scale and a min, neither negative, to levels that start at zero. Each trial is a pair of `clipMargins`: how
+   * many quantisation steps of the group's range are clipped at the bottom and at the top.
    */
-  fitScaleAndOffset(overhangs: Float64Array): void {
-    let least = 0;
-    let greatest = this.values[0];
+  fitScaleAndMin(clipMargins: Float64Array): void {
+    let low = 0;
+    let high = this.values[0];
     for (let i = 0; i < this.values.length; i++) {
-      if (this.values[i] < least) least = this.values[i];
-      if (this.values[i] > greatest) greatest = this.values[i];
+      if (this.values[i] < low) low = this.values[i];
+      if (this.values[i] > high) high = this.values[i];
     }
-    this.scale = (greatest - least) / this.topLevel;
-    this.offset = -least;
-    let leastError = Number.POSITIVE_INFINITY;
-    for (let trial = 0; trial < overhangs.length; trial += 2) {
-      const step = (greatest - least) / (this.topLevel + overhangs[trial] + overhangs[trial + 1]);
-      this.round(step, -least - overhangs[trial] * step);
-      const { sum1, sumX, sumQ, sumQQ, sumXQ } = this;
-      const spread = sum1 * sumQQ - sumQ * sumQ;
-      // With every value on one level, no line is the best.
-      if (spread <= 1e-9 * sum1 * sumQQ) continue;
-      const offset = Math.max(0, (sumQ * sumXQ - sumQQ * sumX) / spread);
-      const scale = (sumXQ + offset * sumQ) / sumQQ;
-      const error = this.errorOfRounded(scale, offset);
-      if (error < leastError) {
-        leastError = error;
+    this.scale = (high - low) / this.maxLevel;
+    this.min = -low;
+    let bestError = Number.POSITIVE_INFINITY;
+    for (let trial = 0; trial < clipMargins.length; trial += 2) {
+      const step = (high - low) / (this.maxLevel + clipMargins[trial] + clipMargins[trial + 1]);
+      this.round(step, -low - clipMargins[trial] * step);
+      const { sumW, sumX, sumQ, sumQQ, sumXQ } = this;
+      const determinant = sumW * sumQQ - sumQ * sumQ;
+      // The normal equations are singular if every value rounds to the same level.
+      if (determinant <= 1e-9 * sumW * sumQQ) continue;
+      const min = Math.max(0, (sumQ * sumXQ - sumQQ * sumX) / determinant);
+      const scale = (sumXQ + min * sumQ) / sumQQ;
+      const error = this.errorOfRounded(scale, min);
+      if (error < bestError) {
+        bestError = error;
         this.scale = scale;
-        this.offset = offset;
+        this.min = min;
       }
     }
   }
 
-  /** The error of encoding with this scale and offset, less a constant of the group. */
-  errorAt(scale: number, offset: number): number {
-    this.round(scale, offset);
-    return this.errorOfRounded(scale, offset);
+  /** The weighted squared error with this scale and min, less the constant sum of w * x^2. */
+  errorAt(scale: number, min: number): number {
+    this.round(scale, min);
+    return this.errorOfRounded(scale, min);
   }
 
-  writeCodes(scale: number, offset: number, codes: Uint8Array, first: number): void {
-    const { values, codeBySlot } = this;
+  writeQuants(scale: number, min: number, quants: Uint8Array, first: number): void {
+    const { values, quantBySlot } = this;
     const slope = scale === 0 ? 0 : 2 / scale;
-    const origin = ZERO_SLOT + offset * slope;
-    for (let i = 0; i < values.length; i++) codes[first + i] = codeBySlot[slotOf(values[i] * slope + origin)];
+    const origin = ZERO_SLOT + min * slope;
+    for (let i = 0; i < values.length; i++) quants[first + i] = quantBySlot[slotOf(values[i] * slope + origin)];
   }
 
-  private round(scale: number, offset: number): void {
+  private round(scale: number, min: number): void {
     const { values, weights, levelBySlot } = this;
     const slope = scale === 0 ? 0 : 2 / scale;
-    const origin = ZERO_SLOT + offset * slope;
+    const origin = ZERO_SLOT + min * slope;
     let sumQ = 0;
     let sumQQ = 0;
     let sumXQ = 0;
@@ -149,13 +146,13 @@ export class GroupSearch {
     this.sumXQ = sumXQ;
   }
 
-  private errorOfRounded(scale: number, offset: number): number {
-    const fromScale = scale * (scale * this.sumQQ - 2 * (this.sumXQ + offset * this.sumQ));
-    return fromScale + offset * (offset * this.sum1 + 2 * this.sumX);
+  private errorOfRounded(scale: number, min: number): number {
+    const scaleTerms = scale * (scale * this.sumQQ - 2 * (this.sumXQ + min * this.sumQ));
+    return scaleTerms + min * (min * this.sumW + 2 * this.sumX);
   }
 }
 
-/** The stored multiple of `unit` at or just under `wanted`, leaving room within the limits for the one above it. */
-export function multipleBelow(wanted: number, unit: number, least: number, greatest: number): number {
-  return unit === 0 ? 0 : Math.min(Math.max(Math.floor(wanted / unit), least), greatest - 1);
+/** Rounds `scale / d` down to an integer in [low, high - 1], so that the caller can also try the next one. */
+export function floorScale(scale: number, d: number, low: number, high: number): number {
+  return d === 0 ? 0 : Math.min(Math.max(Math.floor(scale / d), low), high - 1);
 }
