@@ -1,5 +1,7 @@
 // Finds where a NaN comes from, with a trial run of the same graph that writes nothing and reports on every value.
-import type { Binding, Executor } from "../backends/executor.js";
+
+import type { Executor } from "../backends/executor.js";
+import type { Binding } from "../backends/storage.js";
 import { GgmlError } from "../base/errors.js";
 import { isFloat } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";

@@ -1,5 +1,5 @@
-import type { Binding } from "../backends/executor.js";
 import type { TimedStep } from "../backends/profiler.js";
+import type { Binding } from "../backends/storage.js";
 import { GgmlError, refuse } from "../base/errors.js";
 import { mapTree } from "../base/values.js";
 import { isQuantized } from "../dtypes/layout.js";

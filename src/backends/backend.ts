@@ -1,3 +1,5 @@
+// The backend interface. A backend compiles a segment of a plan into an executable, which is bound to memory and run.
+// An accelerator is a backend with memory of its own, and always works beside a host backend.
 import type { DType } from "../dtypes/layout.js";
 import type { Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
@@ -5,57 +7,71 @@ import type { Location } from "../plan/plan.js";
 import type { Capabilities, Step } from "../plan/step.js";
 import type { Block } from "./heap.js";
 
-/** Consecutive steps of a plan that fall to one backend. */
+/** Consecutive steps of a plan that are assigned to one backend. */
 export interface Segment {
   readonly steps: readonly Step[];
   /** The index in `steps` from which an abort is ignored; it may lie past the end. */
   readonly commitFrom: number;
   locate(node: Node): Location;
-  /** Whether a node's storage is in the backend's packed form. */
+  /** Whether a node's storage is in the backend's packed layout. */
   isPacked(node: Node): boolean;
 }
 
+/** The memory behind a plan's regions, on each side. A region that the plan does not use may be missing. */
+export interface Regions {
+  readonly host: readonly (Block | undefined)[];
+  readonly remote?: readonly (RemoteBlock | undefined)[];
+}
+
 export interface Executable {
-  /** Says where the plan's regions lie. A region that the plan does not use may be missing. */
-  bind(regions: readonly (Block | undefined)[], remote?: readonly (RemoteBlock | undefined)[]): void;
-  /** Gives undefined if it has finished already. */
+  bind(host: Regions["host"], remote?: Regions["remote"]): void;
+  /** Returns undefined if it finished synchronously. */
   run(signal?: AbortSignal): Promise<void> | undefined;
   runSync(): void;
   dispose(): void;
 }
 
-/** A layout in which a backend multiplies frozen weights faster. It reorders bytes within panels of whole rows. */
+/** An executable, as one part of a run. */
+export interface Launch {
+  readonly executable: Executable;
+  /** False once the commit phase has begun, and for packing a weight. */
+  readonly abortable: boolean;
+  readonly steps?: readonly Step[];
+}
+
+/** Whether a kernel is faster with a weight packed, takes either layout, or needs the plain one. */
+export type PackingPreference = "packed" | "either" | "plain";
+
+/** A backend's layout for prepacked frozen weights. It only reorders bytes within panels of whole rows. */
 export interface Packing {
-  /** How many elements a row has. It may take in several of the last axes. */
+  /** The elements in a row, which may span several trailing axes. */
   rowLength(shape: Shape): number;
-  /** How many rows a panel has; undefined for a tensor that cannot be packed. */
+  /** The rows in a panel; undefined for a tensor that cannot be packed. */
   panelRows(dtype: DType, shape: Shape): number | undefined;
-  /** What one use of a frozen weight, as this input of this node, makes of the packed form. */
-  preference(node: Node, input: number): "packed" | "either" | "plain";
+  /** The preference of one use of a frozen weight: as this input of this node. */
+  preference(node: Node, input: number): PackingPreference;
   /** Packs region 0 in place. */
   packer(dtype: DType, shape: Shape, threads: number): Executable;
   unpack(dtype: DType, rowLength: number, packed: Uint8Array, plain: Uint8Array): void;
 }
 
-/** All that a backend has to provide. */
 export interface Backend extends Capabilities {
   readonly threads: number;
   readonly packing?: Packing;
   /** How many kernels have been generated for it in this process. */
   readonly kernelsGenerated: number;
   allocate(byteLength: number): Block;
-  /** Does the slow part of compiling this segment ahead, and yields wherever its caller may pause or give up. */
+  /** Does the slow part of `compile` in advance, and yields wherever the caller may pause or abort. */
   warmUp?(segment: Segment): Iterable<undefined>;
   compile(segment: Segment): Executable;
 }
 
-// A backend with memory of its own, such as a GPU. The host's backends take the steps that it leaves.
-
+/** A block of an accelerator's memory. */
 export interface RemoteBlock {
   readonly byteLength: number;
-  /** Whether it is a copy of a frozen weight that need not be uploaded again. */
+  /** Whether the block is an up-to-date mirror of a frozen weight, which need not be uploaded again. */
   isCurrent: boolean;
-  /** Whether it has turned out that there was no room for it. */
+  /** Whether the allocation has failed, which is reported asynchronously. */
   readonly hasFailed: boolean;
   /** Copies the bytes at once. The offset is a multiple of four; so is the length, unless nothing follows. */
   write(offset: number, bytes: Uint8Array): void;
@@ -66,30 +82,31 @@ export interface RemoteBlock {
   free(): void;
 }
 
-/** Bytes that lie at the same place in a region on both sides. */
+/** A range of bytes to copy, which has the same region and offset on both sides. */
 export interface Transfer {
   readonly region: number;
   readonly offset: number;
   readonly byteLength: number;
 }
 
-/** What an accelerator does in one submission: uploads, then steps, then downloads. Any of them may be none. */
+/** One submission to an accelerator: uploads, then steps, then downloads. Any of the three may be empty. */
 export interface RemoteSegment extends Segment {
   readonly uploads: readonly Transfer[];
   readonly downloads: readonly Transfer[];
 }
 
 export interface AdapterInfo {
-  /** As its driver describes it. */
+  /** The adapter's name, as its driver reports it. */
   readonly name: string;
-  /** Whether it is an emulation on the CPU, whose speed says nothing about a GPU's. */
+  /** Whether the adapter is emulated on the CPU, in which case its speed says nothing about a GPU's. */
   readonly isSoftware: boolean;
 }
 
+/** A backend with memory of its own, such as a GPU. The host's backends take the steps that it does not support. */
 export interface Accelerator extends Capabilities {
   readonly adapter: AdapterInfo;
   readonly kernelsGenerated: number;
-  /** Full of zeros. */
+  /** The block is zero-filled. */
   allocate(byteLength: number): RemoteBlock;
   compile(segment: RemoteSegment): Executable;
   dispose(): void;

@@ -1,260 +1,185 @@
+// Runs computations for a device. One run:
+//
+// 1. finds or makes its plan (plan-cache.ts);
+// 2. reserves the arena, and copies the host inputs into it;
+// 3. on a plan's first run, compiles its steps into executables;
+// 4. packs the frozen weights that the plan expects packed (weight-packing.ts);
+// 5. binds the executables to memory, and launches them in order.
+//
+// The run is written once, as a generator of launches. `run` drives it asynchronously, and `runSync` by blocking.
 import { throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
 import { systemMemory } from "../base/host/system.js";
-import { LruCache } from "../base/lru.js";
 import { bytesFor } from "../dtypes/layout.js";
 import type { KeyedGraph } from "../plan/computation.js";
-import { Placement } from "../plan/placement.js";
-import { ARENA, type Optimizations, type Plan } from "../plan/plan.js";
-import { type SimplifiedGraph, simplify } from "../plan/simplify.js";
-import type { Accelerator, Backend, Executable } from "./backend.js";
-import { Compiled, type Demand, disposeParts, type Offloading, type Part, packingDemands } from "./compiled-plan.js";
+import type { Optimizations, Plan } from "../plan/plan.js";
+import type { Backend, Launch, Regions } from "./backend.js";
 import type { Block } from "./heap.js";
-import { RemoteMemory } from "./offload.js";
-import { isWatchedByProfiler, stepByStep, type TimedStep } from "./profiler.js";
-import { referenceBackend } from "./reference.js";
-import { RemoteStorage, Storage } from "./storage.js";
-
-/** What a run supplies for a leaf: host bytes, or state. */
-export type Binding = Uint8Array | Storage | RemoteStorage;
-
-interface Entry {
-  readonly graph: SimplifiedGraph;
-  readonly demands: readonly Demand[];
-  readonly offloading: Offloading | undefined;
-  /** By which slots are packed, since a program may be passed weights in either form. */
-  readonly variants: LruCache<Compiled>;
-  latest?: Compiled;
-}
+import { Offloader, type OffloadOptions } from "./offload.js";
+import { type CompiledPlan, disposeLaunches, PlanCache } from "./plan-cache.js";
+import { isReadByProfiler, type TimedStep, timeSteps } from "./profiler.js";
+import { type Binding, Storage } from "./storage.js";
+import { needsRepacking, repackWeights } from "./weight-packing.js";
 
 /**
- * A run as the executables to run in turn, each with whether it may be aborted. Undefined stands for a point in planning
- * at which it may pause or be aborted. It ends with the outputs' bytes.
+ * Yields each launch in turn, and returns the outputs' bytes. It yields undefined between phases of compilation, where
+ * the driver may return to the event loop or abort.
  */
-type Course = Generator<Part | undefined, Uint8Array[], undefined>;
+type Execution = Generator<Launch | undefined, Uint8Array[], undefined>;
 
-export interface OffloadOptions {
-  readonly accelerator: Accelerator;
-  /** Whether ops follow the state that lives on the host. Otherwise it is copied to them. */
-  readonly partialOffload: boolean;
-}
+/**
+ * Host inputs must be copied before a run first pauses, but their offsets in the arena are known only after planning.
+ * So a first run takes a snapshot of inputs up to this size. With larger ones, it plans without pausing.
+ */
+const MAX_SNAPSHOT_BYTES = 2 ** 22;
 
-const MOST_PLANS = 64;
-const MOST_VARIANTS = 4;
-/** Inputs up to this size are copied aside, so that a first run can pause before it has a plan to place them by. */
-const MOST_HELD_BYTES = 2 ** 22;
-
-/** Runs recipes, one at a time: it caches their plans, and owns the arena that they all share. */
+/** Runs one computation at a time. It owns the plan cache, and the arena that all the plans share. */
 export class Executor {
-  /** In order of preference; the reference takes what the others leave. */
-  readonly #backends: readonly Backend[];
-  readonly #options: Optimizations;
-  readonly #entries = new LruCache<Entry>(MOST_PLANS, (entry) => entry.variants.clear());
+  readonly backend: Backend;
+  readonly #offloader: Offloader | undefined;
+  readonly #plans: PlanCache;
   #arena: Block | undefined;
-  readonly #acceleration: OffloadOptions | undefined;
-  readonly #remote: RemoteMemory | undefined;
-  plansMade = 0;
 
   constructor(
     backend: Backend,
     options: Optimizations = { fusion: true, memoryReuse: true },
-    acceleration?: OffloadOptions,
+    offload?: OffloadOptions,
   ) {
-    this.#acceleration = acceleration;
-    this.#remote = acceleration && new RemoteMemory(acceleration.accelerator, backend);
-    this.#backends = [backend, referenceBackend];
-    this.#options = options;
-  }
-
-  get backend(): Backend {
-    return this.#backends[0];
+    this.backend = backend;
+    this.#offloader = offload && new Offloader(offload, backend);
+    this.#plans = new PlanCache(backend, options, this.#offloader);
   }
 
   get arenaBytes(): number {
     return this.#arena?.byteLength ?? 0;
   }
 
-  /** It also generates the kernels, unless the plan could never run here. */
-  plan(recipe: KeyedGraph, bindings: readonly Binding[]): Plan {
-    const compiled = this.#compile(this.#entry(this.#keyOf(recipe, bindings), recipe, bindings), bindings);
-    if (compiled.plan.arenaBytes <= systemMemory().total) compiled.prepare();
+  get plansMade(): number {
+    return this.#plans.plansMade;
+  }
+
+  /** Plans without running. This generates the kernels too, unless the arena could never fit in this machine. */
+  plan(graph: KeyedGraph, bindings: readonly Binding[]): Plan {
+    const cached = this.#plans.graphFor(this.#plans.keyOf(graph, bindings), graph, bindings);
+    const compiled = this.#plans.planFor(cached, bindings);
+    if (compiled.plan.arenaBytes <= systemMemory().total) compiled.launches();
     return compiled.plan;
   }
 
   /**
-   * Host bytes are copied before this returns. The outputs' bytes are valid until the next run. Given a log, it runs
-   * one step at a time, and notes each there.
+   * Host inputs are copied before this returns. The outputs' bytes are valid until the next run.
+   * @param log For the profiler: the steps then run one at a time, and each one's time is appended.
    */
   async run(
-    recipe: KeyedGraph,
+    graph: KeyedGraph,
     bindings: readonly Binding[],
     signal?: AbortSignal,
     log?: TimedStep[],
   ): Promise<Uint8Array[]> {
     throwIfAborted(signal);
-    const course = this.#course(recipe, bindings, log);
+    const execution = this.#execute(graph, bindings, log);
     try {
-      for (let next = course.next(); ; next = course.next()) {
+      for (let next = execution.next(); ; next = execution.next()) {
         if (next.done) return next.value;
-        const part = next.value;
-        const pending = part ? part.executable.run(part.abortable ? signal : undefined) : yieldIfDue();
+        const launch = next.value;
+        const pending = launch ? launch.executable.run(launch.abortable ? signal : undefined) : yieldIfDue();
         if (pending) await pending;
-        if (!part) throwIfAborted(signal);
+        if (!launch) throwIfAborted(signal);
       }
     } finally {
-      course.return([]);
+      execution.return([]);
     }
   }
 
-  /** As `run`, but it blocks. */
-  runSync(recipe: KeyedGraph, bindings: readonly Binding[]): void {
-    for (const part of this.#course(recipe, bindings)) part?.executable.runSync();
+  runSync(graph: KeyedGraph, bindings: readonly Binding[]): void {
+    for (const launch of this.#execute(graph, bindings)) launch?.executable.runSync();
   }
 
   dispose(): void {
-    this.#entries.clear();
-    this.#remote?.dispose();
-    this.#arena?.free();
-    this.#arena = undefined;
+    this.#plans.clear();
+    this.#offloader?.freeArena();
+    this.#freeArena();
   }
 
-  *#course(recipe: KeyedGraph, given: readonly Binding[], log?: TimedStep[]): Course {
-    const key = this.#keyOf(recipe, given);
-    const held = this.#entries.has(key) ? undefined : copiedIfSmall(given);
-    const bindings = held ?? given;
-    if (held) yield;
-    const entry = this.#entry(key, recipe, bindings);
-    if (held) yield;
-    const compiled = this.#compile(entry, bindings);
-    if (held) yield;
-    const { plan, packed } = compiled;
-    const regions: (Block | undefined)[] = [this.#reserveArena(plan.arenaBytes)];
-    for (const [slot, binding] of bindings.entries()) {
-      regions.push(binding instanceof Storage ? binding.block : undefined);
-      if (binding instanceof Storage && entry.graph.slots[slot].attrs.source !== "frozen") binding.dropMirror();
-      if (!(binding instanceof Uint8Array)) continue;
-      regions[ARENA]?.bytes(plan.locate(entry.graph.slots[slot]).offset, binding.length).set(binding);
+  *#execute(graph: KeyedGraph, given: readonly Binding[], log?: TimedStep[]): Execution {
+    const key = this.#plans.keyOf(graph, given);
+    const snapshot = this.#plans.has(key) ? undefined : snapshotIfSmall(given);
+    const bindings = snapshot ?? given;
+    if (snapshot) yield;
+    const cached = this.#plans.graphFor(key, graph, bindings);
+    if (snapshot) yield;
+    const compiled = this.#plans.planFor(cached, bindings);
+    if (snapshot) yield;
+
+    const host = this.#bindInputs(compiled, bindings);
+    if (!compiled.isCompiled) yield* compiled.compileIncrementally();
+    if (needsRepacking(this.backend, bindings, compiled.packed)) {
+      yield* repackWeights(this.backend, bindings, compiled.packed);
     }
-    if (!compiled.isPrepared) yield* compiled.prepareGradually();
-    const parts = compiled.prepare();
-    if (bindings.some((binding, slot) => this.#mustConvert(binding, packed[slot])))
-      yield* this.#convert(bindings, packed);
-    const timed = log && compiled.cut(1, isWatchedByProfiler);
+
+    const singleSteps = log && compiled.compileSingleSteps(isReadByProfiler);
     let hasSucceeded = false;
     try {
-      const bound = this.#remote?.regionsFor(compiled, entry.graph, bindings, regions) ?? { host: regions };
-      if (log && timed) yield* stepByStep(plan, timed, bound, log);
+      const regions = this.#offloader?.acquireRegions(compiled, bindings, host) ?? { host };
+      if (log && singleSteps) yield* timeSteps(compiled.plan, singleSteps, regions, log);
       else {
-        for (const part of parts) {
-          part.executable.bind(bound.host, bound.remote);
-          yield part;
+        for (const launch of compiled.launches()) {
+          launch.executable.bind(regions.host, regions.remote);
+          yield launch;
         }
       }
       hasSucceeded = true;
-      return entry.graph.outputs.map((output) => {
-        if (output.size === 0) return new Uint8Array(0);
-        const { region, offset } = plan.locate(output);
-        const bytes = (bound.host[region] as Block).bytes(
-          offset + bytesFor(output.dtype, output.offset),
-          output.byteLength,
-        );
-        // The host's copy of remote state is about to be freed.
-        return regions[region] ? bytes : bytes.slice();
-      });
+      return readOutputs(compiled, regions.host, host);
     } finally {
-      disposeParts(timed ?? []);
-      this.#remote?.finish(hasSucceeded);
+      disposeLaunches(singleSteps ?? []);
+      this.#offloader?.releaseRegions(hasSucceeded);
     }
   }
 
-  #mustConvert(binding: Binding, pack: boolean): binding is Storage {
-    return binding instanceof Storage && binding.packing !== (pack ? this.backend.packing : undefined);
-  }
-
-  /** Puts each weight in the form that the plan expects. Layers repeat their shapes, so a few packers serve them all. */
-  *#convert(bindings: readonly Binding[], packed: readonly boolean[]): Generator<Part, void, undefined> {
-    const { packing, threads } = this.backend;
-    const packers = new Map<string, Executable>();
-    try {
-      for (const [slot, storage] of bindings.entries()) {
-        if (!this.#mustConvert(storage, packed[slot])) continue;
-        storage.unpack();
-        storage.staysPlain = !packed[slot];
-        if (!packed[slot] || packing === undefined) continue;
-        const key = `${storage.dtype} ${storage.shape}`;
-        const executable = packers.get(key) ?? packing.packer(storage.dtype, storage.shape, threads);
-        packers.set(key, executable);
-        try {
-          executable.bind([storage.block]);
-          yield { executable, abortable: false };
-          storage.packing = packing;
-        } finally {
-          // Only a dying worker stops it part way. A half-packed weight must fail every later use, and not be read.
-          if (storage.packing === undefined) storage.block.free();
-        }
-      }
-    } finally {
-      for (const packer of packers.values()) packer.dispose();
+  /** Copies the host inputs into the arena, and returns the host's regions: the arena, then each slot's state. */
+  #bindInputs({ graph, plan }: CompiledPlan, bindings: readonly Binding[]): Regions["host"] {
+    const arena = this.#reserveArena(plan.arenaBytes);
+    const regions: (Block | undefined)[] = [arena];
+    for (const [index, binding] of bindings.entries()) {
+      const slot = graph.slots[index];
+      regions.push(binding instanceof Storage ? binding.block : undefined);
+      // The run may change the state, which would leave its copy on the accelerator stale.
+      if (binding instanceof Storage && slot.attrs.source !== "frozen") binding.dropMirror();
+      if (binding instanceof Uint8Array) arena.bytes(plan.locate(slot).offset, binding.length).set(binding);
     }
-  }
-
-  #keyOf(recipe: KeyedGraph, bindings: readonly Binding[]): string {
-    if (!this.#acceleration?.partialOffload) return recipe.key;
-    const staying = bindings.flatMap((binding, slot) => (binding instanceof Storage ? slot : []));
-    // Joining makes a new string to hash at each run, so the usual case keeps the recipe's own.
-    return staying.length > 0 ? `${staying} ${recipe.key}` : recipe.key;
-  }
-
-  #entry(key: string, recipe: KeyedGraph, bindings: readonly Binding[]): Entry {
-    const acceleration = this.#acceleration;
-    return this.#entries.getOrCreate(key, () => {
-      const remoteSlots = acceleration ? bindings.map((binding) => binding instanceof RemoteStorage) : [];
-      const onHost = bindings.map((binding) =>
-        binding instanceof Uint8Array || !acceleration?.partialOffload ? undefined : binding instanceof Storage,
-      );
-      const placement = acceleration && new Placement(acceleration.accelerator, recipe, onHost);
-      const graph = simplify(recipe, this.backend, placement);
-      placement?.close();
-      const offloading = placement && {
-        accelerator: acceleration.accelerator,
-        abilities: placement.capabilities,
-        remoteSlots,
-      };
-      const variants = new LruCache<Compiled>(MOST_VARIANTS, (compiled) => compiled.dispose());
-      return { graph, offloading, demands: packingDemands(graph, this.#backends, offloading), variants };
-    });
-  }
-
-  /** The entry's plan for the forms that these weights are in, or are about to be put in. */
-  #compile(entry: Entry, bindings: readonly Binding[]): Compiled {
-    const { packing } = this.backend;
-    const willBePacked = (binding: Binding, slot: number): boolean => {
-      if (entry.demands[slot] === "plain" || packing === undefined || !(binding instanceof Storage)) return false;
-      return binding.packing === packing || (entry.demands[slot] === "packed" && binding.canPack(packing));
-    };
-    const known = entry.latest;
-    if (known !== undefined && bindings.every((binding, slot) => willBePacked(binding, slot) === known.packed[slot]))
-      return known;
-    const packed = bindings.map(willBePacked);
-    entry.latest = entry.variants.getOrCreate(packed.join(), () => {
-      this.plansMade++;
-      return new Compiled(entry.graph, packed, this.#backends, this.#options, entry.offloading);
-    });
-    return entry.latest;
+    return regions;
   }
 
   #reserveArena(byteLength: number): Block {
     if (this.#arena === undefined || this.#arena.byteLength < byteLength) {
-      this.#arena?.free();
-      this.#arena = undefined;
+      this.#freeArena();
       this.#arena = this.backend.allocate(byteLength);
     }
     return this.#arena;
   }
+
+  #freeArena(): void {
+    this.#arena?.free();
+    this.#arena = undefined;
+  }
 }
 
-function copiedIfSmall(bindings: readonly Binding[]): Binding[] | undefined {
+function snapshotIfSmall(bindings: readonly Binding[]): Binding[] | undefined {
   const bytes = bindings.reduce((total, binding) => total + (binding instanceof Uint8Array ? binding.length : 0), 0);
-  if (bytes > MOST_HELD_BYTES) return undefined;
+  if (bytes > MAX_SNAPSHOT_BYTES) return undefined;
   return bindings.map((binding) => (binding instanceof Uint8Array ? new Uint8Array(binding) : binding));
+}
+
+/** A region that is not `persistent` is a staging buffer, which is freed with the run, so its bytes are copied out. */
+function readOutputs(
+  { graph, plan }: CompiledPlan,
+  regions: Regions["host"],
+  persistent: Regions["host"],
+): Uint8Array[] {
+  return graph.outputs.map((output) => {
+    if (output.size === 0) return new Uint8Array(0);
+    const { region, offset } = plan.locate(output);
+    const bytes = (regions[region] as Block).bytes(offset + bytesFor(output.dtype, output.offset), output.byteLength);
+    return persistent[region] ? bytes : bytes.slice();
+  });
 }

@@ -1,162 +1,189 @@
-// Inserts the copies between the host and an accelerator. Both lay the arena out alike, and each value is copied at
-// most once: when a step on the other side first needs it.
+// Offloading part of a plan to an accelerator: where each node runs, the transfers between the two sides, and the
+// memory that a run needs on each. Both sides lay the arena out identically, so a transfer is just a range of bytes.
 import type { Node } from "../graph/node.js";
+import type { KeyedGraph } from "../plan/computation.js";
+import { Placement } from "../plan/placement.js";
 import { ARENA, type Plan } from "../plan/plan.js";
 import type { SimplifiedGraph } from "../plan/simplify.js";
 import { baseOf, type Step } from "../plan/step.js";
-import type { Accelerator, Backend, RemoteBlock, Transfer } from "./backend.js";
-import type { Compiled } from "./compiled-plan.js";
-import type { Block } from "./heap.js";
-import { RemoteStorage, Storage } from "./storage.js";
+import type { Accelerator, Backend, Regions, RemoteBlock, Transfer } from "./backend.js";
+import { type Binding, RemoteStorage, Storage } from "./storage.js";
+
+export interface OffloadOptions {
+  readonly accelerator: Accelerator;
+  /** Whether ops on variables that live on the host run there. Otherwise those variables are uploaded. */
+  readonly partialOffload: boolean;
+}
+
+/** How one graph is split between the host and the accelerator. */
+export interface Offload {
+  readonly accelerator: Accelerator;
+  readonly placement: Placement;
+  /** For each slot, whether its state lives on the accelerator. */
+  readonly remoteSlots: readonly boolean[];
+}
 
 /** Consecutive steps for one backend. */
-export interface Run {
-  /** The index of the first in the plan. */
+export interface Partition {
+  /** The index of the first step in the plan. */
   readonly start: number;
   readonly steps: readonly Step[];
   readonly isRemote: boolean;
 }
 
-export interface Leg extends Run {
+interface PartitionWithTransfers extends Partition {
   readonly uploads: Transfer[];
   readonly downloads: Transfer[];
 }
 
-export interface Route {
-  /** The runs, and remote ones without steps wherever a copy has no other to go with. */
-  readonly legs: readonly Leg[];
-  /** The slots whose state is also used on the side where it does not live. */
-  readonly visitors: ReadonlySet<number>;
+interface OffloadedPlan {
+  readonly graph: SimplifiedGraph;
+  readonly plan: Plan;
+  /** The slots whose state is needed on the side where it does not live. */
+  readonly stagedSlots: Set<number>;
 }
 
-/**
- * @param remoteSlots Which slots' state lives on the accelerator.
- * @param isWatched Whether the host needs an operand before its step, wherever that runs.
- */
-export function route(
-  runs: readonly Run[],
-  { slots, outputs }: SimplifiedGraph,
-  { locate, steps }: Plan,
-  remoteSlots: readonly boolean[],
-  isWatched: (operand: Node) => boolean = () => false,
-): Route {
-  const legs: Leg[] = [];
-  const visitors = new Set<number>();
-  /** For each buffer, the sides that hold its latest value. */
-  const holders = new Map<string, Set<boolean>>();
-  const visit = (node: Node, isRemote: boolean): string => {
-    const { region, offset } = locate(node);
-    if (region !== ARENA && remoteSlots[region - 1] !== isRemote) visitors.add(region - 1);
-    return `${region} ${offset}`;
-  };
-  const hold = (node: Node, isRemote: boolean): void => void holders.set(visit(node, isRemote), new Set([isRemote]));
-  const addLeg = (run: Run): Leg => legs[legs.push({ ...run, uploads: [], downloads: [] }) - 1];
-
-  /** Makes sure of a value on one side, by adding to the remote leg that `carrier` gives. */
-  const need = (node: Node, isRemote: boolean, carrier: () => Leg): void => {
-    if (node.storage.size === 0) return;
-    const sides = holders.get(visit(node, isRemote));
-    if (sides === undefined || sides.has(isRemote)) return;
-    sides.add(isRemote);
-    carrier()[isRemote ? "uploads" : "downloads"].push({ ...locate(node), byteLength: node.storage.byteLength });
-  };
-
-  for (const [index, slot] of slots.entries()) if (slot.size > 0) hold(slot, remoteSlots[index]);
-  let latest: Leg | undefined;
-  for (const run of runs) {
-    const leg: Leg = { ...run, uploads: [], downloads: [] };
-    const before = (): Leg => (latest ??= addLeg({ start: run.start, steps: [], isRemote: true }));
-    for (const step of run.steps) {
-      // An update finds its base in its result's memory.
-      const operands = baseOf(step) ? [...step.reads, step.writes[0]] : step.reads;
-      for (const operand of operands) need(operand, run.isRemote, run.isRemote ? () => leg : before);
-      for (const operand of step.reads.filter(isWatched)) need(operand, false, before);
-      for (const written of step.writes) if (written.size > 0) hold(written, run.isRemote);
-    }
-    legs.push(leg);
-    if (run.isRemote) latest = leg;
-  }
-
-  // State that was changed abroad comes home only now, so that a run which fails leaves it as it was.
-  const last = (): Leg =>
-    legs.at(-1)?.isRemote ? (legs.at(-1) as Leg) : addLeg({ start: steps.length, steps: [], isRemote: true });
-  for (const output of outputs) need(output, false, () => latest ?? last());
-  for (const [index, slot] of slots.entries()) if (slot.attrs.source !== "host") need(slot, remoteSlots[index], last);
-  return { legs, visitors };
-}
-
-/** Where a plan's regions lie on each side. */
-export interface Regions {
-  readonly host: readonly (Block | undefined)[];
-  readonly remote?: readonly (RemoteBlock | undefined)[];
-}
-
-/** An executor's memory on its accelerator: the arena, and room for state that a run uses on both sides. */
-export class RemoteMemory {
+/** An executor's use of its accelerator. It owns the remote arena, and the staging buffers of the current run. */
+export class Offloader {
   readonly #accelerator: Accelerator;
+  readonly #partialOffload: boolean;
   readonly #backend: Backend;
   #arena: RemoteBlock | undefined;
-  #loans: { free(): void }[] = [];
-  #mirrored: Storage[] = [];
+  readonly #staging: { free(): void }[] = [];
+  /** The frozen weights whose mirrors the current run uploads. */
+  readonly #uploading: Storage[] = [];
 
-  constructor(accelerator: Accelerator, backend: Backend) {
+  constructor({ accelerator, partialOffload }: OffloadOptions, backend: Backend) {
     this.#accelerator = accelerator;
+    this.#partialOffload = partialOffload;
     this.#backend = backend;
   }
 
-  /** Completes the host's regions. They are valid until `finish`. */
-  regionsFor(
-    { plan, visitors }: Compiled,
-    { slots }: SimplifiedGraph,
-    bindings: readonly unknown[],
-    onHost: Regions["host"],
-  ): Regions {
+  /** With partial offload, the plan also depends on which variables live on the host. */
+  cacheKey({ key }: KeyedGraph, bindings: readonly Binding[]): string {
+    if (!this.#partialOffload) return key;
+    const hostSlots = bindings.flatMap((binding, slot) => (binding instanceof Storage ? slot : []));
+    // A concatenation must be hashed anew on each run, so the usual case reuses the graph's own string.
+    return hostSlots.length > 0 ? `${hostSlots} ${key}` : key;
+  }
+
+  place(graph: KeyedGraph, bindings: readonly Binding[]): Offload {
+    const onHost = bindings.map((binding) =>
+      binding instanceof Uint8Array || !this.#partialOffload ? undefined : binding instanceof Storage,
+    );
+    return {
+      accelerator: this.#accelerator,
+      placement: new Placement(this.#accelerator, graph, onHost),
+      remoteSlots: bindings.map((binding) => binding instanceof RemoteStorage),
+    };
+  }
+
+  /** Adds the remote regions and the staging buffers to the host's regions. All are valid until `releaseRegions`. */
+  acquireRegions(compiled: OffloadedPlan, bindings: readonly Binding[], onHost: Regions["host"]): Regions {
     const host = [...onHost];
-    const remote: (RemoteBlock | undefined)[] = [this.#reserveArena(plan.arenaBytes)];
+    const remote: (RemoteBlock | undefined)[] = [this.#reserveArena(compiled.plan.arenaBytes)];
     for (const [slot, binding] of bindings.entries()) {
-      const isVisitor = visitors.has(slot);
+      const isStaged = compiled.stagedSlots.has(slot);
       if (binding instanceof RemoteStorage) {
         remote.push(binding.block);
-        if (isVisitor) host[slot + 1] = this.#lend(this.#backend.allocate(binding.byteLength));
-      } else if (binding instanceof Storage && isVisitor) {
-        const isFrozen = slots[slot].attrs.source === "frozen";
-        remote.push(isFrozen ? this.#mirror(binding) : this.#lend(this.#accelerator.allocate(binding.byteLength)));
+        if (isStaged) host[slot + 1] = this.#stage(this.#backend.allocate(binding.byteLength));
+      } else if (binding instanceof Storage && isStaged) {
+        const isFrozen = compiled.graph.slots[slot].attrs.source === "frozen";
+        remote.push(isFrozen ? this.#mirror(binding) : this.#stage(this.#accelerator.allocate(binding.byteLength)));
       } else remote.push(undefined);
     }
     return { host, remote };
   }
 
-  finish(hasSucceeded: boolean): void {
-    for (const loan of this.#loans.splice(0)) loan.free();
-    for (const storage of this.#mirrored.splice(0)) {
+  releaseRegions(hasSucceeded: boolean): void {
+    for (const block of this.#staging.splice(0)) block.free();
+    for (const storage of this.#uploading.splice(0)) {
       if (hasSucceeded && storage.mirror) storage.mirror.block.isCurrent = true;
       else storage.dropMirror();
     }
     if (this.#arena?.hasFailed) this.#arena = undefined;
   }
 
-  dispose(): void {
+  freeArena(): void {
     this.#arena?.free();
     this.#arena = undefined;
   }
 
-  #lend<Loan extends { free(): void }>(loan: Loan): Loan {
-    this.#loans.push(loan);
-    return loan;
+  #stage<Staging extends { free(): void }>(block: Staging): Staging {
+    this.#staging.push(block);
+    return block;
   }
 
   #mirror(storage: Storage): RemoteBlock {
     if (storage.mirror?.owner !== this.#accelerator) storage.dropMirror();
     storage.mirror ??= { owner: this.#accelerator, block: this.#accelerator.allocate(storage.byteLength) };
-    if (!storage.mirror.block.isCurrent) this.#mirrored.push(storage);
+    if (!storage.mirror.block.isCurrent) this.#uploading.push(storage);
     return storage.mirror.block;
   }
 
   #reserveArena(byteLength: number): RemoteBlock {
     if (this.#arena === undefined || this.#arena.byteLength < byteLength) {
-      this.dispose();
+      this.freeArena();
       this.#arena = this.#accelerator.allocate(byteLength);
     }
     return this.#arena;
   }
+}
+
+/**
+ * Attaches uploads and downloads to the remote partitions, and adds to `stagedSlots`. Each value is copied at most
+ * once, when the other side first needs it. A transfer with no remote partition to join gets one without steps.
+ * @param isReadOnHost Whether the host needs an operand before its step, wherever that step runs.
+ */
+export function insertTransfers(
+  partitions: readonly Partition[],
+  { graph: { slots, outputs }, plan: { locate, steps }, stagedSlots }: OffloadedPlan,
+  remoteSlots: readonly boolean[],
+  isReadOnHost: (operand: Node) => boolean = () => false,
+): PartitionWithTransfers[] {
+  const result: PartitionWithTransfers[] = [];
+  const appendEmpty = (start: number): PartitionWithTransfers =>
+    result[result.push({ start, steps: [], isRemote: true, uploads: [], downloads: [] }) - 1];
+
+  /** For each buffer, the sides that hold its latest value, as values of `isRemote`. */
+  const validOn = new Map<string, Set<boolean>>();
+  /** Records an access from one side, and returns the buffer's key. */
+  const access = (node: Node, isRemote: boolean): string => {
+    const { region, offset } = locate(node);
+    if (region !== ARENA && remoteSlots[region - 1] !== isRemote) stagedSlots.add(region - 1);
+    return `${region} ${offset}`;
+  };
+  const write = (node: Node, isRemote: boolean): void => void validOn.set(access(node, isRemote), new Set([isRemote]));
+  /** If the value is stale on this side, adds its transfer to the remote partition that `carrier` returns. */
+  const read = (node: Node, isRemote: boolean, carrier: () => PartitionWithTransfers): void => {
+    if (node.storage.size === 0) return;
+    const sides = validOn.get(access(node, isRemote));
+    if (sides === undefined || sides.has(isRemote)) return;
+    sides.add(isRemote);
+    carrier()[isRemote ? "uploads" : "downloads"].push({ ...locate(node), byteLength: node.storage.byteLength });
+  };
+
+  for (const [index, slot] of slots.entries()) if (slot.size > 0) write(slot, remoteSlots[index]);
+  let lastRemote: PartitionWithTransfers | undefined;
+  for (const partition of partitions) {
+    const { start, isRemote } = partition;
+    const current: PartitionWithTransfers = { ...partition, uploads: [], downloads: [] };
+    const previous = (): PartitionWithTransfers => (lastRemote ??= appendEmpty(start));
+    for (const step of partition.steps) {
+      // An update finds its base in its result's memory.
+      const operands = baseOf(step) ? [...step.reads, step.writes[0]] : step.reads;
+      for (const operand of operands) read(operand, isRemote, isRemote ? () => current : previous);
+      for (const operand of step.reads.filter(isReadOnHost)) read(operand, false, previous);
+      for (const written of step.writes) if (written.size > 0) write(written, isRemote);
+    }
+    result.push(current);
+    if (isRemote) lastRemote = current;
+  }
+
+  const final = (): PartitionWithTransfers =>
+    result.at(-1)?.isRemote ? result[result.length - 1] : appendEmpty(steps.length);
+  for (const output of outputs) read(output, false, () => lastRemote ?? final());
+  // Staged state is written back only at the very end, so that a failed run leaves it unchanged.
+  for (const [index, slot] of slots.entries()) if (slot.attrs.source !== "host") read(slot, remoteSlots[index], final);
+  return result;
 }

@@ -1,3 +1,4 @@
+// The profiler's measurements: each step's time, and the FLOPs and bytes that it cannot do without.
 import { now } from "../base/host/event-loop.js";
 import { elementCount } from "../dtypes/layout.js";
 import { HostView } from "../graph/host-view.js";
@@ -5,49 +6,63 @@ import type { Node, OpCost } from "../graph/node.js";
 import { copyOp } from "../ops/cast.js";
 import type { Plan } from "../plan/plan.js";
 import type { Step } from "../plan/step.js";
-import type { Part } from "./compiled-plan.js";
+import type { Launch, Regions } from "./backend.js";
 import type { Block } from "./heap.js";
-import type { Regions } from "./offload.js";
 
 export interface TimedStep {
   readonly step: Step;
-  /** By a steady clock, in milliseconds. */
+  /** On a monotonic clock, in milliseconds. */
   readonly start: number;
   readonly milliseconds: number;
   readonly flops: number;
   readonly bytes: number;
 }
 
-/** A step's cost can depend on its lengths and indices. */
-export const isWatchedByProfiler = ({ dtype }: Node): boolean => dtype === "i32";
+/** A step's cost can depend on the values of its lengths and indices, so the host must be able to read those. */
+export const isReadByProfiler = ({ dtype }: Node): boolean => dtype === "i32";
 
-/** Gives parts of one step each, and takes the time until it is asked for the next. */
-export function* stepByStep(
+/** Yields launches of one step each. A step is timed from its yield until the driver resumes the generator. */
+export function* timeSteps(
   { locate }: Plan,
-  parts: readonly Part[],
+  launches: readonly Launch[],
   { host, remote }: Regions,
   log: TimedStep[],
-): Generator<Part, void, undefined> {
+): Generator<Launch, void, undefined> {
   const valuesOf = (operand: Node): Float64Array => {
     const { region, offset } = locate(operand);
     const window = (at: number, length: number): Uint8Array => (host[region] as Block).bytes(offset + at, length);
     return new HostView(window, operand.dtype, operand).read();
   };
-  for (const { executable } of parts) executable.bind(host, remote);
-  for (const part of parts) {
-    const step = part.steps?.at(0);
+  for (const { executable } of launches) executable.bind(host, remote);
+  for (const launch of launches) {
+    const step = launch.steps?.at(0);
     const cost = step && costOf(step, valuesOf);
     const start = now();
-    yield part;
+    yield launch;
     if (step && cost) log.push({ step, start, milliseconds: now() - start, ...cost });
   }
 }
 
-// The least work that a step must do, which the profiler divides by its time.
+/** `Step.reads` without duplicates: a fused step lists an operand once for each use. */
+export function distinctReads({ reads }: Step): Node[] {
+  const keyOf = ({ storage, offset, shape, strides }: Node): string => [storage.id, offset, shape, strides].join(" ");
+  return [...new Map(reads.map((operand) => [keyOf(operand), operand])).values()];
+}
 
-const total = (numbers: readonly number[]): number => numbers.reduce((a, b) => a + b, 0);
+/** `valuesOf` reads an operand as it is just before the step. */
+function costOf(step: Step, valuesOf: (operand: Node) => Float64Array): { flops: number; bytes: number } {
+  const stated = step.nodes.map((node): OpCost => node.op.cost?.(node, valuesOf) ?? {});
+  const fractions = new Map(stated.flatMap((cost) => cost.partialReads ?? []));
+  const read = distinctReads(step).map((operand) => distinctBytes(operand) * Math.min(1, fractions.get(operand) ?? 1));
+  return {
+    flops: sum(step.nodes.map((node, i) => stated[i].flops ?? defaultFlops(node))),
+    bytes: Math.round(sum([...read, ...step.writes.map(writtenBytes)])),
+  };
+}
 
-/** What is broadcast, or lies in several overlapping windows, counts once. */
+const sum = (numbers: readonly number[]): number => numbers.reduce((a, b) => a + b, 0);
+
+/** An element that is broadcast, or lies in several overlapping windows, counts once. */
 function distinctBytes({ shape, strides, storage }: Node): number {
   const count = elementCount(shape.filter((extent, axis) => extent === 0 || strides[axis] !== 0));
   return count && storage.byteLength * Math.min(1, count / storage.size);
@@ -59,25 +74,8 @@ function writtenBytes(node: Node): number {
   return (node.byteLength / node.size) * (node.inputs.at(-1) as Node).size;
 }
 
-function plainFlops(node: Node): number {
+function defaultFlops(node: Node): number {
   if (node.op.kind === "reduce") return node.inputs[0].size;
   const onlyMoves = node.op.updates || node.inputs.length === 0 || node.op === copyOp;
   return node.op.kind === "map" && !onlyMoves ? node.size : 0;
-}
-
-/** A fused step lists an operand once for each use. */
-export function distinctReads({ reads }: Step): Node[] {
-  const keyOf = ({ storage, offset, shape, strides }: Node): string => [storage.id, offset, shape, strides].join(" ");
-  return [...new Map(reads.map((operand) => [keyOf(operand), operand])).values()];
-}
-
-/** `valuesOf` reads an operand as it is just before the step. */
-export function costOf(step: Step, valuesOf: (operand: Node) => Float64Array): { flops: number; bytes: number } {
-  const stated = step.nodes.map((node): OpCost => node.op.cost?.(node, valuesOf) ?? {});
-  const shares = new Map(stated.flatMap((cost) => cost.partialReads ?? []));
-  const read = distinctReads(step).map((operand) => distinctBytes(operand) * Math.min(1, shares.get(operand) ?? 1));
-  return {
-    flops: total(step.nodes.map((node, i) => stated[i].flops ?? plainFlops(node))),
-    bytes: Math.round(total([...read, ...step.writes.map(writtenBytes)])),
-  };
 }

@@ -1,20 +1,22 @@
+// The reference backend: interprets each op's reference implementation, one node at a time. It is the oracle for tests,
+// and the fallback for ops that another backend has no kernel for.
 import { GgmlError, throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
 import { HostView } from "../graph/host-view.js";
 import type { Node } from "../graph/node.js";
 import { IndexFault, indexError } from "../ops/indexing.js";
-import type { Backend, Executable, Segment } from "./backend.js";
+import type { Backend, Executable, Regions, Segment } from "./backend.js";
 import { allocate, type Block } from "./heap.js";
 
 class Interpreter implements Executable {
   readonly #segment: Segment;
-  #regions: readonly (Block | undefined)[] = [];
+  #regions: Regions["host"] = [];
 
   constructor(segment: Segment) {
     this.#segment = segment;
   }
 
-  bind(regions: readonly (Block | undefined)[]): void {
+  bind(regions: Regions["host"]): void {
     this.#regions = regions;
   }
 
@@ -44,26 +46,19 @@ class Interpreter implements Executable {
 
   #compute(node: Node): void {
     try {
-      node.op.reference?.(
-        this.#view(node),
-        node.inputs.map((input) => this.#view(input)),
-        node.attrs,
-      );
+      const inputs = node.inputs.map((input) => this.#view(input));
+      node.op.reference?.(this.#view(node), inputs, node.attrs);
     } catch (error) {
       if (error instanceof IndexFault) throw indexError(node, error.index);
       if (error instanceof GgmlError)
         throw new GgmlError(error.code, `${node.userOp}: ${error.message}`, { cause: error.cause });
       if (!(error instanceof RangeError)) throw error;
-      throw new GgmlError(
-        "OUT_OF_MEMORY",
-        `${node.userOp}: the reference backend has no room for ${node.size} values`,
-        { cause: error },
-      );
+      const message = `${node.userOp}: the reference backend has no room for ${node.size} values`;
+      throw new GgmlError("OUT_OF_MEMORY", message, { cause: error });
     }
   }
 }
 
-/** Runs each op's plain implementation, one node at a time. It is the oracle, and what other backends fall back on. */
 export const referenceBackend: Backend = {
   name: "reference",
   threads: 1,

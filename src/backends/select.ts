@@ -1,3 +1,4 @@
+// The entry point of this layer: opens a backend by name, and falls back from native code to WebAssembly for `auto`.
 import { GgmlError } from "../base/errors.js";
 import { defaultThreadCount, singleThreadReason } from "../base/host/system.js";
 import { show } from "../base/values.js";
@@ -16,13 +17,16 @@ export type BackendName = CpuBackendName | "webgpu";
 export interface BackendSelection {
   readonly backend: Backend;
   readonly accelerator?: Accelerator;
-  /** Why there can be only one thread, or else why `auto` did not get the fastest backend. */
+  /** Why only one thread is available, or else why `auto` did not get the native backend. */
   readonly fallbackReason?: string;
 }
 
 function onEngine(engine: Engine, threads: number, whyNotNative?: string): BackendSelection {
-  const whyAlone = singleThreadReason();
-  return { backend: new CpuBackend(engine, whyAlone ? 1 : threads), fallbackReason: whyAlone ?? whyNotNative };
+  const whySingleThread = singleThreadReason();
+  return {
+    backend: new CpuBackend(engine, whySingleThread ? 1 : threads),
+    fallbackReason: whySingleThread ?? whyNotNative,
+  };
 }
 
 export function selectBackend(name: CpuBackendName | "auto", threads: number = defaultThreadCount()): BackendSelection {

@@ -1,22 +1,26 @@
+// The memory of tensors that outlive a run, such as weights and KV caches: on the host, or on an accelerator.
 import { bytesFor, type DType, elementCount } from "../dtypes/layout.js";
 import type { Shape } from "../graph/layout.js";
 import type { Accelerator, Backend, Packing, RemoteBlock } from "./backend.js";
 import type { Block } from "./heap.js";
 
-/** The memory of a tensor that outlives runs. Reads and writes always see it in its plain form. */
+/** What a run supplies for a slot: the bytes of a host input, or a storage. */
+export type Binding = Uint8Array | Storage | RemoteStorage;
+
+/** A tensor in host memory. It may be packed, but reads and writes always see the plain layout. */
 export class Storage {
   readonly dtype: DType;
   readonly shape: Shape;
   readonly byteLength: number;
   readonly block: Block;
-  /** The form that the bytes are in, if not the plain one. */
+  /** The layout that the bytes are packed in, if any. */
   packing: Packing | undefined;
-  /** Set once some plan has needed the plain form, so that two plans never take turns to convert it. */
+  /** Set once a plan has needed the plain layout, so that two plans cannot keep repacking the weight in turn. */
   staysPlain = false;
-  /** Its copy on an accelerator, which is kept for as long as nothing can have changed it. */
+  /** A cached copy on an accelerator, which is dropped whenever the tensor may change. */
   mirror: { readonly owner: object; readonly block: RemoteBlock } | undefined;
 
-  /** A frozen tensor gets room to be packed. The contents start unspecified. */
+  /** A frozen tensor is padded to whole panels, so that it can be packed in place. The contents start unspecified. */
   constructor(backend: Backend, dtype: DType, shape: Shape, frozen: boolean) {
     this.dtype = dtype;
     this.shape = shape;
@@ -92,7 +96,7 @@ export class Storage {
   }
 }
 
-/** As `Storage`, but in an accelerator's memory. */
+/** A tensor in an accelerator's memory. */
 export class RemoteStorage {
   readonly dtype: DType;
   readonly shape: Shape;
@@ -114,7 +118,7 @@ export class RemoteStorage {
     this.block.write(0, bytes);
   }
 
-  /** Waiting for each piece keeps the driver from holding a second copy of a whole model. */
+  /** Waits for each upload, so that the driver never holds a second copy of a whole model. */
   async fill(byteOffset: number, length: number, produce: (target: Uint8Array) => Promise<void>): Promise<void> {
     const bytes = new Uint8Array(length);
     await produce(bytes);

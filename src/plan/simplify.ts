@@ -52,6 +52,7 @@ export function simplify(keyed: KeyedGraph, backend: Capabilities, placement?: P
     return deduplicate(materialize(placement?.offload(node, original) ?? backend.lower(node)), node.id);
   };
   const graph = isolateResults(rebuild({ outputs, writes: keyed.writes }, lower, nodes));
+  placement?.close();
   return { ...graph, slots, nodes: storageNodes(rootsOf(graph)) };
 }
 

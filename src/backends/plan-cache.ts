@@ -1,0 +1,172 @@
+// The plan cache, in two levels. A structural key maps to a simplified graph. Each graph then has one compiled plan for
+// each combination of packed and plain weights that it has been run with.
+import { LruCache } from "../base/lru.js";
+import type { Node } from "../graph/node.js";
+import { type KeyedGraph, slotOp } from "../plan/computation.js";
+import { makePlan, type Optimizations, type Plan } from "../plan/plan.js";
+import { type SimplifiedGraph, simplify } from "../plan/simplify.js";
+import type { Backend, Launch, PackingPreference, RemoteSegment, Segment } from "./backend.js";
+import { insertTransfers, type Offload, type Offloader, type Partition } from "./offload.js";
+import { referenceBackend } from "./reference.js";
+import type { Binding } from "./storage.js";
+import { packingPreferences, shouldBePacked } from "./weight-packing.js";
+
+const MAX_GRAPHS = 64;
+const MAX_PLANS_PER_GRAPH = 4;
+
+interface CachedGraph {
+  readonly graph: SimplifiedGraph;
+  readonly offload: Offload | undefined;
+  /** For each slot. */
+  readonly preferences: readonly PackingPreference[];
+  /** Keyed by which slots are packed. */
+  readonly plans: LruCache<CompiledPlan>;
+  /** Checked first, so that a warm run builds no key. */
+  lastPlan?: CompiledPlan;
+}
+
+export class PlanCache {
+  plansMade = 0;
+  readonly #backend: Backend;
+  readonly #options: Optimizations;
+  readonly #offloader: Offloader | undefined;
+  readonly #graphs = new LruCache<CachedGraph>(MAX_GRAPHS, ({ plans }) => plans.clear());
+
+  constructor(backend: Backend, options: Optimizations, offloader: Offloader | undefined) {
+    this.#backend = backend;
+    this.#options = options;
+    this.#offloader = offloader;
+  }
+
+  keyOf(keyed: KeyedGraph, bindings: readonly Binding[]): string {
+    return this.#offloader?.cacheKey(keyed, bindings) ?? keyed.key;
+  }
+
+  has(key: string): boolean {
+    return this.#graphs.has(key);
+  }
+
+  graphFor(key: string, keyed: KeyedGraph, bindings: readonly Binding[]): CachedGraph {
+    return this.#graphs.getOrCreate(key, () => {
+      const offload = this.#offloader?.place(keyed, bindings);
+      const graph = simplify(keyed, this.#backend, offload?.placement);
+      const plans = new LruCache<CompiledPlan>(MAX_PLANS_PER_GRAPH, disposePlan);
+      return { graph, offload, preferences: packingPreferences(graph, this.#backend, offload), plans };
+    });
+  }
+
+  /** The graph's plan for the layouts that these weights will have once `repackWeights` has run. */
+  planFor(cached: CachedGraph, bindings: readonly Binding[]): CompiledPlan {
+    const { graph, offload, preferences, plans, lastPlan } = cached;
+    const isPacked = (binding: Binding, slot: number): boolean =>
+      shouldBePacked(this.#backend, binding, preferences[slot]);
+    if (lastPlan && bindings.every((binding, slot) => isPacked(binding, slot) === lastPlan.packed[slot]))
+      return lastPlan;
+    const packed = bindings.map(isPacked);
+    cached.lastPlan = plans.getOrCreate(packed.join(), () => {
+      this.plansMade++;
+      // In order of preference: the reference backend takes what the others leave.
+      const backends = [...(offload ? [offload.placement.capabilities] : []), this.#backend, referenceBackend];
+      return new CompiledPlan(graph, makePlan(graph, backends, this.#options), packed, offload);
+    });
+    return cached.lastPlan;
+  }
+
+  clear(): void {
+    this.#graphs.clear();
+  }
+}
+
+/**
+ * A plan with its executables, one for each partition. They are compiled lazily, so that the executor can reserve the
+ * arena first: a plan that is far too large has more tasks than JavaScript can hold.
+ */
+export class CompiledPlan {
+  readonly graph: SimplifiedGraph;
+  readonly plan: Plan;
+  /** For each slot, whether the plan expects its weight packed. */
+  readonly packed: readonly boolean[];
+  /** The slots whose state is needed on the side where it does not live. Filled in by compiling. */
+  readonly stagedSlots = new Set<number>();
+  readonly #offload: Offload | undefined;
+  #launches: readonly Launch[] | undefined;
+
+  constructor(graph: SimplifiedGraph, plan: Plan, packed: readonly boolean[], offload: Offload | undefined) {
+    this.graph = graph;
+    this.plan = plan;
+    this.packed = packed;
+    this.#offload = offload;
+  }
+
+  get isCompiled(): boolean {
+    return this.#launches !== undefined;
+  }
+
+  /** Compiles the plan if that has not been done. */
+  launches(): readonly Launch[] {
+    this.#launches ??= this.#compile(this.#partition());
+    return this.#launches;
+  }
+
+  /** Compiles the plan, and yields wherever the caller may pause or abort. */
+  *compileIncrementally(): Generator<undefined, void> {
+    const segments = this.#partition();
+    for (const segment of segments) {
+      if (!segment.isRemote) yield* (segment.steps[0].backend as Backend).warmUp?.(segment) ?? [];
+    }
+    this.#launches = this.#compile(segments);
+  }
+
+  /**
+   * Compiles each step separately, for the profiler. The caller disposes of the launches.
+   * @param isReadOnHost Whether the host must be able to read an operand before its step.
+   */
+  compileSingleSteps(isReadOnHost: (operand: Node) => boolean): Launch[] {
+    return this.#compile(this.#partition(1, isReadOnHost));
+  }
+
+  dispose(): void {
+    disposeLaunches(this.#launches ?? []);
+  }
+
+  /** Splits the steps wherever the backend changes, and adds the transfers to and from the accelerator. */
+  #partition(maxSteps = Number.POSITIVE_INFINITY, isReadOnHost?: (operand: Node) => boolean): (Partition & Segment)[] {
+    const { steps, commitFrom, locate } = this.plan;
+    const offload = this.#offload;
+    let partitions: Partition[] = [];
+    for (let start = 0, end = 0; start < steps.length; start = end) {
+      const { backend } = steps[start];
+      while (steps[end]?.backend === backend && end - start < maxSteps) end++;
+      partitions.push({ start, steps: steps.slice(start, end), isRemote: backend === offload?.placement.capabilities });
+    }
+    if (offload) partitions = insertTransfers(partitions, this, offload.remoteSlots, isReadOnHost);
+
+    const isPacked = ({ storage }: Node): boolean => storage.is(slotOp) && this.packed[storage.attrs.index];
+    return partitions.map((each) => ({ ...each, commitFrom: Math.max(0, commitFrom - each.start), locate, isPacked }));
+  }
+
+  #compile(segments: readonly (Partition & Segment)[]): Launch[] {
+    const launches: Launch[] = [];
+    try {
+      for (const segment of segments) {
+        const { start, steps, isRemote } = segment;
+        const executable =
+          this.#offload && isRemote
+            ? this.#offload.accelerator.compile(segment as Partition & RemoteSegment)
+            : (steps[0].backend as Backend).compile(segment);
+        launches.push({ executable, abortable: start <= this.plan.commitFrom, steps });
+      }
+      return launches;
+    } catch (error) {
+      disposeLaunches(launches);
+      throw error;
+    }
+  }
+}
+
+/** Not a closure in `graphFor`, which would keep the first run's graph and inputs alive. */
+const disposePlan = (plan: CompiledPlan): void => plan.dispose();
+
+export function disposeLaunches(launches: readonly Launch[]): void {
+  for (const { executable } of launches) executable.dispose();
+}
