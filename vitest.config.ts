@@ -1,5 +1,6 @@
 import { fileURLToPath, pathToFileURL } from "node:url";
 import { defineConfig, type Plugin } from "vitest/config";
+import { skipReporter } from "./test/support/skip-reporter.js";
 
 const source = fileURLToPath(new URL("src/", import.meta.url)).replaceAll("\\", "/");
 const built = fileURLToPath(new URL("dist/", import.meta.url));
@@ -15,6 +16,8 @@ const locateInBuild: Plugin = {
   },
 };
 
+const skipLog = process.env.GGML_TS_SKIP_LOG;
+
 export default defineConfig({
   plugins: [locateInBuild],
   resolve: {
@@ -27,6 +30,7 @@ export default defineConfig({
   test: {
     // Vitest would keep a core free, which on two cores doubles the wait.
     maxWorkers: "100%",
+    ...(skipLog && { reporters: ["default", skipReporter(skipLog)] }),
     projects: [
       {
         extends: true,
@@ -38,6 +42,10 @@ export default defineConfig({
           env: { no_proxy: "*" },
           testTimeout: 120_000,
         },
+      },
+      {
+        extends: true,
+        test: { name: "sweeps", include: ["test/**/*.sweep.ts"], env: { no_proxy: "*" }, testTimeout: 120_000 },
       },
       {
         extends: true,

@@ -37,7 +37,7 @@ jobs:
       - run: npm ci
       - run: npm start
       - run: npm test
-      - run: npm run test:install
+      - run: npm run test:install -- test/install/git.test.ts
         if: ${{ !cancelled() }}
 
   opt-in-native:
@@ -60,8 +60,8 @@ jobs:
       - run: npm start -- test-ops --backend native --threads 3
       - run: npm start -- test-ops grad --backend native
 
-  everything:
-    name: Every suite
+  without-shared:
+    name: The suites that need no recorded cases
     runs-on: ubuntu-latest
     # Debian, whose packages .ci/install-tools names.
     container: node:20-bookworm
@@ -73,4 +73,4 @@ jobs:
         with:
           init-shell: none
       - run: npm ci
-      - run: .ci/run
+      - run: .ci/run unit lint types demo sweeps interpreted gradients tools stress browser install

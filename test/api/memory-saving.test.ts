@@ -45,9 +45,8 @@ await describeEachDevice((device) => {
   });
 
   // The reference would take minutes at a size that needs several runs.
-  test.runIf(device.info.backend !== "reference").each([true, false])(
-    "attention's gradient in several runs of queries, causal %s",
-    async (causal) => {
+  if (device.info.backend !== "reference") {
+    test.each([true, false])("attention's gradient in several runs of queries, causal %s", async (causal) => {
       const [queries, keys, length] = [150, 4200, 4190];
       const inputs = [random(4, queries, 4), random(2, keys, 4), random(2, keys, 3), random(queries, keys)];
       const [q, k, v, mask] = inputs;
@@ -67,8 +66,8 @@ await describeEachDevice((device) => {
         grad(weighted(attention(q, k, v, { causal, length, mask })), inputs),
         grad(weighted(plain), inputs),
       );
-    },
-  );
+    });
+  }
 });
 
 describe("the planned memory", async () => {

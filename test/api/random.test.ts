@@ -96,17 +96,16 @@ await describeEachDevice((device) => {
     expect([[...all.data], [...none.data]]).toEqual([values, values.map(() => 0)]);
   });
 
-  test.skipIf(device.info.backend === "reference")(
-    "a draw is one kernel, and one more advances the state",
-    async () => {
+  if (device.info.backend !== "reference") {
+    test("a draw is one kernel, and one more advances the state", async () => {
       const state = randomState(device, 1);
       for (const draw of [rand, randn, (s: Variable, shape: number[]) => bernoulli(s, shape, 0.5)]) {
         const { steps } = await device.compile(() => draw(state, [100_003])).explain();
         expect(steps.map(({ backend }) => backend)).not.toContain("reference");
         expect(steps.filter(({ shape }) => `${shape}` !== "2")).toHaveLength(1);
       }
-    },
-  );
+    });
+  }
 });
 
 describe("distributions", () => {

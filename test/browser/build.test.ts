@@ -5,7 +5,7 @@ import type { Browser } from "playwright-core";
 import * as vite from "vite";
 import { afterAll, beforeAll, describe, expect, onTestFinished, test } from "vitest";
 import { installedProject } from "../api/installed.js";
-import { ISOLATION, launch, NO_CHROMIUM, ROOT, type Route, type SiteOptions, serve } from "./support.js";
+import { ISOLATION, launch, ROOT, type Route, type SiteOptions, serve } from "./support.js";
 
 const SUM = 256 ** 3;
 const MODEL = "test/fixtures/models/llama-3/";
@@ -15,7 +15,7 @@ const project = installedProject();
 
 let browser: Browser;
 beforeAll(async () => {
-  if (!NO_CHROMIUM) browser = await launch();
+  browser = await launch();
 }, 60_000);
 afterAll(() => browser?.close());
 
@@ -58,7 +58,7 @@ const sending =
     else response.write(bytes.subarray(0, upTo), () => response.destroy());
   };
 
-describe.skipIf(NO_CHROMIUM)(`the browser build${NO_CHROMIUM ? ` (skipped: ${NO_CHROMIUM})` : ""}`, () => {
+describe("the browser build", () => {
   const data = Array.from({ length: 2 ** 16 }, (_, i) => Math.fround(Math.sin(i)));
   const source = tensorsOf({ weight: { data: Float32Array.from(data), shape: [256, 256] } });
   let inNode: Promise<Uint8Array> | undefined;

@@ -4,10 +4,9 @@ import { join } from "node:path";
 import { expect, onTestFinished, test } from "vitest";
 import { programsThatNeed } from "../docs/programs.js";
 import { addFilesNamedIn, emptyProject } from "../docs/stand-ins.js";
-import { launch, NO_CHROMIUM, ROOT, serve } from "./support.js";
+import { launch, ROOT, serve } from "./support.js";
 
-test.for(programsThatNeed("a browser"))("$title runs to its end, and writes", async ({ html = "" }, { skip }) => {
-  if (NO_CHROMIUM) return skip(NO_CHROMIUM);
+test.for(programsThatNeed("a browser"))("$title runs to its end, and writes", async ({ html = "" }) => {
   const root = emptyProject();
   symlinkSync(join(ROOT, "dist/browser"), join(root, "ggml-ts"), "junction");
   await addFilesNamedIn(html, root);

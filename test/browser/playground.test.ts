@@ -6,7 +6,7 @@ import { createInterface } from "node:readline";
 import { convertToGguf, ggufBytes, openGguf, tensorsOf } from "ggml-ts/gguf";
 import type { Browser, Page } from "playwright-core";
 import { afterAll, afterEach, beforeAll, describe, expect, test } from "vitest";
-import { launch, NO_CHROMIUM, ROOT } from "./support.js";
+import { launch, ROOT } from "./support.js";
 
 const SERVER = join(ROOT, "playground/serve.mjs");
 const MARKUP = '<img src="icon.svg" id="injected"><b>bold</b>';
@@ -58,7 +58,7 @@ async function makeFiles() {
   };
 }
 
-describe.skipIf(NO_CHROMIUM)(`the playground${NO_CHROMIUM ? ` (${NO_CHROMIUM})` : ""}`, () => {
+describe("the playground", () => {
   let browser: Browser;
   let page: Page;
   let isolated: Awaited<ReturnType<typeof startServer>>;

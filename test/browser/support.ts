@@ -11,9 +11,6 @@ const onPath = (name: string) => (process.env.PATH ?? "").split(delimiter).map((
 const executablePath =
   process.env.GGML_TS_CHROMIUM || ["chromium", "chromium-browser", "google-chrome"].flatMap(onPath).find(existsSync);
 
-/** Why the browser tests are skipped, if they are. */
-export const NO_CHROMIUM = executablePath ? undefined : "Chromium is not on the PATH; set GGML_TS_CHROMIUM to it";
-
 /** A headless Chromium that can resolve no host but this machine. Without one on the PATH, an installed Chrome. */
 export function launch(args: readonly string[] = []): Promise<Browser> {
   const localOnly = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1";

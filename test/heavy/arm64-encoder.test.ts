@@ -12,7 +12,7 @@ const ORIGIN = 2 ** 33;
 
 /** Numbers become decimal, and addresses count from the start of the code. */
 function disassemble(code: Uint8Array, ...options: string[]): string[] {
-  return listing(objdump as string, code, ["-maarch64", `--adjust-vma=${ORIGIN}`, ...options]).map(({ text }) =>
+  return listing(objdump, code, ["-maarch64", `--adjust-vma=${ORIGIN}`, ...options]).map(({ text }) =>
     text
       .replace(/\s*\/\/.*/, "")
       .replace(/\s+/g, " ")
@@ -49,7 +49,7 @@ const plain = (text: string): string =>
     .replace(/, #0\]/, "]")
     .replace(/, lsl #0$/, "");
 
-describe.skipIf(objdump === undefined)("AArch64 code, as read by objdump (skipped without one for AArch64)", () => {
+describe("AArch64 code, as read by objdump", () => {
   it.each([...Object.values(FORMS), ...Object.values(ACCESSES).flat()])("$syntax", (form) => {
     const cases = casesOf(form);
     const code = new Uint8Array(Int32Array.from(cases, (values) => encode(form, values)).buffer);

@@ -1,16 +1,16 @@
 // Every chat template that llama.cpp ships, against transformers. `.ci/install-tools` fetches them.
 import { execFileSync } from "node:child_process";
-import { existsSync, mkdtempSync, rmSync } from "node:fs";
-import { homedir, tmpdir } from "node:os";
+import { mkdtempSync, rmSync } from "node:fs";
+import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { type ChatMessage, type EncodeChatOptions, loadTokenizer } from "ggml-ts/models";
 import { afterAll, beforeAll, expect, test } from "vitest";
 import { call, user } from "../models/chat-support.js";
 import { fixture } from "../models/support.js";
+import { downloaded, pythonPath } from "../support/tools.js";
 
-const cache = process.env.XDG_CACHE_HOME ?? join(homedir(), ".cache");
-const templates = join(cache, "ggml-ts-chat-templates");
-const python = process.env.GGML_TS_PYTHON ?? join(cache, "ggml-ts-oracles/bin/python");
+const templates = downloaded("chat-templates");
+const python = pythonPath();
 const folder = mkdtempSync(join(tmpdir(), "ggml-ts-templates-"));
 
 const tool = (name: string, properties: object, required: string[] = []): object => ({
@@ -117,10 +117,8 @@ const CONVERSATIONS: Record<string, Conversation> = {
 };
 
 let expected: Record<string, ({ text: string; ids: number[] } | null)[]>;
-const isInstalled = existsSync(templates) && existsSync(python);
 
 beforeAll(() => {
-  if (!isInstalled) throw new Error(`${templates} or ${python} is missing; run .ci/install-tools`);
   const args = ["test/oracles/chat_templates.py", templates, join(fixture("llama-tied"), "tokenizer.json"), folder];
   const input = JSON.stringify(Object.values(CONVERSATIONS));
   expected = JSON.parse(execFileSync(python, args, { input, encoding: "utf8", maxBuffer: 2 ** 28 }));

@@ -3,10 +3,11 @@ import { loadModel } from "ggml-ts/models";
 import { expect, onTestFinished, test } from "vitest";
 import { EXPECTED, user } from "../models/chat-support.js";
 import { collect } from "../models/support.js";
-import { isOnHub, SMOLLM2 } from "../support/hub.js";
+import { SMOLLM2 } from "../support/hub.js";
+import { needsModel } from "../support/skips.js";
 
-test("SmolLM2 gives transformers' greedy replies, and computes each turn once", async ({ skip }) => {
-  skip(!(await isOnHub(SMOLLM2)), "the hub does not serve SmolLM2");
+test("SmolLM2 gives transformers' greedy replies, and computes each turn once", async (context) => {
+  await needsModel(context, SMOLLM2);
   const device = await openDevice();
   onTestFinished(() => device.dispose());
   const model = await loadModel(device, SMOLLM2, { type: "f32" });
@@ -22,8 +23,8 @@ test("SmolLM2 gives transformers' greedy replies, and computes each turn once", 
   }
 });
 
-test("SmolLM2 gives the same reply with a q8_0 cache", async ({ skip }) => {
-  skip(!(await isOnHub(SMOLLM2)), "the hub does not serve SmolLM2");
+test("SmolLM2 gives the same reply with a q8_0 cache", async (context) => {
+  await needsModel(context, SMOLLM2);
   const device = await openDevice();
   onTestFinished(() => device.dispose());
   const chat = (await loadModel(device, SMOLLM2)).createChat({ cacheType: "q8_0" });

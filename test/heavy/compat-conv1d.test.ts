@@ -1,11 +1,10 @@
-// A Conv1d(1, 512, 10, stride=5) ported to the C API, with its weight in memory.
-import { existsSync } from "node:fs";
 import { openDevice } from "ggml-ts";
 import * as g from "ggml-ts/compat";
 import { openGguf } from "ggml-ts/gguf";
 import { expect, onTestFinished, test } from "vitest";
+import { sharedPath } from "../support/tools.js";
 
-const PATH = new URL("../../../shared/gguf/conv1d.gguf", import.meta.url);
+const PATH = sharedPath("gguf/conv1d.gguf");
 
 async function recorded(): Promise<Float32Array[]> {
   const [device, file] = [await openDevice({ backend: "reference" }), await openGguf(PATH)];
@@ -15,10 +14,9 @@ async function recorded(): Promise<Float32Array[]> {
   return Promise.all(["weight", "input", "expected"].map(read));
 }
 
-test.for(["reference", "wasm", "native"])("ggml_conv_1d gives PyTorch's result on %s", async (name, { skip }) => {
-  if (!existsSync(PATH)) return skip("needs ../shared/gguf/conv1d.gguf, which is absent");
+test.for(["reference", "wasm", "native"])("ggml_conv_1d gives PyTorch's result on %s", async (name) => {
   const backend = g.ggml_backend_init_by_name(name, null);
-  if (backend === null) return skip(`this machine has no ${name} backend`);
+  if (backend === null) throw new Error(`there is no ${name} backend`);
   onTestFinished(() => g.ggml_backend_free(backend));
   const [weight, input, expected] = await recorded();
   const ctx = g.ggml_init({ mem_size: 0, mem_buffer: null, no_alloc: true });

@@ -1,11 +1,12 @@
 // Other writers' files, through gguf.h.
-import { appendFileSync, existsSync, readFileSync, statSync, truncateSync } from "node:fs";
+import { appendFileSync, readFileSync, statSync, truncateSync } from "node:fs";
+import { pathToFileURL } from "node:url";
 import * as g from "ggml-ts/compat";
 import { expect, test } from "vitest";
 import { loadFile, newContext, scratchPath, valuesOf } from "../compat/gguf/support.js";
+import { sharedPath } from "../support/tools.js";
 
-const SHARED = new URL("../../../shared/gguf/", import.meta.url);
-const ABSENT = "needs ../shared/gguf, which is absent";
+const SHARED = pathToFileURL(sharedPath("gguf/"));
 const VALUES = { a: [1, 2, 3, 4, 5, 6], h: [0.5, -1, 2] };
 
 function variant(name: string): URL {
@@ -21,8 +22,7 @@ test.for([
   "no-final-padding",
   "odd-strings-and-integers",
   "version-2",
-])("the variant %s opens, and is the same once it is rewritten", (name, { skip }) => {
-  if (!existsSync(SHARED)) return skip(ABSENT);
+])("the variant %s opens, and is the same once it is rewritten", (name) => {
   const [first, copy] = [loadFile(variant(name)), scratchPath()];
   expect(g.gguf_write_to_file(first.gguf, copy, false)).toBe(true);
   for (const { gguf, tensor } of [first, loadFile(copy)]) {
@@ -35,8 +35,7 @@ test.for([
   expect(readFileSync(copy)).toEqual(readFileSync(variant(isNormalised ? "plain" : name)));
 });
 
-test("a file with no tensors opens, and so does each part of a split one", ({ skip }) => {
-  if (!existsSync(SHARED)) return skip(ABSENT);
+test("a file with no tensors opens, and so does each part of a split one", () => {
   const { gguf } = loadFile(variant("no-tensors"));
   expect([g.gguf_get_n_tensors(gguf), g.gguf_get_data_offset(gguf)]).toEqual([0, 98]);
   const parts = [1, 2, 3].map((part) => loadFile(variant(`split-0000${part}-of-00003`)));
@@ -44,8 +43,7 @@ test("a file with no tensors opens, and so does each part of a split one", ({ sk
   expect({ a: valuesOf(a), h: valuesOf(h) }).toEqual(VALUES);
 });
 
-test("a Conv1d from gguf-py gives PyTorch's result, and not before it is computed", ({ skip }) => {
-  if (!existsSync(SHARED)) return skip(ABSENT);
+test("a Conv1d from gguf-py gives PyTorch's result, and not before it is computed", () => {
   const { ctx, tensor } = loadFile(new URL("conv1d.gguf", SHARED));
   expect(tensor("weight").ne).toEqual([10, 1, 512, 1]);
   const result = g.ggml_conv_1d(ctx, tensor("weight"), tensor("input"), 5, 0, 1);

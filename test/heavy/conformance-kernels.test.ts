@@ -1,14 +1,12 @@
-// Which of ggml's recorded cases run wholly on generated kernels. .ci/run checks their values with the suite's own runner.
-import { existsSync } from "node:fs";
 import * as g from "ggml-ts/compat";
 import { describe, expect, test, vi } from "vitest";
 import { referenceBackend } from "../../src/backends/reference.js";
 import { engines } from "../support/kernels.js";
-import { loadReplay, recordedCases, SUITE } from "../support/recorded-cases.js";
+import { loadReplay, recordedCases } from "../support/recorded-cases.js";
 
 const KERNEL_TYPES = ["f32", "f16", "q8_0", "q4_0"];
 
-describe.skipIf(!existsSync(SUITE))(`the share on kernels (needs ${SUITE})`, () => {
+describe("the share on kernels", () => {
   // The CPU backends share their rules for what they take, so one stands for both.
   test.each(engines.slice(-1).map((engine) => engine.name))("%s", async (backendName) => {
     const Replay = await loadReplay();

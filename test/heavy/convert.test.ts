@@ -1,6 +1,6 @@
 // What we convert, run by llama.cpp and compared with transformers.
 import { execFile } from "node:child_process";
-import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
+import { mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { basename, join } from "node:path";
 import { fileURLToPath } from "node:url";
@@ -10,12 +10,12 @@ import { convertToGguf, openGguf, openSafetensors } from "ggml-ts/gguf";
 import { loadEmbeddingModel, loadModel } from "ggml-ts/models";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
 import { fixture, largestDifference } from "../models/support.js";
+import { llamaCppPath, pythonPath, sharedPath } from "../support/tools.js";
 
 const run = promisify(execFile);
-const python = process.env.GGML_TS_PYTHON ?? "";
-const programs = process.env.GGML_TS_LLAMA_CPP ?? "";
+const python = pythonPath();
 const ORACLE = fileURLToPath(new URL("../oracles/convert.py", import.meta.url));
-const VOCABULARY = fileURLToPath(new URL("../../../shared/gguf/vocab/ggml-vocab-gpt-2.gguf", import.meta.url));
+const VOCABULARY = sharedPath("gguf/vocab/ggml-vocab-gpt-2.gguf");
 
 const scratch = mkdtempSync(join(tmpdir(), "ggml-ts-"));
 afterAll(() => rmSync(scratch, { recursive: true, force: true }));
@@ -28,13 +28,13 @@ async function lastLogits(file: string, prompt: string, ...flags: string[]) {
   const exact = ["-t", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32"];
   const saving = ["--save-logits", "--logits-output-dir", scratch];
   const all = ["-m", file, "-p", prompt, ...exact, ...saving, ...flags];
-  await run(join(programs, "llama-debug"), all, { maxBuffer: 2 ** 26 });
+  await run(llamaCppPath("llama-debug"), all, { maxBuffer: 2 ** 26 });
   const stem = `llamacpp-${basename(file, ".gguf")}${flags.includes("--embedding") ? "-embeddings" : ""}`;
   const saved = (suffix: string) => new Uint8Array(readFileSync(join(scratch, stem + suffix))).buffer;
   return { tokens: [...new Int32Array(saved("-tokens.bin"))], logits: [...new Float32Array(saved(".bin"))] };
 }
 
-describe.skipIf(!python || !programs)("in llama.cpp (needs GGML_TS_PYTHON and GGML_TS_LLAMA_CPP)", () => {
+describe("in llama.cpp", () => {
   beforeAll(() => run(python, [ORACLE, join(scratch, "models")]), 120_000);
 
   test.for([
@@ -62,7 +62,7 @@ describe.skipIf(!python || !programs)("in llama.cpp (needs GGML_TS_PYTHON and GG
   });
 });
 
-describe.skipIf(!programs)("beside llama.cpp (needs GGML_TS_LLAMA_CPP)", () => {
+describe("beside llama.cpp", () => {
   test("an adapter of the embedding and the output gives the same logits", async () => {
     const [file, lora] = [join(scratch, "adapted.gguf"), fixture("../model-files/llama-3-ends.gguf")];
     await convertToGguf(fixture("llama-3"), file, { type: "f32" });
@@ -100,8 +100,7 @@ test.for([
   await expect(convertToGguf(`hf:${name}`, join(scratch, "refused.gguf"))).rejects.toThrow(message);
 });
 
-test("the real GPT-2 gets the vocabulary that llama.cpp's converter gave it", async ({ skip }) => {
-  skip(!existsSync(VOCABULARY), "needs ../shared/gguf/vocab, which is absent");
+test("the real GPT-2 gets the vocabulary that llama.cpp's converter gave it", async () => {
   const path = join(scratch, "real-gpt2.gguf");
   await convertToGguf("hf:openai-community/gpt2", path);
   const [ours, theirs] = [await openGguf(path), await openGguf(VOCABULARY)];

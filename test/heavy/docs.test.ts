@@ -1,6 +1,6 @@
 // The manual's examples that need Python, and those that say what a real model prints.
 import { execFile } from "node:child_process";
-import { copyFileSync, existsSync, writeFileSync } from "node:fs";
+import { copyFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { promisify } from "node:util";
 import { expect, type TestContext, test } from "vitest";
@@ -8,15 +8,15 @@ import { runCommand, shellLinesIn } from "../docs/commands.js";
 import { codeIn, isAsStated, PAGES } from "../docs/pages.js";
 import { claimsIn, programsThatNeed, runProgram } from "../docs/programs.js";
 import { addFilesNamedIn, emptyProject, repositoryIn } from "../docs/stand-ins.js";
-import { isOnHub } from "../support/hub.js";
+import { needsModel } from "../support/skips.js";
+import { pythonPath, required } from "../support/tools.js";
 
 const CLIP = "/usr/share/pocketsphinx/test/data/librivox/sense_and_sensibility_01_austen_64kb-0880.wav";
-const python = process.env.GGML_TS_PYTHON;
+const python = pythonPath();
 
 const verdicts = (output: string) => output.match(/^\w+ +\w+(?=:)/gm);
 
-test.for(programsThatNeed("Python"))("$title runs, and blames the layers that it shows", async (program, { skip }) => {
-  if (python === undefined) return skip("GGML_TS_PYTHON does not name a Python that has torch");
+test.for(programsThatNeed("Python"))("$title runs, and blames the layers that it shows", async (program) => {
   const folder = emptyProject();
   writeFileSync(join(folder, "record.py"), codeIn(program.page, "python"));
   await promisify(execFile)(python, ["record.py"], { cwd: folder });
@@ -26,14 +26,11 @@ test.for(programsThatNeed("Python"))("$title runs, and blames the layers that it
   expect(stdout).toMatch(/^ok +conv.*\nWRONG norm(.*\n){3}(ok.*\n){4}$/);
 });
 
-async function realProject(code: string, { skip }: TestContext): Promise<string> {
+async function realProject(code: string, context: TestContext): Promise<string> {
   const model = `hf:${repositoryIn(code)}`;
-  skip(!(await isOnHub(model)), `the hub does not serve ${model} here`);
+  await needsModel(context, model);
   const folder = emptyProject();
-  if (code.includes("clip.wav")) {
-    skip(!existsSync(CLIP), "Debian's pocketsphinx-testdata is not installed");
-    copyFileSync(CLIP, join(folder, "clip.wav"));
-  }
+  if (code.includes("clip.wav")) copyFileSync(required(CLIP), join(folder, "clip.wav"));
   await addFilesNamedIn(code, folder);
   return folder;
 }

@@ -1,5 +1,3 @@
-import { existsSync } from "node:fs";
-import { fileURLToPath } from "node:url";
 import { openGguf } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
 import { bytesFor } from "../../src/dtypes/layout.js";
@@ -7,10 +5,11 @@ import { encodeOnKernels } from "../../src/quantize/on-kernels.js";
 import { decoded } from "../dtypes/support.js";
 import { valuesIn } from "../formats/support.js";
 import { engines } from "../support/kernels.js";
+import { sharedPath } from "../support/tools.js";
 
-const path = fileURLToPath(new URL("../../../shared/gguf/quants.gguf", import.meta.url));
+const path = sharedPath("gguf/quants.gguf");
 
-describe.skipIf(!existsSync(path))("generated encoders (needs ../shared/gguf)", () => {
+describe("generated encoders", () => {
   test.each(engines)("q4_k on $name loses no more than 1.02 times what ggml does", async (engine) => {
     await using file = await openGguf(path);
     const values = await valuesIn(file, "source");

@@ -14,6 +14,7 @@ import {
 } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
 import { bytesIn, scratchFolder } from "../formats/support.js";
+import { llamaCppPath, pythonPath } from "../support/tools.js";
 
 const KEYS: [GgufType, keyof typeof GGUFValueType, number | bigint | boolean | string | string[]][] = [
   ["u8", "UINT8", 255],
@@ -69,10 +70,8 @@ test("@huggingface/gguf reads what we write", async () => {
   }
 });
 
-const llamaCpp = process.env.GGML_TS_LLAMA_CPP ?? "";
-
-describe.skipIf(!llamaCpp)("llama-gguf-split (needs GGML_TS_LLAMA_CPP)", () => {
-  const tool = (...args: string[]) => execFileSync(join(llamaCpp, "llama-gguf-split"), args, { stdio: "pipe" });
+describe("llama-gguf-split", () => {
+  const tool = (...args: string[]) => execFileSync(llamaCppPath("llama-gguf-split"), args, { stdio: "pipe" });
 
   test.each([{ maxTensors: 3 }, { maxBytes: 2000 }, {}])("merges our shards of %o", async (limits) => {
     const folder = scratchFolder();
@@ -91,11 +90,12 @@ describe.skipIf(!llamaCpp)("llama-gguf-split (needs GGML_TS_LLAMA_CPP)", () => {
   });
 });
 
-const python = process.env.GGML_TS_PYTHON ?? "";
-
-test.skipIf(!python)("we read what gguf-py has made big-endian (needs GGML_TS_PYTHON)", async () => {
+test("we read what gguf-py has made big-endian", async () => {
   const path = await written();
-  execFileSync(python, ["-m", "gguf.scripts.gguf_convert_endian", path, "big"], { input: "YES\n", stdio: "pipe" });
+  execFileSync(pythonPath(), ["-m", "gguf.scripts.gguf_convert_endian", path, "big"], {
+    input: "YES\n",
+    stdio: "pipe",
+  });
   expect(readFileSync(path).readUInt32BE(4)).toBe(3);
   expect(await rewritten(path)).toEqual(await ggufBytes(contents));
 });

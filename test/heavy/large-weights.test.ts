@@ -1,8 +1,9 @@
 import { totalmem } from "node:os";
 import { type Device, openDevice, type Tensor, type TensorSource, tensor, type Weights } from "ggml-ts";
-import { describe, expect, onTestFinished, test } from "vitest";
+import { beforeEach, describe, expect, onTestFinished, test } from "vitest";
 import { heapUsage } from "../../src/backends/heap.js";
-import { cpuBackends, failure, values } from "../api/support.js";
+import { failure, values } from "../api/support.js";
+import { needsHardware } from "../support/skips.js";
 
 const GIB = 2 ** 30;
 const [ROWS, DEPTH] = [8192, 8192];
@@ -59,20 +60,18 @@ async function open(backend: "native" | "wasm"): Promise<Device> {
   return device;
 }
 
-describe.skipIf(totalmem() < 8 * GIB)("4.5 GiB of weights (needs 8 GiB of memory)", () => {
+describe("4.5 GiB of weights", () => {
+  beforeEach((context) => needsHardware(context, totalmem() >= 8 * GIB, "8 GiB of memory"));
   const source = generated(18);
 
-  test.runIf(cpuBackends.includes("native"))(
-    "are right on native, where there is one, with wasm working beside it",
-    async () => {
-      const [native, wasm] = [await open("native"), await open("wasm")];
-      const weights = await native.load(source);
-      expect(native.stats.variableBytes).toBeGreaterThan(4 * GIB);
-      await Promise.all([checkProducts(native, weights), checkProducts(wasm, await wasm.load(generated(2)))]);
-      await native.dispose();
-      expect(heapUsage().spillBytes).toBe(0);
-    },
-  );
+  test("are right on native, with wasm working beside it", async () => {
+    const [native, wasm] = [await open("native"), await open("wasm")];
+    const weights = await native.load(source);
+    expect(native.stats.variableBytes).toBeGreaterThan(4 * GIB);
+    await Promise.all([checkProducts(native, weights), checkProducts(wasm, await wasm.load(generated(2)))]);
+    await native.dispose();
+    expect(heapUsage().spillBytes).toBe(0);
+  });
 
   test("are too much for wasm, which stays usable", async () => {
     const wasm = await open("wasm");

@@ -1,5 +1,5 @@
 // Our files in llama.cpp, and its files here. GPT-2 (550 MB) comes from the Hugging Face cache, or is downloaded into it.
-import { execFile, spawn, spawnSync } from "node:child_process";
+import { execFile, execFileSync, spawn } from "node:child_process";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -9,10 +9,10 @@ import { convertToGguf, quantizeGguf } from "ggml-ts/gguf";
 import { afterAll, beforeEach, expect, test } from "vitest";
 import { command } from "../cli/support.js";
 import { fixture, TINY_MODELS } from "../models/support.js";
+import { llamaCppPath } from "../support/tools.js";
 
-const programs = process.env.GGML_TS_LLAMA_CPP;
 const bible = (verses: string) =>
-  spawnSync("bible", [verses], { encoding: "utf8", env: { ...process.env, COLUMNS: "79" } });
+  execFileSync("bible", [verses], { encoding: "utf8", env: { ...process.env, COLUMNS: "79" } });
 const genesis = bible("gen1:1-gen20:1");
 const folder = mkdtempSync(join(tmpdir(), "ggml-ts-llama-cpp-"));
 const text = join(folder, "genesis.txt");
@@ -20,11 +20,7 @@ const CONTEXT = 128;
 const CHUNKS = 8;
 const CHUNKING = ["-f", text, "-c", `${CONTEXT}`];
 
-beforeEach(({ skip }) => {
-  skip(programs === undefined, "GGML_TS_LLAMA_CPP does not name a folder of llama.cpp's programs");
-  skip(genesis.status !== 0, "the text comes from the bible command, in Debian's bible-kjv");
-  writeFileSync(text, genesis.stdout);
-});
+beforeEach(() => writeFileSync(text, genesis));
 afterAll(() => rmSync(folder, { recursive: true, force: true }));
 
 interface Estimate {
@@ -35,7 +31,7 @@ interface Estimate {
 /** llama-perplexity can exit before its last lines are written, so it is given more chunks and stopped after ours. */
 async function inLlamaCpp(model: string, ...flags: string[]): Promise<Estimate> {
   const args = ["-m", model, ...CHUNKING, "-b", `${CONTEXT}`, "-t", "1", "--ppl-output-type", "1", ...flags];
-  const child = spawn(join(programs as string, "llama-perplexity"), args, { stdio: ["ignore", "pipe", "ignore"] });
+  const child = spawn(llamaCppPath("llama-perplexity"), args, { stdio: ["ignore", "pipe", "ignore"] });
   for await (const line of createInterface(child.stdout)) {
     // A chunk's start, then the perplexity so far, its logarithm, and the logarithm's standard error.
     const [start, value, , relativeError] = line.trim().split(/\s+/).map(Number);
@@ -72,7 +68,7 @@ test.each(["q8_0", "q4_0", "q4_k_m"] as const)(
     const [ours, theirs] = ["ours", "theirs"].map((maker) => join(folder, `${maker}.gguf`));
     await Promise.all([
       quantizeGguf(f16, ours, type),
-      promisify(execFile)(join(programs as string, "llama-quantize"), [f16, theirs, type]),
+      promisify(execFile)(llamaCppPath("llama-quantize"), [f16, theirs, type]),
     ]);
 
     const [ofOurs, ofTheirs] = await Promise.all([ours, theirs].map((model) => inLlamaCpp(model)));
@@ -87,7 +83,7 @@ test.each(["q8_0", "q4_0", "q4_k_m"] as const)(
 test("an adapter that we train on quantised GPT-2 helps as much in llama.cpp", async () => {
   const [model, data, adapter] = ["base.gguf", "exodus.txt", "adapter.gguf"].map((name) => join(folder, name));
   await convertToGguf("hf:openai-community/gpt2", model, { type: "q8_0" });
-  writeFileSync(data, bible("exo1:1-exo10:1").stdout);
+  writeFileSync(data, bible("exo1:1-exo10:1"));
   const flags = ["--steps", "8", "-c", "48", "--lr", "0.003", "--hold-out", "0.01"];
   const { stdout, stderr } = await command(["finetune", model, "-f", data, "-o", adapter, ...flags]);
   const losses = [...stdout.matchAll(/validation loss (.*)/g)].map(([, loss]) => Number(loss));

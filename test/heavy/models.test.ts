@@ -14,8 +14,9 @@ import {
   largestDifference,
   logitsFor,
 } from "../models/support.js";
-import { isOnHub, SMOLLM2 } from "../support/hub.js";
+import { SMOLLM2 } from "../support/hub.js";
 import { engines } from "../support/kernels.js";
+import { needsModel } from "../support/skips.js";
 
 const GPT2 = "hf:openai-community/gpt2";
 const BACKENDS = engines.map((engine) => engine.name);
@@ -60,8 +61,8 @@ describe.each(BACKENDS)("GPT-2 on %s", (backend) => {
   });
 });
 
-test.for(BACKENDS)("SmolLM2-135M matches transformers on %s", async (backend, { skip }) => {
-  skip(!(await isOnHub(SMOLLM2)), `the hub does not serve ${SMOLLM2} here`);
+test.for(BACKENDS)("SmolLM2-135M matches transformers on %s", async (backend, context) => {
+  await needsModel(context, SMOLLM2);
   const [device, expected] = [await deviceFor(backend), await expectedIn(fixture("real-smollm2"))];
   const exact = await loadModel(device, SMOLLM2, { type: "f32" });
   for (const { text, ids } of expected.texts) expect(exact.tokenizer.encode(text)).toEqual(ids);

@@ -1,6 +1,5 @@
 import { execFile } from "node:child_process";
 import { writeFileSync } from "node:fs";
-import { join } from "node:path";
 import { promisify } from "node:util";
 import { openGguf, quantizeGguf } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
@@ -15,11 +14,10 @@ import {
   weightedError,
   writeModel,
 } from "../quantize/made-up-models.js";
-
-const programs = process.env.GGML_TS_LLAMA_CPP ?? "";
+import { llamaCppPath } from "../support/tools.js";
 
 async function llama(program: string, ...args: string[]): Promise<string> {
-  return (await promisify(execFile)(join(programs, `llama-${program}`), args, { maxBuffer: 2 ** 26 })).stderr;
+  return (await promisify(execFile)(llamaCppPath(`llama-${program}`), args, { maxBuffer: 2 ** 26 })).stderr;
 }
 
 const USUAL = "q4_0 q8_0 q2_k q3_k_s q3_k_m q3_k_l q4_k_s q4_k_m q5_k_s q5_k_m q6_k iq4_xs iq3_xxs iq3_m iq2_s";
@@ -39,7 +37,7 @@ const CASES: [name: string, design: Design, mixes: string, hasImatrix?: boolean]
   ["Falcon", { architecture: "falcon", layers: 17 }, "q2_k q3_k_m q3_k_l q4_k_s q4_k_m iq3_m iq2_s"],
 ];
 
-describe.skipIf(!programs)("against llama.cpp (needs GGML_TS_LLAMA_CPP)", () => {
+describe("against llama.cpp", () => {
   test.each(CASES)("%s: each tensor gets llama-quantize's type", async (_, design, mixes, hasImatrix = false) => {
     const path = await writeModel(transformer({ ...design, rows: 2 }));
     const file = await openGguf(path);

@@ -1,6 +1,6 @@
 import { execFileSync } from "node:child_process";
 import { createHash } from "node:crypto";
-import { closeSync, existsSync, openSync, readdirSync, readFileSync, writeSync } from "node:fs";
+import { closeSync, openSync, readdirSync, readFileSync, writeSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import {
@@ -19,13 +19,13 @@ import { bytesFor } from "../../src/dtypes/layout.js";
 import { decoded, EXACT, encoded, QUANTIZED, roundTripError } from "../dtypes/support.js";
 import { startHub } from "../formats/mock-hub.js";
 import { BUILT, bytesIn, fixtureBytes, scratchFolder, valuesIn } from "../formats/support.js";
+import { pythonPath, sharedPath } from "../support/tools.js";
 
-const shared = fileURLToPath(new URL("../../../shared/gguf/", import.meta.url));
-const hasShared = existsSync(shared);
+const shared = sharedPath("gguf/");
 const filesIn = (folder: string): string[] =>
-  hasShared ? readdirSync(join(shared, folder)).filter((name) => name.endsWith(".gguf")) : [];
+  readdirSync(join(shared, folder)).filter((name) => name.endsWith(".gguf"));
 
-describe.skipIf(!hasShared)("files from other writers (needs ../shared/gguf)", () => {
+describe("files from other writers", () => {
   test.each(filesIn("variants"))("%s opens, and rewrites without loss", async (name) => {
     const path = join(shared, "variants", name);
     await using file = await openGguf(path);
@@ -107,63 +107,59 @@ test("a tensor past 4 GiB, in a sparse file with a large vocabulary, is read in 
   expect(result.megabytes).toBeLessThan(200);
 });
 
-const interpreter = process.env.GGML_TS_PYTHON ?? "";
+const interpreter = pythonPath();
 const python = (script: string, ...args: string[]): unknown =>
   JSON.parse(execFileSync(interpreter, ["-c", script, ...args], { encoding: "utf8" }));
 
-describe.skipIf(!interpreter)(
-  "Python reads what we write (needs GGML_TS_PYTHON, with gguf and huggingface_hub)",
-  () => {
-    test("a GGUF file", async () => {
-      const data = Float32Array.from({ length: 768 }, (_, i) => Math.sin(i));
-      const dtypes: DType[] = ["f32", "f16", "bf16", "q4_0", "q5_1", "q8_0", "q4_k", "q6_k", "iq4_xs"];
-      const path = join(scratchFolder(), "ours.gguf");
-      await writeGguf(path, {
-        metadata: { "general.alignment": 64, name: "é", eps: 0.5, base: ggufValue("f32", 100), ids: [1, -2], big: 5n },
-        tensors: tensorsOf(new Map(dtypes.map((dtype) => [dtype, { data, shape: [3, 1, 256], dtype }]))),
-      });
-      const script = `
+describe("Python reads what we write", () => {
+  test("a GGUF file", async () => {
+    const data = Float32Array.from({ length: 768 }, (_, i) => Math.sin(i));
+    const dtypes: DType[] = ["f32", "f16", "bf16", "q4_0", "q5_1", "q8_0", "q4_k", "q6_k", "iq4_xs"];
+    const path = join(scratchFolder(), "ours.gguf");
+    await writeGguf(path, {
+      metadata: { "general.alignment": 64, name: "é", eps: 0.5, base: ggufValue("f32", 100), ids: [1, -2], big: 5n },
+      tensors: tensorsOf(new Map(dtypes.map((dtype) => [dtype, { data, shape: [3, 1, 256], dtype }]))),
+    });
+    const script = `
 import gguf, json, sys
 file = gguf.GGUFReader(sys.argv[1])
 keys = {k: [f.types[-1].name, f.contents()] for k, f in file.fields.items() if "." not in k}
 tensors = {t.name: [t.shape.tolist(), gguf.dequantize(t.data, t.tensor_type).flatten().tolist()] for t in file.tensors}
 print(json.dumps([keys, tensors]))`;
-      await using file = await openGguf(path);
-      const ours = await Promise.all(dtypes.map(async (dtype) => [dtype, [[256, 1, 3], await valuesIn(file, dtype)]]));
-      expect(python(script, path)).toEqual([
-        {
-          name: ["STRING", "é"],
-          eps: ["FLOAT32", 0.5],
-          base: ["FLOAT32", 100],
-          ids: ["INT32", [1, -2]],
-          big: ["INT64", 5],
-        },
-        Object.fromEntries(ours),
-      ]);
-    });
+    await using file = await openGguf(path);
+    const ours = await Promise.all(dtypes.map(async (dtype) => [dtype, [[256, 1, 3], await valuesIn(file, dtype)]]));
+    expect(python(script, path)).toEqual([
+      {
+        name: ["STRING", "é"],
+        eps: ["FLOAT32", 0.5],
+        base: ["FLOAT32", 100],
+        ids: ["INT32", [1, -2]],
+        big: ["INT64", 5],
+      },
+      Object.fromEntries(ours),
+    ]);
+  });
 
-    test("the hub cache, offline", async () => {
-      await startHub({
-        "config.json": Buffer.from('{"n":1}'),
-        "model.safetensors": fixtureBytes("sample.safetensors"),
-      });
-      const folder = await openModelFolder("hf:owner/name");
-      await Promise.all([folder.json("config.json"), folder.weights(), folder.has("absent.json")]);
-      const script = `
+  test("the hub cache, offline", async () => {
+    await startHub({
+      "config.json": Buffer.from('{"n":1}'),
+      "model.safetensors": fixtureBytes("sample.safetensors"),
+    });
+    const folder = await openModelFolder("hf:owner/name");
+    await Promise.all([folder.json("config.json"), folder.weights(), folder.has("absent.json")]);
+    const script = `
 import huggingface_hub as hub, json
 config = json.load(open(hub.hf_hub_download("owner/name", "config.json", local_files_only=True)))
 scan = hub.scan_cache_dir()
 absent = hub.try_to_load_from_cache("owner/name", "absent.json") is hub._CACHED_NO_EXIST
 print(json.dumps([config, absent, [repo.nb_files for repo in scan.repos], [str(w) for w in scan.warnings]]))`;
-      expect(python(script)).toEqual([{ n: 1 }, true, [2], []]);
-    });
-  },
-);
+    expect(python(script)).toEqual([{ n: 1 }, true, [2], []]);
+  });
+});
 
 const oracle = fileURLToPath(new URL("../oracles/blocks.py", import.meta.url));
-const hasLibggml = existsSync(new URL("../../bench/node_modules/@node-llama-cpp/linux-x64", import.meta.url));
 
-describe.skipIf(!interpreter || !hasLibggml)("libggml (needs GGML_TS_PYTHON, and npm ci in bench/)", () => {
+describe("libggml", () => {
   /** Enough to reach every entry of the largest grid. */
   const count = 2 ** 18;
   const values = Float32Array.from({ length: count / 16 }, (_, i) => Math.sin(i * i) * 1.5 ** ((i % 997) / 100));

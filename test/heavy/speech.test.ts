@@ -1,14 +1,15 @@
 // wav2vec2-base-960h (380 MB) comes from the Hugging Face cache, or is downloaded into it.
-import { execFile, spawnSync } from "node:child_process";
-import { appendFileSync, existsSync, writeFileSync } from "node:fs";
+import { execFile } from "node:child_process";
+import { appendFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { promisify } from "node:util";
 import { openDevice } from "ggml-ts";
 import { loadSpeechModel, openRecording } from "ggml-ts/models";
-import { afterAll, beforeEach, describe, expect, onTestFinished, test } from "vitest";
+import { afterAll, describe, expect, onTestFinished, test } from "vitest";
 import { command } from "../cli/support.js";
 import { backendsFor, expectedOf, speechFixture, wavHeader } from "../models/speech-support.js";
 import { temporaryFolder } from "../models/support.js";
+import { required } from "../support/tools.js";
 
 const MODEL = "hf:facebook/wav2vec2-base-960h";
 const CLIPS = "/usr/share/pocketsphinx/test/data/librivox";
@@ -22,7 +23,7 @@ describe("the real model", async () => {
   afterAll(() => device.dispose());
   let loading: ReturnType<typeof loadSpeechModel> | undefined;
   const loaded = () => (loading ??= loadSpeechModel(device, MODEL));
-  beforeEach(({ skip }) => skip(!existsSync(CLIPS), "Debian's pocketsphinx-testdata is not installed"));
+  required(CLIPS);
 
   // The logits reach 40, and transformers' own f32 is up to 3e-3 from its f64, so no f32 result can hold every logit
   // to 1e-3. That bounds the root mean square, and transformers' rounding bounds both that and the worst logit.
@@ -40,8 +41,7 @@ describe("the real model", async () => {
     expect(await (await loaded()).transcribe(path)).toBe(text);
   });
 
-  test.for(clips)("hears the same words in $name at 44.1 kHz in stereo", async ({ path, text }, { skip }) => {
-    if (spawnSync("sox", ["--version"]).error) return skip("sox is not installed");
+  test.for(clips)("hears the same words in $name at 44.1 kHz in stereo", async ({ path, text }) => {
     const converted = join(temporaryFolder(), "stereo.wav");
     await run("sox", ["-R", path, "-r", "44100", "-c", "2", converted]);
     expect(await (await loaded()).transcribe(converted)).toBe(text);

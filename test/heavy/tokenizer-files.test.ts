@@ -5,12 +5,12 @@ import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import fc from "fast-check";
 import { loadTokenizer } from "ggml-ts/models";
-import { describe, expect, test } from "vitest";
+import { beforeAll, describe, expect, test } from "vitest";
 import { edited, temporaryFolder } from "../models/support.js";
 import { convertedTokenizer } from "../models/tokenizer-support.js";
+import { llamaCppPath, pythonPath } from "../support/tools.js";
 
-const python = process.env.GGML_TS_PYTHON ?? "";
-const programs = process.env.GGML_TS_LLAMA_CPP ?? "";
+const python = pythonPath();
 const ORACLE = fileURLToPath(new URL("../oracles/tokenizer_files.py", import.meta.url));
 
 const FRAGMENTS = [
@@ -24,8 +24,8 @@ const TEXTS = fc
   .sample(fc.array(fc.constantFrom(...FRAGMENTS), { maxLength: 10 }), { seed: 7, numRuns: 2000, unbiased: true })
   .map((parts) => parts.join(""));
 
-describe.skipIf(!python)("as transformers does (needs GGML_TS_PYTHON)", () => {
-  test.each([
+describe("as transformers does", () => {
+  const names = [
     "intfloat/e5-small-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "dslim/bert-base-NER",
@@ -34,11 +34,17 @@ describe.skipIf(!python)("as transformers does (needs GGML_TS_PYTHON)", () => {
     "google/flan-t5-small",
     "openai-community/gpt2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
-  ])("%s", async (name) => {
+  ];
+  let ids: Record<string, number[][]>;
+  beforeAll(() => {
     // AutoTokenizer drops SmolLM2's step for digits, which its tokenizer.json and llama.cpp have.
-    const loader = name.includes("SmolLM2") ? "TokenizersBackend" : "AutoTokenizer";
-    const output = execFileSync(python, [ORACLE, loader, name], { input: JSON.stringify(TEXTS), stdio: "pipe" });
-    const expected: number[][] = JSON.parse(String(output));
+    const args = names.map((name) => `${name.includes("SmolLM2") ? "TokenizersBackend" : "AutoTokenizer"}:${name}`);
+    const options = { input: JSON.stringify(TEXTS), stdio: "pipe", maxBuffer: 2 ** 28 } as const;
+    ids = JSON.parse(String(execFileSync(python, [ORACLE, ...args], options)));
+  });
+
+  test.each(names)("%s", async (name) => {
+    const expected = ids[name];
     const source = `hf:${name}`;
     const tokenizers = { folder: await loadTokenizer(source), gguf: (await convertedTokenizer(source)).tokenizer };
     for (const [from, tokenizer] of Object.entries(tokenizers)) {
@@ -48,12 +54,12 @@ describe.skipIf(!python)("as transformers does (needs GGML_TS_PYTHON)", () => {
   });
 });
 
-describe.skipIf(!programs)("converted, in llama-tokenize (needs GGML_TS_LLAMA_CPP)", () => {
+describe("converted, in llama-tokenize", () => {
   function tokenize(bytes: Uint8Array, input: string): { stdout: string; stderr: string } {
     const path = join(temporaryFolder(), "vocabulary.gguf");
     writeFileSync(path, bytes);
     const args = ["-m", path, "--stdin", "--ids", "--no-escape"];
-    return spawnSync(join(programs, "llama-tokenize"), args, { input, encoding: "utf8", maxBuffer: 2 ** 26 });
+    return spawnSync(llamaCppPath("llama-tokenize"), args, { input, encoding: "utf8", maxBuffer: 2 ** 26 });
   }
 
   test.each([

@@ -1,7 +1,6 @@
 import { execFileSync } from "node:child_process";
-import { existsSync, readFileSync } from "node:fs";
+import { readFileSync } from "node:fs";
 import { join } from "node:path";
-import { fileURLToPath } from "node:url";
 import fc from "fast-check";
 import { type GgufMetadata, ggufValue, openGguf, writeGguf } from "ggml-ts/gguf";
 import { loadTokenizer } from "ggml-ts/models";
@@ -9,13 +8,13 @@ import { describe, expect, test } from "vitest";
 import { GGUF_PRE_TOKENIZERS } from "../../src/models/tokenizers/pre-tokenizers.js";
 import { toByteLevel } from "../../src/models/tokenizers/subwords.js";
 import { scratchFolder } from "../formats/support.js";
+import { llamaCppPath, sharedPath } from "../support/tools.js";
 
-const shared = fileURLToPath(new URL("../../../shared/gguf/vocab/", import.meta.url));
-const programs = process.env.GGML_TS_LLAMA_CPP;
+const shared = sharedPath("gguf/vocab/");
 const pathOf = (name: string): string => join(shared, `ggml-vocab-${name}.gguf`);
 const PLAIN = { addSpecial: false, parseSpecial: false };
 
-describe.skipIf(!existsSync(shared))("real vocabularies (needs ../shared/gguf)", () => {
+describe("real vocabularies", () => {
   test.each(["gpt-2", "llama-spm", "bert-bge"])("%s gives every expected id", async (name) => {
     const tokenizer = await loadTokenizer(pathOf(name));
     const texts = readFileSync(`${pathOf(name)}.inp`, "utf8")
@@ -75,7 +74,7 @@ function awkwardTexts(fragments: readonly string[]): string[] {
 async function expectAgreement(path: string, texts: readonly string[], separator: string, parseSpecial = true) {
   const input = texts.join(separator);
   const flags = ["--stdin", "--ids", "--no-escape", "--log-disable", ...(parseSpecial ? [] : ["--no-parse-special"])];
-  const output = execFileSync(join(programs as string, "llama-tokenize"), ["-m", path, ...flags], {
+  const output = execFileSync(llamaCppPath("llama-tokenize"), ["-m", path, ...flags], {
     input,
     stdio: "pipe",
   });
@@ -113,7 +112,7 @@ function pairVocabulary(metadata: GgufMetadata, texts: readonly string[]): GgufM
   });
 }
 
-describe.skipIf(!existsSync(shared) || !programs)("as llama-tokenize does (needs it and ../shared)", () => {
+describe("as llama-tokenize does", () => {
   test.each([
     ["gpt-2", "<|endoftext|>", EVERYTHING],
     ["llama-spm", "</s>", EVERYTHING],

@@ -25,7 +25,7 @@ const FORMS = [...new Set(ROWS.map(([syntax]) => syntax.split(" ")[0]))].flatMap
 const objdump = findObjdump("x86_64", "elf64-x86-64");
 
 function disassemble(code: Uint8Array): Line[] {
-  return listing(objdump as string, code, ["-mi386:x86-64", "-Mintel"]).map(({ address, text }) => ({
+  return listing(objdump, code, ["-mi386:x86-64", "-Mintel"]).map(({ address, text }) => ({
     address,
     // The comment gives the address that a RIP-relative operand comes to.
     text: text
@@ -142,7 +142,7 @@ const syntax = ({ mnemonic, operands }: Form): string =>
 const isJump = (form: Form): boolean => form.encodings === "D";
 const named = (forms: Form[]): [string, Form][] => forms.map((form) => [syntax(form), form]);
 
-describe.skipIf(objdump === undefined)("x86-64 code, as read by objdump (skipped without one for x86-64)", () => {
+describe("x86-64 code, as read by objdump", () => {
   it.each(named(FORMS.filter((form) => !isJump(form))))("%s", (_, form) => {
     const a = new Assembler();
     const cases = casesOf(form);

@@ -2,9 +2,9 @@ import { cpSync, renameSync } from "node:fs";
 import { join } from "node:path";
 import { promisify } from "node:util";
 import { expect, inject, onTestFinished, test } from "vitest";
-import { launch, NO_CHROMIUM, serve } from "../browser/support.js";
+import { launch, serve } from "../browser/support.js";
+import { requireTool } from "../support/tools.js";
 import { BEST, expectReport, expectSmoke, MODEL, prompt, user, WASM, WITHOUT_KOFFI } from "./expected.js";
-import { requireTool, testWith, toolPath } from "./tools.js";
 import { NODE } from "./user.js";
 
 const project = inject("project");
@@ -33,14 +33,14 @@ const webpack = (options: object) => async (context: string, path: string) => {
   expect(stats.toJson({ all: false, errors: true, warnings: true })).toMatchObject({ errors: [], warnings: [] });
 };
 
-testWith(toolPath("webpack"), "webpack for Node has threads, and native code once koffi is beside it", async () => {
+test("webpack for Node has threads, and native code once koffi is beside it", async () => {
   const folder = await deploy(webpack({ entry: "./import.mjs", target: "node" }));
   await expectSmoke(folder, [NODE, "main.js"], [BEST_WITHOUT_KOFFI]);
   addKoffi(folder);
   await expectSmoke(folder, [NODE, "main.js"], [BEST]);
 });
 
-testWith(toolPath("webpack"), "webpack for Node, as esm", async () => {
+test("webpack for Node, as esm", async () => {
   const folder = await deploy(
     webpack({ entry: "./import.mjs", target: "node20", experiments: { outputModule: true } }),
   );
@@ -49,7 +49,7 @@ testWith(toolPath("webpack"), "webpack for Node, as esm", async () => {
 });
 
 for (const [format, name] of Object.entries({ esm: "main.mjs", cjs: "main.cjs" })) {
-  testWith(toolPath("esbuild"), `esbuild for Node, as ${format}`, async () => {
+  test(`esbuild for Node, as ${format}`, async () => {
     const folder = await deploy(async (from, to) => {
       const files = { entryPoints: [join(from, "import.mjs")], outfile: join(to, name) };
       const options = { bundle: true, minify: true, platform: "node", format };
@@ -60,17 +60,14 @@ for (const [format, name] of Object.entries({ esm: "main.mjs", cjs: "main.cjs" }
   });
 }
 
-if (NO_CHROMIUM) test.skip(`webpack for the web (skipped: ${NO_CHROMIUM})`);
-else {
-  testWith(toolPath("webpack"), "webpack for the web", async () => {
-    const root = await deploy(webpack({ entry: "./page.mjs", target: "web" }));
-    cpSync(MODEL, join(root, "model"), { recursive: true });
-    const routes = { "/": '<script src="main.js"></script>' };
-    const [site, browser] = await Promise.all([serve({ root, isolated: true, routes }), launch()]);
-    onTestFinished(async () => void (await Promise.all([site.close(), browser.close()])));
-    const page = await browser.newPage();
-    await page.goto(site.url);
-    const options = { backends: ["wasm"], model: "model/", prompt };
-    expectReport(await page.evaluate(`smoke(${JSON.stringify(options)})`), [WASM]);
-  });
-}
+test("webpack for the web", async () => {
+  const root = await deploy(webpack({ entry: "./page.mjs", target: "web" }));
+  cpSync(MODEL, join(root, "model"), { recursive: true });
+  const routes = { "/": '<script src="main.js"></script>' };
+  const [site, browser] = await Promise.all([serve({ root, isolated: true, routes }), launch()]);
+  onTestFinished(async () => void (await Promise.all([site.close(), browser.close()])));
+  const page = await browser.newPage();
+  await page.goto(site.url);
+  const options = { backends: ["wasm"], model: "model/", prompt };
+  expectReport(await page.evaluate(`smoke(${JSON.stringify(options)})`), [WASM]);
+});

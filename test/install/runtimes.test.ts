@@ -1,6 +1,6 @@
 import { expect, inject, test } from "vitest";
+import { binaryPath, nodePath } from "../support/tools.js";
 import { BEST, expectDemo, expectSmoke, user, WASM } from "./expected.js";
-import { binaryPath, nodePath, testWith } from "./tools.js";
 import { NODE } from "./user.js";
 
 const project = inject("project");
@@ -10,10 +10,10 @@ const [bun, deno] = [binaryPath("@oven", "bin/bun"), binaryPath("@deno", "deno")
 test(`Node ${process.version}, through import`, () => expectSmoke(project, [NODE, "import.mjs"]));
 test(`Node ${process.version}, through require`, () => expectSmoke(project, [NODE, "require.cjs"], [BEST]));
 
-testWith(nodePath(22), "Node 22", () => expectSmoke(project, [nodePath(22), "require.cjs"]));
-testWith(nodePath(24), "Node 24", () => expectSmoke(project, [nodePath(24), "import.mjs"]));
+test("Node 22", () => expectSmoke(project, [nodePath(22), "require.cjs"]));
+test("Node 24", () => expectSmoke(project, [nodePath(24), "import.mjs"]));
 
-testWith(nodePath(24), "Node's permission model leaves one thread, and says why", async () => {
+test("Node's permission model leaves one thread, and says why", async () => {
   const flags = ["--permission", "--allow-fs-read=*", "--allow-fs-write=*"];
   const alone = { ...WASM, threads: 1, fallbackReason: expect.stringContaining("--allow-worker") };
   await expectSmoke(project, [nodePath(24), ...flags, "import.mjs"], [alone]);
@@ -24,12 +24,12 @@ test("without WebAssembly, opening a device says so", async () => {
   expect((await user.run(project, NODE, "--jitless", "--eval", script)).stdout).toMatch(/^UNSUPPORTED .*WebAssembly/);
 });
 
-testWith(bun, "Bun", async () => {
+test("Bun", async () => {
   await expectSmoke(project, [bun, "--no-install", "import.mjs"]);
   expectDemo(await user.run(project, bun, "--no-install", COMMAND, "demo"));
 });
 
-testWith(deno, "Deno", async () => {
+test("Deno", async () => {
   const flags = ["run", "--no-lock", "--allow-read", "--allow-write", "--allow-env", "--allow-sys", "--allow-ffi"];
   await expectSmoke(project, [deno, ...flags, "import.mjs"]);
   expectDemo(await user.run(project, deno, ...flags, COMMAND, "demo"));

@@ -1,8 +1,8 @@
 import { existsSync, lstatSync, readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, expect, inject, test } from "vitest";
+import { toolPath } from "../support/tools.js";
 import { BEST, command, expectDemo, expectSmoke, MANIFEST, user, WITHOUT_KOFFI } from "./expected.js";
-import { testWith, toolPath } from "./tools.js";
 import { BUNDLER, expectTypes, NODENEXT } from "./typecheck.js";
 import { NODE, ROOT } from "./user.js";
 
@@ -36,12 +36,12 @@ describe("the package", () => {
   });
 
   const publint = toolPath("publint/src/cli.js");
-  testWith(publint, "satisfies publint", async () => {
+  test("satisfies publint", async () => {
     expect((await user.run(project, NODE, publint, "run", "--strict", tarball)).stdout).toContain("All good!");
   });
 
   const attw = toolPath("@arethetypeswrong/cli/dist/index.js");
-  testWith(attw, "has types under every way of resolving modules", async () => {
+  test("has types under every way of resolving modules", async () => {
     // Node can `require` a module, which the tool does not know. worker.js is a file to serve, not one to import.
     const flags = ["--ignore-rules", "cjs-resolves-to-esm", "--exclude-entrypoints", "worker.js"];
     const { stdout } = await user.run(project, NODE, attw, tarball, "--no-definitely-typed", ...flags);
@@ -53,7 +53,7 @@ describe("its types hold", () => {
   test("under nodenext, without the DOM library", () => expectTypes(project, NODENEXT));
   test("under bundler, without Node's types", () => expectTypes(project, BUNDLER));
   const oldest = toolPath("typescript/bin/tsc");
-  testWith(oldest, "in TypeScript 5.7", () => expectTypes(project, BUNDLER, oldest));
+  test("in TypeScript 5.7", () => expectTypes(project, BUNDLER, oldest));
 });
 
 describe("the tarball works", () => {
@@ -74,7 +74,7 @@ describe("the tarball works", () => {
   });
 
   const pnpm = toolPath("pnpm/bin/pnpm.cjs");
-  testWith(pnpm, "from pnpm, where the project cannot see its dependencies", async () => {
+  test("from pnpm, where the project cannot see its dependencies", async () => {
     const project = user.newProject();
     await user.run(project, NODE, pnpm, "add", "--prefer-offline", `--store-dir=${user.newFolder()}`, tarball);
     await expectSmoke(project, [NODE, "import.mjs"], [BEST]);

@@ -280,16 +280,18 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
       );
     });
 
-    it.runIf(int8Dot)("multiplies quads into any of its operands, and keeps the others", () => {
-      const inputs = [[0x01020304], [0x05060708], [1000]];
-      for (const changed of [0, 1, 2]) {
-        const result = mapInts(inputs, (k, ...values) => {
-          k.set(values[changed], k.packed.dotInt8(values[0], values[1], values[2]));
-          return values.reduce((sum, value) => k.i32.add(sum, value));
-        });
-        expectInts(result, [0x01020304 + 0x05060708 + 1000 - inputs[changed][0] + 1070]);
-      }
-    });
+    if (int8Dot) {
+      it("multiplies quads into any of its operands, and keeps the others", () => {
+        const inputs = [[0x01020304], [0x05060708], [1000]];
+        for (const changed of [0, 1, 2]) {
+          const result = mapInts(inputs, (k, ...values) => {
+            k.set(values[changed], k.packed.dotInt8(values[0], values[1], values[2]));
+            return values.reduce((sum, value) => k.i32.add(sum, value));
+          });
+          expectInts(result, [0x01020304 + 0x05060708 + 1000 - inputs[changed][0] + 1070]);
+        }
+      });
+    }
 
     it("multiplies pairs of bytes, or says that it cannot", () => {
       const random = randomSource(1);

@@ -57,12 +57,11 @@ const reference = await openDevice({ backend: "reference" });
 const expected = await lossAndGradients(reference).finally(() => reference.dispose());
 
 await describeEachDevice((device) => {
-  test("a transformer block's loss and gradients agree with the reference", async ({ skip }) => {
-    skip(device.info.backend === "reference", "it is the oracle");
+  test("a transformer block's loss and gradients agree with the reference", async () => {
     for (const [i, { data }] of (await lossAndGradients(device)).entries()) {
       const wanted = Array.from(expected[i].data);
       const error = Math.max(...wanted.map((value, j) => Math.abs(data[j] - value)));
       expect(error / Math.max(...wanted.map(Math.abs)), `result ${i}`).toBeLessThan(1e-5);
     }
   });
-});
+}, "reference");

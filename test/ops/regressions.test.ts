@@ -153,13 +153,15 @@ await describeEachDevice((device) => {
     expect([await values(sum), await values(sum)]).toEqual([[[11, 12]], [[11, 12]]]);
   });
 
-  test("a chain of 100,000 nodes runs forward and backward", async ({ skip }) => {
-    skip(device.info.threads > 1, "it takes seconds to plan, and one-element steps never leave the calling thread");
-    const [x, one] = [tensor([0]), tensor([1])];
-    let y = x;
-    for (let i = 0; i < 100_000; i++) y = y.add(one);
-    expect(await values(y, grad(y, x))).toEqual([[100_000], [1]]);
-  });
+  // It takes seconds to plan, and one-element steps never leave the calling thread.
+  if (device.info.threads === 1) {
+    test("a chain of 100,000 nodes runs forward and backward", async () => {
+      const [x, one] = [tensor([0]), tensor([1])];
+      let y = x;
+      for (let i = 0; i < 100_000; i++) y = y.add(one);
+      expect(await values(y, grad(y, x))).toEqual([[100_000], [1]]);
+    });
+  }
 
   test("conv1d keeps batches and channels apart", async () => {
     const y = conv1d(shaped([2, 1, 3], [1, 2, 3, 10, 20, 30]), shaped([2, 1, 2], [1, 1, 1, -1]));

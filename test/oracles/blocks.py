@@ -1,10 +1,11 @@
-"""The block formats as real ggml has them, through the libggml-base that `npm ci` in bench/ installs.
+"""The block formats as real ggml has them, through the libggml-base that .ci/install-tools downloads.
 
 blocks.py                writes test/fixtures/formats/blocks.gguf
 blocks.py TYPE COUNT     decodes COUNT values from the blocks on standard input, to f32 on standard output
 """
 
 import ctypes
+import os
 import sys
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import gguf
 import numpy as np
 
 ROOT = Path(__file__).parents[2]
-ggml = ctypes.CDLL(str(ROOT / "bench/node_modules/@node-llama-cpp/linux-x64/bins/linux-x64/libggml-base.so"))
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+ggml = ctypes.CDLL(str(CACHE / "ggml-ts-libggml/libggml-base.so"))
 
 EXACT = "q1_0 q2_0 q4_0 q4_1 q5_0 q5_1 q8_0 q8_1 q8_k tq1_0 tq2_0 mxfp4 nvfp4".split()
 SEARCHED = "q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs".split()

@@ -2,7 +2,7 @@
 
     pip install sentencepiece protobuf && python test/oracles/tokenizer_files.py
 
-With a class of transformers and a model's name, it prints instead the ids of each text of a JSON array on standard input.
+With arguments of the form CLASS:MODEL, it prints instead each tokenizer's ids for a JSON array of texts on standard input.
 """
 
 import base64
@@ -16,8 +16,10 @@ from pathlib import Path
 import transformers
 
 if len(sys.argv) > 1:
-    tokenizer = getattr(transformers, sys.argv[1]).from_pretrained(sys.argv[2])
-    json.dump(tokenizer(json.load(sys.stdin))["input_ids"], sys.stdout)
+    texts = json.load(sys.stdin)
+    pairs = (argument.split(":") for argument in sys.argv[1:])
+    ids = {name: getattr(transformers, loader).from_pretrained(name)(texts)["input_ids"] for loader, name in pairs}
+    json.dump(ids, sys.stdout)
     sys.exit()
 
 from sentencepiece import SentencePieceTrainer, sentencepiece_model_pb2

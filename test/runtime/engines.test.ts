@@ -1,5 +1,5 @@
 import { readFileSync } from "node:fs";
-import { afterEach, describe, expect, test, vi } from "vitest";
+import { afterEach, beforeEach, describe, expect, test, vi } from "vitest";
 import { type Engine, KernelCache, MAX_IDLE_KERNELS } from "../../src/backends/cpu/engine.js";
 import { createNativeEngine, nativeEngine } from "../../src/backends/cpu/engines/native.js";
 import { wasmEngine } from "../../src/backends/cpu/engines/wasm.js";
@@ -8,6 +8,7 @@ import { coreQuota, defaultThreadCount } from "../../src/base/host/system.js";
 import { at } from "../../src/kernels/language/emitter.js";
 import type { Kernel } from "../../src/kernels/task.js";
 import { engines, runWork } from "../support/kernels.js";
+import { needsHardware } from "../support/skips.js";
 import { enlist, prepare, put, stage, task, times, word } from "./programs/workloads.mjs";
 
 const constant = (value: number): Kernel => ({
@@ -24,7 +25,8 @@ test.runIf(suitsNative)("the native engine is available on Linux with AVX2 or NE
   expect(wasmEngine()).toBe(wasmEngine());
 });
 
-describe.runIf(suitsNative && process.arch === "x64")("the native target on x86-64", () => {
+describe.runIf(suitsNative)("the native target on x86-64", () => {
+  beforeEach((context) => needsHardware(context, process.arch === "x64", "x86-64"));
   const chosenWith = (widest: string): unknown => {
     vi.stubEnv("GGML_TS_MAX_TARGET", widest);
     return (createNativeEngine() as Engine).target.name;

@@ -9,6 +9,7 @@ import { Assembler, memory, R64, rbx, rcx, rdi, rdx, rsi, rsp, XMM } from "../..
 import { avx2 } from "../../src/kernels/targets/x64/avx2.js";
 import { windowsTrampoline } from "../../src/kernels/targets/x64/stubs.js";
 import { engines } from "../support/kernels.js";
+import { needsHardware } from "../support/skips.js";
 
 const hasNative = engines.length > 1;
 const ADDRESS = 2 ** 40;
@@ -130,23 +131,21 @@ function windowsCaller(): Uint8Array {
   return a.finish();
 }
 
-test.runIf(engines.length > 1 && process.arch === "x64")(
-  "the Windows trampoline passes arguments, and keeps registers",
-  () => {
-    const host = loadNativeHost() as NativeHost;
-    const kernel = avx2.assemble((k) => {
-      const words = Array.from({ length: 20 }, (_, index) => k.word.add(k.argument(0), index));
-      const vectors = words.map(k.i32.fromWord);
-      k.i32.store("i32", at(k.scratch, 4), vectors.reduce(k.i32.add), { lanes: 1 });
-      k.fail(words.reduce(k.word.add));
-    });
-    const state = new Int32Array(new SharedArrayBuffer(1024));
-    // Ten whole vectors, and then two general registers in 16 bytes each.
-    const before = Array.from({ length: 48 }, (_, index) => (index >= 40 && index % 4 >= 2 ? 0 : 1000 + index));
-    state.set(before);
-    const [caller, entry, through] = [windowsCaller(), kernel, windowsTrampoline()].map(host.mapCode);
-    expect(host.functionAt(caller)(host.addressOf(state.buffer), entry, through)).toBe(1);
-    expect([...state.subarray(64, 66)]).toEqual([20_190, 20_190]);
-    expect([...state.subarray(128, 176)]).toEqual(before);
-  },
-);
+test.runIf(engines.length > 1)("the Windows trampoline passes arguments, and keeps registers", (context) => {
+  needsHardware(context, process.arch === "x64", "x86-64");
+  const host = loadNativeHost() as NativeHost;
+  const kernel = avx2.assemble((k) => {
+    const words = Array.from({ length: 20 }, (_, index) => k.word.add(k.argument(0), index));
+    const vectors = words.map(k.i32.fromWord);
+    k.i32.store("i32", at(k.scratch, 4), vectors.reduce(k.i32.add), { lanes: 1 });
+    k.fail(words.reduce(k.word.add));
+  });
+  const state = new Int32Array(new SharedArrayBuffer(1024));
+  // Ten whole vectors, and then two general registers in 16 bytes each.
+  const before = Array.from({ length: 48 }, (_, index) => (index >= 40 && index % 4 >= 2 ? 0 : 1000 + index));
+  state.set(before);
+  const [caller, entry, through] = [windowsCaller(), kernel, windowsTrampoline()].map(host.mapCode);
+  expect(host.functionAt(caller)(host.addressOf(state.buffer), entry, through)).toBe(1);
+  expect([...state.subarray(64, 66)]).toEqual([20_190, 20_190]);
+  expect([...state.subarray(128, 176)]).toEqual(before);
+});

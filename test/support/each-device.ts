@@ -14,9 +14,9 @@ const SETUPS: readonly DeviceOptions[] = process.env.GGML_TS_TEST_GPU
   ? [{ backend: "webgpu", threads: 1 }]
   : CPU_SETUPS;
 
-/** Declares the same tests for each backend and thread count. Await it at the top level of a test file. */
-export async function describeEachDevice(declare: (device: Device) => void): Promise<void> {
-  for (const options of SETUPS) {
+/** Declares the same tests for each backend and thread count. Await it at a test file's top level. */
+export async function describeEachDevice(declare: (device: Device) => void, exceptBackend?: string): Promise<void> {
+  for (const options of SETUPS.filter(({ backend }) => backend !== exceptBackend)) {
     const title = `${options.backend} x ${options.threads}`;
     try {
       const device = await openDevice(options);

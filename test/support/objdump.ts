@@ -9,10 +9,12 @@ export interface Line {
 }
 
 /** The name of an installed objdump that knows this object format. */
-export function findObjdump(machine: string, format: string): string | undefined {
-  return [`${machine}-linux-gnu-objdump`, "objdump"].find((program) =>
+export function findObjdump(machine: string, format: string): string {
+  const found = [`${machine}-linux-gnu-objdump`, "objdump"].find((program) =>
     spawnSync(program, ["-i"], { encoding: "utf8" }).stdout?.includes(format),
   );
+  if (found === undefined) throw new Error(`no objdump reads ${format}; run .ci/install-tools`);
+  return found;
 }
 
 export function listing(objdump: string, code: Uint8Array, options: string[]): Line[] {

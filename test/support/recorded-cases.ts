@@ -1,8 +1,9 @@
-// ggml's recorded cases, which lie beside the repository where they are present at all.
+// ggml's recorded cases.
 import { readdirSync, readFileSync } from "node:fs";
 import { pathToFileURL } from "node:url";
+import { sharedPath } from "./tools.js";
 
-export const SUITE = "../shared/conformance";
+const SUITE = sharedPath("conformance");
 
 export function* recordedCases() {
   for (const file of readdirSync(`${SUITE}/cases`).filter((name) => name.endsWith(".jsonl"))) {

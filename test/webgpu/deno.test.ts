@@ -1,7 +1,7 @@
 // Deno's WebGPU is wgpu, as Firefox's is, and its shader compiler refuses some things that Dawn's takes.
 import { spawnSync } from "node:child_process";
-import { expect } from "vitest";
-import { binaryPath, testWith } from "../install/tools.js";
+import { expect, test } from "vitest";
+import { binaryPath } from "../support/tools.js";
 
 const deno = binaryPath("@deno", "deno");
 
@@ -17,7 +17,7 @@ const SCRIPT = `
   }));
   console.log(JSON.stringify(actual.map((result, i) => compare(result, expected[i]).nmse)));`;
 
-testWith(deno, "wgpu takes the shaders, and they give the reference's results", async () => {
+test("wgpu takes the shaders, and they give the reference's results", async () => {
   const env = { ...process.env, DENO_NO_UPDATE_CHECK: "1" };
   const options = { input: SCRIPT, encoding: "utf8", env, timeout: 300_000 } as const;
   const { status, stdout, stderr } = spawnSync(deno, ["run", "--allow-all", "--no-lock", "-"], options);

@@ -1,11 +1,9 @@
-// Which of ggml's recorded cases are planned wholly on the GPU. The suite's own runner checks their values.
-import { existsSync } from "node:fs";
 import * as g from "ggml-ts/compat";
 import { expect, test, vi } from "vitest";
 import { Executor } from "../../src/backends/executor.js";
-import { loadReplay, recordedCases, SUITE } from "../support/recorded-cases.js";
+import { loadReplay, recordedCases } from "../support/recorded-cases.js";
 
-test.skipIf(!existsSync(SUITE)).each(["forward", "gradient"])(`most %s cases (needs ${SUITE})`, async (kind) => {
+test.each(["forward", "gradient"])("most %s cases", async (kind) => {
   const Replay = await loadReplay();
   const plans = [];
   // Only the plans matter here, so nothing is run and no shader is compiled.
