@@ -126,7 +126,7 @@ export const BRIGHTEST = 16;
 /** Each image is 8 rows of 8 pixels. */
 export type Digits = Record<"images" | "labels", Tensor>;
 
-export async function readDigits(): Promise<Dataset<Digits>> {
+async function readDigits(): Promise<Dataset<Digits>> {
   const csv = gunzipSync(await readFile(new URL("../../data/digits.csv.gz", import.meta.url))).toString();
   const rows = csv
     .trim()

@@ -28,13 +28,13 @@ export function sessionOptions({ context, cacheType }: GeneratingFlags): Session
   return { contextLength: context, cacheType };
 }
 
-export function generateOptions(flags: GeneratingFlags, signal: AbortSignal): GenerateOptions {
+function generateOptions(flags: GeneratingFlags, signal: AbortSignal): GenerateOptions {
   const { maxTokens, stop, repetitionPenalty, temp, topK, topP, minP, seed } = flags;
   return { maxTokens, stop, repetitionPenalty, temperature: temp, topK, topP, minP, seed, signal };
 }
 
 /** Streams the text to standard output, and ends the line. */
-export async function printPieces(generation: Generation): Promise<void> {
+async function printPieces(generation: Generation): Promise<void> {
   try {
     for await (const { text } of generation) process.stdout.write(shown(text));
   } finally {

@@ -18,7 +18,7 @@ import {
 import { ProgressBar } from "./progress.js";
 import { warn } from "./terminal.js";
 
-export async function transferring<T>(
+async function transferring<T>(
   verb: string,
   signal: AbortSignal,
   work: (options: GgufWriteOptions) => Promise<T>,
@@ -35,7 +35,7 @@ export async function transferring<T>(
   }
 }
 
-export async function withGguf(
+async function withGguf(
   source: FileSource,
   signal: AbortSignal,
   use: (file: GgufFile) => Promise<void>,

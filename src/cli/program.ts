@@ -179,7 +179,7 @@ function generating(command: Command): Command {
     .optionsGroup("Options:");
 }
 
-export function addLanguageCommands(program: Command): void {
+function addLanguageCommands(program: Command): void {
   generating(program.command("run"))
     .description("continue a text with a language model")
     .option("-p, --prompt <text>", "the text to continue", once)
@@ -283,7 +283,7 @@ function addFinetuneCommand(program: Command): void {
 
 // Declares the commands that run an embedding or a speech model.
 
-export function addEncoderCommands(program: Command): void {
+function addEncoderCommands(program: Command): void {
   withModel(program.command("embed"))
     .description("print a vector for each text, as one JSON array a line")
     .option("-p, --prompt <text>", "a text; it can be given several times", repeated)
@@ -331,7 +331,7 @@ function byteCount(text: string): number {
   throw new InvalidArgumentError("It must be a size, such as 500M, 2G or 4GiB.");
 }
 
-export function addFileCommands(program: Command): void {
+function addFileCommands(program: Command): void {
   program
     .command("info")
     .description("list a model file's metadata and tensors")
@@ -395,10 +395,7 @@ export function addFileCommands(program: Command): void {
     });
 }
 
-export async function withDevice(
-  { backend, threads }: DeviceFlags,
-  work: (device: Device) => Promise<void>,
-): Promise<void> {
+async function withDevice({ backend, threads }: DeviceFlags, work: (device: Device) => Promise<void>): Promise<void> {
   const { openDevice } = await import("../index.js");
   const device = await openDevice({ backend, threads });
   try {

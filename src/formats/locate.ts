@@ -1,3 +1,4 @@
+// Resolves a `FileSource` (a path, a URL, a hub address or the contents themselves) to a file or folder to read.
 import { GgmlError } from "../base/errors.js";
 import { baseName, joinPath, parentPath, pathOfUrl, resolveOnPage, statusOf } from "../base/host/files.js";
 import { isPipe, labelOfPath, readStream } from "../base/host/pipes.js";
@@ -14,15 +15,15 @@ import { describe, quote } from "./messages.js";
 export type FileSource = string | URL | Blob | Uint8Array | ArrayBuffer;
 
 export interface FileLocation {
-  /** The file's own name, or "" if it has none. A file that must first be chosen has none until it is opened. */
+  /** The base name, or "" if there is none. A bare hub repository has none until `open` has chosen a file. */
   readonly name: string;
   open(): Promise<ByteSource>;
-  /** Opens another file from the same place. Bytes and Blobs have no place. */
+  /** Opens another file in the same folder. Absent for bytes and Blobs. */
   readonly openSibling?: (name: string) => Promise<ByteSource>;
 }
 
 const MAX_PIPE_BYTES = 2 ** 31;
-const drained = new WeakSet<Blob>();
+const drainedPipes = new WeakSet<Blob>();
 
 export function locateFile(source: FileSource, options: TransferOptions): FileLocation {
   if (typeof source !== "string" && !(source instanceof URL)) {
@@ -40,7 +41,7 @@ export function locateFile(source: FileSource, options: TransferOptions): FileLo
   };
 }
 
-/** The folder that `source` names, if it names one. On the hub, a last name with an extension is taken for a file's. */
+/** Undefined if `source` is not a folder. A hub address is taken for a file if its last component has an extension. */
 export async function locateFolder(source: FileSource, options: TransferOptions): Promise<Folder | undefined> {
   if (typeof source !== "string" && !(source instanceof URL)) return undefined;
   const text = resolveOnPage(String(source));
@@ -67,14 +68,14 @@ export function localPath(location: string | URL): string {
   throw new GgmlError("ARGUMENT", `expected the path of a local file, but got ${describe(location)}`);
 }
 
-/** Undefined for contents, and for a file on the web or the hub. */
+/** Undefined for in-memory contents, and for a file on the web or the hub. */
 export function pathIfLocal(source: FileSource | undefined): string | undefined {
   if (typeof source !== "string" && !(source instanceof URL)) return undefined;
   const text = resolveOnPage(String(source));
   return isHubAddress(text) || isWebUrl(text) ? undefined : localPath(source);
 }
 
-/** For a file that is read once, in order: a pipe is read to its end and held in memory. Any other source stays. */
+/** Pipes cannot seek, so this buffers a whole pipe in memory. Any other source is returned unchanged. */
 export async function drainIfPipe(source: FileSource, signal: AbortSignal | undefined): Promise<FileSource> {
   const path = pathIfLocal(source);
   if (path === undefined || !(await isPipe(path))) return source;
@@ -87,17 +88,13 @@ export async function drainIfPipe(source: FileSource, signal: AbortSignal | unde
     throw new GgmlError("ARGUMENT", `${labelOfPath(path)} is a pipe of over 2 GiB; save it to a file first`);
   }
   const file = new File(parts, labelOfPath(path));
-  drained.add(file);
+  drainedPipes.add(file);
   return file;
 }
 
-/** Whether `drainIfPipe` made this of a pipe. */
+/** Whether `source` is a pipe's contents, as `drainIfPipe` returned them. */
 export function wasPipe(source: FileSource): boolean {
-  return source instanceof Blob && drained.has(source);
-}
-
-function isWebUrl(text: string): boolean {
-  return /^(https?:\/\/|blob:)/i.test(text);
+  return source instanceof Blob && drainedPipes.has(source);
 }
 
 function sourceOfContents(contents: Blob | Uint8Array | ArrayBuffer): ByteSource {
@@ -117,7 +114,7 @@ function locateOnHub(address: HubAddress, options: TransferOptions): FileLocatio
   return { name, open: (): Promise<ByteSource> => folder.open(name), openSibling: folder.open.bind(folder) };
 }
 
-/** A whole repository stands for one of its GGUF models. */
+/** A bare repository resolves to one of its GGUF models, which is chosen on the first `open`. */
 function locateInRepository(address: HubAddress, options: TransferOptions): FileLocation {
   const folder = new HubFolder(address, options);
   let chosen: FileLocation | undefined;
@@ -132,11 +129,6 @@ function locateInRepository(address: HubAddress, options: TransferOptions): File
   };
 }
 
-function parseUrl(text: string): URL {
-  if (URL.canParse(text)) return new URL(text);
-  throw new GgmlError("ARGUMENT", `${quote(text)} is not a valid URL`);
-}
-
 function locateOnWeb(url: URL, options: TransferOptions): FileLocation {
   const open = (): Promise<ByteSource> => openUrl(url, options);
   if (url.protocol === "blob:") return { name: "", open };
@@ -146,4 +138,13 @@ function locateOnWeb(url: URL, options: TransferOptions): FileLocation {
     open,
     openSibling: (name: string): Promise<ByteSource> => openUrl(new URL(encodePath(name) + url.search, url), options),
   };
+}
+
+function isWebUrl(text: string): boolean {
+  return /^(https?:\/\/|blob:)/i.test(text);
+}
+
+function parseUrl(text: string): URL {
+  if (URL.canParse(text)) return new URL(text);
+  throw new GgmlError("ARGUMENT", `${quote(text)} is not a valid URL`);
 }

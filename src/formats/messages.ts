@@ -1,26 +1,27 @@
+// Error messages about files: escaping of untrusted text, the errors that all parsers share, and format sniffing.
 import { GgmlError } from "../base/errors.js";
 
-/** What a message needs to know of a file. */
 export interface FileInfo {
   readonly label: string;
   readonly size: number;
 }
 
-/** Text from a file or a server, made short and safe to print in a terminal. */
+/** Truncates and escapes untrusted text, from a file or a server, so that it is safe to print in a terminal. */
 export function quote(text: string): string {
   return quoteUpTo(120, text);
 }
 
-export function quoteUpTo(longest: number, text: string): string {
-  const short = text.length > longest ? `${text.slice(0, longest)}...` : text;
+export function quoteUpTo(maxLength: number, text: string): string {
+  const short = text.length > maxLength ? `${text.slice(0, maxLength)}...` : text;
   return printable(JSON.stringify(short));
 }
 
+/** Escapes control characters. */
 export function printable(text: string): string {
   return text.replace(/\p{Cc}/gu, (control) => `\\u${control.charCodeAt(0).toString(16).padStart(4, "0")}`);
 }
 
-/** A value that a caller gave, for a message that refuses it. */
+/** Describes an invalid argument, for an error message. */
 export function describe(value: unknown): string {
   if (typeof value === "string") return quote(value);
   if (typeof value === "function") return "a function";
@@ -33,7 +34,7 @@ export function shapeText(shape: readonly number[]): string {
   return `[${shape.join(", ")}]`;
 }
 
-/** Puts `context` before the message of any error of ours that `action` throws. */
+/** Prefixes `context` to the message of any `GgmlError` that `action` throws. */
 export function withContext<T>(context: string, action: () => T): T {
   try {
     return action();
@@ -42,13 +43,13 @@ export function withContext<T>(context: string, action: () => T): T {
   }
 }
 
-export function damaged(file: FileInfo, fault: string): GgmlError {
-  return new GgmlError("FORMAT", `${file.label} is damaged: ${fault}`);
+export function damaged(file: FileInfo, reason: string): GgmlError {
+  return new GgmlError("FORMAT", `${file.label} is damaged: ${reason}`);
 }
 
 export function truncated(file: FileInfo, what: string, end: number): GgmlError {
-  const fault = `it has ${file.size} bytes, but ${what} needs at least ${end}`;
-  return new GgmlError("FORMAT", `${file.label} is truncated or damaged: ${fault}; download or copy it again`);
+  const reason = `it has ${file.size} bytes, but ${what} needs at least ${end}`;
+  return new GgmlError("FORMAT", `${file.label} is truncated or damaged: ${reason}; download or copy it again`);
 }
 
 const CONVERT_PICKLE =
@@ -56,11 +57,11 @@ const CONVERT_PICKLE =
   "import torch, safetensors.torch; " +
   'safetensors.torch.save_file({k: v.clone().contiguous() for k, v in torch.load(FILE, "cpu").items()}, "model.safetensors")';
 
-/** Enough of a file to tell what it is. */
+/** How many leading bytes identify a file's format. */
 export const SNIFF_BYTES = 256;
 
-/** Things that people mistake for a model, by their first bytes as Latin-1. */
-const LOOKALIKES: readonly (readonly [RegExp, string])[] = [
+/** Files that are often mistaken for a model, by their first bytes as Latin-1. */
+const SIGNATURES: readonly (readonly [RegExp, string])[] = [
   [/^$/, "empty"],
   [/^version https:\/\/git-lfs/, "a Git LFS pointer, which stands in for the real file; run `git lfs pull`"],
   [/^(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)/i, "an HTML or XML page; use the file's download link"],
@@ -77,11 +78,11 @@ const LOOKALIKES: readonly (readonly [RegExp, string])[] = [
   [/^\0{16,}$/, "blank at its start, as an unfinished download can be; download it again"],
 ];
 
-/** Says what a file is instead of the format that was expected, if that can be told. */
-export function wrongFormat(label: string, expected: string, head: Uint8Array): GgmlError {
+/** Says what the file is instead of the expected format, or gives `fallback` if its signature is not recognised. */
+export function wrongFormat(label: string, expected: string, head: Uint8Array, fallback?: string): GgmlError {
   const text = String.fromCharCode(...head.subarray(0, SNIFF_BYTES));
-  const what = LOOKALIKES.find(([pattern]) => pattern.test(text))?.[1];
-  const reason = what ? `it is ${what}` : `it starts with ${quote(text.slice(0, 16))}`;
+  const what = SIGNATURES.find(([pattern]) => pattern.test(text))?.[1];
+  const reason = what ? `it is ${what}` : (fallback ?? `it starts with ${quote(text.slice(0, 16))}`);
   return new GgmlError("FORMAT", `${label} is not ${expected}: ${reason}`);
 }
 

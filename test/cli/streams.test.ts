@@ -82,7 +82,7 @@ test("edit takes a value or its edits from standard input", async () => {
 test.each([
   [["chat", MODEL, "--template", "-"], /standard input can be read only once/],
   [["run", MODEL, "-p", "a", "-f", "-"], /cannot be used with/],
-])("refuses two texts for one place, in case %#", async (args, message) => {
+])("refuses two texts for one input, in case %#", async (args, message) => {
   expect(await command(args, piping("a"))).toEqual({ status: 1, stdout: "", stderr: expect.stringMatching(message) });
 });
 

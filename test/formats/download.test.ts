@@ -66,7 +66,7 @@ test.each(["the server ignores ranges", "the partial file is damaged"])("it star
   expectComplete(hub);
 });
 
-test("broken connections are taken up again while they bring something new", async () => {
+test("broken connections are retried while they make progress", async () => {
   const hub = await start();
   hub.faults = { cutAfter: 60_000, ignoreRange: true };
   await expectError(openGguf(ADDRESS), "NETWORK", /cannot fetch/);

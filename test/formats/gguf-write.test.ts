@@ -57,7 +57,7 @@ describe("metadata", () => {
     expect(metadata.entry("key")?.type).toBe(type);
   });
 
-  test("editing keeps places, types and bytes, invalid UTF-8 too", async () => {
+  test("editing keeps positions, types and bytes, invalid UTF-8 too", async () => {
     const original = fixtureBytes("sample.gguf");
     original[original.indexOf("caf")] = 0xff;
     const file = await openGguf(original);

@@ -39,7 +39,7 @@ test.each([false, true])("fills Python's cache layout, and then needs no network
   expect(hub.requests).toEqual([]);
 });
 
-test("a cache that records no absences serves offline, or with the hub out of reach", async () => {
+test("a cache that records no absences serves offline, or with the hub unreachable", async () => {
   const hub = await startHub({});
   for (const folder of ["blobs", "refs", `snapshots/${COMMIT}`])
     mkdirSync(join(hub.cache, folder), { recursive: true });

@@ -123,7 +123,7 @@ test.skipIf(process.platform === "win32")("a pipe may have a scaled placeholder,
   await expectError(piped(plain.subarray(0, 100)), "FORMAT", /is truncated/);
 });
 
-test("a long file is read whole in pieces, or by range from a server", async () => {
+test("a long file is read whole in blocks, or by range from a server", async () => {
   const whole = await (await openRecording(long)).read();
   expect(whole.findIndex((value, i) => value !== samples[i % samples.length])).toBe(-1);
   const ranges: unknown[] = [];
@@ -146,28 +146,28 @@ test("aborting ends a read that waits for a server", async () => {
 });
 
 test.each([
-  ["id3.mp3", "an MP3"],
-  ["bare.mp3", "an MP3"],
-  ["sound.flac", "a FLAC"],
-  ["sound.ogg", "an Ogg"],
-  ["sound.opus", "an Ogg Opus"],
-  ["sound.m4a", "an M4A or MP4"],
-  ["sound.aac", "an AAC"],
-  ["sound.aiff", "an AIFF"],
-  ["sound.webm", "a WebM"],
-  ["sound.w64", "a Wave64"],
-  ["sound.wma", "a WMA"],
-  ["sound.caf", "a Core Audio .CAF."],
-  ["sound.au", "a Sun AU"],
-  ["rifx.wav", "a big-endian RIFX"],
-])("%s is called %s file, whatever its name", async (name, what) => {
-  const message = new RegExp(`not a WAV file: it is ${what} file; convert it with .ffmpeg`);
+  "id3.mp3",
+  "bare.mp3",
+  "sound.flac",
+  "sound.ogg",
+  "sound.opus",
+  "sound.m4a",
+  "sound.aac",
+  "sound.aiff",
+  "sound.webm",
+  "sound.w64",
+  "sound.wma",
+  "sound.caf",
+  "sound.au",
+  "rifx.wav",
+])("%s is refused by its contents, with the command that converts it", async (name) => {
+  const message = /not a WAV file: it has no RIFF WAVE header; convert it with .ffmpeg/;
   await expectError(openRecording(readFileSync(sound(name))), "FORMAT", message);
 });
 
-test("compressed sound inside a WAV file is named", async () => {
-  await expectError(openRecording(sound("mp3.wav")), "UNSUPPORTED", /mp3\.wav is a WAV file that holds MP3 .*ffmpeg/);
-  await expectError(openRecording(sound("adpcm.wav")), "UNSUPPORTED", /holds IMA ADPCM/);
+test("compressed audio inside a WAV file is refused by its format tag", async () => {
+  await expectError(openRecording(sound("mp3.wav")), "UNSUPPORTED", /mp3\.wav is a WAV file .* tag 85 .*PCM.*ffmpeg/);
+  await expectError(openRecording(sound("adpcm.wav")), "UNSUPPORTED", /format tag 17 /);
 });
 
 test.each([
@@ -184,7 +184,7 @@ test.each([
   await expectError(openRecording(bytes), "FORMAT", message);
 });
 
-test("a sample that is not finite is reported with its place", async () => {
+test("a sample that is not finite is reported with its position", async () => {
   const doubles = readFileSync(sound("libsndfile-wav-double.wav"));
   const ending = (value: number): Buffer => patched(doubles, (bytes) => bytes.writeDoubleLE(value, bytes.length - 8));
   await expectError(samplesIn(ending(Number.NaN)), "NOT_FINITE", /has NaN for sample 32/);

@@ -1,15 +1,25 @@
-import { checkOptions } from "../../base/checks.js";
+// Opens a WAV file or an array of samples as a mono `Recording`, resampled on request.
+import { checkInteger, checkOptions } from "../../base/checks.js";
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import type { TransferOptions } from "../io/byte-source.js";
 import type { FileSource } from "../locate.js";
 import { describe } from "../messages.js";
 import { resampled } from "./resample.js";
-import { checkFinite, isRate, RATE_RULE, type Recording, type Track } from "./track.js";
+import { checkSamplesFinite, MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, type Track } from "./track.js";
 import { openWav } from "./wav.js";
 
-export type { Recording };
+/** Mono audio, read by range. */
+export interface Recording {
+  /** In Hz. */
+  readonly sampleRate: number;
+  /** The number of samples. */
+  readonly length: number;
+  /** Returns a new array of the samples in `[start, end)`, by default all, with full scale at -1 and 1. */
+  read(start?: number, end?: number): Promise<Float32Array>;
+  close(): Promise<void>;
+}
 
-/** One channel of sound. Floats have full scale at -1 and 1. They are not copied, so leave them alone while in use. */
+/** Mono samples. Floats have full scale at -1 and 1. The array is not copied, so do not change it while in use. */
 export interface Samples {
   readonly samples: Float32Array | Int16Array;
   readonly sampleRate: number;
@@ -19,33 +29,29 @@ export interface Samples {
 export type AudioSource = FileSource | Samples;
 
 export interface RecordingOptions extends TransferOptions {
-  /** Resamples to this rate. By default the recording keeps its own. */
+  /** Resamples to this rate, in Hz. The default is the recording's own. */
   readonly sampleRate?: number;
 }
 
 /**
- * Opens a recording, with its channels averaged. Only the ranges that are read come into memory. The signal applies to
- * every later read too.
+ * Opens a recording and downmixes it to mono by averaging its channels. Only the ranges that are read come into memory.
+ * The signal also applies to every later read.
  * @example const recording = await openRecording("talk.wav", { sampleRate: 16000 });
  */
 export async function openRecording(source: AudioSource, options: RecordingOptions = {}): Promise<Recording> {
   const { sampleRate, signal, onProgress } = checkOptions(options, ["sampleRate", "signal", "onProgress"]);
   throwIfAborted(signal);
-  if (sampleRate !== undefined) checkRate(sampleRate);
+  if (sampleRate !== undefined) checkInteger("sampleRate", sampleRate, MIN_SAMPLE_RATE, MAX_SAMPLE_RATE);
   const track = isFile(source) ? await openWav(source, { signal, onProgress }) : trackOfSamples(source);
   return recordingOf(resampled(track, sampleRate ?? track.sampleRate, signal), signal);
 }
 
-const kindOf = (value: unknown): string => Object.prototype.toString.call(value).slice(8, -1);
+/** Unlike `instanceof`, this also identifies arrays from another realm. */
+const typeTagOf = (value: unknown): string => Object.prototype.toString.call(value).slice(8, -1);
 
 function isFile(source: AudioSource): source is FileSource {
   if (typeof source === "string" || source instanceof URL || source instanceof Blob) return true;
-  return /^(Uint8Array|(Shared)?ArrayBuffer)$/.test(kindOf(source));
-}
-
-function checkRate(sampleRate: number): void {
-  if (isRate(sampleRate)) return;
-  throw new GgmlError("ARGUMENT", `sampleRate must be ${RATE_RULE}, not ${describe(sampleRate)}`);
+  return /^(Uint8Array|(Shared)?ArrayBuffer)$/.test(typeTagOf(source));
 }
 
 function trackOfSamples(source: Samples): Track {
@@ -54,17 +60,17 @@ function trackOfSamples(source: Samples): Track {
     throw new GgmlError("ARGUMENT", `expected ${expected}, but got ${describe(source)}`);
   }
   const { samples, sampleRate } = source;
-  if (!/^(Float32|Int16)Array$/.test(kindOf(samples))) {
+  if (!/^(Float32|Int16)Array$/.test(typeTagOf(samples))) {
     throw new GgmlError("ARGUMENT", `samples must be a Float32Array or an Int16Array, not ${describe(samples)}`);
   }
-  checkRate(sampleRate);
-  const scale = kindOf(samples) === "Int16Array" ? 2 ** -15 : 1;
+  checkInteger("sampleRate", sampleRate, MIN_SAMPLE_RATE, MAX_SAMPLE_RATE);
+  const scale = typeTagOf(samples) === "Int16Array" ? 2 ** -15 : 1;
   return {
     sampleRate,
     length: samples.length,
     async fill(target: Float32Array, start: number): Promise<void> {
       for (let i = 0; i < target.length; i++) target[i] = samples[start + i] * scale;
-      checkFinite("the recording", target, start, sampleRate);
+      checkSamplesFinite("the recording", target, start, sampleRate);
     },
     async close(): Promise<void> {},
   };

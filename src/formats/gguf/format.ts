@@ -1,3 +1,11 @@
+// The GGUF container's types, constants and limits, shared by the reader and the writer.
+//
+//     "GGUF", u32 version, u64 tensor count, u64 key count
+//     for each key:     string key, u32 value type, value
+//     for each tensor:  string name, u32 rank, u64 extents (innermost first), u32 ggml type, u64 offset
+//     padding to the alignment, then the tensors' data, each padded likewise
+//
+// A string is a u64 length and UTF-8 bytes. An array is a u32 item type, a u64 count and the items.
 export type GgufNumberType = "u8" | "i8" | "u16" | "i16" | "u32" | "i32" | "u64" | "i64" | "f32" | "f64";
 type ScalarType = GgufNumberType | "bool" | "string";
 
@@ -7,7 +15,7 @@ export type GgufType = ScalarType | `${ScalarType}[]` | "array[]";
 /** A metadata value. 64-bit integers are bigints, and invalid UTF-8 reads as U+FFFD. */
 export type GgufValue = number | bigint | boolean | string | readonly GgufValue[];
 
-/** The 13 value types, each at the index that is its number in a file. */
+/** The 13 value types, indexed by their id in a file. */
 export const VALUE_KINDS = [
   "u8",
   "i8",
@@ -77,7 +85,7 @@ export function valueKindOf(type: GgufType): ValueKind {
   return type.endsWith("[]") ? "array" : (type as ValueKind);
 }
 
-/** Bounds on a header, far beyond any real model's, so that a damaged or hostile file cannot exhaust memory. */
+/** Far beyond any real model's header. They stop a corrupt or hostile file from exhausting memory. */
 export const LIMITS = {
   headerBytes: 2 ** 28,
   keys: 2 ** 16,
@@ -100,16 +108,18 @@ export function alignUp(position: number, alignment: number): number {
   return position + ((alignment - (position % alignment)) % alignment);
 }
 
-/** llama.cpp's convention: each shard is a whole GGUF file with these keys, and the first has all other metadata. */
-export const INDEX_KEY = "split.no";
-export const COUNT_KEY = "split.count";
-export const TENSOR_COUNT_KEY = "split.tensors.count";
-export const SPLIT_KEYS: readonly string[] = [INDEX_KEY, COUNT_KEY, TENSOR_COUNT_KEY];
-
-export function digits(value: number): string {
-  return String(value).padStart(5, "0");
-}
+/**
+ * llama.cpp's split convention: each shard is a valid GGUF file with these keys, and the first holds all other keys.
+ */
+export const SPLIT_INDEX_KEY = "split.no";
+export const SPLIT_COUNT_KEY = "split.count";
+export const SPLIT_TENSORS_KEY = "split.tensors.count";
+export const SPLIT_KEYS: readonly string[] = [SPLIT_INDEX_KEY, SPLIT_COUNT_KEY, SPLIT_TENSORS_KEY];
 
 export function shardName(stem: string, index: number, count: number): string {
-  return `${stem}-${digits(index + 1)}-of-${digits(count)}.gguf`;
+  return `${stem}-${shardNumber(index + 1)}-of-${shardNumber(count)}.gguf`;
+}
+
+export function shardNumber(value: number): string {
+  return String(value).padStart(5, "0");
 }

@@ -1,3 +1,6 @@
+// Parses and validates a GGUF header. A header does not store its own length, so the parser works on a prefix of the
+// file, and asks for a longer one if it runs out. Values are skipped at first and decoded only once the whole header is
+// at hand, which keeps those retries cheap.
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import type { TensorInfo } from "../../dtypes/layout.js";
 import { DTYPES, hasWholeBlocks, LAYOUTS } from "../../dtypes/layout.js";
@@ -16,10 +19,10 @@ import type { UnknownTensor } from "../tensors/lazy-tensor.js";
 import { isExtent, storedBytes } from "../tensors/lazy-tensor.js";
 import { ALIGNMENT_KEY, alignUp, DEFAULT_ALIGNMENT, isAlignment, LIMITS, MAGIC, type ValueKind } from "./format.js";
 import { StoredValue } from "./metadata.js";
-import { Cursor, MoreNeeded } from "./serialize.js";
+import { Cursor, NeedMoreBytes } from "./serialize.js";
 
 export interface TensorRecord extends TensorInfo {
-  /** From the start of the file's data. */
+  /** Relative to `dataStart`. */
   readonly offset: number;
 }
 
@@ -41,13 +44,31 @@ interface ValueSpan {
 
 const DTYPES_BY_ID = new Map(DTYPES.map((dtype) => [LAYOUTS[dtype].ggmlId, dtype]));
 
-const LEAST_KEY_BYTES = 13;
-const LEAST_TENSOR_BYTES = 24;
+const MIN_KEY_BYTES = 13;
+const MIN_TENSOR_RECORD_BYTES = 24;
+
+export const FIRST_HEADER_READ = 2 ** 16;
+/** This growth factor reaches the end of a large vocabulary in four reads. */
+const READ_GROWTH = 6;
+const MAX_READ_AHEAD = 2 ** 25;
+
+export async function readHeader(source: ByteSource, signal: AbortSignal | undefined): Promise<GgufHeader> {
+  let prefix = await readPrefix(source, FIRST_HEADER_READ);
+  for (;;) {
+    throwIfAborted(signal);
+    const parsed = parseGgufHeader(prefix, source);
+    if (typeof parsed !== "number") return parsed;
+    prefix = await readPrefix(source, nextHeaderRead(parsed), prefix);
+  }
+}
+
+export function nextHeaderRead(needed: number): number {
+  return Math.min(READ_GROWTH * needed, needed + MAX_READ_AHEAD);
+}
 
 /**
- * Parses the header at the start of `prefix`, and checks all of it against the file's size.
- * Returns a number instead if it needs at least that many bytes. Values are decoded only once it is whole,
- * so such a try is cheap.
+ * Parses the header at the start of `prefix`, and validates it against the file's size. If the prefix is too short,
+ * returns the minimum length to try next.
  */
 export function parseGgufHeader(prefix: Uint8Array, file: FileInfo): GgufHeader | number {
   if (String.fromCharCode(...prefix.subarray(0, MAGIC.length)) !== MAGIC) {
@@ -58,7 +79,7 @@ export function parseGgufHeader(prefix: Uint8Array, file: FileInfo): GgufHeader 
   try {
     return parse(prefix, file);
   } catch (thrown) {
-    if (thrown instanceof MoreNeeded) return thrown.byteLength;
+    if (thrown instanceof NeedMoreBytes) return thrown.byteLength;
     throw thrown;
   }
 }
@@ -75,8 +96,8 @@ function parse(prefix: Uint8Array, file: FileInfo): GgufHeader {
   }
   const tensorCount = cursor.u64();
   const keyCount = cursor.u64();
-  cursor.expect(keyCount, LEAST_KEY_BYTES, LIMITS.keys, "keys");
-  cursor.expect(tensorCount, LEAST_TENSOR_BYTES, LIMITS.tensors, "tensors");
+  cursor.checkCount(keyCount, MIN_KEY_BYTES, LIMITS.keys, "keys");
+  cursor.checkCount(tensorCount, MIN_TENSOR_RECORD_BYTES, LIMITS.tensors, "tensors");
 
   const spans = scanKeys(cursor, keyCount, file);
   const records = Array.from({ length: tensorCount }, (_, index) => readTensorRecord(cursor, file, index));
@@ -93,7 +114,7 @@ function parse(prefix: Uint8Array, file: FileInfo): GgufHeader {
   }
   const dataStart = alignUp(cursor.position, alignment);
   const header = { version, bigEndian, alignment, dataStart, values, tensors, unknownTensors };
-  checkPlacement(header, file);
+  checkTensorOffsets(header, file);
   return header;
 }
 
@@ -119,7 +140,7 @@ function readTensorRecord(cursor: Cursor, file: FileInfo, index: number): Tensor
   const tensor = `tensor ${quote(name)}`;
   cursor.context = `the record of ${tensor}`;
   const rank = cursor.u32();
-  cursor.expect(rank, 8, LIMITS.rank, "axes");
+  cursor.checkCount(rank, 8, LIMITS.rank, "axes");
   const shape = Array.from({ length: rank }, () => cursor.u64()).reverse();
   const typeId = cursor.u32();
   const offset = cursor.u64();
@@ -133,8 +154,8 @@ function readTensorRecord(cursor: Cursor, file: FileInfo, index: number): Tensor
   return { name, dtype, shape, offset };
 }
 
-/** Gaps, any order and a missing final padding are all harmless, though ggml refuses them. */
-function checkPlacement({ tensors, dataStart, alignment }: GgufHeader, file: FileInfo): void {
+/** Allows gaps, any order and missing final padding. They are harmless, though ggml refuses them. */
+function checkTensorOffsets({ tensors, dataStart, alignment }: GgufHeader, file: FileInfo): void {
   let previous: TensorRecord | undefined;
   for (const tensor of tensors.filter((each) => storedBytes(each) > 0).sort((a, b) => a.offset - b.offset)) {
     const { name, offset } = tensor;
@@ -147,24 +168,5 @@ function checkPlacement({ tensors, dataStart, alignment }: GgufHeader, file: Fil
       throw damaged(file, `the tensors ${quote(previous.name)} and ${quote(name)} overlap`);
     }
     previous = tensor;
-  }
-}
-
-export const FIRST_HEADER_READ = 2 ** 16;
-/** A header does not give its own length. Growing this fast finds the end of a large vocabulary in four reads. */
-const GROWTH = 6;
-const LARGEST_OVERSHOOT = 2 ** 25;
-
-export function nextHeaderRead(needed: number): number {
-  return Math.min(GROWTH * needed, needed + LARGEST_OVERSHOOT);
-}
-
-export async function readHeader(source: ByteSource, signal: AbortSignal | undefined): Promise<GgufHeader> {
-  let prefix = await readPrefix(source, FIRST_HEADER_READ);
-  for (;;) {
-    throwIfAborted(signal);
-    const parsed = parseGgufHeader(prefix, source);
-    if (typeof parsed !== "number") return parsed;
-    prefix = await readPrefix(source, nextHeaderRead(parsed), prefix);
   }
 }

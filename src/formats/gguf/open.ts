@@ -1,3 +1,4 @@
+// Opens a GGUF file, or all shards of a split model, as lazy tensors. Big-endian data is byte-swapped as it is read.
 import { checkOptions } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { BLOCK_FORMATS } from "../../dtypes/codec.js";
@@ -10,7 +11,7 @@ import { damaged, describe } from "../messages.js";
 import type { LazyTensor, UnknownTensor } from "../tensors/lazy-tensor.js";
 import { blockwiseReader, forTensor } from "../tensors/lazy-tensor.js";
 import { OpenTensorFile, type TensorFile } from "../tensors/sources.js";
-import { COUNT_KEY, digits, INDEX_KEY, SPLIT_KEYS, shardName, TENSOR_COUNT_KEY } from "./format.js";
+import { SPLIT_COUNT_KEY, SPLIT_INDEX_KEY, SPLIT_KEYS, SPLIT_TENSORS_KEY, shardName, shardNumber } from "./format.js";
 import { type GgufHeader, readHeader } from "./header.js";
 import { type GgufMetadata, Metadata } from "./metadata.js";
 
@@ -19,23 +20,30 @@ export interface GgufFile extends TensorFile {
   readonly version: number;
   readonly alignment: number;
   readonly metadata: GgufMetadata;
-  /** These are not among `tensors`. Reading one is an error, and so is writing or converting the whole file. */
+  /** Tensors of unknown types, which `tensors` omits. Reading one throws, as does writing or converting the file. */
   readonly unknownTensors: readonly UnknownTensor[];
 }
 
+/** One GGUF file: a whole model, or a part of a split one. */
+interface GgufShard {
+  readonly source: ByteSource;
+  readonly header: GgufHeader;
+  readonly tensors: readonly LazyTensor[];
+}
+
 /**
- * Reads a GGUF file's header. Tensors are read by range when they are asked for.
- * An `hf:` file is downloaded to the Hugging Face cache first. Any shard of a split model opens all of it.
+ * Reads a GGUF file's header. Tensors are read lazily, by byte range.
+ * An `hf:` file is downloaded to the Hugging Face cache first. Any shard of a split model opens the whole model.
  * @example const { data, shape } = await (await openGguf("model.gguf")).read("token_embd.weight");
  */
 export function openGguf(source: FileSource, options: TransferOptions = {}): Promise<GgufFile> {
   return closingOnFailure(async (keep, sources) => {
     options = checkOptions(options, ["signal", "onProgress"]);
     const location = locateFile(source, options);
-    const read = (file: ByteSource): Promise<Shard> => readShard(keep(file), options.signal);
-    const shards = await gatherShards(await read(await location.open()), location, read);
+    const read = (file: ByteSource): Promise<GgufShard> => readShard(keep(file), options.signal);
+    const shards = await openAllShards(await read(await location.open()), location, read);
     const { version, alignment, values } = shards[0].header;
-    // Together the shards are one model, and writing it with these keys would make a broken shard.
+    // Drop the split keys: with them, a merged copy of the model would claim to be a shard.
     const merged = [...values].filter(([key]) => !isShard(shards[0]) || !SPLIT_KEYS.includes(key));
     const tensors = shards.flatMap((shard) => shard.tensors);
     const unknownTensors = unknownTensorsOf(shards);
@@ -44,27 +52,7 @@ export function openGguf(source: FileSource, options: TransferOptions = {}): Pro
   });
 }
 
-function unknownTensorsOf(shards: readonly Shard[]): UnknownTensor[] {
-  let before = 0;
-  return shards.flatMap((shard) => {
-    const placed = shard.header.unknownTensors.map((tensor) => ({ ...tensor, index: before + tensor.index }));
-    before += tensorCountOf(shard);
-    return placed;
-  });
-}
-
-/** One GGUF file: a whole model, or a part of a split one. */
-export interface Shard {
-  readonly source: ByteSource;
-  readonly header: GgufHeader;
-  readonly tensors: readonly LazyTensor[];
-}
-
-export function tensorCountOf({ header }: Shard): number {
-  return header.tensors.length + header.unknownTensors.length;
-}
-
-export async function readShard(source: ByteSource, signal: AbortSignal | undefined): Promise<Shard> {
+async function readShard(source: ByteSource, signal: AbortSignal | undefined): Promise<GgufShard> {
   const header = await readHeader(source, signal);
   const tensors = header.tensors.map(({ name, dtype, shape, offset }): LazyTensor => {
     const start = header.dataStart + offset;
@@ -75,46 +63,60 @@ export async function readShard(source: ByteSource, signal: AbortSignal | undefi
   return { source, header, tensors: header.bigEndian ? tensors.map(fromBigEndian) : tensors };
 }
 
-/** A split may have only one shard. A file that llama.cpp has merged keeps the keys, with a count of 0. */
-export function isShard(shard: Shard): boolean {
-  return Number(splitValue(shard, COUNT_KEY)) >= 1;
-}
-
-function splitValue({ header }: Shard, key: string): unknown {
-  return header.values.get(key)?.value;
-}
-
 /** All shards of the model that `opened` belongs to, in order. */
-export async function gatherShards(
-  opened: Shard,
+async function openAllShards(
+  opened: GgufShard,
   { name, openSibling }: FileLocation,
-  read: (source: ByteSource) => Promise<Shard>,
-): Promise<Shard[]> {
-  const count = splitValue(opened, COUNT_KEY);
+  read: (source: ByteSource) => Promise<GgufShard>,
+): Promise<GgufShard[]> {
+  const count = splitValue(opened, SPLIT_COUNT_KEY);
   if (typeof count !== "number" || !(count > 1)) return [opened];
-  const stem = new RegExp(`^(.*)-\\d{5}-of-${digits(count)}\\.gguf$`).exec(name)?.[1];
+  const stem = new RegExp(`^(.*)-\\d{5}-of-${shardNumber(count)}\\.gguf$`).exec(name)?.[1];
   if (stem === undefined || !openSibling) {
-    const fix = `open it by a path or URL that ends in -00001-of-${digits(count)}.gguf, beside the others`;
+    const fix = `open it by a path or URL that ends in -00001-of-${shardNumber(count)}.gguf, beside the others`;
     throw new GgmlError("ARGUMENT", `${opened.source.label} is one of the ${count} shards of a split model; ${fix}`);
   }
 
-  const shards: Shard[] = [];
+  const shards: GgufShard[] = [];
   for (let index = 0; index < count; index++) {
-    const wanted = shardName(stem, index, count);
-    const shard = wanted === name ? opened : await read(await openShard(openSibling, wanted));
-    if (splitValue(shard, INDEX_KEY) !== index || splitValue(shard, COUNT_KEY) !== count) {
+    const fileName = shardName(stem, index, count);
+    const shard = fileName === name ? opened : await read(await openShard(openSibling, fileName));
+    if (splitValue(shard, SPLIT_INDEX_KEY) !== index || splitValue(shard, SPLIT_COUNT_KEY) !== count) {
       throw damaged(shard.source, `by its name it is shard ${index + 1} of ${count}, but its split keys disagree`);
     }
     shards.push(shard);
   }
-  const promised = splitValue(shards[0], TENSOR_COUNT_KEY);
+  const declared = splitValue(shards[0], SPLIT_TENSORS_KEY);
   const found = shards.reduce((sum, shard) => sum + tensorCountOf(shard), 0);
-  if (promised !== undefined && promised !== found) {
-    throw damaged(shards[0].source, `${TENSOR_COUNT_KEY} is ${describe(promised)}, but the shards hold ${found}`);
+  if (declared !== undefined && declared !== found) {
+    throw damaged(shards[0].source, `${SPLIT_TENSORS_KEY} is ${describe(declared)}, but the shards hold ${found}`);
   }
   return shards;
 }
 
+function unknownTensorsOf(shards: readonly GgufShard[]): UnknownTensor[] {
+  let before = 0;
+  return shards.flatMap((shard) => {
+    const reindexed = shard.header.unknownTensors.map((tensor) => ({ ...tensor, index: before + tensor.index }));
+    before += tensorCountOf(shard);
+    return reindexed;
+  });
+}
+
+function tensorCountOf({ header }: GgufShard): number {
+  return header.tensors.length + header.unknownTensors.length;
+}
+
+/** A split may have only one shard. A file that llama.cpp has merged keeps the keys, with a count of 0. */
+function isShard(shard: GgufShard): boolean {
+  return Number(splitValue(shard, SPLIT_COUNT_KEY)) >= 1;
+}
+
+function splitValue({ header }: GgufShard, key: string): unknown {
+  return header.values.get(key)?.value;
+}
+
+/** Reverses the byte order of each element, or of each multi-byte field of a quantised block, in place. */
 export function swapBlocks(dtype: DType, bytes: Uint8Array): void {
   const { blockBytes } = LAYOUTS[dtype];
   const fields = isQuantized(dtype) ? BLOCK_FORMATS[dtype].wideFields : [[0, blockBytes]];
@@ -129,7 +131,7 @@ export function swapBlocks(dtype: DType, bytes: Uint8Array): void {
   }
 }
 
-export function fromBigEndian(tensor: LazyTensor): LazyTensor {
+function fromBigEndian(tensor: LazyTensor): LazyTensor {
   const { name, dtype } = tensor;
   async function produce(bytes: Uint8Array, firstValue: number): Promise<void> {
     await tensor.readRange(bytes, bytesFor(dtype, firstValue));

@@ -1,3 +1,4 @@
+// Reads and writes the primitives of a GGUF header: numbers, strings and arrays. Every read is bounds-checked.
 import { GgmlError } from "../../base/errors.js";
 import { dataViewOf } from "../../dtypes/codec.js";
 import { damaged, type FileInfo, truncated } from "../messages.js";
@@ -11,8 +12,15 @@ import {
   type ValueKind,
 } from "./format.js";
 
-/** Thrown within the parser when the header goes on past the bytes at hand, though not past the file. */
-export class MoreNeeded {
+/** A leading U+FEFF is part of a token, so it is kept. */
+const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+
+const STRING_BATCH_BYTES = 2 ** 14;
+
+const encoder = new TextEncoder();
+
+/** Thrown inside the parser when the header continues past the bytes read so far, but not past the end of the file. */
+export class NeedMoreBytes {
   readonly byteLength: number;
 
   constructor(byteLength: number) {
@@ -20,20 +28,10 @@ export class MoreNeeded {
   }
 }
 
-/** A leading U+FEFF is part of a token, so it is kept. */
-const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
-
-const JOINED_BYTES = 2 ** 14;
-
-/** The fewest bytes that a value can take. */
-function leastBytes(kind: ValueKind): number {
-  return isFixed(kind) ? FIXED_FORMATS[kind].bytes : kind === "string" ? 8 : 12;
-}
-
-/** Walks a header, checking each step. It turns a big-endian header into a little-endian one, in place. */
+/** A bounds-checked reader. With `swap`, it byte-swaps a big-endian header to little-endian in place as it advances. */
 export class Cursor {
   position: number;
-  /** The part being read, for messages. */
+  /** What is being read, for error messages. */
   context = "the header";
   readonly #bytes: Uint8Array;
   readonly #view: DataView;
@@ -50,12 +48,12 @@ export class Cursor {
   }
 
   u32(): number {
-    return this.#view.getUint32(this.#number(4), true);
+    return this.#view.getUint32(this.#advanceNumber(4), true);
   }
 
-  /** Inexact above 2^53, where no check of a size can pass. */
+  /** Inexact above 2^53, but any such value fails the size checks. */
   u64(): number {
-    const at = this.#number(8);
+    const at = this.#advanceNumber(8);
     return this.#view.getUint32(at, true) + this.#view.getUint32(at + 4, true) * 2 ** 32;
   }
 
@@ -70,24 +68,24 @@ export class Cursor {
     return VALUE_KINDS[id];
   }
 
-  /** Checks that the file has room for `count` things, and that there are no more than `limit`. */
-  expect(count: number, bytesEach: number, limit: number, things: string): void {
+  /** Checks that `count` items fit in the rest of the file, and do not exceed `limit`. */
+  checkCount(count: number, bytesEach: number, limit: number, noun: string): void {
     const end = this.position + count * bytesEach;
-    if (end > this.#file.size) throw truncated(this.#file, `${this.context}, with ${count} ${things},`, end);
-    if (count > limit) throw damaged(this.#file, `${this.context} has ${count} ${things}, where at most ${limit} fit`);
+    if (end > this.#file.size) throw truncated(this.#file, `${this.context}, with ${count} ${noun},`, end);
+    if (count > limit) throw damaged(this.#file, `${this.context} has ${count} ${noun}, where at most ${limit} fit`);
   }
 
-  /** Checks a value and passes over it, allocating nothing. */
+  /** Validates a value and skips it, allocating nothing. */
   skipValue(kind: ValueKind, depth = 0): void {
     if (kind === "string") this.#advance(this.u64());
     else if (kind === "array") this.#skipArray(depth + 1);
-    else this.#number(FIXED_FORMATS[kind].bytes);
+    else this.#advanceNumber(FIXED_FORMATS[kind].bytes);
   }
 
-  /** Decodes a value that `skipValue` has checked. */
+  /** Decodes a value that `skipValue` has validated. */
   value(kind: ValueKind): GgufValue {
     if (kind === "string") return this.string();
-    if (kind !== "array") return FIXED_FORMATS[kind].get(this.#view, this.#number(FIXED_FORMATS[kind].bytes));
+    if (kind !== "array") return FIXED_FORMATS[kind].get(this.#view, this.#advanceNumber(FIXED_FORMATS[kind].bytes));
     const itemKind = this.kind();
     if (itemKind === "string") return Object.freeze(this.#strings(this.u64()));
     const count = this.u64();
@@ -100,25 +98,28 @@ export class Cursor {
     return Object.freeze(items);
   }
 
-  /** A call of the decoder costs more than a token's bytes do, so many are decoded at once, with a zero after each. */
+  /**
+   * A `TextDecoder` call costs more than decoding one token, so strings are decoded in NUL-separated batches. A string
+   * that contains a NUL, or exceeds a batch, is decoded alone.
+   */
   #strings(count: number): string[] {
     const strings: string[] = [];
-    const joined = new Uint8Array(Math.min(JOINED_BYTES, 64 * count));
+    const batch = new Uint8Array(Math.min(STRING_BATCH_BYTES, 64 * count));
     let length = 0;
     const flush = (): void => {
-      if (length > 0) for (const each of decoder.decode(joined.subarray(0, length - 1)).split("\0")) strings.push(each);
+      if (length > 0) for (const each of decoder.decode(batch.subarray(0, length - 1)).split("\0")) strings.push(each);
       length = 0;
     };
     const bytes = this.#bytes;
     for (let left = count; left > 0; left--) {
       const start = this.#advance(this.u64());
       const end = this.position;
-      if (length + end - start >= joined.length) flush();
+      if (length + end - start >= batch.length) flush();
       let from = start;
       let to = length;
-      if (end - start < joined.length) while (from < end && bytes[from] !== 0) joined[to++] = bytes[from++];
+      if (end - start < batch.length) while (from < end && bytes[from] !== 0) batch[to++] = bytes[from++];
       if (from === end) {
-        joined[to] = 0;
+        batch[to] = 0;
         length = to + 1;
       } else {
         flush();
@@ -133,13 +134,13 @@ export class Cursor {
     if (depth > LIMITS.nesting) throw damaged(this.#file, `${this.context} nests arrays over ${LIMITS.nesting} deep`);
     const kind = this.kind();
     const count = this.u64();
-    this.expect(count, leastBytes(kind), LIMITS.arrayItems - this.#arrayItems, "items");
+    this.checkCount(count, minValueBytes(kind), LIMITS.arrayItems - this.#arrayItems, "items");
     this.#arrayItems += count;
     if (isFixed(kind) && !this.#swap) this.#advance(count * FIXED_FORMATS[kind].bytes);
     else for (let i = 0; i < count; i++) this.skipValue(kind, depth);
   }
 
-  #number(width: number): number {
+  #advanceNumber(width: number): number {
     const at = this.#advance(width);
     if (this.#swap) this.#bytes.subarray(at, this.position).reverse();
     return at;
@@ -152,13 +153,16 @@ export class Cursor {
     if (end > LIMITS.headerBytes) {
       throw damaged(this.#file, `${this.context} ends at byte ${end}, past the limit of ${LIMITS.headerBytes}`);
     }
-    if (end > this.#bytes.length) throw new MoreNeeded(end);
+    if (end > this.#bytes.length) throw new NeedMoreBytes(end);
     this.position = end;
     return at;
   }
 }
 
-const encoder = new TextEncoder();
+/** The size of a scalar, or of an empty string or array. */
+function minValueBytes(kind: ValueKind): number {
+  return isFixed(kind) ? FIXED_FORMATS[kind].bytes : kind === "string" ? 8 : 12;
+}
 
 /** Builds a header, or part of one, in little-endian order. */
 export class ByteWriter {

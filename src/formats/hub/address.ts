@@ -1,5 +1,7 @@
+// Addresses on the Hugging Face hub: parses `hf:owner/name[@revision][/path]`, maps it to the hub's URL routes, and
+// chooses a GGUF model where an address names only a repository.
 import { GgmlError } from "../../base/errors.js";
-import { isContainedName } from "../io/folder.js";
+import { checkContainedName, isContainedName } from "../io/folder.js";
 import { decodePath, encodePath } from "../io/http.js";
 import { quote } from "../messages.js";
 
@@ -15,17 +17,24 @@ export interface HubAddress {
 }
 
 const DEFAULT_REVISION = "main";
-/** A revision ends at a slash, unless it is a pull request's. Other slashes in one are written %2F. */
+/** A revision ends at the next slash, except for a pull request's. Other slashes in a revision are written %2F. */
 const ADDRESS = /^hf:(\w[\w.-]{0,95}\/\w[\w.-]{0,95})(?:@(refs\/pr\/\d+|[^/]+))?(?:\/(.*))?$/;
-/** It comes before or after the revision. No name, revision or path has a colon. */
+/** The tag may come before or after the revision. No name, revision or path contains a colon. */
 const TAG = /(?<=^hf:[^:]+):([\w.-]+)(?=@|$)/;
+
+export const PUBLIC_HUB = "https://huggingface.co";
+
+/** GGUF files to skip: multimodal projectors, importance matrices, and all shards but the first. */
+const NOT_A_MODEL = /(^|[/._-])(mmproj|imatrix)[^/]*$|-(?!00001)\d{5}-of-\d{5}\.gguf$/i;
+/** A draft model for speculative decoding. In capitals, as in m-MTP-Q8_0.gguf, the word marks a full model instead. */
+const DRAFT = /(^|[/._-])(mtp|dflash|eagle3|dspark)-[^/]*$/;
+/** The quantisation type at the end of a file name, with any shard number. */
+const TYPE_SUFFIX = /(^|[._-])(UD-)?([it]?q\d\w*|b?fp?(16|32)|(mx|nv)fp4\w*)(-\d{5}-of-\d{5})?\.gguf$/i;
+const DEFAULT_TAGS = ["Q4_K_M", "Q8_0"];
+const MAX_LISTED = 40;
 
 export function isHubAddress(text: string): boolean {
   return text.startsWith("hf:");
-}
-
-export function isCommit(revision: string): boolean {
-  return /^[0-9a-f]{40}$/.test(revision);
 }
 
 export function parseHubAddress(text: string): HubAddress {
@@ -45,36 +54,35 @@ export function addressText({ repo, revision, path }: HubAddress): string {
   return `hf:${repo}${revision === DEFAULT_REVISION ? "" : `@${revision}`}${path && `/${path}`}`;
 }
 
-export const PUBLIC_HUB = "https://huggingface.co";
+export function isCommit(revision: string): boolean {
+  return /^[0-9a-f]{40}$/.test(revision);
+}
 
-export function routeTo({ repo, revision, path }: HubAddress): string {
+/** The path in the repository of a file in the address's folder. */
+export function pathInRepo({ path }: HubAddress, name: string): string {
+  return [path, checkContainedName(name)].filter(Boolean).join("/");
+}
+
+/** The reverse of `pathInRepo`, for those of a repository's paths that lie under the address's folder. */
+export function namesInFolder({ path }: HubAddress, paths: readonly string[]): string[] {
+  const prefix = path && `${path}/`;
+  return paths.filter((each) => each.startsWith(prefix)).map((each) => each.slice(prefix.length));
+}
+
+export function fileRoute({ repo, revision, path }: HubAddress): string {
   return `${repo}/resolve/${encodeURIComponent(revision)}/${encodePath(path)}`;
 }
 
-export function routeToListing({ repo, revision }: HubAddress): string {
+export function listingRoute({ repo, revision }: HubAddress): string {
   return `api/models/${repo}/revision/${encodeURIComponent(revision)}`;
 }
 
-/** GGUF files that are no model, such as projectors, or that a model's first shard stands for. */
-const NO_MODEL = /(^|[/._-])(mmproj|imatrix)[^/]*$|-(?!00001)\d{5}-of-\d{5}\.gguf$/i;
-/** A draft for speculative decoding. In capitals, as in m-MTP-Q8_0.gguf, the word is part of a whole model's name. */
-const DRAFT = /(^|[/._-])(mtp|dflash|eagle3|dspark)-[^/]*$/;
-/** A type in a file's name, with the shard's number after it. */
-const TYPE_SUFFIX = /(^|[._-])(UD-)?([it]?q\d\w*|b?fp?(16|32)|(mx|nv)fp4\w*)(-\d{5}-of-\d{5})?\.gguf$/i;
-const DEFAULT_TAGS = ["Q4_K_M", "Q8_0"];
-const MOST_LISTED = 40;
-
-/** The tag must be a whole word of the path, so that F16 does not find BF16. */
-function hasTag(path: string, tag: string): boolean {
-  return new RegExp(`(^|[./_-])${tag.replaceAll(".", "\\.")}([.-]|$)`, "i").test(path);
-}
-
 /**
- * Picks a GGUF model from a repository's files as llama.cpp's -hf does: by the tag, or else Q4_K_M, Q8_0 or the first.
- * The first will do only if the files are types of one model.
+ * Chooses a GGUF model with the same preferences as llama.cpp's -hf: the tag, or else Q4_K_M, Q8_0 or the first file.
+ * The first file is used only if all are quantisations of one model.
  */
 export function chooseGguf(label: string, paths: readonly string[], tag: string | undefined): string {
-  const models = paths.filter((path) => /\.gguf$/i.test(path) && !NO_MODEL.test(path) && !DRAFT.test(path)).sort();
+  const models = paths.filter((path) => /\.gguf$/i.test(path) && !NOT_A_MODEL.test(path) && !DRAFT.test(path)).sort();
   if (models.length === 0) throw new GgmlError("NOT_FOUND", `${label} has no GGUF model`);
   for (const wanted of tag ? [tag] : DEFAULT_TAGS) {
     const found = models.find((path) => hasTag(path, wanted));
@@ -82,10 +90,15 @@ export function chooseGguf(label: string, paths: readonly string[], tag: string 
   }
   const stems = new Set(models.map((path) => path.slice(path.lastIndexOf("/") + 1).replace(TYPE_SUFFIX, "")));
   if (!tag && (models.length === 1 || (stems.size === 1 && TYPE_SUFFIX.test(models[0])))) return models[0];
-  const listed = models.slice(0, MOST_LISTED).map(quote).join(", ") + (models.length > MOST_LISTED ? ", ..." : "");
+  const listed = models.slice(0, MAX_LISTED).map(quote).join(", ") + (models.length > MAX_LISTED ? ", ..." : "");
   if (tag) throw new GgmlError("NOT_FOUND", `${label} has no ${tag} model, only ${listed}`);
   throw new GgmlError(
     "ARGUMENT",
     `${label} has ${models.length} GGUF models; write ${label}/FILE with one of ${listed}`,
   );
+}
+
+/** Matches whole words only, so that F16 does not match BF16. */
+function hasTag(path: string, tag: string): boolean {
+  return new RegExp(`(^|[./_-])${tag.replaceAll(".", "\\.")}([.-]|$)`, "i").test(path);
 }

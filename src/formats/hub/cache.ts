@@ -1,3 +1,12 @@
+// The local Hugging Face cache, in the layout of Python's huggingface_hub, and resumable downloads into it.
+//
+//     blobs/<etag>                 a file's contents
+//     snapshots/<commit>/<path>    a symlink to its blob
+//     refs/<revision>              the commit of a branch or a tag
+//     .no_exist/<commit>/<path>    empty: the commit has no such file
+//
+// Every entry appears atomically, so readers need no lock. Node has no file locks, so writers never share a file: each
+// downloads to <blob>.<owner>.<random>.incomplete, and claims an abandoned one by an atomic rename.
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { FileReader } from "../../base/host/file-reader.js";
 import { type FileWriter, withFileWriter, writeAtomically } from "../../base/host/file-writer.js";
@@ -17,20 +26,24 @@ import {
 import { type Hash, startHash } from "../../base/host/hash.js";
 import { hasProcessEnded, processTag } from "../../base/host/system.js";
 import { CHUNK_BYTES } from "../io/byte-source.js";
-import { contentRange, isOutOfReach, type Reply } from "../io/http.js";
+import { contentRange, type HttpResponse, isTransient } from "../io/http.js";
 import { isCommit } from "./address.js";
 import type { RemoteFile } from "./client.js";
 
-/**
- * One repository in the cache that Python's huggingface_hub keeps:
- *
- *     blobs/<etag>                 a file's contents
- *     snapshots/<commit>/<path>    a link to its blob
- *     refs/<revision>              the commit of a branch or a tag
- *     .no_exist/<commit>/<path>    empty: the commit has no such file
- *
- * Every entry appears in one step and whole, so readers need no lock.
- */
+export interface DownloadJob {
+  readonly label: string;
+  readonly file: RemoteFile;
+  readonly signal: AbortSignal | undefined;
+  fetchFrom(start: number): Promise<HttpResponse>;
+  report(loaded: number): void;
+}
+
+const PARTIAL_NAME = /^([\w-]+)\.([\w-]+)\.[0-9a-f]+\.incomplete$/;
+const NO_OWNER = "paused";
+/** A file that has not grown for this long is abandoned, whichever machine was writing it. */
+const IDLE_MILLISECONDS = 10 * 60_000;
+
+/** One repository's folder in the cache. */
 export class RepoCache {
   readonly #root: string;
 
@@ -52,7 +65,7 @@ export class RepoCache {
   }
 
   async recordCommit(revision: string, commit: string): Promise<void> {
-    // Python takes a ref that has no snapshot for a sign of corruption.
+    // huggingface_hub treats a ref without a snapshot as corruption.
     await makeFolder(this.filePath(commit, ""));
     await writeSmallFile(this.#refPath(revision), commit);
   }
@@ -61,12 +74,12 @@ export class RepoCache {
     return isFile(this.#absencePath(commit, path));
   }
 
-  /** This only saves a question later, so a cache that cannot be written is no reason to fail. */
+  /** The marker only saves a later request, so failing to write it is not an error. */
   async recordAbsence(commit: string, path: string): Promise<void> {
     await writeSmallFile(this.#absencePath(commit, path), "").catch(() => {});
   }
 
-  /** Where links are not allowed, the blob itself moves into the snapshot, as it does with Python. */
+  /** Where symlinks are not allowed, the blob is moved into the snapshot, as huggingface_hub does. */
   async addToSnapshot(commit: string, path: string, etag: string): Promise<void> {
     const file = this.filePath(commit, path);
     await makeFolder(parentPath(file));
@@ -87,47 +100,33 @@ async function writeSmallFile(path: string, text: string): Promise<void> {
   await writeAtomically(path, (writer) => writer.write(new TextEncoder().encode(text), 0));
 }
 
-export interface DownloadJob {
-  readonly label: string;
-  readonly file: RemoteFile;
-  readonly signal: AbortSignal | undefined;
-  fetchFrom(start: number): Promise<Reply>;
-  report(loaded: number): void;
-}
-
-/** Downloads to the path `blob`, where nothing appears until it is whole and verified. */
+/** Downloads to the path `blob`, where the file appears only once it is complete and verified. */
 export async function downloadBlob(job: DownloadJob, blob: string): Promise<void> {
   const partial = await claimPartial(blob);
   const download = new Download(job);
   try {
     await withFileWriter(partial, async (writer) => {
-      await download.takeIn(partial);
+      await download.hashExisting(partial);
       await download.fetchRest(writer);
     });
   } catch (error) {
-    await (download.loaded > 0 ? leavePartial(partial, blob) : removeFile(partial)).catch(() => {});
+    await (download.loaded > 0 ? releasePartial(partial, blob) : removeFile(partial)).catch(() => {});
     throw error;
   }
 
-  const fault = download.fault();
-  if (fault) {
+  const corruption = download.verify();
+  if (corruption) {
     await removeFile(partial);
-    // The damage may lie in what an earlier download left.
+    // The corruption may be in the resumed part, so start again from nothing.
     if (download.isResumed) return downloadBlob(job, blob);
-    throw new GgmlError("NETWORK", `the download of ${job.label} is corrupt, and was discarded: ${fault}; try again`);
+    throw new GgmlError(
+      "NETWORK",
+      `the download of ${job.label} is corrupt, and was discarded: ${corruption}; try again`,
+    );
   }
   if (!(await completePartial(partial, blob))) {
     throw new GgmlError("IO", `the download of ${job.label} was removed from the cache while it ran; try again`);
   }
-}
-
-/** A large file's etag is its SHA-256, and a small one's is its name in git. A mirror may use neither. */
-function hashFor({ etag, size }: RemoteFile): Hash | undefined {
-  if (/^[0-9a-f]{64}$/.test(etag)) return startHash("sha256");
-  if (!/^[0-9a-f]{40}$/.test(etag)) return undefined;
-  const hash = startHash("sha1");
-  hash.update(`blob ${size}\0`);
-  return hash;
 }
 
 class Download {
@@ -142,7 +141,7 @@ class Download {
   }
 
   /** Hashes the bytes that are already on disk. */
-  async takeIn(partial: string): Promise<void> {
+  async hashExisting(partial: string): Promise<void> {
     const reader = await FileReader.open(partial);
     this.loaded = reader.size;
     this.isResumed = reader.size > 0;
@@ -159,7 +158,7 @@ class Download {
     }
   }
 
-  /** Connects again after a break, for as long as each try gets further than the last. */
+  /** Reconnects after a broken connection, as long as each attempt makes progress. */
   async fetchRest(writer: FileWriter): Promise<void> {
     const { file, label } = this.#job;
     if (this.loaded <= file.size) this.#job.report(this.loaded);
@@ -168,7 +167,7 @@ class Download {
       try {
         await this.#receive(await this.#job.fetchFrom(before), writer);
       } catch (error) {
-        if (this.loaded <= before || !isOutOfReach(error)) throw error;
+        if (this.loaded <= before || !isTransient(error)) throw error;
       }
       if (this.loaded <= before) {
         throw new GgmlError(
@@ -179,23 +178,24 @@ class Download {
     }
   }
 
-  fault(): string | undefined {
+  /** Says how the file differs from its expected size and hash, if it does. */
+  verify(): string | undefined {
     const { etag, size } = this.#job.file;
     if (this.loaded !== size) return `it has more than the promised ${size} bytes`;
     const digest = this.#hash?.digest("hex") ?? etag;
     return digest === etag ? undefined : `its hash is ${digest}, and not ${etag}`;
   }
 
-  async #receive(reply: Reply, writer: FileWriter): Promise<void> {
+  async #receive(response: HttpResponse, writer: FileWriter): Promise<void> {
     const { file, label } = this.#job;
-    if (reply.status === 200) {
+    if (response.status === 200) {
       this.loaded = 0;
       this.#hash = hashFor(file);
-    } else if (contentRange(reply)?.start !== this.loaded) {
-      reply.discard();
+    } else if (contentRange(response)?.start !== this.loaded) {
+      response.discard();
       throw new GgmlError("NETWORK", `cannot fetch ${label}: the server sent another range than was asked for`);
     }
-    for await (const chunk of reply.body()) {
+    for await (const chunk of response.body()) {
       await writer.write(chunk, this.loaded);
       this.#hash?.update(chunk);
       this.loaded += chunk.length;
@@ -205,15 +205,33 @@ class Download {
   }
 }
 
-/*
- * Node has no file locks, so no two downloads share a file. Each writes <blob>.<owner>.<random>.incomplete, and
- * takes over an abandoned one by renaming it, which only one taker can do.
- */
+/** An LFS file's etag is its SHA-256, and a small file's is its git blob id. A mirror may use neither. */
+function hashFor({ etag, size }: RemoteFile): Hash | undefined {
+  if (/^[0-9a-f]{64}$/.test(etag)) return startHash("sha256");
+  if (!/^[0-9a-f]{40}$/.test(etag)) return undefined;
+  const hash = startHash("sha1");
+  hash.update(`blob ${size}\0`);
+  return hash;
+}
 
-const PARTIAL_NAME = /^([\w-]+)\.([\w-]+)\.[0-9a-f]+\.incomplete$/;
-const NO_OWNER = "paused";
-/** A file that has not grown for this long is abandoned, whichever machine was writing it. */
-const IDLE_MILLISECONDS = 10 * 60_000;
+/** Returns a path that only this download uses. If an earlier download was abandoned, its bytes are moved there. */
+async function claimPartial(blob: string): Promise<string> {
+  await makeFolder(parentPath(blob));
+  const claimed = partialPath(blob, processTag());
+  for (const path of await abandonedPartials(blob)) if (await moveFile(path, claimed)) break;
+  return claimed;
+}
+
+async function releasePartial(partial: string, blob: string): Promise<void> {
+  await moveFile(partial, partialPath(blob, NO_OWNER));
+}
+
+/** Renames a verified download to its blob, removes leftovers, and returns whether the blob now exists. */
+async function completePartial(partial: string, blob: string): Promise<boolean> {
+  if (!(await isFile(blob))) await moveFile(partial, blob);
+  for (const path of [partial, ...(await abandonedPartials(blob))]) await removeFile(path);
+  return isFile(blob);
+}
 
 function partialPath(blob: string, owner: string): string {
   return `${blob}.${owner}.${crypto.randomUUID().slice(0, 8)}.incomplete`;
@@ -231,23 +249,4 @@ async function abandonedPartials(blob: string): Promise<string[]> {
     if (owner === NO_OWNER || isIdle || hasProcessEnded(owner)) abandoned.push(path);
   }
   return abandoned;
-}
-
-/** A path for this download alone. It holds the start of the blob if an earlier one left that behind. */
-export async function claimPartial(blob: string): Promise<string> {
-  await makeFolder(parentPath(blob));
-  const mine = partialPath(blob, processTag());
-  for (const path of await abandonedPartials(blob)) if (await moveFile(path, mine)) break;
-  return mine;
-}
-
-export async function leavePartial(partial: string, blob: string): Promise<void> {
-  await moveFile(partial, partialPath(blob, NO_OWNER));
-}
-
-/** Gives a verified download its final name, and says whether the blob is now there. */
-export async function completePartial(partial: string, blob: string): Promise<boolean> {
-  if (!(await isFile(blob))) await moveFile(partial, blob);
-  for (const path of [partial, ...(await abandonedPartials(blob))]) await removeFile(path);
-  return isFile(blob);
 }

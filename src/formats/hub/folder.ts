@@ -1,16 +1,14 @@
+// A folder on the Hugging Face hub, read through the local cache.
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { isFile, listTree, statusOf } from "../../base/host/files.js";
 import { type ByteSource, openLocalFile, type TransferOptions } from "../io/byte-source.js";
-import { checkContainedName, type Folder } from "../io/folder.js";
-import { isOutOfReach } from "../io/http.js";
-import { addressText, type HubAddress, isCommit } from "./address.js";
+import type { Folder } from "../io/folder.js";
+import { isTransient } from "../io/http.js";
+import { addressText, type HubAddress, isCommit, namesInFolder, pathInRepo } from "./address.js";
 import { downloadBlob, RepoCache } from "./cache.js";
 import { HubClient, type RemoteFile, readHubSettings } from "./client.js";
 
-/**
- * A folder on the hub, seen through the cache. All of its files come from one commit: the cached one if there is one,
- * so that what has been used once needs no network.
- */
+/** All files come from one commit. The cached commit is preferred, so a model that was used once works offline. */
 export class HubFolder implements Folder {
   readonly label: string;
   readonly #address: HubAddress;
@@ -18,9 +16,9 @@ export class HubFolder implements Folder {
   readonly #settings = readHubSettings();
   readonly #cache: RepoCache;
   readonly #client: HubClient;
-  readonly #answers = new Map<string, RemoteFile | undefined>();
+  readonly #metadataByPath = new Map<string, RemoteFile | undefined>();
   #commit: string | undefined;
-  /** Whether the hub has confirmed the commit, or a file of it has been found. Until then it may change. */
+  /** Set once the hub has confirmed the commit or one of its files has been found. Until then the commit may change. */
   #isPinned = false;
   #queue: Promise<unknown> = Promise.resolve();
 
@@ -33,23 +31,23 @@ export class HubFolder implements Folder {
   }
 
   find(names: readonly string[]): Promise<string | undefined> {
-    return this.#inTurn(async () => {
-      for (const name of names) if (await this.#cached(this.#pathOf(name))) return name;
-      for (const name of names) if (await this.#existsOnHub(this.#pathOf(name))) return name;
+    return this.#enqueue(async () => {
+      for (const name of names) if (await this.#cached(pathInRepo(this.#address, name))) return name;
+      for (const name of names) if (await this.#existsOnHub(pathInRepo(this.#address, name))) return name;
       return undefined;
     });
   }
 
   open(name: string): Promise<ByteSource> {
-    return this.#inTurn(async () => {
-      const path = this.#pathOf(name);
+    return this.#enqueue(async () => {
+      const path = pathInRepo(this.#address, name);
       return openLocalFile((await this.#cached(path)) ?? (await this.#download(path)), this.#labelOf(path));
     });
   }
 
-  /** The files in it and below it. With the hub out of reach, those that are cached. */
+  /** Lists the files recursively. If the hub is unreachable, lists the cached ones. */
   list(): Promise<string[]> {
-    return this.#inTurn(async () => {
+    return this.#enqueue(async () => {
       const { path, revision } = this.#address;
       const snapshot = this.#commit && this.#cache.filePath(this.#commit, path);
       const cached = snapshot && (await statusOf(snapshot)) ? await listTree(snapshot) : undefined;
@@ -57,17 +55,16 @@ export class HubFolder implements Folder {
       this.#checkOnline(path);
       try {
         const paths = await this.#client.list({ ...this.#address, revision: this.#commit ?? revision });
-        const start = path && `${path}/`;
-        return paths.filter((each) => each.startsWith(start)).map((each) => each.slice(start.length));
+        return namesInFolder(this.#address, paths);
       } catch (error) {
-        if (cached && isOutOfReach(error)) return cached;
+        if (cached && isTransient(error)) return cached;
         throw error;
       }
     });
   }
 
-  /** One call at a time, so that all agree on the commit and no file is fetched twice. */
-  #inTurn<T>(call: () => Promise<T>): Promise<T> {
+  /** Serialises calls, so that all agree on the commit and no file is fetched twice. */
+  #enqueue<T>(call: () => Promise<T>): Promise<T> {
     const result = this.#queue.then(async () => {
       throwIfAborted(this.#options.signal);
       this.#commit ??= await this.#cache.commitOf(this.#address.revision);
@@ -75,10 +72,6 @@ export class HubFolder implements Folder {
     });
     this.#queue = result.catch(() => {});
     return result;
-  }
-
-  #pathOf(name: string): string {
-    return [this.#address.path, checkContainedName(name)].filter(Boolean).join("/");
   }
 
   #labelOf(path: string): string {
@@ -97,16 +90,16 @@ export class HubFolder implements Folder {
     try {
       return (await this.#describe(path)) !== undefined;
     } catch (error) {
-      // A cache that Python filled knows few absences, and must still serve with no network.
-      if (this.#commit && isOutOfReach(error)) return false;
+      // A cache that huggingface_hub filled records few missing files, and must still work offline.
+      if (this.#commit && isTransient(error)) return false;
       throw error;
     }
   }
 
   async #describe(path: string): Promise<RemoteFile | undefined> {
-    if (this.#answers.has(path)) return this.#answers.get(path);
+    if (this.#metadataByPath.has(path)) return this.#metadataByPath.get(path);
     if (this.#commit && (await this.#cache.isKnownAbsent(this.#commit, path))) return undefined;
-    return this.#ask(path, this.#commit ?? this.#address.revision);
+    return this.#fetchMetadata(path, this.#commit ?? this.#address.revision);
   }
 
   #checkOnline(path: string): void {
@@ -115,23 +108,23 @@ export class HubFolder implements Folder {
     throw new GgmlError("NOT_FOUND", `cannot open ${this.#labelOf(path)}: ${reason}`);
   }
 
-  async #ask(path: string, revision: string): Promise<RemoteFile | undefined> {
+  async #fetchMetadata(path: string, revision: string): Promise<RemoteFile | undefined> {
     this.#checkOnline(path);
-    const answer = await this.#client.describe({ ...this.#address, revision, path });
-    const file = "etag" in answer ? answer : undefined;
-    // A mistyped name is no reason to leave the cached commit, and with it the cached files.
-    if (!isCommit(revision) && answer.commit && (file || !this.#commit)) await this.#adopt(answer.commit);
-    this.#answers.set(path, file);
-    const commit = isCommit(revision) ? revision : answer.commit;
+    const metadata = await this.#client.describe({ ...this.#address, revision, path });
+    const file = "etag" in metadata ? metadata : undefined;
+    // A mistyped name must not move the ref to a newer commit, which would orphan the cached files.
+    if (!isCommit(revision) && metadata.commit && (file || !this.#commit)) await this.#pinCommit(metadata.commit);
+    this.#metadataByPath.set(path, file);
+    const commit = isCommit(revision) ? revision : metadata.commit;
     if (!file && commit) await this.#cache.recordAbsence(commit, path);
     return file;
   }
 
-  async #adopt(commit: string): Promise<void> {
+  async #pinCommit(commit: string): Promise<void> {
     await this.#cache.recordCommit(this.#address.revision, commit);
-    // Answers so far are about an older commit, or are absences that a mirror gave with none.
-    if (this.#commit) this.#answers.clear();
-    for (const path of this.#answers.keys()) await this.#cache.recordAbsence(commit, path);
+    // Earlier metadata is for an older commit, or else is missing files that a mirror reported without a commit.
+    if (this.#commit) this.#metadataByPath.clear();
+    for (const path of this.#metadataByPath.keys()) await this.#cache.recordAbsence(commit, path);
     this.#commit = commit;
     this.#isPinned = true;
   }
@@ -140,8 +133,9 @@ export class HubFolder implements Folder {
     const { revision } = this.#address;
     let file = await this.#describe(path);
     // The file may be newer than the cached commit.
-    if (!file && this.#commit && !this.#isPinned && !isCommit(revision)) file = await this.#ask(path, revision);
-    if (!file) throw this.#absence(path);
+    if (!file && this.#commit && !this.#isPinned && !isCommit(revision))
+      file = await this.#fetchMetadata(path, revision);
+    if (!file) throw this.#notFoundError(path);
 
     const { commit, etag, size } = file;
     const blob = this.#cache.blobPath(etag);
@@ -163,7 +157,7 @@ export class HubFolder implements Folder {
     return this.#cache.filePath(commit, path);
   }
 
-  #absence(path: string): GgmlError {
+  #notFoundError(path: string): GgmlError {
     const reason = this.#commit
       ? `${this.#address.repo} has no such file at commit ${this.#commit.slice(0, 7)}`
       : "the hub has no such model or file; check the name";

@@ -1,7 +1,8 @@
+// Random access to a file's bytes, whether they are on disk, in memory or in a Blob. url-source.ts adds HTTP.
 import { GgmlError, messageOf } from "../../base/errors.js";
 import { FileReader } from "../../base/host/file-reader.js";
 
-/** How far the download or the writing of one file has come, in bytes. */
+/** The progress of one file's download or write, in bytes. */
 export interface Progress {
   readonly file: string;
   readonly loaded: number;
@@ -14,9 +15,8 @@ export interface TransferOptions {
   readonly onProgress?: (progress: Progress) => void;
 }
 
-/** A file's bytes, wherever they are. */
 export interface ByteSource {
-  /** What messages call the file. */
+  /** The file's name in error messages. */
   readonly label: string;
   readonly size: number;
   /** Fills `target`. The range must lie within the file. */
@@ -24,7 +24,7 @@ export interface ByteSource {
   close(): Promise<void>;
 }
 
-/** Large transfers go in pieces of this many bytes, to bound their memory. */
+/** Large transfers are cut into chunks of this size, to bound their memory. */
 export const CHUNK_BYTES = 2 ** 22;
 
 export async function openLocalFile(path: string, label = path): Promise<ByteSource> {
@@ -64,7 +64,7 @@ export function sourceOfBlob(blob: Blob, label: string): ByteSource {
   };
 }
 
-/** The first `length` bytes, or all that there are. Those in `known` are not read again. */
+/** Reads the first `length` bytes, or the whole of a shorter file. `known` is a prefix that was read earlier. */
 export async function readPrefix(
   source: ByteSource,
   length: number,
@@ -80,7 +80,7 @@ export async function closeAll(sources: readonly ByteSource[]): Promise<void> {
   await Promise.all(sources.map((source) => source.close()));
 }
 
-/** Runs `open`, which passes each source through `keep`. They are closed if it fails. */
+/** Runs `open`, which registers each source with `keep`. If it throws, all registered sources are closed. */
 export async function closingOnFailure<T>(
   open: (keep: (source: ByteSource) => ByteSource, kept: readonly ByteSource[]) => Promise<T>,
 ): Promise<T> {

@@ -1,3 +1,4 @@
+// Folders of named files, on disk or under a URL. hub/folder.ts implements the same interface for the hub.
 import { GgmlError } from "../../base/errors.js";
 import { isFile, joinPath } from "../../base/host/files.js";
 import { quote } from "../messages.js";
@@ -6,24 +7,11 @@ import { type ByteSource, openLocalFile } from "./byte-source.js";
 import { encodePath, labelOfUrl, request, statusError } from "./http.js";
 import { openUrl } from "./url-source.js";
 
-/** Files by name, on disk, on the web or on the hub. */
 export interface Folder {
   readonly label: string;
-  /** One of the names that exists: the first, unless another is known to without asking a server. */
+  /** Returns the first of `names` that exists, unless a later one is known to exist without a request. */
   find(names: readonly string[]): Promise<string | undefined>;
   open(name: string): Promise<ByteSource>;
-}
-
-/** Names come from users, servers and index files. None may lead out of its folder, on any system. */
-export function isContainedName(name: unknown): name is string {
-  if (typeof name !== "string" || /[\\:\p{Cc}]/u.test(name) || /\p{Cs}/u.test(name)) return false;
-  return name.split("/").every((part) => !/^[. ]*$/.test(part));
-}
-
-export function checkContainedName(name: string): string {
-  if (isContainedName(name)) return name;
-  const rule = 'a relative path such as "config.json", with no ".." in it';
-  throw new GgmlError("ARGUMENT", `${quote(String(name))} is no name for a file in a folder; expected ${rule}`);
 }
 
 export function localFolder(path: string): Folder {
@@ -38,26 +26,17 @@ export function localFolder(path: string): Folder {
   };
 }
 
-export async function openShard(open: (name: string) => Promise<ByteSource>, name: string): Promise<ByteSource> {
-  try {
-    return await open(name);
-  } catch (cause) {
-    if (!(cause instanceof GgmlError) || cause.code !== "NOT_FOUND") throw cause;
-    throw new GgmlError("NOT_FOUND", `a shard of the model is missing: ${cause.message}`, { cause });
-  }
-}
-
-/** The files under a URL that ends with a slash. Its query goes with every request. */
+/** The files under a URL that ends with a slash. The URL's query is sent with every request. */
 export function webFolder(url: URL, options: TransferOptions): Folder {
   const urlOf = (name: string): URL => new URL(encodePath(checkContainedName(name)) + url.search, url);
 
   async function exists(file: URL): Promise<boolean> {
-    const reply = await request(file, { method: "HEAD", signal: options.signal });
-    reply.discard();
-    // For a missing file, a bucket may deny access, and a single-page site sends its page.
-    if (reply.status === 404 || reply.status === 403) return false;
-    if (reply.status !== 200) throw statusError(labelOfUrl(file), reply);
-    return !reply.headers.get("content-type")?.startsWith("text/html");
+    const response = await request(file, { method: "HEAD", signal: options.signal });
+    response.discard();
+    // For a missing file, a storage bucket may answer 403, and a single-page site answers with its HTML.
+    if (response.status === 404 || response.status === 403) return false;
+    if (response.status !== 200) throw statusError(labelOfUrl(file), response);
+    return !response.headers.get("content-type")?.startsWith("text/html");
   }
 
   return {
@@ -68,4 +47,25 @@ export function webFolder(url: URL, options: TransferOptions): Folder {
     },
     open: async (name: string): Promise<ByteSource> => openUrl(urlOf(name), options),
   };
+}
+
+/** Guards against path traversal, on any OS. Names come from users, servers and index files. */
+export function isContainedName(name: unknown): name is string {
+  if (typeof name !== "string" || /[\\:\p{Cc}]/u.test(name) || /\p{Cs}/u.test(name)) return false;
+  return name.split("/").every((part) => !/^[. ]*$/.test(part));
+}
+
+export function checkContainedName(name: string): string {
+  if (isContainedName(name)) return name;
+  const rule = 'a relative path such as "config.json", with no ".." in it';
+  throw new GgmlError("ARGUMENT", `${quote(String(name))} is no name for a file in a folder; expected ${rule}`);
+}
+
+export async function openShard(open: (name: string) => Promise<ByteSource>, name: string): Promise<ByteSource> {
+  try {
+    return await open(name);
+  } catch (cause) {
+    if (!(cause instanceof GgmlError) || cause.code !== "NOT_FOUND") throw cause;
+    throw new GgmlError("NOT_FOUND", `a shard of the model is missing: ${cause.message}`, { cause });
+  }
 }

@@ -1,9 +1,8 @@
+// HTTP over `fetch`, with stall timeouts, retries with backoff, proxies, and errors as `GgmlError`s.
 import { abortError, GgmlError, messageOf, throwIfAborted } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
 import { routeFor } from "../../base/host/proxy.js";
 import { CHUNK_BYTES, type TransferOptions } from "./byte-source.js";
-
-export const DEFAULT_STALL_SECONDS = 30;
 
 export interface RequestOptions {
   readonly method?: "GET" | "HEAD";
@@ -11,66 +10,44 @@ export interface RequestOptions {
   readonly redirect?: "follow" | "manual";
   readonly cache?: "no-store";
   readonly signal?: AbortSignal;
-  /** How long the server may stay silent, and how long we wait in all when it asks us to. */
+  /** How long the server may stay silent, which is also the total wait allowed between retries. */
   readonly stallSeconds?: number;
 }
 
-export interface Reply {
+export interface HttpResponse {
   readonly status: number;
   readonly headers: Headers;
-  /** Either this must be iterated or `discard` called, to free the connection. */
+  /** Either iterate this or call `discard`, to free the connection. */
   body(): AsyncGenerator<Uint8Array>;
   discard(): void;
 }
 
-/** No answer, half of one, or a refusal that passes. It may be worth another try, and says nothing of the file. */
-export function isOutOfReach(error: unknown): boolean {
-  return error instanceof GgmlError && error.code === "NETWORK" && error.cause !== undefined;
-}
+export const DEFAULT_STALL_SECONDS = 30;
 
-/** Leaves out the query and any password, which may be secrets. */
-export function labelOfUrl(url: URL): string {
-  return url.origin + url.pathname;
-}
+const RETRYABLE_STATUSES: readonly number[] = [408, 429, 500, 502, 503, 504];
 
-export function encodePath(path: string): string {
-  return path.split("/").map(encodeURIComponent).join("/");
-}
+/** The wait before each retry, unless the server asks for a longer one. */
+const BACKOFF_SECONDS: readonly number[] = [0.25, 0.5, 1];
 
-/** A stray percent sign is taken as it stands. */
-export function decodePath(path: string): string {
-  try {
-    return decodeURIComponent(path);
-  } catch {
-    return path;
-  }
-}
-
-/** `fetch`, with a limit on every wait, a few more tries at a busy server, and our errors. */
-export async function request(url: URL, options: RequestOptions): Promise<Reply> {
+/** Retries on a retryable status, for as long as the waits fit in `stallSeconds`. */
+export async function request(url: URL, options: RequestOptions): Promise<HttpResponse> {
   // fetch would refuse it too, in a message that shows the password.
   if (url.username || url.password) {
     throw new GgmlError("ARGUMENT", `cannot fetch ${labelOfUrl(url)}: a URL cannot hold a user name or a password`);
   }
-  let patience = options.stallSeconds ?? DEFAULT_STALL_SECONDS;
-  for (const least of BACK_OFF) {
-    const reply = await requestOnce(url, options);
-    const seconds = Math.max(least, waitAskedFor(reply.headers) ?? 0);
-    if (!isPassing(reply.status) || seconds > patience) return reply;
-    reply.discard();
-    patience -= seconds;
-    await pause(seconds, options.signal);
+  let waitBudget = options.stallSeconds ?? DEFAULT_STALL_SECONDS;
+  for (const backoff of BACKOFF_SECONDS) {
+    const response = await requestOnce(url, options);
+    const seconds = Math.max(backoff, retryAfterSeconds(response.headers) ?? 0);
+    if (!isRetryable(response.status) || seconds > waitBudget) return response;
+    response.discard();
+    waitBudget -= seconds;
+    await sleep(seconds, options.signal);
   }
   return requestOnce(url, options);
 }
 
-/** fetch says only "fetch failed", and gives the reason as a cause. A proxy's refusal lies one deeper. */
-function rootCause(error: unknown): unknown {
-  const { cause } = (error ?? {}) as Error;
-  return (cause as Error | undefined)?.cause ?? cause ?? error;
-}
-
-async function requestOnce(url: URL, options: RequestOptions): Promise<Reply> {
+async function requestOnce(url: URL, options: RequestOptions): Promise<HttpResponse> {
   const { method, headers, redirect, cache, signal, stallSeconds = DEFAULT_STALL_SECONDS } = options;
   const { init, note } = routeFor(url);
   const connection = new AbortController();
@@ -84,8 +61,8 @@ async function requestOnce(url: URL, options: RequestOptions): Promise<Reply> {
       return await step();
     } catch (cause) {
       if (signal?.aborted) throw abortError(signal);
-      const fault = messageOf(rootCause(cause)) || "the connection failed";
-      const reason = connection.signal.aborted ? `the server sent nothing for ${stallSeconds} s` : fault;
+      const detail = messageOf(rootCause(cause)) || "the connection failed";
+      const reason = connection.signal.aborted ? `the server sent nothing for ${stallSeconds} s` : detail;
       throw new GgmlError("NETWORK", `cannot fetch ${labelOfUrl(url)}: ${reason}${note}`, { cause });
     } finally {
       clearTimeout(timer);
@@ -112,44 +89,17 @@ async function requestOnce(url: URL, options: RequestOptions): Promise<Reply> {
   return { status: response.status, headers: response.headers, body, discard };
 }
 
-/** Where the bytes of a 206 reply start, and the size of the whole file if the server knows it. */
-export function contentRange(reply: Reply): { start: number; total: number | undefined } | undefined {
-  const match = /^bytes (\d{1,15})-\d+\/(?:(\d{1,15})|\*)$/i.exec(reply.headers.get("content-range") ?? "");
-  if (reply.status !== 206 || !match) return undefined;
-  return { start: Number(match[1]), total: match[2] === undefined ? undefined : Number(match[2]) };
+/** fetch's message is just "fetch failed", with the reason in its cause. A proxy's refusal is one level deeper. */
+function rootCause(error: unknown): unknown {
+  const { cause } = (error ?? {}) as Error;
+  return (cause as Error | undefined)?.cause ?? cause ?? error;
 }
 
-/** `advice` goes with a rate limit. */
-export function statusError(label: string, { status, headers }: Reply, advice = ""): GgmlError {
-  const refusal = (code: "NETWORK" | "NOT_FOUND", reason: string, options?: ErrorOptions): GgmlError =>
-    new GgmlError(code, `cannot fetch ${label} (HTTP ${status}): ${reason}`, options);
-  if (status === 404) return refusal("NOT_FOUND", "there is no such file");
-  if (status === 401 || status === 403) return refusal("NETWORK", "the server denies access");
-  if (status === 407)
-    return refusal("NETWORK", "the proxy wants a password; give it as http://user:password@host:port");
-  if (!isPassing(status)) return refusal("NETWORK", status >= 500 ? "the server failed" : "the reply was unexpected");
-  const seconds = waitAskedFor(headers);
-  const again = `try again ${seconds === undefined ? "later" : `in ${seconds} s`}`;
-  const reason = status === 429 ? `too many requests; ${again}${advice}` : `the server failed; ${again}`;
-  return refusal("NETWORK", reason, { cause: new Error(`HTTP ${status}`) });
-}
-
-// Refusals that pass: a server that is busy or failing, or a rate limit.
-
-const PASSING: readonly number[] = [408, 429, 500, 502, 503, 504];
-
-/** The seconds before each further try, where the server asks for no longer. */
-export const BACK_OFF: readonly number[] = [0.25, 0.5, 1];
-
-export function isPassing(status: number): boolean {
-  return PASSING.includes(status);
-}
-
-/** The seconds that a server asks for, in `Retry-After` or, as the hub does, in a `RateLimit` that is used up. */
-export function waitAskedFor(headers: Headers): number | undefined {
+/** The wait that the server asks for: in `Retry-After` or, as the hub does, in an exhausted `RateLimit`. */
+function retryAfterSeconds(headers: Headers): number | undefined {
   const after = headers.get("retry-after") ?? "";
   if (/^\d+$/.test(after)) return Number(after);
-  // A date is by the server's clock.
+  // An HTTP date is relative to the server's clock.
   const until = Date.parse(after) - (Date.parse(headers.get("date") ?? "") || Date.now());
   if (!Number.isNaN(until)) return Math.max(0, Math.ceil(until / 1000));
   const resets = (headers.get("ratelimit") ?? "")
@@ -159,7 +109,7 @@ export function waitAskedFor(headers: Headers): number | undefined {
   return resets.length > 0 ? Math.max(...resets.map(Number)) : undefined;
 }
 
-export async function pause(seconds: number, signal: AbortSignal | undefined): Promise<void> {
+export async function sleep(seconds: number, signal: AbortSignal | undefined): Promise<void> {
   throwIfAborted(signal);
   await new Promise<void>((resolve) => {
     const end = (): void => {
@@ -173,20 +123,73 @@ export async function pause(seconds: number, signal: AbortSignal | undefined): P
   throwIfAborted(signal);
 }
 
-/** The whole body of a reply. */
-export async function collect(reply: Reply, file: string, { onProgress }: TransferOptions): Promise<Blob> {
-  const length = Number(reply.headers.get("content-length"));
+/** Reads a response's whole body, and reports progress. */
+export async function readBlob(response: HttpResponse, file: string, { onProgress }: TransferOptions): Promise<Blob> {
+  const length = Number(response.headers.get("content-length"));
   const parts: Blob[] = [];
-  // A browser keeps Blobs in another process, or on disk, so each should be worth the trip.
+  // A browser keeps Blobs in another process or on disk, so small chunks are batched into each.
   const pending: Uint8Array<ArrayBuffer>[] = [];
   let loaded = 0;
-  for await (const chunk of reply.body()) {
+  for await (const chunk of response.body()) {
     pending.push(chunk as Uint8Array<ArrayBuffer>);
     loaded += chunk.length;
     if (loaded >= (parts.length + 1) * CHUNK_BYTES) parts.push(new Blob(pending.splice(0)));
     onProgress?.({ file, loaded, total: Math.max(length, loaded) });
-    // From a fast server, chunks are ready without a turn of the event loop.
+    // With a fast server, chunks resolve as microtasks, which would starve the event loop.
     await yieldIfDue();
   }
   return new Blob([...parts, ...pending]);
+}
+
+/** Parses a 206 response's Content-Range: the first byte, and the whole file's size if the server knows it. */
+export function contentRange(response: HttpResponse): { start: number; total: number | undefined } | undefined {
+  const match = /^bytes (\d{1,15})-\d+\/(?:(\d{1,15})|\*)$/i.exec(response.headers.get("content-range") ?? "");
+  if (response.status !== 206 || !match) return undefined;
+  return { start: Number(match[1]), total: match[2] === undefined ? undefined : Number(match[2]) };
+}
+
+/** `advice` is appended to the message for a rate limit. */
+export function statusError(label: string, { status, headers }: HttpResponse, advice = ""): GgmlError {
+  const httpError = (code: "NETWORK" | "NOT_FOUND", reason: string, options?: ErrorOptions): GgmlError =>
+    new GgmlError(code, `cannot fetch ${label} (HTTP ${status}): ${reason}`, options);
+  if (status === 404) return httpError("NOT_FOUND", "there is no such file");
+  if (status === 401 || status === 403) return httpError("NETWORK", "the server denies access");
+  if (status === 407)
+    return httpError("NETWORK", "the proxy wants a password; give it as http://user:password@host:port");
+  if (!isRetryable(status))
+    return httpError("NETWORK", status >= 500 ? "the server failed" : "the reply was unexpected");
+  const seconds = retryAfterSeconds(headers);
+  const again = `try again ${seconds === undefined ? "later" : `in ${seconds} s`}`;
+  const reason = status === 429 ? `too many requests; ${again}${advice}` : `the server failed; ${again}`;
+  return httpError("NETWORK", reason, { cause: new Error(`HTTP ${status}`) });
+}
+
+export function isRetryable(status: number): boolean {
+  return RETRYABLE_STATUSES.includes(status);
+}
+
+/**
+ * Whether an error is a failed or broken connection, or a retryable status. These are the `NETWORK` errors that have a
+ * cause. They say nothing about the file, so a retry or a cached copy may still serve.
+ */
+export function isTransient(error: unknown): boolean {
+  return error instanceof GgmlError && error.code === "NETWORK" && error.cause !== undefined;
+}
+
+/** Leaves out the query and any password, which may be secrets. */
+export function labelOfUrl(url: URL): string {
+  return url.origin + url.pathname;
+}
+
+export function encodePath(path: string): string {
+  return path.split("/").map(encodeURIComponent).join("/");
+}
+
+/** Returns the path unchanged if it has a malformed escape. */
+export function decodePath(path: string): string {
+  try {
+    return decodeURIComponent(path);
+  } catch {
+    return path;
+  }
 }

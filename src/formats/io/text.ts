@@ -1,10 +1,29 @@
+// Reads whole text and JSON files, such as a model's config, in the encodings and dialects that real tools write.
 import { GgmlError, messageOf } from "../../base/errors.js";
 import { damaged, type FileInfo, printable, wrongFormat } from "../messages.js";
 import { type ByteSource, readPrefix } from "./byte-source.js";
 
 /** Well within the longest string that an engine can hold. */
 const MAX_TEXT_BYTES = 2 ** 28;
-const NAN_STAND_IN = "\0NaN";
+const NAN_PLACEHOLDER = "\0NaN";
+
+/** Reads the whole source, and closes it. */
+export async function readText(source: ByteSource): Promise<string> {
+  const bytes = await readAndClose(source);
+  return decodeText(bytes, source, encodingOf(bytes));
+}
+
+/** Reads the whole source, which holds an object or an array, and closes it. */
+export async function readJson(source: ByteSource): Promise<unknown> {
+  const bytes = await readAndClose(source);
+  const text = decodeText(bytes, source, encodingOf(bytes));
+  if (!/^\s*[[{]/.test(text)) throw wrongFormat(source.label, "a JSON file", bytes);
+  try {
+    return JSON.parse(text);
+  } catch {
+    return parsePythonJson(text, source);
+  }
+}
 
 export async function readAndClose(source: ByteSource): Promise<Uint8Array> {
   try {
@@ -31,37 +50,19 @@ export function parseJson(text: string, file: FileInfo, revive?: (key: string, v
   }
 }
 
-/** Windows programs save UTF-16, and mark it so. */
+/** Detects UTF-16, which Windows programs often save, by its byte-order mark. */
 export function encodingOf([first, second]: Uint8Array): string {
   if (first === 0xff && second === 0xfe) return "utf-16le";
   return first === 0xfe && second === 0xff ? "utf-16be" : "utf-8";
 }
 
-/** Reads the whole source, and closes it. */
-export async function readText(source: ByteSource): Promise<string> {
-  const bytes = await readAndClose(source);
-  return decodeText(bytes, source, encodingOf(bytes));
-}
-
-/** Reads the whole source, which holds an object or an array, and closes it. */
-export async function readJson(source: ByteSource): Promise<unknown> {
-  const bytes = await readAndClose(source);
-  const text = decodeText(bytes, source, encodingOf(bytes));
-  if (!/^\s*[[{]/.test(text)) throw wrongFormat(source.label, "a JSON file", bytes);
-  try {
-    return JSON.parse(text);
-  } catch {
-    return parsePythonJson(text, source);
-  }
-}
-
-/** Python's json module writes and reads NaN and Infinity, and some real configs have them. */
+/** Python's json module reads and writes NaN and Infinity, and some real configs contain them. */
 function parsePythonJson(text: string, file: FileInfo): unknown {
   let isInString = false;
   const standard = text.replace(/\\.|"|NaN|Infinity/gs, (token) => {
     if (token === '"') isInString = !isInString;
     if (isInString) return token;
-    return token === "NaN" ? JSON.stringify(NAN_STAND_IN) : token.replace("Infinity", "1e999");
+    return token === "NaN" ? JSON.stringify(NAN_PLACEHOLDER) : token.replace("Infinity", "1e999");
   });
-  return parseJson(standard, file, (_, value) => (value === NAN_STAND_IN ? Number.NaN : value));
+  return parseJson(standard, file, (_, value) => (value === NAN_PLACEHOLDER ? Number.NaN : value));
 }

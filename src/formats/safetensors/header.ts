@@ -1,3 +1,5 @@
+// Parses and validates one safetensors file: a u64 length, that many bytes of JSON header, and then the tensors' data,
+// with no gaps.
 import { GgmlError } from "../../base/errors.js";
 import { isRecord } from "../../base/values.js";
 import { dataViewOf } from "../../dtypes/codec.js";
@@ -12,7 +14,7 @@ export interface SafetensorsShard {
   readonly tensors: readonly LazyTensor[];
 }
 
-interface TensorRecord {
+interface SafetensorsRecord {
   readonly name: string;
   readonly dtype: PlainDType;
   readonly shape: readonly number[];
@@ -21,7 +23,7 @@ interface TensorRecord {
   readonly end: number;
 }
 
-/** Our dtype and the stored width. We have no unsigned types, so those are read as the next wider signed one. */
+/** Our dtype and the stored element size. There are no unsigned dtypes, so those widen to the next signed one. */
 const STORED_TYPES = new Map<unknown, readonly [PlainDType, number]>([
   ["BOOL", ["bool", 1]],
   ["I8", ["i8", 1]],
@@ -42,7 +44,6 @@ const LENGTH_BYTES = 8;
 const MAX_HEADER_BYTES = 100_000_000;
 const METADATA_KEY = "__metadata__";
 
-/** A file is a u64 length, that many bytes of JSON, and then the tensors, with no gaps. */
 export async function readSafetensorsShard(source: ByteSource): Promise<SafetensorsShard> {
   const head = await readPrefix(source, SNIFF_BYTES);
   const length = head[LENGTH_BYTES] === "{".charCodeAt(0) ? Number(dataViewOf(head).getBigUint64(0, true)) : undefined;
@@ -53,7 +54,7 @@ export async function readSafetensorsShard(source: ByteSource): Promise<Safetens
 
   const json = decodeText((await readPrefix(source, dataStart)).subarray(LENGTH_BYTES), source);
   const { [METADATA_KEY]: metadata, ...entries } = parseJson(json, source) as Record<string, unknown>;
-  checkNamesDiffer(json, source);
+  checkUniqueNames(json, source);
   const records = Object.entries(entries).map(([name, entry]) => parseRecord(name, entry, source));
   records.sort((a, b) => a.start - b.start || a.end - b.end);
   checkCoverage(records, dataStart, source);
@@ -63,8 +64,8 @@ export async function readSafetensorsShard(source: ByteSource): Promise<Safetens
   };
 }
 
-/** JSON.parse keeps the last of two equal keys without a word, so the valid text is walked for the outer ones. */
-function checkNamesDiffer(json: string, source: ByteSource): void {
+/** JSON.parse silently keeps the last of two equal keys, so this scans the valid text for top-level duplicates. */
+function checkUniqueNames(json: string, source: ByteSource): void {
   const names = new Set<string>();
   let [depth, stringStart, isInString] = [0, 0, false];
   for (const { 0: token, index } of json.matchAll(/\\.|["{}:]/gs)) {
@@ -89,7 +90,7 @@ function parseMetadata(metadata: unknown, source: ByteSource): Map<string, strin
   throw damaged(source, `its ${METADATA_KEY} is not an object of strings`);
 }
 
-function parseRecord(name: string, entry: unknown, source: ByteSource): TensorRecord {
+function parseRecord(name: string, entry: unknown, source: ByteSource): SafetensorsRecord {
   const tensor = `tensor ${quote(name)}`;
   const { dtype: storedType, shape, data_offsets: offsets }: Record<string, unknown> = isRecord(entry) ? entry : {};
   const areExtents = (value: unknown): value is number[] => Array.isArray(value) && value.every(isExtent);
@@ -112,12 +113,13 @@ function parseRecord(name: string, entry: unknown, source: ByteSource): TensorRe
   return { name, dtype, shape, elementBytes, start, end };
 }
 
-function checkCoverage(records: readonly TensorRecord[], dataStart: number, source: ByteSource): void {
+/** The tensors, sorted by offset, must cover the data section exactly. */
+function checkCoverage(records: readonly SafetensorsRecord[], dataStart: number, source: ByteSource): void {
   let covered = 0;
   for (const { name, start, end } of records) {
     if (start !== covered) {
-      const fault = start < covered ? "overlaps the one before it" : "follows a gap";
-      throw damaged(source, `tensor ${quote(name)} ${fault}: it starts at offset ${start}, and not ${covered}`);
+      const reason = start < covered ? "overlaps the one before it" : "follows a gap";
+      throw damaged(source, `tensor ${quote(name)} ${reason}: it starts at offset ${start}, and not ${covered}`);
     }
     if (dataStart + end > source.size) throw truncated(source, `tensor ${quote(name)}`, dataStart + end);
     covered = end;
@@ -127,7 +129,7 @@ function checkCoverage(records: readonly TensorRecord[], dataStart: number, sour
 }
 
 function lazyTensor(
-  { name, dtype, shape, elementBytes, start }: TensorRecord,
+  { name, dtype, shape, elementBytes, start }: SafetensorsRecord,
   dataStart: number,
   source: ByteSource,
 ): LazyTensor {

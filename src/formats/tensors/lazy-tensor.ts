@@ -1,36 +1,50 @@
+// A lazy tensor is a name, a dtype, a shape and a function that reads any byte range. File readers produce them,
+// conversions wrap them and writers stream them, so a model never has to be in memory all at once.
 import { GgmlError } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
 import { bytesFor, type DType, elementCount, hasWholeBlocks, LAYOUTS, parseDType } from "../../dtypes/layout.js";
 import { describe, quote, shapeText, withContext } from "../messages.js";
 
-/** Fills `target` from a range that is known to lie within a tensor. */
+/** Fills `target` from a byte range that the caller has checked against the tensor's size. */
 export type RangeReader = (target: Uint8Array, byteOffset: number) => Promise<void>;
 
 export interface LazyTensor extends TensorInfo {
   readonly readRange: RangeReader;
-  /** Its bytes where they lie, if it is in memory. They are the user's, who may transfer them at any `await`. */
+  /**
+   * A zero-copy view, if the tensor is in memory. The user may transfer the buffer, so hold no view over an `await`.
+   */
   readonly borrow?: () => Uint8Array;
 }
 
-/** Tensors are converted this many values at a time, which takes a few milliseconds. A multiple of every block. */
+/** A tensor of a type that ggml has retired, or that is newer than this library. It is listed, but cannot be read. */
+export interface UnknownTensor {
+  readonly name: string;
+  /** The type id in the file. */
+  readonly typeId: number;
+  readonly shape: readonly number[];
+  /** The tensor's position among all those in the file, known and unknown. */
+  readonly index: number;
+}
+
+/** How many values are converted at a time, which takes a few milliseconds. A multiple of every block length. */
 export const CHUNK_VALUES = 2 ** 19;
 
-/** How many bytes a tensor takes in a file, which is how many `readBytes` can give. */
-export function storedBytes({ dtype, shape }: TensorInfo): number {
-  return bytesFor(dtype, elementCount(shape));
+/** Validates a user's `TensorSource`, and wraps its tensors. */
+export function lazyTensorsOf(source: TensorSource & { unknownTensors?: readonly UnknownTensor[] }): LazyTensor[] {
+  if (!Array.isArray(source?.tensors) || typeof source.readBytes !== "function") {
+    const expected = "a TensorSource, such as an open file or the result of tensorsOf";
+    throw new GgmlError("ARGUMENT", `expected ${expected}, but got ${describe(source)}`);
+  }
+  // Unknown tensors are not in `tensors`, so carrying on would drop them silently.
+  if (source.unknownTensors?.length) throw unknownTypeError("copy the whole file", source.unknownTensors[0]);
+  return source.tensors.map(({ name, dtype, shape }: TensorInfo) => {
+    checkTensorInfo({ name, dtype, shape });
+    return { name, dtype, shape, readRange: (target, byteOffset) => source.readBytes(name, target, byteOffset) };
+  });
 }
 
-export function isExtent(value: unknown): value is number {
-  return Number.isSafeInteger(value) && (value as number) >= 0;
-}
-
-/** Adds the tensor's name to an error of ours. */
-export function forTensor<T>(name: string, action: () => T): T {
-  return withContext(`tensor ${quote(name)}`, action);
-}
-
-/** Checks a description that came from a caller. */
+/** Validates a user's tensor name, dtype and shape. */
 export function checkTensorInfo({ name, dtype, shape }: TensorInfo): void {
   if (typeof name !== "string")
     throw new GgmlError("ARGUMENT", `a tensor's name is a string, but got ${describe(name)}`);
@@ -47,57 +61,48 @@ export function checkTensorInfo({ name, dtype, shape }: TensorInfo): void {
   });
 }
 
-/** The tensors of a source that came from a caller, checked. */
-export function lazyTensorsOf(source: TensorSource & { unknownTensors?: readonly UnknownTensor[] }): LazyTensor[] {
-  if (!Array.isArray(source?.tensors) || typeof source.readBytes !== "function") {
-    const expected = "a TensorSource, such as an open file or the result of tensorsOf";
-    throw new GgmlError("ARGUMENT", `expected ${expected}, but got ${describe(source)}`);
-  }
-  // They are not among `tensors`, so going on would lose them silently.
-  if (source.unknownTensors?.length) throw unknownTypeError("copy the whole file", source.unknownTensors[0]);
-  return source.tensors.map(({ name, dtype, shape }: TensorInfo) => {
-    checkTensorInfo({ name, dtype, shape });
-    return { name, dtype, shape, readRange: (target, byteOffset) => source.readBytes(name, target, byteOffset) };
-  });
+/** A tensor's size in a file, in bytes, which is also how many `readBytes` can give. */
+export function storedBytes({ dtype, shape }: TensorInfo): number {
+  return bytesFor(dtype, elementCount(shape));
+}
+
+export function isExtent(value: unknown): value is number {
+  return Number.isSafeInteger(value) && (value as number) >= 0;
 }
 
 /**
- * Serves any byte range of a tensor whose bytes can be made only in whole units of `unitLength` values.
- * `produce` gets a bounded number of units at a time, and the event loop has its turns between them.
+ * Serves any byte range of a tensor whose bytes can be produced only in whole blocks of `blockLength` values.
+ * `produce` gets about `CHUNK_VALUES` at most, and the reader yields to the event loop between calls.
  */
 export function blockwiseReader(
   dtype: DType,
-  unitLength: number,
+  blockLength: number,
   produce: (bytes: Uint8Array, firstValue: number, valueCount: number) => Promise<void>,
 ): RangeReader {
-  const unitBytes = bytesFor(dtype, unitLength);
+  const blockBytes = bytesFor(dtype, blockLength);
   return async (target: Uint8Array, byteOffset: number): Promise<void> => {
     for (let done = 0; done < target.length; ) {
-      const skip = (byteOffset + done) % unitBytes;
-      const firstValue = ((byteOffset + done - skip) / unitBytes) * unitLength;
-      const units = Math.min(Math.floor((target.length - done) / unitBytes), Math.ceil(CHUNK_VALUES / unitLength));
-      if (skip === 0 && units > 0) {
-        await produce(target.subarray(done, done + units * unitBytes), firstValue, units * unitLength);
-        done += units * unitBytes;
+      const skip = (byteOffset + done) % blockBytes;
+      const firstValue = ((byteOffset + done - skip) / blockBytes) * blockLength;
+      const blocks = Math.min(Math.floor((target.length - done) / blockBytes), Math.ceil(CHUNK_VALUES / blockLength));
+      if (skip === 0 && blocks > 0) {
+        await produce(target.subarray(done, done + blocks * blockBytes), firstValue, blocks * blockLength);
+        done += blocks * blockBytes;
       } else {
-        const unit = new Uint8Array(unitBytes);
-        await produce(unit, firstValue, unitLength);
-        target.set(unit.subarray(skip, skip + target.length - done), done);
-        done += unitBytes - skip;
+        // A partial block, at either end of the range.
+        const block = new Uint8Array(blockBytes);
+        await produce(block, firstValue, blockLength);
+        target.set(block.subarray(skip, skip + target.length - done), done);
+        done += blockBytes - skip;
       }
       await yieldIfDue();
     }
   };
 }
 
-/** A tensor of a type that ggml has retired, or that is newer than this library. It is listed, but cannot be read. */
-export interface UnknownTensor {
-  readonly name: string;
-  /** The type's number in the file. */
-  readonly typeId: number;
-  readonly shape: readonly number[];
-  /** Its place among all tensors of the file, known and unknown. */
-  readonly index: number;
+/** Adds the tensor's name to any `GgmlError` that `action` throws. */
+export function forTensor<T>(name: string, action: () => T): T {
+  return withContext(`tensor ${quote(name)}`, action);
 }
 
 export function unknownTypeError(action: string, { name, typeId }: UnknownTensor): GgmlError {

@@ -1,3 +1,4 @@
+// The library's own `TensorSource`s: a table of lazy tensors, an open file on top of it, and typed arrays in memory.
 import { GgmlError } from "../../base/errors.js";
 import { memcpy } from "../../base/host/copy.js";
 import { isRecord } from "../../base/values.js";
@@ -17,7 +18,34 @@ import {
 } from "./lazy-tensor.js";
 import { recode } from "./recode.js";
 
-/** Lazy tensors as a TensorSource: the one place where names and ranges are checked. */
+/// <reference lib="esnext.disposable" preserve="true" />
+
+/** A tensor's values. `dtype` is the stored type; `data` is a Float32Array for f16, bf16 and quantised types. */
+export type TensorValues<D extends DType = DType> = D extends DType
+  ? {
+      readonly dtype: D;
+      readonly shape: readonly number[];
+      readonly data: D extends "i64" ? BigInt64Array : ArrayOf<D>;
+    }
+  : never;
+
+/** An open file of named tensors. Only its header has been read. */
+export interface TensorFile extends TensorSource, AsyncDisposable {
+  /** Decodes a whole tensor into a new array. */
+  read(name: string): Promise<TensorValues>;
+  /** Releases the file. One that is left open is released when it is garbage collected. */
+  close(): Promise<void>;
+}
+
+export interface ArrayTensor {
+  /** The values. A Uint8Array holds booleans. */
+  readonly data: HostArray;
+  readonly shape: readonly number[];
+  /** The dtype to store the values in. The default is the array's own. */
+  readonly dtype?: DType;
+}
+
+/** Lazy tensors as a `TensorSource`. Names and byte ranges are checked here, so the readers below need not. */
 export class TensorTable implements TensorSource {
   readonly tensors: readonly TensorInfo[];
   protected readonly label: string;
@@ -34,7 +62,7 @@ export class TensorTable implements TensorSource {
     this.tensors = tensors.map(({ name, dtype, shape }) => ({ name, dtype, shape: Object.freeze([...shape]) }));
   }
 
-  /** Only our own sources can lend a tensor's bytes. */
+  /** A tensor's zero-copy accessor. A user's own `TensorSource` has none. */
   static borrowFrom(source: TensorSource, name: string): LazyTensor["borrow"] {
     return source instanceof TensorTable ? source.find(name).borrow : undefined;
   }
@@ -57,30 +85,11 @@ export class TensorTable implements TensorSource {
     if (tensor && "typeId" in tensor) throw unknownTypeError(`read ${this.label}`, tensor);
     if (tensor) return tensor;
     const names = [...this.#byName.keys()];
-    const alike = names.filter((other) => other.includes(String(name)) || String(name).includes(other));
-    const examples = (alike.length > 0 ? alike : names).slice(0, 5).map(quote).join(", ");
+    const similar = names.filter((other) => other.includes(String(name)) || String(name).includes(other));
+    const examples = (similar.length > 0 ? similar : names).slice(0, 5).map(quote).join(", ");
     const hint = names.length === 0 ? "it has none at all" : `its ${names.length} include ${examples}`;
     throw new GgmlError("NOT_FOUND", `${this.label} has no tensor named ${describe(name)}; ${hint}`);
   }
-}
-
-/// <reference lib="esnext.disposable" preserve="true" />
-
-/** A tensor's values. `dtype` is the stored type; `data` is a Float32Array for f16, bf16 and quantised types. */
-export type TensorValues<D extends DType = DType> = D extends DType
-  ? {
-      readonly dtype: D;
-      readonly shape: readonly number[];
-      readonly data: D extends "i64" ? BigInt64Array : ArrayOf<D>;
-    }
-  : never;
-
-/** An open file of named tensors. Only its header has been read. */
-export interface TensorFile extends TensorSource, AsyncDisposable {
-  /** Decodes a whole tensor into a new array. */
-  read(name: string): Promise<TensorValues>;
-  /** Releases the file. One that is left open is released when it is garbage collected. */
-  close(): Promise<void>;
 }
 
 export class OpenTensorFile extends TensorTable implements TensorFile {
@@ -103,7 +112,7 @@ export class OpenTensorFile extends TensorTable implements TensorFile {
     const { dtype, shape } = stored;
     const { readRange } = hasOwnArrayType(dtype) ? stored : recode(stored, "f32");
     const data = forTensor(name, () => allocateArray(dtype, elementCount(shape)));
-    // One Uint8Array may not be able to span the whole array.
+    // The array may be larger than the longest Uint8Array, so it is filled through several views.
     for (let at = 0; at < data.byteLength; at += 16 * CHUNK_BYTES) {
       await readRange(new Uint8Array(data.buffer, at, Math.min(16 * CHUNK_BYTES, data.byteLength - at)), at);
     }
@@ -123,16 +132,9 @@ export class OpenTensorFile extends TensorTable implements TensorFile {
 
 if (Symbol.asyncDispose) OpenTensorFile.prototype[Symbol.asyncDispose] = OpenTensorFile.prototype.close;
 
-export interface ArrayTensor {
-  /** The values. A Uint8Array holds booleans. */
-  readonly data: HostArray;
-  readonly shape: readonly number[];
-  /** The type to store them in. The default is the array's own. */
-  readonly dtype?: DType;
-}
-
 /**
- * Typed arrays as a TensorSource, to write to a file or to load on a device. They are read when it is, not copied now.
+ * Wraps typed arrays as a `TensorSource`, to write to a file or to load on a device. The arrays are not copied: they
+ * are read when the source is.
  * @example tensorsOf({ weight: { data: new Float32Array(64), shape: [2, 32], dtype: "q8_0" } })
  */
 export function tensorsOf(
@@ -166,12 +168,12 @@ function tensorOfArray(name: string, array: ArrayTensor): LazyTensor {
   const count = elementCount(shape);
   const checkLength = (): void => {
     if (data.length === count) return;
-    const fault = `the shape ${shapeText(shape)} takes ${count} values, but its data has ${data.length}`;
-    throw new GgmlError("SHAPE", `tensor ${quote(name)}: ${fault}`);
+    const reason = `the shape ${shapeText(shape)} takes ${count} values, but its data has ${data.length}`;
+    throw new GgmlError("SHAPE", `tensor ${quote(name)}: ${reason}`);
   };
   checkLength();
   const borrow = (): Uint8Array => {
-    checkLength(); // A transferred array has none left.
+    checkLength(); // A transferred array has length 0.
     return new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
   };
   const readRange = async (target: Uint8Array, byteOffset: number): Promise<void> =>
