@@ -113,6 +113,10 @@ export function splitRange(extent: number, pieces: number, grain = 1): Range[] {
   });
 }
 
+export function boxSize(box: readonly Range[]): number {
+  return box.reduce((size, { length }) => size * length, 1);
+}
+
 /** Cuts a box into about `pieces` smaller ones, along its outermost axes first. */
 export function splitBox(extents: readonly number[], pieces: number, grains: readonly number[] = []): Range[][] {
   let boxes: Range[][] = [[]];

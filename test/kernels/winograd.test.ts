@@ -51,14 +51,14 @@ async function prepare({ input, outputs = 16, channelsLast, bias = true, ...give
     channelStride: strides[1],
   });
   const axes = ones.map((_, i) => {
-    const [extent, places] = [input[2 + i], expected.shape[2 + i]];
-    return { extent, places, taps: 3, stride: stride[i], dilation: 1, before: padding[i] };
+    const [inputSize, outputSize] = [input[2 + i], expected.shape[2 + i]];
+    return { inputSize, outputSize, taps: 3, stride: stride[i], dilation: 1, padding: padding[i] };
   });
   const problem = {
-    axes: [{ extent: input[0], places: input[0], taps: 1, stride: 1, dilation: 1, before: 0 }, ...axes],
+    axes: [{ inputSize: input[0], outputSize: input[0], taps: 1, stride: 1, dilation: 1, padding: 0 }, ...axes],
     groups: 1,
-    channels: input[1],
-    outputs,
+    inChannels: input[1],
+    outChannels: outputs,
     x: images(0, x.node.strides),
     weights: region(1),
     bias: bias ? region(2) : undefined,
@@ -80,7 +80,7 @@ const CASES: [string, Case][] = [
   ["many boxes", { input: [2, 16, 38, 35] }],
   ["boxes that cut rows", { input: [1, 16, 3, 271], padding: [0, 2] }],
   ["short tiles", { input: [2, 16, 2, 5] }],
-  ["a single place", { input: [1, 16, 3, 3], padding: [0, 0] }],
+  ["a single position", { input: [1, 16, 3, 3], padding: [0, 0] }],
   ["a single element", { input: [1, 16, 1, 1], padding: [2, 1] }],
   ["a stride of 2", { input: [2, 48, 14, 21], stride: [2, 2] }],
   ["unequal strides", { input: [1, 16, 12, 9], stride: [2, 1], padding: [0, 2] }],
@@ -102,7 +102,7 @@ test.each(CASES)("%s: close to exact, and the same on any number of threads", as
   }
 });
 
-test.each(CASES)("%s: an outlier reaches only the places whose window holds it", async (_, each) => {
+test.each(CASES)("%s: an outlier reaches only the positions whose window holds it", async (_, each) => {
   const outliers = [1e6, -3.4e38, Number.NaN, Number.POSITIVE_INFINITY, 3e4];
   const edit = (values: Float32Array): void => {
     const { float } = seeded(7);
@@ -145,11 +145,11 @@ await describeEachDevice((device) => {
 
     test.each<[string, (weight: Tensor) => Tensor]>([
       ["a dilation", (weight) => conv2d(tensor(x), weight, { dilation: 2 })],
-      ["places over nothing but padding", (weight) => conv2d(tensor(x), weight, { padding: [0, 3] })],
+      ["positions over nothing but padding", (weight) => conv2d(tensor(x), weight, { padding: [0, 3] })],
       ["groups", (weight) => conv2d(tensor(random([1, 64, 3, 4])), weight, { groups: 2 })],
       ["flipped taps", (weight) => layer(weight.flip([2]))],
-      ["a product over its last axis", (weight) => tensor(random([2, 3])).linear(weight.reshape([-1, 3]))],
-      ["a product over its rows", (weight) => tensor(random([2, 288])).linear(weight.reshape([32, -1]))],
+      ["a matmul over its last axis", (weight) => tensor(random([2, 3])).linear(weight.reshape([-1, 3]))],
+      ["a matmul over its rows", (weight) => tensor(random([2, 288])).linear(weight.reshape([32, -1]))],
       ["a look-up", (weight) => weight.reshape([-1, 3]).getRows(tensor([7, 1], { dtype: "i32" }))],
       [
         "the input's gradient",

@@ -2,17 +2,17 @@
 //
 // A row is one query of one head. A group is the query heads that share one KV head, as in grouped-query attention.
 // Each kernel call takes a range of one group's rows against all of that group's keys.
-import type { DType } from "../../dtypes/layout.js";
-import { LAYOUTS } from "../../dtypes/layout.js";
+import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import type { FloatElement, Target } from "../language/emitter.js";
 import { times } from "../loops.js";
-import type { Pointer, Strided } from "../task.js";
 import {
   type Argument,
   type Call,
   floatBits,
   offsetBy,
+  type Pointer,
   type Range,
+  type Strided,
   splitRange,
   taskCount,
   type Work,

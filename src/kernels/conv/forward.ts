@@ -1,9 +1,17 @@
+// Direct convolution, of any rank, stride, padding, dilation and groups, as an implicit GEMM: M is the output channels,
+// N the output positions, and K the input channels times the taps.
+//
+// Layout: the input is staged in scratch as padded planes (staging.ts), and the lanes run along the positions. The
+// weights are not packed: each is broadcast from where it is stored. Outputs accumulate in scratch rows, or in the
+// output itself when the planes have no gaps between positions.
+//
+// Loop order: a task takes blocks of the output. For each block of input channels it stages the planes, then loops over
+// blocks of K, groups and register tiles. The microkernel loops over the taps through the tap table.
 import { roundUp } from "../../base/math.js";
-import { elementCount } from "../../dtypes/layout.js";
-import type { Target } from "../language/emitter.js";
-import { at, CACHE_LINE, type Emitter, type Floats, type Word } from "../language/emitter.js";
+import { at, CACHE_LINE, type Emitter, type Floats, type Target, type Word } from "../language/emitter.js";
 import { nestCall, offsetRef, stridedPointers, type TileRun, tilesAndTail, times } from "../loops.js";
 import {
+  boxSize,
   type Call,
   MEMORY_COST,
   offsetBy,
@@ -16,117 +24,123 @@ import {
 import {
   acrossGroups,
   type Box,
-  type Convolution,
+  type ChannelBlock,
+  type ConvGeometry,
+  type ConvProblem,
   elementAt,
-  type Geometry,
-  lengthsOf,
-  PRODUCT_COST,
-  placeCount,
+  FMA_COST,
+  PLANE_OVERHEAD,
+  positionCount,
   rangesUpTo,
-  type Share,
-  SLACK,
   tapCount,
 } from "./problem.js";
 import {
-  cutPlaces,
-  inImages,
-  inRows,
-  type Layout,
+  imageRef,
   planesPerChannel,
-  type Rows,
-  Stage,
+  type RowMatrix,
+  rowsRef,
+  Stager,
+  type StagingLayout,
+  splitPositions,
   startsOf,
   type Tile,
 } from "./staging.js";
 
-/** A box of the result, which takes all of its groups' input channels. */
-interface Part extends Omit<Share, "channels"> {
+/** Taps accumulated in registers. It is a constant, so that the thread count never changes the rounding. */
+const BLOCK_K = 288;
+/** The planes are re-read for each tile of output channels, and the sums for each block of K, so both must fit L2. */
+const PLANE_BYTES = 128 * 1024;
+const SUM_BYTES = 192 * 1024;
+/** Each block reads its weights and input again, which pays only if it is at least about this large. */
+const MIN_BLOCK = { positions: 224, outChannels: 16 };
+const MAX_TASK_OUT_CHANNELS = 512;
+/** Keeps one tile's column of the planes in L1. */
+const BLOCK_CHANNELS = 128;
+const FEW_POSITIONS = 256;
+const MAX_TILE_WIDTH = 6;
+const UNROLL = 8;
+/** With fewer taps the GEMM is store-bound, so it loops along the output rows and prefetches `STORES_AHEAD` bytes. */
+const SHALLOW_K = 64;
+const STORES_AHEAD = 1024;
+const CACHED_WEIGHT_BYTES = 160 * 1024;
+
+/** A block of the output, which reads all of its groups' input channels. */
+interface OutputBlock extends Omit<ChannelBlock, "inChannels"> {
   readonly box: Box;
 }
 
-/** How many taps are summed in registers. It depends on nothing, so that the thread count never changes the result. */
-const BLOCK_DEPTH = 288;
-/** The planes are read once for each few outputs, and the sums once for each block: both stay in the second cache. */
-const PLANE_BYTES = 128 * 1024;
-const SUM_BYTES = 192 * 1024;
-/** Each part reads its weights and its input anew, which pays only if it is about this large. */
-const WORTHWHILE = { places: 224, outputs: 16 };
-const MOST_OUTPUTS = 512;
-/** A column of a block's planes stays in the first cache. */
-const BLOCK_CHANNELS = 128;
-const FEW_PLACES = 256;
-
-function channelBlocks(problem: Geometry): Range[] {
-  return rangesUpTo(problem.channels, Math.min(BLOCK_CHANNELS, BLOCK_DEPTH / tapCount(problem)));
-}
-
-export function convolution(target: Target, problem: Convolution, threads: number): Work {
-  const tile = forwardTile(target, problem.outputs);
-  const arithmetic = (problem.channels * tapCount(problem) * PRODUCT_COST) / target.lanes;
+export function convolution(target: Target, problem: ConvProblem, threads: number): Work {
+  const tile = forwardTile(target, problem.outChannels);
+  const arithmetic = (problem.inChannels * tapCount(problem) * FMA_COST) / target.lanes;
   const elementCost = arithmetic + 4 * MEMORY_COST;
-  const pieces = taskCount(placeCount(problem) * problem.groups * problem.outputs * elementCost, threads);
-  const parts = splitResult(target, problem, tile, pieces, threads);
+  const parts = taskCount(positionCount(problem) * problem.groups * problem.outChannels * elementCost, threads);
+  const blocks = splitOutput(target, problem, tile, parts, threads);
 
-  const addPart = partAdder(target, problem, tile);
+  const addBlock = blockPlanner(target, problem, tile);
   let scratchBytes = 0;
-  const tasks = splitRange(parts.length, parts.length < 2 * pieces ? parts.length : pieces).map((run) => {
-    const stage = new Stage(target.lanes, problem);
+  const tasks = splitRange(blocks.length, blocks.length < 2 * parts ? blocks.length : parts).map((run) => {
+    const stager = new Stager(target.lanes, problem);
     let cost = 0;
-    for (const part of parts.slice(run.start, run.start + run.length)) {
-      addPart(part, stage);
-      cost += elementCount(lengthsOf([...part.box, part.groups, part.outputs])) * elementCost;
+    for (const block of blocks.slice(run.start, run.start + run.length)) {
+      addBlock(block, stager);
+      cost += boxSize([...block.box, block.groups, block.outChannels]) * elementCost;
     }
-    scratchBytes = Math.max(scratchBytes, stage.scratchBytes);
-    return { calls: stage.calls, cost };
+    scratchBytes = Math.max(scratchBytes, stager.scratchBytes);
+    return { calls: stager.calls, cost };
   });
   return { tasks, scratchBytes };
 }
 
-/** Groups and places first, so that no input is staged twice; then outputs. */
-function splitResult(target: Target, problem: Convolution, tile: Tile, pieces: number, threads: number): Part[] {
-  const { axes, outputs } = problem;
-  const blocks = channelBlocks(problem);
-  const revisitsSums = blocks.length > 1 || axes.length > 2;
+function channelBlocks(problem: ConvGeometry): Range[] {
+  return rangesUpTo(problem.inChannels, Math.min(BLOCK_CHANNELS, BLOCK_K / tapCount(problem)));
+}
+
+/** Splits groups and positions first, so that no input is staged twice, and then output channels. */
+function splitOutput(target: Target, problem: ConvProblem, tile: Tile, parts: number, threads: number): OutputBlock[] {
+  const { axes, outChannels } = problem;
+  const inBlocks = channelBlocks(problem);
+  const revisitsSums = inBlocks.length > 1 || axes.length > 2;
   const cached = Math.min(
-    PLANE_BYTES / (4 * blocks[0].length * planesPerChannel(axes)),
-    revisitsSums ? SUM_BYTES / (4 * outputs) : Infinity,
+    PLANE_BYTES / (4 * inBlocks[0].length * planesPerChannel(axes)),
+    revisitsSums ? SUM_BYTES / (4 * outChannels) : Infinity,
   );
-  const most = Math.min(cached, Math.ceil((placeCount(problem) * problem.groups) / pieces));
-  const boxes = cutPlaces(axes, Math.max(WORTHWHILE.places, most), tile.width * target.lanes, target.lanes);
-  const together = Math.min(
-    cached / (placeCount(problem) / boxes.length + SLACK),
-    Math.ceil((problem.groups * boxes.length) / pieces),
-    MOST_OUTPUTS / outputs,
+  const maxBox = Math.min(cached, Math.ceil((positionCount(problem) * problem.groups) / parts));
+  const boxes = splitPositions(axes, Math.max(MIN_BLOCK.positions, maxBox), tile.width * target.lanes, target.lanes);
+  const maxGroups = Math.min(
+    cached / (positionCount(problem) / boxes.length + PLANE_OVERHEAD),
+    Math.ceil((problem.groups * boxes.length) / parts),
+    MAX_TASK_OUT_CHANNELS / outChannels,
   );
-  const groupRanges = rangesUpTo(problem.groups, blocks.length === 1 ? together : 1);
+  const groupRanges = rangesUpTo(problem.groups, inBlocks.length === 1 ? maxGroups : 1);
 
   const count = boxes.length * groupRanges.length;
-  let cuts = Math.ceil(pieces / count);
-  while (count < 2 * pieces && pieces >= threads && (count * cuts) % threads !== 0) cuts++;
-  cuts = Math.max(Math.min(cuts, Math.floor(outputs / WORTHWHILE.outputs)), Math.ceil(outputs / MOST_OUTPUTS));
-  const ranges = splitRange(outputs, groupRanges.length < problem.groups ? 1 : cuts, tile.rows);
+  let splits = Math.ceil(parts / count);
+  while (count < 2 * parts && parts >= threads && (count * splits) % threads !== 0) splits++;
+  splits = Math.min(splits, Math.floor(outChannels / MIN_BLOCK.outChannels));
+  splits = Math.max(splits, Math.ceil(outChannels / MAX_TASK_OUT_CHANNELS));
+  const ranges = splitRange(outChannels, groupRanges.length < problem.groups ? 1 : splits, tile.rows);
   return boxes.flatMap((box) =>
-    groupRanges.flatMap((groups) => ranges.map((each) => ({ box, groups, outputs: each }))),
+    groupRanges.flatMap((groups) => ranges.map((each) => ({ box, groups, outChannels: each }))),
   );
 }
 
-/** Most parts differ only in where their operands start, so the calls of each kind are made once. */
-function partAdder(target: Target, problem: Convolution, tile: Tile): (part: Part, stage: Stage) => void {
+/** Most blocks differ only in their base addresses, so the calls for each distinct shape are built once. */
+function blockPlanner(target: Target, problem: ConvProblem, tile: Tile): (block: OutputBlock, stager: Stager) => void {
   const { x, y, weights, bias, axes } = problem;
-  const blocks = channelBlocks(problem);
-  const longest = blocks.reduce((a, b) => (b.length > a.length ? b : a));
-  const originsOf = ({ box, groups, outputs }: Part): Pointer[] => {
-    const first = acrossGroups(groups, outputs, problem.outputs).start;
+  const inBlocks = channelBlocks(problem);
+  const longest = inBlocks.reduce((a, b) => (b.length > a.length ? b : a));
+  const originsOf = ({ box, groups, outChannels }: OutputBlock): Pointer[] => {
+    const first = acrossGroups(groups, outChannels, problem.outChannels).start;
     const corner = box.map(({ start }, axis) => start * axes[axis].stride);
     return [
-      elementAt(x, groups.start * problem.channels, corner),
+      elementAt(x, groups.start * problem.inChannels, corner),
       elementAt(y, first, startsOf(box)),
-      offsetBy(weights, 4 * first * problem.channels * tapCount(problem)),
+      offsetBy(weights, 4 * first * problem.inChannels * tapCount(problem)),
       offsetBy(bias ?? weights, 4 * first),
     ];
   };
-  /** The problem with a region for each operand, which starts at this part's origin. */
-  const seenFrom = (origins: readonly Pointer[]): Convolution => {
+  /** The problem with one region for each operand, starting at a block's origin. */
+  const relativeTo = (origins: readonly Pointer[]): ConvProblem => {
     const from = ({ offset }: Pointer, region: number): Pointer => ({
       region,
       offset: offset - origins[region].offset,
@@ -135,93 +149,91 @@ function partAdder(target: Target, problem: Convolution, tile: Tile): (part: Par
     return { ...problem, ...images, weights: from(weights, 2), bias: bias && from(bias, 3) };
   };
 
-  const kinds = new Map<string, readonly Call[]>();
-  return (part, stage) => {
-    const layout = stage.begin(part.box, { groups: part.groups, channels: longest, outputs: part.outputs }, false);
-    const places = originsOf(part);
-    const kind = `${part.groups.length} ${part.outputs.length} ${layout.pattern}`;
-    const calls = kinds.get(kind) ?? partCalls(target, seenFrom(places), tile, part, layout);
-    kinds.set(kind, calls);
-    for (const { kernel, args } of calls) stage.calls.push({ kernel, args, bases: places });
+  const callsByKey = new Map<string, readonly Call[]>();
+  return (block, stager) => {
+    const layout = stager.begin(block.box, { ...block, inChannels: longest }, false);
+    const bases = originsOf(block);
+    const key = `${block.groups.length} ${block.outChannels.length} ${layout.pattern}`;
+    const calls = callsByKey.get(key) ?? blockCalls(target, relativeTo(bases), tile, block, layout);
+    callsByKey.set(key, calls);
+    for (const { kernel, args } of calls) stager.calls.push({ kernel, args, bases });
   };
 }
 
-function partCalls(target: Target, problem: Convolution, tile: Tile, part: Part, layout: Layout): Call[] {
+function blockCalls(
+  target: Target,
+  problem: ConvProblem,
+  tile: Tile,
+  block: OutputBlock,
+  layout: StagingLayout,
+): Call[] {
   const { x, y, weights, bias } = problem;
   const taps = tapCount(problem);
-  const outputs = acrossGroups(part.groups, part.outputs, problem.outputs);
-  const stage = new Stage(target.lanes, problem);
+  const outChannels = acrossGroups(block.groups, block.outChannels, problem.outChannels);
+  const stager = new Stager(target.lanes, problem);
   const { strides, span } = layout.planes;
-  // Without gaps between the places, the sums can go straight to the result.
+  // With no gaps between the positions, the sums can go straight to the output.
   const isDirect =
-    span === elementCount(lengthsOf(part.box)) &&
-    part.box.every(({ length }, axis) => length === 1 || strides[axis] === y.strides[axis]);
-  const sums = isDirect ? inImages(layout, y, outputs) : inRows(layout);
-  const rowStep = 4 * problem.channels * taps;
+    span === boxSize(block.box) &&
+    block.box.every(({ length }, axis) => length === 1 || strides[axis] === y.strides[axis]);
+  const sums = isDirect ? imageRef(layout, y, outChannels) : rowsRef(layout);
+  const rowStep = 4 * problem.inChannels * taps;
 
-  for (const channels of channelBlocks(problem)) {
-    stage.load(layout, x, { ...part, channels });
-    for (const entries of rangesUpTo(channels.length * taps, BLOCK_DEPTH)) {
-      const done = channels.start * taps + entries.start;
-      const calls = forwardCalls(target, tile, layout, {
-        groups: part.groups.length,
-        outputs: part.outputs.length,
-        places: isDirect ? span : roundUp(span, target.lanes),
+  for (const inChannels of channelBlocks(problem)) {
+    stager.load(layout, x, { ...block, inChannels });
+    for (const entries of rangesUpTo(inChannels.length * taps, BLOCK_K)) {
+      const done = inChannels.start * taps + entries.start;
+      const calls = gemmCalls(target, tile, layout, {
+        groups: block.groups.length,
+        outChannels: block.outChannels.length,
+        positions: isDirect ? span : roundUp(span, target.lanes),
         taps: entries,
-        weights: { place: offsetBy(weights, outputs.start * rowStep + 4 * done), rowStep },
-        out: { place: sums.place, rowStep: 4 * sums.strides[0] },
-        addend: done > 0 ? "out" : bias && offsetBy(bias, 4 * outputs.start),
-        prefetches: placeCount(problem) <= FEW_PLACES,
+        weights: { pointer: offsetBy(weights, outChannels.start * rowStep + 4 * done), rowStep },
+        out: { pointer: sums.pointer, rowStep: 4 * sums.strides[0] },
+        addend: done > 0 ? "out" : bias && offsetBy(bias, 4 * outChannels.start),
+        prefetches: positionCount(problem) <= FEW_POSITIONS,
       });
-      stage.calls.push(...calls);
+      stager.calls.push(...calls);
     }
   }
-  if (!isDirect) stage.storeRows(layout, y, outputs);
-  return stage.calls;
+  if (!isDirect) stager.storeRows(layout, y, outChannels);
+  return stager.calls;
 }
 
-// The inner loop of a convolution. Lanes run along the places, and a table says where in the planes each tap starts.
-
-const WIDEST = 6;
-const UNROLL = 8;
-/** With fewer taps, a product is bound by its stores: it goes along its rows, and asks for them so many bytes ahead. */
-const DEEP = 64;
-const STORES_AHEAD = 1024;
-const CACHED_WEIGHT_BYTES = 160 * 1024;
-
-export function forwardTile({ vectorRegisters, hoistsLoads, tuning }: Target, outputs: number): Tile {
-  const rows = Math.min(outputs, tuning.convolutionRows);
-  return { rows, width: Math.min(WIDEST, Math.floor((vectorRegisters - (hoistsLoads ? rows : 1)) / (rows + 1))) };
+function forwardTile({ vectorRegisters, hoistsLoads, tuning }: Target, outChannels: number): Tile {
+  const rows = Math.min(outChannels, tuning.convolutionRows);
+  const fitting = Math.floor((vectorRegisters - (hoistsLoads ? rows : 1)) / (rows + 1));
+  return { rows, width: Math.min(MAX_TILE_WIDTH, fitting) };
 }
 
-export interface ForwardBlock {
+interface GemmBlock {
   readonly groups: number;
-  /** In each group. */
-  readonly outputs: number;
-  readonly places: number;
-  /** Entries of the table. */
+  /** Per group. */
+  readonly outChannels: number;
+  readonly positions: number;
+  /** A range of the tap table. */
   readonly taps: Range;
-  readonly weights: Rows;
-  readonly out: Rows;
-  /** What the sums are added to: the result so far, or a value for each row. */
+  readonly weights: RowMatrix;
+  readonly out: RowMatrix;
+  /** What the epilogue adds to the sums: the output so far, or a bias for each row. */
   readonly addend: "out" | Pointer | undefined;
-  /** Whether the weights are used so few times that waiting for them would show. */
+  /** Whether to prefetch the weights, which pays when each is used few times. */
   readonly prefetches: boolean;
 }
 
-/** A last tile of one vector would have too few sums to hide their latency, so it takes from the one before. */
-function columnRuns(places: number, tile: Tile, lanes: number): TileRun[] {
+/** A last tile of one vector has too few accumulators to hide their latency, so it shares with the tile before. */
+function columnRuns(positions: number, tile: Tile, lanes: number): TileRun[] {
   const [whole, half] = [tile.width * lanes, Math.ceil(tile.width / 2) * lanes];
-  const rest = places % whole;
-  if (places < whole || rest === 0 || rest > lanes) return tilesAndTail(places, whole);
-  const start = places - rest - whole;
-  const last = tilesAndTail(places - start, half).map((run) => ({ ...run, start: start + run.start }));
+  const rest = positions % whole;
+  if (positions < whole || rest === 0 || rest > lanes) return tilesAndTail(positions, whole);
+  const start = positions - rest - whole;
+  const last = tilesAndTail(positions - start, half).map((run) => ({ ...run, start: start + run.start }));
   return [...tilesAndTail(start, whole), ...last];
 }
 
-/** Outer products: each weight is broadcast from where it lies, and multiplies vectors of places. */
-export function forwardCalls({ lanes, tuning }: Target, tile: Tile, layout: Layout, block: ForwardBlock): Call[] {
-  const { weights, out, addend, taps, outputs, prefetches } = block;
+/** Covers a block with register tiles, with one call for each size of tile. */
+function gemmCalls({ lanes, tuning }: Target, tile: Tile, layout: StagingLayout, block: GemmBlock): Call[] {
+  const { weights, out, addend, taps, outChannels, prefetches } = block;
   const bias = typeof addend === "object" ? addend : undefined;
   const values = {
     table: 4 * taps.start,
@@ -237,29 +249,30 @@ export function forwardCalls({ lanes, tuning }: Target, tile: Tile, layout: Layo
     rows * out.rowStep + 4 * columns,
     ...(bias ? [4 * rows] : []),
   ];
-  const origins = [weights.place, layout.inputs, out.place, ...(bias ? [bias] : [])];
-  const isShallow = taps.length < DEEP;
-  // A column of the planes then stays in the first cache, while the weights stream past from the second.
-  const byColumns = !isShallow && 4 * outputs * taps.length <= CACHED_WEIGHT_BYTES;
-  const streams = (isShallow || tuning.aggressivePrefetch) && typeof out.place !== "number";
-  const variant = `onto ${bias ? "bias" : addend}${streams ? " streaming" : ""}`;
-  return tilesAndTail(outputs, tile.rows).flatMap((rows) =>
-    columnRuns(block.places, tile, lanes).map((columns) => {
+  const origins = [weights.pointer, layout.inputs, out.pointer, ...(bias ? [bias] : [])];
+  const isShallow = taps.length < SHALLOW_K;
+  // With columns outermost, a column of the planes stays in L1 while the weights stream from L2.
+  const columnsOuter = !isShallow && 4 * outChannels * taps.length <= CACHED_WEIGHT_BYTES;
+  const prefetchesStores = (isShallow || tuning.aggressivePrefetch) && typeof out.pointer !== "number";
+  const variant = `onto ${bias ? "bias" : addend}${prefetchesStores ? " streaming" : ""}`;
+  return tilesAndTail(outChannels, tile.rows).flatMap((rows) =>
+    columnRuns(block.positions, tile, lanes).map((columns) => {
       const down = { count: rows.count, steps: steps(rows.size, 0) };
       const along = { count: columns.count, steps: steps(0, columns.size) };
-      // Each new length brings other partial tiles, and they do little of the work: so their code is kept short.
+      const tileLoops = columnsOuter ? [along, down] : [down, along];
+      // Partial tiles vary with every input length and do little of the work, so their code is not unrolled.
       const loop = columns.size % lanes !== 0 ? "short" : prefetches ? "prefetching" : "unrolled";
       return nestCall({
         key: `conv ${rows.size}x${columns.size} ${variant} ${loop}`,
         pointers: steps(rows.start, columns.start).map((step, i) => offsetRef(origins[i], step)),
-        loops: [{ count: block.groups, steps: steps(outputs, 0, 1) }, ...(byColumns ? [along, down] : [down, along])],
+        loops: [{ count: block.groups, steps: steps(outChannels, 0, 1) }, ...tileLoops],
         values,
         body(k, [weight, input, result, biases], value) {
-          const part = { rows: rows.size, width: Math.ceil(columns.size / lanes) };
-          const sums = sumOverTaps(k, part, [weight, input], value, loop);
+          const actualTile = { rows: rows.size, width: Math.ceil(columns.size / lanes) };
+          const sums = microkernel(k, actualTile, [weight, input], value, loop);
           const [cursor, outStep] = [k.word.of(result), value("outStep")];
           for (const [row, vectors] of sums.entries()) {
-            for (let line = 0; streams && line < 4 * columns.size; line += CACHE_LINE)
+            for (let line = 0; prefetchesStores && line < 4 * columns.size; line += CACHE_LINE)
               k.prefetch(at(cursor, STORES_AHEAD + line));
             const rowBias = bias && k.f32.broadcast("f32", at(biases, 4 * row));
             for (const [vector, sum] of vectors.entries()) {
@@ -276,7 +289,8 @@ export function forwardCalls({ lanes, tuning }: Target, tile: Tile, layout: Layo
   );
 }
 
-function sumOverTaps(
+/** A sum of outer products: for each tap, broadcast weights times vectors of positions. */
+function microkernel(
   k: Emitter,
   tile: Tile,
   [weight, input]: readonly Word[],

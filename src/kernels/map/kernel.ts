@@ -3,8 +3,7 @@ import type { Address, Emitter, Floats, Ints, Vector, Word } from "../language/e
 import { kahanAdd, reduceLanes, swapLanes } from "../math.js";
 import { type Cursor, type Extent, fork, loadAt, type Site, storeAt, walkLanes } from "./cursors.js";
 import { bundleOf, interleaved, memberOf } from "./interleave.js";
-import type { Fold, MapProblem, Pass, Schedule, Store } from "./problem.js";
-import { isFloatLane } from "./problem.js";
+import { type Fold, isFloatLane, type MapProblem, type Pass, type Schedule, type Store } from "./problem.js";
 import { combined, narrowed, neutralOf, opsFor, SCALARS } from "./scalars.js";
 
 /** Where the body finds its run-time numbers. */

@@ -5,8 +5,7 @@ import { type LoopNest, nestCall, times } from "../loops.js";
 import { type Call, floatBits, type Range, splitBox, taskCount, type Work } from "../task.js";
 import { type Cursor, extentValues, pointerAt, spacingOf } from "./cursors.js";
 import { emitMap, SUM_BLOCK } from "./kernel.js";
-import type { MapProblem, Term } from "./problem.js";
-import { isFloatLane, type Schedule, schedulePasses } from "./problem.js";
+import { isFloatLane, type MapProblem, type Schedule, schedulePasses, type Term } from "./problem.js";
 import { SCALARS } from "./scalars.js";
 
 /** In nanoseconds. */

@@ -1,8 +1,7 @@
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import { at, type Target, type Word } from "../language/emitter.js";
 import { nestCall } from "../loops.js";
-import type { Work } from "../task.js";
-import { splitBox, taskCount } from "../task.js";
+import { splitBox, taskCount, type Work } from "../task.js";
 import { type Cursor, extentValues, fork, loadAt, pointerAt, spacingOf, storeAt, walkLanes } from "./cursors.js";
 import type { Stream } from "./problem.js";
 import { converted, opsFor } from "./scalars.js";

@@ -1,8 +1,7 @@
 import { elementCount } from "../../dtypes/layout.js";
 import { at, type Target } from "../language/emitter.js";
 import { nestCall, stridedPointers, tilesAndTail, times } from "../loops.js";
-import type { Call, Work } from "../task.js";
-import { type Range, splitBox, taskCount } from "../task.js";
+import { type Call, type Range, splitBox, taskCount, type Work } from "../task.js";
 import { pointerAt } from "./cursors.js";
 import type { Stream } from "./problem.js";
 

@@ -1,8 +1,15 @@
 // Any fused group of elementwise terms and reductions, as one shader.
 import { elementCount } from "../../dtypes/layout.js";
 import type { Floats, Vector } from "../language/emitter.js";
-import type { Fold, MapProblem, Store } from "../map/problem.js";
-import { isFloatLane, type LaneType, type Schedule, schedulePasses } from "../map/problem.js";
+import {
+  type Fold,
+  isFloatLane,
+  type LaneType,
+  type MapProblem,
+  type Schedule,
+  type Store,
+  schedulePasses,
+} from "../map/problem.js";
 import { combined, narrowed, neutralOf, SCALARS } from "../map/scalars.js";
 import { kahanAdd } from "../math.js";
 import { floatBits } from "../task.js";

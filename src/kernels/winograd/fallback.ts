@@ -1,103 +1,109 @@
-// Every input under a tile adds its rounding error to all of the tile's places, and a NaN spoils them all. So a place
-// whose own window holds nothing near the tile's peak is computed again, as a direct sum.
+// The accuracy guard of a Winograd convolution. Every input of a tile adds its rounding error to all of the tile's
+// outputs, and one NaN spoils them all. So an output whose own receptive field is far smaller in magnitude than the
+// tile's largest input is recomputed by direct convolution.
 import { elementAt, tapCount } from "../conv/problem.js";
 import { at, type Emitter, type Word } from "../language/emitter.js";
 import { type Induction, nestCall, pointerLoop, stridedPointers, times, treeReduce } from "../loops.js";
-import type { Range } from "../task.js";
-import { type Call, floatBits, offsetBy } from "../task.js";
-import { type Design, inputUnder, type Layout, placesOf } from "./layout.js";
+import { type Call, floatBits, offsetBy, type Range } from "../task.js";
+import { inputRanges, outputRanges, type WinogradConfig, type WinogradLayout } from "./layout.js";
 
 /** The bits of two floats differ by this where one is 128 times the other. */
 const SAFE_RATIO_BITS = floatBits(128) - floatBits(1);
-/** From here on the transforms may overflow, so no place of the tile is kept. */
+/** From this magnitude on the transforms may overflow, so the whole tile is recomputed. */
 const HUGE_BITS = floatBits(2 ** 100);
 const ALL_BITS = 2 ** 31 - 1;
 
-type AxisValue = "tiles" | "places" | "first" | "extent" | "inputStep" | "outputStep";
-type Name =
+type AxisValue = "tiles" | "positions" | "first" | "extent" | "inputStep" | "outputStep";
+type FallbackValue =
   | `${AxisValue} ${0 | 1}`
-  | ("peakRowStep" | "window" | "channels" | "slabs" | "channelStep" | "vectors" | "outputChannelStep");
-type Values = (name: Name) => Word;
+  | ("absMaxRowStep" | "window" | "inChannels" | "channelVectors" | "channelStep" | "vectors" | "outputChannelStep");
+type FallbackValues = (name: FallbackValue) => Word;
 
-/** Down and across. */
+/** Rows and columns. */
 const AXES = [0, 1] as const;
 
-export function fallbackCall(design: Design, layout: Layout, outputs: Range): Call {
-  const { target, axes, schemes, channels, x, y, bias } = design;
+export function fallbackCall(config: WinogradConfig, layout: WinogradLayout, outChannels: Range): Call {
+  const { target, axes, transforms, inChannels, x, y, bias } = config;
   const { box } = layout;
-  const places = placesOf(design, box);
-  const under = schemes.map((scheme, i) => inputUnder(axes[i + 1], scheme, box[i + 1]));
+  const positions = outputRanges(config, box);
+  const inputs = inputRanges(config, box);
   const values = {
-    peakRowStep: 4 * under[1].length,
-    // The input's points are no longer needed, and take more room than a window.
+    absMaxRowStep: 4 * inputs[1].length,
+    // Reuses the transformed input, which is dead by now and larger than one window.
     window: layout.inputs,
-    channels,
-    slabs: channels / target.lanes,
+    inChannels,
+    channelVectors: inChannels / target.lanes,
     channelStep: 4 * x.channelStride,
-    vectors: outputs.length / target.lanes,
+    vectors: outChannels.length / target.lanes,
     outputChannelStep: 4 * y.channelStride,
-  } as Record<Name, number>;
+  } as Record<FallbackValue, number>;
   for (const axis of AXES) {
     values[`tiles ${axis}`] = box[axis + 1].length;
-    values[`places ${axis}`] = places[axis].length;
-    values[`first ${axis}`] = under[axis].start;
-    values[`extent ${axis}`] = axes[axis + 1].extent;
+    values[`positions ${axis}`] = positions[axis].length;
+    values[`first ${axis}`] = inputs[axis].start;
+    values[`extent ${axis}`] = axes[axis + 1].inputSize;
     values[`inputStep ${axis}`] = 4 * x.strides[axis + 1];
     values[`outputStep ${axis}`] = 4 * y.strides[axis + 1];
   }
-  const itemSteps = [layout.peakStep, 4 * x.strides[0], 4 * y.strides[0], 0, ...(bias ? [0] : [])];
+  const itemSteps = [layout.absMaxStep, 4 * x.strides[0], 4 * y.strides[0], 0, ...(bias ? [0] : [])];
   return nestCall({
-    key: `winograd fallback ${schemes.map(({ key }) => key)}${bias ? " onto bias" : ""}`,
+    key: `winograd fallback ${transforms.map(({ key }) => key)}${bias ? " onto bias" : ""}`,
     pointers: [
-      layout.peaks,
+      layout.absMax,
       elementAt(x, 0, [box[0].start, 0, 0]),
-      elementAt(y, outputs.start, [box[0].start, ...places.map(({ start }) => start)]),
-      offsetBy(design.weights, 4 * outputs.start * channels * tapCount(design)),
-      ...(bias ? [offsetBy(bias, 4 * outputs.start)] : []),
+      elementAt(y, outChannels.start, [box[0].start, ...positions.map(({ start }) => start)]),
+      offsetBy(config.weights, 4 * outChannels.start * inChannels * tapCount(config)),
+      ...(bias ? [offsetBy(bias, 4 * outChannels.start)] : []),
     ],
     loops: [{ count: box[0].length, steps: itemSteps }],
     values,
-    body(k, [peaks, image, result, weights, biases], value) {
-      forEachUnsafePlace(k, design, peaks, value, (place) => {
+    body(k, [absMax, image, result, weights, biases], value) {
+      forEachUnsafePosition(k, config, absMax, value, (position) => {
         const window = k.word.add(value("window"), k.scratch);
-        copyWindow(k, design, place, [image, window], value);
-        const offsets = AXES.map((axis) => k.word.mul(place[axis], value(`outputStep ${axis}`)));
-        sumWindow(k, design, [window, weights, offsets.reduce(k.word.add, result), biases], value);
+        copyWindow(k, config, position, [image, window], value);
+        const offsets = AXES.map((axis) => k.word.mul(position[axis], value(`outputStep ${axis}`)));
+        sumWindow(k, config, [window, weights, offsets.reduce(k.word.add, result), biases], value);
       });
     },
   });
 }
 
-/** The body gets the place's row and column within the box. */
-function forEachUnsafePlace(k: Emitter, design: Design, peaks: Word, value: Values, body: (at: Word[]) => void): void {
+/** The body gets the position's row and column within the box. */
+function forEachUnsafePosition(
+  k: Emitter,
+  config: WinogradConfig,
+  absMax: Word,
+  value: FallbackValues,
+  body: (at: Word[]) => void,
+): void {
   const { word } = k;
-  const [down, across] = design.schemes;
-  const [rows, columns] = design.axes.slice(1);
-  const peaksUnder = (row: Word, column: Word): Word => {
-    const rowStart = word.add(word.mul(word.mul(row, rows.stride), value("peakRowStep")), peaks);
+  const [down, across] = config.transforms;
+  const [rows, columns] = config.axes.slice(1);
+  const absMaxAt = (row: Word, column: Word): Word => {
+    const rowStart = word.add(word.mul(word.mul(row, rows.stride), value("absMaxRowStep")), absMax);
     return word.add(word.mul(column, 4 * columns.stride), rowStart);
   };
   const largest = (corner: Word, height: number, width: number): Word => {
     const inRow = (row: Word): Word =>
-      times(width - 1, (i) => i + 1).reduce((most, i) => word.max(most, word.load(at(row, 4 * i))), word.load(at(row)));
-    return stridedPointers(k, corner, value("peakRowStep"), height).map(inRow).reduce(word.max);
+      times(width - 1, (i) => i + 1).reduce((max, i) => word.max(max, word.load(at(row, 4 * i))), word.load(at(row)));
+    return stridedPointers(k, corner, value("absMaxRowStep"), height).map(inRow).reduce(word.max);
   };
-  const count = (length: Word, first: Word, step: number, each: (index: Word) => void): void => {
+  const loop = (length: Word, first: Word, step: number, each: (index: Word) => void): void => {
     pointerLoop(k, length, [[first, step]], ([index]) => each(index));
   };
 
-  count(value("tiles 0"), word.of(0), down.places, (top) =>
-    count(value("tiles 1"), word.of(0), across.places, (left) => {
-      const peak = largest(peaksUnder(top, left), down.reach, across.reach);
-      const floor = word.sub(peak, SAFE_RATIO_BITS);
-      k.when([peak, "ge", HUGE_BITS], () => k.set(floor, ALL_BITS));
-      count(word.min(word.sub(value("places 0"), top), down.places), top, 1, (row) =>
-        count(word.min(word.sub(value("places 1"), left), across.places), left, 1, (column) => {
-          const corner = peaksUnder(row, column);
-          // The window's centre nearly always settles it.
-          const centre = at(rows.taps === 1 ? corner : word.add(value("peakRowStep"), corner), 4);
-          k.when([word.load(centre), "le", floor], () =>
-            k.when([largest(corner, rows.taps, columns.taps), "le", floor], () => body([row, column])),
+  loop(value("tiles 0"), word.of(0), down.outputTile, (top) =>
+    loop(value("tiles 1"), word.of(0), across.outputTile, (left) => {
+      const tileMax = largest(absMaxAt(top, left), down.inputTile, across.inputTile);
+      const threshold = word.sub(tileMax, SAFE_RATIO_BITS);
+      k.when([tileMax, "ge", HUGE_BITS], () => k.set(threshold, ALL_BITS));
+      loop(word.min(word.sub(value("positions 0"), top), down.outputTile), top, 1, (row) =>
+        loop(word.min(word.sub(value("positions 1"), left), across.outputTile), left, 1, (column) => {
+          const corner = absMaxAt(row, column);
+          // The window's centre nearly always shows that the position is safe.
+          const centre = at(rows.taps === 1 ? corner : word.add(value("absMaxRowStep"), corner), 4);
+          k.when([word.load(centre), "le", threshold], () =>
+            k.when([largest(corner, rows.taps, columns.taps), "le", threshold], () => body([row, column])),
           );
         }),
       );
@@ -105,14 +111,20 @@ function forEachUnsafePlace(k: Emitter, design: Design, peaks: Word, value: Valu
   );
 }
 
-/** Writes `[channels, taps]`, with zeros for the padding. */
-function copyWindow(k: Emitter, design: Design, place: Word[], [image, window]: Word[], value: Values): void {
+/** Gathers one position's receptive field as `[inChannels, taps]`, with zeros for the padding. */
+function copyWindow(
+  k: Emitter,
+  config: WinogradConfig,
+  position: Word[],
+  [image, window]: Word[],
+  value: FallbackValues,
+): void {
   const { word, f32 } = k;
-  const stride = 4 * tapCount(design);
+  const stride = 4 * tapCount(config);
   const tap = word.of(window);
   const overTaps = (axis: 0 | 1, body: (index: Word) => void): void => {
-    const { taps, stride } = design.axes[axis + 1];
-    pointerLoop(k, taps, [[word.add(word.mul(place[axis], stride), value(`first ${axis}`)), 1]], ([index]) =>
+    const { taps, stride } = config.axes[axis + 1];
+    pointerLoop(k, taps, [[word.add(word.mul(position[axis], stride), value(`first ${axis}`)), 1]], ([index]) =>
       body(index),
     );
   };
@@ -124,11 +136,11 @@ function copyWindow(k: Emitter, design: Design, place: Word[], [image, window]: 
       );
       const margin = word.min(margins[0], margins[1]);
       const offsets = AXES.map((axis) => word.mul(indices[axis], value(`inputStep ${axis}`)));
-      const walks: Induction[] = [
+      const pointers: Induction[] = [
         [offsets.reduce(word.add, image), () => word.mul(value("channelStep"), k.target.lanes)],
         [tap, stride * k.target.lanes],
       ];
-      pointerLoop(k, value("slabs"), walks, ([from, to]) => {
+      pointerLoop(k, value("channelVectors"), pointers, ([from, to]) => {
         const channels = f32.of(0);
         k.when([margin, "gt", 0], () => k.set(channels, f32.load("f32", at(from), { stride: value("channelStep") })));
         f32.store("f32", at(to), channels, { stride });
@@ -138,16 +150,23 @@ function copyWindow(k: Emitter, design: Design, place: Word[], [image, window]: 
   );
 }
 
-/** A GEMV with the packed weights, `[outputs / lanes, channels, taps, lanes]`. Each tap has its own running total. */
-function sumWindow(k: Emitter, design: Design, [window, weights, result, biases]: Word[], value: Values): void {
+/**
+ * A GEMV with the packed weights, `[outChannels / lanes, inChannels, taps, lanes]`. Each tap has its own accumulator.
+ */
+function sumWindow(
+  k: Emitter,
+  config: WinogradConfig,
+  [window, weights, result, biases]: Word[],
+  value: FallbackValues,
+): void {
   const { word, f32 } = k;
-  const [taps, vectorBytes] = [tapCount(design), 4 * k.target.lanes];
+  const [taps, vectorBytes] = [tapCount(config), 4 * k.target.lanes];
   const panel = word.of(weights);
-  const walks: Induction[] = [[result, () => word.mul(value("outputChannelStep"), k.target.lanes)]];
-  if (biases) walks.push([biases, vectorBytes]);
-  pointerLoop(k, value("vectors"), walks, ([out, bias]) => {
+  const pointers: Induction[] = [[result, () => word.mul(value("outputChannelStep"), k.target.lanes)]];
+  if (biases) pointers.push([biases, vectorBytes]);
+  pointerLoop(k, value("vectors"), pointers, ([out, bias]) => {
     const sums = times(taps, () => f32.of(0));
-    pointerLoop(k, value("channels"), [[window, 4 * taps]], ([channel]) => {
+    pointerLoop(k, value("inChannels"), [[window, 4 * taps]], ([channel]) => {
       for (const [tap, sum] of sums.entries()) {
         const input = f32.broadcast("f32", at(channel, 4 * tap));
         k.set(sum, f32.mulAdd(input, f32.load("f32", at(panel, tap * vectorBytes)), sum));

@@ -1,62 +1,70 @@
-import { elementCount } from "../../dtypes/layout.js";
+// The kernels of a Winograd convolution: the input transform, and a second kernel that fuses the weight transform, the
+// GEMMs and the output transform. plan.ts has the algorithm.
+//
+// Images pass through a patch: a rectangle of the image at the start of scratch memory, in a channel-blocked layout
+// (NCHWc) with one vector of adjacent channels at each element.
 import { elementAt, lengthsOf, tapCount } from "../conv/problem.js";
 import { clear } from "../conv/staging.js";
 import { type Address, at, CACHE_LINE, type Emitter, type Floats, type Ints, type Word } from "../language/emitter.js";
 import { type Induction, nestCall, pointerLoop, stridedPointers, times } from "../loops.js";
 import { reduceLanes } from "../math.js";
-import type { Call, Range } from "../task.js";
-import { offsetBy } from "../task.js";
-import { type Design, inputUnder, type Layout, placesOf } from "./layout.js";
-import { type Scheme, transform } from "./transform.js";
+import { boxSize, type Call, offsetBy, type Range } from "../task.js";
+import { inputRanges, outputRanges, type WinogradConfig, type WinogradLayout } from "./layout.js";
+import { type AxisTransform, transform2d } from "./transform.js";
 
-/** Writes the points of every tile of a box, through a slab for each item and each few channels. */
-export function inputCalls(design: Design, layout: Layout): Call[] {
-  const { box, inputs, inputStep, peaks, peakStep } = layout;
-  const { target, axes, schemes, points, channels, x } = design;
+/** Prefetch distances, in bytes. */
+const WEIGHTS_AHEAD = 1024;
+const INPUTS_AHEAD = 256;
+const IMAGE_AHEAD = 256;
+
+/** Transforms every input tile of a box, through one patch for each batch item and vector of channels. */
+export function inputCalls(config: WinogradConfig, layout: WinogradLayout): Call[] {
+  const { box, inputs, inputStep, absMax, absMaxStep } = layout;
+  const { target, axes, transforms, points, inChannels, x } = config;
   const { lanes } = target;
   const vectorBytes = 4 * lanes;
   const [items, tileRows, tileColumns] = box;
-  const under = schemes.map((scheme, i) => inputUnder(axes[i + 1], scheme, box[i + 1]));
-  const present = under.map(({ start, length }, i) => ({
+  const patch = inputRanges(config, box);
+  const clipped = patch.map(({ start, length }, i) => ({
     start: Math.max(0, start),
-    length: Math.min(axes[i + 1].extent, start + length) - Math.max(0, start),
+    length: Math.min(axes[i + 1].inputSize, start + length) - Math.max(0, start),
   }));
-  const move = moveOf(lanes, lengthsOf(present), [x.channelStride, ...x.strides.slice(1)], under[1].length);
-  const [top, left] = present.map(({ start }, i) => start - under[i].start);
-  const [rowsApart, columnsApart] = schemes.map(({ places }, i) => places * axes[i + 1].stride);
-  const { slabRowStep } = move.values;
+  const copy = patchCopy(lanes, lengthsOf(clipped), [x.channelStride, ...x.strides.slice(1)], patch[1].length);
+  const [top, left] = clipped.map(({ start }, i) => start - patch[i].start);
+  const [rowStride, columnStride] = transforms.map(({ outputTile }, i) => outputTile * axes[i + 1].stride);
+  const { patchRowStep } = copy.values;
 
   const call = nestCall({
-    key: `winograd inputs ${schemes.map(({ key }) => key)} by ${move.width}`,
+    key: `winograd inputs ${transforms.map(({ key }) => key)} by ${copy.width}`,
     pointers: [
-      elementAt(x, 0, [items.start, present[0].start, present[1].start]),
-      top * slabRowStep + left * vectorBytes,
+      elementAt(x, 0, [items.start, clipped[0].start, clipped[1].start]),
+      top * patchRowStep + left * vectorBytes,
       inputs,
-      peaks,
+      absMax,
     ],
     loops: [
-      { count: channels / lanes, steps: [vectorBytes * x.channelStride, 0, points * inputStep, 0] },
+      { count: inChannels / lanes, steps: [vectorBytes * x.channelStride, 0, points * inputStep, 0] },
       {
         count: items.length,
-        steps: [4 * x.strides[0], 0, tileRows.length * tileColumns.length * vectorBytes, peakStep],
+        steps: [4 * x.strides[0], 0, tileRows.length * tileColumns.length * vectorBytes, absMaxStep],
       },
     ],
     values: {
       tileRows: tileRows.length,
       tileColumns: tileColumns.length,
-      tileRowStep: rowsApart * slabRowStep,
+      tileRowStep: rowStride * patchRowStep,
       inputStep,
-      ...move.values,
+      ...copy.values,
     },
-    body(k, [image, inside, first, itemPeaks], value) {
-      fillSlab(k, move, [image, inside], itemPeaks, value);
+    body(k, [image, inside, first, itemAbsMax], value) {
+      loadPatch(k, copy, [image, inside], itemAbsMax, value);
       const tile = k.word.of(first);
       pointerLoop(k, value("tileRows"), [[k.scratch, () => value("tileRowStep")]], ([tileRow]) =>
-        pointerLoop(k, value("tileColumns"), [[tileRow, columnsApart * vectorBytes]], ([corner]) => {
-          const rows = stridedPointers(k, corner, value("slabRowStep"), schemes[0].reach);
+        pointerLoop(k, value("tileColumns"), [[tileRow, columnStride * vectorBytes]], ([corner]) => {
+          const rows = stridedPointers(k, corner, value("patchRowStep"), transforms[0].inputTile);
           const point = k.word.of(tile);
           const load = (row: number, column: number): Floats => k.f32.load("f32", at(rows[row], column * vectorBytes));
-          transform(k, [schemes[0].input, schemes[1].input], load, (vector) => {
+          transform2d(k, [transforms[0].input, transforms[1].input], load, (vector) => {
             k.f32.store("f32", at(point), vector);
             k.word.advance(point, value("inputStep"));
           });
@@ -65,50 +73,68 @@ export function inputCalls(design: Design, layout: Layout): Call[] {
       );
     },
   });
-  return [clear(0, inputs), clear(peaks, layout.end - peaks), call, clearSpareTiles(design, layout)];
+  return [clear(0, inputs), clear(absMax, layout.end - absMax), call, clearPaddingTiles(config, layout)];
 }
 
-/** Nobody reads their products, but what scratch held before might be subnormal, and so very slow to multiply. */
-function clearSpareTiles({ target, channels, points }: Design, layout: Layout): Call {
+/** Zeroes the last group's padding tiles. Their results are unused, but stale subnormals are very slow to multiply. */
+function clearPaddingTiles({ target, inChannels, points }: WinogradConfig, layout: WinogradLayout): Call {
   const vectorBytes = 4 * target.lanes;
-  const tiles = elementCount(lengthsOf(layout.box));
+  const tiles = boxSize(layout.box);
   return nestCall({
-    key: "winograd spare tiles",
+    key: "winograd padding tiles",
     pointers: [layout.inputs + tiles * vectorBytes],
     loops: [
       { count: layout.groups * layout.height - tiles, steps: [vectorBytes] },
-      { count: (channels / target.lanes) * points, steps: [layout.inputStep] },
+      { count: (inChannels / target.lanes) * points, steps: [layout.inputStep] },
     ],
     values: {},
     body: (k, [point]) => k.f32.store("f32", at(point), k.f32.of(0)),
   });
 }
 
-// For each few outputs in turn: the weights' points, their products with the input's, and the places that those give.
+type OutputValues = (name: keyof ReturnType<typeof outputValues>) => Word;
 
-type Name =
-  | ("blocks" | "depth" | "slabs" | "groups" | "items" | "tileRows" | "tileColumns")
-  | ("inputs" | "weights" | "sums")
-  | ("panelStep" | "blockStep" | "slabStep" | "inputStep" | "weightStep" | "sumStep" | "itemStep" | "vectorStep");
-type Values = (name: Name | MoveValue) => Word;
+/** For each group of output channels: the weight transform, the GEMMs and the output transform. */
+export function outputCall(config: WinogradConfig, layout: WinogradLayout, outChannels: Range): Call {
+  const { target, transforms, inChannels, width, bias, y } = config;
+  const { box, height } = layout;
+  const positions = outputRanges(config, box);
+  const patchColumns = box[2].length * transforms[1].outputTile;
+  const copy = patchCopy(target.lanes, lengthsOf(positions), [y.channelStride, y.strides[1], 1], patchColumns);
+  const rowBytes = 4 * inChannels * tapCount(config);
+  const groupChannels = width * target.lanes;
+  const steps = [groupChannels * rowBytes, 4 * groupChannels * y.channelStride, ...(bias ? [4 * groupChannels] : [])];
+  return nestCall({
+    key: `winograd outputs ${transforms.map(({ key }) => key)} ${height}x${width} by ${copy.width}${bias ? " onto bias" : ""}`,
+    pointers: [
+      offsetBy(config.weights, outChannels.start * rowBytes),
+      elementAt(y, outChannels.start, [box[0].start, ...positions.map(({ start }) => start)]),
+      ...(bias ? [offsetBy(bias, 4 * outChannels.start)] : []),
+    ],
+    loops: [{ count: outChannels.length / groupChannels, steps }],
+    values: outputValues(config, layout, copy, rowBytes),
+    body(k, [panels, ...results], value) {
+      const taps = k.word.of(panels);
+      const done = k.word.of(0);
+      pointerLoop(k, value("blocks"), [[inScratch(k, value("inputs")), () => value("blockStep")]], ([block]) => {
+        transformWeights(k, config, taps, value);
+        pointGemms(k, config, height, block, done, value);
+        k.word.advance(done, 1);
+      });
+      transformOutputs(k, config, copy, results, value);
+    },
+  });
+}
 
-/** How many bytes ahead these are prefetched. */
-const WEIGHTS_AHEAD = 1024;
-const INPUTS_AHEAD = 256;
-
-export function productCall(design: Design, layout: Layout, outputs: Range): Call {
-  const { target, schemes, points, channels, depth, width, bias, y } = design;
-  const { box, height, groups, inputs, inputStep, weights, weightStep, sums, sumStep } = layout;
-  const { lanes } = target;
+function outputValues(config: WinogradConfig, layout: WinogradLayout, copy: PatchCopy, rowBytes: number) {
+  const { points, inChannels, blockChannels, y } = config;
+  const { lanes } = config.target;
+  const { box, groups, inputs, inputStep, weights, weightStep, sums, sumStep } = layout;
   const [items, tileRows, tileColumns] = lengthsOf(box);
-  const places = placesOf(design, box);
-  const move = moveOf(lanes, lengthsOf(places), [y.channelStride, y.strides[1], 1], tileColumns * schemes[1].places);
-  const rowBytes = 4 * channels * tapCount(design);
-  const together = width * lanes;
-  const values: Record<Name | MoveValue, number> = {
-    blocks: channels / depth,
-    depth,
-    slabs: depth / lanes,
+  return {
+    blocks: inChannels / blockChannels,
+    blockChannels,
+    channelVectors: blockChannels / lanes,
     groups,
     items,
     tileRows,
@@ -120,55 +146,34 @@ export function productCall(design: Design, layout: Layout, outputs: Range): Cal
     sums,
     sumStep,
     panelStep: lanes * rowBytes,
-    blockStep: (depth / lanes) * points * inputStep,
-    slabStep: points * inputStep,
+    blockStep: (blockChannels / lanes) * points * inputStep,
+    channelVectorStep: points * inputStep,
     itemStep: 4 * y.strides[0],
     vectorStep: 4 * lanes * y.channelStride,
-    ...move.values,
+    ...copy.values,
   };
-  const steps = [together * rowBytes, 4 * together * y.channelStride, ...(bias ? [4 * together] : [])];
-  return nestCall({
-    key: `winograd products ${schemes.map(({ key }) => key)} ${height}x${width} by ${move.width}${bias ? " onto bias" : ""}`,
-    pointers: [
-      offsetBy(design.weights, outputs.start * rowBytes),
-      elementAt(y, outputs.start, [box[0].start, ...places.map(({ start }) => start)]),
-      ...(bias ? [offsetBy(bias, 4 * outputs.start)] : []),
-    ],
-    loops: [{ count: outputs.length / together, steps }],
-    values,
-    body(k, [panels, ...results], value) {
-      const taps = k.word.of(panels);
-      const done = k.word.of(0);
-      pointerLoop(k, value("blocks"), [[inScratch(k, value("inputs")), () => value("blockStep")]], ([block]) => {
-        transformWeights(k, design, taps, value);
-        multiply(k, design, height, block, done, value);
-        k.word.advance(done, 1);
-      });
-      storePlaces(k, design, move, results, value);
-    },
-  });
 }
 
 const inScratch = (k: Emitter, offset: Word): Word => k.word.add(offset, k.scratch);
 
-/** Does one block of channels, and moves `taps` past it. */
-function transformWeights(k: Emitter, design: Design, taps: Word, value: Values): void {
-  const { schemes, width } = design;
+/** Transforms one block of input channels, and advances `taps` past it. */
+function transformWeights(k: Emitter, config: WinogradConfig, taps: Word, value: OutputValues): void {
+  const { transforms, width } = config;
   const vectorBytes = 4 * k.target.lanes;
-  const channelBytes = tapCount(design) * vectorBytes;
-  pointerLoop(k, value("depth"), [[inScratch(k, value("weights")), width * vectorBytes]], ([channel]) => {
+  const channelBytes = tapCount(config) * vectorBytes;
+  pointerLoop(k, value("blockChannels"), [[inScratch(k, value("weights")), width * vectorBytes]], ([channel]) => {
     const step = value("weightStep");
-    const walks: Induction[] = [
+    const pointers: Induction[] = [
       [taps, () => value("panelStep")],
       [channel, vectorBytes],
     ];
-    pointerLoop(k, width, walks, ([panel, first]) => {
+    pointerLoop(k, width, pointers, ([panel, first]) => {
       for (let line = 0; line < channelBytes; line += CACHE_LINE) k.prefetch(at(panel, WEIGHTS_AHEAD + line));
       const point = k.word.of(first);
-      const across = schemes[1].taps[0].length;
-      const vectors = times(tapCount(design), (tap) => k.f32.load("f32", at(panel, tap * vectorBytes)));
+      const across = transforms[1].filter[0].length;
+      const vectors = times(tapCount(config), (tap) => k.f32.load("f32", at(panel, tap * vectorBytes)));
       const load = (row: number, column: number): Floats => vectors[row * across + column];
-      transform(k, [schemes[0].taps, schemes[1].taps], load, (vector) => {
+      transform2d(k, [transforms[0].filter, transforms[1].filter], load, (vector) => {
         k.f32.store("f32", at(point), vector);
         k.word.advance(point, step);
       });
@@ -177,22 +182,29 @@ function transformWeights(k: Emitter, design: Design, taps: Word, value: Values)
   });
 }
 
-/** A matrix product for each point, over one block of channels. It adds to the sums, unless no block is `done`. */
-function multiply(k: Emitter, design: Design, height: number, block: Word, done: Word, value: Values): void {
-  const [down, across] = design.schemes;
+/** One GEMM for each point, over one block of input channels. It accumulates, unless `done` is 0 blocks. */
+function pointGemms(
+  k: Emitter,
+  config: WinogradConfig,
+  height: number,
+  block: Word,
+  done: Word,
+  value: OutputValues,
+): void {
+  const [down, across] = config.transforms;
   const tileBytes = height * 4 * k.target.lanes;
   const [inputs, sums] = [k.word.of(block), inScratch(k, value("sums"))];
-  const shared = (point: Word, { taps }: Scheme): Word => k.word.min(point, taps.length - 1);
+  const filterRow = (point: Word, { filter }: AxisTransform): Word => k.word.min(point, filter.length - 1);
   pointerLoop(k, down.points, [[k.word.of(0), 1]], ([row]) =>
     pointerLoop(k, across.points, [[k.word.of(0), 1]], ([column]) => {
-      const point = k.word.add(k.word.mul(shared(row, down), across.taps.length), shared(column, across));
+      const point = k.word.add(k.word.mul(filterRow(row, down), across.filter.length), filterRow(column, across));
       const weights = k.word.add(k.word.mul(point, value("weightStep")), inScratch(k, value("weights")));
-      const walks: Induction[] = [
+      const pointers: Induction[] = [
         [inputs, tileBytes],
-        [sums, tileBytes * design.width],
+        [sums, tileBytes * config.width],
       ];
-      pointerLoop(k, value("groups"), walks, ([tiles, out]) => {
-        const products = sumOverChannels(k, height, design.width, [tiles, weights], value);
+      pointerLoop(k, value("groups"), pointers, ([tiles, out]) => {
+        const products = microkernel(k, height, config.width, [tiles, weights], value);
         const store = (adding: boolean) => (): void => {
           for (const [i, sum] of products.entries()) {
             const address = at(out, 4 * k.target.lanes * i);
@@ -207,18 +219,19 @@ function multiply(k: Emitter, design: Design, height: number, block: Word, done:
   );
 }
 
-/** Outer products: each tile's point is broadcast, and multiplies vectors of outputs. */
-function sumOverChannels(k: Emitter, height: number, width: number, starts: Word[], value: Values): Floats[] {
+/** A sum of outer products: for each input channel, broadcast inputs times vectors of output channels. */
+function microkernel(k: Emitter, height: number, width: number, starts: Word[], value: OutputValues): Floats[] {
   const { lanes } = k.target;
   const vectorBytes = 4 * lanes;
   const sums = times(height, () => times(width, () => k.f32.of(0)));
-  const addSlab = ([tiles, weights]: Word[]): void => {
-    const nextSlab = k.target.tuning.aggressivePrefetch && k.word.add(tiles, value("slabStep"));
-    for (let line = 0; !nextSlab && line < height * vectorBytes; line += CACHE_LINE)
+  const addChannelVector = ([tiles, weights]: Word[]): void => {
+    const nextVector = k.target.tuning.aggressivePrefetch && k.word.add(tiles, value("channelVectorStep"));
+    for (let line = 0; !nextVector && line < height * vectorBytes; line += CACHE_LINE)
       k.prefetch(at(tiles, INPUTS_AHEAD + line));
     for (let channel = 0; channel < lanes; channel++) {
       if (channel > 0) k.schedulingBarrier(sums.flat());
-      for (let tile = channel; nextSlab && tile < height; tile += lanes) k.prefetch(at(nextSlab, tile * vectorBytes));
+      for (let tile = channel; nextVector && tile < height; tile += lanes)
+        k.prefetch(at(nextVector, tile * vectorBytes));
       const factors = times(width, (i) => k.f32.load("f32", at(weights, (channel * width + i) * vectorBytes)));
       for (const [tile, tileSums] of sums.entries()) {
         const point = k.f32.broadcast("f32", at(tiles, tile * vectorBytes + 4 * channel));
@@ -226,144 +239,146 @@ function sumOverChannels(k: Emitter, height: number, width: number, starts: Word
       }
     }
   };
-  const walks: Induction[] = [
-    [starts[0], () => value("slabStep")],
+  const pointers: Induction[] = [
+    [starts[0], () => value("channelVectorStep")],
     [starts[1], lanes * width * vectorBytes],
   ];
-  pointerLoop(k, value("slabs"), walks, addSlab, { hot: true });
+  pointerLoop(k, value("channelVectors"), pointers, addChannelVector, { hot: true });
   return sums.flat();
 }
 
-/** Turns the sums into places, through a slab for each item and each vector of outputs. */
-function storePlaces(k: Emitter, { schemes, width }: Design, move: Move, results: Word[], value: Values): void {
+/** The output transform and the bias, through one patch for each batch item and vector of output channels. */
+function transformOutputs(
+  k: Emitter,
+  { transforms, width }: WinogradConfig,
+  copy: PatchCopy,
+  results: Word[],
+  value: OutputValues,
+): void {
   const vectorBytes = 4 * k.target.lanes;
-  const [down, across] = schemes;
+  const [down, across] = transforms;
   const [y, biases] = results;
-  const walks: Induction[] = [
+  const pointers: Induction[] = [
     [inScratch(k, value("sums")), vectorBytes],
     [y, () => value("vectorStep")],
   ];
-  if (biases) walks.push([biases, vectorBytes]);
-  pointerLoop(k, width, walks, ([first, images, bias]) => {
+  if (biases) pointers.push([biases, vectorBytes]);
+  pointerLoop(k, width, pointers, ([first, images, bias]) => {
     const tile = k.word.of(first);
     const storeTile = ([corner]: Word[]): void => {
       const step = value("sumStep");
-      // Each row of places reads the sums anew, from the first cache: there are too many for the registers.
+      // There are too many sums for the registers, so each output row reloads them from L1.
       const rows = stridedPointers(k, tile, k.word.mul(step, across.points), down.points);
       const load = (row: number, column: number): Floats =>
         k.f32.load("f32", at(column === 0 ? rows[row] : k.word.add(k.word.mul(step, column), rows[row])));
       const line = k.word.of(corner);
-      transform(k, [down.output, across.output], load, (sum, _, column) => {
+      transform2d(k, [down.output, across.output], load, (sum, _, column) => {
         k.f32.store("f32", at(line, column * vectorBytes), bias ? k.f32.add(sum, k.f32.load("f32", at(bias))) : sum);
-        if (column === across.places - 1) k.word.advance(line, value("slabRowStep"));
+        if (column === across.outputTile - 1) k.word.advance(line, value("patchRowStep"));
       });
       k.word.advance(tile, width * vectorBytes);
     };
     pointerLoop(k, value("items"), [[images, () => value("itemStep")]], ([image]) => {
-      pointerLoop(
-        k,
-        value("tileRows"),
-        [[k.scratch, () => k.word.mul(value("slabRowStep"), down.places)]],
-        ([tileRow]) => pointerLoop(k, value("tileColumns"), [[tileRow, across.places * vectorBytes]], storeTile),
+      const tileRowStep = (): Word => k.word.mul(value("patchRowStep"), down.outputTile);
+      pointerLoop(k, value("tileRows"), [[k.scratch, tileRowStep]], ([tileRow]) =>
+        pointerLoop(k, value("tileColumns"), [[tileRow, across.outputTile * vectorBytes]], storeTile),
       );
-      emptySlab(k, move, [image, k.scratch], value);
+      storePatch(k, copy, [image, k.scratch], value);
     });
   });
 }
 
-// A slab is a rectangle of an image in scratch memory, with a vector of adjacent channels at each element.
+/** The run-time arguments of a copy between an image and a patch. Steps are in bytes. */
+type CopyValue = "rows" | "columns" | "squares" | "channelStep" | "rowStep" | "columnStep" | "patchRowStep";
 
-/** The run-time values of a move between an image and a slab. Steps are in bytes. */
-export type MoveValue = "rows" | "columns" | "squares" | "channelStep" | "rowStep" | "columnStep" | "slabRowStep";
-
-export interface Move {
-  /** How many adjacent elements of a row are turned at once; 0 where they are not adjacent. */
+interface PatchCopy {
+  /** How many elements of a row are transposed at once, or 0 if the image's rows are not contiguous. */
   readonly width: number;
-  readonly values: Readonly<Record<MoveValue, number>>;
+  readonly values: Readonly<Record<CopyValue, number>>;
 }
 
 /** Strides count elements, and are those of the image's channels, rows and columns. */
-export function moveOf(
+function patchCopy(
   lanes: number,
   [rows, columns]: readonly number[],
   strides: readonly number[],
-  slabColumns: number,
-): Move {
+  patchColumns: number,
+): PatchCopy {
   const [channelStep, rowStep, columnStep] = strides.map((stride) => 4 * stride);
   const width = columnStep === 4 ? Math.min(lanes, columns) : 0;
-  const [squares, slabRowStep] = [Math.ceil(columns / lanes), 4 * lanes * slabColumns];
-  return { width, values: { rows, columns, squares, channelStep, rowStep, columnStep, slabRowStep } };
+  const [squares, patchRowStep] = [Math.ceil(columns / lanes), 4 * lanes * patchColumns];
+  return { width, values: { rows, columns, squares, channelStep, rowStep, columnStep, patchRowStep } };
 }
 
-const BYTES_AHEAD = 256;
+type CopyValues = (name: CopyValue) => Word;
 
-type MoveValues = (name: MoveValue) => Word;
-
-function overRows(k: Emitter, [image, slab]: Word[], value: MoveValues, body: (row: Word[]) => void): void {
-  const walks: Induction[] = [
+function forEachRow(k: Emitter, [image, patch]: Word[], value: CopyValues, body: (row: Word[]) => void): void {
+  const pointers: Induction[] = [
     [image, () => value("rowStep")],
-    [slab, () => value("slabRowStep")],
+    [patch, () => value("patchRowStep")],
   ];
-  pointerLoop(k, value("rows"), walks, body);
+  pointerLoop(k, value("rows"), pointers, body);
 }
 
 /** The last square of a row overlaps the one before it, so that only short rows need partial vectors. */
-function overSquares(k: Emitter, width: number, starts: Word[], value: MoveValues, body: (at: Word[]) => void): void {
+function forEachSquare(k: Emitter, width: number, starts: Word[], value: CopyValues, body: (at: Word[]) => void): void {
   const { lanes } = k.target;
-  overRows(k, starts, value, ([image, slab]) =>
+  forEachRow(k, starts, value, ([image, patch]) =>
     pointerLoop(k, value("squares"), [[k.word.of(0), lanes]], ([next]) => {
       const column = k.word.min(next, k.word.sub(value("columns"), width));
-      body([k.word.add(k.word.mul(column, 4), image), k.word.add(k.word.mul(column, 4 * lanes), slab)]);
+      body([k.word.add(k.word.mul(column, 4), image), k.word.add(k.word.mul(column, 4 * lanes), patch)]);
     }),
   );
 }
 
-/** Also raises `peaks`, which has an integer for each of the slab's elements. As integers, NaNs are the largest. */
-export function fillSlab(k: Emitter, { width }: Move, starts: Word[], peaks: Word, value: MoveValues): void {
+/**
+ * Also updates `absMax`, which has an integer for each element of the patch. Compared as integers, NaNs are largest.
+ */
+function loadPatch(k: Emitter, { width }: PatchCopy, starts: Word[], absMax: Word, value: CopyValues): void {
   const { lanes } = k.target;
   const magnitude = (vector: Floats): Ints => k.i32.bitsOf(k.f32.abs(vector));
-  const peakAt = (slab: Word): Address =>
-    at(k.word.add(k.word.shiftRight(k.word.sub(slab, k.scratch), Math.log2(lanes)), peaks));
+  const absMaxAt = (patch: Word): Address =>
+    at(k.word.add(k.word.shiftRight(k.word.sub(patch, k.scratch), Math.log2(lanes)), absMax));
   if (width === 0) {
-    overRows(k, starts, value, ([imageRow, slabRow]) => {
-      const walks: Induction[] = [
+    forEachRow(k, starts, value, ([imageRow, patchRow]) => {
+      const pointers: Induction[] = [
         [imageRow, value("columnStep")],
-        [slabRow, 4 * lanes],
+        [patchRow, 4 * lanes],
       ];
-      pointerLoop(k, value("columns"), walks, ([image, slab]) => {
+      pointerLoop(k, value("columns"), pointers, ([image, patch]) => {
         const channels = k.f32.load("f32", at(image), { stride: value("channelStep") });
-        k.f32.store("f32", at(slab), channels);
-        const peak = peakAt(slab);
+        k.f32.store("f32", at(patch), channels);
+        const address = absMaxAt(patch);
         const largest = reduceLanes(k, magnitude(channels), k.i32.max);
-        k.i32.store("i32", peak, k.i32.max(largest, k.i32.broadcast("i32", peak)), { lanes: 1 });
+        k.i32.store("i32", address, k.i32.max(largest, k.i32.broadcast("i32", address)), { lanes: 1 });
       });
     });
     return;
   }
-  overSquares(k, width, starts, value, ([image, slab]) => {
+  forEachSquare(k, width, starts, value, ([image, patch]) => {
     const channelStep = value("channelStep");
     const channels = times(lanes, () => {
-      if (k.target.tuning.aggressivePrefetch) k.prefetch(at(image, BYTES_AHEAD));
+      if (k.target.tuning.aggressivePrefetch) k.prefetch(at(image, IMAGE_AHEAD));
       const elements = k.f32.load("f32", at(image), { lanes: width });
       k.word.advance(image, channelStep);
       return elements;
     });
-    const peak = peakAt(slab);
-    const largest = channels.reduce((most, channel) => k.i32.max(most, magnitude(channel)), k.i32.of(0));
-    k.i32.store("i32", peak, k.i32.max(largest, k.i32.load("i32", peak)));
+    const address = absMaxAt(patch);
+    const largest = channels.reduce((max, channel) => k.i32.max(max, magnitude(channel)), k.i32.of(0));
+    k.i32.store("i32", address, k.i32.max(largest, k.i32.load("i32", address)));
     for (const [i, vector] of k.f32.transpose(channels).slice(0, width).entries())
-      k.f32.store("f32", at(slab, 4 * lanes * i), vector);
+      k.f32.store("f32", at(patch, 4 * lanes * i), vector);
   });
 }
 
 /** The image's rows must be dense. */
-export function emptySlab(k: Emitter, { width }: Move, starts: [image: Word, slab: Word], value: MoveValues): void {
+function storePatch(k: Emitter, { width }: PatchCopy, starts: [image: Word, patch: Word], value: CopyValues): void {
   const { lanes } = k.target;
-  overSquares(k, width, starts, value, ([image, slab]) => {
+  forEachSquare(k, width, starts, value, ([image, patch]) => {
     const channelStep = value("channelStep");
-    const elements = times(lanes, (i) => (i < width ? k.f32.load("f32", at(slab, 4 * lanes * i)) : k.f32.of(0)));
+    const elements = times(lanes, (i) => (i < width ? k.f32.load("f32", at(patch, 4 * lanes * i)) : k.f32.of(0)));
     for (const channel of k.f32.transpose(elements)) {
-      if (k.target.tuning.aggressivePrefetch) k.prefetch(at(image, BYTES_AHEAD));
+      if (k.target.tuning.aggressivePrefetch) k.prefetch(at(image, IMAGE_AHEAD));
       k.f32.store("f32", at(image), channel, { lanes: width });
       k.word.advance(image, channelStep);
     }

@@ -1,118 +1,117 @@
+// The blocking of a Winograd convolution, and its layout in scratch memory.
 import { roundUp } from "../../base/math.js";
-import { elementCount } from "../../dtypes/layout.js";
-import type { Convolution } from "../conv/problem.js";
-import { type Axis, type Box, type Images, lengthsOf } from "../conv/problem.js";
+import { type Box, type ConvAxis, type ConvProblem, type ImageTensor, oddCacheLines } from "../conv/problem.js";
 import { CACHE_LINE, type Target } from "../language/emitter.js";
-import type { Range } from "../task.js";
-import { type Scheme, schemeFor } from "./transform.js";
+import { boxSize, type Range } from "../task.js";
+import { type AxisTransform, axisTransform } from "./transform.js";
 
-/** A convolution over a batch, rows and columns, with all that decides its rounding. */
-export interface Design extends Convolution {
+/** A problem with exactly three axes (batch, rows, columns), and every choice that affects its rounding. */
+export interface WinogradConfig extends ConvProblem {
   readonly target: Target;
-  /** Down and across. */
-  readonly schemes: readonly Scheme[];
+  /** For the rows, then the columns. */
+  readonly transforms: readonly AxisTransform[];
   readonly points: number;
-  /** How many channels are summed in registers. */
-  readonly depth: number;
-  /** How many vectors of outputs are computed together. */
+  /** The GEMMs' block of K: input channels accumulated in registers. */
+  readonly blockChannels: number;
+  /** The microkernel's width, in vectors of output channels. */
   readonly width: number;
 }
 
-/** Channels and outputs come in multiples of this, so that no target has a partial vector or tile of them. */
+/** Channel counts must be multiples of this, so that no target has a partial vector or register tile. */
 export const CHANNEL_GRAIN = 16;
-/** Bytes for each output channel in a block of the weights' points, which should not leave the second cache. */
+/** Bytes per output channel in a block of transformed weights, which should stay in L2. */
 const WEIGHT_BYTES = 5 * 1024;
+/** Fewer tiles would leave too few accumulators to hide their latency. */
+const MIN_HEIGHT = 4;
 
-const ONE_ROW: Axis = { extent: 1, places: 1, taps: 1, stride: 1, dilation: 1, before: 0 };
+const ONE_ROW: ConvAxis = { inputSize: 1, outputSize: 1, taps: 1, stride: 1, dilation: 1, padding: 0 };
 
-const weightPoints = ([down, across]: readonly Scheme[]): number => down.taps.length * across.taps.length;
+const weightPoints = ([down, across]: readonly AxisTransform[]): number => down.filter.length * across.filter.length;
 
-export function designFor(target: Target, problem: Convolution): Design {
-  const isFlat = problem.axes.length === 2;
-  const withRows = (images: Images): Images =>
-    isFlat ? { ...images, strides: images.strides.toSpliced(1, 0, 0) } : images;
-  const axes = isFlat ? problem.axes.toSpliced(1, 0, ONE_ROW) : problem.axes;
-  const schemes = axes.slice(1).map(schemeFor);
-  const points = schemes[0].points * schemes[1].points;
+export function winogradConfig(target: Target, problem: ConvProblem): WinogradConfig {
+  const needsRows = problem.axes.length === 2;
+  const withRows = (images: ImageTensor): ImageTensor =>
+    needsRows ? { ...images, strides: images.strides.toSpliced(1, 0, 0) } : images;
+  const axes = needsRows ? problem.axes.toSpliced(1, 0, ONE_ROW) : problem.axes;
+  const transforms = axes.slice(1).map(axisTransform);
+  const points = transforms[0].points * transforms[1].points;
   const { winogradOutputs } = target.tuning;
-  const width = (problem.outputs % winogradOutputs === 0 ? winogradOutputs : CHANNEL_GRAIN) / target.lanes;
-  const deepest = WEIGHT_BYTES / (4 * weightPoints(schemes));
-  let depth = CHANNEL_GRAIN * Math.floor(deepest / CHANNEL_GRAIN);
-  while (problem.channels % depth !== 0) depth -= CHANNEL_GRAIN;
-  return { ...problem, axes, x: withRows(problem.x), y: withRows(problem.y), target, schemes, points, depth, width };
+  const width = (problem.outChannels % winogradOutputs === 0 ? winogradOutputs : CHANNEL_GRAIN) / target.lanes;
+  const maxChannels = WEIGHT_BYTES / (4 * weightPoints(transforms));
+  let blockChannels = CHANNEL_GRAIN * Math.floor(maxChannels / CHANNEL_GRAIN);
+  while (problem.inChannels % blockChannels !== 0) blockChannels -= CHANNEL_GRAIN;
+  const [x, y] = [problem.x, problem.y].map(withRows);
+  return { ...problem, axes, x, y, target, transforms, points, blockChannels, width };
 }
 
-/** Where things lie in scratch memory for a box of tiles, in bytes. A slab comes first. */
-export interface Layout {
+/** Byte offsets in scratch memory for a box of tiles. The patch (see kernels.ts) is at offset 0. */
+export interface WinogradLayout {
   readonly box: Box;
-  /** How many tiles are multiplied together, and how many such groups cover the box. */
+  /** The microkernel's height in tiles, and how many groups of that many tiles cover the box. */
   readonly height: number;
   readonly groups: number;
-  /** The input's points: `[channels / lanes, points, tiles, lanes]`. */
+  /** The transformed input: `[inChannels / lanes, points, tiles, lanes]`. */
   readonly inputs: number;
   readonly inputStep: number;
-  /** The weights' points: `[points, depth, width, lanes]`. */
+  /** The transformed weights: `[points, blockChannels, width, lanes]`. */
   readonly weights: number;
   readonly weightStep: number;
-  /** Their products: `[points, tiles, width, lanes]`. */
+  /** The GEMMs' results: `[points, tiles, width, lanes]`. */
   readonly sums: number;
   readonly sumStep: number;
-  /** The largest magnitude among the channels of each of a slab's elements, as bits: `[items, rows, columns]`. */
-  readonly peaks: number;
-  readonly peakStep: number;
+  /** For each input element, the bits of its largest magnitude over the channels: `[items, rows, columns]`. */
+  readonly absMax: number;
+  readonly absMaxStep: number;
   readonly end: number;
 }
 
-/** The input elements under some tiles of an axis, of which the padding has those outside it. */
-export function inputUnder({ stride, before }: Axis, { places, reach }: Scheme, tiles: Range): Range {
-  return { start: tiles.start * places * stride - before, length: (tiles.length - 1) * places * stride + reach };
-}
-
-/** The places of a box of tiles, down and across. The last tiles may be partial. */
-export function placesOf({ axes, schemes }: Design, box: Box): Range[] {
-  return schemes.map(({ places }, i) => {
-    const start = box[i + 1].start * places;
-    return { start, length: Math.min(box[i + 1].length * places, axes[i + 1].places - start) };
+/** The input rows and columns that a box of tiles reads, including any padding. */
+export function inputRanges({ axes, transforms }: WinogradConfig, box: Box): Range[] {
+  return transforms.map(({ outputTile, inputTile }, i) => {
+    const [{ stride, padding }, { start, length }] = [axes[i + 1], box[i + 1]];
+    return { start: start * outputTile * stride - padding, length: (length - 1) * outputTile * stride + inputTile };
   });
 }
 
-/** Fewer tiles would leave too few sums to hide their latency. */
-const SHORTEST = 4;
+/** The output rows and columns of a box of tiles. The last tiles may be partial. */
+export function outputRanges({ axes, transforms }: WinogradConfig, box: Box): Range[] {
+  return transforms.map(({ outputTile }, i) => {
+    const start = box[i + 1].start * outputTile;
+    return { start, length: Math.min(box[i + 1].length * outputTile, axes[i + 1].outputSize - start) };
+  });
+}
 
-export function tallest({ target, width }: Design): number {
+export function maxHeight({ target, width }: WinogradConfig): number {
   const spare = target.vectorRegisters - width;
   return Math.floor(target.hoistsLoads ? spare / (width + 1) : (spare - 1) / width);
 }
 
-export const isSignal = ({ axes }: Design): boolean => axes[1] === ONE_ROW;
+export const is1d = ({ axes }: WinogradConfig): boolean => axes[1] === ONE_ROW;
 
-/** The last group is filled up with zeros. Signals come in all lengths, and a new one should need no new kernel. */
-function heightFor(design: Design, tiles: number): number {
-  if (isSignal(design)) return tallest(design);
-  let best = Math.min(tiles, tallest(design));
-  for (let height = best - 1; height >= SHORTEST; height--)
+/** Minimises the last group's padding. 1-D inputs vary in length, so they all share one height, and one kernel. */
+function heightFor(config: WinogradConfig, tiles: number): number {
+  if (is1d(config)) return maxHeight(config);
+  let best = Math.min(tiles, maxHeight(config));
+  for (let height = best - 1; height >= MIN_HEIGHT; height--)
     if (roundUp(tiles, height) < roundUp(tiles, best)) best = height;
   return best;
 }
 
-/** An odd number of cache lines spreads the points over all of the cache's sets. */
-const oddLines = (bytes: number): number => roundUp(bytes + CACHE_LINE, 2 * CACHE_LINE) - CACHE_LINE;
-
-export function layOut(design: Design, box: Box): Layout {
-  const { target, axes, schemes, points, channels, depth, width } = design;
+export function scratchLayout(config: WinogradConfig, box: Box): WinogradLayout {
+  const { target, transforms, points, inChannels, blockChannels, width } = config;
   const vectorBytes = 4 * target.lanes;
-  const tiles = elementCount(lengthsOf(box));
-  const height = heightFor(design, tiles);
+  const tiles = boxSize(box);
+  const height = heightFor(config, tiles);
   const groups = Math.ceil(tiles / height);
-  const slab = schemes.map((scheme, i) => inputUnder(axes[i + 1], scheme, box[i + 1]).length);
-  const [inputStep, weightStep, sumStep] = [groups * height, depth * width, groups * height * width].map((vectors) =>
-    oddLines(vectors * vectorBytes),
+  const patchSize = boxSize(inputRanges(config, box));
+  const [inputStep, weightStep, sumStep] = [groups * height, blockChannels * width, groups * height * width].map(
+    (vectors) => oddCacheLines(vectors * vectorBytes),
   );
-  const inputs = roundUp(elementCount(slab) * vectorBytes, CACHE_LINE);
-  const weights = inputs + (channels / target.lanes) * points * inputStep;
-  const sums = weights + weightPoints(schemes) * weightStep;
-  const [peaks, peakStep] = [sums + points * sumStep, 4 * elementCount(slab)];
-  // Peaks move in whole vectors, of which the last may overhang.
-  const end = peaks + roundUp(box[0].length * peakStep + vectorBytes, CACHE_LINE);
-  return { box, height, groups, inputs, inputStep, weights, weightStep, sums, sumStep, peaks, peakStep, end };
+  const inputs = roundUp(patchSize * vectorBytes, CACHE_LINE);
+  const weights = inputs + (inChannels / target.lanes) * points * inputStep;
+  const sums = weights + weightPoints(transforms) * weightStep;
+  const [absMax, absMaxStep] = [sums + points * sumStep, 4 * patchSize];
+  // `absMax` is accessed in whole vectors, and the last may overhang.
+  const end = absMax + roundUp(box[0].length * absMaxStep + vectorBytes, CACHE_LINE);
+  return { box, height, groups, inputs, inputStep, weights, weightStep, sums, sumStep, absMax, absMaxStep, end };
 }

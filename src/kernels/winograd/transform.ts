@@ -1,38 +1,39 @@
-// Winograd's minimal filtering along one axis. A tile of the input and the taps are each turned into a few points, the
-// points are multiplied in pairs, and sums of those products are the tile's places.
-import type { Axis } from "../conv/problem.js";
+// The matrices of Winograd's minimal filtering algorithm F(m, r) along one axis, and the code that applies them. An
+// input tile and the filter are each transformed to a few points, the points are multiplied in pairs, and the output
+// tile is a linear combination of those products.
+import type { ConvAxis } from "../conv/problem.js";
 import type { Emitter, Floats } from "../language/emitter.js";
 import { times } from "../loops.js";
 
-export type Matrix = readonly (readonly number[])[];
+type Matrix = readonly (readonly number[])[];
 
-export interface Scheme {
+export interface AxisTransform {
   readonly key: string;
-  /** How many places a tile has, and how many input elements lie under it. */
-  readonly places: number;
-  readonly reach: number;
+  /** The outputs per tile, and the input elements that they read. */
+  readonly outputTile: number;
+  readonly inputTile: number;
   readonly points: number;
-  /** A row for each point. */
+  /** B^T, with a row for each point. */
   readonly input: Matrix;
-  /** The same, but any points past its last row share that one. */
-  readonly taps: Matrix;
-  /** A row for each place. */
+  /** G, with a row for each point. Any points past the last row share that row. */
+  readonly filter: Matrix;
+  /** A^T, with a row for each output. */
   readonly output: Matrix;
 }
 
-/** Longer tiles save more products, but lose precision fast. */
-const MOST_PLACES = 4;
-/** Where polynomials are evaluated, besides infinity. Near-reciprocal pairs round less than 1 and 2 do. */
+/** Longer tiles save more multiplications, but lose precision fast. */
+const MAX_OUTPUT_TILE = 4;
+/** The interpolation points, besides infinity. Near-reciprocal pairs give less rounding error than 1 and 2 do. */
 const NODES = [0, 0.625, -0.625, 1.5, -1.5];
 
-/** What one product takes of the input and of the taps, and gives to each place. */
+/** One point's row of B^T, row of G and column of A^T. */
 interface Point {
   readonly input: readonly number[];
-  readonly taps: readonly number[];
+  readonly filter: readonly number[];
   readonly output: readonly number[];
 }
 
-const unit = (length: number, index: number): number[] => times(length, (i) => Number(i === index));
+const oneHot = (length: number, index: number): number[] => times(length, (i) => Number(i === index));
 const powers = (length: number, base: number): number[] => times(length, (power) => base ** power);
 
 /** The coefficients of the monic polynomial with these roots, lowest power first. */
@@ -43,13 +44,13 @@ function withRoots(roots: readonly number[]): number[] {
 }
 
 /** The transpose of Toom-Cook multiplication, for a stride of 1. */
-function pointsFor(places: number, taps: number): Point[] {
-  const count = places + taps - 1;
-  if (places === 1 || taps === 1) {
+function pointsFor(outputTile: number, taps: number): Point[] {
+  const count = outputTile + taps - 1;
+  if (outputTile === 1 || taps === 1) {
     return times(count, (i) => ({
-      input: unit(count, i),
-      taps: unit(taps, i % taps),
-      output: unit(places, i % places),
+      input: oneHot(count, i),
+      filter: oneHot(taps, i % taps),
+      output: oneHot(outputTile, i % outputTile),
     }));
   }
   const nodes = NODES.slice(0, count - 1);
@@ -58,46 +59,47 @@ function pointsFor(places: number, taps: number): Point[] {
     const divisor = others.reduce((product, other) => product * (node - other), 1);
     return {
       input: withRoots(others),
-      taps: powers(taps, node),
-      output: powers(places, node).map((power) => power / divisor),
+      filter: powers(taps, node),
+      output: powers(outputTile, node).map((power) => power / divisor),
     };
   });
-  return [...finite, { input: withRoots(nodes), taps: unit(taps, taps - 1), output: unit(places, places - 1) }];
+  const last = { input: withRoots(nodes), filter: oneHot(taps, taps - 1), output: oneHot(outputTile, outputTile - 1) };
+  return [...finite, last];
 }
 
-const schemes = new Map<string, Scheme>();
+const cache = new Map<string, AxisTransform>();
 
-/** Each phase of the stride is a convolution of its own, with every so many taps. Only the last may have just one. */
-export function schemeFor({ places: extent, taps, stride }: Axis): Scheme {
-  const places = taps === 1 ? 1 : Math.ceil(extent / Math.ceil(extent / MOST_PLACES));
-  const key = `${places}x${taps}/${stride}`;
-  const known = schemes.get(key);
+/** Each phase of the stride is a separate convolution, with every `stride`th tap. Only the last may have one tap. */
+export function axisTransform({ outputSize, taps, stride }: ConvAxis): AxisTransform {
+  const outputTile = taps === 1 ? 1 : Math.ceil(outputSize / Math.ceil(outputSize / MAX_OUTPUT_TILE));
+  const key = `${outputTile}x${taps}/${stride}`;
+  const known = cache.get(key);
   if (known) return known;
 
-  const reach = (places - 1) * stride + taps;
+  const inputTile = (outputTile - 1) * stride + taps;
   const points = times(stride, (phase) => {
-    const spread = (row: readonly number[], length: number): number[] =>
+    const dilate = (row: readonly number[], length: number): number[] =>
       times(length, (i) => row[(i - phase) / stride] ?? 0);
-    return pointsFor(places, Math.ceil((taps - phase) / stride)).map((point) => ({
-      input: spread(point.input, reach),
-      taps: spread(point.taps, taps),
+    return pointsFor(outputTile, Math.ceil((taps - phase) / stride)).map((point) => ({
+      input: dilate(point.input, inputTile),
+      filter: dilate(point.filter, taps),
       output: point.output,
     }));
   }).flat();
-  const scheme = {
+  const result = {
     key,
-    places,
-    reach,
+    outputTile,
+    inputTile,
     points: points.length,
     input: points.map((point) => point.input),
-    taps: points.map((point) => point.taps).filter((row, i, rows) => String(row) !== String(rows[i - 1])),
-    output: times(places, (place) => points.map((point) => point.output[place])),
+    filter: points.map((point) => point.filter).filter((row, i, rows) => String(row) !== String(rows[i - 1])),
+    output: times(outputTile, (position) => points.map((point) => point.output[position])),
   };
-  schemes.set(key, scheme);
-  return scheme;
+  cache.set(key, result);
+  return result;
 }
 
-/** The terms whose factors are not zero, with a plain one first where there is one. */
+/** The indices of the non-zero factors. Those equal to 1 come first, so that a sum can start without a multiply. */
 function termsOf(factors: readonly number[]): number[] {
   const used = [...factors.keys()].filter((i) => factors[i] !== 0);
   return [...used.filter((i) => factors[i] === 1), ...used.filter((i) => factors[i] !== 1)];
@@ -109,8 +111,8 @@ function combine({ f32 }: Emitter, factors: readonly number[], term: (index: num
   return rest.reduce((sum, i) => f32.mulAdd(term(i), factors[i], sum), start);
 }
 
-/** Applies one matrix down a block of vectors and another across it. The results are given row by row. */
-export function transform(
+/** Computes `down * X * across^T` on a matrix of vectors, and stores the results in row-major order. */
+export function transform2d(
   k: Emitter,
   [down, across]: readonly Matrix[],
   load: (row: number, column: number) => Floats,

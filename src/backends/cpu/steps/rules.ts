@@ -6,7 +6,7 @@ import { apply } from "../../../graph/node.js";
 import { type AttentionOperand, attention } from "../../../kernels/attention/plan.js";
 import { convolution } from "../../../kernels/conv/forward.js";
 import { gradientParts, weightGradient } from "../../../kernels/conv/gradient.js";
-import type { Geometry, Images } from "../../../kernels/conv/problem.js";
+import type { ConvGeometry, ImageTensor } from "../../../kernels/conv/problem.js";
 import { encodeRowsWork } from "../../../kernels/encode/rows.js";
 import type { FloatElement } from "../../../kernels/language/emitter.js";
 import { mapWork } from "../../../kernels/map/plan.js";
@@ -182,20 +182,20 @@ export const attentionRule: CpuRule<AttentionAttrs> = {
   },
 };
 
-function geometryOf(input: Shape, outputs: number, { window, groups }: ConvAttrs): Geometry {
-  const batch = { extent: input[0], places: input[0], taps: 1, stride: 1, dilation: 1, before: 0 };
-  const spatial = outputSize(input, window).map((places, axis) => ({
-    extent: input[2 + axis],
-    places,
+function geometryOf(input: Shape, outChannels: number, { window, groups }: ConvAttrs): ConvGeometry {
+  const batch = { inputSize: input[0], outputSize: input[0], taps: 1, stride: 1, dilation: 1, padding: 0 };
+  const spatial = outputSize(input, window).map((outputSize, axis) => ({
+    inputSize: input[2 + axis],
+    outputSize,
     taps: window.kernel[axis],
     stride: window.stride[axis],
     dilation: window.dilation[axis],
-    before: window.padding[axis][0],
+    padding: window.padding[axis][0],
   }));
-  return { axes: [batch, ...spatial], groups, channels: input[1] / groups, outputs: outputs / groups };
+  return { axes: [batch, ...spatial], groups, inChannels: input[1] / groups, outChannels: outChannels / groups };
 }
 
-function images(x: Node, context: StepContext): Images {
+function imageTensor(x: Node, context: StepContext): ImageTensor {
   return { pointer: pointerTo(x, context), strides: x.strides.toSpliced(1, 1), channelStride: x.strides[1] };
 }
 
@@ -221,10 +221,10 @@ export const correlateRule: CpuRule<ConvAttrs> = {
     const [x, weight, bias] = node.inputs;
     const problem = {
       ...geometryOf(x.shape, node.shape[1], node.attrs),
-      x: images(x, context),
+      x: imageTensor(x, context),
       weights: pointerTo(weight, context),
       bias: bias && pointerTo(bias, context),
-      y: images(node, context),
+      y: imageTensor(node, context),
     };
     const method = context.segment.isPacked(weight) ? winograd : convolution;
     return method(context.target, problem, context.threads);
@@ -245,8 +245,8 @@ export const kernelGradientRule: CpuRule<ConvWeightGradientAttrs> = {
     const [x, y] = node.inputs;
     const problem = {
       ...geometryOf(x.shape, y.shape[1], node.attrs),
-      x: images(x, context),
-      y: images(y, context),
+      x: imageTensor(x, context),
+      y: imageTensor(y, context),
       out: pointerTo(node, context),
     };
     return weightGradient(context.target, problem, context.threads);
