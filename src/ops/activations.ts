@@ -1,3 +1,4 @@
+// Activation functions, as compositions. Most have a closed-form derivative, so the backward pass saves only the input.
 import type { Node } from "../graph/node.js";
 import { withUpcast } from "./cast.js";
 import {
@@ -21,9 +22,9 @@ import {
 } from "./elementwise.js";
 import { withGradient } from "./views.js";
 
-/** A composition with its derivative in closed form, so that the backward pass keeps `x` and no intermediate value. */
-function activation(value: (x: Node) => Node, slope: (x: Node, y: Node) => Node): (x: Node) => Node {
-  return (input) => withUpcast(input, (x) => withGradient(value(x), [x], (g, y) => [mul(g, slope(x, y))]));
+/** Wraps a composition in a custom VJP, so that the backward pass saves `x` or `y` and no intermediate value. */
+function activation(value: (x: Node) => Node, derivative: (x: Node, y: Node) => Node): (x: Node) => Node {
+  return (input) => withUpcast(input, (x) => withGradient(value(x), [x], (g, y) => [mul(g, derivative(x, y))]));
 }
 
 export const relu = (x: Node): Node => where(le(x, 0), 0, x);
@@ -35,7 +36,7 @@ export function leakyRelu(input: Node, negativeSlope: number): Node {
 export function elu(input: Node, alpha = 1): Node {
   return activation(
     (x) => where(gt(x, 0), x, mul(expm1(x), alpha)),
-    // Unclamped, the branch not taken would overflow, and make NaN of the second derivative.
+    // Without the clamp, the branch not taken would overflow and make the second derivative NaN.
     (x) => where(gt(x, 0), 1, mul(exp(clamp(x, undefined, 0)), alpha)),
   )(input);
 }
@@ -64,17 +65,17 @@ export const sigmoid = activation(
 
 export const softplus = activation((x) => add(relu(x), log1p(exp(neg(abs(x))))), sigmoid);
 
-/** The derivative of x * sigmoid(u), given u and its own. */
-function gatedSlope(x: Node, u: Node, uSlope: Node | number): Node {
+/** The derivative of `x * sigmoid(u)`, given `u` and its derivative. */
+function gatedDerivative(x: Node, u: Node, uDerivative: Node | number): Node {
   const gate = sigmoid(u);
-  return add(gate, mul(mul(mul(gate, sub(1, gate)), x), uSlope));
+  return add(gate, mul(mul(mul(gate, sub(1, gate)), x), uDerivative));
 }
 
 /** x * sigmoid(u(x)), given u and its derivative. */
-function gated(u: (x: Node) => Node, uSlope: (x: Node) => Node | number): (x: Node) => Node {
+function gated(u: (x: Node) => Node, uDerivative: (x: Node) => Node | number): (x: Node) => Node {
   return activation(
     (x) => div(x, sigmoidDivisor(u(x))),
-    (x) => gatedSlope(x, u(x), uSlope(x)),
+    (x) => gatedDerivative(x, u(x), uDerivative(x)),
   );
 }
 
@@ -83,7 +84,7 @@ export const silu = gated(
   () => 1,
 );
 
-export const siluSlope = (x: Node): Node => gatedSlope(x, x, 1);
+export const siluDerivative = (x: Node): Node => gatedDerivative(x, x, 1);
 
 /** x * sigmoid(beta * x) */
 export function swish(input: Node, beta: number): Node {

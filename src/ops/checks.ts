@@ -1,3 +1,4 @@
+// Checks of axes, shapes and dtypes, for ops. The generic argument checks are in base/checks.ts.
 import { messageOf, refuse } from "../base/errors.js";
 import { show } from "../base/values.js";
 import {
@@ -13,7 +14,7 @@ import {
 import { formatShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 
-/** An axis counted from the front. Negative ones count from the back. */
+/** Normalises an axis to the range 0 to `rank - 1`. A negative axis counts from the end. */
 export function checkAxis(axis: number, shape: Shape, rank = shape.length): number {
   if (typeof axis !== "number") refuse("ARGUMENT", `an axis is a number, not ${show(axis)}`);
   if (!Number.isInteger(axis) || axis < -rank || axis >= rank) {
@@ -25,7 +26,7 @@ export function checkAxis(axis: number, shape: Shape, rank = shape.length): numb
 
 export type Axes = number | readonly number[];
 
-/** Distinct axes counted from the front; all of them where none are given. */
+/** Normalises a list of distinct axes. The default is every axis. */
 export function checkAxes(axes: Axes | undefined, shape: Shape): number[] {
   if (axes === undefined) return shape.map((_, axis) => axis);
   if (!Array.isArray(axes)) return [checkAxis(axes as number, shape)];
@@ -68,11 +69,11 @@ export function checkWholeBlocks(dtype: DType, shape: Shape): void {
   );
 }
 
-export function checkRank(name: string, x: Node, least: number): void {
-  if (x.rank < least) refuse("SHAPE", `${name} needs at least ${least} axes, but has shape ${formatShape(x.shape)}`);
+export function checkRank(name: string, x: Node, min: number): void {
+  if (x.rank < min) refuse("SHAPE", `${name} needs at least ${min} axes, but has shape ${formatShape(x.shape)}`);
 }
 
-/** Whether the elements stand for real numbers, and so can carry a gradient. */
+/** Whether the dtype is floating-point or quantised, and so can carry a gradient. */
 export function isReal(dtype: DType): boolean {
   return isFloat(dtype) || isQuantized(dtype);
 }

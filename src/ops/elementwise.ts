@@ -1,24 +1,22 @@
+// Elementwise ops: arithmetic, comparisons, transcendental functions and rounding. Each primitive is defined by its
+// scalar function in f64 and its VJP. Operands broadcast, and are promoted by the rules in cast.ts.
 import { refuse } from "../base/errors.js";
 import type { DType } from "../dtypes/layout.js";
-import { isFloat, isQuantized } from "../dtypes/layout.js";
 import { broadcastShapes, formatShape, type Shape } from "../graph/layout.js";
 import type { Node, Op } from "../graph/node.js";
 import { apply } from "../graph/node.js";
-import { cast, floatResult, type Operand, operandIn, promote } from "./cast.js";
+import { cast, floatResult, type MapAttrs, type Operand, operandIn, promote } from "./cast.js";
+import { isReal } from "./checks.js";
 
-export interface MapAttrs {
-  readonly dtype: DType;
-}
-
-export interface MapRecord {
+export interface MapDefinition {
   scalar(a: number, b: number, c: number): number;
   /** For i32, where f64 arithmetic would round instead of wrapping. */
   integer?(a: number, b: number): number;
-  /** Given the result's gradient, the inputs, and the result. */
+  /** The VJP, given the result's gradient `g`, the inputs, and the result `y`. */
   gradient(g: Node, inputs: readonly Node[], y: Node): readonly (Node | undefined)[];
 }
 
-/** The rule of an op that is constant between its jumps. */
+/** The VJP of a piecewise constant op. */
 export function zeroGradient(): undefined[] {
   return [];
 }
@@ -31,15 +29,15 @@ function commonShape(inputs: readonly Node[]): Shape {
 }
 
 /** An elementwise primitive. It computes in f32 or wider, and rounds once to its result's dtype. */
-export function mapOp(name: string, record: MapRecord): Op<MapAttrs> {
+export function mapOp(name: string, definition: MapDefinition): Op<MapAttrs> {
   return {
     name,
     kind: "map",
     infer: (inputs, { dtype }) => ({ dtype, shape: commonShape(inputs) }),
-    gradient: (g, node) => record.gradient(g, node.inputs, node),
+    gradient: (g, node) => definition.gradient(g, node.inputs, node),
     reference(out, inputs) {
       const [a, b = a, c = a] = inputs.map((input) => input.broadcastTo(out.shape).read());
-      const scalar = (out.dtype === "i32" && record.integer) || record.scalar;
+      const scalar = (out.dtype === "i32" && definition.integer) || definition.scalar;
       out.write(a.map((value, i) => scalar(value, b[i], c[i])));
     },
   };
@@ -53,16 +51,18 @@ function applyIn(op: Op<MapAttrs>, operands: readonly Operand[], dtype: DType): 
   );
 }
 
-/** Integers stay integers, and booleans count as 0 and 1. */
+/** Applies `op` in the promoted dtype. Integers stay integers, and booleans count as 0 and 1. */
 function applyPromoted(op: Op<MapAttrs>, ...operands: Operand[]): Node {
   const dtype = promote(operands);
   return applyIn(op, operands, dtype === "bool" ? "i32" : dtype);
 }
 
-/** The result is floating-point, whatever the operands are. */
+/** Applies `op` with a floating-point result, whatever the operands are. */
 export function applyFloat(op: Op<MapAttrs>, ...operands: Operand[]): Node {
   return applyIn(op, operands, floatResult(promote(operands)));
 }
+
+// Arithmetic
 
 const addOp = mapOp("add", { scalar: (a, b) => a + b, gradient: (g) => [g, g] });
 export const add = (a: Operand, b: Operand): Node => applyPromoted(addOp, a, b);
@@ -102,7 +102,7 @@ const remainderOp = mapOp("remainder", {
   scalar: (a, b) => (roundedUp(a % b, b) ? (a % b) + b : a % b),
   gradient: (g, [a, b]) => [g, neg(mul(g, floorDivide(a, b)))],
 });
-/** It has the divisor's sign. */
+/** The result has the divisor's sign, as in Python. */
 export const remainder = (a: Operand, b: Operand): Node => applyPromoted(remainderOp, a, b);
 
 const negOp = mapOp("neg", { scalar: (x) => -x, gradient: (g) => [neg(g)] });
@@ -111,7 +111,7 @@ export const neg = (x: Node): Node => applyPromoted(negOp, x);
 const absOp = mapOp("abs", { scalar: Math.abs, gradient: (g, [x]) => [mul(g, sign(x))] });
 export const abs = (x: Node): Node => applyPromoted(absOp, x);
 
-/** The winner takes the gradient; a tie shares it. */
+/** The larger (or smaller) operand takes the gradient, and a tie splits it evenly. */
 function splitTies(g: Node, wins: Node, ties: Node): Node {
   return where(wins, g, where(ties, mul(g, 0.5), 0));
 }
@@ -129,7 +129,7 @@ const minimumOp = mapOp("minimum", {
 export const minimum = (a: Operand, b: Operand): Node => applyPromoted(minimumOp, a, b);
 
 const powOp = mapOp("pow", {
-  // JavaScript alone makes NaN of 1 ** NaN and of (+-1) ** Infinity.
+  // JavaScript gives NaN for 1 ** NaN and (+-1) ** Infinity, where C and PyTorch give 1.
   scalar: (a, b) => (a === 1 || (a === -1 && Math.abs(b) === Number.POSITIVE_INFINITY) ? 1 : a ** b),
   gradient: (g, [a, b], y) => [
     where(eq(b, 0), 0, mul(mul(g, b), pow(a, sub(b, 1)))),
@@ -148,14 +148,16 @@ export function sign(x: Node): Node {
   return applyIn(subOp, [gt(x, 0), lt(x, 0)], promote([x, 1]));
 }
 
-/** At a bound, where any slope from 0 to 1 is right, the gradient passes to `x`. */
+/** At a bound, where any subgradient from 0 to 1 is valid, the whole gradient passes to `x`. */
 export function clamp(x: Node, min: Operand | undefined, max: Operand | undefined): Node {
   const raised = min === undefined ? x : where(lt(x, min), min, x);
   return max === undefined ? raised : where(gt(raised, max), max, raised);
 }
 
-function comparison(name: string, holds: (a: number, b: number) => boolean): (a: Operand, b: Operand) => Node {
-  const op = mapOp(name, { scalar: (a, b) => Number(holds(a, b)), gradient: zeroGradient });
+// Comparisons and logic
+
+function comparison(name: string, predicate: (a: number, b: number) => boolean): (a: Operand, b: Operand) => Node {
+  const op = mapOp(name, { scalar: (a, b) => Number(predicate(a, b)), gradient: zeroGradient });
   return (a, b) => {
     const dtype = promote([a, b]);
     // A number is rounded as the tensor's elements were, so that an f16 0.1 equals 0.1.
@@ -184,15 +186,17 @@ export function where(condition: Node, a: Operand, b: Operand): Node {
   return apply(whereOp, [condition, operandIn(dtype, a), operandIn(dtype, b)], { dtype });
 }
 
-const truth = (x: Node): Node => cast(x, "bool");
+const toBool = (x: Node): Node => cast(x, "bool");
 
 export const logicalNot = (x: Node): Node => eq(x, 0);
-export const logicalAnd = (a: Node, b: Node): Node => where(truth(a), truth(b), truth(a));
-export const logicalOr = (a: Node, b: Node): Node => where(truth(a), truth(a), truth(b));
-export const logicalXor = (a: Node, b: Node): Node => ne(truth(a), truth(b));
+export const logicalAnd = (a: Node, b: Node): Node => where(toBool(a), toBool(b), toBool(a));
+export const logicalOr = (a: Node, b: Node): Node => where(toBool(a), toBool(a), toBool(b));
+export const logicalXor = (a: Node, b: Node): Node => ne(toBool(a), toBool(b));
+
+// Transcendental functions and rounding
 
 /** The derivative of erf at zero. */
-const ERF_SLOPE = 2 / Math.sqrt(Math.PI);
+const TWO_OVER_SQRT_PI = 2 / Math.sqrt(Math.PI);
 
 function unary(
   name: string,
@@ -217,7 +221,7 @@ export const log1p = unary("log1p", Math.log1p, (g, x) => div(g, add(x, 1)));
 export const sin = unary("sin", Math.sin, (g, x): Node => mul(g, cos(x)));
 export const cos = unary("cos", Math.cos, (g, x): Node => neg(mul(g, sin(x))));
 export const tanh = unary("tanh", Math.tanh, (g, _, y) => mul(g, sub(1, square(y))));
-export const erf = unary("erf", errorFunction, (g, x) => mul(g, mul(exp(neg(square(x))), ERF_SLOPE)));
+export const erf = unary("erf", referenceErf, (g, x) => mul(g, mul(exp(neg(square(x))), TWO_OVER_SQRT_PI)));
 
 export const reciprocal = (x: Node): Node => div(1, x);
 export const rsqrt = (x: Node): Node => div(1, sqrt(x));
@@ -225,34 +229,34 @@ export const rsqrt = (x: Node): Node => div(1, sqrt(x));
 export const isNotANumber = (x: Node): Node => ne(x, x);
 export const isFiniteNumber = (x: Node): Node => lt(abs(x), Number.POSITIVE_INFINITY);
 
-function errorFunction(x: number): number {
+function referenceErf(x: number): number {
   const size = Math.abs(x);
   if (!(size < 6)) return Math.sign(x);
-  return size < 1 ? errorFunctionNearZero(x) : Math.sign(x) * (1 - complementaryErrorFunction(size));
+  return size < 1 ? erfSeries(x) : Math.sign(x) * (1 - erfcFraction(size));
 }
 
 /** Taylor's series, 2 / sqrt(pi) * sum of (-1)^n x^(2n+1) / (n! (2n+1)), from its smallest term. */
-function errorFunctionNearZero(x: number): number {
+function erfSeries(x: number): number {
   let sum = 0;
   for (let n = 19; n > 0; n--) sum = ((-x * x) / n) * (1 / (2 * n + 1) + sum);
-  return x * (ERF_SLOPE + ERF_SLOPE * sum);
+  return x * (TWO_OVER_SQRT_PI + TWO_OVER_SQRT_PI * sum);
 }
 
 /** The even part of Laplace's continued fraction, for x of 1 or more. Its error falls as exp(-4x sqrt(n)). */
-function complementaryErrorFunction(x: number): number {
+function erfcFraction(x: number): number {
   const base = 2 * x * x + 1;
   let tail = 0;
   for (let n = 6 + Math.ceil(100 / (x * x)); n > 0; n--) tail = (2 * n * (2 * n - 1)) / (base + 4 * n - tail);
-  return (ERF_SLOPE * x * Math.exp(-x * x)) / (base - tail);
+  return (TWO_OVER_SQRT_PI * x * Math.exp(-x * x)) / (base - tail);
 }
 
 function rounding(name: string, scalar: (x: number) => number): (x: Node) => Node {
   const op = mapOp(name, { scalar, gradient: zeroGradient });
-  return (x) => (isFloat(x.dtype) || isQuantized(x.dtype) ? applyFloat(op, x) : x);
+  return (x) => (isReal(x.dtype) ? applyFloat(op, x) : x);
 }
 
 export const floor = rounding("floor", Math.floor);
 export const ceil = rounding("ceil", Math.ceil);
 export const trunc = rounding("trunc", Math.trunc);
-/** Halves go to the even neighbour. */
+/** Rounds half to even. */
 export const round = rounding("round", (x) => (Math.abs(x % 1) === 0.5 ? 2 * Math.round(x / 2) : Math.round(x)));

@@ -1,4 +1,5 @@
-// Pieces of particular models that ggml has ops for. Their callers have checked the shapes.
+// Compositions for the ggml ops that have no counterpart in the public API: parts of Mamba, DeepSeek, SAM and diffusion
+// models, and optimiser steps. Only compat uses them, and it has checked the shapes.
 import type { Node } from "../graph/node.js";
 import { relu } from "./activations.js";
 import { cast } from "./cast.js";
@@ -11,12 +12,12 @@ import { softmax } from "./softmax.js";
 import { asStrided, slice } from "./strided.js";
 import { full, reshape, transpose, unsqueeze } from "./views.js";
 
-/** The sum of `count` terms. With few of them, it fuses into one pass where a reduction or a product would not. */
+/** An unrolled sum. With few terms it fuses into one kernel, where a reduction or a matmul would not. */
 function sumOfTerms(count: number, zero: Node, term: (index: number) => Node): Node {
   return Array.from({ length: count }, (_, index) => term(index)).reduce(add, zero);
 }
 
-/** Mamba's convolution: each channel of `[..., channels, length]` under its own few taps, of `[channels, taps]`. */
+/** Mamba's depthwise convolution of `[..., channels, length]` by a weight `[channels, taps]`. */
 export function shortConvolution(x: Node, weight: Node): Node {
   const taps = weight.shape[weight.rank - 1];
   const length = x.shape[x.rank - 1] - taps + 1;
@@ -25,13 +26,16 @@ export function shortConvolution(x: Node, weight: Node): Node {
   );
 }
 
-/** Queries `[..., tokens, heads, size]`, keys `[..., 1, keys, size]` and weights `[..., tokens, heads]` give a score for each token and key. */
+/**
+ * DeepSeek's lightning indexer. Queries `[..., tokens, heads, size]`, keys `[..., 1, keys, size]` and weights `[...,
+ * tokens, heads]` give a score for each token and key.
+ */
 export function indexerScores(queries: Node, keys: Node, weights: Node): Node {
-  // Decoding the keys keeps the queries from being quantised, which would reorder close scores.
+  // Dequantising the keys keeps the queries from being quantised, which would reorder close scores.
   return sum(mul(relu(dot(queries, cast(keys, "f32"))), unsqueeze(weights, -1)), -2);
 }
 
-/** Matrices whose rows and columns each sum to about 1, by Sinkhorn's iteration from a softmax of each row. */
+/** Nearly doubly stochastic matrices, by Sinkhorn-Knopp iteration from a softmax of each row. */
 export function sinkhorn(logits: Node, eps: number, iterations: number): Node {
   const normalized = (x: Node, axis: number): Node => div(x, add(sum(x, axis, true), eps));
   let matrices = normalized(add(softmax(logits, -1), eps), -2);
@@ -39,14 +43,14 @@ export function sinkhorn(logits: Node, eps: number, iterations: number): Node {
   return matrices;
 }
 
-/** `start` `[..., to, size]`, plus streams `[..., from, size]` in the shares `[..., to, from]`. */
-export function mixStreams(streams: Node, shares: Node, start: Node): Node {
+/**
+ * Hyper-connections: `start` `[..., to, size]`, plus `weights` `[..., to, from]` times `streams` `[..., from, size]`.
+ */
+export function mixStreams(streams: Node, weights: Node, start: Node): Node {
   return sumOfTerms(streams.shape[streams.rank - 2], start, (from) =>
-    mul(cast(slice(streams, -2, from, from + 1), "f32"), slice(shares, -1, from, from + 1)),
+    mul(cast(slice(streams, -2, from, from + 1), "f32"), slice(weights, -1, from, from + 1)),
   );
 }
-
-// Pieces of vision transformers and diffusion models. Callers have checked the shapes.
 
 /** `[batch, height, width, channels]` as `[batch * windows, side, side, channels]`, with zeros past the edges. */
 export function partitionWindows(x: Node, side: number): Node {
@@ -70,19 +74,19 @@ export function mergeWindows(windows: Node, height: number, width: number): Node
   return slice(slice(reshape(grid, [batch, rows * side, columns * side, channels]), 1, 0, height), 2, 0, width);
 }
 
-/** From a row for each distance, `[2 * size - 1, width]`, the row for each query and key: `[size, size, width]`. */
+/** Expands a row for each distance, `[2 * size - 1, width]`, to one for each query and key: `[size, size, width]`. */
 export function relativePositions(rows: Node, size: number): Node {
   const width = rows.shape[rows.rank - 1];
   return asStrided(rows, { shape: [size, size, width], strides: [width, -width, 1], offset: (size - 1) * width });
 }
 
-/** Adds to `[...queries, side * side]` scores one term for each key's row, and one for its column. */
+/** Decomposed relative positions: adds a bias for each key's row and column to scores `[...queries, side * side]`. */
 export function addRelativePositions(scores: Node, byRow: Node, byColumn: Node): Node {
   const grid = reshape(scores, [...byRow.shape, byColumn.shape[byColumn.rank - 1]]);
   return reshape(add(add(grid, unsqueeze(byRow, -1)), unsqueeze(byColumn, -2)), scores.shape);
 }
 
-/** Cosines and then sines of each timestep, at falling frequencies. An odd width ends with a zero. */
+/** The sinusoidal embedding of each timestep: cosines, then sines. An odd width ends with a zero. */
 export function timestepEmbedding(timesteps: Node, width: number, maxPeriod: number): Node {
   const half = Math.floor(width / 2);
   const frequencies = table(`timestep ${maxPeriod}`, "f32", [half], (index) => maxPeriod ** (-index / half));
@@ -90,29 +94,30 @@ export function timestepEmbedding(timesteps: Node, width: number, maxPeriod: num
   return padConstant(concat([cos(angles), sin(angles)], -1), [[0, width % 2]]);
 }
 
-// Optimiser steps whose settings are all data, so that one graph serves every step.
-
-/** A step against `direction`, with decoupled weight decay. */
+/**
+ * A step against `direction`, with decoupled weight decay. Hyperparameters are data, so one graph serves every step.
+ */
 export function sgdUpdate(parameter: Node, direction: Node, rate: Node, decay: Node): Node {
   return sub(mul(parameter, sub(1, mul(rate, decay))), mul(rate, direction));
 }
 
-export interface Moment {
+export interface AdamMoment {
   readonly value: Node;
   readonly beta: Node;
-  /** What undoes the moment's bias towards zero. */
+  /** The bias correction, as a factor. */
   readonly correction: Node;
 }
 
-/** Adam's new moments, and the direction that they give. */
+/** Adam's new moments, and the update direction that they give. */
 export function adamUpdate(
   gradient: Node,
-  first: Moment,
-  second: Moment,
+  first: AdamMoment,
+  second: AdamMoment,
   eps: Node,
 ): Record<"mean" | "meanSquare" | "direction", Node> {
-  const blend = ({ value, beta }: Moment, latest: Node): Node => add(mul(value, beta), mul(latest, sub(1, beta)));
-  const [mean, meanSquare] = [blend(first, gradient), blend(second, square(gradient))];
+  const movingAverage = ({ value, beta }: AdamMoment, latest: Node): Node =>
+    add(mul(value, beta), mul(latest, sub(1, beta)));
+  const [mean, meanSquare] = [movingAverage(first, gradient), movingAverage(second, square(gradient))];
   const direction = div(mul(mean, first.correction), add(sqrt(mul(meanSquare, second.correction)), eps));
   return { mean, meanSquare, direction };
 }

@@ -1,5 +1,5 @@
-// Reading and writing rows at indices that are known only at run time. In the primitives, a table is
-// [...batch, rows, width], its indices are [...batch, count], and the values are [...batch, count, width].
+// Gather and scatter, at indices that are known only at run time and are bounds-checked then. The primitives move whole
+// rows: a table is [...batch, rows, width], its indices [...batch, count], and the values [...batch, count, width].
 import { checkInteger } from "../base/checks.js";
 import { GgmlError, refuse } from "../base/errors.js";
 import { isQuantized } from "../dtypes/layout.js";
@@ -12,21 +12,6 @@ import { eq, where } from "./elementwise.js";
 import { constant, iota } from "./leaves.js";
 import { slice } from "./strided.js";
 import { expand, full, moveAxis, reshape, squeeze, unsqueeze } from "./views.js";
-
-function forEachRow(
-  table: HostView,
-  indices: HostView,
-  values: HostView,
-  visit: (row: HostView, value: HostView) => void,
-): void {
-  const [lists, valueLists] = [indices.slices(1), values.slices(2)];
-  for (const [item, rows] of table.slices(2).entries()) {
-    for (const [i, index] of lists[item].read().entries()) {
-      if (index < 0 || index >= rows.shape[0]) throw new IndexFault(index);
-      visit(rows.at(index), valueLists[item].at(i));
-    }
-  }
-}
 
 export const getRowsOp: Op<undefined> = {
   name: "getRows",
@@ -48,7 +33,7 @@ export const setRowsOp: Op<undefined> = {
     return { dtype: table.dtype, shape: table.shape };
   },
   gradient(g, { inputs: [table, indices] }) {
-    // Of several values for one row, only the last reaches the result.
+    // Where an index repeats, only its last value reaches the result, and so gets a gradient.
     const order = unsqueeze(iota(indices.shape[indices.rank - 1]), -1);
     const winners = setRows(full(table.shape.with(-1, 1), 0, "i32"), indices, order);
     const survives = eq(takeRows(winners, indices), order);
@@ -70,7 +55,22 @@ export const addRowsOp: Op<undefined> = {
     }),
 };
 
-/** From i64 to i32, where a larger index must stay out of range instead of wrapping into it. */
+function forEachRow(
+  table: HostView,
+  indices: HostView,
+  values: HostView,
+  visit: (row: HostView, value: HostView) => void,
+): void {
+  const [lists, valueLists] = [indices.slices(1), values.slices(2)];
+  for (const [item, rows] of table.slices(2).entries()) {
+    for (const [i, index] of lists[item].read().entries()) {
+      if (index < 0 || index >= rows.shape[0]) throw new IndexFault(index);
+      visit(rows.at(index), valueLists[item].at(i));
+    }
+  }
+}
+
+/** Converts i64 to i32 with saturation, so that an index out of range cannot wrap into range. */
 export const narrowIndicesOp: Op<undefined> = {
   name: "narrowIndices",
   kind: "opaque",
@@ -83,7 +83,7 @@ export function asIndices(name: string, indices: Node): Node {
   return indices.dtype === "i64" ? apply(narrowIndicesOp, [indices]) : cast(indices, "i32");
 }
 
-/** The indices for each of a table's batch items. */
+/** Broadcasts the indices over the table's batch axes. */
 function indicesFor(table: Node, indices: Node): Node {
   checkRank("the table", table, 2);
   checkRank("the indices", indices, 1);
@@ -95,7 +95,7 @@ function indicesFor(table: Node, indices: Node): Node {
   return expand(asIndices("the indices", indices), shape);
 }
 
-/** Rows of each batch item of the table. Floating-point and quantised rows come out as f32. */
+/** Gathers rows from each batch item of the table. Floats and quantised rows come out as f32, and f64 as f64. */
 export function takeRows(table: Node, indices: Node): Node {
   return apply(getRowsOp, [table, indicesFor(table, indices)]);
 }
@@ -118,12 +118,12 @@ function updateRows(op: Op<undefined>, table: Node, rows: Node, values: Node): N
   return source.size === 0 ? table : apply(op, [updatable(table), indices, source]);
 }
 
-/** The table with these rows replaced. Where an index repeats, its last value stays. */
+/** Scatters rows into the table. Where an index repeats, its last value wins. */
 export function setRows(table: Node, indices: Node, values: Node): Node {
   return updateRows(setRowsOp, table, indices, values);
 }
 
-/** The table with the values added to these rows. */
+/** Scatter-adds rows into the table. */
 export function addRows(table: Node, indices: Node, values: Node): Node {
   const dtype = isReal(table.dtype) ? accumulator(table.dtype) : table.dtype;
   const sums = updateRows(addRowsOp, cast(table, dtype), indices, cast(values, dtype));
@@ -143,13 +143,13 @@ export function gather(x: Node, along: number, indices: Node): Node {
   return isQuantized(x.dtype) ? result : cast(result, x.dtype);
 }
 
-/** Written as rows, so that a class out of range fails the run. */
+/** A scatter, and not a comparison, so that a class out of range fails the run. */
 export function oneHot(indices: Node, classes: number): Node {
   const zeros = full([...indices.shape, checkInteger("the number of classes", classes, 1), 1], 0, "i32");
   return squeeze(setRows(zeros, unsqueeze(indices, -1), constant(1, "i32")), -1);
 }
 
-/** Thrown while running, by an op that was given an index it cannot use. The backend adds which node it was. */
+/** Thrown during a run by an op that meets a bad index. The backend turns it into `indexError` for that node. */
 export class IndexFault extends Error {
   readonly index: number;
 
@@ -159,15 +159,15 @@ export class IndexFault extends Error {
   }
 }
 
-/** Every op that takes run-time indices has them index the last axis but one of one input. */
+/** The error for a bad run-time index. Such indices always address axis -2: of attention's keys, or of a table. */
 export function indexError(node: Node, index: number): GgmlError {
   const isLength = node.op.name === "attention";
   const { shape } = node.inputs[isLength ? 1 : 0];
   const limit = shape[shape.length - 2];
-  // A kernel that encodes rows reports one that it cannot by its index, which is in range.
+  // An index that is in range comes from a kernel that could not quantise the row at that index.
   if (index >= 0 && index < limit) {
-    const fault = `a value for row ${index} is not finite, or is too large for a block's scale`;
-    return new GgmlError("ARGUMENT", `${node.userOp}: cannot quantise to ${node.dtype}: ${fault}`);
+    const cause = `a value for row ${index} is not finite, or is too large for a block's scale`;
+    return new GgmlError("ARGUMENT", `${node.userOp}: cannot quantise to ${node.dtype}: ${cause}`);
   }
   const reason = isLength
     ? `length ${index} is out of range for keys of shape ${formatShape(shape)}; it must be from 0 to ${limit}`

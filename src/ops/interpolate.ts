@@ -1,4 +1,5 @@
-// Resizing with PyTorch's arguments and checks.
+// Resizing and adaptive average pooling, by separable resampling. The host computes each axis's taps (an index and a
+// weight), and the graph gathers those rows and sums them. Whole-number ratios become a broadcast or a mean.
 import { checkChoice } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { elementCount, isQuantized } from "../dtypes/layout.js";
@@ -14,38 +15,17 @@ import { broadcastPerAxis, checkSpatialRank, type PerAxis, perAxis } from "./sli
 import { expand, moveAxis, reshape, unsqueeze } from "./views.js";
 
 const MODES = ["nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic", "area"] as const;
-type Mode = (typeof MODES)[number];
+type InterpolationMode = (typeof MODES)[number];
 
 /** The modes that apply a filter, and how many spatial axes each is for. */
-const FILTERED_AXES: Partial<Record<Mode, number>> = { linear: 1, bilinear: 2, trilinear: 3, bicubic: 2 };
+const FILTERED_AXES: Partial<Record<InterpolationMode, number>> = { linear: 1, bilinear: 2, trilinear: 3, bicubic: 2 };
 
 export interface InterpolateSettings {
   readonly size?: PerAxis;
   readonly scaleFactor?: PerAxis;
-  readonly mode?: Mode;
+  readonly mode?: InterpolationMode;
   readonly alignCorners?: boolean;
   readonly antialias?: boolean;
-}
-
-function spatialExtents(x: Node, axes: number): number[] {
-  const extents = x.shape.slice(-axes);
-  if (extents.includes(0)) refuse("SHAPE", `cannot resize an empty axis of shape ${formatShape(x.shape)}`);
-  return extents;
-}
-
-function tapsFor(extent: number, size: number, factor: number | undefined, settings: InterpolateSettings): Taps {
-  const { mode = "nearest", alignCorners = false, antialias = false } = settings;
-  if (mode === "area" || (size === extent && mode !== "nearest-exact")) return areaTaps(extent, size);
-  const free = factor === undefined ? extent / size : 1 / factor;
-  if (mode === "nearest" || mode === "nearest-exact") {
-    // Which element is nearest depends on PyTorch's rounding to f32.
-    return nearestTaps(extent, size, (i) => Math.fround((mode === "nearest" ? i : i + 0.5) * Math.fround(free)));
-  }
-  const step = !alignCorners ? free : size > 1 ? (extent - 1) / (size - 1) : 0;
-  const filter = mode === "bicubic" ? cubic(antialias ? -0.5 : -0.75) : TRIANGLE;
-  return antialias
-    ? antialiasedTaps(extent, sourceCoordinates(size, step, false), filter, step)
-    : filterTaps(extent, sourceCoordinates(size, step, alignCorners), filter);
 }
 
 export function interpolate(x: Node, settings: InterpolateSettings): Node {
@@ -84,37 +64,56 @@ export function adaptiveAveragePool(axes: number, x: Node, size: PerAxis): Node 
   return withUpcast(x, (wide) => resample(wide, taps));
 }
 
-// Resizing, one axis at a time: each element of the result is a weighted sum of a few along that axis.
+function spatialExtents(x: Node, axes: number): number[] {
+  const extents = x.shape.slice(-axes);
+  if (extents.includes(0)) refuse("SHAPE", `cannot resize an empty axis of shape ${formatShape(x.shape)}`);
+  return extents;
+}
+
+function tapsFor(extent: number, size: number, factor: number | undefined, settings: InterpolateSettings): Taps {
+  const { mode = "nearest", alignCorners = false, antialias = false } = settings;
+  if (mode === "area" || (size === extent && mode !== "nearest-exact")) return areaTaps(extent, size);
+  const scale = factor === undefined ? extent / size : 1 / factor;
+  if (mode === "nearest" || mode === "nearest-exact") {
+    // Which element is nearest depends on PyTorch's rounding to f32.
+    return nearestTaps(extent, size, (i) => Math.fround((mode === "nearest" ? i : i + 0.5) * Math.fround(scale)));
+  }
+  const step = !alignCorners ? scale : size > 1 ? (extent - 1) / (size - 1) : 0;
+  const filter = mode === "bicubic" ? cubic(antialias ? -0.5 : -0.75) : TRIANGLE;
+  return antialias
+    ? antialiasedTaps(extent, sourceCoordinates(size, step, false), filter, step)
+    : filterTaps(extent, sourceCoordinates(size, step, alignCorners), filter);
+}
 
 type Tap = readonly [index: number, weight: number];
 
-/** For each element of the resized axis, what it is made of. The weights of each add up to 1. */
+/** The taps of each output element of an axis. The weights of each add up to 1. */
 export type Taps = readonly (readonly Tap[])[];
 
 /** A weight for each distance from the centre, which is zero from `radius` on. */
-export interface Filter {
+export interface ResamplingFilter {
   readonly radius: number;
   weight(distance: number): number;
 }
 
-export const TRIANGLE: Filter = { radius: 1, weight: (distance) => 1 - distance };
+export const TRIANGLE: ResamplingFilter = { radius: 1, weight: (distance) => 1 - distance };
 
-/** Keys' cubic, whose slope at a distance of 1 is given. */
-export function cubic(slope: number): Filter {
+/** Keys' cubic convolution kernel. `slope` is its derivative at a distance of 1, usually called `a`. */
+export function cubic(slope: number): ResamplingFilter {
   return {
     radius: 2,
     weight: (d) => (d < 1 ? (d - 1) * ((slope + 2) * d * d - d - 1) : slope * (d - 1) * (d - 2) ** 2),
   };
 }
 
-function sampleFilter(centre: number, { radius, weight }: Filter, width = 1): Tap[] {
+function sampleFilter(centre: number, { radius, weight }: ResamplingFilter, width = 1): Tap[] {
   const taps: Tap[] = [];
   for (let index = Math.floor(centre - radius * width) + 1; index < centre + radius * width; index++)
     taps.push([index, weight(Math.abs(index - centre) / width)]);
   return taps;
 }
 
-/** Where in the input each element of the result lies, if they are `step` apart. */
+/** The input coordinate of each output element, where outputs are `step` apart. */
 export function sourceCoordinates(size: number, step: number, alignCorners: boolean): number[] {
   return Array.from({ length: size }, (_, i) => (alignCorners ? i * step : (i + 0.5) * step - 0.5));
 }
@@ -123,15 +122,15 @@ export function nearestTaps(extent: number, size: number, position: (index: numb
   return Array.from({ length: size }, (_, i) => [[Math.min(Math.floor(position(i)), extent - 1), 1]]);
 }
 
-/** Beyond the ends, the outermost elements repeat. */
-export function filterTaps(extent: number, at: readonly number[], filter: Filter): Taps {
+/** Indices beyond the ends are clamped to the edge. */
+export function filterTaps(extent: number, at: readonly number[], filter: ResamplingFilter): Taps {
   return at.map((centre) =>
     sampleFilter(centre, filter).map(([index, weight]) => [Math.min(Math.max(index, 0), extent - 1), weight]),
   );
 }
 
-/** The filter widens with the step, and is cut off at the ends. */
-export function antialiasedTaps(extent: number, at: readonly number[], filter: Filter, step: number): Taps {
+/** When shrinking, the filter widens with the step. It is cut off at the edges and renormalised. */
+export function antialiasedTaps(extent: number, at: readonly number[], filter: ResamplingFilter, step: number): Taps {
   return at.map((centre) => {
     const inside = sampleFilter(centre, filter, Math.max(1, step)).filter(([index]) => index >= 0 && index < extent);
     const total = inside.reduce((partial, [, weight]) => partial + weight, 0);
@@ -139,8 +138,8 @@ export function antialiasedTaps(extent: number, at: readonly number[], filter: F
   });
 }
 
-/** The mean of every element that an equal share of the axis touches. */
-export function areaTaps(extent: number, size: number): Taps {
+/** Adaptive average pooling: each output is the mean of the inputs that its interval touches. */
+function areaTaps(extent: number, size: number): Taps {
   return Array.from({ length: size }, (_, i) => {
     const start = Math.floor((i * extent) / size);
     const length = Math.ceil(((i + 1) * extent) / size) - start;
@@ -148,22 +147,16 @@ export function areaTaps(extent: number, size: number): Taps {
   });
 }
 
-/** Gathers whole rows, so the axis must not be the innermost. */
-function blendRows(x: Node, axis: number, taps: Taps): Node {
-  const [outer, inner] = [x.shape.slice(0, axis), x.shape.slice(axis + 1)].map(elementCount);
-  const [size, count] = [taps.length, taps.reduce((most, each) => Math.max(most, each.length), 0)];
-  const even = taps.flatMap((each) => Array.from({ length: count }, (_, tap): Tap => each[tap] ?? [each[0][0], 0]));
-  const column = (part: 0 | 1, dtype: Node["dtype"], shape: number[]): Node => {
-    const values = even.map((tap) => tap[part]);
-    return table(`taps ${values}`, dtype, shape, (index) => values[index]);
-  };
-  const rows = takeRows(reshape(x, [outer, x.shape[axis], inner]), column(0, "i32", [size * count]));
-  if (count === 1) return reshape(rows, x.shape.with(axis, size));
-  const weights = column(1, rows.dtype, [size, count, 1]);
-  const tapped = reshape(rows, [outer, size, count, inner]);
-  // A tap without weight must pass nothing, either way: zero times an infinity is a NaN.
-  const counted = even.some(([, weight]) => weight === 0) ? where(eq(weights, 0), 0, tapped) : tapped;
-  return reshape(sum(mul(counted, weights), 2), x.shape.with(axis, size));
+/** Resizes the last axes, one for each list of taps. The result has the dtype of `x`, or f32 for a quantised one. */
+export function resample(x: Node, taps: readonly Taps[]): Node {
+  const first = x.rank - taps.length;
+  const dtype = isQuantized(x.dtype) ? "f32" : x.dtype;
+  // The innermost axis costs two transposes, so it is resized when the tensor is smallest.
+  const shrinks = (axis: number): boolean => taps[axis].length < x.shape[first + axis];
+  const outer = [...taps.keys()].slice(0, -1);
+  const order = [...outer.filter(shrinks), taps.length - 1, ...outer.filter((axis) => !shrinks(axis))];
+  const resized = order.reduce((part: Node, axis) => resampleAxis(part, first + axis, taps[axis]), cast(x, dtype));
+  return cast(resized, dtype);
 }
 
 function resampleAxis(x: Node, axis: number, taps: Taps): Node {
@@ -171,21 +164,27 @@ function resampleAxis(x: Node, axis: number, taps: Taps): Node {
   const [repeats, merged] = [size / extent, extent / size];
   if (Number.isInteger(repeats) && taps.every((each, i) => each.length === 1 && each[0][0] === Math.floor(i / repeats)))
     return reshape(expand(unsqueeze(x, axis + 1), x.shape.toSpliced(axis + 1, 0, repeats)), x.shape.with(axis, size));
-  const isBlock = (each: Taps[number], i: number): boolean =>
+  const isBoxFilter = (each: Taps[number], i: number): boolean =>
     each.length === merged && each.every(([index, weight], tap) => index === i * merged + tap && weight === 1 / merged);
-  if (taps.every(isBlock)) return mean(reshape(x, x.shape.toSpliced(axis, 1, size, merged)), axis + 1);
+  if (taps.every(isBoxFilter)) return mean(reshape(x, x.shape.toSpliced(axis, 1, size, merged)), axis + 1);
   if (axis < x.rank - 1) return blendRows(x, axis, taps);
   return moveAxis(blendRows(moveAxis(x, -1, -2), axis - 1, taps), -2, -1);
 }
 
-/** Resizes the last axes, one for each list of taps. The result has the dtype of `x`, or f32 for a quantised one. */
-export function resample(x: Node, taps: readonly Taps[]): Node {
-  const first = x.rank - taps.length;
-  const dtype = isQuantized(x.dtype) ? "f32" : x.dtype;
-  // The innermost axis costs two transposes, so it goes when the tensor is smallest.
-  const shrinks = (axis: number): boolean => taps[axis].length < x.shape[first + axis];
-  const outer = [...taps.keys()].slice(0, -1);
-  const order = [...outer.filter(shrinks), taps.length - 1, ...outer.filter((axis) => !shrinks(axis))];
-  const resized = order.reduce((part: Node, axis) => resampleAxis(part, first + axis, taps[axis]), cast(x, dtype));
-  return cast(resized, dtype);
+/** Gathers whole rows, so the axis must not be the innermost. */
+function blendRows(x: Node, axis: number, taps: Taps): Node {
+  const [outer, inner] = [x.shape.slice(0, axis), x.shape.slice(axis + 1)].map(elementCount);
+  const [size, count] = [taps.length, taps.reduce((longest, each) => Math.max(longest, each.length), 0)];
+  const padded = taps.flatMap((each) => Array.from({ length: count }, (_, tap): Tap => each[tap] ?? [each[0][0], 0]));
+  const column = (part: 0 | 1, dtype: Node["dtype"], shape: number[]): Node => {
+    const values = padded.map((tap) => tap[part]);
+    return table(`taps ${values}`, dtype, shape, (index) => values[index]);
+  };
+  const rows = takeRows(reshape(x, [outer, x.shape[axis], inner]), column(0, "i32", [size * count]));
+  if (count === 1) return reshape(rows, x.shape.with(axis, size));
+  const weights = column(1, rows.dtype, [size, count, 1]);
+  const gathered = reshape(rows, [outer, size, count, inner]);
+  // A tap of zero weight must pass nothing, forwards or backwards, but zero times an infinity is NaN.
+  const masked = padded.some(([, weight]) => weight === 0) ? where(eq(weights, 0), 0, gathered) : gathered;
+  return reshape(sum(mul(masked, weights), 2), x.shape.with(axis, size));
 }

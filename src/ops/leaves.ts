@@ -1,3 +1,4 @@
+// Nodes without inputs: run-time inputs, literals, variables' state, constants and uninitialised memory.
 import { newArray } from "../dtypes/arrays.js";
 import { encode } from "../dtypes/codec.js";
 import { bytesFor, type DType, elementCount } from "../dtypes/layout.js";
@@ -18,7 +19,7 @@ export const inputOp: Op<Signature> = leafOp("input");
 
 export interface LiteralAttrs extends Signature {
   readonly bytes: Uint8Array;
-  /** Literals with the same identity have the same bytes, so what is computed from them can be shared. */
+  /** Literals with the same identity have the same bytes, so CSE can merge them. */
   readonly identity?: string;
 }
 
@@ -26,13 +27,13 @@ export interface LiteralAttrs extends Signature {
 export const literalOp: Op<LiteralAttrs> = leafOp("literal");
 
 export interface StateAttrs extends Signature {
-  /** Whatever stands for the memory in the layers above. */
+  /** The object that owns the memory in a higher layer, such as a Variable. */
   readonly owner: object;
-  /** No graph writes to it, so a backend may keep it in a layout of its own. */
+  /** No graph writes to a frozen leaf, so a backend may pack it. */
   readonly frozen: boolean;
 }
 
-/** What memory outside the graph holds when a run starts. */
+/** The contents of a variable, or of other memory outside the graph, when a run starts. */
 export const stateOp: Op<StateAttrs> = leafOp("variable");
 
 export const constantOp: Op<{ readonly value: number; readonly dtype: DType }> = {
@@ -42,7 +43,7 @@ export const constantOp: Op<{ readonly value: number; readonly dtype: DType }> =
   reference: (out, _, { value }) => out.write(Float64Array.of(value)),
 };
 
-/** Memory with no particular contents, for updates that will cover all of it. */
+/** Uninitialised memory, for updates that will overwrite all of it. */
 export const emptyOp: Op<Signature> = {
   name: "empty",
   kind: "opaque",
@@ -59,7 +60,7 @@ export function empty(dtype: DType, shape: Shape): Node {
   return apply(emptyOp, [], { dtype, shape });
 }
 
-/** A small table that an op needs, such as positions or frequencies. */
+/** A small literal computed on the host, such as positions or frequencies. `identity` must determine its entries. */
 export function table(identity: string, dtype: DType, shape: Shape, entry: (index: number) => number): Node {
   const values = newArray(Float64Array, elementCount(shape));
   for (let index = 0; index < values.length; index++) values[index] = entry(index);

@@ -1,3 +1,6 @@
+// Matrix multiplication. The primitive is `dot`, a batched matmul with B transposed (BLAS's NT form), so both operands
+// run along K, as weights are stored. `matmul`, `linear` and the triangular solve lower to it. `expertDot` is its
+// mixture-of-experts form, which picks B for each row at run time.
 import { refuse } from "../base/errors.js";
 import { elementCount, isQuantized } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
@@ -13,83 +16,10 @@ import { sum } from "./reduce.js";
 import { slice } from "./strided.js";
 import { expand, flip, full, reshape, squeeze, transpose, unsqueeze } from "./views.js";
 
-/** `[...batch, M, K]` and `[...batch, N, K]` give `[...batch, M, N]`: every row of one times every row of the other. */
-export const dotOp: Op<undefined> = {
-  name: "dot",
-  kind: "opaque",
-  infer: ([a, b]) => ({ dtype: accumulator(a.dtype, b.dtype), shape: a.shape.with(-1, b.shape[b.rank - 2]) }),
-  cost: ({ size, inputs: [, b] }) => ({ flops: 2 * size * b.shape[b.rank - 1] }),
-  gradient: (g, { inputs: [a, b] }) => [
-    dotLike(a, g, transposeForVjp(b)),
-    dotLike(b, transpose(g), transposeForVjp(a)),
-  ],
-  reference(out, [a, b]) {
-    const [lefts, rights] = [a.slices(2), b.slices(2)];
-    for (const [item, matrix] of out.slices(2).entries()) matrix.write(referenceDot(lefts[item], rights[item]));
-  },
-};
-
-/** On the host: every row of `a`, which may be a single one, times every row of a matrix. */
-export function referenceDot(a: HostView, b: HostView): Float64Array {
-  const [columns, depth] = b.shape;
-  const left = a.read();
-  const rows = left.length / depth;
-  const products = new Float64Array(rows * columns);
-  for (let column = 0; column < columns; column++) {
-    const right = b.at(column).read();
-    for (let row = 0; row < rows; row++) {
-      let total = 0;
-      for (let k = 0; k < depth; k++) total += left[row * depth + k] * right[k];
-      products[row * columns + column] = total;
-    }
-  }
-  return products;
-}
-
-/** An operand's transpose. A product along quantised blocks would round the gradient to 8 bits, so those are decoded. */
-export function transposeForVjp(x: Node): Node {
-  const turned = transpose(x);
-  return isQuantized(x.dtype) && isBlockAligned(turned, x.dtype) ? cast(turned, "f32") : turned;
-}
-
-/** `dot(a, b)`, lying in memory as `model` does, so that an optimiser walks a weight and its gradient in step. */
-function dotLike(model: Node, a: Node, b: Node): Node {
-  const isTransposed = model.strides.at(-2) === 1 && model.strides.at(-1) !== 1;
-  // A frozen weight stays packed only as the right operand.
-  const isFrozen = b.storage.is(stateOp) && b.storage.attrs.frozen;
-  return isTransposed && !isFrozen ? transpose(dot(b, a)) : dot(a, b);
-}
-
-/** The primitive, with broadcasting over the batch axes. Its callers have checked the shapes. */
-export function dot(a: Node, b: Node): Node {
-  // Backends are fast with a quantised operand on the right.
-  if (isQuantized(a.dtype) && !isQuantized(b.dtype)) return transpose(dot(b, a));
-  const batch = broadcastShapes([a.shape.slice(0, -2), b.shape.slice(0, -2)]) ?? [];
-  const rows = a.shape[a.rank - 2];
-  const depth = a.shape[a.rank - 1];
-  const shape = batch.concat(rows, b.shape[b.rank - 2]);
-  if (depth === 0) return full(shape, 0, accumulator(a.dtype, b.dtype));
-  if (b.rank === 2) return reshape(apply(dotOp, [reshape(a, [a.size / depth, depth]), b]), shape);
-
-  // Batch axes that share one right matrix are more rows of one product, which also sums that matrix's gradient.
-  let kept = b.rank - 2;
-  while (kept > 0 && b.shape[kept - 1] === 1) kept--;
-  const outer = batch.slice(0, kept === 0 ? 0 : batch.length - (b.rank - 2 - kept));
-  const tall = elementCount(batch.slice(outer.length)) * rows;
-  const left = reshape(expand(a, [...batch, rows, depth]), [...outer, tall, depth]);
-  const right = expand(reshape(b, [...b.shape.slice(0, kept), ...b.shape.slice(-2)]), [...outer, ...b.shape.slice(-2)]);
-  return reshape(apply(dotOp, [left, right]), shape);
-}
-
-function checkFactor(operand: Node): void {
-  checkReal("each operand", operand);
-  checkRank("each operand", operand, 1);
-}
-
-/** The textbook product, with PyTorch's rules for vectors and batches. */
+/** `torch.matmul`, with its rules for vectors and batches. */
 export function matmul(a: Node, b: Node): Node {
-  checkFactor(a);
-  checkFactor(b);
+  checkOperand(a);
+  checkOperand(b);
   const left = a.rank === 1 ? unsqueeze(a, 0) : a;
   const right = b.rank === 1 ? unsqueeze(b, 0) : transpose(b);
   const shapes = (): string => `cannot multiply ${formatShape(a.shape)} by ${formatShape(b.shape)}`;
@@ -113,54 +43,96 @@ export function linear(x: Node, weight: Node, bias?: Node): Node {
       weight.shape[0] === x.shape.at(-1) ? "; for a weight stored as [inputs, outputs], use x.matmul(weight)" : "";
     refuse("SHAPE", `${needs}, not ${formatShape(weight.shape)}${hint}`);
   }
-  checkFactor(x);
-  checkFactor(weight);
-  const product = x.rank === 1 ? squeeze(dot(unsqueeze(x, 0), weight), 0) : dot(x, weight);
-  if (bias === undefined) return product;
+  checkOperand(x);
+  checkOperand(weight);
+  const result = x.rank === 1 ? squeeze(dot(unsqueeze(x, 0), weight), 0) : dot(x, weight);
+  if (bias === undefined) return result;
   if (bias.rank !== 1 || bias.shape[0] !== weight.shape[0]) {
     refuse(
       "SHAPE",
       `a weight of shape ${formatShape(weight.shape)} needs a bias of shape [${weight.shape[0]}], not ${formatShape(bias.shape)}`,
     );
   }
-  return add(product, bias);
+  return add(result, bias);
 }
 
-// Products whose weight is chosen for each row at run time, as in a mixture of experts.
-
-/** Each row of the result reads one expert, so a few rows cannot read them all. */
-export function expertCost({ size, inputs: [, experts] }: Node): OpCost {
-  const [count, outputs, depth] = experts.shape;
-  return { flops: 2 * size * depth, partialReads: [[experts, size / outputs / count]] };
+function checkOperand(operand: Node): void {
+  checkReal("each operand", operand);
+  checkRank("each operand", operand, 1);
 }
 
-/** Rows `[M, K]`, experts `[E, N, K]` and ids `[M, U]` give `[M, U, N]`. The ids are known to be in range. */
-export const expertDotOp: Op<undefined> = {
-  name: "expertDot",
+/** `dotOp`, with broadcasting over the batch axes. Callers have checked the shapes. */
+export function dot(a: Node, b: Node): Node {
+  // The quantised kernels take the quantised operand as B.
+  if (isQuantized(a.dtype) && !isQuantized(b.dtype)) return transpose(dot(b, a));
+  const batch = broadcastShapes([a.shape.slice(0, -2), b.shape.slice(0, -2)]) ?? [];
+  const rows = a.shape[a.rank - 2];
+  const depth = a.shape[a.rank - 1];
+  const shape = batch.concat(rows, b.shape[b.rank - 2]);
+  if (depth === 0) return full(shape, 0, accumulator(a.dtype, b.dtype));
+  if (b.rank === 2) return reshape(apply(dotOp, [reshape(a, [a.size / depth, depth]), b]), shape);
+
+  // Batch axes over which B is broadcast are merged into M. The VJP then sums B's gradient within one matmul.
+  let kept = b.rank - 2;
+  while (kept > 0 && b.shape[kept - 1] === 1) kept--;
+  const outer = batch.slice(0, kept === 0 ? 0 : batch.length - (b.rank - 2 - kept));
+  const mergedRows = elementCount(batch.slice(outer.length)) * rows;
+  const left = reshape(expand(a, [...batch, rows, depth]), [...outer, mergedRows, depth]);
+  const right = expand(reshape(b, [...b.shape.slice(0, kept), ...b.shape.slice(-2)]), [...outer, ...b.shape.slice(-2)]);
+  return reshape(apply(dotOp, [left, right]), shape);
+}
+
+/** `[...batch, M, K]` and `[...batch, N, K]` give `[...batch, M, N]`. */
+export const dotOp: Op<undefined> = {
+  name: "dot",
   kind: "opaque",
-  infer: ([x, experts, ids]) => ({
-    dtype: accumulator(x.dtype, experts.dtype),
-    shape: [...ids.shape, experts.shape[1]],
-  }),
-  cost: expertCost,
-  gradient(g, { inputs: [x, experts, ids] }) {
-    const [count, outputs, depth] = experts.shape;
-    const eachUse = reshape(g, [ids.size, outputs]);
-    const back = apply(expertDotOp, [eachUse, transposeForVjp(experts), reshape(ids, [ids.size, 1])]);
-    const chosen = eq(unsqueeze(ids, -1), reshape(iota(count), [count, 1, 1, 1]));
-    const byExpert = sum(where(chosen, g, 0), 2);
-    return [sum(reshape(back, [...ids.shape, depth]), 1), dot(transpose(byExpert), transposeForVjp(x))];
-  },
-  reference(out, [x, experts, ids]) {
-    const results = out.slices(1);
-    const chosen = ids.read();
-    for (const [use, result] of results.entries()) {
-      result.write(referenceDot(x.at(Math.floor(use / ids.shape[1])), experts.at(chosen[use])));
-    }
+  infer: ([a, b]) => ({ dtype: accumulator(a.dtype, b.dtype), shape: a.shape.with(-1, b.shape[b.rank - 2]) }),
+  cost: ({ size, inputs: [, b] }) => ({ flops: 2 * size * b.shape[b.rank - 1] }),
+  gradient: (g, { inputs: [a, b] }) => [
+    dotLike(a, g, transposeForVjp(b)),
+    dotLike(b, transpose(g), transposeForVjp(a)),
+  ],
+  reference(out, [a, b]) {
+    const [lefts, rights] = [a.slices(2), b.slices(2)];
+    for (const [item, matrix] of out.slices(2).entries()) matrix.write(referenceDot(lefts[item], rights[item]));
   },
 };
 
-/** Each row of `x` times the transpose of the expert that its id names. The ids broadcast against the rows. */
+/** `a`, which is `[M, K]` or a single row, times the transpose of `b`, `[N, K]`. */
+function referenceDot(a: HostView, b: HostView): Float64Array {
+  const [columns, depth] = b.shape;
+  const left = a.read();
+  const rows = left.length / depth;
+  const result = new Float64Array(rows * columns);
+  for (let column = 0; column < columns; column++) {
+    const right = b.at(column).read();
+    for (let row = 0; row < rows; row++) {
+      let total = 0;
+      for (let k = 0; k < depth; k++) total += left[row * depth + k] * right[k];
+      result[row * columns + column] = total;
+    }
+  }
+  return result;
+}
+
+/**
+ * Transposes an operand for a VJP. If quantised blocks would then run along K, the operand is dequantised, since a
+ * quantised matmul would round the gradient to int8.
+ */
+function transposeForVjp(x: Node): Node {
+  const transposed = transpose(x);
+  return isQuantized(x.dtype) && isBlockAligned(transposed, x.dtype) ? cast(transposed, "f32") : transposed;
+}
+
+/** `dot(a, b)` in the memory order of `like`, so that an optimiser reads a weight and its gradient contiguously. */
+function dotLike(like: Node, a: Node, b: Node): Node {
+  const isTransposed = like.strides.at(-2) === 1 && like.strides.at(-1) !== 1;
+  // A frozen weight stays packed only while it is B.
+  const isFrozen = b.storage.is(stateOp) && b.storage.attrs.frozen;
+  return isTransposed && !isFrozen ? transpose(dot(b, a)) : dot(a, b);
+}
+
+/** Each row of `x` times the transpose of the expert that its id selects. The ids broadcast against the rows. */
 export function expertLinear(x: Node, experts: Node, ids: Node): Node {
   checkRank("the input", x, 1);
   for (const [name, operand] of Object.entries({ "the input": x, "the experts": experts })) {
@@ -180,9 +152,9 @@ export function expertLinear(x: Node, experts: Node, ids: Node): Node {
   const shape = [...uses, outputs];
   if (elementCount(shape) === 0 || depth === 0) return full(shape, 0, accumulator(x.dtype, experts.dtype));
 
-  // Looking the ids up in 0..count-1 rejects the run if one is out of range.
+  // Gathering from 0..count-1 is the bounds check: an id out of range fails the run.
   const checked = takeRows(unsqueeze(iota(count), -1), reshape(asIndices("the ids", ids), [ids.size]));
-  // Trailing axes over which a row is repeated are further uses of that row, which is then prepared only once.
+  // Trailing axes over which a row is broadcast become the U axis, so that each row is quantised or packed once.
   const own = padShape(x.shape.slice(0, -1), uses.length);
   const distinct = uses.slice(0, own.findLastIndex((extent) => extent !== 1) + 1);
   const rows = expand(reshape(x, [...own.slice(0, distinct.length), depth]), [...distinct, depth]);
@@ -190,25 +162,47 @@ export function expertLinear(x: Node, experts: Node, ids: Node): Node {
   return reshape(apply(expertDotOp, [reshape(rows, [-1, depth]), experts, choices]), shape);
 }
 
+/** Rows `[M, K]`, experts `[E, N, K]` and ids `[M, U]` give `[M, U, N]`. The ids are known to be in range. */
+export const expertDotOp: Op<undefined> = {
+  name: "expertDot",
+  kind: "opaque",
+  infer: ([x, experts, ids]) => ({
+    dtype: accumulator(x.dtype, experts.dtype),
+    shape: [...ids.shape, experts.shape[1]],
+  }),
+  cost: expertCost,
+  gradient(g, { inputs: [x, experts, ids] }) {
+    const [count, outputs, depth] = experts.shape;
+    const perUse = reshape(g, [ids.size, outputs]);
+    const inputGradients = apply(expertDotOp, [perUse, transposeForVjp(experts), reshape(ids, [ids.size, 1])]);
+    const selected = eq(unsqueeze(ids, -1), reshape(iota(count), [count, 1, 1, 1]));
+    const byExpert = sum(where(selected, g, 0), 2);
+    return [sum(reshape(inputGradients, [...ids.shape, depth]), 1), dot(transpose(byExpert), transposeForVjp(x))];
+  },
+  reference(out, [x, experts, ids]) {
+    const results = out.slices(1);
+    const selected = ids.read();
+    for (const [use, result] of results.entries()) {
+      result.write(referenceDot(x.at(Math.floor(use / ids.shape[1])), experts.at(selected[use])));
+    }
+  },
+};
+
+/** Each row of the result reads one expert, so a small batch reads only some of them. */
+export function expertCost({ size, inputs: [, experts] }: Node): OpCost {
+  const [count, outputs, depth] = experts.shape;
+  return { flops: 2 * size * depth, partialReads: [[experts, size / outputs / count]] };
+}
+
 export interface TriangularSettings {
   readonly upper: boolean;
-  /** Solves `a x = b`, and otherwise `x a = b`. */
+  /** True solves `a x = b`, and false `x a = b`. */
   readonly left: boolean;
   /** The diagonal is taken to be ones. */
   readonly unitriangular: boolean;
 }
 
-/** Forward substitution by halves, which leaves nearly all the work to a few large products. */
-function solveLower(a: Node, b: Node, unitriangular: boolean): Node {
-  const half = Math.floor(a.shape[a.rank - 1] / 2);
-  if (half === 0) return unitriangular || b.size === 0 ? b : div(b, a);
-  const [above, below] = [slice(a, -2, 0, half), slice(a, -2, half)];
-  const first = solveLower(slice(above, -1, 0, half), slice(b, -2, 0, half), unitriangular);
-  const rest = sub(slice(b, -2, half), matmul(slice(below, -1, 0, half), first));
-  return concat([first, solveLower(slice(below, -1, half), rest, unitriangular)], -2);
-}
-
-/** Only one triangle of `a` is read. */
+/** BLAS's TRSM. Only one triangle of `a` is read. */
 export function solveTriangular(a: Node, b: Node, { upper, left, unitriangular }: TriangularSettings): Node {
   for (const operand of [a, b]) {
     checkReal("each operand", operand);
@@ -223,7 +217,17 @@ export function solveTriangular(a: Node, b: Node, { upper, left, unitriangular }
     return transpose(solveTriangular(transpose(a), transpose(b), { upper: !upper, left: true, unitriangular }));
 
   const dtype = accumulator(a.dtype, b.dtype);
-  const [matrix, sides] = [cast(a, dtype), expand(cast(b, dtype), [...batch, ...b.shape.slice(-2)])];
-  if (!upper) return solveLower(matrix, sides, unitriangular);
-  return flip(solveLower(flip(matrix, [-2, -1]), flip(sides, -2), unitriangular), -2);
+  const [matrix, rightHandSides] = [cast(a, dtype), expand(cast(b, dtype), [...batch, ...b.shape.slice(-2)])];
+  if (!upper) return solveLower(matrix, rightHandSides, unitriangular);
+  return flip(solveLower(flip(matrix, [-2, -1]), flip(rightHandSides, -2), unitriangular), -2);
+}
+
+/** Recursive blocked forward substitution, which does nearly all of its work in a few large matmuls. */
+function solveLower(a: Node, b: Node, unitriangular: boolean): Node {
+  const half = Math.floor(a.shape[a.rank - 1] / 2);
+  if (half === 0) return unitriangular || b.size === 0 ? b : div(b, a);
+  const [above, below] = [slice(a, -2, 0, half), slice(a, -2, half)];
+  const first = solveLower(slice(above, -1, 0, half), slice(b, -2, 0, half), unitriangular);
+  const rest = sub(slice(b, -2, half), matmul(slice(below, -1, 0, half), first));
+  return concat([first, solveLower(slice(below, -1, half), rest, unitriangular)], -2);
 }

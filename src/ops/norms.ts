@@ -1,3 +1,4 @@
+// RMS, layer, batch and group norm, and L2 normalisation, as compositions that the planner fuses.
 import { checkInteger, checkNumber } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
@@ -14,45 +15,13 @@ export interface Affine {
   readonly bias?: Node;
 }
 
-const rowMean = (x: Node): Node => mean(x, -1, true);
-
-/** Scales each row to a root mean square of 1, after centring it if asked. */
-function standardize(x: Node, eps: number, centres: boolean): Node {
-  const [row, meanSquare] = centres ? centredWithMeanSquare(x, -1) : [x, rowMean(square(x))];
-  const scale = rsqrt(add(meanSquare, checkNumber("eps", eps)));
-  return withGradient(mul(row, scale), [x], (g, y) => {
-    const upstream = centres ? centred(g, -1) : g;
-    return [mul(sub(upstream, mul(y, rowMean(mul(upstream, y)))), scale)];
-  });
-}
-
-function checkFits(name: string, term: Node | undefined, x: Node): void {
-  if (term === undefined || (term.rank <= x.rank && broadcastsTo(term.shape, x.shape))) return;
-  refuse(
-    "SHAPE",
-    `a ${name} of shape ${formatShape(term.shape)} does not fit an input of shape ${formatShape(x.shape)}`,
-  );
-}
-
-function applyAffine(x: Node, { weight, bias }: Affine): Node {
-  checkFits("weight", weight, x);
-  checkFits("bias", bias, x);
-  const scaled = weight === undefined ? x : mul(x, weight);
-  return bias === undefined ? scaled : add(scaled, bias);
-}
-
-/** Layer norm if it centres, and otherwise RMS norm. */
-export function normalize(input: Node, eps: number, centres: boolean, affine: Affine): Node {
+/** Layer norm if `subtractMean`, and otherwise RMS norm. */
+export function normalize(input: Node, eps: number, subtractMean: boolean, affine: Affine): Node {
   checkRank("the input", input, 1);
-  return withUpcast(input, (x) => applyAffine(standardize(x, eps, centres), affine));
+  return withUpcast(input, (x) => applyAffine(standardize(x, eps, subtractMean), affine));
 }
 
-function checkPerChannel(name: string, term: Node, channels: number): Node {
-  if (term.rank === 1 && term.size === channels) return term;
-  return refuse("SHAPE", `needs a ${name} for each channel, shape [${channels}], not ${formatShape(term.shape)}`);
-}
-
-/** Standardises each channel of `[batch, channels, ...]` with the statistics that it is given. */
+/** Standardises each channel of `[batch, channels, ...]` with the given statistics. */
 export function batchNorm(input: Node, channelMean: Node, variance: Node, eps: number, { weight, bias }: Affine): Node {
   checkRank("the input", input, 2);
   const byChannel = (name: string, term: Node): Node =>
@@ -83,14 +52,46 @@ export function groupNorm(input: Node, groups: number, eps: number, affine: Affi
   });
 }
 
-/** Divides by the Euclidean length along an axis, or by `eps` where that is larger. */
+/** Divides by the L2 norm along an axis, or by `eps` where that is larger. */
 export function l2Normalize(input: Node, along: number, eps: number): Node {
   const axis = checkAxis(along, input.shape);
   return withUpcast(input, (x) => {
     const squares = sum(square(x), axis, true);
-    // The root's slope is infinite at zero, which would make a zero vector's gradient NaN.
+    // The derivative of sqrt is infinite at zero, which would make a zero vector's gradient NaN.
     const isZero = eq(squares, 0);
     const length = where(isZero, 0, sqrt(where(isZero, 1, squares)));
     return mul(x, div(1, maximum(length, checkNumber("eps", eps))));
   });
+}
+
+const rowMean = (x: Node): Node => mean(x, -1, true);
+
+/** Scales each row to a root mean square of 1, after subtracting its mean if asked. The VJP is in closed form. */
+function standardize(x: Node, eps: number, subtractMean: boolean): Node {
+  const [row, meanSquare] = subtractMean ? centredWithMeanSquare(x, -1) : [x, rowMean(square(x))];
+  const scale = rsqrt(add(meanSquare, checkNumber("eps", eps)));
+  return withGradient(mul(row, scale), [x], (g, y) => {
+    const upstream = subtractMean ? centred(g, -1) : g;
+    return [mul(sub(upstream, mul(y, rowMean(mul(upstream, y)))), scale)];
+  });
+}
+
+function checkBroadcasts(name: string, term: Node | undefined, x: Node): void {
+  if (term === undefined || (term.rank <= x.rank && broadcastsTo(term.shape, x.shape))) return;
+  refuse(
+    "SHAPE",
+    `a ${name} of shape ${formatShape(term.shape)} does not fit an input of shape ${formatShape(x.shape)}`,
+  );
+}
+
+function applyAffine(x: Node, { weight, bias }: Affine): Node {
+  checkBroadcasts("weight", weight, x);
+  checkBroadcasts("bias", bias, x);
+  const scaled = weight === undefined ? x : mul(x, weight);
+  return bias === undefined ? scaled : add(scaled, bias);
+}
+
+function checkPerChannel(name: string, term: Node, channels: number): Node {
+  if (term.rank === 1 && term.size === channels) return term;
+  return refuse("SHAPE", `needs a ${name} for each channel, shape [${channels}], not ${formatShape(term.shape)}`);
 }

@@ -1,3 +1,4 @@
+// Max and average pooling, as reductions over the im2col view of sliding.ts.
 import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import { formatShape, type Shape } from "../graph/layout.js";
@@ -24,10 +25,62 @@ import {
 import { slice } from "./strided.js";
 import { full, reshape, squeeze, withGradient } from "./views.js";
 
-/** So many are compared elementwise, which is faster than a short reduction. */
+export interface PoolSettings {
+  readonly stride?: PerAxis;
+  readonly padding?: PerAxis;
+  readonly dilation?: PerAxis;
+  readonly ceilMode?: boolean;
+  readonly countIncludePad?: boolean;
+}
+
+export function maxPool(axes: number, x: Node, size: PerAxis, settings: PoolSettings): Node {
+  return maxOverWindows(x, poolWindow(axes, x, size, settings));
+}
+
+export function averagePool(axes: number, x: Node, size: PerAxis, settings: PoolSettings): Node {
+  const window = poolWindow(axes, x, size, settings);
+  const counted: Padding = window.padding.map(([side]) => (settings.countIncludePad === false ? [0, 0] : [side, side]));
+  return meanOverWindows(x, window, counted);
+}
+
+function poolWindow(axes: number, x: Node, size: PerAxis, settings: PoolSettings): SlidingWindow {
+  checkReal("the input", x);
+  checkSpatialRank(x, axes);
+  const kernel = perAxis("the kernel size", size, axes, 1);
+  const padding = perAxis("padding", settings.padding ?? 0, axes, 0);
+  if (padding.some((side, axis) => 2 * side > kernel[axis]))
+    refuse("ARGUMENT", `padding ${formatShape(padding)} may be at most half of the kernel ${formatShape(kernel)}`);
+  const window = slidingWindow(kernel, { stride: settings.stride ?? kernel, padding, dilation: settings.dilation });
+  return checkFit(x.shape, settings.ceilMode ? withCeilMode(x.shape, window) : window);
+}
+
+/** Pads for a last, partial window on each axis, unless that window would start beyond the input. */
+function withCeilMode(shape: Shape, window: SlidingWindow): SlidingWindow {
+  const extents = shape.slice(-window.kernel.length);
+  const outputs = slack(shape, window).map((distance, axis) => {
+    const step = window.stride[axis];
+    const moves = Math.ceil(distance / step);
+    return moves * step < extents[axis] + window.padding[axis][0] ? moves + 1 : moves;
+  });
+  return outputs.some((count) => count < 1) ? window : padForOutputSize(outputs, shape, window);
+}
+
+/** The maximum of each window. In a tie, the first element takes the whole gradient, as in PyTorch. */
+export function maxOverWindows(x: Node, window: SlidingWindow, fill = Number.NEGATIVE_INFINITY): Node {
+  const result = separableMax(x, window, fill);
+  return withGradient(result, [x], (g) => {
+    const [columns, axes] = [patches(x, window, fill), kernelAxes(window)];
+    const maxima = reshape(result, result.shape.toSpliced(-axes.length, 0, ...axes.map(() => 1)));
+    const priority = table("priority", "f32", [...window.kernel, ...axes.map(() => 1)], (tap) => -tap);
+    const winner = max(where(lt(columns, maxima), Number.NEGATIVE_INFINITY, priority), axes, true);
+    return [overlapAdd(where(eq(priority, winner), reshape(g, maxima.shape), 0), x.shape, window)];
+  });
+}
+
+/** Up to this many taps are compared elementwise, which is faster than a short reduction. */
 const MAX_UNROLLED_TAPS = 4;
 
-/** One axis at a time, so that most comparisons are between whole rows, and overlapping patches share them. */
+/** Pools one axis at a time, so that most comparisons are between whole rows, and overlapping windows share them. */
 function separableMax(x: Node, window: SlidingWindow, fill: number): Node {
   const axes = kernelAxes(window);
   const alongAxis = (partial: Node, axis: number): Node => {
@@ -42,19 +95,7 @@ function separableMax(x: Node, window: SlidingWindow, fill: number): Node {
   return [...axes.keys()].reduce(alongAxis, padConstant(x, window.padding, fill));
 }
 
-/** The largest element of each patch. Of equal ones, the first takes the whole gradient. */
-export function maxOverWindows(x: Node, window: SlidingWindow, fill = Number.NEGATIVE_INFINITY): Node {
-  const result = separableMax(x, window, fill);
-  return withGradient(result, [x], (g) => {
-    const [columns, axes] = [patches(x, window, fill), kernelAxes(window)];
-    const maxima = reshape(result, result.shape.toSpliced(-axes.length, 0, ...axes.map(() => 1)));
-    const priority = table("priority", "f32", [...window.kernel, ...axes.map(() => 1)], (tap) => -tap);
-    const winner = max(where(lt(columns, maxima), Number.NEGATIVE_INFINITY, priority), axes, true);
-    return [overlapAdd(where(eq(priority, winner), reshape(g, maxima.shape), 0), x.shape, window)];
-  });
-}
-
-/** The mean of each patch. It counts the input's elements, and the `counted` part of the padding. */
+/** The mean of each window. The divisor counts the input's elements and the `counted` part of the padding. */
 export function meanOverWindows(x: Node, window: SlidingWindow, counted: Padding): Node {
   const totals = (values: Node, by: SlidingWindow): Node => sum(patches(values, by), kernelAxes(by));
   const uncounted: Padding = counted.map(([before, after], axis) => [
@@ -66,44 +107,4 @@ export function meanOverWindows(x: Node, window: SlidingWindow, counted: Padding
     ? elementCount(window.kernel)
     : maximum(totals(present, { ...window, padding: uncounted }), 1);
   return withUpcast(x, (wide) => div(totals(wide, window), counts));
-}
-
-export interface PoolSettings {
-  readonly stride?: PerAxis;
-  readonly padding?: PerAxis;
-  readonly dilation?: PerAxis;
-  readonly ceilMode?: boolean;
-  readonly countIncludePad?: boolean;
-}
-
-/** With a last, partial place on each axis, unless that would start beyond the input. */
-function withCeilMode(shape: Shape, window: SlidingWindow): SlidingWindow {
-  const extents = shape.slice(-window.kernel.length);
-  const places = slack(shape, window).map((distance, axis) => {
-    const step = window.stride[axis];
-    const moves = Math.ceil(distance / step);
-    return moves * step < extents[axis] + window.padding[axis][0] ? moves + 1 : moves;
-  });
-  return places.some((count) => count < 1) ? window : padForOutputSize(places, shape, window);
-}
-
-function poolWindow(axes: number, x: Node, size: PerAxis, settings: PoolSettings): SlidingWindow {
-  checkReal("the input", x);
-  checkSpatialRank(x, axes);
-  const kernel = perAxis("the kernel size", size, axes, 1);
-  const padding = perAxis("padding", settings.padding ?? 0, axes, 0);
-  if (padding.some((side, axis) => 2 * side > kernel[axis]))
-    refuse("ARGUMENT", `padding ${formatShape(padding)} may be at most half of the kernel ${formatShape(kernel)}`);
-  const window = slidingWindow(kernel, { stride: settings.stride ?? kernel, padding, dilation: settings.dilation });
-  return checkFit(x.shape, settings.ceilMode ? withCeilMode(x.shape, window) : window);
-}
-
-export function maxPool(axes: number, x: Node, size: PerAxis, settings: PoolSettings): Node {
-  return maxOverWindows(x, poolWindow(axes, x, size, settings));
-}
-
-export function averagePool(axes: number, x: Node, size: PerAxis, settings: PoolSettings): Node {
-  const window = poolWindow(axes, x, size, settings);
-  const counted: Padding = window.padding.map(([side]) => (settings.countIncludePad === false ? [0, 0] : [side, side]));
-  return meanOverWindows(x, window, counted);
 }

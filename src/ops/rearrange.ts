@@ -1,4 +1,5 @@
-// Ops that put tensors together, or take one apart.
+// Ops that copy elements to new positions: concatenating, splitting, tiling, rolling and padding, and taking triangles
+// and diagonals. All are compositions of views and strided writes.
 import { checkChoice, checkInteger } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { show } from "../base/values.js";
@@ -12,26 +13,26 @@ import { empty, iota } from "./leaves.js";
 import { asStrided, asStridedScatter, slice, sliceRange } from "./strided.js";
 import { expand, flatten, flip, full, reshape, sliceLayout, unsqueeze } from "./views.js";
 
-/** The result has the dtype in which the parts meet, unless one is given. */
+/** The result has the promoted dtype of the parts, unless one is given. */
 export function concat(parts: readonly Node[], along: number, dtype?: DType): Node {
   if (parts.length === 0) refuse("ARGUMENT", "needs at least one tensor");
   const [first] = parts;
   const axis = checkAxis(along, first.shape);
-  const odd = parts.find(
+  const mismatched = parts.find(
     (part) => part.rank !== first.rank || !sameShape(part.shape.with(axis, 0), first.shape.with(axis, 0)),
   );
-  if (odd !== undefined) {
+  if (mismatched !== undefined) {
     refuse(
       "SHAPE",
-      `shapes ${formatShape(first.shape)} and ${formatShape(odd.shape)} may differ only on axis ${along}`,
+      `shapes ${formatShape(first.shape)} and ${formatShape(mismatched.shape)} may differ only on axis ${along}`,
     );
   }
   const shape = first.shape.with(
     axis,
     parts.reduce((total, part) => total + part.shape[axis], 0),
   );
-  const alike = !isQuantized(first.dtype) && parts.every((part) => part.dtype === first.dtype);
-  let result = empty(dtype ?? (alike ? first.dtype : promote(parts)), shape);
+  const sameDType = !isQuantized(first.dtype) && parts.every((part) => part.dtype === first.dtype);
+  let result = empty(dtype ?? (sameDType ? first.dtype : promote(parts)), shape);
   let start = 0;
   for (const part of parts) {
     const length = part.shape[axis];
@@ -42,16 +43,16 @@ export function concat(parts: readonly Node[], along: number, dtype?: DType): No
 }
 
 export function stack(parts: readonly Node[], axis: number): Node {
-  const odd = parts.find((part) => !sameShape(part.shape, parts[0].shape));
-  if (odd !== undefined)
-    refuse("SHAPE", `shapes ${formatShape(parts[0].shape)} and ${formatShape(odd.shape)} must be equal`);
+  const mismatched = parts.find((part) => !sameShape(part.shape, parts[0].shape));
+  if (mismatched !== undefined)
+    refuse("SHAPE", `shapes ${formatShape(parts[0].shape)} and ${formatShape(mismatched.shape)} must be equal`);
   return concat(
     parts.map((part) => unsqueeze(part, axis)),
     axis,
   );
 }
 
-/** Views of the given sizes; or all of one size, the last perhaps shorter. */
+/** Views of the given sizes. Given one size, all have it but the last, which may be shorter. */
 export function split(x: Node, sizes: number | readonly number[], along: number): Node[] {
   const axis = checkAxis(along, x.shape);
   const extent = x.shape[axis];
@@ -69,7 +70,7 @@ export function split(x: Node, sizes: number | readonly number[], along: number)
   });
 }
 
-/** `base` with `values` in place of that slice of it. */
+/** `base` with one slice replaced by `values`: PyTorch's `slice_scatter`. */
 export function writeSlice(base: Node, values: Node, axis: number, start?: number, end?: number, step?: number): Node {
   return asStridedScatter(
     base,
@@ -80,7 +81,7 @@ export function writeSlice(base: Node, values: Node, axis: number, start?: numbe
 
 export type Padding = readonly (readonly [before: number, after: number])[];
 
-/** Surrounds the last `padding.length` axes with a value. */
+/** Pads the last `padding.length` axes with a constant. */
 export function padConstant(x: Node, padding: Padding, value = 0): Node {
   if (padding.every(([before, after]) => before === 0 && after === 0)) return x;
   const sides = x.shape.map((_, axis) => padding[axis - x.rank + padding.length] ?? [0, 0]);
@@ -93,14 +94,12 @@ export function padConstant(x: Node, padding: Padding, value = 0): Node {
   });
 }
 
-// Ops that continue a tensor beyond its edges: repeating, rolling and padding.
-
-/** Each axis as two: which tile, and where in it. */
+/** Splits each axis of a tiled tensor in two: `[counts[0], tile[0], counts[1], tile[1], ...]`. */
 export function interleaveAxes(counts: Shape, tile: Shape): Shape {
   return tile.flatMap((extent, axis) => [counts[axis], extent]);
 }
 
-/** Tiles `x`. Further counts make new leading axes. */
+/** Tiles `x`. Extra counts add leading axes. */
 export function repeat(x: Node, counts: readonly number[]): Node {
   if (!Array.isArray(counts) || counts.length < x.rank) {
     refuse("SHAPE", `needs a count for each axis of shape ${formatShape(x.shape)}, not ${show(counts)}`);
@@ -116,7 +115,7 @@ function repeatAlong(x: Node, axis: number, count: number): Node {
 }
 
 /** `length` elements of an axis from `start`, where indices wrap around. */
-function wrapped(x: Node, axis: number, start: number, length: number): Node {
+function circularSlice(x: Node, axis: number, start: number, length: number): Node {
   const extent = x.shape[axis];
   if (length === 0) return slice(x, axis, 0, 0);
   if (extent === 0) refuse("SHAPE", `cannot wrap around axis ${axis} of shape ${formatShape(x.shape)}, which is empty`);
@@ -127,7 +126,7 @@ function wrapped(x: Node, axis: number, start: number, length: number): Node {
   return concat([head, repeatAlong(x, axis, Math.floor(rest / extent)), slice(x, axis, 0, rest % extent)], axis);
 }
 
-/** Without axes, all elements roll in index order. */
+/** Without axes, the flattened tensor is rolled. */
 export function roll(x: Node, shifts: number | readonly number[], axes: Axes | undefined): Node {
   if (axes === undefined) return reshape(roll(flatten(x), shifts, 0), x.shape);
   const [amounts, list] = [[shifts].flat(), [axes].flat()];
@@ -136,12 +135,13 @@ export function roll(x: Node, shifts: number | readonly number[], axes: Axes | u
   }
   return list.reduce((rolled: Node, along, i) => {
     const axis = checkAxis(along, x.shape);
-    return wrapped(rolled, axis, -checkInteger("a shift", amounts[i]), x.shape[axis]);
+    return circularSlice(rolled, axis, -checkInteger("a shift", amounts[i]), x.shape[axis]);
   }, x);
 }
 
+/** Pads one axis, for each mode but `constant`. */
 const PAD_AXIS = {
-  circular: (x, axis, before, after) => wrapped(x, axis, -before, before + x.shape[axis] + after),
+  circular: (x, axis, before, after) => circularSlice(x, axis, -before, before + x.shape[axis] + after),
   reflect(x, axis, before, after) {
     if (Math.max(before, after) >= x.shape[axis]) {
       const sizes = `${before} and ${after} on axis ${axis} of shape ${formatShape(x.shape)}`;
@@ -159,14 +159,14 @@ const PAD_AXIS = {
 const PAD_MODES = ["constant", "reflect", "replicate", "circular"] as const;
 export type PadMode = (typeof PAD_MODES)[number];
 
-function cropped(x: Node, [before, after]: readonly number[], axis: number): Node {
+function crop(x: Node, [before, after]: readonly number[], axis: number): Node {
   const [start, end] = [Math.max(0, -before), x.shape[axis] + Math.min(0, after)];
   if (start > end)
     refuse("SHAPE", `padding of ${before} and ${after} crops more than the ${x.shape[axis]} elements there are`);
   return slice(x, axis, start, end);
 }
 
-/** The amounts are before and after the last axis, then the last but one, and so on. Negative constant padding crops. */
+/** The amounts are in PyTorch's order: before and after the last axis, then the one before. Negative ones crop. */
 export function pad(x: Node, amounts: readonly number[], mode: PadMode, value?: number): Node {
   checkChoice("mode", mode, PAD_MODES);
   if (value !== undefined && (typeof value !== "number" || mode !== "constant")) {
@@ -183,7 +183,7 @@ export function pad(x: Node, amounts: readonly number[], mode: PadMode, value?: 
   const sides = x.shape.map((_, axis) => 2 * (x.rank - 1 - axis)).map((at) => [amounts[at] ?? 0, amounts[at + 1] ?? 0]);
   if (mode === "constant") {
     const grown = sides.map(([before, after]) => [Math.max(0, before), Math.max(0, after)] as const);
-    return padConstant(sides.reduce(cropped, x), grown, value);
+    return padConstant(sides.reduce(crop, x), grown, value);
   }
   return sides.reduce(
     (padded, [before, after], axis) =>
@@ -192,9 +192,7 @@ export function pad(x: Node, amounts: readonly number[], mode: PadMode, value?: 
   );
 }
 
-// Ops that treat each element according to where it lies.
-
-/** A table is filled whenever a graph is built, and uploaded at each run, so longer counts are computed from two. */
+/** A table is filled at each trace and uploaded at each run, so a longer range is the outer sum of two short ones. */
 const MAX_TABLE_LENGTH = 1024;
 
 function range(length: number): Node {
@@ -203,13 +201,13 @@ function range(length: number): Node {
   return slice(flatten(add(unsqueeze(starts, -1), iota(MAX_TABLE_LENGTH))), 0, 0, length);
 }
 
-/** Each element's index along an axis counted from the front, in a form that broadcasts to `shape`. */
+/** Each element's index along a normalised axis, in a shape that broadcasts to `shape`. */
 export function indicesAlong(shape: Shape, axis: number): Node {
   if (shape[axis] > 2 ** 31) refuse("SHAPE", `axis ${axis} of shape ${formatShape(shape)} is too long for i32 indices`);
   return reshape(range(shape[axis]), shape.slice(axis).fill(1, 1));
 }
 
-function triangle(keeps: typeof le): (x: Node, diagonal: number, fill?: number) => Node {
+function triangleMask(keeps: typeof le): (x: Node, diagonal: number, fill?: number) => Node {
   return (x, diagonal, fill = 0) => {
     checkRank("the input", x, 2);
     const [rows, columns] = x.shape.slice(-2);
@@ -219,9 +217,9 @@ function triangle(keeps: typeof le): (x: Node, diagonal: number, fill?: number) 
   };
 }
 
-/** Keeps a diagonal of each matrix and what lies below it. Diagonal 0 is the main one, and 1 is just above that. */
-export const tril = triangle(le);
-export const triu = triangle(ge);
+/** Keeps the lower triangle of each matrix, up to a diagonal. Diagonal 0 is the main one, and 1 is just above it. */
+export const tril = triangleMask(le);
+export const triu = triangleMask(ge);
 
 function diagonalLayout(shape: Shape, diagonal: number): Layout {
   const [rows, columns] = shape.slice(-2);
@@ -233,7 +231,7 @@ function diagonalLayout(shape: Shape, diagonal: number): Layout {
   };
 }
 
-/** A square matrix for each row of `x`, with that row on a diagonal and zeros elsewhere. */
+/** PyTorch's `diag_embed`: a square matrix for each row of `x`, with that row on a diagonal and zeros elsewhere. */
 export function diagonalMatrices(x: Node, diagonal = 0): Node {
   const size = x.shape[x.rank - 1] + Math.abs(diagonal);
   const shape = [...x.shape.slice(0, -1), size, size];

@@ -1,4 +1,5 @@
-// Linear recurrences. Each head keeps a matrix [valueSize, keySize], which each token decays, adds to and reads.
+// Linear recurrences: gated linear attention, the gated delta rule, RWKV and Mamba's selective scan. Each head has a
+// state matrix [valueSize, keySize], which each token decays, updates and reads. The scan is unrolled over the tokens.
 import { refuse } from "../base/errors.js";
 import { broadcastsTo, formatShape, padShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
@@ -11,39 +12,73 @@ import { slice } from "./strided.js";
 import { expand, full, reshape, squeeze, unsqueeze, withGradient } from "./views.js";
 
 export interface Recurrence {
-  /** `[batch, tokens, heads, keySize]`. Each of their heads may serve a group of neighbouring value heads. */
+  /** `[batch, tokens, heads, keySize]`. Each query and key head may serve a group of adjacent value heads. */
   readonly queries: Node;
   readonly keys: Node;
   /** `[batch, tokens, heads, valueSize]` */
   readonly values: Node;
-  /** What the state's columns are multiplied by. */
+  /** The factor for each column of the state. */
   readonly decay: Node;
   /** `[batch, heads, valueSize, keySize]`; zeros by default. */
   readonly state?: Node;
 }
 
-const TOKENS = 1;
+export function gatedLinearAttention(operands: Recurrence): ScanResult {
+  return scanTokens(operands, {}, (previous, { query, key, value, decay }) => {
+    const state = addOuter(mul(previous, decay), value, key);
+    return { state, output: matvec(state, query) };
+  });
+}
+
+export function rwkv6(operands: Recurrence, bonus: Node): ScanResult {
+  return scanTokens(operands, { bonus }, (previous, { query, key, value, decay, extras: [bonus] }) => ({
+    output: matvec(addOuter(previous, value, mul(key, bonus)), query),
+    state: addOuter(mul(previous, decay), value, key),
+  }));
+}
+
+export function rwkv7(operands: Recurrence, a: Node, b: Node): ScanResult {
+  return scanTokens(operands, { a, b }, (previous, { query, key, value, decay, extras: [a, b] }) => {
+    const recalled = matvec(previous, a);
+    const state = addOuter(addOuter(mul(previous, decay), value, key), recalled, b);
+    return { state, output: matvec(state, query) };
+  });
+}
+
+/** `beta` is `[batch, tokens, heads]`. */
+export function gatedDeltaRule(operands: Recurrence, beta: Node): ScanResult {
+  const rates = unsqueeze(perHead("beta", beta, operands.values), -1);
+  return scanTokens(operands, { rates }, (previous, { query, key, value, decay, extras: [rate] }) => {
+    const decayed = mul(previous, decay);
+    const state = addOuter(decayed, mul(sub(value, matvec(decayed, key)), rate), key);
+    return { state, output: matvec(state, query) };
+  });
+}
+
+export interface StateSpace {
+  readonly x: Node;
+  readonly dt: Node;
+  readonly a: Node;
+  readonly b: Node;
+  readonly c: Node;
+  readonly state?: Node;
+}
+
+/** Mamba's selective scan is gated linear attention with Q = C, K = B, V = x * dt and decay = exp(dt * A). */
+export function selectiveScan({ x, dt, a, b, c, state }: StateSpace): ScanResult {
+  const heads = checkSequence("x", x)[2];
+  const rates = checkOperand("a", a, "[heads, stateSize]", [heads, checkSequence("b", b)[3]]);
+  checkSequence("c", c);
+  const steps = unsqueeze(perHead("dt", dt, x), -1);
+  return gatedLinearAttention({ queries: c, keys: b, values: mul(x, steps), decay: exp(mul(steps, rates)), state });
+}
+
+/** The state times a vector, as a column. */
+const matvec = (state: Node, row: Node): Node => sum(mul(state, row), -1, true);
+const addOuter = (state: Node, column: Node, row: Node): Node => add(state, mul(column, row));
+
+const TOKEN_AXIS = 1;
 const PER_KEY = "[batch, tokens, heads, keySize]";
-
-/** An operand at full precision, with as many axes as the shape that it must broadcast to. */
-function checkOperand(name: string, x: Node, axes: string, shape: Shape): Node {
-  checkReal(name, x);
-  if (x.rank > shape.length || !broadcastsTo(x.shape, shape)) {
-    refuse("SHAPE", `${name} must broadcast to ${axes}, here ${formatShape(shape)}, not be ${formatShape(x.shape)}`);
-  }
-  return reshape(cast(x, accumulator(x.dtype)), padShape(x.shape, shape.length));
-}
-
-function checkSequence(name: string, x: Node): Shape {
-  if (x.rank !== 4) refuse("SHAPE", `${name} must be [batch, tokens, heads, size], not ${formatShape(x.shape)}`);
-  return x.shape;
-}
-
-function repeatHeads(x: Node, heads: number): Node {
-  const groups = x.shape[2];
-  if (groups === 1 || heads % groups !== 0) return x;
-  return reshape(expand(unsqueeze(x, 3), x.shape.toSpliced(3, 0, heads / groups)), x.shape.with(2, heads));
-}
 
 /** One token's operands, which broadcast against the state: the value as a column, and the rest as rows. */
 interface TokenOperands {
@@ -54,8 +89,8 @@ interface TokenOperands {
   readonly extras: readonly Node[];
 }
 
-/** `extras` are further operands of the keys' shape, by their names in errors. */
-function recur(
+/** Checks the operands, and scans `step` over the tokens. `extras` have the keys' shape, and errors use their names. */
+function scanTokens(
   { queries, keys, values, decay, state }: Recurrence,
   extras: Readonly<Record<string, Node>>,
   step: (state: Node, token: TokenOperands) => { state: Node; output: Node },
@@ -77,89 +112,49 @@ function recur(
 
   const sequences = [
     unsqueeze(columns, -1),
-    ...rows.map((x) => unsqueeze(expand(x, x.shape.with(TOKENS, tokens)), -2)),
+    ...rows.map((x) => unsqueeze(expand(x, x.shape.with(TOKEN_AXIS, tokens)), -2)),
   ];
   const { output, states } = scan(
-    unsqueeze(initial, TOKENS),
+    unsqueeze(initial, TOKEN_AXIS),
     sequences,
-    TOKENS,
+    TOKEN_AXIS,
     (previous, [value, query, key, decay, ...extras]) => step(previous, { query, key, value, decay, extras }),
   );
-  return { output: squeeze(output, -1), states: states.map((each) => squeeze(each, TOKENS)) };
+  return { output: squeeze(output, -1), states: states.map((each) => squeeze(each, TOKEN_AXIS)) };
 }
 
-/** The state times a vector, as a column. */
-const matvec = (state: Node, row: Node): Node => sum(mul(state, row), -1, true);
-const addOuter = (state: Node, column: Node, row: Node): Node => add(state, mul(column, row));
-
-export function gatedLinearAttention(operands: Recurrence): ScanResult {
-  return recur(operands, {}, (previous, { query, key, value, decay }) => {
-    const state = addOuter(mul(previous, decay), value, key);
-    return { state, output: matvec(state, query) };
-  });
+/** Checks that `x` broadcasts to `shape`, and returns it upcast and padded to that rank. */
+function checkOperand(name: string, x: Node, axes: string, shape: Shape): Node {
+  checkReal(name, x);
+  if (x.rank > shape.length || !broadcastsTo(x.shape, shape)) {
+    refuse("SHAPE", `${name} must broadcast to ${axes}, here ${formatShape(shape)}, not be ${formatShape(x.shape)}`);
+  }
+  return reshape(cast(x, accumulator(x.dtype)), padShape(x.shape, shape.length));
 }
 
-export function rwkv6(operands: Recurrence, bonus: Node): ScanResult {
-  return recur(operands, { bonus }, (previous, { query, key, value, decay, extras: [bonus] }) => ({
-    output: matvec(addOuter(previous, value, mul(key, bonus)), query),
-    state: addOuter(mul(previous, decay), value, key),
-  }));
-}
-
-export function rwkv7(operands: Recurrence, a: Node, b: Node): ScanResult {
-  return recur(operands, { a, b }, (previous, { query, key, value, decay, extras: [a, b] }) => {
-    const recalled = matvec(previous, a);
-    const state = addOuter(addOuter(mul(previous, decay), value, key), recalled, b);
-    return { state, output: matvec(state, query) };
-  });
-}
-
-/** `beta` is `[batch, tokens, heads]`. */
-export function gatedDeltaRule(operands: Recurrence, beta: Node): ScanResult {
-  const rates = unsqueeze(perHead("beta", beta, operands.values), -1);
-  return recur(operands, { rates }, (previous, { query, key, value, decay, extras: [rate] }) => {
-    const decayed = mul(previous, decay);
-    const state = addOuter(decayed, mul(sub(value, matvec(decayed, key)), rate), key);
-    return { state, output: matvec(state, query) };
-  });
+function checkSequence(name: string, x: Node): Shape {
+  if (x.rank !== 4) refuse("SHAPE", `${name} must be [batch, tokens, heads, size], not ${formatShape(x.shape)}`);
+  return x.shape;
 }
 
 function perHead(name: string, x: Node, values: Node): Node {
   return checkOperand(name, x, "[batch, tokens, heads]", checkSequence("the values", values).slice(0, -1));
 }
 
-export interface StateSpace {
-  readonly x: Node;
-  readonly dt: Node;
-  readonly a: Node;
-  readonly b: Node;
-  readonly c: Node;
-  readonly state?: Node;
-}
-
-/** Mamba's scan is gated linear attention in other letters. */
-export function selectiveScan({ x, dt, a, b, c, state }: StateSpace): ScanResult {
-  const heads = checkSequence("x", x)[2];
-  const rates = checkOperand("a", a, "[heads, stateSize]", [heads, checkSequence("b", b)[3]]);
-  checkSequence("c", c);
-  const steps = unsqueeze(perHead("dt", dt, x), -1);
-  return gatedLinearAttention({ queries: c, keys: b, values: mul(x, steps), decay: exp(mul(steps, rates)), state });
+function repeatHeads(x: Node, heads: number): Node {
+  const groups = x.shape[2];
+  if (groups === 1 || heads % groups !== 0) return x;
+  return reshape(expand(unsqueeze(x, 3), x.shape.toSpliced(3, 0, heads / groups)), x.shape.with(2, heads));
 }
 
 export interface ScanResult {
-  /** Every step's output, joined along the axis. */
+  /** Every step's output, concatenated along the axis. */
   readonly output: Node;
   /** The initial state, and then the state after each step. */
   readonly states: readonly Node[];
 }
 
-/** The slices of length 1. A slice's gradient is as large as what it was cut from, so they are cut by halving. */
-function unbind(x: Node, axis: number): Node[] {
-  const half = Math.floor(x.shape[axis] / 2);
-  return half === 0 ? [x] : [slice(x, axis, 0, half), slice(x, axis, half)].flatMap((part) => unbind(part, axis));
-}
-
-/** Carries a state along one axis of some sequences, which is not empty. Steps see and give that axis with length 1. */
+/** An unrolled scan along a non-empty axis. Each step's items and output keep that axis, with length 1. */
 export function scan(
   initial: Node,
   sequences: readonly Node[],
@@ -176,6 +171,12 @@ export function scan(
     states.push(state);
     return output;
   });
-  // Through the writes that join the outputs, the backward pass would keep a copy of the whole gradient for each step.
+  // Through concat's own VJP, the backward pass would keep a copy of the whole gradient for each step.
   return { output: withGradient(concat(outputs, axis), outputs, (g) => unbind(g, axis)), states };
+}
+
+/** The slices of length 1. A slice's gradient is as large as its source, so halving keeps the total at n log n. */
+function unbind(x: Node, axis: number): Node[] {
+  const half = Math.floor(x.shape[axis] / 2);
+  return half === 0 ? [x] : [slice(x, axis, 0, half), slice(x, axis, half)].flatMap((part) => unbind(part, axis));
 }

@@ -1,3 +1,4 @@
+// Reductions: the sum, max and min primitives, the statistics that are composed of them, and the cumulative sum.
 import { checkNumber } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { isFloat } from "../dtypes/layout.js";
@@ -18,12 +19,12 @@ import { expand, flip, full, moveAxis, reshape, stopGradient } from "./views.js"
 
 const MAX_F32 = 2 ** 128 - 2 ** 104;
 
-/** Its setting is the result's shape: the input's, with 1 on each axis to fold. */
+/** The attribute is the result's shape: the input's, with 1 on each reduced axis. */
 export type ReduceOp = Op<Shape>;
 
 function reduceOp(
   name: string,
-  start: number,
+  identity: number,
   combine: (a: number, b: number) => number,
   gradient: (g: Node, x: Node, y: Node) => Node,
 ): ReduceOp {
@@ -34,20 +35,20 @@ function reduceOp(
     gradient: (g, node) => [gradient(g, node.inputs[0], node)],
     reference(out, [x]) {
       const values = x.read();
-      const totals = new Float64Array(out.size).fill(start);
-      const places = { shape: x.shape, strides: broadcastStrides(denseLayout(out.shape), x.shape), offset: 0 };
-      forEachOffset(places, (place, index) => {
-        totals[place] = combine(totals[place], values[index]);
+      const totals = new Float64Array(out.size).fill(identity);
+      const targets = { shape: x.shape, strides: broadcastStrides(denseLayout(out.shape), x.shape), offset: 0 };
+      forEachOffset(targets, (target, index) => {
+        totals[target] = combine(totals[target], values[index]);
       });
       out.write(totals);
     },
   };
 }
 
-/** Ties share the gradient evenly. */
+/** Ties split the gradient evenly, as in PyTorch's `amax`. */
 function minMaxGradient(g: Node, x: Node, y: Node): Node {
-  const hits = eq(x, y);
-  return where(hits, div(g, apply(sumOp, [cast(hits, g.dtype)], y.shape)), 0);
+  const isExtreme = eq(x, y);
+  return where(isExtreme, div(g, apply(sumOp, [cast(isExtreme, g.dtype)], y.shape)), 0);
 }
 
 const sumOp: ReduceOp = reduceOp(
@@ -59,27 +60,27 @@ const sumOp: ReduceOp = reduceOp(
 const maxOp = reduceOp("max", Number.NEGATIVE_INFINITY, Math.max, minMaxGradient);
 const minOp = reduceOp("min", Number.POSITIVE_INFINITY, Math.min, minMaxGradient);
 
-/** Runs `fold`, which keeps the axes that it folds, and drops them afterwards unless asked not to. */
+/** Normalises the axes and calls `body`, whose result keeps them with size 1. Then drops them, unless `keepDims`. */
 export function withReducedAxes(
   x: Node,
   axes: Axes | undefined,
   keepDims: boolean,
-  fold: (axes: number[], count: number) => Node,
+  body: (axes: number[], count: number) => Node,
 ): Node {
-  const folded = checkAxes(axes, x.shape);
-  const result = fold(
-    folded,
-    folded.reduce((count, axis) => count * x.shape[axis], 1),
+  const reduced = checkAxes(axes, x.shape);
+  const result = body(
+    reduced,
+    reduced.reduce((count, axis) => count * x.shape[axis], 1),
   );
   return keepDims
     ? result
     : reshape(
         result,
-        x.shape.filter((_, axis) => !folded.includes(axis)),
+        x.shape.filter((_, axis) => !reduced.includes(axis)),
       );
 }
 
-/** Keeps the axes, which are counted from the front, and over which there are `count` elements. */
+/** Reduces over normalised axes, which hold `count` elements, and keeps them with size 1. */
 function reduceAxes(op: ReduceOp, x: Node, axes: readonly number[], count: number): Node {
   const shape = x.shape.map((extent, axis) => (axes.includes(axis) ? 1 : extent));
   const dtype = promote([x, 0]);
@@ -90,7 +91,7 @@ function reduceAxes(op: ReduceOp, x: Node, axes: readonly number[], count: numbe
 }
 
 function reduce(op: ReduceOp, x: Node, axes: Axes | undefined, keepDims: boolean): Node {
-  return withReducedAxes(x, axes, keepDims, (folded, count) => reduceAxes(op, x, folded, count));
+  return withReducedAxes(x, axes, keepDims, (reduced, count) => reduceAxes(op, x, reduced, count));
 }
 
 export const sum = (x: Node, axes?: Axes, keepDims = false): Node => reduce(sumOp, x, axes, keepDims);
@@ -98,41 +99,41 @@ export const max = (x: Node, axes?: Axes, keepDims = false): Node => reduce(maxO
 export const min = (x: Node, axes?: Axes, keepDims = false): Node => reduce(minOp, x, axes, keepDims);
 
 export function mean(x: Node, axes?: Axes, keepDims = false): Node {
-  return withReducedAxes(x, axes, keepDims, (folded, count) =>
-    withUpcast(x, (wide) => div(reduceAxes(sumOp, wide, folded, count), count)),
+  return withReducedAxes(x, axes, keepDims, (reduced, count) =>
+    withUpcast(x, (wide) => div(reduceAxes(sumOp, wide, reduced, count), count)),
   );
 }
 
 /**
- * A mean is rounded at the size of the values, which may dwarf their spread, so the mean of the residuals corrects it:
- * the corrected two-pass algorithm.
+ * The corrected two-pass algorithm. The mean is rounded at the magnitude of the values, which may dwarf their spread,
+ * so the mean of the residuals corrects it.
  */
-function aboutMean(x: Node, axes: Axes): { residuals: Node; correction: Node } {
+function meanResiduals(x: Node, axes: Axes): { residuals: Node; correction: Node } {
   const residuals = sub(x, stopGradient(mean(x, axes, true)));
   return { residuals, correction: mean(residuals, axes, true) };
 }
 
-/** `x` less its mean. */
+/** `x` minus its mean. */
 export function centred(x: Node, axes: Axes): Node {
-  const { residuals, correction } = aboutMean(x, axes);
+  const { residuals, correction } = meanResiduals(x, axes);
   return sub(residuals, correction);
 }
 
-/** `x` less its mean, and the mean square of that, which takes no further pass over `x`. */
+/** `x` minus its mean, and its biased variance, with no extra pass over `x`. */
 export function centredWithMeanSquare(x: Node, axes: Axes): [Node, Node] {
-  const { residuals, correction } = aboutMean(x, axes);
-  // Where both squares overflow, the result is then infinite and not NaN.
+  const { residuals, correction } = meanResiduals(x, axes);
+  // The clamp makes the result Infinity, and not NaN, where both squares overflow.
   const finiteSquare = minimum(square(correction), x.dtype === "f64" ? Number.MAX_VALUE : MAX_F32);
   const meanSquare = sub(mean(square(residuals), axes, true), finiteSquare);
   return [sub(residuals, correction), maximum(meanSquare, 0)];
 }
 
-/** Divides by the count less `correction`. */
+/** Divides by `count - correction`. */
 export function variance(x: Node, axes: Axes | undefined, keepDims: boolean, correction: number): Node {
   checkNumber("correction", correction);
-  return withReducedAxes(x, axes, keepDims, (folded, count) =>
+  return withReducedAxes(x, axes, keepDims, (reduced, count) =>
     withUpcast(x, (wide) => {
-      const squares = sum(square(centred(wide, folded)), folded, true);
+      const squares = sum(square(centred(wide, reduced)), reduced, true);
       return mul(squares, 1 / Math.max(0, count - correction));
     }),
   );
@@ -158,7 +159,7 @@ export function cumsum(x: Node, axis: number): Node {
   return moveAxis(apply(cumsumOp, [moveAxis(x, axis, -1)]), -1, axis);
 }
 
-/** Undoes broadcasting: sums over the axes on which `shape` was stretched to reach the shape of `x`. */
+/** The VJP of broadcasting: sums `x` over the axes along which `shape` was broadcast. */
 export function sumTo(x: Node, shape: Shape): Node {
   if (sameShape(x.shape, shape)) return x;
   const padded = padShape(shape, x.rank);

@@ -1,4 +1,5 @@
-// A kernel that slides over the last axes of a tensor: what convolution, pooling, unfold and fold have in common.
+// The geometry of a window that slides over the last axes of a tensor, shared by convolution and pooling. Also im2col
+// (`patches`, `unfold`), which is a strided view here, and col2im (`overlapAdd`, `fold`).
 import { checkInteger } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
@@ -31,8 +32,8 @@ export function broadcastPerAxis(name: string, value: PerAxis, axes: number): re
   return list;
 }
 
-export function perAxis(name: string, value: PerAxis, axes: number, least: number): number[] {
-  return broadcastPerAxis(name, value, axes).map((each) => checkInteger(name, each, least));
+export function perAxis(name: string, value: PerAxis, axes: number, min: number): number[] {
+  return broadcastPerAxis(name, value, axes).map((each) => checkInteger(name, each, min));
 }
 
 export function slidingWindow(kernel: Shape, settings: SlidingSettings): SlidingWindow {
@@ -47,9 +48,9 @@ export function slidingWindow(kernel: Shape, settings: SlidingSettings): Sliding
   return { kernel, stride, dilation, padding: totals.map((total) => [Math.floor(total / 2), Math.ceil(total / 2)]) };
 }
 
-/** How many elements of an axis the kernel covers, from its first place to its last. */
-export function receptiveField({ kernel, stride, dilation }: SlidingWindow, axis: number, places = 1): number {
-  return (places - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1;
+/** How many input elements of an axis lie under this many consecutive outputs. */
+export function receptiveField({ kernel, stride, dilation }: SlidingWindow, axis: number, outputs = 1): number {
+  return (outputs - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1;
 }
 
 function paddedShape(shape: Shape, { padding }: SlidingWindow): Shape {
@@ -60,26 +61,26 @@ function paddedShape(shape: Shape, { padding }: SlidingWindow): Shape {
   ];
 }
 
-/** How far the kernel can move on each axis; negative where it does not fit. */
+/** On each axis, the padded size minus the dilated kernel's size. It is negative where the kernel does not fit. */
 export function slack(shape: Shape, window: SlidingWindow): number[] {
   return paddedShape(shape, window)
     .slice(-window.kernel.length)
     .map((extent, axis) => extent - receptiveField(window, axis));
 }
 
-/** How many places the kernel takes on each axis; below 1 where it does not fit. */
+/** The output size on each spatial axis. It is below 1 where the kernel does not fit. */
 export function outputSize(shape: Shape, window: SlidingWindow): number[] {
   return slack(shape, window).map((distance, axis) => Math.floor(distance / window.stride[axis]) + 1);
 }
 
-/** With as much more padding at the far ends as the kernel needs to take this many places. */
-export function padForOutputSize(places: readonly number[], shape: Shape, window: SlidingWindow): SlidingWindow {
-  const missing = slack(shape, window).map((distance, axis) => (places[axis] - 1) * window.stride[axis] - distance);
+/** Adds as much padding at the far ends as this output size needs. */
+export function padForOutputSize(outputs: readonly number[], shape: Shape, window: SlidingWindow): SlidingWindow {
+  const missing = slack(shape, window).map((distance, axis) => (outputs[axis] - 1) * window.stride[axis] - distance);
   const padding: Padding = window.padding.map(([before, after], axis) => [before, after + Math.max(0, missing[axis])]);
   return { ...window, padding };
 }
 
-/** Why the kernel has no place on this shape, if it has none. */
+/** The reason why the kernel does not fit this shape, or undefined if it fits. */
 export function fitError(shape: Shape, window: SlidingWindow): string | undefined {
   if (slack(shape, window).every((distance) => distance >= 0)) return undefined;
   return `a kernel of ${window.kernel.join(" x ")} does not fit into ${shape.slice(-window.kernel.length).join(" x ")}`;
@@ -97,8 +98,8 @@ export function checkSpatialRank(x: Node, axes: number): void {
 }
 
 /**
- * Where the patches lie in the padded tensor. Each kernel axis is cut into runs as long as the stride, if it can be.
- * Runs do not overlap from place to place, so adding patches back takes a pass for each run, and not for each element.
+ * The im2col view of the padded tensor. Where possible, each kernel axis is split into runs of taps as long as the
+ * stride. One run does not overlap itself from output to output, so col2im takes a pass for each run, not each tap.
  */
 function patchLayout(shape: Shape, window: SlidingWindow): Layout {
   const { kernel, stride, dilation } = window;
@@ -126,7 +127,7 @@ function patchLayout(shape: Shape, window: SlidingWindow): Layout {
   };
 }
 
-/** A view of `[...leading, ...spatial]` as `[...leading, ...kernel, ...placements]`. */
+/** im2col: a view of `[...leading, ...spatial]` as `[...leading, ...kernel, ...outputSize]`. */
 export function patches(x: Node, window: SlidingWindow, fill = 0): Node {
   const layout = asStrided(padConstant(x, window.padding, fill), patchLayout(x.shape, window));
   return reshape(layout, [
@@ -136,18 +137,18 @@ export function patches(x: Node, window: SlidingWindow, fill = 0): Node {
   ]);
 }
 
-/** The kernel's axes among those of the patches. */
+/** The kernel's axes in the result of `patches`, counted from the end. */
 export function kernelAxes({ kernel }: SlidingWindow): number[] {
   return kernel.map((_, axis) => axis - 2 * kernel.length);
 }
 
-/** The transpose of `patches`: a tensor of `shape`, with the sum of the values that lie over each element. */
+/** col2im, the transpose of `patches`: sums the values that lie over each element of a tensor of `shape`. */
 export function overlapAdd(values: Node, shape: Shape, window: SlidingWindow): Node {
   const layout = patchLayout(shape, window);
   return cropPadding(shape, window, (padded) => asStridedGradient(reshape(values, layout.shape), padded, layout));
 }
 
-/** A tensor of `shape`, cut from one that is made with the padding around it. */
+/** Makes a tensor of the padded shape, and crops it to `shape`. */
 export function cropPadding(shape: Shape, window: SlidingWindow, make: (padded: Shape) => Node): Node {
   const padded = make(paddedShape(shape, window));
   const strides = denseStrides(padded.shape);
@@ -156,7 +157,7 @@ export function cropPadding(shape: Shape, window: SlidingWindow, make: (padded: 
   return sameShape(padded.shape, shape) ? padded : asStrided(padded, { shape, strides, offset });
 }
 
-/** `[...batch, channels, height, width]` as `[...batch, channels * kernel, placements]`. */
+/** `[...batch, channels, height, width]` as `[...batch, channels * taps, output positions]`. */
 export function unfold(x: Node, kernel: PerAxis, settings: SlidingSettings): Node {
   checkSpatialRank(x, 2);
   const window = checkFit(x.shape, slidingWindow(perAxis("the kernel size", kernel, 2, 1), settings));
@@ -169,10 +170,10 @@ export function fold(columns: Node, size: PerAxis, kernel: PerAxis, settings: Sl
   checkSpatialRank(columns, 1);
   const spatial = perAxis("the output size", size, 2, 1);
   const window = checkFit(spatial, slidingWindow(perAxis("the kernel size", kernel, 2, 1), settings));
-  const [taps, places] = [elementCount(window.kernel), elementCount(outputSize(spatial, window))];
+  const [taps, outputs] = [elementCount(window.kernel), elementCount(outputSize(spatial, window))];
   const [depth, count] = columns.shape.slice(-2);
-  if (depth % taps !== 0 || count !== places) {
-    const wanted = `[batch, channels * ${taps}, ${places}]`;
+  if (depth % taps !== 0 || count !== outputs) {
+    const wanted = `[batch, channels * ${taps}, ${outputs}]`;
     refuse("SHAPE", `an output of ${spatial.join(" x ")} needs columns ${wanted}, not ${formatShape(columns.shape)}`);
   }
   return withUpcast(columns, (wide) =>

@@ -1,4 +1,5 @@
-// Finding and sorting by size. A NaN comes first for `argmax` and `argmin`, and sorts as the largest value.
+// argmax, argmin, argsort and top-k. The first two are composed of reductions, and pick the first NaN if there is one.
+// argsort is a stable primitive, and sorts NaN as the largest value.
 import { checkInteger } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { formatShape } from "../graph/layout.js";
@@ -9,17 +10,17 @@ import { indicesAlong } from "./rearrange.js";
 import { max, min } from "./reduce.js";
 import { flatten, moveAxis, reshape } from "./views.js";
 
-/** Without an axis, the index counts all elements in order. */
+/** Without an axis, the result is an index into the flattened tensor. */
 type ArgReduction = (x: Node, axis: number | undefined, keepDims: boolean, ties?: "first" | "last") => Node;
 
 function argReduction(extreme: typeof max): ArgReduction {
   const search: ArgReduction = (x, along, keepDims, ties = "first") => {
     if (along === undefined) return reshape(search(flatten(x), 0, false, ties), keepDims ? x.shape.map(() => 1) : []);
     const axis = checkAxis(along, x.shape);
-    const [pick, missed] = ties === "first" ? [min, x.shape[axis]] : [max, -1];
+    const [pick, sentinel] = ties === "first" ? [min, x.shape[axis]] : [max, -1];
     const index = indicesAlong(x.shape, axis);
-    const hits = logicalOr(eq(x, extreme(x, axis, true)), isNotANumber(x));
-    return pick(where(hits, index, missed), axis, keepDims);
+    const isExtreme = logicalOr(eq(x, extreme(x, axis, true)), isNotANumber(x));
+    return pick(where(isExtreme, index, sentinel), axis, keepDims);
   };
   return search;
 }
@@ -27,7 +28,7 @@ function argReduction(extreme: typeof max): ArgReduction {
 export const argmax = argReduction(max);
 export const argmin = argReduction(min);
 
-/** Compares two indices of a row: negative if the first comes first. */
+/** Compares two indices of a row. The result is negative if `i` sorts first. */
 type IndexComparator = (i: number, j: number) => number;
 
 function comparatorFor(row: Float64Array, descending: boolean): IndexComparator {
@@ -36,18 +37,18 @@ function comparatorFor(row: Float64Array, descending: boolean): IndexComparator 
     direction * (row[i] - row[j] || Number(Number.isNaN(row[i])) - Number(Number.isNaN(row[j]))) || i - j;
 }
 
-/** The first `count` indices in an order. Whatever comes after the last of the best so far is never sorted. */
-function partialSort(length: number, count: number, order: IndexComparator): number[] {
+/** Top-k selection: keeps up to `2 * count` candidates, and skips any index that sorts after the current k-th best. */
+function partialSort(length: number, count: number, compare: IndexComparator): number[] {
   const best: number[] = [];
   const trim = (): void => {
-    best.sort(order).length = count;
+    best.sort(compare).length = count;
   };
-  let bar: number | undefined;
+  let threshold: number | undefined;
   for (let i = 0; i < length; i++) {
-    if (bar !== undefined && order(i, bar) > 0) continue;
+    if (threshold !== undefined && compare(i, threshold) > 0) continue;
     if (best.push(i) < 2 * count) continue;
     trim();
-    bar = best[count - 1];
+    threshold = best[count - 1];
   }
   trim();
   return best;
@@ -63,14 +64,14 @@ const argsortOp: Op<{ readonly descending: boolean; readonly count: number }> = 
     const length = x.shape[x.shape.length - 1];
     const indices = new Float64Array(out.size);
     for (let row = 0; row * count < indices.length; row++) {
-      const order = comparatorFor(values.subarray(row * length, (row + 1) * length), descending);
-      indices.set(partialSort(length, count, order), row * count);
+      const compare = comparatorFor(values.subarray(row * length, (row + 1) * length), descending);
+      indices.set(partialSort(length, count, compare), row * count);
     }
     out.write(indices);
   },
 };
 
-/** The indices that sort an axis, or only the first `k` of them. Equal elements keep their order. */
+/** The indices that sort an axis stably, or only the first `k` of them. */
 export function argsort(x: Node, along: number, descending: boolean, k?: number): Node {
   const extent = x.shape[checkAxis(along, x.shape)];
   if (k !== undefined && checkInteger("k", k, 0) > extent) {

@@ -1,3 +1,5 @@
+// Views: ops that change only the shape, strides and offset of a tensor, and take no memory or time. Identity views
+// carry a name or a rule for the backward pass. Slices are in strided.ts, since their VJP is a scatter.
 import { refuse } from "../base/errors.js";
 import { show } from "../base/values.js";
 import { type DType, elementCount } from "../dtypes/layout.js";
@@ -15,6 +17,7 @@ import { copy } from "./cast.js";
 import { type Axes, checkAxes, checkAxis, checkShape } from "./checks.js";
 import { constant } from "./leaves.js";
 
+/** Defines a view primitive by its layout rule and its VJP. */
 export function viewOp<Attrs>(
   name: string,
   layout: (x: Layout, attrs: Attrs) => Layout,
@@ -37,12 +40,12 @@ const reshapeOp = viewOp<Omit<Layout, "offset">>(
   (g, x) => reshape(g, x.shape),
 );
 
-/** A view where the strides allow one, else a copy. One size may be -1, for whatever is left. */
+/** A view where the strides allow one, and otherwise a copy. One size may be -1, and is then inferred. */
 export function reshape(x: Node, wanted: Shape): Node {
   if (Array.isArray(wanted) && sameShape(x.shape, wanted)) return x;
-  const free = Array.isArray(wanted) ? wanted.indexOf(-1) : -1;
-  const known = checkShape(free < 0 ? wanted : wanted.with(free, 1));
-  const shape = free < 0 ? known : known.with(free, Math.floor(x.size / elementCount(known)));
+  const inferred = Array.isArray(wanted) ? wanted.indexOf(-1) : -1;
+  const known = checkShape(inferred < 0 ? wanted : wanted.with(inferred, 1));
+  const shape = inferred < 0 ? known : known.with(inferred, Math.floor(x.size / elementCount(known)));
   if (elementCount(shape) !== x.size) {
     refuse("SHAPE", `the ${x.size} elements of shape ${formatShape(x.shape)} do not fill shape ${formatShape(wanted)}`);
   }
@@ -143,7 +146,7 @@ export function unsqueeze(x: Node, axis: number): Node {
   return reshape(x, x.shape.toSpliced(checkAxis(axis, x.shape, x.rank + 1), 0, 1));
 }
 
-/** Drops these axes, which must have size 1; by default, all that have. */
+/** Drops these axes, which must have size 1. The default is every axis of size 1. */
 export function squeeze(x: Node, axes?: Axes): Node {
   const dropped = checkAxes(axes, x.shape).filter((axis) => axes !== undefined || x.shape[axis] === 1);
   const wide = dropped.find((axis) => x.shape[axis] !== 1);
@@ -154,7 +157,7 @@ export function squeeze(x: Node, axes?: Axes): Node {
   );
 }
 
-/** Joins the axes from `first` to `last`, both included. */
+/** Merges the axes from `first` to `last`, both included. */
 export function flatten(x: Node, first = 0, last = -1): Node {
   if (x.rank === 0) return reshape(x, [1]);
   const [from, to] = [checkAxis(first, x.shape), checkAxis(last, x.shape)];
@@ -162,23 +165,26 @@ export function flatten(x: Node, first = 0, last = -1): Node {
   return reshape(x, x.shape.toSpliced(from, to - from + 1, elementCount(x.shape.slice(from, to + 1))));
 }
 
-/** The same elements as the first input. These ops differ only in what they tell the backward pass, or people. */
-function aliasOp<Attrs>(name: string, gradient: Op<Attrs>["gradient"]): Op<Attrs> {
+/** An identity view of the first input. These ops differ only in their VJP and their attributes. */
+function identityOp<Attrs>(name: string, gradient: Op<Attrs>["gradient"]): Op<Attrs> {
   return { name, kind: "view", infer: ([x]) => x, gradient };
 }
 
-export const stopGradientOp: Op<undefined> = aliasOp("stopGradient", () => []);
+export const stopGradientOp: Op<undefined> = identityOp("stopGradient", () => []);
 export const stopGradient = (x: Node): Node => apply(stopGradientOp, [x]);
 
-export const nameOp: Op<string | undefined> = aliasOp("named", (g) => [g]);
-/** A new node for the same value. A gradient taken for it counts only the uses of the new node. */
+export const nameOp: Op<string | undefined> = identityOp("named", (g) => [g]);
+/** A new node for the same value. Its gradient counts only the uses of the new node. */
 export const alias = (x: Node, name?: string): Node => apply(nameOp, [x], name);
 
+/** A vector-Jacobian product: the gradient of each input, from the gradient `g` of the result `y`. */
 export type Vjp = (g: Node, y: Node) => readonly (Node | undefined)[];
 
-const withGradientOp = aliasOp<Vjp>("withGradient", (g, node) => [undefined, ...node.attrs(g, node)]);
+const withGradientOp = identityOp<Vjp>("withGradient", (g, node) => [undefined, ...node.attrs(g, node)]);
 
-/** `value`, whose gradient skips the nodes that computed it, and goes by `rule` straight to `inputs`. */
+/**
+ * A custom VJP: the backward pass skips the nodes that computed `value`, and `rule` gives the gradients of `inputs`.
+ */
 export function withGradient(value: Node, inputs: readonly Node[], rule: Vjp): Node {
   return apply(withGradientOp, [value, ...inputs], rule);
 }

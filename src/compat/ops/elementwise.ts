@@ -3,7 +3,7 @@ import { broadcastsTo, sameShape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
 import { asOp } from "../../graph/node.js";
 import * as activations from "../../ops/activations.js";
-import { gelu, geluQuick, geluTanh, leakyRelu, relu, silu, siluSlope, swish } from "../../ops/activations.js";
+import { gelu, geluQuick, geluTanh, leakyRelu, relu, silu, siluDerivative, swish } from "../../ops/activations.js";
 import { cast } from "../../ops/cast.js";
 import {
   abs,
@@ -139,7 +139,7 @@ export function ggml_silu_back(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): 
     name: "ggml_silu_back",
     op: C.GGML_OP_SILU_BACK,
     src: [a, b],
-    lower: ([g, x]) => inOwnType(g, (wide) => tiled(mul, wide, siluSlope(widened(x)))),
+    lower: ([g, x]) => inOwnType(g, (wide) => tiled(mul, wide, siluDerivative(widened(x)))),
   });
 }
 
