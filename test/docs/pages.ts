@@ -35,7 +35,11 @@ export const readText = (path: string): string => readFileSync(join(ROOT, path),
 export const readPage = (path: string): Page => parsePage(path, readText(path));
 
 /** The folder docs/api is left out, since its blocks are declarations. */
-export const PAGES: readonly Page[] = ["README.md", ...readdirSync(join(ROOT, "docs")).map((name) => `docs/${name}`)]
+export const PAGES: readonly Page[] = [
+  "README.md",
+  "CONTRIBUTING.md",
+  ...readdirSync(join(ROOT, "docs")).map((name) => `docs/${name}`),
+]
   .filter((path) => path.endsWith(".md"))
   .map(readPage);
 

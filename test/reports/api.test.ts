@@ -1,4 +1,4 @@
-// docs/stability.md says how to bring each of these files up to date.
+// CONTRIBUTING.md says how to bring each of these files up to date.
 import { describe, expect, test } from "vitest";
 import { createProgram } from "../../src/cli/program.js";
 import { entryPoints } from "./declarations.js";
