@@ -1,4 +1,6 @@
-// Each ratio as a bar from 1x, on a logarithmic scale, so that a loss is as long as the same win.
+// The benchmark report's chart: each speed ratio as a bar from 1x. The scale is logarithmic, so that a loss is as long
+// as the equivalent win.
+import { element, linearScale, svgDocument, text } from "../../dist/cli/plot.js";
 import { formatRatio, isMet, type Line, type Spread } from "../comparison.js";
 
 const [WIDTH, ROW, TOP, BOTTOM] = [900, 17, 58, 26];
@@ -28,7 +30,7 @@ function colours({ ink, grid, ...fills }: typeof LIGHT): string {
   return [`text { fill: ${ink} } path { stroke: ${ink} } .grid { stroke: ${grid} }`, ...rules].join(" ");
 }
 
-/** It brings its own background, since a page's theme need not be the system's. */
+/** The chart paints its own background, since a page's theme may differ from the system's. */
 const STYLE = `
 text { font-size: 11px; font-family: system-ui, sans-serif } .end { text-anchor: end } .middle { text-anchor: middle }
 .goal { stroke-width: 2 }
@@ -36,64 +38,60 @@ ${colours(LIGHT)}
 @media (prefers-color-scheme: dark) { ${colours(DARK)} }
 `;
 
-const KEY = { win: "faster", short: "faster, but short of the goal", loss: "slower" };
+const LEGEND = { win: "faster", short: "faster, but short of the goal", loss: "slower" };
 
-function text(x: number, y: number, content: string, style = ""): string {
-  const escaped = content.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
-  return `<text x="${x}" y="${y + 4}"${style && ` class="${style}"`}>${escaped}</text>`;
-}
+/** Vertically centred on `y`. */
+const label = (x: number, y: number, content: string, style?: string): string =>
+  text(x, y + 4, content, { class: style });
 
 const bar = (from: number, to: number, y: number, style: string): string =>
-  `<rect x="${Math.min(from, to)}" y="${y - 5}" width="${Math.max(1, Math.abs(to - from))}" height="10" class="${style}"/>`;
-const whisker = (from: number, to: number, y: number): string => `<path d="M${from} ${y}H${to}"/>`;
-const goalMark = (x: number, y: number): string => `<path d="M${x} ${y - 7}v14" class="goal"/>`;
+  element("rect", { x: Math.min(from, to), y: y - 5, width: Math.abs(to - from) || 1, height: 10, class: style });
+const whisker = (from: number, to: number, y: number): string => element("path", { d: `M${from} ${y}H${to}` });
+const goalMark = (x: number, y: number): string => element("path", { d: `M${x} ${y - 7}v14`, class: "goal" });
 
 function legend(y: number): string[] {
   return [
-    ...Object.entries(KEY).flatMap(([style, meaning], i) => {
+    ...Object.entries(LEGEND).flatMap(([style, meaning], i) => {
       const x = [12, 92, 282][i];
-      return [bar(x, x + 14, y, style), text(x + 20, y, meaning)];
+      return [bar(x, x + 14, y, style), label(x + 20, y, meaning)];
     }),
     goalMark(372, y),
-    text(380, y, "goal"),
+    label(380, y, "goal"),
     whisker(428, 444, y),
-    text(450, y, "interquartile range"),
+    label(450, y, "interquartile range"),
   ];
 }
 
 export function chart(lines: readonly Line[]): string {
   const rows = lines.filter((line): line is Line & { ratio: Spread } => line.ratio !== undefined);
   const powers = rows.flatMap(({ ratio, goal }) => [...ratio, goal?.ratio ?? 1]).map(Math.log2);
-  const [least, most] = [Math.floor(Math.min(-1, ...powers)), Math.ceil(Math.max(1, ...powers))];
-  const xOf = (ratio: number): number =>
-    Math.round(PLOT_LEFT + ((Math.log2(ratio) - least) / (most - least)) * (PLOT_RIGHT - PLOT_LEFT));
-  const foot = TOP + rows.length * ROW;
-  const grid = Array.from({ length: most - least + 1 }, (_, i) => 2 ** (least + i)).flatMap((ratio) => [
-    `<path d="M${xOf(ratio)} ${TOP}V${foot}" class="grid"/>`,
-    ...[TOP - 10, foot + 10].map((y) => text(xOf(ratio), y, `${ratio}x`, "faint middle")),
+  const [minPower, maxPower] = [Math.floor(Math.min(-1, ...powers)), Math.ceil(Math.max(1, ...powers))];
+  const scale = linearScale([minPower, maxPower], [PLOT_LEFT, PLOT_RIGHT]);
+  const xOf = (ratio: number): number => scale(Math.log2(ratio));
+  const bottom = TOP + rows.length * ROW;
+  const grid = Array.from({ length: maxPower - minPower + 1 }, (_, i) => 2 ** (minPower + i)).flatMap((ratio) => [
+    element("path", { d: `M${xOf(ratio)} ${TOP}V${bottom}`, class: "grid" }),
+    ...[TOP - 10, bottom + 10].map((y) => label(xOf(ratio), y, `${ratio}x`, "faint middle")),
   ]);
   const marks = rows.flatMap((line, i) => {
     const [low, middle, high] = line.ratio;
     const y = TOP + i * ROW + Math.floor(ROW / 2);
     const style = middle < 1 ? "loss" : isMet(line) === false ? "short" : "win";
     return [
-      text(12, y, line.work),
-      text(PLOT_LEFT - 10, y, line.rivals?.[0].name ?? "", "faint end"),
+      label(12, y, line.work),
+      label(PLOT_LEFT - 10, y, line.rivals?.[0].name ?? "", "faint end"),
       bar(xOf(1), xOf(middle), y, style),
       whisker(xOf(low), xOf(high), y),
       ...(line.goal ? [goalMark(xOf(line.goal.ratio), y)] : []),
-      text(WIDTH - 12, y, `${formatRatio(middle)}x`, "end"),
+      label(WIDTH - 12, y, `${formatRatio(middle)}x`, "end"),
     ];
   });
-  const height = foot + BOTTOM;
-  return [
-    `<svg xmlns="http://www.w3.org/2000/svg" width="${WIDTH}" height="${height}" viewBox="0 0 ${WIDTH} ${height}">`,
-    "<title>The speed of ggml-ts, as a multiple of each peer's</title>",
-    `<style>${STYLE}</style>`,
-    `<rect width="${WIDTH}" height="${height}" class="paper"/>`,
+  const height = bottom + BOTTOM;
+  return svgDocument("The speed of ggml-ts, as a multiple of each peer's", { width: WIDTH, height }, [
+    element("style", {}, STYLE),
+    element("rect", { width: WIDTH, height, class: "paper" }),
     ...legend(18),
     ...grid,
     ...marks,
-    "</svg>\n",
-  ].join("\n");
+  ]);
 }

@@ -1,16 +1,16 @@
-// The loss curve, and the bars of the network's answer.
+// The digit panel's live displays: the loss curve, and a bar for each class's probability.
 import { byId, element, numberText } from "../dom.js";
 import { CLASSES } from "./data.js";
 
-const MOST_POINTS = 300;
+const MAX_POINTS = 300;
 
-/** Draws the losses so far, of a run with so many steps in all. In a long run, each point is the mean of several. */
+/** Draws the losses so far, out of `steps` in all. In a long run, each point is the mean of several steps. */
 export function drawCurve(losses: readonly number[], steps: number): void {
-  const span = Math.ceil(steps / MOST_POINTS);
-  const top = Math.ceil(2 * losses.reduce((most, loss) => Math.max(most, loss), 0)) / 2;
+  const stepsPerPoint = Math.ceil(steps / MAX_POINTS);
+  const top = Math.ceil(2 * losses.reduce((max, loss) => Math.max(max, loss), 0)) / 2;
   const points: string[] = [];
-  for (let step = 0; step < losses.length; step += span) {
-    const group = losses.slice(step, step + span);
+  for (let step = 0; step < losses.length; step += stepsPerPoint) {
+    const group = losses.slice(step, step + stepsPerPoint);
     const mean = group.reduce((sum, loss) => sum + loss) / group.length;
     points.push(`${step / (steps - 1)},${1 - mean / top}`);
   }
@@ -19,18 +19,18 @@ export function drawCurve(losses: readonly number[], steps: number): void {
 }
 
 const bars = Array.from({ length: CLASSES }, (_, digit) => {
-  const [bar, share] = [element("progress"), element("span")];
+  const [bar, percentage] = [element("progress"), element("span")];
   bar.value = 0;
   bar.ariaLabel = `The probability of ${digit}`;
-  share.className = "note";
-  byId("chances").append(element("div", String(digit), bar, share));
-  return { bar, share };
+  percentage.className = "note";
+  byId("chances").append(element("div", String(digit), bar, percentage));
+  return { bar, percentage };
 });
 
-export function drawChances(chances: readonly number[] | undefined): void {
-  byId("guess").textContent = chances ? String(chances.indexOf(Math.max(...chances))) : "?";
-  for (const [digit, { bar, share }] of bars.entries()) {
-    bar.value = chances?.[digit] ?? 0;
-    share.textContent = chances ? `${numberText(100 * chances[digit])}%` : "";
+export function drawProbabilities(probabilities: readonly number[] | undefined): void {
+  byId("guess").textContent = probabilities ? String(probabilities.indexOf(Math.max(...probabilities))) : "?";
+  for (const [digit, { bar, percentage }] of bars.entries()) {
+    bar.value = probabilities?.[digit] ?? 0;
+    percentage.textContent = probabilities ? `${numberText(100 * probabilities[digit])}%` : "";
   }
 }

@@ -4,7 +4,7 @@ import { byId, counted, numberText } from "../dom.js";
 import { showError, wasStopped } from "../errors.js";
 import { showSpeed } from "../speeds.js";
 import type { Panel, Workbench } from "../workbench.js";
-import { drawChances, drawCurve } from "./charts.js";
+import { drawCurve, drawProbabilities } from "./charts.js";
 import { type Classifier, createClassifier } from "./classifier.js";
 import { fetchDigits } from "./data.js";
 import { Pad } from "./pad.js";
@@ -37,7 +37,7 @@ export class DigitsPanel implements Panel {
     status.textContent = "Not trained yet on this backend.";
     failure.textContent = "";
     drawCurve([], 0);
-    drawChances(undefined);
+    drawProbabilities(undefined);
   }
 
   async #start(): Promise<void> {
@@ -105,11 +105,11 @@ export class DigitsPanel implements Panel {
 
   async #read(): Promise<void> {
     const [classifier, { image }] = [this.#classifier, this.#pad];
-    drawChances(undefined);
+    drawProbabilities(undefined);
     if (classifier === undefined || image === undefined) return;
     try {
       const chances = await this.#workbench?.run((signal) => classifier.read(image, signal));
-      if (image === this.#pad.image && classifier === this.#classifier) drawChances(chances);
+      if (image === this.#pad.image && classifier === this.#classifier) drawProbabilities(chances);
     } catch (error) {
       showError(failure, "The digit cannot be read", error);
     }

@@ -1,3 +1,4 @@
+// `ggml-ts convert` and `ggml-ts quantize`: write a GGUF file from a Hugging Face model, or from another GGUF file.
 import { checkDestinations, FILE_KINDS } from "../formats/destination.js";
 import {
   type ConvertOptions,
@@ -9,10 +10,12 @@ import {
   type QuantizeType,
   quantizeGguf,
 } from "../gguf.js";
-import { ProgressBar } from "./progress.js";
+import { formatTable, ProgressBar } from "./output.js";
 import { printable } from "./terminal.js";
 
 export type ConvertFlags = Pick<ConvertOptions, "type">;
+
+export type QuantizeFlags = Pick<QuantizeOptions, "imatrix" | "pure" | "threads">;
 
 export async function convert(source: string, output: string, flags: ConvertFlags, signal: AbortSignal): Promise<void> {
   const bar = new ProgressBar();
@@ -29,8 +32,6 @@ export async function convert(source: string, output: string, flags: ConvertFlag
   console.log(`wrote ${output}: ${(size / 1e6).toFixed(1)} MB`);
 }
 
-export type QuantizeFlags = Pick<QuantizeOptions, "imatrix" | "pure" | "threads">;
-
 export async function quantize(
   input: string,
   output: string,
@@ -38,7 +39,7 @@ export async function quantize(
   flags: QuantizeFlags,
   signal: AbortSignal,
 ): Promise<void> {
-  // The library allows this, but here a slip would cost the only copy at full precision.
+  // The library can quantise in place, but on a command line a typo would destroy the only full-precision copy.
   await checkDestinations({ "the output": { path: output, kind: FILE_KINDS.gguf } }, { "the input": input });
   const bar = new ProgressBar();
   const report = await quantizeGguf(input, output, type as QuantizeType, {
@@ -48,14 +49,6 @@ export async function quantize(
     onWarning: (message) => bar.warn(message),
   }).finally(() => bar.clear());
   process.stdout.write(`${table(report.tensors)}\n${totals(report)}\n`);
-}
-
-function megabytes(bytes: number): string {
-  return `${(bytes / 1e6).toFixed(2)} MB`;
-}
-
-function percent(share: number): string {
-  return `${(100 * share).toFixed(2)}%`;
 }
 
 function table(tensors: readonly QuantizedTensor[]): string {
@@ -68,15 +61,19 @@ function table(tensors: readonly QuantizedTensor[]): string {
     inputDtype === dtype ? "" : percent(error),
     fallbackFrom ? `fallback from ${fallbackFrom}` : "",
   ]);
-  const widths = headings.map((heading, i) =>
-    rows.reduce((most, row) => Math.max(most, row[i].length), heading.length),
-  );
-  const pad = (cell: string, i: number): string => (i < 3 ? cell.padEnd(widths[i]) : cell.padStart(widths[i]));
-  return [headings, ...rows].map((row) => `${row.map(pad).join("  ").trimEnd()}\n`).join("");
+  return formatTable([headings, ...rows], { rightFrom: headings.indexOf("size") });
 }
 
 function totals({ tensors, inputBytes, outputBytes, error }: QuantizeReport): string {
   const values = tensors.reduce((sum, { shape }) => sum + shape.reduce((count, extent) => count * extent, 1), 0);
   const bits = ((8 * outputBytes) / Math.max(1, values)).toFixed(2);
   return `${megabytes(inputBytes)} -> ${megabytes(outputBytes)}, ${bits} bits a weight, RMS error ${percent(error)}`;
+}
+
+function megabytes(bytes: number): string {
+  return `${(bytes / 1e6).toFixed(2)} MB`;
+}
+
+function percent(fraction: number): string {
+  return `${(100 * fraction).toFixed(2)}%`;
 }

@@ -1,3 +1,4 @@
+// `ggml-ts edit`: sets, removes and renames a GGUF file's metadata keys, from flags or from a file of edits.
 import { dirname, resolve } from "node:path";
 import { isPipe, isStandardInput, labelOfPath } from "../base/host/pipes.js";
 import { localPath } from "../formats/locate.js";
@@ -14,9 +15,9 @@ export interface EditFlag {
 }
 
 interface Edit extends EditFlag {
-  /** Where it was written, for messages. */
+  /** The flag or the line that the edit came from, for error messages. */
   readonly origin: string;
-  /** What the paths in it are relative to. */
+  /** The folder that the edit's paths are relative to. */
   readonly folder: string;
 }
 
@@ -33,7 +34,8 @@ export async function edit(
     if (flag.verb === "from") edits.push(...(await readEdits(inputPath(flag.text), signal)));
     else edits.push({ ...flag, origin: `--${flag.verb} ${flag.text.slice(0, 80)}`, folder: "." });
   }
-  if (edits.length === 0) throw refusal("there is nothing to change; give --set, --set-file, --remove or --rename");
+  if (edits.length === 0)
+    throw argumentError("there is nothing to change; give --set, --set-file, --remove or --rename");
   const change = async (original: GgufMetadata): Promise<GgufMetadata> => {
     let metadata = original;
     for (const each of edits) {
@@ -46,11 +48,11 @@ export async function edit(
   await rewrite(input, output, signal, { change, mayBeInPlace: true });
 }
 
-function refusal(message: string): GgmlError {
+function argumentError(message: string): GgmlError {
   return new GgmlError("ARGUMENT", message);
 }
 
-/** Each line is a flag, with or without its dashes. Blank lines and those that start with # are passed over. */
+/** Each line is a flag, with or without its dashes. Blank lines and lines that start with # are skipped. */
 async function readEdits(path: string, signal: AbortSignal): Promise<Edit[]> {
   const folder = isStandardInput(path) || (await isPipe(path)) ? "." : dirname(localPath(path));
   return (await readTextFile(path, signal)).split("\n").flatMap((line, index) => {
@@ -59,7 +61,9 @@ async function readEdits(path: string, signal: AbortSignal): Promise<Edit[]> {
     const [, word, rest] = /^(?:--)?(\S+)\s+(.*)$/s.exec(line.trim()) ?? [];
     const verb = VERBS.find((each) => each === word?.toLowerCase());
     if (!verb)
-      throw refusal(`${origin}: expected one of ${VERBS.join(", ")}, and then a key, but got "${line.slice(0, 40)}"`);
+      throw argumentError(
+        `${origin}: expected one of ${VERBS.join(", ")}, and then a key, but got "${line.slice(0, 40)}"`,
+      );
     return [{ verb, text: rest.replace(/=\s*(.*)/s, (_, value) => `=${unquoted(value)}`), origin, folder }];
   });
 }
@@ -77,15 +81,15 @@ function unquoted(value: string): string {
 async function apply(metadata: GgufMetadata, { verb, text, folder }: Edit, signal: AbortSignal): Promise<GgufMetadata> {
   if (verb === "remove") return metadata.with(new Map([[existing(metadata, text), undefined]]));
   const at = text.indexOf("=");
-  if (at < 0) throw refusal(`expected ${verb === "rename" ? "OLD=NEW" : "KEY=VALUE"}, but "${text}" has no "="`);
+  if (at < 0) throw argumentError(`expected ${verb === "rename" ? "OLD=NEW" : "KEY=VALUE"}, but "${text}" has no "="`);
   const [left, right] = [text.slice(0, at).trim(), text.slice(at + 1)];
   if (verb === "rename") return rename(metadata, existing(metadata, left), right.trim());
 
-  const [, key = left, stated] = metadata.has(left) ? [] : (TYPED_KEY.exec(left) ?? []);
-  if (key.includes(":") && !stated && !metadata.has(key)) {
-    throw refusal(`"${key}" ends in no known type; write it as in key:u32, key:f32, key:bool or key:string[]`);
+  const [, key = left, explicitType] = metadata.has(left) ? [] : (TYPED_KEY.exec(left) ?? []);
+  if (key.includes(":") && !explicitType && !metadata.has(key)) {
+    throw argumentError(`"${key}" ends in no known type; write it as in key:u32, key:f32, key:bool or key:string[]`);
   }
-  const type = (stated?.toLowerCase() as GgufType | undefined) ?? metadata.entry(key)?.type;
+  const type = (explicitType?.toLowerCase() as GgufType | undefined) ?? metadata.entry(key)?.type;
   const value =
     verb === "set"
       ? parseValue(right, type)
@@ -103,33 +107,31 @@ function existing(metadata: GgufMetadata, key: string): string {
   throw new GgmlError("NOT_FOUND", `the file has no key "${key}"; ggml-ts info lists its keys`);
 }
 
-/** The key keeps its place, type and bytes. */
+/** The key keeps its position, type and bytes. */
 function rename(metadata: GgufMetadata, from: string, to: string): GgufMetadata {
-  if (to !== from && metadata.has(to)) throw refusal(`the file already has a key "${to}"; remove that first`);
+  if (to !== from && metadata.has(to)) throw argumentError(`the file already has a key "${to}"; remove that first`);
   const keys = [...metadata.keys()];
   const emptied = metadata.with(new Map(keys.map((key) => [key, undefined])));
   return emptied.with(new Map(keys.map((key) => [key === from ? to : key, metadata.entry(key)])));
 }
-
-// Metadata values as people type them.
 
 const INTEGER = /^[+-]?\d+$/;
 const REAL = /^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i;
 const NOT_FINITE = /^([+-]?inf(inity)?|nan)$/i;
 const BOOLEAN = /^(true|false)$/i;
 
-/** Without a type, the text is a number, a boolean or an array if it looks like one, and otherwise a string. */
+/** Parses a value as a user types it. Without `type`, it is a number, boolean or array if it looks like one. */
 export function parseValue(text: string, type: GgufType | undefined): GgufInput {
   if (type === "string") return text;
-  const bare = text.trim();
-  if (type) return ggufValue(type, type.endsWith("[]") ? parseArray(bare, type) : parseScalar(bare, type));
-  if (INTEGER.test(bare)) return parseScalar(bare, "i64");
-  if (REAL.test(bare)) return parseValue(bare, "f32");
-  if (BOOLEAN.test(bare)) return parseScalar(bare, "bool");
-  return parseJsonArray(bare) ?? text;
+  const trimmed = text.trim();
+  if (type) return ggufValue(type, type.endsWith("[]") ? parseArray(trimmed, type) : parseScalar(trimmed, type));
+  if (INTEGER.test(trimmed)) return parseScalar(trimmed, "i64");
+  if (REAL.test(trimmed)) return parseValue(trimmed, "f32");
+  if (BOOLEAN.test(trimmed)) return parseScalar(trimmed, "bool");
+  return parseJsonArray(trimmed) ?? text;
 }
 
-/** Gives back text that is no such value, for `ggufValue` to refuse. */
+/** Returns invalid text unchanged, so that `ggufValue` reports it. */
 function parseScalar(text: string, type: string): GgufInput {
   if (type === "bool") return BOOLEAN.test(text) ? text.toLowerCase() === "true" : text;
   if (!type.startsWith("f")) {

@@ -1,3 +1,4 @@
+// `ggml-ts embed`: prints an embedding for each text.
 import { labelOfPath } from "../base/host/pipes.js";
 import { ProgressLine } from "../base/host/progress-line.js";
 import { type Device, GgmlError } from "../index.js";
@@ -15,8 +16,8 @@ export interface EmbedFlags extends Pick<ModelFlags, "type" | "gpuLayers"> {
   readonly truncate?: boolean;
 }
 
-/** Vectors are printed a group at a time, so that those of a large file are never all in memory. */
-const GROUP = 1024;
+/** Embeddings are printed a batch at a time, so that a large file's are never all in memory. */
+const TEXTS_PER_BATCH = 1024;
 
 export async function embed(device: Device, source: string, flags: EmbedFlags, signal: AbortSignal): Promise<void> {
   const { type, gpuLayers, pooling, normalize, prefix, truncate } = flags;
@@ -24,16 +25,16 @@ export async function embed(device: Device, source: string, flags: EmbedFlags, s
   const model = await withLoadingBar((onProgress) =>
     loadEmbeddingModel(device, source, { type, gpuLayers, pooling, normalize, prefix, signal, onProgress }),
   );
-  for (const { place, text } of truncate ? [] : inputs) {
+  for (const { origin, text } of truncate ? [] : inputs) {
     const limit = model.maxContextLength;
     const length = model.tokenizer.encodeWithin(text, limit)?.length;
     if (length !== undefined && length <= limit) continue;
-    const lengths = `${place} has ${length ?? `over ${limit}`} tokens, but the model takes ${limit}`;
+    const lengths = `${origin} has ${length ?? `over ${limit}`} tokens, but the model takes ${limit}`;
     throw new GgmlError("ARGUMENT", `${lengths}; split it, or add --truncate`);
   }
   const bar = new ProgressLine();
-  for (let start = 0; start < inputs.length; start += GROUP) {
-    const texts = inputs.slice(start, start + GROUP).map(({ text }) => text);
+  for (let start = 0; start < inputs.length; start += TEXTS_PER_BATCH) {
+    const texts = inputs.slice(start, start + TEXTS_PER_BATCH).map(({ text }) => text);
     const onProgress = ({ texts }: { texts: number }): void =>
       bar.draw("embedding", (start + texts) / inputs.length, () => `of ${counted(inputs.length, "text")}`);
     const vectors = await model.embed(texts, { truncate, signal, onProgress }).finally(() => bar.clear());
@@ -44,12 +45,12 @@ export async function embed(device: Device, source: string, flags: EmbedFlags, s
 async function readInputs(
   { prompt = [], file }: EmbedFlags,
   signal: AbortSignal,
-): Promise<{ place: string; text: string }[]> {
+): Promise<{ origin: string; text: string }[]> {
   const lines = file === undefined ? [] : (await readTextFile(file, signal)).split("\n");
   const label = file && labelOfPath(file);
   const inputs = [
-    ...prompt.map((text, i) => ({ place: `prompt ${i + 1}`, text })),
-    ...lines.map((line, i) => ({ place: `line ${i + 1} of ${label}`, text: line.trim() })).filter(({ text }) => text),
+    ...prompt.map((text, i) => ({ origin: `prompt ${i + 1}`, text })),
+    ...lines.map((line, i) => ({ origin: `line ${i + 1} of ${label}`, text: line.trim() })).filter(({ text }) => text),
   ];
   if (inputs.length > 0) return inputs;
   throw new GgmlError("ARGUMENT", label ? `${label} has no text` : "give a text with -p, or a file of them with -f");

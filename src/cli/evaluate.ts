@@ -1,3 +1,4 @@
+// `ggml-ts bench` and `ggml-ts perplexity`: measure a language model's speed and quality, by llama.cpp's definitions.
 import { ProgressLine } from "../base/host/progress-line.js";
 import type { Device } from "../index.js";
 import { perplexity as measure } from "../models/index.js";
@@ -12,12 +13,18 @@ export interface BenchFlags extends ModelFlags {
   readonly json?: boolean;
 }
 
+export interface PerplexityFlags extends ModelFlags {
+  readonly file: string;
+  readonly context?: number;
+  readonly chunks?: number;
+}
+
 const PROMPT_TOKENS = 512;
 const DECODE_TOKENS = 64;
-/** A prime, so that the made-up tokens are spread over the whole embedding. */
-const TOKEN_STEP = 7919;
+/** A prime, so that the synthetic tokens are spread over the whole embedding table. */
+const TOKEN_STRIDE = 7919;
 
-/** Times a prompt fed at once, and tokens fed one by one, each from an empty cache, as llama-bench does. */
+/** Times prefill and decode, each from an empty KV cache, as llama-bench does. */
 export async function bench(device: Device, source: string, flags: BenchFlags, signal: AbortSignal): Promise<void> {
   const model = await loadWithProgress(device, source, flags, signal);
   const { maxContextLength, vocabularySize } = model;
@@ -33,9 +40,9 @@ export async function bench(device: Device, source: string, flags: BenchFlags, s
   const session = model.createSession({ contextLength });
   const line = new ProgressLine();
 
-  /** Tokens a second in each repeat, slowest first. An untimed one before them plans, and packs the weights. */
+  /** Tokens a second for each repeat, slowest first. An untimed warm-up run plans the graph and packs the weights. */
   const measure = async (phase: keyof typeof counts): Promise<number[]> => {
-    const tokens = Array.from({ length: counts[phase] }, (_, i) => (i * TOKEN_STEP) % vocabularySize);
+    const tokens = Array.from({ length: counts[phase] }, (_, i) => (i * TOKEN_STRIDE) % vocabularySize);
     const batches = phase === "prefill" ? [tokens] : tokens.map((token) => [token]);
     const speeds: number[] = [];
     for (let repeat = 0; repeat <= flags.repeats && tokens.length > 0; repeat++) {
@@ -56,29 +63,13 @@ export async function bench(device: Device, source: string, flags: BenchFlags, s
   if (decode.length > 0) console.log(`decode: ${describeSpeeds(counts.decode, decode)}`);
 }
 
-function median(sorted: readonly number[]): number | null {
-  const middle = (sorted.length - 1) / 2;
-  return sorted.length === 0 ? null : (sorted[Math.floor(middle)] + sorted[Math.ceil(middle)]) / 2;
-}
-
-function describeSpeeds(tokens: number, sorted: readonly number[]): string {
-  const [middle, least, most] = [median(sorted), sorted[0], sorted.at(-1)].map((speed) => speed?.toFixed(1));
-  return `${counted(tokens, "token")}, ${middle} tokens/s (${least} to ${most} in ${counted(sorted.length, "run")})`;
-}
-
-export interface PerplexityFlags extends ModelFlags {
-  readonly file: string;
-  readonly context?: number;
-  readonly chunks?: number;
-}
-
 export async function perplexity(
   device: Device,
   source: string,
   flags: PerplexityFlags,
   signal: AbortSignal,
 ): Promise<void> {
-  // llama.cpp drops the last line's end too.
+  // Drop the trailing newline, as llama.cpp does.
   const text = (await readTextFile(flags.file, signal)).replace(/\n$/, "");
   const model = await loadWithProgress(device, source, flags, signal);
   const line = new ProgressLine();
@@ -91,4 +82,14 @@ export async function perplexity(
   }).finally(() => line.clear());
   const extent = `${scoredTokens} tokens scored in ${chunks} chunk${chunks === 1 ? "" : "s"}`;
   console.log(`perplexity: ${perplexity.toFixed(4)} +/- ${standardError.toFixed(4)} (${extent})`);
+}
+
+function median(sorted: readonly number[]): number | null {
+  const middle = (sorted.length - 1) / 2;
+  return sorted.length === 0 ? null : (sorted[Math.floor(middle)] + sorted[Math.ceil(middle)]) / 2;
+}
+
+function describeSpeeds(tokens: number, sorted: readonly number[]): string {
+  const [middle, min, max] = [median(sorted), sorted[0], sorted.at(-1)].map((speed) => speed?.toFixed(1));
+  return `${counted(tokens, "token")}, ${middle} tokens/s (${min} to ${max} in ${counted(sorted.length, "run")})`;
 }

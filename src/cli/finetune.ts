@@ -1,3 +1,4 @@
+// `ggml-ts finetune`: trains a LoRA adapter, with a checkpoint from which the same command resumes.
 import { existsSync } from "node:fs";
 import { rm } from "node:fs/promises";
 import { ProgressLine } from "../base/host/progress-line.js";
@@ -52,12 +53,12 @@ export async function finetune(
   console.log(describeDevice(device.info));
 
   const bar = new ProgressLine();
-  const say = (text: string): void => {
+  const log = (text: string): void => {
     bar.clear();
     console.log(text);
   };
   const started = performance.now();
-  let recent: number[] = [];
+  let recentLosses: number[] = [];
   const options: FinetuneOptions = {
     ...{ steps, epochs, rank, alpha, targets, seed, validation, signal },
     batchSize: flags.batchSize,
@@ -67,24 +68,24 @@ export async function finetune(
     checkpoint: {
       path: checkpoint,
       everySteps: every,
-      onResume: ({ step }) => say(`resumed from ${checkpoint} after step ${step}`),
+      onResume: ({ step }) => log(`resumed from ${checkpoint} after step ${step}`),
     },
-    onValidation: ({ step, loss }) => say(`step ${step}: validation loss ${loss.toFixed(4)}`),
+    onValidation: ({ step, loss }) => log(`step ${step}: validation loss ${loss.toFixed(4)}`),
     onStep({ step, steps, loss }) {
-      recent.push(loss);
-      const mean = (recent.reduce((sum, each) => sum + each) / recent.length).toFixed(4);
+      recentLosses.push(loss);
+      const mean = (recentLosses.reduce((sum, each) => sum + each) / recentLosses.length).toFixed(4);
       bar.draw("training", step / steps, () => `of ${counted(steps, "step")}  loss ${mean}`);
       if (step % every !== 0 && step !== steps) return;
-      say(`step ${step}: training loss ${mean}`);
-      recent = [];
+      log(`step ${step}: training loss ${mean}`);
+      recentLosses = [];
     },
   };
   const resumeWithoutBlankLines = (error: unknown): Promise<FinetuneResult> => {
-    // Release 0.1.0 dropped them by default, and the command that wrote its checkpoint must still resume it.
+    // Release 0.1.0 dropped blank lines by default, and the same command must still resume its checkpoints.
     const isOtherData = error instanceof GgmlError && error.message.includes("was made with other data");
     if (!isOtherData || flags.keepBlankLines !== undefined) throw error;
-    const held = typeof validation === "object" ? withoutBlankLines(validation) : validation;
-    return train(model, withoutBlankLines(data), { ...options, validation: held });
+    const heldOut = typeof validation === "object" ? withoutBlankLines(validation) : validation;
+    return train(model, withoutBlankLines(data), { ...options, validation: heldOut });
   };
   const result = await train(model, data, options)
     .catch(resumeWithoutBlankLines)
@@ -98,7 +99,7 @@ export async function finetune(
 
   await writeGguf(output, result.adapter);
   if (flags.checkpoint === undefined) await rm(checkpoint, { force: true });
-  say(`saved the adapter as ${output} (${((performance.now() - started) / 1000).toFixed(1)} s)`);
+  log(`saved the adapter as ${output} (${((performance.now() - started) / 1000).toFixed(1)} s)`);
 }
 
 async function readData(

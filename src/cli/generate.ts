@@ -1,5 +1,4 @@
-// What the run and chat commands share.
-
+// `ggml-ts run` and `ggml-ts chat`: stream a language model's text to standard output.
 import { createInterface } from "node:readline";
 import { STANDARD_INPUT } from "../base/host/pipes.js";
 import type { Device } from "../index.js";
@@ -18,50 +17,36 @@ import { counted, describeDevice } from "./output.js";
 import { errorLine, printable, stopFor } from "./terminal.js";
 import { claimInput, readLines, readPrompt, readTextFile } from "./text-file.js";
 
-export interface GeneratingFlags extends ModelFlags, Omit<GenerateOptions, "temperature" | "processLogits" | "signal"> {
+interface GenerationFlags extends ModelFlags, Omit<GenerateOptions, "temperature" | "processLogits" | "signal"> {
   readonly temp?: number;
   readonly context?: number;
   readonly cacheType?: SessionOptions["cacheType"];
 }
 
-export function sessionOptions({ context, cacheType }: GeneratingFlags): SessionOptions {
-  return { contextLength: context, cacheType };
-}
-
-function generateOptions(flags: GeneratingFlags, signal: AbortSignal): GenerateOptions {
-  const { maxTokens, stop, repetitionPenalty, temp, topK, topP, minP, seed } = flags;
-  return { maxTokens, stop, repetitionPenalty, temperature: temp, topK, topP, minP, seed, signal };
-}
-
-/** Streams the text to standard output, and ends the line. */
-async function printPieces(generation: Generation): Promise<void> {
-  try {
-    for await (const { text } of generation) process.stdout.write(shown(text));
-  } finally {
-    await new Promise((resolve) => process.stdout.write("\n", resolve));
-  }
-}
-
-/** A token is text from a file, and could steer a terminal. A pipe gets it exactly. */
-export function shown(text: string): string {
-  return process.stdout.isTTY ? text.replace(/[^\n\t]+/g, printable) : text;
-}
-
-export interface RunFlags extends GeneratingFlags {
+export interface RunFlags extends GenerationFlags {
   readonly prompt?: string;
   readonly file?: string;
 }
 
+export interface ChatFlags extends GenerationFlags {
+  readonly system?: string;
+  readonly template?: string;
+  readonly variables?: Record<string, unknown>;
+}
+
+/** The fraction of the context that is reserved for the reply, by dropping old turns. */
+const REPLY_FRACTION = 1 / 4;
+
 /** Streams the prompt and its continuation to standard output, and then reports the speed on standard error. */
 export async function run(device: Device, source: string, flags: RunFlags, signal: AbortSignal): Promise<void> {
   const text = await readPrompt(flags, signal);
-  // An editor ends the last line, where the model should go on with it. llama.cpp drops that end too.
+  // Drop a file's trailing newline, as llama.cpp does, so that the model continues the last line.
   const prompt = flags.prompt ?? text.replace(/\n$/, "");
   const model = await loadWithProgress(device, source, flags, signal);
   const session = model.createSession(sessionOptions(flags));
   const generation = session.generate(prompt, generateOptions(flags, signal));
-  process.stdout.write(shown(prompt));
-  await printPieces(generation);
+  process.stdout.write(terminalSafe(prompt));
+  await printGeneration(generation);
   if (signal.aborted) return;
   const { summary } = generation;
   if (summary.reason === "context") console.error(`stopped: the context of ${session.contextLength} tokens is full`);
@@ -77,67 +62,22 @@ function describeSpeed({ prefill, decode }: GenerationSummary): string {
     .join("\n");
 }
 
-export interface ChatFlags extends GeneratingFlags {
-  readonly system?: string;
-  readonly template?: string;
-  readonly variables?: Record<string, unknown>;
-}
-
-/** The share of the context that old turns give up, so that a reply has room. */
-const REPLY_SHARE = 1 / 4;
-
-/** Ctrl-C stops the reply that is being written, or else the command. So does a closed pipe. */
-class Interruptions {
-  readonly #quitting = new AbortController();
-  readonly quit = this.#quitting.signal;
-  #reply: AbortController | undefined;
-
-  constructor() {
-    process.on("SIGINT", this.interrupt);
-    process.stdout.on("error", () => {
-      this.#reply?.abort();
-      this.#quitting.abort();
-    });
-  }
-
-  readonly interrupt = (): void => {
-    if (this.#reply?.signal.aborted === false) this.#reply.abort();
-    else {
-      // The next one ends the process at once.
-      process.off("SIGINT", this.interrupt);
-      stopFor("SIGINT");
-      this.#quitting.abort();
-    }
-  };
-
-  async replying(reply: (signal: AbortSignal) => Promise<void>): Promise<void> {
-    this.#reply = new AbortController();
-    try {
-      await reply(this.#reply.signal);
-    } catch (error) {
-      if (!this.#reply.signal.aborted) throw error;
-    } finally {
-      this.#reply = undefined;
-    }
-  }
-}
-
 /** Answers each line of standard input. Only the replies go to standard output. */
 export async function chat(device: Device, source: string, flags: ChatFlags): Promise<void> {
-  const interruptions = new Interruptions();
+  const interrupts = new ChatInterrupts();
   try {
-    await converse(device, source, flags, interruptions);
+    await chatLoop(device, source, flags, interrupts);
   } catch (error) {
-    if (!interruptions.quit.aborted) throw error;
+    if (!interrupts.quit.aborted) throw error;
   }
 }
 
-async function converse(device: Device, source: string, flags: ChatFlags, interruptions: Interruptions): Promise<void> {
+async function chatLoop(device: Device, source: string, flags: ChatFlags, interrupts: ChatInterrupts): Promise<void> {
   const { system, variables } = flags;
   claimInput(STANDARD_INPUT);
-  const template = flags.template === undefined ? undefined : await readTextFile(flags.template, interruptions.quit);
+  const template = flags.template === undefined ? undefined : await readTextFile(flags.template, interrupts.quit);
   if (template?.trim() === "") throw new GgmlError("ARGUMENT", "the file that --template names is empty");
-  const model = await loadWithProgress(device, source, flags, interruptions.quit);
+  const model = await loadWithProgress(device, source, flags, interrupts.quit);
   const chat = model.createChat({ system, template, variables, ...sessionOptions(flags) });
   const lengthOf = async (messages: ChatMessage[], content: string): Promise<number> => {
     const options = { addGenerationPrompt: true, template, variables };
@@ -145,36 +85,36 @@ async function converse(device: Device, source: string, flags: ChatFlags, interr
     const tokens = await model.tokenizer.encodeChatWithin(conversation, options, chat.contextLength);
     return tokens?.length ?? Number.POSITIVE_INFINITY;
   };
-  // Bad flags and a missing template are reported before anyone has typed. A reply that is never read does nothing.
-  chat.send("", generateOptions(flags, interruptions.quit));
+  // Report bad flags and a missing template before the user types. A reply is lazy, so this one generates nothing.
+  chat.send("", generateOptions(flags, interrupts.quit));
   await lengthOf(chat.messages, "Hello");
 
   const isInteractive = Boolean(process.stdin.isTTY && process.stderr.isTTY);
   if (isInteractive) console.error("Ctrl-C stops a reply. Ctrl-D ends the chat.");
-  for await (const each of isInteractive ? typedLines(interruptions) : readLines(STANDARD_INPUT, interruptions.quit)) {
-    if (interruptions.quit.aborted) break;
+  for await (const each of isInteractive ? promptLines(interrupts) : readLines(STANDARD_INPUT, interrupts.quit)) {
+    if (interrupts.quit.aborted) break;
     if (each.trim() === "") continue;
-    // Files that were joined have a byte-order mark where each began.
+    // Concatenated files have a byte-order mark at the start of each.
     const line = each.replace(/^\ufeff/, "");
     try {
-      await interruptions.replying(async (signal) => {
-        await makeRoom(chat, flags.maxTokens ?? undefined, (messages) => lengthOf(messages, line));
+      await interrupts.replying(async (signal) => {
+        await trimHistory(chat, flags.maxTokens ?? undefined, (messages) => lengthOf(messages, line));
         const reply = chat.send(line, generateOptions(flags, signal));
-        await printPieces(reply);
+        await printGeneration(reply);
         if (reply.summary.reason === "context") {
           console.error(`stopped: the context of ${chat.contextLength} tokens is full`);
         }
       });
     } catch (error) {
-      // One message that is too long need not cost a person the conversation.
+      // In an interactive chat, one message that is too long does not end the conversation.
       if (!(isInteractive && error instanceof GgmlError && error.code === "ARGUMENT")) throw error;
       process.stderr.write(errorLine(error.message));
     }
   }
 }
 
-/** The lines that a person types at a prompt. */
-async function* typedLines({ quit, interrupt }: Interruptions): AsyncGenerator<string> {
+/** Reads lines interactively, with a prompt and line editing. */
+async function* promptLines({ quit, interrupt }: ChatInterrupts): AsyncGenerator<string> {
   if (quit.aborted) return;
   const lines = createInterface({
     input: process.stdin,
@@ -201,18 +141,19 @@ async function* typedLines({ quit, interrupt }: Interruptions): AsyncGenerator<s
   }
 }
 
-/** Forgets the oldest turns, but not the system message, until a reply has room. */
-async function makeRoom(
+/** Drops the oldest turns, but not the system message, until the context has room for a reply. */
+async function trimHistory(
   chat: Chat,
   maxTokens: number | undefined,
   lengthWith: (messages: ChatMessage[]) => Promise<number>,
 ): Promise<void> {
   const { messages, contextLength } = chat;
-  const room = contextLength - Math.min(maxTokens ?? contextLength, Math.ceil(contextLength * REPLY_SHARE));
+  const maxPromptLength =
+    contextLength - Math.min(maxTokens ?? contextLength, Math.ceil(contextLength * REPLY_FRACTION));
   const first = messages[0]?.role === "system" ? 1 : 0;
   let length = await lengthWith(messages);
-  let forgotten = 0;
-  for (; length > room && messages.length > first; forgotten++) {
+  let dropped = 0;
+  for (; length > maxPromptLength && messages.length > first; dropped++) {
     messages.splice(first, 2);
     length = await lengthWith(messages);
   }
@@ -221,7 +162,66 @@ async function makeRoom(
     const lengths = `the message makes a prompt of ${count} tokens, and the context holds ${contextLength}`;
     throw new GgmlError("ARGUMENT", `${lengths}, which leaves no room for a reply; shorten it, or raise --context`);
   }
-  if (forgotten === 0) return;
+  if (dropped === 0) return;
   chat.messages = messages;
-  console.error(`forgot the oldest ${counted(forgotten, "turn")}, to fit the context of ${contextLength} tokens`);
+  console.error(`forgot the oldest ${counted(dropped, "turn")}, to fit the context of ${contextLength} tokens`);
+}
+
+/** Ctrl-C aborts the current reply, or quits if there is none. A closed pipe does both. */
+class ChatInterrupts {
+  readonly #quitController = new AbortController();
+  readonly quit = this.#quitController.signal;
+  #reply: AbortController | undefined;
+
+  constructor() {
+    process.on("SIGINT", this.interrupt);
+    process.stdout.on("error", () => {
+      this.#reply?.abort();
+      this.#quitController.abort();
+    });
+  }
+
+  readonly interrupt = (): void => {
+    if (this.#reply?.signal.aborted === false) this.#reply.abort();
+    else {
+      // With no handler, the next Ctrl-C kills the process.
+      process.off("SIGINT", this.interrupt);
+      stopFor("SIGINT");
+      this.#quitController.abort();
+    }
+  };
+
+  async replying(reply: (signal: AbortSignal) => Promise<void>): Promise<void> {
+    this.#reply = new AbortController();
+    try {
+      await reply(this.#reply.signal);
+    } catch (error) {
+      if (!this.#reply.signal.aborted) throw error;
+    } finally {
+      this.#reply = undefined;
+    }
+  }
+}
+
+function sessionOptions({ context, cacheType }: GenerationFlags): SessionOptions {
+  return { contextLength: context, cacheType };
+}
+
+function generateOptions(flags: GenerationFlags, signal: AbortSignal): GenerateOptions {
+  const { maxTokens, stop, repetitionPenalty, temp, topK, topP, minP, seed } = flags;
+  return { maxTokens, stop, repetitionPenalty, temperature: temp, topK, topP, minP, seed, signal };
+}
+
+/** Streams the text to standard output, and ends the line. */
+async function printGeneration(generation: Generation): Promise<void> {
+  try {
+    for await (const { text } of generation) process.stdout.write(terminalSafe(text));
+  } finally {
+    await new Promise((resolve) => process.stdout.write("\n", resolve));
+  }
+}
+
+/** Tokens come from a file, and could hold terminal escape sequences. A pipe gets the text unchanged. */
+function terminalSafe(text: string): string {
+  return process.stdout.isTTY ? text.replace(/[^\n\t]+/g, printable) : text;
 }

@@ -1,8 +1,8 @@
-// A folder of labelled images, laid out as MNIST is.
-
+// The data and the models of `ggml-ts train`: a folder of IDX files laid out as MNIST is, and an MLP and a CNN with
+// their hyperparameters.
 import { readdir } from "node:fs/promises";
 import { join } from "node:path";
-import { crossEntropy, type Device, GgmlError, maxPool2d, type Tensor } from "../index.js";
+import { crossEntropy, type Device, GgmlError, maxPool2d, type Tensor, type Variable, Weights } from "../index.js";
 import {
   accuracy,
   type Dataset,
@@ -25,43 +25,41 @@ export interface ImageSets {
   readonly classes: number;
 }
 
-const PARTS = { train: "train", t10k: "(t10k|test)" } as const;
+type IdxFile = IdxArray & { readonly path: string };
+
+type ImageSizes = Pick<ImageSets, "height" | "width" | "classes">;
+
+export interface TrainingRecipe {
+  /** The network's input is `[batch, 1, height, width]`, with values from 0 to 1. */
+  network(nn: Layers, sizes: ImageSizes): Layer;
+  readonly epochs: number;
+  readonly batchSize: number;
+  readonly peakLearningRate: number;
+}
+
+const SPLITS = { train: "train", t10k: "(t10k|test)" } as const;
 const RANKS = { images: 3, labels: 1 } as const;
 
-function listFolder(folder: string): Promise<string[]> {
-  return readdir(folder).catch((cause: NodeJS.ErrnoException) => {
-    const isMissing = cause.code === "ENOENT" || cause.code === "ENOTDIR";
-    const reason = isMissing ? "there is no such folder" : cause.message;
-    throw new GgmlError(isMissing ? "NOT_FOUND" : "IO", `cannot read the data in ${folder}: ${reason}`, { cause });
-  });
+/** The classes are the numbers from 0 to the highest training label. */
+export async function readImageSets(folder: string): Promise<ImageSets> {
+  const [training, test] = [await readSplit(folder, "train"), await readSplit(folder, "t10k")];
+  const [size, testSize] = [training, test].map(({ images }) => images.shape.slice(1).join(" x "));
+  if (size !== testSize) {
+    throw new GgmlError("FORMAT", `${test.images.path} has images of ${testSize}, but the training images are ${size}`);
+  }
+  const classes = Math.max(...new Set(training.labels.data)) + 1;
+  const outOfRange = test.labels.data.findIndex((label) => label >= classes);
+  if (outOfRange >= 0) {
+    const reason = `label ${test.labels.data[outOfRange]} of item ${outOfRange} is out of range`;
+    throw new GgmlError("FORMAT", `${test.labels.path}: ${reason}, since the training labels end at ${classes - 1}`);
+  }
+  const [, height, width] = training.images.shape;
+  return { training: dataset(training), test: dataset(test), height, width, classes };
 }
 
-/** Copies differ in their dots and dashes, and some put the data set's name first. */
-async function findFile(folder: string, part: keyof typeof PARTS, kind: keyof typeof RANKS): Promise<string> {
-  const pattern = new RegExp(`^(\\w[\\w-]*[-_])?${PARTS[part]}[-_]${kind}([-._]idx\\d?)?([-._]ubyte)?(\\.gz)?$`, "i");
-  // Sorting puts a raw file before its gzipped copy.
-  const names = (await listFolder(folder)).filter((name) => pattern.test(name)).sort();
-  if (names.length === 0) {
-    const usual = `${part}-${kind}-idx${RANKS[kind]}-ubyte`;
-    throw new GgmlError(
-      "NOT_FOUND",
-      `${folder} has no ${usual}, raw or gzipped; name the folder with the four IDX files`,
-    );
-  }
-  if (new Set(names.map((name) => pattern.exec(name)?.[1])).size > 1) {
-    throw new GgmlError(
-      "ARGUMENT",
-      `${folder} holds several data sets (${names.join(", ")}); give each its own folder`,
-    );
-  }
-  return join(folder, names[0]);
-}
-
-type Part = IdxArray & { readonly path: string };
-
-async function readPart(folder: string, part: keyof typeof PARTS): Promise<Record<keyof typeof RANKS, Part>> {
-  const read = async (kind: keyof typeof RANKS): Promise<Part> => {
-    const path = await findFile(folder, part, kind);
+async function readSplit(folder: string, split: keyof typeof SPLITS): Promise<Record<keyof typeof RANKS, IdxFile>> {
+  const read = async (kind: keyof typeof RANKS): Promise<IdxFile> => {
+    const path = await findFile(folder, split, kind);
     const { shape, data } = await readIdx(path);
     if (data instanceof Uint8Array && shape.length === RANKS[kind] && data.length > 0) return { shape, data, path };
     const wanted = kind === "images" ? "[count, height, width]" : "[count]";
@@ -79,41 +77,58 @@ async function readPart(folder: string, part: keyof typeof PARTS): Promise<Recor
   );
 }
 
-/** The classes are the numbers from 0 to the highest training label. */
-export async function readImageSets(folder: string): Promise<ImageSets> {
-  const [training, test] = [await readPart(folder, "train"), await readPart(folder, "t10k")];
-  const [size, testSize] = [training, test].map(({ images }) => images.shape.slice(1).join(" x "));
-  if (size !== testSize) {
-    throw new GgmlError("FORMAT", `${test.images.path} has images of ${testSize}, but the training images are ${size}`);
+/** Mirrors of MNIST differ in their dots and dashes, and some prefix the data set's name. */
+async function findFile(folder: string, split: keyof typeof SPLITS, kind: keyof typeof RANKS): Promise<string> {
+  const pattern = new RegExp(`^(\\w[\\w-]*[-_])?${SPLITS[split]}[-_]${kind}([-._]idx\\d?)?([-._]ubyte)?(\\.gz)?$`, "i");
+  // Sorting puts a raw file before its gzipped copy.
+  const names = (await listFolder(folder)).filter((name) => pattern.test(name)).sort();
+  if (names.length === 0) {
+    const usual = `${split}-${kind}-idx${RANKS[kind]}-ubyte`;
+    throw new GgmlError(
+      "NOT_FOUND",
+      `${folder} has no ${usual}, raw or gzipped; name the folder with the four IDX files`,
+    );
   }
-  const classes = Math.max(...new Set(training.labels.data)) + 1;
-  const stray = test.labels.data.findIndex((label) => label >= classes);
-  if (stray >= 0) {
-    const fault = `label ${test.labels.data[stray]} of item ${stray} is out of range`;
-    throw new GgmlError("FORMAT", `${test.labels.path}: ${fault}, since the training labels end at ${classes - 1}`);
+  if (new Set(names.map((name) => pattern.exec(name)?.[1])).size > 1) {
+    throw new GgmlError(
+      "ARGUMENT",
+      `${folder} holds several data sets (${names.join(", ")}); give each its own folder`,
+    );
   }
-  const [, height, width] = training.images.shape;
-  return { training: dataset(training), test: dataset(test), height, width, classes };
+  return join(folder, names[0]);
 }
 
-// The networks that `ggml-ts train` offers, and how each is trained.
+function listFolder(folder: string): Promise<string[]> {
+  return readdir(folder).catch((cause: NodeJS.ErrnoException) => {
+    const isMissing = cause.code === "ENOENT" || cause.code === "ENOTDIR";
+    const reason = isMissing ? "there is no such folder" : cause.message;
+    throw new GgmlError(isMissing ? "NOT_FOUND" : "IO", `cannot read the data in ${folder}: ${reason}`, { cause });
+  });
+}
 
-type Sizes = Pick<ImageSets, "height" | "width" | "classes">;
+export const RECIPES = {
+  mlp: { network: mlp, epochs: 10, batchSize: 128, peakLearningRate: 3e-3 },
+  cnn: { network: cnn, epochs: 6, batchSize: 64, peakLearningRate: 4e-3 },
+} as const satisfies Record<string, TrainingRecipe>;
 
-export interface Recipe {
-  /** It takes `[batch, 1, height, width]`, from 0 to 1. */
-  network(nn: Layers, sizes: Sizes): Layer;
-  readonly epochs: number;
-  readonly batchSize: number;
-  readonly peakLearningRate: number;
+export function classifier(device: Device, recipe: TrainingRecipe, sizes: ImageSizes, seed: number): Model<ImageBatch> {
+  const { parameters, state, forward } = recipe.network(layers(device, { seed }), sizes);
+  return {
+    parameters,
+    state,
+    loss({ images, labels }, mode) {
+      const logits = forward(images.unsqueeze(1).div(255), mode);
+      return { loss: crossEntropy(logits, labels, { reduction: "none" }), accuracy: accuracy(logits, labels) };
+    },
+  };
 }
 
 const flatten = (x: Tensor): Tensor => x.flatten(1);
 const relu = (x: Tensor): Tensor => x.relu();
-/** The two commute, and this order leaves ReLU a quarter of the work. */
+/** Max pooling and ReLU commute, and pooling first leaves ReLU a quarter of the elements. */
 const poolAndRelu = (x: Tensor): Tensor => maxPool2d(x, 2).relu();
 
-function mlp(nn: Layers, { height, width, classes }: Sizes): Layer {
+function mlp(nn: Layers, { height, width, classes }: ImageSizes): Layer {
   return nn.sequential({
     flatten,
     hidden: nn.linear(height * width, 500),
@@ -123,7 +138,7 @@ function mlp(nn: Layers, { height, width, classes }: Sizes): Layer {
   });
 }
 
-function cnn(nn: Layers, { height, width, classes }: Sizes): Layer {
+function cnn(nn: Layers, { height, width, classes }: ImageSizes): Layer {
   if (Math.min(height, width) < 4) {
     throw new GgmlError("SHAPE", `the CNN needs images of at least 4 x 4, not ${height} x ${width}; try --model mlp`);
   }
@@ -140,19 +155,12 @@ function cnn(nn: Layers, { height, width, classes }: Sizes): Layer {
   });
 }
 
-export const RECIPES = {
-  mlp: { network: mlp, epochs: 10, batchSize: 128, peakLearningRate: 3e-3 },
-  cnn: { network: cnn, epochs: 6, batchSize: 64, peakLearningRate: 4e-3 },
-} as const satisfies Record<string, Recipe>;
-
-export function classifier(device: Device, recipe: Recipe, sizes: Sizes, seed: number): Model<ImageBatch> {
-  const { parameters, state, forward } = recipe.network(layers(device, { seed }), sizes);
-  return {
-    parameters,
-    state,
-    loss({ images, labels }, mode) {
-      const logits = forward(images.unsqueeze(1).div(255), mode);
-      return { loss: crossEntropy(logits, labels, { reduction: "none" }), accuracy: accuracy(logits, labels) };
-    },
-  };
+/** Flattens parameters, by layer, to names such as `hidden.weight`. */
+export function namedWeights(parameters: unknown): Weights {
+  const byLayer = Object.entries(parameters as Record<string, Record<string, Variable> | undefined>);
+  return new Weights(
+    byLayer.flatMap(([layer, own = {}]) =>
+      Object.entries(own).map(([name, each]) => [`${layer}.${name}`, each] as const),
+    ),
+  );
 }

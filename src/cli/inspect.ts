@@ -1,3 +1,4 @@
+// `ggml-ts info` and `ggml-ts dump`: print a GGUF or safetensors file's header, or one tensor's values.
 import {
   convertTensors,
   type DType,
@@ -8,11 +9,11 @@ import {
   type TensorFile,
 } from "../gguf.js";
 import { withTensorFile } from "./model-files.js";
-import { counted, escaped, f32Text, jsonText, print } from "./output.js";
+import { counted, escaped, f32Text, formatTable, jsonText, print } from "./output.js";
 
-type File = GgufFile | SafetensorsFile;
+type InspectedFile = GgufFile | SafetensorsFile;
 
-interface Listed {
+interface TensorRow {
   readonly name: string;
   readonly type: string;
   readonly shape: readonly number[];
@@ -20,29 +21,23 @@ interface Listed {
   readonly bytes?: number;
 }
 
-const MOST_CHARACTERS = 80;
-const MOST_ITEMS = 5;
-/** A longer cell pushes only its own row out of line. */
-const WIDEST_COLUMN = 64;
+const MAX_PREVIEW_LENGTH = 80;
+const MAX_PREVIEW_ITEMS = 5;
+const MAX_COLUMN_WIDTH = 64;
+
+const CHUNK_VALUES = 2 ** 16;
+const ARRAYS = { f32: Float32Array, f64: Float64Array, i64: BigInt64Array };
 
 export function info(source: string, json: boolean, signal: AbortSignal): Promise<void> {
   return withTensorFile(source, signal, (file) => print(json ? asJson(file) : asTable(file)));
 }
 
-/** All tensors, in the file's order. */
-function listTensors(file: File): Listed[] {
-  const unknown = new Map("unknownTensors" in file ? file.unknownTensors.map((each) => [each.index, each]) : []);
-  let known = 0;
-  return Array.from({ length: file.tensors.length + unknown.size }, (_, index) => {
-    const odd = unknown.get(index);
-    if (odd) return { name: odd.name, type: `unknown(${odd.typeId})`, shape: odd.shape };
-    const tensor = file.tensors[known++];
-    return { name: tensor.name, type: tensor.dtype, shape: tensor.shape, bytes: storedBytes(tensor) };
-  });
+export function dump(source: string, name: string, json: boolean, signal: AbortSignal): Promise<void> {
+  return withTensorFile(source, signal, (file) => printValues(file, name, json, signal));
 }
 
 /** Built as text, since an object would reorder numeric keys and JSON.stringify refuses bigints. */
-function asJson(file: File): string {
+function asJson(file: InspectedFile): string {
   const { version, alignment } = "version" in file ? file : { version: null, alignment: null };
   const block = (lines: string[]): string => (lines.length > 0 ? `\n    ${lines.join(",\n    ")}\n  ` : "");
   const keys = [...file.metadata].map(([key, value]) => `${jsonText(key)}: ${jsonText(value)}`);
@@ -58,7 +53,7 @@ function asJson(file: File): string {
   return `{\n  ${fields.join(",\n  ")}\n}\n`;
 }
 
-function asTable(file: File): string {
+function asTable(file: InspectedFile): string {
   const tensors = listTensors(file);
   const values = tensors.reduce((sum, { shape }) => sum + shape.reduce((product, each) => product * each, 1), 0);
   const bytes = tensors.reduce((sum, tensor) => sum + (tensor.bytes ?? 0), 0);
@@ -81,22 +76,31 @@ function asTable(file: File): string {
   ].join("");
 }
 
-function table(headings: string[], body: string[][]): string {
-  if (body.length === 0) return "";
-  const rows = [headings, ...body];
-  const widths = headings.map((_, i) => rows.reduce((widest, row) => Math.max(widest, row[i].length), 0));
-  const line = (row: string[]): string =>
-    row.map((cell, i) => cell.padEnd(Math.min(widths[i], WIDEST_COLUMN))).join("  ");
-  return `\n${rows.map((row) => `${line(row).trimEnd()}\n`).join("")}`;
+/** All tensors, in the file's order. */
+function listTensors(file: InspectedFile): TensorRow[] {
+  const unknown = new Map("unknownTensors" in file ? file.unknownTensors.map((each) => [each.index, each]) : []);
+  let known = 0;
+  return Array.from({ length: file.tensors.length + unknown.size }, (_, index) => {
+    const unknownTensor = unknown.get(index);
+    if (unknownTensor)
+      return { name: unknownTensor.name, type: `unknown(${unknownTensor.typeId})`, shape: unknownTensor.shape };
+    const tensor = file.tensors[known++];
+    return { name: tensor.name, type: tensor.dtype, shape: tensor.shape, bytes: storedBytes(tensor) };
+  });
 }
 
-function preview(value: GgufValue, isF32: boolean, room = MOST_CHARACTERS): string {
+function table(headings: string[], body: string[][]): string {
+  return body.length === 0 ? "" : `\n${formatTable([headings, ...body], { maxWidth: MAX_COLUMN_WIDTH })}`;
+}
+
+function preview(value: GgufValue, isF32: boolean, maxLength = MAX_PREVIEW_LENGTH): string {
   if (typeof value === "string") {
-    return value.length <= room ? jsonText(value) : `${jsonText(value.slice(0, room))}...`;
+    return value.length <= maxLength ? jsonText(value) : `${jsonText(value.slice(0, maxLength))}...`;
   }
   if (typeof value !== "object") return isF32 ? f32Text(Number(value)) : String(value);
-  // Each level of nesting has half the room, so deep arrays stay short.
-  const items = room < 20 ? [] : value.slice(0, MOST_ITEMS).map((item) => preview(item, isF32, room / 2));
+  // Each level of nesting gets half the length, so that deep arrays stay short.
+  const items =
+    maxLength < 20 ? [] : value.slice(0, MAX_PREVIEW_ITEMS).map((item) => preview(item, isF32, maxLength / 2));
   if (items.length === value.length) return `[${items.join(", ")}]`;
   return `[${[...items, "..."].join(", ")}] (${counted(value.length, "item")})`;
 }
@@ -107,21 +111,8 @@ function sizeText(bytes: number): string {
   return `${(bytes / 1000 ** power).toFixed(1)} ${" kMGT"[power]}B`;
 }
 
-const CHUNK_VALUES = 2 ** 16;
-const ARRAYS = { f32: Float32Array, f64: Float64Array, i64: BigInt64Array };
-
-/** The type that holds every value of `dtype` exactly. */
-function exactType(dtype: DType): keyof typeof ARRAYS {
-  if (dtype === "i64") return dtype;
-  return dtype === "f64" || dtype === "i32" ? "f64" : "f32";
-}
-
-export function dump(source: string, name: string, json: boolean, signal: AbortSignal): Promise<void> {
-  return withTensorFile(source, signal, (file) => printValues(file, name, json, signal));
-}
-
 async function printValues(file: TensorFile, name: string, json: boolean, signal: AbortSignal): Promise<void> {
-  // The file best says why a name is missing or cannot be read.
+  // An empty read throws the file's own error if the tensor is missing or unreadable.
   await file.readBytes(name, new Uint8Array(), 0);
   const tensors = file.tensors.filter((tensor) => tensor.name === name);
   const type = exactType(tensors[0].dtype);
@@ -144,4 +135,10 @@ async function printValues(file: TensorFile, name: string, json: boolean, signal
     await print(text);
   }
   if (json) await print("]\n");
+}
+
+/** The type that holds every value of `dtype` exactly. */
+function exactType(dtype: DType): keyof typeof ARRAYS {
+  if (dtype === "i64") return dtype;
+  return dtype === "f64" || dtype === "i32" ? "f64" : "f32";
 }

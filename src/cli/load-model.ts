@@ -1,6 +1,7 @@
+// Loads a model with a progress bar. Kept out of output.ts so that the file commands never import the models.
 import type { Device } from "../index.js";
 import { type LanguageModel, type LoadModelOptions, loadModel, type WeightType } from "../models/index.js";
-import { ProgressBar } from "./progress.js";
+import { ProgressBar } from "./output.js";
 
 export interface ModelFlags {
   readonly type?: WeightType;
@@ -9,7 +10,7 @@ export interface ModelFlags {
   readonly loraScale?: number;
 }
 
-/** Shows a download's progress, and then the loading's. */
+/** Shows the progress of any download, and then of loading. */
 export function withLoadingBar<Model>(
   load: (onProgress: LoadModelOptions["onProgress"]) => Promise<Model>,
 ): Promise<Model> {

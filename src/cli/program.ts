@@ -1,6 +1,7 @@
-// Declares the commands. Each imports its own file only when it runs, so that --help and small commands start quickly.
+// Declares the subcommands, in the order of --help. Each imports its implementation only when it runs, so that --help
+// and small commands start quickly. Static imports of those files must be of types only.
 import { createRequire } from "node:module";
-import { Argument, Command, InvalidArgumentError, Option } from "commander";
+import { Argument, Command, Option } from "commander";
 import type { Device } from "../index.js";
 import type { ModeName } from "../testing/modes.js";
 import type { ConvertFlags, QuantizeFlags } from "./convert.js";
@@ -9,28 +10,42 @@ import type { EmbedFlags } from "./embed.js";
 import type { BenchFlags, PerplexityFlags } from "./evaluate.js";
 import type { FinetuneFlags } from "./finetune.js";
 import {
-  computing,
+  addDeviceFlags,
+  addGenerationFlags,
+  addLanguageModelFlags,
+  addModelFlags,
+  byteCount,
   type DeviceFlags,
   inputOnce,
   inputPath,
+  jsonObject,
   lowerCase,
   once,
   outputPath,
   positive,
+  promptFileOption,
   realNumber,
   repeated,
   threadsOption,
   wholeNumber,
-  withLanguageModel,
-  withModel,
 } from "./flags.js";
 import type { ChatFlags, RunFlags } from "./generate.js";
 import type { SplitFlags } from "./model-files.js";
-import { errorLine, interruption, trainingInterruption } from "./terminal.js";
+import { errorLine, interruptSignal, trainingInterruptSignal } from "./terminal.js";
 import type { TestOpsFlags } from "./test-ops.js";
 import type { TokenizeFlags } from "./tokenize.js";
 import type { TrainFlags } from "./train.js";
 import type { TranscribeFlags } from "./transcribe.js";
+
+const GGUF_ARGUMENT = "a GGUF file or any of its shards: a path, a URL or hf:owner/name/file";
+const TENSOR_FILE_ARGUMENT = `${GGUF_ARGUMENT}; a .safetensors file; or - for standard input`;
+
+const EDIT_HELP = `
+A key keeps its type, and a new key gets one from its value. KEY:TYPE=VALUE gives it: u8, i8, u16, i16, u32, i32,
+u64, i64, f32, f64, bool or string, each also with []. Arrays are written as JSON. Edits apply in order.
+
+  ggml-ts edit m.gguf m.gguf --set general.name=Mine --set llama.rope.freq_base:f32=500000
+  ggml-ts edit m.gguf out.gguf --set-file tokenizer.chat_template=chat.jinja --remove general.url`;
 
 export function createProgram(): Command {
   const { version, description } = createRequire(import.meta.url)("../../package.json");
@@ -42,6 +57,7 @@ export function createProgram(): Command {
     .configureOutput({ outputError: (message, write) => write(errorLine(message.replace(/^error: /, ""))) });
   addDemoCommand(program);
   addLanguageCommands(program);
+  addFinetuneCommand(program);
   addEncoderCommands(program);
   addTrainCommand(program);
   addQuantizeCommand(program);
@@ -52,145 +68,29 @@ export function createProgram(): Command {
 }
 
 function addDemoCommand(program: Command): void {
-  computing(program.command("demo"))
+  addDeviceFlags(program.command("demo"))
     .description("train a digit classifier, save it as GGUF, quantise it and test it")
     .option("-o, --output <file>", "keep the model in this GGUF file", outputPath)
     .action(async (flags: DeviceFlags & { output?: string }) => {
       const { demo } = await import("./demo.js");
       await withDevice(flags, (device) =>
-        demo(device, { output: flags.output, signal: trainingInterruption(flags.output) }),
+        demo(device, { output: flags.output, signal: trainingInterruptSignal(flags.output) }),
       );
     });
-}
-
-function addTrainCommand(program: Command): void {
-  computing(program.command("train"))
-    .description("train an image classifier on IDX files, such as MNIST's, and test it")
-    .argument("<data-dir>", "a folder with train-images, train-labels, t10k-images and t10k-labels, raw or gzipped")
-    .addOption(new Option("--model <name>", "the network").choices(["mlp", "cnn"]).default("mlp"))
-    .option("--epochs <count>", "passes over the training images (default: 10 for mlp, 6 for cnn)", wholeNumber)
-    .option("-o, --output <file>", "save the trained weights in this GGUF file", outputPath)
-    .option("--plot <file>", "draw the learning curves in this SVG file", outputPath)
-    .option(
-      "--checkpoint <file>",
-      "save progress here after each epoch and on Ctrl-C; if it exists, resume from it",
-      outputPath,
-    )
-    .option("--seed <number>", "for the first weights, the validation split, shuffling and dropout", wholeNumber, 0)
-    .action(async (folder: string, flags: DeviceFlags & TrainFlags) => {
-      const { train } = await import("./train.js");
-      const { output, plot, checkpoint } = flags;
-      await withDevice(flags, (device) =>
-        train(device, folder, flags, trainingInterruption(output ?? plot ?? checkpoint)),
-      );
-    });
-}
-
-function addQuantizeCommand(program: Command): void {
-  program
-    .command("quantize")
-    .description("make a GGUF model smaller, and report each tensor's size and error")
-    .argument("<in>", "a GGUF file, best in f32, f16 or bf16", inputPath)
-    .argument("<out>", "the file to write", outputPath)
-    .argument("<type>", "a type such as q8_0, q4_0 or f16, or a mix such as q4_k_m, q5_k_s or iq3_m")
-    .option("--imatrix <file>", "an importance matrix from llama-imatrix, which the smallest types need", inputOnce)
-    .option("--pure", "give every weight the same type")
-    .addOption(threadsOption())
-    .action(async (input: string, output: string, type: string, flags: QuantizeFlags) => {
-      const { quantize } = await import("./convert.js");
-      await quantize(input, output, type, flags, interruption());
-    });
-}
-
-function addConvertCommand(program: Command): void {
-  program
-    .command("convert")
-    .description("convert a Hugging Face model in safetensors to GGUF")
-    .argument("<source>", "a Hugging Face folder, hf:owner/name, or a safetensors file or index", inputPath)
-    .argument("<out>", "the GGUF file to write", outputPath)
-    .option("--type <type>", "f32, f16, bf16, or a quantised type such as q8_0 (default: f16, or bf16 if stored so)")
-    .action(async (source: string, output: string, flags: ConvertFlags) => {
-      const { convert } = await import("./convert.js");
-      await convert(source, output, flags, interruption());
-    });
-}
-
-function addTestOpsCommand(program: Command): void {
-  program
-    .command("test-ops")
-    .description("check each op's kernels or gradients, time the kernels, or list which ops have them")
-    .addArgument(new Argument("[mode]", "what to do").choices(["test", "grad", "perf", "support"]).default("test"))
-    .option("-o, --ops <names>", "only these ops, by our names or ggml's, with commas between", (text) =>
-      text.split(","),
-    )
-    .option("-b, --backend <name>", "auto, native, wasm, webgpu or reference (default: native and wasm)", lowerCase)
-    .addOption(threadsOption())
-    .option("--seed <number>", "for the inputs' values", wholeNumber, 0)
-    .action(async (mode: ModeName, flags: TestOpsFlags) => {
-      const { testOps } = await import("./test-ops.js");
-      await testOps(mode, flags, interruption());
-    });
-}
-
-// Declares the commands that run or fine-tune a language model.
-
-function jsonObject(text: string): object {
-  try {
-    if (text.trim().startsWith("{")) return JSON.parse(text);
-  } catch {
-    // Refused below.
-  }
-  throw new InvalidArgumentError("It must be a JSON object.");
-}
-
-function promptFile(): Option {
-  const description = "take the text from a file, or - for standard input";
-  return new Option("-f, --file <file>", description).argParser(inputOnce).conflicts("prompt");
-}
-
-function generating(command: Command): Command {
-  return withLanguageModel(command)
-    .option("-c, --context <tokens>", "room for all of the text (default: the model's, up to 2048)", wholeNumber)
-    .option(
-      "--cache-type <type>",
-      "f32, f16 or q8_0 for the KV cache (default: f16, or f32 if the model is)",
-      lowerCase,
-    )
-    .option("--stop <text>", "stop before this text; may be repeated", repeated)
-    .optionsGroup("Sampling:")
-    .option(
-      "--repetition-penalty <factor>",
-      "over 1, makes tokens that have come less likely (default: the model's, or 1)",
-      realNumber,
-    )
-    .option("--temp <temperature>", "0 always takes the likeliest token (default: the model's, or 0.8)", realNumber)
-    .option("--top-k <count>", "sample from this many tokens, or 0 for all (default: the model's, or 40)", wholeNumber)
-    .option(
-      "--top-p <share>",
-      "sample from the likeliest tokens that add up to this (default: the model's, or 0.95)",
-      realNumber,
-    )
-    .option(
-      "--min-p <share>",
-      "drop tokens under this share of the best one's probability (default: the model's, or 0.05)",
-      realNumber,
-    )
-    .option("--seed <number>", "make sampling repeatable (default: random)", wholeNumber)
-    .optionsGroup("Options:");
 }
 
 function addLanguageCommands(program: Command): void {
-  generating(program.command("run"))
+  addGenerationFlags(program.command("run"))
     .description("continue a text with a language model")
     .option("-p, --prompt <text>", "the text to continue", once)
-    .addOption(promptFile())
+    .addOption(promptFileOption())
     .option("-n, --max-tokens <count>", "stop after this many tokens", wholeNumber, 128)
     .action(async (model: string, flags: DeviceFlags & RunFlags) => {
       const { run } = await import("./generate.js");
-      await withDevice(flags, (device) => run(device, model, flags, interruption()));
+      await withDevice(flags, (device) => run(device, model, flags, interruptSignal()));
     });
 
-  generating(program.command("chat"))
+  addGenerationFlags(program.command("chat"))
     .description("talk with a language model, on a terminal or a line at a time from a pipe")
     .option("--system <text>", "the system message (default: the template's own, if it has one)", once)
     .option("-n, --max-tokens <count>", "end a reply after this many tokens (default: no limit)", positive)
@@ -207,24 +107,24 @@ function addLanguageCommands(program: Command): void {
     .description("print a text's token ids as a JSON array")
     .argument("<model>", "a GGUF file, a Hugging Face folder, or hf:owner/name", inputPath)
     .option("-p, --prompt <text>", "the text", once)
-    .addOption(promptFile())
+    .addOption(promptFileOption())
     .option("--no-special", "neither add special tokens nor recognise them in the text")
     .action(async (model: string, flags: TokenizeFlags) => {
       const { tokenize } = await import("./tokenize.js");
-      await tokenize(model, flags, interruption());
+      await tokenize(model, flags, interruptSignal());
     });
 
-  withLanguageModel(program.command("perplexity"))
+  addLanguageModelFlags(program.command("perplexity"))
     .description("measure how well a language model predicts a text, as llama.cpp does")
     .requiredOption("-f, --file <file>", "the text, or - for standard input", inputOnce)
     .option("-c, --context <tokens>", "the length of a chunk (default: 512, or the model's limit if less)", wholeNumber)
     .option("--chunks <count>", "score at most this many chunks (default: all)", wholeNumber)
     .action(async (model: string, flags: DeviceFlags & PerplexityFlags) => {
       const { perplexity } = await import("./evaluate.js");
-      await withDevice(flags, (device) => perplexity(device, model, flags, interruption()));
+      await withDevice(flags, (device) => perplexity(device, model, flags, interruptSignal()));
     });
 
-  withLanguageModel(program.command("bench"))
+  addLanguageModelFlags(program.command("bench"))
     .description("measure how many tokens a second a language model reads and writes")
     .option(
       "-p, --prompt-tokens <count>",
@@ -236,14 +136,12 @@ function addLanguageCommands(program: Command): void {
     .option("--json", "print { prefill, decode } in tokens a second")
     .action(async (model: string, flags: DeviceFlags & BenchFlags) => {
       const { bench } = await import("./evaluate.js");
-      await withDevice(flags, (device) => bench(device, model, flags, interruption()));
+      await withDevice(flags, (device) => bench(device, model, flags, interruptSignal()));
     });
-
-  addFinetuneCommand(program);
 }
 
 function addFinetuneCommand(program: Command): void {
-  withModel(program.command("finetune"))
+  addModelFlags(program.command("finetune"))
     .description("train a LoRA adapter for a language model, which may be quantised")
     .requiredOption(
       "-f, --file <file>",
@@ -277,14 +175,12 @@ function addFinetuneCommand(program: Command): void {
     .option("--seed <number>", "for the adapter's first values and the order of the data", wholeNumber, 0)
     .action(async (model: string, flags: DeviceFlags & FinetuneFlags) => {
       const { finetune } = await import("./finetune.js");
-      await withDevice(flags, (device) => finetune(device, model, flags, trainingInterruption(flags.output)));
+      await withDevice(flags, (device) => finetune(device, model, flags, trainingInterruptSignal(flags.output)));
     });
 }
 
-// Declares the commands that run an embedding or a speech model.
-
 function addEncoderCommands(program: Command): void {
-  withModel(program.command("embed"))
+  addModelFlags(program.command("embed"))
     .description("print a vector for each text, as one JSON array a line")
     .option("-p, --prompt <text>", "a text; it can be given several times", repeated)
     .option(
@@ -299,70 +195,90 @@ function addEncoderCommands(program: Command): void {
     .option("--truncate", "cut a text that is too long, rather than stop")
     .action(async (model: string, flags: DeviceFlags & EmbedFlags) => {
       const { embed } = await import("./embed.js");
-      await withDevice(flags, (device) => embed(device, model, flags, interruption()));
+      await withDevice(flags, (device) => embed(device, model, flags, interruptSignal()));
     });
 
-  withModel(program.command("transcribe"), "a Hugging Face folder, or hf:owner/name")
+  addModelFlags(program.command("transcribe"), "a Hugging Face folder, or hf:owner/name")
     .description("print the words spoken in a recording, with a speech model such as wav2vec2")
     .argument("<file>", "a WAV file of any length, rate and number of channels, or - for standard input", inputPath)
     .option("--window <seconds>", "the most that the model hears at once; less saves memory (default: 30)", realNumber)
     .action(async (model: string, file: string, flags: DeviceFlags & TranscribeFlags) => {
       const { transcribe } = await import("./transcribe.js");
-      await withDevice(flags, (device) => transcribe(device, model, file, flags, interruption()));
+      await withDevice(flags, (device) => transcribe(device, model, file, flags, interruptSignal()));
     });
 }
 
-// Declares the commands that look into files and rearrange them. None needs a device.
+function addTrainCommand(program: Command): void {
+  addDeviceFlags(program.command("train"))
+    .description("train an image classifier on IDX files, such as MNIST's, and test it")
+    .argument("<data-dir>", "a folder with train-images, train-labels, t10k-images and t10k-labels, raw or gzipped")
+    .addOption(new Option("--model <name>", "the network").choices(["mlp", "cnn"]).default("mlp"))
+    .option("--epochs <count>", "passes over the training images (default: 10 for mlp, 6 for cnn)", wholeNumber)
+    .option("-o, --output <file>", "save the trained weights in this GGUF file", outputPath)
+    .option("--plot <file>", "draw the learning curves in this SVG file", outputPath)
+    .option(
+      "--checkpoint <file>",
+      "save progress here after each epoch and on Ctrl-C; if it exists, resume from it",
+      outputPath,
+    )
+    .option("--seed <number>", "for the first weights, the validation split, shuffling and dropout", wholeNumber, 0)
+    .action(async (folder: string, flags: DeviceFlags & TrainFlags) => {
+      const { train } = await import("./train.js");
+      const { output, plot, checkpoint } = flags;
+      await withDevice(flags, (device) =>
+        train(device, folder, flags, trainingInterruptSignal(output ?? plot ?? checkpoint)),
+      );
+    });
+}
 
-const GGUF = "a GGUF file or any of its shards: a path, a URL or hf:owner/name/file";
-const READABLE = `${GGUF}; a .safetensors file; or - for standard input`;
-
-const EDIT_HELP = `
-A key keeps its type, and a new key gets one from its value. KEY:TYPE=VALUE gives it: u8, i8, u16, i16, u32, i32,
-u64, i64, f32, f64, bool or string, each also with []. Arrays are written as JSON. Edits apply in order.
-
-  ggml-ts edit m.gguf m.gguf --set general.name=Mine --set llama.rope.freq_base:f32=500000
-  ggml-ts edit m.gguf out.gguf --set-file tokenizer.chat_template=chat.jinja --remove general.url`;
-
-function byteCount(text: string): number {
-  const [, number, prefix = "", binary] = /^(\d+(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?$/.exec(text.toLowerCase()) ?? [];
-  const bytes = Math.round(Number(number) * (binary ? 1024 : 1000) ** ["", "k", "m", "g", "t"].indexOf(prefix));
-  if (Number.isSafeInteger(bytes) && bytes >= 1) return bytes;
-  throw new InvalidArgumentError("It must be a size, such as 500M, 2G or 4GiB.");
+function addQuantizeCommand(program: Command): void {
+  program
+    .command("quantize")
+    .description("make a GGUF model smaller, and report each tensor's size and error")
+    .argument("<in>", "a GGUF file, best in f32, f16 or bf16", inputPath)
+    .argument("<out>", "the file to write", outputPath)
+    .argument("<type>", "a type such as q8_0, q4_0 or f16, or a mix such as q4_k_m, q5_k_s or iq3_m")
+    .option("--imatrix <file>", "an importance matrix from llama-imatrix, which the smallest types need", inputOnce)
+    .option("--pure", "give every weight the same type")
+    .addOption(threadsOption())
+    .action(async (input: string, output: string, type: string, flags: QuantizeFlags) => {
+      const { quantize } = await import("./convert.js");
+      await quantize(input, output, type, flags, interruptSignal());
+    });
 }
 
 function addFileCommands(program: Command): void {
   program
     .command("info")
     .description("list a model file's metadata and tensors")
-    .argument("<file>", READABLE, inputPath)
+    .argument("<file>", TENSOR_FILE_ARGUMENT, inputPath)
     .option("--json", "print everything, in full, as JSON")
     .action(async (file: string, { json = false }: { json?: boolean }) => {
       const { info } = await import("./inspect.js");
-      await info(file, json, interruption());
+      await info(file, json, interruptSignal());
     });
 
   program
     .command("dump")
     .description("print a tensor's decoded values, a row on each line")
-    .argument("<file>", READABLE, inputPath)
+    .argument("<file>", TENSOR_FILE_ARGUMENT, inputPath)
     .argument("<tensor>", "the tensor's name")
     .option("--json", "print one flat JSON array")
     .action(async (file: string, tensor: string, { json = false }: { json?: boolean }) => {
       const { dump } = await import("./inspect.js");
-      await dump(file, tensor, json, interruption());
+      await dump(file, tensor, json, interruptSignal());
     });
 
   program
     .command("split")
     .description("split a GGUF file into shards, as llama.cpp does")
-    .argument("<in>", GGUF, inputPath)
+    .argument("<in>", GGUF_ARGUMENT, inputPath)
     .argument("<prefix>", "the shards are named PREFIX-00001-of-0000N.gguf and so on", outputPath)
     .option("--max-tensors <count>", "the most tensors in a shard (default: 128, without --max-size)", positive)
     .option("--max-size <size>", "the largest size of a shard, such as 500M or 2G", byteCount)
     .action(async (input: string, prefix: string, flags: SplitFlags) => {
       const { split } = await import("./model-files.js");
-      await split(input, prefix, flags, interruption());
+      await split(input, prefix, flags, interruptSignal());
     });
 
   program
@@ -372,16 +288,16 @@ function addFileCommands(program: Command): void {
     .argument("<out>", "the file to write", outputPath)
     .action(async (shard: string, output: string) => {
       const { rewrite } = await import("./model-files.js");
-      await rewrite(shard, output, interruption());
+      await rewrite(shard, output, interruptSignal());
     });
 
-  // One list for all flags, since their order matters.
+  // The flags share one list, since edits apply in order.
   const edits: EditFlag[] = [];
   const collect = (verb: EditFlag["verb"]) => (text: string) => edits.push({ verb, text });
   program
     .command("edit")
     .description("set, remove and rename a GGUF file's metadata keys")
-    .argument("<in>", GGUF, inputPath)
+    .argument("<in>", GGUF_ARGUMENT, inputPath)
     .argument("<out>", "the file to write, which may be the same one", outputPath)
     .option("--set <key=value>", "set a key", collect("set"))
     .option("--set-file <key=file>", "set a key to the contents of a text file", collect("set-file"))
@@ -391,7 +307,37 @@ function addFileCommands(program: Command): void {
     .addHelpText("after", EDIT_HELP)
     .action(async (input: string, output: string) => {
       const { edit } = await import("./edit.js");
-      await edit(input, output, edits, interruption());
+      await edit(input, output, edits, interruptSignal());
+    });
+}
+
+function addConvertCommand(program: Command): void {
+  program
+    .command("convert")
+    .description("convert a Hugging Face model in safetensors to GGUF")
+    .argument("<source>", "a Hugging Face folder, hf:owner/name, or a safetensors file or index", inputPath)
+    .argument("<out>", "the GGUF file to write", outputPath)
+    .option("--type <type>", "f32, f16, bf16, or a quantised type such as q8_0 (default: f16, or bf16 if stored so)")
+    .action(async (source: string, output: string, flags: ConvertFlags) => {
+      const { convert } = await import("./convert.js");
+      await convert(source, output, flags, interruptSignal());
+    });
+}
+
+function addTestOpsCommand(program: Command): void {
+  program
+    .command("test-ops")
+    .description("check each op's kernels or gradients, time the kernels, or list which ops have them")
+    .addArgument(new Argument("[mode]", "what to do").choices(["test", "grad", "perf", "support"]).default("test"))
+    .option("-o, --ops <names>", "only these ops, by our names or ggml's, with commas between", (text) =>
+      text.split(","),
+    )
+    .option("-b, --backend <name>", "auto, native, wasm, webgpu or reference (default: native and wasm)", lowerCase)
+    .addOption(threadsOption())
+    .option("--seed <number>", "for the inputs' values", wholeNumber, 0)
+    .action(async (mode: ModeName, flags: TestOpsFlags) => {
+      const { testOps } = await import("./test-ops.js");
+      await testOps(mode, flags, interruptSignal());
     });
 }
 

@@ -1,16 +1,16 @@
-// How a command ends when things go wrong: one line for a failure, and silence for Ctrl-C or a closed pipe.
+// Signals, errors and exit: a failure prints one line, and Ctrl-C or a closed pipe ends the command silently.
 import { fstatSync, writeSync } from "node:fs";
 import { constants } from "node:os";
 import { failureTo } from "../base/host/files.js";
 
-/** How long a command that has stopped may take to leave. */
-const LINGER_MILLISECONDS = 2000;
+/** How long an interrupted command may take to exit before it is killed. */
+const EXIT_GRACE_MILLISECONDS = 2000;
 
-const stopping = new AbortController();
+const stopController = new AbortController();
 let stoppedBy: NodeJS.Signals | undefined;
-let outlivesReader = false;
+let ignoresEpipe = false;
 
-/** Text can come from a file, so control characters are not passed on to the terminal. */
+/** Escapes control characters, since text from a file must not send escape sequences to the terminal. */
 export function printable(text: string): string {
   return text.replace(/\p{Cc}/gu, (char) => `\\x${char.charCodeAt(0).toString(16).padStart(2, "0")}`);
 }
@@ -24,38 +24,38 @@ export function warn(message: string): void {
 }
 
 export function reportFailure(error: unknown): void {
-  // What follows from stopping is no news, but a checkpoint that could not be saved is.
-  if (stopping.signal.aborted && (error as { code?: unknown })?.code !== "IO") return;
+  // Errors caused by the interruption are not reported, but an I/O error is: a checkpoint may have been lost.
+  if (stopController.signal.aborted && (error as { code?: unknown })?.code !== "IO") return;
   process.stderr.write(errorLine(error instanceof Error ? error.message : String(error)));
   process.exitCode = 1;
 }
 
-/** Stops the command in good order, with the exit status that a shell gives for the signal. */
+/** Stops the command gracefully, with the shell's exit status for the signal. */
 export function stopFor(signal: NodeJS.Signals): void {
   stoppedBy = signal;
   process.exitCode = 128 + constants.signals[signal];
-  stopping.abort();
+  stopController.abort();
 }
 
 /** Aborts on Ctrl-C, or once the output cannot be written. A second Ctrl-C ends the process at once. */
-export function interruption(): AbortSignal {
+export function interruptSignal(): AbortSignal {
   process.once("SIGINT", stopFor);
-  return stopping.signal;
+  return stopController.signal;
 }
 
 /**
- * The same for training, which also saves its checkpoint when it is terminated. If it has a file to write, what it
- * prints is only a log, so it goes on when the reader of that leaves.
+ * Also aborts on SIGTERM and SIGHUP, so that training can save its checkpoint. If training has a `file` to write, its
+ * standard output is only a log, so a closed pipe does not stop it.
  */
-export function trainingInterruption(file: string | undefined): AbortSignal {
-  outlivesReader = file !== undefined;
+export function trainingInterruptSignal(file: string | undefined): AbortSignal {
+  ignoresEpipe = file !== undefined;
   process.once("SIGTERM", stopFor).once("SIGHUP", stopFor);
-  return interruption();
+  return interruptSignal();
 }
 
-/** A read of a named pipe cannot be cancelled, and would keep even `process.exit` waiting. */
-export function leaveIfStopped(): void {
-  if (stoppedBy) setTimeout(() => process.kill(process.pid, stoppedBy), LINGER_MILLISECONDS).unref();
+/** A blocked read of a named pipe cannot be cancelled, and would hang even `process.exit`. */
+export function forceExitIfStopped(): void {
+  if (stoppedBy) setTimeout(() => process.kill(process.pid, stoppedBy), EXIT_GRACE_MILLISECONDS).unref();
 }
 
 export function watchOutput(): void {
@@ -64,16 +64,16 @@ export function watchOutput(): void {
   process.stdout.on("error", (error: NodeJS.ErrnoException) => {
     // A reader such as `head` closes the pipe when it has enough.
     const isClosed = error.code === "EPIPE";
-    if (hasFailed || (isClosed && outlivesReader)) return;
+    if (hasFailed || (isClosed && ignoresEpipe)) return;
     hasFailed = true;
     if (!isClosed) reportFailure(failureTo("write the output", error));
-    stopping.abort();
+    stopController.abort();
   });
-  // With standard error gone there is nowhere to complain, and the output may still be wanted.
+  // If standard error is closed there is nowhere to report that, and standard output may still be wanted.
   process.stderr.on("error", () => {});
 }
 
-/** Node takes a short write to a file for a whole one. Only a write of the rest tells that the disk is full. */
+/** Node ignores a short write to a file. Only writing the remainder reveals that the disk is full. */
 function writeAll(chunk: Uint8Array, _: string, done: (error?: Error) => void): void {
   try {
     for (let at = 0; at < chunk.length; ) at += writeSync(1, chunk, at);

@@ -1,3 +1,4 @@
+// `ggml-ts test-ops`: runs the op cases of testing/ on one or more backends.
 import { type BackendName, type Device, GgmlError, openDevice } from "../index.js";
 import { describeCase, type OpCase } from "../testing/case.js";
 import { selectCases } from "../testing/cases/all.js";
@@ -9,22 +10,6 @@ export interface TestOpsFlags {
   readonly backend?: BackendName | "auto";
   readonly threads?: number;
   readonly seed: number;
-}
-
-/** The backend that was asked for; or else the best one, and wasm if that is another. */
-async function backendsFor({ backend }: TestOpsFlags): Promise<(BackendName | "auto")[]> {
-  if (backend !== undefined) return [backend];
-  await using best = await openDevice();
-  return [...new Set([best.info.backend, "wasm" as const])];
-}
-
-async function verdictFor(mode: ModeName, opCase: OpCase, trial: ModeContext): Promise<Verdict> {
-  try {
-    return await MODES[mode](opCase, trial);
-  } catch (error) {
-    if (error instanceof GgmlError) return { passed: false, text: `FAIL: ${error.message}` };
-    throw error;
-  }
 }
 
 export async function testOps(mode: ModeName, flags: TestOpsFlags, signal: AbortSignal): Promise<void> {
@@ -44,9 +29,25 @@ export async function testOps(mode: ModeName, flags: TestOpsFlags, signal: Abort
       console.log(`  ${describeCase(opCase)}: ${verdict.text}`);
       if (verdict.passed) passed++;
       else failed++;
-      // At once, since a closed pipe may end the command before the last case.
+      // Set now, since a closed pipe may end the command before the last case.
       if (failed > 0) process.exitCode = 1;
     }
   }
   if (failed > 0 || (mode !== "perf" && mode !== "support")) console.log(`${passed} passed, ${failed} failed`);
+}
+
+/** The requested backend. By default, the best one and also wasm. */
+async function backendsFor({ backend }: TestOpsFlags): Promise<(BackendName | "auto")[]> {
+  if (backend !== undefined) return [backend];
+  await using best = await openDevice();
+  return [...new Set([best.info.backend, "wasm" as const])];
+}
+
+async function verdictFor(mode: ModeName, opCase: OpCase, trial: ModeContext): Promise<Verdict> {
+  try {
+    return await MODES[mode](opCase, trial);
+  } catch (error) {
+    if (error instanceof GgmlError) return { passed: false, text: `FAIL: ${error.message}` };
+    throw error;
+  }
 }

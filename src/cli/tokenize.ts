@@ -1,5 +1,6 @@
+// `ggml-ts tokenize`: prints a text's token ids as a JSON array.
 import { loadTokenizer } from "../models/index.js";
-import { ProgressBar } from "./progress.js";
+import { ProgressBar } from "./output.js";
 import { readPrompt } from "./text-file.js";
 
 export interface TokenizeFlags {
@@ -8,7 +9,6 @@ export interface TokenizeFlags {
   readonly special: boolean;
 }
 
-/** Prints the text's token ids as a JSON array. */
 export async function tokenize(source: string, flags: TokenizeFlags, signal: AbortSignal): Promise<void> {
   const { special } = flags;
   const prompt = await readPrompt(flags, signal);

@@ -1,10 +1,12 @@
+// `ggml-ts train`: trains and tests an image classifier, and writes its weights and learning curves.
 import { writeAtomically } from "../base/host/file-writer.js";
 import { checkDestinations, FILE_KINDS, kindOfFile } from "../formats/destination.js";
 import { localPath } from "../formats/locate.js";
 import { openGguf, writeGguf } from "../gguf.js";
-import { type Device, GgmlError, type Variable, Weights } from "../index.js";
+import { type Device, GgmlError } from "../index.js";
 import { adamW, cosineDecay, type EpochReport, evaluate, fit, type Metrics, splitDataset } from "../train/index.js";
-import { classifier, RECIPES, readImageSets } from "./image-classifier.js";
+import { classifier, namedWeights, RECIPES, readImageSets } from "./image-classifier.js";
+import { counted } from "./output.js";
 import { learningCurves } from "./plot.js";
 
 export interface TrainFlags {
@@ -16,38 +18,12 @@ export interface TrainFlags {
   readonly checkpoint?: string;
 }
 
-const VALIDATION_SHARE = 0.05;
+const VALIDATION_FRACTION = 0.05;
 const WARMUP_STEPS = 100;
 
-/** Another seed splits the images in another way, which `fit` could only report as other data. */
-async function checkSeed(checkpoint: string, seed: number): Promise<void> {
-  if ((await kindOfFile(localPath(checkpoint))) === undefined) return;
-  const file = await openGguf(checkpoint);
-  await file.close();
-  const saved = /^\{"seed":(\d+)\}$/.exec(String(file.metadata.get("train.user")))?.[1];
-  if (saved === undefined || Number(saved) === seed) return;
-  throw new GgmlError("ARGUMENT", `${checkpoint} was made with --seed ${saved}; resume with the same`);
-}
-
-const percent = (share: number): string => `${(100 * share).toFixed(1)}%`;
+const percent = (fraction: number): string => `${(100 * fraction).toFixed(1)}%`;
 const summary = ({ loss, accuracy }: Metrics): string =>
   `loss ${loss.mean.toFixed(4)}, accuracy ${percent(accuracy.mean)}`;
-
-function epochLine({ epoch, training, validation, seconds }: EpochReport, epochs: number): string {
-  const count = `${String(epoch).padStart(String(epochs).length)}/${epochs}`;
-  const held = validation === undefined ? "" : `; validation ${summary(validation)}`;
-  return `epoch ${count}: ${summary(training)}${held}; ${seconds.toFixed(1)} s`;
-}
-
-/** Under names such as `hidden.weight`. */
-function named(parameters: unknown): Weights {
-  const stages = Object.entries(parameters as Record<string, Record<string, Variable> | undefined>);
-  return new Weights(
-    stages.flatMap(([stage, own = {}]) =>
-      Object.entries(own).map(([name, each]) => [`${stage}.${name}`, each] as const),
-    ),
-  );
-}
 
 export async function train(device: Device, folder: string, flags: TrainFlags, signal: AbortSignal): Promise<void> {
   const recipe = RECIPES[flags.model];
@@ -60,15 +36,15 @@ export async function train(device: Device, folder: string, flags: TrainFlags, s
   if (flags.checkpoint !== undefined) await checkSeed(flags.checkpoint, seed);
   const data = await readImageSets(folder);
   const { training, validation } =
-    data.training.size * VALIDATION_SHARE >= 1
-      ? splitDataset(data.training, VALIDATION_SHARE, { seed })
+    data.training.size * VALIDATION_FRACTION >= 1
+      ? splitDataset(data.training, VALIDATION_FRACTION, { seed })
       : { training: data.training, validation: undefined };
   const model = classifier(device, recipe, data, seed);
-  const weights = named(model.parameters);
+  const weights = namedWeights(model.parameters);
 
   const { backend, threads } = device.info;
   const counts = `${training.size} to train on, ${validation?.size ?? 0} to validate, ${data.test.size} to test`;
-  console.log(`backend: ${backend}, ${threads} ${threads === 1 ? "thread" : "threads"}`);
+  console.log(`backend: ${backend}, ${counted(threads, "thread")}`);
   console.log(`data: ${data.height} x ${data.width} images in ${data.classes} classes; ${counts}`);
   console.log(`model: ${flags.model}, ${[...weights].reduce((total, [, { size }]) => total + size, 0)} parameters`);
 
@@ -104,4 +80,20 @@ export async function train(device: Device, folder: string, flags: TrainFlags, s
   const { loss, accuracy } = await evaluate(model, data.test, { batchSize, signal });
   console.log(`test loss: ${loss.mean.toFixed(4)}`);
   console.log(`test accuracy: ${percent(accuracy.mean)}`);
+}
+
+/** A different seed gives a different validation split, which `fit` could only report as different data. */
+async function checkSeed(checkpoint: string, seed: number): Promise<void> {
+  if ((await kindOfFile(localPath(checkpoint))) === undefined) return;
+  const file = await openGguf(checkpoint);
+  await file.close();
+  const saved = /^\{"seed":(\d+)\}$/.exec(String(file.metadata.get("train.user")))?.[1];
+  if (saved === undefined || Number(saved) === seed) return;
+  throw new GgmlError("ARGUMENT", `${checkpoint} was made with --seed ${saved}; resume with the same`);
+}
+
+function epochLine({ epoch, training, validation, seconds }: EpochReport, epochs: number): string {
+  const count = `${String(epoch).padStart(String(epochs).length)}/${epochs}`;
+  const validationText = validation === undefined ? "" : `; validation ${summary(validation)}`;
+  return `epoch ${count}: ${summary(training)}${validationText}; ${seconds.toFixed(1)} s`;
 }

@@ -1,3 +1,4 @@
+// `ggml-ts transcribe`: streams a recording's transcript to standard output.
 import { ProgressLine } from "../base/host/progress-line.js";
 import { drainIfPipe } from "../formats/locate.js";
 import type { Device } from "../index.js";
@@ -17,7 +18,7 @@ export async function transcribe(
   signal: AbortSignal,
 ): Promise<void> {
   const audio = await drainIfPipe(file, signal);
-  // A file that cannot be read is reported before a model is downloaded for it.
+  // Report an unreadable recording before downloading a model.
   await (await openRecording(audio, { signal })).close();
   const model = await withLoadingBar((onProgress) =>
     loadSpeechModel(device, source, { type, gpuLayers, signal, onProgress }),
@@ -28,13 +29,13 @@ export async function transcribe(
     await model.transcribe(audio, {
       windowSeconds: window,
       signal,
-      onText: (piece: string): void => {
+      onText: (text: string): void => {
         if (process.stdout.isTTY) line.clear();
         hasText = true;
-        process.stdout.write(printable(piece));
+        process.stdout.write(printable(text));
       },
       onProgress: ({ seconds, totalSeconds }): void => {
-        // On a terminal the text shows the progress, and a bar would draw over its last line.
+        // On a terminal the transcript itself shows progress, and a bar would overwrite its last line.
         if (hasText && process.stdout.isTTY) return;
         line.draw("transcribing", seconds / totalSeconds || 0, () => `of ${totalSeconds.toFixed(0)} s  transcribing`);
       },

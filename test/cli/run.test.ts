@@ -1,7 +1,7 @@
 import { spawnSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { expect, test } from "vitest";
-import { ProgressBar } from "../../src/cli/progress.js";
+import { ProgressBar } from "../../src/cli/output.js";
 import { edited, expectedIn, fixture } from "../models/support.js";
 import { command, MAIN } from "./support.js";
 

@@ -7,7 +7,7 @@ import { openGguf } from "ggml-ts/gguf";
 import { adamW, cosineDecay, dataset, fit } from "ggml-ts/train";
 import { expect, onTestFinished, test, vi } from "vitest";
 import { classifier, RECIPES, readImageSets } from "../../src/cli/image-classifier.js";
-import { learningCurves } from "../../src/cli/plot.js";
+import { learningCurves, text } from "../../src/cli/plot.js";
 import { idxBytes } from "../support/idx.js";
 import { engines } from "../support/kernels.js";
 import { removeFolder } from "../support/remove-folder.js";
@@ -116,6 +116,12 @@ test("curves can be drawn for no epoch, and for one whose loss is not finite", (
   for (const history of [[], [{ epoch: 1, training, skippedSteps: 0, seconds: 1 }]]) {
     expect(learningCurves(history)).not.toMatch(/NaN|Infinity|undefined/);
   }
+});
+
+test("a plot's labels and attributes cannot become markup", () => {
+  expect(text(1, 2, "<b>&</b>", { class: '"x' })).toBe(
+    '<text x="1" y="2" class="&quot;x">&lt;b&gt;&amp;&lt;/b&gt;</text>',
+  );
 });
 
 for (const { name: backend } of engines) {

@@ -55,7 +55,7 @@ const latin1 = (bytes: Uint8Array): string => String.fromCharCode(...bytes);
 const [PCM, FLOAT, A_LAW, MU_LAW, EXTENSIBLE] = [1, 3, 6, 7, 0xfffe];
 
 /** By format tag, then by bytes per sample. A sample of fewer bits, such as 12 or 20, occupies the high bits. */
-export const DECODERS: Readonly<Record<number, Readonly<Record<number, SampleDecoder | undefined>> | undefined>> = {
+const DECODERS: Readonly<Record<number, Readonly<Record<number, SampleDecoder | undefined>> | undefined>> = {
   [PCM]: {
     1: (view: DataView, at: number): number => (view.getUint8(at) - 128) / 2 ** 7,
     2: (view: DataView, at: number): number => view.getInt16(at, true) / 2 ** 15,

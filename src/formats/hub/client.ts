@@ -27,7 +27,7 @@ interface HubRequest {
   readonly stopAt?: (response: HttpResponse) => boolean;
 }
 
-export interface HubSettings {
+interface HubSettings {
   /** Ends with a slash. */
   readonly endpoint: URL;
   readonly cacheFolder: string;

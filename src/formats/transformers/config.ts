@@ -1,19 +1,33 @@
+// Reads a model's config.json, or its GGUF metadata, with type checks and errors that name the key. RoPE's scaling is
+// read here too, since the loader and the converter must agree on it.
 import { GgmlError } from "../../base/errors.js";
 import { isRecord, show } from "../../base/values.js";
 import { quote } from "../messages.js";
+import { isExtent } from "../tensors/lazy-tensor.js";
 
-const isId = (value: unknown): value is number => Number.isSafeInteger(value) && (value as number) >= 0;
-const isCount = (value: unknown): boolean => isId(value) && value > 0;
+/** `settings` is the part of the config that describes the scaling. */
+export type RopeScaling = { readonly base: number } & (
+  | { readonly type: "none" }
+  | { readonly type: "linear"; readonly factor: number }
+  | { readonly type: "yarn"; readonly factor: number; readonly originalLength: number; readonly settings: Config }
+  | { readonly type: "llama3"; readonly frequencyFactors: readonly number[] }
+);
 
-/** A model's settings, checked as they are read. A key that is null counts as absent, as it does in transformers. */
+const isCount = (value: unknown): boolean => isExtent(value) && value > 0;
+
+const ROPE_TYPES = ["default", "dynamic", "linear", "yarn"] as const;
+/** Far above any real model's. It bounds what a config can make us allocate before the weights have been checked. */
+const MAX_HEAD_SIZE = 2 ** 16;
+
+/** A model's settings, validated as they are read. A null value counts as absent, as it does in transformers. */
 export class Config {
   /** @internal */
   readonly label: string;
   readonly #values: Record<string, unknown>;
   readonly #prefix: string;
-  readonly #asked = new Set<string>();
+  readonly #readKeys = new Set<string>();
 
-  /** @internal The prefix goes before every key that is asked for. */
+  /** @internal `prefix` is prepended to every key. */
   constructor(label: string, values: unknown, prefix = "") {
     if (!isRecord(values)) throw new GgmlError("FORMAT", `${label} must be a JSON object, not ${show(values)}`);
     this.label = label;
@@ -48,7 +62,7 @@ export class Config {
 
   /** One token id or several, as a list, which is empty if the key is absent. */
   tokens(key: string): number[] {
-    return [this.read<number | number[]>(key, [], "token ids", (value) => [value].flat().every(isId))].flat();
+    return [this.read<number | number[]>(key, [], "token ids", (value) => [value].flat().every(isExtent))].flat();
   }
 
   /** A nested object, which is empty if the key is absent. */
@@ -56,28 +70,28 @@ export class Config {
     return new Config(`${this.#quote(key)} in ${this.label}`, this.get(key) ?? {});
   }
 
-  /** A setting of which only some values are implemented. Any other is refused. */
+  /** Reads a setting of which only some values are implemented, and throws `UNSUPPORTED` for any other. */
   choice<const T extends string | number | boolean>(key: string, supported: readonly T[], fallback?: T): T {
     const value = this.read(key, fallback, "", () => true);
     if (supported.includes(value)) return value;
-    const fault = `${this.label} has ${show(value)} for ${this.#quote(key)}, which is not supported`;
-    throw new GgmlError("UNSUPPORTED", `${fault}; the known values are ${supported.map(show).join(", ")}`);
+    const reason = `${this.label} has ${show(value)} for ${this.#quote(key)}, which is not supported`;
+    throw new GgmlError("UNSUPPORTED", `${reason}; the known values are ${supported.map(show).join(", ")}`);
   }
 
-  /** For a rule that ties several settings together. */
+  /** Throws `FORMAT` unless a rule that relates several settings holds. */
   check(holds: boolean, rule: string): void {
     if (!holds) throw new GgmlError("FORMAT", `${this.label} is inconsistent: ${rule}`);
   }
 
   /** @internal */
   get(key: string): unknown {
-    this.#asked.add(key);
+    this.#readKeys.add(key);
     return this.peek(key);
   }
 
-  /** @internal The value of a key that nothing has asked for, and that would so be ignored. */
+  /** @internal A key's value if nothing has read it, which means that it would be ignored. */
   unread(key: string): unknown {
-    return this.#asked.has(key) ? undefined : this.peek(key);
+    return this.#readKeys.has(key) ? undefined : this.peek(key);
   }
 
   /** @internal */
@@ -85,7 +99,7 @@ export class Config {
     return Object.keys(this.#values);
   }
 
-  /** @internal A key's value, for one who only records it: the key still counts as unread. */
+  /** @internal A key's value, without marking the key as read. */
   peek(key: string): unknown {
     return Object.hasOwn(this.#values, this.#prefix + key)
       ? (this.#values[this.#prefix + key] ?? undefined)
@@ -105,18 +119,6 @@ export class Config {
   }
 }
 
-/** `settings` is the part of the config that describes the scaling. */
-export type RopeScaling = { readonly base: number } & (
-  | { readonly type: "none" }
-  | { readonly type: "linear"; readonly factor: number }
-  | { readonly type: "yarn"; readonly factor: number; readonly originalLength: number; readonly settings: Config }
-  | { readonly type: "llama3"; readonly frequencyFactors: readonly number[] }
-);
-
-const TYPES = ["default", "dynamic", "linear", "yarn"] as const;
-/** Far above any real model's. It bounds what a config can make us allocate before the weights are checked. */
-const MAX_HEAD_SIZE = 2 ** 16;
-
 /** RoPE's base and scaling, from a config.json. */
 export function readRopeScaling(
   config: Config,
@@ -130,32 +132,33 @@ export function readRopeScaling(
   );
   const nested = settings.keys().find((key) => isRecord(settings.get(key)));
   if (nested !== undefined) {
-    const fault = `${settings.label} has settings for ${show(nested)}`;
-    throw new GgmlError("UNSUPPORTED", `${fault}, but RoPE that varies by the type of layer is not supported`);
+    const reason = `${settings.label} has settings for ${show(nested)}`;
+    throw new GgmlError("UNSUPPORTED", `${reason}, but RoPE that varies by the type of layer is not supported`);
   }
   const base = settings.number("rope_theta", config.number("rope_theta", 10_000));
-  const types = allowsLlama3 ? ([...TYPES, "llama3"] as const) : TYPES;
+  const types = allowsLlama3 ? ([...ROPE_TYPES, "llama3"] as const) : ROPE_TYPES;
   const type = settings.choice(settings.has("rope_type") ? "rope_type" : "type", types, "default");
-  for (const place of [config, settings]) place.choice("partial_rotary_factor", [1], 1);
+  for (const section of [config, settings]) section.choice("partial_rotary_factor", [1], 1);
   config.check(headSize <= MAX_HEAD_SIZE, `the head size is ${headSize}, and the limit is ${MAX_HEAD_SIZE}`);
-  // Dynamic scaling starts only past the context length.
+  // Dynamic NTK scaling has no effect within the context length.
   if (type === "default" || type === "dynamic") return { base, type: "none" };
 
   const factor = settings.number("factor");
   settings.check(factor > 0, "the factor must be above 0");
   if (type === "linear") return { base, type, factor };
-  // transformers prefers the one at the top level.
+  // In transformers, the top-level key takes precedence.
   const key = "original_max_position_embeddings";
   const originalLength = config.count(key, settings.count(key, contextLength));
   settings.check(type !== "yarn" || factor >= 1, "YaRN's factor must be 1 or more");
   if (type === "yarn") return { base, type, factor, originalLength, settings };
 
-  // Llama 3 slows the pairs that turned few times in training, keeps the fast ones, and blends those in between.
+  // Llama 3 divides low frequencies by `factor`, keeps high ones, and interpolates between them by the number of
+  // rotations that each made over the original context.
   const [low, high] = [settings.number("low_freq_factor"), settings.number("high_freq_factor")];
   const frequencyFactors = Array.from({ length: headSize / 2 }, (_, pair) => {
-    const turns = (originalLength * base ** ((-2 * pair) / headSize)) / (2 * Math.PI);
-    const kept = turns <= low ? 0 : Math.min(1, (turns - low) / (high - low));
-    return 1 / (kept + (1 - kept) / factor);
+    const rotations = (originalLength * base ** ((-2 * pair) / headSize)) / (2 * Math.PI);
+    const blend = rotations <= low ? 0 : Math.min(1, (rotations - low) / (high - low));
+    return 1 / (blend + (1 - blend) / factor);
   });
   return { base, type, frequencyFactors };
 }

@@ -1,42 +1,44 @@
-// How a model's makers ask for it to be sampled: in generation_config.json, or under general.sampling in GGUF.
+// A model's generation defaults: its sampling settings, from generation_config.json or GGUF's general.sampling keys,
+// and the end-of-generation (EOG) tokens that no setting lists.
 import { GgmlError } from "../../base/errors.js";
 import { show } from "../../base/values.js";
 import { type GgufInput, ggufValue } from "../gguf/metadata.js";
+import { isExtent } from "../tensors/lazy-tensor.js";
 import type { Config } from "./config.js";
 
-/** Adds to the logit of a sequence's last token, where the text so far ends with the rest of it. */
+/** A bias on the logit of a sequence's last token, applied when the text so far ends with the tokens before it. */
 export type SequenceBias = readonly [tokens: readonly number[], bias: number];
 
-/** What the files leave out is undefined, or empty. */
+/** A setting that the files omit is undefined, or empty. */
 export interface GenerationDefaults {
   readonly temperature?: number;
   readonly topK?: number;
   readonly topP?: number;
   readonly minP?: number;
   readonly repetitionPenalty?: number;
-  /** How many of the latest tokens that penalty covers, if not all. */
+  /** How many of the latest tokens the repetition penalty covers. Undefined means all. */
   readonly penaltyWindow?: number;
   readonly maxTokens?: number;
   readonly stop?: readonly string[];
   readonly suppressed?: readonly number[];
   readonly suppressedFirst?: readonly number[];
-  /** What follows a prompt of one token. */
+  /** The token that must follow a one-token prompt (`forced_bos_token_id`). */
   readonly forcedFirst?: number;
   readonly badWords?: readonly (readonly number[])[];
   readonly biases?: readonly SequenceBias[];
   readonly noRepeatNgramSize?: number;
-  /** No end token comes before the output, or else the prompt and the output, are so long. */
+  /** End tokens are suppressed until the output has `minTokens`, or the prompt and output have `minLength`. */
   readonly minTokens?: number;
   readonly minLength?: number;
-  /** Says which setting asks for a way of decoding that is not implemented. */
+  /** Describes a setting that asks for a decoding method that is not implemented. */
   readonly unsupported?: string;
 }
 
 const SAMPLING = "general.sampling.";
-const SUPPRESSED = "tokenizer.ggml.suppress_tokens";
+const SUPPRESS_TOKENS_KEY = "tokenizer.ggml.suppress_tokens";
 
-/** Each with the value that turns it off. */
-const OTHER_SEARCHES = {
+/** Each key maps to the value that disables it. */
+const UNSUPPORTED_SEARCHES = {
   num_beams: 1,
   penalty_alpha: 0,
   guidance_scale: 1,
@@ -48,23 +50,47 @@ const OTHER_SEARCHES = {
   token_healing: false,
   watermarking_config: undefined,
 };
-const OTHER_FILTERS = { typical_p: 1, epsilon_cutoff: 0, eta_cutoff: 0, top_h: undefined };
-const OTHER_GGUF_FILTERS = { [`${SAMPLING}mirostat`]: 0, [`${SAMPLING}xtc_probability`]: 0 };
+const UNSUPPORTED_FILTERS = { typical_p: 1, epsilon_cutoff: 0, eta_cutoff: 0, top_h: undefined };
+const UNSUPPORTED_GGUF_FILTERS = { [`${SAMPLING}mirostat`]: 0, [`${SAMPLING}xtc_probability`]: 0 };
 
-const isId = (value: unknown): boolean => Number.isSafeInteger(value) && Number(value) >= 0;
-const isSequence = (value: unknown): boolean => Array.isArray(value) && value.length > 0 && value.every(isId);
+const isSequence = (value: unknown): boolean => Array.isArray(value) && value.length > 0 && value.every(isExtent);
 const isBias = (value: unknown): boolean => Array.isArray(value) && isSequence(value[0]) && Number.isFinite(value[1]);
 const isStop = (value: unknown): boolean => typeof value === "string" && value !== "";
+
+/** These are control tokens whatever type a GGUF file gives them, since older converters mislabelled them. */
+export const END_OF_TURN_TOKENS: ReadonlySet<string> = new Set([
+  "<|endoftext|>",
+  "<|end_of_text|>",
+  "<|im_end|>",
+  "<|eot_id|>",
+  "<|eom_id|>",
+  "<|end|>",
+  "<end_of_turn>",
+]);
+
+const EOG_TOKENS = [
+  ...END_OF_TURN_TOKENS,
+  ...["</s>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]", "<|eot|>", "<turn|>", "<end_of_utterance>", "[e~["],
+  ...["<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>", "<|ifm|im_end|>"],
+  "<｜end▁of▁sentence｜>",
+];
+
+/** Fill-in-the-middle (FIM) tokens that end a file, by GGUF's name for their role. Each role has one token. */
+const FIM_EOG_TOKENS = {
+  fim_pad: ["<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"],
+  fim_rep: ["<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"],
+  fim_sep: ["<|file_sep|>", "<|plamo:file_separator|>"],
+};
 
 /**
  * `max_length`, `forced_eos_token_id` and `max_time` are not read. They set a budget, which here is the caller's
  * `maxTokens` and context, and old files hold transformers' own default of 20 tokens.
  */
 export function defaultsFromJson(config: Config): GenerationDefaults {
-  // Without do_sample, a file's temperature is still taken to mean what it says, as llama.cpp's converter takes it.
+  // If do_sample is absent, the file's temperature still applies, as it does in llama.cpp's converter.
   const isGreedy = !config.flag("do_sample", true);
   const count = (key: string): number | undefined => countIn(config, key);
-  const ids = (key: string): number[] => listIn(config, key, "token ids", isId);
+  const ids = (key: string): number[] => listIn(config, key, "token ids", isExtent);
   return {
     temperature: isGreedy ? 0 : numberIn(config, "temperature", 0),
     topK: count("top_k"),
@@ -81,15 +107,18 @@ export function defaultsFromJson(config: Config): GenerationDefaults {
     noRepeatNgramSize: count("no_repeat_ngram_size"),
     minTokens: count("min_new_tokens"),
     minLength: config.has("min_new_tokens") ? undefined : count("min_length"),
-    unsupported: firstInUse(config, isGreedy ? OTHER_SEARCHES : { ...OTHER_SEARCHES, ...OTHER_FILTERS }),
+    unsupported: firstEnabled(
+      config,
+      isGreedy ? UNSUPPORTED_SEARCHES : { ...UNSUPPORTED_SEARCHES, ...UNSUPPORTED_FILTERS },
+    ),
   };
 }
 
-/** `general.sampling.sequence` is not read: the filters have one order, which is transformers'. */
+/** `general.sampling.sequence` is not read: the filters always run in transformers' order. */
 export function defaultsFromGguf(metadata: Config): GenerationDefaults {
-  // An f32 is taken for the short decimal that was meant, so that a folder and its GGUF sample alike.
-  const number = (key: string, most?: number): number | undefined => {
-    const value = numberIn(metadata, SAMPLING + key, 0, most);
+  // Round each f32 to the short decimal that was meant, so that a folder and its GGUF file sample identically.
+  const number = (key: string, max?: number): number | undefined => {
+    const value = numberIn(metadata, SAMPLING + key, 0, max);
     return value && Number(value.toPrecision(7));
   };
   const [temperature, window] = [number("temp"), numberIn(metadata, `${SAMPLING}penalty_last_n`, -1)];
@@ -100,12 +129,12 @@ export function defaultsFromGguf(metadata: Config): GenerationDefaults {
     minP: number("min_p", 1),
     repetitionPenalty: number("penalty_repeat") || undefined,
     penaltyWindow: window === -1 ? undefined : window,
-    suppressed: listIn<number>(metadata, SUPPRESSED, "token ids", Number.isInteger).filter(isId),
-    unsupported: temperature === 0 ? undefined : firstInUse(metadata, OTHER_GGUF_FILTERS),
+    suppressed: listIn<number>(metadata, SUPPRESS_TOKENS_KEY, "token ids", Number.isInteger).filter(isExtent),
+    unsupported: temperature === 0 ? undefined : firstEnabled(metadata, UNSUPPORTED_GGUF_FILTERS),
   };
 }
 
-/** The metadata that carries a folder's defaults. `warn` is told of those that GGUF has no key for. */
+/** Converts a folder's defaults to GGUF metadata, and warns of any that GGUF has no key for. */
 export function defaultsAsGguf(config: Config, warn: (message: string) => void): Record<string, GgufInput | undefined> {
   const defaults = defaultsFromJson(config);
   const { temperature, topK, topP, minP, repetitionPenalty, suppressed = [], unsupported } = defaults;
@@ -129,15 +158,35 @@ export function defaultsAsGguf(config: Config, warn: (message: string) => void):
     [`${SAMPLING}top_p`]: f32(topP),
     [`${SAMPLING}min_p`]: f32(minP),
     [`${SAMPLING}penalty_repeat`]: f32(repetitionPenalty),
-    [SUPPRESSED]: suppressed.length > 0 ? Int32Array.from(suppressed) : undefined,
+    [SUPPRESS_TOKENS_KEY]: suppressed.length > 0 ? Int32Array.from(suppressed) : undefined,
   };
 }
 
-/** Files turn a setting off with any value past its end, such as a `top_k` of -1, so it is clamped. */
-function numberIn(config: Config, key: string, least: number, most = Number.POSITIVE_INFINITY): number | undefined {
+/**
+ * Finds the EOG tokens by their text, with the same lists as llama.cpp.
+ * @param declared The token that the file declares for a FIM role, which takes precedence over the lists.
+ */
+export function endOfGenerationIds(
+  idOf: (token: string) => number | undefined,
+  declared: (role: string) => number | undefined = (): undefined => undefined,
+): number[] {
+  const has = (...tokens: string[]): boolean => tokens.some((token) => idOf(token) !== undefined);
+  // In the harmony format, a turn has several messages, and <|end|> closes only one of them.
+  const isHarmony = has("<|call|>", "<|calls|>") && has("<|return|>", "<|flush|>");
+  // Models with these tokens have </s> as an HTML tag.
+  const hasHtml = has("<|tool_response>", "<|plamo:eos|>", '<rfl:parameter name="');
+  const ends = EOG_TOKENS.filter((token) => !(isHarmony && token === "<|end|>") && !(hasHtml && token === "</s>"));
+  const fim = Object.entries(FIM_EOG_TOKENS).map(
+    ([role, tokens]) => declared(role) ?? tokens.map(idOf).find((id) => id !== undefined),
+  );
+  return [...ends.map(idOf), ...fim].filter((id) => id !== undefined);
+}
+
+/** Clamps the value, since files disable a setting with any value out of range, such as a `top_k` of -1. */
+function numberIn(config: Config, key: string, min: number, max = Number.POSITIVE_INFINITY): number | undefined {
   const value = config.get(key);
   if (value === undefined) return undefined;
-  if (Number.isFinite(value)) return Math.min(Math.max(Number(value), least), most);
+  if (Number.isFinite(value)) return Math.min(Math.max(Number(value), min), max);
   throw malformed(config, key, "a number");
 }
 
@@ -147,7 +196,7 @@ function countIn(config: Config, key: string): number | undefined {
   throw malformed(config, key, "a whole number");
 }
 
-/** One item may stand for a list of it. */
+/** Accepts a single item as a list of one. */
 function listIn<Item>(config: Config, key: string, kind: string, isValid: (item: unknown) => boolean): Item[] {
   const value = config.get(key) ?? [];
   const items = ArrayBuffer.isView(value) ? Array.from(value as Int32Array) : [value].flat();
@@ -159,51 +208,7 @@ function malformed(config: Config, key: string, kind: string): GgmlError {
   return new GgmlError("FORMAT", `"${key}" in ${config.label} must be ${kind}, not ${show(config.get(key))}`);
 }
 
-function firstInUse(config: Config, settings: Readonly<Record<string, unknown>>): string | undefined {
+function firstEnabled(config: Config, settings: Readonly<Record<string, unknown>>): string | undefined {
   const key = Object.keys(settings).find((each) => config.has(each) && config.get(each) !== settings[each]);
   return key && `${config.label} has ${show(config.get(key))} for "${key}"`;
-}
-
-// The tokens that end generation though no setting names them. llama.cpp knows them by their spelling, and so do we.
-
-/** These are control tokens whatever type a GGUF file gives them, since older converters gave them others. */
-export const END_OF_TURN_TOKENS: ReadonlySet<string> = new Set([
-  "<|endoftext|>",
-  "<|end_of_text|>",
-  "<|im_end|>",
-  "<|eot_id|>",
-  "<|eom_id|>",
-  "<|end|>",
-  "<end_of_turn>",
-]);
-
-const ENDS = [
-  ...END_OF_TURN_TOKENS,
-  ...["</s>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]", "<|eot|>", "<turn|>", "<end_of_utterance>", "[e~["],
-  ...["<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>", "<|ifm|im_end|>"],
-  "<｜end▁of▁sentence｜>",
-];
-
-/** Fill-in-the-middle tokens that end a file, by GGUF's name for their role. One token has each role. */
-const FIM_ENDS = {
-  fim_pad: ["<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"],
-  fim_rep: ["<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"],
-  fim_sep: ["<|file_sep|>", "<|plamo:file_separator|>"],
-};
-
-/** @param declared The token that a file names for a role, which then needs no guess. */
-export function endOfGenerationIds(
-  idOf: (spelling: string) => number | undefined,
-  declared: (role: string) => number | undefined = (): undefined => undefined,
-): number[] {
-  const has = (...spellings: string[]): boolean => spellings.some((spelling) => idOf(spelling) !== undefined);
-  // In the harmony format, a turn has several messages, and <|end|> closes only one of them.
-  const isHarmony = has("<|call|>", "<|calls|>") && has("<|return|>", "<|flush|>");
-  // Models with these tokens have </s> as an HTML tag.
-  const hasHtml = has("<|tool_response>", "<|plamo:eos|>", '<rfl:parameter name="');
-  const ends = ENDS.filter((spelling) => !(isHarmony && spelling === "<|end|>") && !(hasHtml && spelling === "</s>"));
-  const fim = Object.entries(FIM_ENDS).map(
-    ([role, spellings]) => declared(role) ?? spellings.map(idOf).find((id) => id !== undefined),
-  );
-  return [...ends.map(idOf), ...fim].filter((id) => id !== undefined);
 }

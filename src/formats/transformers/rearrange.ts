@@ -1,12 +1,12 @@
-// Finds, compares and rearranges the tensors of a transformers checkpoint, as they are read. All have plain types.
+// Finds, compares and permutes the tensors of a transformers checkpoint as they are read. None is quantised.
 import { throwIfAborted } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import { type LazyTensor, type RangeReader, storedBytes } from "../tensors/lazy-tensor.js";
 
-/** Other names that PyTorch and transformers have saved the same tensors under. */
-const SPELLINGS = [
+/** Other suffixes under which PyTorch and transformers have saved the same tensors. */
+const NAME_ALIASES = [
   [".weight_g", ".parametrizations.weight.original0"],
   [".weight_v", ".parametrizations.weight.original1"],
   ["LayerNorm.weight", "LayerNorm.gamma"],
@@ -15,11 +15,11 @@ const SPELLINGS = [
 
 export type FindTensor<T extends TensorInfo = TensorInfo> = (name: string) => T | undefined;
 
-/** @param optionalPrefix A checkpoint of the model without its head lacks this at the start of each name. */
+/** @param optionalPrefix The prefix of every name, which a checkpoint saved without its head omits. */
 export function tensorFinder<T extends TensorInfo>(tensors: readonly T[], optionalPrefix: string): FindTensor<T> {
   const byName = new Map(tensors.map((tensor) => [tensor.name, tensor]));
   return (name) => {
-    const names = [name, ...SPELLINGS.filter(([usual]) => name.endsWith(usual)).map(([a, b]) => name.replace(a, b))];
+    const names = [name, ...NAME_ALIASES.filter(([usual]) => name.endsWith(usual)).map(([a, b]) => name.replace(a, b))];
     const bare = names
       .filter((each) => each.startsWith(optionalPrefix))
       .map((each) => each.slice(optionalPrefix.length));
@@ -27,9 +27,9 @@ export function tensorFinder<T extends TensorInfo>(tensors: readonly T[], option
   };
 }
 
-const COMPARED_BYTES = 2 ** 21;
+const COMPARE_CHUNK_BYTES = 2 ** 21;
 
-/** transformers ties an output layer that is stored beside the embedding only if it is a copy of that. */
+/** Compares two tensors' bytes. transformers ties a stored output layer to the embedding only if they are equal. */
 export async function isCopy(
   checkpoint: TensorSource,
   tensors: readonly [TensorInfo, TensorInfo],
@@ -38,15 +38,15 @@ export async function isCopy(
   const [first, second] = tensors;
   if (first.dtype !== second.dtype || String(first.shape) !== String(second.shape)) return false;
   const size = storedBytes(first);
-  const [ours, theirs] = tensors.map(() => new Int32Array(Math.ceil(Math.min(size, COMPARED_BYTES) / 4)));
-  for (let start = 0; start < size; start += COMPARED_BYTES) {
-    const length = Math.min(COMPARED_BYTES, size - start);
+  const [ours, theirs] = tensors.map(() => new Int32Array(Math.ceil(Math.min(size, COMPARE_CHUNK_BYTES) / 4)));
+  for (let start = 0; start < size; start += COMPARE_CHUNK_BYTES) {
+    const length = Math.min(COMPARE_CHUNK_BYTES, size - start);
     await Promise.all(
       [ours, theirs].map(({ buffer }, i) =>
         checkpoint.readBytes(tensors[i].name, new Uint8Array(buffer, 0, length), start),
       ),
     );
-    // Past a short last piece, both still hold the piece before it.
+    // Beyond a short last chunk, both buffers still hold the previous chunk, which was equal.
     if (!areEqual(ours, theirs)) return false;
     await yieldIfDue();
     throwIfAborted(signal);
@@ -59,7 +59,7 @@ function areEqual(a: Int32Array, b: Int32Array): boolean {
   return true;
 }
 
-/** Small enough that the rows read and the rows written both stay in the first-level cache. */
+/** Small enough that the rows being read and those being written both stay in L1. */
 const TILE = 16;
 
 export function transposed(tensor: LazyTensor): LazyTensor {
@@ -80,8 +80,9 @@ export function transposed(tensor: LazyTensor): LazyTensor {
 }
 
 /**
- * In each head, transformers rotates row i with row i + headSize / 2, and llama.cpp's Llama rotates neighbours.
- * Going by the head's size serves Q and K alike, though they have different numbers of heads.
+ * Permutes a Q or K projection's rows from transformers' RoPE layout, which pairs row i of a head with row i + headSize
+ * / 2, to that of llama.cpp's Llama, which pairs adjacent rows. It takes the head size, since Q and K may differ in
+ * their number of heads.
  */
 export function interleaveRopeHalves(tensor: LazyTensor, headSize: number): LazyTensor {
   const rowBytes = bytesFor(tensor.dtype, elementCount(tensor.shape.slice(1)));
@@ -98,18 +99,18 @@ export function interleaveRopeHalves(tensor: LazyTensor, headSize: number): Lazy
   return { ...tensor, readRange };
 }
 
-/** Serves ranges of bytes that are made a piece at a time. A piece is held until its last byte has been read. */
-function blockCachedReader(pieceBytes: number, make: (index: number) => Promise<Uint8Array>): RangeReader {
-  const held = new Map<number, Promise<Uint8Array>>();
+/** Serves byte ranges from blocks that are produced whole. A block is cached until its last byte has been read. */
+function blockCachedReader(blockBytes: number, produce: (index: number) => Promise<Uint8Array>): RangeReader {
+  const cache = new Map<number, Promise<Uint8Array>>();
   return async (target: Uint8Array, byteOffset: number): Promise<void> => {
     for (let done = 0; done < target.length; ) {
-      const index = Math.floor((byteOffset + done) / pieceBytes);
-      const start = byteOffset + done - index * pieceBytes;
-      const end = Math.min(pieceBytes, start + target.length - done);
-      const piece = held.get(index) ?? make(index);
-      if (end === pieceBytes) held.delete(index);
-      else held.set(index, piece);
-      target.set((await piece).subarray(start, end), done);
+      const index = Math.floor((byteOffset + done) / blockBytes);
+      const start = byteOffset + done - index * blockBytes;
+      const end = Math.min(blockBytes, start + target.length - done);
+      const block = cache.get(index) ?? produce(index);
+      if (end === blockBytes) cache.delete(index);
+      else cache.set(index, block);
+      target.set((await block).subarray(start, end), done);
       done += end - start;
     }
   };

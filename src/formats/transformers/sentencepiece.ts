@@ -1,8 +1,8 @@
-// Reads tokenizer.model, which is a protocol buffer.
+// Parses SentencePiece's tokenizer.model, which is a protobuf message. Only BPE models are supported.
 import { GgmlError } from "../../base/errors.js";
 import { damaged, type FileInfo, wrongFormat } from "../messages.js";
 
-/** The numbers are SentencePiece's, which GGUF adopted. */
+/** SentencePiece's piece types, whose numbers GGUF also uses. */
 export const TOKEN_TYPES = { normal: 1, unknown: 2, control: 3, userDefined: 4, unused: 5, byte: 6 } as const;
 
 export interface ScoredPiece {
@@ -19,22 +19,24 @@ export interface SentencePieceModel {
   readonly charsmap: Uint8Array;
 }
 
+// Field numbers, from sentencepiece_model.proto.
 const MODEL = { piece: 1, trainer: 2, normalizer: 3 };
 const PIECE = { text: 1, score: 2, type: 3 };
 const TRAINER = { algorithm: 3 };
 const NORMALIZER = { charsmap: 2, addsDummyPrefix: 3, removesExtraSpaces: 4 };
 const BPE = 2;
-const WIRE = { varint: 0, fixed64: 1, sized: 2, fixed32: 5 };
-/** A byte order mark at the start of a piece is part of it. */
+const WIRE_TYPES = { varint: 0, fixed64: 1, lengthDelimited: 2, fixed32: 5 };
+/** A leading U+FEFF is part of a piece, so it is kept. */
 const UTF8 = new TextDecoder("utf-8", { ignoreBOM: true });
 
-type Field = readonly [number: number, value: number | Uint8Array];
+type ProtobufField = readonly [number: number, value: number | Uint8Array];
 
 export function parseSentencePiece(bytes: Uint8Array, file: FileInfo): SentencePieceModel {
-  if (bytes[0] !== MODEL.piece * 8 + WIRE.sized) throw wrongFormat(file.label, "a SentencePiece model", bytes);
+  if (bytes[0] !== MODEL.piece * 8 + WIRE_TYPES.lengthDelimited)
+    throw wrongFormat(file.label, "a SentencePiece model", bytes);
   const pieces: ScoredPiece[] = [];
   let algorithm: unknown;
-  let normalizer = new Map<number, Field[1]>();
+  let normalizer = new Map<number, ProtobufField[1]>();
   for (const [number, value] of fieldsOf(bytes, file)) {
     if (typeof value === "number") continue;
     if (number === MODEL.piece) pieces.push(parsePiece(pieces.length, value, file));
@@ -66,7 +68,7 @@ function parsePiece(id: number, bytes: Uint8Array, file: FileInfo): ScoredPiece 
   return { text: UTF8.decode(text), type, score: new DataView(score.buffer, score.byteOffset).getFloat32(0, true) };
 }
 
-function* fieldsOf(bytes: Uint8Array, file: FileInfo): Generator<Field> {
+function* fieldsOf(bytes: Uint8Array, file: FileInfo): Generator<ProtobufField> {
   let position = 0;
   function take(length: number): Uint8Array {
     if (length > bytes.length - position) throw damaged(file, "a field runs past the end; download or copy it again");
@@ -85,10 +87,10 @@ function* fieldsOf(bytes: Uint8Array, file: FileInfo): Generator<Field> {
   while (position < bytes.length) {
     const tag = varint();
     const [number, wire] = [Math.floor(tag / 8), tag % 8];
-    if (wire === WIRE.varint) yield [number, varint()];
-    else if (wire === WIRE.sized) yield [number, take(varint())];
-    else if (wire === WIRE.fixed32) yield [number, take(4)];
-    else if (wire === WIRE.fixed64) yield [number, take(8)];
+    if (wire === WIRE_TYPES.varint) yield [number, varint()];
+    else if (wire === WIRE_TYPES.lengthDelimited) yield [number, take(varint())];
+    else if (wire === WIRE_TYPES.fixed32) yield [number, take(4)];
+    else if (wire === WIRE_TYPES.fixed64) yield [number, take(8)];
     else throw damaged(file, `a field has the unknown wire type ${wire}`);
   }
 }

@@ -1,3 +1,4 @@
+// Parses, validates and serialises tokenizer.json, the format of Hugging Face's tokenizers library.
 import { GgmlError } from "../../base/errors.js";
 import { isRecord, show } from "../../base/values.js";
 import { Config } from "./config.js";
@@ -8,14 +9,14 @@ export interface AddedToken {
   readonly id: number;
   readonly content: string;
   readonly special: boolean;
-  /** It is looked for after normalisation. */
+  /** Whether the token is matched after normalisation. */
   readonly normalized: boolean;
   readonly lstrip: boolean;
   readonly rstrip: boolean;
   readonly single_word: boolean;
 }
 
-/** A tokenizer.json that has been checked, with each stage as a flat list of steps. */
+/** A validated tokenizer.json, with each stage of the pipeline flattened to a list of steps. */
 export interface TokenizerDefinition {
   readonly type: "BPE" | "WordPiece" | "Unigram" | "WordLevel";
   readonly model: JsonObject;
@@ -26,24 +27,27 @@ export interface TokenizerDefinition {
   readonly normalizers: readonly JsonObject[];
   readonly preTokenizers: readonly JsonObject[];
   readonly decoders: readonly JsonObject[];
+  /** The special tokens that the post-processor puts before and after a text, such as BOS and EOS. */
   readonly opening: readonly number[];
   readonly closing: readonly number[];
-  /** Special tokens in a text are ordinary text by default. */
+  /** Whether special tokens in a text are encoded as ordinary text by default (`split_special_tokens`). */
   readonly splitsSpecial: boolean;
   readonly truncatesLeft: boolean;
 }
 
-/** Checks the content of a tokenizer.json. */
+// The tokenizers library uses Unicode's White_Space. JavaScript's `trim` also strips U+FEFF, and leaves U+0085.
+const WHITE_SPACE = /\p{White_Space}/u;
+
 export function parseDefinition(label: string, content: unknown): TokenizerDefinition {
   const json = objectIn(label, content);
-  const fault = (reason: string): GgmlError => new GgmlError("FORMAT", `${label} cannot be used: ${reason}`);
+  const invalid = (reason: string): GgmlError => new GgmlError("FORMAT", `${label} cannot be used: ${reason}`);
   const listOf = (key: string, list: unknown): unknown[] => {
     if (Array.isArray(list ?? [])) return (list ?? []) as unknown[];
-    throw fault(`"${key}" must be a list, not ${show(list)}`);
+    throw invalid(`"${key}" must be a list, not ${show(list)}`);
   };
   const checkId = (id: unknown): number => {
     if (Number.isSafeInteger(id) && (id as number) >= 0) return id as number;
-    throw fault(`a token's id is ${show(id)}, and not a whole number`);
+    throw invalid(`a token's id is ${show(id)}, and not a whole number`);
   };
   const stepsOf = (stage: unknown, key: string): JsonObject[] => {
     if (stage === undefined || stage === null) return [];
@@ -52,31 +56,32 @@ export function parseDefinition(label: string, content: unknown): TokenizerDefin
   };
 
   const model = objectIn(`"model" in ${label}`, json.model);
-  // Older files do not name the method.
-  const implied = Array.isArray(model.vocab) ? "Unigram" : model.merges ? "BPE" : "WordPiece";
-  const type = new Config(label, model).choice("type", ["BPE", "WordPiece", "Unigram", "WordLevel"], implied);
+  // Older files omit the model's type.
+  const defaultType = Array.isArray(model.vocab) ? "Unigram" : model.merges ? "BPE" : "WordPiece";
+  const type = new Config(label, model).choice("type", ["BPE", "WordPiece", "Unigram", "WordLevel"], defaultType);
   const ids = new Map<string, number>();
   if (type === "Unigram") {
     for (const [id, entry] of listOf("vocab", model.vocab).entries()) {
       const isPair = Array.isArray(entry) && typeof entry[0] === "string" && typeof entry[1] === "number";
-      if (!isPair) throw fault(`token ${id} is ${show(entry)}, and not a text with a score`);
+      if (!isPair) throw invalid(`token ${id} is ${show(entry)}, and not a text with a score`);
       ids.set(entry[0], id);
     }
   } else {
     const vocab = objectIn(`"vocab" in ${label}`, model.vocab);
     for (const text in vocab) ids.set(text, checkId(vocab[text]));
   }
-  if (ids.size === 0) throw fault("its vocabulary is empty");
+  if (ids.size === 0) throw invalid("its vocabulary is empty");
 
   const prefix = typeof model.continuing_subword_prefix === "string" ? model.continuing_subword_prefix : "";
   // Older files write a merge as "a b", and newer ones as ["a", "b"].
   const merges = listOf("merges", model.merges).map((merge) => {
     const halves = typeof merge === "string" ? merge.split(" ") : merge;
-    if (!Array.isArray(halves) || halves.length !== 2) throw fault(`the merge ${show(merge)} is not a pair of tokens`);
+    if (!Array.isArray(halves) || halves.length !== 2)
+      throw invalid(`the merge ${show(merge)} is not a pair of tokens`);
     const needed = [halves[0], halves[1], halves[0] + String(halves[1]).slice(prefix.length)];
-    const absent = needed.findIndex((text) => !ids.has(text));
-    if (absent < 0) return halves as [string, string];
-    throw fault(`the merge ${show(merge)} needs ${show(needed[absent])}, which is not in its vocabulary`);
+    const missing = needed.findIndex((text) => !ids.has(text));
+    if (missing < 0) return halves as [string, string];
+    throw invalid(`the merge ${show(merge)} needs ${show(needed[missing])}, which is not in its vocabulary`);
   });
 
   let [opening, closing]: number[][] = [[], []];
@@ -88,12 +93,12 @@ export function parseDefinition(label: string, content: unknown): TokenizerDefin
     if (kind === "TemplateProcessing") {
       const items = listOf("single", step.single).map((item) => new Config(config.label, item));
       const texts = items.filter((item) => item.has("Sequence"));
-      if (texts.length !== 1) throw fault("its template must hold the text once");
+      if (texts.length !== 1) throw invalid("its template must hold the text once");
       const idsOf = (item: Config): number[] => {
         const name = item.section("SpecialToken").text("id");
         const tokens = config.section("special_tokens").section(name).tokens("ids");
         if (tokens.length > 0) return tokens;
-        throw fault(`its template has no ids for ${show(name)}`);
+        throw invalid(`its template has no ids for ${show(name)}`);
       };
       const at = items.indexOf(texts[0]);
       [before, after] = [items.slice(0, at).flatMap(idsOf), items.slice(at + 1).flatMap(idsOf)];
@@ -119,7 +124,7 @@ export function parseDefinition(label: string, content: unknown): TokenizerDefin
   };
 }
 
-/** The reverse of `parseDefinition`. */
+/** The inverse of `parseDefinition`. */
 export function formatDefinition(definition: TokenizerDefinition): string {
   const { opening, closing, splitsSpecial, truncatesLeft } = definition;
   const ends = Object.entries({ opening, closing }).filter(([, ids]) => ids.length > 0);
@@ -156,28 +161,25 @@ export function addedToken(label: string, entry: unknown, id: number, isSpecial 
   return { id, content: token.text("content"), special, normalized, lstrip, rstrip, single_word };
 }
 
-/** What a Metaspace step puts its mark before: every piece, the text's start, or nothing. */
+/** Where a Metaspace step prepends "▁": to every piece, only at the start of the text, or nowhere. */
 export function prependScheme(step: JsonObject): "always" | "first" | "never" {
   if (step.add_prefix_space === false) return "never";
   return new Config("a Metaspace step", step).choice("prepend_scheme", ["always", "first", "never"], "always");
 }
 
-// Rust's white space is Unicode's. JavaScript's `trim` takes U+FEFF, and leaves U+0085.
-const SPACE = /\p{White_Space}/u;
-
 export function trimStart(text: string): string {
   let start = 0;
-  while (start < text.length && SPACE.test(text[start])) start++;
+  while (start < text.length && WHITE_SPACE.test(text[start])) start++;
   return text.slice(start);
 }
 
 export function trimEnd(text: string): string {
   let end = text.length;
-  while (end > 0 && SPACE.test(text[end - 1])) end--;
+  while (end > 0 && WHITE_SPACE.test(text[end - 1])) end--;
   return text.slice(0, end);
 }
 
-/** The bytes of a Precompiled step's table. */
+/** Decodes a Precompiled normaliser's character map. */
 export function charsmapOf({ precompiled_charsmap: encoded }: JsonObject): Uint8Array {
   const text = atob(String(encoded ?? ""));
   const bytes = new Uint8Array(text.length);

@@ -1,9 +1,9 @@
-// A folder's tokenizer files, resolved into one definition as transformers' AutoTokenizer resolves them.
-// Loading and converting both start from it, so that a folder and the GGUF made of it agree.
+// Resolves a folder's tokenizer files into one definition, as transformers' AutoTokenizer does. Loading and converting
+// both start from that definition, so a folder and its GGUF file agree.
 //
 // Ignored, since they change no id of a single text: padding and its side, token type ids, offsets, the template for
-// pairs, and clean_up_tokenization_spaces. BPE dropout is for training. The length limit is the model's own.
-// do_basic_tokenize, never_split, remove_space, keep_accents and sp_model_kwargs are ignored by transformers too.
+// pairs, and clean_up_tokenization_spaces. BPE dropout is only for training, and the length limit is the model's own.
+// transformers itself ignores do_basic_tokenize, never_split, remove_space, keep_accents and sp_model_kwargs.
 import { GgmlError } from "../../base/errors.js";
 import { isRecord, show } from "../../base/values.js";
 import { Config } from "./config.js";
@@ -26,18 +26,23 @@ export interface TokenizerFolder {
 }
 
 export interface FolderTokenizer extends TokenizerDefinition {
-  /** The spellings of `bos_token` and the like. */
+  /** The text of `bos_token` and the other named special tokens. */
   readonly named: ReadonlyMap<string, string>;
   /** The content of tokenizer_config.json. */
   readonly settings: JsonObject;
-  /** What the definition was made from, in a folder without tokenizer.json. */
+  /** The SentencePiece model that the definition came from, in a folder without tokenizer.json. */
   readonly sentencePiece: SentencePieceModel | undefined;
 }
 
+type ClassName = keyof typeof CLASSES;
+
+/** added_tokens.json has no flags, so its tokens are normalised unless they turn out to be special. */
+type ListedToken = AddedToken & { readonly lacksFlags?: boolean };
+
 export const VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"];
 
-const SETTINGS = "tokenizer_config.json";
-const ROLES = ["bos", "eos", "unk", "sep", "pad", "cls", "mask"].map((role) => `${role}_token`);
+const TOKENIZER_CONFIG = "tokenizer_config.json";
+const SPECIAL_TOKEN_KEYS = ["bos", "eos", "unk", "sep", "pad", "cls", "mask"].map((role) => `${role}_token`);
 const END_OF_TEXT = "<|endoftext|>";
 const BERT_TOKENS = { unk: "[UNK]", sep: "[SEP]", pad: "[PAD]", cls: "[CLS]", mask: "[MASK]" };
 const ROBERTA_TOKENS = { bos: "<s>", eos: "</s>", unk: "<unk>", sep: "</s>", pad: "<pad>", cls: "<s>", mask: "<mask>" };
@@ -52,9 +57,8 @@ const CLASSES = {
   XLMRoberta: ROBERTA_TOKENS,
   T5: { eos: "</s>", unk: "<unk>", pad: "<pad>" },
 } as const;
-type ClassName = keyof typeof CLASSES;
 
-/** By `tokenizer_class` without its ending, or by `model_type`. */
+/** By `tokenizer_class` without its "Tokenizer" or "TokenizerFast" suffix, or by `model_type`. */
 const CLASS_OF = new Map<string, ClassName>([
   ...["Bert", "DistilBert", "Electra", "bert", "distilbert", "electra"].map((name) => [name, "Bert"] as const),
   ...["GPT2", "gpt2"].map((name) => [name, "GPT2"] as const),
@@ -66,7 +70,7 @@ const CLASS_OF = new Map<string, ClassName>([
 ]);
 const GENERIC_CLASSES = ["", "PreTrained", "TokenizersBackend"];
 
-const QWEN2_WORDS = String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`;
+const QWEN2_SPLIT_PATTERN = String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`;
 
 const replace = (pattern: JsonObject, content: string): JsonObject => ({ type: "Replace", pattern, content });
 const isolate = (pattern: string): JsonObject => ({ type: "Split", pattern: { Regex: pattern }, behavior: "Isolated" });
@@ -76,12 +80,15 @@ const metaspace = (prepend_scheme: string, split: boolean): JsonObject => ({
   prepend_scheme,
   split,
 });
-const markDecoders = (stripsSpace: boolean): JsonObject[] => [
+const sentencePieceDecoders = (stripsSpace: boolean): JsonObject[] => [
   replace({ String: "▁" }, " "),
   { type: "ByteFallback" },
   { type: "Fuse" },
   ...(stripsSpace ? [{ type: "Strip", content: " ", start: 1, stop: 0 }] : []),
 ];
+
+/** A folder on the web cannot be listed, so these known names are tried. */
+const ADDITIONAL_TEMPLATES = ["tool_use", "rag"];
 
 /** Undefined for a folder that has none of `VOCABULARY_FILES`. */
 export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderTokenizer | undefined> {
@@ -90,37 +97,42 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
   if (file === undefined) return undefined;
   const optional = async (name: string): Promise<JsonObject> =>
     (await folder.has(name)) ? objectIn(name, await folder.json(name)) : {};
-  const [settings, model] = [await optional(SETTINGS), new Config("config.json", await optional("config.json"))];
-  const config = new Config(SETTINGS, settings);
+  const [settings, model] = [
+    await optional(TOKENIZER_CONFIG),
+    new Config("config.json", await optional("config.json")),
+  ];
+  const config = new Config(TOKENIZER_CONFIG, settings);
   const className = config.text("tokenizer_class", model.text("tokenizer_class", ""));
   const stem = className.replace(/Tokenizer(Fast)?$/, "");
-  const kind = CLASS_OF.get(stem || model.text("model_type", ""));
+  const tokenizerClass = CLASS_OF.get(stem || model.text("model_type", ""));
 
   const hasJson = file === "tokenizer.json";
-  if (!hasJson && !kind && !GENERIC_CLASSES.includes(stem)) {
-    const fault = `the tokenizer_class ${show(className)} is supported only with a tokenizer.json`;
-    throw new GgmlError("UNSUPPORTED", `${fault}; save the tokenizer with transformers, which writes one`);
+  if (!hasJson && !tokenizerClass && !GENERIC_CLASSES.includes(stem)) {
+    const reason = `the tokenizer_class ${show(className)} is supported only with a tokenizer.json`;
+    throw new GgmlError("UNSUPPORTED", `${reason}; save the tokenizer with transformers, which writes one`);
   }
   let sentencePiece: SentencePieceModel | undefined;
   if (file === "tokenizer.model") {
     const bytes = await folder.bytes(file);
     sentencePiece = parseSentencePiece(bytes, { label: file, size: bytes.length });
   }
-  const json = sentencePiece ? fromSentencePiece(sentencePiece, kind, config) : await readJsonOf(folder, file, kind);
+  const json = sentencePiece
+    ? fromSentencePiece(sentencePiece, tokenizerClass, config)
+    : await readJsonOf(folder, file, tokenizerClass);
   const base = parseDefinition(file, json);
-  // A class fits one method. A file of another is taken as it stands.
-  const fits = (name: ClassName): boolean => {
+  // Each class expects one model type, such as BPE. A file of another type is used unchanged.
+  const matchesModel = (name: ClassName): boolean => {
     if (name === "Bert") return base.type === "WordPiece";
     if (name === "XLMRoberta" || name === "T5") return base.type === "Unigram";
     return base.type === "BPE" && base.preTokenizers.some(({ type }) => type === "ByteLevel") === (name !== "Llama");
   };
-  const usual = ({ "vocab.txt": "Bert", "vocab.json": "GPT2" } as Record<string, ClassName | undefined>)[file];
-  const applied = kind && fits(kind) ? kind : usual;
+  const defaultClass = ({ "vocab.txt": "Bert", "vocab.json": "GPT2" } as Record<string, ClassName | undefined>)[file];
+  const appliedClass = tokenizerClass && matchesModel(tokenizerClass) ? tokenizerClass : defaultClass;
 
-  // The two older files count only where tokenizer_config.json does not list the added tokens itself.
+  // The two legacy files are read only if tokenizer_config.json does not list the added tokens itself.
   const isLegacy = !config.has("added_tokens_decoder");
   const tokenMap = isLegacy ? await optional("special_tokens_map.json") : {};
-  const defaults = Object.entries(applied ? CLASSES[applied] : sentencePiece ? CLASSES.Llama : {});
+  const defaults = Object.entries(appliedClass ? CLASSES[appliedClass] : sentencePiece ? CLASSES.Llama : {});
   const listed = isLegacy ? legacyTokens(await optional("added_tokens.json")) : decoderTokens(config);
   const known = new Set([...base.added, ...listed].map(({ content }) => content));
   const roles = {
@@ -131,19 +143,19 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
     ...tokenMap,
   };
   const { named, specials } = specialTokens(roles);
-  const added = joinAdded(base.ids, isLegacy ? [listed, base.added] : [base.added, listed], specials);
+  const added = mergeAddedTokens(base.ids, isLegacy ? [listed, base.added] : [base.added, listed], specials);
 
   const idOf = (role: string): number[] => {
-    const spelling = named.get(role);
-    return added.filter(({ content }) => content === spelling).map(({ id }) => id);
+    const tokenText = named.get(role);
+    return added.filter(({ content }) => content === tokenText).map(({ id }) => id);
   };
-  const definition = { ...base, ...(applied && classSettings(applied, base, config, named)), added };
-  if (applied === "Bert" || applied === "Roberta" || applied === "XLMRoberta") {
+  const definition = { ...base, ...(appliedClass && classSettings(appliedClass, base, config, named)), added };
+  if (appliedClass === "Bert" || appliedClass === "Roberta" || appliedClass === "XLMRoberta") {
     [definition.opening, definition.closing] = [idOf("cls_token"), idOf("sep_token")];
-  } else if (applied === "T5") {
+  } else if (appliedClass === "T5") {
     [definition.opening, definition.closing] = [[], idOf("eos_token")];
   } else if (!hasJson) {
-    // Beside a tokenizer.json, transformers ignores these two: its post-processor decides.
+    // With a tokenizer.json, transformers ignores these two flags, and the post-processor decides.
     definition.opening = config.flag("add_bos_token", false) ? idOf("bos_token") : [];
     definition.closing = config.flag("add_eos_token", false) ? idOf("eos_token") : [];
   }
@@ -153,8 +165,25 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
 }
 
 /**
- * The settings of tokenizer_config.json that a class lays over tokenizer.json. The words of a byte-level vocabulary
- * stay as the file cuts them, which is how the model was trained, though transformers 5 substitutes its class's.
+ * The chat templates that transformers saved as files, by name. They replace any in tokenizer_config.json.
+ * @param read Gives a file's text, or undefined if there is no such file.
+ */
+export async function readTemplateFiles(
+  read: (name: string) => Promise<string | undefined>,
+): Promise<Map<string, string> | undefined> {
+  const main = await read("chat_template.jinja");
+  if (main === undefined) return undefined;
+  const templates = new Map([["default", main]]);
+  for (const name of ADDITIONAL_TEMPLATES) {
+    const text = await read(`additional_chat_templates/${name}.jinja`);
+    if (text !== undefined) templates.set(name, text);
+  }
+  return templates;
+}
+
+/**
+ * The settings in tokenizer_config.json with which a class overrides tokenizer.json. A byte-level vocabulary keeps the
+ * file's pre-tokenizer, which the model was trained with, though transformers 5 substitutes the class's own.
  */
 function classSettings(
   name: ClassName,
@@ -176,7 +205,7 @@ function classSettings(
   const addsSpace = name === "T5" || config.flag("add_prefix_space", name === "Llama" || name === "XLMRoberta");
   if (name === "Llama") {
     const scheme = addsSpace ? (config.flag("legacy", false) ? "always" : "first") : "never";
-    return { normalizers: [], preTokenizers: [metaspace(scheme, false)], decoders: markDecoders(addsSpace) };
+    return { normalizers: [], preTokenizers: [metaspace(scheme, false)], decoders: sentencePieceDecoders(addsSpace) };
   }
   if (name === "XLMRoberta" || name === "T5") {
     return {
@@ -189,8 +218,12 @@ function classSettings(
   return { preTokenizers: base.preTokenizers.map(withSpace) };
 }
 
-/** The content of tokenizer.json, or its equivalent for the older files, which leave the steps to the class. */
-async function readJsonOf(folder: TokenizerFolder, file: string, kind: ClassName | undefined): Promise<unknown> {
+/** Reads tokenizer.json, or builds its equivalent from the legacy files, which leave the pipeline to the class. */
+async function readJsonOf(
+  folder: TokenizerFolder,
+  file: string,
+  tokenizerClass: ClassName | undefined,
+): Promise<unknown> {
   if (file === "tokenizer.json") return folder.json(file);
   const linesOf = async (name: string): Promise<string[]> => {
     const text = trimEnd(await folder.text(name));
@@ -206,19 +239,23 @@ async function readJsonOf(folder: TokenizerFolder, file: string, kind: ClassName
     throw new GgmlError("NOT_FOUND", "the model has vocab.json, but not the merges.txt that goes with it");
   }
   const merges = (await linesOf("merges.txt")).filter((line) => line && !line.startsWith("#version"));
-  const isQwen = kind === "Qwen2";
+  const isQwen = tokenizerClass === "Qwen2";
   const bytes = { type: "ByteLevel", add_prefix_space: false, use_regex: !isQwen };
   return {
     model: { type: "BPE", vocab: await folder.json(file), merges },
     normalizer: isQwen ? { type: "NFC" } : null,
-    pre_tokenizer: { type: "Sequence", pretokenizers: isQwen ? [isolate(QWEN2_WORDS), bytes] : [bytes] },
+    pre_tokenizer: { type: "Sequence", pretokenizers: isQwen ? [isolate(QWEN2_SPLIT_PATTERN), bytes] : [bytes] },
     decoder: { type: "ByteLevel" },
   };
 }
 
 /** transformers ranks merges by id for Llama's class, and otherwise by score, with the file's own normalisation. */
-function fromSentencePiece(source: SentencePieceModel, kind: ClassName | undefined, config: Config): JsonObject {
-  const isLlama = kind === "Llama";
+function fromSentencePiece(
+  source: SentencePieceModel,
+  tokenizerClass: ClassName | undefined,
+  config: Config,
+): JsonObject {
+  const isLlama = tokenizerClass === "Llama";
   const pieces = source.pieces.map((piece, id) => ({ ...piece, id }));
   const textsOf = (type: number): string[] => pieces.filter((piece) => piece.type === type).map(({ text }) => text);
   const ranked = isLlama
@@ -258,47 +295,47 @@ function fromSentencePiece(source: SentencePieceModel, kind: ClassName | undefin
       .map(({ text, id, type }) => ({ id, content: text, special: type === TOKEN_TYPES.control, normalized: false })),
     normalizer: { type: "Sequence", normalizers: normalizers.filter(Boolean) },
     pre_tokenizer: { type: "Sequence", pretokenizers: pretokenizers.filter(Boolean) },
-    decoder: { type: "Sequence", decoders: markDecoders(source.addsDummyPrefix) },
+    decoder: { type: "Sequence", decoders: sentencePieceDecoders(source.addsDummyPrefix) },
   };
 }
 
-/** added_tokens.json gives no flags: a token is normalised unless it turns out to be special. */
-type ListedToken = AddedToken & { readonly isBare?: boolean };
-
 function legacyTokens(ids: JsonObject): ListedToken[] {
   const config = new Config("added_tokens.json", ids);
-  return Object.keys(ids).map((text) => ({ ...addedToken(config.label, text, config.tokens(text)[0]), isBare: true }));
+  return Object.keys(ids).map((text) => ({
+    ...addedToken(config.label, text, config.tokens(text)[0]),
+    lacksFlags: true,
+  }));
 }
 
 function decoderTokens(config: Config): AddedToken[] {
   const decoder = config.section("added_tokens_decoder");
   return decoder.keys().map((id) => {
     decoder.check(/^\d+$/.test(id), `${show(id)} is no token id`);
-    return addedToken(SETTINGS, decoder.get(id), Number(id));
+    return addedToken(TOKENIZER_CONFIG, decoder.get(id), Number(id));
   });
 }
 
-/** Any setting whose name ends in "_token" can name one. Their order decides the ids of those that are new. */
+/** Any setting whose name ends in "_token" can name a special token. Their order decides the ids of new ones. */
 function specialTokens(settings: JsonObject): { named: Map<string, string>; specials: AddedToken[] } {
   const { extra_special_tokens: extra, additional_special_tokens: additional } = settings;
-  const others = Object.keys(settings).filter((key) => key.endsWith("_token") && !ROLES.includes(key));
+  const others = Object.keys(settings).filter((key) => key.endsWith("_token") && !SPECIAL_TOKEN_KEYS.includes(key));
   const entries = [
-    ...ROLES.map((key) => [key, settings[key]] as const),
+    ...SPECIAL_TOKEN_KEYS.map((key) => [key, settings[key]] as const),
     ...others.map((key) => [key, settings[key]] as const).filter(([, value]) => typeof value === "string"),
     ...Object.entries(isRecord(extra) ? extra : {}),
   ].filter(([, value]) => value !== undefined && value !== null);
   const unnamed = [extra, additional].find((list): list is unknown[] => Array.isArray(list) && list.length > 0) ?? [];
   const specials = [...entries.map(([, value]) => value), ...unnamed].map((each) =>
-    addedToken(SETTINGS, each, 0, true),
+    addedToken(TOKENIZER_CONFIG, each, 0, true),
   );
   return { named: new Map(entries.map(([key], i) => [key, specials[i].content])), specials };
 }
 
 /**
- * Later lists have the last word on a token's flags. As in transformers, the ids that they state only give an order:
- * a token has its id in the vocabulary, or else the next that is free.
+ * Later lists override a token's flags. As in transformers, the listed ids only give an order: each token takes its id
+ * in the vocabulary, or else the next free one.
  */
-function joinAdded(
+function mergeAddedTokens(
   ids: ReadonlyMap<string, number>,
   lists: readonly (readonly ListedToken[])[],
   specials: readonly AddedToken[],
@@ -309,35 +346,18 @@ function joinAdded(
     const known = tokens.get(token.content);
     tokens.set(
       token.content,
-      known ? { ...known, special: true, normalized: known.normalized && !known.isBare } : token,
+      known ? { ...known, special: true, normalized: known.normalized && !known.lacksFlags } : token,
     );
   }
   tokens.delete("");
   let next = 0;
   for (const id of ids.values()) next = Math.max(next, id + 1);
-  return [...tokens.values()].map(({ isBare: _, ...token }) => ({ ...token, id: ids.get(token.content) ?? next++ }));
+  return [...tokens.values()].map(({ lacksFlags: _, ...token }) => ({
+    ...token,
+    id: ids.get(token.content) ?? next++,
+  }));
 }
 
 function toBase64(bytes: Uint8Array): string {
   return btoa(Array.from(bytes, (byte) => String.fromCharCode(byte)).join(""));
-}
-
-/** A folder on the web cannot be listed, so we ask for the names that models use. */
-const ADDITIONAL = ["tool_use", "rag"];
-
-/**
- * The chat templates that transformers saved as files, by name. If there are any, those in tokenizer_config.json do not count.
- * @param read Gives a file's text, or undefined if there is no such file.
- */
-export async function readTemplateFiles(
-  read: (name: string) => Promise<string | undefined>,
-): Promise<Map<string, string> | undefined> {
-  const main = await read("chat_template.jinja");
-  if (main === undefined) return undefined;
-  const templates = new Map([["default", main]]);
-  for (const name of ADDITIONAL) {
-    const text = await read(`additional_chat_templates/${name}.jinja`);
-    if (text !== undefined) templates.set(name, text);
-  }
-  return templates;
 }

@@ -1,17 +1,19 @@
-// What makes a checkpoint another model than its architecture computes, for the loaders and the converter alike.
+// Refuses checkpoints that their architecture would compute wrongly: those with a task head, an adapter, quantised
+// weights or an attention variant. The loaders and the converter share these checks.
+//
 // A key of config.json that neither this file nor the architecture reads is ignored on purpose: in transformers it
 // serves training or bookkeeping, or the model's class does not read it. That includes `auto_map`, whose code
-// transformers runs only when told to.
+// transformers runs only with `trust_remote_code`.
 import { GgmlError } from "../../base/errors.js";
 import { isRecord, show } from "../../base/values.js";
 import { quote } from "../messages.js";
 import type { Config } from "./config.js";
 
-/** Constants that older versions of transformers saved, and that it now computes: angles, positions and causal masks. */
+/** Buffers that older versions of transformers saved, and that it now computes: RoPE frequencies, ids and masks. */
 const BUFFERS = /(^|\.)(rotary_emb\.inv_freq|position_ids|embeddings\.token_type_ids|attn\.(masked_)?bias)$/;
 
-/** Models with a task's head, by their class in `architectures`, and by the head's tensors in either format. */
-const HEADS: readonly (readonly [kind: string, className: RegExp, tensor?: RegExp])[] = [
+/** Task heads, recognised by the class in `architectures`, or by a tensor's name in safetensors or GGUF. */
+const TASK_HEADS: readonly (readonly [kind: string, className: RegExp, tensor?: RegExp])[] = [
   ["a reranker (cross-encoder) or text classifier, which scores texts", /ForSequenceClassification$/],
   ["a token classifier, which labels words", /ForTokenClassification$/],
   ["a question-answering model, which finds spans", /ForQuestionAnswering$/, /^qa_outputs\./],
@@ -22,15 +24,15 @@ const HEADS: readonly (readonly [kind: string, className: RegExp, tensor?: RegEx
   ],
 ];
 
-/** @param evidence What in the files tells. */
+/** @param evidence What in the files shows this. */
 export function taskModelError(kind: string, evidence: string): GgmlError {
-  const fault = `the model is ${kind}: ${evidence}`;
-  return new GgmlError("UNSUPPORTED", `${fault}. That head is not supported, and results without it mean nothing`);
+  const reason = `the model is ${kind}: ${evidence}`;
+  return new GgmlError("UNSUPPORTED", `${reason}. That head is not supported, and results without it mean nothing`);
 }
 
 export const ADAPTER_CONFIG = "adapter_config.json";
 
-/** transformers applies an adapter that lies beside the weights. */
+/** transformers would apply a PEFT adapter that lies beside the weights, so ignoring one would change the results. */
 export function adapterFolderError(): GgmlError {
   const fix = "merge it with PEFT's merge_and_unload, or convert it with llama.cpp's convert_lora_to_gguf.py";
   return new GgmlError(
@@ -39,7 +41,7 @@ export function adapterFolderError(): GgmlError {
   );
 }
 
-/** Refuses a config.json whose weights are not those of the plain model, unless the architecture has read the key. */
+/** Refuses a config.json that describes quantised weights or a task head, unless the architecture has read the key. */
 export function checkWeightSettings(config: Config): void {
   // MLX and older versions of compressed-tensors have their own keys.
   for (const key of ["quantization_config", "compression_config", "quantization"]) {
@@ -50,13 +52,13 @@ export function checkWeightSettings(config: Config): void {
     throw new GgmlError("UNSUPPORTED", `${config.label} has a "${key}"${method}, which is not supported; ${fix}`);
   }
   for (const name of [config.unread("architectures")].flat()) {
-    const head = HEADS.find(([, className]) => className.test(String(name)));
+    const head = TASK_HEADS.find(([, className]) => className.test(String(name)));
     if (head) throw taskModelError(head[0], `${config.label} names the class ${quote(String(name))}`);
   }
   config.choice("transformers_weights", ["model.safetensors", "model.safetensors.index.json"], "model.safetensors");
 }
 
-/** Refuses what transformers applies to a model of any class, unless the architecture has read the key. */
+/** Refuses per-layer and attention settings that apply to any model class, unless the architecture has read them. */
 export function checkLayerSettings(config: Config, contextLength: number): void {
   const refuse = (key: string, value: unknown, feature: string): never => {
     throw new GgmlError("UNSUPPORTED", `${config.label} has ${show(value)} for "${key}", but ${feature} not supported`);
@@ -67,7 +69,7 @@ export function checkLayerSettings(config: Config, contextLength: number): void 
   }
   const other = [config.unread("layer_types") ?? []].flat().find((type) => type !== "full_attention");
   if (other !== undefined) refuse("layer_types", other, "layers without full attention are");
-  // Qwen's configs hold a window, and a switch that is off by default.
+  // Qwen's configs always give a sliding window, with a switch that is off by default.
   const isOff = !config.flag("use_sliding_window", !config.text("model_type").startsWith("qwen"));
   for (const key of isOff ? [] : ["sliding_window", "attention_chunk_size"]) {
     const window = config.unread(key);
@@ -77,9 +79,8 @@ export function checkLayerSettings(config: Config, contextLength: number): void 
   }
 }
 
-/** Whether a token attends only to itself and those before it. */
 export function isCausalIn(config: Config): boolean {
-  // llama.cpp's converter honours this one and transformers does not, so neither result is safe.
+  // llama.cpp's converter honours this key and transformers ignores it, so neither reading is safe.
   if (config.unread("use_bidirectional_attention") === true && config.flag("is_causal", true)) {
     const fix = 'set "is_causal" to false if that is meant';
     throw new GgmlError("UNSUPPORTED", `${config.label} has "use_bidirectional_attention", but is causal; ${fix}`);
@@ -91,9 +92,9 @@ export function isBuffer(name: string): boolean {
   return BUFFERS.test(name);
 }
 
-/** Says what kind of model it is, if one of these tensors is a task's head. */
+/** Throws an error that names the kind of model, if any of the unused tensors belongs to a task head. */
 export function checkNoHead(unused: readonly string[]): void {
-  for (const [kind, , pattern] of HEADS) {
+  for (const [kind, , pattern] of TASK_HEADS) {
     const name = unused.find((each) => pattern?.test(each));
     if (name !== undefined) throw taskModelError(kind, `it has the tensor ${quote(name)}`);
   }
