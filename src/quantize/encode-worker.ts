@@ -1,6 +1,6 @@
 import { handleRequests } from "../base/host/workers.js";
-import { type Request, tryPiece } from "./shared-chunk.js";
+import { claimAndEncode, type EncodeRequest } from "./shared-chunk.js";
 
-handleRequests((request: Request) => {
-  for (const piece of request.claims.keys()) tryPiece(request, piece, request.thread);
+handleRequests((request: EncodeRequest) => {
+  for (const slice of request.claims.keys()) claimAndEncode(request, slice, request.thread);
 });

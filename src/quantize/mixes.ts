@@ -1,3 +1,5 @@
+// Quantisation mixes, such as q4_k_m: a base type, and rules that give some weights another. The rules give the types
+// that llama-quantize does, so that a mix's name means the same size and quality wherever the file was made.
 import { GgmlError } from "../base/errors.js";
 import {
   DTYPES,
@@ -9,10 +11,10 @@ import {
   type QuantizedDType,
 } from "../dtypes/layout.js";
 import { describe } from "../formats/messages.js";
-import type { Place, Role } from "./roles.js";
+import type { TensorRole, WeightInfo } from "./roles.js";
 
-/** The mixes that are not named after a dtype, and the dtype of most of their tensors. */
-const BLENDS = {
+/** The mixes that are not named after a dtype, and the base type of each. */
+const MIX_BASE_TYPES = {
   q2_k_s: "q2_k",
   q3_k_s: "q3_k",
   q3_k_m: "q3_k",
@@ -28,7 +30,7 @@ const BLENDS = {
 } as const;
 
 /** What a model can be quantised to: a floating-point or quantised dtype, or one of llama.cpp's mixes. */
-export type QuantizeType = Extract<PlainDType, `${string}f${string}`> | QuantizedDType | keyof typeof BLENDS;
+export type QuantizeType = Extract<PlainDType, `${string}f${string}`> | QuantizedDType | keyof typeof MIX_BASE_TYPES;
 
 const ALIASES: Partial<Record<QuantizeType, QuantizeType>> = { q3_k: "q3_k_m", q4_k: "q4_k_m", q5_k: "q5_k_m" };
 
@@ -75,14 +77,14 @@ const FILE_TYPES: Partial<Record<QuantizeType, number>> = {
 
 export interface Mix {
   readonly name: QuantizeType;
-  /** The dtype of a tensor that no rule names. */
+  /** The dtype of a tensor that no rule matches. */
   readonly base: DType;
   /** Undefined if llama.cpp has no number for it. */
   readonly fileType: number | undefined;
 }
 
 export function parseMix(type: unknown): Mix {
-  const names = [...DTYPES.filter((dtype) => isFloat(dtype) || isQuantized(dtype)), ...Object.keys(BLENDS)];
+  const names = [...DTYPES.filter((dtype) => isFloat(dtype) || isQuantized(dtype)), ...Object.keys(MIX_BASE_TYPES)];
   const given = (typeof type === "string" ? type.toLowerCase() : "") as QuantizeType;
   if (!names.includes(given)) {
     throw new GgmlError("DTYPE", `cannot quantise a model to ${describe(type)}; the types are ${names.join(", ")}`);
@@ -90,62 +92,60 @@ export function parseMix(type: unknown): Mix {
   const name = ALIASES[given] ?? given;
   return {
     name,
-    base: name in BLENDS ? BLENDS[name as keyof typeof BLENDS] : (name as DType),
+    base: name in MIX_BASE_TYPES ? MIX_BASE_TYPES[name as keyof typeof MIX_BASE_TYPES] : (name as DType),
     fileType: FILE_TYPES[name],
   };
 }
 
-// Which weights of a mix get another type than its base. The choices are llama-quantize's, so that a mix's name means
-// the same size and quality wherever the file was made.
-
-interface Facts extends Place {
+interface RuleInput extends WeightInfo {
   readonly base: DType;
   readonly hasImatrix: boolean;
 }
 
-type Condition = (facts: Facts) => boolean;
-type Rule = readonly [mixes: readonly QuantizeType[] | "all", dtype: DType, ...conditions: Condition[]];
+type RuleCondition = (input: RuleInput) => boolean;
+type MixRule = readonly [mixes: readonly QuantizeType[] | "all", dtype: DType, ...conditions: RuleCondition[]];
 
-const inFirst =
-  (parts: number): Condition =>
-  ({ layer, layers }: Facts): boolean =>
-    layer < Math.floor(layers / parts);
-const before =
-  (count: number): Condition =>
-  ({ layer }: Facts): boolean =>
-    layer < count;
-const not =
-  (condition: Condition): Condition =>
-  (facts: Facts): boolean =>
-    !condition(facts);
+/** Holds in the first `1 / parts` of the layers. */
+function inFirst(parts: number): RuleCondition {
+  return ({ layer, layers }) => layer < Math.floor(layers / parts);
+}
 
-const atEnds: Condition = (facts) => inFirst(8)(facts) || facts.layer >= Math.floor((7 * facts.layers) / 8);
+function before(count: number): RuleCondition {
+  return ({ layer }) => layer < count;
+}
+
+function not(condition: RuleCondition): RuleCondition {
+  return (input) => !condition(input);
+}
+
+const atEnds: RuleCondition = (input) => inFirst(8)(input) || input.layer >= Math.floor((7 * input.layers) / 8);
 /** The first and last eighths of the layers, and every third one between them. */
-const favoured: Condition = (facts) => atEnds(facts) || (facts.layer - Math.floor(facts.layers / 8)) % 3 === 2;
-const imatrix: Condition = ({ hasImatrix }) => hasImatrix;
-const ragged: Condition = ({ rowLength, base }) => rowLength % LAYOUTS[base].blockLength !== 0;
-const stacked: Condition = (facts) => facts.stacked;
-const falcon: Condition = ({ architecture }) => architecture === "falcon";
-// Under these four, attention is a small part of the model, so more bits for it cost little.
-const grouped: Condition = ({ sharing }) => sharing >= 4;
-const manyExperts: Condition = ({ experts }) => experts >= 4;
-const eightExperts: Condition = ({ experts }) => experts === 8;
-const seventyBillion: Condition = ({ layers, sharing }) => layers === 80 && sharing > 1;
+const sensitiveLayer: RuleCondition = (input) =>
+  atEnds(input) || (input.layer - Math.floor(input.layers / 8)) % 3 === 2;
+const withImatrix: RuleCondition = ({ hasImatrix }) => hasImatrix;
+const partialBlocks: RuleCondition = ({ rowLength, base }) => rowLength % LAYOUTS[base].blockLength !== 0;
+const stacked: RuleCondition = (input) => input.stacked;
+const falcon: RuleCondition = ({ architecture }) => architecture === "falcon";
+// In these four cases attention is a small part of the model, so more bits for it cost little.
+const gqa: RuleCondition = ({ gqaRatio }) => gqaRatio >= 4;
+const manyExperts: RuleCondition = ({ experts }) => experts >= 4;
+const eightExperts: RuleCondition = ({ experts }) => experts === 8;
+const is70B: RuleCondition = ({ layers, gqaRatio }) => layers === 80 && gqaRatio > 1;
 
 const IQ1: readonly QuantizeType[] = ["iq1_s", "iq1_m"];
 const IQ2_SMALL: readonly QuantizeType[] = ["iq2_xxs", "iq2_xs"];
 const IQ2_LARGE: readonly QuantizeType[] = ["iq2_s", "iq2_m"];
-const TINY = [...IQ1, ...IQ2_SMALL, ...IQ2_LARGE];
+const IQ1_IQ2 = [...IQ1, ...IQ2_SMALL, ...IQ2_LARGE];
 const IQ3: readonly QuantizeType[] = ["iq3_xxs", "iq3_xs", "iq3_s", "iq3_m"];
 const IQ4: readonly QuantizeType[] = ["iq4_nl", "iq4_xs"];
 
 /** For each role, the first rule whose mixes and conditions all hold decides. */
-const RULES: Readonly<Record<Role, readonly Rule[]>> = {
+const RULES: Readonly<Record<TensorRole, readonly MixRule[]>> = {
   output: [
-    ["all", "q8_0", ragged],
+    ["all", "q8_0", partialBlocks],
     ["all", "q8_0", falcon],
     [["q8_0", "q8_1", "q8_k"], "q8_0"],
-    [[...TINY, "iq3_xxs"], "q5_k"],
+    [[...IQ1_IQ2, "iq3_xxs"], "q5_k"],
     ["all", "q6_k"],
   ],
   embedding: [
@@ -158,31 +158,31 @@ const RULES: Readonly<Record<Role, readonly Rule[]>> = {
     [["iq3_xxs"], "iq2_s"],
   ],
   key: [
-    [TINY, "q4_k", eightExperts],
+    [IQ1_IQ2, "q4_k", eightExperts],
     ["all", "q8_0", eightExperts],
     [["iq3_xs"], "iq3_xxs"],
     [["iq3_xxs"], "iq2_s"],
   ],
   value: [
-    [TINY, "q4_k", grouped],
-    [TINY, "q4_k", manyExperts],
+    [IQ1_IQ2, "q4_k", gqa],
+    [IQ1_IQ2, "q4_k", manyExperts],
     [IQ2_LARGE, "iq3_s"],
-    [TINY, "q2_k"],
+    [IQ1_IQ2, "q2_k"],
     ["all", "q8_0", eightExperts],
-    [["q4_k_m", "q5_k_m"], "q6_k", favoured],
-    [["q2_k", "q3_k_s", "q3_k_m", "q4_k_s", "q4_k_m", "iq3_m"], "q5_k", seventyBillion],
-    [["q2_k_s", ...IQ3], "q5_k", seventyBillion, grouped],
-    [["q2_k", "q2_k_s", ...IQ3], "q4_k", grouped],
-    [IQ4, "q5_k", grouped],
+    [["q4_k_m", "q5_k_m"], "q6_k", sensitiveLayer],
+    [["q2_k", "q3_k_s", "q3_k_m", "q4_k_s", "q4_k_m", "iq3_m"], "q5_k", is70B],
+    [["q2_k_s", ...IQ3], "q5_k", is70B, gqa],
+    [["q2_k", "q2_k_s", ...IQ3], "q4_k", gqa],
+    [IQ4, "q5_k", gqa],
     [["q2_k"], "q3_k"],
-    [["iq3_xxs"], "iq3_s", not(imatrix)],
+    [["iq3_xxs"], "iq3_s", not(withImatrix)],
     [["q3_k_m"], "q5_k", before(2)],
     [["q3_k_m", "iq3_m"], "q4_k"],
     [["q3_k_l"], "q5_k"],
     [["q4_k_s"], "q5_k", before(4)],
   ],
   attentionOutput: [
-    [[...TINY, ...IQ3, ...IQ4, "q2_k", "q3_k_s", "q3_k_m", "q4_k_s", "q4_k_m"], "q5_k", eightExperts],
+    [[...IQ1_IQ2, ...IQ3, ...IQ4, "q2_k", "q3_k_s", "q3_k_m", "q4_k_s", "q4_k_m"], "q5_k", eightExperts],
     [IQ1, "iq2_xxs"],
     [IQ2_LARGE, "iq3_s"],
     [["q3_k_l"], "q4_k", falcon],
@@ -194,43 +194,43 @@ const RULES: Readonly<Record<Role, readonly Rule[]>> = {
   up: [[["iq3_xs"], "iq3_xxs", not(atEnds)]],
   down: [
     [IQ2_LARGE, "iq3_s", inFirst(8)],
-    [TINY, "q2_k", inFirst(8)],
+    [IQ1_IQ2, "q2_k", inFirst(8)],
     [["q2_k"], "q3_k"],
     [["q2_k_s", "iq3_m"], "q4_k", inFirst(8)],
-    [["iq3_m"], "q4_k", eightExperts, favoured],
-    [["iq3_xxs"], "q4_k", not(imatrix), inFirst(8)],
-    [["iq3_xxs"], "q3_k", not(imatrix)],
+    [["iq3_m"], "q4_k", eightExperts, sensitiveLayer],
+    [["iq3_xxs"], "q4_k", not(withImatrix), inFirst(8)],
+    [["iq3_xxs"], "q3_k", not(withImatrix)],
     [["q3_k_m"], "q5_k", inFirst(16)],
-    [["q3_k_m"], "q3_k", falcon, not(favoured)],
+    [["q3_k_m"], "q3_k", falcon, not(sensitiveLayer)],
     [["q3_k_l"], "q5_k", not(falcon)],
     [["q3_k_m", "q3_k_l"], "q4_k"],
     [["q4_k_s"], "q5_k", not(falcon), inFirst(8)],
-    [["q4_k_m"], "q5_k", falcon, favoured, not(inFirst(16))],
-    [["q4_k_m", "q5_k_m"], "q6_k", favoured],
-    [IQ4, "q5_k", not(imatrix), inFirst(8)],
-    [["q4_0"], "q4_1", imatrix, inFirst(8)],
-    [["q5_0"], "q5_1", imatrix, inFirst(8)],
+    [["q4_k_m"], "q5_k", falcon, sensitiveLayer, not(inFirst(16))],
+    [["q4_k_m", "q5_k_m"], "q6_k", sensitiveLayer],
+    [IQ4, "q5_k", not(withImatrix), inFirst(8)],
+    [["q4_0"], "q4_1", withImatrix, inFirst(8)],
+    [["q5_0"], "q5_1", withImatrix, inFirst(8)],
   ],
   other: [],
 };
 
-/** These come before the rules of any role, and after them. */
-const FIRST_RULES: readonly Rule[] = [
+/** These apply to every role, before and after its own rules. */
+const FIRST_RULES: readonly MixRule[] = [
   [["mxfp4_moe"], "mxfp4", stacked],
   [["mxfp4_moe"], "q8_0"],
 ];
-const LAST_RULES: readonly Rule[] = [[["iq2_s"], "iq2_xs"]];
+const LAST_RULES: readonly MixRule[] = [[["iq2_s"], "iq2_xs"]];
 
-export function typeByRules({ name, base }: Mix, place: Place, hasImatrix: boolean): DType {
+export function typeForWeight({ name, base }: Mix, weight: WeightInfo, hasImatrix: boolean): DType {
   if (!isQuantized(base)) return base;
-  const facts = { ...place, base, hasImatrix };
-  const applies = ([mixes, , ...conditions]: Rule): boolean =>
-    (mixes === "all" || mixes.includes(name)) && conditions.every((holds) => holds(facts));
-  return [...FIRST_RULES, ...RULES[place.role], ...LAST_RULES].find(applies)?.[1] ?? base;
+  const input = { ...weight, base, hasImatrix };
+  const applies = ([mixes, , ...conditions]: MixRule): boolean =>
+    (mixes === "all" || mixes.includes(name)) && conditions.every((holds) => holds(input));
+  return [...FIRST_RULES, ...RULES[weight.role], ...LAST_RULES].find(applies)?.[1] ?? base;
 }
 
-/** For a type with long blocks, one with blocks of 32 that is no less exact. Any other gets iq4_nl. */
-const SHORT_BLOCKED: Partial<Record<DType, DType>> = {
+/** For a type with long blocks, a type with blocks of 32 that is at least as accurate. The default is iq4_nl. */
+const FALLBACKS: Partial<Record<DType, DType>> = {
   q1_0: "q4_0",
   q2_0: "q4_0",
   tq1_0: "q4_0",
@@ -244,7 +244,7 @@ const SHORT_BLOCKED: Partial<Record<DType, DType>> = {
 };
 
 /** `dtype` if rows of this length are whole blocks of it, or else its fallback. */
-export function typeThatFits(dtype: DType, rowLength: number): DType {
+export function withFallback(dtype: DType, rowLength: number): DType {
   const fits = (each: DType): boolean => rowLength % LAYOUTS[each].blockLength === 0;
-  return [dtype, SHORT_BLOCKED[dtype] ?? "iq4_nl"].find(fits) ?? "f16";
+  return [dtype, FALLBACKS[dtype] ?? "iq4_nl"].find(fits) ?? "f16";
 }

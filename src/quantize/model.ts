@@ -1,3 +1,4 @@
+// `quantizeGguf`: streams a model through `convertTensors` into a new file, and measures the error on the way.
 import { checkFlag, checkOptions } from "../base/checks.js";
 import { bytesOf, decode } from "../dtypes/codec.js";
 import type { DType, TensorInfo, TensorSource } from "../dtypes/layout.js";
@@ -15,7 +16,7 @@ import { recode } from "../formats/tensors/recode.js";
 import { TensorTable } from "../formats/tensors/sources.js";
 import { convertTensors } from "./convert.js";
 import { type Mix, parseMix, type QuantizeType } from "./mixes.js";
-import { type Choice, chooseTypes, warningsAbout } from "./tensor-types.js";
+import { chooseTypes, type TypeChoice, warningsFor } from "./tensor-types.js";
 
 export interface QuantizeOptions extends TransferOptions {
   /** An importance matrix from llama-imatrix, in GGUF or the older .dat format. The smallest types need one. */
@@ -24,7 +25,7 @@ export interface QuantizeOptions extends TransferOptions {
   readonly pure?: boolean;
   /** How many threads encode. The default is one for each core. */
   readonly threads?: number;
-  /** Hears of requantising, fallbacks and gaps in the importance matrix, before any tensor is written. */
+  /** Receives warnings of requantising, fallbacks and gaps in the importance matrix, before any tensor is written. */
   readonly onWarning?: (message: string) => void;
 }
 
@@ -32,14 +33,14 @@ export interface QuantizeOptions extends TransferOptions {
 export interface QuantizeOutcome {
   readonly inputBytes: number;
   readonly outputBytes: number;
-  /** The RMS of the change over the RMS of the values. A tensor of more than 2^18 values is sampled. */
+  /** The RMS error divided by the RMS of the values. A tensor of more than 2^18 values is sampled. */
   readonly error: number;
 }
 
 /** A tensor of the new file. */
 export interface QuantizedTensor extends TensorInfo, QuantizeOutcome {
   readonly inputDtype: DType;
-  /** The type that it would have had, if its rows were whole blocks of that. */
+  /** The type that the mix chose, if the tensor's rows are not whole blocks of it. */
   readonly fallbackFrom?: DType;
 }
 
@@ -67,11 +68,9 @@ export async function quantizeGguf(
   const pure = checkFlag("pure", options.pure ?? false);
   const mix = parseMix(type);
   const path = localPath(output);
-  await checkDestinations(
-    { "the output": { path, kind: FILE_KINDS.gguf } },
-    { "the importance matrix": options.imatrix },
-  );
-  // A fault in the small file costs no large download.
+  const inputs = { "the importance matrix": options.imatrix };
+  await checkDestinations({ "the output": { path, kind: FILE_KINDS.gguf } }, inputs);
+  // The small file is read first, so that an error in it costs no large download.
   const imatrix =
     options.imatrix === undefined ? undefined : await readImatrix(options.imatrix, { signal, onProgress });
   const file = await openGguf(input, { signal, onProgress });
@@ -82,18 +81,22 @@ export async function quantizeGguf(
     const meters = lazyTensorsOf(file).map((original, i) =>
       original.dtype === converted[i].dtype ? undefined : new ErrorMeter(original, converted[i]),
     );
-    for (const warning of warningsAbout(choices, imatrix)) onWarning?.(warning);
+    for (const warning of warningsFor(choices, imatrix)) onWarning?.(warning);
 
     const metered = converted.map((tensor, i) => meters[i]?.tensor ?? tensor);
     const tensors = new TensorTable("the quantised model", metered);
-    await writeGguf(path, { metadata: stamp(file.metadata, mix, imatrix), tensors }, { signal, onProgress, onWarning });
+    await writeGguf(
+      path,
+      { metadata: updateMetadata(file.metadata, mix, imatrix), tensors },
+      { signal, onProgress, onWarning },
+    );
     return summarise(choices, meters);
   } finally {
     await file.close();
   }
 }
 
-function stamp(metadata: GgufMetadata, { fileType }: Mix, imatrix: Imatrix | undefined): GgufMetadata {
+function updateMetadata(metadata: GgufMetadata, { fileType }: Mix, imatrix: Imatrix | undefined): GgufMetadata {
   const stale = [...metadata.keys()].filter((key) => key.startsWith("quantize.imatrix."));
   return metadata.with({
     ...Object.fromEntries(stale.map((key) => [key, undefined])),
@@ -112,7 +115,7 @@ function relativeError(meters: readonly (ErrorMeter | undefined)[]): number {
   return error === 0 ? 0 : Math.sqrt(error / sum(meters, (meter) => meter?.squares.values ?? 0));
 }
 
-function summarise(choices: readonly Choice[], meters: readonly (ErrorMeter | undefined)[]): QuantizeReport {
+function summarise(choices: readonly TypeChoice[], meters: readonly (ErrorMeter | undefined)[]): QuantizeReport {
   const tensors = choices.map(
     ({ tensor, wanted, dtype }, i): QuantizedTensor => ({
       ...tensor,
@@ -132,12 +135,12 @@ function summarise(choices: readonly Choice[], meters: readonly (ErrorMeter | un
   };
 }
 
-/** A tensor, or one expert of it, with at most one weight for each column. */
-interface Piece extends Choice {
+/** A tensor, or one MoE expert of it, with at most one importance weight for each column. */
+interface ExpertSlice extends TypeChoice {
   readonly tensor: LazyTensor;
 }
 
-function piecesOf(tensor: LazyTensor, choice: Choice): Piece[] {
+function splitByExpert(tensor: LazyTensor, choice: TypeChoice): ExpertSlice[] {
   const { importance } = choice;
   const columns = tensor.shape[tensor.shape.length - 1];
   if (!importance || importance.length === columns) return [{ ...choice, tensor }];
@@ -154,25 +157,25 @@ function piecesOf(tensor: LazyTensor, choice: Choice): Piece[] {
 }
 
 /** The tensors of `source` in their chosen types. Each expert of a stack is encoded with its own importance. */
-export function convertByExpert(source: TensorSource, choices: readonly Choice[], threads?: number): LazyTensor[] {
-  const groups = lazyTensorsOf(source).map((tensor, i) => piecesOf(tensor, choices[i]));
-  const pieces = new Map(groups.flat().map((piece) => [piece.tensor.name, piece]));
+function convertByExpert(source: TensorSource, choices: readonly TypeChoice[], threads?: number): LazyTensor[] {
+  const groups = lazyTensorsOf(source).map((tensor, i) => splitByExpert(tensor, choices[i]));
+  const slices = new Map(groups.flat().map((slice) => [slice.tensor.name, slice]));
   const table = new TensorTable(
     "the model",
     groups.flat().map(({ tensor }) => tensor),
   );
-  const converted = convertTensors(table, ({ name }) => pieces.get(name)?.dtype, {
+  const converted = convertTensors(table, ({ name }) => slices.get(name)?.dtype, {
     threads,
-    importance: ({ name }) => pieces.get(name)?.importance,
+    importance: ({ name }) => slices.get(name)?.importance,
   });
 
   return choices.map(({ tensor, dtype }, i): LazyTensor => {
-    const pieceBytes = storedBytes({ ...groups[i][0].tensor, dtype });
+    const sliceBytes = storedBytes({ ...groups[i][0].tensor, dtype });
     async function readRange(target: Uint8Array, byteOffset: number): Promise<void> {
       for (let done = 0; done < target.length; ) {
-        const { name } = groups[i][Math.floor((byteOffset + done) / pieceBytes)].tensor;
-        const within = (byteOffset + done) % pieceBytes;
-        const part = target.subarray(done, done + pieceBytes - within);
+        const { name } = groups[i][Math.floor((byteOffset + done) / sliceBytes)].tensor;
+        const within = (byteOffset + done) % sliceBytes;
+        const part = target.subarray(done, done + sliceBytes - within);
         await converted.readBytes(name, part, within);
         done += part.length;
       }
@@ -185,9 +188,9 @@ export function convertByExpert(source: TensorSource, choices: readonly Choice[]
 const WINDOWS = 16;
 const WINDOW_VALUES = 2 ** 14;
 
-/** Compares a converted tensor with its original while its bytes pass by, in whole blocks, on their way to a file. */
-export class ErrorMeter {
-  /** Read this in place of the converted tensor. */
+/** Compares a converted tensor with its original as the writer reads it, in whole blocks. */
+class ErrorMeter {
+  /** The converted tensor, whose reads feed the meter. */
   readonly tensor: LazyTensor;
   readonly #original: LazyTensor;
   #squaredError = 0;

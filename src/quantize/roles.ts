@@ -1,10 +1,9 @@
-// What each tensor is for, going by llama.cpp's names, and where it stands in its model.
-
+// Classifies a model's weights by their llama.cpp names: which may be quantised, and the role and layer of each.
 import type { TensorInfo } from "../dtypes/layout.js";
 import { isInteger } from "../dtypes/layout.js";
 import type { GgufMetadata } from "../formats/gguf/metadata.js";
 
-const ROLE_NAMES = {
+const ROLE_PATTERNS = {
   output: /^output\.weight$/,
   embedding: /^(per_layer_)?token_embd\.weight$/,
   query: /attn_q\.weight/,
@@ -15,10 +14,10 @@ const ROLE_NAMES = {
   down: /ffn_down/,
 };
 
-export type Role = keyof typeof ROLE_NAMES | "other";
+export type TensorRole = keyof typeof ROLE_PATTERNS | "other";
 
-/** Weights that are small or sensitive, or that llama.cpp gives to ops which take no quantised type. */
-const LEFT_ALONE: readonly RegExp[] = [
+/** Weights that are small or sensitive, or that llama.cpp passes to ops without quantised support. */
+const NEVER_QUANTIZED: readonly RegExp[] = [
   /_norm\.weight/,
   /ffn_gate_inp\.weight/,
   /(^|\.)position_embd\.|^token_types\.|attn_rel_b\.|\.rel_pos|\.patch_(embd|merger)|sam\.(pos_embd|neck\.|net_)/,
@@ -28,57 +27,60 @@ const LEFT_ALONE: readonly RegExp[] = [
   /conv2d_spatial\.weight|^a\.conv1d\.|^a\.gen\.wav\.quant\.|a\.rvq\.codebook|mm\.a\.code_embd/,
 ];
 
-/** What the rules may ask about a weight. */
-export interface Place {
-  readonly role: Role;
+/** What the rules of a mix may depend on. */
+export interface WeightInfo {
+  readonly role: TensorRole;
   readonly layer: number;
   readonly layers: number;
   readonly rowLength: number;
-  /** Whether the tensor is a stack of matrices, one for each expert. Other tensors have three axes too. */
+  /**
+   * Whether the tensor stacks one matrix for each MoE expert. Its rank cannot tell, since others have three axes too.
+   */
   readonly stacked: boolean;
   readonly architecture: string;
   readonly experts: number;
-  /** Query heads for each key head. */
-  readonly sharing: number;
+  /** Query heads for each KV head. */
+  readonly gqaRatio: number;
 }
 
 function layerOf({ name }: TensorInfo): number {
   return Number(/(?:^|\.)blk\.(\d+)\./.exec(name)?.[1] ?? 0);
 }
 
-/** The place of each tensor that may change its type, by name. */
-export function placeWeights(tensors: readonly TensorInfo[], metadata: GgufMetadata): Map<string, Place> {
+/** Describes each tensor that may change its type, by name. */
+export function classifyWeights(tensors: readonly TensorInfo[], metadata: GgufMetadata): Map<string, WeightInfo> {
   const architecture = String(metadata.get("general.architecture"));
-  // A setting that varies by layer is an array.
-  const setting = (key: string): number => Number([metadata.get(`${architecture}.${key}`)].flat()[0]) || 0;
-  const heads = setting("attention.head_count");
+  // A hyperparameter that varies by layer is an array.
+  const hyperparameter = (key: string): number => Number([metadata.get(`${architecture}.${key}`)].flat()[0]) || 0;
+  const heads = hyperparameter("attention.head_count");
   const model = {
     architecture,
-    experts: setting("expert_count"),
-    sharing: heads / (setting("attention.head_count_kv") || heads || 1),
-    layers: setting("block_count") || tensors.reduce((most, tensor) => Math.max(most, layerOf(tensor) + 1), 0),
+    experts: hyperparameter("expert_count"),
+    gqaRatio: heads / (hyperparameter("attention.head_count_kv") || heads || 1),
+    layers: hyperparameter("block_count") || tensors.reduce((max, tensor) => Math.max(max, layerOf(tensor) + 1), 0),
   };
 
-  const tied = !tensors.some(({ name }) => ROLE_NAMES.output.test(name));
-  const weights = weightsAmong(tensors).sort((a, b) => layerOf(a) - layerOf(b));
-  const valueCount = weights.filter(({ name }) => ROLE_NAMES.value.test(name)).length;
-  const places = new Map<string, Place>();
+  const tied = !tensors.some(({ name }) => ROLE_PATTERNS.output.test(name));
+  const weights = quantizable(tensors).sort((a, b) => layerOf(a) - layerOf(b));
+  const valueCount = weights.filter(({ name }) => ROLE_PATTERNS.value.test(name)).length;
+  const infos = new Map<string, WeightInfo>();
   let valuesSeen = 0;
   for (const tensor of weights) {
     const { name, shape } = tensor;
-    const named = (Object.entries(ROLE_NAMES).find(([, pattern]) => pattern.test(name))?.[0] ?? "other") as Role;
+    const named = (Object.entries(ROLE_PATTERNS).find(([, pattern]) => pattern.test(name))?.[0] ??
+      "other") as TensorRole;
     const role = named === "embedding" && tied ? "output" : named;
-    // In a hybrid model only some layers have attention, and only those count.
+    // In a hybrid model only some layers have attention, and V projections are counted among those layers.
     const position = role === "value" ? { layer: valuesSeen++, layers: valueCount } : { layer: layerOf(tensor) };
     const stacked = /_(ch)?exps\./.test(name);
-    places.set(name, { ...model, ...position, role, stacked, rowLength: shape[shape.length - 1] });
+    infos.set(name, { ...model, ...position, role, stacked, rowLength: shape[shape.length - 1] });
   }
-  return places;
+  return infos;
 }
 
-function weightsAmong(tensors: readonly TensorInfo[]): TensorInfo[] {
+function quantizable(tensors: readonly TensorInfo[]): TensorInfo[] {
   const matrices = tensors.filter(({ dtype, shape }) => !isInteger(dtype) && shape.slice(0, -1).some((n) => n > 1));
   const named = matrices.filter(({ name }) => name.endsWith("weight"));
-  // A model that calls nothing a weight follows some other convention.
-  return (named.length > 0 ? named : matrices).filter(({ name }) => !LEFT_ALONE.some((kind) => kind.test(name)));
+  // If no name ends in "weight", the model follows another convention, and every matrix counts.
+  return (named.length > 0 ? named : matrices).filter(({ name }) => !NEVER_QUANTIZED.some((kind) => kind.test(name)));
 }

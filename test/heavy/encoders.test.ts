@@ -1,7 +1,7 @@
 import { openGguf } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
 import { bytesFor } from "../../src/dtypes/layout.js";
-import { encodeOnKernels } from "../../src/quantize/on-kernels.js";
+import { encodeOnKernels } from "../../src/quantize/kernel-encoder.js";
 import { decoded } from "../dtypes/support.js";
 import { valuesIn } from "../formats/support.js";
 import { engines } from "../support/kernels.js";

@@ -4,8 +4,8 @@ import { promisify } from "node:util";
 import { openGguf, quantizeGguf } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
 import { readImatrix } from "../../src/formats/imatrix.js";
-import { parseMix, typeByRules, typeThatFits } from "../../src/quantize/mixes.js";
-import { placeWeights } from "../../src/quantize/roles.js";
+import { parseMix, typeForWeight, withFallback } from "../../src/quantize/mixes.js";
+import { classifyWeights } from "../../src/quantize/roles.js";
 import {
   type Design,
   datImatrix,
@@ -42,15 +42,18 @@ describe("against llama.cpp", () => {
     const path = await writeModel(transformer({ ...design, rows: 2 }));
     const file = await openGguf(path);
     await file.close();
-    const places = placeWeights(file.tensors, file.metadata);
+    const weights = classifyWeights(file.tensors, file.metadata);
     writeFileSync(`${path}.dat`, datImatrix({ "blk.0.ffn_up.weight": new Float32Array(256).fill(1) }));
     for (const mix of mixes.split(" ")) {
       const log = await llama("quantize", "--dry-run", ...(hasImatrix ? ["--imatrix", `${path}.dat`] : []), path, mix);
       const lines = log.matchAll(/^\[ *\d+\/ *\d+\] +(\S+) .*?(?:\((\w+)\))?$/gm);
       const theirs = Object.fromEntries([...lines].map(([, name, dtype = "f32"]) => [name, dtype.toLowerCase()]));
       const ours = file.tensors.map(({ name, dtype }) => {
-        const place = places.get(name);
-        return [name, place ? typeThatFits(typeByRules(parseMix(mix), place, hasImatrix), place.rowLength) : dtype];
+        const weight = weights.get(name);
+        return [
+          name,
+          weight ? withFallback(typeForWeight(parseMix(mix), weight, hasImatrix), weight.rowLength) : dtype,
+        ];
       });
       expect.soft(Object.fromEntries(ours), mix).toEqual(theirs);
     }

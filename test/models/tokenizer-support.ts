@@ -1,6 +1,6 @@
 import { ggufBytes } from "ggml-ts/gguf";
 import { loadTokenizer, type Tokenizer } from "ggml-ts/models";
-import type { Settings } from "../../src/quantize/huggingface/model-files.js";
+import type { StrictConfig } from "../../src/quantize/huggingface/model-files.js";
 import { modelFilesOf } from "../../src/quantize/huggingface/model-files.js";
 import { readVocabulary } from "../../src/quantize/huggingface/vocabulary.js";
 
@@ -10,7 +10,7 @@ export async function convertedTokenizer(
   size?: number,
 ): Promise<{ tokenizer: Tokenizer; bytes: Uint8Array; warnings: string[] }> {
   const files = await modelFilesOf(source, {});
-  const config = (await files.json("config.json")) as Settings;
+  const config = (await files.json("config.json")) as StrictConfig;
   const warnings: string[] = [];
   const keys = await readVocabulary(files, config, size ?? config.count("vocab_size"), (each) => warnings.push(each));
   const metadata = Object.fromEntries(Object.entries(keys).filter(([, value]) => value !== undefined));

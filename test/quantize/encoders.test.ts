@@ -10,7 +10,7 @@ import { bytesFor } from "../../src/dtypes/layout.js";
 import { CHUNK_VALUES } from "../../src/formats/tensors/lazy-tensor.js";
 import { encodeWork } from "../../src/kernels/encode/tensor.js";
 import type { Encoding } from "../../src/kernels/encode/types.js";
-import { EncoderPool } from "../../src/quantize/on-workers.js";
+import { EncoderPool } from "../../src/quantize/encoder-pool.js";
 import { decoded, encoded } from "../dtypes/support.js";
 import { BUILT, bytesIn, expectError } from "../formats/support.js";
 import { everyTarget, runWork } from "../support/kernels.js";
@@ -55,17 +55,17 @@ function converted(data: Float32Array, dtype: DType, options?: ConvertTensorsOpt
   );
 }
 
-function plainMessage(dtype: DType, values: Float32Array): string {
+function scalarMessage(dtype: DType, values: Float32Array): string {
   try {
     encoded(dtype, values);
   } catch (error) {
     return (error as Error).message;
   }
-  return expect.fail("the plain encoder took the values");
+  return expect.fail("the scalar encoder took the values");
 }
 
 describe.each(everyTarget)("$name kernels", (engine) => {
-  /** With no plain encoder to fall back on. */
+  /** With no scalar encoder to fall back on. */
   function generated({ from, to }: Encoding, values: Float32Array, threads = 1): Uint8Array {
     const count = values.length;
     const bytes = new Uint8Array(bytesFor(to, count)).fill(0xff);
@@ -76,7 +76,7 @@ describe.each(everyTarget)("$name kernels", (engine) => {
   const roundedTo = (from: DType, values: Float32Array) => Float32Array.from(decoded(from, encoded(from, values)));
 
   describe.each(FLOATS)("from %s", (from) => {
-    test.each(["q8_0", "q4_0"] as const)("%s has the plain encoder's bytes", (to) => {
+    test.each(["q8_0", "q4_0"] as const)("%s has the scalar encoder's bytes", (to) => {
       const tails = [1, 2, 3, 4, 5, 6, 7, 9].map((blocks) => valuesOf(32 * blocks));
       for (const values of [everyPattern, ...tails]) {
         expectSameBytes(generated({ from, to }, values), encoded(to, roundedTo(from, values)));
@@ -90,14 +90,14 @@ describe.each(everyTarget)("$name kernels", (engine) => {
     });
   });
 
-  test.each(Object.keys(PATTERNS))("q4_k loses about what the plain encoder does: %s", (name) => {
+  test.each(Object.keys(PATTERNS))("q4_k loses about what the scalar encoder does: %s", (name) => {
     const values = valuesOf(256 * 32, PATTERNS[name]);
     const error = (bytes: Uint8Array) => Math.hypot(...decoded("q4_k", bytes).map((value, i) => value - values[i]));
-    const plain = error(encoded("q4_k", values));
-    expect(error(generated({ from: "f32", to: "q4_k" }, values))).toBeLessThanOrEqual(1.05 * plain);
+    const scalar = error(encoded("q4_k", values));
+    expect(error(generated({ from: "f32", to: "q4_k" }, values))).toBeLessThanOrEqual(1.05 * scalar);
   });
 
-  test.each(KERNEL_TYPES)("%s does not depend on how its blocks are shared", (to) => {
+  test.each(KERNEL_TYPES)("%s does not depend on how its blocks are split among threads", (to) => {
     const values = valuesOf(256 * 259);
     expectSameBytes(generated({ from: "f32", to }, values, 3), generated({ from: "f32", to }, values));
   });
@@ -145,13 +145,13 @@ describe("convertTensors", () => {
     const { blocks } = heapUsage();
     for (const bad of [Number.NaN, Number.NEGATIVE_INFINITY, 1e12]) {
       const spoilt = values.with(9001, bad).with(100_000, bad);
-      const message = `tensor "w": ${plainMessage(dtype, spoilt)}`;
+      const message = `tensor "w": ${scalarMessage(dtype, spoilt)}`;
       await expect(converted(spoilt, dtype, { threads: 2 })).rejects.toMatchObject({ code: "ARGUMENT", message });
     }
     expect(heapUsage().blocks).toBe(blocks);
   });
 
-  test.each(["q4_0", "q4_k"] as const)("%s with importance has the plain encoder's bytes", async (dtype) => {
+  test.each(["q4_0", "q4_k"] as const)("%s with importance has the scalar encoder's bytes", async (dtype) => {
     const [part, importance] = [values.subarray(0, 2 ** 15), valuesOf(256, (i) => i % 7)];
     const bytes = await converted(part, dtype, { threads: 2, importance: () => importance });
     expectSameBytes(bytes, encoded(dtype, part, importance));
@@ -180,7 +180,7 @@ describe("workers", () => {
     expectSameBytes(bytes, expected);
   }
 
-  /** The caller does not wait for a worker to start, so it takes some rounds before one has a share. */
+  /** The caller does not wait for a worker to start, so it takes some rounds before one claims a slice. */
   async function encodeUntil(pool: EncoderPool, isDone: () => boolean): Promise<void> {
     const deadline = Date.now() + 60_000;
     while (!isDone()) {
@@ -190,7 +190,7 @@ describe("workers", () => {
     }
   }
 
-  test("a worker's share has the plain encoder's bytes", async () => {
+  test("a worker's slices have the scalar encoder's bytes", async () => {
     const waits = vi.spyOn(MessageThread.prototype, "handled");
     onTestFinished(() => waits.mockRestore());
     await encodeUntil(new EncoderPool(), () => waits.mock.calls.length >= 3);
@@ -198,7 +198,7 @@ describe("workers", () => {
 
   test("the caller does the work of one that cannot start", () => encodeIn(poolOf("throw new Error('broken')")));
 
-  test("one that dies with a piece is an error, and the pool goes on without it", async () => {
+  test("one that dies with a slice is an error, and the pool goes on without it", async () => {
     const pool = poolOf(`import { parentPort } from "node:worker_threads";
       parentPort.on("message", ({ claims, thread }) => {
         if (Atomics.compareExchange(claims, claims.length - 1, 0, thread) === 0) process.exit(3);

@@ -6,7 +6,7 @@ import { fromBf16Bits, fromF16Bits, toBf16Bits, toF16Bits } from "../../dtypes/h
 import { bytesFor, hasWholeBlocks, isInteger, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import { withContext } from "../../formats/messages.js";
 import { isEncodedType } from "../../kernels/encode/types.js";
-import { encodeOnKernelsSync } from "../../quantize/on-kernels.js";
+import { encodeOnKernelsSync } from "../../quantize/kernel-encoder.js";
 import * as constants from "../constants.js";
 import { bytesAt, dtypeOf, type FromFloat, floatsAt, rowDecoder, rowEncoder, type ToFloat } from "../core/arguments.js";
 

@@ -1,4 +1,7 @@
-/** Encoders work on one block in each lane, so that what a block needs (a peak, a sum) takes no step across lanes. */
+// Quantising kernels work on one block in each SIMD lane, so that a block's absmax or sum needs no horizontal
+// reduction. A vector's worth of adjacent blocks is transposed into scratch memory, where slot i holds value i of every
+// block. An encoder reads the slots, and its packed words are transposed back on the way out. The q8_0 and q4_0
+// encoders here round as the scalar ones in dtypes/blocks/linear.ts do, and give the same bytes.
 import { bytesFor, LAYOUTS, type QuantizedDType } from "../../dtypes/layout.js";
 import {
   type Address,
@@ -13,20 +16,20 @@ import {
 import { floatBits } from "../task.js";
 
 export interface BlockEncoder {
-  /** Nanoseconds a value, roughly. */
+  /** Approximate nanoseconds a value, for sizing tasks. */
   readonly cost: number;
-  /** How many vectors it keeps in scratch memory, after the values. */
-  readonly spareVectors: number;
+  /** The scratch slots that the encoder needs after the values. */
+  readonly extraSlots: number;
   emit(k: Emitter, blocks: LaneBlocks): void;
 }
 
-/** The least magnitude that rounds to an infinite f16. */
+/** The smallest magnitude that overflows f16. */
 const F16_OVERFLOW = 65520;
-/** Blocks are read side by side, in an order that the processor does not foresee. */
-const BYTES_AHEAD = 4096;
+/** Reads are interleaved across blocks, which defeats the hardware prefetcher. */
+const PREFETCH_BYTES = 4096;
 
-/** As integers, magnitudes keep their order, and a NaN is the greatest of all. */
-export function magnitudeBits({ i32 }: Emitter, value: Floats): Ints {
+/** The bits of |value|. As integers they keep their order, and a NaN is the largest. */
+function magnitudeBits({ i32 }: Emitter, value: Floats): Ints {
   return i32.and(i32.bitsOf(value), 0x7fffffff);
 }
 
@@ -36,38 +39,38 @@ export function reciprocal({ f32 }: Emitter, scale: Floats): Floats {
   return f32.select(f32.compare(f32.abs(inverse), "lt", Number.POSITIVE_INFINITY), inverse, 0);
 }
 
-/** Puts four values of 0 to 255 in each lane, the first lowest. */
+/** Packs four values of 0 to 255 into each lane, little-endian. */
 export function packBytes({ i32 }: Emitter, byteAt: (index: number) => Ints): Ints {
   return [1, 2, 3].reduce((word, index) => i32.or(word, i32.shiftLeft(byteAt(index), 8 * index)), byteAt(0));
 }
 
-/** Emits the body for each of the first lanes that could not be encoded. */
-export function forEachFault(k: Emitter, faults: Ints, lanes: number, body: (fault: Word) => void): void {
-  k.i32.store("i32", at(k.scratch), faults);
+/** Emits `body` for each of the first `lanes` lanes, to run if that lane could not be encoded. */
+export function forEachFailedLane(k: Emitter, failed: Ints, lanes: number, body: (mask: Word) => void): void {
+  k.i32.store("i32", at(k.scratch), failed);
   for (let lane = 0; lane < lanes; lane++) {
-    const fault = k.word.load(at(k.scratch, 4 * lane));
-    k.when([fault, "ne", 0], () => body(fault));
+    const mask = k.word.load(at(k.scratch, 4 * lane));
+    k.when([mask, "ne", 0], () => body(mask));
   }
 }
 
-/** Up to a vector's worth of adjacent blocks, on their way to `out`. Their values lie in scratch memory, transposed. */
+/** Up to one block a lane: their transposed values in scratch memory, and their output at `out`. */
 export class LaneBlocks {
   readonly #k: Emitter;
   readonly #dtype: QuantizedDType;
   readonly #count: number;
   readonly #out: Word;
-  readonly #faults: Ints;
+  readonly #failed: Ints;
 
-  /** @param faults A register that gathers the lanes which could not be encoded. */
-  constructor(k: Emitter, dtype: QuantizedDType, count: number, out: Word, faults: Ints) {
+  /** @param failed A mask that accumulates the lanes which could not be encoded. */
+  constructor(k: Emitter, dtype: QuantizedDType, count: number, out: Word, failed: Ints) {
     this.#k = k;
     this.#dtype = dtype;
     this.#count = count;
     this.#out = out;
-    this.#faults = faults;
+    this.#failed = failed;
   }
 
-  /** Where the vector with this index lies, counted from the start of the scratch memory or from `base`. */
+  /** The address of a slot, counted from the start of the scratch memory or from `base`. */
   slot(index: number, base: Word = this.#k.scratch): Address {
     return at(base, index * this.#k.target.lanes * 4);
   }
@@ -76,17 +79,24 @@ export class LaneBlocks {
     return this.#k.f32.load("f32", this.slot(index, base));
   }
 
-  /** Moves a pointer into the scratch memory on by this many vectors. */
-  skip(base: Word, vectors: number): void {
-    this.#k.word.advance(base, this.slot(vectors).offset);
+  absMax(first: number, count: number): Floats {
+    const k = this.#k;
+    let max = magnitudeBits(k, this.value(first));
+    for (let i = 1; i < count; i++) max = k.i32.max(max, magnitudeBits(k, this.value(first + i)));
+    return k.f32.fromBits(max);
   }
 
-  /** Fills the scratch memory. Lanes without a block repeat the last one. */
+  /** Advances a scratch pointer by this many slots. */
+  skip(base: Word, slots: number): void {
+    this.#k.word.advance(base, this.slot(slots).offset);
+  }
+
+  /** Transposes the blocks at `source` into the slots. Lanes without a block repeat the last one. */
   load(element: FloatElement, source: Word): void {
     const { f32, word, target, prefetch } = this.#k;
     const { blockLength } = LAYOUTS[this.#dtype];
     const [from, to] = [word.of(source), word.of(this.#k.scratch)];
-    const ahead = word.add(source, BYTES_AHEAD);
+    const ahead = word.add(source, PREFETCH_BYTES);
     this.#k.repeat(blockLength / target.lanes, () => {
       const rows = Array.from({ length: target.lanes }, (_, lane) =>
         f32.load(element, at(from, bytesFor(element, Math.min(lane, this.#count - 1) * blockLength))),
@@ -100,14 +110,14 @@ export class LaneBlocks {
     });
   }
 
-  /** Fails the kernel, when it ends, if any lane's magnitude is NaN or reaches the limit. */
+  /** Marks as failed each lane whose magnitude is NaN or reaches the limit. */
   requireBelow(value: Floats, limit: number): void {
     const { i32 } = this.#k;
     const isBeyond = i32.compare(magnitudeBits(this.#k, value), "gt", floatBits(limit) - 1);
-    this.#k.set(this.#faults, i32.or(this.#faults, isBeyond));
+    this.#k.set(this.#failed, i32.or(this.#failed, isBeyond));
   }
 
-  /** Writes an f16 at this offset of each block, and requires that it fits. */
+  /** Stores an f16 at this offset of each block. A lane fails if it overflows. */
   storeScale(offset: number, scale: Floats): void {
     this.requireBelow(scale, F16_OVERFLOW);
     const access = { lanes: this.#count, stride: LAYOUTS[this.#dtype].blockBytes };
@@ -129,47 +139,43 @@ export class LaneBlocks {
   }
 }
 
-/** Blocks of 32 values with one scale. Each step rounds as the plain encoders do, so the bytes are the same. */
-
 export const q8_0: BlockEncoder = {
   cost: 0.4,
-  spareVectors: 0,
+  extraSlots: 0,
   emit(k, blocks) {
     const { f32, i32 } = k;
-    let peak = magnitudeBits(k, blocks.value(0));
-    for (let i = 1; i < 32; i++) peak = i32.max(peak, magnitudeBits(k, blocks.value(i)));
-    const scale = f32.div(f32.fromBits(peak), 127);
+    const scale = f32.div(blocks.absMax(0, 32), 127);
     blocks.storeScale(0, scale);
     const inverse = reciprocal(k, scale);
-    const code = (i: number): Ints => {
+    const quant = (i: number): Ints => {
       const scaled = f32.mul(blocks.value(i), inverse);
-      // With the sign of the value, the float just below a half carries halves away from zero, and nothing less.
-      const nudge = f32.fromBits(i32.or(i32.and(i32.bitsOf(scaled), 0x80000000), 0x3effffff));
-      return i32.and(i32.fromFloats(f32.round(f32.add(scaled, nudge), "zero")), 255);
+      // Adding the float just below 0.5, with the value's sign, and truncating rounds halves away from zero.
+      const half = f32.fromBits(i32.or(i32.and(i32.bitsOf(scaled), 0x80000000), 0x3effffff));
+      return i32.and(i32.fromFloats(f32.round(f32.add(scaled, half), "zero")), 255);
     };
-    blocks.storeWords(2, 8, (word) => packBytes(k, (byte) => code(4 * word + byte)));
+    blocks.storeWords(2, 8, (word) => packBytes(k, (byte) => quant(4 * word + byte)));
   },
 };
 
 export const q4_0: BlockEncoder = {
   cost: 0.4,
-  spareVectors: 0,
+  extraSlots: 0,
   emit(k, blocks) {
     const { f32, i32 } = k;
     let peak = blocks.value(0);
-    let greatest = magnitudeBits(k, peak);
+    let maxBits = magnitudeBits(k, peak);
     for (let i = 1; i < 32; i++) {
       const value = blocks.value(i);
       const magnitude = magnitudeBits(k, value);
-      peak = f32.select(i32.compare(magnitude, "gt", greatest), value, peak);
-      greatest = i32.max(greatest, magnitude);
+      peak = f32.select(i32.compare(magnitude, "gt", maxBits), value, peak);
+      maxBits = i32.max(maxBits, magnitude);
     }
     const scale = f32.mul(peak, -1 / 8);
     blocks.storeScale(0, scale);
     const inverse = reciprocal(k, scale);
-    const code = (i: number): Ints =>
+    const quant = (i: number): Ints =>
       i32.min(i32.fromFloats(f32.round(f32.add(f32.mul(blocks.value(i), inverse), 8.5), "zero")), 15);
-    const pair = (i: number): Ints => i32.or(code(i), i32.shiftLeft(code(i + 16), 4));
+    const pair = (i: number): Ints => i32.or(quant(i), i32.shiftLeft(quant(i + 16), 4));
     blocks.storeWords(2, 4, (word) => packBytes(k, (byte) => pair(4 * word + byte)));
   },
 };

@@ -1,186 +1,178 @@
-/**
- * Eight groups of 32 values, each `scale * code - offset`, where a group's scale and offset are 6-bit multiples of two
- * f16 units. No multiply is fused with an add, so every target gives the same bytes.
- */
-import type { Emitter, Floats, FloatsLike, Ints, Word } from "../language/emitter.js";
-import { type BlockEncoder, type LaneBlocks, magnitudeBits, packBytes, reciprocal } from "./blocks.js";
+// The SIMD form of `affineKQuant` in dtypes/blocks/k-quants.ts, for q4_k with uniform weights: the same two passes, in
+// f32, with one super-block in each lane. Being 15 times faster, it affords nine trial scales where that has five. No
+// multiply is fused with an add, so every target gives the same bytes.
+//
+// The two share no code, because a search that is generic over numbers and vector registers makes V8 box the numbers
+// once it has seen both. That halves the speed of q2_k, q5_k and importance matrices.
+import type { Address, Emitter, Floats, Ints, Word } from "../language/emitter.js";
+import { type BlockEncoder, type LaneBlocks, packBytes, reciprocal } from "./blocks.js";
 
-const GROUPS = 8;
-const GROUP_LENGTH = 32;
-const TOP_CODE = 15;
-const TOP_MULTIPLE = 63;
-/** How far a trial lets a group's range pass the lowest code or the highest, in steps. Every pair is tried. */
-const OVERHANGS = [0, 0.45, -0.4];
+const SUB_BLOCKS = 8;
+const SUB_BLOCK_LENGTH = 32;
+const MAX_QUANT = 15;
+const MAX_SCALE = 63;
+/** See `GroupSearch.fitScaleAndMin`. Every pair of these is tried. */
+const CLIP_MARGINS = [0, 0.45, -0.4];
 const UNROLL = 4;
 
-// Slots in the scratch memory, after the values.
-const SCALES = GROUPS * GROUP_LENGTH;
-const OFFSETS = SCALES + GROUPS;
-const SLOTS = OFFSETS + GROUPS;
+// Scratch slots after the values, for each sub-block's scale and min: first as fitted, then as stored.
+const SCALES = SUB_BLOCKS * SUB_BLOCK_LENGTH;
+const MINS = SCALES + SUB_BLOCKS;
 
-interface Line {
+interface ScaleAndMin {
   readonly scale: Floats;
-  readonly offset: Floats;
+  readonly min: Floats;
 }
 
-/** Emits a loop over the groups. `values` points at the group's own; `fits` moves on by one slot a group. */
-function forEachGroup(k: Emitter, blocks: LaneBlocks, body: (values: Word, fits: Word) => void): void {
+/** Emits a loop over one sub-block's values. */
+type ValueLoop = (body: (x: Floats, slot: Address) => void) => void;
+
+export const q4_k: BlockEncoder = {
+  cost: 3,
+  extraSlots: 2 * SUB_BLOCKS,
+  emit(k, blocks) {
+    forEachSubBlock(k, blocks, (forEachValue, fits, values) => {
+      const { scale, min } = fitScaleAndMin(k, blocks, forEachValue, values);
+      k.f32.store("f32", blocks.slot(SCALES, fits), scale);
+      k.f32.store("f32", blocks.slot(MINS, fits), min);
+    });
+    const [d, dmin] = [storeSuperScale(k, blocks, SCALES, 0), storeSuperScale(k, blocks, MINS, 2)];
+    forEachSubBlock(k, blocks, (forEachValue, fits) => quantizeSubBlock(k, blocks, forEachValue, fits, d, dmin));
+    pack(k, blocks);
+  },
+};
+
+/** `values` points at the sub-block's values, and `fits` is the base for its SCALES and MINS slots. */
+function forEachSubBlock(
+  k: Emitter,
+  blocks: LaneBlocks,
+  body: (loop: ValueLoop, fits: Word, values: Word) => void,
+): void {
   const [values, fits] = [k.word.of(k.scratch), k.word.of(k.scratch)];
-  k.repeat(GROUPS, () => {
-    body(values, fits);
-    blocks.skip(values, GROUP_LENGTH);
+  const forEachValue: ValueLoop = (visit) => {
+    const cursor = k.word.of(values);
+    k.repeat(SUB_BLOCK_LENGTH / UNROLL, () => {
+      for (let i = 0; i < UNROLL; i++) visit(blocks.value(i, cursor), blocks.slot(i, cursor));
+      blocks.skip(cursor, UNROLL);
+    });
+  };
+  k.repeat(SUB_BLOCKS, () => {
+    body(forEachValue, fits, values);
+    blocks.skip(values, SUB_BLOCK_LENGTH);
     blocks.skip(fits, 1);
   });
 }
 
-/** Emits a loop over a group's values. Where `visit` gives a vector, that takes the value's place. */
-function forEachValue(k: Emitter, blocks: LaneBlocks, values: Word, visit: (x: Floats) => Floats | undefined): void {
-  const cursor = k.word.of(values);
-  k.repeat(GROUP_LENGTH / UNROLL, () => {
-    for (let i = 0; i < UNROLL; i++) {
-      const replacement = visit(blocks.value(i, cursor));
-      if (replacement) k.f32.store("f32", blocks.slot(i, cursor), replacement);
-    }
-    blocks.skip(cursor, UNROLL);
-  });
+function nearestQuant({ f32 }: Emitter, position: Floats): Floats {
+  return f32.round(f32.min(f32.max(position, 0), MAX_QUANT), "even");
 }
 
-function nearestCode({ f32 }: Emitter, position: Floats): Floats {
-  return f32.round(f32.min(f32.max(position, 0), TOP_CODE), "even");
-}
-
-/** The line with the least error among those offered. An error of NaN never wins. */
-function contest(k: Emitter, fallback: Line): Line & { offer(line: Line, error: Floats): void } {
+/** A running argmin by error, in each lane. An error of NaN never wins. */
+function argMin(k: Emitter, initial: ScaleAndMin): ScaleAndMin & { update(trial: ScaleAndMin, error: Floats): void } {
   const { f32 } = k;
-  const [scale, offset, least] = [f32.of(fallback.scale), f32.of(fallback.offset), f32.of(Number.POSITIVE_INFINITY)];
-  return {
-    scale,
-    offset,
-    offer(line: Line, error: Floats): void {
-      const wins = f32.compare(error, "lt", least);
-      k.set(scale, f32.select(wins, line.scale, scale));
-      k.set(offset, f32.select(wins, line.offset, offset));
-      k.set(least, f32.select(wins, error, least));
-    },
-  };
+  const [scale, min, bestError] = [f32.of(initial.scale), f32.of(initial.min), f32.of(Number.POSITIVE_INFINITY)];
+  function update(trial: ScaleAndMin, error: Floats): void {
+    const wins = f32.compare(error, "lt", bestError);
+    k.set(scale, f32.select(wins, trial.scale, scale));
+    k.set(min, f32.select(wins, trial.min, min));
+    k.set(bestError, f32.select(wins, error, bestError));
+  }
+  return { scale, min, update };
 }
 
-/**
- * Rounds a group at each trial's spacing, and solves for the line through those codes by least squares. Sums are of
- * each value's height above the group's floor, which keeps f32 from cancelling where all lie far below zero.
- */
-function fitGroup(k: Emitter, blocks: LaneBlocks, values: Word): Line {
+/** Sums are of `x - low`, which avoids cancellation in f32 when every value is far below zero. */
+function fitScaleAndMin(k: Emitter, blocks: LaneBlocks, forEachValue: ValueLoop, values: Word): ScaleAndMin {
   const { f32 } = k;
   const { add, sub, mul, div } = f32;
-  const accumulate = (sum: Floats, term: FloatsLike): undefined => void k.set(sum, add(sum, term));
-  const [floor, ceiling, sumX] = [f32.of(0), f32.of(blocks.value(0, values)), f32.of(0)];
-  forEachValue(k, blocks, values, (x) => {
-    k.set(floor, f32.select(f32.compare(x, "lt", floor), x, floor));
-    k.set(ceiling, f32.select(f32.compare(x, "gt", ceiling), x, ceiling));
-    return undefined;
+  const [low, high, sumX] = [f32.of(0), f32.of(blocks.value(0, values)), f32.of(0)];
+  forEachValue((x) => {
+    k.set(low, f32.select(f32.compare(x, "lt", low), x, low));
+    k.set(high, f32.select(f32.compare(x, "gt", high), x, high));
   });
-  forEachValue(k, blocks, values, (x) => accumulate(sumX, sub(x, floor)));
+  forEachValue((x) => k.set(sumX, add(sumX, sub(x, low))));
   blocks.requireBelow(sumX, Number.POSITIVE_INFINITY);
 
-  const range = sub(ceiling, floor);
-  const best = contest(k, { scale: div(range, TOP_CODE), offset: f32.of(0) });
-  for (const below of OVERHANGS) {
-    for (const above of OVERHANGS) {
-      const slope = reciprocal(k, div(range, TOP_CODE + below + above));
+  const range = sub(high, low);
+  const best = argMin(k, { scale: div(range, MAX_QUANT), min: f32.of(0) });
+  for (const below of CLIP_MARGINS) {
+    for (const above of CLIP_MARGINS) {
+      const inverse = reciprocal(k, div(range, MAX_QUANT + below + above));
       const [sumQ, sumQQ, sumXQ] = [f32.of(0), f32.of(0), f32.of(0)];
-      forEachValue(k, blocks, values, (x) => {
-        const height = sub(x, floor);
-        const code = nearestCode(k, sub(mul(height, slope), below));
-        accumulate(sumQ, code);
-        accumulate(sumQQ, mul(code, code));
-        return accumulate(sumXQ, mul(height, code));
+      forEachValue((x) => {
+        const shifted = sub(x, low);
+        const quant = nearestQuant(k, sub(mul(shifted, inverse), below));
+        k.set(sumQ, add(sumQ, quant));
+        k.set(sumQQ, add(sumQQ, mul(quant, quant)));
+        k.set(sumXQ, add(sumXQ, mul(shifted, quant)));
       });
-      // With every value on one code this is zero, and no line is the best.
-      const spread = sub(mul(sumQQ, GROUP_LENGTH), mul(sumQ, sumQ));
-      const free = div(sub(mul(sumQ, sumXQ), mul(sumQQ, sumX)), spread);
-      const offset = f32.select(f32.compare(free, "lt", floor), floor, free);
-      const shiftedXQ = add(sumXQ, mul(offset, sumQ));
+      // The normal equations are singular if every value rounds to the same quant.
+      const determinant = sub(mul(sumQQ, SUB_BLOCK_LENGTH), mul(sumQ, sumQ));
+      const unclamped = div(sub(mul(sumQ, sumXQ), mul(sumQQ, sumX)), determinant);
+      const min = f32.select(f32.compare(unclamped, "lt", low), low, unclamped);
+      const shiftedXQ = add(sumXQ, mul(min, sumQ));
       const scale = div(shiftedXQ, sumQQ);
-      const error = sub(mul(offset, add(mul(offset, GROUP_LENGTH), add(sumX, sumX))), mul(scale, shiftedXQ));
-      best.offer({ scale, offset }, f32.select(f32.compare(spread, "gt", 0), error, Number.POSITIVE_INFINITY));
+      const error = sub(mul(min, add(mul(min, SUB_BLOCK_LENGTH), add(sumX, sumX))), mul(scale, shiftedXQ));
+      best.update({ scale, min }, f32.select(f32.compare(determinant, "gt", 0), error, Number.POSITIVE_INFINITY));
     }
   }
-  return { scale: best.scale, offset: sub(best.offset, floor) };
+  return { scale: best.scale, min: sub(best.min, low) };
 }
 
-/** Stores the unit of which the greatest of eight slots is the top multiple, and gives it as it was stored. */
-function storeUnit(k: Emitter, blocks: LaneBlocks, firstSlot: number, byteOffset: number): Floats {
-  const { f32, i32 } = k;
-  let peak = magnitudeBits(k, blocks.value(firstSlot));
-  for (let group = 1; group < GROUPS; group++) peak = i32.max(peak, magnitudeBits(k, blocks.value(firstSlot + group)));
-  const unit = f32.div(f32.fromBits(peak), TOP_MULTIPLE);
-  blocks.storeScale(byteOffset, unit);
-  return f32.narrow(unit, "f16");
+/** Stores `d` or `dmin`, from the largest of eight fits, and returns it as rounded to f16. */
+function storeSuperScale(k: Emitter, blocks: LaneBlocks, firstSlot: number, byteOffset: number): Floats {
+  const d = k.f32.div(blocks.absMax(firstSlot, SUB_BLOCKS), MAX_SCALE);
+  blocks.storeScale(byteOffset, d);
+  return k.f32.narrow(d, "f16");
 }
 
-/** Rounds a group's line to multiples, each up or down as gives the least error, and turns its values into codes. */
-function encodeGroup(k: Emitter, blocks: LaneBlocks, units: Line, values: Word, fits: Word): void {
+/** Tries the four roundings of a sub-block's scale and min. Overwrites the fit and the values with the best integers. */
+function quantizeSubBlock(k: Emitter, blocks: LaneBlocks, loop: ValueLoop, fits: Word, d: Floats, dmin: Floats): void {
   const { f32, i32 } = k;
   const { add, sub, mul } = f32;
-  const multipleBelow = (slot: number, unit: Floats): Floats =>
-    f32.min(f32.round(mul(f32.abs(blocks.value(slot, fits)), reciprocal(k, unit)), "down"), TOP_MULTIPLE - 1);
-  const forEachCode = (multiples: Line, visit: (code: Floats, miss: () => Floats) => Floats | undefined): void => {
-    const [scale, offset] = [mul(multiples.scale, units.scale), mul(multiples.offset, units.offset)];
-    const slope = reciprocal(k, scale);
-    forEachValue(k, blocks, values, (x) => {
-      const height = add(x, offset);
-      const code = nearestCode(k, mul(height, slope));
-      return visit(code, () => sub(height, mul(code, scale)));
+  const floorScale = (slot: number, unit: Floats): Floats =>
+    f32.min(f32.round(mul(f32.abs(blocks.value(slot, fits)), reciprocal(k, unit)), "down"), MAX_SCALE - 1);
+  function forEachQuant(
+    trial: ScaleAndMin,
+    visit: (quant: Floats, slot: Address, residual: () => Floats) => void,
+  ): void {
+    const [scale, min] = [mul(trial.scale, d), mul(trial.min, dmin)];
+    const inverse = reciprocal(k, scale);
+    loop((x, slot) => {
+      const shifted = add(x, min);
+      const quant = nearestQuant(k, mul(shifted, inverse));
+      visit(quant, slot, () => sub(shifted, mul(quant, scale)));
     });
-  };
-
-  const low = { scale: multipleBelow(SCALES, units.scale), offset: multipleBelow(OFFSETS, units.offset) };
-  const best = contest(k, low);
-  for (const scaleStep of [0, 1]) {
-    for (const offsetStep of [0, 1]) {
-      const multiples = { scale: add(low.scale, scaleStep), offset: add(low.offset, offsetStep) };
-      const error = f32.of(0);
-      forEachCode(multiples, (_, miss) => {
-        const difference = miss();
-        return void k.set(error, add(error, mul(difference, difference)));
-      });
-      best.offer(multiples, error);
-    }
   }
-  forEachCode(best, (code) => f32.fromBits(i32.fromFloats(code)));
+
+  const low = { scale: floorScale(SCALES, d), min: floorScale(MINS, dmin) };
+  const best = argMin(k, low);
+  for (let corner = 0; corner < 4; corner++) {
+    const trial = { scale: add(low.scale, corner >> 1), min: add(low.min, corner & 1) };
+    const error = f32.of(0);
+    forEachQuant(trial, (_quant, _slot, residual) => {
+      const difference = residual();
+      k.set(error, add(error, mul(difference, difference)));
+    });
+    best.update(trial, error);
+  }
+  forEachQuant(best, (quant, slot) => i32.store("i32", slot, i32.fromFloats(quant)));
   i32.store("i32", blocks.slot(SCALES, fits), i32.fromFloats(best.scale));
-  i32.store("i32", blocks.slot(OFFSETS, fits), i32.fromFloats(best.offset));
+  i32.store("i32", blocks.slot(MINS, fits), i32.fromFloats(best.min));
 }
 
-/** Packs the integers that have taken the place of the values and the fits. */
-function storeCodes(k: Emitter, blocks: LaneBlocks): void {
+/** Packs the integers in the scratch slots. `sixBitScales` in k-quants.ts describes the layout of the scales. */
+function pack(k: Emitter, blocks: LaneBlocks): void {
   const { i32 } = k;
   const four = (first: number): Ints => packBytes(k, (byte) => i32.load("i32", blocks.slot(first + byte)));
-  // The first four groups' multiples have a byte each, and the other four's top bits lie above them.
   const withTopBits = (first: number): Ints =>
     i32.or(four(first), i32.shiftLeft(i32.and(four(first + 4), 0x30303030), 2));
   const nibbles = (low: Ints, high: Ints): Ints => i32.or(low, i32.shiftLeft(high, 4));
   const lowBits = (first: number): Ints => i32.and(four(first + 4), 0x0f0f0f0f);
-  const multiples = [withTopBits(SCALES), withTopBits(OFFSETS), nibbles(lowBits(SCALES), lowBits(OFFSETS))];
-  blocks.storeWords(4, 3, (word) => multiples[word]);
-  // Two groups share each run of 32 bytes.
+  const scales = [withTopBits(SCALES), withTopBits(MINS), nibbles(lowBits(SCALES), lowBits(MINS))];
+  blocks.storeWords(4, 3, (word) => scales[word]);
+  // Two sub-blocks share each run of 32 bytes.
   blocks.storeWords(16, 32, (word) => {
-    const first = 2 * GROUP_LENGTH * Math.floor(word / 8) + 4 * (word % 8);
-    return nibbles(four(first), four(first + GROUP_LENGTH));
+    const first = 2 * SUB_BLOCK_LENGTH * Math.floor(word / 8) + 4 * (word % 8);
+    return nibbles(four(first), four(first + SUB_BLOCK_LENGTH));
   });
 }
-
-export const q4_k: BlockEncoder = {
-  cost: 3,
-  spareVectors: SLOTS - SCALES,
-  emit(k, blocks) {
-    forEachGroup(k, blocks, (values, fits) => {
-      const { scale, offset } = fitGroup(k, blocks, values);
-      k.f32.store("f32", blocks.slot(SCALES, fits), scale);
-      k.f32.store("f32", blocks.slot(OFFSETS, fits), offset);
-    });
-    const units = { scale: storeUnit(k, blocks, SCALES, 0), offset: storeUnit(k, blocks, OFFSETS, 2) };
-    forEachGroup(k, blocks, (values, fits) => encodeGroup(k, blocks, units, values, fits));
-    storeCodes(k, blocks);
-  },
-};

@@ -1,13 +1,14 @@
-/** Encodes rows into a q8_0 table, at indices that are known only at run time, as a KV cache needs. */
+// `setRows` into a q8_0 table, as a quantised KV cache needs: quantises rows to indices that are known only at run
+// time.
 import { bytesFor, elementCount, LAYOUTS } from "../../dtypes/layout.js";
 import { at, type Target } from "../language/emitter.js";
 import { nestCall, tilesAndTail } from "../loops.js";
 import type { RowsProblem } from "../map/rows.js";
 import { offsetBy, type Strided, splitBox, taskCount, type Work } from "../task.js";
-import { forEachFault, LaneBlocks, q8_0 } from "./blocks.js";
+import { forEachFailedLane, LaneBlocks, q8_0 } from "./blocks.js";
 
-/** The values are f32. They, and the table's blocks, are adjacent within a row. */
-export interface EncodeRowsProblem extends Pick<RowsProblem, "shape" | "rows" | "rowStride"> {
+/** The values are f32. Within a row, both they and the table's blocks are contiguous. */
+interface EncodeRowsProblem extends Pick<RowsProblem, "shape" | "rows" | "rowStride"> {
   readonly table: Strided;
   readonly indices: Strided;
   readonly values: Strided;
@@ -16,13 +17,13 @@ export interface EncodeRowsProblem extends Pick<RowsProblem, "shape" | "rows" | 
 const TYPES = ["q8_0", "i32", "f32"] as const;
 const { blockLength, blockBytes } = LAYOUTS.q8_0;
 
-/** A bad index fails the run. So does a row that cannot be encoded, with its own, valid, index. */
+/** A bad index fails the run. So does a row that cannot be encoded, which reports its own, valid, index. */
 export function encodeRowsWork({ lanes }: Target, problem: EncodeRowsProblem, threads: number): Work {
   const streams = [problem.table, problem.indices, problem.values];
   const shape = problem.shape.slice(0, -1);
   const blocks = problem.shape[shape.length] / blockLength;
   const rowCost = Math.ceil(blocks / lanes) * lanes * blockLength * q8_0.cost;
-  // Writes to one row must stay in order, so the list of indices is never cut.
+  // Writes to the same row must stay in order, so the axis of indices is never split among tasks.
   const grains = shape.map((extent, axis) => (axis === shape.length - 1 ? extent : 1));
   const steps = shape.map((_, axis) => streams.map(({ strides }, i) => bytesFor(TYPES[i], strides[axis])));
 
@@ -38,13 +39,11 @@ export function encodeRowsWork({ lanes }: Target, problem: EncodeRowsProblem, th
         const index = word.load(at(indexAt));
         k.when([index, "lt", 0], () => k.fail(index));
         k.when([index, "ge", value("rows")], () => k.fail(index));
-        const [from, to, faults] = [
-          word.of(valuesAt),
-          word.add(tableAt, word.mul(index, value("rowStep"))),
-          k.i32.of(0),
-        ];
+        const from = word.of(valuesAt);
+        const to = word.add(tableAt, word.mul(index, value("rowStep")));
+        const failed = k.i32.of(0);
         for (const { count, size } of tilesAndTail(blocks, lanes)) {
-          const group = new LaneBlocks(k, "q8_0", size, to, faults);
+          const group = new LaneBlocks(k, "q8_0", size, to, failed);
           k.repeat(count, () => {
             group.load("f32", from);
             q8_0.emit(k, group);
@@ -52,7 +51,7 @@ export function encodeRowsWork({ lanes }: Target, problem: EncodeRowsProblem, th
             word.advance(to, size * blockBytes);
           });
         }
-        forEachFault(k, faults, Math.min(blocks, lanes), () => k.fail(index));
+        forEachFailedLane(k, failed, Math.min(blocks, lanes), () => k.fail(index));
       },
     });
     return { calls: [call], cost: elementCount(box.map(({ length }) => length)) * rowCost };

@@ -1,4 +1,4 @@
-/** Apart from the kernels, so that a caller can ask before it loads them. */
+// Which conversions have an encoder kernel. A leaf module, so that a caller can ask before it loads the kernels.
 import type { DType } from "../../dtypes/layout.js";
 import type { FloatElement } from "../language/emitter.js";
 

@@ -1,4 +1,5 @@
-// What an architecture says of itself in llama.cpp's terms, and how a checkpoint is matched against that.
+// An architecture as the converter sees it: its GGUF hyperparameters, and a map from the checkpoint's tensor names to
+// llama.cpp's. `renameTensors` checks a checkpoint against that map, and applies it.
 import { GgmlError } from "../../base/errors.js";
 import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
 import type { GgufInput } from "../../formats/gguf/metadata.js";
@@ -7,51 +8,51 @@ import { type LazyTensor, lazyTensorsOf } from "../../formats/tensors/lazy-tenso
 import { recode } from "../../formats/tensors/recode.js";
 import { isCopy, tensorFinder } from "../../formats/transformers/rearrange.js";
 import { checkNoHead, isBuffer } from "../../formats/transformers/variants.js";
-import type { Settings } from "./model-files.js";
+import type { StrictConfig } from "./model-files.js";
 
-export type Keys = Record<string, GgufInput | undefined>;
+export type MetadataKeys = Record<string, GgufInput | undefined>;
 
 export const KEEP_NAMES =
   "To keep every tensor under its own name, convert the weights from a folder without config.json";
 
-/** One tensor of the checkpoint, the shape that it must have there, and what becomes of it. */
-export interface TensorRule {
+/** A tensor's name in the checkpoint and in GGUF, its expected shape in the checkpoint, and any change of layout. */
+export interface TensorMapping {
   readonly from: string;
   readonly to: string;
   readonly shape: readonly number[];
-  readonly arrange?: (tensor: LazyTensor) => LazyTensor;
+  readonly transform?: (tensor: LazyTensor) => LazyTensor;
 }
 
 export interface Architecture {
-  /** Without the architecture's name in front. */
-  readonly hyperparameters: Keys;
-  /** Whether it embeds texts, where the others generate them. */
+  /** GGUF keys, without the architecture's prefix. */
+  readonly hyperparameters: MetadataKeys;
+  /** True for an embedding model, and false for a causal language model. */
   readonly isEncoder?: boolean;
   readonly vocabularySize: number;
   readonly contextLength: number;
   readonly layers: number;
-  /** A checkpoint of the model without its head lacks this at the start of each name. */
+  /** The base model's prefix in tensor names, which a checkpoint without a head omits. */
   readonly prefix: string;
-  /** Heads that some checkpoints hold, and that take no part in the result. */
+  /** Auxiliary heads that some checkpoints hold, and that are dropped. */
   readonly ignored: RegExp;
-  /** Whether the checkpoint may hold just one of the token embedding and the output layer. */
+  /** Whether the embeddings are tied, so that the checkpoint may hold only the embedding or only the output layer. */
   readonly isTied?: boolean;
-  readonly outerTensors: readonly TensorRule[];
-  layerTensors(layer: number): TensorRule[];
-  /** Tensors that llama.cpp wants, but that come from the config. */
+  readonly outerTensors: readonly TensorMapping[];
+  layerTensors(layer: number): TensorMapping[];
+  /** Tensors that llama.cpp expects, but that are computed from the config. */
   readonly computedTensors: readonly LazyTensor[];
 }
 
-export type ReadArchitecture = (config: Settings) => Architecture;
+export type ReadArchitecture = (config: StrictConfig) => Architecture;
 
-/** The rules for a module's weight and, if it has one, its bias. */
-export function moduleRules(module: TensorRule, biasLength?: number): TensorRule[] {
+/** Maps a module's weight and, if it has one, its bias. */
+export function mapModule(module: TensorMapping, biasLength?: number): TensorMapping[] {
   const weight = { ...module, from: `${module.from}.weight`, to: `${module.to}.weight` };
   if (biasLength === undefined) return [weight];
   return [weight, { from: `${module.from}.bias`, to: `${module.to}.bias`, shape: [biasLength] }];
 }
 
-/** False for weights that only lie beside the config, such as an adapter's. */
+/** False for unrelated weights in the config's folder, such as an adapter's. */
 export function belongsTo({ prefix }: Architecture, checkpoint: readonly TensorInfo[]): boolean {
   return checkpoint.some(
     ({ name }) => name.startsWith(prefix) || /^(wte|embed_tokens|embeddings\.word_embeddings)\.weight$/.test(name),
@@ -67,20 +68,24 @@ export async function renameTensors(
   const { prefix, ignored } = architecture;
   const checkpoint = lazyTensorsOf(source);
   const find = tensorFinder(checkpoint, prefix);
-  const unclaimed = new Set(checkpoint.map(({ name }) => name));
+  const unmapped = new Set(checkpoint.map(({ name }) => name));
 
   /** A tied output layer is left out, unless it is stored and differs from the embedding. */
-  async function withoutCopies(rules: readonly TensorRule[]): Promise<readonly TensorRule[]> {
-    const [input, output] = ["token_embd.weight", "output.weight"].map((to) => rules.find((rule) => rule.to === to));
-    if (!architecture.isTied || !input || !output) return rules;
+  async function dropTiedCopy(mappings: readonly TensorMapping[]): Promise<readonly TensorMapping[]> {
+    const [input, output] = ["token_embd.weight", "output.weight"].map((to) =>
+      mappings.find((mapping) => mapping.to === to),
+    );
+    if (!architecture.isTied || !input || !output) return mappings;
     const [table, head] = [find(input.from), find(output.from)];
-    if (table && head && !(await isCopy(source, [table, head], signal))) return rules;
-    if (head) unclaimed.delete(head.name);
-    const rest = rules.filter((rule) => rule !== output);
-    return table || !head ? rest : rest.map((rule) => (rule === input ? { ...input, from: output.from } : rule));
+    if (table && head && !(await isCopy(source, [table, head], signal))) return mappings;
+    if (head) unmapped.delete(head.name);
+    const rest = mappings.filter((mapping) => mapping !== output);
+    return table || !head
+      ? rest
+      : rest.map((mapping) => (mapping === input ? { ...input, from: output.from } : mapping));
   }
 
-  function claim({ from, to, shape, arrange }: TensorRule): LazyTensor {
+  function mapTensor({ from, to, shape, transform }: TensorMapping): LazyTensor {
     const found = find(from);
     if (!found) {
       const fix = "if the file is one shard, give the model's folder";
@@ -94,25 +99,25 @@ export async function renameTensors(
       const shapes = `has shape ${shapeText(found.shape)}, but config.json calls for ${shapeText(shape)}`;
       throw new GgmlError("SHAPE", `tensor "${found.name}" ${shapes}; do the config and the weights belong together?`);
     }
-    unclaimed.delete(found.name);
+    unmapped.delete(found.name);
     const tensor = found.dtype === "f64" ? recode(found, "f32") : found;
-    return { ...(arrange?.(tensor) ?? tensor), name: to };
+    return { ...(transform?.(tensor) ?? tensor), name: to };
   }
 
-  const tensors = (await withoutCopies(architecture.outerTensors)).map(claim);
+  const tensors = (await dropTiedCopy(architecture.outerTensors)).map(mapTensor);
   for (let layer = 0; layer < architecture.layers; layer++)
-    tensors.push(...architecture.layerTensors(layer).map(claim));
-  const strays = [...unclaimed].filter((name) => !isBuffer(name) && !ignored.test(name));
-  checkNoHead(strays);
-  if (strays.length > 0) {
+    tensors.push(...architecture.layerTensors(layer).map(mapTensor));
+  const unexpected = [...unmapped].filter((name) => !isBuffer(name) && !ignored.test(name));
+  checkNoHead(unexpected);
+  if (unexpected.length > 0) {
     throw new GgmlError(
       "UNSUPPORTED",
-      `llama.cpp's form of this model has no place for ${quote(strays[0])}. ${KEEP_NAMES}`,
+      `llama.cpp's form of this model has no place for ${quote(unexpected[0])}. ${KEEP_NAMES}`,
     );
   }
   return [...architecture.computedTensors, ...tensors];
 }
 
-export function withPrefix(prefix: string, keys: Keys): Keys {
+export function withPrefix(prefix: string, keys: MetadataKeys): MetadataKeys {
   return Object.fromEntries(Object.entries(keys).map(([key, value]) => [`${prefix}.${key}`, value]));
 }

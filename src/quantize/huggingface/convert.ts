@@ -1,3 +1,4 @@
+// `convertToGguf`: reads a Hugging Face checkpoint's config, tokenizer and weights, and writes them as one GGUF file.
 import { checkOptions } from "../../base/checks.js";
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { needsImportance } from "../../dtypes/codec.js";
@@ -25,7 +26,7 @@ import {
   type Architecture,
   belongsTo,
   KEEP_NAMES,
-  type Keys,
+  type MetadataKeys,
   type ReadArchitecture,
   renameTensors,
   withPrefix,
@@ -33,17 +34,17 @@ import {
 import { bert } from "./bert.js";
 import { gpt2 } from "./gpt2.js";
 import { llama, qwen2, qwen3 } from "./llama.js";
-import { type ModelFiles, modelFilesOf, Settings, type Warn } from "./model-files.js";
+import { type ModelFiles, modelFilesOf, StrictConfig, type Warn } from "./model-files.js";
 import { readVocabulary } from "./vocabulary.js";
 
 export interface ConvertOptions extends GgufWriteOptions {
   /** The matrices' type, in any letter case. The default is f16, or bf16 if they are stored in that. */
   readonly type?: DType | Uppercase<DType>;
-  /** Told of each thing that the file cannot hold as it was given, or that llama.cpp would refuse. */
+  /** Receives a warning for anything that the file cannot hold as given, or that llama.cpp would refuse. */
   readonly onWarning?: (message: string) => void;
 }
 
-/** By the `model_type` in config.json, which for these is also llama.cpp's name. */
+/** Keyed by `model_type` in config.json, which for these is also llama.cpp's architecture name. */
 const ARCHITECTURES: ReadonlyMap<string, ReadArchitecture> = new Map(
   Object.entries({ llama, qwen2, qwen3, gpt2, bert }),
 );
@@ -67,16 +68,16 @@ export async function convertToGguf(
   output: string | URL,
   options: ConvertOptions = {},
 ): Promise<void> {
-  const { type, signal, onProgress, onWarning } = settingsOf(options);
+  const { type, signal, onProgress, onWarning } = checkConvertOptions(options);
   const path = localPath(output);
   const warn: Warn = (message) => onWarning?.(message);
   throwIfAborted(signal);
   await checkDestinations({ "the output": { path, kind: FILE_KINDS.model } }, { "the source": source });
 
-  // The config comes first, so that a refusal costs no large download.
+  // The config is read first, so that an unsupported model costs no large download.
   const files = await modelFilesOf(source, { signal, onProgress });
   if (await files.json(ADAPTER_CONFIG)) throw adapterFolderError();
-  const config = (await files.json("config.json")) ?? new Settings("config.json", {});
+  const config = (await files.json("config.json")) ?? new StrictConfig("config.json", {});
   const name = config.text("model_type", "unknown");
   const architecture = ARCHITECTURES.get(name)?.(config);
   if (architecture) {
@@ -92,7 +93,7 @@ export async function convertToGguf(
   const usage = architecture && (await usageKeys(architecture, files, config, warn));
   const checkpoint = await openSafetensors(source, { signal, onProgress });
 
-  async function inLlamaCppForm(known: Architecture): Promise<{ keys: Keys; tensors: TensorSource }> {
+  async function toLlamaCpp(known: Architecture): Promise<{ keys: MetadataKeys; tensors: TensorSource }> {
     const tensors = new TensorTable("the converted model", await renameTensors(known, checkpoint, signal));
     const vocabulary = await readVocabulary(files, config, known.vocabularySize, warn);
     const hyperparameters = withPrefix(name, { ...known.hyperparameters, ...usage, vocab_size: known.vocabularySize });
@@ -104,8 +105,8 @@ export async function convertToGguf(
     const isKnown = architecture && belongsTo(architecture, checkpoint.tensors);
     if (!isKnown) {
       if (architecture && files.isFolder) {
-        const fault = `config.json describes a ${name} model, but the weights have none of its tensors`;
-        throw new GgmlError("FORMAT", `${fault}. ${KEEP_NAMES}`);
+        const problem = `config.json describes a ${name} model, but the weights have none of its tensors`;
+        throw new GgmlError("FORMAT", `${problem}. ${KEEP_NAMES}`);
       }
       const reason = config.has("model_type") && !architecture ? `the model type is ${quote(name)}` : undefined;
       const cause = reason ?? `no config.json describes these weights as ${[...ARCHITECTURES.keys()].join(", ")}`;
@@ -113,7 +114,7 @@ export async function convertToGguf(
         `${cause}, so the tensors keep their own names, and neither llama.cpp nor the built-in models will run the file`,
       );
     }
-    const { keys, tensors } = isKnown ? await inLlamaCppForm(architecture) : { keys: {}, tensors: checkpoint };
+    const { keys, tensors } = isKnown ? await toLlamaCpp(architecture) : { keys: {}, tensors: checkpoint };
     const matrices = tensors.tensors.filter(isMatrix);
     const chosen = type ?? (matrices.some(({ dtype }) => dtype === "bf16") ? "bf16" : "f16");
     const fallback = matrices.filter(({ shape }) => !hasWholeBlocks(chosen, shape));
@@ -130,7 +131,7 @@ export async function convertToGguf(
     const converted = convertTensors(tensors, (tensor) => typeOf(tensor, chosen));
     await writeGguf(
       path,
-      { metadata, tensors: isKnown ? withinF16(converted, tensors) : converted },
+      { metadata, tensors: isKnown ? withF16OverflowCheck(converted, tensors) : converted },
       { signal, onProgress, onWarning },
     );
   } finally {
@@ -138,25 +139,31 @@ export async function convertToGguf(
   }
 }
 
-/** How the network is to be used: whether it attends causally, or how its vectors are pooled. */
-async function usageKeys(architecture: Architecture, files: ModelFiles, config: Settings, warn: Warn): Promise<Keys> {
+/** The keys for a decoder's causal mask, or for an encoder's pooling. */
+async function usageKeys(
+  architecture: Architecture,
+  files: ModelFiles,
+  config: StrictConfig,
+  warn: Warn,
+): Promise<MetadataKeys> {
   if (!architecture.isEncoder) return isCausalIn(config) ? {} : { "attention.causal": false };
   const pipeline = await readPipeline(async (name) => {
     const file = await files.open(name);
     return file && readJson(file);
   });
-  const lost = [
+  const unsupported = [
     pipeline.pooling === "max" && "max pooling",
     pipeline.prefix !== "" && `the default prompt ${quote(pipeline.prefix)}`,
     pipeline.lowerCase && "do_lower_case",
     pipeline.dimensions !== undefined && "truncate_dim",
   ].filter(Boolean);
-  if (lost.length > 0) warn(`ggml-ts applies ${lost.join(" and ")} from the file, but llama.cpp does not`);
+  if (unsupported.length > 0)
+    warn(`ggml-ts applies ${unsupported.join(" and ")} from the file, but llama.cpp does not`);
   return pipelineKeys(pipeline, architecture.contextLength);
 }
 
-/** Fails the read of a tensor whose values were too large for the f16 that they became. */
-function withinF16(converted: TensorSource, original: TensorSource): TensorSource {
+/** Makes a read fail if a value overflowed in being narrowed to f16. */
+function withF16OverflowCheck(converted: TensorSource, original: TensorSource): TensorSource {
   const isNarrowed = ({ dtype }: TensorInfo, i: number): boolean =>
     dtype === "f16" && original.tensors[i].dtype !== dtype;
   const narrowed = new Set(converted.tensors.filter(isNarrowed).map(({ name }) => name));
@@ -168,14 +175,14 @@ function withinF16(converted: TensorSource, original: TensorSource): TensorSourc
       // The exponent is in each value's second byte.
       for (let i = 1 - (byteOffset % 2); i < target.length; i += 2) {
         if ((target[i] & F16_EXPONENT) !== F16_EXPONENT) continue;
-        const fault = `tensor ${quote(name)} has a value that is not finite in f16, which ends at 65504`;
-        throw new GgmlError("DTYPE", `${fault}; convert to bf16 or f32`);
+        const problem = `tensor ${quote(name)} has a value that is not finite in f16, which ends at 65504`;
+        throw new GgmlError("DTYPE", `${problem}; convert to bf16 or f32`);
       }
     },
   };
 }
 
-/** llama.cpp adds the embeddings of positions and segments as they are, so they stay f32 with the norms and biases. */
+/** llama.cpp adds position and token-type embeddings without conversion, so they stay f32 like norms and biases. */
 function isMatrix({ name, dtype, shape }: TensorInfo): boolean {
   return isFloat(dtype) && shape.length >= 2 && !["position_embd.weight", "token_types.weight"].includes(name);
 }
@@ -186,7 +193,7 @@ function typeOf(tensor: TensorInfo, chosen: DType): DType {
   return isFloat(tensor.dtype) ? "f32" : tensor.dtype;
 }
 
-function settingsOf(options: ConvertOptions): ConvertOptions & { type?: DType } {
+function checkConvertOptions(options: ConvertOptions): ConvertOptions & { type?: DType } {
   options = checkOptions(options, ["type", "signal", "onProgress", "onWarning"]);
   const type = TYPES.find((each) => each === String(options.type).toLowerCase());
   if (type || options.type === undefined) return { ...options, type };

@@ -1,3 +1,4 @@
+// The JSON and tokenizer files that come with a Hugging Face checkpoint.
 import { GgmlError } from "../../base/errors.js";
 import type { ByteSource, TransferOptions } from "../../formats/io/byte-source.js";
 import { readJson } from "../../formats/io/text.js";
@@ -8,12 +9,12 @@ import { Config } from "../../formats/transformers/config.js";
 
 export type Warn = (message: string) => void;
 
-/** The files that come with a model's weights. Any of them may be absent. */
+/** Any of the files may be absent. */
 export interface ModelFiles {
-  /** False if one file was named, which may only lie beside the others. */
+  /** False if the source named a single file, which may be unrelated to its siblings. */
   readonly isFolder: boolean;
   open(name: string): Promise<ByteSource | undefined>;
-  json(name: string): Promise<Settings | undefined>;
+  json(name: string): Promise<StrictConfig | undefined>;
 }
 
 /** The files in the folder that `source` names, or beside the file that it names. */
@@ -28,15 +29,15 @@ export async function modelFilesOf(source: FileSource, options: TransferOptions)
       throw error;
     }
   }
-  async function json(name: string): Promise<Settings | undefined> {
+  async function json(name: string): Promise<StrictConfig | undefined> {
     const file = await open(name);
-    return file && new Settings(name, await readJson(file));
+    return file && new StrictConfig(name, await readJson(file));
   }
   return { isFolder: folder !== undefined, open, json };
 }
 
-/** An object from one of a model's JSON files, held to what GGUF can express. */
-export class Settings extends Config {
+/** A `Config` that accepts only the values which GGUF can express. */
+export class StrictConfig extends Config {
   id(key: string): number {
     return this.read<number>(key, undefined, "a whole number", isExtent);
   }
@@ -50,23 +51,23 @@ export class Settings extends Config {
     return this.read(key, fallback, "a number above 0", (value) => Number.isFinite(value) && Number(value) > 0);
   }
 
-  override section(key: string): Settings {
-    return new Settings(`${describe(key)} in ${this.label}`, this.get(key) ?? {});
+  override section(key: string): StrictConfig {
+    return new StrictConfig(`${describe(key)} in ${this.label}`, this.get(key) ?? {});
   }
 
   list(key: string): unknown[] {
     return this.read<unknown[]>(key, [], "a list", Array.isArray);
   }
 
-  sections(key: string): Settings[] {
-    return this.list(key).map((item) => new Settings(`an item of "${key}" in ${this.label}`, item));
+  sections(key: string): StrictConfig[] {
+    return this.list(key).map((item) => new StrictConfig(`an item of "${key}" in ${this.label}`, item));
   }
 
   override choice<const T>(key: string, supported: readonly T[], fallback: T = supported[0]): T {
     const value = (this.get(key) ?? fallback) as T;
     if (supported.includes(value)) return value;
-    const fault = `${this.label} has ${describe(value)} for "${key}", which cannot be converted`;
+    const problem = `${this.label} has ${describe(value)} for "${key}", which cannot be converted`;
     const known = supported.length > 0 ? `; the known values are ${supported.map(describe).join(", ")}` : "";
-    throw new GgmlError("UNSUPPORTED", fault + known);
+    throw new GgmlError("UNSUPPORTED", problem + known);
   }
 }

@@ -1,40 +1,39 @@
-// What surrounds a text: the special tokens, which of them are added to it, and the chat template.
-
+// The GGUF keys for a tokenizer's special tokens and chat templates.
 import { readText } from "../../formats/io/text.js";
 import { isExtent } from "../../formats/tensors/lazy-tensor.js";
 import { endOfGenerationIds } from "../../formats/transformers/generation.js";
 import type { FolderTokenizer } from "../../formats/transformers/tokenizer.js";
 import { readTemplateFiles } from "../../formats/transformers/tokenizer.js";
-import type { Keys } from "./architecture.js";
-import type { ModelFiles, Settings } from "./model-files.js";
+import type { MetadataKeys } from "./architecture.js";
+import type { ModelFiles, StrictConfig } from "./model-files.js";
 
-/** transformers' names, and llama.cpp's with its spelling. */
+/** Each role's name in transformers and in GGUF, which misspells "separator". */
 const ROLES = { bos: "bos", eos: "eos", unk: "unknown", sep: "seperator", pad: "padding", mask: "mask" };
 
 /**
- * The token of each role, and whether a text gets it. The tokenizer names them, or failing that the model's configs.
- * @param isWordPiece llama.cpp then puts its bos and its separator round every text.
+ * The token of each role, and whether it is added to a text. The tokenizer's choice overrides the model's configs.
+ * @param isWordPiece llama.cpp then wraps every text in BOS and the separator.
  */
 export function specialKeys(
   { named, added, ids, opening, closing }: FolderTokenizer,
-  configs: readonly Settings[],
+  configs: readonly StrictConfig[],
   size: number,
   isWordPiece: boolean,
-): { keys: Keys; lost: (string | false)[] } {
+): { keys: MetadataKeys; unsupported: (string | false)[] } {
   const isId = (id: unknown): id is number => isExtent(id) && id < size;
   const idOf = (text: string | undefined): number | undefined =>
     added.find(({ content }) => content === text)?.id ?? ids.get(text as string);
   const candidates = (role: string): number[] =>
     [idOf(named.get(`${role}_token`)), ...configs.map((config) => config.get(`${role}_token_id`))].flat().filter(isId);
   const roles = new Map(Object.keys(ROLES).map((role) => [role, candidates(role).at(0)]));
-  // GGUF adds the very token that has the role.
+  // GGUF can only add the token that holds the role, so a token that the post-processor adds takes it.
   if (opening.length > 0) roles.set("bos", opening[0]);
   if (closing.length > 0) roles.set(isWordPiece ? "sep" : "eos", closing.at(-1));
 
-  // GGUF has two more places for the end tokens that llama.cpp would not know by their spelling.
+  // End tokens that llama.cpp would not recognise by their text go in the EOT and EOM keys.
   const known = [roles.get("eos"), ...endOfGenerationIds(idOf)];
   const ends = [...new Set(candidates("eos"))].filter((id) => !known.includes(id));
-  const frames = (count: number): boolean => (isWordPiece ? count === 1 : count <= 1);
+  const isExpressible = (count: number): boolean => (isWordPiece ? count === 1 : count <= 1);
   const keys = {
     ...Object.fromEntries(Object.entries(ROLES).map(([role, key]) => [`${key}_token_id`, roles.get(role)])),
     eot_token_id: ends[0],
@@ -46,14 +45,14 @@ export function specialKeys(
   };
   return {
     keys: Object.fromEntries(Object.entries(keys).filter(([, value]) => value !== undefined)),
-    lost: [
-      !(frames(opening.length) && frames(closing.length)) &&
+    unsupported: [
+      !(isExpressible(opening.length) && isExpressible(closing.length)) &&
         `${opening.length} special tokens before a text and ${closing.length} after it`,
     ],
   };
 }
 
-export async function readChatTemplates(files: ModelFiles, settings: Settings): Promise<Keys> {
+export async function readChatTemplates(files: ModelFiles, settings: StrictConfig): Promise<MetadataKeys> {
   const key = "tokenizer.chat_template";
   const saved = await readTemplateFiles(async (name) => {
     const file = await files.open(name);
@@ -62,14 +61,12 @@ export async function readChatTemplates(files: ModelFiles, settings: Settings): 
   if (!saved && !settings.has("chat_template")) return {};
   if (!saved && !Array.isArray(settings.get("chat_template"))) return { [key]: settings.text("chat_template") };
 
-  const keys: Keys = {};
-  const others: string[] = [];
-  const templates =
-    saved ?? settings.sections("chat_template").map((each) => [each.text("name"), each.text("template")]);
-  for (const [given, template] of templates) {
-    const name = given.replace(/[^a-z\d]/gi, "_");
-    keys[name === "default" ? key : `${key}.${name}`] = template;
-    if (name !== "default") others.push(name);
-  }
-  return { ...keys, "tokenizer.chat_templates": others.length > 0 ? others : undefined };
+  const listed = saved ?? settings.sections("chat_template").map((each) => [each.text("name"), each.text("template")]);
+  // A template's name becomes part of a key, so it is limited to letters, digits and underscores.
+  const templates = [...listed].map(([name, template]) => [name.replace(/[^a-z\d]/gi, "_"), template]);
+  const names = templates.map(([name]) => name).filter((name) => name !== "default");
+  return {
+    ...Object.fromEntries(templates.map(([name, template]) => [name === "default" ? key : `${key}.${name}`, template])),
+    "tokenizer.chat_templates": names.length > 0 ? names : undefined,
+  };
 }

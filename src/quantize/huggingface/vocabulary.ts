@@ -1,4 +1,6 @@
-// A model's tokenizer files, as GGUF's tokenizer.* keys.
+// Converts a Hugging Face tokenizer to GGUF's `tokenizer.*` keys. llama.cpp has four built-in tokenizers (byte-level
+// BPE, SentencePiece BPE, WordPiece and Unigram) with few options. Where they cannot express a setting, the converter
+// warns, and embeds the whole tokenizer.json for ggml-ts to use.
 import { GgmlError } from "../../base/errors.js";
 import { ggufValue } from "../../formats/gguf/metadata.js";
 import type { ByteSource } from "../../formats/io/byte-source.js";
@@ -18,63 +20,75 @@ import {
   type JsonObject,
   prependScheme,
 } from "../../formats/transformers/tokenizer-json.js";
-import { type Keys, withPrefix } from "./architecture.js";
+import { type MetadataKeys, withPrefix } from "./architecture.js";
 import type { ModelFiles, Warn } from "./model-files.js";
-import { Settings } from "./model-files.js";
+import { StrictConfig } from "./model-files.js";
 import { readChatTemplates, specialKeys } from "./special-tokens.js";
 
-interface Token {
+interface VocabularyToken {
   readonly text: string;
   readonly type: number;
   readonly score?: number;
 }
 
-/** One of llama.cpp's tokenizers, set up to come as close as it can to the model's. */
-interface Method {
+/** One of llama.cpp's tokenizers, configured to match the model's as closely as it can. */
+interface GgufTokenizer {
   readonly model: "gpt2" | "llama" | "bert" | "t5";
-  /** Further keys, without "tokenizer.ggml." in front. */
-  readonly keys: Keys;
+  /** Further keys, without the "tokenizer.ggml." prefix. */
+  readonly keys: MetadataKeys;
   /** The settings that those keys cannot express. */
-  readonly lost: readonly (string | false | undefined)[];
-  /** White space only separates words, so a token that strips it changes nothing. */
+  readonly unsupported: readonly (string | false | undefined)[];
+  /** Whether white space only separates words, so that `lstrip` and `rstrip` change nothing. */
   readonly dropsSpaces?: boolean;
-  token(text: string, id: number): Token;
+  token(text: string, id: number): VocabularyToken;
 }
 
-/** Below the score of any token that text can make. llama.cpp's converter gives the same. */
+/** Lower than the score of any real token. llama.cpp's converter uses the same value. */
 const PADDING_SCORE = -10_000;
 
+const BYTE_TOKEN = /^<0x[\dA-F]{2}>$/;
+const addsSpacePrefix = (step: JsonObject): boolean => step.type === "Metaspace" && prependScheme(step) !== "never";
+
 /** @param size The number of rows in the token embedding. llama.cpp wants a token for each. */
-export async function readVocabulary(files: ModelFiles, config: Settings, size: number, warn: Warn): Promise<Keys> {
+export async function readVocabulary(
+  files: ModelFiles,
+  config: StrictConfig,
+  size: number,
+  warn: Warn,
+): Promise<MetadataKeys> {
   const folder = asFolder(files);
   const tokenizer = await resolveTokenizer(folder);
   if (!tokenizer) {
     warn(`the model has none of ${VOCABULARY_FILES.join(", ")}, so the file has no vocabulary`);
     return { "tokenizer.ggml.model": "none" };
   }
-  const method = await methodOf(tokenizer, folder, config);
-  const tokens = layOut(tokenizer, method, size, warn);
-  const generation = (await files.json("generation_config.json")) ?? new Settings("generation_config.json", {});
-  const special = specialKeys(tokenizer, [config, generation], size, method.model === "bert");
-  const lost = [...method.lost, ...lostInAdded(tokenizer, method), ...special.lost].filter(Boolean);
-  if (lost.length > 0) {
-    const fault = `llama.cpp has no setting for ${lost.join(", or for ")}, so it may split text into other tokens`;
-    warn(`${fault}; ggml-ts will follow the copy of the tokenizer in tokenizer.huggingface.json`);
+  const target = await chooseTokenizer(tokenizer, folder, config);
+  const tokens = buildTokenList(tokenizer, target, size, warn);
+  const generation = (await files.json("generation_config.json")) ?? new StrictConfig("generation_config.json", {});
+  const special = specialKeys(tokenizer, [config, generation], size, target.model === "bert");
+  const unsupported = [
+    ...target.unsupported,
+    ...unsupportedInAddedTokens(tokenizer, target),
+    ...special.unsupported,
+  ].filter(Boolean);
+  if (unsupported.length > 0) {
+    const problem = `llama.cpp has no setting for ${unsupported.join(", or for ")}, so it may split text into other tokens`;
+    warn(`${problem}; ggml-ts will follow the copy of the tokenizer in tokenizer.huggingface.json`);
   }
-  const isScored = method.model === "llama" || method.model === "t5";
+  const isScored = target.model === "llama" || target.model === "t5";
   return {
     ...withPrefix("tokenizer.ggml", {
-      model: method.model,
+      model: target.model,
       tokens: tokens.map(({ text }) => text),
       scores: isScored ? Float32Array.from(tokens, ({ score }) => score ?? 0) : undefined,
       token_type: Int32Array.from(tokens, ({ type }) => type),
-      ...method.keys,
+      ...target.keys,
       ...special.keys,
-      // llama.cpp sizes a BERT's table of segments by this, whatever its tokenizer.
-      token_type_count: config.has("type_vocab_size") ? config.count("type_vocab_size") : method.keys.token_type_count,
+      // llama.cpp sizes BERT's token-type embedding by this key, whatever the tokenizer.
+      token_type_count: config.has("type_vocab_size") ? config.count("type_vocab_size") : target.keys.token_type_count,
     }),
-    "tokenizer.huggingface.json": lost.length > 0 ? formatDefinition(tokenizer) : undefined,
-    ...(await readChatTemplates(files, new Settings("tokenizer_config.json", tokenizer.settings))),
+    "tokenizer.huggingface.json": unsupported.length > 0 ? formatDefinition(tokenizer) : undefined,
+    ...(await readChatTemplates(files, new StrictConfig("tokenizer_config.json", tokenizer.settings))),
   };
 }
 
@@ -92,51 +106,57 @@ function asFolder(files: ModelFiles): TokenizerFolder {
   };
 }
 
-async function methodOf(tokenizer: FolderTokenizer, folder: TokenizerFolder, config: Settings): Promise<Method> {
+async function chooseTokenizer(
+  tokenizer: FolderTokenizer,
+  folder: TokenizerFolder,
+  config: StrictConfig,
+): Promise<GgufTokenizer> {
   const { type, model, preTokenizers } = tokenizer;
   if (type === "WordPiece") return wordPiece(tokenizer);
   if (type === "Unigram") return unigram(tokenizer);
-  if (type === "BPE" && preTokenizers.some((step) => step.type === "ByteLevel")) return byteLevel(tokenizer);
-  if (type === "BPE" && model.byte_fallback) return byteFallback(tokenizer, await trueScores(tokenizer, folder));
+  if (type === "BPE" && preTokenizers.some((step) => step.type === "ByteLevel")) return byteLevelBpe(tokenizer);
+  if (type === "BPE" && model.byte_fallback)
+    return sentencePieceBpe(tokenizer, await sentencePieceTokens(tokenizer, folder));
   const what = type === "BPE" ? "BPE that is neither byte-level nor has byte fallback" : type;
   throw new GgmlError("UNSUPPORTED", `the tokenizer of this ${config.text("model_type")} is ${what}, which GGUF lacks`);
 }
 
 const typesOf = (steps: readonly JsonObject[]): string => steps.map(({ type }) => type).join(", ");
-const lostSteps = (stage: string, steps: readonly JsonObject[]): string => `the ${stage} ${describe(typesOf(steps))}`;
-const lostOptions = (model: JsonObject, ...keys: string[]): string[] => keys.filter((key) => model[key]);
+const describeSteps = (stage: string, steps: readonly JsonObject[]): string =>
+  `the ${stage} ${describe(typesOf(steps))}`;
+const optionsInUse = (model: JsonObject, ...keys: string[]): string[] => keys.filter((key) => model[key]);
 
-/** GGUF puts a space between the two halves, so one within a half takes its byte-level form. */
-function mergesKey({ merges }: FolderTokenizer): Keys[string] {
-  const joined = merges.map((halves) => halves.map((half) => half.replaceAll(" ", "Ġ")).join(" "));
-  // Of a repeated merge, transformers keeps the last rank and llama.cpp the first.
+/** GGUF joins a merge's pair with a space, so a space within either part takes its byte-level form. */
+function mergesKey({ merges }: FolderTokenizer): MetadataKeys[string] {
+  const joined = merges.map((pair) => pair.map((part) => part.replaceAll(" ", "Ġ")).join(" "));
+  // For a duplicate merge, transformers keeps the last rank and llama.cpp the first.
   return ggufValue("string[]", [...new Set(joined.reverse())].reverse());
 }
 
-function byteLevel(tokenizer: FolderTokenizer): Method {
+function byteLevelBpe(tokenizer: FolderTokenizer): GgufTokenizer {
   const { model, normalizers, preTokenizers } = tokenizer;
   const pre = preTokenizerName(preTokenizers);
-  const takesWholeWords = model.ignore_merges === true;
-  const isImplied = takesWholeWords === (pre === "llama-bpe" || pre === "tekken");
+  const ignoresMerges = model.ignore_merges === true;
+  const isImplied = ignoresMerges === (pre === "llama-bpe" || pre === "tekken");
   return {
     model: "gpt2",
     keys: {
       pre,
       merges: mergesKey(tokenizer),
-      ignore_merges: isImplied ? undefined : takesWholeWords,
+      ignore_merges: isImplied ? undefined : ignoresMerges,
       "normalizer.nfc": typesOf(normalizers) === "NFC" || undefined,
     },
-    lost: [
-      pre === undefined && `${lostSteps("pre-tokenizer", preTokenizers)}, which is unknown to it`,
-      !["", "NFC"].includes(typesOf(normalizers)) && lostSteps("normalizer", normalizers),
-      ...lostOptions(model, "continuing_subword_prefix", "end_of_word_suffix"),
+    unsupported: [
+      pre === undefined && `${describeSteps("pre-tokenizer", preTokenizers)}, which is unknown to it`,
+      !["", "NFC"].includes(typesOf(normalizers)) && describeSteps("normalizer", normalizers),
+      ...optionsInUse(model, "continuing_subword_prefix", "end_of_word_suffix"),
     ],
-    token: (text: string): Token => ({ text, type: TOKEN_TYPES.normal }),
+    token: (text: string): VocabularyToken => ({ text, type: TOKEN_TYPES.normal }),
   };
 }
 
-/** tokenizer.json only implies the scores that a tokenizer.model of the same tokens has. */
-async function trueScores(tokenizer: FolderTokenizer, folder: TokenizerFolder): Promise<Token[]> {
+/** The tokens of a matching tokenizer.model, which has the scores that tokenizer.json only implies. */
+async function sentencePieceTokens(tokenizer: FolderTokenizer, folder: TokenizerFolder): Promise<VocabularyToken[]> {
   const label = "tokenizer.model";
   if (tokenizer.sentencePiece) return [...tokenizer.sentencePiece.pieces];
   if (!(await folder.has(label))) return [];
@@ -146,48 +166,45 @@ async function trueScores(tokenizer: FolderTokenizer, folder: TokenizerFolder): 
   return pieces.every(({ text }, id) => tokenizer.ids.get(text) === id || renamed.has(id)) ? [...pieces] : [];
 }
 
-/** SentencePiece joins the pair whose result scores best, so a token scores by the rank of its first merge. */
-function byteFallback(tokenizer: FolderTokenizer, pieces: readonly Token[]): Method {
+/** SentencePiece merges the pair whose result scores best, so a token's score comes from its first merge's rank. */
+function sentencePieceBpe(tokenizer: FolderTokenizer, pieces: readonly VocabularyToken[]): GgufTokenizer {
   const { model, normalizers, preTokenizers, merges, ids } = tokenizer;
-  const ranks = new Map([...new Set(merges.map((halves) => halves.join("")))].map((text, rank) => [text, rank]));
+  const ranks = new Map([...new Set(merges.map((pair) => pair.join("")))].map((text, rank) => [text, rank]));
   const steps = [...normalizers, ...preTokenizers];
-  const words = steps.map((step) => {
+  const kinds = steps.map((step) => {
     if (step.type === "Prepend" && step.prepend === "▁") return "prepend";
     if (step.type === "Replace" && (step.pattern as JsonObject)?.String === " " && step.content === "▁") return "mark";
     return step.type === "Metaspace" && step.replacement === "▁" && step.split === false ? "metaspace" : "other";
   });
-  const metaspace = steps[words.indexOf("metaspace")];
+  const metaspace = steps[kinds.indexOf("metaspace")];
   const scheme = metaspace && prependScheme(metaspace);
-  const isKnown = ["prepend mark", "mark", "metaspace", "mark metaspace"].includes(words.join(" "));
-  const hasEveryByte = [...ids.keys()].filter((text) => BYTE_SPELLING.test(text)).length === 256;
+  const isKnown = ["prepend mark", "mark", "metaspace", "mark metaspace"].includes(kinds.join(" "));
+  const hasEveryByte = [...ids.keys()].filter((text) => BYTE_TOKEN.test(text)).length === 256;
   return {
     model: "llama",
     keys: {
       pre: "default",
       merges: mergesKey(tokenizer),
-      add_space_prefix: words.includes("prepend") || steps.some(prependsMark),
+      add_space_prefix: kinds.includes("prepend") || steps.some(addsSpacePrefix),
       "metaspace.prepend_scheme": scheme,
     },
-    lost: [
-      !isKnown && lostSteps("steps", steps),
+    unsupported: [
+      !isKnown && describeSteps("steps", steps),
       !hasEveryByte && model.fuse_unk === true && "fuse_unk",
-      ...lostOptions(model, "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"),
+      ...optionsInUse(model, "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"),
     ],
-    token(text: string, id: number): Token {
+    token(text: string, id: number): VocabularyToken {
       if (pieces[id]?.text === text) return pieces[id];
       if (text === model.unk_token) return { text, type: TOKEN_TYPES.unknown };
-      if (BYTE_SPELLING.test(text)) return { text, type: TOKEN_TYPES.byte };
+      if (BYTE_TOKEN.test(text)) return { text, type: TOKEN_TYPES.byte };
       return { text, type: TOKEN_TYPES.normal, score: -1 - (ranks.get(text) ?? ranks.size) };
     },
   };
 }
 
-const BYTE_SPELLING = /^<0x[\dA-F]{2}>$/;
-const prependsMark = (step: JsonObject): boolean => step.type === "Metaspace" && prependScheme(step) !== "never";
-
-function wordPiece({ model, normalizers, preTokenizers, ids }: FolderTokenizer): Method {
+function wordPiece({ model, normalizers, preTokenizers, ids }: FolderTokenizer): GgufTokenizer {
   const isBert = typesOf(normalizers) === "BertNormalizer";
-  const bert = new Settings("the tokenizer's normalizer", isBert ? normalizers[0] : {});
+  const bert = new StrictConfig("the tokenizer's normalizer", isBert ? normalizers[0] : {});
   const lowercase = bert.flag("lowercase", isBert || normalizers.some(({ type }) => type === "Lowercase"));
   const prefix = String(model.continuing_subword_prefix ?? "##");
   return {
@@ -199,22 +216,22 @@ function wordPiece({ model, normalizers, preTokenizers, ids }: FolderTokenizer):
       "normalizer.lowercase": lowercase,
       "normalizer.strip_accents": bert.flag("strip_accents", lowercase),
     },
-    lost: [
-      !isBert && lostSteps("normalizer", normalizers),
+    unsupported: [
+      !isBert && describeSteps("normalizer", normalizers),
       ...["clean_text", "handle_chinese_chars"].map((key) => !bert.flag(key, true) && `${key}: false`),
-      typesOf(preTokenizers) !== "BertPreTokenizer" && lostSteps("pre-tokenizer", preTokenizers),
+      typesOf(preTokenizers) !== "BertPreTokenizer" && describeSteps("pre-tokenizer", preTokenizers),
       (model.max_input_chars_per_word ?? 100) !== 100 && "max_input_chars_per_word",
     ],
     dropsSpaces: true,
-    // GGUF marks the pieces that start a word, where BERT marks the others.
-    token: (text: string): Token => ({
+    // GGUF marks the pieces that start a word, whereas BERT marks the continuations.
+    token: (text: string): VocabularyToken => ({
       text: text.startsWith(prefix) && text !== prefix ? text.slice(prefix.length) : `▁${text}`,
       type: TOKEN_TYPES.normal,
     }),
   };
 }
 
-function unigram({ model, normalizers, preTokenizers }: FolderTokenizer): Method {
+function unigram({ model, normalizers, preTokenizers }: FolderTokenizer): GgufTokenizer {
   const charsmap = normalizers.find(({ type }) => type === "Precompiled");
   const metaspace = preTokenizers[1];
   const isKnown =
@@ -227,17 +244,17 @@ function unigram({ model, normalizers, preTokenizers }: FolderTokenizer): Method
     keys: {
       pre: "default",
       unknown_token_id: (model.unk_id ?? undefined) as number | undefined,
-      add_space_prefix: preTokenizers.some(prependsMark),
+      add_space_prefix: preTokenizers.some(addsSpacePrefix),
       remove_extra_whitespaces: true,
       precompiled_charsmap: charsmap && charsmapOf(charsmap),
     },
-    lost: [
-      !["", "Precompiled"].includes(typesOf(normalizers)) && lostSteps("normalizer", normalizers),
-      !isKnown && lostSteps("pre-tokenizer", preTokenizers),
-      ...lostOptions(model, "byte_fallback"),
+    unsupported: [
+      !["", "Precompiled"].includes(typesOf(normalizers)) && describeSteps("normalizer", normalizers),
+      !isKnown && describeSteps("pre-tokenizer", preTokenizers),
+      ...optionsInUse(model, "byte_fallback"),
     ],
     dropsSpaces: isKnown,
-    token: (text: string, id: number): Token => ({
+    token: (text: string, id: number): VocabularyToken => ({
       text,
       type: id === model.unk_id ? TOKEN_TYPES.unknown : TOKEN_TYPES.normal,
       score: (model.vocab as [string, number][])[id][1],
@@ -245,8 +262,11 @@ function unigram({ model, normalizers, preTokenizers }: FolderTokenizer): Method
   };
 }
 
-/** llama.cpp looks for every added token in the text as it was typed, and for no other. */
-function lostInAdded(tokenizer: FolderTokenizer, { dropsSpaces }: Method): (string | false | undefined)[] {
+/** llama.cpp matches every added token in the raw text, with no options, and matches no other token that way. */
+function unsupportedInAddedTokens(
+  tokenizer: FolderTokenizer,
+  { dropsSpaces }: GgufTokenizer,
+): (string | false | undefined)[] {
   const { added, normalizers, ids } = tokenizer;
   const normalizes = normalizers.some(({ type }) => type !== "NFC");
   const flags = ["single_word", ...(dropsSpaces ? [] : ["lstrip", "rstrip"]), ...(normalizes ? ["normalized"] : [])];
@@ -264,16 +284,21 @@ function lostInAdded(tokenizer: FolderTokenizer, { dropsSpaces }: Method): (stri
   ];
 }
 
-function layOut({ ids, added }: FolderTokenizer, method: Method, size: number, warn: Warn): Token[] {
+function buildTokenList(
+  { ids, added }: FolderTokenizer,
+  target: GgufTokenizer,
+  size: number,
+  warn: Warn,
+): VocabularyToken[] {
   const tokens = Array.from(
     { length: size },
-    (_, id): Token => ({ text: `[PAD${id}]`, type: TOKEN_TYPES.unused, score: PADDING_SCORE }),
+    (_, id): VocabularyToken => ({ text: `[PAD${id}]`, type: TOKEN_TYPES.unused, score: PADDING_SCORE }),
   );
   const beyond = (text: string, id: number): string =>
     `the token ${quote(text)} has id ${id}, but the model's embedding has only ${size} rows`;
   for (const [text, id] of ids) {
     if (id >= size) throw new GgmlError("FORMAT", `${beyond(text, id)}; is this the model's own tokenizer?`);
-    tokens[id] = method.token(text, id);
+    tokens[id] = target.token(text, id);
   }
   for (const { id, content: text, special } of added) {
     if (id >= size || tokens[id].type === TOKEN_TYPES.unknown) continue;
@@ -286,7 +311,7 @@ function layOut({ ids, added }: FolderTokenizer, method: Method, size: number, w
   return tokens;
 }
 
-// llama.cpp has its pre-tokenizers built in, so a GGUF file holds only a name for the way that text is split.
+// The parts of the split patterns that llama.cpp knows.
 
 const CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 const LEAD = String.raw`[^\r\n\p{L}\p{N}]?`;
@@ -299,8 +324,11 @@ const byLetters = (digits: string): string =>
 const byCase = (suffix: string, digits: string): string =>
   String.raw`${LEAD}${UPPER}*${LOWER}+${suffix}|${LEAD}${UPPER}+${LOWER}*${suffix}|${digits}| ?[^\s\p{L}\p{N}]+[\r\n/]*|${SPACES}`;
 
-/** Each name's steps, in the words of `describeStep`. */
-const KNOWN: Readonly<Record<string, readonly string[]>> = {
+/**
+ * llama.cpp's pre-tokenizers are built in, and GGUF holds only a name. These are their steps, as `describeStep` gives
+ * them.
+ */
+const PRE_TOKENIZERS: Readonly<Record<string, readonly string[]>> = {
   "gpt-2": ["words"],
   smollm: ["each digit", "words"],
   "llama-bpe": [byLetters(String.raw`\p{N}{1,3}`), "bytes"],
@@ -309,12 +337,12 @@ const KNOWN: Readonly<Record<string, readonly string[]>> = {
   tekken: [byCase("", String.raw`\p{N}`), "bytes"],
 };
 
-export function preTokenizerName(steps: readonly JsonObject[]): string | undefined {
-  const description = JSON.stringify(steps.map((step) => describeStep(new Settings("a pre-tokenizer", step))));
-  return Object.keys(KNOWN).find((name) => JSON.stringify(KNOWN[name]) === description);
+function preTokenizerName(steps: readonly JsonObject[]): string | undefined {
+  const description = JSON.stringify(steps.map((step) => describeStep(new StrictConfig("a pre-tokenizer", step))));
+  return Object.keys(PRE_TOKENIZERS).find((name) => JSON.stringify(PRE_TOKENIZERS[name]) === description);
 }
 
-function describeStep(step: Settings): unknown {
+function describeStep(step: StrictConfig): unknown {
   switch (step.get("type")) {
     case "ByteLevel":
       if (step.flag("add_prefix_space", true)) return undefined;
@@ -322,7 +350,7 @@ function describeStep(step: Settings): unknown {
     case "Digits":
       return step.flag("individual_digits", false) ? "each digit" : undefined;
     case "Split": {
-      // Both keep each match as a piece. The known patterns leave nothing between their matches.
+      // Both forms keep each match as a piece. The known patterns leave nothing between their matches.
       const keepsMatches = step.get("behavior") === (step.flag("invert", false) ? "Removed" : "Isolated");
       return keepsMatches ? step.section("pattern").get("Regex") : undefined;
     }

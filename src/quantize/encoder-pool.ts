@@ -1,27 +1,32 @@
-/** Encoding with the plain encoders on several threads. The caller encodes too, and never waits for a worker to start. */
-
+// A thread pool for the scalar encoders. The calling thread encodes too, and never waits for a worker to start.
 import { yieldIfDue } from "../base/host/event-loop.js";
 import { singleThreadReason } from "../base/host/system.js";
 import { MessageThread, setUnrefTimeout } from "../base/host/workers.js";
 import { bytesFor } from "../dtypes/layout.js";
 import type { TranscodeChunk } from "../formats/tensors/recode.js";
 import { type ChunkReader, transcodeInline } from "../formats/tensors/recode.js";
-import { createClaims, encodePiece, partsOf, type Request, type SharedChunk, tryPiece } from "./shared-chunk.js";
+import {
+  buffersOf,
+  claimAndEncode,
+  createClaims,
+  type EncodeRequest,
+  encodeSlice,
+  type SharedChunk,
+} from "./shared-chunk.js";
 
 const IDLE_MILLISECONDS = 1000;
-/** Fewer values than this are not worth another thread. */
-const VALUES_PER_THREAD = 2 ** 14;
+const MIN_VALUES_PER_THREAD = 2 ** 14;
 const CALLER = 1;
 const FIRST_WORKER = 2;
 
-/** Workers start when they are first needed, and end after a second without work. One that dies is missed until then. */
+/** Workers start on first use, and end after a second without work. One that dies is not replaced until then. */
 export class EncoderPool {
   readonly #script: URL;
-  readonly #workers: MessageThread<Request>[] = [];
-  /** Shared memory is freed only when every thread has collected it, so it is used again. */
+  readonly #workers: MessageThread<EncodeRequest>[] = [];
+  /** Shared memory is freed only when every thread has garbage-collected it, so buffers are reused. */
   readonly #spares: SharedArrayBuffer[] = [];
-  #users = 0;
-  #keepWorkers: (() => void) | undefined;
+  #activeCalls = 0;
+  #cancelShutdown: (() => void) | undefined;
 
   constructor(script: URL = new URL("./encode-worker.js", import.meta.url)) {
     this.#script = script;
@@ -31,32 +36,32 @@ export class EncoderPool {
     if (singleThreadReason()) return transcodeInline(chunk, read, bytes);
     const memory = this.#takeMemory(bytesFor(chunk.from, chunk.count) + bytes.length);
     const shared = { chunk, memory, claims: createClaims(chunk) };
-    const parts = partsOf(shared);
-    this.#users++;
-    this.#keepWorkers?.();
+    const buffers = buffersOf(shared);
+    this.#activeCalls++;
+    this.#cancelShutdown?.();
     try {
-      await read(parts.stored);
-      await this.#share(shared, Math.min(threads, Math.ceil(chunk.count / VALUES_PER_THREAD)) - 1);
-      bytes.set(parts.bytes);
-      // Not after a failure, when a worker may still be writing to it.
+      await read(buffers.stored);
+      await this.#distribute(shared, Math.min(threads, Math.ceil(chunk.count / MIN_VALUES_PER_THREAD)) - 1);
+      bytes.set(buffers.bytes);
+      // The buffer is not reused after a failure, since a worker may still be writing to it.
       this.#spares.push(memory);
     } finally {
-      if (--this.#users === 0) this.#keepWorkers = setUnrefTimeout(IDLE_MILLISECONDS, () => this.#rest());
+      if (--this.#activeCalls === 0) this.#cancelShutdown = setUnrefTimeout(IDLE_MILLISECONDS, () => this.#shutDown());
     }
   }
 
-  async #share(shared: SharedChunk, workerCount: number): Promise<void> {
+  async #distribute(shared: SharedChunk, workerCount: number): Promise<void> {
     while (this.#workers.length < workerCount) this.#workers.push(new MessageThread(this.#script));
     const workers = this.#workers.slice(0, workerCount);
     const requests = workers.map((worker, i) => worker.post({ ...shared, thread: FIRST_WORKER + i }));
-    for (const piece of shared.claims.keys()) {
-      tryPiece(shared, piece, CALLER);
+    for (const slice of shared.claims.keys()) {
+      claimAndEncode(shared, slice, CALLER);
       await yieldIfDue();
     }
     for (const [i, worker] of workers.entries()) {
       if (shared.claims.some((thread) => Math.abs(thread) === FIRST_WORKER + i)) await worker.handled(requests[i]);
     }
-    for (const [piece, thread] of shared.claims.entries()) if (thread < 0) encodePiece(shared, piece);
+    for (const [slice, thread] of shared.claims.entries()) if (thread < 0) encodeSlice(shared, slice);
   }
 
   #takeMemory(byteLength: number): SharedArrayBuffer {
@@ -64,7 +69,7 @@ export class EncoderPool {
     return spare && spare.byteLength >= byteLength ? spare : new SharedArrayBuffer(byteLength);
   }
 
-  #rest(): void {
+  #shutDown(): void {
     for (const worker of this.#workers.splice(0)) worker.end();
     this.#spares.length = 0;
   }

@@ -1,4 +1,4 @@
-/** Encoding with generated kernels, on the engine's threads. Importing this loads the engine. */
+// Quantises with generated kernels, on the engine's thread pool. Importing this module loads the engine.
 import type { Engine } from "../backends/cpu/engine.js";
 import { KernelError } from "../backends/cpu/engines/linker.js";
 import { nativeEngine } from "../backends/cpu/engines/native.js";
@@ -20,13 +20,13 @@ function fastestEngine(): Engine {
   return "unavailable" in native ? wasmEngine() : native;
 }
 
-/** Its regions are the values and their bytes. */
+/** Region 0 of the job is the input, and region 1 the output. */
 function encodingJob(engine: Engine, { from, to }: Encoding, count: number, threads: number): Job {
   const problem = { from, to, count, values: { region: 0, offset: 0 }, out: { region: 1, offset: 0 } };
   return new Job(engine, [{ work: encodeWork(engine.target, problem, threads), barrier: true }], { threads });
 }
 
-/** A job that encodes `count` values, with room for them and their bytes where kernels can reach. */
+/** A job that encodes `count` values, with input and output buffers in the engine's heap. */
 class Workspace {
   readonly stored: Uint8Array;
   readonly encoded: Uint8Array;
@@ -54,10 +54,11 @@ class Workspace {
 }
 
 /**
- * Native kernels can reach the user's own arrays, which saves copies that take as long as encoding does. It must not
- * wait for the event loop, where they could be transferred. False if it cannot be done, or a value is at fault.
+ * Native kernels can address the user's own arrays, which saves copies that take as long as the encoding. This runs
+ * synchronously, since the arrays could be transferred during an await. Returns false if the arrays cannot be used, or
+ * a value cannot be encoded.
  */
-function encodeInPlace(
+function encodeZeroCopy(
   engine: Engine,
   chunk: Encoding & { readonly count: number },
   stored: Uint8Array,
@@ -87,7 +88,7 @@ export async function encodeOnKernels(
   threads: number,
   engine: Engine = fastestEngine(),
 ): Promise<void> {
-  if (read.borrow && encodeInPlace(engine, chunk, read.borrow(), bytes, threads)) return;
+  if (read.borrow && encodeZeroCopy(engine, chunk, read.borrow(), bytes, threads)) return;
   const workspace = new Workspace(engine, chunk, chunk.count, threads);
   try {
     await read(workspace.stored);
@@ -95,7 +96,7 @@ export async function encodeOnKernels(
     memcpy(workspace.encoded, bytes);
   } catch (error) {
     if (!(error instanceof KernelError)) throw error;
-    // The plain encoder finds the value at fault, and says what is wrong with it.
+    // The kernel gives no index, so the scalar encoder runs to find the bad value and throw.
     transcode(chunk, workspace.stored, bytes);
   } finally {
     workspace.dispose();
@@ -111,7 +112,7 @@ export function encodeOnKernelsSync(
 ): void {
   for (let start = 0; start < values.length; start += CHUNK_VALUES) {
     const [part, target] = [values.subarray(start, start + CHUNK_VALUES), bytes.subarray(bytesFor(to, start))];
-    if (encodeInPlace(fastestEngine(), { from: "f32", to, count: part.length }, bytesOf(part), target, 1)) continue;
+    if (encodeZeroCopy(fastestEngine(), { from: "f32", to, count: part.length }, bytesOf(part), target, 1)) continue;
     const workspace = new Workspace(fastestEngine(), { from: "f32", to }, part.length, 1);
     try {
       memcpy(bytesOf(part), workspace.stored);
