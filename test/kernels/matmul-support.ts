@@ -2,7 +2,7 @@ import type { Engine } from "../../src/backends/cpu/engine.js";
 import { decode, encode } from "../../src/dtypes/codec.js";
 import { bytesFor, type DType, elementCount, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
 import { activationFormat, quantizeActivations } from "../../src/kernels/matmul/activations.js";
-import { packInPlace, panelRows } from "../../src/kernels/matmul/pack.js";
+import { packInPlace } from "../../src/kernels/matmul/pack.js";
 import { matmul } from "../../src/kernels/matmul/plan.js";
 import type { Pointer, Work } from "../../src/kernels/task.js";
 import { runWork } from "../support/kernels.js";
@@ -55,15 +55,15 @@ export function decoded(dtype: DType, bytes: Uint8Array, count: number): Float32
   return values;
 }
 
-export function paddedRows(engine: Engine, dtype: DType, rows: number): number {
-  const panel = panelRows(engine.target, dtype);
+export function paddedRows(engine: Engine, rows: number): number {
+  const panel = engine.target.lanes;
   return Math.ceil(rows / panel) * panel;
 }
 
 /** A packed copy of a dense weight, whose padding began as NaNs. */
 export function packedCopy(engine: Engine, dtype: DType, plain: Uint8Array, depth: number, threads = 1): Uint8Array {
   const rows = plain.length / bytesFor(dtype, depth);
-  const storage = new Uint8Array(bytesFor(dtype, paddedRows(engine, dtype, rows) * depth)).fill(0xff);
+  const storage = new Uint8Array(bytesFor(dtype, paddedRows(engine, rows) * depth)).fill(0xff);
   storage.set(plain);
   runWork(engine, packInPlace(engine.target, { dtype, pointer: region(0), rows, depth }, threads), [storage], threads);
   return storage;
@@ -83,7 +83,7 @@ export interface Case {
   readonly bStrides: readonly number[];
   readonly packed: boolean;
   /** `b` is stored as dense `[depth, columns]`, and `a` is never quantised. */
-  readonly turned?: boolean;
+  readonly transposeB?: boolean;
 }
 
 /** How many elements a view spans. */
@@ -93,20 +93,20 @@ export function span(shape: readonly number[], strides: readonly number[]): numb
 
 export function compute(engine: Engine, given: Case, threads = 1): Float32Array {
   const { target } = engine;
-  const { dtype, batch, rows, columns, depth, packed, turned } = given;
+  const { dtype, batch, rows, columns, depth, packed, transposeB } = given;
   const out = new Float32Array(elementCount([...batch, rows, columns])).fill(Number.NaN);
-  const weights = packed ? packedCopy(engine, dtype, given.b, turned ? columns : depth) : given.b;
+  const weights = packed ? packedCopy(engine, dtype, given.b, transposeB ? columns : depth) : given.b;
   const regions: ArrayBufferView[] = [given.a, weights, out];
   const stages: Work[] = [];
   let a = { dtype: "f32" as DType, pointer: region(0), strides: given.aStrides };
-  if (isQuantized(dtype) && !turned) {
+  if (isQuantized(dtype) && !transposeB) {
     const count = given.a.length / depth;
     regions.push(new Uint8Array(count * activationFormat(target, dtype, depth).rowBytes).fill(0xff));
     const activations = { weightType: dtype, rows: count, depth, source: region(0), rowStride: depth, out: region(3) };
     stages.push(quantizeActivations(target, activations, threads));
     a = { ...a, pointer: region(3), strides: given.aStrides.map((stride) => Math.floor(stride / depth)) };
   }
-  const b = { dtype, pointer: region(1), strides: given.bStrides, packed, turned };
+  const b = { dtype, pointer: region(1), strides: given.bStrides, packed, transposeB };
   stages.push(matmul(target, { batch, rows, columns, depth, a, b, out: region(2) }, threads));
   runWork(engine, stages, regions, threads);
   return out;
@@ -140,9 +140,9 @@ export function worstError(given: Case, actual: Float32Array): number {
 }
 
 /** Dense, unbatched operands, where `b` is stored as `[depth, columns]`. */
-export function turnedCase(dtype: DType, a: Float32Array, b: Uint8Array, columns: number, packed: boolean): Case {
+export function transposedCase(dtype: DType, a: Float32Array, b: Uint8Array, columns: number, packed: boolean): Case {
   const depth = b.length / bytesFor(dtype, columns);
-  return { ...denseCase(dtype, a, b, depth, packed), columns, bStrides: [1, columns], turned: true };
+  return { ...denseCase(dtype, a, b, depth, packed), columns, bStrides: [1, columns], transposeB: true };
 }
 
 /** Dense, unbatched operands. */

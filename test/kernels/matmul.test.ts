@@ -15,7 +15,7 @@ import {
   seeded,
   span,
   stored,
-  turnedCase,
+  transposedCase,
   WEIGHT_TYPES,
   worstError,
 } from "./matmul-support.js";
@@ -55,7 +55,7 @@ function randomCase(
     "along n": [1, columns + random.int(0, 2)],
     scattered: [random.int(0, 5), random.int(0, 3)],
   }[layout];
-  const itemSize = packed ? paddedRows(engine, dtype, columns) * depth : span([columns, depth], itemStrides);
+  const itemSize = packed ? paddedRows(engine, columns) * depth : span([columns, depth], itemStrides);
   const bStrides = [...batchStrides(random, batch, itemSize, broadcasts), ...itemStrides];
 
   const aCount = span([...batch, rows, depth], aStrides);
@@ -112,7 +112,7 @@ describe.each(everyTarget)("matmul on $name $target.name", (engine) => {
           [3, 45, 19],
         ]) {
           const columns = Math.ceil(width / blockLength) * blockLength;
-          const given = turnedCase(
+          const given = transposedCase(
             dtype,
             values(rows * depth),
             stored(dtype, values(depth * columns)),

@@ -12,7 +12,7 @@ import {
   type Random,
   region,
   seeded,
-  turnedCase,
+  transposedCase,
   worstError,
 } from "./matmul-support.js";
 
@@ -89,7 +89,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
     test.each([true, false])("multiplies across its rows as an f64 product does (packed: %s)", (packed) => {
       const random = seeded(4);
       const a = Float32Array.from({ length: 2 * target.lanes }, random.float);
-      const given = turnedCase(dtype, a, randomBlocks(random, dtype, 3 * target.lanes, 1, 1e4), depth, packed);
+      const given = transposedCase(dtype, a, randomBlocks(random, dtype, 3 * target.lanes, 1, 1e4), depth, packed);
       expect(worstError(given, compute(engine, given))).toBeLessThan(TOLERANCE);
     });
 

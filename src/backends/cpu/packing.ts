@@ -1,7 +1,8 @@
+/** The CPU backends' `Packing`: which uses of a frozen weight can read it packed, and how to pack and unpack it. */
 import { elementCount } from "../../dtypes/layout.js";
 import type { Shape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
-import { packInPlace, panelRows, unpackPanels } from "../../kernels/matmul/pack.js";
+import { packInPlace, unpackPanels } from "../../kernels/matmul/pack.js";
 import { hasMatmul } from "../../kernels/matmul/strategy.js";
 import { isWinogradWeight } from "../../kernels/winograd/plan.js";
 import type { Packing } from "../backend.js";
@@ -9,12 +10,12 @@ import type { Engine } from "./engine.js";
 import { ruleFor } from "./steps/rules.js";
 import { CpuExecutable } from "./threads/job.js";
 
-/** A convolution's weight has a row for each output. */
+/** A Winograd convolution's weight is packed as a matrix with a row for each output channel. */
 function rowLength(shape: Shape): number {
   return elementCount(shape.slice(isWinogradWeight(shape) ? 1 : -1));
 }
 
-/** Whether each matrix of a view is a run of its storage's whole rows that starts at a panel. */
+/** Whether each matrix of a view consists of whole rows of its storage, and starts at a panel. */
 function coversPanels({ shape, strides, offset, storage }: Node, rowsPerPanel: number): boolean {
   const depth = rowLength(storage.shape);
   const fits = (extent: number, axis: number): boolean => {
@@ -30,7 +31,7 @@ function createPacking(engine: Engine): Packing {
   const packing: Packing = {
     rowLength,
     panelRows: (dtype, shape) =>
-      hasMatmul(dtype) && shape.length >= 2 && elementCount(shape) > 0 ? panelRows(target, dtype) : undefined,
+      hasMatmul(dtype) && shape.length >= 2 && elementCount(shape) > 0 ? target.lanes : undefined,
     preference(node, input) {
       const rule = ruleFor(node);
       if (rule?.weight?.input !== input || !rule.supports(node)) return "plain";
@@ -55,7 +56,7 @@ function createPacking(engine: Engine): Packing {
 
 const packings = new Map<Engine, Packing>();
 
-/** One for each engine, so that devices which share an engine recognise each other's packed weights. */
+/** Memoised, so that devices which share an engine recognise each other's packed weights. */
 export function packingFor(engine: Engine): Packing {
   if (!packings.has(engine)) packings.set(engine, createPacking(engine));
   return packings.get(engine) as Packing;

@@ -1,3 +1,8 @@
+/**
+ * Dequantises rows to f32, from plain or packed storage, for embedding look-ups and casts. The kernel loops over rows
+ * and then over vectors of blocks. Each lane decodes a different block of the row, so that the unpacking code is the
+ * matmul's, and a transpose restores the order.
+ */
 import { bytesFor, type DType, LAYOUTS } from "../../dtypes/layout.js";
 import {
   type Access,
@@ -31,13 +36,14 @@ export interface RowLookup {
   readonly out: Pointer;
 }
 
-const ELEMENT_COST = 0.4;
+/** In nanoseconds. */
+const COST_PER_ELEMENT = 0.4;
 
 export function decodeRows(target: Target, lookup: RowLookup, threads: number): Work {
   const { dtype, packed, pointer, rows, depth, rowStride, indices, count, out } = lookup;
   const blocks = depth / LAYOUTS[dtype].blockLength;
   const kernel = decodeKernel(dtype, packed, indices !== undefined, blocks % target.lanes);
-  const tasks = splitRange(count, taskCount(count * depth * ELEMENT_COST, threads)).map(({ start, length }) => {
+  const tasks = splitRange(count, taskCount(count * depth * COST_PER_ELEMENT, threads)).map(({ start, length }) => {
     const first = indices ? offsetBy(indices, start * 4) : start;
     const wholeVectors = Math.floor(blocks / target.lanes);
     const args = [
@@ -49,14 +55,14 @@ export function decodeRows(target: Target, lookup: RowLookup, threads: number): 
       bytesFor(dtype, rowStride),
       wholeVectors,
     ];
-    return { calls: [{ kernel, args }], cost: length * depth * ELEMENT_COST };
+    return { calls: [{ kernel, args }], cost: length * depth * COST_PER_ELEMENT };
   });
   return { tasks, scratchBytes: 0 };
 }
 
-function decodeKernel(dtype: DType, packed: boolean, indexed: boolean, spareBlocks: number): Kernel {
+function decodeKernel(dtype: DType, packed: boolean, indexed: boolean, tailBlocks: number): Kernel {
   return {
-    key: `decode rows ${dtype} packed=${packed} indexed=${indexed} spare=${spareBlocks}`,
+    key: `decode rows ${dtype} packed=${packed} indexed=${indexed} tail=${tailBlocks}`,
     emit(k) {
       const [storage, out, next, count, rows, rowStep, wholeVectors] = times(7, (index) => k.argument(index));
       const { lanes } = k.target;
@@ -79,16 +85,16 @@ function decodeKernel(dtype: DType, packed: boolean, indexed: boolean, spareBloc
           k.word.advance(out, blocks * blockLength * 4);
         };
         k.repeat(wholeVectors, () => decode(lanes));
-        if (spareBlocks > 0) decode(spareBlocks);
+        if (tailBlocks > 0) decode(tailBlocks);
       });
     },
   };
 }
 
-/** Finds a unit of the row's next block. */
+/** The address of the `unit`-byte field at this offset in the first lane's block. */
 type Locate = (offset: number, unit: number) => Address;
 
-/** Here each lane takes one of the row's blocks, and the results are transposed. */
+/** Decodes `access.lanes` consecutive blocks of a row to f32 at `out`. */
 export function decodeBlocks(
   k: Emitter,
   dtype: DType,
@@ -102,25 +108,28 @@ export function decodeBlocks(
     k.f32.store("f32", at(out), k.f32.load(dtype, locate(0, blockBytes), access), { lanes: access.lanes });
     return;
   }
-  decodeSquares(k, { dtype, packed }, locate, access, (byBlock, position) => {
+  decodeTransposed(k, { dtype, packed }, locate, access, (byBlock, position) => {
     for (let block = 0; block < access.lanes; block++) {
       k.f32.store("f32", at(out, (block * blockLength + position) * 4), byBlock[block]);
     }
   });
 }
 
-/** Each lane takes a quantised block. `take` gets, in order, a vector of consecutive weights from each of them. */
-export function decodeSquares(
+/**
+ * Dequantises one block in each lane, and transposes `lanes` weights at a time. `consume` is called in order of
+ * position, with a vector of consecutive weights from each block.
+ */
+export function decodeTransposed(
   k: Emitter,
   { dtype, packed }: Pick<RowLookup, "dtype" | "packed">,
   locate: Locate,
   access: Access,
-  take: (byBlock: Floats[], position: number) => void,
+  consume: (byBlock: Floats[], position: number) => void,
 ): void {
   const { blockLength } = LAYOUTS[dtype];
   const { lanes } = k.target;
   const format = (packed ? packedFormatOf : formatOf)(dtype);
-  // A strided load is dear, and sub-blocks share their words.
+  // Strided loads are slow and sub-blocks share words, so each word is loaded once.
   const words = new Map<number, Ints>();
   const blocks: BlockReader = {
     word(offset) {
@@ -133,11 +142,11 @@ export function decodeSquares(
   const length = subBlockLength(format);
   for (let group = 0; group < blockLength / format.groupLength; group++) {
     const scale = format.scale(k, blocks, group);
-    const minimum = format.min?.(k, blocks);
+    const min = format.min?.(k, blocks);
     for (let index = group * subBlockCount(format); index < (group + 1) * subBlockCount(format); index++) {
-      const weight = dequantizeSubBlock(k, format, blocks, index, scale, minimum);
+      const weight = dequantizeSubBlock(k, format, blocks, index, scale, min);
       for (let position = 0; position < length; position += lanes) {
-        take(k.f32.transpose(times(lanes, (next) => weight(position + next))), index * length + position);
+        consume(k.f32.transpose(times(lanes, (next) => weight(position + next))), index * length + position);
       }
     }
   }

@@ -1,84 +1,90 @@
-// Sorts the uses of experts at run time, so that the rows which share a weight can share tiles.
+/**
+ * The grouped GEMM of a mixture of experts (ggml's `mul_mat_id`). An assignment is one token with one of its top-k
+ * experts.
+ *
+ * `route` sorts the assignments by expert at run time, so that rows which share a weight share tiles, and writes a
+ * table of groups. `expertMatmul` plans an ordinary matmul for a group of average size, and wraps its kernels to take
+ * their pointers and their M from a group. The ids are data, so one plan serves every routing.
+ */
 
 import { bytesFor, isQuantized } from "../../dtypes/layout.js";
 import { at, type Emitter, type Target, type Word } from "../language/emitter.js";
-import { times } from "../loops.js";
+import { pointerLoop, times } from "../loops.js";
 import { type Call, type Kernel, offsetBy, type Pointer, splitBox, taskCount, type Work } from "../task.js";
-import { blocksOf, itemCost } from "./plan.js";
-import type { MatmulProblem, Matrix } from "./problem.js";
-import { chooseMethod } from "./strategy.js";
+import { cacheBlocks } from "./blocking.js";
+import type { Matrix } from "./pack.js";
+import { chooseStrategy, estimateCost, type MatmulProblem } from "./strategy.js";
 
-/** Adjacent sorted rows that go to one expert. These are the byte offsets of its i32 fields. */
-export const GROUP = { expert: 0, first: 4, rows: 8, bytes: 12 };
-/** A popular expert's rows make several groups, so that no task grows long whatever the ids are. */
-const LARGEST_GROUP = 192;
-const USE_COST = 5;
+/** A group is a run of sorted rows for one expert. These are the byte offsets of its i32 fields, and its size. */
+const GROUP = { expert: 0, first: 4, rows: 8, bytes: 12 };
+/** A popular expert's rows make several groups, so that no ids make a task long. */
+const MAX_GROUP_ROWS = 192;
+/** In nanoseconds. */
+const COST_PER_ASSIGNMENT = 5;
 
-/** A table of i32, with where its parts start. */
+/** The layout of the routing table: where each section starts, in i32 elements. */
 export interface Routes {
-  /** For each sorted row, the row of activations that it is. */
+  /** For each sorted row, its row of A. */
   readonly sources: number;
-  /** For each use, its sorted row. */
-  readonly places: number;
+  /** For each assignment, its sorted row. */
+  readonly positions: number;
   readonly groups: number;
-  /** Enough for any ids. Those left over have no rows. */
+  /** Enough for any ids. Unused groups have no rows. */
   readonly groupCount: number;
   readonly length: number;
 }
 
-export function routesFor(uses: number, experts: number): Routes {
-  const busy = Math.min(uses, experts);
-  const groupCount = busy + Math.floor((uses - busy) / LARGEST_GROUP);
-  return { sources: 0, places: uses, groups: 2 * uses, groupCount, length: 2 * uses + (groupCount * GROUP.bytes) / 4 };
+export function routesFor(assignments: number, experts: number): Routes {
+  const activeExperts = Math.min(assignments, experts);
+  const groupCount = activeExperts + Math.floor((assignments - activeExperts) / MAX_GROUP_ROWS);
+  return {
+    sources: 0,
+    positions: assignments,
+    groups: 2 * assignments,
+    groupCount,
+    length: 2 * assignments + (groupCount * GROUP.bytes) / 4,
+  };
 }
 
-export interface Routing {
-  /** Dense i32 `[rows, usesEach]`, all in range. */
+export interface RouteProblem {
+  /** Dense i32 `[rows, topK]`, all in range. */
   readonly ids: Pointer;
   readonly rows: number;
-  readonly usesEach: number;
+  readonly topK: number;
   readonly experts: number;
   readonly out: Pointer;
 }
 
-export function route({ ids, rows, usesEach, experts, out }: Routing): Work {
-  const { sources, places, groups, groupCount } = routesFor(rows * usesEach, experts);
-  const parts = [sources, places, groups].map((start) => offsetBy(out, start * 4));
-  const call = { kernel: countingSort, args: [ids, rows, usesEach, experts, ...parts, groupCount] };
-  return { tasks: [{ calls: [call], cost: (rows * usesEach + experts) * USE_COST }], scratchBytes: experts * 4 };
+export function route({ ids, rows, topK, experts, out }: RouteProblem): Work {
+  const { sources, positions, groups, groupCount } = routesFor(rows * topK, experts);
+  const parts = [sources, positions, groups].map((start) => offsetBy(out, start * 4));
+  const call = { kernel: countingSort, args: [ids, rows, topK, experts, ...parts, groupCount] };
+  return { tasks: [{ calls: [call], cost: (rows * topK + experts) * COST_PER_ASSIGNMENT }], scratchBytes: experts * 4 };
 }
 
-function walk(k: Emitter, start: Word, count: Word, step: number, visit: (item: Word) => void): void {
-  const item = k.word.of(start);
-  k.repeat(count, () => {
-    visit(item);
-    k.word.advance(item, step);
-  });
-}
-
-/** Scratch memory holds a counter for each expert: first of its uses, and then of its next sorted row. */
+/** Scratch memory holds a counter for each expert: first its number of assignments, and then its next sorted row. */
 const countingSort: Kernel = {
   key: "route to experts",
   emit(k) {
-    const [ids, rows, usesEach, experts, sources, places, groups, groupCount] = times(8, (index) => k.argument(index));
+    const [ids, rows, topK, experts, sources, positions, groups, groupCount] = times(8, (index) => k.argument(index));
     const element = (list: Word, index: Word): Word => k.word.add(list, k.word.mul(index, 4));
-    const countUse = (id: Word): Word => {
+    const countAssignment = (id: Word): Word => {
       const counter = at(element(k.scratch, k.word.load(at(id))));
       const before = k.word.load(counter);
       k.word.store(counter, k.word.add(before, 1));
       return before;
     };
-    walk(k, k.scratch, experts, 4, (counter) => k.word.store(at(counter), k.word.of(0)));
-    walk(k, groups, groupCount, GROUP.bytes, (group) => k.word.store(at(group, GROUP.rows), k.word.of(0)));
-    walk(k, ids, k.word.mul(rows, usesEach), 4, countUse);
+    pointerLoop(k, experts, [[k.scratch, 4]], ([counter]) => k.word.store(at(counter), k.word.of(0)));
+    pointerLoop(k, groupCount, [[groups, GROUP.bytes]], ([group]) => k.word.store(at(group, GROUP.rows), k.word.of(0)));
+    pointerLoop(k, k.word.mul(rows, topK), [[ids, 4]], ([id]) => countAssignment(id));
 
     const [expert, first, row] = times(3, () => k.word.of(0));
-    walk(k, k.scratch, experts, 4, (counter) => {
+    pointerLoop(k, experts, [[k.scratch, 4]], ([counter]) => {
       const left = k.word.load(at(counter));
       k.word.store(at(counter), first);
       k.repeat(left, () =>
         k.when([left, "gt", 0], () => {
-          const taken = k.word.min(left, LARGEST_GROUP);
+          const taken = k.word.min(left, MAX_GROUP_ROWS);
           k.word.store(at(groups, GROUP.expert), expert);
           k.word.store(at(groups, GROUP.first), first);
           k.word.store(at(groups, GROUP.rows), taken);
@@ -91,20 +97,18 @@ const countingSort: Kernel = {
     });
 
     k.repeat(rows, () => {
-      k.repeat(usesEach, () => {
-        const place = countUse(ids);
-        k.word.store(at(places), place);
-        k.word.store(at(element(sources, place)), row);
-        for (const cursor of [ids, places]) k.word.advance(cursor, 4);
+      k.repeat(topK, () => {
+        const position = countAssignment(ids);
+        k.word.store(at(positions), position);
+        k.word.store(at(element(sources, position)), row);
+        for (const cursor of [ids, positions]) k.word.advance(cursor, 4);
       });
       k.word.advance(row, 1);
     });
   },
 };
 
-// Products by experts are an ordinary product's calls, with pointers and row counts taken from a group at run time.
-
-/** Each sorted row times the expert of its group. No extent is zero. */
+/** Multiplies each sorted row by the expert of its group. No extent is zero. */
 export interface ExpertProblem {
   readonly rows: number;
   readonly experts: number;
@@ -120,11 +124,11 @@ export interface ExpertProblem {
   readonly out: Pointer;
 }
 
-/** Calls are planned on these stand-ins for regions, which tell the operands' pointers apart. */
+/** Calls are planned on placeholder regions, so that `groupedCall` can tell A, B and C apart. */
 const [A, B, OUT] = times(3, (region): Pointer => ({ region, offset: 0 }));
 
-/** Where an operand starts, and the bytes from one row (or, for `b`, one expert) to the next. */
-interface Operand {
+/** Where an operand starts, and the bytes from one row (for B, one expert) to the next. */
+interface GroupedOperand {
   readonly pointer: Pointer;
   readonly step: number;
 }
@@ -142,44 +146,46 @@ export function expertMatmul(target: Target, given: ExpertProblem, threads: numb
     b: { ...b, pointer: B },
     out: OUT,
   };
-  const method = chooseMethod(target, typical);
+  const strategy = chooseStrategy(target, typical);
+  const gemm = { target, problem: typical, strategy };
   const operands = [
-    { pointer: given.a, step: typical.a.strides[1] * method.activationBytes },
+    { pointer: given.a, step: typical.a.strides[1] * strategy.activationBytes },
     { pointer: b.pointer, step: bytesFor(b.dtype, b.strides[0]) },
     { pointer: given.out, step: columns * 4 },
   ];
-  const heights = tileHeights(method.tile.rows);
-  const cost = (count: number, width: number): number => count * itemCost(target, typical, method, rows, width);
-  const pieces = taskCount(cost(groupCount, columns), threads);
+  const heights = tileHeights(strategy.tile.rows);
+  const cost = (count: number, width: number): number => count * estimateCost(gemm, rows, width);
+  const wanted = taskCount(cost(groupCount, columns), threads);
 
   let scratchBytes = 0;
-  const tasks = splitBox([groupCount, columns], pieces, [1, method.tile.columns]).map(([share, columnRange]) => {
-    const calls = blocksOf(target, typical, method, [{ start: 0, length: 1 }], columnRange).flatMap((block) => {
+  const tasks = splitBox([groupCount, columns], wanted, [1, strategy.tile.columns]).map(([groupRange, columnRange]) => {
+    const calls = cacheBlocks(gemm, [{ start: 0, length: 1 }], columnRange).flatMap((block) => {
       scratchBytes = Math.max(scratchBytes, block.scratchBytes);
       const tiles = heights.flatMap((length, index) =>
-        block.multiply({ start: 0, length }).map((call) => routed(call, operands, heights.slice(0, index + 1))),
+        block.multiply({ start: 0, length }).map((call) => groupedCall(call, operands, heights.slice(0, index + 1))),
       );
-      return [...block.staging.map((call) => routed(call, operands, [])), ...tiles];
+      return [...block.packCalls.map((call) => groupedCall(call, operands, [])), ...tiles];
     });
     const forGroup = (index: number): Call[] => {
-      const group = offsetBy(given.routes, groups * 4 + (share.start + index) * GROUP.bytes);
+      const group = offsetBy(given.routes, groups * 4 + (groupRange.start + index) * GROUP.bytes);
       return calls.map(({ kernel, args }) => ({ kernel, args: [...args, group] }));
     };
-    return { calls: times(share.length, forGroup).flat(), cost: cost(share.length, columnRange.length) };
+    return { calls: times(groupRange.length, forGroup).flat(), cost: cost(groupRange.length, columnRange.length) };
   });
   return { tasks, scratchBytes };
 }
 
-/** The tallest, and then the powers of two that cover whatever it leaves. */
+/** The full tile height, and then descending powers of two, which cover any remainder. */
 function tileHeights(tallest: number): number[] {
   return [tallest, ...times(Math.ceil(Math.log2(tallest)), (power) => 2 ** power).reverse()];
 }
 
 /**
- * A call that lacks its last argument, a group. Tiles of each height in turn take what they can of the group's rows,
- * and the call is made for each tile of the last height. Without heights, it is made once if there are any rows.
+ * Wraps a call to run on one group, whose address the caller appends as the last argument. Tiles of each height in turn
+ * take what they can of the group's rows, and the wrapped kernel runs on those of the last height. Without heights, it
+ * runs once if the group has any rows.
  */
-function routed({ kernel, args }: Call, operands: readonly Operand[], heights: readonly number[]): Call {
+function groupedCall({ kernel, args }: Call, operands: readonly GroupedOperand[], heights: readonly number[]): Call {
   const regions = args.map((arg) => (typeof arg === "number" ? undefined : arg.region));
   const emit = (k: Emitter): void => {
     const group = k.argument(args.length + operands.length);
@@ -202,11 +208,11 @@ function routed({ kernel, args }: Call, operands: readonly Operand[], heights: r
       );
     }
   };
-  const placed = args.map((arg) =>
+  const resolved = args.map((arg) =>
     typeof arg === "number" ? arg : offsetBy(operands[arg.region].pointer, arg.offset),
   );
   return {
-    kernel: { key: `routed by ${heights}: ${kernel.key}`, emit },
-    args: [...placed, ...operands.map(({ step }) => step)],
+    kernel: { key: `grouped by ${heights}: ${kernel.key}`, emit },
+    args: [...resolved, ...operands.map(({ step }) => step)],
   };
 }

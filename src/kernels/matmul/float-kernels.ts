@@ -1,3 +1,11 @@
+/**
+ * GEMM and GEMV microkernels for f32, f16 and bf16 weights. B is widened as it is loaded, and sums are in f32.
+ *
+ * - Outer products have lanes along N. For each k, they load the tile's vectors of B, and then broadcast each row's
+ *   element of A into one multiply-add per vector. No horizontal sum is needed.
+ * - Dot products have lanes along K, for an unpacked B that is contiguous that way. Each element of the tile has a
+ *   vector accumulator, which is reduced at the end.
+ */
 import {
   at,
   CACHE_LINE,
@@ -10,53 +18,68 @@ import {
 } from "../language/emitter.js";
 import { ceilDiv, pointerLoop, stridedPointers, times } from "../loops.js";
 import { reduceLanes } from "../math.js";
-import { L1_AHEAD, liveLanes, type Operands, type Product, readAhead, type Tile, tilesThatFit } from "./microkernel.js";
+import {
+  activeLanes,
+  candidateTiles,
+  L1_PREFETCH_DISTANCE,
+  type Microkernel,
+  type MicrokernelArgs,
+  streamPrefetcher,
+  type Tile,
+} from "./microkernel.js";
 
-/**
- * Where the vectors of `b` lie: one after another in panels, which come from memory or are mostly in cache; or
- * side by side in rows that run along `n`.
- */
-export type FloatLayout = "panels" | "cached panels" | "rows";
+/** How B is read: in panels, from memory or mostly from cache; or in place, in rows that are contiguous along N. */
+export type FloatLayout = "streamed panels" | "cached panels" | "rows";
 
-/** A single vector would take a broadcast for every multiply-add. */
+/** Tile widths, in vectors. A width of one would take a broadcast for every multiply-add. */
 const TILE_VECTORS = [4, 3, 2];
 
-/** How many products a running total takes, so that its rounding error does not grow with the depth. */
-const SUM_DEPTH = 256;
+/** How many terms an accumulator takes before it restarts, so that rounding error does not grow with K. */
+const MAX_SUM_LENGTH = 256;
 
-/** Outer products: each value of `a` is broadcast, and multiplies vectors of output channels. */
-export function floatProduct(target: Target, element: FloatElement, layout: FloatLayout): Product {
+/** No target has fewer lanes, so a row of the tile's results fits one vector. */
+const MAX_DOT_COLUMNS = 4;
+/** Enough to hide the latency of a multiply-add. */
+const MAX_DOT_ACCUMULATORS = 8;
+
+export function outerProductKernel(target: Target, element: FloatElement, layout: FloatLayout): Microkernel {
   const widths = TILE_VECTORS.map((vectors) => vectors * target.lanes);
-  // The sums, and one row of `b`.
+  // The accumulators, and one k of B.
   const registers = (tile: Tile): number => ((tile.rows + 1) * tile.columns) / target.lanes;
   return {
     key: `${element} ${layout}`,
-    tiles: (rows) => tilesThatFit(target, rows, widths, registers),
-    sum: (k, tile, operands) => sumFloats(k, element, layout, tile, operands),
+    tiles: (rows) => candidateTiles(target, rows, widths, registers),
+    emit: (k, tile, args) => emitOuterProducts(k, element, layout, tile, args),
     prefetchesResult: layout === "cached panels",
     cost: target.hasFusedMulAdd ? 0.2 : 0.3,
   };
 }
 
-/** With weights in cache, loads set the pace, and the squarest tile has the fewest for each multiply-add. */
-export function withFewestLoads({ lanes }: Target, product: Product): Product {
+/** With B in cache, loads are the bottleneck, and the squarest tile has the fewest per multiply-add. */
+export function preferSquareTiles({ lanes }: Target, microkernel: Microkernel): Microkernel {
   const loads = ({ rows, columns }: Tile): number => 1 / rows + lanes / columns;
-  return { ...product, tiles: (rows) => product.tiles(rows).toSorted((a, b) => loads(a) - loads(b)) };
+  return { ...microkernel, tiles: (rows) => microkernel.tiles(rows).toSorted((a, b) => loads(a) - loads(b)) };
 }
 
-function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile: Tile, operands: Operands): Floats[][] {
+function emitOuterProducts(
+  k: Emitter,
+  element: FloatElement,
+  layout: FloatLayout,
+  tile: Tile,
+  args: MicrokernelArgs,
+): Floats[][] {
   const { lanes } = k.target;
   const vectors = Math.ceil(tile.columns / lanes);
   const vectorBytes = lanes * ELEMENT_BYTES[element];
-  const rows = stridedPointers(k, operands.a, operands.value("rowStep"), tile.rows);
-  const streams = stridedPointers(k, operands.b, operands.value("panelStep"), layout === "rows" ? 1 : vectors);
-  const depthStep = layout === "rows" ? operands.value("depthStep") : undefined;
+  const rows = stridedPointers(k, args.a, args.value("rowStep"), tile.rows);
+  const streams = stridedPointers(k, args.b, args.value("panelStep"), layout === "rows" ? 1 : vectors);
+  const depthStep = layout === "rows" ? args.value("depthStep") : undefined;
   const sums = rows.map(() => times(vectors, () => k.f32.of(0)));
 
   const loadWeights = (step: number): Floats[] => {
     if (!depthStep) return streams.map((panel) => k.f32.load(element, at(panel, step * vectorBytes)));
     const weights = times(vectors, (vector) =>
-      k.f32.load(element, at(streams[0], vector * vectorBytes), { lanes: liveLanes(k.target, tile, vector) }),
+      k.f32.load(element, at(streams[0], vector * vectorBytes), { lanes: activeLanes(k.target, tile, vector) }),
     );
     k.word.advance(streams[0], depthStep);
     return weights;
@@ -65,8 +88,8 @@ function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile:
   const prefetchToL1 = (step: number, steps: number): void => {
     if (layout !== "cached panels" || !k.target.tuning.aggressivePrefetch) return;
     const offset = step * vectorBytes;
-    if (offset % CACHE_LINE === 0) for (const panel of streams) k.prefetch(at(panel, offset + L1_AHEAD.b));
-    for (let row = step; row < rows.length; row += steps) k.prefetch(at(rows[row], L1_AHEAD.a));
+    if (offset % CACHE_LINE === 0) for (const panel of streams) k.prefetch(at(panel, offset + L1_PREFETCH_DISTANCE.b));
+    for (let row = step; row < rows.length; row += steps) k.prefetch(at(rows[row], L1_PREFETCH_DISTANCE.a));
   };
 
   const addSteps = (steps: number): void => {
@@ -83,58 +106,58 @@ function sumFloats(k: Emitter, element: FloatElement, layout: FloatLayout, tile:
     if (!depthStep) for (const panel of streams) k.word.advance(panel, steps * vectorBytes);
   };
 
-  // Longer rounds pay only where neither memory nor a compiler that follows sets the pace.
+  // Deeper unrolling pays only where neither memory nor V8's own scheduling is the limit.
   const unroll = layout === "cached panels" && !k.target.hoistsLoads ? 8 : 4;
-  const rounds = (): Word => k.word.shiftRight(operands.value("depth"), Math.log2(unroll));
-  const prefetch = layout === "panels" ? readAhead(k, streams, operands, rounds(), unroll * vectorBytes) : undefined;
-  const addRound = (): void => {
+  const iterations = (): Word => k.word.shiftRight(args.value("depth"), Math.log2(unroll));
+  const prefetch =
+    layout === "streamed panels" ? streamPrefetcher(k, streams, args, iterations(), unroll * vectorBytes) : undefined;
+  const addIteration = (): void => {
     prefetch?.();
     addSteps(unroll);
   };
-  if (layout === "panels") inBlocks(k, sums.flat(), rounds(), SUM_DEPTH / unroll, addRound);
-  else k.repeat(rounds(), addRound, { hot: true });
-  k.repeat(k.word.sub(operands.value("depth"), k.word.mul(rounds(), unroll)), () => addSteps(1));
+  if (layout === "streamed panels") blockedSum(k, sums.flat(), iterations(), MAX_SUM_LENGTH / unroll, addIteration);
+  else k.repeat(iterations(), addIteration, { hot: true });
+  k.repeat(k.word.sub(args.value("depth"), k.word.mul(iterations(), unroll)), () => addSteps(1));
   return sums;
 }
 
-/** Streamed panels are not cut along the depth, so their sums restart every `size` rounds, a power of two. */
-function inBlocks(k: Emitter, sums: readonly Floats[], rounds: Word, size: number, addRound: () => void): void {
-  const carried = sums.map(() => k.f32.of(0));
-  pointerLoop(k, ceilDiv(k, rounds, size), [[rounds, -size]], ([left]) => {
-    k.repeat(k.word.min(left, size), addRound, { hot: true });
+/** A GEMV has no cache blocks along K, so it restarts its accumulators every `size` iterations, a power of two. */
+function blockedSum(
+  k: Emitter,
+  sums: readonly Floats[],
+  iterations: Word,
+  size: number,
+  addIteration: () => void,
+): void {
+  const totals = sums.map(() => k.f32.of(0));
+  pointerLoop(k, ceilDiv(k, iterations, size), [[iterations, -size]], ([left]) => {
+    k.repeat(k.word.min(left, size), addIteration, { hot: true });
     for (const [i, sum] of sums.entries()) {
-      k.set(carried[i], k.f32.add(carried[i], sum));
+      k.set(totals[i], k.f32.add(totals[i], sum));
       k.set(sum, 0);
     }
   });
-  for (const [i, sum] of sums.entries()) k.set(sum, carried[i]);
+  for (const [i, sum] of sums.entries()) k.set(sum, totals[i]);
 }
 
-/** No target has fewer lanes, so a row of the tile is one vector. */
-const WIDEST_TILE = 4;
-/** Enough sums to hide the latency of a multiply-add. */
-const MOST_SUMS = 8;
-
-/**
- * Dot products, with lanes along `k`, for an unpacked `b` that is contiguous that way. Each result costs a sum across
- * lanes, but with few rows or columns that is less than transposing `b` or leaving lanes idle.
- */
-export function dotProduct(target: Target, element: FloatElement, columns: number, depth: number): Product {
-  const spare = depth % target.lanes;
-  const width = Math.min(columns, WIDEST_TILE);
+/** With a small M or N, a horizontal sum for each result costs less than transposing B or leaving lanes idle. */
+export function dotKernel(target: Target, element: FloatElement, columns: number, depth: number): Microkernel {
+  const tail = depth % target.lanes;
+  const width = Math.min(columns, MAX_DOT_COLUMNS);
   const registers = (tile: Tile): number => (tile.rows + 1) * width;
   return {
-    key: `${element} dots spare=${spare}`,
-    tiles: (rows) => tilesThatFit(target, Math.min(rows, Math.floor(MOST_SUMS / width)), [width], registers),
-    sum: (k, tile, operands) => sumDots(k, element, spare, tile, operands),
+    key: `${element} dots tail=${tail}`,
+    tiles: (rows) =>
+      candidateTiles(target, Math.min(rows, Math.floor(MAX_DOT_ACCUMULATORS / width)), [width], registers),
+    emit: (k, tile, args) => emitDots(k, element, tail, tile, args),
     cost: 0.3,
   };
 }
 
-function sumDots(k: Emitter, element: FloatElement, spare: number, tile: Tile, operands: Operands): Floats[][] {
+function emitDots(k: Emitter, element: FloatElement, tail: number, tile: Tile, args: MicrokernelArgs): Floats[][] {
   const { lanes } = k.target;
-  const rows = stridedPointers(k, operands.a, operands.value("rowStep"), tile.rows);
-  const columns = stridedPointers(k, operands.b, operands.value("laneStep"), tile.columns);
+  const rows = stridedPointers(k, args.a, args.value("rowStep"), tile.rows);
+  const columns = stridedPointers(k, args.b, args.value("laneStep"), tile.columns);
   const sums = rows.map(() => columns.map(() => k.f32.of(0)));
 
   const addVector = (length: number): void => {
@@ -146,8 +169,8 @@ function sumDots(k: Emitter, element: FloatElement, spare: number, tile: Tile, o
     for (const row of rows) k.word.advance(row, length * 4);
     for (const column of columns) k.word.advance(column, length * ELEMENT_BYTES[element]);
   };
-  k.repeat(k.word.shiftRight(operands.value("depth"), Math.log2(lanes)), () => addVector(lanes), { hot: true });
-  if (spare > 0) addVector(spare);
+  k.repeat(k.word.shiftRight(args.value("depth"), Math.log2(lanes)), () => addVector(lanes), { hot: true });
+  if (tail > 0) addVector(tail);
 
   const onlyLane = (lane: number): number[] => times(lanes, (other) => (other === lane ? -1 : 0));
   return sums.map((rowSums) => [

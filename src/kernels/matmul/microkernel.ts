@@ -1,3 +1,8 @@
+/**
+ * What all matmul microkernels share: their interface, the choice of a register tile, software prefetching, and the
+ * epilogue that stores a tile. A microkernel keeps one tile of C in vector registers, with lanes along N, and loops over
+ * the K of one cache block.
+ */
 import {
   at,
   CACHE_LINE,
@@ -8,194 +13,75 @@ import {
   type Word,
   type WordLike,
 } from "../language/emitter.js";
-import { type MemoryRef, nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
-import type { Call, Pointer } from "../task.js";
+import { stridedPointers, times } from "../loops.js";
 
-/** The part of the result that is summed in registers. */
+/** The part of C that is accumulated in registers: MR by NR in BLIS. */
 export interface Tile {
   readonly rows: number;
   readonly columns: number;
 }
 
-/** Rows of `b` as vectors, each across one panel. Distances are in bytes. */
-export interface Panels {
-  readonly place: MemoryRef;
-  readonly batchStep: number;
-  readonly panelStep: number;
-  /** From one row of a panel to the next. */
-  readonly laneStep: number;
-  /** From one `k` to the next, for floats. */
-  readonly depthStep: number;
-}
-
-/** A part of the problem that stays in cache. Distances are in bytes. */
-export interface Block {
-  readonly batches: number;
-  readonly rows: number;
-  readonly columns: number;
-  readonly depth: number;
-  readonly a: Rows;
-  readonly b: Panels;
-  readonly out: Rows;
-  /** Whether `out` already holds the sums over earlier `k`. */
-  readonly resumes: boolean;
-}
-
-export interface Rows {
-  readonly pointer: Pointer;
-  readonly batchStep: number;
-  readonly rowStep: number;
-}
-
-/** Where a tile's operands start, and the block's run-time values. */
-export interface Operands {
+export interface MicrokernelArgs {
+  /** The tile's first row of A, and its first panel of B. */
   readonly a: Word;
   readonly b: Word;
+  /** Loads a run-time argument. `rowStep` is A's, `tileStep` leads to the next tile's B, and `Panels` has the rest. */
   value(name: "depth" | "rowStep" | "panelStep" | "tileStep" | "laneStep" | "depthStep"): Word;
 }
 
-/** The inner loop for one kind of weight. */
-export interface Product {
+export interface Microkernel {
   readonly key: string;
-  /** The tiles to try for a problem with this many rows, best first. */
+  /** The tiles to try for this M, best first. */
   tiles(rows: number): Tile[];
-  /** Sums over the block's depth, and gives the vectors of each row. */
-  sum(k: Emitter, tile: Tile, operands: Operands): Floats[][];
+  /** Emits the loop over K, and returns the accumulators of each row. */
+  emit(k: Emitter, tile: Tile, args: MicrokernelArgs): Floats[][];
   /** Nanoseconds for one vector of multiply-adds. */
   readonly cost: number;
-  /** Whether it reads each panel from start to end, wherever the tile's other panels lie. */
+  /** Whether a tile's panels may lie far apart, each a memory stream of its own. */
   readonly streamsPanels?: boolean;
-  /** Whether a tile's part of the result is fetched while it is summed. */
+  /** Whether the tile of C is prefetched before the loop over K. */
   readonly prefetchesResult?: boolean;
 }
 
-/** How many lanes of this vector of a tile are columns of the result. */
-export function liveLanes(target: Target, tile: Tile, vector: number): number {
-  return Math.min(target.lanes, tile.columns - vector * target.lanes);
-}
+/** With `aggressivePrefetch`, the distances in bytes at which a GEMM prefetches B, and each row of A, into L1. */
+export const L1_PREFETCH_DISTANCE = { b: 384, a: 128 };
+/** The distance in bytes at which a GEMV prefetches from memory. A tile's panels divide it among them. */
+const STREAM_PREFETCH_DISTANCE = 4096;
 
 /**
- * Tiles of these widths whose registers, with those that rows of `a` are loaded to, the target has. Height comes first,
- * since all of a tile's rows share one reading of `b`.
+ * The tiles of these widths that fit the register file, given what each needs besides its loads of A. Taller tiles come
+ * first, since all rows of a tile share one load of B.
  */
-export function tilesThatFit(
+export function candidateTiles(
   target: Target,
   rows: number,
   widths: readonly number[],
   registers: (tile: Tile) => number,
 ): Tile[] {
-  const tallest = Math.min(rows, target.vectorRegisters);
-  return times(tallest, (less) => widths.map((columns) => ({ rows: tallest - less, columns })))
+  const maxRows = Math.min(rows, target.vectorRegisters);
+  return times(maxRows, (less) => widths.map((columns) => ({ rows: maxRows - less, columns })))
     .flat()
     .filter((tile) => registers(tile) + (target.hoistsLoads ? tile.rows : 1) <= target.vectorRegisters);
 }
 
-/** A shallower tile is done before its result could arrive. */
-const PREFETCHING_DEPTH = 32;
+const trialResults = new Map<string, boolean>();
 
-/** Covers a block with tiles. A few rows of `a` stay in the first cache while `b` streams past from the second. */
-export function tileCalls(target: Target, product: Product, largest: Tile, block: Block): Call[] {
-  const { a, b, out } = block;
-  const columnStep = b.panelStep / target.lanes;
-  // Memory gives much more to a few long streams than to many short ones. So where `b` is read only once, a tile takes
-  // one panel from each of a few parts of the block, and the next tile takes the panels that follow those.
-  const spreads = product.streamsPanels && block.rows <= largest.rows;
-  return tilesAndTail(block.rows, largest.rows).flatMap((rows) =>
-    tilesAndTail(block.columns, largest.columns).map((columns) => {
-      const tile = { rows: rows.size, columns: columns.size };
-      const [between, onward] = spreads
-        ? [columns.count * target.lanes, target.lanes]
-        : [target.lanes, largest.columns];
-      const values = {
-        depth: block.depth,
-        rowStep: a.rowStep,
-        panelStep: between * columnStep,
-        tileStep: onward * columnStep,
-        laneStep: b.laneStep,
-        depthStep: b.depthStep,
-        outStep: out.rowStep,
-        outPanelStep: between * 4,
-        resumes: Number(block.resumes),
-      };
-      return nestCall({
-        key: `matmul ${product.key} ${tile.rows}x${tile.columns}`,
-        pointers: [
-          offsetRef(a.pointer, rows.start * a.rowStep),
-          offsetRef(b.place, columns.start * columnStep),
-          offsetRef(out.pointer, rows.start * out.rowStep + columns.start * 4),
-        ],
-        loops: [
-          { count: block.batches, steps: [a.batchStep, b.batchStep, out.batchStep] },
-          { count: rows.count, steps: [tile.rows * a.rowStep, 0, tile.rows * out.rowStep] },
-          { count: columns.count, steps: [0, values.tileStep, onward * 4] },
-        ],
-        values,
-        body(k, cursors, value) {
-          if (product.prefetchesResult) {
-            k.when([value("depth"), "ge", PREFETCHING_DEPTH], () =>
-              prefetchTile(k, tile, cursors[2], value("outStep")),
-            );
-          }
-          const sums = product.sum(k, tile, { a: cursors[0], b: cursors[1], value });
-          const panelStep = product.streamsPanels ? value("outPanelStep") : undefined;
-          storeTile(k, tile, sums, cursors[2], value("outStep"), value("resumes"), panelStep);
-        },
-      });
-    }),
-  );
-}
-
-function prefetchTile(k: Emitter, tile: Tile, out: Word, rowStep: Word): void {
-  const row = k.word.of(out);
-  for (let done = 0; done < tile.rows; done++) {
-    for (const column of [0, tile.columns - 1]) k.prefetch(at(row, column * 4));
-    k.word.advance(row, rowStep);
-  }
-}
-
-/** Without `panelStep`, a row's vectors are neighbours. */
-function storeTile(
-  k: Emitter,
-  tile: Tile,
-  sums: Floats[][],
-  out: Word,
-  rowStep: Word,
-  resumes: Word,
-  panelStep?: Word,
-): void {
-  const store = (adding: boolean) => (): void => {
-    const row = k.word.of(out);
-    for (const vectors of sums) {
-      const starts = panelStep && vectors.length > 1 ? stridedPointers(k, row, panelStep, vectors.length) : undefined;
-      for (const [vector, sum] of vectors.entries()) {
-        const address = starts ? at(starts[vector]) : at(row, vector * k.target.lanes * 4);
-        const access = { lanes: liveLanes(k.target, tile, vector) };
-        k.f32.store("f32", address, adding ? k.f32.add(sum, k.f32.load("f32", address, access)) : sum, access);
-      }
-      k.word.advance(row, rowStep);
-    }
-  };
-  k.when([resumes, "ne", 0], store(true), store(false));
-}
-
-const knownFits = new Map<string, boolean>();
-
-/** The first of the product's tiles whose hot loop spills nothing on this target. */
-export function chooseTile(target: Target, product: Product, rows: number): Tile {
+/** The first of the microkernel's tiles whose hot loop spills nothing, found by trial assembly. */
+export function chooseTile(target: Target, microkernel: Microkernel, rows: number): Tile {
   const fits = (tile: Tile): boolean => {
-    const key = `${target.name} ${product.key} ${tile.rows}x${tile.columns}`;
-    const known = knownFits.get(key) ?? assembles(target, product, tile);
-    knownFits.set(key, known);
-    return known;
+    const key = `${target.name} ${microkernel.key} ${tile.rows}x${tile.columns}`;
+    const result = trialResults.get(key) ?? assembles(target, microkernel, tile);
+    trialResults.set(key, result);
+    return result;
   };
-  return product.tiles(rows).find(fits) ?? { rows: 1, columns: target.lanes };
+  return microkernel.tiles(rows).find(fits) ?? { rows: 1, columns: target.lanes };
 }
 
-function assembles(target: Target, product: Product, tile: Tile): boolean {
+function assembles(target: Target, microkernel: Microkernel, tile: Tile): boolean {
   try {
     target.assemble((k) => {
       const word = k.argument(0);
-      storeTile(k, tile, product.sum(k, tile, { a: word, b: word, value: () => k.argument(0) }), word, word, word);
+      storeTile(k, tile, microkernel.emit(k, tile, { a: word, b: word, value: () => k.argument(0) }), word, word, word);
     });
     return true;
   } catch (error) {
@@ -204,28 +90,27 @@ function assembles(target: Target, product: Product, tile: Tile): boolean {
   }
 }
 
-/** Shared among the panels. */
-const BYTES_AHEAD = 4096;
-
-/** How far ahead a microkernel prefetches B from L2, and each row of A, where its target `aggressivePrefetch`. */
-export const L1_AHEAD = { b: 384, a: 128 };
+/** How many lanes of this vector of a tile are columns of C. */
+export function activeLanes({ lanes }: Target, tile: Tile, vector: number): number {
+  return Math.min(lanes, tile.columns - vector * lanes);
+}
 
 /**
- * Gives the code for each of a loop's iterations that prefetches the panels which it walks. Near their end it moves on
- * to the next tile's panels: short rows would otherwise spend much of their time waiting for their first bytes.
- * A long iteration should emit it in parts, in order: a burst of prefetches fills the queue of misses, and stalls it.
+ * Sets up prefetching for a loop that streams these panels, and returns what to emit in each iteration. Near the panels'
+ * end it moves on to the next tile's, since with a small K much time would go in waiting for their first bytes.
+ * A long iteration should emit it in parts, in order: a burst of prefetches fills the miss queue and stalls the core.
  */
-export function readAhead(
+export function streamPrefetcher(
   k: Emitter,
   panels: readonly Word[],
-  operands: Operands,
+  args: MicrokernelArgs,
   iterations: WordLike,
   bytesEach: number,
 ): (part?: number, parts?: number) => void {
   const total = k.word.of(iterations);
-  const lead = k.word.min(total, Math.ceil(BYTES_AHEAD / panels.length / bytesEach));
+  const lead = k.word.min(total, Math.ceil(STREAM_PREFETCH_DISTANCE / panels.length / bytesEach));
   const cursors = panels.map((panel) => k.word.add(panel, k.word.mul(lead, bytesEach)));
-  const toNextTile = k.word.sub(operands.value("tileStep"), k.word.mul(total, bytesEach));
+  const toNextTile = k.word.sub(args.value("tileStep"), k.word.mul(total, bytesEach));
   const untilEnd = k.word.sub(total, lead);
   const lines = Math.ceil(bytesEach / CACHE_LINE);
   return (part = 0, parts = 1) => {
@@ -240,4 +125,37 @@ export function readAhead(
       k.prefetch(at(cursors[i % cursors.length], Math.floor(i / cursors.length) * CACHE_LINE));
     if (part === parts - 1) for (const cursor of cursors) k.word.advance(cursor, bytesEach);
   };
+}
+
+export function prefetchTile(k: Emitter, tile: Tile, out: Word, rowStep: Word): void {
+  const row = k.word.of(out);
+  for (let done = 0; done < tile.rows; done++) {
+    for (const column of [0, tile.columns - 1]) k.prefetch(at(row, column * 4));
+    k.word.advance(row, rowStep);
+  }
+}
+
+/** The epilogue: stores the sums, or adds them to C. Without `panelStep`, a row's vectors are adjacent. */
+export function storeTile(
+  k: Emitter,
+  tile: Tile,
+  sums: Floats[][],
+  out: Word,
+  rowStep: Word,
+  accumulates: Word,
+  panelStep?: Word,
+): void {
+  const store = (adding: boolean) => (): void => {
+    const row = k.word.of(out);
+    for (const vectors of sums) {
+      const starts = panelStep && vectors.length > 1 ? stridedPointers(k, row, panelStep, vectors.length) : undefined;
+      for (const [vector, sum] of vectors.entries()) {
+        const address = starts ? at(starts[vector]) : at(row, vector * k.target.lanes * 4);
+        const access = { lanes: activeLanes(k.target, tile, vector) };
+        k.f32.store("f32", address, adding ? k.f32.add(sum, k.f32.load("f32", address, access)) : sum, access);
+      }
+      k.word.advance(row, rowStep);
+    }
+  };
+  k.when([accumulates, "ne", 0], store(true), store(false));
 }

@@ -1,7 +1,10 @@
 /**
- * The packed form of a matrix. Each run of `target.lanes` rows is a panel, whose bytes are permuted so that one load
- * gives the same unit of every row: the unit at byte `offset` of row `lane` moves to `offset * lanes + lane * unit`.
- * Some formats also have bits swapped within each block.
+ * Packing of B. Each run of `target.lanes` rows becomes a panel, whose bytes are interleaved so that one vector load
+ * gives the same unit (1, 2 or 4 bytes) of every row: the unit at byte `offset` of row `lane` moves to `offset * lanes
+ * + lane * unit`. Each lane is then one output channel. Some formats also swap bits within each block. Packing only
+ * permutes bits, so it can be done in place and undone.
+ *
+ * A frozen weight is packed once, in place. Any other B is packed a cache block at a time, to scratch memory.
  */
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import {
@@ -17,32 +20,113 @@ import {
   type Target,
   type Word,
 } from "../language/emitter.js";
-import { nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
+import { type MemoryRef, nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
 import type { Range } from "../task.js";
 import { type Call, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
 import { emitSwaps, undoSwaps } from "../weights/bits.js";
 import { formatOf } from "../weights/catalog.js";
 import type { BitSwap, BlockField } from "../weights/format.js";
-import { decodeSquares } from "./decode.js";
-import type { Panels } from "./microkernel.js";
-import type { Matrix } from "./problem.js";
+import { decodeTransposed } from "./decode.js";
 
-/** The fields of `length` weights, which for a quantised type are one block. */
-export function fieldsOf(dtype: DType, length: number): readonly BlockField[] {
-  if (!isFloatElement(dtype)) return formatOf(dtype).fields;
-  return [{ unit: ELEMENT_BYTES[dtype] as BlockField["unit"], count: length }];
+export interface Matrix {
+  readonly dtype: DType;
+  readonly pointer: Pointer;
+  /** In elements: `[...batch, row, k]`. Quantised activations count whole rows instead. */
+  readonly strides: readonly number[];
+  /** Whether the storage is packed. The pointer and the batch strides then fall on panel boundaries. */
+  readonly packed?: boolean;
+  /** B is stored as [K, N]: its quantised blocks, or the rows of its panels, run along N. A is then f32. */
+  readonly transposeB?: boolean;
 }
 
-export function swapsOf(dtype: DType): readonly BitSwap[] | undefined {
-  return isFloatElement(dtype) ? undefined : formatOf(dtype).packed?.swaps;
+/** Where a microkernel finds B. Steps are in bytes. */
+export interface Panels {
+  readonly start: MemoryRef;
+  readonly batchStep: number;
+  readonly panelStep: number;
+  /** From one row of a panel to the next. */
+  readonly laneStep: number;
+  /** From one k to the next, or for a quantised type from one block to the next. */
+  readonly depthStep: number;
 }
 
-/** Storage that may be packed is allocated with its rows rounded up to a multiple of this. */
-export function panelRows(target: Target, _dtype: DType): number {
-  return target.lanes;
+/** One cache block of B. With `transposeB`, the depth starts at a panel, and the columns at a quantised block. */
+interface BlockRange {
+  readonly batches: number;
+  readonly columns: Range;
+  readonly depth: Range;
 }
 
-/** Restores whole panels to plain rows. The two arrays must not overlap. */
+/** The size of a block of B, whose rows are columns of C. */
+export interface BlockExtents {
+  readonly batches: number;
+  readonly rows: number;
+  readonly depth: number;
+}
+
+/** The calls that write a block of B to scratch memory, if any, and the panels that a microkernel then reads. */
+export interface PackedBlock {
+  readonly calls: Call[];
+  readonly panels: Panels;
+  readonly scratchBytes: number;
+}
+
+interface SourcePanels extends Panels {
+  readonly dtype: DType;
+}
+
+interface DenseWeight {
+  readonly dtype: DType;
+  readonly pointer: Pointer;
+  readonly rows: number;
+  readonly depth: number;
+}
+
+/** Nanoseconds for each byte packed. */
+export const PACK_COST = 0.08;
+/** About how much of a weight `packInPlace` moves through scratch memory at a time. */
+const IN_PLACE_BYTES = 128 * 1024;
+const PREFETCH_DISTANCE = 256;
+/** With `transposeB`, a cache block takes only a short run of each panel, which the hardware does not prefetch. */
+const PREFETCH_PANELS = 2;
+const UNIT_ELEMENTS = { 1: "u8", 2: "u16", 4: "i32" } as const;
+
+/** The panels for one cache block of a B that has one batch axis: in scratch memory with `packAs`, or else in place. */
+export function panelsFor(target: Target, b: Matrix, block: BlockRange, packAs: DType | undefined): PackedBlock {
+  if (b.transposeB) return transposeToScratch(target, b, block);
+  const { batches, columns, depth } = block;
+  const firstRow = offsetBy(b.pointer, bytesFor(b.dtype, columns.start * b.strides[1]));
+  const whole = sourcePanels(target, b.dtype, firstRow, b.strides, b.packed);
+  const start = offsetBy(firstRow, (depth.start / LAYOUTS[b.dtype].blockLength) * whole.depthStep);
+  const source = { ...whole, start };
+  if (!packAs) return { calls: [], panels: source, scratchBytes: 0 };
+  return packToScratch(target, source, packAs, { batches, rows: columns.length, depth: depth.length });
+}
+
+/** Packs a weight whose storage is padded to whole panels, a few panels at a time, through scratch memory. */
+export function packInPlace(target: Target, { dtype, pointer, rows, depth }: DenseWeight, threads: number): Work {
+  const { lanes } = target;
+  const rowBytes = bytesFor(dtype, depth);
+  const rowsPerPass = lanes * Math.ceil(Math.min(rows, IN_PLACE_BYTES / rowBytes) / lanes);
+  const rowCost = 2 * PACK_COST * rowBytes;
+  const tasks = splitRange(rows, taskCount(rows * rowCost, threads), lanes).map(({ start, length }) => {
+    const calls = times(Math.ceil(length / rowsPerPass), (pass) => {
+      const first = offsetBy(pointer, (start + pass * rowsPerPass) * rowBytes);
+      const extents = { batches: 1, rows: Math.min(rowsPerPass, length - pass * rowsPerPass), depth };
+      const { calls, panels } = packToScratch(
+        target,
+        sourcePanels(target, dtype, first, [0, depth, 1]),
+        dtype,
+        extents,
+      );
+      return [...calls, ...copyFromScratch(target, first, panels.batchStep / 4)];
+    });
+    return { calls: calls.flat(), cost: length * rowCost };
+  });
+  return { tasks, scratchBytes: rowsPerPass * rowBytes };
+}
+
+/** Restores whole panels to plain rows, in JavaScript. The two arrays must not overlap. */
 export function unpackPanels(target: Target, dtype: DType, depth: number, packed: Uint8Array, plain: Uint8Array): void {
   const { lanes } = target;
   const rowBytes = bytesFor(dtype, depth);
@@ -64,24 +148,29 @@ export function unpackPanels(target: Target, dtype: DType, depth: number, packed
   if (swaps) undoSwaps(swaps, LAYOUTS[dtype].blockBytes, plain.subarray(0, packed.length));
 }
 
-/** Weights as they lie in storage. Distances are in bytes. */
-export interface Source extends Panels {
-  readonly dtype: DType;
+/** The fields of `length` weights, which for a quantised type are one block. */
+function fieldsOf(dtype: DType, length: number): readonly BlockField[] {
+  if (!isFloatElement(dtype)) return formatOf(dtype).fields;
+  return [{ unit: ELEMENT_BYTES[dtype] as BlockField["unit"], count: length }];
 }
 
-/** Strides count elements. */
-export function sourceOf(
+function swapsOf(dtype: DType): readonly BitSwap[] | undefined {
+  return isFloatElement(dtype) ? undefined : formatOf(dtype).packed?.swaps;
+}
+
+/** Describes a stored matrix, plain or packed, as panels. Strides count elements. */
+function sourcePanels(
   target: Target,
   dtype: DType,
   pointer: Pointer,
   strides: readonly number[],
   packed = false,
-): Source {
+): SourcePanels {
   const [batchStep, rowStep, depthStep] = strides.map((stride) => bytesFor(dtype, stride));
   const { blockBytes } = LAYOUTS[dtype];
   return {
     dtype,
-    place: pointer,
+    start: pointer,
     batchStep,
     panelStep: rowStep * target.lanes,
     laneStep: packed ? blockBytes : rowStep,
@@ -89,92 +178,74 @@ export function sourceOf(
   };
 }
 
-export interface Extents {
-  readonly batches: number;
-  readonly rows: number;
-  readonly depth: number;
-}
-
-/** Nanoseconds for each byte packed. */
-export const PACK_COST = 0.08;
-
-/** The calls that write a block of `b` to scratch memory, and how it then lies. */
-export interface Staged {
-  readonly calls: Call[];
-  readonly panels: Panels;
-}
-
-export function scratchPanels({ lanes }: Target, dtype: DType, rows: number, depth: number): Panels {
+function scratchPanels({ lanes }: Target, dtype: DType, rows: number, depth: number): Panels {
   const panelStep = lanes * bytesFor(dtype, depth);
   const laneStep = LAYOUTS[dtype].blockBytes;
-  return { place: 0, batchStep: Math.ceil(rows / lanes) * panelStep, panelStep, laneStep, depthStep: lanes * laneStep };
+  return { start: 0, batchStep: Math.ceil(rows / lanes) * panelStep, panelStep, laneStep, depthStep: lanes * laneStep };
 }
 
 /**
- * Packs weights at the start of scratch memory, as `dtype`: their own type, or f32 for narrower floats. Rows that the
- * last panel lacks become zeros.
+ * Packs a block at the start of scratch memory, as `dtype`: its own type, or f32 for narrower floats. The last panel is
+ * padded with zeros.
  */
-export function packToScratch(target: Target, source: Source, dtype: DType, extents: Extents): Staged {
+function packToScratch(target: Target, source: SourcePanels, dtype: DType, extents: BlockExtents): PackedBlock {
   const { lanes } = target;
   const panels = scratchPanels(target, dtype, extents.rows, extents.depth);
   const { panelStep, batchStep } = panels;
   const { blockLength, blockBytes } = LAYOUTS[source.dtype];
-  const pieceLength = isQuantized(dtype) ? blockLength : lanes;
-  const order = source.depthStep === blockBytes ? "along" : source.laneStep === blockBytes ? "across" : "scattered";
+  const chunkLength = isQuantized(dtype) ? blockLength : lanes;
+  const order = source.depthStep === blockBytes ? "along K" : source.laneStep === blockBytes ? "along N" : "strided";
   const sourceOffset = (depth: number): number => (depth / blockLength) * source.depthStep;
 
   const calls = tilesAndTail(extents.rows, lanes).flatMap((rows) =>
-    tilesAndTail(extents.depth, pieceLength).map((depth) => {
-      const piece = { from: source.dtype, to: dtype, rows: rows.size, length: depth.size };
+    tilesAndTail(extents.depth, chunkLength).map((depth) => {
+      const chunk = { from: source.dtype, to: dtype, rows: rows.size, length: depth.size };
       const panel = rows.start / lanes;
       const overPanels = { count: rows.count, steps: [source.panelStep, panelStep] };
       const overDepth = {
         count: depth.count,
-        steps: [sourceOffset(pieceLength), lanes * bytesFor(dtype, pieceLength)],
+        steps: [sourceOffset(chunkLength), lanes * bytesFor(dtype, chunkLength)],
       };
       return nestCall({
-        key: `pack ${source.dtype} to ${dtype} ${order} ${piece.rows}x${piece.length}`,
+        key: `pack ${source.dtype} to ${dtype} ${order} ${chunk.rows}x${chunk.length}`,
         pointers: [
-          offsetRef(source.place, panel * source.panelStep + sourceOffset(depth.start)),
+          offsetRef(source.start, panel * source.panelStep + sourceOffset(depth.start)),
           panel * panelStep + lanes * bytesFor(dtype, depth.start),
         ],
         loops: [
           { count: extents.batches, steps: [source.batchStep, batchStep] },
-          // The source is read in the order in which it lies.
+          // The loop order follows the source's layout.
           ...(source.laneStep < source.depthStep && source.panelStep < sourceOffset(extents.depth)
             ? [overDepth, overPanels]
             : [overPanels, overDepth]),
         ],
         values: { laneStep: source.laneStep, depthStep: source.depthStep },
         body(k, [from, to], value) {
-          if (order === "along") transposePiece(k, piece, from, to, value("laneStep"));
-          else
-            gatherPiece(k, piece, from, to, value("depthStep"), order === "scattered" ? value("laneStep") : undefined);
+          if (order === "along K") transposeChunk(k, chunk, from, to, value("laneStep"));
+          else gatherChunk(k, chunk, from, to, value("depthStep"), order === "strided" ? value("laneStep") : undefined);
         },
       });
     }),
   );
-  return { calls, panels };
+  return { calls, panels, scratchBytes: extents.batches * panels.batchStep };
 }
 
-/** A block, or a few floats, from each row of one panel. */
-interface Piece {
+/** What one iteration packs: a quantised block, or up to `lanes` floats, from each row of one panel. */
+interface PackChunk {
   readonly from: DType;
   readonly to: DType;
   readonly rows: number;
   readonly length: number;
 }
 
-const UNIT_ELEMENTS = { 1: "u8", 2: "u16", 4: "i32" } as const;
-
-/** Moves units through the lanes of a vector: bit for bit, unless they are floats that widen on the way. */
-interface Carrier {
+/** Moves one unit in each lane: bit for bit, except for floats that are widened. */
+interface UnitMover {
   readonly storedBytes: number;
   load(address: Address, access: Access): Floats;
   store(address: Address, value: Floats): void;
 }
 
-function carrier(k: Emitter, { from, to }: Piece, unit: 1 | 2 | 4): Carrier {
+function unitMover(k: Emitter, { from, to }: PackChunk, unit: 1 | 2 | 4): UnitMover {
   if (from !== to || unit === 4) {
     const element = unit === 4 ? "f32" : (from as FloatElement);
     return {
@@ -190,24 +261,22 @@ function carrier(k: Emitter, { from, to }: Piece, unit: 1 | 2 | 4): Carrier {
   };
 }
 
-const PREFETCH_BYTES = 256;
-
-/** For rows that are contiguous along `k`. */
-function transposePiece(k: Emitter, piece: Piece, from: Word, to: Word, laneStep: Word): void {
+/** For rows that are contiguous along K. */
+function transposeChunk(k: Emitter, chunk: PackChunk, from: Word, to: Word, laneStep: Word): void {
   const { lanes } = k.target;
-  const rows = stridedPointers(k, from, laneStep, piece.rows);
-  for (const row of rows) k.prefetch(at(row, PREFETCH_BYTES));
+  const rows = stridedPointers(k, from, laneStep, chunk.rows);
+  for (const row of rows) k.prefetch(at(row, PREFETCH_DISTANCE));
   let read = 0;
   let written = 0;
-  for (const { unit, count } of fieldsOf(piece.from, piece.length)) {
-    const { load, store, storedBytes } = carrier(k, piece, unit);
+  for (const { unit, count } of fieldsOf(chunk.from, chunk.length)) {
+    const { load, store, storedBytes } = unitMover(k, chunk, unit);
     for (let done = 0; done < count; done += lanes) {
       const units = Math.min(lanes, count - done);
       const loadRow = (row: number): Floats =>
-        row < piece.rows ? load(at(rows[row], read), { lanes: units }) : k.f32.of(0);
+        row < chunk.rows ? load(at(rows[row], read), { lanes: units }) : k.f32.of(0);
       const vectors =
         units === 1
-          ? [load(at(from, read), { lanes: piece.rows, stride: laneStep })]
+          ? [load(at(from, read), { lanes: chunk.rows, stride: laneStep })]
           : k.f32.transpose(times(lanes, loadRow)).slice(0, units);
       for (const vector of vectors) {
         store(at(to, written), vector);
@@ -216,52 +285,25 @@ function transposePiece(k: Emitter, piece: Piece, from: Word, to: Word, laneStep
       read += units * unit;
     }
   }
-  emitSwaps(k, swapsOf(piece.to) ?? [], (offset) => at(to, offset * lanes));
+  emitSwaps(k, swapsOf(chunk.to) ?? [], (offset) => at(to, offset * lanes));
 }
 
-/** For floats with any other strides. Without a `laneStep`, the panel's rows are adjacent. */
-function gatherPiece(
+/** For floats with any other strides. Without a `laneStep`, the source is contiguous along N. */
+function gatherChunk(
   k: Emitter,
-  piece: Piece,
+  chunk: PackChunk,
   from: Word,
   to: Word,
   depthStep: Word,
   laneStep: Word | undefined,
 ): void {
-  const [{ unit }] = fieldsOf(piece.from, piece.length);
-  const { load, store, storedBytes } = carrier(k, piece, unit);
+  const [{ unit }] = fieldsOf(chunk.from, chunk.length);
+  const { load, store, storedBytes } = unitMover(k, chunk, unit);
   const cursor = k.word.of(from);
-  for (let step = 0; step < piece.length; step++) {
-    store(at(to, step * k.target.lanes * storedBytes), load(at(cursor), { lanes: piece.rows, stride: laneStep }));
+  for (let step = 0; step < chunk.length; step++) {
+    store(at(to, step * k.target.lanes * storedBytes), load(at(cursor), { lanes: chunk.rows, stride: laneStep }));
     k.word.advance(cursor, depthStep);
   }
-}
-
-export interface DenseWeight {
-  readonly dtype: DType;
-  readonly pointer: Pointer;
-  readonly rows: number;
-  readonly depth: number;
-}
-
-const IN_PLACE_BYTES = 128 * 1024;
-
-/** Packs a weight whose storage is padded to whole panels, a few panels at a time through scratch memory. */
-export function packInPlace(target: Target, { dtype, pointer, rows, depth }: DenseWeight, threads: number): Work {
-  const { lanes } = target;
-  const rowBytes = bytesFor(dtype, depth);
-  const rowsAtOnce = lanes * Math.ceil(Math.min(rows, IN_PLACE_BYTES / rowBytes) / lanes);
-  const rowCost = 2 * PACK_COST * rowBytes;
-  const tasks = splitRange(rows, taskCount(rows * rowCost, threads), lanes).map(({ start, length }) => {
-    const calls = times(Math.ceil(length / rowsAtOnce), (turn) => {
-      const first = offsetBy(pointer, (start + turn * rowsAtOnce) * rowBytes);
-      const extents = { batches: 1, rows: Math.min(rowsAtOnce, length - turn * rowsAtOnce), depth };
-      const { calls, panels } = packToScratch(target, sourceOf(target, dtype, first, [0, depth, 1]), dtype, extents);
-      return [...calls, ...copyFromScratch(target, first, panels.batchStep / 4)];
-    });
-    return { calls: calls.flat(), cost: length * rowCost };
-  });
-  return { tasks, scratchBytes: rowsAtOnce * rowBytes };
 }
 
 function copyFromScratch(target: Target, out: Pointer, words: number): Call[] {
@@ -277,16 +319,7 @@ function copyFromScratch(target: Target, out: Pointer, words: number): Call[] {
   );
 }
 
-// A product across a weight's rows, as in its backward pass, stages each block by decoding and transposing it.
-
-/** A part of `b`. The depth starts at a panel, and the columns at a block. */
-export interface Part {
-  readonly batches: number;
-  readonly columns: Range;
-  readonly depth: Range;
-}
-
-/** The same few elements, or one block, from each of some stored rows. */
+/** What one iteration transposes: a quantised block, or up to `lanes` floats, from each of some stored rows. */
 interface TransposeChunk {
   readonly dtype: DType;
   readonly packed: boolean;
@@ -294,21 +327,21 @@ interface TransposeChunk {
   readonly length: number;
 }
 
-/** Writes part of a turned `b`, which has one batch axis, as f32 panels at the start of scratch memory. */
-export function turnToScratch(target: Target, b: Matrix, { batches, columns, depth }: Part): Staged {
+/** Decodes and transposes a block of a B that is stored as [K, N], to f32 panels at the start of scratch memory. */
+function transposeToScratch(target: Target, b: Matrix, { batches, columns, depth }: BlockRange): PackedBlock {
   const { lanes } = target;
   const { dtype, packed = false } = b;
   const [batchStep, , rowStep] = b.strides.map((stride) => bytesFor(dtype, stride));
   const panels = scratchPanels(target, "f32", columns.length, depth.length);
-  const pieceLength = isQuantized(dtype) ? LAYOUTS[dtype].blockLength : lanes;
+  const chunkLength = isQuantized(dtype) ? LAYOUTS[dtype].blockLength : lanes;
   const from = (row: number, column: number): number => row * rowStep + bytesFor(dtype, column) * (packed ? lanes : 1);
   const to = (row: number, column: number): number => row * panels.depthStep + (column / lanes) * panels.panelStep;
 
   const calls = tilesAndTail(depth.length, lanes).flatMap((rows) =>
-    tilesAndTail(columns.length, pieceLength).map((run) => {
-      const piece = { dtype, packed, rows: rows.size, length: run.size };
+    tilesAndTail(columns.length, chunkLength).map((run) => {
+      const chunk = { dtype, packed, rows: rows.size, length: run.size };
       return nestCall({
-        key: `turn ${dtype} packed=${packed} ${piece.rows}x${piece.length}`,
+        key: `transpose ${dtype} packed=${packed} ${chunk.rows}x${chunk.length}`,
         pointers: [
           offsetBy(b.pointer, from(depth.start + rows.start, columns.start + run.start)),
           to(rows.start, run.start),
@@ -316,46 +349,43 @@ export function turnToScratch(target: Target, b: Matrix, { batches, columns, dep
         loops: [
           { count: batches, steps: [batchStep, panels.batchStep] },
           { count: rows.count, steps: [from(lanes, 0), to(lanes, 0)] },
-          { count: run.count, steps: [from(0, pieceLength), to(0, pieceLength)] },
+          { count: run.count, steps: [from(0, chunkLength), to(0, chunkLength)] },
         ],
-        values: { rowStep, panelStep: panels.panelStep, ahead: from(PANELS_AHEAD * lanes, 0) },
+        values: { rowStep, panelStep: panels.panelStep, ahead: from(PREFETCH_PANELS * lanes, 0) },
         body(k, [source, destination], value) {
-          if (packed) prefetchPiece(k, piece, k.word.add(source, value("ahead")));
+          if (packed) prefetchChunk(k, chunk, k.word.add(source, value("ahead")));
           const panel = k.word.of(destination);
-          readSquares(k, piece, source, packed ? {} : { lanes: piece.rows, stride: value("rowStep") }, (byRow) => {
-            for (let row = 0; row < piece.rows; row++) k.f32.store("f32", at(panel, row * lanes * 4), byRow[row]);
+          loadTransposed(k, chunk, source, packed ? {} : { lanes: chunk.rows, stride: value("rowStep") }, (byRow) => {
+            for (let row = 0; row < chunk.rows; row++) k.f32.store("f32", at(panel, row * lanes * 4), byRow[row]);
             k.word.advance(panel, value("panelStep"));
           });
         },
       });
     }),
   );
-  return { calls, panels };
+  return { calls, panels, scratchBytes: batches * panels.batchStep };
 }
 
-/** Each panel gives a block only a short run of bytes, which the processor does not fetch ahead by itself. */
-const PANELS_AHEAD = 2;
-
-function prefetchPiece(k: Emitter, { dtype, length }: TransposeChunk, start: Word): void {
+function prefetchChunk(k: Emitter, { dtype, length }: TransposeChunk, start: Word): void {
   for (let line = 0; line < k.target.lanes * bytesFor(dtype, length); line += CACHE_LINE) k.prefetch(at(start, line));
 }
 
-/** Gives each row's next `lanes` values to `take`, until the piece ends. */
-function readSquares(
+/** Calls `consume` with the next `lanes` values of each row, until the chunk ends. */
+function loadTransposed(
   k: Emitter,
-  piece: TransposeChunk,
+  chunk: TransposeChunk,
   source: Word,
   access: Access,
-  take: (byRow: Floats[]) => void,
+  consume: (byRow: Floats[]) => void,
 ): void {
   const { lanes } = k.target;
-  const { dtype, length } = piece;
-  const locate = (offset: number): Address => at(source, piece.packed ? offset * lanes : offset);
+  const { dtype, length } = chunk;
+  const locate = (offset: number): Address => at(source, chunk.packed ? offset * lanes : offset);
   if (!isFloatElement(dtype)) {
-    decodeSquares(k, piece, locate, access, take);
+    decodeTransposed(k, chunk, locate, access, consume);
     return;
   }
   const column = (index: number): Floats =>
     index < length ? k.f32.load(dtype, locate(bytesFor(dtype, index)), access) : k.f32.of(0);
-  take(k.f32.transpose(times(lanes, column)));
+  consume(k.f32.transpose(times(lanes, column)));
 }

@@ -1,4 +1,11 @@
-// Quantised products that read packed weights, and take them apart as they go.
+/**
+ * GEMV and GEMM microkernels for quantised weights and int8 activations. Both read B in packed panels, loop over groups
+ * along K, then sub-blocks, then quads, then the tile's rows, and do the same arithmetic (int8-dot.ts).
+ *
+ * - The GEMV, for M up to `Tuning.maxGemvRows`, streams B from memory and unpacks its quants in registers.
+ * - The GEMM reads a cache block that was first expanded, in scratch memory, to the very vectors that it multiplies.
+ *   Unpacking is then paid for once per block, and the inner loop is short for every type.
+ */
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import {
   type Address,
@@ -15,97 +22,107 @@ import {
 import { nestCall, stridedPointers, times } from "../loops.js";
 import { inEachByte } from "../weights/bits.js";
 import { type QuantFormat, subBlockCount, subBlockLength } from "../weights/format.js";
-import { type GroupLayout, groupLayout } from "./activations.js";
 import {
-  addDots,
-  addGroup,
-  factorsOfSums,
-  type Group,
+  accumulateGroup,
+  accumulateSubBlock,
+  type DotMethod,
+  type GroupLayout,
+  type GroupOperands,
   type GroupScales,
-  type MultiplyStep,
-  type Operand,
+  groupLayout,
   packedGroups,
   type SubBlock,
-  unitsIn,
+  sumScalesOf,
+  type WeightVector,
 } from "./int8-dot.js";
-import { L1_AHEAD, type Operands, type Product, readAhead, type Tile, tilesThatFit } from "./microkernel.js";
-import type { Extents, Staged } from "./pack.js";
+import {
+  candidateTiles,
+  L1_PREFETCH_DISTANCE,
+  type Microkernel,
+  type MicrokernelArgs,
+  streamPrefetcher,
+  type Tile,
+} from "./microkernel.js";
+import type { BlockExtents, PackedBlock } from "./pack.js";
 
-/** With few rows the weights come from memory, which gives more to several streams than to one. */
-const TILE_PANELS = [4, 3, 2, 1];
-/** For a word of weights, and the codes taken from it. */
+/** Tile widths, in panels. A GEMV's weights come from memory, and several streams get more bandwidth than one. */
+const GEMV_TILE_PANELS = [4, 3, 2, 1];
+/** One for a word of weights, and one for the quants unpacked from it. */
 const UNPACKING_REGISTERS = 2;
+const MAX_PINNED_MASKS = 4;
+/** Each row takes a general-purpose register. */
+const MAX_GEMV_TILE_ROWS = 10;
+/** How many weights along K one iteration of the GEMM's innermost loop multiplies, if a group has so many. */
+const GEMM_UNROLL = 32;
+const EXPAND_PREFETCH_DISTANCE = 2048;
 
-const HELD_MASKS = 4;
-
-/** Each row takes a general register. */
-const MOST_ROWS = 10;
-
-/** The float sums of a long group change so seldom that they can wait in memory, which makes room for more rows. */
+/** With long groups the f32 accumulators change so seldom that they can be spilled, which makes room for more rows. */
 export const hasLongGroups = (format: QuantFormat): boolean => format.groupLength > 32;
 
-export const productCost = (step: MultiplyStep): number => (step.element === "i8" ? 0.11 : 0.2);
+/** Nanoseconds for one vector of multiply-adds. */
+const dotCost = (dot: DotMethod): number => (dot.element === "i8" ? 0.11 : 0.2);
 
-/** Quantised weights times quantised activations. */
-export function integerProduct(target: Target, dtype: DType): Product {
-  const { step, format } = groupLayout(target, dtype);
+export function quantizedGemv(target: Target, dtype: DType): Microkernel {
+  const { dot, format } = groupLayout(target, dtype);
   const isLong = hasLongGroups(format);
-  // The code for several panels of long groups would overflow the processor's cache of decoded instructions. Under V8
-  // arithmetic is the limit, and it spills the addresses that several panels share.
-  const widths = (isLong || target.hoistsLoads ? [1] : TILE_PANELS).map((panels) => panels * target.lanes);
-  // With long groups, each row needs a total and a partial sum; with short ones, that and a float sum for each panel.
+  // The code for several panels of long groups would overflow the micro-op cache. Under V8 arithmetic is the limit, and
+  // V8 spills the addresses that several panels share.
+  const widths = (isLong || target.hoistsLoads ? [1] : GEMV_TILE_PANELS).map((panels) => panels * target.lanes);
+  // With long groups, each row needs an int32 total and a partial sum; with short ones, a total and an f32 accumulator
+  // for each panel.
   const registers = (tile: Tile): number =>
-    tile.rows * (isLong ? Math.min(2, step.run) : 1 + tile.columns / target.lanes) + UNPACKING_REGISTERS;
+    tile.rows * (isLong ? Math.min(2, dot.maxTerms) : 1 + tile.columns / target.lanes) + UNPACKING_REGISTERS;
   return {
     key: dtype,
-    tiles: (rows) => tilesThatFit(target, Math.ceil(rows / Math.ceil(rows / MOST_ROWS)), widths, registers),
-    sum: (k, tile, operands) => sumIntegers(k, dtype, tile, operands),
-    cost: productCost(step),
+    tiles: (rows) => candidateTiles(target, Math.ceil(rows / Math.ceil(rows / MAX_GEMV_TILE_ROWS)), widths, registers),
+    emit: (k, tile, args) => emitGemv(k, dtype, tile, args),
+    cost: dotCost(dot),
     streamsPanels: true,
   };
 }
 
-function sumIntegers(k: Emitter, dtype: DType, tile: Tile, operands: Operands): Floats[][] {
+function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): Floats[][] {
   const { lanes } = k.target;
   const { blockLength, blockBytes } = LAYOUTS[dtype];
   const layout = groupLayout(k.target, dtype);
-  const { format, step } = layout;
-  const subBlockBytes = subBlockLength(format) * ELEMENT_BYTES[step.element];
-  const rows = stridedPointers(k, operands.a, operands.value("rowStep"), tile.rows);
-  const panels = stridedPointers(k, operands.b, operands.value("panelStep"), Math.ceil(tile.columns / lanes));
+  const { format, dot } = layout;
+  const subBlockBytes = subBlockLength(format) * ELEMENT_BYTES[dot.element];
+  const rows = stridedPointers(k, args.a, args.value("rowStep"), tile.rows);
+  const panels = stridedPointers(k, args.b, args.value("panelStep"), Math.ceil(tile.columns / lanes));
   const sums = rows.map(() => panels.map(() => k.f32.of(0)));
-  const blocks = unitsIn(k, operands.value("depth"), blockLength);
-  const prefetch = readAhead(k, panels, operands, blocks, blockBytes * lanes);
+  const blocks = k.word.shiftRight(args.value("depth"), Math.log2(blockLength));
+  const prefetch = streamPrefetcher(k, panels, args, blocks, blockBytes * lanes);
 
   const parts = panels.length * (blockLength / subBlockLength(format));
   let part = 0;
 
-  const addBlock = (unpacker: Emitter, joined: Word[], joinedSums: Floats[]): void => {
-    const groups = joined.map((panel) => packedGroups(unpacker, dtype, layout, panel));
+  const addBlock = (unpacker: Emitter, interleaved: Word[], theirSums: Floats[]): void => {
+    const groups = interleaved.map((panel) => packedGroups(unpacker, dtype, layout, panel));
     for (const index of groups[0].keys()) {
       const weights = groups.map((each) => each[index]);
       const activations = (offset: number): Address[] => rows.map((row) => at(row, index * layout.bytes + offset));
-      const addSubBlocks: Group["addSubBlocks"] = (k, dots) => {
+      const addSubBlocks: GroupOperands["addSubBlocks"] = (k, dots) => {
         for (let subBlock = 0; subBlock < subBlockCount(format); subBlock++) {
-          for (const _ of joined) prefetch(part++, parts);
+          for (const _ of interleaved) prefetch(part++, parts);
           const subBlocks = weights.map((group) => group.subBlock(subBlock));
-          addDots(k, step, subBlocks, activations(subBlock * subBlockBytes), dots);
+          accumulateSubBlock(k, dot, subBlocks, activations(subBlock * subBlockBytes), dots);
           if (format.subBlocks) k.schedulingBarrier(dots);
         }
       };
-      addGroup(k, { layout, panels: weights, rows: activations(0), addSubBlocks }, joinedSums);
+      accumulateGroup(k, { layout, panels: weights, rows: activations(0), addSubBlocks }, theirSums);
     }
-    for (const panel of joined) k.word.advance(panel, blockBytes * lanes);
+    for (const panel of interleaved) k.word.advance(panel, blockBytes * lanes);
   };
 
   const addBlocks = (): void => {
-    // With one row, loads are the limit and registers are plenty: masks stay in them, and panels share activations.
-    const hasRoom = tile.rows === 1 && !k.target.hoistsLoads;
-    const unpacker = hasRoom ? holdingMasks(k) : k;
-    const together = hasRoom ? 2 : 1;
-    for (let first = 0; first < panels.length; first += together) {
-      const joinedSums = sums.flatMap((row) => row.slice(first, first + together));
-      addBlock(unpacker, panels.slice(first, first + together), joinedSums);
+    // With one row, loads are the limit and registers are plentiful: masks are pinned, and two panels share each
+    // broadcast of A.
+    const hasSpareRegisters = tile.rows === 1 && !k.target.hoistsLoads;
+    const unpacker = hasSpareRegisters ? withPinnedMasks(k) : k;
+    const interleave = hasSpareRegisters ? 2 : 1;
+    for (let first = 0; first < panels.length; first += interleave) {
+      const theirSums = sums.flatMap((row) => row.slice(first, first + interleave));
+      addBlock(unpacker, panels.slice(first, first + interleave), theirSums);
     }
     for (const row of rows) k.word.advance(row, (blockLength / format.groupLength) * layout.bytes);
   };
@@ -113,68 +130,61 @@ function sumIntegers(k: Emitter, dtype: DType, tile: Tile, operands: Operands): 
   return sums;
 }
 
-/** Keeps the first few masks that treat all bytes alike in registers, instead of loading them at each use. */
-function holdingMasks(k: Emitter): Emitter {
-  const held = new Map<number, Ints>();
+/** An emitter that keeps the first few byte masks in registers, instead of loading them at each use. */
+function withPinnedMasks(k: Emitter): Emitter {
+  const pinned = new Map<number, Ints>();
   const and = (word: IntsLike, mask: IntsLike): Ints => {
     if (typeof mask !== "number" || mask !== inEachByte(mask & 0xff)) return k.i32.and(word, mask);
-    if (!held.has(mask) && held.size < HELD_MASKS) held.set(mask, k.i32.of(mask));
-    return k.i32.and(word, held.get(mask) ?? mask);
+    if (!pinned.has(mask) && pinned.size < MAX_PINNED_MASKS) pinned.set(mask, k.i32.of(mask));
+    return k.i32.and(word, pinned.get(mask) ?? mask);
   };
   return { ...k, i32: { ...k.i32, and } };
 }
 
 /**
- * Quantised products for many rows. Each block of weights is first expanded in scratch memory to the very vectors that
- * are multiplied, so that taking it apart is paid for once, and the loop that multiplies is short whatever the type.
+ * The layout of one expanded group: its parts, then its scale, its min and its `sumScalePair`s. A part is its weight
+ * vectors and then any sub-block scale. Sizes and offsets count vectors.
  */
-
-/** The weights that one round of the innermost loop multiplies, if a group has so many. */
-const ROUND_LENGTH = 32;
-const BYTES_AHEAD = 2048;
-
-/** An expanded group is its parts, each of operands and then any multiplier, and then its scales. Counts are of vectors. */
-interface Expansion {
+interface ExpandedLayout {
   readonly layout: GroupLayout;
-  /** A part is a sub-block, where there are any. */
+  /** A part is a sub-block if the format has them, and otherwise at most `GEMM_UNROLL` weights. */
   readonly parts: number;
   readonly operands: number;
   readonly partSize: number;
-  readonly scaleAt: number;
-  readonly minimumAt: number;
-  readonly pairsAt: number;
+  readonly scaleOffset: number;
+  readonly minOffset: number;
+  readonly sumScalesOffset: number;
   readonly size: number;
 }
 
-function expansionOf(target: Target, dtype: DType): Expansion {
+function expandedLayout(target: Target, dtype: DType): ExpandedLayout {
   const layout = groupLayout(target, dtype);
-  const { format, step } = layout;
-  const length = Math.min(subBlockLength(format), ROUND_LENGTH);
+  const { format, dot } = layout;
+  const length = Math.min(subBlockLength(format), GEMM_UNROLL);
   const parts = format.groupLength / length;
-  const operands = (length * ELEMENT_BYTES[step.element]) / 4;
+  const operands = (length * ELEMENT_BYTES[dot.element]) / 4;
   const partSize = operands + (format.subBlocks ? 1 : 0);
-  const scaleAt = parts * partSize;
-  const pairsAt = scaleAt + (format.min ? 2 : 1);
-  const size = pairsAt + (factorsOfSums(format) ? parts / 2 : 0);
-  return { layout, parts, operands, partSize, scaleAt, minimumAt: scaleAt + 1, pairsAt, size };
+  const scaleOffset = parts * partSize;
+  const sumScalesOffset = scaleOffset + (format.min ? 2 : 1);
+  const size = sumScalesOffset + (sumScalesOf(format) ? parts / 2 : 0);
+  return { layout, parts, operands, partSize, scaleOffset, minOffset: scaleOffset + 1, sumScalesOffset, size };
 }
 
-/** For one column. */
+/** The size of one expanded column of B. */
 export function expandedBytes(target: Target, dtype: DType, depth: number): number {
-  const { layout, size } = expansionOf(target, dtype);
+  const { layout, size } = expandedLayout(target, dtype);
   return (depth / layout.format.groupLength) * size * 4;
 }
 
-/** Expands packed weights, in scratch memory that is free `after` so many bytes. */
+/** Expands a packed block into the scratch memory that follows it. */
 export function expandToScratch(
   target: Target,
   dtype: DType,
-  packed: Staged,
-  { batches, rows, depth }: Extents,
-  after: number,
-): Staged {
+  packed: PackedBlock,
+  { batches, rows, depth }: BlockExtents,
+): PackedBlock {
   const source = packed.panels;
-  const place = CACHE_LINE * Math.ceil(after / CACHE_LINE);
+  const start = CACHE_LINE * Math.ceil(packed.scratchBytes / CACHE_LINE);
   const { lanes } = target;
   const { blockLength, blockBytes } = LAYOUTS[dtype];
   const panelStep = lanes * expandedBytes(target, dtype, depth);
@@ -182,7 +192,7 @@ export function expandToScratch(
   const batchStep = panels * panelStep;
   const call = nestCall({
     key: `expand ${dtype}`,
-    pointers: [source.place, place],
+    pointers: [source.start, start],
     loops: [
       { count: batches, steps: [source.batchStep, batchStep] },
       { count: panels, steps: [source.panelStep, panelStep] },
@@ -191,15 +201,22 @@ export function expandToScratch(
     values: {},
     body: (k, [from, to]) => expandBlock(k, dtype, from, to),
   });
-  return { calls: [...packed.calls, call], panels: { place, batchStep, panelStep, laneStep: 0, depthStep: 0 } };
+  return {
+    calls: [...packed.calls, call],
+    panels: { start, batchStep, panelStep, laneStep: 0, depthStep: 0 },
+    scratchBytes: start + batches * batchStep,
+  };
 }
 
 function expandBlock(k: Emitter, dtype: DType, from: Word, to: Word): void {
   const { lanes } = k.target;
-  const { layout, parts, operands, partSize, scaleAt, minimumAt, pairsAt, size } = expansionOf(k.target, dtype);
+  const { layout, parts, operands, partSize, scaleOffset, minOffset, sumScalesOffset, size } = expandedLayout(
+    k.target,
+    dtype,
+  );
   const { format } = layout;
   for (let line = 0; line < lanes * LAYOUTS[dtype].blockBytes; line += CACHE_LINE) {
-    k.prefetch(at(from, BYTES_AHEAD + line));
+    k.prefetch(at(from, EXPAND_PREFETCH_DISTANCE + line));
   }
   for (const [index, group] of packedGroups(k, dtype, layout, from).entries()) {
     const store = (vector: number, value: Ints): void =>
@@ -209,42 +226,42 @@ function expandBlock(k: Emitter, dtype: DType, from: Word, to: Word): void {
       for (const { offset, weights } of subBlock.operands) store(part * partSize + offset / 4, weights);
       if (subBlock.multiplier) store(part * partSize + operands, subBlock.multiplier());
     }
-    store(scaleAt, k.i32.bitsOf(group.scale()));
-    if (format.min) store(minimumAt, k.i32.bitsOf(group.minimum()));
-    if (factorsOfSums(format)) times(parts / 2, (pair) => store(pairsAt + pair, group.factorPair(pair)));
+    store(scaleOffset, k.i32.bitsOf(group.scale()));
+    if (format.min) store(minOffset, k.i32.bitsOf(group.min()));
+    if (sumScalesOf(format)) times(parts / 2, (pair) => store(sumScalesOffset + pair, group.sumScalePair(pair)));
   }
 }
 
-export function expandedProduct(target: Target, dtype: DType): Product {
-  const expansion = expansionOf(target, dtype);
+export function quantizedGemm(target: Target, dtype: DType): Microkernel {
+  const expanded = expandedLayout(target, dtype);
   const { rows: tallest, vectors } = target.tuning.quantizedGemmTile;
   return {
     key: `expanded ${dtype}`,
     tiles: (rows) => [{ rows: Math.min(rows, tallest), columns: vectors * target.lanes }],
-    sum: (k, tile, operands) => sumExpanded(k, expansion, tile, operands),
-    cost: productCost(expansion.layout.step),
+    emit: (k, tile, args) => emitGemm(k, expanded, tile, args),
+    cost: dotCost(expanded.layout.dot),
   };
 }
 
-function sumExpanded(k: Emitter, expansion: Expansion, tile: Tile, operands: Operands): Floats[][] {
+function emitGemm(k: Emitter, expanded: ExpandedLayout, tile: Tile, args: MicrokernelArgs): Floats[][] {
   const { lanes } = k.target;
-  const { layout, scaleAt, minimumAt, pairsAt, size } = expansion;
-  const rows = stridedPointers(k, operands.a, operands.value("rowStep"), tile.rows);
-  const panels = stridedPointers(k, operands.b, operands.value("panelStep"), Math.ceil(tile.columns / lanes));
+  const { layout, scaleOffset, minOffset, sumScalesOffset, size } = expanded;
+  const rows = stridedPointers(k, args.a, args.value("rowStep"), tile.rows);
+  const panels = stridedPointers(k, args.b, args.value("panelStep"), Math.ceil(tile.columns / lanes));
   const sums = rows.map(() => panels.map(() => k.f32.of(0)));
   const scalesOf = (panel: Word): GroupScales => ({
-    scale: () => k.f32.fromBits(vectorAt(k, panel, scaleAt)),
-    minimum: () => k.f32.fromBits(vectorAt(k, panel, minimumAt)),
-    factorPair: (pair) => vectorAt(k, panel, pairsAt + pair),
+    scale: () => k.f32.fromBits(vectorAt(k, panel, scaleOffset)),
+    min: () => k.f32.fromBits(vectorAt(k, panel, minOffset)),
+    sumScalePair: (pair) => vectorAt(k, panel, sumScalesOffset + pair),
   });
-  const group: Group = {
+  const group: GroupOperands = {
     layout,
     panels: panels.map(scalesOf),
     rows: rows.map((row) => at(row)),
-    addSubBlocks: (k, dots) => addParts(k, expansion, panels, rows, dots),
+    addSubBlocks: (k, dots) => addParts(k, expanded, panels, rows, dots),
   };
-  k.repeat(unitsIn(k, operands.value("depth"), layout.format.groupLength), () => {
-    addGroup(k, group, sums.flat());
+  k.repeat(k.word.shiftRight(args.value("depth"), Math.log2(layout.format.groupLength)), () => {
+    accumulateGroup(k, group, sums.flat());
     for (const panel of panels) k.word.advance(panel, size * lanes * 4);
     for (const row of rows) k.word.advance(row, layout.bytes);
   });
@@ -255,30 +272,31 @@ function vectorAt(k: Emitter, panel: Word, vector: number): Ints {
   return k.i32.load("i32", at(panel, vector * k.target.lanes * 4));
 }
 
-/** Leaves the cursors as they were. */
-function addParts(k: Emitter, expansion: Expansion, panels: Word[], rows: Word[], dots: Ints[]): void {
-  const { layout, parts, operands, partSize } = expansion;
-  const { format, step } = layout;
-  const rounds = Math.ceil(format.groupLength / ROUND_LENGTH);
-  const partsEach = parts / rounds;
-  function* operandsOf(panel: Word, first: number): Generator<Operand, void> {
+/** Adds the dot products of one expanded group to `dots`. The pointers end where they began. */
+function addParts(k: Emitter, expanded: ExpandedLayout, panels: Word[], rows: Word[], dots: Ints[]): void {
+  const { layout, parts, operands, partSize } = expanded;
+  const { format, dot } = layout;
+  const iterations = Math.ceil(format.groupLength / GEMM_UNROLL);
+  const partsEach = parts / iterations;
+  function* operandsOf(panel: Word, first: number): Generator<WeightVector, void> {
     for (let index = 0; index < operands; index++) {
-      if (k.target.tuning.aggressivePrefetch) k.prefetch(at(panel, (first + index) * k.target.lanes * 4 + L1_AHEAD.b));
+      if (k.target.tuning.aggressivePrefetch)
+        k.prefetch(at(panel, (first + index) * k.target.lanes * 4 + L1_PREFETCH_DISTANCE.b));
       yield { offset: 4 * index, weights: vectorAt(k, panel, first + index) };
     }
   }
-  const addRound = (totals: Ints[]): void => {
+  const addIteration = (totals: Ints[]): void => {
     for (let part = 0; part < partsEach; part++) {
       const subBlockOf = (panel: Word): SubBlock => ({
         operands: operandsOf(panel, part * partSize),
         multiplier: format.subBlocks && (() => vectorAt(k, panel, part * partSize + operands)),
       });
       const activations = rows.map((row) => at(row, part * operands * 4));
-      addDots(k, step, panels.map(subBlockOf), activations, totals);
+      accumulateSubBlock(k, dot, panels.map(subBlockOf), activations, totals);
     }
   };
-  if (rounds === 1) {
-    addRound(dots);
+  if (iterations === 1) {
+    addIteration(dots);
     return;
   }
   const advance = (by: number): void => {
@@ -286,9 +304,9 @@ function addParts(k: Emitter, expansion: Expansion, panels: Word[], rows: Word[]
     for (const row of rows) k.word.advance(row, by * operands * 4);
   };
   while (dots.length < rows.length * panels.length) dots.push(k.i32.of(0));
-  k.repeat(rounds, () => {
+  k.repeat(iterations, () => {
     const totals = [...dots];
-    addRound(totals);
+    addIteration(totals);
     for (const [cell, total] of totals.entries()) k.set(dots[cell], total);
     advance(partsEach);
   });

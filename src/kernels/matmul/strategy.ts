@@ -1,152 +1,182 @@
+/**
+ * Chooses how a matmul is computed: its microkernel, register tile, packing and cache block sizes.
+ *
+ * - Packed floats take outer products: streaming B in a GEMV (small M), and on cache blocks in a GEMM.
+ * - Plain floats take dot products if M or N is small, and otherwise outer products, mostly after packing each block.
+ * - Quantised weights take int8 dot products. A GEMV unpacks them in registers, and a GEMM expands each block first.
+ * - With `transposeB`, each block is decoded and transposed to f32 panels, for outer products.
+ */
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
-import type { FloatElement, Target } from "../language/emitter.js";
-import { isFloatElement } from "../language/emitter.js";
+import { type FloatElement, isFloatElement, type Target } from "../language/emitter.js";
+import { MEMORY_COST, type Pointer } from "../task.js";
 import { formatOf } from "../weights/catalog.js";
 import { activationFormat } from "./activations.js";
-import { dotProduct, type FloatLayout, floatProduct, withFewestLoads } from "./float-kernels.js";
-import { chooseTile, type Product, type Tile } from "./microkernel.js";
-import type { MatmulProblem } from "./problem.js";
-import { expandedBytes, expandedProduct, hasLongGroups, integerProduct } from "./quantized-kernels.js";
+import { dotKernel, type FloatLayout, outerProductKernel, preferSquareTiles } from "./float-kernels.js";
+import { chooseTile, type Microkernel, type Tile } from "./microkernel.js";
+import { type Matrix, PACK_COST } from "./pack.js";
+import { expandedBytes, hasLongGroups, quantizedGemm, quantizedGemv } from "./quantized-kernels.js";
 
-/** How a problem is computed. It depends on the problem alone, so that the thread count never changes the result. */
-export interface Method {
-  readonly product: Product;
+/** `out[..., m, n]` is the sum over `k` of `a[..., m, k] * b[..., n, k]`. No extent is zero. */
+export interface MatmulProblem {
+  readonly batch: readonly number[];
+  /** M */
+  readonly rows: number;
+  /** N */
+  readonly columns: number;
+  /** K */
+  readonly depth: number;
+  /** f32 that is contiguous along K; or, where B is quantised, the output of `quantizeActivations`. */
+  readonly a: Matrix;
+  readonly b: Matrix;
+  /** Dense f32 `[...batch, rows, columns]`. */
+  readonly out: Pointer;
+}
+
+/** A function of the problem and the target alone, so that the thread count never changes a result. */
+export interface Strategy {
+  readonly microkernel: Microkernel;
   readonly tile: Tile;
-  /** The type that each block of `b` is packed as in scratch memory; none if `b` is read where it lies. */
-  readonly staging: DType | undefined;
-  /** Whether each block of a quantised `b` is then expanded there. */
+  /** The type that each block of B is packed as in scratch memory. Without one, B is read in place. */
+  readonly packAs?: DType;
+  /** Whether each block of a quantised B is also expanded there, for `quantizedGemm`. */
   readonly expands?: boolean;
-  /** The bytes in one unit of `a`'s strides. */
+  /** The bytes in one unit of A's strides. */
   readonly activationBytes: number;
+  /** The depth and the width of a cache block: KC and NC in BLIS. */
   readonly blockDepth: number;
-  /** Shares and blocks start at multiples of so many columns. */
-  readonly columnGrain: number;
   readonly blockColumns: number;
+  /** Partitions and cache blocks start at multiples of this many columns. */
+  readonly columnAlignment: number;
 }
 
-/** A tile's rows of `a` must stay in the first-level cache. */
-const TILE_ROWS_BYTES = 24 * 1024;
-/** Deeper blocks are narrower, and so read `a` more often. */
-const BLOCK_DEPTH = 1024;
-/** Rows of an unpacked `b` that are read side by side: few enough for the processor to prefetch them all. */
+/** A problem with at least one batch axis, and how it is to be computed. */
+export interface Gemm {
+  readonly target: Target;
+  readonly problem: MatmulProblem;
+  readonly strategy: Strategy;
+}
+
+/** How much of L1 a tile's rows of A may take. */
+const L1_BYTES_FOR_A = 24 * 1024;
+/** Deeper blocks are narrower, and so read A more often. */
+const MAX_BLOCK_DEPTH = 1024;
+/** Rows of an unpacked B that are streamed at once: few enough for the hardware to prefetch them all. */
 const STREAMED_ROWS = 16;
-/** Up to this many rows, packing `b` costs more than it saves. */
-const FEW_ROWS = 16;
-/** Up to this many, so does widening it beforehand, if loading widens it in one step. */
-const WIDENING_ROWS = 64;
-const SLOW_WIDENING_ROWS = 3;
-/** With more rows, most tiles find their weights in cache, and prefetching only slows them. */
-const PREFETCHING_ROWS = 24;
-/** In a narrower result, the columns that wide tiles leave over cost more than those tiles save. */
-const SQUARE_TILE_VECTORS = 8;
-/** Dot products win up to this many rows or columns, given this much depth for each to pay for its sum across lanes. */
-const DOTS = { rows: 8, columns: 4, depthEach: 16 };
-
-export function chooseMethod(target: Target, problem: MatmulProblem): Method {
-  const { dtype, transposeB: turned } = problem.b;
-  if (turned) return turnedMethod(target, problem);
-  if (!isFloatElement(dtype)) return integerMethod(target, problem);
-  return suitsDots(problem) ? dotMethod(target, problem, dtype) : floatMethod(target, problem, dtype);
-}
-
-function integerMethod(target: Target, { rows, depth, b }: MatmulProblem): Method {
-  const { product, tile, expands } = integerTiling(target, b.dtype, rows);
-  const staging = b.packed ? undefined : b.dtype;
-  const activationBytes = activationFormat(target, b.dtype, depth).rowBytes;
-  const columnBytes = bytesFor(b.dtype, depth) + (expands ? expandedBytes(target, b.dtype, depth) : 0);
-  const blockColumns = staging || expands || rows > tile.rows ? cachedColumns(target, tile, columnBytes) : Infinity;
-  const columnGrain = tile.columns;
-  return { product, tile, staging, expands, activationBytes, blockDepth: depth, columnGrain, blockColumns };
-}
-
-function suitsDots({ rows, columns, depth, b }: MatmulProblem): boolean {
-  const narrow = rows <= DOTS.rows || columns <= DOTS.columns;
-  return narrow && !b.packed && b.strides.at(-1) === 1 && depth >= DOTS.depthEach * Math.min(rows, columns);
-}
-
-function dotMethod(target: Target, { rows, columns, depth }: MatmulProblem, element: FloatElement): Method {
-  const product = dotProduct(target, element, columns, depth);
-  const tile = chooseTile(target, product, rows);
-  const blockColumns = rows > tile.rows ? cachedColumns(target, tile, bytesFor(element, depth)) : Infinity;
-  return {
-    product,
-    tile,
-    staging: undefined,
-    activationBytes: 4,
-    blockDepth: depth,
-    columnGrain: tile.columns,
-    blockColumns,
-  };
-}
-
-function needsStaging(target: Target, { rows, b }: MatmulProblem): boolean {
-  if (b.dtype === "f16" && !target.hasF16Loads && rows > SLOW_WIDENING_ROWS) return true;
-  if (b.packed) return b.dtype !== "f32" && rows > WIDENING_ROWS;
-  return rows > FEW_ROWS || b.strides.at(-2) !== 1;
-}
-
-function layoutInPlace({ rows, b }: MatmulProblem): FloatLayout {
-  if (!b.packed) return "rows";
-  return rows <= PREFETCHING_ROWS ? "panels" : "cached panels";
-}
-
-function floatMethod(target: Target, problem: MatmulProblem, element: FloatElement): Method {
-  const { rows, columns, depth } = problem;
-  const staging = needsStaging(target, problem) ? ("f32" as const) : undefined;
-  const layout = staging ? "cached panels" : layoutInPlace(problem);
-  const product = floatProduct(target, staging ?? element, layout);
-  const isSquare = layout === "cached panels" && columns >= SQUARE_TILE_VECTORS * target.lanes;
-  const tile = chooseTile(target, isSquare ? withFewestLoads(target, product) : product, rows);
-  const common = { product, tile, staging, activationBytes: 4, columnGrain: tile.columns };
-  if (layout === "panels" && rows <= tile.rows) return { ...common, blockDepth: depth, blockColumns: Infinity };
-
-  const deepest =
-    layout === "rows" ? Math.max(STREAMED_ROWS, target.tuning.l2BlockBytes / 4 / columns) : cachedDepth(tile);
-  const blockDepth = evenDepth(target, depth, deepest);
-  return { ...common, blockDepth, blockColumns: cachedColumns(target, tile, bytesFor(staging ?? element, blockDepth)) };
-}
-
-function turnedMethod(target: Target, { rows, depth, b }: MatmulProblem): Method {
-  const product = floatProduct(target, "f32", "cached panels");
-  const tile = chooseTile(target, product, rows);
-  const columnGrain = isFloatElement(b.dtype) ? tile.columns : LAYOUTS[b.dtype].blockLength;
-  const blockDepth = evenDepth(
-    target,
-    depth,
-    Math.min(cachedDepth(tile), target.tuning.l2BlockBytes / 4 / columnGrain),
-  );
-  const blockColumns = cachedColumns(target, { columns: columnGrain }, 4 * blockDepth);
-  return { product, tile, staging: "f32", activationBytes: 4, blockDepth, columnGrain, blockColumns };
-}
-
-/** The depth of near-equal blocks that start at whole vectors. */
-function evenDepth({ lanes }: Target, depth: number, deepest: number): number {
-  return Math.min(depth, lanes * Math.ceil(depth / Math.ceil(depth / deepest) / lanes));
-}
-
-function cachedDepth({ rows }: Tile): number {
-  return Math.min(BLOCK_DEPTH, TILE_ROWS_BYTES / 4 / rows);
-}
-
-/** A block of `b` is used once for each few rows, so it must stay in the second-level cache. */
-function cachedColumns(target: Target, { columns }: Pick<Tile, "columns">, columnBytes: number): number {
-  return columns * Math.max(1, Math.floor(target.tuning.l2BlockBytes / columnBytes / columns));
-}
+/** Up to this M, packing B costs more than it saves. */
+const MAX_ROWS_UNPACKED = 16;
+/** Up to this M, so does widening a 16-bit B beforehand: where a load widens it in one step, and where it cannot. */
+const MAX_ROWS_NARROW = { fastLoads: 64, slowLoads: 3 };
+/** Beyond this M, most tiles find their weights in cache, and prefetching only slows them. */
+const MAX_ROWS_PREFETCHED = 24;
+/** N in vectors. Below it, the tail columns that wide tiles leave cost more than those tiles save. */
+const MIN_VECTORS_FOR_SQUARE_TILES = 8;
+/** Dot products win up to this M or this N, if K is long enough to pay for the horizontal sum of each result. */
+const DOT_LIMITS = { rows: 8, columns: 4, depthEach: 16 };
 
 /** Whether weights of this type can be multiplied, packed and decoded. */
 export function hasMatmul(dtype: DType): boolean {
   return isFloatElement(dtype) || isQuantized(dtype);
 }
 
-/** How to multiply this many rows by quantised weights. */
-export function integerTiling(
-  target: Target,
-  dtype: DType,
-  rows: number,
-): { product: Product; tile: Tile; expands: boolean } {
+export function chooseStrategy(target: Target, problem: MatmulProblem): Strategy {
+  const { dtype, transposeB } = problem.b;
+  if (transposeB) return transposedStrategy(target, problem);
+  if (!isFloatElement(dtype)) return quantizedStrategy(target, problem);
+  return suitsDots(problem) ? dotStrategy(target, problem, dtype) : outerProductStrategy(target, problem, dtype);
+}
+
+/** Nanoseconds for this much of one batch item's result, by a roofline model. */
+export function estimateCost({ target, problem, strategy }: Gemm, rows: number, columns: number): number {
+  const { b, depth } = problem;
+  const arithmetic = rows * Math.ceil(columns / target.lanes) * depth * strategy.microkernel.cost;
+  const traffic = (columns * bytesFor(b.dtype, depth) + rows * columns * 4) * MEMORY_COST;
+  const packing = strategy.packAs ? columns * bytesFor(strategy.packAs, depth) * PACK_COST : 0;
+  return Math.max(arithmetic, traffic) + packing;
+}
+
+function quantizedStrategy(target: Target, { rows, depth, b: { dtype, packed } }: MatmulProblem): Strategy {
   const expands = rows > target.tuning.maxGemvRows;
-  const product = expands ? expandedProduct(target, dtype) : integerProduct(target, dtype);
+  const microkernel = expands ? quantizedGemm(target, dtype) : quantizedGemv(target, dtype);
   // A trial assembly takes time, and a loop that is allowed to spill would always pass it.
   const maySpill = expands || hasLongGroups(formatOf(dtype));
-  return { product, tile: maySpill ? product.tiles(rows)[0] : chooseTile(target, product, rows), expands };
+  const tile = maySpill ? microkernel.tiles(rows)[0] : chooseTile(target, microkernel, rows);
+  const columnBytes = bytesFor(dtype, depth) + (expands ? expandedBytes(target, dtype, depth) : 0);
+  const readsOnce = packed && !expands && rows <= tile.rows;
+  return {
+    microkernel,
+    tile,
+    packAs: packed ? undefined : dtype,
+    expands,
+    activationBytes: activationFormat(target, dtype, depth).rowBytes,
+    blockDepth: depth,
+    blockColumns: readsOnce ? Infinity : columnsInL2(target, tile.columns, columnBytes),
+    columnAlignment: tile.columns,
+  };
+}
+
+function suitsDots({ rows, columns, depth, b }: MatmulProblem): boolean {
+  const narrow = rows <= DOT_LIMITS.rows || columns <= DOT_LIMITS.columns;
+  return narrow && !b.packed && b.strides.at(-1) === 1 && depth >= DOT_LIMITS.depthEach * Math.min(rows, columns);
+}
+
+function dotStrategy(target: Target, { rows, columns, depth }: MatmulProblem, element: FloatElement): Strategy {
+  const microkernel = dotKernel(target, element, columns, depth);
+  const tile = chooseTile(target, microkernel, rows);
+  const blockColumns = rows > tile.rows ? columnsInL2(target, tile.columns, bytesFor(element, depth)) : Infinity;
+  return { microkernel, tile, activationBytes: 4, blockDepth: depth, blockColumns, columnAlignment: tile.columns };
+}
+
+function outerProductStrategy(target: Target, problem: MatmulProblem, element: FloatElement): Strategy {
+  const { rows, columns, depth } = problem;
+  const packAs = packsBlocks(target, problem) ? ("f32" as const) : undefined;
+  const layout = packAs ? "cached panels" : layoutInPlace(problem);
+  const microkernel = outerProductKernel(target, packAs ?? element, layout);
+  const isSquare = layout === "cached panels" && columns >= MIN_VECTORS_FOR_SQUARE_TILES * target.lanes;
+  const tile = chooseTile(target, isSquare ? preferSquareTiles(target, microkernel) : microkernel, rows);
+  const common = { microkernel, tile, packAs, activationBytes: 4, columnAlignment: tile.columns };
+  // A GEMV reads B once, so it gains nothing from cache blocks.
+  if (layout === "streamed panels" && rows <= tile.rows)
+    return { ...common, blockDepth: depth, blockColumns: Infinity };
+
+  const maxDepth =
+    layout === "rows" ? Math.max(STREAMED_ROWS, target.tuning.l2BlockBytes / 4 / columns) : depthInL1(tile);
+  const blockDepth = evenDepth(target, depth, maxDepth);
+  const blockColumns = columnsInL2(target, tile.columns, bytesFor(packAs ?? element, blockDepth));
+  return { ...common, blockDepth, blockColumns };
+}
+
+/** Whether a float B is worth copying to f32 panels, a block at a time. */
+function packsBlocks(target: Target, { rows, b }: MatmulProblem): boolean {
+  if (b.dtype === "f16" && !target.hasF16Loads && rows > MAX_ROWS_NARROW.slowLoads) return true;
+  if (b.packed) return b.dtype !== "f32" && rows > MAX_ROWS_NARROW.fastLoads;
+  return rows > MAX_ROWS_UNPACKED || b.strides.at(-2) !== 1;
+}
+
+function layoutInPlace({ rows, b }: MatmulProblem): FloatLayout {
+  if (!b.packed) return "rows";
+  return rows <= MAX_ROWS_PREFETCHED ? "streamed panels" : "cached panels";
+}
+
+function transposedStrategy(target: Target, { rows, depth, b }: MatmulProblem): Strategy {
+  const microkernel = outerProductKernel(target, "f32", "cached panels");
+  const tile = chooseTile(target, microkernel, rows);
+  const columnAlignment = isFloatElement(b.dtype) ? tile.columns : LAYOUTS[b.dtype].blockLength;
+  const maxDepth = Math.min(depthInL1(tile), target.tuning.l2BlockBytes / 4 / columnAlignment);
+  const blockDepth = evenDepth(target, depth, maxDepth);
+  const blockColumns = columnsInL2(target, columnAlignment, 4 * blockDepth);
+  return { microkernel, tile, packAs: "f32", activationBytes: 4, blockDepth, blockColumns, columnAlignment };
+}
+
+/** The depth of near-equal blocks, rounded up to whole vectors. */
+function evenDepth({ lanes }: Target, depth: number, maxDepth: number): number {
+  return Math.min(depth, lanes * Math.ceil(depth / Math.ceil(depth / maxDepth) / lanes));
+}
+
+function depthInL1({ rows }: Tile): number {
+  return Math.min(MAX_BLOCK_DEPTH, L1_BYTES_FOR_A / 4 / rows);
+}
+
+/** Every row of tiles rereads a block of B, so the block must stay in L2. */
+function columnsInL2({ tuning }: Target, alignment: number, columnBytes: number): number {
+  return alignment * Math.max(1, Math.floor(tuning.l2BlockBytes / columnBytes / alignment));
 }

@@ -1,21 +1,24 @@
-/** The ways in which formats pack small integers, undone for the four bytes of a lane at once. */
+/**
+ * Bit manipulation for quantised formats, on the four bytes of a lane at once: unpacking bit planes and nibbles to
+ * quads, and the delta swaps by which packing rearranges five- and six-bit quants to unpack in fewer instructions.
+ */
 import type { Address, Arithmetic, Emitter, Ints } from "../language/emitter.js";
 import { times } from "../loops.js";
 import type { BitSwap, BlockReader, Quad } from "./format.js";
 
 export const inEachByte = (value: number): number => value * 0x01010101;
 
-/** Moves bit `from` to bit `to`, and keeps what the mask then covers. */
+/** Shifts bit `from` to bit `to`, and applies the mask. */
 export function moveBits(k: Arithmetic, word: Ints, from: number, to: number, mask: number): Ints {
   if (from === to) return k.i32.and(word, mask);
   return k.i32.and(from > to ? k.i32.shiftRight(word, from - to) : k.i32.shiftLeft(word, to - from), mask);
 }
 
-/** So many bits of every byte of the word at an offset, from bit `shift` up. */
-export type Plane = readonly [offset: number, shift: number, bits: number];
+/** A bit field in every byte of the word at `offset`. */
+export type BitPlane = readonly [offset: number, shift: number, bits: number];
 
-/** Joins planes into bytes, the first lowest. They are read `advance` bytes past their offsets. */
-export function join(k: Arithmetic, blocks: BlockReader, planes: readonly Plane[], advance = 0): Ints {
+/** Concatenates planes within each byte, the first lowest. Each is read `advance` bytes past its offset. */
+export function joinPlanes(k: Arithmetic, blocks: BlockReader, planes: readonly BitPlane[], advance = 0): Ints {
   let joined: Ints | undefined;
   let filled = 0;
   for (const [offset, shift, bits] of planes) {
@@ -26,13 +29,13 @@ export function join(k: Arithmetic, blocks: BlockReader, planes: readonly Plane[
   return joined as Ints;
 }
 
-export function* inOrder(length: number, codesOf: (quad: number) => Ints): Iterable<Quad> {
-  for (let position = 0; position < length; position += 4) yield { position, quants: codesOf(position / 4) };
+export function* inOrder(length: number, quantsOf: (quad: number) => Ints): Iterable<Quad> {
+  for (let position = 0; position < length; position += 4) yield { position, quants: quantsOf(position / 4) };
 }
 
-/** Codes whose bits lie in consecutive bytes of each plane. */
-export function planar(k: Arithmetic, blocks: BlockReader, length: number, ...planes: Plane[]): Iterable<Quad> {
-  return inOrder(length, (quad) => join(k, blocks, planes, 4 * quad));
+/** Consecutive quants whose bits lie in consecutive bytes of each plane. */
+export function planar(k: Arithmetic, blocks: BlockReader, length: number, ...planes: BitPlane[]): Iterable<Quad> {
+  return inOrder(length, (quad) => joinPlanes(k, blocks, planes, 4 * quad));
 }
 
 /** The low nibbles of a word, and then the high ones, which lie `apart` weights further on. */
@@ -41,7 +44,7 @@ export function* nibblesOf(k: Arithmetic, word: Ints, position: number, apart: n
   yield { position: position + apart, quants: moveBits(k, word, 4, 0, inEachByte(15)) };
 }
 
-/** Bytes whose low nibbles are the first half of the codes, and whose high nibbles are the second. */
+/** Bytes whose low nibbles are the first half of the quants, and whose high nibbles are the second. */
 export function* nibbles(k: Arithmetic, blocks: BlockReader, offset: number, length = 32): Iterable<Quad> {
   for (let position = 0; position < length / 2; position += 4) {
     yield* nibblesOf(k, blocks.word(offset + position), position, length / 2);
@@ -49,14 +52,14 @@ export function* nibbles(k: Arithmetic, blocks: BlockReader, offset: number, len
 }
 
 export function* lookedUp(k: Arithmetic, table: ArrayLike<number>, quads: Iterable<Quad>): Iterable<Quad> {
-  for (const { position, quants: codes } of quads) yield { position, quants: k.packed.lookUp(table, codes) };
+  for (const { position, quants } of quads) yield { position, quants: k.packed.lookUp(table, quants) };
 }
 
 export function repeatByte(k: Arithmetic, word: Ints, byte: number): Ints {
   return k.packed.shuffleBytes(word, [byte, byte, byte, byte]);
 }
 
-/** Gives each bit of one of a word's eight nibbles a byte, which is `value` where the bit is set. */
+/** Spreads the bits of one of a word's eight nibbles to four bytes, each `value` or zero. */
 export function spreadBits(k: Arithmetic, word: Ints, nibble: number, value: number): Ints {
   const copies = repeatByte(k, nibble % 2 ? k.i32.shiftRight(word, 4) : word, Math.floor(nibble / 2));
   return k.packed.lookUp(
@@ -65,7 +68,7 @@ export function spreadBits(k: Arithmetic, word: Ints, nibble: number, value: num
   );
 }
 
-/** Gives each pair of bits in one of a word's bytes a byte of its own, times `unit`. */
+/** Spreads the 2-bit fields of one of a word's bytes to four bytes, each times `unit`. */
 export function spreadPairs(k: Arithmetic, word: Ints, byte: number, unit = 1): Ints {
   const halves = spreadNibbles(k, word, [byte, byte, -1, -1], [-1, -1, byte, byte]);
   return k.packed.lookUp(
@@ -74,13 +77,13 @@ export function spreadPairs(k: Arithmetic, word: Ints, byte: number, unit = 1): 
   );
 }
 
-/** Gives each nibble in the first or second half of a word a byte. */
+/** Spreads the nibbles of the low or high half of a word to four bytes. */
 export function spreadHalf(k: Arithmetic, word: Ints, half: number): Ints {
   const [first, second] = [2 * half, 2 * half + 1];
   return k.i32.and(spreadNibbles(k, word, [first, -1, second, -1], [-1, first, -1, second]), inEachByte(15));
 }
 
-/** Puts the low or the high nibble of the bytes named at the bottom of each byte. What lies above is left over. */
+/** Shuffles the named bytes' low or high nibbles to the bottom of each byte. The caller must mask the bits above. */
 function spreadNibbles(k: Arithmetic, word: Ints, low: readonly number[], high: readonly number[]): Ints {
   return k.i32.or(k.packed.shuffleBytes(word, low), k.packed.shuffleBytes(k.i32.shiftRight(word, 4), high));
 }
@@ -90,23 +93,21 @@ export function centred(k: Arithmetic, bytes: Ints): Ints {
   return k.i32.xor(k.i32.add(bytes, inEachByte(128 - 32)), inEachByte(128));
 }
 
-/** Packing may move bits about within a block, so that its codes take fewer instructions to read. */
-
-/** Exchanges two planes of one width. The first must not lie lower in its bytes than the second. */
-export function swapPlanes([upper, shift, bits]: Plane, [lower, lowerShift]: Plane): BitSwap {
+/** Swaps two planes of equal width. The first's shift must be at least the second's. */
+export function swapPlanes([upper, shift, bits]: BitPlane, [lower, lowerShift]: BitPlane): BitSwap {
   return { upper, lower, distance: shift - lowerShift, mask: inEachByte((2 ** bits - 1) << lowerShift) };
 }
 
-/** Moves each bit of a word to the position whose binary digits `high` and `low` are exchanged. */
-export function swapDigits(offset: number, high: number, low: number): BitSwap {
+/** Permutes a word's bits by exchanging bits `high` and `low` of each one's index: a step of a bit-matrix transpose. */
+export function swapIndexBits(offset: number, high: number, low: number): BitSwap {
   let mask = 0;
   for (let bit = 0; bit < 32; bit++) if (!((bit >> high) & 1) && (bit >> low) & 1) mask |= 1 << bit;
   return { upper: offset, lower: offset, distance: 2 ** high - 2 ** low, mask };
 }
 
 /**
- * Two quads of five-bit codes: the nibbles of a word, and bits `bit` and `bit + 4` of each byte in a word of top bits.
- * After one swap, the first quad needs only a mask.
+ * Two quads of five-bit quants: the nibbles of a word, and bits `bit` and `bit + 4` of each byte in a word of fifth
+ * bits. After `swapFifthBit`, the first quad needs only a mask.
  */
 export interface FiveBitPair {
   readonly nibbles: number;
@@ -118,7 +119,7 @@ export function swapFifthBit({ nibbles, tops, bit }: FiveBitPair): BitSwap {
   return swapPlanes([nibbles, 4, 1], [tops, bit, 1]);
 }
 
-export function fiveBitCodes(
+export function fiveBitQuants(
   k: Arithmetic,
   blocks: BlockReader,
   { nibbles, tops, bit }: FiveBitPair,
@@ -129,21 +130,21 @@ export function fiveBitCodes(
   return k.i32.or(middle, moveBits(k, blocks.word(tops), bit, 0, inEachByte(0b10001)));
 }
 
-/** Exchanging digits leaves four pairs of top bits in this order. */
+/** The order in which `swapIndexBits` leaves the four pairs of fifth bits. */
 export const PAIR_BITS = [0, 2, 1, 3];
 
-/** Makes the swaps in a panel's block. */
+/** Emits the swaps for one block of a panel, in place. */
 export function emitSwaps(k: Emitter, swaps: readonly BitSwap[], wordAt: (offset: number) => Address): void {
   const { i32 } = k;
-  const held = new Map<number, Ints>();
+  const words = new Map<number, Ints>();
   const word = (offset: number): Ints => {
-    if (!held.has(offset)) held.set(offset, i32.load("i32", wordAt(offset)));
-    return held.get(offset) as Ints;
+    if (!words.has(offset)) words.set(offset, i32.load("i32", wordAt(offset)));
+    return words.get(offset) as Ints;
   };
   for (const [index, { upper, lower, distance, mask }] of swaps.entries()) {
     const difference = i32.and(i32.xor(i32.shiftRight(word(upper), distance), word(lower)), mask);
-    held.set(lower, i32.xor(word(lower), difference));
-    held.set(upper, i32.xor(word(upper), i32.shiftLeft(difference, distance)));
+    words.set(lower, i32.xor(word(lower), difference));
+    words.set(upper, i32.xor(word(upper), i32.shiftLeft(difference, distance)));
     for (const offset of new Set([upper, lower])) {
       const isDone = !swaps.slice(index + 1).some((later) => later.upper === offset || later.lower === offset);
       if (isDone) i32.store("i32", wordAt(offset), word(offset));
@@ -151,7 +152,7 @@ export function emitSwaps(k: Emitter, swaps: readonly BitSwap[], wordAt: (offset
   }
 }
 
-/** Undoes them in consecutive blocks. */
+/** Undoes the swaps in consecutive plain blocks. */
 export function undoSwaps(swaps: readonly BitSwap[], blockBytes: number, bytes: Uint8Array): void {
   const view = new DataView(bytes.buffer, bytes.byteOffset, bytes.length);
   const flip = (at: number, bits: number): void => view.setInt32(at, view.getInt32(at, true) ^ bits, true);

@@ -1,6 +1,7 @@
 /**
- * Types that look up several weights at once in a grid. Eight weights travel as the nibbles of one word, the first
- * four in the low nibbles: three bits name a level, and the top bit says whether to flip it.
+ * The `QuantFormat`s of the IQ1, IQ2 and IQ3 types, which look up four or eight weights at once in a grid (a vector
+ * codebook). One gather gives an octet of weights as the nibbles of a word, the first four in the low nibbles. Three
+ * bits of a nibble select a level and the top bit is its sign, so a byte shuffle then gives the quants.
  */
 import { IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS } from "../../dtypes/blocks/codebook-data.js";
 import {
@@ -23,128 +24,139 @@ interface Codebook {
   readonly levels: readonly number[];
   /** Weights in an entry. */
   readonly width: 4 | 8;
-  /** The whole number that a level stands for. */
-  value(level: number, flipped: boolean): number;
+  /** The integer that a level stands for. */
+  value(level: number, hasSign: boolean): number;
 }
 
 function signed(grid: Grid, levels: readonly number[], width: 4 | 8): Codebook {
-  return { grid, levels, width, value: (level, flipped) => (flipped ? -level : level) };
+  return { grid, levels, width, value: (level, hasSign) => (hasSign ? -level : level) };
 }
 
-/** In eighths: each weight is moved up or down by one. */
+/** In eighths. The sign bit does not negate an IQ1 weight: it chooses the sign of a delta of one eighth. */
 const TERNARY: Codebook = {
   grid: iq1sGrid,
   levels: IQ1_S.levels,
   width: 8,
-  value: (level, flipped) => 8 * level + (flipped ? -1 : 1),
+  value: (level, hasSign) => 8 * level + (hasSign ? -1 : 1),
 };
 
 function nibbleTable({ grid, levels, width }: Codebook): Int32Array {
   const weights = grid();
   const table = new Int32Array(weights.length / width);
   for (const [index, weight] of weights.entries()) {
-    const place = index % width;
-    table[Math.floor(index / width)] |= levels.indexOf(weight) << (8 * (place % 4) + 4 * Math.floor(place / 4));
+    const position = index % width;
+    table[Math.floor(index / width)] |= levels.indexOf(weight) << (8 * (position % 4) + 4 * Math.floor(position / 4));
   }
   return table;
 }
 
-interface Description {
+interface GridDescription {
   readonly codebook: Codebook;
-  /** Of a sub-block. */
+  /** The length of a sub-block. */
   readonly length: 16 | 32;
-  /** A sub-block's factor is twice this, plus one. */
-  readonly steps: SubBlockScales;
-  /** The grid index of the block's entry with this number. */
+  /** A sub-block scale is twice its code, plus one. */
+  readonly scaleCodes: SubBlockScales;
+  /** The grid index of the block's nth entry. */
   index(k: Arithmetic, blocks: BlockReader, entry: number): Ints;
-  /** For a sub-block, gives the code for the top bits of the nibbles of each eight weights in it. */
-  flips(k: Arithmetic, blocks: BlockReader, subBlock: number): (eight: number) => Ints;
+  /** Returns a function that emits the sign bits of each octet in a sub-block, at the top of each nibble. */
+  signs(k: Arithmetic, blocks: BlockReader, subBlock: number): (octet: number) => Ints;
 }
 
-function gridded({ codebook, length, steps, index, flips }: Description): Omit<QuantFormat, "fields" | "scale"> {
+function gridFormat({
+  codebook,
+  length,
+  scaleCodes,
+  index,
+  signs,
+}: GridDescription): Omit<QuantFormat, "fields" | "scale"> {
   const values = times(16, (nibble) => codebook.value(codebook.levels[nibble % 8] ?? 0, nibble >= 8));
-  const offset = Math.max(...values);
-  const codes = values.map((value) => value + offset);
+  const zeroPoint = Math.max(...values);
+  const quants = values.map((value) => value + zeroPoint);
   let table: Int32Array | undefined;
-  const levelsOf = (k: Arithmetic, blocks: BlockReader, eight: number): Ints => {
+  const levelsOf = (k: Arithmetic, blocks: BlockReader, octet: number): Ints => {
     table ??= nibbleTable(codebook);
-    if (codebook.width === 8) return k.i32.gather(table, index(k, blocks, eight));
-    const low = k.i32.gather(table, index(k, blocks, 2 * eight));
-    return k.i32.or(low, k.i32.shiftLeft(k.i32.gather(table, index(k, blocks, 2 * eight + 1)), 4));
+    if (codebook.width === 8) return k.i32.gather(table, index(k, blocks, octet));
+    const low = k.i32.gather(table, index(k, blocks, 2 * octet));
+    return k.i32.or(low, k.i32.shiftLeft(k.i32.gather(table, index(k, blocks, 2 * octet + 1)), 4));
   };
   return {
     groupLength: 256,
-    range: [0, 2 * offset],
-    zeroPoint: offset,
+    range: [0, 2 * zeroPoint],
+    zeroPoint,
     subBlocks: {
       length,
-      scales: (k, blocks, four) => k.i32.or(k.i32.shiftLeft(steps(k, blocks, four), 1), inEachByte(1)),
+      scales: (k, blocks, word) => k.i32.or(k.i32.shiftLeft(scaleCodes(k, blocks, word), 1), inEachByte(1)),
     },
     *quads(k, blocks, subBlock) {
-      const flipsOf = flips(k, blocks, subBlock);
-      for (let eight = 0; eight < length / 8; eight++) {
-        const word = k.i32.or(levelsOf(k, blocks, (subBlock * length) / 8 + eight), flipsOf(eight));
-        yield* lookedUp(k, codes, nibblesOf(k, word, 8 * eight, 4));
+      const signsOf = signs(k, blocks, subBlock);
+      for (let octet = 0; octet < length / 8; octet++) {
+        const word = k.i32.or(levelsOf(k, blocks, (subBlock * length) / 8 + octet), signsOf(octet));
+        yield* lookedUp(k, quants, nibblesOf(k, word, 8 * octet, 4));
       }
     },
   };
 }
 
-/** So many bits, `bit` bits past an offset and within one word, moved to bit `to`. */
+/** Extracts `count` bits that start `bit` bits past an offset and lie within one word, shifted to bit `to`. */
 function bitsAt(k: Arithmetic, blocks: BlockReader, offset: number, bit: number, count: number, to = 0): Ints {
   return moveBits(k, blocks.word(offset + 4 * Math.floor(bit / 32)), bit % 32, to, (2 ** count - 1) << to);
 }
 
-/** An entry's byte of those from `start`, beneath the `count` further bits that lie `bit` bits past `offset`. */
-function longIndex(start: number, offset: number, count: number, bit: (entry: number) => number): Description["index"] {
+/** An index whose low byte is in the array at `start`, and whose `count` high bits lie `bit` bits past `offset`. */
+function longIndex(
+  start: number,
+  offset: number,
+  count: number,
+  bit: (entry: number) => number,
+): GridDescription["index"] {
   return (k, blocks, entry) =>
     k.i32.or(bitsAt(k, blocks, start, 8 * entry, 8), bitsAt(k, blocks, offset, bit(entry), count, 8));
 }
 
-function fourBytes(k: Arithmetic, inPlace: (byte: number) => Ints): Ints {
-  return times(4, inPlace).reduce((x, y) => k.i32.or(x, y));
+function fourBytes(k: Arithmetic, shifted: (byte: number) => Ints): Ints {
+  return times(4, shifted).reduce((x, y) => k.i32.or(x, y));
 }
 
-/** Steps of `count` bits, where `bit` says how far past the offset each sub-block's lie. */
-function scattered(offset: number, count: number, bit: (subBlock: number) => number): SubBlockScales {
-  return (k, blocks, four) => fourBytes(k, (byte) => bitsAt(k, blocks, offset, bit(4 * four + byte), count, 8 * byte));
+/** Scale codes of `count` bits, each `bit(subBlock)` bits past the offset. */
+function scatteredScales(offset: number, count: number, bit: (subBlock: number) => number): SubBlockScales {
+  return (k, blocks, word) => fourBytes(k, (byte) => bitsAt(k, blocks, offset, bit(4 * word + byte), count, 8 * byte));
 }
 
 function adjacentNibbles(offset: number): SubBlockScales {
-  return (k, blocks, four) => spreadHalf(k, blocks.word(offset + 4 * (four >> 1)), four % 2);
+  return (k, blocks, word) => spreadHalf(k, blocks.word(offset + 4 * (word >> 1)), word % 2);
 }
 
 const TOP_BITS = 0x88888888;
 
-/** Each byte of `signs` serves eight weights. These are at byte `first`, and then every `step`. */
-function signBytes(k: Arithmetic, signs: Ints, first = 0, step = 1): (eight: number) => Ints {
-  return (eight) => {
-    const ownBits = k.i32.and(repeatByte(k, signs, first + step * eight), 0x88442211);
+/** Each octet has one byte of `signs`: byte `first`, and then every `step`. */
+function signBytes(k: Arithmetic, signs: Ints, first = 0, step = 1): (octet: number) => Ints {
+  return (octet) => {
+    const ownBits = k.i32.and(repeatByte(k, signs, first + step * octet), 0x88442211);
     // Adding seven carries any bit of a nibble to its top.
     return k.i32.and(k.i32.add(ownBits, ~TOP_BITS), TOP_BITS);
   };
 }
 
-/** Completes each byte of seven signs with the one that makes their number even. */
+/** Completes each byte of seven signs with an even-parity bit. */
 function withParity({ i32 }: Arithmetic, signs: Ints): Ints {
   const parity = [4, 2, 1].reduce((bits, shift) => i32.xor(bits, i32.shiftLeft(bits, shift)), signs);
   return i32.or(signs, i32.and(parity, inEachByte(0x80)));
 }
 
-/** Each sub-block has a word of four times seven signs, and then its step. */
-function signWords(start: number, stride: number): Pick<Description, "length" | "steps" | "flips"> {
+/** Each sub-block has a word of four times seven signs, and then its scale code. */
+function signWords(start: number, stride: number): Pick<GridDescription, "length" | "scaleCodes" | "signs"> {
   return {
     length: 32,
-    steps: scattered(start, 4, (subBlock) => 8 * stride * subBlock + 28),
-    flips(k, blocks, subBlock) {
+    scaleCodes: scatteredScales(start, 4, (subBlock) => 8 * stride * subBlock + 28),
+    signs(k, blocks, subBlock) {
       const signs = fourBytes(k, (byte) => bitsAt(k, blocks, start + stride * subBlock, 7 * byte, 7, 8 * byte));
       return signBytes(k, withParity(k, signs));
     },
   };
 }
 
-/** One bit, `bit` bits past an offset, that flips all eight weights. */
-function commonFlip(k: Arithmetic, blocks: BlockReader, offset: number, bit: number): Ints {
+/** One sign bit, `bit` bits past an offset, for a whole octet. */
+function sharedSign(k: Arithmetic, blocks: BlockReader, offset: number, bit: number): Ints {
   return k.i32.and(k.i32.shiftRightSigned(bitsAt(k, blocks, offset, bit, 1, 31), 31), TOP_BITS);
 }
 
@@ -152,36 +164,36 @@ export const GRID_FORMATS = {
   iq1_s: {
     fields: [F16, words(12)],
     scale: f16At(0, 1 / 8),
-    ...gridded({
+    ...gridFormat({
       codebook: TERNARY,
       length: 32,
-      steps: scattered(34, 3, (subBlock) => 16 * subBlock + 12),
+      scaleCodes: scatteredScales(34, 3, (subBlock) => 16 * subBlock + 12),
       index: longIndex(2, 34, 3, (entry) => 16 * (entry >> 2) + 3 * (entry % 4)),
-      flips(k, blocks, subBlock) {
-        const flip = commonFlip(k, blocks, 34, 16 * subBlock + 15);
-        return () => flip;
+      signs(k, blocks, subBlock) {
+        const sign = sharedSign(k, blocks, 34, 16 * subBlock + 15);
+        return () => sign;
       },
     }),
   },
   iq1_m: {
     fields: [words(14)],
-    /** Its bits are the top nibbles of the four halves that hold the steps. */
+    /** The f16 scale is spread over the top nibbles of the four 16-bit words that hold the scale codes. */
     scale(k, blocks) {
       const bits = fourBytes(k, (half) => bitsAt(k, blocks, 48, 16 * half + 12, 4, 16 + 4 * half));
       return k.f32.mul(f16.decode(k, k.i32.shiftRightSigned(bits, 16)), 1 / 8);
     },
-    ...gridded({
+    ...gridFormat({
       codebook: TERNARY,
       length: 16,
-      steps: scattered(48, 3, (subBlock) => 16 * (subBlock >> 2) + 3 * (subBlock % 4)),
+      scaleCodes: scatteredScales(48, 3, (subBlock) => 16 * (subBlock >> 2) + 3 * (subBlock % 4)),
       index: longIndex(0, 32, 3, (entry) => 4 * entry),
-      flips: (k, blocks, subBlock) => (eight) => commonFlip(k, blocks, 32, 8 * subBlock + 4 * eight + 3),
+      signs: (k, blocks, subBlock) => (octet) => sharedSign(k, blocks, 32, 8 * subBlock + 4 * octet + 3),
     }),
   },
   iq2_xxs: {
     fields: [F16, words(16)],
     scale: f16At(0, 1 / 8),
-    ...gridded({
+    ...gridFormat({
       ...signWords(6, 8),
       codebook: signed(iq2xxsGrid, IQ2_XXS.levels, 8),
       index: (k, blocks, entry) => bitsAt(k, blocks, 2 + 8 * (entry >> 2), 8 * (entry % 4), 8),
@@ -190,30 +202,30 @@ export const GRID_FORMATS = {
   iq2_xs: {
     fields: [F16, words(18)],
     scale: f16At(0, 1 / 8),
-    ...gridded({
+    ...gridFormat({
       codebook: signed(iq2xsGrid, IQ2_XS.levels, 8),
       length: 16,
-      steps: adjacentNibbles(66),
+      scaleCodes: adjacentNibbles(66),
       index: (k, blocks, entry) => bitsAt(k, blocks, 2, 16 * entry, 9),
-      flips: (k, blocks, subBlock) =>
+      signs: (k, blocks, subBlock) =>
         signBytes(k, withParity(k, moveBits(k, blocks.word(2 + 4 * subBlock), 9, 0, 0x007f007f)), 0, 2),
     }),
   },
   iq2_s: {
     fields: [F16, words(20)],
     scale: f16At(0, 1 / 8),
-    ...gridded({
+    ...gridFormat({
       codebook: signed(iq2sGrid, IQ2_S.levels, 8),
       length: 16,
-      steps: adjacentNibbles(74),
+      scaleCodes: adjacentNibbles(74),
       index: longIndex(2, 66, 2, (entry) => 2 * entry),
-      flips: (k, blocks, subBlock) => signBytes(k, blocks.word(34 + 4 * (subBlock >> 1)), 2 * (subBlock % 2)),
+      signs: (k, blocks, subBlock) => signBytes(k, blocks.word(34 + 4 * (subBlock >> 1)), 2 * (subBlock % 2)),
     }),
   },
   iq3_xxs: {
     fields: [F16, words(24)],
     scale: f16At(0, 1 / 4),
-    ...gridded({
+    ...gridFormat({
       ...signWords(66, 4),
       codebook: signed(iq3xxsGrid, IQ3_XXS.levels, 4),
       index: (k, blocks, entry) => bitsAt(k, blocks, 2, 8 * entry, 8),
@@ -222,12 +234,12 @@ export const GRID_FORMATS = {
   iq3_s: {
     fields: [F16, words(27)],
     scale: f16At(0),
-    ...gridded({
+    ...gridFormat({
       codebook: signed(iq3sGrid, IQ3_S.levels, 4),
       length: 32,
-      steps: adjacentNibbles(106),
+      scaleCodes: adjacentNibbles(106),
       index: longIndex(2, 66, 1, (entry) => entry),
-      flips: (k, blocks, subBlock) => signBytes(k, blocks.word(74 + 4 * subBlock)),
+      signs: (k, blocks, subBlock) => signBytes(k, blocks.word(74 + 4 * subBlock)),
     }),
   },
 } satisfies Record<string, QuantFormat>;

@@ -1,14 +1,20 @@
+/**
+ * Lowers matmul nodes for the CPU backends, and hands them to kernels/matmul/plan.ts.
+ *
+ * - `dot` stays as it is for float weights, and becomes `quantizeActivations` and `quantizedDot` for quantised ones.
+ * - A weight that is used across its rows, as in a backward pass, makes it `transposedDot`.
+ * - A mixture of experts becomes `route`, a gather, `groupedDot`, and a gather that restores the order.
+ */
 import { type DType, isQuantized } from "../../../dtypes/layout.js";
 import { isBlockAligned } from "../../../graph/layout.js";
 import { apply, type Node, type Op } from "../../../graph/node.js";
 import type { Target } from "../../../kernels/language/emitter.js";
 import { activationFormat, quantizeActivations } from "../../../kernels/matmul/activations.js";
 import { expertMatmul, route, routesFor } from "../../../kernels/matmul/experts.js";
+import type { Matrix } from "../../../kernels/matmul/pack.js";
 import { matmul } from "../../../kernels/matmul/plan.js";
-import type { Matrix } from "../../../kernels/matmul/problem.js";
 import { hasMatmul } from "../../../kernels/matmul/strategy.js";
-import type { Work } from "../../../kernels/task.js";
-import { mergeWork } from "../../../kernels/task.js";
+import { mergeWork, type Work } from "../../../kernels/task.js";
 import { contiguous } from "../../../ops/cast.js";
 import { takeRows } from "../../../ops/indexing.js";
 import { dotOp, expertCost, expertDotOp } from "../../../ops/matmul.js";
@@ -18,13 +24,13 @@ import { slotOp } from "../../../plan/computation.js";
 import { blockAligned, hasContiguousRows, pointerTo, withContiguousRows, withoutBroadcast } from "../../operands.js";
 import type { CpuRule, StepContext } from "./context.js";
 
-interface Quantizing {
+interface QuantizeAttrs {
   readonly weightType: DType;
   readonly rowBytes: number;
 }
 
-/** Rows of activations in the form that a type of weight multiplies. As a node, it is shared by Q, K and V. */
-const quantizeOp: Op<Quantizing> = {
+/** Quantises rows of activations for one type of weight. It is a node so that CSE shares it among Q, K and V. */
+const quantizeOp: Op<QuantizeAttrs> = {
   name: "quantizeActivations",
   kind: "opaque",
   infer: ([rows], { rowBytes }) => ({ dtype: "i8", shape: [rows.shape[0], rowBytes] }),
@@ -40,56 +46,32 @@ const transposedDotOp: Op<undefined> = {
   cost: ({ size, inputs: [a] }) => ({ flops: 2 * size * a.shape[a.rank - 1] }),
 };
 
-/** Whether `b` is the transpose of rows that are in blocks, or that another product may pack. */
-function isTurned(b: Node): boolean {
-  if (!hasMatmul(b.dtype) || (b.strides.at(-1) === 1 && isBlockAligned(b, b.dtype))) return false;
-  if (isQuantized(b.dtype)) return isBlockAligned(transpose(b), b.dtype);
-  return b.strides.at(-2) === 1 && b.storage.is(slotOp) && b.storage.attrs.source === "frozen";
-}
+/**
+ * Sorts assignments by expert. Its attribute is the number of experts. CSE shares it among matmuls with the same ids.
+ */
+const routeOp: Op<number> = {
+  name: "route",
+  kind: "opaque",
+  infer: ([ids], experts) => ({ dtype: "i32", shape: [routesFor(ids.size, experts).length] }),
+};
 
-/** The rows of `x`, in the form that this weight multiplies. */
-export function activationsFor(x: Node, weight: Node, target: Target): Node {
-  const a = withContiguousRows(x, ["f32"]);
-  if (!isQuantized(weight.dtype)) return a;
-  const distinct = withoutBroadcast(a, 2);
-  const depth = a.shape[a.rank - 1];
-  const { rowBytes } = activationFormat(target, weight.dtype, depth);
-  const rows = apply(quantizeOp, [reshape(distinct, [-1, depth])], { weightType: weight.dtype, rowBytes });
-  return expand(reshape(rows, distinct.shape.with(-1, rowBytes)), a.shape.with(-1, rowBytes));
-}
+/** The grouped GEMM: takes sorted rows, experts and routes, and gives a row of results for each sorted row. */
+const groupedDotOp: Op<undefined> = {
+  name: "groupedDot",
+  kind: "opaque",
+  infer: ([rows, experts]) => ({ dtype: "f32", shape: [rows.shape[0], experts.shape[1]] }),
+  cost: expertCost,
+};
 
-export function weightMatrix(b: Node, context: StepContext): Matrix {
-  return { dtype: b.dtype, pointer: pointerTo(b, context), strides: b.strides, packed: context.segment.isPacked(b) };
-}
-
-function product(node: Node, aStrides: readonly number[], b: Matrix, depth: number, context: StepContext): Work {
-  const [a] = node.inputs;
-  const problem = {
-    batch: node.shape.slice(0, -2),
-    rows: node.shape[node.rank - 2],
-    columns: node.shape[node.rank - 1],
-    depth,
-    a: { dtype: a.dtype, pointer: pointerTo(a, context), strides: aStrides },
-    b,
-    out: pointerTo(node, context),
-  };
-  return matmul(context.target, problem, context.threads);
-}
-
-function floatProduct(node: Node, b: Matrix, context: StepContext): Work {
-  const [a] = node.inputs;
-  return product(node, a.strides.with(-1, 1), b, a.shape[a.rank - 1], context);
-}
-
-const weight = { input: 1, wantsPacked: true };
+const PACKED_WEIGHT = { input: 1, wantsPacked: true };
 
 export const dotRule: CpuRule<undefined> = {
   op: dotOp,
-  weight,
+  weight: PACKED_WEIGHT,
   lower(node, target) {
     if (node.dtype !== "f32") return node;
     const [a, given] = node.inputs;
-    if (isTurned(given)) return apply(transposedDotOp, [withContiguousRows(a, ["f32"]), transpose(given)]);
+    if (needsTransposeB(given)) return apply(transposedDotOp, [withContiguousRows(a, ["f32"]), transpose(given)]);
     const b = blockAligned(given);
     if (!hasMatmul(b.dtype)) return node;
     const inputs = [activationsFor(a, b, target), b];
@@ -97,7 +79,7 @@ export const dotRule: CpuRule<undefined> = {
   },
   supports: ({ inputs: [a, b] }) =>
     a.dtype === "f32" && hasContiguousRows(a) && hasMatmul(b.dtype) && !isQuantized(b.dtype),
-  work: (node, context) => floatProduct(node, weightMatrix(node.inputs[1], context), context),
+  work: (node, context) => floatMatmulWork(node, weightMatrix(node.inputs[1], context), context),
 };
 
 export const transposedDotRule: CpuRule<undefined> = {
@@ -106,22 +88,22 @@ export const transposedDotRule: CpuRule<undefined> = {
   supports: () => true,
   work(node, context) {
     const b = weightMatrix(transpose(node.inputs[1]), context);
-    return floatProduct(node, { ...b, transposeB: b.packed || isQuantized(b.dtype) }, context);
+    return floatMatmulWork(node, { ...b, transposeB: b.packed || isQuantized(b.dtype) }, context);
   },
 };
 
 export const quantizedDotRule: CpuRule<undefined> = {
   op: quantizedDotOp,
-  weight,
+  weight: PACKED_WEIGHT,
   supports: ({ inputs: [, b] }) => isBlockAligned(b, b.dtype),
   work(node, context) {
     const [a, b] = node.inputs;
     const strides = a.strides.map((stride) => Math.floor(stride / a.shape[a.rank - 1]));
-    return product(node, strides, weightMatrix(b, context), b.shape[b.rank - 1], context);
+    return matmulWork(node, strides, weightMatrix(b, context), b.shape[b.rank - 1], context);
   },
 };
 
-export const quantizeRule: CpuRule<Quantizing> = {
+export const quantizeRule: CpuRule<QuantizeAttrs> = {
   op: quantizeOp,
   supports: () => true,
   work(node, context) {
@@ -139,21 +121,6 @@ export const quantizeRule: CpuRule<Quantizing> = {
   },
 };
 
-/** Its setting is the number of experts. As a node, it is shared by the products that use the same ids. */
-const routeOp: Op<number> = {
-  name: "route",
-  kind: "opaque",
-  infer: ([ids], experts) => ({ dtype: "i32", shape: [routesFor(ids.size, experts).length] }),
-};
-
-/** Sorted rows, experts and routes give a row of results for each sorted row. */
-const groupedDotOp: Op<undefined> = {
-  name: "groupedDot",
-  kind: "opaque",
-  infer: ([rows, experts]) => ({ dtype: "f32", shape: [rows.shape[0], experts.shape[1]] }),
-  cost: expertCost,
-};
-
 export const expertDotRule: CpuRule<undefined> = {
   op: expertDotOp,
   lower(node, target) {
@@ -161,10 +128,10 @@ export const expertDotRule: CpuRule<undefined> = {
     const experts = blockAligned(weights);
     if (node.dtype !== "f32" || !hasMatmul(experts.dtype)) return node;
     const routes = apply(routeOp, [contiguous(ids)], experts.shape[0]);
-    const { sources, places } = routesFor(ids.size, experts.shape[0]);
+    const { sources, positions } = routesFor(ids.size, experts.shape[0]);
     const list = (start: number): Node => slice(routes, 0, start, start + ids.size);
     const sorted = takeRows(activationsFor(x, experts, target), list(sources));
-    return reshape(takeRows(apply(groupedDotOp, [sorted, experts, routes]), list(places)), node.shape);
+    return reshape(takeRows(apply(groupedDotOp, [sorted, experts, routes]), list(positions)), node.shape);
   },
   // Only the lowered form has kernels.
   supports: () => false,
@@ -176,14 +143,14 @@ export const routeRule: CpuRule<number> = {
   supports: () => true,
   work(node, context) {
     const [ids] = node.inputs;
-    const [rows, usesEach] = ids.shape;
-    return route({ ids: pointerTo(ids, context), rows, usesEach, experts: node.attrs, out: pointerTo(node, context) });
+    const [rows, topK] = ids.shape;
+    return route({ ids: pointerTo(ids, context), rows, topK, experts: node.attrs, out: pointerTo(node, context) });
   },
 };
 
 export const groupedDotRule: CpuRule<undefined> = {
   op: groupedDotOp,
-  weight: { input: 1, wantsPacked: true },
+  weight: PACKED_WEIGHT,
   supports: ({ inputs: [, experts] }) => isBlockAligned(experts, experts.dtype),
   work(node, context) {
     const [a, b, routes] = node.inputs;
@@ -201,3 +168,44 @@ export const groupedDotRule: CpuRule<undefined> = {
     return expertMatmul(context.target, problem, context.threads);
   },
 };
+
+/** Whether B is the transposed view of a quantised weight, or of a frozen one that another matmul may pack. */
+function needsTransposeB(b: Node): boolean {
+  if (!hasMatmul(b.dtype) || (b.strides.at(-1) === 1 && isBlockAligned(b, b.dtype))) return false;
+  if (isQuantized(b.dtype)) return isBlockAligned(transpose(b), b.dtype);
+  return b.strides.at(-2) === 1 && b.storage.is(slotOp) && b.storage.attrs.source === "frozen";
+}
+
+/** The rows of `x` in the form that this weight multiplies: f32, or quantised once for each distinct row. */
+function activationsFor(x: Node, weight: Node, target: Target): Node {
+  const a = withContiguousRows(x, ["f32"]);
+  if (!isQuantized(weight.dtype)) return a;
+  const distinct = withoutBroadcast(a, 2);
+  const depth = a.shape[a.rank - 1];
+  const { rowBytes } = activationFormat(target, weight.dtype, depth);
+  const rows = apply(quantizeOp, [reshape(distinct, [-1, depth])], { weightType: weight.dtype, rowBytes });
+  return expand(reshape(rows, distinct.shape.with(-1, rowBytes)), a.shape.with(-1, rowBytes));
+}
+
+function weightMatrix(b: Node, context: StepContext): Matrix {
+  return { dtype: b.dtype, pointer: pointerTo(b, context), strides: b.strides, packed: context.segment.isPacked(b) };
+}
+
+function matmulWork(node: Node, aStrides: readonly number[], b: Matrix, depth: number, context: StepContext): Work {
+  const [a] = node.inputs;
+  const problem = {
+    batch: node.shape.slice(0, -2),
+    rows: node.shape[node.rank - 2],
+    columns: node.shape[node.rank - 1],
+    depth,
+    a: { dtype: a.dtype, pointer: pointerTo(a, context), strides: aStrides },
+    b,
+    out: pointerTo(node, context),
+  };
+  return matmul(context.target, problem, context.threads);
+}
+
+function floatMatmulWork(node: Node, b: Matrix, context: StepContext): Work {
+  const [a] = node.inputs;
+  return matmulWork(node, a.strides.with(-1, 1), b, a.shape[a.rank - 1], context);
+}
