@@ -52,7 +52,7 @@ export async function openSubject(name: SubjectName, seed: number): Promise<Subj
   const guarded = isGuarded && engine ? new GuardedBackend(engine, threads) : undefined;
   const backend = name.replace("guarded ", "") as BackendName;
   const device = guarded ? deviceOn(guarded, debug) : await openDevice({ backend, threads, debug });
-  const notices = jobVersion(control);
+  const version = jobVersion(control);
   return {
     device,
     title: engine?.target.name === "wasm-relaxed" ? `${name}, relaxed` : name,
@@ -61,7 +61,7 @@ export async function openSubject(name: SubjectName, seed: number): Promise<Subj
     close(tally) {
       tally.steps += guarded?.counts.steps ?? 0;
       tally.splitSteps += guarded?.counts.splitSteps ?? 0;
-      if (!guarded && jobVersion(control) !== notices) tally.sharedCases++;
+      if (!guarded && jobVersion(control) !== version) tally.sharedCases++;
       return device.dispose();
     },
   };

@@ -11,14 +11,14 @@ const MIB = 2 ** 20;
 
 /** How far the second half's high-water mark may lie above the first's. */
 const MOST_GROWTH = {
-  /** The allocator fragments, and a helper that is being replaced takes about 20 MiB beside the next. */
+  /** The allocator fragments, and a worker that is being replaced takes about 20 MiB beside the next. */
   residentBytes: () => 32 * MIB,
   /** V8 goes on optimising functions, and their code counts. */
   javaScriptBytes: () => 1.5 * MIB,
   codeBytes: (mark: number) => mark / 10,
-  /** Helpers may hold up to 512 unloaded WebAssembly modules, each with one or two. */
+  /** Workers may hold up to 512 unloaded WebAssembly modules, each with one or two. */
   mappings: () => 1024,
-  /** A helper is replaced now and then, and these are its own. */
+  /** A worker is replaced now and then, and these are its own. */
   threads: () => 1,
   descriptors: () => 4,
 };

@@ -29,7 +29,7 @@ test("graphs have the same key only if they have the same structure", () => {
   expect(keys()).toEqual(keys());
 });
 
-test("equal products are computed once, through whatever views they were reached", async () => {
+test("equal matmuls are computed once, through whatever views they were reached", async () => {
   await using device = await openDevice();
   const program = device.compile(({ x }: { x: Tensor }) => {
     const same = [x, stopGradient(x), x.transpose().transpose(), x.flatten().reshape([2, 2])];
@@ -39,7 +39,7 @@ test("equal products are computed once, through whatever views they were reached
   const square = [7, 10, 15, 22];
   expect((await program.run(inputs)).map(values)).toEqual([square, square, square, square, [10, 14, 14, 20]]);
   const { steps } = await program.explain(inputs);
-  // The product of the transpose takes a copy first.
+  // The matmul of the transpose takes a copy first.
   expect(steps).toHaveLength(3);
 });
 

@@ -17,7 +17,7 @@ test("a norm, a softmax and the ops round them are one kernel, which works over 
   expect(plan.arenaBytes).toBe(BYTES);
 });
 
-test("a chain of products needs two buffers, however long it is", async () => {
+test("a chain of matmuls needs two buffers, however long it is", async () => {
   const weight = device.variable(matrix(256, 256));
   const plan = await explain((x) => Array.from({ length: 20 }).reduce((y: Tensor) => y.linear(weight).relu(), x));
   expect(plan.arenaBytes).toBe(2 * BYTES);

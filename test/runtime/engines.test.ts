@@ -88,11 +88,11 @@ test("the kernel cache drops the least recently used kernel, and never one that 
 
 describe.each(engines)("the $name engine", (engine) => {
   test("generates a kernel once for all jobs", () => {
-    const before = engine.kernelsGenerated;
+    const before = engine.kernels.generated;
     for (let job = 0; job < 3; job++) {
       new Job(engine, [stage(times(2, () => task(constant(1e6), [word(0, 0)])))], { threads: 1 }).dispose();
     }
-    expect(engine.kernelsGenerated).toBe(before + 1);
+    expect(engine.kernels.generated).toBe(before + 1);
   });
 
   test("holds a bounded number of kernels, and no thread runs one that has been replaced", async () => {

@@ -41,7 +41,7 @@ describe.each(engines)("a job on $name", (engine) => {
     expect(resultWith(4, 0)).toEqual([9, 0, 7, 0]);
   });
 
-  test("names the stage of a fault among merged stages, and makes no later call", () => {
+  test("names the stage of a kernel error among merged stages, and makes no later call", () => {
     const stages = [
       tiny(put, [word(0, 0), -42, 0]),
       stage([]),
@@ -116,8 +116,8 @@ describe("a schedule", () => {
       costs.map((cost) => task(put, [], cost)),
       barrier,
     );
-  const outline = ({ tickets }: ReturnType<typeof schedule>) =>
-    tickets.map(({ waitFor, tasks }) => `${tasks.map(({ stage }) => stage).join("+")} after ${waitFor}`);
+  const outline = ({ items }: ReturnType<typeof schedule>) =>
+    items.map(({ waitFor, tasks }) => `${tasks.map(({ stage }) => stage).join("+")} after ${waitFor}`);
 
   test("merges small stages only where order can stand in for their barriers", () => {
     const stages = [costing([9e4, 9e4]), costing([1], false), costing([1]), costing([1]), costing([9e4], false)];
@@ -138,19 +138,19 @@ describe("a schedule", () => {
   });
 
   test("asks for no more threads than pay", () => {
-    const crewFor = (costs: number[], threads: number, cores: number) =>
-      schedule([costing(costs)], threads, cores).crew;
-    expect(crewFor([4000, 4000], 8, 8)).toBe(1);
-    expect(crewFor([9e4, 9e4, 9e4], 8, 8)).toBe(3);
+    const threadsFor = (costs: number[], threads: number, cores: number) =>
+      schedule([costing(costs)], threads, cores).parallelism;
+    expect(threadsFor([4000, 4000], 8, 8)).toBe(1);
+    expect(threadsFor([9e4, 9e4, 9e4], 8, 8)).toBe(3);
     expect(
-      crewFor(
+      threadsFor(
         times(16, () => 5000),
         16,
         2,
       ),
     ).toBe(2);
     expect(
-      crewFor(
+      threadsFor(
         times(16, () => 1e6),
         16,
         2,

@@ -35,7 +35,7 @@ describe.each(engines.map(({ name }) => name))("a process on %s", (engine) => {
     expect(launch("exitInMidRun", engine)).toMatchObject({ status: 7, stderr: "" });
   });
 
-  test("has helpers when the library itself is in a worker", () => {
+  test("has a thread pool when the library itself is in a worker", () => {
     expect(resultOf("nested", engine)).toEqual({ threads: 2, isRight: true });
   });
 
@@ -43,7 +43,7 @@ describe.each(engines.map(({ name }) => name))("a process on %s", (engine) => {
     ["worker throws", "survive", /stage \d+ crashed: a sabotaged kernel/],
     ["worker dies", "survive", /worker thread died/],
     ["worker dies", "surviveSync", /worker thread died/],
-  ])("fails one run when a %s (%s), and has a helper again afterwards", (sabotage, scenario, message) => {
+  ])("fails one run when a %s (%s), and has a worker again afterwards", (sabotage, scenario, message) => {
     const expected = { code: "BACKEND", message: expect.stringMatching(message), isRight: true, threads: 2 };
     expect(resultOf(scenario, engine, sabotage)).toEqual(expected);
   });
@@ -53,11 +53,11 @@ test.runIf(engines.length > 1)("exiting waits for a worker that is loading koffi
   expect(resultOf("exitWhileWorkerLoads", "native", "koffi loads slowly")).toBe("loaded");
 });
 
-test.runIf(engines.length > 1)("so does terminating a worker whose own helper is loading it", () => {
-  expect(resultOf("terminateWhileHelperLoads", "native", "koffi loads slowly when nested")).toBe("loaded");
+test.runIf(engines.length > 1)("so does terminating a worker whose own pool is loading it", () => {
+  expect(resultOf("terminateWhileNestedWorkerLoads", "native", "koffi loads slowly when nested")).toBe("loaded");
 });
 
-test("a helper is replaced once it may hold many modules that have been unloaded", () => {
+test("a worker is replaced once it may hold many modules that have been unloaded", () => {
   expect(resultOf("unloadKernels", "wasm")).toEqual({ threads: 2, started: 2 });
 });
 

@@ -92,7 +92,7 @@ describe.each(engines)("threads on $name", (engine) => {
     expect(outcomes).toContain("ABORTED");
   });
 
-  test.each([1, 4])("on %i, nothing commits after a fault, even without a barrier", async (threads) => {
+  test.each([1, 4])("on %i, nothing commits after a kernel error, even without a barrier", async (threads) => {
     const slowFault = {
       calls: [...task(put, [word(0, 0), -5, 200_000]).calls, ...task(check, [word(0, 0)]).calls],
       cost: 1e5,
@@ -153,7 +153,7 @@ describe.each(engines)("threads on $name", (engine) => {
     await fc.assert(property, { numRuns: 300 });
   });
 
-  test.each([2 ** 31 - 50, -50])("ticket numbers wrap around from %i", async (start) => {
+  test.each([2 ** 31 - 50, -50])("work item numbers wrap around from %i", async (start) => {
     const { stages, expected } = lattice(25, 4);
     const { job, words } = make(stages, expected.length, { threads: 4 });
     control[NEXT] = start;
@@ -163,7 +163,7 @@ describe.each(engines)("threads on $name", (engine) => {
     expect(control[DONE]).toBe((start + 100) | 0);
   });
 
-  test("a helper that sleeps until the ticket numbers have come round does not go back to its last job", async () => {
+  test("a worker that sleeps until the work item numbers have wrapped around does not go back to its last job", async () => {
     const tasks = times(16, (index) => task(sign, [word(0, index), 2_000_000], 2_000_000));
     const [last, next] = times(2, () => make([stage(tasks)], 16, { threads: 2 }));
     do await last.job.run();

@@ -1,3 +1,6 @@
+// The CPU backend, for both WebAssembly and native code. It compiles a segment in three parts: each step becomes tasks
+// of kernel calls (steps/), memory hazards between steps become barriers, and the resulting stages become a job
+// (threads/job.ts).
 import { bytesFor } from "../../dtypes/layout.js";
 import { Interner, pushShape } from "../../graph/key.js";
 import { span } from "../../graph/layout.js";
@@ -11,8 +14,7 @@ import { allOperands, type Step } from "../../plan/step.js";
 import type { Backend, Executable, Packing, Segment } from "../backend.js";
 import type { Block } from "../heap.js";
 import { isFusible, splitReduction } from "../map-problem.js";
-import type { Engine } from "./engine.js";
-import { MAX_IDLE_KERNELS } from "./engine.js";
+import { type Engine, MAX_IDLE_KERNELS } from "./engine.js";
 import type { KernelError } from "./engines/linker.js";
 import { packingFor } from "./packing.js";
 import type { CpuRule } from "./steps/context.js";
@@ -21,7 +23,6 @@ import { ruleFor } from "./steps/rules.js";
 import { CpuExecutable } from "./threads/job.js";
 import type { Stage } from "./threads/job-table.js";
 
-/** The wasm and native backends: the same kernels, generated for the engine's target. */
 export class CpuBackend implements Backend {
   readonly name: string;
   readonly threads: number;
@@ -37,7 +38,7 @@ export class CpuBackend implements Backend {
   }
 
   get kernelsGenerated(): number {
-    return this.#engine.kernelsGenerated;
+    return this.#engine.kernels.generated;
   }
 
   allocate(byteLength: number): Block {
@@ -57,14 +58,14 @@ export class CpuBackend implements Backend {
     return isFusible(node);
   }
 
-  /** Generates the kernels one at a time, as many as the cache keeps with nobody holding them. */
+  /** Generates the kernels one at a time, up to the number of unreferenced kernels that the cache keeps. */
   *warmUp(segment: Segment): Generator<undefined, void> {
     const stages = this.stages(segment);
     this.#warmed.set(segment, stages);
     const { kernels } = this.#engine;
     const keys = new Set<string>();
     yield;
-    // Steps of one kind share their tasks.
+    // Repeated steps share one array of tasks.
     for (const tasks of new Set(stages.map(({ work }) => work.tasks))) {
       for (const { calls } of tasks) {
         for (const { kernel } of calls) {
@@ -80,9 +81,9 @@ export class CpuBackend implements Backend {
 
   compile(segment: Segment): Executable {
     const { steps, commitFrom } = segment;
-    const explain = ({ stage, detail }: KernelError): Error => indexError(steps[stage].nodes[0], detail);
+    const toUserError = ({ stage, detail }: KernelError): Error => indexError(steps[stage].nodes[0], detail);
     const stages = this.#warmed.get(segment) ?? this.stages(segment);
-    return new CpuExecutable(this.#engine, stages, { threads: this.threads, commitFrom }, explain);
+    return new CpuExecutable(this.#engine, stages, { threads: this.threads, commitFrom }, toUserError);
   }
 
   /** The kernel calls for each step. */
@@ -96,26 +97,51 @@ export class CpuBackend implements Backend {
   }
 }
 
-// A network repeats its layers, so most steps differ from an earlier one only in where their operands lie.
+/**
+ * The work of each step. A network repeats its layers, so most steps differ from an earlier one only in their operands'
+ * addresses. `make` is therefore called once per structural key, with each operand at offset 0 of a region of its own,
+ * and each step relocates that template through `bases`.
+ */
+function workOfSteps(segment: Segment, make: (step: Step, segment: Segment) => Work): Work[] {
+  const templates = new Map<string, Work>();
+  const interner = new Interner();
+  const workOf = (step: Step): Work => {
+    const bases: Pointer[] = [];
+    const regions = new Map<Node, number>();
+    for (const { storage } of step.writes.concat(allOperands(step))) {
+      const base = segment.locate(storage);
+      const known = bases.findIndex(({ region, offset }) => region === base.region && offset === base.offset);
+      regions.set(storage, known >= 0 ? known : bases.push(base) - 1);
+    }
+    const key = stepKey(step, segment, regions, interner);
+    if (!templates.has(key)) {
+      const locate = ({ storage }: Node): Pointer => ({ region: regions.get(storage) as number, offset: 0 });
+      templates.set(key, make(step, { ...segment, locate }));
+    }
+    const { tasks, scratchBytes } = templates.get(key) as Work;
+    return { tasks, scratchBytes, bases };
+  };
+  return withSharedKernels(() => segment.steps.map(workOf));
+}
 
-/** Everything that a step's calls may depend on, apart from addresses. `regions` tells which operands share memory. */
-function keyOf(step: Step, segment: Segment, regions: ReadonlyMap<Node, number>, words: Interner): string {
+/** A structural key for a step: all that its kernel calls may depend on, except addresses. `regions` shows aliasing. */
+function stepKey(step: Step, segment: Segment, regions: ReadonlyMap<Node, number>, interner: Interner): string {
   const key = [step.nodes.length];
-  const met: Node[] = [];
+  const seen: Node[] = [];
   const add = ({ storage }: Node): void => {
-    const known = met.indexOf(storage);
+    const known = seen.indexOf(storage);
     key.push(known);
     if (known >= 0) return;
-    met.push(storage);
+    seen.push(storage);
     const slot = storage.is(slotOp) ? (segment.isPacked(storage) ? "packed" : storage.attrs.source) : "";
-    key.push(words.intern(storage.is(constantOp) ? storage.structuralKey : slot), words.intern(storage.dtype));
+    key.push(interner.intern(storage.is(constantOp) ? storage.structuralKey : slot), interner.intern(storage.dtype));
     key.push(regions.get(storage) ?? -1);
     pushShape(key, storage.shape);
   };
   for (const node of step.nodes) {
-    key.push(words.intern(node.structuralKey), regions.get(node) ?? -1);
+    key.push(interner.intern(node.structuralKey), regions.get(node) ?? -1);
     node.inputs.forEach(add);
-    met.push(node);
+    seen.push(node);
   }
   key.push(step.writes.length);
   step.writes.forEach(add);
@@ -124,56 +150,33 @@ function keyOf(step: Step, segment: Segment, regions: ReadonlyMap<Node, number>,
   return key.join();
 }
 
-/** The work of each step. `make` is asked once for each kind, with every operand at the start of a region of its own. */
-export function workOfSteps(segment: Segment, make: (step: Step, segment: Segment) => Work): Work[] {
-  const templates = new Map<string, Work>();
-  const words = new Interner();
-  const workOf = (step: Step): Work => {
-    const places: Pointer[] = [];
-    const regions = new Map<Node, number>();
-    for (const { storage } of step.writes.concat(allOperands(step))) {
-      const place = segment.locate(storage);
-      const known = places.findIndex(({ region, offset }) => region === place.region && offset === place.offset);
-      regions.set(storage, known >= 0 ? known : places.push(place) - 1);
-    }
-    const key = keyOf(step, segment, regions, words);
-    if (!templates.has(key)) {
-      const locate = ({ storage }: Node): Pointer => ({ region: regions.get(storage) as number, offset: 0 });
-      templates.set(key, make(step, { ...segment, locate }));
-    }
-    const { tasks, scratchBytes } = templates.get(key) as Work;
-    return { tasks, scratchBytes, bases: places };
-  };
-  return withSharedKernels(() => segment.steps.map(workOf));
-}
-
-interface Extent {
+interface ByteRange {
   readonly region: number;
   readonly start: number;
   readonly end: number;
 }
 
-/** Bounds the search, which is quadratic in this. */
-const MOST_UNORDERED_EXTENTS = 128;
+/** Forces a barrier, to bound the search for hazards, which is quadratic. */
+const MAX_TRACKED_RANGES = 128;
 
-function collide(some: readonly Extent[], others: readonly Extent[]): boolean {
+function overlap(some: readonly ByteRange[], others: readonly ByteRange[]): boolean {
   return some.some((a) => others.some((b) => a.region === b.region && a.start < b.end && b.start < a.end));
 }
 
-/** For each step, whether it must wait for all before it: it touches what one since the last barrier wrote, or the reverse. */
-export function barriers({ steps, locate }: Segment): boolean[] {
-  const extentOf = (node: Node): Extent => {
+/** For each step, whether it needs a barrier: it has a RAW, WAW or WAR hazard with a step since the last one. */
+function barriers({ steps, locate }: Segment): boolean[] {
+  const rangeOf = (node: Node): ByteRange => {
     const { region, offset } = locate(node);
     const { start, end } = span(node);
     return { region, start: offset + bytesFor(node.dtype, start), end: offset + bytesFor(node.dtype, end) };
   };
-  let read: Extent[] = [];
-  let written: Extent[] = [];
+  let read: ByteRange[] = [];
+  let written: ByteRange[] = [];
   return steps.map((step) => {
-    const reads = step.reads.map(extentOf);
-    const writes = step.writes.map(extentOf);
-    const isCrowded = read.length + written.length > MOST_UNORDERED_EXTENTS;
-    const waits = isCrowded || collide(reads, written) || collide(writes, written) || collide(writes, read);
+    const reads = step.reads.map(rangeOf);
+    const writes = step.writes.map(rangeOf);
+    const isFull = read.length + written.length > MAX_TRACKED_RANGES;
+    const waits = isFull || overlap(reads, written) || overlap(writes, written) || overlap(writes, read);
     read = waits ? reads : read.concat(reads);
     written = waits ? writes : written.concat(writes);
     return waits;

@@ -1,14 +1,13 @@
+// An engine loads and calls generated code: WebAssembly modules or native machine code (engines/). Each has a cache of
+// its loaded kernels.
 import type { Target } from "../../kernels/language/emitter.js";
 import type { Kernel } from "../../kernels/task.js";
 import type { Block } from "../heap.js";
 
-/** A way to load and call generated code. */
 export interface Engine {
   readonly name: "wasm" | "native";
   readonly target: Target;
   readonly kernels: KernelCache;
-  /** How many times code has been generated, which a warm program should not raise. */
-  readonly kernelsGenerated: number;
   /** The address through which every native kernel is called; 0 for WebAssembly. */
   readonly trampoline: number;
   /** Memory that this engine's kernels can address. */
@@ -17,7 +16,7 @@ export interface Engine {
 }
 
 export interface LoadedCode {
-  /** What an `Invoke` takes to call it. */
+  /** The handle that `Invoke` takes. */
   readonly entry: number;
   unload(): void;
 }
@@ -25,12 +24,13 @@ export interface LoadedCode {
 /** Enough for several models, so that a program that is compiled again finds its kernels. */
 export const MAX_IDLE_KERNELS = 512;
 
-/** Kernels by key. Those that no job holds are dropped, least recently used first. */
+/** Reference-counted kernels, by key. Those that no job references are kept in an LRU cache. */
 export class KernelCache {
+  /** How many kernels have been generated. A warm program should add none. */
   generated = 0;
   readonly #target: Target;
   readonly #load: (code: Uint8Array) => LoadedCode;
-  readonly #loaded = new Map<string, { readonly code: LoadedCode; holders: number }>();
+  readonly #loaded = new Map<string, { readonly code: LoadedCode; references: number }>();
   /** Oldest first. */
   readonly #idle = new Map<string, LoadedCode>();
 
@@ -43,22 +43,22 @@ export class KernelCache {
     return this.#loaded.size;
   }
 
-  /** The kernel's entry, which stays valid until the matching `release`. */
+  /** Generates the kernel if needed. Returns its entry, which stays valid until the matching `release`. */
   acquire(kernel: Kernel): number {
     let record = this.#loaded.get(kernel.key);
     if (!record) {
-      record = { code: this.#load(this.#target.assemble((k) => kernel.emit(k))), holders: 0 };
+      record = { code: this.#load(this.#target.assemble((k) => kernel.emit(k))), references: 0 };
       this.#loaded.set(kernel.key, record);
       this.generated++;
     }
-    record.holders++;
+    record.references++;
     this.#idle.delete(kernel.key);
     return record.code.entry;
   }
 
   release(key: string): void {
     const record = this.#loaded.get(key);
-    if (!record || --record.holders > 0) return;
+    if (!record || --record.references > 0) return;
     this.#idle.set(key, record.code);
     if (this.#idle.size <= MAX_IDLE_KERNELS) return;
     const [[oldest, code]] = this.#idle;

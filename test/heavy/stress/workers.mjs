@@ -13,7 +13,7 @@ async function compute({ backend, ending, index }) {
   const ones = device.variable({ data: new Float32Array(384 * 384).fill(1), shape: [384, 384] });
   const program = device.compile(() => ones.matmul(ones).min());
   const run = async () => assert.equal((await program.run()).item(), 384);
-  // Its helper starts now, and joins in after a while.
+  // Its pool's worker starts now, and joins in after a while.
   await run();
   for (let number = 0; number < 12; number++) await solve(device, 12 * index + number);
   parentPort.postMessage("right");

@@ -67,7 +67,7 @@ const scenarios = {
     process.exit();
   },
 
-  async terminateWhileHelperLoads() {
+  async terminateWhileNestedWorkerLoads() {
     if (!isMainThread) for (const { job } = prepareLattice(2); ; ) await job.run();
     const loading = once(new BroadcastChannel("loading"), "message");
     const worker = new Worker(new URL(import.meta.url), { argv: [scenario, engineName] });

@@ -1,29 +1,29 @@
-/** How any thread calls a loaded kernel. Workers import this, so it knows nothing of generating code. */
+// Calls loaded kernels from any thread. Workers load this module, so it must not import the code generators.
 import { GgmlError } from "../../../base/errors.js";
 import { loadNativeHost } from "../../../base/host/native.js";
 
-/** Arguments and scratch are addresses in the WebAssembly memory, for either engine. Gives 0, or 1 after `fail`. */
+/** `args` and `scratch` are addresses in the WebAssembly memory, on either engine. Returns 0, or 1 after `fail`. */
 export type Invoke = (entry: number, args: number, scratch: number) => number;
 
 /**
- * A WebAssembly kernel's entry is the address of these cells, which its module's bytes follow. A slot is reused once
- * its kernel is unloaded, which bounds each thread's cache; an id never is.
+ * The header of a WebAssembly kernel, which its entry points to and its module's bytes follow. A slot is reused once
+ * its kernel is unloaded, which bounds each thread's cache of instances. An id is never reused.
  */
 export const MODULE = { slot: 0, id: 1, byteLength: 2, cells: 3 } as const;
 
 /** The heap's tables are made of 8-byte cells, each a float64 or a kernel's argument. */
 export const CELL = 8;
 
-interface Instance {
+interface KernelInstance {
   readonly id: number;
   readonly kernel: (args: number, scratch: number) => number;
 }
 
-/** One thread's way into the WebAssembly memory and the kernels. */
+/** One thread's view of the WebAssembly memory, and its own instances of the kernels. */
 export class Linker {
   cells: Float64Array;
   readonly #memory: WebAssembly.Memory;
-  readonly #instances: (Instance | undefined)[] = [];
+  readonly #instances: (KernelInstance | undefined)[] = [];
   #native: Invoke | undefined;
 
   constructor(memory: WebAssembly.Memory) {
@@ -31,15 +31,15 @@ export class Linker {
     this.cells = new Float64Array(memory.buffer);
   }
 
-  /** Catches up with a memory that has grown. */
+  /** Refreshes `cells` if the memory has grown to `byteLength`. */
   cover(byteLength: number): void {
     if (this.cells.length * CELL >= byteLength) return;
-    // News of another thread's growing comes late, unless this one grows too.
+    // A thread sees another's `grow` only after a delay, unless it calls `grow` itself.
     if (this.#memory.buffer.byteLength < byteLength) this.#memory.grow(0);
     this.cells = new Float64Array(this.#memory.buffer);
   }
 
-  /** For the engine with this trampoline. */
+  /** The `Invoke` for the engine with this trampoline. */
   invoker(trampoline: number): Invoke {
     if (trampoline === 0) return this.#wasm;
     this.#native ??= this.#linkNative(trampoline);
@@ -53,12 +53,12 @@ export class Linker {
     return (isCurrent ? instance : this.#instantiate(header)).kernel(args, scratch);
   };
 
-  #instantiate(header: number): Instance {
+  #instantiate(header: number): KernelInstance {
     const { cells } = this;
     const bytes = new Uint8Array(cells.buffer, (header + MODULE.cells) * CELL, cells[header + MODULE.byteLength]);
     const module = new WebAssembly.Module(bytes.slice());
     const { exports } = new WebAssembly.Instance(module, { env: { memory: this.#memory, address: bytes.byteOffset } });
-    const instance = { id: cells[header + MODULE.id], kernel: exports.kernel as Instance["kernel"] };
+    const instance = { id: cells[header + MODULE.id], kernel: exports.kernel as KernelInstance["kernel"] };
     this.#instances[cells[header + MODULE.slot]] = instance;
     return instance;
   }
@@ -72,7 +72,7 @@ export class Linker {
   }
 }
 
-/** A kernel called `fail`. Only the job's owner knows what that means. */
+/** A kernel called `fail`, as for an index out of range. Only the job's owner knows what `detail` means. */
 export class KernelError extends Error {
   readonly stage: number;
   readonly detail: number;

@@ -1,3 +1,5 @@
+// The native engine. It probes the CPU, picks the widest target that passes a self-test, and maps each kernel into
+// executable pages. Every kernel is called through one trampoline, so that koffi binds only one function.
 import { GgmlError, messageOf } from "../../../base/errors.js";
 import { loadNativeHost, type NativeHost, needsOptIn, type Unavailable } from "../../../base/host/native.js";
 import { environmentVariableIfAllowed } from "../../../base/host/system.js";
@@ -14,15 +16,55 @@ import {
   missingAvx512Feature,
   missingAvx512VnniFeature,
   missingAvxVnniFeature,
-  trampoline,
+  trampoline as systemVTrampoline,
   windowsTrampoline,
 } from "../../../kernels/targets/x64/stubs.js";
 import { allocate, type Block } from "../../heap.js";
-import type { Engine } from "../engine.js";
-import { KernelCache, type LoadedCode } from "../engine.js";
+import { type Engine, KernelCache, type LoadedCode } from "../engine.js";
 
 const PROBE_WORDS = 16;
 const MAX_TARGET = "GGML_TS_MAX_TARGET";
+
+let native: Engine | Unavailable | undefined;
+
+/**
+ * The shared engine. On a system where native code is untested, it is available only if the user asked for it by name.
+ */
+export function nativeEngine({ isNamed = false } = {}): Engine | Unavailable {
+  const reason = isNamed ? undefined : needsOptIn();
+  if (reason) return reason;
+  native ??= createNativeEngine();
+  return native;
+}
+
+/** `widest` names the most capable target allowed, and defaults to the variable GGML_TS_MAX_TARGET. */
+export function createNativeEngine(widest?: string): Engine | Unavailable {
+  const host = loadNativeHost();
+  try {
+    return "unavailable" in host ? host : open(host, widest ?? environmentVariableIfAllowed(MAX_TARGET));
+  } catch (error) {
+    if (error instanceof GgmlError && error.code === "ARGUMENT") throw error;
+    return { unavailable: messageOf(error) };
+  }
+}
+
+let mappedTrampoline: number | undefined;
+
+function open(host: NativeHost, widest: string | undefined): Engine | Unavailable {
+  mappedTrampoline ??= host.mapCode(trampolineFor(host));
+  const trampoline = mappedTrampoline;
+  const target = chooseTarget(host, trampoline, widest);
+  if ("unavailable" in target) return target;
+  const kernels = new KernelCache(target, (code) => loadCode(host, code));
+  return {
+    name: "native",
+    target,
+    kernels,
+    trampoline,
+    allocate: (byteLength: number): Block => allocate(byteLength, { spill: true }),
+    addressOf,
+  };
+}
 
 function loadCode(host: NativeHost, code: Uint8Array): LoadedCode {
   const entry = host.mapCode(code);
@@ -35,14 +77,14 @@ function addressOf(block: Block): number {
   return block.nativeAddress as number;
 }
 
-/** Runs a kernel that takes no arguments, and gives the start of its scratch memory. */
-function runOnce(host: NativeHost, through: number, code: Uint8Array): ArrayBuffer {
+/** Runs a kernel that takes no arguments, and returns the start of its scratch memory. */
+function runOnce(host: NativeHost, trampoline: number, code: Uint8Array): ArrayBuffer {
   const scratch = allocate(PROBE_WORDS * 4);
   let loaded: LoadedCode | undefined;
   try {
     scratch.clear();
     loaded = loadCode(host, code);
-    host.functionAt(through)(0, addressOf(scratch), loaded.entry);
+    host.functionAt(trampoline)(0, addressOf(scratch), loaded.entry);
     return scratch.bytes(0, scratch.byteLength).slice().buffer;
   } finally {
     loaded?.unload();
@@ -50,7 +92,7 @@ function runOnce(host: NativeHost, through: number, code: Uint8Array): ArrayBuff
   }
 }
 
-/** Uses each extension that a target may need: integer vectors, products of bytes, fused multiply-add and half floats. */
+/** Exercises each extension that a target may need: integer vectors, the int8 dot product, FMA and f16 conversion. */
 function selfTest(k: Emitter): void {
   const { f32, i32 } = k;
   const counts = i32.add(i32.ofLanes(times(k.target.lanes, (lane) => lane)), 1);
@@ -58,19 +100,19 @@ function selfTest(k: Emitter): void {
   f32.store("f32", at(k.scratch), f32.narrow(f32.mulAdd(f32.fromInts(squares), 2, 0.5), "f16"));
 }
 
-/** A target for this architecture, with the first thing that it needs and the machine lacks. */
-interface Candidate {
+/** A target for this architecture, with the first feature that it needs and the CPU lacks. */
+interface TargetCandidate {
   readonly target: Target;
   readonly missing?: string;
 }
 
 /** Fastest first. */
-function candidatesFor(host: NativeHost, through: number): Candidate[] {
+function candidatesFor(host: NativeHost, trampoline: number): TargetCandidate[] {
   if (host.architecture === "arm64") {
     const missing = host.hasDotProduct() ? undefined : "the dot product extension";
     return [{ target: neonDot, missing }, { target: neon }];
   }
-  const features = new Uint32Array(runOnce(host, through, featureProbe()));
+  const features = new Uint32Array(runOnce(host, trampoline, featureProbe()));
   return [
     { target: avx512Vnni, missing: missingAvx512VnniFeature(features) },
     { target: avx512, missing: missingAvx512Feature(features) },
@@ -79,76 +121,31 @@ function candidatesFor(host: NativeHost, through: number): Candidate[] {
   ];
 }
 
-/** Why the target cannot be used, if it cannot. */
-function refusalOf(host: NativeHost, through: number, { target, missing }: Candidate): string | undefined {
+function whyUnusable(host: NativeHost, trampoline: number, { target, missing }: TargetCandidate): string | undefined {
   if (missing !== undefined) return `native code needs ${missing}, which this machine lacks`;
-  const actual = new Float32Array(runOnce(host, through, target.assemble(selfTest)), 0, target.lanes).join();
+  const actual = new Float32Array(runOnce(host, trampoline, target.assemble(selfTest)), 0, target.lanes).join();
   const expected = times(target.lanes, (lane) => 2 * (lane + 1) ** 2 + 0.5).join();
   return actual === expected ? undefined : `the self-test of native code gave ${actual} instead of ${expected}`;
 }
 
 /** The fastest target that works, and is no wider than `widest`. */
-function chooseTarget(host: NativeHost, through: number, widest: string | undefined): Target | Unavailable {
-  const all = candidatesFor(host, through);
+function chooseTarget(host: NativeHost, trampoline: number, widest: string | undefined): Target | Unavailable {
+  const all = candidatesFor(host, trampoline);
   const first = widest === undefined ? 0 : all.findIndex(({ target }) => target.name === widest);
   if (first < 0) {
     const names = all.map(({ target }) => target.name).join(", ");
-    throw new GgmlError(
-      "ARGUMENT",
-      `${MAX_TARGET} must be one of ${names} on this processor, but it is ${show(widest)}`,
-    );
+    const rule = `${MAX_TARGET} must be one of ${names} on this processor`;
+    throw new GgmlError("ARGUMENT", `${rule}, but it is ${show(widest)}`);
   }
-  let refusal: string | undefined;
+  let reason: string | undefined;
   for (const candidate of all.slice(first)) {
-    refusal = refusalOf(host, through, candidate);
-    if (refusal === undefined) return candidate.target;
+    reason = whyUnusable(host, trampoline, candidate);
+    if (reason === undefined) return candidate.target;
   }
-  return { unavailable: refusal as string };
+  return { unavailable: reason as string };
 }
 
 function trampolineFor({ architecture, isWindows }: NativeHost): Uint8Array {
   if (architecture === "arm64") return arm64Trampoline();
-  return isWindows ? windowsTrampoline() : trampoline();
-}
-
-let mappedTrampoline: number | undefined;
-
-function open(host: NativeHost, widest: string | undefined): Engine | Unavailable {
-  mappedTrampoline ??= host.mapCode(trampolineFor(host));
-  const through = mappedTrampoline;
-  const target = chooseTarget(host, through, widest);
-  if ("unavailable" in target) return target;
-  const kernels = new KernelCache(target, (code) => loadCode(host, code));
-  return {
-    name: "native",
-    target,
-    kernels,
-    get kernelsGenerated(): number {
-      return kernels.generated;
-    },
-    trampoline: through,
-    allocate: (byteLength: number): Block => allocate(byteLength, { spill: true }),
-    addressOf,
-  };
-}
-
-/** `widest` names the most capable target that may be used. By default the environment does, if anything. */
-export function createNativeEngine(widest?: string): Engine | Unavailable {
-  const host = loadNativeHost();
-  try {
-    return "unavailable" in host ? host : open(host, widest ?? environmentVariableIfAllowed(MAX_TARGET));
-  } catch (error) {
-    if (error instanceof GgmlError && error.code === "ARGUMENT") throw error;
-    return { unavailable: messageOf(error) };
-  }
-}
-
-let native: Engine | Unavailable | undefined;
-
-/** Where native code is untested, only a user who names it gets it. */
-export function nativeEngine({ isNamed = false } = {}): Engine | Unavailable {
-  const refusal = isNamed ? undefined : needsOptIn();
-  if (refusal) return refusal;
-  native ??= createNativeEngine();
-  return native;
+  return isWindows ? windowsTrampoline() : systemVTrampoline();
 }

@@ -1,8 +1,25 @@
+// The WebAssembly engine. Each kernel is a module of its own, whose bytes are stored in the heap, so that any thread
+// can find and compile it without a message.
 import { supportsRelaxedSimd, wasmTarget } from "../../../kernels/targets/wasm/simd128.js";
 import { allocate, type Block, wasmAddressOf } from "../../heap.js";
-import type { Engine } from "../engine.js";
-import { KernelCache, type LoadedCode } from "../engine.js";
+import { type Engine, KernelCache, type LoadedCode } from "../engine.js";
 import { CELL, MODULE } from "./linker.js";
+
+let wasm: Engine | undefined;
+
+export function wasmEngine(): Engine {
+  if (wasm) return wasm;
+  const target = wasmTarget({ relaxed: supportsRelaxedSimd() });
+  wasm = {
+    name: "wasm",
+    target,
+    kernels: new KernelCache(target, loadModule),
+    trampoline: 0,
+    allocate: (byteLength: number): Block => allocate(byteLength),
+    addressOf: wasmAddressOf,
+  };
+  return wasm;
+}
 
 const freeSlots: number[] = [];
 let slots = 0;
@@ -12,7 +29,6 @@ export function modulesUnloaded(): number {
   return modules - slots + freeSlots.length;
 }
 
-/** The module goes into the heap, where each thread finds and compiles it without a message. */
 function loadModule(code: Uint8Array): LoadedCode {
   const headerBytes = MODULE.cells * CELL;
   const block = allocate(headerBytes + code.length);
@@ -30,27 +46,4 @@ function loadModule(code: Uint8Array): LoadedCode {
       block.free();
     },
   };
-}
-
-export function createWasmEngine(): Engine {
-  const target = wasmTarget({ relaxed: supportsRelaxedSimd() });
-  const kernels = new KernelCache(target, loadModule);
-  return {
-    name: "wasm",
-    target,
-    kernels,
-    get kernelsGenerated(): number {
-      return kernels.generated;
-    },
-    trampoline: 0,
-    allocate: (byteLength: number): Block => allocate(byteLength),
-    addressOf: wasmAddressOf,
-  };
-}
-
-let wasm: Engine | undefined;
-
-export function wasmEngine(): Engine {
-  wasm ??= createWasmEngine();
-  return wasm;
 }

@@ -1,30 +1,38 @@
-/** The shared words through which the threads work together. */
+// The control block: one shared Int32Array through which the threads coordinate, so that a run posts no messages. It
+// holds, on separate cache lines:
+//
+// - the counters of claimed and finished work items;
+// - the job descriptor, behind a seqlock;
+// - the first failure of the current job;
+// - for each thread, a futex word to sleep on, a flag for retirement, and the job that it is busy with.
+//
+// Workers load this module, so it must import little.
 import { GgmlError, messageOf } from "../../../base/errors.js";
 import { KernelError } from "../engines/linker.js";
 
 export const MAX_THREADS = 256;
 
-/** Words in a pair of cache lines, which cores fetch together. Words that different threads write lie this far apart. */
+/** Words in a pair of cache lines, which cores prefetch together. Padding by this much avoids false sharing. */
 const LINE = 32;
 
 /**
- * The next ticket to claim, and how many are done. Both keep rising across jobs, modulo 2^32, so that a thread which
- * has missed the end of a job fails to claim. They share a line, because a barrier needs both at once.
+ * The number of the next work item to claim, and of items finished. Both keep rising across jobs, modulo 2^32, so a
+ * thread that has missed the end of a job fails to claim. They share a cache line, because a barrier reads both.
  */
 export const NEXT = LINE;
 export const DONE = NEXT + 1;
 
-/** Odd while the notice after it is being written. */
+/** The seqlock's counter: odd while the job descriptor is being written. */
 const VERSION = 2 * LINE;
-const NOTICE = VERSION + 2;
-const NOTICE_FIELDS = 10;
+const DESCRIPTOR = VERSION + 2;
+const DESCRIPTOR_WORDS = 10;
 
 /** How many WebAssembly kernels have been unloaded, modulo 2^32. */
-export const UNLOADED = NOTICE + NOTICE_FIELDS;
+export const UNLOADED = DESCRIPTOR + DESCRIPTOR_WORDS;
 
 const FAILURE = 3 * LINE;
-const FAULT_STAGE = FAILURE + 1;
-const FAULT_DETAIL = FAILURE + 2;
+const FAILED_STAGE = FAILURE + 1;
+const FAILED_DETAIL = FAILURE + 2;
 const MESSAGE = FAILURE + 3;
 const ASLEEP = 6 * LINE;
 const RETIRED = ASLEEP + MAX_THREADS + LINE;
@@ -32,15 +40,15 @@ const BUSY = RETIRED + MAX_THREADS + LINE;
 const WORDS = BUSY + MAX_THREADS * LINE;
 
 const NO_FAILURE = 0;
-const FAULT = 1;
+const KERNEL_ERROR = 1;
 const CRASH = 2;
 
-/** The current job, as workers learn of it. */
-export interface Notice {
-  /** The number of its first ticket. */
+/** What a thread needs to take part in the current job. */
+export interface JobDescriptor {
+  /** The value of `NEXT` at the job's first work item. */
   readonly first: number;
-  readonly tickets: number;
-  /** The cell at which its table starts. */
+  readonly items: number;
+  /** The heap cell at which the job table starts. */
   readonly table: number;
   readonly threads: number;
   readonly scratch: number;
@@ -50,111 +58,104 @@ export interface Notice {
   readonly spinMicroseconds: number;
 }
 
-const HALF = 2 ** 32;
+const WORD_RANGE = 2 ** 32;
 const KIB = 1024;
 
-/** The word that is 1 while this thread sleeps on it. The caller is thread 0. */
+/** What a worker is started with. */
+export interface WorkerInput {
+  readonly control: Int32Array;
+  readonly memory: WebAssembly.Memory;
+  readonly thread: number;
+  /** Words laid out as `HANDSHAKE`. Present only if the pool's owner is itself a worker. */
+  readonly handshake: Int32Array | undefined;
+}
+
+/**
+ * A handshake that blocks termination while workers load koffi, which aborts the process if its thread is terminated in
+ * mid-load. When a user terminates a worker that owns a pool, the pool's workers end with it and no exit handler runs,
+ * but a native call that the owner is in returns first. So those workers load koffi only while the owner spins in one.
+ *
+ * `kernelResult` is for the spinning kernel. The other words count workers, in the order of their requests.
+ */
+export const HANDSHAKE = { kernelResult: 0, requested: 1, woken: 2, granted: 3, finished: 4, words: 5 } as const;
+
+/** The futex word that is 1 while a thread sleeps. The caller is thread 0. */
 export function asleepWord(thread: number): number {
   return ASLEEP + thread;
 }
 
-/** The word that is 1 once this helper has left, until another is started in its place. */
+/** The word that is 1 from when a worker retires until it is replaced. */
 export function retiredWord(thread: number): number {
   return RETIRED + thread;
 }
 
-/** The word that holds `busyMark` while this thread may hold a ticket. */
+/** The word that holds `jobTag` while a thread may hold a work item. */
 export function busyWord(thread: number): number {
   return BUSY + thread * LINE;
 }
 
 /** Never 0, and different for each job. */
-export function busyMark(version: number): number {
+export function jobTag(version: number): number {
   return version + 1;
 }
 
-export function createBoard(): Int32Array {
-  // A page that is not isolated has no such class, and no workers to share the board with.
+export function createControlBlock(): Int32Array {
+  // A page that is not cross-origin isolated has no SharedArrayBuffer, and no workers either.
   return new Int32Array(new (globalThis.SharedArrayBuffer ?? ArrayBuffer)(WORDS * Int32Array.BYTES_PER_ELEMENT));
 }
 
-export function jobVersion(board: Int32Array): number {
-  return Atomics.load(board, VERSION);
+export function jobVersion(control: Int32Array): number {
+  return Atomics.load(control, VERSION);
 }
 
-export function postNotice(board: Int32Array, notice: Notice): void {
-  const { first, tickets, table, threads, scratch, scratchStride, heapBytes, trampoline, spinMicroseconds } = notice;
-  const fields = [first, tickets, table, threads, spinMicroseconds, scratch, scratchStride, heapBytes / KIB];
-  fields.push(trampoline % HALF, Math.floor(trampoline / HALF));
-  Atomics.store(board, FAILURE, NO_FAILURE);
-  Atomics.add(board, VERSION, 1);
-  for (let field = 0; field < NOTICE_FIELDS; field++) Atomics.store(board, NOTICE + field, fields[field]);
-  Atomics.add(board, VERSION, 1);
+export function publishJob(control: Int32Array, job: JobDescriptor): void {
+  const { first, items, table, threads, scratch, scratchStride, heapBytes, trampoline, spinMicroseconds } = job;
+  const fields = [first, items, table, threads, spinMicroseconds, scratch, scratchStride, heapBytes / KIB];
+  fields.push(trampoline % WORD_RANGE, Math.floor(trampoline / WORD_RANGE));
+  Atomics.store(control, FAILURE, NO_FAILURE);
+  Atomics.add(control, VERSION, 1);
+  for (let field = 0; field < DESCRIPTOR_WORDS; field++) Atomics.store(control, DESCRIPTOR + field, fields[field]);
+  Atomics.add(control, VERSION, 1);
 }
 
-/** The notice with this version, unless it is unfinished or has been replaced. */
-export function readNotice(board: Int32Array, version: number): Notice | undefined {
+/** The job descriptor with this version; undefined if it is half written or has been replaced. */
+export function readJob(control: Int32Array, version: number): JobDescriptor | undefined {
   const fields: number[] = [];
-  for (let field = 0; field < NOTICE_FIELDS; field++) {
-    const word = Atomics.load(board, NOTICE + field);
-    fields.push(word < 0 ? word + HALF : word);
+  for (let field = 0; field < DESCRIPTOR_WORDS; field++) {
+    const word = Atomics.load(control, DESCRIPTOR + field);
+    fields.push(word < 0 ? word + WORD_RANGE : word);
   }
-  if (version % 2 !== 0 || jobVersion(board) !== version) return undefined;
-  const [first, tickets, table, threads, spinMicroseconds, scratch, scratchStride, heapKib, low, high] = fields;
-  const trampoline = high * HALF + low;
+  if (version % 2 !== 0 || jobVersion(control) !== version) return undefined;
+  const [first, items, table, threads, spinMicroseconds, scratch, scratchStride, heapKib, low, high] = fields;
+  const trampoline = high * WORD_RANGE + low;
   const heapBytes = heapKib * KIB;
-  return { first: first | 0, tickets, table, threads, scratch, scratchStride, heapBytes, trampoline, spinMicroseconds };
+  return { first: first | 0, items, table, threads, scratch, scratchStride, heapBytes, trampoline, spinMicroseconds };
 }
 
-function messageBytes(board: Int32Array): Uint8Array {
-  const { buffer, byteOffset, byteLength } = board.subarray(MESSAGE, ASLEEP);
+function messageBytes(control: Int32Array): Uint8Array {
+  const { buffer, byteOffset, byteLength } = control.subarray(MESSAGE, ASLEEP);
   return new Uint8Array(buffer, byteOffset, byteLength);
 }
 
 /** Only a job's first failure is kept. */
-export function postFailure(board: Int32Array, error: unknown): void {
-  const isFault = error instanceof KernelError;
-  if (Atomics.compareExchange(board, FAILURE, NO_FAILURE, isFault ? FAULT : CRASH) !== NO_FAILURE) return;
-  if (isFault) {
-    board[FAULT_STAGE] = error.stage;
-    board[FAULT_DETAIL] = error.detail;
+export function reportFailure(control: Int32Array, error: unknown): void {
+  const isKernelError = error instanceof KernelError;
+  if (Atomics.compareExchange(control, FAILURE, NO_FAILURE, isKernelError ? KERNEL_ERROR : CRASH) !== NO_FAILURE)
+    return;
+  if (isKernelError) {
+    control[FAILED_STAGE] = error.stage;
+    control[FAILED_DETAIL] = error.detail;
   } else {
-    const bytes = messageBytes(board).fill(0);
+    const bytes = messageBytes(control).fill(0);
     bytes.set(new TextEncoder().encode(messageOf(error)).subarray(0, bytes.length - 1));
   }
 }
 
-/** For a job that has ended. */
-export function readFailure(board: Int32Array): Error | undefined {
-  const failure = Atomics.load(board, FAILURE);
+/** Call only once the job has ended. */
+export function readFailure(control: Int32Array): Error | undefined {
+  const failure = Atomics.load(control, FAILURE);
   if (failure === NO_FAILURE) return undefined;
-  if (failure === FAULT) return new KernelError(board[FAULT_STAGE], board[FAULT_DETAIL]);
-  const bytes = messageBytes(board);
+  if (failure === KERNEL_ERROR) return new KernelError(control[FAILED_STAGE], control[FAILED_DETAIL]);
+  const bytes = messageBytes(control);
   return new GgmlError("BACKEND", new TextDecoder().decode(bytes.slice(0, bytes.indexOf(0))));
-}
-
-/**
- * koffi aborts the process if a thread is terminated while it loads. When a user terminates a worker, its helpers go
- * with it and no handler runs, but not before a native call of its own has returned. So its helpers wait at this gate,
- * and load koffi only while their owner is inside such a call: see `escort.ts`.
- */
-
-/** The gate's words. Each of the others counts helpers, in the order of their asking. */
-export const GATE = { kernelResult: 0, asked: 1, called: 2, admitted: 3, finished: 4, words: 5 } as const;
-
-export function createGate(): Int32Array {
-  return new Int32Array(new SharedArrayBuffer(GATE.words * Int32Array.BYTES_PER_ELEMENT));
-}
-
-/** In a helper: waits for its owner's escort, and then does a short action. */
-export function passGate(gate: Int32Array, action: () => void): void {
-  const turn = Atomics.add(gate, GATE.asked, 1) + 1;
-  for (let called = 0; called < turn; called = Atomics.load(gate, GATE.called)) Atomics.wait(gate, GATE.called, called);
-  // Native code cannot wake a thread, so the owner calls just before it admits.
-  while (Atomics.load(gate, GATE.admitted) < turn);
-  try {
-    action();
-  } finally {
-    Atomics.add(gate, GATE.finished, 1);
-  }
 }

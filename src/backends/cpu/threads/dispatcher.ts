@@ -1,24 +1,29 @@
+// The dispatch loop, which the calling thread and the workers all run: claim the next work item with a
+// compare-and-swap, make its kernel calls, and count it as done. An item is claimed only once its barrier has been
+// passed, so a thread that sleeps or is preempted between items holds up no other.
 import { GgmlError, messageOf } from "../../../base/errors.js";
 import { now } from "../../../base/host/event-loop.js";
 import type { Invoke, Linker } from "../engines/linker.js";
 import { CELL, KernelError } from "../engines/linker.js";
-import { asleepWord, busyMark, busyWord, DONE, NEXT, type Notice, postFailure } from "./control-block.js";
+import { asleepWord, busyWord, DONE, type JobDescriptor, jobTag, NEXT, reportFailure } from "./control-block.js";
+
+/** The job table starts with one such header per work item. The item's calls fill the heap cells `start` to `end`. */
+export const ITEM = { waitFor: 0, parallelism: 1, start: 2, end: 3, cells: 4 } as const;
+/** The header of a call. Its arguments follow, and `next` is the cell after them. */
+export const CALL = { entry: 0, stage: 1, next: 2, cells: 3 } as const;
 
 const POLLS_PER_CLOCK_READING = 64;
 
 /**
- * One thread's part in one job; the caller and the workers run the same code. A ticket is claimed only once it can
- * start, so a thread that sleeps or loses its core between tickets holds nobody up.
- *
- * A worker's dispatcher may outlive its job, and then reads a table that has been freed. That is harmless: every ticket
- * of a job that has ended is claimed, so what it read is never acted on.
+ * One thread's part in one job. A worker's dispatcher may outlive its job, and then reads a freed table. That is
+ * harmless: all items of a finished job are claimed, so the compare-and-swap fails and nothing read is acted on.
  */
 export class Dispatcher {
-  readonly #board: Int32Array;
+  readonly #control: Int32Array;
   readonly #thread: number;
-  readonly #mark: number;
-  readonly #notice: Notice;
-  /** The number after the job's last ticket. */
+  readonly #tag: number;
+  readonly #job: JobDescriptor;
+  /** The value of `NEXT` and `DONE` when the job has finished. */
   readonly #end: number;
   readonly #cells: Float64Array;
   readonly #invoke: Invoke;
@@ -26,111 +31,107 @@ export class Dispatcher {
   #polls = 0;
   #spinUntil = 0;
 
-  constructor(board: Int32Array, thread: number, linker: Linker, notice: Notice, version: number) {
-    linker.cover(notice.heapBytes);
-    this.#board = board;
+  constructor(control: Int32Array, thread: number, linker: Linker, job: JobDescriptor, version: number) {
+    linker.cover(job.heapBytes);
+    this.#control = control;
     this.#thread = thread;
-    this.#mark = busyMark(version);
-    this.#notice = notice;
-    this.#end = (notice.first + notice.tickets) | 0;
+    this.#tag = jobTag(version);
+    this.#job = job;
+    this.#end = (job.first + job.items) | 0;
     this.#cells = linker.cells;
-    this.#invoke = linker.invoker(notice.trampoline);
-    this.#scratch = notice.scratch + thread * notice.scratchStride;
+    this.#invoke = linker.invoker(job.trampoline);
+    this.#scratch = job.scratch + thread * job.scratchStride;
   }
 
-  /** Runs the next ticket, if it can start. False if there is nothing to do yet. */
+  /** Tries to claim and run the next work item. Returns false if none is ready. */
   step(): boolean {
-    const board = this.#board;
-    const ticket = Atomics.load(board, NEXT);
-    const cell = this.#cellIfReady(ticket);
+    const control = this.#control;
+    const item = Atomics.load(control, NEXT);
+    const cell = this.#cellIfReady(item);
     if (cell < 0) return false;
     this.#polls = 0;
-    board[busyWord(this.#thread)] = this.#mark;
-    if (Atomics.compareExchange(board, NEXT, ticket, ticket + 1) === ticket) {
-      this.#wakeBelow(this.#cells[cell + TICKET.crew]);
+    control[busyWord(this.#thread)] = this.#tag;
+    if (Atomics.compareExchange(control, NEXT, item, item + 1) === item) {
+      this.#wakeThreads(this.#cells[cell + ITEM.parallelism]);
       try {
-        makeCalls(this.#cells, cell, this.#invoke, this.#scratch);
+        runItem(this.#cells, cell, this.#invoke, this.#scratch);
       } catch (error) {
-        postFailure(board, error);
-        this.close();
+        reportFailure(control, error);
+        this.cancel();
       }
-      this.#credit(1);
+      this.#markDone(1);
     }
-    Atomics.store(board, busyWord(this.#thread), 0);
+    Atomics.store(control, busyWord(this.#thread), 0);
     return true;
   }
 
-  /** To be asked after each idle step. Once it has said no, the thread should sleep, and its patience starts anew. */
-  keepsSpinning(): boolean {
+  /** Call after each `step` that found nothing. False means that the thread should sleep, and resets the spin timer. */
+  shouldSpin(): boolean {
     if (++this.#polls % POLLS_PER_CLOCK_READING !== 0) return true;
-    if (this.#polls === POLLS_PER_CLOCK_READING) this.#spinUntil = now() + this.#notice.spinMicroseconds / 1000;
+    if (this.#polls === POLLS_PER_CLOCK_READING) this.#spinUntil = now() + this.#job.spinMicroseconds / 1000;
     if (now() < this.#spinUntil) return true;
     this.#polls = 0;
     return false;
   }
 
   hasWork(): boolean {
-    return this.#cellIfReady(Atomics.load(this.#board, NEXT)) >= 0;
+    return this.#cellIfReady(Atomics.load(this.#control, NEXT)) >= 0;
   }
 
   isDone(): boolean {
-    return Atomics.load(this.#board, DONE) === this.#end;
+    return Atomics.load(this.#control, DONE) === this.#end;
   }
 
-  /** Counts the unclaimed tickets as done, unless ticket `commit` has been claimed. Says whether it did. */
-  close(commit = this.#notice.tickets): boolean {
+  /** Counts all unclaimed items as done. Does nothing, and returns false, once item `commit` has been claimed. */
+  cancel(commit = this.#job.items): boolean {
     for (;;) {
-      const ticket = Atomics.load(this.#board, NEXT);
-      const claimed = this.#indexOf(ticket);
+      const item = Atomics.load(this.#control, NEXT);
+      const claimed = this.#indexOf(item);
       if (claimed > commit) return false;
-      if (Atomics.compareExchange(this.#board, NEXT, ticket, this.#end) !== ticket) continue;
-      this.#credit(this.#notice.tickets - claimed);
+      if (Atomics.compareExchange(this.#control, NEXT, item, this.#end) !== item) continue;
+      this.#markDone(this.#job.items - claimed);
       return true;
     }
   }
 
-  /** Ends a closed job whose remaining tickets died with their threads. */
-  writeOff(): void {
-    Atomics.store(this.#board, DONE, this.#end);
+  /** Ends a cancelled job whose claimed items were lost with the workers that held them. */
+  abandon(): void {
+    Atomics.store(this.#control, DONE, this.#end);
   }
 
-  #indexOf(ticket: number): number {
-    return (ticket - this.#notice.first) >>> 0;
+  #indexOf(item: number): number {
+    return (item - this.#job.first) >>> 0;
   }
 
-  /** The ticket's cell in the table, or -1 if it cannot start. */
-  #cellIfReady(ticket: number): number {
-    const index = this.#indexOf(ticket);
-    if (index >= this.#notice.tickets) return -1;
-    const cell = this.#notice.table + index * TICKET.cells;
-    return this.#indexOf(Atomics.load(this.#board, DONE)) >= this.#cells[cell + TICKET.waitFor] ? cell : -1;
+  /** The cell of the item's header, or -1 if the item is not ready. */
+  #cellIfReady(item: number): number {
+    const index = this.#indexOf(item);
+    if (index >= this.#job.items) return -1;
+    const cell = this.#job.table + index * ITEM.cells;
+    return this.#indexOf(Atomics.load(this.#control, DONE)) >= this.#cells[cell + ITEM.waitFor] ? cell : -1;
   }
 
-  #credit(tickets: number): void {
-    if (((Atomics.add(this.#board, DONE, tickets) + tickets) | 0) === this.#end) this.#wakeBelow(1);
+  #markDone(items: number): void {
+    if (((Atomics.add(this.#control, DONE, items) + items) | 0) === this.#end) this.#wakeThreads(1);
   }
 
-  #wakeBelow(crew: number): void {
-    const board = this.#board;
-    for (let thread = 0; thread < crew; thread++) {
+  #wakeThreads(count: number): void {
+    const control = this.#control;
+    for (let thread = 0; thread < count; thread++) {
       const word = asleepWord(thread);
-      // A plain read is much cheaper, and a miss could only cost time: workers are optional, and the caller's sleep is short.
-      if (board[word] !== 0 && Atomics.exchange(board, word, 0) !== 0) Atomics.notify(board, word);
+      // A non-atomic read is much cheaper. A missed wake-up only costs time: workers are optional, and the caller's
+      // sleep has a timeout.
+      if (control[word] !== 0 && Atomics.exchange(control, word, 0) !== 0) Atomics.notify(control, word);
     }
   }
 }
 
-/** The layout of a job's table in the heap, and how a thread makes the calls that it lists. */
-
-/** The table starts with one of these for each ticket. Its calls lie in the heap's cells from `start` to `end`. */
-export const TICKET = { waitFor: 0, crew: 1, start: 2, end: 3, cells: 4 } as const;
-/** A call's arguments follow these cells. `next` is the cell after them. */
-export const CALL = { entry: 0, stage: 1, next: 2, cells: 3 } as const;
-
-/** Makes the calls of the ticket at this cell. Throws a `KernelFault`, or a `GgmlError` for a trap. */
-export function makeCalls(cells: Float64Array, ticket: number, invoke: Invoke, scratch: number): void {
-  const end = cells[ticket + TICKET.end];
-  let call = cells[ticket + TICKET.start];
+/**
+ * Makes the calls of the work item whose header is at this cell. Throws a `KernelError`, or a `GgmlError` for a trap.
+ */
+export function runItem(cells: Float64Array, item: number, invoke: Invoke, scratch: number): void {
+  const end = cells[item + ITEM.end];
+  let call = cells[item + ITEM.start];
   try {
     while (call < end && invoke(cells[call + CALL.entry], (call + CALL.cells) * CELL, scratch) === 0) {
       call = cells[call + CALL.next];

@@ -1,61 +1,91 @@
+// Turns a job's stages into a table in the heap, which every thread can read.
+//
+// `schedule` flattens the stages' tasks into one sequence of work items. A barrier becomes the number of items that
+// must be done before a later one may start. `JobTable` then writes the items' headers, followed by their calls and
+// arguments, in the layout that dispatcher.ts reads. Pointer arguments are patched when the job is bound, like
+// relocations.
 import { GgmlError } from "../../../base/errors.js";
 import type { Call, Pointer, Work } from "../../../kernels/task.js";
 import { type Argument, type Kernel, resolvePointer } from "../../../kernels/task.js";
 import { allocate, type Block, wasmAddressOf } from "../../heap.js";
 import type { KernelCache } from "../engine.js";
 import { CELL } from "../engines/linker.js";
-import { CALL, TICKET } from "./dispatcher.js";
+import { CALL, ITEM } from "./dispatcher.js";
 
+/** The work of one step. */
 export interface Stage {
   readonly work: Work;
-  /** Starts only when all earlier stages are done. Otherwise it may overlap the stages since the last barrier. */
+  /** Whether it waits for all earlier stages. Otherwise it may overlap the stages since the last barrier. */
   readonly barrier: boolean;
 }
 
-/** A task, with its work's places. */
-export interface StagedTask {
+interface StagedTask {
   readonly stage: number;
   readonly calls: readonly Call[];
-  readonly places: readonly Pointer[] | undefined;
+  readonly bases: readonly Pointer[] | undefined;
 }
 
-/** What a thread claims: one task, or a few small ones in a row. */
-export interface Ticket {
-  /** How many tickets must be done before this one starts. */
+/** What a thread claims: one task, or several small consecutive ones. */
+interface WorkItem {
+  /** How many items must be done before this one starts. */
   readonly waitFor: number;
   readonly tasks: StagedTask[];
   cost: number;
-  /** On the first ticket after a barrier: how many threads are worth having awake until the next. Otherwise 0. */
-  crew: number;
+  /** On the first item after a barrier: how many threads to wake for the items up to the next. Otherwise 0. */
+  parallelism: number;
 }
 
-export interface Schedule {
-  readonly tickets: readonly Ticket[];
-  /** The job can be aborted until this ticket is claimed. It is the ticket count where nothing commits. */
+interface Schedule {
+  readonly items: readonly WorkItem[];
+  /** The job can be aborted until this item is claimed. Equals the item count if there is no commit phase. */
   readonly commit: number;
-  /** The largest crew; 1 for a job that the caller should do alone. */
-  readonly crew: number;
+  /** The most threads that any item asks for; 1 if the caller should run the job alone. */
+  readonly parallelism: number;
 }
 
 // Costs are in nanoseconds.
-const LARGEST_MERGE = 10_000;
-/** Sharing a job must save more than publishing it and waking a helper cost. */
-const SMALLEST_SAVING = 10_000;
-/** Waking more threads than there are cores only costs, so each needs this much work to hide that. */
-const WORK_PER_SURPLUS_THREAD = 200_000;
+const MAX_MERGED_COST = 10_000;
+/** A parallel run must save at least the cost of publishing the job and waking a worker. */
+const MIN_PARALLEL_SAVING = 10_000;
+/** Oversubscribing the cores gains nothing, so each further thread needs this much work to hide its overhead. */
+const COST_PER_OVERSUBSCRIBED_THREAD = 200_000;
 
-function issueTickets(stages: readonly Stage[], commitFrom: number): Pick<Schedule, "tickets" | "commit"> {
-  const tickets: Ticket[] = [];
+/** Running the items in order on one thread is always correct. */
+export function schedule(stages: readonly Stage[], threads: number, cores: number, commitFrom = -1): Schedule {
+  const { items, commit } = workItemsOf(stages, commitFrom);
+  let maxParallelism = 1;
+  let saving = 0;
+  for (let start = 0, end = 0; start < items.length; start = end) {
+    let total = 0;
+    let longest = 0;
+    for (; items[end]?.waitFor === items[start].waitFor; end++) {
+      total += items[end].cost;
+      longest = Math.max(longest, items[end].cost);
+    }
+    const parallelism = Math.min(
+      threads,
+      end - start,
+      Math.max(cores, Math.floor(total / COST_PER_OVERSUBSCRIBED_THREAD)),
+    );
+    if (parallelism > 1) items[start].parallelism = parallelism;
+    maxParallelism = Math.max(maxParallelism, parallelism);
+    saving += total - Math.max(longest, total / parallelism);
+  }
+  return { items, commit, parallelism: saving >= MIN_PARALLEL_SAVING ? maxParallelism : 1 };
+}
+
+function workItemsOf(stages: readonly Stage[], commitFrom: number): Pick<Schedule, "items" | "commit"> {
+  const items: WorkItem[] = [];
   let commit: number | undefined;
   let waitFor = 0;
   let barrier = false;
-  /** The last ticket, if a further stage may join it. */
-  let open: Ticket | undefined;
+  /** The last item, if a further stage may be merged into it. */
+  let open: WorkItem | undefined;
 
   for (let stage = 0; stage < stages.length; stage++) {
-    const { tasks, bases: places } = stages[stage].work;
+    const { tasks, bases } = stages[stage].work;
     if (stage === commitFrom) {
-      commit = tickets.length;
+      commit = items.length;
       open = undefined;
     }
     barrier ||= stages[stage].barrier || stage === commitFrom;
@@ -63,45 +93,25 @@ function issueTickets(stages: readonly Stage[], commitFrom: number): Pick<Schedu
 
     const { calls, cost } = tasks[0];
     const isSingle = tasks.length === 1;
-    // Order within a ticket stands in for a barrier only if no other ticket can overlap it.
-    const isOrdered = !barrier || open?.waitFor === tickets.length - 1;
-    if (barrier) waitFor = tickets.length;
+    // The order within an item can replace a barrier only if no other item can overlap it.
+    const isOrdered = !barrier || open?.waitFor === items.length - 1;
+    if (barrier) waitFor = items.length;
     barrier = false;
-    if (open && isSingle && isOrdered && open.cost + cost <= LARGEST_MERGE) {
-      open.tasks.push({ stage, calls, places });
+    if (open && isSingle && isOrdered && open.cost + cost <= MAX_MERGED_COST) {
+      open.tasks.push({ stage, calls, bases });
       open.cost += cost;
       continue;
     }
     for (const task of tasks) {
-      tickets.push({ waitFor, tasks: [{ stage, calls: task.calls, places }], cost: task.cost, crew: 0 });
+      items.push({ waitFor, tasks: [{ stage, calls: task.calls, bases }], cost: task.cost, parallelism: 0 });
     }
-    open = isSingle ? tickets.at(-1) : undefined;
+    open = isSingle ? items.at(-1) : undefined;
   }
-  return { tickets, commit: commit ?? tickets.length };
+  return { items, commit: commit ?? items.length };
 }
 
-/** Lays stages out as one sequence of tickets. Running those in order on one thread is always right. */
-export function schedule(stages: readonly Stage[], threads: number, cores: number, commitFrom = -1): Schedule {
-  const { tickets, commit } = issueTickets(stages, commitFrom);
-  let largestCrew = 1;
-  let saving = 0;
-  for (let start = 0, end = 0; start < tickets.length; start = end) {
-    let total = 0;
-    let longest = 0;
-    for (; tickets[end]?.waitFor === tickets[start].waitFor; end++) {
-      total += tickets[end].cost;
-      longest = Math.max(longest, tickets[end].cost);
-    }
-    const crew = Math.min(threads, end - start, Math.max(cores, Math.floor(total / WORK_PER_SURPLUS_THREAD)));
-    if (crew > 1) tickets[start].crew = crew;
-    largestCrew = Math.max(largestCrew, crew);
-    saving += total - Math.max(longest, total / crew);
-  }
-  return { tickets, commit, crew: saving >= SMALLEST_SAVING ? largestCrew : 1 };
-}
-
-/** A region, and the arguments that point into it. */
-interface Binding {
+/** The arguments that point into one region: their cells, and their offsets from its address. */
+interface Relocations {
   readonly region: number;
   readonly cells: number[];
   readonly offsets: number[];
@@ -110,51 +120,52 @@ interface Binding {
 
 const addCall = (cells: number, { args }: Call): number => cells + CALL.cells + args.length;
 const addTask = (cells: number, { calls }: StagedTask): number => calls.reduce(addCall, cells);
-const addTicket = (cells: number, { tasks }: Ticket): number => tasks.reduce(addTask, cells + TICKET.cells);
+const addItem = (cells: number, { tasks }: WorkItem): number => tasks.reduce(addTask, cells + ITEM.cells);
 
-/** A job's tickets, calls and arguments, written into the heap where every thread can read them. */
-export class Table {
-  /** The cell of the heap at which it starts. */
-  readonly origin: number;
+/** Holds a reference to each of its kernels until it is freed. */
+export class JobTable {
+  /** The heap cell at which the table starts. */
+  readonly start: number;
   readonly #kernels: KernelCache;
   readonly #entries = new Map<string, number>();
-  readonly #bindings = new Map<number, Binding>();
+  readonly #relocations = new Map<number, Relocations>();
   readonly #block: Block;
   readonly #cells: Float64Array;
-  readonly #halves: Int32Array;
+  readonly #words: Int32Array;
   #isBound: boolean;
 
-  constructor(kernels: KernelCache, tickets: readonly Ticket[]) {
-    const length = tickets.reduce(addTicket, 0);
+  constructor(kernels: KernelCache, items: readonly WorkItem[]) {
+    const length = items.reduce(addItem, 0);
     this.#kernels = kernels;
     this.#block = allocate(length * CELL);
     const { buffer, byteOffset } = this.#block.bytes(0, 0);
-    this.origin = wasmAddressOf(this.#block) / CELL;
+    this.start = wasmAddressOf(this.#block) / CELL;
     this.#cells = new Float64Array(buffer, byteOffset, length);
-    this.#halves = new Int32Array(buffer, byteOffset, length * 2);
+    this.#words = new Int32Array(buffer, byteOffset, length * 2);
     try {
-      this.#write(tickets);
+      this.#write(items);
     } catch (error) {
       this.free();
       throw error;
     }
-    this.#isBound = this.#bindings.size === 0;
+    this.#isBound = this.#relocations.size === 0;
   }
 
   get isBound(): boolean {
     return this.#isBound;
   }
 
+  /** Patches the pointers into each region that has moved. */
   bind(addresses: ArrayLike<number>): void {
     this.#isBound = false;
-    for (const binding of this.#bindings.values()) {
-      const { region, cells, offsets } = binding;
+    for (const relocations of this.#relocations.values()) {
+      const { region, cells, offsets } = relocations;
       const address = addresses[region];
       if (!Number.isSafeInteger(address)) {
         throw new GgmlError("BACKEND", `region ${region} of a job needs an address, but was given ${address}`);
       }
-      if (address === binding.address) continue;
-      binding.address = address;
+      if (address === relocations.address) continue;
+      relocations.address = address;
       for (let use = 0; use < cells.length; use++) this.#writeInteger(cells[use], address + offsets[use]);
     }
     this.#isBound = true;
@@ -166,42 +177,42 @@ export class Table {
     this.#block.free();
   }
 
-  #write(tickets: readonly Ticket[]): void {
-    let cell = tickets.length * TICKET.cells;
-    for (let index = 0; index < tickets.length; index++) {
-      const { waitFor, crew, tasks } = tickets[index];
-      const header = index * TICKET.cells;
-      this.#cells[header + TICKET.waitFor] = waitFor;
-      this.#cells[header + TICKET.crew] = crew;
-      this.#cells[header + TICKET.start] = this.origin + cell;
+  #write(items: readonly WorkItem[]): void {
+    let cell = items.length * ITEM.cells;
+    for (let index = 0; index < items.length; index++) {
+      const { waitFor, parallelism, tasks } = items[index];
+      const header = index * ITEM.cells;
+      this.#cells[header + ITEM.waitFor] = waitFor;
+      this.#cells[header + ITEM.parallelism] = parallelism;
+      this.#cells[header + ITEM.start] = this.start + cell;
       for (const task of tasks) {
         for (let call = 0; call < task.calls.length; call++) cell = this.#writeCall(cell, task, task.calls[call]);
       }
-      this.#cells[header + TICKET.end] = this.origin + cell;
+      this.#cells[header + ITEM.end] = this.start + cell;
     }
   }
 
-  #writeCall(start: number, task: StagedTask, { kernel, args, bases: places }: Call): number {
+  #writeCall(start: number, task: StagedTask, { kernel, args, bases }: Call): number {
     const first = start + CALL.cells;
-    const halves = this.#halves;
+    const words = this.#words;
     for (let index = 0; index < args.length; index++) {
       const given = args[index];
-      // Nearly all arguments are small numbers, and a plan can have a million.
+      // The fast path: nearly all arguments are 32-bit integers, and a plan can have a million.
       if (typeof given === "number" && (given | 0) === given) {
-        halves[2 * (first + index)] = given;
-        halves[2 * (first + index) + 1] = given >> 31;
+        words[2 * (first + index)] = given;
+        words[2 * (first + index) + 1] = given >> 31;
       } else {
-        const argument = typeof given === "number" ? given : resolvePointer(task.places, resolvePointer(places, given));
-        this.#writeOther(first + index, argument, kernel);
+        const argument = typeof given === "number" ? given : resolvePointer(task.bases, resolvePointer(bases, given));
+        this.#writeWideArgument(first + index, argument, kernel);
       }
     }
     this.#cells[start + CALL.entry] = this.#entryOf(kernel);
     this.#cells[start + CALL.stage] = task.stage;
-    this.#cells[start + CALL.next] = this.origin + first + args.length;
+    this.#cells[start + CALL.next] = this.start + first + args.length;
     return first + args.length;
   }
 
-  #writeOther(cell: number, argument: Argument, kernel: Kernel): void {
+  #writeWideArgument(cell: number, argument: Argument, kernel: Kernel): void {
     const value = typeof argument === "number" ? argument : argument.offset;
     if (!Number.isSafeInteger(value)) {
       throw new GgmlError("BACKEND", `the kernel ${kernel.key} takes integers, but was given ${value}`);
@@ -211,18 +222,18 @@ export class Table {
   }
 
   #addPointer(cell: number, { region, offset }: Pointer): void {
-    let binding = this.#bindings.get(region);
-    if (binding === undefined) {
-      binding = { region, cells: [], offsets: [], address: undefined };
-      this.#bindings.set(region, binding);
+    let relocations = this.#relocations.get(region);
+    if (relocations === undefined) {
+      relocations = { region, cells: [], offsets: [], address: undefined };
+      this.#relocations.set(region, relocations);
     }
-    binding.cells.push(cell);
-    binding.offsets.push(offset);
+    relocations.cells.push(cell);
+    relocations.offsets.push(offset);
   }
 
   #writeInteger(cell: number, value: number): void {
-    this.#halves[cell * 2] = value;
-    this.#halves[cell * 2 + 1] = Math.floor(value / 2 ** 32);
+    this.#words[cell * 2] = value;
+    this.#words[cell * 2 + 1] = Math.floor(value / 2 ** 32);
   }
 
   #entryOf(kernel: Kernel): number {

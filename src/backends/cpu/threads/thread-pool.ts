@@ -1,5 +1,9 @@
+// The thread pool, which all devices share and which runs one job at a time. The caller publishes the job in the
+// control block, and then dispatches work items like any worker. It never depends on a worker to make progress, so a
+// first run does not wait for workers to start. Between items it checks for an abort, and returns to the event loop
+// when that is due. An idle thread spins briefly, and then sleeps on a futex.
 import { abortError, GgmlError } from "../../../base/errors.js";
-import { waitAsync, yieldIfDue } from "../../../base/host/event-loop.js";
+import { canBlock, waitAsync, yieldIfDue } from "../../../base/host/event-loop.js";
 import { type NativeHost, nativeHostIfLoaded } from "../../../base/host/native.js";
 import { defaultThreadCount } from "../../../base/host/system.js";
 import { isTerminable, Thread } from "../../../base/host/workers.js";
@@ -13,73 +17,92 @@ import { nativeEngine } from "../engines/native.js";
 import { modulesUnloaded } from "../engines/wasm.js";
 import {
   asleepWord,
-  busyMark,
   busyWord,
-  createBoard,
-  createGate,
-  GATE,
+  createControlBlock,
+  HANDSHAKE,
+  jobTag,
   jobVersion,
   NEXT,
-  postNotice,
+  publishJob,
   readFailure,
   retiredWord,
   UNLOADED,
+  type WorkerInput,
 } from "./control-block.js";
 import { Dispatcher } from "./dispatcher.js";
 
-/** What running a job needs to know of it. */
-export interface Plan {
+/** What the pool needs to know about a job. */
+export interface PoolJob {
+  /** The heap cell at which the job table starts. */
   readonly table: number;
-  readonly tickets: number;
+  readonly items: number;
+  /** The job can be aborted until this item is claimed. */
   readonly commit: number;
+  /** The most threads that may take part. */
   readonly threads: number;
-  readonly crew: number;
+  /** The most threads that are worth waking. */
+  readonly parallelism: number;
   readonly trampoline: number;
 }
 
-/** Long enough to bridge the gap between two tokens. */
+/** Long enough to bridge the gap between two decoded tokens. */
 const SPIN_MICROSECONDS = 1000;
 /** With more threads than cores, a spinning thread may be keeping the one that it waits for off a core. */
-const CROWDED_SPIN_MICROSECONDS = 20;
-/** The caller wakes this often, to look for an abort or a dead worker. */
-const NAP_MILLISECONDS = 20;
+const OVERSUBSCRIBED_SPIN_MICROSECONDS = 20;
+/** The caller wakes this often, to check for an abort or a dead worker. */
+const SLEEP_MILLISECONDS = 20;
 const CALLER_ASLEEP = asleepWord(0);
 
-/** The caller's side of a run in which workers may help. It never needs them to. */
-export class SharedRun {
+export const control = createControlBlock();
+
+/** Runs a job once the pool is free. Returns undefined if it finished synchronously. */
+export function runOnPool(job: PoolJob, linker: Linker, signal: AbortSignal | undefined): Promise<void> | undefined {
+  if (poolMutex.tryAcquire()) return new ParallelRun(job, linker).finish(signal);
+  return poolMutex.acquire(signal).then(() => new ParallelRun(job, linker).finish(signal));
+}
+
+/** Returns false if this thread may not block, or if another job has the pool: blocking on that would deadlock. */
+export function tryRunOnPoolSync(job: PoolJob, linker: Linker): boolean {
+  if (!canBlock() || !poolMutex.tryAcquire()) return false;
+  new ParallelRun(job, linker).finishSync();
+  return true;
+}
+
+/** The caller's side of one run on the pool. Its creator holds `poolMutex`, and the run releases it. */
+class ParallelRun {
   readonly #dispatcher: Dispatcher;
   readonly #commit: number;
-  readonly #mark: number;
+  readonly #tag: number;
   #error: GgmlError | undefined;
 
-  constructor(plan: Plan, linker: Linker) {
-    helpers.muster(plan.crew);
-    const scratch = pinScratch();
-    const notice = {
+  constructor(job: PoolJob, linker: Linker) {
+    ensureWorkers(job.parallelism);
+    const { address, stride } = pinScratch();
+    const descriptor = {
       first: Atomics.load(control, NEXT),
-      tickets: plan.tickets,
-      table: plan.table,
-      threads: plan.threads,
-      scratch: scratch.address,
-      scratchStride: scratch.stride,
+      items: job.items,
+      table: job.table,
+      threads: job.threads,
+      scratch: address,
+      scratchStride: stride,
       heapBytes: wasmByteLength(),
-      trampoline: plan.trampoline,
-      spinMicroseconds: plan.crew <= defaultThreadCount() ? SPIN_MICROSECONDS : CROWDED_SPIN_MICROSECONDS,
+      trampoline: job.trampoline,
+      spinMicroseconds: job.parallelism <= defaultThreadCount() ? SPIN_MICROSECONDS : OVERSUBSCRIBED_SPIN_MICROSECONDS,
     };
-    postNotice(control, notice);
+    publishJob(control, descriptor);
     const version = jobVersion(control);
-    this.#dispatcher = new Dispatcher(control, 0, linker, notice, version);
-    this.#commit = plan.commit;
-    this.#mark = busyMark(version);
+    this.#dispatcher = new Dispatcher(control, 0, linker, descriptor, version);
+    this.#commit = job.commit;
+    this.#tag = jobTag(version);
   }
 
   finishSync(): void {
     const dispatcher = this.#dispatcher;
     while (!dispatcher.isDone()) {
-      helpers.attend();
-      if (dispatcher.step() || dispatcher.keepsSpinning()) continue;
-      if (this.#lieDown()) Atomics.wait(control, CALLER_ASLEEP, 1, NAP_MILLISECONDS);
-      this.#getUp();
+      if (handshake) serveHandshake(handshake);
+      if (dispatcher.step() || dispatcher.shouldSpin()) continue;
+      if (this.#prepareToSleep()) Atomics.wait(control, CALLER_ASLEEP, 1, SLEEP_MILLISECONDS);
+      this.#afterSleep();
     }
     this.#settle();
   }
@@ -93,142 +116,164 @@ export class SharedRun {
     for (let pause: Promise<void> | undefined = first; pause; pause = this.#work(signal)) await pause;
   }
 
-  /** Works until the run has settled, or there is something to wait for. */
+  /** Dispatches until the run has settled, or returns a promise to await before calling this again. */
   #work(signal: AbortSignal | undefined): Promise<void> | undefined {
     const dispatcher = this.#dispatcher;
     while (!dispatcher.isDone()) {
-      helpers.attend();
-      if (signal?.aborted && !this.#error && dispatcher.close(this.#commit)) this.#error = abortError(signal);
+      if (handshake) serveHandshake(handshake);
+      if (signal?.aborted && !this.#error && dispatcher.cancel(this.#commit)) this.#error = abortError(signal);
       if (dispatcher.step()) {
         const pause = yieldIfDue();
         if (pause) return pause;
-      } else if (!dispatcher.keepsSpinning()) {
-        return this.#nap();
+      } else if (!dispatcher.shouldSpin()) {
+        return this.#sleep();
       }
     }
     this.#settle();
     return undefined;
   }
 
-  async #nap(): Promise<void> {
-    if (this.#lieDown()) await waitAsync(control, CALLER_ASLEEP, 1, NAP_MILLISECONDS);
-    this.#getUp();
+  async #sleep(): Promise<void> {
+    if (this.#prepareToSleep()) await waitAsync(control, CALLER_ASLEEP, 1, SLEEP_MILLISECONDS);
+    this.#afterSleep();
   }
 
-  /** Says whether there is still reason to sleep, now that the other threads know to wake this one. */
-  #lieDown(): boolean {
+  /** Sets the futex word, and only then checks that there is still nothing to do, so that no wake-up is lost. */
+  #prepareToSleep(): boolean {
     Atomics.store(control, CALLER_ASLEEP, 1);
     return !this.#dispatcher.isDone() && !this.#dispatcher.hasWork();
   }
 
-  #getUp(): void {
+  #afterSleep(): void {
     const wasWoken = Atomics.exchange(control, CALLER_ASLEEP, 0) === 0;
-    if (!wasWoken) this.#lookForDeaths();
+    if (!wasWoken) this.#checkForDeadWorkers();
   }
 
-  /** A dead worker may or may not have counted its ticket, so the job ends when no live one can hold any. */
-  #lookForDeaths(): void {
-    const dead = helpers.busyWith(this.#mark).find((worker) => !worker.checkAlive());
+  /** A dead worker may or may not have counted its item as done, so the job ends once no live worker can hold one. */
+  #checkForDeadWorkers(): void {
+    const dead = workersBusyWith(this.#tag).find((worker) => !worker.checkAlive());
     if (!dead) return;
     const reason = dead.error === undefined ? "" : `: ${dead.error}`;
     this.#error = new GgmlError("BACKEND", `a worker thread died in the middle of a run${reason}`);
-    this.#dispatcher.close();
-    if (helpers.busyWith(this.#mark).every((worker) => worker.ended)) this.#dispatcher.writeOff();
+    this.#dispatcher.cancel();
+    if (workersBusyWith(this.#tag).every((worker) => worker.ended)) this.#dispatcher.abandon();
   }
 
   #settle(): void {
     const error = this.#error ?? readFailure(control);
     unpinScratch();
-    boardLock.release();
+    poolMutex.release();
     if (error) throw error;
   }
 }
 
-export interface HelperInput {
-  readonly board: Int32Array;
-  readonly memory: WebAssembly.Memory;
-  readonly thread: number;
-  readonly gate: Int32Array | undefined;
-}
+/** After this many errors a worker is not restarted, and the other threads do its share. */
+const MAX_WORKER_ERRORS = 3;
 
-/** After this many errors, a thread is taken to be unable to start, and the others do its share. */
-const ATTEMPTS = 3;
+/** The caller is thread 0, so thread `i` is at index `i - 1`. */
+const workers: { readonly worker: Thread<WorkerInput>; readonly errors: number }[] = [];
 
-/** The workers, shared by all devices. Thread 0 is the caller, so theirs count from 1. */
-export class Helpers {
-  readonly #board: Int32Array;
-  readonly #gate = isTerminable() ? createGate() : undefined;
-  readonly #slots: { readonly worker: Thread<HelperInput>; readonly errors: number }[] = [];
-
-  constructor(board: Int32Array) {
-    this.#board = board;
-  }
-
-  /** Starts those that are missing from a crew of this size, without waiting for them. */
-  muster(crew: number): void {
-    Atomics.store(this.#board, UNLOADED, modulesUnloaded());
-    for (let thread = 1; thread < crew; thread++) {
-      const slot = this.#slots.at(thread - 1);
-      const hasRetired = Atomics.exchange(this.#board, retiredWord(thread), 0) === 1;
-      if (slot && !slot.worker.ended && !hasRetired) continue;
-      const errors = slot ? slot.errors + Number(slot.worker.error !== undefined) : 0;
-      if (errors >= ATTEMPTS) continue;
-      const input = { board: this.#board, memory: wasmMemory(), thread, gate: this.#gate };
-      this.#slots[thread - 1] = { worker: new Thread(new URL("./worker.js", import.meta.url), input), errors };
-    }
-  }
-
-  /** To be called often during a run, since some may be waiting for it before they can help. */
-  attend(): void {
-    if (this.#gate) escort(this.#gate);
-  }
-
-  /** Those that may hold a ticket of the job with this mark. */
-  busyWith(mark: number): Thread<HelperInput>[] {
-    const isBusy = (_: unknown, index: number): boolean => Atomics.load(this.#board, busyWord(index + 1)) === mark;
-    return this.#slots.filter(isBusy).map(({ worker }) => worker);
+/** Starts or replaces workers so that there are this many threads, and does not wait for them. */
+function ensureWorkers(threads: number): void {
+  Atomics.store(control, UNLOADED, modulesUnloaded());
+  for (let thread = 1; thread < threads; thread++) {
+    const slot = workers.at(thread - 1);
+    const hasRetired = Atomics.exchange(control, retiredWord(thread), 0) === 1;
+    if (slot && !slot.worker.ended && !hasRetired) continue;
+    const errors = slot ? slot.errors + Number(slot.worker.error !== undefined) : 0;
+    if (errors >= MAX_WORKER_ERRORS) continue;
+    const input = { control, memory: wasmMemory(), thread, handshake };
+    workers[thread - 1] = { worker: new Thread(new URL("./worker.js", import.meta.url), input), errors };
   }
 }
 
-/** The owner's side of the gate. */
+/** The workers that may hold a work item of the job with this tag. */
+function workersBusyWith(tag: number): Thread<WorkerInput>[] {
+  return workers.filter((_, index) => Atomics.load(control, busyWord(index + 1)) === tag).map(({ worker }) => worker);
+}
 
-/** About a second's worth, in case a helper dies on its way. */
-const MOST_POLLS = 2 ** 31 - 1;
+const handshake = isTerminable()
+  ? new Int32Array(new SharedArrayBuffer(HANDSHAKE.words * Int32Array.BYTES_PER_ELEMENT))
+  : undefined;
 
-/** With the gate for its scratch memory: admits those who were called, and returns once they have finished. */
-const ESCORT: Kernel = {
-  key: "escort",
+/** About a second's worth, in case a worker dies during the handshake. */
+const MAX_HANDSHAKE_POLLS = 2 ** 31 - 1;
+
+/** Takes the handshake's words as its scratch memory. Grants the woken workers, and spins until they have finished. */
+const HANDSHAKE_KERNEL: Kernel = {
+  key: "handshake",
   emit(k) {
-    const place = (word: number): Address => at(k.scratch, word * Int32Array.BYTES_PER_ELEMENT);
-    const called = k.word.load(place(GATE.called));
-    k.word.store(place(GATE.admitted), called);
-    k.repeat(MOST_POLLS, () => k.when([k.word.load(place(GATE.finished)), "ge", called], () => k.fail(called)));
+    const address = (word: number): Address => at(k.scratch, word * Int32Array.BYTES_PER_ELEMENT);
+    const woken = k.word.load(address(HANDSHAKE.woken));
+    k.word.store(address(HANDSHAKE.granted), woken);
+    // `fail` serves as an early return.
+    k.repeat(MAX_HANDSHAKE_POLLS, () =>
+      k.when([k.word.load(address(HANDSHAKE.finished)), "ge", woken], () => k.fail(woken)),
+    );
   },
 };
 
-/** Sees through the gate any helpers that wait there. They ask only for native work, so that engine exists. */
-export function escort(gate: Int32Array): void {
-  const asked = Atomics.load(gate, GATE.asked);
-  if (asked === gate[GATE.called]) return;
-  const [host, { kernels, trampoline }] = [
-    nativeHostIfLoaded() as NativeHost,
-    nativeEngine({ isNamed: true }) as Engine,
-  ];
+/** Blocks termination while any waiting workers load koffi: see `HANDSHAKE`. It must be polled throughout a run. */
+function serveHandshake(words: Int32Array): void {
+  const requested = Atomics.load(words, HANDSHAKE.requested);
+  if (requested === words[HANDSHAKE.woken]) return;
+  // Workers ask only during a native job, so the host and the engine exist.
+  const host = nativeHostIfLoaded() as NativeHost;
+  const { kernels, trampoline } = nativeEngine({ isNamed: true }) as Engine;
   let entry: number;
   try {
-    entry = kernels.acquire(ESCORT);
+    entry = kernels.acquire(HANDSHAKE_KERNEL);
   } catch {
-    // There is no memory for its code, and the run can do without helpers.
+    // There is no memory for the kernel, and the run can do without workers.
     return;
   }
-  Atomics.store(gate, GATE.called, asked);
-  Atomics.notify(gate, GATE.called);
-  host.functionAt(trampoline)(0, host.addressOf(gate.buffer), entry);
-  kernels.release(ESCORT.key);
+  Atomics.store(words, HANDSHAKE.woken, requested);
+  Atomics.notify(words, HANDSHAKE.woken);
+  host.functionAt(trampoline)(0, host.addressOf(words.buffer), entry);
+  kernels.release(HANDSHAKE_KERNEL.key);
 }
 
-/** Taken in the order of asking. */
-export class Lock {
+/** Per-thread scratch memory, shared by all jobs. Thread `i` has `stride` bytes at `address + i * stride`. */
+interface Scratch {
+  readonly block: Block;
+  readonly address: number;
+  readonly stride: number;
+  readonly threads: number;
+}
+
+let scratch: Scratch | undefined;
+let pinnedScratch: Scratch | undefined;
+
+/** Grows the scratch memory if it is too small. It never shrinks. */
+export function reserveScratch(byteLength: number, threadCount: number): Scratch {
+  // A spare page keeps one core's prefetcher off the next core's lines.
+  const stride = Math.max(roundUp(byteLength, PAGE) + PAGE, scratch?.stride ?? 0);
+  const threads = Math.max(threadCount, scratch?.threads ?? 0);
+  if (scratch?.stride === stride && scratch.threads === threads) return scratch;
+  const block = allocate(stride * threads);
+  if (scratch !== pinnedScratch) scratch?.block.free();
+  scratch = { block, address: wasmAddressOf(block), stride, threads };
+  return scratch;
+}
+
+/** Valid until the next job is created. */
+export function currentScratch(): Scratch {
+  return scratch ?? reserveScratch(0, 1);
+}
+
+/** Keeps the scratch memory valid until it is unpinned, since workers use it while the caller creates other jobs. */
+function pinScratch(): Scratch {
+  pinnedScratch = currentScratch();
+  return pinnedScratch;
+}
+
+function unpinScratch(): void {
+  if (pinnedScratch !== scratch) pinnedScratch?.block.free();
+  pinnedScratch = undefined;
+}
+
+/** An asynchronous FIFO mutex. */
+class Mutex {
   #held = false;
   readonly #waiting = new Set<() => void>();
 
@@ -238,8 +283,8 @@ export class Lock {
     return true;
   }
 
-  /** Waits for a lock that is held. */
-  queue(signal: AbortSignal | undefined): Promise<void> {
+  /** Call only after `tryAcquire` has failed. */
+  acquire(signal: AbortSignal | undefined): Promise<void> {
     return new Promise((resolve, reject) => {
       const leave = (): void => {
         this.#waiting.delete(admit);
@@ -263,46 +308,4 @@ export class Lock {
   }
 }
 
-/** Every thread's scratch memory, shared by all jobs. Thread `i` has `stride` bytes at `address + i * stride`. */
-export interface Scratch {
-  readonly block: Block;
-  readonly address: number;
-  readonly stride: number;
-  readonly threads: number;
-}
-
-let current: Scratch | undefined;
-let pinned: Scratch | undefined;
-
-/** Grows the scratch memory if it is too small. It never shrinks. */
-export function reserveScratch(byteLength: number, threadCount: number): Scratch {
-  // A spare page keeps one core's prefetcher off the next core's lines.
-  const stride = Math.max(roundUp(byteLength, PAGE) + PAGE, current?.stride ?? 0);
-  const threads = Math.max(threadCount, current?.threads ?? 0);
-  if (current?.stride === stride && current.threads === threads) return current;
-  const block = allocate(stride * threads);
-  if (current !== pinned) current?.block.free();
-  current = { block, address: wasmAddressOf(block), stride, threads };
-  return current;
-}
-
-/** Valid until the next job is made. */
-export function currentScratch(): Scratch {
-  return current ?? reserveScratch(0, 1);
-}
-
-/** Valid until it is unpinned, since workers go on using it while the caller makes other jobs. */
-export function pinScratch(): Scratch {
-  pinned = currentScratch();
-  return pinned;
-}
-
-export function unpinScratch(): void {
-  if (pinned !== current) pinned?.block.free();
-  pinned = undefined;
-}
-
-export const control = createBoard();
-/** Whoever starts a `SharedRun` holds this, and the run releases it. */
-export const boardLock = new Lock();
-const helpers = new Helpers(control);
+const poolMutex = new Mutex();

@@ -1,51 +1,76 @@
-/** A helper thread. It follows the board until it retires, and needs no message after its start. */
+// A worker of the thread pool. It joins each job that is published in the control block, spinning and then sleeping
+// while there is no work, until it retires. It receives no messages after its start.
 import { delayingExit, dropLifeChecks, endThread, threadInput } from "../../../base/host/workers.js";
 import { Linker } from "../engines/linker.js";
-import { asleepWord, jobVersion, type Notice, passGate, readNotice, retiredWord, UNLOADED } from "./control-block.js";
+import {
+  asleepWord,
+  HANDSHAKE,
+  type JobDescriptor,
+  jobVersion,
+  readJob,
+  retiredWord,
+  UNLOADED,
+  type WorkerInput,
+} from "./control-block.js";
 import { Dispatcher } from "./dispatcher.js";
-import type { HelperInput } from "./thread-pool.js";
 
 /**
- * A helper makes too little garbage to prompt a collection, so it would keep unloaded modules by the thousand. Each
- * takes mappings, and a process that runs out of those aborts. So after this many, a new helper takes its place.
+ * A worker makes too little garbage to trigger a collection, so it would keep unloaded WebAssembly modules by the
+ * thousand. Each takes memory mappings, and a process that runs out of those aborts. So a worker retires after this
+ * many kernels have been unloaded, and the pool replaces it.
  */
-const MOST_UNLOADED = 512;
+const MAX_UNLOADED = 512;
 
-const { board, memory, thread, gate } = threadInput<HelperInput>();
+const { control, memory, thread, handshake } = threadInput<WorkerInput>();
 const linker = new Linker(memory);
 let hasNative = false;
 
-function prepare(notice: Notice, version: number): Dispatcher {
-  if (notice.trampoline !== 0 && !hasNative) {
+function joinJob(job: JobDescriptor, version: number): Dispatcher {
+  if (job.trampoline !== 0 && !hasNative) {
     // Exiting terminates the workers, and koffi aborts the process if that happens while it is loading.
-    const link = (): void => void linker.invoker(notice.trampoline);
-    if (gate) passGate(gate, link);
+    const link = (): void => void linker.invoker(job.trampoline);
+    if (handshake) withHandshake(handshake, link);
     else delayingExit(link);
     hasNative = true;
   }
-  return new Dispatcher(board, thread, linker, notice, version);
+  return new Dispatcher(control, thread, linker, job, version);
+}
+
+/** Runs a short action while the pool's owner cannot be terminated: see `HANDSHAKE`. */
+function withHandshake(words: Int32Array, action: () => void): void {
+  const turn = Atomics.add(words, HANDSHAKE.requested, 1) + 1;
+  for (let woken = 0; woken < turn; woken = Atomics.load(words, HANDSHAKE.woken)) {
+    Atomics.wait(words, HANDSHAKE.woken, woken);
+  }
+  // Native code cannot notify, so the owner wakes this thread just before its native call, and grants from inside it.
+  while (Atomics.load(words, HANDSHAKE.granted) < turn);
+  try {
+    action();
+  } finally {
+    Atomics.add(words, HANDSHAKE.finished, 1);
+  }
 }
 
 function sleep(version: number, dispatcher?: Dispatcher): void {
   dropLifeChecks();
   const word = asleepWord(thread);
-  Atomics.store(board, word, 1);
-  if (jobVersion(board) === version && !dispatcher?.hasWork()) Atomics.wait(board, word, 1);
-  Atomics.store(board, word, 0);
+  Atomics.store(control, word, 1);
+  if (jobVersion(control) === version && !dispatcher?.hasWork()) Atomics.wait(control, word, 1);
+  Atomics.store(control, word, 0);
 }
 
-/** Returns when there is a newer notice. */
-function follow(version: number): void {
-  const notice = readNotice(board, version);
-  if (!notice) return;
-  const dispatcher = thread < notice.threads ? prepare(notice, version) : undefined;
-  // Asked before each step, since ticket numbers may have come round during a long sleep.
-  while (jobVersion(board) === version) {
-    if (!dispatcher?.step() && !dispatcher?.keepsSpinning()) sleep(version, dispatcher);
+/** Returns when a newer job has been published. */
+function runJob(version: number): void {
+  const job = readJob(control, version);
+  if (!job) return;
+  const dispatcher = thread < job.threads ? joinJob(job, version) : undefined;
+  // The version is checked before each step, since item numbers may have wrapped around during a long sleep.
+  while (jobVersion(control) === version) {
+    if (!dispatcher?.step() && !dispatcher?.shouldSpin()) sleep(version, dispatcher);
   }
 }
 
-const unloadedBefore = Atomics.load(board, UNLOADED);
-while ((Atomics.load(board, UNLOADED) - unloadedBefore) >>> 0 < MOST_UNLOADED) follow(jobVersion(board));
-Atomics.store(board, retiredWord(thread), 1);
+const unloadedBefore = Atomics.load(control, UNLOADED);
+while ((Atomics.load(control, UNLOADED) - unloadedBefore) >>> 0 < MAX_UNLOADED) runJob(jobVersion(control));
+Atomics.store(control, retiredWord(thread), 1);
 endThread();
