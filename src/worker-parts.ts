@@ -1,7 +1,7 @@
 /** The source of the browser build's worker.js. */
-import { playPart } from "./base/host/browser/workers.js";
+import { runWorkerModule } from "./base/host/browser/workers.js";
 
-playPart({
+runWorkerModule({
   "/worker.js": () => import("./backends/cpu/threads/worker.js"),
   "/encode-worker.js": () => import("./quantize/encode-worker.js"),
 });

@@ -1,20 +1,20 @@
 import { roundUp } from "./math.js";
 
-export interface Range {
+interface FreeRange {
   readonly start: number;
   readonly length: number;
 }
 
-/** The unused parts of an address space: best fit, with neighbours merged. */
+/** The free list of a best-fit allocator, which coalesces neighbouring ranges. The heap and the arena both use it. */
 export class FreeRanges {
   /** Shortest first, then lowest first. */
-  readonly #sorted: Range[] = [];
-  readonly #byStart = new Map<number, Range>();
-  readonly #byEnd = new Map<number, Range>();
+  readonly #sorted: FreeRange[] = [];
+  readonly #byStart = new Map<number, FreeRange>();
+  readonly #byEnd = new Map<number, FreeRange>();
 
-  /** Removes `length` bytes from the shortest range that has them at this alignment, and returns their start. */
+  /** Allocates from the shortest range that fits `length` at this alignment, and returns the start. */
   take(length: number, alignment: number): number | undefined {
-    for (let index = this.#rank(length, 0); index < this.#sorted.length; index++) {
+    for (let index = this.#lowerBound(length, 0); index < this.#sorted.length; index++) {
       const range = this.#sorted[index];
       const start = roundUp(range.start, alignment);
       const spare = range.start + range.length - (start + length);
@@ -40,11 +40,11 @@ export class FreeRanges {
     return this.#byEnd.get(end)?.start ?? end;
   }
 
-  atLeast(length: number): Range[] {
-    return this.#sorted.slice(this.#rank(length, 0));
+  atLeast(length: number): FreeRange[] {
+    return this.#sorted.slice(this.#lowerBound(length, 0));
   }
 
-  #rank(length: number, start: number): number {
+  #lowerBound(length: number, start: number): number {
     let low = 0;
     let high = this.#sorted.length;
     while (low < high) {
@@ -59,13 +59,13 @@ export class FreeRanges {
   #insert(start: number, length: number): void {
     if (length === 0) return;
     const range = { start, length };
-    this.#sorted.splice(this.#rank(length, start), 0, range);
+    this.#sorted.splice(this.#lowerBound(length, start), 0, range);
     this.#byStart.set(start, range);
     this.#byEnd.set(start + length, range);
   }
 
-  #remove(range: Range): void {
-    this.#sorted.splice(this.#rank(range.length, range.start), 1);
+  #remove(range: FreeRange): void {
+    this.#sorted.splice(this.#lowerBound(range.length, range.start), 1);
     this.#byStart.delete(range.start);
     this.#byEnd.delete(range.start + range.length);
   }

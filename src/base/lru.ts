@@ -1,4 +1,3 @@
-/** A map that forgets its least recently used entries beyond a limit. */
 export class LruCache<Value> {
   readonly #entries = new Map<string, { value: Value; used: number }>();
   readonly #limit: number;
@@ -18,7 +17,7 @@ export class LruCache<Value> {
     let entry = this.#entries.get(key);
     if (entry === undefined) {
       entry = { value: create(), used: 0 };
-      if (this.#entries.size >= this.#limit) this.#forgetOldest();
+      if (this.#entries.size >= this.#limit) this.#evictOldest();
       this.#entries.set(key, entry);
     }
     entry.used = ++this.#clock;
@@ -30,7 +29,7 @@ export class LruCache<Value> {
     this.#entries.clear();
   }
 
-  #forgetOldest(): void {
+  #evictOldest(): void {
     const [key, { value }] = [...this.#entries].reduce((oldest, entry) =>
       entry[1].used < oldest[1].used ? entry : oldest,
     );

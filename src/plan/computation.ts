@@ -1,7 +1,6 @@
 // The planner's input: the outputs and state writes of one run, and the key under which its plan is cached.
 import { Interner, operandKey, pushShape } from "../graph/key.js";
-import type { Node, Op } from "../graph/node.js";
-import { storageNodes } from "../graph/node.js";
+import { type Node, type Op, storageNodes } from "../graph/node.js";
 import { literalOp, type Signature, stateOp } from "../ops/leaves.js";
 
 /** The value that a state leaf must hold after the run. */

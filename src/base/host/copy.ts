@@ -1,8 +1,8 @@
 import { Buffer } from "node:buffer";
 
 /**
- * `target.set(source)` for arrays that do not overlap. To or from shared memory, `set` moves a word at a time, or a
- * byte where the two are not aligned alike, while filling a Buffer is one memcpy.
+ * `target.set(source)` for arrays that do not overlap. On shared memory, `set` copies a word at a time, or a byte at a
+ * time if the alignments differ, whereas `Buffer.fill` is one memcpy.
  */
 export function memcpy(source: Uint8Array, target: Uint8Array): void {
   const { buffer, byteOffset, length } = target.subarray(0, source.length);

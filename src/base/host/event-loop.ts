@@ -1,9 +1,10 @@
+// Cooperative scheduling for work on the calling thread.
 import { performance } from "node:perf_hooks";
 import { clearTimeout, setImmediate, setTimeout } from "node:timers";
 
-const TURN_MILLISECONDS = 4;
+const TIME_SLICE_MILLISECONDS = 4;
 
-/** A steady clock, in milliseconds. */
+/** A monotonic clock, in milliseconds. */
 export function now(): number {
   return performance.now();
 }
@@ -13,14 +14,14 @@ export function canBlock(): boolean {
   return true;
 }
 
-let lastTurn = now();
+let lastYield = now();
 
-/** A turn of the event loop, if one is due. Awaiting only microtasks would starve timers and abort signals. */
+/** Yields to the event loop if the time slice is used up. Awaiting only microtasks would starve timers and aborts. */
 export function yieldIfDue(): Promise<void> | undefined {
-  if (now() - lastTurn < TURN_MILLISECONDS) return undefined;
+  if (now() - lastYield < TIME_SLICE_MILLISECONDS) return undefined;
   return new Promise((resolve) => {
     setImmediate(() => {
-      lastTurn = now();
+      lastYield = now();
       resolve();
     });
   });
@@ -28,7 +29,7 @@ export function yieldIfDue(): Promise<void> | undefined {
 
 /** `Atomics.wait` that leaves the event loop running. */
 export async function waitAsync(words: Int32Array, index: number, value: number, milliseconds: number): Promise<void> {
-  // The time limit of Atomics.waitAsync would not keep the process alive. A timer does.
+  // The timeout of Atomics.waitAsync would not keep the process alive, but a timer does.
   const timer = setTimeout(() => Atomics.notify(words, index), milliseconds);
   await Atomics.waitAsync(words, index, value).value;
   clearTimeout(timer);

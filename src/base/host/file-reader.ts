@@ -8,16 +8,16 @@ const open = promisify(fs.open);
 const read = promisify(fs.read);
 const close = promisify(fs.close);
 
-/** One read takes less than 2 GiB. */
-const LARGEST_READ = 2 ** 30;
+/** One read must be under 2 GiB. */
+const MAX_READ_BYTES = 2 ** 30;
 
-/** File times come from a clock that may tick as seldom as this. */
-const TICK_MILLISECONDS = 16;
+/** The coarsest granularity of modification times that is allowed for. */
+const MTIME_TICK_MILLISECONDS = 16;
 
-/** Node warns when it collects an open FileHandle, so readers hold plain descriptors, which are closed here. */
-const forgotten = new FinalizationRegistry<number>((descriptor) => fs.close(descriptor, () => {}));
+/** Node warns when it collects an open FileHandle, so readers hold raw descriptors, which this closes on collection. */
+const unclosed = new FinalizationRegistry<number>((descriptor) => fs.close(descriptor, () => {}));
 
-/** Reads a file by range. It goes on seeing the same file if its name is given to another, and fails if it is written to. */
+/** Random access to a file. It keeps reading the same file if that is replaced, and fails if it is modified. */
 export class FileReader {
   readonly path: string;
   readonly size: number;
@@ -31,11 +31,11 @@ export class FileReader {
     this.size = Number(size);
     this.#modifiedAt = mtimeNs;
     this.#descriptor = descriptor;
-    forgotten.register(this, descriptor, this);
+    unclosed.register(this, descriptor, this);
   }
 
   static async open(path: string): Promise<FileReader> {
-    // Asked before opening, since opening a pipe waits for its writer.
+    // Checked before opening, since opening a pipe blocks until it has a writer.
     const kind = (await statusOf(path))?.kind;
     if (kind === "folder") throw new GgmlError("ARGUMENT", `${path} is a folder; name a file in it`);
     if (kind === "special") throw new GgmlError("ARGUMENT", `${path} is a pipe or a device; save it to a file first`);
@@ -55,9 +55,9 @@ export class FileReader {
     await reading.finally(() => this.#reads.delete(reading));
   }
 
-  /** Waits for reads in progress, since the system may give the descriptor's number to another file. */
+  /** Waits for reads in progress, since the OS may reuse the descriptor for another file. */
   close(): Promise<void> {
-    forgotten.unregister(this);
+    unclosed.unregister(this);
     this.#closing ??= Promise.allSettled(this.#reads).then(() =>
       attempt(`close ${this.path}`, () => close(this.#descriptor)),
     );
@@ -66,12 +66,12 @@ export class FileReader {
 
   async #fill(target: Uint8Array, position: number): Promise<void> {
     for (let done = 0; done < target.length; ) {
-      const part = target.subarray(done, done + LARGEST_READ);
+      const part = target.subarray(done, done + MAX_READ_BYTES);
       const { bytesRead } = await read(this.#descriptor, part, 0, part.length, position + done);
       if (bytesRead === 0) throw this.#changed("shrunk");
       done += bytesRead;
     }
-    // Asked after the read, so that a write during it shows too.
+    // Checked after the read, so that a concurrent write is detected too.
     const { size, mtimeNs } = fs.fstatSync(this.#descriptor, { bigint: true });
     if (Number(size) === this.size && mtimeNs === this.#modifiedAt) return;
     // The system shows no difference between `touch` and a write that keeps the size.
@@ -84,11 +84,11 @@ export class FileReader {
   }
 }
 
-/** A second write within one tick would leave the time as it is, so that of a new file is waited out. */
+/** A second write within one tick would not change the mtime, so for a fresh file this waits for the tick to end. */
 async function settledStatus(descriptor: number): Promise<fs.BigIntStats> {
   const status = fs.fstatSync(descriptor, { bigint: true });
   const age = Date.now() - Number(status.mtimeMs);
-  if (age < 0 || age >= TICK_MILLISECONDS) return status;
-  await sleep(TICK_MILLISECONDS - age);
+  if (age < 0 || age >= MTIME_TICK_MILLISECONDS) return status;
+  await sleep(MTIME_TICK_MILLISECONDS - age);
   return fs.fstatSync(descriptor, { bigint: true });
 }

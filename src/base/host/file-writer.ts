@@ -1,3 +1,5 @@
+// Atomic file writes: write a temporary file beside the target, fsync it, and rename it into place. The temporary file
+// is removed on an error, on exit, and on a fatal signal.
 import { type Stats, unlinkSync } from "node:fs";
 import * as fs from "node:fs/promises";
 import { constants } from "node:os";
@@ -12,7 +14,7 @@ export interface FileWriter {
 
 type Ownership = Pick<Stats, "mode" | "uid" | "gid">;
 
-/** Opens or creates a file, keeping what it holds, for the length of `use`. Flushes it if `use` succeeds. */
+/** Opens or creates a file without truncating it, for the duration of `use`, and fsyncs it if `use` succeeds. */
 export async function withFileWriter(
   path: string,
   use: (writer: FileWriter) => Promise<void>,
@@ -26,7 +28,7 @@ export async function withFileWriter(
     }
   };
   try {
-    if (like) await takeOver(handle, like);
+    if (like) await copyOwnership(handle, like);
     await use({ write: (bytes: Uint8Array, position: number) => attempt(action, () => write(bytes, position)) });
     await attempt(action, () => handle.sync());
   } finally {
@@ -34,8 +36,8 @@ export async function withFileWriter(
   }
 }
 
-/** The umask has cut the mode. Only root may give a file away, and some file systems have neither owners nor modes. */
-async function takeOver(handle: fs.FileHandle, { mode, uid, gid }: Ownership): Promise<void> {
+/** The umask has masked the mode. Only root may change the owner, and some file systems have no owners or modes. */
+async function copyOwnership(handle: fs.FileHandle, { mode, uid, gid }: Ownership): Promise<void> {
   await handle
     .chown(uid, gid)
     .catch(() => handle.chown(-1, gid))
@@ -43,12 +45,11 @@ async function takeOver(handle: fs.FileHandle, { mode, uid, gid }: Ownership): P
   await handle.chmod(mode).catch(() => {});
 }
 
-/** Gives `path` its new contents in one step, or leaves it as it was. */
 export function writeAtomically(path: string, fill: (writer: FileWriter) => Promise<void>): Promise<void> {
   return writeAllAtomically([path], fill);
 }
 
-/** The same for several files in one folder: none is replaced until all are written and flushed. */
+/** Writes several files in one folder. None is replaced until all are written and flushed. */
 export async function writeAllAtomically(
   paths: readonly string[],
   fill: (writer: FileWriter, index: number) => Promise<void>,
@@ -69,11 +70,11 @@ export async function writeAllAtomically(
   } finally {
     await release();
   }
-  // This makes the renames survive a power cut. Windows, for one, cannot do it.
+  // An fsync of the folder makes the renames survive a power cut. Some systems, such as Windows, cannot do it.
   await flushFolder(dirname(paths[0])).catch(() => {});
 }
 
-/** That of the file which a write to `path` would replace. */
+/** The ownership of the file that a write to `path` would replace. */
 async function ownershipOf(path: string): Promise<Ownership | undefined> {
   const old = await statusOf(path);
   if (!old || old.kind === "file") return old && { mode: old.permissions, ...old.owner };
@@ -81,13 +82,15 @@ async function ownershipOf(path: string): Promise<Ownership | undefined> {
   throw new GgmlError("ARGUMENT", `cannot write ${path}: it is ${kind}; name a regular file`);
 }
 
-/** Fails where `writeAtomically` would, short of a full disk. Gives the path without the links among its folders. */
+/**
+ * Fails wherever `writeAtomically` would, short of a full disk. Returns the path with its folder's symlinks resolved.
+ */
 export async function checkWritable(path: string): Promise<string> {
   await ownershipOf(path);
   if (path.endsWith("/") || path.endsWith(sep)) {
     throw new GgmlError("ARGUMENT", `cannot write ${path}: it names a folder; add the file's name`);
   }
-  // Permissions do not tell: root passes them all, and a server may have its own.
+  // Permission bits are not enough: root passes them all, and a file server may have rules of its own.
   const probe = temporaryPathBeside(path);
   const release = removeOnExit([probe]);
   try {
@@ -95,10 +98,10 @@ export async function checkWritable(path: string): Promise<string> {
     await fs.rm(probe);
     return join(await fs.realpath(dirname(path)), basename(path));
   } catch (cause) {
-    const isFolderAtFault = /^E(NOENT|NOTDIR|ACCES|PERM|ROFS)$/.test((cause as NodeJS.ErrnoException).code ?? "");
+    const isFolderError = /^E(NOENT|NOTDIR|ACCES|PERM|ROFS)$/.test((cause as NodeJS.ErrnoException).code ?? "");
     const { code, message } = failureTo(`write ${path}`, cause);
     const aboutFolder = `cannot write ${path}: the folder ${dirname(path)} is missing or read-only`;
-    throw new GgmlError(code, isFolderAtFault ? aboutFolder : message, { cause });
+    throw new GgmlError(code, isFolderError ? aboutFolder : message, { cause });
   } finally {
     await release();
   }
@@ -112,12 +115,12 @@ async function flushFolder(path: string): Promise<void> {
 const SIGNALS = ["SIGINT", "SIGTERM", "SIGHUP"] as const;
 const unfinished = new Set<string>();
 
-/** Until the result is called, a process that exits or is ended by a signal takes these files with it. */
+/** Removes these files if the process exits or gets a fatal signal before the returned function is called. */
 function removeOnExit(paths: readonly string[]): () => Promise<void> {
   for (const path of paths) unfinished.add(path);
   updateListeners();
   return async () => {
-    // A signal that has been caught is lost if its listener goes before this turn of the event loop ends.
+    // A caught signal is lost if its listener is removed before this turn of the event loop ends.
     await new Promise((resolve) => setImmediate(resolve));
     for (const path of paths) unfinished.delete(path);
     updateListeners();
@@ -134,7 +137,7 @@ function updateListeners(): void {
   }
 }
 
-/** It runs first and is gone by then, so the program's own listeners decide as if it had never been there. */
+/** This listener runs first and only once, so the program's own listeners behave as if it did not exist. */
 function onSignal(signal: NodeJS.Signals): void {
   if (process.listenerCount(signal) > 0) {
     setImmediate(() => {
@@ -157,7 +160,7 @@ function removeUnfinished(): void {
     try {
       unlinkSync(path);
     } catch {
-      // It is not yet made, or already renamed.
+      // The file has not been created yet, or has already been renamed.
     }
   }
 }

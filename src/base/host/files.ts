@@ -1,3 +1,4 @@
+// Paths and asynchronous file system operations. A failure becomes a `GgmlError` that says what was attempted.
 import { renameSync, rmSync } from "node:fs";
 import * as fs from "node:fs/promises";
 import { rename } from "node:fs/promises";
@@ -5,13 +6,15 @@ import { dirname, relative, sep } from "node:path";
 import { fileURLToPath } from "node:url";
 import { GgmlError, messageOf } from "../errors.js";
 
+export { basename as baseName, dirname as parentPath, join as joinPath } from "node:path";
+
 export interface FileStatus {
   readonly kind: "file" | "folder" | "special";
   readonly modifiedAt: number;
   readonly permissions: number;
   readonly owner: { readonly uid: number; readonly gid: number };
   readonly size: number;
-  /** The same for every link to a file. */
+  /** Equal for all links to one file. */
   readonly identity: string;
 }
 
@@ -40,7 +43,7 @@ function unlessMissing<T>(action: string, call: () => Promise<T>): Promise<T | u
   return attempt(action, () => call().catch((error) => (isMissing(error) ? undefined : Promise.reject(error))));
 }
 
-/** Follows links. Gives undefined if nothing is there. */
+/** Follows symlinks. Returns undefined if nothing is there. */
 export function statusOf(path: string): Promise<FileStatus | undefined> {
   return unlessMissing(`open ${path}`, async () => {
     const status = await fs.stat(path, { bigint: true });
@@ -83,17 +86,17 @@ export function removeFile(path: string): Promise<void> {
   return attempt(`remove ${path}`, () => fs.rm(path, { force: true }));
 }
 
-/** Renames in one step, over any file at `to`. Returns false if `from` has gone, as when another process took it. */
+/** Renames atomically, over any file at `to`. Returns false if `from` has gone, as when another process took it. */
 export async function moveFile(from: string, to: string): Promise<boolean> {
   return (await unlessMissing(`write ${to}`, () => replaceFile(from, to).then(() => true))) ?? false;
 }
 
-/** A name that no other writer will pick, in the same folder and so on the same file system. */
+/** A unique name in the same folder, and so on the same file system, as an atomic rename requires. */
 export function temporaryPathBeside(path: string): string {
   return `${dirname(path)}/.ggml-${crypto.randomUUID()}.tmp`;
 }
 
-/** Puts a relative link at `path` in one step. Returns false where the system allows none, as Windows may. */
+/** Atomically puts a relative symlink at `path`. Returns false if the system allows none, as Windows may. */
 export async function linkFile(target: string, path: string): Promise<boolean> {
   const temporary = temporaryPathBeside(path);
   try {
@@ -103,8 +106,6 @@ export async function linkFile(target: string, path: string): Promise<boolean> {
   }
   return moveFile(temporary, path);
 }
-
-export { basename as baseName, dirname as parentPath, join as joinPath } from "node:path";
 
 /** In a browser, a relative string is a URL relative to the page. Here it is a path, and stays as it is. */
 export function resolveOnPage(text: string): string {
@@ -119,11 +120,24 @@ export function pathOfUrl(url: URL | string): string {
   }
 }
 
+/** Renames over any file at `to`. Readers that have the old file open keep seeing its contents. */
+export function replaceFile(from: string, to: string): Promise<void> {
+  return rename(from, to).catch((error) => retryOnWindows(error, from, to));
+}
+
+export function replaceFileSync(from: string, to: string): void {
+  try {
+    renameSync(from, to);
+  } catch (error) {
+    retryOnWindows(error, from, to);
+  }
+}
+
 /**
- * Windows refuses to rename over a file that is open, as one is that is rewritten from itself. It does let that file
- * be moved aside. A crash between the two renames leaves the old file beside its place, with a name that ends in `.old`.
+ * Windows refuses to rename over an open file, as when a model is rewritten from itself, but allows moving that file
+ * aside. A crash between the two renames leaves the old file in the same folder, with a name that ends in `.old`.
  */
-function recover(error: unknown, from: string, to: string): void {
+function retryOnWindows(error: unknown, from: string, to: string): void {
   if (process.platform !== "win32" || (error as NodeJS.ErrnoException).code !== "EPERM") throw error;
   const aside = `${to}.${crypto.randomUUID().slice(0, 8)}.old`;
   try {
@@ -141,18 +155,5 @@ function recover(error: unknown, from: string, to: string): void {
     rmSync(aside);
   } catch {
     // The new file is in place, so the write has succeeded.
-  }
-}
-
-/** Renames over any file at `to`. Those who have that file open go on reading its old contents. */
-export function replaceFile(from: string, to: string): Promise<void> {
-  return rename(from, to).catch((error) => recover(error, from, to));
-}
-
-export function replaceFileSync(from: string, to: string): void {
-  try {
-    renameSync(from, to);
-  } catch (error) {
-    recover(error, from, to);
   }
 }

@@ -1,37 +1,38 @@
+// Finds an implementation of WebGPU outside a browser.
 import { messageOf } from "../errors.js";
 import { now } from "./event-loop.js";
 import type { Unavailable } from "./native.js";
 import { requireIfInstalled } from "./packages.js";
 
 export interface Gpu extends GPU {
-  /** How to wait for the GPU, where simply awaiting it is wasteful. */
+  /** Awaits a GPU operation, in an implementation where a plain `await` would busy-poll. */
   readonly awaitThrottled?: <T>(pending: Promise<T>) => Promise<T>;
 }
 
-const EAGER_MILLISECONDS = 2;
-const NAP_MILLISECONDS = 0.5;
+const BUSY_POLL_MILLISECONDS = 2;
+const SLEEP_MILLISECONDS = 0.5;
 
 let waits = 0;
-let turn: NodeJS.Immediate | undefined;
+let immediate: NodeJS.Immediate | undefined;
 
-/** Dawn polls at every turn of the event loop, which takes a whole core. Waits that go on share a nap between turns. */
-async function patiently<T>(pending: Promise<T>): Promise<T> {
+/** Dawn polls on every turn of the event loop, which takes a whole core. So long waits sleep between turns. */
+async function awaitThrottled<T>(pending: Promise<T>): Promise<T> {
   if (waits++ === 0) {
     const [start, word] = [now(), new Int32Array(new SharedArrayBuffer(4))];
-    const nap = (): void => {
-      if (now() - start > EAGER_MILLISECONDS) Atomics.wait(word, 0, 0, NAP_MILLISECONDS);
-      turn = setImmediate(nap);
+    const throttle = (): void => {
+      if (now() - start > BUSY_POLL_MILLISECONDS) Atomics.wait(word, 0, 0, SLEEP_MILLISECONDS);
+      immediate = setImmediate(throttle);
     };
-    turn = setImmediate(nap);
+    immediate = setImmediate(throttle);
   }
   try {
     return await pending;
   } finally {
-    if (--waits === 0) clearImmediate(turn);
+    if (--waits === 0) clearImmediate(immediate);
   }
 }
 
-/** One for good. Each has threads of its own, and its devices work only while it is held. */
+/** Kept for the life of the process: each instance has its own threads, and its devices work only while it is held. */
 let instance: Gpu | undefined;
 
 /** The runtime's own WebGPU, as in Deno; or else Dawn, from the optional package `webgpu`. */
@@ -41,7 +42,7 @@ export async function loadGpu(): Promise<Gpu | Unavailable> {
   try {
     const dawn = requireIfInstalled<{ create(flags: string[]): GPU }>("webgpu");
     if (!dawn) return { unavailable: 'in Node it needs Dawn: run "npm install webgpu"' };
-    instance ??= Object.assign(dawn.create([]), { patiently });
+    instance ??= Object.assign(dawn.create([]), { awaitThrottled });
     return instance;
   } catch (error) {
     return { unavailable: messageOf(error) };

@@ -1,3 +1,6 @@
+// The native host: maps generated machine code into executable pages and calls it, through the optional FFI package
+// koffi. Pages follow W^X: they are written first, and only then bound executable. The first half of the file is
+// portable, and the second binds the calls of Linux, macOS and Windows.
 import { getSystemErrorName } from "node:util";
 import { isMainThread } from "node:worker_threads";
 import { GgmlError, messageOf } from "../errors.js";
@@ -19,15 +22,15 @@ export interface Unavailable {
 function hostOf(koffi: Koffi, system: System): NativeHost {
   // koffi converts a number to intptr_t twice as fast as to a pointer type.
   const signature = koffi.proto("int", ["intptr_t", "intptr_t", "intptr_t"]);
-  // Making a function is one of the calls in which koffi cannot bear termination, so it is done once, while opening.
+  // koffi aborts if its thread is terminated while it binds a function, so each is bound once, while opening.
   const functions = new Map<number, NativeFunction>();
   return {
     ...system,
     addressOf: (buffer: ArrayBufferLike): number => Number(koffi.address(new Uint8Array(buffer, 0, 1))),
     functionAt(address: number): NativeFunction {
-      const made = functions.get(address) ?? koffi.decode(BigInt(address), signature);
-      functions.set(address, made);
-      return made;
+      const bound = functions.get(address) ?? koffi.decode(BigInt(address), signature);
+      functions.set(address, bound);
+      return bound;
     },
   };
 }
@@ -50,7 +53,7 @@ function connect(): NativeHost | Unavailable {
   }
 }
 
-/** Why native code must be asked for by name on this system, if it must. */
+/** Why the native backend must be asked for by name on this system, if it must. */
 export function needsOptIn(): Unavailable | undefined {
   const { platform } = process;
   if (platform === "linux" || !SYSTEMS[platform]) return undefined;
@@ -65,24 +68,22 @@ export function loadNativeHost(): NativeHost | Unavailable {
   return host;
 }
 
-/** For those who can use the host, but have no reason to load it. */
+/** For optional uses, such as madvise, that do not justify loading koffi. */
 export function nativeHostIfLoaded(): NativeHost | undefined {
   return host === undefined || "unavailable" in host ? undefined : host;
 }
-
-/** How each operating system loads generated code, and what it says of the processor. */
 
 export interface System {
   readonly architecture: "x64" | "arm64";
   /** Whether C functions on x86-64 follow Microsoft's calling convention, rather than System V's. */
   readonly isWindows: boolean;
-  /** Copies code to fresh pages, which are never writable and executable at once, for any thread to run. */
+  /** Copies code to fresh executable pages, which any thread may run, and returns their address. */
   mapCode(code: Uint8Array): number;
   unmapCode(address: number, byteLength: number): void;
-  /** Gives whole pages back, after which they read as zeros. The system may refuse, as for locked memory. */
+  /** Returns whole pages to the OS, after which they read as zeros. False if it refuses, as for locked memory. */
   discard(address: number, byteLength: number): boolean;
   preferHugePages(address: number, byteLength: number): void;
-  /** On AArch64, where only the system may ask the processor. */
+  /** Whether `sdot` is available. On AArch64, only the OS can read the feature registers. */
   hasDotProduct(): boolean;
 }
 
@@ -104,32 +105,32 @@ export interface Koffi {
 type Architecture = System["architecture"];
 type CodeLoader = Pick<System, "mapCode" | "unmapCode">;
 
-/** Each step gives the call that failed and its error, or nothing. */
-interface Pages {
+/** A system's page operations. On failure, `map` and `makeExecutable` return the failed call and its error. */
+interface PageOps {
   map(byteLength: number): number | string;
   copy: CFunction;
   makeExecutable(address: number, byteLength: number): string | undefined;
-  /** Makes every core's instruction cache agree with what was written. */
+  /** Invalidates the instruction cache for the range, on every core. */
   flush?(address: number, byteLength: number): void;
   unmap(address: number, byteLength: number): void;
 }
 
-function noRoom(byteLength: number, failure: string): GgmlError {
+function outOfCodeMemory(byteLength: number, failure: string): GgmlError {
   return new GgmlError("OUT_OF_MEMORY", `cannot map ${byteLength} bytes for code (${failure})`);
 }
 
-function codeLoader(pages: Pages): CodeLoader {
+function codeLoader(pages: PageOps): CodeLoader {
   return {
     mapCode(code) {
       const address = pages.map(code.length);
-      if (typeof address === "string") throw noRoom(code.length, address);
+      if (typeof address === "string") throw outOfCodeMemory(code.length, address);
       pages.copy(address, code, code.length);
-      const refusal = pages.makeExecutable(address, code.length);
-      if (refusal !== undefined) {
+      const failure = pages.makeExecutable(address, code.length);
+      if (failure !== undefined) {
         pages.unmap(address, code.length);
-        // As when the process has as many mappings as vm.max_map_count allows.
-        if (refusal.endsWith("ENOMEM")) throw noRoom(code.length, refusal);
-        throw new GgmlError("BACKEND", `the system refuses to make generated code executable (${refusal})`);
+        // This happens when the process has reached vm.max_map_count.
+        if (failure.endsWith("ENOMEM")) throw outOfCodeMemory(code.length, failure);
+        throw new GgmlError("BACKEND", `the system refuses to make generated code executable (${failure})`);
       }
       pages.flush?.(address, code.length);
       return address;
@@ -143,7 +144,7 @@ const PROT_READ_EXECUTE = 5;
 const MAP_PRIVATE_ANONYMOUS = { linux: 0x22, macOs: 0x1002 };
 const MAP_FAILED = -1;
 
-function posixPages(koffi: Koffi, libc: Library, flags: number, flush: Pages["flush"]): Pages {
+function posixPages(koffi: Koffi, libc: Library, flags: number, flush: PageOps["flush"]): PageOps {
   const mmap = libc.func("intptr_t mmap(intptr_t, size_t, int, int, int, long)");
   const mprotect = libc.func("int mprotect(intptr_t, size_t, int)");
   const lastError = (): string => getSystemErrorName(-koffi.errno());
@@ -163,11 +164,11 @@ function posixPages(koffi: Koffi, libc: Library, flags: number, flush: Pages["fl
 const ResizableBuffer = ArrayBuffer as new (byteLength: number, options: { maxByteLength: number }) => ArrayBuffer;
 
 /**
- * Pages that end with their thread, since a worker that is terminated cannot unmap its own. V8 maps each resizable
- * buffer on whole pages, and unmaps it when it is collected or its worker ends. Node has stopped that worker's own
- * workers by then, so none is still running the code.
+ * Pages that are freed with their thread, since a terminated worker cannot unmap its own. V8 maps each resizable buffer
+ * on whole pages, and unmaps it when it is collected or its worker ends. Node has stopped that worker's own workers by
+ * then, so none is still running the code.
  */
-function collectedPages(koffi: Koffi, discard: System["discard"]): Pick<Pages, "map" | "unmap"> {
+function collectedPages(koffi: Koffi, discard: System["discard"]): Pick<PageOps, "map" | "unmap"> {
   const buffers = new Map<number, ArrayBuffer>();
   return {
     map(byteLength) {
@@ -181,7 +182,7 @@ function collectedPages(koffi: Koffi, discard: System["discard"]): Pick<Pages, "
       }
     },
     unmap(address, byteLength) {
-      // The collector may be a while.
+      // Garbage collection may be a long way off.
       discard(address, byteLength);
       buffers.delete(address);
     },
@@ -217,13 +218,13 @@ function linux(koffi: Koffi, architecture: Architecture): System {
   };
 }
 
-/** Only Linux's advice promises zeros. */
-const KEEPS_PAGES: Pick<System, "discard" | "preferHugePages"> = { discard: () => false, preferHugePages: () => {} };
+/** Only Linux's madvise guarantees that discarded pages read as zeros. */
+const NO_MADVISE: Pick<System, "discard" | "preferHugePages"> = { discard: () => false, preferHugePages: () => {} };
 
 /**
- * These pages are not MAP_JIT. Writing to such pages takes `pthread_jit_write_protect_np`, which stops the thread from
- * running any of them, and so from returning to the JavaScript that called it. Ordinary pages need a program that is not
- * hardened or may have unsigned executable memory, as Node may; in any other, `mprotect` refuses.
+ * These pages are not MAP_JIT. Writing to MAP_JIT pages needs `pthread_jit_write_protect_np`, which stops the thread
+ * from executing any of them, and so from returning to its JavaScript caller. Ordinary pages work if the program does
+ * not use the hardened runtime, or is entitled to unsigned executable memory, as Node is. Otherwise `mprotect` fails.
  */
 function macOs(koffi: Koffi, architecture: Architecture): System {
   const libc = koffi.load("/usr/lib/libSystem.B.dylib");
@@ -232,7 +233,7 @@ function macOs(koffi: Koffi, architecture: Architecture): System {
     architecture,
     isWindows: false,
     ...codeLoader(posixPages(koffi, libc, MAP_PRIVATE_ANONYMOUS.macOs, flush)),
-    ...KEEPS_PAGES,
+    ...NO_MADVISE,
     hasDotProduct() {
       const sysctl = libc.func("int sysctlbyname(const char *, void *, void *, intptr_t, size_t)");
       const value = new Int32Array(1);
@@ -270,13 +271,13 @@ function windows(koffi: Koffi, architecture: Architecture): System {
       flush: (address, byteLength) => flush(CURRENT_PROCESS, address, byteLength),
       unmap: (address) => free(address, 0, MEM_RELEASE),
     }),
-    ...KEEPS_PAGES,
+    ...NO_MADVISE,
     hasDotProduct: () =>
       kernel.func("int IsProcessorFeaturePresent(uint32_t)")(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE) !== 0,
   };
 }
 
-/** By Node's name for each. */
+/** Keyed by `process.platform`. */
 export const SYSTEMS: Readonly<Partial<Record<string, (koffi: Koffi, architecture: Architecture) => System>>> = {
   linux,
   darwin: macOs,

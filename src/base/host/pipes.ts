@@ -1,11 +1,11 @@
-// Reading from start to end, which is all that a pipe allows.
+// Sequential reading of pipes, standard input and files.
 import { createReadStream, fstatSync } from "node:fs";
 import { stat } from "node:fs/promises";
 import type { Readable } from "node:stream";
 import { abortError, GgmlError, throwIfAborted } from "../errors.js";
 import { failureTo } from "./files.js";
 
-/** It is read through its descriptor, since Windows has no such path and Linux cannot open a socket by it. */
+/** Read through its descriptor, since Windows has no such path, and Linux cannot open a socket by it. */
 export const STANDARD_INPUT = "/dev/stdin";
 
 export function isStandardInput(path: string): boolean {
@@ -21,13 +21,12 @@ export async function isPipe(path: string): Promise<boolean> {
   return (await stat(path).catch(() => undefined))?.isFIFO() ?? false;
 }
 
-/** The bytes of a file or a pipe, as they come. */
 export async function* readStream(
   path: string,
   signal: AbortSignal | undefined,
 ): AsyncGenerator<Uint8Array<ArrayBuffer>> {
   throwIfAborted(signal);
-  // Node makes an empty stream of a folder.
+  // Node would read a folder as an empty stream.
   if (isStandardInput(path) && fstatSync(0).isDirectory()) {
     throw new GgmlError("IO", "cannot read standard input: it is a folder");
   }

@@ -1,4 +1,5 @@
-// Node's fetch ignores the proxy variables. Each of our requests gets its own dispatcher, so the program's are as before.
+// HTTP proxy support, since Node's fetch ignores the proxy variables. Our requests get an undici dispatcher of their
+// own, so the program's other requests are unaffected.
 import { GgmlError } from "../errors.js";
 import { requireIfInstalled } from "./packages.js";
 import { environmentVariable } from "./system.js";
@@ -7,7 +8,7 @@ import { environmentVariable } from "./system.js";
 export interface ProxyRoute {
   /** More options for `fetch`. */
   readonly init: object;
-  /** Ends the message of a request that failed. */
+  /** Appended to the error message if the request fails. */
   readonly note: string;
 }
 
@@ -40,13 +41,13 @@ function proxyUrl(name: string | undefined): string {
 }
 
 function loadUndici(): Undici | undefined {
-  // The package would install its own global dispatcher if Node's fetch, which this loads, had not set one.
+  // undici would install its own global dispatcher unless Node's fetch has set one, so this loads Node's first.
   new Headers();
   return requireIfInstalled<Undici>("undici");
 }
 
 export function routeFor(url: URL): ProxyRoute {
-  // Their own fetch reads the variables.
+  // Bun's and Deno's fetch read the variables themselves.
   if (process.versions.bun || process.versions.deno || url.protocol === "blob:") return DIRECT;
   const name = variableFor(url.protocol);
   const noProxy = setting("NO_PROXY");

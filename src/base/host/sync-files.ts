@@ -1,16 +1,16 @@
-// Blocking file access, for callers that cannot wait for a promise.
+// Blocking file access, for compat's synchronous API. Writes are atomic in the same way as file-writer.ts's.
 import * as fs from "node:fs";
 import { dirname } from "node:path";
 import { GgmlError } from "../errors.js";
 import { failureTo, replaceFileSync, temporaryPathBeside } from "./files.js";
 
-/** One read or write takes less than 2 GiB. */
-const LARGEST_TRANSFER = 2 ** 30;
+/** One read or write must be under 2 GiB. */
+const MAX_TRANSFER_BYTES = 2 ** 30;
 
 export interface SyncSource {
   readonly label: string;
   readonly size: number;
-  /** Reads at most `target.length` bytes, and gives their number, which is 0 only at the end. */
+  /** Reads at most `target.length` bytes, and returns their number, which is 0 only at the end. */
   readSome(target: Uint8Array, position: number): number;
 }
 
@@ -44,30 +44,29 @@ export function sourceOfDescriptor(descriptor: number, label: string): SyncSourc
   const action = `read ${label}`;
   const { size } = attemptSync(action, () => checkRegular(action, fs.fstatSync(descriptor)));
   const readSome = (target: Uint8Array, position: number): number =>
-    attemptSync(action, () => fs.readSync(descriptor, target.subarray(0, LARGEST_TRANSFER), { position }));
+    attemptSync(action, () => fs.readSync(descriptor, target.subarray(0, MAX_TRANSFER_BYTES), { position }));
   return { label, size, readSome };
 }
 
 export function withSourceOfFile<T>(path: string, use: (source: SyncSource) => T): T {
   const action = `open ${path}`;
-  // Asked before opening, since opening a pipe waits for its writer.
+  // Checked before opening, since opening a pipe blocks until it has a writer.
   attemptSync(action, () => checkRegular(action, fs.statSync(path)));
   const open = (): number => fs.openSync(path, "r");
   return withDescriptor(action, open, (descriptor) => use(sourceOfDescriptor(descriptor, path)));
 }
 
-/** Writes at the descriptor's own position, and moves that on. */
+/** Writes at the descriptor's file position, and advances it. */
 export function appendSync(descriptor: number, label: string, fill: SyncFiller): void {
   fill((bytes) => {
     for (let done = 0; done < bytes.length; ) {
       done += attemptSync(`write ${label}`, () =>
-        fs.writeSync(descriptor, bytes.subarray(done, done + LARGEST_TRANSFER)),
+        fs.writeSync(descriptor, bytes.subarray(done, done + MAX_TRANSFER_BYTES)),
       );
     }
   });
 }
 
-/** Gives `path` its new contents in one step, or leaves it as it was. */
 export function writeAtomicallySync(path: string, fill: SyncFiller): void {
   const action = `write ${path}`;
   const old = attemptSync(action, () => fs.statSync(path, { throwIfNoEntry: false }));
@@ -77,24 +76,24 @@ export function writeAtomicallySync(path: string, fill: SyncFiller): void {
   try {
     withDescriptor(action, create, (descriptor) => {
       if (old) {
-        ifPossible(() => fs.fchownSync(descriptor, -1, old.gid));
-        ifPossible(() => fs.fchownSync(descriptor, old.uid, -1));
-        // The umask has cut the mode.
-        ifPossible(() => fs.fchmodSync(descriptor, old.mode & 0o777));
+        ignoreErrors(() => fs.fchownSync(descriptor, -1, old.gid));
+        ignoreErrors(() => fs.fchownSync(descriptor, old.uid, -1));
+        // The umask has masked the mode.
+        ignoreErrors(() => fs.fchmodSync(descriptor, old.mode & 0o777));
       }
       appendSync(descriptor, path, fill);
       attemptSync(action, () => fs.fsyncSync(descriptor));
     });
     attemptSync(action, () => replaceFileSync(temporary, path));
   } catch (error) {
-    ifPossible(() => fs.unlinkSync(temporary));
+    ignoreErrors(() => fs.unlinkSync(temporary));
     throw error;
   }
-  // This makes the rename survive a power cut. Windows, for one, cannot do it.
-  ifPossible(() => withDescriptor(action, () => fs.openSync(dirname(path), "r"), fs.fsyncSync));
+  // An fsync of the folder makes the rename survive a power cut. Some systems, such as Windows, cannot do it.
+  ignoreErrors(() => withDescriptor(action, () => fs.openSync(dirname(path), "r"), fs.fsyncSync));
 }
 
-function ifPossible(call: () => void): void {
+function ignoreErrors(call: () => void): void {
   try {
     call();
   } catch {}

@@ -1,3 +1,6 @@
+// Worker threads, of two kinds. A `Thread` communicates only through shared memory, and serves the thread pool. A
+// `MessageThread` handles posted requests, and serves the quantiser. Each class is followed by the functions that its
+// worker calls.
 import {
   isMainThread,
   MessageChannel,
@@ -9,60 +12,62 @@ import {
   workerData,
 } from "node:worker_threads";
 import { GgmlError, messageOf } from "../errors.js";
-import { lookupPlaces, setLookupPlaces } from "./packages.js";
+import { resolvePaths, setResolvePaths } from "./packages.js";
 
-/** The URL of a worker's module. The build puts the worker's text in its place, so that no bundler can lose the file. */
-export type WorkerScript = URL | string;
+/**
+ * The URL of a worker's module. The build replaces it with the worker's source, so that no bundler can lose the file.
+ */
+type WorkerScript = URL | string;
 
-export function newWorker(script: WorkerScript, options: WorkerOptions = {}): Worker {
+function newWorker(script: WorkerScript, options: WorkerOptions = {}): Worker {
   // The parent's flags may load hooks, or be invalid for a worker, as --input-type is.
   return new Worker(script, { ...options, eval: typeof script === "string", execArgv: [] });
 }
 
-interface Envelope<Input> {
+interface WorkerData<Input> {
   readonly input: Input;
-  readonly lifeline: MessagePort;
-  readonly exitGate: Int32Array;
-  readonly places: readonly string[];
+  readonly livenessPort: MessagePort;
+  readonly exitLatch: Int32Array;
+  readonly paths: readonly string[];
 }
 
-/** The exit gate's words: whether the parent is exiting, and how many workers have asked it to wait. */
+/** The exit latch's words: whether the parent is exiting, and how many workers are delaying that. */
 const EXITING = 0;
 const HOLDERS = 1;
-const LONGEST_EXIT_DELAY_MILLISECONDS = 2000;
+const MAX_EXIT_DELAY_MILLISECONDS = 2000;
 
-let exitGate: Int32Array | undefined;
+let exitLatch: Int32Array | undefined;
 
-function createExitGate(): Int32Array {
-  const gate = new Int32Array(new SharedArrayBuffer(2 * Int32Array.BYTES_PER_ELEMENT));
+function createExitLatch(): Int32Array {
+  const latch = new Int32Array(new SharedArrayBuffer(2 * Int32Array.BYTES_PER_ELEMENT));
   process.once("exit", () => {
-    Atomics.store(gate, EXITING, 1);
-    const deadline = process.uptime() * 1000 + LONGEST_EXIT_DELAY_MILLISECONDS;
-    while (Atomics.load(gate, HOLDERS) > 0 && process.uptime() * 1000 < deadline) Atomics.wait(gate, EXITING, 1, 1);
+    Atomics.store(latch, EXITING, 1);
+    const deadline = process.uptime() * 1000 + MAX_EXIT_DELAY_MILLISECONDS;
+    while (Atomics.load(latch, HOLDERS) > 0 && process.uptime() * 1000 < deadline) Atomics.wait(latch, EXITING, 1, 1);
   });
-  return gate;
+  return latch;
 }
 
-/** Whether this thread is itself a worker, which can be ended without notice, and its own workers with it. */
+/** Whether this thread is itself a worker, which can be terminated without warning, along with its own workers. */
 export function isTerminable(): boolean {
   return !isMainThread;
 }
 
-/** A worker that talks through shared memory alone, and never keeps the process alive. */
+/** It never keeps the process alive. */
 export class Thread<Input> {
-  /** What it threw, if that is how it ended. */
+  /** The message of the error that ended the worker, if any. */
   error: string | undefined;
-  /** Whether it is known to have ended. Only the event loop and `checkAlive` can learn that. */
+  /** Whether the worker is known to have ended. Only the event loop and `checkAlive` update this. */
   ended = false;
-  readonly #lifeline: MessagePort;
+  readonly #livenessPort: MessagePort;
 
   constructor(script: URL, input: Input) {
     const { port1, port2 } = new MessageChannel();
-    exitGate ??= createExitGate();
-    const envelope: Envelope<Input> = { input, lifeline: port2, exitGate, places: lookupPlaces() };
-    this.#lifeline = port1;
+    exitLatch ??= createExitLatch();
+    const data: WorkerData<Input> = { input, livenessPort: port2, exitLatch, paths: resolvePaths() };
+    this.#livenessPort = port1;
     try {
-      const worker = newWorker(script, { workerData: envelope, transferList: [port2] });
+      const worker = newWorker(script, { workerData: data, transferList: [port2] });
       worker.on("error", (error) => {
         this.error = messageOf(error);
       });
@@ -77,56 +82,56 @@ export class Thread<Input> {
     }
   }
 
-  /** Works without the event loop: posting to a port gives false once its other end has gone. */
+  /** Works without the event loop: posting to a port returns false once its other end has closed. */
   checkAlive(): boolean {
-    const delivered: unknown = this.ended ? false : this.#lifeline.postMessage(undefined);
+    const delivered: unknown = this.ended ? false : this.#livenessPort.postMessage(undefined);
     this.ended = delivered === false;
     return !this.ended;
   }
 }
 
-/** In a worker, before all else: what its `Thread` was given. */
+/** Returns the input of this worker. Call it first, since it also sets up the resolution of packages. */
 export function threadInput<Input>(): Input {
-  const { input, places } = workerData as Envelope<Input>;
-  setLookupPlaces(places);
+  const { input, paths } = workerData as WorkerData<Input>;
+  setResolvePaths(paths);
   return input;
 }
 
-/** In a worker: lets it end once its script has. */
+/** Lets this worker end when its script does. */
 export function endThread(): void {
-  (workerData as Envelope<unknown>).lifeline.close();
+  (workerData as WorkerData<unknown>).livenessPort.close();
 }
 
-/** In a worker that never returns to its event loop: drops the messages that `checkAlive` has left. */
-export function dropLifeChecks(): void {
-  while (receiveMessageOnPort((workerData as Envelope<unknown>).lifeline));
+/** Drops the messages that `checkAlive` has posted, since this worker never returns to its event loop. */
+export function drainLivenessChecks(): void {
+  while (receiveMessageOnPort((workerData as WorkerData<unknown>).livenessPort));
 }
 
-/** In a worker: makes the parent's exit wait for a short action. If the parent is exiting already, never returns. */
+/** Makes the parent's exit wait for a short action. Never returns if the parent is already exiting. */
 export function delayingExit(action: () => void): void {
-  const gate = (workerData as Envelope<unknown>).exitGate;
-  Atomics.add(gate, HOLDERS, 1);
+  const latch = (workerData as WorkerData<unknown>).exitLatch;
+  Atomics.add(latch, HOLDERS, 1);
   try {
-    if (Atomics.load(gate, EXITING) === 0) action();
+    if (Atomics.load(latch, EXITING) === 0) action();
   } finally {
-    Atomics.sub(gate, HOLDERS, 1);
+    Atomics.sub(latch, HOLDERS, 1);
   }
-  Atomics.wait(gate, EXITING, 1);
+  Atomics.wait(latch, EXITING, 1);
 }
 
-/** A worker that handles requests in order. It keeps the process alive only while an answer is awaited. */
+/** Handles requests in order. It keeps the process alive only while a reply is awaited. */
 export class MessageThread<Request> {
   readonly #worker: Worker | undefined;
   readonly #waiting = new Set<() => void>();
   #posted = 0;
   #handled = 0;
-  #death: string | undefined;
+  #deathReason: string | undefined;
 
   constructor(script: URL) {
     try {
       this.#worker = newWorker(script);
     } catch (error) {
-      this.#death = messageOf(error);
+      this.#deathReason = messageOf(error);
       return;
     }
     this.#worker.on("message", () => {
@@ -138,7 +143,7 @@ export class MessageThread<Request> {
     this.#worker.unref();
   }
 
-  /** Gives a number to pass to `handled`. A thread that has died ignores the request. */
+  /** Returns a sequence number to pass to `handled`. A dead worker ignores the request. */
   post(request: Request): number {
     this.#worker?.postMessage(request);
     return ++this.#posted;
@@ -147,8 +152,8 @@ export class MessageThread<Request> {
   /** Rejects if the thread dies first. */
   async handled(request: number): Promise<void> {
     while (this.#handled < request) {
-      if (this.#death !== undefined) {
-        throw new GgmlError("BACKEND", `a worker thread died in the middle of its work: ${this.#death}`);
+      if (this.#deathReason !== undefined) {
+        throw new GgmlError("BACKEND", `a worker thread died in the middle of its work: ${this.#deathReason}`);
       }
       this.#worker?.ref();
       await new Promise<void>((resolve) => this.#waiting.add(resolve));
@@ -160,7 +165,7 @@ export class MessageThread<Request> {
   }
 
   #die(reason: string): void {
-    this.#death ??= reason;
+    this.#deathReason ??= reason;
     this.#wake();
   }
 
@@ -171,7 +176,6 @@ export class MessageThread<Request> {
   }
 }
 
-/** In a worker: handles the requests of its `MessageThread`. */
 export function handleRequests<Request>(handle: (request: Request) => void): void {
   parentPort?.on("message", (request: Request) => {
     handle(request);
@@ -179,7 +183,7 @@ export function handleRequests<Request>(handle: (request: Request) => void): voi
   });
 }
 
-/** Calls back after a delay, unless the process has nothing else to do. Gives a function that cancels the call. */
+/** A timer that does not keep the process alive. Returns a function that cancels it. */
 export function setUnrefTimeout(milliseconds: number, callback: () => void): () => void {
   const timer = setTimeout(callback, milliseconds).unref();
   return () => clearTimeout(timer);

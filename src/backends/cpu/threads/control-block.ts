@@ -1,5 +1,5 @@
 // The control block: one shared Int32Array through which the threads coordinate, so that a run posts no messages. It
-// holds, on separate cache lines:
+// holds:
 //
 // - the counters of claimed and finished work items;
 // - the job descriptor, behind a seqlock;
@@ -121,10 +121,7 @@ export function publishJob(control: Int32Array, job: JobDescriptor): void {
 /** The job descriptor with this version; undefined if it is half written or has been replaced. */
 export function readJob(control: Int32Array, version: number): JobDescriptor | undefined {
   const fields: number[] = [];
-  for (let field = 0; field < DESCRIPTOR_WORDS; field++) {
-    const word = Atomics.load(control, DESCRIPTOR + field);
-    fields.push(word < 0 ? word + WORD_RANGE : word);
-  }
+  for (let field = 0; field < DESCRIPTOR_WORDS; field++) fields.push(Atomics.load(control, DESCRIPTOR + field) >>> 0);
   if (version % 2 !== 0 || jobVersion(control) !== version) return undefined;
   const [first, items, table, threads, spinMicroseconds, scratch, scratchStride, heapKib, low, high] = fields;
   const trampoline = high * WORD_RANGE + low;
@@ -139,10 +136,9 @@ function messageBytes(control: Int32Array): Uint8Array {
 
 /** Only a job's first failure is kept. */
 export function reportFailure(control: Int32Array, error: unknown): void {
-  const isKernelError = error instanceof KernelError;
-  if (Atomics.compareExchange(control, FAILURE, NO_FAILURE, isKernelError ? KERNEL_ERROR : CRASH) !== NO_FAILURE)
-    return;
-  if (isKernelError) {
+  const kind = error instanceof KernelError ? KERNEL_ERROR : CRASH;
+  if (Atomics.compareExchange(control, FAILURE, NO_FAILURE, kind) !== NO_FAILURE) return;
+  if (error instanceof KernelError) {
     control[FAILED_STAGE] = error.stage;
     control[FAILED_DETAIL] = error.detail;
   } else {

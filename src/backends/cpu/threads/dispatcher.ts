@@ -3,8 +3,7 @@
 // passed, so a thread that sleeps or is preempted between items holds up no other.
 import { GgmlError, messageOf } from "../../../base/errors.js";
 import { now } from "../../../base/host/event-loop.js";
-import type { Invoke, Linker } from "../engines/linker.js";
-import { CELL, KernelError } from "../engines/linker.js";
+import { CELL, type Invoke, KernelError, type Linker } from "../engines/linker.js";
 import { asleepWord, busyWord, DONE, type JobDescriptor, jobTag, NEXT, reportFailure } from "./control-block.js";
 
 /** The job table starts with one such header per work item. The item's calls fill the heap cells `start` to `end`. */
@@ -126,9 +125,7 @@ export class Dispatcher {
   }
 }
 
-/**
- * Makes the calls of the work item whose header is at this cell. Throws a `KernelError`, or a `GgmlError` for a trap.
- */
+/** Runs the work item whose header is at this cell. Throws a `KernelError`, or a `GgmlError` for a trap. */
 export function runItem(cells: Float64Array, item: number, invoke: Invoke, scratch: number): void {
   const end = cells[item + ITEM.end];
   let call = cells[item + ITEM.start];

@@ -2,11 +2,16 @@
 //
 // `schedule` flattens the stages' tasks into one sequence of work items. A barrier becomes the number of items that
 // must be done before a later one may start. `JobTable` then writes the items' headers, followed by their calls and
-// arguments, in the layout that dispatcher.ts reads. Pointer arguments are patched when the job is bound, like
-// relocations.
+// arguments, in the layout that dispatcher.ts reads. Pointer arguments are relocated when the job is bound.
 import { GgmlError } from "../../../base/errors.js";
-import type { Call, Pointer, Work } from "../../../kernels/task.js";
-import { type Argument, type Kernel, resolvePointer } from "../../../kernels/task.js";
+import {
+  type Argument,
+  type Call,
+  type Kernel,
+  type Pointer,
+  resolvePointer,
+  type Work,
+} from "../../../kernels/task.js";
 import { allocate, type Block, wasmAddressOf } from "../../heap.js";
 import type { KernelCache } from "../engine.js";
 import { CELL } from "../engines/linker.js";
@@ -62,11 +67,8 @@ export function schedule(stages: readonly Stage[], threads: number, cores: numbe
       total += items[end].cost;
       longest = Math.max(longest, items[end].cost);
     }
-    const parallelism = Math.min(
-      threads,
-      end - start,
-      Math.max(cores, Math.floor(total / COST_PER_OVERSUBSCRIBED_THREAD)),
-    );
+    const affordable = Math.max(cores, Math.floor(total / COST_PER_OVERSUBSCRIBED_THREAD));
+    const parallelism = Math.min(threads, end - start, affordable);
     if (parallelism > 1) items[start].parallelism = parallelism;
     maxParallelism = Math.max(maxParallelism, parallelism);
     saving += total - Math.max(longest, total / parallelism);

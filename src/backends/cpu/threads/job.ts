@@ -4,8 +4,7 @@ import { GgmlError, throwIfAborted } from "../../../base/errors.js";
 import { yieldIfDue } from "../../../base/host/event-loop.js";
 import { defaultThreadCount, singleThreadReason } from "../../../base/host/system.js";
 import type { Executable, Regions } from "../../backend.js";
-import type { Block } from "../../heap.js";
-import { wasmByteLength, wasmMemory } from "../../heap.js";
+import { type Block, wasmByteLength, wasmMemory } from "../../heap.js";
 import type { Engine } from "../engine.js";
 import { type Invoke, KernelError, Linker } from "../engines/linker.js";
 import { MAX_THREADS } from "./control-block.js";
@@ -20,20 +19,17 @@ export interface JobOptions {
   readonly commitFrom?: number;
 }
 
+type ErrorMapper = (error: KernelError) => Error;
+
 /** A job that is bound to heap blocks, and that turns a `KernelError` into an error for the user. */
 export class CpuExecutable implements Executable {
   readonly #engine: Engine;
   readonly #job: Job;
-  readonly #toUserError: ((error: KernelError) => Error) | undefined;
+  readonly #toUserError: ErrorMapper | undefined;
   readonly #bound: (Block | undefined)[] = [];
   readonly #addresses: number[] = [];
 
-  constructor(
-    engine: Engine,
-    stages: readonly Stage[],
-    options: JobOptions,
-    toUserError?: (error: KernelError) => Error,
-  ) {
+  constructor(engine: Engine, stages: readonly Stage[], options: JobOptions, toUserError?: ErrorMapper) {
     this.#engine = engine;
     this.#job = new Job(engine, stages, options);
     this.#toUserError = toUserError;

@@ -75,24 +75,24 @@ class ParallelRun {
   readonly #tag: number;
   #error: GgmlError | undefined;
 
-  constructor(job: PoolJob, linker: Linker) {
-    ensureWorkers(job.parallelism);
+  constructor({ table, items, commit, threads, parallelism, trampoline }: PoolJob, linker: Linker) {
+    ensureWorkers(parallelism);
     const { address, stride } = pinScratch();
     const descriptor = {
+      table,
+      items,
+      threads,
+      trampoline,
       first: Atomics.load(control, NEXT),
-      items: job.items,
-      table: job.table,
-      threads: job.threads,
       scratch: address,
       scratchStride: stride,
       heapBytes: wasmByteLength(),
-      trampoline: job.trampoline,
-      spinMicroseconds: job.parallelism <= defaultThreadCount() ? SPIN_MICROSECONDS : OVERSUBSCRIBED_SPIN_MICROSECONDS,
+      spinMicroseconds: parallelism <= defaultThreadCount() ? SPIN_MICROSECONDS : OVERSUBSCRIBED_SPIN_MICROSECONDS,
     };
     publishJob(control, descriptor);
     const version = jobVersion(control);
     this.#dispatcher = new Dispatcher(control, 0, linker, descriptor, version);
-    this.#commit = job.commit;
+    this.#commit = commit;
     this.#tag = jobTag(version);
   }
 

@@ -1,6 +1,6 @@
 // A worker of the thread pool. It joins each job that is published in the control block, spinning and then sleeping
 // while there is no work, until it retires. It receives no messages after its start.
-import { delayingExit, dropLifeChecks, endThread, threadInput } from "../../../base/host/workers.js";
+import { delayingExit, drainLivenessChecks, endThread, threadInput } from "../../../base/host/workers.js";
 import { Linker } from "../engines/linker.js";
 import {
   asleepWord,
@@ -52,7 +52,7 @@ function withHandshake(words: Int32Array, action: () => void): void {
 }
 
 function sleep(version: number, dispatcher?: Dispatcher): void {
-  dropLifeChecks();
+  drainLivenessChecks();
   const word = asleepWord(thread);
   Atomics.store(control, word, 1);
   if (jobVersion(control) === version && !dispatcher?.hasWork()) Atomics.wait(control, word, 1);

@@ -1,6 +1,6 @@
 import type * as node from "../event-loop.js";
 
-const TURN_MILLISECONDS = 4;
+const TIME_SLICE_MILLISECONDS = 4;
 
 export const now: typeof node.now = () => performance.now();
 
@@ -9,14 +9,14 @@ export const canBlock: typeof node.canBlock = () => "DedicatedWorkerGlobalScope"
 
 const waiting: (() => void)[] = [];
 let channel: MessageChannel | undefined;
-let lastTurn = now();
+let lastYield = now();
 
-/** A message comes at once, where a timer would take 4 ms, or a second in a hidden tab. */
-function nextTurn(): Promise<void> {
+/** A message arrives at once, whereas a timer is clamped to 4 ms, or to a second in a hidden tab. */
+function nextTask(): Promise<void> {
   if (!channel) {
     channel = new MessageChannel();
     channel.port1.onmessage = (): void => {
-      lastTurn = now();
+      lastYield = now();
       waiting.shift()?.();
     };
   }
@@ -24,7 +24,8 @@ function nextTurn(): Promise<void> {
   return new Promise((resolve) => waiting.push(resolve));
 }
 
-export const yieldIfDue: typeof node.yieldIfDue = () => (now() - lastTurn < TURN_MILLISECONDS ? undefined : nextTurn());
+export const yieldIfDue: typeof node.yieldIfDue = () =>
+  now() - lastYield < TIME_SLICE_MILLISECONDS ? undefined : nextTask();
 
 export const waitAsync: typeof node.waitAsync = async (words, index, value, milliseconds) => {
   if (typeof Atomics.waitAsync === "function") {
@@ -32,5 +33,5 @@ export const waitAsync: typeof node.waitAsync = async (words, index, value, mill
     return;
   }
   const deadline = now() + milliseconds;
-  while (Atomics.load(words, index) === value && now() < deadline) await nextTurn();
+  while (Atomics.load(words, index) === value && now() < deadline) await nextTask();
 };

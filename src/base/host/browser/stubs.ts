@@ -1,10 +1,10 @@
 /**
- * In the browser build, FOLDER/browser/NAME.ts takes the place of FOLDER/NAME.ts. Each export takes its type from the
- * one that it replaces, and the build fails if one that is needed is missing.
+ * In the browser build, FOLDER/browser/NAME.ts replaces FOLDER/NAME.ts. Each export takes its type from the one that it
+ * replaces, and the build fails if a needed one is missing. This file holds what those twins share.
  */
 import { GgmlError } from "../../errors.js";
 
-/** What a class's other form must implement. */
+/** What a class's browser twin must implement. */
 export type PublicPart<Instance> = { [Key in keyof Instance]: Instance[Key] };
 
 export function cannotRead(path: string): never {

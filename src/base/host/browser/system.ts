@@ -3,10 +3,10 @@ import { cannotWrite } from "./stubs.js";
 
 const WASM_LIMIT = 2 ** 32;
 
-/** A page is not told the machine's memory, so this is what it can address. */
+/** A page cannot query the machine's memory, so this is what it can address. */
 export const systemMemory: typeof node.systemMemory = () => ({ free: WASM_LIMIT, total: WASM_LIMIT });
 
-/** A page is not told its processor time, so this is the time that has passed. */
+/** A page cannot query its CPU time, so this is wall time. */
 export const processorMicroseconds: typeof node.processorMicroseconds = () => Math.round(1000 * performance.now());
 
 /** A page has no terminal to draw on. */

@@ -1,3 +1,4 @@
+// Web Workers. One script serves every kind of worker, and loads the module that the worker's name selects.
 import { GgmlError, messageOf } from "../../errors.js";
 import { workerUrl } from "../worker-url.js";
 import type * as node from "../workers.js";
@@ -5,17 +6,14 @@ import type { PublicPart } from "./stubs.js";
 
 let ownUrl: Promise<string> | undefined;
 
-/** The worker's text travels inside the library, since no relative URL survives every bundler and development server. */
+/** The worker's source is embedded in the library, since no relative URL survives every bundler and dev server. */
 async function urlOfOwnWorker(): Promise<string> {
   const { workerText } = await import("./worker-text.js");
   return URL.createObjectURL(new Blob([workerText], { type: "text/javascript" }));
 }
 
-/**
- * One script serves every kind of worker, and takes the part of the module that `script` names. It begins with
- * `input`. Gives undefined, after `onDeath`, if it cannot be started.
- */
-export async function startWorker(
+/** Starts the module that `script` names, and posts it `input`. On failure, calls `onDeath` and returns undefined. */
+async function startWorker(
   script: URL,
   input: unknown,
   onDeath: (reason: string) => void,
@@ -43,15 +41,11 @@ export async function startWorker(
 
 let received: unknown;
 
-export function workerInput(): unknown {
-  return received;
-}
-
-/** In a worker: loads the module whose part it has, once its input has come. */
-export function playPart(parts: Readonly<Record<string, () => Promise<unknown>>>): void {
+/** The worker script's entry point: loads this worker's module once its input has arrived. */
+export function runWorkerModule(modules: Readonly<Record<string, () => Promise<unknown>>>): void {
   const begin = ({ data }: MessageEvent): void => {
     received = data;
-    parts[self.name]().catch(reportError);
+    modules[self.name]().catch(reportError);
   };
   addEventListener("message", begin, { once: true });
 }
@@ -72,11 +66,11 @@ export class Thread<Input> implements PublicPart<node.Thread<Input>> {
   }
 }
 
-/** It matters only to native code. */
+/** Termination matters only to native code. */
 export const isTerminable: typeof node.isTerminable = () => false;
-export const threadInput: typeof node.threadInput = <Input>() => workerInput() as Input;
+export const threadInput: typeof node.threadInput = <Input>() => received as Input;
 export const endThread: typeof node.endThread = () => close();
-export const dropLifeChecks: typeof node.dropLifeChecks = () => {};
+export const drainLivenessChecks: typeof node.drainLivenessChecks = () => {};
 export const delayingExit: typeof node.delayingExit = (action) => action();
 
 export class MessageThread<Request> implements PublicPart<node.MessageThread<Request>> {
@@ -84,11 +78,11 @@ export class MessageThread<Request> implements PublicPart<node.MessageThread<Req
   readonly #waiting: (() => void)[] = [];
   #posted = 0;
   #handled = 0;
-  #death: string | undefined;
+  #deathReason: string | undefined;
 
   constructor(script: URL) {
     this.#worker = startWorker(script, undefined, (reason) => {
-      this.#death = reason;
+      this.#deathReason = reason;
       this.#wake();
     });
     this.#onceStarted((worker) => {
@@ -106,8 +100,8 @@ export class MessageThread<Request> implements PublicPart<node.MessageThread<Req
 
   async handled(request: number): Promise<void> {
     while (this.#handled < request) {
-      if (this.#death !== undefined) {
-        throw new GgmlError("BACKEND", `a worker thread died in the middle of its work: ${this.#death}`);
+      if (this.#deathReason !== undefined) {
+        throw new GgmlError("BACKEND", `a worker thread died in the middle of its work: ${this.#deathReason}`);
       }
       await new Promise<void>((resolve) => this.#waiting.push(resolve));
     }
