@@ -23,9 +23,9 @@ function disassemble(code: Uint8Array, ...options: string[]): string[] {
 const written = (write: (a: Assembler) => void): string[] => disassemble(assemble(write));
 
 /** The ends of its range, and each of its bits alone. */
-function valuesOf({ min, max: most, step }: Field): number[] {
+function valuesOf({ min, max, step }: Field): number[] {
   const bits = Array.from({ length: 32 }, (_, bit) => step * 2 ** bit);
-  return [min, most, ...bits, ...bits.map((bit) => -bit)].filter((value) => value >= min && value <= most);
+  return [min, max, ...bits, ...bits.map((bit) => -bit)].filter((value) => value >= min && value <= max);
 }
 
 /** Each field takes all its values in turn, while the others hold different ones. */
@@ -55,8 +55,8 @@ describe("AArch64 code, as read by objdump", () => {
     const code = new Uint8Array(Int32Array.from(cases, (values) => encode(form, values)).buffer);
     const expected = cases.map((values, index) => spelt(form, values, 4 * index));
     expect(disassemble(code, "-Mno-aliases").map(plain)).toEqual(expected.map(plain));
-    for (const [index, { min, max: most, step }] of form.fields.entries()) {
-      for (const value of [min - step, most + step, min + step / 2]) {
+    for (const [index, { min, max, step }] of form.fields.entries()) {
+      for (const value of [min - step, max + step, min + step / 2]) {
         expect(() => encode(form, cases[0].with(index, value))).toThrow(/cannot take/);
       }
     }

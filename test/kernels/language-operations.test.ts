@@ -223,7 +223,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
       );
     });
 
-    it("adds and multiplies halves", () => {
+    it("adds and multiplies int16 pairs", () => {
       const [xs, ys] = pairs(ints);
       const each = (i: number, combine: (a: number, b: number) => number): number[] =>
         halves(xs[i]).map((half, place) => combine(half, halves(ys[i])[place]));
@@ -237,7 +237,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
       );
     });
 
-    it("looks bytes up in a table, and picks them from their own lane", () => {
+    it("looks bytes up in a table, and shuffles them within a lane", () => {
       const table = Array.from({ length: 16 }, (_, index) => 255 - 13 * index);
       const ofBytes = (byteAt: (byte: number) => number): number =>
         [0, 1, 2, 3].reduce((word, byte) => word | (byteAt(byte) << (8 * byte)), 0);
@@ -262,7 +262,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
       );
     });
 
-    it("multiplies quads of bytes, or says that it cannot", () => {
+    it("has an int8 dot product, or throws", () => {
       const random = randomSource(2);
       const some = (): number[] => Array.from({ length: 510 }, () => random() * 2 ** 32);
       const [xs, sums] = [0, 1].map(() => [0x80808080, 0x80808080, ...some()]);
@@ -281,7 +281,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
     });
 
     if (int8Dot) {
-      it("multiplies quads into any of its operands, and keeps the others", () => {
+      it("computes an int8 dot product into any of its operands, and keeps the others", () => {
         const inputs = [[0x01020304], [0x05060708], [1000]];
         for (const changed of [0, 1, 2]) {
           const result = mapInts(inputs, (k, ...values) => {
@@ -293,7 +293,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
       });
     }
 
-    it("multiplies pairs of bytes, or says that it cannot", () => {
+    it("has maddubs, or throws", () => {
       const random = randomSource(1);
       const [xs, ys] = [0, 1].map(() => Array.from({ length: 512 }, () => random() * 2 ** 32));
       const run = (): ArrayBuffer => mapInts([xs, ys], (k, a, b) => k.packed.maddubs(a, b));

@@ -68,7 +68,7 @@ describe.each(everyTarget)("matmul on $name $target.name", (engine) => {
   describe.each(WEIGHT_TYPES)("%s", (dtype) => {
     const { blockLength } = LAYOUTS[dtype];
 
-    test.each(layoutsOf(dtype))("matches an f64 product on ragged, batched shapes: %s", (layout) => {
+    test.each(layoutsOf(dtype))("matches an f64 matmul on ragged, batched shapes: %s", (layout) => {
       const random = seeded(dtype.length * 100 + dtype.charCodeAt(1) + layout.charCodeAt(layout.length - 1));
       for (let round = 0; round < 12; round++) {
         const batch = Array.from({ length: round % 3 }, () => random.int(1, 3));

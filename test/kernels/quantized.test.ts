@@ -32,7 +32,7 @@ function randomBlocks(random: Random, dtype: DType, count: number, least: number
   return bytes;
 }
 
-/** Extreme codes and factors: blocks that are one byte throughout, but for a scale near one at either end. */
+/** Extreme quants and sub-block scales: blocks that are one byte throughout, but for a scale near one at either end. */
 function extremeBlocks(dtype: DType): Uint8Array {
   const { blockLength, blockBytes } = LAYOUTS[dtype];
   const isModerate = (block: Uint8Array): boolean =>
@@ -70,7 +70,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
     const { blockLength } = LAYOUTS[dtype];
     const depth = 3 * blockLength;
 
-    test("multiplies random blocks as an f64 product does, packed or not", () => {
+    test("matches an f64 matmul on random blocks, packed or not", () => {
       const random = seeded(1);
       const b = randomBlocks(random, dtype, 3 * 19, 1, 1e4);
       for (const [rows, packed] of [
@@ -86,14 +86,14 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
       }
     });
 
-    test.each([true, false])("multiplies across its rows as an f64 product does (packed: %s)", (packed) => {
+    test.each([true, false])("matches an f64 matmul with transposeB (packed: %s)", (packed) => {
       const random = seeded(4);
       const a = Float32Array.from({ length: 2 * target.lanes }, random.float);
       const given = transposedCase(dtype, a, randomBlocks(random, dtype, 3 * target.lanes, 1, 1e4), depth, packed);
       expect(worstError(given, compute(engine, given))).toBeLessThan(TOLERANCE);
     });
 
-    test("does not saturate on extreme codes", () => {
+    test("does not saturate on extreme quants", () => {
       const blocks = extremeBlocks(dtype);
       const { blockBytes } = LAYOUTS[dtype];
       // The same shape as above, to use the same kernels.

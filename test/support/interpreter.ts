@@ -28,7 +28,7 @@ function newVector(lanes: number) {
   };
 }
 type Vector = ReturnType<typeof newVector>;
-type Lane = (i: number, a: Vector, b: Vector, c: Vector, detail: number) => number;
+type Lane = (i: number, a: Vector, b: Vector, c: Vector, attribute: number) => number;
 
 /** What is left in an operand that its operation may overwrite: a NaN, and no valid index. */
 const OVERWRITTEN = 0x7fffffff;
@@ -42,14 +42,14 @@ const COMPARISONS: Record<string, (a: number, b: number) => boolean> = {
   ge: (a, b) => a >= b,
 };
 
-const WORDS: Record<string, (a: number, b: number, detail: number) => number> = {
+const WORDS: Record<string, (a: number, b: number, attribute: number) => number> = {
   "word.add": (a, b) => a + b,
   "word.sub": (a, b) => a - b,
   "word.mul": (a, b) => a * b,
   "word.min": (a, b) => Math.min(a, b),
   "word.max": (a, b) => Math.max(a, b),
   "word.shiftRight": (a, _, bits) => Math.floor(a / 2 ** bits),
-  countDown: (a) => a - 1,
+  decrement: (a) => a - 1,
 };
 
 function roundToEven(x: number): number {
@@ -104,7 +104,7 @@ const LANES: Record<string, [keyof Vector, Lane]> = {
   "i16.shiftLeft": ["i16", (i, a, _b, _c, bits) => a.i16[i] << bits],
   "i16.shiftRightSigned": ["i16", (i, a, _b, _c, bits) => a.i16[i] >> bits],
   "i16.dot": ["i32", (i, { i16: a }, { i16: b }) => a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1]],
-  "i8.dot": [
+  "i8.maddubs": [
     "i16",
     (i, { u8: a }, { i8: b }) => Math.max(-32768, Math.min(32767, a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1])),
   ],
@@ -137,12 +137,12 @@ const LANES: Record<string, [keyof Vector, Lane]> = {
   "segment.extract": ["i32", (i, a, _b, _c, index) => (i < 4 ? a.i32[4 * index + i] : 0)],
 };
 
-/** Where each branch, `else`, `again` and `fail` leads. */
+/** Where each branch, `else`, `endLoop` and `fail` leads. */
 function jumpsOf(instructions: readonly Instruction[]): number[] {
   const [jumps, open]: number[][] = [[], []];
   for (const [index, { operation }] of instructions.entries()) {
-    if (operation === "else" || operation === "end") jumps[open.pop() as number] = index + 1;
-    if (operation === "again") jumps[index] = open.pop() as number;
+    if (operation === "else" || operation === "endIf") jumps[open.pop() as number] = index + 1;
+    if (operation === "endLoop") jumps[index] = open.pop() as number;
     if (operation === "else" || operation === "loop" || operation.startsWith("if.")) open.push(index);
   }
   return jumps;
@@ -172,7 +172,7 @@ function compile({ instructions, slots }: KernelIr, machine: Machine, lanes: num
     else if (operand.kind === "memory") {
       const [start, step] = [address(operand), operand.broadcast ? 0 : 4];
       for (let i = 0; i < lanes; i++) into.i32[i] = memory.getInt32(start + step * i, true);
-    } else if ("bank" in operand && operand.bank === "vector") return vectors[home(operand)];
+    } else if ("registerClass" in operand && operand.registerClass === "vector") return vectors[home(operand)];
     else into.i32[0] = word(operand);
     return into;
   };
@@ -192,7 +192,7 @@ function compile({ instructions, slots }: KernelIr, machine: Machine, lanes: num
     };
 
   const moveStep = (to: Operand, from: Operand): Step => {
-    if (![to, from].some((each) => "bank" in each && each.bank === "vector")) {
+    if (![to, from].some((each) => "registerClass" in each && each.registerClass === "vector")) {
       return setting(home(to), () => word(from));
     }
     if (to.kind !== "memory") {
@@ -205,7 +205,7 @@ function compile({ instructions, slots }: KernelIr, machine: Machine, lanes: num
     };
   };
 
-  const stepOf = ({ operation, result: to, operands, attribute: detail }: Instruction, index: number): Step => {
+  const stepOf = ({ operation, result: to, operands, attribute }: Instruction, index: number): Step => {
     const [a, b, c] = operands;
     const [family, suffix] = operation.split(".");
     const [size, out] = [Number(suffix), to ? to.physical : -1];
@@ -214,12 +214,12 @@ function compile({ instructions, slots }: KernelIr, machine: Machine, lanes: num
       const [values, into] = [result[element], vectors[out].i32];
       return () => {
         const [x, y, z] = [vector(a, loaded[0]), vector(b, loaded[1]), vector(c, loaded[2])];
-        for (let i = 0; i < values.length; i++) values[i] = lane(i, x, y, z, detail);
+        for (let i = 0; i < values.length; i++) values[i] = lane(i, x, y, z, attribute);
         if (operation === "permute") x.i32.fill(OVERWRITTEN);
         into.set(result.i32);
       };
     }
-    if (operation in WORDS) return setting(out, () => WORDS[operation](word(a), b ? word(b) : 0, detail));
+    if (operation in WORDS) return setting(out, () => WORDS[operation](word(a), b ? word(b) : 0, attribute));
     switch (family === "word" ? operation : family) {
       case "move":
         return moveStep(to as Operand, a);
@@ -243,23 +243,23 @@ function compile({ instructions, slots }: KernelIr, machine: Machine, lanes: num
       case "loadMasked":
         return () => {
           vectors[out].i32.fill(0);
-          transfer(false, vectors[out], address(a), size, family === "loadLow" ? 1 : detail);
+          transfer(false, vectors[out], address(a), size, family === "loadLow" ? 1 : attribute);
         };
       case "insert":
         return () => {
           vectors[out].i32.set(vector(a, loaded[0]).i32);
-          transfer(false, vectors[out], address(b), size, 1, detail);
+          transfer(false, vectors[out], address(b), size, 1, attribute);
           vectors[out].i32.fill(0, 4);
         };
       case "extract":
-        return () => transfer(true, vectors[home(b)], address(a), size, 1, detail);
+        return () => transfer(true, vectors[home(b)], address(a), size, 1, attribute);
       case "storeMasked":
-        return () => transfer(true, vectors[home(b)], address(a), size, detail);
+        return () => transfer(true, vectors[home(b)], address(a), size, attribute);
       case "if":
         return () => (COMPARISONS[suffix](word(a), word(b)) ? undefined : jumps[index]);
       case "else":
         return () => jumps[index];
-      case "again":
+      case "endLoop":
         return () => (word(a) === 0 ? undefined : jumps[index]);
       case "fail":
         return () => {
@@ -269,7 +269,7 @@ function compile({ instructions, slots }: KernelIr, machine: Machine, lanes: num
       case "parameter":
       case "prefetch":
       case "loop":
-      case "end":
+      case "endIf":
         return () => {};
       default:
         throw new Error(`the interpreter lacks ${operation}`);
@@ -289,9 +289,9 @@ function compile({ instructions, slots }: KernelIr, machine: Machine, lanes: num
 /** Each kernel is still encoded, so that an operand which the machine has no form for is found. */
 export function interpreterOf(real: Target, machine: Machine): { target: Target; load(kernel: Kernel): Interpreted } {
   let latest: KernelIr;
-  const lower = (program: KernelIr): Uint8Array => {
-    latest = program;
-    return machine.lower(program);
+  const lower = (ir: KernelIr): Uint8Array => {
+    latest = ir;
+    return machine.lower(ir);
   };
   const target = defineTarget(real, { ...machine, lower });
   const kernels = new Map<string, Interpreted>();

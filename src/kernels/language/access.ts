@@ -1,17 +1,19 @@
-/** Loads and stores of every element type. Partial and strided ones touch nothing else: they are masked, or go piece by piece. */
-
+/**
+ * Lowers vector loads, stores and broadcasts of every element type. A partial or strided access touches no other byte:
+ * it is a masked move where the target has those, and otherwise a sequence of inserts or extracts.
+ */
 import { type Access, type Address, ELEMENT_BYTES } from "./emitter.js";
 import { type Builder, checkInteger, type Memory, type NarrowElement, type Register, SEGMENT_BYTES } from "./ir.js";
 
 /** An element that the machine itself can widen and pack. */
-export type StoredElement = NarrowElement | "i32";
+type StoredElement = NarrowElement | "i32";
 
-/** Taken in this order, each piece is aligned to its size, and one of 8 bytes or more starts a segment. */
-const PIECE_BYTES = [16, 8, 4, 2, 1] as const;
+/** In this order, each transfer is aligned to its size, and one of 8 bytes or more starts a segment. */
+const TRANSFER_BYTES = [16, 8, 4, 2, 1] as const;
 
 /** Bytes that one instruction moves between memory and their `position` among a register's packed elements. */
-interface Piece {
-  readonly bytes: (typeof PIECE_BYTES)[number];
+interface Transfer {
+  readonly bytes: (typeof TRANSFER_BYTES)[number];
   readonly position: number;
   readonly memory: Memory;
 }
@@ -21,17 +23,17 @@ export function loadElements(b: Builder, element: StoredElement, address: Addres
     return b.vector(element === "i32" ? "move" : `widen.${element}`, [b.address(address)]);
   }
   const mask = maskOf(b, element, access);
-  if (mask !== undefined && access.stride === 2 * sizeOf(element)) return loadAlternate(b, address, mask);
+  if (mask !== undefined && access.stride === 2 * sizeOf(element)) return loadStride2(b, address, mask);
   const packed =
     mask === undefined
-      ? loadPieces(b, element, address, access)
+      ? loadByTransfers(b, element, address, access)
       : b.vector(`loadMasked.${sizeOf(element)}`, [b.address(address)], mask);
   return element === "i32" ? packed : b.vector(`widen.${element}`, [packed]);
 }
 
-function loadPieces(b: Builder, element: StoredElement, address: Address, access: Access): Register {
+function loadByTransfers(b: Builder, element: StoredElement, address: Address, access: Access): Register {
   const segments: Register[] = [];
-  for (const { bytes, position, memory } of pieces(b, element, address, access)) {
+  for (const { bytes, position, memory } of transfers(b, element, address, access)) {
     const index = Math.floor(position / SEGMENT_BYTES);
     const within = (position % SEGMENT_BYTES) / bytes;
     segments[index] =
@@ -56,12 +58,12 @@ export function storeElements(
   const packed = pack(b, element, value);
   const mask = maskOf(b, element, access);
   if (mask !== undefined) {
-    if (access.stride === 2 * sizeOf(element)) storeAlternate(b, address, value, mask);
+    if (access.stride === 2 * sizeOf(element)) storeStride2(b, address, value, mask);
     else b.emit(`storeMasked.${sizeOf(element)}`, undefined, [b.address(address), packed], mask);
     return;
   }
   const segments = [packed];
-  for (const { bytes, position, memory } of pieces(b, element, address, access)) {
+  for (const { bytes, position, memory } of transfers(b, element, address, access)) {
     const index = Math.floor(position / SEGMENT_BYTES);
     segments[index] ??= b.vector("segment.extract", [packed], index);
     b.emit(`extract.${bytes}`, undefined, [memory, segments[index]], (position % SEGMENT_BYTES) / bytes);
@@ -91,7 +93,7 @@ function isWhole(b: Builder, element: StoredElement, { lanes = b.lanes, stride =
   return lanes === b.lanes && stride === sizeOf(element);
 }
 
-/** A bit for each element in memory that is touched, where masked moves are the way. A single element is one piece. */
+/** A bit for each element in memory that is touched, if a masked move is best. A single element needs no mask. */
 function maskOf(b: Builder, element: StoredElement, access: Access): number | undefined {
   const size = sizeOf(element);
   const { lanes = b.lanes, stride = size } = access;
@@ -100,7 +102,7 @@ function maskOf(b: Builder, element: StoredElement, access: Access): number | un
   return size === 4 && stride === 8 ? (4 ** lanes - 1) / 3 : undefined;
 }
 
-/** Elements that lie at every other place span up to two vectors. Gives the memory and the mask of each. */
+/** Elements at a stride of two span up to two vectors. Gives the address and the mask of each. */
 function halvesOf(b: Builder, { base, offset }: Address, mask: number): [Address, number][] {
   const masks = [mask % 2 ** b.lanes, Math.floor(mask / 2 ** b.lanes)].filter((bits) => bits !== 0);
   return masks.map((bits, half) => [{ base, offset: offset + 4 * b.lanes * half }, bits]);
@@ -111,15 +113,15 @@ function permute(b: Builder, source: (lane: number) => number, first: Register, 
   return b.vector("permute", [indices, first, second]);
 }
 
-function loadAlternate(b: Builder, address: Address, mask: number): Register {
+function loadStride2(b: Builder, address: Address, mask: number): Register {
   const [first, second] = halvesOf(b, address, mask).map(([half, bits]) =>
     b.vector("loadMasked.4", [b.address(half)], bits),
   );
-  // Lane 1 was not loaded, so it is a zero for the lanes that have no element.
+  // Lane 1 was masked off, so it supplies a zero for the lanes that have no element.
   return permute(b, (lane) => (second || 2 * lane < b.lanes ? 2 * lane : 1), first, second);
 }
 
-function storeAlternate(b: Builder, address: Address, value: Register, mask: number): void {
+function storeStride2(b: Builder, address: Address, value: Register, mask: number): void {
   for (const [index, [half, bits]] of halvesOf(b, address, mask).entries()) {
     const spread = permute(b, (lane) => (index * b.lanes + lane) >> 1, value);
     b.emit("storeMasked.4", undefined, [b.address(half), spread], bits);
@@ -127,14 +129,14 @@ function storeAlternate(b: Builder, address: Address, value: Register, mask: num
 }
 
 /** Yields lazily, so that the pointer of each strided lane is computed just before its use. */
-function* pieces(b: Builder, element: StoredElement, address: Address, access: Access): Generator<Piece> {
+function* transfers(b: Builder, element: StoredElement, address: Address, access: Access): Generator<Transfer> {
   const size = sizeOf(element);
   const { stride = size } = access;
   const lanes = checkInteger("a lane count", access.lanes ?? b.lanes, 1, b.lanes);
   let base = b.register(address.base);
   if (stride === size) {
     let position = 0;
-    for (const bytes of PIECE_BYTES) {
+    for (const bytes of TRANSFER_BYTES) {
       for (; position + bytes <= lanes * size; position += bytes) {
         yield { bytes, position, memory: b.memory(base, address.offset + position) };
       }

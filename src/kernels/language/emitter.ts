@@ -1,9 +1,9 @@
 /**
- * The kernel language. A kernel is a TypeScript function that calls an `Emitter`; each call appends instructions, in
- * the author's order. JavaScript loops unroll, and `repeat` emits a loop.
+ * The kernel language: an embedded DSL for SIMD code. A kernel is a TypeScript function that calls an `Emitter`, and
+ * each call appends IR instructions in the author's order. JavaScript loops unroll, and `repeat` emits a loop.
  *
- * Every operation returns a new virtual register. A register can be changed with `set`, which is how values cross
- * iterations and branches. It may be used only inside the `repeat` or `when` body that made it.
+ * Every operation returns a new virtual register. `set` changes a register, which is how values cross iterations and
+ * branches. A register may be used only inside the `repeat` or `when` body that created it.
  */
 
 /** A pointer-sized integer: 32 bits in WASM. Counts and indices are signed; pointers are added to, never compared. */
@@ -59,7 +59,7 @@ export const ELEMENT_BYTES: Readonly<Record<FloatElement | IntElement, number>> 
   u8: 1,
 };
 
-/** The bytes that one `prefetch` brings. */
+/** In bytes: what one `prefetch` fetches. */
 export const CACHE_LINE = 64;
 
 export interface Access {
@@ -91,7 +91,7 @@ export interface WordOps {
   store(address: Address, value: Word): void;
 }
 
-/** What both kinds of vector can do. Narrow elements widen on loading, and round (to even) or wrap on storing. */
+/** The operations of both vector types. Narrow elements widen on loading, and round to even or wrap on storing. */
 export interface LaneOps<V extends Vector, Element> {
   /** A new register with this value. */
   of(value: V | number): V;
@@ -115,13 +115,13 @@ export interface LaneOps<V extends Vector, Element> {
 export interface FloatOps extends LaneOps<Floats, FloatElement> {
   div(a: FloatsLike, b: FloatsLike): Floats;
   sqrt(a: Floats): Floats;
-  /** `a * b + c`, with one rounding where the target has that. */
+  /** `a * b + c`, fused if the target `hasFusedMulAdd`. */
   mulAdd(a: FloatsLike, b: FloatsLike, c: FloatsLike): Floats;
   round(a: Floats, mode: "even" | "down" | "up" | "zero"): Floats;
   /** The nearest value that the element type holds. */
   narrow(a: Floats, element: FloatElement): Floats;
   fromInts(a: Ints): Floats;
-  /** The same register, seen as floats. */
+  /** A bitcast, which emits nothing. */
   fromBits(a: Ints): Floats;
   /** Transposes a square of `target.lanes` vectors. */
   transpose(rows: readonly Floats[]): Floats[];
@@ -131,11 +131,11 @@ export interface IntOps extends LaneOps<Ints, IntElement> {
   /** A constant with its own value in each lane. */
   ofLanes(values: readonly number[]): Ints;
   fromWord(word: Word): Ints;
-  /** Each lane takes its own entry of a table, which becomes part of the kernel. Indices must lie within it. */
+  /** Gathers from a constant table, which is embedded in the kernel. Indices are not checked. */
   gather(table: Int32Array, indices: Ints): Ints;
   /** Rounds to even. A lane outside the range of i32, or a NaN, gives an unspecified value. */
   fromFloats(a: Floats): Ints;
-  /** The same register, seen as integers. */
+  /** A bitcast, which emits nothing. */
   bitsOf(a: Floats): Ints;
   and(a: IntsLike, b: IntsLike): Ints;
   or(a: IntsLike, b: IntsLike): Ints;
@@ -145,32 +145,35 @@ export interface IntOps extends LaneOps<Ints, IntElement> {
   shiftRightSigned(a: Ints, bits: number): Ints;
 }
 
-/** Arithmetic on the 16-bit halves and the bytes of each lane, from which quantised products are built. */
+/** Packed int16 and int8 arithmetic within each 32-bit lane, from which quantised matmuls are built. */
 export interface PackedOps {
   addInt16(a: Ints, b: IntsLike): Ints;
   shiftLeftInt16(a: Ints, bits: number): Ints;
   shiftRightSignedInt16(a: Ints, bits: number): Ints;
-  /** Per lane: the two products of signed halves, summed in 32 bits. */
+  /** `pmaddwd`: each lane is the sum of its two products of signed int16s. */
   dotInt16(a: Ints, b: IntsLike): Ints;
-  /** Per half: the two products of unsigned and signed bytes, summed with saturation. Needs `target.hasMaddubs`. */
+  /** `pmaddubsw`: each int16 is the saturated sum of two byte products. Needs `target.hasMaddubs`. */
   maddubs(unsigned: Ints, signed: IntsLike): Ints;
-  /** Per lane: `sum` plus four products of bytes. `target.int8Dot` says how `a` is read; `b` is signed, and not -128. */
+  /**
+   * The int8 dot product, `sdot` or `vpdpbusd`: each lane is `sum` plus its four byte products. `target.int8Dot` gives
+   * the signedness of `a`; `b` is signed, and never -128.
+   */
   dotInt8(a: Ints, b: Ints, sum: IntsLike): Ints;
-  /** Per byte: the entry of a table of sixteen bytes. Indices must be below sixteen. */
+  /** `pshufb` or `tbl`: each byte indexes a table of sixteen bytes. Indices must be below sixteen. */
   lookUp(table: ArrayLike<number>, indices: Ints): Ints;
-  /** Per lane: byte `i` takes byte `sources[i]`, or zero where that is negative. */
+  /** In each lane, byte `i` takes byte `sources[i]`, or zero if that is negative. */
   shuffleBytes(a: Ints, sources: readonly number[]): Ints;
 }
 
-type Positional = "load" | "broadcast" | "store" | "swapLanes" | "transpose" | "ofLanes" | "fromWord";
+type NonElementwise = "load" | "broadcast" | "store" | "swapLanes" | "transpose" | "ofLanes" | "fromWord";
 
-/** The part of the language in which a lane knows nothing of memory or of other lanes. WGSL has it too. */
+/** The elementwise subset of the language, with no memory access or cross-lane operation. WGSL implements it too. */
 export interface Arithmetic {
-  readonly f32: Omit<FloatOps, Positional>;
-  readonly i32: Omit<IntOps, Positional>;
+  readonly f32: Omit<FloatOps, NonElementwise>;
+  readonly i32: Omit<IntOps, NonElementwise>;
   readonly packed: Pick<PackedOps, "shiftRightSignedInt16" | "lookUp" | "shuffleBytes">;
-  /** Where it is offered: `usual` as it is if no lane of the mask is set, and otherwise what `mend` makes of it. */
-  fixUpIfAny?<Values extends Vector[]>(mask: Ints, usual: Values, mend: () => Values): Values;
+  /** An optional slow path behind a branch: gives `fast` if no lane of the mask is set, and otherwise `fixUp()`. */
+  fixUpIfAny?<Values extends Vector[]>(mask: Ints, fast: Values, fixUp: () => Values): Values;
 }
 
 export interface LoopOptions {
@@ -185,44 +188,45 @@ export interface Emitter {
   readonly i32: IntOps;
   readonly packed: PackedOps;
 
-  /** This thread's own memory, aligned to 64 bytes. Do not change the register. */
+  /** This thread's scratch memory, aligned to 64 bytes. Do not change the register. */
   readonly scratch: Word;
   /** Loads the call's argument at this index into a new register. */
   argument(index: number): Word;
-  /** Where that argument lies, to broadcast the 32 bits that it holds. */
+  /** The address of an argument, for broadcasting its low 32 bits. */
   argumentAddress(index: number): Address;
 
-  /** Changes a register. Where `value` was just computed and is not used again, this costs no move. */
+  /** Assigns to a register. The move is coalesced if `value` was just computed and is not used again. */
   set<R extends Word | Vector>(register: R, value: R | number): void;
-  /** Runs the body `count` times; never, if that is below one. The count is read once. */
+  /** Emits a loop that runs `count` times, or not at all if that is below one. The count is read once. */
   repeat(count: WordLike, body: () => void, options?: LoopOptions): void;
   when(condition: Condition, then: () => void, otherwise?: () => void): void;
-  /** A hint, which may name any address. */
+  /** A hint, which never faults on any address. */
   prefetch(address: Address): void;
   /**
-   * A hint for a target that `hoistsLoads`: these are computed before anything further is loaded. Name a value in every
-   * later hint until it is used, or V8 computes it once for the hint and again, late, for its use.
+   * On a target that `hoistsLoads`, forces these values to be computed before any later load. Name a value in every
+   * later barrier until it is used, or V8 computes it once for the barrier and again, late, for its use.
    */
   schedulingBarrier(vectors: readonly Vector[]): void;
   /** Ends the kernel and fails the run. The 32-bit detail, such as a bad index, goes to the first scratch bytes. */
   fail(detail: Word): void;
 }
 
-/** An instruction set, as kernels see it. */
+/** An instruction set's capabilities. Kernels test these, and never the name. */
 export interface Target {
   readonly name: string;
   readonly lanes: number;
   /** How many vectors a hot loop can keep in registers. */
   readonly vectorRegisters: number;
   readonly hasFusedMulAdd: boolean;
+  /** Whether the target has `maddubs`: x86-64's `pmaddubsw`, or a relaxed SIMD dot product that compiles to it. */
   readonly hasMaddubs: boolean;
-  /** How `dotInt8` reads its first operand, if the target has it. */
+  /** If the target has `dotInt8`, the signedness of its first operand: signed for `sdot`, unsigned for `vpdpbusd`. */
   readonly int8Dot?: "signed" | "unsigned";
   /** Whether loading f16 is a single instruction. */
   readonly hasF16Loads: boolean;
   /** Whether partial vectors, and 32-bit elements at a stride of two, move at about the cost of a whole vector. */
   readonly hasMaskedMoves: boolean;
-  /** Whether a compiler follows that does all the loads of straight-line code first, each in a register of its own. */
+  /** Whether a later compiler (V8) hoists all loads in straight-line code, each into a register of its own. */
   readonly hoistsLoads: boolean;
   readonly tuning: Tuning;
   /**
@@ -232,18 +236,15 @@ export interface Target {
   assemble(body: (k: Emitter) => void): Uint8Array;
 }
 
-/** Thrown by `assemble` when a hot loop needs more vector registers than there are: choose a smaller tile. */
-export class RegisterPressure extends Error {}
-
-/** What was found by measuring on a target's processors, where its lanes and registers do not decide. */
+/** Parameters that were measured on a target's processors, and do not follow from its lanes and registers. */
 export interface Tuning {
   /** How much of L2 a GEMM's block of B may take. */
   readonly l2BlockBytes: number;
-  /** Whether loads outrun the hardware's prefetchers, so that kernels prefetch even short runs, and what is in L2. */
+  /** Whether loads outrun the hardware prefetchers, so that kernels prefetch even short runs and data that is in L2. */
   readonly aggressivePrefetch: boolean;
-  /** Up to this many rows, a quantised matmul unpacks its weights in the microkernel, and not beforehand. */
+  /** Up to this M, a quantised matmul takes the GEMV microkernel, which unpacks weights in registers. */
   readonly maxGemvRows: number;
-  /** The tile that multiplies weights unpacked beforehand. Its partial sums take about half of the registers. */
+  /** The register tile of the quantised GEMM. Its partial sums take about half of the registers. */
   readonly quantizedGemmTile: { readonly rows: number; readonly vectors: number };
   /** How many output channels a direct convolution's tile has. */
   readonly convolutionRows: number;
@@ -251,7 +252,7 @@ export interface Tuning {
   readonly winogradOutputs: number;
 }
 
-/** Measured with AVX2, on Zen and Xeon processors. Other targets change what they must. */
+/** Measured with AVX2, on Zen and Xeon processors. Other targets override what differs. */
 export const BASE_TUNING: Tuning = {
   l2BlockBytes: 256 * 1024,
   aggressivePrefetch: false,
@@ -260,3 +261,6 @@ export const BASE_TUNING: Tuning = {
   convolutionRows: 4,
   winogradOutputs: 16,
 };
+
+/** Thrown by `assemble` when a hot loop needs more vector registers than there are: choose a smaller tile. */
+export class RegisterPressure extends Error {}

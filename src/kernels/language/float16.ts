@@ -1,4 +1,7 @@
-/** The 16-bit float types in terms of other operations. Bit patterns are signed 16-bit values, one to a lane. */
+/**
+ * Software conversions for f16 and bf16, shared by the CPU targets and WGSL. A bit pattern is a sign-extended 16-bit
+ * value in each lane.
+ */
 import type { Arithmetic, Floats, Ints } from "./emitter.js";
 
 export interface NarrowFloat {
@@ -22,12 +25,12 @@ export const bf16: NarrowFloat = {
   },
 };
 
-/** No step meets a subnormal f32, which would cost a hundred cycles, unless the value given is one. */
+/** No step produces a subnormal f32, which would cost a hundred cycles, unless the input is one. */
 export const f16: NarrowFloat = {
   decode({ f32, i32 }, bits) {
     // With the exponent's top bits set, f16's infinities and NaNs are f32's, and the rest are 2^112 too large.
     const normal = f32.mul(f32.fromBits(i32.or(i32.shiftLeft(bits, 13), 0xf0000000)), -(2 ** -112));
-    // This undoes the leading one that a subnormal lacks, and it is the smaller of the two only for those.
+    // This removes the implicit one that a subnormal lacks, and is less than `normal` only for subnormals.
     const subnormal = f32.add(f32.sub(normal, SMALLEST_NORMAL_F16), normal);
     const magnitude = i32.bitsOf(f32.min(subnormal, normal));
     return f32.fromBits(i32.or(magnitude, i32.and(bits, SIGN)));
@@ -35,7 +38,7 @@ export const f16: NarrowFloat = {
   encode({ f32, i32 }, value) {
     const magnitude = f32.min(f32.abs(value), 2 ** 16);
     const binade = i32.and(i32.bitsOf(f32.max(magnitude, SMALLEST_NORMAL_F16)), EXPONENT);
-    // The last place of `rounder` is f16's in this binade, so adding it rounds, and leaves the significand at the bottom.
+    // `rounder` has f16's ulp in this binade, so adding it rounds, and leaves the significand in the low bits.
     const rounder = i32.add(binade, 13 << 23);
     const significand = i32.sub(i32.bitsOf(f32.add(magnitude, f32.fromBits(rounder))), rounder);
     const finite = i32.add(significand, i32.sub(i32.shiftRight(binade, 13), (127 - 14) << 10));

@@ -1,5 +1,7 @@
-/** What an `Emitter` records and a target lowers: a flat list of instructions on virtual registers. */
-
+/**
+ * The IR between the kernel language and the targets: a flat list of instructions on virtual registers, with structured
+ * control flow. It is not SSA, since `set` reassigns a register. `Builder` records it, and a `Machine` lowers it.
+ */
 import { GgmlError } from "../../base/errors.js";
 import type { Address, Comparison, IntElement, Target, Vector, Word, WordLike } from "./emitter.js";
 
@@ -11,18 +13,18 @@ export interface Scope {
   readonly isLoop: boolean;
   /** Whether this is a hot loop, or lies in one. */
   readonly isHot: boolean;
-  /** A guess at how often it runs. */
+  /** The estimated execution frequency, for spill costs. */
   readonly weight: number;
 }
 
 export interface Register {
   readonly kind: "register";
   readonly id: number;
-  readonly bank: RegisterClass;
-  /** The block that made it, outside which it is never used. */
+  readonly registerClass: RegisterClass;
+  /** The scope that created it, outside which it is never used. */
   readonly scope: Scope;
   readonly spillable: boolean;
-  /** The machine's register, once allocated. */
+  /** The physical register, once allocated. */
   physical: number;
 }
 
@@ -30,7 +32,7 @@ export interface Memory {
   readonly kind: "memory";
   readonly base: Register;
   readonly offset: number;
-  /** Whether its 4 bytes go to every lane. */
+  /** Whether its 4 bytes are broadcast to every lane. */
   readonly broadcast?: boolean;
 }
 
@@ -40,25 +42,25 @@ export interface Immediate {
   readonly value: number;
 }
 
-/** The bits of a constant vector, or of a table for `word.addressOf`. Equal constants in a program are one object. */
+/** The bits of a constant vector, or of a table for `word.addressOf`. A kernel's equal constants are one object. */
 export interface Constant {
   readonly kind: "constant";
   readonly lanes: Int32Array;
 }
 
-/** The home of a spilled register. Each bank counts its own. */
+/** A stack slot for a spilled register. Each register class numbers its own. */
 export interface Slot {
   readonly kind: "slot";
-  readonly bank: RegisterClass;
+  readonly registerClass: RegisterClass;
   readonly index: number;
 }
 
 export type Operand = Register | Memory | Immediate | Constant | Slot;
 
-/** `if` is closed by `end`. A loop opens with `loop`, and closes with `countDown` and `again` on its counter. */
-export type ControlOperation = `if.${Comparison}` | "else" | "end" | "loop" | "countDown" | "again" | "fail";
+/** `if` is closed by `endIf`. A loop opens with `loop`, and closes with `decrement` and `endLoop` on its counter. */
+export type ControlOperation = `if.${Comparison}` | "else" | "endIf" | "loop" | "decrement" | "endLoop" | "fail";
 
-/** On either bank. `move` also loads; `store` takes the place first, as all stores do. `parameter` emits nothing. */
+/** For either register class. `move` also loads. Every store takes its address first. `parameter` emits nothing. */
 export type CopyOperation = "parameter" | "move" | "store";
 
 export type WordOperation =
@@ -66,7 +68,7 @@ export type WordOperation =
 
 export type NarrowElement = Exclude<IntElement, "i32"> | "f16";
 
-/** The unit within which most instruction sets shuffle, and address single elements. */
+/** A segment is what x86 calls a 128-bit lane: the unit within which most shuffles, inserts and extracts work. */
 export const SEGMENT_BYTES = 16;
 
 export type VectorOperation =
@@ -74,46 +76,47 @@ export type VectorOperation =
   | `f32.${Comparison | "div" | "sqrt" | "mulAdd" | "fromInts" | `round.${"even" | "down" | "up" | "zero"}`}`
   | `i32.${"eq" | "gt" | "abs" | "fromWord" | "fromFloats" | "shiftLeft" | "shiftRight" | "shiftRightSigned"}`
   | `i16.${"add" | "shiftLeft" | "shiftRightSigned" | "dot"}`
-  | "i8.dot"
-  // Takes its factors first and its addend last, as `f32.mulAdd` does. The first is read as `target.int8Dot` says.
+  | "i8.maddubs"
+  // Takes its factors first and its addend last, like `f32.mulAdd`. `target.int8Dot` gives the first's signedness.
   | "i8.dotAdd"
   // Each byte of the second operand selects one from the same segment of the first, or zero if it is negative.
   | "i8.shuffle"
-  // Takes a vector of zeros and one of ones, both of which it may overwrite; then a table's address, and indices.
+  // Takes a vector of zeros and one of ones, both of which it may clobber; then a table's address, and indices.
   | "gather"
   | "and"
   | "or"
   | "xor"
   | "select"
   | "swapLanes"
-  // Alternates runs of `detail` lanes from the low or high halves of each segment. With runs of a segment or more, it
+  // Interleaves runs of `attribute` lanes from the low or high half of each segment. With runs of a segment or more, it
   // gives the even or odd segments of the first operand, and then those of the second.
   | `zip.${"low" | "high"}`
-  // Between lanes and adjacent narrow elements, which lie in memory or at the bottom of a register.
+  // Convert between lanes and contiguous narrow elements, in memory or at the bottom of a register.
   | `widen.${NarrowElement}`
   | `pack.${1 | 2 | "f16"}`
-  // These move so many bytes, at index `detail` of the first segment. `loadLow` and `insert` clear the other segments.
+  // The suffix is an element's size in bytes, and `attribute` its index in the first segment. `loadLow` and `insert`
+  // clear the other segments.
   | `splat.${1 | 2 | 4}`
   | `loadLow.${4 | 8 | 16}`
   | `insert.${1 | 2 | 4}`
   | `extract.${1 | 2 | 4 | 8 | 16}`
   | `segment.${"insert" | "extract"}`;
 
-/** What only a target that `hasMaskedMoves` has. */
+/** Only for a target that `hasMaskedMoves`. */
 export type MaskedOperation =
-  // These move the elements, of so many bytes, that the bits of `detail` name, and touch no others. A load clears the rest.
+  // The suffix is the element size in bytes, and `attribute` a bit mask of the elements. A load zeroes the rest.
   | `${"loadMasked" | "storeMasked"}.${1 | 2 | 4}`
-  // Takes indices, which it may overwrite, and two vectors. An index counts along the first, and on into the second.
+  // Takes indices, which it may clobber, and two vectors, which it indexes as one of twice the length.
   | "permute";
 
 export type Operation = ControlOperation | CopyOperation | WordOperation | VectorOperation | MaskedOperation;
 
-/** Its result may share a machine register with any of its operands. */
+/** The result may share a physical register with any of the operands. */
 export interface Instruction {
   readonly operation: Operation;
   readonly result: Register | undefined;
   readonly operands: readonly Operand[];
-  /** A shift count, a distance or an index. */
+  /** A compile-time constant: a shift count, a lane distance, an index or a mask. */
   readonly attribute: number;
   readonly scope: Scope;
 }
@@ -124,23 +127,23 @@ export interface KernelIr {
   readonly slots: Record<RegisterClass, number>;
 }
 
-/** An instruction set, as the language sees it. */
+/** A target's back end: its allocatable registers, its operand constraints and its encoder. */
 export interface Machine {
-  /** Those that may be allocated, the cheapest first. */
+  /** The allocatable registers, cheapest first. */
   readonly registers: Readonly<Record<RegisterClass, readonly number[]>>;
-  /** Where the arguments' address and the scratch address arrive. */
+  /** The registers in which the arguments' address and the scratch address arrive. */
   readonly parameters: readonly [number, number];
-  /** Whether an address can hold this offset. */
-  reaches(offset: number): boolean;
-  /** Whether the value at this index, a constant or a vector in memory, can do without a register. */
+  /** Whether an addressing mode can hold this offset. */
+  fitsOffset(offset: number): boolean;
+  /** Whether the operand at this index, a constant or a vector in memory, can be folded into the instruction. */
   folds(operation: Operation, operands: readonly Operand[], index: number): boolean;
-  /** Whether the result must be in the very register that holds the last operand. */
+  /** Whether the result is tied to the last operand's register, as in a two-address instruction. */
   isTied?(operation: Operation): boolean;
-  /** Encodes a program whose registers have been allocated. */
-  lower(program: KernelIr): Uint8Array;
+  /** Encodes IR whose registers have been allocated. */
+  lower(ir: KernelIr): Uint8Array;
 }
 
-/** Their first two operands may change places. */
+/** Operations whose first two operands commute. */
 const COMMUTATIVE: ReadonlySet<Operation> = new Set<Operation>([
   "f32.add",
   "f32.mul",
@@ -165,16 +168,16 @@ export function commuted(operation: Operation, operands: readonly Operand[]): re
   return operands.toSpliced(0, 2, operands[1], operands[0]);
 }
 
-export function newRegister(program: KernelIr, bank: RegisterClass, block: Scope, spillable: boolean): Register {
+export function newRegister(ir: KernelIr, registerClass: RegisterClass, scope: Scope, spillable: boolean): Register {
   const register: Register = {
     kind: "register",
-    id: program.registers.length,
-    bank,
-    scope: block,
+    id: ir.registers.length,
+    registerClass,
+    scope,
     spillable,
     physical: -1,
   };
-  program.registers.push(register);
+  ir.registers.push(register);
   return register;
 }
 
@@ -184,9 +187,9 @@ export function registerOf(operand: Operand): Register | undefined {
   return operand.kind === "memory" ? operand.base : undefined;
 }
 
-/** The same instruction, if no name changes. */
-export function renamed(instruction: Instruction, rename: (register: Register) => Register): Instruction {
-  const { operation, attribute: detail, scope: block } = instruction;
+/** Returns the same object if no register changes. */
+export function mapRegisters(instruction: Instruction, rename: (register: Register) => Register): Instruction {
+  const { operation, attribute, scope } = instruction;
   let { operands } = instruction;
   for (let i = 0; i < operands.length; i++) {
     const operand = operands[i];
@@ -197,41 +200,42 @@ export function renamed(instruction: Instruction, rename: (register: Register) =
   }
   const result = instruction.result && rename(instruction.result);
   if (result === instruction.result && operands === instruction.operands) return instruction;
-  return { operation, result, operands, attribute: detail, scope: block };
+  return { operation, result, operands, attribute, scope };
 }
 
+/** The assumed trip count of a loop, for spill costs. */
 const LOOP_WEIGHT = 8;
 
-/** Records instructions, giving a register to each constant that the machine cannot take as an operand. */
+/** Records instructions, and materialises in a register each constant that the machine cannot fold. */
 export class Builder {
   readonly lanes: number;
   readonly hasMaskedMoves: boolean;
-  readonly program: KernelIr;
+  readonly ir: KernelIr;
   private readonly machine: Machine;
   private readonly instructions: Instruction[] = [];
   private readonly constants = new Map<number | string, Constant>();
   private readonly open = new Set<Scope>();
-  private block: Scope = { parent: undefined, isLoop: false, isHot: false, weight: 1 };
+  private scope: Scope = { parent: undefined, isLoop: false, isHot: false, weight: 1 };
 
   constructor(machine: Machine, { lanes, hasMaskedMoves }: Target) {
     this.machine = machine;
     this.lanes = lanes;
     this.hasMaskedMoves = hasMaskedMoves;
-    this.program = { instructions: this.instructions, registers: [], slots: { word: 0, vector: 0 } };
-    this.open.add(this.block);
+    this.ir = { instructions: this.instructions, registers: [], slots: { word: 0, vector: 0 } };
+    this.open.add(this.scope);
   }
 
-  /** The kernel's parameters, copied out of the registers that they arrive in so that they can be spilled. */
+  /** The kernel's parameters, copied out of their fixed registers so that they can be spilled. */
   parameters(): Register[] {
-    const arrivals = this.machine.parameters.map((_, index) => {
-      const register = newRegister(this.program, "word", this.block, false);
+    const incoming = this.machine.parameters.map((_, index) => {
+      const register = newRegister(this.ir, "word", this.scope, false);
       this.emit("parameter", register, [], index);
       return register;
     });
-    return arrivals.map((register) => this.word("move", [register]));
+    return incoming.map((register) => this.word("move", [register]));
   }
 
-  emit(operation: Operation, result: Register | undefined, given: readonly Operand[], detail = 0): void {
+  emit(operation: Operation, result: Register | undefined, given: readonly Operand[], attribute = 0): void {
     let operands = commuted(operation, given);
     for (let index = 0; index < operands.length && operation !== "move"; index++) {
       const operand = operands[index];
@@ -239,31 +243,31 @@ export class Builder {
       if (!isConstant || this.machine.folds(operation, operands, index)) continue;
       operands = operands.with(index, this.compute(operand.kind === "constant" ? "vector" : "word", "move", [operand]));
     }
-    this.instructions.push({ operation, result, operands, attribute: detail, scope: this.block });
+    this.instructions.push({ operation, result, operands, attribute, scope: this.scope });
   }
 
-  word(operation: Operation, operands: readonly Operand[], detail = 0): Register {
-    return this.compute("word", operation, operands, detail);
+  word(operation: Operation, operands: readonly Operand[], attribute = 0): Register {
+    return this.compute("word", operation, operands, attribute);
   }
 
-  vector(operation: Operation, operands: readonly Operand[], detail = 0): Register {
-    return this.compute("vector", operation, operands, detail);
+  vector(operation: Operation, operands: readonly Operand[], attribute = 0): Register {
+    return this.compute("vector", operation, operands, attribute);
   }
 
   nest(kind: "branch" | "loop" | "hot loop", body: () => void): void {
-    const parent = this.block;
+    const parent = this.scope;
     const isLoop = kind !== "branch";
     const weight = isLoop ? parent.weight * LOOP_WEIGHT : parent.weight;
-    this.block = { parent, isLoop, isHot: parent.isHot || kind === "hot loop", weight };
-    this.open.add(this.block);
+    this.scope = { parent, isLoop, isHot: parent.isHot || kind === "hot loop", weight };
+    this.open.add(this.scope);
     body();
-    this.open.delete(this.block);
-    this.block = parent;
+    this.open.delete(this.scope);
+    this.scope = parent;
   }
 
   register(value: Word | Vector): Register {
-    const register = this.program.registers[value.id];
-    if (register.scope !== this.block && !this.open.has(register.scope)) {
+    const register = this.ir.registers[value.id];
+    if (register.scope !== this.scope && !this.open.has(register.scope)) {
       throw new GgmlError(
         "USAGE",
         "a kernel used a register outside the loop or branch that made it: make the register outside, and set it",
@@ -295,19 +299,24 @@ export class Builder {
   }
 
   memory(base: Register, offset: number): Memory {
-    if (Number.isInteger(offset) && this.machine.reaches(offset)) return { kind: "memory", base, offset };
+    if (Number.isInteger(offset) && this.machine.fitsOffset(offset)) return { kind: "memory", base, offset };
     const immediate = this.wordOperand(offset);
     return { kind: "memory", base: this.word("word.add", [base, immediate]), offset: 0 };
   }
 
-  private compute(bank: RegisterClass, operation: Operation, operands: readonly Operand[], detail = 0): Register {
-    const result = newRegister(this.program, bank, this.block, bank === "word" || !this.block.isHot);
-    this.emit(operation, result, operands, detail);
+  private compute(
+    registerClass: RegisterClass,
+    operation: Operation,
+    operands: readonly Operand[],
+    attribute = 0,
+  ): Register {
+    const result = newRegister(this.ir, registerClass, this.scope, registerClass === "word" || !this.scope.isHot);
+    this.emit(operation, result, operands, attribute);
     return result;
   }
 }
 
-export function checkInteger(what: string, value: number, least: number, most: number): number {
-  if (Number.isInteger(value) && value >= least && value <= most) return value;
-  throw new GgmlError("USAGE", `a kernel gave ${value} as ${what}, which must be an integer from ${least} to ${most}`);
+export function checkInteger(what: string, value: number, min: number, max: number): number {
+  if (Number.isInteger(value) && value >= min && value <= max) return value;
+  throw new GgmlError("USAGE", `a kernel gave ${value} as ${what}, which must be an integer from ${min} to ${max}`);
 }

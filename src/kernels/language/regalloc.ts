@@ -1,18 +1,174 @@
-/** Linear-scan register allocation, for any machine. */
+/**
+ * Register allocation for any machine: load folding, copy coalescing, and linear scan with spilling. There is no
+ * optimiser or scheduler, so instructions keep the author's order.
+ */
 import { RegisterPressure } from "./emitter.js";
-import type { KernelIr, Machine, Operand, Register, RegisterClass } from "./ir.js";
-import { commuted, type Instruction, newRegister, registerOf, renamed, type Scope, type Slot } from "./ir.js";
+import {
+  commuted,
+  type Instruction,
+  type KernelIr,
+  type Machine,
+  mapRegisters,
+  newRegister,
+  type Operand,
+  type Register,
+  type RegisterClass,
+  registerOf,
+  type Scope,
+  type Slot,
+} from "./ir.js";
 
-/** Sets every register's `physical`, spilling until all fit. Each round leaves fewer that can be spilled. */
-export function allocate(program: KernelIr, machine: Machine): void {
-  for (let victims = scan(program, machine); victims.length > 0; victims = scan(program, machine)) {
-    spill(program, victims);
+/** Rewrites the IR in place. Throws `RegisterPressure` if a hot loop would need to spill a vector. */
+export function allocateRegisters(ir: KernelIr, machine: Machine): void {
+  foldLoads(ir, machine);
+  tieOperands(ir, machine);
+  coalesceCopies(ir);
+  linearScan(ir, machine);
+}
+
+/** Folds a vector load or broadcast into the next instruction, if that is its only use and the machine allows. */
+function foldLoads(ir: KernelIr, machine: Machine): void {
+  const occurrences = new Int32Array(ir.registers.length);
+  ir.instructions.forEach(({ result, operands }) => {
+    if (result) occurrences[result.id]++;
+    for (let i = 0; i < operands.length; i++) {
+      const operand = operands[i];
+      if (operand.kind === "register") occurrences[operand.id]++;
+    }
+  });
+  const fold = (load: Instruction, user: Instruction): Instruction | undefined => {
+    const { result, operands: source } = load;
+    const broadcast = load.operation === "splat.4";
+    if (!(broadcast || load.operation === "move") || result?.registerClass !== "vector") return undefined;
+    if (source[0].kind !== "memory") return undefined;
+    const index = user.operands.indexOf(result);
+    if (index < 0 || occurrences[result.id] !== 2) return undefined;
+    const operands = commuted(user.operation, user.operands.with(index, { ...source[0], broadcast }));
+    const fits = operands.every(({ kind }, at) => kind === "register" || machine.folds(user.operation, operands, at));
+    const { operation, attribute, scope } = user;
+    return fits ? { operation, result: user.result, operands, attribute, scope } : undefined;
+  };
+
+  const kept: Instruction[] = [];
+  ir.instructions.forEach((instruction) => {
+    const folded = kept.length > 0 ? fold(kept[kept.length - 1], instruction) : undefined;
+    if (folded) kept.pop();
+    kept.push(folded ?? instruction);
+  });
+  ir.instructions = kept;
+}
+
+/** Puts tied operations in two-address form. The copy of the last operand is free if that operand dies there. */
+function tieOperands(ir: KernelIr, machine: Machine): void {
+  if (!ir.instructions.some(({ operation }) => machine.isTied?.(operation))) return;
+  ir.instructions = ir.instructions.flatMap((instruction) => {
+    const { operation, result, operands } = instruction;
+    if (!result || !machine.isTied?.(operation)) return [instruction];
+    return [
+      { ...instruction, operation: "move", operands: operands.slice(-1) },
+      { ...instruction, operands: operands.with(-1, result) },
+    ];
+  });
+}
+
+/**
+ * Removes the moves that `set` makes. A register is dead from its last occurrence until it is `set`. Its new value, and
+ * the chain of values that led there, can be computed directly in it if they are live only within that gap.
+ */
+function coalesceCopies(ir: KernelIr): void {
+  const { instructions, registers } = ir;
+  const intervals = liveIntervals(ir);
+  const lastOccurrence = new Int32Array(registers.length).fill(-1);
+  const mergedInto = new Array<Register | undefined>(registers.length);
+
+  /** The oldest operand that dies at this position and was defined after `target` went dead. */
+  const candidateAt = (position: number, target: Register): Register | undefined => {
+    const { operands, scope } = instructions[position];
+    let candidate: Register | undefined;
+    for (let i = 0; i < operands.length; i++) {
+      const operand = operands[i];
+      if (operand.kind !== "register" || operand.registerClass !== target.registerClass || operand.scope !== scope)
+        continue;
+      const { start, end } = intervals[operand.id];
+      if (
+        end === position &&
+        start >= lastOccurrence[target.id] &&
+        !(candidate && intervals[candidate.id].start <= start)
+      )
+        candidate = operand;
+    }
+    return candidate;
+  };
+
+  instructions.forEach(({ operation, result, operands }, position) => {
+    if (operation === "move" && result && lastOccurrence[result.id] >= 0 && operands[0] !== result) {
+      for (
+        let candidate = candidateAt(position, result);
+        candidate;
+        candidate = candidateAt(intervals[candidate.id].start, result)
+      ) {
+        mergedInto[candidate.id] = result;
+      }
+    }
+    for (let i = 0; i < operands.length; i++) {
+      const register = registerOf(operands[i]);
+      if (register) lastOccurrence[register.id] = position;
+    }
+    if (result) lastOccurrence[result.id] = position;
+  });
+
+  const resolve = (register: Register): Register => {
+    const merged = mergedInto[register.id];
+    return merged ? resolve(merged) : register;
+  };
+  ir.instructions = instructions
+    .map((instruction) => mapRegisters(instruction, resolve))
+    .filter(({ operation, result, operands }) => operation !== "move" || operands[0] !== result);
+}
+
+interface LiveInterval {
+  readonly start: number;
+  end: number;
+  /** Its uses and definitions, each weighted by its execution frequency. */
+  weight: number;
+}
+
+/** Indexed by register id. */
+function liveIntervals({ instructions, registers }: KernelIr): LiveInterval[] {
+  const loopEnds = new Map<Scope, number>();
+  const intervals = new Array<LiveInterval>(registers.length);
+  const visit = (register: Register | undefined, position: number, scope: Scope): void => {
+    if (register === undefined) return;
+    intervals[register.id] ??= { start: position, end: position, weight: 0 };
+    const interval = intervals[register.id];
+    // A register from outside a loop is live until the loop's back edge.
+    let end = position;
+    for (let inner = scope; inner !== register.scope && inner.parent; inner = inner.parent) {
+      if (inner.isLoop) end = loopEnds.get(inner) ?? end;
+    }
+    if (end > interval.end) interval.end = end;
+    interval.weight += scope.weight;
+  };
+  instructions.forEach(({ operation, scope }, position) => {
+    if (operation === "endLoop") loopEnds.set(scope, position);
+  });
+  instructions.forEach(({ result, operands, scope }, position) => {
+    for (let i = 0; i < operands.length; i++) visit(registerOf(operands[i]), position, scope);
+    visit(result, position, scope);
+  });
+  return intervals;
+}
+
+/** Sets every register's `physical`, spilling until all fit. This ends, since each round leaves fewer spillable. */
+function linearScan(ir: KernelIr, machine: Machine): void {
+  for (let victims = scan(ir, machine); victims.length > 0; victims = scan(ir, machine)) {
+    spill(ir, victims);
   }
 }
 
-/** Returns the registers that must live in memory. The allocation holds only if there are none. */
-function scan(program: KernelIr, machine: Machine): Register[] {
-  const intervals = findIntervals(program);
+/** One pass. Returns the registers to spill; the allocation is valid only if there are none. */
+function scan(ir: KernelIr, machine: Machine): Register[] {
+  const intervals = liveIntervals(ir);
   const holders: Record<RegisterClass, (Register | undefined)[]> = { word: [], vector: [] };
   const victims: Register[] = [];
 
@@ -25,19 +181,19 @@ function scan(program: KernelIr, machine: Machine): Register[] {
   const endsHere = (operand: Operand): operand is Register =>
     operand.kind === "register" && holding[operand.physical] === operand && isFree(operand.physical);
 
-  for (; position < program.instructions.length; position++) {
-    const { operation, result, operands, attribute: detail } = program.instructions[position];
+  for (; position < ir.instructions.length; position++) {
+    const { operation, result, operands, attribute } = ir.instructions[position];
     if (result === undefined || intervals[result.id].start !== position) continue;
-    holding = holders[result.bank];
-    const available = machine.registers[result.bank];
-    // Taking over from an operand that ends here saves a move wherever an instruction overwrites its operand.
-    // Some can overwrite only their addend, which comes last.
+    holding = holders[result.registerClass];
+    const available = machine.registers[result.registerClass];
+    // Reusing the register of an operand that dies here saves a move on two-address instructions. Some of those can
+    // overwrite only their addend, which comes last.
     const addsLast = operation === "f32.mulAdd" || operation === "i8.dotAdd";
     const ending = addsLast ? operands.findLast(endsHere) : operands.find(endsHere);
     let physical =
-      operation === "parameter" ? machine.parameters[detail] : (ending?.physical ?? available.find(isFree));
+      operation === "parameter" ? machine.parameters[attribute] : (ending?.physical ?? available.find(isFree));
     if (physical === undefined) {
-      const victim = cheapest([result, ...holding], intervals);
+      const victim = cheapestToSpill([result, ...holding], intervals);
       if (victim === undefined) {
         throw new RegisterPressure(`a hot loop needs more than ${available.length} vector registers`);
       }
@@ -51,202 +207,79 @@ function scan(program: KernelIr, machine: Machine): Register[] {
   return victims;
 }
 
-/** The one that frees a register for longest at the least traffic to memory. */
-function cheapest(candidates: readonly (Register | undefined)[], intervals: readonly Interval[]): Register | undefined {
+/** The spill cost is the weighted number of uses, divided by the length of the interval. */
+function cheapestToSpill(
+  candidates: readonly (Register | undefined)[],
+  intervals: readonly LiveInterval[],
+): Register | undefined {
   let best: Register | undefined;
-  let least = Number.POSITIVE_INFINITY;
+  let minCost = Number.POSITIVE_INFINITY;
   for (const candidate of candidates) {
     if (!candidate?.spillable) continue;
     const { weight, start, end } = intervals[candidate.id];
     const cost = weight / (end - start + 1);
-    if (cost >= least) continue;
+    if (cost >= minCost) continue;
     best = candidate;
-    least = cost;
+    minCost = cost;
   }
   return best;
 }
 
-/** The stretch of instructions over which a register must keep its value. */
-export interface Interval {
-  readonly start: number;
-  end: number;
-  /** How many operands and results name it, each weighted by how often it runs. */
-  weight: number;
-}
-
-/** Gives the interval of each register that the program names, by its id. */
-export function findIntervals({ instructions, registers }: KernelIr): Interval[] {
-  const loopEnds = new Map<Scope, number>();
-  const intervals = new Array<Interval>(registers.length);
-  const mention = (register: Register | undefined, position: number, block: Scope): void => {
-    if (register === undefined) return;
-    intervals[register.id] ??= { start: position, end: position, weight: 0 };
-    const interval = intervals[register.id];
-    // A register from outside a loop is needed again in the next round.
-    let end = position;
-    for (let inner = block; inner !== register.scope && inner.parent; inner = inner.parent) {
-      if (inner.isLoop) end = loopEnds.get(inner) ?? end;
-    }
-    if (end > interval.end) interval.end = end;
-    interval.weight += block.weight;
-  };
-  instructions.forEach(({ operation, scope: block }, position) => {
-    if (operation === "again") loopEnds.set(block, position);
-  });
-  instructions.forEach(({ result, operands, scope: block }, position) => {
-    for (let i = 0; i < operands.length; i++) mention(registerOf(operands[i]), position, block);
-    mention(result, position, block);
-  });
-  return intervals;
-}
-
 /**
- * Moves the victims to stack slots. Each instruction that names one gets a short-lived stand-in, loaded before and
- * stored after. For vectors a whole hot loop counts as one instruction, so that no traffic is added inside it.
+ * Moves the victims to stack slots. Each instruction that uses one gets a short-lived temporary, reloaded before and
+ * stored after. For vectors a whole hot loop counts as one instruction, so that it contains no spill code.
  */
-export function spill(program: KernelIr, victims: readonly Register[]): void {
-  for (const bank of ["word", "vector"] satisfies RegisterClass[]) {
+function spill(ir: KernelIr, victims: readonly Register[]): void {
+  for (const registerClass of ["word", "vector"] satisfies RegisterClass[]) {
     const slots = new Map<Register, Slot>();
     for (const victim of victims) {
-      if (victim.bank === bank) slots.set(victim, { kind: "slot", bank, index: program.slots[bank]++ });
+      if (victim.registerClass === registerClass)
+        slots.set(victim, { kind: "slot", registerClass, index: ir.slots[registerClass]++ });
     }
     if (slots.size === 0) continue;
     const isVictim = (operand: Operand | undefined): boolean => slots.has((operand && registerOf(operand)) as Register);
-    const namesVictim = ({ result, operands }: Instruction): boolean => isVictim(result) || operands.some(isVictim);
-    const spans = bank === "vector" ? groupHotLoops(program.instructions) : program.instructions.map((one) => [one]);
+    const usesVictim = ({ result, operands }: Instruction): boolean => isVictim(result) || operands.some(isVictim);
+    const spans = registerClass === "vector" ? groupHotLoops(ir.instructions) : ir.instructions.map((each) => [each]);
     const rewritten: Instruction[] = [];
     for (const span of spans) {
-      for (const one of span.some(namesVictim) ? withStandIns(program, span, slots) : span) rewritten.push(one);
+      for (const one of span.some(usesVictim) ? withReloads(ir, span, slots) : span) rewritten.push(one);
     }
-    program.instructions = rewritten;
+    ir.instructions = rewritten;
   }
 }
 
 function groupHotLoops(instructions: readonly Instruction[]): Instruction[][] {
   const spans: Instruction[][] = [];
   for (const instruction of instructions) {
-    const { operation, scope: block } = instruction;
-    const continues = block.isHot && (operation !== "loop" || block.parent?.isHot);
+    const { operation, scope } = instruction;
+    const continues = scope.isHot && (operation !== "loop" || scope.parent?.isHot);
     if (continues) spans[spans.length - 1].push(instruction);
     else spans.push([instruction]);
   }
   return spans;
 }
 
-function withStandIns(program: KernelIr, span: readonly Instruction[], slots: Map<Register, Slot>): Instruction[] {
+function withReloads(ir: KernelIr, span: readonly Instruction[], slots: Map<Register, Slot>): Instruction[] {
   const isLoop = span.length > 1;
-  const block = isLoop ? (span[0].scope.parent as Scope) : span[0].scope;
-  const standIns = new Map<Register, Register>();
+  const scope = isLoop ? (span[0].scope.parent as Scope) : span[0].scope;
+  const temporaries = new Map<Register, Register>();
   const body = span.map((instruction) =>
-    renamed(instruction, (register) => {
+    mapRegisters(instruction, (register) => {
       if (!slots.has(register)) return register;
-      const standIn = standIns.get(register) ?? newRegister(program, register.bank, block, false);
-      standIns.set(register, standIn);
-      return standIn;
+      const temporary = temporaries.get(register) ?? newRegister(ir, register.registerClass, scope, false);
+      temporaries.set(register, temporary);
+      return temporary;
     }),
   );
-  for (const [victim, standIn] of standIns) {
+  for (const [victim, temporary] of temporaries) {
     const slot = slots.get(victim) as Slot;
-    // A loop may write only under a condition, and must then leave the old value.
+    // A loop's write may be conditional, so the old value is always reloaded.
     if (isLoop || span[0].operands.some((operand) => registerOf(operand) === victim)) {
-      body.unshift({ operation: "move", result: standIn, operands: [slot], attribute: 0, scope: block });
+      body.unshift({ operation: "move", result: temporary, operands: [slot], attribute: 0, scope });
     }
     if (span.some(({ result }) => result === victim)) {
-      body.push({ operation: "store", result: undefined, operands: [slot, standIn], attribute: 0, scope: block });
+      body.push({ operation: "store", result: undefined, operands: [slot, temporary], attribute: 0, scope });
     }
   }
   return body;
-}
-
-/** Removes the copies that come of every operation's making a new register. Nothing is reordered. */
-
-/** Makes a vector load or broadcast an operand of the next instruction, where nothing else uses it and the machine allows. */
-export function foldLoads(program: KernelIr, machine: Machine): void {
-  const mentions = new Int32Array(program.registers.length);
-  program.instructions.forEach(({ result, operands }) => {
-    if (result) mentions[result.id]++;
-    for (let i = 0; i < operands.length; i++) {
-      const operand = operands[i];
-      if (operand.kind === "register") mentions[operand.id]++;
-    }
-  });
-  const fold = (load: Instruction, user: Instruction): Instruction | undefined => {
-    const { result, operands: source } = load;
-    const broadcast = load.operation === "splat.4";
-    if (!(broadcast || load.operation === "move") || result?.bank !== "vector") return undefined;
-    if (source[0].kind !== "memory") return undefined;
-    const index = user.operands.indexOf(result);
-    if (index < 0 || mentions[result.id] !== 2) return undefined;
-    const operands = commuted(user.operation, user.operands.with(index, { ...source[0], broadcast }));
-    const fits = operands.every(({ kind }, at) => kind === "register" || machine.folds(user.operation, operands, at));
-    const { operation, attribute: detail, scope: block } = user;
-    return fits ? { operation, result: user.result, operands, attribute: detail, scope: block } : undefined;
-  };
-
-  const kept: Instruction[] = [];
-  program.instructions.forEach((instruction) => {
-    const folded = kept.length > 0 ? fold(kept[kept.length - 1], instruction) : undefined;
-    if (folded) kept.pop();
-    kept.push(folded ?? instruction);
-  });
-  program.instructions = kept;
-}
-
-/** Copies the last operand of a tied operation to its result first. Where that operand ends there, the copy is free. */
-export function tieOperands(program: KernelIr, machine: Machine): void {
-  if (!program.instructions.some(({ operation }) => machine.isTied?.(operation))) return;
-  program.instructions = program.instructions.flatMap((instruction) => {
-    const { operation, result, operands } = instruction;
-    if (!result || !machine.isTied?.(operation)) return [instruction];
-    return [
-      { ...instruction, operation: "move", operands: operands.slice(-1) },
-      { ...instruction, operands: operands.with(-1, result) },
-    ];
-  });
-}
-
-/**
- * A register is idle from its last mention until it is `set`. The value that it is set to, and the chain of values
- * that led to that one, can be computed right in it if they begin and end within that time.
- */
-export function mergeCopies(program: KernelIr): void {
-  const { instructions, registers } = program;
-  const intervals = findIntervals(program);
-  const lastMention = new Int32Array(registers.length).fill(-1);
-  const mergedInto = new Array<Register | undefined>(registers.length);
-
-  /** The oldest operand that ends at this position, of those that `target` has been idle for. */
-  const guestAt = (position: number, target: Register): Register | undefined => {
-    const { operands, scope: block } = instructions[position];
-    let guest: Register | undefined;
-    for (let i = 0; i < operands.length; i++) {
-      const operand = operands[i];
-      if (operand.kind !== "register" || operand.bank !== target.bank || operand.scope !== block) continue;
-      const { start, end } = intervals[operand.id];
-      if (end === position && start >= lastMention[target.id] && !(guest && intervals[guest.id].start <= start))
-        guest = operand;
-    }
-    return guest;
-  };
-
-  instructions.forEach(({ operation, result, operands }, position) => {
-    if (operation === "move" && result && lastMention[result.id] >= 0 && operands[0] !== result) {
-      for (let guest = guestAt(position, result); guest; guest = guestAt(intervals[guest.id].start, result)) {
-        mergedInto[guest.id] = result;
-      }
-    }
-    for (let i = 0; i < operands.length; i++) {
-      const register = registerOf(operands[i]);
-      if (register) lastMention[register.id] = position;
-    }
-    if (result) lastMention[result.id] = position;
-  });
-
-  const resolve = (register: Register): Register => {
-    const host = mergedInto[register.id];
-    return host ? resolve(host) : register;
-  };
-  program.instructions = instructions
-    .map((instruction) => renamed(instruction, resolve))
-    .filter(({ operation, result, operands }) => operation !== "move" || operands[0] !== result);
 }

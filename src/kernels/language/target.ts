@@ -1,18 +1,54 @@
-/** Makes a `Target` of a `Machine`: records a kernel's calls, allocates its registers and has the machine encode it. */
-
+/**
+ * Implements `Emitter` over the IR builder. `defineTarget` makes a `Target` of a `Machine`: it records a kernel,
+ * allocates its registers and has the machine encode it.
+ */
 import { GgmlError } from "../../base/errors.js";
 import { floatBits } from "../task.js";
 import { broadcastElement, loadElements, storeElements } from "./access.js";
-import type { Comparison, FloatElement, FloatOps, Floats, IntOps, Ints, PackedOps, Vector } from "./emitter.js";
-import { type Address, at, type Emitter, type Target, type Word, type WordLike, type WordOps } from "./emitter.js";
+import {
+  type Address,
+  at,
+  type Comparison,
+  type Emitter,
+  type FloatElement,
+  type FloatOps,
+  type Floats,
+  type IntOps,
+  type Ints,
+  type PackedOps,
+  type Target,
+  type Vector,
+  type Word,
+  type WordLike,
+  type WordOps,
+} from "./emitter.js";
 import { bf16, f16, type NarrowFloat } from "./float16.js";
-import type { Machine, Operation, Register } from "./ir.js";
-import { Builder, checkInteger, type Operand, SEGMENT_BYTES } from "./ir.js";
-import { allocate, foldLoads, mergeCopies, tieOperands } from "./regalloc.js";
+import {
+  Builder,
+  checkInteger,
+  type Machine,
+  type Operand,
+  type Operation,
+  type Register,
+  SEGMENT_BYTES,
+} from "./ir.js";
+import { allocateRegisters } from "./regalloc.js";
 
 const ARGUMENT_BYTES = 8;
 
+/** The comparison that holds with its operands swapped. */
+const MIRRORED: Readonly<Record<Comparison, Comparison>> = {
+  eq: "eq",
+  ne: "ne",
+  lt: "gt",
+  le: "ge",
+  gt: "lt",
+  ge: "le",
+};
+
 const word = ({ id }: Register): Word => ({ kind: "word", id });
+const floats = ({ id }: Register | Vector): Floats => ({ kind: "floats", id });
+const ints = ({ id }: Register | Vector): Ints => ({ kind: "ints", id });
 
 export function defineTarget(description: Omit<Target, "assemble">, machine: Machine): Target {
   const target: Target = {
@@ -20,12 +56,8 @@ export function defineTarget(description: Omit<Target, "assemble">, machine: Mac
     assemble(body) {
       const builder = new Builder(machine, target);
       body(createEmitter(builder, target));
-      const { program } = builder;
-      foldLoads(program, machine);
-      tieOperands(program, machine);
-      mergeCopies(program);
-      allocate(program, machine);
-      return machine.lower(program);
+      allocateRegisters(builder.ir, machine);
+      return machine.lower(builder.ir);
     },
   };
   return target;
@@ -34,7 +66,7 @@ export function defineTarget(description: Omit<Target, "assemble">, machine: Mac
 function createEmitter(b: Builder, target: Target): Emitter {
   const [args, scratch] = b.parameters().map(word);
   const argumentAddress = (index: number): Address => at(args, index * ARGUMENT_BYTES);
-  let settled = 0;
+  let barriers = 0;
   const k: Emitter = {
     target,
     word: wordOps(b),
@@ -55,8 +87,8 @@ function createEmitter(b: Builder, target: Target): Emitter {
         b.nest(options?.hot ? "hot loop" : "loop", () => {
           b.emit("loop", undefined, []);
           body();
-          b.emit("countDown", counter, [counter]);
-          b.emit("again", undefined, [counter]);
+          b.emit("decrement", counter, [counter]);
+          b.emit("endLoop", undefined, [counter]);
         });
       };
       if (typeof count !== "number") k.when([count, "gt", 0], loop);
@@ -69,13 +101,14 @@ function createEmitter(b: Builder, target: Target): Emitter {
         b.emit("else", undefined, []);
         b.nest("branch", otherwise);
       }
-      b.emit("end", undefined, []);
+      b.emit("endIf", undefined, []);
     },
     prefetch: (address) => b.emit("prefetch", undefined, [b.address(address)]),
     schedulingBarrier(vectors) {
       if (!target.hoistsLoads) return;
-      // An exit that needs the values. Scratch is aligned, so it is never taken; no two are alike, so none is merged.
-      k.when([scratch, "eq", 2 * ++settled + 1], () => {
+      // A dummy exit that uses the values. Scratch is aligned, so it is never taken. Each has its own constant, so that
+      // V8 cannot merge them.
+      k.when([scratch, "eq", 2 * ++barriers + 1], () => {
         for (const vector of vectors) b.emit("store", undefined, [b.address(at(scratch)), b.register(vector)]);
         b.emit("fail", undefined, []);
       });
@@ -107,21 +140,7 @@ function wordOps(b: Builder): WordOps {
   };
 }
 
-/** The language's vector operations, in terms of a program's. */
-
-const MIRRORED: Readonly<Record<Comparison, Comparison>> = {
-  eq: "eq",
-  ne: "ne",
-  lt: "gt",
-  le: "ge",
-  gt: "lt",
-  ge: "le",
-};
-
-const floats = ({ id }: Register | Vector): Floats => ({ kind: "floats", id });
-const ints = ({ id }: Register | Vector): Ints => ({ kind: "ints", id });
-
-export function vectorOperand(b: Builder, kind: Vector["kind"], value: Vector | number): Operand {
+function vectorOperand(b: Builder, kind: Vector["kind"], value: Vector | number): Operand {
   if (typeof value !== "number") return b.register(value);
   return b.constant(kind === "floats" ? floatBits(value) : checkInteger("a lane", value, -(2 ** 31), 2 ** 32 - 1) | 0);
 }
@@ -153,12 +172,12 @@ function transpose(b: Builder, square: readonly Floats[]): Floats[] {
       rows[first + run] = b.vector("zip.high", pair, run);
     }
   }
-  // The first two rounds leave the middle two of every four columns in each other's place.
+  // The first two stages leave the middle two of every four columns swapped.
   return rows.map((_, column) => floats(rows[column + [0, 1, -1, 0][column % 4]]));
 }
 
-/** `emitter` gives the finished emitter, in which the conversions that the machine lacks are written. */
-export function floatOps(b: Builder, emitter: () => Emitter): FloatOps {
+/** `emitter` gives the finished emitter, in which the f16 and bf16 conversions that the machine lacks are written. */
+function floatOps(b: Builder, emitter: () => Emitter): FloatOps {
   const apply = applier(b, "floats", floats);
   const test = applier(b, "floats", ints);
   const stored = (element: FloatElement): "i32" | "f16" => (element === "f32" ? "i32" : "f16");
@@ -205,7 +224,7 @@ export function floatOps(b: Builder, emitter: () => Emitter): FloatOps {
   };
 }
 
-export function intOps(b: Builder): IntOps {
+function intOps(b: Builder): IntOps {
   const apply = applier(b, "ints", ints);
   return {
     of: (value) => apply("move", value),
@@ -246,13 +265,13 @@ export function intOps(b: Builder): IntOps {
   };
 }
 
-/** A constant whose segments are all alike. */
+/** A constant with the same 16 bytes in every segment. */
 function inEachSegment(b: Builder, byteAt: (index: number) => number): Operand {
   const bytes = Int8Array.from({ length: 4 * b.lanes }, (_, index) => byteAt(index % SEGMENT_BYTES));
   return b.constant([...new Int32Array(bytes.buffer)]);
 }
 
-export function packedOps(b: Builder, { hasMaddubs, int8Dot }: Target): PackedOps {
+function packedOps(b: Builder, { hasMaddubs, int8Dot }: Target): PackedOps {
   const apply = applier(b, "ints", ints);
   return {
     addInt16: (x, y) => apply("i16.add", x, y),
@@ -260,7 +279,7 @@ export function packedOps(b: Builder, { hasMaddubs, int8Dot }: Target): PackedOp
     shiftRightSignedInt16: shift(b, "i16.shiftRightSigned", 16),
     dotInt16: (x, y) => apply("i16.dot", x, y),
     maddubs(unsigned, signed) {
-      if (hasMaddubs) return apply("i8.dot", unsigned, signed);
+      if (hasMaddubs) return apply("i8.maddubs", unsigned, signed);
       throw new GgmlError("UNSUPPORTED", "a kernel used maddubs on a target without it: check hasMaddubs");
     },
     dotInt8(x, y, sum) {

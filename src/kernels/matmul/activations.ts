@@ -32,7 +32,7 @@ export function activationFormat(target: Target, weightType: DType, depth: numbe
   return { key, rowBytes: (depth / format.groupLength) * bytes };
 }
 
-export interface QuantizeProblem {
+interface QuantizeProblem {
   readonly weightType: DType;
   readonly rows: number;
   readonly depth: number;

@@ -6,7 +6,6 @@
  * table of groups. `expertMatmul` plans an ordinary matmul for a group of average size, and wraps its kernels to take
  * their pointers and their M from a group. The ids are data, so one plan serves every routing.
  */
-
 import { bytesFor, isQuantized } from "../../dtypes/layout.js";
 import { at, type Emitter, type Target, type Word } from "../language/emitter.js";
 import { pointerLoop, times } from "../loops.js";
@@ -23,7 +22,7 @@ const MAX_GROUP_ROWS = 192;
 const COST_PER_ASSIGNMENT = 5;
 
 /** The layout of the routing table: where each section starts, in i32 elements. */
-export interface Routes {
+interface Routes {
   /** For each sorted row, its row of A. */
   readonly sources: number;
   /** For each assignment, its sorted row. */
@@ -46,7 +45,7 @@ export function routesFor(assignments: number, experts: number): Routes {
   };
 }
 
-export interface RouteProblem {
+interface RouteProblem {
   /** Dense i32 `[rows, topK]`, all in range. */
   readonly ids: Pointer;
   readonly rows: number;
@@ -109,7 +108,7 @@ const countingSort: Kernel = {
 };
 
 /** Multiplies each sorted row by the expert of its group. No extent is zero. */
-export interface ExpertProblem {
+interface ExpertProblem {
   readonly rows: number;
   readonly experts: number;
   readonly columns: number;

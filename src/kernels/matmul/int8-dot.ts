@@ -5,10 +5,9 @@
  * and an int8 dot product adds the lane's four products. Within a group all arithmetic is on integers, sub-block scales
  * included. Then the int32 total is converted, multiplied by the two f32 scales, and added to the accumulator.
  *
- * A zero point or a min adds a multiple of the activations' sum, which was stored when they were quantised: sum(a * (q
- * - z)) = sum(a * q) - z * sum(a).
+ * A zero point or a min adds a multiple of the activations' sum, which was stored when they were quantised:
+ * `sum(a * (q - z)) = sum(a * q) - z * sum(a)`.
  */
-
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import {
   type Address,
@@ -22,8 +21,13 @@ import {
 } from "../language/emitter.js";
 import { times } from "../loops.js";
 import { packedFormatOf } from "../weights/catalog.js";
-import type { QuantFormat } from "../weights/format.js";
-import { type BlockReader, type SubBlockScales, subBlockCount, withUnsignedQuants } from "../weights/format.js";
+import {
+  type BlockReader,
+  type QuantFormat,
+  type SubBlockScales,
+  subBlockCount,
+  withUnsignedQuants,
+} from "../weights/format.js";
 
 /** The largest magnitude of a quantised activation. */
 export const ACTIVATION_LIMIT = 127;
@@ -67,8 +71,8 @@ const MADDUBS: Omit<DotMethod, "maxTerms"> = {
   arrange: (_k, values) => values,
   operands: (_k, quants) => [quants],
   multiplyAdd({ packed }, weights, activations, partial) {
-    const maddubs = packed.maddubs(weights, activations);
-    return partial ? packed.addInt16(partial, maddubs) : maddubs;
+    const pairs = packed.maddubs(weights, activations);
+    return partial ? packed.addInt16(partial, pairs) : pairs;
   },
   multiplier: (_k, scale) => scale,
   widen: (k, partial, multiplier) => k.packed.dotInt16(partial, multiplier ?? ONE_IN_EACH_INT16),
@@ -98,8 +102,8 @@ const DOT_INT16: Omit<DotMethod, "gain"> = {
 };
 
 /**
- * How a group of quantised activations is stored for one type of weight: its quants, its f32 scale, and then any sums for
- * the weights' zero point or min. Those are one f32, or with sub-blocks one int16 each.
+ * How a group of quantised activations is stored for one type of weight: its quants, its f32 scale, and then any sums
+ * for the weights' zero point or min. Those are one f32, or one int16 for each sub-block.
  */
 export interface GroupLayout {
   readonly key: string;
@@ -121,15 +125,8 @@ export function groupLayout(target: Target, weightType: DType): GroupLayout {
   const sumBytes = subBlocks ? 2 * subBlockCount(format) : 4;
   const sums = subBlocks ? `each ${subBlocks.length}` : `zeroPoint=${zeroPoint}`;
   const key = `${groupLength} ${dot.element} gain=${dot.gain} sums ${hasSums ? sums : "none"}`;
-  return {
-    key,
-    format,
-    dot,
-    hasSums,
-    scaleOffset,
-    sumsOffset: scaleOffset + 4,
-    bytes: scaleOffset + 4 + (hasSums ? sumBytes : 0),
-  };
+  const sumsOffset = scaleOffset + 4;
+  return { key, format, dot, hasSums, scaleOffset, sumsOffset, bytes: sumsOffset + (hasSums ? sumBytes : 0) };
 }
 
 function chooseDotMethod(target: Target, { range: [min, max], subBlocks }: QuantFormat): DotMethod {
@@ -200,7 +197,7 @@ export interface GroupScales {
   sumScalePair(pair: number): Ints;
 }
 
-export interface PackedGroup extends GroupScales {
+interface PackedGroup extends GroupScales {
   subBlock(index: number): SubBlock;
 }
 

@@ -1,10 +1,10 @@
 /**
  * Packing of B. Each run of `target.lanes` rows becomes a panel, whose bytes are interleaved so that one vector load
- * gives the same unit (1, 2 or 4 bytes) of every row: the unit at byte `offset` of row `lane` moves to `offset * lanes
- * + lane * unit`. Each lane is then one output channel. Some formats also swap bits within each block. Packing only
- * permutes bits, so it can be done in place and undone.
+ * gives the same unit (1, 2 or 4 bytes) of every row. Each lane is then one output channel.
+ * The unit at byte `offset` of row `lane` moves to `offset * lanes + lane * unit`, and some formats also swap bits
+ * within each block. Packing only permutes bits, so it can be done in place and undone.
  *
- * A frozen weight is packed once, in place. Any other B is packed a cache block at a time, to scratch memory.
+ * A frozen weight is packed once, in place. Any other B is packed a cache block at a time to scratch memory, if at all.
  */
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import {
@@ -21,8 +21,7 @@ import {
   type Word,
 } from "../language/emitter.js";
 import { type MemoryRef, nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
-import type { Range } from "../task.js";
-import { type Call, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
+import { type Call, offsetBy, type Pointer, type Range, splitRange, taskCount, type Work } from "../task.js";
 import { emitSwaps, undoSwaps } from "../weights/bits.js";
 import { formatOf } from "../weights/catalog.js";
 import type { BitSwap, BlockField } from "../weights/format.js";
@@ -113,13 +112,8 @@ export function packInPlace(target: Target, { dtype, pointer, rows, depth }: Den
     const calls = times(Math.ceil(length / rowsPerPass), (pass) => {
       const first = offsetBy(pointer, (start + pass * rowsPerPass) * rowBytes);
       const extents = { batches: 1, rows: Math.min(rowsPerPass, length - pass * rowsPerPass), depth };
-      const { calls, panels } = packToScratch(
-        target,
-        sourcePanels(target, dtype, first, [0, depth, 1]),
-        dtype,
-        extents,
-      );
-      return [...calls, ...copyFromScratch(target, first, panels.batchStep / 4)];
+      const packed = packToScratch(target, sourcePanels(target, dtype, first, [0, depth, 1]), dtype, extents);
+      return [...packed.calls, ...copyFromScratch(target, first, packed.scratchBytes / 4)];
     });
     return { calls: calls.flat(), cost: length * rowCost };
   });

@@ -68,8 +68,8 @@ export function quantizedGemv(target: Target, dtype: DType): Microkernel {
   // The code for several panels of long groups would overflow the micro-op cache. Under V8 arithmetic is the limit, and
   // V8 spills the addresses that several panels share.
   const widths = (isLong || target.hoistsLoads ? [1] : GEMV_TILE_PANELS).map((panels) => panels * target.lanes);
-  // With long groups, each row needs an int32 total and a partial sum; with short ones, a total and an f32 accumulator
-  // for each panel.
+  // With long groups, each row needs an int32 total and a partial sum. With short ones, it needs a total, and each of
+  // its panels an f32 accumulator.
   const registers = (tile: Tile): number =>
     tile.rows * (isLong ? Math.min(2, dot.maxTerms) : 1 + tile.columns / target.lanes) + UNPACKING_REGISTERS;
   return {
@@ -149,6 +149,7 @@ interface ExpandedLayout {
   readonly layout: GroupLayout;
   /** A part is a sub-block if the format has them, and otherwise at most `GEMM_UNROLL` weights. */
   readonly parts: number;
+  /** The weight vectors in a part. */
   readonly operands: number;
   readonly partSize: number;
   readonly scaleOffset: number;
@@ -210,10 +211,8 @@ export function expandToScratch(
 
 function expandBlock(k: Emitter, dtype: DType, from: Word, to: Word): void {
   const { lanes } = k.target;
-  const { layout, parts, operands, partSize, scaleOffset, minOffset, sumScalesOffset, size } = expandedLayout(
-    k.target,
-    dtype,
-  );
+  const expanded = expandedLayout(k.target, dtype);
+  const { layout, parts, operands, partSize, scaleOffset, minOffset, sumScalesOffset, size } = expanded;
   const { format } = layout;
   for (let line = 0; line < lanes * LAYOUTS[dtype].blockBytes; line += CACHE_LINE) {
     k.prefetch(at(from, EXPAND_PREFETCH_DISTANCE + line));

@@ -1,8 +1,8 @@
 const PAGE = 4096;
 
 /**
- * The offsets in a new frame to touch, in this order, before using it. Windows grows a stack only through the one guard
- * page beneath it, and elsewhere this keeps a large frame from stepping over the stack's end.
+ * Stack probes, for both native targets: the offsets in a new frame to touch, in order, before using it. Windows grows
+ * a stack only through the guard page beneath it, and elsewhere this keeps a large frame from skipping the guard.
  */
 export function stackProbeOffsets(frameBytes: number): number[] {
   // Half a page at a time leaves room for what was pushed, or skipped for alignment, above the frame.

@@ -3,7 +3,6 @@
  * types with one scale per block or group, the K-quants, and types whose nibbles index a codebook. Numbers are byte
  * offsets in ggml's block layouts.
  */
-
 import { FP4_LEVELS, IQ4_LEVELS } from "../../dtypes/blocks/codebooks.js";
 import type { DType, QuantizedDType } from "../../dtypes/layout.js";
 import type { Arithmetic, Floats, Ints } from "../language/emitter.js";
@@ -70,9 +69,7 @@ function signedBytes(
 
 const LOW_BYTES = 0x00ff00ff;
 
-/**
- * Each byte is a fraction of 256. Tripling it carries out its next base-3 digit, whose weight lies `apart` further on.
- */
+/** Each byte is a fraction of 256, and tripling it carries out its next base-3 digit. Digits lie `apart` in K. */
 function* ternaryDigits(k: Arithmetic, word: Ints, digits: number, position: number, apart: number): Iterable<Quad> {
   const { i32 } = k;
   let halves = [word, i32.shiftRight(word, 8)];
@@ -158,9 +155,7 @@ const twoBitPlane = (offset: number, index: number): BitPlane => [
 /** Each 32 bytes hold two sub-blocks of 32. */
 const nibblePlane = (offset: number, index: number): BitPlane => [offset + 32 * (index >> 1), 4 * (index % 2), 4];
 
-/**
- * The first four scales are the low six bits of a word's bytes. The rest take its top two, above nibbles at offset 12.
- */
+/** Scales 0 to 3 are the low six bits of a word's bytes. The rest take the top two, above nibbles at offset 12. */
 function sixBitScales(offset: number, nibbleShift: number): SubBlockScales {
   const low: BitPlane = [12, nibbleShift, 4];
   return (k, blocks, word) => joinPlanes(k, blocks, word === 0 ? [[offset, 0, 6]] : [low, [offset, 6, 2]]);

@@ -32,8 +32,8 @@ export interface Quad {
 export type SubBlockScales = (k: Arithmetic, blocks: BlockReader, word: number) => Ints;
 
 /**
- * A block is one or more groups, each with a float scale. A weight is `scale * (quant - zeroPoint)` or `scale * quant +
- * min`. Members emit their code lazily, which keeps few values live.
+ * A weight is `scale * (quant - zeroPoint)` or `scale * quant + min`. A block is one or more groups, each with a float
+ * scale. Members emit their code lazily, which keeps few values live.
  */
 export interface QuantFormat {
   /** The whole block, in order. */
@@ -43,11 +43,10 @@ export interface QuantFormat {
   /** The smallest and largest quant. As stored, both fit a signed byte. */
   readonly range: readonly [number, number];
   readonly zeroPoint: number;
+  /** ggml's `d`. In the K-quants, `min` is its `-dmin`. */
   scale(k: Arithmetic, blocks: BlockReader, group: number): Floats;
   min?(k: Arithmetic, blocks: BlockReader): Floats;
-  /**
-   * For a super-block, which is one group: each sub-block has integers that multiply `scale` (ggml's `d`) and `min`.
-   */
+  /** For a super-block, which is one group: the integers by which each sub-block multiplies `scale` and `min`. */
   readonly subBlocks?: { readonly length: number; readonly scales: SubBlockScales; readonly mins?: SubBlockScales };
   /** The quants of a sub-block, or of a group that has none, in whatever order is cheapest. */
   quads(k: Arithmetic, blocks: BlockReader, index: number): Iterable<Quad>;
@@ -55,10 +54,7 @@ export interface QuantFormat {
   readonly packed?: { readonly swaps: readonly BitSwap[]; readonly quads: QuantFormat["quads"] };
 }
 
-/**
- * A delta swap of the masked bits of the word at offset `lower` with those `distance` bits higher in the word at
- * `upper`.
- */
+/** A delta swap of the masked bits of the word at offset `lower` with those `distance` bits higher at `upper`. */
 export interface BitSwap {
   readonly upper: number;
   readonly lower: number;
@@ -75,9 +71,7 @@ export function subBlockCount(format: QuantFormat): number {
   return format.groupLength / subBlockLength(format);
 }
 
-/**
- * The same weights with unsigned quants, for `vpdpbusd`. Flipping the sign bit adds 128, and so does the zero point.
- */
+/** The same weights with unsigned quants, for `vpdpbusd`: both the quants and the zero point gain 128. */
 export function withUnsignedQuants(format: QuantFormat): QuantFormat {
   const [min, max] = format.range;
   if (min >= 0) return format;

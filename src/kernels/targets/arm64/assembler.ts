@@ -1,8 +1,9 @@
+/** The AArch64 assembler, driven by the table in forms.ts. Constants go to a literal pool after the code. */
 import { GgmlError } from "../../../base/errors.js";
 import type { Comparison } from "../../language/emitter.js";
 import { ACCESSES, type AccessName, type Field, FORMS, type Form, type FormName, PAGE } from "./forms.js";
 
-/** The general register that holds addresses and constants which an instruction cannot. It is never allocated. */
+/** The scratch register (IP0), for addresses and constants that do not fit an instruction. It is never allocated. */
 export const SPARE_WORD = 16;
 export const STACK_POINTER = 31;
 
@@ -33,12 +34,12 @@ const HALF = 2 ** 16;
 /** How far a conditional branch and a literal load reach. */
 const NEAR_BYTES = 2 ** 20;
 
-const holds = ({ min, max, step }: Field, value: number): boolean => value >= min && value <= max && value % step === 0;
+const fits = ({ min, max, step }: Field, value: number): boolean => value >= min && value <= max && value % step === 0;
 
 export function encode({ syntax, opcode, fields }: Form, values: readonly number[]): number {
   let word = opcode;
   for (let index = 0; index < fields.length; index++) {
-    if (!holds(fields[index], values[index])) {
+    if (!fits(fields[index], values[index])) {
       throw new GgmlError("BACKEND", `AArch64's ${syntax} cannot take ${values.join(", ")}`);
     }
     word |= fields[index].bits(values[index]);
@@ -46,7 +47,10 @@ export function encode({ syntax, opcode, fields }: Form, values: readonly number
   return word;
 }
 
-/** Runs `write` and gives its code, which must be loaded at the start of a page. Long code is written twice. */
+/**
+ * Runs `write` and returns its code, which must be loaded at the start of a page. Code beyond `NEAR_BYTES` is written
+ * again, with long branches.
+ */
 export function assemble(write: (a: Assembler) => void): Uint8Array {
   const written = (isLong: boolean): Assembler => {
     const a = new Assembler(isLong);
@@ -58,11 +62,11 @@ export function assemble(write: (a: Assembler) => void): Uint8Array {
   return (short.position < NEAR_BYTES ? short : written(true)).link();
 }
 
-/** Encodes instructions, and spells out what does not fit in one. Registers are their numbers. */
+/** Encodes instructions, and expands what does not fit in one. Registers are given by number. */
 export class Assembler {
   private readonly words: number[] = [];
   /** Each encodes an instruction that had to wait for a label. */
-  private readonly patches: (() => void)[] = [];
+  private readonly fixups: (() => void)[] = [];
   private readonly pool = new Map<Int32Array, Label>();
   private readonly isLong: boolean;
 
@@ -78,10 +82,10 @@ export class Assembler {
     this.words.push(encode(FORMS[name], values));
   }
 
-  access(name: AccessName, place: Arm64Memory, ...register: number[]): void {
-    const form = ACCESSES[name].find(({ fields }) => holds(fields[fields.length - 1], place.offset));
-    if (form) this.words.push(encode(form, [...register, place.base, place.offset]));
-    else this.access(name, memory(this.pointerTo(place)), ...register);
+  access(name: AccessName, address: Arm64Memory, ...register: number[]): void {
+    const form = ACCESSES[name].find(({ fields }) => fits(fields[fields.length - 1], address.offset));
+    if (form) this.words.push(encode(form, [...register, address.base, address.offset]));
+    else this.access(name, memory(this.pointerTo(address)), ...register);
   }
 
   /** A register that holds the address, for an instruction that takes no offset. */
@@ -113,13 +117,13 @@ export class Assembler {
   addressOf(to: number, lanes: Int32Array): void {
     const start = this.pooled(lanes);
     const pageOf = (position: number): number => position - (position % PAGE);
-    this.refer("adrp", start, (target, here) => [to, pageOf(target) - pageOf(here)]);
-    this.refer("addLow", start, (target) => [to, to, target % PAGE]);
+    this.addFixup("adrp", start, (target, here) => [to, pageOf(target) - pageOf(here)]);
+    this.addFixup("addLow", start, (target) => [to, to, target % PAGE]);
   }
 
   loadConstant(to: number, lanes: Int32Array): void {
     if (lanes.every((lane) => lane === 0)) this.emit("zero", to);
-    else if (!this.isLong) this.refer("literal", this.pooled(lanes), (target, here) => [to, target - here]);
+    else if (!this.isLong) this.addFixup("literal", this.pooled(lanes), (target, here) => [to, target - here]);
     else {
       this.addressOf(SPARE_WORD, lanes);
       this.access("ldr.16", memory(SPARE_WORD), to);
@@ -128,7 +132,7 @@ export class Assembler {
 
   jump(label: Label, condition?: Comparison): void {
     if (condition && this.isLong) this.emit(`b.${OPPOSITE[condition]}`, 2 * INSTRUCTION_BYTES);
-    this.refer(condition && !this.isLong ? `b.${condition}` : "b", label, (target, here) => [target - here]);
+    this.addFixup(condition && !this.isLong ? `b.${condition}` : "b", label, (target, here) => [target - here]);
   }
 
   bind(label: Label): void {
@@ -148,7 +152,7 @@ export class Assembler {
   }
 
   link(): Uint8Array {
-    for (const patch of this.patches) patch();
+    for (const fixup of this.fixups) fixup();
     return new Uint8Array(Int32Array.from(this.words).buffer);
   }
 
@@ -158,9 +162,9 @@ export class Assembler {
     return start;
   }
 
-  private refer(name: FormName, label: Label, values: (target: number, here: number) => number[]): void {
+  private addFixup(name: FormName, label: Label, values: (target: number, here: number) => number[]): void {
     const index = this.words.push(0) - 1;
-    this.patches.push(() => {
+    this.fixups.push(() => {
       this.words[index] = encode(FORMS[name], values(label.position ?? Number.NaN, index * INSTRUCTION_BYTES));
     });
   }

@@ -8,7 +8,7 @@ export interface Form {
   readonly fields: readonly Field[];
 }
 
-/** Holds the multiples of `step` from `min` to `max`. */
+/** An operand's bit field. It encodes the multiples of `step` from `min` to `max`. */
 export interface Field {
   readonly min: number;
   readonly max: number;
@@ -190,7 +190,7 @@ function access(start: string, bytes: number, unscaled: number): readonly [Form,
   ];
 }
 
-/** Those that are named by a size in bytes move the bottom of a vector. Loading clears the rest of it. */
+/** The forms named by a size in bytes move the low part of a vector register. Loading zeroes the rest. */
 export const ACCESSES = {
   "ldr.x": access("ldr x<d>", 8, 0xf8400000),
   "str.x": access("str x<d>", 8, 0xf8000000),

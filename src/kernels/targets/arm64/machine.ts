@@ -1,4 +1,7 @@
-/** The AAPCS64 frame, control flow, general registers and moves. */
+/**
+ * Lowers the IR to AArch64: the AAPCS64 frame, control flow, general-purpose registers and moves. neon.ts supplies the
+ * rules for vector operations.
+ */
 import type { Comparison } from "../../language/emitter.js";
 import type {
   Constant,
@@ -23,18 +26,17 @@ import {
   STACK_POINTER,
 } from "./assembler.js";
 
-/** What a rule sees of an instruction. */
 export interface LoweredOperands {
   /** The result, if there is one, and then the operands. One in memory has its base here. */
   readonly registers: readonly number[];
   /** The operand in memory, if there is one. */
   readonly address: Arm64Memory | undefined;
   readonly attribute: number;
-  /** Which of `registers` stands for a whole vector with its first lane alone, or -1. */
+  /** The index in `registers` of a by-element operand, whose first lane stands for all; or -1. */
   readonly element: number;
 }
 
-export type Arm64Rule = (a: Assembler, site: LoweredOperands) => void;
+export type Arm64Rule = (a: Assembler, operands: LoweredOperands) => void;
 export type Arm64Rules = Readonly<Partial<Record<Operation, Arm64Rule>>>;
 
 /** Never allocated. A constant operand is loaded to the first, and rules may overwrite the second. */
@@ -42,9 +44,9 @@ export const [CONSTANT_VECTOR, SPARE_VECTOR] = [30, 31];
 
 const range = (first: number, last: number): number[] => Array.from({ length: last - first + 1 }, (_, i) => first + i);
 
-/** Of these vectors, only the low halves must be kept. */
+/** Of these vector registers, only the low halves are callee-saved. */
 const CALLEE_SAVED = { word: range(19, 28), vector: range(8, 15) };
-/** x18 belongs to the platform, and x29 and x30 stay as they are for whoever walks the stack. */
+/** x18 is the platform register, and x29 and x30 are left alone for stack unwinders. */
 export const REGISTERS = {
   word: [...range(0, 15), ...CALLEE_SAVED.word],
   vector: [...range(0, 7), ...range(16, 29), ...CALLEE_SAVED.vector],
@@ -54,7 +56,7 @@ const WORD_BYTES = 8;
 const VECTOR_BYTES = 16;
 const LOOP_ALIGNMENT = 16;
 
-const extreme =
+const minOrMax =
   (select: "csel.lt" | "csel.gt"): Arm64Rule =>
   (a, { registers: [result, x, y] }) => {
     a.emit("cmp", x, y);
@@ -65,34 +67,34 @@ const WORD_RULES: Readonly<Record<Exclude<WordOperation, "word.addressOf">, Arm6
   "word.add": (a, { registers }) => a.emit("add", ...registers),
   "word.sub": (a, { registers }) => a.emit("sub", ...registers),
   "word.mul": (a, { registers }) => a.emit("mul", ...registers),
-  "word.min": extreme("csel.lt"),
-  "word.max": extreme("csel.gt"),
-  "word.shiftRight": (a, { registers, attribute: detail }) => a.emit("asr", ...registers, detail),
-  "word.load": (a, { registers: [result], address: place }) => a.access("ldrsw", place as Arm64Memory, result),
-  "word.store": (a, { registers: [, value], address: place }) => a.access("str.w", place as Arm64Memory, value),
-  prefetch: (a, { address: place }) => a.access("prfm", place as Arm64Memory),
+  "word.min": minOrMax("csel.lt"),
+  "word.max": minOrMax("csel.gt"),
+  "word.shiftRight": (a, { registers, attribute }) => a.emit("asr", ...registers, attribute),
+  "word.load": (a, { registers: [result], address }) => a.access("ldrsw", address as Arm64Memory, result),
+  "word.store": (a, { registers: [, value], address }) => a.access("str.w", address as Arm64Memory, value),
+  prefetch: (a, { address }) => a.access("prfm", address as Arm64Memory),
 };
 
 export function moveVector(a: Assembler, to: number, from: number): void {
   if (to !== from) a.emit("orr", to, from, from);
 }
 
-/** `elementUsers` can take their second factor from the first lane of a register. */
-export function arm64Machine(vectorRules: Arm64Rules, elementUsers: readonly Operation[]): Machine {
+/** `byElementOperations` can take their second factor from the first lane of a register, as `fmla` and `sdot` do. */
+export function arm64Machine(vectorRules: Arm64Rules, byElementOperations: readonly Operation[]): Machine {
   const rules = { ...WORD_RULES, ...vectorRules };
   return {
     registers: REGISTERS,
     parameters: [0, 1],
-    reaches: () => true,
+    fitsOffset: () => true,
     folds(operation, operands, index) {
       if (operands[index].kind === "immediate") return true;
       // An addend is overwritten, so it is better off in the result's register.
       if (operation === "i8.dotAdd" || (operation === "f32.mulAdd" && index === 2)) return false;
       return index === operands.findLastIndex(({ kind }) => kind === "constant");
     },
-    lower(program) {
-      const elements = findElements(program, elementUsers);
-      return assemble((a) => new Lowering(a, program, rules, elements).run());
+    lower(ir) {
+      const elements = byElementOperands(ir, byElementOperations);
+      return assemble((a) => new Lowering(a, ir, rules, elements).run());
     },
   };
 }
@@ -102,13 +104,13 @@ class Lowering {
   private readonly open: Label[] = [];
   private readonly exit: Label = {};
   private readonly a: Assembler;
-  private readonly program: KernelIr;
+  private readonly ir: KernelIr;
   private readonly rules: Arm64Rules;
   private readonly elements: ReadonlySet<Operand>;
 
-  constructor(a: Assembler, program: KernelIr, rules: Arm64Rules, elements: ReadonlySet<Operand>) {
+  constructor(a: Assembler, ir: KernelIr, rules: Arm64Rules, elements: ReadonlySet<Operand>) {
     this.a = a;
-    this.program = program;
+    this.ir = ir;
     this.rules = rules;
     this.elements = elements;
   }
@@ -116,11 +118,15 @@ class Lowering {
   /** The frame holds the vector slots, then the word slots, then the saved registers. */
   run(): void {
     const { a } = this;
-    const { instructions, slots } = this.program;
-    const saved = (["word", "vector"] as const).flatMap((bank) => {
-      const written = new Set(instructions.map(({ result }) => result?.bank === bank && result.physical));
-      const size: "x" | 8 = bank === "word" ? "x" : 8;
-      return CALLEE_SAVED[bank].filter((register) => written.has(register)).map((register) => ({ register, size }));
+    const { instructions, slots } = this.ir;
+    const saved = (["word", "vector"] as const).flatMap((registerClass) => {
+      const written = new Set(
+        instructions.map(({ result }) => result?.registerClass === registerClass && result.physical),
+      );
+      const size: "x" | 8 = registerClass === "word" ? "x" : 8;
+      return CALLEE_SAVED[registerClass]
+        .filter((register) => written.has(register))
+        .map((register) => ({ register, size }));
     });
     const transferSaved = (direction: "ldr" | "str"): void => {
       for (const [index, { register, size }] of saved.entries()) {
@@ -141,32 +147,35 @@ class Lowering {
   }
 
   private wordSlot(index: number): Arm64Memory {
-    return memory(STACK_POINTER, this.program.slots.vector * VECTOR_BYTES + index * WORD_BYTES);
+    return memory(STACK_POINTER, this.ir.slots.vector * VECTOR_BYTES + index * WORD_BYTES);
   }
 
-  private placeOf(operand: Operand): Arm64Memory | undefined {
+  private addressOfOperand(operand: Operand): Arm64Memory | undefined {
     if (operand.kind === "memory") return memory(operand.base.physical, operand.offset);
     if (operand.kind !== "slot") return undefined;
-    return operand.bank === "word" ? this.wordSlot(operand.index) : memory(STACK_POINTER, operand.index * VECTOR_BYTES);
+    return operand.registerClass === "word"
+      ? this.wordSlot(operand.index)
+      : memory(STACK_POINTER, operand.index * VECTOR_BYTES);
   }
 
   /** Loads a constant, into a spare register unless another is given. */
   private inRegister(operand: Operand, to?: number): number {
     if (operand.kind === "register") return operand.physical;
-    if (operand.kind === "memory" || operand.kind === "slot") return (this.placeOf(operand) as Arm64Memory).base;
+    if (operand.kind === "memory" || operand.kind === "slot")
+      return (this.addressOfOperand(operand) as Arm64Memory).base;
     const register = to ?? (operand.kind === "constant" ? CONSTANT_VECTOR : SPARE_WORD);
     if (operand.kind === "constant") this.a.loadConstant(register, operand.lanes);
     else this.a.moveConstant(register, operand.value);
     return register;
   }
 
-  private lower({ operation, result, operands, attribute: detail }: Instruction): void {
+  private lower({ operation, result, operands, attribute }: Instruction): void {
     const { a } = this;
     const all = result ? [result, ...operands] : operands;
     const [first, second, third] = all as [Register, Operand, Immediate | undefined];
-    const place = operands.map((operand) => this.placeOf(operand)).find(Boolean);
-    if (operation === "move") this.move(first, second, place);
-    else if (operation === "store") this.transfer("str", second as Register, place as Arm64Memory);
+    const address = operands.map((operand) => this.addressOfOperand(operand)).find(Boolean);
+    if (operation === "move") this.move(first, second, address);
+    else if (operation === "store") this.transfer("str", second as Register, address as Arm64Memory);
     else if (operation === "word.addressOf") a.addressOf(first.physical, (second as Constant).lanes);
     else if (operation === "word.add" && third?.kind === "immediate") {
       a.addConstant(first.physical, this.inRegister(second), third.value);
@@ -176,22 +185,22 @@ class Lowering {
       if (rule)
         rule(a, {
           registers,
-          address: place,
-          attribute: detail,
+          address,
+          attribute,
           element: all.findIndex((operand) => this.elements.has(operand)),
         });
       else this.control(operation, registers);
     }
   }
 
-  private transfer(direction: "ldr" | "str", { bank, physical }: Register, place: Arm64Memory): void {
-    this.a.access(`${direction}.${bank === "word" ? "x" : 16}`, place, physical);
+  private transfer(direction: "ldr" | "str", { registerClass, physical }: Register, address: Arm64Memory): void {
+    this.a.access(`${direction}.${registerClass === "word" ? "x" : 16}`, address, physical);
   }
 
-  private move(to: Register, from: Operand, place: Arm64Memory | undefined): void {
+  private move(to: Register, from: Operand, address: Arm64Memory | undefined): void {
     const source = this.inRegister(from, to.physical);
-    if (place) this.transfer("ldr", to, place);
-    else if (to.bank === "vector") moveVector(this.a, to.physical, source);
+    if (address) this.transfer("ldr", to, address);
+    else if (to.registerClass === "vector") moveVector(this.a, to.physical, source);
     else if (to.physical !== source) this.a.emit("mov", to.physical, source);
   }
 
@@ -206,14 +215,14 @@ class Lowering {
       const otherwise = close();
       a.jump(begin());
       a.bind(otherwise);
-    } else if (operation === "end") {
+    } else if (operation === "endIf") {
       a.bind(close());
     } else if (operation === "loop") {
       a.align(LOOP_ALIGNMENT);
       a.bind(begin());
-    } else if (operation === "countDown") {
+    } else if (operation === "decrement") {
       a.emit("subs", ...registers, 1);
-    } else if (operation === "again") {
+    } else if (operation === "endLoop") {
       // Only the moves of a spilled counter can come after `subs`, and they leave its flags.
       a.jump(close(), "ne");
     } else if (operation === "fail") {
@@ -224,10 +233,10 @@ class Lowering {
 }
 
 /**
- * The broadcasts that need fill only their first lane, because nothing reads them but as one factor of these operations.
- * A plain load takes an offset, which a load to every lane does not, so this saves an instruction for each.
+ * Finds the broadcasts that need fill only their first lane, because their only use is as a by-element factor of these
+ * operations. `ldr` takes an offset and `ld1r` does not, so this saves an instruction for each.
  */
-export function findElements({ instructions }: KernelIr, users: readonly Operation[]): ReadonlySet<Operand> {
+function byElementOperands({ instructions }: KernelIr, users: readonly Operation[]): ReadonlySet<Operand> {
   const elements = new Set<Operand>();
   for (const { operation, result } of instructions) if (operation === "splat.4" && result) elements.add(result);
   for (const { operation, result, operands } of instructions) {
@@ -241,7 +250,7 @@ export function findElements({ instructions }: KernelIr, users: readonly Operati
 
 /**
  * `(arguments, scratch, entry)`: jumps to the kernel at `entry`, so that one foreign function can call them all.
- * Another thread may have loaded that kernel, so this one first drops any instructions that it has already fetched.
+ * Another thread may have written that kernel, so `isb` first discards any instructions that were already fetched.
  */
 export function trampoline(): Uint8Array {
   return assemble((a) => {

@@ -1,6 +1,5 @@
 /** NEON, which every AArch64 processor has, with or without the dot product extension. */
-import type { Target } from "../../language/emitter.js";
-import { BASE_TUNING } from "../../language/emitter.js";
+import { BASE_TUNING, type Target } from "../../language/emitter.js";
 import type { VectorOperation } from "../../language/ir.js";
 import { defineTarget } from "../../language/target.js";
 import { type Arm64Memory, type Assembler, SPARE_WORD } from "./assembler.js";
@@ -25,45 +24,45 @@ const reversed =
 /** A right shift cannot be by zero. */
 const shift =
   (name: FormName): Arm64Rule =>
-  (a, { registers: [result, x], attribute: detail }) =>
-    detail === 0 ? moveVector(a, result, x) : a.emit(name, result, x, detail);
+  (a, { registers: [result, x], attribute }) =>
+    attribute === 0 ? moveVector(a, result, x) : a.emit(name, result, x, attribute);
 
 const zip =
   (half: "zip1" | "zip2"): Arm64Rule =>
-  (a, { registers, attribute: detail }) =>
-    a.emit(`${half}.${detail === 1 ? "4s" : "2d"}`, ...registers);
+  (a, { registers, attribute }) =>
+    a.emit(`${half}.${attribute === 1 ? "4s" : "2d"}`, ...registers);
 
 const widen =
   (load: "ldr.4" | "ldr.8", ...steps: FormName[]): Arm64Rule =>
-  (a, { registers: [result, x], address: place }) => {
-    if (place) a.access(load, place, result);
-    for (const [index, name] of steps.entries()) a.emit(name, result, place || index > 0 ? result : x);
+  (a, { registers: [result, x], address }) => {
+    if (address) a.access(load, address, result);
+    for (const [index, name] of steps.entries()) a.emit(name, result, address || index > 0 ? result : x);
   };
 
 const loadLow =
   (bytes: 4 | 8): Arm64Rule =>
-  (a, { registers: [result], address: place }) =>
-    a.access(`ldr.${bytes}`, place as Arm64Memory, result);
+  (a, { registers: [result], address }) =>
+    a.access(`ldr.${bytes}`, address as Arm64Memory, result);
 
 const splat =
   (bytes: 1 | 2 | 4): Arm64Rule =>
-  (a, site) => {
-    if (site.element === 0) loadLow(4)(a, site);
-    else a.emit(`ld1r.${bytes}`, site.registers[0], a.pointerTo(site.address as Arm64Memory));
+  (a, operands) => {
+    if (operands.element === 0) loadLow(4)(a, operands);
+    else a.emit(`ld1r.${bytes}`, operands.registers[0], a.pointerTo(operands.address as Arm64Memory));
   };
 
 const insert =
   (bytes: 1 | 2 | 4): Arm64Rule =>
-  (a, { registers: [result, x], address: place, attribute: detail }) => {
+  (a, { registers: [result, x], address, attribute }) => {
     moveVector(a, result, x);
-    a.emit(`ld1.${bytes}`, result, detail, a.pointerTo(place as Arm64Memory));
+    a.emit(`ld1.${bytes}`, result, attribute, a.pointerTo(address as Arm64Memory));
   };
 
 const extract =
   (bytes: 1 | 2 | 4): Arm64Rule =>
-  (a, { registers: [, x], address: place, attribute: detail }) => {
-    if (detail === 0) a.access(`str.${bytes}`, place as Arm64Memory, x);
-    else a.emit(`st1.${bytes}`, x, detail, a.pointerTo(place as Arm64Memory));
+  (a, { registers: [, x], address, attribute }) => {
+    if (attribute === 0) a.access(`str.${bytes}`, address as Arm64Memory, x);
+    else a.emit(`st1.${bytes}`, x, attribute, a.pointerTo(address as Arm64Memory));
   };
 
 /** The instruction overwrites its addend, so that is copied first: to the result, unless a factor lies there. */
@@ -83,15 +82,15 @@ function sumPairs(a: Assembler, lanes: "4s" | "8h", to: number, x: number, y: nu
   a.emit(`addp.${lanes}`, to, SPARE_VECTOR, to);
 }
 
-/** Two products fit in 16 bits, since one side is never -128. */
+/** The int8 dot product without `sdot`. Two products fit in 16 bits, since one side is never -128. */
 const dotAddInPairs: Arm64Rule = (a, { registers: [result, x, y, addend] }) => {
   sumPairs(a, "8h", CONSTANT_VECTOR, x, y);
   moveVector(a, result, addend);
   a.emit("sadalp", result, CONSTANT_VECTOR);
 };
 
-/** What the language never asks of one segment with no byte pairs. */
-type Absent = "i8.dot" | "loadLow.16" | "extract.16" | `segment.${string}`;
+/** What is never emitted for a 128-bit target without `maddubs`. */
+type Absent = "i8.maddubs" | "loadLow.16" | "extract.16" | `segment.${string}`;
 
 const RULES: Readonly<Record<Exclude<VectorOperation, Absent>, Arm64Rule>> = {
   "f32.add": apply("fadd"),
@@ -147,8 +146,8 @@ const RULES: Readonly<Record<Exclude<VectorOperation, Absent>, Arm64Rule>> = {
       a.emit("bsl", result, whereSet, whereClear);
     }
   },
-  swapLanes: (a, { registers: [result, x], attribute: detail }) =>
-    detail === 1 ? a.emit("rev64", result, x) : a.emit("ext", result, x, x),
+  swapLanes: (a, { registers: [result, x], attribute }) =>
+    attribute === 1 ? a.emit("rev64", result, x) : a.emit("ext", result, x, x),
   "zip.low": zip("zip1"),
   "zip.high": zip("zip2"),
 
@@ -180,7 +179,7 @@ const RULES: Readonly<Record<Exclude<VectorOperation, Absent>, Arm64Rule>> = {
   "extract.1": extract(1),
   "extract.2": extract(2),
   "extract.4": extract(4),
-  "extract.8": (a, { registers: [, x], address: place }) => a.access("str.8", place as Arm64Memory, x),
+  "extract.8": (a, { registers: [, x], address }) => a.access("str.8", address as Arm64Memory, x),
 };
 
 const DESCRIPTION = {

@@ -6,6 +6,7 @@ export const V128 = 0x7b;
 const VOID = 0x40;
 const MAXIMUM_PAGES = 65536;
 
+/** LEB128, as is `signed`. */
 export function unsigned(value: number): number[] {
   const rest = Math.floor(value / 128);
   return rest === 0 ? [value] : [(value % 128) + 128, ...unsigned(rest)];
@@ -57,12 +58,12 @@ const list = (items: readonly Bytes[]): Bytes => unsigned(items.length).concat(.
 const name = (text: string): Bytes => sized([...text].map((letter) => letter.charCodeAt(0)));
 const section = (id: number, items: readonly Bytes[]): Bytes => [id].concat(sized(list(items)));
 
-export interface Contents {
+export interface ModuleContents {
   readonly importsMemory: boolean;
   /** The locals that follow the two parameters. */
   readonly locals: readonly (readonly [count: number, type: number])[];
   readonly code: Bytes;
-  /** Constant data. A module that has any imports `env.address`, the place of its own bytes in the memory. */
+  /** Constant data. A module that has any imports `env.address`, the address of its own bytes in memory. */
   readonly data?: Bytes;
 }
 
@@ -72,12 +73,12 @@ export const DATA_OFFSET = 16;
 /** A custom section, with a size of fixed width and a one-letter name so that the data start at `DATA_OFFSET`. */
 function dataSection(data: Bytes): Bytes {
   const contents = name("d").concat(data);
-  const digit = (place: number): number => Math.floor(contents.length / 128 ** place) % 128;
-  return [0, ...[0, 1, 2, 3].map((place) => digit(place) + 128), digit(4)].concat(contents);
+  const digit = (index: number): number => Math.floor(contents.length / 128 ** index) % 128;
+  return [0, ...[0, 1, 2, 3].map((index) => digit(index) + 128), digit(4)].concat(contents);
 }
 
 /** A module that exports one function, `kernel(i32, i32) -> i32`. */
-export function encodeModule({ importsMemory, locals, code, data = [] }: Contents): Uint8Array<ArrayBuffer> {
+export function encodeModule({ importsMemory, locals, code, data = [] }: ModuleContents): Uint8Array<ArrayBuffer> {
   const magicAndVersion = [0x00, 0x61, 0x73, 0x6d, 1, 0, 0, 0];
   const signature = [0x60, ...sized([I32, I32]), ...sized([I32])];
   const sharedMemory = [...name("env"), ...name("memory"), 0x02, 0x03, 1, ...unsigned(MAXIMUM_PAGES)];

@@ -1,12 +1,13 @@
-/** WebAssembly with 128-bit SIMD, and with relaxed SIMD where the engine has it. */
-import type { Target } from "../../language/emitter.js";
-import { BASE_TUNING } from "../../language/emitter.js";
+/**
+ * The WebAssembly target: its description, probes for relaxed SIMD, and the instruction selection for SIMD128 with and
+ * without it.
+ */
+import { BASE_TUNING, type Target } from "../../language/emitter.js";
 import { type Constant, type MaskedOperation, type Operation, SEGMENT_BYTES } from "../../language/ir.js";
 import { defineTarget } from "../../language/target.js";
 import { floatBits } from "../../task.js";
 import { type Bytes, encodeModule, OP, simd } from "./binary.js";
-import type { WasmRule, WasmRules } from "./writer.js";
-import { LOCALS, Writer } from "./writer.js";
+import { LOCALS, type WasmRule, type WasmRules, Writer } from "./writer.js";
 
 const LANES = 4;
 
@@ -20,7 +21,7 @@ export function wasmTarget({ relaxed }: { relaxed: boolean }): Target {
     {
       name: relaxed ? "wasm-relaxed" : "wasm",
       lanes: LANES,
-      // An unfused product needs a register of its own.
+      // An unfused multiply needs a register of its own.
       vectorRegisters: relaxed ? ENGINE_REGISTERS : ENGINE_REGISTERS - 1,
       hasFusedMulAdd: relaxed,
       hasMaddubs: relaxed && relaxedDotIsUnsigned(),
@@ -33,9 +34,9 @@ export function wasmTarget({ relaxed }: { relaxed: boolean }): Target {
     {
       registers: { word: upTo(LOCALS.word), vector: upTo(LOCALS.vector) },
       parameters: [0, 1],
-      reaches: (offset) => offset >= 0 && offset < 2 ** 32,
+      fitsOffset: (offset) => offset >= 0 && offset < 2 ** 32,
       folds: (_, operands, index) => operands[index].kind !== "memory",
-      lower: (program) => Writer.lower(program, relaxed ? RELAXED_RULES : STANDARD_RULES),
+      lower: (ir) => Writer.lower(ir, relaxed ? RELAXED_RULES : STANDARD_RULES),
     },
   );
 }
@@ -43,16 +44,16 @@ export function wasmTarget({ relaxed }: { relaxed: boolean }): Target {
 /** Whether the engine has relaxed SIMD, with the standard's order of operands and a multiply-add that is fused. */
 export function supportsRelaxedSimd(): boolean {
   const factor = 1 + 2 ** -12;
-  return gives(RELAXED_MUL_ADD, [factor, factor, -1].map(floatBits), floatBits(factor * factor - 1));
+  return probe(RELAXED_MUL_ADD, [factor, factor, -1].map(floatBits), floatBits(factor * factor - 1));
 }
 
 /** The standard leaves open what bytes above 127 mean. On x86-64 they are unsigned, and the sums saturate. */
 function relaxedDotIsUnsigned(): boolean {
-  return gives(RELAXED_DOT, [0x7f7f01fe, 0xffff03c8], 0x7fff0000 + (0x10000 - 2 * 200 + 3));
+  return probe(RELAXED_DOT, [0x7f7f01fe, 0xffff03c8], 0x7fff0000 + (0x10000 - 2 * 200 + 3));
 }
 
-/** Runs one instruction on vectors that hold these bits in every lane. */
-function gives(instruction: Bytes, operands: readonly number[], expected: number): boolean {
+/** Whether one instruction, run on vectors with these bits in every lane, gives the expected bits. */
+function probe(instruction: Bytes, operands: readonly number[], expected: number): boolean {
   const splat = (bits: number): Bytes => OP.vectorConst(new Int32Array(LANES).fill(bits));
   const code = [...operands.map(splat), instruction, splat(expected), INTS_EQUAL, OP.allLanesTrue].flat();
   const bytes = encodeModule({ importsMemory: false, locals: [], code });
@@ -61,12 +62,10 @@ function gives(instruction: Bytes, operands: readonly number[], expected: number
   return (kernel as () => number)() === 1;
 }
 
-/** How each operation is written in WebAssembly with 128-bit SIMD. */
-
-export const RELAXED_MUL_ADD = simd(0x105);
+const RELAXED_MUL_ADD = simd(0x105);
 /** Takes the signed bytes first. */
-export const RELAXED_DOT = simd(0x112);
-export const INTS_EQUAL = simd(0x37);
+const RELAXED_DOT = simd(0x112);
+const INTS_EQUAL = simd(0x37);
 
 const MUL = simd(0xe6);
 const ADD = simd(0xe4);
@@ -97,7 +96,7 @@ const shift =
     w.write(OP.const(bits), code);
   };
 
-const extreme =
+const minOrMax =
   (comparison: Bytes): WasmRule =>
   (w, [x, y]) => {
     w.push(x, y, x, y);
@@ -128,8 +127,8 @@ const extract =
 
 const insert =
   (opcode: Bytes): WasmRule =>
-  (w, [vector, place], lane) =>
-    extract(opcode)(w, [place, vector], lane);
+  (w, [vector, address], lane) =>
+    extract(opcode)(w, [address, vector], lane);
 
 /** From memory, `load` does all the steps but those `afterLoad`. */
 const widen =
@@ -140,15 +139,15 @@ const widen =
     w.write(...(source.kind === "memory" ? afterLoad : steps));
   };
 
-const widenHalves = (extend: Bytes, load: Bytes): WasmRule => widen([extend], load, []);
+const widenInt16 = (extend: Bytes, load: Bytes): WasmRule => widen([extend], load, []);
 const widenBytes = (...steps: Bytes[]): WasmRule => widen(steps, LOAD_32_ZERO, steps);
 
 /** `source` gives the byte of the operands, or of the one operand twice, that each byte of the result takes. */
 const shuffle =
-  (source: (byte: number, detail: number) => number): WasmRule =>
-  (w, [x, y = x], detail) => {
+  (source: (byte: number, attribute: number) => number): WasmRule =>
+  (w, [x, y = x], attribute) => {
     w.push(x, y);
-    w.write(OP.shuffle(Array.from({ length: SEGMENT_BYTES }, (_, byte) => source(byte, detail))));
+    w.write(OP.shuffle(Array.from({ length: SEGMENT_BYTES }, (_, byte) => source(byte, attribute))));
   };
 
 const zip = (start: number): WasmRule =>
@@ -171,18 +170,21 @@ const gather: WasmRule = (w, [zeros, , table, indices]) => {
   }
 };
 
-/** What the writer does itself, and what the language never asks of one segment with no f16, masked moves or byte products. */
+/**
+ * What `Writer` lowers itself, and what is never emitted for a 128-bit target without f16 loads, masks or int8 dots.
+ */
 type Absent =
   | "parameter"
   | "move"
   | MaskedOperation
-  | `i8.dot${string}`
+  | "i8.maddubs"
+  | "i8.dotAdd"
   | "loadLow.16"
   | "extract.16"
   | `segment.${string}`
   | `${string}.f16`;
 
-export const STANDARD_RULES: Readonly<Record<Exclude<Operation, Absent>, WasmRule>> = {
+const STANDARD_RULES: Readonly<Record<Exclude<Operation, Absent>, WasmRule>> = {
   "if.eq": apply(OP.eq, OP.if),
   "if.ne": apply(OP.ne, OP.if),
   "if.lt": apply(OP.lt, OP.if),
@@ -190,17 +192,17 @@ export const STANDARD_RULES: Readonly<Record<Exclude<Operation, Absent>, WasmRul
   "if.gt": apply(OP.gt, OP.if),
   "if.ge": apply(OP.ge, OP.if),
   else: apply(OP.else),
-  end: apply(OP.end),
+  endIf: apply(OP.end),
   loop: apply(OP.loop),
-  countDown: apply(OP.const(1), OP.sub),
-  again: apply(OP.continueIf, OP.end),
+  decrement: apply(OP.const(1), OP.sub),
+  endLoop: apply(OP.continueIf, OP.end),
   fail: apply(OP.const(1), OP.return),
 
   "word.add": apply(OP.add),
   "word.sub": apply(OP.sub),
   "word.mul": apply(OP.mul),
-  "word.min": extreme(OP.lt),
-  "word.max": extreme(OP.gt),
+  "word.min": minOrMax(OP.lt),
+  "word.max": minOrMax(OP.gt),
   "word.shiftRight": shift(OP.shiftRightSigned),
   "word.load": access(OP.load),
   "word.store": access(OP.store),
@@ -257,8 +259,8 @@ export const STANDARD_RULES: Readonly<Record<Exclude<Operation, Absent>, WasmRul
 
   "widen.i8": widenBytes(simd(0x87), simd(0xa7)),
   "widen.u8": widenBytes(simd(0x89), simd(0xa9)),
-  "widen.i16": widenHalves(simd(0xa7), simd(0x03)),
-  "widen.u16": widenHalves(simd(0xa9), simd(0x04)),
+  "widen.i16": widenInt16(simd(0xa7), simd(0x03)),
+  "widen.u16": widenInt16(simd(0xa9), simd(0x04)),
   "pack.1": shuffle((byte) => 4 * (byte % 4)),
   "pack.2": shuffle((byte) => 4 * Math.floor((byte % 8) / 2) + (byte % 2)),
 
@@ -278,11 +280,11 @@ export const STANDARD_RULES: Readonly<Record<Exclude<Operation, Absent>, WasmRul
   "extract.8": extract(simd(0x5b)),
 };
 
-export const RELAXED_RULES: WasmRules = {
+const RELAXED_RULES: WasmRules = {
   ...STANDARD_RULES,
   "f32.mulAdd": apply(RELAXED_MUL_ADD),
   "i32.fromFloats": apply(NEAREST, simd(0x101)),
-  "i8.dot": reversed(RELAXED_DOT),
+  "i8.maddubs": reversed(RELAXED_DOT),
   "i8.shuffle": apply(simd(0x100)),
   select: select(simd(0x10b)),
 };

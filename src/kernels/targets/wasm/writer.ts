@@ -1,17 +1,20 @@
+/**
+ * Lowers allocated IR to a WebAssembly module. Registers and stack slots become locals, and each instruction pushes its
+ * operands and sets its result.
+ */
 import type { Instruction, KernelIr, Operand, Operation, Register, RegisterClass, Slot } from "../../language/ir.js";
 import { type Bytes, DATA_OFFSET, encodeModule, I32, OP, unsigned, V128 } from "./binary.js";
 
 /**
- * The engine allocates the real registers. Allocating here keeps the locals few, a slot being one more local, and
- * refuses a hot loop that x86-64's sixteen vector registers could never hold.
+ * The engine allocates the physical registers. Allocating here too keeps the locals few, and refuses a hot loop that
+ * x86-64's sixteen vector registers could never hold.
  */
 export const LOCALS: Readonly<Record<RegisterClass, number>> = { word: 32, vector: 16 };
 
 /** Leaves an instruction's result, if it has one, on the stack. */
-export type WasmRule = (w: Writer, operands: readonly Operand[], detail: number) => void;
+export type WasmRule = (w: Writer, operands: readonly Operand[], attribute: number) => void;
 export type WasmRules = Readonly<Partial<Record<Operation, WasmRule>>>;
 
-/** Writes a program as a module. */
 export class Writer {
   private readonly code: number[] = [];
   /** The local that holds each constant. They follow the words and the vectors. */
@@ -22,14 +25,14 @@ export class Writer {
   private readonly wordLocals: number;
   private readonly vectorLocals: number;
 
-  private constructor(program: KernelIr) {
-    this.wordLocals = LOCALS.word + program.slots.word;
-    this.vectorLocals = LOCALS.vector + program.slots.vector;
+  private constructor(ir: KernelIr) {
+    this.wordLocals = LOCALS.word + ir.slots.word;
+    this.vectorLocals = LOCALS.vector + ir.slots.vector;
   }
 
-  static lower(program: KernelIr, rules: WasmRules): Uint8Array {
-    const w = new Writer(program);
-    for (const instruction of program.instructions) w.instruction(instruction, rules);
+  static lower(ir: KernelIr, rules: WasmRules): Uint8Array {
+    const w = new Writer(ir);
+    for (const instruction of ir.instructions) w.instruction(instruction, rules);
     const prologue = [...w.constants].flatMap(([lanes, local]) => [...OP.vectorConst(lanes), ...OP.localSet(local)]);
     return encodeModule({
       importsMemory: true,
@@ -65,11 +68,13 @@ export class Writer {
   }
 
   /** A load or a store, with no promise of alignment. */
-  access(opcode: Bytes, place: Operand): void {
-    this.write(opcode, [0], unsigned(place.kind === "memory" ? place.offset : 0));
+  access(opcode: Bytes, operand: Operand): void {
+    this.write(opcode, [0], unsigned(operand.kind === "memory" ? operand.offset : 0));
   }
 
-  /** Node 24 builds a `v128.const` anew in each round of a loop, which halves the speed of `exp`. So do it on entry. */
+  /**
+   * Node 24 rebuilds a `v128.const` in each iteration, which halves the speed of `exp`. So constants are set on entry.
+   */
   private pushConstant(lanes: Int32Array): void {
     const takesOneInstruction = lanes.every((lane) => lane === 0) || lanes.every((lane) => lane === -1);
     if (takesOneInstruction) {
@@ -81,22 +86,22 @@ export class Writer {
     this.write(OP.localGet(local));
   }
 
-  private local(place: Register | Slot): number {
-    const index = place.kind === "slot" ? LOCALS[place.bank] + place.index : place.physical;
-    return place.bank === "word" ? index : this.wordLocals + index;
+  private local(operand: Register | Slot): number {
+    const index = operand.kind === "slot" ? LOCALS[operand.registerClass] + operand.index : operand.physical;
+    return operand.registerClass === "word" ? index : this.wordLocals + index;
   }
 
-  private instruction({ operation, result, operands, attribute: detail }: Instruction, rules: WasmRules): void {
+  private instruction({ operation, result, operands, attribute }: Instruction, rules: WasmRules): void {
     const [first, second] = operands;
     if (operation === "parameter") return;
     if (operation === "move") {
       this.push(first);
-      if (first.kind === "memory") this.access(result?.bank === "word" ? OP.load : OP.vectorLoad, first);
+      if (first.kind === "memory") this.access(result?.registerClass === "word" ? OP.load : OP.vectorLoad, first);
     } else if (first?.kind === "slot") {
       this.push(second);
       this.write(OP.localSet(this.local(first)));
     } else {
-      (rules[operation] as WasmRule)(this, operands, detail);
+      (rules[operation] as WasmRule)(this, operands, attribute);
     }
     if (result) this.write(OP.localSet(this.local(result)));
   }

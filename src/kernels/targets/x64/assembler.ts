@@ -1,8 +1,12 @@
+/**
+ * The x86-64 assembler: operands, and their encoding with REX, VEX or EVEX prefixes, driven by the table in forms.ts.
+ * Constants go to a literal pool after the code.
+ */
 import { GgmlError } from "../../../base/errors.js";
 import { type Form, formsOf, KIND, type Vex } from "./forms.js";
 
-/** The operands of x86-64 instructions. A number is an immediate. */
-export type X64Operand = X64Register | X64Memory | Pooled | Label | number;
+/** A number is an immediate. */
+export type X64Operand = X64Register | X64Memory | PoolConstant | Label | number;
 
 export interface X64Register {
   readonly kind: "r64" | "r32" | "xmm" | "ymm" | "zmm" | "k";
@@ -10,7 +14,7 @@ export interface X64Register {
   readonly mask?: WriteMask;
 }
 
-/** Limits an AVX-512 instruction to the lanes that a `k` register names. The others are kept or zeroed. */
+/** An AVX-512 write mask. The other lanes are merged or zeroed. */
 export interface WriteMask {
   readonly register: X64Register;
   readonly zeroes: boolean;
@@ -20,15 +24,15 @@ export interface X64Memory {
   readonly kind: "memory";
   readonly base: X64Register;
   readonly offset: number;
-  /** For a gather: a vector that counts 4-byte elements from there. */
+  /** For a gather (VSIB): a vector of indices, scaled by four. */
   readonly index?: X64Register;
   /** Whether 4 bytes are loaded into every lane: AVX-512's embedded broadcast. */
   readonly broadcast?: boolean;
   readonly mask?: WriteMask;
 }
 
-/** Data in the pool after the code, addressed relative to the instruction. */
-export interface Pooled {
+/** Data in the literal pool, addressed relative to RIP. */
+export interface PoolConstant {
   readonly kind: "constant";
   readonly lanes: Int32Array;
   readonly broadcast?: boolean;
@@ -104,17 +108,17 @@ const NOPS: readonly { readonly bytes: number; readonly operands: readonly X64Op
   { bytes: 1, operands: [] },
 ];
 
-/** Four bytes that are to hold the distance from the end of their instruction to a label. */
+/** A rel32 to patch with the distance from the end of its instruction to a label. */
 interface Fixup {
   readonly label: Label;
   readonly position: number;
   readonly end: number;
 }
 
-/** Encodes instructions. The table of forms is the only way to a byte of code. */
+/** Every byte of code comes from a row of the table of forms, which the tests check against objdump. */
 export class Assembler {
   private readonly bytes: number[] = [];
-  private readonly references: Fixup[] = [];
+  private readonly fixups: Fixup[] = [];
   private readonly pool = new Map<Int32Array, Label>();
   private readonly scalars = new Map<number, Int32Array>();
 
@@ -141,14 +145,14 @@ export class Assembler {
     }
   }
 
-  /** One 32-bit constant. Equal ones share their place in the pool. */
-  scalar(bits: number): Pooled {
+  /** One 32-bit constant. Equal ones share an entry in the pool. */
+  scalar(bits: number): PoolConstant {
     const lanes = this.scalars.get(bits) ?? Int32Array.of(bits);
     this.scalars.set(bits, lanes);
     return { kind: "constant", lanes };
   }
 
-  /** The code, followed by its constants. It runs at any address that starts a cache line. */
+  /** The code, followed by its literal pool. It is position-independent, but must start at a cache line. */
   finish(): Uint8Array {
     for (const [lanes, start] of [...this.pool].sort(([a], [b]) => b.length - a.length)) {
       this.align(Math.min(lanes.byteLength, CACHE_LINE));
@@ -157,7 +161,7 @@ export class Assembler {
     }
     const code = new Uint8Array(this.bytes);
     const view = new DataView(code.buffer);
-    for (const { label, position, end } of this.references) {
+    for (const { label, position, end } of this.fixups) {
       if (label.position === undefined) throw new GgmlError("BACKEND", `the jump at byte ${position} leads nowhere`);
       view.setInt32(position, label.position - end, true);
     }
@@ -194,7 +198,7 @@ export class Assembler {
 
   private encode(form: Form, operands: readonly X64Operand[]): void {
     const { at, opcode, accepts } = form;
-    const rm = at.M < 0 ? undefined : (operands[at.M] as X64Register | X64Memory | Pooled);
+    const rm = at.M < 0 ? undefined : (operands[at.M] as X64Register | X64Memory | PoolConstant);
     const reg = numberAt(operands, at.R) ?? form.extension;
     const inOpcode = numberAt(operands, at.O) ?? 0;
     const base = rm?.kind === "memory" ? rm.base.number : (numberAt(operands, at.M) ?? inOpcode);
@@ -216,7 +220,7 @@ export class Assembler {
     const unit = form.vex?.isEvex ? (broadcast ? 4 : form.memoryBytes) : 1;
     if (rm !== undefined) this.modRm(reg & 7, rm, trailing, unit);
     if (trailing > 0) this.integer(selector === undefined ? (last as number) : selector << 4, trailing);
-    if (lastKind === KIND.rel32) this.refer(last as Label, 0);
+    if (lastKind === KIND.rel32) this.addFixup(last as Label, 0);
     if (lastKind === KIND.rel8) this.integer(((last as Label).position as number) - this.bytes.length - 1, 1);
   }
 
@@ -232,7 +236,7 @@ export class Assembler {
     else this.bytes.push(0xc4, ((1 - r) << 7) | ((1 - x) << 6) | ((1 - b) << 5) | vex.map, (w << 7) | tail);
   }
 
-  /** `reg` and `vvvv` are whole numbers of five bits. The prefix holds their bits inverted, but not the mask's. */
+  /** `reg` and `vvvv` are full five-bit register numbers. The prefix holds their bits inverted, but not the mask's. */
   private evexPrefix(
     form: Form,
     reg: number,
@@ -253,20 +257,20 @@ export class Assembler {
     );
   }
 
-  /** A one-byte displacement counts so many bytes as its `unit`. */
-  private modRm(reg: number, rm: X64Register | X64Memory | Pooled, trailing: number, unit: number): void {
+  /** A one-byte displacement is scaled by `unit`: EVEX's disp8*N. */
+  private modRm(reg: number, rm: X64Register | X64Memory | PoolConstant, trailing: number, unit: number): void {
     const push = (mode: number, field: number): number => this.bytes.push((mode << 6) | (reg << 3) | (field & 7));
     if (rm.kind === "constant") {
-      // What would be rbp with no displacement means relative to the next instruction.
+      // rbp's encoding with no displacement means RIP-relative.
       push(0, rbp.number);
       const start = this.pool.get(rm.lanes) ?? label();
       this.pool.set(rm.lanes, start);
-      this.refer(start, trailing);
+      this.addFixup(start, trailing);
     } else if (rm.kind === "memory") {
       const base = rm.base.number & 7;
       const isShort = rm.offset % unit === 0 && fitsSigned(rm.offset / unit, 8);
       const mode = rm.offset === 0 && base !== rbp.number ? 0 : isShort ? 1 : 2;
-      // What would be rsp announces a SIB byte, in which it stands for no index.
+      // rsp's encoding announces a SIB byte, in which it means no index.
       push(mode, rm.index ? rsp.number : base);
       if (rm.index) this.bytes.push(SCALE_BY_FOUR | ((rm.index.number & 7) << 3) | base);
       else if (base === rsp.number) this.bytes.push((rsp.number << 3) | base);
@@ -277,9 +281,9 @@ export class Assembler {
     }
   }
 
-  private refer(target: Label, trailing: number): void {
+  private addFixup(target: Label, trailing: number): void {
     const position = this.bytes.length;
-    this.references.push({ label: target, position, end: position + 4 + trailing });
+    this.fixups.push({ label: target, position, end: position + 4 + trailing });
     this.integer(0, 4);
   }
 

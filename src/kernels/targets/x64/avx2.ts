@@ -1,25 +1,31 @@
 /** AVX2 with FMA and F16C, and with or without AVX-VNNI. */
-import type { Target } from "../../language/emitter.js";
-import { BASE_TUNING } from "../../language/emitter.js";
+import { BASE_TUNING, type Target } from "../../language/emitter.js";
 import type { VectorOperation } from "../../language/ir.js";
 import { defineTarget } from "../../language/target.js";
-import type { Assembler } from "./assembler.js";
-import { low, memory, type Pooled, VEX_REGISTERS, type X64Operand, type X64Register, YMM } from "./assembler.js";
-import type { X64Rule } from "./machine.js";
-import { x64Machine } from "./machine.js";
+import {
+  type Assembler,
+  low,
+  memory,
+  type PoolConstant,
+  VEX_REGISTERS,
+  type X64Operand,
+  type X64Register,
+  YMM,
+} from "./assembler.js";
+import { type X64Rule, x64Machine } from "./machine.js";
 import { binary, COMMON_RULES, laneRules, ROUND, SWAP, VNNI_DOT, widen, zip } from "./vector-rules.js";
 
 const VECTOR_BYTES = 32;
 const REGISTERS = YMM.slice(0, VEX_REGISTERS);
 
 /** A `vpshufb` control that gathers the even bytes, or pairs of bytes, at the bottom of each segment. */
-function evenElements(bytes: number): Pooled {
+function evenElements(bytes: number): PoolConstant {
   const source = (index: number): number => 2 * bytes * Math.floor((index % 8) / bytes) + (index % bytes);
   const control = Uint8Array.from({ length: VECTOR_BYTES }, (_, index) => source(index));
   return { kind: "constant", lanes: new Int32Array(control.buffer) };
 }
 
-const EVEN_HALVES = evenElements(2);
+const EVEN_INT16S = evenElements(2);
 const EVEN_BYTES = evenElements(1);
 
 function move(a: Assembler, to: X64Operand, from: X64Operand): void {
@@ -28,8 +34,8 @@ function move(a: Assembler, to: X64Operand, from: X64Operand): void {
   else if (to !== from) a.emit("vmovups", to, from);
 }
 
-function packHalves(a: Assembler, [result, x]: readonly X64Operand[]): void {
-  a.emit("vpshufb", result, x, EVEN_HALVES);
+function packInt16(a: Assembler, [result, x]: readonly X64Operand[]): void {
+  a.emit("vpshufb", result, x, EVEN_INT16S);
   a.emit("vpermq", result, result, 0b10_00);
 }
 
@@ -58,10 +64,10 @@ const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd">, X64Rule>> = 
   "widen.u16": widen("vpmovzxwd"),
   "widen.f16": widen("vcvtph2ps"),
   "pack.f16": { emit: (a, [result, x]) => a.emit("vcvtps2ph", low(result), x, ROUND.even) },
-  "pack.2": { emit: packHalves },
+  "pack.2": { emit: packInt16 },
   "pack.1": {
     emit(a, operands) {
-      packHalves(a, operands);
+      packInt16(a, operands);
       a.emit("vpshufb", operands[0], operands[0], EVEN_BYTES);
     },
   },

@@ -6,8 +6,8 @@
 import type { Target } from "../../language/emitter.js";
 import type { Machine, MaskedOperation, VectorOperation } from "../../language/ir.js";
 import { defineTarget } from "../../language/target.js";
-import type { Assembler } from "./assembler.js";
 import {
+  type Assembler,
   isRegister,
   K,
   low,
@@ -20,14 +20,13 @@ import {
   YMM,
   ZMM,
 } from "./assembler.js";
-import type { X64Rule } from "./machine.js";
-import { x64Machine } from "./machine.js";
+import { type X64Rule, x64Machine } from "./machine.js";
 import { COMMON_RULES, laneRules, ROUND, SWAP, VNNI_DOT, widen, zip } from "./vector-rules.js";
 
 const VECTOR_BYTES = 64;
 const MASK = K[1];
 
-/** A constant that is the same in every lane takes 4 bytes of the pool, and of the cache, in place of 64. */
+/** A splat constant becomes an embedded broadcast, and takes 4 bytes of the pool and the cache instead of 64. */
 function compact(a: Assembler, operand: X64Operand): X64Operand {
   if (typeof operand === "number" || operand.kind !== "constant") return operand;
   const [first] = operand.lanes;
@@ -45,11 +44,11 @@ function move(a: Assembler, to: X64Operand, given: X64Operand): void {
 const broadcasting = (rule: X64Rule): X64Rule => ({
   folds: rule.folds,
   broadcasts: true,
-  emit: (a, operands, detail) =>
+  emit: (a, operands, attribute) =>
     rule.emit(
       a,
       operands.map((operand) => compact(a, operand)),
-      detail,
+      attribute,
     ),
 });
 

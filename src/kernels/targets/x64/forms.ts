@@ -1,9 +1,9 @@
 /**
  * Every instruction form that can be emitted, in the notation of Intel's manual: the syntax, where each operand is
- * encoded, and the opcode. The places are R (ModRM.reg), M (ModRM.rm), V (VEX.vvvv), O (added to the opcode), I (an
+ * encoded, and the opcode. The encodings are R (ModRM.reg), M (ModRM.rm), V (VEX.vvvv), O (added to the opcode), I (an
  * immediate), S (a register in an immediate's top half) and D (a jump's distance). The first row that fits is used.
  */
-type Row = readonly [syntax: string, places: string, opcode: string];
+type Row = readonly [syntax: string, encodings: string, opcode: string];
 
 const GENERAL: readonly Row[] = [
   ["mov r64, r64/m64", "RM", "W 8B"],
@@ -253,7 +253,7 @@ export interface Form {
   /** The same, as bits of `KIND`. */
   readonly accepts: readonly number[];
   readonly encodings: string;
-  /** Which operand is encoded in each place; -1 for none. */
+  /** Which operand is encoded in each field; -1 for none. */
   readonly at: Readonly<Record<"R" | "M" | "V" | "O" | "S", number>>;
   readonly vex: Vex | undefined;
   /** The bytes of its memory operand, unless that is broadcast. EVEX counts a one-byte displacement in these. */
@@ -279,16 +279,16 @@ function addKind(bits: number, kind: string): number {
   return bits | (KIND[kind as keyof typeof KIND] ?? KIND.m);
 }
 
-function parse([syntax, places, opcode]: Row): Form {
+function parse([syntax, encodings, opcode]: Row): Form {
   const [mnemonic, ...operands] = syntax.split(/,? /);
   const parts = opcode.split(" ");
   const kinds = operands.map((operand) => operand.split("/"));
-  const at = (place: string): number => places.indexOf(place);
+  const at = (field: string): number => encodings.indexOf(field);
   return {
     mnemonic,
     operands: kinds,
     accepts: kinds.map((each) => each.reduce(addKind, 0)),
-    encodings: places,
+    encodings,
     at: { R: at("R"), M: at("M"), V: at("V"), O: at("O"), S: at("S") },
     vex: parts[0].includes("VEX") ? parseVex(parts[0]) : undefined,
     memoryBytes: Number(/[ /]v?m(\d+)/.exec(syntax)?.[1] ?? 8) / 8,

@@ -1,4 +1,7 @@
-/** What x86-64 targets share whatever their vectors: the System V frame, control flow and general registers. */
+/**
+ * Lowers the IR to x86-64, for any vector width: the System V frame, control flow and general-purpose registers.
+ * avx2.ts and avx512.ts supply the rules for vector operations.
+ */
 import type { Comparison } from "../../language/emitter.js";
 import type {
   Instruction,
@@ -31,7 +34,19 @@ import {
   type X64Register,
 } from "./assembler.js";
 
-export interface VectorUnit {
+/**
+ * The instruction selection rule for one IR operation. `emit` gets the result, if there is one, and then the operands.
+ */
+export interface X64Rule {
+  /** Whether the operand at this index can be an immediate, or in memory. By default none can. */
+  readonly folds?: (index: number, isRegister: (index: number) => boolean) => boolean;
+  /** Whether that memory can be an embedded broadcast. */
+  readonly broadcasts?: boolean;
+  emit(a: Assembler, operands: readonly X64Operand[], attribute: number): void;
+}
+
+/** What AVX2 or AVX-512 adds to the machine. */
+interface VectorUnit {
   readonly bytes: number;
   readonly registers: readonly X64Register[];
   readonly rules: Readonly<Partial<Record<VectorOperation, X64Rule>>>;
@@ -39,7 +54,7 @@ export interface VectorUnit {
   move(a: Assembler, to: X64Operand, from: X64Operand): void;
 }
 
-type Rules = ReadonlyMap<string, X64Rule>;
+type X64Rules = ReadonlyMap<string, X64Rule>;
 
 const CALLER_SAVED = [rax, rcx, rdx, rsi, rdi, ...R64.slice(8, 12)];
 const CALLEE_SAVED = [rbx, rbp, ...R64.slice(12)];
@@ -58,12 +73,12 @@ const JUMP_UNLESS: Readonly<Record<`if.${Comparison}`, string>> = {
 const isBranch = (operation: Operation): operation is keyof typeof JUMP_UNLESS => operation in JUMP_UNLESS;
 
 export function x64Machine(unit: VectorUnit): Machine {
-  const rules: Rules = new Map(Object.entries({ ...WORD_RULES, ...unit.rules }));
+  const rules: X64Rules = new Map(Object.entries({ ...WORD_RULES, ...unit.rules }));
   const numbers = (registers: readonly X64Register[]): number[] => registers.map(({ number }) => number);
   return {
     registers: { word: numbers([...CALLER_SAVED, ...CALLEE_SAVED]), vector: numbers(unit.registers) },
     parameters: [rdi.number, rsi.number],
-    reaches: (offset) => fitsSigned(offset, 32),
+    fitsOffset: (offset) => fitsSigned(offset, 32),
     folds(operation, operands, index) {
       const operand = operands[index];
       if (operand.kind === "immediate" && !fitsSigned(operand.value, 32)) return false;
@@ -72,27 +87,28 @@ export function x64Machine(unit: VectorUnit): Machine {
       return isBranch(operation) || (rules.get(operation)?.folds?.(index, isRegister) ?? false);
     },
     isTied: (operation) => operation === "i8.dotAdd",
-    lower: (program) => new Lowering(program, unit, rules).run(),
+    lower: (ir) => new Lowering(ir, unit, rules).run(),
   };
 }
 
 function addWrittenWord(bits: number, { result }: Instruction): number {
-  return result?.bank === "word" ? bits | (1 << result.physical) : bits;
+  return result?.registerClass === "word" ? bits | (1 << result.physical) : bits;
 }
 
-const isVector = (operand: Operand | undefined): boolean => operand?.kind === "register" && operand.bank === "vector";
+const isVector = (operand: Operand | undefined): boolean =>
+  operand?.kind === "register" && operand.registerClass === "vector";
 
 class Lowering {
   private readonly a = new Assembler();
   /** For each open loop its head, and for each open branch its end. */
   private readonly open: Label[] = [];
   private readonly exit = label();
-  private readonly program: KernelIr;
+  private readonly ir: KernelIr;
   private readonly unit: VectorUnit;
-  private readonly rules: Rules;
+  private readonly rules: X64Rules;
 
-  constructor(program: KernelIr, unit: VectorUnit, rules: Rules) {
-    this.program = program;
+  constructor(ir: KernelIr, unit: VectorUnit, rules: X64Rules) {
+    this.ir = ir;
     this.unit = unit;
     this.rules = rules;
   }
@@ -100,7 +116,7 @@ class Lowering {
   /** The frame holds the vector slots, then the word slots, then the stack pointer from before it was aligned. */
   run(): Uint8Array {
     const { a, unit } = this;
-    const { instructions, slots } = this.program;
+    const { instructions, slots } = this.ir;
     const written = instructions.reduce(addWrittenWord, 0);
     const saved = CALLEE_SAVED.filter(({ number }) => written & (1 << number));
     const slotBytes = slots.vector * unit.bytes + slots.word * WORD_BYTES;
@@ -125,7 +141,7 @@ class Lowering {
   private convert(operand: Operand): X64Operand {
     switch (operand.kind) {
       case "register":
-        return (operand.bank === "word" ? R64 : this.unit.registers)[operand.physical];
+        return (operand.registerClass === "word" ? R64 : this.unit.registers)[operand.physical];
       case "memory":
         return {
           kind: "memory",
@@ -138,16 +154,16 @@ class Lowering {
       case "constant":
         return operand;
       case "slot":
-        if (operand.bank === "vector") return memory(rsp, operand.index * this.unit.bytes);
-        return memory(rsp, this.program.slots.vector * this.unit.bytes + operand.index * WORD_BYTES);
+        if (operand.registerClass === "vector") return memory(rsp, operand.index * this.unit.bytes);
+        return memory(rsp, this.ir.slots.vector * this.unit.bytes + operand.index * WORD_BYTES);
     }
   }
 
-  private lower({ operation, result, operands, attribute: detail }: Instruction): void {
+  private lower({ operation, result, operands, attribute }: Instruction): void {
     const converted = result ? [this.convert(result)] : [];
     for (let i = 0; i < operands.length; i++) converted.push(this.convert(operands[i]));
     const rule = this.rules.get(operation);
-    if (rule) rule.emit(this.a, converted, detail);
+    if (rule) rule.emit(this.a, converted, attribute);
     else if (operation === "move" || operation === "store") {
       (isVector(result) || operands.some(isVector) ? this.unit.move : moveWord)(this.a, converted[0], converted[1]);
     } else this.control(operation, converted);
@@ -164,14 +180,14 @@ class Lowering {
       const otherwise = close();
       a.emit("jmp", begin());
       a.bind(otherwise);
-    } else if (operation === "end") {
+    } else if (operation === "endIf") {
       a.bind(close());
     } else if (operation === "loop") {
       a.align(LOOP_ALIGNMENT);
       a.bind(begin());
-    } else if (operation === "countDown") {
+    } else if (operation === "decrement") {
       a.emit("dec", operands[0]);
-    } else if (operation === "again") {
+    } else if (operation === "endLoop") {
       // Only the moves of a spilled counter can come after `dec`, and they leave its flags.
       a.emit("jne", close());
     } else if (operation === "fail") {
@@ -181,46 +197,35 @@ class Lowering {
   }
 }
 
-/** Operations on general registers, which every vector width shares. */
-
-/** How an operation is encoded. Its operands follow the result, if it has one. */
-export interface X64Rule {
-  /** Whether the operand at this index can be an immediate, or in memory. By default none can. */
-  readonly folds?: (index: number, isRegister: (index: number) => boolean) => boolean;
-  /** Whether that memory can be an embedded broadcast. */
-  readonly broadcasts?: boolean;
-  emit(a: Assembler, operands: readonly X64Operand[], detail: number): void;
-}
-
-export function moveWord(a: Assembler, to: X64Operand, from: X64Operand): void {
+function moveWord(a: Assembler, to: X64Operand, from: X64Operand): void {
   const zeroExtends = typeof from === "number" && from >= 0 && fitsSigned(from, 32);
   if (to !== from) a.emit("mov", zeroExtends ? low(to) : to, from);
 }
 
-/** Gets one operand of a commutative operation into the result, and returns the other. */
-function prepare(a: Assembler, [result, x, y]: readonly X64Operand[]): X64Operand {
+/** Moves one operand of a commutative operation into the result, and returns the other. */
+function toTwoAddress(a: Assembler, [result, x, y]: readonly X64Operand[]): X64Operand {
   if (result === y) return x;
   moveWord(a, result, x);
   return y;
 }
 
-function extreme(replace: string): X64Rule {
+function minOrMax(replace: string): X64Rule {
   return {
     emit(a, operands) {
-      const other = prepare(a, operands);
+      const other = toTwoAddress(a, operands);
       a.emit("cmp", operands[0], other);
       a.emit(replace, operands[0], other);
     },
   };
 }
 
-export const WORD_RULES: Readonly<Record<WordOperation, X64Rule>> = {
+const WORD_RULES: Readonly<Record<WordOperation, X64Rule>> = {
   "word.add": {
     folds: () => true,
     emit(a, operands) {
       const [result, x, y] = operands;
       if (typeof y === "number" && result !== x) a.emit("lea", result, memory(x as X64Register, y));
-      else a.emit("add", result, prepare(a, operands));
+      else a.emit("add", result, toTwoAddress(a, operands));
     },
   },
   "word.sub": {
@@ -238,11 +243,11 @@ export const WORD_RULES: Readonly<Record<WordOperation, X64Rule>> = {
     folds: () => true,
     emit(a, operands) {
       if (typeof operands[2] === "number") a.emit("imul", ...operands);
-      else a.emit("imul", operands[0], prepare(a, operands));
+      else a.emit("imul", operands[0], toTwoAddress(a, operands));
     },
   },
-  "word.min": extreme("cmovg"),
-  "word.max": extreme("cmovl"),
+  "word.min": minOrMax("cmovg"),
+  "word.max": minOrMax("cmovl"),
   "word.shiftRight": {
     emit(a, [result, x], bits) {
       moveWord(a, result, x);
@@ -250,7 +255,7 @@ export const WORD_RULES: Readonly<Record<WordOperation, X64Rule>> = {
     },
   },
   "word.load": { emit: (a, operands) => a.emit("movsxd", ...operands) },
-  "word.store": { emit: (a, [place, value]) => a.emit("mov", place, low(value)) },
+  "word.store": { emit: (a, [address, value]) => a.emit("mov", address, low(value)) },
   "word.addressOf": { folds: () => true, emit: (a, operands) => a.emit("lea", ...operands) },
   prefetch: { emit: (a, operands) => a.emit("prefetcht0", ...operands) },
 };

@@ -1,4 +1,4 @@
-/** The routines that the loader needs besides kernels. They use only what every x86-64 processor has. */
+/** The trampolines and the CPUID probe that the native loader needs besides kernels. They use only baseline x86-64. */
 import {
   Assembler,
   eax,
@@ -38,8 +38,8 @@ export function trampoline(): Uint8Array {
 }
 
 /**
- * The same for callers on Windows, who pass arguments in rcx, rdx and r8, and expect rsi, rdi and xmm6 to xmm15 to be
- * kept. Kernels follow System V everywhere.
+ * The trampoline for the Windows x64 ABI, which passes arguments in rcx, rdx and r8, and has rsi, rdi and xmm6 to xmm15
+ * callee-saved. Kernels follow System V everywhere.
  */
 export function windowsTrampoline(): Uint8Array {
   const a = new Assembler();
@@ -60,7 +60,9 @@ export function windowsTrampoline(): Uint8Array {
   return a.finish();
 }
 
-/** A kernel that writes to its scratch memory the words that the functions below read. */
+/**
+ * A kernel that writes the results of `cpuid` and `xgetbv` to scratch memory, for the `missing...Feature` functions.
+ */
 export function featureProbe(): Uint8Array {
   const a = new Assembler();
   const cpuid = (leaf: number, subleaf = 0): void => {
@@ -95,7 +97,7 @@ export function featureProbe(): Uint8Array {
   return a.finish();
 }
 
-/** Names the first thing that the `avx2` target needs and the probed processor or system lacks. */
+/** Names the first feature that the `avx2` target needs and the probed processor or system lacks. */
 export function missingAvx2Feature(words: Uint32Array): string | undefined {
   const has = (word: number, mask: number): boolean => (words[word] & mask) === mask;
   const hasAvx = has(WORD.features, 2 ** 28);

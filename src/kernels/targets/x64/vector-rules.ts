@@ -1,20 +1,19 @@
-/** How vector operations are encoded, where AVX2 and AVX-512 differ only in the width of their registers. */
+/** Instruction selection for the vector operations in which AVX2 and AVX-512 differ only in register width. */
 import type { Comparison } from "../../language/emitter.js";
 import type { VectorOperation } from "../../language/ir.js";
-import type { Assembler } from "./assembler.js";
-import { isRegister, low, type X64Operand } from "./assembler.js";
+import { type Assembler, isRegister, low, type X64Operand } from "./assembler.js";
 import type { X64Rule } from "./machine.js";
 
-export type Move = (a: Assembler, to: X64Operand, from: X64Operand) => void;
+type Move = (a: Assembler, to: X64Operand, from: X64Operand) => void;
 
-const QUIETLY = 8;
+const SUPPRESS_INEXACT = 8;
 export const ROUND = { even: 0, down: 1, up: 2, zero: 3 };
 const PREDICATE: Readonly<Record<Comparison, number>> = { eq: 0x00, ne: 0x04, lt: 0x11, le: 0x12, gt: 0x1e, ge: 0x1d };
 
 /** Shuffle controls that exchange neighbours, and pairs, among four elements. */
 export const SWAP = { neighbours: 0b10_11_00_01, pairs: 0b01_00_11_10 };
 
-export const unary = (mnemonic: string, ...immediate: number[]): X64Rule => ({
+const unary = (mnemonic: string, ...immediate: number[]): X64Rule => ({
   folds: () => true,
   emit: (a, operands) => a.emit(mnemonic, ...operands, ...immediate),
 });
@@ -59,14 +58,14 @@ const mulAdd = (move: Move): X64Rule => ({
   },
 });
 
-/** VNNI adds to its destination, so the machine ties the result to the addend. */
+/** `vpdpbusd` accumulates into its destination, so the machine ties the result to the addend. */
 export const VNNI_DOT: X64Rule = {
   folds: (index) => index === 1,
   emit: (a, [result, unsigned, signed]) => a.emit("vpdpbusd", result, unsigned, signed),
 };
 
-/** What the two instruction sets spell differently in `laneRules`. */
-export interface Dialect {
+/** Where the two instruction sets differ in `laneRules`. */
+interface Dialect {
   readonly move: Move;
   /** Gives a vector of all ones or all zeros in each lane. */
   compare(mnemonic: string, ...predicate: number[]): X64Rule;
@@ -95,10 +94,10 @@ export function laneRules({ move, compare, round, logic }: Dialect): Record<Lane
     "f32.le": compare("vcmpps", PREDICATE.le),
     "f32.gt": compare("vcmpps", PREDICATE.gt),
     "f32.ge": compare("vcmpps", PREDICATE.ge),
-    "f32.round.even": unary(round, ROUND.even + QUIETLY),
-    "f32.round.down": unary(round, ROUND.down + QUIETLY),
-    "f32.round.up": unary(round, ROUND.up + QUIETLY),
-    "f32.round.zero": unary(round, ROUND.zero + QUIETLY),
+    "f32.round.even": unary(round, ROUND.even + SUPPRESS_INEXACT),
+    "f32.round.down": unary(round, ROUND.down + SUPPRESS_INEXACT),
+    "f32.round.up": unary(round, ROUND.up + SUPPRESS_INEXACT),
+    "f32.round.zero": unary(round, ROUND.zero + SUPPRESS_INEXACT),
     "f32.fromInts": unary("vcvtdq2ps"),
 
     "i32.add": binary("vpaddd"),
@@ -124,7 +123,7 @@ export const COMMON_RULES = {
   "i16.shiftLeft": shift("vpsllw"),
   "i16.shiftRightSigned": shift("vpsraw"),
   "i16.dot": binary("vpmaddwd"),
-  "i8.dot": binary("vpmaddubsw"),
+  "i8.maddubs": binary("vpmaddubsw"),
   "i8.shuffle": binary("vpshufb"),
 
   "widen.i8": widen("vpmovsxbd"),
