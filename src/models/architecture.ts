@@ -1,9 +1,7 @@
-// What an architecture's file provides. Loading, caches, batching, sampling and training are done for it.
-
-import type { Config } from "../formats/transformers/config.js";
-import { readRopeScaling } from "../formats/transformers/config.js";
-import type { AttentionOptions, Tensor } from "../index.js";
-import { type RopeOptions, tensor } from "../index.js";
+// The public API that an architecture is written on: the checkpoint that it reads, the network that it returns, and a
+// reader of RoPE settings. Loading, the KV cache, batching, sampling and training are done for it.
+import { type Config, readRopeScaling } from "../formats/transformers/config.js";
+import { type AttentionOptions, type RopeOptions, type Tensor, tensor } from "../index.js";
 import type { Loaded, WeightTree } from "./weights/stored.js";
 
 export type { Config } from "../formats/transformers/config.js";
@@ -27,11 +25,11 @@ export interface Checkpoint {
   /** A GGUF file's shapes by tensor name, which tell what its metadata leaves out. Undefined for a folder. */
   readonly ggufShapes: ReadonlyMap<string, readonly number[]> | undefined;
   /**
-   * Loads the weights that were declared with `stored`, and gives them back in the same nesting. Call it once.
-   * @param options.optionalPrefix A start of the names that some checkpoints leave out, such as `"model."`.
-   * @param options.ignore The stored tensors that make no difference to the result, such as a head for pre-training.
-   * Any other that is not declared is then refused. Without this list, so is any in a module or layer that is used,
-   * and an output layer that differs from the embedding. A folder's other parts are left out with a warning.
+   * Loads the weights that were declared with `stored`, and returns them in the same nesting. Call it once.
+   * @param options.optionalPrefix A prefix of the names that some checkpoints leave out, such as `"model."`.
+   * @param options.ignore The stored tensors that do not affect the result, such as a pre-training head. Any other
+   * undeclared tensor is then refused. Without this list, a folder's undeclared tensors are left out with a warning,
+   * but one in a module or layer that is used is refused, as is an output layer that differs from the embedding.
    */
   load<Tree extends WeightTree>(
     tree: Tree,
@@ -56,22 +54,25 @@ export interface Chunk {
    * The operands are `[tokens, heads, headSize]`, and the result is the `needed` rows of `[tokens, heads * headSize]`.
    */
   attend(layer: number, queries: Tensor, keys: Tensor, values: Tensor, options?: AttendOptions): Tensor;
-  /** The rows that matter once a layer has attended: all, but in the last layer only those whose logits are wanted. */
+  /**
+   * The rows of `x` that are needed after a layer's attention: all, but in the last layer only those whose logits are
+   * wanted.
+   */
   needed(layer: number, x: Tensor): Tensor;
 }
 
-/** Predicts the next token. */
+/** A decoder, which predicts the next token. */
 export interface LanguageNetwork {
   readonly vocabularySize: number;
   /** The most tokens that the model was made for. */
   readonly contextLength: number;
-  /** What each token leaves in the KV cache. */
+  /** The shape of the KV cache. `heads` counts the key-value heads. */
   readonly cache: { readonly layers: number; readonly heads: number; readonly headSize: number };
   /** `[rows, vocabularySize]`, for the rows that the last layer needed. */
   logits(chunk: Chunk): Tensor;
 }
 
-/** Gives each token of a text a vector. */
+/** An encoder, which gives each token of a text a hidden state. */
 export interface EmbeddingNetwork {
   readonly vocabularySize: number;
   /** The most tokens that a text can have. */
@@ -81,7 +82,7 @@ export interface EmbeddingNetwork {
   hidden(batch: { readonly tokens: Tensor; readonly lengths: Tensor }): Tensor;
 }
 
-/** Scores a letter, or none, for each short frame of a recording, as CTC models do. */
+/** A CTC acoustic model, which scores each letter and the blank for each short frame of a recording. */
 export interface SpeechNetwork {
   /** Frame `i` is made from the `frameLength` samples that start at `i * frameStep`. */
   readonly frameLength: number;
@@ -90,7 +91,7 @@ export interface SpeechNetwork {
   logits(samples: Tensor): Tensor;
 }
 
-/** How to build a kind of model, for each job that it can do. */
+/** How to build a kind of model, for each task that it supports. */
 export interface Architecture {
   /** For `loadModel`. */
   readonly language?: (checkpoint: Checkpoint) => Promise<LanguageNetwork>;
@@ -101,18 +102,20 @@ export interface Architecture {
 }
 
 /**
- * A checkpoint's base and scaling, as options for `rope`: linear, YaRN or Llama 3's. A GGUF file keeps the last in the
- * tensor `rope_freqs.weight`, which the architecture loads as `frequencyFactors`.
+ * A checkpoint's frequency base and scaling (linear, YaRN or Llama 3), as options for `rope`. A GGUF file keeps Llama
+ * 3's scaling in the tensor `rope_freqs.weight`, which the architecture loads as `frequencyFactors`.
  */
 export function readRope(
   { config, ggufShapes }: Checkpoint,
   sizes: { readonly headSize: number; readonly contextLength: number },
 ): RopeOptions {
   const { headSize, contextLength } = sizes;
-  return ggufShapes ? fromGguf(config, headSize, contextLength) : fromTransformers(config, headSize, contextLength);
+  return ggufShapes
+    ? ropeFromGguf(config, headSize, contextLength)
+    : ropeFromTransformers(config, headSize, contextLength);
 }
 
-function fromGguf(config: Config, headSize: number, contextLength: number): RopeOptions {
+function ropeFromGguf(config: Config, headSize: number, contextLength: number): RopeOptions {
   config.choice("rope.dimension_count", [headSize], headSize);
   config.choice("rope.scaling.attn_factor", [1], 1);
   const base = config.number("rope.freq_base", 10_000);
@@ -132,7 +135,7 @@ function fromGguf(config: Config, headSize: number, contextLength: number): Rope
   return { base, positionScale: 1 / factor, yarn: { originalLength } };
 }
 
-function fromTransformers(config: Config, headSize: number, contextLength: number): RopeOptions {
+function ropeFromTransformers(config: Config, headSize: number, contextLength: number): RopeOptions {
   const scaling = readRopeScaling(config, headSize, contextLength);
   const { base, type } = scaling;
   if (type === "none") return { base };

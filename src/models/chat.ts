@@ -1,8 +1,8 @@
-import { checkOptions } from "../base/checks.js";
-import { show } from "../base/values.js";
+// A chat re-encodes its whole conversation for each reply. The session's KV cache skips the prefix that it has seen.
+import { checkOptions, refuseArgument } from "../base/checks.js";
 import { GgmlError } from "../index.js";
 import { type GenerateOptions, Generation, promptTooLong } from "./generation.js";
-import type { LanguageModel } from "./model.js";
+import type { ModelParts } from "./load.js";
 import { SESSION_OPTIONS, type Session, type SessionOptions } from "./session.js";
 import type { EncodeChatOptions } from "./tokenizers/chat/encoder.js";
 import { type ChatMessage, checkMessages, cloneJson } from "./tokenizers/chat/messages.js";
@@ -16,21 +16,22 @@ export interface ChatOptions extends SessionOptions, Pick<EncodeChatOptions, "te
 
 /** A conversation with a model, and a session that keeps its KV cache from turn to turn. */
 export class Chat {
-  readonly #model: LanguageModel;
+  readonly #parts: ModelParts;
   readonly #session: Session;
-  readonly #layout: EncodeChatOptions;
+  readonly #encodeOptions: EncodeChatOptions;
   #messages: readonly ChatMessage[];
   #isReplying = false;
 
   /** @internal */
-  constructor(model: LanguageModel, options: ChatOptions) {
+  constructor(parts: ModelParts, createSession: (options: SessionOptions) => Session, options: ChatOptions) {
     const given = checkOptions(options, ["system", "messages", "template", "variables", ...SESSION_OPTIONS]);
     const { system, messages = [], template, variables, ...sessionOptions } = given;
-    const opening = system === undefined ? [] : [{ role: "system", content: checkText("system", system) }];
-    this.#model = model;
+    if (system !== undefined && typeof system !== "string") refuseArgument("system", "a string", system);
+    const opening = system === undefined ? [] : [{ role: "system", content: system }];
+    this.#parts = parts;
     this.#messages = cloneJson([...opening, ...checkMessages(messages)]);
-    this.#layout = { addGenerationPrompt: true, adaptMessages: true, template, variables };
-    this.#session = model.createSession(sessionOptions);
+    this.#encodeOptions = { addGenerationPrompt: true, adaptMessages: true, template, variables };
+    this.#session = createSession(sessionOptions);
   }
 
   /** How many tokens the whole conversation can take. */
@@ -38,7 +39,7 @@ export class Chat {
     return this.#session.contextLength;
   }
 
-  /** A copy of the conversation. Assign to it to drop or edit turns; the start that stays is not computed again. */
+  /** A copy of the conversation. Assign to it to drop or edit turns; an unchanged prefix stays in the KV cache. */
   get messages(): ChatMessage[] {
     return cloneJson([...this.#messages]);
   }
@@ -54,20 +55,23 @@ export class Chat {
    * @example for await (const { text } of chat.send("Hello")) process.stdout.write(text);
    */
   send(message: string | ChatMessage, options: GenerateOptions = {}): Generation {
-    const [sent] = cloneJson(
-      checkMessages([typeof message === "string" ? { role: "user", content: message } : message]),
-    );
+    const given = typeof message === "string" ? { role: "user", content: message } : message;
+    const [sent] = cloneJson(checkMessages([given]));
     this.#session.checkOpen();
-    const { tokenizer } = this.#model;
+    const { tokenizer } = this.#parts;
     let hasTurn = false;
     const prompt = async (): Promise<number[]> => {
       this.#checkIdle();
       this.#isReplying = hasTurn = true;
-      const tokens = await tokenizer.encodeChatWithin([...this.#messages, sent], this.#layout, this.contextLength);
-      if (tokens === undefined) throw promptTooLong(this.#model, this.contextLength);
+      const tokens = await tokenizer.encodeChatWithin(
+        [...this.#messages, sent],
+        this.#encodeOptions,
+        this.contextLength,
+      );
+      if (tokens === undefined) throw promptTooLong(this.#parts, this.contextLength);
       return tokens;
     };
-    return new Generation(this.#model, prompt, options, {
+    return new Generation(this.#parts, prompt, options, {
       contextLength: this.contextLength,
       session: (): Session => this.#session,
       release: (content: string | undefined): void => {
@@ -93,9 +97,4 @@ export class Chat {
       "the chat is writing a reply; read that to its end, leave its loop or abort it, first",
     );
   }
-}
-
-function checkText(name: string, text: string): string {
-  if (typeof text === "string") return text;
-  throw new GgmlError("ARGUMENT", `${name} must be a string, not ${show(text)}`);
 }

@@ -1,4 +1,6 @@
-import { checkChoice, checkOptions } from "../base/checks.js";
+// Text embeddings, as sentence-transformers computes them: prefix and tokenise each text, batch texts of similar
+// length, run the encoder, pool its hidden states, and normalise.
+import { checkChoice, checkOptions, refuseArgument } from "../base/checks.js";
 import { pause } from "../base/pause.js";
 import { show } from "../base/values.js";
 import { type EmbeddingPipeline, pipelineInGguf, readPipeline } from "../formats/transformers/sentence-transformers.js";
@@ -6,10 +8,13 @@ import type { FileSource } from "../gguf.js";
 import { arange, type Device, GgmlError, l2Normalize, type Program, type Tensor, where } from "../index.js";
 import type { EmbeddingNetwork } from "./architecture.js";
 import type { ModelFiles } from "./files.js";
-import type { LoadedNetwork } from "./load.js";
-import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork } from "./load.js";
-import type { Tokenizer } from "./tokenizers/tokenizer.js";
-import { checkTokens } from "./tokenizers/tokenizer.js";
+import { LOAD_OPTIONS, type LoadedNetwork, type LoadNetworkOptions, loadNetwork } from "./load.js";
+import { checkTokens, type Tokenizer } from "./tokenizers/tokenizer.js";
+
+const POOLINGS = ["mean", "cls", "max", "last"] as const;
+
+/** How a text's tokens become one vector: their mean, the first, each dimension's largest, or the last. */
+export type Pooling = (typeof POOLINGS)[number];
 
 export interface LoadEmbeddingModelOptions extends LoadNetworkOptions {
   /** The default is the model's own, or else the mean. */
@@ -32,28 +37,25 @@ export async function loadEmbeddingModel(
   options = checkOptions(options, [...LOAD_OPTIONS, "pooling", "normalize", "prefix"]);
   const { pooling, prefix } = options;
   if (pooling !== undefined) checkChoice("pooling", pooling, POOLINGS);
-  if (prefix !== undefined && typeof prefix !== "string") {
-    throw new GgmlError("ARGUMENT", `prefix must be a string, not ${show(prefix)}`);
-  }
-  const parts = await loadNetwork(device, source, "embedding", options, (files) => readRecipe(files, options));
+  if (prefix !== undefined && typeof prefix !== "string") refuseArgument("prefix", "a string", prefix);
+  const parts = await loadNetwork(device, source, "embedding", options, (files) => resolvePipeline(files, options));
   return new EmbeddingModel(parts);
 }
 
 export interface EmbedOptions {
-  /** Cuts a text that is longer than the context, rather than refuse it. The default is false. */
+  /** Truncates a text that is longer than the context, rather than refuse it. The default is false. */
   readonly truncate?: boolean | null;
   readonly signal?: AbortSignal | null;
   /** Counts texts, after each batch. */
   readonly onProgress?: ((progress: { readonly texts: number; readonly totalTexts: number }) => void) | null;
 }
 
-/** @internal */
-export interface EmbeddingParts extends LoadedNetwork<EmbeddingNetwork> {
+interface EmbeddingParts extends LoadedNetwork<EmbeddingNetwork> {
   readonly tokenizer: Tokenizer;
-  readonly recipe: Recipe;
+  readonly pipeline: ResolvedPipeline;
 }
 
-/** Turns texts into vectors, which lie close together where the texts mean much the same. */
+/** Turns texts into vectors, which lie close together where the texts have similar meanings. */
 export class EmbeddingModel {
   /** Such as `"bert"`. */
   readonly architecture: string;
@@ -70,15 +72,15 @@ export class EmbeddingModel {
 
   /** @internal */
   constructor(parts: EmbeddingParts) {
-    const { device, network, recipe } = parts;
+    const { device, network, pipeline } = parts;
     this.architecture = parts.architecture;
     this.tokenizer = parts.tokenizer;
-    this.dimensions = Math.min(network.width, recipe.dimensions ?? network.width);
-    this.maxContextLength = Math.min(network.contextLength, recipe.contextLength ?? network.contextLength);
-    this.pooling = recipe.pooling;
+    this.dimensions = Math.min(network.width, pipeline.dimensions ?? network.width);
+    this.maxContextLength = Math.min(network.contextLength, pipeline.contextLength ?? network.contextLength);
+    this.pooling = pipeline.pooling;
     this.#parts = parts;
     this.forward = device.compile((batch: { tokens: Tensor; lengths: Tensor }) =>
-      vectorsOf(recipe, network.hidden(batch), batch.lengths),
+      poolAndNormalize(pipeline, network.hidden(batch), batch.lengths),
     );
   }
 
@@ -105,7 +107,7 @@ export class EmbeddingModel {
     }
     const vectors = new Array<Float32Array>(encoded.length);
     let done = 0;
-    for (const { members, length } of batchesOf(sizes, this.maxContextLength)) {
+    for (const { members, length } of batchByLength(sizes, this.maxContextLength)) {
       const tokens = { data: new Int32Array(members.length * length), shape: [members.length, length] };
       for (const [row, index] of members.entries()) tokens.data.set(encoded[index], row * length);
       const lengths = Int32Array.from(members, (index) => sizes[index]);
@@ -129,35 +131,33 @@ export class EmbeddingModel {
     return this.dispose();
   }
 
-  #encode(text: unknown, place: string, truncate: boolean): number[] {
-    if (typeof text !== "string") throw new GgmlError("ARGUMENT", `${place} must be a string, not ${show(text)}`);
-    const { recipe, network } = this.#parts;
+  #encode(text: unknown, label: string, truncate: boolean): number[] {
+    if (typeof text !== "string") refuseArgument(label, "a string", text);
+    const { pipeline, network } = this.#parts;
     const { tokenizer, maxContextLength: limit } = this;
-    const input = preparedText(recipe, text);
+    const input = preparedText(pipeline, text);
     const tokens = truncate ? tokenizer.encodeTruncated(input, limit) : tokenizer.encodeWithin(input, limit);
     if (tokens === undefined || tokens.length > limit) {
-      const lengths = `${place} has ${tokens?.length ?? `over ${limit}`} tokens, but the model takes ${limit}`;
+      const lengths = `${label} has ${tokens?.length ?? `over ${limit}`} tokens, but the model takes ${limit}`;
       throw new GgmlError("ARGUMENT", `${lengths}; split it, or pass { truncate: true }`);
     }
-    if (tokens.length === 0) throw new GgmlError("ARGUMENT", `${place} has no tokens`);
+    if (tokens.length === 0) throw new GgmlError("ARGUMENT", `${label} has no tokens`);
     return checkTokens(tokens, network.vocabularySize);
   }
 }
 
-// What is done to a text before the network, and to its tokens' vectors after it.
-
-export interface Recipe extends EmbeddingPipeline {
+interface ResolvedPipeline extends EmbeddingPipeline {
   /** How many of a text's first tokens the pooling leaves out. */
   readonly skipped: number;
-  /** A model's own normalising comes before the cut to `dimensions`, and a caller's after it. */
+  /** A model's own normalisation comes before the truncation to `dimensions`, and a caller's after it. */
   readonly normalizesLast: boolean;
 }
 
-/** The model's own pipeline, under the caller's options. */
-export async function readRecipe(
+/** The model's own pipeline, overridden by the caller's options. */
+async function resolvePipeline(
   files: ModelFiles,
   { pooling, normalize, prefix }: LoadEmbeddingModelOptions,
-): Promise<{ recipe: Recipe; tokenizer: Tokenizer }> {
+): Promise<{ pipeline: ResolvedPipeline; tokenizer: Tokenizer }> {
   const { folder, config } = files;
   const own = folder
     ? await readPipeline(async (name) => ((await folder.has(name)) ? folder.json(name) : undefined), pooling)
@@ -170,64 +170,61 @@ export async function readRecipe(
   };
   const tokenizer = await files.tokenizer();
   const skipped = pipeline.poolsPrefix || pipeline.prefix === "" ? 0 : prefixLength(pipeline, tokenizer);
-  return { recipe: { ...pipeline, skipped, normalizesLast: normalize === true }, tokenizer };
+  return { pipeline: { ...pipeline, skipped, normalizesLast: normalize === true }, tokenizer };
 }
 
-/** Counts the token that opens every text, but not the one that closes it. */
+/** The prefix's token count, with [CLS] but without [SEP]. */
 function prefixLength(pipeline: EmbeddingPipeline, tokenizer: Tokenizer): number {
   const tokens = tokenizer.encode(preparedText(pipeline, ""));
   return tokens.length - (tokens.at(-1) === tokenizer.encode("").at(-1) ? 1 : 0);
 }
 
-/** What the tokenizer gets. */
-export function preparedText({ prefix, lowerCase }: EmbeddingPipeline, text: string): string {
-  // sentence-transformers lowers each letter on its own, where JavaScript gives a word's last sigma its final form.
+function preparedText({ prefix, lowerCase }: EmbeddingPipeline, text: string): string {
+  // sentence-transformers lower-cases each letter alone, where JavaScript gives a word's last sigma its final form.
   return lowerCase ? (prefix + text).replaceAll("Σ", "σ").toLowerCase() : prefix + text;
 }
 
 /** `[texts, tokens, width]` gives each text's vector. */
-export function vectorsOf(recipe: Recipe, hidden: Tensor, lengths: Tensor): Tensor {
-  const { dimensions, normalize, normalizesLast } = recipe;
+function poolAndNormalize(pipeline: ResolvedPipeline, hidden: Tensor, lengths: Tensor): Tensor {
+  const { dimensions, normalize, normalizesLast } = pipeline;
   const cut = (x: Tensor): Tensor => (dimensions && dimensions < x.shape[1] ? x.slice(1, 0, dimensions) : x);
-  const pooled = pool(hidden, lengths, recipe.pooling, recipe.skipped);
+  const pooled = pool(hidden, lengths, pipeline.pooling, pipeline.skipped);
   if (!normalize) return cut(pooled);
   return normalizesLast ? l2Normalize(cut(pooled)) : cut(l2Normalize(pooled));
 }
 
-export const POOLINGS = ["mean", "cls", "max", "last"] as const;
-
-/** How a text's tokens become one vector: their mean, the first, each dimension's largest, or the last. */
-export type Pooling = (typeof POOLINGS)[number];
-
 /** `[texts, tokens, width]` gives `[texts, width]`. Padding takes no part, and nor do the first `skipped` tokens. */
-export function pool(hidden: Tensor, lengths: Tensor, pooling: Pooling, skipped: number): Tensor {
-  const places = arange(hidden.shape[1]).reshape([-1, 1]);
+function pool(hidden: Tensor, lengths: Tensor, pooling: Pooling, skipped: number): Tensor {
+  const positions = arange(hidden.shape[1]).reshape([-1, 1]);
   const ends = lengths.reshape([-1, 1, 1]);
-  if (pooling === "last") return where(places.eq(ends.sub(1)), hidden, 0).sum(1);
+  if (pooling === "last") return where(positions.eq(ends.sub(1)), hidden, 0).sum(1);
   if (pooling === "cls" && skipped === 0) return hidden.select(1, 0);
   // A text that merges with its prefix into fewer tokens still has its last one.
   const starts = ends.sub(1).minimum(skipped);
-  if (pooling === "cls") return where(places.eq(starts), hidden, 0).sum(1);
+  if (pooling === "cls") return where(positions.eq(starts), hidden, 0).sum(1);
   const kept = (other: number): Tensor =>
-    where(places.lt(ends), skipped === 0 ? hidden : where(places.lt(starts), other, hidden), other);
+    where(positions.lt(ends), skipped === 0 ? hidden : where(positions.lt(starts), other, hidden), other);
   if (pooling === "max") return kept(Number.NEGATIVE_INFINITY).max(1);
   return kept(0).sum(1).div(ends.sub(starts).squeeze(1));
 }
 
-/** Enough rows for products to run at full speed, and few enough that the activations stay in cache. */
-const MOST_TOKENS = 1024;
+/** Enough rows for GEMM to run at full speed, and few enough that the activations stay in cache. */
+const MAX_BATCH_TOKENS = 1024;
 /** Below this, a second batch costs more than the padding that it would save. */
-const FEW_TOKENS = 64;
+const SMALL_BATCH_TOKENS = 64;
 
-export interface Batch {
+interface TextBatch {
   /** The texts' indices. */
   readonly members: number[];
-  /** What they are padded to. */
+  /** The padded length. */
   readonly length: number;
 }
 
-/** Groups texts of like lengths. Each shape is planned once, so lengths are rounded up, by an eighth at most when long. */
-export function* batchesOf(lengths: readonly number[], contextLength: number): Generator<Batch, void> {
+/**
+ * @internal Groups texts of similar length. Each shape is planned once, so lengths are rounded up: long ones by at most
+ * an eighth.
+ */
+export function* batchByLength(lengths: readonly number[], contextLength: number): Generator<TextBatch, void> {
   // A counting sort, since comparing would stall the event loop for a million texts.
   const byLength = new Map<number, number[]>();
   for (let index = 0; index < lengths.length; index++) {
@@ -235,7 +232,7 @@ export function* batchesOf(lengths: readonly number[], contextLength: number): G
     if (peers) peers.push(index);
     else byLength.set(lengths[index], [index]);
   }
-  let batch: Batch | undefined;
+  let batch: TextBatch | undefined;
   for (const [exact, indices] of [...byLength].sort(([a], [b]) => b - a)) {
     const step = Math.max(4, 2 ** (Math.ceil(Math.log2(exact)) - 4));
     const length = Math.min(Math.ceil(exact / step) * step, contextLength);
@@ -251,7 +248,7 @@ export function* batchesOf(lengths: readonly number[], contextLength: number): G
   if (batch) yield batch;
 }
 
-function hasRoom(batch: Batch, length: number): boolean {
+function hasRoom(batch: TextBatch, length: number): boolean {
   const tokens = (batch.members.length + 1) * batch.length;
-  return tokens <= FEW_TOKENS || (tokens <= MOST_TOKENS && length >= 0.8 * batch.length);
+  return tokens <= SMALL_BATCH_TOKENS || (tokens <= MAX_BATCH_TOKENS && length >= 0.8 * batch.length);
 }

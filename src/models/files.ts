@@ -1,6 +1,9 @@
+// Opens a model's files, a Hugging Face folder or a GGUF file, behind one interface. Each format also refuses the
+// settings and tensors that the architecture left unread, since ignoring them would silently compute another model.
 import { checkOptions } from "../base/checks.js";
 import { show } from "../base/values.js";
 import { Config } from "../formats/transformers/config.js";
+import { defaultsFromGguf, defaultsFromJson, type GenerationDefaults } from "../formats/transformers/generation.js";
 import { VOCABULARY_FILES } from "../formats/transformers/tokenizer.js";
 import {
   ADAPTER_CONFIG,
@@ -11,29 +14,36 @@ import {
   isBuffer,
   isCausalIn,
 } from "../formats/transformers/variants.js";
-import type { FileSource, GgufMetadata, ModelFolder, TransferOptions } from "../gguf.js";
-import { GgmlError, type GgufFile, openGguf, openModelFolder, type TensorFile } from "../gguf.js";
+import {
+  type FileSource,
+  GgmlError,
+  type GgufFile,
+  type ModelFolder,
+  openGguf,
+  openModelFolder,
+  type TensorFile,
+  type TransferOptions,
+} from "../gguf.js";
 import type { TensorSource } from "../index.js";
 import type { Checkpoint } from "./architecture.js";
 import { readGgufTokenizer } from "./tokenizers/gguf.js";
 import { readTokenizer } from "./tokenizers/huggingface.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
-import type { TensorUse } from "./weights/load.js";
-import { OUTPUT_LAYER } from "./weights/load.js";
+import { OUTPUT_LAYER, type TensorUse } from "./weights/load.js";
 
 /** What a Hugging Face folder and a GGUF file both hold. */
 export interface ModelFiles extends Pick<Checkpoint, "config" | "ggufShapes"> {
-  /** One of these is set, for what only one kind of model needs. */
+  /** Absent for a GGUF file. */
   readonly folder?: ModelFolder;
-  readonly metadata?: GgufMetadata;
   readonly architecture: string;
   readonly startToken: number | undefined;
   readonly endTokens: readonly number[];
   tokenizer(): Promise<Tokenizer>;
+  generationDefaults(): GenerationDefaults;
   weights(): Promise<TensorSource>;
   /** Whether a token attends only to itself and those before it, in a language model. */
   isCausal(): boolean;
-  /** Refuses settings that would change the result, and that the architecture has not read. */
+  /** Refuses settings that would change the result, but that the architecture has not read. */
   checkSettings(contextLength: number): void;
   /** Refuses tensors that the architecture leaves out, unless they are known to make no difference. */
   checkUnused(tensors: TensorUse): void;
@@ -53,23 +63,40 @@ export async function openModelFiles(source: FileSource, options: TransferOption
 }
 
 /**
- * Opens what a model's source names. A GGUF file need not have the extension, so whatever is not a folder is taken for one.
- * @param signs A repository with none of these files is taken for one of GGUF files, which often has a config.json too.
+ * Loads a model's tokenizer without its weights, from a GGUF file, a Hugging Face folder or `hf:owner/name`.
+ * @example const ids = (await loadTokenizer("model.gguf")).encode("Hello, world");
  */
-export async function openSource(
+export async function loadTokenizer(source: FileSource, options: TransferOptions = {}): Promise<Tokenizer> {
+  options = checkOptions(options, ["signal", "onProgress"]);
+  const opened = await openSource(source, VOCABULARY_FILES, options);
+  if ("folder" in opened) return readTokenizer(opened.folder);
+  const { file } = opened;
+  try {
+    return await readGgufTokenizer(file.metadata);
+  } finally {
+    await file.close();
+  }
+}
+
+/**
+ * A GGUF file need not have the extension, so any source that is not a folder is opened as GGUF.
+ * @param markers A hub repository with none of these files is opened as GGUF too. Its config.json is no sign, since
+ * GGUF repositories often have one.
+ */
+async function openSource(
   source: FileSource,
-  signs: readonly string[],
+  markers: readonly string[],
   options: TransferOptions,
 ): Promise<{ readonly folder: ModelFolder } | { readonly file: GgufFile }> {
   const folder = await folderAt(source, options);
   if (!folder) return { file: await openGguf(source, options) };
   if (!/^hf:[^/]+\/[^/]+(\/pr\/\d+)?\/?$/.test(String(source))) return { folder };
-  for (const name of signs) if (await folder.has(name)) return { folder };
+  for (const name of markers) if (await folder.has(name)) return { folder };
   try {
     return { file: await openGguf(source, options) };
   } catch (cause) {
     if (!(cause instanceof GgmlError) || cause.code !== "NOT_FOUND") throw cause;
-    throw new GgmlError("NOT_FOUND", `${source} has no ${signs[0]}, and no GGUF file loads: ${cause.message}`, {
+    throw new GgmlError("NOT_FOUND", `${source} has no ${markers[0]}, and no GGUF file loads: ${cause.message}`, {
       cause,
     });
   }
@@ -85,14 +112,14 @@ async function folderAt(source: FileSource, options: TransferOptions): Promise<M
   }
 }
 
-const GENERATION = "generation_config.json";
+const GENERATION_CONFIG = "generation_config.json";
 
-export async function folderFiles(folder: ModelFolder): Promise<ModelFiles> {
+async function folderFiles(folder: ModelFolder): Promise<ModelFiles> {
   if (await folder.has(ADAPTER_CONFIG)) throw adapterFolderError();
   const config = new Config("config.json", await folder.json("config.json"));
   const architecture = config.text("model_type");
-  const configs = (await folder.has(GENERATION))
-    ? [new Config(GENERATION, await folder.json(GENERATION)), config]
+  const configs = (await folder.has(GENERATION_CONFIG))
+    ? [new Config(GENERATION_CONFIG, await folder.json(GENERATION_CONFIG)), config]
     : [config];
   let file: TensorFile | undefined;
   return {
@@ -103,6 +130,8 @@ export async function folderFiles(folder: ModelFolder): Promise<ModelFiles> {
     startToken: configs.flatMap((each) => each.tokens("bos_token_id")).at(0),
     endTokens: configs.flatMap((each) => each.tokens("eos_token_id")),
     tokenizer: (): Promise<Tokenizer> => readTokenizer(folder),
+    // Older folders keep them in config.json, where transformers still looks.
+    generationDefaults: (): GenerationDefaults => defaultsFromJson(configs[0]),
     async weights(): Promise<TensorFile> {
       checkWeightSettings(config);
       file ??= await folder.weights();
@@ -110,16 +139,16 @@ export async function folderFiles(folder: ModelFolder): Promise<ModelFiles> {
     },
     isCausal: (): boolean => isCausalIn(config),
     checkSettings: (contextLength: number): void => checkLayerSettings(config, contextLength),
-    checkUnused: (tensors: TensorUse): void => checkUnused(tensors, architecture),
+    checkUnused: (tensors: TensorUse): void => checkFolderTensors(tensors, architecture),
     close: async (): Promise<void> => file?.close(),
   };
 }
 
 /**
- * Without a list of what to ignore, a part that stands beside the network, such as a pooler or a vision tower, may be
- * left out, with a warning. A part of a module or a layer that is used may not, and nor may the model's head.
+ * If the architecture gave no `ignore` list, a separate submodule, such as a pooler or a vision tower, is left out with
+ * a warning. An unused tensor in a module or layer that is used is refused, and so is an unused output layer.
  */
-function checkUnused({ used, unused, isComplete, needsHead }: TensorUse, architecture: string): void {
+function checkFolderTensors({ used, unused, hasIgnoreList, needsHead }: TensorUse, architecture: string): void {
   const moduleOf = (name: string): string => name.slice(0, name.lastIndexOf(".") + 1);
   const layerOf = (name: string): string | undefined => /^(.*?\.)?\d+\./.exec(name)?.[0];
   const parts = new Set(used.flatMap((name) => [moduleOf(name), layerOf(name) ?? []].flat()));
@@ -127,30 +156,30 @@ function checkUnused({ used, unused, isComplete, needsHead }: TensorUse, archite
   // A config may count fewer layers than are stored, and transformers then runs only those.
   const isPastLastLayer = (name: string): boolean =>
     !isUsed(layerOf(name)) && isUsed(layerOf(name)?.replace(/\d+\.$/, "0."));
-  const strays = unused.filter((name) => !isBuffer(name) && !isPastLastLayer(name));
-  if (strays.length === 0) return;
-  checkNoHead(strays);
-  const fault = (name: string): string =>
+  const unexpected = unused.filter((name) => !isBuffer(name) && !isPastLastLayer(name));
+  if (unexpected.length === 0) return;
+  checkNoHead(unexpected);
+  const problem = (name: string): string =>
     `the weights have the tensor ${show(name)}, which ${architecture} with its config does not use`;
   const fix = 'declare it, or list it in the "ignore" option of load if it makes no difference';
-  const refused = strays.find(
-    (name) => isComplete || isUsed(moduleOf(name)) || isUsed(layerOf(name)) || (needsHead && name === OUTPUT_LAYER),
+  const refused = unexpected.find(
+    (name) => hasIgnoreList || isUsed(moduleOf(name)) || isUsed(layerOf(name)) || (needsHead && name === OUTPUT_LAYER),
   );
-  if (refused === undefined) console.warn(`ggml-ts: warning: ${fault(strays[0])}; ${fix}`);
+  if (refused === undefined) console.warn(`ggml-ts: warning: ${problem(unexpected[0])}; ${fix}`);
   else {
-    const advice = isComplete ? "it may be a quantised model or a variant that is not supported" : fix;
-    throw new GgmlError("UNSUPPORTED", `${fault(refused)}; ${advice}`);
+    const advice = hasIgnoreList ? "it may be a quantised model or a variant that is not supported" : fix;
+    throw new GgmlError("UNSUPPORTED", `${problem(refused)}; ${advice}`);
   }
 }
 
-const LABEL = "the GGUF file";
+const GGUF_LABEL = "the GGUF file";
 
 /**
  * Keys that turn a feature on, with the values that leave it off. An architecture reads those that it implements.
  * Any other key is ignored on purpose: it describes the file or what its tensors show, or llama.cpp reads it only for
  * architectures of another kind.
  */
-const FEATURES: Readonly<Record<string, readonly unknown[]>> = {
+const GGUF_FEATURES: Readonly<Record<string, readonly unknown[]>> = {
   "attention.clamp_kqv": [0],
   "attention.max_alibi_bias": [0],
   "attention.output_scale": [0, 1],
@@ -173,7 +202,7 @@ const FEATURES: Readonly<Record<string, readonly unknown[]>> = {
   use_parallel_residual: [false],
 };
 
-export function ggufFiles(file: GgufFile): ModelFiles {
+function ggufFiles(file: GgufFile): ModelFiles {
   const { metadata, tensors } = file;
   const values = Object.fromEntries(
     [...metadata].map(([key, value]) => [key, typeof value === "bigint" ? Number(value) : value]),
@@ -181,66 +210,50 @@ export function ggufFiles(file: GgufFile): ModelFiles {
   if (values["general.type"] === "adapter") {
     throw new GgmlError(
       "FORMAT",
-      `${LABEL} is an adapter; load the model that it adapts, and give this file as its lora`,
+      `${GGUF_LABEL} is an adapter; load the model that it adapts, and give this file as its lora`,
     );
   }
   const folded = Object.keys(values).find((key) => key.startsWith("prism.hadamard."));
   if (folded !== undefined) {
-    const fault = `${LABEL} has ${show(folded)}: its weights are stored with a Hadamard transform folded in`;
-    throw new GgmlError("UNSUPPORTED", `${fault}, which is not supported; use a file of the model without one`);
+    const problem = `${GGUF_LABEL} has ${show(folded)}: its weights are stored with a Hadamard transform folded in`;
+    throw new GgmlError("UNSUPPORTED", `${problem}, which is not supported; use a file of the model without one`);
   }
-  const architecture = new Config(LABEL, values).text("general.architecture");
-  const config = new Config(LABEL, values, `${architecture}.`);
-  const vocabulary = new Config(LABEL, values, "tokenizer.ggml.");
+  const architecture = new Config(GGUF_LABEL, values).text("general.architecture");
+  const config = new Config(GGUF_LABEL, values, `${architecture}.`);
+  const vocabulary = new Config(GGUF_LABEL, values, "tokenizer.ggml.");
   return {
-    metadata,
     architecture,
     config,
     ggufShapes: new Map(tensors.map(({ name, shape }) => [name, shape])),
     startToken: vocabulary.tokens("bos_token_id").at(0),
     endTokens: vocabulary.tokens("eos_token_id"),
     tokenizer: (): Promise<Tokenizer> => readGgufTokenizer(metadata),
+    generationDefaults: (): GenerationDefaults => defaultsFromGguf(new Config(GGUF_LABEL, values)),
     weights: async (): Promise<GgufFile> => file,
     isCausal: (): boolean => config.flag("attention.causal", true),
-    checkSettings: (contextLength: number): void => checkFeatures(config, architecture, contextLength),
-    checkUnused: ({ unused }: TensorUse): void => checkAllUsed(unused, architecture),
+    checkSettings: (contextLength: number): void => checkGgufFeatures(config, architecture, contextLength),
+    checkUnused: ({ unused }: TensorUse): void => checkGgufTensors(unused, architecture),
     close: (): Promise<void> => file.close(),
   };
 }
 
-function checkFeatures(config: Config, architecture: string, contextLength: number): void {
+function checkGgufFeatures(config: Config, architecture: string, contextLength: number): void {
   function check(key: string, isOff: (value: unknown) => boolean): void {
     const value = config.unread(key) ?? [];
     // A setting that varies by layer is an array.
     const on = (typeof value === "object" ? Array.from(value as ArrayLike<unknown>) : [value]).find((v) => !isOff(v));
     if (on === undefined) return;
-    const fault = `${LABEL} has ${show(on)} for ${show(`${architecture}.${key}`)}`;
-    throw new GgmlError("UNSUPPORTED", `${fault}, which is not supported for ${architecture}`);
+    const problem = `${GGUF_LABEL} has ${show(on)} for ${show(`${architecture}.${key}`)}`;
+    throw new GgmlError("UNSUPPORTED", `${problem}, which is not supported for ${architecture}`);
   }
-  for (const [key, off] of Object.entries(FEATURES)) check(key, (value) => off.includes(value));
+  for (const [key, off] of Object.entries(GGUF_FEATURES)) check(key, (value) => off.includes(value));
   check("attention.sliding_window", (window) => window === 0 || Number(window) >= contextLength);
 }
 
 /** In GGUF a tensor's presence turns a feature on, so leaving one out would silently compute another model. */
-function checkAllUsed(unused: readonly string[], architecture: string): void {
+function checkGgufTensors(unused: readonly string[], architecture: string): void {
   if (unused.length === 0) return;
   checkNoHead(unused);
-  const fault = `${LABEL} has the tensor ${show(unused[0])}, which ${architecture} with its settings does not use`;
-  throw new GgmlError("UNSUPPORTED", `${fault}; it may be a variant that is not supported`);
-}
-
-/**
- * Loads a model's tokenizer without its weights, from a GGUF file, a Hugging Face folder or `hf:owner/name`.
- * @example const ids = (await loadTokenizer("model.gguf")).encode("Hello, world");
- */
-export async function loadTokenizer(source: FileSource, options: TransferOptions = {}): Promise<Tokenizer> {
-  options = checkOptions(options, ["signal", "onProgress"]);
-  const opened = await openSource(source, VOCABULARY_FILES, options);
-  if ("folder" in opened) return readTokenizer(opened.folder);
-  const { file } = opened;
-  try {
-    return await readGgufTokenizer(file.metadata);
-  } finally {
-    await file.close();
-  }
+  const problem = `${GGUF_LABEL} has the tensor ${show(unused[0])}, which ${architecture} with its settings does not use`;
+  throw new GgmlError("UNSUPPORTED", `${problem}; it may be a variant that is not supported`);
 }

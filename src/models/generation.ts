@@ -1,16 +1,17 @@
+// The generation loop. Each step feeds the session the tokens that it lacks (the prompt in prefill, and then one token
+// per decode step), samples from the logits, detokenises the new token, and passes the text through the stop strings.
 import { checkInteger, checkOptions } from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
 import { show } from "../base/values.js";
 import { GgmlError } from "../index.js";
-import type { LanguageModel } from "./model.js";
+import type { ModelParts } from "./load.js";
 import { createSampler, SAMPLING_OPTIONS, type Sampler, type SamplingOptions } from "./sampler.js";
-import type { Session } from "./session.js";
 import { checkTokens } from "./tokenizers/tokenizer.js";
 
 export interface GenerateOptions extends SamplingOptions {
   /** The most tokens to generate. Unless the model sets a limit, only an end token or a full context stops it. */
   readonly maxTokens?: number | null;
-  /** Ends the stream where its text first holds one of these, which is left out. They replace the model's own. */
+  /** Ends the stream at the first of these strings, which is left out. They replace the model's own. */
   readonly stop?: string | readonly string[] | null;
   /** Aborting ends the stream and frees what it holds, at once. Reading on throws, with the code ABORTED. */
   readonly signal?: AbortSignal | null;
@@ -24,7 +25,10 @@ export interface Piece {
 }
 
 export interface GenerationSummary {
-  /** An end token or a stop string came; `maxTokens` or the context ran out; or the loop was left, aborted or failed. */
+  /**
+   * `end`: an end token. `stop`: a stop string. `length`: `maxTokens`. `context`: the context is full. `interrupted`:
+   * the loop was left, aborted or failed.
+   */
   readonly reason: "end" | "stop" | "length" | "context" | "interrupted";
   readonly promptTokens: number;
   readonly generatedTokens: number;
@@ -34,105 +38,61 @@ export interface GenerationSummary {
   readonly decode: { readonly tokens: number; readonly seconds: number };
 }
 
-/** @internal Where a generation runs. A stream that is never read never asks for its session. */
-export interface Venue {
+/** What the loop needs of a `Session`. */
+interface CachedSequence {
+  feed(tokens: readonly number[], options: { readonly signal: AbortSignal | undefined }): Promise<Float32Array>;
+  truncate(length: number): void;
+  keepCommonPrefix(tokens: readonly number[]): number;
+}
+
+/** The model, session or chat that started a generation. */
+interface GenerationOwner {
   readonly contextLength: number;
-  session(): Session;
-  /** Gets all the text that was read, if any token came. */
+  /** Never called for a stream that is never read, so that such a stream allocates no KV cache. */
+  session(): CachedSequence;
+  /** Called once at the end, with the text that was yielded, if any token was. */
   release?(text: string | undefined): Promise<void> | void;
 }
 
 type Prompt = string | ArrayLike<number>;
-type Reason = GenerationSummary["reason"];
+type FinishReason = GenerationSummary["reason"];
 
-interface Settings {
+interface LoopSettings {
   readonly sample: Sampler;
   readonly endTokens: ReadonlySet<number>;
   readonly stops: StopStrings;
-  readonly limit: number;
+  readonly maxNewTokens: number;
   readonly signal: AbortSignal | undefined;
 }
-
-/** What each signal is to end. One listener serves them all, since Node warns about a signal that has many. */
-const watched = new WeakMap<AbortSignal, Set<Progress>>();
-
-function endWatchers(this: AbortSignal): void {
-  for (const progress of watched.get(this) ?? []) progress.interrupt();
-}
-
-/**
- * How far a stream has come, and the means to end it while nobody is reading. A signal and the collector keep this, so it
- * must not refer to its stream.
- */
-class Progress {
-  readonly prefill = { tokens: 0, seconds: 0 };
-  readonly decode = { tokens: 0, seconds: 0 };
-  promptTokens = 0;
-  generatedTokens = 0;
-  written: string | undefined;
-  /** Known once the last token has been handed over. */
-  reason: Reason | undefined;
-  summary: GenerationSummary | undefined;
-  readonly #venue: Venue;
-  readonly #signal: AbortSignal | undefined;
-  #release: Promise<void> | undefined;
-
-  constructor(venue: Venue, signal: AbortSignal | undefined) {
-    this.#venue = venue;
-    this.#signal = signal;
-  }
-
-  begin(stream: object): void {
-    const signal = this.#signal;
-    throwIfAborted(signal);
-    dropped.register(stream, this, this);
-    if (signal === undefined) return;
-    watched.set(signal, (watched.get(signal) ?? new Set<Progress>()).add(this));
-    signal.addEventListener("abort", endWatchers);
-  }
-
-  /** Only the first call counts. The venue is released before it returns, and its memory by the time that it settles. */
-  end(): Promise<void> {
-    if (this.#release) return this.#release;
-    const { reason = "interrupted", promptTokens, generatedTokens, prefill, decode } = this;
-    this.summary = { reason, promptTokens, generatedTokens, prefill, decode };
-    dropped.unregister(this);
-    const peers = this.#signal && watched.get(this.#signal);
-    if (peers?.delete(this) && peers.size === 0) this.#signal?.removeEventListener("abort", endWatchers);
-    this.#release = Promise.resolve(this.#venue.release?.(this.written));
-    return this.#release;
-  }
-
-  /** A failure is left for the reader, if one comes back. */
-  interrupt(): void {
-    this.end().catch(() => {});
-  }
-}
-
-const dropped = new FinalizationRegistry<Progress>((progress) => progress.interrupt());
 
 /** A stream of tokens to read once, with `for await`. Each is computed when it is asked for. */
 export class Generation implements AsyncIterable<Piece> {
   readonly #pieces: AsyncGenerator<Piece, void>;
-  readonly #progress: Progress;
+  readonly #state: GenerationState;
 
-  /** @internal A prompt that is a function is asked for, and checked, when the stream is first read. */
-  constructor(model: LanguageModel, prompt: Prompt | (() => Promise<Prompt>), options: GenerateOptions, venue: Venue) {
-    const { defaults } = model.parts;
+  /** @internal A prompt that is a function is called, and checked, when the stream is first read. */
+  constructor(
+    parts: ModelParts,
+    prompt: Prompt | (() => Promise<Prompt>),
+    options: GenerateOptions,
+    owner: GenerationOwner,
+  ) {
+    const { defaults } = parts;
     const given = checkOptions(options, [...SAMPLING_OPTIONS, "maxTokens", "stop", "signal"]);
     const { maxTokens = defaults.maxTokens, stop = defaults.stop, signal, ...sampling } = given;
-    const limit = maxTokens === undefined ? Number.POSITIVE_INFINITY : checkInteger("maxTokens", maxTokens, 0);
-    const check = (text: Prompt): number[] => promptTokens(model, text, venue.contextLength);
+    const maxNewTokens = maxTokens === undefined ? Number.POSITIVE_INFINITY : checkInteger("maxTokens", maxTokens, 0);
+    const check = (text: Prompt): number[] => encodePrompt(parts, text, owner.contextLength);
     const tokens = typeof prompt === "function" ? (): Promise<number[]> => prompt().then(check) : check(prompt);
-    const endTokens = new Set(model.parts.endTokens);
+    const endTokens = new Set(parts.endTokens);
     const sample = createSampler(sampling, defaults, endTokens);
-    this.#progress = new Progress(venue, signal);
-    this.#pieces = this.#run(model, venue, tokens, { sample, endTokens, stops: new StopStrings(stop), limit, signal });
+    this.#state = new GenerationState(owner, signal);
+    const stops = new StopStrings(stop);
+    this.#pieces = this.#run(parts, owner, tokens, { sample, endTokens, stops, maxNewTokens, signal });
   }
 
-  /** Why the stream ended, with its counts and times. It throws until then. */
+  /** Why the stream ended, with its counts and times. Reading it before the end throws. */
   get summary(): GenerationSummary {
-    if (this.#progress.summary) return this.#progress.summary;
+    if (this.#state.summary) return this.#state.summary;
     throw new GgmlError("USAGE", "the generation has no summary until it ends; read it with for await first");
   }
 
@@ -141,83 +101,142 @@ export class Generation implements AsyncIterable<Piece> {
   }
 
   async *#run(
-    { tokenizer, parts }: LanguageModel,
-    venue: Venue,
+    { tokenizer, isCausal }: ModelParts,
+    owner: GenerationOwner,
     prompt: number[] | (() => Promise<number[]>),
-    { sample, endTokens, stops, limit, signal }: Settings,
+    { sample, endTokens, stops, maxNewTokens, signal }: LoopSettings,
   ): AsyncGenerator<Piece, void> {
-    const progress = this.#progress;
-    // A control token has no text to match.
-    const stopTokens = new Set(stops.strings.map((spelling) => tokenizer.controlToken(spelling)));
-    const reachedLimit = (): Reason | undefined => {
-      if (progress.generatedTokens >= limit) return "length";
-      return progress.promptTokens + progress.generatedTokens >= venue.contextLength ? "context" : undefined;
+    const state = this.#state;
+    // A stop string that names a control token is matched by id, since such a token decodes to no text.
+    const stopTokens = new Set(stops.strings.map((piece) => tokenizer.controlToken(piece)));
+    const reachedLimit = (): FinishReason | undefined => {
+      if (state.generatedTokens >= maxNewTokens) return "length";
+      return state.promptTokens + state.generatedTokens >= owner.contextLength ? "context" : undefined;
     };
 
     try {
-      progress.begin(this.#pieces);
+      state.begin(this.#pieces);
       const tokens = Array.isArray(prompt) ? prompt : await prompt();
-      progress.promptTokens = tokens.length;
-      // How a token is spelt can depend on those before it: a text's first word loses its space.
-      const stream = tokenizer.stream();
-      for (const token of tokens) stream.push(token);
+      state.promptTokens = tokens.length;
+      // The prompt primes the detokeniser, because a text's first word loses its leading space.
+      const detokenizer = tokenizer.stream();
+      for (const token of tokens) detokenizer.push(token);
 
-      for (progress.reason = reachedLimit(); progress.reason === undefined; ) {
+      for (state.reason = reachedLimit(); state.reason === undefined; ) {
         // After an abort the session is gone, or is serving the next stream.
         throwIfAborted(signal);
-        const session = venue.session();
-        const phase = progress.generatedTokens === 0 ? progress.prefill : progress.decode;
+        const session = owner.session();
+        const phase = state.generatedTokens === 0 ? state.prefill : state.decode;
         const started = performance.now();
         // Without causal attention, what the cache holds for a token depends on the tokens after it.
-        if (progress.generatedTokens === 0 && !parts.isCausal) session.truncate(0);
+        if (state.generatedTokens === 0 && !isCausal) session.truncate(0);
         // Checked at every step, since the caller may have used the session since the last.
-        const fresh = tokens.slice(session.keepSharedStart(tokens));
-        const token = sample(await session.feed(fresh, { signal }), tokens, progress.generatedTokens);
+        const uncached = tokens.slice(session.keepCommonPrefix(tokens));
+        const logits = await session.feed(uncached, { signal });
+        const token = sample(logits, tokens, state.generatedTokens);
         throwIfAborted(signal);
-        phase.tokens += fresh.length;
+        phase.tokens += uncached.length;
         phase.seconds += (performance.now() - started) / 1000;
 
         tokens.push(token);
-        progress.generatedTokens++;
+        state.generatedTokens++;
         let reason = endTokens.has(token) ? "end" : stopTokens.has(token) ? "stop" : reachedLimit();
-        const spelt = reason === "end" || reason === "stop" ? "" : stream.push(token);
-        const passed = stops.push(reason === undefined ? spelt : spelt + stream.end());
+        const decoded = reason === "end" || reason === "stop" ? "" : detokenizer.push(token);
+        const passed = stops.push(reason === undefined ? decoded : decoded + detokenizer.end());
         if (passed.isStopped) reason = "stop";
         const text = reason === undefined ? passed.text : passed.text + stops.end();
-        progress.written = (progress.written ?? "") + text;
-        progress.reason = reason;
+        state.text = (state.text ?? "") + text;
+        state.reason = reason;
         yield { text, token };
       }
     } finally {
-      await progress.end();
+      await state.end();
     }
   }
 }
 
-function promptTokens(model: LanguageModel, prompt: Prompt, contextLength: number): number[] {
-  const { tokenizer, vocabularySize, parts } = model;
+function encodePrompt(parts: ModelParts, prompt: Prompt, contextLength: number): number[] {
+  const { tokenizer, network, startToken } = parts;
   const given = typeof prompt === "string" ? tokenizer.encodeWithin(prompt, contextLength) : prompt;
-  if (given === undefined && typeof prompt === "string") throw promptTooLong(model, contextLength);
-  if (given && given.length > contextLength) throw promptTooLong(model, contextLength, given.length);
-  const tokens = checkTokens(given as ArrayLike<number>, vocabularySize);
+  if (given === undefined && typeof prompt === "string") throw promptTooLong(parts, contextLength);
+  if (given && given.length > contextLength) throw promptTooLong(parts, contextLength, given.length);
+  const tokens = checkTokens(given as ArrayLike<number>, network.vocabularySize);
   if (tokens.length > 0) return tokens;
-  if (parts.startToken !== undefined) return [parts.startToken];
+  if (startToken !== undefined) return [startToken];
   throw new GgmlError("ARGUMENT", "the prompt is empty, and the model has no start token; give it some text");
 }
 
-/** @internal A text that is far too long has no `count`, since it was not encoded to its end. */
-export function promptTooLong({ maxContextLength }: LanguageModel, contextLength: number, count?: number): GgmlError {
-  const mayFit = (count ?? contextLength + 1) <= maxContextLength;
+/** @internal `count` is absent for a text that was too long to encode to its end. */
+export function promptTooLong({ network }: ModelParts, contextLength: number, count?: number): GgmlError {
+  const mayFit = (count ?? contextLength + 1) <= network.contextLength;
   const fix = mayFit ? "shorten it, or ask for a longer context" : "shorten it";
   const lengths = `the prompt has ${count ?? `over ${contextLength}`} tokens, but the context holds ${contextLength}`;
-  return new GgmlError("ARGUMENT", `${lengths}; ${fix} (the model allows ${maxContextLength})`);
+  return new GgmlError("ARGUMENT", `${lengths}; ${fix} (the model allows ${network.contextLength})`);
 }
 
-/** Passes a stream of text on up to its first stop string, and holds back whatever may yet become one. */
+/** One listener serves all of a signal's streams, since Node warns about a signal that has many. */
+const streamsBySignal = new WeakMap<AbortSignal, Set<GenerationState>>();
+
+function interruptStreams(this: AbortSignal): void {
+  for (const state of streamsBySignal.get(this) ?? []) state.interrupt();
+}
+
+/**
+ * A stream's counts, and the means to end it while nobody is reading. The signal and the finalizer hold this, so it
+ * must not refer to its stream, which could then never be collected.
+ */
+class GenerationState {
+  readonly prefill = { tokens: 0, seconds: 0 };
+  readonly decode = { tokens: 0, seconds: 0 };
+  promptTokens = 0;
+  generatedTokens = 0;
+  text: string | undefined;
+  /** Set when the last token is yielded. */
+  reason: FinishReason | undefined;
+  summary: GenerationSummary | undefined;
+  readonly #owner: GenerationOwner;
+  readonly #signal: AbortSignal | undefined;
+  #release: Promise<void> | undefined;
+
+  constructor(owner: GenerationOwner, signal: AbortSignal | undefined) {
+    this.#owner = owner;
+    this.#signal = signal;
+  }
+
+  begin(stream: object): void {
+    const signal = this.#signal;
+    throwIfAborted(signal);
+    finalizer.register(stream, this, this);
+    if (signal === undefined) return;
+    streamsBySignal.set(signal, (streamsBySignal.get(signal) ?? new Set<GenerationState>()).add(this));
+    signal.addEventListener("abort", interruptStreams);
+  }
+
+  /** Idempotent. The owner is released synchronously, and its memory is free once the promise settles. */
+  end(): Promise<void> {
+    if (this.#release) return this.#release;
+    const { reason = "interrupted", promptTokens, generatedTokens, prefill, decode } = this;
+    this.summary = { reason, promptTokens, generatedTokens, prefill, decode };
+    finalizer.unregister(this);
+    const peers = this.#signal && streamsBySignal.get(this.#signal);
+    if (peers?.delete(this) && peers.size === 0) this.#signal?.removeEventListener("abort", interruptStreams);
+    this.#release = Promise.resolve(this.#owner.release?.(this.text));
+    return this.#release;
+  }
+
+  /** An error is kept for the reader, if it reads on. */
+  interrupt(): void {
+    this.end().catch(() => {});
+  }
+}
+
+const finalizer = new FinalizationRegistry<GenerationState>((state) => state.interrupt());
+
+/** @internal Passes text through up to its first stop string, and holds back any suffix that may begin one. */
 export class StopStrings {
-  /** Longest first, so that of two that end together, the whole of the longer is cut. */
+  /** Longest first, so that of two that end together, the longer is removed. */
   readonly strings: readonly string[];
-  #held = "";
+  #pending = "";
 
   constructor(stop: string | readonly string[] = []) {
     const strings = [stop].flat();
@@ -229,21 +248,21 @@ export class StopStrings {
 
   /** The text that is now safe to show. The string that ends first wins, however the text is cut into tokens. */
   push(added: string): { readonly text: string; readonly isStopped: boolean } {
-    const text = this.#held + added;
-    for (let end = this.#held.length + 1; end <= text.length; end++) {
+    const text = this.#pending + added;
+    for (let end = this.#pending.length + 1; end <= text.length; end++) {
       const found = this.strings.find((each) => text.endsWith(each, end));
       if (found === undefined) continue;
-      this.#held = "";
+      this.#pending = "";
       return { text: text.slice(0, end - found.length), isStopped: true };
     }
     let safe = 0;
     while (safe < text.length && !this.strings.some((each) => each.startsWith(text.slice(safe)))) safe++;
-    this.#held = text.slice(safe);
+    this.#pending = text.slice(safe);
     return { text: text.slice(0, safe), isStopped: false };
   }
 
-  /** What was held back, once no more text can come. */
+  /** Flushes the text that was held back. */
   end(): string {
-    return this.#held;
+    return this.#pending;
   }
 }

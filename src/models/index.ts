@@ -19,8 +19,14 @@ export { loadTokenizer } from "./files.js";
 export type { GenerateOptions, Generation, GenerationSummary, Piece } from "./generation.js";
 export { type LoadNetworkOptions, registerArchitecture } from "./load.js";
 export type { TrainingData, TrainingExample } from "./lora/examples.js";
-export { type FinetuneResult, finetune } from "./lora/finetune.js";
-export type { FinetuneCheckpointOptions, FinetuneOptions, FinetuneStep, Validation } from "./lora/options.js";
+export { finetune } from "./lora/finetune.js";
+export type {
+  FinetuneCheckpointOptions,
+  FinetuneOptions,
+  FinetuneResult,
+  FinetuneStep,
+  Validation,
+} from "./lora/options.js";
 export { type LanguageModel, type LoadModelOptions, loadModel } from "./model.js";
 export { type PerplexityEstimate, type PerplexityOptions, perplexity } from "./perplexity.js";
 export type { SamplingOptions } from "./sampler.js";

@@ -1,21 +1,23 @@
-// What loading a model involves, whatever its job.
+// The registry of architectures, and the loading that all tasks share: open the model's files, find its architecture,
+// and let that declare and load its weights.
 
-import { checkChoice, checkInteger, checkOptions } from "../base/checks.js";
+import { checkChoice, checkInteger, checkOptions, refuseArgument } from "../base/checks.js";
 import { show } from "../base/values.js";
+import type { GenerationDefaults } from "../formats/transformers/generation.js";
 import type { FileSource } from "../gguf.js";
 import { type Device, GgmlError, type Weights } from "../index.js";
-import type { Architecture, Checkpoint } from "./architecture.js";
+import type { Architecture, Checkpoint, LanguageNetwork } from "./architecture.js";
 import { bert } from "./architectures/bert.js";
 import { gpt2 } from "./architectures/gpt2.js";
 import { llama, qwen2, qwen3 } from "./architectures/llama.js";
 import { wav2vec2 } from "./architectures/wav2vec2.js";
-import type { ModelFiles } from "./files.js";
-import { openModelFiles } from "./files.js";
+import { type ModelFiles, openModelFiles } from "./files.js";
+import type { Tokenizer } from "./tokenizers/tokenizer.js";
 import { WEIGHT_TYPES, WeightLoader, type WeightType } from "./weights/load.js";
 import type { LinearLayers, WeightTree } from "./weights/stored.js";
 
 export interface LoadNetworkOptions {
-  /** Converts the matrices while they load. By default they stay as they are stored. */
+  /** Converts or quantises the matrices while they load. By default they stay as they are stored. */
   readonly type?: WeightType;
   /** On a GPU device, how many of the last layers run there. The rest run on the CPU. The default is all. */
   readonly gpuLayers?: number;
@@ -38,19 +40,81 @@ export interface LoadedNetwork<Network> {
   readonly linearLayers: LinearLayers;
 }
 
-type NetworkFor<J extends Job> = Awaited<ReturnType<NonNullable<Architecture[J]>>>;
+/** @internal A loaded language model. */
+export interface ModelParts extends LoadedNetwork<LanguageNetwork> {
+  readonly tokenizer: Tokenizer;
+  /** BOS, which stands in for an empty prompt. */
+  readonly startToken: number | undefined;
+  readonly endTokens: readonly number[];
+  /** False for bidirectional attention, where the tokens that are fed together all see each other. */
+  readonly isCausal: boolean;
+  readonly defaults: GenerationDefaults;
+  /** As the files give them. A fine-tuning checkpoint identifies its model by these. */
+  readonly hyperparameters: Readonly<Record<string, unknown>>;
+}
+
+type Task = keyof Architecture;
+
+const TASK_USAGE: Readonly<Record<Task, string>> = {
+  language: 'generate text (loadModel, or "ggml-ts run")',
+  embedding: 'embed text (loadEmbeddingModel, or "ggml-ts embed")',
+  speech: 'transcribe speech (loadSpeechModel, or "ggml-ts transcribe")',
+};
+const TASKS = Object.keys(TASK_USAGE) as Task[];
+
+const architectures = new Map<string, Architecture>([
+  ["gpt2", { language: gpt2 }],
+  ["llama", { language: llama }],
+  ["qwen2", { language: qwen2 }],
+  ["qwen3", { language: qwen3 }],
+  ["bert", { embedding: bert }],
+  ["wav2vec2", { speech: wav2vec2 }],
+]);
+
+/**
+ * Registers an architecture for the models whose `model_type` in config.json, or `general.architecture` in GGUF, is
+ * `name`. It replaces any of that name for the same task, even one that a later release builds in.
+ * @example registerArchitecture("olmo", { language: olmo });
+ */
+export function registerArchitecture(name: string, architecture: Architecture): void {
+  if (typeof name !== "string" || name === "") {
+    throw new GgmlError("ARGUMENT", `registerArchitecture takes a name first, not ${show(name)}`);
+  }
+  architecture = checkOptions(architecture, TASKS);
+  const builders = Object.values(architecture);
+  if (builders.length === 0 || builders.some((build) => typeof build !== "function")) {
+    throw new GgmlError("ARGUMENT", `an architecture has a function for one or more of ${TASKS.join(", ")}`);
+  }
+  architectures.set(name, { ...architectures.get(name), ...architecture });
+}
+
+function builderFor<T extends Task>(name: string, task: T): NonNullable<Architecture[T]> {
+  const architecture = architectures.get(name);
+  const build = architecture?.[task];
+  if (build) return build;
+  const known = [...architectures].filter(([, each]) => each[task]).map(([name]) => show(name));
+  const uses = TASKS.filter((other) => architecture?.[other]).map((other) => TASK_USAGE[other]);
+  const problem = architecture ? `can only ${uses.join(" or ")}` : "is not known; add it with registerArchitecture";
+  throw new GgmlError(
+    "UNSUPPORTED",
+    `the architecture ${show(name)} ${problem}. The ${task} models are ${known.join(", ")}`,
+  );
+}
+
+type NetworkFor<T extends Task> = Awaited<ReturnType<NonNullable<Architecture[T]>>>;
 
 /**
  * @internal
- * @param readRest Reads the job's small files, such as the tokenizer. A fault in them costs no large download.
+ * @param readExtras Reads the task's small files, such as the tokenizer. It runs before the weights are opened, so an
+ * error in those files costs no large download.
  */
-export async function loadNetwork<J extends Job, Rest>(
+export async function loadNetwork<T extends Task, Extras>(
   device: Device,
   source: FileSource,
-  job: J,
+  task: T,
   { type, gpuLayers, signal, onProgress }: LoadNetworkOptions,
-  readRest: (files: ModelFiles) => Promise<Rest>,
-): Promise<LoadedNetwork<NetworkFor<J>> & Rest> {
+  readExtras: (files: ModelFiles) => Promise<Extras>,
+): Promise<LoadedNetwork<NetworkFor<T>> & Extras> {
   if (typeof device?.compile !== "function") {
     throw new GgmlError("ARGUMENT", "a model is loaded with a device first, such as await openDevice()");
   }
@@ -63,28 +127,28 @@ export async function loadNetwork<J extends Job, Rest>(
   const { architecture, config, ggufShapes, checkUnused } = files;
   const loader = new WeightLoader(device, ggufShapes !== undefined, onGpu);
   try {
-    const build = builderFor(architecture, job);
-    const rest = await readRest(files);
+    const build = builderFor(architecture, task);
+    const extras = await readExtras(files);
     // The architecture asks for its weights once it has accepted the config.
     const load = async (tree: WeightTree, options: Parameters<Checkpoint["load"]>[1] = {}): Promise<unknown> => {
       const { optionalPrefix = "", ignore } = checkOptions(options, ["optionalPrefix", "ignore"]);
       if (ignore !== undefined && !(Array.isArray(ignore) && ignore.every((each) => each instanceof RegExp))) {
-        throw new GgmlError("ARGUMENT", `ignore must be an array of regular expressions, not ${show(ignore)}`);
+        refuseArgument("ignore", "an array of regular expressions", ignore);
       }
       return loader.load(await files.weights(), tree, {
         type,
         optionalPrefix,
         ignore,
-        needsHead: job === "language",
+        needsHead: task === "language",
         checkUnused,
         signal,
         onProgress,
       });
     };
-    const network = (await build({ config, ggufShapes, load } as Checkpoint)) as NetworkFor<J>;
+    const network = (await build({ config, ggufShapes, load } as Checkpoint)) as NetworkFor<T>;
     files.checkSettings("contextLength" in network ? network.contextLength : Number.POSITIVE_INFINITY);
     return {
-      ...rest,
+      ...extras,
       device,
       architecture,
       network,
@@ -98,53 +162,4 @@ export async function loadNetwork<J extends Job, Rest>(
   } finally {
     await files.close();
   }
-}
-
-export type Job = keyof Architecture;
-
-const USES: Readonly<Record<Job, string>> = {
-  language: 'generate text (loadModel, or "ggml-ts run")',
-  embedding: 'embed text (loadEmbeddingModel, or "ggml-ts embed")',
-  speech: 'transcribe speech (loadSpeechModel, or "ggml-ts transcribe")',
-};
-const JOBS = Object.keys(USES) as Job[];
-
-const architectures = new Map<string, Architecture>([
-  ["gpt2", { language: gpt2 }],
-  ["llama", { language: llama }],
-  ["qwen2", { language: qwen2 }],
-  ["qwen3", { language: qwen3 }],
-  ["bert", { embedding: bert }],
-  ["wav2vec2", { speech: wav2vec2 }],
-]);
-
-/**
- * Teaches the loaders the models whose `model_type` in config.json, or `general.architecture` in GGUF, is `name`. It
- * takes the place of any architecture with that name for the same job, so it outlasts one that a release adds.
- * @example registerArchitecture("olmo", { language: olmo });
- */
-export function registerArchitecture(name: string, architecture: Architecture): void {
-  if (typeof name !== "string" || name === "") {
-    throw new GgmlError("ARGUMENT", `registerArchitecture takes a name first, not ${show(name)}`);
-  }
-  architecture = checkOptions(architecture, JOBS);
-  const builders = Object.values(architecture);
-  if (builders.length === 0 || builders.some((build) => typeof build !== "function")) {
-    throw new GgmlError("ARGUMENT", `an architecture has a function for one or more of ${JOBS.join(", ")}`);
-  }
-  architectures.set(name, { ...architectures.get(name), ...architecture });
-}
-
-/** @internal */
-export function builderFor<J extends Job>(name: string, job: J): NonNullable<Architecture[J]> {
-  const architecture = architectures.get(name);
-  const build = architecture?.[job];
-  if (build) return build;
-  const known = [...architectures].filter(([, each]) => each[job]).map(([name]) => show(name));
-  const uses = JOBS.filter((other) => architecture?.[other]).map((other) => USES[other]);
-  const fault = architecture ? `can only ${uses.join(" or ")}` : "is not known; add it with registerArchitecture";
-  throw new GgmlError(
-    "UNSUPPORTED",
-    `the architecture ${show(name)} ${fault}. The ${job} models are ${known.join(", ")}`,
-  );
 }

@@ -1,117 +1,23 @@
+// A language model, and the way from its files to generated text:
+//
+//   load.ts        opens the files (files.ts), builds the architecture, and loads the weights (weights/)
+//   generation.ts  encodes the prompt, and runs the loop: feed, sample (sampler.ts), detokenise, check the stop strings
+//   session.ts     holds the KV cache, and feeds tokens through the forward pass
+//   forward.ts     splits prefill into chunks, and connects the architecture's attention to the cache
 import { checkChoice, checkFinite, checkInteger, checkOptions } from "../base/checks.js";
-import { Config } from "../formats/transformers/config.js";
-import type { GenerationDefaults } from "../formats/transformers/generation.js";
-import { defaultsFromGguf, defaultsFromJson } from "../formats/transformers/generation.js";
 import { type FileSource, openGguf } from "../gguf.js";
 import { type Device, GgmlError } from "../index.js";
-import type { LanguageNetwork } from "./architecture.js";
 import { Chat, type ChatOptions } from "./chat.js";
 import type { ModelFiles } from "./files.js";
 import { compileForward, type Forward } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
-import type { LoadedNetwork } from "./load.js";
-import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork } from "./load.js";
+import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork, type ModelParts } from "./load.js";
 import { applyAdapter, checkAdapter } from "./lora/adapter.js";
-import { type CacheMemory, SESSION_OPTIONS, Session, type SessionOptions } from "./session.js";
+import { KvCache, SESSION_OPTIONS, Session, type SessionOptions } from "./session.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
 
 /** A cache for the 100,000 tokens and more that some models allow would take gigabytes that few prompts need. */
 const DEFAULT_CONTEXT = 2048;
-
-/** @internal */
-export interface ModelParts extends LoadedNetwork<LanguageNetwork> {
-  readonly tokenizer: Tokenizer;
-  /** What an empty prompt stands for. */
-  readonly startToken: number | undefined;
-  readonly endTokens: readonly number[];
-  /** False if the tokens that are fed together all see each other. */
-  readonly isCausal: boolean;
-  readonly defaults: GenerationDefaults;
-  /** The hyperparameters as the files give them, by which a checkpoint knows its model. */
-  readonly settings: Readonly<Record<string, unknown>>;
-}
-
-/** A network's weights on a device, with its tokenizer. Any number of sessions share it. */
-export class LanguageModel {
-  /** Such as `"llama"` or `"gpt2"`. */
-  readonly architecture: string;
-  readonly tokenizer: Tokenizer;
-  /** How many logits each token has. */
-  readonly vocabularySize: number;
-  /** The longest context that a session can have. */
-  readonly maxContextLength: number;
-  /** @internal */
-  readonly parts: ModelParts;
-  /** @internal */
-  readonly forward: Forward;
-  /** @internal Those of the sessions that are open. */
-  readonly caches = new Set<CacheMemory>();
-  #disposal: Promise<unknown> | undefined;
-
-  /** @internal */
-  constructor(parts: ModelParts) {
-    this.architecture = parts.architecture;
-    this.tokenizer = parts.tokenizer;
-    this.vocabularySize = parts.network.vocabularySize;
-    this.maxContextLength = parts.network.contextLength;
-    this.parts = parts;
-    this.forward = compileForward(parts.device, parts.network, parts.isCausal);
-  }
-
-  /** A new, empty sequence with a KV cache of its own. */
-  createSession(options: SessionOptions = {}): Session {
-    if (this.#disposal) throw new GgmlError("DISPOSED", "the model has been disposed of");
-    const given = checkOptions(options, SESSION_OPTIONS);
-    const isF32 = this.parts.weights.every(({ tensors }) => tensors.every(({ dtype }) => dtype === "f32"));
-    const { contextLength = this.#defaultContext, cacheType = isF32 ? "f32" : "f16" } = given;
-    checkInteger("the context length", contextLength, 1, this.maxContextLength);
-    return new Session(this, contextLength, checkChoice("cacheType", cacheType, ["f32", "f16", "q8_0"]));
-  }
-
-  /**
-   * A new conversation, with a session of its own.
-   * @example const chat = model.createChat({ system: "Answer in one sentence." });
-   */
-  createChat(options: ChatOptions = {}): Chat {
-    return new Chat(this, options);
-  }
-
-  /**
-   * Continues a prompt in a session of its own, which is freed when the stream ends.
-   * @example for await (const { text } of model.generate("Once upon", { maxTokens: 32 })) process.stdout.write(text);
-   */
-  generate(prompt: string | ArrayLike<number>, options: GenerateOptions = {}): Generation {
-    let session: Session | undefined;
-    return new Generation(this, prompt, options, {
-      contextLength: this.#defaultContext,
-      session: (): Session => (session ??= this.createSession()),
-      release: async (): Promise<void> => session?.dispose(),
-    });
-  }
-
-  /** @internal For work that scores each token from those before it. */
-  checkCausal(work: string): void {
-    if (this.parts.isCausal) return;
-    const fault = "its files say that its attention is not causal, so each token would see the one that it predicts";
-    throw new GgmlError("UNSUPPORTED", `${work} means nothing for this model: ${fault}`);
-  }
-
-  /** Frees the weights and every session. */
-  async dispose(): Promise<void> {
-    this.#disposal ??= Promise.all(
-      [...this.caches, this.forward, ...this.parts.weights].map((owned) => owned.dispose()),
-    );
-    await this.#disposal;
-  }
-
-  [Symbol.asyncDispose](): Promise<void> {
-    return this.dispose();
-  }
-
-  get #defaultContext(): number {
-    return Math.min(this.maxContextLength, DEFAULT_CONTEXT);
-  }
-}
 
 export interface LoadModelOptions extends LoadNetworkOptions {
   /** A LoRA adapter in llama.cpp's GGUF format, such as `finetune` makes. The model's own weights stay as they are. */
@@ -141,8 +47,8 @@ export async function loadModel(
       if (adapter) checkAdapter(adapter, files.architecture);
       const tokenizer = await files.tokenizer();
       return {
-        defaults: await readDefaults(files),
-        settings: settingsOf(files),
+        defaults: files.generationDefaults(),
+        hyperparameters: hyperparametersOf(files),
         tokenizer,
         isCausal: files.isCausal(),
         startToken: files.startToken,
@@ -160,21 +66,93 @@ export async function loadModel(
   }
 }
 
-async function readDefaults({ folder, metadata, config }: ModelFiles): Promise<GenerationDefaults> {
-  if (metadata) {
-    const values = [...metadata].map(([key, value]) => [key, typeof value === "bigint" ? Number(value) : value]);
-    return defaultsFromGguf(new Config("the GGUF file", Object.fromEntries(values)));
+/** A network's weights on a device, with its tokenizer. Any number of sessions share it. */
+export class LanguageModel {
+  /** Such as `"llama"` or `"gpt2"`. */
+  readonly architecture: string;
+  readonly tokenizer: Tokenizer;
+  /** How many logits each token has. */
+  readonly vocabularySize: number;
+  /** The longest context that a session can have. */
+  readonly maxContextLength: number;
+  /** @internal */
+  readonly parts: ModelParts;
+  /** @internal */
+  readonly forward: Forward;
+  readonly #openCaches = new Set<KvCache>();
+  #disposal: Promise<unknown> | undefined;
+
+  /** @internal */
+  constructor(parts: ModelParts) {
+    this.architecture = parts.architecture;
+    this.tokenizer = parts.tokenizer;
+    this.vocabularySize = parts.network.vocabularySize;
+    this.maxContextLength = parts.network.contextLength;
+    this.parts = parts;
+    this.forward = compileForward(parts.device, parts.network, parts.isCausal);
   }
-  // Older folders keep them in config.json, where transformers still looks.
-  const name = "generation_config.json";
-  return defaultsFromJson((await folder?.has(name)) ? new Config(name, await folder?.json(name)) : config);
+
+  /** A new, empty sequence with a KV cache of its own. */
+  createSession(options: SessionOptions = {}): Session {
+    if (this.#disposal) throw new GgmlError("DISPOSED", "the model has been disposed of");
+    const given = checkOptions(options, SESSION_OPTIONS);
+    const isF32 = this.parts.weights.every(({ tensors }) => tensors.every(({ dtype }) => dtype === "f32"));
+    const { contextLength = this.#defaultContext, cacheType = isF32 ? "f32" : "f16" } = given;
+    checkInteger("the context length", contextLength, 1, this.maxContextLength);
+    checkChoice("cacheType", cacheType, ["f32", "f16", "q8_0"]);
+    return new Session(this.parts, this.forward, new KvCache(this.parts, this.#openCaches, contextLength, cacheType));
+  }
+
+  /**
+   * A new conversation, with a session of its own.
+   * @example const chat = model.createChat({ system: "Answer in one sentence." });
+   */
+  createChat(options: ChatOptions = {}): Chat {
+    return new Chat(this.parts, (sessionOptions) => this.createSession(sessionOptions), options);
+  }
+
+  /**
+   * Continues a prompt in a session of its own, which is freed when the stream ends.
+   * @example for await (const { text } of model.generate("Once upon", { maxTokens: 32 })) process.stdout.write(text);
+   */
+  generate(prompt: string | ArrayLike<number>, options: GenerateOptions = {}): Generation {
+    let session: Session | undefined;
+    return new Generation(this.parts, prompt, options, {
+      contextLength: this.#defaultContext,
+      session: (): Session => (session ??= this.createSession()),
+      release: async (): Promise<void> => session?.dispose(),
+    });
+  }
+
+  /** @internal For work that predicts each token from those before it. */
+  checkCausal(work: string): void {
+    if (this.parts.isCausal) return;
+    const reason = "its files say that its attention is not causal, so each token would see the one that it predicts";
+    throw new GgmlError("UNSUPPORTED", `${work} means nothing for this model: ${reason}`);
+  }
+
+  /** Frees the weights and every session. */
+  async dispose(): Promise<void> {
+    this.#disposal ??= Promise.all(
+      [...this.#openCaches, this.forward, ...this.parts.weights].map((owned) => owned.dispose()),
+    );
+    await this.#disposal;
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+
+  get #defaultContext(): number {
+    return Math.min(this.maxContextLength, DEFAULT_CONTEXT);
+  }
 }
 
-/** What config.json says of how it was saved, or of its tokens, and not of the network. */
-const INCIDENTAL = /^(_.*|transformers_version|architectures|(torch_)?dtype|use_cache|.*_token_id)$/;
+/** The keys of config.json that describe how it was saved, or its tokens, and not the network. */
+const NOT_HYPERPARAMETERS = /^(_.*|transformers_version|architectures|(torch_)?dtype|use_cache|.*_token_id)$/;
 
-function settingsOf({ metadata, architecture, config }: ModelFiles): Record<string, unknown> {
-  const prefix = metadata ? `${architecture}.` : "";
+function hyperparametersOf({ ggufShapes, architecture, config }: ModelFiles): Record<string, unknown> {
+  const prefix = ggufShapes ? `${architecture}.` : "";
   const keys = config.keys().flatMap((key) => (key.startsWith(prefix) ? key.slice(prefix.length) : []));
-  return Object.fromEntries(keys.filter((key) => !INCIDENTAL.test(key)).map((key) => [key, config.peek(key)]));
+  return Object.fromEntries(keys.filter((key) => !NOT_HYPERPARAMETERS.test(key)).map((key) => [key, config.peek(key)]));
 }

@@ -1,13 +1,14 @@
-// llama.cpp's measure: the text is cut into chunks that know nothing of each other, and the second half of each is scored.
+// Perplexity as llama.cpp defines it, so that figures compare: the text is split into independent chunks of one context
+// each, and the second half of each is scored.
 import { checkInteger, checkOptions } from "../base/checks.js";
 import { GgmlError } from "../index.js";
-import { chunkData, chunkSize, compileScoring } from "./forward.js";
+import { compileScoring, splitIntoChunks } from "./forward.js";
 import { LanguageModel } from "./model.js";
-import { checkTokens } from "./tokenizers/tokenizer.js";
+import { checkTokens, normalizeNewlines } from "./tokenizers/tokenizer.js";
 
 const DEFAULT_CONTEXT = 512;
-/** The least that scores two tokens, which an error needs. */
-const LEAST_CONTEXT = 5;
+/** The shortest context that scores two tokens, as a standard error needs. */
+const MIN_CONTEXT = 5;
 
 export interface PerplexityOptions {
   /** The tokens in a chunk. The default is 512, or the model's limit if that is less. */
@@ -47,32 +48,34 @@ export async function perplexity(
   }
   model.checkCausal("perplexity");
   const { contextLength = Math.min(DEFAULT_CONTEXT, model.maxContextLength), maxChunks, signal, onProgress } = given;
-  checkInteger("the context length", contextLength, LEAST_CONTEXT, model.maxContextLength);
+  checkInteger("the context length", contextLength, MIN_CONTEXT, model.maxContextLength);
   if (maxChunks !== undefined) checkInteger("the number of chunks", maxChunks, 1);
   const enough = (maxChunks ?? Number.POSITIVE_INFINITY) * contextLength;
   const all = await tokensOf(model, text, enough, signal);
   const totalChunks = Math.floor(Math.min(all.length, enough) / contextLength);
   if (totalChunks === 0) {
-    const fault = `the text is too short: a chunk takes ${contextLength} tokens, and it has ${all.length}`;
-    throw new GgmlError("ARGUMENT", `${fault}; give more text, or a shorter context`);
+    const problem = `the text is too short: a chunk takes ${contextLength} tokens, and it has ${all.length}`;
+    throw new GgmlError("ARGUMENT", `${problem}; give more text, or a shorter context`);
   }
 
   const session = model.createSession({ contextLength });
   const scoring = compileScoring(model.parts.device, model.parts.network);
   const losses = { count: 0, sum: 0, sumOfSquares: 0 };
   const feed = async (tokens: readonly number[], from: number, to: number, isScored: boolean): Promise<void> => {
-    for (let past = from; past < to; ) {
-      const size = chunkSize(to - past, contextLength - past);
-      const fed = tokens.slice(past, Math.min(past + size, to));
-      const data = chunkData(fed, past, size, isScored);
-      const targets = data.rows.map((row) => tokens[past + row + 1] ?? 0);
-      const result = await scoring.run({ ...data, targets, cache: session.cache }, { signal });
-      for (const loss of (result.data as Float32Array).subarray(0, isScored ? fed.length : 0)) {
+    for (const { offset, count, inputs } of splitIntoChunks(
+      tokens.slice(from, to),
+      from,
+      contextLength,
+      isScored,
+      true,
+    )) {
+      const targets = inputs.rows.map((row) => tokens[from + offset + row + 1] ?? 0);
+      const result = await scoring.run({ ...inputs, targets, cache: session.cache }, { signal });
+      for (const loss of (result.data as Float32Array).subarray(0, isScored ? count : 0)) {
         losses.count++;
         losses.sum += loss;
         losses.sumOfSquares += loss * loss;
       }
-      past += fed.length;
     }
   };
   const estimate = (done: number): PerplexityEstimate => {
@@ -85,7 +88,7 @@ export async function perplexity(
   try {
     const half = Math.floor(contextLength / 2);
     for (let index = 0; index < totalChunks; index++) {
-      const tokens = chunkOf(model, all.slice(index * contextLength, (index + 1) * contextLength));
+      const tokens = withBos(model, all.slice(index * contextLength, (index + 1) * contextLength));
       await feed(tokens, 0, half, false);
       await feed(tokens, half, contextLength - 1, true);
       onProgress?.({ ...estimate(index + 1), totalChunks });
@@ -103,12 +106,12 @@ async function tokensOf(
   signal: AbortSignal | undefined,
 ): Promise<number[]> {
   if (typeof text !== "string") return checkTokens(text, vocabularySize);
-  const cleaned = text.replace(/^\ufeff/, "").replace(/\r\n?/g, "\n");
-  return checkTokens(await tokenizer.encodeLong(cleaned, { parseSpecial: false, enough, signal }), vocabularySize);
+  const tokens = await tokenizer.encodeLong(normalizeNewlines(text), { parseSpecial: false, enough, signal });
+  return checkTokens(tokens, vocabularySize);
 }
 
-/** A model whose texts all begin with a start token gets one in place of each chunk's first token. */
-function chunkOf({ tokenizer, parts }: LanguageModel, tokens: number[]): number[] {
-  const [opening] = tokenizer.encode("");
-  return opening === undefined || opening !== (parts.startToken ?? opening) ? tokens : tokens.fill(opening, 0, 1);
+/** If the model's texts begin with BOS, that replaces the chunk's first token. */
+function withBos({ tokenizer, parts }: LanguageModel, tokens: number[]): number[] {
+  const [bos] = tokenizer.encode("");
+  return bos === undefined || bos !== (parts.startToken ?? bos) ? tokens : tokens.fill(bos, 0, 1);
 }

@@ -1,8 +1,11 @@
+// Picks the next token from the logits, in transformers' order: biases, the repetition penalty, banned tokens and the
+// caller's hook, and then temperature, top-k, top-p (nucleus) and min-p. Each filter finds a threshold, so nothing is
+// sorted.
 import { type Checked, checkCallback, checkFinite, checkInteger } from "../base/checks.js";
 import type { GenerationDefaults } from "../formats/transformers/generation.js";
 import { GgmlError } from "../index.js";
 
-/** These apply in the order given here, as in transformers. A value in the model's files replaces the default given here. */
+/** These apply in this order, as in transformers. A value in the model's files replaces the default given here. */
 export interface SamplingOptions {
   /** Makes each token of the prompt and the output less likely, if it is over 1. The default is 1. */
   readonly repetitionPenalty?: number | null;
@@ -15,7 +18,7 @@ export interface SamplingOptions {
   readonly topK?: number | null;
   /** Keeps the fewest tokens whose probabilities add up to this. The default is 0.95. */
   readonly topP?: number | null;
-  /** Drops tokens whose probability is under this share of the likeliest one's. The default is 0.05. */
+  /** Drops tokens whose probability is under this fraction of the likeliest one's. The default is 0.05. */
   readonly minP?: number | null;
   /** The same seed and logits give the same tokens. By default it is random. */
   readonly seed?: number | null;
@@ -35,7 +38,7 @@ export const SAMPLING_OPTIONS = [
 /** @internal Picks the token to follow `past`, whose last `generated` tokens are output. It may change the logits. */
 export type Sampler = (logits: Float32Array, past?: readonly number[], generated?: number) => number;
 
-/** @internal Each filter finds a threshold, so nothing is sorted. */
+/** @internal */
 export function createSampler(
   options: Checked<SamplingOptions>,
   defaults: GenerationDefaults = {},
@@ -56,22 +59,22 @@ export function createSampler(
   const topK = checkInteger("topK", options.topK ?? defaults.topK ?? 40, 0);
   const topP = checkFinite("topP", options.topP ?? defaults.topP ?? 0.95, 0, 1);
   const minP = checkFinite("minP", options.minP ?? defaults.minP ?? 0.05, 0, 1);
-  const random = uniformNumbers(checkInteger("seed", options.seed ?? Math.floor(Math.random() * 2 ** 53), 0));
+  const random = splitMix64(checkInteger("seed", options.seed ?? Math.floor(Math.random() * 2 ** 53), 0));
 
   return (given: Float32Array, past: readonly number[] = [], generated = 0): number => {
-    let [logits, best] = [given, likeliest(given)];
-    if (!Number.isFinite(given[best])) throw damagedLogit(best, given[best]);
+    let [logits, best] = [given, argmax(given)];
+    if (!Number.isFinite(given[best])) throw nonFiniteLogit(best, given[best]);
     for (const [tokens, bias] of defaults.biases ?? []) {
-      if (continues(past, tokens)) given[tokens[tokens.length - 1]] += bias;
+      if (wouldComplete(past, tokens)) given[tokens[tokens.length - 1]] += bias;
     }
     const penalized = penaltyWindow === undefined ? past : past.slice(Math.max(0, past.length - penaltyWindow));
-    if (repetitionPenalty !== 1) penalize(given, penalized, Math.fround(repetitionPenalty));
-    if (restrict(given, past, generated, defaults, endTokens) || repetitionPenalty !== 1 || defaults.biases?.length) {
-      best = likeliest(given);
+    if (repetitionPenalty !== 1) applyRepetitionPenalty(given, penalized, Math.fround(repetitionPenalty));
+    if (banTokens(given, past, generated, defaults, endTokens) || repetitionPenalty !== 1 || defaults.biases?.length) {
+      best = argmax(given);
     }
     if (processLogits) {
-      logits = processed(given, processLogits(given, [...past]));
-      best = likeliest(logits);
+      logits = hookResult(given, processLogits(given, [...past]));
+      best = argmax(logits);
       if (!(logits[best] > Number.NEGATIVE_INFINITY)) {
         throw new GgmlError("ARGUMENT", "processLogits must leave at least one token allowed, and no logit NaN");
       }
@@ -80,27 +83,27 @@ export function createSampler(
       throw new GgmlError("FORMAT", "the model's generation settings forbid every token; mend or remove them");
     }
     if (temperature === 0 || logits[best] === Number.POSITIVE_INFINITY) return best;
-    const leastLogit = topK > 0 && topK < logits.length ? kthLargest(logits, topK) : Number.NEGATIVE_INFINITY;
-    const { tokens, weights, total } = weigh(logits, logits[best], temperature, leastLogit, minP);
-    if (topP < 1) keepNucleus(weights, topP * total);
+    const minLogit = topK > 0 && topK < logits.length ? kthLargest(logits, topK) : Number.NEGATIVE_INFINITY;
+    const { tokens, weights, total } = unnormalizedSoftmax(logits, logits[best], temperature, minLogit, minP);
+    if (topP < 1) applyTopP(weights, topP * total);
 
     let left = random() * weights.reduce((sum, weight) => sum + weight, 0);
     for (let i = 0; i < weights.length; i++) {
       left -= weights[i];
       if (left < 0) return tokens[i];
     }
-    return tokens[weights.findLastIndex((weight) => weight > 0)]; // Rounding left a sliver over.
+    return tokens[weights.findLastIndex((weight) => weight > 0)]; // Only rounding gets here.
   };
 }
 
 /** Whether `past` ends with all of a sequence but its last token. */
-function continues(past: readonly number[], sequence: readonly number[]): boolean {
+function wouldComplete(past: readonly number[], sequence: readonly number[]): boolean {
   const start = past.length - sequence.length + 1;
   return start >= 0 && sequence.every((token, i) => i === sequence.length - 1 || past[start + i] === token);
 }
 
-/** Forbids the tokens that the model's own settings rule out here, and says whether there are any. */
-function restrict(
+/** Masks the tokens that the model's generation config bans at this step, and returns whether there are any. */
+function banTokens(
   logits: Float32Array,
   past: readonly number[],
   generated: number,
@@ -113,29 +116,29 @@ function restrict(
     logits.fill(Number.NEGATIVE_INFINITY)[forcedFirst] = 0;
     return true;
   }
-  const forbidden = [...suppressed];
+  const banned = [...suppressed];
   const forced = forcedFirst !== undefined && past.length - generated === 1 ? 1 : 0;
-  if (generated === forced) forbidden.push(...suppressedFirst);
-  if (generated < minTokens || past.length < minLength) forbidden.push(...endTokens);
+  if (generated === forced) banned.push(...suppressedFirst);
+  if (generated < minTokens || past.length < minLength) banned.push(...endTokens);
   for (const word of badWords) {
     // As in transformers, a text can always end.
-    if (continues(past, word) && !(word.length === 1 && endTokens.has(word[0]))) forbidden.push(word[word.length - 1]);
+    if (wouldComplete(past, word) && !(word.length === 1 && endTokens.has(word[0]))) banned.push(word[word.length - 1]);
   }
   for (let end = n; n > 0 && end <= past.length; end++) {
-    if (continues(past, past.slice(end - n, end))) forbidden.push(past[end - 1]);
+    if (wouldComplete(past, past.slice(end - n, end))) banned.push(past[end - 1]);
   }
-  for (const token of forbidden) logits[token] = Number.NEGATIVE_INFINITY;
-  return forbidden.length > 0;
+  for (const token of banned) logits[token] = Number.NEGATIVE_INFINITY;
+  return banned.length > 0;
 }
 
-/** A token is penalised once, however often it has come. */
-function penalize(logits: Float32Array, past: readonly number[], penalty: number): void {
+/** A token is penalised once, however often it has occurred. */
+function applyRepetitionPenalty(logits: Float32Array, past: readonly number[], penalty: number): void {
   for (const token of new Set(past))
     logits[token] = logits[token] < 0 ? logits[token] * penalty : logits[token] / penalty;
 }
 
-/** An arrow function that assigns one logit returns a number, which means nothing. */
-function processed(logits: Float32Array, result: unknown): Float32Array {
+/** A number is ignored, since an arrow function that assigns one logit returns it. */
+function hookResult(logits: Float32Array, result: unknown): Float32Array {
   if (typeof result !== "object") return logits;
   if (result instanceof Float32Array && result.length === logits.length) return result;
   const rule = `be synchronous, and return nothing or a Float32Array of ${logits.length} logits`;
@@ -143,18 +146,18 @@ function processed(logits: Float32Array, result: unknown): Float32Array {
 }
 
 /** Probabilities relative to the likeliest token's. Those under `minP` are left out, but count towards the total. */
-function weigh(
+function unnormalizedSoftmax(
   logits: Float32Array,
-  largest: number,
+  maxLogit: number,
   temperature: number,
-  leastLogit: number,
+  minLogit: number,
   minP: number,
 ): { tokens: number[]; weights: number[]; total: number } {
   const [tokens, weights]: number[][] = [[], []];
   let total = 0;
   for (let token = 0; token < logits.length; token++) {
-    if (logits[token] < leastLogit) continue;
-    const weight = Math.exp((logits[token] - largest) / temperature);
+    if (logits[token] < minLogit) continue;
+    const weight = Math.exp((logits[token] - maxLogit) / temperature);
     total += weight;
     if (weight < minP) continue;
     tokens.push(token);
@@ -164,23 +167,23 @@ function weigh(
 }
 
 /** The first token with the largest logit, or with NaN. */
-function likeliest(logits: Float32Array): number {
+function argmax(logits: Float32Array): number {
   let best = 0;
-  let largest = Number.NEGATIVE_INFINITY;
-  for (let token = 0; token < logits.length && !Number.isNaN(largest); token++) {
-    if (logits[token] <= largest) continue;
+  let maxLogit = Number.NEGATIVE_INFINITY;
+  for (let token = 0; token < logits.length && !Number.isNaN(maxLogit); token++) {
+    if (logits[token] <= maxLogit) continue;
     best = token;
-    largest = logits[token];
+    maxLogit = logits[token];
   }
   return best;
 }
 
-function damagedLogit(token: number, logit: number): GgmlError {
+function nonFiniteLogit(token: number, logit: number): GgmlError {
   const causes = "its weights may be damaged, or too large for f16: try the type f32";
   return new GgmlError("NOT_FINITE", `the model gave token ${token} the logit ${logit}; ${causes}`);
 }
 
-/** Keeps the largest so far in a min-heap, which most values pass with one comparison. */
+/** Keeps the k largest so far in a min-heap, so that most values cost one comparison. */
 function kthLargest(values: Float32Array, k: number): number {
   const heap = new Float32Array(k).fill(Number.NEGATIVE_INFINITY);
   for (let i = 0; i < values.length; i++) {
@@ -197,20 +200,22 @@ function kthLargest(values: Float32Array, k: number): number {
   return heap[0];
 }
 
-/** Zeroes all but the fewest weights that add up to `mass`. Of equal ones the last stay, as in transformers' sort. */
-function keepNucleus(weights: number[], mass: number): void {
+/** Zeroes all but the fewest weights that add up to `mass`. On a tie the last ones stay, as in transformers' sort. */
+function applyTopP(weights: number[], mass: number): void {
   // A sum that falls short only by rounding is enough.
   const enough = mass * (1 - 1e-12);
-  const least = nucleusThreshold(weights.slice(), enough);
-  let kept = weights.reduce((sum, weight) => (weight > least ? sum + weight : sum), 0);
+  const threshold = nucleusThreshold(weights.slice(), enough);
+  let kept = weights.reduce((sum, weight) => (weight > threshold ? sum + weight : sum), 0);
   for (let i = weights.length - 1; i >= 0; i--) {
-    if (weights[i] > least) continue;
-    if (weights[i] === least && (kept < enough || kept === 0)) kept += least;
+    if (weights[i] > threshold) continue;
+    if (weights[i] === threshold && (kept < enough || kept === 0)) kept += threshold;
     else weights[i] = 0;
   }
 }
 
-/** The largest weight that, with all that are as large, adds up to `mass`: quickselect by sum, which spoils `weights`. */
+/**
+ * The largest `t` such that the weights of at least `t` add up to `mass`. A quickselect, which overwrites `weights`.
+ */
 function nucleusThreshold(weights: number[], mass: number): number {
   let [count, missing, threshold] = [weights.length, mass, 0];
   while (count > 0) {
@@ -228,8 +233,8 @@ function nucleusThreshold(weights: number[], mass: number): number {
   return threshold;
 }
 
-/** SplitMix64, as numbers from 0 up to 1. */
-function uniformNumbers(seed: number): () => number {
+/** Uniform numbers in [0, 1). */
+function splitMix64(seed: number): () => number {
   let state = BigInt(seed);
   return (): number => {
     state = BigInt.asUintN(64, state + 0x9e3779b97f4a7c15n);

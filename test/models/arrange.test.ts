@@ -1,7 +1,7 @@
 import { tensorsOf } from "ggml-ts/gguf";
 import { expect, test } from "vitest";
 import { tensorFinder } from "../../src/formats/transformers/rearrange.js";
-import { arrange } from "../../src/models/weights/load.js";
+import { concatSource } from "../../src/models/weights/load.js";
 import { failure } from "./support.js";
 
 const checkpoint = tensorsOf({
@@ -15,7 +15,7 @@ test.each([1, 5, 12, 36])("joins and transposes tensors of mixed types, read %i 
     { name: "base.a", shape: [1, 3], isTransposed: false },
     { name: "base.b", shape: [3, 2], isTransposed: true },
   ];
-  const source = arrange(checkpoint, parts, tensorFinder(checkpoint.tensors, "base."));
+  const source = concatSource(checkpoint, parts, tensorFinder(checkpoint.tensors, "base."));
   expect(source.tensors).toMatchObject([{ dtype: "f32", shape: [3, 3] }]);
   const bytes = new Uint8Array(36);
   for (let at = 0; at < 36; at += step)
@@ -25,7 +25,7 @@ test.each([1, 5, 12, 36])("joins and transposes tensors of mixed types, read %i 
 
 test("refuses weights that another tool has quantised", () => {
   const parts = [{ name: "packed", shape: [1, 2], isTransposed: false }];
-  expect(() => arrange(checkpoint, parts, tensorFinder(checkpoint.tensors, ""))).toThrow(
+  expect(() => concatSource(checkpoint, parts, tensorFinder(checkpoint.tensors, ""))).toThrow(
     failure("UNSUPPORTED", /"packed" is stored as i8/),
   );
 });

@@ -42,7 +42,7 @@ await describeEachDevice((device) => {
     await using model = await attendingWith({ window: 4 });
     for (const step of [1, 7, 45])
       expect(largestDifference(await firstLogitsOf(model, step), firstLogits)).toBeLessThan(1e-4);
-    const batch = batchOf({ tokens, isLearnt: tokens.map(() => true) }, 1 / (tokens.length - 1), 64);
+    const batch = batchOf({ tokens, lossMask: tokens.map(() => true) }, 1 / (tokens.length - 1), 64);
     await using objective = device.compile((inputs: Parameters<typeof lossOf>[2]) => lossOf(model, new Map(), inputs));
     expect((await objective.run(batch)).item()).toBeCloseTo(loss, 4);
   });

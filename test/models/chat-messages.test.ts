@@ -9,7 +9,7 @@ import {
   type TrainingExample,
 } from "ggml-ts/models";
 import { afterAll, beforeEach, describe, expect, test } from "vitest";
-import { corpusOf } from "../../src/models/lora/corpus.js";
+import { buildCorpus } from "../../src/models/lora/corpus.js";
 import { call, chatFolder, user } from "./chat-support.js";
 import { collect, failure } from "./support.js";
 
@@ -121,11 +121,11 @@ describe("fine-tuning", () => {
   /** Each sequence's text, with what is learnt in «these». */
   async function learnt(example: TrainingExample, template?: string): Promise<string[]> {
     await using model = await loadModel(device, folderWith(template));
-    const { training } = await corpusOf(model, { jsonLines: JSON.stringify(example) }, {});
+    const { training } = await buildCorpus(model, { jsonLines: JSON.stringify(example) }, {});
     const spell = (token: number): string => ["", "<", ">"][token] ?? tokenizer.decode([token]);
-    return training.map(({ tokens, isLearnt }) =>
+    return training.map(({ tokens, lossMask }) =>
       tokens
-        .map((token, i) => (isLearnt[i] ? `«${spell(token)}»` : spell(token)))
+        .map((token, i) => (lossMask[i] ? `«${spell(token)}»` : spell(token)))
         .join("")
         .replaceAll("»«", ""),
     );

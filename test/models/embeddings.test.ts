@@ -3,7 +3,7 @@ import { openDevice } from "ggml-ts";
 import { openSafetensors } from "ggml-ts/gguf";
 import { loadEmbeddingModel, loadModel } from "ggml-ts/models";
 import { afterAll, expect, test } from "vitest";
-import { batchesOf } from "../../src/models/embeddings.js";
+import { batchByLength } from "../../src/models/embeddings.js";
 import { describeEachDevice } from "../support/each-device.js";
 import { edited, failure, fixture, largestDifference } from "./support.js";
 
@@ -56,7 +56,7 @@ test("reads the pooling flags of older folders", async () => {
 
 test("batches hold each text once, within the context, with little padding", () => {
   const lengths = Array.from({ length: 500 }, (_, i) => 1 + ((i * 37) % 250));
-  const batches = [...batchesOf(lengths, 250)];
+  const batches = [...batchByLength(lengths, 250)];
   expect(batches.flatMap(({ members }) => members).sort((a, b) => a - b)).toEqual([...lengths.keys()]);
   for (const { members, length } of batches)
     expect(members.every((i) => lengths[i] <= length && length <= 250)).toBe(true);

@@ -4,7 +4,7 @@ import { openDevice } from "ggml-ts";
 import { ggufBytes, openGguf } from "ggml-ts/gguf";
 import { type FinetuneOptions, finetune, loadModel, type TrainingData } from "ggml-ts/models";
 import { afterAll, expect, test } from "vitest";
-import { corpusOf } from "../../src/models/lora/corpus.js";
+import { buildCorpus } from "../../src/models/lora/corpus.js";
 import { collect, edited, failure, fixture, temporaryFolder } from "./support.js";
 
 const device = await openDevice();
@@ -61,14 +61,14 @@ test("writes llama.cpp's metadata, and factors for the targets only", async () =
   ]);
 });
 
-test("a text's pieces learn each token once, after a start token, and its end is held out", async () => {
+test("a text's chunks learn each token once, after a start token, and its end is held out", async () => {
   const withStart = await loadModel(device, fixture("llama-3"));
   const tokens = withStart.tokenizer.encode(text);
-  const { training, validation } = await corpusOf(withStart, { text }, { contextLength: 16 });
+  const { training, validation } = await buildCorpus(withStart, { text }, { contextLength: 16 });
   const pieces = [...training, ...validation];
   expect(validation).toHaveLength(Math.ceil(pieces.length / 10));
   expect(pieces.every((piece) => piece.tokens[0] === tokens[0] && piece.tokens.length <= 17)).toBe(true);
-  expect(pieces.flatMap((piece) => piece.tokens.filter((_, i) => piece.isLearnt[i]))).toEqual(tokens.slice(1));
+  expect(pieces.flatMap((piece) => piece.tokens.filter((_, i) => piece.lossMask[i]))).toEqual(tokens.slice(1));
 });
 
 test("learns the assistant's replies and their end, and nothing else of a chat", async () => {
@@ -80,8 +80,8 @@ test("learns the assistant's replies and their end, and nothing else of a chat",
     role: i % 2 ? "assistant" : "user",
     content,
   }));
-  const [{ tokens, isLearnt }] = (await corpusOf(chatty, { examples: [{ messages }] }, {})).training;
-  expect(tokens.filter((_, i) => isLearnt[i])).toEqual(chatty.tokenizer.encode("the mat<|im_end|>12<|im_end|>"));
+  const [{ tokens, lossMask }] = (await buildCorpus(chatty, { examples: [{ messages }] }, {})).training;
+  expect(tokens.filter((_, i) => lossMask[i])).toEqual(chatty.tokenizer.encode("the mat<|im_end|>12<|im_end|>"));
   const untemplated = finetune(model, { jsonLines: `\n${JSON.stringify({ messages })}` });
   await expect(untemplated).rejects.toThrow(/^line 2 of the training data: .*template/);
 });

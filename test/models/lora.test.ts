@@ -24,7 +24,7 @@ await describeEachDevice((device) => {
       const value = lossOf(model, adapter, batch);
       return { value, gradients: grad(value, Object.fromEntries(factors)) };
     });
-    const sequence = { tokens, isLearnt: tokens.map((_: number, i: number) => i > 0) };
+    const sequence = { tokens, lossMask: tokens.map((_: number, i: number) => i > 0) };
     const batch = batchOf(sequence, tokenWeight([sequence]), 160);
     const { value, gradients } = await step.run(batch);
     expect(value.item()).toBeCloseTo(loss, 4);

@@ -1,7 +1,7 @@
 import { type Device, openDevice, type Tensor } from "ggml-ts";
 import { loadModel } from "ggml-ts/models";
 import { describe, expect, onTestFinished, test } from "vitest";
-import { chunkData } from "../../src/models/forward.js";
+import { chunkInputs } from "../../src/models/forward.js";
 import { engines } from "../support/kernels.js";
 import { edited, expectedIn, failure, fixture, largestDifference } from "./support.js";
 
@@ -60,7 +60,7 @@ describe.each(engines.map(({ name }) => name))("on %s", (backend) => {
     // q8_0 rounds to 1/254 of a block's peak, in each of the keys and values of every layer.
     expect(difference).toBeLessThan(0.03 * exact.reduce((most, logit) => Math.max(most, Math.abs(logit)), 0));
     for (const size of [1, 32]) {
-      const { steps } = await model.forward.explain({ ...chunkData([0], 0, size, false), cache: session.cache });
+      const { steps } = await model.forward.explain({ ...chunkInputs([0], 0, size, false), cache: session.cache });
       expect(new Set(steps.map((step) => step.backend))).toEqual(new Set([backend]));
     }
   });

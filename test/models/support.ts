@@ -5,7 +5,7 @@ import { fileURLToPath } from "node:url";
 import { openSafetensors } from "ggml-ts/gguf";
 import type { Generation, LanguageModel } from "ggml-ts/models";
 import { expect, onTestFinished } from "vitest";
-import { chunkData } from "../../src/models/forward.js";
+import { chunkInputs } from "../../src/models/forward.js";
 import { removeFolder } from "../support/remove-folder.js";
 
 export const TINY_MODELS = ["llama-tied", "llama-2", "llama-3", "qwen2", "qwen3", "gpt2"];
@@ -55,7 +55,9 @@ export async function collect(generation: Generation): Promise<{ tokens: number[
 /** The backends that take part in a chunk of each of these sizes. */
 export async function backendsUsed(model: LanguageModel, sizes: number[]): Promise<string[]> {
   const session = model.createSession();
-  const plans = sizes.map((size) => model.forward.explain({ ...chunkData([0], 0, size, false), cache: session.cache }));
+  const plans = sizes.map((size) =>
+    model.forward.explain({ ...chunkInputs([0], 0, size, false), cache: session.cache }),
+  );
   const steps = (await Promise.all(plans)).flatMap((plan) => plan.steps);
   await session.dispose();
   return [...new Set(steps.map(({ backend, ops }) => (backend === "reference" ? `reference: ${ops}` : backend)))];

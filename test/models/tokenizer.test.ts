@@ -27,7 +27,7 @@ describe.each(TINY_MODELS)("%s", async (name) => {
     expect(Array.from({ length: 50 }, () => stream.push(stray))).toEqual(Array(50).fill("\ufffd"));
   });
 
-  test("spells an id past its vocabulary, which a padded model can produce, as nothing", () => {
+  test("decodes an id past its vocabulary, which a padded model can produce, as nothing", () => {
     expect(tokenizer.decode([1_000_000])).toBe("");
   });
 });

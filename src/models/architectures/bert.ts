@@ -2,13 +2,13 @@
 import { attention, layerNorm, type Tensor } from "../../index.js";
 import { type Checkpoint, type Config, type EmbeddingNetwork, type Name, stored } from "../architecture.js";
 
-interface Settings {
+interface BertConfig {
   readonly vocabularySize: number;
   readonly contextLength: number;
   readonly segments: number;
   readonly layers: number;
   readonly width: number;
-  readonly inner: number;
+  readonly ffnWidth: number;
   readonly heads: number;
   readonly eps: number;
   readonly approximate: "none" | "tanh";
@@ -16,7 +16,7 @@ interface Settings {
 
 export async function bert({ config, ggufShapes, load }: Checkpoint): Promise<EmbeddingNetwork> {
   const settings = ggufShapes ? fromGguf(config, ggufShapes) : fromTransformers(config);
-  const { vocabularySize, contextLength, segments, layers, width, inner, heads, eps, approximate } = settings;
+  const { vocabularySize, contextLength, segments, layers, width, ffnWidth, heads, eps, approximate } = settings;
   config.check(width % heads === 0, `a width of ${width} cannot be split into ${heads} heads`);
 
   const biased = { bias: true };
@@ -37,27 +37,27 @@ export async function bert({ config, ggufShapes, load }: Checkpoint): Promise<Em
           ),
           out: stored.linear(name("attention.output.dense", "attn_output"), [width, width], biased),
           attentionNorm: stored.module(name("attention.output.LayerNorm", "attn_output_norm"), [width], biased),
-          up: stored.linear(name("intermediate.dense", "ffn_up"), [inner, width], biased),
-          down: stored.linear(name("output.dense", "ffn_down"), [width, inner], biased),
+          up: stored.linear(name("intermediate.dense", "ffn_up"), [ffnWidth, width], biased),
+          down: stored.linear(name("output.dense", "ffn_down"), [width, ffnWidth], biased),
           mlpNorm: stored.module(name("output.LayerNorm", "layer_output_norm"), [width], biased),
         };
       }),
     },
-    // The pooler and the heads for pre-training take no part in the tokens' vectors.
+    // The pooler and the pre-training heads do not affect the hidden states.
     { optionalPrefix: "bert.", ignore: [/^(bert\.)?pooler\./, /^cls\.(predictions|seq_relationship)\./] },
   );
 
   function hidden({ tokens, lengths }: { tokens: Tensor; lengths: Tensor }): Tensor {
     const [texts, length] = tokens.shape;
-    const placed = weights.words.getRows(tokens).add(weights.positions.weight.slice(0, 0, length));
-    let x = layerNorm(placed.add(weights.segments.weight.select(0, 0)), { ...weights.norm, eps });
+    const embedded = weights.words.getRows(tokens).add(weights.positions.weight.slice(0, 0, length));
+    let x = layerNorm(embedded.add(weights.segments.weight.select(0, 0)), { ...weights.norm, eps });
     for (const { qkv, out, attentionNorm, up, down, mlpNorm } of weights.layers) {
       const [queries, keys, values] = qkv(x)
         .reshape([texts, length, 3 * heads, width / heads])
         .transpose(1, 2)
         .split(heads, 1);
-      const mixed = attention(queries, keys, values, { length: lengths }).transpose(1, 2).flatten(2);
-      x = layerNorm(x.add(out(mixed)), { ...attentionNorm, eps });
+      const attended = attention(queries, keys, values, { length: lengths }).transpose(1, 2).flatten(2);
+      x = layerNorm(x.add(out(attended)), { ...attentionNorm, eps });
       x = layerNorm(x.add(down(up(x).gelu({ approximate }))), { ...mlpNorm, eps });
     }
     return x;
@@ -66,7 +66,7 @@ export async function bert({ config, ggufShapes, load }: Checkpoint): Promise<Em
   return { vocabularySize, contextLength, width, hidden };
 }
 
-function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>): Settings {
+function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>): BertConfig {
   const [width, heads] = [config.count("embedding_length"), config.count("attention.head_count")];
   config.choice("attention.causal", [false], false);
   config.choice("attention.head_count_kv", [heads], heads);
@@ -78,14 +78,14 @@ function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>
     segments: shapes.get("token_types.weight")?.[0] ?? 2,
     layers: config.count("block_count"),
     width,
-    inner: config.count("feed_forward_length"),
+    ffnWidth: config.count("feed_forward_length"),
     heads,
     eps: config.number("attention.layer_norm_epsilon"),
     approximate: approximationIn(config, "hidden_activation"),
   };
 }
 
-function fromTransformers(config: Config): Settings {
+function fromTransformers(config: Config): BertConfig {
   config.choice("position_embedding_type", ["absolute"], "absolute");
   for (const key of ["is_decoder", "is_causal"]) config.choice(key, [false], false);
   return {
@@ -94,13 +94,13 @@ function fromTransformers(config: Config): Settings {
     segments: config.count("type_vocab_size", 2),
     layers: config.count("num_hidden_layers", 12),
     width: config.count("hidden_size", 768),
-    inner: config.count("intermediate_size", 3072),
+    ffnWidth: config.count("intermediate_size", 3072),
     heads: config.count("num_attention_heads", 12),
     eps: config.number("layer_norm_eps", 1e-12),
     approximate: approximationIn(config, "hidden_act"),
   };
 }
 
-function approximationIn(config: Config, key: string): Settings["approximate"] {
+function approximationIn(config: Config, key: string): BertConfig["approximate"] {
   return config.choice(key, ["gelu", "gelu_new", "gelu_pytorch_tanh"], "gelu") === "gelu" ? "none" : "tanh";
 }

@@ -10,12 +10,12 @@ import {
   type TokenEmbedding,
 } from "../architecture.js";
 
-interface Settings {
+interface Gpt2Config {
   readonly vocabularySize: number;
   readonly contextLength: number;
   readonly layers: number;
   readonly width: number;
-  readonly inner: number;
+  readonly ffnWidth: number;
   readonly heads: number;
   readonly eps: number;
   readonly isTied: boolean;
@@ -24,7 +24,7 @@ interface Settings {
 
 export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<LanguageNetwork> {
   const settings = ggufShapes ? fromGguf(config, ggufShapes) : fromTransformers(config);
-  const { vocabularySize, contextLength, layers, width, inner, heads, eps, isTied, approximate } = settings;
+  const { vocabularySize, contextLength, layers, width, ffnWidth, heads, eps, isTied, approximate } = settings;
   const headSize = width / heads;
   config.check(Number.isInteger(headSize), `a width of ${width} cannot be split into ${heads} heads`);
 
@@ -43,8 +43,8 @@ export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<La
           qkv: stored.linear(name("attn.c_attn", "attn_qkv"), [3 * width, width], linear),
           out: stored.linear(name("attn.c_proj", "attn_output"), [width, width], linear),
           mlpNorm: stored.module(name("ln_2", "ffn_norm"), [width], norm),
-          up: stored.linear(name("mlp.c_fc", "ffn_up"), [inner, width], linear),
-          down: stored.linear(name("mlp.c_proj", "ffn_down"), [width, inner], linear),
+          up: stored.linear(name("mlp.c_fc", "ffn_up"), [ffnWidth, width], linear),
+          down: stored.linear(name("mlp.c_proj", "ffn_down"), [width, ffnWidth], linear),
         };
       }),
       norm: stored.module(["transformer.ln_f", "output_norm"], [width], norm),
@@ -71,8 +71,9 @@ export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<La
 }
 
 /**
- * A quantised product rounds each block of its input to 8 bits. A few of GPT-2's last activations are hundreds of times
- * the others, and would round them to nothing, so the large and the small go through as separate rows.
+ * A quantised matmul quantises each block of its activations to 8 bits. GPT-2's final activations have outliers,
+ * hundreds of times the others, which would then round to zero. So the outliers and the rest go through as separate
+ * rows.
  */
 function unembedWithOutliers(x: Tensor, unembed: TokenEmbedding["unembed"]): Tensor {
   const squares = x.mul(x);
@@ -81,7 +82,7 @@ function unembedWithOutliers(x: Tensor, unembed: TokenEmbedding["unembed"]): Ten
   return first.add(second);
 }
 
-function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>): Settings {
+function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>): Gpt2Config {
   const [width, heads] = [config.count("embedding_length"), config.count("attention.head_count")];
   config.choice("attention.head_count_kv", [heads], heads);
   for (const of of ["key", "value"]) config.choice(`attention.${of}_length`, [width / heads], width / heads);
@@ -91,7 +92,7 @@ function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>
     contextLength: config.count("context_length"),
     layers: config.count("block_count"),
     width,
-    inner: config.count("feed_forward_length"),
+    ffnWidth: config.count("feed_forward_length"),
     heads,
     eps: config.number("attention.layer_norm_epsilon"),
     isTied: !shapes.has("output.weight"),
@@ -99,7 +100,7 @@ function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>
   };
 }
 
-function fromTransformers(config: Config): Settings {
+function fromTransformers(config: Config): Gpt2Config {
   // transformers takes the names that other models use too, and prefers them.
   const width = config.count("hidden_size", config.count("n_embd", 768));
   const activations = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu"];
@@ -112,7 +113,7 @@ function fromTransformers(config: Config): Settings {
     contextLength: config.count("max_position_embeddings", config.count("n_positions", 1024)),
     layers: config.count("num_hidden_layers", config.count("n_layer", 12)),
     width,
-    inner: config.count("n_inner", 4 * width),
+    ffnWidth: config.count("n_inner", 4 * width),
     heads: config.count("num_attention_heads", config.count("n_head", 12)),
     eps: config.number("layer_norm_epsilon", 1e-5),
     isTied: config.flag("tie_word_embeddings", true),

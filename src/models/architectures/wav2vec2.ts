@@ -7,14 +7,14 @@ export async function wav2vec2({ config, ggufShapes, load }: Checkpoint): Promis
   const channels = config.counts("conv_dim", [512, 512, 512, 512, 512, 512, 512]);
   const kernels = config.counts("conv_kernel", [10, 3, 3, 3, 3, 2, 2]);
   const strides = config.counts("conv_stride", [5, 2, 2, 2, 2, 2, 2]);
-  const [width, inner] = [config.count("hidden_size", 768), config.count("intermediate_size", 3072)];
+  const [width, ffnWidth] = [config.count("hidden_size", 768), config.count("intermediate_size", 3072)];
   const heads = config.count("num_attention_heads", 12);
-  const taps = config.count("num_conv_pos_embeddings", 128);
+  const positionalKernel = config.count("num_conv_pos_embeddings", 128);
   const groups = config.count("num_conv_pos_embedding_groups", 16);
   const eps = config.number("layer_norm_eps", 1e-5);
-  // The large models normalise each convolution's frames, and each layer's input rather than its output.
-  const normsFrames = config.choice("feat_extract_norm", ["group", "layer"], "group") === "layer";
-  const normsFirst = config.flag("do_stable_layer_norm", false);
+  // The large models have layer norm after each convolution, and pre-norm layers.
+  const usesLayerNorm = config.choice("feat_extract_norm", ["group", "layer"], "group") === "layer";
+  const isPreNorm = config.flag("do_stable_layer_norm", false);
   for (const key of ["hidden_act", "feat_extract_activation"]) config.choice(key, ["gelu"], "gelu");
   for (const key of ["add_adapter", "is_causal"]) config.choice(key, [false], false);
   config.choice("adapter_attn_dim", [0], 0);
@@ -34,7 +34,7 @@ export async function wav2vec2({ config, ggufShapes, load }: Checkpoint): Promis
         const shape = [outputs, channels[i - 1] ?? 1, kernels[i]];
         return {
           conv: stored.module(`${module}.conv`, shape, { bias: config.flag("conv_bias", false) }),
-          norm: normsFrames || i === 0 ? stored.module(`${module}.layer_norm`, [outputs], biased) : undefined,
+          norm: usesLayerNorm || i === 0 ? stored.module(`${module}.layer_norm`, [outputs], biased) : undefined,
         };
       }),
       featureNorm: stored.module("wav2vec2.feature_projection.layer_norm", [features], biased),
@@ -42,8 +42,8 @@ export async function wav2vec2({ config, ggufShapes, load }: Checkpoint): Promis
       positional: {
         weight: stored.computed(
           {
-            length: stored.tensor(`${positional}.weight_g`, [1, 1, taps]),
-            direction: stored.tensor(`${positional}.weight_v`, [width, width / groups, taps]),
+            length: stored.tensor(`${positional}.weight_g`, [1, 1, positionalKernel]),
+            direction: stored.tensor(`${positional}.weight_v`, [width, width / groups, positionalKernel]),
           },
           ({ length, direction }) => direction.mul(length.div(direction.square().sum([0, 1]).sqrt())),
         ),
@@ -58,8 +58,8 @@ export async function wav2vec2({ config, ggufShapes, load }: Checkpoint): Promis
           ),
           out: stored.linear(`${module}.attention.out_proj`, [width, width], biased),
           attentionNorm: stored.module(`${module}.layer_norm`, [width], biased),
-          up: stored.linear(`${module}.feed_forward.intermediate_dense`, [inner, width], biased),
-          down: stored.linear(`${module}.feed_forward.output_dense`, [width, inner], biased),
+          up: stored.linear(`${module}.feed_forward.intermediate_dense`, [ffnWidth, width], biased),
+          down: stored.linear(`${module}.feed_forward.output_dense`, [width, ffnWidth], biased),
           mlpNorm: stored.module(`${module}.final_layer_norm`, [width], biased),
         };
       }),
@@ -69,36 +69,40 @@ export async function wav2vec2({ config, ggufShapes, load }: Checkpoint): Promis
     { ignore: [/masked_spec_embed$/, /^(quantizer|project_hid|project_q)\./] },
   );
 
-  /** Group norm with a group for each channel. Spelt without reshaping, it is one kernel with the GELU after it. */
-  function overTime(x: Tensor, { weight, bias }: typeof weights.norm): Tensor {
+  /** Group norm with a group for each channel. Written without a reshape, it fuses with the GELU after it. */
+  function groupNorm(x: Tensor, { weight, bias }: typeof weights.norm): Tensor {
     return layerNorm(x, { weight: weight.unsqueeze(1), bias: bias?.unsqueeze(1) });
   }
 
   /** `[frames, features]` */
-  function extract(samples: Tensor): Tensor {
+  function extractFeatures(samples: Tensor): Tensor {
     let x = samples.reshape([1, 1, -1]);
     for (const [i, { conv, norm }] of weights.convolutions.entries()) {
       x = conv1d(x, conv.weight, { bias: conv.bias, stride: strides[i] });
-      if (norm) x = normsFrames ? layerNorm(x.transpose(), norm).transpose() : overTime(x, norm);
+      if (norm) x = usesLayerNorm ? layerNorm(x.transpose(), norm).transpose() : groupNorm(x, norm);
       x = x.gelu();
     }
     return x.squeeze(0).transpose();
   }
 
-  function positionsOf(x: Tensor): Tensor {
+  function positionalEmbedding(x: Tensor): Tensor {
     const { weight, bias } = weights.positional;
-    const padded = conv1d(x.transpose().unsqueeze(0), weight, { bias, groups, padding: Math.floor(taps / 2) });
+    const padded = conv1d(x.transpose().unsqueeze(0), weight, {
+      bias,
+      groups,
+      padding: Math.floor(positionalKernel / 2),
+    });
     return padded.squeeze(0).slice(1, 0, x.shape[0]).gelu().transpose();
   }
 
   function logits(samples: Tensor): Tensor {
     const normed = (x: Tensor, norm: typeof weights.norm): Tensor => layerNorm(x, { ...norm, eps });
     const residual = (x: Tensor, norm: typeof weights.norm, block: (x: Tensor) => Tensor): Tensor =>
-      normsFirst ? x.add(block(normed(x, norm))) : normed(x.add(block(x)), norm);
+      isPreNorm ? x.add(block(normed(x, norm))) : normed(x.add(block(x)), norm);
 
-    let x = weights.projection(normed(extract(samples), weights.featureNorm));
-    x = x.add(positionsOf(x));
-    if (!normsFirst) x = normed(x, weights.norm);
+    let x = weights.projection(normed(extractFeatures(samples), weights.featureNorm));
+    x = x.add(positionalEmbedding(x));
+    if (!isPreNorm) x = normed(x, weights.norm);
     for (const { qkv, out, attentionNorm, up, down, mlpNorm } of weights.layers) {
       x = residual(x, attentionNorm, (frames) => {
         const [queries, keys, values] = qkv(frames)
@@ -109,7 +113,7 @@ export async function wav2vec2({ config, ggufShapes, load }: Checkpoint): Promis
       });
       x = residual(x, mlpNorm, (frames) => down(up(frames).gelu()));
     }
-    return weights.letters(normsFirst ? normed(x, weights.norm) : x);
+    return weights.letters(isPreNorm ? normed(x, weights.norm) : x);
   }
 
   return {

@@ -11,12 +11,16 @@ const LABEL = "the adapter";
 const FACTOR_NAME = /^(.+)\.weight\.lora_[ab]$/;
 
 /** By a linear layer's name in GGUF: `[rank, inputs]` and `[outputs, rank]`. */
-export type Factors = Readonly<Record<string, { readonly a: Variable; readonly b: Variable }>>;
+export type LoraFactors = Readonly<Record<string, { readonly a: Variable; readonly b: Variable }>>;
 
 const nameOf = (layer: string, factor: "a" | "b"): string => `${layer}.weight.lora_${factor}`;
 
-/** A copy of the factors, which outlives them. */
-export async function adapterContents(architecture: string, alpha: number, factors: Factors): Promise<GgufContents> {
+/** The contents of an adapter's GGUF file. They are a copy, which outlives the factors. */
+export async function adapterContents(
+  architecture: string,
+  alpha: number,
+  factors: LoraFactors,
+): Promise<GgufContents> {
   const tensors = new Map<string, ArrayTensor>();
   for (const [layer, pair] of Object.entries(factors)) {
     for (const factor of ["a", "b"] as const) tensors.set(nameOf(layer, factor), await pair[factor].read());
@@ -61,7 +65,7 @@ export async function applyAdapter(
   linearLayers.adapter = new Map(
     [...ranks].map(([layer, rank]) => {
       const [a, b] = [weights.get(nameOf(layer, "a")), weights.get(nameOf(layer, "b"))];
-      // An alpha of 0 stands for none.
+      // An alpha of 0 means that the file has none.
       return [layer, { a, b, scale: (strength * (alpha || rank)) / rank }];
     }),
   );
@@ -91,8 +95,8 @@ function ranksOf(tensors: readonly TensorInfo[], layers: LinearLayers): Map<stri
       const [tensor, shape] = [show(nameOf(layer, factor)), shapes.get(nameOf(layer, factor))];
       if (shape === undefined) throw new GgmlError("NOT_FOUND", `${LABEL} lacks the tensor ${tensor}`);
       if (rank > 0 && String(shape) === String(wanted)) continue;
-      const fault = `has shape [${shape.join(", ")}], but the model needs [${wanted.join(", ")}]`;
-      throw new GgmlError("SHAPE", `${LABEL}'s tensor ${tensor} ${fault}; was it made for another model?`);
+      const problem = `has shape [${shape.join(", ")}], but the model needs [${wanted.join(", ")}]`;
+      throw new GgmlError("SHAPE", `${LABEL}'s tensor ${tensor} ${problem}; was it made for another model?`);
     }
     ranks.set(layer, rank);
   }

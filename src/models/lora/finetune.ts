@@ -1,17 +1,9 @@
-import type { GgufContents } from "../../gguf.js";
+// The entry point of fine-tuning. The training code is a lazy chunk, which programs that only generate never load.
 import { GgmlError } from "../../index.js";
 import { LanguageModel } from "../model.js";
-import { corpusOf } from "./corpus.js";
+import { buildCorpus } from "./corpus.js";
 import type { TrainingData } from "./examples.js";
-import { checkFinetuneOptions, chosenLayers, type FinetuneOptions, type Validation } from "./options.js";
-
-export interface FinetuneResult {
-  /** In llama.cpp's format, for `writeGguf` or `ggufBytes`. `loadModel` takes the file or the bytes as `lora`. */
-  readonly adapter: GgufContents;
-  readonly steps: number;
-  /** From before the first step to after the last. It is empty if nothing was held out. */
-  readonly validations: readonly Validation[];
-}
+import { checkFinetuneOptions, type FinetuneOptions, type FinetuneResult, targetLayers } from "./options.js";
 
 /**
  * Trains a LoRA adapter for a model, whose own weights stay frozen, in whatever type they have.
@@ -30,13 +22,12 @@ export async function finetune(
     throw new GgmlError("USAGE", "the model already has an adapter; load it without one to fine-tune it");
   }
   const checked = checkFinetuneOptions(options, model.maxContextLength);
-  chosenLayers(model.parts.linearLayers.shapes, checked.targets); // Refuses a bad one before the data is tokenised.
-  const corpus = await corpusOf(model, data, checked);
-  // Programs that only generate do not load the training code.
+  targetLayers(model.parts.linearLayers.shapes, checked.targets); // Refuses bad targets before tokenising.
+  const corpus = await buildCorpus(model, data, checked);
   const { Training } = await import("./training.js");
   const training = new Training(model, corpus, checked);
   try {
-    return await training.complete();
+    return await training.run();
   } finally {
     await training.dispose();
   }

@@ -1,5 +1,14 @@
-import { type Checked, checkCallback, checkFinite, checkInteger, checkOptions } from "../../base/checks.js";
+// The options and results of `finetune`, and their checks.
+import {
+  type Checked,
+  checkCallback,
+  checkFinite,
+  checkInteger,
+  checkOptions,
+  refuseArgument,
+} from "../../base/checks.js";
 import { show } from "../../base/values.js";
+import type { GgufContents } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
 import type { TrainingData } from "./examples.js";
 
@@ -32,11 +41,11 @@ export interface FinetuneOptions {
   /** The default is one pass over the data, or `epochs` of them. */
   readonly steps?: number | null;
   readonly epochs?: number | null;
-  /** Sequences in a step. They are taken one at a time, so this costs no memory. The default is 1. */
+  /** Sequences in a step. Their gradients are accumulated one at a time, so this costs no memory. The default is 1. */
   readonly batchSize?: number | null;
   /** The most tokens in a sequence. The default is 128 for a text, and the model's limit up to 2048 for examples. */
   readonly contextLength?: number | null;
-  /** The peak of a cosine schedule, reached after a tenth of the steps or 100. The default is 0.0005. */
+  /** The peak of a cosine schedule, after a warm-up of a tenth of the steps, or 100 at most. The default is 0.0005. */
   readonly learningRate?: number | null;
   /** The default is 8. */
   readonly rank?: number | null;
@@ -44,17 +53,25 @@ export interface FinetuneOptions {
   readonly alpha?: number | null;
   /** The linear layers to adapt, by the ends of their names in GGUF, such as `"attn_q"`. The default is all. */
   readonly targets?: readonly string[] | null;
-  /** Data of its own, or the share to hold out. The default is a tenth, up to 32 examples or pieces of a text. */
+  /** Validation data, or the fraction to hold out. The default is a tenth, up to 32 examples or chunks of a text. */
   readonly validation?: TrainingData | number | null;
   /** Steps between validations, besides those at the start and the end. The default is 50. */
   readonly validateEvery?: number | null;
   readonly checkpoint?: FinetuneCheckpointOptions | null;
-  /** For the first factors and the order of the data. The default is 0. */
+  /** For the initial factors and the order of the data. The default is 0. */
   readonly seed?: number | null;
   /** Saves the checkpoint, and rejects the call with the code ABORTED. */
   readonly signal?: AbortSignal | null;
   readonly onStep?: ((report: FinetuneStep) => void) | null;
   readonly onValidation?: ((report: Validation) => void) | null;
+}
+
+export interface FinetuneResult {
+  /** In llama.cpp's format, for `writeGguf` or `ggufBytes`. `loadModel` takes the file or the bytes as `lora`. */
+  readonly adapter: GgufContents;
+  readonly steps: number;
+  /** From before the first step to after the last. It is empty if nothing was held out. */
+  readonly validations: readonly Validation[];
 }
 
 const COUNTS = ["steps", "epochs", "batchSize", "rank", "validateEvery"] as const;
@@ -69,29 +86,26 @@ const OTHERS = [
   "seed",
   "signal",
 ] as const;
-/** Far above what is useful, and low enough that a slip of the finger does not take all the memory. */
-const MOST_RANK = 1024;
-/** So many would take months. */
-const MOST_SEQUENCES = 10_000_000;
+/** Far above what is useful, and low enough that a typo does not take all the memory. */
+const MAX_RANK = 1024;
+/** More would take months. */
+const MAX_SEQUENCES = 10_000_000;
 
 /** @internal */
 export function checkFinetuneOptions(given: FinetuneOptions, maxContextLength: number): Checked<FinetuneOptions> {
   const options = checkOptions(given, [...COUNTS, ...OTHERS, ...CALLBACKS]);
   const { steps, epochs, contextLength, learningRate, alpha, targets, validation, checkpoint, seed } = options;
-  const refuse = (message: string): never => {
-    throw new GgmlError("ARGUMENT", message);
-  };
-  for (const name of COUNTS) checkInteger(name, options[name] ?? 1, 1, name === "rank" ? MOST_RANK : undefined);
+  for (const name of COUNTS) checkInteger(name, options[name] ?? 1, 1, name === "rank" ? MAX_RANK : undefined);
   for (const name of CALLBACKS) checkCallback(name, options[name]);
-  if (steps !== undefined && epochs !== undefined) refuse("give steps or epochs, not both");
+  if (steps !== undefined && epochs !== undefined) throw new GgmlError("ARGUMENT", "give steps or epochs, not both");
   checkSequenceCount(steps ?? 1, options.batchSize ?? 1);
   checkInteger("the context length", contextLength ?? 2, 2, maxContextLength);
   checkInteger("seed", seed ?? 0, 0);
   for (const [name, value = 1] of Object.entries({ learningRate, alpha })) {
-    if (!(Number.isFinite(value) && value > 0)) refuse(`${name} must be a number above 0, not ${show(value)}`);
+    if (!(Number.isFinite(value) && value > 0)) refuseArgument(name, "a number above 0", value);
   }
   if (targets !== undefined && !(Array.isArray(targets) && targets.length > 0)) {
-    refuse(`targets must be a list of names, such as ["attn_q", "attn_v"], not ${show(targets)}`);
+    refuseArgument("targets", 'a list of names, such as ["attn_q", "attn_v"]', targets);
   }
   if (typeof validation !== "object") checkFinite("the validation share", validation ?? 0, 0, 0.9);
   if (checkpoint !== undefined)
@@ -101,11 +115,11 @@ export function checkFinetuneOptions(given: FinetuneOptions, maxContextLength: n
 
 /** @internal */
 export function checkSequenceCount(steps: number, batchSize: number): void {
-  checkInteger("the number of steps times the batch size", steps * batchSize, 1, MOST_SEQUENCES);
+  checkInteger("the number of steps times the batch size", steps * batchSize, 1, MAX_SEQUENCES);
 }
 
 /** @internal */
-export function chosenLayers<Shape>(
+export function targetLayers<Shape>(
   all: ReadonlyMap<string, Shape>,
   targets: readonly string[] | undefined,
 ): [string, Shape][] {

@@ -1,3 +1,5 @@
+// The LoRA training loop, on `fit`: it creates the factors, gives it one padded sequence at a time, validates, and
+// checks that a checkpoint belongs to this run.
 import type { Checked } from "../../base/checks.js";
 import { isRecord, show } from "../../base/values.js";
 import { openGguf } from "../../gguf.js";
@@ -14,30 +16,36 @@ import {
   type Model,
   type Optimizer,
 } from "../../train/index.js";
-import { chunkFor } from "../forward.js";
+import { createChunk } from "../forward.js";
 import type { LanguageModel } from "../model.js";
-import type { LowRanks } from "../weights/stored.js";
+import type { LoraAdapter } from "../weights/stored.js";
 import { adapterContents } from "./adapter.js";
-import type { Sequence } from "./corpus.js";
-import { type Corpus, fingerprint } from "./corpus.js";
-import type { FinetuneResult } from "./finetune.js";
-import { checkSequenceCount, chosenLayers, type FinetuneOptions, type Validation } from "./options.js";
+import { type Corpus, fingerprint, type TrainingSequence } from "./corpus.js";
+import {
+  checkSequenceCount,
+  type FinetuneOptions,
+  type FinetuneResult,
+  targetLayers,
+  type Validation,
+} from "./options.js";
 
-const MOST_WARMUP = 100;
+const MAX_WARMUP_STEPS = 100;
 
-/** What decides the result. A checkpoint holds them, and is resumed only with the same. */
-type Settings = Readonly<Record<"steps" | "batchSize" | "learningRate" | "rank" | "alpha" | "seed" | "data", number>>;
+/** All that decides the result. A checkpoint stores these, and resumes only with the same. */
+type RunSettings = Readonly<
+  Record<"steps" | "batchSize" | "learningRate" | "rank" | "alpha" | "seed" | "data", number>
+>;
 
 /** One run of `finetune`. To `fit`, it is a single epoch that lists every step's sequences in order. */
 export class Training {
   readonly #model: LanguageModel;
   readonly #corpus: Corpus;
   readonly #options: Checked<FinetuneOptions>;
-  readonly #settings: Settings;
+  readonly #settings: RunSettings;
   readonly #factors: Record<string, { a: Variable; b: Variable }> = {};
   #optimizer: Optimizer | undefined;
   #validations: Validation[] = [];
-  #pass: { readonly number: number; readonly order: Uint32Array } | undefined;
+  #epoch: { readonly number: number; readonly order: Uint32Array } | undefined;
 
   constructor(model: LanguageModel, corpus: Corpus, options: Checked<FinetuneOptions>) {
     const { epochs = 1, batchSize = 1, learningRate = 5e-4, rank = 8, alpha = 2 * rank, seed = 0 } = options;
@@ -49,26 +57,26 @@ export class Training {
     this.#settings = { data: fingerprint(corpus), steps, batchSize, learningRate, rank, alpha, seed };
   }
 
-  async complete(): Promise<FinetuneResult> {
+  async run(): Promise<FinetuneResult> {
     const { steps, batchSize, learningRate, alpha } = this.#settings;
     const { checkpoint, signal, onStep, validateEvery = 50 } = this.#options;
     // Before it resumes, `fit` reads some batches again, to compare them.
     let isResuming = checkpoint !== undefined && (await this.#checkResumable(checkpoint.path));
-    const trainee = this.#trainee();
+    const trainable = this.#createTrainable();
     const data: Dataset<Batch> = {
       size: steps * batchSize,
       batch: async ([index]) => {
         // Validating here, within a step, lets an abort save the checkpoint.
         const step = Math.floor(index / batchSize);
-        if (!isResuming && step % validateEvery === 0) await this.#validate(trainee, step);
+        if (!isResuming && step % validateEvery === 0) await this.#validate(trainable, step);
         const peers = Array.from({ length: batchSize }, (_, i) => this.#sequenceAt(step * batchSize + i));
         return batchOf(peers[index % batchSize], tokenWeight(peers), this.#corpus.contextLength);
       },
     };
     this.#optimizer = adamW(this.#factors, { weightDecay: 0 });
-    await fit(trainee, data, {
+    await fit(trainable, data, {
       optimizer: this.#optimizer,
-      schedule: cosineDecay(learningRate, { warmup: Math.min(MOST_WARMUP, Math.floor(steps / 10)) }),
+      schedule: cosineDecay(learningRate, { warmup: Math.min(MAX_WARMUP_STEPS, Math.floor(steps / 10)) }),
       maxGradientNorm: 1,
       batchSize,
       microBatchSize: 1,
@@ -79,14 +87,18 @@ export class Training {
       checkpoint: checkpoint && {
         path: checkpoint.path,
         everySteps: checkpoint.everySteps ?? 50,
-        user: () => ({ finetune: this.#settings, model: this.#model.parts.settings, validations: this.#validations }),
+        user: () => ({
+          finetune: this.#settings,
+          model: this.#model.parts.hyperparameters,
+          validations: this.#validations,
+        }),
         onResume: ({ step }) => {
           isResuming = false;
           return checkpoint.onResume?.({ step });
         },
       },
     });
-    await this.#validate(trainee, steps);
+    await this.#validate(trainable, steps);
     const adapter = await adapterContents(this.#model.architecture, alpha, this.#factors);
     return { adapter, steps, validations: this.#validations };
   }
@@ -97,11 +109,11 @@ export class Training {
   }
 
   /** As in the LoRA paper, `b` starts at zero, so that training starts from the model as it is. */
-  #trainee(): Model<Batch> {
+  #createTrainable(): Model<Batch> {
     const { rank, alpha, seed } = this.#settings;
     const { device, linearLayers } = this.#model.parts;
     const maker = layers(device, { seed });
-    for (const [layer, [outputs, inputs]] of chosenLayers(linearLayers.shapes, this.#options.targets)) {
+    for (const [layer, [outputs, inputs]] of targetLayers(linearLayers.shapes, this.#options.targets)) {
       const a = maker.parameter([rank, inputs], init.uniform(-(inputs ** -0.5), inputs ** -0.5));
       this.#factors[layer] = { a, b: device.variable({ shape: [outputs, rank] }) };
     }
@@ -110,19 +122,19 @@ export class Training {
     return { parameters: this.#factors, loss: (batch: Batch): Tensor => lossOf(this.#model, adapter, batch) };
   }
 
-  /** The data is shuffled anew for each pass over it. */
-  #sequenceAt(index: number): Sequence {
+  /** The data is shuffled anew for each epoch. */
+  #sequenceAt(index: number): TrainingSequence {
     const { training } = this.#corpus;
     const number = Math.floor(index / training.length);
-    if (this.#pass?.number !== number) {
+    if (this.#epoch?.number !== number) {
       const all = { size: training.length, batch: () => undefined };
       const [order] = batchIndices(all, number, { batchSize: training.length, seed: this.#settings.seed });
-      this.#pass = { number, order };
+      this.#epoch = { number, order };
     }
-    return training[this.#pass.order[index % training.length]];
+    return training[this.#epoch.order[index % training.length]];
   }
 
-  async #validate(trainee: Model<Batch>, step: number): Promise<void> {
+  async #validate(trainable: Model<Batch>, step: number): Promise<void> {
     const { validation, contextLength } = this.#corpus;
     if (validation.length === 0 || this.#validations.at(-1)?.step === step) return;
     const weight = tokenWeight(validation);
@@ -130,20 +142,20 @@ export class Training {
       size: validation.length,
       batch: ([index]) => batchOf(validation[index], weight, contextLength),
     };
-    const { loss } = await evaluate(trainee, data, { batchSize: 1, signal: this.#options.signal });
+    const { loss } = await evaluate(trainable, data, { batchSize: 1, signal: this.#options.signal });
     this.#validations.push({ step, loss: loss.mean });
     this.#options.onValidation?.({ step, loss: loss.mean });
   }
 
-  /** Whether there is a checkpoint. `fit` compares the weights, and would refuse some other settings too, in its own terms. */
+  /** Whether there is a checkpoint. It checks the settings in `finetune`'s terms, before `fit` compares the weights. */
   async #checkResumable(path: string | URL): Promise<boolean> {
     const user = await userDataOf(path);
     if (user === undefined) return false;
     if (!(isRecord(user) && isRecord(user.finetune) && Array.isArray(user.validations))) {
       throw new GgmlError("FORMAT", `${path} exists, and is not a checkpoint of finetune; name another file`);
     }
-    const { settings } = this.#model.parts;
-    // Version 1 has none.
+    const { hyperparameters: settings } = this.#model.parts;
+    // A checkpoint of version 1 has no hyperparameters.
     const saved = isRecord(user.model) ? user.model : settings;
     for (const key of Object.keys({ ...saved, ...settings })) {
       const [then, now] = [saved[key], settings[key]].map((value) => JSON.stringify(value) ?? "unset");
@@ -162,7 +174,7 @@ export class Training {
   }
 }
 
-/** Undefined if there is no such file, and null if it holds none. */
+/** Undefined if there is no such file, and null if the file has no user data. */
 async function userDataOf(path: string | URL): Promise<unknown> {
   try {
     const file = await openGguf(path);
@@ -175,20 +187,19 @@ async function userDataOf(path: string | URL): Promise<unknown> {
   }
 }
 
-// The loss of one sequence under an adapter. There is no KV cache: the sequence attends to itself.
-
 /** Each is `[tokens]`. */
 export interface Batch {
   readonly tokens: Tensor;
   readonly positions: Tensor;
   readonly targets: Tensor;
-  /** What each target's loss counts for: nothing for a prompt or padding. */
+  /** Each target's weight in the loss: 0 for a prompt or padding. */
   readonly weights: Tensor;
 }
 
-export function lossOf({ parts }: LanguageModel, adapter: LowRanks, batch: Batch): Tensor {
+/** There is no KV cache in training: a sequence attends only to itself. */
+export function lossOf({ parts }: LanguageModel, adapter: LoraAdapter, batch: Batch): Tensor {
   const { tokens, positions, targets, weights } = batch;
-  const chunk = chunkFor(parts.network, { tokens, positions, needed: (_, x) => x }, (_, keys, values) => ({
+  const chunk = createChunk(parts.network, { tokens, positions, needed: (_, x) => x }, (_, keys, values) => ({
     keys,
     values,
   }));
@@ -196,18 +207,21 @@ export function lossOf({ parts }: LanguageModel, adapter: LowRanks, batch: Batch
   return crossEntropy(logits, targets, { reduction: "none" }).mul(weights).sum();
 }
 
-/** The weight for a learnt token that makes the mean of these sequences' losses the mean over their learnt tokens. */
-export function tokenWeight(sequences: readonly Sequence[]): number {
-  return sequences.length / sequences.reduce((count, { isLearnt }) => count + isLearnt.filter(Boolean).length, 0);
+/**
+ * The weight of an unmasked token, such that the mean of these sequences' losses is the mean over their unmasked
+ * tokens.
+ */
+export function tokenWeight(sequences: readonly TrainingSequence[]): number {
+  return sequences.length / sequences.reduce((count, { lossMask }) => count + lossMask.filter(Boolean).length, 0);
 }
 
-export function batchOf({ tokens, isLearnt }: Sequence, weight: number, contextLength: number): Feed<Batch> {
+export function batchOf({ tokens, lossMask }: TrainingSequence, weight: number, contextLength: number): Feed<Batch> {
   const length = Math.min(paddedLength(tokens.length - 1), contextLength);
   return {
     tokens: Int32Array.from({ length }, (_, i) => tokens[i] ?? 0),
     positions: Int32Array.from({ length }, (_, i) => i),
     targets: Int32Array.from({ length }, (_, i) => tokens[i + 1] ?? 0),
-    weights: Float32Array.from({ length }, (_, i) => (isLearnt[i + 1] ? weight : 0)),
+    weights: Float32Array.from({ length }, (_, i) => (lossMask[i + 1] ? weight : 0)),
   };
 }
 

@@ -1,5 +1,5 @@
-// Reads what transformers' Wav2Vec2CTCTokenizer saves.
-
+// Greedy CTC decoding: take each frame's best letter, collapse repeats, and drop the blanks. The alphabet is read from
+// the files that transformers' Wav2Vec2CTCTokenizer saves.
 import { isRecord, show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
 import type { ModelFolder } from "../../gguf.js";
@@ -8,7 +8,7 @@ import { GgmlError } from "../../index.js";
 /** The letters that a CTC model scores, and how they make text. */
 export interface Alphabet {
   readonly letters: ReadonlyMap<number, string>;
-  /** Stands for no letter, and parts a letter from a second one like it. */
+  /** CTC's blank, which stands for no letter and separates the two of a double letter. */
   readonly blank: string;
   /** Ends a word, and is written as `space`. */
   readonly delimiter: string;
@@ -17,13 +17,13 @@ export interface Alphabet {
   readonly unknown: string;
   readonly lowersCase: boolean;
   /** Whether the space before punctuation and English contractions is dropped. */
-  readonly tidiesSpaces: boolean;
+  readonly cleansUpSpaces: boolean;
 }
 
 const VOCABULARY = "vocab.json";
-const ADDED = "added_tokens.json";
-const SETTINGS = "tokenizer_config.json";
-const SPECIALS = "special_tokens_map.json";
+const ADDED_TOKENS = "added_tokens.json";
+const TOKENIZER_CONFIG = "tokenizer_config.json";
+const SPECIAL_TOKENS = "special_tokens_map.json";
 
 export async function readAlphabet(folder: ModelFolder): Promise<Alphabet> {
   if (!(await folder.has(VOCABULARY))) {
@@ -31,18 +31,18 @@ export async function readAlphabet(folder: ModelFolder): Promise<Alphabet> {
     throw new GgmlError("NOT_FOUND", `the model lacks ${VOCABULARY}: ${reason}`);
   }
   const [vocabulary, added, settings, specials] = await Promise.all(
-    [VOCABULARY, ADDED, SETTINGS, SPECIALS].map((name) => readObject(folder, name)),
+    [VOCABULARY, ADDED_TOKENS, TOKENIZER_CONFIG, SPECIAL_TOKENS].map((name) => readObject(folder, name)),
   );
-  const config = new Config(SETTINGS, settings);
+  const config = new Config(TOKENIZER_CONFIG, settings);
   // A token is saved as its text, or as an object with its text under "content".
   const token = (key: string, fallback: string): string => {
-    const from = new Config(`${SETTINGS} or ${SPECIALS}`, { [key]: settings[key] ?? specials[key] });
+    const from = new Config(`${TOKENIZER_CONFIG} or ${SPECIAL_TOKENS}`, { [key]: settings[key] ?? specials[key] });
     return isRecord(settings[key] ?? specials[key]) ? from.section(key).text("content") : from.text(key, fallback);
   };
   const described = config.section("added_tokens_decoder");
   const describedIds = Object.keys(settings.added_tokens_decoder ?? {});
   const letters = new Map([
-    ...lettersIn(ADDED, added),
+    ...lettersIn(ADDED_TOKENS, added),
     ...describedIds.map((id) => [Number(id), described.section(id).text("content")] as const),
     ...lettersIn(VOCABULARY, config.has("target_lang") ? vocabulary[config.text("target_lang")] : vocabulary),
   ]);
@@ -57,7 +57,7 @@ export async function readAlphabet(folder: ModelFolder): Promise<Alphabet> {
     space: config.text("replace_word_delimiter_char", " "),
     unknown: token("unk_token", "<unk>"),
     lowersCase: config.flag("do_lower_case", false),
-    tidiesSpaces: config.flag("clean_up_tokenization_spaces", false),
+    cleansUpSpaces: config.flag("clean_up_tokenization_spaces", false),
   };
 }
 
@@ -78,8 +78,6 @@ function lettersIn(label: string, ids: unknown): [id: number, letter: string][] 
   });
 }
 
-// Greedy CTC decoding: take each frame's best letter, merge repeats, and drop the blanks.
-
 /** The best letter of each frame in `[frames, letters]`. The first wins a tie. */
 export function bestLetters(logits: Float32Array, letters: readonly string[]): string[] {
   return Array.from({ length: logits.length / letters.length }, (_, frame) => {
@@ -88,40 +86,69 @@ export function bestLetters(logits: Float32Array, letters: readonly string[]): s
   });
 }
 
-const UNTIDY = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
+const CLEANED_SPACES = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
 
-/** Turns frames into text as they come. The pieces add up to the same text wherever the frames are cut. */
+/** A streaming decoder. Its output adds up to the same text however the frames are split. */
 export class CtcDecoder {
   readonly #alphabet: Alphabet;
   #previous: string | undefined;
   #hasStarted = false;
-  /** The end of the text, which what comes next can still change. */
-  #held = "";
+  /** The tail of the text, which later frames can still change. */
+  #pending = "";
 
   constructor(alphabet: Alphabet) {
     this.#alphabet = alphabet;
   }
 
   push(frames: readonly string[]): string {
-    const { blank, delimiter, space, tidiesSpaces } = this.#alphabet;
-    let text = this.#held;
+    const { blank, delimiter, space, cleansUpSpaces } = this.#alphabet;
+    let text = this.#pending;
     for (const letter of frames) {
       if (letter !== this.#previous && letter !== blank) text += letter === delimiter ? space : letter;
       this.#previous = letter;
     }
     if (!this.#hasStarted) text = text.trimStart();
     this.#hasStarted ||= text !== "";
-    this.#held = (tidiesSpaces ? /(\s\S{0,3})+$/ : /\s+$/).exec(text)?.[0] ?? "";
-    return this.#finish(text.slice(0, text.length - this.#held.length));
+    this.#pending = (cleansUpSpaces ? /(\s\S{0,3})+$/ : /\s+$/).exec(text)?.[0] ?? "";
+    return this.#finish(text.slice(0, text.length - this.#pending.length));
   }
 
   end(): string {
-    return this.#finish(this.#held.trimEnd());
+    return this.#finish(this.#pending.trimEnd());
   }
 
   #finish(text: string): string {
-    const { lowersCase, tidiesSpaces } = this.#alphabet;
+    const { lowersCase, cleansUpSpaces } = this.#alphabet;
     const cased = lowersCase ? text.toLowerCase() : text;
-    return tidiesSpaces ? UNTIDY.reduce((tidy, each) => tidy.replaceAll(each, each.trim()), cased) : cased;
+    return cleansUpSpaces ? CLEANED_SPACES.reduce((clean, each) => clean.replaceAll(each, each.trim()), cased) : cased;
   }
+}
+
+/**
+ * The frame at which the later of two windows takes over, given the best letters of both for the same frames.
+ *
+ * Two windows can put one letter a frame or two apart, and a seam between those frames would drop or double it. So the
+ * seam goes on a frame where they agree, with the most decoded letters agreeing round it: one frame alone could be the
+ * first L of "ALL" in one window, and the second in the other. Ties go to a word's end, and then to the middle.
+ */
+export function seamBetween(
+  earlier: readonly string[],
+  later: readonly string[],
+  { blank, delimiter }: Pick<Alphabet, "blank" | "delimiter">,
+): number {
+  const collapse = (frames: string[]): string[] =>
+    frames.filter((letter, i) => letter !== blank && letter !== frames[i - 1]);
+  const agreement = (part: (frames: readonly string[]) => string[]): number => {
+    const [first, second] = [collapse(part(earlier)), collapse(part(later))];
+    const difference = first.findIndex((letter, i) => letter !== second[i]);
+    return difference < 0 ? first.length : difference;
+  };
+  const scores = earlier.map((letter, frame) => {
+    const nearness = -Math.abs(frame / earlier.length - 0.5);
+    if (letter !== later[frame]) return nearness - 1;
+    const before = agreement((frames) => frames.slice(0, frame + 1).reverse());
+    const after = agreement((frames) => frames.slice(frame));
+    return 2 * (before + after) + (letter === delimiter ? 1 : 0) + nearness;
+  });
+  return scores.reduce((best, score, frame) => (score > scores[best] ? frame : best), 0);
 }

@@ -1,3 +1,5 @@
+// Speech recognition with a CTC model. Attention and the norms need a whole input at once, so a long recording runs in
+// overlapping windows, whose logits are stitched together within each overlap and then decoded (ctc.ts).
 import { type Checked, checkCallback, checkFinite, checkOptions } from "../../base/checks.js";
 import { systemMemory } from "../../base/host/system.js";
 import { type AudioSource, openRecording, type Recording } from "../../formats/audio/open.js";
@@ -5,16 +7,14 @@ import { Config } from "../../formats/transformers/config.js";
 import type { FileSource, ModelFolder } from "../../gguf.js";
 import { type Device, GgmlError, type Program, type Tensor, zeros } from "../../index.js";
 import type { SpeechNetwork } from "../architecture.js";
-import type { LoadedNetwork } from "../load.js";
-import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork } from "../load.js";
-import type { Alphabet } from "./ctc.js";
-import { bestLetters, CtcDecoder, readAlphabet } from "./ctc.js";
+import { LOAD_OPTIONS, type LoadedNetwork, type LoadNetworkOptions, loadNetwork } from "../load.js";
+import { type Alphabet, bestLetters, CtcDecoder, readAlphabet, seamBetween } from "./ctc.js";
 
 const DEFAULT_WINDOW_SECONDS = 30;
 const LISTEN_OPTIONS = ["windowSeconds", "signal", "onProgress"] as const;
 
 export interface ListenOptions {
-  /** The most that the network hears at once, which decides its working memory. The default is 30. */
+  /** The longest input that the network takes at once, which decides its working memory. The default is 30. */
   readonly windowSeconds?: number | null;
   /** Aborting rejects the call with the code ABORTED. */
   readonly signal?: AbortSignal | null;
@@ -32,16 +32,55 @@ export interface FrameLogits {
   readonly shape: readonly [frames: number, letters: number];
 }
 
-/** @internal */
-export interface Preprocessing {
+interface Preprocessing {
   readonly sampleRate: number;
   /** Whether the samples are shifted and scaled to a mean of 0 and a variance of 1. */
   readonly normalizes: boolean;
 }
 
-/** @internal */
-export interface SpeechParts extends LoadedNetwork<SpeechNetwork>, Preprocessing {
+interface SpeechParts extends LoadedNetwork<SpeechNetwork>, Preprocessing {
   readonly alphabet: Alphabet;
+}
+
+/**
+ * Loads a CTC speech recogniser, such as wav2vec2, from a Hugging Face folder or `hf:owner/name`.
+ * @example const model = await loadSpeechModel(await openDevice(), "hf:facebook/wav2vec2-base-960h");
+ */
+export async function loadSpeechModel(
+  device: Device,
+  source: FileSource,
+  options: LoadNetworkOptions = {},
+): Promise<SpeechModel> {
+  options = checkOptions(options, LOAD_OPTIONS);
+  const parts = await loadNetwork(device, source, "speech", options, async ({ folder }) => {
+    if (folder === undefined) {
+      throw new GgmlError("UNSUPPORTED", "speech models have no GGUF layout; load the model's Hugging Face folder");
+    }
+    // A folder's n-gram language model is ignored: it serves beam search, and decoding here is greedy.
+    return { ...(await readPreprocessing(folder)), alphabet: await readAlphabet(folder) };
+  });
+  try {
+    return new SpeechModel(parts);
+  } catch (error) {
+    await Promise.all(parts.weights.map((weights) => weights.dispose()));
+    throw error;
+  }
+}
+
+const PROCESSOR = "processor_config.json";
+const PREPROCESSOR = "preprocessor_config.json";
+
+async function readPreprocessing(folder: ModelFolder): Promise<Preprocessing> {
+  const read = async (name: string): Promise<Config> => new Config(name, await folder.json(name));
+  // Since version 5, transformers saves these settings inside the processor's.
+  const processor = (await folder.has(PROCESSOR)) ? await read(PROCESSOR) : undefined;
+  const config = processor?.has("feature_extractor")
+    ? processor.section("feature_extractor")
+    : await read(PREPROCESSOR);
+  config.choice("feature_extractor_type", ["Wav2Vec2FeatureExtractor"], "Wav2Vec2FeatureExtractor");
+  // The settings for padding are ignored, since a recording is never padded.
+  config.choice("feature_size", [1], 1);
+  return { sampleRate: config.count("sampling_rate", 16_000), normalizes: config.flag("do_normalize", true) };
 }
 
 /** A speech recogniser's weights on a device, with its letters. Any number of calls can share it. */
@@ -84,20 +123,20 @@ export class SpeechModel {
       text += piece;
       if (piece !== "") onText?.(piece);
     };
-    await this.#listen(audio, rest, (logits) => append(decoder.push(bestLetters(logits, this.letters))));
+    await this.#runWindows(audio, rest, (logits) => append(decoder.push(bestLetters(logits, this.letters))));
     append(decoder.end());
     return text;
   }
 
   /** Each letter's score in each frame, from which `transcribe` takes the best. */
   async logits(audio: AudioSource, options: ListenOptions = {}): Promise<FrameLogits> {
-    const pieces: Float32Array[] = [];
-    await this.#listen(audio, checkOptions(options, LISTEN_OPTIONS), (logits) => pieces.push(logits));
-    const data = new Float32Array(pieces.reduce((total, piece) => total + piece.length, 0));
+    const blocks: Float32Array[] = [];
+    await this.#runWindows(audio, checkOptions(options, LISTEN_OPTIONS), (logits) => blocks.push(logits));
+    const data = new Float32Array(blocks.reduce((total, block) => total + block.length, 0));
     let filled = 0;
-    for (const piece of pieces) {
-      data.set(piece, filled);
-      filled += piece.length;
+    for (const block of blocks) {
+      data.set(block, filled);
+      filled += block.length;
     }
     return { data, shape: [data.length / this.letters.length, this.letters.length] };
   }
@@ -116,11 +155,11 @@ export class SpeechModel {
     if (this.#disposal) throw new GgmlError("DISPOSED", "the model has been disposed of");
   }
 
-  /** Gives `take` the logits of every frame once, in order. */
-  async #listen(
+  /** Passes the logits of every frame to `onLogits` once, in order. */
+  async #runWindows(
     audio: AudioSource,
     options: Checked<ListenOptions>,
-    take: (logits: Float32Array) => void,
+    onLogits: (logits: Float32Array) => void,
   ): Promise<void> {
     const { windowSeconds = DEFAULT_WINDOW_SECONDS, signal, onProgress } = options;
     const { sampleRate, letters } = this;
@@ -138,21 +177,21 @@ export class SpeechModel {
       for (const { start, end, handover } of windowsOver(frames, framesIn(windowSeconds * sampleRate) || 1)) {
         // Samples after the last frame count in the norms, so a recording that fits one window keeps them.
         const last = end - start === frames ? recording.length : (end - 1) * network.frameStep + network.frameLength;
-        if (start === 0 && windowSeconds > DEFAULT_WINDOW_SECONDS) await this.#checkRoom(last);
-        const logits = await this.#score(recording, start * network.frameStep, last, signal);
+        if (start === 0 && windowSeconds > DEFAULT_WINDOW_SECONDS) await this.#checkMemory(last);
+        const logits = await this.#windowLogits(recording, start * network.frameStep, last, signal);
         if (logits.length !== (end - start) * letters.length) {
-          const fault = `gave ${logits.length / letters.length} frames, but its frameLength and frameStep mean ${end - start}`;
-          throw new GgmlError("SHAPE", `the ${this.architecture} network ${fault}`);
+          const problem = `gave ${logits.length / letters.length} frames, but its frameLength and frameStep mean ${end - start}`;
+          throw new GgmlError("SHAPE", `the ${this.architecture} network ${problem}`);
         }
         const between = (from: number, to: number): Float32Array =>
           logits.subarray((from - start) * letters.length, (to - start) * letters.length);
 
         const settled = between(earlier.start, handover.start);
-        const rivals = [earlier.logits, settled.subarray(0, earlier.logits.length)];
-        const seam = seamBetween(bestLetters(rivals[0], letters), bestLetters(rivals[1], letters), alphabet);
+        const candidates = [earlier.logits, settled.subarray(0, earlier.logits.length)];
+        const seam = seamBetween(bestLetters(candidates[0], letters), bestLetters(candidates[1], letters), alphabet);
         settled.set(earlier.logits.subarray(0, seam * letters.length));
         earlier = { start: handover.start, logits: between(handover.start, handover.end) };
-        take(settled);
+        onLogits(settled);
         onProgress?.({ seconds: totalSeconds * (handover.start / frames), totalSeconds });
       }
     } finally {
@@ -161,17 +200,17 @@ export class SpeechModel {
   }
 
   /** Reading and resampling a window of hours would take minutes, only for its run to be refused. */
-  async #checkRoom(length: number): Promise<void> {
+  async #checkMemory(length: number): Promise<void> {
     const { total } = systemMemory();
     const fits =
       4 * length <= Math.min(total, 2 ** 32) &&
       (await this.forward.explain({ samples: new Float32Array(length) })).arenaBytes <= total;
     if (fits) return;
-    const fault = `a window of ${Math.round(length / this.sampleRate)} s needs more than the ${total} bytes of memory`;
-    throw new GgmlError("OUT_OF_MEMORY", `${fault}; lower windowSeconds`);
+    const problem = `a window of ${Math.round(length / this.sampleRate)} s needs more than the ${total} bytes of memory`;
+    throw new GgmlError("OUT_OF_MEMORY", `${problem}; lower windowSeconds`);
   }
 
-  async #score(recording: Recording, start: number, end: number, signal?: AbortSignal): Promise<Float32Array> {
+  async #windowLogits(recording: Recording, start: number, end: number, signal?: AbortSignal): Promise<Float32Array> {
     const samples = await recording.read(start, end);
     if (this.#parts.normalizes) normalize(samples);
     this.#checkOpen();
@@ -189,105 +228,33 @@ function normalize(samples: Float32Array): void {
   for (let i = 0; i < samples.length; i++) samples[i] = (samples[i] - mean) * scale;
 }
 
-const PROCESSOR = "processor_config.json";
-const PREPROCESSOR = "preprocessor_config.json";
-
-/**
- * Loads a CTC speech recogniser, such as wav2vec2, from a Hugging Face folder or `hf:owner/name`.
- * @example const model = await loadSpeechModel(await openDevice(), "hf:facebook/wav2vec2-base-960h");
- */
-export async function loadSpeechModel(
-  device: Device,
-  source: FileSource,
-  options: LoadNetworkOptions = {},
-): Promise<SpeechModel> {
-  options = checkOptions(options, LOAD_OPTIONS);
-  const parts = await loadNetwork(device, source, "speech", options, async ({ folder }) => {
-    if (folder === undefined) {
-      throw new GgmlError("UNSUPPORTED", "speech models have no GGUF layout; load the model's Hugging Face folder");
-    }
-    // A folder's n-gram language model is ignored: it serves beam search, and decoding here is greedy.
-    return { ...(await readPreprocessing(folder)), alphabet: await readAlphabet(folder) };
-  });
-  try {
-    return new SpeechModel(parts);
-  } catch (error) {
-    await Promise.all(parts.weights.map((weights) => weights.dispose()));
-    throw error;
-  }
-}
-
-async function readPreprocessing(folder: ModelFolder): Promise<Preprocessing> {
-  const read = async (name: string): Promise<Config> => new Config(name, await folder.json(name));
-  // Since version 5, transformers saves these settings inside the processor's.
-  const processor = (await folder.has(PROCESSOR)) ? await read(PROCESSOR) : undefined;
-  const config = processor?.has("feature_extractor")
-    ? processor.section("feature_extractor")
-    : await read(PREPROCESSOR);
-  config.choice("feature_extractor_type", ["Wav2Vec2FeatureExtractor"], "Wav2Vec2FeatureExtractor");
-  // The settings for padding are ignored, since a recording is never padded.
-  config.choice("feature_size", [1], 1);
-  return { sampleRate: config.count("sampling_rate", 16_000), normalizes: config.flag("do_normalize", true) };
-}
-
-// A long recording is heard in overlapping windows, since attention and the norms need all of a window at once.
-
 /** In frames from the recording's start. */
-export interface Window {
+interface FrameWindow {
   readonly start: number;
   readonly end: number;
-  /** The frames among which the next window takes over. The last window has none, at its end. */
+  /** The frames within which the next window takes over. For the last window this is empty, at its end. */
   readonly handover: { readonly start: number; readonly end: number };
 }
 
-/** Windows overlap by at least one of this many parts of the longest, and are a whole number of parts long. */
-const PARTS = 6;
+/** Windows overlap by at least `maxFrames` divided by this, and their length is rounded up to a multiple of that. */
+const OVERLAP_DIVISOR = 6;
 
 /**
- * The fewest windows of at most `longest` frames that cover a recording. They are equally long and evenly spread, so
- * that one plan serves them all, none is padded, and none is short of context.
+ * @internal The fewest windows of at most `maxFrames` that cover a recording. They are equally long and evenly spread,
+ * so that one plan serves them all, none is padded, and none is short of context.
  */
-export function* windowsOver(frames: number, longest: number): Generator<Window> {
-  const overlap = Math.floor(longest / PARTS);
-  const count = frames <= longest ? Math.min(frames, 1) : Math.ceil((frames - overlap) / (longest - overlap));
-  const part = Math.ceil(longest / PARTS);
-  const length = Math.min(frames, longest, part * Math.ceil((overlap + (frames - overlap) / count) / part));
+export function* windowsOver(frames: number, maxFrames: number): Generator<FrameWindow> {
+  const overlap = Math.floor(maxFrames / OVERLAP_DIVISOR);
+  const count = frames <= maxFrames ? Math.min(frames, 1) : Math.ceil((frames - overlap) / (maxFrames - overlap));
+  const grain = Math.ceil(maxFrames / OVERLAP_DIVISOR);
+  const length = Math.min(frames, maxFrames, grain * Math.ceil((overlap + (frames - overlap) / count) / grain));
   const startOf = (index: number): number => Math.round((index * (frames - length)) / Math.max(1, count - 1));
   for (let index = 0; index < count; index++) {
     const [start, end] = [startOf(index), startOf(index) + length];
     const isLast = index === count - 1;
     // Frames near a window's edge lack context, so only the middle of an overlap is used.
     const middle = isLast ? end : Math.floor((startOf(index + 1) + end) / 2);
-    const reach = isLast ? 0 : Math.floor(overlap / 4);
-    yield { start, end, handover: { start: middle - reach, end: middle + reach } };
+    const radius = isLast ? 0 : Math.floor(overlap / 4);
+    yield { start, end, handover: { start: middle - radius, end: middle + radius } };
   }
-}
-
-/**
- * Where the later of two windows takes over, given the best letters of both for the same frames.
- *
- * Two windows can put one letter a frame or two apart, and a cut between those frames would lose it or double it. So
- * the cut goes on a frame where they agree, with the most letters around it that they spell alike: one frame alone
- * could be the first L of "ALL" in one window, and the second in the other. Ties go to a word's end, then the middle.
- */
-export function seamBetween(
-  earlier: readonly string[],
-  later: readonly string[],
-  { blank, delimiter }: Pick<Alphabet, "blank" | "delimiter">,
-): number {
-  const spell = (frames: string[]): string[] =>
-    frames.filter((letter, i) => letter !== blank && letter !== frames[i - 1]);
-  const spellAlike = (part: (frames: readonly string[]) => string[]): number => {
-    const [first, second] = [spell(part(earlier)), spell(part(later))];
-    const difference = first.findIndex((letter, i) => letter !== second[i]);
-    return difference < 0 ? first.length : difference;
-  };
-  const merits = earlier.map((letter, frame) => {
-    const nearness = -Math.abs(frame / earlier.length - 0.5);
-    if (letter !== later[frame]) return nearness - 1;
-    const before = spellAlike((frames) => frames.slice(0, frame + 1).reverse());
-    const after = spellAlike((frames) => frames.slice(frame));
-    return 2 * (before + after) + (letter === delimiter ? 1 : 0) + nearness;
-  });
-  return merits.reduce((best, merit, frame) => (merit > merits[best] ? frame : best), 0);
 }

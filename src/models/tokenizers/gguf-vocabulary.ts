@@ -9,7 +9,7 @@ const TOKEN_TYPES = ["undefined", "normal", "unknown", "control", "user-defined"
 export type TokenType = (typeof TOKEN_TYPES)[number];
 
 export function vocabularyError(key: string, problem: string): GgmlError {
-  const message = `the vocabulary is vocabularyError: tokenizer.ggml.${key} ${problem}; download or convert the model again`;
+  const message = `the vocabulary is damaged: tokenizer.ggml.${key} ${problem}; download or convert the model again`;
   return new GgmlError("FORMAT", message);
 }
 

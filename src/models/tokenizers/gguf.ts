@@ -58,10 +58,8 @@ const TOKENIZER_JSON = "tokenizer.huggingface.json";
 export async function readGgufTokenizer(metadata: Metadata): Promise<Tokenizer> {
   const definition = metadata.get(TOKENIZER_JSON);
   if (definition !== undefined) {
-    return tokenizerFromGguf(
-      metadata,
-      await tokenizerJsonCodec(parseDefinition(TOKENIZER_JSON, parseJson(definition))),
-    );
+    const codec = await tokenizerJsonCodec(parseDefinition(TOKENIZER_JSON, parseJson(definition)));
+    return tokenizerFromGguf(metadata, codec);
   }
   const tokenizer = tokenizerFromGguf(metadata);
   if (metadata.get("tokenizer.ggml.model") === "gpt2" && !metadata.get("tokenizer.ggml.pre")) {

@@ -33,7 +33,7 @@ const DEEPSEEK_ALPHABETS =
   raw`\u{10400}-\u{104fb}\u{10c80}-\u{10cf2}\u{118a0}-\u{118df}\u{1e900}-\u{1e943}`;
 const BLOOM_WORDS = ` ?[^(${SPACE}|.,!?…。，、।۔،)]+`;
 
-export const GPT2_WORDS = raw`'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?${DIGITS}|${SYMBOLS}|${SPACES}`;
+const GPT2_WORDS = raw`'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?${DIGITS}|${SYMBOLS}|${SPACES}`;
 
 const gpt4Words = (number: string): string =>
   raw`${CONTRACTION}|${LEAD}\p{L}+|${number}|${SYMBOLS}[\r\n]*|${LINES_OR_SPACES}`;
@@ -121,8 +121,8 @@ export function ggufPreTokenizer(name: string): GgufPreTokenizer {
   const found = GGUF_PRE_TOKENIZERS.find(({ names }) => names.includes(name));
   if (found) return found;
   const known = GGUF_PRE_TOKENIZERS.flatMap(({ names }) => names).sort();
-  const fault = `the pre-tokenizer ${show(name)}, in tokenizer.ggml.pre, is not supported`;
-  throw new GgmlError("UNSUPPORTED", `${fault}; the known ones are ${known.join(", ")}`);
+  const problem = `the pre-tokenizer ${show(name)}, in tokenizer.ggml.pre, is not supported`;
+  throw new GgmlError("UNSUPPORTED", `${problem}; the known ones are ${known.join(", ")}`);
 }
 
 export function regexSplitter({ patterns }: GgufPreTokenizer): (text: string) => string[] {

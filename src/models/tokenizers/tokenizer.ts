@@ -98,7 +98,7 @@ export class Tokenizer {
     return this.#chat.encode(await this.#chat.render(messages, options));
   }
 
-  /** @internal As `encodeChat`, but undefined for a conversation that is far past `limit` tokens, which is not encoded. */
+  /** @internal As `encodeChat`, but gives up early, with undefined, on a conversation far past `limit` tokens. */
   async encodeChatWithin(
     messages: readonly ChatMessage[],
     options: EncodeChatOptions,

@@ -1,8 +1,10 @@
+// Loads declared weights (stored.ts) from a checkpoint onto a device. Tensors are concatenated, transposed and
+// converted as they stream in, so only those being read are in host memory.
 import { type FindTensor, isCopy, tensorFinder, transposed } from "../../formats/transformers/rearrange.js";
 import { convertTensors, storedBytes } from "../../gguf.js";
-import type { DType } from "../../index.js";
 import {
   type Device,
+  type DType,
   GgmlError,
   type LoadOptions,
   type Tensor,
@@ -11,7 +13,19 @@ import {
   type Variable,
   Weights,
 } from "../../index.js";
-import { LinearLayers, type Loader, prepareTree, type WeightTree } from "./stored.js";
+import {
+  type DeclarationContext,
+  LinearLayers,
+  prepareTree,
+  type TensorSpec,
+  type WeightRole,
+  type WeightTree,
+} from "./stored.js";
+
+export const WEIGHT_TYPES = ["f32", "f16", "bf16", "q8_0", "q4_0"] as const;
+
+/** What a model's matrices can be converted to while they load. */
+export type WeightType = (typeof WEIGHT_TYPES)[number];
 
 export const OUTPUT_LAYER = "lm_head.weight";
 
@@ -20,13 +34,13 @@ export interface TensorUse {
   readonly used: readonly string[];
   /** Those that the architecture neither declares nor ignores. */
   readonly unused: readonly string[];
-  /** Whether it has listed all that it ignores. */
-  readonly isComplete: boolean;
-  /** Whether its result comes from an output layer, as a language model's does. */
+  /** Whether the architecture has listed all that it ignores. */
+  readonly hasIgnoreList: boolean;
+  /** Whether the network's result comes from an output layer, as a language model's does. */
   readonly needsHead: boolean;
 }
 
-export interface WeightOptions extends Pick<LoadOptions, "signal" | "onProgress"> {
+interface WeightOptions extends Pick<LoadOptions, "signal" | "onProgress"> {
   readonly type: WeightType | undefined;
   readonly optionalPrefix: string;
   readonly ignore: readonly RegExp[] | undefined;
@@ -59,13 +73,13 @@ export class WeightLoader {
     const find = tensorFinder(checkpoint.tensors, optionalPrefix);
     const used = new Set<string>();
     const ties: [TensorInfo, TensorInfo][] = [];
-    const originals = new Map<string, string>();
-    const lasting = new Set<string>();
+    const aliases = new Map<string, string>();
+    const retained = new Set<string>();
     let loaded: Weights;
-    const layerOf = new Map<string, Loader["layer"]>();
-    function request(this: Loader, role: Role, parts: readonly Part[]): () => Variable[] {
-      const sourceOf = (run: readonly Part[]): TensorSource =>
-        convertTensors(arrange(checkpoint, run, find), (stored) => dtypeFor(role, stored, type));
+    const layerOf = new Map<string, DeclarationContext["layer"]>();
+    function request(this: DeclarationContext, role: WeightRole, parts: readonly TensorSpec[]): () => Variable[] {
+      const sourceOf = (run: readonly TensorSpec[]): TensorSource =>
+        convertTensors(concatSource(checkpoint, run, find), (stored) => dtypeFor(role, stored, type));
       const runs = parts.length === 1 ? [parts] : runsOf(parts, (part) => sourceOf([part]).tensors[0].dtype);
       const keys = runs.map(sourceOf).map((source) => {
         sources.set(source.tensors[0].name, source);
@@ -73,18 +87,18 @@ export class WeightLoader {
       });
       for (const { name } of parts) used.add((find(name) as TensorInfo).name);
       for (const key of keys) layerOf.set(key, this.layer);
-      if (!this.isSource) for (const key of keys) lasting.add(key);
-      return () => keys.map((key) => loaded.get(originals.get(key) ?? key));
+      if (!this.isTemporary) for (const key of keys) retained.add(key);
+      return () => keys.map((key) => loaded.get(aliases.get(key) ?? key));
     }
-    const loader: Loader = {
+    const context: DeclarationContext = {
       isGguf: this.#isGguf,
       linearLayers: this.linearLayers,
       request,
       has: (name: string): boolean => find(name) !== undefined,
       tie: (name: string, copy: string): void => void ties.push([find(name) as TensorInfo, find(copy) as TensorInfo]),
-      keep: (tensor: Tensor): Promise<Variable> => this.#keep(tensor),
+      materialize: (tensor: Tensor): Promise<Variable> => this.#materialize(tensor),
     };
-    const later = prepareTree(loader, tree);
+    const resolve = prepareTree(context, tree);
     // A head that only repeats the embedding need not be declared.
     const head = find(OUTPUT_LAYER);
     for (const tensor of checkpoint.tensors) {
@@ -93,10 +107,10 @@ export class WeightLoader {
     }
     const isUnused = (name: string): boolean => !used.has(name) && !ignore?.some((each) => name.search(each) >= 0);
     const unused = checkpoint.tensors.map(({ name }) => name).filter(isUnused);
-    checkUnused({ used: [...used], unused, isComplete: ignore !== undefined, needsHead });
+    checkUnused({ used: [...used], unused, hasIgnoreList: ignore !== undefined, needsHead });
     for (const [original, copy] of ties) {
       if (original === copy || !(await isCopy(checkpoint, [original, copy], options.signal))) continue;
-      originals.set(copy.name, original.name);
+      aliases.set(copy.name, original.name);
       sources.delete(copy.name);
     }
     const count = Math.max(1, ...[...layerOf.values()].map((layer) => layer?.count ?? 0));
@@ -111,13 +125,13 @@ export class WeightLoader {
       },
       { ...options, onCpu },
     );
-    const part = (isLasting: boolean): Weights =>
-      new Weights(new Map([...loaded].filter(([key]) => lasting.has(key) === isLasting)));
-    this.weights.push(part(true));
+    const subset = (isRetained: boolean): Weights =>
+      new Weights(new Map([...loaded].filter(([key]) => retained.has(key) === isRetained)));
+    this.weights.push(subset(true));
     try {
-      return await later();
+      return await resolve();
     } finally {
-      await part(false).dispose();
+      await subset(false).dispose();
     }
   }
 
@@ -125,69 +139,52 @@ export class WeightLoader {
     await Promise.all(this.weights.map((each) => each.dispose()));
   }
 
-  async #keep(tensor: Tensor): Promise<Variable> {
+  async #materialize(tensor: Tensor): Promise<Variable> {
     const computed = this.#device.variable(await this.#device.evaluate(tensor), { frozen: true });
     this.weights.push(new Weights({ computed }));
     return computed;
   }
 }
 
-/** The last layers go to the GPU. What belongs to no layer stays with the first. */
+/** The last `gpuLayers` layers go to the GPU. A weight outside the layers goes where the first layer does. */
 export function staysOnCpu(layer: number, layers: number, gpuLayers: number): boolean {
   return layer < layers - gpuLayers;
 }
 
-/** Cuts a list wherever the kind changes. */
+/** Splits a list into runs of consecutive items of one kind. */
 function runsOf<T>(items: readonly T[], kindOf: (item: T) => unknown): T[][] {
   const kinds = items.map(kindOf);
   const starts = [...kinds.keys()].filter((i) => i === 0 || kinds[i] !== kinds[i - 1]);
   return starts.map((start, i) => items.slice(start, starts[i + 1]));
 }
 
-/** Decides what a weight is converted to. */
-export type Role = "matrix" | "vocabulary" | "exact";
+const QUANT_BLOCK_SIZE = 32;
 
-export const WEIGHT_TYPES = ["f32", "f16", "bf16", "q8_0", "q4_0"] as const;
-
-/** What a model's matrices can be converted to while they load. */
-export type WeightType = (typeof WEIGHT_TYPES)[number];
-
-const BLOCK_LENGTH = 32;
-
-export function dtypeFor(role: Role, stored: TensorInfo, type: WeightType | undefined): DType {
+function dtypeFor(role: WeightRole, stored: TensorInfo, type: WeightType | undefined): DType {
   if (role === "exact") return "f32";
   if (type !== "q8_0" && type !== "q4_0") return type ?? stored.dtype;
-  if (stored.shape[1] % BLOCK_LENGTH !== 0) return stored.dtype === "f32" ? "f16" : stored.dtype;
+  if (stored.shape[1] % QUANT_BLOCK_SIZE !== 0) return stored.dtype === "f32" ? "f16" : stored.dtype;
   return role === "vocabulary" ? "q8_0" : type;
 }
 
-// Joins and transposes a checkpoint's tensors as they are read. Only those being read are in memory.
-
-/** A tensor in the checkpoint, with the shape that it must have there. */
-export interface Part {
-  readonly name: string;
-  readonly shape: readonly number[];
-  readonly isTransposed?: boolean;
-}
-
-/** A source with one tensor, made of these parts, in the type that they share or else in f32. */
-export function arrange(checkpoint: TensorSource, parts: readonly Part[], find: FindTensor): TensorSource {
-  const stored = parts.map((part) => checked(part, find(part.name)));
+/** A source of one tensor: these parts concatenated along the first axis, in their common dtype or else in f32. */
+export function concatSource(checkpoint: TensorSource, parts: readonly TensorSpec[], find: FindTensor): TensorSource {
+  const stored = parts.map((part) => checkTensor(part, find(part.name)));
   const [first] = stored;
   const dtype = first.dtype !== "f64" && stored.every((each) => each.dtype === first.dtype) ? first.dtype : "f32";
   const uniform = convertTensors({ tensors: stored, readBytes: checkpoint.readBytes.bind(checkpoint) }, () => dtype);
-  const pieces = uniform.tensors.map((info, i) => {
+  const readers = uniform.tensors.map((info, i) => {
     const readRange = (target: Uint8Array, at: number): Promise<void> => uniform.readBytes(info.name, target, at);
-    const piece = { ...info, readRange };
-    return { ...(parts[i].isTransposed ? transposed(piece) : piece), byteLength: storedBytes(info) };
+    const reader = { ...info, readRange };
+    return { ...(parts[i].isTransposed ? transposed(reader) : reader), byteLength: storedBytes(info) };
   });
-  const rows = pieces.reduce((total, piece) => total + piece.shape[0], 0);
+  const rows = readers.reduce((total, reader) => total + reader.shape[0], 0);
 
   return {
-    tensors: [{ name: stored.map(({ name }) => name).join(" + "), dtype, shape: pieces[0].shape.with(0, rows) }],
+    tensors: [{ name: stored.map(({ name }) => name).join(" + "), dtype, shape: readers[0].shape.with(0, rows) }],
     async readBytes(_name: string, target: Uint8Array, byteOffset: number): Promise<void> {
-      let start = -byteOffset; // Where each piece starts, counted from the start of the target.
-      for (const { byteLength, readRange } of pieces) {
+      let start = -byteOffset; // Where each part starts, counted from the start of the target.
+      for (const { byteLength, readRange } of readers) {
         const [from, to] = [Math.max(start, 0), Math.min(start + byteLength, target.length)];
         if (from < to) await readRange(target.subarray(from, to), from - start);
         start += byteLength;
@@ -196,7 +193,7 @@ export function arrange(checkpoint: TensorSource, parts: readonly Part[], find: 
   };
 }
 
-function checked({ name, shape }: Part, found: TensorInfo | undefined): TensorInfo {
+function checkTensor({ name, shape }: TensorSpec, found: TensorInfo | undefined): TensorInfo {
   if (found === undefined) {
     throw new GgmlError("NOT_FOUND", `the model's weights lack the tensor "${name}", which its config calls for`);
   }

@@ -1,31 +1,42 @@
-// Declared weights, nested in objects and arrays, and how they become loaded ones.
-
+// Weight declarations. An architecture describes its weights as a tree of `stored.*` values. Loading takes two phases:
+// `prepare` requests and checks each tensor, and the `Deferred` that it returns builds the value once all have been
+// read. Linear layers load as functions, so that an architecture need not know how they are fused, quantised or
+// adapted.
 import { checkOptions } from "../../base/checks.js";
 import { isRecord, show } from "../../base/values.js";
 import { concat, type DType, GgmlError, type Tensor, tensor, type Variable, zeros } from "../../index.js";
-import type { Part, Role } from "./load.js";
 
 /** A name in the checkpoint; or, where the formats differ, the one in transformers and the one in GGUF. */
 export type Name = string | readonly [transformers: string, gguf: string];
 
-/** @internal Gives a value once the tensors have been read. */
-export type Later<Value> = () => Value | Promise<Value>;
+/** @internal Decides the dtype: a matrix takes the load's `type`, a vocabulary at least 8 bits, and the rest f32. */
+export type WeightRole = "matrix" | "vocabulary" | "exact";
 
-/** @internal What a declaration asks for its tensors. Each request is checked against the checkpoint at once. */
-export interface Loader {
+/** @internal A tensor in the checkpoint, with the shape that it must have there. */
+export interface TensorSpec {
+  readonly name: string;
+  readonly shape: readonly number[];
+  readonly isTransposed?: boolean;
+}
+
+/** @internal Gives a value once the tensors have been read. */
+type Deferred<Value> = () => Value | Promise<Value>;
+
+/** @internal Where a declaration requests its tensors. Each request is checked against the checkpoint at once. */
+export interface DeclarationContext {
   readonly isGguf: boolean;
   readonly linearLayers: LinearLayers;
   /** Which of how many layers is being declared, if any. */
   layer?: { readonly index: number; readonly count: number };
   /** Whether what is being declared only serves to compute another tensor. */
-  isSource?: boolean;
-  /** The parts, end to end along the first axis. Neighbours that come out in one type share a variable. */
-  request(this: Loader, role: Role, parts: readonly Part[]): () => Variable[];
+  isTemporary?: boolean;
+  /** Concatenates the parts along the first axis. Consecutive parts of one dtype share a variable. */
+  request(this: DeclarationContext, role: WeightRole, parts: readonly TensorSpec[]): () => Variable[];
   has(name: string): boolean;
-  /** Says that the second of two requested tensors may be a copy of the first, and is then to be held once. */
+  /** Ties two requested tensors: if their contents are equal, only the first is loaded. */
   tie(name: string, copy: string): void;
-  /** Computes a tensor into a frozen variable. */
-  keep(tensor: Tensor): Promise<Variable>;
+  /** Evaluates a tensor into a frozen variable. */
+  materialize(tensor: Tensor): Promise<Variable>;
 }
 
 /** A weight that has been declared with `stored`. Loading turns it into a `Value`. */
@@ -33,10 +44,10 @@ export class Stored<Value> {
   /** Only for the type checker. */
   declare protected readonly value: Value;
   /** @internal */
-  readonly prepare: (loader: Loader) => Later<Value>;
+  readonly prepare: (context: DeclarationContext) => Deferred<Value>;
 
   /** @internal */
-  constructor(prepare: (loader: Loader) => Later<Value>) {
+  constructor(prepare: (context: DeclarationContext) => Deferred<Value>) {
     this.prepare = prepare;
   }
 }
@@ -48,30 +59,29 @@ export type Loaded<Tree> =
   Tree extends Stored<infer Value> ? Value : { readonly [Key in keyof Tree]: Loaded<Tree[Key]> };
 
 /** @internal */
-export function prepareTree(loader: Loader, tree: unknown): Later<unknown> {
+export function prepareTree(context: DeclarationContext, tree: unknown): Deferred<unknown> {
   if (tree === undefined) return () => undefined;
-  if (tree instanceof Stored) return tree.prepare(loader);
+  if (tree instanceof Stored) return tree.prepare(context);
   if (!Array.isArray(tree) && !isRecord(tree)) {
     throw new GgmlError("ARGUMENT", `weights are declared with stored.tensor and its kin, not as ${show(tree)}`);
   }
-  const branches = Object.entries(tree).map(([key, branch]) => [key, prepareTree(loader, branch)] as const);
+  const branches = Object.entries(tree).map(([key, branch]) => [key, prepareTree(context, branch)] as const);
   return async () => {
     const loaded = (Array.isArray(tree) ? [] : {}) as Record<string, unknown>;
-    for (const [key, later] of branches) loaded[key] = await later();
+    for (const [key, resolve] of branches) loaded[key] = await resolve();
     return loaded;
   };
 }
 
-/** @internal */
-export function nameIn(isGguf: boolean, name: Name): string {
-  return typeof name === "string" ? name : name[isGguf ? 1 : 0];
-}
-
-function variable(role: Role, name: Name, suffix: string, shape: readonly number[]): Stored<Variable> {
-  return new Stored((loader) => {
-    const variables = loader.request(role, [{ name: nameIn(loader.isGguf, name) + suffix, shape }]);
+function variable(role: WeightRole, name: Name, suffix: string, shape: readonly number[]): Stored<Variable> {
+  return new Stored((context) => {
+    const variables = context.request(role, [{ name: nameIn(context.isGguf, name) + suffix, shape }]);
     return () => variables()[0];
   });
+}
+
+function nameIn(isGguf: boolean, name: Name): string {
+  return typeof name === "string" ? name : name[isGguf ? 1 : 0];
 }
 
 /**
@@ -109,7 +119,7 @@ export const stored = {
     options: EmbeddingOptions = {},
   ): Stored<TokenEmbedding> {
     const checked = checkOptions(options, ["output", "tied"]);
-    return new Stored((loader) => prepareEmbedding(loader, name, shape, checked));
+    return new Stored((context) => prepareEmbedding(context, name, shape, checked));
   },
 
   /** A linear layer, loaded as a function. It takes the type that the model is loaded in, and LoRA can adapt it. */
@@ -117,21 +127,24 @@ export const stored = {
     return new StoredLinear({ name, shape, ...checkOptions(options, ["bias", "transposed", "ggufRow"]) });
   },
 
-  /** Linear layers that read one input, as one with their outputs side by side. One large product is faster. */
+  /**
+   * Fuses linear layers that read one input, such as Q, K and V, and concatenates their outputs. One large matmul is
+   * faster.
+   */
   joined(...layers: readonly StoredLinear[]): Stored<Linear> {
     const specs = layers.map(({ spec }) => spec);
-    return new Stored((loader) => prepareLinear(loader, specs));
+    return new Stored((context) => prepareLinear(context, specs));
   },
 
-  /** An array of like trees. A count that the checkpoint does not bear out fails at the first missing tensor. */
+  /** An array of layers. A count beyond what the checkpoint holds fails at the first missing tensor. */
   layers<Tree extends WeightTree>(count: number, layer: (index: number) => Tree): Stored<readonly Loaded<Tree>[]> {
-    return new Stored((loader) => {
+    return new Stored((context) => {
       const layers: Stored<unknown>[] = [];
       for (let index = 0; index < count; index++) {
-        const later = prepareTree({ ...loader, layer: { index, count } }, layer(index));
-        layers.push(new Stored(() => later));
+        const resolve = prepareTree({ ...context, layer: { index, count } }, layer(index));
+        layers.push(new Stored(() => resolve));
       }
-      return prepareTree(loader, layers) as Later<never>;
+      return prepareTree(context, layers) as Deferred<never>;
     });
   },
 
@@ -140,14 +153,12 @@ export const stored = {
    * The sources are then freed, unless the same `load` also declares them on their own.
    */
   computed<Tree extends WeightTree>(sources: Tree, compute: (sources: Loaded<Tree>) => Tensor): Stored<Variable> {
-    return new Stored((loader) => {
-      const later = prepareTree({ ...loader, isSource: true }, sources) as Later<never>;
-      return async () => loader.keep(compute(await later()));
+    return new Stored((context) => {
+      const resolve = prepareTree({ ...context, isTemporary: true }, sources) as Deferred<never>;
+      return async () => context.materialize(compute(await resolve()));
     });
   },
 };
-
-// Linear layers as functions, so that an architecture need not know how they are joined, stored or adapted.
 
 /** `[..., inputs]` gives `[..., outputs]`. */
 export type Linear = (x: Tensor) => Tensor;
@@ -161,7 +172,7 @@ export interface LinearOptions {
 }
 
 /** @internal */
-export interface LinearSpec extends LinearOptions {
+interface LinearSpec extends LinearOptions {
   readonly name: Name;
   readonly shape: readonly [outputs: number, inputs: number];
 }
@@ -173,16 +184,16 @@ export class StoredLinear extends Stored<Linear> {
 
   /** @internal */
   constructor(spec: LinearSpec) {
-    super((loader) => prepareLinear(loader, [spec]));
+    super((context) => prepareLinear(context, [spec]));
     this.spec = spec;
   }
 }
 
 /**
- * @internal By a layer's name in GGUF: `[rank, inputs]` and `[outputs, rank]`, which add `scale * b * a` to its weight.
- * The token embedding's are `[tokens, rank]` and `[width, rank]`.
+ * @internal LoRA factors by a layer's name in GGUF. `a` is `[rank, inputs]` and `b` is `[outputs, rank]`, and they add
+ * `scale * b * a` to the weight. The token embedding's are `[tokens, rank]` and `[width, rank]`.
  */
-export type LowRanks = ReadonlyMap<string, { readonly a: Tensor; readonly b: Tensor; readonly scale: number }>;
+export type LoraAdapter = ReadonlyMap<string, { readonly a: Tensor; readonly b: Tensor; readonly scale: number }>;
 
 /** @internal A model's linear layers, and the adapter that they apply. */
 export class LinearLayers {
@@ -190,10 +201,10 @@ export class LinearLayers {
   readonly shapes = new Map<string, LinearSpec["shape"]>();
   /** The same for the token embedding and the output layer, which a loaded adapter may change too. */
   readonly vocabularyShapes = new Map<string, { readonly shape: LinearSpec["shape"]; readonly isLookup: boolean }>();
-  adapter: LowRanks = new Map();
+  adapter: LoraAdapter = new Map();
 
   /** Builds a graph with another adapter. Building is synchronous, so no other graph sees it. */
-  adapted<T>(adapter: LowRanks, build: () => T): T {
+  adapted<T>(adapter: LoraAdapter, build: () => T): T {
     const before = this.adapter;
     this.adapter = adapter;
     try {
@@ -204,14 +215,13 @@ export class LinearLayers {
   }
 }
 
-/** @internal */
-export function prepareLinear(loader: Loader, specs: readonly LinearSpec[]): Later<Linear> {
-  const { isGguf, linearLayers } = loader;
+function prepareLinear(context: DeclarationContext, specs: readonly LinearSpec[]): Deferred<Linear> {
+  const { isGguf, linearLayers } = context;
   if (specs.length === 0 || specs.some(({ shape }) => shape[1] !== specs[0].shape[1])) {
     throw new GgmlError("ARGUMENT", "stored.joined takes one or more linear layers with the same number of inputs");
   }
   for (const { name, shape } of specs) linearLayers.shapes.set(nameIn(true, name), shape);
-  const weights = loader.request(
+  const weights = context.request(
     "matrix",
     specs.map(({ name, shape, transposed }) => {
       const isTransposed = transposed && !isGguf;
@@ -223,14 +233,14 @@ export function prepareLinear(loader: Loader, specs: readonly LinearSpec[]): Lat
     shape: [shape[0]],
   });
   const biases = specs.every(({ bias }) => bias)
-    ? [loader.request("exact", specs.map(biasOf))]
-    : specs.map((spec) => (spec.bias ? loader.request("exact", [biasOf(spec)]) : undefined));
+    ? [context.request("exact", specs.map(biasOf))]
+    : specs.map((spec) => (spec.bias ? context.request("exact", [biasOf(spec)]) : undefined));
 
   const linear = (x: Tensor): Tensor => {
-    const product = sideBySide(weights().map((weight) => x.linear(weight)));
-    const changes = specs.map((spec) => changeOf(x, spec, linearLayers.adapter, isGguf));
+    const output = concatOutputs(weights().map((weight) => x.linear(weight)));
+    const deltas = specs.map((spec) => loraDelta(x, spec, linearLayers.adapter, isGguf));
     const bias = biases.map((each) => each?.()[0]);
-    return plus(plus(product, bias, specs), changes, specs);
+    return addPerLayer(addPerLayer(output, bias, specs), deltas, specs);
   };
   return () => linear;
 }
@@ -245,7 +255,7 @@ export interface EmbeddingOptions {
   readonly tied?: boolean;
 }
 
-/** A language model's two ends. */
+/** A language model's token embedding and output layer. */
 export interface TokenEmbedding {
   /** i32 `[tokens]` gives `[tokens, width]`. */
   embed(tokens: Tensor): Tensor;
@@ -255,24 +265,23 @@ export interface TokenEmbedding {
   readonly outputDtype: DType;
 }
 
-/** @internal */
-export function prepareEmbedding(
-  loader: Loader,
+function prepareEmbedding(
+  context: DeclarationContext,
   name: Name,
   shape: LinearSpec["shape"],
   { output, tied = false }: EmbeddingOptions,
-): Later<TokenEmbedding> {
-  const { isGguf, linearLayers } = loader;
+): Deferred<TokenEmbedding> {
+  const { isGguf, linearLayers } = context;
   const [own, head] = [name, output ?? name].map((each) => `${nameIn(isGguf, each)}.weight`);
-  const last = tied && !loader.has(head) ? own : head;
+  const last = tied && !context.has(head) ? own : head;
   // safetensors' save_model keeps either one of two tensors that share their memory.
-  const first = tied && !loader.has(own) && loader.has(head) ? head : own;
-  const [table, matrix] = [first, last].map((each) => loader.request("vocabulary", [{ name: each, shape }]));
-  if (tied) loader.tie(first, last);
+  const first = tied && !context.has(own) && context.has(head) ? head : own;
+  const [table, matrix] = [first, last].map((each) => context.request("vocabulary", [{ name: each, shape }]));
+  if (tied) context.tie(first, last);
   const [lookup, projection] = [nameIn(true, name), nameIn(true, output ?? "output")];
   linearLayers.vocabularyShapes.set(lookup, { shape, isLookup: true }).set(projection, { shape, isLookup: false });
 
-  // As in PEFT, an adapter of one end leaves the other as it is, even where the two are tied.
+  // As in PEFT, adapting the embedding or the output layer leaves the other as it is, even if they are tied.
   function embed(tokens: Tensor): Tensor {
     const rows = table()[0].getRows(tokens);
     const factors = linearLayers.adapter.get(lookup);
@@ -280,15 +289,15 @@ export function prepareEmbedding(
   }
   function unembed(x: Tensor): Tensor {
     const spec = { name: projection, shape };
-    return plus(x.linear(matrix()[0]), [changeOf(x, spec, linearLayers.adapter, isGguf)], [spec]);
+    return addPerLayer(x.linear(matrix()[0]), [loraDelta(x, spec, linearLayers.adapter, isGguf)], [spec]);
   }
   return () => ({ embed, unembed, outputDtype: matrix()[0].dtype });
 }
 
-function changeOf(
+function loraDelta(
   x: Tensor,
   { name, shape, ggufRow }: LinearSpec,
-  adapter: LowRanks,
+  adapter: LoraAdapter,
   isGguf: boolean,
 ): Tensor | undefined {
   const factors = adapter.get(nameIn(true, name));
@@ -301,13 +310,13 @@ function changeOf(
     .linear(rows ? b.getRows(tensor(rows, { dtype: "i32" })) : b);
 }
 
-/** Adds a term to the outputs of each layer that has one. */
-function plus(x: Tensor, terms: readonly (Tensor | undefined)[], specs: readonly LinearSpec[]): Tensor {
+/** Adds a term, such as a bias, to the outputs of each of the fused layers that has one. */
+function addPerLayer(x: Tensor, terms: readonly (Tensor | undefined)[], specs: readonly LinearSpec[]): Tensor {
   const some = terms.find((term) => term !== undefined);
   if (some === undefined) return x;
-  return x.add(sideBySide(terms.map((term, i) => term ?? zeros(some.shape.with(-1, specs[i].shape[0])))));
+  return x.add(concatOutputs(terms.map((term, i) => term ?? zeros(some.shape.with(-1, specs[i].shape[0])))));
 }
 
-function sideBySide(parts: readonly Tensor[]): Tensor {
+function concatOutputs(parts: readonly Tensor[]): Tensor {
   return parts.length === 1 ? parts[0] : concat(parts, -1);
 }

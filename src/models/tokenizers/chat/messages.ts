@@ -74,7 +74,7 @@ export function contentText(content: ChatMessage["content"]): string {
   return typeof content === "string" ? content : (content ?? []).map(({ text }) => text).join("");
 }
 
-/** @internal Whether a template looked up the data at a path in its variables, and whether it wrote that data's repr. */
+/** @internal Whether a template read the data at a path in its variables, and whether it wrote that data's repr. */
 export type UsageAt = (...path: (string | number)[]) => { readonly wasRead?: boolean; readonly wasPrinted?: boolean };
 
 type MessageTransform = (message: ChatMessage) => ChatMessage;
