@@ -1,4 +1,4 @@
-// ggml's enums and limits, with C's names and values.
+// The enums and macros of ggml's headers, with C's names and values.
 
 export const GGML_STATUS_ALLOC_FAILED = -2;
 export const GGML_STATUS_FAILED = -1;
@@ -287,7 +287,7 @@ export const GGML_QNT_VERSION = 2;
 export const GGML_QNT_VERSION_FACTOR = 1000;
 export const GGML_MEM_ALIGN = 16;
 
-// The enums of ggml-opt.h, with C's values.
+// ggml-opt.h
 export const GGML_OPT_LOSS_TYPE_MEAN = 0;
 export const GGML_OPT_LOSS_TYPE_SUM = 1;
 export const GGML_OPT_LOSS_TYPE_CROSS_ENTROPY = 2;
@@ -301,6 +301,7 @@ export const GGML_OPT_OPTIMIZER_TYPE_ADAMW = 0;
 export const GGML_OPT_OPTIMIZER_TYPE_SGD = 1;
 export const GGML_OPT_OPTIMIZER_TYPE_COUNT = 2;
 
+// gguf.h
 export const GGUF_VERSION = 3;
 
 export const GGUF_TYPE_UINT8 = 0;

@@ -1,7 +1,7 @@
 import * as g from "ggml-ts/compat";
 import { describe, expect, onTestFinished, test, vi } from "vitest";
 import { heapUsage } from "../../src/backends/heap.js";
-import { Structure } from "../../src/compat/core/lower.js";
+import { GraphStructure } from "../../src/compat/core/lower.js";
 import { makePlan } from "../../src/plan/plan.js";
 import { context, count, describeEachBackend, graphOf, read, write } from "./api/support.js";
 import {
@@ -333,7 +333,7 @@ describeEachBackend((open) => {
     const backend = open();
     const get_opt_pars = (): g.GgmlOptOptimizerParams => settings(0.1 / ++steps);
     const opt = optFor(schedulerFor(backend), ENTROPY, { ...model, opt_period, get_opt_pars });
-    const lower = vi.spyOn(Structure.prototype, "lower");
+    const lower = vi.spyOn(GraphStructure.prototype, "lower");
     const allocate = vi.spyOn(backend.device.core, "allocate");
     onTestFinished(() => void vi.restoreAllMocks());
     const epoch = (): number[] => {

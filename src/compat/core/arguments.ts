@@ -1,6 +1,8 @@
-// C's pointers and integers as JavaScript passes them, and their checks.
+// C's arguments as JavaScript passes them: opaque pointers, arrays, data pointers and enums. `caller` is the C function
+// that an error names.
+
 import { checkInteger } from "../../base/checks.js";
-import { GgmlError } from "../../base/errors.js";
+import { GgmlError, refuse } from "../../base/errors.js";
 import { describeValue } from "../../base/values.js";
 import { bytesOf, decode, encode } from "../../dtypes/codec.js";
 import { bytesFor, DTYPES, type DType, LAYOUTS } from "../../dtypes/layout.js";
@@ -10,7 +12,7 @@ export interface Ref<Value> {
   value?: Value;
 }
 
-/** The check for one kind of opaque pointer. It refuses one that has been freed. */
+/** Makes the check for one kind of opaque pointer, which also catches use after free. */
 export function handleCheck<Handle extends object>(
   type: abstract new (...args: never[]) => Handle,
   noun: string,
@@ -32,7 +34,7 @@ export function itemAt<Item>(caller: string, items: readonly Item[], index: numb
   );
 }
 
-/** A C array with its length. */
+/** A C array, passed with its length. */
 export function firstItems<Item>(caller: string, items: readonly Item[], count: number): Item[] {
   if (Array.isArray(items) && checkInteger([caller, "the count"], count, 0) <= items.length)
     return items.slice(0, count);
@@ -54,11 +56,17 @@ export function floatsAt(caller: string, data: ArrayBufferView, count: number): 
   throw new GgmlError("ARGUMENT", `${caller}: floats must start at a multiple of 4 bytes, not at ${byteOffset}`);
 }
 
-const BY_ID = new Map(DTYPES.map((dtype) => [LAYOUTS[dtype].ggmlId, dtype]));
+/** Looks up a C enum's value in a table. `prefix` names the enum in the error. */
+export function enumEntry<T>(table: Readonly<Record<number, T>>, value: number, prefix: string, caller?: string): T {
+  if (typeof value === "number" && value in table) return table[value];
+  refuse("ARGUMENT", `${String(value)} is not one of the ${prefix}_* constants`, caller);
+}
+
+const DTYPE_BY_ID = new Map(DTYPES.map((dtype) => [LAYOUTS[dtype].ggmlId, dtype]));
 
 /** The dtype for one of the `GGML_TYPE_*` numbers. */
 export function dtypeOf(type: number): DType {
-  const dtype = typeof type === "number" ? BY_ID.get(type) : undefined;
+  const dtype = typeof type === "number" ? DTYPE_BY_ID.get(type) : undefined;
   if (dtype !== undefined) return dtype;
   throw new GgmlError(
     "DTYPE",
@@ -72,6 +80,13 @@ export function typeOf(dtype: DType): number {
   throw new GgmlError("DTYPE", `ggml has no type for ${dtype}`);
 }
 
+/** Converts a stride or an offset from C's bytes to elements. */
+export function bytesToElements(dtype: DType, bytes: number): number {
+  const { blockLength, blockBytes } = LAYOUTS[dtype];
+  if (Number.isSafeInteger(bytes) && bytes >= 0 && bytes % blockBytes === 0) return (bytes / blockBytes) * blockLength;
+  refuse("SHAPE", `strides and offsets count bytes, in multiples of ${blockBytes} for ${dtype}, but one is ${bytes}`);
+}
+
 /** Decodes `k` elements at `x` to the floats at `y`. */
 export type ToFloat = (x: ArrayBufferView, y: ArrayBufferView, k: number) => void;
 /** Encodes `k` floats at `x` to the elements at `y`. */
@@ -83,19 +98,4 @@ export function rowDecoder(caller: string, dtype: DType): ToFloat {
 
 export function rowEncoder(caller: string, dtype: DType): FromFloat {
   return (x, y, k) => encode(dtype, floatsAt(caller, x, k), bytesAt(caller, y, bytesFor(dtype, k)));
-}
-
-type Named = readonly [name: string, count: number];
-
-/** How many times a part goes into a whole, which must leave nothing over. */
-export function divide(caller: string, [wholeName, whole]: Named, [partName, part]: Named): number {
-  if (whole % part === 0) return whole / part;
-  throw new GgmlError("SHAPE", `${caller}: ${wholeName} (${whole}) must be a multiple of ${partName} (${part})`);
-}
-
-/** What a table holds for one of an enum's values. */
-export function choose<Entry>(caller: string, prefix: string, table: ReadonlyMap<number, Entry>, value: number): Entry {
-  const entry = table.get(value);
-  if (entry !== undefined) return entry;
-  throw new GgmlError("ARGUMENT", `${caller}: ${String(value)} is not one of the ${prefix}_* constants`);
 }

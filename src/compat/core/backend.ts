@@ -1,3 +1,7 @@
+// Backends, and executing a graph on them.
+//
+// A graph runs as one plan where possible. It is cut into segments where the backend changes or a callback must be
+// called. An unallocated result that crosses a cut gets temporary storage until its last use.
 import type { Backend } from "../../backends/backend.js";
 import { MAX_THREADS } from "../../backends/cpu/threads/control-block.js";
 import { Executor } from "../../backends/executor.js";
@@ -8,14 +12,17 @@ import { handleCheck } from "./arguments.js";
 import { bestDevice, type GgmlDevice } from "./device.js";
 import { resultsOf } from "./functionalize.js";
 import { lower, rootsWrittenBy } from "./lower.js";
-import { copyBytes, GgmlTensor, giveMemory, takeMemory } from "./tensor.js";
+import { allocateStorage, copyBytes, freeStorage, GgmlTensor } from "./tensor.js";
 
-/** Gives true to stop the graph that is being computed. */
+/** Returns true to stop the graph that is being computed. */
 export type GgmlAbortCallback<Data = unknown> = (data: Data) => boolean;
 
+/** A cut prevents fusion, so this limits how often a segment polls the abort callback. */
+const MAX_ABORT_POLLS = 16;
+
 /**
- * C's `ggml_backend_t`. It owns the plans of the graphs that it has computed, and the arena that they share.
- * `Status` is what computing gives: a number, or on WebGPU a promise of one.
+ * C's `ggml_backend_t`. It owns its plan cache and the arena that those plans share.
+ * `Status` is the result of a compute: a number, or on WebGPU a promise of one.
  */
 export class GgmlBackend<Status = number> {
   /** Only for the type checker. */
@@ -26,7 +33,7 @@ export class GgmlBackend<Status = number> {
   shouldAbort: (() => boolean) | undefined;
   /** @internal */
   isFreed = false;
-  /** @internal Whether it opened its GPU, and so closes it. */
+  /** @internal Whether it opened its GPU device, and so must dispose of it. */
   ownsDevice = false;
   #executor: Executor;
   #threads: number;
@@ -52,13 +59,13 @@ export class GgmlBackend<Status = number> {
     this.#usesReference = usesReference;
   }
 
-  /** @internal Computes these tensors in order, as one plan. Only those with memory keep their values. */
+  /** @internal Runs these nodes in order, as one plan. Only tensors with storage keep their values. */
   compute(caller: string, nodes: readonly GgmlTensor[]): Promise<void> | undefined {
     checkBackend(caller, this);
     this.#checkIdle();
     const results = nodes.filter((node) => node.operation !== undefined);
     if (results.length === 0) return undefined;
-    // A result that is neither kept nor left to an allocator would be computed for nobody.
+    // A result with neither storage nor an allocator could never be read, so it is an error.
     for (const node of results) if (node.buffer === null) node.allocated(caller);
     const { keyed, sources } = lower(results, (root) => root.storage !== undefined);
     const bindings = sources.map((source) => (source instanceof Uint8Array ? source : source.allocated(caller)));
@@ -97,29 +104,29 @@ export class GgmlBackend<Status = number> {
   }
 }
 
-/** A backend of either kind, for the calls that compute nothing. */
+/** A CPU or WebGPU backend, for calls that compute nothing. */
 export type GgmlAnyBackend = GgmlBackend<unknown>;
 
 export const checkBackend = handleCheck<GgmlAnyBackend>(GgmlBackend, "backend");
 
-/** For the calls that cannot wait. */
+/** For synchronous calls, which cannot wait for a GPU. */
 export function checkCpuBackend(caller: string, backend: GgmlAnyBackend): GgmlBackend {
   if (checkBackend(caller, backend).device.accelerator === undefined) return backend as GgmlBackend;
   throw new GgmlError("UNSUPPORTED", `${caller}: this call is synchronous, and so needs a CPU backend, not WebGPU`);
 }
 
-let shared: GgmlBackend | undefined;
+let sharedBackend: GgmlBackend | undefined;
 
-/** For computing without a backend. It outlives contexts, so that a loop which makes one each time plans only once. */
+/** Serves `ggml_graph_compute`. It outlives contexts, so a loop that makes a context per step plans only once. */
 export function defaultBackend(): GgmlBackend {
-  shared ??= new GgmlBackend(bestDevice());
-  return shared;
+  sharedBackend ??= new GgmlBackend(bestDevice());
+  return sharedBackend;
 }
 
 /** C's `struct ggml_threadpool`. */
 export class GgmlThreadpool {
-  /** Keeps other values from passing for one. */
-  declare protected readonly opaque: never;
+  /** Makes the type nominal. */
+  declare protected readonly brand: never;
   /** @internal */
   readonly threads: number;
   /** @internal */
@@ -133,79 +140,37 @@ export class GgmlThreadpool {
 
 export const checkThreadpool = handleCheck(GgmlThreadpool, "thread pool");
 
-// A graph is computed as one plan where it can be. It is cut into runs where the backend changes, or where a callback
-// must be heard. A result that has no memory, and crosses a cut, is lent some until its last use.
-
 /** Consecutive nodes of a graph. */
-export interface Run {
+export interface Segment {
   readonly backend: GgmlAnyBackend;
   readonly nodes: readonly GgmlTensor[];
-  /** Called afterwards, while the last node and its sources can be read. It gives false to stop there. */
+  /** Called after the segment, while its last node and that node's sources are readable. Returns false to stop. */
   readonly observe?: (node: GgmlTensor) => boolean;
 }
 
-/** Nothing is fused across a cut, so an abort callback is heard only this often in a run. */
-const MOST_POLLS = 16;
-
-export function rootsAround(node: GgmlTensor): GgmlTensor[] {
-  return [node, ...node.src].filter((tensor) => tensor !== null).map((tensor) => tensor.root);
+export function computeOn<Status>(caller: string, backend: GgmlBackend<Status>, nodes: readonly GgmlTensor[]): Status {
+  const status = computeSegments(caller, nodes, [{ backend: checkBackend(caller, backend), nodes }]);
+  return (backend.device.accelerator ? Promise.resolve(status) : status) as Status;
 }
 
-/** For each root, the index of the last node that involves it. */
-export function lastUses(nodes: readonly GgmlTensor[]): Map<GgmlTensor, number> {
-  const last = new Map<GgmlTensor, number>();
-  for (const [index, node] of nodes.entries()) for (const root of rootsAround(node)) last.set(root, index);
-  return last;
+/**
+ * Computes `nodes`, which the segments cover in order. Each segment is pulled from the iterator only when it is due.
+ */
+export function computeSegments(
+  caller: string,
+  nodes: readonly GgmlTensor[],
+  segments: Iterable<Segment>,
+): MaybeAsyncStatus {
+  return drive(execute(caller, nodes, segments));
 }
 
-/** Copies the leaves that are overwritten before a backward pass, which needs them if it is cut off. */
-export function keepOriginals(caller: string, nodes: readonly GgmlTensor[]): void {
-  const end = nodes.findLastIndex((node) => node.pass);
-  const before = new Set(nodes.slice(0, Math.max(end, 0)).filter((node) => node.operation !== undefined));
-  for (const root of rootsWrittenBy([...before])) {
-    if (before.has(root) || root.storage === undefined || (root.operation && !root.isSet)) continue;
-    root.original = new GgmlTensor(root.type, root.ne);
-    giveMemory(root.original, root.owner?.type.device ?? bestDevice());
-    copyBytes(caller, root, root.original);
-  }
-}
+/** A status, or a promise of one once a segment has run on a GPU. */
+type MaybeAsyncStatus = number | Promise<number>;
 
-export function dropOriginals(nodes: readonly GgmlTensor[]): void {
-  for (const root of rootsWrittenBy(nodes)) {
-    if (root.original) takeMemory(root.original);
-    root.original = undefined;
-  }
-}
+type Execution = Generator<Promise<void>, number, undefined>;
 
-function* cutForPolling(runs: Iterable<Run>): Generator<Run> {
-  for (const { backend, nodes, observe } of runs) {
-    const length = backend.shouldAbort ? Math.ceil(nodes.length / MOST_POLLS) : nodes.length;
-    for (let start = 0; start < nodes.length; start += length) {
-      const isLast = start + length >= nodes.length;
-      yield { backend, nodes: nodes.slice(start, start + length), observe: isLast ? observe : undefined };
-    }
-  }
-}
-
-/** A status, or a promise of one once a GPU has had to be waited for. */
-type Outcome = number | Promise<number>;
-type Course = Generator<Promise<void>, number, undefined>;
-
-function follow(course: Course, next = course.next()): Outcome {
-  if (next.done) return next.value;
-  return next.value.then(
-    () => follow(course),
-    (error) => follow(course, course.throw(error)),
-  );
-}
-
-/** Computes `nodes`, which the runs cover in order, and gives a status. Each run is asked for when its turn comes. */
-export function computeRuns(caller: string, nodes: readonly GgmlTensor[], runs: Iterable<Run>): Outcome {
-  return follow(courseOf(caller, nodes, runs));
-}
-
-function* courseOf(caller: string, nodes: readonly GgmlTensor[], runs: Iterable<Run>): Course {
-  const loans = new Set<GgmlTensor>();
+function* execute(caller: string, nodes: readonly GgmlTensor[], segments: Iterable<Segment>): Execution {
+  const temporaries = new Set<GgmlTensor>();
   let last: Map<GgmlTensor, number> | undefined;
   let done = 0;
   let isCut = false;
@@ -215,34 +180,79 @@ function* courseOf(caller: string, nodes: readonly GgmlTensor[], runs: Iterable<
     return (last.get(root) as number) >= done;
   };
   try {
-    for (const run of cutForPolling(runs)) {
-      done += run.nodes.length;
+    for (const segment of cutForPolling(segments)) {
+      done += segment.nodes.length;
       if (!isCut && done < nodes.length) {
         isCut = true;
-        keepOriginals(caller, nodes);
+        snapshotLeaves(caller, nodes);
       }
-      const final = run.nodes[run.nodes.length - 1];
-      const observed = run.observe ? rootsAround(final) : [];
-      for (const node of run.nodes.flatMap(resultsOf)) {
+      const lastNode = segment.nodes[segment.nodes.length - 1];
+      const observed = segment.observe ? rootsTouchedBy(lastNode) : [];
+      for (const node of segment.nodes.flatMap(resultsOf)) {
         if (node.storage !== undefined || node.owner === null) continue;
         if (!observed.includes(node) && !isNeededLater(node)) continue;
-        giveMemory(node, node.owner.type.device);
-        loans.add(node);
+        allocateStorage(node, node.owner.type.device);
+        temporaries.add(node);
       }
-      const pending = run.backend.compute(caller, run.nodes);
+      const pending = segment.backend.compute(caller, segment.nodes);
       if (pending) yield pending;
-      if (run.backend.shouldAbort?.()) return GGML_STATUS_ABORTED;
-      if (run.observe && !run.observe(final)) break;
-      for (const loan of loans) if (!isNeededLater(loan) && loans.delete(loan)) takeMemory(loan);
+      if (segment.backend.shouldAbort?.()) return GGML_STATUS_ABORTED;
+      if (segment.observe && !segment.observe(lastNode)) break;
+      for (const temporary of temporaries)
+        if (!isNeededLater(temporary) && temporaries.delete(temporary)) freeStorage(temporary);
     }
     return GGML_STATUS_SUCCESS;
   } finally {
-    for (const loan of loans) takeMemory(loan);
-    if (isCut) dropOriginals(nodes);
+    for (const temporary of temporaries) freeStorage(temporary);
+    if (isCut) freeSnapshots(nodes);
   }
 }
 
-export function computeOn<Status>(caller: string, backend: GgmlBackend<Status>, nodes: readonly GgmlTensor[]): Status {
-  const outcome = computeRuns(caller, nodes, [{ backend: checkBackend(caller, backend), nodes }]);
-  return (backend.device.accelerator ? Promise.resolve(outcome) : outcome) as Status;
+/** Steps an execution synchronously until it yields a promise, so that CPU and GPU graphs share one loop. */
+function drive(execution: Execution, next = execution.next()): MaybeAsyncStatus {
+  if (next.done) return next.value;
+  return next.value.then(
+    () => drive(execution),
+    (error) => drive(execution, execution.throw(error)),
+  );
+}
+
+function* cutForPolling(segments: Iterable<Segment>): Generator<Segment> {
+  for (const { backend, nodes, observe } of segments) {
+    const length = backend.shouldAbort ? Math.ceil(nodes.length / MAX_ABORT_POLLS) : nodes.length;
+    for (let start = 0; start < nodes.length; start += length) {
+      const isLast = start + length >= nodes.length;
+      yield { backend, nodes: nodes.slice(start, start + length), observe: isLast ? observe : undefined };
+    }
+  }
+}
+
+/** Snapshots the leaves that are overwritten before a backward pass, which recomputes from them after a cut. */
+export function snapshotLeaves(caller: string, nodes: readonly GgmlTensor[]): void {
+  const end = nodes.findLastIndex((node) => node.pass);
+  const before = new Set(nodes.slice(0, Math.max(end, 0)).filter((node) => node.operation !== undefined));
+  for (const root of rootsWrittenBy([...before])) {
+    if (before.has(root) || root.storage === undefined || (root.operation && !root.isSet)) continue;
+    root.snapshot = new GgmlTensor(root.type, root.ne);
+    allocateStorage(root.snapshot, root.owner?.type.device ?? bestDevice());
+    copyBytes(caller, root, root.snapshot);
+  }
+}
+
+export function freeSnapshots(nodes: readonly GgmlTensor[]): void {
+  for (const root of rootsWrittenBy(nodes)) {
+    if (root.snapshot) freeStorage(root.snapshot);
+    root.snapshot = undefined;
+  }
+}
+
+/** For each root, the index of the last node that reads or writes it. */
+export function lastUses(nodes: readonly GgmlTensor[]): Map<GgmlTensor, number> {
+  const last = new Map<GgmlTensor, number>();
+  for (const [index, node] of nodes.entries()) for (const root of rootsTouchedBy(node)) last.set(root, index);
+  return last;
+}
+
+export function rootsTouchedBy(node: GgmlTensor): GgmlTensor[] {
+  return [node, ...node.src].filter((tensor) => tensor !== null).map((tensor) => tensor.root);
 }

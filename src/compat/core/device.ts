@@ -1,3 +1,4 @@
+// The objects behind ggml-backend.h's registry, devices and buffer types.
 import type { Accelerator, Backend } from "../../backends/backend.js";
 import { type BackendName, openBackend, selectBackend } from "../../backends/select.js";
 import { GgmlError } from "../../base/errors.js";
@@ -5,10 +6,10 @@ import { GGML_LOG_LEVEL_WARN } from "../constants.js";
 import { handleCheck } from "./arguments.js";
 import { logLines } from "./log.js";
 
-/** C's `ggml_backend_buffer_type_t`. All of them are host memory, and every backend can use every one. */
+/** C's `ggml_backend_buffer_type_t`. Every buffer type is host memory, which every backend can use. */
 export class GgmlBufferType {
-  /** Keeps other values from passing for one. */
-  declare protected readonly opaque: never;
+  /** Makes the type nominal. */
+  declare protected readonly brand: never;
   /** @internal */
   readonly device: GgmlDevice;
 
@@ -20,14 +21,16 @@ export class GgmlBufferType {
 
 /** C's `ggml_backend_dev_t`: native, wasm, the reference or WebGPU. */
 export class GgmlDevice {
-  /** Keeps other values from passing for one. */
-  declare protected readonly opaque: never;
-  /** @internal For allocating and planning. Each `ggml_backend_t` computes on one with its own thread count. */
+  /** Makes the type nominal. */
+  declare protected readonly brand: never;
+  /**
+   * @internal Used to allocate and plan. Each `ggml_backend_t` computes on its own instance, with its own thread count.
+   */
   readonly core: Backend;
   /** @internal */
   readonly bufferType: GgmlBufferType = new GgmlBufferType(this);
 
-  /** @internal Tensors stay in the host's memory, and are copied to it as a graph needs them. */
+  /** @internal The GPU, if any. Tensors stay in host memory, and are uploaded as a graph needs them. */
   readonly accelerator: Accelerator | undefined;
 
   /** @internal */
@@ -44,8 +47,8 @@ export class GgmlDevice {
 
 /** C's `ggml_backend_reg_t`. */
 export class GgmlRegistry {
-  /** Keeps other values from passing for one. */
-  declare protected readonly opaque: never;
+  /** Makes the type nominal. */
+  declare protected readonly brand: never;
   /** @internal Fastest first. */
   readonly devices: readonly GgmlDevice[];
 

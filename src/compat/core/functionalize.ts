@@ -1,5 +1,5 @@
-// C's mutable memory while a graph is lowered: the latest value of each root, as a node.
-
+// Functionalisation: C's reads and in-place writes become immutable nodes, with a new version of a root for each write.
+// A backward pass differentiates those nodes with the library's own VJP rules.
 import { forEachOffset, type Layout } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
 import { backward } from "../../ops/autograd.js";
@@ -11,9 +11,10 @@ import { asStrided } from "../../ops/strided.js";
 import { alias, full, reshape } from "../../ops/views.js";
 import { GGML_OP_SET_ROWS } from "../constants.js";
 import { readThrough, writeThrough } from "./builder.js";
-import type { GgmlTensor, Operation, Pass, TensorMap } from "./tensor.js";
+import type { BackwardPass, GgmlTensor, Operation, TensorMap } from "./tensor.js";
 
-export class Memory {
+/** C's mutable memory during lowering: the latest version of each root, as a node. */
+export class SymbolicMemory {
   readonly leaves = new Map<GgmlTensor, Node>();
   readonly written = new Map<GgmlTensor, Node>();
   readonly #newLeaf: (root: GgmlTensor) => Node;
@@ -22,7 +23,7 @@ export class Memory {
     this.#newLeaf = newLeaf;
   }
 
-  /** What a root held at the start. */
+  /** A root's value before the graph ran. */
   leaf(root: GgmlTensor): Node {
     if (!this.leaves.has(root)) this.leaves.set(root, this.#newLeaf(root));
     return this.leaves.get(root) as Node;
@@ -49,10 +50,10 @@ export class Memory {
 }
 
 /**
- * Memory that can be differentiated. Each tensor reads its root through a handle of its own, and a view's handle hangs
- * from its source's. So a handle's gradient counts the uses of that tensor and of its views, and no others.
+ * Memory that records for autograd. Each tensor reads its root through its own alias node, its handle, and a view's
+ * handle aliases its source's. A handle's gradient therefore counts only the uses of that tensor and of its views.
  */
-export class Tape extends Memory {
+export class Tape extends SymbolicMemory {
   readonly #handles = new Map<GgmlTensor, { readonly handle: Node; readonly version: Node }>();
 
   override read(tensor: GgmlTensor): Node {
@@ -66,7 +67,7 @@ export class Tape extends Memory {
     if (!this.#handles.has(tensor)) this.#handles.set(tensor, { handle, version: handle });
   }
 
-  /** The tensor's root, as it was before any later write. */
+  /** The node to differentiate with respect to: the tensor's root, before any later write. */
   handleOf(tensor: GgmlTensor): Node {
     if (tensor.operation === undefined && tensor.src[0] === null) return this.leaf(tensor.root);
     return this.#handles.get(tensor)?.handle ?? this.#current(tensor);
@@ -90,10 +91,10 @@ export class Tape extends Memory {
 }
 
 /**
- * The root's value after rows were set in a window on it, without a copy of the window, which may be most of a KV
- * cache. Undefined unless the window's rows are whole rows of the root, when that is cut to the same width.
+ * Rewrites a `set_rows` on a view as one on its root. That avoids copying the view, which may be most of a KV cache.
+ * Undefined unless the view's rows are whole rows of the root, reshaped to the same width.
  */
-export function setRowsInRoot(root: Node, window: Layout, update: Node): Node | undefined {
+function setRowsInRoot(root: Node, window: Layout, update: Node): Node | undefined {
   const { shape, strides, offset } = window;
   const width = shape[shape.length - 1];
   const isAligned = strides.at(-1) === 1 && [root.size, offset, ...strides.slice(0, -1)].every((n) => n % width === 0);
@@ -103,30 +104,28 @@ export function setRowsInRoot(root: Node, window: Layout, update: Node): Node | 
   const rows: number[] = [];
   forEachOffset(starts, (start) => rows.push(start / width));
   const rootRows = table(`rows of ${width} at ${offset} by ${strides}`, "i32", starts.shape, (index) => rows[index]);
-  // Looking the indices up also checks them against the window.
+  // The gather also bounds-checks the indices against the view.
   const [, indices, values] = update.inputs;
   const targets = reshape(takeRows(rootRows, indices), [indices.size]);
   const updated = setRows(reshape(root, [root.size / width, width]), targets, reshape(values, [indices.size, width]));
   return reshape(updated, root.shape);
 }
 
-// A backward pass is one node of a graph, which writes all of its gradients. The rules are the core's.
-
-/** The operation of a pass's node and of its gradients. They have nothing to lower but the pass. */
-export const PART_OF_PASS: Operation = {
+/** The operation of a backward pass's node and of its gradient tensors, which the pass itself writes. */
+export const BACKWARD_OPERATION: Operation = {
   name: "ggml_build_backward_expand",
   params: undefined,
   writes: new Set(),
   lower: ([source]) => source,
 };
 
-/** The tensors that computing a node gives a value. */
+/** The tensors that a node writes as results. */
 export function resultsOf(node: GgmlTensor): GgmlTensor[] {
   return node.pass ? [node, ...node.pass.gradients.values()] : [node];
 }
 
-/** The same pass over other tensors. */
-export function mapPass(pass: Pass, replace: (tensor: GgmlTensor) => GgmlTensor): Pass {
+/** The same pass with every tensor replaced. */
+export function mapPass(pass: BackwardPass, replace: (tensor: GgmlTensor) => GgmlTensor): BackwardPass {
   const mapped = (map: TensorMap): TensorMap => new Map([...map].map(([key, value]) => [replace(key), replace(value)]));
   return {
     forward: pass.forward.map(replace),
@@ -136,17 +135,17 @@ export function mapPass(pass: Pass, replace: (tensor: GgmlTensor) => GgmlTensor)
   };
 }
 
-/** Whether the pass at this index comes straight after its forward ops, and nothing comes before those. */
+/** Whether the nodes before the pass at `index` are exactly its forward ops, so that it can reuse their tape. */
 export function followsForward(nodes: readonly GgmlTensor[], index: number): boolean {
-  const { forward } = nodes[index].pass as Pass;
+  const { forward } = nodes[index].pass as BackwardPass;
   return forward.length === index && forward.every((node, i) => node === nodes[i]);
 }
 
 /** Writes the wanted gradients to `memory`, given the tape of the pass's forward ops. */
 export function writeGradients(
-  { seeds, gradients }: Pass,
+  { seeds, gradients }: BackwardPass,
   tape: Tape,
-  memory: Memory,
+  memory: SymbolicMemory,
   isWanted: (gradient: GgmlTensor) => boolean,
 ): void {
   const terms = [...seeds].map(([loss, seed]) =>
@@ -155,9 +154,9 @@ export function writeGradients(
   const total = terms.reduce((sum, term) => add(sum, term));
   const wanted = [...gradients].filter(([, gradient]) => isWanted(gradient));
   const handles = wanted.map(([tensor]) => tape.handleOf(tensor));
-  const found = backward(total, full(total.shape, 1, total.dtype), handles);
+  const rootGradients = backward(total, full(total.shape, 1, total.dtype), handles);
   for (const [i, [tensor, gradient]] of wanted.entries()) {
-    const ofRoot: Node | undefined = found[i];
+    const ofRoot: Node | undefined = rootGradients[i];
     const value = ofRoot && tensor.view_src ? asStrided(ofRoot, tensor.layout) : ofRoot;
     if (gradient.view_src === null) {
       memory.write(gradient, value ? cast(value, gradient.dtype) : full(gradient.shape, 0, gradient.dtype));

@@ -1,17 +1,17 @@
 import { GGML_OP_NONE, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
 import { handleCheck } from "./arguments.js";
-import type { GgmlTensor, Pass } from "./tensor.js";
+import type { BackwardPass, GgmlTensor } from "./tensor.js";
 
 /** C's `struct ggml_cgraph`. Its size is never a limit. */
 export class GgmlGraph {
-  /** @internal In the order in which they are computed. */
+  /** @internal In execution order. */
   nodes: GgmlTensor[] = [];
   /** @internal */
   leafs: GgmlTensor[] = [];
   /** @internal */
   visited = new Set<GgmlTensor>();
-  /** @internal The latest backward pass that was built on it. */
-  pass: Pass | undefined;
+  /** @internal The last backward pass built on this graph. */
+  pass: BackwardPass | undefined;
   /** @internal */
   readonly size: number;
 
@@ -30,7 +30,10 @@ export class GgmlGraph {
     return this.pass?.gradients.get(tensor) ?? this.pass?.seeds.get(tensor) ?? null;
   }
 
-  /** @internal Appends what the tensor needs and the graph lacks, sources first, and flags it if it is to be computed. */
+  /**
+   * @internal Appends `result` and its missing ancestors in topological order, and with `compute` flags them for
+   * execution. The depth-first search keeps its own stack, so that long chains cannot overflow the call stack.
+   */
   visit(result: GgmlTensor, compute: boolean): void {
     const flag = compute ? GGML_TENSOR_FLAG_COMPUTE : 0;
     const stack: { tensor: GgmlTensor; next: number; isNew: boolean }[] = [];
@@ -51,7 +54,7 @@ export class GgmlGraph {
     }
   }
 
-  /** @internal Nothing remains of what it held. */
+  /** @internal Replaces the contents with a copy of another graph's. */
   assign({ nodes, leafs, visited, pass }: GgmlGraph): void {
     Object.assign(this, { nodes: [...nodes], leafs: [...leafs], visited: new Set(visited), pass });
   }

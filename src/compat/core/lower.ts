@@ -1,5 +1,5 @@
-// Turns C's mutable tensors, taken in the graph's order, into the core's immutable nodes and explicit writes.
-
+// Lowers a list of C's nodes to a graph for the planner. The result is cached by a structural key, so a program that
+// rebuilds an equal graph for each token lowers it only once.
 import { referenceBackend } from "../../backends/reference.js";
 import { LruCache } from "../../base/lru.js";
 import { attrsKey } from "../../graph/key.js";
@@ -12,48 +12,140 @@ import { makePlan, type Plan } from "../../plan/plan.js";
 import { simplify } from "../../plan/simplify.js";
 import { GGML_BACKEND_BUFFER_USAGE_WEIGHTS, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
 import type { GgmlDevice } from "./device.js";
-import { followsForward, Memory, PART_OF_PASS, resultsOf, Tape, writeGradients } from "./functionalize.js";
+import {
+  BACKWARD_OPERATION,
+  followsForward,
+  resultsOf,
+  SymbolicMemory,
+  Tape,
+  writeGradients,
+} from "./functionalize.js";
 import type { GgmlTensor, Operation } from "./tensor.js";
 
-/** Which tensors have memory of their own, and so keep their values. The others' can be fused away. */
-export type Keeps = (root: GgmlTensor) => boolean;
+/** Whether a root has storage, and so must keep its value. Other roots can be fused away. */
+export type IsMaterialized = (root: GgmlTensor) => boolean;
 
-interface Template {
+interface LoweredTemplate {
   readonly keyed: KeyedGraph;
-  /** For each leaf: the position of its tensor, or its constant bytes. */
+  /** For each leaf: its tensor's index in `GraphStructure.tensors`, or a literal's bytes. */
   readonly sources: readonly (number | Uint8Array)[];
 }
 
-export interface Lowered {
+export interface LoweredGraph {
   readonly keyed: KeyedGraph;
-  /** For each leaf: the tensor whose memory it is, or its constant bytes. */
+  /** For each leaf: the tensor to bind to it, or a literal's bytes. */
   readonly sources: readonly (GgmlTensor | Uint8Array)[];
 }
 
-const templates = new LruCache<Template>(64);
+const templateCache = new LruCache<LoweredTemplate>(64);
+const supportCache = new LruCache<boolean>(512);
 
-/** The roots that computing these nodes changes. */
-export function rootsWrittenBy(nodes: readonly GgmlTensor[]): Set<GgmlTensor> {
-  const written = new Set<GgmlTensor>();
-  for (const node of nodes) {
-    for (const { root } of resultsOf(node)) written.add(root);
-    for (const source of node.operation?.writes ?? []) written.add((node.src[source] as GgmlTensor).root);
+export function lower(nodes: readonly GgmlTensor[], isMaterialized: IsMaterialized): LoweredGraph {
+  const structure = new GraphStructure(nodes, isMaterialized);
+  const { keyed, sources } = templateCache.getOrCreate(structure.key, () => structure.lower());
+  return {
+    keyed,
+    sources: sources.map((source) => (typeof source === "number" ? structure.tensors[source] : source)),
+  };
+}
+
+/**
+ * The arena size for the results that are not materialised. Only plans: it generates no kernel and allocates nothing.
+ */
+export function arenaBytes(device: GgmlDevice, nodes: readonly GgmlTensor[], isMaterialized: IsMaterialized): number {
+  return planOn(device, new GraphStructure(nodes, isMaterialized).lower().keyed).arenaBytes;
+}
+
+/** Whether the device has a kernel for every step of a node, with no fallback. Only plans. */
+export function hasKernels(device: GgmlDevice, node: GgmlTensor): boolean {
+  if (node.operation === undefined || device.core === referenceBackend) return true;
+  const structure = new GraphStructure([node], () => true);
+  return supportCache.getOrCreate(`${device.name}\n${structure.key}`, () =>
+    planOn(device, structure.lower().keyed).steps.every((step) => step.backend.name === device.name),
+  );
+}
+
+function planOn({ core, accelerator }: GgmlDevice, keyed: KeyedGraph): Plan {
+  const placement = accelerator && new Placement(accelerator, keyed, []);
+  const backends = [...(placement ? [placement.capabilities] : []), core, referenceBackend];
+  return makePlan(simplify(keyed, core, placement), backends, { fusion: true, memoryReuse: true });
+}
+
+/** Nodes in execution order, with a structural key that covers everything their lowered form depends on. */
+export class GraphStructure {
+  readonly key: string;
+  readonly tensors: readonly GgmlTensor[];
+  readonly #nodes: readonly GgmlTensor[];
+  readonly #positions = new Map<GgmlTensor, number>();
+  readonly #hasPass: boolean;
+  readonly #isMaterialized: IsMaterialized;
+  readonly #isFrozen: (root: GgmlTensor) => boolean;
+
+  constructor(all: readonly GgmlTensor[], isMaterialized: IsMaterialized) {
+    this.#nodes = all.filter((node) => node.operation !== undefined);
+    this.#hasPass = this.#nodes.some((node) => node.pass);
+    this.#isMaterialized = isMaterialized;
+    this.#isFrozen = frozenWeights(this.#nodes);
+    const ops = this.#nodesKey(this.#nodes);
+    // `#tensorKey` can number further tensors, which this iterator then visits too.
+    const lines = Array.from(this.#positions.keys(), (tensor) => this.#tensorKey(tensor));
+    this.tensors = [...this.#positions.keys()];
+    this.key = `${lines.join("\n")}\n${ops}`;
   }
-  return written;
+
+  lower(): LoweredTemplate {
+    const newLeaf = (root: GgmlTensor): Node =>
+      apply(stateOp, [], { dtype: root.dtype, shape: root.shape, frozen: this.#isFrozen(root), owner: {} });
+    const memory = this.#hasPass ? new Tape(newLeaf) : new SymbolicMemory(newLeaf);
+    lowerInto(memory, this.#nodes, (gradient) => this.#isWanted(gradient));
+    const kept = [...memory.written].filter(([root]) => this.#isMaterialized(root));
+    const writes = kept.map(([root, value]) => ({ state: memory.leaf(root), value, inPlace: true }));
+    const keyed = keyedGraph({ outputs: [], writes });
+    const owners = new Map([...memory.leaves].map(([root, leaf]) => [leaf, this.#positions.get(root) as number]));
+    const sources = keyed.leaves.map((leaf) => (leaf.is(literalOp) ? leaf.attrs.bytes : (owners.get(leaf) as number)));
+    return { keyed, sources };
+  }
+
+  #isWanted(gradient: GgmlTensor): boolean {
+    return this.#isMaterialized(gradient.root) || (gradient.flags & GGML_TENSOR_FLAG_COMPUTE) !== 0;
+  }
+
+  /** Numbers tensors in order of first use. */
+  #position(tensor: GgmlTensor): number {
+    if (!this.#positions.has(tensor)) this.#positions.set(tensor, this.#positions.size);
+    return this.#positions.get(tensor) as number;
+  }
+
+  #tensorKey(tensor: GgmlTensor): string {
+    const { type, ne, nb, src, view_src, view_offs, snapshot } = tensor;
+    // A view's parent decides which gradient it contributes to.
+    const parent = this.#hasPass && tensor.operation === undefined && src[0] ? this.#position(src[0]) : "";
+    const location = view_src
+      ? `${this.#position(view_src)}+${view_offs} ${parent}`
+      : `${this.#isMaterialized(tensor)} ${this.#isFrozen(tensor)} ${snapshot ? this.#position(snapshot) : ""}`;
+    return `${type} ${ne[0]},${ne[1]},${ne[2]},${ne[3]} ${nb[0]},${nb[1]},${nb[2]},${nb[3]} ${location}`;
+  }
+
+  #nodesKey(nodes: readonly GgmlTensor[]): string {
+    const pairs = (entries: [GgmlTensor, GgmlTensor][]): string =>
+      entries.map(([tensor, gradient]) => `${this.#position(tensor)}>${this.#position(gradient)}`).join();
+    const lines = nodes.map((node, index) => {
+      const { name, params } = node.operation as Operation;
+      let line = `${this.#position(node)} ${name} ${attrsKey(params)}`;
+      for (const [slot, source] of node.src.entries()) if (source) line += ` ${slot}:${this.#position(source)}`;
+      if (node.pass === undefined) return line;
+      const { forward, seeds, gradients } = node.pass;
+      const wanted = [...gradients].filter(([, gradient]) => this.#isWanted(gradient));
+      const recomputed = followsForward(nodes, index) ? "" : `(${this.#nodesKey(forward)})`;
+      return `${line} ${pairs([...seeds])} ${pairs(wanted)} ${recomputed}`;
+    });
+    return lines.join("\n");
+  }
 }
 
-/** Weights that nothing here writes to or trains. */
-function frozenAmong(nodes: readonly GgmlTensor[]): (root: GgmlTensor) => boolean {
-  const written = rootsWrittenBy(nodes);
-  return (root) =>
-    root.owner?.usage === GGML_BACKEND_BUFFER_USAGE_WEIGHTS &&
-    !written.has(root) &&
-    !(root.flags & GGML_TENSOR_FLAG_PARAM);
-}
-
-/** Lowers ops in order. The memory must be a tape if a backward pass is among them. */
+/** Lowers nodes in order. `memory` must be a `Tape` if they include a backward pass. */
 export function lowerInto(
-  memory: Memory,
+  memory: SymbolicMemory,
   nodes: readonly GgmlTensor[],
   isWanted: (gradient: GgmlTensor) => boolean,
 ): void {
@@ -61,13 +153,13 @@ export function lowerInto(
     const { src, pass } = node;
     const operation = node.operation as Operation;
     if (pass) {
-      // A pass that was cut off from its forward ops computes them again, from what the graph started with.
-      const isCutOff = !followsForward(nodes, index);
-      const tape = isCutOff ? new Tape((root) => alias(memory.leaf(root.original ?? root))) : (memory as Tape);
-      if (isCutOff) lowerInto(tape, pass.forward, isWanted);
+      // A pass in another segment than its forward ops recomputes them from the leaves' snapshots.
+      const mustRecompute = !followsForward(nodes, index);
+      const tape = mustRecompute ? new Tape((root) => alias(memory.leaf(root.snapshot ?? root))) : (memory as Tape);
+      if (mustRecompute) lowerInto(tape, pass.forward, isWanted);
       asOp(operation.name, () => writeGradients(pass, tape, memory, isWanted));
     }
-    if (operation === PART_OF_PASS) continue;
+    if (operation === BACKWARD_OPERATION) continue;
     asOp(operation.name, () => {
       const operands = src.map((source) => (source === null ? undefined : memory.read(source))) as Node[];
       memory.write(
@@ -78,108 +170,21 @@ export function lowerInto(
   }
 }
 
-/** Tensors that are to be computed in this order, and all that their lowered form depends on. */
-export class Structure {
-  readonly key: string;
-  readonly tensors: readonly GgmlTensor[];
-  readonly #nodes: readonly GgmlTensor[];
-  readonly #positions = new Map<GgmlTensor, number>();
-  readonly #hasPass: boolean;
-  readonly #keeps: Keeps;
-  readonly #isFrozen: (root: GgmlTensor) => boolean;
-
-  constructor(all: readonly GgmlTensor[], keeps: Keeps) {
-    this.#nodes = all.filter((node) => node.operation !== undefined);
-    this.#hasPass = this.#nodes.some((node) => node.pass);
-    this.#keeps = keeps;
-    this.#isFrozen = frozenAmong(this.#nodes);
-    const ops = this.#spellNodes(this.#nodes);
-    // A map's iterator also visits what is added on the way.
-    const lines = Array.from(this.#positions.keys(), (tensor) => this.#spellTensor(tensor));
-    this.tensors = [...this.#positions.keys()];
-    this.key = `${lines.join("\n")}\n${ops}`;
+/** The roots that these nodes write. */
+export function rootsWrittenBy(nodes: readonly GgmlTensor[]): Set<GgmlTensor> {
+  const written = new Set<GgmlTensor>();
+  for (const node of nodes) {
+    for (const { root } of resultsOf(node)) written.add(root);
+    for (const source of node.operation?.writes ?? []) written.add((node.src[source] as GgmlTensor).root);
   }
-
-  lower(): Template {
-    const newLeaf = (root: GgmlTensor): Node =>
-      apply(stateOp, [], { dtype: root.dtype, shape: root.shape, frozen: this.#isFrozen(root), owner: {} });
-    const memory = this.#hasPass ? new Tape(newLeaf) : new Memory(newLeaf);
-    lowerInto(memory, this.#nodes, (gradient) => this.#isWanted(gradient));
-    const kept = [...memory.written].filter(([root]) => this.#keeps(root));
-    const writes = kept.map(([root, value]) => ({ state: memory.leaf(root), value, inPlace: true }));
-    const keyed = keyedGraph({ outputs: [], writes });
-    const owners = new Map([...memory.leaves].map(([root, leaf]) => [leaf, this.#positions.get(root) as number]));
-    const sources = keyed.leaves.map((leaf) => (leaf.is(literalOp) ? leaf.attrs.bytes : (owners.get(leaf) as number)));
-    return { keyed, sources };
-  }
-
-  #isWanted(gradient: GgmlTensor): boolean {
-    return this.#keeps(gradient.root) || (gradient.flags & GGML_TENSOR_FLAG_COMPUTE) !== 0;
-  }
-
-  /** Tensors are numbered as they are first mentioned. */
-  #position(tensor: GgmlTensor): number {
-    if (!this.#positions.has(tensor)) this.#positions.set(tensor, this.#positions.size);
-    return this.#positions.get(tensor) as number;
-  }
-
-  #spellTensor(tensor: GgmlTensor): string {
-    const { type, ne, nb, src, view_src, view_offs, original } = tensor;
-    // Which view a view was made from decides whose gradient it counts towards.
-    const parent = this.#hasPass && tensor.operation === undefined && src[0] ? this.#position(src[0]) : "";
-    const place = view_src
-      ? `${this.#position(view_src)}+${view_offs} ${parent}`
-      : `${this.#keeps(tensor)} ${this.#isFrozen(tensor)} ${original ? this.#position(original) : ""}`;
-    return `${type} ${ne[0]},${ne[1]},${ne[2]},${ne[3]} ${nb[0]},${nb[1]},${nb[2]},${nb[3]} ${place}`;
-  }
-
-  #spellNodes(nodes: readonly GgmlTensor[]): string {
-    const pairs = (entries: [GgmlTensor, GgmlTensor][]): string =>
-      entries.map(([tensor, gradient]) => `${this.#position(tensor)}>${this.#position(gradient)}`).join();
-    const lines = nodes.map((node, index) => {
-      const { name, params } = node.operation as Operation;
-      let line = `${this.#position(node)} ${name} ${attrsKey(params)}`;
-      for (const [slot, source] of node.src.entries()) if (source) line += ` ${slot}:${this.#position(source)}`;
-      if (node.pass === undefined) return line;
-      const { forward, seeds, gradients } = node.pass;
-      const wanted = [...gradients].filter(([, gradient]) => this.#isWanted(gradient));
-      const again = followsForward(nodes, index) ? "" : `(${this.#spellNodes(forward)})`;
-      return `${line} ${pairs([...seeds])} ${pairs(wanted)} ${again}`;
-    });
-    return lines.join("\n");
-  }
+  return written;
 }
 
-/** Graphs of equal structure are lowered only once. */
-export function lower(nodes: readonly GgmlTensor[], keeps: Keeps): Lowered {
-  const structure = new Structure(nodes, keeps);
-  const { keyed, sources } = templates.getOrCreate(structure.key, () => structure.lower());
-  return {
-    keyed,
-    sources: sources.map((source) => (typeof source === "number" ? structure.tensors[source] : source)),
-  };
-}
-
-// Questions that planning alone answers. They generate no kernel and take no memory.
-
-const verdicts = new LruCache<boolean>(512);
-
-function planOn({ core, accelerator }: GgmlDevice, keyed: KeyedGraph): Plan {
-  const placement = accelerator && new Placement(accelerator, keyed, []);
-  const backends = [...(placement ? [placement.capabilities] : []), core, referenceBackend];
-  return makePlan(simplify(keyed, core, placement), backends, { fusion: true, memoryReuse: true });
-}
-
-/** The memory that the results which are not kept share. */
-export function arenaBytes(device: GgmlDevice, nodes: readonly GgmlTensor[], keeps: Keeps): number {
-  return planOn(device, new Structure(nodes, keeps).lower().keyed).arenaBytes;
-}
-
-/** Whether the device computes a tensor without leaving any step to another. */
-export function hasKernels(device: GgmlDevice, node: GgmlTensor): boolean {
-  if (node.operation === undefined || device.core === referenceBackend) return true;
-  const structure = new Structure([node], () => true);
-  return verdicts.getOrCreate(`${device.name}\n${structure.key}`, () =>
-    planOn(device, structure.lower().keyed).steps.every((step) => step.backend.name === device.name),
-  );
+/** Selects the weights that these nodes neither write nor train, which may therefore be packed. */
+function frozenWeights(nodes: readonly GgmlTensor[]): (root: GgmlTensor) => boolean {
+  const written = rootsWrittenBy(nodes);
+  return (root) =>
+    root.owner?.usage === GGML_BACKEND_BUFFER_USAGE_WEIGHTS &&
+    !written.has(root) &&
+    !(root.flags & GGML_TENSOR_FLAG_PARAM);
 }

@@ -1,20 +1,21 @@
+// The scheduler: assigns each op to a backend, groups consecutive ops into segments, and allocates and runs them.
 import { GgmlError } from "../../base/errors.js";
 import { GGML_BACKEND_BUFFER_USAGE_WEIGHTS } from "../constants.js";
-import { GgmlGraphAllocator, type Placement } from "./allocator.js";
+import { type BufferAssignment, GgmlGraphAllocator } from "./allocator.js";
 import { handleCheck } from "./arguments.js";
-import { computeRuns, type GgmlAnyBackend, GgmlBackend, type Run } from "./backend.js";
+import { computeSegments, type GgmlAnyBackend, GgmlBackend, type Segment } from "./backend.js";
 import { type GgmlBufferType, referenceDevice } from "./device.js";
 import type { GgmlGraph } from "./graph.js";
 import { hasKernels } from "./lower.js";
 import type { GgmlTensor } from "./tensor.js";
 
-interface Split extends Placement {
+interface GraphSplit extends BufferAssignment {
   readonly graph: GgmlGraph;
   readonly nodes: readonly GgmlTensor[];
   readonly backendOf: ReadonlyMap<GgmlTensor, GgmlAnyBackend>;
 }
 
-/** C's `ggml_backend_sched_t`. Computing gives a promise of its status if one of its backends is WebGPU. */
+/** C's `ggml_backend_sched_t`. A compute returns a promise of its status if one of the backends is WebGPU. */
 export class GgmlScheduler<Status = number> {
   /** Only for the type checker. */
   declare protected readonly status: Status;
@@ -26,16 +27,16 @@ export class GgmlScheduler<Status = number> {
   readonly allocator: GgmlGraphAllocator;
   /** @internal */
   observer: ((node: GgmlTensor, ask: boolean) => boolean) | undefined;
-  /** @internal Of the last graph. */
+  /** @internal For the last graph. */
   splitCount = 0;
   /**
-   * Stands for the reference, where the caller listed none. Its runs are handed to the first backend, which leaves to
-   * the reference only the steps that it lacks: the rest of such an op stays fast, and its weights stay packed.
+   * Reported for ops that no listed backend supports. Those ops really run on the first backend, which falls back to
+   * the reference only for the steps that it lacks. The rest of the op stays fast, and its weights stay packed.
    */
   readonly #reference = new GgmlBackend(referenceDevice());
   readonly #pinned = new Map<GgmlTensor, GgmlAnyBackend>();
-  #latest: Split | undefined;
-  #allocated: Split | undefined;
+  #latest: GraphSplit | undefined;
+  #allocated: GraphSplit | undefined;
 
   /** @internal */
   constructor(backends: readonly GgmlAnyBackend[], bufferTypes: readonly GgmlBufferType[]) {
@@ -49,7 +50,7 @@ export class GgmlScheduler<Status = number> {
     return this.allocator.isFreed;
   }
 
-  /** @internal The backend whose buffer and plans serve this one. */
+  /** @internal Index of the listed backend whose buffer and plan cache serve `backend`. */
   indexOf(caller: string, backend: GgmlAnyBackend): number {
     const index = backend === this.#reference ? 0 : this.backends.indexOf(backend);
     if (index >= 0) return index;
@@ -68,44 +69,44 @@ export class GgmlScheduler<Status = number> {
     return this.#pinned.get(tensor) ?? this.#latest?.backendOf.get(tensor) ?? null;
   }
 
-  /** @internal A leaf goes with its first user, and a view with what it shows. */
-  split(caller: string, graph: GgmlGraph): Split {
+  /** @internal Assigns backends. A leaf takes its first user's, and a view takes its source's. */
+  split(caller: string, graph: GgmlGraph): GraphSplit {
     const nodes = graph.toCompute;
     const backendOf = new Map(this.#pinned);
-    const runs: { buffer: number; nodes: GgmlTensor[] }[] = [];
+    const segments: { buffer: number; nodes: GgmlTensor[] }[] = [];
     const splits: GgmlAnyBackend[] = [];
-    let waiting: GgmlTensor[] = [];
+    let unassigned: GgmlTensor[] = [];
     for (const node of nodes) {
-      waiting.push(node);
+      unassigned.push(node);
       if (node.operation === undefined) continue;
       const backend =
         this.#pinned.get(node) ??
-        this.#withWeights(node) ??
+        this.#backendOfWeights(node) ??
         this.backends.find(({ device }) => hasKernels(device, node)) ??
         this.#reference;
       if (splits.at(-1) !== backend) splits.push(backend);
-      // Splits that one backend computes are one run, so that nothing needs memory just to cross between them.
+      // Splits that run on the same backend form one segment, so that no tensor needs storage just to cross them.
       const buffer = this.indexOf(caller, backend);
-      if (runs.at(-1)?.buffer !== buffer) runs.push({ buffer, nodes: [] });
-      for (const each of waiting) runs[runs.length - 1].nodes.push(each);
-      waiting = [];
+      if (segments.at(-1)?.buffer !== buffer) segments.push({ buffer, nodes: [] });
+      for (const pending of unassigned) segments[segments.length - 1].nodes.push(pending);
+      unassigned = [];
       for (const tensor of [node, ...node.src]) {
         if (tensor !== null && !backendOf.has(tensor.source)) backendOf.set(tensor.source, backend);
       }
     }
-    if (runs.length === 0 && waiting.length > 0) runs.push({ buffer: 0, nodes: [] });
-    for (const each of waiting) runs[runs.length - 1].nodes.push(each);
+    if (segments.length === 0 && unassigned.length > 0) segments.push({ buffer: 0, nodes: [] });
+    for (const pending of unassigned) segments[segments.length - 1].nodes.push(pending);
     for (const tensor of [...graph.leafs, ...graph.nodes]) {
       if (!backendOf.has(tensor)) backendOf.set(tensor, backendOf.get(tensor.source) ?? this.backends[0]);
     }
     const bufferOf = (root: GgmlTensor): number => this.indexOf(caller, backendOf.get(root) ?? this.backends[0]);
-    this.splitCount = Math.max(splits.length, runs.length);
-    this.#latest = { graph, nodes, backendOf, runs, bufferOf };
+    this.splitCount = Math.max(splits.length, segments.length);
+    this.#latest = { graph, nodes, backendOf, segments, bufferOf };
     return this.#latest;
   }
 
   /** @internal */
-  allocate(caller: string, graph: GgmlGraph): Split {
+  allocate(caller: string, graph: GgmlGraph): GraphSplit {
     this.#allocated = undefined;
     const split = this.split(caller, graph);
     this.allocator.allocate(caller, graph, split);
@@ -113,8 +114,8 @@ export class GgmlScheduler<Status = number> {
     return split;
   }
 
-  /** @internal Allocates, unless just this graph was allocated last. */
-  ensureAllocated(caller: string, graph: GgmlGraph): Split {
+  /** @internal Allocates, unless this same graph was the last one allocated. */
+  ensureAllocated(caller: string, graph: GgmlGraph): GraphSplit {
     const nodes = graph.toCompute;
     const known = this.#allocated;
     const isCurrent =
@@ -127,11 +128,11 @@ export class GgmlScheduler<Status = number> {
   /** @internal */
   compute(caller: string, graph: GgmlGraph): Status {
     const split = this.ensureAllocated(caller, graph);
-    const outcome = computeRuns(caller, split.nodes, this.#observedRuns(split));
-    return (this.backends.some(({ device }) => device.accelerator) ? Promise.resolve(outcome) : outcome) as Status;
+    const status = computeSegments(caller, split.nodes, this.#observedSegments(split));
+    return (this.backends.some(({ device }) => device.accelerator) ? Promise.resolve(status) : status) as Status;
   }
 
-  /** @internal The last graph's outputs can still be read, until another is allocated. */
+  /** @internal The last graph's outputs stay readable until another graph is allocated. */
   reset(): void {
     this.#pinned.clear();
     this.#latest = undefined;
@@ -145,17 +146,17 @@ export class GgmlScheduler<Status = number> {
     this.#reference.free();
   }
 
-  /** Beside a GPU, an op goes to the backend in whose buffer its weight lies. */
-  #withWeights(node: GgmlTensor): GgmlAnyBackend | undefined {
+  /** With a GPU in the list, an op goes to the backend whose buffer holds its weight. */
+  #backendOfWeights(node: GgmlTensor): GgmlAnyBackend | undefined {
     if (!this.backends.some(({ device }) => device.accelerator)) return undefined;
     const weight = node.src.find((source) => source?.root.owner?.usage === GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
     const type = weight?.root.owner?.type;
     return this.backends.find(({ device }) => device === type?.device && hasKernels(device, node));
   }
 
-  *#observedRuns({ runs }: Split): Generator<Run> {
+  *#observedSegments({ segments }: GraphSplit): Generator<Segment> {
     const { observer } = this;
-    for (const { buffer, nodes } of runs) {
+    for (const { buffer, nodes } of segments) {
       const backend = this.backends[buffer];
       let start = 0;
       for (let end = 1; observer !== undefined && end <= nodes.length; end++) {

@@ -1,3 +1,8 @@
+// Tensor records, and the buffers that own their memory.
+//
+// A tensor's root is its `view_src`, or the tensor itself if it is no view. Only a root has storage. Each root is
+// allocated separately, so a buffer is a list of tensors and not a range of addresses.
+
 import { Storage } from "../../backends/storage.js";
 import { GgmlError, refuse } from "../../base/errors.js";
 import { roundUp } from "../../base/math.js";
@@ -18,47 +23,56 @@ import {
   GGML_OP_DUP,
   GGML_OP_NONE,
 } from "../constants.js";
-import { dtypeOf, handleCheck } from "./arguments.js";
+import { bytesToElements, dtypeOf, handleCheck } from "./arguments.js";
 import type { GgmlBufferType, GgmlDevice } from "./device.js";
 
 /** The largest typed array that every runtime allows. */
-const LARGEST_ARRAY = 2 ** 32;
+const MAX_ARRAY_BYTES = 2 ** 32;
 
-const COPIES: readonly number[] = [GGML_OP_DUP, GGML_OP_CPY, GGML_OP_CONT];
+/** Writes go in chunks, since a tensor can be longer than the longest typed array. */
+const MAX_CHUNK_BYTES = 2 ** 30;
 
-/** Who took a tensor's memory away: a graph allocator, or the context or buffer that owned it. */
-export type Freer = "allocator" | "owner";
+/** C's buffer alignment, so that sizes computed by a C program suffice. Real allocations are aligned more strictly. */
+export const ALIGNMENT = 32;
+
+const COPY_OPS: readonly number[] = [GGML_OP_DUP, GGML_OP_CPY, GGML_OP_CONT];
+
+/** What freed a tensor's storage: a graph allocator, or the context or buffer that owned it. */
+export type FreedBy = "allocator" | "owner";
 
 /**
- * Each source comes as a node of rank 4, outermost axis first, with its real strides; an absent one as undefined.
- * The result may have a lower rank. It must depend only on its arguments, since lowered graphs are cached by the
- * builder's name and `params`. `write` changes a source as a side effect.
+ * Builds an op's result from its sources, each a rank-4 node, outermost axis first, with its real strides. An absent
+ * source is undefined. The result may have a lower rank. `write` mutates a source as a side effect.
+ *
+ * A lowering must be pure, since lowered graphs are cached by the builder's name and `params`.
  */
 export type Lowering<Params> = (src: Node[], params: Params, write: (source: number, value: Node) => void) => Node;
 
+/** How an op's result is computed. It stands in for C's `op_params`. */
 export interface Operation<Params = unknown> {
   readonly name: string;
-  /** Plain data. A function in it counts by its identity. */
+  /** Plain data, for the structural key. A function is keyed by identity. */
   params: Params;
-  /** The sources that it changes as a side effect. */
+  /** Indices of the sources that the op mutates. */
   readonly writes: Set<number>;
   lower(...args: Parameters<Lowering<Params>>): Node;
 }
 
 export type TensorMap = ReadonlyMap<GgmlTensor, GgmlTensor>;
 
-export interface Pass {
-  /** The ops that it differentiates, in order. */
+/** A backward pass is a single graph node, which writes all of its gradients. */
+export interface BackwardPass {
+  /** The forward ops, in order. */
   readonly forward: readonly GgmlTensor[];
-  /** For each loss, the tensor that holds its own gradient. */
+  /** Maps each loss to the tensor that holds its seed gradient. */
   readonly seeds: TensorMap;
-  /** For each tensor, the result that its gradient is written to. One that is a view is added to instead. */
+  /** Maps each tensor to the tensor that receives its gradient. If that is a view, the gradient is accumulated. */
   readonly gradients: TensorMap;
-  /** What `ggml_graph_reset` resets: the seeds, and the tensors that those views show. */
+  /** What `ggml_graph_reset` resets: the seeds, and the accumulators behind those views. */
   readonly accumulators: TensorMap;
 }
 
-/** C's `struct ggml_tensor`: a thin, mutable record. Computing a graph lowers these to the core's nodes. */
+/** C's `struct ggml_tensor`: a mutable record. Computing a graph lowers its tensors to the library's own nodes. */
 export class GgmlTensor {
   type: number;
   /** Elements on each of the four axes, innermost first. */
@@ -71,24 +85,24 @@ export class GgmlTensor {
   view_src: GgmlTensor | null = null;
   view_offs = 0;
 
-  /** @internal What `op` gives. Builders set it together with `operation`. */
+  /** @internal Backs `op`. Builders set it together with `operation`. */
   opNumber: number = GGML_OP_NONE;
-  /** @internal How it is computed. Leaves and plain views have none. */
+  /** @internal Undefined for leaves and plain views. */
   operation: Operation | undefined;
-  /** @internal Only the node that computes a graph's gradients has one. */
-  pass: Pass | undefined;
-  /** @internal A copy of a leaf from before the graph overwrote it, while a backward pass may need that. */
-  original: GgmlTensor | undefined;
-  /** @internal Only a tensor that is no view can have any. */
+  /** @internal Set only on the node that computes a graph's gradients. */
+  pass: BackwardPass | undefined;
+  /** @internal A leaf's value before the graph overwrote it, kept while a backward pass may recompute from it. */
+  snapshot: GgmlTensor | undefined;
+  /** @internal Set only on a root. */
   storage: Storage | undefined;
   /** @internal */
   owner: GgmlBuffer | null = null;
   /** @internal Whether an op's result has been computed or written. */
   isSet = false;
-  /** @internal Views of its storage, kept for the element accessors. */
+  /** @internal Cached views of the storage, for the element accessors. */
   elements: DataView[] | undefined;
   /** @internal */
-  freedBy: Freer | undefined;
+  freedBy: FreedBy | undefined;
 
   /** @internal */
   constructor(type: number, ne: readonly number[]) {
@@ -106,15 +120,15 @@ export class GgmlTensor {
 
   set op(op: number) {
     if (op === this.opNumber) return;
-    if (op !== GGML_OP_NONE && !COPIES.includes(op)) {
+    if (op !== GGML_OP_NONE && !COPY_OPS.includes(op)) {
       const allowed = "GGML_OP_NONE, GGML_OP_DUP, GGML_OP_CPY or GGML_OP_CONT";
       throw new GgmlError("UNSUPPORTED", `tensor.op can be set only to ${allowed}, not ${op}; call the op's builder`);
     }
     this.opNumber = op;
-    this.operation = op === GGML_OP_NONE ? undefined : copyInto(this);
+    this.operation = op === GGML_OP_NONE ? undefined : copyOperation(this);
   }
 
-  /** @internal A write would otherwise be lost without a word. */
+  /** @internal Throws, since a write would otherwise be silently ignored. */
   set op_params(_: unknown) {
     throw new GgmlError("UNSUPPORTED", "a tensor has no op_params here; pass the parameters to the op's builder");
   }
@@ -130,11 +144,12 @@ export class GgmlTensor {
   get data(): Uint8Array | null {
     const { storage } = this.root;
     if (storage === undefined && this.buffer === null) return null;
-    if (storage?.packing !== undefined || storage?.mirror !== undefined || this.byteLength > LARGEST_ARRAY) return null;
+    if (storage?.packing !== undefined || storage?.mirror !== undefined || this.byteLength > MAX_ARRAY_BYTES)
+      return null;
     return this.readable("data").bytes(this.view_offs, this.byteLength);
   }
 
-  /** @internal Older ports ask for it, and undefined would tell them nothing. */
+  /** @internal Throws, to point ports from older ggml to the current call. */
   get grad(): never {
     throw new GgmlError("USAGE", "tensor.grad is ggml's older form; call ggml_graph_get_grad(graph, tensor)");
   }
@@ -154,7 +169,7 @@ export class GgmlTensor {
     return this.ne.toReversed();
   }
 
-  /** @internal From its first byte to its last, with any gaps. */
+  /** @internal From the first byte to the last, including gaps. */
   get byteLength(): number {
     if (elementCount(this.ne) === 0) return 0;
     const { blockLength, blockBytes } = LAYOUTS[this.dtype];
@@ -165,27 +180,20 @@ export class GgmlTensor {
     );
   }
 
-  /** @internal Its elements' places in its root. */
+  /** @internal Shape, strides and offset within the root, in elements. */
   get layout(): Layout {
-    const { blockLength, blockBytes } = LAYOUTS[this.dtype];
+    const { dtype } = this;
     const blockAxis = this.#blockAxis();
-    const elements = (bytes: number): number => {
-      if (Number.isSafeInteger(bytes) && bytes >= 0 && bytes % blockBytes === 0)
-        return (bytes / blockBytes) * blockLength;
-      refuse(
-        "SHAPE",
-        `strides and offsets count bytes, in multiples of ${blockBytes} for ${this.dtype}, but one is ${bytes}`,
-      );
-    };
+    const elements = (bytes: number): number => bytesToElements(dtype, bytes);
     const strides = this.nb.map((bytes, axis) => (axis === blockAxis ? 1 : this.ne[axis] === 1 ? 0 : elements(bytes)));
     return { shape: this.shape, strides: strides.reverse(), offset: elements(this.view_offs) };
   }
 
-  /** @internal Its root's memory, to write to. */
+  /** @internal The root's storage, for writing. Throws if there is none. */
   allocated(caller: string): Storage {
     const { storage, freedBy, owner, type, ne } = this.root;
     if (storage !== undefined) {
-      // `type` and `ne` can be changed, and kernels check no bounds.
+      // The user can change `type` and `ne`, and kernels do not check bounds.
       if (bytesFor(dtypeOf(type), ne[0] * ne[1] * ne[2] * ne[3]) <= storage.byteLength) return storage;
       throw new GgmlError("SHAPE", `${caller}: ${this.root} has outgrown its ${storage.byteLength} bytes of memory`);
     }
@@ -200,7 +208,7 @@ export class GgmlTensor {
     throw new GgmlError("USAGE", `${caller}: ${this} has no memory; ${advice}`);
   }
 
-  /** @internal Its root's memory, provided that it holds a value. */
+  /** @internal The root's storage, for reading. Throws if it holds no value yet. */
   readable(caller: string): Storage {
     const storage = this.allocated(caller);
     const { operation, isSet } = this.source;
@@ -210,7 +218,7 @@ export class GgmlTensor {
     throw new GgmlError("USAGE", `${caller}: ${this} has not been computed; ${advice}`);
   }
 
-  /** @internal What it is a plain view of, however indirectly; else itself. */
+  /** @internal The leaf or op result at the end of a chain of plain views. */
   get source(): GgmlTensor {
     let tensor: GgmlTensor = this;
     while (tensor.operation === undefined && tensor.view_src !== null) tensor = tensor.src[0] ?? tensor.view_src;
@@ -230,37 +238,91 @@ export class GgmlTensor {
   }
 }
 
-function copyInto(tensor: GgmlTensor): Operation {
-  const lower: Operation["lower"] = ([source]) =>
-    source === undefined
-      ? refuse("USAGE", `${tensor} has no src[0] to copy`)
-      : refilled(source, tensor.shape, tensor.dtype);
-  return { name: "tensor.op", params: undefined, writes: new Set(), lower };
-}
-
-/** @internal The same elements in order, in another shape and dtype. The planner copies only where it must. */
-export function refilled(x: Node, shape: Shape, dtype: DType = x.dtype): Node {
-  if (elementCount(checkShape(shape)) !== x.size)
-    refuse("SHAPE", `ne[${shape.toReversed()}] has another number of elements`);
-  return cast(reshape(isQuantized(x.dtype) && dtype !== x.dtype ? cast(x, "f32") : x, shape), dtype);
-}
-
 export function checkTensor(caller: string, value: unknown): GgmlTensor {
   if (value instanceof GgmlTensor) return value;
   throw new GgmlError("ARGUMENT", `${caller}: expected a tensor, but got ${describeValue(value)}`);
 }
 
-/** C's, so that a size which a C program has worked out is enough here. The real memory is aligned more strictly. */
-export const ALIGNMENT = 32;
-/** A tensor can be longer than the longest typed array. */
-const PIECE = 2 ** 30;
+/** C's `ggml_backend_buffer_t`. Each of its tensors has separate storage, which the buffer frees. */
+export class GgmlBuffer {
+  /** Makes the type nominal. */
+  declare protected readonly brand: never;
+  /** @internal */
+  readonly type: GgmlBufferType;
+  /** @internal */
+  readonly tensors = new Set<GgmlTensor>();
+  /** @internal In bytes. */
+  size: number;
+  /** @internal */
+  usage: number;
+  /** @internal The user's array, for a buffer made from a host pointer. */
+  host: Uint8Array | undefined;
+  /** @internal The value of the last `ggml_backend_buffer_clear`, for tensors allocated later. */
+  clearValue = 0;
+  /** @internal */
+  isFreed = false;
+
+  /** @internal */
+  constructor(type: GgmlBufferType, size: number, usage: number = GGML_BACKEND_BUFFER_USAGE_ANY) {
+    this.type = type;
+    this.size = size;
+    this.usage = usage;
+  }
+
+  /** @internal Takes ownership of a tensor without allocating it. */
+  claim(tensor: GgmlTensor): void {
+    tensor.owner?.tensors.delete(tensor);
+    tensor.owner = this;
+    tensor.freedBy = undefined;
+    this.tensors.add(tensor);
+  }
+
+  /** @internal */
+  add(tensor: GgmlTensor): void {
+    const mayBeWeight = tensor.operation === undefined && this.usage !== GGML_BACKEND_BUFFER_USAGE_COMPUTE;
+    allocateStorage(tensor, this.type.device, mayBeWeight);
+    this.claim(tensor);
+    if (this.clearValue !== 0) this.fill(tensor);
+  }
+
+  /** @internal */
+  fill(tensor: GgmlTensor): void {
+    writeBytes("ggml_backend_buffer_clear", tensor, {}, (chunk) => chunk.fill(this.clearValue));
+  }
+
+  /** @internal */
+  free(by: FreedBy | undefined): void {
+    for (const tensor of this.tensors) releaseTensor(tensor, by);
+    this.tensors.clear();
+    this.host = undefined;
+    this.isFreed = true;
+  }
+}
+
+export const checkBuffer = handleCheck(GgmlBuffer, "buffer");
+
+/** Allocates a buffer for exactly these tensors. On failure, all of them are freed again. */
+export function allocateBuffer(type: GgmlBufferType, tensors: readonly GgmlTensor[]): GgmlBuffer {
+  const buffer = new GgmlBuffer(type, totalSize(tensors));
+  try {
+    for (const tensor of tensors) buffer.add(tensor);
+  } catch (error) {
+    buffer.free(undefined);
+    throw error;
+  }
+  return buffer;
+}
 
 export function paddedSize(tensor: GgmlTensor): number {
   return roundUp(tensor.byteLength, ALIGNMENT);
 }
 
-/** Gives a tensor zeroed memory of its own. One that may turn out to be a weight gets room to be packed. */
-export function giveMemory(tensor: GgmlTensor, device: GgmlDevice, mayBeWeight = false): void {
+export function totalSize(tensors: readonly GgmlTensor[]): number {
+  return tensors.reduce((size, tensor) => size + paddedSize(tensor), 0);
+}
+
+/** Allocates zeroed storage. With `mayBeWeight`, it leaves room for packing in place. */
+export function allocateStorage(tensor: GgmlTensor, device: GgmlDevice, mayBeWeight = false): void {
   const { shape } = tensor;
   const storage = new Storage(
     device.core,
@@ -274,121 +336,42 @@ export function giveMemory(tensor: GgmlTensor, device: GgmlDevice, mayBeWeight =
   tensor.freedBy = undefined;
 }
 
-export function takeMemory(tensor: GgmlTensor): void {
+export function freeStorage(tensor: GgmlTensor): void {
   tensor.storage?.free();
   tensor.storage = undefined;
   tensor.elements = undefined;
 }
 
-export function releaseTensor(tensor: GgmlTensor, by: Freer | undefined): void {
-  takeMemory(tensor);
+export function releaseTensor(tensor: GgmlTensor, by: FreedBy | undefined): void {
+  freeStorage(tensor);
   tensor.owner = null;
   tensor.freedBy = by;
 }
 
-/** Passes a range of a tensor's bytes to `write`, piece by piece, each with its distance from the range's start. */
+/** Passes a range of a tensor's bytes to `write` in chunks, each with its offset in the range. */
 export function writeBytes(
   caller: string,
   tensor: GgmlTensor,
   { offset = 0, size = tensor.byteLength },
-  write: (piece: Uint8Array, at: number) => void,
+  write: (chunk: Uint8Array, at: number) => void,
 ): void {
   const storage = tensor.allocated(caller);
-  for (let at = 0; at < size; at += PIECE) {
-    write(storage.bytes(tensor.view_offs + offset + at, Math.min(PIECE, size - at)), at);
+  for (let at = 0; at < size; at += MAX_CHUNK_BYTES) {
+    write(storage.bytes(tensor.view_offs + offset + at, Math.min(MAX_CHUNK_BYTES, size - at)), at);
   }
   tensor.source.isSet = true;
 }
 
 export function copyBytes(caller: string, from: GgmlTensor, to: GgmlTensor): void {
   const storage = from.readable(caller);
-  writeBytes(caller, to, {}, (piece, at) => storage.read(piece, from.view_offs + at));
+  writeBytes(caller, to, {}, (chunk, at) => storage.read(chunk, from.view_offs + at));
 }
 
-/** C's `ggml_backend_buffer_t`. Each tensor in it has memory of its own, which the buffer frees. */
-export class GgmlBuffer {
-  /** Keeps other values from passing for one. */
-  declare protected readonly opaque: never;
-  /** @internal */
-  readonly type: GgmlBufferType;
-  /** @internal */
-  readonly tensors = new Set<GgmlTensor>();
-  /** @internal In bytes. */
-  size: number;
-  /** @internal */
-  usage: number;
-  /** @internal The caller's memory that it was made from, if any. */
-  host: Uint8Array | undefined;
-  /** @internal The byte that it was last cleared to. */
-  filling = 0;
-  /** @internal */
-  isFreed = false;
-
-  /** @internal */
-  constructor(type: GgmlBufferType, size: number, usage: number = GGML_BACKEND_BUFFER_USAGE_ANY) {
-    this.type = type;
-    this.size = size;
-    this.usage = usage;
-  }
-
-  /** @internal Takes in a tensor without giving it memory. */
-  claim(tensor: GgmlTensor): void {
-    tensor.owner?.tensors.delete(tensor);
-    tensor.owner = this;
-    tensor.freedBy = undefined;
-    this.tensors.add(tensor);
-  }
-
-  /** @internal */
-  add(tensor: GgmlTensor): void {
-    const mayBeWeight = tensor.operation === undefined && this.usage !== GGML_BACKEND_BUFFER_USAGE_COMPUTE;
-    giveMemory(tensor, this.type.device, mayBeWeight);
-    this.claim(tensor);
-    if (this.filling !== 0) this.fill(tensor);
-  }
-
-  /** @internal */
-  fill(tensor: GgmlTensor): void {
-    writeBytes("ggml_backend_buffer_clear", tensor, {}, (piece) => piece.fill(this.filling));
-  }
-
-  /** @internal */
-  free(by: Freer | undefined): void {
-    for (const tensor of this.tensors) releaseTensor(tensor, by);
-    this.tensors.clear();
-    this.host = undefined;
-    this.isFreed = true;
-  }
-}
-
-export const checkBuffer = handleCheck(GgmlBuffer, "buffer");
-
-/** A buffer that holds just these tensors. If one of them does not fit, none keeps any memory. */
-export function bufferFor(type: GgmlBufferType, tensors: readonly GgmlTensor[]): GgmlBuffer {
-  const buffer = new GgmlBuffer(type, totalSize(tensors));
-  try {
-    for (const tensor of tensors) buffer.add(tensor);
-  } catch (error) {
-    buffer.free(undefined);
-    throw error;
-  }
-  return buffer;
-}
-
-export function totalSize(tensors: readonly GgmlTensor[]): number {
-  return tensors.reduce((size, tensor) => size + paddedSize(tensor), 0);
-}
-
-function repeatInto(target: Uint8Array, pattern: Uint8Array): void {
-  target.set(pattern);
-  for (let filled = pattern.length; filled < target.length; filled *= 2) target.copyWithin(filled, 0, filled);
-}
-
-/** Gives every element these bytes, or zeros. Unlike C's `memset`, it leaves a view's gaps alone. */
+/** Sets every element to these bytes, or to zero. Unlike C's `memset`, it leaves a view's gaps alone. */
 export function fillElements(caller: string, tensor: GgmlTensor, element = new Uint8Array(1)): GgmlTensor {
   const { layout, byteLength } = tensor;
   if (byteLength === 0 || isDense(layout)) {
-    writeBytes(caller, tensor, {}, (piece) => repeatInto(piece, element));
+    writeBytes(caller, tensor, {}, (chunk) => fillWithPattern(chunk, element));
     return tensor;
   }
   const { blockLength, blockBytes } = LAYOUTS[tensor.dtype];
@@ -399,7 +382,27 @@ export function fillElements(caller: string, tensor: GgmlTensor, element = new U
   const starts = { shape: shape.map((extent, axis) => (axis === denseAxis ? 1 : extent)), strides, offset };
   forEachOffset(starts, (start) => {
     const range = { offset: ((start - offset) / blockLength) * blockBytes, size };
-    writeBytes(caller, tensor, range, (piece) => repeatInto(piece, element));
+    writeBytes(caller, tensor, range, (chunk) => fillWithPattern(chunk, element));
   });
   return tensor;
+}
+
+function fillWithPattern(target: Uint8Array, pattern: Uint8Array): void {
+  target.set(pattern);
+  for (let filled = pattern.length; filled < target.length; filled *= 2) target.copyWithin(filled, 0, filled);
+}
+
+/** @internal Keeps the elements in order. The planner copies only where it must. */
+export function reshapeAndCast(x: Node, shape: Shape, dtype: DType = x.dtype): Node {
+  if (elementCount(checkShape(shape)) !== x.size)
+    refuse("SHAPE", `ne[${shape.toReversed()}] has another number of elements`);
+  return cast(reshape(isQuantized(x.dtype) && dtype !== x.dtype ? cast(x, "f32") : x, shape), dtype);
+}
+
+function copyOperation(tensor: GgmlTensor): Operation {
+  const lower: Operation["lower"] = ([source]) =>
+    source === undefined
+      ? refuse("USAGE", `${tensor} has no src[0] to copy`)
+      : reshapeAndCast(source, tensor.shape, tensor.dtype);
+  return { name: "tensor.op", params: undefined, writes: new Set(), lower };
 }

@@ -1,24 +1,23 @@
-// ggml-backend.h: backends, and computing on one.
-
+// ggml-backend.h: backends, computing a graph, events, and comparing two backends on a copy of a graph.
 import { GgmlError } from "../../base/errors.js";
 import { firstItems, handleCheck } from "../core/arguments.js";
 import {
   checkBackend,
   checkCpuBackend,
   computeOn,
-  computeRuns,
-  dropOriginals,
+  computeSegments,
+  freeSnapshots,
   type GgmlAnyBackend,
   type GgmlBackend,
-  keepOriginals,
-  type Run,
+  type Segment,
+  snapshotLeaves,
 } from "../core/backend.js";
 import type { GgmlContext } from "../core/builder.js";
 import type { GgmlBufferType, GgmlDevice } from "../core/device.js";
 import { checkDevice } from "../core/device.js";
 import { mapPass } from "../core/functionalize.js";
 import { checkGraph, GgmlGraph } from "../core/graph.js";
-import { bufferFor, checkTensor, copyBytes, type GgmlBuffer, GgmlTensor } from "../core/tensor.js";
+import { allocateBuffer, checkTensor, copyBytes, type GgmlBuffer, GgmlTensor } from "../core/tensor.js";
 import { ggml_free, ggml_init } from "../ggml/context.js";
 import {
   ggml_backend_buffer_free,
@@ -62,7 +61,7 @@ export function ggml_backend_get_max_size(backend: GgmlAnyBackend): number {
   return ggml_backend_buft_get_max_size(ggml_backend_get_default_buffer_type(backend));
 }
 
-/** Whether no step of the op needs the reference. Any backend computes any op, but those steps are slow. */
+/** Whether every step of the op has a kernel. Any backend computes any op, but the reference fallback is slow. */
 export function ggml_backend_supports_op(backend: GgmlAnyBackend, op: GgmlTensor): boolean {
   return ggml_backend_dev_supports_op(ggml_backend_get_device(backend), op);
 }
@@ -75,7 +74,7 @@ export function ggml_backend_offload_op(backend: GgmlAnyBackend, op: GgmlTensor)
   return ggml_backend_dev_offload_op(ggml_backend_get_device(backend), op);
 }
 
-/** Gives `GGML_STATUS_SUCCESS`, or `GGML_STATUS_ABORTED` if the abort callback asked for that. A failure throws. */
+/** Returns `GGML_STATUS_SUCCESS`, or `GGML_STATUS_ABORTED` if the abort callback stopped it. A failure throws. */
 export function ggml_backend_graph_compute<Status>(backend: GgmlBackend<Status>, cgraph: GgmlGraph): Status {
   const caller = "ggml_backend_graph_compute";
   return computeOn(caller, backend, checkGraph(caller, cgraph).toCompute);
@@ -92,8 +91,8 @@ export function ggml_backend_synchronize(backend: GgmlAnyBackend): void {
 
 /** C's `ggml_backend_graph_plan_t`: a graph's nodes as they were when it was made. */
 class GgmlGraphPlan {
-  /** Keeps other values from passing for one. */
-  declare protected readonly opaque: never;
+  /** Makes the type nominal. */
+  declare protected readonly brand: never;
   /** @internal */
   readonly nodes: readonly GgmlTensor[];
   /** @internal */
@@ -123,12 +122,10 @@ export function ggml_backend_graph_plan_free(_backend: GgmlAnyBackend, plan: Ggm
   if (plan !== null && !plan?.isFreed) checkPlan("ggml_backend_graph_plan_free", plan).isFreed = true;
 }
 
-// ggml-backend.h: events. All work has finished when its call returns, so an event has always happened.
-
-/** C's `ggml_backend_event_t`. */
+/** C's `ggml_backend_event_t`. Work is complete when its call returns, so an event is always signalled. */
 class GgmlEvent {
-  /** Keeps other values from passing for one. */
-  declare protected readonly opaque: never;
+  /** Makes the type nominal. */
+  declare protected readonly brand: never;
   /** @internal */
   isFreed = false;
 }
@@ -160,8 +157,6 @@ export function ggml_backend_event_wait(backend: GgmlBackend<unknown>, event: Gg
   checkEvent("ggml_backend_event_wait", event);
 }
 
-// ggml-backend.h: copying a graph with its tensors, and comparing two backends on it.
-
 /** C's `struct ggml_backend_graph_copy`. */
 export interface GgmlGraphCopy {
   readonly buffer: GgmlBuffer;
@@ -171,7 +166,7 @@ export interface GgmlGraphCopy {
   readonly graph: GgmlGraph;
 }
 
-/** Sees one node as each backend computed it, and gives false to stop. */
+/** Receives one node as each backend computed it. Returns false to stop. */
 export type GgmlEvalCallback<Data = unknown> = (
   node_index: number,
   t1: GgmlTensor,
@@ -179,46 +174,22 @@ export type GgmlEvalCallback<Data = unknown> = (
   user_data: Data,
 ) => boolean;
 
-/** A twin without memory for each tensor that the graph reaches. */
-function twinsOf({ leafs, nodes }: GgmlGraph): Map<GgmlTensor, GgmlTensor> {
-  const twins = new Map<GgmlTensor, GgmlTensor>();
-  const twinOf = (tensor: GgmlTensor): GgmlTensor => {
-    if (!twins.has(tensor)) twins.set(tensor, new GgmlTensor(tensor.type, tensor.ne));
-    return twins.get(tensor) as GgmlTensor;
-  };
-  for (const tensor of [...leafs, ...nodes]) twinOf(tensor);
-  // A map's iterator also visits what is added on the way.
-  for (const [{ nb, name, opNumber, flags, view_offs, operation, src, view_src, pass }, twin] of twins) {
-    Object.assign(twin, {
-      nb: [...nb],
-      name,
-      opNumber,
-      flags,
-      view_offs,
-      operation,
-      pass: pass && mapPass(pass, twinOf),
-    });
-    Object.assign(twin, { src: src.map((source) => source && twinOf(source)), view_src: view_src && twinOf(view_src) });
-  }
-  return twins;
-}
-
-/** Every tensor of the copy has memory, and the value that its original has now. */
+/** Every tensor of the copy is allocated, and holds its original's current value. */
 export function ggml_backend_graph_copy(backend: GgmlBackend<unknown>, graph: GgmlGraph): GgmlGraphCopy {
   const caller = "ggml_backend_graph_copy";
   const { bufferType } = checkBackend(caller, backend).device;
-  const twins = twinsOf(checkGraph(caller, graph));
-  for (const tensor of twins.keys()) if (tensor.root.operation === undefined) tensor.allocated(caller);
+  const copies = copyTensors(checkGraph(caller, graph));
+  for (const tensor of copies.keys()) if (tensor.root.operation === undefined) tensor.allocated(caller);
   const [ctx_allocated, ctx_unallocated] = [ggml_init({ no_alloc: true }), ggml_init({ no_alloc: true })];
-  for (const twin of twins.values()) (twin.view_src ? ctx_unallocated : ctx_allocated).adopt(twin);
-  const buffer = bufferFor(bufferType, ctx_allocated.tensors);
-  for (const [tensor, twin] of twins) {
-    if (tensor.storage && (tensor.operation === undefined || tensor.isSet)) copyBytes(caller, tensor, twin);
-    twin.isSet = tensor.isSet && tensor.root.storage !== undefined;
+  for (const copy of copies.values()) (copy.view_src ? ctx_unallocated : ctx_allocated).adopt(copy);
+  const buffer = allocateBuffer(bufferType, ctx_allocated.tensors);
+  for (const [tensor, copy] of copies) {
+    if (tensor.storage && (tensor.operation === undefined || tensor.isSet)) copyBytes(caller, tensor, copy);
+    copy.isSet = tensor.isSet && tensor.root.storage !== undefined;
   }
-  const twinOf = (tensor: GgmlTensor): GgmlTensor => twins.get(tensor) as GgmlTensor;
-  const lists = { nodes: graph.nodes.map(twinOf), leafs: graph.leafs.map(twinOf), visited: new Set(twins.values()) };
-  const pass = graph.pass && mapPass(graph.pass, twinOf);
+  const copyOf = (tensor: GgmlTensor): GgmlTensor => copies.get(tensor) as GgmlTensor;
+  const lists = { nodes: graph.nodes.map(copyOf), leafs: graph.leafs.map(copyOf), visited: new Set(copies.values()) };
+  const pass = graph.pass && mapPass(graph.pass, copyOf);
   return { buffer, ctx_allocated, ctx_unallocated, graph: Object.assign(new GgmlGraph(graph.size), lists, { pass }) };
 }
 
@@ -229,8 +200,8 @@ export function ggml_backend_graph_copy_free({ buffer, ctx_allocated, ctx_unallo
 }
 
 /**
- * Computes the graph on `backend1` and a copy of it on `backend2`. The callback sees each test node, or with none each
- * node that is not a plain view, as soon as both have computed it.
+ * Computes the graph on `backend1` and a copy of it on `backend2`. The callback receives each test node as soon as both
+ * have computed it. With no test nodes, it receives every node but plain views.
  */
 export function ggml_backend_compare_graph_backend<Data>(
   backend1: GgmlBackend,
@@ -249,30 +220,54 @@ export function ggml_backend_compare_graph_backend<Data>(
     if (nodes.includes(checkTensor(caller, node))) continue;
     throw new GgmlError("ARGUMENT", `${caller}: the graph does not compute the test node ${node}`);
   }
-  const copy = ggml_backend_graph_copy(backend2, graph);
-  const twins = copy.graph.toCompute;
+  const graphCopy = ggml_backend_graph_copy(backend2, graph);
+  const copies = graphCopy.graph.toCompute;
   const indices = new Map(graph.nodes.map((node, index) => [node, index]));
 
-  function* runs(): Generator<Run> {
+  function* segments(): Generator<Segment> {
     let start = 0;
     for (const [i, node] of nodes.entries()) {
-      const isShown = tested.size > 0 ? tested.has(node) : node.operation !== undefined;
-      if (!isShown && i < nodes.length - 1) continue;
-      backend2.compute(caller, twins.slice(start, i + 1));
+      const isObserved = tested.size > 0 ? tested.has(node) : node.operation !== undefined;
+      if (!isObserved && i < nodes.length - 1) continue;
+      backend2.compute(caller, copies.slice(start, i + 1));
       // As in C, only the node-by-node walk can be stopped.
       const observe = (): boolean =>
-        callback(indices.get(node) as number, node, twins[i], user_data) || tested.size > 0;
-      yield { backend: backend1, nodes: nodes.slice(start, i + 1), observe: isShown ? observe : undefined };
+        callback(indices.get(node) as number, node, copies[i], user_data) || tested.size > 0;
+      yield { backend: backend1, nodes: nodes.slice(start, i + 1), observe: isObserved ? observe : undefined };
       start = i + 1;
     }
   }
 
   try {
-    keepOriginals(caller, twins);
-    computeRuns(caller, nodes, runs());
+    snapshotLeaves(caller, copies);
+    computeSegments(caller, nodes, segments());
     return true;
   } finally {
-    dropOriginals(twins);
-    ggml_backend_graph_copy_free(copy);
+    freeSnapshots(copies);
+    ggml_backend_graph_copy_free(graphCopy);
   }
+}
+
+/** An unallocated copy of each tensor that the graph reaches. */
+function copyTensors({ leafs, nodes }: GgmlGraph): Map<GgmlTensor, GgmlTensor> {
+  const copies = new Map<GgmlTensor, GgmlTensor>();
+  const copyOf = (tensor: GgmlTensor): GgmlTensor => {
+    if (!copies.has(tensor)) copies.set(tensor, new GgmlTensor(tensor.type, tensor.ne));
+    return copies.get(tensor) as GgmlTensor;
+  };
+  for (const tensor of [...leafs, ...nodes]) copyOf(tensor);
+  // `copyOf` can add further tensors, which this iterator then visits too.
+  for (const [{ nb, name, opNumber, flags, view_offs, operation, src, view_src, pass }, copy] of copies) {
+    Object.assign(copy, {
+      nb: [...nb],
+      name,
+      opNumber,
+      flags,
+      view_offs,
+      operation,
+      pass: pass && mapPass(pass, copyOf),
+    });
+    Object.assign(copy, { src: src.map((source) => source && copyOf(source)), view_src: view_src && copyOf(view_src) });
+  }
+  return copies;
 }

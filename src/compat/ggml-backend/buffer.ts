@@ -1,4 +1,5 @@
-// ggml-backend.h: buffers and their types. An address is an offset from the start of its buffer.
+// ggml-backend.h: buffer types, buffers, and moving bytes in and out of tensors. An address is an offset from the start
+// of its buffer. The `_async` transfers are complete when they return.
 import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { sameShape } from "../../graph/layout.js";
@@ -16,7 +17,7 @@ import {
   writeBytes,
 } from "../core/tensor.js";
 
-const WASM_BYTES = 2 ** 32;
+const MAX_WASM_BYTES = 2 ** 32;
 
 export function ggml_backend_cpu_buffer_type(): GgmlBufferType {
   return bestDevice().bufferType;
@@ -30,7 +31,7 @@ export function ggml_backend_buft_name(buft: GgmlBufferType): string {
   return checkBufferType("ggml_backend_buft_name", buft).device.name;
 }
 
-/** Memory is taken as tensors are placed in it. */
+/** Memory is allocated only as tensors are placed in the buffer. */
 export function ggml_backend_buft_alloc_buffer(buft: GgmlBufferType, size: number): GgmlBuffer {
   const caller = "ggml_backend_buft_alloc_buffer";
   return new GgmlBuffer(checkBufferType(caller, buft), checkInteger([caller, "size"], size, 0));
@@ -43,7 +44,7 @@ export function ggml_backend_buft_get_alignment(buft: GgmlBufferType): number {
 
 export function ggml_backend_buft_get_max_size(buft: GgmlBufferType): number {
   const { name } = checkBufferType("ggml_backend_buft_get_max_size", buft).device;
-  return name === "wasm" ? WASM_BYTES : Number.MAX_SAFE_INTEGER;
+  return name === "wasm" ? MAX_WASM_BYTES : Number.MAX_SAFE_INTEGER;
 }
 
 export function ggml_backend_buft_get_alloc_size(buft: GgmlBufferType, tensor: GgmlTensor): number {
@@ -100,7 +101,7 @@ export function ggml_backend_buffer_is_host(buffer: GgmlBuffer): boolean {
   return ggml_backend_buft_is_host(checkBuffer("ggml_backend_buffer_is_host", buffer).type);
 }
 
-/** Under `GGML_BACKEND_BUFFER_USAGE_WEIGHTS`, a matrix that a graph only multiplies by is packed, in place. */
+/** With `GGML_BACKEND_BUFFER_USAGE_WEIGHTS`, a matrix that a graph uses only in matmuls is packed in place. */
 export function ggml_backend_buffer_set_usage(buffer: GgmlBuffer, usage: number): void {
   checkBuffer("ggml_backend_buffer_set_usage", buffer).usage = usage;
 }
@@ -110,7 +111,7 @@ export function ggml_backend_buffer_get_usage(buffer: GgmlBuffer): number {
 }
 
 export function ggml_backend_buffer_clear(buffer: GgmlBuffer, value: number): void {
-  checkBuffer("ggml_backend_buffer_clear", buffer).filling = value;
+  checkBuffer("ggml_backend_buffer_clear", buffer).clearValue = value;
   for (const tensor of buffer.tensors) if (tensor.storage !== undefined) buffer.fill(tensor);
 }
 
@@ -150,65 +151,33 @@ export function ggml_backend_tensor_alloc(
   }
   const bytes = typeof addr === "number" ? host?.subarray(addr) : bytesAt(caller, addr, byteLength);
   buffer.add(tensor);
-  if (bytes) writeBytes(caller, tensor, {}, (piece, at) => piece.set(bytes.subarray(at, at + piece.length)));
+  if (bytes) writeBytes(caller, tensor, {}, (chunk, at) => chunk.set(bytes.subarray(at, at + chunk.length)));
   return GGML_STATUS_SUCCESS;
 }
 
-// ggml-backend.h: moving bytes in and out of tensors. The asynchronous forms have finished when they return.
-
 type Transfer = [tensor: GgmlTensor, data: ArrayBufferView, offset: number, size: number];
-/** `n_copies` pieces of `size` bytes, with a stride on each side. */
+/** `n_copies` ranges of `size` bytes, with a stride on each side. */
 type Transfer2d = [...Transfer, n_copies: number, stride_tensor: number, stride_data: number];
 
-function checkRange(caller: string, tensor: GgmlTensor, offset: number, size: number): void {
-  const { byteLength } = checkTensor(caller, tensor);
-  if ([offset, size].every((bytes) => Number.isSafeInteger(bytes) && bytes >= 0) && offset + size <= byteLength) return;
-  throw new GgmlError("INDEX", `${caller}: ${size} bytes from ${offset} lie outside the ${byteLength} of ${tensor}`);
-}
-
-/** Checks the whole transfer before it moves any piece. */
-function forEachPiece(caller: string, transfer: Transfer2d, move: (bytes: Uint8Array, offset: number) => void): void {
-  const [tensor, data, offset, size, copies, tensorStride, dataStride] = transfer;
-  if (checkInteger([caller, "n_copies"], copies, 0) === 0) return;
-  checkRange(caller, tensor, offset, size);
-  checkRange(caller, tensor, offset + (copies - 1) * checkInteger([caller, "stride_tensor"], tensorStride, 0), size);
-  const bytes = bytesAt(caller, data, (copies - 1) * checkInteger([caller, "stride_data"], dataStride, 0) + size);
-  for (let i = 0; i < copies; i++)
-    move(bytes.subarray(i * dataStride, i * dataStride + size), offset + i * tensorStride);
-}
-
-function set(caller: string, ...transfer: Transfer2d): void {
-  forEachPiece(caller, transfer, (bytes, offset) =>
-    writeBytes(caller, transfer[0], { offset, size: bytes.length }, (piece, at) =>
-      piece.set(bytes.subarray(at, at + piece.length)),
-    ),
-  );
-}
-
-function get(caller: string, ...transfer: Transfer2d): void {
-  const [tensor] = transfer;
-  forEachPiece(caller, transfer, (bytes, offset) => tensor.readable(caller).read(bytes, tensor.view_offs + offset));
-}
-
 export function ggml_backend_tensor_set(tensor: GgmlTensor, data: ArrayBufferView, offset: number, size: number): void {
-  set("ggml_backend_tensor_set", tensor, data, offset, size, 1, 0, 0);
+  setBytes("ggml_backend_tensor_set", tensor, data, offset, size, 1, 0, 0);
 }
 
 export function ggml_backend_tensor_get(tensor: GgmlTensor, data: ArrayBufferView, offset: number, size: number): void {
-  get("ggml_backend_tensor_get", tensor, data, offset, size, 1, 0, 0);
+  getBytes("ggml_backend_tensor_get", tensor, data, offset, size, 1, 0, 0);
 }
 
 export function ggml_backend_tensor_set_2d(...transfer: Transfer2d): void {
-  set("ggml_backend_tensor_set_2d", ...transfer);
+  setBytes("ggml_backend_tensor_set_2d", ...transfer);
 }
 
 export function ggml_backend_tensor_get_2d(...transfer: Transfer2d): void {
-  get("ggml_backend_tensor_get_2d", ...transfer);
+  getBytes("ggml_backend_tensor_get_2d", ...transfer);
 }
 
 export function ggml_backend_tensor_memset(tensor: GgmlTensor, value: number, offset: number, size: number): void {
   checkRange("ggml_backend_tensor_memset", tensor, offset, size);
-  writeBytes("ggml_backend_tensor_memset", tensor, { offset, size }, (piece) => piece.fill(value));
+  writeBytes("ggml_backend_tensor_memset", tensor, { offset, size }, (chunk) => chunk.fill(value));
 }
 
 export function ggml_backend_tensor_copy(src: GgmlTensor, dst: GgmlTensor): void {
@@ -249,4 +218,34 @@ export function ggml_backend_tensor_copy_async(
 ): void {
   for (const backend of [backend_src, backend_dst]) checkBackend("ggml_backend_tensor_copy_async", backend);
   ggml_backend_tensor_copy(src, dst);
+}
+
+function setBytes(caller: string, ...transfer: Transfer2d): void {
+  forEachCopy(caller, transfer, (bytes, offset) =>
+    writeBytes(caller, transfer[0], { offset, size: bytes.length }, (chunk, at) =>
+      chunk.set(bytes.subarray(at, at + chunk.length)),
+    ),
+  );
+}
+
+function getBytes(caller: string, ...transfer: Transfer2d): void {
+  const [tensor] = transfer;
+  forEachCopy(caller, transfer, (bytes, offset) => tensor.readable(caller).read(bytes, tensor.view_offs + offset));
+}
+
+/** Checks the whole transfer before moving any of it. */
+function forEachCopy(caller: string, transfer: Transfer2d, move: (bytes: Uint8Array, offset: number) => void): void {
+  const [tensor, data, offset, size, copies, tensorStride, dataStride] = transfer;
+  if (checkInteger([caller, "n_copies"], copies, 0) === 0) return;
+  checkRange(caller, tensor, offset, size);
+  checkRange(caller, tensor, offset + (copies - 1) * checkInteger([caller, "stride_tensor"], tensorStride, 0), size);
+  const bytes = bytesAt(caller, data, (copies - 1) * checkInteger([caller, "stride_data"], dataStride, 0) + size);
+  for (let i = 0; i < copies; i++)
+    move(bytes.subarray(i * dataStride, i * dataStride + size), offset + i * tensorStride);
+}
+
+function checkRange(caller: string, tensor: GgmlTensor, offset: number, size: number): void {
+  const { byteLength } = checkTensor(caller, tensor);
+  if ([offset, size].every((bytes) => Number.isSafeInteger(bytes) && bytes >= 0) && offset + size <= byteLength) return;
+  throw new GgmlError("INDEX", `${caller}: ${size} bytes from ${offset} lie outside the ${byteLength} of ${tensor}`);
 }

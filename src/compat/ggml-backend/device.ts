@@ -1,4 +1,4 @@
-// ggml-backend.h: what a device is and can do.
+// ggml-backend.h: devices and the registry. There is one registry, "CPU", whose devices are listed fastest first.
 import type { BackendName } from "../../backends/select.js";
 import { systemMemory } from "../../base/host/system.js";
 import { GGML_BACKEND_DEVICE_TYPE_CPU, GGML_BACKEND_DEVICE_TYPE_GPU } from "../constants.js";
@@ -69,7 +69,7 @@ export function ggml_backend_dev_type(device: GgmlDevice): number {
   return accelerator ? GGML_BACKEND_DEVICE_TYPE_GPU : GGML_BACKEND_DEVICE_TYPE_CPU;
 }
 
-/** Fills in the fields of `props`, and makes them its `value` too. */
+/** Fills in the fields of `props`, and also sets its `value` to them. */
 export function ggml_backend_dev_get_props(
   device: GgmlDevice,
   props: Partial<GgmlDeviceProps> & Ref<GgmlDeviceProps>,
@@ -117,7 +117,7 @@ export function ggml_backend_dev_buffer_from_host_ptr(
   return Object.assign(ggml_backend_cpu_buffer_from_ptr(ptr, size), { type: bufferType });
 }
 
-/** Whether no step of the op needs the reference. */
+/** Whether every step of the op has a kernel, with no fallback to the reference. */
 export function ggml_backend_dev_supports_op(device: GgmlDevice, op: GgmlTensor): boolean {
   return hasKernels(checkDevice("ggml_backend_dev_supports_op", device), checkTensor("ggml_backend_supports_op", op));
 }
@@ -128,14 +128,12 @@ export function ggml_backend_dev_supports_buft(device: GgmlDevice, buft: GgmlBuf
   return true;
 }
 
-/** False: the devices share their memory, so no op has anywhere to be moved to. */
+/** Always false: the devices share host memory, so there is nowhere to offload an op to. */
 export function ggml_backend_dev_offload_op(device: GgmlDevice, op: GgmlTensor): boolean {
   checkDevice("ggml_backend_dev_offload_op", device);
   checkTensor("ggml_backend_dev_offload_op", op);
   return false;
 }
-
-// ggml-backend.h: finding devices. There is one registry, "CPU", whose devices are listed fastest first.
 
 type Procedure = (...args: never[]) => unknown;
 
@@ -149,10 +147,6 @@ const PROCEDURES = new Map<string, Procedure>([
   ["ggml_threadpool_new", ggml_threadpool_new],
   ["ggml_threadpool_free", ggml_threadpool_free],
 ]);
-
-function isNamed(name: string, wanted: string): boolean {
-  return String(name).toLowerCase() === wanted;
-}
 
 export function ggml_backend_reg_count(): number {
   return 1;
@@ -202,7 +196,7 @@ export function ggml_backend_dev_by_type(type: number): GgmlDevice | null {
   return type === GGML_BACKEND_DEVICE_TYPE_CPU ? bestDevice() : null;
 }
 
-/** Takes the names that `ggml_backend_dev_by_name` does, and `"webgpu"`, for which it gives a promise. */
+/** Takes the names of `ggml_backend_dev_by_name`, and `"webgpu"`, for which it returns a promise. */
 export function ggml_backend_init_by_name(
   name: "webgpu" | "WebGPU",
   params?: string | null,
@@ -232,3 +226,7 @@ export function ggml_backend_init_best(): GgmlBackend {
 export function ggml_backend_load_all(): void {}
 
 export function ggml_backend_load_all_from_path(_dir_path: string | null): void {}
+
+function isNamed(name: string, wanted: string): boolean {
+  return String(name).toLowerCase() === wanted;
+}

@@ -7,7 +7,7 @@ import { checkGraph, type GgmlGraph } from "../core/graph.js";
 import { checkScheduler, GgmlScheduler } from "../core/scheduler.js";
 import { checkTensor, type GgmlTensor } from "../core/tensor.js";
 
-/** With `ask`, it says whether it wants to see this node. Without, it sees it, and gives false to stop the graph. */
+/** With `ask`, returns whether it wants to observe the node. Without, observes it, and returns false to stop. */
 export type GgmlSchedEvalCallback<Data = unknown> = (t: GgmlTensor, ask: boolean, user_data: Data) => boolean;
 
 /** Each op goes to the first of the backends that has kernels for it, and otherwise to the reference. */
@@ -31,7 +31,7 @@ export function ggml_backend_sched_free(sched: GgmlScheduler<unknown> | null): v
   if (sched !== null && !sched?.isFreed) checkScheduler("ggml_backend_sched_free", sched).free();
 }
 
-/** Puts in `sizes` what the graph needs of each backend. */
+/** Writes to `sizes` the bytes that the graph needs on each backend. */
 export function ggml_backend_sched_reserve_size(
   sched: GgmlScheduler<unknown>,
   measure_graph: GgmlGraph,
@@ -42,7 +42,7 @@ export function ggml_backend_sched_reserve_size(
   Object.assign(sizes, sched.allocator.measure(measure_graph, split));
 }
 
-/** Plans the graph, so that `ggml_backend_sched_get_buffer_size` tells what it needs, and then resets. */
+/** Plans the graph for `ggml_backend_sched_get_buffer_size`, and then resets the scheduler. */
 export function ggml_backend_sched_reserve(sched: GgmlScheduler<unknown>, measure_graph: GgmlGraph): boolean {
   const caller = "ggml_backend_sched_reserve";
   const split = checkScheduler(caller, sched).split(caller, checkGraph(caller, measure_graph));
@@ -60,12 +60,12 @@ export function ggml_backend_sched_get_backend<Status>(sched: GgmlScheduler<Stat
   return itemAt(caller, checkScheduler(caller, sched).backends, i) as GgmlBackend<Status>;
 }
 
-/** How many runs of consecutive nodes, each for one backend, the last graph was cut into. */
+/** The last graph's number of splits: ranges of consecutive nodes on one backend. */
 export function ggml_backend_sched_get_n_splits(sched: GgmlScheduler<unknown>): number {
   return checkScheduler("ggml_backend_sched_get_n_splits", sched).splitCount;
 }
 
-/** Always 1: runs do not overlap in time. */
+/** Always 1: splits are not pipelined. */
 export function ggml_backend_sched_get_n_copies(sched: GgmlScheduler<unknown>): number {
   checkScheduler("ggml_backend_sched_get_n_copies", sched);
   return 1;
@@ -87,7 +87,7 @@ export function ggml_backend_sched_get_buffer_size(
   return checkScheduler(caller, sched).allocator.bufferSize(caller, sched.indexOf(caller, backend));
 }
 
-/** Holds until the next reset. */
+/** The assignment lasts until the next reset. */
 export function ggml_backend_sched_set_tensor_backend(
   sched: GgmlScheduler<unknown>,
   node: GgmlTensor,
@@ -97,7 +97,7 @@ export function ggml_backend_sched_set_tensor_backend(
   checkScheduler(caller, sched).pin(caller, checkTensor(caller, node), backend);
 }
 
-/** An op that no listed backend has kernels for gives a reference backend, which the scheduler owns. */
+/** For an op that no listed backend has kernels for, returns a reference backend that the scheduler owns. */
 export function ggml_backend_sched_get_tensor_backend<Status>(
   sched: GgmlScheduler<Status>,
   node: GgmlTensor,
@@ -137,7 +137,7 @@ export function ggml_backend_sched_reset(sched: GgmlScheduler<unknown>): void {
   checkScheduler("ggml_backend_sched_reset", sched).reset();
 }
 
-/** While the callback sees a node, it can read that node and its sources. */
+/** The callback can read the observed node and its sources. */
 export function ggml_backend_sched_set_eval_callback<Data>(
   sched: GgmlScheduler<unknown>,
   callback: GgmlSchedEvalCallback<Data> | null,

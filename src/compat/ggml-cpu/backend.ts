@@ -1,5 +1,5 @@
-// ggml-cpu.h: CPU backends, and computing without one.
-
+// ggml-cpu.h: CPU backends, computing without a backend, and thread pools. All backends share the process's workers,
+// which sleep when idle, so a `ggml_threadpool` is only a thread count.
 import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { GGML_DEFAULT_N_THREADS, GGML_MAX_N_THREADS, GGML_SCHED_PRIO_NORMAL } from "../constants.js";
@@ -55,7 +55,7 @@ export function ggml_backend_cpu_set_threadpool(backend_cpu: GgmlBackend, thread
   );
 }
 
-/** It is heard up to 16 times in a graph, between nodes. Nothing is fused across those places. */
+/** The callback is polled between nodes, up to 16 times per graph. No fusion crosses a polling point. */
 export function ggml_backend_cpu_set_abort_callback<Data>(
   backend_cpu: GgmlBackend,
   abort_callback: GgmlAbortCallback<Data> | null,
@@ -77,11 +77,11 @@ export function ggml_graph_plan(
   threadpool: GgmlThreadpool | null = null,
 ): GgmlComputePlan {
   checkGraph("ggml_graph_plan", cgraph);
-  const usual = threadpool ? checkThreadpool("ggml_graph_plan", threadpool).threads : GGML_DEFAULT_N_THREADS;
+  const defaultThreads = threadpool ? checkThreadpool("ggml_graph_plan", threadpool).threads : GGML_DEFAULT_N_THREADS;
   return {
     work_size: 0,
     work_data: null,
-    n_threads: n_threads <= 0 ? usual : n_threads,
+    n_threads: n_threads <= 0 ? defaultThreads : n_threads,
     threadpool,
     abort_callback: null,
     abort_callback_data: null,
@@ -111,8 +111,6 @@ export function ggml_graph_compute_with_ctx(ctx: GgmlContext, cgraph: GgmlGraph,
   return compute(caller, cgraph, ggml_graph_plan(checkGraph(caller, cgraph), n_threads));
 }
 
-// Thread pools. All backends share the process's workers, which sleep when idle, so a pool is only a thread count.
-
 /** C's `struct ggml_threadpool_params`. Only `n_threads` has an effect. */
 export interface GgmlThreadpoolParams {
   cpumask: boolean[];
@@ -132,7 +130,7 @@ export function ggml_threadpool_params_init(p: Partial<GgmlThreadpoolParams>, n_
   Object.assign(p, ggml_threadpool_params_default(n_threads));
 }
 
-/** As in C, `paused` does not count. */
+/** As in C, `paused` is not compared. */
 export function ggml_threadpool_params_match(p0: GgmlThreadpoolParams, p1: GgmlThreadpoolParams): boolean {
   return (["n_threads", "prio", "poll", "strict_cpu", "cpumask"] as const).every(
     (key) => `${p0[key]}` === `${p1[key]}`,

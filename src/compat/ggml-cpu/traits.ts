@@ -1,4 +1,5 @@
-// ggml-cpu.h: which instructions the best backend's kernels use. As in C, that can be less than the processor has.
+// ggml-cpu.h: CPU features, type traits and row conversions. The `ggml_cpu_has_*` functions report the instructions
+// that the best backend's kernels use. As in C, the processor may have more.
 import { nativeEngine } from "../../backends/cpu/engines/native.js";
 import type { Target } from "../../kernels/language/emitter.js";
 import { neon, neonDot } from "../../kernels/targets/arm64/neon.js";
@@ -8,17 +9,17 @@ import { GGML_TYPE_F32 } from "../constants.js";
 import { type FromFloat, floatsAt, type Ref, rowDecoder, rowEncoder, type ToFloat } from "../core/arguments.js";
 import { ggml_get_type_traits } from "../ggml/types.js";
 
-function on(...targets: Target[]): () => number {
+function usesTarget(...targets: Target[]): () => number {
   return () => {
     const engine = nativeEngine();
     return Number("target" in engine && targets.includes(engine.target));
   };
 }
 
-const onAvx2 = on(avx2, avxVnni, avx512, avx512Vnni);
-const onNeon = on(neon, neonDot);
+const usesAvx2 = usesTarget(avx2, avxVnni, avx512, avx512Vnni);
+const usesNeon = usesTarget(neon, neonDot);
 
-function onWasm(): number {
+function usesWasm(): number {
   return Number("unavailable" in nativeEngine());
 }
 
@@ -26,24 +27,24 @@ function unused(): number {
   return 0;
 }
 
-export const ggml_cpu_has_sse3 = onAvx2;
-export const ggml_cpu_has_ssse3 = onAvx2;
-export const ggml_cpu_has_avx = onAvx2;
-export const ggml_cpu_has_avx2 = onAvx2;
-export const ggml_cpu_has_f16c = onAvx2;
-export const ggml_cpu_has_fma = onAvx2;
-export const ggml_cpu_has_wasm_simd = onWasm;
-export const ggml_cpu_has_avx_vnni = on(avxVnni);
+export const ggml_cpu_has_sse3 = usesAvx2;
+export const ggml_cpu_has_ssse3 = usesAvx2;
+export const ggml_cpu_has_avx = usesAvx2;
+export const ggml_cpu_has_avx2 = usesAvx2;
+export const ggml_cpu_has_f16c = usesAvx2;
+export const ggml_cpu_has_fma = usesAvx2;
+export const ggml_cpu_has_wasm_simd = usesWasm;
+export const ggml_cpu_has_avx_vnni = usesTarget(avxVnni);
 export const ggml_cpu_has_bmi2 = unused;
-export const ggml_cpu_has_avx512 = on(avx512, avx512Vnni);
+export const ggml_cpu_has_avx512 = usesTarget(avx512, avx512Vnni);
 export const ggml_cpu_has_avx512_vbmi = unused;
-export const ggml_cpu_has_avx512_vnni = on(avx512Vnni);
+export const ggml_cpu_has_avx512_vnni = usesTarget(avx512Vnni);
 export const ggml_cpu_has_avx512_bf16 = unused;
 export const ggml_cpu_has_amx_int8 = unused;
-export const ggml_cpu_has_neon = onNeon;
-export const ggml_cpu_has_arm_fma = onNeon;
+export const ggml_cpu_has_neon = usesNeon;
+export const ggml_cpu_has_arm_fma = usesNeon;
 export const ggml_cpu_has_fp16_va = unused;
-export const ggml_cpu_has_dotprod = on(neonDot);
+export const ggml_cpu_has_dotprod = usesTarget(neonDot);
 export const ggml_cpu_has_matmul_int8 = unused;
 export const ggml_cpu_has_sve = unused;
 export const ggml_cpu_has_sme = unused;
@@ -62,12 +63,12 @@ export function ggml_is_numa(): boolean {
   return false;
 }
 
-// ggml-cpu.h: converting and multiplying single rows.
-
 /** C's `struct ggml_type_traits_cpu`. */
 export interface GgmlTypeTraitsCpu {
   readonly from_float: FromFloat;
-  /** Puts in `s` the dot product of `n` elements at `x` with as many at `y`. The strides do not matter for one row. */
+  /**
+   * Writes to `s` the dot product of the `n` elements at `x` and at `y`. The strides are ignored, since `nrows` is 1.
+   */
   vec_dot(
     n: number,
     s: Float32Array | Ref<number>,

@@ -36,7 +36,7 @@ export function ggml_opt_free(opt_ctx: GgmlOptContext | null): void {
   opt_ctx.isFreed = true;
 }
 
-/** Zeroes the gradients and starts a new period. With `optimizer`, it also forgets the moments and the step count. */
+/** Zeroes the gradients and starts a new period. With `optimizer`, also resets the moments and the step count. */
 export function ggml_opt_reset(opt_ctx: GgmlOptContext, optimizer: boolean): void {
   checkOptContext("ggml_opt_reset", opt_ctx).reset(optimizer);
 }
@@ -50,40 +50,40 @@ export function ggml_opt_context_optimizer_type(opt_ctx: GgmlOptContext): number
 }
 
 export function ggml_opt_inputs(opt_ctx: GgmlOptContext): GgmlTensor | null {
-  return checkOptContext("ggml_opt_inputs", opt_ctx).network?.inputs ?? null;
+  return checkOptContext("ggml_opt_inputs", opt_ctx).forwardGraph?.inputs ?? null;
 }
 
 export function ggml_opt_outputs(opt_ctx: GgmlOptContext): GgmlTensor | null {
-  return checkOptContext("ggml_opt_outputs", opt_ctx).network?.outputs ?? null;
+  return checkOptContext("ggml_opt_outputs", opt_ctx).forwardGraph?.outputs ?? null;
 }
 
 /** Null for the mean and sum losses. With dynamic graphs, each `ggml_opt_alloc` makes a new one. */
 export function ggml_opt_labels(opt_ctx: GgmlOptContext): GgmlTensor | null {
-  return checkOptContext("ggml_opt_labels", opt_ctx).model?.objective.labels ?? null;
+  return checkOptContext("ggml_opt_labels", opt_ctx).graphs?.objective.labels ?? null;
 }
 
 /** As in C, every loss but the sum is divided by `opt_period` here, though not in a result. */
 export function ggml_opt_loss(opt_ctx: GgmlOptContext): GgmlTensor | null {
-  return checkOptContext("ggml_opt_loss", opt_ctx).model?.objective.loss ?? null;
+  return checkOptContext("ggml_opt_loss", opt_ctx).graphs?.objective.loss ?? null;
 }
 
 /** Null unless the loss is cross entropy. */
 export function ggml_opt_pred(opt_ctx: GgmlOptContext): GgmlTensor | null {
-  return checkOptContext("ggml_opt_pred", opt_ctx).model?.objective.pred ?? null;
+  return checkOptContext("ggml_opt_pred", opt_ctx).graphs?.objective.pred ?? null;
 }
 
 /** Null unless the loss is cross entropy. */
 export function ggml_opt_ncorrect(opt_ctx: GgmlOptContext): GgmlTensor | null {
-  return checkOptContext("ggml_opt_ncorrect", opt_ctx).model?.objective.ncorrect ?? null;
+  return checkOptContext("ggml_opt_ncorrect", opt_ctx).graphs?.objective.ncorrect ?? null;
 }
 
-/** A parameter's gradient so far in this period. Null if static graphs take a step for each batch, and so keep none. */
+/** A parameter's accumulated gradient in this period. Null for static graphs that step on every batch. */
 export function ggml_opt_grad_acc(opt_ctx: GgmlOptContext, node: GgmlTensor): GgmlTensor | null {
   const caller = "ggml_opt_grad_acc";
-  return checkOptContext(caller, opt_ctx).model?.accumulator(checkTensor(caller, node)) ?? null;
+  return checkOptContext(caller, opt_ctx).graphs?.accumulator(checkTensor(caller, node)) ?? null;
 }
 
-/** Gives a context with dynamic graphs its next one. Graphs of equal structure share a plan. */
+/** Sets the next graph of a context with dynamic graphs. Graphs of equal structure share a plan. */
 export function ggml_opt_prepare_alloc(
   opt_ctx: GgmlOptContext,
   ctx_compute: GgmlContext,
@@ -97,15 +97,15 @@ export function ggml_opt_prepare_alloc(
   }
   checkContext(caller, ctx_compute);
   const graph = checkGraph(caller, gf);
-  opt_ctx.network = { graph, inputs: checkTensor(caller, inputs), outputs: checkTensor(caller, outputs) };
+  opt_ctx.forwardGraph = { graph, inputs: checkTensor(caller, inputs), outputs: checkTensor(caller, outputs) };
 }
 
-/** Readies the next evaluation. Set the inputs and labels afterwards. */
+/** Allocates the graph for the next `ggml_opt_eval`. Set the inputs and labels afterwards. */
 export function ggml_opt_alloc(opt_ctx: GgmlOptContext, backward: boolean): void {
   checkOptContext("ggml_opt_alloc", opt_ctx).allocate("ggml_opt_alloc", backward);
 }
 
-/** Runs what was allocated, and adds the batch to `result`. The last backward pass of a period also takes a step. */
+/** Runs the allocated graph, and adds the batch to `result`. The last backward pass of a period also takes a step. */
 export function ggml_opt_eval(opt_ctx: GgmlOptContext, result: GgmlOptResult | null): void {
   const caller = "ggml_opt_eval";
   checkOptContext(caller, opt_ctx).evaluate(caller, result ? checkResult(caller, result) : null);

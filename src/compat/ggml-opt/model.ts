@@ -1,4 +1,5 @@
-// A caller's forward graph with a loss, and the longer graphs that train it. Each is built when it is first needed.
+// The graphs that ggml-opt runs: the user's forward graph plus a built-in loss, then with the backward pass, then with
+// the optimiser step. Each is built when first needed.
 import { GgmlError } from "../../base/errors.js";
 import * as C from "../constants.js";
 import { GGML_TENSOR_FLAG_LOSS, GGML_TENSOR_FLAG_PARAM, GGML_TYPE_F32 } from "../constants.js";
@@ -15,25 +16,53 @@ import { ggml_cross_entropy_loss } from "../ops/training.js";
 import { ggml_cast } from "../ops/views.js";
 import type { TrainingState } from "./optimizer.js";
 
-export interface Network {
+export interface ForwardGraph {
   readonly graph: GgmlGraph;
   readonly inputs: GgmlTensor;
   readonly outputs: GgmlTensor;
 }
 
-/** Each does the work of the one before it, too. */
-export type Stage = "forward" | "gradients" | "step";
+/** Each stage includes the one before it. */
+export type GraphStage = "forward" | "gradients" | "step";
 
-export class Model {
+export interface LossType {
+  /** Whether it averages over datapoints, and so over the batches of a period too. */
+  readonly isMean: boolean;
+  readonly labels?: "values" | "classes";
+  build(ctx: GgmlContext, outputs: GgmlTensor, labels: GgmlTensor): GgmlTensor;
+}
+
+/** The tensors that a loss adds. Null where the loss type has no such tensor. */
+export interface Objective {
+  readonly loss: GgmlTensor;
+  readonly labels: GgmlTensor | null;
+  readonly pred: GgmlTensor | null;
+  readonly ncorrect: GgmlTensor | null;
+}
+
+export const LOSSES: Readonly<Record<number, LossType>> = {
+  [C.GGML_OPT_LOSS_TYPE_MEAN]: { isMean: true, build: mean },
+  [C.GGML_OPT_LOSS_TYPE_SUM]: { isMean: false, build: ggml_sum },
+  [C.GGML_OPT_LOSS_TYPE_CROSS_ENTROPY]: { isMean: true, labels: "classes", build: ggml_cross_entropy_loss },
+  [C.GGML_OPT_LOSS_TYPE_MEAN_SQUARED_ERROR]: { isMean: true, labels: "values", build: meanSquaredError },
+};
+
+export class TrainingGraphs {
   readonly objective: Objective;
   readonly parameters: readonly GgmlTensor[];
-  /** It owns no memory, so it needs no freeing. */
+  /** A `no_alloc` context, so it needs no freeing. */
   readonly #ctx = ggml_init({ no_alloc: true });
   readonly #state: TrainingState;
-  readonly #graphs: Partial<Record<Stage, GgmlGraph>> = {};
+  readonly #graphs: Partial<Record<GraphStage, GgmlGraph>> = {};
 
   /** The caller's graph is left as it is. */
-  constructor(caller: string, { graph, inputs, outputs }: Network, kind: Loss, divisor: number, state: TrainingState) {
+  constructor(
+    caller: string,
+    { graph, inputs, outputs }: ForwardGraph,
+    lossType: LossType,
+    divisor: number,
+    state: TrainingState,
+  ) {
     this.#state = state;
     const forward = ggml_graph_dup(this.#ctx, graph, true);
     ggml_build_forward_expand(forward, outputs);
@@ -44,14 +73,14 @@ export class Model {
     }
     ggml_set_input(inputs);
     ggml_set_output(outputs);
-    this.objective = buildObjective(this.#ctx, kind, outputs, divisor);
+    this.objective = buildObjective(this.#ctx, lossType, outputs, divisor);
     const { loss, ncorrect } = this.objective;
     for (const result of [loss, ncorrect]) if (result) ggml_build_forward_expand(forward, result);
     this.parameters = forward.nodes.filter(({ flags }) => flags & GGML_TENSOR_FLAG_PARAM);
     this.#graphs.forward = forward;
   }
 
-  graph(stage: Stage): GgmlGraph {
+  graph(stage: GraphStage): GgmlGraph {
     this.#graphs[stage] ??= stage === "step" ? this.#withStep() : this.#withGradients();
     return this.#graphs[stage];
   }
@@ -74,55 +103,29 @@ export class Model {
     const graph = ggml_graph_dup(this.#ctx, gradients, true);
     const own = new Set(this.parameters);
     // An earlier graph of this period may have had other parameters.
-    for (const parameter of new Set([...own, ...state.reached])) {
+    for (const parameter of new Set([...own, ...state.parametersWithGradients])) {
       const gradient = own.has(parameter) ? ggml_graph_get_grad(gradients, parameter) : state.accumulator(parameter);
       const moments = state.moments(parameter);
-      const update = state.optimizer.update(this.#ctx, parameter, gradient as GgmlTensor, moments, state.settings);
+      const update = state.optimizer.update(
+        this.#ctx,
+        parameter,
+        gradient as GgmlTensor,
+        moments,
+        state.hyperparameters,
+      );
       ggml_build_forward_expand(graph, update);
     }
     return graph;
   }
 }
 
-// The built-in losses, and the tensors that each adds to a model.
-
-export interface Loss {
-  /** Whether it averages over datapoints, and so over the batches of a period too. */
-  readonly isMean: boolean;
-  readonly labels?: "values" | "classes";
-  build(ctx: GgmlContext, outputs: GgmlTensor, labels: GgmlTensor): GgmlTensor;
-}
-
-/** Null where the loss has no such tensor. */
-export interface Objective {
-  readonly loss: GgmlTensor;
-  readonly labels: GgmlTensor | null;
-  readonly pred: GgmlTensor | null;
-  readonly ncorrect: GgmlTensor | null;
-}
-
-function mean(ctx: GgmlContext, x: GgmlTensor): GgmlTensor {
-  return ggml_scale(ctx, ggml_sum(ctx, x), 1 / ggml_nelements(x));
-}
-
-function meanSquaredError(ctx: GgmlContext, outputs: GgmlTensor, labels: GgmlTensor): GgmlTensor {
-  return mean(ctx, ggml_sqr(ctx, ggml_sub(ctx, outputs, labels)));
-}
-
-export const LOSSES: ReadonlyMap<number, Loss> = new Map<number, Loss>([
-  [C.GGML_OPT_LOSS_TYPE_MEAN, { isMean: true, build: mean }],
-  [C.GGML_OPT_LOSS_TYPE_SUM, { isMean: false, build: ggml_sum }],
-  [C.GGML_OPT_LOSS_TYPE_CROSS_ENTROPY, { isMean: true, labels: "classes", build: ggml_cross_entropy_loss }],
-  [C.GGML_OPT_LOSS_TYPE_MEAN_SQUARED_ERROR, { isMean: true, labels: "values", build: meanSquaredError }],
-]);
-
-/** The loss is in f32, and is divided by `divisor`. */
-export function buildObjective(ctx: GgmlContext, kind: Loss, outputs: GgmlTensor, divisor: number): Objective {
-  const widened = (x: GgmlTensor): GgmlTensor => (x.type === GGML_TYPE_F32 ? x : ggml_cast(ctx, x, GGML_TYPE_F32));
-  const labels = kind.labels ? ggml_dup_tensor(ctx, outputs) : null;
-  const whole = kind.build(ctx, widened(outputs), (labels && widened(labels)) as GgmlTensor);
-  const loss = divisor === 1 ? whole : ggml_scale(ctx, whole, 1 / divisor);
-  const pred = kind.labels === "classes" ? ggml_argmax(ctx, outputs) : null;
+/** The loss is computed in f32, and divided by `divisor`. */
+function buildObjective(ctx: GgmlContext, lossType: LossType, outputs: GgmlTensor, divisor: number): Objective {
+  const upcast = (x: GgmlTensor): GgmlTensor => (x.type === GGML_TYPE_F32 ? x : ggml_cast(ctx, x, GGML_TYPE_F32));
+  const labels = lossType.labels ? ggml_dup_tensor(ctx, outputs) : null;
+  const unscaled = lossType.build(ctx, upcast(outputs), (labels && upcast(labels)) as GgmlTensor);
+  const loss = divisor === 1 ? unscaled : ggml_scale(ctx, unscaled, 1 / divisor);
+  const pred = lossType.labels === "classes" ? ggml_argmax(ctx, outputs) : null;
   const ncorrect = pred && labels && ggml_count_equal(ctx, pred, ggml_argmax(ctx, labels));
 
   const objective = { loss, labels, pred, ncorrect };
@@ -131,4 +134,12 @@ export function buildObjective(ctx: GgmlContext, kind: Loss, outputs: GgmlTensor
   }
   ggml_set_loss(loss);
   return objective;
+}
+
+function mean(ctx: GgmlContext, x: GgmlTensor): GgmlTensor {
+  return ggml_scale(ctx, ggml_sum(ctx, x), 1 / ggml_nelements(x));
+}
+
+function meanSquaredError(ctx: GgmlContext, outputs: GgmlTensor, labels: GgmlTensor): GgmlTensor {
+  return mean(ctx, ggml_sqr(ctx, ggml_sub(ctx, outputs, labels)));
 }

@@ -3,7 +3,7 @@ import { GgmlError } from "../../base/errors.js";
 import { bytesOf } from "../../dtypes/codec.js";
 import { bytesAt, handleCheck, type Ref } from "../core/arguments.js";
 
-export interface Batch {
+export interface BatchResult {
   /** In datapoints. */
   readonly size: number;
   readonly loss: number;
@@ -12,13 +12,13 @@ export interface Batch {
   readonly correct?: number;
 }
 
-export interface Estimate {
+export interface Measurement {
   readonly value: number;
   readonly uncertainty: number;
 }
 
-/** A weighted mean, and the squared deviations from it, kept in a form that does not cancel. */
-class Spread {
+/** A weighted running mean and variance, by Welford's method, which avoids cancellation. */
+class RunningStats {
   count = 0;
   weight = 0;
   total = 0;
@@ -49,20 +49,20 @@ export class GgmlOptResult {
   predictions: Int32Array[] = [];
   /** @internal */
   isFreed = false;
-  #losses = new Spread();
+  #losses = new RunningStats();
   #isMean = false;
   /** NaN once a batch has had no classes. */
   #correct = 0;
 
   /** @internal */
-  get loss(): Estimate {
+  get loss(): Measurement {
     const { mean, total, variance, weight } = this.#losses;
     if (this.#isMean) return { value: mean, uncertainty: Math.sqrt(variance / weight) };
     return { value: total, uncertainty: Math.sqrt(variance) };
   }
 
   /** @internal */
-  get accuracy(): Estimate {
+  get accuracy(): Measurement {
     const value = this.#correct / this.size;
     return { value, uncertainty: Math.sqrt((value * (1 - value)) / (this.size - 1)) };
   }
@@ -74,7 +74,7 @@ export class GgmlOptResult {
   }
 
   /** @internal */
-  add({ size, loss, isMean, predictions, correct = Number.NaN }: Batch): void {
+  add({ size, loss, isMean, predictions, correct = Number.NaN }: BatchResult): void {
     this.size += size;
     this.#isMean = isMean;
     this.#losses.add(loss, isMean ? size : 1);
@@ -86,27 +86,12 @@ export class GgmlOptResult {
   reset(): void {
     this.size = 0;
     this.predictions = [];
-    this.#losses = new Spread();
+    this.#losses = new RunningStats();
     this.#correct = 0;
   }
 }
 
 export const checkResult = handleCheck(GgmlOptResult, "result");
-
-function put(caller: string, target: Ref<number>, value: number): void {
-  if (typeof target !== "object" || target === null) {
-    throw new GgmlError(
-      "ARGUMENT",
-      `${caller}: an out-pointer is an object, whose value is set, not ${String(target)}`,
-    );
-  }
-  target.value = value;
-}
-
-function report(caller: string, estimate: Estimate, value: Ref<number>, uncertainty: Ref<number> | null): void {
-  put(caller, value, estimate.value);
-  if (uncertainty) put(caller, uncertainty, estimate.uncertainty);
-}
 
 export function ggml_opt_result_init(): GgmlOptResult {
   return new GgmlOptResult();
@@ -124,7 +109,7 @@ export function ggml_opt_result_reset(result: GgmlOptResult): void {
 
 export function ggml_opt_result_ndata(result: GgmlOptResult, ndata: Ref<number>): void {
   const caller = "ggml_opt_result_ndata";
-  put(caller, ndata, checkResult(caller, result).size);
+  setRef(caller, ndata, checkResult(caller, result).size);
 }
 
 /**
@@ -133,13 +118,13 @@ export function ggml_opt_result_ndata(result: GgmlOptResult, ndata: Ref<number>)
  */
 export function ggml_opt_result_loss(result: GgmlOptResult, loss: Ref<number>, unc: Ref<number> | null): void {
   const caller = "ggml_opt_result_loss";
-  report(caller, checkResult(caller, result).loss, loss, unc);
+  setMeasurement(caller, checkResult(caller, result).loss, loss, unc);
 }
 
-/** The share of right predictions, with its standard error. NaN unless the loss is cross entropy. */
+/** The fraction of correct predictions, with its standard error. NaN unless the loss is cross entropy. */
 export function ggml_opt_result_accuracy(result: GgmlOptResult, accuracy: Ref<number>, unc: Ref<number> | null): void {
   const caller = "ggml_opt_result_accuracy";
-  report(caller, checkResult(caller, result).accuracy, accuracy, unc);
+  setMeasurement(caller, checkResult(caller, result).accuracy, accuracy, unc);
 }
 
 /** Writes the predicted class of each datapoint, as an i32, in the order in which they were evaluated. */
@@ -153,4 +138,24 @@ export function ggml_opt_result_pred(result: GgmlOptResult, pred: ArrayBufferVie
     target.set(bytesOf(batch), offset);
     offset += batch.byteLength;
   }
+}
+
+function setMeasurement(
+  caller: string,
+  estimate: Measurement,
+  value: Ref<number>,
+  uncertainty: Ref<number> | null,
+): void {
+  setRef(caller, value, estimate.value);
+  if (uncertainty) setRef(caller, uncertainty, estimate.uncertainty);
+}
+
+function setRef(caller: string, target: Ref<number>, value: number): void {
+  if (typeof target !== "object" || target === null) {
+    throw new GgmlError(
+      "ARGUMENT",
+      `${caller}: an out-pointer is an object, whose value is set, not ${String(target)}`,
+    );
+  }
+  target.value = value;
 }

@@ -1,5 +1,5 @@
-// ggml.h: contexts. Their sizes are never a limit, but are counted much as in C, for programs that report them.
-
+// ggml.h: contexts and new tensors. A context never runs out of memory, but counts its use much as C does, for programs
+// that report it.
 import { checkInteger, checkOptions } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
 import { roundUp } from "../../base/math.js";
@@ -11,15 +11,11 @@ import { checkTensor, type GgmlTensor, releaseTensor } from "../core/tensor.js";
 
 const TENSOR_OVERHEAD = 368;
 
-function ownsMemory({ storage, owner }: GgmlTensor): boolean {
-  return storage !== undefined && owner === null;
-}
-
 export function ggml_init(params: GgmlInitParams = {}): GgmlContext {
   return new GgmlContext(checkOptions(params, ["mem_size", "mem_buffer", "no_alloc"], "ggml_init"));
 }
 
-/** Frees the memory that the context gave its tensors, and forgets them. Those in a buffer last as long as it does. */
+/** Frees the tensors that the context allocated, and forgets all of its tensors. Those in a buffer stay valid. */
 export function ggml_reset(ctx: GgmlContext | null): void {
   if (ctx === null) return;
   for (const tensor of checkContext("ggml_reset", ctx).tensors) if (ownsMemory(tensor)) releaseTensor(tensor, "owner");
@@ -52,7 +48,7 @@ export function ggml_set_no_alloc(ctx: GgmlContext, no_alloc: boolean): void {
   checkContext("ggml_set_no_alloc", ctx).noAlloc = Boolean(no_alloc);
 }
 
-/** What was passed to `ggml_init`. No tensor lies in it. */
+/** The buffer passed to `ggml_init`, which is never used. */
 export function ggml_get_mem_buffer(ctx: GgmlContext): ArrayBufferView | null {
   return checkContext("ggml_get_mem_buffer", ctx).params.mem_buffer ?? null;
 }
@@ -63,7 +59,7 @@ export function ggml_get_mem_size(ctx: GgmlContext): number {
 
 export function ggml_get_max_tensor_size(ctx: GgmlContext): number {
   const { tensors } = checkContext("ggml_get_max_tensor_size", ctx);
-  return tensors.reduce((most, tensor) => Math.max(most, tensor.byteLength), 0);
+  return tensors.reduce((largest, tensor) => Math.max(largest, tensor.byteLength), 0);
 }
 
 export function ggml_new_buffer(ctx: GgmlContext, nbytes: number): Uint8Array {
@@ -75,7 +71,7 @@ export function ggml_get_first_tensor(ctx: GgmlContext): GgmlTensor | null {
   return checkContext("ggml_get_first_tensor", ctx).tensors[0] ?? null;
 }
 
-/** Where the last call's answer was, since a walk asks about that one next. */
+/** The index last returned, which makes a walk over a context's tensors linear instead of quadratic. */
 let cursor = 0;
 
 export function ggml_get_next_tensor(ctx: GgmlContext, tensor: GgmlTensor): GgmlTensor | null {
@@ -91,10 +87,6 @@ export function ggml_get_tensor(ctx: GgmlContext, name: string): GgmlTensor | nu
 export function ggml_print_objects(ctx: GgmlContext): void {
   const { tensors } = checkContext("ggml_print_objects", ctx);
   logLines([`${tensors.length} tensors:`, ...tensors.map((tensor) => ` - ${tensor}, ${tensor.byteLength} bytes`)]);
-}
-
-function newTensor(caller: string, ctx: GgmlContext, type: number, ne: readonly number[]): GgmlTensor {
-  return asOp(caller, () => checkContext(caller, ctx).adopt(denseTensor(type, ne)));
 }
 
 export function ggml_new_tensor(ctx: GgmlContext, type: number, n_dims: number, ne: ArrayLike<number>): GgmlTensor {
@@ -129,4 +121,12 @@ export function ggml_new_tensor_4d(
 
 export function ggml_dup_tensor(ctx: GgmlContext, src: GgmlTensor): GgmlTensor {
   return newTensor("ggml_dup_tensor", ctx, checkTensor("ggml_dup_tensor", src).type, src.ne);
+}
+
+function newTensor(caller: string, ctx: GgmlContext, type: number, ne: readonly number[]): GgmlTensor {
+  return asOp(caller, () => checkContext(caller, ctx).adopt(denseTensor(type, ne)));
+}
+
+function ownsMemory({ storage, owner }: GgmlTensor): boolean {
+  return storage !== undefined && owner === null;
 }

@@ -1,4 +1,4 @@
-// ggml.h: building, copying and searching graphs.
+// ggml.h: building, copying, searching and printing graphs.
 import { checkInteger } from "../../base/checks.js";
 import { writeTextSync } from "../../base/host/system.js";
 import { GGML_DEFAULT_GRAPH_SIZE, GGML_OP_NONE, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
@@ -32,7 +32,7 @@ export function ggml_build_forward_expand(cgraph: GgmlGraph, tensor: GgmlTensor)
   checkGraph("ggml_build_forward_expand", cgraph).visit(checkTensor("ggml_build_forward_expand", tensor), true);
 }
 
-/** Fixes a tensor's place in the order. It is computed only if something that is computed needs it. */
+/** Fixes a tensor's position in the execution order. It is computed only if a computed node needs it. */
 export function ggml_build_forward_order(cgraph: GgmlGraph, tensor: GgmlTensor): void {
   checkGraph("ggml_build_forward_order", cgraph).visit(checkTensor("ggml_build_forward_order", tensor), false);
 }
@@ -96,33 +96,10 @@ export function ggml_graph_get_tensor(cgraph: GgmlGraph, name: string): GgmlTens
   return leafs.find(isNamed) ?? nodes.find(isNamed) ?? null;
 }
 
-// ggml.h: graphs for people to read.
-
-function listing(tensors: readonly GgmlTensor[], graph: GgmlGraph): string[] {
-  return tensors.map((tensor, index) => {
-    const ne = tensor.ne.map((extent) => String(extent).padStart(5)).join(", ");
-    const mark = tensor.flags & GGML_TENSOR_FLAG_PARAM ? "x" : graph.gradientOf(tensor) ? "g" : " ";
-    return ` - ${String(index).padStart(3)}: [ ${ne}] ${ggml_op_desc(tensor).padStart(16)} ${mark} ${tensor.name}`;
-  });
-}
-
 /** Writes to the log. An `x` marks a parameter, and a `g` any other tensor that has a gradient. */
 export function ggml_graph_print(cgraph: GgmlGraph): void {
   const { nodes, leafs } = checkGraph("ggml_graph_print", cgraph);
-  logLines([
-    "=== GRAPH ===",
-    `n_nodes = ${nodes.length}`,
-    ...listing(nodes, cgraph),
-    `n_leafs = ${leafs.length}`,
-    ...listing(leafs, cgraph),
-  ]);
-}
-
-function colourOf(tensor: GgmlTensor, gb: GgmlGraph, forward: GgmlGraph): string {
-  if (tensor.flags & GGML_TENSOR_FLAG_PARAM) return "yellow";
-  if (tensor.op === GGML_OP_NONE) return "pink";
-  if (gb.gradientOf(tensor)) return "green";
-  return forward.visited.has(tensor) ? "white" : "lightblue";
+  logLines([...describeTensors("n_nodes", nodes, cgraph), ...describeTensors("n_leafs", leafs, cgraph)]);
 }
 
 /**
@@ -148,4 +125,20 @@ export function ggml_graph_dump_dot(gb: GgmlGraph, cgraph: GgmlGraph | null, fil
     ];
   });
   writeTextSync(filename, `digraph G {\n  ${["node [shape=box, style=filled];", ...statements].join("\n  ")}\n}\n`);
+}
+
+function describeTensors(heading: string, tensors: readonly GgmlTensor[], graph: GgmlGraph): string[] {
+  const rows = tensors.map((tensor, index) => {
+    const mark = tensor.flags & GGML_TENSOR_FLAG_PARAM ? "x" : graph.gradientOf(tensor) ? "g" : " ";
+    const type = `${tensor.dtype} ne[${tensor.ne}]`;
+    return `${String(index).padStart(5)} ${mark} ${type.padEnd(28)} ${ggml_op_desc(tensor).padEnd(16)} ${tensor.name}`;
+  });
+  return [`${heading} = ${tensors.length}`, ...rows];
+}
+
+function colourOf(tensor: GgmlTensor, gb: GgmlGraph, forward: GgmlGraph): string {
+  if (tensor.flags & GGML_TENSOR_FLAG_PARAM) return "yellow";
+  if (tensor.op === GGML_OP_NONE) return "pink";
+  if (gb.gradientOf(tensor)) return "green";
+  return forward.visited.has(tensor) ? "white" : "lightblue";
 }

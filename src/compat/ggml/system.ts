@@ -1,9 +1,9 @@
-// ggml.h: versions, clocks, logging and aborting.
+// ggml.h: versions, clocks, logging, aborting, and the names of ops and statuses.
 import { GgmlError } from "../../base/errors.js";
 import { processorMicroseconds } from "../../base/host/system.js";
 import * as constants from "../constants.js";
 import type { Ref } from "../core/arguments.js";
-import { defaultLogCallback, format, type GgmlLogCallback, logger } from "../core/log.js";
+import { defaultLogCallback, type GgmlLogCallback, logger, sprintf } from "../core/log.js";
 import { checkTensor, type GgmlTensor } from "../core/tensor.js";
 import { ggml_get_glu_op, ggml_get_unary_op } from "../ops/elementwise.js";
 
@@ -12,7 +12,7 @@ export function ggml_version(): string {
   return "0.21.0";
 }
 
-/** What C gives when it is built outside a repository. */
+/** What C returns when it is built outside a repository. */
 export function ggml_commit(): string {
   return "unknown";
 }
@@ -56,7 +56,7 @@ type AbortListener = ((message: string) => void) | null;
 
 let abortListener: AbortListener = null;
 
-/** Only `ggml_abort` calls it. Gives the one that it replaces. */
+/** Only `ggml_abort` calls the callback. Returns the previous one. */
 export function ggml_set_abort_callback(callback: AbortListener): AbortListener {
   const previous = abortListener;
   abortListener = callback;
@@ -65,23 +65,21 @@ export function ggml_set_abort_callback(callback: AbortListener): AbortListener 
 
 /** Throws, where C ends the process. */
 export function ggml_abort(file: string, line: number, fmt: string, ...values: unknown[]): never {
-  const message = `${file}:${line}: ${format(fmt, values)}`;
+  const message = `${file}:${line}: ${sprintf(fmt, values)}`;
   abortListener?.(message);
   throw new GgmlError("ABORTED", message);
 }
 
-// ggml.h: the names of ops and statuses.
-
 /** An enum's names by value, without their prefix. */
-function namesOf(prefix: RegExp): Map<number, string> {
+function enumNames(prefix: RegExp): Map<number, string> {
   const members = Object.entries(constants).filter(([name]) => prefix.test(name) && !name.endsWith("_COUNT"));
   return new Map(members.map(([name, value]) => [value, name.replace(prefix, "")]));
 }
 
-// The kinds of pooling share the ops' prefix.
-const OPS = namesOf(/^GGML_OP_(?!POOL_MAX|POOL_AVG)/);
-const UNARY_OPS = namesOf(/^GGML_UNARY_OP_/);
-const GLU_OPS = namesOf(/^GGML_GLU_OP_/);
+// The pooling modes share the prefix of the ops.
+const OP_NAMES = enumNames(/^GGML_OP_(?!POOL_MAX|POOL_AVG)/);
+const UNARY_OP_NAMES = enumNames(/^GGML_UNARY_OP_/);
+const GLU_OP_NAMES = enumNames(/^GGML_GLU_OP_/);
 
 const SYMBOLS: Readonly<Record<string, string>> = {
   NONE: "none",
@@ -103,7 +101,7 @@ const STATUSES = new Map<number, string>([
   [constants.GGML_STATUS_ABORTED, "warning (operation aborted)"],
 ]);
 
-function nameIn(caller: string, names: ReadonlyMap<number, string>, op: number): string {
+function opName(caller: string, names: ReadonlyMap<number, string>, op: number): string {
   const name = names.get(op);
   if (name !== undefined) return name;
   throw new GgmlError("ARGUMENT", `${caller}: the ops are numbered from 0 to ${names.size - 1}, but got ${String(op)}`);
@@ -114,21 +112,21 @@ export function ggml_status_to_string(status: number): string {
 }
 
 export function ggml_op_name(op: number): string {
-  return nameIn("ggml_op_name", OPS, op);
+  return opName("ggml_op_name", OP_NAMES, op);
 }
 
 /** A formula for arithmetic, and otherwise a call such as `rms_norm(x)`. */
 export function ggml_op_symbol(op: number): string {
-  const name = nameIn("ggml_op_symbol", OPS, op);
+  const name = opName("ggml_op_symbol", OP_NAMES, op);
   return SYMBOLS[name] ?? `${name.toLowerCase()}(x)`;
 }
 
 export function ggml_unary_op_name(op: number): string {
-  return nameIn("ggml_unary_op_name", UNARY_OPS, op);
+  return opName("ggml_unary_op_name", UNARY_OP_NAMES, op);
 }
 
 export function ggml_glu_op_name(op: number): string {
-  return nameIn("ggml_glu_op_name", GLU_OPS, op);
+  return opName("ggml_glu_op_name", GLU_OP_NAMES, op);
 }
 
 export function ggml_op_desc(t: GgmlTensor): string {

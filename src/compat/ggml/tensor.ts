@@ -1,4 +1,4 @@
-// ggml.h: a tensor's name, flags and memory.
+// ggml.h: a tensor's name, flags and data, and queries about its shape and strides.
 import { GgmlError } from "../../base/errors.js";
 import { roundUp } from "../../base/math.js";
 import { elementCount, isFloat, LAYOUTS } from "../../dtypes/layout.js";
@@ -15,7 +15,7 @@ import {
 import type { Ref } from "../core/arguments.js";
 import { floatsAt } from "../core/arguments.js";
 import { GgmlContext } from "../core/builder.js";
-import { format } from "../core/log.js";
+import { sprintf } from "../core/log.js";
 import { checkTensor, fillElements, type GgmlTensor } from "../core/tensor.js";
 
 export function ggml_get_name(tensor: GgmlTensor): string {
@@ -29,7 +29,7 @@ export function ggml_set_name(tensor: GgmlTensor, name: string): GgmlTensor {
 
 /** Takes `printf`'s `%d`, `%i`, `%u`, `%x`, `%f`, `%g`, `%c` and `%s`, with widths and precisions. */
 export function ggml_format_name(tensor: GgmlTensor, fmt: string, ...values: unknown[]): GgmlTensor {
-  return ggml_set_name(checkTensor("ggml_format_name", tensor), format(fmt, values));
+  return ggml_set_name(checkTensor("ggml_format_name", tensor), sprintf(fmt, values));
 }
 
 export function ggml_set_input(tensor: GgmlTensor): void {
@@ -77,8 +77,6 @@ export function ggml_set_zero(tensor: GgmlTensor): GgmlTensor {
   return fillElements("ggml_set_zero", checkTensor("ggml_set_zero", tensor));
 }
 
-// ggml.h: questions about a tensor's shape and strides.
-
 type Query<Answer> = (tensor: GgmlTensor) => Answer;
 type Comparison = (t0: GgmlTensor, t1: GgmlTensor) => boolean;
 
@@ -94,16 +92,14 @@ function rankOf({ ne }: GgmlTensor): number {
   return ne.findLastIndex((extent) => extent !== 1) + 1;
 }
 
-/** Whether rows are dense, and each axis from `first` up to `end` follows the one before it without a gap. */
+/** Makes the test that rows are dense, and that no gap comes before any axis from `first` up to `end`. */
 function contiguity(caller: string, first: number, end: number): Query<boolean> {
   return query(caller, ({ dtype, ne, nb }) => {
     const { blockLength, blockBytes } = LAYOUTS[dtype];
-    let span = (ne[0] / blockLength) * blockBytes;
-    for (let axis = 1; axis < end; axis++) {
-      if (axis >= first && ne[axis] !== 1 && nb[axis] !== span) return false;
-      span = ne[axis] * (axis < first ? nb[axis] : span);
-    }
-    return ne[0] === blockLength || nb[0] === blockBytes;
+    const innerBytes = first === 1 ? (ne[0] / blockLength) * blockBytes : ne[first - 1] * nb[first - 1];
+    const isPacked = (extent: number, i: number): boolean =>
+      extent === 1 || nb[first + i] === innerBytes * elementCount(ne.slice(first, first + i));
+    return (ne[0] === blockLength || nb[0] === blockBytes) && ne.slice(first, end).every(isPacked);
   });
 }
 
@@ -112,15 +108,7 @@ export const ggml_nrows = query("ggml_nrows", ({ ne }) => ne[1] * ne[2] * ne[3])
 export const ggml_nbytes = query("ggml_nbytes", ({ byteLength }) => byteLength);
 export const ggml_nbytes_pad = query("ggml_nbytes_pad", ({ byteLength }) => roundUp(byteLength, GGML_MEM_ALIGN));
 export const ggml_element_size = query("ggml_element_size", ({ dtype }) => LAYOUTS[dtype].blockBytes);
-export const ggml_n_dims = query(
-  "ggml_n_dims",
-  ({ ne }) =>
-    1 +
-    Math.max(
-      0,
-      ne.findLastIndex((extent) => extent > 1),
-    ),
-);
+export const ggml_n_dims = query("ggml_n_dims", ({ ne }) => ne.findLastIndex((extent) => extent > 1) + 1 || 1);
 
 export const ggml_is_empty = query("ggml_is_empty", ({ ne }) => ne.includes(0));
 export const ggml_is_view = query("ggml_is_view", ({ view_src }) => view_src !== null);

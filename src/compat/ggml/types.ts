@@ -1,4 +1,4 @@
-// ggml.h: element types, and converting rows of them.
+// ggml.h: element types, and converting and quantising rows of them.
 import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { decode, encode, needsImportance } from "../../dtypes/codec.js";
@@ -68,7 +68,7 @@ export function ggml_get_type_traits(type: number): GgmlTypeTraits {
   };
 }
 
-const VALIDATED_AT_ONCE = 2 ** 14;
+const VALIDATION_CHUNK = 2 ** 14;
 
 /** Whether the bytes are whole blocks, all of whose values are finite. */
 export function ggml_validate_row_data(type: number, data: ArrayBufferView, nbytes: number): boolean {
@@ -76,9 +76,9 @@ export function ggml_validate_row_data(type: number, data: ArrayBufferView, nbyt
   const bytes = bytesAt("ggml_validate_row_data", data, nbytes);
   const count = (nbytes / ggml_type_size(type)) * ggml_blck_size(type);
   if (nbytes % ggml_type_size(type) !== 0) return false;
-  const stage = new Float64Array(VALIDATED_AT_ONCE);
-  for (let start = 0; start < count; start += stage.length) {
-    const values = stage.subarray(0, count - start);
+  const scratch = new Float64Array(VALIDATION_CHUNK);
+  for (let start = 0; start < count; start += scratch.length) {
+    const values = scratch.subarray(0, count - start);
     decode(dtype, bytes.subarray(bytesFor(dtype, start)), values);
     if (!values.every(Number.isFinite)) return false;
   }
@@ -109,8 +109,6 @@ export const ggml_bf16_to_fp32_row: ToFloat = rowDecoder("ggml_bf16_to_fp32_row"
 export const ggml_fp32_to_bf16_row: FromFloat = rowEncoder("ggml_fp32_to_bf16_row", "bf16");
 export const ggml_fp32_to_bf16_row_ref: FromFloat = rowEncoder("ggml_fp32_to_bf16_row_ref", "bf16");
 
-// ggml.h: quantising rows.
-
 /** Only checks the type, since an encoder prepares itself when it is first used. */
 export function ggml_quantize_init(type: number): void {
   dtypeOf(type);
@@ -124,7 +122,7 @@ export function ggml_quantize_requires_imatrix(type: number): boolean {
 }
 
 /**
- * Encodes `nrows` rows, from element `start` of `src`, to the same rows of `dst`. Gives the number of bytes written.
+ * Encodes `nrows` rows, from element `start` of `src`, to the same rows of `dst`. Returns the number of bytes written.
  * @param imatrix The importance of each of the `n_per_row` columns, or null.
  */
 export function ggml_quantize_chunk(

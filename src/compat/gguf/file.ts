@@ -1,7 +1,8 @@
-// gguf.h: making and freeing a context, and what it says about its file.
+// gguf.h: creating a context, and reading and writing its file. As in C, a missing or malformed file, or a failed
+// write, logs the reason and returns null or false.
 
 import { checkInteger } from "../../base/checks.js";
-import { GgmlError } from "../../base/errors.js";
+import { type ErrorCode, GgmlError } from "../../base/errors.js";
 import type { SyncSource } from "../../base/host/sync-files.js";
 import {
   appendSync,
@@ -20,14 +21,15 @@ import { CHUNK_BYTES } from "../../formats/io/byte-source.js";
 import { localPath } from "../../formats/locate.js";
 import { damaged, type FileInfo, quote, truncated } from "../../formats/messages.js";
 import { storedBytes, unknownTypeError } from "../../formats/tensors/lazy-tensor.js";
-import { GGML_MAX_DIMS } from "../constants.js";
+import { GGML_LOG_LEVEL_ERROR, GGML_MAX_DIMS } from "../constants.js";
 import type { Ref } from "../core/arguments.js";
 import { bytesAt, typeOf } from "../core/arguments.js";
 import { denseTensor, GgmlContext } from "../core/builder.js";
+import { logLines } from "../core/log.js";
 import { GgmlTensor, writeBytes } from "../core/tensor.js";
 import { ggml_free } from "../ggml/context.js";
 import { ggml_is_contiguous } from "../ggml/tensor.js";
-import { checkGguf, GgufContext, type TensorEntry, unlessFileFails } from "./context.js";
+import { checkGguf, GgufContext, type TensorEntry } from "./context.js";
 
 export function gguf_init_empty(): GgufContext {
   return new GgufContext();
@@ -56,28 +58,21 @@ export function gguf_get_data_offset(ctx: GgufContext): number {
   return checkGguf("gguf_get_data_offset", ctx).dataOffset;
 }
 
-// gguf.h: opening a file. One that is missing or malformed logs why, and gives null.
+/** C's `struct gguf_init_params`. */
+export interface GgufInitParams {
+  /** Whether the tensors in `ctx` are left without memory and data. */
+  readonly no_alloc?: boolean;
+  /** If given, its `value` is set to a new context that holds the file's tensors. */
+  readonly ctx?: Ref<GgmlContext | null> | null;
+}
 
-/** Puts up to `len` bytes from `offset` in `output`, and gives their number. 0 means the end. */
+/** Reads up to `len` bytes at `offset` into `output`, and returns their number. 0 means the end of the file. */
 export type GgufReaderCallback<Data = unknown> = (
   userdata: Data,
   output: Uint8Array,
   offset: number,
   len: number,
 ) => number;
-
-function init(caller: string, params: GgufInitParams, open: () => GgufContext): GgufContext | null {
-  if (typeof params !== "object" || params === null) {
-    throw new GgmlError("ARGUMENT", `${caller}: expected { no_alloc, ctx }, but got ${describeValue(params)}`);
-  }
-  const { ctx } = params;
-  if (ctx && (typeof ctx !== "object" || ctx instanceof GgmlContext)) {
-    const fix = "pass an object such as { value: null }, whose value becomes a new context";
-    throw new GgmlError("ARGUMENT", `${caller}: params.ctx is an out-pointer; ${fix}`);
-  }
-  if (ctx) ctx.value = null;
-  return unlessFileFails(caller, open);
-}
 
 /**
  * Reads a file's header and, if `params.ctx` is given without `no_alloc`, its tensors.
@@ -139,80 +134,40 @@ export function gguf_init_from_callback<Data>(
   return init(caller, params, () => load({ label: "the callback's file", size, readSome }, params));
 }
 
-// Turns a source of bytes into a GGUF context and, if that is asked for, a ggml context of its tensors.
-
-/** C's `struct gguf_init_params`. */
-export interface GgufInitParams {
-  /** Whether the tensors in `ctx` are left without memory and data. */
-  readonly no_alloc?: boolean;
-  /** If it is given, its `value` is set to a new context that has the file's tensors. */
-  readonly ctx?: Ref<GgmlContext | null> | null;
+/** The file appears whole or not at all, so after a failure any old file is as it was. */
+export function gguf_write_to_file(ctx: GgufContext, fname: string | URL, only_meta: boolean): boolean {
+  const path = localPath(fname);
+  return write("gguf_write_to_file", ctx, only_meta, (fill) => writeAtomicallySync(path, fill));
 }
 
-/** Gives the number of bytes read, which falls short only at the end of the source. */
-function readInto(source: SyncSource, target: Uint8Array, position: number): number {
-  let done = 0;
-  for (let count = 1; count > 0 && done < target.length; done += count) {
-    count = source.readSome(target.subarray(done), position + done);
-  }
-  return done;
+/** `file` is a descriptor from `fs.openSync`. It is written at its position, and left open. */
+export function gguf_write_to_file_ptr(ctx: GgufContext, file: number, only_meta: boolean): boolean {
+  const caller = "gguf_write_to_file_ptr";
+  const label = `descriptor ${checkInteger([caller, "the file descriptor"], file, 0)}`;
+  return write(caller, ctx, only_meta, (fill) => appendSync(file, label, fill));
 }
 
-/** For a file that was written with `only_meta`, which ends where its data would start. */
-function parseIgnoringData(prefix: Uint8Array, { label }: FileInfo): GgufHeader | undefined {
-  try {
-    const parsed = parseGgufHeader(prefix, { label, size: Number.MAX_SAFE_INTEGER });
-    return typeof parsed === "number" ? undefined : parsed;
-  } catch {
-    return undefined;
-  }
+/** The bytes before the tensors' data, with their padding. */
+export function gguf_get_meta_size(ctx: GgufContext): number {
+  return paddedHeader("gguf_get_meta_size", ctx).length;
 }
 
-function readHeader(source: SyncSource, needsData: boolean): GgufHeader {
-  let prefix = new Uint8Array(0);
-  for (let wanted = FIRST_HEADER_READ; ; ) {
-    const grown = new Uint8Array(Math.min(wanted, source.size));
-    grown.set(prefix);
-    prefix = grown.subarray(0, prefix.length + readInto(source, grown.subarray(prefix.length), prefix.length));
-    // A callback's size is only an upper bound.
-    const file = { label: source.label, size: prefix.length < grown.length ? prefix.length : source.size };
-    const parsed = (needsData ? undefined : parseIgnoringData(prefix, file)) ?? parseGgufHeader(prefix, file);
-    if (typeof parsed !== "number") return parsed;
-    wanted = nextHeaderRead(parsed);
-  }
+export function gguf_get_meta_data(ctx: GgufContext, data: ArrayBufferView): void {
+  const meta = paddedHeader("gguf_get_meta_data", ctx);
+  bytesAt("gguf_get_meta_data", data, meta.length).set(meta);
 }
 
-function contextOf({ version, dataStart, values, tensors, unknownTensors }: GgufHeader, file: FileInfo): GgufContext {
-  if (unknownTensors.length > 0) throw unknownTypeError(`open ${file.label}`, unknownTensors[0]);
-  const gguf = new GgufContext();
-  gguf.version = version;
-  // C counts the header's padding only where data follows it.
-  gguf.dataOffset = tensors.length > 0 ? dataStart : layoutFile(values, []).header.length;
-  gguf.keys = Array.from(values, ([key, value]) => ({ key, value }));
-  for (const { offset, ...info } of tensors) {
-    if (gguf.tensorIds.has(info.name)) throw damaged(file, `it has a duplicate tensor, ${quote(info.name)}`);
-    if (info.shape.length > GGML_MAX_DIMS) {
-      const fault = `tensor ${quote(info.name)} has ${info.shape.length} axes, and the C API holds ${GGML_MAX_DIMS}`;
-      throw new GgmlError("UNSUPPORTED", `${file.label}: ${fault}; open it with ggml-ts/gguf`);
-    }
-    gguf.addTensor({ info, offset, data: undefined });
+function init(caller: string, params: GgufInitParams, open: () => GgufContext): GgufContext | null {
+  if (typeof params !== "object" || params === null) {
+    throw new GgmlError("ARGUMENT", `${caller}: expected { no_alloc, ctx }, but got ${describeValue(params)}`);
   }
-  return gguf;
-}
-
-function readTensor(source: SyncSource, start: number, tensor: GgmlTensor, bigEndian: boolean): void {
-  const { dtype, byteLength } = tensor;
-  const step = CHUNK_BYTES - (CHUNK_BYTES % LAYOUTS[dtype].blockBytes);
-  for (let offset = 0; offset < byteLength; offset += step) {
-    writeBytes("gguf_init", tensor, { offset, size: Math.min(step, byteLength - offset) }, (blocks) => {
-      const count = readInto(source, blocks, start + offset);
-      if (count < blocks.length) {
-        const file = { label: source.label, size: start + offset + count };
-        throw truncated(file, `tensor ${quote(tensor.name)}`, start + byteLength);
-      }
-      if (bigEndian) swapBlocks(dtype, blocks);
-    });
+  const { ctx } = params;
+  if (ctx && (typeof ctx !== "object" || ctx instanceof GgmlContext)) {
+    const fix = "pass an object such as { value: null }, whose value becomes a new context";
+    throw new GgmlError("ARGUMENT", `${caller}: params.ctx is an out-pointer; ${fix}`);
   }
+  if (ctx) ctx.value = null;
+  return nullOnFileError(caller, open);
 }
 
 function load(source: SyncSource, { no_alloc = false, ctx }: GgufInitParams): GgufContext {
@@ -236,10 +191,89 @@ function load(source: SyncSource, { no_alloc = false, ctx }: GgufInitParams): Gg
   return gguf;
 }
 
-// gguf.h: writing a file. If the system refuses, that is logged and the result is false.
+function readHeader(source: SyncSource, needsData: boolean): GgufHeader {
+  let prefix = new Uint8Array(0);
+  for (let wanted = FIRST_HEADER_READ; ; ) {
+    const grown = new Uint8Array(Math.min(wanted, source.size));
+    grown.set(prefix);
+    prefix = grown.subarray(0, prefix.length + readInto(source, grown.subarray(prefix.length), prefix.length));
+    // A callback's size is only an upper bound.
+    const file = { label: source.label, size: prefix.length < grown.length ? prefix.length : source.size };
+    const parsed = (needsData ? undefined : parseIgnoringData(prefix, file)) ?? parseGgufHeader(prefix, file);
+    if (typeof parsed !== "number") return parsed;
+    wanted = nextHeaderRead(parsed);
+  }
+}
 
-/** The header with its padding. */
-function metaOf(caller: string, ctx: GgufContext): Uint8Array {
+/** For a file that was written with `only_meta`, which ends where its data would start. */
+function parseIgnoringData(prefix: Uint8Array, { label }: FileInfo): GgufHeader | undefined {
+  try {
+    const parsed = parseGgufHeader(prefix, { label, size: Number.MAX_SAFE_INTEGER });
+    return typeof parsed === "number" ? undefined : parsed;
+  } catch {
+    return undefined;
+  }
+}
+
+function contextOf({ version, dataStart, values, tensors, unknownTensors }: GgufHeader, file: FileInfo): GgufContext {
+  if (unknownTensors.length > 0) throw unknownTypeError(`open ${file.label}`, unknownTensors[0]);
+  const gguf = new GgufContext();
+  gguf.version = version;
+  // C counts the header's padding only where data follows it.
+  gguf.dataOffset = tensors.length > 0 ? dataStart : layoutFile(values, []).header.length;
+  gguf.keys = Array.from(values, ([key, value]) => ({ key, value }));
+  for (const { offset, ...info } of tensors) {
+    if (gguf.tensorIds.has(info.name)) throw damaged(file, `it has a duplicate tensor, ${quote(info.name)}`);
+    if (info.shape.length > GGML_MAX_DIMS) {
+      const reason = `tensor ${quote(info.name)} has ${info.shape.length} axes, and the C API holds ${GGML_MAX_DIMS}`;
+      throw new GgmlError("UNSUPPORTED", `${file.label}: ${reason}; open it with ggml-ts/gguf`);
+    }
+    gguf.addTensor({ info, offset, data: undefined });
+  }
+  return gguf;
+}
+
+function readTensor(source: SyncSource, start: number, tensor: GgmlTensor, bigEndian: boolean): void {
+  const { dtype, byteLength } = tensor;
+  const step = CHUNK_BYTES - (CHUNK_BYTES % LAYOUTS[dtype].blockBytes);
+  for (let offset = 0; offset < byteLength; offset += step) {
+    writeBytes("gguf_init", tensor, { offset, size: Math.min(step, byteLength - offset) }, (blocks) => {
+      const count = readInto(source, blocks, start + offset);
+      if (count < blocks.length) {
+        const file = { label: source.label, size: start + offset + count };
+        throw truncated(file, `tensor ${quote(tensor.name)}`, start + byteLength);
+      }
+      if (bigEndian) swapBlocks(dtype, blocks);
+    });
+  }
+}
+
+/** Returns the number of bytes read, which is short only at the end of the source. */
+function readInto(source: SyncSource, target: Uint8Array, position: number): number {
+  let done = 0;
+  for (let count = 1; count > 0 && done < target.length; done += count) {
+    count = source.readSome(target.subarray(done), position + done);
+  }
+  return done;
+}
+
+/** Checks everything before the first byte is written. */
+function write(caller: string, ctx: GgufContext, onlyMeta: boolean, output: (fill: SyncFiller) => void): boolean {
+  const meta = paddedHeader(caller, ctx);
+  const { alignment, tensors } = ctx;
+  const fillers = onlyMeta ? [] : tensors.map((entry) => dataFiller(caller, entry));
+  const fill: SyncFiller = (append) => {
+    append(meta);
+    for (const [id, fillData] of fillers.entries()) {
+      const size = storedBytes(tensors[id].info);
+      fillData(append);
+      append(new Uint8Array(alignUp(size, alignment) - size));
+    }
+  };
+  return nullOnFileError(caller, () => output(fill)) !== null;
+}
+
+function paddedHeader(caller: string, ctx: GgufContext): Uint8Array {
   const { keys, tensors } = checkGguf(caller, ctx);
   const values = new Map(keys.map(({ key, value }) => [key, value]));
   const infos = tensors.map(({ info }) => info);
@@ -279,41 +313,15 @@ function dataFiller(caller: string, { info, data }: TensorEntry): SyncFiller {
   };
 }
 
-/** Checks everything before the first byte is written. */
-function write(caller: string, ctx: GgufContext, onlyMeta: boolean, output: (fill: SyncFiller) => void): boolean {
-  const meta = metaOf(caller, ctx);
-  const { alignment, tensors } = ctx;
-  const fillers = onlyMeta ? [] : tensors.map((entry) => dataFiller(caller, entry));
-  const fill: SyncFiller = (append) => {
-    append(meta);
-    for (const [id, fillData] of fillers.entries()) {
-      const size = storedBytes(tensors[id].info);
-      fillData(append);
-      append(new Uint8Array(alignUp(size, alignment) - size));
-    }
-  };
-  return unlessFileFails(caller, () => output(fill)) !== null;
-}
+const FILE_ERRORS: readonly ErrorCode[] = ["FORMAT", "UNSUPPORTED", "IO", "NOT_FOUND"];
 
-/** The file appears whole or not at all, so after a failure any old file is as it was. */
-export function gguf_write_to_file(ctx: GgufContext, fname: string | URL, only_meta: boolean): boolean {
-  const path = localPath(fname);
-  return write("gguf_write_to_file", ctx, only_meta, (fill) => writeAtomicallySync(path, fill));
-}
-
-/** `file` is a descriptor from `fs.openSync`. It is written at its position, and left open. */
-export function gguf_write_to_file_ptr(ctx: GgufContext, file: number, only_meta: boolean): boolean {
-  const caller = "gguf_write_to_file_ptr";
-  const label = `descriptor ${checkInteger([caller, "the file descriptor"], file, 0)}`;
-  return write(caller, ctx, only_meta, (fill) => appendSync(file, label, fill));
-}
-
-/** The bytes before the tensors' data, with their padding. */
-export function gguf_get_meta_size(ctx: GgufContext): number {
-  return metaOf("gguf_get_meta_size", ctx).length;
-}
-
-export function gguf_get_meta_data(ctx: GgufContext, data: ArrayBufferView): void {
-  const meta = metaOf("gguf_get_meta_data", ctx);
-  bytesAt("gguf_get_meta_data", data, meta.length).set(meta);
+/** Logs a file error and returns null, as C does. Misuse of the API still throws. */
+function nullOnFileError<T>(caller: string, action: () => T): T | null {
+  try {
+    return action();
+  } catch (error) {
+    if (!(error instanceof GgmlError && FILE_ERRORS.includes(error.code))) throw error;
+    logLines([`${caller}: ${error.message}`], GGML_LOG_LEVEL_ERROR);
+    return null;
+  }
 }

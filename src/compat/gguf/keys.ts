@@ -1,5 +1,4 @@
-// gguf.h: reading keys and values.
-
+// gguf.h: reading and changing keys and values. Setting a key moves it to the end.
 import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import {
@@ -32,7 +31,7 @@ export type GgufData =
   | BigUint64Array
   | BigInt64Array;
 
-const ARRAYS: Partial<Record<ValueKind, new (buffer: ArrayBuffer) => GgufData>> = {
+const TYPED_ARRAYS: Partial<Record<ValueKind, new (buffer: ArrayBuffer) => GgufData>> = {
   u8: Uint8Array,
   i8: Int8Array,
   u16: Uint16Array,
@@ -47,50 +46,9 @@ const ARRAYS: Partial<Record<ValueKind, new (buffer: ArrayBuffer) => GgufData>> 
 };
 
 /** An array's items follow their type and their count. */
-const ARRAY_HEAD_BYTES = 12;
+const ARRAY_HEADER_BYTES = 12;
 
-function entryAt(caller: string, ctx: GgufContext, id: number): KeyEntry {
-  const { keys } = checkGguf(caller, ctx);
-  if (id !== -1) return itemAt(caller, keys, id);
-  throw new GgmlError("INDEX", `${caller}: the id is -1, which gguf_find_key gives for a key that is absent`);
-}
-
-function isArray({ value }: KeyEntry): boolean {
-  return valueKindOf(value.type) === "array";
-}
-
-/** For a single value, its own kind. */
-function itemKindOf({ value }: KeyEntry): ValueKind {
-  return value.type.replace("[]", "") as ValueKind;
-}
-
-function wrongType(caller: string, entry: KeyEntry): GgmlError {
-  const kind = itemKindOf(entry);
-  const suffix = kind === "string" ? "str" : isArray(entry) ? "data" : kind;
-  const getter = `gguf_get_${isArray(entry) ? "arr" : "val"}_${suffix}`;
-  const fix = kind === "array" ? "read it with ggml-ts/gguf" : `call ${getter}`;
-  return new GgmlError("DTYPE", `${caller}: the key ${quote(entry.key)} has the type ${entry.value.type}; ${fix}`);
-}
-
-function valueAt<Value>(caller: string, ctx: GgufContext, id: number, type: GgufType): Value {
-  const entry = entryAt(caller, ctx, id);
-  if (entry.value.type === type) return entry.value.value as Value;
-  throw wrongType(caller, entry);
-}
-
-function wideValueAt(caller: string, ctx: GgufContext, id: number, type: "u64" | "i64"): number {
-  const value = valueAt<bigint>(caller, ctx, id, type);
-  if (Number.isSafeInteger(Number(value))) return Number(value);
-  throw new GgmlError("DTYPE", `${caller}: a number cannot hold ${value} exactly; take gguf_get_val_data(ctx, id)[0]`);
-}
-
-function dataOf(caller: string, entry: KeyEntry): GgufData {
-  const TypedArray = ARRAYS[itemKindOf(entry)];
-  if (!TypedArray) throw wrongType(caller, entry);
-  return new TypedArray(entry.value.bytes.slice(isArray(entry) ? ARRAY_HEAD_BYTES : 0).buffer);
-}
-
-/** Null for a number that is no type. */
+/** Null for an unknown type. */
 export function gguf_type_name(type: number): string | null {
   const kind = VALUE_KINDS[type];
   return kind === "string" ? "str" : kind === "array" ? "arr" : (kind ?? null);
@@ -153,12 +111,12 @@ export function gguf_get_val_f64(ctx: GgufContext, key_id: number): number {
 
 /** Throws for a value that a number cannot hold exactly. `gguf_get_val_data` gives any as a bigint. */
 export function gguf_get_val_u64(ctx: GgufContext, key_id: number): number {
-  return wideValueAt("gguf_get_val_u64", ctx, key_id, "u64");
+  return int64ValueAt("gguf_get_val_u64", ctx, key_id, "u64");
 }
 
 /** Throws for a value that a number cannot hold exactly. `gguf_get_val_data` gives any as a bigint. */
 export function gguf_get_val_i64(ctx: GgufContext, key_id: number): number {
-  return wideValueAt("gguf_get_val_i64", ctx, key_id, "i64");
+  return int64ValueAt("gguf_get_val_i64", ctx, key_id, "i64");
 }
 
 export function gguf_get_val_bool(ctx: GgufContext, key_id: number): boolean {
@@ -192,77 +150,57 @@ export function gguf_get_arr_str(ctx: GgufContext, key_id: number, i: number): s
   return itemAt("gguf_get_arr_str", Array.isArray(value) ? value : [value], i);
 }
 
-// gguf.h: changing keys and values. A key that is set becomes the last one.
-
-function checkAlignment(caller: string, { type, value }: StoredValue): void {
-  if (type === "u32" && isAlignment(value) && Number.isInteger(Math.log2(value))) return;
-  const rule = `a u32 and a power of two, up to ${LIMITS.alignment}`;
-  throw new GgmlError("ARGUMENT", `${caller}: ${ALIGNMENT_KEY} must be ${rule}, not the ${type} ${describe(value)}`);
-}
-
-function setStored(caller: string, ctx: GgufContext, key: string, store: () => StoredValue): void {
-  checkGguf(caller, ctx);
-  if (checkString(caller, "the key", key) === "") throw new GgmlError("ARGUMENT", `${caller}: a key cannot be empty`);
-  const value = withContext(`${caller}: key ${quote(key)}`, store);
-  if (key === ALIGNMENT_KEY) checkAlignment(caller, value);
-  ctx.replaceKey(key, value);
-}
-
-function set(caller: string, ctx: GgufContext, key: string, type: GgufType, value: unknown): void {
-  setStored(caller, ctx, key, () => storeValue(type, value));
-}
-
-/** Gives the id that the key had, or -1 if it was absent. */
+/** Returns the id that the key had, or -1 if it was absent. */
 export function gguf_remove_key(ctx: GgufContext, key: string): number {
   return checkGguf("gguf_remove_key", ctx).replaceKey(checkString("gguf_remove_key", "the key", key), undefined);
 }
 
 export function gguf_set_val_u8(ctx: GgufContext, key: string, val: number): void {
-  set("gguf_set_val_u8", ctx, key, "u8", val);
+  setValue("gguf_set_val_u8", ctx, key, "u8", val);
 }
 
 export function gguf_set_val_i8(ctx: GgufContext, key: string, val: number): void {
-  set("gguf_set_val_i8", ctx, key, "i8", val);
+  setValue("gguf_set_val_i8", ctx, key, "i8", val);
 }
 
 export function gguf_set_val_u16(ctx: GgufContext, key: string, val: number): void {
-  set("gguf_set_val_u16", ctx, key, "u16", val);
+  setValue("gguf_set_val_u16", ctx, key, "u16", val);
 }
 
 export function gguf_set_val_i16(ctx: GgufContext, key: string, val: number): void {
-  set("gguf_set_val_i16", ctx, key, "i16", val);
+  setValue("gguf_set_val_i16", ctx, key, "i16", val);
 }
 
 export function gguf_set_val_u32(ctx: GgufContext, key: string, val: number): void {
-  set("gguf_set_val_u32", ctx, key, "u32", val);
+  setValue("gguf_set_val_u32", ctx, key, "u32", val);
 }
 
 export function gguf_set_val_i32(ctx: GgufContext, key: string, val: number): void {
-  set("gguf_set_val_i32", ctx, key, "i32", val);
+  setValue("gguf_set_val_i32", ctx, key, "i32", val);
 }
 
 export function gguf_set_val_f32(ctx: GgufContext, key: string, val: number): void {
-  set("gguf_set_val_f32", ctx, key, "f32", val);
+  setValue("gguf_set_val_f32", ctx, key, "f32", val);
 }
 
 export function gguf_set_val_f64(ctx: GgufContext, key: string, val: number): void {
-  set("gguf_set_val_f64", ctx, key, "f64", val);
+  setValue("gguf_set_val_f64", ctx, key, "f64", val);
 }
 
 export function gguf_set_val_u64(ctx: GgufContext, key: string, val: number | bigint): void {
-  set("gguf_set_val_u64", ctx, key, "u64", val);
+  setValue("gguf_set_val_u64", ctx, key, "u64", val);
 }
 
 export function gguf_set_val_i64(ctx: GgufContext, key: string, val: number | bigint): void {
-  set("gguf_set_val_i64", ctx, key, "i64", val);
+  setValue("gguf_set_val_i64", ctx, key, "i64", val);
 }
 
 export function gguf_set_val_bool(ctx: GgufContext, key: string, val: boolean): void {
-  set("gguf_set_val_bool", ctx, key, "bool", val);
+  setValue("gguf_set_val_bool", ctx, key, "bool", val);
 }
 
 export function gguf_set_val_str(ctx: GgufContext, key: string, val: string): void {
-  set("gguf_set_val_str", ctx, key, "string", val);
+  setValue("gguf_set_val_str", ctx, key, "string", val);
 }
 
 /** Copies the bytes of `n` items, whichever typed array holds them. */
@@ -284,11 +222,70 @@ export function gguf_set_arr_data(ctx: GgufContext, key: string, type: number, d
 }
 
 export function gguf_set_arr_str(ctx: GgufContext, key: string, data: readonly string[], n: number): void {
-  set("gguf_set_arr_str", ctx, key, "string[]", firstItems("gguf_set_arr_str", data, n));
+  setValue("gguf_set_arr_str", ctx, key, "string[]", firstItems("gguf_set_arr_str", data, n));
 }
 
 /** Sets every key of `src`, with its exact type and bytes. */
 export function gguf_set_kv(ctx: GgufContext, src: GgufContext): void {
   checkGguf("gguf_set_kv", ctx);
   for (const { key, value } of [...checkGguf("gguf_set_kv", src).keys]) ctx.replaceKey(key, value);
+}
+
+function entryAt(caller: string, ctx: GgufContext, id: number): KeyEntry {
+  const { keys } = checkGguf(caller, ctx);
+  if (id !== -1) return itemAt(caller, keys, id);
+  throw new GgmlError("INDEX", `${caller}: the id is -1, which gguf_find_key gives for a key that is absent`);
+}
+
+function valueAt<Value>(caller: string, ctx: GgufContext, id: number, type: GgufType): Value {
+  const entry = entryAt(caller, ctx, id);
+  if (entry.value.type === type) return entry.value.value as Value;
+  throw wrongType(caller, entry);
+}
+
+function int64ValueAt(caller: string, ctx: GgufContext, id: number, type: "u64" | "i64"): number {
+  const value = valueAt<bigint>(caller, ctx, id, type);
+  if (Number.isSafeInteger(Number(value))) return Number(value);
+  throw new GgmlError("DTYPE", `${caller}: a number cannot hold ${value} exactly; take gguf_get_val_data(ctx, id)[0]`);
+}
+
+function dataOf(caller: string, entry: KeyEntry): GgufData {
+  const TypedArray = TYPED_ARRAYS[itemKindOf(entry)];
+  if (!TypedArray) throw wrongType(caller, entry);
+  return new TypedArray(entry.value.bytes.slice(isArray(entry) ? ARRAY_HEADER_BYTES : 0).buffer);
+}
+
+function isArray({ value }: KeyEntry): boolean {
+  return valueKindOf(value.type) === "array";
+}
+
+/** For a single value, its own kind. */
+function itemKindOf({ value }: KeyEntry): ValueKind {
+  return value.type.replace("[]", "") as ValueKind;
+}
+
+function wrongType(caller: string, entry: KeyEntry): GgmlError {
+  const kind = itemKindOf(entry);
+  const suffix = kind === "string" ? "str" : isArray(entry) ? "data" : kind;
+  const getter = `gguf_get_${isArray(entry) ? "arr" : "val"}_${suffix}`;
+  const fix = kind === "array" ? "read it with ggml-ts/gguf" : `call ${getter}`;
+  return new GgmlError("DTYPE", `${caller}: the key ${quote(entry.key)} has the type ${entry.value.type}; ${fix}`);
+}
+
+function setValue(caller: string, ctx: GgufContext, key: string, type: GgufType, value: unknown): void {
+  setStored(caller, ctx, key, () => storeValue(type, value));
+}
+
+function setStored(caller: string, ctx: GgufContext, key: string, store: () => StoredValue): void {
+  checkGguf(caller, ctx);
+  if (checkString(caller, "the key", key) === "") throw new GgmlError("ARGUMENT", `${caller}: a key cannot be empty`);
+  const value = withContext(`${caller}: key ${quote(key)}`, store);
+  if (key === ALIGNMENT_KEY) checkAlignment(caller, value);
+  ctx.replaceKey(key, value);
+}
+
+function checkAlignment(caller: string, { type, value }: StoredValue): void {
+  if (type === "u32" && isAlignment(value) && Number.isInteger(Math.log2(value))) return;
+  const rule = `a u32 and a power of two, up to ${LIMITS.alignment}`;
+  throw new GgmlError("ARGUMENT", `${caller}: ${ALIGNMENT_KEY} must be ${rule}, not the ${type} ${describe(value)}`);
 }

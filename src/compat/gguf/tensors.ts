@@ -6,11 +6,7 @@ import { storedBytes } from "../../formats/tensors/lazy-tensor.js";
 import { bytesAt, dtypeOf, itemAt, typeOf } from "../core/arguments.js";
 import { checkTensor, type GgmlTensor } from "../core/tensor.js";
 import { ggml_n_dims } from "../ggml/tensor.js";
-import { checkGguf, checkString, type GgufContext, type TensorEntry, tensorIdOf } from "./context.js";
-
-function entryAt(caller: string, ctx: GgufContext, id: number): TensorEntry {
-  return itemAt(caller, checkGguf(caller, ctx).tensors, id);
-}
+import { checkGguf, checkString, type GgufContext, type TensorEntry } from "./context.js";
 
 export function gguf_get_n_tensors(ctx: GgufContext): number {
   return checkGguf("gguf_get_n_tensors", ctx).tensors.length;
@@ -53,7 +49,7 @@ export function gguf_add_tensor(ctx: GgufContext, tensor: GgmlTensor): void {
     throw new GgmlError("ARGUMENT", `${caller}: duplicate tensor name ${quote(name)}; ${fix}`);
   }
   ctx.addTensor({ info: { name, dtype, shape: shape.slice(-ggml_n_dims(tensor)) }, offset: 0, data: tensor });
-  ctx.placeTensors(ctx.tensors.length - 1);
+  ctx.assignOffsets(ctx.tensors.length - 1);
 }
 
 /** Changes the description and moves the later tensors, but converts nothing: call `gguf_set_tensor_data` too. */
@@ -68,11 +64,21 @@ export function gguf_set_tensor_type(ctx: GgufContext, name: string, type: numbe
     throw new GgmlError("SHAPE", `${caller}: ${rule}, but ${quote(name)} has ne[${shape.toReversed()}]`);
   }
   entry.info = { name, dtype, shape };
-  ctx.placeTensors(id + 1);
+  ctx.assignOffsets(id + 1);
 }
 
 /** The array is not copied, so it must hold the tensor's bytes when the file is written. */
 export function gguf_set_tensor_data(ctx: GgufContext, name: string, data: ArrayBufferView): void {
   const id = tensorIdOf("gguf_set_tensor_data", ctx, name);
   ctx.tensors[id].data = bytesAt("gguf_set_tensor_data", data, data?.byteLength);
+}
+
+function tensorIdOf(caller: string, ctx: GgufContext, name: string): number {
+  const id = checkGguf(caller, ctx).tensorIds.get(checkString(caller, "the name", name));
+  if (id !== undefined) return id;
+  throw new GgmlError("NOT_FOUND", `${caller}: there is no tensor ${quote(name)}; add it with gguf_add_tensor`);
+}
+
+function entryAt(caller: string, ctx: GgufContext, id: number): TensorEntry {
+  return itemAt(caller, checkGguf(caller, ctx).tensors, id);
 }

@@ -1,4 +1,4 @@
-// C's conventions for sliding kernels. Lists of strides, paddings and dilations are outermost first, as shapes are.
+// C's shape rules for convolutions and im2col. Strides, paddings and dilations are listed outermost first, like shapes.
 import { checkInteger } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
 import type { Shape } from "../../graph/layout.js";
@@ -7,13 +7,13 @@ import { checkReal } from "../../ops/checks.js";
 import { padForOutputSize, receptiveField, type SlidingWindow, slack, slidingWindow } from "../../ops/sliding.js";
 import { reshape } from "../../ops/views.js";
 
-export interface Steps {
+export interface ConvParams {
   readonly stride: readonly number[];
   readonly padding: readonly number[];
   readonly dilation: readonly number[];
 }
 
-export const steps = (stride: number[], padding: number[], dilation: number[]): Steps => ({
+export const convParams = (stride: number[], padding: number[], dilation: number[]): ConvParams => ({
   stride,
   padding,
   dilation,
@@ -21,53 +21,53 @@ export const steps = (stride: number[], padding: number[], dilation: number[]): 
 
 export const formatNe = (shape: Shape): string => `ne[${shape.toReversed()}]`;
 
-/** Without the outer axes that a builder has no use for. */
+/** Drops the outer axes that a builder does not use, which must have size 1. */
 export function withRank(name: string, x: Node, rank: number): Node {
   if (x.shape.slice(0, -rank).some((extent) => extent !== 1))
     refuse("SHAPE", `${name} may use only ${rank} of its axes, but is ${formatNe(x.shape)}`);
   return reshape(x, x.shape.slice(-rank));
 }
 
-/** Three spatial axes leave only one for both the channels and the items. This parts them. */
+/** With three spatial axes, C folds the batch and the channels into ne[3]. This splits them. */
 export function withChannels(name: string, x: Node, channels: number): Node {
   if (x.shape[0] % checkInteger("the number of channels", channels, 1) !== 0)
     refuse("SHAPE", `ne[3] of ${name} must be a multiple of the ${channels} channels, but is ${x.shape[0]}`);
   return reshape(x, [x.shape[0] / channels, channels, ...x.shape.slice(1)]);
 }
 
-/** C rounds its division towards zero, so a kernel that hangs over by less than a stride still takes one place. */
-export function slidingOver(data: Shape, kernel: Shape, given: Steps): SlidingWindow {
+/** C's division rounds towards zero, so a kernel that overhangs by less than a stride still gives one output. */
+export function slidingOver(data: Shape, kernel: Shape, params: ConvParams): SlidingWindow {
   if (kernel.includes(0)) refuse("SHAPE", `the kernel ${formatNe(kernel)} is empty`);
-  const slide = slidingWindow(kernel, given);
-  const places = slack(data, slide).map((distance, axis) => Math.trunc(distance / slide.stride[axis]) + 1);
-  const axis = places.findIndex((count) => count < 1);
-  if (axis < 0) return padForOutputSize(places, data, slide);
+  const slide = slidingWindow(kernel, params);
+  const outputSize = slack(data, slide).map((distance, axis) => Math.trunc(distance / slide.stride[axis]) + 1);
+  const axis = outputSize.findIndex((count) => count < 1);
+  if (axis < 0) return padForOutputSize(outputSize, data, slide);
   const index = kernel.length - 1 - axis;
-  const has = `the data has ${data[data.length - 1 - index]}, and a padding of ${given.padding[axis]}`;
+  const has = `the data has ${data[data.length - 1 - index]}, and a padding of ${params.padding[axis]}`;
   refuse("SHAPE", `on ne[${index}] the kernel spans ${receptiveField(slide, axis)} elements, but ${has}`);
 }
 
 const SPATIAL_NAMES = ["length", "width, height", "width, height, depth"];
 
 /** Checks `[outputs, channels / groups, ...kernel]` against `[batch, channels, ...]`, in the terms of `ne`. */
-export function slidingFor(kernel: Node, data: Node, given: Steps, groups = 1): SlidingWindow {
+export function slidingFor(kernel: Node, data: Node, params: ConvParams, groups = 1): SlidingWindow {
   checkReal("the data", data);
   const fits = (a: Shape, b: Shape): boolean =>
-    b[1] === a[1] * groups && slack(b, slidingWindow(a.slice(2), given)).every((distance) => distance >= 0);
+    b[1] === a[1] * groups && slack(b, slidingWindow(a.slice(2), params)).every((distance) => distance >= 0);
   const [a, b] = [kernel.shape, data.shape];
-  if (fits(a, b)) return slidingOver(b, a.slice(2), given);
+  if (fits(a, b)) return slidingOver(b, a.slice(2), params);
 
   const reversed = (name: string, shape: Shape): string =>
     ` The ${name}'s axes look reversed: did you mean ${formatNe(shape.toReversed())}? ne is innermost first, the reverse of a shape in PyTorch or NumPy.`;
   let hint = "";
   if (fits(a, b.toReversed())) hint = reversed("data", b);
   else if (fits(a.toReversed(), b)) hint = reversed("kernel", a);
-  const slide = slidingWindow(a.slice(2), given);
-  const hasPlace = slack(b, slide).every((distance, axis) => distance > -slide.stride[axis]);
+  const slide = slidingWindow(a.slice(2), params);
+  const hasOutput = slack(b, slide).every((distance, axis) => distance > -slide.stride[axis]);
   // With a long stride, C would take a reversed signal for a batch of single samples.
   const isReversedSignal = b.length === 3 && b[2] === 1 && fits(a, b.toReversed());
   const channelsMatch = b[1] === a[1] * groups;
-  if (channelsMatch && hasPlace && !isReversedSignal) return slidingOver(b, a.slice(2), given);
+  if (channelsMatch && hasOutput && !isReversedSignal) return slidingOver(b, a.slice(2), params);
 
   const reason = channelsMatch
     ? `a kernel of ${a.slice(2).reverse().join(" x ")} does not fit into ${b.slice(2).reverse().join(" x ")}`

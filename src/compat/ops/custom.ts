@@ -1,4 +1,4 @@
-// Ops written in JavaScript. They run on the calling thread, so each is called once, as task 0 of 1.
+// ggml.h: custom ops, written in JavaScript. They run on the calling thread, so each is called once, as task 0 of 1.
 import { callUserCode } from "../../api/custom-op.js";
 import { GgmlError } from "../../base/errors.js";
 import { HostView } from "../../graph/host-view.js";
@@ -6,62 +6,16 @@ import { denseLayout, type Shape } from "../../graph/layout.js";
 import { apply, type Op } from "../../graph/node.js";
 import { GGML_OP_CUSTOM, GGML_OP_MAP_CUSTOM1 } from "../constants.js";
 import { typeOf } from "../core/arguments.js";
-import { denseTensor, type GgmlContext, record } from "../core/builder.js";
+import { buildOp, denseTensor, type GgmlContext } from "../core/builder.js";
 import { checkTensor, type GgmlTensor } from "../core/tensor.js";
 import { ggml_free, ggml_init, ggml_new_tensor } from "../ggml/context.js";
 
 type Task<Userdata> = [ith: number, nth: number, userdata: Userdata];
-/** It gets dense copies of the sources, which are also in `dst.src`, and writes `dst`'s data. */
+/** Receives contiguous copies of the sources, which are also in `dst.src`, and writes `dst`'s data. */
 export type GgmlCustomFunction<Sources extends GgmlTensor[], Userdata> = (
   dst: GgmlTensor,
   ...rest: [...Sources, ...Task<Userdata>]
 ) => void;
-
-function viewOfData(tensor: GgmlTensor): HostView {
-  const storage = tensor.allocated("a custom op");
-  return new HostView((offset, length) => storage.bytes(offset, length), tensor.dtype, denseLayout(tensor.shape));
-}
-
-interface Custom {
-  readonly name: string;
-  readonly op: number;
-  readonly src: readonly GgmlTensor[];
-  /** Gives the result's type and shape. */
-  readonly like: GgmlTensor;
-  readonly inPlace: boolean;
-  readonly fun: unknown;
-  call(dst: GgmlTensor, src: GgmlTensor[]): void;
-}
-
-function custom(ctx: GgmlContext, { name, op, src, like, inPlace, fun, call }: Custom): GgmlTensor {
-  if (typeof fun !== "function") throw new GgmlError("ARGUMENT", `${name}: fun must be a function`);
-  const { dtype, shape } = checkTensor(name, like);
-  const reference: Op<undefined>["reference"] = (out, views) => {
-    const scratch = ggml_init();
-    try {
-      const tensorFor = (view: { dtype: HostView["dtype"]; shape: Shape }): GgmlTensor =>
-        ggml_new_tensor(scratch, typeOf(view.dtype), 4, view.shape.toReversed());
-      const copies = views.map(tensorFor);
-      for (const [i, copy] of copies.entries()) viewOfData(copy).assign(views[i]);
-      const dst = inPlace ? copies[0] : tensorFor(out);
-      Object.assign(dst.src, copies);
-      callUserCode(() => call(dst, copies));
-      out.assign(viewOfData(dst));
-    } finally {
-      ggml_free(scratch);
-    }
-  };
-  const primitive: Op<undefined> = { name, kind: "opaque", infer: () => ({ dtype, shape }), reference };
-  const count = src.length;
-  return record(ctx, {
-    name,
-    op,
-    src,
-    into: inPlace ? like : undefined,
-    params: reference,
-    lower: (nodes) => apply(primitive, nodes.slice(0, count)),
-  });
-}
 
 type MapCustom<Sources extends GgmlTensor[]> = <Userdata>(
   ctx: GgmlContext,
@@ -74,7 +28,7 @@ function mapCustom<Sources extends GgmlTensor[]>(count: number, inPlace: boolean
     const src = args.slice(0, count) as Sources;
     const [fun, , userdata] = args.slice(count) as [GgmlCustomFunction<Sources, unknown>, number, unknown];
     const call = (dst: GgmlTensor, copies: GgmlTensor[]): void => fun(dst, ...(copies as Sources), 0, 1, userdata);
-    return custom(ctx, { name, op: GGML_OP_MAP_CUSTOM1 + count - 1, src, like: src[0], inPlace, fun, call });
+    return buildCustom(ctx, { name, op: GGML_OP_MAP_CUSTOM1 + count - 1, src, like: src[0], inPlace, fun, call });
   };
 }
 
@@ -99,7 +53,7 @@ export function ggml_custom_4d<Userdata>(
   userdata: Userdata,
 ): GgmlTensor {
   const [src, like] = [args?.slice(0, n_args) ?? [], denseTensor(type, [ne0, ne1, ne2, ne3])];
-  return custom(ctx, {
+  return buildCustom(ctx, {
     name: "ggml_custom_4d",
     op: GGML_OP_CUSTOM,
     src,
@@ -120,7 +74,7 @@ export function ggml_custom_inplace<Userdata>(
   userdata: Userdata,
 ): GgmlTensor {
   const src = [a, ...(args?.slice(0, n_args) ?? [])];
-  return custom(ctx, {
+  return buildCustom(ctx, {
     name: "ggml_custom_inplace",
     op: GGML_OP_CUSTOM,
     src,
@@ -129,4 +83,50 @@ export function ggml_custom_inplace<Userdata>(
     fun,
     call: (dst) => fun(dst, 0, 1, userdata),
   });
+}
+
+interface CustomOp {
+  readonly name: string;
+  readonly op: number;
+  readonly src: readonly GgmlTensor[];
+  /** Supplies the result's type and shape. */
+  readonly like: GgmlTensor;
+  readonly inPlace: boolean;
+  readonly fun: unknown;
+  call(dst: GgmlTensor, src: GgmlTensor[]): void;
+}
+
+function buildCustom(ctx: GgmlContext, { name, op, src, like, inPlace, fun, call }: CustomOp): GgmlTensor {
+  if (typeof fun !== "function") throw new GgmlError("ARGUMENT", `${name}: fun must be a function`);
+  const { dtype, shape } = checkTensor(name, like);
+  const reference: Op<undefined>["reference"] = (out, views) => {
+    const scratch = ggml_init();
+    try {
+      const tensorFor = (view: { dtype: HostView["dtype"]; shape: Shape }): GgmlTensor =>
+        ggml_new_tensor(scratch, typeOf(view.dtype), 4, view.shape.toReversed());
+      const copies = views.map(tensorFor);
+      for (const [i, copy] of copies.entries()) viewOfData(copy).assign(views[i]);
+      const dst = inPlace ? copies[0] : tensorFor(out);
+      Object.assign(dst.src, copies);
+      callUserCode(() => call(dst, copies));
+      out.assign(viewOfData(dst));
+    } finally {
+      ggml_free(scratch);
+    }
+  };
+  const primitive: Op<undefined> = { name, kind: "opaque", infer: () => ({ dtype, shape }), reference };
+  const count = src.length;
+  return buildOp(ctx, {
+    name,
+    op,
+    src,
+    into: inPlace ? like : undefined,
+    params: reference,
+    lower: (nodes) => apply(primitive, nodes.slice(0, count)),
+  });
+}
+
+function viewOfData(tensor: GgmlTensor): HostView {
+  const storage = tensor.allocated("a custom op");
+  return new HostView((offset, length) => storage.bytes(offset, length), tensor.dtype, denseLayout(tensor.shape));
 }

@@ -1,4 +1,4 @@
-// DeepSeek's sparse-attention indexer and hyper-connections.
+// ggml.h: DeepSeek's sparse-attention indexer and hyper-connections.
 import { checkInteger, checkNumber } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
 import { add, mul } from "../../ops/elementwise.js";
@@ -12,9 +12,9 @@ import {
   GGML_OP_LIGHTNING_INDEXER,
 } from "../constants.js";
 import type { GgmlContext } from "../core/builder.js";
-import { record } from "../core/builder.js";
+import { buildOp } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
-import { exactly, repeatAxis } from "./operands.js";
+import { expectShape, repeatAxis } from "./operands.js";
 
 export function ggml_lightning_indexer(
   ctx: GgmlContext,
@@ -23,7 +23,7 @@ export function ggml_lightning_indexer(
   weights: GgmlTensor,
   mask: GgmlTensor,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_lightning_indexer",
     op: GGML_OP_LIGHTNING_INDEXER,
     src: [q, k, weights, mask],
@@ -32,10 +32,10 @@ export function ggml_lightning_indexer(
       const keys = k.shape[1];
       const scores = indexerScores(
         q,
-        transpose(exactly("k", k, [streams, keys, 1, size]), 1, 2),
-        squeeze(exactly("weights", weights, [streams, 1, tokens, heads]), 1),
+        transpose(expectShape("k", k, [streams, keys, 1, size]), 1, 2),
+        squeeze(expectShape("weights", weights, [streams, 1, tokens, heads]), 1),
       );
-      const masks = exactly("mask", mask, [mask.shape[0], 1, tokens, keys]);
+      const masks = expectShape("mask", mask, [mask.shape[0], 1, tokens, keys]);
       return add(unsqueeze(scores, 1), repeatAxis("mask", masks, 0, streams, "tile"));
     },
   });
@@ -49,7 +49,7 @@ export function ggml_dsv4_hc_comb(
   eps: number,
   n_iter: number,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_dsv4_hc_comb",
     op: GGML_OP_DSV4_HC_COMB,
     src: [mixes, scale, base],
@@ -58,8 +58,8 @@ export function ggml_dsv4_hc_comb(
       const [tokens, width] = mixes.shape.slice(2);
       const streams = Math.sqrt(width + 1) - 1;
       if (!Number.isInteger(streams)) refuse("SHAPE", `rows of mixes must have (2 + hc) * hc elements, not ${width}`);
-      const factor = select(exactly("scale", scale, [Math.max(3, scale.shape[3])]), 0, 2);
-      const logits = add(mul(exactly("mixes", mixes, [tokens, width]), factor), exactly("base", base, [width]));
+      const factor = select(expectShape("scale", scale, [Math.max(3, scale.shape[3])]), 0, 2);
+      const logits = add(mul(expectShape("mixes", mixes, [tokens, width]), factor), expectShape("base", base, [width]));
       const matrices = reshape(slice(logits, 1, 2 * streams), [tokens, streams, streams]);
       return sinkhorn(matrices, checkNumber("eps", eps), checkInteger("n_iter", n_iter, 1));
     },
@@ -67,14 +67,17 @@ export function ggml_dsv4_hc_comb(
 }
 
 export function ggml_dsv4_hc_pre(ctx: GgmlContext, x: GgmlTensor, weights: GgmlTensor): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_dsv4_hc_pre",
     op: GGML_OP_DSV4_HC_PRE,
     src: [x, weights],
     lower([x, weights]) {
       const [, tokens, streams, size] = x.shape;
-      const shares = unsqueeze(exactly("weights", weights, [tokens, streams]), 1);
-      return squeeze(mixStreams(exactly("x", x, [tokens, streams, size]), shares, full([tokens, 1, size], 0)), 1);
+      const mixWeights = unsqueeze(expectShape("weights", weights, [tokens, streams]), 1);
+      return squeeze(
+        mixStreams(expectShape("x", x, [tokens, streams, size]), mixWeights, full([tokens, 1, size], 0)),
+        1,
+      );
     },
   });
 }
@@ -86,16 +89,19 @@ export function ggml_dsv4_hc_post(
   post: GgmlTensor,
   comb: GgmlTensor,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_dsv4_hc_post",
     op: GGML_OP_DSV4_HC_POST,
     src: [x, residual, post, comb],
     lower([x, residual, post, comb]) {
       const [, tokens, streams, size] = residual.shape;
       return mixStreams(
-        exactly("residual", residual, [tokens, streams, size]),
-        transpose(exactly("comb", comb, [tokens, streams, streams])),
-        mul(unsqueeze(exactly("x", x, [tokens, size]), 1), unsqueeze(exactly("post", post, [tokens, streams]), 2)),
+        expectShape("residual", residual, [tokens, streams, size]),
+        transpose(expectShape("comb", comb, [tokens, streams, streams])),
+        mul(
+          unsqueeze(expectShape("x", x, [tokens, size]), 1),
+          unsqueeze(expectShape("post", post, [tokens, streams]), 2),
+        ),
       );
     },
   });

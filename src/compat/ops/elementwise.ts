@@ -1,3 +1,5 @@
+// ggml.h: elementwise arithmetic, the variants of `GGML_OP_UNARY`, and gated linear units.
+
 import { refuse } from "../../base/errors.js";
 import { broadcastsTo, sameShape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
@@ -33,36 +35,28 @@ import { interleaveAxes } from "../../ops/rearrange.js";
 import { slice } from "../../ops/strided.js";
 import { reshape } from "../../ops/views.js";
 import * as C from "../constants.js";
-import { dtypeOf } from "../core/arguments.js";
+import { dtypeOf, enumEntry } from "../core/arguments.js";
 import type { GgmlContext } from "../core/builder.js";
-import { record } from "../core/builder.js";
+import { buildOp, operationOf } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
-import {
-  type Builder,
-  float,
-  inOwnType,
-  lookUp,
-  tileCounts,
-  twins,
-  type Unnamed,
-  variantOf,
-  widened,
-} from "./operands.js";
+import { type Builder, computeUpcast, float, type OpSpec, tileCounts, upcast, withInplace } from "./operands.js";
 
-type Combine = (x: Node, y: Node) => Node;
+type BinaryFunction = (x: Node, y: Node) => Node;
 
-/** Repeats `y` to the shape of `x`, by splitting axes until it broadcasts, and so without a copy. */
-function tiled(combine: Combine, x: Node, y: Node): Node {
+/**
+ * Applies `combine` with `y` repeated to the shape of `x`. Axes are split until `y` broadcasts, so nothing is copied.
+ */
+function combineTiled(combine: BinaryFunction, x: Node, y: Node): Node {
   if (broadcastsTo(y.shape, x.shape)) return combine(x, y);
   const tiles = reshape(x, interleaveAxes(tileCounts(y.shape, x.shape), y.shape));
   return reshape(combine(tiles, reshape(y, interleaveAxes([1, 1, 1, 1], y.shape))), x.shape);
 }
 
-function binary(name: string, op: number, combine: Combine): Builder<[b: GgmlTensor]>[] {
-  return twins(name, (a, b: GgmlTensor) => ({
+function binary(name: string, op: number, combine: BinaryFunction): Builder<[b: GgmlTensor]>[] {
+  return withInplace(name, (a, b: GgmlTensor) => ({
     op,
     src: [a, b],
-    lower: ([x, y]) => inOwnType(x, (wide) => tiled(combine, wide, y)),
+    lower: ([x, y]) => computeUpcast(x, (wide) => combineTiled(combine, wide, y)),
   }));
 }
 
@@ -75,17 +69,17 @@ export const [ggml_add1, ggml_add1_inplace] = binary("ggml_add1", C.GGML_OP_ADD1
 );
 
 export function ggml_add_cast(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor, type: number): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_add_cast",
     op: C.GGML_OP_ADD,
     src: [a, b],
     params: type,
-    lower: ([x, y], type) => cast(tiled(add, widened(x), y), dtypeOf(type)),
+    lower: ([x, y], type) => cast(combineTiled(add, upcast(x), y), dtypeOf(type)),
   });
 }
 
 function unary(name: string, op: number, compute: (x: Node) => Node): Builder[] {
-  return twins(name, (a) => ({ op, src: [a], lower: ([x]) => inOwnType(x, compute) }));
+  return withInplace(name, (a) => ({ op, src: [a], lower: ([x]) => computeUpcast(x, compute) }));
 }
 
 export const [ggml_sqr, ggml_sqr_inplace] = unary("ggml_sqr", C.GGML_OP_SQR, square);
@@ -94,56 +88,54 @@ export const [ggml_log, ggml_log_inplace] = unary("ggml_log", C.GGML_OP_LOG, log
 export const [ggml_sin, ggml_sin_inplace] = unary("ggml_sin", C.GGML_OP_SIN, sin);
 export const [ggml_cos, ggml_cos_inplace] = unary("ggml_cos", C.GGML_OP_COS, cos);
 
-function scaled(a: GgmlTensor, s: number, b: number): Unnamed<number[]> {
+function defineScale(a: GgmlTensor, s: number, b: number): OpSpec<number[]> {
   return {
     op: C.GGML_OP_SCALE,
     src: [a],
     params: [s, b],
     lower: ([x], [factor, bias]) =>
-      inOwnType(x, (wide) => {
+      computeUpcast(x, (wide) => {
         const product = mul(wide, float("the scale", factor));
         return bias === 0 ? product : add(product, float("the bias", bias));
       }),
   };
 }
 
-export const [ggml_scale, ggml_scale_inplace] = twins("ggml_scale", (a, s: number) => scaled(a, s, 0));
-export const [ggml_scale_bias, ggml_scale_bias_inplace] = twins("ggml_scale_bias", scaled);
+export const [ggml_scale, ggml_scale_inplace] = withInplace("ggml_scale", (a, s: number) => defineScale(a, s, 0));
+export const [ggml_scale_bias, ggml_scale_bias_inplace] = withInplace("ggml_scale_bias", defineScale);
 
 /** Works in place, as in C. Where the bounds cross, `min` wins. */
 export function ggml_clamp(ctx: GgmlContext, a: GgmlTensor, min: number, max: number): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_clamp",
     op: C.GGML_OP_CLAMP,
     src: [a],
     into: a,
     params: { min, max },
-    lower: ([x], { min, max }) => clamp(widened(x), float("min", min), Math.max(float("max", max), min)),
+    lower: ([x], { min, max }) => clamp(upcast(x), float("min", min), Math.max(float("max", max), min)),
   });
 }
 
 export function ggml_leaky_relu(ctx: GgmlContext, a: GgmlTensor, negative_slope: number, inplace: boolean): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_leaky_relu",
     op: C.GGML_OP_LEAKY_RELU,
     src: [a],
     into: inplace ? a : undefined,
     params: negative_slope,
-    lower: ([x], slope) => inOwnType(x, (wide) => leakyRelu(wide, float("the slope", slope))),
+    lower: ([x], slope) => computeUpcast(x, (wide) => leakyRelu(wide, float("the slope", slope))),
   });
 }
 
 /** `a` is the gradient of SiLU's result, and `b` is its input. */
 export function ggml_silu_back(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_silu_back",
     op: C.GGML_OP_SILU_BACK,
     src: [a, b],
-    lower: ([g, x]) => inOwnType(g, (wide) => tiled(mul, wide, siluDerivative(widened(x)))),
+    lower: ([g, x]) => computeUpcast(g, (wide) => combineTiled(mul, wide, siluDerivative(upcast(x)))),
   });
 }
-
-// The variants of GGML_OP_UNARY.
 
 function roundHalfAway(x: Node): Node {
   const whole = trunc(x);
@@ -177,7 +169,7 @@ const UNARY_OPS: Readonly<Record<number, (x: Node, coefficients: readonly number
 
 interface UnaryParams {
   readonly variant: number;
-  /** Only xIELU has any. */
+  /** Used only by xIELU. */
   readonly coefficients: readonly number[];
 }
 
@@ -185,19 +177,19 @@ function defineUnary(
   a: GgmlTensor,
   variant: number,
   coefficients: readonly number[] = [0, 0, 0, 0],
-): Unnamed<UnaryParams> {
+): OpSpec<UnaryParams> {
   return {
     op: C.GGML_OP_UNARY,
     src: [a],
     params: { variant, coefficients },
     lower: ([x], { variant, coefficients }) =>
-      inOwnType(x, (wide) => lookUp(UNARY_OPS, variant, "GGML_UNARY_OP")(wide, coefficients)),
+      computeUpcast(x, (wide) => enumEntry(UNARY_OPS, variant, "GGML_UNARY_OP")(wide, coefficients)),
   };
 }
 
-const unaryVariant = (name: string, variant: number): Builder[] => twins(name, (a) => defineUnary(a, variant));
+const unaryVariant = (name: string, variant: number): Builder[] => withInplace(name, (a) => defineUnary(a, variant));
 
-export const [ggml_unary, ggml_unary_inplace] = twins("ggml_unary", (a, op: number) => defineUnary(a, op));
+export const [ggml_unary, ggml_unary_inplace] = withInplace("ggml_unary", (a, op: number) => defineUnary(a, op));
 export const [ggml_abs, ggml_abs_inplace] = unaryVariant("ggml_abs", C.GGML_UNARY_OP_ABS);
 export const [ggml_sgn, ggml_sgn_inplace] = unaryVariant("ggml_sgn", C.GGML_UNARY_OP_SGN);
 export const [ggml_neg, ggml_neg_inplace] = unaryVariant("ggml_neg", C.GGML_UNARY_OP_NEG);
@@ -238,14 +230,12 @@ export function ggml_xielu(
     float("beta", beta),
     float("eps", eps),
   ]);
-  return record(ctx, { ...defineUnary(a, C.GGML_UNARY_OP_XIELU, coefficients), name });
+  return buildOp(ctx, { ...defineUnary(a, C.GGML_UNARY_OP_XIELU, coefficients), name });
 }
 
 export function ggml_get_unary_op(tensor: GgmlTensor): number {
-  return variantOf("ggml_get_unary_op", tensor, C.GGML_OP_UNARY);
+  return operationOf<{ variant: number }>("ggml_get_unary_op", tensor, [C.GGML_OP_UNARY]).params.variant;
 }
-
-// Gated linear units: an activation of one half, times the other half.
 
 interface GluParams {
   readonly variant: number;
@@ -254,6 +244,7 @@ interface GluParams {
   readonly limit?: number;
 }
 
+/** Each variant multiplies an activation of `x` by `gate`. */
 const GLU_OPS: Readonly<Record<number, (x: Node, gate: Node, params: GluParams) => Node>> = {
   [C.GGML_GLU_OP_REGLU]: (x, gate) => mul(relu(x), gate),
   [C.GGML_GLU_OP_GEGLU]: (x, gate) => mul(geluTanh(x), gate),
@@ -267,23 +258,23 @@ const GLU_OPS: Readonly<Record<number, (x: Node, gate: Node, params: GluParams) 
 };
 
 /** An odd element at the end of a row is left out, as in C. */
-function halves(x: Node, swapped: boolean | undefined): Node[] {
+function splitHalves(x: Node, swapped: boolean | undefined): Node[] {
   const length = Math.floor(x.shape[3] / 2);
   const parts = [slice(x, -1, 0, length), slice(x, -1, length, 2 * length)];
   return swapped ? parts.reverse() : parts;
 }
 
 function glu(name: string, ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor | null, params: GluParams): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name,
     op: C.GGML_OP_GLU,
     src: [a],
     optional: [b],
     params,
     lower([first, second], params) {
-      const [x, gate] = (second ? [first, second] : halves(first, params.swapped)).map(widened);
+      const [x, gate] = (second ? [first, second] : splitHalves(first, params.swapped)).map(upcast);
       if (!sameShape(x.shape, gate.shape)) refuse("SHAPE", "the two tensors must have the same shape");
-      return cast(lookUp(GLU_OPS, params.variant, "GGML_GLU_OP")(x, gate, params), first.dtype);
+      return cast(enumEntry(GLU_OPS, params.variant, "GGML_GLU_OP")(x, gate, params), first.dtype);
     },
   });
 }
@@ -296,7 +287,7 @@ export function ggml_glu_split(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor | 
   return glu("ggml_glu_split", ctx, a, b, { variant: op });
 }
 
-function forms(name: string, variant: number): [Builder, Builder, Builder<[b: GgmlTensor | null]>] {
+function gluBuilders(name: string, variant: number): [Builder, Builder, Builder<[b: GgmlTensor | null]>] {
   return [
     (ctx, a) => glu(name, ctx, a, null, { variant }),
     (ctx, a) => glu(`${name}_swapped`, ctx, a, null, { variant, swapped: true }),
@@ -304,14 +295,14 @@ function forms(name: string, variant: number): [Builder, Builder, Builder<[b: Gg
   ];
 }
 
-export const [ggml_reglu, ggml_reglu_swapped, ggml_reglu_split] = forms("ggml_reglu", C.GGML_GLU_OP_REGLU);
-export const [ggml_geglu, ggml_geglu_swapped, ggml_geglu_split] = forms("ggml_geglu", C.GGML_GLU_OP_GEGLU);
-export const [ggml_swiglu, ggml_swiglu_swapped, ggml_swiglu_split] = forms("ggml_swiglu", C.GGML_GLU_OP_SWIGLU);
-export const [ggml_geglu_erf, ggml_geglu_erf_swapped, ggml_geglu_erf_split] = forms(
+export const [ggml_reglu, ggml_reglu_swapped, ggml_reglu_split] = gluBuilders("ggml_reglu", C.GGML_GLU_OP_REGLU);
+export const [ggml_geglu, ggml_geglu_swapped, ggml_geglu_split] = gluBuilders("ggml_geglu", C.GGML_GLU_OP_GEGLU);
+export const [ggml_swiglu, ggml_swiglu_swapped, ggml_swiglu_split] = gluBuilders("ggml_swiglu", C.GGML_GLU_OP_SWIGLU);
+export const [ggml_geglu_erf, ggml_geglu_erf_swapped, ggml_geglu_erf_split] = gluBuilders(
   "ggml_geglu_erf",
   C.GGML_GLU_OP_GEGLU_ERF,
 );
-export const [ggml_geglu_quick, ggml_geglu_quick_swapped, ggml_geglu_quick_split] = forms(
+export const [ggml_geglu_quick, ggml_geglu_quick_swapped, ggml_geglu_quick_split] = gluBuilders(
   "ggml_geglu_quick",
   C.GGML_GLU_OP_GEGLU_QUICK,
 );
@@ -327,5 +318,5 @@ export function ggml_swiglu_oai(
 }
 
 export function ggml_get_glu_op(tensor: GgmlTensor): number {
-  return variantOf("ggml_get_glu_op", tensor, C.GGML_OP_GLU);
+  return operationOf<{ variant: number }>("ggml_get_glu_op", tensor, [C.GGML_OP_GLU]).params.variant;
 }

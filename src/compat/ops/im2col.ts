@@ -1,3 +1,4 @@
+// ggml.h: im2col, its gradient, and col2im. The convolution builders do not use them.
 import { checkInteger } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
 import { elementCount } from "../../dtypes/layout.js";
@@ -18,24 +19,17 @@ import { flatten, moveAxis, permute, reshape, transpose } from "../../ops/views.
 import { GGML_OP_COL2IM_1D, GGML_OP_IM2COL, GGML_OP_IM2COL_3D, GGML_OP_IM2COL_BACK } from "../constants.js";
 import { dtypeOf } from "../core/arguments.js";
 import type { GgmlContext } from "../core/builder.js";
-import { record } from "../core/builder.js";
+import { buildOp } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
-import { formatNe, type Steps, slidingFor, slidingOver, steps, withChannels, withRank } from "./conv-geometry.js";
-
-/** `[batch, channels, ...spatial]` as `[batch, ...placements, channels * kernel]`. */
-function columnsOf(data: Node, slide: SlidingWindow, type: number): Node {
-  const axes = slide.kernel.length;
-  const all = patches(data, slide);
-  const order = [...all.shape.keys()];
-  const turned = permute(all, [0, ...order.slice(-axes), ...order.slice(1, -axes)]);
-  return cast(flatten(turned, 1 + axes), dtypeOf(type));
-}
-
-/** Without the second axis, whose settings mean nothing in one dimension. */
-function alongOneOrTwo({ stride, padding, dilation }: Steps, is2D: boolean): Steps {
-  const first = is2D ? 0 : 1;
-  return steps(stride.slice(first), padding.slice(first), dilation.slice(first));
-}
+import {
+  type ConvParams,
+  convParams,
+  formatNe,
+  slidingFor,
+  slidingOver,
+  withChannels,
+  withRank,
+} from "./conv-geometry.js";
 
 /** The kernel `a` gives only its shape. */
 export function ggml_im2col(
@@ -51,15 +45,15 @@ export function ggml_im2col(
   is_2D: boolean,
   dst_type: number,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_im2col",
     op: GGML_OP_IM2COL,
     src: [a, b],
-    params: { ...alongOneOrTwo(steps([s1, s0], [p1, p0], [d1, d0]), is_2D), type: dst_type },
-    lower: ([a, b], given) => {
-      const rank = given.stride.length + 2;
+    params: { ...paramsFor1dOr2d(convParams([s1, s0], [p1, p0], [d1, d0]), is_2D), type: dst_type },
+    lower: ([a, b], params) => {
+      const rank = params.stride.length + 2;
       const data = withRank("the data", b, rank);
-      return columnsOf(data, slidingFor(rank === 4 ? a : flatten(a, 0, 1), data, given), given.type);
+      return im2col(data, slidingFor(rank === 4 ? a : flatten(a, 0, 1), data, params), params.type);
     },
   });
 }
@@ -80,16 +74,16 @@ export function ggml_im2col_3d(
   d2: number,
   dst_type: number,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_im2col_3d",
     op: GGML_OP_IM2COL_3D,
     src: [a, b],
-    params: { ...steps([s2, s1, s0], [p2, p1, p0], [d2, d1, d0]), channels: IC, type: dst_type },
-    lower: ([a, b], given) => {
+    params: { ...convParams([s2, s1, s0], [p2, p1, p0], [d2, d1, d0]), channels: IC, type: dst_type },
+    lower: ([a, b], params) => {
       // As in C, what is left over after the last whole item is ignored.
-      const items = slice(b, 0, 0, b.shape[0] - (b.shape[0] % checkInteger("IC", given.channels, 1)));
-      const data = withChannels("the data", items, given.channels);
-      return flatten(columnsOf(data, slidingOver(data.shape, a.shape.slice(1), given), given.type), 0, 1);
+      const items = slice(b, 0, 0, b.shape[0] - (b.shape[0] % checkInteger("IC", params.channels, 1)));
+      const data = withChannels("the data", items, params.channels);
+      return flatten(im2col(data, slidingOver(data.shape, a.shape.slice(1), params), params.type), 0, 1);
     },
   });
 }
@@ -108,16 +102,16 @@ export function ggml_im2col_back(
   d1: number,
   is_2D: boolean,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_im2col_back",
     op: GGML_OP_IM2COL_BACK,
     src: [a, b],
-    params: { ...alongOneOrTwo(steps([s1, s0], [p1, p0], [d1, d0]), is_2D), ne: Array.from(ne ?? [], Number) },
-    lower: ([g, kernel], given) => {
-      const axes = given.stride.length;
-      const whole = padShape(checkShape(given.ne).toReversed(), 4);
+    params: { ...paramsFor1dOr2d(convParams([s1, s0], [p1, p0], [d1, d0]), is_2D), ne: Array.from(ne ?? [], Number) },
+    lower: ([g, kernel], params) => {
+      const axes = params.stride.length;
+      const whole = padShape(checkShape(params.ne).toReversed(), 4);
       const shape = whole.slice(-axes - 2);
-      const slide = slidingOver(shape, kernel.shape.slice(-axes), given);
+      const slide = slidingOver(shape, kernel.shape.slice(-axes), params);
       const wanted = [shape[0], ...outputSize(shape, slide), shape[1] * elementCount(slide.kernel)];
       if (!sameShape(padShape(wanted, 4), g.shape))
         refuse("SHAPE", `data of ${formatNe(whole)} needs a gradient of ${formatNe(wanted)}, not ${formatNe(g.shape)}`);
@@ -126,23 +120,38 @@ export function ggml_im2col_back(
   });
 }
 
-/** Adds overlapping columns ne[kernel * oc, places] into ne[length, oc], and cuts `p0` from both ends. */
+/** Overlap-adds columns ne[kernel * oc, positions] into ne[length, oc], and crops `p0` from both ends. */
 export function ggml_col2im_1d(ctx: GgmlContext, a: GgmlTensor, s0: number, oc: number, p0: number): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_col2im_1d",
     op: GGML_OP_COL2IM_1D,
     src: [a],
     params: { stride: s0, padding: p0, channels: oc },
-    lower: ([x], given) => {
-      const [places, depth] = withRank("the columns", x, 2).shape;
-      const { channels, padding } = given;
+    lower: ([x], params) => {
+      const [positions, depth] = withRank("the columns", x, 2).shape;
+      const { channels, padding } = params;
       if (x.size === 0 || depth % checkInteger("oc", channels, 1) !== 0)
-        refuse("SHAPE", `the columns must be ne[kernel * ${channels},places], not ${formatNe([places, depth])}`);
-      const slide = slidingWindow([depth / channels], given);
-      const length = receptiveField(slide, 0, places) - 2 * padding;
+        refuse("SHAPE", `the columns must be ne[kernel * ${channels},places], not ${formatNe([positions, depth])}`);
+      const slide = slidingWindow([depth / channels], params);
+      const length = receptiveField(slide, 0, positions) - 2 * padding;
       if (length < 1)
-        refuse("SHAPE", `a padding of ${padding} leaves nothing of ${receptiveField(slide, 0, places)} elements`);
+        refuse("SHAPE", `a padding of ${padding} leaves nothing of ${receptiveField(slide, 0, positions)} elements`);
       return withUpcast(transpose(x), (wide) => overlapAdd(wide, [channels, length], slide));
     },
   });
+}
+
+/** Unfolds `[batch, channels, ...spatial]` to `[batch, ...output positions, channels * kernel]`. */
+function im2col(data: Node, slide: SlidingWindow, type: number): Node {
+  const axes = slide.kernel.length;
+  const all = patches(data, slide);
+  const order = [...all.shape.keys()];
+  const channelsLast = permute(all, [0, ...order.slice(-axes), ...order.slice(1, -axes)]);
+  return cast(flatten(channelsLast, 1 + axes), dtypeOf(type));
+}
+
+/** In one dimension, drops the height's parameters, which C ignores. */
+function paramsFor1dOr2d({ stride, padding, dilation }: ConvParams, is2D: boolean): ConvParams {
+  const first = is2D ? 0 : 1;
+  return convParams(stride.slice(first), padding.slice(first), dilation.slice(first));
 }

@@ -1,3 +1,5 @@
+// ggml.h: matmuls, including the mixture-of-experts `ggml_mul_mat_id`, and triangular solves.
+
 import { refuse } from "../../base/errors.js";
 import type { Node } from "../../graph/node.js";
 import { cast } from "../../ops/cast.js";
@@ -6,23 +8,25 @@ import { dot, expertLinear, solveTriangular } from "../../ops/matmul.js";
 import { reshape, transpose } from "../../ops/views.js";
 import { GGML_OP_MUL_MAT, GGML_OP_MUL_MAT_ID, GGML_OP_OUT_PROD, GGML_OP_SOLVE_TRI } from "../constants.js";
 import type { GgmlContext } from "../core/builder.js";
-import { amend, record } from "../core/builder.js";
+import { buildOp, operationOf } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
-import { exactly, repeatAxis } from "./operands.js";
+import { expectShape, repeatAxis } from "./operands.js";
 
-/** Every row of `a` times every row of `b`. On axes 2 and 3, each matrix of `a` serves a run of neighbours in `b`. */
-function groupedProduct(a: Node, b: Node): Node {
+/**
+ * Computes b @ a^T. On ne[2] and ne[3], each matrix of `a` serves a group of consecutive matrices of `b`, as in GQA.
+ */
+function groupedMatmul(a: Node, b: Node): Node {
   checkReal("a", a);
   checkReal("b", b);
-  const runs = [0, 1].map((axis) => (b.shape[axis] === a.shape[axis] ? 1 : b.shape[axis] / a.shape[axis]));
-  if (!runs.every(Number.isInteger)) refuse("SHAPE", "ne[2] and ne[3] of b must be multiples of those of a");
+  const groupSizes = [0, 1].map((axis) => (b.shape[axis] === a.shape[axis] ? 1 : b.shape[axis] / a.shape[axis]));
+  if (!groupSizes.every(Number.isInteger)) refuse("SHAPE", "ne[2] and ne[3] of b must be multiples of those of a");
   const grouped = (x: Node, [outer, inner]: readonly number[]): Node =>
     reshape(x, [a.shape[0], outer, a.shape[1], inner, ...x.shape.slice(2)]);
-  return cast(reshape(dot(grouped(b, runs), grouped(a, [1, 1])), b.shape.with(-1, a.shape[2])), "f32");
+  return cast(reshape(dot(grouped(b, groupSizes), grouped(a, [1, 1])), b.shape.with(-1, a.shape[2])), "f32");
 }
 
 export function ggml_mul_mat(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_mul_mat",
     op: GGML_OP_MUL_MAT,
     src: [a, b],
@@ -31,46 +35,46 @@ export function ggml_mul_mat(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): Gg
         const hint = weight.shape[3] === x.shape[2] ? "; for the textbook product, transpose b" : "";
         refuse("SHAPE", `multiplies rows by rows, so a and b need the same ne[0]${hint}`);
       }
-      return groupedProduct(weight, x);
+      return groupedMatmul(weight, x);
     },
   });
 }
 
 /** Changes nothing: sums are always f32. */
 export function ggml_mul_mat_set_prec(a: GgmlTensor, _prec: number): void {
-  amend("ggml_mul_mat_set_prec", a, [GGML_OP_MUL_MAT], {});
+  operationOf("ggml_mul_mat_set_prec", a, [GGML_OP_MUL_MAT]);
 }
 
-/** Changes nothing: the product is always computed from the matrix itself. */
+/** Changes nothing: the matmul always reads the matrix itself. */
 export function ggml_mul_mat_set_hint(a: GgmlTensor, _hint: number): void {
-  amend("ggml_mul_mat_set_hint", a, [GGML_OP_MUL_MAT], {});
+  operationOf("ggml_mul_mat_set_hint", a, [GGML_OP_MUL_MAT]);
 }
 
 export function ggml_out_prod(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_out_prod",
     op: GGML_OP_OUT_PROD,
     src: [a, b],
     lower([left, right]) {
       if (left.shape[2] !== right.shape[2]) refuse("SHAPE", "sums over rows, so a and b need the same ne[1]");
-      return groupedProduct(transpose(left), transpose(right));
+      return groupedMatmul(transpose(left), transpose(right));
     },
   });
 }
 
 export function ggml_mul_mat_id(ctx: GgmlContext, as: GgmlTensor, b: GgmlTensor, ids: GgmlTensor): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_mul_mat_id",
     op: GGML_OP_MUL_MAT_ID,
     src: [as, b, ids],
     lower([as, b, ids]) {
       const [, tokens, rows] = b.shape;
       const used = ids.shape[3];
-      const x = exactly("b", b, [tokens, rows, as.shape[3]]);
+      const x = expectShape("b", b, [tokens, rows, as.shape[3]]);
       return expertLinear(
         rows === 1 ? x : repeatAxis("b", x, 1, used, "tile"),
-        exactly("as", as, as.shape.slice(1)),
-        exactly("ids", ids, [tokens, used]),
+        expectShape("as", as, as.shape.slice(1)),
+        expectShape("ids", ids, [tokens, used]),
       );
     },
   });
@@ -84,7 +88,7 @@ export function ggml_solve_tri(
   lower: boolean,
   uni: boolean,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_solve_tri",
     op: GGML_OP_SOLVE_TRI,
     src: [a, b],

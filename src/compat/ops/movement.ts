@@ -1,4 +1,4 @@
-// Ops that move elements, or mask them by position.
+// ggml.h: ops that move elements, or mask them by position: repeat, concat, roll, diagonals, triangles and padding.
 import { checkInteger } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
 import type { Shape } from "../../graph/layout.js";
@@ -21,13 +21,14 @@ import { select } from "../../ops/strided.js";
 import { reshape } from "../../ops/views.js";
 import * as C from "../constants.js";
 import { GGML_OP_PAD, GGML_OP_PAD_REFLECT_1D } from "../constants.js";
+import { enumEntry } from "../core/arguments.js";
 import type { GgmlContext } from "../core/builder.js";
-import { record } from "../core/builder.js";
+import { buildOp } from "../core/builder.js";
 import { checkTensor, type GgmlTensor } from "../core/tensor.js";
-import { type Builder, lookUp, tileCounts, twins, type Unnamed } from "./operands.js";
+import { type Builder, type OpSpec, tileCounts, withInplace } from "./operands.js";
 
-function repeated(name: string, ctx: GgmlContext, a: GgmlTensor, shape: Shape): GgmlTensor {
-  return record(ctx, {
+function repeatTo(name: string, ctx: GgmlContext, a: GgmlTensor, shape: Shape): GgmlTensor {
+  return buildOp(ctx, {
     name,
     op: C.GGML_OP_REPEAT,
     src: [a],
@@ -37,7 +38,7 @@ function repeated(name: string, ctx: GgmlContext, a: GgmlTensor, shape: Shape): 
 }
 
 export function ggml_repeat(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): GgmlTensor {
-  return repeated("ggml_repeat", ctx, a, checkTensor("ggml_repeat", b).shape);
+  return repeatTo("ggml_repeat", ctx, a, checkTensor("ggml_repeat", b).shape);
 }
 
 export function ggml_repeat_4d(
@@ -48,13 +49,13 @@ export function ggml_repeat_4d(
   ne2: number,
   ne3: number,
 ): GgmlTensor {
-  return repeated("ggml_repeat_4d", ctx, a, [ne3, ne2, ne1, ne0]);
+  return repeatTo("ggml_repeat_4d", ctx, a, [ne3, ne2, ne1, ne0]);
 }
 
 /** Sums the tiles of `a` that have the shape of `b`. */
 export function ggml_repeat_back(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): GgmlTensor {
   const name = "ggml_repeat_back";
-  return record(ctx, {
+  return buildOp(ctx, {
     name,
     op: C.GGML_OP_REPEAT_BACK,
     src: [a],
@@ -64,7 +65,7 @@ export function ggml_repeat_back(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor)
 }
 
 export function ggml_concat(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor, dim: number): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_concat",
     op: C.GGML_OP_CONCAT,
     src: [a, b],
@@ -84,7 +85,7 @@ export function ggml_roll(
   shift2: number,
   shift3: number,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_roll",
     op: C.GGML_OP_ROLL,
     src: [a],
@@ -94,7 +95,7 @@ export function ggml_roll(
 }
 
 export function ggml_diag(ctx: GgmlContext, a: GgmlTensor): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_diag",
     op: C.GGML_OP_DIAG,
     src: [a],
@@ -113,19 +114,19 @@ const TRIANGLES: Readonly<Record<number, (x: Node) => Node>> = {
 };
 
 export function ggml_tri(ctx: GgmlContext, a: GgmlTensor, type: number): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_tri",
     op: C.GGML_OP_TRI,
     src: [a],
     params: type,
-    lower: ([x], type) => cast(lookUp(TRIANGLES, type, "GGML_TRI_TYPE")(x), x.dtype),
+    lower: ([x], type) => cast(enumEntry(TRIANGLES, type, "GGML_TRI_TYPE")(x), x.dtype),
   });
 }
 
-function masking(name: string, op: number, fill: number): Builder<[n_past: number]>[] {
-  return twins(
+function diagonalMask(name: string, op: number, fill: number): Builder<[n_past: number]>[] {
+  return withInplace(
     name,
-    (a, n_past: number): Unnamed<number> => ({
+    (a, n_past: number): OpSpec<number> => ({
       op,
       src: [a],
       params: n_past,
@@ -134,25 +135,25 @@ function masking(name: string, op: number, fill: number): Builder<[n_past: numbe
   );
 }
 
-export const [ggml_diag_mask_inf, ggml_diag_mask_inf_inplace] = masking(
+export const [ggml_diag_mask_inf, ggml_diag_mask_inf_inplace] = diagonalMask(
   "ggml_diag_mask_inf",
   C.GGML_OP_DIAG_MASK_INF,
   Number.NEGATIVE_INFINITY,
 );
-export const [ggml_diag_mask_zero, ggml_diag_mask_zero_inplace] = masking(
+export const [ggml_diag_mask_zero, ggml_diag_mask_zero_inplace] = diagonalMask(
   "ggml_diag_mask_zero",
   C.GGML_OP_DIAG_MASK_ZERO,
   0,
 );
 
-/** `arrange` turns the arguments into amounts before and after each axis, from ne[0] on. */
-function padding<Args extends number[]>(
+/** `arrange` maps the C arguments to the amounts before and after each axis, from ne[0] on. */
+function padBuilder<Args extends number[]>(
   name: string,
   mode: PadMode,
   arrange: (...args: Args) => number[],
 ): Builder<Args> {
   return (ctx, a, ...args) =>
-    record(ctx, {
+    buildOp(ctx, {
       name,
       op: mode === "reflect" ? GGML_OP_PAD_REFLECT_1D : GGML_OP_PAD,
       src: [a],
@@ -161,9 +162,9 @@ function padding<Args extends number[]>(
     });
 }
 
-const after = (p0: number, p1: number, p2: number, p3: number): number[] => [0, p0, 0, p1, 0, p2, 0, p3];
+const padAfter = (p0: number, p1: number, p2: number, p3: number): number[] => [0, p0, 0, p1, 0, p2, 0, p3];
 
-function around(
+function padBothSides(
   lp0: number,
   rp0: number,
   lp1: number,
@@ -176,8 +177,8 @@ function around(
   return [lp0, rp0, lp1, rp1, lp2, rp2, lp3, rp3];
 }
 
-export const ggml_pad = padding("ggml_pad", "constant", after);
-export const ggml_pad_circular = padding("ggml_pad_circular", "circular", after);
-export const ggml_pad_ext = padding("ggml_pad_ext", "constant", around);
-export const ggml_pad_ext_circular = padding("ggml_pad_ext_circular", "circular", around);
-export const ggml_pad_reflect_1d = padding("ggml_pad_reflect_1d", "reflect", (p0: number, p1: number) => [p0, p1]);
+export const ggml_pad = padBuilder("ggml_pad", "constant", padAfter);
+export const ggml_pad_circular = padBuilder("ggml_pad_circular", "circular", padAfter);
+export const ggml_pad_ext = padBuilder("ggml_pad_ext", "constant", padBothSides);
+export const ggml_pad_ext_circular = padBuilder("ggml_pad_ext_circular", "circular", padBothSides);
+export const ggml_pad_reflect_1d = padBuilder("ggml_pad_reflect_1d", "reflect", (p0: number, p1: number) => [p0, p1]);

@@ -1,38 +1,33 @@
-// What C's builders have in common: in-place twins, results of their first operand's type, and tiling.
-
-import { checkNumber } from "../../base/checks.js";
-import { GgmlError, refuse } from "../../base/errors.js";
+import { refuse } from "../../base/errors.js";
 import type { Shape } from "../../graph/layout.js";
 import { formatShape, padShape, sameShape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
-import { alibiSlopes } from "../../ops/attention.js";
 import { accumulator, cast } from "../../ops/cast.js";
 import { checkReal, isReal } from "../../ops/checks.js";
-import { slice } from "../../ops/strided.js";
 import { expand, reshape, unsqueeze } from "../../ops/views.js";
 import type { GgmlContext } from "../core/builder.js";
-import { type Definition, record } from "../core/builder.js";
-import { checkTensor, type GgmlTensor } from "../core/tensor.js";
+import { buildOp, type OpDefinition } from "../core/builder.js";
+import type { GgmlTensor } from "../core/tensor.js";
 
 export type Builder<Args extends unknown[] = []> = (ctx: GgmlContext, a: GgmlTensor, ...args: Args) => GgmlTensor;
-export type Unnamed<Params> = Omit<Definition<Params>, "name" | "into">;
+export type OpSpec<Params> = Omit<OpDefinition<Params>, "name" | "into">;
 
-/** A builder, and its `_inplace` twin, which writes over the first tensor. */
-export function twins<Args extends unknown[], Params = undefined>(
+/** Makes a builder and its `_inplace` variant, which overwrites the first tensor. */
+export function withInplace<Args extends unknown[], Params = undefined>(
   name: string,
-  define: (a: GgmlTensor, ...args: Args) => Unnamed<Params>,
+  define: (a: GgmlTensor, ...args: Args) => OpSpec<Params>,
 ): [Builder<Args>, Builder<Args>] {
   return [
-    (ctx, a, ...args) => record(ctx, { ...define(a, ...args), name }),
-    (ctx, a, ...args) => record(ctx, { ...define(a, ...args), name: `${name}_inplace`, into: a }),
+    (ctx, a, ...args) => buildOp(ctx, { ...define(a, ...args), name }),
+    (ctx, a, ...args) => buildOp(ctx, { ...define(a, ...args), name: `${name}_inplace`, into: a }),
   ];
 }
 
-export const widened = (x: Node): Node => (isReal(x.dtype) ? cast(x, accumulator(x.dtype)) : x);
+export const upcast = (x: Node): Node => (isReal(x.dtype) ? cast(x, accumulator(x.dtype)) : x);
 
-/** Computes at full precision, and rounds once to the operand's own type. */
-export function inOwnType(x: Node, compute: (x: Node) => Node): Node {
-  return cast(compute(widened(x)), x.dtype);
+/** Computes in the accumulator type, and rounds once to the operand's type. */
+export function computeUpcast(x: Node, compute: (x: Node) => Node): Node {
+  return cast(compute(upcast(x)), x.dtype);
 }
 
 /** An argument that C declares as `float`. */
@@ -41,13 +36,7 @@ export function float(name: string, value: number): number {
   return Math.fround(value);
 }
 
-/** What a table holds for a value of one of C's enums. */
-export function lookUp<T>(table: Readonly<Record<number, T>>, value: number, prefix: string): T {
-  if (typeof value === "number" && value in table) return table[value];
-  refuse("ARGUMENT", `${String(value)} is not one of the ${prefix}_* constants`);
-}
-
-/** How often a tile fits along each axis. */
+/** How many times a tile repeats along each axis. */
 export function tileCounts(tile: Shape, whole: Shape): number[] {
   const counts = whole.map((extent, axis) => (extent === tile[axis] ? 1 : extent / tile[axis]));
   if (counts.every(Number.isInteger)) return counts;
@@ -57,18 +46,8 @@ export function tileCounts(tile: Shape, whole: Shape): number[] {
   );
 }
 
-/** Which of an op's variants a tensor is the result of. */
-export function variantOf(caller: string, tensor: GgmlTensor, op: number): number {
-  const { operation } = checkTensor(caller, tensor);
-  if (operation !== undefined && tensor.op === op) return (operation.params as { variant: number }).variant;
-  throw new GgmlError(
-    "ARGUMENT",
-    `${caller} does not apply to ${operation ? `the result of ${operation.name}` : tensor}`,
-  );
-}
-
-/** Tensors of real numbers that must have one shape, by their names in C. */
-export function checkAlike(operands: Record<string, Node>): void {
+/** Checks that operands, keyed by their C names, are real and have one shape. */
+export function checkSameShape(operands: Record<string, Node>): void {
   const [first] = Object.values(operands);
   for (const [name, x] of Object.entries(operands)) {
     checkReal(name, x);
@@ -76,8 +55,8 @@ export function checkAlike(operands: Record<string, Node>): void {
   }
 }
 
-/** A tensor that must hold so many real numbers, as a vector. */
-export function vectorOf(name: string, x: Node, length: number): Node {
+/** Flattens a tensor that must hold `length` real numbers. */
+export function asVector(name: string, x: Node, length: number): Node {
   checkReal(name, x);
   if (x.size !== length) refuse("SHAPE", `${name} must have ${length} elements, not ${x.size}`);
   return reshape(x, [length]);
@@ -92,25 +71,8 @@ export function repeatAxis(name: string, x: Node, axis: number, extent: number, 
   return reshape(expand(unsqueeze(x, at), x.shape.toSpliced(at, 0, extent / own)), x.shape.with(axis, extent));
 }
 
-/** A mask for scores of this shape. It may be padded with rows and columns, and it cycles over heads and batches. */
-export function maskFor(mask: Node, [batch, heads, rows, columns]: readonly number[]): Node {
-  checkReal("the mask", mask);
-  if (mask.shape[2] < rows || mask.shape[3] < columns) {
-    refuse("SHAPE", `the mask must cover the scores, of ne[${columns}, ${rows}]`);
-  }
-  const used = slice(slice(mask, 2, 0, rows), 3, 0, columns);
-  return repeatAxis("the mask", repeatAxis("the mask", used, 1, heads, "tile"), 0, batch, "tile");
-}
-
-/** ALiBi's slope for each head, if `max_bias` asks for them. */
-export function slopesFor(heads: number, maxBias: number, mask: Node | undefined): Node | undefined {
-  if (checkNumber("max_bias", maxBias) <= 0) return undefined;
-  if (mask === undefined) refuse("ARGUMENT", `a max_bias of ${maxBias} needs a mask, which ALiBi's slopes multiply`);
-  return alibiSlopes(heads, maxBias);
-}
-
-/** A source without its leading axes of size 1, once it is known to have this shape. */
-export function exactly(name: string, x: Node, shape: Shape): Node {
+/** Checks a source's shape, and drops its leading axes of size 1. */
+export function expectShape(name: string, x: Node, shape: Shape): Node {
   if (!sameShape(x.shape, padShape(shape, x.rank))) {
     refuse(
       "SHAPE",

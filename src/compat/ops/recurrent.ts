@@ -1,4 +1,5 @@
-// C's recurrent ops give one tensor: the outputs, followed by the final states.
+// ggml.h: state-space and linear-attention recurrences (Mamba, RWKV, GLA, gated DeltaNet). As in C, each scan returns
+// one tensor: the outputs, followed by the final states.
 import { checkInteger, checkNumber } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
 import type { Node } from "../../graph/node.js";
@@ -19,44 +20,12 @@ import {
   GGML_OP_SSM_SCAN,
 } from "../constants.js";
 import type { GgmlContext } from "../core/builder.js";
-import { record } from "../core/builder.js";
+import { buildOp } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
-import { exactly, repeatAxis } from "./operands.js";
-
-/** The outputs and then the last `slots` states, latest first. Slots from before the initial state are zeros. */
-function joined({ output, states }: ScanResult, slots = 1): Node {
-  const kept = states.slice(-checkInteger("K", slots, 1)).reverse();
-  const unused = full([(slots - kept.length) * kept[0].size], 0);
-  return concat([...[output, ...kept].map((part) => flatten(part)), unused], 0);
-}
-
-/** As `joined`, in rows that hold all the heads of a token. */
-function joinedRows(scanned: ScanResult, slots = 1): Node {
-  const [batch, tokens, heads, size] = scanned.output.shape;
-  return reshape(joined(scanned, slots), [batch * (tokens + slots * size), heads * size]);
-}
-
-/** For the ops whose tokens all lie on one axis, a sequence after another, and whose state has a row for each sequence. */
-function bySequence<Name extends string>(state: Node, sources: Record<Name, Node>): Record<Name | "state", Node> {
-  const entries = Object.entries<Node>(sources);
-  const [, tokens, heads, size] = entries[0][1].shape;
-  const batch = state.shape[2];
-  if (tokens % batch !== 0) refuse("SHAPE", `${tokens} tokens do not divide among the state's ${batch} sequences`);
-  const split = entries.map(([name, x]) => [
-    name,
-    reshape(exactly(name, x, [tokens, heads, size]), [batch, tokens / batch, heads, size]),
-  ]);
-  return { ...Object.fromEntries(split), state: reshape(state, [batch, heads, size, size]) };
-}
-
-/** For the ops whose state has a row for each key, where the core's has one for each value. */
-function withKeyRows(state: Node, run: (state: Node) => ScanResult): Node {
-  const { output, states } = run(transpose(state));
-  return joinedRows({ output, states: [transpose(states[states.length - 1])] });
-}
+import { expectShape, repeatAxis } from "./operands.js";
 
 export function ggml_ssm_conv(ctx: GgmlContext, sx: GgmlTensor, c: GgmlTensor): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_ssm_conv",
     op: GGML_OP_SSM_CONV,
     src: [sx, c],
@@ -65,7 +34,7 @@ export function ggml_ssm_conv(ctx: GgmlContext, sx: GgmlTensor, c: GgmlTensor): 
       const taps = c.shape[3];
       if (length < taps - 1) refuse("SHAPE", `${taps} taps need rows of at least ${taps - 1} in sx, not ${length}`);
       return transpose(
-        shortConvolution(exactly("sx", sx, [batch, channels, length]), exactly("c", c, [channels, taps])),
+        shortConvolution(expectShape("sx", sx, [batch, channels, length]), expectShape("c", c, [channels, taps])),
       );
     },
   });
@@ -82,7 +51,7 @@ export function ggml_ssm_scan(
   ids: GgmlTensor,
   K: number,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_ssm_scan",
     op: GGML_OP_SSM_SCAN,
     src: [s, x, dt, A, B, C, ids],
@@ -90,16 +59,16 @@ export function ggml_ssm_scan(
     lower([s, x, dt, a, b, c, ids], slots) {
       const [batch, tokens, heads, size] = x.shape;
       const stateShape = [heads, size, b.shape[3]];
-      const stored = flatten(exactly("s", s, [s.shape[0], ...stateShape]), 1);
+      const stored = flatten(expectShape("s", s, [s.shape[0], ...stateShape]), 1);
       const scanned = selectiveScan({
         x,
-        dt: softplus(exactly("dt", dt, [batch, tokens, heads])),
-        a: exactly("A", a, [heads, a.shape[3]]),
+        dt: softplus(expectShape("dt", dt, [batch, tokens, heads])),
+        a: expectShape("A", a, [heads, a.shape[3]]),
         b,
-        c: exactly("C", c, b.shape),
-        state: reshape(takeRows(stored, exactly("ids", ids, [batch])), [batch, ...stateShape]),
+        c: expectShape("C", c, b.shape),
+        state: reshape(takeRows(stored, expectShape("ids", ids, [batch])), [batch, ...stateShape]),
       });
-      return joined(scanned, slots);
+      return packResult(scanned, slots);
     },
   });
 }
@@ -113,13 +82,15 @@ export function ggml_rwkv_wkv6(
   td: GgmlTensor,
   state: GgmlTensor,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_rwkv_wkv6",
     op: GGML_OP_RWKV_WKV6,
     src: [k, v, r, tf, td, state],
     lower([keys, values, queries, bonus, decay, initial]) {
-      const operands = bySequence(initial, { keys, values, queries, decay });
-      return withKeyRows(operands.state, (state) => rwkv6({ ...operands, state }, reshape(bonus, keys.shape.slice(2))));
+      const operands = splitSequences(initial, { keys, values, queries, decay });
+      return withTransposedState(operands.state, (state) =>
+        rwkv6({ ...operands, state }, reshape(bonus, keys.shape.slice(2))),
+      );
     },
   });
 }
@@ -133,14 +104,14 @@ export function ggml_gated_linear_attn(
   state: GgmlTensor,
   scale: number,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_gated_linear_attn",
     op: GGML_OP_GATED_LINEAR_ATTN,
     src: [k, v, q, g, state],
     params: scale,
     lower([keys, values, q, decay, initial], scale) {
-      const operands = bySequence(initial, { keys, values, queries: mul(q, checkNumber("scale", scale)), decay });
-      return withKeyRows(operands.state, (state) => gatedLinearAttention({ ...operands, state }));
+      const operands = splitSequences(initial, { keys, values, queries: mul(q, checkNumber("scale", scale)), decay });
+      return withTransposedState(operands.state, (state) => gatedLinearAttention({ ...operands, state }));
     },
   });
 }
@@ -155,13 +126,13 @@ export function ggml_rwkv_wkv7(
   b: GgmlTensor,
   state: GgmlTensor,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_rwkv_wkv7",
     op: GGML_OP_RWKV_WKV7,
     src: [r, w, k, v, a, b, state],
     lower([queries, decay, keys, values, a, b, initial]) {
-      const operands = bySequence(initial, { keys, values, queries, decay, a, b });
-      return joinedRows(rwkv7(operands, operands.a, operands.b));
+      const operands = splitSequences(initial, { keys, values, queries, decay, a, b });
+      return packResultRows(rwkv7(operands, operands.a, operands.b));
     },
   });
 }
@@ -176,23 +147,62 @@ export function ggml_gated_delta_net(
   state: GgmlTensor,
   K: number,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_gated_delta_net",
     op: GGML_OP_GATED_DELTA_NET,
     src: [q, k, v, g, beta, state],
     params: K,
     lower([q, k, values, g, beta, state], slots) {
       const [batch, tokens, heads, size] = values.shape;
-      const shared = (name: string, x: Node): Node =>
-        exactly(name, repeatAxis(name, repeatAxis(name, x, 0, batch, "interleave"), 2, heads, "tile"), values.shape);
+      const repeatHeads = (name: string, x: Node): Node =>
+        expectShape(
+          name,
+          repeatAxis(name, repeatAxis(name, x, 0, batch, "interleave"), 2, heads, "tile"),
+          values.shape,
+        );
       const operands = {
-        queries: mul(shared("q", q), 1 / Math.sqrt(size)),
-        keys: shared("k", k),
+        queries: mul(repeatHeads("q", q), 1 / Math.sqrt(size)),
+        keys: repeatHeads("k", k),
         values,
         decay: exp(g),
-        state: exactly("state", state, [batch, heads, size, size]),
+        state: expectShape("state", state, [batch, heads, size, size]),
       };
-      return joinedRows(gatedDeltaRule(operands, flatten(exactly("beta", beta, [batch, tokens, heads, 1]), 2)), slots);
+      return packResultRows(
+        gatedDeltaRule(operands, flatten(expectShape("beta", beta, [batch, tokens, heads, 1]), 2)),
+        slots,
+      );
     },
   });
+}
+
+/** Concatenates the outputs and the last `slots` states, latest first. Slots before the initial state are zeros. */
+function packResult({ output, states }: ScanResult, slots = 1): Node {
+  const kept = states.slice(-checkInteger("K", slots, 1)).reverse();
+  const unused = full([(slots - kept.length) * kept[0].size], 0);
+  return concat([...[output, ...kept].map((part) => flatten(part)), unused], 0);
+}
+
+/** As `packResult`, with a row for each token's heads. */
+function packResultRows(scanned: ScanResult, slots = 1): Node {
+  const [batch, tokens, heads, size] = scanned.output.shape;
+  return reshape(packResult(scanned, slots), [batch * (tokens + slots * size), heads * size]);
+}
+
+/** Adds a batch axis, for ops whose sequences are concatenated on one axis, with a row of state for each. */
+function splitSequences<Name extends string>(state: Node, sources: Record<Name, Node>): Record<Name | "state", Node> {
+  const entries = Object.entries<Node>(sources);
+  const [, tokens, heads, size] = entries[0][1].shape;
+  const batch = state.shape[2];
+  if (tokens % batch !== 0) refuse("SHAPE", `${tokens} tokens do not divide among the state's ${batch} sequences`);
+  const split = entries.map(([name, x]) => [
+    name,
+    reshape(expectShape(name, x, [tokens, heads, size]), [batch, tokens / batch, heads, size]),
+  ]);
+  return { ...Object.fromEntries(split), state: reshape(state, [batch, heads, size, size]) };
+}
+
+/** For ops whose state is `[key, value]`, where the library's is `[value, key]`. */
+function withTransposedState(state: Node, run: (state: Node) => ScanResult): Node {
+  const { output, states } = run(transpose(state));
+  return packResultRows({ output, states: [transpose(states[states.length - 1])] });
 }

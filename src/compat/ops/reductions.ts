@@ -1,4 +1,4 @@
-// Sums, searches and sorting, along ne[0] unless they take the whole tensor.
+// ggml.h: reductions and sorting. They work along ne[0], unless they reduce the whole tensor.
 import { checkInteger } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
 import { sameShape } from "../../graph/layout.js";
@@ -8,25 +8,26 @@ import { eq } from "../../ops/elementwise.js";
 import { cumsum, mean, sum } from "../../ops/reduce.js";
 import { argmax, argsort } from "../../ops/sort.js";
 import * as C from "../constants.js";
+import { enumEntry } from "../core/arguments.js";
 import type { GgmlContext } from "../core/builder.js";
-import { explained, record } from "../core/builder.js";
+import { buildOp, withSourcesInErrors } from "../core/builder.js";
 import { checkTensor, type GgmlTensor } from "../core/tensor.js";
-import { type Builder, inOwnType, lookUp, widened } from "./operands.js";
+import { type Builder, computeUpcast, upcast } from "./operands.js";
 import { ggml_view_4d } from "./views.js";
 
-function simple(name: string, op: number, compute: (x: Node) => Node): Builder {
-  return (ctx, a) => record(ctx, { name, op, src: [a], lower: ([x]) => compute(x) });
+function reduction(name: string, op: number, compute: (x: Node) => Node): Builder {
+  return (ctx, a) => buildOp(ctx, { name, op, src: [a], lower: ([x]) => compute(x) });
 }
 
-export const ggml_sum = simple("ggml_sum", C.GGML_OP_SUM, (x) => inOwnType(x, sum));
-export const ggml_sum_rows = simple("ggml_sum_rows", C.GGML_OP_SUM_ROWS, (x) => cast(sum(x, -1, true), x.dtype));
-export const ggml_mean = simple("ggml_mean", C.GGML_OP_MEAN, (x) => cast(mean(widened(x), -1, true), "f32"));
-export const ggml_cumsum = simple("ggml_cumsum", C.GGML_OP_CUMSUM, (x) => cast(cumsum(x, -1), x.dtype));
+export const ggml_sum = reduction("ggml_sum", C.GGML_OP_SUM, (x) => computeUpcast(x, sum));
+export const ggml_sum_rows = reduction("ggml_sum_rows", C.GGML_OP_SUM_ROWS, (x) => cast(sum(x, -1, true), x.dtype));
+export const ggml_mean = reduction("ggml_mean", C.GGML_OP_MEAN, (x) => cast(mean(upcast(x), -1, true), "f32"));
+export const ggml_cumsum = reduction("ggml_cumsum", C.GGML_OP_CUMSUM, (x) => cast(cumsum(x, -1), x.dtype));
 /** Of equal maxima, the last wins. */
-export const ggml_argmax = simple("ggml_argmax", C.GGML_OP_ARGMAX, (x) => argmax(x, -1, false, "last"));
+export const ggml_argmax = reduction("ggml_argmax", C.GGML_OP_ARGMAX, (x) => argmax(x, -1, false, "last"));
 
 export function ggml_count_equal(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_count_equal",
     op: C.GGML_OP_COUNT_EQUAL,
     src: [a, b],
@@ -40,18 +41,18 @@ export function ggml_count_equal(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor)
 const IS_DESCENDING = { [C.GGML_SORT_ORDER_ASC]: false, [C.GGML_SORT_ORDER_DESC]: true };
 
 export function ggml_argsort(ctx: GgmlContext, a: GgmlTensor, order: number): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_argsort",
     op: C.GGML_OP_ARGSORT,
     src: [a],
     params: order,
-    lower: ([x], order) => argsort(x, -1, lookUp(IS_DESCENDING, order, "GGML_SORT_ORDER")),
+    lower: ([x], order) => argsort(x, -1, enumEntry(IS_DESCENDING, order, "GGML_SORT_ORDER")),
   });
 }
 
 /** The indices of the `k` largest elements. C leaves their order open; here the largest comes first. */
 export function ggml_top_k(ctx: GgmlContext, a: GgmlTensor, k: number): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_top_k",
     op: C.GGML_OP_TOP_K,
     src: [a],
@@ -64,7 +65,7 @@ export function ggml_top_k(ctx: GgmlContext, a: GgmlTensor, k: number): GgmlTens
 export function ggml_argsort_top_k(ctx: GgmlContext, a: GgmlTensor, k: number): GgmlTensor {
   const name = "ggml_argsort_top_k";
   const [length] = checkTensor(name, a).ne;
-  explained(name, [a], () => {
+  withSourcesInErrors(name, [a], () => {
     if (checkInteger("k", k, 0) > length) refuse("SHAPE", `k is ${k}, but a row has only ${length} elements`);
   });
   const sorted = ggml_argsort(ctx, a, C.GGML_SORT_ORDER_DESC);

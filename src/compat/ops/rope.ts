@@ -1,3 +1,4 @@
+// ggml.h: rotary position embeddings (RoPE), with YaRN scaling and the multi-section modes of M-RoPE.
 import { checkInteger } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
 import type { Node } from "../../graph/node.js";
@@ -16,37 +17,37 @@ import {
   GGML_ROPE_TYPE_VISION,
 } from "../constants.js";
 import type { GgmlContext } from "../core/builder.js";
-import { amend, record } from "../core/builder.js";
+import { amendOp, buildOp } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
+
+/** The arguments that end each of C's longer builders. */
+type Scaling = [
+  n_ctx_orig: number,
+  freq_base: number,
+  freq_scale: number,
+  ext_factor: number,
+  attn_factor: number,
+  beta_fast: number,
+  beta_slow: number,
+];
+
+interface RopeParams {
+  readonly n_dims: number;
+  readonly mode: number;
+  readonly scaling: Scaling;
+  readonly sections: readonly number[];
+  readonly n_offs: number;
+}
 
 type Sections = readonly number[] | Int32Array | null;
 
+const SINGLE_MODES = [GGML_ROPE_TYPE_NORMAL, GGML_ROPE_TYPE_NEOX];
+const MULTI_MODES = [GGML_ROPE_TYPE_MROPE, GGML_ROPE_TYPE_VISION, GGML_ROPE_TYPE_IMROPE];
+
 const UNSCALED: Scaling = [0, 10_000, 1, 0, 1, 0, 0];
 
-/** A builder whose name ends in `_inplace` writes over `a`, and one whose name ends in `_back` turns the other way. */
-function turn(
-  ctx: GgmlContext,
-  name: string,
-  [a, b, c = null]: [GgmlTensor, GgmlTensor, (GgmlTensor | null)?],
-  n_dims: number,
-  mode: number,
-  scaling: Scaling,
-  sections: Sections = null,
-): GgmlTensor {
-  const isBack = name.endsWith("_back");
-  return record(ctx, {
-    name,
-    op: isBack ? GGML_OP_ROPE_BACK : GGML_OP_ROPE,
-    src: [a, b],
-    optional: [c],
-    into: name.endsWith("_inplace") ? a : undefined,
-    params: { n_dims, mode, scaling, sections: Array.from(sections ?? []), n_offs: 0 },
-    lower: isBack ? rotatedBack : rotated,
-  });
-}
-
 export function ggml_rope(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor, n_dims: number, mode: number): GgmlTensor {
-  return turn(ctx, "ggml_rope", [a, b], n_dims, mode, UNSCALED);
+  return buildRope(ctx, "ggml_rope", [a, b], n_dims, mode, UNSCALED);
 }
 
 export function ggml_rope_inplace(
@@ -56,7 +57,7 @@ export function ggml_rope_inplace(
   n_dims: number,
   mode: number,
 ): GgmlTensor {
-  return turn(ctx, "ggml_rope_inplace", [a, b], n_dims, mode, UNSCALED);
+  return buildRope(ctx, "ggml_rope_inplace", [a, b], n_dims, mode, UNSCALED);
 }
 
 export function ggml_rope_custom(
@@ -67,7 +68,7 @@ export function ggml_rope_custom(
   mode: number,
   ...scaling: Scaling
 ): GgmlTensor {
-  return turn(ctx, "ggml_rope_custom", [a, b], n_dims, mode, scaling);
+  return buildRope(ctx, "ggml_rope_custom", [a, b], n_dims, mode, scaling);
 }
 
 export function ggml_rope_custom_inplace(
@@ -78,7 +79,7 @@ export function ggml_rope_custom_inplace(
   mode: number,
   ...scaling: Scaling
 ): GgmlTensor {
-  return turn(ctx, "ggml_rope_custom_inplace", [a, b], n_dims, mode, scaling);
+  return buildRope(ctx, "ggml_rope_custom_inplace", [a, b], n_dims, mode, scaling);
 }
 
 export function ggml_rope_ext(
@@ -90,7 +91,7 @@ export function ggml_rope_ext(
   mode: number,
   ...scaling: Scaling
 ): GgmlTensor {
-  return turn(ctx, "ggml_rope_ext", [a, b, c], n_dims, mode, scaling);
+  return buildRope(ctx, "ggml_rope_ext", [a, b, c], n_dims, mode, scaling);
 }
 
 export function ggml_rope_ext_inplace(
@@ -102,7 +103,7 @@ export function ggml_rope_ext_inplace(
   mode: number,
   ...scaling: Scaling
 ): GgmlTensor {
-  return turn(ctx, "ggml_rope_ext_inplace", [a, b, c], n_dims, mode, scaling);
+  return buildRope(ctx, "ggml_rope_ext_inplace", [a, b, c], n_dims, mode, scaling);
 }
 
 export function ggml_rope_ext_back(
@@ -114,7 +115,7 @@ export function ggml_rope_ext_back(
   mode: number,
   ...scaling: Scaling
 ): GgmlTensor {
-  return turn(ctx, "ggml_rope_ext_back", [a, b, c], n_dims, mode, scaling);
+  return buildRope(ctx, "ggml_rope_ext_back", [a, b, c], n_dims, mode, scaling);
 }
 
 export function ggml_rope_multi(
@@ -127,7 +128,7 @@ export function ggml_rope_multi(
   mode: number,
   ...scaling: Scaling
 ): GgmlTensor {
-  return turn(ctx, "ggml_rope_multi", [a, b, c], n_dims, mode, scaling, sections);
+  return buildRope(ctx, "ggml_rope_multi", [a, b, c], n_dims, mode, scaling, sections);
 }
 
 export function ggml_rope_multi_inplace(
@@ -140,7 +141,7 @@ export function ggml_rope_multi_inplace(
   mode: number,
   ...scaling: Scaling
 ): GgmlTensor {
-  return turn(ctx, "ggml_rope_multi_inplace", [a, b, c], n_dims, mode, scaling, sections);
+  return buildRope(ctx, "ggml_rope_multi_inplace", [a, b, c], n_dims, mode, scaling, sections);
 }
 
 export function ggml_rope_multi_back(
@@ -153,11 +154,11 @@ export function ggml_rope_multi_back(
   mode: number,
   ...scaling: Scaling
 ): GgmlTensor {
-  return turn(ctx, "ggml_rope_multi_back", [a, b, c], n_dims, mode, scaling, sections);
+  return buildRope(ctx, "ggml_rope_multi_back", [a, b, c], n_dims, mode, scaling, sections);
 }
 
 export function ggml_rope_set_offset(a: GgmlTensor, n_offs: number): GgmlTensor {
-  amend("ggml_rope_set_offset", a, [GGML_OP_ROPE, GGML_OP_ROPE_BACK], { params: { n_offs } });
+  amendOp("ggml_rope_set_offset", a, [GGML_OP_ROPE, GGML_OP_ROPE_BACK], { params: { n_offs } });
   return a;
 }
 
@@ -177,48 +178,31 @@ export function ggml_rope_yarn_corr_dims(
   });
 }
 
-/** The arguments that end each of C's longer builders. */
-export type Scaling = [
-  n_ctx_orig: number,
-  freq_base: number,
-  freq_scale: number,
-  ext_factor: number,
-  attn_factor: number,
-  beta_fast: number,
-  beta_slow: number,
-];
-
-export interface Rotation {
-  readonly n_dims: number;
-  readonly mode: number;
-  readonly scaling: Scaling;
-  readonly sections: readonly number[];
-  readonly n_offs: number;
-}
-
-const SINGLE_MODES = [GGML_ROPE_TYPE_NORMAL, GGML_ROPE_TYPE_NEOX];
-const MULTI_MODES = [GGML_ROPE_TYPE_MROPE, GGML_ROPE_TYPE_VISION, GGML_ROPE_TYPE_IMROPE];
-
-/** For each pair: its section, and its place in it. The sections repeat if there are more pairs than they hold. */
-function dealPairs(pairs: number, { sections, mode }: Rotation): { section: number; place: number }[] {
-  const round = sections.flatMap((size, section) =>
-    Array.from({ length: checkInteger("each section", size, 0) }, (_, place) => ({ section, place })),
-  );
-  if (sections.length !== GGML_MROPE_SECTIONS || round.length === 0) {
-    refuse("ARGUMENT", `mode ${mode} needs ggml_rope_multi with 4 sections that are not all 0, not [${sections}]`);
-  }
-  // Interleaved, the first three sections take turns, and the fourth stands in for any that has run out.
-  const turns = round.map((_, index) => {
-    const [section, place] = [index % 3, Math.floor(index / 3)];
-    return { section: place < sections[section] ? section : 3, place };
+/** A builder whose name ends in `_inplace` overwrites `a`, and one whose name ends in `_back` rotates the other way. */
+function buildRope(
+  ctx: GgmlContext,
+  name: string,
+  [a, b, c = null]: [GgmlTensor, GgmlTensor, (GgmlTensor | null)?],
+  n_dims: number,
+  mode: number,
+  scaling: Scaling,
+  sections: Sections = null,
+): GgmlTensor {
+  const isBack = name.endsWith("_back");
+  return buildOp(ctx, {
+    name,
+    op: isBack ? GGML_OP_ROPE_BACK : GGML_OP_ROPE,
+    src: [a, b],
+    optional: [c],
+    into: name.endsWith("_inplace") ? a : undefined,
+    params: { n_dims, mode, scaling, sections: Array.from(sections ?? []), n_offs: 0 },
+    lower: isBack ? lowerRopeBack : lowerRope,
   });
-  const order = mode === GGML_ROPE_TYPE_IMROPE ? turns : round;
-  return Array.from({ length: pairs }, (_, pair) => order[pair % order.length]);
 }
 
-/** `x` is `[batch, tokens, heads, size]`. With sections, the positions are four runs of one for each token. */
-export function rotated([x, positions, factors]: Node[], rotation: Rotation): Node {
-  const { n_dims, mode, n_offs, scaling } = rotation;
+/** `x` is `[batch, tokens, heads, size]`. In the multi-section modes, `positions` is `[4, tokens]`. */
+function lowerRope([x, positions, factors]: Node[], params: RopeParams): Node {
+  const { n_dims, mode, n_offs, scaling } = params;
   const [originalLength, base, positionScale, strength, magnitude, betaFast, betaSlow] = scaling;
   const isMulti = MULTI_MODES.includes(mode);
   if (!isMulti && !SINGLE_MODES.includes(mode))
@@ -229,13 +213,16 @@ export function rotated([x, positions, factors]: Node[], rotation: Rotation): No
   if (dimensions > x.shape[3])
     refuse("SHAPE", `n_dims ${n_dims} rotates ${dimensions} elements, which is more than a row`);
   const pairs = Math.floor(dimensions / 2);
-  const dealt = isMulti ? dealPairs(pairs, rotation) : undefined;
+  const assigned = isMulti ? assignSections(pairs, params) : undefined;
 
-  const [runs, tokens] = [isMulti ? GGML_MROPE_SECTIONS : 1, x.shape[1]];
-  if (positions.size !== runs * tokens) {
-    refuse("SHAPE", `needs ${runs * tokens} positions, ${runs} for each index of a's axis 2, not ${positions.size}`);
+  const [coordinateCount, tokens] = [isMulti ? GGML_MROPE_SECTIONS : 1, x.shape[1]];
+  if (positions.size !== coordinateCount * tokens) {
+    refuse(
+      "SHAPE",
+      `needs ${coordinateCount * tokens} positions, ${coordinateCount} for each index of a's axis 2, not ${positions.size}`,
+    );
   }
-  const byToken = transpose(reshape(positions, [runs, tokens]));
+  const byToken = transpose(reshape(positions, [coordinateCount, tokens]));
   return rope(x, isMulti ? unsqueeze(byToken, 1) : byToken, {
     base,
     dimensions,
@@ -245,12 +232,29 @@ export function rotated([x, positions, factors]: Node[], rotation: Rotation): No
     positionScale,
     yarn: strength === 0 ? undefined : { originalLength, betaFast, betaSlow, strength },
     magnitude,
-    coordinates: dealt?.map(({ section }) => section),
-    frequencyMap: dealt && isVision ? { dimensions: n_dims, indices: dealt.map(({ place }) => place) } : undefined,
+    coordinates: assigned?.map(({ section }) => section),
+    frequencyMap: assigned && isVision ? { dimensions: n_dims, indices: assigned.map(({ rank }) => rank) } : undefined,
   });
 }
 
 /** The gradient of a rotation is the rotation by the opposite angles. */
-export function rotatedBack([g, positions, factors]: Node[], rotation: Rotation): Node {
-  return rotated([g, neg(positions), factors], rotation);
+function lowerRopeBack([g, positions, factors]: Node[], params: RopeParams): Node {
+  return lowerRope([g, neg(positions), factors], params);
+}
+
+/** For each pair of elements: its section, and its rank in that section. The sections repeat to cover all pairs. */
+function assignSections(pairs: number, { sections, mode }: RopeParams): { section: number; rank: number }[] {
+  const sequential = sections.flatMap((size, section) =>
+    Array.from({ length: checkInteger("each section", size, 0) }, (_, rank) => ({ section, rank })),
+  );
+  if (sections.length !== GGML_MROPE_SECTIONS || sequential.length === 0) {
+    refuse("ARGUMENT", `mode ${mode} needs ggml_rope_multi with 4 sections that are not all 0, not [${sections}]`);
+  }
+  // Interleaved M-RoPE cycles through the first three sections, and uses the fourth where one has run out.
+  const interleaved = sequential.map((_, index) => {
+    const [section, rank] = [index % 3, Math.floor(index / 3)];
+    return { section: rank < sections[section] ? section : 3, rank };
+  });
+  const order = mode === GGML_ROPE_TYPE_IMROPE ? interleaved : sequential;
+  return Array.from({ length: pairs }, (_, pair) => order[pair % order.length]);
 }

@@ -1,3 +1,4 @@
+// ggml.h: the cross-entropy loss, and the optimiser steps that ggml-opt builds on.
 import type { Node } from "../../graph/node.js";
 import { gradientThrough } from "../../ops/autograd.js";
 import { cast, withUpcast } from "../../ops/cast.js";
@@ -11,22 +12,17 @@ import {
   GGML_OP_OPT_STEP_SGD,
 } from "../constants.js";
 import type { GgmlContext } from "../core/builder.js";
-import { record } from "../core/builder.js";
+import { buildOp } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
-import { checkAlike, vectorOf } from "./operands.js";
-
-function meanLoss([logits, labels]: readonly Node[]): Node {
-  checkAlike({ logits, labels });
-  return withUpcast(logits, (x) => crossEntropy(x, labels, "mean"));
-}
-
-function settingsIn(name: string, x: Node, count: number): Node[] {
-  const vector = vectorOf(name, x, count);
-  return Array.from({ length: count }, (_, index) => select(vector, 0, index));
-}
+import { asVector, checkSameShape } from "./operands.js";
 
 export function ggml_cross_entropy_loss(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): GgmlTensor {
-  return record(ctx, { name: "ggml_cross_entropy_loss", op: GGML_OP_CROSS_ENTROPY_LOSS, src: [a, b], lower: meanLoss });
+  return buildOp(ctx, {
+    name: "ggml_cross_entropy_loss",
+    op: GGML_OP_CROSS_ENTROPY_LOSS,
+    src: [a, b],
+    lower: lowerCrossEntropy,
+  });
 }
 
 /** `a` is the gradient of the loss, `b` the logits and `c` the labels. */
@@ -36,13 +32,16 @@ export function ggml_cross_entropy_loss_back(
   b: GgmlTensor,
   c: GgmlTensor,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_cross_entropy_loss_back",
     op: GGML_OP_CROSS_ENTROPY_LOSS_BACK,
     src: [a, b, c],
     lower([g, logits, labels]) {
-      const [seed] = settingsIn("the gradient of the loss", cast(g, "f32"), 1);
-      return withUpcast(logits, (x) => gradientThrough(seed, [x], ([each]) => meanLoss([each, labels]))[0] as Node);
+      const [seed] = unpackScalars("the gradient of the loss", cast(g, "f32"), 1);
+      return withUpcast(
+        logits,
+        (x) => gradientThrough(seed, [x], ([input]) => lowerCrossEntropy([input, labels]))[0] as Node,
+      );
     },
   });
 }
@@ -56,14 +55,18 @@ export function ggml_opt_step_adamw(
   v: GgmlTensor,
   adamw_params: GgmlTensor,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_opt_step_adamw",
     op: GGML_OP_OPT_STEP_ADAMW,
     src: [a, grad, m, v, adamw_params],
     into: a,
-    lower([a, grad, m, v, settings], _, write) {
-      checkAlike({ a, grad, m, v });
-      const [rate, beta1, beta2, eps, decay, correction1, correction2] = settingsIn("adamw_params", settings, 7);
+    lower([a, grad, m, v, hyperparameters], _, write) {
+      checkSameShape({ a, grad, m, v });
+      const [rate, beta1, beta2, eps, decay, correction1, correction2] = unpackScalars(
+        "adamw_params",
+        hyperparameters,
+        7,
+      );
       const { mean, meanSquare, direction } = adamUpdate(
         cast(grad, "f32"),
         { value: m, beta: beta1, correction: correction1 },
@@ -84,15 +87,25 @@ export function ggml_opt_step_sgd(
   grad: GgmlTensor,
   sgd_params: GgmlTensor,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_opt_step_sgd",
     op: GGML_OP_OPT_STEP_SGD,
     src: [a, grad, sgd_params],
     into: a,
-    lower([a, grad, settings]) {
-      checkAlike({ a, grad });
-      const [rate, decay] = settingsIn("sgd_params", settings, 2);
+    lower([a, grad, hyperparameters]) {
+      checkSameShape({ a, grad });
+      const [rate, decay] = unpackScalars("sgd_params", hyperparameters, 2);
       return sgdUpdate(a, grad, rate, decay);
     },
   });
+}
+
+function lowerCrossEntropy([logits, labels]: readonly Node[]): Node {
+  checkSameShape({ logits, labels });
+  return withUpcast(logits, (x) => crossEntropy(x, labels, "mean"));
+}
+
+function unpackScalars(name: string, x: Node, count: number): Node[] {
+  const vector = asVector(name, x, count);
+  return Array.from({ length: count }, (_, index) => select(vector, 0, index));
 }

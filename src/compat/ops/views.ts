@@ -1,3 +1,5 @@
+// ggml.h: views, reshapes and permutations, which share their source's memory, and then copies and casts.
+
 import { refuse } from "../../base/errors.js";
 import { elementCount } from "../../dtypes/layout.js";
 import { isDense } from "../../graph/layout.js";
@@ -15,18 +17,19 @@ import {
 } from "../constants.js";
 import { dtypeOf } from "../core/arguments.js";
 import {
+  buildOp,
   checkContext,
   denseTensor,
-  explained,
   type GgmlContext,
   placeholder,
   readThrough,
-  record,
   viewOf,
+  withSourcesInErrors,
 } from "../core/builder.js";
-import { checkTensor, type GgmlTensor, refilled } from "../core/tensor.js";
+import { checkTensor, type GgmlTensor, reshapeAndCast } from "../core/tensor.js";
+import { withInplace } from "./operands.js";
 
-const SUFFIXES: Readonly<Record<number, string>> = {
+const NAME_SUFFIXES: Readonly<Record<number, string>> = {
   [GGML_OP_NONE]: "view",
   [GGML_OP_VIEW]: "view",
   [GGML_OP_RESHAPE]: "reshaped",
@@ -34,12 +37,12 @@ const SUFFIXES: Readonly<Record<number, string>> = {
   [GGML_OP_TRANSPOSE]: "transposed",
 };
 
-type Geometry = Partial<Pick<GgmlTensor, "ne" | "nb" | "view_offs">>;
+type ViewGeometry = Partial<Pick<GgmlTensor, "ne" | "nb" | "view_offs">>;
 
-function view(name: string, ctx: GgmlContext, op: number, a: GgmlTensor, geometry: () => Geometry): GgmlTensor {
+function view(name: string, ctx: GgmlContext, op: number, a: GgmlTensor, geometry: () => ViewGeometry): GgmlTensor {
   checkContext(name, ctx);
-  return explained(name, [checkTensor(name, a)], () => {
-    const tensor = Object.assign(viewOf(a), geometry(), { opNumber: op, name: `${a.name} (${SUFFIXES[op]})` });
+  return withSourcesInErrors(name, [checkTensor(name, a)], () => {
+    const tensor = Object.assign(viewOf(a), geometry(), { opNumber: op, name: `${a.name} (${NAME_SUFFIXES[op]})` });
     if (op !== GGML_OP_NONE) tensor.src[0] = a;
     // Refuses a view that reaches outside its storage.
     readThrough(tensor, placeholder(tensor.root));
@@ -51,8 +54,8 @@ export function ggml_view_tensor(ctx: GgmlContext, src: GgmlTensor): GgmlTensor 
   return view("ggml_view_tensor", ctx, GGML_OP_NONE, src, () => ({}));
 }
 
-/** The strides are those of axis 1 onwards; axes beyond them follow densely. */
-function strided(
+/** `strides` starts at axis 1. Any further axes are contiguous. */
+function stridedView(
   name: string,
   ctx: GgmlContext,
   a: GgmlTensor,
@@ -69,7 +72,7 @@ function strided(
 }
 
 export function ggml_view_1d(ctx: GgmlContext, a: GgmlTensor, ne0: number, offset: number): GgmlTensor {
-  return strided("ggml_view_1d", ctx, a, [ne0], [], offset);
+  return stridedView("ggml_view_1d", ctx, a, [ne0], [], offset);
 }
 
 export function ggml_view_2d(
@@ -80,7 +83,7 @@ export function ggml_view_2d(
   nb1: number,
   offset: number,
 ): GgmlTensor {
-  return strided("ggml_view_2d", ctx, a, [ne0, ne1], [nb1], offset);
+  return stridedView("ggml_view_2d", ctx, a, [ne0, ne1], [nb1], offset);
 }
 
 export function ggml_view_3d(
@@ -93,7 +96,7 @@ export function ggml_view_3d(
   nb2: number,
   offset: number,
 ): GgmlTensor {
-  return strided("ggml_view_3d", ctx, a, [ne0, ne1, ne2], [nb1, nb2], offset);
+  return stridedView("ggml_view_3d", ctx, a, [ne0, ne1, ne2], [nb1, nb2], offset);
 }
 
 export function ggml_view_4d(
@@ -108,18 +111,18 @@ export function ggml_view_4d(
   nb3: number,
   offset: number,
 ): GgmlTensor {
-  return strided("ggml_view_4d", ctx, a, [ne0, ne1, ne2, ne3], [nb1, nb2, nb3], offset);
+  return stridedView("ggml_view_4d", ctx, a, [ne0, ne1, ne2, ne3], [nb1, nb2, nb3], offset);
 }
 
 /** C aborts unless `a` is contiguous. Here the result is then a copy. */
-function reshaped(name: string, ctx: GgmlContext, a: GgmlTensor, sizes: readonly number[]): GgmlTensor {
-  const { ne, nb } = explained(name, [checkTensor(name, a)], () => {
+function reshapeView(name: string, ctx: GgmlContext, a: GgmlTensor, sizes: readonly number[]): GgmlTensor {
+  const { ne, nb } = withSourcesInErrors(name, [checkTensor(name, a)], () => {
     const dense = denseTensor(a.type, sizes);
     if (elementCount(sizes) !== elementCount(a.ne)) refuse("SHAPE", `ne[${sizes}] has another number of elements`);
     return dense;
   });
   if (isDense(a.layout)) return view(name, ctx, GGML_OP_RESHAPE, a, () => ({ ne, nb }));
-  return record(ctx, {
+  return buildOp(ctx, {
     name,
     op: GGML_OP_RESHAPE,
     src: [a],
@@ -129,19 +132,19 @@ function reshaped(name: string, ctx: GgmlContext, a: GgmlTensor, sizes: readonly
 }
 
 export function ggml_reshape(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): GgmlTensor {
-  return reshaped("ggml_reshape", ctx, a, checkTensor("ggml_reshape", b).ne);
+  return reshapeView("ggml_reshape", ctx, a, checkTensor("ggml_reshape", b).ne);
 }
 
 export function ggml_reshape_1d(ctx: GgmlContext, a: GgmlTensor, ne0: number): GgmlTensor {
-  return reshaped("ggml_reshape_1d", ctx, a, [ne0]);
+  return reshapeView("ggml_reshape_1d", ctx, a, [ne0]);
 }
 
 export function ggml_reshape_2d(ctx: GgmlContext, a: GgmlTensor, ne0: number, ne1: number): GgmlTensor {
-  return reshaped("ggml_reshape_2d", ctx, a, [ne0, ne1]);
+  return reshapeView("ggml_reshape_2d", ctx, a, [ne0, ne1]);
 }
 
 export function ggml_reshape_3d(ctx: GgmlContext, a: GgmlTensor, ne0: number, ne1: number, ne2: number): GgmlTensor {
-  return reshaped("ggml_reshape_3d", ctx, a, [ne0, ne1, ne2]);
+  return reshapeView("ggml_reshape_3d", ctx, a, [ne0, ne1, ne2]);
 }
 
 export function ggml_reshape_4d(
@@ -152,13 +155,20 @@ export function ggml_reshape_4d(
   ne2: number,
   ne3: number,
 ): GgmlTensor {
-  return reshaped("ggml_reshape_4d", ctx, a, [ne0, ne1, ne2, ne3]);
+  return reshapeView("ggml_reshape_4d", ctx, a, [ne0, ne1, ne2, ne3]);
 }
 
-function permuted(name: string, ctx: GgmlContext, op: number, a: GgmlTensor, places: readonly number[]): GgmlTensor {
+function permuteView(
+  name: string,
+  ctx: GgmlContext,
+  op: number,
+  a: GgmlTensor,
+  targets: readonly number[],
+): GgmlTensor {
   return view(name, ctx, op, a, () => {
-    const sources = [0, 1, 2, 3].map((place) => places.indexOf(place));
-    if (sources.includes(-1)) refuse("SHAPE", `the axes must be 0, 1, 2 and 3 in some order, not ${places.join(", ")}`);
+    const sources = [0, 1, 2, 3].map((target) => targets.indexOf(target));
+    if (sources.includes(-1))
+      refuse("SHAPE", `the axes must be 0, 1, 2 and 3 in some order, not ${targets.join(", ")}`);
     return { ne: sources.map((axis) => a.ne[axis]), nb: sources.map((axis) => a.nb[axis]) };
   });
 }
@@ -172,33 +182,31 @@ export function ggml_permute(
   axis2: number,
   axis3: number,
 ): GgmlTensor {
-  return permuted("ggml_permute", ctx, GGML_OP_PERMUTE, a, [axis0, axis1, axis2, axis3]);
+  return permuteView("ggml_permute", ctx, GGML_OP_PERMUTE, a, [axis0, axis1, axis2, axis3]);
 }
 
 export function ggml_transpose(ctx: GgmlContext, a: GgmlTensor): GgmlTensor {
-  return permuted("ggml_transpose", ctx, GGML_OP_TRANSPOSE, a, [1, 0, 2, 3]);
+  return permuteView("ggml_transpose", ctx, GGML_OP_TRANSPOSE, a, [1, 0, 2, 3]);
 }
 
-export function ggml_dup(ctx: GgmlContext, a: GgmlTensor): GgmlTensor {
-  return record(ctx, { name: "ggml_dup", op: GGML_OP_DUP, src: [a], lower: ([x]) => x });
-}
-
-export function ggml_dup_inplace(ctx: GgmlContext, a: GgmlTensor): GgmlTensor {
-  return record(ctx, { name: "ggml_dup_inplace", op: GGML_OP_DUP, src: [a], into: a, lower: ([x]) => x });
-}
+export const [ggml_dup, ggml_dup_inplace] = withInplace("ggml_dup", (a) => ({
+  op: GGML_OP_DUP,
+  src: [a],
+  lower: ([x]) => x,
+}));
 
 export function ggml_cpy(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_cpy",
     op: GGML_OP_CPY,
     src: [a, b],
     into: b,
-    lower: ([x, target]) => refilled(x, target.shape, target.dtype),
+    lower: ([x, target]) => reshapeAndCast(x, target.shape, target.dtype),
   });
 }
 
 export function ggml_cast(ctx: GgmlContext, a: GgmlTensor, type: number): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_cast",
     op: GGML_OP_CPY,
     src: [a],
@@ -208,16 +216,16 @@ export function ggml_cast(ctx: GgmlContext, a: GgmlTensor, type: number): GgmlTe
 }
 
 export function ggml_cont(ctx: GgmlContext, a: GgmlTensor): GgmlTensor {
-  return record(ctx, { name: "ggml_cont", op: GGML_OP_CONT, src: [a], lower: ([x]) => x });
+  return buildOp(ctx, { name: "ggml_cont", op: GGML_OP_CONT, src: [a], lower: ([x]) => x });
 }
 
 function contiguousAs(ctx: GgmlContext, a: GgmlTensor, ne: readonly number[]): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: `ggml_cont_${ne.length}d`,
     op: GGML_OP_CONT,
     src: [a],
     params: ne.toReversed(),
-    lower: ([x], shape) => refilled(x, shape),
+    lower: ([x], shape) => reshapeAndCast(x, shape),
   });
 }
 

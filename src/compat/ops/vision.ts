@@ -1,3 +1,5 @@
+// ggml.h: SAM's windows and relative positions, and the timestep embedding of diffusion models.
+
 import { checkInteger } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
 import { sameShape } from "../../graph/layout.js";
@@ -17,13 +19,14 @@ import {
   GGML_OP_WIN_UNPART,
 } from "../constants.js";
 import type { GgmlContext } from "../core/builder.js";
-import { record } from "../core/builder.js";
+import { buildOp } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
 import { formatNe, withRank } from "./conv-geometry.js";
+import { withInplace } from "./operands.js";
 
 /** Cuts ne[channels, width, height] into windows ne[channels, w, w, count], with zeros past the edges. */
 export function ggml_win_part(ctx: GgmlContext, a: GgmlTensor, w: number): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_win_part",
     op: GGML_OP_WIN_PART,
     src: [a],
@@ -33,7 +36,7 @@ export function ggml_win_part(ctx: GgmlContext, a: GgmlTensor, w: number): GgmlT
 }
 
 export function ggml_win_unpart(ctx: GgmlContext, a: GgmlTensor, w0: number, h0: number, w: number): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_win_unpart",
     op: GGML_OP_WIN_UNPART,
     src: [a],
@@ -52,7 +55,7 @@ export function ggml_win_unpart(ctx: GgmlContext, a: GgmlTensor, w0: number, h0:
 }
 
 export function ggml_get_rel_pos(ctx: GgmlContext, a: GgmlTensor, qh: number, kh: number): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_get_rel_pos",
     op: GGML_OP_GET_REL_POS,
     src: [a],
@@ -66,12 +69,11 @@ export function ggml_get_rel_pos(ctx: GgmlContext, a: GgmlTensor, qh: number, kh
   });
 }
 
-function addPositions(ctx: GgmlContext, name: string, src: GgmlTensor[], into?: GgmlTensor): GgmlTensor {
-  return record(ctx, {
-    name,
+export const [ggml_add_rel_pos, ggml_add_rel_pos_inplace] = withInplace(
+  "ggml_add_rel_pos",
+  (a, pw: GgmlTensor, ph: GgmlTensor) => ({
     op: GGML_OP_ADD_REL_POS,
-    src,
-    into,
+    src: [a, pw, ph],
     lower([scores, pw, ph]) {
       const [batch, height, width, side] = pw.shape;
       const wanted = [1, batch, height * width, side * side];
@@ -79,16 +81,8 @@ function addPositions(ctx: GgmlContext, name: string, src: GgmlTensor[], into?: 
         refuse("SHAPE", `pw of ${formatNe(pw.shape)} needs ph of the same shape, and scores of ${formatNe(wanted)}`);
       return cast(addRelativePositions(scores, ph, pw), scores.dtype);
     },
-  });
-}
-
-export function ggml_add_rel_pos(ctx: GgmlContext, a: GgmlTensor, pw: GgmlTensor, ph: GgmlTensor): GgmlTensor {
-  return addPositions(ctx, "ggml_add_rel_pos", [a, pw, ph]);
-}
-
-export function ggml_add_rel_pos_inplace(ctx: GgmlContext, a: GgmlTensor, pw: GgmlTensor, ph: GgmlTensor): GgmlTensor {
-  return addPositions(ctx, "ggml_add_rel_pos_inplace", [a, pw, ph], a);
-}
+  }),
+);
 
 export function ggml_timestep_embedding(
   ctx: GgmlContext,
@@ -96,7 +90,7 @@ export function ggml_timestep_embedding(
   dim: number,
   max_period: number,
 ): GgmlTensor {
-  return record(ctx, {
+  return buildOp(ctx, {
     name: "ggml_timestep_embedding",
     op: GGML_OP_TIMESTEP_EMBEDDING,
     src: [timesteps],
