@@ -1,4 +1,4 @@
-// Finding a kernel's operands, and putting them in forms that kernels take.
+// What the CPU and WebGPU rules share: locating an operand in memory, and lowering it to a form that kernels take.
 import { bytesFor, type DType, isQuantized } from "../dtypes/layout.js";
 import { isBlockAligned } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
@@ -13,7 +13,7 @@ export interface SegmentContext {
   readonly segment: Segment;
 }
 
-/** Where a node's first element lies, or the element at another offset of its storage. */
+/** The address of a node's first element, or of the element at another offset in its storage. */
 export function pointerTo(node: Node, { segment }: SegmentContext, offset = node.offset): Pointer {
   const location = segment.locate(node);
   return { region: location.region, offset: location.offset + bytesFor(node.dtype, offset) };
@@ -23,26 +23,26 @@ export function hasContiguousRows(x: Node): boolean {
   return x.shape.at(-1) === 1 || x.strides.at(-1) === 1;
 }
 
-/** Without the repeats that broadcasting has made on its leading axes. */
+/** Slices each broadcast axis down to size 1, apart from the last `keptAxes`. */
 export function withoutBroadcast(x: Node, keptAxes: number): Node {
   return x.strides
     .slice(0, -keptAxes)
     .reduce((part: Node, stride, axis) => (stride === 0 ? slice(part, axis, 0, 1) : part), x);
 }
 
-/** A view that cuts through quantised blocks becomes the same view of its decoded storage. */
+/** A view that cuts through quantised blocks becomes the same view of its dequantised storage. */
 export function blockAligned(x: Node): Node {
   return isBlockAligned(x, x.dtype) ? x : rebase(x, copy(x.storage, "f32"));
 }
 
-/** The same values with adjacent elements in each row, in one of these dtypes: the first, if it takes a copy. */
+/** The operand with contiguous rows, in one of these dtypes. If that takes a copy, the copy has the first dtype. */
 export function withContiguousRows(operand: Node, dtypes: readonly DType[]): Node {
   const x = blockAligned(operand);
   if (dtypes.includes(x.dtype) && hasContiguousRows(x)) return x;
   return expand(copy(withoutBroadcast(x, 1), dtypes[0]), x.shape);
 }
 
-/** A copy of quantised values, in the one way that kernels decode them: whole blocks, to f32. */
+/** Rewrites a copy of quantised values to the only form that kernels dequantise: whole blocks, to f32. */
 export function lowerDequantize(node: Node, canDecode: (x: Node) => boolean): Node {
   const [x] = node.inputs;
   if (!isQuantized(x.dtype) || isQuantized(node.dtype) || (node.dtype === "f32" && canDecode(x))) return node;

@@ -1,42 +1,47 @@
+// Loops for kernel authors. A loop nest is a kernel call whose outer loops are run-time arguments, so that one kernel
+// serves every shape. The other helpers emit the usual inner loops: over pointers, over vectors, and unrolled.
 import type { Address, Emitter, LoopOptions, Word, WordLike } from "./language/emitter.js";
 import { type Argument, type Call, type Kernel, offsetBy, type Pointer } from "./task.js";
 
-/** A pointer, or so many bytes into the thread's scratch memory. */
+/** A pointer, or a byte offset into the thread's scratch memory. */
 export type MemoryRef = Pointer | number;
 
-export function offsetRef(place: MemoryRef, bytes: number): MemoryRef {
-  return typeof place === "number" ? place + bytes : offsetBy(place, bytes);
+export function offsetRef(ref: MemoryRef, bytes: number): MemoryRef {
+  return typeof ref === "number" ? ref + bytes : offsetBy(ref, bytes);
 }
 
-export interface Loop {
+export interface NestLoop {
   readonly count: number;
-  /** The bytes by which an iteration moves each place. */
+  /** The bytes by which an iteration advances each pointer. */
   readonly steps: readonly number[];
 }
 
-/** Loops that walk some places round a body. Only the key and the number of loops shape the code. */
+/**
+ * Nested loops that advance some pointers round a body. The code depends only on the key, the number of loops, and
+ * which pointers are in scratch.
+ */
 export interface LoopNest<Name extends string> {
   readonly key: string;
   readonly pointers: readonly MemoryRef[];
   /** Outermost first. */
-  readonly loops: readonly Loop[];
+  readonly loops: readonly NestLoop[];
   readonly values: Readonly<Record<Name, number>>;
-  /** Must leave the cursors as they are. */
+  /** Must not modify the cursors. `value` loads one of `values`, and `address` gives where it is stored. */
   body(k: Emitter, cursors: readonly Word[], value: (name: Name) => Word, address: (name: Name) => Address): void;
 }
 
 /** A kernel, and the first nest that needed it. */
-interface Variant {
+interface CachedKernel {
   readonly nest: Pick<LoopNest<string>, "pointers" | "loops">;
   readonly kernel: Kernel;
 }
 
 /** By the nests' keys. */
-let shared: Map<string, Variant[]> | undefined;
+let shared: Map<string, CachedKernel[]> | undefined;
 
 /**
- * Lets the calls that `plan` makes, which must all be for one target, share their kernels. A plan has thousands of
- * calls, and a kernel for each would keep all that went into that call alive.
+ * Makes the calls built in `plan`, which must all be for one target, share their `Kernel` objects. A plan has thousands
+ * of calls, and a closure for each would keep alive everything that went into the call.
  */
 export function withSharedKernels<T>(plan: () => T): T {
   const outer = shared;
@@ -49,26 +54,26 @@ export function withSharedKernels<T>(plan: () => T): T {
 }
 
 export function nestCall<Name extends string>(nest: LoopNest<Name>): Call {
-  const { pointers: places, loops, values } = nest;
-  const args = (places as readonly Argument[]).concat(Object.values<number>(values));
+  const { pointers, loops, values } = nest;
+  const args = (pointers as readonly Argument[]).concat(Object.values<number>(values));
   for (let level = 0; level < loops.length; level++) {
     const { count, steps } = loops[level];
     const inner = loops.at(level + 1);
     args.push(count);
-    // Each step also undoes the loop within, so that one register for each place serves every level.
+    // Each step also rewinds the inner loop, so that one register per pointer serves every level.
     for (let i = 0; i < steps.length; i++) args.push(steps[i] - (inner ? inner.count * inner.steps[i] : 0));
   }
   return { kernel: shared ? sharedKernel(nest, shared) : nestKernel(nest), args };
 }
 
-function sharedKernel<Name extends string>(nest: LoopNest<Name>, byKey: Map<string, Variant[]>): Kernel {
-  const { key, pointers: places, loops } = nest;
+function sharedKernel<Name extends string>(nest: LoopNest<Name>, byKey: Map<string, CachedKernel[]>): Kernel {
+  const { key, pointers, loops } = nest;
   const variants = byKey.get(key) ?? [];
   const known = variants.find(
     ({ nest: other }) =>
       other.loops.length === loops.length &&
-      other.pointers.length === places.length &&
-      other.pointers.every((place, i) => typeof place === typeof places[i]),
+      other.pointers.length === pointers.length &&
+      other.pointers.every((ref, i) => typeof ref === typeof pointers[i]),
   );
   if (known) return known.kernel;
   const kernel = nestKernel(nest);
@@ -76,16 +81,16 @@ function sharedKernel<Name extends string>(nest: LoopNest<Name>, byKey: Map<stri
   return kernel;
 }
 
-function nestKernel<Name extends string>({ key, pointers: places, loops, values, body }: LoopNest<Name>): Kernel {
+function nestKernel<Name extends string>({ key, pointers, loops, values, body }: LoopNest<Name>): Kernel {
   const names = Object.keys(values) as Name[];
-  const inScratch = places.map((place) => typeof place === "number");
-  const firstLoop = places.length + names.length;
+  const inScratch = pointers.map((ref) => typeof ref === "number");
+  const firstLoop = pointers.length + names.length;
 
   const emit = (k: Emitter): void => {
     const cursors = inScratch.map((scratch, i) => (scratch ? k.word.add(k.scratch, k.argument(i)) : k.argument(i)));
     const emitLevel = (level: number): void => {
       if (level === loops.length) {
-        const indexOf = (name: Name): number => places.length + names.indexOf(name);
+        const indexOf = (name: Name): number => pointers.length + names.indexOf(name);
         body(
           k,
           cursors,
@@ -94,7 +99,7 @@ function nestKernel<Name extends string>({ key, pointers: places, loops, values,
         );
         return;
       }
-      const first = firstLoop + level * (1 + places.length);
+      const first = firstLoop + level * (1 + pointers.length);
       k.repeat(k.argument(first), () => {
         emitLevel(level + 1);
         for (const [i, cursor] of cursors.entries()) k.word.advance(cursor, k.argument(first + 1 + i));
@@ -106,14 +111,14 @@ function nestKernel<Name extends string>({ key, pointers: places, loops, values,
   return { key: `${key} loops=${loops.length} scratch=${inScratch.map(Number).join("")}`, emit };
 }
 
-/** `count` pieces of one size, from `start`. */
+/** `count` tiles of one size, from `start`. */
 export interface TileRun {
   readonly start: number;
   readonly count: number;
   readonly size: number;
 }
 
-/** Covers an extent with pieces of this size, and then one smaller piece if need be. */
+/** Covers an extent with whole tiles of this size, and then one smaller tile if need be. */
 export function tilesAndTail(extent: number, size: number): TileRun[] {
   const count = Math.floor(extent / size);
   const rest = extent % size;
@@ -135,62 +140,65 @@ export function stridedPointers(k: Emitter, first: Word, step: Word, count: numb
   return words;
 }
 
-/** An address, and the bytes by which each round of a loop moves it. A step that is a function holds no register. */
+/** An induction variable: its start and its step. A step given as a function is reloaded, and holds no register. */
 export type Induction = readonly [start: Word, step: WordLike | (() => Word)];
 
-/** Repeats the body with a cursor for each walk, which it must leave as it is. */
+/** Loops with a cursor for each induction variable, which the body must not modify. Returns the final cursors. */
 export function pointerLoop(
   k: Emitter,
   count: WordLike,
-  walks: readonly Induction[],
+  inductions: readonly Induction[],
   body: (cursors: Word[]) => void,
   options?: LoopOptions,
 ): Word[] {
-  const cursors = walks.map(([start]) => k.word.of(start));
-  const round = (): void => {
+  const cursors = inductions.map(([start]) => k.word.of(start));
+  const iteration = (): void => {
     body(cursors);
-    for (const [i, [, step]] of walks.entries()) k.word.advance(cursors[i], typeof step === "function" ? step() : step);
+    for (const [i, [, step]] of inductions.entries())
+      k.word.advance(cursors[i], typeof step === "function" ? step() : step);
   };
-  k.repeat(count, round, options);
+  k.repeat(count, iteration, options);
   return cursors;
 }
 
-/** Covers `size` elements in pieces, of which the last may be short. The body is told each vector's live lanes. */
+/**
+ * Loops over `size` elements, `unroll` vectors at a time, with a shorter tail. The body gets each vector's live lanes.
+ */
 export function vectorLoop(
   k: Emitter,
   size: number,
-  pieceVectors: number,
-  walks: readonly Induction[],
+  unroll: number,
+  inductions: readonly Induction[],
   body: (cursors: Word[], vectors: { lanes: number }[]) => void,
 ): void {
   const { lanes } = k.target;
-  let cursors = walks.map(([start]) => start);
-  for (const run of tilesAndTail(size, pieceVectors * lanes)) {
+  let cursors = inductions.map(([start]) => start);
+  for (const run of tilesAndTail(size, unroll * lanes)) {
     const vectors = times(Math.ceil(run.size / lanes), (i) => ({ lanes: Math.min(lanes, run.size - i * lanes) }));
     const isLast = run.start + run.size === size;
     if (isLast) body(cursors, vectors);
-    else cursors = pointerLoop(k, run.count, walks, (each) => body(each, vectors));
+    else cursors = pointerLoop(k, run.count, inductions, (each) => body(each, vectors));
   }
 }
 
-/** Emits `steps(group)` for each whole group in `count`, and `steps(1)` for the rest. `group` is a power of two. */
-export function unrolledLoop(k: Emitter, count: WordLike, group: number, steps: (count: number) => void): void {
+/** Emits `steps(unroll)` for the main loop, and `steps(1)` for the remainder. `unroll` is a power of two. */
+export function unrolledLoop(k: Emitter, count: WordLike, unroll: number, steps: (count: number) => void): void {
   if (typeof count === "number") {
-    k.repeat(Math.floor(count / group), () => steps(group));
-    k.repeat(count % group, () => steps(1));
+    k.repeat(Math.floor(count / unroll), () => steps(unroll));
+    k.repeat(count % unroll, () => steps(1));
     return;
   }
-  const groups = k.word.shiftRight(count, Math.log2(group));
-  k.repeat(groups, () => steps(group));
-  k.repeat(k.word.sub(count, k.word.mul(groups, group)), () => steps(1));
+  const trips = k.word.shiftRight(count, Math.log2(unroll));
+  k.repeat(trips, () => steps(unroll));
+  k.repeat(k.word.sub(count, k.word.mul(trips, unroll)), () => steps(1));
 }
 
-/** How many pieces cover `count`. `size` is a power of two. */
+/** `size` is a power of two. */
 export function ceilDiv(k: Emitter, count: Word, size: number): Word {
   return k.word.shiftRight(k.word.add(count, size - 1), Math.log2(size));
 }
 
-/** Combines pairwise, which makes the shortest chain. */
+/** Combines pairwise, which gives the shortest dependency chain. */
 export function treeReduce<T>(items: readonly T[], combine: (a: T, b: T) => T): T {
   if (items.length === 1) return items[0];
   const half = Math.ceil(items.length / 2);

@@ -1,6 +1,6 @@
 /**
- * Elementary functions on vectors, accurate to a few units in the last place with or without a fused multiply-add.
- * The polynomials are minimax fits, lowest power first. Clamps put their input second, which keeps a NaN.
+ * Elementary functions on vectors, accurate to a few ulp with or without FMA. The polynomials are minimax fits, lowest
+ * power first. Clamps take their input as the second operand, which propagates a NaN.
  */
 import type { Arithmetic, Emitter, Floats, FloatsLike, Ints, Vector } from "./language/emitter.js";
 import { floatBits } from "./task.js";
@@ -10,12 +10,12 @@ const FRACTION_BITS = 23;
 const INFINITY_BITS = floatBits(Number.POSITIVE_INFINITY);
 
 /** Adding this to a small number rounds it to an integer, which is then the low bits of the sum. */
-const ROUNDER = 1.5 * 2 ** FRACTION_BITS;
+const ROUNDING_BIAS = 1.5 * 2 ** FRACTION_BITS;
 
-/** Constants in parts, the first of which are so short that their products with small integers are exact. */
+/** Constants split for Cody-Waite reduction: the leading parts are so short that small multiples of them are exact. */
 const LN2 = [45426 / 2 ** 16, Math.LN2 - 45426 / 2 ** 16];
 const HALF_PI = [201 / 2 ** 7, 2029 / 2 ** 22, Math.PI / 2 - 201 / 2 ** 7 - 2029 / 2 ** 22];
-const NEAR_ANGLE = 4096;
+const LARGE_ANGLE = 4096;
 
 /** 2/π, times 2^192. */
 const TWO_OVER_PI = 0xa2f9836e4e441529fc2757d1f534ddc0db6295993c439041n;
@@ -45,7 +45,7 @@ export function swapLanes<V extends Vector>(k: Emitter, vector: V, distance: num
   return (vector.kind === "floats" ? k.f32.swapLanes(vector, distance) : k.i32.swapLanes(vector, distance)) as V;
 }
 
-/** Combines all lanes, and leaves the result in each. `combine` must be commutative. */
+/** A horizontal reduction, which leaves the result in every lane. `combine` must be commutative. */
 export function reduceLanes<V extends Vector>(k: Emitter, vector: V, combine: (a: V, b: V) => V): V {
   let folded = vector;
   for (let distance = k.target.lanes / 2; distance >= 1; distance /= 2) {
@@ -54,11 +54,11 @@ export function reduceLanes<V extends Vector>(k: Emitter, vector: V, combine: (a
   return folded;
 }
 
-/** A step of Kahan's sum: `lost` is what rounding took, to add to the next term. It is 0 once the total is not finite. */
-export function kahanAdd({ f32, i32 }: Arithmetic, sum: Floats, term: Floats): { total: Floats; lost: Floats } {
+/** A step of Kahan summation. The caller adds `error` to the next term. It is 0 once the total is not finite. */
+export function kahanAdd({ f32, i32 }: Arithmetic, sum: Floats, term: Floats): { total: Floats; error: Floats } {
   const total = f32.add(sum, term);
-  const lost = f32.add(f32.sub(sum, total), term);
-  return { total, lost: f32.select(i32.compare(i32.bitsOf(f32.abs(lost)), "lt", INFINITY_BITS), lost, 0) };
+  const error = f32.add(f32.sub(sum, total), term);
+  return { total, error: f32.select(i32.compare(i32.bitsOf(f32.abs(error)), "lt", INFINITY_BITS), error, 0) };
 }
 
 function polynomial({ f32 }: Arithmetic, x: Floats, coefficients: readonly number[]): Floats {
@@ -71,7 +71,7 @@ function clamp({ f32 }: Arithmetic, x: Floats, limit: number): Floats {
 }
 
 /** Negates `value` where `signs` has its top bit set. */
-function flip({ f32, i32 }: Arithmetic, value: Floats, signs: Ints): Floats {
+function xorSign({ f32, i32 }: Arithmetic, value: Floats, signs: Ints): Floats {
   return f32.fromBits(i32.xor(i32.bitsOf(value), i32.and(signs, SIGN)));
 }
 
@@ -79,20 +79,20 @@ function subtractMultiple({ f32 }: Arithmetic, x: Floats, n: Floats, parts: read
   return parts.reduce((rest, part) => f32.mulAdd(n, -part, rest), x);
 }
 
-/** Writes `x` as `n * octaves * ln 2 + rest`. `scale` is 2^(n + shift), which is zero for a power of -127. */
-function reduce(k: Arithmetic, x: Floats, octaves: number, shift = 0): { scale: Floats; rest: Floats } {
+/** Range reduction to `x = n * octaves * ln 2 + rest`. `scale` is 2^(n + shift), which is zero for a power of -127. */
+function reduceExponent(k: Arithmetic, x: Floats, octaves: number, shift = 0): { scale: Floats; rest: Floats } {
   const { f32, i32 } = k;
-  const rounder = ROUNDER + 127 + shift;
-  const biased = f32.mulAdd(x, Math.LOG2E / octaves, rounder);
+  const bias = ROUNDING_BIAS + 127 + shift;
+  const biased = f32.mulAdd(x, Math.LOG2E / octaves, bias);
   const step = LN2.map((part) => part * octaves);
-  const rest = subtractMultiple(k, x, f32.sub(biased, rounder), step);
+  const rest = subtractMultiple(k, x, f32.sub(biased, bias), step);
   return { scale: f32.fromBits(i32.shiftLeft(i32.bitsOf(biased), FRACTION_BITS)), rest };
 }
 
 /** e^(x + tail). Scaling twice by the root of a power of four overflows and underflows just as the result should. */
 function expOfSum(k: Arithmetic, x: Floats, tail?: Floats): Floats {
   const { f32 } = k;
-  const { scale, rest } = reduce(k, clamp(k, x, 127 * 2 * Math.LN2), 2);
+  const { scale, rest } = reduceExponent(k, clamp(k, x, 127 * 2 * Math.LN2), 2);
   const r = tail ? f32.add(rest, tail) : rest;
   return f32.mul(f32.mul(polynomial(k, r, [1, ...EXP]), scale), scale);
 }
@@ -104,7 +104,7 @@ export function exp(k: Arithmetic, x: Floats): Floats {
 /** 1 + e^-x. Since underflow is lost in the sum, one scaling is enough, and a shorter polynomial. */
 export function sigmoidDivisor(k: Arithmetic, x: Floats): Floats {
   const { f32 } = k;
-  const { scale, rest } = reduce(k, f32.min(20, f32.max(-89, x)), -1, -1);
+  const { scale, rest } = reduceExponent(k, f32.min(20, f32.max(-89, x)), -1, -1);
   const doubled = [1, 1, ...EXPM1].map((coefficient, power) => 2 * coefficient * (-1) ** power);
   return f32.mulAdd(polynomial(k, rest, doubled), scale, 1);
 }
@@ -112,7 +112,7 @@ export function sigmoidDivisor(k: Arithmetic, x: Floats): Floats {
 /** (e^x - 1) / 2, which has no intermediate overflow. */
 function halfExpm1(k: Arithmetic, x: Floats): Floats {
   const { f32 } = k;
-  const { scale, rest } = reduce(k, x, 1, -1);
+  const { scale, rest } = reduceExponent(k, x, 1, -1);
   const excess = f32.mulAdd(f32.mul(polynomial(k, rest, EXPM1), rest), rest, rest);
   return f32.mulAdd(excess, scale, f32.sub(scale, 0.5));
 }
@@ -126,18 +126,18 @@ export function expm1(k: Arithmetic, x: Floats): Floats {
 export function tanh(k: Arithmetic, x: Floats): Floats {
   const { f32, i32 } = k;
   const half = halfExpm1(k, f32.max(-20, f32.mul(f32.abs(x), -2)));
-  return flip(k, f32.div(f32.abs(half), f32.add(half, 1)), i32.bitsOf(x));
+  return xorSign(k, f32.div(f32.abs(half), f32.add(half, 1)), i32.bitsOf(x));
 }
 
 export function erf(k: Arithmetic, x: Floats): Floats {
   const { f32, i32 } = k;
   const magnitude = f32.min(4, f32.abs(x));
   // The exponent is bounded, so it needs neither the clamp nor the second scaling of `exp`.
-  const { scale, rest } = reduce(k, polynomial(k, f32.sub(magnitude, 1), LOG_ERFC), 1);
+  const { scale, rest } = reduceExponent(k, polynomial(k, f32.sub(magnitude, 1), LOG_ERFC), 1);
   const negated = [1, 1, ...EXPM1].map((coefficient) => -coefficient);
   const far = f32.mulAdd(polynomial(k, rest, negated), scale, 1);
   const near = f32.mulAdd(polynomial(k, f32.mul(magnitude, magnitude), ERF), magnitude, magnitude);
-  return flip(k, f32.select(f32.compare(magnitude, "lt", 1), near, far), i32.bitsOf(x));
+  return xorSign(k, f32.select(f32.compare(magnitude, "lt", 1), near, far), i32.bitsOf(x));
 }
 
 /** Writes a positive finite `x` as `2^exponent * (1 + f)`, with `1 + f` from √½ to √2. */
@@ -173,25 +173,28 @@ export function log(k: Arithmetic, x: Floats): Floats {
 export function log1p(k: Arithmetic, x: Floats): Floats {
   const { f32 } = k;
   const sum = f32.add(x, 1);
-  const lostToRounding = f32.sub(x, f32.sub(sum, 1));
-  const result = logPlus(k, sum, f32.div(lostToRounding, sum));
+  const roundingError = f32.sub(x, f32.sub(sum, 1));
+  const result = logPlus(k, sum, f32.div(roundingError, sum));
   return f32.select(f32.compare(x, "eq", 0), x, result);
 }
 
-/** An angle as quarter turns, of which the low two bits count, and a rest of up to an eighth of a turn. */
+/** An angle as quarter turns, of which the low two bits count, and a remainder of up to an eighth of a turn. */
 interface ReducedAngle {
   readonly quarters: Ints;
   readonly rest: Floats;
 }
 
-/** Cody and Waite's reduction, whose products are exact below `NEAR_ANGLE`. */
-function reduceNearAngle(k: Arithmetic, angle: Floats): ReducedAngle {
-  const biased = k.f32.mulAdd(angle, 2 / Math.PI, ROUNDER);
-  return { quarters: k.i32.bitsOf(biased), rest: subtractMultiple(k, angle, k.f32.sub(biased, ROUNDER), HALF_PI) };
+/** Cody-Waite range reduction, whose products are exact below `LARGE_ANGLE`. */
+function codyWaite(k: Arithmetic, angle: Floats): ReducedAngle {
+  const biased = k.f32.mulAdd(angle, 2 / Math.PI, ROUNDING_BIAS);
+  return {
+    quarters: k.i32.bitsOf(biased),
+    rest: subtractMultiple(k, angle, k.f32.sub(biased, ROUNDING_BIAS), HALF_PI),
+  };
 }
 
-/** Payne and Hanek's reduction, in fixed point with 2^32 to a turn, so that whole turns overflow and vanish. */
-function reduceFarAngle({ f32, i32 }: Arithmetic, angle: Floats): ReducedAngle {
+/** Payne-Hanek range reduction, in fixed point with 2^32 to a turn, so that whole turns overflow and vanish. */
+function payneHanek({ f32, i32 }: Arithmetic, angle: Floats): ReducedAngle {
   const exponent = i32.shiftRight(i32.bitsOf(angle), FRACTION_BITS);
   const significand = i32.or(i32.and(i32.bitsOf(angle), 2 ** FRACTION_BITS - 1), 2 ** FRACTION_BITS);
   const [whole, fraction] = TURNS_PER_ULP.map((table) => i32.gather(table, exponent));
@@ -204,28 +207,28 @@ function reduceFarAngle({ f32, i32 }: Arithmetic, angle: Floats): ReducedAngle {
   return { quarters: i32.shiftRight(i32.add(turns, 2 ** 29), 30), rest: f32.mulAdd(high, HALF_PI[0] / 2 ** 32, small) };
 }
 
-/** The sine of `|x|` plus so many quarter turns. */
+/** sin(|x| + quarterTurns * π/2). */
 function sineOfMagnitude(k: Arithmetic, x: Floats, quarterTurns: number): Floats {
   const { f32, i32 } = k;
   const angle = f32.abs(x);
-  const near = reduceNearAngle(k, angle);
-  const isFar = i32.and(f32.compare(angle, "ge", NEAR_ANGLE), f32.compare(angle, "lt", Number.POSITIVE_INFINITY));
-  const withFar = (): [Floats, Ints] => {
-    const far = reduceFarAngle(k, angle);
-    return [f32.select(isFar, far.rest, near.rest), i32.select(isFar, far.quarters, near.quarters)];
+  const small = codyWaite(k, angle);
+  const isLarge = i32.and(f32.compare(angle, "ge", LARGE_ANGLE), f32.compare(angle, "lt", Number.POSITIVE_INFINITY));
+  const withLarge = (): [Floats, Ints] => {
+    const large = payneHanek(k, angle);
+    return [f32.select(isLarge, large.rest, small.rest), i32.select(isLarge, large.quarters, small.quarters)];
   };
-  const [r, quarters] = k.fixUpIfAny?.(isFar, [near.rest, near.quarters], withFar) ?? withFar();
+  const [r, quarters] = k.fixUpIfAny?.(isLarge, [small.rest, small.quarters], withLarge) ?? withLarge();
   const quadrant = i32.add(quarters, quarterTurns);
 
   const square = f32.mul(r, r);
   const sine = f32.mulAdd(f32.mul(polynomial(k, square, SIN), square), r, r);
   const cosine = polynomial(k, square, COS);
   const isOdd = i32.shiftRightSigned(i32.shiftLeft(quadrant, 31), 31);
-  return flip(k, f32.select(isOdd, cosine, sine), i32.shiftLeft(quadrant, 30));
+  return xorSign(k, f32.select(isOdd, cosine, sine), i32.shiftLeft(quadrant, 30));
 }
 
 export function sin(k: Arithmetic, x: Floats): Floats {
-  return flip(k, sineOfMagnitude(k, x, 0), k.i32.bitsOf(x));
+  return xorSign(k, sineOfMagnitude(k, x, 0), k.i32.bitsOf(x));
 }
 
 export function cos(k: Arithmetic, x: Floats): Floats {
@@ -233,18 +236,18 @@ export function cos(k: Arithmetic, x: Floats): Floats {
 }
 
 /** The leading 12 bits. The product of two such numbers is exact. */
-function head({ f32, i32 }: Arithmetic, x: Floats): Floats {
+function highPart({ f32, i32 }: Arithmetic, x: Floats): Floats {
   return f32.fromBits(i32.and(i32.bitsOf(x), 0xfffff000));
 }
 
-/** The logarithm to about 30 bits, as a `head` and the rest, since `pow` magnifies its error up to a hundred times. */
+/** The logarithm to about 30 bits, as a high and a low part, since `pow` magnifies its error up to a hundred times. */
 function preciseLog(k: Arithmetic, x: Floats): [high: Floats, low: Floats] {
   const { f32 } = k;
   const { exponent, f } = decompose(k, x);
   // ln(1 + f) = t + t³/12 + ..., where t = 2s = f / (1 + f/2).
   const divisor = f32.mulAdd(f, 0.5, 1);
-  const tHigh = head(k, f32.div(f, divisor));
-  const fHigh = head(k, f);
+  const tHigh = highPart(k, f32.div(f, divisor));
+  const fHigh = highPart(k, f);
   const factor = f32.mul(tHigh, -0.5);
   const remainder = f32.mulAdd(factor, f32.sub(f, fHigh), f32.mulAdd(factor, fHigh, f32.sub(f, tHigh)));
   const tLow = f32.div(remainder, divisor);
@@ -252,7 +255,7 @@ function preciseLog(k: Arithmetic, x: Floats): [high: Floats, low: Floats] {
   const square = f32.mul(s, s);
   const small = f32.mulAdd(f32.mul(polynomial(k, square, ATANH), square), s, f32.mulAdd(exponent, LN2[1], tLow));
   const large = f32.mul(exponent, LN2[0]);
-  const high = head(k, f32.add(f32.add(large, tHigh), small));
+  const high = highPart(k, f32.add(f32.add(large, tHigh), small));
   return [high, f32.add(f32.add(f32.sub(large, high), tHigh), small)];
 }
 
@@ -263,7 +266,7 @@ export function pow(k: Arithmetic, x: Floats, y: Floats): Floats {
   const [logHigh, logLow] = preciseLog(k, magnitude);
   // Every power beyond this is an even integer, and takes any base but 1 to zero or infinity.
   const power = clamp(k, y, 2 ** 32);
-  const powerHigh = head(k, power);
+  const powerHigh = highPart(k, power);
   const high = f32.mul(powerHigh, logHigh);
   const low = f32.mulAdd(power, logLow, f32.mul(f32.sub(power, powerHigh), logHigh));
   const sum = f32.add(high, low);
@@ -274,7 +277,7 @@ export function pow(k: Arithmetic, x: Floats, y: Floats): Floats {
   const hasFraction = (value: Floats): Ints => f32.compare(f32.round(value, "zero"), "ne", value);
   const isFractional = hasFraction(power);
   const isOdd = i32.select(isFractional, 0, hasFraction(f32.mul(power, 0.5)));
-  const signed = flip(k, unsigned, i32.and(isOdd, i32.bitsOf(x)));
+  const signed = xorSign(k, unsigned, i32.and(isOdd, i32.bitsOf(x)));
   const isNegative = i32.and(f32.compare(x, "lt", 0), f32.compare(x, "gt", Number.NEGATIVE_INFINITY));
   const real = f32.select(i32.and(isNegative, isFractional), Number.NaN, signed);
   return f32.select(i32.or(f32.compare(y, "eq", 0), f32.compare(x, "eq", 1)), 1, real);

@@ -1,25 +1,26 @@
+// What a kernel family hands to the runtime (kernel calls, grouped into tasks), and how work is split into tasks.
 import type { Emitter } from "./language/emitter.js";
 
 /** Code to generate. Extents and strides are arguments where they can be, so that few kernels serve all shapes. */
 export interface Kernel {
-  /** Names everything that the code depends on, apart from the target. */
+  /** The cache key. It names everything that the code depends on, apart from the target. */
   readonly key: string;
   emit(k: Emitter): void;
 }
 
-/** An address that is known only when a job is bound: so many bytes into one of its regions. */
+/** An address that is resolved when a job is bound: a byte offset into one of the job's regions. */
 export interface Pointer {
   readonly region: number;
   readonly offset: number;
 }
 
-/** A safe integer or a pointer. A float travels as its bits: see `floatBits`. */
+/** A safe integer or a pointer. A float is passed as its bits: see `floatBits`. */
 export type Argument = number | Pointer;
 
 export interface Call {
   readonly kernel: Kernel;
   readonly args: readonly Argument[];
-  /** Where each region of its pointers starts among its work's. Without these, its regions are the work's. */
+  /** The base of each region that `args` name, as a pointer in the work's regions. By default, the same regions. */
   readonly bases?: readonly Pointer[];
 }
 
@@ -34,7 +35,7 @@ export interface Task {
 export interface Work {
   readonly tasks: readonly Task[];
   readonly scratchBytes: number;
-  /** Where each region of its pointers starts among a job's. Without these, its regions are the job's. */
+  /** The base of each region that the calls name, as a pointer in the job's regions. By default, the same regions. */
   readonly bases?: readonly Pointer[];
 }
 
@@ -48,15 +49,15 @@ export function offsetBy(pointer: Pointer, bytes: number): Pointer {
   return { region: pointer.region, offset: pointer.offset + bytes };
 }
 
-/** Where a pointer leads, if its regions start at these places. */
-export function resolvePointer(places: readonly Pointer[] | undefined, pointer: Pointer): Pointer {
-  return places === undefined ? pointer : offsetBy(places[pointer.region], pointer.offset);
+/** Resolves a pointer whose regions start at these bases. */
+export function resolvePointer(bases: readonly Pointer[] | undefined, pointer: Pointer): Pointer {
+  return bases === undefined ? pointer : offsetBy(bases[pointer.region], pointer.offset);
 }
 
 export function mergeWork(works: readonly Work[]): Work {
   return {
     tasks: works.flatMap((work) => work.tasks),
-    scratchBytes: works.reduce((most, work) => Math.max(most, work.scratchBytes), 0),
+    scratchBytes: works.reduce((max, work) => Math.max(max, work.scratchBytes), 0),
   };
 }
 
@@ -68,32 +69,34 @@ export function floatBits(value: number): number {
   return asBits[0];
 }
 
-/** Below this much work (in nanoseconds), handing a task to another core costs more than it saves. */
-const SMALLEST_TASK = 4_000;
+/** In nanoseconds. Below this, handing a task to another core costs more than it saves. */
+const MIN_TASK_COST = 4_000;
 /** The calling thread computes too, and can return to its event loop only between tasks. */
-const LARGEST_TASK = 2_000_000;
-/** Tasks are claimed as threads come free, so that a few each even out a slow core. */
+const MAX_TASK_COST = 2_000_000;
+/** Threads claim tasks dynamically, so a few tasks each make up for a slow core. */
 const TASKS_PER_THREAD = 4;
-const COMFORTABLE_TASK = 50_000;
+/** Extra tasks for load balancing are made only while each stays about this long. */
+const BALANCED_TASK_COST = 50_000;
 
 /** Nanoseconds for each byte that comes from memory, or goes there. */
 export const MEMORY_COST = 0.08;
 
-/** How many tasks to cut work of this cost into. */
+/** How many tasks to split work of this cost into. */
 export function taskCount(cost: number, threads: number): number {
-  const forResponsiveness = Math.ceil(cost / LARGEST_TASK);
+  const forResponsiveness = Math.ceil(cost / MAX_TASK_COST);
   if (threads === 1) return Math.max(1, forResponsiveness);
-  if (cost < SMALLEST_TASK * threads) return Math.max(1, Math.floor(cost / SMALLEST_TASK));
-  const forBalance = Math.min(TASKS_PER_THREAD, Math.ceil(cost / threads / COMFORTABLE_TASK));
+  if (cost < MIN_TASK_COST * threads) return Math.max(1, Math.floor(cost / MIN_TASK_COST));
+  const forBalance = Math.min(TASKS_PER_THREAD, Math.ceil(cost / threads / BALANCED_TASK_COST));
   return threads * Math.max(forBalance, Math.ceil(forResponsiveness / threads));
 }
 
-const TAPERINGS = 2;
+const TAPER_ROUNDS = 2;
 
-/** Cuts each thread's last piece smaller and smaller, so that cores of unequal speed still finish together. */
-export function taperTasks<T>(pieces: readonly T[], threads: number, halves: (piece: T) => T[]): T[] {
-  const result = [...pieces];
-  for (let turn = 0; turn < TAPERINGS && threads > 1; turn++) result.push(...result.splice(-threads).flatMap(halves));
+/** Halves each thread's last task again and again, so that cores of unequal speed still finish together. */
+export function taperTasks<T>(parts: readonly T[], threads: number, halves: (part: T) => T[]): T[] {
+  const result = [...parts];
+  for (let round = 0; round < TAPER_ROUNDS && threads > 1; round++)
+    result.push(...result.splice(-threads).flatMap(halves));
   return result;
 }
 
@@ -102,13 +105,13 @@ export interface Range {
   readonly length: number;
 }
 
-/** Cuts `0..extent` into at most `pieces` near-equal ranges that start at multiples of `grain`. */
-export function splitRange(extent: number, pieces: number, grain = 1): Range[] {
+/** Splits `0..extent` into at most `parts` near-equal ranges that start at multiples of `grain`. */
+export function splitRange(extent: number, parts: number, grain = 1): Range[] {
   const grains = Math.ceil(extent / grain);
-  const count = Math.min(pieces, grains);
-  return Array.from({ length: count }, (_, piece) => {
-    const start = Math.floor((piece * grains) / count) * grain;
-    const end = Math.min(extent, Math.floor(((piece + 1) * grains) / count) * grain);
+  const count = Math.min(parts, grains);
+  return Array.from({ length: count }, (_, part) => {
+    const start = Math.floor((part * grains) / count) * grain;
+    const end = Math.min(extent, Math.floor(((part + 1) * grains) / count) * grain);
     return { start, length: end - start };
   });
 }
@@ -117,11 +120,11 @@ export function boxSize(box: readonly Range[]): number {
   return box.reduce((size, { length }) => size * length, 1);
 }
 
-/** Cuts a box into about `pieces` smaller ones, along its outermost axes first. */
-export function splitBox(extents: readonly number[], pieces: number, grains: readonly number[] = []): Range[][] {
+/** Splits a box into about `parts` smaller ones, along its outermost axes first. */
+export function splitBox(extents: readonly number[], parts: number, grains: readonly number[] = []): Range[][] {
   let boxes: Range[][] = [[]];
   for (const [axis, extent] of extents.entries()) {
-    const ranges = splitRange(extent, Math.max(1, Math.ceil(pieces / boxes.length)), grains[axis]);
+    const ranges = splitRange(extent, Math.max(1, Math.ceil(parts / boxes.length)), grains[axis]);
     boxes = boxes.flatMap((box) => ranges.map((range) => [...box, range]));
   }
   return boxes;

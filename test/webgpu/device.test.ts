@@ -105,7 +105,7 @@ test("a program recovers from a lack of memory at any step of its first run", as
     const refuses = open.pop() === "out-of-memory" && untilRefusal-- === 0;
     return pop().then((error) => (refuses ? { message: "no room" } : error));
   };
-  // Each has a shader of its own. The arena, the shader, its parameters, the fault record and the run can each fail.
+  // Each has a shader of its own. The arena, the shader, its parameters, the error record and the run can each fail.
   for (const [step, op] of (["abs", "neg", "floor", "ceil", "trunc"] as const).entries()) {
     const x = new Float32Array(100 * (step + 1)).fill(3);
     const program = device.compile(({ x }) => x[op]());

@@ -4,7 +4,7 @@ import { openWebGpu, type WebGpuBackend } from "../../src/backends/webgpu/backen
 import type { GpuTarget } from "../../src/kernels/wgsl/dispatch.js";
 
 /** What every GPU has, with pages so small that ordinary tensors lie across many. */
-export const LEAST: GpuTarget = { pageBytes: 65_536, mostPages: 7, hasF16: false, hasSubgroups: false };
+export const LEAST: GpuTarget = { pageBytes: 65_536, maxPages: 7, hasF16: false, hasSubgroups: false };
 
 /** WGSL lets an access outside a buffer end the invocation. Drivers seldom do that, so the shaders are made to. */
 function trapStrayAccesses(gpu: GPUDevice): void {

@@ -1,26 +1,27 @@
+// The WebGPU backend: lowers each step of a segment to WGSL dispatches.
 import type { Node } from "../../graph/node.js";
 import type { GpuTarget } from "../../kernels/wgsl/dispatch.js";
 import { mapDispatches } from "../../kernels/wgsl/map.js";
 import type { Accelerator, AdapterInfo, Executable, RemoteBlock, RemoteSegment } from "../backend.js";
 import { isFusible, mapProblem, splitReduction, withMergedAxes } from "../map-problem.js";
 import { type GpuContext, openContext } from "./context.js";
-import { GpuExecutable, Pipelines } from "./executable.js";
+import { GpuExecutable, PipelineCache } from "./executable.js";
 import { GpuBlock } from "./memory.js";
-import { type Rule, ruleFor } from "./rules.js";
+import { type GpuRule, ruleFor } from "./rules.js";
 
 export class WebGpuBackend implements Accelerator {
   readonly name = "webgpu";
   readonly adapter: AdapterInfo;
   readonly maxOperands: number;
   readonly context: GpuContext;
-  readonly #pipelines: Pipelines;
+  readonly #pipelines: PipelineCache;
 
   constructor(context: GpuContext) {
     this.adapter = context.adapter;
-    // One page is left for an operand that lies across two.
-    this.maxOperands = context.target.mostPages - 1;
+    // One binding is kept for an operand that spans two pages.
+    this.maxOperands = context.target.maxPages - 1;
     this.context = context;
-    this.#pipelines = new Pipelines(context);
+    this.#pipelines = new PipelineCache(context);
   }
 
   get kernelsGenerated(): number {
@@ -48,12 +49,12 @@ export class WebGpuBackend implements Accelerator {
     const { target } = this.context;
     let canFail = false;
     const dispatches = segment.steps.flatMap((step, index) => {
-      const context = { target, segment, step: index, heedsFaults: canFail && index >= segment.commitFrom };
+      const context = { target, segment, step: index, skipsAfterError: canFail && index >= segment.commitFrom };
       const [node] = step.nodes;
       const own = step.domain
         ? mapDispatches(withMergedAxes(mapProblem(step, step.domain, context)), context)
-        : (ruleFor(node) as Rule).dispatches(node, context);
-      canFail ||= own.some(({ fault }) => fault === "reports");
+        : (ruleFor(node) as GpuRule).dispatches(node, context);
+      canFail ||= own.some(({ errorAccess }) => errorAccess === "write");
       return own.filter(({ workgroups }) => workgroups > 0);
     });
     return new GpuExecutable(this.context, this.#pipelines, segment, dispatches);
@@ -64,6 +65,6 @@ export class WebGpuBackend implements Accelerator {
   }
 }
 
-export async function openWebGpu(most?: Partial<GpuTarget>): Promise<WebGpuBackend> {
-  return new WebGpuBackend(await openContext(most));
+export async function openWebGpu(limits?: Partial<GpuTarget>): Promise<WebGpuBackend> {
+  return new WebGpuBackend(await openContext(limits));
 }

@@ -1,23 +1,25 @@
-// An open WebGPU device. WebGPU reports failures late and apart from their calls, and here they become errors.
+// An open WebGPU device. WebGPU reports failures asynchronously, through error scopes and device loss; this file turns
+// them into `GgmlError`s.
 import { GgmlError, messageOf } from "../../base/errors.js";
 import { type Gpu, loadGpu } from "../../base/host/gpu.js";
 import type { GpuTarget } from "../../kernels/wgsl/dispatch.js";
 import type { AdapterInfo } from "../backend.js";
 
-/** `GPUBufferUsage`, which is no global in Node. */
+/** `GPUBufferUsage`, which is not a global in Node. */
 export const USAGE = { mapRead: 0x1, copyFrom: 0x4, copyTo: 0x8, uniform: 0x40, storage: 0x80 } as const;
 
 const FEATURES = ["shader-f16", "subgroups"] as const;
 const LIMITS = ["maxBufferSize", "maxStorageBufferBindingSize", "maxStorageBuffersPerShaderStage"] as const;
 const SCOPES = ["out-of-memory", "validation", "internal"] as const;
 /** Addresses within an operand's pages are 32 bits. */
-const LARGEST_PAGE = 2 ** 30;
+const MAX_PAGE_BYTES = 2 ** 30;
 const SOFTWARE = /llvmpipe|lavapipe|swiftshader|software|basic render|\bwarp\b/i;
 
-const LESS_MEMORY = "dispose of what is no longer needed, use a smaller type or batch, or keep some layers on the CPU";
+const MEMORY_ADVICE =
+  "dispose of what is no longer needed, use a smaller type or batch, or keep some layers on the CPU";
 
 export function outOfMemory(what: string, cause?: unknown): GgmlError {
-  return new GgmlError("OUT_OF_MEMORY", `the GPU has no room for ${what}; ${LESS_MEMORY}`, { cause });
+  return new GgmlError("OUT_OF_MEMORY", `the GPU has no room for ${what}; ${MEMORY_ADVICE}`, { cause });
 }
 
 export class GpuContext {
@@ -27,8 +29,8 @@ export class GpuContext {
   readonly #gpu: Gpu;
   #loss: GgmlError | undefined;
 
-  /** @param most Lowers what kernels may count on, to test what smaller GPUs and larger tensors need. */
-  constructor(gpu: Gpu, adapter: GPUAdapter, device: GPUDevice, most: Partial<GpuTarget>) {
+  /** @param limits Lowers the device's limits, so that tests can cover smaller GPUs and larger tensors. */
+  constructor(gpu: Gpu, adapter: GPUAdapter, device: GPUDevice, limits: Partial<GpuTarget>) {
     const { vendor, architecture, device: model, description, isFallbackAdapter } = adapter.info;
     const parts = [...new Set([vendor, architecture, model, description])].filter(Boolean);
     const { maxBufferSize, maxStorageBufferBindingSize, maxStorageBuffersPerShaderStage } = device.limits;
@@ -39,12 +41,12 @@ export class GpuContext {
       isSoftware: Boolean(isFallbackAdapter) || SOFTWARE.test(parts.join(" ")),
     });
     this.target = {
-      pageBytes: 2 ** Math.floor(Math.log2(Math.min(maxBufferSize, maxStorageBufferBindingSize, LARGEST_PAGE))),
-      // One binding is kept for the fault record.
-      mostPages: maxStorageBuffersPerShaderStage - 1,
+      pageBytes: 2 ** Math.floor(Math.log2(Math.min(maxBufferSize, maxStorageBufferBindingSize, MAX_PAGE_BYTES))),
+      // One binding is kept for the error record.
+      maxPages: maxStorageBuffersPerShaderStage - 1,
       hasF16: device.features.has("shader-f16"),
       hasSubgroups: device.features.has("subgroups"),
-      ...most,
+      ...limits,
     };
     device.lost.then(({ message }) => {
       const advice = "open a new device and load the weights again; if it recurs, try smaller batches or a CPU backend";
@@ -60,8 +62,8 @@ export class GpuContext {
     if (this.#loss) throw this.#loss;
   }
 
-  /** Makes some calls, and later gives what went wrong in them, if anything. It never rejects. */
-  watch(what: string, calls: () => void): Promise<GgmlError | undefined> {
+  /** Runs `calls` inside error scopes, and resolves to their error, if any. It never rejects. */
+  captureErrors(what: string, calls: () => void): Promise<GgmlError | undefined> {
     for (const scope of SCOPES) this.device.pushErrorScope(scope);
     let thrown: unknown;
     try {
@@ -83,7 +85,7 @@ export class GpuContext {
     return this.#loss ?? new GgmlError("BACKEND", `WebGPU failed at ${what}: ${reason}; try a CPU backend`, { cause });
   }
 
-  /** A device that is lost fails its calls first, and says why a moment later. */
+  /** Like `failure`, but waits first: a lost device fails its calls, and gives the reason only a moment later. */
   async explain(what: string, cause: unknown): Promise<GgmlError> {
     await Promise.race([this.device.lost, this.device.queue.onSubmittedWorkDone().catch(() => {})]);
     return this.failure(what, cause);
@@ -95,7 +97,7 @@ export class GpuContext {
   }
 }
 
-export async function openContext(most: Partial<GpuTarget> = {}): Promise<GpuContext> {
+export async function openContext(limits: Partial<GpuTarget> = {}): Promise<GpuContext> {
   const refuse = (reason: string, cause?: unknown): GgmlError =>
     new GgmlError("UNSUPPORTED", `the webgpu backend is not available, but wasm is: ${reason}`, { cause });
   const gpu = await loadGpu();
@@ -112,5 +114,5 @@ export async function openContext(most: Partial<GpuTarget> = {}): Promise<GpuCon
     .catch((cause) => {
       throw refuse(`the adapter gave no device: ${messageOf(cause)}`, cause);
     });
-  return new GpuContext(gpu, adapter, device, most);
+  return new GpuContext(gpu, adapter, device, limits);
 }

@@ -1,17 +1,26 @@
+// Runs a segment's dispatches on the GPU: compiles and caches their pipelines, binds their pages, and submits them.
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { LruCache } from "../../base/lru.js";
 import { roundUp } from "../../base/math.js";
 import type { Dispatch } from "../../kernels/wgsl/dispatch.js";
-import { MOST_WORKGROUPS } from "../../kernels/wgsl/shader.js";
+import { MAX_WORKGROUPS } from "../../kernels/wgsl/shader.js";
 import { indexError } from "../../ops/indexing.js";
 import type { Executable, RemoteBlock, RemoteSegment } from "../backend.js";
 import type { Block } from "../heap.js";
 import { type GpuContext, USAGE } from "./context.js";
 import { GpuBlock, Readback } from "./memory.js";
 
-/** Every GPU takes a binding at a multiple of this. */
+/** Every GPU accepts a binding's offset at a multiple of this. */
 const BINDING_ALIGNMENT = 256;
-const FAULT_BYTES = 8;
+const ERROR_RECORD_BYTES = 8;
+/** `GPUShaderStage.COMPUTE` */
+const COMPUTE = 4;
+const MAX_PIPELINES = 1024;
+
+interface Pipeline {
+  readonly pipeline: GPUComputePipeline;
+  readonly layout: GPUBindGroupLayout;
+}
 
 /** A dispatch that is ready to encode. */
 interface Launch extends Pipeline {
@@ -22,23 +31,23 @@ interface Launch extends Pipeline {
   group?: GPUBindGroup;
 }
 
-interface Prepared {
+interface PreparedRun {
   readonly launches: readonly Launch[];
   readonly parameters: GPUBuffer;
-  readonly fault: GpuBlock;
+  readonly errorRecord: GpuBlock;
 }
 
 /** Runs a segment as one submission. */
 export class GpuExecutable implements Executable {
   readonly #context: GpuContext;
-  readonly #pipelines: Pipelines;
+  readonly #pipelines: PipelineCache;
   readonly #segment: RemoteSegment;
   readonly #dispatches: readonly Dispatch[];
-  #prepared: Prepared | undefined;
+  #prepared: PreparedRun | undefined;
   #host: readonly (Block | undefined)[] = [];
   #remote: readonly (GpuBlock | undefined)[] = [];
 
-  constructor(context: GpuContext, pipelines: Pipelines, segment: RemoteSegment, dispatches: readonly Dispatch[]) {
+  constructor(context: GpuContext, pipelines: PipelineCache, segment: RemoteSegment, dispatches: readonly Dispatch[]) {
     this.#context = context;
     this.#pipelines = pipelines;
     this.#segment = segment;
@@ -50,18 +59,18 @@ export class GpuExecutable implements Executable {
     this.#remote = remote as readonly (GpuBlock | undefined)[];
   }
 
-  /** An abort is heard only until the work is submitted, since WebGPU cannot take it back. */
+  /** An abort takes effect only until the work is submitted, since WebGPU cannot cancel it. */
   async run(signal?: AbortSignal): Promise<void> {
     const { steps, uploads, downloads } = this.#segment;
     this.#context.checkAlive();
-    if (this.#prepared?.fault.hasFailed) this.dispose();
+    if (this.#prepared?.errorRecord.hasFailed) this.dispose();
     this.#prepared ??= await this.#prepare();
-    const { launches, fault } = this.#prepared;
-    await Promise.all([fault, ...this.#remote].flatMap((block) => block?.pending ?? []));
+    const { launches, errorRecord } = this.#prepared;
+    await Promise.all([errorRecord, ...this.#remote].flatMap((block) => block?.pending ?? []));
     throwIfAborted(signal);
 
     const readback = new Readback(this.#context);
-    readback.add(fault, 0, FAULT_BYTES, ({ buffer, byteOffset }) => {
+    readback.add(errorRecord, 0, ERROR_RECORD_BYTES, ({ buffer, byteOffset }) => {
       const [step, detail] = new Int32Array(buffer, byteOffset, 2);
       if (step > 0) throw indexError(steps[step - 1].nodes[0], detail);
     });
@@ -75,13 +84,13 @@ export class GpuExecutable implements Executable {
         const block = this.#block(region);
         if (!block.isCurrent) block.enqueueWrite(offset, (this.#host[region] as Block).bytes(offset, byteLength));
       }
-      encoder.clearBuffer(fault.pages[0]);
+      encoder.clearBuffer(errorRecord.pages[0]);
       const pass = encoder.beginComputePass();
       for (const launch of launches) {
         const { workgroups } = launch.dispatch;
         pass.setPipeline(launch.pipeline);
-        pass.setBindGroup(0, this.#groupFor(launch, fault));
-        pass.dispatchWorkgroups(Math.min(workgroups, MOST_WORKGROUPS), Math.ceil(workgroups / MOST_WORKGROUPS));
+        pass.setBindGroup(0, this.#groupFor(launch, errorRecord));
+        pass.dispatchWorkgroups(Math.min(workgroups, MAX_WORKGROUPS), Math.ceil(workgroups / MAX_WORKGROUPS));
       }
       pass.end();
     });
@@ -93,7 +102,7 @@ export class GpuExecutable implements Executable {
 
   dispose(): void {
     this.#prepared?.parameters.destroy();
-    this.#prepared?.fault.free();
+    this.#prepared?.errorRecord.free();
     this.#prepared = undefined;
   }
 
@@ -101,14 +110,14 @@ export class GpuExecutable implements Executable {
     return this.#remote[region] as GpuBlock;
   }
 
-  async #prepare(): Promise<Prepared> {
+  async #prepare(): Promise<PreparedRun> {
     const { device } = this.#context;
     const pipelines = await Promise.all(this.#dispatches.map((dispatch) => this.#pipelines.for(dispatch)));
     const sizes = this.#dispatches.map(({ parameters }) => roundUp(4 * parameters.length, BINDING_ALIGNMENT));
     const words = new Uint32Array(sizes.reduce((total, size) => total + size, BINDING_ALIGNMENT) / 4);
     const launches: Launch[] = [];
     let parameters: GPUBuffer | undefined;
-    const failure = await this.#context.watch("a plan's parameters", () => {
+    const failure = await this.#context.captureErrors("a plan's parameters", () => {
       const buffer = device.createBuffer({
         size: words.byteLength,
         usage: USAGE.uniform | USAGE.storage | USAGE.copyTo,
@@ -126,18 +135,18 @@ export class GpuExecutable implements Executable {
       parameters?.destroy();
       throw failure;
     }
-    return { launches, parameters, fault: new GpuBlock(this.#context, FAULT_BYTES) };
+    return { launches, parameters, errorRecord: new GpuBlock(this.#context, ERROR_RECORD_BYTES) };
   }
 
-  /** Made anew only when one of its buffers has changed, as when another session's cache is passed. */
-  #groupFor(launch: Launch, fault: GpuBlock): GPUBindGroup {
+  /** The bind group is rebuilt only when one of its buffers changes, as when another session's KV cache is passed. */
+  #groupFor(launch: Launch, errorRecord: GpuBlock): GPUBindGroup {
     const { dispatch, layout, parameters } = launch;
     // An empty operand may lie where there is no page. It is never read, so any buffer will do.
     const pageOf = ({ region, index }: Dispatch["pages"][number]): GPUBuffer =>
       this.#block(region).pages[index] ?? parameters.buffer;
     if (launch.group && dispatch.pages.every((page, i) => pageOf(page) === launch.pages[i])) return launch.group;
     launch.pages = dispatch.pages.map(pageOf);
-    const buffers = [...launch.pages, ...(dispatch.fault ? fault.pages : [])];
+    const buffers = [...launch.pages, ...(dispatch.errorAccess ? errorRecord.pages : [])];
     const resources = [parameters, ...buffers.map((buffer) => ({ buffer }))];
     launch.group = this.#context.device.createBindGroup({
       layout,
@@ -147,20 +156,11 @@ export class GpuExecutable implements Executable {
   }
 }
 
-export interface Pipeline {
-  readonly pipeline: GPUComputePipeline;
-  readonly layout: GPUBindGroupLayout;
-}
-
-/** `GPUShaderStage.COMPUTE` */
-const COMPUTE = 4;
-const MOST_PIPELINES = 1024;
-
-/** Compiled shaders, by their code. They compile in the background, so that a page stays responsive. */
-export class Pipelines {
+/** Compiled shaders, keyed by their code. They compile asynchronously, so that a web page stays responsive. */
+export class PipelineCache {
   generated = 0;
   readonly #context: GpuContext;
-  readonly #cache = new LruCache<{ compiled?: Promise<Pipeline> }>(MOST_PIPELINES);
+  readonly #cache = new LruCache<{ compiled?: Promise<Pipeline> }>(MAX_PIPELINES);
 
   constructor(context: GpuContext) {
     this.#context = context;
@@ -168,7 +168,7 @@ export class Pipelines {
 
   for(dispatch: Dispatch): Promise<Pipeline> {
     const entry = this.#cache.getOrCreate(dispatch.code, () => ({}));
-    // A failure is not kept, since memory may be free by the next try.
+    // A failure is not cached, since memory may be free by the next try.
     entry.compiled ??= this.#compile(dispatch).catch((error) => {
       entry.compiled = undefined;
       throw error;
@@ -176,9 +176,9 @@ export class Pipelines {
     return entry.compiled;
   }
 
-  async #compile({ code, pages, fault }: Dispatch): Promise<Pipeline> {
+  async #compile({ code, pages, errorAccess }: Dispatch): Promise<Pipeline> {
     const { device } = this.#context;
-    const written = [...pages.map(({ isWritten }) => isWritten), ...(fault ? [fault === "reports"] : [])];
+    const written = [...pages.map(({ isWritten }) => isWritten), ...(errorAccess ? [errorAccess === "write"] : [])];
     const types = ["uniform", ...written.map((each) => (each ? "storage" : "read-only-storage"))];
     const entries = types.map((type, binding) => ({
       binding,
@@ -187,7 +187,7 @@ export class Pipelines {
     }));
     this.generated++;
     let compiling: Promise<Pipeline | { readonly cause: unknown }> | undefined;
-    const failure = await this.#context.watch("compiling a shader", () => {
+    const failure = await this.#context.captureErrors("compiling a shader", () => {
       const layout = device.createBindGroupLayout({ entries });
       compiling = device
         .createComputePipelineAsync({

@@ -1,16 +1,20 @@
+// GPU memory: blocks that span several buffers, and reading them back to the host through staging buffers.
 import { GgmlError } from "../../base/errors.js";
 import { roundUp } from "../../base/math.js";
 import type { RemoteBlock } from "../backend.js";
 import { type GpuContext, outOfMemory, USAGE } from "./context.js";
 
-/** No GPU has more, and asking for it page by page would take long. */
-const MOST_BYTES = 2 ** 38;
+/** No GPU has more, and allocating that page by page would take long to fail. */
+const MAX_BLOCK_BYTES = 2 ** 38;
 
-/** GPU memory of any size, as a row of buffers that can each be bound whole. */
+/** `GPUMapMode.READ` */
+const READ = 1;
+
+/** GPU memory of any size, as a sequence of pages: buffers that can each be bound whole. */
 export class GpuBlock implements RemoteBlock {
   readonly byteLength: number;
   isCurrent = false;
-  /** Set while it is not yet known whether the allocation and the writes have worked. */
+  /** Set until the allocation and the writes are known to have succeeded or failed. */
   pending: Promise<void> | undefined;
   readonly #context: GpuContext;
   #pages: GPUBuffer[] | undefined = [];
@@ -19,11 +23,11 @@ export class GpuBlock implements RemoteBlock {
   constructor(context: GpuContext, byteLength: number) {
     const { device, target } = context;
     context.checkAlive();
-    if (byteLength > MOST_BYTES) throw outOfMemory(`${byteLength} bytes`);
+    if (byteLength > MAX_BLOCK_BYTES) throw outOfMemory(`${byteLength} bytes`);
     this.byteLength = byteLength;
     this.#context = context;
     const usage = USAGE.storage | USAGE.copyFrom | USAGE.copyTo;
-    this.#watch(() => {
+    this.#captureErrors(() => {
       for (let start = 0; start < byteLength; start += target.pageBytes) {
         const size = Math.min(target.pageBytes, roundUp(byteLength - start, 16));
         this.#pages?.push(device.createBuffer({ size, usage }));
@@ -35,14 +39,14 @@ export class GpuBlock implements RemoteBlock {
     return this.#failure !== undefined;
   }
 
-  /** Throws if it cannot be used. */
+  /** Throws if the block has failed or has been freed. */
   get pages(): readonly GPUBuffer[] {
     if (this.#failure) throw this.#failure;
     if (this.#pages) return this.#pages;
     throw new GgmlError("DISPOSED", `a block of ${this.byteLength} bytes was used after it was freed`);
   }
 
-  /** The parts of a range that lie in one page each. `done` counts the bytes before a part. */
+  /** Splits a range at page boundaries. `done` counts the bytes before each part. */
   *parts(offset: number, length: number): Iterable<{ page: GPUBuffer; start: number; length: number; done: number }> {
     const { pageBytes } = this.#context.target;
     for (let done = 0; done < length; ) {
@@ -55,10 +59,10 @@ export class GpuBlock implements RemoteBlock {
 
   write(offset: number, bytes: Uint8Array): void {
     this.#context.checkAlive();
-    this.#watch(() => this.enqueueWrite(offset, bytes));
+    this.#captureErrors(() => this.enqueueWrite(offset, bytes));
   }
 
-  /** For a caller that watches for errors itself. */
+  /** For a caller that captures errors itself. */
   enqueueWrite(offset: number, bytes: Uint8Array): void {
     for (const { page, start, length, done } of this.parts(offset, bytes.length)) {
       let part = bytes.subarray(done, done + length);
@@ -87,28 +91,28 @@ export class GpuBlock implements RemoteBlock {
     this.#pages = undefined;
   }
 
-  #watch(calls: () => void): void {
-    const outcome = this.#context.watch(`${this.byteLength} bytes`, calls);
+  #captureErrors(calls: () => void): void {
+    const outcome = this.#context.captureErrors(`${this.byteLength} bytes`, calls);
     const pending = Promise.all([this.pending, outcome]).then(([, failure]) => {
       if (this.pending === pending) this.pending = undefined;
       this.#failure ??= failure;
-      // What it did get is of no use, and others may need it.
+      // The pages that were allocated are now useless, and other blocks may need the memory.
       if (failure) this.free();
     });
     this.pending = pending;
   }
 }
 
-interface Copy {
+interface ReadbackCopy {
   readonly page: GPUBuffer;
-  /** Whole words of the page, of which the wanted bytes start at `skip`. */
+  /** A word-aligned range of the page, in which the wanted bytes start at `skip`. */
   readonly start: number;
   readonly size: number;
   readonly skip: number;
   readonly length: number;
   readonly staging: Staging;
-  readonly place: number;
-  take(bytes: Uint8Array): void;
+  readonly stagingOffset: number;
+  onBytes(bytes: Uint8Array): void;
 }
 
 interface Staging {
@@ -116,21 +120,20 @@ interface Staging {
   buffer?: GPUBuffer;
 }
 
-/** `GPUMapMode.READ` */
-const READ = 1;
-
-/** One submission, which ends by bringing some bytes to the host. */
+/** One submission, which ends by copying some ranges to the host. */
 export class Readback {
   readonly #context: GpuContext;
-  readonly #copies: Copy[] = [];
+  readonly #copies: ReadbackCopy[] = [];
   readonly #stagings: Staging[] = [];
 
   constructor(context: GpuContext) {
     this.#context = context;
   }
 
-  /** `take` gets the range in parts, each valid only during the call. Ranges are taken in order, until one throws. */
-  add(block: GpuBlock, offset: number, byteLength: number, take: (bytes: Uint8Array, done: number) => void): void {
+  /**
+   * `onBytes` gets the range in parts, each valid only during the call. Ranges arrive in order, until a call throws.
+   */
+  add(block: GpuBlock, offset: number, byteLength: number, onBytes: (bytes: Uint8Array, done: number) => void): void {
     for (const { page, start, length, done } of block.parts(offset, byteLength)) {
       const skip = start % 4;
       const size = roundUp(skip + length, 4);
@@ -139,17 +142,9 @@ export class Readback {
         staging = { size: 0 };
         this.#stagings.push(staging);
       }
-      const place = staging.size;
-      this.#copies.push({
-        page,
-        start: start - skip,
-        size,
-        skip,
-        length,
-        staging,
-        place,
-        take: (bytes) => take(bytes, done),
-      });
+      const range = { start: start - skip, size, skip, length };
+      const deliver = (bytes: Uint8Array): void => onBytes(bytes, done);
+      this.#copies.push({ page, ...range, staging, stagingOffset: staging.size, onBytes: deliver });
       staging.size += size;
     }
   }
@@ -160,14 +155,14 @@ export class Readback {
     context.checkAlive();
     let mapping: Promise<PromiseSettledResult<unknown>[]> | undefined;
     try {
-      const failure = await context.watch(what, () => {
+      const failure = await context.captureErrors(what, () => {
         for (const each of this.#stagings) {
           each.buffer = device.createBuffer({ size: each.size, usage: USAGE.mapRead | USAGE.copyTo });
         }
         const encoder = device.createCommandEncoder();
         encode(encoder);
-        for (const { page, start, size, staging, place } of this.#copies) {
-          encoder.copyBufferToBuffer(page, start, staging.buffer as GPUBuffer, place, size);
+        for (const { page, start, size, staging, stagingOffset } of this.#copies) {
+          encoder.copyBufferToBuffer(page, start, staging.buffer as GPUBuffer, stagingOffset, size);
         }
         device.queue.submit([encoder.finish()]);
         mapping = Promise.allSettled(this.#stagings.map(({ buffer }) => buffer?.mapAsync(READ)));
@@ -175,11 +170,11 @@ export class Readback {
       const refused = (mapping && (await context.waitFor(mapping)))?.find((outcome) => outcome.status === "rejected");
       if (failure) throw failure;
       // Mapping takes memory on the host, and the lack of it is a RangeError.
-      if (refused?.reason instanceof RangeError) throw outOfMemory(this.#demand(), refused.reason);
+      if (refused?.reason instanceof RangeError) throw outOfMemory(this.#description(), refused.reason);
       if (refused) throw await context.explain(what, refused.reason);
       const mapped = this.#mapped();
-      for (const { staging, place, skip, length, take } of this.#copies) {
-        take(new Uint8Array(mapped.get(staging) as ArrayBuffer, place + skip, length));
+      for (const { staging, stagingOffset, skip, length, onBytes } of this.#copies) {
+        onBytes(new Uint8Array(mapped.get(staging) as ArrayBuffer, stagingOffset + skip, length));
       }
     } finally {
       for (const { buffer } of this.#stagings) buffer?.destroy();
@@ -190,11 +185,13 @@ export class Readback {
     try {
       return new Map(this.#stagings.map((each) => [each, (each.buffer as GPUBuffer).getMappedRange()]));
     } catch (cause) {
-      throw cause instanceof RangeError ? outOfMemory(this.#demand(), cause) : this.#context.failure("a read", cause);
+      throw cause instanceof RangeError
+        ? outOfMemory(this.#description(), cause)
+        : this.#context.failure("a read", cause);
     }
   }
 
-  #demand(): string {
+  #description(): string {
     return `reading ${this.#stagings.reduce((total, { size }) => total + size, 0)} bytes back`;
   }
 }

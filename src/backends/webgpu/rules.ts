@@ -3,12 +3,16 @@ import { isQuantized } from "../../dtypes/layout.js";
 import { isBlockAligned, padShape } from "../../graph/layout.js";
 import { apply, type Node, type Op } from "../../graph/node.js";
 import { isFloatLane, isLaneType, type LaneType } from "../../kernels/map/problem.js";
-import { attentionDispatches, MOST_HEAD_SIZE } from "../../kernels/wgsl/attention.js";
-import { convolutionDispatches, type Geometry, kernelGradientDispatches } from "../../kernels/wgsl/convolution.js";
-import type { Dispatch, Operand, Setting } from "../../kernels/wgsl/dispatch.js";
+import { attentionDispatches, MAX_HEAD_DIM } from "../../kernels/wgsl/attention.js";
+import {
+  convolutionDispatches,
+  type GpuConvGeometry,
+  weightGradientDispatches,
+} from "../../kernels/wgsl/convolution.js";
+import type { Dispatch, GpuOperand, StepSettings } from "../../kernels/wgsl/dispatch.js";
 import { mapDispatches } from "../../kernels/wgsl/map.js";
-import { productDispatches } from "../../kernels/wgsl/matmul.js";
-import { type RowsProblem, rowsDispatches } from "../../kernels/wgsl/rows.js";
+import { matmulDispatches } from "../../kernels/wgsl/matmul.js";
+import { type GpuRowsProblem, rowsDispatches } from "../../kernels/wgsl/rows.js";
 import { type AttentionAttrs, attentionOp, extrasOf } from "../../ops/attention.js";
 import { copy, copyOp } from "../../ops/cast.js";
 import { type ConvAttrs, type ConvWeightGradientAttrs, convOp, convWeightGradientOp } from "../../ops/conv.js";
@@ -21,29 +25,29 @@ import { transpose } from "../../ops/views.js";
 import { narrowingProblem } from "../map-problem.js";
 import { blockAligned, lowerDequantize, pointerTo, type SegmentContext, withContiguousRows } from "../operands.js";
 
-export interface Context extends Setting, SegmentContext {}
+export interface GpuStepContext extends StepSettings, SegmentContext {}
 
-export interface Rule<Attrs = unknown> {
+export interface GpuRule<Attrs = unknown> {
   readonly op: Op<Attrs>;
-  /** Puts the operands in a form that the kernel takes. */
+  /** Rewrites the node so that its operands are in a form that the kernel takes. */
   lower?(node: Node<Attrs>): Node;
   supports(node: Node<Attrs>): boolean;
-  dispatches(node: Node<Attrs>, context: Context): Dispatch[];
+  dispatches(node: Node<Attrs>, context: GpuStepContext): Dispatch[];
 }
 
 const isFloat = ({ dtype }: Node): boolean => isFloatLane(dtype as LaneType);
-const isInBlocks = (x: Node): boolean => isQuantized(x.dtype) && isBlockAligned(x, x.dtype);
+const isWholeBlocks = (x: Node): boolean => isQuantized(x.dtype) && isBlockAligned(x, x.dtype);
 const asFloats = (x: Node): Node => (isFloat(x) ? x : withContiguousRows(x, ["f32"]));
 const dense = (x: Node): Node => (isFloat(x) && x.isWhole ? x : copy(asFloats(x), "f32"));
 
-function operand(x: Node, context: Context, strides = x.strides): Operand {
+function operand(x: Node, context: GpuStepContext, strides = x.strides): GpuOperand {
   return { dtype: x.dtype, pointer: pointerTo(x, context), strides };
 }
 
 const isWeight = (b: Node): boolean =>
-  isFloat(b) || isInBlocks(b) || (isQuantized(b.dtype) && isInBlocks(transpose(b)));
+  isFloat(b) || isWholeBlocks(b) || (isQuantized(b.dtype) && isWholeBlocks(transpose(b)));
 
-const dotRule: Rule<undefined> = {
+const dotRule: GpuRule<undefined> = {
   op: dotOp,
   lower(node) {
     const [a, b] = node.inputs;
@@ -52,18 +56,25 @@ const dotRule: Rule<undefined> = {
   supports: ({ inputs: [a, b] }) => isFloat(a) && isWeight(b),
   dispatches(node, context) {
     const [a, b] = node.inputs;
-    // An axis of one element can have any stride, but the kernel reads from it which way the blocks run.
-    const along = isQuantized(b.dtype) && !isInBlocks(b) && b.strides.at(-1) === 1 ? b.strides.with(-1, 0) : b.strides;
+    // An axis of size 1 can have any stride, but the kernel infers from that stride which way the blocks run.
+    const along =
+      isQuantized(b.dtype) && !isWholeBlocks(b) && b.strides.at(-1) === 1 ? b.strides.with(-1, 0) : b.strides;
     const operands = {
       a: operand(a, context, a.strides.toSpliced(-1, 0, 0)),
       b: operand(b, context, along.toSpliced(-2, 0, 0)),
       out: operand(node, context, [...node.strides, 0]),
     };
-    return productDispatches({ shape: [...node.shape, a.shape[a.rank - 1]], operands }, context);
+    return matmulDispatches({ shape: [...node.shape, a.shape[a.rank - 1]], operands }, context);
   },
 };
 
-function rows(action: RowsProblem["action"], table: Node, indices: Node, values: Node, context: Context): Dispatch[] {
+function rows(
+  action: GpuRowsProblem["action"],
+  table: Node,
+  indices: Node,
+  values: Node,
+  context: GpuStepContext,
+): Dispatch[] {
   const operands = {
     table: operand(table, context, [...table.strides.with(-2, 0), table.strides[table.rank - 2]]),
     indices: operand(indices, context, [...indices.strides, 0, 0]),
@@ -72,15 +83,15 @@ function rows(action: RowsProblem["action"], table: Node, indices: Node, values:
   return rowsDispatches({ action, shape: [...values.shape, table.shape[table.rank - 2]], operands }, context);
 }
 
-const getRowsRule: Rule<undefined> = {
+const getRowsRule: GpuRule<undefined> = {
   op: getRowsOp,
   lower: (node) => node.withInputs([blockAligned(node.inputs[0]), node.inputs[1]]),
-  // An empty table has no memory to bind, and every index into it is a fault.
-  supports: ({ inputs: [table] }) => table.size > 0 && (isLaneType(table.dtype) || isInBlocks(table)),
+  // An empty table has no memory to bind, and every index into it is an error.
+  supports: ({ inputs: [table] }) => table.size > 0 && (isLaneType(table.dtype) || isWholeBlocks(table)),
   dispatches: (node, context) => rows("get", node.inputs[0], node.inputs[1], node, context),
 };
 
-function updateRule(op: Op<undefined>, action: "set" | "add"): Rule<undefined> {
+function updateRule(op: Op<undefined>, action: "set" | "add"): GpuRule<undefined> {
   const canHold = ({ dtype }: Node): boolean =>
     action === "set" ? isLaneType(dtype) || dtype === "q8_0" : dtype === "f32" || dtype === "i32";
   return {
@@ -93,10 +104,10 @@ function updateRule(op: Op<undefined>, action: "set" | "add"): Rule<undefined> {
   };
 }
 
-const dequantizeRule: Rule = {
+const dequantizeRule: GpuRule = {
   op: copyOp,
-  lower: (node) => lowerDequantize(node, isInBlocks),
-  supports: (node) => node.dtype === "f32" && isInBlocks(node.inputs[0]),
+  lower: (node) => lowerDequantize(node, isWholeBlocks),
+  supports: (node) => node.dtype === "f32" && isWholeBlocks(node.inputs[0]),
   dispatches(node, context) {
     const [table, values] = [node.inputs[0], node].map((x) => operand(x, context, [0, ...x.strides, 0]));
     const shape = [...padShape(node.shape, node.rank + 1), 1];
@@ -104,26 +115,26 @@ const dequantizeRule: Rule = {
   },
 };
 
-const isCache = (x: Node): boolean => isFloat(x) || (x.dtype === "q8_0" && isInBlocks(x));
+const isKvCache = (x: Node): boolean => isFloat(x) || (x.dtype === "q8_0" && isWholeBlocks(x));
 
-const attentionRule: Rule<AttentionAttrs> = {
+const attentionRule: GpuRule<AttentionAttrs> = {
   op: attentionOp,
   lower(node) {
     if (node.dtype !== "f32") return node;
-    return node.withInputs(node.inputs.map((x, i) => (i === 3 || (i > 0 && i < 3 && isCache(x)) ? x : asFloats(x))));
+    return node.withInputs(node.inputs.map((x, i) => (i === 3 || (i > 0 && i < 3 && isKvCache(x)) ? x : asFloats(x))));
   },
   supports: ({ dtype, inputs }) =>
     dtype === "f32" &&
     inputs.every((x) => x.size > 0) &&
-    Math.max(inputs[1].shape[3], inputs[2].shape[3]) <= MOST_HEAD_SIZE,
+    Math.max(inputs[1].shape[3], inputs[2].shape[3]) <= MAX_HEAD_DIM,
   dispatches(node, context) {
     const [q, k, v, lengths] = node.inputs;
     const { mask, maskScales, sinks } = extrasOf(node.inputs, node.attrs);
-    const [batch, heads, queries, depth] = q.shape;
-    const [, groups, keys, width] = v.shape;
-    const over = (x: Node, strides: readonly number[]): Operand =>
+    const [batch, heads, queries, headDim] = q.shape;
+    const [, kvHeads, keys, valueDim] = v.shape;
+    const over = (x: Node, strides: readonly number[]): GpuOperand =>
       operand(x, context, [...strides, 0, 0, 0, 0, 0, 0].slice(0, 7));
-    const byHead = (stride: number): number[] => [stride * (heads / groups), stride];
+    const byHead = (stride: number): number[] => [stride * (heads / kvHeads), stride];
     const operands = {
       q: over(q, [q.strides[0], ...byHead(q.strides[1]), q.strides[2], 0, q.strides[3]]),
       k: over(k, [k.strides[0], k.strides[1], 0, 0, k.strides[2], k.strides[3]]),
@@ -134,27 +145,27 @@ const attentionRule: Rule<AttentionAttrs> = {
       sinks: sinks && over(sinks, [0, ...byHead(sinks.strides[0])]),
       out: over(node, [node.strides[0], ...byHead(node.strides[2]), node.strides[1], 0, 0, 1]),
     };
-    const shape = [batch, groups, heads / groups, queries, keys, depth, width];
+    const shape = [batch, kvHeads, heads / kvHeads, queries, keys, headDim, valueDim];
     return attentionDispatches({ ...node.attrs, shape, operands }, context);
   },
 };
 
-function geometryOf(x: Node, outputs: number, { window: slide, groups }: ConvAttrs): Geometry {
-  const [batch, channels, ...extents] = x.shape;
-  const padding = slide.padding.map(([before]) => before);
-  const places = outputSize(x.shape, slide);
-  return { ...slide, batch, groups, channels: channels / groups, outputs: outputs / groups, extents, places, padding };
+function geometryOf(x: Node, outputs: number, { window, groups }: ConvAttrs): GpuConvGeometry {
+  const [batch, channels, ...inputSize] = x.shape;
+  const padding = window.padding.map(([before]) => before);
+  const perGroup = { inChannels: channels / groups, outChannels: outputs / groups };
+  return { ...window, ...perGroup, batch, groups, inputSize, outputSize: outputSize(x.shape, window), padding };
 }
 
-const convolving = {
+const convOperands = {
   lower: (node: Node): Node =>
     node.dtype === "f32" ? node.withInputs(node.inputs.map((x, i) => (i === 0 ? asFloats(x) : dense(x)))) : node,
   supports: ({ inputs }: Node): boolean => inputs.every((x, i) => x.size > 0 && isFloat(x) && (i === 0 || x.isWhole)),
 };
 
-const correlateRule: Rule<ConvAttrs> = {
+const convRule: GpuRule<ConvAttrs> = {
   op: convOp,
-  ...convolving,
+  ...convOperands,
   dispatches(node, context) {
     const [images, weight, bias] = node.inputs.map((x) => operand(x, context));
     const geometry = geometryOf(node.inputs[0], node.shape[1], node.attrs);
@@ -162,39 +173,35 @@ const correlateRule: Rule<ConvAttrs> = {
   },
 };
 
-/** A small weight's gradient is a few tiles with very long sums, so parts of the batch are summed side by side. */
+/** A small weight's gradient is a few tiles with a very long K, so it is split over the batch (split-K). */
 const PARTIAL_GRADIENT_ELEMENTS = 2 ** 21;
 
-const kernelGradientRule: Rule<ConvWeightGradientAttrs> = {
+const weightGradientRule: GpuRule<ConvWeightGradientAttrs> = {
   op: convWeightGradientOp,
-  supports: convolving.supports,
+  supports: convOperands.supports,
   lower(node) {
-    const { inputs } = convolving.lower(node);
+    const { inputs } = convOperands.lower(node);
     const [batch] = inputs[0].shape;
     let parts = Math.max(1, Math.min(batch, Math.floor(PARTIAL_GRADIENT_ELEMENTS / node.size)));
     while (batch % parts !== 0) parts--;
-    if (parts === 1 || !convolving.supports(node.withInputs(inputs))) return node.withInputs(inputs);
+    if (parts === 1 || !convOperands.supports(node.withInputs(inputs))) return node.withInputs(inputs);
     return sum(apply(convWeightGradientOp, inputs, { ...node.attrs, parts }), 0, true);
   },
   dispatches(node, context) {
     const [images, gradient] = node.inputs.map((x) => operand(x, context));
     const geometry = geometryOf(node.inputs[0], node.shape[1], node.attrs);
-    return kernelGradientDispatches(
-      geometry,
-      node.attrs.parts,
-      { images, gradient, out: operand(node, context) },
-      context,
-    );
+    const tensors = { images, gradient, out: operand(node, context) };
+    return weightGradientDispatches(geometry, node.attrs.parts, tensors, context);
   },
 };
 
-const RULES = new Map<Op, Rule>(
+const RULES = new Map<Op, GpuRule>(
   [
     { op: emptyOp, supports: () => true, dispatches: () => [] },
     {
       op: narrowIndicesOp,
       supports: () => true,
-      dispatches: (node: Node, context: Context) => mapDispatches(narrowingProblem(node, context), context),
+      dispatches: (node: Node, context: GpuStepContext) => mapDispatches(narrowingProblem(node, context), context),
     },
     dotRule,
     getRowsRule,
@@ -202,11 +209,11 @@ const RULES = new Map<Op, Rule>(
     updateRule(addRowsOp, "add"),
     dequantizeRule,
     attentionRule,
-    correlateRule,
-    kernelGradientRule,
-  ].map((rule: Rule) => [rule.op, rule]),
+    convRule,
+    weightGradientRule,
+  ].map((rule: GpuRule) => [rule.op, rule]),
 );
 
-export function ruleFor(node: Node): Rule | undefined {
+export function ruleFor(node: Node): GpuRule | undefined {
   return RULES.get(node.op);
 }

@@ -1,7 +1,5 @@
-/**
- * Several vectors that go through the same code abreast, an instruction of each in turn. A processor looks only so far
- * ahead, so long chains such as `exp` overlap poorly when they come one after another.
- */
+// Interleaves several independent vectors through the same code, one instruction of each in turn, to hide latency. The
+// out-of-order window is too short to overlap long dependency chains such as `exp` when they come one after another.
 import {
   type Arithmetic,
   at,
@@ -12,61 +10,62 @@ import {
   type Vector,
 } from "../language/emitter.js";
 import { reduceLanes } from "../math.js";
-import { opsFor } from "./scalars.js";
+import { opsFor } from "./elementwise.js";
 
-type Rank = Vector & { readonly members: readonly Vector[] };
+type Bundle = Vector & { readonly members: readonly Vector[] };
 
-const isRank = (value: unknown): value is Rank => typeof value === "object" && value !== null && "members" in value;
+const isBundle = (value: unknown): value is Bundle => typeof value === "object" && value !== null && "members" in value;
 
-/** One value for the arithmetic of an `interleaved` emitter. */
+/** Bundles vectors into one value for an `interleaved` emitter. */
 export function bundleOf(members: readonly Vector[]): Vector {
-  const rank = { kind: members[0].kind, id: members[0].id, members } as Rank;
-  return members.length === 1 ? members[0] : rank;
+  const bundle = { kind: members[0].kind, id: members[0].id, members } as Bundle;
+  return members.length === 1 ? members[0] : bundle;
 }
 
-/** Anything but a rank serves all members. */
+/** A value that is not a bundle serves every member. */
 export function memberOf<T>(value: T, index: number): T {
-  return isRank(value) ? (value.members[index] as T) : value;
+  return isBundle(value) ? (value.members[index] as T) : value;
 }
 
-function overMembers<Ops extends object>(ops: Ops): Ops {
+function liftToBundles<Ops extends object>(ops: Ops): Ops {
   const lifted = Object.entries(ops).map(([name, op]: [string, (...args: unknown[]) => Vector]) => [
     name,
     (...args: unknown[]): Vector => {
-      const members = args.find(isRank)?.members.map((_, index) => op(...args.map((arg) => memberOf(arg, index))));
+      const members = args.find(isBundle)?.members.map((_, index) => op(...args.map((arg) => memberOf(arg, index))));
       return members ? bundleOf(members) : op(...args);
     },
   ]);
   return Object.fromEntries(lifted);
 }
 
-const membersOf = <V extends Vector>(value: V): readonly V[] => (isRank(value) ? (value.members as V[]) : [value]);
+const membersOf = <V extends Vector>(value: V): readonly V[] => (isBundle(value) ? (value.members as V[]) : [value]);
 
-/** One branch serves the whole rank. A lane reaches a word only through the scratch memory. */
-function fixUpIfAny<Values extends Vector[]>(k: Emitter, mask: Ints, usual: Values, mend: () => Values): Values {
+/** One branch serves the whole bundle. The language moves a lane to a word only through scratch memory. */
+function fixUpIfAny<Values extends Vector[]>(k: Emitter, mask: Ints, usual: Values, fixUp: () => Values): Values {
   const registers = usual.map((value) => membersOf(value).map((member) => opsFor(k, member).of(member)));
   const either = (a: Ints, b: Ints): Ints => k.i32.or(a, b);
   k.i32.store("i32", at(k.scratch), reduceLanes(k, membersOf(mask).reduce(either), either), { lanes: 1 });
   k.when([k.word.load(at(k.scratch)), "ne", 0], () => {
-    for (const [i, value] of mend().entries()) {
+    for (const [i, value] of fixUp().entries()) {
       for (const [j, register] of registers[i].entries()) k.set(register, memberOf(value, j));
     }
   });
   return registers.map(bundleOf) as Values;
 }
 
+/** An emitter whose arithmetic takes bundles as well as vectors. */
 export function interleaved(k: Emitter): Emitter & Arithmetic {
-  const f32 = overMembers(k.f32);
-  // Polynomials would otherwise be limited by loading each coefficient for each member.
+  const f32 = liftToBundles(k.f32);
+  // Loads a constant once per bundle. Otherwise a polynomial is bound by loading each coefficient for each member.
   const mulAdd = (...operands: [FloatsLike, FloatsLike, FloatsLike]): Floats => {
-    const isShared = operands.some(isRank);
+    const isShared = operands.some(isBundle);
     const [a, b, c] = operands.map((each) => (isShared && typeof each === "number" ? k.f32.of(each) : each));
     return f32.mulAdd(a, b, c);
   };
   return {
     ...k,
     f32: { ...f32, mulAdd },
-    i32: overMembers(k.i32),
-    fixUpIfAny: (mask, usual, mend) => fixUpIfAny(k, mask, usual, mend),
+    i32: liftToBundles(k.i32),
+    fixUpIfAny: (mask, usual, fixUp) => fixUpIfAny(k, mask, usual, fixUp),
   };
 }

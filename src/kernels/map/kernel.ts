@@ -1,80 +1,70 @@
-// The body of a map kernel: what happens at one index of its outer loops.
+// The CPU kernel for any fused group of elementwise ops and reductions.
+//
+// Layout: operands are used in place, with any strides, and intermediates stay in registers. The lanes run along the
+// last axis, which the caller has chosen.
+//
+// Loop order: plan.ts loops over the outer axes that are kept. Inside them:
+// - If the last axis is reduced, each pass loops over the other reduced axes, then along the last, and ends with a
+//   horizontal reduction.
+// - Otherwise the loop along the last axis is outermost, each lane has its own result, and each pass loops over the
+//   reduced axes within it. With no reductions, this is a plain elementwise loop.
 import type { Address, Emitter, Floats, Ints, Vector, Word } from "../language/emitter.js";
 import { kahanAdd, reduceLanes, swapLanes } from "../math.js";
-import { type Cursor, type Extent, fork, loadAt, type Site, storeAt, walkLanes } from "./cursors.js";
+import { type Cursor, emitInnerLoop, fork, type InnerLoop, loadAt, type Slot, storeAt } from "./cursors.js";
+import { combine, ELEMENTWISE_OPS, identityOf, opsFor, roundToType } from "./elementwise.js";
 import { bundleOf, interleaved, memberOf } from "./interleave.js";
-import { type Fold, isFloatLane, type MapProblem, type Pass, type Schedule, type Store } from "./problem.js";
-import { combined, narrowed, neutralOf, opsFor, SCALARS } from "./scalars.js";
+import {
+  isFloatLane,
+  type MapProblem,
+  type MapStore,
+  type PassSchedule,
+  type ReduceKind,
+  type ReducePass,
+} from "./problem.js";
 
-/** Where the body finds its run-time numbers. */
+/** The loop structure, and where the kernel finds its run-time arguments. */
 export interface MapArguments {
-  readonly lanesAxis: Extent;
-  /** Whether unrolled vectors are computed abreast, which takes more registers than one after another. */
-  readonly isAbreast: boolean;
-  /** Whether a lane adds so many values that its float sums need compensation. */
+  readonly innerLoop: InnerLoop;
+  /** Whether unrolled vectors are interleaved, which hides latency but takes more registers. */
+  readonly interleaves: boolean;
+  /** Whether a lane adds so many values that float sums need Kahan compensation. */
   readonly isLong: boolean;
   /** The reduced axes apart from the last, outermost first. */
-  readonly reducedLoops: readonly { count(): Word; step(stream: number): Word }[];
-  /** Set if rows are short and walked more than once: the bytes to a stream's next row. */
-  readonly rowStep: ((stream: number) => Word) | undefined;
+  readonly reducedLoops: readonly { count(): Word; step(operand: number): Word }[];
+  /** Set if rows are short and take several passes: the bytes to an operand's next row. */
+  readonly rowStep: ((operand: number) => Word) | undefined;
   constant(term: number): Address;
 }
 
-/** Those that are computed abreast. */
-type Sites = readonly Site[];
+/** The vectors of one bundle, which are unrolled and interleaved. */
+type Slots = readonly Slot[];
 type Cursors = ReadonlyMap<number, Cursor>;
-/** The terms that are in registers. */
-type Known = Map<number, Vector>;
-/** Folds one site's value into a total, or starts one with it. */
+/** The terms that have been computed, by index. */
+type Registers = Map<number, Vector>;
+/** Adds one vector's contribution to an accumulator, or starts one with it. */
 type Accumulate = (total: Vector | undefined) => Vector;
 
-const ANYWHERE: Sites = [{ index: 0, lanes: 1 }];
-/** How many registers an elementwise loop may give to values that are the same all along a row. */
-const MOST_HOISTED = 4;
+const ONE_SLOT: Slots = [{ index: 0, lanes: 1 }];
+/** How many registers an elementwise loop may spend on broadcast loads hoisted out of it. */
+const MAX_HOISTED = 4;
 
-/** How many values a running total of a long sum takes before it is carried over. */
+/** How many values an accumulator of a long sum takes before it is flushed to the Kahan total. */
 export const SUM_BLOCK = 16;
 
-/** Long sums, whose rounding error would otherwise grow with their length. */
-interface BlockedSums {
-  /** Call after each round of additions. */
-  count(): void;
-  /** Leaves each whole sum in its running total. */
-  finish(): void;
-}
+export function emitMap(
+  k: Emitter,
+  problem: MapProblem,
+  schedule: PassSchedule,
+  args: MapArguments,
+  start: Cursors,
+): void {
+  const { terms, operands } = problem;
+  const wide = interleaved(k);
+  const toBundles = (slots: Slot[]): Slot[][] => (args.interleaves ? [slots] : slots.map((slot) => [slot]));
 
-/** Each running total goes block by block into a compensated (Kahan) total. */
-function blockedSums(k: Emitter, sums: readonly Floats[]): BlockedSums {
-  const { f32 } = k;
-  if (sums.length === 0) return { count: () => {}, finish: () => {} };
-  const left = k.word.of(SUM_BLOCK);
-  const carried = sums.map(() => f32.of(0));
-  return {
-    count() {
-      k.word.advance(left, -1);
-      k.when([left, "eq", 0], () => {
-        k.set(left, SUM_BLOCK);
-        for (const [i, sum] of sums.entries()) {
-          const { total, lost } = kahanAdd(k, carried[i], sum);
-          k.set(sum, lost);
-          k.set(carried[i], total);
-        }
-      });
-    },
-    finish() {
-      for (const [i, sum] of sums.entries()) k.set(sum, f32.add(carried[i], sum));
-    },
-  };
-}
-
-export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, args: MapArguments, start: Cursors): void {
-  const { terms, streams } = problem;
-  const ranked = interleaved(k);
-  const inRanks = (sites: Site[]): Site[][] => (args.isAbreast ? [sites] : sites.map((site) => [site]));
-
-  const compute = (index: number, known: Known, cursors: Cursors, sites: Sites): Vector => {
+  const compute = (index: number, known: Registers, cursors: Cursors, slots: Slots): Vector => {
     const term = terms[index];
-    // A constant is loaded at each use, which is cheaper than the register that would keep it.
+    // A constant is reloaded at each use, which is cheaper than holding a register.
     if (term.kind === "constant") {
       return isFloatLane(term.type)
         ? k.f32.broadcast("f32", args.constant(index))
@@ -83,83 +73,90 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
     let value = known.get(index);
     if (value !== undefined) return value;
     if (term.kind === "load") {
-      value = bundleOf(sites.map((site) => loadAt(k, cursors.get(term.stream) as Cursor, site)));
-      if (streams[term.stream].swapsPairs) value = swapLanes(ranked, value, 1);
+      value = bundleOf(slots.map((slot) => loadAt(k, cursors.get(term.operand) as Cursor, slot)));
+      if (operands[term.operand].swapsPairs) value = swapLanes(wide, value, 1);
     } else {
-      const inputs = term.inputs.map((input) => operand(input, known, cursors, sites));
-      value = SCALARS[term.name].emit(
-        ranked,
-        inputs,
-        term.inputs.map((input) => terms[input].type),
-        term.type,
-      );
+      const inputs = term.inputs.map((input) => inputValue(input, known, cursors, slots));
+      const types = term.inputs.map((input) => terms[input].type);
+      value = ELEMENTWISE_OPS[term.name].emit(wide, inputs, types, term.type);
     }
     known.set(index, value);
     return value;
   };
 
-  const operand = (index: number, known: Known, cursors: Cursors, sites: Sites): Vector => {
-    const value = compute(index, known, cursors, sites);
-    return terms[index].kind === "scalar" ? narrowed(ranked, value, terms[index].type) : value;
+  const inputValue = (index: number, known: Registers, cursors: Cursors, slots: Slots): Vector => {
+    const value = compute(index, known, cursors, slots);
+    return terms[index].kind === "elementwise" ? roundToType(wide, value, terms[index].type) : value;
   };
 
-  /** Every load comes before the first store, since a result may lie over an input. */
-  const store = (stores: readonly Store[], known: Known, cursors: Cursors, sites: Sites): void => {
-    const values = stores.map(({ term }) => compute(term, known, cursors, sites));
-    for (const [i, { stream }] of stores.entries()) {
-      for (const [j, site] of sites.entries()) storeAt(k, cursors.get(stream) as Cursor, site, memberOf(values[i], j));
+  /** Every load comes before the first store, since an output may alias an input. */
+  const store = (stores: readonly MapStore[], known: Registers, cursors: Cursors, slots: Slots): void => {
+    const values = stores.map(({ term }) => compute(term, known, cursors, slots));
+    for (const [i, { operand }] of stores.entries()) {
+      for (const [j, slot] of slots.entries()) storeAt(k, cursors.get(operand) as Cursor, slot, memberOf(values[i], j));
     }
   };
 
-  const foldOf = (index: number): Fold => (terms[index] as { name: Fold }).name;
-  const neutral = (fold: number): number => neutralOf(foldOf(fold), isFloatLane(terms[fold].type));
-  const combine = (fold: number, a: Vector, b: Vector): Vector => combined(k, foldOf(fold), a, b);
-  const newTotals = (pass: Pass): Vector[] =>
-    pass.folds.map((fold) => (isFloatLane(terms[fold].type) ? k.f32 : k.i32).of(neutral(fold)));
-  /** Where a pass's long sums are among its folds. */
-  const longSums = ({ folds }: Pass): number[] =>
-    [...folds.keys()].filter((i) => args.isLong && foldOf(folds[i]) === "sum" && isFloatLane(terms[folds[i]].type));
+  const kindOf = (index: number): ReduceKind => (terms[index] as { name: ReduceKind }).name;
+  const identity = (reduction: number): number => identityOf(kindOf(reduction), isFloatLane(terms[reduction].type));
+  const reduceWith = (reduction: number, a: Vector, b: Vector): Vector => combine(k, kindOf(reduction), a, b);
+  const newTotals = (pass: ReducePass): Vector[] =>
+    pass.reductions.map((reduction) => (isFloatLane(terms[reduction].type) ? k.f32 : k.i32).of(identity(reduction)));
+  /** The positions of the long sums among a pass's reductions. */
+  const longSums = ({ reductions }: ReducePass): number[] =>
+    [...reductions.keys()].filter(
+      (i) => args.isLong && kindOf(reductions[i]) === "sum" && isFloatLane(terms[reductions[i]].type),
+    );
 
-  /** Computes what each site adds to a fold. Lanes outside `live` add nothing. */
-  const accumulators = (fold: number, known: Known, cursors: Cursors, sites: Sites, live?: Ints): Accumulate[] => {
-    const [input] = terms[fold].inputs;
+  /** Computes what each slot contributes to a reduction. Lanes outside `live` contribute the identity. */
+  const contributions = (
+    reduction: number,
+    known: Registers,
+    cursors: Cursors,
+    slots: Slots,
+    live?: Ints,
+  ): Accumulate[] => {
+    const [input] = terms[reduction].inputs;
     const term = terms[input];
-    const isDot = foldOf(fold) === "sum" && term.kind === "scalar" && term.name === "mul" && term.type === "f32";
+    const isDot =
+      kindOf(reduction) === "sum" && term.kind === "elementwise" && term.name === "mul" && term.type === "f32";
     if (isDot && !live && !known.has(input)) {
-      const factors = term.inputs.map((factor) => operand(factor, known, cursors, sites) as Floats);
-      return sites.map((_, j) => {
+      const factors = term.inputs.map((factor) => inputValue(factor, known, cursors, slots) as Floats);
+      return slots.map((_, j) => {
         const [a, b] = factors.map((factor) => memberOf(factor, j));
         return (total) => (total ? k.f32.mulAdd(a, b, total as Floats) : k.f32.mul(a, b));
       });
     }
-    const value = operand(input, known, cursors, sites);
-    const counted = live ? opsFor(ranked, value).select(live, value, neutral(fold)) : value;
-    return sites.map((_, j) => (total) => (total ? combine(fold, total, memberOf(counted, j)) : memberOf(counted, j)));
+    const value = inputValue(input, known, cursors, slots);
+    const counted = live ? opsFor(wide, value).select(live, value, identity(reduction)) : value;
+    return slots.map(
+      (_, j) => (total) => (total ? reduceWith(reduction, total, memberOf(counted, j)) : memberOf(counted, j)),
+    );
   };
 
-  /** Some sites of one pass. `take` is called for each of them, with the place of each fold in the pass. */
+  /** One pass's body for some slots. `take` gets each slot's contribution to each of the pass's reductions. */
   const visit = (
-    pass: Pass,
-    steady: Known,
+    pass: ReducePass,
+    invariant: Registers,
     cursors: Cursors,
-    sites: Sites,
-    take: (place: number, site: Site, accumulate: Accumulate) => void,
+    slots: Slots,
+    take: (position: number, slot: Slot, accumulate: Accumulate) => void,
     live?: Ints,
   ): void => {
-    const known = new Map(steady);
-    for (const [i, fold] of pass.folds.entries()) {
-      for (const [j, accumulate] of accumulators(fold, known, cursors, sites, live).entries())
-        take(i, sites[j], accumulate);
+    const known = new Map(invariant);
+    for (const [i, reduction] of pass.reductions.entries()) {
+      for (const [j, accumulate] of contributions(reduction, known, cursors, slots, live).entries())
+        take(i, slots[j], accumulate);
     }
-    store(pass.stores, known, cursors, sites);
+    store(pass.stores, known, cursors, slots);
   };
 
   const forked = (cursors: Cursors, wanted: Iterable<number>): Cursors =>
-    new Map([...wanted].map((stream) => [stream, fork(k, cursors.get(stream) as Cursor)]));
+    new Map([...wanted].map((operand) => [operand, fork(k, cursors.get(operand) as Cursor)]));
 
-  /** The body gets cursors that it may move. */
-  const overReducedAxes = (pass: Pass, outer: Cursors, body: (cursors: Cursors) => void, level = 0): void => {
-    const cursors = forked(outer, pass.streams);
+  /** The body gets copies of the cursors, which it may advance. */
+  const overReducedAxes = (pass: ReducePass, outer: Cursors, body: (cursors: Cursors) => void, level = 0): void => {
+    const cursors = forked(outer, pass.operands);
     const loop = args.reducedLoops.at(level);
     if (loop === undefined) {
       body(cursors);
@@ -167,104 +164,140 @@ export function emitMap(k: Emitter, problem: MapProblem, schedule: Schedule, arg
     }
     k.repeat(loop.count(), () => {
       overReducedAxes(pass, cursors, body, level + 1);
-      for (const [stream, { address }] of cursors) k.word.advance(address, loop.step(stream));
+      for (const [operand, { address }] of cursors) k.word.advance(address, loop.step(operand));
     });
   };
 
   /**
-   * A pass over a row that is in the cache leaves memory idle. So the first pass prefetches the streams that only later
-   * ones touch, and the second prefetches the first's next row.
+   * A pass over a cached row leaves memory idle. So the first pass prefetches the operands that only later passes
+   * touch, and the second prefetches the first's next row.
    */
-  const prefetchedIn = (pass: Pass): Cursor[] | undefined => {
+  const prefetchedIn = (pass: ReducePass): Cursor[] | undefined => {
     const { rowStep } = args;
     if (!rowStep) return undefined;
     const [first, second] = schedule.passes;
     return [...start]
-      .filter(([, { spacing, isCached }]) => spacing === "adjacent" && !isCached)
-      .filter(([stream]) => pass === (first.streams.includes(stream) ? second : first))
-      .map(([stream, row]) => {
+      .filter(([, { pattern, isCached }]) => pattern === "contiguous" && !isCached)
+      .filter(([operand]) => pass === (first.operands.includes(operand) ? second : first))
+      .map(([operand, row]) => {
         const cursor = fork(k, row);
-        if (pass === second) k.word.advance(cursor.address, rowStep(stream));
+        if (pass === second) k.word.advance(cursor.address, rowStep(operand));
         return cursor;
       });
   };
 
-  /** A round's values are combined among themselves, so each total has one step a round to wait for. */
-  const foldRound = (pass: Pass, steady: Known, cursors: Cursors, sites: Site[], totals: readonly Vector[]): void => {
+  /** An iteration's values are combined first, so each accumulator's dependency chain grows by only one step. */
+  const reduceIteration = (
+    pass: ReducePass,
+    invariant: Registers,
+    cursors: Cursors,
+    slots: Slot[],
+    totals: readonly Vector[],
+  ): void => {
     const { lanes } = k.target;
-    const needsMask = sites[0].lanes < lanes && pass.folds.length > 0;
+    const needsMask = slots[0].lanes < lanes && pass.reductions.length > 0;
     const live = needsMask
-      ? k.i32.ofLanes(Array.from({ length: lanes }, (_, lane) => (lane < sites[0].lanes ? -1 : 0)))
+      ? k.i32.ofLanes(Array.from({ length: lanes }, (_, lane) => (lane < slots[0].lanes ? -1 : 0)))
       : undefined;
-    const round: Vector[] = [];
-    const take = (i: number, _site: Site, accumulate: Accumulate): void => {
-      round[i] = accumulate(round[i]);
+    const iteration: Vector[] = [];
+    const take = (i: number, _site: Slot, accumulate: Accumulate): void => {
+      iteration[i] = accumulate(iteration[i]);
     };
-    for (const rank of inRanks(sites)) visit(pass, steady, cursors, rank, take, live);
-    for (const [i, fold] of pass.folds.entries()) k.set(totals[i], combine(fold, totals[i], round[i]));
+    for (const bundle of toBundles(slots)) visit(pass, invariant, cursors, bundle, take, live);
+    for (const [i, reduction] of pass.reductions.entries())
+      k.set(totals[i], reduceWith(reduction, totals[i], iteration[i]));
   };
 
-  /** The lanes run along a reduced axis, so each total is folded across them, and steady terms fill them all. */
-  const reduceAlongLanes = (): void => {
-    const steady: Known = new Map();
+  /** The last axis is reduced: each accumulator ends in a horizontal reduction, which fills every lane. */
+  const horizontalReduce = (): void => {
+    const invariant: Registers = new Map();
     for (const pass of schedule.passes) {
-      for (const term of pass.steady) compute(term, steady, start, ANYWHERE);
+      for (const term of pass.invariant) compute(term, invariant, start, ONE_SLOT);
       const totals = newTotals(pass);
-      const sums = blockedSums(
-        k,
-        longSums(pass).map((i) => totals[i] as Floats),
-      );
+      const floatSums = longSums(pass).map((i) => totals[i] as Floats);
+      const sums = blockedSums(k, floatSums);
       overReducedAxes(pass, start, (cursors) => {
-        const round = (sites: Site[]): void => {
-          foldRound(pass, steady, cursors, sites, totals);
+        const iteration = (slots: Slot[]): void => {
+          reduceIteration(pass, invariant, cursors, slots, totals);
           sums.count();
         };
-        walkLanes(k, args.lanesAxis, cursors.values(), round, prefetchedIn(pass));
+        emitInnerLoop(k, args.innerLoop, cursors.values(), iteration, prefetchedIn(pass));
       });
       sums.finish();
-      for (const [i, fold] of pass.folds.entries()) {
-        const both = (a: Vector, b: Vector): Vector => combine(fold, a, b);
-        steady.set(fold, reduceLanes(k, totals[i], both));
+      for (const [i, reduction] of pass.reductions.entries()) {
+        const both = (a: Vector, b: Vector): Vector => reduceWith(reduction, a, b);
+        invariant.set(reduction, reduceLanes(k, totals[i], both));
       }
     }
-    store(schedule.finalStores, steady, start, ANYWHERE);
+    store(schedule.finalStores, invariant, start, ONE_SLOT);
   };
 
-  /** Each lane has a result of its own. With nothing to reduce, this is a plain elementwise loop. */
-  const reduceAcrossLanes = (): void => {
+  /** The last axis is kept: each lane has its own result. */
+  const verticalReduce = (): void => {
     const strip = forked(start, start.keys());
-    const hoisted: Known = new Map();
+    const hoisted: Registers = new Map();
     for (const [index, term] of terms.entries()) {
-      const hasRoom = !args.isAbreast && schedule.passes.length === 0 && hoisted.size < MOST_HOISTED;
-      const isRepeated = term.kind === "load" && strip.get(term.stream)?.spacing === "repeated";
-      if (hasRoom && isRepeated) compute(index, hoisted, strip, ANYWHERE);
+      const hasRoom = !args.interleaves && schedule.passes.length === 0 && hoisted.size < MAX_HOISTED;
+      const isBroadcast = term.kind === "load" && strip.get(term.operand)?.pattern === "broadcast";
+      if (hasRoom && isBroadcast) compute(index, hoisted, strip, ONE_SLOT);
     }
-    walkLanes(k, args.lanesAxis, strip.values(), (sites) => {
-      const ranks = inRanks(sites);
-      const steady = ranks.map((): Known => new Map(hoisted));
+    emitInnerLoop(k, args.innerLoop, strip.values(), (slots) => {
+      const bundles = toBundles(slots);
+      const invariant = bundles.map((): Registers => new Map(hoisted));
       for (const pass of schedule.passes) {
-        for (const [i, rank] of ranks.entries()) for (const term of pass.steady) compute(term, steady[i], strip, rank);
-        const totals = sites.map(() => newTotals(pass));
-        const sums = blockedSums(
-          k,
-          longSums(pass).flatMap((i) => totals.map((each) => each[i] as Floats)),
-        );
-        const take = (i: number, { index }: Site, accumulate: Accumulate): void =>
+        for (const [i, bundle] of bundles.entries())
+          for (const term of pass.invariant) compute(term, invariant[i], strip, bundle);
+        const totals = slots.map(() => newTotals(pass));
+        const floatSums = longSums(pass).flatMap((i) => totals.map((each) => each[i] as Floats));
+        const sums = blockedSums(k, floatSums);
+        const take = (i: number, { index }: Slot, accumulate: Accumulate): void =>
           k.set(totals[index][i], accumulate(totals[index][i]));
         overReducedAxes(pass, strip, (cursors) => {
-          for (const [i, rank] of ranks.entries()) visit(pass, steady[i], cursors, rank, take);
+          for (const [i, bundle] of bundles.entries()) visit(pass, invariant[i], cursors, bundle, take);
           sums.count();
         });
         sums.finish();
-        for (const [i, rank] of ranks.entries()) {
-          for (const [j, fold] of pass.folds.entries())
-            steady[i].set(fold, bundleOf(rank.map(({ index }) => totals[index][j])));
+        for (const [i, bundle] of bundles.entries()) {
+          for (const [j, reduction] of pass.reductions.entries())
+            invariant[i].set(reduction, bundleOf(bundle.map(({ index }) => totals[index][j])));
         }
       }
-      for (const [i, rank] of ranks.entries()) store(schedule.finalStores, steady[i], strip, rank);
+      for (const [i, bundle] of bundles.entries()) store(schedule.finalStores, invariant[i], strip, bundle);
     });
   };
 
-  if (problem.reduced.at(-1)) reduceAlongLanes();
-  else reduceAcrossLanes();
+  if (problem.reduced.at(-1)) horizontalReduce();
+  else verticalReduce();
+}
+
+/** Long sums, whose rounding error would otherwise grow with their length. */
+interface BlockedSums {
+  /** Call after each iteration. */
+  count(): void;
+  /** Leaves each complete sum in its accumulator. */
+  finish(): void;
+}
+
+/** Flushes each accumulator to a Kahan total every `SUM_BLOCK` iterations. */
+function blockedSums(k: Emitter, sums: readonly Floats[]): BlockedSums {
+  const { f32 } = k;
+  if (sums.length === 0) return { count: () => {}, finish: () => {} };
+  const remaining = k.word.of(SUM_BLOCK);
+  const carried = sums.map(() => f32.of(0));
+  return {
+    count() {
+      k.word.advance(remaining, -1);
+      k.when([remaining, "eq", 0], () => {
+        k.set(remaining, SUM_BLOCK);
+        for (const [i, sum] of sums.entries()) {
+          const { total, error } = kahanAdd(k, carried[i], sum);
+          k.set(sum, error);
+          k.set(carried[i], total);
+        }
+      });
+    },
+    finish() {
+      for (const [i, sum] of sums.entries()) k.set(sum, f32.add(carried[i], sum));
+    },
+  };
 }

@@ -1,6 +1,9 @@
+// A map is a fused group of elementwise ops and reductions over one index space. This file describes one, and schedules
+// its reductions into passes. The CPU and the WGSL kernels both start from here.
 import type { DType } from "../../dtypes/layout.js";
 import type { Strided } from "../task.js";
 
+/** The dtypes whose elements fit one lane of a vector. */
 const LANE_TYPES = ["f32", "f16", "bf16", "i32", "i16", "i8", "bool"] as const;
 export type LaneType = (typeof LANE_TYPES)[number];
 
@@ -12,96 +15,104 @@ export function isFloatLane(type: LaneType): type is "f32" | "f16" | "bf16" {
   return type === "f32" || type === "f16" || type === "bf16";
 }
 
-/** A tensor that a kernel walks, with a stride for each axis of the problem. */
-export interface Stream extends Strided {
+/** An input or an output, with a stride for each axis of the problem. */
+export interface MapOperand extends Strided {
   readonly type: LaneType;
-  /** Neighbours along the last axis change places as they are loaded. */
+  /** Adjacent pairs along the last axis are swapped as they are loaded. */
   readonly swapsPairs?: boolean;
 }
 
-/** A value at each index of the problem. Terms refer to earlier ones by position. */
+/** A node of the expression that is evaluated at each index. `inputs` are the indices of earlier terms. */
 export type Term = { readonly type: LaneType; readonly inputs: readonly number[] } & (
-  | { readonly kind: "load"; readonly stream: number }
+  | { readonly kind: "load"; readonly operand: number }
   | { readonly kind: "constant"; readonly value: number }
-  | { readonly kind: "scalar"; readonly name: string }
-  | { readonly kind: "fold"; readonly name: Fold }
+  | { readonly kind: "elementwise"; readonly name: string }
+  | { readonly kind: "reduce"; readonly name: ReduceKind }
 );
 
-export type Fold = "sum" | "max" | "min";
+export type ReduceKind = "sum" | "max" | "min";
 
-export interface Store {
+export interface MapStore {
   readonly term: number;
-  readonly stream: number;
+  readonly operand: number;
 }
 
-/**
- * Elementwise terms and reductions over one index space. Lanes run along the last axis. A stream may be stored over
- * one that is loaded with the same strides.
- */
+/** The lanes run along the last axis. An output may alias an input that has the same strides. */
 export interface MapProblem {
   /** At least one axis, and none empty. */
   readonly shape: readonly number[];
-  /** Whether the folds reduce each axis. */
+  /** Whether each axis is reduced. All of the reductions are over the same axes. */
   readonly reduced: readonly boolean[];
-  readonly streams: readonly Stream[];
+  readonly operands: readonly MapOperand[];
   readonly terms: readonly Term[];
-  readonly stores: readonly Store[];
+  readonly stores: readonly MapStore[];
 }
 
-/** One walk over the reduced axes. */
-export interface Pass {
-  /** The reductions that it computes. */
-  readonly folds: readonly number[];
-  readonly stores: readonly Store[];
-  /** The steady terms that it uses, to compute before it starts. */
-  readonly steady: readonly number[];
-  readonly streams: readonly number[];
+/** One loop over the reduced axes. */
+export interface ReducePass {
+  /** The indices of the terms that it reduces. */
+  readonly reductions: readonly number[];
+  readonly stores: readonly MapStore[];
+  /** The loop-invariant terms that it uses, which are computed before the loop. */
+  readonly invariant: readonly number[];
+  readonly operands: readonly number[];
 }
 
-export interface Schedule {
-  readonly passes: readonly Pass[];
-  /** Stores of one value for each reduced row; all of them, where nothing is reduced. */
-  readonly finalStores: readonly Store[];
-  /** The terms of each pass, a term counted again in each that computes it. */
+export interface PassSchedule {
+  readonly passes: readonly ReducePass[];
+  /** The stores that follow the passes: of one value per reduced row, or all of them if nothing is reduced. */
+  readonly finalStores: readonly MapStore[];
+  /** The terms that the passes compute, once for each pass that does, for estimating cost. */
   readonly computed: readonly number[];
 }
 
 /**
- * A reduction can start once those that it depends on are finished. Terms that vary along the reduced axes are
- * computed again in each pass that needs them, and stored in the last, when nothing will read their inputs again.
+ * Puts each reduction in the first pass after those that it depends on: softmax takes three, for its max, its sum and
+ * its output. Terms that vary along the reduced axes are recomputed in each pass that needs them. They are stored in
+ * the last pass, when nothing will read their inputs again.
  */
-export function schedulePasses({ reduced, streams, terms, stores }: MapProblem): Schedule {
-  const isSteadyStream = (stream: number): boolean =>
-    streams[stream].strides.every((stride, axis) => stride === 0 || !reduced[axis]);
-  const isSteady: boolean[] = [];
-  /** How many passes come before each term can be had. */
-  const waits: number[] = [];
+export function schedulePasses({ reduced, operands, terms, stores }: MapProblem): PassSchedule {
+  const isInvariantOperand = (operand: number): boolean =>
+    operands[operand].strides.every((stride, axis) => stride === 0 || !reduced[axis]);
+  const isInvariant: boolean[] = [];
+  /** How many passes must finish before each term is available. */
+  const passesBefore: number[] = [];
   for (const term of terms) {
-    isSteady.push(
+    isInvariant.push(
       term.kind === "load"
-        ? isSteadyStream(term.stream)
-        : term.kind === "fold" || term.inputs.every((input) => isSteady[input]),
+        ? isInvariantOperand(term.operand)
+        : term.kind === "reduce" || term.inputs.every((input) => isInvariant[input]),
     );
-    waits.push(Math.max(0, ...term.inputs.map((input) => waits[input])) + Number(term.kind === "fold"));
+    passesBefore.push(Math.max(0, ...term.inputs.map((input) => passesBefore[input])) + Number(term.kind === "reduce"));
   }
 
   const computed: number[] = [];
-  const pass = (folds: readonly number[], passStores: readonly Store[]): Pass => {
-    const needed = new Set([...folds.map((fold) => terms[fold].inputs[0]), ...passStores.map((store) => store.term)]);
-    for (const term of needed) if (!isSteady[term]) for (const input of terms[term].inputs) needed.add(input);
-    const varying = [...needed].filter((term) => !isSteady[term]);
+  const pass = (reductions: readonly number[], passStores: readonly MapStore[]): ReducePass => {
+    const needed = new Set([
+      ...reductions.map((reduction) => terms[reduction].inputs[0]),
+      ...passStores.map((store) => store.term),
+    ]);
+    for (const term of needed) if (!isInvariant[term]) for (const input of terms[term].inputs) needed.add(input);
+    const varying = [...needed].filter((term) => !isInvariant[term]);
     computed.push(...varying);
-    const loaded = varying.map((term) => terms[term]).flatMap((term) => (term.kind === "load" ? [term.stream] : []));
-    const steady = [...needed].filter((term) => isSteady[term] && terms[term].kind !== "constant");
-    return { folds, stores: passStores, steady, streams: [...loaded, ...passStores.map((store) => store.stream)] };
+    const loaded = varying.map((term) => terms[term]).flatMap((term) => (term.kind === "load" ? [term.operand] : []));
+    const invariant = [...needed].filter((term) => isInvariant[term] && terms[term].kind !== "constant");
+    return {
+      reductions,
+      stores: passStores,
+      invariant,
+      operands: [...loaded, ...passStores.map((store) => store.operand)],
+    };
   };
 
-  const varyingStores = stores.filter((store) => !isSteadyStream(store.stream));
-  const count = Math.max(...waits, ...varyingStores.map((store) => waits[store.term] + 1));
+  const varyingStores = stores.filter((store) => !isInvariantOperand(store.operand));
+  const count = Math.max(...passesBefore, ...varyingStores.map((store) => passesBefore[store.term] + 1));
   const passes = Array.from({ length: count }, (_, index) => {
-    const folds = [...terms.keys()].filter((term) => terms[term].kind === "fold" && waits[term] === index + 1);
-    return pass(folds, index === count - 1 ? varyingStores : []);
+    const reductions = [...terms.keys()].filter(
+      (term) => terms[term].kind === "reduce" && passesBefore[term] === index + 1,
+    );
+    return pass(reductions, index === count - 1 ? varyingStores : []);
   });
-  const finalStores = stores.filter((store) => isSteadyStream(store.stream));
+  const finalStores = stores.filter((store) => isInvariantOperand(store.operand));
   return { passes, finalStores, computed: reduced.includes(true) ? computed : [...terms.keys()] };
 }

@@ -1,18 +1,20 @@
+// A transposing copy of 4-byte elements. It loops over the batch, then over tiles, which it transposes in registers, so
+// that loads and stores are both contiguous.
 import { elementCount } from "../../dtypes/layout.js";
 import { at, type Target } from "../language/emitter.js";
 import { nestCall, stridedPointers, tilesAndTail, times } from "../loops.js";
-import { type Call, type Range, splitBox, taskCount, type Work } from "../task.js";
+import { boxSize, type Call, type Range, splitBox, taskCount, type Work } from "../task.js";
 import { pointerAt } from "./cursors.js";
-import type { Stream } from "./problem.js";
+import type { MapOperand } from "./problem.js";
 
 const ELEMENT_COST = 0.5;
 
-/** Copies 4-byte elements that are adjacent along the last axis but one in `from`, and along the last in `to`. */
+/** `from` is contiguous along the last axis but one, and `to` along the last. */
 export function transposeWork(
   target: Target,
   shape: readonly number[],
-  from: Stream,
-  to: Stream,
+  from: MapOperand,
+  to: MapOperand,
   threads: number,
 ): Work {
   const { lanes } = target;
@@ -55,7 +57,7 @@ export function transposeWork(
   const grains = shape.map((_, axis) => (axis < rowAxis ? 1 : 2 * lanes));
   const tasks = splitBox(shape, taskCount(elementCount(shape) * ELEMENT_COST, threads), grains).map((box) => ({
     calls: callsFor(box),
-    cost: elementCount(box.map((range) => range.length)) * ELEMENT_COST,
+    cost: boxSize(box) * ELEMENT_COST,
   }));
   return { tasks, scratchBytes: 0 };
 }

@@ -1,5 +1,5 @@
-// The kernel language's arithmetic as WGSL, with one lane to an invocation. So the GPU shares the CPU's elementwise
-// functions, which are more accurate than WGSL's own, and its descriptions of the quantised types.
+// The kernel language's arithmetic as WGSL, with one lane per invocation. Through it the GPU shares the CPU's
+// elementwise functions, which are more accurate than WGSL's own, and its descriptions of the quantised types.
 import type { Arithmetic, Comparison, FloatElement, Floats, Ints, Vector } from "../language/emitter.js";
 import { bf16, f16 } from "../language/float16.js";
 import { floatBits } from "../task.js";
@@ -19,11 +19,11 @@ function floatLiteral(value: number): string {
   return isOrdinary ? `(${rounded.toExponential()}f)` : `bitcast<f32>(${hex(floatBits(value))} | ${OPAQUE_ZERO})`;
 }
 
-/** By its bits, since a compiler may assume that there are no NaNs. */
+/** Tests the bits, since a compiler may assume that there are no NaNs. */
 const isNaN32 = (x: string): string => `((bitcast<u32>(${x}) & 0x7fffffffu) > 0x7f800000u)`;
 
-/** Straight-line code. Floats are f32, and integers and masks u32. */
-export class Lanes {
+/** Emits straight-line code. Floats are f32, and integers and masks are u32. */
+export class WgslEmitter {
   readonly k: Arithmetic;
   readonly #shader: Shader;
   #lines: string[] = [];
@@ -46,27 +46,27 @@ export class Lanes {
     return `v${id}`;
   }
 
-  say(statement: string): void {
+  emit(statement: string): void {
     this.#lines.push(statement);
   }
 
-  /** What has been said since the last call. */
-  take(): string {
+  /** Returns the code emitted since the last call. */
+  flush(): string {
     const code = this.#lines.join("\n");
     this.#lines = [];
     return code;
   }
 
   #define(expression: string): number {
-    this.say(`let v${this.#count} = ${expression};`);
+    this.emit(`let v${this.#count} = ${expression};`);
     return this.#count++;
   }
 
   #floatOps(): Arithmetic["f32"] {
     const f = (x: Floats | number): string => (typeof x === "number" ? floatLiteral(x) : this.nameOf(x));
-    // Compilers regroup sums, which would undo the tricks that round and that reduce arguments.
+    // Compilers reassociate sums, which would undo rounding tricks and range reduction. The opaque zero stops that.
     const pinned = (sum: string): Floats => this.floats(`bitcast<f32>(bitcast<u32>(${sum}) | ${OPAQUE_ZERO})`);
-    const extreme = (name: string) => (a: Floats | number, b: Floats | number) =>
+    const minOrMax = (name: string) => (a: Floats | number, b: Floats | number) =>
       this.floats(`select(${name}(${f(a)}, ${f(b)}), ${f(b)}, ${isNaN32(f(b))})`);
     const test = (a: string, comparison: Comparison, b: string): string => {
       if (comparison === "ne") return `!${test(a, "eq", b)}`;
@@ -79,8 +79,8 @@ export class Lanes {
       mulAdd: (a, b, c) => pinned(`fma(${f(a)}, ${f(b)}, ${f(c)})`),
       mul: (a, b) => this.floats(`${f(a)} * ${f(b)}`),
       div: (a, b) => this.floats(`${f(a)} / ${f(b)}`),
-      min: extreme("min"),
-      max: extreme("max"),
+      min: minOrMax("min"),
+      max: minOrMax("max"),
       abs: (a) => this.floats(`abs(${f(a)})`),
       sqrt: (a) => this.floats(`sqrt(${f(a)})`),
       round: (a, mode) => this.floats(`${ROUNDINGS[mode]}(${f(a)})`),
@@ -125,9 +125,9 @@ export class Lanes {
   }
 
   #packedOps(): Arithmetic["packed"] {
-    const joined = (byte: (place: number) => string): Ints =>
-      this.ints([0, 1, 2, 3].map((place) => `(${byte(place)} << ${8 * place}u)`).join(" | "));
-    const byteOf = (a: Ints, place: number): string => `((${this.nameOf(a)} >> ${8 * place}u) & 0xffu)`;
+    const joined = (byte: (index: number) => string): Ints =>
+      this.ints([0, 1, 2, 3].map((index) => `(${byte(index)} << ${8 * index}u)`).join(" | "));
+    const byteOf = (a: Ints, index: number): string => `((${this.nameOf(a)} >> ${8 * index}u) & 0xffu)`;
     return {
       shiftRightSignedInt16: (a, bits) => {
         const half = (first: number): string =>
@@ -143,9 +143,9 @@ export class Lanes {
             return (select(pair.x, pair.y, (index & 4u) != 0u) >> (8u * (index & 3u))) & 0xffu;
           }`,
         );
-        return joined((place) => `${entry}(vec4u(${[...words].map(hex)}), ${byteOf(indices, place)})`);
+        return joined((index) => `${entry}(vec4u(${[...words].map(hex)}), ${byteOf(indices, index)})`);
       },
-      shuffleBytes: (a, sources) => joined((place) => (sources[place] < 0 ? "0u" : byteOf(a, sources[place]))),
+      shuffleBytes: (a, sources) => joined((index) => (sources[index] < 0 ? "0u" : byteOf(a, sources[index]))),
     };
   }
 

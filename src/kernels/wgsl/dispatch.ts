@@ -1,4 +1,5 @@
-// What WGSL kernels take and give. A region of memory is a row of pages, each a buffer that can be bound whole.
+// What WGSL kernels take and return, and how a problem is split to fit the GPU's limit on bindings. A region of GPU
+// memory is a sequence of pages, each a buffer small enough to be bound whole.
 import { GgmlError } from "../../base/errors.js";
 import { bytesFor, type DType, LAYOUTS } from "../../dtypes/layout.js";
 import { offsetBy, type Strided } from "../task.js";
@@ -8,7 +9,7 @@ export interface GpuTarget {
   /** A power of two. */
   readonly pageBytes: number;
   /** How many pages one dispatch can bind. */
-  readonly mostPages: number;
+  readonly maxPages: number;
   readonly hasF16: boolean;
   readonly hasSubgroups: boolean;
 }
@@ -19,98 +20,97 @@ export interface Page {
 }
 
 /**
- * One launch of a shader. It binds its parameters at 0, its pages from 1, and then the run's fault record if it uses
- * that: a word that names the first step to fail, counting from 1, and a word of detail.
+ * One launch of a shader. Binding 0 is its parameters, and its pages follow. If it uses the run's error record, that
+ * comes last: a word for the first step that failed, counting from 1, and a word of detail.
  */
 export interface Dispatch {
   readonly code: string;
   readonly parameters: readonly number[];
   readonly pages: readonly (Page & { readonly isWritten: boolean })[];
-  readonly fault: "reports" | "heeds" | undefined;
+  readonly errorAccess: "write" | "read" | undefined;
   readonly workgroups: number;
 }
 
-/** What every kernel is told about its step. */
-export interface Setting {
+export interface StepSettings {
   readonly target: GpuTarget;
-  /** What a fault is reported as. */
+  /** The step's index, for the error record. */
   readonly step: number;
-  /** Whether it must do nothing once another step has failed. */
-  readonly heedsFaults: boolean;
+  /** Whether the shader must do nothing once another step has failed. */
+  readonly skipsAfterError: boolean;
 }
 
-export interface Operand extends Strided {
+export interface GpuOperand extends Strided {
   readonly dtype: DType;
 }
 
 /** Operands, each with a stride for every axis of one index space. */
-export interface Problem<Operands> {
+export interface GpuProblem<Operands> {
   readonly shape: readonly number[];
   readonly operands: Operands;
 }
 
-export interface Piece<Operands> extends Problem<Operands> {
-  /** Where it starts in the whole problem. */
+export interface Subproblem<Operands> extends GpuProblem<Operands> {
+  /** Its offset in the whole problem. */
   readonly origin: readonly number[];
 }
 
-type AnyOperands = Readonly<Record<string, Operand | undefined>>;
+type AnyOperands = Readonly<Record<string, GpuOperand | undefined>>;
 
 /** The first and the last page that an operand touches. */
 export function pageRange(
-  { dtype, pointer, strides }: Operand,
+  { dtype, pointer, strides }: GpuOperand,
   shape: readonly number[],
   pageBytes: number,
 ): [first: number, last: number] {
   const { blockLength, blockBytes } = LAYOUTS[dtype];
-  const reach = (pick: typeof Math.min): number =>
+  const extreme = (pick: typeof Math.min): number =>
     strides.reduce((total, stride, axis) => total + pick(0, stride * Math.max(0, shape[axis] - 1)), 0);
-  const first = pointer.offset + Math.floor(reach(Math.min) / blockLength) * blockBytes;
-  const last = pointer.offset + (Math.floor(reach(Math.max) / blockLength) + 1) * blockBytes - 1;
+  const first = pointer.offset + Math.floor(extreme(Math.min) / blockLength) * blockBytes;
+  const last = pointer.offset + (Math.floor(extreme(Math.max) / blockLength) + 1) * blockBytes - 1;
   return [Math.floor(first / pageBytes), Math.floor(last / pageBytes)];
 }
 
 /**
- * Halves a problem until each piece touches no more pages than can be bound, and if it can, until no operand lies on
- * more than two. The pieces come in order.
- * @param grains For each axis, the multiples at which it may be cut; 0 where it may not.
+ * Halves a problem until each part touches no more pages than can be bound and, where possible, no operand spans more
+ * than two. The parts come in order.
+ * @param grains For each axis, the multiples at which it may be split; 0 where it may not.
  */
-export function inPieces<Operands extends AnyOperands>(
-  whole: Problem<Operands>,
+export function splitToFit<Operands extends AnyOperands>(
+  whole: GpuProblem<Operands>,
   grains: readonly number[],
-  { pageBytes, mostPages }: GpuTarget,
-): Piece<Operands>[] {
-  const cut = (piece: Piece<Operands>): Piece<Operands>[] => {
-    const { shape, origin } = piece;
-    const operands = Object.values(piece.operands).filter((operand) => operand !== undefined);
+  { pageBytes, maxPages }: GpuTarget,
+): Subproblem<Operands>[] {
+  const split = (part: Subproblem<Operands>): Subproblem<Operands>[] => {
+    const { shape, origin } = part;
+    const operands = Object.values(part.operands).filter((operand) => operand !== undefined);
     const pages = new Set<string>();
     const wide = operands.filter((operand) => {
       const [first, last] = pageRange(operand, shape, pageBytes);
       for (let page = first; page <= last; page++) pages.add(`${operand.pointer.region} ${page}`);
       return last - first > 1;
     });
-    const fits = pages.size <= mostPages;
-    const reaches = shape.map((extent, axis) => {
+    const fits = pages.size <= maxPages;
+    const spans = shape.map((extent, axis) => {
       if (grains[axis] === 0 || extent <= grains[axis]) return 0;
       return (fits ? wide : operands).reduce((total, { strides }) => total + Math.abs(strides[axis]) * extent, 0);
     });
-    if (Math.max(...reaches) === 0) {
-      if (fits) return [piece];
-      const fault = `one step needs ${pages.size} buffers of ${pageBytes} bytes at once, and this GPU binds ${mostPages}`;
-      throw new GgmlError("UNSUPPORTED", `${fault}; use smaller tensors, or a CPU backend`);
+    if (Math.max(...spans) === 0) {
+      if (fits) return [part];
+      const reason = `one step needs ${pages.size} buffers of ${pageBytes} bytes at once, and this GPU binds ${maxPages}`;
+      throw new GgmlError("UNSUPPORTED", `${reason}; use smaller tensors, or a CPU backend`);
     }
-    const axis = reaches.indexOf(Math.max(...reaches));
+    const axis = spans.indexOf(Math.max(...spans));
     const half = Math.ceil(shape[axis] / grains[axis] / 2) * grains[axis];
-    const moved = Object.entries(piece.operands).map(([name, each]) => [
+    const advanced = Object.entries(part.operands).map(([name, each]) => [
       name,
       each && { ...each, pointer: offsetBy(each.pointer, bytesFor(each.dtype, half * each.strides[axis])) },
     ]);
     const rest = {
       shape: shape.with(axis, shape[axis] - half),
       origin: origin.with(axis, origin[axis] + half),
-      operands: Object.fromEntries(moved),
+      operands: Object.fromEntries(advanced),
     };
-    return [...cut({ ...piece, shape: shape.with(axis, half) }), ...cut(rest)];
+    return [...split({ ...part, shape: shape.with(axis, half) }), ...split(rest)];
   };
-  return cut({ ...whole, origin: whole.shape.map(() => 0) });
+  return split({ ...whole, origin: whole.shape.map(() => 0) });
 }

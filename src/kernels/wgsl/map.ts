@@ -1,170 +1,186 @@
-// Any fused group of elementwise terms and reductions, as one shader.
+// The GPU kernel for any fused group of elementwise ops and reductions.
+//
+// A row is the elements that reduce to one value, or a single element if nothing is reduced. One invocation takes each
+// short row, and one workgroup each long row. For each pass (map/problem.ts), the invocations stride along the row,
+// with Kahan summation for float sums, and a workgroup reduction then combines their accumulators. Operands are used in
+// place, with any strides.
 import { elementCount } from "../../dtypes/layout.js";
 import type { Floats, Vector } from "../language/emitter.js";
+import { combine, ELEMENTWISE_OPS, identityOf, roundToType } from "../map/elementwise.js";
 import {
-  type Fold,
   isFloatLane,
   type LaneType,
   type MapProblem,
-  type Schedule,
-  type Store,
+  type MapStore,
+  type PassSchedule,
+  type ReduceKind,
   schedulePasses,
 } from "../map/problem.js";
-import { combined, narrowed, neutralOf, SCALARS } from "../map/scalars.js";
 import { kahanAdd } from "../math.js";
 import { floatBits } from "../task.js";
-import { Elements, valueType } from "./accessor.js";
-import { Lanes } from "./arithmetic.js";
-import { type Dispatch, inPieces, type Operand, type Piece, type Setting } from "./dispatch.js";
-import { GROUP, LOCAL, Shader, treeFold, workgroupSum } from "./shader.js";
+import { Accessor, valueType } from "./accessor.js";
+import { WgslEmitter } from "./arithmetic.js";
+import { type Dispatch, type GpuOperand, type StepSettings, type Subproblem, splitToFit } from "./dispatch.js";
+import { GROUP, LOCAL, Shader, workgroupReduce, workgroupSum } from "./shader.js";
 
-/** A shorter row is folded by one invocation. So is each of this many rows, if that makes neighbours read neighbours. */
+/** One invocation reduces a row shorter than `SHORT_ROW`, or one of `MANY_ROWS` if that coalesces the loads. */
 const [SHORT_ROW, MANY_ROWS] = [32, 1024];
 const LONG_ROW = 4096;
 
-export function mapDispatches(problem: MapProblem, setting: Setting): Dispatch[] {
-  const operands = Object.fromEntries(problem.streams.map((stream, i) => [i, { ...stream, dtype: stream.type }]));
+export function mapDispatches(problem: MapProblem, settings: StepSettings): Dispatch[] {
+  const operands = Object.fromEntries(problem.operands.map((operand, i) => [i, { ...operand, dtype: operand.type }]));
   const grains = problem.reduced.map((isReduced) => Number(!isReduced));
-  return inPieces({ shape: problem.shape, operands }, grains, setting.target).map((piece) =>
-    new MapShader(problem, piece, setting).finish(),
+  return splitToFit({ shape: problem.shape, operands }, grains, settings.target).map((part) =>
+    new MapShader(problem, part, settings).finish(),
   );
 }
 
-/** A row is all that one value of each fold is made from. Without folds, it is one element. */
 class MapShader {
   readonly #problem: MapProblem;
-  readonly #schedule: Schedule;
+  readonly #schedule: PassSchedule;
   readonly #shader: Shader;
-  readonly #lanes: Lanes;
-  readonly #streams: readonly Elements[];
+  readonly #emitter: WgslEmitter;
+  readonly #operands: readonly Accessor[];
   readonly #rowsShape: readonly number[];
   readonly #rowShape: readonly number[];
   /** How many invocations share a row. */
-  readonly #team: number;
-  /** The values that are the same all along a row. */
-  readonly #steady = new Map<number, Vector>();
+  readonly #perRow: number;
+  /** The terms that are invariant along a row. */
+  readonly #invariant = new Map<number, Vector>();
   #row: readonly string[] = [];
 
-  constructor(problem: MapProblem, { shape, operands }: Piece<Record<string, Operand>>, setting: Setting) {
-    const { reduced, streams, stores } = problem;
+  constructor(problem: MapProblem, part: Subproblem<Record<string, GpuOperand>>, settings: StepSettings) {
+    const { reduced, operands, stores } = problem;
+    const { shape } = part;
     this.#problem = problem;
     this.#schedule = schedulePasses(problem);
-    this.#shader = new Shader(setting);
-    this.#lanes = new Lanes(this.#shader);
-    this.#streams = streams.map((_, i) => {
-      const use = stores.some((store) => store.stream === i) ? "write" : "read";
-      return new Elements(this.#shader, operands[i], shape, use);
+    this.#shader = new Shader(settings);
+    this.#emitter = new WgslEmitter(this.#shader);
+    this.#operands = operands.map((_, i) => {
+      const use = stores.some((store) => store.operand === i) ? "write" : "read";
+      return new Accessor(this.#shader, part.operands[i], shape, use);
     });
     this.#rowsShape = shape.map((extent, axis) => (reduced[axis] ? 1 : extent));
     this.#rowShape = shape.map((extent, axis) => (reduced[axis] ? extent : 1));
     const length = elementCount(this.#rowShape);
-    const isAlone = length < SHORT_ROW || (!reduced.at(-1) && elementCount(this.#rowsShape) >= MANY_ROWS);
-    this.#team = isAlone ? 1 : length < LONG_ROW ? 64 : 256;
+    const isSerial = length < SHORT_ROW || (!reduced.at(-1) && elementCount(this.#rowsShape) >= MANY_ROWS);
+    this.#perRow = isSerial ? 1 : length < LONG_ROW ? 64 : 256;
   }
 
   finish(): Dispatch {
-    const lanes = this.#lanes;
-    const { code, coordinates } = this.#shader.unravel(this.#team === 1 ? "item" : GROUP, this.#rowsShape);
+    const emitter = this.#emitter;
+    const { code, coordinates } = this.#shader.unravel(this.#perRow === 1 ? "item" : GROUP, this.#rowsShape);
     this.#row = coordinates;
-    lanes.say(code);
+    emitter.emit(code);
     for (const pass of this.#schedule.passes) this.#pass(pass);
 
     const { finalStores } = this.#schedule;
-    const stores = this.#stores(finalStores, this.#steady, coordinates);
+    const stores = this.#stores(finalStores, this.#invariant, coordinates);
     const rows = elementCount(this.#rowsShape);
-    if (this.#team === 1) return this.#shader.finishForEach(rows, `${lanes.take()}\n${stores}`);
-    // A result may go over an input that the others are still reading.
-    if (finalStores.length > 0) lanes.say(`storageBarrier();\nif (${LOCAL} == 0u) {\n${stores}\n}`);
-    return this.#shader.finish(this.#team, rows, lanes.take());
+    if (this.#perRow === 1) return this.#shader.finishForEach(rows, `${emitter.flush()}\n${stores}`);
+    // An output may alias an input that other invocations are still reading.
+    if (finalStores.length > 0) emitter.emit(`storageBarrier();\nif (${LOCAL} == 0u) {\n${stores}\n}`);
+    return this.#shader.finish(this.#perRow, rows, emitter.flush());
   }
 
-  #pass({ folds, stores, steady }: Schedule["passes"][number]): void {
-    const [lanes, shader, { terms }] = [this.#lanes, this.#shader, this.#problem];
-    for (const term of steady) this.#value(term, this.#steady, this.#row);
-    const totals = folds.map((fold) => {
-      const { name, type } = terms[fold] as { name: Fold; type: LaneType };
+  #pass({ reductions, stores, invariant }: PassSchedule["passes"][number]): void {
+    const [emitter, shader, { terms }] = [this.#emitter, this.#shader, this.#problem];
+    for (const term of invariant) this.#value(term, this.#invariant, this.#row);
+    const totals = reductions.map((reduction) => {
+      const { name, type } = terms[reduction] as { name: ReduceKind; type: LaneType };
       const total = shader.name("total");
-      lanes.say(`var ${total} = ${lanes.nameOf(this.#constant(type, neutralOf(name, isFloatLane(type))))};`);
-      const lost = name === "sum" && isFloatLane(type) ? shader.name("lost") : undefined;
-      if (lost) lanes.say(`var ${lost} = 0.0;`);
-      return { fold, total, lost, type, combine: this.#combiner(name, type), name };
+      emitter.emit(`var ${total} = ${emitter.nameOf(this.#constant(type, identityOf(name, isFloatLane(type))))};`);
+      const error = name === "sum" && isFloatLane(type) ? shader.name("error") : undefined;
+      if (error) emitter.emit(`var ${error} = 0.0;`);
+      return { reduction, total, error, type, combiner: this.#combiner(name, type), name };
     });
 
     const length = shader.parameter(elementCount(this.#rowShape));
     const { code, coordinates } = shader.unravel("along", this.#rowShape);
-    const place = coordinates.map((coordinate, axis) => (this.#problem.reduced[axis] ? coordinate : this.#row[axis]));
-    const known = new Map(this.#steady);
-    lanes.say(
-      `for (var along = ${this.#team === 1 ? "0u" : LOCAL}; along < ${length}; along += ${this.#team}u) {\n${code}`,
+    const position = coordinates.map((coordinate, axis) =>
+      this.#problem.reduced[axis] ? coordinate : this.#row[axis],
     );
-    for (const { fold, total, lost, combine } of totals) {
-      const value = this.#value(terms[fold].inputs[0], known, place);
-      if (lost) this.#addCompensated(total, lost, value as Floats);
-      else lanes.say(`${total} = ${combine}(${total}, ${lanes.nameOf(value)});`);
+    const known = new Map(this.#invariant);
+    emitter.emit(
+      `for (var along = ${this.#perRow === 1 ? "0u" : LOCAL}; along < ${length}; along += ${this.#perRow}u) {\n${code}`,
+    );
+    for (const { reduction, total, error, combiner } of totals) {
+      const value = this.#value(terms[reduction].inputs[0], known, position);
+      if (error) this.#kahanAdd(total, error, value as Floats);
+      else emitter.emit(`${total} = ${combiner}(${total}, ${emitter.nameOf(value)});`);
     }
-    lanes.say(`${this.#stores(stores, known, place)}\n}`);
+    emitter.emit(`${this.#stores(stores, known, position)}\n}`);
 
-    for (const { fold, total, type, combine, name } of totals) {
-      const together = (): string =>
+    for (const { reduction, total, type, combiner, name } of totals) {
+      const workgroupTotal = (): string =>
         name === "sum" && isFloatLane(type)
-          ? workgroupSum(shader, "f32", this.#team)
-          : treeFold(shader, `${combine}OfAll`, valueType(type), this.#team, (a, b) => `${combine}(${a}, ${b})`);
-      this.#steady.set(fold, this.#held(type, this.#team === 1 ? total : `${together()}(${total}, ${LOCAL})`));
+          ? workgroupSum(shader, "f32", this.#perRow)
+          : workgroupReduce(
+              shader,
+              `${combiner}OfAll`,
+              valueType(type),
+              this.#perRow,
+              (a, b) => `${combiner}(${a}, ${b})`,
+            );
+      this.#invariant.set(
+        reduction,
+        this.#define(type, this.#perRow === 1 ? total : `${workgroupTotal()}(${total}, ${LOCAL})`),
+      );
     }
   }
 
-  /** A step of Kahan's sum, on the variables with these names. */
-  #addCompensated(total: string, lost: string, value: Floats): void {
-    const lanes = this.#lanes;
-    const next = kahanAdd(lanes.k, lanes.floats(total), lanes.k.f32.add(value, lanes.floats(lost)));
-    lanes.say(`${total} = ${lanes.nameOf(next.total)};\n${lost} = ${lanes.nameOf(next.lost)};`);
+  /** A step of Kahan summation, on the WGSL variables with these names. */
+  #kahanAdd(total: string, error: string, value: Floats): void {
+    const emitter = this.#emitter;
+    const next = kahanAdd(emitter.k, emitter.floats(total), emitter.k.f32.add(value, emitter.floats(error)));
+    emitter.emit(`${total} = ${emitter.nameOf(next.total)};\n${error} = ${emitter.nameOf(next.error)};`);
   }
 
-  /** Computes every value first, since a result may go over an input, and gives the statements that store them. */
-  #stores(stores: readonly Store[], known: Map<number, Vector>, place: readonly string[]): string {
-    const statements = stores.map(({ term, stream }) => {
-      const value = this.#lanes.nameOf(this.#value(term, known, place));
-      return this.#streams[stream].store(this.#streams[stream].at(place), value);
+  /** Returns the statements that store. Every value is computed first, since an output may alias an input. */
+  #stores(stores: readonly MapStore[], known: Map<number, Vector>, position: readonly string[]): string {
+    const statements = stores.map(({ term, operand }) => {
+      const value = this.#emitter.nameOf(this.#value(term, known, position));
+      return this.#operands[operand].store(this.#operands[operand].at(position), value);
     });
     return statements.join("\n");
   }
 
-  #value(index: number, known: Map<number, Vector>, place: readonly string[]): Vector {
+  #value(index: number, known: Map<number, Vector>, position: readonly string[]): Vector {
     const { terms } = this.#problem;
     const term = terms[index];
     let value = known.get(index);
     if (value !== undefined) return value;
     if (term.kind === "constant") value = this.#constant(term.type, term.type === "bool" ? -term.value : term.value);
     else if (term.kind === "load") {
-      const stream = this.#streams[term.stream];
-      value = this.#held(term.type, stream.load(stream.at(place)));
+      const operand = this.#operands[term.operand];
+      value = this.#define(term.type, operand.load(operand.at(position)));
     } else {
-      const { k } = this.#lanes;
-      const inputs = term.inputs.map((input) => this.#value(input, known, place));
+      const { k } = this.#emitter;
+      const inputs = term.inputs.map((input) => this.#value(input, known, position));
       const types = term.inputs.map((input) => terms[input].type);
-      value = narrowed(k, SCALARS[term.name].emit(k, inputs, types, term.type), term.type);
+      value = roundToType(k, ELEMENTWISE_OPS[term.name].emit(k, inputs, types, term.type), term.type);
     }
     known.set(index, value);
     return value;
   }
 
   #constant(type: LaneType, value: number): Vector {
-    if (!isFloatLane(type)) return this.#lanes.ints(this.#shader.parameter(value));
-    return this.#lanes.floats(`bitcast<f32>(${this.#shader.parameter(floatBits(value))})`);
+    if (!isFloatLane(type)) return this.#emitter.ints(this.#shader.parameter(value));
+    return this.#emitter.floats(`bitcast<f32>(${this.#shader.parameter(floatBits(value))})`);
   }
 
-  #held(type: LaneType, expression: string, lanes = this.#lanes): Vector {
-    return isFloatLane(type) ? lanes.floats(expression) : lanes.ints(expression);
+  #define(type: LaneType, expression: string, emitter = this.#emitter): Vector {
+    return isFloatLane(type) ? emitter.floats(expression) : emitter.ints(expression);
   }
 
-  #combiner(fold: Fold, laneType: LaneType): string {
+  #combiner(reduction: ReduceKind, laneType: LaneType): string {
     const type = valueType(laneType);
-    const name = `${fold}Of${type}`;
+    const name = `${reduction}Of${type}`;
     return this.#shader.declare(name, () => {
-      const lanes = new Lanes(this.#shader);
-      const [a, b] = ["a", "b"].map((operand) => this.#held(laneType, operand, lanes));
-      const result = lanes.nameOf(combined(lanes.k, fold, a, b));
-      return `fn ${name}(a: ${type}, b: ${type}) -> ${type} {\n${lanes.take()}\nreturn ${result};\n}`;
+      const emitter = new WgslEmitter(this.#shader);
+      const [a, b] = ["a", "b"].map((side) => this.#define(laneType, side, emitter));
+      const result = emitter.nameOf(combine(emitter.k, reduction, a, b));
+      return `fn ${name}(a: ${type}, b: ${type}) -> ${type} {\n${emitter.flush()}\nreturn ${result};\n}`;
     });
   }
 }

@@ -1,33 +1,41 @@
-// Reading and writing rows at indices that are data, and decoding quantised rows.
+// Gathers and scatters rows by index on the GPU, and dequantises whole tensors. In a gather, an invocation copies one
+// element, or one chunk of a quantised row. In a scatter, it takes one column through all of the indices in order, so
+// that repeated indices give a deterministic result without float atomics.
 import { elementCount, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import type { Vector } from "../language/emitter.js";
+import { convertValue } from "../map/elementwise.js";
 import { isFloatLane, type LaneType } from "../map/problem.js";
-import { converted } from "../map/scalars.js";
-import { CHUNK, chunkDecoder, Elements } from "./accessor.js";
-import { Lanes, NARROW_FLOATS } from "./arithmetic.js";
-import { type Dispatch, inPieces, type Operand, type Piece, type Problem, type Setting } from "./dispatch.js";
+import { Accessor, CHUNK, chunkDequantizer } from "./accessor.js";
+import { NARROW_FLOATS, WgslEmitter } from "./arithmetic.js";
+import {
+  type Dispatch,
+  type GpuOperand,
+  type GpuProblem,
+  type StepSettings,
+  type Subproblem,
+  splitToFit,
+} from "./dispatch.js";
 import { Shader } from "./shader.js";
 
-type Operands = { readonly table: Operand; readonly values: Operand; readonly indices: Operand | undefined };
+type Operands = { readonly table: GpuOperand; readonly values: GpuOperand; readonly indices: GpuOperand | undefined };
 
-/** Its axes are `[...batch, count, width, rows]`. Without indices, the table's own stride for the count picks the row. */
-export interface RowsProblem extends Problem<Operands> {
+/** The axes are `[...batch, count, width, rows]`. Without indices, the table's stride along `count` picks the row. */
+export interface GpuRowsProblem extends GpuProblem<Operands> {
   readonly action: "get" | "set" | "add";
 }
 
-export function rowsDispatches(problem: RowsProblem, setting: Setting): Dispatch[] {
+export function rowsDispatches(problem: GpuRowsProblem, settings: StepSettings): Dispatch[] {
   const grains = problem.shape.map(() => 1).with(-2, LAYOUTS[problem.operands.table.dtype].blockLength);
-  return inPieces(problem, grains, setting.target).map((piece) => moveRows(problem, piece, new Shader(setting)));
+  return splitToFit(problem, grains, settings.target).map((part) => moveRows(problem, part, new Shader(settings)));
 }
 
-function moveRows({ action, shape: whole }: RowsProblem, piece: Piece<Operands>, shader: Shader): Dispatch {
-  const { shape, origin, operands } = piece;
-  const table = new Elements(shader, operands.table, shape, action === "get" ? "read" : "write");
-  const values = new Elements(shader, operands.values, shape, action === "get" ? "write" : "read");
-  const indices = operands.indices && new Elements(shader, operands.indices, shape);
+function moveRows({ action, shape: whole }: GpuRowsProblem, part: Subproblem<Operands>, shader: Shader): Dispatch {
+  const { shape, origin, operands } = part;
+  const table = new Accessor(shader, operands.table, shape, action === "get" ? "read" : "write");
+  const values = new Accessor(shader, operands.values, shape, action === "get" ? "write" : "read");
+  const indices = operands.indices && new Accessor(shader, operands.indices, shape);
   const [count, width, rows] = shape.slice(-3);
   const run = isQuantized(table.dtype) ? CHUNK : 1;
-  // A writer takes a column through all of the indices in order, so that repeated ones give the same result every time.
   const grid = [...shape.slice(0, -3), action === "get" ? count : 1, width / run];
   const { code, coordinates } = shader.unravel("item", grid);
   const at = (next = "0u"): string[] => [...coordinates.slice(0, -2), "entry", `column + ${next}`, "row"];
@@ -36,7 +44,7 @@ function moveRows({ action, shape: whole }: RowsProblem, piece: Piece<Operands>,
     run === 1
       ? moveElement(shader, action, table, values, at())
       : action === "get"
-        ? `var chunk = ${chunkDecoder(shader, table)}(${table.at(at())});
+        ? `var chunk = ${chunkDequantizer(shader, table)}(${table.at(at())});
           for (var i = 0u; i < ${CHUNK}u; i++) { ${values.store(values.at(at("i")), "chunk[i / 4u][i % 4u]")} }`
         : encodeBlock(shader, table, table.at(at()), values.load(values.at(at("i"))));
   const checked = indices
@@ -54,39 +62,39 @@ function moveRows({ action, shape: whole }: RowsProblem, piece: Piece<Operands>,
 
 function moveElement(
   shader: Shader,
-  action: RowsProblem["action"],
-  table: Elements,
-  values: Elements,
+  action: GpuRowsProblem["action"],
+  table: Accessor,
+  values: Accessor,
   at: string[],
 ): string {
-  const lanes = new Lanes(shader);
+  const emitter = new WgslEmitter(shader);
   const [from, to] = action === "get" ? [table, values] : [values, table];
-  const load = (tensor: Elements): Vector => {
+  const load = (tensor: Accessor): Vector => {
     const expression = tensor.load(tensor.at(at));
-    return isFloatLane(tensor.dtype as LaneType) ? lanes.floats(expression) : lanes.ints(expression);
+    return isFloatLane(tensor.dtype as LaneType) ? emitter.floats(expression) : emitter.ints(expression);
   };
-  const value = lanes.nameOf(converted(lanes.k, load(from), from.dtype as LaneType, to.dtype as LaneType));
-  const result = action === "add" ? `${lanes.nameOf(load(to))} + ${value}` : value;
-  return `${lanes.take()}\n${to.store(to.at(at), result)}`;
+  const value = emitter.nameOf(convertValue(emitter.k, load(from), from.dtype as LaneType, to.dtype as LaneType));
+  const result = action === "add" ? `${emitter.nameOf(load(to))} + ${value}` : value;
+  return `${emitter.flush()}\n${to.store(to.at(at), result)}`;
 }
 
-/** A block of q8_0, for a KV cache: a scale in f16, and 32 bytes that are rounded away from zero at halves. */
-function encodeBlock(shader: Shader, table: Elements, index: string, valueAtI: string): string {
-  const lanes = new Lanes(shader);
-  const scale = lanes.nameOf(NARROW_FLOATS.f16.encode(lanes.k, lanes.floats("scale")));
+/** Quantises one block of q8_0, for a KV cache: an f16 scale, and 32 quants rounded half away from zero. */
+function encodeBlock(shader: Shader, table: Accessor, index: string, valueAtI: string): string {
+  const emitter = new WgslEmitter(shader);
+  const scale = emitter.nameOf(NARROW_FLOATS.f16.encode(emitter.k, emitter.floats("scale")));
   return `var block = array<f32, ${CHUNK}>();
-    var peak = 0f;
+    var absMax = 0f;
     for (var i = 0u; i < ${CHUNK}u; i++) {
       block[i] = ${valueAtI};
-      peak = max(peak, abs(block[i]));
+      absMax = max(absMax, abs(block[i]));
     }
-    let scale = peak / 127f;
+    let scale = absMax / 127f;
     let inverse = select(0f, 1f / scale, scale > 1e-37f);
     let address = ${table.blockOf(index)};
-    ${lanes.take()}
+    ${emitter.flush()}
     ${table.patch("address", 2, scale)}
     for (var i = 0u; i < ${CHUNK}u; i++) {
-      let code = bitcast<u32>(i32(fma(block[i], inverse, 0.5f * sign(block[i]))));
-      ${table.patch("address + 2u + i", 1, "code")}
+      let quant = bitcast<u32>(i32(fma(block[i], inverse, 0.5f * sign(block[i]))));
+      ${table.patch("address + 2u + i", 1, "quant")}
     }`;
 }

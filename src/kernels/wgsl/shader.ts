@@ -1,41 +1,41 @@
-// Gathers a shader's parameters, pages and helper functions. Extents, strides and addresses are parameters, so few
-// shaders serve all shapes.
-import type { Dispatch, GpuTarget, Page, Setting } from "./dispatch.js";
+// Builds one shader: its parameters, its page bindings, its helper functions and its workgroup reductions. Extents,
+// strides and addresses are uniform parameters, so that few shaders serve all shapes.
+import type { Dispatch, GpuTarget, Page, StepSettings } from "./dispatch.js";
 
-/** Beyond this, workgroups go on to a second axis. */
-export const MOST_WORKGROUPS = 65_535;
+/** WebGPU's limit for one axis of a dispatch. Further workgroups go on a second axis. */
+export const MAX_WORKGROUPS = 65_535;
 
-/** How a page is used. Patching writes parts of words, which neighbouring invocations share, and so needs atomics. */
-export type Use = "read" | "write" | "patch";
-const USES: readonly Use[] = ["read", "write", "patch"];
+/** "patch" writes part of a word, which adjacent invocations share, and so needs atomics. */
+export type PageAccess = "read" | "write" | "patch";
+const ACCESS_ORDER: readonly PageAccess[] = ["read", "write", "patch"];
 
-/** Expressions that are always there: 0, which the compiler cannot know, and in `main`, the workgroup and the invocation. */
+/** Expressions: a zero that the compiler cannot fold; and, in `main`, the workgroup's and the invocation's index. */
 export const [OPAQUE_ZERO, GROUP, LOCAL] = ["parameters[0].x", "group", "local"];
 
 export class Shader {
   readonly target: GpuTarget;
-  readonly #setting: Setting;
+  readonly #settings: StepSettings;
   readonly #parameters: number[] = [0];
-  readonly #pages: (Page & { use: Use })[] = [];
+  readonly #pages: (Page & { use: PageAccess })[] = [];
   readonly #declarations = new Map<string, string>();
   readonly #extensions = new Set<string>();
-  #reportsFaults = false;
+  #reportsErrors = false;
   #names = 0;
 
-  constructor(setting: Setting) {
-    this.target = setting.target;
-    this.#setting = setting;
+  constructor(settings: StepSettings) {
+    this.target = settings.target;
+    this.#settings = settings;
   }
 
-  /** A u32. A negative number wraps, as address arithmetic does. */
+  /** Adds a u32 parameter, and returns its expression. A negative number wraps, as address arithmetic does. */
   parameter(value: number): string {
     const index = this.#parameters.push(value >>> 0) - 1;
     return `parameters[${index >> 2}].${"xyzw"[index & 3]}`;
   }
 
   /**
-   * Gives a function from an index to an entry. The table lies among the parameters: an array in the code would be
-   * copied for each invocation, and could pass WGSL's limits of 2,047 items and 8,192 private bytes.
+   * Declares a look-up function for a constant table. The table is stored among the parameters: an array in the code
+   * would be copied for each invocation, and could exceed WGSL's limits of 2,047 items and 8,192 private bytes.
    */
   table(entries: Int32Array): string {
     const name = `table${entries.length}x${entries.reduce((hash, entry) => (Math.imul(hash, 31) + entry) >>> 0, 0)}`;
@@ -63,19 +63,19 @@ export class Shader {
     this.#extensions.add(extension);
   }
 
-  /** Gives the number `N` of the functions `readN(word)`, `writeN(word, value)` and `patchN(word, mask, value)`. */
-  bind({ region, index }: Page, use: Use): number {
+  /** Binds a page. Returns the `N` of `readN(word)`, `writeN(word, value)` and `patchN(word, mask, value)`. */
+  bind({ region, index }: Page, use: PageAccess): number {
     const known = this.#pages.findIndex((page) => page.region === region && page.index === index);
     if (known < 0) return this.#pages.push({ region, index, use }) - 1;
-    if (USES.indexOf(use) > USES.indexOf(this.#pages[known].use)) this.#pages[known].use = use;
+    if (ACCESS_ORDER.indexOf(use) > ACCESS_ORDER.indexOf(this.#pages[known].use)) this.#pages[known].use = use;
     return known;
   }
 
   /** A statement that fails the run with a u32 of detail, unless it has failed already. */
   fail(detail: string): string {
-    this.#reportsFaults = true;
-    const step = this.parameter(this.#setting.step + 1);
-    return `if (atomicLoad(&fault[0]) == 0u) { atomicStore(&fault[1], ${detail}); atomicStore(&fault[0], ${step}); }`;
+    this.#reportsErrors = true;
+    const step = this.parameter(this.#settings.step + 1);
+    return `if (atomicLoad(&failure[0]) == 0u) { atomicStore(&failure[1], ${detail}); atomicStore(&failure[0], ${step}); }`;
   }
 
   /** The coordinates of a flat index, outermost first, and the statements that compute them. */
@@ -96,7 +96,7 @@ export class Shader {
     return { code: lines.join("\n"), coordinates };
   }
 
-  /** With one invocation for each of `count` items, whose number is `item`. */
+  /** Finishes a shader with one invocation for each of `count` items. The body sees its index as `item`. */
   finishForEach(count: number, body: string): Dispatch {
     const size = 64;
     const guard = `let item = ${GROUP} * ${size}u + ${LOCAL};\nif (item >= ${this.parameter(count)}) { return; }`;
@@ -105,28 +105,28 @@ export class Shader {
 
   finish(workgroupSize: number, workgroups: number, body: string): Dispatch {
     const count = this.parameter(workgroups);
-    const fault = this.#reportsFaults ? "reports" : this.#setting.heedsFaults ? "heeds" : undefined;
+    const errorAccess = this.#reportsErrors ? "write" : this.#settings.skipsAfterError ? "read" : undefined;
     const record = `@group(0) @binding(${this.#pages.length + 1}) var`;
     const code = [
       ...[...this.#extensions].map((extension) => `enable ${extension};`),
       `@group(0) @binding(0) var<uniform> parameters: array<vec4u, ${Math.ceil(this.#parameters.length / 4)}>;`,
       ...this.#pages.map(({ use }, number) => pageDeclarations(number, use)),
-      fault === "reports" ? `${record}<storage, read_write> fault: array<atomic<u32>, 2>;` : "",
-      fault === "heeds" ? `${record}<storage, read> fault: array<u32, 2>;` : "",
+      errorAccess === "write" ? `${record}<storage, read_write> failure: array<atomic<u32>, 2>;` : "",
+      errorAccess === "read" ? `${record}<storage, read> failure: array<u32, 2>;` : "",
       ...this.#declarations.values(),
       `@compute @workgroup_size(${workgroupSize})`,
-      `fn main(@builtin(workgroup_id) place: vec3u, @builtin(local_invocation_index) ${LOCAL}: u32) {`,
-      `let ${GROUP} = place.y * ${MOST_WORKGROUPS}u + place.x;`,
-      `if (${GROUP} >= ${count}${fault === "heeds" ? " || fault[0] != 0u" : ""}) { return; }`,
+      `fn main(@builtin(workgroup_id) groupId: vec3u, @builtin(local_invocation_index) ${LOCAL}: u32) {`,
+      `let ${GROUP} = groupId.y * ${MAX_WORKGROUPS}u + groupId.x;`,
+      `if (${GROUP} >= ${count}${errorAccess === "read" ? " || failure[0] != 0u" : ""}) { return; }`,
       body,
       "}",
     ].join("\n");
     const pages = this.#pages.map(({ use, ...page }) => ({ ...page, isWritten: use !== "read" }));
-    return { code, parameters: this.#parameters, pages, fault, workgroups };
+    return { code, parameters: this.#parameters, pages, errorAccess, workgroups };
   }
 }
 
-function pageDeclarations(n: number, use: Use): string {
+function pageDeclarations(n: number, use: PageAccess): string {
   const [access, element] = [use === "read" ? "read" : "read_write", use === "patch" ? "atomic<u32>" : "u32"];
   const word = `page${n}[word]`;
   return [
@@ -140,10 +140,11 @@ function pageDeclarations(n: number, use: Use): string {
   ].join("\n");
 }
 
-// Combining a value from every invocation of a workgroup. All must make the call, and all get the result.
-
-/** Declares `name(value, local)`. `combine` gives an expression, and must be associative and commutative. */
-export function treeFold(
+/**
+ * Declares `name(value, local)`, a tree reduction over the workgroup. Every invocation must call it, and all get the
+ * result. `combine` gives an expression, and must be associative and commutative.
+ */
+export function workgroupReduce(
   shader: Shader,
   name: string,
   type: string,
@@ -167,23 +168,26 @@ export function treeFold(
   );
 }
 
-/** With subgroups it takes two barriers. WGSL does not say which invocations share a subgroup, so this does not ask. */
+/**
+ * The same for a sum, in two barriers if there are subgroups. WGSL leaves open which invocations share a subgroup, so
+ * this assumes nothing about that.
+ */
 export function workgroupSum(shader: Shader, type: "f32" | "vec4f", size: number): string {
   const name = `sum${size}${type}`;
-  if (!shader.target.hasSubgroups) return treeFold(shader, name, type, size, (a, b) => `${a} + ${b}`);
+  if (!shader.target.hasSubgroups) return workgroupReduce(shader, name, type, size, (a, b) => `${a} + ${b}`);
   shader.enable("subgroups");
   return shader.declare(
     name,
     () => `var<workgroup> ${name}Slots: array<${type}, ${size}>;
     fn ${name}(value: ${type}, local: u32) -> ${type} {
-      let rank = subgroupExclusiveAdd(1u);
-      let members = subgroupAdd(1u);
+      let lane = subgroupExclusiveAdd(1u);
+      let subgroupSize = subgroupAdd(1u);
       let partial = subgroupAdd(value);
       workgroupBarrier();
-      ${name}Slots[local] = select(${type}(), partial, rank == 0u);
+      ${name}Slots[local] = select(${type}(), partial, lane == 0u);
       workgroupBarrier();
       var total = ${type}();
-      for (var slot = rank; slot < ${size}u; slot += members) { total += ${name}Slots[slot]; }
+      for (var slot = lane; slot < ${size}u; slot += subgroupSize) { total += ${name}Slots[slot]; }
       return subgroupAdd(total);
     }`,
   );

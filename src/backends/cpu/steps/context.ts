@@ -1,3 +1,4 @@
+// The interface of a CPU rule. It is apart from the table in rules.ts, which imports the files that implement it.
 import type { Node, Op } from "../../../graph/node.js";
 import type { Target } from "../../../kernels/language/emitter.js";
 import type { Work } from "../../../kernels/task.js";
@@ -11,14 +12,16 @@ export interface StepContext extends SegmentContext {
 /** How the CPU backends compute an op that has a kernel of its own. */
 export interface CpuRule<Attrs = unknown> {
   readonly op: Op<Attrs>;
-  /** Puts the operands in a form that the kernel takes. */
+  /** Rewrites the node so that its operands are in a form that the kernel takes. */
   lower?(node: Node<Attrs>, target: Target): Node;
   supports(node: Node<Attrs>): boolean;
-  /** The input that may be a packed weight, and whether the kernel is faster for it. */
+  /** Which input may be a packed weight, and whether packing makes the kernel faster. */
   readonly weight?: {
     readonly input: number;
     readonly wantsPacked: boolean;
-    /** The rows that the kernel takes it as, if not its own; undefined if this node cannot take it packed. */
+    /**
+     * The weight viewed as the matrix to pack, if that is not its own shape; undefined if this node needs it unpacked.
+     */
     matrix?(node: Node<Attrs>): Node | undefined;
   };
   work(node: Node<Attrs>, context: StepContext): Work;

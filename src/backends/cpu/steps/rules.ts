@@ -1,8 +1,8 @@
+// How the CPU backends compute each op that is not fused: row gathers and scatters, attention and convolution, and the
+// table of all rules. The matmul rules have files of their own.
 import { type DType, isQuantized } from "../../../dtypes/layout.js";
-import type { Shape } from "../../../graph/layout.js";
-import { forEachOffset, isBlockAligned, padShape } from "../../../graph/layout.js";
-import type { Node, Op } from "../../../graph/node.js";
-import { apply } from "../../../graph/node.js";
+import { forEachOffset, isBlockAligned, padShape, type Shape } from "../../../graph/layout.js";
+import { apply, type Node, type Op } from "../../../graph/node.js";
 import { type AttentionOperand, attention } from "../../../kernels/attention/plan.js";
 import { convolution } from "../../../kernels/conv/forward.js";
 import { gradientParts, weightGradient } from "../../../kernels/conv/gradient.js";
@@ -10,17 +10,14 @@ import type { ConvGeometry, ImageTensor } from "../../../kernels/conv/problem.js
 import { encodeRowsWork } from "../../../kernels/encode/rows.js";
 import type { FloatElement } from "../../../kernels/language/emitter.js";
 import { mapWork } from "../../../kernels/map/plan.js";
-import type { Stream } from "../../../kernels/map/problem.js";
-import { isLaneType, type LaneType } from "../../../kernels/map/problem.js";
+import { isLaneType, type LaneType, type MapOperand } from "../../../kernels/map/problem.js";
 import { type RowsProblem, rowsWork } from "../../../kernels/map/rows.js";
 import { decodeRows } from "../../../kernels/matmul/decode.js";
 import { hasMatmul } from "../../../kernels/matmul/strategy.js";
-import type { Pointer, Work } from "../../../kernels/task.js";
-import { mergeWork } from "../../../kernels/task.js";
+import { mergeWork, type Pointer, type Work } from "../../../kernels/task.js";
 import { isWinogradWeight, suitsWinograd, winograd } from "../../../kernels/winograd/plan.js";
 import { type AttentionAttrs, attentionOp, extrasOf } from "../../../ops/attention.js";
-import type { MapAttrs } from "../../../ops/cast.js";
-import { cast, contiguous, copyOp } from "../../../ops/cast.js";
+import { cast, contiguous, copyOp, type MapAttrs } from "../../../ops/cast.js";
 import { type ConvAttrs, type ConvWeightGradientAttrs, convOp, convWeightGradientOp } from "../../../ops/conv.js";
 import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../../ops/indexing.js";
 import { emptyOp } from "../../../ops/leaves.js";
@@ -41,18 +38,18 @@ import {
 } from "./matmul.js";
 
 function rowsProblem(table: Node, indices: Node, values: Node, context: StepContext): Omit<RowsProblem, "action"> {
-  const stream = (node: Node, strides: readonly number[]): Stream => ({
+  const operand = (node: Node, strides: readonly number[]): MapOperand => ({
     type: node.dtype as LaneType,
     pointer: pointerTo(node, context),
     strides,
   });
   return {
     shape: values.shape,
-    table: stream(table, table.strides.with(-2, 0)),
+    table: operand(table, table.strides.with(-2, 0)),
     rows: table.shape[table.rank - 2],
     rowStride: table.strides[table.rank - 2],
-    indices: stream(indices, [...indices.strides, 0]),
-    values: stream(values, values.strides),
+    indices: operand(indices, [...indices.strides, 0]),
+    values: operand(values, values.strides),
   };
 }
 
@@ -60,7 +57,7 @@ function moveRows(action: RowsProblem["action"], table: Node, indices: Node, val
   return rowsWork(context.target, { action, ...rowsProblem(table, indices, values, context) }, context.threads);
 }
 
-/** Decodes each matrix of a quantised or packed table into `out`: the listed rows, or all of them. */
+/** Decodes each matrix of a quantised or packed table into `out`: the indexed rows, or all of them. */
 function decodeTable(table: Node, indices: Node | undefined, out: Node, context: StepContext): Work {
   const [rows, depth] = padShape(table.shape, 2).slice(-2);
   const count = indices?.shape.at(-1) ?? rows;
@@ -113,7 +110,7 @@ function updateRule(op: CpuRule<undefined>["op"], action: "set" | "add"): CpuRul
 const setPlainRows = updateRule(setRowsOp, "set");
 const canEncode = (table: Node): boolean => table.dtype === "q8_0" && isBlockAligned(table, table.dtype);
 
-export const setRowsRule: CpuRule<undefined> = {
+const setRowsRule: CpuRule<undefined> = {
   op: setRowsOp,
   lower: (node) =>
     canEncode(node) ? node.withInputs(node.inputs.with(2, withContiguousRows(node.inputs[2], ["f32"]))) : node,
@@ -123,7 +120,7 @@ export const setRowsRule: CpuRule<undefined> = {
     return encodeRowsWork(context.target, rowsProblem(node, node.inputs[1], node.inputs[2], context), context.threads);
   },
 };
-export const addRowsRule = updateRule(addRowsOp, "add");
+const addRowsRule = updateRule(addRowsOp, "add");
 
 export const dequantizeRule: CpuRule<MapAttrs> = {
   op: copyOp,
@@ -135,7 +132,7 @@ export const dequantizeRule: CpuRule<MapAttrs> = {
 
 const FLOATS = ["f32", "f16", "bf16"] as const;
 
-const asCache = (x: Node): Node => withContiguousRows(x, isQuantized(x.dtype) ? [...FLOATS, x.dtype] : FLOATS);
+const asKvCache = (x: Node): Node => withContiguousRows(x, isQuantized(x.dtype) ? [...FLOATS, x.dtype] : FLOATS);
 
 export const attentionRule: CpuRule<AttentionAttrs> = {
   op: attentionOp,
@@ -144,8 +141,8 @@ export const attentionRule: CpuRule<AttentionAttrs> = {
     const [q, k, v, lengths, ...extras] = node.inputs;
     return node.withInputs([
       withContiguousRows(q, ["f32"]),
-      asCache(k),
-      asCache(v),
+      asKvCache(k),
+      asKvCache(v),
       lengths,
       ...extras.map((each, index) => withContiguousRows(each, node.attrs.extras[index] === "mask" ? FLOATS : ["f32"])),
     ]);
@@ -184,9 +181,9 @@ export const attentionRule: CpuRule<AttentionAttrs> = {
 
 function geometryOf(input: Shape, outChannels: number, { window, groups }: ConvAttrs): ConvGeometry {
   const batch = { inputSize: input[0], outputSize: input[0], taps: 1, stride: 1, dilation: 1, padding: 0 };
-  const spatial = outputSize(input, window).map((outputSize, axis) => ({
+  const spatial = outputSize(input, window).map((size, axis) => ({
     inputSize: input[2 + axis],
-    outputSize,
+    outputSize: size,
     taps: window.kernel[axis],
     stride: window.stride[axis],
     dilation: window.dilation[axis],
@@ -201,7 +198,7 @@ function imageTensor(x: Node, context: StepContext): ImageTensor {
 
 const inF32 = (x: Node): Node => cast(blockAligned(x), "f32");
 
-export const correlateRule: CpuRule<ConvAttrs> = {
+export const convRule: CpuRule<ConvAttrs> = {
   op: convOp,
   weight: {
     input: 1,
@@ -231,7 +228,7 @@ export const correlateRule: CpuRule<ConvAttrs> = {
   },
 };
 
-export const kernelGradientRule: CpuRule<ConvWeightGradientAttrs> = {
+export const weightGradientRule: CpuRule<ConvWeightGradientAttrs> = {
   op: convWeightGradientOp,
   lower(node, target) {
     if (node.dtype !== "f32") return node;
@@ -253,7 +250,7 @@ export const kernelGradientRule: CpuRule<ConvWeightGradientAttrs> = {
   },
 };
 
-const blankRule: CpuRule = { op: emptyOp, supports: () => true, work: () => mergeWork([]) };
+const emptyRule: CpuRule = { op: emptyOp, supports: () => true, work: () => mergeWork([]) };
 
 const narrowIndicesRule: CpuRule = {
   op: narrowIndicesOp,
@@ -263,7 +260,7 @@ const narrowIndicesRule: CpuRule = {
 
 const RULES = new Map<Op, CpuRule>(
   [
-    blankRule,
+    emptyRule,
     dotRule,
     quantizedDotRule,
     transposedDotRule,
@@ -277,8 +274,8 @@ const RULES = new Map<Op, CpuRule>(
     addRowsRule,
     dequantizeRule,
     attentionRule,
-    correlateRule,
-    kernelGradientRule,
+    convRule,
+    weightGradientRule,
   ].map((rule: CpuRule) => [rule.op, rule]),
 );
 
