@@ -102,7 +102,7 @@ describe.each(everyTarget)("matmul on $name $target.name", (engine) => {
     );
 
     test.each(isQuantized(dtype) ? [true, false] : [true])(
-      "multiplies across the rows of a weight, the same on 1 and 3 threads (packed: %s)",
+      "with transposeB, gives the same on 1 and 3 threads (packed: %s)",
       (packed) => {
         const random = seeded(12);
         const values = (length: number): Float32Array => Float32Array.from({ length }, random.float);

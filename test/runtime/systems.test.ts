@@ -4,7 +4,7 @@ import { afterEach, describe, expect, test, vi } from "vitest";
 import { selectBackend } from "../../src/backends/select.js";
 import { type Koffi, loadNativeHost, type NativeHost, SYSTEMS, type System } from "../../src/base/host/native.js";
 import { at } from "../../src/kernels/language/emitter.js";
-import { stackProbeOffsets } from "../../src/kernels/targets/stack.js";
+import { stackProbeOffsets } from "../../src/kernels/targets/native.js";
 import { Assembler, memory, R64, rbx, rcx, rdi, rdx, rsi, rsp, XMM } from "../../src/kernels/targets/x64/assembler.js";
 import { avx2 } from "../../src/kernels/targets/x64/avx2.js";
 import { windowsTrampoline } from "../../src/kernels/targets/x64/stubs.js";

@@ -172,7 +172,7 @@ function compile({ instructions, slots }: KernelIr, machine: Machine, lanes: num
     else if (operand.kind === "memory") {
       const [start, step] = [address(operand), operand.broadcast ? 0 : 4];
       for (let i = 0; i < lanes; i++) into.i32[i] = memory.getInt32(start + step * i, true);
-    } else if ("registerClass" in operand && operand.registerClass === "vector") return vectors[home(operand)];
+    } else if ("bank" in operand && operand.bank === "vector") return vectors[home(operand)];
     else into.i32[0] = word(operand);
     return into;
   };
@@ -192,7 +192,7 @@ function compile({ instructions, slots }: KernelIr, machine: Machine, lanes: num
     };
 
   const moveStep = (to: Operand, from: Operand): Step => {
-    if (![to, from].some((each) => "registerClass" in each && each.registerClass === "vector")) {
+    if (![to, from].some((each) => "bank" in each && each.bank === "vector")) {
       return setting(home(to), () => word(from));
     }
     if (to.kind !== "memory") {

@@ -59,7 +59,6 @@ export const ELEMENT_BYTES: Readonly<Record<FloatElement | IntElement, number>> 
   u8: 1,
 };
 
-/** In bytes: what one `prefetch` fetches. */
 export const CACHE_LINE = 64;
 
 export interface Access {
@@ -200,8 +199,8 @@ export interface Emitter {
   /** Emits a loop that runs `count` times, or not at all if that is below one. The count is read once. */
   repeat(count: WordLike, body: () => void, options?: LoopOptions): void;
   when(condition: Condition, then: () => void, otherwise?: () => void): void;
-  /** A hint, which never faults on any address. */
-  prefetch(address: Address): void;
+  /** Prefetches one cache line, or one for each `CACHE_LINE` of `bytes`. It never faults, whatever the address. */
+  prefetch(address: Address, bytes?: number): void;
   /**
    * On a target that `hoistsLoads`, forces these values to be computed before any later load. Name a value in every
    * later barrier until it is used, or V8 computes it once for the barrier and again, late, for its use.

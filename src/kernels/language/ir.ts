@@ -5,7 +5,7 @@
 import { GgmlError } from "../../base/errors.js";
 import type { Address, Comparison, IntElement, Target, Vector, Word, WordLike } from "./emitter.js";
 
-export type RegisterClass = "word" | "vector";
+export type RegisterBank = "word" | "vector";
 
 /** The body of the kernel, of a loop or of a branch. */
 export interface Scope {
@@ -20,7 +20,7 @@ export interface Scope {
 export interface Register {
   readonly kind: "register";
   readonly id: number;
-  readonly registerClass: RegisterClass;
+  readonly bank: RegisterBank;
   /** The scope that created it, outside which it is never used. */
   readonly scope: Scope;
   readonly spillable: boolean;
@@ -48,10 +48,10 @@ export interface Constant {
   readonly lanes: Int32Array;
 }
 
-/** A stack slot for a spilled register. Each register class numbers its own. */
+/** A stack slot for a spilled register. Each register bank numbers its own. */
 export interface Slot {
   readonly kind: "slot";
-  readonly registerClass: RegisterClass;
+  readonly bank: RegisterBank;
   readonly index: number;
 }
 
@@ -60,7 +60,7 @@ export type Operand = Register | Memory | Immediate | Constant | Slot;
 /** `if` is closed by `endIf`. A loop opens with `loop`, and closes with `decrement` and `endLoop` on its counter. */
 export type ControlOperation = `if.${Comparison}` | "else" | "endIf" | "loop" | "decrement" | "endLoop" | "fail";
 
-/** For either register class. `move` also loads. Every store takes its address first. `parameter` emits nothing. */
+/** For either register bank. `move` also loads. Every store takes its address first. `parameter` emits nothing. */
 export type CopyOperation = "parameter" | "move" | "store";
 
 export type WordOperation =
@@ -124,13 +124,13 @@ export interface Instruction {
 export interface KernelIr {
   instructions: readonly Instruction[];
   readonly registers: Register[];
-  readonly slots: Record<RegisterClass, number>;
+  readonly slots: Record<RegisterBank, number>;
 }
 
 /** A target's back end: its allocatable registers, its operand constraints and its encoder. */
 export interface Machine {
   /** The allocatable registers, cheapest first. */
-  readonly registers: Readonly<Record<RegisterClass, readonly number[]>>;
+  readonly registers: Readonly<Record<RegisterBank, readonly number[]>>;
   /** The registers in which the arguments' address and the scratch address arrive. */
   readonly parameters: readonly [number, number];
   /** Whether an addressing mode can hold this offset. */
@@ -168,11 +168,11 @@ export function commuted(operation: Operation, operands: readonly Operand[]): re
   return operands.toSpliced(0, 2, operands[1], operands[0]);
 }
 
-export function newRegister(ir: KernelIr, registerClass: RegisterClass, scope: Scope, spillable: boolean): Register {
+export function newRegister(ir: KernelIr, bank: RegisterBank, scope: Scope, spillable: boolean): Register {
   const register: Register = {
     kind: "register",
     id: ir.registers.length,
-    registerClass,
+    bank,
     scope,
     spillable,
     physical: -1,
@@ -304,13 +304,8 @@ export class Builder {
     return { kind: "memory", base: this.word("word.add", [base, immediate]), offset: 0 };
   }
 
-  private compute(
-    registerClass: RegisterClass,
-    operation: Operation,
-    operands: readonly Operand[],
-    attribute = 0,
-  ): Register {
-    const result = newRegister(this.ir, registerClass, this.scope, registerClass === "word" || !this.scope.isHot);
+  private compute(bank: RegisterBank, operation: Operation, operands: readonly Operand[], attribute = 0): Register {
+    const result = newRegister(this.ir, bank, this.scope, bank === "word" || !this.scope.isHot);
     this.emit(operation, result, operands, attribute);
     return result;
   }

@@ -3,20 +3,8 @@
  * optimiser or scheduler, so instructions keep the author's order.
  */
 import { RegisterPressure } from "./emitter.js";
-import {
-  commuted,
-  type Instruction,
-  type KernelIr,
-  type Machine,
-  mapRegisters,
-  newRegister,
-  type Operand,
-  type Register,
-  type RegisterClass,
-  registerOf,
-  type Scope,
-  type Slot,
-} from "./ir.js";
+import type { Instruction, KernelIr, Machine, Operand, Register, RegisterBank, Scope, Slot } from "./ir.js";
+import { commuted, mapRegisters, newRegister, registerOf } from "./ir.js";
 
 /** Rewrites the IR in place. Throws `RegisterPressure` if a hot loop would need to spill a vector. */
 export function allocateRegisters(ir: KernelIr, machine: Machine): void {
@@ -39,7 +27,7 @@ function foldLoads(ir: KernelIr, machine: Machine): void {
   const fold = (load: Instruction, user: Instruction): Instruction | undefined => {
     const { result, operands: source } = load;
     const broadcast = load.operation === "splat.4";
-    if (!(broadcast || load.operation === "move") || result?.registerClass !== "vector") return undefined;
+    if (!(broadcast || load.operation === "move") || result?.bank !== "vector") return undefined;
     if (source[0].kind !== "memory") return undefined;
     const index = user.operands.indexOf(result);
     if (index < 0 || occurrences[result.id] !== 2) return undefined;
@@ -87,8 +75,7 @@ function coalesceCopies(ir: KernelIr): void {
     let candidate: Register | undefined;
     for (let i = 0; i < operands.length; i++) {
       const operand = operands[i];
-      if (operand.kind !== "register" || operand.registerClass !== target.registerClass || operand.scope !== scope)
-        continue;
+      if (operand.kind !== "register" || operand.bank !== target.bank || operand.scope !== scope) continue;
       const { start, end } = intervals[operand.id];
       if (
         end === position &&
@@ -169,7 +156,7 @@ function linearScan(ir: KernelIr, machine: Machine): void {
 /** One pass. Returns the registers to spill; the allocation is valid only if there are none. */
 function scan(ir: KernelIr, machine: Machine): Register[] {
   const intervals = liveIntervals(ir);
-  const holders: Record<RegisterClass, (Register | undefined)[]> = { word: [], vector: [] };
+  const holders: Record<RegisterBank, (Register | undefined)[]> = { word: [], vector: [] };
   const victims: Register[] = [];
 
   let position = 0;
@@ -184,8 +171,8 @@ function scan(ir: KernelIr, machine: Machine): Register[] {
   for (; position < ir.instructions.length; position++) {
     const { operation, result, operands, attribute } = ir.instructions[position];
     if (result === undefined || intervals[result.id].start !== position) continue;
-    holding = holders[result.registerClass];
-    const available = machine.registers[result.registerClass];
+    holding = holders[result.bank];
+    const available = machine.registers[result.bank];
     // Reusing the register of an operand that dies here saves a move on two-address instructions. Some of those can
     // overwrite only their addend, which comes last.
     const addsLast = operation === "f32.mulAdd" || operation === "i8.dotAdd";
@@ -230,16 +217,15 @@ function cheapestToSpill(
  * stored after. For vectors a whole hot loop counts as one instruction, so that it contains no spill code.
  */
 function spill(ir: KernelIr, victims: readonly Register[]): void {
-  for (const registerClass of ["word", "vector"] satisfies RegisterClass[]) {
+  for (const bank of ["word", "vector"] satisfies RegisterBank[]) {
     const slots = new Map<Register, Slot>();
     for (const victim of victims) {
-      if (victim.registerClass === registerClass)
-        slots.set(victim, { kind: "slot", registerClass, index: ir.slots[registerClass]++ });
+      if (victim.bank === bank) slots.set(victim, { kind: "slot", bank, index: ir.slots[bank]++ });
     }
     if (slots.size === 0) continue;
     const isVictim = (operand: Operand | undefined): boolean => slots.has((operand && registerOf(operand)) as Register);
     const usesVictim = ({ result, operands }: Instruction): boolean => isVictim(result) || operands.some(isVictim);
-    const spans = registerClass === "vector" ? groupHotLoops(ir.instructions) : ir.instructions.map((each) => [each]);
+    const spans = bank === "vector" ? groupHotLoops(ir.instructions) : ir.instructions.map((each) => [each]);
     const rewritten: Instruction[] = [];
     for (const span of spans) {
       for (const one of span.some(usesVictim) ? withReloads(ir, span, slots) : span) rewritten.push(one);
@@ -266,7 +252,7 @@ function withReloads(ir: KernelIr, span: readonly Instruction[], slots: Map<Regi
   const body = span.map((instruction) =>
     mapRegisters(instruction, (register) => {
       if (!slots.has(register)) return register;
-      const temporary = temporaries.get(register) ?? newRegister(ir, register.registerClass, scope, false);
+      const temporary = temporaries.get(register) ?? newRegister(ir, register.bank, scope, false);
       temporaries.set(register, temporary);
       return temporary;
     }),

@@ -5,33 +5,26 @@
 import { GgmlError } from "../../base/errors.js";
 import { floatBits } from "../task.js";
 import { broadcastElement, loadElements, storeElements } from "./access.js";
-import {
-  type Address,
-  at,
-  type Comparison,
-  type Emitter,
-  type FloatElement,
-  type FloatOps,
-  type Floats,
-  type IntOps,
-  type Ints,
-  type PackedOps,
-  type Target,
-  type Vector,
-  type Word,
-  type WordLike,
-  type WordOps,
+import type {
+  Address,
+  Comparison,
+  Emitter,
+  FloatElement,
+  FloatOps,
+  Floats,
+  IntOps,
+  Ints,
+  PackedOps,
+  Target,
+  Vector,
+  Word,
+  WordLike,
+  WordOps,
 } from "./emitter.js";
+import { at, CACHE_LINE } from "./emitter.js";
 import { bf16, f16, type NarrowFloat } from "./float16.js";
-import {
-  Builder,
-  checkInteger,
-  type Machine,
-  type Operand,
-  type Operation,
-  type Register,
-  SEGMENT_BYTES,
-} from "./ir.js";
+import type { Machine, Operand, Operation, Register } from "./ir.js";
+import { Builder, checkInteger, SEGMENT_BYTES } from "./ir.js";
 import { allocateRegisters } from "./regalloc.js";
 
 const ARGUMENT_BYTES = 8;
@@ -103,7 +96,10 @@ function createEmitter(b: Builder, target: Target): Emitter {
       }
       b.emit("endIf", undefined, []);
     },
-    prefetch: (address) => b.emit("prefetch", undefined, [b.address(address)]),
+    prefetch({ base, offset }, bytes = CACHE_LINE) {
+      for (let line = 0; line < bytes; line += CACHE_LINE)
+        b.emit("prefetch", undefined, [b.address(at(base, offset + line))]);
+    },
     schedulingBarrier(vectors) {
       if (!target.hoistsLoads) return;
       // A dummy exit that uses the values. Scratch is aligned, so it is never taken. Each has its own constant, so that

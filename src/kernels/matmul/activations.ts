@@ -4,16 +4,8 @@
  * stored form. The kernel loops over rows and then groups, and reads each group twice: for its absmax, and to round it.
  */
 import type { DType } from "../../dtypes/layout.js";
-import {
-  at,
-  CACHE_LINE,
-  ELEMENT_BYTES,
-  type Emitter,
-  type Floats,
-  type Ints,
-  type Target,
-  type Word,
-} from "../language/emitter.js";
+import type { Emitter, Floats, Ints, Target, Word } from "../language/emitter.js";
+import { at, ELEMENT_BYTES } from "../language/emitter.js";
 import { nestCall } from "../loops.js";
 import { reduceLanes } from "../math.js";
 import { offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
@@ -69,8 +61,7 @@ function quantizeGroup(k: Emitter, layout: GroupLayout, from: Word, to: Word): v
   const { lanes } = k.target;
   const { dot, format } = layout;
   const load = (position: number): Floats => f32.load("f32", at(from, position * 4));
-  for (let line = 0; k.target.tuning.aggressivePrefetch && line < 4 * format.groupLength; line += CACHE_LINE)
-    k.prefetch(at(from, PREFETCH_DISTANCE + line));
+  if (k.target.tuning.aggressivePrefetch) k.prefetch(at(from, PREFETCH_DISTANCE), 4 * format.groupLength);
 
   // Compared as integers, a NaN is the largest magnitude, so it propagates to the scale and then to the result.
   const magnitude = (position: number): Ints => i32.bitsOf(f32.abs(load(position)));

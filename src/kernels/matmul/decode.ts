@@ -4,18 +4,8 @@
  * matmul's, and a transpose restores the order.
  */
 import { bytesFor, type DType, LAYOUTS } from "../../dtypes/layout.js";
-import {
-  type Access,
-  type Address,
-  at,
-  ELEMENT_BYTES,
-  type Emitter,
-  type Floats,
-  type Ints,
-  isFloatElement,
-  type Target,
-  type Word,
-} from "../language/emitter.js";
+import type { Access, Address, Emitter, Floats, Ints, Target, Word } from "../language/emitter.js";
+import { at, ELEMENT_BYTES, isFloatElement } from "../language/emitter.js";
 import { times } from "../loops.js";
 import { type Kernel, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
 import { formatOf, packedFormatOf } from "../weights/catalog.js";
@@ -43,18 +33,10 @@ export function decodeRows(target: Target, lookup: RowLookup, threads: number): 
   const { dtype, packed, pointer, rows, depth, rowStride, indices, count, out } = lookup;
   const blocks = depth / LAYOUTS[dtype].blockLength;
   const kernel = decodeKernel(dtype, packed, indices !== undefined, blocks % target.lanes);
+  const [rowStep, wholeVectors] = [bytesFor(dtype, rowStride), Math.floor(blocks / target.lanes)];
   const tasks = splitRange(count, taskCount(count * depth * COST_PER_ELEMENT, threads)).map(({ start, length }) => {
     const first = indices ? offsetBy(indices, start * 4) : start;
-    const wholeVectors = Math.floor(blocks / target.lanes);
-    const args = [
-      pointer,
-      offsetBy(out, start * depth * 4),
-      first,
-      length,
-      rows,
-      bytesFor(dtype, rowStride),
-      wholeVectors,
-    ];
+    const args = [pointer, offsetBy(out, start * depth * 4), first, length, rows, rowStep, wholeVectors];
     return { calls: [{ kernel, args }], cost: length * depth * COST_PER_ELEMENT };
   });
   return { tasks, scratchBytes: 0 };

@@ -6,27 +6,12 @@
  * - Dot products have lanes along K, for an unpacked B that is contiguous that way. Each element of the tile has a
  *   vector accumulator, which is reduced at the end.
  */
-import {
-  at,
-  CACHE_LINE,
-  ELEMENT_BYTES,
-  type Emitter,
-  type FloatElement,
-  type Floats,
-  type Target,
-  type Word,
-} from "../language/emitter.js";
+import type { Emitter, FloatElement, Floats, Target, Word } from "../language/emitter.js";
+import { at, CACHE_LINE, ELEMENT_BYTES } from "../language/emitter.js";
 import { ceilDiv, pointerLoop, stridedPointers, times } from "../loops.js";
 import { reduceLanes } from "../math.js";
-import {
-  activeLanes,
-  candidateTiles,
-  L1_PREFETCH_DISTANCE,
-  type Microkernel,
-  type MicrokernelArgs,
-  streamPrefetcher,
-  type Tile,
-} from "./microkernel.js";
+import type { Microkernel, MicrokernelArgs, Tile } from "./microkernel.js";
+import { activeLanes, candidateTiles, L1_PREFETCH_DISTANCE, streamPrefetcher } from "./microkernel.js";
 
 /** How B is read: in panels, from memory or mostly from cache; or in place, in rows that are contiguous along N. */
 export type FloatLayout = "streamed panels" | "cached panels" | "rows";

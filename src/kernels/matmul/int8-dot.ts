@@ -9,25 +9,12 @@
  * `sum(a * (q - z)) = sum(a * q) - z * sum(a)`.
  */
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
-import {
-  type Address,
-  at,
-  ELEMENT_BYTES,
-  type Emitter,
-  type Floats,
-  type Ints,
-  type Target,
-  type Word,
-} from "../language/emitter.js";
+import type { Address, Emitter, Floats, Ints, Target, Word } from "../language/emitter.js";
+import { at, ELEMENT_BYTES } from "../language/emitter.js";
 import { times } from "../loops.js";
 import { packedFormatOf } from "../weights/catalog.js";
-import {
-  type BlockReader,
-  type QuantFormat,
-  type SubBlockScales,
-  subBlockCount,
-  withUnsignedQuants,
-} from "../weights/format.js";
+import type { BlockReader, QuantFormat, SubBlockScales } from "../weights/format.js";
+import { subBlockCount, withUnsignedQuants } from "../weights/format.js";
 
 /** The largest magnitude of a quantised activation. */
 export const ACTIVATION_LIMIT = 127;

@@ -1,18 +1,9 @@
 /**
  * What all matmul microkernels share: their interface, the choice of a register tile, software prefetching, and the
- * epilogue that stores a tile. A microkernel keeps one tile of C in vector registers, with lanes along N, and loops over
- * the K of one cache block.
+ * epilogue that stores a tile. A microkernel keeps one tile of C in vector registers, and loops over a cache block's K.
  */
-import {
-  at,
-  CACHE_LINE,
-  type Emitter,
-  type Floats,
-  RegisterPressure,
-  type Target,
-  type Word,
-  type WordLike,
-} from "../language/emitter.js";
+import type { Emitter, Floats, Target, Word, WordLike } from "../language/emitter.js";
+import { at, CACHE_LINE, RegisterPressure } from "../language/emitter.js";
 import { stridedPointers, times } from "../loops.js";
 
 /** The part of C that is accumulated in registers: MR by NR in BLIS. */
@@ -96,8 +87,8 @@ export function activeLanes({ lanes }: Target, tile: Tile, vector: number): numb
 }
 
 /**
- * Sets up prefetching for a loop that streams these panels, and returns what to emit in each iteration. Near the panels'
- * end it moves on to the next tile's, since with a small K much time would go in waiting for their first bytes.
+ * Sets up prefetching for a loop that streams these panels, and returns what to emit in each iteration. Near the
+ * panels' end it moves on to the next tile's, since with a small K much time would go in waiting for their first bytes.
  * A long iteration should emit it in parts, in order: a burst of prefetches fills the miss queue and stalls the core.
  */
 export function streamPrefetcher(

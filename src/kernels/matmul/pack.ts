@@ -7,19 +7,8 @@
  * A frozen weight is packed once, in place. Any other B is packed a cache block at a time to scratch memory, if at all.
  */
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
-import {
-  type Access,
-  type Address,
-  at,
-  CACHE_LINE,
-  ELEMENT_BYTES,
-  type Emitter,
-  type FloatElement,
-  type Floats,
-  isFloatElement,
-  type Target,
-  type Word,
-} from "../language/emitter.js";
+import type { Access, Address, Emitter, FloatElement, Floats, Target, Word } from "../language/emitter.js";
+import { at, ELEMENT_BYTES, isFloatElement } from "../language/emitter.js";
 import { type MemoryRef, nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
 import { type Call, offsetBy, type Pointer, type Range, splitRange, taskCount, type Work } from "../task.js";
 import { emitSwaps, undoSwaps } from "../weights/bits.js";
@@ -347,7 +336,7 @@ function transposeToScratch(target: Target, b: Matrix, { batches, columns, depth
         ],
         values: { rowStep, panelStep: panels.panelStep, ahead: from(PREFETCH_PANELS * lanes, 0) },
         body(k, [source, destination], value) {
-          if (packed) prefetchChunk(k, chunk, k.word.add(source, value("ahead")));
+          if (packed) k.prefetch(at(k.word.add(source, value("ahead"))), lanes * bytesFor(dtype, chunk.length));
           const panel = k.word.of(destination);
           loadTransposed(k, chunk, source, packed ? {} : { lanes: chunk.rows, stride: value("rowStep") }, (byRow) => {
             for (let row = 0; row < chunk.rows; row++) k.f32.store("f32", at(panel, row * lanes * 4), byRow[row]);
@@ -358,10 +347,6 @@ function transposeToScratch(target: Target, b: Matrix, { batches, columns, depth
     }),
   );
   return { calls, panels, scratchBytes: batches * panels.batchStep };
-}
-
-function prefetchChunk(k: Emitter, { dtype, length }: TransposeChunk, start: Word): void {
-  for (let line = 0; line < k.target.lanes * bytesFor(dtype, length); line += CACHE_LINE) k.prefetch(at(start, line));
 }
 
 /** Calls `consume` with the next `lanes` values of each row, until the chunk ends. */

@@ -12,17 +12,8 @@
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
 import { times } from "../loops.js";
-import {
-  type Call,
-  offsetBy,
-  type Pointer,
-  type Range,
-  splitBox,
-  splitRange,
-  taperTasks,
-  taskCount,
-  type Work,
-} from "../task.js";
+import type { Call, Pointer, Range, Work } from "../task.js";
+import { offsetBy, splitBox, splitRange, taperTasks, taskCount } from "../task.js";
 import { cacheBlocks, splitColumns } from "./blocking.js";
 import { chooseStrategy, estimateCost, type Gemm, type MatmulProblem } from "./strategy.js";
 

@@ -7,42 +7,15 @@
  *   Unpacking is then paid for once per block, and the inner loop is short for every type.
  */
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
-import {
-  type Address,
-  at,
-  CACHE_LINE,
-  ELEMENT_BYTES,
-  type Emitter,
-  type Floats,
-  type Ints,
-  type IntsLike,
-  type Target,
-  type Word,
-} from "../language/emitter.js";
+import type { Address, Emitter, Floats, Ints, IntsLike, Target, Word } from "../language/emitter.js";
+import { at, CACHE_LINE, ELEMENT_BYTES } from "../language/emitter.js";
 import { nestCall, stridedPointers, times } from "../loops.js";
 import { inEachByte } from "../weights/bits.js";
 import { type QuantFormat, subBlockCount, subBlockLength } from "../weights/format.js";
-import {
-  accumulateGroup,
-  accumulateSubBlock,
-  type DotMethod,
-  type GroupLayout,
-  type GroupOperands,
-  type GroupScales,
-  groupLayout,
-  packedGroups,
-  type SubBlock,
-  sumScalesOf,
-  type WeightVector,
-} from "./int8-dot.js";
-import {
-  candidateTiles,
-  L1_PREFETCH_DISTANCE,
-  type Microkernel,
-  type MicrokernelArgs,
-  streamPrefetcher,
-  type Tile,
-} from "./microkernel.js";
+import type { DotMethod, GroupLayout, GroupOperands, GroupScales, SubBlock, WeightVector } from "./int8-dot.js";
+import { accumulateGroup, accumulateSubBlock, groupLayout, packedGroups, sumScalesOf } from "./int8-dot.js";
+import type { Microkernel, MicrokernelArgs, Tile } from "./microkernel.js";
+import { candidateTiles, L1_PREFETCH_DISTANCE, streamPrefetcher } from "./microkernel.js";
 import type { BlockExtents, PackedBlock } from "./pack.js";
 
 /** Tile widths, in panels. A GEMV's weights come from memory, and several streams get more bandwidth than one. */
@@ -87,9 +60,7 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
   const layout = groupLayout(k.target, dtype);
   const { format, dot } = layout;
   const subBlockBytes = subBlockLength(format) * ELEMENT_BYTES[dot.element];
-  const rows = stridedPointers(k, args.a, args.value("rowStep"), tile.rows);
-  const panels = stridedPointers(k, args.b, args.value("panelStep"), Math.ceil(tile.columns / lanes));
-  const sums = rows.map(() => panels.map(() => k.f32.of(0)));
+  const { rows, panels, sums } = beginTile(k, tile, args);
   const blocks = k.word.shiftRight(args.value("depth"), Math.log2(blockLength));
   const prefetch = streamPrefetcher(k, panels, args, blocks, blockBytes * lanes);
 
@@ -128,6 +99,13 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
   };
   k.repeat(blocks, addBlocks, { hot: !hasLongGroups(format) });
   return sums;
+}
+
+/** A pointer for each row of A and each panel of B, and zeroed accumulators. */
+function beginTile(k: Emitter, tile: Tile, args: MicrokernelArgs): { rows: Word[]; panels: Word[]; sums: Floats[][] } {
+  const rows = stridedPointers(k, args.a, args.value("rowStep"), tile.rows);
+  const panels = stridedPointers(k, args.b, args.value("panelStep"), Math.ceil(tile.columns / k.target.lanes));
+  return { rows, panels, sums: rows.map(() => panels.map(() => k.f32.of(0))) };
 }
 
 /** An emitter that keeps the first few byte masks in registers, instead of loading them at each use. */
@@ -214,9 +192,7 @@ function expandBlock(k: Emitter, dtype: DType, from: Word, to: Word): void {
   const expanded = expandedLayout(k.target, dtype);
   const { layout, parts, operands, partSize, scaleOffset, minOffset, sumScalesOffset, size } = expanded;
   const { format } = layout;
-  for (let line = 0; line < lanes * LAYOUTS[dtype].blockBytes; line += CACHE_LINE) {
-    k.prefetch(at(from, EXPAND_PREFETCH_DISTANCE + line));
-  }
+  k.prefetch(at(from, EXPAND_PREFETCH_DISTANCE), lanes * LAYOUTS[dtype].blockBytes);
   for (const [index, group] of packedGroups(k, dtype, layout, from).entries()) {
     const store = (vector: number, value: Ints): void =>
       k.i32.store("i32", at(to, (index * size + vector) * lanes * 4), value);
@@ -245,9 +221,7 @@ export function quantizedGemm(target: Target, dtype: DType): Microkernel {
 function emitGemm(k: Emitter, expanded: ExpandedLayout, tile: Tile, args: MicrokernelArgs): Floats[][] {
   const { lanes } = k.target;
   const { layout, scaleOffset, minOffset, sumScalesOffset, size } = expanded;
-  const rows = stridedPointers(k, args.a, args.value("rowStep"), tile.rows);
-  const panels = stridedPointers(k, args.b, args.value("panelStep"), Math.ceil(tile.columns / lanes));
-  const sums = rows.map(() => panels.map(() => k.f32.of(0)));
+  const { rows, panels, sums } = beginTile(k, tile, args);
   const scalesOf = (panel: Word): GroupScales => ({
     scale: () => k.f32.fromBits(vectorAt(k, panel, scaleOffset)),
     min: () => k.f32.fromBits(vectorAt(k, panel, minOffset)),

@@ -7,10 +7,9 @@ import { FP4_LEVELS, IQ4_LEVELS } from "../../dtypes/blocks/codebooks.js";
 import type { DType, QuantizedDType } from "../../dtypes/layout.js";
 import type { Arithmetic, Floats, Ints } from "../language/emitter.js";
 import { times } from "../loops.js";
+import type { BitPlane, FiveBitPair } from "./bits.js";
 import {
-  type BitPlane,
   centred,
-  type FiveBitPair,
   fiveBitQuants,
   inOrder,
   joinPlanes,
@@ -26,16 +25,8 @@ import {
   swapIndexBits,
   swapPlanes,
 } from "./bits.js";
-import {
-  type BlockReader,
-  BYTE,
-  F16,
-  f16At,
-  type Quad,
-  type QuantFormat,
-  type SubBlockScales,
-  words,
-} from "./format.js";
+import type { BlockReader, Quad, QuantFormat, SubBlockScales } from "./format.js";
+import { BYTE, F16, f16At, words } from "./format.js";
 import { GRID_FORMATS } from "./grids.js";
 
 /** A word of fifth bits, and then the nibbles. */

@@ -4,15 +4,8 @@
  * bits of a nibble select a level and the top bit is its sign, so a byte shuffle then gives the quants.
  */
 import { IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS } from "../../dtypes/blocks/codebook-data.js";
-import {
-  type Grid,
-  iq1sGrid,
-  iq2sGrid,
-  iq2xsGrid,
-  iq2xxsGrid,
-  iq3sGrid,
-  iq3xxsGrid,
-} from "../../dtypes/blocks/codebooks.js";
+import type { Grid } from "../../dtypes/blocks/codebooks.js";
+import { iq1sGrid, iq2sGrid, iq2xsGrid, iq2xxsGrid, iq3sGrid, iq3xxsGrid } from "../../dtypes/blocks/codebooks.js";
 import type { Arithmetic, Ints } from "../language/emitter.js";
 import { f16 } from "../language/float16.js";
 import { times } from "../loops.js";

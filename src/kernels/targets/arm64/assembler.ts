@@ -1,6 +1,7 @@
 /** The AArch64 assembler, driven by the table in forms.ts. Constants go to a literal pool after the code. */
 import { GgmlError } from "../../../base/errors.js";
 import type { Comparison } from "../../language/emitter.js";
+import { OPPOSITE } from "../native.js";
 import { ACCESSES, type AccessName, type Field, FORMS, type Form, type FormName, PAGE } from "./forms.js";
 
 /** The scratch register (IP0), for addresses and constants that do not fit an instruction. It is never allocated. */
@@ -18,15 +19,6 @@ export interface Label {
 }
 
 export const memory = (base: number, offset = 0): Arm64Memory => ({ kind: "memory", base, offset });
-
-export const OPPOSITE: Readonly<Record<Comparison, Comparison>> = {
-  eq: "ne",
-  ne: "eq",
-  lt: "ge",
-  le: "gt",
-  gt: "le",
-  ge: "lt",
-};
 
 const INSTRUCTION_BYTES = 4;
 const POOL_ALIGNMENT = 16;

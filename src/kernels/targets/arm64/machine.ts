@@ -2,7 +2,6 @@
  * Lowers the IR to AArch64: the AAPCS64 frame, control flow, general-purpose registers and moves. neon.ts supplies the
  * rules for vector operations.
  */
-import type { Comparison } from "../../language/emitter.js";
 import type {
   Constant,
   Immediate,
@@ -14,17 +13,9 @@ import type {
   Register,
   WordOperation,
 } from "../../language/ir.js";
-import { stackProbeOffsets } from "../stack.js";
-import {
-  type Arm64Memory,
-  type Assembler,
-  assemble,
-  type Label,
-  memory,
-  OPPOSITE,
-  SPARE_WORD,
-  STACK_POINTER,
-} from "./assembler.js";
+import { controlLowering, stackProbeOffsets } from "../native.js";
+import type { Arm64Memory, Assembler, Label } from "./assembler.js";
+import { assemble, memory, SPARE_WORD, STACK_POINTER } from "./assembler.js";
 
 export interface LoweredOperands {
   /** The result, if there is one, and then the operands. One in memory has its base here. */
@@ -100,9 +91,19 @@ export function arm64Machine(vectorRules: Arm64Rules, byElementOperations: reado
 }
 
 class Lowering {
-  /** For each open loop its head, and for each open branch its end. */
-  private readonly open: Label[] = [];
   private readonly exit: Label = {};
+  private readonly control = controlLowering<Label, number>({
+    label: () => ({}),
+    bind: (label) => this.a.bind(label),
+    jump: (label, condition) => this.a.jump(label, condition),
+    compare: (registers) => this.a.emit("cmp", ...registers),
+    decrement: (registers) => this.a.emit("subs", ...registers, 1),
+    alignLoop: () => this.a.align(LOOP_ALIGNMENT),
+    fail: () => {
+      this.a.moveConstant(0, 1);
+      this.a.jump(this.exit);
+    },
+  });
   private readonly a: Assembler;
   private readonly ir: KernelIr;
   private readonly rules: Arm64Rules;
@@ -119,14 +120,10 @@ class Lowering {
   run(): void {
     const { a } = this;
     const { instructions, slots } = this.ir;
-    const saved = (["word", "vector"] as const).flatMap((registerClass) => {
-      const written = new Set(
-        instructions.map(({ result }) => result?.registerClass === registerClass && result.physical),
-      );
-      const size: "x" | 8 = registerClass === "word" ? "x" : 8;
-      return CALLEE_SAVED[registerClass]
-        .filter((register) => written.has(register))
-        .map((register) => ({ register, size }));
+    const saved = (["word", "vector"] as const).flatMap((bank) => {
+      const written = new Set(instructions.map(({ result }) => result?.bank === bank && result.physical));
+      const size: "x" | 8 = bank === "word" ? "x" : 8;
+      return CALLEE_SAVED[bank].filter((register) => written.has(register)).map((register) => ({ register, size }));
     });
     const transferSaved = (direction: "ldr" | "str"): void => {
       for (const [index, { register, size }] of saved.entries()) {
@@ -150,19 +147,16 @@ class Lowering {
     return memory(STACK_POINTER, this.ir.slots.vector * VECTOR_BYTES + index * WORD_BYTES);
   }
 
-  private addressOfOperand(operand: Operand): Arm64Memory | undefined {
+  private memoryOf(operand: Operand): Arm64Memory | undefined {
     if (operand.kind === "memory") return memory(operand.base.physical, operand.offset);
     if (operand.kind !== "slot") return undefined;
-    return operand.registerClass === "word"
-      ? this.wordSlot(operand.index)
-      : memory(STACK_POINTER, operand.index * VECTOR_BYTES);
+    return operand.bank === "word" ? this.wordSlot(operand.index) : memory(STACK_POINTER, operand.index * VECTOR_BYTES);
   }
 
   /** Loads a constant, into a spare register unless another is given. */
   private inRegister(operand: Operand, to?: number): number {
     if (operand.kind === "register") return operand.physical;
-    if (operand.kind === "memory" || operand.kind === "slot")
-      return (this.addressOfOperand(operand) as Arm64Memory).base;
+    if (operand.kind === "memory" || operand.kind === "slot") return (this.memoryOf(operand) as Arm64Memory).base;
     const register = to ?? (operand.kind === "constant" ? CONSTANT_VECTOR : SPARE_WORD);
     if (operand.kind === "constant") this.a.loadConstant(register, operand.lanes);
     else this.a.moveConstant(register, operand.value);
@@ -173,7 +167,7 @@ class Lowering {
     const { a } = this;
     const all = result ? [result, ...operands] : operands;
     const [first, second, third] = all as [Register, Operand, Immediate | undefined];
-    const address = operands.map((operand) => this.addressOfOperand(operand)).find(Boolean);
+    const address = operands.map((operand) => this.memoryOf(operand)).find(Boolean);
     if (operation === "move") this.move(first, second, address);
     else if (operation === "store") this.transfer("str", second as Register, address as Arm64Memory);
     else if (operation === "word.addressOf") a.addressOf(first.physical, (second as Constant).lanes);
@@ -182,53 +176,21 @@ class Lowering {
     } else {
       const registers = all.map((operand) => this.inRegister(operand));
       const rule = this.rules[operation];
-      if (rule)
-        rule(a, {
-          registers,
-          address,
-          attribute,
-          element: all.findIndex((operand) => this.elements.has(operand)),
-        });
+      const element = all.findIndex((operand) => this.elements.has(operand));
+      if (rule) rule(a, { registers, address, attribute, element });
       else this.control(operation, registers);
     }
   }
 
-  private transfer(direction: "ldr" | "str", { registerClass, physical }: Register, address: Arm64Memory): void {
-    this.a.access(`${direction}.${registerClass === "word" ? "x" : 16}`, address, physical);
+  private transfer(direction: "ldr" | "str", { bank, physical }: Register, address: Arm64Memory): void {
+    this.a.access(`${direction}.${bank === "word" ? "x" : 16}`, address, physical);
   }
 
   private move(to: Register, from: Operand, address: Arm64Memory | undefined): void {
     const source = this.inRegister(from, to.physical);
     if (address) this.transfer("ldr", to, address);
-    else if (to.registerClass === "vector") moveVector(this.a, to.physical, source);
+    else if (to.bank === "vector") moveVector(this.a, to.physical, source);
     else if (to.physical !== source) this.a.emit("mov", to.physical, source);
-  }
-
-  private control(operation: Operation, registers: readonly number[]): void {
-    const { a, open } = this;
-    const begin = (): Label => open[open.push({}) - 1];
-    const close = (): Label => open.pop() as Label;
-    if (operation.startsWith("if.")) {
-      a.emit("cmp", ...registers);
-      a.jump(begin(), OPPOSITE[operation.slice("if.".length) as Comparison]);
-    } else if (operation === "else") {
-      const otherwise = close();
-      a.jump(begin());
-      a.bind(otherwise);
-    } else if (operation === "endIf") {
-      a.bind(close());
-    } else if (operation === "loop") {
-      a.align(LOOP_ALIGNMENT);
-      a.bind(begin());
-    } else if (operation === "decrement") {
-      a.emit("subs", ...registers, 1);
-    } else if (operation === "endLoop") {
-      // Only the moves of a spilled counter can come after `subs`, and they leave its flags.
-      a.jump(close(), "ne");
-    } else if (operation === "fail") {
-      a.moveConstant(0, 1);
-      a.jump(this.exit);
-    }
   }
 }
 

@@ -170,9 +170,7 @@ const gather: WasmRule = (w, [zeros, , table, indices]) => {
   }
 };
 
-/**
- * What `Writer` lowers itself, and what is never emitted for a 128-bit target without f16 loads, masks or int8 dots.
- */
+/** What `Writer` lowers itself, and what is never emitted for 128 bits without f16 loads, masks or int8 dots. */
 type Absent =
   | "parameter"
   | "move"

@@ -2,14 +2,14 @@
  * Lowers allocated IR to a WebAssembly module. Registers and stack slots become locals, and each instruction pushes its
  * operands and sets its result.
  */
-import type { Instruction, KernelIr, Operand, Operation, Register, RegisterClass, Slot } from "../../language/ir.js";
+import type { Instruction, KernelIr, Operand, Operation, Register, RegisterBank, Slot } from "../../language/ir.js";
 import { type Bytes, DATA_OFFSET, encodeModule, I32, OP, unsigned, V128 } from "./binary.js";
 
 /**
  * The engine allocates the physical registers. Allocating here too keeps the locals few, and refuses a hot loop that
  * x86-64's sixteen vector registers could never hold.
  */
-export const LOCALS: Readonly<Record<RegisterClass, number>> = { word: 32, vector: 16 };
+export const LOCALS: Readonly<Record<RegisterBank, number>> = { word: 32, vector: 16 };
 
 /** Leaves an instruction's result, if it has one, on the stack. */
 export type WasmRule = (w: Writer, operands: readonly Operand[], attribute: number) => void;
@@ -72,9 +72,7 @@ export class Writer {
     this.write(opcode, [0], unsigned(operand.kind === "memory" ? operand.offset : 0));
   }
 
-  /**
-   * Node 24 rebuilds a `v128.const` in each iteration, which halves the speed of `exp`. So constants are set on entry.
-   */
+  /** Constants are set on entry, since Node 24 rebuilds a `v128.const` in each iteration, halving `exp`'s speed. */
   private pushConstant(lanes: Int32Array): void {
     const takesOneInstruction = lanes.every((lane) => lane === 0) || lanes.every((lane) => lane === -1);
     if (takesOneInstruction) {
@@ -87,8 +85,8 @@ export class Writer {
   }
 
   private local(operand: Register | Slot): number {
-    const index = operand.kind === "slot" ? LOCALS[operand.registerClass] + operand.index : operand.physical;
-    return operand.registerClass === "word" ? index : this.wordLocals + index;
+    const index = operand.kind === "slot" ? LOCALS[operand.bank] + operand.index : operand.physical;
+    return operand.bank === "word" ? index : this.wordLocals + index;
   }
 
   private instruction({ operation, result, operands, attribute }: Instruction, rules: WasmRules): void {
@@ -96,7 +94,7 @@ export class Writer {
     if (operation === "parameter") return;
     if (operation === "move") {
       this.push(first);
-      if (first.kind === "memory") this.access(result?.registerClass === "word" ? OP.load : OP.vectorLoad, first);
+      if (first.kind === "memory") this.access(result?.bank === "word" ? OP.load : OP.vectorLoad, first);
     } else if (first?.kind === "slot") {
       this.push(second);
       this.write(OP.localSet(this.local(first)));

@@ -2,16 +2,8 @@
 import { BASE_TUNING, type Target } from "../../language/emitter.js";
 import type { VectorOperation } from "../../language/ir.js";
 import { defineTarget } from "../../language/target.js";
-import {
-  type Assembler,
-  low,
-  memory,
-  type PoolConstant,
-  VEX_REGISTERS,
-  type X64Operand,
-  type X64Register,
-  YMM,
-} from "./assembler.js";
+import type { Assembler, PoolConstant, X64Operand, X64Register } from "./assembler.js";
+import { low, memory, VEX_REGISTERS, YMM } from "./assembler.js";
 import { type X64Rule, x64Machine } from "./machine.js";
 import { binary, COMMON_RULES, laneRules, ROUND, SWAP, VNNI_DOT, widen, zip } from "./vector-rules.js";
 

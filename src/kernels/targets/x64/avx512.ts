@@ -6,20 +6,8 @@
 import type { Target } from "../../language/emitter.js";
 import type { Machine, MaskedOperation, VectorOperation } from "../../language/ir.js";
 import { defineTarget } from "../../language/target.js";
-import {
-  type Assembler,
-  isRegister,
-  K,
-  low,
-  lowHalf,
-  memory,
-  type X64Memory,
-  type X64Operand,
-  type X64Register,
-  XMM,
-  YMM,
-  ZMM,
-} from "./assembler.js";
+import type { Assembler, X64Memory, X64Operand, X64Register } from "./assembler.js";
+import { isRegister, K, low, lowHalf, memory, XMM, YMM, ZMM } from "./assembler.js";
 import { type X64Rule, x64Machine } from "./machine.js";
 import { COMMON_RULES, laneRules, ROUND, SWAP, VNNI_DOT, widen, zip } from "./vector-rules.js";
 

@@ -2,22 +2,13 @@
  * Lowers the IR to x86-64, for any vector width: the System V frame, control flow and general-purpose registers.
  * avx2.ts and avx512.ts supply the rules for vector operations.
  */
-import type { Comparison } from "../../language/emitter.js";
-import type {
-  Instruction,
-  KernelIr,
-  Machine,
-  Operand,
-  Operation,
-  VectorOperation,
-  WordOperation,
-} from "../../language/ir.js";
-import { stackProbeOffsets } from "../stack.js";
+import type { Instruction, KernelIr, Machine, Operand, VectorOperation, WordOperation } from "../../language/ir.js";
+import { controlLowering, stackProbeOffsets } from "../native.js";
+import type { Label, X64Operand, X64Register } from "./assembler.js";
 import {
   Assembler,
   eax,
   fitsSigned,
-  type Label,
   label,
   low,
   memory,
@@ -30,13 +21,9 @@ import {
   rdx,
   rsi,
   rsp,
-  type X64Operand,
-  type X64Register,
 } from "./assembler.js";
 
-/**
- * The instruction selection rule for one IR operation. `emit` gets the result, if there is one, and then the operands.
- */
+/** Instruction selection for one IR operation. `emit` gets the result, if there is one, and then the operands. */
 export interface X64Rule {
   /** Whether the operand at this index can be an immediate, or in memory. By default none can. */
   readonly folds?: (index: number, isRegister: (index: number) => boolean) => boolean;
@@ -60,17 +47,7 @@ const CALLER_SAVED = [rax, rcx, rdx, rsi, rdi, ...R64.slice(8, 12)];
 const CALLEE_SAVED = [rbx, rbp, ...R64.slice(12)];
 const WORD_BYTES = 8;
 const LOOP_ALIGNMENT = 32;
-
-const JUMP_UNLESS: Readonly<Record<`if.${Comparison}`, string>> = {
-  "if.eq": "jne",
-  "if.ne": "je",
-  "if.lt": "jge",
-  "if.le": "jg",
-  "if.gt": "jle",
-  "if.ge": "jl",
-};
-
-const isBranch = (operation: Operation): operation is keyof typeof JUMP_UNLESS => operation in JUMP_UNLESS;
+const JUMPS = { eq: "je", ne: "jne", lt: "jl", le: "jle", gt: "jg", ge: "jge" } as const;
 
 export function x64Machine(unit: VectorUnit): Machine {
   const rules: X64Rules = new Map(Object.entries({ ...WORD_RULES, ...unit.rules }));
@@ -84,7 +61,7 @@ export function x64Machine(unit: VectorUnit): Machine {
       if (operand.kind === "immediate" && !fitsSigned(operand.value, 32)) return false;
       if (operand.kind === "memory" && operand.broadcast && !rules.get(operation)?.broadcasts) return false;
       const isRegister = (other: number): boolean => operands[other].kind === "register";
-      return isBranch(operation) || (rules.get(operation)?.folds?.(index, isRegister) ?? false);
+      return operation.startsWith("if.") || (rules.get(operation)?.folds?.(index, isRegister) ?? false);
     },
     isTied: (operation) => operation === "i8.dotAdd",
     lower: (ir) => new Lowering(ir, unit, rules).run(),
@@ -92,17 +69,26 @@ export function x64Machine(unit: VectorUnit): Machine {
 }
 
 function addWrittenWord(bits: number, { result }: Instruction): number {
-  return result?.registerClass === "word" ? bits | (1 << result.physical) : bits;
+  return result?.bank === "word" ? bits | (1 << result.physical) : bits;
 }
 
-const isVector = (operand: Operand | undefined): boolean =>
-  operand?.kind === "register" && operand.registerClass === "vector";
+const isVector = (operand: Operand | undefined): boolean => operand?.kind === "register" && operand.bank === "vector";
 
 class Lowering {
   private readonly a = new Assembler();
-  /** For each open loop its head, and for each open branch its end. */
-  private readonly open: Label[] = [];
   private readonly exit = label();
+  private readonly control = controlLowering<Label, X64Operand>({
+    label,
+    bind: (target) => this.a.bind(target),
+    jump: (target, condition) => this.a.emit(condition ? JUMPS[condition] : "jmp", target),
+    compare: (operands) => this.a.emit("cmp", ...operands),
+    decrement: ([counter]) => this.a.emit("dec", counter),
+    alignLoop: () => this.a.align(LOOP_ALIGNMENT),
+    fail: () => {
+      this.a.emit("mov", eax, 1);
+      this.a.emit("jmp", this.exit);
+    },
+  });
   private readonly ir: KernelIr;
   private readonly unit: VectorUnit;
   private readonly rules: X64Rules;
@@ -141,7 +127,7 @@ class Lowering {
   private convert(operand: Operand): X64Operand {
     switch (operand.kind) {
       case "register":
-        return (operand.registerClass === "word" ? R64 : this.unit.registers)[operand.physical];
+        return (operand.bank === "word" ? R64 : this.unit.registers)[operand.physical];
       case "memory":
         return {
           kind: "memory",
@@ -154,7 +140,7 @@ class Lowering {
       case "constant":
         return operand;
       case "slot":
-        if (operand.registerClass === "vector") return memory(rsp, operand.index * this.unit.bytes);
+        if (operand.bank === "vector") return memory(rsp, operand.index * this.unit.bytes);
         return memory(rsp, this.ir.slots.vector * this.unit.bytes + operand.index * WORD_BYTES);
     }
   }
@@ -167,33 +153,6 @@ class Lowering {
     else if (operation === "move" || operation === "store") {
       (isVector(result) || operands.some(isVector) ? this.unit.move : moveWord)(this.a, converted[0], converted[1]);
     } else this.control(operation, converted);
-  }
-
-  private control(operation: Operation, operands: readonly X64Operand[]): void {
-    const { a, open } = this;
-    const begin = (): Label => open[open.push(label()) - 1];
-    const close = (): Label => open.pop() as Label;
-    if (isBranch(operation)) {
-      a.emit("cmp", ...operands);
-      a.emit(JUMP_UNLESS[operation], begin());
-    } else if (operation === "else") {
-      const otherwise = close();
-      a.emit("jmp", begin());
-      a.bind(otherwise);
-    } else if (operation === "endIf") {
-      a.bind(close());
-    } else if (operation === "loop") {
-      a.align(LOOP_ALIGNMENT);
-      a.bind(begin());
-    } else if (operation === "decrement") {
-      a.emit("dec", operands[0]);
-    } else if (operation === "endLoop") {
-      // Only the moves of a spilled counter can come after `dec`, and they leave its flags.
-      a.emit("jne", close());
-    } else if (operation === "fail") {
-      a.emit("mov", eax, 1);
-      a.emit("jmp", this.exit);
-    }
   }
 }
 

@@ -1,21 +1,6 @@
 /** The trampolines and the CPUID probe that the native loader needs besides kernels. They use only baseline x86-64. */
-import {
-  Assembler,
-  eax,
-  ebx,
-  ecx,
-  label,
-  memory,
-  R64,
-  rbx,
-  rcx,
-  rdi,
-  rdx,
-  rsi,
-  rsp,
-  type X64Memory,
-  XMM,
-} from "./assembler.js";
+import type { X64Memory } from "./assembler.js";
+import { Assembler, eax, ebx, ecx, label, memory, R64, rbx, rcx, rdi, rdx, rsi, rsp, XMM } from "./assembler.js";
 
 /** Where the probe leaves each result, counted in u32. */
 const WORD = { highestLeaf: 0, features: 1, extendedFeatures: 2, enabledState: 3, extendedEcx: 4, subleafEax: 5 };
@@ -60,9 +45,7 @@ export function windowsTrampoline(): Uint8Array {
   return a.finish();
 }
 
-/**
- * A kernel that writes the results of `cpuid` and `xgetbv` to scratch memory, for the `missing...Feature` functions.
- */
+/** A kernel that writes the results of `cpuid` and `xgetbv` to scratch memory, for the functions below. */
 export function featureProbe(): Uint8Array {
   const a = new Assembler();
   const cpuid = (leaf: number, subleaf = 0): void => {
