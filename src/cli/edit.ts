@@ -146,10 +146,8 @@ function parseArray(text: string, type: GgufType): GgufInput {
   const isJson = type === "string[]" || type === "array[]";
   const items = isJson ? parseJsonArray(text) : parseScalars(text, type.slice(0, -2));
   if (items) return items;
-  throw new GgmlError(
-    "ARGUMENT",
-    `a value of the type ${type} is a JSON array, such as ${isJson ? '["a"]' : "[1, 2]"}`,
-  );
+  const message = `a value of the type ${type} is a JSON array, such as ${isJson ? '["a"]' : "[1, 2]"}`;
+  throw new GgmlError("ARGUMENT", message);
 }
 
 /** JSON.parse would round 64-bit integers. */

@@ -1,8 +1,7 @@
 // `ggml-ts run` and `ggml-ts chat`: stream a language model's text to standard output.
 import { createInterface } from "node:readline";
 import { STANDARD_INPUT } from "../base/host/pipes.js";
-import type { Device } from "../index.js";
-import { GgmlError } from "../index.js";
+import { type Device, GgmlError } from "../index.js";
 import type {
   Chat,
   ChatMessage,
@@ -11,8 +10,7 @@ import type {
   GenerationSummary,
   SessionOptions,
 } from "../models/index.js";
-import type { ModelFlags } from "./load-model.js";
-import { loadWithProgress } from "./load-model.js";
+import { loadWithProgress, type ModelFlags } from "./load-model.js";
 import { counted, describeDevice } from "./output.js";
 import { errorLine, printable, stopFor } from "./terminal.js";
 import { claimInput, readLines, readPrompt, readTextFile } from "./text-file.js";

@@ -17,7 +17,7 @@ import {
 
 export type ImageBatch = Record<"images" | "labels", Tensor>;
 
-export interface ImageSets {
+interface ImageSets {
   readonly training: Dataset<ImageBatch>;
   readonly test: Dataset<ImageBatch>;
   readonly height: number;
@@ -29,7 +29,7 @@ type IdxFile = IdxArray & { readonly path: string };
 
 type ImageSizes = Pick<ImageSets, "height" | "width" | "classes">;
 
-export interface TrainingRecipe {
+interface TrainingRecipe {
   /** The network's input is `[batch, 1, height, width]`, with values from 0 to 1. */
   network(nn: Layers, sizes: ImageSizes): Layer;
   readonly epochs: number;
@@ -64,17 +64,13 @@ async function readSplit(folder: string, split: keyof typeof SPLITS): Promise<Re
     if (data instanceof Uint8Array && shape.length === RANKS[kind] && data.length > 0) return { shape, data, path };
     const wanted = kind === "images" ? "[count, height, width]" : "[count]";
     const found = `${data.constructor.name.replace("Array", "").toLowerCase()} of shape [${shape.join(", ")}]`;
-    throw new GgmlError(
-      "FORMAT",
-      `${path} holds ${found}, but ${kind} must be uint8 of shape ${wanted}, and not empty`,
-    );
+    const message = `${path} holds ${found}, but ${kind} must be uint8 of shape ${wanted}, and not empty`;
+    throw new GgmlError("FORMAT", message);
   };
   const [images, labels] = [await read("images"), await read("labels")];
   if (images.shape[0] === labels.shape[0]) return { images, labels };
-  throw new GgmlError(
-    "FORMAT",
-    `${images.path} has ${images.shape[0]} images, but ${labels.path} has ${labels.shape[0]} labels`,
-  );
+  const message = `${images.path} has ${images.shape[0]} images, but ${labels.path} has ${labels.shape[0]} labels`;
+  throw new GgmlError("FORMAT", message);
 }
 
 /** Mirrors of MNIST differ in their dots and dashes, and some prefix the data set's name. */
@@ -84,16 +80,12 @@ async function findFile(folder: string, split: keyof typeof SPLITS, kind: keyof 
   const names = (await listFolder(folder)).filter((name) => pattern.test(name)).sort();
   if (names.length === 0) {
     const usual = `${split}-${kind}-idx${RANKS[kind]}-ubyte`;
-    throw new GgmlError(
-      "NOT_FOUND",
-      `${folder} has no ${usual}, raw or gzipped; name the folder with the four IDX files`,
-    );
+    const message = `${folder} has no ${usual}, raw or gzipped; name the folder with the four IDX files`;
+    throw new GgmlError("NOT_FOUND", message);
   }
   if (new Set(names.map((name) => pattern.exec(name)?.[1])).size > 1) {
-    throw new GgmlError(
-      "ARGUMENT",
-      `${folder} holds several data sets (${names.join(", ")}); give each its own folder`,
-    );
+    const message = `${folder} holds several data sets (${names.join(", ")}); give each its own folder`;
+    throw new GgmlError("ARGUMENT", message);
   }
   return join(folder, names[0]);
 }

@@ -6,7 +6,6 @@ import { isStandardInput } from "../base/host/pipes.js";
 import { checkDestinations, FILE_KINDS, identityOf, kindOfGguf } from "../formats/destination.js";
 import { stemOf, writeShards } from "../formats/gguf/write.js";
 import { drainIfPipe, type FileSource, localPath, locateFile } from "../formats/locate.js";
-import type { TensorFile, TransferOptions } from "../gguf.js";
 import {
   type GgufFile,
   type GgufMetadata,
@@ -14,6 +13,8 @@ import {
   openGguf,
   openSafetensors,
   type SafetensorsFile,
+  type TensorFile,
+  type TransferOptions,
   writeGguf,
 } from "../gguf.js";
 import { ProgressBar } from "./output.js";

@@ -1,4 +1,4 @@
-// SVG plots: the learning curves of `ggml-ts train --plot`, and the primitives that the benchmark report's chart shares.
+// SVG plots: the learning curves of `ggml-ts train --plot`, and the primitives that the benchmark chart shares.
 import type { EpochReport } from "../train/index.js";
 
 type Attributes = Readonly<Record<string, string | number | undefined>>;

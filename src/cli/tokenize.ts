@@ -1,6 +1,6 @@
 // `ggml-ts tokenize`: prints a text's token ids as a JSON array.
 import { loadTokenizer } from "../models/index.js";
-import { ProgressBar } from "./output.js";
+import { withLoadingBar } from "./load-model.js";
 import { readPrompt } from "./text-file.js";
 
 export interface TokenizeFlags {
@@ -12,10 +12,6 @@ export interface TokenizeFlags {
 export async function tokenize(source: string, flags: TokenizeFlags, signal: AbortSignal): Promise<void> {
   const { special } = flags;
   const prompt = await readPrompt(flags, signal);
-  const bar = new ProgressBar();
-  const tokenizer = await loadTokenizer(source, {
-    signal,
-    onProgress: ({ file, loaded, total }) => bar.show(`downloading ${file}`, loaded, total),
-  }).finally(() => bar.clear());
+  const tokenizer = await withLoadingBar((onProgress) => loadTokenizer(source, { signal, onProgress }));
   console.log(JSON.stringify(tokenizer.encode(prompt, { addSpecial: special, parseSpecial: special })));
 }

@@ -10,9 +10,9 @@ import { type FileSource, localPath, pathIfLocal } from "./locate.js";
 import { printable } from "./messages.js";
 
 /** The values are the words that error messages use. */
-export type FileKind = (typeof FILE_KINDS)[keyof typeof FILE_KINDS] | `a GGUF file of the type ${string}`;
+type FileKind = (typeof FILE_KINDS)[keyof typeof FILE_KINDS] | `a GGUF file of the type ${string}`;
 
-export interface Destination {
+interface Destination {
   readonly path: string | URL | undefined;
   readonly kind: FileKind;
 }
@@ -59,10 +59,8 @@ export async function checkDestinations(
     if (kind !== FILE_KINDS.svg && kind !== FILE_KINDS.shard) checkGgufName(path);
     // Overwriting a cached file would change what its `hf:` address opens.
     if (identity !== undefined && HUB_CACHE.test(realPath)) {
-      throw new GgmlError(
-        "ARGUMENT",
-        `cannot write ${path}: it belongs to the Hugging Face cache; choose another name`,
-      );
+      const message = `cannot write ${path}: it belongs to the Hugging Face cache; choose another name`;
+      throw new GgmlError("ARGUMENT", message);
     }
     const old = await kindOfFile(path);
     if (old !== undefined && !mayReplace(kind, old)) throw wrongKind(path, kind, old);

@@ -53,7 +53,11 @@ test("a failure in the last shard leaves the old shards, and nothing else", asyn
     bad: { data: new Float32Array(32).fill(NaN), shape: [32], dtype: "q8_0" },
   });
   await expectError(writeGgufShards(join(folder, "m"), { tensors }, { maxTensors: 1 }), "ARGUMENT", /NaN/);
-  await expectError(writeGgufShards(join(folder, "m"), {}, { maxBytes: 0 }), "ARGUMENT", /maxBytes.*got 0/);
+  await expectError(
+    writeGgufShards(join(folder, "m"), {}, { maxBytes: 0 }),
+    "ARGUMENT",
+    /maxBytes must be a whole number of at least 1, not 0/,
+  );
   expect([readdirSync(folder), readFileSync(join(folder, first), "utf8")]).toEqual([[first], "old"]);
 });
 

@@ -124,8 +124,8 @@ async function readWavHeader(source: ByteSource, isPiped: boolean): Promise<WavH
   let statedSize = 0;
   for (let count = 0; format === undefined || data === undefined; count++) {
     const missing = `"${format ? "data" : "fmt "}" chunk`;
-    if (position + CHUNK_HEADER_BYTES > source.size)
-      throw truncated(source, `its ${missing}`, position + CHUNK_HEADER_BYTES);
+    const headerEnd = position + CHUNK_HEADER_BYTES;
+    if (headerEnd > source.size) throw truncated(source, `its ${missing}`, headerEnd);
     let chunk = count < MAX_CHUNKS ? await chunkAt(source, position) : undefined;
     if (chunk === undefined) throw damaged(source, `no ${missing} comes before byte ${position}`);
     if (chunk.name === "fmt ") format = await readFormat(source, chunk);
@@ -146,8 +146,8 @@ async function firstChunkPosition(source: ByteSource): Promise<number> {
   const head = await bytesAt(source, 0, SNIFF_BYTES);
   const tagBytes = ID3_HEADER_BYTES + head.subarray(6, ID3_HEADER_BYTES).reduce((size, byte) => 128 * size + byte, 0);
   const start = latin1(head).startsWith("ID3") ? tagBytes : 0;
-  if (/^(RIFF|RF64|BW64).{4}WAVE/s.test(latin1(await bytesAt(source, start, RIFF_HEADER_BYTES))))
-    return start + RIFF_HEADER_BYTES;
+  const header = latin1(await bytesAt(source, start, RIFF_HEADER_BYTES));
+  if (/^(RIFF|RF64|BW64).{4}WAVE/s.test(header)) return start + RIFF_HEADER_BYTES;
   throw wrongFormat(source.label, "a WAV file", head, `it has no RIFF WAVE header; ${CONVERT_HINT}`);
 }
 

@@ -108,9 +108,7 @@ export function alignUp(position: number, alignment: number): number {
   return position + ((alignment - (position % alignment)) % alignment);
 }
 
-/**
- * llama.cpp's split convention: each shard is a valid GGUF file with these keys, and the first holds all other keys.
- */
+/** llama.cpp's split convention: each shard is a valid GGUF file with these keys, and the first has all others. */
 export const SPLIT_INDEX_KEY = "split.no";
 export const SPLIT_COUNT_KEY = "split.count";
 export const SPLIT_TENSORS_KEY = "split.tensors.count";

@@ -2,8 +2,7 @@
 // file, and asks for a longer one if it runs out. Values are skipped at first and decoded only once the whole header is
 // at hand, which keeps those retries cheap.
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
-import type { TensorInfo } from "../../dtypes/layout.js";
-import { DTYPES, hasWholeBlocks, LAYOUTS } from "../../dtypes/layout.js";
+import { DTYPES, hasWholeBlocks, LAYOUTS, type TensorInfo } from "../../dtypes/layout.js";
 import { type ByteSource, readPrefix } from "../io/byte-source.js";
 import {
   damaged,
@@ -15,13 +14,12 @@ import {
   truncated,
   wrongFormat,
 } from "../messages.js";
-import type { UnknownTensor } from "../tensors/lazy-tensor.js";
-import { isExtent, storedBytes } from "../tensors/lazy-tensor.js";
+import { isExtent, storedBytes, type UnknownTensor } from "../tensors/lazy-tensor.js";
 import { ALIGNMENT_KEY, alignUp, DEFAULT_ALIGNMENT, isAlignment, LIMITS, MAGIC, type ValueKind } from "./format.js";
 import { StoredValue } from "./metadata.js";
 import { Cursor, NeedMoreBytes } from "./serialize.js";
 
-export interface TensorRecord extends TensorInfo {
+interface TensorRecord extends TensorInfo {
   /** Relative to `dataStart`. */
   readonly offset: number;
 }

@@ -3,8 +3,16 @@
 import { GgmlError } from "../../base/errors.js";
 import { isRecord } from "../../base/values.js";
 import { describe, withContext } from "../messages.js";
-import type { GgufType, GgufValue, ValueKind } from "./format.js";
-import { FIXED_FORMATS, isFixed, LIMITS, VALUE_KINDS, valueKindOf } from "./format.js";
+import {
+  FIXED_FORMATS,
+  type GgufType,
+  type GgufValue,
+  isFixed,
+  LIMITS,
+  VALUE_KINDS,
+  type ValueKind,
+  valueKindOf,
+} from "./format.js";
 import { ByteWriter, Cursor } from "./serialize.js";
 
 /** A metadata value with its exact type, from `ggufValue` or `metadata.entry`. */

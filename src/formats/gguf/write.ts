@@ -5,11 +5,9 @@ import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
 import { checkWritable, writeAllAtomically, writeAtomically } from "../../base/host/file-writer.js";
 import { isRecord } from "../../base/values.js";
-import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
-import { LAYOUTS } from "../../dtypes/layout.js";
+import { LAYOUTS, type TensorInfo, type TensorSource } from "../../dtypes/layout.js";
 import { checkGgufName, FILE_KINDS, kindOfFile, wrongKind } from "../destination.js";
-import type { Progress } from "../io/byte-source.js";
-import { CHUNK_BYTES, type TransferOptions } from "../io/byte-source.js";
+import { CHUNK_BYTES, type Progress, type TransferOptions } from "../io/byte-source.js";
 import { localPath } from "../locate.js";
 import { describe, quote } from "../messages.js";
 import { type LazyTensor, lazyTensorsOf, storedBytes } from "../tensors/lazy-tensor.js";
@@ -27,8 +25,7 @@ import {
   valueKindOf,
 } from "./format.js";
 import { parseGgufHeader } from "./header.js";
-import type { GgufEntry, StoredValue } from "./metadata.js";
-import { type GgufMetadataInput, storedValuesOf, storeValue } from "./metadata.js";
+import { type GgufEntry, type GgufMetadataInput, type StoredValue, storedValuesOf, storeValue } from "./metadata.js";
 import { ByteWriter } from "./serialize.js";
 
 export interface GgufContents {
@@ -146,10 +143,8 @@ export async function writeShards(
     ]);
   const groups = groupTensors(tensors, valuesOf, options);
   if (groups.length > MAX_SHARDS) {
-    throw new GgmlError(
-      "ARGUMENT",
-      `${groups.length} shards are more than the ${MAX_SHARDS} allowed; make them larger`,
-    );
+    const message = `${groups.length} shards are more than the ${MAX_SHARDS} allowed; make them larger`;
+    throw new GgmlError("ARGUMENT", message);
   }
 
   const layouts = groups.map((group, index) => layoutFile(valuesOf(index, groups.length), group));

@@ -84,21 +84,17 @@ export function listingRoute({ repo, revision }: HubAddress): string {
 export function chooseGguf(label: string, paths: readonly string[], tag: string | undefined): string {
   const models = paths.filter((path) => /\.gguf$/i.test(path) && !NOT_A_MODEL.test(path) && !DRAFT.test(path)).sort();
   if (models.length === 0) throw new GgmlError("NOT_FOUND", `${label} has no GGUF model`);
-  for (const wanted of tag ? [tag] : DEFAULT_TAGS) {
-    const found = models.find((path) => hasTag(path, wanted));
-    if (found) return found;
-  }
+  const [preferred] = (tag ? [tag] : DEFAULT_TAGS).flatMap((each) => models.filter((path) => hasTag(path, each)));
+  if (preferred) return preferred;
   const stems = new Set(models.map((path) => path.slice(path.lastIndexOf("/") + 1).replace(TYPE_SUFFIX, "")));
   if (!tag && (models.length === 1 || (stems.size === 1 && TYPE_SUFFIX.test(models[0])))) return models[0];
   const listed = models.slice(0, MAX_LISTED).map(quote).join(", ") + (models.length > MAX_LISTED ? ", ..." : "");
   if (tag) throw new GgmlError("NOT_FOUND", `${label} has no ${tag} model, only ${listed}`);
-  throw new GgmlError(
-    "ARGUMENT",
-    `${label} has ${models.length} GGUF models; write ${label}/FILE with one of ${listed}`,
-  );
+  const message = `${label} has ${models.length} GGUF models; write ${label}/FILE with one of ${listed}`;
+  throw new GgmlError("ARGUMENT", message);
 }
 
-/** Matches whole words only, so that F16 does not match BF16. */
+/** A tag is bounded by separators, since one type's name is often part of another's, as Q2_K is of Q2_K_L. */
 function hasTag(path: string, tag: string): boolean {
   return new RegExp(`(^|[./_-])${tag.replaceAll(".", "\\.")}([.-]|$)`, "i").test(path);
 }

@@ -30,7 +30,7 @@ import { contentRange, type HttpResponse, isTransient } from "../io/http.js";
 import { isCommit } from "./address.js";
 import type { RemoteFile } from "./client.js";
 
-export interface DownloadJob {
+interface DownloadJob {
   readonly label: string;
   readonly file: RemoteFile;
   readonly signal: AbortSignal | undefined;
@@ -119,10 +119,8 @@ export async function downloadBlob(job: DownloadJob, blob: string): Promise<void
     await removeFile(partial);
     // The corruption may be in the resumed part, so start again from nothing.
     if (download.isResumed) return downloadBlob(job, blob);
-    throw new GgmlError(
-      "NETWORK",
-      `the download of ${job.label} is corrupt, and was discarded: ${corruption}; try again`,
-    );
+    const message = `the download of ${job.label} is corrupt, and was discarded: ${corruption}; try again`;
+    throw new GgmlError("NETWORK", message);
   }
   if (!(await completePartial(partial, blob))) {
     throw new GgmlError("IO", `the download of ${job.label} was removed from the cache while it ran; try again`);
@@ -170,10 +168,8 @@ class Download {
         if (this.loaded <= before || !isTransient(error)) throw error;
       }
       if (this.loaded <= before) {
-        throw new GgmlError(
-          "NETWORK",
-          `cannot fetch ${label}: the server stops at ${this.loaded} of ${file.size} bytes`,
-        );
+        const message = `cannot fetch ${label}: the server stops at ${this.loaded} of ${file.size} bytes`;
+        throw new GgmlError("NETWORK", message);
       }
     }
   }

@@ -14,7 +14,7 @@ export interface RemoteFile {
 }
 
 /** The repository has no such file. Mirrors may not say at which commit. */
-export interface MissingFile {
+interface MissingFile {
   readonly commit: string | undefined;
 }
 
@@ -212,8 +212,6 @@ function parseEndpoint(text: string): URL {
 function checkToken(text: string | undefined): string | undefined {
   const token = text?.trim();
   if (!token || /^[!-~]+$/.test(token)) return token || undefined;
-  throw new GgmlError(
-    "ARGUMENT",
-    "the Hugging Face token has characters that no token has; check HF_TOKEN or its file",
-  );
+  const message = "the Hugging Face token has characters that no token has; check HF_TOKEN or its file";
+  throw new GgmlError("ARGUMENT", message);
 }

@@ -2,8 +2,7 @@
 import { GgmlError } from "../../base/errors.js";
 import { isFile, joinPath } from "../../base/host/files.js";
 import { quote } from "../messages.js";
-import type { TransferOptions } from "./byte-source.js";
-import { type ByteSource, openLocalFile } from "./byte-source.js";
+import { type ByteSource, openLocalFile, type TransferOptions } from "./byte-source.js";
 import { encodePath, labelOfUrl, request, statusError } from "./http.js";
 import { openUrl } from "./url-source.js";
 

@@ -4,7 +4,7 @@ import { yieldIfDue } from "../../base/host/event-loop.js";
 import { routeFor } from "../../base/host/proxy.js";
 import { CHUNK_BYTES, type TransferOptions } from "./byte-source.js";
 
-export interface RequestOptions {
+interface RequestOptions {
   readonly method?: "GET" | "HEAD";
   readonly headers?: Readonly<Record<string, string>>;
   readonly redirect?: "follow" | "manual";

@@ -2,8 +2,16 @@
 // conversions wrap them and writers stream them, so a model never has to be in memory all at once.
 import { GgmlError } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
-import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
-import { bytesFor, type DType, elementCount, hasWholeBlocks, LAYOUTS, parseDType } from "../../dtypes/layout.js";
+import {
+  bytesFor,
+  type DType,
+  elementCount,
+  hasWholeBlocks,
+  LAYOUTS,
+  parseDType,
+  type TensorInfo,
+  type TensorSource,
+} from "../../dtypes/layout.js";
 import { describe, quote, shapeText, withContext } from "../messages.js";
 
 /** Fills `target` from a byte range that the caller has checked against the tensor's size. */
@@ -107,8 +115,6 @@ export function forTensor<T>(name: string, action: () => T): T {
 
 export function unknownTypeError(action: string, { name, typeId }: UnknownTensor): GgmlError {
   const reason = "which ggml has retired, or which is newer than this ggml-ts";
-  return new GgmlError(
-    "UNSUPPORTED",
-    `cannot ${action}: tensor ${quote(name)} has the type number ${typeId}, ${reason}`,
-  );
+  const message = `cannot ${action}: tensor ${quote(name)} has the type number ${typeId}, ${reason}`;
+  return new GgmlError("UNSUPPORTED", message);
 }

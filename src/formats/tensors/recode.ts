@@ -16,7 +16,7 @@ export interface ChunkReader {
 export type Transcoder = (chunk: TranscodeChunk, read: ChunkReader, bytes: Uint8Array) => Promise<void>;
 
 /** Plain data, so that it can be posted to a worker. */
-export interface Conversion {
+interface Conversion {
   readonly name: string;
   readonly from: DType;
   readonly to: DType;
@@ -30,13 +30,12 @@ export interface TranscodeChunk extends Conversion {
   readonly count: number;
 }
 
-/** Reused between chunks, since faulting in fresh pages for each would add a third to the time of quantising it. */
+// Reused between chunks, since faulting in fresh pages for each would add a third to the time of quantising it.
 let storedScratch: WeakRef<ArrayBuffer> | undefined;
+let valueScratch: WeakRef<ArrayBuffer> | undefined;
 
 /** Types with values that f32 cannot hold. */
 const WIDE_TYPES: ReadonlySet<DType> = new Set(["i32", "i64", "f64"]);
-
-let valueScratch: WeakRef<ArrayBuffer> | undefined;
 
 /** The slowest encoder takes a few milliseconds for this many values. */
 const SLICE_VALUES = 4096;
@@ -70,13 +69,8 @@ export function recode(
 /** The default transcoder: the scalar codecs, on the calling thread. */
 export const transcodeInline: Transcoder = async (chunk, read, bytes) => {
   const byteLength = bytesFor(chunk.from, chunk.count);
-  const last = storedScratch?.deref();
-  storedScratch = undefined;
-  const stored = new Uint8Array(
-    last && last.byteLength >= byteLength ? last : new ArrayBuffer(byteLength),
-    0,
-    byteLength,
-  );
+  const stored = new Uint8Array(reuseOrAllocate(storedScratch, byteLength), 0, byteLength);
+  storedScratch = undefined; // Concurrent reads must not share it.
   await read(stored);
   if (!isQuantized(chunk.to)) transcode(chunk, stored, bytes);
   else {
@@ -105,14 +99,16 @@ export function transcode(chunk: TranscodeChunk, stored: Uint8Array, bytes: Uint
 function decodeChunk({ from, count }: TranscodeChunk, stored: Uint8Array): Float32Array | Float64Array {
   const Values = WIDE_TYPES.has(from) ? Float64Array : Float32Array;
   if (from === "f32" || from === "f64") return new Values(stored.buffer as ArrayBuffer, stored.byteOffset, count);
-  let buffer = valueScratch?.deref();
-  if (!buffer || buffer.byteLength < count * Values.BYTES_PER_ELEMENT) {
-    buffer = new ArrayBuffer(count * Values.BYTES_PER_ELEMENT);
-    valueScratch = new WeakRef(buffer);
-  }
+  const buffer = reuseOrAllocate(valueScratch, count * Values.BYTES_PER_ELEMENT);
+  if (buffer !== valueScratch?.deref()) valueScratch = new WeakRef(buffer);
   const values = new Values(buffer, 0, count);
   decode(from, stored.subarray(0, bytesFor(from, count)), values);
   return values;
+}
+
+function reuseOrAllocate(scratch: WeakRef<ArrayBuffer> | undefined, byteLength: number): ArrayBuffer {
+  const buffer = scratch?.deref();
+  return buffer && buffer.byteLength >= byteLength ? buffer : new ArrayBuffer(byteLength);
 }
 
 export function sliceLength(conversion: Conversion): number {

@@ -1,10 +1,10 @@
+/// <reference lib="esnext.disposable" preserve="true" />
 // The library's own `TensorSource`s: a table of lazy tensors, an open file on top of it, and typed arrays in memory.
 import { GgmlError } from "../../base/errors.js";
 import { memcpy } from "../../base/host/copy.js";
 import { isRecord } from "../../base/values.js";
 import { type ArrayOf, allocateArray, dtypeOfArray, type HostArray, hasOwnArrayType } from "../../dtypes/arrays.js";
-import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
-import { type DType, elementCount } from "../../dtypes/layout.js";
+import { type DType, elementCount, type TensorInfo, type TensorSource } from "../../dtypes/layout.js";
 import { type ByteSource, CHUNK_BYTES, closeAll } from "../io/byte-source.js";
 import { describe, quote, shapeText } from "../messages.js";
 import {
@@ -17,8 +17,6 @@ import {
   unknownTypeError,
 } from "./lazy-tensor.js";
 import { recode } from "./recode.js";
-
-/// <reference lib="esnext.disposable" preserve="true" />
 
 /** A tensor's values. `dtype` is the stored type; `data` is a Float32Array for f16, bf16 and quantised types. */
 export type TensorValues<D extends DType = DType> = D extends DType
@@ -141,10 +139,8 @@ export function tensorsOf(
   arrays: Readonly<Record<string, ArrayTensor>> | ReadonlyMap<string, ArrayTensor>,
 ): TensorSource {
   if (!isRecord(arrays)) {
-    throw new GgmlError(
-      "ARGUMENT",
-      `expected tensors by name, as { name: { data, shape } }, but got ${describe(arrays)}`,
-    );
+    const message = `expected tensors by name, as { name: { data, shape } }, but got ${describe(arrays)}`;
+    throw new GgmlError("ARGUMENT", message);
   }
   const named: [string, ArrayTensor][] = arrays instanceof Map ? [...arrays] : Object.entries(arrays);
   const tensors = named.map(([name, array]) => {

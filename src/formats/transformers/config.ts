@@ -6,7 +6,7 @@ import { quote } from "../messages.js";
 import { isExtent } from "../tensors/lazy-tensor.js";
 
 /** `settings` is the part of the config that describes the scaling. */
-export type RopeScaling = { readonly base: number } & (
+type RopeScaling = { readonly base: number } & (
   | { readonly type: "none" }
   | { readonly type: "linear"; readonly factor: number }
   | { readonly type: "yarn"; readonly factor: number; readonly originalLength: number; readonly settings: Config }
@@ -29,9 +29,8 @@ export class Config {
 
   /** @internal `prefix` is prepended to every key. */
   constructor(label: string, values: unknown, prefix = "") {
-    if (!isRecord(values)) throw new GgmlError("FORMAT", `${label} must be a JSON object, not ${show(values)}`);
     this.label = label;
-    this.#values = values;
+    this.#values = objectIn(label, values);
     this.#prefix = prefix;
   }
 
@@ -111,12 +110,17 @@ export class Config {
   }
 
   /** @internal */
-  protected read<T>(key: string, fallback: T | undefined, kind: string, isValid: (value: unknown) => boolean): T {
+  read<T>(key: string, fallback: T | undefined, kind: string, isValid: (value: unknown) => boolean): T {
     const value = this.get(key) ?? fallback;
     if (value === undefined) throw new GgmlError("FORMAT", `${this.label} lacks ${this.#quote(key)}`);
     if (isValid(value)) return value as T;
     throw new GgmlError("FORMAT", `${this.#quote(key)} in ${this.label} must be ${kind}, not ${show(value)}`);
   }
+}
+
+export function objectIn(label: string, value: unknown): Record<string, unknown> {
+  if (isRecord(value)) return value;
+  throw new GgmlError("FORMAT", `${label} must be a JSON object, not ${show(value)}`);
 }
 
 /** RoPE's base and scaling, from a config.json. */

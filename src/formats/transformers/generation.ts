@@ -1,13 +1,10 @@
-// A model's generation defaults: its sampling settings, from generation_config.json or GGUF's general.sampling keys,
-// and the end-of-generation (EOG) tokens that no setting lists.
-import { GgmlError } from "../../base/errors.js";
 import { show } from "../../base/values.js";
 import { type GgufInput, ggufValue } from "../gguf/metadata.js";
 import { isExtent } from "../tensors/lazy-tensor.js";
 import type { Config } from "./config.js";
 
 /** A bias on the logit of a sequence's last token, applied when the text so far ends with the tokens before it. */
-export type SequenceBias = readonly [tokens: readonly number[], bias: number];
+type SequenceBias = readonly [tokens: readonly number[], bias: number];
 
 /** A setting that the files omit is undefined, or empty. */
 export interface GenerationDefaults {
@@ -107,10 +104,7 @@ export function defaultsFromJson(config: Config): GenerationDefaults {
     noRepeatNgramSize: count("no_repeat_ngram_size"),
     minTokens: count("min_new_tokens"),
     minLength: config.has("min_new_tokens") ? undefined : count("min_length"),
-    unsupported: firstEnabled(
-      config,
-      isGreedy ? UNSUPPORTED_SEARCHES : { ...UNSUPPORTED_SEARCHES, ...UNSUPPORTED_FILTERS },
-    ),
+    unsupported: firstEnabled(config, { ...UNSUPPORTED_SEARCHES, ...(!isGreedy && UNSUPPORTED_FILTERS) }),
   };
 }
 
@@ -163,7 +157,7 @@ export function defaultsAsGguf(config: Config, warn: (message: string) => void):
 }
 
 /**
- * Finds the EOG tokens by their text, with the same lists as llama.cpp.
+ * Finds the EOG tokens by their text. The lists, and the two exceptions to them, come from llama.cpp.
  * @param declared The token that the file declares for a FIM role, which takes precedence over the lists.
  */
 export function endOfGenerationIds(
@@ -184,28 +178,21 @@ export function endOfGenerationIds(
 
 /** Clamps the value, since files disable a setting with any value out of range, such as a `top_k` of -1. */
 function numberIn(config: Config, key: string, min: number, max = Number.POSITIVE_INFINITY): number | undefined {
-  const value = config.get(key);
-  if (value === undefined) return undefined;
-  if (Number.isFinite(value)) return Math.min(Math.max(Number(value), min), max);
-  throw malformed(config, key, "a number");
+  if (!config.has(key)) return undefined;
+  return Math.min(Math.max(config.read<number>(key, undefined, "a number", Number.isFinite), min), max);
 }
 
 function countIn(config: Config, key: string): number | undefined {
   const value = numberIn(config, key, 0, Number.MAX_SAFE_INTEGER);
-  if (value === undefined || Number.isInteger(value)) return value;
-  throw malformed(config, key, "a whole number");
+  if (value !== undefined) config.read(key, undefined, "a whole number", () => Number.isInteger(value));
+  return value;
 }
 
 /** Accepts a single item as a list of one. */
 function listIn<Item>(config: Config, key: string, kind: string, isValid: (item: unknown) => boolean): Item[] {
-  const value = config.get(key) ?? [];
-  const items = ArrayBuffer.isView(value) ? Array.from(value as Int32Array) : [value].flat();
-  if (items.every(isValid)) return items as Item[];
-  throw malformed(config, key, `a list of ${kind}`);
-}
-
-function malformed(config: Config, key: string, kind: string): GgmlError {
-  return new GgmlError("FORMAT", `"${key}" in ${config.label} must be ${kind}, not ${show(config.get(key))}`);
+  const itemsOf = (value: unknown): unknown[] =>
+    ArrayBuffer.isView(value) ? Array.from(value as Int32Array) : [value].flat();
+  return itemsOf(config.read(key, [], `a list of ${kind}`, (value) => itemsOf(value).every(isValid))) as Item[];
 }
 
 function firstEnabled(config: Config, settings: Readonly<Record<string, unknown>>): string | undefined {

@@ -1,8 +1,7 @@
 // Finds, compares and permutes the tensors of a transformers checkpoint as they are read. None is quantised.
 import { throwIfAborted } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
-import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
-import { bytesFor, elementCount } from "../../dtypes/layout.js";
+import { bytesFor, elementCount, type TensorInfo, type TensorSource } from "../../dtypes/layout.js";
 import { type LazyTensor, type RangeReader, storedBytes } from "../tensors/lazy-tensor.js";
 
 /** Other suffixes under which PyTorch and transformers have saved the same tensors. */

@@ -20,7 +20,7 @@ export interface EmbeddingPipeline {
 }
 
 /** Reads a JSON file of the model's folder, or gives undefined if there is none. */
-export type ReadJson = (name: string) => Promise<unknown>;
+type ReadJson = (name: string) => Promise<unknown>;
 
 const DEFAULT_PIPELINE: EmbeddingPipeline = {
   pooling: "mean",

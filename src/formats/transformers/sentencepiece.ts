@@ -5,7 +5,7 @@ import { damaged, type FileInfo, wrongFormat } from "../messages.js";
 /** SentencePiece's piece types, whose numbers GGUF also uses. */
 export const TOKEN_TYPES = { normal: 1, unknown: 2, control: 3, userDefined: 4, unused: 5, byte: 6 } as const;
 
-export interface ScoredPiece {
+interface ScoredPiece {
   readonly text: string;
   readonly type: number;
   readonly score: number;

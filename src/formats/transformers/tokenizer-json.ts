@@ -1,7 +1,7 @@
 // Parses, validates and serialises tokenizer.json, the format of Hugging Face's tokenizers library.
 import { GgmlError } from "../../base/errors.js";
 import { isRecord, show } from "../../base/values.js";
-import { Config } from "./config.js";
+import { Config, objectIn } from "./config.js";
 
 export type JsonObject = Record<string, unknown>;
 
@@ -146,11 +146,6 @@ export function formatDefinition(definition: TokenizerDefinition): string {
     decoder: sequence("decoders", definition.decoders),
     model: { ...definition.model, type: definition.type },
   });
-}
-
-export function objectIn(label: string, value: unknown): JsonObject {
-  if (isRecord(value)) return value;
-  throw new GgmlError("FORMAT", `${label} must be a JSON object, not ${show(value)}`);
 }
 
 export function addedToken(label: string, entry: unknown, id: number, isSpecial = false): AddedToken {

@@ -6,13 +6,12 @@
 // transformers itself ignores do_basic_tokenize, never_split, remove_space, keep_accents and sp_model_kwargs.
 import { GgmlError } from "../../base/errors.js";
 import { isRecord, show } from "../../base/values.js";
-import { Config } from "./config.js";
+import { Config, objectIn } from "./config.js";
 import { parseSentencePiece, type SentencePieceModel, TOKEN_TYPES } from "./sentencepiece.js";
 import {
   type AddedToken,
   addedToken,
   type JsonObject,
-  objectIn,
   parseDefinition,
   type TokenizerDefinition,
   trimEnd,
@@ -37,7 +36,7 @@ export interface FolderTokenizer extends TokenizerDefinition {
 type ClassName = keyof typeof CLASSES;
 
 /** added_tokens.json has no flags, so its tokens are normalised unless they turn out to be special. */
-type ListedToken = AddedToken & { readonly lacksFlags?: boolean };
+type ListedToken = AddedToken & { readonly isBare?: boolean };
 
 export const VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"];
 
@@ -97,17 +96,15 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
   if (file === undefined) return undefined;
   const optional = async (name: string): Promise<JsonObject> =>
     (await folder.has(name)) ? objectIn(name, await folder.json(name)) : {};
-  const [settings, model] = [
-    await optional(TOKENIZER_CONFIG),
-    new Config("config.json", await optional("config.json")),
-  ];
+  const settings = await optional(TOKENIZER_CONFIG);
+  const model = new Config("config.json", await optional("config.json"));
   const config = new Config(TOKENIZER_CONFIG, settings);
   const className = config.text("tokenizer_class", model.text("tokenizer_class", ""));
   const stem = className.replace(/Tokenizer(Fast)?$/, "");
-  const tokenizerClass = CLASS_OF.get(stem || model.text("model_type", ""));
+  const namedClass = CLASS_OF.get(stem || model.text("model_type", ""));
 
   const hasJson = file === "tokenizer.json";
-  if (!hasJson && !tokenizerClass && !GENERIC_CLASSES.includes(stem)) {
+  if (!hasJson && !namedClass && !GENERIC_CLASSES.includes(stem)) {
     const reason = `the tokenizer_class ${show(className)} is supported only with a tokenizer.json`;
     throw new GgmlError("UNSUPPORTED", `${reason}; save the tokenizer with transformers, which writes one`);
   }
@@ -117,8 +114,8 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
     sentencePiece = parseSentencePiece(bytes, { label: file, size: bytes.length });
   }
   const json = sentencePiece
-    ? fromSentencePiece(sentencePiece, tokenizerClass, config)
-    : await readJsonOf(folder, file, tokenizerClass);
+    ? fromSentencePiece(sentencePiece, namedClass, config)
+    : await readJsonOf(folder, file, namedClass);
   const base = parseDefinition(file, json);
   // Each class expects one model type, such as BPE. A file of another type is used unchanged.
   const matchesModel = (name: ClassName): boolean => {
@@ -127,7 +124,7 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
     return base.type === "BPE" && base.preTokenizers.some(({ type }) => type === "ByteLevel") === (name !== "Llama");
   };
   const defaultClass = ({ "vocab.txt": "Bert", "vocab.json": "GPT2" } as Record<string, ClassName | undefined>)[file];
-  const appliedClass = tokenizerClass && matchesModel(tokenizerClass) ? tokenizerClass : defaultClass;
+  const appliedClass = namedClass && matchesModel(namedClass) ? namedClass : defaultClass;
 
   // The two legacy files are read only if tokenizer_config.json does not list the added tokens itself.
   const isLegacy = !config.has("added_tokens_decoder");
@@ -219,11 +216,7 @@ function classSettings(
 }
 
 /** Reads tokenizer.json, or builds its equivalent from the legacy files, which leave the pipeline to the class. */
-async function readJsonOf(
-  folder: TokenizerFolder,
-  file: string,
-  tokenizerClass: ClassName | undefined,
-): Promise<unknown> {
+async function readJsonOf(folder: TokenizerFolder, file: string, namedClass: ClassName | undefined): Promise<unknown> {
   if (file === "tokenizer.json") return folder.json(file);
   const linesOf = async (name: string): Promise<string[]> => {
     const text = trimEnd(await folder.text(name));
@@ -239,7 +232,7 @@ async function readJsonOf(
     throw new GgmlError("NOT_FOUND", "the model has vocab.json, but not the merges.txt that goes with it");
   }
   const merges = (await linesOf("merges.txt")).filter((line) => line && !line.startsWith("#version"));
-  const isQwen = tokenizerClass === "Qwen2";
+  const isQwen = namedClass === "Qwen2";
   const bytes = { type: "ByteLevel", add_prefix_space: false, use_regex: !isQwen };
   return {
     model: { type: "BPE", vocab: await folder.json(file), merges },
@@ -250,12 +243,8 @@ async function readJsonOf(
 }
 
 /** transformers ranks merges by id for Llama's class, and otherwise by score, with the file's own normalisation. */
-function fromSentencePiece(
-  source: SentencePieceModel,
-  tokenizerClass: ClassName | undefined,
-  config: Config,
-): JsonObject {
-  const isLlama = tokenizerClass === "Llama";
+function fromSentencePiece(source: SentencePieceModel, namedClass: ClassName | undefined, config: Config): JsonObject {
+  const isLlama = namedClass === "Llama";
   const pieces = source.pieces.map((piece, id) => ({ ...piece, id }));
   const textsOf = (type: number): string[] => pieces.filter((piece) => piece.type === type).map(({ text }) => text);
   const ranked = isLlama
@@ -301,10 +290,7 @@ function fromSentencePiece(
 
 function legacyTokens(ids: JsonObject): ListedToken[] {
   const config = new Config("added_tokens.json", ids);
-  return Object.keys(ids).map((text) => ({
-    ...addedToken(config.label, text, config.tokens(text)[0]),
-    lacksFlags: true,
-  }));
+  return Object.keys(ids).map((text) => ({ ...addedToken(config.label, text, config.tokens(text)[0]), isBare: true }));
 }
 
 function decoderTokens(config: Config): AddedToken[] {
@@ -344,18 +330,13 @@ function mergeAddedTokens(
   const tokens = new Map([...listed].sort(([, a], [, b]) => a.id - b.id));
   for (const token of specials) {
     const known = tokens.get(token.content);
-    tokens.set(
-      token.content,
-      known ? { ...known, special: true, normalized: known.normalized && !known.lacksFlags } : token,
-    );
+    const merged = known ? { ...known, special: true, normalized: known.normalized && !known.isBare } : token;
+    tokens.set(token.content, merged);
   }
   tokens.delete("");
   let next = 0;
   for (const id of ids.values()) next = Math.max(next, id + 1);
-  return [...tokens.values()].map(({ lacksFlags: _, ...token }) => ({
-    ...token,
-    id: ids.get(token.content) ?? next++,
-  }));
+  return [...tokens.values()].map(({ isBare: _, ...token }) => ({ ...token, id: ids.get(token.content) ?? next++ }));
 }
 
 function toBase64(bytes: Uint8Array): string {
