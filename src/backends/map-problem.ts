@@ -77,29 +77,27 @@ export function mapProblem(
     if (!termOf.has(key)) termOf.set(key, terms.push(make()) - 1);
     return termOf.get(key) as number;
   };
-  const addOperand = (node: Node, layout: Layout): number =>
-    operands.push({
-      type: node.dtype as LaneType,
-      pointer: pointerTo(node, context, layout.offset),
-      strides: broadcastStrides(layout, shape),
-    }) - 1;
+  const addOperand = (node: Node, layout: Layout): number => {
+    const pointer = pointerTo(node, context, layout.offset);
+    return operands.push({ dtype: node.dtype as LaneType, pointer, strides: broadcastStrides(layout, shape) }) - 1;
+  };
 
   const inputValue = (input: Node): number => {
     const { storage } = input;
-    const type = input.dtype as LaneType;
+    const dtype = input.dtype as LaneType;
     if (storage.is(constantOp))
-      return addTerm(storage, () => ({ kind: "constant", type, inputs: [], value: storedValue(storage) }));
+      return addTerm(storage, () => ({ kind: "constant", dtype, inputs: [], value: storedValue(storage) }));
     if (termOf.has(storage)) return termOf.get(storage) as number;
     const key = `${storage.id} ${input.offset} ${broadcastStrides(input, shape).join()}`;
-    return addTerm(key, () => ({ kind: "load", type, inputs: [], operand: addOperand(input, input) }));
+    return addTerm(key, () => ({ kind: "load", dtype, inputs: [], operand: addOperand(input, input) }));
   };
   for (const node of step.nodes) {
     const inputs = operandsOf(node).map(inputValue);
     const { kind, name, updates } = node.op;
-    const type = node.dtype as LaneType;
+    const dtype = node.dtype as LaneType;
     if (name === constantOp.name) inputValue(node);
-    else if (kind === "reduce") addTerm(node, () => ({ kind: "reduce", type, inputs, name: name as ReduceKind }));
-    else addTerm(node, () => ({ kind: "elementwise", type, inputs, name: updates ? "copy" : name }));
+    else if (kind === "reduce") addTerm(node, () => ({ kind: "reduce", dtype, inputs, name: name as ReduceKind }));
+    else addTerm(node, () => ({ kind: "elementwise", dtype, inputs, name: updates ? "copy" : name }));
   }
   const stores = step.writes.map((node) => ({
     term: termOf.get(node) as number,
@@ -130,11 +128,11 @@ export function withMergedAxes(problem: MapProblem): MapProblem {
 function narrowingTerms(): Term[] {
   const terms: Term[] = [];
   const add = (term: Term): number => terms.push(term) - 1;
-  const constant = (value: number): number => add({ kind: "constant", type: "i32", inputs: [], value });
-  const test = (name: string, ...inputs: number[]): number => add({ kind: "elementwise", type: "bool", name, inputs });
-  const where = (...inputs: number[]): number => add({ kind: "elementwise", type: "i32", name: "where", inputs });
+  const constant = (value: number): number => add({ kind: "constant", dtype: "i32", inputs: [], value });
+  const test = (name: string, ...inputs: number[]): number => add({ kind: "elementwise", dtype: "bool", name, inputs });
+  const where = (...inputs: number[]): number => add({ kind: "elementwise", dtype: "i32", name: "where", inputs });
 
-  const [low, high] = [0, 1].map((operand) => add({ kind: "load", type: "i32", inputs: [], operand }));
+  const [low, high] = [0, 1].map((operand) => add({ kind: "load", dtype: "i32", inputs: [], operand }));
   const zero = constant(0);
   const signOfLow = where(test("lt", low, zero), constant(-1), zero);
   const limit = where(test("lt", high, zero), constant(-(2 ** 31)), constant(2 ** 31 - 1));
@@ -150,9 +148,9 @@ export function narrowingProblem(node: Node, context: SegmentContext): MapProble
       ? { shape: [1], strides: [[0], [0]] }
       : mergeAxes(node.shape, [x.strides.map((stride) => 2 * stride), node.strides]);
   const operands: MapOperand[] = [
-    { type: "i32", pointer: pointerTo(x, context), strides: strides[0] },
-    { type: "i32", pointer: offsetBy(pointerTo(x, context), 4), strides: strides[0] },
-    { type: "i32", pointer: pointerTo(node, context), strides: strides[1] },
+    { dtype: "i32", pointer: pointerTo(x, context), strides: strides[0] },
+    { dtype: "i32", pointer: offsetBy(pointerTo(x, context), 4), strides: strides[0] },
+    { dtype: "i32", pointer: pointerTo(node, context), strides: strides[1] },
   ];
   const terms = narrowingTerms();
   const stores = [{ term: terms.length - 1, operand: 2 }];

@@ -1,9 +1,12 @@
 // What the CPU and WebGPU rules share: locating an operand in memory, and lowering it to a form that kernels take.
 import { bytesFor, type DType, isQuantized } from "../dtypes/layout.js";
-import { isBlockAligned } from "../graph/layout.js";
+import { isBlockAligned, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import type { Pointer } from "../kernels/task.js";
+import type { ConvGeometry } from "../kernels/conv/problem.js";
+import type { Operand, Pointer } from "../kernels/task.js";
 import { copy } from "../ops/cast.js";
+import type { ConvAttrs } from "../ops/conv.js";
+import { outputSize } from "../ops/sliding.js";
 import { slice } from "../ops/strided.js";
 import { expand } from "../ops/views.js";
 import { rebase } from "../plan/simplify.js";
@@ -17,6 +20,11 @@ export interface SegmentContext {
 export function pointerTo(node: Node, { segment }: SegmentContext, offset = node.offset): Pointer {
   const location = segment.locate(node);
   return { region: location.region, offset: location.offset + bytesFor(node.dtype, offset) };
+}
+
+/** The caller has checked that the node's dtype is a `Type`. */
+export function operandOf<Type extends DType>(x: Node, context: SegmentContext, strides = x.strides): Operand<Type> {
+  return { dtype: x.dtype as Type, pointer: pointerTo(x, context), strides };
 }
 
 export function hasContiguousRows(x: Node): boolean {
@@ -47,4 +55,17 @@ export function lowerDequantize(node: Node, canDecode: (x: Node) => boolean): No
   const [x] = node.inputs;
   if (!isQuantized(x.dtype) || isQuantized(node.dtype) || (node.dtype === "f32" && canDecode(x))) return node;
   return copy(isBlockAligned(x, x.dtype) ? copy(x, "f32") : blockAligned(x), node.dtype);
+}
+
+export function convGeometry(input: Shape, outChannels: number, { window, groups }: ConvAttrs): ConvGeometry {
+  const batch = { inputSize: input[0], outputSize: input[0], taps: 1, stride: 1, dilation: 1, padding: 0 };
+  const spatial = outputSize(input, window).map((size, axis) => ({
+    inputSize: input[2 + axis],
+    outputSize: size,
+    taps: window.kernel[axis],
+    stride: window.stride[axis],
+    dilation: window.dilation[axis],
+    padding: window.padding[axis][0],
+  }));
+  return { axes: [batch, ...spatial], groups, inChannels: input[1] / groups, outChannels: outChannels / groups };
 }

@@ -91,12 +91,8 @@ function nestKernel<Name extends string>({ key, pointers, loops, values, body }:
     const emitLevel = (level: number): void => {
       if (level === loops.length) {
         const indexOf = (name: Name): number => pointers.length + names.indexOf(name);
-        body(
-          k,
-          cursors,
-          (name) => k.argument(indexOf(name)),
-          (name) => k.argumentAddress(indexOf(name)),
-        );
+        const value = (name: Name): Word => k.argument(indexOf(name));
+        body(k, cursors, value, (name) => k.argumentAddress(indexOf(name)));
         return;
       }
       const first = firstLoop + level * (1 + pointers.length);
@@ -142,6 +138,8 @@ export function stridedPointers(k: Emitter, first: Word, step: Word, count: numb
 
 /** An induction variable: its start and its step. A step given as a function is reloaded, and holds no register. */
 export type Induction = readonly [start: Word, step: WordLike | (() => Word)];
+
+export const induction = (...variable: Induction): Induction => variable;
 
 /** Loops with a cursor for each induction variable, which the body must not modify. Returns the final cursors. */
 export function pointerLoop(

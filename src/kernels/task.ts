@@ -1,4 +1,5 @@
 // What a kernel family hands to the runtime (kernel calls, grouped into tasks), and how work is split into tasks.
+import type { DType } from "../dtypes/layout.js";
 import type { Emitter } from "./language/emitter.js";
 
 /** Code to generate. Extents and strides are arguments where they can be, so that few kernels serve all shapes. */
@@ -43,6 +44,10 @@ export interface Work {
 export interface Strided {
   readonly pointer: Pointer;
   readonly strides: readonly number[];
+}
+
+export interface Operand<Type extends DType = DType> extends Strided {
+  readonly dtype: Type;
 }
 
 export function offsetBy(pointer: Pointer, bytes: number): Pointer {

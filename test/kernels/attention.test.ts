@@ -1,8 +1,9 @@
 import { describe, expect, it } from "vitest";
 import type { Engine } from "../../src/backends/cpu/engine.js";
 import { KernelError } from "../../src/backends/cpu/engines/linker.js";
-import { type AttentionOperand, type AttentionProblem, attention } from "../../src/kernels/attention/plan.js";
+import { type AttentionProblem, attention } from "../../src/kernels/attention/plan.js";
 import { ELEMENT_BYTES, type FloatElement } from "../../src/kernels/language/emitter.js";
+import type { Operand } from "../../src/kernels/task.js";
 import { everyTarget, runWork } from "../support/kernels.js";
 import { decoded, type Random, region, seeded, stored } from "./matmul-support.js";
 
@@ -30,7 +31,7 @@ const PLAIN: Case = {
 const QUERY_COUNTS = [1, 3, 21];
 
 interface Tensor {
-  readonly operand: AttentionOperand;
+  readonly operand: Operand<FloatElement>;
   readonly bytes: Uint8Array;
   at(...index: Index): number;
 }
@@ -186,16 +187,8 @@ describe.each(everyTarget)("attention on $name $target.name", (engine) => {
   });
 
   it("splits one group's heads among threads, with the same result", () => {
-    const test = {
-      ...PLAIN,
-      heads: 7,
-      kvHeads: 1,
-      keys: 2048,
-      lengths: [777],
-      headDim: 300,
-      valueDim: 290,
-      scale: 0.1,
-    };
+    const shape = { heads: 7, kvHeads: 1, keys: 2048, lengths: [777], headDim: 300, valueDim: 290 };
+    const test = { ...PLAIN, ...shape, scale: 0.1 };
     expect(attention(engine.target, build(test).problem, 3).tasks.length).toBe(3);
     check(engine, test);
   });

@@ -3,13 +3,10 @@ import { isQuantized } from "../../dtypes/layout.js";
 import { isBlockAligned, padShape } from "../../graph/layout.js";
 import { apply, type Node, type Op } from "../../graph/node.js";
 import { isFloatLane, isLaneType, type LaneType } from "../../kernels/map/problem.js";
+import type { Operand } from "../../kernels/task.js";
 import { attentionDispatches, MAX_HEAD_DIM } from "../../kernels/wgsl/attention.js";
-import {
-  convolutionDispatches,
-  type GpuConvGeometry,
-  weightGradientDispatches,
-} from "../../kernels/wgsl/convolution.js";
-import type { Dispatch, GpuOperand, StepSettings } from "../../kernels/wgsl/dispatch.js";
+import { convolutionDispatches, weightGradientDispatches } from "../../kernels/wgsl/convolution.js";
+import type { Dispatch, StepSettings } from "../../kernels/wgsl/dispatch.js";
 import { mapDispatches } from "../../kernels/wgsl/map.js";
 import { matmulDispatches } from "../../kernels/wgsl/matmul.js";
 import { type GpuRowsProblem, rowsDispatches } from "../../kernels/wgsl/rows.js";
@@ -20,10 +17,16 @@ import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../ops/inde
 import { emptyOp } from "../../ops/leaves.js";
 import { dotOp } from "../../ops/matmul.js";
 import { sum } from "../../ops/reduce.js";
-import { outputSize } from "../../ops/sliding.js";
 import { transpose } from "../../ops/views.js";
 import { narrowingProblem } from "../map-problem.js";
-import { blockAligned, lowerDequantize, pointerTo, type SegmentContext, withContiguousRows } from "../operands.js";
+import {
+  blockAligned,
+  convGeometry,
+  lowerDequantize,
+  operandOf,
+  type SegmentContext,
+  withContiguousRows,
+} from "../operands.js";
 
 export interface GpuStepContext extends StepSettings, SegmentContext {}
 
@@ -39,10 +42,6 @@ const isFloat = ({ dtype }: Node): boolean => isFloatLane(dtype as LaneType);
 const isWholeBlocks = (x: Node): boolean => isQuantized(x.dtype) && isBlockAligned(x, x.dtype);
 const asFloats = (x: Node): Node => (isFloat(x) ? x : withContiguousRows(x, ["f32"]));
 const dense = (x: Node): Node => (isFloat(x) && x.isWhole ? x : copy(asFloats(x), "f32"));
-
-function operand(x: Node, context: GpuStepContext, strides = x.strides): GpuOperand {
-  return { dtype: x.dtype, pointer: pointerTo(x, context), strides };
-}
 
 const isWeight = (b: Node): boolean =>
   isFloat(b) || isWholeBlocks(b) || (isQuantized(b.dtype) && isWholeBlocks(transpose(b)));
@@ -60,9 +59,9 @@ const dotRule: GpuRule<undefined> = {
     const along =
       isQuantized(b.dtype) && !isWholeBlocks(b) && b.strides.at(-1) === 1 ? b.strides.with(-1, 0) : b.strides;
     const operands = {
-      a: operand(a, context, a.strides.toSpliced(-1, 0, 0)),
-      b: operand(b, context, along.toSpliced(-2, 0, 0)),
-      out: operand(node, context, [...node.strides, 0]),
+      a: operandOf(a, context, a.strides.toSpliced(-1, 0, 0)),
+      b: operandOf(b, context, along.toSpliced(-2, 0, 0)),
+      out: operandOf(node, context, [...node.strides, 0]),
     };
     return matmulDispatches({ shape: [...node.shape, a.shape[a.rank - 1]], operands }, context);
   },
@@ -76,9 +75,9 @@ function rows(
   context: GpuStepContext,
 ): Dispatch[] {
   const operands = {
-    table: operand(table, context, [...table.strides.with(-2, 0), table.strides[table.rank - 2]]),
-    indices: operand(indices, context, [...indices.strides, 0, 0]),
-    values: operand(values, context, [...values.strides, 0]),
+    table: operandOf(table, context, [...table.strides.with(-2, 0), table.strides[table.rank - 2]]),
+    indices: operandOf(indices, context, [...indices.strides, 0, 0]),
+    values: operandOf(values, context, [...values.strides, 0]),
   };
   return rowsDispatches({ action, shape: [...values.shape, table.shape[table.rank - 2]], operands }, context);
 }
@@ -109,7 +108,7 @@ const dequantizeRule: GpuRule = {
   lower: (node) => lowerDequantize(node, isWholeBlocks),
   supports: (node) => node.dtype === "f32" && isWholeBlocks(node.inputs[0]),
   dispatches(node, context) {
-    const [table, values] = [node.inputs[0], node].map((x) => operand(x, context, [0, ...x.strides, 0]));
+    const [table, values] = [node.inputs[0], node].map((x) => operandOf(x, context, [0, ...x.strides, 0]));
     const shape = [...padShape(node.shape, node.rank + 1), 1];
     return rowsDispatches({ action: "get", shape, operands: { table, values, indices: undefined } }, context);
   },
@@ -132,8 +131,8 @@ const attentionRule: GpuRule<AttentionAttrs> = {
     const { mask, maskScales, sinks } = extrasOf(node.inputs, node.attrs);
     const [batch, heads, queries, headDim] = q.shape;
     const [, kvHeads, keys, valueDim] = v.shape;
-    const over = (x: Node, strides: readonly number[]): GpuOperand =>
-      operand(x, context, [...strides, 0, 0, 0, 0, 0, 0].slice(0, 7));
+    const over = (x: Node, strides: readonly number[]): Operand =>
+      operandOf(x, context, [...strides, 0, 0, 0, 0, 0, 0].slice(0, 7));
     const byHead = (stride: number): number[] => [stride * (heads / kvHeads), stride];
     const operands = {
       q: over(q, [q.strides[0], ...byHead(q.strides[1]), q.strides[2], 0, q.strides[3]]),
@@ -150,13 +149,6 @@ const attentionRule: GpuRule<AttentionAttrs> = {
   },
 };
 
-function geometryOf(x: Node, outputs: number, { window, groups }: ConvAttrs): GpuConvGeometry {
-  const [batch, channels, ...inputSize] = x.shape;
-  const padding = window.padding.map(([before]) => before);
-  const perGroup = { inChannels: channels / groups, outChannels: outputs / groups };
-  return { ...window, ...perGroup, batch, groups, inputSize, outputSize: outputSize(x.shape, window), padding };
-}
-
 const convOperands = {
   lower: (node: Node): Node =>
     node.dtype === "f32" ? node.withInputs(node.inputs.map((x, i) => (i === 0 ? asFloats(x) : dense(x)))) : node,
@@ -167,9 +159,9 @@ const convRule: GpuRule<ConvAttrs> = {
   op: convOp,
   ...convOperands,
   dispatches(node, context) {
-    const [images, weight, bias] = node.inputs.map((x) => operand(x, context));
-    const geometry = geometryOf(node.inputs[0], node.shape[1], node.attrs);
-    return convolutionDispatches(geometry, { images, weight, bias, out: operand(node, context) }, context);
+    const [images, weight, bias] = node.inputs.map((x) => operandOf(x, context));
+    const geometry = convGeometry(node.inputs[0].shape, node.shape[1], node.attrs);
+    return convolutionDispatches(geometry, { images, weight, bias, out: operandOf(node, context) }, context);
   },
 };
 
@@ -188,9 +180,9 @@ const weightGradientRule: GpuRule<ConvWeightGradientAttrs> = {
     return sum(apply(convWeightGradientOp, inputs, { ...node.attrs, parts }), 0, true);
   },
   dispatches(node, context) {
-    const [images, gradient] = node.inputs.map((x) => operand(x, context));
-    const geometry = geometryOf(node.inputs[0], node.shape[1], node.attrs);
-    const tensors = { images, gradient, out: operand(node, context) };
+    const [images, gradient] = node.inputs.map((x) => operandOf(x, context));
+    const geometry = convGeometry(node.inputs[0].shape, node.shape[1], node.attrs);
+    const tensors = { images, gradient, out: operandOf(node, context) };
     return weightGradientDispatches(geometry, node.attrs.parts, tensors, context);
   },
 };

@@ -18,13 +18,23 @@ import {
   isFloatElement,
   type Word,
 } from "../language/emitter.js";
-import { ceilDiv, type Induction, pointerLoop, times, treeReduce, unrolledLoop, vectorLoop } from "../loops.js";
+import {
+  ceilDiv,
+  type Induction,
+  induction,
+  pointerLoop,
+  times,
+  treeReduce,
+  unrolledLoop,
+  vectorLoop,
+} from "../loops.js";
 import { bundleOf, interleaved, memberOf } from "../map/interleave.js";
 import { reduceLanes, tanh } from "../math.js";
 import type { Kernel } from "../task.js";
 import {
   argument,
   floatArgument,
+  inScratch,
   type KernelConfig,
   type KernelContext,
   KV_BLOCK,
@@ -95,7 +105,7 @@ function attendToBlock(context: KernelContext, firstKey: Word, end: Word): void 
 }
 
 export function firstRow({ k, layout }: KernelContext): Word {
-  return k.word.add(k.scratch, layout.scratch.bytes);
+  return inScratch(k, layout.scratch.bytes);
 }
 
 /** The address of this row in an operand. */
@@ -146,7 +156,7 @@ function forEachRowVector(
   const { k, config, layout } = context;
   const [size, offset] = operand === "q" ? [config.headDim, layout.row.q] : [config.valueDim, layout.row.acc];
   const bytes = vectorBytes(k);
-  const pointers = [row, rowPointer(context, row, operand)].map((start): Induction => [start, ROW_UNROLL * bytes]);
+  const pointers = [row, rowPointer(context, row, operand)].map((start) => induction(start, ROW_UNROLL * bytes));
   const ahead = k.word.mul(argument(k, `${operand}QueryStep`), config.packed ? QUERIES_AHEAD : 0);
   vectorLoop(k, size, ROW_UNROLL, pointers, ([inRow, inOperand], vectors) => {
     prefetch(k, { element: "f32", ahead }, inOperand, vectors.length);
@@ -197,7 +207,7 @@ function onlineSoftmax(context: KernelContext, tile: Word, firstKey: Word): void
   const eachRow = (body: (row: Word, scores: Word) => void): void => {
     const pointers: Induction[] = [
       [tile, layout.row.bytes],
-      [k.word.add(k.scratch, layout.scratch.scores), SCORE_ROW_BYTES],
+      [inScratch(k, layout.scratch.scores), SCORE_ROW_BYTES],
     ];
     pointerLoop(k, config.tileRows, pointers, ([row, scores]) => body(row, scores));
   };

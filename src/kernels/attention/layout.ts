@@ -100,35 +100,13 @@ export function scratchLayout(
  * head and query, and steps are in bytes. Query `t` sees the first `length + firstLimit + t * limitStep` keys.
  */
 export const PARAMETERS = [
-  "rows",
-  "tiles",
-  "firstQuery",
-  "firstHead",
-  "groupSize",
-  "length",
-  "capacity",
-  "firstLimit",
-  "limitStep",
-  "scale",
-  "softcap",
-  "k",
-  "kStep",
-  "v",
-  "vStep",
-  "maskScales",
-  "maskScalesStep",
-  "sinks",
-  "sinksStep",
-  "q",
-  "qQueryStep",
-  "qHeadStep",
-  "mask",
-  "maskQueryStep",
-  "maskHeadStep",
-  "out",
-  "outQueryStep",
-  "outHeadStep",
-] as const;
+  ...(["rows", "tiles", "firstQuery", "firstHead", "groupSize"] as const),
+  ...(["length", "capacity", "firstLimit", "limitStep", "scale", "softcap"] as const),
+  ...(["k", "kStep", "v", "vStep", "maskScales", "maskScalesStep", "sinks", "sinksStep"] as const),
+  ...(["q", "qQueryStep", "qHeadStep"] as const),
+  ...(["mask", "maskQueryStep", "maskHeadStep"] as const),
+  ...(["out", "outQueryStep", "outHeadStep"] as const),
+];
 
 export type Parameter = (typeof PARAMETERS)[number];
 
@@ -155,6 +133,8 @@ export function argument(k: Emitter, name: Parameter): Word {
 export function floatArgument(k: Emitter, name: Parameter): Floats {
   return k.f32.broadcast("f32", k.argumentAddress(PARAMETERS.indexOf(name)));
 }
+
+export const inScratch = (k: Emitter, offset: number): Word => k.word.add(k.scratch, offset);
 
 export function vectorBytes(k: Emitter, element: FloatElement = "f32"): number {
   return k.target.lanes * ELEMENT_BYTES[element];

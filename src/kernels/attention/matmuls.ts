@@ -17,6 +17,7 @@ import {
 import {
   ceilDiv,
   type Induction,
+  induction,
   pointerLoop,
   stridedPointers,
   tilesAndTail,
@@ -27,6 +28,7 @@ import {
 } from "../loops.js";
 import { decodeBlocks } from "../matmul/decode.js";
 import {
+  inScratch,
   type KernelContext,
   KV_BLOCK,
   type KvBlock,
@@ -100,23 +102,20 @@ function multiplyKeys(context: KernelContext, keys: KvBlock, tile: Word, count: 
   const { k, config, layout } = context;
   const [bytes, keyBytes] = [vectorBytes(k), vectorBytes(k, keys.element)];
   const next = k.word.of(keys.start);
-  const partial = k.word.add(k.scratch, layout.scratch.partialScores);
+  const partial = inScratch(k, layout.scratch.partialScores);
   unrolledLoop(k, count, widestTile(context, [4, 2]), (tileKeys) => {
     const rows = stridedPointers(k, next, keys.step, tileKeys);
     k.set(next, k.word.add(rows[tileKeys - 1], keys.step));
     const sums = times(config.tileRows, () => rows.map(() => k.f32.of(0)));
-    const pointers = rows.map((row): Induction => [row, UNROLLED_VECTORS * keyBytes]);
+    const pointers = rows.map((row) => induction(row, UNROLLED_VECTORS * keyBytes));
     pointers.unshift([tile, UNROLLED_VECTORS * bytes]);
     vectorLoop(k, keys.size, UNROLLED_VECTORS, pointers, ([q, ...cursors], vectors) => {
       for (const cursor of cursors) prefetch(k, keys, cursor, vectors.length);
       for (const [vector, access] of vectors.entries()) {
         if (vector > 0) k.schedulingBarrier(sums.flat());
-        addOuterProduct(
-          k,
-          sums,
-          (row): Floats => k.f32.load("f32", at(q, row * layout.row.bytes + layout.row.q + vector * bytes)),
-          (key): Floats => k.f32.load(keys.element, at(cursors[key], vector * keyBytes), access),
-        );
+        const offset = layout.row.q + vector * bytes;
+        const query = (row: number): Floats => k.f32.load("f32", at(q, row * layout.row.bytes + offset));
+        addOuterProduct(k, sums, query, (key) => k.f32.load(keys.element, at(cursors[key], vector * keyBytes), access));
       }
     });
     for (const [row, rowSums] of sums.entries()) {
@@ -130,8 +129,8 @@ function sumLanes({ k, config, layout }: KernelContext, count: Word): void {
   const { lanes } = k.target;
   const bytes = vectorBytes(k);
   const pointers: Induction[] = [
-    [k.word.add(k.scratch, layout.scratch.partialScores), lanes * bytes],
-    [k.word.add(k.scratch, layout.scratch.scores), bytes],
+    [inScratch(k, layout.scratch.partialScores), lanes * bytes],
+    [inScratch(k, layout.scratch.scores), bytes],
   ];
   pointerLoop(k, ceilDiv(k, count, lanes), pointers, ([partial, scores]) => {
     for (let row = 0; row < config.tileRows; row++) {
@@ -145,7 +144,6 @@ export function packedMatmuls(context: KernelContext, keys: KvBlock, values: KvB
   const { k, config, layout } = context;
   const { panel, scratch } = layout;
   const line = panel * 4;
-  const inScratch = (offset: number): Word => k.word.add(k.scratch, offset);
 
   packPanels(context, keys, live, scratch.untransposedKeys);
   transposeKeys(context, live);
@@ -154,8 +152,8 @@ export function packedMatmuls(context: KernelContext, keys: KvBlock, values: KvB
   return {
     score(tile, count) {
       const pointers: Induction[] = [
-        [inScratch(scratch.keyPanels), keyPanelBytes(context)],
-        [inScratch(scratch.scores), line],
+        [inScratch(k, scratch.keyPanels), keyPanelBytes(context)],
+        [inScratch(k, scratch.scores), line],
       ];
       pointerLoop(k, ceilDiv(k, count, panel), pointers, ([keyPanel, scores]) => {
         const stream = panelStream(context, keyPanel, PANEL_VECTORS);
@@ -168,10 +166,7 @@ export function packedMatmuls(context: KernelContext, keys: KvBlock, values: KvB
       });
     },
     accumulate(tile, count) {
-      const pointers: Induction[] = [
-        [inScratch(scratch.valuePanels), KV_BLOCK * line],
-        [tile, line],
-      ];
+      const pointers = [induction(inScratch(k, scratch.valuePanels), KV_BLOCK * line), induction(tile, line)];
       vectorLoop(k, config.valueDim, PANEL_VECTORS, pointers, ([valuePanel, columns], vectors) =>
         accumulateColumns(context, tile, columns, count, panelStream(context, valuePanel, vectors.length)),
       );
@@ -199,10 +194,7 @@ function panelStream({ k, layout }: KernelContext, start: Word, vectors: number)
 function packPanels({ k, layout: { panel } }: KernelContext, block: KvBlock, live: Word, offset: number): void {
   const sourceBytes = vectorBytes(k, block.element);
   const last = k.word.sub(live, 1);
-  const rows: Induction[] = [
-    [k.word.of(0), 1],
-    [k.word.add(k.scratch, offset), panel * 4],
-  ];
+  const rows = [induction(k.word.of(0), 1), induction(inScratch(k, offset), panel * 4)];
   pointerLoop(k, k.word.mul(ceilDiv(k, live, panel), panel), rows, ([index, row]) => {
     const pointers: Induction[] = [
       [k.word.add(block.start, k.word.mul(k.word.min(index, last), block.step)), PANEL_VECTORS * sourceBytes],
@@ -228,20 +220,16 @@ function transposeKeys(context: KernelContext, live: Word): void {
     at(square, (down * lanes + lane) * line + across * vectorBytes(k));
 
   const alongKeys: Induction[] = [
-    [k.word.add(k.scratch, scratch.untransposedKeys), panel * line],
-    [k.word.add(k.scratch, scratch.keyPanels), keyPanelBytes(context)],
+    [inScratch(k, scratch.untransposedKeys), panel * line],
+    [inScratch(k, scratch.keyPanels), keyPanelBytes(context)],
   ];
   pointerLoop(k, ceilDiv(k, live, panel), alongKeys, ([source, destination]) => {
-    const alongHeadDim: Induction[] = [
-      [source, KV_BLOCK * line],
-      [destination, panel * line],
-    ];
+    const alongHeadDim = [induction(source, KV_BLOCK * line), induction(destination, panel * line)];
     vectorLoop(k, config.headDim, PANEL_VECTORS, alongHeadDim, ([from, to], vectors) => {
       for (let down = 0; down < PANEL_VECTORS; down++) {
         for (const across of vectors.keys()) {
-          const columns = k.f32.transpose(
-            times(lanes, (lane) => k.f32.load("f32", addressIn(from, down, across, lane))),
-          );
+          const rows = times(lanes, (lane) => k.f32.load("f32", addressIn(from, down, across, lane)));
+          const columns = k.f32.transpose(rows);
           for (const [lane, column] of columns.entries()) k.f32.store("f32", addressIn(to, across, down, lane), column);
         }
       }
@@ -303,12 +291,8 @@ function accumulateColumns(context: KernelContext, tile: Word, columns: Word, co
   }
 }
 
-/** Passes each vector of a quantised block to `put`, with the position of its first element. */
-type Dequantizer = (
-  k: Emitter,
-  byte: (offset: number) => Address,
-  put: (position: number, values: Floats) => void,
-) => void;
+/** Passes each vector of a quantised block to `put`, with the index of its first element. */
+type Dequantizer = (k: Emitter, byte: (offset: number) => Address, put: (index: number, x: Floats) => void) => void;
 
 /** The usual types of a KV cache. Lanes take adjacent elements, since a row has too few blocks for one per lane. */
 const DEQUANTIZERS: Partial<Record<DType, Dequantizer>> = {
@@ -332,10 +316,7 @@ function dequantizeRow(k: Emitter, type: DType, blocks: number, source: Word, ro
   const dequantizer = DEQUANTIZERS[type];
   let cursors = [source, row];
   for (const { count, size } of tilesAndTail(blocks, dequantizer ? 1 : k.target.lanes)) {
-    const pointers: Induction[] = [
-      [cursors[0], size * blockBytes],
-      [cursors[1], size * blockLength * 4],
-    ];
+    const pointers = [induction(cursors[0], size * blockBytes), induction(cursors[1], size * blockLength * 4)];
     cursors = pointerLoop(k, count, pointers, ([from, to]) => {
       const byte = (offset: number): Address => at(from, offset);
       if (dequantizer) dequantizer(k, byte, (position, values) => k.f32.store("f32", at(to, position * 4), values));
@@ -344,22 +325,15 @@ function dequantizeRow(k: Emitter, type: DType, blocks: number, source: Word, ro
   }
 }
 
+type UntypedBlock = Omit<KvBlock, "element">;
+
 /** Dequantises the live rows to dense f32 at this offset in scratch. */
-export function dequantizeRows(
-  k: Emitter,
-  type: DType,
-  rows: Omit<KvBlock, "element">,
-  live: Word,
-  offset: number,
-): KvBlock {
+export function dequantizeRows(k: Emitter, type: DType, rows: UntypedBlock, live: Word, offset: number): KvBlock {
   const { blockLength, blockBytes } = LAYOUTS[type];
   const { size } = rows;
   const blocks = size / blockLength;
-  const start = k.word.add(k.scratch, offset);
-  const eachRow: Induction[] = [
-    [rows.start, rows.step],
-    [start, size * 4],
-  ];
+  const start = inScratch(k, offset);
+  const eachRow = [induction(rows.start, rows.step), induction(start, size * 4)];
   pointerLoop(k, live, eachRow, ([source, row]) => {
     const ahead = k.word.add(source, rows.ahead);
     for (let line = 0; line < blocks * blockBytes; line += CACHE_LINE) k.prefetch(at(ahead, line));

@@ -9,6 +9,7 @@ import {
   type Argument,
   type Call,
   floatBits,
+  type Operand,
   offsetBy,
   type Pointer,
   type Range,
@@ -20,12 +21,10 @@ import {
 import { attentionKernel } from "./kernel.js";
 import { type KernelConfig, PANEL_VECTORS, PARAMETERS, type Parameter, scratchLayout, tileFits } from "./layout.js";
 
-/** Strides may be negative or zero, but the last is 1. */
-export interface AttentionOperand<Type extends DType = FloatElement> extends Strided {
-  readonly dtype: Type;
-}
-
-/** Only `keys` may be zero. A row that sees no key, or only scores of -Infinity, gives zeros. */
+/**
+ * Strides may be negative or zero, but the last is 1. Of the sizes, only `keys` may be zero. A row that sees no key, or
+ * only scores of -Infinity, gives zeros.
+ */
 export interface AttentionProblem {
   readonly batch: number;
   readonly heads: number;
@@ -42,15 +41,15 @@ export interface AttentionProblem {
   /** Unless this is 0, a score is `softcap * tanh(scale * q.k / softcap)` before the mask is added. */
   readonly softcap: number;
   /** f32 `[batch, heads, queries, headDim]`. */
-  readonly q: AttentionOperand;
+  readonly q: Operand<FloatElement>;
   /** `[batch, kvHeads, keys, headDim]`. Keys and values may also be of any quantised type, in whole blocks. */
-  readonly k: AttentionOperand<DType>;
+  readonly k: Operand;
   /** `[batch, kvHeads, keys, valueDim]`. */
-  readonly v: AttentionOperand<DType>;
+  readonly v: Operand;
   /** i32 `[batch]`. A length outside `0..keys` fails the run, with that length as the detail. */
   readonly lengths: Strided;
   /** `[batch, heads, queries, keys]`, added to the scores. */
-  readonly mask?: AttentionOperand;
+  readonly mask?: Operand<FloatElement>;
   /** f32 `[heads]`: a multiplier for each head's mask, such as ALiBi's slopes. */
   readonly maskScales?: Strided;
   /** f32 `[heads]`: attention sinks, each an extra logit in the softmax with no value vector. */
@@ -61,7 +60,6 @@ export interface AttentionProblem {
 
 const MAX_DIRECT_ROWS = 8;
 const MAX_DIRECT_TILE_ROWS = 4;
-
 /** Rows per packed KV block: enough to amortise the packing, and few enough to stay in L2. */
 const PACKED_ROWS = { min: 128, max: 256 };
 /** Nanoseconds for each vector of multiply-adds, each byte of keys and values, and each call. */
@@ -100,13 +98,8 @@ export function attention(target: Target, problem: AttentionProblem, threads: nu
   return { tasks, scratchBytes };
 }
 
-function rowsPerGroup({ heads, kvHeads, queries }: AttentionProblem): number {
-  return (heads / kvHeads) * queries;
-}
-
-function packsKv(problem: AttentionProblem): boolean {
-  return rowsPerGroup(problem) > MAX_DIRECT_ROWS;
-}
+const rowsPerGroup = ({ heads, kvHeads, queries }: AttentionProblem): number => (heads / kvHeads) * queries;
+const packsKv = (problem: AttentionProblem): boolean => rowsPerGroup(problem) > MAX_DIRECT_ROWS;
 
 function packedTileRows(target: Target): number {
   let rows = 1;
@@ -193,7 +186,7 @@ function bytesIn(type: DType, elements: number): number {
 }
 
 /** In bytes. An operand without a `dtype` has elements of 32 bits. */
-function stepOf(operand: (Strided & Partial<AttentionOperand<DType>>) | undefined, axis: number): number {
+function stepOf(operand: (Strided & Partial<Operand>) | undefined, axis: number): number {
   return operand ? bytesIn(operand.dtype ?? "f32", operand.strides[axis]) : 0;
 }
 

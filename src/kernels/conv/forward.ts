@@ -70,13 +70,12 @@ interface OutputBlock extends Omit<ChannelBlock, "inChannels"> {
 }
 
 export function convolution(target: Target, problem: ConvProblem, threads: number): Work {
-  const tile = forwardTile(target, problem.outChannels);
   const arithmetic = (problem.inChannels * tapCount(problem) * FMA_COST) / target.lanes;
   const elementCost = arithmetic + 4 * MEMORY_COST;
   const parts = taskCount(positionCount(problem) * problem.groups * problem.outChannels * elementCost, threads);
-  const blocks = splitOutput(target, problem, tile, parts, threads);
+  const blocks = splitOutput(target, problem, parts, threads);
 
-  const addBlock = blockPlanner(target, problem, tile);
+  const addBlock = blockPlanner(target, problem);
   let scratchBytes = 0;
   const tasks = splitRange(blocks.length, blocks.length < 2 * parts ? blocks.length : parts).map((run) => {
     const stager = new Stager(target.lanes, problem);
@@ -96,8 +95,9 @@ function channelBlocks(problem: ConvGeometry): Range[] {
 }
 
 /** Splits groups and positions first, so that no input is staged twice, and then output channels. */
-function splitOutput(target: Target, problem: ConvProblem, tile: Tile, parts: number, threads: number): OutputBlock[] {
+function splitOutput(target: Target, problem: ConvProblem, parts: number, threads: number): OutputBlock[] {
   const { axes, outChannels } = problem;
+  const tile = forwardTile(target, outChannels);
   const inBlocks = channelBlocks(problem);
   const revisitsSums = inBlocks.length > 1 || axes.length > 2;
   const cached = Math.min(
@@ -125,7 +125,7 @@ function splitOutput(target: Target, problem: ConvProblem, tile: Tile, parts: nu
 }
 
 /** Most blocks differ only in their base addresses, so the calls for each distinct shape are built once. */
-function blockPlanner(target: Target, problem: ConvProblem, tile: Tile): (block: OutputBlock, stager: Stager) => void {
+function blockPlanner(target: Target, problem: ConvProblem): (block: OutputBlock, stager: Stager) => void {
   const { x, y, weights, bias, axes } = problem;
   const inBlocks = channelBlocks(problem);
   const longest = inBlocks.reduce((a, b) => (b.length > a.length ? b : a));
@@ -141,10 +141,7 @@ function blockPlanner(target: Target, problem: ConvProblem, tile: Tile): (block:
   };
   /** The problem with one region for each operand, starting at a block's origin. */
   const relativeTo = (origins: readonly Pointer[]): ConvProblem => {
-    const from = ({ offset }: Pointer, region: number): Pointer => ({
-      region,
-      offset: offset - origins[region].offset,
-    });
+    const from = (p: Pointer, region: number): Pointer => ({ region, offset: p.offset - origins[region].offset });
     const images = { x: { ...x, pointer: from(x.pointer, 0) }, y: { ...y, pointer: from(y.pointer, 1) } };
     return { ...problem, ...images, weights: from(weights, 2), bias: bias && from(bias, 3) };
   };
@@ -154,19 +151,14 @@ function blockPlanner(target: Target, problem: ConvProblem, tile: Tile): (block:
     const layout = stager.begin(block.box, { ...block, inChannels: longest }, false);
     const bases = originsOf(block);
     const key = `${block.groups.length} ${block.outChannels.length} ${layout.pattern}`;
-    const calls = callsByKey.get(key) ?? blockCalls(target, relativeTo(bases), tile, block, layout);
+    const calls = callsByKey.get(key) ?? blockCalls(target, relativeTo(bases), block, layout);
     callsByKey.set(key, calls);
     for (const { kernel, args } of calls) stager.calls.push({ kernel, args, bases });
   };
 }
 
-function blockCalls(
-  target: Target,
-  problem: ConvProblem,
-  tile: Tile,
-  block: OutputBlock,
-  layout: StagingLayout,
-): Call[] {
+function blockCalls(target: Target, problem: ConvProblem, block: OutputBlock, layout: StagingLayout): Call[] {
+  const tile = forwardTile(target, problem.outChannels);
   const { x, y, weights, bias } = problem;
   const taps = tapCount(problem);
   const outChannels = acrossGroups(block.groups, block.outChannels, problem.outChannels);

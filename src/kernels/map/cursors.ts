@@ -20,14 +20,15 @@ const PREFETCH_BYTES = 2048;
 type AccessPattern = "contiguous" | "broadcast" | "stride2" | "strided";
 
 /** A stride of 2, as in pooling, is a special case only on targets that gain from it. */
-export function accessPattern(target: Target, type: LaneType, stride: number): AccessPattern {
-  if (stride === 2 && target.hasMaskedMoves && bytesFor(type, 1) === 4) return "stride2";
+export function accessPattern(target: Target, { dtype, strides }: MapOperand, axis = -1): AccessPattern {
+  const stride = strides.at(axis);
+  if (stride === 2 && target.hasMaskedMoves && bytesFor(dtype, 1) === 4) return "stride2";
   return stride === 1 ? "contiguous" : stride === 0 ? "broadcast" : "strided";
 }
 
 /** A position in an operand. */
 export interface Cursor {
-  readonly type: LaneType;
+  readonly dtype: LaneType;
   readonly pattern: AccessPattern;
   readonly address: Word;
   /** In bytes. Set only if the pattern is "strided". */
@@ -61,8 +62,8 @@ export function fork(k: Emitter, cursor: Cursor): Cursor {
 }
 
 /** The bytes between lanes, where the stride is a constant in the code. */
-function laneBytes({ type, pattern }: Cursor): number {
-  return bytesFor(type, pattern === "stride2" ? 2 : 1);
+function laneBytes({ dtype, pattern }: Cursor): number {
+  return bytesFor(dtype, pattern === "stride2" ? 2 : 1);
 }
 
 function addressOf(k: Emitter, cursor: Cursor, slot: Slot): Address {
@@ -77,13 +78,13 @@ function accessOf(k: Emitter, cursor: Cursor, { lanes }: Slot): Access {
 }
 
 export function loadAt(k: Emitter, cursor: Cursor, slot: Slot): Vector {
-  if (cursor.pattern === "broadcast") return loadValue(k, cursor.type, at(cursor.address), undefined);
-  return loadValue(k, cursor.type, addressOf(k, cursor, slot), accessOf(k, cursor, slot));
+  if (cursor.pattern === "broadcast") return loadValue(k, cursor.dtype, at(cursor.address), undefined);
+  return loadValue(k, cursor.dtype, addressOf(k, cursor, slot), accessOf(k, cursor, slot));
 }
 
 export function storeAt(k: Emitter, cursor: Cursor, slot: Slot, value: Vector): void {
-  if (cursor.pattern === "broadcast") storeValue(k, cursor.type, at(cursor.address), value, { lanes: 1 });
-  else storeValue(k, cursor.type, addressOf(k, cursor, slot), value, accessOf(k, cursor, slot));
+  if (cursor.pattern === "broadcast") storeValue(k, cursor.dtype, at(cursor.address), value, { lanes: 1 });
+  else storeValue(k, cursor.dtype, addressOf(k, cursor, slot), value, accessOf(k, cursor, slot));
 }
 
 /**
@@ -120,7 +121,7 @@ export function emitInnerLoop(
 }
 
 /** The address of a box's first element in an operand. */
-export function pointerAt({ pointer, strides, type }: MapOperand, box: readonly Range[]): Pointer {
+export function pointerAt({ pointer, strides, dtype }: MapOperand, box: readonly Range[]): Pointer {
   const index = box.reduce((offset, { start }, axis) => offset + start * strides[axis], 0);
-  return offsetBy(pointer, bytesFor(type, index));
+  return offsetBy(pointer, bytesFor(dtype, index));
 }

@@ -19,7 +19,7 @@ const SIGN_BIT = -0x80000000;
 export interface ElementwiseOp {
   /** Roughly its number of instructions. */
   readonly cost: number;
-  emit(k: Arithmetic, inputs: readonly Vector[], inputTypes: readonly LaneType[], type: LaneType): Vector;
+  emit(k: Arithmetic, inputs: readonly Vector[], inputTypes: readonly LaneType[], dtype: LaneType): Vector;
 }
 
 function onFloats(cost: number, emit: (k: Arithmetic, x: Floats, y: Floats) => Floats): ElementwiseOp {
@@ -33,8 +33,8 @@ function arithmetic(name: "add" | "sub" | "mul"): ElementwiseOp {
 function comparison(name: Comparison): ElementwiseOp {
   return {
     cost: 1,
-    emit(k, inputs, [type]) {
-      const [a, b] = inputs.map((input) => (type === "bool" ? convertValue(k, input, type, "i32") : input));
+    emit(k, inputs, [dtype]) {
+      const [a, b] = inputs.map((input) => (dtype === "bool" ? convertValue(k, input, dtype, "i32") : input));
       return opsFor(k, a).compare(a, name, b);
     },
   };
@@ -119,17 +119,17 @@ function minOrMax(k: Arithmetic, which: "min" | "max", a: Vector, b: Vector): Ve
 }
 
 /** Without `access`, broadcasts one element. */
-export function loadValue(k: Emitter, type: LaneType, address: Address, access: Access | undefined): Vector {
-  if (isFloatLane(type)) return access ? k.f32.load(type, address, access) : k.f32.broadcast(type, address);
-  const element = type === "bool" ? "u8" : type;
+export function loadValue(k: Emitter, dtype: LaneType, address: Address, access: Access | undefined): Vector {
+  if (isFloatLane(dtype)) return access ? k.f32.load(dtype, address, access) : k.f32.broadcast(dtype, address);
+  const element = dtype === "bool" ? "u8" : dtype;
   const value = access ? k.i32.load(element, address, access) : k.i32.broadcast(element, address);
-  return type === "bool" ? k.i32.compare(value, "gt", 0) : value;
+  return dtype === "bool" ? k.i32.compare(value, "gt", 0) : value;
 }
 
-export function storeValue(k: Emitter, type: LaneType, address: Address, value: Vector, access: Access): void {
-  if (isFloatLane(type)) k.f32.store(type, address, value as Floats, access);
-  else if (type === "bool") k.i32.store("u8", address, k.i32.and(value as Ints, 1), access);
-  else k.i32.store(type, address, value as Ints, access);
+export function storeValue(k: Emitter, dtype: LaneType, address: Address, value: Vector, access: Access): void {
+  if (isFloatLane(dtype)) k.f32.store(dtype, address, value as Floats, access);
+  else if (dtype === "bool") k.i32.store("u8", address, k.i32.and(value as Ints, 1), access);
+  else k.i32.store(dtype, address, value as Ints, access);
 }
 
 /** Converts between floats, integers and masks. Rounding to a narrow type is left to the store, or to `roundToType`. */
@@ -146,9 +146,9 @@ export function convertValue(k: Arithmetic, value: Vector, from: LaneType, to: L
 }
 
 /** The value as it would be after a store and a load, so that fusion never changes a result. */
-export function roundToType(k: Arithmetic, value: Vector, type: LaneType): Vector {
-  if (type === "f16" || type === "bf16") return k.f32.narrow(value as Floats, type);
-  if (type !== "i8" && type !== "i16") return value;
-  const spareBits = type === "i8" ? 24 : 16;
+export function roundToType(k: Arithmetic, value: Vector, dtype: LaneType): Vector {
+  if (dtype === "f16" || dtype === "bf16") return k.f32.narrow(value as Floats, dtype);
+  if (dtype !== "i8" && dtype !== "i16") return value;
+  const spareBits = dtype === "i8" ? 24 : 16;
   return k.i32.shiftRightSigned(k.i32.shiftLeft(value as Ints, spareBits), spareBits);
 }

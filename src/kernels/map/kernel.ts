@@ -9,6 +9,7 @@
 // - Otherwise the loop along the last axis is outermost, each lane has its own result, and each pass loops over the
 //   reduced axes within it. With no reductions, this is a plain elementwise loop.
 import type { Address, Emitter, Floats, Ints, Vector, Word } from "../language/emitter.js";
+import { times } from "../loops.js";
 import { kahanAdd, reduceLanes, swapLanes } from "../math.js";
 import { type Cursor, emitInnerLoop, fork, type InnerLoop, loadAt, type Slot, storeAt } from "./cursors.js";
 import { combine, ELEMENTWISE_OPS, identityOf, opsFor, roundToType } from "./elementwise.js";
@@ -24,6 +25,7 @@ import {
 
 /** The loop structure, and where the kernel finds its run-time arguments. */
 export interface MapArguments {
+  readonly schedule: PassSchedule;
   readonly innerLoop: InnerLoop;
   /** Whether unrolled vectors are interleaved, which hides latency but takes more registers. */
   readonly interleaves: boolean;
@@ -36,39 +38,35 @@ export interface MapArguments {
   constant(term: number): Address;
 }
 
-/** The vectors of one bundle, which are unrolled and interleaved. */
-type Slots = readonly Slot[];
 type Cursors = ReadonlyMap<number, Cursor>;
 /** The terms that have been computed, by index. */
 type Registers = Map<number, Vector>;
+/** Where terms are evaluated: at these slots, which are interleaved as one bundle, from these cursors. */
+type Scope = { readonly known: Registers; readonly cursors: Cursors; readonly slots: readonly Slot[] };
 /** Adds one vector's contribution to an accumulator, or starts one with it. */
 type Accumulate = (total: Vector | undefined) => Vector;
+/** Receives a slot's contribution to the reduction at this position in the pass. */
+type Take = (position: number, slot: Slot, accumulate: Accumulate) => void;
 
-const ONE_SLOT: Slots = [{ index: 0, lanes: 1 }];
+const ONE_SLOT: readonly Slot[] = [{ index: 0, lanes: 1 }];
 /** How many registers an elementwise loop may spend on broadcast loads hoisted out of it. */
 const MAX_HOISTED = 4;
-
 /** How many values an accumulator of a long sum takes before it is flushed to the Kahan total. */
 export const SUM_BLOCK = 16;
 
-export function emitMap(
-  k: Emitter,
-  problem: MapProblem,
-  schedule: PassSchedule,
-  args: MapArguments,
-  start: Cursors,
-): void {
+export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, start: Cursors): void {
+  const { schedule } = args;
   const { terms, operands } = problem;
   const wide = interleaved(k);
   const toBundles = (slots: Slot[]): Slot[][] => (args.interleaves ? [slots] : slots.map((slot) => [slot]));
 
-  const compute = (index: number, known: Registers, cursors: Cursors, slots: Slots): Vector => {
+  const compute = (index: number, scope: Scope): Vector => {
+    const { known, cursors, slots } = scope;
     const term = terms[index];
     // A constant is reloaded at each use, which is cheaper than holding a register.
     if (term.kind === "constant") {
-      return isFloatLane(term.type)
-        ? k.f32.broadcast("f32", args.constant(index))
-        : k.i32.broadcast("i32", args.constant(index));
+      const address = args.constant(index);
+      return isFloatLane(term.dtype) ? k.f32.broadcast("f32", address) : k.i32.broadcast("i32", address);
     }
     let value = known.get(index);
     if (value !== undefined) return value;
@@ -76,79 +74,64 @@ export function emitMap(
       value = bundleOf(slots.map((slot) => loadAt(k, cursors.get(term.operand) as Cursor, slot)));
       if (operands[term.operand].swapsPairs) value = swapLanes(wide, value, 1);
     } else {
-      const inputs = term.inputs.map((input) => inputValue(input, known, cursors, slots));
-      const types = term.inputs.map((input) => terms[input].type);
-      value = ELEMENTWISE_OPS[term.name].emit(wide, inputs, types, term.type);
+      const inputs = term.inputs.map((input) => inputValue(input, scope));
+      const types = term.inputs.map((input) => terms[input].dtype);
+      value = ELEMENTWISE_OPS[term.name].emit(wide, inputs, types, term.dtype);
     }
     known.set(index, value);
     return value;
   };
 
-  const inputValue = (index: number, known: Registers, cursors: Cursors, slots: Slots): Vector => {
-    const value = compute(index, known, cursors, slots);
-    return terms[index].kind === "elementwise" ? roundToType(wide, value, terms[index].type) : value;
+  const inputValue = (index: number, scope: Scope): Vector => {
+    const value = compute(index, scope);
+    return terms[index].kind === "elementwise" ? roundToType(wide, value, terms[index].dtype) : value;
   };
 
   /** Every load comes before the first store, since an output may alias an input. */
-  const store = (stores: readonly MapStore[], known: Registers, cursors: Cursors, slots: Slots): void => {
-    const values = stores.map(({ term }) => compute(term, known, cursors, slots));
+  const store = (stores: readonly MapStore[], scope: Scope): void => {
+    const values = stores.map(({ term }) => compute(term, scope));
     for (const [i, { operand }] of stores.entries()) {
-      for (const [j, slot] of slots.entries()) storeAt(k, cursors.get(operand) as Cursor, slot, memberOf(values[i], j));
+      const cursor = scope.cursors.get(operand) as Cursor;
+      for (const [j, slot] of scope.slots.entries()) storeAt(k, cursor, slot, memberOf(values[i], j));
     }
   };
 
   const kindOf = (index: number): ReduceKind => (terms[index] as { name: ReduceKind }).name;
-  const identity = (reduction: number): number => identityOf(kindOf(reduction), isFloatLane(terms[reduction].type));
+  const identity = (reduction: number): number => identityOf(kindOf(reduction), isFloatLane(terms[reduction].dtype));
   const reduceWith = (reduction: number, a: Vector, b: Vector): Vector => combine(k, kindOf(reduction), a, b);
   const newTotals = (pass: ReducePass): Vector[] =>
-    pass.reductions.map((reduction) => (isFloatLane(terms[reduction].type) ? k.f32 : k.i32).of(identity(reduction)));
-  /** The positions of the long sums among a pass's reductions. */
-  const longSums = ({ reductions }: ReducePass): number[] =>
-    [...reductions.keys()].filter(
-      (i) => args.isLong && kindOf(reductions[i]) === "sum" && isFloatLane(terms[reductions[i]].type),
-    );
+    pass.reductions.map((reduction) => (isFloatLane(terms[reduction].dtype) ? k.f32 : k.i32).of(identity(reduction)));
+  const isFloatSum = (reduction: number): boolean => kindOf(reduction) === "sum" && isFloatLane(terms[reduction].dtype);
+  /** The accumulators that need Kahan compensation. */
+  const longSums = ({ reductions }: ReducePass, totals: readonly Vector[][]): Floats[] =>
+    reductions.flatMap((term, i) => (args.isLong && isFloatSum(term) ? totals.map((each) => each[i] as Floats) : []));
 
   /** Computes what each slot contributes to a reduction. Lanes outside `live` contribute the identity. */
-  const contributions = (
-    reduction: number,
-    known: Registers,
-    cursors: Cursors,
-    slots: Slots,
-    live?: Ints,
-  ): Accumulate[] => {
+  const contributions = (reduction: number, scope: Scope, live?: Ints): Accumulate[] => {
     const [input] = terms[reduction].inputs;
     const term = terms[input];
-    const isDot =
-      kindOf(reduction) === "sum" && term.kind === "elementwise" && term.name === "mul" && term.type === "f32";
-    if (isDot && !live && !known.has(input)) {
-      const factors = term.inputs.map((factor) => inputValue(factor, known, cursors, slots) as Floats);
-      return slots.map((_, j) => {
+    const isMul = term.kind === "elementwise" && term.name === "mul" && term.dtype === "f32";
+    if (isMul && kindOf(reduction) === "sum" && !live && !scope.known.has(input)) {
+      const factors = term.inputs.map((factor) => inputValue(factor, scope) as Floats);
+      return scope.slots.map((_, j) => {
         const [a, b] = factors.map((factor) => memberOf(factor, j));
         return (total) => (total ? k.f32.mulAdd(a, b, total as Floats) : k.f32.mul(a, b));
       });
     }
-    const value = inputValue(input, known, cursors, slots);
+    const value = inputValue(input, scope);
     const counted = live ? opsFor(wide, value).select(live, value, identity(reduction)) : value;
-    return slots.map(
-      (_, j) => (total) => (total ? reduceWith(reduction, total, memberOf(counted, j)) : memberOf(counted, j)),
-    );
+    const members = scope.slots.map((_, j) => memberOf(counted, j));
+    return members.map((member) => (total) => (total ? reduceWith(reduction, total, member) : member));
   };
 
-  /** One pass's body for some slots. `take` gets each slot's contribution to each of the pass's reductions. */
-  const visit = (
-    pass: ReducePass,
-    invariant: Registers,
-    cursors: Cursors,
-    slots: Slots,
-    take: (position: number, slot: Slot, accumulate: Accumulate) => void,
-    live?: Ints,
-  ): void => {
-    const known = new Map(invariant);
+  /** The body of a pass's loop. */
+  const visit = (pass: ReducePass, outer: Scope, take: Take, live?: Ints): void => {
+    const scope = { ...outer, known: new Map(outer.known) };
     for (const [i, reduction] of pass.reductions.entries()) {
-      for (const [j, accumulate] of contributions(reduction, known, cursors, slots, live).entries())
-        take(i, slots[j], accumulate);
+      for (const [j, accumulate] of contributions(reduction, scope, live).entries())
+        take(i, scope.slots[j], accumulate);
     }
-    store(pass.stores, known, cursors, slots);
+    store(pass.stores, scope);
   };
 
   const forked = (cursors: Cursors, wanted: Iterable<number>): Cursors =>
@@ -186,39 +169,31 @@ export function emitMap(
       });
   };
 
-  /** An iteration's values are combined first, so each accumulator's dependency chain grows by only one step. */
-  const reduceIteration = (
-    pass: ReducePass,
-    invariant: Registers,
-    cursors: Cursors,
-    slots: Slot[],
-    totals: readonly Vector[],
-  ): void => {
+  /** Reduces one iteration's values, so that each accumulator's dependency chain grows by only one step. */
+  const reduceIteration = (pass: ReducePass, known: Registers, cursors: Cursors, slots: Slot[]): Vector[] => {
     const { lanes } = k.target;
     const needsMask = slots[0].lanes < lanes && pass.reductions.length > 0;
-    const live = needsMask
-      ? k.i32.ofLanes(Array.from({ length: lanes }, (_, lane) => (lane < slots[0].lanes ? -1 : 0)))
-      : undefined;
+    const live = needsMask ? k.i32.ofLanes(times(lanes, (lane) => (lane < slots[0].lanes ? -1 : 0))) : undefined;
     const iteration: Vector[] = [];
-    const take = (i: number, _site: Slot, accumulate: Accumulate): void => {
+    const take: Take = (i, _slot, accumulate) => {
       iteration[i] = accumulate(iteration[i]);
     };
-    for (const bundle of toBundles(slots)) visit(pass, invariant, cursors, bundle, take, live);
-    for (const [i, reduction] of pass.reductions.entries())
-      k.set(totals[i], reduceWith(reduction, totals[i], iteration[i]));
+    for (const bundle of toBundles(slots)) visit(pass, { known, cursors, slots: bundle }, take, live);
+    return iteration;
   };
 
   /** The last axis is reduced: each accumulator ends in a horizontal reduction, which fills every lane. */
   const horizontalReduce = (): void => {
     const invariant: Registers = new Map();
+    const scope = { known: invariant, cursors: start, slots: ONE_SLOT };
     for (const pass of schedule.passes) {
-      for (const term of pass.invariant) compute(term, invariant, start, ONE_SLOT);
+      for (const term of pass.invariant) compute(term, scope);
       const totals = newTotals(pass);
-      const floatSums = longSums(pass).map((i) => totals[i] as Floats);
-      const sums = blockedSums(k, floatSums);
+      const sums = blockedSums(k, longSums(pass, [totals]));
       overReducedAxes(pass, start, (cursors) => {
         const iteration = (slots: Slot[]): void => {
-          reduceIteration(pass, invariant, cursors, slots, totals);
+          for (const [i, value] of reduceIteration(pass, invariant, cursors, slots).entries())
+            k.set(totals[i], reduceWith(pass.reductions[i], totals[i], value));
           sums.count();
         };
         emitInnerLoop(k, args.innerLoop, cursors.values(), iteration, prefetchedIn(pass));
@@ -229,7 +204,7 @@ export function emitMap(
         invariant.set(reduction, reduceLanes(k, totals[i], both));
       }
     }
-    store(schedule.finalStores, invariant, start, ONE_SLOT);
+    store(schedule.finalStores, scope);
   };
 
   /** The last axis is kept: each lane has its own result. */
@@ -239,30 +214,26 @@ export function emitMap(
     for (const [index, term] of terms.entries()) {
       const hasRoom = !args.interleaves && schedule.passes.length === 0 && hoisted.size < MAX_HOISTED;
       const isBroadcast = term.kind === "load" && strip.get(term.operand)?.pattern === "broadcast";
-      if (hasRoom && isBroadcast) compute(index, hoisted, strip, ONE_SLOT);
+      if (hasRoom && isBroadcast) compute(index, { known: hoisted, cursors: strip, slots: ONE_SLOT });
     }
     emitInnerLoop(k, args.innerLoop, strip.values(), (slots) => {
-      const bundles = toBundles(slots);
-      const invariant = bundles.map((): Registers => new Map(hoisted));
+      const scopes = toBundles(slots).map((bundle) => ({ known: new Map(hoisted), cursors: strip, slots: bundle }));
       for (const pass of schedule.passes) {
-        for (const [i, bundle] of bundles.entries())
-          for (const term of pass.invariant) compute(term, invariant[i], strip, bundle);
+        for (const scope of scopes) for (const term of pass.invariant) compute(term, scope);
         const totals = slots.map(() => newTotals(pass));
-        const floatSums = longSums(pass).flatMap((i) => totals.map((each) => each[i] as Floats));
-        const sums = blockedSums(k, floatSums);
-        const take = (i: number, { index }: Slot, accumulate: Accumulate): void =>
-          k.set(totals[index][i], accumulate(totals[index][i]));
+        const sums = blockedSums(k, longSums(pass, totals));
+        const take: Take = (i, { index }, accumulate) => k.set(totals[index][i], accumulate(totals[index][i]));
         overReducedAxes(pass, strip, (cursors) => {
-          for (const [i, bundle] of bundles.entries()) visit(pass, invariant[i], cursors, bundle, take);
+          for (const scope of scopes) visit(pass, { ...scope, cursors }, take);
           sums.count();
         });
         sums.finish();
-        for (const [i, bundle] of bundles.entries()) {
+        for (const { known, slots: bundle } of scopes) {
           for (const [j, reduction] of pass.reductions.entries())
-            invariant[i].set(reduction, bundleOf(bundle.map(({ index }) => totals[index][j])));
+            known.set(reduction, bundleOf(bundle.map(({ index }) => totals[index][j])));
         }
       }
-      for (const [i, bundle] of bundles.entries()) store(schedule.finalStores, invariant[i], strip, bundle);
+      for (const scope of scopes) store(schedule.finalStores, scope);
     });
   };
 
@@ -270,16 +241,11 @@ export function emitMap(
   else verticalReduce();
 }
 
-/** Long sums, whose rounding error would otherwise grow with their length. */
-interface BlockedSums {
-  /** Call after each iteration. */
-  count(): void;
-  /** Leaves each complete sum in its accumulator. */
-  finish(): void;
-}
-
-/** Flushes each accumulator to a Kahan total every `SUM_BLOCK` iterations. */
-function blockedSums(k: Emitter, sums: readonly Floats[]): BlockedSums {
+/**
+ * Keeps the rounding error of long sums from growing with their length. `count`, called after each iteration, flushes
+ * the accumulators to Kahan totals every `SUM_BLOCK`. `finish` leaves each complete sum in its accumulator.
+ */
+function blockedSums(k: Emitter, sums: readonly Floats[]): { count(): void; finish(): void } {
   const { f32 } = k;
   if (sums.length === 0) return { count: () => {}, finish: () => {} };
   const remaining = k.word.of(SUM_BLOCK);

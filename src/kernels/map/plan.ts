@@ -1,5 +1,4 @@
-// Chooses the unrolling of a fused map, and splits it into tasks along the axes that are not reduced. kernel.ts has the
-// algorithm.
+// Unrolls a fused map, and splits it into tasks along the axes that are not reduced. kernel.ts has the algorithm.
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
 import { type LoopNest, nestCall, times } from "../loops.js";
@@ -7,14 +6,21 @@ import { boxSize, type Call, floatBits, type Range, splitBox, taskCount, type Wo
 import { accessPattern, type Cursor, pointerAt, tripCounts } from "./cursors.js";
 import { ELEMENTWISE_OPS } from "./elementwise.js";
 import { emitMap, type MapArguments, SUM_BLOCK } from "./kernel.js";
-import { isFloatLane, type MapProblem, type PassSchedule, schedulePasses, type Term } from "./problem.js";
+import {
+  isConstantAlong,
+  isFloatLane,
+  type MapProblem,
+  type PassSchedule,
+  schedulePasses,
+  type Term,
+} from "./problem.js";
 
 /** In nanoseconds. */
 const INSTRUCTION_COST = 0.17;
 const BYTE_COST = 0.03;
 const ROW_COST = 6;
 /** An op this costly is a long dependency chain. */
-const LONG_CHAIN_COST = 14;
+const CHAIN_COST = 14;
 /** Unrolling a chain takes milliseconds to generate, which a map of so few elements never wins back. */
 const FEW_ELEMENTS = 512;
 /** A few rows of this many elements fit in any L2. */
@@ -24,19 +30,14 @@ export function mapWork(target: Target, problem: MapProblem, threads: number): W
   const { shape, reduced, operands, terms } = problem;
   const schedule = schedulePasses(problem);
   const cost = schedule.computed.reduce((total, term) => total + costOf(terms[term], problem, target), 1);
-  const unrolling = unrollingFor(problem, cost);
-  const bytes = operands.reduce(
-    (total, { type, strides }) => total + (strides.at(-1) === 0 ? 0 : bytesFor(type, 1)),
-    0,
-  );
+  const moving = operands.filter(({ strides }) => strides.at(-1) !== 0);
+  const bytes = moving.reduce((total, { dtype }) => total + bytesFor(dtype, 1), 0);
   const length = shape[shape.length - 1];
   const rowCost = Math.ceil(length / target.lanes) * cost * INSTRUCTION_COST + length * bytes * BYTE_COST + ROW_COST;
   const elementCost = rowCost / length;
 
-  const grains = shape.map((extent, axis) =>
-    reduced[axis] ? extent : axis === shape.length - 1 ? 4 * target.lanes : 1,
-  );
-  const callFor = callBuilder(target, problem, schedule, unrolling);
+  const grains = shape.map((extent, axis) => (reduced[axis] ? extent : axis < shape.length - 1 ? 1 : 4 * target.lanes));
+  const callFor = callBuilder(target, problem, schedule, cost);
   const tasks = splitBox(shape, taskCount(elementCount(shape) * elementCost, threads), grains).map((box) => ({
     calls: [callFor(box)],
     cost: boxSize(box) * elementCost,
@@ -46,38 +47,27 @@ export function mapWork(target: Target, problem: MapProblem, threads: number): W
 }
 
 function costOf(term: Term, { operands }: MapProblem, target: Target): number {
-  if (term.kind === "load") {
-    const { type, strides } = operands[term.operand];
-    return { contiguous: 1, broadcast: 1, stride2: 4, strided: 3 * target.lanes }[
-      accessPattern(target, type, strides[strides.length - 1])
-    ];
-  }
-  return term.kind === "elementwise" ? ELEMENTWISE_OPS[term.name].cost : 1;
+  if (term.kind !== "load") return term.kind === "elementwise" ? ELEMENTWISE_OPS[term.name].cost : 1;
+  const costs = { contiguous: 1, broadcast: 1, stride2: 4, strided: 3 * target.lanes };
+  return costs[accessPattern(target, operands[term.operand])];
 }
 
 /** Everything that the code depends on, apart from the loop structure. */
 function structuralKey(target: Target, { reduced, operands, terms, stores }: MapProblem): string {
-  const layouts = operands.map(({ type, strides, swapsPairs }) => {
-    const isInvariant = strides.every((stride, axis) => stride === 0 || !reduced[axis]);
-    return `${type} ${accessPattern(target, type, strides[strides.length - 1])}${isInvariant ? " invariant" : ""}${swapsPairs ? " swapped" : ""}`;
+  const layouts = operands.map((operand) => {
+    const flags = `${isConstantAlong(operand, reduced) ? " invariant" : ""}${operand.swapsPairs ? " swapped" : ""}`;
+    return `${operand.dtype} ${accessPattern(target, operand)}${flags}`;
   });
-  const steps = terms.map(
-    (term) =>
-      `${term.type} ${term.kind === "load" ? term.operand : term.kind === "constant" ? "c" : term.name}(${term.inputs})`,
-  );
-  return `map ${reduced.map(Number).join("")} [${layouts}] ${steps.join(" ")} -> ${stores.map(({ term, operand }) => `${term}@${operand}`)}`;
-}
-
-interface Unrolling {
-  readonly unroll: number;
-  readonly interleaves: boolean;
+  const nameOf = (term: Term) => (term.kind === "load" ? term.operand : term.kind === "constant" ? "c" : term.name);
+  const steps = terms.map((term) => `${term.dtype} ${nameOf(term)}(${term.inputs})`);
+  const outputs = stores.map(({ term, operand }) => `${term}@${operand}`);
+  return `map ${reduced.map(Number).join("")} [${layouts}] ${steps.join(" ")} -> ${outputs}`;
 }
 
 /** Unrolling hides the latency of an accumulator or a long chain, and the loop overhead of a short body. */
-function unrollingFor({ terms, reduced, shape }: MapProblem, cost: number): Unrolling {
-  const hasChain = terms.some(
-    (term) => term.kind === "elementwise" && ELEMENTWISE_OPS[term.name].cost >= LONG_CHAIN_COST,
-  );
+function unrollingFor(problem: MapProblem, cost: number): { unroll: number; interleaves: boolean } {
+  const { terms, reduced, shape } = problem;
+  const hasChain = terms.some((term) => term.kind === "elementwise" && ELEMENTWISE_OPS[term.name].cost >= CHAIN_COST);
   const isFew = !reduced.includes(true) && elementCount(shape) <= FEW_ELEMENTS;
   if (hasChain && isFew) return { unroll: 1, interleaves: false };
   if (hasChain && cost <= 80) return { unroll: cost <= 48 ? 4 : 3, interleaves: true };
@@ -89,8 +79,8 @@ function constantsOf({ terms }: MapProblem): Record<string, number> {
   const constants: Record<string, number> = {};
   terms.forEach((term, index) => {
     if (term.kind !== "constant") return;
-    const { type, value } = term;
-    constants[`constant ${index}`] = isFloatLane(type) ? floatBits(value) : type === "bool" ? -value : value;
+    const { dtype, value } = term;
+    constants[`constant ${index}`] = isFloatLane(dtype) ? floatBits(value) : dtype === "bool" ? -value : value;
   });
   return constants;
 }
@@ -99,11 +89,12 @@ function callBuilder(
   target: Target,
   problem: MapProblem,
   schedule: PassSchedule,
-  { unroll, interleaves }: Unrolling,
-): (box: readonly Range[]) => Call {
+  cost: number,
+): (box: Range[]) => Call {
+  const { unroll, interleaves } = unrollingFor(problem, cost);
   const { shape, reduced, operands } = problem;
   const last = shape.length - 1;
-  const steps = shape.map((_, axis) => operands.map(({ type, strides }) => bytesFor(type, strides[axis])));
+  const steps = shape.map((_, axis) => operands.map(({ dtype, strides }) => bytesFor(dtype, strides[axis])));
   const outerAxes = times(last, (axis) => axis);
   const reducedAxes = outerAxes.filter((axis) => reduced[axis]);
   const keptAxes = outerAxes.filter((axis) => !reduced[axis]);
@@ -128,13 +119,14 @@ function callBuilder(
     key: `${key} tail=${length % target.lanes}`,
     values: Object.assign(tripCounts(length, target.lanes, unroll), common),
     body(k, addresses, value, address) {
-      const cursors = operands.map(({ type, strides }, operand): [number, Cursor] => {
-        const pattern = accessPattern(target, type, strides[last]);
+      const cursors = operands.map(({ dtype }, operand): [number, Cursor] => {
+        const pattern = accessPattern(target, operands[operand]);
         const stride = pattern === "strided" ? value(`step ${last} ${operand}`) : undefined;
-        return [operand, { type, pattern, address: addresses[operand], stride, isCached: cached.includes(operand) }];
+        return [operand, { dtype, pattern, address: addresses[operand], stride, isCached: cached.includes(operand) }];
       });
       const tail = length % target.lanes;
       const args: MapArguments = {
+        schedule,
         innerLoop: { unroll, tail, trips: () => value("trips"), remainder: () => value("remainder") },
         interleaves,
         isLong,
@@ -145,7 +137,7 @@ function callBuilder(
         })),
         constant: (term) => address(`constant ${term}`),
       };
-      emitMap(k, problem, schedule, args, new Map(cursors));
+      emitMap(k, problem, args, new Map(cursors));
     },
   });
 

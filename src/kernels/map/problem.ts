@@ -1,7 +1,7 @@
 // A map is a fused group of elementwise ops and reductions over one index space. This file describes one, and schedules
 // its reductions into passes. The CPU and the WGSL kernels both start from here.
 import type { DType } from "../../dtypes/layout.js";
-import type { Strided } from "../task.js";
+import type { Operand } from "../task.js";
 
 /** The dtypes whose elements fit one lane of a vector. */
 const LANE_TYPES = ["f32", "f16", "bf16", "i32", "i16", "i8", "bool"] as const;
@@ -11,19 +11,18 @@ export function isLaneType(dtype: DType): dtype is LaneType {
   return (LANE_TYPES as readonly DType[]).includes(dtype);
 }
 
-export function isFloatLane(type: LaneType): type is "f32" | "f16" | "bf16" {
-  return type === "f32" || type === "f16" || type === "bf16";
+export function isFloatLane(dtype: LaneType): dtype is "f32" | "f16" | "bf16" {
+  return dtype === "f32" || dtype === "f16" || dtype === "bf16";
 }
 
 /** An input or an output, with a stride for each axis of the problem. */
-export interface MapOperand extends Strided {
-  readonly type: LaneType;
+export interface MapOperand extends Operand<LaneType> {
   /** Adjacent pairs along the last axis are swapped as they are loaded. */
   readonly swapsPairs?: boolean;
 }
 
 /** A node of the expression that is evaluated at each index. `inputs` are the indices of earlier terms. */
-export type Term = { readonly type: LaneType; readonly inputs: readonly number[] } & (
+export type Term = { readonly dtype: LaneType; readonly inputs: readonly number[] } & (
   | { readonly kind: "load"; readonly operand: number }
   | { readonly kind: "constant"; readonly value: number }
   | { readonly kind: "elementwise"; readonly name: string }
@@ -46,6 +45,10 @@ export interface MapProblem {
   readonly operands: readonly MapOperand[];
   readonly terms: readonly Term[];
   readonly stores: readonly MapStore[];
+}
+
+export function isConstantAlong({ strides }: MapOperand, axes: readonly boolean[]): boolean {
+  return strides.every((stride, axis) => stride === 0 || !axes[axis]);
 }
 
 /** One loop over the reduced axes. */
@@ -72,8 +75,7 @@ export interface PassSchedule {
  * the last pass, when nothing will read their inputs again.
  */
 export function schedulePasses({ reduced, operands, terms, stores }: MapProblem): PassSchedule {
-  const isInvariantOperand = (operand: number): boolean =>
-    operands[operand].strides.every((stride, axis) => stride === 0 || !reduced[axis]);
+  const isInvariantOperand = (operand: number): boolean => isConstantAlong(operands[operand], reduced);
   const isInvariant: boolean[] = [];
   /** How many passes must finish before each term is available. */
   const passesBefore: number[] = [];

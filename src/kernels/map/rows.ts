@@ -30,7 +30,7 @@ export function rowsWork(target: Target, problem: RowsProblem, threads: number):
   const { action, shape, table, indices, values } = problem;
   const operands = [table, indices, values];
   const last = shape.length - 1;
-  const patterns = operands.map(({ type, strides }) => accessPattern(target, type, strides[last]));
+  const patterns = operands.map((operand) => accessPattern(target, operand));
   const elementCost = ELEMENT_COST + ROW_COST / shape[last];
   // Writes to one row must stay in order, so a scatter never splits the indices among tasks.
   const grains = shape.map((extent, axis) =>
@@ -39,16 +39,16 @@ export function rowsWork(target: Target, problem: RowsProblem, threads: number):
 
   const tasks = splitBox(shape, taskCount(elementCount(shape) * elementCost, threads), grains).map((box) => {
     const tail = box[last].length % target.lanes;
-    const stepsAlong = (axis: number): number[] => operands.map(({ type, strides }) => bytesFor(type, strides[axis]));
+    const stepsAlong = (axis: number): number[] => operands.map(({ dtype, strides }) => bytesFor(dtype, strides[axis]));
     const [tableStep, , valuesStep] = stepsAlong(last);
     const call = nestCall({
-      key: `${action} rows ${table.type} ${values.type} ${patterns} tail=${tail}`,
+      key: `${action} rows ${table.dtype} ${values.dtype} ${patterns} tail=${tail}`,
       pointers: operands.map((operand) => pointerAt(operand, box)),
       loops: box.slice(0, last).map((range, axis) => ({ count: range.length, steps: stepsAlong(axis) })),
       values: {
         ...tripCounts(box[last].length, target.lanes, UNROLL),
         rows: problem.rows,
-        rowStep: bytesFor(table.type, problem.rowStride),
+        rowStep: bytesFor(table.dtype, problem.rowStride),
         tableStep,
         valuesStep,
       },
@@ -58,12 +58,8 @@ export function rowsWork(target: Target, problem: RowsProblem, threads: number):
         k.when([index, "ge", value("rows")], () => k.fail(index));
         const cursor = (operand: 0 | 2, address: Word, step: "tableStep" | "valuesStep"): Cursor => {
           const pattern = patterns[operand];
-          return fork(k, {
-            type: operands[operand].type,
-            pattern,
-            address,
-            stride: pattern === "strided" ? value(step) : undefined,
-          });
+          const stride = pattern === "strided" ? value(step) : undefined;
+          return fork(k, { dtype: operands[operand].dtype, pattern, address, stride });
         };
         const row = cursor(0, k.word.add(tableAt, k.word.mul(index, value("rowStep"))), "tableStep");
         const list = cursor(2, valuesAt, "valuesStep");
@@ -71,7 +67,7 @@ export function rowsWork(target: Target, problem: RowsProblem, threads: number):
         const loop = { unroll: UNROLL, tail, trips: () => value("trips"), remainder: () => value("remainder") };
         emitInnerLoop(k, loop, [from, to], (slots) => {
           for (const slot of slots) {
-            const element = convertValue(k, loadAt(k, from, slot), from.type, to.type);
+            const element = convertValue(k, loadAt(k, from, slot), from.dtype, to.dtype);
             storeAt(k, to, slot, action === "add" ? opsFor(k, element).add(element, loadAt(k, to, slot)) : element);
           }
         });

@@ -3,10 +3,11 @@
 import { type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import type { Floats, Ints } from "../language/emitter.js";
 import { times } from "../loops.js";
+import type { Operand } from "../task.js";
 import { formatOf } from "../weights/catalog.js";
 import { type BlockReader, dequantizeSubBlock, subBlockCount, subBlockLength } from "../weights/format.js";
 import { NARROW_FLOATS, WgslEmitter } from "./arithmetic.js";
-import { type GpuOperand, pageRange } from "./dispatch.js";
+import { pageRange } from "./dispatch.js";
 import type { Shader } from "./shader.js";
 
 /** The WGSL type of a loaded value: f32 for float and quantised types, and u32 for integers and masks. */
@@ -22,7 +23,7 @@ export class Accessor {
   /** The first element's offset in the first page: in bytes for a quantised type, and otherwise in elements. */
   readonly #start: string;
 
-  constructor(shader: Shader, operand: GpuOperand, shape: readonly number[], use: "read" | "write" = "read") {
+  constructor(shader: Shader, operand: Operand, shape: readonly number[], use: "read" | "write" = "read") {
     const { dtype, pointer, strides } = operand;
     const { pageBytes } = shader.target;
     const elementBytes = isQuantized(dtype) ? 1 : LAYOUTS[dtype].blockBytes;

@@ -8,22 +8,14 @@
 import { elementCount } from "../../dtypes/layout.js";
 import { times } from "../loops.js";
 import { tanh } from "../math.js";
-import { floatBits } from "../task.js";
+import { floatBits, type Operand } from "../task.js";
 import { Accessor } from "./accessor.js";
 import { WgslEmitter } from "./arithmetic.js";
-import {
-  type Dispatch,
-  type GpuOperand,
-  type GpuProblem,
-  type StepSettings,
-  type Subproblem,
-  splitToFit,
-} from "./dispatch.js";
+import { type Dispatch, type GpuProblem, type StepSettings, type Subproblem, splitToFit } from "./dispatch.js";
 import { GROUP, LOCAL, Shader, workgroupReduce, workgroupSum } from "./shader.js";
 
 type Operands = Readonly<
-  Record<"q" | "k" | "v" | "lengths" | "out", GpuOperand> &
-    Record<"mask" | "maskScales" | "sinks", GpuOperand | undefined>
+  Record<"q" | "k" | "v" | "lengths" | "out", Operand> & Record<"mask" | "maskScales" | "sinks", Operand | undefined>
 >;
 
 /** The axes are `[batch, kvHeads, heads per KV head, queries, keys, headDim, valueDim]`. */
@@ -45,12 +37,9 @@ export function attentionDispatches(problem: GpuAttentionProblem, settings: Step
   return splitToFit(problem, grains, settings.target).map((part) => attention(problem, part, new Shader(settings)));
 }
 
-function attention(
-  problem: GpuAttentionProblem,
-  { shape, origin, operands }: Subproblem<Operands>,
-  shader: Shader,
-): Dispatch {
-  const read = (operand: GpuOperand): Accessor => new Accessor(shader, operand, shape);
+function attention(problem: GpuAttentionProblem, part: Subproblem<Operands>, shader: Shader): Dispatch {
+  const { shape, origin, operands } = part;
+  const read = (operand: Operand): Accessor => new Accessor(shader, operand, shape);
   const [q, k, v, lengths] = [operands.q, operands.k, operands.v, operands.lengths].map(read);
   const [mask, maskScales, sinks] = [operands.mask, operands.maskScales, operands.sinks].map(
     (each) => each && read(each),
@@ -76,7 +65,7 @@ function attention(
     ).join("\n");
   const unrolled = headDim % UNROLL === 0 ? UNROLL : 1;
   const laterQueries = shader.parameter(problem.shape[QUERY] - origin[QUERY] - 1);
-  const maxOf = workgroupReduce(shader, "maxOf", "vec4f", KV_BLOCK, (a, b) => `max(${a}, ${b})`);
+  const maxOf = workgroupReduce(shader, "maxOf", "vec4f", KV_BLOCK, "max");
   shader.declare(
     "queries",
     () => `var<workgroup> queries: array<vec4f, ${headDim}>;

@@ -3,67 +3,50 @@
 // Forward, there is one GEMM for each batch item and group: M is the output channels, N the output positions, and K a
 // patch. For the gradient, N is a patch, and K runs over the batch items and positions.
 import { elementCount } from "../../dtypes/layout.js";
+import { type ConvGeometry, tapCount } from "../conv/problem.js";
+import type { Operand } from "../task.js";
 import { Accessor } from "./accessor.js";
-import { type Dispatch, type GpuOperand, type StepSettings, splitToFit } from "./dispatch.js";
+import { type Dispatch, type StepSettings, splitToFit } from "./dispatch.js";
 import { tiledGemm } from "./gemm.js";
 import { Shader } from "./shader.js";
 
-export interface GpuConvGeometry {
-  readonly batch: number;
-  readonly groups: number;
-  /** Both are per group. */
-  readonly inChannels: number;
-  readonly outChannels: number;
-  /** These have an entry for each spatial axis. `padding` is the padding before the input. */
-  readonly inputSize: readonly number[];
-  readonly outputSize: readonly number[];
-  readonly kernel: readonly number[];
-  readonly stride: readonly number[];
-  readonly dilation: readonly number[];
-  readonly padding: readonly number[];
-}
-
 /** The images are NCHW, with any strides. The other operands are dense. */
-type Dense = Omit<GpuOperand, "strides">;
+type Dense = Omit<Operand, "strides">;
 
 /** The axes of both problems. A patch is a group's input channels and taps. The images' spatial axes follow. */
 const [PART, ITEM, GROUP_AXIS, OUTPUT, POSITION, PATCH, CHANNEL] = [0, 1, 2, 3, 4, 5, 6];
 
-function axesOf(geometry: GpuConvGeometry, parts: number, images: GpuOperand) {
-  const { batch, groups, inChannels, outChannels, inputSize } = geometry;
-  const [positions, patch] = [elementCount(geometry.outputSize), inChannels * elementCount(geometry.kernel)];
-  const items = batch / parts;
+function axesOf(geometry: ConvGeometry, parts: number, images: Operand) {
+  const { groups, inChannels, outChannels } = geometry;
+  const [batch, ...inputSize] = geometry.axes.map((axis) => axis.inputSize);
+  const [items, patch] = [batch / parts, inChannels * tapCount(geometry)];
+  const positions = elementCount(geometry.axes.slice(1).map((axis) => axis.outputSize));
   const shape = [parts, items, groups, outChannels, positions, patch, inChannels, ...inputSize];
-  const over = (operand: Dense, strides: number[]): GpuOperand => ({
-    ...operand,
-    strides: shape.map((_, i) => strides[i] ?? 0),
-  });
+  const over = (x: Dense, strides: number[]): Operand => ({ ...x, strides: shape.map((_, i) => strides[i] ?? 0) });
   const [itemStride, channelStride, ...spatial] = images.strides;
   const outer = [items * itemStride, itemStride, inChannels * channelStride];
   const perItem = groups * outChannels * positions;
   return {
     shape,
     images: over(images, [...outer, 0, 0, 0, channelStride, ...spatial]),
-    asResult: (operand: Dense): GpuOperand =>
-      over(operand, [items * perItem, perItem, outChannels * positions, positions, 1]),
-    asWeight: (operand: Dense): GpuOperand =>
-      over(operand, [groups * outChannels * patch, 0, outChannels * patch, patch, 0, 1]),
-    asBias: (operand: Dense): GpuOperand => over(operand, [0, 0, outChannels, 1]),
+    asResult: (x: Dense): Operand => over(x, [items * perItem, perItem, outChannels * positions, positions, 1]),
+    asWeight: (x: Dense): Operand => over(x, [groups * outChannels * patch, 0, outChannels * patch, patch, 0, 1]),
+    asBias: (x: Dense): Operand => over(x, [0, 0, outChannels, 1]),
   };
 }
 
 /** Declares a function from an image's start, a position and an index in the patch to that input element, or zero. */
-function declareIm2col(shader: Shader, images: Accessor, geometry: GpuConvGeometry): string {
-  const position = shader.unravel("position", geometry.outputSize);
-  const tap = shader.unravel("index", [geometry.inChannels, ...geometry.kernel]);
-  const lines = geometry.inputSize.map((extent, axis) => {
-    const [stride, dilation, padding] = (["stride", "dilation", "padding"] as const).map((key) =>
-      shader.parameter(geometry[key][axis]),
-    );
+function declareIm2col(shader: Shader, images: Accessor, geometry: ConvGeometry): string {
+  const axes = geometry.axes.slice(1);
+  const [outputSize, kernel] = [axes.map((axis) => axis.outputSize), axes.map((axis) => axis.taps)];
+  const position = shader.unravel("position", outputSize);
+  const tap = shader.unravel("index", [geometry.inChannels, ...kernel]);
+  const lines = axes.map((each, axis) => {
+    const [stride, dilation, padding] = [each.stride, each.dilation, each.padding].map((x) => shader.parameter(x));
     return `let x${axis} = ${position.coordinates[axis]} * ${stride} + ${tap.coordinates[axis + 1]} * ${dilation} - ${padding};
-      if (x${axis} >= ${shader.parameter(extent)}) { return 0f; }`;
+      if (x${axis} >= ${shader.parameter(each.inputSize)}) { return 0f; }`;
   });
-  const at = images.at([tap.coordinates[0], ...geometry.inputSize.map((_, axis) => `x${axis}`)], CHANNEL);
+  const at = images.at([tap.coordinates[0], ...axes.map((_, axis) => `x${axis}`)], CHANNEL);
   const body = [position.code, tap.code, ...lines, `return ${images.load(`start + ${at}`)};`].join("\n");
   return shader.declare("im2col", () => `fn im2col(start: u32, position: u32, index: u32) -> f32 {\n${body}\n}`);
 }
@@ -71,13 +54,8 @@ function declareIm2col(shader: Shader, images: Accessor, geometry: GpuConvGeomet
 const grainsOf = (shape: readonly number[]): number[] => shape.map((_, axis) => Number(axis <= OUTPUT));
 
 export function convolutionDispatches(
-  geometry: GpuConvGeometry,
-  tensors: {
-    readonly images: GpuOperand;
-    readonly weight: Dense;
-    readonly bias: Dense | undefined;
-    readonly out: Dense;
-  },
+  geometry: ConvGeometry,
+  tensors: Readonly<{ images: Operand; weight: Dense; bias: Dense | undefined; out: Dense }>,
   settings: StepSettings,
 ): Dispatch[] {
   const axes = axesOf(geometry, 1, tensors.images);
@@ -87,44 +65,43 @@ export function convolutionDispatches(
     bias: tensors.bias && axes.asBias(tensors.bias),
     out: axes.asResult(tensors.out),
   };
-  return splitToFit({ shape: axes.shape, operands }, grainsOf(axes.shape), settings.target).map(
-    ({ shape, operands }) => {
-      const shader = new Shader(settings);
-      const [images, weight] = [operands.images, operands.weight].map((each) => new Accessor(shader, each, shape));
-      const bias = operands.bias && new Accessor(shader, operands.bias, shape);
-      const out = new Accessor(shader, operands.out, shape, "write");
-      const { code, coordinates } = shader.unravel("item", shape.slice(0, OUTPUT));
-      const im2col = declareIm2col(shader, images, geometry);
-      return tiledGemm(shader, {
-        batch: elementCount(shape.slice(0, OUTPUT)),
-        setup: code,
-        m: shape[OUTPUT],
-        n: shape[POSITION],
-        k: shape[PATCH],
-        a: {
-          isKContiguous: true,
-          yields: "f32",
-          load: (output, index) => weight.load(weight.at([...coordinates, output, "0u", index])),
-        },
-        b: {
-          isKContiguous: false,
-          yields: "f32",
-          load: (position, index) => `${im2col}(${images.at(coordinates)}, ${position}, ${index})`,
-        },
-        store(output, position, value) {
-          const at = [...coordinates, output, position];
-          return out.store(out.at(at), bias ? `${value} + ${bias.load(bias.at(at))}` : value);
-        },
-      });
-    },
-  );
+  const subproblems = splitToFit({ shape: axes.shape, operands }, grainsOf(axes.shape), settings.target);
+  return subproblems.map(({ shape, operands }) => {
+    const shader = new Shader(settings);
+    const [images, weight] = [operands.images, operands.weight].map((each) => new Accessor(shader, each, shape));
+    const bias = operands.bias && new Accessor(shader, operands.bias, shape);
+    const out = new Accessor(shader, operands.out, shape, "write");
+    const { code, coordinates } = shader.unravel("item", shape.slice(0, OUTPUT));
+    const im2col = declareIm2col(shader, images, geometry);
+    return tiledGemm(shader, {
+      batch: elementCount(shape.slice(0, OUTPUT)),
+      setup: code,
+      m: shape[OUTPUT],
+      n: shape[POSITION],
+      k: shape[PATCH],
+      a: {
+        isKContiguous: true,
+        yields: "f32",
+        load: (output, index) => weight.load(weight.at([...coordinates, output, "0u", index])),
+      },
+      b: {
+        isKContiguous: false,
+        yields: "f32",
+        load: (position, index) => `${im2col}(${images.at(coordinates)}, ${position}, ${index})`,
+      },
+      store(output, position, value) {
+        const at = [...coordinates, output, position];
+        return out.store(out.at(at), bias ? `${value} + ${bias.load(bias.at(at))}` : value);
+      },
+    });
+  });
 }
 
 /** @param parts Split-K: it divides the batch, and the output has a partial gradient for each part. */
 export function weightGradientDispatches(
-  geometry: GpuConvGeometry,
+  geometry: ConvGeometry,
   parts: number,
-  tensors: { readonly images: GpuOperand; readonly gradient: Dense; readonly out: Dense },
+  tensors: { readonly images: Operand; readonly gradient: Dense; readonly out: Dense },
   settings: StepSettings,
 ): Dispatch[] {
   const axes = axesOf(geometry, parts, tensors.images);

@@ -1,8 +1,8 @@
 // What WGSL kernels take and return, and how a problem is split to fit the GPU's limit on bindings. A region of GPU
 // memory is a sequence of pages, each a buffer small enough to be bound whole.
 import { GgmlError } from "../../base/errors.js";
-import { bytesFor, type DType, LAYOUTS } from "../../dtypes/layout.js";
-import { offsetBy, type Strided } from "../task.js";
+import { bytesFor, LAYOUTS } from "../../dtypes/layout.js";
+import { type Operand, offsetBy } from "../task.js";
 
 /** A GPU, as kernels see it. */
 export interface GpuTarget {
@@ -39,10 +39,6 @@ export interface StepSettings {
   readonly skipsAfterError: boolean;
 }
 
-export interface GpuOperand extends Strided {
-  readonly dtype: DType;
-}
-
 /** Operands, each with a stride for every axis of one index space. */
 export interface GpuProblem<Operands> {
   readonly shape: readonly number[];
@@ -54,11 +50,11 @@ export interface Subproblem<Operands> extends GpuProblem<Operands> {
   readonly origin: readonly number[];
 }
 
-type AnyOperands = Readonly<Record<string, GpuOperand | undefined>>;
+type AnyOperands = Readonly<Record<string, Operand | undefined>>;
 
 /** The first and the last page that an operand touches. */
 export function pageRange(
-  { dtype, pointer, strides }: GpuOperand,
+  { dtype, pointer, strides }: Operand,
   shape: readonly number[],
   pageBytes: number,
 ): [first: number, last: number] {

@@ -42,10 +42,8 @@ export function tiledGemm(shader: Shader, gemm: Gemm): Dispatch {
   const [m, n, k] = [gemm.m, gemm.n, gemm.k].map((each) => shader.parameter(each));
   const tile = shader.unravel(GROUP, [batch, across, down]);
   for (const [name, { yields }] of Object.entries({ tileA: a, tileB: b })) {
-    shader.declare(
-      name,
-      () => `var<workgroup> ${name}: array<${yields === "f16" ? "f16" : "f32"}, ${TILE * BLOCK_K}>;`,
-    );
+    const type = yields === "f16" ? "f16" : "f32";
+    shader.declare(name, () => `var<workgroup> ${name}: array<${type}, ${TILE * BLOCK_K}>;`);
   }
   const four = (name: string, first: string): string =>
     `vec4f(vec4(${times(4, (i) => `${name}[${swizzle(first, "step")} + ${i}u]`)}))`;

@@ -14,13 +14,14 @@ import {
   type MapStore,
   type PassSchedule,
   type ReduceKind,
+  type ReducePass,
   schedulePasses,
 } from "../map/problem.js";
 import { kahanAdd } from "../math.js";
-import { floatBits } from "../task.js";
+import { floatBits, type Operand } from "../task.js";
 import { Accessor, valueType } from "./accessor.js";
 import { WgslEmitter } from "./arithmetic.js";
-import { type Dispatch, type GpuOperand, type StepSettings, type Subproblem, splitToFit } from "./dispatch.js";
+import { type Dispatch, type StepSettings, type Subproblem, splitToFit } from "./dispatch.js";
 import { GROUP, LOCAL, Shader, workgroupReduce, workgroupSum } from "./shader.js";
 
 /** One invocation reduces a row shorter than `SHORT_ROW`, or one of `MANY_ROWS` if that coalesces the loads. */
@@ -28,7 +29,7 @@ const [SHORT_ROW, MANY_ROWS] = [32, 1024];
 const LONG_ROW = 4096;
 
 export function mapDispatches(problem: MapProblem, settings: StepSettings): Dispatch[] {
-  const operands = Object.fromEntries(problem.operands.map((operand, i) => [i, { ...operand, dtype: operand.type }]));
+  const operands = Object.fromEntries(problem.operands.entries());
   const grains = problem.reduced.map((isReduced) => Number(!isReduced));
   return splitToFit({ shape: problem.shape, operands }, grains, settings.target).map((part) =>
     new MapShader(problem, part, settings).finish(),
@@ -49,7 +50,7 @@ class MapShader {
   readonly #invariant = new Map<number, Vector>();
   #row: readonly string[] = [];
 
-  constructor(problem: MapProblem, part: Subproblem<Record<string, GpuOperand>>, settings: StepSettings) {
+  constructor(problem: MapProblem, part: Subproblem<Record<string, Operand>>, settings: StepSettings) {
     const { reduced, operands, stores } = problem;
     const { shape } = part;
     this.#problem = problem;
@@ -83,27 +84,23 @@ class MapShader {
     return this.#shader.finish(this.#perRow, rows, emitter.flush());
   }
 
-  #pass({ reductions, stores, invariant }: PassSchedule["passes"][number]): void {
-    const [emitter, shader, { terms }] = [this.#emitter, this.#shader, this.#problem];
+  #pass({ reductions, stores, invariant }: ReducePass): void {
+    const [emitter, shader, perRow, { terms, reduced }] = [this.#emitter, this.#shader, this.#perRow, this.#problem];
     for (const term of invariant) this.#value(term, this.#invariant, this.#row);
     const totals = reductions.map((reduction) => {
-      const { name, type } = terms[reduction] as { name: ReduceKind; type: LaneType };
+      const { name, dtype } = terms[reduction] as { name: ReduceKind; dtype: LaneType };
       const total = shader.name("total");
-      emitter.emit(`var ${total} = ${emitter.nameOf(this.#constant(type, identityOf(name, isFloatLane(type))))};`);
-      const error = name === "sum" && isFloatLane(type) ? shader.name("error") : undefined;
+      emitter.emit(`var ${total} = ${emitter.nameOf(this.#constant(dtype, identityOf(name, isFloatLane(dtype))))};`);
+      const error = name === "sum" && isFloatLane(dtype) ? shader.name("error") : undefined;
       if (error) emitter.emit(`var ${error} = 0.0;`);
-      return { reduction, total, error, type, combiner: this.#combiner(name, type), name };
+      return { reduction, total, error, dtype, combiner: this.#combiner(name, dtype) };
     });
 
     const length = shader.parameter(elementCount(this.#rowShape));
     const { code, coordinates } = shader.unravel("along", this.#rowShape);
-    const position = coordinates.map((coordinate, axis) =>
-      this.#problem.reduced[axis] ? coordinate : this.#row[axis],
-    );
+    const position = coordinates.map((coordinate, axis) => (reduced[axis] ? coordinate : this.#row[axis]));
     const known = new Map(this.#invariant);
-    emitter.emit(
-      `for (var along = ${this.#perRow === 1 ? "0u" : LOCAL}; along < ${length}; along += ${this.#perRow}u) {\n${code}`,
-    );
+    emitter.emit(`for (var along = ${perRow === 1 ? "0u" : LOCAL}; along < ${length}; along += ${perRow}u) {\n${code}`);
     for (const { reduction, total, error, combiner } of totals) {
       const value = this.#value(terms[reduction].inputs[0], known, position);
       if (error) this.#kahanAdd(total, error, value as Floats);
@@ -111,21 +108,12 @@ class MapShader {
     }
     emitter.emit(`${this.#stores(stores, known, position)}\n}`);
 
-    for (const { reduction, total, type, combiner, name } of totals) {
-      const workgroupTotal = (): string =>
-        name === "sum" && isFloatLane(type)
-          ? workgroupSum(shader, "f32", this.#perRow)
-          : workgroupReduce(
-              shader,
-              `${combiner}OfAll`,
-              valueType(type),
-              this.#perRow,
-              (a, b) => `${combiner}(${a}, ${b})`,
-            );
-      this.#invariant.set(
-        reduction,
-        this.#define(type, this.#perRow === 1 ? total : `${workgroupTotal()}(${total}, ${LOCAL})`),
-      );
+    for (const { reduction, total, error, dtype, combiner } of totals) {
+      const reducer = (): string =>
+        error
+          ? workgroupSum(shader, "f32", perRow)
+          : workgroupReduce(shader, `${combiner}OfAll`, valueType(dtype), perRow, combiner);
+      this.#invariant.set(reduction, this.#define(dtype, perRow === 1 ? total : `${reducer()}(${total}, ${LOCAL})`));
     }
   }
 
@@ -150,37 +138,37 @@ class MapShader {
     const term = terms[index];
     let value = known.get(index);
     if (value !== undefined) return value;
-    if (term.kind === "constant") value = this.#constant(term.type, term.type === "bool" ? -term.value : term.value);
+    if (term.kind === "constant") value = this.#constant(term.dtype, term.dtype === "bool" ? -term.value : term.value);
     else if (term.kind === "load") {
       const operand = this.#operands[term.operand];
-      value = this.#define(term.type, operand.load(operand.at(position)));
+      value = this.#define(term.dtype, operand.load(operand.at(position)));
     } else {
       const { k } = this.#emitter;
       const inputs = term.inputs.map((input) => this.#value(input, known, position));
-      const types = term.inputs.map((input) => terms[input].type);
-      value = roundToType(k, ELEMENTWISE_OPS[term.name].emit(k, inputs, types, term.type), term.type);
+      const types = term.inputs.map((input) => terms[input].dtype);
+      value = roundToType(k, ELEMENTWISE_OPS[term.name].emit(k, inputs, types, term.dtype), term.dtype);
     }
     known.set(index, value);
     return value;
   }
 
-  #constant(type: LaneType, value: number): Vector {
-    if (!isFloatLane(type)) return this.#emitter.ints(this.#shader.parameter(value));
+  #constant(dtype: LaneType, value: number): Vector {
+    if (!isFloatLane(dtype)) return this.#emitter.ints(this.#shader.parameter(value));
     return this.#emitter.floats(`bitcast<f32>(${this.#shader.parameter(floatBits(value))})`);
   }
 
-  #define(type: LaneType, expression: string, emitter = this.#emitter): Vector {
-    return isFloatLane(type) ? emitter.floats(expression) : emitter.ints(expression);
+  #define(dtype: LaneType, expression: string, emitter = this.#emitter): Vector {
+    return isFloatLane(dtype) ? emitter.floats(expression) : emitter.ints(expression);
   }
 
   #combiner(reduction: ReduceKind, laneType: LaneType): string {
-    const type = valueType(laneType);
-    const name = `${reduction}Of${type}`;
+    const dtype = valueType(laneType);
+    const name = `${reduction}Of${dtype}`;
     return this.#shader.declare(name, () => {
       const emitter = new WgslEmitter(this.#shader);
       const [a, b] = ["a", "b"].map((side) => this.#define(laneType, side, emitter));
       const result = emitter.nameOf(combine(emitter.k, reduction, a, b));
-      return `fn ${name}(a: ${type}, b: ${type}) -> ${type} {\n${emitter.flush()}\nreturn ${result};\n}`;
+      return `fn ${name}(a: ${dtype}, b: ${dtype}) -> ${dtype} {\n${emitter.flush()}\nreturn ${result};\n}`;
     });
   }
 }

@@ -1,24 +1,17 @@
-// Matmul on the GPU, with weights in any float or quantised type. Operands are read in place, and all arithmetic is
-// f32.
+// Matmul on the GPU, in f32 arithmetic, with weights in any float or quantised type. Operands are read in place.
 //
 // Up to 8 rows take a GEMV: a workgroup computes four columns, its invocations stride along K and apply each weight to
 // every row, and a workgroup sum finishes each row. More rows, or weights that are not contiguous along K, take the
 // tiled GEMM of gemm.ts.
 import { elementCount, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import { times } from "../loops.js";
+import type { Operand } from "../task.js";
 import { Accessor, CHUNK, chunkDequantizer } from "./accessor.js";
-import {
-  type Dispatch,
-  type GpuOperand,
-  type GpuProblem,
-  type StepSettings,
-  type Subproblem,
-  splitToFit,
-} from "./dispatch.js";
+import { type Dispatch, type GpuProblem, type StepSettings, type Subproblem, splitToFit } from "./dispatch.js";
 import { type GemmOperand, tiledGemm } from "./gemm.js";
 import { GROUP, LOCAL, Shader, workgroupSum } from "./shader.js";
 
-type Operands = Readonly<Record<"a" | "b" | "out", GpuOperand>>;
+type Operands = Readonly<Record<"a" | "b" | "out", Operand>>;
 
 /** The axes are `[...batch, M, N, K]`. The blocks of a quantised `b` run along K or along N. */
 export type MatmulProblem = GpuProblem<Operands>;

@@ -5,19 +5,13 @@ import { elementCount, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import type { Vector } from "../language/emitter.js";
 import { convertValue } from "../map/elementwise.js";
 import { isFloatLane, type LaneType } from "../map/problem.js";
+import type { Operand } from "../task.js";
 import { Accessor, CHUNK, chunkDequantizer } from "./accessor.js";
 import { NARROW_FLOATS, WgslEmitter } from "./arithmetic.js";
-import {
-  type Dispatch,
-  type GpuOperand,
-  type GpuProblem,
-  type StepSettings,
-  type Subproblem,
-  splitToFit,
-} from "./dispatch.js";
+import { type Dispatch, type GpuProblem, type StepSettings, type Subproblem, splitToFit } from "./dispatch.js";
 import { Shader } from "./shader.js";
 
-type Operands = { readonly table: GpuOperand; readonly values: GpuOperand; readonly indices: GpuOperand | undefined };
+type Operands = { readonly table: Operand; readonly values: Operand; readonly indices: Operand | undefined };
 
 /** The axes are `[...batch, count, width, rows]`. Without indices, the table's stride along `count` picks the row. */
 export interface GpuRowsProblem extends GpuProblem<Operands> {

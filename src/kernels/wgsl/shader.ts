@@ -142,16 +142,11 @@ function pageDeclarations(n: number, use: PageAccess): string {
 
 /**
  * Declares `name(value, local)`, a tree reduction over the workgroup. Every invocation must call it, and all get the
- * result. `combine` gives an expression, and must be associative and commutative.
+ * result. `combine` is "+" or a function's name, and must be associative and commutative.
  */
-export function workgroupReduce(
-  shader: Shader,
-  name: string,
-  type: string,
-  size: number,
-  combine: (a: string, b: string) => string,
-): string {
+export function workgroupReduce(shader: Shader, name: string, type: string, size: number, combine: string): string {
   const slots = `${name}Slots`;
+  const [a, b] = [`${slots}[local]`, `${slots}[local + half]`];
   return shader.declare(
     name,
     () => `var<workgroup> ${slots}: array<${type}, ${size}>;
@@ -160,7 +155,7 @@ export function workgroupReduce(
       ${slots}[local] = value;
       workgroupBarrier();
       for (var half = ${size / 2}u; half > 0u; half >>= 1u) {
-        if (local < half) { ${slots}[local] = ${combine(`${slots}[local]`, `${slots}[local + half]`)}; }
+        if (local < half) { ${a} = ${combine === "+" ? `${a} + ${b}` : `${combine}(${a}, ${b})`}; }
         workgroupBarrier();
       }
       return ${slots}[0];
@@ -174,7 +169,7 @@ export function workgroupReduce(
  */
 export function workgroupSum(shader: Shader, type: "f32" | "vec4f", size: number): string {
   const name = `sum${size}${type}`;
-  if (!shader.target.hasSubgroups) return workgroupReduce(shader, name, type, size, (a, b) => `${a} + ${b}`);
+  if (!shader.target.hasSubgroups) return workgroupReduce(shader, name, type, size, "+");
   shader.enable("subgroups");
   return shader.declare(
     name,

@@ -17,7 +17,8 @@ type AxisValue = "tiles" | "positions" | "first" | "extent" | "inputStep" | "out
 type FallbackValue =
   | `${AxisValue} ${0 | 1}`
   | ("absMaxRowStep" | "window" | "inChannels" | "channelVectors" | "channelStep" | "vectors" | "outputChannelStep");
-type FallbackValues = (name: FallbackValue) => Word;
+type Args = (name: FallbackValue) => Word;
+type PositionBody = (position: Word[]) => void;
 
 /** Rows and columns. */
 const AXES = [0, 1] as const;
@@ -58,7 +59,7 @@ export function fallbackCall(config: WinogradConfig, layout: WinogradLayout, out
     loops: [{ count: box[0].length, steps: itemSteps }],
     values,
     body(k, [absMax, image, result, weights, biases], value) {
-      forEachUnsafePosition(k, config, absMax, value, (position) => {
+      forEachUnsafe(k, config, absMax, value, (position) => {
         const window = k.word.add(value("window"), k.scratch);
         copyWindow(k, config, position, [image, window], value);
         const offsets = AXES.map((axis) => k.word.mul(position[axis], value(`outputStep ${axis}`)));
@@ -68,14 +69,8 @@ export function fallbackCall(config: WinogradConfig, layout: WinogradLayout, out
   });
 }
 
-/** The body gets the position's row and column within the box. */
-function forEachUnsafePosition(
-  k: Emitter,
-  config: WinogradConfig,
-  absMax: Word,
-  value: FallbackValues,
-  body: (at: Word[]) => void,
-): void {
+/** Finds the positions that may be inaccurate. The body gets each one's row and column within the box. */
+function forEachUnsafe(k: Emitter, config: WinogradConfig, absMax: Word, value: Args, body: PositionBody): void {
   const { word } = k;
   const [down, across] = config.transforms;
   const [rows, columns] = config.axes.slice(1);
@@ -112,21 +107,14 @@ function forEachUnsafePosition(
 }
 
 /** Gathers one position's receptive field as `[inChannels, taps]`, with zeros for the padding. */
-function copyWindow(
-  k: Emitter,
-  config: WinogradConfig,
-  position: Word[],
-  [image, window]: Word[],
-  value: FallbackValues,
-): void {
+function copyWindow(k: Emitter, config: WinogradConfig, position: Word[], [image, window]: Word[], value: Args): void {
   const { word, f32 } = k;
   const stride = 4 * tapCount(config);
   const tap = word.of(window);
   const overTaps = (axis: 0 | 1, body: (index: Word) => void): void => {
     const { taps, stride } = config.axes[axis + 1];
-    pointerLoop(k, taps, [[word.add(word.mul(position[axis], stride), value(`first ${axis}`)), 1]], ([index]) =>
-      body(index),
-    );
+    const first = word.add(word.mul(position[axis], stride), value(`first ${axis}`));
+    pointerLoop(k, taps, [[first, 1]], ([index]) => body(index));
   };
   overTaps(0, (row) =>
     overTaps(1, (column) => {
@@ -153,12 +141,7 @@ function copyWindow(
 /**
  * A GEMV with the packed weights, `[outChannels / lanes, inChannels, taps, lanes]`. Each tap has its own accumulator.
  */
-function sumWindow(
-  k: Emitter,
-  config: WinogradConfig,
-  [window, weights, result, biases]: Word[],
-  value: FallbackValues,
-): void {
+function sumWindow(k: Emitter, config: WinogradConfig, [window, weights, result, biases]: Word[], value: Args): void {
   const { word, f32 } = k;
   const [taps, vectorBytes] = [tapCount(config), 4 * k.target.lanes];
   const panel = word.of(weights);

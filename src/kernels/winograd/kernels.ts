@@ -6,7 +6,7 @@
 import { elementAt, lengthsOf, tapCount } from "../conv/problem.js";
 import { clear } from "../conv/staging.js";
 import { type Address, at, CACHE_LINE, type Emitter, type Floats, type Ints, type Word } from "../language/emitter.js";
-import { type Induction, nestCall, pointerLoop, stridedPointers, times } from "../loops.js";
+import { type Induction, induction, nestCall, pointerLoop, stridedPointers, times } from "../loops.js";
 import { reduceLanes } from "../math.js";
 import { boxSize, type Call, offsetBy, type Range } from "../task.js";
 import { inputRanges, outputRanges, type WinogradConfig, type WinogradLayout } from "./layout.js";
@@ -33,6 +33,7 @@ export function inputCalls(config: WinogradConfig, layout: WinogradLayout): Call
   const [top, left] = clipped.map(({ start }, i) => start - patch[i].start);
   const [rowStride, columnStride] = transforms.map(({ outputTile }, i) => outputTile * axes[i + 1].stride);
   const { patchRowStep } = copy.values;
+  const itemTiles = tileRows.length * tileColumns.length;
 
   const call = nestCall({
     key: `winograd inputs ${transforms.map(({ key }) => key)} by ${copy.width}`,
@@ -44,10 +45,7 @@ export function inputCalls(config: WinogradConfig, layout: WinogradLayout): Call
     ],
     loops: [
       { count: inChannels / lanes, steps: [vectorBytes * x.channelStride, 0, points * inputStep, 0] },
-      {
-        count: items.length,
-        steps: [4 * x.strides[0], 0, tileRows.length * tileColumns.length * vectorBytes, absMaxStep],
-      },
+      { count: items.length, steps: [4 * x.strides[0], 0, itemTiles * vectorBytes, absMaxStep] },
     ],
     values: {
       tileRows: tileRows.length,
@@ -92,7 +90,7 @@ function clearPaddingTiles({ target, inChannels, points }: WinogradConfig, layou
   });
 }
 
-type OutputValues = (name: keyof ReturnType<typeof outputValues>) => Word;
+type Args = (name: keyof ReturnType<typeof outputValues>) => Word;
 
 /** For each group of output channels: the weight transform, the GEMMs and the output transform. */
 export function outputCall(config: WinogradConfig, layout: WinogradLayout, outChannels: Range): Call {
@@ -157,16 +155,13 @@ function outputValues(config: WinogradConfig, layout: WinogradLayout, copy: Patc
 const inScratch = (k: Emitter, offset: Word): Word => k.word.add(offset, k.scratch);
 
 /** Transforms one block of input channels, and advances `taps` past it. */
-function transformWeights(k: Emitter, config: WinogradConfig, taps: Word, value: OutputValues): void {
+function transformWeights(k: Emitter, config: WinogradConfig, taps: Word, value: Args): void {
   const { transforms, width } = config;
   const vectorBytes = 4 * k.target.lanes;
   const channelBytes = tapCount(config) * vectorBytes;
   pointerLoop(k, value("blockChannels"), [[inScratch(k, value("weights")), width * vectorBytes]], ([channel]) => {
     const step = value("weightStep");
-    const pointers: Induction[] = [
-      [taps, () => value("panelStep")],
-      [channel, vectorBytes],
-    ];
+    const pointers = [induction(taps, () => value("panelStep")), induction(channel, vectorBytes)];
     pointerLoop(k, width, pointers, ([panel, first]) => {
       for (let line = 0; line < channelBytes; line += CACHE_LINE) k.prefetch(at(panel, WEIGHTS_AHEAD + line));
       const point = k.word.of(first);
@@ -182,15 +177,8 @@ function transformWeights(k: Emitter, config: WinogradConfig, taps: Word, value:
   });
 }
 
-/** One GEMM for each point, over one block of input channels. It accumulates, unless `done` is 0 blocks. */
-function pointGemms(
-  k: Emitter,
-  config: WinogradConfig,
-  height: number,
-  block: Word,
-  done: Word,
-  value: OutputValues,
-): void {
+/** One GEMM for each point, over one block of input channels. It accumulates onto the `done` earlier blocks. */
+function pointGemms(k: Emitter, config: WinogradConfig, height: number, block: Word, done: Word, value: Args): void {
   const [down, across] = config.transforms;
   const tileBytes = height * 4 * k.target.lanes;
   const [inputs, sums] = [k.word.of(block), inScratch(k, value("sums"))];
@@ -199,10 +187,7 @@ function pointGemms(
     pointerLoop(k, across.points, [[k.word.of(0), 1]], ([column]) => {
       const point = k.word.add(k.word.mul(filterRow(row, down), across.filter.length), filterRow(column, across));
       const weights = k.word.add(k.word.mul(point, value("weightStep")), inScratch(k, value("weights")));
-      const pointers: Induction[] = [
-        [inputs, tileBytes],
-        [sums, tileBytes * config.width],
-      ];
+      const pointers = [induction(inputs, tileBytes), induction(sums, tileBytes * config.width)];
       pointerLoop(k, value("groups"), pointers, ([tiles, out]) => {
         const products = microkernel(k, height, config.width, [tiles, weights], value);
         const store = (adding: boolean) => (): void => {
@@ -220,7 +205,7 @@ function pointGemms(
 }
 
 /** A sum of outer products: for each input channel, broadcast inputs times vectors of output channels. */
-function microkernel(k: Emitter, height: number, width: number, starts: Word[], value: OutputValues): Floats[] {
+function microkernel(k: Emitter, height: number, width: number, starts: Word[], value: Args): Floats[] {
   const { lanes } = k.target;
   const vectorBytes = 4 * lanes;
   const sums = times(height, () => times(width, () => k.f32.of(0)));
@@ -248,20 +233,11 @@ function microkernel(k: Emitter, height: number, width: number, starts: Word[], 
 }
 
 /** The output transform and the bias, through one patch for each batch item and vector of output channels. */
-function transformOutputs(
-  k: Emitter,
-  { transforms, width }: WinogradConfig,
-  copy: PatchCopy,
-  results: Word[],
-  value: OutputValues,
-): void {
+function transformOutputs(k: Emitter, config: WinogradConfig, copy: PatchCopy, [y, biases]: Word[], value: Args): void {
+  const { transforms, width } = config;
   const vectorBytes = 4 * k.target.lanes;
   const [down, across] = transforms;
-  const [y, biases] = results;
-  const pointers: Induction[] = [
-    [inScratch(k, value("sums")), vectorBytes],
-    [y, () => value("vectorStep")],
-  ];
+  const pointers = [induction(inScratch(k, value("sums")), vectorBytes), induction(y, () => value("vectorStep"))];
   if (biases) pointers.push([biases, vectorBytes]);
   pointerLoop(k, width, pointers, ([first, images, bias]) => {
     const tile = k.word.of(first);
@@ -298,30 +274,22 @@ interface PatchCopy {
 }
 
 /** Strides count elements, and are those of the image's channels, rows and columns. */
-function patchCopy(
-  lanes: number,
-  [rows, columns]: readonly number[],
-  strides: readonly number[],
-  patchColumns: number,
-): PatchCopy {
+function patchCopy(lanes: number, [rows, columns]: number[], strides: number[], patchColumns: number): PatchCopy {
   const [channelStep, rowStep, columnStep] = strides.map((stride) => 4 * stride);
   const width = columnStep === 4 ? Math.min(lanes, columns) : 0;
   const [squares, patchRowStep] = [Math.ceil(columns / lanes), 4 * lanes * patchColumns];
   return { width, values: { rows, columns, squares, channelStep, rowStep, columnStep, patchRowStep } };
 }
 
-type CopyValues = (name: CopyValue) => Word;
+type CopyArgs = (name: CopyValue) => Word;
 
-function forEachRow(k: Emitter, [image, patch]: Word[], value: CopyValues, body: (row: Word[]) => void): void {
-  const pointers: Induction[] = [
-    [image, () => value("rowStep")],
-    [patch, () => value("patchRowStep")],
-  ];
+function forEachRow(k: Emitter, [image, patch]: Word[], value: CopyArgs, body: (row: Word[]) => void): void {
+  const pointers = [induction(image, () => value("rowStep")), induction(patch, () => value("patchRowStep"))];
   pointerLoop(k, value("rows"), pointers, body);
 }
 
 /** The last square of a row overlaps the one before it, so that only short rows need partial vectors. */
-function forEachSquare(k: Emitter, width: number, starts: Word[], value: CopyValues, body: (at: Word[]) => void): void {
+function forEachSquare(k: Emitter, width: number, starts: Word[], value: CopyArgs, body: (at: Word[]) => void): void {
   const { lanes } = k.target;
   forEachRow(k, starts, value, ([image, patch]) =>
     pointerLoop(k, value("squares"), [[k.word.of(0), lanes]], ([next]) => {
@@ -331,20 +299,15 @@ function forEachSquare(k: Emitter, width: number, starts: Word[], value: CopyVal
   );
 }
 
-/**
- * Also updates `absMax`, which has an integer for each element of the patch. Compared as integers, NaNs are largest.
- */
-function loadPatch(k: Emitter, { width }: PatchCopy, starts: Word[], absMax: Word, value: CopyValues): void {
+/** Also updates `absMax`, which has an integer for each element of the patch. As integers, NaNs are the largest. */
+function loadPatch(k: Emitter, { width }: PatchCopy, starts: Word[], absMax: Word, value: CopyArgs): void {
   const { lanes } = k.target;
   const magnitude = (vector: Floats): Ints => k.i32.bitsOf(k.f32.abs(vector));
   const absMaxAt = (patch: Word): Address =>
     at(k.word.add(k.word.shiftRight(k.word.sub(patch, k.scratch), Math.log2(lanes)), absMax));
   if (width === 0) {
     forEachRow(k, starts, value, ([imageRow, patchRow]) => {
-      const pointers: Induction[] = [
-        [imageRow, value("columnStep")],
-        [patchRow, 4 * lanes],
-      ];
+      const pointers = [induction(imageRow, value("columnStep")), induction(patchRow, 4 * lanes)];
       pointerLoop(k, value("columns"), pointers, ([image, patch]) => {
         const channels = k.f32.load("f32", at(image), { stride: value("channelStep") });
         k.f32.store("f32", at(patch), channels);
@@ -372,7 +335,7 @@ function loadPatch(k: Emitter, { width }: PatchCopy, starts: Word[], absMax: Wor
 }
 
 /** The image's rows must be dense. */
-function storePatch(k: Emitter, { width }: PatchCopy, starts: [image: Word, patch: Word], value: CopyValues): void {
+function storePatch(k: Emitter, { width }: PatchCopy, starts: [image: Word, patch: Word], value: CopyArgs): void {
   const { lanes } = k.target;
   forEachSquare(k, width, starts, value, ([image, patch]) => {
     const channelStep = value("channelStep");

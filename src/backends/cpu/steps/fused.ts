@@ -27,12 +27,8 @@ function withSwappedPairs(problem: MapProblem): MapProblem {
   const stored = problem.stores.map((store) => store.operand);
   const operands = problem.operands.map((operand, index): MapOperand => {
     if (operand.strides.at(-1) !== -1 || stored.includes(index)) return operand;
-    return {
-      ...operand,
-      pointer: offsetBy(operand.pointer, -bytesFor(operand.type, 1)),
-      strides: operand.strides.with(-1, 1),
-      swapsPairs: true,
-    };
+    const pointer = offsetBy(operand.pointer, -bytesFor(operand.dtype, 1));
+    return { ...operand, pointer, strides: operand.strides.with(-1, 1), swapsPairs: true };
   });
   return { ...problem, operands };
 }
@@ -47,18 +43,10 @@ function withAxesLast(problem: MapProblem, ...last: number[]): MapProblem {
 /** The axis along which vectors are fullest, and cheapest to load and store. */
 function bestVectorAxis({ shape, operands }: MapProblem, target: Target): number {
   if (operands.some((operand) => operand.swapsPairs)) return shape.length - 1;
+  const loadCosts = { contiguous: 1, broadcast: 1, stride2: 4, strided: 2 * target.lanes };
   const costs = shape.map((extent, axis) => {
     const vectors = Math.ceil(extent / target.lanes);
-    const moves = {
-      contiguous: vectors,
-      broadcast: vectors,
-      stride2: 4 * vectors,
-      strided: 2 * target.lanes * vectors,
-    };
-    const total = operands.reduce(
-      (sum, { type, strides }) => sum + moves[accessPattern(target, type, strides[axis])],
-      0,
-    );
+    const total = operands.reduce((sum, operand) => sum + vectors * loadCosts[accessPattern(target, operand, axis)], 0);
     return (total + 2 * operands.length) / extent;
   });
   return costs.lastIndexOf(Math.min(...costs));
@@ -68,16 +56,15 @@ function bestVectorAxis({ shape, operands }: MapProblem, target: Target): number
 function asTranspose(problem: MapProblem, { target, threads }: StepContext): Work | undefined {
   const { shape, operands, terms } = problem;
   const isCopy = terms.every(
-    (term) => term.type === "f32" && (term.kind === "load" || (term.kind === "elementwise" && term.name === "copy")),
+    (term) => term.dtype === "f32" && (term.kind === "load" || (term.kind === "elementwise" && term.name === "copy")),
   );
   if (!isCopy || operands.length !== 2) return undefined;
+  const minExtent = Math.min(target.lanes, MIN_TRANSPOSED_EXTENT);
   const [rowAxis, columnAxis] = operands.map(({ strides }) =>
-    strides.findLastIndex(
-      (stride, axis) => stride === 1 && shape[axis] >= Math.min(target.lanes, MIN_TRANSPOSED_EXTENT),
-    ),
+    strides.findLastIndex((stride, axis) => stride === 1 && shape[axis] >= minExtent),
   );
-  if (rowAxis < 0 || columnAxis < 0 || operands[0].strides[columnAxis] === 1 || operands[0].swapsPairs)
-    return undefined;
+  const [source] = operands;
+  if (rowAxis < 0 || columnAxis < 0 || source.strides[columnAxis] === 1 || source.swapsPairs) return undefined;
   const reordered = withAxesLast(problem, rowAxis, columnAxis);
   return transposeWork(target, reordered.shape, reordered.operands[0], reordered.operands[1], threads);
 }

@@ -1,20 +1,19 @@
 // How the CPU backends compute each op that is not fused: row gathers and scatters, attention and convolution, and the
-// table of all rules. The matmul rules have files of their own.
+// table of all rules. The matmul rules are in matmul.ts.
 import { type DType, isQuantized } from "../../../dtypes/layout.js";
-import { forEachOffset, isBlockAligned, padShape, type Shape } from "../../../graph/layout.js";
+import { forEachOffset, isBlockAligned, padShape } from "../../../graph/layout.js";
 import { apply, type Node, type Op } from "../../../graph/node.js";
-import { type AttentionOperand, attention } from "../../../kernels/attention/plan.js";
+import { type AttentionProblem, attention } from "../../../kernels/attention/plan.js";
 import { convolution } from "../../../kernels/conv/forward.js";
 import { gradientParts, weightGradient } from "../../../kernels/conv/gradient.js";
-import type { ConvGeometry, ImageTensor } from "../../../kernels/conv/problem.js";
+import type { ImageTensor } from "../../../kernels/conv/problem.js";
 import { encodeRowsWork } from "../../../kernels/encode/rows.js";
-import type { FloatElement } from "../../../kernels/language/emitter.js";
 import { mapWork } from "../../../kernels/map/plan.js";
-import { isLaneType, type LaneType, type MapOperand } from "../../../kernels/map/problem.js";
+import { isLaneType } from "../../../kernels/map/problem.js";
 import { type RowsProblem, rowsWork } from "../../../kernels/map/rows.js";
 import { decodeRows } from "../../../kernels/matmul/decode.js";
 import { hasMatmul } from "../../../kernels/matmul/strategy.js";
-import { mergeWork, type Pointer, type Work } from "../../../kernels/task.js";
+import { mergeWork, type Operand, type Pointer, type Work } from "../../../kernels/task.js";
 import { isWinogradWeight, suitsWinograd, winograd } from "../../../kernels/winograd/plan.js";
 import { type AttentionAttrs, attentionOp, extrasOf } from "../../../ops/attention.js";
 import { cast, contiguous, copyOp, type MapAttrs } from "../../../ops/cast.js";
@@ -22,10 +21,17 @@ import { type ConvAttrs, type ConvWeightGradientAttrs, convOp, convWeightGradien
 import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../../ops/indexing.js";
 import { emptyOp } from "../../../ops/leaves.js";
 import { sum } from "../../../ops/reduce.js";
-import { outputSize } from "../../../ops/sliding.js";
 import { reshape } from "../../../ops/views.js";
 import { narrowingProblem } from "../../map-problem.js";
-import { blockAligned, hasContiguousRows, lowerDequantize, pointerTo, withContiguousRows } from "../../operands.js";
+import {
+  blockAligned,
+  convGeometry,
+  hasContiguousRows,
+  lowerDequantize,
+  operandOf,
+  pointerTo,
+  withContiguousRows,
+} from "../../operands.js";
 import type { CpuRule, StepContext } from "./context.js";
 import {
   dotRule,
@@ -38,18 +44,13 @@ import {
 } from "./matmul.js";
 
 function rowsProblem(table: Node, indices: Node, values: Node, context: StepContext): Omit<RowsProblem, "action"> {
-  const operand = (node: Node, strides: readonly number[]): MapOperand => ({
-    type: node.dtype as LaneType,
-    pointer: pointerTo(node, context),
-    strides,
-  });
   return {
     shape: values.shape,
-    table: operand(table, table.strides.with(-2, 0)),
+    table: operandOf(table, context, table.strides.with(-2, 0)),
     rows: table.shape[table.rank - 2],
     rowStride: table.strides[table.rank - 2],
-    indices: operand(indices, [...indices.strides, 0]),
-    values: operand(values, values.strides),
+    indices: operandOf(indices, context, [...indices.strides, 0]),
+    values: operandOf(values, context),
   };
 }
 
@@ -85,7 +86,7 @@ function decodeTable(table: Node, indices: Node | undefined, out: Node, context:
 const canDecode = (table: Node): boolean =>
   isQuantized(table.dtype) && hasMatmul(table.dtype) && isBlockAligned(table, table.dtype);
 
-export const getRowsRule: CpuRule<undefined> = {
+const getRowsRule: CpuRule<undefined> = {
   op: getRowsOp,
   weight: { input: 0, wantsPacked: false },
   lower: (node) => node.withInputs([blockAligned(node.inputs[0]), withContiguousRows(node.inputs[1], ["i32"])]),
@@ -120,9 +121,8 @@ const setRowsRule: CpuRule<undefined> = {
     return encodeRowsWork(context.target, rowsProblem(node, node.inputs[1], node.inputs[2], context), context.threads);
   },
 };
-const addRowsRule = updateRule(addRowsOp, "add");
 
-export const dequantizeRule: CpuRule<MapAttrs> = {
+const dequantizeRule: CpuRule<MapAttrs> = {
   op: copyOp,
   weight: { input: 0, wantsPacked: false },
   lower: (node) => lowerDequantize(node, canDecode),
@@ -134,30 +134,22 @@ const FLOATS = ["f32", "f16", "bf16"] as const;
 
 const asKvCache = (x: Node): Node => withContiguousRows(x, isQuantized(x.dtype) ? [...FLOATS, x.dtype] : FLOATS);
 
-export const attentionRule: CpuRule<AttentionAttrs> = {
+const attentionRule: CpuRule<AttentionAttrs> = {
   op: attentionOp,
   lower(node) {
     if (node.dtype !== "f32") return node;
     const [q, k, v, lengths, ...extras] = node.inputs;
-    return node.withInputs([
-      withContiguousRows(q, ["f32"]),
-      asKvCache(k),
-      asKvCache(v),
-      lengths,
-      ...extras.map((each, index) => withContiguousRows(each, node.attrs.extras[index] === "mask" ? FLOATS : ["f32"])),
-    ]);
+    const extraTypes = node.attrs.extras.map((name) => (name === "mask" ? FLOATS : (["f32"] as const)));
+    const lowered = extras.map((each, index) => withContiguousRows(each, extraTypes[index]));
+    return node.withInputs([withContiguousRows(q, ["f32"]), asKvCache(k), asKvCache(v), lengths, ...lowered]);
   },
   supports: (node) => node.dtype === "f32",
   work(node, context) {
     const [q, k, v, lengths] = node.inputs;
     const { mask, maskScales, sinks } = extrasOf(node.inputs, node.attrs);
-    const operand = <Type extends DType = FloatElement>(x: Node): AttentionOperand<Type> => ({
-      dtype: x.dtype as Type,
-      pointer: pointerTo(x, context),
-      strides: x.strides.with(-1, 1),
-    });
+    const operand = <Type extends DType>(x: Node): Operand<Type> => operandOf(x, context, x.strides.with(-1, 1));
     const [batch, heads, queries, headDim] = q.shape;
-    const problem = {
+    const problem: AttentionProblem = {
       ...node.attrs,
       batch,
       heads,
@@ -167,9 +159,9 @@ export const attentionRule: CpuRule<AttentionAttrs> = {
       headDim,
       valueDim: v.shape[3],
       q: operand(q),
-      k: operand<DType>(k),
-      v: operand<DType>(v),
-      lengths: { pointer: pointerTo(lengths, context), strides: lengths.strides },
+      k: operand(k),
+      v: operand(v),
+      lengths: operandOf(lengths, context),
       mask: mask && operand(mask),
       maskScales: maskScales && operand(maskScales),
       sinks: sinks && operand(sinks),
@@ -179,32 +171,19 @@ export const attentionRule: CpuRule<AttentionAttrs> = {
   },
 };
 
-function geometryOf(input: Shape, outChannels: number, { window, groups }: ConvAttrs): ConvGeometry {
-  const batch = { inputSize: input[0], outputSize: input[0], taps: 1, stride: 1, dilation: 1, padding: 0 };
-  const spatial = outputSize(input, window).map((size, axis) => ({
-    inputSize: input[2 + axis],
-    outputSize: size,
-    taps: window.kernel[axis],
-    stride: window.stride[axis],
-    dilation: window.dilation[axis],
-    padding: window.padding[axis][0],
-  }));
-  return { axes: [batch, ...spatial], groups, inChannels: input[1] / groups, outChannels: outChannels / groups };
-}
-
 function imageTensor(x: Node, context: StepContext): ImageTensor {
   return { pointer: pointerTo(x, context), strides: x.strides.toSpliced(1, 1), channelStride: x.strides[1] };
 }
 
 const inF32 = (x: Node): Node => cast(blockAligned(x), "f32");
 
-export const convRule: CpuRule<ConvAttrs> = {
+const convRule: CpuRule<ConvAttrs> = {
   op: convOp,
   weight: {
     input: 1,
     wantsPacked: true,
     matrix({ inputs: [x, weight], attrs }) {
-      const suits = isWinogradWeight(weight.shape) && suitsWinograd(geometryOf(x.shape, weight.shape[0], attrs));
+      const suits = isWinogradWeight(weight.shape) && suitsWinograd(convGeometry(x.shape, weight.shape[0], attrs));
       return suits ? reshape(weight, [weight.shape[0], -1]) : undefined;
     },
   },
@@ -217,7 +196,7 @@ export const convRule: CpuRule<ConvAttrs> = {
   work(node, context) {
     const [x, weight, bias] = node.inputs;
     const problem = {
-      ...geometryOf(x.shape, node.shape[1], node.attrs),
+      ...convGeometry(x.shape, node.shape[1], node.attrs),
       x: imageTensor(x, context),
       weights: pointerTo(weight, context),
       bias: bias && pointerTo(bias, context),
@@ -228,29 +207,23 @@ export const convRule: CpuRule<ConvAttrs> = {
   },
 };
 
-export const weightGradientRule: CpuRule<ConvWeightGradientAttrs> = {
+const weightGradientRule: CpuRule<ConvWeightGradientAttrs> = {
   op: convWeightGradientOp,
   lower(node, target) {
     if (node.dtype !== "f32") return node;
     const [x, y] = node.inputs.map(inF32);
-    const parts = gradientParts(target, geometryOf(x.shape, y.shape[1], node.attrs)).length;
+    const parts = gradientParts(target, convGeometry(x.shape, y.shape[1], node.attrs)).length;
     const partial = apply(convWeightGradientOp, [x, y], { ...node.attrs, parts });
     return parts === 1 ? partial : sum(partial, 0, true);
   },
   supports: (node) => node.dtype === "f32",
   work(node, context) {
     const [x, y] = node.inputs;
-    const problem = {
-      ...geometryOf(x.shape, y.shape[1], node.attrs),
-      x: imageTensor(x, context),
-      y: imageTensor(y, context),
-      out: pointerTo(node, context),
-    };
-    return weightGradient(context.target, problem, context.threads);
+    const geometry = convGeometry(x.shape, y.shape[1], node.attrs);
+    const operands = { x: imageTensor(x, context), y: imageTensor(y, context), out: pointerTo(node, context) };
+    return weightGradient(context.target, { ...geometry, ...operands }, context.threads);
   },
 };
-
-const emptyRule: CpuRule = { op: emptyOp, supports: () => true, work: () => mergeWork([]) };
 
 const narrowIndicesRule: CpuRule = {
   op: narrowIndicesOp,
@@ -260,7 +233,7 @@ const narrowIndicesRule: CpuRule = {
 
 const RULES = new Map<Op, CpuRule>(
   [
-    emptyRule,
+    { op: emptyOp, supports: () => true, work: () => mergeWork([]) },
     dotRule,
     quantizedDotRule,
     transposedDotRule,
@@ -271,7 +244,7 @@ const RULES = new Map<Op, CpuRule>(
     narrowIndicesRule,
     getRowsRule,
     setRowsRule,
-    addRowsRule,
+    updateRule(addRowsOp, "add"),
     dequantizeRule,
     attentionRule,
     convRule,
