@@ -19,7 +19,7 @@ import type { ReduceOp } from "../ops/reduce.js";
 import { asStridedScatterOp, slice } from "../ops/strided.js";
 import { reshape } from "../ops/views.js";
 import { type Domain, operandsOf, type Step } from "../plan/step.js";
-import { pointerTo, type SegmentContext } from "./operands.js";
+import { operandOf, pointerTo, type SegmentContext } from "./operands.js";
 
 /** The longest reduction in one step. A contiguous one may be longer, since each lane has its own accumulator. */
 const MAX_CONTIGUOUS_REDUCTION = 65_536;
@@ -65,11 +65,7 @@ function storedValue({ dtype, attrs }: Node<{ value: number }>): number {
   return value[0];
 }
 
-export function mapProblem(
-  step: Step,
-  { shape, reduced: folded = shape }: Domain,
-  context: SegmentContext,
-): MapProblem {
+export function mapProblem(step: Step, { shape, reduced = shape }: Domain, context: SegmentContext): MapProblem {
   const operands: MapOperand[] = [];
   const terms: Term[] = [];
   const termOf = new Map<Node | string, number>();
@@ -103,7 +99,7 @@ export function mapProblem(
     term: termOf.get(node) as number,
     operand: addOperand(node, node.is(asStridedScatterOp) ? node.attrs : node),
   }));
-  const kept = broadcastStrides(denseLayout(folded), shape);
+  const kept = broadcastStrides(denseLayout(reduced), shape);
   return { shape, reduced: shape.map((extent, axis) => extent > 1 && kept[axis] === 0), operands, terms, stores };
 }
 
@@ -143,16 +139,9 @@ function narrowingTerms(): Term[] {
 /** Converts i64 indices to i32. Kernels have no 64-bit integers, so each is read as a pair of words. */
 export function narrowingProblem(node: Node, context: SegmentContext): MapProblem {
   const [x] = node.inputs;
-  const { shape, strides } =
-    node.size === 1
-      ? { shape: [1], strides: [[0], [0]] }
-      : mergeAxes(node.shape, [x.strides.map((stride) => 2 * stride), node.strides]);
-  const operands: MapOperand[] = [
-    { dtype: "i32", pointer: pointerTo(x, context), strides: strides[0] },
-    { dtype: "i32", pointer: offsetBy(pointerTo(x, context), 4), strides: strides[0] },
-    { dtype: "i32", pointer: pointerTo(node, context), strides: strides[1] },
-  ];
+  const low = { dtype: "i32", pointer: pointerTo(x, context), strides: x.strides.map((stride) => 2 * stride) } as const;
+  const operands = [low, { ...low, pointer: offsetBy(low.pointer, 4) }, operandOf<"i32">(node, context)];
   const terms = narrowingTerms();
   const stores = [{ term: terms.length - 1, operand: 2 }];
-  return { shape, reduced: shape.map(() => false), operands, terms, stores };
+  return withMergedAxes({ shape: node.shape, reduced: node.shape.map(() => false), operands, terms, stores });
 }

@@ -1,4 +1,4 @@
-// What the CPU and WebGPU rules share: locating an operand in memory, and lowering it to a form that kernels take.
+// What the CPU and WebGPU rules share: describing operands to kernels, and lowering them to forms that kernels take.
 import { bytesFor, type DType, isQuantized } from "../dtypes/layout.js";
 import { isBlockAligned, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";

@@ -10,16 +10,13 @@ export function offsetRef(ref: MemoryRef, bytes: number): MemoryRef {
   return typeof ref === "number" ? ref + bytes : offsetBy(ref, bytes);
 }
 
-export interface NestLoop {
+interface NestLoop {
   readonly count: number;
   /** The bytes by which an iteration advances each pointer. */
   readonly steps: readonly number[];
 }
 
-/**
- * Nested loops that advance some pointers round a body. The code depends only on the key, the number of loops, and
- * which pointers are in scratch.
- */
+/** Nested loops that advance pointers. The code depends only on the key, the depth, and which pointers are scratch. */
 export interface LoopNest<Name extends string> {
   readonly key: string;
   readonly pointers: readonly MemoryRef[];
@@ -152,16 +149,15 @@ export function pointerLoop(
   const cursors = inductions.map(([start]) => k.word.of(start));
   const iteration = (): void => {
     body(cursors);
-    for (const [i, [, step]] of inductions.entries())
+    for (const [i, [, step]] of inductions.entries()) {
       k.word.advance(cursors[i], typeof step === "function" ? step() : step);
+    }
   };
   k.repeat(count, iteration, options);
   return cursors;
 }
 
-/**
- * Loops over `size` elements, `unroll` vectors at a time, with a shorter tail. The body gets each vector's live lanes.
- */
+/** Loops over `size` elements, `unroll` vectors at a time, and then a tail. The body gets each vector's live lanes. */
 export function vectorLoop(
   k: Emitter,
   size: number,

@@ -100,8 +100,7 @@ const TAPER_ROUNDS = 2;
 /** Halves each thread's last task again and again, so that cores of unequal speed still finish together. */
 export function taperTasks<T>(parts: readonly T[], threads: number, halves: (part: T) => T[]): T[] {
   const result = [...parts];
-  for (let round = 0; round < TAPER_ROUNDS && threads > 1; round++)
-    result.push(...result.splice(-threads).flatMap(halves));
+  for (let i = 0; i < TAPER_ROUNDS && threads > 1; i++) result.push(...result.splice(-threads).flatMap(halves));
   return result;
 }
 

@@ -56,16 +56,16 @@ function tensor(
     if (strides[axis] < 0) origin += span;
     size += span;
   }
-  const place = (...[a, b, c, d]: Index): number => origin + a * strides[0] + b * strides[1] + c * strides[2] + d;
+  const indexOf = (...[a, b, c, d]: Index): number => origin + a * strides[0] + b * strides[1] + c * strides[2] + d;
   const values = new Float32Array(size).fill(Number.NaN);
   for (let row = 0; row < shape[0] * shape[1] * shape[2]; row++) {
     const [a, b, c] = [Math.floor(row / shape[2] / shape[1]), Math.floor(row / shape[2]) % shape[1], row % shape[2]];
-    for (let d = 0; d < shape[3]; d++) values[place(a, b, c, d)] = override?.(a, b, c, d) ?? random.float();
+    for (let d = 0; d < shape[3]; d++) values[indexOf(a, b, c, d)] = override?.(a, b, c, d) ?? random.float();
   }
   const bytes = stored(dtype, values);
   const rounded = decoded(dtype, bytes, size);
   const pointer = { region: index, offset: origin * ELEMENT_BYTES[dtype] };
-  return { operand: { dtype, pointer, strides }, bytes, at: (a, b, c, d) => rounded[place(a, b, c, d)] };
+  return { operand: { dtype, pointer, strides }, bytes, at: (a, b, c, d) => rounded[indexOf(a, b, c, d)] };
 }
 
 function build(test: Case, seed = 1) {

@@ -30,18 +30,18 @@ function byDefinition(each: Case, shape: readonly number[], [x, w, bias, g]: num
   const { input, weight } = each;
   const { stride, padding, dilation, groups } = settingsOf(each);
   const [y, dx, dw] = [g, x, w].map(({ length }) => new Array<number>(length).fill(0));
-  const walk = (axis: number, element: number, tap: number, place: number): void => {
+  const walk = (axis: number, element: number, tap: number, position: number): void => {
     if (axis === stride.length) {
-      y[place] += x[element] * w[tap];
-      dx[element] += g[place] * w[tap];
-      dw[tap] += g[place] * x[element];
+      y[position] += x[element] * w[tap];
+      dx[element] += g[position] * w[tap];
+      dw[tap] += g[position] * x[element];
       return;
     }
-    const [extent, taps, places] = [input[2 + axis], weight[2 + axis], shape[2 + axis]];
-    for (let p = 0; p < places; p++) {
+    const [extent, taps, positions] = [input[2 + axis], weight[2 + axis], shape[2 + axis]];
+    for (let p = 0; p < positions; p++) {
       for (let t = 0; t < taps; t++) {
         const i = p * stride[axis] + t * dilation[axis] - padding[axis];
-        if (i >= 0 && i < extent) walk(axis + 1, element * extent + i, tap * taps + t, place * places + p);
+        if (i >= 0 && i < extent) walk(axis + 1, element * extent + i, tap * taps + t, position * positions + p);
       }
     }
   };
@@ -93,7 +93,7 @@ const CASES: [string, Case][] = [
   ["many depthwise channels", { input: [2, 150, 9, 11], weight: [150, 1, 3, 3], stride: [2, 1], padding: [1, 1] }],
   ["items as far apart in the planes as in the result", { input: [3, 2, 4], weight: [2, 2, 3] }],
   ["taps far apart", { input: [2, 3, 5_100], weight: [4, 3, 3], dilation: [2_500] }],
-  ["more outputs than a share takes", { input: [1, 2, 5, 5], weight: [530, 2, 2, 2] }],
+  ["more outputs than a task takes", { input: [1, 2, 5, 5], weight: [530, 2, 2, 2] }],
 ];
 
 describe.each(CASES)("%s", (_, each) => {

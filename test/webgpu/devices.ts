@@ -18,9 +18,9 @@ function trapStrayAccesses(gpu: GPUDevice): void {
   };
 }
 
-export async function openGpu(most?: Partial<GpuTarget>): Promise<{ device: Device; gpu: GPUDevice }> {
-  const accelerator: WebGpuBackend = await openWebGpu(most);
-  if (most === LEAST) trapStrayAccesses(accelerator.context.device);
+export async function openGpu(limits?: Partial<GpuTarget>): Promise<{ device: Device; gpu: GPUDevice }> {
+  const accelerator: WebGpuBackend = await openWebGpu(limits);
+  if (limits === LEAST) trapStrayAccesses(accelerator.context.device);
   const debug = { fusion: true, memoryReuse: true, nanCheck: false };
   return { device: new Device({ ...selectBackend("auto"), accelerator }, debug), gpu: accelerator.context.device };
 }

@@ -26,11 +26,11 @@ const COMMON: DType[] = ["f32", "f16", "q8_0", "q4_0", "q5_0", "q5_1", "q4_k", "
 describe.each([
   ["as it is", {}],
   ["at the least", LEAST],
-])("a GPU %s", async (_, most) => {
-  const { device } = await openGpu(most);
+])("a GPU %s", async (_, limits) => {
+  const { device } = await openGpu(limits);
   afterAll(() => device.dispose());
 
-  test.each(most === LEAST ? (["f32", "f16", "q4_0", "q6_k"] as const) : COMMON)(
+  test.each(limits === LEAST ? (["f32", "f16", "q4_0", "q6_k"] as const) : COMMON)(
     "multiplies by %s weights where they lie",
     (dtype) =>
       check(device, [wave([70, 512]), { ...wave([131, 512], 2), dtype }, wave([70, 131], 3)], (x, weight, g) => [

@@ -4,8 +4,8 @@ import { openGpu } from "./devices.js";
 
 export { LEAST, openGpu } from "./devices.js";
 
-export async function gpuForTest(most?: Partial<GpuTarget>): ReturnType<typeof openGpu> {
-  const opened = await openGpu(most);
+export async function gpuForTest(limits?: Partial<GpuTarget>): ReturnType<typeof openGpu> {
+  const opened = await openGpu(limits);
   onTestFinished(() => opened.device.dispose());
   return opened;
 }

@@ -118,10 +118,8 @@ export class GpuExecutable implements Executable {
     const launches: Launch[] = [];
     let parameters: GPUBuffer | undefined;
     const failure = await this.#context.captureErrors("a plan's parameters", () => {
-      const buffer = device.createBuffer({
-        size: words.byteLength,
-        usage: USAGE.uniform | USAGE.storage | USAGE.copyTo,
-      });
+      const usage = USAGE.uniform | USAGE.storage | USAGE.copyTo;
+      const buffer = device.createBuffer({ size: words.byteLength, usage });
       parameters = buffer;
       let offset = 0;
       for (const [i, dispatch] of this.#dispatches.entries()) {
@@ -148,10 +146,8 @@ export class GpuExecutable implements Executable {
     launch.pages = dispatch.pages.map(pageOf);
     const buffers = [...launch.pages, ...(dispatch.errorAccess ? errorRecord.pages : [])];
     const resources = [parameters, ...buffers.map((buffer) => ({ buffer }))];
-    launch.group = this.#context.device.createBindGroup({
-      layout,
-      entries: resources.map((resource, binding) => ({ binding, resource })),
-    });
+    const entries = resources.map((resource, binding) => ({ binding, resource }));
+    launch.group = this.#context.device.createBindGroup({ layout, entries });
     return launch.group;
   }
 }
@@ -179,12 +175,9 @@ export class PipelineCache {
   async #compile({ code, pages, errorAccess }: Dispatch): Promise<Pipeline> {
     const { device } = this.#context;
     const written = [...pages.map(({ isWritten }) => isWritten), ...(errorAccess ? [errorAccess === "write"] : [])];
-    const types = ["uniform", ...written.map((each) => (each ? "storage" : "read-only-storage"))];
-    const entries = types.map((type, binding) => ({
-      binding,
-      visibility: COMPUTE,
-      buffer: { type: type as GPUBufferBindingType },
-    }));
+    const storage = written.map((each): GPUBufferBindingType => (each ? "storage" : "read-only-storage"));
+    const types = ["uniform" as const, ...storage];
+    const entries = types.map((type, binding) => ({ binding, visibility: COMPUTE, buffer: { type } }));
     this.generated++;
     let compiling: Promise<Pipeline | { readonly cause: unknown }> | undefined;
     const failure = await this.#context.captureErrors("compiling a shader", () => {

@@ -187,14 +187,12 @@ const weightGradientRule: GpuRule<ConvWeightGradientAttrs> = {
   },
 };
 
+const narrowIndices: GpuRule["dispatches"] = (node, context) => mapDispatches(narrowingProblem(node, context), context);
+
 const RULES = new Map<Op, GpuRule>(
   [
     { op: emptyOp, supports: () => true, dispatches: () => [] },
-    {
-      op: narrowIndicesOp,
-      supports: () => true,
-      dispatches: (node: Node, context: GpuStepContext) => mapDispatches(narrowingProblem(node, context), context),
-    },
+    { op: narrowIndicesOp, supports: () => true, dispatches: narrowIndices },
     dotRule,
     getRowsRule,
     updateRule(setRowsOp, "set"),

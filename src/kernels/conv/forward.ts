@@ -229,7 +229,7 @@ function gemmCalls({ lanes, tuning }: Target, tile: Tile, layout: StagingLayout,
   const bias = typeof addend === "object" ? addend : undefined;
   const values = {
     table: 4 * taps.start,
-    rounds: Math.floor(taps.length / UNROLL),
+    trips: Math.floor(taps.length / UNROLL),
     rest: taps.length % UNROLL,
     taps: taps.length,
     weightStep: weights.rowStep,
@@ -286,7 +286,7 @@ function microkernel(
   k: Emitter,
   tile: Tile,
   [weight, input]: readonly Word[],
-  value: (name: "table" | "rounds" | "rest" | "taps" | "weightStep") => Word,
+  value: (name: "table" | "trips" | "rest" | "taps" | "weightStep") => Word,
   loop: "short" | "unrolled" | "prefetching",
 ): Floats[][] {
   const rows = stridedPointers(k, weight, value("weightStep"), tile.rows);
@@ -305,11 +305,11 @@ function microkernel(
     }
     for (const cursor of [entry, ...rows]) k.word.advance(cursor, 4 * count);
   };
-  const addRound = (): void => {
+  const addUnrolled = (): void => {
     if (nextTile) for (const row of rows) k.prefetch(at(k.word.add(row, nextTile)));
     addTaps(UNROLL);
   };
-  if (loop !== "short") k.repeat(value("rounds"), addRound, { hot: true });
+  if (loop !== "short") k.repeat(value("trips"), addUnrolled, { hot: true });
   k.repeat(value(loop === "short" ? "taps" : "rest"), () => addTaps(1));
   return sums;
 }

@@ -7,7 +7,7 @@
 // values that are computed and discarded.
 import { roundUp } from "../../base/math.js";
 import { elementCount } from "../../dtypes/layout.js";
-import { at, CACHE_LINE } from "../language/emitter.js";
+import { at, CACHE_LINE, type Emitter } from "../language/emitter.js";
 import { type MemoryRef, nestCall, times } from "../loops.js";
 import type { Call, Range } from "../task.js";
 import {
@@ -125,10 +125,8 @@ export class Stager {
     const pattern = `${inChannels.length} ${rows} ${end} ${lengthsOf(box)} ${filled}`;
     if (pattern !== this.#pattern) {
       const taps = planes.taps().map((tap) => 4 * tap);
-      this.calls.push(
-        writeTapTable(taps, inChannels.length, channelStep),
-        clear(inputs, (forGradient ? end : rows) - inputs),
-      );
+      this.calls.push(writeTapTable(taps, inChannels.length, channelStep));
+      this.calls.push(clear(inputs, (forGradient ? end : rows) - inputs));
       if (forGradient)
         this.calls.push(fillMask(this.#lanes, lengthsOf(box), { pointer: mask, strides: planes.strides }));
       this.#pattern = pattern;
@@ -185,10 +183,8 @@ function axisLayout({ inputSize, taps, stride, dilation, padding }: ConvAxis, po
     return { start: indexOf(0), length: indexOf(inputSize) - indexOf(0), source: first + indexOf(0) * stride };
   });
   // The zeros that end one row also begin the next.
-  const shared = phases.reduce(
-    (min, phase) => Math.min(min, phase.start, length - phase.start - phase.length),
-    length - positions.length,
-  );
+  const margins = phases.map((phase) => Math.min(phase.start, length - phase.start - phase.length));
+  const shared = margins.reduce((a, b) => Math.min(a, b), length - positions.length);
   return { phases, length, pitch: length - shared, locate: (tap) => ({ phase: tap % period, shift: shiftOf(tap) }) };
 }
 
@@ -306,23 +302,18 @@ export function clear(start: number, bytes: number): Call {
 
 /** Writes the tap table: the 32-bit offset of every tap of every channel, given those of the first channel. */
 function writeTapTable(taps: readonly number[], inChannels: number, channelStep: number): Call {
-  return {
-    args: [inChannels, channelStep, taps.length, ...taps],
-    kernel: {
-      key: "conv taps",
-      emit(k) {
-        const [entry, channel] = [k.word.of(k.scratch), k.word.of(0)];
-        const [first, second] = [k.argumentAddress(3), k.argumentAddress(4)];
-        k.repeat(k.argument(0), () => {
-          const tap = k.word.add(first.base, first.offset);
-          k.repeat(k.argument(2), () => {
-            k.word.store(at(entry), k.word.add(k.word.load(at(tap)), channel));
-            k.word.advance(entry, 4);
-            k.word.advance(tap, second.offset - first.offset);
-          });
-          k.word.advance(channel, k.argument(1));
-        });
-      },
-    },
+  const emit = (k: Emitter): void => {
+    const [entry, channel] = [k.word.of(k.scratch), k.word.of(0)];
+    const [first, second] = [k.argumentAddress(3), k.argumentAddress(4)];
+    k.repeat(k.argument(0), () => {
+      const tap = k.word.add(first.base, first.offset);
+      k.repeat(k.argument(2), () => {
+        k.word.store(at(entry), k.word.add(k.word.load(at(tap)), channel));
+        k.word.advance(entry, 4);
+        k.word.advance(tap, second.offset - first.offset);
+      });
+      k.word.advance(channel, k.argument(1));
+    });
   };
+  return { kernel: { key: "conv taps", emit }, args: [inChannels, channelStep, taps.length, ...taps] };
 }

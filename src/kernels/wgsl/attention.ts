@@ -41,9 +41,7 @@ function attention(problem: GpuAttentionProblem, part: Subproblem<Operands>, sha
   const { shape, origin, operands } = part;
   const read = (operand: Operand): Accessor => new Accessor(shader, operand, shape);
   const [q, k, v, lengths] = [operands.q, operands.k, operands.v, operands.lengths].map(read);
-  const [mask, maskScales, sinks] = [operands.mask, operands.maskScales, operands.sinks].map(
-    (each) => each && read(each),
-  );
+  const [mask, maskScales, sinks] = [operands.mask, operands.maskScales, operands.sinks].map((x) => x && read(x));
   const out = new Accessor(shader, operands.out, shape, "write");
   const [batch, kvHeads, heads, queries, , headDim, valueDim] = shape;
   const tileRows = (batch * kvHeads * heads * queries) / 4 < MIN_WORKGROUPS ? 1 : 4;
@@ -56,15 +54,12 @@ function attention(problem: GpuAttentionProblem, part: Subproblem<Operands>, sha
   const rowAt = (i: number): string[] => [item, group, `head[${i}]`, `query[${i}]`];
   const ofRows = (tensor: Accessor, rest: string[] = []): string =>
     `vec4f(${times(4, (i) => tensor.load(tensor.at([...rowAt(i), ...rest])))})`;
-  const columns = Math.ceil(valueDim / KV_BLOCK);
-  const forEachColumn = (statement: (column: string, sum: string) => string): string =>
-    times(
-      columns,
-      (i) =>
-        `if (${LOCAL} + ${i * KV_BLOCK}u < ${valueDim}u) { ${statement(`${LOCAL} + ${i * KV_BLOCK}u`, `acc${i}`)} }`,
-    ).join("\n");
+  const columns = times(Math.ceil(valueDim / KV_BLOCK), (i) => `${LOCAL} + ${i * KV_BLOCK}u`);
+  const forEachColumn = (statement: (column: string, acc: string) => string): string =>
+    columns.map((column, i) => `if (${column} < ${valueDim}u) { ${statement(column, `acc${i}`)} }`).join("\n");
+  const loadKey = (index: string): string => k.load(k.at([item, group, "0u", "0u", "key", index]));
   const unrolled = headDim % UNROLL === 0 ? UNROLL : 1;
-  const laterQueries = shader.parameter(problem.shape[QUERY] - origin[QUERY] - 1);
+  const later = shader.parameter(problem.shape[QUERY] - origin[QUERY] - 1);
   const maxOf = workgroupReduce(shader, "maxOf", "vec4f", KV_BLOCK, "max");
   shader.declare(
     "queries",
@@ -80,8 +75,8 @@ function attention(problem: GpuAttentionProblem, part: Subproblem<Operands>, sha
     let query = select(vec4u(), rows, isLive) / ${headCount};
     var live = ${lengths.load(lengths.at([item]))};
     if (live > ${keyCount}) { ${shader.fail("live")} live = 0u; }
-    let seen = ${problem.causal ? `vec4u(max(bitcast<vec4i>(live + query - ${laterQueries}), vec4i()))` : "vec4u(live)"};
-    let visible = select(vec4u(), seen, isLive);
+    let limit = ${problem.causal ? `vec4u(max(bitcast<vec4i>(live + query - ${later}), vec4i()))` : "vec4u(live)"};
+    let visible = select(vec4u(), limit, isLive);
     if (${LOCAL} == 0u) { sharedEnd = max(max(visible.x, visible.y), max(visible.z, visible.w)); }
     for (var i = ${LOCAL}; i < ${headDim}u; i += ${KV_BLOCK}u) { queries[i] = ${ofRows(q, ["0u", "i"])}; }
     let end = workgroupUniformLoad(&sharedEnd);
@@ -90,12 +85,12 @@ function attention(problem: GpuAttentionProblem, part: Subproblem<Operands>, sha
     ${sinks ? `let sink = ${ofRows(sinks)};` : ""}
     var rowMax = ${sinks ? "max(sink, lowest)" : "lowest"};
     var rowSum = ${sinks ? `select(vec4f(), exp(sink - rowMax), ${LOCAL} == 0u)` : "vec4f()"};
-    ${times(columns, (i) => `var acc${i} = vec4f();`).join("\n")}
+    ${columns.map((_, i) => `var acc${i} = vec4f();`).join("\n")}
     for (var start = 0u; start < end; start += ${KV_BLOCK}u) {
       let key = min(start + ${LOCAL}, end - 1u);
       var score = vec4f();
       for (var i = 0u; i < ${headDim}u; i += ${unrolled}u) {
-        ${times(unrolled, (j) => `score = fma(queries[i + ${j}u], vec4f(${k.load(k.at([item, group, "0u", "0u", "key", `i + ${j}u`]))}), score);`).join("\n")}
+        ${times(unrolled, (j) => `score = fma(queries[i + ${j}u], vec4f(${loadKey(`i + ${j}u`)}), score);`).join("\n")}
       }
       score *= ${float(problem.scale / (problem.softcap || 1))};
       ${problem.softcap ? `score = vec4f(${times(4, (i) => `${accurateTanh(shader)}(score[${i}])`)}) * ${float(problem.softcap)};` : ""}
@@ -108,19 +103,19 @@ function attention(problem: GpuAttentionProblem, part: Subproblem<Operands>, sha
       rowSum = rowSum * rescale + probs[${LOCAL}];
       workgroupBarrier();
       ${forEachColumn(
-        (column, sum) => `${sum} *= rescale;
+        (column, acc) => `${acc} *= rescale;
         for (var first = start; first < min(end, start + ${KV_BLOCK}u); first += ${UNROLL}u) {
           ${times(UNROLL, (j) => {
             const value = v.load(v.at([item, group, "0u", "0u", `min(first + ${j}u, end - 1u)`, "0u", column]));
-            return `${sum} += select(vec4f(), probs[first - start + ${j}u] * ${value}, vec4u(first + ${j}u) < visible);`;
+            return `${acc} += select(vec4f(), probs[first - start + ${j}u] * ${value}, vec4u(first + ${j}u) < visible);`;
           }).join("\n")}
         }`,
       )}
     }
     rowSum = ${workgroupSum(shader, "vec4f", KV_BLOCK)}(rowSum, ${LOCAL});
-    ${forEachColumn((column, sum) => {
+    ${forEachColumn((column, acc) => {
       const store = (i: number): string => out.store(out.at([...rowAt(i), "0u", "0u", column]), `result[${i}]`);
-      return `let result = select(${sum} / rowSum, vec4f(), rowSum == vec4f());
+      return `let result = select(${acc} / rowSum, vec4f(), rowSum == vec4f());
         ${times(tileRows, (i) => `if (isLive[${i}]) { ${store(i)} }`).join("\n")}`;
     })}`;
   return shader.finish(KV_BLOCK, elementCount(grid), body);

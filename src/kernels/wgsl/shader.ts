@@ -129,14 +129,13 @@ export class Shader {
 function pageDeclarations(n: number, use: PageAccess): string {
   const [access, element] = [use === "read" ? "read" : "read_write", use === "patch" ? "atomic<u32>" : "u32"];
   const word = `page${n}[word]`;
+  const store = use === "patch" ? `atomicStore(&${word}, value)` : `${word} = value`;
+  const patch = `atomicAnd(&${word}, ~mask); atomicOr(&${word}, value & mask);`;
   return [
     `@group(0) @binding(${n + 1}) var<storage, ${access}> page${n}: array<${element}>;`,
     `fn read${n}(word: u32) -> u32 { return ${use === "patch" ? `atomicLoad(&${word})` : word}; }`,
-    use === "write" ? `fn write${n}(word: u32, value: u32) { ${word} = value; }` : "",
-    use === "patch" ? `fn write${n}(word: u32, value: u32) { atomicStore(&${word}, value); }` : "",
-    use === "patch"
-      ? `fn patch${n}(word: u32, mask: u32, value: u32) { atomicAnd(&${word}, ~mask); atomicOr(&${word}, value & mask); }`
-      : "",
+    use === "read" ? "" : `fn write${n}(word: u32, value: u32) { ${store}; }`,
+    use === "patch" ? `fn patch${n}(word: u32, mask: u32, value: u32) { ${patch} }` : "",
   ].join("\n");
 }
 

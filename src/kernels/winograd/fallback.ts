@@ -24,7 +24,7 @@ type PositionBody = (position: Word[]) => void;
 const AXES = [0, 1] as const;
 
 export function fallbackCall(config: WinogradConfig, layout: WinogradLayout, outChannels: Range): Call {
-  const { target, axes, transforms, inChannels, x, y, bias } = config;
+  const { target, axes, inChannels, x, y, bias } = config;
   const { box } = layout;
   const positions = outputRanges(config, box);
   const inputs = inputRanges(config, box);
@@ -48,7 +48,7 @@ export function fallbackCall(config: WinogradConfig, layout: WinogradLayout, out
   }
   const itemSteps = [layout.absMaxStep, 4 * x.strides[0], 4 * y.strides[0], 0, ...(bias ? [0] : [])];
   return nestCall({
-    key: `winograd fallback ${transforms.map(({ key }) => key)}${bias ? " onto bias" : ""}`,
+    key: `winograd fallback ${config.key}${bias ? " onto bias" : ""}`,
     pointers: [
       layout.absMax,
       elementAt(x, 0, [box[0].start, 0, 0]),

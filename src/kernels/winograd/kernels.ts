@@ -36,7 +36,7 @@ export function inputCalls(config: WinogradConfig, layout: WinogradLayout): Call
   const itemTiles = tileRows.length * tileColumns.length;
 
   const call = nestCall({
-    key: `winograd inputs ${transforms.map(({ key }) => key)} by ${copy.width}`,
+    key: `winograd inputs ${config.key} by ${copy.width}`,
     pointers: [
       elementAt(x, 0, [items.start, clipped[0].start, clipped[1].start]),
       top * patchRowStep + left * vectorBytes,
@@ -103,7 +103,7 @@ export function outputCall(config: WinogradConfig, layout: WinogradLayout, outCh
   const groupChannels = width * target.lanes;
   const steps = [groupChannels * rowBytes, 4 * groupChannels * y.channelStride, ...(bias ? [4 * groupChannels] : [])];
   return nestCall({
-    key: `winograd outputs ${transforms.map(({ key }) => key)} ${height}x${width} by ${copy.width}${bias ? " onto bias" : ""}`,
+    key: `winograd outputs ${config.key} ${height}x${width} by ${copy.width}${bias ? " onto bias" : ""}`,
     pointers: [
       offsetBy(config.weights, outChannels.start * rowBytes),
       elementAt(y, outChannels.start, [box[0].start, ...positions.map(({ start }) => start)]),

@@ -10,6 +10,8 @@ export interface WinogradConfig extends ConvProblem {
   readonly target: Target;
   /** For the rows, then the columns. */
   readonly transforms: readonly AxisTransform[];
+  /** Names the transforms, for the kernels' keys. */
+  readonly key: string;
   readonly points: number;
   /** The GEMMs' block of K: input channels accumulated in registers. */
   readonly blockChannels: number;
@@ -34,6 +36,7 @@ export function winogradConfig(target: Target, problem: ConvProblem): WinogradCo
     needsRows ? { ...images, strides: images.strides.toSpliced(1, 0, 0) } : images;
   const axes = needsRows ? problem.axes.toSpliced(1, 0, ONE_ROW) : problem.axes;
   const transforms = axes.slice(1).map(axisTransform);
+  const key = transforms.map((each) => each.key).join();
   const points = transforms[0].points * transforms[1].points;
   const { winogradOutputs } = target.tuning;
   const width = (problem.outChannels % winogradOutputs === 0 ? winogradOutputs : CHANNEL_GRAIN) / target.lanes;
@@ -41,7 +44,7 @@ export function winogradConfig(target: Target, problem: ConvProblem): WinogradCo
   let blockChannels = CHANNEL_GRAIN * Math.floor(maxChannels / CHANNEL_GRAIN);
   while (problem.inChannels % blockChannels !== 0) blockChannels -= CHANNEL_GRAIN;
   const [x, y] = [problem.x, problem.y].map(withRows);
-  return { ...problem, axes, x, y, target, transforms, points, blockChannels, width };
+  return { ...problem, axes, x, y, target, transforms, key, points, blockChannels, width };
 }
 
 /** Byte offsets in scratch memory for a box of tiles. The patch (see kernels.ts) is at offset 0. */

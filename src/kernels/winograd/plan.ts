@@ -1,3 +1,15 @@
+// Winograd convolution for frozen f32 weights with three taps on each axis: up to F(4x4, 3x3), which needs a quarter of
+// the multiplications. This file decides when it applies, and splits it into tasks.
+//
+// Algorithm: Y = A^T [(G g G^T) * (B^T d B)] A for each tile (transform.ts). Summed over the input channels, the
+// elementwise product becomes one GEMM for each point of the transform: tiles by input channels by output channels.
+//
+// Layout: the lanes run along the channels (layout.ts). The weights are packed as a matrix with a row for each output
+// channel. They are transformed block by block as they are used, so the larger transformed form is never stored.
+//
+// Loop order: a task transforms the input of one box of tiles. For each group of output channels, it loops over blocks
+// of input channels, transforming the weights and running the GEMMs, and then applies the output transform
+// (kernels.ts). Last, it recomputes the positions that may have lost accuracy (fallback.ts).
 import {
   type Box,
   boxesUpTo,
