@@ -18,7 +18,7 @@ import type { Block } from "./heap.js";
 import { Offloader, type OffloadOptions } from "./offload.js";
 import { type CompiledPlan, disposeLaunches, PlanCache } from "./plan-cache.js";
 import { isReadByProfiler, type TimedStep, timeSteps } from "./profiler.js";
-import { type Binding, Storage } from "./storage.js";
+import { Arena, type Binding, Storage } from "./storage.js";
 import { needsRepacking, repackWeights } from "./weight-packing.js";
 
 /**
@@ -33,25 +33,23 @@ type Execution = Generator<Launch | undefined, Uint8Array[], undefined>;
  */
 const MAX_SNAPSHOT_BYTES = 2 ** 22;
 
+const ALL_OPTIMIZATIONS: Optimizations = { fusion: true, memoryReuse: true };
+
 /** Runs one computation at a time. It owns the plan cache, and the arena that all the plans share. */
 export class Executor {
   readonly backend: Backend;
   readonly #offloader: Offloader | undefined;
   readonly #plans: PlanCache;
-  #arena: Block | undefined;
+  readonly #arena = new Arena<Block>();
 
-  constructor(
-    backend: Backend,
-    options: Optimizations = { fusion: true, memoryReuse: true },
-    offload?: OffloadOptions,
-  ) {
+  constructor(backend: Backend, options: Optimizations = ALL_OPTIMIZATIONS, offload?: OffloadOptions) {
     this.backend = backend;
     this.#offloader = offload && new Offloader(offload, backend);
     this.#plans = new PlanCache(backend, options, this.#offloader);
   }
 
   get arenaBytes(): number {
-    return this.#arena?.byteLength ?? 0;
+    return this.#arena.block?.byteLength ?? 0;
   }
 
   get plansMade(): number {
@@ -97,8 +95,8 @@ export class Executor {
 
   dispose(): void {
     this.#plans.clear();
-    this.#offloader?.freeArena();
-    this.#freeArena();
+    this.#offloader?.arena.free();
+    this.#arena.free();
   }
 
   *#execute(graph: KeyedGraph, given: readonly Binding[], log?: TimedStep[]): Execution {
@@ -129,7 +127,7 @@ export class Executor {
         }
       }
       hasSucceeded = true;
-      return readOutputs(compiled, regions.host, host);
+      return readOutputs(compiled, regions, host);
     } finally {
       disposeLaunches(singleSteps ?? []);
       this.#offloader?.releaseRegions(hasSucceeded);
@@ -138,7 +136,7 @@ export class Executor {
 
   /** Copies the host inputs into the arena, and returns the host's regions: the arena, then each slot's state. */
   #bindInputs({ graph, plan }: CompiledPlan, bindings: readonly Binding[]): Regions["host"] {
-    const arena = this.#reserveArena(plan.arenaBytes);
+    const arena = this.#arena.reserve(plan.arenaBytes, this.backend);
     const regions: (Block | undefined)[] = [arena];
     for (const [index, binding] of bindings.entries()) {
       const slot = graph.slots[index];
@@ -149,19 +147,6 @@ export class Executor {
     }
     return regions;
   }
-
-  #reserveArena(byteLength: number): Block {
-    if (this.#arena === undefined || this.#arena.byteLength < byteLength) {
-      this.#freeArena();
-      this.#arena = this.backend.allocate(byteLength);
-    }
-    return this.#arena;
-  }
-
-  #freeArena(): void {
-    this.#arena?.free();
-    this.#arena = undefined;
-  }
 }
 
 function snapshotIfSmall(bindings: readonly Binding[]): Binding[] | undefined {
@@ -171,15 +156,11 @@ function snapshotIfSmall(bindings: readonly Binding[]): Binding[] | undefined {
 }
 
 /** A region that is not `persistent` is a staging buffer, which is freed with the run, so its bytes are copied out. */
-function readOutputs(
-  { graph, plan }: CompiledPlan,
-  regions: Regions["host"],
-  persistent: Regions["host"],
-): Uint8Array[] {
+function readOutputs({ graph, plan }: CompiledPlan, { host }: Regions, persistent: Regions["host"]): Uint8Array[] {
   return graph.outputs.map((output) => {
     if (output.size === 0) return new Uint8Array(0);
     const { region, offset } = plan.locate(output);
-    const bytes = (regions[region] as Block).bytes(offset + bytesFor(output.dtype, output.offset), output.byteLength);
+    const bytes = (host[region] as Block).bytes(offset + bytesFor(output.dtype, output.offset), output.byteLength);
     return persistent[region] ? bytes : bytes.slice();
   });
 }

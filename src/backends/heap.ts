@@ -20,7 +20,7 @@ export interface Block {
   free(): void;
 }
 
-export interface HeapUsage {
+interface HeapUsage {
   readonly blocks: number;
   /** In live blocks, each rounded up to whole cache lines. */
   readonly usedBytes: number;
@@ -289,9 +289,7 @@ class HeapSegment {
     new Float64Array(this.buffer, this.#origin + to, (end - to) / 8).fill(0);
   }
 
-  /**
-   * Returns the whole huge pages in a range to the OS, if possible. The result is the range that now reads as zeros.
-   */
+  /** Releases a range's whole huge pages to the OS, if possible. Returns the part that now reads as zeros. */
   #discard(start: number, end: number): [number, number] | undefined {
     const base = this.address;
     if (base === undefined) return undefined;

@@ -7,7 +7,7 @@ import { ARENA, type Plan } from "../plan/plan.js";
 import type { SimplifiedGraph } from "../plan/simplify.js";
 import { baseOf, type Step } from "../plan/step.js";
 import type { Accelerator, Backend, Regions, RemoteBlock, Transfer } from "./backend.js";
-import { type Binding, RemoteStorage, Storage } from "./storage.js";
+import { Arena, type Binding, RemoteStorage, Storage } from "./storage.js";
 
 export interface OffloadOptions {
   readonly accelerator: Accelerator;
@@ -29,9 +29,7 @@ export interface Partition {
   readonly start: number;
   readonly steps: readonly Step[];
   readonly isRemote: boolean;
-}
-
-interface PartitionWithTransfers extends Partition {
+  /** Only a remote partition has transfers. */
   readonly uploads: Transfer[];
   readonly downloads: Transfer[];
 }
@@ -45,10 +43,10 @@ interface OffloadedPlan {
 
 /** An executor's use of its accelerator. It owns the remote arena, and the staging buffers of the current run. */
 export class Offloader {
+  readonly arena = new Arena<RemoteBlock>();
   readonly #accelerator: Accelerator;
   readonly #partialOffload: boolean;
   readonly #backend: Backend;
-  #arena: RemoteBlock | undefined;
   readonly #staging: { free(): void }[] = [];
   /** The frozen weights whose mirrors the current run uploads. */
   readonly #uploading: Storage[] = [];
@@ -81,7 +79,7 @@ export class Offloader {
   /** Adds the remote regions and the staging buffers to the host's regions. All are valid until `releaseRegions`. */
   acquireRegions(compiled: OffloadedPlan, bindings: readonly Binding[], onHost: Regions["host"]): Regions {
     const host = [...onHost];
-    const remote: (RemoteBlock | undefined)[] = [this.#reserveArena(compiled.plan.arenaBytes)];
+    const remote: (RemoteBlock | undefined)[] = [this.arena.reserve(compiled.plan.arenaBytes, this.#accelerator)];
     for (const [slot, binding] of bindings.entries()) {
       const isStaged = compiled.stagedSlots.has(slot);
       if (binding instanceof RemoteStorage) {
@@ -101,12 +99,7 @@ export class Offloader {
       if (hasSucceeded && storage.mirror) storage.mirror.block.isCurrent = true;
       else storage.dropMirror();
     }
-    if (this.#arena?.hasFailed) this.#arena = undefined;
-  }
-
-  freeArena(): void {
-    this.#arena?.free();
-    this.#arena = undefined;
+    if (this.arena.block?.hasFailed) this.arena.block = undefined;
   }
 
   #stage<Staging extends { free(): void }>(block: Staging): Staging {
@@ -120,14 +113,6 @@ export class Offloader {
     if (!storage.mirror.block.isCurrent) this.#uploading.push(storage);
     return storage.mirror.block;
   }
-
-  #reserveArena(byteLength: number): RemoteBlock {
-    if (this.#arena === undefined || this.#arena.byteLength < byteLength) {
-      this.freeArena();
-      this.#arena = this.#accelerator.allocate(byteLength);
-    }
-    return this.#arena;
-  }
 }
 
 /**
@@ -140,9 +125,9 @@ export function insertTransfers(
   { graph: { slots, outputs }, plan: { locate, steps }, stagedSlots }: OffloadedPlan,
   remoteSlots: readonly boolean[],
   isReadOnHost: (operand: Node) => boolean = () => false,
-): PartitionWithTransfers[] {
-  const result: PartitionWithTransfers[] = [];
-  const appendEmpty = (start: number): PartitionWithTransfers =>
+): Partition[] {
+  const result: Partition[] = [];
+  const appendEmpty = (start: number): Partition =>
     result[result.push({ start, steps: [], isRemote: true, uploads: [], downloads: [] }) - 1];
 
   /** For each buffer, the sides that hold its latest value, as values of `isRemote`. */
@@ -155,7 +140,7 @@ export function insertTransfers(
   };
   const write = (node: Node, isRemote: boolean): void => void validOn.set(access(node, isRemote), new Set([isRemote]));
   /** If the value is stale on this side, adds its transfer to the remote partition that `carrier` returns. */
-  const read = (node: Node, isRemote: boolean, carrier: () => PartitionWithTransfers): void => {
+  const read = (node: Node, isRemote: boolean, carrier: () => Partition): void => {
     if (node.storage.size === 0) return;
     const sides = validOn.get(access(node, isRemote));
     if (sides === undefined || sides.has(isRemote)) return;
@@ -164,24 +149,22 @@ export function insertTransfers(
   };
 
   for (const [index, slot] of slots.entries()) if (slot.size > 0) write(slot, remoteSlots[index]);
-  let lastRemote: PartitionWithTransfers | undefined;
+  let lastRemote: Partition | undefined;
   for (const partition of partitions) {
     const { start, isRemote } = partition;
-    const current: PartitionWithTransfers = { ...partition, uploads: [], downloads: [] };
-    const previous = (): PartitionWithTransfers => (lastRemote ??= appendEmpty(start));
+    const previous = (): Partition => (lastRemote ??= appendEmpty(start));
     for (const step of partition.steps) {
       // An update finds its base in its result's memory.
       const operands = baseOf(step) ? [...step.reads, step.writes[0]] : step.reads;
-      for (const operand of operands) read(operand, isRemote, isRemote ? () => current : previous);
+      for (const operand of operands) read(operand, isRemote, isRemote ? () => partition : previous);
       for (const operand of step.reads.filter(isReadOnHost)) read(operand, false, previous);
       for (const written of step.writes) if (written.size > 0) write(written, isRemote);
     }
-    result.push(current);
-    if (isRemote) lastRemote = current;
+    result.push(partition);
+    if (isRemote) lastRemote = partition;
   }
 
-  const final = (): PartitionWithTransfers =>
-    result.at(-1)?.isRemote ? result[result.length - 1] : appendEmpty(steps.length);
+  const final = (): Partition => (result.at(-1)?.isRemote ? result[result.length - 1] : appendEmpty(steps.length));
   for (const output of outputs) read(output, false, () => lastRemote ?? final());
   // Staged state is written back only at the very end, so that a failed run leaves it unchanged.
   for (const [index, slot] of slots.entries()) if (slot.attrs.source !== "host") read(slot, remoteSlots[index], final);

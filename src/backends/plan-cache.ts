@@ -5,7 +5,7 @@ import type { Node } from "../graph/node.js";
 import { type KeyedGraph, slotOp } from "../plan/computation.js";
 import { makePlan, type Optimizations, type Plan } from "../plan/plan.js";
 import { type SimplifiedGraph, simplify } from "../plan/simplify.js";
-import type { Backend, Launch, PackingPreference, RemoteSegment, Segment } from "./backend.js";
+import type { Backend, Launch, PackingPreference, Segment } from "./backend.js";
 import { insertTransfers, type Offload, type Offloader, type Partition } from "./offload.js";
 import { referenceBackend } from "./reference.js";
 import type { Binding } from "./storage.js";
@@ -137,7 +137,8 @@ export class CompiledPlan {
     for (let start = 0, end = 0; start < steps.length; start = end) {
       const { backend } = steps[start];
       while (steps[end]?.backend === backend && end - start < maxSteps) end++;
-      partitions.push({ start, steps: steps.slice(start, end), isRemote: backend === offload?.placement.capabilities });
+      const isRemote = backend === offload?.placement.capabilities;
+      partitions.push({ start, steps: steps.slice(start, end), isRemote, uploads: [], downloads: [] });
     }
     if (offload) partitions = insertTransfers(partitions, this, offload.remoteSlots, isReadOnHost);
 
@@ -150,11 +151,8 @@ export class CompiledPlan {
     try {
       for (const segment of segments) {
         const { start, steps, isRemote } = segment;
-        const executable =
-          this.#offload && isRemote
-            ? this.#offload.accelerator.compile(segment as Partition & RemoteSegment)
-            : (steps[0].backend as Backend).compile(segment);
-        launches.push({ executable, abortable: start <= this.plan.commitFrom, steps });
+        const backend = this.#offload && isRemote ? this.#offload.accelerator : (steps[0].backend as Backend);
+        launches.push({ executable: backend.compile(segment), abortable: start <= this.plan.commitFrom, steps });
       }
       return launches;
     } catch (error) {

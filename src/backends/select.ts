@@ -1,7 +1,8 @@
 // The entry point of this layer: opens a backend by name, and falls back from native code to WebAssembly for `auto`.
+
+import { checkInteger } from "../base/checks.js";
 import { GgmlError } from "../base/errors.js";
 import { defaultThreadCount, singleThreadReason } from "../base/host/system.js";
-import { show } from "../base/values.js";
 import type { Accelerator, Backend } from "./backend.js";
 import { CpuBackend } from "./cpu/backend.js";
 import type { Engine } from "./cpu/engine.js";
@@ -22,23 +23,16 @@ export interface BackendSelection {
 }
 
 function onEngine(engine: Engine, threads: number, whyNotNative?: string): BackendSelection {
-  const whySingleThread = singleThreadReason();
-  return {
-    backend: new CpuBackend(engine, whySingleThread ? 1 : threads),
-    fallbackReason: whySingleThread ?? whyNotNative,
-  };
+  const whyOne = singleThreadReason();
+  return { backend: new CpuBackend(engine, whyOne ? 1 : threads), fallbackReason: whyOne ?? whyNotNative };
 }
 
 export function selectBackend(name: CpuBackendName | "auto", threads: number = defaultThreadCount()): BackendSelection {
   if (name !== "auto" && !NAMES.includes(name)) {
-    throw new GgmlError(
-      "ARGUMENT",
-      `there is no backend "${String(name)}"; choose auto, ${NAMES.join(", ")} or webgpu`,
-    );
+    const choices = `auto, ${NAMES.join(", ")} or webgpu`;
+    throw new GgmlError("ARGUMENT", `there is no backend "${String(name)}"; choose ${choices}`);
   }
-  if (!Number.isInteger(threads) || threads < 1 || threads > MAX_THREADS) {
-    throw new GgmlError("ARGUMENT", `threads must be a whole number from 1 to ${MAX_THREADS}, not ${show(threads)}`);
-  }
+  checkInteger("threads", threads, 1, MAX_THREADS);
   if (typeof WebAssembly === "undefined") {
     throw new GgmlError("UNSUPPORTED", "every backend needs WebAssembly, which is turned off here");
   }

@@ -1,4 +1,4 @@
-// The memory of tensors that outlive a run, such as weights and KV caches: on the host, or on an accelerator.
+// Memory that outlives a run, on the host or on an accelerator: tensors such as weights and KV caches, and the arena.
 import { bytesFor, type DType, elementCount } from "../dtypes/layout.js";
 import type { Shape } from "../graph/layout.js";
 import type { Accelerator, Backend, Packing, RemoteBlock } from "./backend.js";
@@ -128,5 +128,21 @@ export class RemoteStorage {
 
   free(): void {
     this.block.free();
+  }
+}
+
+/** The block that all of a device's plans share. It grows to the largest run, and keeps no contents when it does. */
+export class Arena<Memory extends Block | RemoteBlock> {
+  block: Memory | undefined;
+
+  reserve(byteLength: number, allocator: { allocate(byteLength: number): Memory }): Memory {
+    if (this.block && this.block.byteLength < byteLength) this.free();
+    this.block ??= allocator.allocate(byteLength);
+    return this.block;
+  }
+
+  free(): void {
+    this.block?.free();
+    this.block = undefined;
   }
 }

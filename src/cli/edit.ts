@@ -1,6 +1,6 @@
 // `ggml-ts edit`: sets, removes and renames a GGUF file's metadata keys, from flags or from a file of edits.
 import { dirname, resolve } from "node:path";
-import { isPipe, isStandardInput, labelOfPath } from "../base/host/pipes.js";
+import { isPipe, isStandardInput, labelOfPath } from "../base/host/files.js";
 import { localPath } from "../formats/locate.js";
 import { GgmlError, type GgufInput, type GgufMetadata, type GgufType, ggufValue } from "../gguf.js";
 import { inputPath } from "./flags.js";

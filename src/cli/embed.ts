@@ -1,5 +1,5 @@
 // `ggml-ts embed`: prints an embedding for each text.
-import { labelOfPath } from "../base/host/pipes.js";
+import { labelOfPath } from "../base/host/files.js";
 import { ProgressLine } from "../base/host/progress-line.js";
 import { type Device, GgmlError } from "../index.js";
 import { loadEmbeddingModel, type Pooling } from "../models/index.js";

@@ -1,6 +1,6 @@
 // Parsers for the command's flags, and the groups of flags that several subcommands take.
 import { type Command, InvalidArgumentError, Option } from "commander";
-import { STANDARD_INPUT } from "../base/host/pipes.js";
+import { STANDARD_INPUT } from "../base/host/files.js";
 import type { DeviceOptions } from "../index.js";
 
 export type DeviceFlags = Pick<DeviceOptions, "backend" | "threads">;

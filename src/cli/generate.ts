@@ -1,6 +1,6 @@
 // `ggml-ts run` and `ggml-ts chat`: stream a language model's text to standard output.
 import { createInterface } from "node:readline";
-import { STANDARD_INPUT } from "../base/host/pipes.js";
+import { STANDARD_INPUT } from "../base/host/files.js";
 import { type Device, GgmlError } from "../index.js";
 import type {
   Chat,

@@ -2,7 +2,7 @@
 // is `rewrite`, and `ggml-ts split` is here too.
 import { stat } from "node:fs/promises";
 import { checkWritable } from "../base/host/file-writer.js";
-import { isStandardInput } from "../base/host/pipes.js";
+import { isStandardInput } from "../base/host/files.js";
 import { checkDestinations, FILE_KINDS, identityOf, kindOfGguf } from "../formats/destination.js";
 import { stemOf, writeShards } from "../formats/gguf/write.js";
 import { drainIfPipe, type FileSource, localPath, locateFile } from "../formats/locate.js";

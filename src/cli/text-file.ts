@@ -1,7 +1,7 @@
 // Reads the text that users give to a command, from a file, a pipe or standard input.
 import { constants } from "node:buffer";
 import { TextDecoder } from "node:util";
-import { isPipe, isStandardInput, labelOfPath, readStream } from "../base/host/pipes.js";
+import { isPipe, isStandardInput, labelOfPath, readStream } from "../base/host/files.js";
 import { encodingOf } from "../formats/io/text.js";
 import { localPath } from "../formats/locate.js";
 import { GgmlError } from "../gguf.js";

@@ -1,7 +1,16 @@
 // Resolves a `FileSource` (a path, a URL, a hub address or the contents themselves) to a file or folder to read.
 import { GgmlError } from "../base/errors.js";
-import { baseName, joinPath, parentPath, pathOfUrl, resolveOnPage, statusOf } from "../base/host/files.js";
-import { isPipe, labelOfPath, readStream } from "../base/host/pipes.js";
+import {
+  baseName,
+  isPipe,
+  joinPath,
+  labelOfPath,
+  parentPath,
+  pathOfUrl,
+  readStream,
+  resolveOnPage,
+  statusOf,
+} from "../base/host/files.js";
 import { bytesOf } from "../dtypes/codec.js";
 import { chooseGguf, type HubAddress, isHubAddress, parseHubAddress } from "./hub/address.js";
 import { HubFolder } from "./hub/folder.js";

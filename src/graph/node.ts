@@ -145,19 +145,11 @@ export function apply(op: Op, inputs: readonly Node[], attrs?: unknown): Node {
   return new Node(op, inputs, attrs, op.infer(inputs, attrs));
 }
 
-/** The roots and all that they reach, in topological order. Iterative, since a graph can be deeper than the stack. */
-export function reachable(roots: Iterable<Node>, inputsOf: (node: Node) => readonly Node[]): Node[] {
-  return walk(roots, inputsOf, (input) => input);
-}
-
+const itself = (node: Node): Node => node;
 const storageOf = (node: Node): Node => node.storage;
 
-/** The nodes that these values depend on, without views, in topological order. */
-export function storageNodes(values: readonly Node[]): Node[] {
-  return walk(values.map(storageOf), (node) => node.inputs, storageOf);
-}
-
-function walk(roots: Iterable<Node>, inputsOf: (node: Node) => readonly Node[], select: (input: Node) => Node): Node[] {
+/** The roots and all that they reach, in topological order. Iterative, since a graph can be deeper than the stack. */
+export function reachable(roots: Iterable<Node>, inputsOf: (node: Node) => readonly Node[], select = itself): Node[] {
   const seen = new Set(roots);
   // `Set.forEach` also visits the elements added during the loop.
   seen.forEach((node) => {
@@ -165,6 +157,11 @@ function walk(roots: Iterable<Node>, inputsOf: (node: Node) => readonly Node[], 
     for (let i = 0; i < inputs.length; i++) seen.add(select(inputs[i]));
   });
   return [...seen].sort((a, b) => a.id - b.id);
+}
+
+/** The nodes that these values depend on, without views, in topological order. */
+export function storageNodes(values: readonly Node[]): Node[] {
+  return reachable(values.map(storageOf), (node) => node.inputs, storageOf);
 }
 
 /** One call of a public op, or the backward pass of one. Nested calls count as part of the outermost. */

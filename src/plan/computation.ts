@@ -1,6 +1,6 @@
 // The planner's input: the outputs and state writes of one run, and the key under which its plan is cached.
 import { Interner, operandKey, pushShape } from "../graph/key.js";
-import { type Node, type Op, storageNodes } from "../graph/node.js";
+import { apply, type Node, type Op, storageNodes } from "../graph/node.js";
 import { literalOp, type Signature, stateOp } from "../ops/leaves.js";
 
 /** The value that a state leaf must hold after the run. */
@@ -36,9 +36,9 @@ export function rootsOf({ outputs, writes }: Computation): Node[] {
   return [...outputs, ...writes.flatMap(({ state, value }) => [state, value])];
 }
 
-export type LeafSource = "host" | "state" | "frozen";
+type LeafSource = "host" | "state" | "frozen";
 
-export function sourceOf(leaf: Node): LeafSource {
+function sourceOf(leaf: Node): LeafSource {
   return leaf.is(stateOp) ? (leaf.attrs.frozen ? "frozen" : "state") : "host";
 }
 
@@ -49,6 +49,10 @@ export interface SlotAttrs extends Signature {
 
 /** A placeholder for a leaf, so that a cached plan keeps no user data alive. */
 export const slotOp: Op<SlotAttrs> = { name: "slot", kind: "leaf", infer: (_, signature) => signature };
+
+export function makeSlot(leaf: Node, index: number): Node<SlotAttrs> {
+  return apply<SlotAttrs>(slotOp, [], { dtype: leaf.dtype, shape: leaf.shape, index, source: sourceOf(leaf) });
+}
 
 export function keyedGraph(computation: Computation): KeyedGraph {
   const leaves: Node[] = [];

@@ -1,7 +1,6 @@
 // The memory planner, in two passes. `assignBuffers` decides which values share a buffer: updates run in place where
 // they can, an elementwise result reuses an input at its last use, and variables' new values are written straight to
 // the variables. `layOutArena` then gives the remaining buffers offsets in one arena, by their live ranges.
-
 import { FreeRanges } from "../base/free-ranges.js";
 import { roundUp } from "../base/math.js";
 import { isQuantized, LAYOUTS } from "../dtypes/layout.js";
@@ -57,9 +56,7 @@ export function assignBuffers(
     for (const node of [value, ...chains[i]]) stateBuffers.set(node, bufferOf(state));
   }
 
-  /**
-   * Whether `result` may alias `buffer`: the step is its last reader, and reads each element just before writing it.
-   */
+  /** Whether `result` may alias `buffer`: the step reads it last, and each element just before overwriting it. */
   const canOverwrite = (step: Step, time: number, buffer: PlanBuffer, result: Node): boolean => {
     if (buffer.end > time) return false;
     const target: Layout = result.is(asStridedScatterOp) ? result.attrs : result;
@@ -154,6 +151,8 @@ interface LifetimeEvent {
   readonly allocates: boolean;
 }
 
+type TimeOf = (buffer: PlanBuffer) => number;
+
 const footprint = (buffer: PlanBuffer): number => roundUp(buffer.byteLength, ALIGNMENT);
 
 /**
@@ -162,11 +161,10 @@ const footprint = (buffer: PlanBuffer): number => roundUp(buffer.byteLength, ALI
  */
 export function layOutArena(all: readonly PlanBuffer[], reuse: boolean): ArenaLayout {
   const buffers = all.filter((buffer) => buffer.byteLength > 0);
-  const endOf = ({ end }: PlanBuffer): number =>
-    reuse ? Math.min(end, Number.MAX_SAFE_INTEGER) : Number.MAX_SAFE_INTEGER;
+  const endOf: TimeOf = ({ end }) => (reuse ? Math.min(end, Number.MAX_SAFE_INTEGER) : Number.MAX_SAFE_INTEGER);
   const forward = bestFit(timeline(buffers, (buffer) => buffer.start, endOf));
   if (forward.byteLength === forward.peakBytes) return forward;
-  const reversedStart = (buffer: PlanBuffer): number => -endOf(buffer);
+  const reversedStart: TimeOf = (buffer) => -endOf(buffer);
   const backward = bestFit(timeline(buffers, reversedStart, (buffer) => -buffer.start));
   return backward.byteLength < forward.byteLength ? backward : forward;
 }
@@ -199,17 +197,10 @@ function bestFit(events: readonly LifetimeEvent[]): ArenaLayout {
 }
 
 /** Within a step, allocations come before frees, and the largest first. */
-function timeline(
-  buffers: readonly PlanBuffer[],
-  first: (buffer: PlanBuffer) => number,
-  last: typeof first,
-): LifetimeEvent[] {
-  const events = (time: typeof first, allocates: boolean): LifetimeEvent[] =>
+function timeline(buffers: readonly PlanBuffer[], first: TimeOf, last: TimeOf): LifetimeEvent[] {
+  const events = (time: TimeOf, allocates: boolean): LifetimeEvent[] =>
     buffers.map((buffer) => ({ time: time(buffer), buffer, allocates }));
-  return events(first, true)
-    .concat(events(last, false))
-    .sort(
-      (a, b) =>
-        a.time - b.time || Number(b.allocates) - Number(a.allocates) || b.buffer.byteLength - a.buffer.byteLength,
-    );
+  const inOrder = (a: LifetimeEvent, b: LifetimeEvent): number =>
+    a.time - b.time || Number(b.allocates) - Number(a.allocates) || b.buffer.byteLength - a.buffer.byteLength;
+  return events(first, true).concat(events(last, false)).sort(inOrder);
 }

@@ -3,17 +3,16 @@
 import { isQuantized } from "../dtypes/layout.js";
 import { Interner } from "../graph/key.js";
 import { isDense, sameLayout } from "../graph/layout.js";
-import { apply, asOp, Node, nextNodeId, type Op, storageNodes } from "../graph/node.js";
+import { asOp, Node, nextNodeId, type Op, storageNodes } from "../graph/node.js";
 import { copy } from "../ops/cast.js";
 import { constantOp, empty } from "../ops/leaves.js";
 import {
   type Computation,
   type KeyedGraph,
+  makeSlot,
   rootsOf,
   type SlotAttrs,
   type StateWrite,
-  slotOp,
-  sourceOf,
 } from "./computation.js";
 import type { Placement } from "./placement.js";
 import type { Capabilities } from "./step.js";
@@ -29,9 +28,7 @@ export interface SimplifiedGraph extends Computation {
 
 /** With a `placement`, the nodes that it offloads are lowered for the accelerator instead of `backend`. */
 export function simplify(keyed: KeyedGraph, backend: Capabilities, placement?: Placement): SimplifiedGraph {
-  const slots = keyed.leaves.map((leaf, index) =>
-    apply<SlotAttrs>(slotOp, [], { dtype: leaf.dtype, shape: leaf.shape, index, source: sourceOf(leaf) }),
-  );
+  const slots = keyed.leaves.map(makeSlot);
   const firstCopy = nextNodeId();
   // Quantised outputs are dequantised here, so that lowering sees those copies too.
   const outputs = keyed.outputs.map((output) => (isQuantized(output.dtype) ? copy(output, "f32") : output));
@@ -78,18 +75,12 @@ export function rebuild(
   const operand = (node: Node): Node => rebase(node, replaced.get(node.storage) as Node);
   for (const node of nodes) {
     const clone = node.op.kind === "leaf" ? node : node.withInputs(node.inputs.map(operand));
-    replaced.set(
-      node,
-      asOp(node.userOp, () => materialize(replace(clone, node))),
-    );
+    const replacement = asOp(node.userOp, () => materialize(replace(clone, node)));
+    replaced.set(node, replacement);
   }
   return {
     outputs: computation.outputs.map(operand),
-    writes: computation.writes.map(({ state, value, inPlace }) => ({
-      state: operand(state),
-      value: operand(value),
-      inPlace,
-    })),
+    writes: computation.writes.map((write) => ({ ...write, state: operand(write.state), value: operand(write.value) })),
   };
 }
 
@@ -142,7 +133,7 @@ function sameValue(a: Node, b: Node): boolean {
 }
 
 /** Hash-consing: finds nodes with the same structural key and the same input storages. */
-export class CseTable {
+class CseTable {
   readonly #keys = new Interner();
   readonly #byHash = new Map<number, Node[]>();
 

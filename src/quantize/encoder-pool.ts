@@ -1,7 +1,8 @@
 // A thread pool for the scalar encoders. The calling thread encodes too, and never waits for a worker to start.
 import { yieldIfDue } from "../base/host/event-loop.js";
 import { singleThreadReason } from "../base/host/system.js";
-import { MessageThread, setUnrefTimeout } from "../base/host/workers.js";
+import { setUnrefTimeout } from "../base/host/workers.js";
+import { MessageThread } from "../base/message-thread.js";
 import { bytesFor } from "../dtypes/layout.js";
 import type { TranscodeChunk } from "../formats/tensors/recode.js";
 import { type ChunkReader, transcodeInline } from "../formats/tensors/recode.js";

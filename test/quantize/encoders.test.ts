@@ -5,7 +5,7 @@ import { type ConvertTensorsOptions, convertTensors, type DType, tensorsOf } fro
 import { describe, expect, onTestFinished, test, vi } from "vitest";
 import { KernelError } from "../../src/backends/cpu/engines/linker.js";
 import { heapUsage } from "../../src/backends/heap.js";
-import { MessageThread } from "../../src/base/host/workers.js";
+import { MessageThread } from "../../src/base/message-thread.js";
 import { bytesFor } from "../../src/dtypes/layout.js";
 import { CHUNK_VALUES } from "../../src/formats/tensors/lazy-tensor.js";
 import { encodeWork } from "../../src/kernels/encode/tensor.js";

@@ -1,12 +1,25 @@
-// Paths and asynchronous file system operations. A failure becomes a `GgmlError` that says what was attempted.
-import { renameSync, rmSync } from "node:fs";
+// The file system: paths, status, atomic renames, and streams from pipes. A failure becomes a `GgmlError`.
+import { createReadStream, fstatSync, renameSync, rmSync } from "node:fs";
 import * as fs from "node:fs/promises";
-import { rename } from "node:fs/promises";
 import { dirname, relative, sep } from "node:path";
+import type { Readable } from "node:stream";
 import { fileURLToPath } from "node:url";
-import { GgmlError, messageOf } from "../errors.js";
+import { abortError, GgmlError, messageOf, throwIfAborted } from "../errors.js";
 
 export { basename as baseName, dirname as parentPath, join as joinPath } from "node:path";
+
+/** In a browser, a relative string is a URL relative to the page. Here it is a path, and stays as it is. */
+export function resolveOnPage(text: string): string {
+  return text;
+}
+
+export function pathOfUrl(url: URL | string): string {
+  try {
+    return fileURLToPath(url);
+  } catch (cause) {
+    throw new GgmlError("ARGUMENT", `${url} is not the URL of a local file: ${messageOf(cause)}`, { cause });
+  }
+}
 
 export interface FileStatus {
   readonly kind: "file" | "folder" | "special";
@@ -107,22 +120,9 @@ export async function linkFile(target: string, path: string): Promise<boolean> {
   return moveFile(temporary, path);
 }
 
-/** In a browser, a relative string is a URL relative to the page. Here it is a path, and stays as it is. */
-export function resolveOnPage(text: string): string {
-  return text;
-}
-
-export function pathOfUrl(url: URL | string): string {
-  try {
-    return fileURLToPath(url);
-  } catch (cause) {
-    throw new GgmlError("ARGUMENT", `${url} is not the URL of a local file: ${messageOf(cause)}`, { cause });
-  }
-}
-
 /** Renames over any file at `to`. Readers that have the old file open keep seeing its contents. */
 export function replaceFile(from: string, to: string): Promise<void> {
-  return rename(from, to).catch((error) => retryOnWindows(error, from, to));
+  return fs.rename(from, to).catch((error) => retryOnWindows(error, from, to));
 }
 
 export function replaceFileSync(from: string, to: string): void {
@@ -155,5 +155,53 @@ function retryOnWindows(error: unknown, from: string, to: string): void {
     rmSync(aside);
   } catch {
     // The new file is in place, so the write has succeeded.
+  }
+}
+
+/** Read through its descriptor, since Windows has no such path, and Linux cannot open a socket by it. */
+export const STANDARD_INPUT = "/dev/stdin";
+
+export function isStandardInput(path: string): boolean {
+  return path === STANDARD_INPUT || path === "/dev/fd/0";
+}
+
+export function labelOfPath(path: string): string {
+  return isStandardInput(path) ? "standard input" : path;
+}
+
+export async function isPipe(path: string): Promise<boolean> {
+  if (isStandardInput(path)) return process.platform === "win32" || !fstatSync(0).isFile();
+  return (await fs.stat(path).catch(() => undefined))?.isFIFO() ?? false;
+}
+
+/** Reads sequentially, which is all that a pipe allows. */
+export async function* readStream(path: string, signal?: AbortSignal): AsyncGenerator<Uint8Array<ArrayBuffer>> {
+  throwIfAborted(signal);
+  // Node would read a folder as an empty stream.
+  if (isStandardInput(path) && fstatSync(0).isDirectory()) {
+    throw new GgmlError("IO", "cannot read standard input: it is a folder");
+  }
+  const stream: Readable = isStandardInput(path) ? process.stdin : createReadStream(path);
+  const chunks = stream[Symbol.asyncIterator]();
+  // A read of a named pipe cannot be cancelled, so an abort does not wait for it.
+  let abort = (): void => {};
+  const onAbort = (): void => abort();
+  signal?.addEventListener("abort", onAbort);
+  try {
+    for (;;) {
+      throwIfAborted(signal);
+      const { done, value } = await new Promise<IteratorResult<Uint8Array<ArrayBuffer>>>((resolve, reject) => {
+        abort = (): void => signal && reject(abortError(signal));
+        chunks.next().then(resolve, reject);
+      });
+      if (done) return;
+      yield value;
+    }
+  } catch (cause) {
+    throw failureTo(`read ${labelOfPath(path)}`, cause);
+  } finally {
+    signal?.removeEventListener("abort", onAbort);
+    // A pipe that is still open would keep the process alive.
+    stream.destroy();
   }
 }

@@ -1,5 +1,5 @@
 // The native host: maps generated machine code into executable pages and calls it, through the optional FFI package
-// koffi. Pages follow W^X: they are written first, and only then bound executable. The first half of the file is
+// koffi. Pages follow W^X: they are written first, and only then made executable. The first half of the file is
 // portable, and the second binds the calls of Linux, macOS and Windows.
 import { getSystemErrorName } from "node:util";
 import { isMainThread } from "node:worker_threads";
@@ -39,9 +39,8 @@ function connect(): NativeHost | Unavailable {
   const { platform, arch } = process;
   const open = SYSTEMS[platform];
   if (!open || (arch !== "x64" && arch !== "arm64")) {
-    return {
-      unavailable: `native code needs Linux, macOS or Windows on x64 or arm64, and this is ${platform} on ${arch}`,
-    };
+    const supported = "Linux, macOS or Windows on x64 or arm64";
+    return { unavailable: `native code needs ${supported}, and this is ${platform} on ${arch}` };
   }
   try {
     const koffi = requireIfInstalled<Koffi>("koffi");

@@ -1,22 +1,18 @@
-// Worker threads, of two kinds. A `Thread` communicates only through shared memory, and serves the thread pool. A
-// `MessageThread` handles posted requests, and serves the quantiser. Each class is followed by the functions that its
-// worker calls.
+// Worker threads, of two kinds, each with the functions that its worker calls. A `Thread` communicates only through
+// shared memory, and serves the thread pool. A `MessageWorker` handles posted requests, and serves the quantiser.
+import type { MessagePort, WorkerOptions } from "node:worker_threads";
 import {
   isMainThread,
   MessageChannel,
-  type MessagePort,
   parentPort,
   receiveMessageOnPort,
   Worker,
-  type WorkerOptions,
   workerData,
 } from "node:worker_threads";
-import { GgmlError, messageOf } from "../errors.js";
+import { messageOf } from "../errors.js";
 import { resolvePaths, setResolvePaths } from "./packages.js";
 
-/**
- * The URL of a worker's module. The build replaces it with the worker's source, so that no bundler can lose the file.
- */
+/** The URL of a worker's module. The build substitutes the worker's source, so that no bundler can lose the file. */
 type WorkerScript = URL | string;
 
 function newWorker(script: WorkerScript, options: WorkerOptions = {}): Worker {
@@ -53,7 +49,7 @@ export function isTerminable(): boolean {
   return !isMainThread;
 }
 
-/** It never keeps the process alive. */
+/** A worker that never keeps the process alive. */
 export class Thread<Input> {
   /** The message of the error that ended the worker, if any. */
   error: string | undefined;
@@ -119,61 +115,35 @@ export function delayingExit(action: () => void): void {
   Atomics.wait(latch, EXITING, 1);
 }
 
-/** Handles requests in order. It keeps the process alive only while a reply is awaited. */
-export class MessageThread<Request> {
-  readonly #worker: Worker | undefined;
-  readonly #waiting = new Set<() => void>();
-  #posted = 0;
-  #handled = 0;
-  #deathReason: string | undefined;
+/** The host's part of a `MessageThread`. */
+export interface MessageWorker {
+  post(request: unknown): void;
+  /** Keeps the process alive until the next event. */
+  refUntilEvent(): void;
+  terminate(): void;
+}
 
-  constructor(script: URL) {
-    try {
-      this.#worker = newWorker(script);
-    } catch (error) {
-      this.#deathReason = messageOf(error);
-      return;
-    }
-    this.#worker.on("message", () => {
-      this.#handled++;
-      this.#wake();
-    });
-    this.#worker.on("error", (error) => this.#die(messageOf(error)));
-    this.#worker.on("exit", (code) => this.#die(`it exited with code ${code}`));
-    this.#worker.unref();
+/** Calls `onEvent` for each reply, and with a reason when the worker dies. */
+export function startMessageWorker(script: URL, onEvent: (deathReason?: string) => void): MessageWorker {
+  let worker: Worker | undefined;
+  const notify = (deathReason?: string): void => {
+    worker?.unref();
+    onEvent(deathReason);
+  };
+  try {
+    worker = newWorker(script);
+    worker.on("message", () => notify());
+    worker.on("error", (error) => notify(messageOf(error)));
+    worker.on("exit", (code) => notify(`it exited with code ${code}`));
+    worker.unref();
+  } catch (error) {
+    notify(messageOf(error));
   }
-
-  /** Returns a sequence number to pass to `handled`. A dead worker ignores the request. */
-  post(request: Request): number {
-    this.#worker?.postMessage(request);
-    return ++this.#posted;
-  }
-
-  /** Rejects if the thread dies first. */
-  async handled(request: number): Promise<void> {
-    while (this.#handled < request) {
-      if (this.#deathReason !== undefined) {
-        throw new GgmlError("BACKEND", `a worker thread died in the middle of its work: ${this.#deathReason}`);
-      }
-      this.#worker?.ref();
-      await new Promise<void>((resolve) => this.#waiting.add(resolve));
-    }
-  }
-
-  end(): void {
-    void this.#worker?.terminate();
-  }
-
-  #die(reason: string): void {
-    this.#deathReason ??= reason;
-    this.#wake();
-  }
-
-  #wake(): void {
-    this.#worker?.unref();
-    for (const resolve of this.#waiting) resolve();
-    this.#waiting.clear();
-  }
+  return {
+    post: (request) => worker?.postMessage(request),
+    refUntilEvent: () => worker?.ref(),
+    terminate: () => void worker?.terminate(),
+  };
 }
 
 export function handleRequests<Request>(handle: (request: Request) => void): void {

@@ -10,15 +10,7 @@ import { trampoline as arm64Trampoline } from "../../../kernels/targets/arm64/ma
 import { neon, neonDot } from "../../../kernels/targets/arm64/neon.js";
 import { avx2, avxVnni } from "../../../kernels/targets/x64/avx2.js";
 import { avx512, avx512Vnni } from "../../../kernels/targets/x64/avx512.js";
-import {
-  featureProbe,
-  missingAvx2Feature,
-  missingAvx512Feature,
-  missingAvx512VnniFeature,
-  missingAvxVnniFeature,
-  trampoline as systemVTrampoline,
-  windowsTrampoline,
-} from "../../../kernels/targets/x64/stubs.js";
+import * as x64 from "../../../kernels/targets/x64/stubs.js";
 import { allocate, type Block } from "../../heap.js";
 import { type Engine, KernelCache, type LoadedCode } from "../engine.js";
 
@@ -112,12 +104,12 @@ function candidatesFor(host: NativeHost, trampoline: number): TargetCandidate[] 
     const missing = host.hasDotProduct() ? undefined : "the dot product extension";
     return [{ target: neonDot, missing }, { target: neon }];
   }
-  const features = new Uint32Array(runOnce(host, trampoline, featureProbe()));
+  const features = new Uint32Array(runOnce(host, trampoline, x64.featureProbe()));
   return [
-    { target: avx512Vnni, missing: missingAvx512VnniFeature(features) },
-    { target: avx512, missing: missingAvx512Feature(features) },
-    { target: avxVnni, missing: missingAvxVnniFeature(features) },
-    { target: avx2, missing: missingAvx2Feature(features) },
+    { target: avx512Vnni, missing: x64.missingAvx512VnniFeature(features) },
+    { target: avx512, missing: x64.missingAvx512Feature(features) },
+    { target: avxVnni, missing: x64.missingAvxVnniFeature(features) },
+    { target: avx2, missing: x64.missingAvx2Feature(features) },
   ];
 }
 
@@ -147,5 +139,5 @@ function chooseTarget(host: NativeHost, trampoline: number, widest: string | und
 
 function trampolineFor({ architecture, isWindows }: NativeHost): Uint8Array {
   if (architecture === "arm64") return arm64Trampoline();
-  return isWindows ? windowsTrampoline() : systemVTrampoline();
+  return isWindows ? x64.windowsTrampoline() : x64.trampoline();
 }

@@ -50,6 +50,7 @@ export interface JobDescriptor {
   readonly items: number;
   /** The heap cell at which the job table starts. */
   readonly table: number;
+  /** The most threads that may take part. */
   readonly threads: number;
   readonly scratch: number;
   readonly scratchStride: number;
@@ -80,24 +81,16 @@ export interface WorkerInput {
 export const HANDSHAKE = { kernelResult: 0, requested: 1, woken: 2, granted: 3, finished: 4, words: 5 } as const;
 
 /** The futex word that is 1 while a thread sleeps. The caller is thread 0. */
-export function asleepWord(thread: number): number {
-  return ASLEEP + thread;
-}
+export const asleepWord = (thread: number): number => ASLEEP + thread;
 
 /** The word that is 1 from when a worker retires until it is replaced. */
-export function retiredWord(thread: number): number {
-  return RETIRED + thread;
-}
+export const retiredWord = (thread: number): number => RETIRED + thread;
 
 /** The word that holds `jobTag` while a thread may hold a work item. */
-export function busyWord(thread: number): number {
-  return BUSY + thread * LINE;
-}
+export const busyWord = (thread: number): number => BUSY + thread * LINE;
 
 /** Never 0, and different for each job. */
-export function jobTag(version: number): number {
-  return version + 1;
-}
+export const jobTag = (version: number): number => version + 1;
 
 export function createControlBlock(): Int32Array {
   // A page that is not cross-origin isolated has no SharedArrayBuffer, and no workers either.

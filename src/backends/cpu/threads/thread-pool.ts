@@ -20,6 +20,7 @@ import {
   busyWord,
   createControlBlock,
   HANDSHAKE,
+  type JobDescriptor,
   jobTag,
   jobVersion,
   NEXT,
@@ -32,17 +33,11 @@ import {
 import { Dispatcher } from "./dispatcher.js";
 
 /** What the pool needs to know about a job. */
-export interface PoolJob {
-  /** The heap cell at which the job table starts. */
-  readonly table: number;
-  readonly items: number;
+export interface PoolJob extends Pick<JobDescriptor, "table" | "items" | "threads" | "trampoline"> {
   /** The job can be aborted until this item is claimed. */
   readonly commit: number;
-  /** The most threads that may take part. */
-  readonly threads: number;
   /** The most threads that are worth waking. */
   readonly parallelism: number;
-  readonly trampoline: number;
 }
 
 /** Long enough to bridge the gap between two decoded tokens. */
@@ -75,24 +70,24 @@ class ParallelRun {
   readonly #tag: number;
   #error: GgmlError | undefined;
 
-  constructor({ table, items, commit, threads, parallelism, trampoline }: PoolJob, linker: Linker) {
-    ensureWorkers(parallelism);
-    const { address, stride } = pinScratch();
+  constructor(job: PoolJob, linker: Linker) {
+    ensureWorkers(job.parallelism);
+    pinnedScratch = currentScratch();
     const descriptor = {
-      table,
-      items,
-      threads,
-      trampoline,
+      table: job.table,
+      items: job.items,
+      threads: job.threads,
+      trampoline: job.trampoline,
       first: Atomics.load(control, NEXT),
-      scratch: address,
-      scratchStride: stride,
+      scratch: pinnedScratch.address,
+      scratchStride: pinnedScratch.stride,
       heapBytes: wasmByteLength(),
-      spinMicroseconds: parallelism <= defaultThreadCount() ? SPIN_MICROSECONDS : OVERSUBSCRIBED_SPIN_MICROSECONDS,
+      spinMicroseconds: job.parallelism <= defaultThreadCount() ? SPIN_MICROSECONDS : OVERSUBSCRIBED_SPIN_MICROSECONDS,
     };
     publishJob(control, descriptor);
     const version = jobVersion(control);
     this.#dispatcher = new Dispatcher(control, 0, linker, descriptor, version);
-    this.#commit = commit;
+    this.#commit = job.commit;
     this.#tag = jobTag(version);
   }
 
@@ -161,7 +156,8 @@ class ParallelRun {
 
   #settle(): void {
     const error = this.#error ?? readFailure(control);
-    unpinScratch();
+    if (pinnedScratch !== scratch) pinnedScratch?.block.free();
+    pinnedScratch = undefined;
     poolMutex.release();
     if (error) throw error;
   }
@@ -242,6 +238,7 @@ interface Scratch {
 }
 
 let scratch: Scratch | undefined;
+/** What the workers are using. It outlives a regrowth, since the caller may create other jobs during a run. */
 let pinnedScratch: Scratch | undefined;
 
 /** Grows the scratch memory if it is too small. It never shrinks. */
@@ -259,17 +256,6 @@ export function reserveScratch(byteLength: number, threadCount: number): Scratch
 /** Valid until the next job is created. */
 export function currentScratch(): Scratch {
   return scratch ?? reserveScratch(0, 1);
-}
-
-/** Keeps the scratch memory valid until it is unpinned, since workers use it while the caller creates other jobs. */
-function pinScratch(): Scratch {
-  pinnedScratch = currentScratch();
-  return pinnedScratch;
-}
-
-function unpinScratch(): void {
-  if (pinnedScratch !== scratch) pinnedScratch?.block.free();
-  pinnedScratch = undefined;
 }
 
 /** An asynchronous FIFO mutex. */

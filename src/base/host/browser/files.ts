@@ -13,3 +13,7 @@ export const pathOfUrl: typeof node.pathOfUrl = (url) => cannotRead(String(url))
 export const baseName: typeof node.baseName = (path) => path.slice(path.lastIndexOf("/") + 1);
 export const parentPath: typeof node.parentPath = cannotRead;
 export const joinPath: typeof node.joinPath = (...parts) => cannotRead(parts.join("/"));
+
+export const labelOfPath: typeof node.labelOfPath = (path) => path;
+export const isPipe: typeof node.isPipe = async () => false;
+export const readStream: typeof node.readStream = cannotRead;

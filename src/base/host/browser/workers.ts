@@ -1,5 +1,5 @@
 // Web Workers. One script serves every kind of worker, and loads the module that the worker's name selects.
-import { GgmlError, messageOf } from "../../errors.js";
+import { messageOf } from "../../errors.js";
 import { workerUrl } from "../worker-url.js";
 import type * as node from "../workers.js";
 import type { PublicPart } from "./stubs.js";
@@ -73,52 +73,15 @@ export const endThread: typeof node.endThread = () => close();
 export const drainLivenessChecks: typeof node.drainLivenessChecks = () => {};
 export const delayingExit: typeof node.delayingExit = (action) => action();
 
-export class MessageThread<Request> implements PublicPart<node.MessageThread<Request>> {
-  readonly #worker: Promise<Worker | undefined>;
-  readonly #waiting: (() => void)[] = [];
-  #posted = 0;
-  #handled = 0;
-  #deathReason: string | undefined;
-
-  constructor(script: URL) {
-    this.#worker = startWorker(script, undefined, (reason) => {
-      this.#deathReason = reason;
-      this.#wake();
-    });
-    this.#onceStarted((worker) => {
-      worker.onmessage = (): void => {
-        this.#handled++;
-        this.#wake();
-      };
-    });
-  }
-
-  post(request: Request): number {
-    this.#onceStarted((worker) => worker.postMessage(request));
-    return ++this.#posted;
-  }
-
-  async handled(request: number): Promise<void> {
-    while (this.#handled < request) {
-      if (this.#deathReason !== undefined) {
-        throw new GgmlError("BACKEND", `a worker thread died in the middle of its work: ${this.#deathReason}`);
-      }
-      await new Promise<void>((resolve) => this.#waiting.push(resolve));
-    }
-  }
-
-  end(): void {
-    this.#onceStarted((worker) => worker.terminate());
-  }
-
-  #onceStarted(use: (worker: Worker) => void): void {
-    void this.#worker.then((worker) => worker && use(worker));
-  }
-
-  #wake(): void {
-    for (const resolve of this.#waiting.splice(0)) resolve();
-  }
-}
+export const startMessageWorker: typeof node.startMessageWorker = (script, onEvent) => {
+  const started = startWorker(script, undefined, onEvent);
+  void started.then((worker) => worker?.addEventListener("message", () => onEvent()));
+  return {
+    post: (request) => void started.then((worker) => worker?.postMessage(request)),
+    refUntilEvent: () => {},
+    terminate: () => void started.then((worker) => worker?.terminate()),
+  };
+};
 
 export const handleRequests: typeof node.handleRequests = (handle) => {
   addEventListener("message", ({ data }) => {
