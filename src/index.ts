@@ -12,10 +12,8 @@ export type {
   LoadOptions,
   PlanSummary,
   Program,
-  Results,
   RunArguments,
   RunOptions,
-  Tensors,
   VariableOptions,
 } from "./api/device.js";
 export { openDevice, Variable, Weights } from "./api/device.js";
@@ -39,6 +37,7 @@ export * from "./api/recurrent.js";
 export * from "./api/spatial.js";
 export type { Axes, PadOptions, ReduceOptions, Sorted, SortOptions } from "./api/tensor.js";
 export { Tensor } from "./api/tensor.js";
+export type { Results, Tensors } from "./api/trace.js";
 export type { AdapterInfo } from "./backends/backend.js";
 export type { BackendName } from "./backends/select.js";
 export type { ErrorCode } from "./base/errors.js";

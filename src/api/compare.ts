@@ -1,3 +1,4 @@
+// Comparing results within a tolerance, as `torch.testing.assert_close` does, but with a report in place of a throw.
 import { checkNumber, checkOptions } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { formatShape, sameShape } from "../graph/layout.js";
@@ -13,14 +14,14 @@ export interface Tolerance {
 export interface Comparison {
   /** Whether every element is close. Equal infinities are, and so are two NaNs. */
   readonly close: boolean;
-  /** How many are not. */
+  /** How many elements are not close. */
   readonly mismatches: number;
   readonly largestError: number;
-  /** The squared error over the squared expected values, which is what ggml's tests limit. */
+  /** The normalised mean squared error, `sum(error^2) / sum(expected^2)`, which is what ggml's tests limit. */
   readonly nmse: number;
   /** The element that is furthest beyond its tolerance, if any is. */
   readonly worst: { readonly index: readonly number[]; readonly actual: number; readonly expected: number } | undefined;
-  /** All that in one line. */
+  /** The comparison in one line. */
   readonly summary: string;
 }
 

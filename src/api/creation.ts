@@ -1,3 +1,4 @@
+// Functions that make a tensor: from host data, from a constant or a range, or by combining other tensors.
 import { checkNumber, checkOptions } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { describeValue } from "../base/values.js";
@@ -7,10 +8,10 @@ import type { Node } from "../graph/node.js";
 import { apply } from "../graph/node.js";
 import { cast } from "../ops/cast.js";
 import { checkDType, checkShape } from "../ops/checks.js";
-import { where as choose } from "../ops/elementwise.js";
+import { where as whereNode } from "../ops/elementwise.js";
 import { literalOp, table } from "../ops/leaves.js";
 import * as rearrange from "../ops/rearrange.js";
-import { full as filled } from "../ops/views.js";
+import { full as fullNode } from "../ops/views.js";
 import { type Converted, type DTypeOf, type HostData, snapshot, toHostBytes } from "./host-tensor.js";
 import { build, nodeOf, operandOf, type Tensor } from "./tensor.js";
 
@@ -60,11 +61,11 @@ function fill(name: string, shape: readonly number[], value: number, options: DT
     const dtype = dtypeOption(options) ?? "f32";
     if (typeof value !== "number") checkNumber("the value", value);
     if (isInteger(dtype)) toHostBytes("the value", value, dtype);
-    return cast(filled(checkShape(shape), value, isQuantized(dtype) ? "f32" : dtype), dtype);
+    return cast(fullNode(checkShape(shape), value, isQuantized(dtype) ? "f32" : dtype), dtype);
   });
 }
 
-/** A tensor with one value throughout. The default dtype is f32. */
+/** A tensor filled with one value. The default dtype is f32. */
 export function full<D extends DType = "f32">(
   shape: readonly number[],
   value: number,
@@ -119,15 +120,15 @@ function nodesOf(tensors: readonly Tensor[]): Node[] {
 
 /** `a` where the bool condition holds, and `b` elsewhere. */
 export function where(condition: Tensor, a: Tensor | number, b: Tensor | number): Tensor {
-  return build("where", () => choose(nodeOf(condition, "the condition"), operandOf(a), operandOf(b)));
+  return build("where", () => whereNode(nodeOf(condition, "the condition"), operandOf(a), operandOf(b)));
 }
 
-/** Joins tensors along an axis that they have. */
+/** Concatenates tensors along an existing axis. */
 export function concat(tensors: readonly Tensor[], axis = 0): Tensor {
   return build("concat", () => rearrange.concat(nodesOf(tensors), axis));
 }
 
-/** Joins tensors of one shape along a new axis. */
+/** Stacks tensors of one shape along a new axis. */
 export function stack(tensors: readonly Tensor[], axis = 0): Tensor {
   return build("stack", () => rearrange.stack(nodesOf(tensors), axis));
 }

@@ -1,3 +1,4 @@
+// Ops that users write in JavaScript. Each becomes a primitive whose reference implementation calls their function.
 import { checkOptions } from "../base/checks.js";
 import { GgmlError, messageOf, refuse } from "../base/errors.js";
 import { describeValue } from "../base/values.js";
@@ -11,16 +12,19 @@ import { HostTensor, type NumberArray } from "./host-tensor.js";
 import { build, nodeOf, Tensor } from "./tensor.js";
 
 export interface CustomOp<Inputs extends readonly Tensor[]> {
-  /** What errors and `explain` call it. */
+  /** The op's name in errors and in `explain`. */
   readonly name: string;
-  /** The result's shape, and its dtype if that is not f32. It is called while building, so throw here for bad inputs. */
+  /**
+   * Shape inference: the result's shape, and its dtype unless f32. It is called while tracing, so throw here for bad
+   * inputs.
+   */
   result(...inputs: Inputs): { readonly shape: readonly number[]; readonly dtype?: DType };
   /**
-   * Fills `output.data`, which starts as zeros, from dense copies of the inputs. It runs on the calling thread, and must
-   * be synchronous and depend only on its inputs: equal calls are computed once.
+   * Fills `output.data`, which starts as zeros, from contiguous copies of the inputs. It runs on the calling thread. It
+   * must be synchronous and pure, since equal calls are computed once.
    */
   compute(output: HostTensor, ...inputs: { [K in keyof Inputs]: HostTensor }): void;
-  /** Without it, `grad` throws on reaching the op. */
+  /** The VJP. Without one, `grad` throws on reaching the op. */
   readonly gradient?: GradientRule<Inputs>;
 }
 
@@ -29,7 +33,7 @@ function hostTensorLike({ dtype, shape }: HostView): HostTensor {
   return new HostTensor(dtype, shape, data as NumberArray);
 }
 
-/** Calls a user's function during a run, which must fail with our own kind of error. */
+/** Calls a user's function during a run, and turns its failure into a GgmlError. */
 export function callUserCode(call: () => unknown): unknown {
   let returned: unknown;
   try {
@@ -42,7 +46,7 @@ export function callUserCode(call: () => unknown): unknown {
   throw new GgmlError("USAGE", "its function returned a promise, but must be synchronous");
 }
 
-/** An arrow function may return anything by the way, so this asks for values that `output` did not get. */
+/** Whether `compute` returned its values and left `output` zero. An arrow function may return an array by accident. */
 function isLostResult(returned: unknown, output: HostTensor): boolean {
   const values = (returned as Partial<HostTensor> | null | undefined)?.data ?? returned;
   if (!Array.isArray(values) && !ArrayBuffer.isView(values)) return false;
@@ -50,7 +54,7 @@ function isLostResult(returned: unknown, output: HostTensor): boolean {
   return hasValue(values) && !hasValue(output.data);
 }
 
-/** An op that is written in JavaScript. It works on every device: a plan is split round it. */
+/** Defines an op in JavaScript. It works on every device, since the plan is split around it. */
 export function customOp<Inputs extends readonly Tensor[] = [Tensor]>(
   definition: CustomOp<Inputs>,
 ): (...inputs: Inputs) => Tensor {

@@ -1,3 +1,5 @@
+// The public classes that hold or use a device's memory: Device, Variable, Weights and Program. They share a file
+// because their public types refer to each other. The work is done in runtime.ts and trace.ts.
 import type { AdapterInfo } from "../backends/backend.js";
 import type { TimedStep } from "../backends/profiler.js";
 import { type BackendName, type BackendSelection, openBackend } from "../backends/select.js";
@@ -5,9 +7,7 @@ import type { RemoteStorage } from "../backends/storage.js";
 import { Storage } from "../backends/storage.js";
 import { checkFlag, checkOptions } from "../base/checks.js";
 import { GgmlError, refuse, throwIfAborted } from "../base/errors.js";
-import { yieldIfDue } from "../base/host/event-loop.js";
-import { LruCache } from "../base/lru.js";
-import { describeValue, isRecord, mapTree } from "../base/values.js";
+import { describeValue, isRecord } from "../base/values.js";
 import type { ArrayOf } from "../dtypes/arrays.js";
 import { newArray } from "../dtypes/arrays.js";
 import type { DType, TensorInfo, TensorSource } from "../dtypes/layout.js";
@@ -16,7 +16,7 @@ import { apply, asOp, type Node, reachable } from "../graph/node.js";
 import { storedAs } from "../ops/cast.js";
 import { checkDType, checkRankLimit, checkShape, checkWholeBlocks } from "../ops/checks.js";
 import { setRows } from "../ops/indexing.js";
-import { constant, inputOp, type Signature, stateOp } from "../ops/leaves.js";
+import { constant, stateOp } from "../ops/leaves.js";
 import { alias, expand, stopGradient } from "../ops/views.js";
 import {
   type DTypeOf,
@@ -24,23 +24,21 @@ import {
   type HostData,
   HostTensor,
   type HostValues,
-  isHostData,
   numbersFrom,
   type Result,
   snapshot,
   toHostBytes,
 } from "./host-tensor.js";
 import { Profile } from "./profile.js";
-import { type DebugSettings, Runtime } from "./runtime.js";
-import { nodeOf, PLAIN_ARRAY_HINT, Tensor } from "./tensor.js";
+import { type DebugSettings, Runtime, readWeights, variableOf } from "./runtime.js";
+import { nodeOf, Tensor } from "./tensor.js";
 import {
-  type Argument,
-  checkDevice,
   flattenOutputs,
-  namedTensors,
+  type Results,
   recordWrite,
+  type Tensors,
+  TraceCache,
   TracedGraph,
-  trace,
   versionsOf,
 } from "./trace.js";
 
@@ -52,9 +50,9 @@ export interface DeviceOptions {
   readonly debug?: {
     /** A run that would output or store a NaN is rejected instead, naming the op that produced it. It runs twice. */
     readonly nanCheck?: boolean;
-    /** False gives each op its own kernel. */
+    /** False turns kernel fusion off, so that each op is its own kernel. */
     readonly fusion?: boolean;
-    /** False gives each value its own memory. */
+    /** False turns buffer reuse off, so that each value has its own memory. */
     readonly memoryReuse?: boolean;
   };
 }
@@ -69,12 +67,12 @@ export interface DeviceInfo {
 }
 
 export interface DeviceStats {
-  /** Plans made by this device. A warm program makes none. */
+  /** How many plans this device has made. A run that hits the plan cache makes none. */
   readonly plans: number;
   /** Kernels generated for this backend, by all devices in the process. */
   readonly kernels: number;
   readonly variableBytes: number;
-  /** The working memory that all programs share: as much as the largest has needed. */
+  /** The size of the arena: the working memory that all programs share, which is as large as the largest has needed. */
   readonly arenaBytes: number;
 }
 
@@ -82,11 +80,23 @@ export interface VariableOptions {
   readonly name?: string;
   /** See `Variable.frozen`. The default is false. */
   readonly frozen?: boolean;
-  /** On a GPU device, keeps it in the CPU's memory, and the ops that use it run there. The default is false. */
+  /**
+   * On a GPU device, keeps the variable in the CPU's memory, and runs the ops that use it there. The default is false.
+   */
   readonly onCpu?: boolean;
 }
 
-/** Where programs run and variables live. It owns both, and does their work in the order of the calls. */
+export interface LoadOptions {
+  /** Loaded variables are frozen unless this is false, or is a function that returns false for that tensor. */
+  readonly frozen?: boolean | ((tensor: TensorInfo) => boolean);
+  /** On a GPU device, keeps these tensors in the CPU's memory. See `VariableOptions.onCpu`. */
+  readonly onCpu?: boolean | ((tensor: TensorInfo) => boolean);
+  readonly signal?: AbortSignal;
+  /** Called as bytes arrive. */
+  readonly onProgress?: (progress: { readonly loaded: number; readonly total: number }) => void;
+}
+
+/** Where programs run and variables live. A device owns both, and does their work in the order of the calls. */
 export class Device {
   readonly info: DeviceInfo;
   /** @internal */
@@ -141,15 +151,37 @@ export class Device {
     });
   }
 
-  /** Loads every tensor of a source, such as an open GGUF or safetensors file, in the dtype that it has there. */
+  /** Loads every tensor of a source, such as an open GGUF or safetensors file, in its stored dtype. */
   async load(source: TensorSource, options: LoadOptions = {}): Promise<Weights> {
     this.runtime.checkOpen();
-    return loadWeights(this, source, checkOptions(options, ["frozen", "onCpu", "signal", "onProgress"], "load"));
+    options = checkOptions(options, ["frozen", "onCpu", "signal", "onProgress"], "load");
+    if (!Array.isArray(source?.tensors) || typeof source.readBytes !== "function") {
+      const hint = source instanceof Promise ? "is an await missing?" : "open a file with openGguf or openSafetensors";
+      throw new GgmlError("ARGUMENT", `load needs a source of tensors, not ${describeValue(source)}; ${hint}`);
+    }
+    const { frozen = true, onCpu = false, signal } = options;
+    throwIfAborted(signal);
+    const variables = new Map<string, Variable>();
+    try {
+      for (const tensor of source.tensors) {
+        const { name, shape } = tensor;
+        if (variables.has(name)) throw new GgmlError("ARGUMENT", `the source has two tensors named "${name}"`);
+        const isFrozen = typeof frozen === "function" ? frozen(tensor) : frozen;
+        const spec = { name, shape, dtype: checkDType(tensor.dtype), frozen: isFrozen };
+        variables.set(name, this.allocate(spec, typeof onCpu === "function" ? onCpu(tensor) : onCpu));
+      }
+      await readWeights(this.runtime, source, variables, options);
+      return new Weights(variables);
+    } catch (error) {
+      // A failed load leaves nothing allocated.
+      await new Weights(variables).dispose();
+      throw error;
+    }
   }
 
   /**
    * Makes a program from a function that builds a graph. The function gets a Tensor or a Variable for each argument of
-   * `run`, nested in the same way. Numbers that it captures are constants; variables are read at each run.
+   * `run`, nested in the same way. Captured numbers become constants; captured variables are read at each run.
    */
   compile<Inputs = Record<string, Tensor>, Outputs = unknown>(
     body: (inputs: Inputs) => Outputs & NoInfer<Tensors<Outputs>>,
@@ -157,7 +189,7 @@ export class Device {
     this.runtime.checkOpen();
     if (typeof body !== "function")
       throw new GgmlError("ARGUMENT", `compile takes a function, not ${describeValue(body)}`);
-    return new Program(this, body);
+    return new Program(this.runtime, body);
   }
 
   /** Computes a tensor, or several nested in objects and arrays, once. */
@@ -166,8 +198,8 @@ export class Device {
     options: RunOptions = {},
   ): Promise<Results<Outputs>> {
     const { signal } = checkOptions(options, ["signal"], "evaluate");
-    const { nodes, nesting } = asOp("evaluate", () => flattenOutputs(outputs));
-    return new TracedGraph(this, nodes, nesting, [], []).run([], signal) as Promise<Results<Outputs>>;
+    const flat = asOp("evaluate", () => flattenOutputs(outputs));
+    return new TracedGraph(this.runtime, flat).run([], signal) as Promise<Results<Outputs>>;
   }
 
   /** Lets the work that has been started finish, then frees every variable and program. */
@@ -179,7 +211,7 @@ export class Device {
     return this.dispose();
   }
 
-  /** @internal A variable whose contents are unspecified. */
+  /** @internal An uninitialised variable. */
   allocate(spec: VariableSpec, onCpu = false): Variable {
     const shape = checkShape(spec.shape);
     checkRankLimit(shape);
@@ -207,8 +239,7 @@ export async function openDevice(options: DeviceOptions = {}): Promise<Device> {
   return new Device(await openBackend(backend, threads), { fusion, memoryReuse, nanCheck });
 }
 
-/** @internal */
-export interface VariableSpec {
+interface VariableSpec {
   readonly dtype: DType;
   readonly shape: readonly number[];
   readonly frozen: boolean;
@@ -216,16 +247,16 @@ export interface VariableSpec {
 }
 
 /**
- * Storage on a device. As a Tensor, it stands for what it holds at that point of a program: its contents when the run
- * starts, or what the program has since written to it.
+ * Mutable storage on a device. As a Tensor, it stands for its value at that point of a program: its contents when the
+ * run starts, or what the program has since written to it.
  */
 export class Variable<D extends DType = DType> extends Tensor<D> {
   readonly device: Device;
-  /** No program can write to a frozen variable, so a backend may keep it in the layout that is fastest to multiply. */
+  /** No program can write to a frozen variable, so a backend may pack it into the layout that is fastest for matmul. */
   readonly frozen: boolean;
   /** @internal */
   readonly leaf: Node;
-  /** Undefined while it stands in for whichever variable a run will be given. */
+  /** Undefined in a placeholder. */
   readonly #storage: Storage | RemoteStorage | undefined;
   readonly #name: string | undefined;
   #disposal: Promise<void> | undefined;
@@ -258,7 +289,13 @@ export class Variable<D extends DType = DType> extends Tensor<D> {
 
   /** @internal */
   static of(leaf: Node): Variable | undefined {
-    return leaf.is(stateOp) ? (leaf.attrs.owner as { variable: Variable }).variable : undefined;
+    return variableOf(leaf) as Variable | undefined;
+  }
+
+  /** @internal */
+  placeholder(): Variable {
+    const { device, dtype, shape, frozen } = this;
+    return new Variable(device, { dtype, shape, frozen, name: undefined }, undefined);
   }
 
   /** @internal */
@@ -311,7 +348,7 @@ export class Variable<D extends DType = DType> extends Tensor<D> {
     });
   }
 
-  /** Its values, once the runs that were started before this call are over. */
+  /** Reads the values, once the runs that were started before this call have ended. */
   async read(): Promise<Result<D>> {
     const { dtype, shape, byteLength } = this.storage;
     const bytes = newArray(Uint8Array, byteLength);
@@ -319,7 +356,7 @@ export class Variable<D extends DType = DType> extends Tensor<D> {
     return new HostTensor(dtype, shape, numbersFrom(dtype, bytes)) as Result<D>;
   }
 
-  /** Fills `target` with its bytes as a file would store them, from `byteOffset` on. */
+  /** Fills `target` with the variable's bytes from `byteOffset` on, as a file would store them. */
   async readBytes(target: Uint8Array, byteOffset = 0): Promise<void> {
     const { storage } = this;
     if (!(target instanceof Uint8Array)) throw new GgmlError("ARGUMENT", "readBytes fills a Uint8Array");
@@ -332,7 +369,7 @@ export class Variable<D extends DType = DType> extends Tensor<D> {
     await this.device.runtime.enqueue(() => storage.read(target, byteOffset));
   }
 
-  /** Replaces its values, in turn with the device's runs. The data is copied at the call. Frozen variables allow this. */
+  /** Replaces the values, in order with the device's runs, even if frozen. The data is copied at the call. */
   async write(data: HostData): Promise<void> {
     const { storage } = this;
     const { runtime } = this.device;
@@ -348,7 +385,7 @@ export class Variable<D extends DType = DType> extends Tensor<D> {
     await runtime.enqueue(() => storage.write(bytes));
   }
 
-  /** Frees its memory, once the runs that were started before this call are over. */
+  /** Frees the memory, once the runs that were started before this call have ended. */
   async dispose(): Promise<void> {
     this.#disposal ??= this.device.runtime.release(this.storage);
     await this.#disposal;
@@ -363,7 +400,9 @@ export class Variable<D extends DType = DType> extends Tensor<D> {
   }
 }
 
-/** Variables by name. It is a source of tensors itself, so it can be saved to a file or loaded on another device. */
+/**
+ * Variables by name. A `Weights` is itself a `TensorSource`, so it can be saved to a file or loaded on another device.
+ */
 export class Weights implements TensorSource, Iterable<[string, Variable]> {
   readonly #variables: ReadonlyMap<string, Variable>;
 
@@ -385,12 +424,12 @@ export class Weights implements TensorSource, Iterable<[string, Variable]> {
     return this.#variables.has(name);
   }
 
-  /** Throws if there is no such tensor, and names the nearest. */
+  /** Throws if there is no such tensor, and suggests the closest names. */
   get(name: string): Variable {
     const variable = this.#variables.get(name);
     if (variable !== undefined) return variable;
     const nearest = [...this.#variables.keys()]
-      .sort((a, b) => likeness(b, String(name)) - likeness(a, String(name)))
+      .sort((a, b) => similarity(b, String(name)) - similarity(a, String(name)))
       .slice(0, 3);
     const hint =
       nearest.length === 0
@@ -417,90 +456,13 @@ export class Weights implements TensorSource, Iterable<[string, Variable]> {
   }
 }
 
-/** How many runs of three characters two names share, less a little for the longer name. */
-function likeness(name: string, wanted: string): number {
+/** Trigram similarity. Ties go to the shorter name. */
+function similarity(name: string, wanted: string): number {
   const shared = [...wanted].filter((_, i) => name.includes(wanted.slice(i, i + 3))).length;
   return shared - name.length / 100;
 }
 
-export interface LoadOptions {
-  /** Loaded variables are frozen unless this is false, or is a function that says false for that tensor. */
-  readonly frozen?: boolean | ((tensor: TensorInfo) => boolean);
-  /** On a GPU device, keeps these tensors in the CPU's memory. See `VariableOptions.onCpu`. */
-  readonly onCpu?: boolean | ((tensor: TensorInfo) => boolean);
-  readonly signal?: AbortSignal;
-  /** Called as bytes arrive. */
-  readonly onProgress?: (progress: { readonly loaded: number; readonly total: number }) => void;
-}
-
-/** Small enough for steady progress and prompt cancelling, large enough to read at the disk's speed. */
-const CHUNK_BYTES = 16 * 2 ** 20;
-/** As many as Node's file system has threads. */
-const MOST_READERS = 4;
-
-/** Each reader takes a run of neighbouring tensors, so that they seldom wait for the same fresh page. */
-async function fill(
-  { runtime, info }: Device,
-  source: TensorSource,
-  variables: ReadonlyMap<string, Variable>,
-  { signal, onProgress }: LoadOptions,
-): Promise<void> {
-  const total = [...variables.values()].reduce((sum, variable) => sum + variable.storage.byteLength, 0);
-  const readers = total > CHUNK_BYTES ? Math.min(info.threads, MOST_READERS) : 1;
-  const shares = Array.from({ length: readers }, (): [string, Variable][] => []);
-  let before = 0;
-  for (const [name, variable] of variables) {
-    shares[Math.floor((readers * before) / (total + 1))].push([name, variable]);
-    before += variable.storage.byteLength;
-  }
-
-  let loaded = 0;
-  const failures: unknown[] = [];
-  const read = async (share: readonly [string, Variable][]): Promise<void> => {
-    for (const [name, { storage }] of share) {
-      for (let offset = 0; offset < storage.byteLength; offset += CHUNK_BYTES) {
-        const length = Math.min(CHUNK_BYTES, storage.byteLength - offset);
-        await runtime.holding(() => storage.fill(offset, length, (target) => source.readBytes(name, target, offset)));
-        if (failures.length > 0) return;
-        loaded += length;
-        onProgress?.({ loaded, total });
-        await yieldIfDue();
-        runtime.checkOpen();
-        throwIfAborted(signal);
-      }
-    }
-  };
-  // Even after a failure, no memory may be freed until every read has ended.
-  await Promise.all(shares.map((share) => read(share).catch((error) => failures.push(error))));
-  if (failures.length > 0) throw failures[0];
-}
-
-/** @internal Reads straight into the device's memory. Nothing stays allocated if it fails. */
-export async function loadWeights(device: Device, source: TensorSource, options: LoadOptions): Promise<Weights> {
-  if (!Array.isArray(source?.tensors) || typeof source.readBytes !== "function") {
-    const hint = source instanceof Promise ? "is an await missing?" : "open a file with openGguf or openSafetensors";
-    throw new GgmlError("ARGUMENT", `load needs a source of tensors, not ${describeValue(source)}; ${hint}`);
-  }
-  const { frozen = true, onCpu = false, signal } = options;
-  throwIfAborted(signal);
-  const variables = new Map<string, Variable>();
-  try {
-    for (const tensor of source.tensors) {
-      const { name, shape } = tensor;
-      if (variables.has(name)) throw new GgmlError("ARGUMENT", `the source has two tensors named "${name}"`);
-      const isFrozen = typeof frozen === "function" ? frozen(tensor) : frozen;
-      const spec = { name, shape, dtype: checkDType(tensor.dtype), frozen: isFrozen };
-      variables.set(name, device.allocate(spec, typeof onCpu === "function" ? onCpu(tensor) : onCpu));
-    }
-    await fill(device, source, variables, options);
-    return new Weights(variables);
-  } catch (error) {
-    await new Weights(variables).dispose();
-    throw error;
-  }
-}
-
-/** What `run` takes for a Tensor. One that is declared with a dtype takes only data of that dtype. */
+/** What `run` takes for a Tensor. A Tensor that is declared with a dtype takes only data of that dtype. */
 export type Input<D extends DType = DType> = DType extends D
   ? HostData | Variable
   :
@@ -530,35 +492,8 @@ export type RunArguments<Inputs, Options = RunOptions> =
     ? [inputs?: Feed<Inputs>, options?: Options]
     : [inputs: Feed<Inputs>, options?: Options];
 
-/** Fits `Outputs` only if all its leaves are Tensors, since a program can give nothing else. */
-export type Tensors<Outputs> =
-  | Tensor
-  | readonly Tensor[]
-  | Readonly<Record<string, Tensor>>
-  | (Outputs extends
-      | Tensor
-      | string
-      | number
-      | bigint
-      | boolean
-      | symbol
-      | PromiseLike<unknown>
-      | ((...args: never) => unknown)
-      ? never
-      : Outputs extends object
-        ? { readonly [K in keyof Outputs]: Tensors<Outputs[K]> }
-        : Outputs);
-
-/** What `run` gives for a function's outputs. */
-export type Results<Outputs> =
-  Outputs extends Tensor<infer D>
-    ? Result<D>
-    : Outputs extends object
-      ? { -readonly [K in keyof Outputs]: Results<Outputs[K]> }
-      : Outputs;
-
 export interface RunOptions {
-  /** Stops the run soon, or at once if it is still waiting for its turn, and rejects it with the code ABORTED. */
+  /** Stops the run soon, or at once if it is still queued, and rejects it with the code ABORTED. */
   readonly signal?: AbortSignal;
 }
 
@@ -570,63 +505,32 @@ export interface PlanSummary {
     readonly ops: readonly string[];
     readonly shape: readonly number[];
   }[];
-  /** The working memory that it takes from the device's arena. */
+  /** The working memory that the plan takes from the device's arena. */
   readonly arenaBytes: number;
-  /** The most bytes that are live at once, which is the least that the arena could be. */
+  /** The peak of live bytes, which is a lower bound on the arena. */
   readonly liveBytes: number;
 }
 
-const MOST_TRACES = 32;
-
-interface Call {
-  readonly args: Argument[];
-  readonly signatures: Signature[];
-  /** The inputs' nesting, with each argument's index in its place. */
-  readonly nesting: unknown;
-  readonly key: string;
-}
-
-const MOST_NAMED_INPUTS = 8;
-
-/** A missing input, or a plain array for one, shows only as a TypeError in the function. So say what it was given. */
-function callBody<Inputs, Outputs>(body: (inputs: Inputs) => Outputs, inputs: Inputs): Outputs {
-  try {
-    return body(inputs);
-  } catch (cause) {
-    if (!(cause instanceof TypeError)) throw cause;
-    const names: string[] = [];
-    let hint = "";
-    mapTree(inputs, (leaf, path) => {
-      names.push(path === "" ? "one Tensor" : `"${path}"`);
-      if (path.endsWith("]") && (leaf as Tensor).rank === 0) hint = `; ${PLAIN_ARRAY_HINT}`;
-    });
-    const given = names.slice(0, MOST_NAMED_INPUTS).join(", ") + (names.length > MOST_NAMED_INPUTS ? ", ..." : "");
-    const message = `the compiled function, given ${given || "no input"}, threw: ${cause.message}${hint}`;
-    throw new GgmlError("USAGE", message, { cause });
-  }
-}
-
-/** A compiled function. It is traced once for each set of input shapes and dtypes, and keeps the latest 32 traces. */
+/** A compiled function. It is traced once for each set of input shapes and dtypes, and caches the latest 32 traces. */
 export class Program<Inputs, Outputs> {
-  readonly #device: Device;
-  readonly #traces = new LruCache<TracedGraph>(MOST_TRACES);
-  #body: ((inputs: Inputs) => Outputs) | undefined;
+  readonly #runtime: Runtime;
+  readonly #traces: TraceCache<Inputs>;
 
   /** @internal */
-  constructor(device: Device, body: (inputs: Inputs) => Outputs) {
-    this.#device = device;
-    this.#body = body;
+  constructor(runtime: Runtime, body: (inputs: Inputs) => Outputs) {
+    this.#runtime = runtime;
+    this.#traces = new TraceCache(runtime, body);
   }
 
-  /** Runs it, after the device's earlier runs. Host data is copied at the call. */
+  /** Runs the program, after the device's earlier runs. Host data is copied at the call. */
   run(...args: RunArguments<Inputs>): Promise<Results<Outputs>>;
   async run(inputs?: unknown, options: RunOptions = {}): Promise<Results<Outputs>> {
     const { signal } = checkOptions(options, ["signal"], "run");
-    const call = this.#parse(inputs);
-    return this.#traced(call).run(call.args, signal) as Promise<Results<Outputs>>;
+    const { graph, args } = this.#traces.graphFor(inputs);
+    return graph.run(args, signal) as Promise<Results<Outputs>>;
   }
 
-  /** Runs it, and also returns the tensors that it gave a name with `named`: those in `names`, or else all. */
+  /** Runs the program, and also returns the tensors that it marked with `named`: those in `names`, or else all. */
   capture(
     ...args: RunArguments<Inputs, RunOptions & { readonly names?: readonly string[] }>
   ): Promise<{ outputs: Results<Outputs>; named: Record<string, Result> }>;
@@ -635,26 +539,24 @@ export class Program<Inputs, Outputs> {
     options: RunOptions & { readonly names?: readonly string[] } = {},
   ): Promise<{ outputs: Results<Outputs>; named: Record<string, Result> }> {
     const { signal, names } = checkOptions(options, ["signal", "names"], "capture");
-    const call = this.#parse(inputs);
-    return this.#traced(call, { names }).run(call.args, signal) as ReturnType<typeof this.capture>;
+    const { graph, args } = this.#traces.graphFor(inputs, { names });
+    return graph.run(args, signal) as ReturnType<typeof this.capture>;
   }
 
-  /** Runs it once, with the same results and writes as `run`, but one step at a time, and says what each took. */
+  /** Runs the program with the same results and writes as `run`, but one step at a time, and times each step. */
   profile(...args: RunArguments<Inputs>): Promise<Profile<Results<Outputs>>>;
   async profile(inputs?: unknown, options: RunOptions = {}): Promise<Profile<Results<Outputs>>> {
     const { signal } = checkOptions(options, ["signal"], "profile");
-    const call = this.#parse(inputs);
+    const { graph, args } = this.#traces.graphFor(inputs);
     const log: TimedStep[] = [];
-    return new Profile((await this.#traced(call).run(call.args, signal, log)) as Results<Outputs>, log);
+    return new Profile((await graph.run(args, signal, log)) as Results<Outputs>, log);
   }
 
-  /** Plans it for inputs like these without running it, and says which backend takes each step. */
+  /** Plans the program for inputs like these without running it, and says which backend takes each step. */
   async explain(...[inputs]: RunArguments<Inputs, never>): Promise<PlanSummary> {
-    const call = this.#parse(inputs);
-    const traced = this.#traced(call);
-    const bindings = traced.bindings(call.args);
-    const { runtime } = this.#device;
-    const plan = await runtime.enqueue(() => runtime.executor.plan(traced.keyed, bindings));
+    const { graph, args } = this.#traces.graphFor(inputs);
+    const bindings = graph.bindings(args);
+    const plan = await this.#runtime.enqueue(() => this.#runtime.executor.plan(graph.keyed, bindings));
     const steps = plan.steps.map(({ backend, nodes, writes }) => ({
       backend: backend.name,
       ops: [...new Set(nodes.map((node) => node.userOp))],
@@ -663,85 +565,12 @@ export class Program<Inputs, Outputs> {
     return { steps, arenaBytes: plan.arenaBytes, liveBytes: plan.peakBytes };
   }
 
-  /** Forgets its traces. Runs that have been started still finish. */
+  /** Drops the cached traces. Runs that have been started still finish. */
   async dispose(): Promise<void> {
-    this.#body = undefined;
-    this.#traces.clear();
+    this.#traces.dispose();
   }
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.dispose();
-  }
-
-  #parse(inputs: unknown): Call {
-    this.#device.runtime.checkOpen();
-    const args: Argument[] = [];
-    const signatures: Signature[] = [];
-    let key = "";
-    const add = (leaf: unknown, path: string): number => {
-      const name = path === "" ? "the input" : `input "${path}"`;
-      if (leaf instanceof Variable) {
-        checkDevice(leaf, this.#device);
-        if (args.includes(leaf)) return args.indexOf(leaf);
-      } else if (leaf instanceof Tensor) {
-        refuse("ARGUMENT", `${name} is a Tensor, which holds no data; pass { data, shape }, a result, or a Variable`);
-      }
-      const given = leaf instanceof Variable ? leaf : toHostBytes(name, leaf);
-      checkRankLimit(given.shape);
-      key += `${given instanceof Variable ? given.frozen : ""} ${given.dtype} ${given.shape};`;
-      signatures.push({ dtype: given.dtype, shape: given.shape });
-      return args.push(given instanceof Variable ? given : given.bytes) - 1;
-    };
-    const nesting = asOp("run", () => mapTree(inputs, add, isHostData));
-    return { args, signatures, nesting, key: key + JSON.stringify(nesting) };
-  }
-
-  #traced(call: Call, capture?: { names: readonly string[] | undefined }): TracedGraph {
-    const key = capture === undefined ? call.key : call.key + JSON.stringify(capture);
-    const general = this.#traces.getOrCreate(key, () => this.#trace(call, new Set(), capture));
-    // A variable that is both passed and captured is one piece of state, and needs a trace that knows it.
-    const shared = call.args.filter((arg): arg is Variable => arg instanceof Variable && general.captured.has(arg));
-    if (shared.length === 0) return general;
-    const which = shared.map((variable) => `${call.args.indexOf(variable)}=${variable.leaf.id}`);
-    return this.#traces.getOrCreate(key + which, () => this.#trace(call, new Set(shared), capture));
-  }
-
-  #trace(
-    call: Call,
-    shared: ReadonlySet<Variable>,
-    capture: { names: readonly string[] | undefined } | undefined,
-  ): TracedGraph {
-    const body = this.#body;
-    if (body === undefined) throw new GgmlError("DISPOSED", "the program has been disposed of");
-    const parameters = call.args.map((arg, i): Tensor => {
-      if (!(arg instanceof Variable)) return new Tensor(apply(inputOp, [], call.signatures[i]));
-      return shared.has(arg)
-        ? arg
-        : new Variable(this.#device, { ...call.signatures[i], frozen: arg.frozen, name: undefined }, undefined);
-    });
-    const leaves: Node[] = parameters.map((each) => (each instanceof Variable ? each.leaf : each.node));
-    const inputs = mapTree(call.nesting ?? {}, (index) => parameters[index as number]) as Inputs;
-    const { result, writes, used } = trace(() => {
-      const outputs = asOp(undefined, () => callBody(body, inputs));
-      if (outputs instanceof Promise) {
-        outputs.catch(() => {});
-        throw new GgmlError("USAGE", "a compiled function only builds a graph, so it cannot be async");
-      }
-      return flattenOutputs(outputs);
-    });
-    if (capture === undefined) return new TracedGraph(this.#device, result.nodes, result.nesting, writes, leaves, used);
-    const named = [...namedTensors([...result.nodes, ...writes.map((write) => write.value)], capture.names)];
-    const nesting = {
-      outputs: result.nesting,
-      named: Object.fromEntries(named.map(([name], i) => [name, result.nodes.length + i])),
-    };
-    return new TracedGraph(
-      this.#device,
-      [...result.nodes, ...named.map(([, node]) => node)],
-      nesting,
-      writes,
-      leaves,
-      used,
-    );
   }
 }

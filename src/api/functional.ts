@@ -1,27 +1,29 @@
+// Ops that are functions and not methods, as in torch.nn.functional: linear algebra, norms, RoPE, attention and the
+// cross-entropy loss. Convolution and pooling are in spatial.ts, and the linear recurrences in recurrent.ts.
 import { checkFlag, checkOptions } from "../base/checks.js";
-import { attention as attend, alibiSlopes as slopes } from "../ops/attention.js";
-import { expertLinear as multiplyByExperts, solveTriangular as solve } from "../ops/matmul.js";
+import { alibiSlopes as alibiSlopesNode, attention as attentionNode } from "../ops/attention.js";
+import { expertLinear as expertLinearNode, solveTriangular as solveTriangularNode } from "../ops/matmul.js";
 import * as norms from "../ops/norms.js";
 import type { Yarn } from "../ops/rope.js";
-import { rope as rotate } from "../ops/rope.js";
-import { crossEntropy as entropy } from "../ops/softmax.js";
+import { rope as ropeNode } from "../ops/rope.js";
+import { crossEntropy as crossEntropyNode } from "../ops/softmax.js";
 import { build, nodeOf, operandOf, optionalNodeOf, type Tensor } from "./tensor.js";
 
 /**
- * A linear layer whose weight is chosen for each row from `[experts, outputs, inputs]`. The ids broadcast against all
- * but the last axis of `x`: `[tokens, 1, inputs]` with ids `[tokens, used]` gives `[tokens, used, outputs]`. An id out
- * of range rejects the run. As in `linear`, quantised weights may quantise the activations.
+ * A mixture-of-experts linear layer: each row's weight is chosen from `[experts, outputs, inputs]`. The ids broadcast
+ * against all but the last axis of `x`: `[tokens, 1, inputs]` with ids `[tokens, used]` gives `[tokens, used,
+ * outputs]`. An id out of range rejects the run. As in `linear`, quantised weights may quantise the activations.
  */
 export function expertLinear(x: Tensor, experts: Tensor, ids: Tensor): Tensor {
   return build("expertLinear", () =>
-    multiplyByExperts(nodeOf(x, "the input"), nodeOf(experts, "the experts"), nodeOf(ids, "the ids")),
+    expertLinearNode(nodeOf(x, "the input"), nodeOf(experts, "the experts"), nodeOf(ids, "the ids")),
   );
 }
 
 export interface TriangularOptions {
   /** Which triangle of `a` is read. */
   readonly upper: boolean;
-  /** Solves `a x = b`, which is the default, or else `x a = b`. */
+  /** True, the default, solves `a x = b`, and false `x a = b`. */
   readonly left?: boolean;
   /** Takes the diagonal to be ones, without reading it. */
   readonly unitriangular?: boolean;
@@ -31,7 +33,7 @@ export interface TriangularOptions {
 export function solveTriangular(a: Tensor, b: Tensor, options: TriangularOptions): Tensor {
   return build("solveTriangular", () => {
     const { upper, left = true, unitriangular = false } = checkOptions(options, ["upper", "left", "unitriangular"]);
-    return solve(nodeOf(a, "a"), nodeOf(b, "b"), {
+    return solveTriangularNode(nodeOf(a, "a"), nodeOf(b, "b"), {
       upper: checkFlag("upper", upper),
       left: checkFlag("left", left),
       unitriangular: checkFlag("unitriangular", unitriangular),
@@ -42,18 +44,18 @@ export function solveTriangular(a: Tensor, b: Tensor, options: TriangularOptions
 export interface NormOptions {
   readonly weight?: Tensor;
   readonly bias?: Tensor;
-  /** Added to the mean square, under the root. The default is 1e-5. */
+  /** Added to the mean square or the variance, inside the square root. The default is 1e-5. */
   readonly eps?: number;
 }
 
-function settingsOf(options: NormOptions): [eps: number, affine: norms.Affine] {
+function normSettings(options: NormOptions): [eps: number, affine: norms.Affine] {
   const { weight, bias, eps = 1e-5 } = checkOptions(options, ["weight", "bias", "eps"]);
   return [eps, { weight: optionalNodeOf(weight, "weight"), bias: optionalNodeOf(bias, "bias") }];
 }
 
 function norm(name: "rmsNorm" | "layerNorm", x: Tensor, options: NormOptions): Tensor {
   return build(name, () => {
-    const [eps, affine] = settingsOf(options);
+    const [eps, affine] = normSettings(options);
     return norms.normalize(nodeOf(x, "the input"), eps, name === "layerNorm", affine);
   });
 }
@@ -70,7 +72,7 @@ export function layerNorm(x: Tensor, options: NormOptions = {}): Tensor {
 
 /** Layer norm over each group of neighbouring channels of `[batch, channels, ...]`. Weight and bias are `[channels]`. */
 export function groupNorm(x: Tensor, groups: number, options: NormOptions = {}): Tensor {
-  return build("groupNorm", () => norms.groupNorm(nodeOf(x, "the input"), groups, ...settingsOf(options)));
+  return build("groupNorm", () => norms.groupNorm(nodeOf(x, "the input"), groups, ...normSettings(options)));
 }
 
 /**
@@ -83,19 +85,19 @@ export function batchNorm(x: Tensor, mean: Tensor, variance: Tensor, options: No
       nodeOf(x, "the input"),
       nodeOf(mean, "the mean"),
       nodeOf(variance, "the variance"),
-      ...settingsOf(options),
+      ...normSettings(options),
     ),
   );
 }
 
 export interface L2NormalizeOptions {
-  /** The default is the last. */
+  /** The default is the last axis. */
   readonly axis?: number;
-  /** The least length to divide by. The default is 1e-12. */
+  /** A lower bound on the divisor. The default is 1e-12. */
   readonly eps?: number;
 }
 
-/** Scales vectors to a Euclidean length of 1, as PyTorch's `normalize` does. */
+/** Scales vectors to an L2 norm of 1, as PyTorch's `normalize` does. */
 export function l2Normalize(x: Tensor, options: L2NormalizeOptions = {}): Tensor {
   return build("l2Normalize", () => {
     const { axis = -1, eps = 1e-12 } = checkOptions(options, ["axis", "eps"]);
@@ -106,39 +108,41 @@ export function l2Normalize(x: Tensor, options: L2NormalizeOptions = {}): Tensor
 export interface YarnOptions {
   /** The context length that the model was trained with. */
   readonly originalLength: number;
-  /** A pair that makes this many turns in the original length is not scaled. The default is 32. */
+  /** A pair that makes at least this many turns in the original length is not scaled. The default is 32. */
   readonly betaFast?: number;
-  /** A pair that makes this few is scaled in full. The default is 1. */
+  /** A pair that makes at most this many turns is scaled in full. The default is 1. */
   readonly betaSlow?: number;
-  /** How far the fast pairs are spared, from 0 to 1. The default is 1. */
+  /** The extrapolation factor: how far the high frequencies escape scaling, from 0 to 1. The default is 1. */
   readonly strength?: number;
 }
 
 export interface RopeOptions {
-  /** Pair `i` turns by `position * base ** (-2 * i / dimensions)`. The default is 10,000. */
+  /** Pair `i` is rotated by `position * base ** (-2 * i / dimensions)`. The default is 10,000. */
   readonly base?: number;
   /** Where the rotated part starts in each row. The default is 0. */
   readonly offset?: number;
   /** How many elements of each row are rotated; by default, all from the offset. */
   readonly dimensions?: number;
-  /** Pairs are neighbours, as in GGUF Llama files. By default element `i` pairs with `i + dimensions / 2`. */
+  /** Pairs are adjacent, as in GGUF Llama files. By default element `i` pairs with `i + dimensions / 2`, as in NeoX. */
   readonly interleaved?: boolean;
   /** Divides each pair's frequency. */
   readonly frequencyFactors?: Tensor;
   /** Multiplies the positions: 0.25 stretches the context four times. */
   readonly positionScale?: number;
-  /** Applies `positionScale` only to the slow pairs, and multiplies the rotated part by `1 - 0.1 * ln(positionScale)`. */
+  /**
+   * Applies `positionScale` only to the low frequencies, and scales the rotated part by `1 - 0.1 * ln(positionScale)`.
+   */
   readonly yarn?: YarnOptions;
   /** Multiplies the rotated part. */
   readonly magnitude?: number;
   /**
-   * For positions with several coordinates on their last axis, such as time, row and column: which of them turns each
-   * pair. Sections of 2, 1 and 1 pairs are `[0, 0, 1, 2]`.
+   * M-RoPE, for positions with several coordinates on their last axis, such as time, row and column: the coordinate
+   * that rotates each pair. Sections of 2, 1 and 1 pairs are `[0, 0, 1, 2]`.
    */
   readonly coordinates?: readonly number[];
 }
 
-const OPTIONS = [
+const ROPE_OPTIONS = [
   "base",
   "offset",
   "dimensions",
@@ -156,13 +160,13 @@ function yarnOf(options: YarnOptions): Yarn {
   return { originalLength, betaFast, betaSlow, strength };
 }
 
-/** Rotary position embedding of the last axis. The positions broadcast against the other axes. */
+/** Rotary position embedding (RoPE) of the last axis. The positions broadcast against the other axes. */
 export function rope(x: Tensor, positions: Tensor, options: RopeOptions = {}): Tensor {
   return build("rope", () => {
-    options = checkOptions(options, OPTIONS);
+    options = checkOptions(options, ROPE_OPTIONS);
     const { dimensions, frequencyFactors, yarn, coordinates } = options;
     const { base = 10_000, offset = 0, interleaved = false, positionScale = 1, magnitude = 1 } = options;
-    return rotate(nodeOf(x, "the input"), nodeOf(positions, "the positions"), {
+    return ropeNode(nodeOf(x, "the input"), nodeOf(positions, "the positions"), {
       base,
       offset,
       dimensions,
@@ -177,26 +181,32 @@ export function rope(x: Tensor, positions: Tensor, options: RopeOptions = {}): T
 }
 
 export interface AttentionOptions {
-  /** Multiplies the scores. The default is one over the root of the head size. */
+  /** Multiplies the scores. The default is `1 / sqrt(size)`, for the head size. */
   readonly scale?: number;
-  /** The queries stand at the last of the live positions, and each sees the keys up to its own. */
+  /** A causal mask. The queries are the last of the `length` positions, and each attends to the keys up to its own. */
   readonly causal?: boolean;
-  /** How many keys are live, for each batch item; the rest are never read. By default, all. */
+  /**
+   * How many keys are valid for each batch item, as in a partly filled KV cache. The rest are never read. By default,
+   * all.
+   */
   readonly length?: Tensor | number;
-  /** Broadcasts to `[...batch, heads, queries, keys]`. A bool mask is true where a query may look; any other is added. */
+  /**
+   * Broadcasts to `[...batch, heads, queries, keys]`. A bool mask is true where a query may attend; any other is added
+   * to the scores.
+   */
   readonly mask?: Tensor;
   /** `[heads]`, positive: multiplies each head's mask, so that all heads can share one. See `alibiSlopes`. */
   readonly maskScales?: Tensor;
   /** Bounds each scaled score `s` as `softcap * tanh(s / softcap)`, before the mask is added. */
   readonly softcap?: number;
-  /** `[heads]`: one more logit in each softmax, which takes its share of the weight and adds no value. */
+  /** Attention sinks, `[heads]`: an extra logit in each softmax, which counts only in its denominator. */
   readonly sinks?: Tensor;
 }
 
 /**
- * Scaled dot-product attention, without the score matrix in memory. Each operand is `[...batch, heads, positions,
- * size]`; keys and values may have fewer heads, each serving a group of neighbouring query heads. The result is f32,
- * and zero for a query that sees no key.
+ * Scaled dot-product attention. As in flash attention, the score matrix is never stored. Each operand is `[...batch,
+ * heads, positions, size]`. Keys and values may have fewer heads, each serving a group of adjacent query heads (GQA).
+ * The result is f32, and zero for a query that attends to no key.
  */
 export function attention(queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions = {}): Tensor {
   return build("attention", () => {
@@ -209,7 +219,7 @@ export function attention(queries: Tensor, keys: Tensor, values: Tensor, options
       "softcap",
       "sinks",
     ]);
-    return attend(nodeOf(queries, "the queries"), nodeOf(keys, "the keys"), nodeOf(values, "the values"), {
+    return attentionNode(nodeOf(queries, "the queries"), nodeOf(keys, "the keys"), nodeOf(values, "the values"), {
       ...rest,
       length: length === undefined ? undefined : operandOf(length),
       mask: optionalNodeOf(mask, "mask"),
@@ -226,7 +236,7 @@ export function attention(queries: Tensor, keys: Tensor, values: Tensor, options
  * attention(q, k, v, { causal: true, mask: arange(keys).to("f32"), maskScales: alibiSlopes(heads) });
  */
 export function alibiSlopes(heads: number, maxBias = 8): Tensor {
-  return build("alibiSlopes", () => slopes(heads, maxBias));
+  return build("alibiSlopes", () => alibiSlopesNode(heads, maxBias));
 }
 
 export interface LossOptions {
@@ -234,10 +244,10 @@ export interface LossOptions {
   readonly reduction?: "mean" | "sum" | "none";
 }
 
-/** Classes lie on the logits' last axis. The target holds integer class indices, or a probability for each class. */
+/** Classes are on the logits' last axis. The target holds integer class indices, or a probability for each class. */
 export function crossEntropy(logits: Tensor, target: Tensor, options: LossOptions = {}): Tensor {
   return build("crossEntropy", () => {
     const { reduction = "mean" } = checkOptions(options, ["reduction"]);
-    return entropy(nodeOf(logits, "the logits"), nodeOf(target, "the target"), reduction);
+    return crossEntropyNode(nodeOf(logits, "the logits"), nodeOf(target, "the target"), reduction);
   });
 }

@@ -1,3 +1,4 @@
+// The public side of autograd: `grad`, custom VJPs and activation checkpointing.
 import { refuse } from "../base/errors.js";
 import { describeValue, mapTree } from "../base/values.js";
 import { isQuantized } from "../dtypes/layout.js";
@@ -7,12 +8,12 @@ import { asOp, reachable } from "../graph/node.js";
 import { backward, isRecomputed, recomputed } from "../ops/autograd.js";
 import { accumulator, cast } from "../ops/cast.js";
 import { isReal } from "../ops/checks.js";
-import { alias, full, stopGradient as stop, stopGradientOp, withGradient } from "../ops/views.js";
+import { alias, full, stopGradient as stopGradientNode, stopGradientOp, withGradient } from "../ops/views.js";
 import { Variable, Weights } from "./device.js";
 import { build, nodeOf, Tensor } from "./tensor.js";
 import { versionsOf } from "./trace.js";
 
-/** What `grad` gives for these parameters: a Tensor for each, and a record by name for a `Weights`. */
+/** What `grad` returns for these parameters: a Tensor for each, and a record by name for a `Weights`. */
 export type Gradients<Parameters> = Parameters extends Tensor
   ? Tensor
   : Parameters extends Weights
@@ -21,7 +22,10 @@ export type Gradients<Parameters> = Parameters extends Tensor
       ? { -readonly [K in keyof Parameters]: Gradients<Parameters[K]> }
       : Parameters;
 
-/** Of a variable that the program has written, the latest value that the loss depends on. */
+/**
+ * The node to differentiate for. For a variable that the program has written, it is the latest version that the loss
+ * uses.
+ */
 function targetFor(parameter: unknown, path: string, loss: Node): Node {
   const role = path === "" ? "the parameter" : `parameter "${path}"`;
   const node = nodeOf(parameter, role);
@@ -69,17 +73,17 @@ export function grad<Parameters>(loss: Tensor, parameters: Parameters): Gradient
 
 /** The same value, through which no gradient flows. */
 export function stopGradient(x: Tensor): Tensor {
-  return build("stopGradient", () => stop(nodeOf(x)));
+  return build("stopGradient", () => stopGradientNode(nodeOf(x)));
 }
 
-/** Given the output's gradient, the inputs and the output: the gradient of each input, or null where it is zero. */
+/** A VJP. From the output's gradient, the inputs and the output, it returns each input's gradient, or null for zero. */
 export type GradientRule<Inputs extends readonly Tensor[]> = (
   g: Tensor,
   inputs: Inputs,
   output: Tensor,
 ) => readonly (Tensor | null)[];
 
-/** @internal Calls a user's rule, and checks what it gives. */
+/** @internal Calls a user's VJP, and checks what it returns. */
 export function applyRule<Inputs extends readonly Tensor[]>(
   rule: GradientRule<Inputs>,
   g: Node,
@@ -104,7 +108,7 @@ export function applyRule<Inputs extends readonly Tensor[]>(
   });
 }
 
-/** The tensors that a function used besides its arguments, which it got as new nodes. */
+/** The nodes that a function closed over. Its arguments, `args`, are fresh aliases, so any older node was captured. */
 function capturedBy(value: Node, args: readonly Node[]): Node[] {
   const isOlder = (node: Node): boolean => args.every((arg) => node.id < arg.id) || node.op.kind === "leaf";
   const inside = (node: Node): boolean => !args.includes(node) && !isOlder(node) && !node.is(stopGradientOp);
@@ -112,7 +116,7 @@ function capturedBy(value: Node, args: readonly Node[]): Node[] {
 }
 
 /** Fails the backward pass if a gradient is wanted for the node. */
-function withoutGradient(node: Node): Node {
+function refuseGradient(node: Node): Node {
   return withGradient(node, [node], () =>
     refuse(
       "GRADIENT",
@@ -122,8 +126,8 @@ function withoutGradient(node: Node): Node {
 }
 
 /**
- * A function that computes `forward`, and whose gradient is given by `rule` instead of by the ops inside it. Only the
- * arguments get gradients, so pass every tensor that needs one as an argument: `grad` throws if one is captured instead.
+ * A function that computes `forward`, with `rule` as its VJP in place of those of the ops inside it. Only the arguments
+ * get gradients, so pass every tensor that needs one as an argument: `grad` throws if one is captured instead.
  */
 export function customGradient<Inputs extends readonly Tensor[]>(
   forward: (...inputs: Inputs) => Tensor,
@@ -139,14 +143,14 @@ export function customGradient<Inputs extends readonly Tensor[]>(
       const guards = capturedBy(
         value,
         inner.map((each) => each.node),
-      ).map(withoutGradient);
+      ).map(refuseGradient);
       return withGradient(value, [...nodes, ...guards], (g, y) => [...applyRule(rule, g, nodes, y), ...guards]);
     });
 }
 
 /**
- * The same function, but the values inside it are not kept for the backward pass, which computes them again. That
- * trades one more forward pass of the function for its memory. It may capture parameters, and use random numbers.
+ * Activation checkpointing: the values inside `block` are not saved for the backward pass, which recomputes them. That
+ * trades one more forward pass of the block for its memory. The block may capture parameters, and use random numbers.
  */
 export function checkpoint<Args extends readonly unknown[]>(
   block: (...args: Args) => Tensor,

@@ -1,3 +1,4 @@
+// Draws a graph in Graphviz's DOT language, with one box for each call of a public op and not for each primitive.
 import { mapTree } from "../base/values.js";
 import { formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
@@ -8,12 +9,12 @@ import { Variable, Weights } from "./device.js";
 import { nodeOf } from "./tensor.js";
 
 /** The nodes that one call made. */
-interface Box {
+interface DotBox {
   readonly id: string;
   readonly title: string;
   readonly role: keyof typeof STYLES;
-  readonly sources: Set<Box>;
-  /** Those of its nodes that are used outside it. */
+  readonly sources: Set<DotBox>;
+  /** The nodes that are used outside the box. */
   readonly results: Set<Node>;
 }
 
@@ -31,8 +32,8 @@ function escaped(text: string): string {
     .replace(/["\\]/g, "\\$&");
 }
 
-/** What tells a node's box from the others, its title and its role. */
-function placeOf(node: Node): [key: OpCall | Node, title: string, role: Box["role"]] {
+/** The identity, title and role of the box that a node belongs to. */
+function classify(node: Node): [key: OpCall | Node, title: string, role: DotBox["role"]] {
   if (node.is(inputOp)) return [node, "input", "data"];
   if (node.is(stateOp)) {
     const name = Variable.of(node)?.name;
@@ -40,13 +41,13 @@ function placeOf(node: Node): [key: OpCall | Node, title: string, role: Box["rol
   }
   const { call } = node;
   if (call === undefined) return [node, node.userOp, "op"];
-  // `grad` itself makes the first node of the backward pass and the last ones, and one box for all would be a loop.
+  // `grad` itself makes the first node of the backward pass and the last ones, so one box for all would form a cycle.
   if (call.name === "grad") return [node.storage, "grad", "gradient"];
   if (call.isGradient) return [call, call.name, "gradient"];
   return [call, node.is(nameOp) && node.attrs !== undefined ? `named "${node.attrs}"` : call.name, "op"];
 }
 
-/** Each tensor's node, with the paths at which it lies. */
+/** Each tensor's node, with its paths in the tree. */
 function rootsOf(tensors: unknown): Map<Node, string[]> {
   const roots = new Map<Node, string[]>();
   const tree = mapTree(tensors, (leaf) => (leaf instanceof Weights ? Object.fromEntries(leaf) : leaf));
@@ -57,10 +58,10 @@ function rootsOf(tensors: unknown): Map<Node, string[]> {
   return roots;
 }
 
-function boxesFor(roots: readonly Node[]): Box[] {
-  const boxes = new Map<OpCall | Node, Box>();
-  const boxOf = (node: Node): Box => {
-    const [key, title, role] = placeOf(node);
+function boxesFor(roots: readonly Node[]): DotBox[] {
+  const boxes = new Map<OpCall | Node, DotBox>();
+  const boxOf = (node: Node): DotBox => {
+    const [key, title, role] = classify(node);
     const box = boxes.get(key) ?? { id: `n${boxes.size}`, title, role, sources: new Set(), results: new Set() };
     boxes.set(key, box);
     return box;
@@ -71,7 +72,7 @@ function boxesFor(roots: readonly Node[]): Box[] {
       const source = boxOf(input);
       if (source === box) continue;
       box.sources.add(source);
-      // A rule may read an op's intermediate values, which are not its results.
+      // A VJP may read an op's intermediate values, which are not its results.
       if (box.role !== "gradient" || source.role !== "op") source.results.add(input);
     }
   }
@@ -89,9 +90,9 @@ export function toDot(tensors: unknown): string {
   const boxes = boxesFor([...roots.keys()]);
   const describe = (node: Node): string =>
     [...(roots.get(node) ?? []), `${node.dtype} ${formatShape(node.shape)}`].join(": ");
-  const declare = ({ id, title, role, results }: Box): string =>
+  const declare = ({ id, title, role, results }: DotBox): string =>
     `${id} [label="${[title, ...[...results].map(describe)].map(escaped).join("\\n")}", ${STYLES[role]}];`;
-  const arrow = (from: Box, to: Box): string =>
+  const arrow = (from: DotBox, to: DotBox): string =>
     `${from.id} -> ${to.id}${to.role === "gradient" && from.role !== "gradient" ? " [style=dashed, color=gray60]" : ""};`;
 
   const gradients = boxes.filter(({ role }) => role === "gradient").map((box) => `  ${declare(box)}`);

@@ -1,3 +1,4 @@
+// Tensors in host memory: checking and encoding the data that users pass in, and decoding and printing results.
 import { currentOwner, GgmlError, refuse } from "../base/errors.js";
 import { describeValue } from "../base/values.js";
 import { type ArrayOf, decodeToArray, dtypeOfArray, hasOwnArrayType, newArray } from "../dtypes/arrays.js";
@@ -15,7 +16,7 @@ export type Converted<D extends DType> = D extends "bool" | `i${8 | 16 | 32 | 64
   ? D
   : D | "f32";
 
-/** The dtype that data has when it is given none. */
+/** The dtype that is inferred for data that declares none. */
 export type DTypeOf<Data> = Data extends { readonly dtype: infer D extends DType }
   ? Converted<D>
   : "dtype" extends keyof Data
@@ -34,14 +35,17 @@ export type DTypeOf<Data> = Data extends { readonly dtype: infer D extends DType
                 ? "f32"
                 : DType;
 
-/** Values to put on a device, in index order. Without a dtype, it is the array's own: i32 for an unsigned array, and f32 for a plain one. */
+/**
+ * Values to put on a device, in row-major order. The default dtype is the array's own: i32 for an unsigned array, and
+ * f32 for a plain one.
+ */
 export interface HostValues {
   readonly data: ArrayLike<number> | BigInt64Array;
   readonly shape: readonly number[];
   readonly dtype?: DType;
 }
 
-/** A tensor as it is stored, such as blocks that are quantised already. */
+/** A tensor's raw bytes, such as blocks that are quantised already. */
 export interface HostBytes {
   readonly bytes: Uint8Array;
   readonly shape: readonly number[];
@@ -73,7 +77,9 @@ export class HostTensor<D extends DType = DType> implements HostValues {
     );
   }
 
-  /** The dtype, the shape and the values; of a large tensor, those at the ends of each axis. `console.log` shows this. */
+  /**
+   * The dtype, the shape and the values, as `console.log` shows them. A large tensor shows only the ends of each axis.
+   */
   toString(): string {
     const values = formatValues(this.dtype, this.shape, this.data);
     return `${this.dtype} ${formatShape(this.shape)}${this.shape.length > 1 ? "\n" : " "}${values}`;
@@ -95,7 +101,7 @@ export class HostTensor<D extends DType = DType> implements HostValues {
 /** A result of one of these dtypes. Testing its `dtype` narrows its `data`. */
 export type Result<D extends DType = DType> = D extends DType ? HostTensor<D> : never;
 
-/** Decodes bytes into an array of its own. */
+/** Decodes bytes into a new array. */
 export function numbersFrom(dtype: DType, bytes: Uint8Array): NumberArray {
   const array = decodeToArray(dtype, bytes);
   if (!(array instanceof BigInt64Array)) return array;
@@ -158,8 +164,8 @@ export function toHostBytes(name: string, value: unknown, preferred?: DType): Ho
   if ("type" in given && given.dtype === undefined) refuse("ARGUMENT", `${name} has a "type"; call that dtype`);
   const isRaw = "bytes" in given;
   const implied = isRaw || given.dtype !== undefined ? undefined : (preferred ?? impliedDType(name, given.data));
-  const origin = currentOwner();
-  const { shape, dtype } = asOp(origin === undefined ? name : `${origin}: ${name}`, () => {
+  const owner = currentOwner();
+  const { shape, dtype } = asOp(owner === undefined ? name : `${owner}: ${name}`, () => {
     const signature = { shape: checkShape(given.shape), dtype: implied ?? checkDType(given.dtype) };
     checkWholeBlocks(signature.dtype, signature.shape);
     return signature;
@@ -176,7 +182,7 @@ export function toHostBytes(name: string, value: unknown, preferred?: DType): Ho
   return { dtype, shape, bytes: isRaw ? bytesOf(given.bytes) : encodeValues(name, given.data, dtype) };
 }
 
-/** A copy, even of a Node Buffer, whose own `slice` makes none. */
+/** Copies even a Node Buffer, whose own `slice` does not. */
 export function snapshot(bytes: Uint8Array): Uint8Array {
   const copy = newArray(Uint8Array, bytes.length);
   copy.set(bytes);
@@ -184,8 +190,8 @@ export function snapshot(bytes: Uint8Array): Uint8Array {
 }
 
 /** A larger tensor shows only the ends of each long axis. */
-const MOST_SHOWN_WHOLE = 200;
-const EDGE = 3;
+const MAX_UNABRIDGED_SIZE = 200;
+const EDGE_ITEMS = 3;
 const DIGITS = 5;
 
 function formatNumber(value: number, dtype: DType): string {
@@ -197,9 +203,9 @@ function formatNumber(value: number, dtype: DType): string {
 }
 
 /** Nested rows with aligned columns, as NumPy prints them. */
-export function formatValues(dtype: DType, shape: readonly number[], data: ArrayLike<number>): string {
+function formatValues(dtype: DType, shape: readonly number[], data: ArrayLike<number>): string {
   if (data.length === 0) return "[]";
-  const isShortened = data.length > MOST_SHOWN_WHOLE;
+  const isShortened = data.length > MAX_UNABRIDGED_SIZE;
   let width = 0;
   const format = (axis: number, first: number): string => {
     if (axis === shape.length) {
@@ -211,11 +217,13 @@ export function formatValues(dtype: DType, shape: readonly number[], data: Array
     const run = (start: number, length: number): string[] =>
       Array.from({ length }, (_, i) => format(axis + 1, first + (start + i) * stride));
     const items =
-      isShortened && extent > 2 * EDGE ? [...run(0, EDGE), "...", ...run(extent - EDGE, EDGE)] : run(0, extent);
+      isShortened && extent > 2 * EDGE_ITEMS
+        ? [...run(0, EDGE_ITEMS), "...", ...run(extent - EDGE_ITEMS, EDGE_ITEMS)]
+        : run(0, extent);
     const depth = shape.length - 1 - axis;
     return `[${items.join(depth === 0 ? ", " : `,${"\n".repeat(Math.min(depth, 2))}${" ".repeat(axis + 1)}`)}]`;
   };
-  // The first time only finds the width.
+  // The first pass only measures the column width.
   format(0, 0);
   return format(0, 0);
 }

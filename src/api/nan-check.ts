@@ -1,5 +1,4 @@
-// Finds where a NaN comes from, with a trial run of the same graph that writes nothing and reports on every value.
-
+// `debug.nanCheck`: finds the first op to produce a NaN, by a dry run that writes nothing and flags every value.
 import type { Executor } from "../backends/executor.js";
 import type { Binding } from "../backends/storage.js";
 import { GgmlError } from "../base/errors.js";
@@ -13,21 +12,21 @@ import { max } from "../ops/reduce.js";
 import { full } from "../ops/views.js";
 import { type KeyedGraph, keyedGraph } from "../plan/computation.js";
 import { rebuild } from "../plan/simplify.js";
-import { Variable } from "./device.js";
+import { variableOf } from "./runtime.js";
 
 const describe = ({ dtype, shape }: Node): string => `${dtype} ${formatShape(shape)}`;
 
 export class NanCheck {
   readonly #original: KeyedGraph;
-  readonly #trial: KeyedGraph;
+  readonly #dryRun: KeyedGraph;
   /** The run's outputs and written values. */
   readonly #results: readonly Node[];
-  /** Where the trial's outputs say whether each operand has a NaN. */
+  /** For each operand, the index of the dry run's output that says whether it has a NaN. */
   readonly #flagAt = new Map<Node, number>();
 
   constructor(original: KeyedGraph) {
     const flags: Node[] = [];
-    // Each flag is made as soon as its value is, so that the value can die as early as it otherwise would.
+    // Each flag is made just before its value's first use, so that the value's lifetime does not grow.
     const watch = (operand: Node): void => {
       if (this.#flagAt.has(operand) || !isFloat(operand.dtype) || operand.size === 0) return;
       this.#flagAt.set(operand, flags.push(cast(max(ne(operand, operand)), "bool")) - 1);
@@ -39,13 +38,13 @@ export class NanCheck {
     }).outputs;
     for (const result of this.#results) watch(result);
     this.#original = original;
-    this.#trial = keyedGraph({ outputs: flags, writes: [] });
+    this.#dryRun = keyedGraph({ outputs: flags, writes: [] });
   }
 
-  /** Throws if the run would output or store a NaN. Ops may make NaNs that they mask again, so only those count. */
+  /** Throws if the run would output or store a NaN. One that an op makes and then masks out does not count. */
   async check(executor: Executor, bindings: readonly Binding[], signal: AbortSignal | undefined): Promise<void> {
-    const given = this.#trial.leaves.map((leaf) => bindings[this.#original.slotOf.get(leaf) as number]);
-    const flags = await executor.run(this.#trial, given, signal);
+    const given = this.#dryRun.leaves.map((leaf) => bindings[this.#original.slotOf.get(leaf) as number]);
+    const flags = await executor.run(this.#dryRun, given, signal);
     const hasNan = (operand: Node): boolean => flags[this.#flagAt.get(operand) ?? -1]?.[0] === 1;
     const oldest = (operands: readonly Node[]): Node | undefined =>
       operands
@@ -55,9 +54,9 @@ export class NanCheck {
 
     let source = oldest(this.#results);
     if (source === undefined) return;
-    let user: Node | undefined;
+    let consumer: Node | undefined;
     for (let earlier = oldest(source.inputs); earlier !== undefined; earlier = oldest(earlier.inputs))
-      [user, source] = [source, earlier];
+      [consumer, source] = [source, earlier];
     if (source.op.kind !== "leaf") {
       const operands = source.inputs.map(describe).join(" and ");
       const step = source.op.name === source.userOp ? "" : `, in its ${source.op.name}${operands && ` of ${operands}`}`;
@@ -66,10 +65,10 @@ export class NanCheck {
         `${source.userOp} is the first op to produce a NaN${step}; that result is ${describe(source)}`,
       );
     }
-    const holder = Variable.of(source) ?? `an input, ${describe(source)},`;
+    const holder = variableOf(source) ?? `an input, ${describe(source)},`;
     throw new GgmlError(
       "NOT_FINITE",
-      `${holder} holds a NaN before the run${user ? `, which ${user.userOp} passes on` : ""}`,
+      `${holder} holds a NaN before the run${consumer ? `, which ${consumer.userOp} passes on` : ""}`,
     );
   }
 }

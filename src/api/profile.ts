@@ -1,12 +1,13 @@
+// The result of `Program.profile`: step timings grouped by op and shape, as a table or a Chrome trace.
 import type { TimedStep } from "../backends/profiler.js";
 import { distinctReads } from "../backends/profiler.js";
 import { formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import type { Step } from "../plan/step.js";
 
-/** The steps of a run that do the same thing to the same shapes, taken together. */
+/** The totals of a run's steps that have the same ops, shapes and backend. */
 export interface OpProfile {
-  /** The ops that were fused, with `+` between them; and in brackets the primitive, where it has a step of its own. */
+  /** The fused ops, joined by `+`. A primitive that has a step of its own follows in brackets. */
   readonly name: string;
   /** Such as `f32 [8, 64], q4_0 [32, 64] -> f32 [8, 32]`. */
   readonly shapes: string;
@@ -14,22 +15,19 @@ export interface OpProfile {
   readonly count: number;
   readonly milliseconds: number;
   readonly flops: number;
-  /** Each operand and result once, whether it lay in a cache or not. */
+  /** The bytes read and written, counting each operand and result once, whether or not it was in a cache. */
   readonly bytes: number;
   readonly gigaflopsPerSecond: number;
   readonly gigabytesPerSecond: number;
 }
 
-const MOST_NAME_COLUMNS = 44;
+const MAX_NAME_WIDTH = 44;
 const HEADINGS = ["ms", "share", "count", "GFLOP/s", "GB/s", "backend", "op", "shapes"];
 const NUMBER_COLUMNS = 5;
 
 function nameOf({ nodes }: Step): string {
-  const own = nodes.filter(({ op, userOp: origin }) => op.kind === "opaque" && op.name !== origin);
-  return [
-    [...new Set(nodes.map(({ userOp: origin }) => origin))].join("+"),
-    ...own.map(({ op }) => `(${op.name})`),
-  ].join(" ");
+  const own = nodes.filter(({ op, userOp }) => op.kind === "opaque" && op.name !== userOp);
+  return [[...new Set(nodes.map(({ userOp }) => userOp))].join("+"), ...own.map(({ op }) => `(${op.name})`)].join(" ");
 }
 
 function shapesOf(step: Step): string {
@@ -38,22 +36,22 @@ function shapesOf(step: Step): string {
   return `${list(distinctReads(step))} -> ${list(step.writes)}`.trim();
 }
 
-type Totals = Omit<OpProfile, "gigaflopsPerSecond" | "gigabytesPerSecond">;
+type OpTotals = Omit<OpProfile, "gigaflopsPerSecond" | "gigabytesPerSecond">;
 
-function withRates(totals: Totals): OpProfile {
+function withRates(totals: OpTotals): OpProfile {
   const rate = (amount: number): number => (totals.milliseconds > 0 ? amount / totals.milliseconds / 1e6 : 0);
   return { ...totals, gigaflopsPerSecond: rate(totals.flops), gigabytesPerSecond: rate(totals.bytes) };
 }
 
-function together(alike: readonly OpProfile[]): OpProfile {
-  const sum = (key: "milliseconds" | "flops" | "bytes"): number => alike.reduce((total, op) => total + op[key], 0);
+function aggregate(ops: readonly OpProfile[]): OpProfile {
+  const sum = (key: "milliseconds" | "flops" | "bytes"): number => ops.reduce((total, op) => total + op[key], 0);
   const [milliseconds, flops, bytes] = [sum("milliseconds"), sum("flops"), sum("bytes")];
-  return withRates({ ...alike[0], count: alike.length, milliseconds, flops, bytes });
+  return withRates({ ...ops[0], count: ops.length, milliseconds, flops, bytes });
 }
 
 /** Where the time of one run went. Printing it shows a table. */
 export class Profile<Outputs = unknown> {
-  /** What `run` would have given. */
+  /** What `run` would have returned. */
   readonly outputs: Outputs;
   /** The slowest first. */
   readonly ops: readonly OpProfile[];
@@ -74,7 +72,7 @@ export class Profile<Outputs = unknown> {
       groups.get(key)?.push(op);
     }
     this.outputs = outputs;
-    this.ops = [...groups.values()].map(together).sort((a, b) => b.milliseconds - a.milliseconds);
+    this.ops = [...groups.values()].map(aggregate).sort((a, b) => b.milliseconds - a.milliseconds);
     this.milliseconds = this.ops.reduce((total, op) => total + op.milliseconds, 0);
   }
 
@@ -94,7 +92,7 @@ export class Profile<Outputs = unknown> {
   }
 
   toString(): string {
-    const all = together(this.#steps.map(({ op }) => op));
+    const all = aggregate(this.#steps.map(({ op }) => op));
     const cells = (op: OpProfile): string[] => [
       op.milliseconds.toFixed(3),
       `${((100 * op.milliseconds) / (this.milliseconds || 1)).toFixed(1)}%`,
@@ -102,11 +100,11 @@ export class Profile<Outputs = unknown> {
       op.flops === 0 ? "-" : op.gigaflopsPerSecond.toFixed(1),
       op.gigabytesPerSecond.toFixed(1),
       op.backend,
-      op.name.length > MOST_NAME_COLUMNS ? `${op.name.slice(0, MOST_NAME_COLUMNS - 3)}...` : op.name,
+      op.name.length > MAX_NAME_WIDTH ? `${op.name.slice(0, MAX_NAME_WIDTH - 3)}...` : op.name,
       op.shapes,
     ];
     const rows = [HEADINGS, ...[...this.ops, { ...all, backend: "", name: "total", shapes: "" }].map(cells)];
-    const widths = HEADINGS.map((_, i) => rows.reduce((most, row) => Math.max(most, row[i].length), 0));
+    const widths = HEADINGS.map((_, i) => rows.reduce((widest, row) => Math.max(widest, row[i].length), 0));
     const align = (cell: string, i: number): string =>
       i < NUMBER_COLUMNS ? cell.padStart(widths[i]) : cell.padEnd(widths[i]);
     return rows.map((row) => row.map(align).join("  ").trimEnd()).join("\n");

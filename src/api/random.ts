@@ -1,4 +1,5 @@
-// Each function here draws from a random state and advances it by `assign`, so it works inside a compiled function.
+// Random numbers. Each function draws with the key in a state variable and advances that by `assign`, so it works only
+// inside a compiled function.
 import { checkInteger } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { describeValue } from "../base/values.js";
@@ -12,7 +13,7 @@ import { Device, Variable } from "./device.js";
 import { build, buildStrict, nodeOf, Tensor } from "./tensor.js";
 import { isTracing } from "./trace.js";
 
-/** 2^64 over the golden ratio. Its multiples lie far apart, so no seed's keys run into another's. */
+/** 2^64 over the golden ratio. Its multiples lie far apart, so the key sequences of different seeds do not overlap. */
 const SEED_SPACING = 0x9e3779b97f4a7c15n;
 
 /**
@@ -47,16 +48,16 @@ function checkProbability(p: number): number {
 
 /** Uniform f32 values from 0 up to, but not including, 1. Each call and each run gives new ones. */
 export function rand(state: Variable, shape: readonly number[]): Tensor<"f32">;
-export function rand(state: Variable, shape: readonly number[], ...more: unknown[]): Tensor {
-  return buildStrict("rand", more, "scale or convert the result", () =>
+export function rand(state: Variable, shape: readonly number[], ...surplus: unknown[]): Tensor {
+  return buildStrict("rand", surplus, "scale or convert the result", () =>
     random.uniform(takeKey(state), checkShape(shape)),
   );
 }
 
 /** Normal f32 values, with mean 0 and variance 1. */
 export function randn(state: Variable, shape: readonly number[]): Tensor<"f32">;
-export function randn(state: Variable, shape: readonly number[], ...more: unknown[]): Tensor {
-  return buildStrict("randn", more, "scale or convert the result", () =>
+export function randn(state: Variable, shape: readonly number[], ...surplus: unknown[]): Tensor {
+  return buildStrict("randn", surplus, "scale or convert the result", () =>
     random.normal(takeKey(state), checkShape(shape)),
   );
 }

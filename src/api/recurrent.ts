@@ -1,4 +1,4 @@
-// Recurrent layers. They unroll over the tokens, so a long sequence is best fed in pieces, passing the state on.
+// Linear recurrent layers. Each is unrolled over the tokens, so feed a long sequence in chunks, passing the state on.
 import { checkOptions } from "../base/checks.js";
 import type { Node } from "../graph/node.js";
 import type { ScanResult } from "../ops/recurrent.js";
@@ -6,9 +6,12 @@ import * as recurrent from "../ops/recurrent.js";
 import { build, nodeOf, optionalNodeOf, type Tensor } from "./tensor.js";
 
 export interface RecurrentInputs {
-  /** `[batch, tokens, heads, keySize]`, already scaled. With fewer heads than the values, each serves a group of neighbours. */
+  /**
+   * `[batch, tokens, heads, keySize]`, already scaled. With fewer heads than the values, each serves a group of
+   * adjacent value heads.
+   */
   readonly queries: Tensor;
-  /** As the queries. */
+  /** Shaped like the queries. */
   readonly keys: Tensor;
   /** `[batch, tokens, heads, valueSize]` */
   readonly values: Tensor;
@@ -25,7 +28,7 @@ export interface RecurrentResult {
   readonly state: Tensor;
 }
 
-function layer<Name extends string>(
+function buildRecurrence<Name extends string>(
   name: string,
   inputs: Readonly<Record<Name, Tensor> & { state?: Tensor }>,
   required: readonly Name[],
@@ -42,16 +45,18 @@ function layer<Name extends string>(
   return { output, state: build(name, () => states[states.length - 1]) };
 }
 
-const COMMON = ["queries", "keys", "values", "decay"] as const;
+const COMMON_INPUTS = ["queries", "keys", "values", "decay"] as const;
 
 /** For each token and head: `S = S * decay + outer(v, k)`, and the output is `S q`. */
 export function gatedLinearAttention(inputs: RecurrentInputs): RecurrentResult {
-  return layer("gatedLinearAttention", inputs, COMMON, recurrent.gatedLinearAttention);
+  return buildRecurrence("gatedLinearAttention", inputs, COMMON_INPUTS, recurrent.gatedLinearAttention);
 }
 
 /** `S = S * decay`, then `S += beta * outer(v - S k, k)`, and the output is `S q`. `beta` is `[batch, tokens, heads]`. */
 export function gatedDeltaRule(inputs: RecurrentInputs & { readonly beta: Tensor }): RecurrentResult {
-  return layer("gatedDeltaRule", inputs, [...COMMON, "beta"], (nodes) => recurrent.gatedDeltaRule(nodes, nodes.beta));
+  return buildRecurrence("gatedDeltaRule", inputs, [...COMMON_INPUTS, "beta"], (nodes) =>
+    recurrent.gatedDeltaRule(nodes, nodes.beta),
+  );
 }
 
 /**
@@ -59,12 +64,14 @@ export function gatedDeltaRule(inputs: RecurrentInputs & { readonly beta: Tensor
  * receptance, and `bonus` is `[heads, keySize]`.
  */
 export function rwkv6(inputs: RecurrentInputs & { readonly bonus: Tensor }): RecurrentResult {
-  return layer("rwkv6", inputs, [...COMMON, "bonus"], (nodes) => recurrent.rwkv6(nodes, nodes.bonus));
+  return buildRecurrence("rwkv6", inputs, [...COMMON_INPUTS, "bonus"], (nodes) => recurrent.rwkv6(nodes, nodes.bonus));
 }
 
 /** `S = S * decay + outer(S a, b) + outer(v, k)`, and the output is `S q`. `a` and `b` broadcast as `decay` does. */
 export function rwkv7(inputs: RecurrentInputs & { readonly a: Tensor; readonly b: Tensor }): RecurrentResult {
-  return layer("rwkv7", inputs, [...COMMON, "a", "b"], (nodes) => recurrent.rwkv7(nodes, nodes.a, nodes.b));
+  return buildRecurrence("rwkv7", inputs, [...COMMON_INPUTS, "a", "b"], (nodes) =>
+    recurrent.rwkv7(nodes, nodes.a, nodes.b),
+  );
 }
 
 export interface SelectiveScanInputs {
@@ -74,9 +81,9 @@ export interface SelectiveScanInputs {
   readonly dt: Tensor;
   /** `[heads, stateSize]` in Mamba, and `[heads, 1]` in Mamba-2. */
   readonly a: Tensor;
-  /** `[batch, tokens, groups, stateSize]`. Each group serves some neighbouring heads. */
+  /** `[batch, tokens, groups, stateSize]`. Each group serves adjacent heads. */
   readonly b: Tensor;
-  /** As `b`. */
+  /** Shaped like `b`. */
   readonly c: Tensor;
   /** `[batch, heads, headSize, stateSize]`. The default is zeros. */
   readonly state?: Tensor;
@@ -84,5 +91,5 @@ export interface SelectiveScanInputs {
 
 /** Mamba's state-space scan: `S = S * exp(dt * a) + outer(dt * x, b)`, and the output is `S c`. */
 export function selectiveScan(inputs: SelectiveScanInputs): RecurrentResult {
-  return layer("selectiveScan", inputs, ["x", "dt", "a", "b", "c"], recurrent.selectiveScan);
+  return buildRecurrence("selectiveScan", inputs, ["x", "dt", "a", "b", "c"], recurrent.selectiveScan);
 }

@@ -1,17 +1,22 @@
+// The state behind a Device: its executor, its variables' memory, and the FIFO queue that orders its runs, reads and
+// writes. Weights are loaded outside that queue, by several concurrent readers.
+
 import type { Accelerator } from "../backends/backend.js";
 import { Executor } from "../backends/executor.js";
 import type { BackendSelection } from "../backends/select.js";
 import { RemoteStorage, Storage } from "../backends/storage.js";
 import { abortError, GgmlError, throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
-import type { DType } from "../dtypes/layout.js";
+import type { DType, TensorSource } from "../dtypes/layout.js";
+import type { Node } from "../graph/node.js";
+import { stateOp } from "../ops/leaves.js";
 import type { Optimizations } from "../plan/plan.js";
+import { Tensor } from "./tensor.js";
 
 export interface DebugSettings extends Optimizations {
   readonly nanCheck: boolean;
 }
 
-/** What a device's variables and programs share: its executor, its memory, and the queue that orders their work. */
 export class Runtime {
   readonly executor: Executor;
   readonly accelerator: Accelerator | undefined;
@@ -27,7 +32,6 @@ export class Runtime {
     this.executor = new Executor(backend, options, accelerator && { accelerator, partialOffload: true });
   }
 
-  /** Whether work that is queued now starts before `enqueue` returns. */
   get isIdle(): boolean {
     return this.#queue.isIdle;
   }
@@ -44,14 +48,14 @@ export class Runtime {
     if (this.isDisposed) throw new GgmlError("DISPOSED", "the device has been disposed of");
   }
 
-  /** Does the work once all that was queued before it has settled. */
+  /** Does the work once everything queued before it has settled. */
   enqueue<T>(work: () => T | Promise<T>, signal?: AbortSignal): Promise<T> {
     this.checkOpen();
     return this.#queue.add(work, signal);
   }
 
-  /** Does work outside the queue, and keeps the device's memory from being freed under it. */
-  async holding(work: () => Promise<void>): Promise<void> {
+  /** Does work outside the queue, and delays the device's disposal until that work ends. */
+  async whileOpen(work: () => Promise<void>): Promise<void> {
     this.checkOpen();
     const pending = Promise.resolve(work());
     this.#holds.add(pending);
@@ -96,16 +100,36 @@ export class Runtime {
   }
 }
 
-interface Waiter {
+/** A Variable as tracing and loading see it. The class itself is in device.ts, which depends on them. */
+export interface VariableHandle extends Tensor {
+  readonly device: { readonly runtime: Runtime };
+  readonly frozen: boolean;
+  /** The variable's value when a run starts. */
+  readonly leaf: Node;
+  readonly storage: Storage | RemoteStorage;
+  /** A variable of the same dtype and shape but with no storage, to stand for an argument in a trace. */
+  placeholder(): VariableHandle;
+}
+
+export function isVariable(value: unknown): value is VariableHandle {
+  return value instanceof Tensor && "leaf" in value;
+}
+
+/** The variable that a leaf reads, if it reads one. */
+export function variableOf(leaf: Node): VariableHandle | undefined {
+  return leaf.is(stateOp) ? (leaf.attrs.owner as { variable: VariableHandle }).variable : undefined;
+}
+
+interface QueueWaiter {
   readonly signal: AbortSignal;
   readonly reject: (error: Error) => void;
 }
 
 function ignore(): void {}
 
-/** Does work in the order of the calls, each piece once those before it have settled. */
+/** Runs tasks one at a time, in the order in which they were added. */
 export class SerialQueue {
-  readonly #waiters = new Set<Waiter>();
+  readonly #waiters = new Set<QueueWaiter>();
   #length = 0;
   #last: Promise<void> = Promise.resolve();
 
@@ -114,14 +138,14 @@ export class SerialQueue {
     return this.#length === 0;
   }
 
-  /** An abort rejects work that is still waiting at once. Work that has started must watch the signal itself. */
+  /** An abort rejects a waiting task at once. A task that has started must watch the signal itself. */
   add<T>(work: () => T | Promise<T>, signal?: AbortSignal): Promise<T> {
     throwIfAborted(signal);
     return new Promise((resolve, reject) => {
       const waiter = this.isIdle || signal === undefined ? undefined : this.#watch({ signal, reject });
       const earlier = this.#last;
       let settle = ignore;
-      // Set before the work starts, since a custom op in it may add more.
+      // Set before the task starts, since a custom op in it may add another.
       this.#last = new Promise((settled) => {
         settle = settled;
       });
@@ -146,18 +170,63 @@ export class SerialQueue {
     for (const { signal, reject } of this.#waiters) if (signal.aborted) reject(abortError(signal));
   };
 
-  #watch(waiter: Waiter): Waiter {
+  #watch(waiter: QueueWaiter): QueueWaiter {
     this.#waiters.add(waiter);
     waiter.signal.addEventListener("abort", this.#rejectAborted);
     return waiter;
   }
 
-  /** Throws if it has been aborted. */
-  #unwatch(waiter: Waiter): void {
+  /** Throws if the waiter's signal has been aborted. */
+  #unwatch(waiter: QueueWaiter): void {
     const { signal } = waiter;
     this.#waiters.delete(waiter);
     throwIfAborted(signal);
     for (const other of this.#waiters) if (other.signal === signal) return;
     signal.removeEventListener("abort", this.#rejectAborted);
   }
+}
+
+/** Small enough for steady progress and prompt cancelling, large enough to read at the disk's speed. */
+const CHUNK_BYTES = 16 * 2 ** 20;
+/** The size of libuv's thread pool, which does Node's file reads. */
+const MAX_READERS = 4;
+
+/**
+ * Reads straight into the variables' memory. Each reader takes consecutive tensors, so that two seldom fault on the
+ * same fresh page.
+ */
+export async function readWeights(
+  runtime: Runtime,
+  source: TensorSource,
+  variables: ReadonlyMap<string, VariableHandle>,
+  { signal, onProgress }: { signal?: AbortSignal; onProgress?: (progress: { loaded: number; total: number }) => void },
+): Promise<void> {
+  const total = [...variables.values()].reduce((sum, variable) => sum + variable.storage.byteLength, 0);
+  const readers = total > CHUNK_BYTES ? Math.min(runtime.executor.backend.threads, MAX_READERS) : 1;
+  const partitions = Array.from({ length: readers }, (): [string, VariableHandle][] => []);
+  let before = 0;
+  for (const [name, variable] of variables) {
+    partitions[Math.floor((readers * before) / (total + 1))].push([name, variable]);
+    before += variable.storage.byteLength;
+  }
+
+  let loaded = 0;
+  const failures: unknown[] = [];
+  const read = async (partition: readonly [string, VariableHandle][]): Promise<void> => {
+    for (const [name, { storage }] of partition) {
+      for (let offset = 0; offset < storage.byteLength; offset += CHUNK_BYTES) {
+        const length = Math.min(CHUNK_BYTES, storage.byteLength - offset);
+        await runtime.whileOpen(() => storage.fill(offset, length, (target) => source.readBytes(name, target, offset)));
+        if (failures.length > 0) return;
+        loaded += length;
+        onProgress?.({ loaded, total });
+        await yieldIfDue();
+        runtime.checkOpen();
+        throwIfAborted(signal);
+      }
+    }
+  };
+  // Even after a failure, no memory may be freed until every read has ended.
+  await Promise.all(partitions.map((partition) => read(partition).catch((error) => failures.push(error))));
+  if (failures.length > 0) throw failures[0];
 }

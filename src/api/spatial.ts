@@ -1,7 +1,7 @@
 // Convolution, pooling and resizing. Inputs are `[batch, channels, ...spatial]`, and most may leave out the batch axis.
-import { checkFlag, checkOptions } from "../base/checks.js";
+import { checkOptions } from "../base/checks.js";
 import { convNd, convTransposeNd } from "../ops/conv.js";
-import { adaptiveAveragePool, interpolate as resize } from "../ops/interpolate.js";
+import { adaptiveAveragePool, interpolate as interpolateNode } from "../ops/interpolate.js";
 import { averagePool, maxPool } from "../ops/pooling.js";
 import * as sliding from "../ops/sliding.js";
 import { build, nodeOf, optionalNodeOf, type Tensor } from "./tensor.js";
@@ -23,11 +23,7 @@ export interface ConvolutionOptions extends PatchOptions {
 
 const PATCH_OPTIONS = ["stride", "padding", "dilation"] as const;
 
-function checkFlags(flags: Readonly<Record<string, unknown>>): void {
-  for (const [name, value] of Object.entries(flags)) if (value !== undefined) checkFlag(name, value);
-}
-
-function convolution(axes: number, x: Tensor, weight: Tensor, options: ConvolutionOptions): Tensor {
+function buildConv(axes: number, x: Tensor, weight: Tensor, options: ConvolutionOptions): Tensor {
   return build(`conv${axes}d`, () => {
     options = checkOptions(options, [...PATCH_OPTIONS, "groups", "bias"]);
     const bias = optionalNodeOf(options.bias, "bias");
@@ -37,27 +33,27 @@ function convolution(axes: number, x: Tensor, weight: Tensor, options: Convoluti
 
 /** The input is `[batch, channels, length]`, and the weight `[outputs, channels / groups, kernel]`. The result is f32. */
 export function conv1d(x: Tensor, weight: Tensor, options: ConvolutionOptions = {}): Tensor {
-  return convolution(1, x, weight, options);
+  return buildConv(1, x, weight, options);
 }
 
 /** As `conv1d`, over `[batch, channels, height, width]`. */
 export function conv2d(x: Tensor, weight: Tensor, options: ConvolutionOptions = {}): Tensor {
-  return convolution(2, x, weight, options);
+  return buildConv(2, x, weight, options);
 }
 
 /** As `conv1d`, over `[batch, channels, depth, height, width]`. */
 export function conv3d(x: Tensor, weight: Tensor, options: ConvolutionOptions = {}): Tensor {
-  return convolution(3, x, weight, options);
+  return buildConv(3, x, weight, options);
 }
 
 export interface TransposedConvolutionOptions extends ConvolutionOptions {
-  /** Cut from both sides of each axis of the result. */
+  /** Cropped from both sides of each axis of the result. */
   readonly padding?: PerAxis;
   /** Added to the far side of each axis of the result. It must be smaller than the stride or the dilation. */
   readonly outputPadding?: PerAxis;
 }
 
-function transposed(axes: number, x: Tensor, weight: Tensor, options: TransposedConvolutionOptions): Tensor {
+function buildConvTranspose(axes: number, x: Tensor, weight: Tensor, options: TransposedConvolutionOptions): Tensor {
   return build(`convTranspose${axes}d`, () => {
     options = checkOptions(options, [...PATCH_OPTIONS, "outputPadding", "groups", "bias"]);
     const bias = optionalNodeOf(options.bias, "bias");
@@ -67,12 +63,12 @@ function transposed(axes: number, x: Tensor, weight: Tensor, options: Transposed
 
 /** The input is `[batch, channels, length]`, and the weight `[channels, outputs / groups, kernel]`. The result is f32. */
 export function convTranspose1d(x: Tensor, weight: Tensor, options: TransposedConvolutionOptions = {}): Tensor {
-  return transposed(1, x, weight, options);
+  return buildConvTranspose(1, x, weight, options);
 }
 
 /** As `convTranspose1d`, over `[batch, channels, height, width]`. */
 export function convTranspose2d(x: Tensor, weight: Tensor, options: TransposedConvolutionOptions = {}): Tensor {
-  return transposed(2, x, weight, options);
+  return buildConvTranspose(2, x, weight, options);
 }
 
 export interface PoolOptions {
@@ -80,7 +76,7 @@ export interface PoolOptions {
   readonly stride?: PerAxis;
   /** On both sides of each axis; at most half of the kernel's size. */
   readonly padding?: PerAxis;
-  /** Keeps a last window that hangs over the end. */
+  /** Rounds the output size up, which keeps a last window that overhangs the input. */
   readonly ceilMode?: boolean;
 }
 
@@ -93,41 +89,38 @@ export interface AvgPoolOptions extends PoolOptions {
   readonly countIncludePad?: boolean;
 }
 
-function maxima(axes: number, x: Tensor, kernel: PerAxis, options: MaxPoolOptions): Tensor {
+function buildMaxPool(axes: number, x: Tensor, kernel: PerAxis, options: MaxPoolOptions): Tensor {
   return build(`maxPool${axes}d`, () => {
     options = checkOptions(options, [...PATCH_OPTIONS, "ceilMode"]);
-    checkFlags({ ceilMode: options.ceilMode });
     return maxPool(axes, nodeOf(x, "the input"), kernel, options);
   });
 }
 
-/** The largest element of each window of the last axis. Of equal ones, the first takes the gradient. */
+/** The maximum of each window of the last axis. In a tie, the first element takes the gradient. */
 export function maxPool1d(x: Tensor, kernel: PerAxis, options: MaxPoolOptions = {}): Tensor {
-  return maxima(1, x, kernel, options);
+  return buildMaxPool(1, x, kernel, options);
 }
 
 /** As `maxPool1d`, over the last two axes. */
 export function maxPool2d(x: Tensor, kernel: PerAxis, options: MaxPoolOptions = {}): Tensor {
-  return maxima(2, x, kernel, options);
+  return buildMaxPool(2, x, kernel, options);
 }
 
-function means(axes: number, x: Tensor, kernel: PerAxis, options: AvgPoolOptions): Tensor {
+function buildAvgPool(axes: number, x: Tensor, kernel: PerAxis, options: AvgPoolOptions): Tensor {
   return build(`avgPool${axes}d`, () => {
     options = checkOptions(options, ["stride", "padding", "ceilMode", "countIncludePad"]);
-    const { ceilMode, countIncludePad } = options;
-    checkFlags({ ceilMode, countIncludePad });
     return averagePool(axes, nodeOf(x, "the input"), kernel, options);
   });
 }
 
 /** The mean of each window of the last axis. */
 export function avgPool1d(x: Tensor, kernel: PerAxis, options: AvgPoolOptions = {}): Tensor {
-  return means(1, x, kernel, options);
+  return buildAvgPool(1, x, kernel, options);
 }
 
 /** The mean of each window of the last two axes. */
 export function avgPool2d(x: Tensor, kernel: PerAxis, options: AvgPoolOptions = {}): Tensor {
-  return means(2, x, kernel, options);
+  return buildAvgPool(2, x, kernel, options);
 }
 
 /** Means over windows that are chosen to give the last axis this size. */
@@ -146,7 +139,7 @@ export interface InterpolateOptions {
   readonly scaleFactor?: PerAxis;
   /** The default is `"nearest"`. */
   readonly mode?: "nearest" | "nearest-exact" | "linear" | "bilinear" | "trilinear" | "bicubic" | "area";
-  /** Lines up the centres of the corner elements, and not their outer edges. */
+  /** Aligns the centres of the corner elements, and not their outer edges. */
   readonly alignCorners?: boolean;
   /** Widens the filter when shrinking, as Pillow does. */
   readonly antialias?: boolean;
@@ -156,18 +149,18 @@ export interface InterpolateOptions {
 export function interpolate(x: Tensor, options: InterpolateOptions): Tensor {
   return build("interpolate", () => {
     options = checkOptions(options, ["size", "scaleFactor", "mode", "alignCorners", "antialias"]);
-    const { alignCorners, antialias } = options;
-    checkFlags({ alignCorners, antialias });
-    return resize(nodeOf(x, "the input"), options);
+    return interpolateNode(nodeOf(x, "the input"), options);
   });
 }
 
-/** The patches of `[batch, channels, height, width]` as columns: `[batch, channels * kernel elements, patches]`. */
+/**
+ * im2col: the patches of `[batch, channels, height, width]` as columns, `[batch, channels * kernel elements, patches]`.
+ */
 export function unfold(x: Tensor, kernel: PerAxis, options: PatchOptions = {}): Tensor {
   return build("unfold", () => sliding.unfold(nodeOf(x, "the input"), kernel, checkOptions(options, PATCH_OPTIONS)));
 }
 
-/** Puts columns back where `unfold` would take them from in an image of this size, and adds up those that overlap. */
+/** col2im: the transpose of `unfold`, for an image of this size. Overlapping patches are summed. */
 export function fold(columns: Tensor, size: PerAxis, kernel: PerAxis, options: PatchOptions = {}): Tensor {
   return build("fold", () =>
     sliding.fold(nodeOf(columns, "the columns"), size, kernel, checkOptions(options, PATCH_OPTIONS)),

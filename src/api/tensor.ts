@@ -1,3 +1,4 @@
+// Tensor: the public, immutable handle to a node. Each method checks its arguments and calls the op in ops/.
 import { checkChoice, checkInteger, checkNoSurplus, checkNumber, checkOptions } from "../base/checks.js";
 import { GgmlError, refuse } from "../base/errors.js";
 import { describeValue } from "../base/values.js";
@@ -24,7 +25,7 @@ import { type Converted, isHostData } from "./host-tensor.js";
 export type Axes = number | readonly number[];
 
 export interface ReduceOptions {
-  /** Keeps each folded axis, with size 1. */
+  /** Keeps each reduced axis, with size 1. */
   readonly keepDims?: boolean;
 }
 
@@ -32,7 +33,7 @@ export interface SortOptions {
   readonly descending?: boolean;
 }
 
-/** Elements in order, and where each lay along the axis. */
+/** Sorted values, and the index that each had along the axis. */
 export interface Sorted {
   readonly values: Tensor;
   readonly indices: Tensor<"i32">;
@@ -44,7 +45,7 @@ export interface PadOptions {
   readonly value?: number;
 }
 
-/** @internal Builds a tensor in the name of a public op. */
+/** @internal Builds the tensor of a public op. Errors, profiles and drawings of its nodes use `name`. */
 export function build(name: string, make: () => Node): Tensor {
   return asOp(name, () => {
     const node = make();
@@ -53,10 +54,12 @@ export function build(name: string, make: () => Node): Tensor {
   });
 }
 
-/** @internal `build` for an op that takes fewer arguments than PyTorch's. An overload hides `more` from the types. */
-export function buildStrict(name: string, more: readonly unknown[], advice: string, make: () => Node): Tensor {
+/**
+ * @internal `build` for an op that takes fewer arguments than PyTorch's. An overload hides the surplus from the types.
+ */
+export function buildStrict(name: string, surplus: readonly unknown[], advice: string, make: () => Node): Tensor {
   return build(name, () => {
-    checkNoSurplus(more, advice);
+    checkNoSurplus(surplus, advice);
     return make();
   });
 }
@@ -90,8 +93,8 @@ export function operandOf(value: Tensor | number): Operand {
   return typeof value === "number" ? value : nodeOf(value);
 }
 
-const keepsDims = (options: ReduceOptions): boolean => checkOptions(options, ["keepDims"]).keepDims ?? false;
-const descends = (options: SortOptions): boolean => checkOptions(options, ["descending"]).descending ?? false;
+const keepDimsOption = (options: ReduceOptions): boolean => checkOptions(options, ["keepDims"]).keepDims ?? false;
+const descendingOption = (options: SortOptions): boolean => checkOptions(options, ["descending"]).descending ?? false;
 
 const sortedBy = (x: Node, axis: number, indices: Node): Sorted => ({
   values: new Tensor(indexing.gather(x, axis, indices)),
@@ -118,7 +121,7 @@ export class Tensor<D extends DType = DType> {
     return this.#node;
   }
 
-  /** Exists only in the types. As a method, it lets a tensor of unknown dtype stand for any, but no i32 for an f32. */
+  /** Exists only in the types. A method is bivariant, so a tensor of unknown dtype fits any, but no i32 fits an f32. */
   protected hasDType?(dtype: D): void;
 
   get dtype(): DType {
@@ -145,7 +148,7 @@ export class Tensor<D extends DType = DType> {
       views.alias(this.node, typeof name === "string" ? name : refuse("ARGUMENT", "the name must be a string")),
     );
   }
-  /** Converts. Floats become integers by dropping the fraction. */
+  /** Converts to another dtype. Floats become integers by truncation. */
   to<To extends DType>(dtype: To): Tensor<Converted<To>> {
     return build("to", () => cast(this.node, checkDType(dtype)));
   }
@@ -153,20 +156,24 @@ export class Tensor<D extends DType = DType> {
   // Arithmetic
 
   add(other: Tensor | number): Tensor;
-  add(other: Tensor | number, ...more: unknown[]): Tensor {
-    return buildStrict("add", more, "scale the operand with mul", () => elementwise.add(this.node, operandOf(other)));
+  add(other: Tensor | number, ...surplus: unknown[]): Tensor {
+    return buildStrict("add", surplus, "scale the operand with mul", () =>
+      elementwise.add(this.node, operandOf(other)),
+    );
   }
   sub(other: Tensor | number): Tensor;
-  sub(other: Tensor | number, ...more: unknown[]): Tensor {
-    return buildStrict("sub", more, "scale the operand with mul", () => elementwise.sub(this.node, operandOf(other)));
+  sub(other: Tensor | number, ...surplus: unknown[]): Tensor {
+    return buildStrict("sub", surplus, "scale the operand with mul", () =>
+      elementwise.sub(this.node, operandOf(other)),
+    );
   }
   mul(other: Tensor | number): Tensor {
     return build("mul", () => elementwise.mul(this.node, operandOf(other)));
   }
   /** True division: integers give f32. */
   div(other: Tensor | number): Tensor;
-  div(other: Tensor | number, ...more: unknown[]): Tensor {
-    return buildStrict("div", more, "to round the quotient, use floorDivide or trunc", () =>
+  div(other: Tensor | number, ...surplus: unknown[]): Tensor {
+    return buildStrict("div", surplus, "to round the quotient, use floorDivide or trunc", () =>
       elementwise.div(this.node, operandOf(other)),
     );
   }
@@ -174,7 +181,7 @@ export class Tensor<D extends DType = DType> {
   floorDivide(other: Tensor | number): Tensor {
     return build("floorDivide", () => elementwise.floorDivide(this.node, operandOf(other)));
   }
-  /** What `floorDivide` leaves, which has the divisor's sign. */
+  /** The remainder of `floorDivide`, which has the divisor's sign. */
   remainder(other: Tensor | number): Tensor {
     return build("remainder", () => elementwise.remainder(this.node, operandOf(other)));
   }
@@ -252,10 +259,10 @@ export class Tensor<D extends DType = DType> {
   trunc(): Tensor {
     return build("trunc", () => elementwise.trunc(this.node));
   }
-  /** Halves go to the even neighbour. */
+  /** Rounds half to even. */
   round(): Tensor;
-  round(...more: unknown[]): Tensor {
-    return buildStrict("round", more, "for decimals, scale before and after", () => elementwise.round(this.node));
+  round(...surplus: unknown[]): Tensor {
+    return buildStrict("round", surplus, "for decimals, scale before and after", () => elementwise.round(this.node));
   }
 
   // Activations
@@ -270,8 +277,10 @@ export class Tensor<D extends DType = DType> {
     return build("elu", () => activations.elu(this.node, checkNumber("alpha", alpha)));
   }
   softplus(): Tensor;
-  softplus(...more: unknown[]): Tensor {
-    return buildStrict("softplus", more, "for a beta, scale before and after", () => activations.softplus(this.node));
+  softplus(...surplus: unknown[]): Tensor {
+    return buildStrict("softplus", surplus, "for a beta, scale before and after", () =>
+      activations.softplus(this.node),
+    );
   }
   hardsigmoid(): Tensor {
     return build("hardsigmoid", () => activations.hardsigmoid(this.node));
@@ -294,12 +303,12 @@ export class Tensor<D extends DType = DType> {
   }
   /** A row that is all -Infinity gives zeros. */
   softmax(axis?: number): Tensor;
-  softmax(axis = -1, ...more: unknown[]): Tensor {
-    return buildStrict("softmax", more, "convert with to", () => softmax.softmax(this.node, axis));
+  softmax(axis = -1, ...surplus: unknown[]): Tensor {
+    return buildStrict("softmax", surplus, "convert with to", () => softmax.softmax(this.node, axis));
   }
   logSoftmax(axis?: number): Tensor;
-  logSoftmax(axis = -1, ...more: unknown[]): Tensor {
-    return buildStrict("logSoftmax", more, "convert with to", () => softmax.logSoftmax(this.node, axis));
+  logSoftmax(axis = -1, ...surplus: unknown[]): Tensor {
+    return buildStrict("logSoftmax", surplus, "convert with to", () => softmax.logSoftmax(this.node, axis));
   }
 
   // Comparisons and logic, which give bool
@@ -344,18 +353,18 @@ export class Tensor<D extends DType = DType> {
   // Reductions, over all axes unless some are given
 
   sum(axes?: Axes, options: ReduceOptions = {}): Tensor {
-    return build("sum", () => reduce.sum(this.node, axes, keepsDims(options)));
+    return build("sum", () => reduce.sum(this.node, axes, keepDimsOption(options)));
   }
   mean(axes?: Axes, options: ReduceOptions = {}): Tensor {
-    return build("mean", () => reduce.mean(this.node, axes, keepsDims(options)));
+    return build("mean", () => reduce.mean(this.node, axes, keepDimsOption(options)));
   }
   max(axes?: Axes, options: ReduceOptions = {}): Tensor {
-    return build("max", () => reduce.max(this.node, axes, keepsDims(options)));
+    return build("max", () => reduce.max(this.node, axes, keepDimsOption(options)));
   }
   min(axes?: Axes, options: ReduceOptions = {}): Tensor {
-    return build("min", () => reduce.min(this.node, axes, keepsDims(options)));
+    return build("min", () => reduce.min(this.node, axes, keepDimsOption(options)));
   }
-  /** Divides by the count less `correction`, which is 1 by default. */
+  /** The variance. The divisor is the count minus `correction`, which is 1 by default. */
   var(axes?: Axes, options: ReduceOptions & { readonly correction?: number } = {}): Tensor {
     return build("var", () => {
       const { keepDims = false, correction = 1 } = checkOptions(options, ["keepDims", "correction"]);
@@ -363,29 +372,29 @@ export class Tensor<D extends DType = DType> {
     });
   }
   logsumexp(axes?: Axes, options: ReduceOptions = {}): Tensor {
-    return build("logsumexp", () => softmax.logsumexp(this.node, axes, keepsDims(options)));
+    return build("logsumexp", () => softmax.logsumexp(this.node, axes, keepDimsOption(options)));
   }
   /** Running sums along an axis. */
   cumsum(axis: number): Tensor;
-  cumsum(axis: number, ...more: unknown[]): Tensor {
-    return buildStrict("cumsum", more, "convert with to", () => reduce.cumsum(this.node, axis));
+  cumsum(axis: number, ...surplus: unknown[]): Tensor {
+    return buildStrict("cumsum", surplus, "convert with to", () => reduce.cumsum(this.node, axis));
   }
 
-  // Order. Indices are i32, and equal elements keep their order.
+  // Sorting. Indices are i32, and sorts are stable.
 
-  /** Where the first maximum lies, or the first NaN. Without an axis, the index counts all elements. */
+  /** The index of the first maximum, or of the first NaN. Without an axis, it indexes the flattened tensor. */
   argmax(axis?: number, options: ReduceOptions = {}): Tensor<"i32"> {
-    return build("argmax", () => sort.argmax(this.node, axis, keepsDims(options)));
+    return build("argmax", () => sort.argmax(this.node, axis, keepDimsOption(options)));
   }
   argmin(axis?: number, options: ReduceOptions = {}): Tensor<"i32"> {
-    return build("argmin", () => sort.argmin(this.node, axis, keepsDims(options)));
+    return build("argmin", () => sort.argmin(this.node, axis, keepDimsOption(options)));
   }
   /** NaN sorts as the largest value. */
   argsort(axis = -1, options: SortOptions = {}): Tensor<"i32"> {
-    return build("argsort", () => sort.argsort(this.node, axis, descends(options)));
+    return build("argsort", () => sort.argsort(this.node, axis, descendingOption(options)));
   }
   sort(axis = -1, options: SortOptions = {}): Sorted {
-    return asOp("sort", () => sortedBy(this.node, axis, sort.argsort(this.node, axis, descends(options))));
+    return asOp("sort", () => sortedBy(this.node, axis, sort.argsort(this.node, axis, descendingOption(options))));
   }
   /** The `k` largest elements, largest first; or the smallest, smallest first. */
   topk(k: number, axis = -1, options: { readonly largest?: boolean } = {}): Sorted {
@@ -397,17 +406,17 @@ export class Tensor<D extends DType = DType> {
 
   // Views
 
-  /** One size may be -1, for whatever is left. */
+  /** One size may be -1, and is then inferred. */
   reshape(shape: readonly number[]): Tensor<D> {
     return build("reshape", () => views.reshape(this.node, shape));
   }
-  /** Joins the axes from `first` to `last`, both included. */
+  /** Merges the axes from `first` to `last`, both included. */
   flatten(first = 0, last = -1): Tensor<D> {
     return build("flatten", () => views.flatten(this.node, first, last));
   }
   squeeze(axes?: Axes): Tensor<D>;
-  squeeze(axes?: Axes, ...more: unknown[]): Tensor<D> {
-    return buildStrict("squeeze", more, "put the axes in one array", () => views.squeeze(this.node, axes));
+  squeeze(axes?: Axes, ...surplus: unknown[]): Tensor<D> {
+    return buildStrict("squeeze", surplus, "put the axes in one array", () => views.squeeze(this.node, axes));
   }
   unsqueeze(axis: number): Tensor<D> {
     return build("unsqueeze", () => views.unsqueeze(this.node, axis));
@@ -428,49 +437,49 @@ export class Tensor<D extends DType = DType> {
   slice(axis: number, start?: number, end?: number, step?: number): Tensor<D> {
     return build("slice", () => strided.slice(this.node, axis, start, end, step));
   }
-  /** The elements at one index of an axis, without that axis. */
+  /** The elements at one index of an axis, with that axis removed. */
   select(axis: number, index: number): Tensor<D> {
     return build("select", () => strided.select(this.node, axis, index));
   }
   flip(axes: Axes): Tensor<D>;
-  flip(axes: Axes, ...more: unknown[]): Tensor<D> {
-    return buildStrict("flip", more, "put the axes in one array", () => views.flip(this.node, axes));
+  flip(axes: Axes, ...surplus: unknown[]): Tensor<D> {
+    return buildStrict("flip", surplus, "put the axes in one array", () => views.flip(this.node, axes));
   }
-  /** Parts of the given sizes; or all of one size, the last perhaps shorter. */
+  /** Splits into views of the given sizes. Given one size, all have it but the last, which may be shorter. */
   split(sizes: number | readonly number[], axis = 0): Tensor[] {
     return asOp("split", () => rearrange.split(this.node, sizes, axis).map((part) => new Tensor(part)));
   }
-  /** Any view. Strides and offset count this tensor's elements in index order, and the view's elements may overlap. */
+  /** Any view. Strides and offset index this tensor's elements in row-major order. The view's elements may overlap. */
   asStrided(shape: readonly number[], strides: readonly number[], offset = 0): Tensor {
     return build("asStrided", () => strided.asStrided(this.node, { shape, strides, offset }));
   }
-  /** A dense copy, if this is not dense. No op needs it, but it can pay where a strided view is read many times. */
+  /** A contiguous copy, unless this is contiguous. No op needs one, but it can pay if a strided view is read often. */
   contiguous(): Tensor<D> {
     return build("contiguous", () => contiguous(this.node));
   }
 
   // Rearranging
 
-  /** Tiles this tensor so many times along each axis. Further counts make new leading axes. */
+  /** Tiles this tensor `counts[i]` times along axis `i`. Extra counts add leading axes. */
   repeat(counts: readonly number[]): Tensor {
     return build("repeat", () => rearrange.repeat(this.node, counts));
   }
-  /** Moves elements towards the end, and those that fall off to the start. Without axes, all roll in index order. */
+  /** Shifts elements circularly, towards the end. Without axes, the flattened tensor is rolled. */
   roll(shifts: number | readonly number[], axes?: Axes): Tensor {
     return build("roll", () => rearrange.roll(this.node, shifts, axes));
   }
-  /** The amounts are before and after the last axis, then the last but one, and so on. Negative constant padding crops. */
+  /** The amounts go before and after the last axis, then the one before, and so on. Negative constant padding crops. */
   pad(amounts: readonly number[], options: PadOptions = {}): Tensor {
     return build("pad", () => {
       const { mode = "constant", value } = checkOptions(options, ["mode", "value"]);
       return rearrange.pad(this.node, amounts, mode, value);
     });
   }
-  /** Zeros what lies above a diagonal of each matrix. Diagonal 0 is the main one, and 1 is just above that. */
+  /** The lower triangle of each matrix, with zeros above. Diagonal 0 is the main one, and 1 is just above it. */
   tril(diagonal = 0): Tensor {
     return build("tril", () => rearrange.tril(this.node, diagonal));
   }
-  /** Zeros what lies below a diagonal of each matrix. */
+  /** The upper triangle of each matrix, with zeros below. */
   triu(diagonal = 0): Tensor {
     return build("triu", () => rearrange.triu(this.node, diagonal));
   }
@@ -478,20 +487,20 @@ export class Tensor<D extends DType = DType> {
   diag(diagonal = 0): Tensor {
     return build("diag", () => rearrange.diag(this.node, diagonal));
   }
-  /** This tensor with `values`, broadcast and converted, in place of `slice(axis, start, end, step)`. */
+  /** This tensor with `slice(axis, start, end, step)` replaced by `values`, which are broadcast and converted. */
   sliceScatter(values: Tensor, axis: number, start?: number, end?: number, step?: number): Tensor {
     return build("sliceScatter", () =>
       rearrange.writeSlice(this.node, nodeOf(values, "the values"), axis, start, end, step),
     );
   }
-  /** Likewise in place of `asStrided(shape, strides, offset)`, whose elements must not overlap. */
+  /** Like `sliceScatter`, for the view `asStrided(shape, strides, offset)`, whose elements must not overlap. */
   asStridedScatter(values: Tensor, shape: readonly number[], strides: readonly number[], offset = 0): Tensor {
     return build("asStridedScatter", () =>
       strided.asStridedScatter(this.node, nodeOf(values, "the values"), { shape, strides, offset }),
     );
   }
 
-  // Products, which give f32
+  // Matrix multiplication, which gives f32
 
   matmul(other: Tensor): Tensor {
     return build("matmul", () => matmul(this.node, nodeOf(other)));
@@ -503,17 +512,20 @@ export class Tensor<D extends DType = DType> {
 
   // Indexing by tensors. An index out of range rejects the run.
 
-  /** Rows of `[...batch, rows, width]` at `[...batch, count]`; a plain table takes indices of any shape. Floats come as f32. */
+  /**
+   * Gathers rows of `[...batch, rows, width]` at indices `[...batch, count]`. A matrix takes indices of any shape, as
+   * an embedding does. Floats come as f32.
+   */
   getRows(indices: Tensor): Tensor {
     return build("getRows", () => indexing.getRows(this.node, nodeOf(indices, "the indices")));
   }
-  /** This tensor with those rows replaced. Where an index repeats, its last value stays. */
+  /** This tensor with the rows at `indices` replaced. Where an index repeats, its last value wins. */
   withRows(indices: Tensor, values: Tensor): Tensor {
     return build("withRows", () =>
       indexing.setRows(this.node, nodeOf(indices, "the indices"), nodeOf(values, "the values")),
     );
   }
-  /** This tensor with the values added to those rows. */
+  /** This tensor with the values added to the rows at `indices`: a scatter-add. */
   withRowsAdded(indices: Tensor, values: Tensor): Tensor {
     return build("withRowsAdded", () =>
       indexing.addRows(this.node, nodeOf(indices, "the indices"), nodeOf(values, "the values")),
@@ -523,7 +535,7 @@ export class Tensor<D extends DType = DType> {
   gather(axis: number, indices: Tensor): Tensor {
     return build("gather", () => indexing.gather(this.node, axis, nodeOf(indices, "the indices")));
   }
-  /** These integers as i32 rows of zeros, each with a 1 at its index. */
+  /** The one-hot encoding of these integers, along a new last axis. */
   oneHot(classes: number): Tensor<"i32"> {
     return build("oneHot", () => indexing.oneHot(this.node, classes));
   }

@@ -1,8 +1,9 @@
+// Helpers for values of unknown type, from a file or a caller: type tests, descriptions for messages, and tree mapping.
 import { GgmlError } from "./errors.js";
 
 // For values of unknown type, from a file or a caller.
 
-/** A promise is none: it has no keys, so a forgotten `await` would pass for an empty record. */
+/** A promise does not count: it has no keys, so a forgotten `await` would pass for an empty record. */
 export function isRecord(value: unknown): value is Record<string, unknown> {
   return typeof value === "object" && value !== null && !Array.isArray(value) && !(value instanceof Promise);
 }
@@ -12,6 +13,7 @@ export function isPlainObject(value: object): boolean {
   return prototype === null || Object.getPrototypeOf(prototype) === null;
 }
 
+/** Names a value's type, such as "a Float32Array". Only a number is given with its value. */
 export function describeValue(value: unknown): string {
   if (value === null || value === undefined) return String(value);
   if (typeof value !== "object") return typeof value === "number" ? `the number ${value}` : `a ${typeof value}`;
@@ -19,7 +21,7 @@ export function describeValue(value: unknown): string {
   return `${/^[AEIO]/.test(name) ? "an" : "a"} ${name}`;
 }
 
-function plain(_key: string, value: unknown): unknown {
+function jsonReplacer(_key: string, value: unknown): unknown {
   if (typeof value === "object" && value !== null && !Array.isArray(value) && !isPlainObject(value))
     return describeValue(value);
   return typeof value === "bigint" ? Number(value) : value;
@@ -30,23 +32,23 @@ function textOf(value: unknown): string {
   if (typeof value !== "string" && typeof value !== "object") return String(value);
   if (isRecord(value) && !isPlainObject(value)) return describeValue(value);
   try {
-    return JSON.stringify(value, plain) ?? "an object";
+    return JSON.stringify(value, jsonReplacer) ?? "an object";
   } catch {
     return "an object that contains itself";
   }
 }
 
-/** Short enough for a message. */
+/** The value itself, as JSON where possible, cut short enough for a message. */
 export function show(value: unknown): string {
   const text = textOf(value);
   return text.length > 80 ? `${text.slice(0, 77)}...` : text;
 }
 
-const DEEPEST = 64;
+const MAX_TREE_DEPTH = 64;
 
 /**
- * Builds the same nesting with each leaf replaced. Whatever is not a plain object or an array counts as a leaf, and so
- * does anything that `isLeaf` accepts. Null and undefined stay as they are.
+ * Maps the leaves of a tree of plain objects and arrays, like JAX's `tree_map`. Any other value is a leaf, and so is
+ * anything that `isLeaf` accepts. Null and undefined stay as they are.
  */
 export function mapTree(
   tree: unknown,
@@ -56,8 +58,8 @@ export function mapTree(
   const visit = (value: unknown, path: string, depth: number): unknown => {
     if (value === null || value === undefined) return value;
     if (typeof value !== "object" || isLeaf?.(value)) return replace(value, path);
-    if (depth > DEEPEST)
-      throw new GgmlError("ARGUMENT", `objects are nested over ${DEEPEST} deep; does one contain itself?`);
+    if (depth > MAX_TREE_DEPTH)
+      throw new GgmlError("ARGUMENT", `objects are nested over ${MAX_TREE_DEPTH} deep; does one contain itself?`);
     if (Array.isArray(value)) return value.map((item, index) => visit(item, `${path}[${index}]`, depth + 1));
     if (!isPlainObject(value)) return replace(value, path);
     const prefix = path === "" ? "" : `${path}.`;

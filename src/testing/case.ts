@@ -1,3 +1,4 @@
+// The description of an op test case, helpers for writing cases, and the seeded data for their inputs.
 import type { Device, Variable } from "../api/device.js";
 import type { HostData } from "../api/host-tensor.js";
 import type { Tensor } from "../api/tensor.js";
@@ -10,11 +11,11 @@ export interface CaseInput {
   readonly shape: readonly number[];
   /** The default is f32. */
   readonly dtype?: DType;
-  /** Uniform from the first up to the second. The default is -1 to 1; integers are rounded down. */
+  /** Values are uniform in `[low, high)`. The default is -1 to 1; integers are rounded down. */
   readonly range?: readonly [number, number];
   /** A weight, which a backend may pack. */
   readonly frozen?: boolean;
-  /** The op gets a view with these values: one whose axes lie in reverse order, or that skips elements. */
+  /** Passes the op a non-contiguous view: one with its axes reversed in memory, or one that skips elements. */
   readonly view?: "permuted" | "gapped";
 }
 
@@ -23,19 +24,19 @@ export interface OpCase {
   readonly op: string;
   /** ggml's names for it, which `-o` takes too. */
   readonly ggml: readonly string[];
-  /** The settings that `build` passes, for the case's line. */
+  /** The arguments that `build` passes, as the case's description shows them. */
   readonly settings: string;
   readonly inputs: readonly CaseInput[];
   build(...inputs: Tensor[]): Tensor;
-  /** What `build` would give if it did not round, since gradients pass through a rounding unchanged. */
+  /** `build` without its rounding, for finite differences, since the gradient of a rounding is straight-through. */
   readonly unrounded?: OpCase["build"];
-  /** The slopes that an op with kinks or jumps can have. */
+  /** The derivatives that a piecewise linear op can have. */
   readonly derivatives?: readonly number[];
-  /** The most normalised squared error that a backend may have against the reference. */
+  /** The largest NMSE that a backend may have against the reference. */
   readonly nmse: number;
   /** Large, and meant for timing. */
   readonly isPerf: boolean;
-  /** Multiply-adds for each element of the result, where those and not bytes are the measure of speed. */
+  /** Multiply-adds for each element of the result (a matmul's K), if speed is measured in FLOP/s and not bytes. */
   readonly depth?: number;
 }
 
@@ -46,10 +47,10 @@ export type CaseVariant = Pick<OpCase, "inputs" | "build"> &
 const DEFAULT_NMSE = 1e-7;
 /** One rounding of an f16 result may go either way. */
 export const F16_NMSE = 1e-6;
-/** Backends may quantise the activations that meet a quantised weight. */
+/** Backends may quantise the activations in a matmul with a quantised weight. */
 export const QUANTIZED_NMSE = 5e-4;
 
-/** The cases of one op. Its name is the public one, then any that ggml has for it. */
+/** The cases of one op. `names` has the public name, then any that ggml has for it. */
 export function cases(names: string, variants: readonly CaseVariant[]): OpCase[] {
   const [op, ...ggml] = names.split(" ");
   return variants.map((variant) => ({ op, ggml, settings: "", nmse: DEFAULT_NMSE, isPerf: false, ...variant }));
@@ -103,7 +104,7 @@ export function timed(variant: CaseVariant, depth?: number): CaseVariant {
 
 const DISTINCT_BLOCKS = 61;
 
-/** Blocks of random bits, which reach codes that no encoder chooses, kept where their values are of a modest size. */
+/** Blocks of random bits, which include quants that no encoder chooses. Only those of modest magnitude are kept. */
 function randomBlocks(dtype: DType, count: number, random: () => number): Uint8Array {
   const { blockLength, blockBytes } = LAYOUTS[dtype];
   const values = new Float32Array(blockLength);
@@ -111,7 +112,7 @@ function randomBlocks(dtype: DType, count: number, random: () => number): Uint8A
   while (pool.length < DISTINCT_BLOCKS) {
     const block = new Uint8Array(blockBytes).map(() => 256 * random());
     decode(dtype, block, values);
-    const peak = values.reduce((most, value) => Math.max(most, Math.abs(value)), 0);
+    const peak = values.reduce((largest, value) => Math.max(largest, Math.abs(value)), 0);
     if (peak > 0.25 && peak < 4) pool.push(block);
   }
   const bytes = new Uint8Array(bytesFor(dtype, count));
@@ -119,27 +120,31 @@ function randomBlocks(dtype: DType, count: number, random: () => number): Uint8A
   return bytes;
 }
 
-/** What to store for an input. A view has more of it, or has it in another order. */
+/** The data to store for an input. For a view it is larger, or in another order. */
 export function dataFor(
-  { shape: seen, dtype = "f32", range = [-1, 1], view }: CaseInput,
+  { shape: viewShape, dtype = "f32", range = [-1, 1], view }: CaseInput,
   random: () => number,
 ): HostData {
   const shape =
-    view === "permuted" ? seen.toReversed() : view === "gapped" ? seen.map((extent) => 2 * extent + 1) : seen;
+    view === "permuted"
+      ? viewShape.toReversed()
+      : view === "gapped"
+        ? viewShape.map((extent) => 2 * extent + 1)
+        : viewShape;
   if (isQuantized(dtype)) return { dtype, shape, bytes: randomBlocks(dtype, elementCount(shape), random) };
   const [low, high] = dtype === "bool" ? [0, 2] : range;
   const data = new Float64Array(elementCount(shape)).map(() => low + (high - low) * random());
   return { dtype, shape, data: isFloat(dtype) ? Float32Array.from(data) : data.map(Math.floor) };
 }
 
-/** The input, from what was stored for it. */
+/** The view of the stored data that the op gets. */
 export function applyView({ view }: CaseInput, stored: Tensor): Tensor {
   const axes = [...stored.shape.keys()];
   if (view === "permuted") return stored.permute(axes.reverse());
   return view === "gapped" ? axes.reduce((part, axis) => part.slice(axis, 1, undefined, 2), stored) : stored;
 }
 
-/** Does some work with the inputs' data in variables, which are freed afterwards. */
+/** Calls `work` with the inputs' data in variables, and frees them afterwards. */
 export async function withVariables<T>(
   device: Device,
   inputs: readonly CaseInput[],

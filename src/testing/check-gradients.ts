@@ -1,3 +1,5 @@
+// Gradient checking, like PyTorch's `gradcheck`. The function's result is reduced with random weights, and the device's
+// gradient of that sum is compared with central finite differences, taken in f64 on the reference backend.
 import { type Tolerance, unravel, valuesOf } from "../api/compare.js";
 import { tensor } from "../api/creation.js";
 import { Device, openDevice, Variable } from "../api/device.js";
@@ -16,24 +18,26 @@ import { asOp } from "../graph/node.js";
  * input and the result: 1e-7 for f64, 1e-4 for f32, 4e-3 for f16 and 3e-2 for bf16.
  */
 export interface GradientCheckOptions extends Tolerance {
-  /** How many values make each central difference. The default is 4. */
+  /** The number of points in each central difference. The default is 4. */
   readonly points?: 2 | 4;
-  /** The distance between them. The default is 2^-17; or 2^-6, where the function rounds its result to f32 or less. */
+  /**
+   * The step between the points. The default is 2^-17; or 2^-6, where the function rounds its result to f32 or less.
+   */
   readonly step?: number;
   /**
    * For a function with kinks or jumps, the slopes that an element of its result can have: `[0, 1]` for relu. An input
-   * element whose estimate matches none is skipped. With or without this list, so is one whose gradient misses the
-   * estimate but lies between the slopes on its two sides; which, at a jump, takes 4 points to see.
+   * element whose estimate matches none of them is skipped. With or without this list, an element is also skipped if
+   * its gradient misses the estimate but lies between the one-sided slopes. Seeing that at a jump takes 4 points.
    */
   readonly derivatives?: readonly number[];
   /** The most elements to check in each input, chosen at random. The default is all. */
   readonly samples?: number;
-  /** For that choice, and for the loss's weights. The default is 0. */
+  /** Seeds the choice of elements, and the loss's weights. The default is 0. */
   readonly seed?: number;
 }
 
 export interface GradientMismatch {
-  /** The input's place in the list. */
+  /** The input's index in the list. */
   readonly input: number;
   readonly index: readonly number[];
   readonly gradient: number;
@@ -54,86 +58,32 @@ export interface GradientReport {
 
 type TensorFunction = (...inputs: Tensor[]) => Tensor;
 
-const LIMITS: Partial<Record<DType, number>> = { f64: 1e-7, f32: 1e-4, f16: 4e-3, bf16: 3e-2 };
+const TOLERANCES: Partial<Record<DType, number>> = { f64: 1e-7, f32: 1e-4, f16: 4e-3, bf16: 3e-2 };
 
-function checkSettings(options: GradientCheckOptions): GradientCheckOptions {
-  const known = ["absolute", "relative", "points", "step", "derivatives", "samples", "seed"] as const;
-  options = checkOptions(options, known);
-  const { absolute = 0, relative = 0, points = 4, step = 1, derivatives = [] } = options;
-  for (const [name, value] of Object.entries({ absolute, relative, step })) {
-    if (checkNumber(name, value) < 0) refuse("ARGUMENT", `${name} must not be negative, but is ${value}`);
-  }
-  if (step === 0) refuse("ARGUMENT", "step must be above 0");
-  if (points !== 2 && points !== 4) refuse("ARGUMENT", `points must be 2 or 4, not ${points}`);
-  if (!Array.isArray(derivatives) || !derivatives.every(Number.isFinite))
-    refuse("ARGUMENT", "derivatives must be an array of finite numbers, such as [0, 1]");
-  checkInteger("samples", options.samples ?? 1, 1);
-  checkInteger("seed", options.seed ?? 0, 0);
-  return options;
-}
-
-/** Of both signs and never near zero. A plain sum would send ones upstream, which hides misplaced elements. */
-function randomCotangent(count: number, seed: number): Float32Array {
-  const random = uniform(seed);
-  return new Float32Array(count).map(() => (0.5 + random()) * (random() < 0.5 ? -1 : 1));
-}
-
-/** The loss whose gradient is checked. */
-export function weightedLoss(result: Tensor, seed: number): Tensor {
-  return result.mul(tensor({ data: randomCotangent(result.size, seed), shape: result.shape })).sum();
-}
-
-/** Half are drawn from where the gradient is not zero, or a sparse one would go all but unchecked. */
-function positionsIn({ data }: HostTensor, samples: number, random: () => number): number[] {
-  const all = [...data.keys()];
-  if (all.length <= samples) return all;
-  const chosen = new Set<number>();
-  const drawUpTo = (count: number, pool: number[]): void => {
-    while (chosen.size < count && pool.length > 0) chosen.add(pool.splice(Math.floor(random() * pool.length), 1)[0]);
-  };
-  const live = all.filter((position) => data[position] !== 0);
-  drawUpTo(samples / 2, live);
-  drawUpTo(samples, all);
-  return [...chosen];
-}
-
-function judge(
-  gradient: number,
-  { slope, bounds, elementSlopes }: Estimate,
-  { absolute, relative }: Required<Tolerance>,
-  legal: readonly number[] | undefined,
-): "right" | "wrong" | "skipped" {
-  if (!Number.isFinite(gradient) || !Number.isFinite(slope)) return "wrong";
-  const isNear = (a: number, b: number): boolean => Math.abs(a - b) <= absolute + relative * Math.abs(b);
-  if (legal && !elementSlopes.every((each) => legal.some((allowed) => isNear(each, allowed)))) return "skipped";
-  if (isNear(gradient, slope)) return "right";
-  return isNear(gradient, Math.min(Math.max(gradient, bounds[0]), bounds[1])) ? "skipped" : "wrong";
-}
-
-function reportOf(checked: number, skipped: number, mismatches: GradientMismatch[], faults: string[]): GradientReport {
-  const wrong = mismatches.slice(0, 1).map(({ input, index, gradient, estimate }) => {
-    const first = `input ${input} at ${formatShape(index)} has ${gradient}, but differences give ${estimate}`;
-    return `${mismatches.length} of ${checked} gradients are wrong: ${first}`;
+/**
+ * Checks the gradient that a device computes for each floating-point input of `forward`, under a randomly weighted sum
+ * of its result. The central differences are taken on the reference backend with the inputs in f64, so `forward` must
+ * accept those, and get each variable as an input instead of capturing it. Each element costs a run for each point.
+ */
+export async function checkGradients(
+  device: Device,
+  forward: (...inputs: Tensor[]) => Tensor,
+  inputs: readonly (HostData | Variable)[],
+  options: GradientCheckOptions = {},
+): Promise<GradientReport> {
+  asOp("checkGradients", () => {
+    if (!(device instanceof Device) || typeof forward !== "function" || !Array.isArray(inputs))
+      refuse("ARGUMENT", "takes a device, a function, and an array of the function's inputs");
+    options = checkSettings(options);
   });
-  const failure = [...faults, ...wrong].join("; ");
-  const summary = failure || `${checked} gradients are right, and ${skipped} were skipped`;
-  return { passed: failure === "", checked, skipped, mismatches, summary };
+  return checkGradientsAgainst(device, forward, forward, inputs, options);
 }
 
-function explainReferenceFailure(error: unknown): never {
-  if (!(error instanceof GgmlError)) throw error;
-  const advice = "so it must take f64, and get every variable as an input";
-  throw new GgmlError(
-    error.code,
-    `checkGradients runs the function on the reference backend too, ${advice}: ${error.message}`,
-  );
-}
-
-/** `checkGradients`, with the differences taken of `ideal`: the function without the roundings that gradients ignore. */
+/** `checkGradients`, with finite differences of `unrounded`: `forward` without the roundings that gradients ignore. */
 export async function checkGradientsAgainst(
   device: Device,
   forward: TensorFunction,
-  ideal: TensorFunction,
+  unrounded: TensorFunction,
   inputs: readonly (HostData | Variable)[],
   options: GradientCheckOptions,
 ): Promise<GradientReport> {
@@ -157,22 +107,22 @@ export async function checkGradientsAgainst(
   await using reference = await openDevice({ backend: "reference" });
   const wide = given.map(inF64);
   const feed = given.map((each, i) => (isFloat(each.dtype) || isQuantized(each.dtype) ? wide[i] : each));
-  const exact = reference.compile((tensors: Tensor[]) => ideal(...tensors));
+  const exact = reference.compile((tensors: Tensor[]) => unrounded(...tensors));
   const evaluate = (): Promise<HostTensor> => exact.run(feed);
   const centre = await evaluate().catch(explainReferenceFailure);
   const step = options.step ?? (isFloat(centre.dtype) && centre.dtype !== "f64" ? 2 ** -6 : 2 ** -17);
-  const probe: Probe = { evaluate, centre, weights: randomCotangent(centre.data.length, seed), points, step };
+  const probe: DifferenceProbe = { evaluate, centre, weights: randomCotangent(centre.data.length, seed), points, step };
 
   const random = uniform(seed + 1);
   const mismatches: GradientMismatch[] = [];
-  const faults = result.data.some(Number.isNaN) ? ["the result has a NaN"] : [];
+  const problems = result.data.some(Number.isNaN) ? ["the result has a NaN"] : [];
   let [checked, skipped] = [0, 0];
-  for (const [place, input] of floats.entries()) {
-    const gradient = gradients[place];
-    const limit = Math.max(...[gradient, result].map(({ dtype }) => LIMITS[dtype] ?? 0));
+  for (const [slot, input] of floats.entries()) {
+    const gradient = gradients[slot];
+    const limit = Math.max(...[gradient, result].map(({ dtype }) => TOLERANCES[dtype] ?? 0));
     const tolerance = { absolute: options.absolute ?? limit, relative: options.relative ?? limit };
     const checkedBefore = checked;
-    for (const position of positionsIn(gradient, samples, random)) {
+    for (const position of samplePositions(gradient, samples, random)) {
       const found = await estimate(probe, wide[input].data, position);
       const verdict = judge(gradient.data[position], found, tolerance, derivatives);
       if (verdict === "skipped") skipped++;
@@ -181,32 +131,91 @@ export async function checkGradientsAgainst(
       const index = unravel(position, gradient.shape);
       mismatches.push({ input, index, gradient: gradient.data[position], estimate: found.slope });
     }
-    if (gradient.data.some(Number.isNaN)) faults.push(`the gradient of input ${input} has a NaN`);
-    if (checked === checkedBefore) faults.push(`every element of input ${input} was skipped; move it off the kinks`);
+    if (gradient.data.some(Number.isNaN)) problems.push(`the gradient of input ${input} has a NaN`);
+    if (checked === checkedBefore) problems.push(`every element of input ${input} was skipped; move it off the kinks`);
   }
-  return reportOf(checked, skipped, mismatches, faults);
+  return reportOf(checked, skipped, mismatches, problems);
 }
 
-/**
- * Checks the gradient that a device computes for each floating-point input of `forward`, under an unevenly weighted sum
- * of its result. The central differences are taken on the reference backend with the inputs in f64, so `forward` must
- * accept those, and get each variable as an input instead of capturing it. Each element costs a run for each point.
- */
-export async function checkGradients(
-  device: Device,
-  forward: (...inputs: Tensor[]) => Tensor,
-  inputs: readonly (HostData | Variable)[],
-  options: GradientCheckOptions = {},
-): Promise<GradientReport> {
-  asOp("checkGradients", () => {
-    if (!(device instanceof Device) || typeof forward !== "function" || !Array.isArray(inputs))
-      refuse("ARGUMENT", "takes a device, a function, and an array of the function's inputs");
-    options = checkSettings(options);
+function checkSettings(options: GradientCheckOptions): GradientCheckOptions {
+  const known = ["absolute", "relative", "points", "step", "derivatives", "samples", "seed"] as const;
+  options = checkOptions(options, known);
+  const { absolute = 0, relative = 0, points = 4, step = 1, derivatives = [] } = options;
+  for (const [name, value] of Object.entries({ absolute, relative, step })) {
+    if (checkNumber(name, value) < 0) refuse("ARGUMENT", `${name} must not be negative, but is ${value}`);
+  }
+  if (step === 0) refuse("ARGUMENT", "step must be above 0");
+  if (points !== 2 && points !== 4) refuse("ARGUMENT", `points must be 2 or 4, not ${points}`);
+  if (!Array.isArray(derivatives) || !derivatives.every(Number.isFinite))
+    refuse("ARGUMENT", "derivatives must be an array of finite numbers, such as [0, 1]");
+  checkInteger("samples", options.samples ?? 1, 1);
+  checkInteger("seed", options.seed ?? 0, 0);
+  return options;
+}
+
+/** Weights of both signs, and never near zero. A plain sum would backpropagate ones, which hides misplaced elements. */
+function randomCotangent(count: number, seed: number): Float32Array {
+  const random = uniform(seed);
+  return new Float32Array(count).map(() => (0.5 + random()) * (random() < 0.5 ? -1 : 1));
+}
+
+/** The loss whose gradient is checked. */
+export function weightedLoss(result: Tensor, seed: number): Tensor {
+  return result.mul(tensor({ data: randomCotangent(result.size, seed), shape: result.shape })).sum();
+}
+
+/** Half of the samples have a non-zero gradient, or a sparse gradient would go almost unchecked. */
+function samplePositions({ data }: HostTensor, samples: number, random: () => number): number[] {
+  const all = [...data.keys()];
+  if (all.length <= samples) return all;
+  const chosen = new Set<number>();
+  const drawUpTo = (count: number, pool: number[]): void => {
+    while (chosen.size < count && pool.length > 0) chosen.add(pool.splice(Math.floor(random() * pool.length), 1)[0]);
+  };
+  const nonZero = all.filter((position) => data[position] !== 0);
+  drawUpTo(samples / 2, nonZero);
+  drawUpTo(samples, all);
+  return [...chosen];
+}
+
+function judge(
+  gradient: number,
+  { slope, bounds, elementSlopes }: SlopeEstimate,
+  { absolute, relative }: Required<Tolerance>,
+  legal: readonly number[] | undefined,
+): "right" | "wrong" | "skipped" {
+  if (!Number.isFinite(gradient) || !Number.isFinite(slope)) return "wrong";
+  const isNear = (a: number, b: number): boolean => Math.abs(a - b) <= absolute + relative * Math.abs(b);
+  if (legal && !elementSlopes.every((each) => legal.some((allowed) => isNear(each, allowed)))) return "skipped";
+  if (isNear(gradient, slope)) return "right";
+  return isNear(gradient, Math.min(Math.max(gradient, bounds[0]), bounds[1])) ? "skipped" : "wrong";
+}
+
+function reportOf(
+  checked: number,
+  skipped: number,
+  mismatches: GradientMismatch[],
+  problems: string[],
+): GradientReport {
+  const wrong = mismatches.slice(0, 1).map(({ input, index, gradient, estimate }) => {
+    const first = `input ${input} at ${formatShape(index)} has ${gradient}, but differences give ${estimate}`;
+    return `${mismatches.length} of ${checked} gradients are wrong: ${first}`;
   });
-  return checkGradientsAgainst(device, forward, forward, inputs, options);
+  const failure = [...problems, ...wrong].join("; ");
+  const summary = failure || `${checked} gradients are right, and ${skipped} were skipped`;
+  return { passed: failure === "", checked, skipped, mismatches, summary };
 }
 
-/** Repeatable numbers from 0 up to 1. */
+function explainReferenceFailure(error: unknown): never {
+  if (!(error instanceof GgmlError)) throw error;
+  const advice = "so it must take f64, and get every variable as an input";
+  throw new GgmlError(
+    error.code,
+    `checkGradients runs the function on the reference backend too, ${advice}: ${error.message}`,
+  );
+}
+
+/** A seeded generator of uniform numbers in [0, 1). */
 export function uniform(seed: number): () => number {
   let state = Math.imul(seed + 1, 0x9e3779b1);
   return () => {
@@ -215,77 +224,77 @@ export function uniform(seed: number): () => number {
   };
 }
 
-// Estimates of a weighted sum's derivatives, from nothing but a function's values.
-
-/** The weight of each step's difference from the centre, by how many points there are. */
+/** Central-difference stencils, by the number of points: the coefficient of the value so many steps from the centre. */
 const STENCILS = {
   2: [
-    { steps: -1, share: -1 / 2 },
-    { steps: 1, share: 1 / 2 },
+    { steps: -1, coefficient: -1 / 2 },
+    { steps: 1, coefficient: 1 / 2 },
   ],
   4: [
-    { steps: -2, share: 1 / 12 },
-    { steps: -1, share: -8 / 12 },
-    { steps: 1, share: 8 / 12 },
-    { steps: 2, share: -1 / 12 },
+    { steps: -2, coefficient: 1 / 12 },
+    { steps: -1, coefficient: -8 / 12 },
+    { steps: 1, coefficient: 8 / 12 },
+    { steps: 2, coefficient: -1 / 12 },
   ],
 } as const;
 
-export interface Probe {
-  /** The function's result, for what the inputs hold now. */
+export interface DifferenceProbe {
+  /** The function's result, for the inputs' current contents. */
   evaluate(): Promise<HostTensor>;
-  /** Its result for the inputs as they were given. */
+  /** The result for the unperturbed inputs. */
   readonly centre: HostTensor;
   readonly weights: Float32Array;
   readonly points: keyof typeof STENCILS;
   readonly step: number;
 }
 
-export interface Estimate {
-  /** Of the weighted sum. */
+export interface SlopeEstimate {
+  /** The derivative of the weighted sum. */
   readonly slope: number;
   /** At a kink or a jump, the least and the greatest slope between neighbouring points. */
   readonly bounds: readonly [number, number];
-  /** The slope of each element of the result that moved at all. */
+  /** The derivative of each element of the result that changed. */
   readonly elementSlopes: readonly number[];
 }
 
-/** Four chords tell a kink from a bend, along which they change evenly; and a bend must not excuse a wrong gradient. */
-function boundsOf(chords: readonly number[], slope: number): [number, number] {
-  const [least, greatest] = [Math.min(...chords), Math.max(...chords)];
-  const unevenness = chords.slice(2).map((chord, i) => Math.abs(chord - 2 * chords[i + 1] + chords[i]));
-  const isBend = unevenness.length > 0 && Math.max(...unevenness) < (greatest - least) / 8;
-  return isBend ? [slope, slope] : [least, greatest];
+/**
+ * Four secants tell a kink from smooth curvature, where they change evenly. Curvature must not excuse a wrong gradient.
+ */
+function boundsOf(secants: readonly number[], slope: number): [number, number] {
+  const [least, greatest] = [Math.min(...secants), Math.max(...secants)];
+  const unevenness = secants.slice(2).map((secant, i) => Math.abs(secant - 2 * secants[i + 1] + secants[i]));
+  const isSmooth = unevenness.length > 0 && Math.max(...unevenness) < (greatest - least) / 8;
+  return isSmooth ? [slope, slope] : [least, greatest];
 }
 
-/** Nudges one element of an input, and puts it back. */
-export async function estimate(probe: Probe, data: Float64Array, position: number): Promise<Estimate> {
+/** Perturbs one element of an input, and restores it. */
+export async function estimate(probe: DifferenceProbe, data: Float64Array, position: number): Promise<SlopeEstimate> {
   const { centre, weights, points, step } = probe;
   const original = data[position];
   const slopes = new Map<number, number>();
   const curve = [{ steps: 0, rise: 0 }];
   let slope = 0;
-  for (const { steps, share } of STENCILS[points]) {
+  for (const { steps, coefficient } of STENCILS[points]) {
     data[position] = original + steps * step;
     const values = (await probe.evaluate()).data;
     let rise = 0;
-    // Subtracting before summing keeps the rounding of unmoved elements out, and lets them be infinite.
+    // Subtracting before summing keeps out the rounding of unchanged elements, and lets them be infinite.
     for (let i = 0; i < values.length; i++) {
       if (values[i] === centre.data[i]) continue;
       const change = values[i] - centre.data[i];
       rise += weights[i] * change;
-      slopes.set(i, (slopes.get(i) ?? 0) + (share * change) / step);
+      slopes.set(i, (slopes.get(i) ?? 0) + (coefficient * change) / step);
     }
-    slope += (share * rise) / step;
+    slope += (coefficient * rise) / step;
     curve.push({ steps, rise });
   }
   data[position] = original;
   curve.sort((a, b) => a.steps - b.steps);
-  const chords = curve.slice(1).map(({ rise }, i) => (rise - curve[i].rise) / step);
-  return { slope, bounds: boundsOf(chords, slope), elementSlopes: [...slopes.values()] };
+  const secants = curve.slice(1).map(({ rise }, i) => (rise - curve[i].rise) / step);
+  return { slope, bounds: boundsOf(secants, slope), elementSlopes: [...slopes.values()] };
 }
 
-/** The same values in f64, in an array that may be nudged. */
-export function inF64({ shape, data }: HostTensor): HostValues & { readonly data: Float64Array } {
+/** A copy in f64, which may be perturbed. */
+function inF64({ shape, data }: HostTensor): HostValues & { readonly data: Float64Array } {
   return { shape, dtype: "f64", data: Float64Array.from(data) };
 }

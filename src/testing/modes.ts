@@ -1,4 +1,4 @@
-// What `ggml-ts test-ops` can do with a case.
+// The modes of `ggml-ts test-ops`: compare with the reference, check gradients, report kernel support, or time a case.
 import { compare } from "../api/compare.js";
 import { concat } from "../api/creation.js";
 import type { Device } from "../api/device.js";
@@ -22,7 +22,7 @@ export interface ModeContext {
   readonly seed: number;
 }
 
-type Mode = (opCase: OpCase, trial: ModeContext) => Promise<Verdict>;
+type TestMode = (opCase: OpCase, context: ModeContext) => Promise<Verdict>;
 
 function dataOf({ inputs }: OpCase, seed: number): HostData[] {
   const random = uniform(seed);
@@ -42,7 +42,7 @@ function onDevice<T>(
   return withVariables(device, opCase.inputs, data, (variables) => work(resultOf(opCase, variables)));
 }
 
-const test: Mode = async (opCase, { device, reference, seed }) => {
+const test: TestMode = async (opCase, { device, reference, seed }) => {
   const data = dataOf(opCase, seed);
   const expected = await onDevice(reference, opCase, data, (result) => reference.evaluate(result));
   const { nmse } = compare(await onDevice(device, opCase, data, (result) => device.evaluate(result)), expected);
@@ -54,7 +54,7 @@ const test: Mode = async (opCase, { device, reference, seed }) => {
 
 const GRADIENT_SAMPLES = 12;
 
-/** The case whose result is every element of this one's gradients. */
+/** A case whose result is this case's gradients, flattened and concatenated. */
 function gradientsOf(opCase: OpCase, seed: number): OpCase {
   const build = (...inputs: Tensor[]): Tensor => {
     const floats = inputs.filter(({ dtype }) => isFloat(dtype));
@@ -63,32 +63,32 @@ function gradientsOf(opCase: OpCase, seed: number): OpCase {
   return { ...opCase, build };
 }
 
-/** Differences check the rules at some elements, and the reference backend checks the kernels at all of them. */
-const gradients: Mode = async (opCase, trial) => {
-  const { device, seed } = trial;
+/** Finite differences check the VJPs at sampled elements, and the reference backend checks the kernels at all. */
+const gradients: TestMode = async (opCase, context) => {
+  const { device, seed } = context;
   const forward = (...stored: Tensor[]): Tensor => resultOf(opCase, stored);
-  const ideal = (...stored: Tensor[]): Tensor =>
+  const unrounded = (...stored: Tensor[]): Tensor =>
     resultOf({ ...opCase, build: opCase.unrounded ?? opCase.build }, stored);
   const options = { points: 2, derivatives: opCase.derivatives, samples: GRADIENT_SAMPLES, seed } as const;
   const { passed, summary } = await withVariables(device, opCase.inputs, dataOf(opCase, seed), (variables) =>
-    checkGradientsAgainst(device, forward, ideal, variables, options),
+    checkGradientsAgainst(device, forward, unrounded, variables, options),
   );
-  return passed ? test(gradientsOf(opCase, seed), trial) : { passed, text: `FAIL: ${summary}` };
+  return passed ? test(gradientsOf(opCase, seed), context) : { passed, text: `FAIL: ${summary}` };
 };
 
-const support: Mode = (opCase, { device, seed }) =>
+const support: TestMode = (opCase, { device, seed }) =>
   onDevice(device, opCase, dataOf(opCase, seed), async (result) => {
     const { steps } = await device.compile(() => result).explain();
     const fallbacks = steps.filter(({ backend }) => backend === "reference" || backend !== device.info.backend);
     const others = [...new Set(fallbacks.map(({ backend }) => backend))].join(" and ");
-    const share = fallbacks.length === steps.length ? "" : ` for ${fallbacks.length} of ${steps.length} steps`;
-    const text = fallbacks.length === 0 ? "kernels" : others + share;
+    const portion = fallbacks.length === steps.length ? "" : ` for ${fallbacks.length} of ${steps.length} steps`;
+    const text = fallbacks.length === 0 ? "kernels" : others + portion;
     return { passed: true, text };
   });
 
 const TIMED_MILLISECONDS = 250;
 
-const perf: Mode = (opCase, { device, seed }) =>
+const perf: TestMode = (opCase, { device, seed }) =>
   onDevice(device, opCase, dataOf(opCase, seed), async (result) => {
     await using kept = device.variable({ shape: result.shape, dtype: result.dtype });
     const program = device.compile(() => kept.assign(result));
@@ -106,5 +106,5 @@ const perf: Mode = (opCase, { device, seed }) =>
     return { passed: true, text: `${runs} runs, ${(nanoseconds / 1e3).toFixed(1)} us a run, ${rate}` };
   });
 
-export const MODES = { test, grad: gradients, perf, support } satisfies Record<string, Mode>;
+export const MODES = { test, grad: gradients, perf, support } satisfies Record<string, TestMode>;
 export type ModeName = keyof typeof MODES;

@@ -1,3 +1,4 @@
+// Every op case, and the selection of cases for `ggml-ts test-ops`.
 import { GgmlError } from "../../base/errors.js";
 import { isFloat } from "../../dtypes/layout.js";
 import type { OpCase } from "../case.js";
@@ -8,7 +9,7 @@ import { LAYOUT_CASES } from "./layout.js";
 import { NETWORK_CASES } from "./networks.js";
 import { SPATIAL_CASES } from "./spatial.js";
 
-/** The ops that are linear in pieces, and the slopes of those pieces. */
+/** The piecewise linear ops, and the slopes of their segments. */
 const SLOPES: readonly (readonly [ops: string, derivatives: readonly number[]])[] = [
   ["sign floor ceil trunc round floorDivide argmax argmin argsort", [0]],
   ["relu clamp maximum minimum max min sort topk maxPool1d maxPool2d", [0, 1]],
@@ -24,13 +25,13 @@ export const ALL_CASES: readonly OpCase[] = [
   ...SPATIAL_CASES,
 ].map((opCase) => ({ ...opCase, derivatives: SLOPES.find(([ops]) => ops.split(" ").includes(opCase.op))?.[1] }));
 
-const simplified = (name: string): string => name.toLowerCase().replaceAll("_", "");
+const normalizeName = (name: string): string => name.toLowerCase().replaceAll("_", "");
 
-function goesBy(opCase: OpCase, name: string): boolean {
-  return [opCase.op, ...opCase.ggml].some((each) => simplified(each) === simplified(name));
+function hasName(opCase: OpCase, name: string): boolean {
+  return [opCase.op, ...opCase.ggml].some((each) => normalizeName(each) === normalizeName(name));
 }
 
-/** The cases with a floating-point input. An op that has none in f16 gets its first case again, in that. */
+/** The cases with a floating-point input. For an op with no f16 case, its first case is repeated in f16. */
 function forGradients(all: readonly OpCase[]): OpCase[] {
   const cases = all.filter(({ inputs }) => inputs.some(({ dtype = "f32" }) => isFloat(dtype)));
   return cases.flatMap((opCase) => {
@@ -46,10 +47,10 @@ function forGradients(all: readonly OpCase[]): OpCase[] {
 export function selectCases(names: readonly string[] | undefined, mode: ModeName): OpCase[] {
   const sized = ALL_CASES.filter((opCase) => opCase.isPerf === (mode === "perf"));
   const cases = mode === "grad" ? forGradients(sized) : sized;
-  const unknown = names?.find((name) => !cases.some((opCase) => goesBy(opCase, name)));
+  const unknown = names?.find((name) => !cases.some((opCase) => hasName(opCase, name)));
   if (unknown !== undefined) {
     const known = [...new Set(cases.map((opCase) => opCase.op))].sort().join(", ");
     throw new GgmlError("NOT_FOUND", `there is no case for an op "${unknown}" in ${mode} mode; the ops are ${known}`);
   }
-  return cases.filter((opCase) => names?.some((name) => goesBy(opCase, name)) ?? true);
+  return cases.filter((opCase) => names?.some((name) => hasName(opCase, name)) ?? true);
 }

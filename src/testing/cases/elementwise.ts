@@ -1,3 +1,4 @@
+// Op cases for elementwise ops and conversions.
 import { where } from "../../api/creation.js";
 import type { Tensor } from "../../api/tensor.js";
 import { DTYPES, isQuantized } from "../../dtypes/layout.js";

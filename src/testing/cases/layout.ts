@@ -1,4 +1,4 @@
-// Reductions, orderings, views and indexing.
+// Op cases for reductions, sorting, views and indexing.
 import { concat, stack } from "../../api/creation.js";
 import type { Tensor } from "../../api/tensor.js";
 import { DTYPES, isQuantized } from "../../dtypes/layout.js";
@@ -7,12 +7,12 @@ import { type CaseInput, calling, cases, f32, indicesBelow, inputVariants, type 
 const BOX = f32(3, 5, 19);
 const LARGE = f32(512, 4096);
 
-/** The method on each form of the input, for each list of arguments. */
+/** Cases that call a method on each variant of the input, for each list of arguments. */
 function method(names: string, input: CaseInput, ...argumentLists: unknown[][]): OpCase[] {
   const name = names.split(" ")[0] as keyof Tensor;
   return cases(
     names,
-    argumentLists.flatMap((args) => inputVariants(input).map((form) => calling(name, [form], ...args))),
+    argumentLists.flatMap((args) => inputVariants(input).map((variant) => calling(name, [variant], ...args))),
   );
 }
 
@@ -29,7 +29,7 @@ function building(
 ): OpCase[] {
   return cases(
     names,
-    inputVariants(inputs[0]).map((form) => ({ inputs: [form, ...inputs.slice(1)], settings, build })),
+    inputVariants(inputs[0]).map((variant) => ({ inputs: [variant, ...inputs.slice(1)], settings, build })),
   );
 }
 

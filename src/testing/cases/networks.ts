@@ -1,4 +1,4 @@
-// Products, and the layers of transformers and recurrent networks.
+// Op cases for matmuls, and for the layers of transformers and recurrent networks.
 import {
   attention,
   batchNorm,
@@ -55,12 +55,19 @@ function norm(names: string, normalize: typeof rmsNorm): OpCase[] {
   ]);
 }
 
-function attending(queries: number, keys: number, dtype: DType, options: object, heads = 4, size = 32): CaseVariant {
+function attentionVariant(
+  queries: number,
+  keys: number,
+  dtype: DType,
+  options: object,
+  heads = 4,
+  size = 32,
+): CaseVariant {
   const cache: CaseInput = { shape: [2, heads / 2, keys, size], dtype };
   return calling(attention, [f32(2, heads, queries, size), cache, cache], options);
 }
 
-const ROTATIONS = [
+const ROPE_OPTIONS = [
   {},
   { interleaved: true },
   { dimensions: 8, offset: 4 },
@@ -121,8 +128,8 @@ export const NETWORK_CASES: readonly OpCase[] = [
     "batchNorm",
     inputVariants(f32(2, 3, 7)).map((x) => ({
       ...calling(batchNorm, [x, f32(3), f32(3)]),
-      build: (images: Tensor, mean: Tensor, spread: Tensor): Tensor =>
-        batchNorm(images, mean, spread.square().add(0.5)),
+      build: (images: Tensor, mean: Tensor, deviation: Tensor): Tensor =>
+        batchNorm(images, mean, deviation.square().add(0.5)),
     })),
   ),
   ...cases(
@@ -130,25 +137,25 @@ export const NETWORK_CASES: readonly OpCase[] = [
     inputVariants(f32(2, 3, 19)).map((x) => calling(l2Normalize, [x])),
   ),
   ...cases("rope", [
-    ...ROTATIONS.flatMap((options) =>
+    ...ROPE_OPTIONS.flatMap((options) =>
       inputVariants(f32(2, 5, 16)).map((x) => calling(rope, [x, indicesBelow(50, 5)], options)),
     ),
-    ...ROTATIONS.slice(0, 2).map((options) =>
+    ...ROPE_OPTIONS.slice(0, 2).map((options) =>
       timed(calling(rope, [f32(32, 512, 128), indicesBelow(512, 512)], options)),
     ),
   ]),
   ...cases("attention FLASH_ATTN_EXT", [
     ...(["f32", "f16", "q8_0", "q4_0"] as const).flatMap((dtype) => [
-      attending(1, 11, dtype, { length: 9 }),
-      attending(5, 11, dtype, { causal: true }),
+      attentionVariant(1, 11, dtype, { length: 9 }),
+      attentionVariant(5, 11, dtype, { causal: true }),
     ]),
-    attending(3, 7, "f32", { softcap: 2 }),
+    attentionVariant(3, 7, "f32", { softcap: 2 }),
     {
       inputs: [f32(4, 3, 8), f32(2, 7, 8), f32(2, 7, 5), f32(3, 7), f32(4)],
       settings: "mask, sinks",
       build: (q, k, v, mask, sinks) => attention(q, k, v, { mask, sinks }),
     },
-    ...[1, 512].map((queries) => timed(attending(queries, 512, "f16", {}, 16, 64), 2 * 512)),
+    ...[1, 512].map((queries) => timed(attentionVariant(queries, 512, "f16", {}, 16, 64), 2 * 512)),
   ]),
   ...cases("crossEntropy CROSS_ENTROPY_LOSS", [
     calling(crossEntropy, [f32(2, 3, 19), indicesBelow(19, 2, 3)]),

@@ -1,3 +1,4 @@
+// Op cases for convolution, pooling and resizing.
 import {
   adaptiveAvgPool1d,
   adaptiveAvgPool2d,
