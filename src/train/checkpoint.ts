@@ -1,4 +1,4 @@
-// docs/training.md describes the format.
+// Checkpoints: GGUF files of parameters, model state and optimiser state. docs/training.md describes the format.
 import { checkInteger, checkOptions } from "../base/checks.js";
 import { messageOf } from "../base/errors.js";
 import { isExtent, storedBytes } from "../formats/tensors/lazy-tensor.js";
@@ -12,8 +12,8 @@ const VERSION_KEY = "train.version";
 const USER_KEY = "train.user";
 const FIT_KEY = "train.fit";
 const FINGERPRINT_KEY = "train.fingerprint";
-const STATE = "train.state";
-const OPTIMIZER = "train.optimizer";
+const STATE_PREFIX = "train.state";
+const OPTIMIZER_PREFIX = "train.optimizer";
 
 /** The variables that a checkpoint holds. A `Model` is one. Each tree nests Variables or `Weights`. */
 export interface CheckpointContents {
@@ -24,11 +24,11 @@ export interface CheckpointContents {
 
 /** What a checkpoint holds beside its variables. Each count is 0 unless it is given. */
 export interface CheckpointInfo {
-  /** How many steps are over. */
+  /** Completed steps. */
   readonly step: number;
-  /** How many epochs are over. */
+  /** Completed epochs. */
   readonly epoch: number;
-  /** How many batches of the next epoch are over. */
+  /** Completed batches of the next epoch. */
   readonly batch: number;
   /** Anything that JSON can hold. */
   readonly user?: unknown;
@@ -41,7 +41,7 @@ export async function saveCheckpoint(
   info: Partial<CheckpointInfo> = {},
 ): Promise<void> {
   const counts = checkOptions(info, ["step", "epoch", "batch", "user"], "saveCheckpoint");
-  // As user data, null is a value.
+  // `checkOptions` drops nulls, but null is valid user data.
   await writeCheckpoint("saveCheckpoint", path, contents, { ...counts, user: info.user });
 }
 
@@ -55,7 +55,7 @@ export async function loadCheckpoint(path: string | URL, contents: CheckpointCon
   return info;
 }
 
-/** @internal `fit` and `fingerprint` are the texts that `fit` keeps for itself. */
+/** @internal `fit` and `fingerprint` are the JSON that `fit` stores in order to resume. */
 export async function writeCheckpoint(
   owner: string,
   path: string | URL,
@@ -90,8 +90,8 @@ export async function readCheckpoint(
   try {
     const info = infoOf(label, file);
     const isWanted = ({ name }: TensorInfo): boolean =>
-      (contents.state !== undefined || !name.startsWith(STATE)) &&
-      (contents.optimizer !== undefined || !name.startsWith(OPTIMIZER));
+      (contents.state !== undefined || !name.startsWith(STATE_PREFIX)) &&
+      (contents.optimizer !== undefined || !name.startsWith(OPTIMIZER_PREFIX));
     checkMatch(label, file.tensors.filter(isWanted), variables);
     const values = new Map<Variable, Uint8Array>();
     for (const [name, variable] of variables) {
@@ -104,7 +104,7 @@ export async function readCheckpoint(
       for (const [variable, bytes] of values)
         await variable.write({ bytes, shape: variable.shape, dtype: variable.dtype });
     };
-    return { info, fit: parsed(label, file, FIT_KEY), fingerprint: parsed(label, file, FINGERPRINT_KEY), restore };
+    return { info, fit: readJson(label, file, FIT_KEY), fingerprint: readJson(label, file, FINGERPRINT_KEY), restore };
   } finally {
     await file.close();
   }
@@ -114,7 +114,7 @@ function namedVariables(owner: string, contents: CheckpointContents): Map<string
   const { parameters, state, optimizer } = contents ?? {};
   const named = new Map<string, Variable>();
   for (const [variable, path] of variablesOf(owner, "parameter", parameters)) {
-    if (path.startsWith(STATE) || path.startsWith(OPTIMIZER)) {
+    if (path.startsWith(STATE_PREFIX) || path.startsWith(OPTIMIZER_PREFIX)) {
       throw new GgmlError(
         "ARGUMENT",
         `${owner}: a checkpoint keeps the name "${path}" for itself; rename that parameter`,
@@ -125,13 +125,13 @@ function namedVariables(owner: string, contents: CheckpointContents): Map<string
   if (named.size === 0)
     throw new GgmlError("ARGUMENT", `${owner}: needs { parameters, state, optimizer }, with some parameters`);
   for (const [variable, path] of variablesOf(owner, "state", state))
-    named.set(path ? `${STATE}.${path}` : STATE, variable);
-  // A model's other members may come along, so only this misspelling can be told.
+    named.set(path ? `${STATE_PREFIX}.${path}` : STATE_PREFIX, variable);
+  // A model may have other members, so the only detectable mistake is an optimiser under another key.
   const stray = Object.keys(contents).find((key) => Reflect.get(contents, key) instanceof Optimizer);
   if (optimizer === undefined && stray !== undefined)
     throw new GgmlError("ARGUMENT", `${owner}: "${stray}" would be left out; pass it as optimizer`);
   const moments = optimizer === undefined ? [] : checkOptimizer(owner, optimizer).state;
-  for (const [name, variable] of moments) named.set(`${OPTIMIZER}.${name}`, variable);
+  for (const [name, variable] of moments) named.set(`${OPTIMIZER_PREFIX}.${name}`, variable);
   return named;
 }
 
@@ -140,11 +140,11 @@ function checkMatch(label: string, stored: readonly TensorInfo[], variables: Rea
   const types = new Map(stored.map((tensor) => [tensor.name, typeOf(tensor)]));
   for (const name of new Set([...variables.keys(), ...types.keys()])) {
     const variable = variables.get(name);
-    const [there, here] = [types.get(name) ?? "missing", variable === undefined ? "missing" : typeOf(variable)];
-    if (there === here) continue;
-    const kind = name.startsWith(OPTIMIZER) ? "optimiser" : "model";
-    const fault = `"${name}" is ${there} in the file, but ${here} in this ${kind}`;
-    throw new GgmlError("FORMAT", `${label} is a checkpoint of another ${kind}: ${fault}. Nothing was changed`);
+    const [inFile, inModel] = [types.get(name) ?? "missing", variable === undefined ? "missing" : typeOf(variable)];
+    if (inFile === inModel) continue;
+    const kind = name.startsWith(OPTIMIZER_PREFIX) ? "optimiser" : "model";
+    const reason = `"${name}" is ${inFile} in the file, but ${inModel} in this ${kind}`;
+    throw new GgmlError("FORMAT", `${label} is a checkpoint of another ${kind}: ${reason}. Nothing was changed`);
   }
 }
 
@@ -172,7 +172,7 @@ function infoOf(label: string, file: GgufFile): CheckpointInfo {
     step: count("train.step"),
     epoch: count("train.epoch"),
     batch: count("train.batch"),
-    user: parsed(label, file, USER_KEY),
+    user: readJson(label, file, USER_KEY),
   };
 }
 
@@ -184,7 +184,7 @@ function jsonOf(owner: string, user: unknown): string | undefined {
   }
 }
 
-function parsed(label: string, file: GgufFile, key: string): unknown {
+function readJson(label: string, file: GgufFile, key: string): unknown {
   try {
     return file.metadata.has(key) ? JSON.parse(file.metadata.get(key) as string) : undefined;
   } catch (cause) {

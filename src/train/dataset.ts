@@ -1,33 +1,34 @@
+// Data sets: the interface that `fit` reads, one over typed arrays, and splitting and batching.
 import { type Checked, checkFlag, checkFraction, checkInteger, checkOptions } from "../base/checks.js";
 import { describeValue } from "../base/values.js";
 import { type Feed, GgmlError, type HostValues, type NumberArray, type Tensor } from "../index.js";
-import { inOrder, runsOf, shuffled } from "./shuffle.js";
+import { indexRange, shuffled, splitIndices } from "./shuffle.js";
 
 /** Items by index. `Batch` is what a model gets: tensors whose first axis counts the items. Any such object will do. */
 export interface Dataset<Batch = Record<string, Tensor>> {
   readonly size: number;
-  /** Those items, in the form that a program's `run` takes. */
+  /** Returns those items, in the form that a program's `run` takes. */
   batch(indices: Uint32Array): Feed<Batch> | Promise<Feed<Batch>>;
 }
 
 type ColumnArray = NumberArray | Uint16Array;
 
-/** One part of every item. The first axis counts the items, and a bare array has one number for each. */
+/** One field of every item. The first axis counts the items, and a bare array has one number for each. */
 export type Column = ColumnArray | { readonly data: ColumnArray; readonly shape: readonly number[] };
 
 export interface BatchOptions {
   /** The default is 32. The last batch holds what is left. */
   readonly batchSize?: number | null;
-  /** The default is true. Each epoch then has an order of its own, which the seed decides. */
+  /** The default is true. Each epoch then has its own order, determined by the seed. */
   readonly shuffle?: boolean | null;
   /** A whole number. The default is 0. */
   readonly seed?: number | null;
 }
 
-/** It holds the `batch` functions, so that a copy of a data set with another is not taken for one. */
+/** The `batch` functions of in-memory data sets. Keyed by function, so a copy with another `batch` does not count. */
 const inMemory = new WeakSet<object>();
 
-const MOST_ITEMS = 2 ** 32;
+const MAX_ITEMS = 2 ** 32;
 
 const ARRAY_NAMES = ["Float32", "Float64", "Int32", "Int16", "Uint16", "Int8", "Uint8"].map((kind) => `${kind}Array`);
 
@@ -41,11 +42,11 @@ export function dataset<Name extends string>(columns: Readonly<Record<Name, Colu
   if (entries.length === 0) {
     throw new GgmlError("ARGUMENT", "dataset: needs arrays by name, such as { images: { data, shape }, labels }");
   }
-  const tables = entries.map(([name, column]) => tableOf(name, column));
+  const tables = entries.map(([name, column]) => checkColumn(name, column));
   const [{ name: first, shape }] = tables;
-  const odd = tables.find((table) => table.shape[0] !== shape[0]);
-  if (odd !== undefined) {
-    const counts = `"${first}" has ${shape[0]} items, but "${odd.name}" has ${odd.shape[0]}`;
+  const mismatched = tables.find((table) => table.shape[0] !== shape[0]);
+  if (mismatched !== undefined) {
+    const counts = `"${first}" has ${shape[0]} items, but "${mismatched.name}" has ${mismatched.shape[0]}`;
     throw new GgmlError("SHAPE", `dataset: ${counts}; pass { data, shape } where an item has several values`);
   }
   const data: Dataset<Record<Name, Tensor>> = {
@@ -60,12 +61,12 @@ export function dataset<Name extends string>(columns: Readonly<Record<Name, Colu
   return data;
 }
 
-/** @internal Whether any batch can be had cheaply, with the same values each time. */
+/** @internal Whether every batch is cheap to read, and has the same values each time. */
 export function isInMemory(data: Dataset<unknown>): boolean {
   return inMemory.has(data.batch);
 }
 
-/** Holds out a share of the items, which the seed chooses; or, without `shuffle`, the last ones. Nothing is copied. */
+/** Holds out a fraction of the items: a seeded random choice, or without `shuffle` the last ones. Nothing is copied. */
 export function splitDataset<Batch>(
   data: Dataset<Batch>,
   validationShare: number,
@@ -78,14 +79,14 @@ export function splitDataset<Batch>(
   if (kept === 0 || kept === size) {
     throw new GgmlError("ARGUMENT", `${owner}: a share of ${validationShare} of ${size} items leaves one part empty`);
   }
-  const order = shuffle ? shuffled(size, seed, -1) : inOrder(size);
-  const part = (members: Uint32Array): Dataset<Batch> => {
+  const order = shuffle ? shuffled(size, seed, -1) : indexRange(size);
+  const subset = (members: Uint32Array): Dataset<Batch> => {
     const batch: Dataset<Batch>["batch"] = (indices) =>
       data.batch(Uint32Array.from(checkIndices(indices, members.length), (i) => members[i]));
     if (isInMemory(data)) inMemory.add(batch);
     return { size: members.length, batch };
   };
-  return { training: part(order.subarray(0, kept)), validation: part(order.subarray(kept)) };
+  return { training: subset(order.subarray(0, kept)), validation: subset(order.subarray(kept)) };
 }
 
 /**
@@ -98,14 +99,14 @@ export function batchIndices(data: Dataset<unknown>, epoch: number, options: Bat
   const { batchSize, shuffle, seed } = batchSettings(owner, given);
   const { size } = checkDataset(owner, "the data", data);
   checkInteger([owner, "the epoch"], epoch, 0);
-  return runsOf(shuffle ? shuffled(size, seed, epoch) : inOrder(size), batchSize);
+  return splitIndices(shuffle ? shuffled(size, seed, epoch) : indexRange(size), batchSize);
 }
 
 /** @internal */
-export type Batching = Required<Checked<BatchOptions>>;
+export type BatchSettings = Required<Checked<BatchOptions>>;
 
 /** @internal */
-export function batchSettings(owner: string, options: Checked<BatchOptions>): Batching {
+export function batchSettings(owner: string, options: Checked<BatchOptions>): BatchSettings {
   const { batchSize = 32, shuffle = true, seed = 0 } = options;
   return {
     batchSize: checkInteger([owner, "batchSize"], batchSize, 1),
@@ -121,20 +122,20 @@ export function checkDataset<Batch>(owner: string, name: string, data: Dataset<B
     throw new GgmlError("ARGUMENT", `${owner}: ${name} must be ${wanted}, not ${describeValue(data)}`);
   }
   checkInteger([owner, `the size of ${name}`], data.size, 1);
-  if (data.size > MOST_ITEMS) {
-    const fault = `${name} has ${data.size} items, but indices have 32 bits, for ${MOST_ITEMS}`;
-    throw new GgmlError("ARGUMENT", `${owner}: ${fault}; for an endless source, give the items of one epoch`);
+  if (data.size > MAX_ITEMS) {
+    const reason = `${name} has ${data.size} items, but indices have 32 bits, for ${MAX_ITEMS}`;
+    throw new GgmlError("ARGUMENT", `${owner}: ${reason}; for an endless source, give the items of one epoch`);
   }
   return data;
 }
 
-interface Table {
+interface NamedColumn {
   readonly name: string;
   readonly data: ColumnArray;
   readonly shape: readonly number[];
 }
 
-function tableOf(name: string, column: Column): Table {
+function checkColumn(name: string, column: Column): NamedColumn {
   const { data, shape } = ArrayBuffer.isView(column) ? { data: column, shape: [column.length] } : { ...column };
   if (!ARRAY_NAMES.includes(data?.[Symbol.toStringTag]) || !Array.isArray(shape)) {
     const wanted = `one of ${ARRAY_NAMES.join(", ")}, alone or as { data, shape }`;
@@ -142,8 +143,8 @@ function tableOf(name: string, column: Column): Table {
   }
   for (const extent of shape) checkInteger(["dataset", `each size in the shape of "${name}"`], extent, 1);
   if (shape.length === 0 || shape.reduce((count, extent) => count * extent, 1) !== data.length) {
-    const fault = `"${name}" has ${data.length} values, which does not fit the shape [${shape.join(", ")}]`;
-    throw new GgmlError("SHAPE", `dataset: ${fault}, whose first axis must count the items`);
+    const reason = `"${name}" has ${data.length} values, which does not fit the shape [${shape.join(", ")}]`;
+    throw new GgmlError("SHAPE", `dataset: ${reason}, whose first axis must count the items`);
   }
   return { name, data, shape: [...shape] };
 }
@@ -156,7 +157,7 @@ function checkIndices(indices: Uint32Array, size: number): Uint32Array {
   return indices;
 }
 
-function gather({ data, shape }: Table, indices: Uint32Array): HostValues {
+function gather({ data, shape }: NamedColumn, indices: Uint32Array): HostValues {
   const width = data.length / shape[0];
   const isFloat = data[Symbol.toStringTag].startsWith("Float");
   const values = new (isFloat ? Float32Array : Int32Array)(indices.length * width);

@@ -1,5 +1,6 @@
-// What a checkpoint knows of its run besides the variables that it holds: the data, and the frozen weights.
-// Stored checkpoints are compared with these numbers, so a change here is a new version of the checkpoint format.
+// A fingerprint of what a checkpoint does not store, the data and the frozen weights, so that `fit` can refuse to
+// resume with different ones. Stored checkpoints are compared with these numbers, so any change to them needs a new
+// version of the checkpoint format.
 import { isHostData, toHostBytes } from "../api/host-tensor.js";
 import { throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
@@ -8,36 +9,39 @@ import { isRecord, mapTree } from "../base/values.js";
 import { storedBytes } from "../formats/tensors/lazy-tensor.js";
 import { type Feed, Tensor, Variable } from "../index.js";
 import { type Dataset, isInMemory } from "./dataset.js";
-import { deviceOf, type Model, measure } from "./model.js";
+import { computeLoss, deviceOf, type Model } from "./model.js";
 import { variablesOf } from "./parameters.js";
 
-/** How much of a data set that is not in memory is remembered, and so is read again on resuming. */
+/** Items sampled from a data set that is not in memory. They are read again on resuming. */
 const SAMPLE_ITEMS = 1024;
-/** Hashing this much leaves the event loop waiting for about a millisecond. */
+/** Hashing this much blocks the event loop for about a millisecond. */
 const BLOCK_BYTES = 2 ** 20;
-/** As a share of a weight's norm. Weights that a device computed differ in their last bits on another backend. */
+/** Relative to a weight's norm. Weights that a device computed differ in their last bits on another backend. */
 const TOLERANCE = 1e-5;
 
-/** A weight's type, and a number that is within `slack` for the same weight. */
-type WeightMark = readonly [type: string, value: number, slack: number];
+/** A weight's type, and a value that the same weight reproduces within `tolerance`. */
+type WeightDigest = readonly [type: string, value: number, tolerance: number];
 
 export interface Fingerprint {
   size: number;
   /** The hash of all items, if they are in memory. */
   items?: number;
-  /** The run's first batches. They are hashed as they pass, since asking for more could disturb a data set's own state. */
+  /**
+   * The run's first batches. They are hashed as training reads them, since extra reads could disturb a stateful data
+   * set.
+   */
   batches: { readonly indices: number[]; readonly hash: number }[];
-  frozen?: WeightMark[];
+  frozen?: WeightDigest[];
 }
 
-/** The fingerprint that each data set last served. It may have moved on since, as augmentation does by epoch. */
-const served = new WeakMap<object, Fingerprint>();
+/** Each data set's latest fingerprint in this process. Per-epoch augmentation may have changed its values since. */
+const lastFingerprints = new WeakMap<object, Fingerprint>();
 
 /** Takes a run's fingerprint, and compares a checkpoint's with it. */
 export class Fingerprinter<Batch> {
-  /** The data set to train on, which shows its first batches to the fingerprint. */
+  /** The data set to train on: a wrapper that hashes the first batches. */
   readonly data: Dataset<Batch>;
-  /** The model to train, which shows the frozen variables that its loss uses. */
+  /** The model to train: a wrapper that records the frozen variables used by the loss. */
   readonly model: Model<Batch>;
   readonly #source: Dataset<Batch>;
   readonly #signal: AbortSignal | undefined;
@@ -53,35 +57,38 @@ export class Fingerprinter<Batch> {
     const { parameters, state, reduction } = model;
     const loss: Model<Batch>["loss"] = (batch, mode) => {
       const result = model.loss(batch, mode);
-      this.#frozen ??= frozenBehind(result, [parameters, state], batch);
+      this.#frozen ??= frozenWeightsOf(result, [parameters, state], batch);
       return result;
     };
     this.model = { parameters, state, reduction, loss };
   }
 
-  /** Says what differs from a checkpoint's run, if anything does. Otherwise the run goes on from `step`. */
+  /**
+   * Describes how this run differs from the checkpoint's. If it does not, returns undefined and continues from `step`.
+   */
   async begin(step: number, saved: Fingerprint | undefined): Promise<string | undefined> {
     const { size } = this.#source;
     const items = isInMemory(this.#source) ? await this.#hashOfItems() : undefined;
-    // A run that failed at its first step has learnt nothing, and is started again once its data is mended.
+    // A run that failed at its first step has learnt nothing, so it may restart with corrected data.
     if (saved !== undefined && step > 0) {
       if (saved.size !== size) return `other data: it had ${saved.size} items, and this has ${size}`;
-      const isSame = items !== undefined && saved.items !== undefined ? items === saved.items : await this.#fits(saved);
+      const isSame =
+        items !== undefined && saved.items !== undefined ? items === saved.items : await this.#batchesMatch(saved);
       if (!isSame) return "other data of the same size";
-      if (saved.frozen?.length && !areAlike(saved.frozen, await this.#traceFrozen(saved))) {
+      if (saved.frozen?.length && !digestsMatch(saved.frozen, await this.#traceFrozen(saved))) {
         return "another model: the frozen weights differ, in their values or their types";
       }
     }
     this.#fingerprint = step > 0 && saved ? { ...saved, items } : { size, items, batches: [] };
-    // Only the first epoch is as a new process finds it, if the data is augmented by epoch.
+    // Sample only from step 0: with per-epoch augmentation, a new process can reproduce only the first epoch.
     this.#itemsToSample = step === 0 ? Math.min(SAMPLE_ITEMS, size) : 0;
-    served.set(this.#source, this.#fingerprint);
+    lastFingerprints.set(this.#source, this.#fingerprint);
     return undefined;
   }
 
-  /** It takes no signal, since an abort is followed by a save. */
+  /** Not abortable, since an abort is followed by a save. */
   async current(): Promise<Fingerprint> {
-    if (this.#frozen) this.#fingerprint.frozen ??= await marksOf(this.#frozen, undefined);
+    if (this.#frozen) this.#fingerprint.frozen ??= await digestWeights(this.#frozen, undefined);
     return this.#fingerprint;
   }
 
@@ -108,10 +115,10 @@ export class Fingerprinter<Batch> {
     return hash.value;
   }
 
-  /** A data set that gives other values each time, as random augmentation does, is known by its size alone. */
-  async #fits({ batches }: Fingerprint): Promise<boolean> {
+  /** A data set that differs on every read, as with random augmentation, is compared by size alone. */
+  async #batchesMatch({ batches }: Fingerprint): Promise<boolean> {
     const text = JSON.stringify(batches);
-    if (!isInMemory(this.#source) && JSON.stringify(served.get(this.#source)?.batches) === text) return true;
+    if (!isInMemory(this.#source) && JSON.stringify(lastFingerprints.get(this.#source)?.batches) === text) return true;
     const readAgain = async (): Promise<string> => {
       const again: Fingerprint["batches"] = [];
       for (const { indices } of batches) {
@@ -124,13 +131,13 @@ export class Fingerprinter<Batch> {
     return now === text || now !== (await readAgain());
   }
 
-  async #traceFrozen({ batches }: Fingerprint): Promise<WeightMark[]> {
+  async #traceFrozen({ batches }: Fingerprint): Promise<WeightDigest[]> {
     const indices = Uint32Array.from(batches[0]?.indices ?? [0]);
-    const trace = (batch: Batch): void => void measure("fit", this.model, batch, indices.length, true);
+    const trace = (batch: Batch): void => void computeLoss("fit", this.model, batch, indices.length, true);
     await deviceOf("fit", this.model)
       .compile(trace)
       .explain(await this.#source.batch(indices));
-    return marksOf(this.#frozen ?? [], this.#signal);
+    return digestWeights(this.#frozen ?? [], this.#signal);
   }
 }
 
@@ -143,8 +150,8 @@ export function isFingerprint(json: unknown): json is Fingerprint {
   return batches.every(isBatch) && Array.isArray(frozen) && frozen.every(Array.isArray);
 }
 
-/** Leaves out those that a checkpoint holds, and those that stand for a batch's. */
-function frozenBehind(result: unknown, held: unknown, batch: unknown): Variable[] {
+/** The frozen variables that a loss uses, apart from those in the checkpoint or in the batch. */
+function frozenWeightsOf(result: unknown, held: unknown, batch: unknown): Variable[] {
   const others = new Set<unknown>(variablesOf("fit", "parameter", held).keys());
   mapTree(batch, (leaf) => others.add(leaf));
   const loss = isRecord(result) && "loss" in result ? result.loss : result;
@@ -153,14 +160,14 @@ function frozenBehind(result: unknown, held: unknown, batch: unknown): Variable[
 }
 
 /** Sorted, since the order in which a graph uses its weights is not part of the format. */
-async function marksOf(variables: readonly Variable[], signal: AbortSignal | undefined): Promise<WeightMark[]> {
-  const marks: WeightMark[] = [];
-  for (const variable of variables) marks.push(await markOf(variable, signal));
-  return marks.sort(([typeA, a], [typeB, b]) => (typeA === typeB ? a - b : typeA < typeB ? -1 : 1));
+async function digestWeights(variables: readonly Variable[], signal: AbortSignal | undefined): Promise<WeightDigest[]> {
+  const digests: WeightDigest[] = [];
+  for (const variable of variables) digests.push(await digestWeight(variable, signal));
+  return digests.sort(([typeA, a], [typeB, b]) => (typeA === typeB ? a - b : typeA < typeB ? -1 : 1));
 }
 
 /** For f32, a projection on a pseudo-random vector, which rounding barely moves. For any other type, a hash of the bytes. */
-async function markOf(variable: Variable, signal: AbortSignal | undefined): Promise<WeightMark> {
+async function digestWeight(variable: Variable, signal: AbortSignal | undefined): Promise<WeightDigest> {
   const { dtype, shape } = variable;
   const length = storedBytes({ name: "", dtype, shape });
   const buffer = new Uint8Array(Math.min(length, BLOCK_BYTES));
@@ -185,13 +192,13 @@ async function markOf(variable: Variable, signal: AbortSignal | undefined): Prom
   return dtype === "f32" ? [type, projection, TOLERANCE * Math.sqrt(squares)] : [type, hash.value, 0];
 }
 
-function areAlike(saved: readonly WeightMark[], marks: readonly WeightMark[]): boolean {
-  const isAlike = ([type, value, slack]: WeightMark, i: number): boolean =>
-    type === marks[i][0] && Math.abs(value - marks[i][1]) <= slack;
-  return saved.length === marks.length && saved.every(isAlike);
+function digestsMatch(saved: readonly WeightDigest[], digests: readonly WeightDigest[]): boolean {
+  const matches = ([type, value, tolerance]: WeightDigest, i: number): boolean =>
+    type === digests[i][0] && Math.abs(value - digests[i][1]) <= tolerance;
+  return saved.length === digests.length && saved.every(matches);
 }
 
-/** A batch's values and shapes, whatever the order of its members. A Variable counts only by its name in the batch. */
+/** Hashes a batch's values and shapes, whatever the order of its members. A Variable counts only by its path. */
 async function hashOf(batch: unknown): Promise<number> {
   const leaves = new Map<string, unknown>();
   mapTree(batch, (leaf, path) => leaves.set(path, leaf), isHostData);
@@ -210,7 +217,7 @@ async function hashOf(batch: unknown): Promise<number> {
   return hash.value;
 }
 
-/** Two multiplicative lanes, for 53 bits. It tells accidents apart, and is no defence against a forger. */
+/** A 53-bit hash from two multiplicative lanes. It detects accidents, and is not cryptographic. */
 class Hash {
   #low = 1;
   #high = 2;

@@ -1,12 +1,13 @@
+// How far a run of `fit` has come and what it has measured, and saving and resuming both.
 import type { Checked } from "../base/checks.js";
 import { statusOf } from "../base/host/files.js";
 import { mapTree } from "../base/values.js";
 import { localPath } from "../formats/locate.js";
 import { GgmlError } from "../index.js";
 import { type CheckpointContents, type CheckpointInfo, readCheckpoint, writeCheckpoint } from "./checkpoint.js";
-import type { Batching } from "./dataset.js";
+import type { BatchSettings } from "./dataset.js";
 import { type Fingerprinter, isFingerprint } from "./fingerprint.js";
-import { type Meter, type Metrics, summarize } from "./metrics.js";
+import { type MetricStats, type Metrics, summarize } from "./metrics.js";
 
 /** One epoch of the history. */
 export interface EpochReport {
@@ -23,47 +24,46 @@ export interface EpochReport {
 export interface FitCheckpointOptions {
   /** It is written after each epoch, and when the run is stopped or aborted. If it exists, the run resumes from it. */
   readonly path: string | URL;
-  /** Also writes it after every so many steps. */
+  /** Also writes it every this many steps. */
   readonly everySteps?: number | null;
-  /** Gives the JSON to store in it. */
+  /** Returns the JSON to store in the checkpoint. */
   readonly user?: (() => unknown) | null;
-  /** Called once it has been loaded. */
+  /** Called after the checkpoint has been loaded. */
   readonly onResume?: ((info: CheckpointInfo) => unknown) | null;
 }
 
-/** What decides the batches of an epoch. */
-type Order = Batching & { readonly size: number };
+/** Everything that determines the batches of an epoch. */
+type SavedBatching = BatchSettings & { readonly size: number };
 
-/** The epoch that is under way. */
-interface Current {
-  readonly meter: Meter;
+interface EpochProgress {
+  readonly meter: MetricStats;
   skippedSteps: number;
   seconds: number;
 }
 
-interface Saved {
-  readonly batching: Order;
+/** The JSON under `train.fit`. Its field names, and those of the types in it, are part of the checkpoint format. */
+interface SavedRun {
+  readonly batching: SavedBatching;
   readonly history: EpochReport[];
-  readonly current: Current;
+  readonly current: EpochProgress;
 }
 
-const freshEpoch = (): Current => ({ meter: {}, skippedSteps: 0, seconds: 0 });
+const newEpoch = (): EpochProgress => ({ meter: {}, skippedSteps: 0, seconds: 0 });
 
-/** How far a run of `fit` has come and what it has measured, and the checkpoint that keeps both. */
-export class Journal {
+export class FitState {
   step = 0;
   epoch = 0;
   batch = 0;
   history: EpochReport[] = [];
-  current = freshEpoch();
+  current = newEpoch();
   readonly #contents: CheckpointContents;
-  readonly #batching: Order;
+  readonly #batching: SavedBatching;
   readonly #options: Checked<FitCheckpointOptions> | undefined;
   readonly #fingerprinter: Pick<Fingerprinter<unknown>, "begin" | "current">;
 
   constructor(
     contents: CheckpointContents,
-    batching: Order,
+    batching: SavedBatching,
     options: Checked<FitCheckpointOptions> | undefined,
     fingerprinter: Pick<Fingerprinter<unknown>, "begin" | "current">,
   ) {
@@ -73,19 +73,19 @@ export class Journal {
     this.#options = options;
   }
 
-  closeEpoch(validation: Metrics | undefined): EpochReport {
+  endEpoch(validation: Metrics | undefined): EpochReport {
     const { meter, ...totals } = this.current;
     const report = { epoch: ++this.epoch, training: summarize(meter), ...(validation && { validation }), ...totals };
     this.history.push(report);
     this.batch = 0;
-    this.current = freshEpoch();
+    this.current = newEpoch();
     return report;
   }
 
   async save(): Promise<void> {
     if (this.#options === undefined) return;
     const { step, epoch, batch, history, current } = this;
-    const saved: Saved = { batching: this.#batching, history, current };
+    const saved: SavedRun = { batching: this.#batching, history, current };
     // JSON has no NaN or Infinity, so they are kept as text.
     const text = JSON.stringify(saved, (_, value) =>
       typeof value === "number" && !Number.isFinite(value) ? `${value}` : value,
@@ -96,7 +96,7 @@ export class Journal {
   }
 
   /** Continues from the checkpoint. If there is none, writes one, so that a bad path fails before any work is done. */
-  async open(): Promise<void> {
+  async resume(): Promise<void> {
     if (this.#options === undefined) return;
     const { path, onResume } = this.#options;
     if ((await statusOf(localPath(path))) === undefined) {
@@ -118,9 +118,9 @@ export class Journal {
     await onResume?.(info);
   }
 
-  #checkSaved(json: unknown, isMidEpoch: boolean): Saved {
+  #checkSaved(json: unknown, isMidEpoch: boolean): SavedRun {
     const label = `fit: ${this.#options?.path}`;
-    const saved = mapTree(json, (leaf) => (typeof leaf === "string" ? Number(leaf) : leaf)) as Saved;
+    const saved = mapTree(json, (leaf) => (typeof leaf === "string" ? Number(leaf) : leaf)) as SavedRun;
     if (!(saved?.batching && saved.current?.meter && Array.isArray(saved.history))) {
       throw new GgmlError("FORMAT", `${label} is damaged: train.fit does not hold a run's history`);
     }

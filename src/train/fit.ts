@@ -1,3 +1,4 @@
+// `fit`: its options, and the loop over epochs and steps.
 import {
   type Checked,
   checkCallback,
@@ -12,19 +13,19 @@ import { now } from "../base/host/event-loop.js";
 import { ProgressLine } from "../base/host/progress-line.js";
 import { describeValue } from "../base/values.js";
 import { GgmlError, type Tensor } from "../index.js";
-import { type Batching, type BatchOptions, batchSettings, checkDataset, type Dataset } from "./dataset.js";
+import { type BatchOptions, type BatchSettings, batchSettings, checkDataset, type Dataset } from "./dataset.js";
 import { Fingerprinter } from "./fingerprint.js";
-import { type EpochReport, type FitCheckpointOptions, Journal } from "./fit-state.js";
+import { type EpochReport, type FitCheckpointOptions, FitState } from "./fit-state.js";
 import type { Metrics } from "./metrics.js";
-import { record, summarize } from "./metrics.js";
-import { deviceOf, Evaluator, type Model, placed } from "./model.js";
+import { accumulateMetrics, summarize } from "./metrics.js";
+import { deviceOf, Evaluator, type Model, withLocation } from "./model.js";
 import type { Schedule } from "./optimizer.js";
 import { checkOptimizer, type Optimizer } from "./optimizer.js";
 import { variablesOf } from "./parameters.js";
 import { batchesInOrder, shuffledBatches } from "./shuffle.js";
-import { type Outcome, Stepper } from "./train-step.js";
+import { type StepResult, TrainStep } from "./train-step.js";
 
-/** What `onStep` is told. */
+/** The argument of `onStep`. */
 export interface StepReport {
   /** Counts from 1, through all epochs. */
   readonly step: number;
@@ -48,9 +49,9 @@ export interface FitOptions<Batch = Record<string, Tensor>> extends BatchOptions
   /** In all, counting those before a resumed checkpoint. The default is 1. */
   readonly epochs?: number | null;
   readonly validation?: Dataset<Batch> | null;
-  /** Takes each batch in parts of at most so many items, and accumulates their gradients. It saves memory. */
+  /** Splits each batch into micro-batches of at most this size, and accumulates their gradients, to save memory. */
   readonly microBatchSize?: number | null;
-  /** In place of the optimiser's learning rate. */
+  /** Overrides the optimiser's learning rate. */
   readonly schedule?: Schedule | null;
   /** Clips each step's gradients to this norm. */
   readonly maxGradientNorm?: number | null;
@@ -61,13 +62,158 @@ export interface FitOptions<Batch = Record<string, Tensor>> extends BatchOptions
   readonly progress?: boolean | null;
   /** Ends the run between two steps, and rejects it with the code ABORTED. */
   readonly signal?: AbortSignal | null;
-  /** It is awaited. If it gives `"stop"`, `fit` returns the history so far. */
+  /** Awaited after each step. If it returns `"stop"`, `fit` returns the history so far. */
   readonly onStep?: ((report: StepReport) => unknown) | null;
-  /** Likewise. */
+  /** As `onStep`, after each epoch. */
   readonly onEpoch?: ((report: EpochReport) => unknown) | null;
 }
 
-const NAMES = [
+/**
+ * Trains a model, and returns the history of its epochs.
+ * @example
+ * const history = await fit(model, training, { optimizer: adamW(model.parameters), epochs: 10, validation });
+ */
+export async function fit<Batch>(
+  model: Model<Batch>,
+  data: Dataset<Batch>,
+  options: FitOptions<Batch>,
+): Promise<EpochReport[]> {
+  checkDataset("fit", "the data", data);
+  const checked = checkFitOptions(options);
+  throwIfAborted(checked.signal);
+  return new FitLoop(model, data, checked).run();
+}
+
+class FitLoop<Batch> {
+  readonly #data: Dataset<Batch>;
+  readonly #options: CheckedFitOptions<Batch>;
+  readonly #epochs: number;
+  readonly #batching: BatchSettings;
+  readonly #fitState: FitState;
+  readonly #evaluator: Evaluator<Batch>;
+  readonly #trainStep: TrainStep<Batch>;
+  readonly #bar: ProgressLine | undefined;
+
+  constructor(model: Model<Batch>, data: Dataset<Batch>, options: CheckedFitOptions<Batch>) {
+    const { optimizer, epochs = 1, maxGradientNorm, checkpoint, progress = true } = options;
+    this.#options = options;
+    this.#epochs = epochs;
+    this.#batching = batchSettings("fit", options);
+    deviceOf("fit", model); // Checked first, so that the error does not blame validation.
+    this.#evaluator = new Evaluator("fit: validation", model);
+    checkOwnership(model, options);
+    // Empty rather than absent, so that a checkpoint with state is refused for a model without any.
+    const contents = { parameters: model.parameters, state: model.state ?? {}, optimizer };
+    const fingerprinter = new Fingerprinter(model, data, options.signal);
+    const trained = checkpoint ? fingerprinter : { model, data };
+    this.#data = trained.data;
+    this.#fitState = new FitState(contents, { ...this.#batching, size: data.size }, checkpoint, fingerprinter);
+    this.#bar = progress ? new ProgressLine() : undefined;
+    const microBatchSize = this.#microBatchSize < this.#batching.batchSize ? this.#microBatchSize : undefined;
+    this.#trainStep = new TrainStep(trained.model, { optimizer, microBatchSize, maxGradientNorm });
+  }
+
+  async run(): Promise<EpochReport[]> {
+    const fitState = this.#fitState;
+    try {
+      await fitState.resume();
+      for (let shouldContinue = true; shouldContinue && fitState.epoch < this.#epochs; ) {
+        shouldContinue = (await this.#trainEpoch()) && (await this.#endEpoch());
+        await fitState.save();
+      }
+      return fitState.history;
+    } finally {
+      this.#bar?.clear();
+      await this.#trainStep.dispose();
+    }
+  }
+
+  get #microBatchSize(): number {
+    return Math.min(this.#batching.batchSize, this.#options.microBatchSize ?? Number.POSITIVE_INFINITY);
+  }
+
+  get #title(): string {
+    return `epoch ${this.#fitState.epoch + 1}/${this.#epochs}`;
+  }
+
+  /** Runs the epoch's remaining steps. False if `onStep` asked to stop. */
+  async #trainEpoch(): Promise<boolean> {
+    const fitState = this.#fitState;
+    const { onStep, checkpoint, signal } = this.#options;
+    const { batchSize, shuffle, seed } = this.#batching;
+    const { size } = this.#data;
+    const batches = shuffle
+      ? await shuffledBatches(size, batchSize, seed, fitState.epoch, signal)
+      : batchesInOrder(size, batchSize);
+    const steps = fitState.step + (this.#epochs - fitState.epoch) * batches.length - fitState.batch;
+    const title = this.#title;
+    while (fitState.batch < batches.length) {
+      const report = await this.#timed(() => this.#step(batches.at(fitState.batch), steps));
+      this.#bar?.draw(
+        title,
+        fitState.batch / batches.length,
+        () => `${title}  ${formatMetrics(summarize(fitState.current.meter))}`,
+      );
+      if ((await onStep?.(report)) === "stop") return false;
+      if (checkpoint?.everySteps && !report.skipped && fitState.step % checkpoint.everySteps === 0)
+        await fitState.save();
+    }
+    return true;
+  }
+
+  async #step(indices: Uint32Array, steps: number): Promise<StepReport> {
+    const fitState = this.#fitState;
+    const { schedule, signal, nonFinite } = this.#options;
+    const [step, epoch] = [fitState.step + 1, fitState.epoch + 1];
+    const location = `fit: step ${step} (epoch ${epoch})`;
+    const learningRate = schedule && checkFinite([location, "the schedule's rate"], schedule(fitState.step, steps), 0);
+    const stepResult = await this.#trainStep.step(this.#data, indices, learningRate, signal).catch((error) => {
+      throw withLocation(error, location);
+    });
+    const { loss, gradientNorm, applied, microBatches } = stepResult;
+    if (applied)
+      for (const { metrics, items } of microBatches) accumulateMetrics(fitState.current.meter, metrics, items);
+    else if (nonFinite === "skip") fitState.current.skippedSteps++;
+    else throw notFinite(location, `${describeNonFinite(stepResult)}, so the step was not taken`);
+    fitState.step++;
+    fitState.batch++;
+    return { step, steps, epoch, loss, gradientNorm, learningRate, skipped: !applied };
+  }
+
+  /** Validates and reports the epoch. False if `onEpoch` asked to stop. */
+  async #endEpoch(): Promise<boolean> {
+    const { validation, signal, nonFinite, onEpoch } = this.#options;
+    const task = `${this.#title}  validating`;
+    const draw = (fraction: number): void => this.#bar?.draw(task, fraction, () => task);
+    const options = { batchSize: this.#microBatchSize, signal };
+    const metrics = validation && (await this.#timed(() => this.#evaluator.run(validation, options, draw)));
+    if (metrics !== undefined && !Number.isFinite(metrics.loss.mean) && nonFinite !== "skip") {
+      const { step, epoch } = this.#fitState;
+      throw notFinite(`fit: after step ${step} (epoch ${epoch + 1})`, `the validation loss is ${metrics.loss.mean}`);
+    }
+    const report = this.#fitState.endEpoch(metrics);
+    this.#bar?.clear();
+    return (await onEpoch?.(report)) !== "stop";
+  }
+
+  /**
+   * Adds the work's duration to the epoch's. Aborted work leaves no partial effect, so a checkpoint is saved after it.
+   */
+  async #timed<T>(work: () => Promise<T>): Promise<T> {
+    const { signal } = this.#options;
+    const start = now();
+    try {
+      const result = await work();
+      this.#fitState.current.seconds += (now() - start) / 1000;
+      return result;
+    } catch (error) {
+      if (signal?.aborted && error instanceof GgmlError && error.code === "ABORTED") await this.#fitState.save();
+      throw error;
+    }
+  }
+}
+
+const OPTION_NAMES = [
   "optimizer",
   "epochs",
   "batchSize",
@@ -85,14 +231,12 @@ const NAMES = [
   "onEpoch",
 ] as const;
 
-/** @internal */
-export type CheckedFitOptions<Batch> = Checked<Omit<FitOptions<Batch>, "checkpoint">> & {
+type CheckedFitOptions<Batch> = Checked<Omit<FitOptions<Batch>, "checkpoint">> & {
   readonly checkpoint?: Checked<FitCheckpointOptions>;
 };
 
-/** @internal */
-export function checkFitOptions<Batch>(given: FitOptions<Batch>): CheckedFitOptions<Batch> {
-  const options = checkOptions(given, NAMES, "fit");
+function checkFitOptions<Batch>(given: FitOptions<Batch>): CheckedFitOptions<Batch> {
+  const options = checkOptions(given, OPTION_NAMES, "fit");
   const { epochs = 1, microBatchSize = 1, maxGradientNorm = 0, nonFinite = "stop", progress = true } = options;
   const { optimizer, validation, checkpoint, schedule, onStep, onEpoch } = options;
   checkOptimizer("fit", optimizer);
@@ -119,148 +263,7 @@ function checkCheckpointOptions(given: FitCheckpointOptions): Checked<FitCheckpo
   return options;
 }
 
-/**
- * Trains a model, and gives the history of its epochs.
- * @example
- * const history = await fit(model, training, { optimizer: adamW(model.parameters), epochs: 10, validation });
- */
-export async function fit<Batch>(
-  model: Model<Batch>,
-  data: Dataset<Batch>,
-  options: FitOptions<Batch>,
-): Promise<EpochReport[]> {
-  checkDataset("fit", "the data", data);
-  const checked = checkFitOptions(options);
-  throwIfAborted(checked.signal);
-  return new Run(model, data, checked).complete();
-}
-
-class Run<Batch> {
-  readonly #data: Dataset<Batch>;
-  readonly #options: CheckedFitOptions<Batch>;
-  readonly #epochs: number;
-  readonly #batching: Batching;
-  readonly #journal: Journal;
-  readonly #evaluator: Evaluator<Batch>;
-  readonly #stepper: Stepper<Batch>;
-  readonly #bar: ProgressLine | undefined;
-
-  constructor(model: Model<Batch>, data: Dataset<Batch>, options: CheckedFitOptions<Batch>) {
-    const { optimizer, epochs = 1, maxGradientNorm, checkpoint, progress = true } = options;
-    this.#options = options;
-    this.#epochs = epochs;
-    this.#batching = batchSettings("fit", options);
-    deviceOf("fit", model); // A fault of the model itself is not the validation's.
-    this.#evaluator = new Evaluator("fit: validation", model);
-    checkOwnership(model, options);
-    // A file with state must not suit a model with none.
-    const contents = { parameters: model.parameters, state: model.state ?? {}, optimizer };
-    const fingerprinter = new Fingerprinter(model, data, options.signal);
-    const trained = checkpoint ? fingerprinter : { model, data };
-    this.#data = trained.data;
-    this.#journal = new Journal(contents, { ...this.#batching, size: data.size }, checkpoint, fingerprinter);
-    this.#bar = progress ? new ProgressLine() : undefined;
-    const microBatchSize = this.#itemsAtOnce < this.#batching.batchSize ? this.#itemsAtOnce : undefined;
-    this.#stepper = new Stepper(trained.model, { optimizer, microBatchSize, maxGradientNorm });
-  }
-
-  async complete(): Promise<EpochReport[]> {
-    const journal = this.#journal;
-    try {
-      await journal.open();
-      for (let goesOn = true; goesOn && journal.epoch < this.#epochs; ) {
-        goesOn = (await this.#train()) && (await this.#closeEpoch());
-        await journal.save();
-      }
-      return journal.history;
-    } finally {
-      this.#bar?.clear();
-      await this.#stepper.dispose();
-    }
-  }
-
-  get #itemsAtOnce(): number {
-    return Math.min(this.#batching.batchSize, this.#options.microBatchSize ?? Number.POSITIVE_INFINITY);
-  }
-
-  get #title(): string {
-    return `epoch ${this.#journal.epoch + 1}/${this.#epochs}`;
-  }
-
-  /** Takes the epoch's remaining steps. False if it was told to stop. */
-  async #train(): Promise<boolean> {
-    const journal = this.#journal;
-    const { onStep, checkpoint, signal } = this.#options;
-    const { batchSize, shuffle, seed } = this.#batching;
-    const { size } = this.#data;
-    const batches = shuffle
-      ? await shuffledBatches(size, batchSize, seed, journal.epoch, signal)
-      : batchesInOrder(size, batchSize);
-    const steps = journal.step + (this.#epochs - journal.epoch) * batches.length - journal.batch;
-    const title = this.#title;
-    while (journal.batch < batches.length) {
-      const report = await this.#timed(() => this.#step(batches.at(journal.batch), steps));
-      this.#bar?.draw(
-        title,
-        journal.batch / batches.length,
-        () => `${title}  ${shown(summarize(journal.current.meter))}`,
-      );
-      if ((await onStep?.(report)) === "stop") return false;
-      if (checkpoint?.everySteps && !report.skipped && journal.step % checkpoint.everySteps === 0) await journal.save();
-    }
-    return true;
-  }
-
-  async #step(indices: Uint32Array, steps: number): Promise<StepReport> {
-    const journal = this.#journal;
-    const { schedule, signal, nonFinite } = this.#options;
-    const [step, epoch] = [journal.step + 1, journal.epoch + 1];
-    const place = `fit: step ${step} (epoch ${epoch})`;
-    const learningRate = schedule && checkFinite([place, "the schedule's rate"], schedule(journal.step, steps), 0);
-    const outcome = await this.#stepper.step(this.#data, indices, learningRate, signal).catch((error) => {
-      throw placed(error, place);
-    });
-    const { loss, gradientNorm, applied, parts } = outcome;
-    if (applied) for (const { metrics, items } of parts) record(journal.current.meter, metrics, items);
-    else if (nonFinite === "skip") journal.current.skippedSteps++;
-    else throw notFinite(place, `${faultOf(outcome)}, so the step was not taken`);
-    journal.step++;
-    journal.batch++;
-    return { step, steps, epoch, loss, gradientNorm, learningRate, skipped: !applied };
-  }
-
-  /** False if it was told to stop. */
-  async #closeEpoch(): Promise<boolean> {
-    const { validation, signal, nonFinite, onEpoch } = this.#options;
-    const task = `${this.#title}  validating`;
-    const draw = (share: number): void => this.#bar?.draw(task, share, () => task);
-    const options = { batchSize: this.#itemsAtOnce, signal };
-    const metrics = validation && (await this.#timed(() => this.#evaluator.run(validation, options, draw)));
-    if (metrics !== undefined && !Number.isFinite(metrics.loss.mean) && nonFinite !== "skip") {
-      const { step, epoch } = this.#journal;
-      throw notFinite(`fit: after step ${step} (epoch ${epoch + 1})`, `the validation loss is ${metrics.loss.mean}`);
-    }
-    const report = this.#journal.closeEpoch(metrics);
-    this.#bar?.clear();
-    return (await onEpoch?.(report)) !== "stop";
-  }
-
-  /** Does work that counts towards the epoch's time. An abort leaves no part of it done, so a checkpoint can follow. */
-  async #timed<T>(work: () => Promise<T>): Promise<T> {
-    const { signal } = this.#options;
-    const start = now();
-    try {
-      const result = await work();
-      this.#journal.current.seconds += (now() - start) / 1000;
-      return result;
-    } catch (error) {
-      if (signal?.aborted && error instanceof GgmlError && error.code === "ABORTED") await this.#journal.save();
-      throw error;
-    }
-  }
-}
-
-/** A checkpoint would lack a parameter that the model does not list. */
+/** The optimiser may train only the model's parameters, since a checkpoint would miss any other. */
 function checkOwnership<Batch>(model: Model<Batch>, { optimizer }: FitOptions<Batch>): void {
   const own = variablesOf("fit", "parameter", model.parameters);
   for (const [variable, path] of variablesOf("fit", "parameter", optimizer.parameters)) {
@@ -270,16 +273,16 @@ function checkOwnership<Batch>(model: Model<Batch>, { optimizer }: FitOptions<Ba
   }
 }
 
-function faultOf({ loss, gradientNorm }: Outcome): string {
+function describeNonFinite({ loss, gradientNorm }: StepResult): string {
   return Number.isFinite(loss) ? `the gradient's norm is ${gradientNorm}` : `the loss is ${loss}`;
 }
 
-function notFinite(place: string, fault: string): GgmlError {
+function notFinite(location: string, reason: string): GgmlError {
   const advice = 'check the data, lower the learning rate, or pass nonFinite: "skip"';
-  return new GgmlError("NOT_FINITE", `${place}: ${fault}; ${advice}`);
+  return new GgmlError("NOT_FINITE", `${location}: ${reason}; ${advice}`);
 }
 
-function shown(metrics: Metrics): string {
+function formatMetrics(metrics: Metrics): string {
   return Object.entries(metrics)
     .map(([name, { mean }]) => `${name} ${mean.toPrecision(4)}`)
     .join("  ");

@@ -1,9 +1,10 @@
+// Weight initialisers, and the seeded generator that layers draw from.
 import { checkChoice, checkFinite, checkOptions } from "../base/checks.js";
 import { GgmlError } from "../index.js";
 
 /**
- * Says how to fill a parameter of some shape: the function that it returns is called for each element in turn.
- * `random` gives seeded numbers from 0 up to 1.
+ * Fills a parameter of the given shape: the returned function is called for each element in turn. `random` returns
+ * seeded numbers in [0, 1).
  */
 export type Initializer = (shape: readonly number[], random: () => number) => () => number;
 
@@ -38,33 +39,38 @@ function normal(mean = 0, deviation = 1): Initializer {
     mean + deviation * Math.sqrt(-2 * Math.log(1 - random())) * Math.cos(2 * Math.PI * random());
 }
 
-/** A distribution around zero with this standard deviation. */
-type Spread = (deviation: number) => Initializer;
-const evenly: Spread = (deviation) => uniform(-Math.sqrt(3) * deviation, Math.sqrt(3) * deviation);
-const normally: Spread = (deviation) => normal(0, deviation);
+/** A zero-mean distribution with this standard deviation. */
+type Distribution = (deviation: number) => Initializer;
+const uniformDistribution: Distribution = (deviation) => uniform(-Math.sqrt(3) * deviation, Math.sqrt(3) * deviation);
+const normalDistribution: Distribution = (deviation) => normal(0, deviation);
 
 type Fans = Readonly<Record<"fanIn" | "fanOut", number>>;
 
-function scaled(owner: string, spread: Spread, gain: number, fanOf: (fans: Fans) => number): Initializer {
+function varianceScaling(
+  owner: string,
+  distribution: Distribution,
+  gain: number,
+  fanOf: (fans: Fans) => number,
+): Initializer {
   checkFinite([owner, "gain"], gain, 0);
   return (shape, random) => {
     if (shape.length < 2)
       throw new GgmlError("SHAPE", `${owner}: needs a shape [outputs, inputs, ...kernel], not [${shape.join(", ")}]`);
     const kernel = shape.slice(2).reduce((count, extent) => count * extent, 1);
     const fan = fanOf({ fanIn: shape[1] * kernel, fanOut: shape[0] * kernel });
-    return spread(gain / Math.sqrt(Math.max(fan, 1)))(shape, random);
+    return distribution(gain / Math.sqrt(Math.max(fan, 1)))(shape, random);
   };
 }
 
-function kaiming(owner: string, spread: Spread, options: KaimingOptions): Initializer {
+function kaiming(owner: string, distribution: Distribution, options: KaimingOptions): Initializer {
   const { gain = Math.SQRT2, mode = "fanIn" } = checkOptions(options, ["gain", "mode"], owner);
   checkChoice([owner, "mode"], mode, ["fanIn", "fanOut"]);
-  return scaled(owner, spread, gain, (fans) => fans[mode]);
+  return varianceScaling(owner, distribution, gain, (fans) => fans[mode]);
 }
 
-function xavier(owner: string, spread: Spread, options: XavierOptions): Initializer {
+function xavier(owner: string, distribution: Distribution, options: XavierOptions): Initializer {
   const { gain = 1 } = checkOptions(options, ["gain"], owner);
-  return scaled(owner, spread, gain, ({ fanIn, fanOut }) => (fanIn + fanOut) / 2);
+  return varianceScaling(owner, distribution, gain, ({ fanIn, fanOut }) => (fanIn + fanOut) / 2);
 }
 
 /** The usual initialisers, with the distributions that PyTorch's `nn.init` gives them. */
@@ -72,15 +78,18 @@ export const init = Object.freeze({
   constant,
   uniform,
   normal,
-  kaimingUniform: (options: KaimingOptions = {}): Initializer => kaiming("init.kaimingUniform", evenly, options),
-  kaimingNormal: (options: KaimingOptions = {}): Initializer => kaiming("init.kaimingNormal", normally, options),
-  xavierUniform: (options: XavierOptions = {}): Initializer => xavier("init.xavierUniform", evenly, options),
-  xavierNormal: (options: XavierOptions = {}): Initializer => xavier("init.xavierNormal", normally, options),
+  kaimingUniform: (options: KaimingOptions = {}): Initializer =>
+    kaiming("init.kaimingUniform", uniformDistribution, options),
+  kaimingNormal: (options: KaimingOptions = {}): Initializer =>
+    kaiming("init.kaimingNormal", normalDistribution, options),
+  xavierUniform: (options: XavierOptions = {}): Initializer =>
+    xavier("init.xavierUniform", uniformDistribution, options),
+  xavierNormal: (options: XavierOptions = {}): Initializer => xavier("init.xavierNormal", normalDistribution, options),
 });
 
-const WARM_UP = 16;
+const WARM_UP_DRAWS = 16;
 
-/** Numbers from 0 up to 1, from Doty-Humphrey's Small Fast Counting generator. */
+/** @internal Numbers in [0, 1), from Doty-Humphrey's Small Fast Counting generator, sfc32. */
 export function seededRandom(seed: number): () => number {
   let [a, b, c, count] = [0, seed % 2 ** 32, Math.floor(seed / 2 ** 32), 1];
   const next = (): number => {
@@ -91,6 +100,6 @@ export function seededRandom(seed: number): () => number {
     c = (((c << 21) | (c >>> 11)) + result) | 0;
     return (result >>> 0) / 2 ** 32;
   };
-  for (let i = 0; i < WARM_UP; i++) next();
+  for (let i = 0; i < WARM_UP_DRAWS; i++) next();
   return next;
 }

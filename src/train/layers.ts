@@ -1,3 +1,4 @@
+// Layers: plain objects of parameters and a forward function, made by a seeded factory.
 import { checkCallback, checkFinite, checkFlag, checkFraction, checkInteger, checkOptions } from "../base/checks.js";
 import { describeValue } from "../base/values.js";
 import {
@@ -42,47 +43,6 @@ export type Stages = readonly Stage[] | Readonly<Record<string, Stage>>;
 export type StageParameters<S extends Stages> = {
   readonly [K in keyof S]: S[K] extends Layer<infer P> ? P : undefined;
 };
-
-/** @internal */
-export function layer<Parameters>(
-  owner: string,
-  variables: Pick<Layer<Parameters>, "parameters" | "state">,
-  body: (x: Tensor, training: boolean) => Tensor,
-): Layer<Parameters> {
-  return {
-    ...variables,
-    forward(x, options = {}) {
-      const { training = false } = checkOptions(options, ["training"], owner);
-      return body(checkTensor(owner, "the input", x), checkFlag([owner, "training"], training));
-    },
-  };
-}
-
-/** @internal */
-export function sequential<S extends Stages>(stages: S): Layer<StageParameters<S>> {
-  if (typeof stages !== "object" || stages === null || typeof (stages as Partial<Layer>).forward === "function") {
-    throw new GgmlError("ARGUMENT", "sequential: takes its stages in one array, or in one object by name");
-  }
-  const entries = Object.entries<Stage>(stages).map(([name, stage]): [string, Layer] => {
-    if (typeof stage === "function") {
-      return [name, layer("sequential", { parameters: undefined }, (x, training) => stage(x, { training }))];
-    }
-    if (typeof stage?.forward === "function") return [name, stage];
-    const fault = `stage ${name} must be a layer or a function, not ${describeValue(stage)}`;
-    throw new GgmlError("ARGUMENT", `sequential: ${fault}`);
-  });
-  const gather = (part: "parameters" | "state"): unknown => {
-    const parts = entries.map(([name, stage]) => [name, stage[part]]);
-    return Array.isArray(stages) ? parts.map(([, value]) => value) : Object.fromEntries(parts);
-  };
-  const variables = { parameters: gather("parameters") as StageParameters<S>, state: gather("state") };
-  return layer("sequential", variables, (input, training) =>
-    entries.reduce(
-      (x, [name, stage]) => checkTensor("sequential", `the result of stage ${name}`, stage.forward(x, { training })),
-      input,
-    ),
-  );
-}
 
 export interface WeightAndBias {
   readonly weight: Variable;
@@ -195,12 +155,14 @@ export class Layers {
 
   #weightAndBias(owner: string, shape: readonly number[], options: LinearLayerOptions): WeightAndBias {
     const bound = 1 / Math.sqrt(shape.slice(1).reduce((fanIn, extent) => fanIn * extent));
-    const usual = init.uniform(-bound, bound);
-    const { init: initializer = usual, bias = true } = options;
+    const defaultInit = init.uniform(-bound, bound);
+    const { init: initializer = defaultInit, bias = true } = options;
     checkCallback([owner, "init"], initializer);
     if (typeof bias !== "boolean") checkCallback([owner, "bias"], bias);
     const weight = this.parameter(shape, initializer);
-    return bias === false ? { weight } : { weight, bias: this.parameter([shape[0]], bias === true ? usual : bias) };
+    return bias === false
+      ? { weight }
+      : { weight, bias: this.parameter([shape[0]], bias === true ? defaultInit : bias) };
   }
 
   #convolution(
@@ -242,17 +204,8 @@ export class Layers {
   }
 }
 
-function allocate(shape: readonly number[], size: number): Float32Array {
-  try {
-    return new Float32Array(size);
-  } catch (cause) {
-    const need = `a parameter of shape [${shape.join(", ")}] needs ${4 * size} bytes`;
-    throw new GgmlError("OUT_OF_MEMORY", `${need}, which cannot be allocated`, { cause });
-  }
-}
-
 /**
- * A maker of layers. The same seed, 0 by default, and the same calls give the same weights and dropout masks.
+ * A factory for layers. The same seed, 0 by default, and the same calls give the same weights and dropout masks.
  * @example
  * const nn = layers(device, { seed: 1 });
  * const network = nn.sequential([nn.linear(784, 500), (x) => x.relu(), nn.dropout(0.2), nn.linear(500, 10)]);
@@ -263,4 +216,52 @@ export function layers(device: Device, options: { readonly seed?: number } = {})
   }
   const { seed = 0 } = checkOptions(options, ["seed"], "layers");
   return new Layers(device, checkInteger(["layers", "seed"], seed, 0));
+}
+
+function layer<Parameters>(
+  owner: string,
+  variables: Pick<Layer<Parameters>, "parameters" | "state">,
+  body: (x: Tensor, training: boolean) => Tensor,
+): Layer<Parameters> {
+  return {
+    ...variables,
+    forward(x, options = {}) {
+      const { training = false } = checkOptions(options, ["training"], owner);
+      return body(checkTensor(owner, "the input", x), checkFlag([owner, "training"], training));
+    },
+  };
+}
+
+function sequential<S extends Stages>(stages: S): Layer<StageParameters<S>> {
+  if (typeof stages !== "object" || stages === null || typeof (stages as Partial<Layer>).forward === "function") {
+    throw new GgmlError("ARGUMENT", "sequential: takes its stages in one array, or in one object by name");
+  }
+  const entries = Object.entries<Stage>(stages).map(([name, stage]): [string, Layer] => {
+    if (typeof stage === "function") {
+      return [name, layer("sequential", { parameters: undefined }, (x, training) => stage(x, { training }))];
+    }
+    if (typeof stage?.forward === "function") return [name, stage];
+    const reason = `stage ${name} must be a layer or a function, not ${describeValue(stage)}`;
+    throw new GgmlError("ARGUMENT", `sequential: ${reason}`);
+  });
+  const gather = (part: "parameters" | "state"): unknown => {
+    const parts = entries.map(([name, stage]) => [name, stage[part]]);
+    return Array.isArray(stages) ? parts.map(([, value]) => value) : Object.fromEntries(parts);
+  };
+  const variables = { parameters: gather("parameters") as StageParameters<S>, state: gather("state") };
+  return layer("sequential", variables, (input, training) =>
+    entries.reduce(
+      (x, [name, stage]) => checkTensor("sequential", `the result of stage ${name}`, stage.forward(x, { training })),
+      input,
+    ),
+  );
+}
+
+function allocate(shape: readonly number[], size: number): Float32Array {
+  try {
+    return new Float32Array(size);
+  } catch (cause) {
+    const need = `a parameter of shape [${shape.join(", ")}] needs ${4 * size} bytes`;
+    throw new GgmlError("OUT_OF_MEMORY", `${need}, which cannot be allocated`, { cause });
+  }
 }

@@ -1,7 +1,8 @@
+// Losses and metrics, and their running means over an epoch.
 import { checkChoice, checkOptions } from "../base/checks.js";
 import type { HostTensor } from "../index.js";
 import { arange, GgmlError, type LossOptions, type Tensor } from "../index.js";
-import { checkTensor, widened } from "./parameters.js";
+import { checkTensor, upcast } from "./parameters.js";
 
 /** PyTorch's `mse_loss`. The shapes must be equal, since broadcasting `[n, 1]` against `[n]` is a silent mistake. */
 export function meanSquaredError(prediction: Tensor, target: Tensor, options: LossOptions = {}): Tensor {
@@ -12,7 +13,7 @@ export function meanSquaredError(prediction: Tensor, target: Tensor, options: Lo
   if (String(checkTensor(owner, "the target", target).shape) !== String(prediction.shape)) {
     throw new GgmlError("SHAPE", `${owner}: the prediction is ${prediction}, but the target is ${target}; reshape one`);
   }
-  const squares = widened(prediction).sub(target).square();
+  const squares = upcast(prediction).sub(target).square();
   return reduction === "none" ? squares : squares[reduction]();
 }
 
@@ -33,7 +34,7 @@ export function accuracy(logits: Tensor, target: Tensor): Tensor {
     throw new GgmlError("SHAPE", `accuracy: ${rule}, not ${target}`);
   }
   const hits = predicted.unsqueeze(-1).eq(arange(logits.shape.at(-1) as number));
-  // Gathering rejects the run for a label that is out of range, where comparing would count a miss.
+  // A gather rejects an out-of-range label, where a comparison would count it as a miss.
   return hits
     .to("f32")
     .gather(-1, (isDense ? target.argmax(-1) : target).unsqueeze(-1))
@@ -43,44 +44,47 @@ export function accuracy(logits: Tensor, target: Tensor): Tensor {
 /** A mean over items. */
 export interface Estimate {
   readonly mean: number;
-  /** How far chance may have moved the mean. It is NaN when there was only one value to go by. */
+  /** The standard error of the mean. NaN if there was only one sample. */
   readonly standardError: number;
 }
 
-/** The loss for each item, and each further metric under its name. */
+/** The mean loss per item, and each further metric under its name. */
 export type Metrics = { readonly loss: Estimate } & Readonly<Record<string, Estimate>>;
 
 /** @internal Welford's running sums, for samples that are each the mean of some items. */
-export interface Tally {
+export interface RunningStats {
   samples: number;
   items: number;
   mean: number;
-  /** Of the samples' deviations from the mean, each times its number of items. */
+  /** Sum of squared deviations from the mean, each weighted by its number of items. */
   squares: number;
 }
 
-/** @internal By metric. It is plain data, so that a checkpoint can hold an unfinished epoch's. */
-export type Meter = Record<string, Tally>;
+/**
+ * @internal Keyed by metric. Checkpoints store it as JSON for an unfinished epoch, so the field names are part of the
+ * format.
+ */
+export type MetricStats = Record<string, RunningStats>;
 
 /** @internal Each metric has a value for each item, or one for them all. */
-export function record(meter: Meter, metrics: Record<string, HostTensor>, items: number): void {
+export function accumulateMetrics(meter: MetricStats, metrics: Record<string, HostTensor>, items: number): void {
   for (const [name, { data }] of Object.entries(metrics)) {
     if (!Object.hasOwn(meter, name)) meter[name] = { samples: 0, items: 0, mean: 0, squares: 0 };
-    const tally = meter[name];
+    const stats = meter[name];
     const weight = items / data.length;
     for (const value of data) {
-      const deviation = value - tally.mean;
-      tally.samples++;
-      tally.items += weight;
-      // An infinite mean stays so, where its deviations would make it NaN.
-      tally.mean += Number.isFinite(deviation) ? (deviation * weight) / tally.items : value;
-      tally.squares += weight * deviation * (value - tally.mean);
+      const deviation = value - stats.mean;
+      stats.samples++;
+      stats.items += weight;
+      // Keeps an infinite mean infinite, where the usual update would make it NaN.
+      stats.mean += Number.isFinite(deviation) ? (deviation * weight) / stats.items : value;
+      stats.squares += weight * deviation * (value - stats.mean);
     }
   }
 }
 
 /** @internal */
-export function summarize(meter: Meter): Metrics {
+export function summarize(meter: MetricStats): Metrics {
   const estimates = Object.entries(meter).map(([name, { samples, items, mean, squares }]) => [
     name,
     { mean, standardError: samples > 1 ? Math.sqrt(squares / (samples - 1) / items) : Number.NaN },

@@ -1,11 +1,12 @@
+// The `Model` interface, tracing its loss, and evaluating it over a data set.
 import { checkChoice, checkOptions } from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
 import { describeValue } from "../base/values.js";
 import type { Program, RunOptions, Tensors } from "../index.js";
 import { type Device, GgmlError, Tensor } from "../index.js";
 import { batchSettings, checkDataset, type Dataset } from "./dataset.js";
-import { type Meter, type Metrics, record, summarize } from "./metrics.js";
-import { checkTensor, variablesOf, widened } from "./parameters.js";
+import { accumulateMetrics, type MetricStats, type Metrics, summarize } from "./metrics.js";
+import { checkTensor, upcast, variablesOf } from "./parameters.js";
 import { batchesInOrder } from "./shuffle.js";
 
 /** What `fit` trains and `evaluate` measures. */
@@ -26,64 +27,57 @@ export interface Model<Batch = Record<string, Tensor>> {
   readonly reduction?: "mean" | "sum";
 }
 
-/** @internal Checks a model, and gives the device that it is on. */
-export function deviceOf<Batch>(owner: string, model: Model<Batch>): Device {
-  if (typeof model?.loss !== "function") {
-    const wanted = "{ parameters, loss(batch, { training }) }";
-    throw new GgmlError(
-      "ARGUMENT",
-      `${owner}: the model must be ${wanted}, but its loss is ${describeValue(model?.loss)}`,
-    );
-  }
-  checkChoice([owner, "reduction"], model.reduction ?? "mean", ["mean", "sum"]);
-  const [first] = variablesOf(owner, "parameter", model.parameters).keys();
-  if (first === undefined) throw new GgmlError("ARGUMENT", `${owner}: the model has no parameters`);
-  return first.device;
+export interface EvaluateOptions extends RunOptions {
+  /** The default is 32. */
+  readonly batchSize?: number;
 }
 
-/** @internal */
-export interface Measured {
-  /** What is minimised. */
-  readonly objective: Tensor;
-  /** Each has a value for each item, or is their mean. */
-  readonly metrics: Record<string, Tensor>;
-}
-
-/** @internal */
-export function measure<Batch>(
-  owner: string,
+/** The model's loss and metrics over a data set, with `training` false. It takes no gradient, and no optimiser. */
+export async function evaluate<Batch>(
   model: Model<Batch>,
-  batch: Batch,
-  items: number,
-  training: boolean,
-): Measured {
-  const result = model.loss(batch, { training });
-  const named = result instanceof Tensor ? { loss: result } : result;
-  if (!(named?.loss instanceof Tensor)) {
-    const wanted = "a Tensor, or { loss, ...metrics }";
-    throw new GgmlError("ARGUMENT", `${owner}: the model's loss must return ${wanted}, not ${describeValue(result)}`);
+  data: Dataset<Batch>,
+  options: EvaluateOptions = {},
+): Promise<Metrics> {
+  options = checkOptions(options, ["batchSize", "signal"], "evaluate");
+  const { batchSize } = batchSettings("evaluate", options);
+  return new Evaluator("evaluate", model).run(checkDataset("evaluate", "the data", data), { ...options, batchSize });
+}
+
+/** @internal Reuses its compiled programs from one evaluation to the next. */
+export class Evaluator<Batch> {
+  readonly #owner: string;
+  readonly #programs: BatchPrograms<Batch, Record<string, Tensor>>;
+
+  constructor(owner: string, model: Model<Batch>) {
+    this.#owner = owner;
+    const body = (batch: Batch, items: number): Record<string, Tensor> =>
+      computeLoss(owner, model, batch, items, false).metrics;
+    this.#programs = new BatchPrograms(deviceOf(owner, model), body);
   }
-  const sums = model.reduction === "sum";
-  const metrics = Object.entries(named).map(([name, value]) => {
-    const values = widened(checkTensor(owner, `the metric "${name}"`, value));
-    const isSum = sums && name === "loss";
-    if (values.rank > 0 && values.shape[0] === items)
-      return [name, values.reshape([items, -1])[isSum ? "sum" : "mean"](1)];
-    if (values.size === 1) return [name, values.reshape([]).div(isSum ? items : 1)];
-    const rule = `it must be one number, or have a first axis of ${items}, the number of items in the batch`;
-    throw new GgmlError("SHAPE", `${owner}: "${name}" is ${value}, but ${rule}`);
-  });
-  return { objective: widened(named.loss)[sums ? "sum" : "mean"](), metrics: Object.fromEntries(metrics) };
+
+  async run(
+    data: Dataset<Batch>,
+    { batchSize, signal }: EvaluateOptions & { readonly batchSize: number },
+    onBatch?: (fraction: number) => void,
+  ): Promise<Metrics> {
+    const stats: MetricStats = {};
+    const batches = batchesInOrder(data.size, batchSize);
+    for (let i = 0; i < batches.length; i++) {
+      throwIfAborted(signal);
+      const indices = batches.at(i);
+      const batch = await data.batch(indices);
+      try {
+        accumulateMetrics(stats, await this.#programs.for(indices.length).run(batch, { signal }), indices.length);
+      } catch (error) {
+        throw withLocation(error, `${this.#owner}: items ${indices[0]} to ${indices.at(-1)}`);
+      }
+      onBatch?.((i + 1) / batches.length);
+    }
+    return summarize(stats);
+  }
 }
 
-/** @internal Says where a run met an index out of range, which is most often a label. */
-export function placed(error: unknown, place: string): unknown {
-  if (!(error instanceof GgmlError && error.code === "INDEX")) return error;
-  const hint = "a label must be at least 0, and below the number of classes";
-  return new GgmlError("INDEX", `${place}: ${error.message}; ${hint}`, { cause: error });
-}
-
-/** A function that is compiled once for each number of items, which a batch's shapes need not reveal. */
+/** @internal Compiles a function once for each batch size, which the shapes of a batch need not reveal. */
 export class BatchPrograms<Inputs, Outputs> {
   readonly #device: Device;
   readonly #body: (inputs: Inputs, items: number) => Outputs & Tensors<Outputs>;
@@ -102,52 +96,59 @@ export class BatchPrograms<Inputs, Outputs> {
   }
 }
 
-export interface EvaluateOptions extends RunOptions {
-  /** The default is 32. */
-  readonly batchSize?: number;
+/** @internal Checks a model, and returns its device. */
+export function deviceOf<Batch>(owner: string, model: Model<Batch>): Device {
+  if (typeof model?.loss !== "function") {
+    const wanted = "{ parameters, loss(batch, { training }) }";
+    throw new GgmlError(
+      "ARGUMENT",
+      `${owner}: the model must be ${wanted}, but its loss is ${describeValue(model?.loss)}`,
+    );
+  }
+  checkChoice([owner, "reduction"], model.reduction ?? "mean", ["mean", "sum"]);
+  const [first] = variablesOf(owner, "parameter", model.parameters).keys();
+  if (first === undefined) throw new GgmlError("ARGUMENT", `${owner}: the model has no parameters`);
+  return first.device;
 }
 
-/** @internal Keeps its programs from one pass to the next. */
-export class Evaluator<Batch> {
-  readonly #owner: string;
-  readonly #programs: BatchPrograms<Batch, Record<string, Tensor>>;
-
-  constructor(owner: string, model: Model<Batch>) {
-    this.#owner = owner;
-    const body = (batch: Batch, items: number): Record<string, Tensor> =>
-      measure(owner, model, batch, items, false).metrics;
-    this.#programs = new BatchPrograms(deviceOf(owner, model), body);
-  }
-
-  async run(
-    data: Dataset<Batch>,
-    { batchSize, signal }: EvaluateOptions & { readonly batchSize: number },
-    onBatch?: (share: number) => void,
-  ): Promise<Metrics> {
-    const meter: Meter = {};
-    const batches = batchesInOrder(data.size, batchSize);
-    for (let i = 0; i < batches.length; i++) {
-      throwIfAborted(signal);
-      const indices = batches.at(i);
-      const batch = await data.batch(indices);
-      try {
-        record(meter, await this.#programs.for(indices.length).run(batch, { signal }), indices.length);
-      } catch (error) {
-        throw placed(error, `${this.#owner}: items ${indices[0]} to ${indices.at(-1)}`);
-      }
-      onBatch?.((i + 1) / batches.length);
-    }
-    return summarize(meter);
-  }
+/** @internal */
+export interface LossOutputs {
+  /** What is minimised. */
+  readonly objective: Tensor;
+  /** Each has a value for each item, or is their mean. */
+  readonly metrics: Record<string, Tensor>;
 }
 
-/** The model's loss and metrics over a data set, with `training` false. It takes no gradient, and no optimiser. */
-export async function evaluate<Batch>(
+/** @internal */
+export function computeLoss<Batch>(
+  owner: string,
   model: Model<Batch>,
-  data: Dataset<Batch>,
-  options: EvaluateOptions = {},
-): Promise<Metrics> {
-  options = checkOptions(options, ["batchSize", "signal"], "evaluate");
-  const { batchSize } = batchSettings("evaluate", options);
-  return new Evaluator("evaluate", model).run(checkDataset("evaluate", "the data", data), { ...options, batchSize });
+  batch: Batch,
+  items: number,
+  training: boolean,
+): LossOutputs {
+  const result = model.loss(batch, { training });
+  const named = result instanceof Tensor ? { loss: result } : result;
+  if (!(named?.loss instanceof Tensor)) {
+    const wanted = "a Tensor, or { loss, ...metrics }";
+    throw new GgmlError("ARGUMENT", `${owner}: the model's loss must return ${wanted}, not ${describeValue(result)}`);
+  }
+  const sums = model.reduction === "sum";
+  const metrics = Object.entries(named).map(([name, value]) => {
+    const values = upcast(checkTensor(owner, `the metric "${name}"`, value));
+    const isSum = sums && name === "loss";
+    if (values.rank > 0 && values.shape[0] === items)
+      return [name, values.reshape([items, -1])[isSum ? "sum" : "mean"](1)];
+    if (values.size === 1) return [name, values.reshape([]).div(isSum ? items : 1)];
+    const rule = `it must be one number, or have a first axis of ${items}, the number of items in the batch`;
+    throw new GgmlError("SHAPE", `${owner}: "${name}" is ${value}, but ${rule}`);
+  });
+  return { objective: upcast(named.loss)[sums ? "sum" : "mean"](), metrics: Object.fromEntries(metrics) };
+}
+
+/** @internal Adds the location to an index error, whose usual cause is a bad label. */
+export function withLocation(error: unknown, location: string): unknown {
+  if (!(error instanceof GgmlError && error.code === "INDEX")) return error;
+  const hint = "a label must be at least 0, and below the number of classes";
+  return new GgmlError("INDEX", `${location}: ${error.message}; ${hint}`, { cause: error });
 }

@@ -1,64 +1,79 @@
+// Optimisers and learning-rate schedules. `Optimizer` owns the state and applies a step; AdamW and SGD are each an
+// `UpdateRule` of pure functions.
 import { checkFinite, checkFlag, checkFraction, checkInteger, checkOptions } from "../base/checks.js";
 import { describeValue } from "../base/values.js";
 import { full, GgmlError, type Gradients, Tensor, type Variable, Weights, where } from "../index.js";
-import { checkLearningRate, ParameterSet, widened } from "./parameters.js";
+import { ParameterSet, upcast } from "./parameters.js";
 
 /** What every optimiser takes. */
 export interface OptimizerOptions {
   /** The default is 0.001. It may be a Variable, which is read at each step. */
   readonly learningRate?: Tensor | number;
-  /** Parameters that have another learning rate or weight decay than the rest. */
+  /** Parameters with their own learning rate or weight decay. */
   readonly groups?: readonly ParameterGroup[];
 }
 
+/** Some of an optimiser's parameters, with settings of their own. */
+export interface ParameterGroup {
+  /** Variables or `Weights`, nested in objects and arrays. */
+  readonly parameters: unknown;
+  /** Multiplies the learning rate, so that one schedule serves all groups. The default is 1. */
+  readonly learningRateScale?: number;
+  /** The default is the optimiser's. */
+  readonly weightDecay?: number;
+}
+
 export interface StepOptions {
-  /** In place of the optimiser's own. To follow a schedule, make it an input of the program. */
+  /** Overrides the optimiser's learning rate. To follow a schedule, make it an input of the program. */
   readonly learningRate?: Tensor | number;
   /** One bool. If it is false, the step changes nothing: `gradientNorm(gradients).isFinite()` skips a bad one. */
   readonly when?: Tensor;
 }
 
-/** @internal A parameter, and the values that a rule keeps for it. */
-export interface Entry<Value> {
+/** @internal A parameter and its moments. */
+interface ParameterState<Value> {
   readonly parameter: Value;
   readonly moments: readonly Value[];
 }
 
 /** @internal */
-export interface StepValues {
+interface StepInputs {
   /** Counts from 1. */
   readonly step: Tensor;
   readonly learningRate: Tensor;
   readonly weightDecay: number;
 }
 
+/** @internal */
+type GroupSettings = Required<Omit<ParameterGroup, "parameters">>;
+
 /** @internal The mathematics of one kind of optimiser, as pure functions of tensors. */
-export interface Rule {
+interface UpdateRule {
   readonly name: string;
-  /** The names of what it keeps for each parameter. Each is f32, has the parameter's shape, and starts at zero. */
+  /** Names of the per-parameter state tensors. Each is f32, has the parameter's shape, and starts at zero. */
   readonly moments: readonly string[];
-  nextMoments(old: Entry<Tensor>, gradient: Tensor, now: StepValues): Tensor[];
-  /** From the old parameter and the next moments. */
-  nextParameter(entry: Entry<Tensor>, gradient: Tensor, now: StepValues): Tensor;
+  nextMoments(old: ParameterState<Tensor>, gradient: Tensor, inputs: StepInputs): Tensor[];
+  /** Takes the old parameter and the updated moments. */
+  nextParameter(entry: ParameterState<Tensor>, gradient: Tensor, inputs: StepInputs): Tensor;
 }
 
 /** Updates parameters from their gradients, as part of a compiled function. */
 export class Optimizer<Parameters = unknown> {
   /**
-   * All that it remembers between steps: `"step"`, the i32 count of steps taken, and each parameter's moments, under
-   * names such as `"mean.layers[0].weight"`. `saveCheckpoint` saves it.
+   * The state between steps: `"step"`, the i32 count of steps taken, and each parameter's moments, under names such as
+   * `"mean.layers[0].weight"`. `saveCheckpoint` saves it.
    */
   readonly state: Weights;
-  readonly #rule: Rule;
+  readonly #rule: UpdateRule;
   readonly #learningRate: Tensor | number;
   readonly #parameters: ParameterSet;
-  readonly #entries: readonly Entry<Variable>[];
-  readonly #tunings: ReadonlyMap<Variable, Tuning>;
+  readonly #entries: readonly ParameterState<Variable>[];
+  readonly #groupSettings: ReadonlyMap<Variable, GroupSettings>;
   #disposed = false;
 
   /** @internal */
   constructor(
-    rule: Rule,
+    rule: UpdateRule,
     parameters: Parameters,
     settings: OptimizerOptions & { learningRate: Tensor | number; weightDecay: number },
   ) {
@@ -66,18 +81,18 @@ export class Optimizer<Parameters = unknown> {
     this.#rule = rule;
     this.#learningRate = checkLearningRate(rule.name, learningRate);
     this.#parameters = new ParameterSet(rule.name, parameters);
-    this.#tunings = tuningsOf(rule.name, this.#parameters, groups, weightDecay);
+    this.#groupSettings = resolveGroups(rule.name, this.#parameters, groups, weightDecay);
     const [{ device }] = this.#parameters.distinct.keys();
     const state = new Map<string, Variable>();
-    const keep = (name: string, shape: readonly number[], dtype: "i32" | "f32"): Variable => {
+    const addState = (name: string, shape: readonly number[], dtype: "i32" | "f32"): Variable => {
       const variable = device.variable({ shape, dtype }, { name });
       state.set(name, variable);
       return variable;
     };
-    keep("step", [], "i32");
+    addState("step", [], "i32");
     this.#entries = [...this.#parameters.distinct].map(([parameter, path]) => ({
       parameter,
-      moments: rule.moments.map((name) => keep(path === "" ? name : `${name}.${path}`, parameter.shape, "f32")),
+      moments: rule.moments.map((name) => addState(path === "" ? name : `${name}.${path}`, parameter.shape, "f32")),
     }));
     this.state = new Weights(state);
   }
@@ -102,7 +117,7 @@ export class Optimizer<Parameters = unknown> {
     const gradientOf = this.#parameters.pair(gradients);
     const count = this.state.get("step");
     const [step, rate] = [count.add(1), asScalar(checkLearningRate(name, learningRate))];
-    // Nothing is assigned until all is built, so that an error leaves no part of a step in the program.
+    // Assignments wait until the whole step is built, so that an error leaves no partial step in the program.
     const writes: [Variable, Tensor][] = [];
     const write = (variable: Variable, value: Tensor): Tensor => {
       const next = when ? where(when.reshape([]), value, variable) : value;
@@ -111,17 +126,19 @@ export class Optimizer<Parameters = unknown> {
     };
     write(count, step);
     for (const { parameter, moments } of this.#entries) {
-      const { learningRateScale, weightDecay } = this.#tunings.get(parameter) as Tuning;
-      const now = { step, learningRate: learningRateScale === 1 ? rate : rate.mul(learningRateScale), weightDecay };
-      const [value, gradient] = [widened(parameter), widened(gradientOf.get(parameter) as Tensor)];
+      const { learningRateScale, weightDecay } = this.#groupSettings.get(parameter) as GroupSettings;
+      const inputs = { step, learningRate: learningRateScale === 1 ? rate : rate.mul(learningRateScale), weightDecay };
+      const [value, gradient] = [upcast(parameter), upcast(gradientOf.get(parameter) as Tensor)];
       // The parameter is computed from the moments as they are written, which fuses into fewer kernels.
-      const next = nextMoments({ parameter: value, moments }, gradient, now).map((each, i) => write(moments[i], each));
-      write(parameter, nextParameter({ parameter: value, moments: next }, gradient, now));
+      const next = nextMoments({ parameter: value, moments }, gradient, inputs).map((each, i) =>
+        write(moments[i], each),
+      );
+      write(parameter, nextParameter({ parameter: value, moments: next }, gradient, inputs));
     }
     for (const [variable, value] of writes) variable.assign(value);
   }
 
-  /** Frees its state. The parameters stay. */
+  /** Frees the state, but not the parameters. */
   async dispose(): Promise<void> {
     this.#disposed = true;
     await this.state.dispose();
@@ -139,83 +156,55 @@ export function checkOptimizer(owner: string, optimizer: unknown): Optimizer {
   throw new GgmlError("ARGUMENT", `${owner}: optimizer must be ${wanted}, not ${describeValue(optimizer)}`);
 }
 
-function asScalar(value: Tensor | number): Tensor {
-  return typeof value === "number" ? full([], value) : value.reshape([]).to("f32");
-}
-
-/** Some of an optimiser's parameters, with settings of their own. */
-export interface ParameterGroup {
-  /** Variables or `Weights`, nested in objects and arrays. */
-  readonly parameters: unknown;
-  /** Multiplies the learning rate, so that one schedule serves all groups. The default is 1. */
-  readonly learningRateScale?: number;
-  /** The default is the optimiser's. */
-  readonly weightDecay?: number;
-}
-
-/** @internal */
-export type Tuning = Required<Omit<ParameterGroup, "parameters">>;
-
 /** @internal Each parameter's settings. */
-export function tuningsOf(
+function resolveGroups(
   owner: string,
   parameters: ParameterSet,
   groups: readonly ParameterGroup[],
   weightDecay: number,
-): Map<Variable, Tuning> {
+): Map<Variable, GroupSettings> {
   if (!Array.isArray(groups)) {
     throw new GgmlError("ARGUMENT", `${owner}: groups must be an array, not ${describeValue(groups)}`);
   }
-  const usual = { learningRateScale: 1, weightDecay: checkFinite([owner, "weightDecay"], weightDecay, 0) };
-  const tunings = new Map([...parameters.distinct.keys()].map((parameter) => [parameter, usual]));
+  const defaults = { learningRateScale: 1, weightDecay: checkFinite([owner, "weightDecay"], weightDecay, 0) };
+  const groupSettings = new Map([...parameters.distinct.keys()].map((parameter) => [parameter, defaults]));
   for (const [i, given] of groups.entries()) {
     const name = `${owner}: groups[${i}]`;
     const group = checkOptions<ParameterGroup>(given, ["parameters", "learningRateScale", "weightDecay"], name);
-    const tuning = {
+    const settings = {
       learningRateScale: checkFinite([name, "learningRateScale"], group.learningRateScale ?? 1, 0),
       weightDecay: checkFinite([name, "weightDecay"], group.weightDecay ?? weightDecay, 0),
     };
     for (const member of new ParameterSet(name, group.parameters).distinct.keys()) {
       const path = parameters.distinct.get(member);
       if (path === undefined) throw new GgmlError("ARGUMENT", `${name}: ${member} is not one of the parameters`);
-      if (tunings.get(member) !== usual) throw new GgmlError("ARGUMENT", `${name}: "${path}" is in an earlier group`);
-      tunings.set(member, tuning);
+      if (groupSettings.get(member) !== defaults)
+        throw new GgmlError("ARGUMENT", `${name}: "${path}" is in an earlier group`);
+      groupSettings.set(member, settings);
     }
   }
-  return tunings;
+  return groupSettings;
+}
+
+/** A number is a constant of the program. A tensor is data, so it can change at each run. */
+function checkLearningRate(owner: string, rate: Tensor | number): Tensor | number {
+  if (!(rate instanceof Tensor)) return checkFinite([owner, "learningRate"], rate, 0);
+  if (rate.size === 1) return rate;
+  throw new GgmlError("SHAPE", `${owner}: learningRate must have one element, but is ${rate}`);
+}
+
+function asScalar(value: Tensor | number): Tensor {
+  return typeof value === "number" ? full([], value) : value.reshape([]).to("f32");
 }
 
 /** The defaults are PyTorch's. */
 export interface AdamWOptions extends OptimizerOptions {
-  /** How much a step keeps of the gradient's running mean, and of its square's. The default is `[0.9, 0.999]`. */
+  /** Decay rates of the gradient's first and second moments. The default is `[0.9, 0.999]`. */
   readonly betas?: readonly [number, number];
-  /** Added to the root of the mean square. The default is 1e-8. */
+  /** Added to the denominator, the root of the second moment. The default is 1e-8. */
   readonly eps?: number;
   /** Each step shrinks the parameters by this, times the learning rate. The default is 0.01. */
   readonly weightDecay?: number;
-}
-
-/** `1 - beta ** step`, in a form that keeps its precision for a beta near 1. */
-function biasCorrection(beta: number, step: Tensor): Tensor {
-  return step.to("f32").mul(Math.log(beta)).expm1().neg();
-}
-
-function adamWRule(beta1: number, beta2: number, eps: number): Rule {
-  return {
-    name: "adamW",
-    moments: ["mean", "meanSquare"],
-    nextMoments: ({ moments: [mean, meanSquare] }, gradient) => [
-      mean.mul(beta1).add(gradient.mul(1 - beta1)),
-      // Scaled before it is squared, as in PyTorch, since an overflow here would freeze the parameter for good.
-      meanSquare.mul(beta2).add(gradient.mul(1 - beta2).mul(gradient)),
-    ],
-    nextParameter({ parameter, moments: [mean, meanSquare] }, _, { step, learningRate, weightDecay }) {
-      const spread = meanSquare.sqrt().mul(biasCorrection(beta2, step).rsqrt()).add(eps);
-      const move = mean.div(spread).mul(learningRate.div(biasCorrection(beta1, step)));
-      const decay = parameter.mul(learningRate.mul(weightDecay));
-      return parameter.sub(decay.add(move));
-    },
-  };
 }
 
 /**
@@ -243,32 +232,37 @@ export function adamW<Parameters>(parameters: Parameters, options: AdamWOptions 
   return new Optimizer(rule, parameters, { learningRate, weightDecay, groups });
 }
 
-/** The defaults are PyTorch's. */
-export interface SgdOptions extends OptimizerOptions {
-  /** How much of the velocity a step keeps. The default is 0, which needs no memory. */
-  readonly momentum?: number;
-  /** Steps by the gradient and the next velocity, instead of by this one. The default is false. */
-  readonly nesterov?: boolean;
-  /** The parameter times this is added to its gradient. The default is 0. */
-  readonly weightDecay?: number;
-}
-
-function slope(parameter: Tensor, gradient: Tensor, weightDecay: number): Tensor {
-  return weightDecay === 0 ? gradient : gradient.add(parameter.mul(weightDecay));
-}
-
-function sgdRule(momentum: number, nesterov: boolean): Rule {
+function adamWRule(beta1: number, beta2: number, eps: number): UpdateRule {
   return {
-    name: "sgd",
-    moments: momentum === 0 ? [] : ["velocity"],
-    nextMoments: ({ parameter, moments }, gradient, { weightDecay }) =>
-      moments.map((velocity) => velocity.mul(momentum).add(slope(parameter, gradient, weightDecay))),
-    nextParameter({ parameter, moments: [velocity] }, gradient, { learningRate, weightDecay }) {
-      const here = slope(parameter, gradient, weightDecay);
-      const direction = nesterov ? here.add(velocity.mul(momentum)) : (velocity ?? here);
-      return parameter.sub(direction.mul(learningRate));
+    name: "adamW",
+    moments: ["mean", "meanSquare"],
+    nextMoments: ({ moments: [mean, meanSquare] }, gradient) => [
+      mean.mul(beta1).add(gradient.mul(1 - beta1)),
+      // Scaled before it is squared, as in PyTorch, since an overflow here would freeze the parameter for good.
+      meanSquare.mul(beta2).add(gradient.mul(1 - beta2).mul(gradient)),
+    ],
+    nextParameter({ parameter, moments: [mean, meanSquare] }, _, { step, learningRate, weightDecay }) {
+      const denominator = meanSquare.sqrt().mul(biasCorrection(beta2, step).rsqrt()).add(eps);
+      const update = mean.div(denominator).mul(learningRate.div(biasCorrection(beta1, step)));
+      const decay = parameter.mul(learningRate.mul(weightDecay));
+      return parameter.sub(decay.add(update));
     },
   };
+}
+
+/** `1 - beta ** step`, in a form that keeps its precision for a beta near 1. */
+function biasCorrection(beta: number, step: Tensor): Tensor {
+  return step.to("f32").mul(Math.log(beta)).expm1().neg();
+}
+
+/** The defaults are PyTorch's. */
+export interface SgdOptions extends OptimizerOptions {
+  /** The momentum factor. The default is 0, which needs no state. */
+  readonly momentum?: number;
+  /** Uses Nesterov momentum. The default is false. */
+  readonly nesterov?: boolean;
+  /** L2 penalty: the parameter times this is added to its gradient. The default is 0. */
+  readonly weightDecay?: number;
 }
 
 /** Stochastic gradient descent, as PyTorch computes it. With momentum, it keeps a moment named `velocity`. */
@@ -282,18 +276,55 @@ export function sgd<Parameters>(parameters: Parameters, options: SgdOptions = {}
   return new Optimizer(sgdRule(momentum, nesterov), parameters, { learningRate, weightDecay, groups });
 }
 
-/** The learning rate for a step, which counts from 0, in a run of so many steps. */
+function sgdRule(momentum: number, nesterov: boolean): UpdateRule {
+  return {
+    name: "sgd",
+    moments: momentum === 0 ? [] : ["velocity"],
+    nextMoments: ({ parameter, moments }, gradient, { weightDecay }) =>
+      moments.map((velocity) => velocity.mul(momentum).add(withWeightDecay(parameter, gradient, weightDecay))),
+    nextParameter({ parameter, moments: [velocity] }, gradient, { learningRate, weightDecay }) {
+      const decayed = withWeightDecay(parameter, gradient, weightDecay);
+      const direction = nesterov ? decayed.add(velocity.mul(momentum)) : (velocity ?? decayed);
+      return parameter.sub(direction.mul(learningRate));
+    },
+  };
+}
+
+function withWeightDecay(parameter: Tensor, gradient: Tensor, weightDecay: number): Tensor {
+  return weightDecay === 0 ? gradient : gradient.add(parameter.mul(weightDecay));
+}
+
+/** The learning rate at `step`, which counts from 0, in a run of `steps` steps. */
 export type Schedule = (step: number, steps: number) => number;
 
 export interface DecayOptions {
-  /** For so many steps at the start, the rate rises in a line towards its peak. The default is 0. */
+  /** Steps of linear warm-up to the peak rate. The default is 0. */
   readonly warmup?: number;
-  /** The rate that it reaches after the last step. The default is 0. */
+  /** The rate after the last step. The default is 0. */
   readonly end?: number;
 }
 
-/** `remaining` maps the share of the decay that has passed to the share of the rate that is left. */
-function decay(owner: string, peak: number, options: DecayOptions, remaining: (passed: number) => number): Schedule {
+/** Decays from `peak` along half a cosine wave: PyTorch's `CosineAnnealingLR`. */
+export function cosineDecay(peak: number, options: DecayOptions = {}): Schedule {
+  return decay("cosineDecay", peak, options, (progress) => (1 + Math.cos(Math.PI * progress)) / 2);
+}
+
+/** Decays linearly from `peak`: PyTorch's `LinearLR`. */
+export function linearDecay(peak: number, options: DecayOptions = {}): Schedule {
+  return decay("linearDecay", peak, options, (progress) => 1 - progress);
+}
+
+/** Multiplies the rate by `factor`, 0.1 by default, every `every` steps: PyTorch's `StepLR`. */
+export function stepDecay(rate: number, options: { readonly every: number; readonly factor?: number }): Schedule {
+  const { every, factor = 0.1 } = checkOptions(options, ["every", "factor"], "stepDecay");
+  checkFinite(["stepDecay", "the rate"], rate, 0);
+  checkFinite(["stepDecay", "factor"], factor, 0);
+  checkInteger(["stepDecay", "every"], every, 1);
+  return (step) => rate * factor ** Math.floor(checkInteger(["stepDecay", "the step"], step, 0) / every);
+}
+
+/** `remaining` maps progress through the decay, from 0 to 1, to the fraction of the rate that is left. */
+function decay(owner: string, peak: number, options: DecayOptions, remaining: (progress: number) => number): Schedule {
   const { warmup = 0, end = 0 } = checkOptions(options, ["warmup", "end"], owner);
   checkFinite([owner, "the peak rate"], peak, 0);
   checkFinite([owner, "end"], end, 0);
@@ -303,23 +334,4 @@ function decay(owner: string, peak: number, options: DecayOptions, remaining: (p
     if (checkInteger([owner, "the step"], step, 0) < warmup) return (peak * (step + 1)) / (warmup + 1);
     return step >= steps ? end : end + (peak - end) * remaining((step - warmup) / (steps - warmup));
   };
-}
-
-/** Falls from its peak along half a cosine wave: PyTorch's `CosineAnnealingLR`. */
-export function cosineDecay(peak: number, options: DecayOptions = {}): Schedule {
-  return decay("cosineDecay", peak, options, (passed) => (1 + Math.cos(Math.PI * passed)) / 2);
-}
-
-/** Falls from its peak in a line: PyTorch's `LinearLR`. */
-export function linearDecay(peak: number, options: DecayOptions = {}): Schedule {
-  return decay("linearDecay", peak, options, (passed) => 1 - passed);
-}
-
-/** Is multiplied by `factor`, 0.1 by default, after every so many steps: PyTorch's `StepLR`. */
-export function stepDecay(rate: number, options: { readonly every: number; readonly factor?: number }): Schedule {
-  const { every, factor = 0.1 } = checkOptions(options, ["every", "factor"], "stepDecay");
-  checkFinite(["stepDecay", "the rate"], rate, 0);
-  checkFinite(["stepDecay", "factor"], factor, 0);
-  checkInteger(["stepDecay", "every"], every, 1);
-  return (step) => rate * factor ** Math.floor(checkInteger(["stepDecay", "the step"], step, 0) / every);
 }

@@ -1,3 +1,4 @@
+// Trees of parameters and of their gradients: naming, pairing, norms, clipping and accumulation.
 import { checkFinite, refuseArgument } from "../base/checks.js";
 import { describeValue, mapTree } from "../base/values.js";
 import {
@@ -12,37 +13,24 @@ import {
   Weights,
 } from "../index.js";
 
-const TRAINABLE: readonly DType[] = ["f32", "f16", "bf16", "f64"];
+const TRAINABLE_DTYPES: readonly DType[] = ["f32", "f16", "bf16", "f64"];
 
 const label = (role: string, path: string): string => (path === "" ? `the ${role}` : `${role} "${path}"`);
 
-function unfolded(tree: unknown): unknown {
-  return mapTree(tree, (leaf) => (leaf instanceof Weights ? Object.fromEntries(leaf) : leaf));
-}
-
-function leavesOf(owner: string, tree: unknown): Map<string, unknown> {
-  const leaves = new Map<string, unknown>();
-  mapTree(tree, (leaf, path) => {
-    if (leaves.has(path)) throw new GgmlError("ARGUMENT", `${owner}: two entries have the path "${path}"; rename one`);
-    leaves.set(path, leaf);
-  });
-  return leaves;
-}
-
-/** Each variable of a tree once, however often it is tied, with the first of its paths. */
+/** Each variable of a tree, with its first path. A tied variable appears once. */
 export function variablesOf(owner: string, role: string, tree: unknown): Map<Variable, string> {
   const variables = new Map<Variable, string>();
-  for (const [path, leaf] of leavesOf(owner, unfolded(tree))) {
+  for (const [path, leaf] of leavesOf(owner, expandWeights(tree))) {
     if (!(leaf instanceof Variable)) {
-      const fault = `${label(role, path)} must be a Variable, not ${describeValue(leaf)}`;
-      throw new GgmlError("ARGUMENT", `${owner}: ${fault}; make one with device.variable()`);
+      const reason = `${label(role, path)} must be a Variable, not ${describeValue(leaf)}`;
+      throw new GgmlError("ARGUMENT", `${owner}: ${reason}; make one with device.variable()`);
     }
     if (!variables.has(leaf)) variables.set(leaf, path);
   }
   return variables;
 }
 
-/** The variables that an optimiser trains, known by their paths, such as `layers[0].weight`. */
+/** The variables that an optimiser trains, keyed by paths such as `layers[0].weight`. */
 export class ParameterSet {
   readonly distinct: ReadonlyMap<Variable, string>;
   /** As they were given, with each `Weights` as a record. */
@@ -53,7 +41,7 @@ export class ParameterSet {
   /** `owner` is the function that errors name. */
   constructor(owner: string, tree: unknown) {
     this.#owner = owner;
-    this.tree = unfolded(tree);
+    this.tree = expandWeights(tree);
     this.distinct = variablesOf(owner, "parameter", this.tree);
     this.#byPath = leavesOf(owner, this.tree) as Map<string, Variable>;
     for (const [variable, path] of this.distinct) this.#checkTrainable(label("parameter", path), variable);
@@ -79,14 +67,17 @@ export class ParameterSet {
     return new Map([...this.distinct].map(([variable, path]) => [variable, gradients.get(path) as Tensor]));
   }
 
-  /** The opposite of `pair`. */
+  /** The inverse of `pair`. */
   nest(tensors: ReadonlyMap<Variable, Tensor>): unknown {
     return mapTree(this.tree, (variable) => tensors.get(variable as Variable));
   }
 
   #checkTrainable(name: string, leaf: Variable): void {
-    if (!TRAINABLE.includes(leaf.dtype)) {
-      this.#refuse("DTYPE", `${name} is ${leaf.dtype}, and only ${TRAINABLE.join(", ")} can be trained; leave it out`);
+    if (!TRAINABLE_DTYPES.includes(leaf.dtype)) {
+      this.#refuse(
+        "DTYPE",
+        `${name} is ${leaf.dtype}, and only ${TRAINABLE_DTYPES.join(", ")} can be trained; leave it out`,
+      );
     }
     if (leaf.frozen) this.#refuse("USAGE", `${name} is frozen; load it with { frozen: false }, or leave it out`);
     const [first] = this.distinct.keys();
@@ -98,25 +89,16 @@ export class ParameterSet {
   }
 }
 
-/** @internal 16-bit values are worked on in f32, and rounded once. */
-export function widened(x: Tensor): Tensor {
+/** @internal 16-bit values are computed in f32, and rounded once. */
+export function upcast(x: Tensor): Tensor {
   return x.dtype === "f64" ? x : x.to("f32");
 }
 
-/** @internal Changes each tensor once, so that a tied parameter's gradient is still one tensor. */
-function mapGradients<Tree>(owner: string, gradients: Tree, change: (gradient: Tensor) => Tensor): Tree {
-  const changed = new Map<unknown, Tensor>();
-  return mapTree(gradients, (leaf, path) => {
-    if (!changed.has(leaf)) changed.set(leaf, change(checkTensor(owner, `gradient "${path}"`, leaf)));
-    return changed.get(leaf);
-  }) as Tree;
-}
-
-/** The Euclidean norm of all gradients as one vector, with a tied one counted once. It is finite only if they all are. */
+/** The global L2 norm of all gradients, with a tied one counted once. It is finite only if they all are. */
 export function gradientNorm(gradients: unknown): Tensor {
   let total = full([], 0);
   mapGradients("gradientNorm", gradients, (gradient) => {
-    total = total.add(widened(gradient).square().sum());
+    total = total.add(upcast(gradient).square().sum());
     return gradient;
   });
   return total.sqrt();
@@ -125,16 +107,16 @@ export function gradientNorm(gradients: unknown): Tensor {
 /** Scales all gradients alike, so that their norm is at most `maxNorm`: PyTorch's `clip_grad_norm_`. */
 export function clipGradients<Tree>(gradients: Tree, maxNorm: number): Tree {
   checkFinite(["clipGradients", "the norm"], maxNorm, 0);
-  return clipped(gradients, gradientNorm(gradients), maxNorm);
+  return clipWithNorm(gradients, gradientNorm(gradients), maxNorm);
 }
 
-/** @internal For a norm that is known already. */
-export function clipped<Tree>(gradients: Tree, norm: Tensor, maxNorm: number): Tree {
+/** @internal As `clipGradients`, for a norm that is already computed. */
+export function clipWithNorm<Tree>(gradients: Tree, norm: Tensor, maxNorm: number): Tree {
   const scale = full([], maxNorm).div(norm.add(1e-6)).minimum(1);
-  return mapGradients("clipGradients", gradients, (gradient) => widened(gradient).mul(scale));
+  return mapGradients("clipGradients", gradients, (gradient) => upcast(gradient).mul(scale));
 }
 
-/** Sums gradients over several runs, so that a batch which is too large for memory can be taken in parts. */
+/** Sums gradients over several runs, so that a batch too large for memory can be split into micro-batches. */
 export class GradientAccumulator<Parameters = unknown> {
   readonly #parameters: ParameterSet;
   readonly #sums = new Map<Variable, Variable>();
@@ -143,21 +125,24 @@ export class GradientAccumulator<Parameters = unknown> {
   constructor(parameters: Parameters) {
     this.#parameters = new ParameterSet("gradientAccumulator", parameters);
     for (const parameter of this.#parameters.distinct.keys()) {
-      this.#sums.set(parameter, parameter.device.variable({ shape: parameter.shape, dtype: widened(parameter).dtype }));
+      this.#sums.set(parameter, parameter.device.variable({ shape: parameter.shape, dtype: upcast(parameter).dtype }));
     }
   }
 
-  /** Inside a compiled function: adds the gradients, times `weight`. For a mean loss, that is the part's share of items. */
+  /**
+   * Inside a compiled function: adds the gradients, times `weight`. For a mean loss, that is the micro-batch's fraction
+   * of the batch.
+   */
   add(gradients: Gradients<Parameters>, weight: Tensor | number = 1): void {
     for (const [parameter, gradient] of this.#parameters.pair(gradients)) {
       const sum = this.#sums.get(parameter) as Variable;
-      sum.assign(sum.add(widened(gradient).mul(weight)));
+      sum.assign(sum.add(upcast(gradient).mul(weight)));
     }
   }
 
-  /** Inside a compiled function: gives the sums, and starts again from zero. */
+  /** Inside a compiled function: returns the sums, and resets them to zero. */
   take(): Gradients<Parameters> {
-    // A variable stands for its latest value, so the present one is pinned before the zeros are assigned.
+    // A variable reads as its latest assignment, so capture the sums before assigning zeros.
     const taken = new Map([...this.#sums].map(([parameter, sum]) => [parameter, stopGradient(sum)]));
     for (const sum of this.#sums.values()) sum.assign(0);
     return this.#parameters.nest(taken) as Gradients<Parameters>;
@@ -178,13 +163,28 @@ export function gradientAccumulator<Parameters>(parameters: Parameters): Gradien
   return new GradientAccumulator(parameters);
 }
 
-/** A number is a constant of the program. A tensor is data, so it can change at each run. */
-export function checkLearningRate(owner: string, rate: Tensor | number): Tensor | number {
-  if (!(rate instanceof Tensor)) return checkFinite([owner, "learningRate"], rate, 0);
-  if (rate.size === 1) return rate;
-  throw new GgmlError("SHAPE", `${owner}: learningRate must have one element, but is ${rate}`);
-}
-
 export function checkTensor(owner: string, name: string, value: unknown): Tensor {
   return value instanceof Tensor ? value : refuseArgument([owner, name], "a Tensor", value);
+}
+
+/** Maps each distinct tensor once, so that a tied parameter's gradient stays one tensor. */
+function mapGradients<Tree>(owner: string, gradients: Tree, change: (gradient: Tensor) => Tensor): Tree {
+  const changed = new Map<unknown, Tensor>();
+  return mapTree(gradients, (leaf, path) => {
+    if (!changed.has(leaf)) changed.set(leaf, change(checkTensor(owner, `gradient "${path}"`, leaf)));
+    return changed.get(leaf);
+  }) as Tree;
+}
+
+function expandWeights(tree: unknown): unknown {
+  return mapTree(tree, (leaf) => (leaf instanceof Weights ? Object.fromEntries(leaf) : leaf));
+}
+
+function leavesOf(owner: string, tree: unknown): Map<string, unknown> {
+  const leaves = new Map<string, unknown>();
+  mapTree(tree, (leaf, path) => {
+    if (leaves.has(path)) throw new GgmlError("ARGUMENT", `${owner}: two entries have the path "${path}"; rename one`);
+    leaves.set(path, leaf);
+  });
+  return leaves;
 }

@@ -1,21 +1,20 @@
-// The order of an epoch depends on its seed and number alone, so a checkpoint need not store it.
-// A resumed run relies on that: a change here is a new version of the checkpoint format.
-
+// The order of items in an epoch. It depends only on the seed and the epoch, so a checkpoint need not store it. Resumed
+// runs rely on that: any change to the order needs a new version of the checkpoint format.
 import { fmix32, GOLDEN_RATIO } from "../base/math.js";
 import { pause } from "../base/pause.js";
 import { GgmlError } from "../index.js";
 
-/** Items that are placed between two turns of the event loop. */
-const BURST = 2 ** 16;
+/** Items shuffled between two yields to the event loop. */
+const YIELD_INTERVAL = 2 ** 16;
 
-export function inOrder(size: number, first = 0): Uint32Array {
+export function indexRange(size: number, first = 0): Uint32Array {
   return allocate(size).map((_, index) => first + index);
 }
 
-/** The numbers below `size`, in an order that is another for each seed and round. */
-export function shuffled(size: number, seed: number, round: number): Uint32Array {
+/** A permutation of the numbers below `size`, different for each seed and epoch. */
+export function shuffled(size: number, seed: number, epoch: number): Uint32Array {
   const order = allocate(size);
-  Array.from(shuffle(order, seed, round));
+  Array.from(shuffle(order, seed, epoch));
   return order;
 }
 
@@ -28,42 +27,49 @@ export interface Batches {
 export function batchesInOrder(size: number, batchSize: number): Batches {
   return {
     length: Math.ceil(size / batchSize),
-    at: (index) => inOrder(Math.min(batchSize, size - index * batchSize), index * batchSize),
+    at: (index) => indexRange(Math.min(batchSize, size - index * batchSize), index * batchSize),
   };
 }
 
-/** In the order of `shuffled`. */
+/** Batches in the order of `shuffled`, which is computed without blocking the event loop. */
 export async function shuffledBatches(
   size: number,
   batchSize: number,
   seed: number,
-  round: number,
+  epoch: number,
   signal: AbortSignal | undefined,
 ): Promise<Batches> {
   const order = allocate(size);
-  for (const _ of shuffle(order, seed, round)) await pause(signal);
+  for (const _ of shuffle(order, seed, epoch)) await pause(signal);
   return {
     length: Math.ceil(size / batchSize),
     at: (index) => order.subarray(index * batchSize, (index + 1) * batchSize),
   };
 }
 
-/** Fisher-Yates, in bursts. */
-function* shuffle(order: Uint32Array, seed: number, round: number): Generator<void> {
-  const key = [seed % 2 ** 32, Math.floor(seed / 2 ** 32), round].reduce(
+/** Splits indices into pieces of `length`. The last may be shorter. */
+export function splitIndices(indices: Uint32Array, length: number): Uint32Array[] {
+  return Array.from({ length: Math.ceil(indices.length / length) }, (_, i) =>
+    indices.subarray(i * length, (i + 1) * length),
+  );
+}
+
+/** Fisher-Yates with a counter-based generator. It yields every `YIELD_INTERVAL` items. */
+function* shuffle(order: Uint32Array, seed: number, epoch: number): Generator<void> {
+  const key = [seed % 2 ** 32, Math.floor(seed / 2 ** 32), epoch].reduce(
     (mixed, word) => fmix32(mixed + word + GOLDEN_RATIO),
     0,
   );
   for (let index = 1; index < order.length; index++) {
     order[index] = index;
-    if (index % BURST === 0) yield;
+    if (index % YIELD_INTERVAL === 0) yield;
   }
   for (let last = order.length - 1; last > 0; last--) {
     const chosen = Math.floor((fmix32(key + fmix32(last)) / 2 ** 32) * (last + 1));
     const item = order[chosen];
     order[chosen] = order[last];
     order[last] = item;
-    if (last % BURST === 0) yield;
+    if (last % YIELD_INTERVAL === 0) yield;
   }
 }
 
@@ -74,11 +80,4 @@ function allocate(size: number): Uint32Array {
     const need = `the order of ${size} items needs ${4 * size} bytes`;
     throw new GgmlError("OUT_OF_MEMORY", `${need}, which cannot be allocated`, { cause });
   }
-}
-
-/** Runs of `length` indices, the last perhaps shorter. */
-export function runsOf(indices: Uint32Array, length: number): Uint32Array[] {
-  return Array.from({ length: Math.ceil(indices.length / length) }, (_, i) =>
-    indices.subarray(i * length, (i + 1) * length),
-  );
 }

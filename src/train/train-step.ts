@@ -1,3 +1,4 @@
+// One training step: forward, backward, gradient accumulation over micro-batches, clipping and the optimiser.
 import { throwIfAborted } from "../base/errors.js";
 import { storedBytes } from "../formats/tensors/lazy-tensor.js";
 import {
@@ -12,135 +13,138 @@ import {
   where,
 } from "../index.js";
 import type { Dataset } from "./dataset.js";
-import { BatchPrograms, deviceOf, type Model, measure } from "./model.js";
+import { BatchPrograms, computeLoss, deviceOf, type Model } from "./model.js";
 import type { Optimizer } from "./optimizer.js";
-import { clipped, GradientAccumulator, gradientNorm, variablesOf } from "./parameters.js";
-import { runsOf } from "./shuffle.js";
+import { clipWithNorm, GradientAccumulator, gradientNorm, variablesOf } from "./parameters.js";
+import { splitIndices } from "./shuffle.js";
 
-export interface StepSettings {
+interface TrainStepSettings {
   readonly optimizer: Optimizer;
-  /** Undefined if a batch is taken whole. */
+  /** Undefined if a batch is not split. */
   readonly microBatchSize: number | undefined;
   readonly maxGradientNorm: number | undefined;
 }
 
-export interface Outcome {
+export interface StepResult {
   /** The mean over the batch's items. */
   readonly loss: number;
   readonly gradientNorm: number;
   /** Whether both are finite, so that the optimiser took the step. */
   readonly applied: boolean;
-  readonly parts: readonly { readonly metrics: Record<string, HostTensor>; readonly items: number }[];
+  readonly microBatches: readonly { readonly metrics: Record<string, HostTensor>; readonly items: number }[];
 }
 
-interface Inputs<Batch> {
+interface StepInputs<Batch> {
   readonly batch: Batch;
-  /** What this part's gradient counts for in the batch's. */
+  /** The weight of this micro-batch's gradient in the batch's. */
   readonly weight: Tensor;
-  /** The loss of the parts before this one. */
+  /** The weighted loss of the earlier micro-batches. */
   readonly lossSoFar: Tensor;
   readonly learningRate: Tensor | undefined;
 }
 
-interface Outputs {
+interface StepOutputs {
   readonly metrics: Record<string, Tensor>;
   readonly objective: Tensor;
-  /** From a batch's last part. */
+  /** Only from a batch's last micro-batch. */
   readonly update?: { readonly norm: Tensor; readonly applied: Tensor };
 }
 
-/** Takes one step for a batch, whole or in parts. A loss or a gradient that is not finite changes no weight, moment or statistic. */
-export class Stepper<Batch> {
+/** A step whose loss or gradient is not finite changes no weight, moment or running statistic. */
+export class TrainStep<Batch> {
   readonly #model: Model<Batch>;
-  readonly #settings: StepSettings;
+  readonly #settings: TrainStepSettings;
   readonly #state: readonly Variable[];
-  readonly #statistics: readonly Variable[];
+  readonly #runningStatistics: readonly Variable[];
   readonly #accumulator: GradientAccumulator | undefined;
-  readonly #early: BatchPrograms<Inputs<Batch>, Outputs>;
-  readonly #last: BatchPrograms<Inputs<Batch>, Outputs>;
+  readonly #accumulatePrograms: BatchPrograms<StepInputs<Batch>, StepOutputs>;
+  readonly #updatePrograms: BatchPrograms<StepInputs<Batch>, StepOutputs>;
 
-  constructor(model: Model<Batch>, settings: StepSettings) {
+  constructor(model: Model<Batch>, settings: TrainStepSettings) {
     const device = deviceOf("fit", model);
     this.#model = model;
     this.#settings = settings;
     this.#state = [...variablesOf("fit", "state", model.state).keys()].filter(({ frozen }) => !frozen);
-    // Random state is left to advance, so that a skipped step's draws are not met again.
-    this.#statistics = this.#state.filter(({ dtype }) => /^b?f\d/.test(dtype));
-    this.#early = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, false));
-    this.#last = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, true));
+    // Only float state is rolled back. Random state advances, so a skipped step's draws are not repeated.
+    this.#runningStatistics = this.#state.filter(({ dtype }) => /^b?f\d/.test(dtype));
+    this.#accumulatePrograms = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, false));
+    this.#updatePrograms = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, true));
     if (settings.microBatchSize !== undefined)
       this.#accumulator = new GradientAccumulator(settings.optimizer.parameters);
   }
 
-  /** An abort leaves the model as it was before the step. The sums of gradients are then fit only for disposal. */
+  /** An abort leaves the model as it was before the step, but the gradient accumulator can then only be disposed of. */
   async step(
     data: Dataset<Batch>,
     indices: Uint32Array,
     learningRate: number | undefined,
     signal: AbortSignal | undefined,
-  ): Promise<Outcome> {
-    const runs = runsOf(indices, this.#settings.microBatchSize ?? indices.length);
-    if (runs.length === 1) return this.#takeParts(data, runs, indices.length, learningRate, signal);
-    // A run is whole or absent, but the early parts' changes of state have to be undone by hand.
+  ): Promise<StepResult> {
+    const chunks = splitIndices(indices, this.#settings.microBatchSize ?? indices.length);
+    if (chunks.length === 1) return this.#runMicroBatches(data, chunks, indices.length, learningRate, signal);
+    // Each program run is atomic, but state changed by earlier micro-batches must be rolled back here.
     const before = new Map<Variable, HostData>();
-    for (const variable of signal ? this.#state : this.#statistics) before.set(variable, await contentsOf(variable));
+    for (const variable of signal ? this.#state : this.#runningStatistics)
+      before.set(variable, await contentsOf(variable));
     const restore = async (variables: Iterable<Variable>): Promise<void> => {
       for (const variable of variables) await variable.write(before.get(variable) as HostData);
     };
-    const outcome = await this.#takeParts(data, runs, indices.length, learningRate, signal).catch(async (error) => {
-      // If this fails too, the device is gone, and the first error says why.
-      await restore(before.keys()).catch(() => {});
-      throw error;
-    });
-    if (!outcome.applied) await restore(this.#statistics);
-    return outcome;
+    const stepResult = await this.#runMicroBatches(data, chunks, indices.length, learningRate, signal).catch(
+      async (error) => {
+        // If this fails too, the device is gone, and the first error says why.
+        await restore(before.keys()).catch(() => {});
+        throw error;
+      },
+    );
+    if (!stepResult.applied) await restore(this.#runningStatistics);
+    return stepResult;
   }
 
   async dispose(): Promise<void> {
     await this.#accumulator?.dispose();
   }
 
-  async #takeParts(
+  async #runMicroBatches(
     data: Dataset<Batch>,
-    runs: readonly Uint32Array[],
+    chunks: readonly Uint32Array[],
     batchSize: number,
     learningRate: number | undefined,
     signal: AbortSignal | undefined,
-  ): Promise<Outcome> {
+  ): Promise<StepResult> {
     const sums = this.#model.reduction === "sum";
-    const parts: Outcome["parts"][number][] = [];
+    const microBatches: StepResult["microBatches"][number][] = [];
     let lossSoFar = 0;
     for (let i = 0; ; i++) {
       throwIfAborted(signal);
-      const items = runs[i].length;
+      const items = chunks[i].length;
       const weight = sums ? 1 : items / batchSize;
-      const feed = { batch: await data.batch(runs[i]), weight, lossSoFar, learningRate } as Feed<Inputs<Batch>>;
-      const program = (i < runs.length - 1 ? this.#early : this.#last).for(items);
+      const feed = { batch: await data.batch(chunks[i]), weight, lossSoFar, learningRate } as Feed<StepInputs<Batch>>;
+      const program = (i < chunks.length - 1 ? this.#accumulatePrograms : this.#updatePrograms).for(items);
       const { metrics, objective, update } = await program.run(feed, { signal });
-      parts.push({ metrics, items });
+      microBatches.push({ metrics, items });
       lossSoFar += weight * objective.item();
       if (update === undefined) continue;
       const loss = sums ? lossSoFar / batchSize : lossSoFar;
-      return { loss, gradientNorm: update.norm.item(), applied: update.applied.item() === 1, parts };
+      return { loss, gradientNorm: update.norm.item(), applied: update.applied.item() === 1, microBatches };
     }
   }
 
-  #build({ batch, weight, lossSoFar, learningRate }: Inputs<Batch>, items: number, isLast: boolean): Outputs {
+  #build({ batch, weight, lossSoFar, learningRate }: StepInputs<Batch>, items: number, isLast: boolean): StepOutputs {
     const { optimizer, maxGradientNorm } = this.#settings;
-    const before = this.#statistics.map(stopGradient);
-    const { objective, metrics } = measure("fit", this.#model, batch, items, true);
+    const before = this.#runningStatistics.map(stopGradient);
+    const { objective, metrics } = computeLoss("fit", this.#model, batch, items, true);
     if (!Variable.isAnyUsedBy(objective, variablesOf("fit", "parameter", optimizer.parameters).keys())) {
       throw new GgmlError("USAGE", "fit: the loss uses none of the optimiser's parameters, so nothing would be learnt");
     }
-    const own = grad(objective, optimizer.parameters);
-    this.#accumulator?.add(own, weight);
+    const microGradients = grad(objective, optimizer.parameters);
+    this.#accumulator?.add(microGradients, weight);
     if (!isLast) return { metrics, objective };
-    const gradients = this.#accumulator?.take() ?? own;
+    const gradients = this.#accumulator?.take() ?? microGradients;
     const norm = gradientNorm(gradients);
     const applied = objective.isFinite().logicalAnd(lossSoFar.isFinite()).logicalAnd(norm.isFinite());
-    for (const [i, variable] of this.#statistics.entries()) variable.assign(where(applied, variable, before[i]));
-    const bounded = maxGradientNorm === undefined ? gradients : clipped(gradients, norm, maxGradientNorm);
-    optimizer.step(bounded, { learningRate, when: applied });
+    for (const [i, variable] of this.#runningStatistics.entries()) variable.assign(where(applied, variable, before[i]));
+    const clipped = maxGradientNorm === undefined ? gradients : clipWithNorm(gradients, norm, maxGradientNorm);
+    optimizer.step(clipped, { learningRate, when: applied });
     return { metrics, objective, update: { norm, applied } };
   }
 }

@@ -2,7 +2,7 @@
 import { checkInteger } from "../../base/checks.js";
 import { GgmlError } from "../../base/errors.js";
 import { asOp } from "../../graph/node.js";
-import { inOrder, shuffled } from "../../train/shuffle.js";
+import { indexRange, shuffled } from "../../train/shuffle.js";
 import { bytesAt, handleCheck } from "../core/arguments.js";
 import { denseTensor } from "../core/builder.js";
 import { allocateBuffer, checkTensor, type GgmlBuffer, type GgmlTensor } from "../core/tensor.js";
@@ -31,7 +31,7 @@ export class GgmlOptDataset {
     this.labels = labels;
     this.shardSize = shardSize;
     this.buffer = allocateBuffer(ggml_backend_cpu_buffer_type(), labels ? [data, labels] : [data]);
-    this.order = inOrder(Math.floor(this.size / shardSize));
+    this.order = indexRange(Math.floor(this.size / shardSize));
   }
 
   /** @internal */

@@ -131,7 +131,7 @@ function describeTensors(heading: string, tensors: readonly GgmlTensor[], graph:
   const rows = tensors.map((tensor, index) => {
     const mark = tensor.flags & GGML_TENSOR_FLAG_PARAM ? "x" : graph.gradientOf(tensor) ? "g" : " ";
     const type = `${tensor.dtype} ne[${tensor.ne}]`;
-    return `${String(index).padStart(5)} ${mark} ${type.padEnd(28)} ${ggml_op_desc(tensor).padEnd(16)} ${tensor.name}`;
+    return `${`${index}`.padStart(5)}  ${type.padEnd(28)}${ggml_op_desc(tensor).padStart(16)} ${mark} ${tensor.name}`;
   });
   return [`${heading} = ${tensors.length}`, ...rows];
 }
