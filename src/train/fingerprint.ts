@@ -63,9 +63,7 @@ export class Fingerprinter<Batch> {
     this.model = { parameters, state, reduction, loss };
   }
 
-  /**
-   * Describes how this run differs from the checkpoint's. If it does not, returns undefined and continues from `step`.
-   */
+  /** Returns how this run differs from the checkpoint's, or else undefined, and continues from `step`. */
   async begin(step: number, saved: Fingerprint | undefined): Promise<string | undefined> {
     const { size } = this.#source;
     const items = isInMemory(this.#source) ? await this.#hashOfItems() : undefined;

@@ -22,9 +22,9 @@ export interface EpochReport {
 }
 
 export interface FitCheckpointOptions {
-  /** It is written after each epoch, and when the run is stopped or aborted. If it exists, the run resumes from it. */
+  /** The file is written after each epoch, and on a stop or an abort. If it exists, the run resumes from it. */
   readonly path: string | URL;
-  /** Also writes it every this many steps. */
+  /** If set, the checkpoint is also written at this interval, in steps. */
   readonly everySteps?: number | null;
   /** Returns the JSON to store in the checkpoint. */
   readonly user?: (() => unknown) | null;

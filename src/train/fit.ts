@@ -196,9 +196,7 @@ class FitLoop<Batch> {
     return (await onEpoch?.(report)) !== "stop";
   }
 
-  /**
-   * Adds the work's duration to the epoch's. Aborted work leaves no partial effect, so a checkpoint is saved after it.
-   */
+  /** Adds the work's duration to the epoch's. An abort leaves no partial work, so a checkpoint follows it. */
   async #timed<T>(work: () => Promise<T>): Promise<T> {
     const { signal } = this.#options;
     const start = now();

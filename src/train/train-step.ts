@@ -55,7 +55,7 @@ export class TrainStep<Batch> {
   readonly #model: Model<Batch>;
   readonly #settings: TrainStepSettings;
   readonly #state: readonly Variable[];
-  readonly #runningStatistics: readonly Variable[];
+  readonly #statistics: readonly Variable[];
   readonly #accumulator: GradientAccumulator | undefined;
   readonly #accumulatePrograms: BatchPrograms<StepInputs<Batch>, StepOutputs>;
   readonly #updatePrograms: BatchPrograms<StepInputs<Batch>, StepOutputs>;
@@ -66,7 +66,7 @@ export class TrainStep<Batch> {
     this.#settings = settings;
     this.#state = [...variablesOf("fit", "state", model.state).keys()].filter(({ frozen }) => !frozen);
     // Only float state is rolled back. Random state advances, so a skipped step's draws are not repeated.
-    this.#runningStatistics = this.#state.filter(({ dtype }) => /^b?f\d/.test(dtype));
+    this.#statistics = this.#state.filter(({ dtype }) => /^b?f\d/.test(dtype));
     this.#accumulatePrograms = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, false));
     this.#updatePrograms = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, true));
     if (settings.microBatchSize !== undefined)
@@ -84,20 +84,19 @@ export class TrainStep<Batch> {
     if (chunks.length === 1) return this.#runMicroBatches(data, chunks, indices.length, learningRate, signal);
     // Each program run is atomic, but state changed by earlier micro-batches must be rolled back here.
     const before = new Map<Variable, HostData>();
-    for (const variable of signal ? this.#state : this.#runningStatistics)
-      before.set(variable, await contentsOf(variable));
+    for (const variable of signal ? this.#state : this.#statistics) before.set(variable, await contentsOf(variable));
     const restore = async (variables: Iterable<Variable>): Promise<void> => {
       for (const variable of variables) await variable.write(before.get(variable) as HostData);
     };
-    const stepResult = await this.#runMicroBatches(data, chunks, indices.length, learningRate, signal).catch(
+    const result = await this.#runMicroBatches(data, chunks, indices.length, learningRate, signal).catch(
       async (error) => {
         // If this fails too, the device is gone, and the first error says why.
         await restore(before.keys()).catch(() => {});
         throw error;
       },
     );
-    if (!stepResult.applied) await restore(this.#runningStatistics);
-    return stepResult;
+    if (!result.applied) await restore(this.#statistics);
+    return result;
   }
 
   async dispose(): Promise<void> {
@@ -131,7 +130,7 @@ export class TrainStep<Batch> {
 
   #build({ batch, weight, lossSoFar, learningRate }: StepInputs<Batch>, items: number, isLast: boolean): StepOutputs {
     const { optimizer, maxGradientNorm } = this.#settings;
-    const before = this.#runningStatistics.map(stopGradient);
+    const before = this.#statistics.map(stopGradient);
     const { objective, metrics } = computeLoss("fit", this.#model, batch, items, true);
     if (!Variable.isAnyUsedBy(objective, variablesOf("fit", "parameter", optimizer.parameters).keys())) {
       throw new GgmlError("USAGE", "fit: the loss uses none of the optimiser's parameters, so nothing would be learnt");
@@ -142,7 +141,7 @@ export class TrainStep<Batch> {
     const gradients = this.#accumulator?.take() ?? microGradients;
     const norm = gradientNorm(gradients);
     const applied = objective.isFinite().logicalAnd(lossSoFar.isFinite()).logicalAnd(norm.isFinite());
-    for (const [i, variable] of this.#runningStatistics.entries()) variable.assign(where(applied, variable, before[i]));
+    for (const [i, variable] of this.#statistics.entries()) variable.assign(where(applied, variable, before[i]));
     const clipped = maxGradientNorm === undefined ? gradients : clipWithNorm(gradients, norm, maxGradientNorm);
     optimizer.step(clipped, { learningRate, when: applied });
     return { metrics, objective, update: { norm, applied } };

@@ -47,7 +47,7 @@ describe.each(["reference", "wasm", "native"].filter(isAvailable))("%s", (name) 
     expect(compute(product)).toEqual([2, 20, 300, 3000]);
   });
 
-  test("a product of f16 rows does not overflow", () => {
+  test("a matmul of f16 rows does not overflow", () => {
     const { ctx, tensor, compute } = open(name);
     const row = g.ggml_cast(ctx, tensor([32], Array(32).fill(300)), g.GGML_TYPE_F16);
     expect(compute(g.ggml_mul_mat(ctx, row, row))).toEqual([2_880_000]);

@@ -127,35 +127,38 @@ test.each(["stop", "abort"])("a run that ends by %s resumes to the same weights 
   expect(checkpoint.onResume.mock.calls).toEqual([[{ step: 5, epoch: 1, batch: 2, user: { best: 0.5 } }]]);
 });
 
-test.each([1, 2, 3])("an abort at part %i of a step ends it there, and undoes its changes of state", async (part) => {
-  const train = async (more: object, onBatch = (): void => {}) => {
-    const nn = layers(device, { seed: 1 });
-    const { parameters, state, forward } = nn.sequential([nn.linear(1, 8), nn.dropout()]);
-    const running = device.variable(0);
-    const loss = ({ x }: { x: Tensor }, mode: { training: boolean }) => {
-      running.assign(running.mul(0.9).add(x.mean()));
-      return forward(x.unsqueeze(1), mode).square().mean();
+test.each([1, 2, 3])(
+  "an abort at micro-batch %i of a step ends it there, and undoes its changes of state",
+  async (part) => {
+    const train = async (more: object, onBatch = (): void => {}) => {
+      const nn = layers(device, { seed: 1 });
+      const { parameters, state, forward } = nn.sequential([nn.linear(1, 8), nn.dropout()]);
+      const running = device.variable(0);
+      const loss = ({ x }: { x: Tensor }, mode: { training: boolean }) => {
+        running.assign(running.mul(0.9).add(x.mean()));
+        return forward(x.unsqueeze(1), mode).square().mean();
+      };
+      const batch = (indices: Uint32Array) => {
+        onBatch();
+        return { x: Float32Array.from(indices) };
+      };
+      const options = { optimizer: adamW(parameters), batchSize: 4, microBatchSize: 1, ...more };
+      const { variableBytes } = device.stats;
+      const history = await fit({ parameters, state: [state, running], loss }, { size: 8, batch }, options).finally(
+        () => expect(device.stats.variableBytes).toBe(variableBytes),
+      );
+      return [timeless(history), await scalar(running), (await parameters[0].weight.read()).data];
     };
-    const batch = (indices: Uint32Array) => {
-      onBatch();
-      return { x: Float32Array.from(indices) };
-    };
-    const options = { optimizer: adamW(parameters), batchSize: 4, microBatchSize: 1, ...more };
-    const { variableBytes } = device.stats;
-    const history = await fit({ parameters, state: [state, running], loss }, { size: 8, batch }, options).finally(() =>
-      expect(device.stats.variableBytes).toBe(variableBytes),
-    );
-    return [timeless(history), await scalar(running), (await parameters[0].weight.read()).data];
-  };
-  const controller = new AbortController();
-  const checkpoint = { path: scratchFile(), onResume: vi.fn() };
-  let parts = 0;
-  const aborted = train({ checkpoint, signal: controller.signal }, () => ++parts === 5 + part && controller.abort());
-  await expect(aborted).rejects.toEqual(failure("ABORTED", "aborted"));
-  expect(parts).toBe(5 + part);
-  expect(await train({ checkpoint })).toEqual(await train({}));
-  expect(checkpoint.onResume.mock.calls).toMatchObject([[{ step: 1 }]]);
-});
+    const controller = new AbortController();
+    const checkpoint = { path: scratchFile(), onResume: vi.fn() };
+    let parts = 0;
+    const aborted = train({ checkpoint, signal: controller.signal }, () => ++parts === 5 + part && controller.abort());
+    await expect(aborted).rejects.toEqual(failure("ABORTED", "aborted"));
+    expect(parts).toBe(5 + part);
+    expect(await train({ checkpoint })).toEqual(await train({}));
+    expect(checkpoint.onResume.mock.calls).toMatchObject([[{ step: 1 }]]);
+  },
+);
 
 test("a huge data set is not listed beforehand, its shuffle can be aborted, and a larger one is refused", async () => {
   const model = squareModel(device);

@@ -153,9 +153,7 @@ export function computeOn<Status>(caller: string, backend: GgmlBackend<Status>, 
   return (backend.device.accelerator ? Promise.resolve(status) : status) as Status;
 }
 
-/**
- * Computes `nodes`, which the segments cover in order. Each segment is pulled from the iterator only when it is due.
- */
+/** Computes `nodes`, which the segments cover in order. Each segment is requested only when it is due. */
 export function computeSegments(
   caller: string,
   nodes: readonly GgmlTensor[],

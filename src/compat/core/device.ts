@@ -23,9 +23,7 @@ export class GgmlBufferType {
 export class GgmlDevice {
   /** Makes the type nominal. */
   declare protected readonly brand: never;
-  /**
-   * @internal Used to allocate and plan. Each `ggml_backend_t` computes on its own instance, with its own thread count.
-   */
+  /** @internal For allocating and planning. Each `ggml_backend_t` computes on its own, with its own thread count. */
   readonly core: Backend;
   /** @internal */
   readonly bufferType: GgmlBufferType = new GgmlBufferType(this);

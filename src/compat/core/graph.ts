@@ -1,3 +1,4 @@
+// The object behind `ggml_cgraph`: nodes and leaves in topological order.
 import { GGML_OP_NONE, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
 import { handleCheck } from "./arguments.js";
 import type { BackwardPass, GgmlTensor } from "./tensor.js";

@@ -49,14 +49,12 @@ export function lower(nodes: readonly GgmlTensor[], isMaterialized: IsMaterializ
   };
 }
 
-/**
- * The arena size for the results that are not materialised. Only plans: it generates no kernel and allocates nothing.
- */
+/** The arena size for the results that are not materialised. It generates no kernel and allocates nothing. */
 export function arenaBytes(device: GgmlDevice, nodes: readonly GgmlTensor[], isMaterialized: IsMaterialized): number {
   return planOn(device, new GraphStructure(nodes, isMaterialized).lower().keyed).arenaBytes;
 }
 
-/** Whether the device has a kernel for every step of a node, with no fallback. Only plans. */
+/** Whether the device has a kernel for every step of a node, with no fallback to the reference. */
 export function hasKernels(device: GgmlDevice, node: GgmlTensor): boolean {
   if (node.operation === undefined || device.core === referenceBackend) return true;
   const structure = new GraphStructure([node], () => true);

@@ -161,9 +161,7 @@ function setElement(
   tensor.source.isSet = true;
 }
 
-/**
- * A root can be longer than the longest DataView, so it is accessed in windows. No unquantised element straddles two.
- */
+/** A root may outgrow a DataView, so it is accessed in windows. No unquantised element straddles two. */
 const WINDOW_BYTES = 2 ** 30;
 
 function windowAt(root: GgmlTensor, storage: Storage, at: number): DataView {

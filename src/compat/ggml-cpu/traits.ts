@@ -66,9 +66,7 @@ export function ggml_is_numa(): boolean {
 /** C's `struct ggml_type_traits_cpu`. */
 export interface GgmlTypeTraitsCpu {
   readonly from_float: FromFloat;
-  /**
-   * Writes to `s` the dot product of the `n` elements at `x` and at `y`. The strides are ignored, since `nrows` is 1.
-   */
+  /** Writes to `s` the dot product of the `n` elements at `x` and at `y`. One row needs no strides. */
   vec_dot(
     n: number,
     s: Float32Array | Ref<number>,

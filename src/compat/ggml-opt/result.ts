@@ -28,7 +28,7 @@ class RunningStats {
     return this.weight === 0 ? 0 : this.total / this.weight;
   }
 
-  /** Of a sample of weight 1. */
+  /** The variance of a sample of weight 1. */
   get variance(): number {
     return this.count < 2 ? Number.NaN : this.#squares / (this.count - 1);
   }

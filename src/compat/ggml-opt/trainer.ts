@@ -25,7 +25,7 @@ import type { BatchResult, GgmlOptResult } from "./result.js";
 /** C's `struct ggml_opt_params`. Start from `ggml_opt_default_params`. */
 export interface GgmlOptParams {
   backend_sched: GgmlScheduler;
-  /** With this, `inputs` and `outputs`, the graphs are static. With none, call `ggml_opt_prepare_alloc` for each batch. */
+  /** Set this, `inputs` and `outputs` for static graphs. Otherwise call `ggml_opt_prepare_alloc` for each batch. */
   ctx_compute: GgmlContext | null;
   inputs: GgmlTensor | null;
   outputs: GgmlTensor | null;

@@ -39,13 +39,11 @@ import { dtypeOf, enumEntry } from "../core/arguments.js";
 import type { GgmlContext } from "../core/builder.js";
 import { buildOp, operationOf } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
-import { type Builder, computeUpcast, float, type OpSpec, tileCounts, upcast, withInplace } from "./operands.js";
+import { type Builder, float, inOperandType, type OpSpec, tileCounts, upcast, withInplace } from "./operands.js";
 
 type BinaryFunction = (x: Node, y: Node) => Node;
 
-/**
- * Applies `combine` with `y` repeated to the shape of `x`. Axes are split until `y` broadcasts, so nothing is copied.
- */
+/** Combines `x` with `y` repeated to its shape. Axes are split until `y` broadcasts, so nothing is copied. */
 function combineTiled(combine: BinaryFunction, x: Node, y: Node): Node {
   if (broadcastsTo(y.shape, x.shape)) return combine(x, y);
   const tiles = reshape(x, interleaveAxes(tileCounts(y.shape, x.shape), y.shape));
@@ -56,7 +54,7 @@ function binary(name: string, op: number, combine: BinaryFunction): Builder<[b: 
   return withInplace(name, (a, b: GgmlTensor) => ({
     op,
     src: [a, b],
-    lower: ([x, y]) => computeUpcast(x, (wide) => combineTiled(combine, wide, y)),
+    lower: ([x, y]) => inOperandType(x, (wide) => combineTiled(combine, wide, y)),
   }));
 }
 
@@ -79,7 +77,7 @@ export function ggml_add_cast(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor, ty
 }
 
 function unary(name: string, op: number, compute: (x: Node) => Node): Builder[] {
-  return withInplace(name, (a) => ({ op, src: [a], lower: ([x]) => computeUpcast(x, compute) }));
+  return withInplace(name, (a) => ({ op, src: [a], lower: ([x]) => inOperandType(x, compute) }));
 }
 
 export const [ggml_sqr, ggml_sqr_inplace] = unary("ggml_sqr", C.GGML_OP_SQR, square);
@@ -94,7 +92,7 @@ function defineScale(a: GgmlTensor, s: number, b: number): OpSpec<number[]> {
     src: [a],
     params: [s, b],
     lower: ([x], [factor, bias]) =>
-      computeUpcast(x, (wide) => {
+      inOperandType(x, (wide) => {
         const product = mul(wide, float("the scale", factor));
         return bias === 0 ? product : add(product, float("the bias", bias));
       }),
@@ -123,7 +121,7 @@ export function ggml_leaky_relu(ctx: GgmlContext, a: GgmlTensor, negative_slope:
     src: [a],
     into: inplace ? a : undefined,
     params: negative_slope,
-    lower: ([x], slope) => computeUpcast(x, (wide) => leakyRelu(wide, float("the slope", slope))),
+    lower: ([x], slope) => inOperandType(x, (wide) => leakyRelu(wide, float("the slope", slope))),
   });
 }
 
@@ -133,7 +131,7 @@ export function ggml_silu_back(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): 
     name: "ggml_silu_back",
     op: C.GGML_OP_SILU_BACK,
     src: [a, b],
-    lower: ([g, x]) => computeUpcast(g, (wide) => combineTiled(mul, wide, siluDerivative(upcast(x)))),
+    lower: ([g, x]) => inOperandType(g, (wide) => combineTiled(mul, wide, siluDerivative(upcast(x)))),
   });
 }
 
@@ -183,7 +181,7 @@ function defineUnary(
     src: [a],
     params: { variant, coefficients },
     lower: ([x], { variant, coefficients }) =>
-      computeUpcast(x, (wide) => enumEntry(UNARY_OPS, variant, "GGML_UNARY_OP")(wide, coefficients)),
+      inOperandType(x, (wide) => enumEntry(UNARY_OPS, variant, "GGML_UNARY_OP")(wide, coefficients)),
   };
 }
 

@@ -24,7 +24,7 @@ import { bytesToElements } from "../core/arguments.js";
 import type { GgmlContext } from "../core/builder.js";
 import { buildOp } from "../core/builder.js";
 import { checkTensor, type GgmlTensor } from "../core/tensor.js";
-import { computeUpcast, float, type OpSpec, tileCounts, upcast, withInplace } from "./operands.js";
+import { float, inOperandType, type OpSpec, tileCounts, upcast, withInplace } from "./operands.js";
 
 /** One list of indices for each matrix of a table, so rank 3. */
 function rowIndices(indices: Node): Node {
@@ -82,7 +82,7 @@ export function ggml_add_id(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor, ids:
       if (!sameShape(rows.shape, x.shape.slice(1))) {
         refuse("SHAPE", "a and b need rows of one length, and ids needs ne[0] and ne[1] to be ne[1] and ne[2] of a");
       }
-      return computeUpcast(x, (wide) => add(wide, rows));
+      return inOperandType(x, (wide) => add(wide, rows));
     },
   });
 }
@@ -126,7 +126,7 @@ export const [ggml_set_2d, ggml_set_2d_inplace] = withInplace(
 function accumulate([base, values]: Node[], byteWindow: ByteWindow): Node {
   const window = windowFor(base, values, byteWindow);
   if (mayOverlap(window))
-    return computeUpcast(base, (wide) => add(wide, asStridedGradient(upcast(values), base.shape, window)));
+    return inOperandType(base, (wide) => add(wide, asStridedGradient(upcast(values), base.shape, window)));
   return asStridedScatter(base, add(asStrided(base, window), values), window);
 }
 

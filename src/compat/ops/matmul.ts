@@ -12,9 +12,7 @@ import { buildOp, operationOf } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
 import { expectShape, repeatAxis } from "./operands.js";
 
-/**
- * Computes b @ a^T. On ne[2] and ne[3], each matrix of `a` serves a group of consecutive matrices of `b`, as in GQA.
- */
+/** Computes b @ a^T. On ne[2] and ne[3], each matrix of `a` serves consecutive matrices of `b`, as in GQA. */
 function groupedMatmul(a: Node, b: Node): Node {
   checkReal("a", a);
   checkReal("b", b);
@@ -40,7 +38,7 @@ export function ggml_mul_mat(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): Gg
   });
 }
 
-/** Changes nothing: sums are always f32. */
+/** Changes nothing: accumulation is always in f32. */
 export function ggml_mul_mat_set_prec(a: GgmlTensor, _prec: number): void {
   operationOf("ggml_mul_mat_set_prec", a, [GGML_OP_MUL_MAT]);
 }

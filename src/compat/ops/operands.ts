@@ -1,3 +1,5 @@
+// Helpers that ggml.h's op builders share: `_inplace` variants, precision, shape checks and C's broadcasting by
+// repetition.
 import { refuse } from "../../base/errors.js";
 import type { Shape } from "../../graph/layout.js";
 import { formatShape, padShape, sameShape } from "../../graph/layout.js";
@@ -26,7 +28,7 @@ export function withInplace<Args extends unknown[], Params = undefined>(
 export const upcast = (x: Node): Node => (isReal(x.dtype) ? cast(x, accumulator(x.dtype)) : x);
 
 /** Computes in the accumulator type, and rounds once to the operand's type. */
-export function computeUpcast(x: Node, compute: (x: Node) => Node): Node {
+export function inOperandType(x: Node, compute: (x: Node) => Node): Node {
   return cast(compute(upcast(x)), x.dtype);
 }
 

@@ -12,14 +12,14 @@ import { enumEntry } from "../core/arguments.js";
 import type { GgmlContext } from "../core/builder.js";
 import { buildOp, withSourcesInErrors } from "../core/builder.js";
 import { checkTensor, type GgmlTensor } from "../core/tensor.js";
-import { type Builder, computeUpcast, upcast } from "./operands.js";
+import { type Builder, inOperandType, upcast } from "./operands.js";
 import { ggml_view_4d } from "./views.js";
 
 function reduction(name: string, op: number, compute: (x: Node) => Node): Builder {
   return (ctx, a) => buildOp(ctx, { name, op, src: [a], lower: ([x]) => compute(x) });
 }
 
-export const ggml_sum = reduction("ggml_sum", C.GGML_OP_SUM, (x) => computeUpcast(x, sum));
+export const ggml_sum = reduction("ggml_sum", C.GGML_OP_SUM, (x) => inOperandType(x, sum));
 export const ggml_sum_rows = reduction("ggml_sum_rows", C.GGML_OP_SUM_ROWS, (x) => cast(sum(x, -1, true), x.dtype));
 export const ggml_mean = reduction("ggml_mean", C.GGML_OP_MEAN, (x) => cast(mean(upcast(x), -1, true), "f32"));
 export const ggml_cumsum = reduction("ggml_cumsum", C.GGML_OP_CUMSUM, (x) => cast(cumsum(x, -1), x.dtype));
@@ -61,7 +61,7 @@ export function ggml_top_k(ctx: GgmlContext, a: GgmlTensor, k: number): GgmlTens
   });
 }
 
-/** The same indices as a view of a full sort, whose strides a program may rely on. */
+/** As `ggml_top_k`, but a view of a full sort, since a program may rely on those strides. */
 export function ggml_argsort_top_k(ctx: GgmlContext, a: GgmlTensor, k: number): GgmlTensor {
   const name = "ggml_argsort_top_k";
   const [length] = checkTensor(name, a).ne;

@@ -112,7 +112,7 @@ describeEachBackend((open, name) => {
     expect([sizes[0], g.ggml_gallocr_get_buffer_size(galloc, 0), x.buffer]).toEqual([4 * 16384, 4 * 16384, null]);
   });
 
-  test("an abort callback is heard between nodes, and results cross those places", () => {
+  test("an abort callback is polled between nodes, and results survive the cuts", () => {
     const [ctx, leaves, backend] = [context(true), context(), open()];
     const start = g.ggml_sqr(ctx, g.ggml_new_f32(leaves, 2));
     const end = chain(ctx, start, start, 40);

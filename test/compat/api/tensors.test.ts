@@ -123,7 +123,7 @@ test("a context lists its tensors, and frees their memory", () => {
   expectError(() => g.ggml_new_f32(ctx, 0), "DISPOSED", /context/);
 });
 
-test("bytes move in and out, in one piece or in many", () => {
+test("bytes move in and out, in one range or in many", () => {
   const ctx = context();
   const [x, y] = [newTensor(ctx, [3, 2], count(6)), newTensor(ctx, [3, 2])];
   const column = new Float32Array(3);
