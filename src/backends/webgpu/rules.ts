@@ -28,7 +28,7 @@ import {
   withContiguousRows,
 } from "../operands.js";
 
-export interface GpuStepContext extends StepSettings, SegmentContext {}
+interface GpuStepContext extends StepSettings, SegmentContext {}
 
 export interface GpuRule<Attrs = unknown> {
   readonly op: Op<Attrs>;

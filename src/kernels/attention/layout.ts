@@ -42,7 +42,7 @@ export function tileFits(target: Target, rows: number, vectors: number): boolean
 /** The byte offset of each field, and the size of the whole. */
 type Offsets<Name extends string> = Readonly<Record<Name | "bytes", number>>;
 
-export interface ScratchLayout {
+interface ScratchLayout {
   /** The width of a packed panel, in elements. */
   readonly panel: number;
   /**

@@ -25,7 +25,7 @@ import {
 } from "./problem.js";
 import { planesPerChannel, type RowMatrix, Stager, type StagingLayout, splitPositions, type Tile } from "./staging.js";
 
-export interface WeightGradientProblem extends ConvGeometry {
+interface WeightGradientProblem extends ConvGeometry {
   readonly x: ImageTensor;
   /** The gradient of the convolution's output. */
   readonly y: ImageTensor;

@@ -270,7 +270,7 @@ function fillMask(lanes: number, extents: readonly number[], { pointer, strides 
   const width = Math.min(lanes, extents[last]);
   const final = extents[last] - width;
   return nestCall({
-    key: `conv mark ${width}`,
+    key: `conv mask ${width}`,
     pointers: [pointer],
     loops: extents.slice(0, last).map((count, axis) => ({ count, steps: [4 * strides[axis]] })),
     values: { vectors: Math.ceil(final / lanes), final: 4 * final },

@@ -16,7 +16,7 @@ import { isFloatLane, type LaneType, type ReduceKind } from "./problem.js";
 
 const SIGN_BIT = -0x80000000;
 
-export interface ElementwiseOp {
+interface ElementwiseOp {
   /** Roughly its number of instructions. */
   readonly cost: number;
   emit(k: Arithmetic, inputs: readonly Vector[], inputTypes: readonly LaneType[], dtype: LaneType): Vector;

@@ -19,7 +19,7 @@ type Operands = Readonly<
 >;
 
 /** The axes are `[batch, kvHeads, heads per KV head, queries, keys, headDim, valueDim]`. */
-export interface GpuAttentionProblem extends GpuProblem<Operands> {
+interface GpuAttentionProblem extends GpuProblem<Operands> {
   readonly scale: number;
   readonly causal: boolean;
   readonly softcap: number;

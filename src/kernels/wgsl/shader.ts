@@ -6,7 +6,7 @@ import type { Dispatch, GpuTarget, Page, StepSettings } from "./dispatch.js";
 export const MAX_WORKGROUPS = 65_535;
 
 /** "patch" writes part of a word, which adjacent invocations share, and so needs atomics. */
-export type PageAccess = "read" | "write" | "patch";
+type PageAccess = "read" | "write" | "patch";
 const ACCESS_ORDER: readonly PageAccess[] = ["read", "write", "patch"];
 
 /** Expressions: a zero that the compiler cannot fold; and, in `main`, the workgroup's and the invocation's index. */
