@@ -4,8 +4,7 @@ import { refuse } from "../base/errors.js";
 import { describeValue } from "../base/values.js";
 import { type DType, isInteger, isQuantized } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
-import type { Node } from "../graph/node.js";
-import { apply } from "../graph/node.js";
+import { apply, type Node } from "../graph/node.js";
 import { cast } from "../ops/cast.js";
 import { checkDType, checkShape } from "../ops/checks.js";
 import { where as whereNode } from "../ops/elementwise.js";
@@ -47,11 +46,8 @@ export function tensor<Values extends NestedNumbers | HostData, D extends DType 
 export function tensor(values: NestedNumbers | HostData, options: DTypeOption = {}): Tensor {
   return build("tensor", () => {
     const wanted = dtypeOption(options);
-    const { dtype, shape, bytes } = toHostBytes(
-      "the data",
-      Array.isArray(values) ? flattenNested(values) : values,
-      wanted,
-    );
+    const data = Array.isArray(values) ? flattenNested(values) : values;
+    const { dtype, shape, bytes } = toHostBytes("the data", data, wanted);
     return cast(apply(literalOp, [], { dtype, shape, bytes: snapshot(bytes) }), wanted ?? dtype);
   });
 }
@@ -104,12 +100,8 @@ export function arange(end: number, options: ArangeOptions = {}): Tensor {
       refuse("ARGUMENT", `cannot count from ${start} to ${end} in steps of ${step}`);
     }
     const isWhole = [start, end, step].every((value) => value === (value | 0));
-    return table(
-      `arange ${start} ${step}`,
-      checkDType(dtype ?? (isWhole ? "i32" : "f32")),
-      [count],
-      (i) => start + i * step,
-    );
+    const checked = checkDType(dtype ?? (isWhole ? "i32" : "f32"));
+    return table(`arange ${start} ${step}`, checked, [count], (i) => start + i * step);
   });
 }
 

@@ -7,9 +7,9 @@ import { type DType, elementCount } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
 import { apply, type Op } from "../graph/node.js";
 import { checkDType, checkShape, checkWholeBlocks } from "../ops/checks.js";
-import { applyRule, type GradientRule } from "./grad.js";
+import { applyRule, argumentNodes, type GradientRule } from "./grad.js";
 import { HostTensor, type NumberArray } from "./host-tensor.js";
-import { build, nodeOf, Tensor } from "./tensor.js";
+import { build, Tensor } from "./tensor.js";
 
 export interface CustomOp<Inputs extends readonly Tensor[]> {
   /** The op's name in errors and in `explain`. */
@@ -58,11 +58,8 @@ function isLostResult(returned: unknown, output: HostTensor): boolean {
 export function customOp<Inputs extends readonly Tensor[] = [Tensor]>(
   definition: CustomOp<Inputs>,
 ): (...inputs: Inputs) => Tensor {
-  const { name, result, compute, gradient } = checkOptions(
-    definition,
-    ["name", "result", "compute", "gradient"],
-    "customOp",
-  );
+  const known = ["name", "result", "compute", "gradient"] as const;
+  const { name, result, compute, gradient } = checkOptions(definition, known, "customOp");
   if (typeof name !== "string" || [result, compute, gradient ?? compute].some((part) => typeof part !== "function")) {
     throw new GgmlError(
       "ARGUMENT",
@@ -94,11 +91,5 @@ export function customOp<Inputs extends readonly Tensor[] = [Tensor]>(
       out.write(Float64Array.from(output.data));
     },
   };
-  return (...inputs) =>
-    build(name, () =>
-      apply(
-        op,
-        inputs.map((input) => nodeOf(input, "each argument")),
-      ),
-    );
+  return (...inputs) => build(name, () => apply(op, argumentNodes(inputs)));
 }

@@ -3,13 +3,11 @@
 import type { AdapterInfo } from "../backends/backend.js";
 import type { TimedStep } from "../backends/profiler.js";
 import { type BackendName, type BackendSelection, openBackend } from "../backends/select.js";
-import type { RemoteStorage } from "../backends/storage.js";
-import { Storage } from "../backends/storage.js";
+import { type RemoteStorage, Storage } from "../backends/storage.js";
 import { checkFlag, checkOptions } from "../base/checks.js";
 import { GgmlError, refuse, throwIfAborted } from "../base/errors.js";
 import { describeValue, isRecord } from "../base/values.js";
-import type { ArrayOf } from "../dtypes/arrays.js";
-import { newArray } from "../dtypes/arrays.js";
+import { type ArrayOf, newArray } from "../dtypes/arrays.js";
 import type { DType, TensorInfo, TensorSource } from "../dtypes/layout.js";
 import { broadcastsTo, formatShape, sameShape } from "../graph/layout.js";
 import { apply, asOp, type Node, reachable } from "../graph/node.js";
@@ -132,13 +130,8 @@ export class Device {
   ): Variable {
     return asOp("variable", () => {
       const { name, frozen = false, onCpu = false } = checkOptions(options, ["name", "frozen", "onCpu"]);
-      if (
-        typeof contents === "object" &&
-        contents !== null &&
-        "shape" in contents &&
-        !("data" in contents || "bytes" in contents) &&
-        !("node" in contents)
-      ) {
+      const hasShape = typeof contents === "object" && contents !== null && "shape" in contents;
+      if (hasShape && !("data" in contents || "bytes" in contents) && !("node" in contents)) {
         const { shape, dtype = "f32" } = checkOptions(contents, ["shape", "dtype"]);
         const variable = this.allocate({ dtype: checkDType(dtype), shape, frozen, name }, onCpu);
         if (variable.storage instanceof Storage) variable.storage.block.clear();
@@ -216,27 +209,22 @@ export class Device {
     const shape = checkShape(spec.shape);
     checkRankLimit(shape);
     checkWholeBlocks(spec.dtype, shape);
-    return new Variable(
-      this,
-      { ...spec, shape },
-      this.runtime.allocate(spec.dtype, shape, checkFlag("frozen", spec.frozen), checkFlag("onCpu", onCpu)),
+    const storage = this.runtime.allocate(
+      spec.dtype,
+      shape,
+      checkFlag("frozen", spec.frozen),
+      checkFlag("onCpu", onCpu),
     );
+    return new Variable(this, { ...spec, shape }, storage);
   }
 }
 
 /** Opens the fastest CPU backend that works here, or the one that is named. */
 export async function openDevice(options: DeviceOptions = {}): Promise<Device> {
-  const {
-    backend = "auto",
-    threads,
-    debug = {},
-  } = checkOptions(options, ["backend", "threads", "debug"], "openDevice");
-  const {
-    fusion = true,
-    memoryReuse = true,
-    nanCheck = false,
-  } = checkOptions(debug, ["nanCheck", "fusion", "memoryReuse"], "openDevice");
-  return new Device(await openBackend(backend, threads), { fusion, memoryReuse, nanCheck });
+  const given = checkOptions(options, ["backend", "threads", "debug"], "openDevice");
+  const debug = checkOptions(given.debug ?? {}, ["nanCheck", "fusion", "memoryReuse"], "openDevice");
+  const { fusion = true, memoryReuse = true, nanCheck = false } = debug;
+  return new Device(await openBackend(given.backend ?? "auto", given.threads), { fusion, memoryReuse, nanCheck });
 }
 
 interface VariableSpec {
@@ -274,12 +262,6 @@ export class Variable<D extends DType = DType> extends Tensor<D> {
     this.leaf = leaf;
     this.#storage = storage;
     this.#name = name;
-  }
-
-  /** @internal */
-  static isAnyUsedBy(result: Tensor, variables: Iterable<Variable>): boolean {
-    const used = new Set(reachable([result.node], (node) => node.inputs));
-    return [...variables].some((variable) => used.has(variable.leaf));
   }
 
   /** @internal */

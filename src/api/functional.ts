@@ -4,8 +4,7 @@ import { checkFlag, checkOptions } from "../base/checks.js";
 import { alibiSlopes as alibiSlopesNode, attention as attentionNode } from "../ops/attention.js";
 import { expertLinear as expertLinearNode, solveTriangular as solveTriangularNode } from "../ops/matmul.js";
 import * as norms from "../ops/norms.js";
-import type { Yarn } from "../ops/rope.js";
-import { rope as ropeNode } from "../ops/rope.js";
+import { rope as ropeNode, type Yarn } from "../ops/rope.js";
 import { crossEntropy as crossEntropyNode } from "../ops/softmax.js";
 import { build, nodeOf, operandOf, optionalNodeOf, type Tensor } from "./tensor.js";
 
@@ -80,14 +79,10 @@ export function groupNorm(x: Tensor, groups: number, options: NormOptions = {}):
  * model, or, to train, the batch's own. Weight and bias are `[channels]` too.
  */
 export function batchNorm(x: Tensor, mean: Tensor, variance: Tensor, options: NormOptions = {}): Tensor {
-  return build("batchNorm", () =>
-    norms.batchNorm(
-      nodeOf(x, "the input"),
-      nodeOf(mean, "the mean"),
-      nodeOf(variance, "the variance"),
-      ...normSettings(options),
-    ),
-  );
+  return build("batchNorm", () => {
+    const nodes = [nodeOf(x, "the input"), nodeOf(mean, "the mean"), nodeOf(variance, "the variance")] as const;
+    return norms.batchNorm(...nodes, ...normSettings(options));
+  });
 }
 
 export interface L2NormalizeOptions {
@@ -210,15 +205,8 @@ export interface AttentionOptions {
  */
 export function attention(queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions = {}): Tensor {
   return build("attention", () => {
-    const { length, mask, maskScales, sinks, ...rest } = checkOptions(options, [
-      "scale",
-      "causal",
-      "length",
-      "mask",
-      "maskScales",
-      "softcap",
-      "sinks",
-    ]);
+    const known = ["scale", "causal", "length", "mask", "maskScales", "softcap", "sinks"] as const;
+    const { length, mask, maskScales, sinks, ...rest } = checkOptions(options, known);
     return attentionNode(nodeOf(queries, "the queries"), nodeOf(keys, "the keys"), nodeOf(values, "the values"), {
       ...rest,
       length: length === undefined ? undefined : operandOf(length),

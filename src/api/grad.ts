@@ -3,8 +3,7 @@ import { refuse } from "../base/errors.js";
 import { describeValue, mapTree } from "../base/values.js";
 import { isQuantized } from "../dtypes/layout.js";
 import { formatShape, sameShape } from "../graph/layout.js";
-import type { Node } from "../graph/node.js";
-import { asOp, reachable } from "../graph/node.js";
+import { asOp, type Node, reachable } from "../graph/node.js";
 import { backward, isRecomputed, recomputed } from "../ops/autograd.js";
 import { accumulator, cast } from "../ops/cast.js";
 import { isReal } from "../ops/checks.js";
@@ -61,12 +60,10 @@ export function grad<Parameters>(loss: Tensor, parameters: Parameters): Gradient
     const targets = new Map<unknown, Node>();
     mapTree(tree, (parameter, path) => targets.set(parameter, targetFor(parameter, path, output)));
     const gradients = backward(output, full(output.shape, 1, accumulator(output.dtype)), [...targets.values()]);
-    const results = new Map(
-      [...targets].map(([parameter, { shape, dtype }], i) => [
-        parameter,
-        new Tensor(cast(gradients[i] ?? full(shape, 0), dtype)),
-      ]),
+    const tensors = [...targets.values()].map(
+      ({ shape, dtype }, i) => new Tensor(cast(gradients[i] ?? full(shape, 0), dtype)),
     );
+    const results = new Map([...targets.keys()].map((parameter, i) => [parameter, tensors[i]]));
     return mapTree(tree, (parameter) => results.get(parameter)) as Gradients<Parameters>;
   });
 }
@@ -82,6 +79,9 @@ export type GradientRule<Inputs extends readonly Tensor[]> = (
   inputs: Inputs,
   output: Tensor,
 ) => readonly (Tensor | null)[];
+
+/** @internal */
+export const argumentNodes = (inputs: readonly Tensor[]): Node[] => inputs.map((x) => nodeOf(x, "each argument"));
 
 /** @internal Calls a user's VJP, and checks what it returns. */
 export function applyRule<Inputs extends readonly Tensor[]>(
@@ -137,13 +137,11 @@ export function customGradient<Inputs extends readonly Tensor[]>(
     refuse("ARGUMENT", "customGradient takes two functions");
   return (...inputs) =>
     build(forward.name || "customGradient", () => {
-      const nodes = inputs.map((input) => nodeOf(input, "each argument"));
-      const inner = nodes.map((node) => new Tensor(alias(node))) as readonly Tensor[] as Inputs;
+      const nodes = argumentNodes(inputs);
+      const aliases = nodes.map((node) => alias(node));
+      const inner = aliases.map((node) => new Tensor(node)) as readonly Tensor[] as Inputs;
       const value = nodeOf(forward(...inner), "the result");
-      const guards = capturedBy(
-        value,
-        inner.map((each) => each.node),
-      ).map(refuseGradient);
+      const guards = capturedBy(value, aliases).map(refuseGradient);
       return withGradient(value, [...nodes, ...guards], (g, y) => [...applyRule(rule, g, nodes, y), ...guards]);
     });
 }
@@ -158,13 +156,7 @@ export function checkpoint<Args extends readonly unknown[]>(
   if (typeof block !== "function") refuse("ARGUMENT", `checkpoint takes a function, not ${describeValue(block)}`);
   return (...args) => {
     const nodes = args.flatMap((arg) => (arg instanceof Tensor ? [arg.node] : []));
-    return build("checkpoint", () =>
-      recomputed(nodes, () =>
-        nodeOf(
-          asOp(undefined, () => block(...args)),
-          "the result",
-        ),
-      ),
-    );
+    const forward = (): Tensor => asOp(undefined, () => block(...args));
+    return build("checkpoint", () => recomputed(nodes, () => nodeOf(forward(), "the result")));
   };
 }

@@ -1,8 +1,7 @@
 // Draws a graph in Graphviz's DOT language, with one box for each call of a public op and not for each primitive.
 import { mapTree } from "../base/values.js";
 import { formatShape } from "../graph/layout.js";
-import type { Node } from "../graph/node.js";
-import { asOp, type OpCall, reachable } from "../graph/node.js";
+import { asOp, type Node, type OpCall, reachable } from "../graph/node.js";
 import { inputOp, stateOp } from "../ops/leaves.js";
 import { nameOp } from "../ops/views.js";
 import { Variable, Weights } from "./device.js";

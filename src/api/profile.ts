@@ -1,6 +1,5 @@
 // The result of `Program.profile`: step timings grouped by op and shape, as a table or a Chrome trace.
-import type { TimedStep } from "../backends/profiler.js";
-import { distinctReads } from "../backends/profiler.js";
+import { distinctReads, type TimedStep } from "../backends/profiler.js";
 import { formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import type { Step } from "../plan/step.js";

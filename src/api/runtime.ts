@@ -1,6 +1,5 @@
 // The state behind a Device: its executor, its variables' memory, and the FIFO queue that orders its runs, reads and
 // writes. Weights are loaded outside that queue, by several concurrent readers.
-
 import type { Accelerator } from "../backends/backend.js";
 import { Executor } from "../backends/executor.js";
 import type { BackendSelection } from "../backends/select.js";
@@ -128,7 +127,7 @@ interface QueueWaiter {
 function ignore(): void {}
 
 /** Runs tasks one at a time, in the order in which they were added. */
-export class SerialQueue {
+class SerialQueue {
   readonly #waiters = new Set<QueueWaiter>();
   #length = 0;
   #last: Promise<void> = Promise.resolve();

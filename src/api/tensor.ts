@@ -4,11 +4,9 @@ import { GgmlError, refuse } from "../base/errors.js";
 import { describeValue } from "../base/values.js";
 import type { DType } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
-import type { Node } from "../graph/node.js";
-import { asOp } from "../graph/node.js";
+import { asOp, type Node } from "../graph/node.js";
 import * as activations from "../ops/activations.js";
-import type { Operand } from "../ops/cast.js";
-import { cast, contiguous } from "../ops/cast.js";
+import { cast, contiguous, type Operand } from "../ops/cast.js";
 import { checkDType, checkRankLimit } from "../ops/checks.js";
 import * as elementwise from "../ops/elementwise.js";
 import * as indexing from "../ops/indexing.js";
@@ -210,11 +208,8 @@ export class Tensor<D extends DType = DType> {
   clamp(bounds: { readonly min?: Tensor | number; readonly max?: Tensor | number }): Tensor {
     return build("clamp", () => {
       const { min, max } = checkOptions(bounds, ["min", "max"]);
-      return elementwise.clamp(
-        this.node,
-        min === undefined ? min : operandOf(min),
-        max === undefined ? max : operandOf(max),
-      );
+      const [low, high] = [min, max].map((bound) => (bound === undefined ? bound : operandOf(bound)));
+      return elementwise.clamp(this.node, low, high);
     });
   }
   reciprocal(): Tensor {

@@ -11,8 +11,7 @@ import { apply, asOp, type Node, reachable } from "../graph/node.js";
 import { checkRankLimit } from "../ops/checks.js";
 import { inputOp, literalOp, type Signature } from "../ops/leaves.js";
 import { nameOp } from "../ops/views.js";
-import type { StateWrite } from "../plan/computation.js";
-import { type KeyedGraph, keyedGraph } from "../plan/computation.js";
+import { type KeyedGraph, keyedGraph, type StateWrite } from "../plan/computation.js";
 import { HostTensor, isHostData, numbersFrom, type Result, snapshot, toHostBytes } from "./host-tensor.js";
 import { NanCheck } from "./nan-check.js";
 import { isVariable, type Runtime, type VariableHandle, variableOf } from "./runtime.js";
@@ -267,10 +266,8 @@ function flattenInputs(inputs: unknown, runtime: Runtime): FlatInputs {
 
 export function flattenOutputs(result: unknown): FlatOutputs {
   const nodes: Node[] = [];
-  const nesting = mapTree(
-    result,
-    (leaf, path) => nodes.push(nodeOf(leaf, path === "" ? "the output" : `output "${path}"`)) - 1,
-  );
+  const role = (path: string): string => (path === "" ? "the output" : `output "${path}"`);
+  const nesting = mapTree(result, (leaf, path) => nodes.push(nodeOf(leaf, role(path))) - 1);
   return { nodes, nesting };
 }
 

@@ -3,10 +3,8 @@
 // again.
 import { refuse } from "../base/errors.js";
 import { isFloat, isQuantized } from "../dtypes/layout.js";
-import type { Node } from "../graph/node.js";
-import { apply, asGradient, nextNodeId, type Op, type OpCall, reachable } from "../graph/node.js";
-import type { MapAttrs } from "./cast.js";
-import { accumulator, cast, copyOp } from "./cast.js";
+import { apply, asGradient, type Node, nextNodeId, type Op, type OpCall, reachable } from "../graph/node.js";
+import { accumulator, cast, copyOp, type MapAttrs } from "./cast.js";
 import { isReal } from "./checks.js";
 import { add } from "./elementwise.js";
 import { stateOp } from "./leaves.js";
@@ -90,13 +88,8 @@ export function recomputed(args: readonly Node[], build: () => Node): Node {
     const gradients = backward(clones.get(value) as Node, g, entries);
     // A custom VJP may have captured nodes of the forward pass, which must be replaced by their clones too.
     for (const x of outer) clones.delete(x);
-    cloneNodes(
-      subgraphSince(
-        firstGradient,
-        gradients.filter((gradient) => gradient !== undefined),
-      ).inner,
-      clones,
-    );
+    const roots = gradients.filter((gradient) => gradient !== undefined);
+    cloneNodes(subgraphSince(firstGradient, roots).inner, clones);
     return gradients.map((gradient) => gradient && (clones.get(gradient) ?? gradient));
   });
 }

@@ -1,8 +1,7 @@
 // Type promotion, and the copy primitive that converts between dtypes and layouts.
 import { type DType, isFloat, isQuantized } from "../dtypes/layout.js";
 import { isBlockAligned, isDense } from "../graph/layout.js";
-import type { Node } from "../graph/node.js";
-import { apply, type Op } from "../graph/node.js";
+import { apply, type Node, type Op } from "../graph/node.js";
 import { checkWholeBlocks } from "./checks.js";
 import { constant } from "./leaves.js";
 

@@ -62,11 +62,8 @@ export function checkDType(name: unknown): DType {
 
 export function checkWholeBlocks(dtype: DType, shape: Shape): void {
   if (hasWholeBlocks(dtype, shape)) return;
-  const { blockLength } = LAYOUTS[dtype];
-  refuse(
-    "SHAPE",
-    `${dtype} needs a last axis that is a multiple of ${blockLength}, but the shape is ${formatShape(shape)}`,
-  );
+  const rule = `${dtype} needs a last axis that is a multiple of ${LAYOUTS[dtype].blockLength}`;
+  refuse("SHAPE", `${rule}, but the shape is ${formatShape(shape)}`);
 }
 
 export function checkRank(name: string, x: Node, min: number): void {

@@ -6,12 +6,11 @@ import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
 import { denseStrides, formatShape, type Shape } from "../graph/layout.js";
-import type { Node } from "../graph/node.js";
-import { apply, type Op } from "../graph/node.js";
+import { apply, type Node, type Op } from "../graph/node.js";
 import { accumulator } from "./cast.js";
 import { checkReal } from "./checks.js";
 import { add } from "./elementwise.js";
-import { padConstant } from "./rearrange.js";
+import { type Padding, padConstant } from "./rearrange.js";
 import { sum } from "./reduce.js";
 import {
   checkSpatialRank,
@@ -69,10 +68,8 @@ export function convTransposeNd(axes: number, input: Node, weight: Node, setting
   if ([...positions, ...extents].some((extent) => extent < 1))
     fail(`with padding ${formatShape(sides)}, nothing is left of the result`);
   // Output padding of a whole stride makes room for more input positions, which hold zeros.
-  const filled = padConstant(
-    input,
-    extra.map((more, axis) => [0, Math.floor(more / window.stride[axis])]),
-  );
+  const trailing: Padding = extra.map((more, axis) => [0, Math.floor(more / window.stride[axis])]);
+  const filled = padConstant(input, trailing);
   const shape = [input.shape[0], weight.shape[1] * groups, ...extents];
   checkBias(settings.bias, shape[1]);
   return addChannelBias(convTranspose(filled, weight, shape, window, groups), settings.bias);
@@ -232,26 +229,16 @@ function polyphaseConvTranspose(values: Node, weight: Node, shape: Shape, window
   const [perChannel, perOutput, ...perTap] = denseStrides(weight.shape);
   const writePhases = (base: Node, phases: PhaseGroup[]): Node => {
     const [counts, taps] = [phases.map(({ count }) => count), phases.map((each) => each.taps)];
+    const lastTaps = phases.map((each) => each.first + (each.taps - 1) * each.period);
     const flipped = asStrided(weight, {
       shape: [weight.shape[0], ...counts, weight.shape[1], ...taps],
       strides: [perChannel, ...perTap, perOutput, ...phases.map(({ period }, axis) => -period * perTap[axis])],
-      offset: phases.reduce(
-        (total, each, axis) => total + (each.first + (each.taps - 1) * each.period) * perTap[axis],
-        0,
-      ),
+      offset: lastTaps.reduce((total, tap, axis) => total + tap * perTap[axis], 0),
     });
     const gaps = phases.map(({ period }, axis) => Math.ceil((period * dilation[axis]) / stride[axis]));
-    const part = conv(
-      values,
-      reshape(flipped, [-1, weight.shape[1], ...taps]),
-      {
-        kernel: taps,
-        stride: taps.map(() => 1),
-        dilation: gaps,
-        padding: taps.map((count, axis) => [(count - 1) * gaps[axis], (count - 1) * gaps[axis]]),
-      },
-      groups,
-    );
+    const padding: Padding = taps.map((count, axis) => [(count - 1) * gaps[axis], (count - 1) * gaps[axis]]);
+    const phaseWindow = { kernel: taps, stride: taps.map(() => 1), dilation: gaps, padding };
+    const part = conv(values, reshape(flipped, [-1, weight.shape[1], ...taps]), phaseWindow, groups);
     const [perItem, perPlane, ...spatial] = denseStrides(base.shape);
     const layout = {
       shape: [shape[0], shape[1], ...counts, ...part.shape.slice(2)],
@@ -321,10 +308,7 @@ function inputOffsets(tap: number, shape: Shape, window: SlidingWindow): number[
     (outer: number[], positions, axis) => {
       const extent = shape[2 + axis];
       const first = (Math.floor(tap / elementCount(kernel.slice(axis + 1))) % kernel[axis]) * dilation[axis];
-      const indices = Array.from(
-        { length: positions },
-        (_, position) => first + position * stride[axis] - padding[axis][0],
-      );
+      const indices = Array.from({ length: positions }, (_, i) => first + i * stride[axis] - padding[axis][0]);
       return outer.flatMap((row) => indices.map((i) => (row < 0 || i < 0 || i >= extent ? -1 : row * extent + i)));
     },
     [0],

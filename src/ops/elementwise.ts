@@ -3,8 +3,7 @@
 import { refuse } from "../base/errors.js";
 import type { DType } from "../dtypes/layout.js";
 import { broadcastShapes, formatShape, type Shape } from "../graph/layout.js";
-import type { Node, Op } from "../graph/node.js";
-import { apply } from "../graph/node.js";
+import { apply, type Node, type Op } from "../graph/node.js";
 import { cast, floatResult, type MapAttrs, type Operand, operandIn, promote } from "./cast.js";
 import { isReal } from "./checks.js";
 
@@ -44,11 +43,8 @@ export function mapOp(name: string, definition: MapDefinition): Op<MapAttrs> {
 }
 
 function applyIn(op: Op<MapAttrs>, operands: readonly Operand[], dtype: DType): Node {
-  return apply(
-    op,
-    operands.map((operand) => operandIn(dtype, operand)),
-    { dtype },
-  );
+  const inputs = operands.map((operand) => operandIn(dtype, operand));
+  return apply(op, inputs, { dtype });
 }
 
 /** Applies `op` in the promoted dtype. Integers stay integers, and booleans count as 0 and 1. */

@@ -78,10 +78,8 @@ function standardize(x: Node, eps: number, subtractMean: boolean): Node {
 
 function checkBroadcasts(name: string, term: Node | undefined, x: Node): void {
   if (term === undefined || (term.rank <= x.rank && broadcastsTo(term.shape, x.shape))) return;
-  refuse(
-    "SHAPE",
-    `a ${name} of shape ${formatShape(term.shape)} does not fit an input of shape ${formatShape(x.shape)}`,
-  );
+  const given = `a ${name} of shape ${formatShape(term.shape)}`;
+  refuse("SHAPE", `${given} does not fit an input of shape ${formatShape(x.shape)}`);
 }
 
 function applyAffine(x: Node, { weight, bias }: Affine): Node {

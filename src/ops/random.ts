@@ -1,10 +1,8 @@
 // A counter-based random number generator: each value is a pure function of a 64-bit key and the element's index. Only
 // integer and correctly rounded f32 operations are used, so every backend gives the same bits.
-import type { DType } from "../dtypes/layout.js";
-import { elementCount } from "../dtypes/layout.js";
+import { type DType, elementCount } from "../dtypes/layout.js";
 import type { Shape } from "../graph/layout.js";
-import type { Node } from "../graph/node.js";
-import { apply } from "../graph/node.js";
+import { apply, type Node } from "../graph/node.js";
 import { cast } from "./cast.js";
 import { add, div, eq, lt, mapOp, mul, sqrt, square, sub, where, zeroGradient } from "./elementwise.js";
 import { constant, iota } from "./leaves.js";

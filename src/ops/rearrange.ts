@@ -27,10 +27,8 @@ export function concat(parts: readonly Node[], along: number, dtype?: DType): No
       `shapes ${formatShape(first.shape)} and ${formatShape(mismatched.shape)} may differ only on axis ${along}`,
     );
   }
-  const shape = first.shape.with(
-    axis,
-    parts.reduce((total, part) => total + part.shape[axis], 0),
-  );
+  const extent = parts.reduce((total, part) => total + part.shape[axis], 0);
+  const shape = first.shape.with(axis, extent);
   const sameDType = !isQuantized(first.dtype) && parts.every((part) => part.dtype === first.dtype);
   let result = empty(dtype ?? (sameDType ? first.dtype : promote(parts)), shape);
   let start = 0;
@@ -46,10 +44,8 @@ export function stack(parts: readonly Node[], axis: number): Node {
   const mismatched = parts.find((part) => !sameShape(part.shape, parts[0].shape));
   if (mismatched !== undefined)
     refuse("SHAPE", `shapes ${formatShape(parts[0].shape)} and ${formatShape(mismatched.shape)} must be equal`);
-  return concat(
-    parts.map((part) => unsqueeze(part, axis)),
-    axis,
-  );
+  const unsqueezed = parts.map((part) => unsqueeze(part, axis));
+  return concat(unsqueezed, axis);
 }
 
 /** Views of the given sizes. Given one size, all have it but the last, which may be shorter. */
@@ -72,11 +68,8 @@ export function split(x: Node, sizes: number | readonly number[], along: number)
 
 /** `base` with one slice replaced by `values`: PyTorch's `slice_scatter`. */
 export function writeSlice(base: Node, values: Node, axis: number, start?: number, end?: number, step?: number): Node {
-  return asStridedScatter(
-    base,
-    values,
-    sliceLayout(denseLayout(base.shape), sliceRange(base.shape, axis, start, end, step)),
-  );
+  const range = sliceRange(base.shape, axis, start, end, step);
+  return asStridedScatter(base, values, sliceLayout(denseLayout(base.shape), range));
 }
 
 export type Padding = readonly (readonly [before: number, after: number])[];
@@ -87,11 +80,7 @@ export function padConstant(x: Node, padding: Padding, value = 0): Node {
   const sides = x.shape.map((_, axis) => padding[axis - x.rank + padding.length] ?? [0, 0]);
   const { shape, strides } = denseLayout(sides.map(([before, after], axis) => before + x.shape[axis] + after));
   const offset = sides.reduce((total, [before], axis) => total + before * strides[axis], 0);
-  return asStridedScatter(full(shape, value, plainDType(x)), x, {
-    shape: x.shape,
-    strides,
-    offset,
-  });
+  return asStridedScatter(full(shape, value, plainDType(x)), x, { shape: x.shape, strides, offset });
 }
 
 /** Splits each axis of a tiled tensor in two: `[counts[0], tile[0], counts[1], tile[1], ...]`. */

@@ -164,10 +164,8 @@ export function scan(
   const slices = sequences.map((sequence) => unbind(sequence, axis));
   const states = [initial];
   const outputs = slices[0].map((_, index) => {
-    const { state, output } = step(
-      states[index],
-      slices.map((items) => items[index]),
-    );
+    const items = slices.map((sequence) => sequence[index]);
+    const { state, output } = step(states[index], items);
     states.push(state);
     return output;
   });

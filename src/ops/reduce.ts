@@ -1,7 +1,7 @@
 // Reductions: the sum, max and min primitives, the statistics that are composed of them, and the cumulative sum.
 import { checkNumber } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
-import { isFloat } from "../dtypes/layout.js";
+import { elementCount, isFloat } from "../dtypes/layout.js";
 import {
   broadcastStrides,
   denseLayout,
@@ -68,16 +68,9 @@ export function withReducedAxes(
   body: (axes: number[], count: number) => Node,
 ): Node {
   const reduced = checkAxes(axes, x.shape);
-  const result = body(
-    reduced,
-    reduced.reduce((count, axis) => count * x.shape[axis], 1),
-  );
-  return keepDims
-    ? result
-    : reshape(
-        result,
-        x.shape.filter((_, axis) => !reduced.includes(axis)),
-      );
+  const result = body(reduced, elementCount(reduced.map((axis) => x.shape[axis])));
+  const remaining = x.shape.filter((_, axis) => !reduced.includes(axis));
+  return keepDims ? result : reshape(result, remaining);
 }
 
 /** Reduces over normalised axes, which hold `count` elements, and keeps them with size 1. */
@@ -163,12 +156,6 @@ export function cumsum(x: Node, axis: number): Node {
 export function sumTo(x: Node, shape: Shape): Node {
   if (sameShape(x.shape, shape)) return x;
   const padded = padShape(shape, x.rank);
-  return reshape(
-    sum(
-      x,
-      [...x.shape.keys()].filter((axis) => padded[axis] === 1),
-      true,
-    ),
-    shape,
-  );
+  const broadcastAxes = [...x.shape.keys()].filter((axis) => padded[axis] === 1);
+  return reshape(sum(x, broadcastAxes, true), shape);
 }

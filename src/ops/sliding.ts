@@ -109,12 +109,8 @@ function patchLayout(shape: Shape, window: SlidingWindow): Layout {
   const taps = kernel.flatMap((extent, axis) => {
     const [run, step] = [stride[axis], spatial[axis] * dilation[axis]];
     const hasRuns = dilation[axis] === 1 && run > 1 && run < extent && extent % run === 0;
-    return hasRuns
-      ? [
-          { extent: extent / run, step: run * step },
-          { extent: run, step },
-        ]
-      : [{ extent, step }];
+    const withinRun = { extent: run, step };
+    return hasRuns ? [{ extent: extent / run, step: run * step }, withinRun] : [{ extent, step }];
   });
   return {
     shape: [...shape.slice(0, leading), ...taps.map(({ extent }) => extent), ...outputSize(shape, window)],
@@ -129,12 +125,8 @@ function patchLayout(shape: Shape, window: SlidingWindow): Layout {
 
 /** im2col: a view of `[...leading, ...spatial]` as `[...leading, ...kernel, ...outputSize]`. */
 export function patches(x: Node, window: SlidingWindow, fill = 0): Node {
-  const layout = asStrided(padConstant(x, window.padding, fill), patchLayout(x.shape, window));
-  return reshape(layout, [
-    ...x.shape.slice(0, -window.kernel.length),
-    ...window.kernel,
-    ...outputSize(x.shape, window),
-  ]);
+  const view = asStrided(padConstant(x, window.padding, fill), patchLayout(x.shape, window));
+  return reshape(view, [...x.shape.slice(0, -window.kernel.length), ...window.kernel, ...outputSize(x.shape, window)]);
 }
 
 /** The kernel's axes in the result of `patches`, counted from the end. */

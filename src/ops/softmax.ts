@@ -80,21 +80,15 @@ export function crossEntropy(logits: Node, target: Node, reduction: Reduction): 
     refuse("SHAPE", `${shapes}, not ${formatShape(target.shape)}${hint}`);
   }
   const logProbabilities = logSoftmax(cast(logits, accumulator(logits.dtype)), -1);
-  // A masked class (-Infinity) with zero probability must add 0, and not NaN.
   const picked = isSoftTarget
-    ? sum(
-        mul(
-          target,
-          where(
-            eq(logProbabilities, Number.NEGATIVE_INFINITY),
-            where(eq(target, 0), 0, logProbabilities),
-            logProbabilities,
-          ),
-        ),
-        -1,
-      )
+    ? expectation(logProbabilities, target)
     : squeeze(gather(logProbabilities, -1, unsqueeze(target, -1)), -1);
   const losses = neg(picked);
   if (reduction === "none") return losses;
   return reduction === "mean" ? mean(losses) : sum(losses);
+}
+
+/** A masked class (-Infinity) with zero probability must add 0, and not NaN. */
+function expectation(logs: Node, target: Node): Node {
+  return sum(mul(target, where(eq(logs, Number.NEGATIVE_INFINITY), where(eq(target, 0), 0, logs), logs)), -1);
 }

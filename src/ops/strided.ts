@@ -123,8 +123,8 @@ function checkStridedView(x: Node, { shape, strides, offset }: Layout): Layout {
   const view = { shape: [...shape], strides: [...strides], offset };
   const { start, end } = span(view);
   if (start < 0 || end > x.size) {
-    const view = `shape ${formatShape(shape)}, strides ${formatShape(strides)} and offset ${offset}`;
-    refuse("SHAPE", `a view with ${view} reaches elements ${start} to ${end - 1}, but its storage has only ${x.size}`);
+    const given = `shape ${formatShape(shape)}, strides ${formatShape(strides)} and offset ${offset}`;
+    refuse("SHAPE", `a view with ${given} reaches elements ${start} to ${end - 1}, but its storage has only ${x.size}`);
   }
   return view;
 }

@@ -54,6 +54,8 @@ export function reshape(x: Node, wanted: Shape): Node {
   return strides === undefined ? reshape(copy(x), shape) : apply(reshapeOp, [x], { shape, strides });
 }
 
+const inversePermutation = (axes: readonly number[]): number[] => axes.map((_, axis) => axes.indexOf(axis));
+
 const permuteOp = viewOp<readonly number[]>(
   "permute",
   ({ shape, strides, offset }, axes) => ({
@@ -61,11 +63,7 @@ const permuteOp = viewOp<readonly number[]>(
     strides: axes.map((axis) => strides[axis]),
     offset,
   }),
-  (g, _, axes) =>
-    permute(
-      g,
-      axes.map((_, axis) => axes.indexOf(axis)),
-    ),
+  (g, _, axes) => permute(g, inversePermutation(axes)),
 );
 
 /** Axis `i` of the result is axis `axes[i]` of `x`. */
@@ -151,10 +149,8 @@ export function squeeze(x: Node, axes?: Axes): Node {
   const dropped = checkAxes(axes, x.shape).filter((axis) => axes !== undefined || x.shape[axis] === 1);
   const wide = dropped.find((axis) => x.shape[axis] !== 1);
   if (wide !== undefined) refuse("SHAPE", `axis ${wide} of shape ${formatShape(x.shape)} does not have size 1`);
-  return reshape(
-    x,
-    x.shape.filter((_, axis) => !dropped.includes(axis)),
-  );
+  const shape = x.shape.filter((_, axis) => !dropped.includes(axis));
+  return reshape(x, shape);
 }
 
 /** Merges the axes from `first` to `last`, both included. */

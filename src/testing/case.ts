@@ -3,8 +3,7 @@ import type { Device, Variable } from "../api/device.js";
 import type { HostData } from "../api/host-tensor.js";
 import type { Tensor } from "../api/tensor.js";
 import { decode } from "../dtypes/codec.js";
-import type { DType } from "../dtypes/layout.js";
-import { bytesFor, elementCount, isFloat, isQuantized, LAYOUTS } from "../dtypes/layout.js";
+import { bytesFor, type DType, elementCount, isFloat, isQuantized, LAYOUTS } from "../dtypes/layout.js";
 
 /** An input to fill with seeded values. */
 export interface CaseInput {
@@ -96,6 +95,15 @@ export function calling(
       ]);
     },
   };
+}
+
+/** `calling`, for each of the first input's `inputVariants`. */
+export function callingEach(
+  callee: Callable | keyof Tensor,
+  [first, ...rest]: readonly CaseInput[],
+  ...args: unknown[]
+): CaseVariant[] {
+  return inputVariants(first).map((input) => calling(callee, [input, ...rest], ...args));
 }
 
 export function timed(variant: CaseVariant, depth?: number): CaseVariant {

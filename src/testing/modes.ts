@@ -7,8 +7,7 @@ import type { HostData } from "../api/host-tensor.js";
 import type { Tensor } from "../api/tensor.js";
 import { now } from "../base/host/event-loop.js";
 import { bytesFor, elementCount, isFloat } from "../dtypes/layout.js";
-import type { OpCase } from "./case.js";
-import { applyView, dataFor, withVariables } from "./case.js";
+import { applyView, dataFor, type OpCase, withVariables } from "./case.js";
 import { checkGradientsAgainst, uniform, weightedLoss } from "./check-gradients.js";
 
 export interface Verdict {

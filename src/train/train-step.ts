@@ -132,7 +132,8 @@ export class TrainStep<Batch> {
     const { optimizer, maxGradientNorm } = this.#settings;
     const before = this.#statistics.map(stopGradient);
     const { objective, metrics } = computeLoss("fit", this.#model, batch, items, true);
-    if (!Variable.isAnyUsedBy(objective, variablesOf("fit", "parameter", optimizer.parameters).keys())) {
+    const parameters = variablesOf("fit", "parameter", optimizer.parameters);
+    if (!Variable.usedBy(objective).some((variable) => parameters.has(variable))) {
       throw new GgmlError("USAGE", "fit: the loss uses none of the optimiser's parameters, so nothing would be learnt");
     }
     const microGradients = grad(objective, optimizer.parameters);

@@ -110,9 +110,9 @@ describe.each(["reference", ...cpuBackends] as const)("%s", (backend) => {
       expect(await failure(() => copy.get("smal"))).toMatch(/^NOT_FOUND.*the nearest are "small"/);
     });
 
-    test.each([0, 1, 3])("keeps nothing if it is aborted after %i pieces", async (pieces) => {
+    test.each([0, 1, 3])("keeps nothing if it is aborted after %i chunks", async (chunks) => {
       const controller = new AbortController();
-      let left = pieces;
+      let left = chunks;
       const onProgress = (): void => (left-- === 0 ? controller.abort() : undefined);
       onProgress();
       expect(await failure(device.load(source, { signal: controller.signal, onProgress }))).toMatch(/^ABORTED/);

@@ -51,7 +51,7 @@ describe.each(["reference" as const, ...cpuBackends])("profile on %s", (backend)
     expect(profile.milliseconds).toBe(op.milliseconds);
   });
 
-  test("counts only the rows and the live keys that are touched", async () => {
+  test("counts only the rows and the valid keys that are touched", async () => {
     const table = device.variable(wave(1000, 8));
     const cache = device.variable(wave(1, 100, 8));
     const program = device.compile(({ ids, length }) => {

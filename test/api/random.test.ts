@@ -119,7 +119,7 @@ describe("distributions", () => {
     return Math.abs(statistic - (cells - 1)) / Math.sqrt(2 * (cells - 1));
   }
 
-  test("rand is even in its high and low bits, and independent across places, calls and seeds", async () => {
+  test("rand is even in its high and low bits, and independent across positions, calls and seeds", async () => {
     const [a, b] = (await drawn(fastest, 1, (s) => [rand(s, [2 * COUNT]), rand(s, [COUNT])])).map(({ data }) => data);
     const { data: c } = await drawn(fastest, 2, (state) => rand(state, [COUNT]));
     for (const digit of [(u: number) => Math.floor(u * 64), (u: number) => (u * 2 ** 24) % 64]) {

@@ -12,7 +12,7 @@ export interface Arranged {
 const freeAxes = ({ dtype, shape }: HostBytes): readonly number[] => (isQuantized(dtype) ? shape.slice(0, -1) : shape);
 
 /** Moves each element to a new index. Bytes that are left over read as NaN, or as an index of -1. */
-function move(x: HostBytes, shape: readonly number[], place: (index: number[]) => number[]): HostBytes {
+function move(x: HostBytes, shape: readonly number[], targetIndex: (index: number[]) => number[]): HostBytes {
   const from = freeAxes(x);
   const stored = { dtype: x.dtype, shape: [...shape, ...x.shape.slice(from.length)] };
   const count = elementCount(from);
@@ -20,7 +20,7 @@ function move(x: HostBytes, shape: readonly number[], place: (index: number[]) =
   const bytes = new Uint8Array(elementCount(shape) * length).fill(0xff);
   for (let i = 0; i < count; i++) {
     const index = from.map((extent, axis) => Math.floor(i / elementCount(from.slice(axis + 1))) % extent);
-    const offset = place(index).reduce((total, each, axis) => total * shape[axis] + each, 0);
+    const offset = targetIndex(index).reduce((total, each, axis) => total * shape[axis] + each, 0);
     bytes.set(x.bytes.subarray(i * length, (i + 1) * length), offset * length);
   }
   return { ...stored, bytes };

@@ -182,7 +182,7 @@ recipe(
     rope(x.squeeze(1), at.reshape([4, 5]).transpose(), {
       coordinates: [0, 0, 1, 1],
       base: 1,
-      frequencyFactors: tensor([0, 1, 0, 1].map((place) => 100 ** ((2 * place) / 4))),
+      frequencyFactors: tensor([0, 1, 0, 1].map((index) => 100 ** ((2 * index) / 4))),
     }),
 );
 recipe("out_prod", [f32(4, 3), f32(4, 5)], g.ggml_out_prod, (a, b) => b.transpose().matmul(a));

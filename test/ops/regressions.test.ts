@@ -187,14 +187,14 @@ await describeEachDevice((device) => {
   });
 
   test.each([1, 7, 33, 67, 131])("a tile's padding takes no part in attention over %i keys", async (length) => {
-    // Equal scores give the mean of the live values, and are so low that any padding would outweigh them.
+    // Equal scores give the mean of the valid values, and are so low that any padding would outweigh them.
     const live = shaped([1, length, 1], count(length)).expand([1, length, 8]);
     const withTail = (x: Tensor): Tensor => concat([x, full([1, 3, 8], NaN)], 1);
     const y = attention(full([1, 5, 8], -8), withTail(ones([1, length, 8])), withTail(live), { length });
     expect(await values(y)).toEqual([near(new Array(40).fill((length + 1) / 2), 4)]);
   });
 
-  test("a product of f16 rows does not overflow", async () => {
+  test("a matmul of f16 rows does not overflow", async () => {
     const row = shaped([1, 32], new Array(32).fill(300), "f16");
     expect(await values(row.linear(row))).toEqual([[2_880_000]]);
   });

@@ -1,8 +1,7 @@
 // Every op case, and the selection of cases for `ggml-ts test-ops`.
 import { GgmlError } from "../../base/errors.js";
 import { isFloat } from "../../dtypes/layout.js";
-import type { OpCase } from "../case.js";
-import { F16_NMSE } from "../case.js";
+import { F16_NMSE, type OpCase } from "../case.js";
 import type { ModeName } from "../modes.js";
 import { ELEMENTWISE_CASES } from "./elementwise.js";
 import { LAYOUT_CASES } from "./layout.js";

@@ -3,7 +3,7 @@ import { where } from "../../api/creation.js";
 import type { Tensor } from "../../api/tensor.js";
 import { DTYPES, isQuantized } from "../../dtypes/layout.js";
 import { isReal } from "../../ops/checks.js";
-import { type CaseInput, calling, cases, f32, inputVariants, type OpCase, timed } from "../case.js";
+import { type CaseInput, calling, callingEach, cases, f32, inputVariants, type OpCase, timed } from "../case.js";
 
 const SHAPE = [2, 3, 19];
 const LARGE = [512, 4096];
@@ -13,7 +13,7 @@ const methodOf = (names: string): keyof Tensor => names.split(" ")[0] as keyof T
 function unary(range: CaseInput["range"], ...ops: string[]): OpCase[] {
   return ops.flatMap((names) =>
     cases(names, [
-      ...inputVariants({ shape: SHAPE, range }).map((input) => calling(methodOf(names), [input])),
+      ...callingEach(methodOf(names), [{ shape: SHAPE, range }]),
       timed(calling(methodOf(names), [{ shape: LARGE, range }])),
     ]),
   );
@@ -53,10 +53,7 @@ export const ELEMENTWISE_CASES: readonly OpCase[] = [
   ),
   ...unary([0.5, 4], "reciprocal", "sqrt", "rsqrt", "log", "log1p"),
   ...cases("gelu", [calling("gelu", [{ shape: SHAPE, range: [-4, 4] }], { approximate: "tanh" })]),
-  ...cases(
-    "clamp",
-    inputVariants(f32(...SHAPE)).map((input) => calling("clamp", [input], { min: -0.5, max: 0.25 })),
-  ),
+  ...cases("clamp", callingEach("clamp", [f32(...SHAPE)], { min: -0.5, max: 0.25 })),
   ...binary({}, "add ADD1", "sub", "mul SCALE", "maximum", "minimum"),
   ...binary({ range: [0.5, 3] }, "div", "pow", "floorDivide", "remainder"),
   ...binary({ dtype: "i32", range: [-3, 3] }, "eq COUNT_EQUAL", "ne", "lt", "le", "gt STEP", "ge"),

@@ -2,7 +2,17 @@
 import { concat, stack } from "../../api/creation.js";
 import type { Tensor } from "../../api/tensor.js";
 import { DTYPES, isQuantized } from "../../dtypes/layout.js";
-import { type CaseInput, calling, cases, f32, indicesBelow, inputVariants, type OpCase, timed } from "../case.js";
+import {
+  type CaseInput,
+  calling,
+  callingEach,
+  cases,
+  f32,
+  indicesBelow,
+  inputVariants,
+  type OpCase,
+  timed,
+} from "../case.js";
 
 const BOX = f32(3, 5, 19);
 const LARGE = f32(512, 4096);
@@ -12,7 +22,7 @@ function method(names: string, input: CaseInput, ...argumentLists: unknown[][]):
   const name = names.split(" ")[0] as keyof Tensor;
   return cases(
     names,
-    argumentLists.flatMap((args) => inputVariants(input).map((variant) => calling(name, [variant], ...args))),
+    argumentLists.flatMap((args) => callingEach(name, [input], ...args)),
   );
 }
 
@@ -81,7 +91,7 @@ export const LAYOUT_CASES: readonly OpCase[] = [
     DTYPES.filter(isQuantized).map((dtype) => calling("getRows", [{ shape: [7, 512], dtype }, indicesBelow(7, 5)])),
   ),
   ...cases("withRows SET_ROWS", [
-    ...inputVariants(ROWS[0]).map((table) => calling("withRows", [table, ROWS[1], f32(2, 4, 19)])),
+    ...callingEach("withRows", [ROWS[0], ROWS[1], f32(2, 4, 19)]),
     ...(["q8_0", "q4_0"] as const).map((dtype) =>
       calling("withRows", [{ shape: [7, 64], dtype }, indicesBelow(7, 4), f32(4, 64)]),
     ),

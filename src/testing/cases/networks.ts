@@ -25,6 +25,7 @@ import {
   type CaseInput,
   type CaseVariant,
   calling,
+  callingEach,
   cases,
   f32,
   indicesBelow,
@@ -120,10 +121,7 @@ export const NETWORK_CASES: readonly OpCase[] = [
 
   ...norm("rmsNorm", rmsNorm),
   ...norm("layerNorm NORM", layerNorm),
-  ...cases(
-    "groupNorm",
-    inputVariants(f32(2, 6, 3, 7)).map((x) => calling(groupNorm, [x], 3)),
-  ),
+  ...cases("groupNorm", callingEach(groupNorm, [f32(2, 6, 3, 7)], 3)),
   ...cases(
     "batchNorm",
     inputVariants(f32(2, 3, 7)).map((x) => ({
@@ -132,14 +130,9 @@ export const NETWORK_CASES: readonly OpCase[] = [
         batchNorm(images, mean, deviation.square().add(0.5)),
     })),
   ),
-  ...cases(
-    "l2Normalize L2_NORM",
-    inputVariants(f32(2, 3, 19)).map((x) => calling(l2Normalize, [x])),
-  ),
+  ...cases("l2Normalize L2_NORM", callingEach(l2Normalize, [f32(2, 3, 19)])),
   ...cases("rope", [
-    ...ROPE_OPTIONS.flatMap((options) =>
-      inputVariants(f32(2, 5, 16)).map((x) => calling(rope, [x, indicesBelow(50, 5)], options)),
-    ),
+    ...ROPE_OPTIONS.flatMap((options) => callingEach(rope, [f32(2, 5, 16), indicesBelow(50, 5)], options)),
     ...ROPE_OPTIONS.slice(0, 2).map((options) =>
       timed(calling(rope, [f32(32, 512, 128), indicesBelow(512, 512)], options)),
     ),
