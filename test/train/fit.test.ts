@@ -237,7 +237,7 @@ test("mistakes are named before any step", async () => {
     ["ARGUMENT", "not among the model's", { optimizer: sgd(device.variable(1)) }],
     ["ARGUMENT", "schedule must be a function", { schedule: 0.1 }],
     ["ARGUMENT", "the schedule's rate", { schedule: () => Number.NaN }],
-    ["ARGUMENT", '"stop" or "skip"', { nonFinite: "ignore" }],
+    ["ARGUMENT", "one of stop, skip", { nonFinite: "ignore" }],
     ["NOT_FOUND", "cannot write", { checkpoint: { path } }],
     ["ARGUMENT", "must return a Tensor", {}, { loss: () => ({ cost: w }) }],
     ["SHAPE", "first axis of 2", {}, { loss: () => w.expand([3]) }],
