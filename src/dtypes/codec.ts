@@ -1,7 +1,6 @@
 // Decodes and encodes arrays of any dtype in plain TypeScript, with checks. The scalar block formats do the work.
 import { GgmlError } from "../base/errors.js";
-import type { BlockFormat } from "./blocks/format.js";
-import { absMax, argAbsMax } from "./blocks/format.js";
+import { absMax, argAbsMax, type BlockFormat } from "./blocks/format.js";
 import * as fp4 from "./blocks/fp4.js";
 import * as iQuants from "./blocks/i-quants.js";
 import * as kQuants from "./blocks/k-quants.js";

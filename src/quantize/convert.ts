@@ -2,8 +2,7 @@
 import { checkCallback, checkInteger, checkOptions, refuseArgument } from "../base/checks.js";
 import { GgmlError } from "../base/errors.js";
 import { defaultThreadCount } from "../base/host/system.js";
-import type { TensorInfo, TensorSource } from "../dtypes/layout.js";
-import { type DType, isQuantized } from "../dtypes/layout.js";
+import { type DType, isQuantized, type TensorInfo, type TensorSource } from "../dtypes/layout.js";
 import { describe } from "../formats/messages.js";
 import { checkTensorInfo, forTensor, lazyTensorsOf } from "../formats/tensors/lazy-tensor.js";
 import { recode, type Transcoder, transcodeInline } from "../formats/tensors/recode.js";
@@ -16,7 +15,7 @@ export interface ConvertTensorsOptions {
   readonly threads?: number;
   /**
    * Called for each tensor that becomes quantised. Returns the weight of each column's error: one finite number of zero
-   * or more for each index of the last axis. Undefined weights all columns equally.
+   * or more for each index of the last axis. With undefined, all columns count equally.
    */
   readonly importance?: (info: TensorInfo) => Float32Array | undefined;
 }

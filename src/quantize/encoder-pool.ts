@@ -4,8 +4,7 @@ import { singleThreadReason } from "../base/host/system.js";
 import { setUnrefTimeout } from "../base/host/workers.js";
 import { MessageThread } from "../base/message-thread.js";
 import { bytesFor } from "../dtypes/layout.js";
-import type { TranscodeChunk } from "../formats/tensors/recode.js";
-import { type ChunkReader, transcodeInline } from "../formats/tensors/recode.js";
+import { type ChunkReader, type TranscodeChunk, transcodeInline } from "../formats/tensors/recode.js";
 import {
   buffersOf,
   claimAndEncode,

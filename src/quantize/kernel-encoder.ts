@@ -10,8 +10,7 @@ import { nativeHostIfLoaded } from "../base/host/native.js";
 import { bytesOf, encode } from "../dtypes/codec.js";
 import { bytesFor } from "../dtypes/layout.js";
 import { CHUNK_VALUES } from "../formats/tensors/lazy-tensor.js";
-import type { ChunkReader } from "../formats/tensors/recode.js";
-import { type TranscodeChunk, transcode } from "../formats/tensors/recode.js";
+import { type ChunkReader, type TranscodeChunk, transcode } from "../formats/tensors/recode.js";
 import { encodeWork } from "../kernels/encode/tensor.js";
 import type { EncodedType, Encoding } from "../kernels/encode/types.js";
 

@@ -1,11 +1,9 @@
 // `quantizeGguf`: streams a model through `convertTensors` into a new file, and measures the error on the way.
 import { checkFlag, checkOptions } from "../base/checks.js";
 import { bytesOf, decode } from "../dtypes/codec.js";
-import type { DType, TensorInfo, TensorSource } from "../dtypes/layout.js";
-import { bytesFor, elementCount, LAYOUTS } from "../dtypes/layout.js";
+import { bytesFor, type DType, elementCount, LAYOUTS, type TensorInfo, type TensorSource } from "../dtypes/layout.js";
 import { checkDestinations, FILE_KINDS, kindOfGguf } from "../formats/destination.js";
-import type { GgufMetadata } from "../formats/gguf/metadata.js";
-import { ggufValue } from "../formats/gguf/metadata.js";
+import { type GgufMetadata, ggufValue } from "../formats/gguf/metadata.js";
 import { openGguf } from "../formats/gguf/open.js";
 import { writeGguf } from "../formats/gguf/write.js";
 import { type Imatrix, readImatrix } from "../formats/imatrix.js";

@@ -1,6 +1,5 @@
 // Classifies a model's weights by their llama.cpp names: which may be quantised, and the role and layer of each.
-import type { TensorInfo } from "../dtypes/layout.js";
-import { isInteger } from "../dtypes/layout.js";
+import { isInteger, type TensorInfo } from "../dtypes/layout.js";
 import type { GgufMetadata } from "../formats/gguf/metadata.js";
 
 const ROLE_PATTERNS = {
@@ -33,9 +32,7 @@ export interface WeightInfo {
   readonly layer: number;
   readonly layers: number;
   readonly rowLength: number;
-  /**
-   * Whether the tensor stacks one matrix for each MoE expert. Its rank cannot tell, since others have three axes too.
-   */
+  /** Whether the tensor stacks one matrix for each MoE expert. Other tensors have three axes too. */
   readonly stacked: boolean;
   readonly architecture: string;
   readonly experts: number;

@@ -2,13 +2,11 @@
 // tensor is read.
 import { GgmlError } from "../base/errors.js";
 import { needsImportance } from "../dtypes/codec.js";
-import type { TensorInfo } from "../dtypes/layout.js";
-import { type DType, elementCount, isQuantized } from "../dtypes/layout.js";
+import { type DType, elementCount, isQuantized, type TensorInfo } from "../dtypes/layout.js";
 import type { GgufFile } from "../formats/gguf/open.js";
 import type { Imatrix } from "../formats/imatrix.js";
 import { quote, shapeText } from "../formats/messages.js";
-import type { Mix } from "./mixes.js";
-import { typeForWeight, withFallback } from "./mixes.js";
+import { type Mix, typeForWeight, withFallback } from "./mixes.js";
 import { classifyWeights, type TensorRole } from "./roles.js";
 
 export interface TypeChoice {

@@ -232,16 +232,20 @@ const int8Scales: Packing = {
 const weightBuffer = new Float32Array(256);
 
 /**
- * Weights each error by its value's square plus the block's mean square. q6_k holds output layers, whose outliers
- * tend to meet the largest activations, so that their errors dominate the logits. The second term keeps the small
- * values accurate, for the other layers.
+ * Weights each error by `1 + (x / rms)^4`, where the RMS is the block's. q6_k holds output layers, whose outliers tend
+ * to meet the largest activations, so that their errors dominate the logits. Ordinary values stay nearly uniform, which
+ * suits the other layers. A weaker weighting raises GPT-2's KL divergence, and a stronger one takes the RMS error past
+ * ggml's.
  */
 function outlierWeights(values: Float32Array, first: number): Float32Array {
   let sumXX = 0;
   for (let i = first; i < first + 256; i++) sumXX += values[i] * values[i];
   if (sumXX === 0) return UNIFORM_WEIGHTS;
   const inverseMeanSquare = 256 / sumXX;
-  for (let i = 0; i < 256; i++) weightBuffer[i] = 1 + values[first + i] * values[first + i] * inverseMeanSquare;
+  for (let i = 0; i < 256; i++) {
+    const square = values[first + i] * values[first + i] * inverseMeanSquare;
+    weightBuffer[i] = 1 + square * square;
+  }
   return weightBuffer;
 }
 

@@ -1,5 +1,4 @@
-// `setRows` into a q8_0 table, as a quantised KV cache needs: quantises rows to indices that are known only at run
-// time.
+// `setRows` into a q8_0 table, such as a quantised KV cache. The row indices are known only at run time.
 import { bytesFor, elementCount, LAYOUTS } from "../../dtypes/layout.js";
 import { at, type Target } from "../language/emitter.js";
 import { nestCall, tilesAndTail } from "../loops.js";

@@ -2,8 +2,15 @@
 import { checkOptions } from "../../base/checks.js";
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { needsImportance } from "../../dtypes/codec.js";
-import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
-import { DTYPES, type DType, hasWholeBlocks, isFloat, isQuantized } from "../../dtypes/layout.js";
+import {
+  DTYPES,
+  type DType,
+  hasWholeBlocks,
+  isFloat,
+  isQuantized,
+  type TensorInfo,
+  type TensorSource,
+} from "../../dtypes/layout.js";
 import { checkDestinations, FILE_KINDS } from "../../formats/destination.js";
 import { type GgufWriteOptions, writeGguf } from "../../formats/gguf/write.js";
 import { readJson } from "../../formats/io/text.js";

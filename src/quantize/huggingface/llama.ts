@@ -1,13 +1,10 @@
 // Converts Llama, Qwen2 and Qwen3, which differ in their biases, QK norms and RoPE layout.
 import { ggufValue } from "../../formats/gguf/metadata.js";
-import type { LazyTensor } from "../../formats/tensors/lazy-tensor.js";
-import { lazyTensorsOf } from "../../formats/tensors/lazy-tensor.js";
+import { type LazyTensor, lazyTensorsOf } from "../../formats/tensors/lazy-tensor.js";
 import { tensorsOf } from "../../formats/tensors/sources.js";
-import type { Config } from "../../formats/transformers/config.js";
-import { readRopeScaling } from "../../formats/transformers/config.js";
+import { type Config, readRopeScaling } from "../../formats/transformers/config.js";
 import { interleaveRopeHalves } from "../../formats/transformers/rearrange.js";
-import type { MetadataKeys } from "./architecture.js";
-import { type Architecture, mapModule, type TensorMapping } from "./architecture.js";
+import { type Architecture, type MetadataKeys, mapModule, type TensorMapping } from "./architecture.js";
 import type { StrictConfig } from "./model-files.js";
 
 interface LlamaVariant {

@@ -2,8 +2,7 @@
 import { readText } from "../../formats/io/text.js";
 import { isExtent } from "../../formats/tensors/lazy-tensor.js";
 import { endOfGenerationIds } from "../../formats/transformers/generation.js";
-import type { FolderTokenizer } from "../../formats/transformers/tokenizer.js";
-import { readTemplateFiles } from "../../formats/transformers/tokenizer.js";
+import { type FolderTokenizer, readTemplateFiles } from "../../formats/transformers/tokenizer.js";
 import type { MetadataKeys } from "./architecture.js";
 import type { ModelFiles, StrictConfig } from "./model-files.js";
 

@@ -1,6 +1,6 @@
-// Converts a Hugging Face tokenizer to GGUF's `tokenizer.*` keys. llama.cpp has four built-in tokenizers (byte-level
-// BPE, SentencePiece BPE, WordPiece and Unigram) with few options. Where they cannot express a setting, the converter
-// warns, and embeds the whole tokenizer.json for ggml-ts to use.
+// Converts a Hugging Face tokenizer to GGUF's `tokenizer.*` keys, as one of llama.cpp's tokenizers: byte-level BPE,
+// SentencePiece BPE, WordPiece or Unigram. Where their few options cannot express a setting, the converter warns, and
+// embeds the whole tokenizer.json for ggml-ts to use.
 import { GgmlError } from "../../base/errors.js";
 import { ggufValue } from "../../formats/gguf/metadata.js";
 import type { ByteSource } from "../../formats/io/byte-source.js";
@@ -21,8 +21,7 @@ import {
   prependScheme,
 } from "../../formats/transformers/tokenizer-json.js";
 import { type MetadataKeys, withPrefix } from "./architecture.js";
-import type { ModelFiles, Warn } from "./model-files.js";
-import { StrictConfig } from "./model-files.js";
+import { type ModelFiles, StrictConfig, type Warn } from "./model-files.js";
 import { readChatTemplates, specialKeys } from "./special-tokens.js";
 
 interface VocabularyToken {
@@ -324,10 +323,7 @@ const byLetters = (digits: string): string =>
 const byCase = (suffix: string, digits: string): string =>
   String.raw`${LEAD}${UPPER}*${LOWER}+${suffix}|${LEAD}${UPPER}+${LOWER}*${suffix}|${digits}| ?[^\s\p{L}\p{N}]+[\r\n/]*|${SPACES}`;
 
-/**
- * llama.cpp's pre-tokenizers are built in, and GGUF holds only a name. These are their steps, as `describeStep` gives
- * them.
- */
+/** GGUF only names one of llama.cpp's built-in pre-tokenizers. These are their steps, in `describeStep`'s form. */
 const PRE_TOKENIZERS: Readonly<Record<string, readonly string[]>> = {
   "gpt-2": ["words"],
   smollm: ["each digit", "words"],
