@@ -1,7 +1,7 @@
 // The benchmark report's chart: each speed ratio as a bar from 1x. The scale is logarithmic, so that a loss is as long
 // as the equivalent win.
 import { element, linearScale, svgDocument, text } from "../../dist/cli/plot.js";
-import { formatRatio, isMet, type Line, type Spread } from "../comparison.js";
+import { formatRatio, type Line, type Spread } from "../comparison.js";
 
 const [WIDTH, ROW, TOP, BOTTOM] = [900, 17, 58, 26];
 const [PLOT_LEFT, PLOT_RIGHT] = [430, 830];
@@ -12,7 +12,6 @@ const LIGHT = {
   faint: "#59636e",
   grid: "#d8dee4",
   win: "#54aeff",
-  short: "#eac54f",
   loss: "#fa4549",
 };
 const DARK = {
@@ -21,7 +20,6 @@ const DARK = {
   faint: "#9198a1",
   grid: "#30363d",
   win: "#1f6feb",
-  short: "#bb8009",
   loss: "#da3633",
 };
 
@@ -33,12 +31,11 @@ function colours({ ink, grid, ...fills }: typeof LIGHT): string {
 /** The chart paints its own background, since a page's theme may differ from the system's. */
 const STYLE = `
 text { font-size: 11px; font-family: system-ui, sans-serif } .end { text-anchor: end } .middle { text-anchor: middle }
-.goal { stroke-width: 2 }
 ${colours(LIGHT)}
 @media (prefers-color-scheme: dark) { ${colours(DARK)} }
 `;
 
-const LEGEND = { win: "faster", short: "faster, but short of the goal", loss: "slower" };
+const LEGEND = { win: "faster", loss: "slower" };
 
 /** Vertically centred on `y`. */
 const label = (x: number, y: number, content: string, style?: string): string =>
@@ -47,24 +44,21 @@ const label = (x: number, y: number, content: string, style?: string): string =>
 const bar = (from: number, to: number, y: number, style: string): string =>
   element("rect", { x: Math.min(from, to), y: y - 5, width: Math.abs(to - from) || 1, height: 10, class: style });
 const whisker = (from: number, to: number, y: number): string => element("path", { d: `M${from} ${y}H${to}` });
-const goalMark = (x: number, y: number): string => element("path", { d: `M${x} ${y - 7}v14`, class: "goal" });
 
 function legend(y: number): string[] {
   return [
     ...Object.entries(LEGEND).flatMap(([style, meaning], i) => {
-      const x = [12, 92, 282][i];
+      const x = [12, 92][i];
       return [bar(x, x + 14, y, style), label(x + 20, y, meaning)];
     }),
-    goalMark(372, y),
-    label(380, y, "goal"),
-    whisker(428, 444, y),
-    label(450, y, "interquartile range"),
+    whisker(180, 196, y),
+    label(202, y, "interquartile range"),
   ];
 }
 
 export function chart(lines: readonly Line[]): string {
   const rows = lines.filter((line): line is Line & { ratio: Spread } => line.ratio !== undefined);
-  const powers = rows.flatMap(({ ratio, goal }) => [...ratio, goal?.ratio ?? 1]).map(Math.log2);
+  const powers = rows.flatMap(({ ratio }) => ratio).map(Math.log2);
   const [minPower, maxPower] = [Math.floor(Math.min(-1, ...powers)), Math.ceil(Math.max(1, ...powers))];
   const scale = linearScale([minPower, maxPower], [PLOT_LEFT, PLOT_RIGHT]);
   const xOf = (ratio: number): number => scale(Math.log2(ratio));
@@ -76,13 +70,12 @@ export function chart(lines: readonly Line[]): string {
   const marks = rows.flatMap((line, i) => {
     const [low, middle, high] = line.ratio;
     const y = TOP + i * ROW + Math.floor(ROW / 2);
-    const style = middle < 1 ? "loss" : isMet(line) === false ? "short" : "win";
+    const style = middle < 1 ? "loss" : "win";
     return [
       label(12, y, line.work),
       label(PLOT_LEFT - 10, y, line.rivals?.[0].name ?? "", "faint end"),
       bar(xOf(1), xOf(middle), y, style),
       whisker(xOf(low), xOf(high), y),
-      ...(line.goal ? [goalMark(xOf(line.goal.ratio), y)] : []),
       label(WIDTH - 12, y, `${formatRatio(middle)}x`, "end"),
     ];
   });

@@ -1,6 +1,6 @@
 // Writes the page of docs/results for this class of CPU from its stored results, and draws its chart.
 import { fileURLToPath } from "node:url";
-import { type Comparison, cellsOf, HEADINGS, isMet, type Line, linesAfter } from "../comparison.js";
+import { type Comparison, cellsOf, HEADINGS, type Line, linesAfter } from "../comparison.js";
 import { type CpuClass, cpuClass } from "../machine.js";
 import { median } from "../measure.js";
 import type { ComparingSuite, Suite } from "../suite.js";
@@ -18,10 +18,11 @@ const TITLES: Readonly<Record<CpuClass, string>> = {
 const docsPath = (name: string): string => fileURLToPath(new URL(`../../docs/results/${name}`, import.meta.url));
 const distinct = (items: readonly string[]): string[] => [...new Set(items)];
 
+/** Goals guide tuning, so a run prints them, and the manual leaves them out. */
 function table(headings: readonly string[], rows: readonly (readonly string[])[]): string {
-  const format = (cells: readonly string[]): string =>
-    `| ${headings.map((_, i) => (cells[i] ?? "").replace(/MISSED|MISSING/g, (word) => `**${word.toLowerCase()}**`)).join(" | ")} |`;
-  return [format(headings), `|${"---|".repeat(headings.length)}`, ...rows.map(format)].join("\n");
+  const columns = [...headings.keys()].filter((i) => !/^goal$/i.test(headings[i]));
+  const format = (cells: readonly string[]): string => `| ${columns.map((i) => cells[i] ?? "").join(" | ")} |`;
+  return [format(headings), `|${"---|".repeat(columns.length)}`, ...rows.map(format)].join("\n");
 }
 
 function conditions({ machine, threads, rows }: Results, lines: readonly Line[]): string {
@@ -39,15 +40,10 @@ function conditions({ machine, threads, rows }: Results, lines: readonly Line[])
   ].join("\n");
 }
 
-function verdict(lines: readonly Line[]): string {
-  const list = (some: readonly Line[]): string =>
-    some.map(({ work, rivals }) => (rivals ? `${work} (${rivals[0].name})` : work)).join("; ") || "none";
-  const count = (test: (line: Line) => unknown): number => lines.filter(test).length;
-  return [
-    `- Goals met in the first table: ${count(isMet)} of ${count((line) => line.goal)}.`,
-    `- **Slower than a peer:** ${list(lines.filter(({ ratio }) => ratio && ratio[1] < 1))}.`,
-    `- **Faster, but short of the goal:** ${list(lines.filter((line) => isMet(line) === false && (line.ratio?.[1] ?? 0) >= 1))}.`,
-  ].join("\n");
+function losses(lines: readonly Line[]): string {
+  const slower = lines.filter(({ ratio }) => ratio && ratio[1] < 1);
+  const names = slower.map(({ work, rivals }) => (rivals ? `${work} (${rivals[0].name})` : work));
+  return `- **Slower than a peer:** ${names.join("; ") || "none"}.`;
 }
 
 /** The comparing suites make one table, and each of the others has its own. */
@@ -69,7 +65,7 @@ export function writeReport(results: Results, suites: readonly (Suite | Comparin
   const parts = [
     `# Results with ${TITLES[cpu]}`,
     "Written by `npm run bench -- --write`. [Performance](../performance.md) has the method, and how to read the table.",
-    `${conditions(results, lines)}\n${verdict(lines)}`,
+    `${conditions(results, lines)}\n${losses(lines)}`,
     ...(unmeasured.length > 0 ? [`Not measured: ${unmeasured.join("; ")}.`] : []),
     `![The ratios of the table below, as bars](${cpu}.svg)`,
     table(

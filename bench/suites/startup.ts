@@ -38,7 +38,7 @@ function memoryRow(size: ModelSize, type: QuantizeType, { threads }: Settings): 
 export function startupSuite(settings: Settings): Suite {
   const { threads } = settings;
   return {
-    title: "A fresh process, beyond Node's own start. Memory may be 1.1x the file, plus the KV cache, plus 250 MB.",
+    title: "A fresh process, beyond Node's own start.",
     columns: [
       { heading: "measured", width: 28 },
       { heading: "goal", width: 22 },
