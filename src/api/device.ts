@@ -32,6 +32,7 @@ import { type DebugSettings, Runtime, readWeights, variableOf } from "./runtime.
 import { nodeOf, Tensor } from "./tensor.js";
 import {
   flattenOutputs,
+  type PlaceholderFactory,
   type Results,
   recordWrite,
   type Tensors,
@@ -182,7 +183,7 @@ export class Device {
     this.runtime.checkOpen();
     if (typeof body !== "function")
       throw new GgmlError("ARGUMENT", `compile takes a function, not ${describeValue(body)}`);
-    return new Program(this.runtime, body);
+    return new Program(this, body);
   }
 
   /** Computes a tensor, or several nested in objects and arrays, once. */
@@ -244,7 +245,7 @@ export class Variable<D extends DType = DType> extends Tensor<D> {
   readonly frozen: boolean;
   /** @internal */
   readonly leaf: Node;
-  /** Undefined in a placeholder. */
+  /** Undefined in a placeholder, which stands for an argument in a trace. */
   readonly #storage: Storage | RemoteStorage | undefined;
   readonly #name: string | undefined;
   #disposal: Promise<void> | undefined;
@@ -272,12 +273,6 @@ export class Variable<D extends DType = DType> extends Tensor<D> {
   /** @internal */
   static of(leaf: Node): Variable | undefined {
     return variableOf(leaf) as Variable | undefined;
-  }
-
-  /** @internal */
-  placeholder(): Variable {
-    const { device, dtype, shape, frozen } = this;
-    return new Variable(device, { dtype, shape, frozen, name: undefined }, undefined);
   }
 
   /** @internal */
@@ -499,9 +494,11 @@ export class Program<Inputs, Outputs> {
   readonly #traces: TraceCache<Inputs>;
 
   /** @internal */
-  constructor(runtime: Runtime, body: (inputs: Inputs) => Outputs) {
-    this.#runtime = runtime;
-    this.#traces = new TraceCache(runtime, body);
+  constructor(device: Device, body: (inputs: Inputs) => Outputs) {
+    this.#runtime = device.runtime;
+    const placeholderFor: PlaceholderFactory = ({ dtype, shape, frozen }) =>
+      new Variable(device, { dtype, shape, frozen, name: undefined }, undefined);
+    this.#traces = new TraceCache(device.runtime, body, placeholderFor);
   }
 
   /** Runs the program, after the device's earlier runs. Host data is copied at the call. */

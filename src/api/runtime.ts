@@ -106,8 +106,6 @@ export interface VariableHandle extends Tensor {
   /** The variable's value when a run starts. */
   readonly leaf: Node;
   readonly storage: Storage | RemoteStorage;
-  /** A variable of the same dtype and shape but with no storage, to stand for an argument in a trace. */
-  placeholder(): VariableHandle;
 }
 
 export function isVariable(value: unknown): value is VariableHandle {

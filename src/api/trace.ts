@@ -67,17 +67,22 @@ interface CaptureRequest {
   readonly names: readonly string[] | undefined;
 }
 
+/** Makes a variable like this one but with no storage, to stand for an argument in a trace. */
+export type PlaceholderFactory = (variable: VariableHandle) => VariableHandle;
+
 const MAX_TRACES = 32;
 
 /** The traces of one compiled function, in an LRU cache keyed by the inputs' nesting, dtypes and shapes. */
 export class TraceCache<Inputs> {
   readonly #runtime: Runtime;
   readonly #traces = new LruCache<TracedGraph>(MAX_TRACES);
+  readonly #placeholderFor: PlaceholderFactory;
   #body: ((inputs: Inputs) => unknown) | undefined;
 
-  constructor(runtime: Runtime, body: (inputs: Inputs) => unknown) {
+  constructor(runtime: Runtime, body: (inputs: Inputs) => unknown, placeholderFor: PlaceholderFactory) {
     this.#runtime = runtime;
     this.#body = body;
+    this.#placeholderFor = placeholderFor;
   }
 
   /** Checks and encodes the inputs of a call, and finds or makes its trace. */
@@ -104,7 +109,7 @@ export class TraceCache<Inputs> {
     if (body === undefined) throw new GgmlError("DISPOSED", "the program has been disposed of");
     const parameters = call.args.map((arg, i): Tensor => {
       if (!isVariable(arg)) return new Tensor(apply(inputOp, [], call.signatures[i]));
-      return aliased.includes(arg) ? arg : arg.placeholder();
+      return aliased.includes(arg) ? arg : this.#placeholderFor(arg);
     });
     const leaves = parameters.map((each) => (isVariable(each) ? each.leaf : each.node));
     const inputs = mapTree(call.nesting ?? {}, (index) => parameters[index as number]) as Inputs;
