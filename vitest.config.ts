@@ -16,6 +16,35 @@ const locateInBuild: Plugin = {
   },
 };
 
+const inTest = (...names: string[]) => names.map((name) => `test/${name}.test.ts`);
+
+/** Long sweeps, and tests that start many processes. `npm test` leaves them to `npm run test:sweeps`. */
+const SWEEPS = inTest(
+  "api/types",
+  "cli/{chat,destinations,finetune,streams,test-ops,train}",
+  "compat/api/{allocator,finite-differences,gradients}",
+  "docs/{commands,examples}",
+  "fuzz/*",
+  "kernels/{language-control,packing,quantized}",
+  "models/model-files",
+  "ops/{experts,gradients,pytorch-layouts}",
+  "{runtime,train}/processes",
+);
+
+/** These mock a module, or count what the process holds. All other unit tests share their workers' imports and JIT code. */
+const ISOLATED = inTest(
+  "api/{first-run,lifetime}",
+  "compat/{opt,opt-datasets,api/scheduler,api/tensors}",
+  "formats/{gguf-read,replace-file}",
+  "models/{abandoning,attend,registry,speech-windows}",
+  "plan/planner",
+  "quantize/encoders",
+  "runtime/*",
+);
+
+// The servers of these tests are on loopback, where a developer's proxy could not reach them.
+const selfContained = { env: { no_proxy: "*" }, testTimeout: 120_000 };
+
 const skipLog = process.env.GGML_TS_SKIP_LOG;
 
 export default defineConfig({
@@ -37,16 +66,13 @@ export default defineConfig({
         test: {
           name: "unit",
           include: ["test/**/*.test.ts"],
-          exclude: ["test/{heavy,webgpu,browser,install}/**"],
-          // The servers of these tests are on loopback, where a developer's proxy could not reach them.
-          env: { no_proxy: "*" },
-          testTimeout: 120_000,
+          exclude: ["test/{heavy,webgpu,browser,install}/**", ...SWEEPS, ...ISOLATED],
+          ...selfContained,
+          isolate: false,
         },
       },
-      {
-        extends: true,
-        test: { name: "sweeps", include: ["test/**/*.sweep.ts"], env: { no_proxy: "*" }, testTimeout: 120_000 },
-      },
+      { extends: true, test: { name: "unit-isolated", include: ISOLATED, exclude: SWEEPS, ...selfContained } },
+      { extends: true, test: { name: "sweeps", include: SWEEPS, ...selfContained } },
       {
         extends: true,
         test: {
@@ -62,7 +88,7 @@ export default defineConfig({
           name: "webgpu",
           include: [
             "test/webgpu/*.test.ts",
-            "test/ops/{accuracy,pytorch,regressions,quantised-cache}.test.ts",
+            "test/ops/{accuracy,pytorch,pytorch-layouts,regressions,quantised-cache}.test.ts",
             "test/reports/op-support.test.ts",
             "test/api/{state,random,custom-op}.test.ts",
           ],

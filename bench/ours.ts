@@ -13,7 +13,8 @@ import {
 } from "ggml-ts";
 import type { Contender } from "./measure.js";
 import { type NetworkStep, networkContender } from "./networks.js";
-import { type TrainingStep, trainer } from "./training.js";
+import { trainer } from "./training.js";
+import type { TrainingStep } from "./workloads.js";
 import { NORM_EPS, type Step, type Workload } from "./workloads.js";
 
 /** A program that leaves its results in variables. It takes the device over, and disposes of it. */

@@ -1,30 +1,16 @@
 // One step of the networks of `ggml-ts train`, on a batch of Fashion-MNIST's shape.
-import { type Device, dropout, grad, type HostBytes, ones, openDevice, type Variable } from "ggml-ts";
+import { type Device, dropout, grad, ones, openDevice, type Variable } from "ggml-ts";
 import { adamW, type Model, type WeightAndBias } from "ggml-ts/train";
 import type { ImageBatch } from "../dist/cli/image-classifier.js";
 import { classifier, RECIPES } from "../dist/cli/image-classifier.js";
 import type { Contender } from "./measure.js";
 import { floatsOf, hostTensor, randomIntegers } from "./operands.js";
-import type { Workload } from "./workloads.js";
+import type { TrainingStep, Workload } from "./workloads.js";
 
 const SIZES = { height: 28, width: 28, classes: 10 };
 const DROPOUT = 0.2;
 /** The rate is too low to learn the batch by heart. With the usual eps, a first step would show only a gradient's sign. */
 const ADAMW = { learningRate: 1e-4, eps: 1e-3 };
-
-/** Its results are the loss, and then how far each parameter has moved. */
-export interface TrainingStep {
-  readonly op: "training";
-  readonly network: keyof typeof RECIPES;
-  readonly images: HostBytes;
-  readonly labels: HostBytes;
-  /** Each layer's weight and bias, as they start. */
-  readonly parameters: readonly HostBytes[];
-  readonly dropout: number;
-  /** What our dropout multiplies by in its first step. A peer takes it for that step, and then draws its own. */
-  readonly firstMask: HostBytes;
-  readonly adamW: typeof ADAMW;
-}
 
 function build(device: Device, network: TrainingStep["network"]): { model: Model<ImageBatch>; variables: Variable[] } {
   const model = classifier(device, RECIPES[network], SIZES, 0);

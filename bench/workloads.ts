@@ -5,7 +5,6 @@ import type { Tolerance } from "./measure.js";
 import type { NetworkStep } from "./networks.js";
 import { convert, hostTensor, matrixMaker, randomTensor, sizeOf } from "./operands.js";
 import type { PeakName } from "./peaks.js";
-import type { TrainingStep } from "./training.js";
 
 export { randomValues } from "./operands.js";
 
@@ -42,6 +41,20 @@ type RowStep = { readonly x: HostBytes } & (
   | { readonly op: "layerNorm"; readonly weight: HostBytes; readonly bias: HostBytes }
   | { readonly op: "rope"; readonly positions: HostBytes; readonly pairs: "interleaved" | "halves" }
 );
+
+/** Its results are the loss, and then how far each parameter has moved. */
+export interface TrainingStep {
+  readonly op: "training";
+  readonly network: "mlp" | "cnn";
+  readonly images: HostBytes;
+  readonly labels: HostBytes;
+  /** Each layer's weight and bias, as they start. */
+  readonly parameters: readonly HostBytes[];
+  readonly dropout: number;
+  /** What our dropout multiplies by in its first step. A peer takes it for that step, and then draws its own. */
+  readonly firstMask: HostBytes;
+  readonly adamW: { readonly learningRate: number; readonly eps: number };
+}
 
 export type Step = LinearStep | ConvolutionStep | AttentionStep | RowStep | TrainingStep | NetworkStep;
 

@@ -37,6 +37,7 @@ jobs:
       - run: npm ci
       - run: npm start
       - run: npm test
+      - run: npm run test:sweeps
       - run: npm run test:install -- test/install/git.test.ts
         if: ${{ !cancelled() }}
 

@@ -32,9 +32,10 @@ export interface FitCheckpointOptions {
   readonly onResume?: ((info: CheckpointInfo) => unknown) | null;
 }
 
-/** Everything that determines the batches of an epoch. */
+/** @internal Everything that determines the batches of an epoch. */
 type SavedBatching = BatchSettings & { readonly size: number };
 
+/** @internal */
 interface EpochProgress {
   readonly meter: MetricStats;
   skippedSteps: number;
@@ -50,6 +51,7 @@ interface SavedRun {
 
 const newEpoch = (): EpochProgress => ({ meter: {}, skippedSteps: 0, seconds: 0 });
 
+/** @internal */
 export class FitState {
   step = 0;
   epoch = 0;

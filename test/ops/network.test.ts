@@ -56,12 +56,15 @@ function lossAndGradients(device: Device): Promise<HostTensor[]> {
 const reference = await openDevice({ backend: "reference" });
 const expected = await lossAndGradients(reference).finally(() => reference.dispose());
 
-await describeEachDevice((device) => {
-  test("a transformer block's loss and gradients agree with the reference", async () => {
-    for (const [i, { data }] of (await lossAndGradients(device)).entries()) {
-      const wanted = Array.from(expected[i].data);
-      const error = Math.max(...wanted.map((value, j) => Math.abs(data[j] - value)));
-      expect(error / Math.max(...wanted.map(Math.abs)), `result ${i}`).toBeLessThan(1e-5);
-    }
-  });
-}, "reference");
+await describeEachDevice(
+  (device) => {
+    test("a transformer block's loss and gradients agree with the reference", async () => {
+      for (const [i, { data }] of (await lossAndGradients(device)).entries()) {
+        const wanted = Array.from(expected[i].data);
+        const error = Math.max(...wanted.map((value, j) => Math.abs(data[j] - value)));
+        expect(error / Math.max(...wanted.map(Math.abs)), `result ${i}`).toBeLessThan(1e-5);
+      }
+    });
+  },
+  ({ backend }) => backend !== "reference",
+);

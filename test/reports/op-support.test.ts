@@ -1,6 +1,6 @@
 // The unit project plans for a GPU without having one. The webgpu project must get the same page from a real device.
 import { openDevice } from "ggml-ts";
-import { expect, test } from "vitest";
+import { afterAll, expect, test, vi } from "vitest";
 import { Device } from "../../src/api/device.js";
 import type { Executable } from "../../src/backends/backend.js";
 import { CpuBackend } from "../../src/backends/cpu/backend.js";
@@ -20,7 +20,10 @@ function gpuThatOnlyPlans(): Device {
 
 // The planner has chosen each step's backend before any kernel is generated, which would take most of the time.
 if (!process.env.GGML_TS_TEST_GPU) {
-  for (const { prototype } of [CpuBackend, WebGpuBackend]) prototype.compile = () => ({ dispose() {} }) as Executable;
+  for (const { prototype } of [CpuBackend, WebGpuBackend]) {
+    const spy = vi.spyOn(prototype, "compile").mockImplementation(() => ({ dispose() {} }) as Executable);
+    afterAll(() => spy.mockRestore());
+  }
 }
 
 test("docs/ops.md names every op", () => {

@@ -15,8 +15,11 @@ const SETUPS: readonly DeviceOptions[] = process.env.GGML_TS_TEST_GPU
   : CPU_SETUPS;
 
 /** Declares the same tests for each backend and thread count. Await it at a test file's top level. */
-export async function describeEachDevice(declare: (device: Device) => void, exceptBackend?: string): Promise<void> {
-  for (const options of SETUPS.filter(({ backend }) => backend !== exceptBackend)) {
+export async function describeEachDevice(
+  declare: (device: Device) => void,
+  isWanted: (setup: DeviceOptions) => boolean = () => true,
+): Promise<void> {
+  for (const options of SETUPS.filter(isWanted)) {
     const title = `${options.backend} x ${options.threads}`;
     try {
       const device = await openDevice(options);

@@ -49,7 +49,7 @@ interface WeightOptions extends Pick<LoadOptions, "signal" | "onProgress"> {
   checkUnused(tensors: TensorUse): void;
 }
 
-/** Puts a model's weights on a device, and owns them. */
+/** @internal Puts a model's weights on a device, and owns them. */
 export class WeightLoader {
   readonly linearLayers = new LinearLayers();
   readonly weights: Weights[] = [];
@@ -167,7 +167,7 @@ function dtypeFor(role: WeightRole, stored: TensorInfo, type: WeightType | undef
   return role === "vocabulary" ? "q8_0" : type;
 }
 
-/** A source of one tensor: these parts concatenated along the first axis, in their common dtype or else in f32. */
+/** @internal One tensor: these parts concatenated along the first axis, in their common dtype or else in f32. */
 export function concatSource(checkpoint: TensorSource, parts: readonly TensorSpec[], find: FindTensor): TensorSource {
   const stored = parts.map((part) => checkTensor(part, find(part.name)));
   const [first] = stored;
