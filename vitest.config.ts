@@ -20,25 +20,27 @@ const inTest = (...names: string[]) => names.map((name) => `test/${name}.test.ts
 
 /** Long sweeps, and tests that start many processes. `npm test` leaves them to `npm run test:sweeps`. */
 const SWEEPS = inTest(
-  "api/types",
-  "cli/{chat,destinations,finetune,streams,test-ops,train}",
-  "compat/api/{allocator,finite-differences,gradients}",
+  "api/{memory-saving,types}",
+  "cli/{bench,chat,destinations,finetune,run,streams,test-ops,train}",
+  "compat/{opt,api/allocator,api/finite-differences,api/gradients}",
   "docs/{commands,examples}",
+  "formats/download",
   "fuzz/*",
   "kernels/{language-control,packing,quantized}",
-  "models/model-files",
-  "ops/{experts,gradients,pytorch-layouts}",
-  "{runtime,train}/processes",
+  "models/{attend,chat-template,long-jobs,model-files,token-limits}",
+  "ops/{experts,gradients,pytorch-layouts,regressions}",
+  "quantize/encoders",
+  "runtime/processes",
+  "train/{accuracy,processes}",
 );
 
 /** These mock a module, or count what the process holds. All other unit tests share their workers' imports and JIT code. */
 const ISOLATED = inTest(
   "api/{first-run,lifetime}",
-  "compat/{opt,opt-datasets,api/scheduler,api/tensors}",
-  "formats/{gguf-read,replace-file}",
-  "models/{abandoning,attend,registry,speech-windows}",
+  "compat/{opt-datasets,api/scheduler,api/tensors}",
+  "formats/replace-file",
+  "models/{abandoning,registry,speech-windows}",
   "plan/planner",
-  "quantize/encoders",
   "runtime/*",
 );
 
