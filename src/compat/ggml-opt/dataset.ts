@@ -84,7 +84,7 @@ export function ggml_opt_dataset_labels(dataset: GgmlOptDataset): GgmlTensor | n
   return checkDataset("ggml_opt_dataset_labels", dataset).labels;
 }
 
-/** Shuffles the first `idata` datapoints, or all if it is negative. Every new context repeats the same shuffles. */
+/** Datapoints from `idata` on stay put; pass -1 to move them all. Every new context repeats the same shuffles. */
 export function ggml_opt_dataset_shuffle(opt_ctx: GgmlOptContext, dataset: GgmlOptDataset, idata: number): void {
   const caller = "ggml_opt_dataset_shuffle";
   checkOptContext(caller, opt_ctx);

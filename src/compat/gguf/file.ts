@@ -66,7 +66,7 @@ export interface GgufInitParams {
   readonly ctx?: Ref<GgmlContext | null> | null;
 }
 
-/** Reads up to `len` bytes at `offset` into `output`, and returns their number. 0 means the end of the file. */
+/** Supplies a file's bytes, like POSIX `pread`. A short count is retried, and a count of 0 ends the file. */
 export type GgufReaderCallback<Data = unknown> = (
   userdata: Data,
   output: Uint8Array,

@@ -150,7 +150,7 @@ export function gguf_get_arr_str(ctx: GgufContext, key_id: number, i: number): s
   return itemAt("gguf_get_arr_str", Array.isArray(value) ? value : [value], i);
 }
 
-/** Returns the id that the key had, or -1 if it was absent. */
+/** Later keys' ids fall by one. The result is what `gguf_find_key` would have given before the call. */
 export function gguf_remove_key(ctx: GgufContext, key: string): number {
   return checkGguf("gguf_remove_key", ctx).replaceKey(checkString("gguf_remove_key", "the key", key), undefined);
 }
