@@ -11,8 +11,7 @@ import { lastUses, rootsTouchedBy } from "./backend.js";
 import type { GgmlBufferType } from "./device.js";
 import type { GgmlGraph } from "./graph.js";
 import { arenaBytes } from "./lower.js";
-import type { GgmlTensor } from "./tensor.js";
-import { freeStorage, GgmlBuffer, paddedSize, releaseTensor } from "./tensor.js";
+import { freeStorage, GgmlBuffer, type GgmlTensor, paddedSize, releaseTensor } from "./tensor.js";
 
 /** Assigns a graph's tensors to an allocator's buffers. */
 export interface BufferAssignment {
@@ -44,7 +43,7 @@ export class GgmlGraphAllocator {
   /** @internal Bytes needed in each buffer: visible tensors, tensors that cross a cut, and the arena. */
   measure(graph: GgmlGraph, { bufferOf, segments }: BufferAssignment): number[] {
     const needsMemory = visibleRoots(graph);
-    const last = lastUses(segments.flatMap((run) => run.nodes));
+    const last = lastUses(segments.flatMap((segment) => segment.nodes));
     let end = 0;
     for (const { nodes } of segments) {
       end += nodes.length;

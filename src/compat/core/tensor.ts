@@ -1,6 +1,6 @@
 // Tensor records, and the buffers that own their memory.
 //
-// A tensor's root is its `view_src`, or the tensor itself if it is no view. Only a root has storage. Each root is
+// A tensor's root is its `view_src`, or the tensor itself if it is not a view. Only a root has storage. Each root is
 // allocated separately, so a buffer is a list of tensors and not a range of addresses.
 
 import { Storage } from "../../backends/storage.js";
@@ -8,8 +8,7 @@ import { GgmlError, refuse } from "../../base/errors.js";
 import { roundUp } from "../../base/math.js";
 import { describeValue } from "../../base/values.js";
 import { bytesFor, type DType, elementCount, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
-import type { Layout, Shape } from "../../graph/layout.js";
-import { forEachOffset, isDense } from "../../graph/layout.js";
+import { forEachOffset, isDense, type Layout, type Shape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
 import { cast } from "../../ops/cast.js";
 import { checkShape } from "../../ops/checks.js";

@@ -13,8 +13,7 @@ import {
   snapshotLeaves,
 } from "../core/backend.js";
 import type { GgmlContext } from "../core/builder.js";
-import type { GgmlBufferType, GgmlDevice } from "../core/device.js";
-import { checkDevice } from "../core/device.js";
+import { checkDevice, type GgmlBufferType, type GgmlDevice } from "../core/device.js";
 import { mapPass } from "../core/functionalize.js";
 import { checkGraph, GgmlGraph } from "../core/graph.js";
 import { allocateBuffer, checkTensor, copyBytes, type GgmlBuffer, GgmlTensor } from "../core/tensor.js";

@@ -2,8 +2,7 @@
 import type { BackendName } from "../../backends/select.js";
 import { systemMemory } from "../../base/host/system.js";
 import { GGML_BACKEND_DEVICE_TYPE_CPU, GGML_BACKEND_DEVICE_TYPE_GPU } from "../constants.js";
-import type { Ref } from "../core/arguments.js";
-import { itemAt } from "../core/arguments.js";
+import { itemAt, type Ref } from "../core/arguments.js";
 import { type GgmlAnyBackend, GgmlBackend } from "../core/backend.js";
 import {
   bestDevice,
@@ -17,8 +16,7 @@ import {
   openGpuDevice,
 } from "../core/device.js";
 import { hasKernels } from "../core/lower.js";
-import type { GgmlBuffer } from "../core/tensor.js";
-import { checkTensor, type GgmlTensor } from "../core/tensor.js";
+import { checkTensor, type GgmlBuffer, type GgmlTensor } from "../core/tensor.js";
 import {
   ggml_backend_cpu_set_abort_callback,
   ggml_backend_cpu_set_n_threads,

@@ -2,7 +2,6 @@
 // the optimiser step. Each is built when first needed.
 import { GgmlError } from "../../base/errors.js";
 import * as C from "../constants.js";
-import { GGML_TENSOR_FLAG_LOSS, GGML_TENSOR_FLAG_PARAM, GGML_TYPE_F32 } from "../constants.js";
 import type { GgmlContext } from "../core/builder.js";
 import type { GgmlGraph } from "../core/graph.js";
 import type { GgmlTensor } from "../core/tensor.js";
@@ -66,7 +65,7 @@ export class TrainingGraphs {
     this.#state = state;
     const forward = ggml_graph_dup(this.#ctx, graph, true);
     ggml_build_forward_expand(forward, outputs);
-    const extra = forward.nodes.find(({ flags }) => flags & GGML_TENSOR_FLAG_LOSS);
+    const extra = forward.nodes.find(({ flags }) => flags & C.GGML_TENSOR_FLAG_LOSS);
     if (extra) {
       const advice = "add every term into outputs, and use GGML_OPT_LOSS_TYPE_SUM";
       throw new GgmlError("USAGE", `${caller}: ${extra} is flagged as a loss, but loss_type gives the loss; ${advice}`);
@@ -76,7 +75,7 @@ export class TrainingGraphs {
     this.objective = buildObjective(this.#ctx, lossType, outputs, divisor);
     const { loss, ncorrect } = this.objective;
     for (const result of [loss, ncorrect]) if (result) ggml_build_forward_expand(forward, result);
-    this.parameters = forward.nodes.filter(({ flags }) => flags & GGML_TENSOR_FLAG_PARAM);
+    this.parameters = forward.nodes.filter(({ flags }) => flags & C.GGML_TENSOR_FLAG_PARAM);
     this.#graphs.forward = forward;
   }
 
@@ -87,7 +86,7 @@ export class TrainingGraphs {
 
   accumulator(node: GgmlTensor): GgmlTensor | null {
     if (node === this.objective.loss) return this.#state.seed;
-    return node.flags & GGML_TENSOR_FLAG_PARAM ? this.#state.accumulator(node) : null;
+    return node.flags & C.GGML_TENSOR_FLAG_PARAM ? this.#state.accumulator(node) : null;
   }
 
   #withGradients(): GgmlGraph {
@@ -121,7 +120,7 @@ export class TrainingGraphs {
 
 /** The loss is computed in f32, and divided by `divisor`. */
 function buildObjective(ctx: GgmlContext, lossType: LossType, outputs: GgmlTensor, divisor: number): Objective {
-  const upcast = (x: GgmlTensor): GgmlTensor => (x.type === GGML_TYPE_F32 ? x : ggml_cast(ctx, x, GGML_TYPE_F32));
+  const upcast = (x: GgmlTensor): GgmlTensor => (x.type === C.GGML_TYPE_F32 ? x : ggml_cast(ctx, x, C.GGML_TYPE_F32));
   const labels = lossType.labels ? ggml_dup_tensor(ctx, outputs) : null;
   const unscaled = lossType.build(ctx, upcast(outputs), (labels && upcast(labels)) as GgmlTensor);
   const loss = divisor === 1 ? unscaled : ggml_scale(ctx, unscaled, 1 / divisor);

@@ -1,11 +1,9 @@
 // ggml-opt.h: AdamW and SGD, their hyperparameters, and the state that training keeps between graphs.
 import { GgmlError } from "../../base/errors.js";
 import { GGML_OPT_OPTIMIZER_TYPE_ADAMW, GGML_OPT_OPTIMIZER_TYPE_SGD, GGML_TYPE_F32 } from "../constants.js";
-import type { GgmlContext } from "../core/builder.js";
-import { denseTensor } from "../core/builder.js";
+import { denseTensor, type GgmlContext } from "../core/builder.js";
 import type { GgmlBufferType } from "../core/device.js";
-import type { GgmlTensor } from "../core/tensor.js";
-import { allocateBuffer, type GgmlBuffer } from "../core/tensor.js";
+import { allocateBuffer, type GgmlBuffer, type GgmlTensor } from "../core/tensor.js";
 import { ggml_set_name, ggml_set_zero } from "../ggml/tensor.js";
 import { ggml_backend_buffer_free } from "../ggml-backend/buffer.js";
 import { ggml_set_f32 } from "../ggml-cpu/elements.js";

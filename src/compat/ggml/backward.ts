@@ -2,8 +2,9 @@
 
 import { GgmlError } from "../../base/errors.js";
 import { describeValue } from "../../base/values.js";
-import { isFloat, isQuantized } from "../../dtypes/layout.js";
+import { isFloat } from "../../dtypes/layout.js";
 import { sameShape } from "../../graph/layout.js";
+import { isReal } from "../../ops/checks.js";
 import {
   GGML_OP_ADD,
   GGML_OP_CUSTOM,
@@ -26,7 +27,6 @@ import { ggml_set_f32 } from "../ggml-cpu/elements.js";
 const EXPAND = "ggml_build_backward_expand";
 
 const isParameter = (tensor: GgmlTensor): boolean => (tensor.flags & GGML_TENSOR_FLAG_PARAM) !== 0;
-const isDifferentiable = ({ dtype }: GgmlTensor): boolean => isFloat(dtype) || isQuantized(dtype);
 
 /**
  * Appends the gradients of the sum of the graph's losses. `grad_accs` is null, or has an entry for each node of the
@@ -130,7 +130,7 @@ function rootsBetween(
 ): Set<GgmlTensor> {
   const requiresGrad = new Set(parameters.map((parameter) => parameter.root));
   for (const node of forward) {
-    if (isDifferentiable(node) && node.src.some((source) => source && requiresGrad.has(source.root)))
+    if (isReal(node.dtype) && node.src.some((source) => source && requiresGrad.has(source.root)))
       requiresGrad.add(node.root);
   }
   const between = new Set(losses.map((loss) => loss.root));

@@ -12,8 +12,7 @@ import {
   GGML_TENSOR_FLAG_PARAM,
   GGML_TYPE_F32,
 } from "../constants.js";
-import type { Ref } from "../core/arguments.js";
-import { floatsAt } from "../core/arguments.js";
+import { floatsAt, type Ref } from "../core/arguments.js";
 import { GgmlContext } from "../core/builder.js";
 import { sprintf } from "../core/log.js";
 import { checkTensor, fillElements, type GgmlTensor } from "../core/tensor.js";
@@ -92,14 +91,14 @@ function rankOf({ ne }: GgmlTensor): number {
   return ne.findLastIndex((extent) => extent !== 1) + 1;
 }
 
-/** Makes the test that rows are dense, and that no gap comes before any axis from `first` up to `end`. */
+/** A contiguity predicate: rows and the axes in `[first, end)` must be dense. Other axes may have any stride. */
 function contiguity(caller: string, first: number, end: number): Query<boolean> {
   return query(caller, ({ dtype, ne, nb }) => {
     const { blockLength, blockBytes } = LAYOUTS[dtype];
     const innerBytes = first === 1 ? (ne[0] / blockLength) * blockBytes : ne[first - 1] * nb[first - 1];
-    const isPacked = (extent: number, i: number): boolean =>
+    const isDense = (extent: number, i: number): boolean =>
       extent === 1 || nb[first + i] === innerBytes * elementCount(ne.slice(first, first + i));
-    return (ne[0] === blockLength || nb[0] === blockBytes) && ne.slice(first, end).every(isPacked);
+    return (ne[0] === blockLength || nb[0] === blockBytes) && ne.slice(first, end).every(isDense);
   });
 }
 

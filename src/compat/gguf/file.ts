@@ -3,10 +3,10 @@
 
 import { checkInteger } from "../../base/checks.js";
 import { type ErrorCode, GgmlError } from "../../base/errors.js";
-import type { SyncSource } from "../../base/host/sync-files.js";
 import {
   appendSync,
   type SyncFiller,
+  type SyncSource,
   sourceOfDescriptor,
   withSourceOfFile,
   writeAtomicallySync,
@@ -22,8 +22,7 @@ import { localPath } from "../../formats/locate.js";
 import { damaged, type FileInfo, quote, truncated } from "../../formats/messages.js";
 import { storedBytes, unknownTypeError } from "../../formats/tensors/lazy-tensor.js";
 import { GGML_LOG_LEVEL_ERROR, GGML_MAX_DIMS } from "../constants.js";
-import type { Ref } from "../core/arguments.js";
-import { bytesAt, typeOf } from "../core/arguments.js";
+import { bytesAt, type Ref, typeOf } from "../core/arguments.js";
 import { denseTensor, GgmlContext } from "../core/builder.js";
 import { logLines } from "../core/log.js";
 import { GgmlTensor, writeBytes } from "../core/tensor.js";

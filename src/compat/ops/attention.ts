@@ -20,8 +20,7 @@ import {
   GGML_OP_SOFT_MAX_BACK,
   GGML_PREC_DEFAULT,
 } from "../constants.js";
-import type { GgmlContext } from "../core/builder.js";
-import { amendOp, buildOp, operationOf } from "../core/builder.js";
+import { amendOp, buildOp, type GgmlContext, operationOf } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
 import { asVector, checkSameShape, repeatAxis, withInplace } from "./operands.js";
 

@@ -36,38 +36,38 @@ export function withChannels(name: string, x: Node, channels: number): Node {
 }
 
 /** C's division rounds towards zero, so a kernel that overhangs by less than a stride still gives one output. */
-export function slidingOver(data: Shape, kernel: Shape, params: ConvParams): SlidingWindow {
+export function convWindow(data: Shape, kernel: Shape, params: ConvParams): SlidingWindow {
   if (kernel.includes(0)) refuse("SHAPE", `the kernel ${formatNe(kernel)} is empty`);
-  const slide = slidingWindow(kernel, params);
-  const outputSize = slack(data, slide).map((distance, axis) => Math.trunc(distance / slide.stride[axis]) + 1);
+  const window = slidingWindow(kernel, params);
+  const outputSize = slack(data, window).map((distance, axis) => Math.trunc(distance / window.stride[axis]) + 1);
   const axis = outputSize.findIndex((count) => count < 1);
-  if (axis < 0) return padForOutputSize(outputSize, data, slide);
+  if (axis < 0) return padForOutputSize(outputSize, data, window);
   const index = kernel.length - 1 - axis;
   const has = `the data has ${data[data.length - 1 - index]}, and a padding of ${params.padding[axis]}`;
-  refuse("SHAPE", `on ne[${index}] the kernel spans ${receptiveField(slide, axis)} elements, but ${has}`);
+  refuse("SHAPE", `on ne[${index}] the kernel spans ${receptiveField(window, axis)} elements, but ${has}`);
 }
 
 const SPATIAL_NAMES = ["length", "width, height", "width, height, depth"];
 
 /** Checks `[outputs, channels / groups, ...kernel]` against `[batch, channels, ...]`, in the terms of `ne`. */
-export function slidingFor(kernel: Node, data: Node, params: ConvParams, groups = 1): SlidingWindow {
+export function checkedConvWindow(kernel: Node, data: Node, params: ConvParams, groups = 1): SlidingWindow {
   checkReal("the data", data);
   const fits = (a: Shape, b: Shape): boolean =>
     b[1] === a[1] * groups && slack(b, slidingWindow(a.slice(2), params)).every((distance) => distance >= 0);
   const [a, b] = [kernel.shape, data.shape];
-  if (fits(a, b)) return slidingOver(b, a.slice(2), params);
+  if (fits(a, b)) return convWindow(b, a.slice(2), params);
 
   const reversed = (name: string, shape: Shape): string =>
     ` The ${name}'s axes look reversed: did you mean ${formatNe(shape.toReversed())}? ne is innermost first, the reverse of a shape in PyTorch or NumPy.`;
   let hint = "";
   if (fits(a, b.toReversed())) hint = reversed("data", b);
   else if (fits(a.toReversed(), b)) hint = reversed("kernel", a);
-  const slide = slidingWindow(a.slice(2), params);
-  const hasOutput = slack(b, slide).every((distance, axis) => distance > -slide.stride[axis]);
+  const window = slidingWindow(a.slice(2), params);
+  const hasOutput = slack(b, window).every((distance, axis) => distance > -window.stride[axis]);
   // With a long stride, C would take a reversed signal for a batch of single samples.
   const isReversedSignal = b.length === 3 && b[2] === 1 && fits(a, b.toReversed());
   const channelsMatch = b[1] === a[1] * groups;
-  if (channelsMatch && hasOutput && !isReversedSignal) return slidingOver(b, a.slice(2), params);
+  if (channelsMatch && hasOutput && !isReversedSignal) return convWindow(b, a.slice(2), params);
 
   const reason = channelsMatch
     ? `a kernel of ${a.slice(2).reverse().join(" x ")} does not fit into ${b.slice(2).reverse().join(" x ")}`

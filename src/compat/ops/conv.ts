@@ -13,10 +13,9 @@ import {
   GGML_OP_CONV_TRANSPOSE_1D,
   GGML_OP_CONV_TRANSPOSE_2D,
 } from "../constants.js";
-import type { GgmlContext } from "../core/builder.js";
-import { buildOp } from "../core/builder.js";
+import { buildOp, type GgmlContext } from "../core/builder.js";
 import { checkTensor, type GgmlTensor } from "../core/tensor.js";
-import { type ConvParams, convParams, formatNe, slidingFor, withChannels, withRank } from "./conv-geometry.js";
+import { type ConvParams, checkedConvWindow, convParams, formatNe, withChannels, withRank } from "./conv-geometry.js";
 import { ggml_permute } from "./views.js";
 
 /** The kernel `a` is ne[length, channels, outputs], and the data `b` ne[length, channels, batch]. */
@@ -43,14 +42,8 @@ export function ggml_conv_1d_dw(
   p0: number,
   d0: number,
 ): GgmlTensor {
-  return buildConv(
-    ctx,
-    "ggml_conv_1d_dw",
-    GGML_OP_CONV_2D_DW,
-    [a, b],
-    convParams([s0], [p0], [d0]),
-    lowerConv1dDepthwise,
-  );
+  const params = convParams([s0], [p0], [d0]);
+  return buildConv(ctx, "ggml_conv_1d_dw", GGML_OP_CONV_2D_DW, [a, b], params, lowerConv1dDepthwise);
 }
 
 export function ggml_conv_1d_dw_ph(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor, s0: number, d0: number): GgmlTensor {
@@ -110,14 +103,8 @@ export function ggml_conv_2d_dw(
   d0: number,
   d1: number,
 ): GgmlTensor {
-  return buildConv(
-    ctx,
-    "ggml_conv_2d_dw",
-    GGML_OP_CONV_2D_DW,
-    [a, b],
-    convParams([s1, s0], [p1, p0], [d1, d0]),
-    lowerConv2dDepthwise,
-  );
+  const params = convParams([s1, s0], [p1, p0], [d1, d0]);
+  return buildConv(ctx, "ggml_conv_2d_dw", GGML_OP_CONV_2D_DW, [a, b], params, lowerConv2dDepthwise);
 }
 
 /** If the data's channels are adjacent in memory, so are the result's. */
@@ -201,24 +188,21 @@ export function ggml_conv_transpose_1d(
   p0: number,
   d0: number,
 ): GgmlTensor {
-  return buildOp(ctx, {
-    name: "ggml_conv_transpose_1d",
-    op: GGML_OP_CONV_TRANSPOSE_1D,
-    src: [a, b],
-    params: convParams([s0], [p0], [d0]),
-    lower: (src, params) => lowerTransposed(1, src, params),
-  });
+  return buildConv(
+    ctx,
+    "ggml_conv_transpose_1d",
+    GGML_OP_CONV_TRANSPOSE_1D,
+    [a, b],
+    convParams([s0], [p0], [d0]),
+    (src, params) => lowerTransposed(1, src, params),
+  );
 }
 
 /** The kernel `a` is ne[width, height, outputs, channels], and the data `b` ne[width, height, channels, batch]. */
 export function ggml_conv_transpose_2d_p0(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor, stride: number): GgmlTensor {
-  return buildOp(ctx, {
-    name: "ggml_conv_transpose_2d_p0",
-    op: GGML_OP_CONV_TRANSPOSE_2D,
-    src: [a, b],
-    params: { stride },
-    lower: (src, params) => lowerTransposed(2, src, params),
-  });
+  return buildConv(ctx, "ggml_conv_transpose_2d_p0", GGML_OP_CONV_TRANSPOSE_2D, [a, b], { stride }, (src, params) =>
+    lowerTransposed(2, src, params),
+  );
 }
 
 /** C builds most convolutions from several ops. Here each is one node, labelled with the nearest `GGML_OP_*`. */
@@ -287,5 +271,5 @@ function lowerTransposed(axes: number, [a, b]: Node[], settings: TransposedSetti
 
 function convolve(kernel: Node, data: Node, params: ConvParams, groups = 1): Node {
   checkReal("the kernel", kernel);
-  return cast(conv(data, kernel, slidingFor(kernel, data, params, groups), groups), "f32");
+  return cast(conv(data, kernel, checkedConvWindow(kernel, data, params, groups), groups), "f32");
 }

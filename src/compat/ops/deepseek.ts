@@ -11,8 +11,7 @@ import {
   GGML_OP_DSV4_HC_PRE,
   GGML_OP_LIGHTNING_INDEXER,
 } from "../constants.js";
-import type { GgmlContext } from "../core/builder.js";
-import { buildOp } from "../core/builder.js";
+import { buildOp, type GgmlContext } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
 import { expectShape, repeatAxis } from "./operands.js";
 

@@ -2,10 +2,8 @@
 
 import { refuse } from "../../base/errors.js";
 import { broadcastsTo, sameShape } from "../../graph/layout.js";
-import type { Node } from "../../graph/node.js";
-import { asOp } from "../../graph/node.js";
+import { asOp, type Node } from "../../graph/node.js";
 import * as activations from "../../ops/activations.js";
-import { gelu, geluQuick, geluTanh, leakyRelu, relu, silu, siluDerivative, swish } from "../../ops/activations.js";
 import { cast } from "../../ops/cast.js";
 import {
   abs,
@@ -36,8 +34,7 @@ import { slice } from "../../ops/strided.js";
 import { reshape } from "../../ops/views.js";
 import * as C from "../constants.js";
 import { dtypeOf, enumEntry } from "../core/arguments.js";
-import type { GgmlContext } from "../core/builder.js";
-import { buildOp, operationOf } from "../core/builder.js";
+import { buildOp, type GgmlContext, operationOf } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
 import { type Builder, float, inOperandType, type OpSpec, tileCounts, upcast, withInplace } from "./operands.js";
 
@@ -121,7 +118,7 @@ export function ggml_leaky_relu(ctx: GgmlContext, a: GgmlTensor, negative_slope:
     src: [a],
     into: inplace ? a : undefined,
     params: negative_slope,
-    lower: ([x], slope) => inOperandType(x, (wide) => leakyRelu(wide, float("the slope", slope))),
+    lower: ([x], slope) => inOperandType(x, (wide) => activations.leakyRelu(wide, float("the slope", slope))),
   });
 }
 
@@ -131,7 +128,7 @@ export function ggml_silu_back(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): 
     name: "ggml_silu_back",
     op: C.GGML_OP_SILU_BACK,
     src: [a, b],
-    lower: ([g, x]) => inOperandType(g, (wide) => combineTiled(mul, wide, siluDerivative(upcast(x)))),
+    lower: ([g, x]) => inOperandType(g, (wide) => combineTiled(mul, wide, activations.siluDerivative(upcast(x)))),
   });
 }
 
@@ -244,14 +241,17 @@ interface GluParams {
 
 /** Each variant multiplies an activation of `x` by `gate`. */
 const GLU_OPS: Readonly<Record<number, (x: Node, gate: Node, params: GluParams) => Node>> = {
-  [C.GGML_GLU_OP_REGLU]: (x, gate) => mul(relu(x), gate),
-  [C.GGML_GLU_OP_GEGLU]: (x, gate) => mul(geluTanh(x), gate),
-  [C.GGML_GLU_OP_SWIGLU]: (x, gate) => mul(silu(x), gate),
-  [C.GGML_GLU_OP_GEGLU_ERF]: (x, gate) => mul(gelu(x), gate),
-  [C.GGML_GLU_OP_GEGLU_QUICK]: (x, gate) => mul(geluQuick(x), gate),
+  [C.GGML_GLU_OP_REGLU]: (x, gate) => mul(activations.relu(x), gate),
+  [C.GGML_GLU_OP_GEGLU]: (x, gate) => mul(activations.geluTanh(x), gate),
+  [C.GGML_GLU_OP_SWIGLU]: (x, gate) => mul(activations.silu(x), gate),
+  [C.GGML_GLU_OP_GEGLU_ERF]: (x, gate) => mul(activations.gelu(x), gate),
+  [C.GGML_GLU_OP_GEGLU_QUICK]: (x, gate) => mul(activations.geluQuick(x), gate),
   [C.GGML_GLU_OP_SWIGLU_OAI]: (x, gate, { alpha = 0, limit = 0 }) => {
     const bound = float("limit", limit);
-    return mul(swish(clamp(x, undefined, bound), float("alpha", alpha)), add(clamp(gate, -bound, bound), 1));
+    return mul(
+      activations.swish(clamp(x, undefined, bound), float("alpha", alpha)),
+      add(clamp(gate, -bound, bound), 1),
+    );
   },
 };
 

@@ -18,15 +18,14 @@ import { slice } from "../../ops/strided.js";
 import { flatten, moveAxis, permute, reshape, transpose } from "../../ops/views.js";
 import { GGML_OP_COL2IM_1D, GGML_OP_IM2COL, GGML_OP_IM2COL_3D, GGML_OP_IM2COL_BACK } from "../constants.js";
 import { dtypeOf } from "../core/arguments.js";
-import type { GgmlContext } from "../core/builder.js";
-import { buildOp } from "../core/builder.js";
+import { buildOp, type GgmlContext } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
 import {
   type ConvParams,
+  checkedConvWindow,
   convParams,
+  convWindow,
   formatNe,
-  slidingFor,
-  slidingOver,
   withChannels,
   withRank,
 } from "./conv-geometry.js";
@@ -53,7 +52,7 @@ export function ggml_im2col(
     lower: ([a, b], params) => {
       const rank = params.stride.length + 2;
       const data = withRank("the data", b, rank);
-      return im2col(data, slidingFor(rank === 4 ? a : flatten(a, 0, 1), data, params), params.type);
+      return im2col(data, checkedConvWindow(rank === 4 ? a : flatten(a, 0, 1), data, params), params.type);
     },
   });
 }
@@ -83,7 +82,7 @@ export function ggml_im2col_3d(
       // As in C, what is left over after the last whole item is ignored.
       const items = slice(b, 0, 0, b.shape[0] - (b.shape[0] % checkInteger("IC", params.channels, 1)));
       const data = withChannels("the data", items, params.channels);
-      return flatten(im2col(data, slidingOver(data.shape, a.shape.slice(1), params), params.type), 0, 1);
+      return flatten(im2col(data, convWindow(data.shape, a.shape.slice(1), params), params.type), 0, 1);
     },
   });
 }
@@ -111,11 +110,11 @@ export function ggml_im2col_back(
       const axes = params.stride.length;
       const whole = padShape(checkShape(params.ne).toReversed(), 4);
       const shape = whole.slice(-axes - 2);
-      const slide = slidingOver(shape, kernel.shape.slice(-axes), params);
-      const wanted = [shape[0], ...outputSize(shape, slide), shape[1] * elementCount(slide.kernel)];
+      const window = convWindow(shape, kernel.shape.slice(-axes), params);
+      const wanted = [shape[0], ...outputSize(shape, window), shape[1] * elementCount(window.kernel)];
       if (!sameShape(padShape(wanted, 4), g.shape))
         refuse("SHAPE", `data of ${formatNe(whole)} needs a gradient of ${formatNe(wanted)}, not ${formatNe(g.shape)}`);
-      return reshape(overlapAdd(moveAxis(reshape(cast(g, "f32"), wanted), -1, 1), shape, slide), whole);
+      return reshape(overlapAdd(moveAxis(reshape(cast(g, "f32"), wanted), -1, 1), shape, window), whole);
     },
   });
 }
@@ -131,20 +130,20 @@ export function ggml_col2im_1d(ctx: GgmlContext, a: GgmlTensor, s0: number, oc: 
       const [positions, depth] = withRank("the columns", x, 2).shape;
       const { channels, padding } = params;
       if (x.size === 0 || depth % checkInteger("oc", channels, 1) !== 0)
-        refuse("SHAPE", `the columns must be ne[kernel * ${channels},places], not ${formatNe([positions, depth])}`);
-      const slide = slidingWindow([depth / channels], params);
-      const length = receptiveField(slide, 0, positions) - 2 * padding;
+        refuse("SHAPE", `the columns must be ne[kernel * ${channels},positions], not ${formatNe([positions, depth])}`);
+      const window = slidingWindow([depth / channels], params);
+      const length = receptiveField(window, 0, positions) - 2 * padding;
       if (length < 1)
-        refuse("SHAPE", `a padding of ${padding} leaves nothing of ${receptiveField(slide, 0, positions)} elements`);
-      return withUpcast(transpose(x), (wide) => overlapAdd(wide, [channels, length], slide));
+        refuse("SHAPE", `a padding of ${padding} leaves nothing of ${receptiveField(window, 0, positions)} elements`);
+      return withUpcast(transpose(x), (wide) => overlapAdd(wide, [channels, length], window));
     },
   });
 }
 
 /** Unfolds `[batch, channels, ...spatial]` to `[batch, ...output positions, channels * kernel]`. */
-function im2col(data: Node, slide: SlidingWindow, type: number): Node {
-  const axes = slide.kernel.length;
-  const all = patches(data, slide);
+function im2col(data: Node, window: SlidingWindow, type: number): Node {
+  const axes = window.kernel.length;
+  const all = patches(data, window);
   const order = [...all.shape.keys()];
   const channelsLast = permute(all, [0, ...order.slice(-axes), ...order.slice(1, -axes)]);
   return cast(flatten(channelsLast, 1 + axes), dtypeOf(type));

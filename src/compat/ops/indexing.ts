@@ -21,8 +21,7 @@ import {
   GGML_OP_SET_ROWS,
 } from "../constants.js";
 import { bytesToElements } from "../core/arguments.js";
-import type { GgmlContext } from "../core/builder.js";
-import { buildOp } from "../core/builder.js";
+import { buildOp, type GgmlContext } from "../core/builder.js";
 import { checkTensor, type GgmlTensor } from "../core/tensor.js";
 import { float, inOperandType, type OpSpec, tileCounts, upcast, withInplace } from "./operands.js";
 

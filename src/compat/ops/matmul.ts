@@ -7,8 +7,7 @@ import { checkReal } from "../../ops/checks.js";
 import { dot, expertLinear, solveTriangular } from "../../ops/matmul.js";
 import { reshape, transpose } from "../../ops/views.js";
 import { GGML_OP_MUL_MAT, GGML_OP_MUL_MAT_ID, GGML_OP_OUT_PROD, GGML_OP_SOLVE_TRI } from "../constants.js";
-import type { GgmlContext } from "../core/builder.js";
-import { buildOp, operationOf } from "../core/builder.js";
+import { buildOp, type GgmlContext, operationOf } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
 import { expectShape, repeatAxis } from "./operands.js";
 

@@ -20,10 +20,8 @@ import { sum } from "../../ops/reduce.js";
 import { select } from "../../ops/strided.js";
 import { reshape } from "../../ops/views.js";
 import * as C from "../constants.js";
-import { GGML_OP_PAD, GGML_OP_PAD_REFLECT_1D } from "../constants.js";
 import { enumEntry } from "../core/arguments.js";
-import type { GgmlContext } from "../core/builder.js";
-import { buildOp } from "../core/builder.js";
+import { buildOp, type GgmlContext } from "../core/builder.js";
 import { checkTensor, type GgmlTensor } from "../core/tensor.js";
 import { type Builder, type OpSpec, tileCounts, withInplace } from "./operands.js";
 
@@ -155,7 +153,7 @@ function padBuilder<Args extends number[]>(
   return (ctx, a, ...args) =>
     buildOp(ctx, {
       name,
-      op: mode === "reflect" ? GGML_OP_PAD_REFLECT_1D : GGML_OP_PAD,
+      op: mode === "reflect" ? C.GGML_OP_PAD_REFLECT_1D : C.GGML_OP_PAD,
       src: [a],
       params: arrange(...args),
       lower: ([x], amounts) => cast(pad(x, amounts, mode), x.dtype),

@@ -14,8 +14,7 @@ import {
   GGML_OP_RMS_NORM,
   GGML_OP_RMS_NORM_BACK,
 } from "../constants.js";
-import type { GgmlContext } from "../core/builder.js";
-import { buildOp } from "../core/builder.js";
+import { buildOp, type GgmlContext } from "../core/builder.js";
 import type { GgmlTensor, Lowering } from "../core/tensor.js";
 import { type Builder, checkSameShape, withInplace } from "./operands.js";
 

@@ -1,14 +1,12 @@
 // Helpers that ggml.h's op builders share: `_inplace` variants, precision, shape checks and C's broadcasting by
 // repetition.
 import { refuse } from "../../base/errors.js";
-import type { Shape } from "../../graph/layout.js";
-import { formatShape, padShape, sameShape } from "../../graph/layout.js";
+import { formatShape, padShape, type Shape, sameShape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
 import { accumulator, cast } from "../../ops/cast.js";
 import { checkReal, isReal } from "../../ops/checks.js";
 import { expand, reshape, unsqueeze } from "../../ops/views.js";
-import type { GgmlContext } from "../core/builder.js";
-import { buildOp, type OpDefinition } from "../core/builder.js";
+import { buildOp, type GgmlContext, type OpDefinition } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
 
 export type Builder<Args extends unknown[] = []> = (ctx: GgmlContext, a: GgmlTensor, ...args: Args) => GgmlTensor;

@@ -19,8 +19,7 @@ import {
   GGML_OP_SSM_CONV,
   GGML_OP_SSM_SCAN,
 } from "../constants.js";
-import type { GgmlContext } from "../core/builder.js";
-import { buildOp } from "../core/builder.js";
+import { buildOp, type GgmlContext } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
 import { expectShape, repeatAxis } from "./operands.js";
 

@@ -1,8 +1,7 @@
 // ggml.h: pooling and interpolation.
 import { checkInteger, checkNumber } from "../../base/checks.js";
 import { refuse } from "../../base/errors.js";
-import type { Shape } from "../../graph/layout.js";
-import { sameShape } from "../../graph/layout.js";
+import { type Shape, sameShape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
 import { gradientThrough } from "../../ops/autograd.js";
 import { cast, withUpcast } from "../../ops/cast.js";
@@ -33,8 +32,7 @@ import {
   GGML_SCALE_MODE_COUNT,
   GGML_SCALE_MODE_NEAREST,
 } from "../constants.js";
-import type { GgmlContext } from "../core/builder.js";
-import { buildOp } from "../core/builder.js";
+import { buildOp, type GgmlContext } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
 import { formatNe } from "./conv-geometry.js";
 
@@ -170,11 +168,11 @@ function pool(x: Node, { op, kernel, stride, padding }: PoolParams): Node {
       "SHAPE",
       `a window of ${formatNe(kernel)} with a padding of [${padding.toReversed()}] does not fit into ${formatNe(x.shape)}`,
     );
-  const slide = padForOutputSize(outputSize, x.shape, symmetric);
-  if (op === GGML_OP_POOL_MAX) return maxOverWindows(cast(x, "f32"), slide, MIN_FLOAT);
+  const window = padForOutputSize(outputSize, x.shape, symmetric);
+  if (op === GGML_OP_POOL_MAX) return maxOverWindows(cast(x, "f32"), window, MIN_FLOAT);
   if (op !== GGML_OP_POOL_AVG) refuse("ARGUMENT", `op must be GGML_OP_POOL_MAX or GGML_OP_POOL_AVG, not ${op}`);
   // C's average includes the padding in two dimensions, but not in one.
-  return meanOverWindows(cast(x, "f32"), slide, axes === 2 ? slide.padding : [[0, 0]]);
+  return meanOverWindows(cast(x, "f32"), window, axes === 2 ? window.padding : [[0, 0]]);
 }
 
 function resizeTo(ctx: GgmlContext, name: string, a: GgmlTensor, shape: Shape, mode: number): GgmlTensor {

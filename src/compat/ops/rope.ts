@@ -16,8 +16,7 @@ import {
   GGML_ROPE_TYPE_NORMAL,
   GGML_ROPE_TYPE_VISION,
 } from "../constants.js";
-import type { GgmlContext } from "../core/builder.js";
-import { amendOp, buildOp } from "../core/builder.js";
+import { amendOp, buildOp, type GgmlContext } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
 
 /** The arguments that end each of C's longer builders. */

@@ -11,8 +11,7 @@ import {
   GGML_OP_OPT_STEP_ADAMW,
   GGML_OP_OPT_STEP_SGD,
 } from "../constants.js";
-import type { GgmlContext } from "../core/builder.js";
-import { buildOp } from "../core/builder.js";
+import { buildOp, type GgmlContext } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
 import { asVector, checkSameShape } from "./operands.js";
 

@@ -18,8 +18,7 @@ import {
   GGML_OP_WIN_PART,
   GGML_OP_WIN_UNPART,
 } from "../constants.js";
-import type { GgmlContext } from "../core/builder.js";
-import { buildOp } from "../core/builder.js";
+import { buildOp, type GgmlContext } from "../core/builder.js";
 import type { GgmlTensor } from "../core/tensor.js";
 import { formatNe, withRank } from "./conv-geometry.js";
 import { withInplace } from "./operands.js";
