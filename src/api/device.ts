@@ -47,7 +47,7 @@ export interface DeviceOptions {
   /** How many threads compute, counting the caller's. The default is the number of cores that this process may use. */
   readonly threads?: number;
   readonly debug?: {
-    /** A run that would output or store a NaN is rejected instead, naming the op that produced it. It runs twice. */
+    /** Rejects a run that would output or store a NaN, naming the op that produced it. Each run is computed twice. */
     readonly nanCheck?: boolean;
     /** False turns kernel fusion off, so that each op is its own kernel. */
     readonly fusion?: boolean;
@@ -79,9 +79,7 @@ export interface VariableOptions {
   readonly name?: string;
   /** See `Variable.frozen`. The default is false. */
   readonly frozen?: boolean;
-  /**
-   * On a GPU device, keeps the variable in the CPU's memory, and runs the ops that use it there. The default is false.
-   */
+  /** On a GPU device, keeps the variable in CPU memory, and runs the ops that use it there. The default is false. */
   readonly onCpu?: boolean;
 }
 
@@ -377,9 +375,7 @@ export class Variable<D extends DType = DType> extends Tensor<D> {
   }
 }
 
-/**
- * Variables by name. A `Weights` is itself a `TensorSource`, so it can be saved to a file or loaded on another device.
- */
+/** Variables by name. A `Weights` is a `TensorSource`, so it can be saved to a file or loaded on another device. */
 export class Weights implements TensorSource, Iterable<[string, Variable]> {
   readonly #variables: ReadonlyMap<string, Variable>;
 

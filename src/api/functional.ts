@@ -103,9 +103,9 @@ export function l2Normalize(x: Tensor, options: L2NormalizeOptions = {}): Tensor
 export interface YarnOptions {
   /** The context length that the model was trained with. */
   readonly originalLength: number;
-  /** A pair that makes at least this many turns in the original length is not scaled. The default is 32. */
+  /** A pair that makes at least this many rotations in the original length is not scaled. The default is 32. */
   readonly betaFast?: number;
-  /** A pair that makes at most this many turns is scaled in full. The default is 1. */
+  /** A pair that makes at most this many rotations is scaled in full. The default is 1. */
   readonly betaSlow?: number;
   /** The extrapolation factor: how far the high frequencies escape scaling, from 0 to 1. The default is 1. */
   readonly strength?: number;

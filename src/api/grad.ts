@@ -1,7 +1,7 @@
 // The public side of autograd: `grad`, custom VJPs and activation checkpointing.
 import { refuse } from "../base/errors.js";
 import { describeValue, mapTree } from "../base/values.js";
-import { isQuantized } from "../dtypes/layout.js";
+import { isFloat } from "../dtypes/layout.js";
 import { formatShape, sameShape } from "../graph/layout.js";
 import { asOp, type Node, reachable } from "../graph/node.js";
 import { backward, isRecomputed, recomputed } from "../ops/autograd.js";
@@ -21,14 +21,11 @@ export type Gradients<Parameters> = Parameters extends Tensor
       ? { -readonly [K in keyof Parameters]: Gradients<Parameters[K]> }
       : Parameters;
 
-/**
- * The node to differentiate for. For a variable that the program has written, it is the latest version that the loss
- * uses.
- */
+/** The node to differentiate with respect to. For a written variable, it is the latest version that the loss uses. */
 function targetFor(parameter: unknown, path: string, loss: Node): Node {
   const role = path === "" ? "the parameter" : `parameter "${path}"`;
   const node = nodeOf(parameter, role);
-  if (!isReal(node.dtype) || isQuantized(node.dtype)) {
+  if (!isFloat(node.dtype)) {
     refuse("DTYPE", `${role} is ${node.dtype}, and only floating-point tensors have gradients; leave it out`);
   }
   if (isRecomputed(node)) {

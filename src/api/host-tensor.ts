@@ -77,9 +77,7 @@ export class HostTensor<D extends DType = DType> implements HostValues {
     );
   }
 
-  /**
-   * The dtype, the shape and the values, as `console.log` shows them. A large tensor shows only the ends of each axis.
-   */
+  /** The dtype, shape and values, as `console.log` shows them. A large tensor shows only the ends of each axis. */
   toString(): string {
     const values = formatValues(this.dtype, this.shape, this.data);
     return `${this.dtype} ${formatShape(this.shape)}${this.shape.length > 1 ? "\n" : " "}${values}`;

@@ -153,9 +153,7 @@ export function interpolate(x: Tensor, options: InterpolateOptions): Tensor {
   });
 }
 
-/**
- * im2col: the patches of `[batch, channels, height, width]` as columns, `[batch, channels * kernel elements, patches]`.
- */
+/** im2col: the patches of `[batch, channels, height, width]` as `[batch, channels * kernel elements, patches]`. */
 export function unfold(x: Tensor, kernel: PerAxis, options: PatchOptions = {}): Tensor {
   return build("unfold", () => sliding.unfold(nodeOf(x, "the input"), kernel, checkOptions(options, PATCH_OPTIONS)));
 }

@@ -52,9 +52,7 @@ export function build(name: string, make: () => Node): Tensor {
   });
 }
 
-/**
- * @internal `build` for an op that takes fewer arguments than PyTorch's. An overload hides the surplus from the types.
- */
+/** @internal `build` for an op with fewer arguments than PyTorch's. An overload hides the surplus from the types. */
 export function buildStrict(name: string, surplus: readonly unknown[], advice: string, make: () => Node): Tensor {
   return build(name, () => {
     checkNoSurplus(surplus, advice);
@@ -119,7 +117,7 @@ export class Tensor<D extends DType = DType> {
     return this.#node;
   }
 
-  /** Exists only in the types. A method is bivariant, so a tensor of unknown dtype fits any, but no i32 fits an f32. */
+  /** A type-level brand. Methods are bivariant, so `Tensor` fits `Tensor<"f32">`, but `Tensor<"i32">` does not. */
   protected hasDType?(dtype: D): void;
 
   get dtype(): DType {
@@ -485,7 +483,7 @@ export class Tensor<D extends DType = DType> {
   /** This tensor with `slice(axis, start, end, step)` replaced by `values`, which are broadcast and converted. */
   sliceScatter(values: Tensor, axis: number, start?: number, end?: number, step?: number): Tensor {
     return build("sliceScatter", () =>
-      rearrange.writeSlice(this.node, nodeOf(values, "the values"), axis, start, end, step),
+      rearrange.sliceScatter(this.node, nodeOf(values, "the values"), axis, start, end, step),
     );
   }
   /** Like `sliceScatter`, for the view `asStrided(shape, strides, offset)`, whose elements must not overlap. */

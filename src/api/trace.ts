@@ -303,9 +303,7 @@ function namedTensors(values: readonly Node[], names: readonly string[] | undefi
 
 const MAX_LISTED_INPUTS = 8;
 
-/**
- * A missing input, or a plain array for one, shows only as a TypeError in the function, so the error lists the inputs.
- */
+/** A missing input, or a plain array for one, surfaces as a TypeError in `body`, so the error lists the inputs. */
 function callBody<Inputs, Outputs>(body: (inputs: Inputs) => Outputs, inputs: Inputs): Outputs {
   try {
     return body(inputs);

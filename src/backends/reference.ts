@@ -4,7 +4,7 @@ import { GgmlError, throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
 import { HostView } from "../graph/host-view.js";
 import type { Node } from "../graph/node.js";
-import { IndexFault, indexError } from "../ops/indexing.js";
+import { IndexOutOfRange, indexError } from "../ops/indexing.js";
 import type { Backend, Executable, Regions, Segment } from "./backend.js";
 import { allocate, type Block } from "./heap.js";
 
@@ -49,7 +49,7 @@ class Interpreter implements Executable {
       const inputs = node.inputs.map((input) => this.#view(input));
       node.op.reference?.(this.#view(node), inputs, node.attrs);
     } catch (error) {
-      if (error instanceof IndexFault) throw indexError(node, error.index);
+      if (error instanceof IndexOutOfRange) throw indexError(node, error.index);
       if (error instanceof GgmlError)
         throw new GgmlError(error.code, `${node.userOp}: ${error.message}`, { cause: error.cause });
       if (!(error instanceof RangeError)) throw error;

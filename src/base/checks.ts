@@ -53,7 +53,7 @@ export function checkCallback<T>(name: ArgumentName, value: T): T {
   return value === undefined || typeof value === "function" ? value : refuseArgument(name, "a function", value);
 }
 
-/** JavaScript drops surplus arguments, and with them whatever code ported from PyTorch meant by them. */
+/** JavaScript would silently drop an argument that ported code relies on. Null passes, as Python's unset `None`. */
 export function checkNoSurplus(surplus: readonly unknown[], advice: string, owner?: string): void {
   const first = surplus.find((argument) => argument !== undefined && argument !== null);
   if (first !== undefined) refuse("ARGUMENT", `was given an argument too many, ${show(first)}; ${advice}`, owner);

@@ -10,7 +10,7 @@ import { gradientThrough } from "./autograd.js";
 import { accumulator, cast } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";
 import { add, eq, le, lt, mul, sub, tanh, where } from "./elementwise.js";
-import { asIndices, IndexFault } from "./indexing.js";
+import { asIndices, IndexOutOfRange } from "./indexing.js";
 import { iota, table } from "./leaves.js";
 import { dot } from "./matmul.js";
 import { concat } from "./rearrange.js";
@@ -145,7 +145,7 @@ export const attentionOp: Op<AttentionAttrs> = {
     const width = v.shape[3];
     for (let item = 0; item < batch; item++) {
       const [length] = lengths.at(item).read();
-      if (length < 0 || length > k.shape[2]) throw new IndexFault(length);
+      if (length < 0 || length > k.shape[2]) throw new IndexOutOfRange(length);
       for (let head = 0; head < heads; head++) {
         const kvHead = Math.floor(head / (heads / k.shape[1]));
         const [keys, values] = [k.at(item, kvHead).read(), v.at(item, kvHead).read()];

@@ -76,7 +76,7 @@ export function recomputed(args: readonly Node[], build: () => Node): Node {
   const value = build();
   const { inner, outer } = subgraphSince(firstId, [value]);
   for (const node of inner) checkpointedNodes.add(node);
-  // Weights are too large to copy. CSE may keep what is computed from weights alone, but that is seldom large.
+  // The CSE barrier is a copy, so weights skip it. Values computed from weights alone, seldom large, may be saved.
   const isWeight = (x: Node): boolean =>
     isQuantized(x.dtype) || (x.storage.is(stateOp) && isFloat(x.dtype) && !args.includes(x));
 

@@ -179,7 +179,7 @@ export function conv(x: Node, weight: Node, window: SlidingWindow, groups = 1, b
 }
 
 /** The transpose of `conv` for an input of `shape`. At stride 1, it is a convolution with the flipped weight. */
-export function convTranspose(values: Node, weight: Node, shape: Shape, window: SlidingWindow, groups = 1): Node {
+function convTranspose(values: Node, weight: Node, shape: Shape, window: SlidingWindow, groups = 1): Node {
   const { kernel, stride, padding } = window;
   const [outputs, channels] = [weight.shape[0] / groups, weight.shape[1]];
   const swapped = transpose(reshape(weight, [groups, outputs, channels, ...kernel]), 1, 2);
@@ -207,12 +207,12 @@ interface PhaseGroup {
 function phasesOf({ kernel, stride, dilation }: SlidingWindow, axis: number): PhaseGroup[] {
   let period = 1;
   while (period < kernel[axis] && (period * dilation[axis]) % stride[axis] !== 0) period++;
-  const run = (first: number, count: number): PhaseGroup => {
+  const group = (first: number, count: number): PhaseGroup => {
     return { first, count, taps: Math.ceil((kernel[axis] - first) / period), period };
   };
-  if (dilation[axis] > 1) return Array.from({ length: period }, (_, first) => run(first, 1));
+  if (dilation[axis] > 1) return Array.from({ length: period }, (_, first) => group(first, 1));
   const longer = kernel[axis] % period;
-  return [run(0, longer), run(longer, period - longer)].filter(({ count }) => count > 0);
+  return [group(0, longer), group(longer, period - longer)].filter(({ count }) => count > 0);
 }
 
 /**

@@ -54,7 +54,7 @@ function applyPromoted(op: Op<MapAttrs>, ...operands: Operand[]): Node {
 }
 
 /** Applies `op` with a floating-point result, whatever the operands are. */
-export function applyFloat(op: Op<MapAttrs>, ...operands: Operand[]): Node {
+function applyFloat(op: Op<MapAttrs>, ...operands: Operand[]): Node {
   return applyIn(op, operands, floatResult(promote(operands)));
 }
 

@@ -43,9 +43,7 @@ export function sinkhorn(logits: Node, eps: number, iterations: number): Node {
   return matrices;
 }
 
-/**
- * Hyper-connections: `start` `[..., to, size]`, plus `weights` `[..., to, from]` times `streams` `[..., from, size]`.
- */
+/** Hyper-connections: `start + weights @ streams`, for weights `[..., to, from]` and streams `[..., from, size]`. */
 export function mixStreams(streams: Node, weights: Node, start: Node): Node {
   return sumOfTerms(streams.shape[streams.rank - 2], start, (from) =>
     mul(cast(slice(streams, -2, from, from + 1), "f32"), slice(weights, -1, from, from + 1)),
@@ -94,9 +92,7 @@ export function timestepEmbedding(timesteps: Node, width: number, maxPeriod: num
   return padConstant(concat([cos(angles), sin(angles)], -1), [[0, width % 2]]);
 }
 
-/**
- * A step against `direction`, with decoupled weight decay. Hyperparameters are data, so one graph serves every step.
- */
+/** A descent step with decoupled weight decay. Hyperparameters are data, so one graph serves every step. */
 export function sgdUpdate(parameter: Node, direction: Node, rate: Node, decay: Node): Node {
   return sub(mul(parameter, sub(1, mul(rate, decay))), mul(rate, direction));
 }

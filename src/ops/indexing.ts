@@ -64,7 +64,7 @@ function forEachRow(
   const [lists, valueLists] = [indices.slices(1), values.slices(2)];
   for (const [item, rows] of table.slices(2).entries()) {
     for (const [i, index] of lists[item].read().entries()) {
-      if (index < 0 || index >= rows.shape[0]) throw new IndexFault(index);
+      if (index < 0 || index >= rows.shape[0]) throw new IndexOutOfRange(index);
       visit(rows.at(index), valueLists[item].at(i));
     }
   }
@@ -150,7 +150,7 @@ export function oneHot(indices: Node, classes: number): Node {
 }
 
 /** Thrown during a run by an op that meets a bad index. The backend turns it into `indexError` for that node. */
-export class IndexFault extends Error {
+export class IndexOutOfRange extends Error {
   readonly index: number;
 
   constructor(index: number) {

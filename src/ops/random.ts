@@ -13,9 +13,7 @@ export function uniform(key: Node, shape: Shape): Node {
   return draw(key, shape, ([word]) => unitFloat(word));
 }
 
-/**
- * The Box-Muller transform. The angle spans half a turn, where the sine has the same distribution as over a whole one.
- */
+/** The Box-Muller transform. The angle is within pi / 2 of zero, which gives the sine its full-circle distribution. */
 export function normal(key: Node, shape: Shape): Node {
   return draw(key, shape, ([first, second]) => {
     const angle = mul(cast(second, "f32"), Math.PI / 2 ** 32);

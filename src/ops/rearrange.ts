@@ -66,10 +66,10 @@ export function split(x: Node, sizes: number | readonly number[], along: number)
   });
 }
 
-/** `base` with one slice replaced by `values`: PyTorch's `slice_scatter`. */
-export function writeSlice(base: Node, values: Node, axis: number, start?: number, end?: number, step?: number): Node {
-  const range = sliceRange(base.shape, axis, start, end, step);
-  return asStridedScatter(base, values, sliceLayout(denseLayout(base.shape), range));
+/** `x` with one slice replaced by `values`. */
+export function sliceScatter(x: Node, values: Node, axis: number, start?: number, end?: number, step?: number): Node {
+  const range = sliceRange(x.shape, axis, start, end, step);
+  return asStridedScatter(x, values, sliceLayout(denseLayout(x.shape), range));
 }
 
 export type Padding = readonly (readonly [before: number, after: number])[];

@@ -35,8 +35,8 @@ export interface RopeFrequencies {
 }
 
 /**
- * YaRN (Peng and others, 2023) interpolates only the low frequencies. A pair that makes at least `betaFast` turns in
- * the original length is extrapolated, one that makes at most `betaSlow` is interpolated, and a ramp joins the two.
+ * YaRN (Peng and others, 2023) interpolates only the low frequencies. A pair that makes at least `betaFast` rotations
+ * in the original length is extrapolated, one that makes at most `betaSlow` is interpolated, and a ramp joins the two.
  */
 export interface Yarn {
   readonly originalLength: number;
@@ -159,12 +159,9 @@ function frequencyTable({ base, dimensions, positionScale, yarn, frequencyMap }:
 
 /** YaRN's correction range: the last pair that is wholly extrapolated, and the first that is wholly interpolated. */
 export function yarnRange(dimensions: number, base: number, yarn: Omit<Yarn, "strength">): [number, number] {
-  const pairWithTurns = (turns: number): number =>
-    ((dimensions / 2) * Math.log(yarn.originalLength / (2 * Math.PI * turns))) / Math.log(base);
-  return [
-    Math.max(0, Math.floor(pairWithTurns(yarn.betaFast))),
-    Math.min(dimensions - 1, Math.ceil(pairWithTurns(yarn.betaSlow))),
-  ];
+  const pairFor = (rotations: number): number =>
+    ((dimensions / 2) * Math.log(yarn.originalLength / (2 * Math.PI * rotations))) / Math.log(base);
+  return [Math.max(0, Math.floor(pairFor(yarn.betaFast))), Math.min(dimensions - 1, Math.ceil(pairFor(yarn.betaSlow)))];
 }
 
 /** YaRN also scales the rotated part, to keep attention as sharp over the longer context. */

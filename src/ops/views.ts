@@ -178,9 +178,7 @@ export type Vjp = (g: Node, y: Node) => readonly (Node | undefined)[];
 
 const withGradientOp = identityOp<Vjp>("withGradient", (g, node) => [undefined, ...node.attrs(g, node)]);
 
-/**
- * A custom VJP: the backward pass skips the nodes that computed `value`, and `rule` gives the gradients of `inputs`.
- */
+/** A custom VJP: the backward pass skips the nodes behind `value`, and `rule` gives the gradients of `inputs`. */
 export function withGradient(value: Node, inputs: readonly Node[], rule: Vjp): Node {
   return apply(withGradientOp, [value, ...inputs], rule);
 }

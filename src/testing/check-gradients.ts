@@ -9,9 +9,10 @@ import { nodeOf, type Tensor } from "../api/tensor.js";
 import { checkInteger, checkNumber, checkOptions } from "../base/checks.js";
 import { GgmlError, refuse } from "../base/errors.js";
 import { fmix32, GOLDEN_RATIO } from "../base/math.js";
-import { type DType, isFloat, isQuantized } from "../dtypes/layout.js";
+import { type DType, isFloat } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
 import { asOp } from "../graph/node.js";
+import { isReal } from "../ops/checks.js";
 
 /**
  * An element is right if it is within `absolute + relative * |estimate|`. Both limits follow the coarser dtype of the
@@ -20,14 +21,12 @@ import { asOp } from "../graph/node.js";
 export interface GradientCheckOptions extends Tolerance {
   /** The number of points in each central difference. The default is 4. */
   readonly points?: 2 | 4;
-  /**
-   * The step between the points. The default is 2^-17; or 2^-6, where the function rounds its result to f32 or less.
-   */
+  /** The step between the points. The default is 2^-17, or 2^-6 if the function rounds its result to f32 or less. */
   readonly step?: number;
   /**
    * For a function with kinks or jumps, the slopes that an element of its result can have: `[0, 1]` for relu. An input
    * element whose estimate matches none of them is skipped. With or without this list, an element is also skipped if
-   * its gradient misses the estimate but lies between the one-sided slopes. Seeing that at a jump takes 4 points.
+   * its gradient misses the estimate but lies between the one-sided slopes. At a jump, that test needs 4 points.
    */
   readonly derivatives?: readonly number[];
   /** The most elements to check in each input, chosen at random. The default is all. */
@@ -74,7 +73,7 @@ export async function checkGradients(
   asOp("checkGradients", () => {
     if (!(device instanceof Device) || typeof forward !== "function" || !Array.isArray(inputs))
       refuse("ARGUMENT", "takes a device, a function, and an array of the function's inputs");
-    options = checkSettings(options);
+    options = checkGradientOptions(options);
   });
   return checkGradientsAgainst(device, forward, forward, inputs, options);
 }
@@ -106,7 +105,7 @@ export async function checkGradientsAgainst(
 
   await using reference = await openDevice({ backend: "reference" });
   const wide = given.map(inF64);
-  const feed = given.map((each, i) => (isFloat(each.dtype) || isQuantized(each.dtype) ? wide[i] : each));
+  const feed = given.map((each, i) => (isReal(each.dtype) ? wide[i] : each));
   const exact = reference.compile((tensors: Tensor[]) => unrounded(...tensors));
   const evaluate = (): Promise<HostTensor> => exact.run(feed);
   const centre = await evaluate().catch(explainReferenceFailure);
@@ -137,7 +136,7 @@ export async function checkGradientsAgainst(
   return reportOf(checked, skipped, mismatches, problems);
 }
 
-function checkSettings(options: GradientCheckOptions): GradientCheckOptions {
+function checkGradientOptions(options: GradientCheckOptions): GradientCheckOptions {
   const known = ["absolute", "relative", "points", "step", "derivatives", "samples", "seed"] as const;
   options = checkOptions(options, known);
   const { absolute = 0, relative = 0, points = 4, step = 1, derivatives = [] } = options;
@@ -164,7 +163,7 @@ export function weightedLoss(result: Tensor, seed: number): Tensor {
   return result.mul(tensor({ data: randomCotangent(result.size, seed), shape: result.shape })).sum();
 }
 
-/** Half of the samples have a non-zero gradient, or a sparse gradient would go almost unchecked. */
+/** Draws half of the samples from non-zero elements, so that a sparse gradient is still checked. */
 function samplePositions({ data }: HostTensor, samples: number, random: () => number): number[] {
   const all = [...data.keys()];
   if (all.length <= samples) return all;
@@ -224,7 +223,7 @@ export function uniform(seed: number): () => number {
   };
 }
 
-/** Central-difference stencils, by the number of points: the coefficient of the value so many steps from the centre. */
+/** Central-difference stencils, by the number of points. `steps` is a point's offset from the centre. */
 const STENCILS = {
   2: [
     { steps: -1, coefficient: -1 / 2 },
@@ -238,7 +237,7 @@ const STENCILS = {
   ],
 } as const;
 
-export interface DifferenceProbe {
+interface DifferenceProbe {
   /** The function's result, for the inputs' current contents. */
   evaluate(): Promise<HostTensor>;
   /** The result for the unperturbed inputs. */
@@ -248,7 +247,7 @@ export interface DifferenceProbe {
   readonly step: number;
 }
 
-export interface SlopeEstimate {
+interface SlopeEstimate {
   /** The derivative of the weighted sum. */
   readonly slope: number;
   /** At a kink or a jump, the least and the greatest slope between neighbouring points. */
@@ -257,9 +256,7 @@ export interface SlopeEstimate {
   readonly elementSlopes: readonly number[];
 }
 
-/**
- * Four secants tell a kink from smooth curvature, where they change evenly. Curvature must not excuse a wrong gradient.
- */
+/** The slopes to tolerate at a kink. Secants that change evenly mean smooth curvature, which gets no such allowance. */
 function boundsOf(secants: readonly number[], slope: number): [number, number] {
   const [least, greatest] = [Math.min(...secants), Math.max(...secants)];
   const unevenness = secants.slice(2).map((secant, i) => Math.abs(secant - 2 * secants[i + 1] + secants[i]));
@@ -268,7 +265,7 @@ function boundsOf(secants: readonly number[], slope: number): [number, number] {
 }
 
 /** Perturbs one element of an input, and restores it. */
-export async function estimate(probe: DifferenceProbe, data: Float64Array, position: number): Promise<SlopeEstimate> {
+async function estimate(probe: DifferenceProbe, data: Float64Array, position: number): Promise<SlopeEstimate> {
   const { centre, weights, points, step } = probe;
   const original = data[position];
   const slopes = new Map<number, number>();

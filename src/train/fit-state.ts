@@ -1,4 +1,4 @@
-// How far a run of `fit` has come and what it has measured, and saving and resuming both.
+// The progress and history of a `fit` run, and saving them to a checkpoint and resuming from it.
 import type { Checked } from "../base/checks.js";
 import { statusOf } from "../base/host/files.js";
 import { mapTree } from "../base/values.js";

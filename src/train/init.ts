@@ -9,7 +9,7 @@ import { GgmlError } from "../index.js";
 export type Initializer = (shape: readonly number[], random: () => number) => () => number;
 
 export interface KaimingOptions {
-  /** The default, root 2, suits ReLU. */
+  /** The default, `sqrt(2)`, suits ReLU. */
   readonly gain?: number;
   /** `"fanIn"`, the default, keeps the variance of activations, and `"fanOut"` that of gradients. */
   readonly mode?: "fanIn" | "fanOut";

@@ -24,7 +24,7 @@ export interface ForwardOptions {
   readonly training?: boolean;
 }
 
-/** A part of a network. It is a plain object, so any object of this form is one. */
+/** A module of a network. There is no base class: any object with these members is a layer. */
 export interface Layer<Parameters = unknown> {
   /** The Variables to train, nested in objects and arrays. */
   readonly parameters: Parameters;

@@ -1,7 +1,6 @@
 // Losses and metrics, and their running means over an epoch.
 import { checkChoice, checkOptions } from "../base/checks.js";
-import type { HostTensor } from "../index.js";
-import { arange, GgmlError, type LossOptions, type Tensor } from "../index.js";
+import { arange, GgmlError, type HostTensor, type LossOptions, type Tensor } from "../index.js";
 import { checkTensor, upcast } from "./parameters.js";
 
 /** PyTorch's `mse_loss`. The shapes must be equal, since broadcasting `[n, 1]` against `[n]` is a silent mistake. */
@@ -66,11 +65,11 @@ export interface RunningStats {
  */
 export type MetricStats = Record<string, RunningStats>;
 
-/** @internal Each metric has a value for each item, or one for them all. */
-export function accumulateMetrics(meter: MetricStats, metrics: Record<string, HostTensor>, items: number): void {
+/** @internal Adds a batch. Each metric holds either a value for each item, or their mean. */
+export function accumulateMetrics(byName: MetricStats, metrics: Record<string, HostTensor>, items: number): void {
   for (const [name, { data }] of Object.entries(metrics)) {
-    if (!Object.hasOwn(meter, name)) meter[name] = { samples: 0, items: 0, mean: 0, squares: 0 };
-    const stats = meter[name];
+    if (!Object.hasOwn(byName, name)) byName[name] = { samples: 0, items: 0, mean: 0, squares: 0 };
+    const stats = byName[name];
     const weight = items / data.length;
     for (const value of data) {
       const deviation = value - stats.mean;
@@ -84,8 +83,8 @@ export function accumulateMetrics(meter: MetricStats, metrics: Record<string, Ho
 }
 
 /** @internal */
-export function summarize(meter: MetricStats): Metrics {
-  const estimates = Object.entries(meter).map(([name, { samples, items, mean, squares }]) => [
+export function summarize(byName: MetricStats): Metrics {
+  const estimates = Object.entries(byName).map(([name, { samples, items, mean, squares }]) => [
     name,
     { mean, standardError: samples > 1 ? Math.sqrt(squares / (samples - 1) / items) : Number.NaN },
   ]);

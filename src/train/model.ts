@@ -2,8 +2,7 @@
 import { checkChoice, checkOptions } from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
 import { describeValue } from "../base/values.js";
-import type { Program, RunOptions, Tensors } from "../index.js";
-import { type Device, GgmlError, Tensor } from "../index.js";
+import { type Device, GgmlError, type Program, type RunOptions, Tensor, type Tensors } from "../index.js";
 import { batchSettings, checkDataset, type Dataset } from "./dataset.js";
 import { accumulateMetrics, type MetricStats, type Metrics, summarize } from "./metrics.js";
 import { checkTensor, upcast, variablesOf } from "./parameters.js";
@@ -115,7 +114,7 @@ export function deviceOf<Batch>(owner: string, model: Model<Batch>): Device {
 export interface LossOutputs {
   /** What is minimised. */
   readonly objective: Tensor;
-  /** Each has a value for each item, or is their mean. */
+  /** Each metric holds either a value for each item, or their mean. */
   readonly metrics: Record<string, Tensor>;
 }
 

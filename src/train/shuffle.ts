@@ -47,7 +47,7 @@ export async function shuffledBatches(
   };
 }
 
-/** Splits indices into pieces of `length`. The last may be shorter. */
+/** Splits indices into chunks of `length`. The last may be shorter. */
 export function splitIndices(indices: Uint32Array, length: number): Uint32Array[] {
   return Array.from({ length: Math.ceil(indices.length / length) }, (_, i) =>
     indices.subarray(i * length, (i + 1) * length),
