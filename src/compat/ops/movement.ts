@@ -50,7 +50,7 @@ export function ggml_repeat_4d(
   return repeatTo("ggml_repeat_4d", ctx, a, [ne3, ne2, ne1, ne0]);
 }
 
-/** Sums the tiles of `a` that have the shape of `b`. */
+/** The VJP of `ggml_repeat`: `a` is the gradient of its result, and `b` gives only its input's shape. */
 export function ggml_repeat_back(ctx: GgmlContext, a: GgmlTensor, b: GgmlTensor): GgmlTensor {
   const name = "ggml_repeat_back";
   return buildOp(ctx, {
