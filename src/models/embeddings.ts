@@ -9,6 +9,7 @@ import { arange, type Device, GgmlError, l2Normalize, type Program, type Tensor,
 import type { EmbeddingNetwork } from "./architecture.js";
 import type { ModelFiles } from "./files.js";
 import { LOAD_OPTIONS, type LoadedNetwork, type LoadNetworkOptions, loadNetwork } from "./load.js";
+import { lowerCase } from "./tokenizers/normalizers.js";
 import { checkTokens, type Tokenizer } from "./tokenizers/tokenizer.js";
 
 const POOLINGS = ["mean", "cls", "max", "last"] as const;
@@ -179,9 +180,8 @@ function prefixLength(pipeline: EmbeddingPipeline, tokenizer: Tokenizer): number
   return tokens.length - (tokens.at(-1) === tokenizer.encode("").at(-1) ? 1 : 0);
 }
 
-function preparedText({ prefix, lowerCase }: EmbeddingPipeline, text: string): string {
-  // sentence-transformers lower-cases each letter alone, where JavaScript gives a word's last sigma its final form.
-  return lowerCase ? (prefix + text).replaceAll("Σ", "σ").toLowerCase() : prefix + text;
+function preparedText(pipeline: EmbeddingPipeline, text: string): string {
+  return pipeline.lowerCase ? lowerCase(pipeline.prefix + text) : pipeline.prefix + text;
 }
 
 /** `[texts, tokens, width]` gives each text's vector. */

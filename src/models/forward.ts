@@ -85,12 +85,8 @@ export function createChunk(
       checkNoSurplus(extra, "it takes (layer, queries, keys, values, options)", "attend");
       checkLayer("attend", layer);
       const { window, ...rest } = checkOptions(options, ["window", "scale", "softcap", "sinks"]);
-      const {
-        keys,
-        values,
-        length,
-        causal = true,
-      } = updateCache(layer, newKeys.transpose(0, 1), newValues.transpose(0, 1));
+      const cached = updateCache(layer, newKeys.transpose(0, 1), newValues.transpose(0, 1));
+      const { keys, values, length, causal = true } = cached;
       const capacity = keys.shape[1];
       const isWindowed = window !== undefined && checkInteger("window", window, 1) < capacity;
       if (isWindowed && !causal) {

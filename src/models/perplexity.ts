@@ -62,13 +62,8 @@ export async function perplexity(
   const scoring = compileScoring(model.parts.device, model.parts.network);
   const losses = { count: 0, sum: 0, sumOfSquares: 0 };
   const feed = async (tokens: readonly number[], from: number, to: number, isScored: boolean): Promise<void> => {
-    for (const { offset, count, inputs } of splitIntoChunks(
-      tokens.slice(from, to),
-      from,
-      contextLength,
-      isScored,
-      true,
-    )) {
+    const chunks = splitIntoChunks(tokens.slice(from, to), from, contextLength, isScored, true);
+    for (const { offset, count, inputs } of chunks) {
       const targets = inputs.rows.map((row) => tokens[from + offset + row + 1] ?? 0);
       const result = await scoring.run({ ...inputs, targets, cache: session.cache }, { signal });
       for (const loss of (result.data as Float32Array).subarray(0, isScored ? count : 0)) {

@@ -1,6 +1,5 @@
-// Picks the next token from the logits, in transformers' order: biases, the repetition penalty, banned tokens and the
-// caller's hook, and then temperature, top-k, top-p (nucleus) and min-p. Each filter finds a threshold, so nothing is
-// sorted.
+// Picks the next token from the logits, in transformers' order: biases, repetition penalty, banned tokens, the caller's
+// hook, temperature, top-k, top-p (nucleus) and min-p. Each filter finds a threshold, so nothing is sorted.
 import { type Checked, checkCallback, checkFinite, checkInteger } from "../base/checks.js";
 import type { GenerationDefaults } from "../formats/transformers/generation.js";
 import { GgmlError } from "../index.js";

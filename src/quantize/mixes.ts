@@ -34,6 +34,9 @@ export type QuantizeType = Extract<PlainDType, `${string}f${string}`> | Quantize
 
 const ALIASES: Partial<Record<QuantizeType, QuantizeType>> = { q3_k: "q3_k_m", q4_k: "q4_k_m", q5_k: "q5_k_m" };
 
+/** The revision of ggml's block formats, for `general.quantization_version`. */
+export const QUANTIZATION_VERSION = 2;
+
 /** The values of `general.file_type`. */
 const FILE_TYPES: Partial<Record<QuantizeType, number>> = {
   f32: 0,

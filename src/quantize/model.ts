@@ -13,7 +13,7 @@ import { type LazyTensor, lazyTensorsOf, storedBytes } from "../formats/tensors/
 import { recode } from "../formats/tensors/recode.js";
 import { TensorTable } from "../formats/tensors/sources.js";
 import { convertTensors } from "./convert.js";
-import { type Mix, parseMix, type QuantizeType } from "./mixes.js";
+import { type Mix, parseMix, QUANTIZATION_VERSION, type QuantizeType } from "./mixes.js";
 import { chooseTypes, type TypeChoice, warningsFor } from "./tensor-types.js";
 
 export interface QuantizeOptions extends TransferOptions {
@@ -46,9 +46,6 @@ export interface QuantizedTensor extends TensorInfo, QuantizeOutcome {
 export interface QuantizeReport extends QuantizeOutcome {
   readonly tensors: readonly QuantizedTensor[];
 }
-
-/** The revision of ggml's block formats. */
-const QUANTIZATION_VERSION = 2;
 
 /**
  * Quantises a GGUF model, choosing each tensor's type as llama-quantize does. It streams, so memory does not grow with

@@ -1,3 +1,4 @@
+// A model's generation defaults, from generation_config.json or GGUF metadata, and its end-of-generation (EOG) tokens.
 import { show } from "../../base/values.js";
 import { type GgufInput, ggufValue } from "../gguf/metadata.js";
 import { isExtent } from "../tensors/lazy-tensor.js";
@@ -64,6 +65,9 @@ export const END_OF_TURN_TOKENS: ReadonlySet<string> = new Set([
   "<|end|>",
   "<end_of_turn>",
 ]);
+
+/** Some models, such as DeepSeek's, do not flag tokens such as <|User|> or <|fim_prefix|> as special. */
+export const looksLikeControl = (piece: string): boolean => /^<[|｜].*[|｜]>$/.test(piece);
 
 const EOG_TOKENS = [
   ...END_OF_TURN_TOKENS,

@@ -11,7 +11,7 @@ const LABEL = "the adapter";
 const FACTOR_NAME = /^(.+)\.weight\.lora_[ab]$/;
 
 /** By a linear layer's name in GGUF: `[rank, inputs]` and `[outputs, rank]`. */
-export type LoraFactors = Readonly<Record<string, { readonly a: Variable; readonly b: Variable }>>;
+type LoraFactors = Readonly<Record<string, { readonly a: Variable; readonly b: Variable }>>;
 
 const nameOf = (layer: string, factor: "a" | "b"): string => `${layer}.weight.lora_${factor}`;
 

@@ -1,5 +1,5 @@
-// The LoRA training loop, on `fit`: it creates the factors, gives it one padded sequence at a time, validates, and
-// checks that a checkpoint belongs to this run.
+// The LoRA training loop. It creates the factors, feeds `fit` one padded sequence at a time, validates, and checks that
+// a checkpoint belongs to this run.
 import type { Checked } from "../../base/checks.js";
 import { isRecord, show } from "../../base/values.js";
 import { openGguf } from "../../gguf.js";
@@ -154,11 +154,11 @@ export class Training {
     if (!(isRecord(user) && isRecord(user.finetune) && Array.isArray(user.validations))) {
       throw new GgmlError("FORMAT", `${path} exists, and is not a checkpoint of finetune; name another file`);
     }
-    const { hyperparameters: settings } = this.#model.parts;
+    const { hyperparameters } = this.#model.parts;
     // A checkpoint of version 1 has no hyperparameters.
-    const saved = isRecord(user.model) ? user.model : settings;
-    for (const key of Object.keys({ ...saved, ...settings })) {
-      const [then, now] = [saved[key], settings[key]].map((value) => JSON.stringify(value) ?? "unset");
+    const saved = isRecord(user.model) ? user.model : hyperparameters;
+    for (const key of Object.keys({ ...saved, ...hyperparameters })) {
+      const [then, now] = [saved[key], hyperparameters[key]].map((value) => JSON.stringify(value) ?? "unset");
       if (then === now) continue;
       const change = `another model, whose "${key}" was ${then}, not ${now}`;
       throw new GgmlError("ARGUMENT", `${path} was made with ${change}; resume with the same, or delete it`);

@@ -1,7 +1,7 @@
 // Greedy CTC decoding: take each frame's best letter, collapse repeats, and drop the blanks. The alphabet is read from
 // the files that transformers' Wav2Vec2CTCTokenizer saves.
 import { isRecord, show } from "../../base/values.js";
-import { Config } from "../../formats/transformers/config.js";
+import { Config, objectIn } from "../../formats/transformers/config.js";
 import type { ModelFolder } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
 
@@ -63,16 +63,11 @@ export async function readAlphabet(folder: ModelFolder): Promise<Alphabet> {
 
 /** Empty if there is no such file. */
 async function readObject(folder: ModelFolder, name: string): Promise<Record<string, unknown>> {
-  return asObject(name, (await folder.has(name)) ? await folder.json(name) : {});
-}
-
-function asObject(label: string, value: unknown): Record<string, unknown> {
-  if (isRecord(value)) return value;
-  throw new GgmlError("FORMAT", `${label} must be a JSON object, not ${show(value)}`);
+  return objectIn(name, (await folder.has(name)) ? await folder.json(name) : {});
 }
 
 function lettersIn(label: string, ids: unknown): [id: number, letter: string][] {
-  return Object.entries(asObject(label, ids)).map(([letter, id]) => {
+  return Object.entries(objectIn(label, ids)).map(([letter, id]) => {
     if (Number.isSafeInteger(id)) return [id as number, letter];
     throw new GgmlError("FORMAT", `${label} must give each letter an id, but has ${show(id)} for ${show(letter)}`);
   });

@@ -5,7 +5,7 @@
 // SentencePiece, and remove_extra_whitespaces and precompiled_charsmap only for its unigram model.
 import { show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
-import { END_OF_TURN_TOKENS, endOfGenerationIds } from "../../formats/transformers/generation.js";
+import { END_OF_TURN_TOKENS, endOfGenerationIds, looksLikeControl } from "../../formats/transformers/generation.js";
 import { parseDefinition, trimStart } from "../../formats/transformers/tokenizer-json.js";
 import type { GgufValue } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
@@ -30,7 +30,7 @@ import {
   wordPiece,
 } from "./subwords.js";
 import { Tokenizer } from "./tokenizer.js";
-import { looksLikeControl, NAMED_TOKENS, type TextCodec, tokenSplitter, wordAppender } from "./vocabulary.js";
+import { NAMED_TOKENS, type TextCodec, tokenSplitter, wordAppender } from "./vocabulary.js";
 
 /** How one kind of tokenizer encodes text that has no special tokens, and decodes its ordinary tokens. */
 interface TokenizerModel extends Pick<TextCodec, "prefixTokens" | "suffixTokens"> {
@@ -41,7 +41,7 @@ interface TokenizerModel extends Pick<TextCodec, "prefixTokens" | "suffixTokens"
   bytes(piece: string, startsText: boolean): Uint8Array;
 }
 
-type Metadata = ReadonlyMap<string, GgufValue>;
+type GgufValues = ReadonlyMap<string, GgufValue>;
 
 const TOKENIZER_MODELS = new Map<GgufValue, (vocab: GgufVocabulary) => TokenizerModel>([
   ["llama", sentencePieceBpe],
@@ -55,7 +55,7 @@ const utf8 = new TextEncoder();
 const TOKENIZER_JSON = "tokenizer.huggingface.json";
 
 /** A file holds a whole tokenizer.json where GGUF's own keys cannot describe its tokenizer. */
-export async function readGgufTokenizer(metadata: Metadata): Promise<Tokenizer> {
+export async function readGgufTokenizer(metadata: GgufValues): Promise<Tokenizer> {
   const definition = metadata.get(TOKENIZER_JSON);
   if (definition !== undefined) {
     const codec = await tokenizerJsonCodec(parseDefinition(TOKENIZER_JSON, parseJson(definition)));
@@ -80,7 +80,7 @@ function parseJson(text: GgufValue): unknown {
   }
 }
 
-export function tokenizerFromGguf(metadata: Metadata, given?: TextCodec): Tokenizer {
+export function tokenizerFromGguf(metadata: GgufValues, given?: TextCodec): Tokenizer {
   const build = modelBuilder(metadata.get("tokenizer.ggml.model"));
   const vocab = new GgufVocabulary(metadata);
   const declared = (role: string): number | undefined => vocab.declaredIds(role)[0];
@@ -97,7 +97,7 @@ export function tokenizerFromGguf(metadata: Metadata, given?: TextCodec): Tokeni
   });
 }
 
-function ggufTemplates(metadata: Metadata): Map<string, unknown> {
+function ggufTemplates(metadata: GgufValues): Map<string, unknown> {
   const templates = new Map<string, unknown>();
   for (const [key, value] of metadata) {
     const match = /^tokenizer\.chat_template(?:\.(.+))?$/.exec(key);

@@ -1,7 +1,7 @@
 // Builds a tokenizer from a tokenizer.json: its added tokens, normalizers, pre-tokenizers, model and decoders.
 import { isRecord, show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
-import { END_OF_TURN_TOKENS, endOfGenerationIds } from "../../formats/transformers/generation.js";
+import { END_OF_TURN_TOKENS, endOfGenerationIds, looksLikeControl } from "../../formats/transformers/generation.js";
 import { readTemplateFiles, resolveTokenizer, VOCABULARY_FILES } from "../../formats/transformers/tokenizer.js";
 import {
   type AddedToken,
@@ -16,14 +16,7 @@ import { type CompilePattern, normalizer, sequence } from "./normalizers.js";
 import { METASPACE, metaspaceSplitter, preTokenizer, WORD_CHARS } from "./pre-tokenizers.js";
 import { bpeMerge, byteFallback, fromByteLevel, type MergeRank, unigramEncoder, wordPiece } from "./subwords.js";
 import { Tokenizer } from "./tokenizer.js";
-import {
-  looksLikeControl,
-  NAMED_TOKENS,
-  type Segment,
-  type TextCodec,
-  tokenSplitter,
-  wordAppender,
-} from "./vocabulary.js";
+import { NAMED_TOKENS, type Segment, type TextCodec, tokenSplitter, wordAppender } from "./vocabulary.js";
 
 /** What we use of @huggingface/tokenizers, whose own declarations do not resolve under Node's module rules. */
 interface TokenizersLibrary {

@@ -7,7 +7,7 @@ import { charsmapOf, type JsonObject, trimEnd, trimStart } from "../../formats/t
 import { GgmlError } from "../../index.js";
 import { toByteLevel } from "./subwords.js";
 
-export type Normalizer = (text: string) => string;
+type Normalizer = (text: string) => string;
 /** Translates a pattern of tokenizer.json: `{ Regex }` in Oniguruma's syntax, or `{ String }`. */
 export type CompilePattern = (pattern: JsonObject) => RegExp;
 

@@ -9,7 +9,7 @@ import { type CompilePattern, patternOf } from "./normalizers.js";
 import { toByteLevel } from "./subwords.js";
 
 /** `startsText` is true for the part that begins where the whole text does. */
-export type PreTokenizer = (part: string, startsText: boolean) => string[];
+type PreTokenizer = (part: string, startsText: boolean) => string[];
 
 const { raw } = String;
 
@@ -41,7 +41,7 @@ const gpt4Words = (number: string): string =>
 const casedWords = (number: string, ending: string): string =>
   raw`${LEAD}${UPPER}*${LOWER}+${ending}|${LEAD}${UPPER}+${LOWER}*${ending}|${number}|${SYMBOLS}[\r\n/]*|${LINES_OR_SPACES}`;
 
-export interface GgufPreTokenizer {
+interface GgufPreTokenizer {
   readonly names: readonly string[];
   /** Each splits the parts that the previous one left. Text between matches is a part too. */
   readonly patterns: readonly string[];

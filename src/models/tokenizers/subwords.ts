@@ -77,8 +77,7 @@ export function unigramEncoder(
     longestByInitial[initial] = Math.max(longestByInitial[initial], piece.length);
   }
   return (word: string): number[] => {
-    // For each prefix of the word: its best score, and that path's last token and its start. -1 is an unknown
-    // character.
+    // For each prefix of the word: the best path's score, its last token (-1 if unknown), and where that token starts.
     const best = new Float64Array(word.length + 1).fill(Number.NEGATIVE_INFINITY, 1);
     const [starts, tokens] = [new Int32Array(best.length), new Int32Array(best.length)];
     const relax = (start: number, end: number, token: number, score: number): void => {

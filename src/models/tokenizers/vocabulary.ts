@@ -46,11 +46,6 @@ export const NAMED_TOKENS = {
   mask_token: "mask",
 };
 
-/** Some models, such as DeepSeek's, do not flag the tokens that start a turn as special. */
-export function looksLikeControl(piece: string): boolean {
-  return /^<[|｜].*[|｜]>$/.test(piece);
-}
-
 /** Splits a text at the given tokens, by leftmost-longest match. A match that `accepts` rejects stays text. */
 export function tokenSplitter(
   tokens: ReadonlyMap<string, number>,

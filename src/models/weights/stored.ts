@@ -1,7 +1,6 @@
 // Weight declarations. An architecture describes its weights as a tree of `stored.*` values. Loading takes two phases:
-// `prepare` requests and checks each tensor, and the `Deferred` that it returns builds the value once all have been
-// read. Linear layers load as functions, so that an architecture need not know how they are fused, quantised or
-// adapted.
+// `prepare` requests and checks each tensor, and the `Deferred` that it returns builds the value once all are read.
+// Linear layers load as functions, so an architecture need not know how they are fused, quantised or adapted.
 import { checkOptions } from "../../base/checks.js";
 import { isRecord, show } from "../../base/values.js";
 import { concat, type DType, GgmlError, type Tensor, tensor, type Variable, zeros } from "../../index.js";
@@ -63,7 +62,10 @@ export function prepareTree(context: DeclarationContext, tree: unknown): Deferre
   if (tree === undefined) return () => undefined;
   if (tree instanceof Stored) return tree.prepare(context);
   if (!Array.isArray(tree) && !isRecord(tree)) {
-    throw new GgmlError("ARGUMENT", `weights are declared with stored.tensor and its kin, not as ${show(tree)}`);
+    throw new GgmlError(
+      "ARGUMENT",
+      `weights are declared with stored.tensor, stored.linear and so on, not as ${show(tree)}`,
+    );
   }
   const branches = Object.entries(tree).map(([key, branch]) => [key, prepareTree(context, branch)] as const);
   return async () => {

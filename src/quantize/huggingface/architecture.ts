@@ -23,8 +23,8 @@ export interface TensorMapping {
   readonly transform?: (tensor: LazyTensor) => LazyTensor;
 }
 
-export interface Architecture {
-  /** GGUF keys, without the architecture's prefix. */
+export interface ArchitectureMapping {
+  /** GGUF keys, without the architecture's prefix. The converter adds the layer count, context and vocabulary size. */
   readonly hyperparameters: MetadataKeys;
   /** True for an embedding model, and false for a causal language model. */
   readonly isEncoder?: boolean;
@@ -43,7 +43,7 @@ export interface Architecture {
   readonly computedTensors: readonly LazyTensor[];
 }
 
-export type ReadArchitecture = (config: StrictConfig) => Architecture;
+export type ReadMapping = (config: StrictConfig) => ArchitectureMapping;
 
 /** Maps a module's weight and, if it has one, its bias. */
 export function mapModule(module: TensorMapping, biasLength?: number): TensorMapping[] {
@@ -53,7 +53,7 @@ export function mapModule(module: TensorMapping, biasLength?: number): TensorMap
 }
 
 /** False for unrelated weights in the config's folder, such as an adapter's. */
-export function belongsTo({ prefix }: Architecture, checkpoint: readonly TensorInfo[]): boolean {
+export function belongsTo({ prefix }: ArchitectureMapping, checkpoint: readonly TensorInfo[]): boolean {
   return checkpoint.some(
     ({ name }) => name.startsWith(prefix) || /^(wte|embed_tokens|embeddings\.word_embeddings)\.weight$/.test(name),
   );
@@ -61,7 +61,7 @@ export function belongsTo({ prefix }: Architecture, checkpoint: readonly TensorI
 
 /** The checkpoint under llama.cpp's names. Each of its tensors must be accounted for. */
 export async function renameTensors(
-  architecture: Architecture,
+  architecture: ArchitectureMapping,
   source: TensorSource,
   signal: AbortSignal | undefined,
 ): Promise<LazyTensor[]> {

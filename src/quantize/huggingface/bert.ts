@@ -1,8 +1,9 @@
+// Converts BERT's encoder, without its pooler or pre-training heads.
 import { ggufValue } from "../../formats/gguf/metadata.js";
-import { type Architecture, mapModule, type TensorMapping } from "./architecture.js";
+import { type ArchitectureMapping, mapModule, type TensorMapping } from "./architecture.js";
 import type { StrictConfig } from "./model-files.js";
 
-export function bert(config: StrictConfig): Architecture {
+export function bert(config: StrictConfig): ArchitectureMapping {
   const vocabularySize = config.count("vocab_size", 30_522);
   const context = config.count("max_position_embeddings", 512);
   const segments = config.count("type_vocab_size", 2);
@@ -20,8 +21,6 @@ export function bert(config: StrictConfig): Architecture {
 
   return {
     hyperparameters: {
-      block_count: layers,
-      context_length: context,
       embedding_length: hiddenSize,
       feed_forward_length: intermediateSize,
       "attention.head_count": heads,

@@ -28,20 +28,20 @@ import {
   isCausalIn,
 } from "../../formats/transformers/variants.js";
 import { convertTensors } from "../convert.js";
-import { parseMix } from "../mixes.js";
+import { parseMix, QUANTIZATION_VERSION } from "../mixes.js";
 import {
-  type Architecture,
+  type ArchitectureMapping,
   belongsTo,
   KEEP_NAMES,
   type MetadataKeys,
-  type ReadArchitecture,
+  type ReadMapping,
   renameTensors,
   withPrefix,
 } from "./architecture.js";
 import { bert } from "./bert.js";
 import { gpt2 } from "./gpt2.js";
 import { llama, qwen2, qwen3 } from "./llama.js";
-import { type ModelFiles, modelFilesOf, StrictConfig, type Warn } from "./model-files.js";
+import { type CheckpointFiles, modelFilesOf, StrictConfig, type Warn } from "./model-files.js";
 import { readVocabulary } from "./vocabulary.js";
 
 export interface ConvertOptions extends GgufWriteOptions {
@@ -52,9 +52,7 @@ export interface ConvertOptions extends GgufWriteOptions {
 }
 
 /** Keyed by `model_type` in config.json, which for these is also llama.cpp's architecture name. */
-const ARCHITECTURES: ReadonlyMap<string, ReadArchitecture> = new Map(
-  Object.entries({ llama, qwen2, qwen3, gpt2, bert }),
-);
+const ARCHITECTURES: ReadonlyMap<string, ReadMapping> = new Map(Object.entries({ llama, qwen2, qwen3, gpt2, bert }));
 
 const F16_EXPONENT = 0x7c;
 
@@ -100,10 +98,11 @@ export async function convertToGguf(
   const usage = architecture && (await usageKeys(architecture, files, config, warn));
   const checkpoint = await openSafetensors(source, { signal, onProgress });
 
-  async function toLlamaCpp(known: Architecture): Promise<{ keys: MetadataKeys; tensors: TensorSource }> {
+  async function toLlamaCpp(known: ArchitectureMapping): Promise<{ keys: MetadataKeys; tensors: TensorSource }> {
     const tensors = new TensorTable("the converted model", await renameTensors(known, checkpoint, signal));
     const vocabulary = await readVocabulary(files, config, known.vocabularySize, warn);
-    const hyperparameters = withPrefix(name, { ...known.hyperparameters, ...usage, vocab_size: known.vocabularySize });
+    const own = { block_count: known.layers, context_length: known.contextLength, ...known.hyperparameters };
+    const hyperparameters = withPrefix(name, { ...own, ...usage, vocab_size: known.vocabularySize });
     const sampling = defaultsAsGguf((await files.json("generation_config.json")) ?? config, warn);
     return { keys: { ...sampling, ...hyperparameters, ...vocabulary }, tensors };
   }
@@ -132,7 +131,7 @@ export async function convertToGguf(
     const metadata = {
       "general.architecture": architecture && !isKnown ? "unknown" : name,
       "general.file_type": parseMix(chosen).fileType,
-      "general.quantization_version": 2,
+      "general.quantization_version": QUANTIZATION_VERSION,
       ...keys,
     };
     const converted = convertTensors(tensors, (tensor) => typeOf(tensor, chosen));
@@ -148,8 +147,8 @@ export async function convertToGguf(
 
 /** The keys for a decoder's causal mask, or for an encoder's pooling. */
 async function usageKeys(
-  architecture: Architecture,
-  files: ModelFiles,
+  architecture: ArchitectureMapping,
+  files: CheckpointFiles,
   config: StrictConfig,
   warn: Warn,
 ): Promise<MetadataKeys> {

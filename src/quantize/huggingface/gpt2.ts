@@ -1,9 +1,10 @@
+// Converts GPT-2, whose linear layers are transposed on the way.
 import { ggufValue } from "../../formats/gguf/metadata.js";
 import { transposed } from "../../formats/transformers/rearrange.js";
-import { type Architecture, mapModule, type TensorMapping } from "./architecture.js";
+import { type ArchitectureMapping, mapModule, type TensorMapping } from "./architecture.js";
 import type { StrictConfig } from "./model-files.js";
 
-export function gpt2(config: StrictConfig): Architecture {
+export function gpt2(config: StrictConfig): ArchitectureMapping {
   const vocabularySize = config.count("vocab_size", 50_257);
   // transformers also accepts the keys that other models use, and prefers them.
   const context = config.count("max_position_embeddings", config.count("n_positions", 1024));
@@ -24,8 +25,6 @@ export function gpt2(config: StrictConfig): Architecture {
 
   return {
     hyperparameters: {
-      block_count: layers,
-      context_length: context,
       embedding_length: hiddenSize,
       feed_forward_length: intermediateSize,
       "attention.head_count": heads,

@@ -4,7 +4,7 @@ import { type LazyTensor, lazyTensorsOf } from "../../formats/tensors/lazy-tenso
 import { tensorsOf } from "../../formats/tensors/sources.js";
 import { type Config, readRopeScaling } from "../../formats/transformers/config.js";
 import { interleaveRopeHalves } from "../../formats/transformers/rearrange.js";
-import { type Architecture, type MetadataKeys, mapModule, type TensorMapping } from "./architecture.js";
+import { type ArchitectureMapping, type MetadataKeys, mapModule, type TensorMapping } from "./architecture.js";
 import type { StrictConfig } from "./model-files.js";
 
 interface LlamaVariant {
@@ -18,21 +18,21 @@ interface LlamaVariant {
   readonly defaultContext: number;
 }
 
-export function llama(config: StrictConfig): Architecture {
+export function llama(config: StrictConfig): ArchitectureMapping {
   const [bias, mlpBias] = [config.flag("attention_bias", false), config.flag("mlp_bias", false)];
   return decoder(config, { qkvBias: bias, outputBias: bias, mlpBias, interleavedRope: true, defaultContext: 2048 });
 }
 
-export function qwen2(config: StrictConfig): Architecture {
+export function qwen2(config: StrictConfig): ArchitectureMapping {
   return decoder(config, { qkvBias: true, defaultContext: 32_768 });
 }
 
-export function qwen3(config: StrictConfig): Architecture {
+export function qwen3(config: StrictConfig): ArchitectureMapping {
   config.choice("attention_bias", [false]);
   return decoder(config, { qkNorm: true, defaultHeadSize: 128, defaultContext: 32_768 });
 }
 
-function decoder(config: StrictConfig, variant: LlamaVariant): Architecture {
+function decoder(config: StrictConfig, variant: LlamaVariant): ArchitectureMapping {
   const vocabularySize = config.count("vocab_size");
   const context = config.count("max_position_embeddings", variant.defaultContext);
   const layers = config.count("num_hidden_layers");
@@ -75,8 +75,6 @@ function decoder(config: StrictConfig, variant: LlamaVariant): Architecture {
 
   return {
     hyperparameters: {
-      block_count: layers,
-      context_length: context,
       embedding_length: hiddenSize,
       feed_forward_length: intermediateSize,
       "attention.head_count": heads,
@@ -108,7 +106,7 @@ function readRope(
   headSize: number,
   context: number,
   hasFrequencyFactors: boolean,
-): Pick<Architecture, "hyperparameters" | "computedTensors"> {
+): Pick<ArchitectureMapping, "hyperparameters" | "computedTensors"> {
   const scaling = readRopeScaling(config, headSize, context, hasFrequencyFactors);
   const { base, type } = scaling;
   const hyperparameters: MetadataKeys = { "rope.dimension_count": headSize, "rope.freq_base": ggufValue("f32", base) };

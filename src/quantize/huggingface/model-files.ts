@@ -10,7 +10,7 @@ import { Config } from "../../formats/transformers/config.js";
 export type Warn = (message: string) => void;
 
 /** Any of the files may be absent. */
-export interface ModelFiles {
+export interface CheckpointFiles {
   /** False if the source named a single file, which may be unrelated to its siblings. */
   readonly isFolder: boolean;
   open(name: string): Promise<ByteSource | undefined>;
@@ -18,7 +18,7 @@ export interface ModelFiles {
 }
 
 /** The files in the folder that `source` names, or beside the file that it names. */
-export async function modelFilesOf(source: FileSource, options: TransferOptions): Promise<ModelFiles> {
+export async function modelFilesOf(source: FileSource, options: TransferOptions): Promise<CheckpointFiles> {
   const folder = await locateFolder(source, options);
   async function open(name: string): Promise<ByteSource | undefined> {
     if (folder) return (await folder.find([name])) ? folder.open(name) : undefined;

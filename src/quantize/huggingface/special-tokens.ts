@@ -4,7 +4,7 @@ import { isExtent } from "../../formats/tensors/lazy-tensor.js";
 import { endOfGenerationIds } from "../../formats/transformers/generation.js";
 import { type FolderTokenizer, readTemplateFiles } from "../../formats/transformers/tokenizer.js";
 import type { MetadataKeys } from "./architecture.js";
-import type { ModelFiles, StrictConfig } from "./model-files.js";
+import type { CheckpointFiles, StrictConfig } from "./model-files.js";
 
 /** Each role's name in transformers and in GGUF, which misspells "separator". */
 const ROLES = { bos: "bos", eos: "eos", unk: "unknown", sep: "seperator", pad: "padding", mask: "mask" };
@@ -51,7 +51,7 @@ export function specialKeys(
   };
 }
 
-export async function readChatTemplates(files: ModelFiles, settings: StrictConfig): Promise<MetadataKeys> {
+export async function readChatTemplates(files: CheckpointFiles, settings: StrictConfig): Promise<MetadataKeys> {
   const key = "tokenizer.chat_template";
   const saved = await readTemplateFiles(async (name) => {
     const file = await files.open(name);

@@ -6,7 +6,7 @@ import { ggufValue } from "../../formats/gguf/metadata.js";
 import type { ByteSource } from "../../formats/io/byte-source.js";
 import { readAndClose, readJson, readText } from "../../formats/io/text.js";
 import { describe, quote } from "../../formats/messages.js";
-import { END_OF_TURN_TOKENS } from "../../formats/transformers/generation.js";
+import { END_OF_TURN_TOKENS, looksLikeControl } from "../../formats/transformers/generation.js";
 import { parseSentencePiece, TOKEN_TYPES } from "../../formats/transformers/sentencepiece.js";
 import {
   type FolderTokenizer,
@@ -21,7 +21,7 @@ import {
   prependScheme,
 } from "../../formats/transformers/tokenizer-json.js";
 import { type MetadataKeys, withPrefix } from "./architecture.js";
-import { type ModelFiles, StrictConfig, type Warn } from "./model-files.js";
+import { type CheckpointFiles, StrictConfig, type Warn } from "./model-files.js";
 import { readChatTemplates, specialKeys } from "./special-tokens.js";
 
 interface VocabularyToken {
@@ -50,7 +50,7 @@ const addsSpacePrefix = (step: JsonObject): boolean => step.type === "Metaspace"
 
 /** @param size The number of rows in the token embedding. llama.cpp wants a token for each. */
 export async function readVocabulary(
-  files: ModelFiles,
+  files: CheckpointFiles,
   config: StrictConfig,
   size: number,
   warn: Warn,
@@ -91,7 +91,7 @@ export async function readVocabulary(
   };
 }
 
-function asFolder(files: ModelFiles): TokenizerFolder {
+function asFolder(files: CheckpointFiles): TokenizerFolder {
   const open = async (name: string): Promise<ByteSource> => (await files.open(name)) as ByteSource;
   return {
     async has(name: string): Promise<boolean> {
@@ -301,9 +301,7 @@ function buildTokenList(
   }
   for (const { id, content: text, special } of added) {
     if (id >= size || tokens[id].type === TOKEN_TYPES.unknown) continue;
-    // llama.cpp expects tokens such as <|fim_prefix|> to be control tokens, though some models do not mark them.
-    const isControl = special || /^<[|｜].*[|｜]>$/.test(text);
-    tokens[id] = { text, type: isControl ? TOKEN_TYPES.control : TOKEN_TYPES.userDefined };
+    tokens[id] = { text, type: special || looksLikeControl(text) ? TOKEN_TYPES.control : TOKEN_TYPES.userDefined };
   }
   const dropped = added.find(({ id }) => id >= size);
   if (dropped) warn(`${beyond(dropped.content, dropped.id)}, so added tokens from id ${size} on are left out`);
@@ -311,7 +309,6 @@ function buildTokenList(
 }
 
 // The parts of the split patterns that llama.cpp knows.
-
 const CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 const LEAD = String.raw`[^\r\n\p{L}\p{N}]?`;
 const UPPER = String.raw`[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]`;
