@@ -166,8 +166,8 @@ test.each([
 });
 
 test("compressed audio inside a WAV file is refused by its format tag", async () => {
-  await expectError(openRecording(sound("mp3.wav")), "UNSUPPORTED", /mp3\.wav is a WAV file .* tag 85 .*PCM.*ffmpeg/);
-  await expectError(openRecording(sound("adpcm.wav")), "UNSUPPORTED", /format tag 17 /);
+  await expectError(openRecording(sound("mp3.wav")), "UNSUPPORTED", /mp3\.wav is a WAV file .* tag 85, .*PCM.*ffmpeg/);
+  await expectError(openRecording(sound("adpcm.wav")), "UNSUPPORTED", /format tag 17, but only /);
 });
 
 test.each([

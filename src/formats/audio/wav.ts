@@ -182,7 +182,9 @@ async function readFormat(source: ByteSource, chunk: RiffChunk): Promise<WavForm
   const sampleBytes = Math.max(Math.ceil(bits / 8), Math.floor(frameBytes / channels));
   const decode = DECODERS[tag]?.[sampleBytes];
   if (decode === undefined) {
-    const found = `${source.label} is a WAV file with the format tag ${tag} and ${8 * sampleBytes}-bit samples`;
+    // A compressed format's frame is a whole packet, which says nothing of its samples.
+    const depth = tag in DECODERS ? ` and ${8 * sampleBytes}-bit samples` : "";
+    const found = `${source.label} is a WAV file with the format tag ${tag}${depth}`;
     const supported = "8- to 32-bit PCM, 32- or 64-bit floats, A-law and mu-law";
     throw new GgmlError("UNSUPPORTED", `${found}, but only ${supported} can be read; ${CONVERT_HINT}`);
   }
