@@ -5,7 +5,7 @@ import { nativeEngine } from "../backends/cpu/engines/native.js";
 import { wasmEngine } from "../backends/cpu/engines/wasm.js";
 import { Job } from "../backends/cpu/threads/job.js";
 import type { Block } from "../backends/heap.js";
-import { memcpy } from "../base/host/copy.js";
+import { fastCopy } from "../base/host/copy.js";
 import { nativeHostIfLoaded } from "../base/host/native.js";
 import { bytesOf, encode } from "../dtypes/codec.js";
 import { bytesFor } from "../dtypes/layout.js";
@@ -92,7 +92,7 @@ export async function encodeOnKernels(
   try {
     await read(workspace.stored);
     await workspace.job.run();
-    memcpy(workspace.encoded, bytes);
+    fastCopy(workspace.encoded, bytes);
   } catch (error) {
     if (!(error instanceof KernelError)) throw error;
     // The kernel gives no index, so the scalar encoder runs to find the bad value and throw.
@@ -114,9 +114,9 @@ export function encodeOnKernelsSync(
     if (encodeZeroCopy(fastestEngine(), { from: "f32", to, count: part.length }, bytesOf(part), target, 1)) continue;
     const workspace = new Workspace(fastestEngine(), { from: "f32", to }, part.length, 1);
     try {
-      memcpy(bytesOf(part), workspace.stored);
+      fastCopy(bytesOf(part), workspace.stored);
       workspace.job.runSync();
-      memcpy(workspace.encoded, target);
+      fastCopy(workspace.encoded, target);
     } catch (error) {
       if (!(error instanceof KernelError)) throw error;
       encode(to, part, target, firstIndex + start);

@@ -1,7 +1,7 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 // The library's own `TensorSource`s: a table of lazy tensors, an open file on top of it, and typed arrays in memory.
 import { GgmlError } from "../../base/errors.js";
-import { memcpy } from "../../base/host/copy.js";
+import { fastCopy } from "../../base/host/copy.js";
 import { isRecord } from "../../base/values.js";
 import { type ArrayOf, allocateArray, dtypeOfArray, type HostArray, hasOwnArrayType } from "../../dtypes/arrays.js";
 import { type DType, elementCount, type TensorInfo, type TensorSource } from "../../dtypes/layout.js";
@@ -173,6 +173,6 @@ function tensorOfArray(name: string, array: ArrayTensor): LazyTensor {
     return new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
   };
   const readRange = async (target: Uint8Array, byteOffset: number): Promise<void> =>
-    memcpy(borrow().subarray(byteOffset, byteOffset + target.length), target);
+    fastCopy(borrow().subarray(byteOffset, byteOffset + target.length), target);
   return { name, dtype, shape, readRange, borrow };
 }

@@ -1,3 +1,3 @@
 import type * as node from "../copy.js";
 
-export const memcpy: typeof node.memcpy = (source, target) => target.set(source);
+export const fastCopy: typeof node.fastCopy = (source, target) => target.set(source);
