@@ -70,15 +70,15 @@ function dropIndentation() {
 }
 
 /** FOLDER/browser/NAME.js takes the place of FOLDER/NAME.js. */
-function useBrowserForms(dist) {
+function useBrowserTwins(dist) {
   return {
-    name: "use-browser-forms",
+    name: "use-browser-twins",
     resolveId(source, importer) {
-      if (source.startsWith("node:")) this.error(`${importer} imports ${source}, so it needs a browser form`);
+      if (source.startsWith("node:")) this.error(`${importer} imports ${source}, so it needs a browser twin`);
       if (!source.startsWith(".") || !importer?.startsWith(dist)) return null;
       const path = resolve(dirname(importer), source);
-      const form = join(dirname(path), "browser", basename(path));
-      return dirname(path) !== dist && existsSync(form) ? { id: form, moduleSideEffects: false } : null;
+      const twin = join(dirname(path), "browser", basename(path));
+      return dirname(path) !== dist && existsSync(twin) ? { id: twin, moduleSideEffects: false } : null;
     },
     transform: {
       // Where a browser lacks the symbol, this is the one that compilers of `await using` fall back on.
@@ -93,7 +93,7 @@ async function bundleForBrowsers(root, exports) {
   const dir = join(dist, "browser");
   // Workers are known by their file's name alone, and a user's bundler must not go looking for those files.
   const define = { "import.meta.url": '"file:///"' };
-  const shared = { platform: "browser", plugins: [useBrowserForms(dist)] };
+  const shared = { platform: "browser", plugins: [useBrowserTwins(dist)] };
   // A page downloads this, so functions lose their names. Messages show those of classes.
   const keepNames = { class: true, function: false };
   const output = { dir, minify: { compress: { keepNames }, mangle: { keepNames } }, comments: false };
