@@ -4,7 +4,7 @@ import { refuse } from "./errors.js";
 import { describeValue, isPlainObject, show } from "./values.js";
 
 /** An argument's name, alone or after the function that takes it. The owner defaults to the op being built, if any. */
-export type ArgumentName = string | readonly [owner: string, name: string];
+type ArgumentName = string | readonly [owner: string, name: string];
 
 export function refuseArgument(argument: ArgumentName, expected: string, value: unknown): never {
   const [owner, name] = typeof argument === "string" ? [undefined, argument] : argument;

@@ -1,8 +1,6 @@
 // Helpers for values of unknown type, from a file or a caller: type tests, descriptions for messages, and tree mapping.
 import { GgmlError } from "./errors.js";
 
-// For values of unknown type, from a file or a caller.
-
 /** A promise does not count: it has no keys, so a forgotten `await` would pass for an empty record. */
 export function isRecord(value: unknown): value is Record<string, unknown> {
   return typeof value === "object" && value !== null && !Array.isArray(value) && !(value instanceof Promise);

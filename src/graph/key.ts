@@ -3,7 +3,7 @@
 import { type Layout, type Shape, sameLayout } from "./layout.js";
 
 /** A node, as an input of another: a layout over a storage. */
-interface Operand extends Layout {
+interface StorageView extends Layout {
   readonly storage: Layout;
 }
 
@@ -29,17 +29,17 @@ export function attrsKey(attrs: unknown): string {
   return `{${fields}}`;
 }
 
-function hasStorageLayout(operand: Operand): boolean {
+function hasStorageLayout(operand: StorageView): boolean {
   return sameLayout(operand, operand.storage);
 }
 
 /** Says how an operand views its storage, but not which storage that is. */
-export function operandKey(operand: Operand): string {
+export function operandKey(operand: StorageView): string {
   return hasStorageLayout(operand) ? "." : `(${operand.shape.join()};${operand.strides.join()};${operand.offset})`;
 }
 
 /** `operandKey(a) === operandKey(b)`, without building the strings. */
-export function sameOperandKey(a: Operand, b: Operand): boolean {
+export function sameOperandKey(a: StorageView, b: StorageView): boolean {
   return hasStorageLayout(a) ? hasStorageLayout(b) : !hasStorageLayout(b) && sameLayout(a, b);
 }
 

@@ -33,7 +33,7 @@ interface Uses {
   isShared: boolean;
 }
 
-export interface FusionOptions {
+interface FusionOptions {
   /** The nodes that must be stored to memory. */
   readonly kept: ReadonlySet<Node>;
   /** The kept nodes that are variables' new values. */
@@ -129,7 +129,7 @@ function ownDomain(node: Node): Domain {
   return { shape: node.op.updates ? node.inputs[1].shape : node.shape, reduced: undefined };
 }
 
-/** The group's domain after adding `node`; undefined if it does not fit. `reduction` is the node's upstream one. */
+/** The group's domain after adding `node`; undefined if it does not fit. See `upstreamReductions`. */
 function joinedDomain(group: FusionGroup, node: Node, reduction: Node | undefined): Domain | undefined {
   const { domain } = group;
   if (domain === undefined || node.op.updates) return undefined;
@@ -165,8 +165,8 @@ function upstreamReductions(nodes: readonly Node[]): Map<Node, Node> {
 
 const isInMemory = ({ storage }: Node): boolean => !storage.is(constantOp);
 
-const isStream = ({ size }: Node, { maxOperands: mostOperands }: Capabilities): boolean =>
-  size > 1 || mostOperands !== undefined;
+/** Whether an operand counts against the limit. Scalars count only where the limit is a hard one. */
+const isStream = ({ size }: Node, { maxOperands }: Capabilities): boolean => size > 1 || maxOperands !== undefined;
 
 function memoryOperands(node: Node, fused: boolean): readonly Node[] {
   return fused ? operandsOf(node).filter(isInMemory) : operandsOf(node);

@@ -26,9 +26,7 @@ function nodesOnHost({ nodes, slotOf }: KeyedGraph, onHost: readonly (boolean | 
   return new Set(nodes.filter((node) => isOnHost.get(node)));
 }
 
-/**
- * Assigns each node to the host or the accelerator during `simplify`, and reports the result through `capabilities`.
- */
+/** Assigns each node to the host or the accelerator during `simplify`. The planner reads `capabilities`. */
 export class Placement {
   /** The accelerator's capabilities, restricted to the nodes that were assigned to it. */
   readonly capabilities: Capabilities;

@@ -16,9 +16,7 @@ export const ARENA = 0;
 
 export interface Plan {
   readonly steps: readonly Step[];
-  /**
-   * The commit phase starts at this step. It writes variables' new values, cannot fail, and runs fully or not at all.
-   */
+  /** The first step of the commit phase, which writes variables' new values, cannot fail, and is never aborted. */
   readonly commitFrom: number;
   readonly arenaBytes: number;
   readonly peakBytes: number;

@@ -82,9 +82,7 @@ async function ownershipOf(path: string): Promise<Ownership | undefined> {
   throw new GgmlError("ARGUMENT", `cannot write ${path}: it is ${kind}; name a regular file`);
 }
 
-/**
- * Fails wherever `writeAtomically` would, short of a full disk. Returns the path with its folder's symlinks resolved.
- */
+/** Fails wherever `writeAtomically` would, short of a full disk. Returns the path, with its folder resolved. */
 export async function checkWritable(path: string): Promise<string> {
   await ownershipOf(path);
   if (path.endsWith("/") || path.endsWith(sep)) {

@@ -21,7 +21,7 @@ export function pathOfUrl(url: URL | string): string {
   }
 }
 
-export interface FileStatus {
+interface FileStatus {
   readonly kind: "file" | "folder" | "special";
   readonly modifiedAt: number;
   readonly permissions: number;

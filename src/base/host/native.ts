@@ -7,7 +7,7 @@ import { GgmlError, messageOf } from "../errors.js";
 import { requireIfInstalled } from "./packages.js";
 
 /** A C function of three pointers that returns a 32-bit integer. */
-export type NativeFunction = (first: number, second: number, third: number) => number;
+type NativeFunction = (first: number, second: number, third: number) => number;
 
 /** What native code needs of the host. Addresses are plain numbers: user space has at most 48 bits. */
 export interface NativeHost extends System {

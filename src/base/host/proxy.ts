@@ -5,7 +5,7 @@ import { requireIfInstalled } from "./packages.js";
 import { environmentVariable } from "./system.js";
 
 /** How a request leaves this machine. */
-export interface ProxyRoute {
+interface ProxyRoute {
   /** More options for `fetch`. */
   readonly init: object;
   /** Appended to the error message if the request fails. */
