@@ -217,7 +217,7 @@ const TRIM_AFTER = 32 * 2 ** 20;
 /** Kernels prefetch up to about this far past their operands. */
 const MAX_PREFETCH_DISTANCE = 8 * PAGE;
 
-/** One shared buffer, from which blocks are allocated. Positions are bytes from its first page boundary. */
+/** One shared buffer, from which blocks are allocated. Positions are byte offsets from its first page boundary. */
 class HeapSegment {
   readonly free = new FreeRanges();
   buffer: ArrayBufferLike;

@@ -23,13 +23,13 @@ export interface Offload {
   readonly remoteSlots: readonly boolean[];
 }
 
-/** Consecutive steps for one backend. */
-export interface Partition {
+/** A segment's steps and transfers, before it is completed to a `Segment`. */
+export interface SegmentSteps {
   /** The index of the first step in the plan. */
   readonly start: number;
   readonly steps: readonly Step[];
   readonly isRemote: boolean;
-  /** Only a remote partition has transfers. */
+  /** Only a remote segment has transfers. */
   readonly uploads: Transfer[];
   readonly downloads: Transfer[];
 }
@@ -116,18 +116,18 @@ export class Offloader {
 }
 
 /**
- * Attaches uploads and downloads to the remote partitions, and adds to `stagedSlots`. Each value is copied at most
- * once, when the other side first needs it. A transfer with no remote partition to join gets one without steps.
+ * Attaches uploads and downloads to the remote segments, and adds to `stagedSlots`. Each value is copied at most
+ * once, when the other side first needs it. A transfer with no remote segment to join gets one without steps.
  * @param isReadOnHost Whether the host needs an operand before its step, wherever that step runs.
  */
 export function insertTransfers(
-  partitions: readonly Partition[],
+  segments: readonly SegmentSteps[],
   { graph: { slots, outputs }, plan: { locate, steps }, stagedSlots }: OffloadedPlan,
   remoteSlots: readonly boolean[],
   isReadOnHost: (operand: Node) => boolean = () => false,
-): Partition[] {
-  const result: Partition[] = [];
-  const appendEmpty = (start: number): Partition =>
+): SegmentSteps[] {
+  const result: SegmentSteps[] = [];
+  const appendEmpty = (start: number): SegmentSteps =>
     result[result.push({ start, steps: [], isRemote: true, uploads: [], downloads: [] }) - 1];
 
   /** For each buffer, the sides that hold its latest value, as values of `isRemote`. */
@@ -139,32 +139,32 @@ export function insertTransfers(
     return `${region} ${offset}`;
   };
   const write = (node: Node, isRemote: boolean): void => void validOn.set(access(node, isRemote), new Set([isRemote]));
-  /** If the value is stale on this side, adds its transfer to the remote partition that `carrier` returns. */
-  const read = (node: Node, isRemote: boolean, carrier: () => Partition): void => {
+  /** If the value is stale on this side, adds its transfer to the remote segment that `target` returns. */
+  const read = (node: Node, isRemote: boolean, target: () => SegmentSteps): void => {
     if (node.storage.size === 0) return;
     const sides = validOn.get(access(node, isRemote));
     if (sides === undefined || sides.has(isRemote)) return;
     sides.add(isRemote);
-    carrier()[isRemote ? "uploads" : "downloads"].push({ ...locate(node), byteLength: node.storage.byteLength });
+    target()[isRemote ? "uploads" : "downloads"].push({ ...locate(node), byteLength: node.storage.byteLength });
   };
 
   for (const [index, slot] of slots.entries()) if (slot.size > 0) write(slot, remoteSlots[index]);
-  let lastRemote: Partition | undefined;
-  for (const partition of partitions) {
-    const { start, isRemote } = partition;
-    const previous = (): Partition => (lastRemote ??= appendEmpty(start));
-    for (const step of partition.steps) {
-      // An update finds its base in its result's memory.
+  let lastRemote: SegmentSteps | undefined;
+  for (const segment of segments) {
+    const { start, isRemote } = segment;
+    const previous = (): SegmentSteps => (lastRemote ??= appendEmpty(start));
+    for (const step of segment.steps) {
+      // An update's base already lies in its result's memory, so that is read too.
       const operands = baseOf(step) ? [...step.reads, step.writes[0]] : step.reads;
-      for (const operand of operands) read(operand, isRemote, isRemote ? () => partition : previous);
+      for (const operand of operands) read(operand, isRemote, isRemote ? () => segment : previous);
       for (const operand of step.reads.filter(isReadOnHost)) read(operand, false, previous);
       for (const written of step.writes) if (written.size > 0) write(written, isRemote);
     }
-    result.push(partition);
-    if (isRemote) lastRemote = partition;
+    result.push(segment);
+    if (isRemote) lastRemote = segment;
   }
 
-  const final = (): Partition => (result.at(-1)?.isRemote ? result[result.length - 1] : appendEmpty(steps.length));
+  const final = (): SegmentSteps => (result.at(-1)?.isRemote ? result[result.length - 1] : appendEmpty(steps.length));
   for (const output of outputs) read(output, false, () => lastRemote ?? final());
   // Staged state is written back only at the very end, so that a failed run leaves it unchanged.
   for (const [index, slot] of slots.entries()) if (slot.attrs.source !== "host") read(slot, remoteSlots[index], final);

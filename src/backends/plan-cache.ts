@@ -6,13 +6,15 @@ import { type KeyedGraph, slotOp } from "../plan/computation.js";
 import { makePlan, type Optimizations, type Plan } from "../plan/plan.js";
 import { type SimplifiedGraph, simplify } from "../plan/simplify.js";
 import type { Backend, Launch, PackingPreference, Segment } from "./backend.js";
-import { insertTransfers, type Offload, type Offloader, type Partition } from "./offload.js";
+import { insertTransfers, type Offload, type Offloader, type SegmentSteps } from "./offload.js";
 import { referenceBackend } from "./reference.js";
 import type { Binding } from "./storage.js";
 import { packingPreferences, shouldBePacked } from "./weight-packing.js";
 
 const MAX_GRAPHS = 64;
 const MAX_PLANS_PER_GRAPH = 4;
+
+type PlanSegment = SegmentSteps & Segment;
 
 interface CachedGraph {
   readonly graph: SimplifiedGraph;
@@ -78,7 +80,7 @@ export class PlanCache {
 }
 
 /**
- * A plan with its executables, one for each partition. They are compiled lazily, so that the executor can reserve the
+ * A plan with its executables, one for each segment. They are compiled lazily, so that the executor can reserve the
  * arena first: a plan that is far too large has more tasks than JavaScript can hold.
  */
 export class CompiledPlan {
@@ -102,15 +104,15 @@ export class CompiledPlan {
     return this.#launches !== undefined;
   }
 
-  /** Compiles the plan if that has not been done. */
+  /** Compiles the plan on first use. */
   launches(): readonly Launch[] {
-    this.#launches ??= this.#compile(this.#partition());
+    this.#launches ??= this.#compile(this.#split());
     return this.#launches;
   }
 
   /** Compiles the plan, and yields wherever the caller may pause or abort. */
   *compileIncrementally(): Generator<undefined, void> {
-    const segments = this.#partition();
+    const segments = this.#split();
     for (const segment of segments) {
       if (!segment.isRemote) yield* (segment.steps[0].backend as Backend).warmUp?.(segment) ?? [];
     }
@@ -122,7 +124,7 @@ export class CompiledPlan {
    * @param isReadOnHost Whether the host must be able to read an operand before its step.
    */
   compileSingleSteps(isReadOnHost: (operand: Node) => boolean): Launch[] {
-    return this.#compile(this.#partition(1, isReadOnHost));
+    return this.#compile(this.#split(1, isReadOnHost));
   }
 
   dispose(): void {
@@ -130,23 +132,23 @@ export class CompiledPlan {
   }
 
   /** Splits the steps wherever the backend changes, and adds the transfers to and from the accelerator. */
-  #partition(maxSteps = Number.POSITIVE_INFINITY, isReadOnHost?: (operand: Node) => boolean): (Partition & Segment)[] {
+  #split(maxSteps = Number.POSITIVE_INFINITY, isReadOnHost?: (operand: Node) => boolean): PlanSegment[] {
     const { steps, commitFrom, locate } = this.plan;
     const offload = this.#offload;
-    let partitions: Partition[] = [];
+    let segments: SegmentSteps[] = [];
     for (let start = 0, end = 0; start < steps.length; start = end) {
       const { backend } = steps[start];
       while (steps[end]?.backend === backend && end - start < maxSteps) end++;
       const isRemote = backend === offload?.placement.capabilities;
-      partitions.push({ start, steps: steps.slice(start, end), isRemote, uploads: [], downloads: [] });
+      segments.push({ start, steps: steps.slice(start, end), isRemote, uploads: [], downloads: [] });
     }
-    if (offload) partitions = insertTransfers(partitions, this, offload.remoteSlots, isReadOnHost);
+    if (offload) segments = insertTransfers(segments, this, offload.remoteSlots, isReadOnHost);
 
     const isPacked = ({ storage }: Node): boolean => storage.is(slotOp) && this.packed[storage.attrs.index];
-    return partitions.map((each) => ({ ...each, commitFrom: Math.max(0, commitFrom - each.start), locate, isPacked }));
+    return segments.map((each) => ({ ...each, commitFrom: Math.max(0, commitFrom - each.start), locate, isPacked }));
   }
 
-  #compile(segments: readonly (Partition & Segment)[]): Launch[] {
+  #compile(segments: readonly PlanSegment[]): Launch[] {
     const launches: Launch[] = [];
     try {
       for (const segment of segments) {

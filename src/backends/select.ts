@@ -38,7 +38,7 @@ export function selectBackend(name: CpuBackendName | "auto", threads: number = d
   }
   if (name === "reference") return { backend: referenceBackend };
   if (name === "wasm") return onEngine(wasmEngine(), threads);
-  const native = nativeEngine({ isNamed: name === "native" });
+  const native = nativeEngine({ hasOptedIn: name === "native" });
   if (!("unavailable" in native)) return onEngine(native, threads);
   if (name === "auto") return onEngine(wasmEngine(), threads, native.unavailable);
   throw new GgmlError("UNSUPPORTED", `the native backend is not available, but wasm is: ${native.unavailable}`);

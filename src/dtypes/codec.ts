@@ -6,7 +6,7 @@ import * as iQuants from "./blocks/i-quants.js";
 import * as kQuants from "./blocks/k-quants.js";
 import * as linear from "./blocks/linear.js";
 import { bytesFor, type DType, isQuantized, LAYOUTS, type QuantizedDType } from "./layout.js";
-import { type Floats, PLAIN_FORMATS } from "./plain.js";
+import { type FloatArray, PLAIN_FORMATS } from "./plain.js";
 
 export const BLOCK_FORMATS: Readonly<Record<QuantizedDType, BlockFormat>> = {
   ...linear,
@@ -33,7 +33,7 @@ export function dataViewOf(view: ArrayBufferView): DataView {
 }
 
 /** Fills `values`, which must be whole blocks, from the start of `bytes`. */
-export function decode(dtype: DType, bytes: Uint8Array, values: Floats): void {
+export function decode(dtype: DType, bytes: Uint8Array, values: FloatArray): void {
   checkSizes(dtype, values, bytes);
   if (isQuantized(dtype)) decodeBlocks(dtype, bytes, values);
   else if (isStoredAs(dtype, values)) bytesOf(values).set(bytes.subarray(0, values.byteLength));
@@ -48,7 +48,7 @@ export function decode(dtype: DType, bytes: Uint8Array, values: Floats): void {
  */
 export function encode(
   dtype: DType,
-  values: Floats,
+  values: FloatArray,
   bytes: Uint8Array,
   firstIndex = 0,
   importance?: Float32Array,
@@ -60,11 +60,11 @@ export function encode(
   else PLAIN_FORMATS[dtype].encode(values, dataViewOf(bytes));
 }
 
-function isStoredAs(dtype: DType, values: Floats): boolean {
+function isStoredAs(dtype: DType, values: FloatArray): boolean {
   return dtype === (values.BYTES_PER_ELEMENT === 4 ? "f32" : "f64");
 }
 
-function checkSizes(dtype: DType, values: Floats, bytes: Uint8Array): void {
+function checkSizes(dtype: DType, values: FloatArray, bytes: Uint8Array): void {
   const { blockLength } = LAYOUTS[dtype];
   if (values.length % blockLength !== 0) {
     throw new GgmlError("SHAPE", `${dtype} takes whole blocks of ${blockLength} values, but got ${values.length}`);
@@ -91,7 +91,7 @@ function checkImportance(dtype: DType, importance: Float32Array): void {
   }
 }
 
-function decodeBlocks(dtype: QuantizedDType, bytes: Uint8Array, values: Floats): void {
+function decodeBlocks(dtype: QuantizedDType, bytes: Uint8Array, values: FloatArray): void {
   const decodeBlock = BLOCK_FORMATS[dtype].decode;
   const { blockLength, blockBytes } = LAYOUTS[dtype];
   for (let start = 0; start < values.length; start += staging.length) {
@@ -118,7 +118,7 @@ function blockWeights(importance: Float32Array, blockLength: number): Float32Arr
 
 function encodeBlocks(
   dtype: QuantizedDType,
-  values: Floats,
+  values: FloatArray,
   bytes: Uint8Array,
   firstIndex: number,
   importance?: Float32Array,

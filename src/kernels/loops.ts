@@ -33,7 +33,7 @@ interface CachedKernel {
   readonly kernel: Kernel;
 }
 
-/** By the nests' keys. */
+/** Keyed by `LoopNest.key`. Set only inside `withSharedKernels`. */
 let shared: Map<string, CachedKernel[]> | undefined;
 
 /**

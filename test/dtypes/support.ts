@@ -1,7 +1,7 @@
 import { decodeToArray } from "../../src/dtypes/arrays.js";
 import { encode } from "../../src/dtypes/codec.js";
 import { bytesFor, DTYPES, type DType, isQuantized } from "../../src/dtypes/layout.js";
-import type { Floats } from "../../src/dtypes/plain.js";
+import type { FloatArray } from "../../src/dtypes/plain.js";
 
 export const QUANTIZED = DTYPES.filter(isQuantized);
 export const GRIDS = QUANTIZED.filter((dtype) => /^iq[123]/.test(dtype));
@@ -12,7 +12,7 @@ export const EXACT = QUANTIZED.filter((dtype) => !SEARCHED.includes(dtype));
 export const WEIGHTED = QUANTIZED.filter((dtype) => SEARCHED.includes(dtype) || /^q[45]_[01]/.test(dtype));
 
 /** Into unaligned, shared memory that holds old bytes, which is the hardest case. */
-export function encoded(dtype: DType, values: Floats, importance?: Float32Array): Uint8Array {
+export function encoded(dtype: DType, values: FloatArray, importance?: Float32Array): Uint8Array {
   const bytes = new Uint8Array(new SharedArrayBuffer(1 + bytesFor(dtype, values.length)), 1).fill(0xff);
   encode(dtype, values, bytes, 0, importance);
   return bytes;

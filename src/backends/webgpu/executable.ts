@@ -23,7 +23,7 @@ interface Pipeline {
 }
 
 /** A dispatch that is ready to encode. */
-interface Launch extends Pipeline {
+interface BoundDispatch extends Pipeline {
   readonly dispatch: Dispatch;
   readonly parameters: GPUBufferBinding;
   /** The pages that `group` was made for. */
@@ -32,7 +32,7 @@ interface Launch extends Pipeline {
 }
 
 interface PreparedRun {
-  readonly launches: readonly Launch[];
+  readonly launches: readonly BoundDispatch[];
   readonly parameters: GPUBuffer;
   readonly errorRecord: GpuBlock;
 }
@@ -115,7 +115,7 @@ export class GpuExecutable implements Executable {
     const pipelines = await Promise.all(this.#dispatches.map((dispatch) => this.#pipelines.for(dispatch)));
     const sizes = this.#dispatches.map(({ parameters }) => roundUp(4 * parameters.length, BINDING_ALIGNMENT));
     const words = new Uint32Array(sizes.reduce((total, size) => total + size, BINDING_ALIGNMENT) / 4);
-    const launches: Launch[] = [];
+    const launches: BoundDispatch[] = [];
     let parameters: GPUBuffer | undefined;
     const failure = await this.#context.captureErrors("a plan's parameters", () => {
       const usage = USAGE.uniform | USAGE.storage | USAGE.copyTo;
@@ -137,7 +137,7 @@ export class GpuExecutable implements Executable {
   }
 
   /** The bind group is rebuilt only when one of its buffers changes, as when another session's KV cache is passed. */
-  #groupFor(launch: Launch, errorRecord: GpuBlock): GPUBindGroup {
+  #groupFor(launch: BoundDispatch, errorRecord: GpuBlock): GPUBindGroup {
     const { dispatch, layout, parameters } = launch;
     // An empty operand may lie where there is no page. It is never read, so any buffer will do.
     const pageOf = ({ region, index }: Dispatch["pages"][number]): GPUBuffer =>

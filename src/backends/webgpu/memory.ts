@@ -130,9 +130,7 @@ export class Readback {
     this.#context = context;
   }
 
-  /**
-   * `onBytes` gets the range in parts, each valid only during the call. Ranges arrive in order, until a call throws.
-   */
+  /** `onBytes` gets the range in parts, valid only during the call. Ranges arrive in order, until a call throws. */
   add(block: GpuBlock, offset: number, byteLength: number, onBytes: (bytes: Uint8Array, done: number) => void): void {
     for (const { page, start, length, done } of block.parts(offset, byteLength)) {
       const skip = start % 4;

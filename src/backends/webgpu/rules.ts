@@ -2,11 +2,12 @@
 import { isQuantized } from "../../dtypes/layout.js";
 import { isBlockAligned, padShape } from "../../graph/layout.js";
 import { apply, type Node, type Op } from "../../graph/node.js";
-import { isFloatLane, isLaneType, type LaneType } from "../../kernels/map/problem.js";
+import { isFloatElement } from "../../kernels/language/emitter.js";
+import { isLaneType } from "../../kernels/map/problem.js";
 import type { Operand } from "../../kernels/task.js";
 import { attentionDispatches, MAX_HEAD_DIM } from "../../kernels/wgsl/attention.js";
 import { convolutionDispatches, weightGradientDispatches } from "../../kernels/wgsl/convolution.js";
-import type { Dispatch, StepSettings } from "../../kernels/wgsl/dispatch.js";
+import type { Dispatch, DispatchContext } from "../../kernels/wgsl/dispatch.js";
 import { mapDispatches } from "../../kernels/wgsl/map.js";
 import { matmulDispatches } from "../../kernels/wgsl/matmul.js";
 import { type GpuRowsProblem, rowsDispatches } from "../../kernels/wgsl/rows.js";
@@ -28,7 +29,7 @@ import {
   withContiguousRows,
 } from "../operands.js";
 
-interface GpuStepContext extends StepSettings, SegmentContext {}
+interface GpuStepContext extends DispatchContext, SegmentContext {}
 
 export interface GpuRule<Attrs = unknown> {
   readonly op: Op<Attrs>;
@@ -38,7 +39,7 @@ export interface GpuRule<Attrs = unknown> {
   dispatches(node: Node<Attrs>, context: GpuStepContext): Dispatch[];
 }
 
-const isFloat = ({ dtype }: Node): boolean => isFloatLane(dtype as LaneType);
+const isFloat = ({ dtype }: Node): boolean => isFloatElement(dtype);
 const isWholeBlocks = (x: Node): boolean => isQuantized(x.dtype) && isBlockAligned(x, x.dtype);
 const asFloats = (x: Node): Node => (isFloat(x) ? x : withContiguousRows(x, ["f32"]));
 const dense = (x: Node): Node => (isFloat(x) && x.isWhole ? x : copy(asFloats(x), "f32"));

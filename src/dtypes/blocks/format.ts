@@ -75,7 +75,7 @@ export function roundHalfAway(value: number): number {
 }
 
 /** The bit layout of a block's unsigned quants, or of its sub-block scales. */
-export interface Packing {
+export interface BitLayout {
   unpack(bytes: Uint8Array, at: number, quants: Uint8Array): void;
   pack(quants: Uint8Array, bytes: Uint8Array, at: number): void;
 }
@@ -94,7 +94,7 @@ interface BitPlane {
 export const quantBuffer = new Uint8Array(256);
 
 /** Packs `count` quants, with their low bits in one plane and any high bits in a second. */
-export function bitPlanes(count: number, low: BitPlane, high?: BitPlane): Packing {
+export function bitPlanes(count: number, low: BitPlane, high?: BitPlane): BitLayout {
   return {
     unpack(bytes: Uint8Array, at: number, quants: Uint8Array): void {
       quants.fill(0, 0, count);

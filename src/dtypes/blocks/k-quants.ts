@@ -8,10 +8,10 @@ import { IQ4_LEVELS } from "./codebooks.js";
 import {
   absMax,
   argAbsMax,
+  type BitLayout,
   type BlockFormat,
   bitPlanes,
   fields,
-  type Packing,
   quantBuffer,
   readScale,
   writeScale,
@@ -26,11 +26,11 @@ const subScales = new Uint8Array(32);
 interface AffineLayout {
   readonly subBlockLength: number;
   readonly maxQuant: number;
-  readonly quants: Packing;
+  readonly quants: BitLayout;
   /** The byte offset of `d`, which `dmin` follows. */
   readonly dAt: number;
   /** Every sub-block's scale, then every sub-block's min. */
-  readonly scales: Packing;
+  readonly scales: BitLayout;
   readonly maxScale: number;
   /** See `GroupSearch.fitScaleAndMin`. */
   readonly clipMargins: Float64Array;
@@ -111,7 +111,7 @@ export const q2_k = affineKQuant({
  * Eight scales and eight mins of 6 bits, in bytes 4 to 15. Sub-blocks 0 to 3 have a byte for each. Sub-blocks 4 to 7
  * keep their low nibbles in the last four bytes, and their top two bits in the spare bits of the first eight.
  */
-const sixBitScales: Packing = {
+const sixBitScales: BitLayout = {
   unpack(bytes: Uint8Array, at: number, scales: Uint8Array): void {
     for (let i = 0; i < 4; i++) {
       const scale = bytes[at + 4 + i];
@@ -132,7 +132,7 @@ const sixBitScales: Packing = {
   },
 };
 
-function eightSubBlocks(maxQuant: number, quants: Packing): BlockFormat {
+function eightSubBlocks(maxQuant: number, quants: BitLayout): BlockFormat {
   const clipMargins = Float64Array.of(0, 0, 0.4, 0.4, 0.4, -0.3, -0.3, 0.4, -0.4, -0.4);
   return affineKQuant({
     subBlockLength: 32,
@@ -156,9 +156,9 @@ interface SymmetricLayout {
   readonly wideFields: BlockFormat["wideFields"];
   readonly subBlockLength: number;
   readonly levels: Int8Array;
-  readonly quants: Packing;
+  readonly quants: BitLayout;
   readonly dAt: number;
-  readonly scales: Packing;
+  readonly scales: BitLayout;
   readonly scaleBias: number;
   /** See `GroupSearch.fitScale`. */
   readonly peakLevels: Float64Array;
@@ -220,7 +220,7 @@ export const q3_k = symmetricKQuant({
 });
 
 /** q6_k's scales are int8. Flipping the top bit converts between two's complement and a bias of 128. */
-const int8Scales: Packing = {
+const int8Scales: BitLayout = {
   unpack(bytes: Uint8Array, at: number, scales: Uint8Array): void {
     for (let i = 0; i < 16; i++) scales[i] = bytes[at + 192 + i] ^ 128;
   },

@@ -4,10 +4,10 @@ import { fromF16Bits, toF16Bits } from "../half.js";
 import {
   absMax,
   argAbsMax,
+  type BitLayout,
   type BlockFormat,
   bitPlanes,
   fields,
-  type Packing,
   quantBuffer,
   readI32,
   readScale,
@@ -27,7 +27,7 @@ const roundToF16 = (value: number): number => fromF16Bits(toF16Bits(value));
  * Adds support for an importance matrix to a format of 32 values: the round-to-nearest block is replaced if a search
  * finds less weighted error. The block starts with an f16 scale, and then an f16 min if `minLevel` is zero.
  */
-function withImportance(minLevel: number, maxLevel: number, packing: Packing, format: BlockFormat): BlockFormat {
+function withImportance(minLevel: number, maxLevel: number, layout: BitLayout, format: BlockFormat): BlockFormat {
   const search = new GroupSearch(integerLevels(minLevel, maxLevel), 32);
   const hasMin = minLevel === 0;
   const trials = Float64Array.from(
@@ -50,7 +50,7 @@ function withImportance(minLevel: number, maxLevel: number, packing: Packing, fo
         writeScale(scale, bytes, at);
         if (hasMin) writeScale(-min, bytes, at + 2);
         search.writeQuants(scale, min, quantBuffer, 0);
-        packing.pack(quantBuffer, bytes, at);
+        layout.pack(quantBuffer, bytes, at);
       }
       return true;
     },
@@ -86,10 +86,15 @@ export const q4_0: BlockFormat = withImportance(-8, 7, bitPlanes(32, { offset: 2
 });
 
 /** Decodes `(quant - zeroPoint) * scale`. */
-function zeroPointDecoder(length: number, zeroPoint: number, scaleAt: number, packing: Packing): BlockFormat["decode"] {
+function zeroPointDecoder(
+  length: number,
+  zeroPoint: number,
+  scaleAt: number,
+  layout: BitLayout,
+): BlockFormat["decode"] {
   return (bytes: Uint8Array, at: number, values: Float32Array, first: number): void => {
     const scale = readScale(bytes, at + scaleAt);
-    packing.unpack(bytes, at, quantBuffer);
+    layout.unpack(bytes, at, quantBuffer);
     for (let i = 0; i < length; i++) values[first + i] = (quantBuffer[i] - zeroPoint) * scale;
   };
 }
@@ -112,13 +117,13 @@ export const q5_0: BlockFormat = withImportance(-16, 15, q5Quants, {
 });
 
 /** 32 values of `quant * scale + min`. The f16 scale and min come first. */
-function affine(maxQuant: number, packing: Packing, wideFields: BlockFormat["wideFields"]): BlockFormat {
-  return withImportance(0, maxQuant, packing, {
+function affine(maxQuant: number, layout: BitLayout, wideFields: BlockFormat["wideFields"]): BlockFormat {
+  return withImportance(0, maxQuant, layout, {
     wideFields,
     decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
       const scale = readScale(bytes, at);
       const min = readScale(bytes, at + 2);
-      packing.unpack(bytes, at, quantBuffer);
+      layout.unpack(bytes, at, quantBuffer);
       for (let i = 0; i < 32; i++) values[first + i] = quantBuffer[i] * scale + min;
     },
     encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
@@ -133,7 +138,7 @@ function affine(maxQuant: number, packing: Packing, wideFields: BlockFormat["wid
       for (let i = 0; i < 32; i++) {
         quantBuffer[i] = Math.fround(Math.fround(Math.fround(values[first + i] - min) * inverse) + 0.5);
       }
-      packing.pack(quantBuffer, bytes, at);
+      layout.pack(quantBuffer, bytes, at);
       return writeScale(scale, bytes, at) && writeScale(min, bytes, at + 2);
     },
   });
@@ -168,15 +173,15 @@ export const q1_0: BlockFormat = {
 };
 
 /** Quants 0, 1 and 2 stand for -1, 0 and 1 times the absmax. Quant 3 decodes as 2, but is never written. */
-function ternary(length: number, scaleAt: number, packing: Packing): BlockFormat {
+function ternary(length: number, scaleAt: number, layout: BitLayout): BlockFormat {
   return {
     wideFields: fields(scaleAt, 2),
-    decode: zeroPointDecoder(length, 1, scaleAt, packing),
+    decode: zeroPointDecoder(length, 1, scaleAt, layout),
     encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
       const scale = absMax(values, first, length);
       const inverse = reciprocal(scale);
       for (let i = 0; i < length; i++) quantBuffer[i] = roundHalfAway(Math.fround(values[first + i] * inverse)) + 1;
-      packing.pack(quantBuffer, bytes, at);
+      layout.pack(quantBuffer, bytes, at);
       return writeScale(scale, bytes, at + scaleAt);
     },
   };
@@ -190,7 +195,7 @@ const TRIT_RUNS = [
 ];
 
 /** Each byte is a base-3 fraction in 256ths, rounded up, so that multiplying by 3 carries out the next trit. */
-const base3Packing: Packing = {
+const base3: BitLayout = {
   unpack(bytes: Uint8Array, at: number, quants: Uint8Array): void {
     for (const { offset, first, run, digits } of TRIT_RUNS) {
       for (let i = 0; i < run; i++) {
@@ -214,7 +219,7 @@ const base3Packing: Packing = {
 };
 
 export const q2_0 = ternary(64, 0, bitPlanes(64, { offset: 2, bits: 2, run: 1 }));
-export const tq1_0 = ternary(256, 52, base3Packing);
+export const tq1_0 = ternary(256, 52, base3);
 export const tq2_0 = ternary(256, 64, bitPlanes(256, { offset: 0, bits: 2, run: 32 }));
 
 function readI8(bytes: Uint8Array, at: number): number {

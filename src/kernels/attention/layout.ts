@@ -141,6 +141,5 @@ export function vectorBytes(k: Emitter, element: FloatElement = "f32"): number {
 }
 
 export function prefetch(k: Emitter, source: Pick<KvBlock, "element" | "ahead">, cursor: Word, vectors: number): void {
-  const ahead = k.word.add(cursor, source.ahead);
-  for (let line = 0; line < vectors * vectorBytes(k, source.element); line += CACHE_LINE) k.prefetch(at(ahead, line));
+  k.prefetch(at(k.word.add(cursor, source.ahead)), vectors * vectorBytes(k, source.element));
 }

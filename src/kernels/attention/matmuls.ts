@@ -5,15 +5,7 @@
 //
 // Quantised K and V are first dequantised into scratch, one block at a time.
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
-import {
-  type Address,
-  at,
-  CACHE_LINE,
-  type Emitter,
-  type Floats,
-  type Word,
-  type WordLike,
-} from "../language/emitter.js";
+import { type Address, at, type Emitter, type Floats, type Word, type WordLike } from "../language/emitter.js";
 import {
   ceilDiv,
   type Induction,
@@ -335,8 +327,7 @@ export function dequantizeRows(k: Emitter, type: DType, rows: UntypedBlock, live
   const start = inScratch(k, offset);
   const eachRow = [induction(rows.start, rows.step), induction(start, size * 4)];
   pointerLoop(k, live, eachRow, ([source, row]) => {
-    const ahead = k.word.add(source, rows.ahead);
-    for (let line = 0; line < blocks * blockBytes; line += CACHE_LINE) k.prefetch(at(ahead, line));
+    k.prefetch(at(k.word.add(source, rows.ahead)), blocks * blockBytes);
     dequantizeRow(k, type, blocks, source, row);
   });
   return { element: "f32", size, start, step: k.word.of(size * 4), ahead: k.word.of(0) };

@@ -8,7 +8,7 @@
 // Loop order: a task takes blocks of the output. For each block of input channels it stages the planes, then loops over
 // blocks of K, groups and register tiles. The microkernel loops over the taps through the tap table.
 import { roundUp } from "../../base/math.js";
-import { at, CACHE_LINE, type Emitter, type Floats, type Target, type Word } from "../language/emitter.js";
+import { at, type Emitter, type Floats, type Target, type Word } from "../language/emitter.js";
 import { nestCall, offsetRef, stridedPointers, type TileRun, tilesAndTail, times } from "../loops.js";
 import {
   boxSize,
@@ -213,7 +213,7 @@ interface GemmBlock {
   readonly prefetches: boolean;
 }
 
-/** A last tile of one vector has too few accumulators to hide their latency, so it shares with the tile before. */
+/** A last tile of one vector has too few accumulators to hide latency, so the last two tiles are evened out. */
 function columnRuns(positions: number, tile: Tile, lanes: number): TileRun[] {
   const [whole, half] = [tile.width * lanes, Math.ceil(tile.width / 2) * lanes];
   const rest = positions % whole;
@@ -264,8 +264,7 @@ function gemmCalls({ lanes, tuning }: Target, tile: Tile, layout: StagingLayout,
           const sums = microkernel(k, actualTile, [weight, input], value, loop);
           const [cursor, outStep] = [k.word.of(result), value("outStep")];
           for (const [row, vectors] of sums.entries()) {
-            for (let line = 0; prefetchesStores && line < 4 * columns.size; line += CACHE_LINE)
-              k.prefetch(at(cursor, STORES_AHEAD + line));
+            if (prefetchesStores) k.prefetch(at(cursor, STORES_AHEAD), 4 * columns.size);
             const rowBias = bias && k.f32.broadcast("f32", at(biases, 4 * row));
             for (const [vector, sum] of vectors.entries()) {
               const address = at(cursor, 4 * vector * lanes);

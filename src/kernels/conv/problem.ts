@@ -5,9 +5,7 @@ import { elementCount } from "../../dtypes/layout.js";
 import { CACHE_LINE } from "../language/emitter.js";
 import { offsetBy, type Pointer, type Range, type Strided, splitRange } from "../task.js";
 
-/**
- * At output position `p`, tap `t` reads input element `p * stride + t * dilation - padding`, or zero if out of range.
- */
+/** At position `p`, tap `t` reads input element `p * stride + t * dilation - padding`, or zero if out of range. */
 export interface ConvAxis {
   readonly inputSize: number;
   readonly outputSize: number;

@@ -6,7 +6,6 @@ import { bytesFor, LAYOUTS, type QuantizedDType } from "../../dtypes/layout.js";
 import {
   type Address,
   at,
-  CACHE_LINE,
   type Emitter,
   type FloatElement,
   type Floats,
@@ -101,8 +100,7 @@ export class LaneBlocks {
       const rows = Array.from({ length: target.lanes }, (_, lane) =>
         f32.load(element, at(from, bytesFor(element, Math.min(lane, this.#count - 1) * blockLength))),
       );
-      for (let line = 0; line < rows.length * bytesFor(element, target.lanes); line += CACHE_LINE)
-        prefetch(at(ahead, line));
+      prefetch(at(ahead), rows.length * bytesFor(element, target.lanes));
       word.advance(ahead, rows.length * bytesFor(element, target.lanes));
       for (const [index, column] of f32.transpose(rows).entries()) f32.store("f32", this.slot(index, to), column);
       word.advance(from, bytesFor(element, target.lanes));

@@ -3,7 +3,7 @@ import { bytesFor, elementCount, LAYOUTS } from "../../dtypes/layout.js";
 import { at, type Target } from "../language/emitter.js";
 import { nestCall, tilesAndTail } from "../loops.js";
 import type { RowsProblem } from "../map/rows.js";
-import { offsetBy, type Strided, splitBox, taskCount, type Work } from "../task.js";
+import { boxSize, offsetBy, type Strided, splitBox, taskCount, type Work } from "../task.js";
 import { forEachFailedLane, LaneBlocks, q8_0 } from "./blocks.js";
 
 /** The values are f32. Within a row, both they and the table's blocks are contiguous. */
@@ -53,7 +53,7 @@ export function encodeRowsWork({ lanes }: Target, problem: EncodeRowsProblem, th
         forEachFailedLane(k, failed, Math.min(blocks, lanes), () => k.fail(index));
       },
     });
-    return { calls: [call], cost: elementCount(box.map(({ length }) => length)) * rowCost };
+    return { calls: [call], cost: boxSize(box) * rowCost };
   });
   return { tasks, scratchBytes: blockLength * lanes * 4 };
 }

@@ -12,7 +12,7 @@ type StoredElement = NarrowElement | "i32";
 const TRANSFER_BYTES = [16, 8, 4, 2, 1] as const;
 
 /** Bytes that one instruction moves between memory and their `position` among a register's packed elements. */
-interface Transfer {
+interface PartialMove {
   readonly bytes: (typeof TRANSFER_BYTES)[number];
   readonly position: number;
   readonly memory: Memory;
@@ -129,7 +129,7 @@ function storeStride2(b: Builder, address: Address, value: Register, mask: numbe
 }
 
 /** Yields lazily, so that the pointer of each strided lane is computed just before its use. */
-function* transfers(b: Builder, element: StoredElement, address: Address, access: Access): Generator<Transfer> {
+function* transfers(b: Builder, element: StoredElement, address: Address, access: Access): Generator<PartialMove> {
   const size = sizeOf(element);
   const { stride = size } = access;
   const lanes = checkInteger("a lane count", access.lanes ?? b.lanes, 1, b.lanes);

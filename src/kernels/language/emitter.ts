@@ -6,7 +6,7 @@
  * branches. A register may be used only inside the `repeat` or `when` body that created it.
  */
 
-/** A pointer-sized integer: 32 bits in WASM. Counts and indices are signed; pointers are added to, never compared. */
+/** A pointer-sized integer: 32 bits in wasm. Counts and indices are signed; pointers are added to, never compared. */
 export interface Word {
   readonly kind: "word";
   readonly id: number;
@@ -70,7 +70,7 @@ export interface Access {
 
 /** Signed for integers. With a NaN, only `ne` holds. */
 export type Comparison = "eq" | "ne" | "lt" | "le" | "gt" | "ge";
-export type Condition = readonly [Word, Comparison, WordLike];
+type Condition = readonly [Word, Comparison, WordLike];
 
 export interface WordOps {
   /** A new register with this value. */

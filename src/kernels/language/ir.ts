@@ -58,10 +58,10 @@ export interface Slot {
 export type Operand = Register | Memory | Immediate | Constant | Slot;
 
 /** `if` is closed by `endIf`. A loop opens with `loop`, and closes with `decrement` and `endLoop` on its counter. */
-export type ControlOperation = `if.${Comparison}` | "else" | "endIf" | "loop" | "decrement" | "endLoop" | "fail";
+type ControlOperation = `if.${Comparison}` | "else" | "endIf" | "loop" | "decrement" | "endLoop" | "fail";
 
 /** For either register bank. `move` also loads. Every store takes its address first. `parameter` emits nothing. */
-export type CopyOperation = "parameter" | "move" | "store";
+type CopyOperation = "parameter" | "move" | "store";
 
 export type WordOperation =
   `word.${"add" | "sub" | "mul" | "min" | "max" | "shiftRight" | "load" | "store" | "addressOf"}` | "prefetch";

@@ -4,7 +4,6 @@ import {
   type Access,
   type Address,
   at,
-  CACHE_LINE,
   type Emitter,
   type Target,
   type Vector,
@@ -38,7 +37,7 @@ export interface Cursor {
 }
 
 /** One vector of an unrolled iteration: the `index`th after the cursors, with this many live lanes. */
-export interface Slot {
+export interface VectorSlot {
   readonly index: number;
   readonly lanes: number;
 }
@@ -66,23 +65,23 @@ function laneBytes({ dtype, pattern }: Cursor): number {
   return bytesFor(dtype, pattern === "stride2" ? 2 : 1);
 }
 
-function addressOf(k: Emitter, cursor: Cursor, slot: Slot): Address {
+function addressOf(k: Emitter, cursor: Cursor, slot: VectorSlot): Address {
   const { address, stride } = cursor;
   const elements = slot.index * k.target.lanes;
   if (stride === undefined) return at(address, elements * laneBytes(cursor));
   return at(elements === 0 ? address : k.word.add(address, k.word.mul(stride, elements)));
 }
 
-function accessOf(k: Emitter, cursor: Cursor, { lanes }: Slot): Access {
+function accessOf(k: Emitter, cursor: Cursor, { lanes }: VectorSlot): Access {
   return { stride: cursor.stride ?? laneBytes(cursor), lanes: lanes === k.target.lanes ? undefined : lanes };
 }
 
-export function loadAt(k: Emitter, cursor: Cursor, slot: Slot): Vector {
+export function loadAt(k: Emitter, cursor: Cursor, slot: VectorSlot): Vector {
   if (cursor.pattern === "broadcast") return loadValue(k, cursor.dtype, at(cursor.address), undefined);
   return loadValue(k, cursor.dtype, addressOf(k, cursor, slot), accessOf(k, cursor, slot));
 }
 
-export function storeAt(k: Emitter, cursor: Cursor, slot: Slot, value: Vector): void {
+export function storeAt(k: Emitter, cursor: Cursor, slot: VectorSlot, value: Vector): void {
   if (cursor.pattern === "broadcast") storeValue(k, cursor.dtype, at(cursor.address), value, { lanes: 1 });
   else storeValue(k, cursor.dtype, addressOf(k, cursor, slot), value, accessOf(k, cursor, slot));
 }
@@ -95,7 +94,7 @@ export function emitInnerLoop(
   k: Emitter,
   loop: InnerLoop,
   cursors: Iterable<Cursor>,
-  visit: (slots: Slot[]) => void,
+  visit: (slots: VectorSlot[]) => void,
   prefetched?: readonly Cursor[],
 ): void {
   const { lanes } = k.target;
@@ -112,7 +111,7 @@ export function emitInnerLoop(
     const ahead = prefetched ? 0 : PREFETCH_BYTES;
     for (const cursor of prefetched ?? moving.filter(({ isCached }) => !isCached)) {
       const bytes = cursor.stride === undefined && loop.unroll > 1 ? loop.unroll * lanes * laneBytes(cursor) : 0;
-      for (let line = 0; line < bytes; line += CACHE_LINE) k.prefetch(at(cursor.address, ahead + line));
+      k.prefetch(at(cursor.address, ahead), bytes);
     }
     step(loop.unroll);
   });

@@ -1,18 +1,19 @@
 // The elementwise primitives as vector code, under the names of their op records, and the conversions between dtypes.
 // In a vector, floats are f32, integers are i32, and booleans are masks.
-import type {
-  Access,
-  Address,
-  Arithmetic,
-  Comparison,
-  Emitter,
-  Floats,
-  Ints,
-  LaneOps,
-  Vector,
+import {
+  type Access,
+  type Address,
+  type Arithmetic,
+  type Comparison,
+  type Emitter,
+  type Floats,
+  type Ints,
+  isFloatElement,
+  type LaneOps,
+  type Vector,
 } from "../language/emitter.js";
 import * as math from "../math.js";
-import { isFloatLane, type LaneType, type ReduceKind } from "./problem.js";
+import type { LaneType, ReduceKind } from "./problem.js";
 
 const SIGN_BIT = -0x80000000;
 
@@ -120,14 +121,14 @@ function minOrMax(k: Arithmetic, which: "min" | "max", a: Vector, b: Vector): Ve
 
 /** Without `access`, broadcasts one element. */
 export function loadValue(k: Emitter, dtype: LaneType, address: Address, access: Access | undefined): Vector {
-  if (isFloatLane(dtype)) return access ? k.f32.load(dtype, address, access) : k.f32.broadcast(dtype, address);
+  if (isFloatElement(dtype)) return access ? k.f32.load(dtype, address, access) : k.f32.broadcast(dtype, address);
   const element = dtype === "bool" ? "u8" : dtype;
   const value = access ? k.i32.load(element, address, access) : k.i32.broadcast(element, address);
   return dtype === "bool" ? k.i32.compare(value, "gt", 0) : value;
 }
 
 export function storeValue(k: Emitter, dtype: LaneType, address: Address, value: Vector, access: Access): void {
-  if (isFloatLane(dtype)) k.f32.store(dtype, address, value as Floats, access);
+  if (isFloatElement(dtype)) k.f32.store(dtype, address, value as Floats, access);
   else if (dtype === "bool") k.i32.store("u8", address, k.i32.and(value as Ints, 1), access);
   else k.i32.store(dtype, address, value as Ints, access);
 }
@@ -136,13 +137,13 @@ export function storeValue(k: Emitter, dtype: LaneType, address: Address, value:
 export function convertValue(k: Arithmetic, value: Vector, from: LaneType, to: LaneType): Vector {
   if (from === to) return value;
   if (value.kind === "floats") {
-    if (isFloatLane(to)) return value;
+    if (isFloatElement(to)) return value;
     if (to === "bool") return k.f32.compare(value, "ne", 0);
     return k.i32.and(k.i32.fromFloats(k.f32.round(value, "zero")), k.f32.compare(value, "eq", value));
   }
   if (to === "bool") return k.i32.compare(value, "ne", 0);
   const integer = from === "bool" ? k.i32.and(value, 1) : value;
-  return isFloatLane(to) ? k.f32.fromInts(integer) : integer;
+  return isFloatElement(to) ? k.f32.fromInts(integer) : integer;
 }
 
 /** The value as it would be after a store and a load, so that fusion never changes a result. */

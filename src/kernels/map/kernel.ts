@@ -8,20 +8,21 @@
 //   horizontal reduction.
 // - Otherwise the loop along the last axis is outermost, each lane has its own result, and each pass loops over the
 //   reduced axes within it. With no reductions, this is a plain elementwise loop.
-import type { Address, Emitter, Floats, Ints, Vector, Word } from "../language/emitter.js";
+import {
+  type Address,
+  type Emitter,
+  type Floats,
+  type Ints,
+  isFloatElement,
+  type Vector,
+  type Word,
+} from "../language/emitter.js";
 import { times } from "../loops.js";
 import { kahanAdd, reduceLanes, swapLanes } from "../math.js";
-import { type Cursor, emitInnerLoop, fork, type InnerLoop, loadAt, type Slot, storeAt } from "./cursors.js";
+import { type Cursor, emitInnerLoop, fork, type InnerLoop, loadAt, storeAt, type VectorSlot } from "./cursors.js";
 import { combine, ELEMENTWISE_OPS, identityOf, opsFor, roundToType } from "./elementwise.js";
 import { bundleOf, interleaved, memberOf } from "./interleave.js";
-import {
-  isFloatLane,
-  type MapProblem,
-  type MapStore,
-  type PassSchedule,
-  type ReduceKind,
-  type ReducePass,
-} from "./problem.js";
+import type { MapProblem, MapStore, PassSchedule, ReduceKind, ReducePass } from "./problem.js";
 
 /** The loop structure, and where the kernel finds its run-time arguments. */
 export interface MapArguments {
@@ -40,15 +41,15 @@ export interface MapArguments {
 
 type Cursors = ReadonlyMap<number, Cursor>;
 /** The terms that have been computed, by index. */
-type Registers = Map<number, Vector>;
+type TermValues = Map<number, Vector>;
 /** Where terms are evaluated: at these slots, which are interleaved as one bundle, from these cursors. */
-type Scope = { readonly known: Registers; readonly cursors: Cursors; readonly slots: readonly Slot[] };
+type TermScope = { readonly known: TermValues; readonly cursors: Cursors; readonly slots: readonly VectorSlot[] };
 /** Adds one vector's contribution to an accumulator, or starts one with it. */
 type Accumulate = (total: Vector | undefined) => Vector;
 /** Receives a slot's contribution to the reduction at this position in the pass. */
-type Take = (position: number, slot: Slot, accumulate: Accumulate) => void;
+type Collect = (position: number, slot: VectorSlot, accumulate: Accumulate) => void;
 
-const ONE_SLOT: readonly Slot[] = [{ index: 0, lanes: 1 }];
+const ONE_SLOT: readonly VectorSlot[] = [{ index: 0, lanes: 1 }];
 /** How many registers an elementwise loop may spend on broadcast loads hoisted out of it. */
 const MAX_HOISTED = 4;
 /** How many values an accumulator of a long sum takes before it is flushed to the Kahan total. */
@@ -58,15 +59,15 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
   const { schedule } = args;
   const { terms, operands } = problem;
   const wide = interleaved(k);
-  const toBundles = (slots: Slot[]): Slot[][] => (args.interleaves ? [slots] : slots.map((slot) => [slot]));
+  const toBundles = (slots: VectorSlot[]): VectorSlot[][] => (args.interleaves ? [slots] : slots.map((slot) => [slot]));
 
-  const compute = (index: number, scope: Scope): Vector => {
+  const compute = (index: number, scope: TermScope): Vector => {
     const { known, cursors, slots } = scope;
     const term = terms[index];
     // A constant is reloaded at each use, which is cheaper than holding a register.
     if (term.kind === "constant") {
       const address = args.constant(index);
-      return isFloatLane(term.dtype) ? k.f32.broadcast("f32", address) : k.i32.broadcast("i32", address);
+      return isFloatElement(term.dtype) ? k.f32.broadcast("f32", address) : k.i32.broadcast("i32", address);
     }
     let value = known.get(index);
     if (value !== undefined) return value;
@@ -82,13 +83,13 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
     return value;
   };
 
-  const inputValue = (index: number, scope: Scope): Vector => {
+  const inputValue = (index: number, scope: TermScope): Vector => {
     const value = compute(index, scope);
     return terms[index].kind === "elementwise" ? roundToType(wide, value, terms[index].dtype) : value;
   };
 
   /** Every load comes before the first store, since an output may alias an input. */
-  const store = (stores: readonly MapStore[], scope: Scope): void => {
+  const store = (stores: readonly MapStore[], scope: TermScope): void => {
     const values = stores.map(({ term }) => compute(term, scope));
     for (const [i, { operand }] of stores.entries()) {
       const cursor = scope.cursors.get(operand) as Cursor;
@@ -97,17 +98,18 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
   };
 
   const kindOf = (index: number): ReduceKind => (terms[index] as { name: ReduceKind }).name;
-  const identity = (reduction: number): number => identityOf(kindOf(reduction), isFloatLane(terms[reduction].dtype));
+  const isFloat = (index: number): boolean => isFloatElement(terms[index].dtype);
+  const identity = (reduction: number): number => identityOf(kindOf(reduction), isFloat(reduction));
   const reduceWith = (reduction: number, a: Vector, b: Vector): Vector => combine(k, kindOf(reduction), a, b);
   const newTotals = (pass: ReducePass): Vector[] =>
-    pass.reductions.map((reduction) => (isFloatLane(terms[reduction].dtype) ? k.f32 : k.i32).of(identity(reduction)));
-  const isFloatSum = (reduction: number): boolean => kindOf(reduction) === "sum" && isFloatLane(terms[reduction].dtype);
+    pass.reductions.map((reduction) => (isFloat(reduction) ? k.f32 : k.i32).of(identity(reduction)));
+  const isFloatSum = (reduction: number): boolean => kindOf(reduction) === "sum" && isFloat(reduction);
   /** The accumulators that need Kahan compensation. */
   const longSums = ({ reductions }: ReducePass, totals: readonly Vector[][]): Floats[] =>
     reductions.flatMap((term, i) => (args.isLong && isFloatSum(term) ? totals.map((each) => each[i] as Floats) : []));
 
   /** Computes what each slot contributes to a reduction. Lanes outside `live` contribute the identity. */
-  const contributions = (reduction: number, scope: Scope, live?: Ints): Accumulate[] => {
+  const contributions = (reduction: number, scope: TermScope, live?: Ints): Accumulate[] => {
     const [input] = terms[reduction].inputs;
     const term = terms[input];
     const isMul = term.kind === "elementwise" && term.name === "mul" && term.dtype === "f32";
@@ -125,11 +127,11 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
   };
 
   /** The body of a pass's loop. */
-  const visit = (pass: ReducePass, outer: Scope, take: Take, live?: Ints): void => {
+  const visit = (pass: ReducePass, outer: TermScope, collect: Collect, live?: Ints): void => {
     const scope = { ...outer, known: new Map(outer.known) };
     for (const [i, reduction] of pass.reductions.entries()) {
       for (const [j, accumulate] of contributions(reduction, scope, live).entries())
-        take(i, scope.slots[j], accumulate);
+        collect(i, scope.slots[j], accumulate);
     }
     store(pass.stores, scope);
   };
@@ -170,28 +172,28 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
   };
 
   /** Reduces one iteration's values, so that each accumulator's dependency chain grows by only one step. */
-  const reduceIteration = (pass: ReducePass, known: Registers, cursors: Cursors, slots: Slot[]): Vector[] => {
+  const reduceIteration = (pass: ReducePass, known: TermValues, cursors: Cursors, slots: VectorSlot[]): Vector[] => {
     const { lanes } = k.target;
     const needsMask = slots[0].lanes < lanes && pass.reductions.length > 0;
     const live = needsMask ? k.i32.ofLanes(times(lanes, (lane) => (lane < slots[0].lanes ? -1 : 0))) : undefined;
     const iteration: Vector[] = [];
-    const take: Take = (i, _slot, accumulate) => {
+    const collect: Collect = (i, _slot, accumulate) => {
       iteration[i] = accumulate(iteration[i]);
     };
-    for (const bundle of toBundles(slots)) visit(pass, { known, cursors, slots: bundle }, take, live);
+    for (const bundle of toBundles(slots)) visit(pass, { known, cursors, slots: bundle }, collect, live);
     return iteration;
   };
 
   /** The last axis is reduced: each accumulator ends in a horizontal reduction, which fills every lane. */
   const horizontalReduce = (): void => {
-    const invariant: Registers = new Map();
+    const invariant: TermValues = new Map();
     const scope = { known: invariant, cursors: start, slots: ONE_SLOT };
     for (const pass of schedule.passes) {
       for (const term of pass.invariant) compute(term, scope);
       const totals = newTotals(pass);
       const sums = blockedSums(k, longSums(pass, [totals]));
       overReducedAxes(pass, start, (cursors) => {
-        const iteration = (slots: Slot[]): void => {
+        const iteration = (slots: VectorSlot[]): void => {
           for (const [i, value] of reduceIteration(pass, invariant, cursors, slots).entries())
             k.set(totals[i], reduceWith(pass.reductions[i], totals[i], value));
           sums.count();
@@ -210,7 +212,7 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
   /** The last axis is kept: each lane has its own result. */
   const verticalReduce = (): void => {
     const strip = forked(start, start.keys());
-    const hoisted: Registers = new Map();
+    const hoisted: TermValues = new Map();
     for (const [index, term] of terms.entries()) {
       const hasRoom = !args.interleaves && schedule.passes.length === 0 && hoisted.size < MAX_HOISTED;
       const isBroadcast = term.kind === "load" && strip.get(term.operand)?.pattern === "broadcast";
@@ -222,9 +224,9 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
         for (const scope of scopes) for (const term of pass.invariant) compute(term, scope);
         const totals = slots.map(() => newTotals(pass));
         const sums = blockedSums(k, longSums(pass, totals));
-        const take: Take = (i, { index }, accumulate) => k.set(totals[index][i], accumulate(totals[index][i]));
+        const collect: Collect = (i, { index }, accumulate) => k.set(totals[index][i], accumulate(totals[index][i]));
         overReducedAxes(pass, strip, (cursors) => {
-          for (const scope of scopes) visit(pass, { ...scope, cursors }, take);
+          for (const scope of scopes) visit(pass, { ...scope, cursors }, collect);
           sums.count();
         });
         sums.finish();

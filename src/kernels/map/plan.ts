@@ -1,19 +1,12 @@
 // Unrolls a fused map, and splits it into tasks along the axes that are not reduced. kernel.ts has the algorithm.
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
-import type { Target } from "../language/emitter.js";
+import { isFloatElement, type Target } from "../language/emitter.js";
 import { type LoopNest, nestCall, times } from "../loops.js";
 import { boxSize, type Call, floatBits, type Range, splitBox, taskCount, type Work } from "../task.js";
 import { accessPattern, type Cursor, pointerAt, tripCounts } from "./cursors.js";
 import { ELEMENTWISE_OPS } from "./elementwise.js";
 import { emitMap, type MapArguments, SUM_BLOCK } from "./kernel.js";
-import {
-  isConstantAlong,
-  isFloatLane,
-  type MapProblem,
-  type PassSchedule,
-  schedulePasses,
-  type Term,
-} from "./problem.js";
+import { isConstantAlong, type MapProblem, type PassSchedule, schedulePasses, type Term } from "./problem.js";
 
 /** In nanoseconds. */
 const INSTRUCTION_COST = 0.17;
@@ -21,7 +14,7 @@ const BYTE_COST = 0.03;
 const ROW_COST = 6;
 /** An op this costly is a long dependency chain. */
 const CHAIN_COST = 14;
-/** Unrolling a chain takes milliseconds to generate, which a map of so few elements never wins back. */
+/** An unrolled chain takes milliseconds to generate, which does not pay off for a map this small. */
 const FEW_ELEMENTS = 512;
 /** A few rows of this many elements fit in any L2. */
 const MAX_CACHED_ROW = 8192;
@@ -80,7 +73,7 @@ function constantsOf({ terms }: MapProblem): Record<string, number> {
   terms.forEach((term, index) => {
     if (term.kind !== "constant") return;
     const { dtype, value } = term;
-    constants[`constant ${index}`] = isFloatLane(dtype) ? floatBits(value) : dtype === "bool" ? -value : value;
+    constants[`constant ${index}`] = isFloatElement(dtype) ? floatBits(value) : dtype === "bool" ? -value : value;
   });
   return constants;
 }

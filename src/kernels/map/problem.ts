@@ -11,10 +11,6 @@ export function isLaneType(dtype: DType): dtype is LaneType {
   return (LANE_TYPES as readonly DType[]).includes(dtype);
 }
 
-export function isFloatLane(dtype: LaneType): dtype is "f32" | "f16" | "bf16" {
-  return dtype === "f32" || dtype === "f16" || dtype === "bf16";
-}
-
 /** An input or an output, with a stride for each axis of the problem. */
 export interface MapOperand extends Operand<LaneType> {
   /** Adjacent pairs along the last axis are swapped as they are loaded. */

@@ -13,7 +13,7 @@ import { type Panels, panelsFor } from "./pack.js";
 import { expandedBytes, expandToScratch } from "./quantized-kernels.js";
 import type { Gemm } from "./strategy.js";
 
-export interface CacheBlock {
+interface CacheBlock {
   /** The calls that write the block to scratch memory. There are none if B is read in place. */
   readonly packCalls: readonly Call[];
   readonly scratchBytes: number;

@@ -12,7 +12,7 @@ import { formatOf, packedFormatOf } from "../weights/catalog.js";
 import { type BlockReader, dequantizeSubBlock, subBlockCount, subBlockLength } from "../weights/format.js";
 
 /** Rows of quantised or packed storage, to be written as dense f32 `[count, depth]`. */
-export interface RowLookup {
+interface RowLookup {
   readonly dtype: DType;
   readonly packed: boolean;
   readonly pointer: Pointer;

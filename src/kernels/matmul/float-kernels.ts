@@ -16,7 +16,7 @@ import { activeLanes, candidateTiles, L1_PREFETCH_DISTANCE, streamPrefetcher } f
 /** How B is read: in panels, from memory or mostly from cache; or in place, in rows that are contiguous along N. */
 export type FloatLayout = "streamed panels" | "cached panels" | "rows";
 
-/** Tile widths, in vectors. A width of one would take a broadcast for every multiply-add. */
+/** Tile widths, in vectors. A width of one would need a broadcast for every multiply-add. */
 const TILE_VECTORS = [4, 3, 2];
 
 /** How many terms an accumulator takes before it restarts, so that rounding error does not grow with K. */

@@ -3,7 +3,6 @@
  * gives the same unit (1, 2 or 4 bytes) of every row. Each lane is then one output channel.
  * The unit at byte `offset` of row `lane` moves to `offset * lanes + lane * unit`, and some formats also swap bits
  * within each block. Packing only permutes bits, so it can be done in place and undone.
- *
  * A frozen weight is packed once, in place. Any other B is packed a cache block at a time to scratch memory, if at all.
  */
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";

@@ -13,7 +13,7 @@ import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
 import { times } from "../loops.js";
 import type { Call, Pointer, Range, Work } from "../task.js";
-import { offsetBy, splitBox, splitRange, taperTasks, taskCount } from "../task.js";
+import { boxSize, offsetBy, splitBox, splitRange, taperTasks, taskCount } from "../task.js";
 import { cacheBlocks, splitColumns } from "./blocking.js";
 import { chooseStrategy, estimateCost, type Gemm, type MatmulProblem } from "./strategy.js";
 
@@ -95,7 +95,7 @@ function halve(gemm: Gemm, partition: Partition): Partition[] {
 }
 
 function partitionCost(gemm: Gemm, { batch, rows, columns }: Partition): number {
-  return elementCount(batch.map(({ length }) => length)) * estimateCost(gemm, rows.length, columns.length);
+  return boxSize(batch) * estimateCost(gemm, rows.length, columns.length);
 }
 
 /** Packs and then multiplies each cache block in turn. The blocks reuse the same scratch memory. */

@@ -3,7 +3,7 @@
  * along K, then sub-blocks, then quads, then the tile's rows, and do the same arithmetic (int8-dot.ts).
  *
  * - The GEMV, for M up to `Tuning.maxGemvRows`, streams B from memory and unpacks its quants in registers.
- * - The GEMM reads a cache block that was first expanded, in scratch memory, to the very vectors that it multiplies.
+ * - The GEMM reads a cache block that was first expanded, in scratch memory, to ready-to-multiply vectors.
  *   Unpacking is then paid for once per block, and the inner loop is short for every type.
  */
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
@@ -29,7 +29,7 @@ const MAX_GEMV_TILE_ROWS = 10;
 const GEMM_UNROLL = 32;
 const EXPAND_PREFETCH_DISTANCE = 2048;
 
-/** With long groups the f32 accumulators change so seldom that they can be spilled, which makes room for more rows. */
+/** In groups of 256, the f32 accumulators change so seldom that they can spill, which makes room for more rows. */
 export const hasLongGroups = (format: QuantFormat): boolean => format.groupLength > 32;
 
 /** Nanoseconds for one vector of multiply-adds. */
@@ -67,7 +67,7 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
   const parts = panels.length * (blockLength / subBlockLength(format));
   let part = 0;
 
-  const addBlock = (unpacker: Emitter, interleaved: Word[], theirSums: Floats[]): void => {
+  const addBlock = (unpacker: Emitter, interleaved: Word[], panelSums: Floats[]): void => {
     const groups = interleaved.map((panel) => packedGroups(unpacker, dtype, layout, panel));
     for (const index of groups[0].keys()) {
       const weights = groups.map((each) => each[index]);
@@ -80,7 +80,7 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
           if (format.subBlocks) k.schedulingBarrier(dots);
         }
       };
-      accumulateGroup(k, { layout, panels: weights, rows: activations(0), addSubBlocks }, theirSums);
+      accumulateGroup(k, { layout, panels: weights, rows: activations(0), addSubBlocks }, panelSums);
     }
     for (const panel of interleaved) k.word.advance(panel, blockBytes * lanes);
   };
@@ -92,8 +92,8 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
     const unpacker = hasSpareRegisters ? withPinnedMasks(k) : k;
     const interleave = hasSpareRegisters ? 2 : 1;
     for (let first = 0; first < panels.length; first += interleave) {
-      const theirSums = sums.flatMap((row) => row.slice(first, first + interleave));
-      addBlock(unpacker, panels.slice(first, first + interleave), theirSums);
+      const panelSums = sums.flatMap((row) => row.slice(first, first + interleave));
+      addBlock(unpacker, panels.slice(first, first + interleave), panelSums);
     }
     for (const row of rows) k.word.advance(row, (blockLength / format.groupLength) * layout.bytes);
   };

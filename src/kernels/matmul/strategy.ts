@@ -70,8 +70,8 @@ const MAX_ROWS_NARROW = { fastLoads: 64, slowLoads: 3 };
 const MAX_ROWS_PREFETCHED = 24;
 /** N in vectors. Below it, the tail columns that wide tiles leave cost more than those tiles save. */
 const MIN_VECTORS_FOR_SQUARE_TILES = 8;
-/** Dot products win up to this M or this N, if K is long enough to pay for the horizontal sum of each result. */
-const DOT_LIMITS = { rows: 8, columns: 4, depthEach: 16 };
+/** Dot products win up to this M or this N, if K is `depthRatio` times the smaller, to pay for the horizontal sums. */
+const DOT_LIMITS = { rows: 8, columns: 4, depthRatio: 16 };
 
 /** Whether weights of this type can be multiplied, packed and decoded. */
 export function hasMatmul(dtype: DType): boolean {
@@ -116,7 +116,7 @@ function quantizedStrategy(target: Target, { rows, depth, b: { dtype, packed } }
 
 function suitsDots({ rows, columns, depth, b }: MatmulProblem): boolean {
   const narrow = rows <= DOT_LIMITS.rows || columns <= DOT_LIMITS.columns;
-  return narrow && !b.packed && b.strides.at(-1) === 1 && depth >= DOT_LIMITS.depthEach * Math.min(rows, columns);
+  return narrow && !b.packed && b.strides.at(-1) === 1 && depth >= DOT_LIMITS.depthRatio * Math.min(rows, columns);
 }
 
 function dotStrategy(target: Target, { rows, columns, depth }: MatmulProblem, element: FloatElement): Strategy {

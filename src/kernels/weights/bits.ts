@@ -111,23 +111,23 @@ export function swapIndexBits(offset: number, high: number, low: number): BitSwa
  */
 export interface FiveBitPair {
   readonly nibbles: number;
-  readonly tops: number;
+  readonly high: number;
   readonly bit: number;
 }
 
-export function swapFifthBit({ nibbles, tops, bit }: FiveBitPair): BitSwap {
-  return swapPlanes([nibbles, 4, 1], [tops, bit, 1]);
+export function swapFifthBit({ nibbles, high, bit }: FiveBitPair): BitSwap {
+  return swapPlanes([nibbles, 4, 1], [high, bit, 1]);
 }
 
 export function fiveBitQuants(
   k: Arithmetic,
   blocks: BlockReader,
-  { nibbles, tops, bit }: FiveBitPair,
+  { nibbles, high, bit }: FiveBitPair,
   second: boolean,
 ): Ints {
   if (!second) return moveBits(k, blocks.word(nibbles), 0, 0, inEachByte(0b11111));
   const middle = moveBits(k, blocks.word(nibbles), 4, 0, inEachByte(0b01110));
-  return k.i32.or(middle, moveBits(k, blocks.word(tops), bit, 0, inEachByte(0b10001)));
+  return k.i32.or(middle, moveBits(k, blocks.word(high), bit, 0, inEachByte(0b10001)));
 }
 
 /** The order in which `swapIndexBits` leaves the four pairs of fifth bits. */

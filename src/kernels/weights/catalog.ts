@@ -36,13 +36,13 @@ function* fiveBits(k: Arithmetic, blocks: BlockReader, offset: number): Iterable
   }
 }
 
-function fiveBitQuantsAt(tops: number): Pick<QuantFormat, "range" | "quads" | "packed"> {
-  const pairs = PAIR_BITS.map((bit, index) => ({ nibbles: tops + 4 + 4 * index, tops, bit }));
+function fiveBitQuantsAt(high: number): Pick<QuantFormat, "range" | "quads" | "packed"> {
+  const pairs = PAIR_BITS.map((bit, index) => ({ nibbles: high + 4 + 4 * index, high, bit }));
   // Transposes the fifth bits, so that each of their bytes serves the same byte of every quad.
-  const transposition = [swapIndexBits(tops, 4, 1), swapIndexBits(tops, 3, 0), swapIndexBits(tops, 2, 1)];
+  const transposition = [swapIndexBits(high, 4, 1), swapIndexBits(high, 3, 0), swapIndexBits(high, 2, 1)];
   return {
     range: [0, 31],
-    quads: (k, blocks) => fiveBits(k, blocks, tops),
+    quads: (k, blocks) => fiveBits(k, blocks, high),
     packed: {
       swaps: [...transposition, ...pairs.map(swapFifthBit)],
       quads: (k, blocks) => inOrder(32, (quad) => fiveBitQuants(k, blocks, pairs[quad % 4], quad >= 4)),
@@ -162,7 +162,7 @@ const WITH_SIX_BIT_MINS = {
 
 const fiveBitPair = (pair: number, quad: number): FiveBitPair => ({
   nibbles: 48 + 32 * pair + 4 * quad,
-  tops: 16 + 4 * quad,
+  high: 16 + 4 * quad,
   bit: PAIR_BITS[pair],
 });
 

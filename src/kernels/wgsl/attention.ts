@@ -11,15 +11,15 @@ import { tanh } from "../math.js";
 import { floatBits, type Operand } from "../task.js";
 import { Accessor } from "./accessor.js";
 import { WgslEmitter } from "./arithmetic.js";
-import { type Dispatch, type GpuProblem, type StepSettings, type Subproblem, splitToFit } from "./dispatch.js";
+import { type Dispatch, type DispatchContext, type GpuProblem, type Subproblem, splitToFit } from "./dispatch.js";
 import { GROUP, LOCAL, Shader, workgroupReduce, workgroupSum } from "./shader.js";
 
-type Operands = Readonly<
+type AttentionOperands = Readonly<
   Record<"q" | "k" | "v" | "lengths" | "out", Operand> & Record<"mask" | "maskScales" | "sinks", Operand | undefined>
 >;
 
 /** The axes are `[batch, kvHeads, heads per KV head, queries, keys, headDim, valueDim]`. */
-interface GpuAttentionProblem extends GpuProblem<Operands> {
+interface GpuAttentionProblem extends GpuProblem<AttentionOperands> {
   readonly scale: number;
   readonly causal: boolean;
   readonly softcap: number;
@@ -32,12 +32,12 @@ export const MAX_HEAD_DIM = 768;
 /** With fewer workgroups than this, each takes one row, to raise occupancy. */
 const MIN_WORKGROUPS = 64;
 
-export function attentionDispatches(problem: GpuAttentionProblem, settings: StepSettings): Dispatch[] {
+export function attentionDispatches(problem: GpuAttentionProblem, context: DispatchContext): Dispatch[] {
   const grains = problem.shape.map((_, axis) => Number(axis <= QUERY));
-  return splitToFit(problem, grains, settings.target).map((part) => attention(problem, part, new Shader(settings)));
+  return splitToFit(problem, grains, context.target).map((part) => attention(problem, part, new Shader(context)));
 }
 
-function attention(problem: GpuAttentionProblem, part: Subproblem<Operands>, shader: Shader): Dispatch {
+function attention(problem: GpuAttentionProblem, part: Subproblem<AttentionOperands>, shader: Shader): Dispatch {
   const { shape, origin, operands } = part;
   const read = (operand: Operand): Accessor => new Accessor(shader, operand, shape);
   const [q, k, v, lengths] = [operands.q, operands.k, operands.v, operands.lengths].map(read);

@@ -6,7 +6,7 @@ import { elementCount } from "../../dtypes/layout.js";
 import { type ConvGeometry, tapCount } from "../conv/problem.js";
 import type { Operand } from "../task.js";
 import { Accessor } from "./accessor.js";
-import { type Dispatch, type StepSettings, splitToFit } from "./dispatch.js";
+import { type Dispatch, type DispatchContext, splitToFit } from "./dispatch.js";
 import { tiledGemm } from "./gemm.js";
 import { Shader } from "./shader.js";
 
@@ -56,7 +56,7 @@ const grainsOf = (shape: readonly number[]): number[] => shape.map((_, axis) => 
 export function convolutionDispatches(
   geometry: ConvGeometry,
   tensors: Readonly<{ images: Operand; weight: Dense; bias: Dense | undefined; out: Dense }>,
-  settings: StepSettings,
+  context: DispatchContext,
 ): Dispatch[] {
   const axes = axesOf(geometry, 1, tensors.images);
   const operands = {
@@ -65,9 +65,9 @@ export function convolutionDispatches(
     bias: tensors.bias && axes.asBias(tensors.bias),
     out: axes.asResult(tensors.out),
   };
-  const subproblems = splitToFit({ shape: axes.shape, operands }, grainsOf(axes.shape), settings.target);
+  const subproblems = splitToFit({ shape: axes.shape, operands }, grainsOf(axes.shape), context.target);
   return subproblems.map(({ shape, operands }) => {
-    const shader = new Shader(settings);
+    const shader = new Shader(context);
     const [images, weight] = [operands.images, operands.weight].map((each) => new Accessor(shader, each, shape));
     const bias = operands.bias && new Accessor(shader, operands.bias, shape);
     const out = new Accessor(shader, operands.out, shape, "write");
@@ -102,13 +102,13 @@ export function weightGradientDispatches(
   geometry: ConvGeometry,
   parts: number,
   tensors: { readonly images: Operand; readonly gradient: Dense; readonly out: Dense },
-  settings: StepSettings,
+  context: DispatchContext,
 ): Dispatch[] {
   const axes = axesOf(geometry, parts, tensors.images);
   const operands = { images: axes.images, gradient: axes.asResult(tensors.gradient), out: axes.asWeight(tensors.out) };
-  const subproblems = splitToFit({ shape: axes.shape, operands }, grainsOf(axes.shape), settings.target);
+  const subproblems = splitToFit({ shape: axes.shape, operands }, grainsOf(axes.shape), context.target);
   return subproblems.map(({ shape, origin, operands }) => {
-    const shader = new Shader(settings);
+    const shader = new Shader(context);
     const [images, gradient] = [operands.images, operands.gradient].map((each) => new Accessor(shader, each, shape));
     const out = new Accessor(shader, operands.out, shape, "write");
     const { code, coordinates } = shader.unravel("item", [shape[PART], shape[GROUP_AXIS]]);

@@ -31,7 +31,8 @@ export interface Dispatch {
   readonly workgroups: number;
 }
 
-export interface StepSettings {
+/** What a shader needs to know about its GPU and its step. */
+export interface DispatchContext {
   readonly target: GpuTarget;
   /** The step's index, for the error record. */
   readonly step: number;

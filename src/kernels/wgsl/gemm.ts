@@ -21,7 +21,7 @@ export interface GemmOperand {
   load(outer: string, k: string): string;
 }
 
-export interface Gemm {
+export interface GpuGemm {
   /** How many GEMMs there are. The statements of `setup` see which one as `item`. */
   readonly batch: number;
   readonly setup: string;
@@ -36,7 +36,7 @@ export interface Gemm {
 /** XOR-swizzles runs of four by `k`, so that invocations which write along K hit different banks. */
 const swizzle = (outer: string, k: string): string => `${k} * ${TILE}u + ((${outer}) ^ ((${k} & 15u) << 2u))`;
 
-export function tiledGemm(shader: Shader, gemm: Gemm): Dispatch {
+export function tiledGemm(shader: Shader, gemm: GpuGemm): Dispatch {
   const { batch, setup, a, b, store } = gemm;
   const [down, across] = [gemm.m, gemm.n].map((extent) => Math.ceil(extent / TILE));
   const [m, n, k] = [gemm.m, gemm.n, gemm.k].map((each) => shader.parameter(each));

@@ -5,10 +5,9 @@
 // with Kahan summation for float sums, and a workgroup reduction then combines their accumulators. Operands are used in
 // place, with any strides.
 import { elementCount } from "../../dtypes/layout.js";
-import type { Floats, Vector } from "../language/emitter.js";
+import { type Floats, isFloatElement, type Vector } from "../language/emitter.js";
 import { combine, ELEMENTWISE_OPS, identityOf, roundToType } from "../map/elementwise.js";
 import {
-  isFloatLane,
   type LaneType,
   type MapProblem,
   type MapStore,
@@ -21,18 +20,18 @@ import { kahanAdd } from "../math.js";
 import { floatBits, type Operand } from "../task.js";
 import { Accessor, valueType } from "./accessor.js";
 import { WgslEmitter } from "./arithmetic.js";
-import { type Dispatch, type StepSettings, type Subproblem, splitToFit } from "./dispatch.js";
+import { type Dispatch, type DispatchContext, type Subproblem, splitToFit } from "./dispatch.js";
 import { GROUP, LOCAL, Shader, workgroupReduce, workgroupSum } from "./shader.js";
 
 /** One invocation reduces a row shorter than `SHORT_ROW`, or one of `MANY_ROWS` if that coalesces the loads. */
 const [SHORT_ROW, MANY_ROWS] = [32, 1024];
 const LONG_ROW = 4096;
 
-export function mapDispatches(problem: MapProblem, settings: StepSettings): Dispatch[] {
+export function mapDispatches(problem: MapProblem, context: DispatchContext): Dispatch[] {
   const operands = Object.fromEntries(problem.operands.entries());
   const grains = problem.reduced.map((isReduced) => Number(!isReduced));
-  return splitToFit({ shape: problem.shape, operands }, grains, settings.target).map((part) =>
-    new MapShader(problem, part, settings).finish(),
+  return splitToFit({ shape: problem.shape, operands }, grains, context.target).map((part) =>
+    new MapShader(problem, part, context).finish(),
   );
 }
 
@@ -50,12 +49,12 @@ class MapShader {
   readonly #invariant = new Map<number, Vector>();
   #row: readonly string[] = [];
 
-  constructor(problem: MapProblem, part: Subproblem<Record<string, Operand>>, settings: StepSettings) {
+  constructor(problem: MapProblem, part: Subproblem<Record<string, Operand>>, context: DispatchContext) {
     const { reduced, operands, stores } = problem;
     const { shape } = part;
     this.#problem = problem;
     this.#schedule = schedulePasses(problem);
-    this.#shader = new Shader(settings);
+    this.#shader = new Shader(context);
     this.#emitter = new WgslEmitter(this.#shader);
     this.#operands = operands.map((_, i) => {
       const use = stores.some((store) => store.operand === i) ? "write" : "read";
@@ -90,8 +89,8 @@ class MapShader {
     const totals = reductions.map((reduction) => {
       const { name, dtype } = terms[reduction] as { name: ReduceKind; dtype: LaneType };
       const total = shader.name("total");
-      emitter.emit(`var ${total} = ${emitter.nameOf(this.#constant(dtype, identityOf(name, isFloatLane(dtype))))};`);
-      const error = name === "sum" && isFloatLane(dtype) ? shader.name("error") : undefined;
+      emitter.emit(`var ${total} = ${emitter.nameOf(this.#constant(dtype, identityOf(name, isFloatElement(dtype))))};`);
+      const error = name === "sum" && isFloatElement(dtype) ? shader.name("error") : undefined;
       if (error) emitter.emit(`var ${error} = 0.0;`);
       return { reduction, total, error, dtype, combiner: this.#combiner(name, dtype) };
     });
@@ -153,12 +152,12 @@ class MapShader {
   }
 
   #constant(dtype: LaneType, value: number): Vector {
-    if (!isFloatLane(dtype)) return this.#emitter.ints(this.#shader.parameter(value));
+    if (!isFloatElement(dtype)) return this.#emitter.ints(this.#shader.parameter(value));
     return this.#emitter.floats(`bitcast<f32>(${this.#shader.parameter(floatBits(value))})`);
   }
 
   #define(dtype: LaneType, expression: string, emitter = this.#emitter): Vector {
-    return isFloatLane(dtype) ? emitter.floats(expression) : emitter.ints(expression);
+    return isFloatElement(dtype) ? emitter.floats(expression) : emitter.ints(expression);
   }
 
   #combiner(reduction: ReduceKind, laneType: LaneType): string {

@@ -7,40 +7,40 @@ import { elementCount, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import { times } from "../loops.js";
 import type { Operand } from "../task.js";
 import { Accessor, CHUNK, chunkDequantizer } from "./accessor.js";
-import { type Dispatch, type GpuProblem, type StepSettings, type Subproblem, splitToFit } from "./dispatch.js";
+import { type Dispatch, type DispatchContext, type GpuProblem, type Subproblem, splitToFit } from "./dispatch.js";
 import { type GemmOperand, tiledGemm } from "./gemm.js";
 import { GROUP, LOCAL, Shader, workgroupSum } from "./shader.js";
 
-type Operands = Readonly<Record<"a" | "b" | "out", Operand>>;
+type MatmulOperands = Readonly<Record<"a" | "b" | "out", Operand>>;
 
 /** The axes are `[...batch, M, N, K]`. The blocks of a quantised `b` run along K or along N. */
-export type MatmulProblem = GpuProblem<Operands>;
+export type GpuMatmulProblem = GpuProblem<MatmulOperands>;
 
 /** Up to this many rows, the matmul is bound by reading the weights, and staging them would gain nothing. */
 const MAX_GEMV_ROWS = 8;
 /** The columns of a GEMV workgroup, one for each component of a vec4. */
 const COLUMNS = 4;
 
-export function matmulDispatches(problem: MatmulProblem, settings: StepSettings): Dispatch[] {
+export function matmulDispatches(problem: GpuMatmulProblem, context: DispatchContext): Dispatch[] {
   const { b } = problem.operands;
   const isKContiguous = b.strides.at(-1) === 1;
   const grains = problem.shape.map(() => 1).with(isKContiguous ? -1 : -2, LAYOUTS[b.dtype].blockLength);
   const isGemv = isKContiguous && (problem.shape.at(-3) as number) <= MAX_GEMV_ROWS;
-  return splitToFit(problem, grains, settings.target).map((part) => {
-    const shader = new MatmulShader(part, settings);
+  return splitToFit(problem, grains, context.target).map((part) => {
+    const shader = new MatmulShader(part, context);
     return isGemv ? shader.gemv() : shader.gemm();
   });
 }
 
 class MatmulShader {
-  readonly #part: Subproblem<Operands>;
+  readonly #part: Subproblem<MatmulOperands>;
   readonly #shader: Shader;
-  readonly #tensors: Readonly<Record<keyof Operands, Accessor>>;
+  readonly #tensors: Readonly<Record<keyof MatmulOperands, Accessor>>;
   readonly #batch: readonly number[];
 
-  constructor(part: Subproblem<Operands>, settings: StepSettings) {
+  constructor(part: Subproblem<MatmulOperands>, context: DispatchContext) {
     const { shape, operands } = part;
-    const shader = new Shader(settings);
+    const shader = new Shader(context);
     this.#part = part;
     this.#shader = shader;
     this.#batch = shape.slice(0, -3);
@@ -122,7 +122,7 @@ class MatmulShader {
     return [code, ...starts].join("\n");
   }
 
-  #index(name: keyof Operands, row: string, column: string, step: string): string {
+  #index(name: keyof MatmulOperands, row: string, column: string, step: string): string {
     return `${name}Start + ${this.#tensors[name].at([row, column, step], this.#batch.length)}`;
   }
 

@@ -2,28 +2,28 @@
 // element, or one chunk of a quantised row. In a scatter, it takes one column through all of the indices in order, so
 // that repeated indices give a deterministic result without float atomics.
 import { elementCount, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
-import type { Vector } from "../language/emitter.js";
+import { isFloatElement, type Vector } from "../language/emitter.js";
 import { convertValue } from "../map/elementwise.js";
-import { isFloatLane, type LaneType } from "../map/problem.js";
+import type { LaneType } from "../map/problem.js";
 import type { Operand } from "../task.js";
 import { Accessor, CHUNK, chunkDequantizer } from "./accessor.js";
 import { NARROW_FLOATS, WgslEmitter } from "./arithmetic.js";
-import { type Dispatch, type GpuProblem, type StepSettings, type Subproblem, splitToFit } from "./dispatch.js";
+import { type Dispatch, type DispatchContext, type GpuProblem, type Subproblem, splitToFit } from "./dispatch.js";
 import { Shader } from "./shader.js";
 
-type Operands = { readonly table: Operand; readonly values: Operand; readonly indices: Operand | undefined };
+type RowsOperands = { readonly table: Operand; readonly values: Operand; readonly indices: Operand | undefined };
 
 /** The axes are `[...batch, count, width, rows]`. Without indices, the table's stride along `count` picks the row. */
-export interface GpuRowsProblem extends GpuProblem<Operands> {
+export interface GpuRowsProblem extends GpuProblem<RowsOperands> {
   readonly action: "get" | "set" | "add";
 }
 
-export function rowsDispatches(problem: GpuRowsProblem, settings: StepSettings): Dispatch[] {
+export function rowsDispatches(problem: GpuRowsProblem, context: DispatchContext): Dispatch[] {
   const grains = problem.shape.map(() => 1).with(-2, LAYOUTS[problem.operands.table.dtype].blockLength);
-  return splitToFit(problem, grains, settings.target).map((part) => moveRows(problem, part, new Shader(settings)));
+  return splitToFit(problem, grains, context.target).map((part) => moveRows(problem, part, new Shader(context)));
 }
 
-function moveRows({ action, shape: whole }: GpuRowsProblem, part: Subproblem<Operands>, shader: Shader): Dispatch {
+function moveRows({ action, shape: whole }: GpuRowsProblem, part: Subproblem<RowsOperands>, shader: Shader): Dispatch {
   const { shape, origin, operands } = part;
   const table = new Accessor(shader, operands.table, shape, action === "get" ? "read" : "write");
   const values = new Accessor(shader, operands.values, shape, action === "get" ? "write" : "read");
@@ -65,7 +65,7 @@ function moveElement(
   const [from, to] = action === "get" ? [table, values] : [values, table];
   const load = (tensor: Accessor): Vector => {
     const expression = tensor.load(tensor.at(at));
-    return isFloatLane(tensor.dtype as LaneType) ? emitter.floats(expression) : emitter.ints(expression);
+    return isFloatElement(tensor.dtype) ? emitter.floats(expression) : emitter.ints(expression);
   };
   const value = emitter.nameOf(convertValue(emitter.k, load(from), from.dtype as LaneType, to.dtype as LaneType));
   const result = action === "add" ? `${emitter.nameOf(load(to))} + ${value}` : value;

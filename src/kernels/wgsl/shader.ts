@@ -1,6 +1,6 @@
 // Builds one shader: its parameters, its page bindings, its helper functions and its workgroup reductions. Extents,
 // strides and addresses are uniform parameters, so that few shaders serve all shapes.
-import type { Dispatch, GpuTarget, Page, StepSettings } from "./dispatch.js";
+import type { Dispatch, DispatchContext, GpuTarget, Page } from "./dispatch.js";
 
 /** WebGPU's limit for one axis of a dispatch. Further workgroups go on a second axis. */
 export const MAX_WORKGROUPS = 65_535;
@@ -14,7 +14,7 @@ export const [OPAQUE_ZERO, GROUP, LOCAL] = ["parameters[0].x", "group", "local"]
 
 export class Shader {
   readonly target: GpuTarget;
-  readonly #settings: StepSettings;
+  readonly #context: DispatchContext;
   readonly #parameters: number[] = [0];
   readonly #pages: (Page & { use: PageAccess })[] = [];
   readonly #declarations = new Map<string, string>();
@@ -22,9 +22,9 @@ export class Shader {
   #reportsErrors = false;
   #names = 0;
 
-  constructor(settings: StepSettings) {
-    this.target = settings.target;
-    this.#settings = settings;
+  constructor(context: DispatchContext) {
+    this.target = context.target;
+    this.#context = context;
   }
 
   /** Adds a u32 parameter, and returns its expression. A negative number wraps, as address arithmetic does. */
@@ -74,7 +74,7 @@ export class Shader {
   /** A statement that fails the run with a u32 of detail, unless it has failed already. */
   fail(detail: string): string {
     this.#reportsErrors = true;
-    const step = this.parameter(this.#settings.step + 1);
+    const step = this.parameter(this.#context.step + 1);
     return `if (atomicLoad(&failure[0]) == 0u) { atomicStore(&failure[1], ${detail}); atomicStore(&failure[0], ${step}); }`;
   }
 
@@ -105,7 +105,7 @@ export class Shader {
 
   finish(workgroupSize: number, workgroups: number, body: string): Dispatch {
     const count = this.parameter(workgroups);
-    const errorAccess = this.#reportsErrors ? "write" : this.#settings.skipsAfterError ? "read" : undefined;
+    const errorAccess = this.#reportsErrors ? "write" : this.#context.skipsAfterError ? "read" : undefined;
     const record = `@group(0) @binding(${this.#pages.length + 1}) var`;
     const code = [
       ...[...this.#extensions].map((extension) => `enable ${extension};`),

@@ -138,9 +138,7 @@ function copyWindow(k: Emitter, config: WinogradConfig, position: Word[], [image
   );
 }
 
-/**
- * A GEMV with the packed weights, `[outChannels / lanes, inChannels, taps, lanes]`. Each tap has its own accumulator.
- */
+/** A GEMV with the packed weights, `[outChannels / lanes, inChannels, taps, lanes]`, and an accumulator per tap. */
 function sumWindow(k: Emitter, config: WinogradConfig, [window, weights, result, biases]: Word[], value: Args): void {
   const { word, f32 } = k;
   const [taps, vectorBytes] = [tapCount(config), 4 * k.target.lanes];

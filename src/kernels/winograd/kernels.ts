@@ -5,7 +5,7 @@
 // (NCHWc) with one vector of adjacent channels at each element.
 import { elementAt, lengthsOf, tapCount } from "../conv/problem.js";
 import { clear } from "../conv/staging.js";
-import { type Address, at, CACHE_LINE, type Emitter, type Floats, type Ints, type Word } from "../language/emitter.js";
+import { type Address, at, type Emitter, type Floats, type Ints, type Word } from "../language/emitter.js";
 import { type Induction, induction, nestCall, pointerLoop, stridedPointers, times } from "../loops.js";
 import { reduceLanes } from "../math.js";
 import { boxSize, type Call, offsetBy, type Range } from "../task.js";
@@ -163,7 +163,7 @@ function transformWeights(k: Emitter, config: WinogradConfig, taps: Word, value:
     const step = value("weightStep");
     const pointers = [induction(taps, () => value("panelStep")), induction(channel, vectorBytes)];
     pointerLoop(k, width, pointers, ([panel, first]) => {
-      for (let line = 0; line < channelBytes; line += CACHE_LINE) k.prefetch(at(panel, WEIGHTS_AHEAD + line));
+      k.prefetch(at(panel, WEIGHTS_AHEAD), channelBytes);
       const point = k.word.of(first);
       const across = transforms[1].filter[0].length;
       const vectors = times(tapCount(config), (tap) => k.f32.load("f32", at(panel, tap * vectorBytes)));
@@ -211,8 +211,7 @@ function microkernel(k: Emitter, height: number, width: number, starts: Word[], 
   const sums = times(height, () => times(width, () => k.f32.of(0)));
   const addChannelVector = ([tiles, weights]: Word[]): void => {
     const nextVector = k.target.tuning.aggressivePrefetch && k.word.add(tiles, value("channelVectorStep"));
-    for (let line = 0; !nextVector && line < height * vectorBytes; line += CACHE_LINE)
-      k.prefetch(at(tiles, INPUTS_AHEAD + line));
+    if (!nextVector) k.prefetch(at(tiles, INPUTS_AHEAD), height * vectorBytes);
     for (let channel = 0; channel < lanes; channel++) {
       if (channel > 0) k.schedulingBarrier(sums.flat());
       for (let tile = channel; nextVector && tile < height; tile += lanes)

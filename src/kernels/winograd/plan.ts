@@ -33,9 +33,7 @@ const MAX_CHANNELS = 4096;
 /** Each box transforms all of the weights, which takes about as long as multiplying `WEIGHT_TILES` tiles. */
 const BOX_TILES = { min: 16, max: 64 };
 const WEIGHT_TILES = 4;
-/**
- * A box's transformed input is re-read for each group of output channels. These two limits also bound a task's time.
- */
+/** A box's transformed input is re-read for each group of output channels. Both limits also bound a task's time. */
 const INPUT_BYTES = 1280 * 1024;
 const MAX_TASK_OUT_CHANNELS = 512;
 /** Past this many tasks per thread, an uneven last round costs less than transforming every box twice. */

@@ -5,7 +5,7 @@ import type { ConvAxis } from "../conv/problem.js";
 import type { Emitter, Floats } from "../language/emitter.js";
 import { times } from "../loops.js";
 
-type Matrix = readonly (readonly number[])[];
+type Coefficients = readonly (readonly number[])[];
 
 export interface AxisTransform {
   readonly key: string;
@@ -14,11 +14,11 @@ export interface AxisTransform {
   readonly inputTile: number;
   readonly points: number;
   /** B^T, with a row for each point. */
-  readonly input: Matrix;
+  readonly input: Coefficients;
   /** G, with a row for each point. Any points past the last row share that row. */
-  readonly filter: Matrix;
+  readonly filter: Coefficients;
   /** A^T, with a row for each output. */
-  readonly output: Matrix;
+  readonly output: Coefficients;
 }
 
 /** Longer tiles save more multiplications, but lose precision fast. */
@@ -27,7 +27,7 @@ const MAX_OUTPUT_TILE = 4;
 const NODES = [0, 0.625, -0.625, 1.5, -1.5];
 
 /** One point's row of B^T, row of G and column of A^T. */
-interface Point {
+interface InterpolationPoint {
   readonly input: readonly number[];
   readonly filter: readonly number[];
   readonly output: readonly number[];
@@ -44,7 +44,7 @@ function withRoots(roots: readonly number[]): number[] {
 }
 
 /** The transpose of Toom-Cook multiplication, for a stride of 1. */
-function pointsFor(outputTile: number, taps: number): Point[] {
+function pointsFor(outputTile: number, taps: number): InterpolationPoint[] {
   const count = outputTile + taps - 1;
   if (outputTile === 1 || taps === 1) {
     return times(count, (i) => ({
@@ -114,7 +114,7 @@ function combine({ f32 }: Emitter, factors: readonly number[], term: (index: num
 /** Computes `down * X * across^T` on a matrix of vectors, and stores the results in row-major order. */
 export function transform2d(
   k: Emitter,
-  [down, across]: readonly Matrix[],
+  [down, across]: readonly Coefficients[],
   load: (row: number, column: number) => Floats,
   store: (value: Floats, row: number, column: number) => void,
 ): void {

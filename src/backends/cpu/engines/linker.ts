@@ -6,8 +6,8 @@ import { loadNativeHost } from "../../../base/host/native.js";
 export type Invoke = (entry: number, args: number, scratch: number) => number;
 
 /**
- * The header of a WebAssembly kernel, which its entry points to and its module's bytes follow. A slot is reused once
- * its kernel is unloaded, which bounds each thread's cache of instances. An id is never reused.
+ * A WebAssembly kernel's entry points to this header, and the module's bytes follow it. A slot is reused once its
+ * kernel is unloaded, which bounds each thread's cache of instances. An id is never reused.
  */
 export const MODULE = { slot: 0, id: 1, byteLength: 2, cells: 3 } as const;
 
@@ -32,7 +32,7 @@ export class Linker {
   }
 
   /** Refreshes `cells` if the memory has grown to `byteLength`. */
-  cover(byteLength: number): void {
+  refreshView(byteLength: number): void {
     if (this.cells.length * CELL >= byteLength) return;
     // A thread sees another's `grow` only after a delay, unless it calls `grow` itself.
     if (this.#memory.buffer.byteLength < byteLength) this.#memory.grow(0);

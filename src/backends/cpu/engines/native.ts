@@ -19,11 +19,9 @@ const MAX_TARGET = "GGML_TS_MAX_TARGET";
 
 let native: Engine | Unavailable | undefined;
 
-/**
- * The shared engine. On a system where native code is untested, it is available only if the user asked for it by name.
- */
-export function nativeEngine({ isNamed = false } = {}): Engine | Unavailable {
-  const reason = isNamed ? undefined : needsOptIn();
+/** The shared engine. Where native code is untested, the user must opt in by asking for the native backend. */
+export function nativeEngine({ hasOptedIn = false } = {}): Engine | Unavailable {
+  const reason = hasOptedIn ? undefined : needsOptIn();
   if (reason) return reason;
   native ??= createNativeEngine();
   return native;

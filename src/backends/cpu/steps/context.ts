@@ -19,9 +19,7 @@ export interface CpuRule<Attrs = unknown> {
   readonly weight?: {
     readonly input: number;
     readonly wantsPacked: boolean;
-    /**
-     * The weight viewed as the matrix to pack, if that is not its own shape; undefined if this node needs it unpacked.
-     */
+    /** Reshapes the weight to the matrix that is packed. Undefined means that this node needs it plain. */
     matrix?(node: Node<Attrs>): Node | undefined;
   };
   work(node: Node<Attrs>, context: StepContext): Work;

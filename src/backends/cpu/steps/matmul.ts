@@ -2,7 +2,7 @@
  * Lowers matmul nodes for the CPU backends, and hands them to kernels/matmul/plan.ts.
  *
  * - `dot` stays as it is for float weights, and becomes `quantizeActivations` and `quantizedDot` for quantised ones.
- * - A weight that is used across its rows, as in a backward pass, makes it `transposedDot`.
+ * - It becomes `transposedDot` if B is the transposed view of a weight, as in a backward pass.
  * - A mixture of experts becomes `route`, a gather, `groupedDot`, and a gather that restores the order.
  */
 import { type DType, isQuantized } from "../../../dtypes/layout.js";
@@ -46,9 +46,7 @@ const transposedDotOp: Op<undefined> = {
   cost: ({ size, inputs: [a] }) => ({ flops: 2 * size * a.shape[a.rank - 1] }),
 };
 
-/**
- * Sorts assignments by expert. Its attribute is the number of experts. CSE shares it among matmuls with the same ids.
- */
+/** Sorts assignments by expert, once for all matmuls with the same ids. Its attribute is the number of experts. */
 const routeOp: Op<number> = {
   name: "route",
   kind: "opaque",

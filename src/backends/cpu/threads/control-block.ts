@@ -48,7 +48,7 @@ export interface JobDescriptor {
   /** The value of `NEXT` at the job's first work item. */
   readonly first: number;
   readonly items: number;
-  /** The heap cell at which the job table starts. */
+  /** The heap cell (8 bytes) at which the job table starts. */
   readonly table: number;
   /** The most threads that may take part. */
   readonly threads: number;

@@ -31,7 +31,7 @@ export class Dispatcher {
   #spinUntil = 0;
 
   constructor(control: Int32Array, thread: number, linker: Linker, job: JobDescriptor, version: number) {
-    linker.cover(job.heapBytes);
+    linker.refreshView(job.heapBytes);
     this.#control = control;
     this.#thread = thread;
     this.#tag = jobTag(version);

@@ -86,7 +86,7 @@ export class Job {
     const allowed = singleThreadReason() ? 1 : Math.min(options.threads, MAX_THREADS);
     const { items, commit, parallelism } = schedule(stages, allowed, defaultThreadCount(), options.commitFrom);
     const threads = parallelism > 1 ? allowed : 1;
-    const scratchBytes = stages.reduce((most, { work }) => Math.max(most, work.scratchBytes), 0);
+    const scratchBytes = stages.reduce((max, { work }) => Math.max(max, work.scratchBytes), 0);
     const { trampoline } = engine;
     reserveScratch(scratchBytes, threads);
     callerLinker ??= new Linker(wasmMemory());
@@ -139,7 +139,7 @@ export class Job {
   }
 
   #runItem(item: number): void {
-    this.#linker.cover(wasmByteLength());
+    this.#linker.refreshView(wasmByteLength());
     runItem(this.#linker.cells, this.#info.table + item * ITEM.cells, this.#invoke, currentScratch().address);
   }
 

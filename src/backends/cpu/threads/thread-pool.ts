@@ -215,7 +215,7 @@ function serveHandshake(words: Int32Array): void {
   if (requested === words[HANDSHAKE.woken]) return;
   // Workers ask only during a native job, so the host and the engine exist.
   const host = nativeHostIfLoaded() as NativeHost;
-  const { kernels, trampoline } = nativeEngine({ isNamed: true }) as Engine;
+  const { kernels, trampoline } = nativeEngine({ hasOptedIn: true }) as Engine;
   let entry: number;
   try {
     entry = kernels.acquire(HANDSHAKE_KERNEL);

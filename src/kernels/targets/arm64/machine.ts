@@ -17,7 +17,7 @@ import { controlLowering, stackProbeOffsets } from "../native.js";
 import type { Arm64Memory, Assembler, Label } from "./assembler.js";
 import { assemble, memory, SPARE_WORD, STACK_POINTER } from "./assembler.js";
 
-export interface LoweredOperands {
+interface LoweredOperands {
   /** The result, if there is one, and then the operands. One in memory has its base here. */
   readonly registers: readonly number[];
   /** The operand in memory, if there is one. */
@@ -28,7 +28,7 @@ export interface LoweredOperands {
 }
 
 export type Arm64Rule = (a: Assembler, operands: LoweredOperands) => void;
-export type Arm64Rules = Readonly<Partial<Record<Operation, Arm64Rule>>>;
+type Arm64Rules = Readonly<Partial<Record<Operation, Arm64Rule>>>;
 
 /** Never allocated. A constant operand is loaded to the first, and rules may overwrite the second. */
 export const [CONSTANT_VECTOR, SPARE_VECTOR] = [30, 31];

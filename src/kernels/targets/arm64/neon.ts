@@ -90,9 +90,9 @@ const dotAddInPairs: Arm64Rule = (a, { registers: [result, x, y, addend] }) => {
 };
 
 /** What is never emitted for a 128-bit target without `maddubs`. */
-type Absent = "i8.maddubs" | "loadLow.16" | "extract.16" | `segment.${string}`;
+type NeverSelected = "i8.maddubs" | "loadLow.16" | "extract.16" | `segment.${string}`;
 
-const RULES: Readonly<Record<Exclude<VectorOperation, Absent>, Arm64Rule>> = {
+const RULES: Readonly<Record<Exclude<VectorOperation, NeverSelected>, Arm64Rule>> = {
   "f32.add": apply("fadd"),
   "f32.sub": apply("fsub"),
   "f32.mul": apply("fmul"),

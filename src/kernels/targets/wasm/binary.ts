@@ -58,7 +58,7 @@ const list = (items: readonly Bytes[]): Bytes => unsigned(items.length).concat(.
 const name = (text: string): Bytes => sized([...text].map((letter) => letter.charCodeAt(0)));
 const section = (id: number, items: readonly Bytes[]): Bytes => [id].concat(sized(list(items)));
 
-export interface ModuleContents {
+interface ModuleContents {
   readonly importsMemory: boolean;
   /** The locals that follow the two parameters. */
   readonly locals: readonly (readonly [count: number, type: number])[];

@@ -171,7 +171,7 @@ const gather: WasmRule = (w, [zeros, , table, indices]) => {
 };
 
 /** What `Writer` lowers itself, and what is never emitted for 128 bits without f16 loads, masks or int8 dots. */
-type Absent =
+type NeverSelected =
   | "parameter"
   | "move"
   | MaskedOperation
@@ -182,7 +182,7 @@ type Absent =
   | `segment.${string}`
   | `${string}.f16`;
 
-const STANDARD_RULES: Readonly<Record<Exclude<Operation, Absent>, WasmRule>> = {
+const STANDARD_RULES: Readonly<Record<Exclude<Operation, NeverSelected>, WasmRule>> = {
   "if.eq": apply(OP.eq, OP.if),
   "if.ne": apply(OP.ne, OP.if),
   "if.lt": apply(OP.lt, OP.if),

@@ -15,7 +15,7 @@ export interface X64Register {
 }
 
 /** An AVX-512 write mask. The other lanes are merged or zeroed. */
-export interface WriteMask {
+interface WriteMask {
   readonly register: X64Register;
   readonly zeroes: boolean;
 }
