@@ -47,8 +47,6 @@ const ISOLATED = inTest(
 // The servers of these tests are on loopback, where a developer's proxy could not reach them.
 const selfContained = { env: { no_proxy: "*" }, testTimeout: 120_000 };
 
-const skipLog = process.env.GGML_TS_SKIP_LOG;
-
 export default defineConfig({
   plugins: [locateInBuild],
   resolve: {
@@ -61,7 +59,7 @@ export default defineConfig({
   test: {
     // Vitest would keep a core free, which on two cores doubles the wait.
     maxWorkers: "100%",
-    ...(skipLog && { reporters: ["default", skipReporter(skipLog)] }),
+    reporters: ["default", skipReporter],
     projects: [
       {
         extends: true,

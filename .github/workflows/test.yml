@@ -75,3 +75,4 @@ jobs:
           init-shell: none
       - run: npm ci
       - run: .ci/run unit lint types demo sweeps interpreted gradients tools stress browser install
+      - run: npm run test:heavy -- test/heavy/x64-encoder test/heavy/arm64-encoder

@@ -8,8 +8,9 @@ import { promisify } from "node:util";
 import { openDevice } from "ggml-ts";
 import { convertToGguf, openGguf, openSafetensors } from "ggml-ts/gguf";
 import { loadEmbeddingModel, loadModel } from "ggml-ts/models";
-import { afterAll, beforeAll, describe, expect, test } from "vitest";
+import { afterAll, beforeAll, beforeEach, describe, expect, test } from "vitest";
 import { fixture, largestDifference } from "../models/support.js";
+import { needsLlamaCpp } from "../support/skips.js";
 import { llamaCppPath, pythonPath, sharedPath } from "../support/tools.js";
 
 const run = promisify(execFile);
@@ -35,6 +36,7 @@ async function lastLogits(file: string, prompt: string, ...flags: string[]) {
 }
 
 describe("in llama.cpp", () => {
+  beforeEach(needsLlamaCpp);
   beforeAll(() => run(python, [ORACLE, join(scratch, "models")]), 120_000);
 
   test.for([
@@ -63,6 +65,7 @@ describe("in llama.cpp", () => {
 });
 
 describe("beside llama.cpp", () => {
+  beforeEach(needsLlamaCpp);
   test("an adapter of the embedding and the output gives the same logits", async () => {
     const [file, lora] = [join(scratch, "adapted.gguf"), fixture("../model-files/llama-3-ends.gguf")];
     await convertToGguf(fixture("llama-3"), file, { type: "f32" });

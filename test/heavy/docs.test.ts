@@ -45,3 +45,7 @@ test.for(lines)("$title prints what it says", async ({ text, output = "" }, cont
   const stdout = await runCommand(text, await realProject(text, context));
   expect(isAsStated(stdout, output), stdout).toBe(true);
 });
+
+test("the manual has examples of each of these kinds", () => {
+  expect([programsThatNeed("Python"), programs, lines].map(({ length }) => length)).not.toContain(0);
+});

@@ -12,8 +12,9 @@ import {
   writeGguf,
   writeGgufShards,
 } from "ggml-ts/gguf";
-import { describe, expect, test } from "vitest";
+import { beforeEach, describe, expect, test } from "vitest";
 import { bytesIn, scratchFolder } from "../formats/support.js";
+import { needsLlamaCpp } from "../support/skips.js";
 import { llamaCppPath, pythonPath } from "../support/tools.js";
 
 const KEYS: [GgufType, keyof typeof GGUFValueType, number | bigint | boolean | string | string[]][] = [
@@ -71,6 +72,7 @@ test("@huggingface/gguf reads what we write", async () => {
 });
 
 describe("llama-gguf-split", () => {
+  beforeEach(needsLlamaCpp);
   const tool = (...args: string[]) => execFileSync(llamaCppPath("llama-gguf-split"), args, { stdio: "pipe" });
 
   test.each([{ maxTensors: 3 }, { maxBytes: 2000 }, {}])("merges our shards of %o", async (limits) => {

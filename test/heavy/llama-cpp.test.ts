@@ -9,6 +9,7 @@ import { convertToGguf, quantizeGguf } from "ggml-ts/gguf";
 import { afterAll, beforeEach, expect, test } from "vitest";
 import { command } from "../cli/support.js";
 import { fixture, TINY_MODELS } from "../models/support.js";
+import { needsLlamaCpp } from "../support/skips.js";
 import { llamaCppPath } from "../support/tools.js";
 
 const bible = (verses: string) =>
@@ -20,6 +21,7 @@ const CONTEXT = 128;
 const CHUNKS = 8;
 const CHUNKING = ["-f", text, "-c", `${CONTEXT}`];
 
+beforeEach(needsLlamaCpp);
 beforeEach(() => writeFileSync(text, genesis));
 afterAll(() => rmSync(folder, { recursive: true, force: true }));
 

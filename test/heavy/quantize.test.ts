@@ -2,7 +2,7 @@ import { execFile } from "node:child_process";
 import { writeFileSync } from "node:fs";
 import { promisify } from "node:util";
 import { openGguf, quantizeGguf } from "ggml-ts/gguf";
-import { describe, expect, test } from "vitest";
+import { beforeEach, describe, expect, test } from "vitest";
 import { readImatrix } from "../../src/formats/imatrix.js";
 import { parseMix, typeForWeight, withFallback } from "../../src/quantize/mixes.js";
 import { classifyWeights } from "../../src/quantize/roles.js";
@@ -14,6 +14,7 @@ import {
   weightedError,
   writeModel,
 } from "../quantize/made-up-models.js";
+import { needsLlamaCpp } from "../support/skips.js";
 import { llamaCppPath } from "../support/tools.js";
 
 async function llama(program: string, ...args: string[]): Promise<string> {
@@ -38,6 +39,7 @@ const CASES: [name: string, design: Design, mixes: string, hasImatrix?: boolean]
 ];
 
 describe("against llama.cpp", () => {
+  beforeEach(needsLlamaCpp);
   test.each(CASES)("%s: each tensor gets llama-quantize's type", async (_, design, mixes, hasImatrix = false) => {
     const path = await writeModel(transformer({ ...design, rows: 2 }));
     const file = await openGguf(path);

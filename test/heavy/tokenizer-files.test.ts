@@ -5,9 +5,10 @@ import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import fc from "fast-check";
 import { loadTokenizer } from "ggml-ts/models";
-import { beforeAll, describe, expect, test } from "vitest";
+import { beforeAll, beforeEach, describe, expect, test } from "vitest";
 import { edited, temporaryFolder } from "../models/support.js";
 import { convertedTokenizer } from "../models/tokenizer-support.js";
+import { needsLlamaCpp } from "../support/skips.js";
 import { llamaCppPath, pythonPath } from "../support/tools.js";
 
 const python = pythonPath();
@@ -55,6 +56,7 @@ describe("as transformers does", () => {
 });
 
 describe("converted, in llama-tokenize", () => {
+  beforeEach(needsLlamaCpp);
   function tokenize(bytes: Uint8Array, input: string): { stdout: string; stderr: string } {
     const path = join(temporaryFolder(), "vocabulary.gguf");
     writeFileSync(path, bytes);

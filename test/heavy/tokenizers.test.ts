@@ -4,10 +4,11 @@ import { join } from "node:path";
 import fc from "fast-check";
 import { type GgufMetadata, ggufValue, openGguf, writeGguf } from "ggml-ts/gguf";
 import { loadTokenizer } from "ggml-ts/models";
-import { describe, expect, test } from "vitest";
+import { beforeEach, describe, expect, test } from "vitest";
 import { GGUF_PRE_TOKENIZERS } from "../../src/models/tokenizers/pre-tokenizers.js";
 import { toByteLevel } from "../../src/models/tokenizers/subwords.js";
 import { scratchFolder } from "../formats/support.js";
+import { needsLlamaCpp } from "../support/skips.js";
 import { llamaCppPath, sharedPath } from "../support/tools.js";
 
 const shared = sharedPath("gguf/vocab/");
@@ -113,6 +114,7 @@ function pairVocabulary(metadata: GgufMetadata, texts: readonly string[]): GgufM
 }
 
 describe("as llama-tokenize does", () => {
+  beforeEach(needsLlamaCpp);
   test.each([
     ["gpt-2", "<|endoftext|>", EVERYTHING],
     ["llama-spm", "</s>", EVERYTHING],

@@ -1,4 +1,5 @@
 import { expect, inject, test } from "vitest";
+import { needsPackage } from "../support/skips.js";
 import { binaryPath, nodePath } from "../support/tools.js";
 import { BEST, expectDemo, expectSmoke, user, WASM } from "./expected.js";
 import { NODE } from "./user.js";
@@ -10,10 +11,16 @@ const [bun, deno] = [binaryPath("@oven", "bin/bun"), binaryPath("@deno", "deno")
 test(`Node ${process.version}, through import`, () => expectSmoke(project, [NODE, "import.mjs"]));
 test(`Node ${process.version}, through require`, () => expectSmoke(project, [NODE, "require.cjs"], [BEST]));
 
-test("Node 22", () => expectSmoke(project, [nodePath(22), "require.cjs"]));
-test("Node 24", () => expectSmoke(project, [nodePath(24), "import.mjs"]));
+test.for([
+  [22, "require.cjs"],
+  [24, "import.mjs"],
+] as const)("Node %i, on %s", ([major, script], context) => {
+  needsPackage(context, `node${major}`);
+  return expectSmoke(project, [nodePath(major), script]);
+});
 
-test("Node's permission model leaves one thread, and says why", async () => {
+test("Node's permission model leaves one thread, and says why", async (context) => {
+  needsPackage(context, "node24");
   const flags = ["--permission", "--allow-fs-read=*", "--allow-fs-write=*"];
   const alone = { ...WASM, threads: 1, fallbackReason: expect.stringContaining("--allow-worker") };
   await expectSmoke(project, [nodePath(24), ...flags, "import.mjs"], [alone]);

@@ -7,7 +7,7 @@ import { Job } from "../../src/backends/cpu/threads/job.js";
 import { coreQuota, defaultThreadCount } from "../../src/base/host/system.js";
 import { at } from "../../src/kernels/language/emitter.js";
 import type { Kernel } from "../../src/kernels/task.js";
-import { engines, runWork } from "../support/kernels.js";
+import { engines, everyTarget, runWork } from "../support/kernels.js";
 import { needsHardware } from "../support/skips.js";
 import { enlist, prepare, put, stage, task, times, word } from "./programs/workloads.mjs";
 
@@ -33,18 +33,25 @@ describe.runIf(suitsNative)("the native target on x86-64", () => {
   };
   afterEach(() => vi.unstubAllEnvs());
 
-  test("is the widest that the processor has, and that GGML_TS_MAX_TARGET allows", () => {
+  const wide = ["avx512f", "avx512dq", "avx512bw", "avx512vl"];
+  const needs = Object.entries({
+    "avx512-vnni": [...wide, "avx512_vnni"],
+    avx512: wide,
+    "avx-vnni": ["avx_vnni"],
+    avx2: [],
+  });
+  const hasAll = (wanted: string[]) => {
     const flags = readFileSync("/proc/cpuinfo", "utf8").split(/\s/);
-    const wide = ["avx512f", "avx512dq", "avx512bw", "avx512vl"];
-    const needs = Object.entries({
-      "avx512-vnni": [...wide, "avx512_vnni"],
-      avx512: wide,
-      "avx-vnni": ["avx_vnni"],
-      avx2: [],
-    });
-    const best = needs.map(
-      (_, first) => needs.slice(first).find(([, all]) => all.every((flag) => flags.includes(flag)))?.[0],
-    );
+    return wanted.every((flag) => flags.includes(flag));
+  };
+
+  test.for(needs)("%s is among those that the kernel tests run", ([name, flags], context) => {
+    needsHardware(context, hasAll(flags), name);
+    expect(everyTarget.map(({ target }) => target.name)).toContain(name);
+  });
+
+  test("is the widest that the processor has, and that GGML_TS_MAX_TARGET allows", () => {
+    const best = needs.map((_, first) => needs.slice(first).find(([, all]) => hasAll(all))?.[0]);
     expect(["", ...needs.map(([name]) => name)].map(chosenWith)).toEqual([best[0], ...best]);
   });
 

@@ -1,22 +1,31 @@
 import { appendFileSync } from "node:fs";
-import type { Reporter } from "vitest/node";
+import type { Reporter, TestModule } from "vitest/node";
 
-/** Appends a line to a file for each skipped test: the reason, and then the test. */
-export function skipReporter(path: string): Reporter {
-  return {
-    onTestRunEnd(modules) {
-      for (const module of modules) {
-        const log = (reason: string | undefined, name: string) =>
-          appendFileSync(path, `${reason ?? "no reason given"} (${module.relativeModuleId} > ${name})\n`);
-        for (const test of module.children.allTests()) {
-          const result = test.result();
-          if (result.state === "skipped") log(result.note, test.fullName);
-        }
-        // A skipped suite with nothing declared in it has no test to show for it.
-        for (const suite of module.children.allSuites()) {
-          if (suite.state() === "skipped" && suite.children.size === 0) log(undefined, suite.fullName);
-        }
-      }
-    },
-  };
+/** The reason for each skip in a file, and what was skipped. Tests that `-t` leaves out of a fixed sample do not count. */
+function* skipsIn(module: TestModule): Generator<[reason: string | undefined, name: string]> {
+  const filter = module.project.globalConfig.testNamePattern;
+  const tests = [...module.children.allTests()].filter(
+    (test) => filter?.test(test.fullName.replaceAll(" > ", " ")) ?? true,
+  );
+  if (tests.length === 0) yield ["no test matched", "all"];
+  for (const test of tests) {
+    const result = test.result();
+    if (result.state === "skipped") yield [result.note, test.fullName];
+  }
+  for (const suite of module.children.allSuites()) {
+    if (suite.state() === "skipped" && suite.children.size === 0) yield [undefined, suite.fullName];
+  }
 }
+
+/** Appends a line for each skip to the file that .ci/run names, and checks at its end. */
+export const skipReporter: Reporter = {
+  onTestRunEnd(modules) {
+    const log = process.env.GGML_TS_SKIP_LOG;
+    if (!log) return;
+    for (const module of modules) {
+      for (const [reason = "no reason given", name] of skipsIn(module)) {
+        appendFileSync(log, `${reason} (${module.relativeModuleId} > ${name})\n`);
+      }
+    }
+  },
+};

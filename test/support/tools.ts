@@ -15,6 +15,9 @@ export function required(path: string, advice = "run .ci/install-tools"): string
 /** A path among what .ci/install-tools has downloaded. */
 export const downloaded = (path: string) => required(join(CACHE, `ggml-ts-${path}`));
 
+/** Whether conda-forge had no such package for .ci/install-tools. */
+export const wasRefused = (name: string) => existsSync(join(CACHE, `ggml-ts-${name}.refused`));
+
 /** A path in the recorded cases and GGUF files that lie beside the repository. */
 export const sharedPath = (path: string) =>
   required(fileURLToPath(new URL(`../../../shared/${path}`, import.meta.url)), "this suite needs ../shared");
