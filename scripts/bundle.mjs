@@ -99,7 +99,7 @@ async function bundleForBrowsers(root, exports) {
   const output = { dir, minify: { compress: { keepNames }, mangle: { keepNames } }, comments: false };
   const worker = await build({
     ...shared,
-    input: { worker: join(dist, "worker-parts.js") },
+    input: { worker: join(dist, "worker-entry.js") },
     treeshake: { moduleSideEffects: (id) => /worker(-parts)?\.js$/.test(id) },
     transform: { define },
     output: { ...output, format: "iife", codeSplitting: false },

@@ -2,7 +2,7 @@
 import { checkOptions, refuseArgument } from "../base/checks.js";
 import { GgmlError } from "../index.js";
 import { type GenerateOptions, Generation, promptTooLong } from "./generation.js";
-import type { ModelParts } from "./load.js";
+import type { LoadedModel } from "./load.js";
 import { SESSION_OPTIONS, type Session, type SessionOptions } from "./session.js";
 import type { EncodeChatOptions } from "./tokenizers/chat/encoder.js";
 import { type ChatMessage, checkMessages, cloneJson } from "./tokenizers/chat/messages.js";
@@ -16,19 +16,19 @@ export interface ChatOptions extends SessionOptions, Pick<EncodeChatOptions, "te
 
 /** A conversation with a model, and a session that keeps its KV cache from turn to turn. */
 export class Chat {
-  readonly #parts: ModelParts;
+  readonly #loaded: LoadedModel;
   readonly #session: Session;
   readonly #encodeOptions: EncodeChatOptions;
   #messages: readonly ChatMessage[];
   #isReplying = false;
 
   /** @internal */
-  constructor(parts: ModelParts, createSession: (options: SessionOptions) => Session, options: ChatOptions) {
+  constructor(loaded: LoadedModel, createSession: (options: SessionOptions) => Session, options: ChatOptions) {
     const given = checkOptions(options, ["system", "messages", "template", "variables", ...SESSION_OPTIONS]);
     const { system, messages = [], template, variables, ...sessionOptions } = given;
     if (system !== undefined && typeof system !== "string") refuseArgument("system", "a string", system);
     const opening = system === undefined ? [] : [{ role: "system", content: system }];
-    this.#parts = parts;
+    this.#loaded = loaded;
     this.#messages = cloneJson([...opening, ...checkMessages(messages)]);
     this.#encodeOptions = { addGenerationPrompt: true, adaptMessages: true, template, variables };
     this.#session = createSession(sessionOptions);
@@ -58,7 +58,7 @@ export class Chat {
     const given = typeof message === "string" ? { role: "user", content: message } : message;
     const [sent] = cloneJson(checkMessages([given]));
     this.#session.checkOpen();
-    const { tokenizer } = this.#parts;
+    const { tokenizer } = this.#loaded;
     let hasTurn = false;
     const prompt = async (): Promise<number[]> => {
       this.#checkIdle();
@@ -68,10 +68,10 @@ export class Chat {
         this.#encodeOptions,
         this.contextLength,
       );
-      if (tokens === undefined) throw promptTooLong(this.#parts, this.contextLength);
+      if (tokens === undefined) throw promptTooLong(this.#loaded, this.contextLength);
       return tokens;
     };
-    return new Generation(this.#parts, prompt, options, {
+    return new Generation(this.#loaded, prompt, options, {
       contextLength: this.contextLength,
       session: (): Session => this.#session,
       release: (content: string | undefined): void => {

@@ -39,8 +39,8 @@ export async function loadEmbeddingModel(
   const { pooling, prefix } = options;
   if (pooling !== undefined) checkChoice("pooling", pooling, POOLINGS);
   if (prefix !== undefined && typeof prefix !== "string") refuseArgument("prefix", "a string", prefix);
-  const parts = await loadNetwork(device, source, "embedding", options, (files) => resolvePipeline(files, options));
-  return new EmbeddingModel(parts);
+  const loaded = await loadNetwork(device, source, "embedding", options, (files) => resolvePipeline(files, options));
+  return new EmbeddingModel(loaded);
 }
 
 export interface EmbedOptions {
@@ -51,7 +51,7 @@ export interface EmbedOptions {
   readonly onProgress?: ((progress: { readonly texts: number; readonly totalTexts: number }) => void) | null;
 }
 
-interface EmbeddingParts extends LoadedNetwork<EmbeddingNetwork> {
+interface LoadedEmbeddingModel extends LoadedNetwork<EmbeddingNetwork> {
   readonly tokenizer: Tokenizer;
   readonly pipeline: ResolvedPipeline;
 }
@@ -68,18 +68,18 @@ export class EmbeddingModel {
   readonly pooling: Pooling;
   /** @internal */
   readonly forward: Program<{ tokens: Tensor; lengths: Tensor }, Tensor>;
-  readonly #parts: EmbeddingParts;
+  readonly #loaded: LoadedEmbeddingModel;
   #disposal: Promise<unknown> | undefined;
 
   /** @internal */
-  constructor(parts: EmbeddingParts) {
-    const { device, network, pipeline } = parts;
-    this.architecture = parts.architecture;
-    this.tokenizer = parts.tokenizer;
+  constructor(loaded: LoadedEmbeddingModel) {
+    const { device, network, pipeline } = loaded;
+    this.architecture = loaded.architecture;
+    this.tokenizer = loaded.tokenizer;
     this.dimensions = Math.min(network.width, pipeline.dimensions ?? network.width);
     this.maxContextLength = Math.min(network.contextLength, pipeline.contextLength ?? network.contextLength);
     this.pooling = pipeline.pooling;
-    this.#parts = parts;
+    this.#loaded = loaded;
     this.forward = device.compile((batch: { tokens: Tensor; lengths: Tensor }) =>
       poolAndNormalize(pipeline, network.hidden(batch), batch.lengths),
     );
@@ -124,7 +124,7 @@ export class EmbeddingModel {
 
   /** Frees the weights. */
   async dispose(): Promise<void> {
-    this.#disposal ??= Promise.all([this.forward, ...this.#parts.weights].map((owned) => owned.dispose()));
+    this.#disposal ??= Promise.all([this.forward, ...this.#loaded.weights].map((owned) => owned.dispose()));
     await this.#disposal;
   }
 
@@ -134,7 +134,7 @@ export class EmbeddingModel {
 
   #encode(text: unknown, label: string, truncate: boolean): number[] {
     if (typeof text !== "string") refuseArgument(label, "a string", text);
-    const { pipeline, network } = this.#parts;
+    const { pipeline, network } = this.#loaded;
     const { tokenizer, maxContextLength: limit } = this;
     const input = preparedText(pipeline, text);
     const tokens = truncate ? tokenizer.encodeTruncated(input, limit) : tokenizer.encodeWithin(input, limit);

@@ -4,7 +4,7 @@ import { checkInteger, checkOptions } from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
 import { show } from "../base/values.js";
 import { GgmlError } from "../index.js";
-import type { ModelParts } from "./load.js";
+import type { LoadedModel } from "./load.js";
 import { createSampler, SAMPLING_OPTIONS, type Sampler, type SamplingOptions } from "./sampler.js";
 import { checkTokens } from "./tokenizers/tokenizer.js";
 
@@ -72,22 +72,22 @@ export class Generation implements AsyncIterable<Piece> {
 
   /** @internal A prompt that is a function is called, and checked, when the stream is first read. */
   constructor(
-    parts: ModelParts,
+    loaded: LoadedModel,
     prompt: Prompt | (() => Promise<Prompt>),
     options: GenerateOptions,
     owner: GenerationOwner,
   ) {
-    const { defaults } = parts;
+    const { defaults } = loaded;
     const given = checkOptions(options, [...SAMPLING_OPTIONS, "maxTokens", "stop", "signal"]);
     const { maxTokens = defaults.maxTokens, stop = defaults.stop, signal, ...sampling } = given;
     const maxNewTokens = maxTokens === undefined ? Number.POSITIVE_INFINITY : checkInteger("maxTokens", maxTokens, 0);
-    const check = (text: Prompt): number[] => encodePrompt(parts, text, owner.contextLength);
+    const check = (text: Prompt): number[] => encodePrompt(loaded, text, owner.contextLength);
     const tokens = typeof prompt === "function" ? (): Promise<number[]> => prompt().then(check) : check(prompt);
-    const endTokens = new Set(parts.endTokens);
+    const endTokens = new Set(loaded.endTokens);
     const sample = createSampler(sampling, defaults, endTokens);
     this.#state = new GenerationState(owner, signal);
     const stops = new StopStrings(stop);
-    this.#pieces = this.#run(parts, owner, tokens, { sample, endTokens, stops, maxNewTokens, signal });
+    this.#pieces = this.#run(loaded, owner, tokens, { sample, endTokens, stops, maxNewTokens, signal });
   }
 
   /** Why the stream ended, with its counts and times. Reading it before the end throws. */
@@ -101,14 +101,14 @@ export class Generation implements AsyncIterable<Piece> {
   }
 
   async *#run(
-    { tokenizer, isCausal }: ModelParts,
+    { tokenizer, isCausal }: LoadedModel,
     owner: GenerationOwner,
     prompt: number[] | (() => Promise<number[]>),
     { sample, endTokens, stops, maxNewTokens, signal }: LoopSettings,
   ): AsyncGenerator<Piece, void> {
     const state = this.#state;
     // A stop string that names a control token is matched by id, since such a token decodes to no text.
-    const stopTokens = new Set(stops.strings.map((piece) => tokenizer.controlToken(piece)));
+    const stopTokens = new Set(stops.strings.map((text) => tokenizer.controlToken(text)));
     const reachedLimit = (): FinishReason | undefined => {
       if (state.generatedTokens >= maxNewTokens) return "length";
       return state.promptTokens + state.generatedTokens >= owner.contextLength ? "context" : undefined;
@@ -155,11 +155,11 @@ export class Generation implements AsyncIterable<Piece> {
   }
 }
 
-function encodePrompt(parts: ModelParts, prompt: Prompt, contextLength: number): number[] {
-  const { tokenizer, network, startToken } = parts;
+function encodePrompt(loaded: LoadedModel, prompt: Prompt, contextLength: number): number[] {
+  const { tokenizer, network, startToken } = loaded;
   const given = typeof prompt === "string" ? tokenizer.encodeWithin(prompt, contextLength) : prompt;
-  if (given === undefined && typeof prompt === "string") throw promptTooLong(parts, contextLength);
-  if (given && given.length > contextLength) throw promptTooLong(parts, contextLength, given.length);
+  if (given === undefined && typeof prompt === "string") throw promptTooLong(loaded, contextLength);
+  if (given && given.length > contextLength) throw promptTooLong(loaded, contextLength, given.length);
   const tokens = checkTokens(given as ArrayLike<number>, network.vocabularySize);
   if (tokens.length > 0) return tokens;
   if (startToken !== undefined) return [startToken];
@@ -167,7 +167,7 @@ function encodePrompt(parts: ModelParts, prompt: Prompt, contextLength: number):
 }
 
 /** @internal `count` is absent for a text that was too long to encode to its end. */
-export function promptTooLong({ network }: ModelParts, contextLength: number, count?: number): GgmlError {
+export function promptTooLong({ network }: LoadedModel, contextLength: number, count?: number): GgmlError {
   const mayFit = (count ?? contextLength + 1) <= network.contextLength;
   const fix = mayFit ? "shorten it, or ask for a longer context" : "shorten it";
   const lengths = `the prompt has ${count ?? `over ${contextLength}`} tokens, but the context holds ${contextLength}`;

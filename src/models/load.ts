@@ -41,7 +41,7 @@ export interface LoadedNetwork<Network> {
 }
 
 /** @internal A loaded language model. */
-export interface ModelParts extends LoadedNetwork<LanguageNetwork> {
+export interface LoadedModel extends LoadedNetwork<LanguageNetwork> {
   readonly tokenizer: Tokenizer;
   /** BOS, which stands in for an empty prompt. */
   readonly startToken: number | undefined;

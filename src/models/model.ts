@@ -11,7 +11,7 @@ import { Chat, type ChatOptions } from "./chat.js";
 import type { ModelFiles } from "./files.js";
 import { compileForward, type Forward } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
-import { LOAD_OPTIONS, type LoadNetworkOptions, loadNetwork, type ModelParts } from "./load.js";
+import { LOAD_OPTIONS, type LoadedModel, type LoadNetworkOptions, loadNetwork } from "./load.js";
 import { applyAdapter, checkAdapter } from "./lora/adapter.js";
 import { KvCache, SESSION_OPTIONS, Session, type SessionOptions } from "./session.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
@@ -43,7 +43,7 @@ export async function loadModel(
   }
   const adapter = lora === undefined ? undefined : await openGguf(lora, { signal, onProgress });
   try {
-    const parts = await loadNetwork(device, source, "language", options, async (files) => {
+    const loaded = await loadNetwork(device, source, "language", options, async (files) => {
       if (adapter) checkAdapter(adapter, files.architecture);
       const tokenizer = await files.tokenizer();
       return {
@@ -55,12 +55,12 @@ export async function loadModel(
         endTokens: [...new Set([...files.endTokens, ...tokenizer.endTokens])],
       };
     });
-    if (adapter === undefined) return new LanguageModel(parts);
-    const factors = await applyAdapter(parts, adapter, loraScale, { signal }).catch(async (error) => {
-      await Promise.all(parts.weights.map((each) => each.dispose()));
+    if (adapter === undefined) return new LanguageModel(loaded);
+    const factors = await applyAdapter(loaded, adapter, loraScale, { signal }).catch(async (error) => {
+      await Promise.all(loaded.weights.map((each) => each.dispose()));
       throw error;
     });
-    return new LanguageModel({ ...parts, weights: [...parts.weights, factors] });
+    return new LanguageModel({ ...loaded, weights: [...loaded.weights, factors] });
   } finally {
     await adapter?.close();
   }
@@ -76,31 +76,31 @@ export class LanguageModel {
   /** The longest context that a session can have. */
   readonly maxContextLength: number;
   /** @internal */
-  readonly parts: ModelParts;
+  readonly loaded: LoadedModel;
   /** @internal */
   readonly forward: Forward;
   readonly #openCaches = new Set<KvCache>();
   #disposal: Promise<unknown> | undefined;
 
   /** @internal */
-  constructor(parts: ModelParts) {
-    this.architecture = parts.architecture;
-    this.tokenizer = parts.tokenizer;
-    this.vocabularySize = parts.network.vocabularySize;
-    this.maxContextLength = parts.network.contextLength;
-    this.parts = parts;
-    this.forward = compileForward(parts.device, parts.network, parts.isCausal);
+  constructor(loaded: LoadedModel) {
+    this.architecture = loaded.architecture;
+    this.tokenizer = loaded.tokenizer;
+    this.vocabularySize = loaded.network.vocabularySize;
+    this.maxContextLength = loaded.network.contextLength;
+    this.loaded = loaded;
+    this.forward = compileForward(loaded.device, loaded.network, loaded.isCausal);
   }
 
   /** A new, empty sequence with a KV cache of its own. */
   createSession(options: SessionOptions = {}): Session {
     if (this.#disposal) throw new GgmlError("DISPOSED", "the model has been disposed of");
     const given = checkOptions(options, SESSION_OPTIONS);
-    const isF32 = this.parts.weights.every(({ tensors }) => tensors.every(({ dtype }) => dtype === "f32"));
+    const isF32 = this.loaded.weights.every(({ tensors }) => tensors.every(({ dtype }) => dtype === "f32"));
     const { contextLength = this.#defaultContext, cacheType = isF32 ? "f32" : "f16" } = given;
     checkInteger("the context length", contextLength, 1, this.maxContextLength);
     checkChoice("cacheType", cacheType, ["f32", "f16", "q8_0"]);
-    return new Session(this.parts, this.forward, new KvCache(this.parts, this.#openCaches, contextLength, cacheType));
+    return new Session(this.loaded, this.forward, new KvCache(this.loaded, this.#openCaches, contextLength, cacheType));
   }
 
   /**
@@ -108,7 +108,7 @@ export class LanguageModel {
    * @example const chat = model.createChat({ system: "Answer in one sentence." });
    */
   createChat(options: ChatOptions = {}): Chat {
-    return new Chat(this.parts, (sessionOptions) => this.createSession(sessionOptions), options);
+    return new Chat(this.loaded, (sessionOptions) => this.createSession(sessionOptions), options);
   }
 
   /**
@@ -117,7 +117,7 @@ export class LanguageModel {
    */
   generate(prompt: string | ArrayLike<number>, options: GenerateOptions = {}): Generation {
     let session: Session | undefined;
-    return new Generation(this.parts, prompt, options, {
+    return new Generation(this.loaded, prompt, options, {
       contextLength: this.#defaultContext,
       session: (): Session => (session ??= this.createSession()),
       release: async (): Promise<void> => session?.dispose(),
@@ -126,7 +126,7 @@ export class LanguageModel {
 
   /** @internal For work that predicts each token from those before it. */
   checkCausal(work: string): void {
-    if (this.parts.isCausal) return;
+    if (this.loaded.isCausal) return;
     const reason = "its files say that its attention is not causal, so each token would see the one that it predicts";
     throw new GgmlError("UNSUPPORTED", `${work} means nothing for this model: ${reason}`);
   }
@@ -134,7 +134,7 @@ export class LanguageModel {
   /** Frees the weights and every session. */
   async dispose(): Promise<void> {
     this.#disposal ??= Promise.all(
-      [...this.#openCaches, this.forward, ...this.parts.weights].map((owned) => owned.dispose()),
+      [...this.#openCaches, this.forward, ...this.loaded.weights].map((owned) => owned.dispose()),
     );
     await this.#disposal;
   }

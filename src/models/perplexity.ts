@@ -59,7 +59,7 @@ export async function perplexity(
   }
 
   const session = model.createSession({ contextLength });
-  const scoring = compileScoring(model.parts.device, model.parts.network);
+  const scoring = compileScoring(model.loaded.device, model.loaded.network);
   const losses = { count: 0, sum: 0, sumOfSquares: 0 };
   const feed = async (tokens: readonly number[], from: number, to: number, isScored: boolean): Promise<void> => {
     const chunks = splitIntoChunks(tokens.slice(from, to), from, contextLength, isScored, true);
@@ -106,7 +106,7 @@ async function tokensOf(
 }
 
 /** If the model's texts begin with BOS, that replaces the chunk's first token. */
-function withBos({ tokenizer, parts }: LanguageModel, tokens: number[]): number[] {
+function withBos({ tokenizer, loaded }: LanguageModel, tokens: number[]): number[] {
   const [bos] = tokenizer.encode("");
-  return bos === undefined || bos !== (parts.startToken ?? bos) ? tokens : tokens.fill(bos, 0, 1);
+  return bos === undefined || bos !== (loaded.startToken ?? bos) ? tokens : tokens.fill(bos, 0, 1);
 }

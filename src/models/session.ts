@@ -4,7 +4,7 @@ import { throwIfAborted } from "../base/errors.js";
 import { GgmlError, type Variable } from "../index.js";
 import { type Forward, type KvLayers, splitIntoChunks } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
-import type { ModelParts } from "./load.js";
+import type { LoadedModel } from "./load.js";
 import { checkTokens } from "./tokenizers/tokenizer.js";
 import { staysOnCpu } from "./weights/load.js";
 
@@ -41,7 +41,12 @@ export class KvCache {
   readonly #open: Set<KvCache>;
   readonly #variables: Variable[] = [];
 
-  constructor({ device, network, gpuLayers }: ModelParts, open: Set<KvCache>, contextLength: number, dtype: CacheType) {
+  constructor(
+    { device, network, gpuLayers }: LoadedModel,
+    open: Set<KvCache>,
+    contextLength: number,
+    dtype: CacheType,
+  ) {
     const { layers, heads, headSize } = network.cache;
     if (dtype === "q8_0" && headSize % Q8_0_BLOCK_SIZE !== 0) {
       const rule = `a q8_0 cache needs a head size that is a multiple of ${Q8_0_BLOCK_SIZE}`;
@@ -80,16 +85,16 @@ const finalizer = new FinalizationRegistry<KvCache>((cache) => void cache.dispos
 export class Session {
   /** How many tokens the session can hold. */
   readonly contextLength: number;
-  readonly #parts: ModelParts;
+  readonly #loaded: LoadedModel;
   readonly #forward: Forward;
   readonly #cache: KvCache;
   readonly #tokens: number[] = [];
   #activeFeed: { readonly signal: AbortSignal | undefined } | undefined;
 
   /** @internal */
-  constructor(parts: ModelParts, forward: Forward, cache: KvCache) {
+  constructor(loaded: LoadedModel, forward: Forward, cache: KvCache) {
     this.contextLength = cache.contextLength;
-    this.#parts = parts;
+    this.#loaded = loaded;
     this.#forward = forward;
     this.#cache = cache;
     finalizer.register(this, cache, cache);
@@ -109,7 +114,7 @@ export class Session {
       const lengths = `${tokens.length} tokens after ${this.#tokens.length}`;
       throw new GgmlError("ARGUMENT", `${lengths} do not fit in the context of ${this.contextLength}`);
     }
-    const added = checkTokens(tokens, this.#parts.network.vocabularySize);
+    const added = checkTokens(tokens, this.#loaded.network.vocabularySize);
     if (added.length === 0) throw new GgmlError("ARGUMENT", "feed needs at least one token");
     const call = { signal };
     this.#activeFeed = call;
@@ -136,7 +141,7 @@ export class Session {
   generate(prompt: string | ArrayLike<number>, options: GenerateOptions = {}): Generation {
     this.#checkReady();
     const { contextLength } = this;
-    return new Generation(this.#parts, prompt, options, { contextLength, session: (): Session => this });
+    return new Generation(this.#loaded, prompt, options, { contextLength, session: (): Session => this });
   }
 
   /** Frees the cache. */
@@ -170,10 +175,10 @@ export class Session {
   }
 
   async #compute(tokens: readonly number[], allRows: boolean, signal: AbortSignal | undefined): Promise<Float32Array> {
-    const { vocabularySize } = this.#parts.network;
+    const { vocabularySize } = this.#loaded.network;
     const all = allRows ? new Float32Array(tokens.length * vocabularySize) : undefined;
     let logits: Float32Array | undefined;
-    const chunks = splitIntoChunks(tokens, this.#tokens.length, this.contextLength, allRows, this.#parts.isCausal);
+    const chunks = splitIntoChunks(tokens, this.#tokens.length, this.contextLength, allRows, this.#loaded.isCausal);
     for (const { offset, count, inputs } of chunks) {
       throwIfAborted(signal);
       logits = (await this.#forward.run({ ...inputs, cache: this.cache }, { signal })).data as Float32Array;

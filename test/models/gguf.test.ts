@@ -45,7 +45,7 @@ test("holds each matrix once in its stored type, and joins only neighbours of on
   });
   const bytes = await ggufBytes({ metadata: file.metadata, tensors });
   const model = await loadModel(device, bytes);
-  const held = model.parts.weights[0].tensors.filter(({ name }) => /blk\.0\.(attn_[qkv]|ffn_(gate|up))\.w/.test(name));
+  const held = model.loaded.weights[0].tensors.filter(({ name }) => /blk\.0\.(attn_[qkv]|ffn_(gate|up))\.w/.test(name));
   expect(held.map(({ dtype, shape }) => `${dtype} ${shape}`)).toEqual([
     "q8_0 96,32",
     "q5_1 32,32",

@@ -7,14 +7,14 @@ const device = await openDevice();
 afterAll(() => device.dispose());
 
 function dtypesOf(model: LanguageModel, pattern: RegExp): string[] {
-  const tensors = model.parts.weights.flatMap((weights) => weights.tensors);
+  const tensors = model.loaded.weights.flatMap((weights) => weights.tensors);
   return [...new Set(tensors.filter(({ name }) => pattern.test(name)).map(({ dtype }) => dtype))];
 }
 
 test("keeps matrices as they are stored, holds a tied weight once, and caches in f16", async () => {
   const model = await loadModel(device, fixture("llama-tied"));
   expect(dtypesOf(model, /proj|embed/)).toEqual(["bf16"]);
-  expect(model.parts.weights[0].tensors.filter(({ shape }) => shape[0] === model.vocabularySize)).toHaveLength(1);
+  expect(model.loaded.weights[0].tensors.filter(({ shape }) => shape[0] === model.vocabularySize)).toHaveLength(1);
   expect(model.createSession().cache[0].keys.dtype).toBe("f16");
 });
 

@@ -92,13 +92,15 @@ async function decoder(checkpoint: Checkpoint, variant: LlamaVariant): Promise<L
         };
       }),
       norm: stored.module(["model.norm", "output_norm"], [width]),
-      factors: ggufShapes?.has("rope_freqs.weight") ? stored.tensor("rope_freqs.weight", [headSize / 2]) : undefined,
+      ropeFactors: ggufShapes?.has("rope_freqs.weight")
+        ? stored.tensor("rope_freqs.weight", [headSize / 2])
+        : undefined,
     },
     // A value head serves only reinforcement learning.
     { optionalPrefix: "model.", ignore: [/^v_head\./] },
   );
   const interleaved = Boolean(ggufShapes && variant.interleavesRope);
-  const rotation = { frequencyFactors: weights.factors, interleaved, ...scaling };
+  const rotation = { frequencyFactors: weights.ropeFactors, interleaved, ...scaling };
 
   function logits({ tokens, positions, attend, needed }: Chunk): Tensor {
     let x = weights.embedding.embed(tokens);

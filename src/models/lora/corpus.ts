@@ -201,7 +201,7 @@ async function conversationSequences(
 }
 
 /** With an end token, so that the model learns to stop. */
-function withEos({ parts: { endTokens } }: LanguageModel, tokens: number[]): number[] {
+function withEos({ loaded: { endTokens } }: LanguageModel, tokens: number[]): number[] {
   return endTokens.includes(tokens[tokens.length - 1]) ? tokens : [...tokens, ...endTokens.slice(0, 1)];
 }
 

@@ -18,11 +18,11 @@ export async function finetune(
     throw new GgmlError("ARGUMENT", "finetune takes a model first: finetune(await loadModel(device, source), data)");
   }
   model.checkCausal("fine-tuning");
-  if (model.parts.linearLayers.adapter.size > 0) {
+  if (model.loaded.linearLayers.adapter.size > 0) {
     throw new GgmlError("USAGE", "the model already has an adapter; load it without one to fine-tune it");
   }
   const checked = checkFinetuneOptions(options, model.maxContextLength);
-  targetLayers(model.parts.linearLayers.shapes, checked.targets); // Refuses bad targets before tokenising.
+  targetLayers(model.loaded.linearLayers.shapes, checked.targets); // Refuses bad targets before tokenising.
   const corpus = await buildCorpus(model, data, checked);
   const { Training } = await import("./training.js");
   const training = new Training(model, corpus, checked);

@@ -89,7 +89,7 @@ export class Training {
         everySteps: checkpoint.everySteps ?? 50,
         user: () => ({
           finetune: this.#settings,
-          model: this.#model.parts.hyperparameters,
+          model: this.#model.loaded.hyperparameters,
           validations: this.#validations,
         }),
         onResume: ({ step }) => {
@@ -111,7 +111,7 @@ export class Training {
   /** As in the LoRA paper, `b` starts at zero, so that training starts from the model as it is. */
   #createTrainable(): Model<Batch> {
     const { rank, alpha, seed } = this.#settings;
-    const { device, linearLayers } = this.#model.parts;
+    const { device, linearLayers } = this.#model.loaded;
     const maker = layers(device, { seed });
     for (const [layer, [outputs, inputs]] of targetLayers(linearLayers.shapes, this.#options.targets)) {
       const a = maker.parameter([rank, inputs], init.uniform(-(inputs ** -0.5), inputs ** -0.5));
@@ -154,7 +154,7 @@ export class Training {
     if (!(isRecord(user) && isRecord(user.finetune) && Array.isArray(user.validations))) {
       throw new GgmlError("FORMAT", `${path} exists, and is not a checkpoint of finetune; name another file`);
     }
-    const { hyperparameters } = this.#model.parts;
+    const { hyperparameters } = this.#model.loaded;
     // A checkpoint of version 1 has no hyperparameters.
     const saved = isRecord(user.model) ? user.model : hyperparameters;
     for (const key of Object.keys({ ...saved, ...hyperparameters })) {
@@ -197,13 +197,13 @@ export interface Batch {
 }
 
 /** There is no KV cache in training: a sequence attends only to itself. */
-export function lossOf({ parts }: LanguageModel, adapter: LoraAdapter, batch: Batch): Tensor {
+export function lossOf({ loaded }: LanguageModel, adapter: LoraAdapter, batch: Batch): Tensor {
   const { tokens, positions, targets, weights } = batch;
-  const chunk = createChunk(parts.network, { tokens, positions, needed: (_, x) => x }, (_, keys, values) => ({
+  const chunk = createChunk(loaded.network, { tokens, positions, needed: (_, x) => x }, (_, keys, values) => ({
     keys,
     values,
   }));
-  const logits = parts.linearLayers.adapted(adapter, () => parts.network.logits(chunk));
+  const logits = loaded.linearLayers.adapted(adapter, () => loaded.network.logits(chunk));
   return crossEntropy(logits, targets, { reduction: "none" }).mul(weights).sum();
 }
 

@@ -38,7 +38,7 @@ interface Preprocessing {
   readonly normalizes: boolean;
 }
 
-interface SpeechParts extends LoadedNetwork<SpeechNetwork>, Preprocessing {
+interface LoadedSpeechModel extends LoadedNetwork<SpeechNetwork>, Preprocessing {
   readonly alphabet: Alphabet;
 }
 
@@ -52,7 +52,7 @@ export async function loadSpeechModel(
   options: LoadNetworkOptions = {},
 ): Promise<SpeechModel> {
   options = checkOptions(options, LOAD_OPTIONS);
-  const parts = await loadNetwork(device, source, "speech", options, async ({ folder }) => {
+  const loaded = await loadNetwork(device, source, "speech", options, async ({ folder }) => {
     if (folder === undefined) {
       throw new GgmlError("UNSUPPORTED", "speech models have no GGUF layout; load the model's Hugging Face folder");
     }
@@ -60,9 +60,9 @@ export async function loadSpeechModel(
     return { ...(await readPreprocessing(folder)), alphabet: await readAlphabet(folder) };
   });
   try {
-    return new SpeechModel(parts);
+    return new SpeechModel(loaded);
   } catch (error) {
-    await Promise.all(parts.weights.map((weights) => weights.dispose()));
+    await Promise.all(loaded.weights.map((weights) => weights.dispose()));
     throw error;
   }
 }
@@ -95,19 +95,19 @@ export class SpeechModel {
   readonly letters: readonly string[];
   /** @internal */
   readonly forward: Program<{ samples: Tensor }, Tensor>;
-  readonly #parts: SpeechParts;
+  readonly #loaded: LoadedSpeechModel;
   #disposal: Promise<unknown> | undefined;
 
   /** @internal */
-  constructor(parts: SpeechParts) {
-    const { network, alphabet } = parts;
-    this.architecture = parts.architecture;
-    this.sampleRate = parts.sampleRate;
-    this.frameSeconds = network.frameStep / parts.sampleRate;
-    const length = network.logits(zeros([network.frameLength + parts.sampleRate])).shape[1];
+  constructor(loaded: LoadedSpeechModel) {
+    const { network, alphabet } = loaded;
+    this.architecture = loaded.architecture;
+    this.sampleRate = loaded.sampleRate;
+    this.frameSeconds = network.frameStep / loaded.sampleRate;
+    const length = network.logits(zeros([network.frameLength + loaded.sampleRate])).shape[1];
     this.letters = Object.freeze(Array.from({ length }, (_, id) => alphabet.letters.get(id) ?? alphabet.unknown));
-    this.forward = parts.device.compile(({ samples }: { samples: Tensor }) => network.logits(samples));
-    this.#parts = parts;
+    this.forward = loaded.device.compile(({ samples }: { samples: Tensor }) => network.logits(samples));
+    this.#loaded = loaded;
   }
 
   /**
@@ -117,7 +117,7 @@ export class SpeechModel {
   async transcribe(audio: AudioSource, options: TranscribeOptions = {}): Promise<string> {
     const { onText, ...rest } = checkOptions(options, [...LISTEN_OPTIONS, "onText"]);
     checkCallback("onText", onText);
-    const decoder = new CtcDecoder(this.#parts.alphabet);
+    const decoder = new CtcDecoder(this.#loaded.alphabet);
     let text = "";
     const append = (piece: string): void => {
       text += piece;
@@ -143,7 +143,7 @@ export class SpeechModel {
 
   /** Frees the weights. A call that is under way is rejected at its next window. */
   async dispose(): Promise<void> {
-    this.#disposal ??= Promise.all([this.forward, ...this.#parts.weights].map((owned) => owned.dispose()));
+    this.#disposal ??= Promise.all([this.forward, ...this.#loaded.weights].map((owned) => owned.dispose()));
     await this.#disposal;
   }
 
@@ -163,7 +163,7 @@ export class SpeechModel {
   ): Promise<void> {
     const { windowSeconds = DEFAULT_WINDOW_SECONDS, signal, onProgress } = options;
     const { sampleRate, letters } = this;
-    const { network, alphabet } = this.#parts;
+    const { network, alphabet } = this.#loaded;
     this.#checkOpen();
     checkFinite("windowSeconds", windowSeconds, 1);
     const framesIn = (samples: number): number =>
@@ -212,7 +212,7 @@ export class SpeechModel {
 
   async #windowLogits(recording: Recording, start: number, end: number, signal?: AbortSignal): Promise<Float32Array> {
     const samples = await recording.read(start, end);
-    if (this.#parts.normalizes) normalize(samples);
+    if (this.#loaded.normalizes) normalize(samples);
     this.#checkOpen();
     return (await this.forward.run({ samples }, { signal })).data as Float32Array;
   }
