@@ -151,8 +151,8 @@ describe("what is honoured, by a folder and the GGUF file made of it", () => {
 
   test("a head that is a copy of the embedding is held and written once", async () => {
     const folder = await changed("llama-tied", cases.language["a tied Llama with a copy as its head"]);
-    const { parts, vocabularySize } = await loadModel(device, folder);
-    expect(parts.weights[0].tensors.filter(({ shape }) => shape[0] === vocabularySize)).toHaveLength(1);
+    const { loaded, vocabularySize } = await loadModel(device, folder);
+    expect(loaded.weights[0].tensors.filter(({ shape }) => shape[0] === vocabularySize)).toHaveLength(1);
     const { tensors } = await openGguf(readFileSync(await converted(folder)));
     expect(tensors.map(({ name }) => name)).not.toContain("output.weight");
   });
