@@ -223,26 +223,26 @@ function spill(ir: KernelIr, victims: readonly Register[]): void {
       if (victim.bank === bank) slots.set(victim, { kind: "slot", bank, index: ir.slots[bank]++ });
     }
     if (slots.size === 0) continue;
-    const isVictim = (operand: Operand | undefined): boolean => slots.has((operand && registerOf(operand)) as Register);
-    const usesVictim = ({ result, operands }: Instruction): boolean => isVictim(result) || operands.some(isVictim);
-    const spans = bank === "vector" ? groupHotLoops(ir.instructions) : ir.instructions.map((each) => [each]);
+    const { instructions } = ir;
     const rewritten: Instruction[] = [];
-    for (const span of spans) {
-      for (const one of span.some(usesVictim) ? withReloads(ir, span, slots) : span) rewritten.push(one);
+    for (let start = 0, end = 0; start < instructions.length; start = end) {
+      let needsReloads = false;
+      do needsReloads = usesAny(instructions[end++], slots) || needsReloads;
+      while (bank === "vector" && end < instructions.length && continuesHotLoop(instructions[end]));
+      if (needsReloads) for (const each of withReloads(ir, instructions.slice(start, end), slots)) rewritten.push(each);
+      else for (let i = start; i < end; i++) rewritten.push(instructions[i]);
     }
     ir.instructions = rewritten;
   }
 }
 
-function groupHotLoops(instructions: readonly Instruction[]): Instruction[][] {
-  const spans: Instruction[][] = [];
-  for (const instruction of instructions) {
-    const { operation, scope } = instruction;
-    const continues = scope.isHot && (operation !== "loop" || scope.parent?.isHot);
-    if (continues) spans[spans.length - 1].push(instruction);
-    else spans.push([instruction]);
-  }
-  return spans;
+function usesAny({ result, operands }: Instruction, victims: ReadonlyMap<Register | undefined, Slot>): boolean {
+  for (let i = 0; i < operands.length; i++) if (victims.has(registerOf(operands[i]))) return true;
+  return victims.has(result);
+}
+
+function continuesHotLoop({ operation, scope }: Instruction): boolean {
+  return scope.isHot && (operation !== "loop" || scope.parent?.isHot === true);
 }
 
 function withReloads(ir: KernelIr, span: readonly Instruction[], slots: Map<Register, Slot>): Instruction[] {
