@@ -76,13 +76,21 @@ describe.runIf(hasNative)("loading code", () => {
     expect(calls.at(-1)?.[0]).toBe(lastCall);
   });
 
-  test.each<[string, Functions]>([
-    ["linux", { getauxval: (type: number) => (type === 16 ? 2 ** 20 : 0) }],
-    ["darwin", { sysctlbyname: (name: string, value: Int32Array) => void value.fill(+name.endsWith("FEAT_DotProd")) }],
-    ["win32", { IsProcessorFeaturePresent: (feature: number) => Number(feature === 43) }],
-  ])("%s says whether the processor has sdot", (platform, functions) => {
-    expect(mocked(platform, functions).system.hasDotProduct()).toBe(true);
-    expect(mocked(platform, {}).system.hasDotProduct()).toBe(false);
+  const sysctlOf = (feature: string): Functions => ({
+    sysctlbyname: (name: string, value: Int32Array) => void value.fill(Number(name === `hw.optional.arm.${feature}`)),
+  });
+
+  test.each<[string, string, Functions]>([
+    ["linux", "dotprod", { getauxval: (type: number) => (type === 16 ? 2 ** 20 : 0) }],
+    ["linux", "i8mm", { getauxval: (type: number) => (type === 26 ? 2 ** 13 : 0) }],
+    ["darwin", "dotprod", sysctlOf("FEAT_DotProd")],
+    ["darwin", "i8mm", sysctlOf("FEAT_I8MM")],
+    ["win32", "dotprod", { IsProcessorFeaturePresent: (feature: number) => Number(feature === 43) }],
+    ["win32", "i8mm", { IsProcessorFeaturePresent: (feature: number) => Number(feature === 66) }],
+  ])("%s says whether the processor has %s", (platform, feature, functions) => {
+    const none = { dotprod: false, i8mm: false };
+    expect(mocked(platform, functions).system.armFeatures()).toEqual({ ...none, [feature]: true });
+    expect(mocked(platform, {}).system.armFeatures()).toEqual(none);
   });
 });
 

@@ -82,8 +82,15 @@ export interface System {
   /** Returns whole pages to the OS, after which they read as zeros. False if it refuses, as for locked memory. */
   discard(address: number, byteLength: number): boolean;
   preferHugePages(address: number, byteLength: number): void;
-  /** Whether `sdot` is available. On AArch64, only the OS can read the feature registers. */
-  hasDotProduct(): boolean;
+  /** On AArch64, only the OS can read the feature registers. */
+  armFeatures(): ArmFeatures;
+}
+
+export interface ArmFeatures {
+  /** FEAT_DotProd: `sdot`. */
+  readonly dotprod: boolean;
+  /** FEAT_I8MM: `smmla`. */
+  readonly i8mm: boolean;
 }
 
 type CFunction = (...args: (number | string | ArrayBufferView)[]) => number;
@@ -196,7 +203,9 @@ function isWorkerOfNode(): boolean {
 const MADV_DONTNEED = 4;
 const MADV_HUGEPAGE = 14;
 const AT_HWCAP = 16;
+const AT_HWCAP2 = 26;
 const HWCAP_ASIMDDP = 1 << 20;
+const HWCAP2_I8MM = 1 << 13;
 
 function linux(koffi: Koffi, architecture: Architecture): System {
   const libc = koffi.load(null);
@@ -213,7 +222,10 @@ function linux(koffi: Koffi, architecture: Architecture): System {
     ...codeLoader(isWorkerOfNode() ? { ...pages, ...collectedPages(koffi, discard) } : pages),
     discard,
     preferHugePages: (address, byteLength) => void madvise(address, byteLength, MADV_HUGEPAGE),
-    hasDotProduct: () => (libc.func("uint32_t getauxval(unsigned long)")(AT_HWCAP) & HWCAP_ASIMDDP) !== 0,
+    armFeatures() {
+      const getauxval = libc.func("uint32_t getauxval(unsigned long)");
+      return { dotprod: (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) !== 0, i8mm: (getauxval(AT_HWCAP2) & HWCAP2_I8MM) !== 0 };
+    },
   };
 }
 
@@ -233,11 +245,13 @@ function macOs(koffi: Koffi, architecture: Architecture): System {
     isWindows: false,
     ...codeLoader(posixPages(koffi, libc, MAP_PRIVATE_ANONYMOUS.macOs, flush)),
     ...NO_MADVISE,
-    hasDotProduct() {
+    armFeatures() {
       const sysctl = libc.func("int sysctlbyname(const char *, void *, void *, intptr_t, size_t)");
-      const value = new Int32Array(1);
-      const size = BigUint64Array.of(BigInt(value.byteLength));
-      return sysctl("hw.optional.arm.FEAT_DotProd", value, size, 0, 0) === 0 && value[0] !== 0;
+      const has = (name: string): boolean => {
+        const value = new Int32Array(1);
+        return sysctl(name, value, BigUint64Array.of(BigInt(value.byteLength)), 0, 0) === 0 && value[0] !== 0;
+      };
+      return { dotprod: has("hw.optional.arm.FEAT_DotProd"), i8mm: has("hw.optional.arm.FEAT_I8MM") };
     },
   };
 }
@@ -248,6 +262,7 @@ const PAGE_READWRITE = 0x04;
 const PAGE_EXECUTE_READ = 0x20;
 const CURRENT_PROCESS = -1;
 const PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43;
+const PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE = 66;
 
 function windows(koffi: Koffi, architecture: Architecture): System {
   const kernel = koffi.load("kernel32.dll");
@@ -271,8 +286,13 @@ function windows(koffi: Koffi, architecture: Architecture): System {
       unmap: (address) => free(address, 0, MEM_RELEASE),
     }),
     ...NO_MADVISE,
-    hasDotProduct: () =>
-      kernel.func("int IsProcessorFeaturePresent(uint32_t)")(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE) !== 0,
+    armFeatures() {
+      const isPresent = kernel.func("int IsProcessorFeaturePresent(uint32_t)");
+      return {
+        dotprod: isPresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE) !== 0,
+        i8mm: isPresent(PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE) !== 0,
+      };
+    },
   };
 }
 

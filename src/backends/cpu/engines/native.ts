@@ -99,7 +99,7 @@ interface TargetCandidate {
 /** Fastest first. */
 function candidatesFor(host: NativeHost, trampoline: number): TargetCandidate[] {
   if (host.architecture === "arm64") {
-    const missing = host.hasDotProduct() ? undefined : "the dot product extension";
+    const missing = host.armFeatures().dotprod ? undefined : "the dot product extension";
     return [{ target: neonDot, missing }, { target: neon }];
   }
   const features = new Uint32Array(runOnce(host, trampoline, x64.featureProbe()));
