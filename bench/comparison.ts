@@ -12,11 +12,12 @@ export interface Rival {
   readonly rate: number;
 }
 
+/** With both a ratio and a share, either will do. */
 export interface Goal {
   /** The least speed that we aim for, as a multiple of the fastest rival's. */
-  readonly ratio: number;
-  /** A share of the peak that will do instead. */
-  readonly orShare?: number;
+  readonly ratio?: number;
+  /** The least share of the peak. */
+  readonly share?: number;
   /** It is one of so many rows whose geometric mean has a goal too. */
   readonly mean?: { readonly name: string; readonly rows: number; readonly ratio: number };
 }
@@ -46,8 +47,10 @@ export function spreadOf(samples: readonly number[]): Spread {
 
 /** Undefined without a goal, or if a missing peer might have been the fastest. */
 export function isMet({ goal, ratio, peak, missing }: Line): boolean | undefined {
-  if (!goal || !ratio || missing?.length) return undefined;
-  return ratio[1] >= goal.ratio || (peak?.share ?? 0) >= (goal.orShare ?? Number.POSITIVE_INFINITY);
+  if (!goal) return undefined;
+  if (goal.share !== undefined && peak && peak.share >= goal.share) return true;
+  if (goal.ratio === undefined) return peak ? false : undefined;
+  return !ratio || missing?.length ? undefined : ratio[1] >= goal.ratio;
 }
 
 /** If the last line completes a set, that set's geometric mean, which has no spread. */
@@ -81,10 +84,11 @@ export function formatRatio(ratio: number): string {
 
 function goalCell(line: Line): string {
   if (!line.goal) return "";
-  const { ratio, orShare } = line.goal;
+  const { ratio, share } = line.goal;
   const met = isMet(line);
   const verdict = met === undefined ? "not judged" : met ? "met" : "MISSED";
-  return `${Number.isInteger(ratio) ? ratio.toFixed(1) : ratio}x${orShare ? ` or ${percent(orShare)}` : ""}: ${verdict}`;
+  const terms = [ratio && `${ratio.toFixed(2).replace(/0$/, "")}x`, share && percent(share)];
+  return `${terms.filter(Boolean).join(" or ")}: ${verdict}`;
 }
 
 /** Under `HEADINGS`. */

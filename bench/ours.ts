@@ -13,8 +13,9 @@ import {
 } from "ggml-ts";
 import type { Contender } from "./measure.js";
 import { type NetworkStep, networkContender } from "./networks.js";
-import { trainer } from "./training.js";
-import type { TrainingStep } from "./workloads.js";
+import { gptTrainer } from "./gpt.js";
+import { classifierTrainer } from "./training.js";
+import type { GptStep, TrainingStep } from "./workloads.js";
 import { NORM_EPS, type Step, type Workload } from "./workloads.js";
 
 /** A program that leaves its results in variables. It takes the device over, and disposes of it. */
@@ -31,7 +32,7 @@ export function resident(label: string, device: Device, values: readonly Tensor[
   };
 }
 
-function graphOf(device: Device, step: Exclude<Step, TrainingStep | NetworkStep>): Tensor {
+function graphOf(device: Device, step: Exclude<Step, TrainingStep | GptStep | NetworkStep>): Tensor {
   const frozen = (weight: HostBytes): Tensor => device.variable(weight, { frozen: true });
   if (step.op === "attention") {
     const [queries, keys, values] = [step.queries, step.keys, step.values].map((each) => device.variable(each));
@@ -64,7 +65,8 @@ export async function prepareOurs({ steps }: Workload, backend: BackendName, thr
   const device = await openDevice({ backend, threads });
   const values: Tensor[] = [];
   for (const step of steps) {
-    if (step.op === "training") return trainer("ggml-ts", device, step);
+    if (step.op === "training") return classifierTrainer("ggml-ts", device, step);
+    if (step.op === "gpt") return gptTrainer("ggml-ts", device, step);
     if (step.op === "network") return networkContender("ggml-ts", device, step);
     values.push(graphOf(device, step));
   }

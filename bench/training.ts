@@ -1,16 +1,16 @@
-// One step of the networks of `ggml-ts train`, on a batch of Fashion-MNIST's shape.
-import { type Device, dropout, grad, ones, openDevice, type Variable } from "ggml-ts";
+// A training step with AdamW, and the networks of `ggml-ts train` on a batch of Fashion-MNIST's shape.
+import { type Device, dropout, grad, type HostBytes, ones, openDevice, type Tensor, type Variable } from "ggml-ts";
 import { adamW, type Model, type WeightAndBias } from "ggml-ts/train";
 import type { ImageBatch } from "../dist/cli/image-classifier.js";
 import { classifier, RECIPES } from "../dist/cli/image-classifier.js";
-import type { Contender } from "./measure.js";
+import type { Contender, Tolerance } from "./measure.js";
 import { floatsOf, hostTensor, randomIntegers } from "./operands.js";
-import type { TrainingStep, Workload } from "./workloads.js";
+import type { Training, TrainingStep, Workload } from "./workloads.js";
 
 const SIZES = { height: 28, width: 28, classes: 10 };
 const DROPOUT = 0.2;
 /** The rate is too low to learn the batch by heart. With the usual eps, a first step would show only a gradient's sign. */
-const ADAMW = { learningRate: 1e-4, eps: 1e-3 };
+export const ADAMW = { learningRate: 1e-4, eps: 1e-3 };
 
 function build(device: Device, network: TrainingStep["network"]): { model: Model<ImageBatch>; variables: Variable[] } {
   const model = classifier(device, RECIPES[network], SIZES, 0);
@@ -20,6 +20,15 @@ function build(device: Device, network: TrainingStep["network"]): { model: Model
 
 async function read(variable: Variable): Promise<Float32Array> {
   return (await variable.read()).data as Float32Array;
+}
+
+export function snapshot(variables: readonly Variable[]): Promise<HostBytes[]> {
+  return Promise.all(variables.map(async (each) => hostTensor(await read(each), each.shape)));
+}
+
+/** Rounding can tip a ReLU or a maximum the other way, which moves a few weights far more than the rest. */
+export function trainingTolerance(variables: readonly Variable[]): Tolerance[] {
+  return [{ worst: 1e-5 }, ...variables.map(() => ({ rms: 1e-2 }))];
 }
 
 /** Forwards, and for two gradients, of which the first layer needs only one. Each convolution is followed by pooling. */
@@ -42,7 +51,7 @@ export async function training(network: TrainingStep["network"], batch: number):
     network,
     images: hostTensor(new Float32Array(randomIntegers(batch * height * width, 256, 0)), [batch, height, width]),
     labels: hostTensor(randomIntegers(batch, classes, 1), [batch]),
-    parameters: await Promise.all(variables.map(async (each) => hostTensor(await read(each), each.shape))),
+    parameters: await snapshot(variables),
     dropout: DROPOUT,
     firstMask: hostTensor((await drawMask.run()).data as Float32Array, hidden),
     adamW: ADAMW,
@@ -52,20 +61,25 @@ export async function training(network: TrainingStep["network"], batch: number):
     amount: (2 * batch * productsPerImage(variables)) / 1e9,
     unit: "GFLOP/s",
     peak: "f32",
-    // Rounding can tip a ReLU or a maximum the other way, which moves a few weights far more than the rest.
-    tolerance: [{ worst: 1e-5 }, ...variables.map(() => ({ rms: 1e-2 }))],
+    tolerance: trainingTolerance(variables),
   };
 }
 
-/** It takes the device over, and disposes of it. */
-export function trainer(label: string, device: Device, step: TrainingStep): Contender {
+export function classifierTrainer(label: string, device: Device, step: TrainingStep): Contender {
   const { model, variables } = build(device, step.network);
-  const optimizer = adamW(variables, step.adamW);
   const batch = { images: device.variable(step.images), labels: device.variable(step.labels) };
+  return trainer(label, device, step, variables, () => {
+    const measured = model.loss(batch, { training: true });
+    return ("loss" in measured ? measured.loss : measured).mean();
+  });
+}
+
+/** It takes the device over, and disposes of it. */
+export function trainer(label: string, device: Device, step: Training, variables: Variable[], buildLoss: () => Tensor): Contender {
+  const optimizer = adamW(variables, step.adamW);
   const lastLoss = device.variable({ shape: [] });
   const program = device.compile(() => {
-    const measured = model.loss(batch, { training: true });
-    const loss = ("loss" in measured ? measured.loss : measured).mean();
+    const loss = buildLoss();
     optimizer.step(grad(loss, variables));
     lastLoss.assign(loss);
   });

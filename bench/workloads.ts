@@ -43,20 +43,31 @@ type RowStep = { readonly x: HostBytes } & (
 );
 
 /** Its results are the loss, and then how far each parameter has moved. */
-export interface TrainingStep {
+export interface Training {
+  /** Each layer's weight and bias, as they start. */
+  readonly parameters: readonly HostBytes[];
+  readonly adamW: { readonly learningRate: number; readonly eps: number };
+}
+
+export interface TrainingStep extends Training {
   readonly op: "training";
   readonly network: "mlp" | "cnn";
   readonly images: HostBytes;
   readonly labels: HostBytes;
-  /** Each layer's weight and bias, as they start. */
-  readonly parameters: readonly HostBytes[];
   readonly dropout: number;
   /** What our dropout multiplies by in its first step. A peer takes it for that step, and then draws its own. */
   readonly firstMask: HostBytes;
-  readonly adamW: { readonly learningRate: number; readonly eps: number };
 }
 
-export type Step = LinearStep | ConvolutionStep | AttentionStep | RowStep | TrainingStep | NetworkStep;
+export interface GptStep extends Training {
+  readonly op: "gpt";
+  /** Both are `[batch, length]`. */
+  readonly tokens: HostBytes;
+  readonly targets: HostBytes;
+  readonly heads: number;
+}
+
+export type Step = LinearStep | ConvolutionStep | AttentionStep | RowStep | TrainingStep | GptStep | NetworkStep;
 
 export interface Workload {
   /** All of one kind. One run computes them all, and leaves each result on the device. */

@@ -20,7 +20,7 @@ const F16_MINUS_INFINITY = 0xfc00;
 export async function waysOf(step: Step): Promise<Record<string, Graph>> {
   if (step.op === "convolution") return convolutions(step);
   if (step.op === "attention") return attentions(step);
-  if (step.op === "training" || step.op === "network") return {};
+  if (step.op === "training" || step.op === "gpt" || step.op === "network") return {};
   const graph: Graph = ({ context, input, weight }) => {
     const x = input(step.x);
     switch (step.op) {

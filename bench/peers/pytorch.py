@@ -15,6 +15,7 @@ import warnings
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # torchvision tries to import a package called pytorch, and must not find this file.
 sys.path.remove(os.path.dirname(os.path.realpath(__file__)))
@@ -69,24 +70,19 @@ def convolution(step):
     return ways
 
 
-def trainer(step, optimizer_kind, layout):
-    images, labels = tensor(step["images"]).unsqueeze(1), tensor(step["labels"]).long()
+OPTIMIZER_KINDS = ["fused", "foreach"]
+
+
+def trainer(step, optimizer_kind, loss_of, layout=torch.contiguous_format):
     start = [tensor(each) for each in step["parameters"]]
     parameters = [each.to(memory_format=layout, copy=True) if each.dim() == 4 else each.clone() for each in start]
-    *convolutions, hidden, output = zip(parameters[::2], parameters[1::2])
     for each in parameters:
         each.requires_grad_()
     settings = step["adamW"]
     optimizer = torch.optim.AdamW(parameters, settings["learningRate"], eps=settings["eps"], **{optimizer_kind: True})
-    masks = [tensor(step["firstMask"])]
 
     def run():
-        x = images / 255
-        for weight, bias in convolutions:
-            x = F.max_pool2d(F.conv2d(x, weight, bias, padding=1), 2).relu()
-        x = F.linear(x.flatten(1), *hidden).relu_()
-        x = x * masks.pop() if masks else F.dropout(x, step["dropout"])
-        loss = F.cross_entropy(F.linear(x, *output), labels)
+        loss = loss_of(parameters)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -95,12 +91,60 @@ def trainer(step, optimizer_kind, layout):
     return run
 
 
+def classifier_loss(step):
+    images, labels = tensor(step["images"]).unsqueeze(1), tensor(step["labels"]).long()
+    masks = [tensor(step["firstMask"])]
+
+    def loss_of(parameters):
+        *convolutions, hidden, output = zip(parameters[::2], parameters[1::2])
+        x = images / 255
+        for weight, bias in convolutions:
+            x = F.max_pool2d(F.conv2d(x, weight, bias, padding=1), 2).relu()
+        x = F.linear(x.flatten(1), *hidden).relu_()
+        x = x * masks.pop() if masks else F.dropout(x, step["dropout"])
+        return F.cross_entropy(F.linear(x, *output), labels)
+
+    return loss_of
+
+
 def training(step):
     layouts = {"": torch.contiguous_format}
     if step["network"] == "cnn":
         layouts[", channels last"] = torch.channels_last
-    kinds = ["fused", "foreach"]
-    return {kind + name: trainer(step, kind, layout) for kind in kinds for name, layout in layouts.items()}
+    return {
+        kind + name: trainer(step, kind, classifier_loss(step), layout)
+        for kind in OPTIMIZER_KINDS
+        for name, layout in layouts.items()
+    }
+
+
+def gpt_loss(step, attention_kernel):
+    tokens, targets = tensor(step["tokens"]).long(), tensor(step["targets"]).long()
+
+    def loss_of(parameters):
+        (embedding, positions), *blocks, last_norm, head = zip(parameters[::2], parameters[1::2])
+        x = F.embedding(tokens, embedding) + positions
+        width = x.shape[-1:]
+        for first in range(0, len(blocks), 6):
+            attention_norm, qkv, projection, mlp_norm, up, down = blocks[first : first + 6]
+            parts = F.linear(F.layer_norm(x, width, *attention_norm), *qkv).chunk(3, -1)
+            q, k, v = (each.unflatten(-1, (step["heads"], -1)).transpose(1, 2) for each in parts)
+            with sdpa_kernel(attention_kernel):
+                attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+            x = x + F.linear(attended.transpose(1, 2).flatten(2), *projection)
+            x = x + F.linear(F.gelu(F.linear(F.layer_norm(x, width, *mlp_norm), *up)), *down)
+        return F.cross_entropy(F.linear(F.layer_norm(x, width, *last_norm), *head).flatten(0, 1), targets.flatten())
+
+    return loss_of
+
+
+def gpt(step):
+    kernels = {"flash attention": SDPBackend.FLASH_ATTENTION, "plain attention": SDPBackend.MATH}
+    return {
+        f"{kind}, {name}": trainer(step, kind, gpt_loss(step, kernel))
+        for kind in OPTIMIZER_KINDS
+        for name, kernel in kernels.items()
+    }
 
 
 class Wav2Vec2(torch.nn.Module):
@@ -190,7 +234,7 @@ def network(step):
     return {name: inference(functools.partial(model, x)) for name, (model, x) in forms.items()}
 
 
-KINDS = {"linear": linear, "convolution": convolution, "training": training, "network": network}
+KINDS = {"linear": linear, "convolution": convolution, "training": training, "gpt": gpt, "network": network}
 
 
 class Server:

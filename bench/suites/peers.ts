@@ -3,6 +3,7 @@ import type { DType } from "ggml-ts";
 import { RECIPES } from "../../dist/cli/image-classifier.js";
 import type { Goal } from "../comparison.js";
 import { type Contest, hold } from "../contest.js";
+import { gptTraining } from "../gpt.js";
 import type { ComparingSuite, Settings } from "../suite.js";
 import { training } from "../training.js";
 import { causalAttention, convolution, matmul, rotation, rowOp, streamedMatmul } from "../workloads.js";
@@ -15,6 +16,8 @@ const againstPyTorch = (goal: Goal): Against => [{ peers: ["PyTorch"], goal }];
 const PAR = againstGgml({ ratio: 1 });
 
 const MAIN_TYPES = { q4_0: 2, q6_k: 2, q4_k: 1.7, q5_k: 1.7, q5_0: 1.7, q5_1: 1.7, q8_0: 1.3 } as const;
+const NEAR_BANDWIDTH: Goal = { share: 0.85 };
+const STREAMED_GOALS: Partial<Record<DType, Goal>> = { q4_0: NEAR_BANDWIDTH, q4_k: NEAR_BANDWIDTH, q6_k: NEAR_BANDWIDTH, q8_0: NEAR_BANDWIDTH };
 /** All but q8_1 and q8_k, which ggml has only for activations. */
 const OTHER_TYPES: readonly DType[] = [
   ...(["q1_0", "q2_0", "q4_1", "q2_k", "q3_k", "tq1_0", "tq2_0", "mxfp4", "nvfp4"] as const),
@@ -56,7 +59,7 @@ const CONTESTS: readonly Contest[] = [
   ...mainTypes.map(([dtype, ratio]) => product(dtype, BATCH, againstGgml({ ratio }))),
   ...OTHER_TYPES.map((dtype) => product(dtype, BATCH, PAR)),
   product("f16", BATCH, againstGgml()),
-  ...mainTypes.map(([dtype]) => streamed(dtype, { ratio: 1.1, orShare: 0.9 })),
+  ...mainTypes.map(([dtype]) => streamed(dtype, STREAMED_GOALS[dtype] ?? { ratio: 1.1, share: 0.9 })),
   streamed("f16"),
   ...F32_SHAPES.map((shape) =>
     product("f32", shape, [{ peers: ["ggml", "onnxruntime-node", "PyTorch"], goal: F32_GOAL }]),
@@ -101,6 +104,11 @@ const CONTESTS: readonly Contest[] = [
     name: `training CNN, batch ${RECIPES.cnn.batchSize}`,
     against: againstPyTorch({ ratio: 1.6 }),
     workload: () => training("cnn", RECIPES.cnn.batchSize),
+  },
+  {
+    name: "training GPT, batch 16 of 64 tokens",
+    against: againstPyTorch({ ratio: 1.2 }),
+    workload: () => gptTraining(16, 64),
   },
 ];
 
