@@ -27,7 +27,7 @@ const LONG_RUN_SECONDS = 0.2;
 const HOPELESS = 3;
 
 /** Waits until this process's threads have stopped spinning. */
-async function quiesce(): Promise<void> {
+export async function quiesce(): Promise<void> {
   for (let pauses = 0; pauses < MOST_PAUSES; pauses++) {
     const before = process.cpuUsage();
     await sleep(PAUSE_MS);
@@ -85,7 +85,14 @@ export async function checkAgreement(
     await contender.run();
     await contender.rest?.();
   }
-  const [first, ...others] = contenders;
+  await checkResults(contenders, tolerances);
+}
+
+/** The same check, of the runs that they have last made. */
+export async function checkResults(
+  [first, ...others]: readonly Pick<Contender, "label" | "results">[],
+  tolerances: number | readonly Tolerance[],
+): Promise<void> {
   const expected = await first.results();
   for (const other of others) {
     const actual = await other.results();

@@ -25,7 +25,7 @@ export const SHAPES = {
 } as const;
 
 export type ModelSize = keyof typeof SHAPES;
-type Shape = (typeof SHAPES)[ModelSize];
+type Shape = Record<keyof (typeof SHAPES)[ModelSize], number>;
 
 const FOLDER = join(CACHE_FOLDER, "bench-models");
 /** Only so many rows of each matrix are quantised. The others are runs of the same blocks. */
@@ -46,10 +46,32 @@ async function cached(name: string, make: (path: string, scratch: string) => Pro
 
 /** A model with random weights, whose tensors have the types that `quantizeGguf`, like llama-quantize, gives them. */
 export function modelFile(size: ModelSize, type: QuantizeType): Promise<string> {
-  return cached(`llama-${size}-${type}`, async (path, scratch) => {
-    const shapes = tensorShapes(SHAPES[size]);
+  return randomModel(`llama-${size}-${type}`, SHAPES[size], type);
+}
+
+/** The same matrices, but an eighth of the layers and of the vocabulary. */
+export function shallowModelFile(size: ModelSize, type: QuantizeType): Promise<string> {
+  const { layers, vocabulary } = SHAPES[size];
+  const shape = { ...SHAPES[size], layers: Math.ceil(layers / 8), vocabulary: vocabulary / 8 };
+  return randomModel(`llama-${size}-${type}-shallow`, shape, type);
+}
+
+/** Tokens that every one of these models has. */
+export function someTokens(count: number, first = 0): number[] {
+  return Array.from({ length: count }, (_, i) => scramble(first + i) % (SHAPES["135M"].vocabulary / 8));
+}
+
+/** Of keys and values in f16. */
+export function kvCacheBytes(size: ModelSize, tokens: number): number {
+  const { layers, width, heads, kvHeads } = SHAPES[size];
+  return 2 * 2 * layers * tokens * kvHeads * (width / heads);
+}
+
+function randomModel(name: string, shape: Shape, type: QuantizeType): Promise<string> {
+  return cached(name, async (path, scratch) => {
+    const shapes = tensorShapes(shape);
     const [plain, quantized] = [join(scratch, "plain.gguf"), join(scratch, "quantized.gguf")];
-    await writeGguf(plain, { metadata: metadataOf(SHAPES[size]), tensors: sampleOf(shapes) });
+    await writeGguf(plain, { metadata: metadataOf(shape), tensors: sampleOf(shapes) });
     await quantizeGguf(plain, quantized, type);
     const sample = await openGguf(quantized);
     const tensors = await enlarge(sample, shapes).finally(() => sample.close());

@@ -11,9 +11,9 @@ import {
   rope,
   type Tensor,
 } from "ggml-ts";
+import { gptTrainer } from "./gpt.js";
 import type { Contender } from "./measure.js";
 import { type NetworkStep, networkContender } from "./networks.js";
-import { gptTrainer } from "./gpt.js";
 import { classifierTrainer } from "./training.js";
 import type { GptStep, TrainingStep } from "./workloads.js";
 import { NORM_EPS, type Step, type Workload } from "./workloads.js";

@@ -75,7 +75,13 @@ export function classifierTrainer(label: string, device: Device, step: TrainingS
 }
 
 /** It takes the device over, and disposes of it. */
-export function trainer(label: string, device: Device, step: Training, variables: Variable[], buildLoss: () => Tensor): Contender {
+export function trainer(
+  label: string,
+  device: Device,
+  step: Training,
+  variables: Variable[],
+  buildLoss: () => Tensor,
+): Contender {
   const optimizer = adamW(variables, step.adamW);
   const lastLoss = device.variable({ shape: [] });
   const program = device.compile(() => {

@@ -1,7 +1,7 @@
 // Binds the C functions of ggml that we call.
 import { join } from "node:path";
 import koffi from "koffi";
-import { llamaLibraries } from "./llama-build.js";
+import { llamaLibraries } from "./builds.js";
 
 export type Pointer = bigint;
 

@@ -1,8 +1,8 @@
-// llama.cpp at its best: flash attention, 512-token batches, a thread pool that stays hot, and weights repacked or not.
+// llama.cpp, with 512-token batches and a thread pool that stays hot.
 import { join } from "node:path";
 import koffi from "koffi";
+import type { Sequence, SequenceOptions } from "../sequence.js";
 import { cpu, folder, newPool, type Pointer } from "./ggml-library.js";
-import { LLAMA_VERSION } from "./llama-build.js";
 
 const library = koffi.load(join(folder, "libllama.so"));
 
@@ -44,9 +44,10 @@ const llama = {
   forget: library.func("bool llama_memory_seq_rm(void *, int32_t, int32_t, int32_t)"),
   decode: library.func("int32_t llama_decode(void *, llama_batch)"),
   logitsOf: library.func("void *llama_get_logits_ith(void *, int32_t)"),
+  save: library.func("size_t llama_state_seq_save_file(void *, const char *, int32_t, void *, size_t)"),
+  restore: library.func("size_t llama_state_seq_load_file(void *, const char *, int32_t, void *, size_t, void *)"),
 };
 
-const FLASH_ATTENTION_ON = 1;
 const LAST = -1;
 
 let log = "";
@@ -60,26 +61,31 @@ function check<T>(outcome: T, fault: string): T {
   return outcome;
 }
 
-/** A model with one sequence of tokens. */
-export class LlamaSession {
-  readonly version = LLAMA_VERSION;
-  /** Empty where llama.cpp repacks none of the weights, asked or not. */
-  readonly way: "repack" | "";
+export class LlamaSession implements Sequence {
+  readonly way: string;
+  readonly state = {
+    save: (file: string): void =>
+      check(llama.save(this.#context, file, 0, new Int32Array(1), 0), `cannot write ${file}`),
+    restore: (file: string): void =>
+      check(llama.restore(this.#context, file, 0, new Int32Array(1), 0, new BigUint64Array(1)), `cannot read ${file}`),
+  };
   readonly #model: Pointer;
   readonly #context: Pointer;
   readonly #pool: Pointer;
   readonly #vocabularySize: number;
 
-  constructor(path: string, contextLength: number, threads: number, repacks = true) {
+  constructor({ path, contextLength, threads, switches }: SequenceOptions) {
+    const [repacks, flash] = [switches.includes("repack"), switches.includes("flash")];
     log = "";
     const loading = { ...llama.modelDefaults(), use_extra_bufts: repacks };
     this.#model = check(llama.loadModel(path, loading), `cannot load ${path}`);
-    this.way = /(CPU_REPACK|AMX) model buffer/.test(log) ? "repack" : "";
-    check(repacks || this.way === "", "has repacked its weights unasked");
+    const isRepacked = /(CPU_REPACK|AMX) model buffer/.test(log);
+    this.way = switches.filter((name) => name !== "repack" || isRepacked).join(", ");
+    check(repacks || !isRepacked, "has repacked its weights unasked");
     this.#vocabularySize = llama.tokenCount(llama.vocabularyOf(this.#model));
-    const settings = { ...llama.contextDefaults(), n_ctx: contextLength, flash_attn_type: FLASH_ATTENTION_ON };
+    const settings = { ...llama.contextDefaults(), n_ctx: contextLength, flash_attn_type: Number(flash) };
     this.#context = check(llama.newContext(this.#model, settings), "cannot make a context");
-    check(/flash_attn += enabled/.test(log), "has not enabled flash attention");
+    check(/flash_attn += (en|dis)abled/.exec(log)?.[1] === (flash ? "en" : "dis"), "has not set flash attention");
 
     this.#pool = newPool(threads);
     llama.setThreads(this.#context, threads, threads);
@@ -102,7 +108,6 @@ export class LlamaSession {
     check(llama.forget(llama.memoryOf(this.#context), 0, length, LAST), "cannot truncate its cache");
   }
 
-  /** Stops the threads from spinning until the next `feed`. */
   rest(): void {
     cpu.pausePool(this.#pool);
   }

@@ -1,9 +1,11 @@
 // Fills a model's context in batches, decodes its last token, and prints the peak RSS in bytes.
 import { readFileSync } from "node:fs";
-import { openDevice } from "ggml-ts";
-import { loadModel } from "ggml-ts/models";
+import { pathToFileURL } from "node:url";
 
-const [threads, path, ...sizes] = process.argv.slice(2);
+const [folder, threads, path, ...sizes] = process.argv.slice(2);
+const { openDevice } = await import(pathToFileURL(`${folder}/dist/index.js`));
+const { loadModel } = await import(pathToFileURL(`${folder}/dist/models/index.js`));
+
 const [contextLength, batch] = sizes.map(Number);
 const model = await loadModel(await openDevice({ threads: Number(threads) }), path);
 const session = model.createSession({ contextLength });

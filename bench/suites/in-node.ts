@@ -1,9 +1,10 @@
 import type { ComparingSuite, Settings, Suite } from "../suite.js";
 import { encodingSuite } from "./encoding.js";
 import { filesSuite } from "./files.js";
-import { modelsSuite, perplexitySuite } from "./models.js";
+import { modelsSuite } from "./models.js";
 import { networksSuite, newLengthSuite } from "./networks.js";
 import { peersSuite } from "./peers.js";
+import { perplexitySuite } from "./perplexity.js";
 import { plannerSuite } from "./planner.js";
 import { quantizingSuite } from "./quantizing.js";
 import { selfSuite } from "./self.js";

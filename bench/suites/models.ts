@@ -1,178 +1,228 @@
-// Whole language models beside llama.cpp: the same file, tokens and threads, and an f16 cache on both sides.
-import { execFileSync } from "node:child_process";
-import { openDevice } from "ggml-ts";
-import type { QuantizeType } from "ggml-ts/gguf";
-import { type LanguageModel, loadModel, perplexity } from "ggml-ts/models";
-import { type Comparison, spreadOf } from "../comparison.js";
+// Whole language models beside their peers: the same file, tokens and threads, and an f16 cache on every side.
+import { openGguf, type QuantizeType, storedBytes } from "ggml-ts/gguf";
+import { type Comparison, type Goal, spreadOf } from "../comparison.js";
 import { type CpuClass, cpuClass } from "../machine.js";
-import { type Contender, checkAgreement, fastest, interleave, median, ratios } from "../measure.js";
-import { gpt2File, gpt2FileWithPlainOutput, type ModelSize, modelFile, scramble } from "../models.js";
-import type { LlamaSession } from "../peers/llama.js";
-import type { ComparingSuite, Settings, Suite } from "../suite.js";
-import { formatGoal } from "../table.js";
+import { checkResults, interleave, median, type Runnable, ratios } from "../measure.js";
+import { kvCacheBytes, type ModelSize, modelFile, shallowModelFile, someTokens } from "../models.js";
+import { peakOf } from "../peaks.js";
+import type { Feeding, Switch } from "../sequence.js";
+import { canLoad, IK_LLAMA, LLAMA, OURS, RELEASE, type RemoteSequence, type Side, withProcesses } from "../sides.js";
+import type { ComparingSuite, Row, Settings } from "../suite.js";
 
-interface Case {
+interface Model {
   readonly size: ModelSize;
   readonly type: QuantizeType;
-  readonly phase: "prefill" | "decode";
-  /** How many tokens the cache holds beforehand. */
-  readonly depth?: number;
 }
+
+interface Case extends Model {
+  readonly phase: "prefill" | "decode";
+  readonly tokens: number;
+  /** How many tokens the cache holds beforehand. */
+  readonly depth: number;
+  readonly backend?: "wasm";
+}
+
+/** Each peer gives a line of the table. */
+type Against = ReadonlyMap<Side, Goal>;
 
 /** The wider a CPU's integer dot product, the more of the work llama.cpp can give it. */
 const PREFILL_GOALS: Readonly<Record<CpuClass, number>> = { avx512: 2.5, avx2: 2, vnni: 1.5, amx: 1.2, arm: 1.5 };
-const DECODE_GOAL = 1.3;
+const IK_PREFILL_GOAL: Goal = { ratio: 1.5 };
+const DECODE_GOAL: Goal = { ratio: 1.3, share: 0.9 };
 
-const CASES: readonly Case[] = [
-  ...(["135M", "1B"] as const).flatMap((size) =>
-    (["q4_0", "q8_0", "q4_k_m"] as const).flatMap((type): Case[] => [
-      { size, type, phase: "prefill" },
-      { size, type, phase: "decode" },
-    ]),
-  ),
-  { size: "135M", type: "q8_0", phase: "decode", depth: 2048 },
-  { size: "1B", type: "q4_k_m", phase: "decode", depth: 2048 },
-];
-
-const TOKENS = { prefill: 512, decode: 64 };
-/** Each side rounds the activations to 8 bits in its own way at every product, and this is the worst of all logits. */
+const DECODED = { "135M": 64, "1B": 32 };
+const DEPTH = 2048;
+const PROMPTS = [20, 50, 300];
+/** What a fresh process answers before it meets those. */
+const FIRST_ANSWER = { prompt: 7, decoded: 4 };
+/** What a session has by default. */
+const PROMPT_CONTEXT = 2048;
+const TRIAL = { rounds: 3, decoded: 16 };
+/** Each side rounds the activations to 8 bits in its own way at every matmul, and this is the worst of all logits. */
 const TOLERANCE = 0.25;
 
-interface Sequence {
-  feed(tokens: number[]): unknown;
-  truncate(length: number): void;
+const prefillOf = (model: Model): Case => ({ ...model, phase: "prefill", tokens: 512, depth: 0 });
+const decodeOf = (model: Model, depth = 0): Case => ({ ...model, phase: "decode", tokens: DECODED[model.size], depth });
+
+function nameOf({ size, type, phase, tokens, depth, backend }: Case): string {
+  return `${backend ?? "model"} ${size} ${type} ${phase} ${tokens}${depth ? `, ${depth} deep` : ""}`;
 }
 
-/** Opens a file on both sides, for as long as `use` takes. llama.cpp has it repacked first, and then plain if that differs. */
-async function onBothSides<T>(
-  path: string,
-  contextLength: number,
-  threads: number,
-  use: (ours: LanguageModel, theirs: LlamaSession[]) => Promise<T>,
-): Promise<T> {
-  const { LlamaSession } = await import("../peers/llama.js");
-  const device = await openDevice({ backend: "native", threads });
-  const theirs = [new LlamaSession(path, contextLength, threads)];
-  if (theirs[0].way === "repack") theirs.push(new LlamaSession(path, contextLength, threads, false));
-  try {
-    return await use(await loadModel(device, path), theirs);
-  } finally {
-    for (const session of theirs) session.dispose();
-    await device.dispose();
-  }
+function feedingOf({ phase, tokens, depth }: Case, count = tokens): Feeding {
+  const fed = someTokens(count, depth);
+  return { depth, batches: phase === "prefill" ? [fed] : fed.map((token) => [token]) };
 }
 
-async function compareSpeeds(each: Case, { threads, rounds }: Settings): Promise<Comparison[]> {
-  const { size, type, phase, depth = 0 } = each;
-  const goal = phase === "prefill" ? PREFILL_GOALS[cpuClass()] : DECODE_GOAL;
-  const contextLength = depth + TOKENS[phase];
-  return onBothSides(await modelFile(size, type), contextLength, threads, async (model, llamas) => {
-    const session = model.createSession({ contextLength });
-    const tokens = Array.from({ length: contextLength }, (_, i) => scramble(i) % model.vocabularySize);
-    const [past, timed] = [tokens.slice(0, depth), tokens.slice(depth)];
-    const batches = phase === "prefill" ? [timed] : timed.map((token) => [token]);
+async function runOnce(runner: Required<Runnable>): Promise<number> {
+  const seconds = await runner.repeat(0);
+  await runner.rest();
+  return seconds;
+}
 
-    async function contender(label: string, sequence: Sequence, logits?: () => Float32Array): Promise<Contender> {
-      if (depth > 0) await sequence.feed(past);
-      let last: unknown;
-      return {
-        label,
-        async run() {
-          sequence.truncate(depth);
-          for (const batch of batches) last = await sequence.feed(batch);
-        },
-        results: async () => [logits?.() ?? (last as Float32Array)],
-        dispose() {},
+/**
+ * Times a peer with all its switches on, and with each one off, and keeps those that pay. The trial has the row's
+ * matrices, batch and depth, but is shorter. Decode must read from RAM, so there the smaller model stays whole.
+ */
+async function trySwitches(side: Side, each: Case, threads: number): Promise<Switch[]> {
+  const { size, type, phase, tokens, depth } = each;
+  const path = await (phase === "decode" && size === "135M" ? modelFile : shallowModelFile)(size, type);
+  const feeding = feedingOf(each, phase === "decode" ? TRIAL.decoded : tokens);
+  return withProcesses(async (start) => {
+    const process = await start(side);
+    const runners: Runnable[] = [];
+    for (const off of [undefined, ...side.switches]) {
+      const options = {
+        path,
+        contextLength: depth + tokens,
+        threads,
+        switches: side.switches.filter((on) => on !== off),
       };
+      runners.push((await process.open(options, someTokens(depth))).runner(feeding));
     }
-    const contenders = [await contender("ggml-ts", session)];
-    for (const llama of llamas) {
-      const way = await contender(`llama.cpp ${llama.way}`, llama, () => llama.logits());
-      contenders.push({ ...way, rest: () => llama.rest() });
-      llama.rest();
-    }
-    await checkAgreement(contenders, TOLERANCE);
-    const best = await fastest(contenders.slice(1));
-    const { version, way } = llamas[contenders.indexOf(best) - 1];
-    const seconds = await interleave([contenders[0], best], rounds);
-    const [ours, theirs] = seconds.map((runs) => runs.map((run) => timed.length / run));
-    const rivals = [{ name: "llama.cpp", version, way, rate: median(theirs) }];
-    return [
-      { unit: "tokens/s", rate: median(ours), rivals, ratio: spreadOf(ratios(ours, theirs)), goal: { ratio: goal } },
-    ];
+    const [allOn, ...oneOff] = (await interleave(runners, TRIAL.rounds)).map((seconds) => Math.min(...seconds));
+    return side.switches.filter((_, i) => allOn <= oneOff[i]);
   });
+}
+
+const chosen = new Map<string, Switch[]>();
+
+async function bestSwitches(side: Side, each: Case, threads: number): Promise<Switch[]> {
+  if (side.switches.length === 0) return [];
+  const key = `${side.name} ${nameOf(each)}`;
+  const switches = chosen.get(key) ?? (await trySwitches(side, each, threads));
+  chosen.set(key, switches);
+  return switches;
+}
+
+function checkLogits(sequences: readonly RemoteSequence[]): Promise<void> {
+  const results = sequences.map(({ side, way, logits }) => ({
+    label: `${side.name} ${way}`.trim(),
+    results: async () => [await logits()],
+  }));
+  return checkResults(results, TOLERANCE);
+}
+
+/** A side's seconds, round by round. */
+interface Timing extends Pick<RemoteSequence, "side" | "way"> {
+  readonly seconds: number[];
+}
+
+function comparisonsOf(tokens: number, [ours, ...peers]: readonly Timing[], against: Against): Comparison[] {
+  const rateOf = ({ seconds }: Timing): number => median(seconds.map((each) => tokens / each));
+  return [...against].map(([side, goal]) => {
+    const [peer, own] = [peers.find((each) => each.side === side), { unit: "tokens/s", rate: rateOf(ours), goal }];
+    if (!peer) return { ...own, rivals: [], missing: [side.name] };
+    const rivals = [{ name: side.name, version: side.version, way: peer.way, rate: rateOf(peer) }];
+    return { ...own, rivals, ratio: spreadOf(ratios(peer.seconds, ours.seconds)) };
+  });
+}
+
+/** Ours, and then each peer that can be loaded, with its best switches. */
+async function entrants(against: Against, each: Case, threads: number): Promise<Map<Side, Switch[]>> {
+  const sides = new Map<Side, Switch[]>([[OURS, []]]);
+  for (const side of against.keys()) if (await canLoad(side)) sides.set(side, await bestSwitches(side, each, threads));
+  return sides;
+}
+
+/** Each token reads every weight, since the embedding is also the output layer, and the cache so far. */
+async function decodedBytes({ size, tokens, depth }: Case, path: string): Promise<number> {
+  await using file = await openGguf(path);
+  const weights = file.tensors.reduce((sum, tensor) => sum + storedBytes(tensor), 0);
+  return tokens * (weights + kvCacheBytes(size, depth + (tokens + 1) / 2));
+}
+
+async function compareSpeeds(each: Case, against: Against, { threads, rounds }: Settings): Promise<Comparison[]> {
+  const { size, type, phase, tokens, depth, backend } = each;
+  const path = await modelFile(size, type);
+  const sides = await entrants(against, each, threads);
+  return withProcesses(async (start) => {
+    const sequences: RemoteSequence[] = [];
+    for (const [side, switches] of sides) {
+      const options = { path, contextLength: depth + tokens, threads, switches, backend };
+      const sequence = await (await start(side)).open(options, someTokens(depth));
+      // The larger model takes seconds over a run, to which a first run adds little once the weights are paged in.
+      await runOnce(sequence.runner(feedingOf(each, size === "1B" ? tokens / 16 : tokens)));
+      sequences.push(sequence);
+    }
+    const ram = phase === "decode" && !backend ? await peakOf("read", "native", threads) : undefined;
+    const runners = sequences.map((sequence) => sequence.runner(feedingOf(each)));
+    const seconds = await interleave([...runners, ...(ram ? [ram] : [])], rounds);
+    await checkLogits(sequences);
+
+    const timings = sequences.map(({ side, way }, i) => ({ side, way, seconds: seconds[i] }));
+    const comparisons = comparisonsOf(tokens, timings, against);
+    if (!ram) return comparisons;
+    const gigabytes = (await decodedBytes(each, path)) / 1e9;
+    const [own, most] = [
+      seconds[0].map((run) => gigabytes / run),
+      seconds[runners.length].map((run) => ram.amount / run),
+    ];
+    const peak = { name: ram.name, rate: median(most), share: median(ratios(own, most)) };
+    return comparisons.map((comparison) => ({ ...comparison, peak }));
+  });
+}
+
+/** The timings of each of `PROMPTS`. Every round has fresh processes, which meet each length once. */
+async function timeFirstUses(model: Model, against: Against, { threads, rounds }: Settings): Promise<Timing[][]> {
+  const path = await modelFile(model.size, model.type);
+  const sides = await entrants(against, prefillOf(model), threads);
+  const { prompt, decoded } = FIRST_ANSWER;
+  const answer = { depth: 0, batches: [someTokens(prompt), ...someTokens(decoded, prompt).map((token) => [token])] };
+  const timings = PROMPTS.map((): Timing[] => []);
+  const rotated = <T>(items: readonly T[], by: number): [number, T][] =>
+    items.map((_, turn) => (by + turn) % items.length).map((i) => [i, items[i]]);
+  for (let round = 0; round < rounds; round++) {
+    await withProcesses(async (start) => {
+      const sequences: RemoteSequence[] = [];
+      for (const [side, switches] of sides) {
+        const sequence = await (await start(side)).open({ path, contextLength: PROMPT_CONTEXT, threads, switches });
+        await runOnce(sequence.runner(answer));
+        sequences.push(sequence);
+      }
+      // The order changes, since one length may leave work behind that serves the next.
+      for (const [at, length] of rotated(PROMPTS, round)) {
+        for (const [i, { side, way, runner }] of rotated(sequences, round)) {
+          timings[at][i] ??= { side, way, seconds: [] };
+          timings[at][i].seconds.push(await runOnce(runner({ depth: 0, batches: [someTokens(length, length)] })));
+        }
+        await checkLogits(sequences);
+      }
+    });
+  }
+  return timings;
+}
+
+function firstUseRows(model: Model, settings: Settings): Row<Comparison[]>[] {
+  const ratio = Math.max(1, (2 * PREFILL_GOALS[cpuClass()]) / 3);
+  const against: Against = new Map([[LLAMA, { ratio }]]);
+  let timings: Promise<Timing[][]> | undefined;
+  return PROMPTS.map((length, at) => ({
+    name: `model ${model.size} ${model.type} first prompt of ${length}`,
+    async measure() {
+      timings ??= timeFirstUses(model, against, settings);
+      return comparisonsOf(length, (await timings)[at], against);
+    },
+  }));
 }
 
 export function modelsSuite(settings: Settings): ComparingSuite {
-  return {
-    title:
-      `Llama-shaped models with random weights, threads: ${settings.threads}. ` +
-      "llama.cpp has flash attention, and repacks its weights where that is faster.",
-    rows: CASES.map((each) => ({
-      name: `model ${each.size} ${each.type} ${each.phase} ${TOKENS[each.phase]}${each.depth ? `, ${each.depth} deep` : ""}`,
-      measure: () => compareSpeeds(each, settings),
-    })),
-  };
-}
-
-const CHUNK = { tokens: 256, count: 8 };
-const MOST_DIFFERENCE = 0.01;
-/** One version of docs/architecture.md: English that the model has never seen, and that no edit changes. */
-const TEXT_BLOB = "8cbf9592fdf6d1c96b1cea38b8b5bf4348850edd";
-
-function scoredText(): string {
-  try {
-    const options = { cwd: new URL(".", import.meta.url), encoding: "utf8", stdio: "pipe" } as const;
-    return execFileSync("git", ["cat-file", "blob", TEXT_BLOB], options);
-  } catch (cause) {
-    throw new Error("the perplexity rows take their text from git's history, so they need a full clone", { cause });
-  }
-}
-
-/** The measure that `perplexity` takes: the second half of each chunk is scored. */
-function perplexityIn(llama: LlamaSession, tokens: readonly number[]): number {
-  const losses: number[] = [];
-  for (let start = 0; start < tokens.length; start += CHUNK.tokens) {
-    llama.truncate(0);
-    llama.feed(tokens.slice(start, start + CHUNK.tokens), "all");
-    for (let i = CHUNK.tokens / 2; i < CHUNK.tokens - 1; i++) {
-      const logits = llama.logits(i);
-      const target = logits[tokens[start + i + 1]];
-      losses.push(Math.log(logits.reduce((sum, logit) => sum + Math.exp(logit - target), 0)));
-    }
-  }
-  return Math.exp(losses.reduce((sum, loss) => sum + loss) / losses.length);
-}
-
-async function comparePerplexities(path: string, threads: number): Promise<string[]> {
-  return onBothSides(path, CHUNK.tokens, threads, async (model, [llama]) => {
-    const tokens = model.tokenizer.encode(scoredText()).slice(0, CHUNK.tokens * CHUNK.count);
-    const score = async (each: LanguageModel): Promise<number> =>
-      (await perplexity(each, tokens, { contextLength: CHUNK.tokens })).perplexity;
-    await using device = await openDevice({ threads });
-    const inF32 = await score(await loadModel(device, path, { type: "f32" }));
-    const [ours, theirs] = [await score(model), perplexityIn(llama, tokens)];
-    const goal = formatGoal(`within ${100 * MOST_DIFFERENCE}%`, Math.abs(ours / theirs - 1) <= MOST_DIFFERENCE);
-    return [...[inF32, ours, theirs].map((each) => each.toFixed(2)), (ours / theirs).toFixed(4), goal];
+  const row = (each: Case, ...against: [Side, Goal][]): Row<Comparison[]> => ({
+    name: nameOf(each),
+    measure: () => compareSpeeds(each, new Map(against), settings),
   });
-}
-
-export function perplexitySuite({ threads }: Settings): Suite {
-  const files = { ", f16 output": gpt2FileWithPlainOutput, "": gpt2File };
+  const rowsOf = (model: Model): Row<Comparison[]>[] => [
+    row(prefillOf(model), [LLAMA, { ratio: PREFILL_GOALS[cpuClass()] }], [IK_LLAMA, IK_PREFILL_GOAL]),
+    ...firstUseRows(model, settings),
+    ...[0, DEPTH].map((depth) => row(decodeOf(model, depth), [LLAMA, DECODE_GOAL], [IK_LLAMA, DECODE_GOAL])),
+  ];
+  const small: Model = { size: "135M", type: "q4_0" };
   return {
-    title:
-      `Perplexity of GPT-2 (a download of 550 MB) on ${CHUNK.count} chunks of ${CHUNK.tokens} tokens of a fixed version of docs/architecture.md. ` +
-      "The first column decodes the same file to f32, and rounds no activations.\nGPT-2's last activations have " +
-      "outliers. With a quantised output layer, llama.cpp rounds them together with the rest, and ggml-ts does not.",
-    columns: ["in f32", "ggml-ts", "llama.cpp", "ours / theirs", "goal"].map((heading) => ({
-      heading,
-      width: heading.length,
-    })),
-    rows: Object.entries(files).flatMap(([variant, fileOf]) =>
-      (["q8_0", "q4_0", "q4_k_m"] as const).map((type) => ({
-        name: `perplexity, ${type}${variant}`,
-        measure: async () => comparePerplexities(await fileOf(type), threads),
-      })),
-    ),
+    title: `Llama-shaped models with random weights, threads: ${settings.threads}.`,
+    rows: [
+      ...(["135M", "1B"] as const).flatMap((size) =>
+        (["q4_0", "q8_0", "q4_k_m"] as const).flatMap((type) => rowsOf({ size, type })),
+      ),
+      ...[prefillOf(small), decodeOf(small)].map((each) => row({ ...each, backend: "wasm" }, [RELEASE, { ratio: 1 }])),
+    ],
   };
 }

@@ -17,7 +17,12 @@ const PAR = againstGgml({ ratio: 1 });
 
 const MAIN_TYPES = { q4_0: 2, q6_k: 2, q4_k: 1.7, q5_k: 1.7, q5_0: 1.7, q5_1: 1.7, q8_0: 1.3 } as const;
 const NEAR_BANDWIDTH: Goal = { share: 0.85 };
-const STREAMED_GOALS: Partial<Record<DType, Goal>> = { q4_0: NEAR_BANDWIDTH, q4_k: NEAR_BANDWIDTH, q6_k: NEAR_BANDWIDTH, q8_0: NEAR_BANDWIDTH };
+const STREAMED_GOALS: Partial<Record<DType, Goal>> = {
+  q4_0: NEAR_BANDWIDTH,
+  q4_k: NEAR_BANDWIDTH,
+  q6_k: NEAR_BANDWIDTH,
+  q8_0: NEAR_BANDWIDTH,
+};
 /** All but q8_1 and q8_k, which ggml has only for activations. */
 const OTHER_TYPES: readonly DType[] = [
   ...(["q1_0", "q2_0", "q4_1", "q2_k", "q3_k", "tq1_0", "tq2_0", "mxfp4", "nvfp4"] as const),
