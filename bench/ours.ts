@@ -32,6 +32,30 @@ export function resident(label: string, device: Device, values: readonly Tensor[
   };
 }
 
+/**
+ * Leaves a matrix in the device's working memory, as a network would, and returns only its first row. Assigning it to a
+ * variable would be other work: a run commits at its end, so a reduction and the ops after it would make two passes.
+ */
+async function intermediate(label: string, device: Device, value: Tensor): Promise<Contender> {
+  const program = device.compile(() => value.select(0, 0));
+  const { steps } = await program.explain();
+  if (!steps.some(({ shape }) => shape.join() === value.shape.join()))
+    throw new Error("the plan computes only the row that is read");
+  let firstRow: ArrayLike<number> = [];
+  return {
+    label,
+    async run() {
+      firstRow = (await program.run()).data;
+    },
+    async results() {
+      const { data } = await device.evaluate(value);
+      data.set(firstRow);
+      return [data];
+    },
+    dispose: () => device.dispose(),
+  };
+}
+
 function graphOf(device: Device, step: Exclude<Step, TrainingStep | GptStep | NetworkStep>): Tensor {
   const frozen = (weight: HostBytes): Tensor => device.variable(weight, { frozen: true });
   if (step.op === "attention") {
@@ -68,6 +92,8 @@ export async function prepareOurs({ steps }: Workload, backend: BackendName, thr
     if (step.op === "training") return classifierTrainer("ggml-ts", device, step);
     if (step.op === "gpt") return gptTrainer("ggml-ts", device, step);
     if (step.op === "network") return networkContender("ggml-ts", device, step);
+    if (["rmsNorm", "layerNorm", "softmax"].includes(step.op))
+      return intermediate("ggml-ts", device, graphOf(device, step));
     values.push(graphOf(device, step));
   }
   return resident("ggml-ts", device, values);

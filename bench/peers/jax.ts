@@ -6,16 +6,18 @@ import type { Contender } from "../measure.js";
 import { floatsOf, transposed } from "../operands.js";
 import { onlyProduct, type Peer } from "./peer.js";
 
+type JaxArray = ReturnType<typeof np.array>;
+
 const MANIFEST = new URL("../node_modules/@jax-js/jax/package.json", import.meta.url);
 
 function prepare(
   label: string,
   operands: HostBytes[],
-  product: (x: np.Array, weight: np.Array) => np.Array,
+  product: (x: JaxArray, weight: JaxArray) => JaxArray,
 ): Contender {
   const [x, weight] = operands.map((each) => np.array(floatsOf(each), { shape: [...each.shape] }));
   const compiled = jit(product);
-  let y: np.Array | undefined;
+  let y: JaxArray | undefined;
   return {
     label,
     run() {

@@ -30,7 +30,7 @@ async function prepare(ort: typeof Ort, provider: string, step: LinearStep, thre
   const feeds = { x: new ort.Tensor(floatsOf(step.x), step.x.shape) };
   // The native build writes into an array that it is given. The other would copy that array in, and not back.
   const fetches = { y: provider === "wasm" ? null : new ort.Tensor(new Float32Array(rows * columns), [rows, columns]) };
-  let outputs: Ort.InferenceSession.ReturnType;
+  let outputs: Awaited<ReturnType<typeof session.run>>;
   return {
     label: "",
     async run() {

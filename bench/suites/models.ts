@@ -37,7 +37,10 @@ const PROMPTS = [20, 50, 300];
 const FIRST_ANSWER = { prompt: 7, decoded: 4 };
 /** What a session has by default. */
 const PROMPT_CONTEXT = 2048;
-const TRIAL = { rounds: 3, decoded: 16 };
+const TRIAL_ROUNDS = { prefill: 3, decode: 5 };
+const TRIAL_DECODED = 4;
+/** A peer's switches are meant to help, so a smaller gain from turning one off is taken for noise. */
+const CLEAR_GAIN = 1.02;
 /** Each side rounds the activations to 8 bits in its own way at every matmul, and this is the worst of all logits. */
 const TOLERANCE = 0.25;
 
@@ -66,7 +69,7 @@ async function runOnce(runner: Required<Runnable>): Promise<number> {
 async function trySwitches(side: Side, each: Case, threads: number): Promise<Switch[]> {
   const { size, type, phase, tokens, depth } = each;
   const path = await (phase === "decode" && size === "135M" ? modelFile : shallowModelFile)(size, type);
-  const feeding = feedingOf(each, phase === "decode" ? TRIAL.decoded : tokens);
+  const feeding = feedingOf(each, phase === "decode" ? TRIAL_DECODED : tokens);
   return withProcesses(async (start) => {
     const process = await start(side);
     const runners: Runnable[] = [];
@@ -79,8 +82,8 @@ async function trySwitches(side: Side, each: Case, threads: number): Promise<Swi
       };
       runners.push((await process.open(options, someTokens(depth))).runner(feeding));
     }
-    const [allOn, ...oneOff] = (await interleave(runners, TRIAL.rounds)).map((seconds) => Math.min(...seconds));
-    return side.switches.filter((_, i) => allOn <= oneOff[i]);
+    const [allOn, ...oneOff] = await interleave(runners, TRIAL_ROUNDS[phase]);
+    return side.switches.filter((_, i) => median(ratios(allOn, oneOff[i])) < CLEAR_GAIN);
   });
 }
 
