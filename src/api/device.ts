@@ -27,8 +27,9 @@ import {
   snapshot,
   toHostBytes,
 } from "./host-tensor.js";
+import { type Reads, readWeights } from "./loading.js";
 import { Profile } from "./profile.js";
-import { type DebugSettings, Runtime, readWeights, variableOf } from "./runtime.js";
+import { type DebugSettings, Runtime, variableOf } from "./runtime.js";
 import { nodeOf, Tensor } from "./tensor.js";
 import {
   flattenOutputs,
@@ -145,6 +146,19 @@ export class Device {
 
   /** Loads every tensor of a source, such as an open GGUF or safetensors file, in its stored dtype. */
   async load(source: TensorSource, options: LoadOptions = {}): Promise<Weights> {
+    const { weights, reads } = await this.startLoad(source, options);
+    try {
+      await reads.finished;
+      return weights;
+    } catch (error) {
+      // A failed load leaves nothing allocated.
+      await weights.dispose();
+      throw error;
+    }
+  }
+
+  /** @internal As `load`, but resolves once the variables are allocated. The caller frees them if the reads fail. */
+  async startLoad(source: TensorSource, options: LoadOptions): Promise<{ weights: Weights; reads: Reads }> {
     this.runtime.checkOpen();
     options = checkOptions(options, ["frozen", "onCpu", "signal", "onProgress"], "load");
     if (!Array.isArray(source?.tensors) || typeof source.readBytes !== "function") {
@@ -162,10 +176,8 @@ export class Device {
         const spec = { name, shape, dtype: checkDType(tensor.dtype), frozen: isFrozen };
         variables.set(name, this.allocate(spec, typeof onCpu === "function" ? onCpu(tensor) : onCpu));
       }
-      await readWeights(this.runtime, source, variables, options);
-      return new Weights(variables);
+      return { weights: new Weights(variables), reads: readWeights(this.runtime, source, variables, options) };
     } catch (error) {
-      // A failed load leaves nothing allocated.
       await new Weights(variables).dispose();
       throw error;
     }
@@ -341,7 +353,7 @@ export class Variable<D extends DType = DType> extends Tensor<D> {
         `${target.length} bytes from ${byteOffset} lie outside the ${storage.byteLength} of ${this}`,
       );
     }
-    await this.device.runtime.enqueue(() => storage.read(target, byteOffset));
+    await this.device.runtime.enqueue(() => storage.read(target, byteOffset), undefined, [storage]);
   }
 
   /** Replaces the values, in order with the device's runs, even if frozen. The data is copied at the call. */
@@ -357,7 +369,7 @@ export class Variable<D extends DType = DType> extends Tensor<D> {
       throw new GgmlError(code, `write: ${given.dtype} of shape ${formatShape(given.shape)} does not fit ${this}`);
     }
     const bytes = runtime.isIdle ? given.bytes : snapshot(given.bytes);
-    await runtime.enqueue(() => storage.write(bytes));
+    await runtime.enqueue(() => storage.write(bytes), undefined, [storage]);
   }
 
   /** Frees the memory, once the runs that were started before this call have ended. */

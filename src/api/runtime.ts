@@ -1,12 +1,12 @@
 // The state behind a Device: its executor, its variables' memory, and the FIFO queue that orders its runs, reads and
-// writes. Weights are loaded outside that queue, by several concurrent readers.
+// writes. Weights are loaded outside that queue (loading.ts), and only work that uses them waits for that.
 import type { Accelerator } from "../backends/backend.js";
 import { Executor } from "../backends/executor.js";
 import type { BackendSelection } from "../backends/select.js";
-import { RemoteStorage, Storage } from "../backends/storage.js";
+import { type Binding, RemoteStorage, Storage } from "../backends/storage.js";
 import { abortError, GgmlError, throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
-import type { DType, TensorSource } from "../dtypes/layout.js";
+import type { DType } from "../dtypes/layout.js";
 import type { Node } from "../graph/node.js";
 import { stateOp } from "../ops/leaves.js";
 import type { Optimizations } from "../plan/plan.js";
@@ -22,6 +22,8 @@ export class Runtime {
   readonly checksNan: boolean;
   readonly #storages = new Set<Storage | RemoteStorage>();
   readonly #holds = new Set<Promise<void>>();
+  /** The load that is filling each storage. One that has failed stays, to fail the work that uses the storage. */
+  readonly #loads = new Map<Binding, Promise<void>>();
   readonly #queue = new SerialQueue();
   #disposal: Promise<void> | undefined;
 
@@ -31,8 +33,9 @@ export class Runtime {
     this.executor = new Executor(backend, options, accelerator && { accelerator, partialOffload: true });
   }
 
+  /** Whether work that is queued now is sure to start at once. */
   get isIdle(): boolean {
-    return this.#queue.isIdle;
+    return this.#queue.isIdle && this.#loads.size === 0;
   }
 
   get isDisposed(): boolean {
@@ -47,10 +50,19 @@ export class Runtime {
     if (this.isDisposed) throw new GgmlError("DISPOSED", "the device has been disposed of");
   }
 
-  /** Does the work once everything queued before it has settled. */
-  enqueue<T>(work: () => T | Promise<T>, signal?: AbortSignal): Promise<T> {
+  /** Does the work once everything queued before it has settled, and the storages that it `uses` have been loaded. */
+  enqueue<T>(work: () => T | Promise<T>, signal?: AbortSignal, uses: readonly Binding[] = []): Promise<T> {
     this.checkOpen();
-    return this.#queue.add(work, signal);
+    const loads = this.#loads.size === 0 ? [] : [...new Set(uses.flatMap((each) => this.#loads.get(each) ?? []))];
+    return this.#queue.add(loads.length === 0 ? work : () => Promise.all(loads).then(work), signal);
+  }
+
+  /** Marks storages as being filled until `load` resolves. */
+  markLoading(storages: readonly (Storage | RemoteStorage)[], load: Promise<void>): void {
+    for (const storage of storages) this.#loads.set(storage, load);
+    load.then(() => {
+      for (const storage of storages) this.#loads.delete(storage);
+    }, ignore);
   }
 
   /** Does work outside the queue, and delays the device's disposal until that work ends. */
@@ -76,15 +88,14 @@ export class Runtime {
     return storage;
   }
 
-  /** Frees the storage after the work that is already queued. */
+  /** Frees the storage after the work that is already queued, and after any load that is filling it. */
   release(storage: Storage | RemoteStorage): Promise<void> {
-    return (
-      this.#disposal ??
-      this.enqueue(() => {
-        this.#storages.delete(storage);
-        storage.free();
-      })
-    );
+    const free = (): void => {
+      this.#loads.delete(storage);
+      this.#storages.delete(storage);
+      storage.free();
+    };
+    return this.#disposal ?? this.enqueue(() => this.#loads.get(storage)?.then(free, free) ?? free());
   }
 
   dispose(): Promise<void> {
@@ -181,49 +192,4 @@ class SerialQueue {
     for (const other of this.#waiters) if (other.signal === signal) return;
     signal.removeEventListener("abort", this.#rejectAborted);
   }
-}
-
-/** Small enough for steady progress and prompt cancelling, large enough to read at the disk's speed. */
-const CHUNK_BYTES = 16 * 2 ** 20;
-/** The size of libuv's thread pool, which does Node's file reads. */
-const MAX_READERS = 4;
-
-/**
- * Reads straight into the variables' memory. Each reader takes consecutive tensors, so that two seldom fault on the
- * same fresh page.
- */
-export async function readWeights(
-  runtime: Runtime,
-  source: TensorSource,
-  variables: ReadonlyMap<string, VariableHandle>,
-  { signal, onProgress }: { signal?: AbortSignal; onProgress?: (progress: { loaded: number; total: number }) => void },
-): Promise<void> {
-  const total = [...variables.values()].reduce((sum, variable) => sum + variable.storage.byteLength, 0);
-  const readers = total > CHUNK_BYTES ? Math.min(runtime.executor.backend.threads, MAX_READERS) : 1;
-  const partitions = Array.from({ length: readers }, (): [string, VariableHandle][] => []);
-  let before = 0;
-  for (const [name, variable] of variables) {
-    partitions[Math.floor((readers * before) / (total + 1))].push([name, variable]);
-    before += variable.storage.byteLength;
-  }
-
-  let loaded = 0;
-  const failures: unknown[] = [];
-  const read = async (partition: readonly [string, VariableHandle][]): Promise<void> => {
-    for (const [name, { storage }] of partition) {
-      for (let offset = 0; offset < storage.byteLength; offset += CHUNK_BYTES) {
-        const length = Math.min(CHUNK_BYTES, storage.byteLength - offset);
-        await runtime.whileOpen(() => storage.fill(offset, length, (target) => source.readBytes(name, target, offset)));
-        if (failures.length > 0) return;
-        loaded += length;
-        onProgress?.({ loaded, total });
-        await yieldIfDue();
-        runtime.checkOpen();
-        throwIfAborted(signal);
-      }
-    }
-  };
-  // Even after a failure, no memory may be freed until every read has ended.
-  await Promise.all(partitions.map((partition) => read(partition).catch((error) => failures.push(error))));
-  if (failures.length > 0) throw failures[0];
 }

@@ -165,13 +165,14 @@ export class TracedGraph {
     const held =
       runtime.isIdle && !runtime.checksNan ? args : args.map((arg) => (isVariable(arg) ? arg : snapshot(arg)));
     const bindings = this.bindings(held);
-    return runtime.enqueue(async () => {
+    const work = async (): Promise<unknown> => {
       if (runtime.checksNan) {
         this.#nanCheck ??= new NanCheck(this.keyed);
         await this.#nanCheck.check(runtime.executor, bindings, signal);
       }
       return this.#results(await runtime.executor.run(this.keyed, bindings, signal, log));
-    }, signal);
+    };
+    return runtime.enqueue(work, signal, bindings);
   }
 
   #results(outputs: readonly Uint8Array[]): unknown {

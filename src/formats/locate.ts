@@ -84,6 +84,10 @@ export function pathIfLocal(source: FileSource | undefined): string | undefined 
   return isHubAddress(text) || isWebUrl(text) ? undefined : localPath(source);
 }
 
+export function isOnWeb(source: FileSource): boolean {
+  return (typeof source === "string" || source instanceof URL) && isWebUrl(resolveOnPage(String(source)));
+}
+
 /** Pipes cannot seek, so this buffers a whole pipe in memory. Any other source is returned unchanged. */
 export async function drainIfPipe(source: FileSource, signal: AbortSignal | undefined): Promise<FileSource> {
   const path = pathIfLocal(source);

@@ -30,6 +30,7 @@ export interface Checkpoint {
    * @param options.ignore The stored tensors that do not affect the result, such as a pre-training head. Any other
    * undeclared tensor is then refused. Without this list, a folder's undeclared tensors are left out with a warning,
    * but one in a module or layer that is used is refused, as is an output layer that differs from the embedding.
+   * It may resolve while the tensors are still being read. Any work that uses their values waits for them.
    */
   load<Tree extends WeightTree>(
     tree: Tree,

@@ -39,8 +39,14 @@ export async function loadEmbeddingModel(
   const { pooling, prefix } = options;
   if (pooling !== undefined) checkChoice("pooling", pooling, POOLINGS);
   if (prefix !== undefined && typeof prefix !== "string") refuseArgument("prefix", "a string", prefix);
-  const loaded = await loadNetwork(device, source, "embedding", options, (files) => resolvePipeline(files, options));
-  return new EmbeddingModel(loaded);
+  return loadNetwork(
+    device,
+    source,
+    "embedding",
+    options,
+    (files) => resolvePipeline(files, options),
+    (loaded) => new EmbeddingModel(loaded),
+  );
 }
 
 export interface EmbedOptions {

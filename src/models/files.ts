@@ -2,6 +2,7 @@
 // settings and tensors that the architecture left unread, since ignoring them would silently compute another model.
 import { checkOptions } from "../base/checks.js";
 import { show } from "../base/values.js";
+import { isOnWeb, pathIfLocal } from "../formats/locate.js";
 import { Config } from "../formats/transformers/config.js";
 import { defaultsFromGguf, defaultsFromJson, type GenerationDefaults } from "../formats/transformers/generation.js";
 import { VOCABULARY_FILES } from "../formats/transformers/tokenizer.js";
@@ -38,6 +39,8 @@ export interface ModelFiles extends Pick<Checkpoint, "config" | "ggufShapes"> {
   readonly architecture: string;
   readonly startToken: number | undefined;
   readonly endTokens: readonly number[];
+  /** Whether reading the weights may download them. */
+  readonly mayDownload: boolean;
   tokenizer(): Promise<Tokenizer>;
   generationDefaults(): GenerationDefaults;
   weights(): Promise<TensorSource>;
@@ -52,10 +55,12 @@ export interface ModelFiles extends Pick<Checkpoint, "config" | "ggufShapes"> {
 
 export async function openModelFiles(source: FileSource, options: TransferOptions): Promise<ModelFiles> {
   const opened = await openSource(source, ["model.safetensors", "model.safetensors.index.json"], options);
-  if ("folder" in opened) return folderFiles(opened.folder);
+  if ("folder" in opened)
+    return { ...(await folderFiles(opened.folder)), mayDownload: pathIfLocal(source) === undefined };
   const { file } = opened;
   try {
-    return ggufFiles(file);
+    // A file on the hub has been downloaded by now.
+    return { ...ggufFiles(file), mayDownload: isOnWeb(source) };
   } catch (error) {
     await file.close();
     throw error;
@@ -114,7 +119,7 @@ async function folderAt(source: FileSource, options: TransferOptions): Promise<M
 
 const GENERATION_CONFIG = "generation_config.json";
 
-async function folderFiles(folder: ModelFolder): Promise<ModelFiles> {
+async function folderFiles(folder: ModelFolder): Promise<Omit<ModelFiles, "mayDownload">> {
   if (await folder.has(ADAPTER_CONFIG)) throw adapterFolderError();
   const config = new Config("config.json", await folder.json("config.json"));
   const architecture = config.text("model_type");
@@ -202,7 +207,7 @@ const GGUF_FEATURES: Readonly<Record<string, readonly unknown[]>> = {
   use_parallel_residual: [false],
 };
 
-function ggufFiles(file: GgufFile): ModelFiles {
+function ggufFiles(file: GgufFile): Omit<ModelFiles, "mayDownload"> {
   const { metadata, tensors } = file;
   const values = Object.fromEntries(
     [...metadata].map(([key, value]) => [key, typeof value === "bigint" ? Number(value) : value]),

@@ -2,6 +2,7 @@
 // and let that declare and load its weights.
 
 import { checkChoice, checkInteger, checkOptions, refuseArgument } from "../base/checks.js";
+import { throwIfAborted } from "../base/errors.js";
 import { show } from "../base/values.js";
 import type { GenerationDefaults } from "../formats/transformers/generation.js";
 import type { FileSource } from "../gguf.js";
@@ -104,17 +105,19 @@ function builderFor<T extends Task>(name: string, task: T): NonNullable<Architec
 type NetworkFor<T extends Task> = Awaited<ReturnType<NonNullable<Architecture[T]>>>;
 
 /**
- * @internal
- * @param readExtras Reads the task's small files, such as the tokenizer. It runs before the weights are opened, so an
- * error in those files costs no large download.
+ * @internal The weights are read in the background, from when the architecture declares them until this resolves.
+ * @param readExtras Reads the task's small files, such as the tokenizer. If the weights may have to be downloaded, it
+ * runs before they are opened, so an error in those files costs no large download.
+ * @param assemble Makes the model, while the reads are still in flight.
  */
-export async function loadNetwork<T extends Task, Extras>(
+export async function loadNetwork<T extends Task, Extras, Model extends { dispose(): Promise<void> }>(
   device: Device,
   source: FileSource,
   task: T,
   { type, gpuLayers, signal, onProgress }: LoadNetworkOptions,
   readExtras: (files: ModelFiles) => Promise<Extras>,
-): Promise<LoadedNetwork<NetworkFor<T>> & Extras> {
+  assemble: (loaded: LoadedNetwork<NetworkFor<T>> & Extras) => Model | Promise<Model>,
+): Promise<Model> {
   if (typeof device?.compile !== "function") {
     throw new GgmlError("ARGUMENT", "a model is loaded with a device first, such as await openDevice()");
   }
@@ -126,9 +129,10 @@ export async function loadNetwork<T extends Task, Extras>(
   const files = await openModelFiles(source, { signal, onProgress });
   const { architecture, config, ggufShapes, checkUnused } = files;
   const loader = new WeightLoader(device, ggufShapes !== undefined, onGpu);
+  let model: Model | undefined;
   try {
     const build = builderFor(architecture, task);
-    const extras = await readExtras(files);
+    let extras = files.mayDownload ? await readExtras(files) : undefined;
     // The architecture asks for its weights once it has accepted the config.
     const load = async (tree: WeightTree, options: Parameters<Checkpoint["load"]>[1] = {}): Promise<unknown> => {
       const { optionalPrefix = "", ignore } = checkOptions(options, ["optionalPrefix", "ignore"]);
@@ -145,9 +149,15 @@ export async function loadNetwork<T extends Task, Extras>(
         onProgress,
       });
     };
-    const network = (await build({ config, ggufShapes, load } as Checkpoint)) as NetworkFor<T>;
+    let network: NetworkFor<T>;
+    try {
+      network = (await build({ config, ggufShapes, load } as Checkpoint)) as NetworkFor<T>;
+    } finally {
+      // An error in the small files is the one reported, wherever the model is.
+      extras ??= await readExtras(files);
+    }
     files.checkSettings("contextLength" in network ? network.contextLength : Number.POSITIVE_INFINITY);
-    return {
+    model = await assemble({
       ...extras,
       device,
       architecture,
@@ -155,9 +165,14 @@ export async function loadNetwork<T extends Task, Extras>(
       gpuLayers: onGpu,
       weights: loader.weights,
       linearLayers: loader.linearLayers,
-    };
+    });
+    await loader.finished();
+    // The reads may have ended before the other work did.
+    throwIfAborted(signal);
+    return model;
   } catch (error) {
-    await loader.dispose();
+    await loader.abandon(error);
+    await model?.dispose();
     throw error;
   } finally {
     await files.close();

@@ -11,7 +11,7 @@ import { Chat, type ChatOptions } from "./chat.js";
 import type { ModelFiles } from "./files.js";
 import { compileForward, type Forward } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
-import { LOAD_OPTIONS, type LoadedModel, type LoadNetworkOptions, loadNetwork } from "./load.js";
+import { LOAD_OPTIONS, type LoadedModel, type LoadedNetwork, type LoadNetworkOptions, loadNetwork } from "./load.js";
 import { applyAdapter, checkAdapter } from "./lora/adapter.js";
 import { KvCache, SESSION_OPTIONS, Session, type SessionOptions } from "./session.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
@@ -42,25 +42,24 @@ export async function loadModel(
     throw new GgmlError("ARGUMENT", "loraScale scales an adapter, but no lora was given");
   }
   const adapter = lora === undefined ? undefined : await openGguf(lora, { signal, onProgress });
+  const readExtras = async (files: ModelFiles): Promise<Omit<LoadedModel, keyof LoadedNetwork<unknown>>> => {
+    if (adapter) checkAdapter(adapter, files.architecture);
+    const tokenizer = await files.tokenizer();
+    return {
+      defaults: files.generationDefaults(),
+      hyperparameters: hyperparametersOf(files),
+      tokenizer,
+      isCausal: files.isCausal(),
+      startToken: files.startToken,
+      endTokens: [...new Set([...files.endTokens, ...tokenizer.endTokens])],
+    };
+  };
   try {
-    const loaded = await loadNetwork(device, source, "language", options, async (files) => {
-      if (adapter) checkAdapter(adapter, files.architecture);
-      const tokenizer = await files.tokenizer();
-      return {
-        defaults: files.generationDefaults(),
-        hyperparameters: hyperparametersOf(files),
-        tokenizer,
-        isCausal: files.isCausal(),
-        startToken: files.startToken,
-        endTokens: [...new Set([...files.endTokens, ...tokenizer.endTokens])],
-      };
+    return await loadNetwork(device, source, "language", options, readExtras, async (loaded) => {
+      const factors = adapter ? [await applyAdapter(loaded, adapter, loraScale, { signal })] : [];
+      // The weights are still being read.
+      return new LanguageModel({ ...loaded, weights: [...loaded.weights, ...factors] });
     });
-    if (adapter === undefined) return new LanguageModel(loaded);
-    const factors = await applyAdapter(loaded, adapter, loraScale, { signal }).catch(async (error) => {
-      await Promise.all(loaded.weights.map((each) => each.dispose()));
-      throw error;
-    });
-    return new LanguageModel({ ...loaded, weights: [...loaded.weights, factors] });
   } finally {
     await adapter?.close();
   }

@@ -52,19 +52,20 @@ export async function loadSpeechModel(
   options: LoadNetworkOptions = {},
 ): Promise<SpeechModel> {
   options = checkOptions(options, LOAD_OPTIONS);
-  const loaded = await loadNetwork(device, source, "speech", options, async ({ folder }) => {
-    if (folder === undefined) {
-      throw new GgmlError("UNSUPPORTED", "speech models have no GGUF layout; load the model's Hugging Face folder");
-    }
-    // A folder's n-gram language model is ignored: it serves beam search, and decoding here is greedy.
-    return { ...(await readPreprocessing(folder)), alphabet: await readAlphabet(folder) };
-  });
-  try {
-    return new SpeechModel(loaded);
-  } catch (error) {
-    await Promise.all(loaded.weights.map((weights) => weights.dispose()));
-    throw error;
-  }
+  return loadNetwork(
+    device,
+    source,
+    "speech",
+    options,
+    async ({ folder }) => {
+      if (folder === undefined) {
+        throw new GgmlError("UNSUPPORTED", "speech models have no GGUF layout; load the model's Hugging Face folder");
+      }
+      // A folder's n-gram language model is ignored: it serves beam search, and decoding here is greedy.
+      return { ...(await readPreprocessing(folder)), alphabet: await readAlphabet(folder) };
+    },
+    (loaded) => new SpeechModel(loaded),
+  );
 }
 
 const PROCESSOR = "processor_config.json";

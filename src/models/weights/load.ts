@@ -53,6 +53,7 @@ interface WeightOptions extends Pick<LoadOptions, "signal" | "onProgress"> {
 export class WeightLoader {
   readonly linearLayers = new LinearLayers();
   readonly weights: Weights[] = [];
+  readonly #reads: Awaited<ReturnType<Device["startLoad"]>>["reads"][] = [];
   readonly #device: Device;
   readonly #isGguf: boolean;
   readonly #gpuLayers: number;
@@ -63,7 +64,7 @@ export class WeightLoader {
     this.#isGguf = isGguf;
   }
 
-  /** Checks every declared weight against the checkpoint, and only then loads them. */
+  /** Checks every declared weight against the checkpoint, and only then starts to read them. */
   async load(
     checkpoint: TensorSource,
     tree: WeightTree,
@@ -118,13 +119,15 @@ export class WeightLoader {
       const layer = layerOf.get(name) ?? { index: 0, count };
       return staysOnCpu(layer.index, layer.count, this.#gpuLayers);
     };
-    loaded = await this.#device.load(
+    const { weights, reads } = await this.#device.startLoad(
       {
         tensors: [...sources.values()].flatMap((source) => source.tensors),
         readBytes: (name, target, offset) => (sources.get(name) as TensorSource).readBytes(name, target, offset),
       },
       { ...options, onCpu },
     );
+    loaded = weights;
+    this.#reads.push(reads);
     const subset = (isRetained: boolean): Weights =>
       new Weights(new Map([...loaded].filter(([key]) => retained.has(key) === isRetained)));
     this.weights.push(subset(true));
@@ -135,7 +138,15 @@ export class WeightLoader {
     }
   }
 
-  async dispose(): Promise<void> {
+  /** Resolves once all the weights have been read. */
+  async finished(): Promise<void> {
+    for (const { finished } of this.#reads) await finished;
+  }
+
+  /** Stops reading, and frees the weights once no read is in flight. */
+  async abandon(reason: unknown): Promise<void> {
+    for (const { cancel } of this.#reads) cancel(reason);
+    await Promise.allSettled(this.#reads.map(({ finished }) => finished));
     await Promise.all(this.weights.map((each) => each.dispose()));
   }
 
