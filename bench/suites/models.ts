@@ -66,7 +66,8 @@ async function runOnce(runner: Required<Runnable>): Promise<number> {
  * Times a peer with all its switches on, and with each one off, and keeps those that pay. The trial has the row's
  * matrices, batch and depth, but is shorter. Decode must read from RAM, so there the smaller model stays whole.
  */
-async function trySwitches(side: Side, each: Case, threads: number): Promise<Switch[]> {
+async function bestSwitches(side: Side, each: Case, threads: number): Promise<Switch[]> {
+  if (side.switches.length === 0) return [];
   const { size, type, phase, tokens, depth } = each;
   const path = await (phase === "decode" && size === "135M" ? modelFile : shallowModelFile)(size, type);
   const feeding = feedingOf(each, phase === "decode" ? TRIAL_DECODED : tokens);
@@ -85,16 +86,6 @@ async function trySwitches(side: Side, each: Case, threads: number): Promise<Swi
     const [allOn, ...oneOff] = await interleave(runners, TRIAL_ROUNDS[phase]);
     return side.switches.filter((_, i) => median(ratios(allOn, oneOff[i])) < CLEAR_GAIN);
   });
-}
-
-const chosen = new Map<string, Switch[]>();
-
-async function bestSwitches(side: Side, each: Case, threads: number): Promise<Switch[]> {
-  if (side.switches.length === 0) return [];
-  const key = `${side.name} ${nameOf(each)}`;
-  const switches = chosen.get(key) ?? (await trySwitches(side, each, threads));
-  chosen.set(key, switches);
-  return switches;
 }
 
 function checkLogits(sequences: readonly RemoteSequence[]): Promise<void> {
@@ -165,10 +156,16 @@ async function compareSpeeds(each: Case, against: Against, { threads, rounds }: 
   });
 }
 
-/** The timings of each of `PROMPTS`. Every round has fresh processes, which meet each length once. */
+/**
+ * The timings of each of `PROMPTS`. Every round has fresh processes, which meet each length once. A peer whose best
+ * switches differ between lengths has a process for each set of them.
+ */
 async function timeFirstUses(model: Model, against: Against, { threads, rounds }: Settings): Promise<Timing[][]> {
   const path = await modelFile(model.size, model.type);
-  const sides = await entrants(against, prefillOf(model), threads);
+  const fields: [Side, Switch[]][][] = [];
+  for (const tokens of PROMPTS) fields.push([...(await entrants(against, { ...prefillOf(model), tokens }, threads))]);
+  const keyOf = ([side, switches]: [Side, Switch[]]): string => [side.name, ...switches].join();
+  const distinct = new Map(fields.flat().map((entrant) => [keyOf(entrant), entrant]));
   const { prompt, decoded } = FIRST_ANSWER;
   const answer = { depth: 0, batches: [someTokens(prompt), ...someTokens(decoded, prompt).map((token) => [token])] };
   const timings = PROMPTS.map((): Timing[] => []);
@@ -176,14 +173,15 @@ async function timeFirstUses(model: Model, against: Against, { threads, rounds }
     items.map((_, turn) => (by + turn) % items.length).map((i) => [i, items[i]]);
   for (let round = 0; round < rounds; round++) {
     await withProcesses(async (start) => {
-      const sequences: RemoteSequence[] = [];
-      for (const [side, switches] of sides) {
+      const opened: Record<string, RemoteSequence> = {};
+      for (const [key, [side, switches]] of distinct) {
         const sequence = await (await start(side)).open({ path, contextLength: PROMPT_CONTEXT, threads, switches });
         await runOnce(sequence.runner(answer));
-        sequences.push(sequence);
+        opened[key] = sequence;
       }
       // The order changes, since one length may leave work behind that serves the next.
       for (const [at, length] of rotated(PROMPTS, round)) {
+        const sequences = fields[at].map((entrant) => opened[keyOf(entrant)]);
         for (const [i, { side, way, runner }] of rotated(sequences, round)) {
           timings[at][i] ??= { side, way, seconds: [] };
           timings[at][i].seconds.push(await runOnce(runner({ depth: 0, batches: [someTokens(length, length)] })));
