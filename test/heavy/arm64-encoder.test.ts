@@ -1,9 +1,10 @@
 import { describe, expect, it } from "vitest";
 import { at, type Emitter } from "../../src/kernels/language/emitter.js";
+import { quantizedGemm } from "../../src/kernels/matmul/quantized-kernels.js";
 import { type Assembler, assemble, encode, type Label, memory } from "../../src/kernels/targets/arm64/assembler.js";
 import { ACCESSES, type Field, FORMS, type Form } from "../../src/kernels/targets/arm64/forms.js";
 import { trampoline } from "../../src/kernels/targets/arm64/machine.js";
-import { neon, neonDot } from "../../src/kernels/targets/arm64/neon.js";
+import { neon, neonDot, neonI8mm } from "../../src/kernels/targets/arm64/neon.js";
 import { findObjdump, listing } from "../support/objdump.js";
 
 const objdump = findObjdump("aarch64", "elf64-littleaarch64");
@@ -130,4 +131,26 @@ describe("AArch64 code, as read by objdump", () => {
     expect(mnemonics(neonDot.assemble(tile)).join(" ")).toContain(loop);
     expect(mnemonics(neon.assemble(tile))).not.toContain("sdot");
   });
+
+  it.each(["q4_0", "q5_1", "q8_0", "q4_k", "q6_k"] as const)(
+    "the innermost loop of the %s GEMM neither spills nor copies",
+    (dtype) => {
+      for (const [target, product, count] of [
+        [neonDot, "sdot", 128],
+        [neonI8mm, "smmla", 64],
+      ] as const) {
+        const gemm = quantizedGemm(target, dtype);
+        const lines = disassemble(
+          target.assemble((k) => {
+            const sums = gemm.emit(k, gemm.tiles(100)[0], { a: k.scratch, b: k.scratch, value: () => k.argument(0) });
+            for (const sum of sums.flat()) k.f32.store("f32", at(k.scratch), sum);
+          }),
+        );
+        const end = lines.findIndex((line) => line.startsWith("b.ne"));
+        const loop = lines.slice(Number(lines[end].split(" ")[1]) / 4, end);
+        expect(loop.filter((line) => line.startsWith(product))).toHaveLength(count);
+        expect(loop.filter((line) => /\bsp\b|^mov v/.test(line))).toEqual([]);
+      }
+    },
+  );
 });

@@ -1,6 +1,6 @@
 import { describe, expect, it } from "vitest";
 import { at, type Comparison, type Emitter, type Floats, type Ints } from "../../src/kernels/language/emitter.js";
-import { everyTarget } from "../support/kernels.js";
+import { everyInt8Target } from "../support/kernels.js";
 import { mapLanes, randomSource, runKernel } from "../support/lanes.js";
 
 const FLOATS = [0, -0, 1, -1, 0.5, 1.5, 2.5, -2.5, -0.3, 7.1, 1e-40, 3e38, 8388609, Infinity, -Infinity, NaN];
@@ -24,8 +24,8 @@ const pairs = (values: number[]): number[][] => [
   values.flatMap(() => values),
 ];
 
-describe.each(everyTarget)("on $name $target.name", (engine) => {
-  const { lanes, hasMaddubs, int8Dot, hasFusedMulAdd } = engine.target;
+describe.each(everyInt8Target)("on $name $target.name", (engine) => {
+  const { lanes, hasMaddubs, int8Dot, hasDotByLane, hasInt8Matmul, hasFusedMulAdd } = engine.target;
   const mapFloats = (inputs: number[][], map: Parameters<typeof mapLanes>[2]): ArrayBuffer =>
     mapLanes(
       engine,
@@ -292,6 +292,57 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
         }
       });
     }
+
+    const [xs, ys, sums] = [3, 4, 5].map((seed) => {
+      const random = randomSource(seed);
+      return [0x80808080, 0x7f7f7f7f, ...Array.from({ length: 62 }, () => random() * 2 ** 32)].map((x) => x | 0);
+    });
+    /** The dot product of the signed bytes in a lane of `xs` and a lane of `ys`. */
+    const dot = (x: number, y: number): number =>
+      [0, 8, 16, 24].reduce((sum, shift) => sum + ((xs[x] << shift) >> 24) * ((ys[y] << shift) >> 24), 0);
+
+    it.each([0, 1, 2, 3])("has an int8 dot product by lane %i, or throws", (lane) => {
+      const run = (): ArrayBuffer => mapInts([xs, ys, sums], (k, a, b, sum) => k.packed.dotInt8ByLane(a, b, lane, sum));
+      if (!hasDotByLane) return expect(run).toThrow(/hasDotByLane/);
+      expectInts(
+        run(),
+        sums.map((sum, i) => sum + dot(i, i - (i % 4) + lane)),
+      );
+    });
+
+    it.each([0, 1, 2])("has an int8 matmul into its operand %i, or throws", (changed) => {
+      const run = (): ArrayBuffer =>
+        mapInts([xs, ys, sums], (k, ...values) => {
+          k.set(values[changed], k.packed.matmulInt8(values[0], values[1], values[2]));
+          return values[changed];
+        });
+      if (!hasInt8Matmul) return expect(run).toThrow(/hasInt8Matmul/);
+      const entry = (first: number, row: number, column: number): number =>
+        dot(first + 2 * row, first + 2 * column) + dot(first + 2 * row + 1, first + 2 * column + 1);
+      expectInts(
+        run(),
+        sums.map((sum, i) => sum + entry(i - (i % 4), (i >> 1) % 2, i % 2)),
+      );
+    });
+
+    it("multiplies and adds", () => {
+      expectInts(
+        mapInts([xs, ys, sums], (k, a, b, sum) => k.i32.mulAdd(a, b, sum)),
+        sums.map((sum, i) => sum + Math.imul(xs[i], ys[i])),
+      );
+    });
+
+    it.each([
+      [1, 0, [0, 4, 1, 5]],
+      [1, 1, [2, 6, 3, 7]],
+      [2, 0, [0, 1, 4, 5]],
+      [2, 1, [2, 3, 6, 7]],
+    ] as const)("interleaves runs of %i from half %i", (run, half, sources) => {
+      expectInts(
+        mapInts([xs, ys], (k, a, b) => k.i32.zip(a, b, run, half)),
+        xs.map((_, i) => (sources[i % 4] < 4 ? xs : ys)[i - (i % 4) + (sources[i % 4] % 4)]),
+      );
+    });
 
     it("has maddubs, or throws", () => {
       const random = randomSource(1);

@@ -1,9 +1,11 @@
 import { describe, expect, test } from "vitest";
 import { bytesFor, DTYPES, type DType, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
+import { times } from "../../src/kernels/loops.js";
 import { decodeRows } from "../../src/kernels/matmul/decode.js";
 import { unpackPanels } from "../../src/kernels/matmul/pack.js";
-import { everyTarget, runWork } from "../support/kernels.js";
+import { everyInt8Target, everyTarget, runWork } from "../support/kernels.js";
 import {
+  type Case,
   compute,
   decoded,
   denseCase,
@@ -121,5 +123,28 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
       unpackPanels(target, dtype, depth, packed, restored);
       expect(Buffer.from(restored.subarray(0, plain.length)).equals(plain)).toBe(true);
     });
+  });
+});
+
+const armTargets = everyInt8Target.filter(({ target }) => target.int8Dot === "signed");
+
+describe.each(armTargets)("the GEMM on $name $target.name", (engine) => {
+  test.each(DTYPES.filter(isQuantized))("%s has the bits of the GEMV, with any number of rows left over", (dtype) => {
+    const random = seeded(5);
+    const depth = 2 * LAYOUTS[dtype].blockLength;
+    const b = randomBlocks(random, dtype, 2 * 23, 1, 1e4);
+    const rowsOf = (a: Float32Array, start: number, end: number): Case =>
+      denseCase(dtype, a.subarray(start * depth, end * depth), b, depth);
+
+    const exact = rowsOf(exactActivations(random, dtype, 11 * depth), 0, 11);
+    expect(worstError(exact, compute(engine, exact))).toBeLessThan(TOLERANCE);
+
+    // Scales that are not powers of two make each rounding show. The GEMV is one target's, so all must agree.
+    const a = Float32Array.from({ length: 11 * depth }, random.float);
+    const expected = times(11, (row) => [...compute(armTargets[0], rowsOf(a, row, row + 1))]);
+    for (const rows of [9, 10, 11]) {
+      expect(rows).toBeGreaterThan(engine.target.tuning.maxGemvRows);
+      expect([...compute(engine, rowsOf(a, 0, rows))]).toEqual(expected.slice(0, rows).flat());
+    }
   });
 });

@@ -4,7 +4,7 @@ import { type Engine, KernelCache, MAX_IDLE_KERNELS } from "../../src/backends/c
 import { createNativeEngine, nativeEngine } from "../../src/backends/cpu/engines/native.js";
 import { wasmEngine } from "../../src/backends/cpu/engines/wasm.js";
 import { Job } from "../../src/backends/cpu/threads/job.js";
-import { coreQuota, defaultThreadCount } from "../../src/base/host/system.js";
+import { coreQuota, defaultThreadCount, gainsFromI8mm } from "../../src/base/host/system.js";
 import { at } from "../../src/kernels/language/emitter.js";
 import type { Kernel } from "../../src/kernels/task.js";
 import { engines, everyTarget, runWork } from "../support/kernels.js";
@@ -59,6 +59,30 @@ describe.runIf(suitsNative)("the native target on x86-64", () => {
     const message = expect.stringContaining("GGML_TS_MAX_TARGET must be one of avx512-vnni, avx512, avx-vnni, avx2");
     expect(() => chosenWith(name)).toThrow(expect.objectContaining({ code: "ARGUMENT", message }));
   });
+});
+
+test("the native target on AArch64 is the widest that the processor has, and that its name allows", (context) => {
+  needsHardware(context, process.arch === "arm64" && process.platform === "linux", "AArch64");
+  // qemu shows the host's /proc/cpuinfo.
+  const emulated: Record<string, string> = { max: "asimddp i8mm", "neoverse-n1": "asimddp", "cortex-a72": "" };
+  const flags = (emulated[process.env.QEMU_CPU ?? ""] ?? readFileSync("/proc/cpuinfo", "utf8")).split(/\s/);
+  const dot = flags.includes("asimddp") ? "neon-dot" : "neon";
+  const widest = flags.includes("i8mm") ? "neon-i8mm" : dot;
+  const chosen = [undefined, "neon-i8mm", "neon-dot", "neon"].map(
+    (name) => (createNativeEngine(name) as Engine).target.name,
+  );
+  expect(chosen).toEqual([gainsFromI8mm() ? widest : dot, widest, dot, "neon"]);
+});
+
+test.each([
+  ["linux", "0x41", true],
+  ["linux", "0x51", false],
+  ["linux", "0x61", false],
+  ["darwin", "", false],
+  ["win32", "", false],
+])("on %s, with the CPU implementer %j, i8mm is the default: %s", (platform, implementer, expected) => {
+  const cpuinfo = `processor\t: 0\nCPU implementer\t: ${implementer}\nCPU architecture: 8\n`;
+  expect(gainsFromI8mm(platform, () => cpuinfo)).toBe(expected);
 });
 
 test.runIf(suitsNative)("native code lies in pages that are executable and not writable, until it is dropped", () => {

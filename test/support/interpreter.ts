@@ -65,6 +65,18 @@ const zip =
     return ((i / run) & 1 ? b : a).i32[(i & ~3) + 2 * high + (run === 1 ? (i & 3) >> 1 : i & 1)];
   };
 
+/** Adds the products of `count` bytes, from these positions, to a sum. */
+function addProducts(sum: number, a: ArrayLike<number>, i: number, b: Int8Array, j: number, count: number): number {
+  let total = sum;
+  for (let byte = 0; byte < count; byte++) total += a[i + byte] * b[j + byte];
+  return total;
+}
+
+const dotAdd =
+  (first: "i8" | "u8"): Lane =>
+  (i, a, b, sum) =>
+    addProducts(sum.i32[i], a[first], 4 * i, b.i8, 4 * i, 4);
+
 /** Each operation's kind of element, and how one of them is computed. */
 const LANES: Record<string, [keyof Vector, Lane]> = {
   "f32.add": ["f32", (i, a, b) => a.f32[i] + b.f32[i]],
@@ -90,6 +102,7 @@ const LANES: Record<string, [keyof Vector, Lane]> = {
   "i32.add": ["i32", (i, a, b) => a.i32[i] + b.i32[i]],
   "i32.sub": ["i32", (i, a, b) => a.i32[i] - b.i32[i]],
   "i32.mul": ["i32", (i, a, b) => Math.imul(a.i32[i], b.i32[i])],
+  "i32.mulAdd": ["i32", (i, a, b, c) => Math.imul(a.i32[i], b.i32[i]) + c.i32[i]],
   "i32.min": ["i32", (i, a, b) => Math.min(a.i32[i], b.i32[i])],
   "i32.max": ["i32", (i, a, b) => Math.max(a.i32[i], b.i32[i])],
   "i32.abs": ["i32", (i, a) => Math.abs(a.i32[i])],
@@ -108,11 +121,8 @@ const LANES: Record<string, [keyof Vector, Lane]> = {
     "i16",
     (i, { u8: a }, { i8: b }) => Math.max(-32768, Math.min(32767, a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1])),
   ],
-  "i8.dotAdd": [
-    "i32",
-    (i, { u8: a }, { i8: b }, sum) =>
-      [0, 1, 2, 3].reduce((total, j) => total + a[4 * i + j] * b[4 * i + j], sum.i32[i]),
-  ],
+  "i8.dotAddByLane": ["i32", (i, a, b, sum, lane) => addProducts(sum.i32[i], a.i8, 4 * i, b.i8, 4 * lane, 4)],
+  "i8.matmulAdd": ["i32", (i, a, b, sum) => addProducts(sum.i32[i], a.i8, 8 * (i >> 1), b.i8, 8 * (i & 1), 8)],
   "i8.shuffle": ["i8", (i, a, b) => (b.i8[i] < 0 ? 0 : a.i8[(i & ~15) + (b.i8[i] & 15)])],
   and: ["i32", (i, a, b) => a.i32[i] & b.i32[i]],
   or: ["i32", (i, a, b) => a.i32[i] | b.i32[i]],
@@ -148,7 +158,8 @@ function jumpsOf(instructions: readonly Instruction[]): number[] {
   return jumps;
 }
 
-function compile({ instructions, slots }: KernelIr, machine: Machine, lanes: number): Interpreted {
+function compile({ instructions, slots }: KernelIr, machine: Machine, { lanes, int8Dot }: Target): Interpreted {
+  const operations: typeof LANES = { ...LANES, "i8.dotAdd": ["i32", dotAdd(int8Dot === "signed" ? "i8" : "u8")] };
   const firstSlot = 1 + Math.max(...machine.registers.word, ...machine.registers.vector);
   const words = new Float64Array(firstSlot + slots.word);
   const vectors = Array.from({ length: firstSlot + slots.vector }, () => newVector(lanes));
@@ -209,8 +220,8 @@ function compile({ instructions, slots }: KernelIr, machine: Machine, lanes: num
     const [a, b, c] = operands;
     const [family, suffix] = operation.split(".");
     const [size, out] = [Number(suffix), to ? to.physical : -1];
-    if (operation in LANES) {
-      const [element, lane] = LANES[operation];
+    if (operation in operations) {
+      const [element, lane] = operations[operation];
       const [values, into] = [result[element], vectors[out].i32];
       return () => {
         const [x, y, z] = [vector(a, loaded[0]), vector(b, loaded[1]), vector(c, loaded[2])];
@@ -300,7 +311,7 @@ export function interpreterOf(real: Target, machine: Machine): { target: Target;
     load(kernel) {
       if (!kernels.has(kernel.key)) {
         target.assemble((k) => kernel.emit(k));
-        kernels.set(kernel.key, compile(latest, machine, target.lanes));
+        kernels.set(kernel.key, compile(latest, machine, target));
       }
       return kernels.get(kernel.key) as Interpreted;
     },

@@ -8,6 +8,9 @@ import { reserveScratch } from "../../src/backends/cpu/threads/thread-pool.js";
 import type { Block } from "../../src/backends/heap.js";
 import { PAGE } from "../../src/backends/heap.js";
 import { roundUp } from "../../src/base/math.js";
+import type { Target } from "../../src/kernels/language/emitter.js";
+import type { Machine } from "../../src/kernels/language/ir.js";
+import { neonDot, neonI8mm, neonInt8Machine } from "../../src/kernels/targets/arm64/neon.js";
 import { avx512, avx512Machine, avx512Vnni, avx512VnniMachine } from "../../src/kernels/targets/x64/avx512.js";
 import { resolvePointer, type Work } from "../../src/kernels/task.js";
 import { interpreterOf } from "./interpreter.js";
@@ -19,24 +22,35 @@ export const engines: Engine[] = "unavailable" in native ? [wasmEngine()] : [was
 
 type Interpreter = ReturnType<typeof interpreterOf>;
 
-/** Only `runWork` can run these engines' kernels. They have the WebAssembly engine's memory. */
-const interpreters = new Map<Engine, Interpreter>(
-  [interpreterOf(avx512, avx512Machine), interpreterOf(avx512Vnni, avx512VnniMachine)].map((interpreter) => {
-    const { target } = interpreter;
-    const kernels = new KernelCache(target, () => ({ entry: 0, unload() {} }));
-    return [{ ...wasmEngine(), name: "interpreted", target, kernels } as unknown as Engine, interpreter];
-  }),
-);
+const interpreters = new Map<Engine, Interpreter>();
+
+/** Only `runWork` can run this engine's kernels. It has the WebAssembly engine's memory. */
+function interpreted(real: Target, machine: Machine): Engine {
+  const interpreter = interpreterOf(real, machine);
+  const { target } = interpreter;
+  const kernels = new KernelCache(target, () => ({ entry: 0, unload() {} }));
+  const engine = { ...wasmEngine(), name: "interpreted", target, kernels } as unknown as Engine;
+  interpreters.set(engine, interpreter);
+  return engine;
+}
+
+const isInterpreted = Boolean(process.env.GGML_TS_TEST_INTERPRETED);
 
 function targetsToTest(): Engine[] {
-  if (process.env.GGML_TS_TEST_INTERPRETED) return [...interpreters.keys()];
-  if ("unavailable" in native || process.arch !== "x64") return engines;
-  const all = [...engines, ...["avx512", "avx-vnni", "avx2"].map((name) => createNativeEngine(name) as Engine)];
+  if (isInterpreted) return [interpreted(avx512, avx512Machine), interpreted(avx512Vnni, avx512VnniMachine)];
+  if ("unavailable" in native) return engines;
+  const names = process.arch === "x64" ? ["avx512", "avx-vnni", "avx2"] : ["neon-i8mm", "neon-dot", "neon"];
+  const all = [...engines, ...names.map((name) => createNativeEngine(name) as Engine)];
   return all.filter((engine, index) => all.findIndex(({ target }) => target === engine.target) === index);
 }
 
-/** `engines`, and every other x86-64 target that runs here. The project "interpreted" has both of AVX-512 on any machine. */
+/** `engines`, and every other target that runs here. The project "interpreted" has both of AVX-512 on any machine. */
 export const everyTarget: Engine[] = targetsToTest();
+
+/** `everyTarget`, to which that project adds the Arm targets that differ from NEON only in their int8 products. */
+export const everyInt8Target: Engine[] = isInterpreted
+  ? [...everyTarget, ...[neonI8mm, neonDot].map((target) => interpreted(target, neonInt8Machine))]
+  : everyTarget;
 
 /** A NaN in f32, f16 and bf16 alike, and unlike the all-ones of a mask, so that reading a canary shows too. */
 export const CANARY = Buffer.alloc(PAGE, Uint8Array.of(0xa5, 0xff, 0xc3, 0x7f));

@@ -71,6 +71,14 @@ export function defaultThreadCount(): number {
   return threadCount;
 }
 
+/**
+ * Whether `smmla` multiplies faster than `sdot`. It is twice as fast on Arm's own cores, and no faster on Apple's and
+ * Qualcomm's, which are the ones that run macOS and, mostly, Windows.
+ */
+export function gainsFromI8mm(platform: string = process.platform, read = readIfPresent): boolean {
+  return platform === "linux" && !/^CPU implementer\s*: 0x(51|61)$/m.test(read("/proc/cpuinfo"));
+}
+
 function readIfPresent(path: string): string {
   try {
     return readFileSync(path, "utf8");

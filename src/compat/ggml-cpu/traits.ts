@@ -2,7 +2,7 @@
 // that the best backend's kernels use. As in C, the processor may have more.
 import { nativeEngine } from "../../backends/cpu/engines/native.js";
 import type { Target } from "../../kernels/language/emitter.js";
-import { neon, neonDot } from "../../kernels/targets/arm64/neon.js";
+import { neon, neonDot, neonI8mm } from "../../kernels/targets/arm64/neon.js";
 import { avx2, avxVnni } from "../../kernels/targets/x64/avx2.js";
 import { avx512, avx512Vnni } from "../../kernels/targets/x64/avx512.js";
 import { GGML_TYPE_F32 } from "../constants.js";
@@ -17,7 +17,7 @@ function usesTarget(...targets: Target[]): () => number {
 }
 
 const usesAvx2 = usesTarget(avx2, avxVnni, avx512, avx512Vnni);
-const usesNeon = usesTarget(neon, neonDot);
+const usesNeon = usesTarget(neon, neonDot, neonI8mm);
 
 function usesWasm(): number {
   return Number("unavailable" in nativeEngine());
@@ -44,8 +44,8 @@ export const ggml_cpu_has_amx_int8 = unused;
 export const ggml_cpu_has_neon = usesNeon;
 export const ggml_cpu_has_arm_fma = usesNeon;
 export const ggml_cpu_has_fp16_va = unused;
-export const ggml_cpu_has_dotprod = usesTarget(neonDot);
-export const ggml_cpu_has_matmul_int8 = unused;
+export const ggml_cpu_has_dotprod = usesTarget(neonDot, neonI8mm);
+export const ggml_cpu_has_matmul_int8 = usesTarget(neonI8mm);
 export const ggml_cpu_has_sve = unused;
 export const ggml_cpu_has_sme = unused;
 export const ggml_cpu_has_sme2 = unused;

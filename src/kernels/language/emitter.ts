@@ -134,6 +134,10 @@ export interface IntOps extends LaneOps<Ints, IntElement> {
   gather(table: Int32Array, indices: Ints): Ints;
   /** Rounds to even. A lane outside the range of i32, or a NaN, gives an unspecified value. */
   fromFloats(a: Floats): Ints;
+  /** `a * b + c`, in one instruction if the target `hasIntMulAdd`. */
+  mulAdd(a: Ints, b: Ints, c: Ints): Ints;
+  /** Interleaves runs of one or two lanes of `a` and `b`, from the low (0) or high (1) half of every four lanes. */
+  zip(a: Ints, b: Ints, run: 1 | 2, half: number): Ints;
   /** A bitcast, which emits nothing. */
   bitsOf(a: Floats): Ints;
   and(a: IntsLike, b: IntsLike): Ints;
@@ -158,18 +162,25 @@ export interface PackedOps {
    * the signedness of `a`; `b` is signed, and never -128.
    */
   dotInt8(a: Ints, b: Ints, sum: IntsLike): Ints;
+  /** `sdot` by element: `dotInt8` with one lane of `b` in the place of every lane. Needs `target.hasDotByLane`. */
+  dotInt8ByLane(a: Ints, b: Ints, lane: number, sum: IntsLike): Ints;
+  /**
+   * `smmla`: `a` and `b` are 2x8 matrices of signed bytes, and `sum` gains the 2x2 matrix `a b^T`. All are row-major.
+   * Needs `target.hasInt8Matmul`.
+   */
+  matmulInt8(a: Ints, b: Ints, sum: IntsLike): Ints;
   /** `pshufb` or `tbl`: each byte indexes a table of sixteen bytes. Indices must be below sixteen. */
   lookUp(table: ArrayLike<number>, indices: Ints): Ints;
   /** In each lane, byte `i` takes byte `sources[i]`, or zero if that is negative. */
   shuffleBytes(a: Ints, sources: readonly number[]): Ints;
 }
 
-type NonElementwise = "load" | "broadcast" | "store" | "swapLanes" | "transpose" | "ofLanes" | "fromWord";
+type NonElementwise = "load" | "broadcast" | "store" | "swapLanes" | "transpose" | "zip" | "ofLanes" | "fromWord";
 
 /** The elementwise subset of the language, with no memory access or cross-lane operation. WGSL implements it too. */
 export interface Arithmetic {
   readonly f32: Omit<FloatOps, NonElementwise>;
-  readonly i32: Omit<IntOps, NonElementwise>;
+  readonly i32: Omit<IntOps, NonElementwise | "mulAdd">;
   readonly packed: Pick<PackedOps, "shiftRightSignedInt16" | "lookUp" | "shuffleBytes">;
   /** An optional slow path behind a branch: gives `fast` if no lane of the mask is set, and otherwise `fixUp()`. */
   fixUpIfAny?<Values extends Vector[]>(mask: Ints, fast: Values, fixUp: () => Values): Values;
@@ -221,6 +232,9 @@ export interface Target {
   readonly hasMaddubs: boolean;
   /** If the target has `dotInt8`, the signedness of its first operand: signed for `sdot`, unsigned for `vpdpbusd`. */
   readonly int8Dot?: "signed" | "unsigned";
+  readonly hasDotByLane?: boolean;
+  readonly hasInt8Matmul?: boolean;
+  readonly hasIntMulAdd?: boolean;
   /** Whether loading f16 is a single instruction. */
   readonly hasF16Loads: boolean;
   /** Whether partial vectors, and 32-bit elements at a stride of two, move at about the cost of a whole vector. */

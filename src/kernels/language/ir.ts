@@ -109,7 +109,20 @@ export type MaskedOperation =
   // Takes indices, which it may clobber, and two vectors, which it indexes as one of twice the length.
   | "permute";
 
-export type Operation = ControlOperation | CopyOperation | WordOperation | VectorOperation | MaskedOperation;
+/** Each has a capability of its own, and takes its addend last. The lane of `i8.dotAddByLane` is its `attribute`. */
+export type OptionalMulAdd = "i32.mulAdd" | "i8.dotAddByLane" | "i8.matmulAdd";
+
+export type Operation =
+  ControlOperation | CopyOperation | WordOperation | VectorOperation | MaskedOperation | OptionalMulAdd;
+
+/** Operations that add a product to their last operand. */
+export const MUL_ADDS: ReadonlySet<Operation> = new Set<Operation>([
+  "f32.mulAdd",
+  "i32.mulAdd",
+  "i8.dotAdd",
+  "i8.dotAddByLane",
+  "i8.matmulAdd",
+]);
 
 /** The result may share a physical register with any of the operands. */
 export interface Instruction {

@@ -4,7 +4,7 @@
  */
 import { RegisterPressure } from "./emitter.js";
 import type { Instruction, KernelIr, Machine, Operand, Register, RegisterBank, Scope, Slot } from "./ir.js";
-import { commuted, mapRegisters, newRegister, registerOf } from "./ir.js";
+import { commuted, MUL_ADDS, mapRegisters, newRegister, registerOf } from "./ir.js";
 
 /** Rewrites the IR in place. Throws `RegisterPressure` if a hot loop would need to spill a vector. */
 export function allocateRegisters(ir: KernelIr, machine: Machine): void {
@@ -175,8 +175,7 @@ function scan(ir: KernelIr, machine: Machine): Register[] {
     const available = machine.registers[result.bank];
     // Reusing the register of an operand that dies here saves a move on two-address instructions. Some of those can
     // overwrite only their addend, which comes last.
-    const addsLast = operation === "f32.mulAdd" || operation === "i8.dotAdd";
-    const ending = addsLast ? operands.findLast(endsHere) : operands.find(endsHere);
+    const ending = MUL_ADDS.has(operation) ? operands.findLast(endsHere) : operands.find(endsHere);
     let physical =
       operation === "parameter" ? machine.parameters[attribute] : (ending?.physical ?? available.find(isFree));
     if (physical === undefined) {

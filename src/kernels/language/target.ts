@@ -64,7 +64,7 @@ function createEmitter(b: Builder, target: Target): Emitter {
     target,
     word: wordOps(b),
     f32: floatOps(b, () => k),
-    i32: intOps(b),
+    i32: intOps(b, target),
     packed: packedOps(b, target),
     scratch,
     argument: (index) => word(b.word("move", [b.address(argumentAddress(index))])),
@@ -220,7 +220,7 @@ function floatOps(b: Builder, emitter: () => Emitter): FloatOps {
   };
 }
 
-function intOps(b: Builder): IntOps {
+function intOps(b: Builder, { hasIntMulAdd }: Target): IntOps {
   const apply = applier(b, "ints", ints);
   return {
     of: (value) => apply("move", value),
@@ -234,6 +234,7 @@ function intOps(b: Builder): IntOps {
     add: (x, y) => apply("i32.add", x, y),
     sub: (x, y) => apply("i32.sub", x, y),
     mul: (x, y) => apply("i32.mul", x, y),
+    mulAdd: (x, y, z) => (hasIntMulAdd ? apply("i32.mulAdd", x, y, z) : apply("i32.add", z, apply("i32.mul", x, y))),
     min: (x, y) => apply("i32.min", x, y),
     max: (x, y) => apply("i32.max", x, y),
     abs: (a) => apply("i32.abs", a),
@@ -244,6 +245,7 @@ function intOps(b: Builder): IntOps {
     },
     select: (mask, whereSet, whereClear) => apply("select", mask, whereSet, whereClear),
     swapLanes: (a, distance) => ints(swapLanes(b, a, distance)),
+    zip: (x, y, run, half) => ints(b.vector(half === 0 ? "zip.low" : "zip.high", [b.register(x), b.register(y)], run)),
     fromWord: (word) => ints(b.vector("i32.fromWord", [b.register(word)])),
     gather(table, indices) {
       const start = b.word("word.addressOf", [{ kind: "constant", lanes: table }]);
@@ -267,20 +269,33 @@ function inEachSegment(b: Builder, byteAt: (index: number) => number): Operand {
   return b.constant([...new Int32Array(bytes.buffer)]);
 }
 
-function packedOps(b: Builder, { hasMaddubs, int8Dot }: Target): PackedOps {
+function packedOps(b: Builder, target: Target): PackedOps {
   const apply = applier(b, "ints", ints);
+  const needs = (capability: keyof Target, name: keyof PackedOps): void => {
+    if (target[capability]) return;
+    throw new GgmlError("UNSUPPORTED", `a kernel used ${name} on a target without it: check ${capability}`);
+  };
   return {
     addInt16: (x, y) => apply("i16.add", x, y),
     shiftLeftInt16: shift(b, "i16.shiftLeft", 16),
     shiftRightSignedInt16: shift(b, "i16.shiftRightSigned", 16),
     dotInt16: (x, y) => apply("i16.dot", x, y),
     maddubs(unsigned, signed) {
-      if (hasMaddubs) return apply("i8.maddubs", unsigned, signed);
-      throw new GgmlError("UNSUPPORTED", "a kernel used maddubs on a target without it: check hasMaddubs");
+      needs("hasMaddubs", "maddubs");
+      return apply("i8.maddubs", unsigned, signed);
     },
     dotInt8(x, y, sum) {
-      if (int8Dot) return apply("i8.dotAdd", x, y, sum);
-      throw new GgmlError("UNSUPPORTED", "a kernel used dotInt8 on a target without it: check int8Dot");
+      needs("int8Dot", "dotInt8");
+      return apply("i8.dotAdd", x, y, sum);
+    },
+    dotInt8ByLane(x, y, lane, sum) {
+      needs("hasDotByLane", "dotInt8ByLane");
+      const operands = [x, y, sum].map((value) => vectorOperand(b, "ints", value));
+      return ints(b.vector("i8.dotAddByLane", operands, checkInteger("a lane index", lane, 0, b.lanes - 1)));
+    },
+    matmulInt8(x, y, sum) {
+      needs("hasInt8Matmul", "matmulInt8");
+      return apply("i8.matmulAdd", x, y, sum);
     },
     lookUp(table, indices) {
       checkInteger("the length of a table of bytes", table.length, SEGMENT_BYTES, SEGMENT_BYTES);

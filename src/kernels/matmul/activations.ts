@@ -4,13 +4,13 @@
  * stored form. The kernel loops over rows and then groups, and reads each group twice: for its absmax, and to round it.
  */
 import type { DType } from "../../dtypes/layout.js";
-import type { Emitter, Floats, Ints, Target, Word } from "../language/emitter.js";
+import type { Emitter, Floats, IntElement, Ints, Target, Word } from "../language/emitter.js";
 import { at, ELEMENT_BYTES } from "../language/emitter.js";
 import { nestCall } from "../loops.js";
 import { reduceLanes } from "../math.js";
 import { offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
 import { subBlockCount, subBlockLength } from "../weights/format.js";
-import { ACTIVATION_LIMIT, type GroupLayout, groupLayout } from "./int8-dot.js";
+import { ACTIVATION_LIMIT, type GroupLayout, groupLayout, LOW_SUM_BITS } from "./int8-dot.js";
 
 /** In nanoseconds. */
 const COST_PER_ELEMENT = 0.5;
@@ -81,15 +81,25 @@ function quantizeGroup(k: Emitter, layout: GroupLayout, from: Word, to: Word): v
     for (let position = subBlock * length; position < (subBlock + 1) * length; position += lanes) {
       const quants = i32.fromFloats(f32.mul(load(position), inverse));
       i32.store(dot.element, at(to, position * ELEMENT_BYTES[dot.element]), dot.arrange(k, quants));
-      if (layout.hasSums) sums = sums ? i32.add(sums, quants) : quants;
+      if (layout.sums) sums = sums ? i32.add(sums, quants) : quants;
     }
     if (!sums) continue;
     const sum = reduceLanes(k, sums, i32.add);
-    if (format.subBlocks) {
-      i32.store("i16", at(to, layout.sumsOffset + 2 * subBlock), sum, { lanes: 1 });
-    } else {
-      const correction = f32.fromInts(format.min ? sum : i32.mul(sum, -format.zeroPoint));
-      f32.store("f32", at(to, layout.sumsOffset), f32.mul(correction, scale), { lanes: 1 });
-    }
+    storeSum(k, layout, to, subBlock, sum, scale);
+  }
+}
+
+function storeSum(k: Emitter, layout: GroupLayout, group: Word, subBlock: number, sum: Ints, scale: Floats): void {
+  const { f32, i32 } = k;
+  const { format, sums, sumsOffset } = layout;
+  const store = (element: IntElement, index: number, value: Ints): void =>
+    i32.store(element, at(group, sumsOffset + index * ELEMENT_BYTES[element]), value, { lanes: 1 });
+  if (sums === "i16") store("i16", subBlock, sum);
+  else if (sums === "i8") {
+    store("i8", subBlock, i32.shiftRightSigned(sum, LOW_SUM_BITS));
+    store("i8", subBlockCount(format) + subBlock, i32.and(sum, 2 ** LOW_SUM_BITS - 1));
+  } else {
+    const term = format.min ? sum : i32.mul(sum, -format.zeroPoint);
+    store("i32", 0, sums === "i32" ? term : i32.bitsOf(f32.mul(f32.fromInts(term), scale)));
   }
 }

@@ -8,9 +8,9 @@
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import { nestCall, offsetRef, tilesAndTail } from "../loops.js";
 import { type Call, offsetBy, type Pointer, type Range, splitRange } from "../task.js";
+import { expandedBytes, expandToScratch } from "./expand.js";
 import { prefetchTile, storeTile } from "./microkernel.js";
 import { type Panels, panelsFor } from "./pack.js";
-import { expandedBytes, expandToScratch } from "./quantized-kernels.js";
 import type { Gemm } from "./strategy.js";
 
 interface CacheBlock {

@@ -7,9 +7,12 @@
  *
  * A zero point or a min adds a multiple of the activations' sum, which was stored when they were quantised:
  * `sum(a * (q - z)) = sum(a * q) - z * sum(a)`.
+ *
+ * With `smmla` a vector of sums is instead a 2x2 fragment of C. The arithmetic is the same, with a pair of rows for each
+ * row, and a pair of columns for each panel.
  */
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
-import type { Address, Emitter, Floats, Ints, Target, Word } from "../language/emitter.js";
+import type { Emitter, Floats, Ints, Target, Word } from "../language/emitter.js";
 import { at, ELEMENT_BYTES } from "../language/emitter.js";
 import { times } from "../loops.js";
 import { packedFormatOf } from "../weights/catalog.js";
@@ -18,10 +21,14 @@ import { subBlockCount, withUnsignedQuants } from "../weights/format.js";
 
 /** The largest magnitude of a quantised activation. */
 export const ACTIVATION_LIMIT = 127;
+/** A sum that is stored as two bytes has this many bits in the low one. */
+export const LOW_SUM_BITS = 7;
 
 /** The instructions that multiply a quad of weights by activations, and the form that they need the activations in. */
 export interface DotMethod {
   readonly element: "i8" | "i16";
+  /** The bytes of a row's activations that one `multiplyAdd` takes. */
+  readonly step: 4 | 8;
   /** The factor by which its sums are too large. */
   readonly gain: number;
   /** How many `multiplyAdd`s a partial sum takes before it must be widened. Infinite for 32-bit sums. */
@@ -30,10 +37,12 @@ export interface DotMethod {
   arrange(k: Emitter, values: Ints): Ints;
   /** Turns a quad into one vector for each four bytes of its activations. */
   operands(k: Emitter, quants: Ints): Iterable<Ints>;
-  multiplyAdd(k: Emitter, weights: Ints, activations: Ints, partial: Ints | undefined): Ints;
+  /** `activations` is what a `RowReader` gave for this offset. */
+  multiplyAdd(k: Emitter, weights: Ints, activations: Ints, partial: Ints | undefined, offset: number): Ints;
   /** Turns a sub-block scale, given in both int16 halves of each lane, into the form that `widen` takes. */
   multiplier(k: Emitter, scale: Ints): Ints;
-  widen(k: Emitter, partial: Ints, multiplier: Ints | undefined): Ints;
+  /** Scales a partial sum, and adds it to an int32 total. */
+  widen(k: Emitter, partial: Ints, multiplier: Ints | undefined, total: Ints | undefined): Ints;
 }
 
 const ONE_IN_EACH_INT16 = 0x00010001;
@@ -42,18 +51,37 @@ const GAIN_BITS = 8;
 /** `sdot` or `vpdpbusd`. Every format's quants fit a signed byte, and `withUnsignedQuants` makes them unsigned. */
 const DOT_INT8: DotMethod = {
   element: "i8",
+  step: 4,
   gain: 1,
   maxTerms: Infinity,
   arrange: (_k, values) => values,
   operands: (_k, quants) => [quants],
   multiplyAdd: (k, weights, activations, partial) => k.packed.dotInt8(weights, activations, partial ?? 0),
   multiplier: (k, scale) => k.i32.shiftRightSigned(scale, 16),
-  widen: (k, partial, multiplier) => (multiplier ? k.i32.mul(partial, multiplier) : partial),
+  widen(k, partial, multiplier, total) {
+    if (!multiplier) return addOptional(k, total, partial);
+    return total ? k.i32.mulAdd(partial, multiplier, total) : k.i32.mul(partial, multiplier);
+  },
+};
+
+/** `sdot` by element, on a vector that holds sixteen of a row's activations. */
+export const DOT_INT8_BY_LANE: DotMethod = {
+  ...DOT_INT8,
+  multiplyAdd: (k, weights, activations, partial, offset) =>
+    k.packed.dotInt8ByLane(weights, activations, (offset / 4) % k.target.lanes, partial ?? 0),
+};
+
+/** `smmla`, on eight activations from each of two rows, and eight weights from each of two columns. */
+export const MATMUL_INT8: DotMethod = {
+  ...DOT_INT8,
+  step: 8,
+  multiplyAdd: (k, weights, activations, partial) => k.packed.matmulInt8(activations, weights, partial ?? 0),
 };
 
 /** `maddubs` into 16-bit partial sums, which `pmaddwd` widens and scales. */
 const MADDUBS: Omit<DotMethod, "maxTerms"> = {
   element: "i8",
+  step: 4,
   gain: 1,
   arrange: (_k, values) => values,
   operands: (_k, quants) => [quants],
@@ -62,7 +90,8 @@ const MADDUBS: Omit<DotMethod, "maxTerms"> = {
     return partial ? packed.addInt16(partial, pairs) : pairs;
   },
   multiplier: (_k, scale) => scale,
-  widen: (k, partial, multiplier) => k.packed.dotInt16(partial, multiplier ?? ONE_IN_EACH_INT16),
+  widen: (k, partial, multiplier, total) =>
+    addOptional(k, total, k.packed.dotInt16(partial, multiplier ?? ONE_IN_EACH_INT16)),
 };
 
 /**
@@ -71,6 +100,7 @@ const MADDUBS: Omit<DotMethod, "maxTerms"> = {
  */
 const DOT_INT16: Omit<DotMethod, "gain"> = {
   element: "i16",
+  step: 4,
   maxTerms: Infinity,
   arrange(k, values) {
     const inEachQuad = (quad: number[]): Ints => k.i32.ofLanes(times(k.target.lanes, (lane) => quad[lane % 4]));
@@ -84,19 +114,29 @@ const DOT_INT16: Omit<DotMethod, "gain"> = {
   multiplyAdd: (k, weights, activations, partial) => addOptional(k, partial, k.packed.dotInt16(weights, activations)),
   multiplier: (k, scale) => k.i32.shiftRightSigned(scale, 16),
   // Multiplying by a sub-block scale leaves no room for the gain.
-  widen: ({ i32 }, partial, multiplier) =>
-    multiplier ? i32.mul(i32.shiftRightSigned(partial, GAIN_BITS), multiplier) : partial,
+  widen: (k, partial, multiplier, total) =>
+    DOT_INT8.widen(k, multiplier ? k.i32.shiftRightSigned(partial, GAIN_BITS) : partial, multiplier, total),
 };
 
 /**
- * How a group of quantised activations is stored for one type of weight: its quants, its f32 scale, and then any sums
- * for the weights' zero point or min. Those are one f32, or one int16 for each sub-block.
+ * The stored form of a group's sums of activations, for the weights' zero point or min.
+ *
+ * - "f32": the sum times the scale, and times minus the zero point if there is one.
+ * - "i16": the sum of each sub-block.
+ *
+ * A signed dot product takes the other two in their place, but for a min without sub-blocks.
+ *
+ * - "i32": the sum times minus the zero point. It starts the int32 total, which is then that of centred quants.
+ * - "i8": the high part of each sub-block's sum, and then the low parts. They are multiplied as if they were quants.
  */
+type SumsElement = "f32" | "i16" | "i32" | "i8";
+
+/** How a group of quantised activations is stored for one type of weight: its quants, its f32 scale, and any sums. */
 export interface GroupLayout {
   readonly key: string;
   readonly format: QuantFormat;
   readonly dot: DotMethod;
-  readonly hasSums: boolean;
+  readonly sums: SumsElement | undefined;
   readonly scaleOffset: number;
   readonly sumsOffset: number;
   readonly bytes: number;
@@ -107,13 +147,20 @@ export function groupLayout(target: Target, weightType: DType): GroupLayout {
   const format = target.int8Dot === "unsigned" ? withUnsignedQuants(stored) : stored;
   const { groupLength, zeroPoint, subBlocks } = format;
   const dot = chooseDotMethod(target, format);
-  const hasSums = zeroPoint !== 0 || format.min !== undefined;
-  const scaleOffset = groupLength * ELEMENT_BYTES[dot.element];
+  const sums = chooseSumsElement(target, format);
+  const quantBytes = groupLength * ELEMENT_BYTES[dot.element];
   const sumBytes = subBlocks ? 2 * subBlockCount(format) : 4;
-  const sums = subBlocks ? `each ${subBlocks.length}` : `zeroPoint=${zeroPoint}`;
-  const key = `${groupLength} ${dot.element} gain=${dot.gain} sums ${hasSums ? sums : "none"}`;
-  const sumsOffset = scaleOffset + 4;
-  return { key, format, dot, hasSums, scaleOffset, sumsOffset, bytes: sumsOffset + (hasSums ? sumBytes : 0) };
+  const summed = subBlocks ? `each ${subBlocks.length}` : `zeroPoint=${zeroPoint}`;
+  const key = `${groupLength} ${dot.element} gain=${dot.gain} sums ${sums ? summed : "none"}`;
+  // Sums that are read like quants lie next to them.
+  const [scaleOffset, sumsOffset] = sums === "i8" ? [quantBytes + sumBytes, quantBytes] : [quantBytes, quantBytes + 4];
+  return { key, format, dot, sums, scaleOffset, sumsOffset, bytes: quantBytes + 4 + (sums ? sumBytes : 0) };
+}
+
+function chooseSumsElement({ int8Dot }: Target, { zeroPoint, min, subBlocks }: QuantFormat): SumsElement | undefined {
+  if (zeroPoint === 0 && !min) return undefined;
+  if (subBlocks) return int8Dot === "signed" ? "i8" : "i16";
+  return int8Dot === "signed" && !min ? "i32" : "f32";
 }
 
 function chooseDotMethod(target: Target, { range: [min, max], subBlocks }: QuantFormat): DotMethod {
@@ -125,7 +172,20 @@ function chooseDotMethod(target: Target, { range: [min, max], subBlocks }: Quant
   return maddubs ?? { ...DOT_INT16, gain: subBlocks ? 1 : 2 ** GAIN_BITS };
 }
 
-/** Weights to multiply by the four bytes of activations at this offset. */
+/** Reads a row's quantised activations, at offsets in bytes. */
+export interface RowReader {
+  /** The operand of `DotMethod.multiplyAdd`. */
+  quants(offset: number): Ints;
+  /** 32 bits, such as a scale, in each of the row's lanes. */
+  field(offset: number): Ints;
+}
+
+export function broadcastRow(k: Emitter, row: Word, start = 0): RowReader {
+  const field = (offset: number): Ints => k.i32.broadcast("i32", at(row, start + offset));
+  return { quants: field, field };
+}
+
+/** Weights to multiply by the activations at this offset. */
 export interface WeightVector {
   readonly offset: number;
   readonly weights: Ints;
@@ -145,7 +205,7 @@ export function accumulateSubBlock(
   k: Emitter,
   dot: DotMethod,
   panels: readonly SubBlock[],
-  rows: readonly Address[],
+  rows: readonly RowReader[],
   totals: Ints[],
 ): void {
   const needsWidening = dot.maxTerms < Infinity || panels[0].multiplier !== undefined;
@@ -154,17 +214,17 @@ export function accumulateSubBlock(
   const widen = (cell: number): void => {
     const panel = cell % panels.length;
     multipliers[panel] ??= panels[panel].multiplier?.();
-    totals[cell] = addOptional(k, totals[cell], dot.widen(k, partials[cell], multipliers[panel]));
+    totals[cell] = dot.widen(k, partials[cell], multipliers[panel], totals[cell]);
   };
   let done = 0;
   for (const first of panels[0].operands) {
     const operands = [first, ...panels.slice(1).map((panel) => panel.operands.next().value as WeightVector)];
     const isFull = ++done % dot.maxTerms === 0;
-    for (const [row, { base, offset }] of rows.entries()) {
-      const activations = k.i32.broadcast("i32", at(base, offset + first.offset));
+    for (const [row, reader] of rows.entries()) {
+      const activations = reader.quants(first.offset);
       for (const [panel, { weights }] of operands.entries()) {
         const cell = row * panels.length + panel;
-        partials[cell] = dot.multiplyAdd(k, weights, activations, partials[cell]);
+        partials[cell] = dot.multiplyAdd(k, weights, activations, partials[cell], first.offset);
         if (isFull) widen(cell);
       }
     }
@@ -180,8 +240,8 @@ export function accumulateSubBlock(
 export interface GroupScales {
   scale(): Floats;
   min(): Floats;
-  /** Two of `sumScalesOf`, as the int16 halves of each lane. */
-  sumScalePair(pair: number): Ints;
+  /** One of the `sumScaleVectors` that hold `sumScalesOf`, in the element type of the sums. */
+  sumScales(vector: number): Ints;
 }
 
 interface PackedGroup extends GroupScales {
@@ -189,26 +249,27 @@ interface PackedGroup extends GroupScales {
 }
 
 /** What multiplies each sub-block's sum of activations: its min, or with a zero point its scale. */
-export function sumScalesOf({ subBlocks, zeroPoint }: QuantFormat): SubBlockScales | undefined {
+function sumScalesOf({ subBlocks, zeroPoint }: QuantFormat): SubBlockScales | undefined {
   return zeroPoint === 0 ? subBlocks?.mins : subBlocks?.scales;
 }
 
+export function sumScaleVectors({ format, dot, sums }: GroupLayout): number {
+  return sumScalesOf(format) ? subBlockCount(format) / (sums === "i8" ? dot.step : 2) : 0;
+}
+
 /** Readers for the groups of the packed block at `panel`. */
-export function packedGroups(k: Emitter, dtype: DType, { format, dot }: GroupLayout, panel: Word): PackedGroup[] {
+export function packedGroups(k: Emitter, dtype: DType, { format, dot, sums }: GroupLayout, panel: Word): PackedGroup[] {
   const { lanes } = k.target;
   const blocks: BlockReader = {
     word: (offset) => k.i32.load("i32", at(panel, offset * lanes)),
     unsigned: (element, offset) => k.i32.load(element, at(panel, offset * lanes)),
     f16: (offset) => k.f32.load("f16", at(panel, offset * lanes)),
   };
+  const wordsOf = (scales: SubBlockScales | undefined): ((word: number) => Ints) =>
+    emitOnce((word) => (scales as SubBlockScales)(k, blocks, word));
   /** Widens the scales of two sub-blocks, which share a word, to the int16 halves of each lane. */
-  const int16Pairs = (scales: SubBlockScales | undefined): ((low: number, high: number) => Ints) => {
-    const words: Ints[] = [];
-    return (low, high) => {
-      words[low >> 2] ??= (scales as SubBlockScales)(k, blocks, low >> 2);
-      return k.packed.shiftRightSignedInt16(k.packed.shuffleBytes(words[low >> 2], [-1, low % 4, -1, high % 4]), 8);
-    };
-  };
+  const int16Pair = (words: (word: number) => Ints, low: number, high: number): Ints =>
+    k.packed.shiftRightSignedInt16(k.packed.shuffleBytes(words(low >> 2), [-1, low % 4, -1, high % 4]), 8);
   function* operands(index: number): Generator<WeightVector, void> {
     for (const { position, quants } of format.quads(k, blocks, index)) {
       let offset = position * ELEMENT_BYTES[dot.element];
@@ -219,14 +280,14 @@ export function packedGroups(k: Emitter, dtype: DType, { format, dot }: GroupLay
     }
   }
   return times(LAYOUTS[dtype].blockLength / format.groupLength, (group) => {
-    const [scales, sumScales] = [format.subBlocks?.scales, sumScalesOf(format)].map(int16Pairs);
+    const [scales, sumScales] = [format.subBlocks?.scales, sumScalesOf(format)].map(wordsOf);
     return {
       scale: () => format.scale(k, blocks, group),
       min: () => format.min?.(k, blocks) as Floats,
-      sumScalePair: (pair) => sumScales(2 * pair, 2 * pair + 1),
+      sumScales: sums === "i8" ? sumScales : (pair) => int16Pair(sumScales, 2 * pair, 2 * pair + 1),
       subBlock: (index) => ({
         operands: operands(group * subBlockCount(format) + index),
-        multiplier: format.subBlocks && (() => dot.multiplier(k, scales(index, index))),
+        multiplier: format.subBlocks && (() => dot.multiplier(k, int16Pair(scales, index, index))),
       }),
     };
   });
@@ -236,69 +297,111 @@ export function packedGroups(k: Emitter, dtype: DType, { format, dot }: GroupLay
 export interface GroupOperands {
   readonly layout: GroupLayout;
   readonly panels: readonly GroupScales[];
-  readonly rows: readonly Address[];
-  /** Adds every sub-block's dot products to `dots`, which may start empty. */
-  addSubBlocks(k: Emitter, dots: Ints[]): void;
+  readonly rows: readonly RowReader[];
+  /** The f32 accumulators, row-major over the tile. */
+  readonly sums: readonly Floats[];
 }
 
-/** Adds one group's contribution to the f32 accumulators, which are row-major over the tile. */
-export function accumulateGroup(emitter: Emitter, group: GroupOperands, sums: readonly Floats[]): void {
+/** Adds every sub-block's dot products to `dots`, which may start empty. */
+export type AddSubBlocks = (k: Emitter, dots: Ints[]) => void;
+
+/** Adds one group's contribution to the accumulators. */
+export function accumulateGroup(emitter: Emitter, group: GroupOperands, addSubBlocks: AddSubBlocks): void {
   // Every barrier must name the accumulators too, or V8 computes their earlier terms again.
-  const k: Emitter = { ...emitter, schedulingBarrier: (vectors) => emitter.schedulingBarrier([...sums, ...vectors]) };
-  const { f32 } = k;
-  const { layout, panels, rows } = group;
-  const { format, scaleOffset, sumsOffset } = layout;
-  /** Adds `term * multiplier` to each accumulator. `term` gets its row's floats at these offsets. */
-  const add = (multipliers: Floats[], offsets: number[], term: (cell: number, fields: Floats[]) => Floats): void => {
-    for (const [row, { base, offset }] of rows.entries()) {
-      const fields = offsets.map((field) => f32.broadcast("f32", at(base, offset + field)));
-      for (const [panel, multiplier] of multipliers.entries()) {
-        const cell = row * panels.length + panel;
-        k.set(sums[cell], f32.mulAdd(term(cell, fields), multiplier, sums[cell]));
-      }
-    }
-    emitter.schedulingBarrier(sums);
-  };
-  const addScaled = (multipliers: Floats[], integers: Ints[]): void =>
-    add(multipliers, [scaleOffset], (cell, [scale]) => f32.mul(f32.fromInts(integers[cell]), scale));
+  const schedulingBarrier: Emitter["schedulingBarrier"] = (vectors) =>
+    emitter.schedulingBarrier([...group.sums, ...vectors]);
+  const k: Emitter = { ...emitter, schedulingBarrier };
+  const dots = zeroPointTerms(k, group);
+  addSubBlocks(k, dots);
+  accumulateDots(k, group, dots);
+  accumulateMins(k, group);
+}
 
-  const hasZeroPoint = format.zeroPoint !== 0;
-  const dots =
-    hasZeroPoint && format.subBlocks
-      ? scaledActivationSums(k, group).map((sum) => k.i32.mul(sum, -format.zeroPoint))
-      : [];
-  group.addSubBlocks(k, dots);
-  const scales = panels.map((panel) => panel.scale());
-  if (hasZeroPoint && !format.subBlocks) {
-    add(scales, [scaleOffset, sumsOffset], (cell, [scale, correction]) =>
-      f32.mulAdd(f32.fromInts(dots[cell]), scale, correction),
+/** What the int32 totals start from. It is empty if the zero point is left to `accumulateDots`, or there is none. */
+function zeroPointTerms(k: Emitter, group: GroupOperands): Ints[] {
+  const { format, sums, sumsOffset } = group.layout;
+  if (format.zeroPoint === 0 || sums === "f32") return [];
+  if (sums === "i32") return group.rows.flatMap((row) => group.panels.map(() => row.field(sumsOffset)));
+  return scaledActivationSums(k, group).map((sum) => k.i32.mul(sum, -format.zeroPoint));
+}
+
+/** Scales a group's int32 totals, and adds them to the accumulators. */
+export function accumulateDots(k: Emitter, group: GroupOperands, dots: readonly Ints[]): void {
+  const { format, sums, scaleOffset, sumsOffset } = group.layout;
+  const scales = group.panels.map((panel) => panel.scale());
+  if (format.zeroPoint !== 0 && sums === "f32") {
+    addTerms(k, group, scales, [scaleOffset, sumsOffset], (cell, [scale, correction]) =>
+      k.f32.mulAdd(k.f32.fromInts(dots[cell]), scale, correction),
     );
-  } else addScaled(scales, dots);
+  } else addScaled(k, group, scales, dots);
+}
 
+/** Adds the terms of a group's min, if it has one, to the accumulators. */
+export function accumulateMins(k: Emitter, group: GroupOperands): void {
+  const { format, sumsOffset } = group.layout;
   if (!format.min) return;
   const totals = format.subBlocks && scaledActivationSums(k, group);
-  const mins = panels.map((panel) => panel.min());
-  if (totals) addScaled(mins, totals);
-  else add(mins, [sumsOffset], (_cell, [sum]) => sum);
+  const mins = group.panels.map((panel) => panel.min());
+  if (totals) addScaled(k, group, mins, totals);
+  else addTerms(k, group, mins, [sumsOffset], (_cell, [sum]) => sum);
+}
+
+/** Adds `term` times its panel's multiplier to each accumulator. `term` gets its row's floats at these offsets. */
+function addTerms(
+  k: Emitter,
+  { rows, sums }: GroupOperands,
+  multipliers: readonly Floats[],
+  offsets: readonly number[],
+  term: (cell: number, fields: Floats[]) => Floats,
+): void {
+  for (const [row, reader] of rows.entries()) {
+    const fields = offsets.map((offset) => k.f32.fromBits(reader.field(offset)));
+    for (const [panel, multiplier] of multipliers.entries()) {
+      const cell = row * multipliers.length + panel;
+      k.set(sums[cell], k.f32.mulAdd(term(cell, fields), multiplier, sums[cell]));
+    }
+  }
+  k.schedulingBarrier([]);
+}
+
+function addScaled(k: Emitter, group: GroupOperands, multipliers: readonly Floats[], integers: readonly Ints[]): void {
+  addTerms(k, group, multipliers, [group.layout.scaleOffset], (cell, [scale]) =>
+    k.f32.mul(k.f32.fromInts(integers[cell]), scale),
+  );
 }
 
 /** The sum over sub-blocks of each one's sum of activations times its entry of `sumScalesOf`. */
 function scaledActivationSums(k: Emitter, { layout, panels, rows }: GroupOperands): Ints[] {
-  const totals: Ints[] = [];
-  for (let pair = 0; pair < subBlockCount(layout.format) / 2; pair++) {
-    const scales = panels.map((panel) => panel.sumScalePair(pair));
-    for (const [row, { base, offset }] of rows.entries()) {
-      const sums = k.i32.broadcast("i32", at(base, offset + layout.sumsOffset + 4 * pair));
-      for (const [panel, scale] of scales.entries()) {
-        const cell = row * panels.length + panel;
-        totals[cell] = addOptional(k, totals[cell], k.packed.dotInt16(scale, sums));
+  const { format, dot, sumsOffset } = layout;
+  const addProducts = (totals: Ints[], method: Pick<DotMethod, "step" | "multiplyAdd">, start: number): Ints[] => {
+    for (let vector = 0; vector < sumScaleVectors(layout); vector++) {
+      const scales = panels.map((panel) => panel.sumScales(vector));
+      const offset = start + vector * method.step;
+      for (const [row, reader] of rows.entries()) {
+        const sums = reader.quants(offset);
+        for (const [panel, scale] of scales.entries()) {
+          const cell = row * panels.length + panel;
+          totals[cell] = method.multiplyAdd(k, scale, sums, totals[cell], offset);
+        }
       }
+      k.schedulingBarrier(totals);
     }
-    k.schedulingBarrier(totals);
-  }
-  return totals;
+    return totals;
+  };
+  if (layout.sums === "i16") return addProducts([], DOT_INT16, sumsOffset);
+  const highParts = addProducts([], dot, sumsOffset).map((total) => k.i32.shiftLeft(total, LOW_SUM_BITS));
+  return addProducts(highParts, dot, sumsOffset + subBlockCount(format));
 }
 
 function addOptional(k: Emitter, sum: Ints | undefined, term: Ints): Ints {
   return sum ? k.i32.add(sum, term) : term;
+}
+
+/** Emits the value for each index at its first use, and from then on keeps it in a register. */
+export function emitOnce<Value>(emit: (index: number) => Value): (index: number) => Value {
+  const values: Value[] = [];
+  return (index) => {
+    values[index] ??= emit(index);
+    return values[index];
+  };
 }

@@ -3,20 +3,29 @@
  * along K, then sub-blocks, then quads, then the tile's rows, and do the same arithmetic (int8-dot.ts).
  *
  * - The GEMV, for M up to `Tuning.maxGemvRows`, streams B from memory and unpacks its quants in registers.
- * - The GEMM reads a cache block that was first expanded, in scratch memory, to ready-to-multiply vectors.
+ * - The GEMM reads a cache block that was first expanded, in scratch memory, to ready-to-multiply vectors (expand.ts).
  *   Unpacking is then paid for once per block, and the inner loop is short for every type.
  */
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
-import type { Address, Emitter, Floats, Ints, IntsLike, Target, Word } from "../language/emitter.js";
-import { at, CACHE_LINE, ELEMENT_BYTES } from "../language/emitter.js";
-import { nestCall, stridedPointers, times } from "../loops.js";
+import type { Emitter, Floats, Ints, IntsLike, Target, Word } from "../language/emitter.js";
+import { at, ELEMENT_BYTES } from "../language/emitter.js";
+import { stridedPointers, times } from "../loops.js";
 import { inEachByte } from "../weights/bits.js";
 import { type QuantFormat, subBlockCount, subBlockLength } from "../weights/format.js";
-import type { DotMethod, GroupLayout, GroupOperands, GroupScales, SubBlock, WeightVector } from "./int8-dot.js";
-import { accumulateGroup, accumulateSubBlock, groupLayout, packedGroups, sumScalesOf } from "./int8-dot.js";
+import { type ExpandedLayout, expandedLayout, GEMM_UNROLL, stripReader } from "./expand.js";
+import type { AddSubBlocks, DotMethod, RowReader } from "./int8-dot.js";
+import {
+  accumulateDots,
+  accumulateGroup,
+  accumulateMins,
+  accumulateSubBlock,
+  broadcastRow,
+  emitOnce,
+  groupLayout,
+  packedGroups,
+} from "./int8-dot.js";
 import type { Microkernel, MicrokernelArgs, Tile } from "./microkernel.js";
-import { candidateTiles, L1_PREFETCH_DISTANCE, streamPrefetcher } from "./microkernel.js";
-import type { BlockExtents, PackedBlock } from "./pack.js";
+import { candidateTiles, streamPrefetcher } from "./microkernel.js";
 
 /** Tile widths, in panels. A GEMV's weights come from memory, and several streams get more bandwidth than one. */
 const GEMV_TILE_PANELS = [4, 3, 2, 1];
@@ -25,9 +34,6 @@ const UNPACKING_REGISTERS = 2;
 const MAX_PINNED_MASKS = 4;
 /** Each row takes a general-purpose register. */
 const MAX_GEMV_TILE_ROWS = 10;
-/** How many weights along K one iteration of the GEMM's innermost loop multiplies, if a group has so many. */
-const GEMM_UNROLL = 32;
-const EXPAND_PREFETCH_DISTANCE = 2048;
 
 /** In groups of 256, the f32 accumulators change so seldom that they can spill, which makes room for more rows. */
 export const hasLongGroups = (format: QuantFormat): boolean => format.groupLength > 32;
@@ -60,7 +66,8 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
   const layout = groupLayout(k.target, dtype);
   const { format, dot } = layout;
   const subBlockBytes = subBlockLength(format) * ELEMENT_BYTES[dot.element];
-  const { rows, panels, sums } = beginTile(k, tile, args);
+  const { rows, panels } = tileCursors(k, tile, args);
+  const sums = rows.map(() => panels.map(() => k.f32.of(0)));
   const blocks = k.word.shiftRight(args.value("depth"), Math.log2(blockLength));
   const prefetch = streamPrefetcher(k, panels, args, blocks, blockBytes * lanes);
 
@@ -71,8 +78,9 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
     const groups = interleaved.map((panel) => packedGroups(unpacker, dtype, layout, panel));
     for (const index of groups[0].keys()) {
       const weights = groups.map((each) => each[index]);
-      const activations = (offset: number): Address[] => rows.map((row) => at(row, index * layout.bytes + offset));
-      const addSubBlocks: GroupOperands["addSubBlocks"] = (k, dots) => {
+      const activations = (offset: number): RowReader[] =>
+        rows.map((row) => broadcastRow(k, row, index * layout.bytes + offset));
+      const addSubBlocks: AddSubBlocks = (k, dots) => {
         for (let subBlock = 0; subBlock < subBlockCount(format); subBlock++) {
           for (const _ of interleaved) prefetch(part++, parts);
           const subBlocks = weights.map((group) => group.subBlock(subBlock));
@@ -80,7 +88,7 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
           if (format.subBlocks) k.schedulingBarrier(dots);
         }
       };
-      accumulateGroup(k, { layout, panels: weights, rows: activations(0), addSubBlocks }, panelSums);
+      accumulateGroup(k, { layout, panels: weights, rows: activations(0), sums: panelSums }, addSubBlocks);
     }
     for (const panel of interleaved) k.word.advance(panel, blockBytes * lanes);
   };
@@ -101,11 +109,16 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
   return sums;
 }
 
-/** A pointer for each row of A and each panel of B, and zeroed accumulators. */
-function beginTile(k: Emitter, tile: Tile, args: MicrokernelArgs): { rows: Word[]; panels: Word[]; sums: Floats[][] } {
+/** A pointer for each row of A and each panel of B. */
+interface TileCursors {
+  readonly rows: readonly Word[];
+  readonly panels: readonly Word[];
+}
+
+function tileCursors(k: Emitter, tile: Tile, args: MicrokernelArgs): TileCursors {
   const rows = stridedPointers(k, args.a, args.value("rowStep"), tile.rows);
   const panels = stridedPointers(k, args.b, args.value("panelStep"), Math.ceil(tile.columns / k.target.lanes));
-  return { rows, panels, sums: rows.map(() => panels.map(() => k.f32.of(0))) };
+  return { rows, panels };
 }
 
 /** An emitter that keeps the first few byte masks in registers, instead of loading them at each use. */
@@ -119,167 +132,165 @@ function withPinnedMasks(k: Emitter): Emitter {
   return { ...k, i32: { ...k.i32, and } };
 }
 
-/**
- * The layout of one expanded group: its parts, then its scale, its min and its `sumScalePair`s. A part is its weight
- * vectors and then any sub-block scale. Sizes and offsets count vectors.
- */
-interface ExpandedLayout {
-  readonly layout: GroupLayout;
-  /** A part is a sub-block if the format has them, and otherwise at most `GEMM_UNROLL` weights. */
-  readonly parts: number;
-  /** The weight vectors in a part. */
-  readonly operands: number;
-  readonly partSize: number;
-  readonly scaleOffset: number;
-  readonly minOffset: number;
-  readonly sumScalesOffset: number;
-  readonly size: number;
-}
-
-function expandedLayout(target: Target, dtype: DType): ExpandedLayout {
-  const layout = groupLayout(target, dtype);
-  const { format, dot } = layout;
-  const length = Math.min(subBlockLength(format), GEMM_UNROLL);
-  const parts = format.groupLength / length;
-  const operands = (length * ELEMENT_BYTES[dot.element]) / 4;
-  const partSize = operands + (format.subBlocks ? 1 : 0);
-  const scaleOffset = parts * partSize;
-  const sumScalesOffset = scaleOffset + (format.min ? 2 : 1);
-  const size = sumScalesOffset + (sumScalesOf(format) ? parts / 2 : 0);
-  return { layout, parts, operands, partSize, scaleOffset, minOffset: scaleOffset + 1, sumScalesOffset, size };
-}
-
-/** The size of one expanded column of B. */
-export function expandedBytes(target: Target, dtype: DType, depth: number): number {
-  const { layout, size } = expandedLayout(target, dtype);
-  return (depth / layout.format.groupLength) * size * 4;
-}
-
-/** Expands a packed block into the scratch memory that follows it. */
-export function expandToScratch(
-  target: Target,
-  dtype: DType,
-  packed: PackedBlock,
-  { batches, rows, depth }: BlockExtents,
-): PackedBlock {
-  const source = packed.panels;
-  const start = CACHE_LINE * Math.ceil(packed.scratchBytes / CACHE_LINE);
-  const { lanes } = target;
-  const { blockLength, blockBytes } = LAYOUTS[dtype];
-  const panelStep = lanes * expandedBytes(target, dtype, depth);
-  const panels = Math.ceil(rows / lanes);
-  const batchStep = panels * panelStep;
-  const call = nestCall({
-    key: `expand ${dtype}`,
-    pointers: [source.start, start],
-    loops: [
-      { count: batches, steps: [source.batchStep, batchStep] },
-      { count: panels, steps: [source.panelStep, panelStep] },
-      { count: depth / blockLength, steps: [lanes * blockBytes, lanes * expandedBytes(target, dtype, blockLength)] },
-    ],
-    values: {},
-    body: (k, [from, to]) => expandBlock(k, dtype, from, to),
-  });
-  return {
-    calls: [...packed.calls, call],
-    panels: { start, batchStep, panelStep, laneStep: 0, depthStep: 0 },
-    scratchBytes: start + batches * batchStep,
-  };
-}
-
-function expandBlock(k: Emitter, dtype: DType, from: Word, to: Word): void {
-  const { lanes } = k.target;
-  const expanded = expandedLayout(k.target, dtype);
-  const { layout, parts, operands, partSize, scaleOffset, minOffset, sumScalesOffset, size } = expanded;
-  const { format } = layout;
-  k.prefetch(at(from, EXPAND_PREFETCH_DISTANCE), lanes * LAYOUTS[dtype].blockBytes);
-  for (const [index, group] of packedGroups(k, dtype, layout, from).entries()) {
-    const store = (vector: number, value: Ints): void =>
-      k.i32.store("i32", at(to, (index * size + vector) * lanes * 4), value);
-    for (let part = 0; part < subBlockCount(format); part++) {
-      const subBlock = group.subBlock(part);
-      for (const { offset, weights } of subBlock.operands) store(part * partSize + offset / 4, weights);
-      if (subBlock.multiplier) store(part * partSize + operands, subBlock.multiplier());
-    }
-    store(scaleOffset, k.i32.bitsOf(group.scale()));
-    if (format.min) store(minOffset, k.i32.bitsOf(group.min()));
-    if (sumScalesOf(format)) times(parts / 2, (pair) => store(sumScalesOffset + pair, group.sumScalePair(pair)));
-  }
-}
-
 export function quantizedGemm(target: Target, dtype: DType): Microkernel {
   const expanded = expandedLayout(target, dtype);
   const { rows: tallest, vectors } = target.tuning.quantizedGemmTile;
   return {
     key: `expanded ${dtype}`,
     tiles: (rows) => [{ rows: Math.min(rows, tallest), columns: vectors * target.lanes }],
-    emit: (k, tile, args) => emitGemm(k, expanded, tile, args),
+    emit: (k, tile, args) => (target.hasDotByLane ? emitStripGemm : emitGemm)(k, expanded, tile, args),
     cost: dotCost(expanded.layout.dot),
   };
 }
 
+/** Works on the whole tile at once, and broadcasts each quad of A from memory. */
 function emitGemm(k: Emitter, expanded: ExpandedLayout, tile: Tile, args: MicrokernelArgs): Floats[][] {
-  const { lanes } = k.target;
-  const { layout, scaleOffset, minOffset, sumScalesOffset, size } = expanded;
-  const { rows, panels, sums } = beginTile(k, tile, args);
-  const scalesOf = (panel: Word): GroupScales => ({
-    scale: () => k.f32.fromBits(vectorAt(k, panel, scaleOffset)),
-    min: () => k.f32.fromBits(vectorAt(k, panel, minOffset)),
-    sumScalePair: (pair) => vectorAt(k, panel, sumScalesOffset + pair),
-  });
-  const group: GroupOperands = {
-    layout,
-    panels: panels.map(scalesOf),
-    rows: rows.map((row) => at(row)),
-    addSubBlocks: (k, dots) => addParts(k, expanded, panels, rows, dots),
-  };
-  k.repeat(k.word.shiftRight(args.value("depth"), Math.log2(layout.format.groupLength)), () => {
-    accumulateGroup(k, group, sums.flat());
-    for (const panel of panels) k.word.advance(panel, size * lanes * 4);
-    for (const row of rows) k.word.advance(row, layout.bytes);
-  });
+  const { layout } = expanded;
+  const cursors = tileCursors(k, tile, args);
+  const rows = cursors.rows.map((row) => broadcastRow(k, row));
+  const panels = cursors.panels.map((panel) => stripReader(k, expanded, panel));
+  const sums = rows.map(() => panels.map(() => k.f32.of(0)));
+  const addSubBlocks: AddSubBlocks = (k, dots) =>
+    addParts(k, expanded, cursors, rows.length * panels.length, dots, (parts, totals) => {
+      for (let part = 0; part < parts; part++) {
+        accumulateSubBlock(
+          k,
+          layout.dot,
+          panels.map((panel) => panel.part(part)),
+          rows,
+          totals,
+        );
+      }
+    });
+  forEachGroup(k, expanded, cursors, args, () =>
+    accumulateGroup(k, { layout, panels, rows, sums: sums.flat() }, addSubBlocks),
+  );
   return sums;
 }
 
-function vectorAt(k: Emitter, panel: Word, vector: number): Ints {
-  return k.i32.load("i32", at(panel, vector * k.target.lanes * 4));
+/**
+ * For dot products that take A in whole vectors: `sdot` by element, and `smmla`. It keeps `GEMM_UNROLL` activations of
+ * each row in registers, and works on one strip of B at a time. So only one strip has partial sums, and a tile of 16
+ * accumulators fits in 32 registers. With `smmla`, the accumulators are 2x2 fragments until the loop ends.
+ */
+function emitStripGemm(k: Emitter, expanded: ExpandedLayout, tile: Tile, args: MicrokernelArgs): Floats[][] {
+  const { layout } = expanded;
+  const isPaired = expanded.strips === 2;
+  const cursors = tileCursors(k, tile, args);
+  const strips = cursors.panels.flatMap((panel) =>
+    times(expanded.strips, (strip) => stripReader(k, expanded, panel, strip)),
+  );
+  const readRows = (): RowReader[] =>
+    isPaired ? pairedRows(k, cursors.rows) : cursors.rows.map((row) => wholeRow(k, row));
+  const height = Math.ceil(tile.rows / expanded.strips);
+  const sums = strips.map(() => times(height, () => k.f32.of(0)));
+  const addStrip = (strip: number, rows: RowReader[], parts: number, dots: Ints[]): Ints[] => {
+    for (let part = 0; part < parts; part++) accumulateSubBlock(k, layout.dot, [strips[strip].part(part)], rows, dots);
+    return dots;
+  };
+
+  const addGroup = (): void => {
+    const isLong = hasLongGroups(layout.format);
+    const dots: Ints[] = [];
+    const dotsOf = (all: Ints[], strip: number): Ints[] => all.slice(strip * height, (strip + 1) * height);
+    if (isLong) {
+      addParts(k, expanded, cursors, strips.length * height, dots, (parts, totals) => {
+        const rows = readRows();
+        for (const strip of strips.keys()) {
+          totals.splice(strip * height, height, ...addStrip(strip, rows, parts, dotsOf(totals, strip)));
+        }
+      });
+    }
+    const rows = readRows();
+    const groups = strips.map((panel, strip) => ({ layout, panels: [panel], rows, sums: sums[strip] }));
+    for (const [strip, group] of groups.entries()) {
+      accumulateDots(k, group, isLong ? dotsOf(dots, strip) : addStrip(strip, rows, 1, []));
+    }
+    for (const group of groups) accumulateMins(k, group);
+  };
+  forEachGroup(k, expanded, cursors, args, addGroup);
+
+  return times(tile.rows, (row) =>
+    times(cursors.panels.length, (panel) => {
+      if (!isPaired) return sums[panel][row];
+      const [left, right] = [0, 1].map((strip) => k.i32.bitsOf(sums[2 * panel + strip][row >> 1]));
+      return k.f32.fromBits(k.i32.zip(left, right, 2, row % 2));
+    }),
+  );
 }
 
-/** Adds the dot products of one expanded group to `dots`. The pointers end where they began. */
-function addParts(k: Emitter, expanded: ExpandedLayout, panels: Word[], rows: Word[], dots: Ints[]): void {
-  const { layout, parts, operands, partSize } = expanded;
-  const { format, dot } = layout;
-  const iterations = Math.ceil(format.groupLength / GEMM_UNROLL);
+/** Loads a row's activations a vector at a time, for `sdot` by element. */
+function wholeRow(k: Emitter, row: Word): RowReader {
+  const bytes = 4 * k.target.lanes;
+  const vectorAt = emitOnce((index) => k.i32.load("i32", at(row, index * bytes)));
+  return { ...broadcastRow(k, row), quants: (offset) => vectorAt(Math.floor(offset / bytes)) };
+}
+
+/**
+ * Interleaves each two rows for `smmla`. An odd last row pairs with itself. Doing so here costs one shuffle for each
+ * operand, which every strip then uses, and leaves A as plain rows that may be gathered, broadcast or split anywhere.
+ */
+function pairedRows(k: Emitter, rows: readonly Word[]): RowReader[] {
+  const { i32 } = k;
+  return times(Math.ceil(rows.length / 2), (index) => {
+    const pair = rows.slice(2 * index, 2 * index + 2);
+    const load = (offset: number, lanes: number): Ints[] => {
+      const [upper, lower = upper] = pair.map((row) => i32.load("i32", at(row, offset), { lanes }));
+      return [upper, lower];
+    };
+    const operands = emitOnce((vector) => {
+      const [upper, lower] = load(16 * vector, 4);
+      return times(2, (half) => i32.zip(upper, lower, 2, half));
+    });
+    const field = emitOnce((offset) => {
+      const [upper, lower] = load(offset, 1);
+      const both = i32.zip(upper, lower, 1, 0);
+      return i32.zip(both, both, 1, 0);
+    });
+    return { quants: (offset) => operands(offset >> 4)[(offset >> 3) % 2], field };
+  });
+}
+
+function forEachGroup(
+  k: Emitter,
+  { layout, size }: ExpandedLayout,
+  { rows, panels }: TileCursors,
+  args: MicrokernelArgs,
+  body: () => void,
+): void {
+  k.repeat(k.word.shiftRight(args.value("depth"), Math.log2(layout.format.groupLength)), () => {
+    body();
+    for (const panel of panels) k.word.advance(panel, size * k.target.lanes * 4);
+    for (const row of rows) k.word.advance(row, layout.bytes);
+  });
+}
+
+/**
+ * Adds the dot products of one expanded group to `dots`, of which there are to be `cells`. `addIteration` adds those of
+ * so many parts at the cursors, which end where they began.
+ */
+function addParts(
+  k: Emitter,
+  { layout, parts, operands, partSize }: ExpandedLayout,
+  { rows, panels }: TileCursors,
+  cells: number,
+  dots: Ints[],
+  addIteration: (parts: number, totals: Ints[]) => void,
+): void {
+  const iterations = Math.ceil(layout.format.groupLength / GEMM_UNROLL);
   const partsEach = parts / iterations;
-  function* operandsOf(panel: Word, first: number): Generator<WeightVector, void> {
-    for (let index = 0; index < operands; index++) {
-      if (k.target.tuning.aggressivePrefetch)
-        k.prefetch(at(panel, (first + index) * k.target.lanes * 4 + L1_PREFETCH_DISTANCE.b));
-      yield { offset: 4 * index, weights: vectorAt(k, panel, first + index) };
-    }
-  }
-  const addIteration = (totals: Ints[]): void => {
-    for (let part = 0; part < partsEach; part++) {
-      const subBlockOf = (panel: Word): SubBlock => ({
-        operands: operandsOf(panel, part * partSize),
-        multiplier: format.subBlocks && (() => vectorAt(k, panel, part * partSize + operands)),
-      });
-      const activations = rows.map((row) => at(row, part * operands * 4));
-      accumulateSubBlock(k, dot, panels.map(subBlockOf), activations, totals);
-    }
-  };
   if (iterations === 1) {
-    addIteration(dots);
+    addIteration(parts, dots);
     return;
   }
   const advance = (by: number): void => {
     for (const panel of panels) k.word.advance(panel, by * partSize * k.target.lanes * 4);
-    for (const row of rows) k.word.advance(row, by * operands * 4);
+    for (const row of rows) k.word.advance(row, by * operands * layout.dot.step);
   };
-  while (dots.length < rows.length * panels.length) dots.push(k.i32.of(0));
+  while (dots.length < cells) dots.push(k.i32.of(0));
   k.repeat(iterations, () => {
     const totals = [...dots];
-    addIteration(totals);
+    addIteration(partsEach, totals);
     for (const [cell, total] of totals.entries()) k.set(dots[cell], total);
     advance(partsEach);
   });

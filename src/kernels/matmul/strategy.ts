@@ -11,10 +11,11 @@ import { type FloatElement, isFloatElement, type Target } from "../language/emit
 import { MEMORY_COST, type Pointer } from "../task.js";
 import { formatOf } from "../weights/catalog.js";
 import { activationFormat } from "./activations.js";
+import { expandedBytes } from "./expand.js";
 import { dotKernel, type FloatLayout, outerProductKernel, preferSquareTiles } from "./float-kernels.js";
 import { chooseTile, type Microkernel, type Tile } from "./microkernel.js";
 import { type Matrix, PACK_COST } from "./pack.js";
-import { expandedBytes, hasLongGroups, quantizedGemm, quantizedGemv } from "./quantized-kernels.js";
+import { hasLongGroups, quantizedGemm, quantizedGemv } from "./quantized-kernels.js";
 
 /** `out[..., m, n]` is the sum over `k` of `a[..., m, k] * b[..., n, k]`. No extent is zero. */
 export interface MatmulProblem {

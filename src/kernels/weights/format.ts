@@ -87,6 +87,23 @@ export function withUnsignedQuants(format: QuantFormat): QuantFormat {
   };
 }
 
+/** The same weights with the zero point subtracted from each quant, for a signed dot product. */
+export function withCentredQuants(format: QuantFormat): QuantFormat {
+  const { range, zeroPoint } = format;
+  if (zeroPoint === 0) return format;
+  return {
+    ...format,
+    range: [range[0] - zeroPoint, range[1] - zeroPoint],
+    zeroPoint: 0,
+    *quads(k, blocks, index) {
+      for (const { position, quants } of format.quads(k, blocks, index)) {
+        // With 128 added, no byte borrows from the next.
+        yield { position, quants: k.i32.xor(k.i32.add(quants, (128 - zeroPoint) * 0x01010101), 0x80808080) };
+      }
+    },
+  };
+}
+
 /** A scale or a min that is stored as f16. */
 export function f16At(offset: number, multiplier = 1): (k: Arithmetic, blocks: BlockReader) => Floats {
   return (k, blocks) => (multiplier === 1 ? blocks.f16(offset) : k.f32.mul(blocks.f16(offset), multiplier));

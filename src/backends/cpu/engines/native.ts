@@ -2,12 +2,12 @@
 // executable pages. Every kernel is called through one trampoline, so that koffi binds only one function.
 import { GgmlError, messageOf } from "../../../base/errors.js";
 import { loadNativeHost, type NativeHost, needsOptIn, type Unavailable } from "../../../base/host/native.js";
-import { environmentVariableIfAllowed } from "../../../base/host/system.js";
+import { environmentVariableIfAllowed, gainsFromI8mm } from "../../../base/host/system.js";
 import { show } from "../../../base/values.js";
 import { at, type Emitter, type Target } from "../../../kernels/language/emitter.js";
 import { times } from "../../../kernels/loops.js";
 import { trampoline as arm64Trampoline } from "../../../kernels/targets/arm64/machine.js";
-import { neon, neonDot } from "../../../kernels/targets/arm64/neon.js";
+import { neon, neonDot, neonI8mm } from "../../../kernels/targets/arm64/neon.js";
 import { avx2, avxVnni } from "../../../kernels/targets/x64/avx2.js";
 import { avx512, avx512Vnni } from "../../../kernels/targets/x64/avx512.js";
 import * as x64 from "../../../kernels/targets/x64/stubs.js";
@@ -82,11 +82,14 @@ function runOnce(host: NativeHost, trampoline: number, code: Uint8Array): ArrayB
   }
 }
 
-/** Exercises each extension that a target may need: integer vectors, the int8 dot product, FMA and f16 conversion. */
+/** Exercises each extension that a target may need: integer vectors, int8 products, FMA and f16 conversion. */
 function selfTest(k: Emitter): void {
-  const { f32, i32 } = k;
-  const counts = i32.add(i32.ofLanes(times(k.target.lanes, (lane) => lane)), 1);
-  const squares = k.target.int8Dot ? k.packed.dotInt8(counts, counts, 0) : i32.mul(counts, counts);
+  const { f32, i32, packed, target } = k;
+  let counts = i32.add(i32.ofLanes(times(target.lanes, (lane) => lane)), 1);
+  // Each of these multiplies by an identity.
+  if (target.hasDotByLane) counts = packed.dotInt8ByLane(counts, i32.ofLanes([0, 0, 0, 1]), 3, 0);
+  if (target.hasInt8Matmul) counts = packed.matmulInt8(counts, i32.ofLanes([1, 0, 0, 1]), 0);
+  const squares = target.int8Dot ? packed.dotInt8(counts, counts, 0) : i32.mul(counts, counts);
   f32.store("f32", at(k.scratch), f32.narrow(f32.mulAdd(f32.fromInts(squares), 2, 0.5), "f16"));
 }
 
@@ -94,13 +97,20 @@ function selfTest(k: Emitter): void {
 interface TargetCandidate {
   readonly target: Target;
   readonly missing?: string;
+  /** Whether the next is faster on this CPU, so that this one is taken only by name. */
+  readonly isSlower?: boolean;
 }
 
-/** Fastest first. */
+/** Widest first. */
 function candidatesFor(host: NativeHost, trampoline: number): TargetCandidate[] {
   if (host.architecture === "arm64") {
-    const missing = host.armFeatures().dotprod ? undefined : "the dot product extension";
-    return [{ target: neonDot, missing }, { target: neon }];
+    const { dotprod, i8mm } = host.armFeatures();
+    const missing = dotprod ? undefined : "the dot product extension";
+    return [
+      { target: neonI8mm, missing: i8mm ? missing : "i8mm", isSlower: i8mm && !gainsFromI8mm() },
+      { target: neonDot, missing },
+      { target: neon },
+    ];
   }
   const features = new Uint32Array(runOnce(host, trampoline, x64.featureProbe()));
   return [
@@ -121,7 +131,7 @@ function whyUnusable(host: NativeHost, trampoline: number, { target, missing }: 
 /** The fastest target that works, and is no wider than `widest`. */
 function chooseTarget(host: NativeHost, trampoline: number, widest: string | undefined): Target | Unavailable {
   const all = candidatesFor(host, trampoline);
-  const first = widest === undefined ? 0 : all.findIndex(({ target }) => target.name === widest);
+  const first = all.findIndex(({ target, isSlower }) => (widest === undefined ? !isSlower : target.name === widest));
   if (first < 0) {
     const names = all.map(({ target }) => target.name).join(", ");
     const rule = `${MAX_TARGET} must be one of ${names} on this processor`;

@@ -13,6 +13,7 @@ import type {
   Register,
   WordOperation,
 } from "../../language/ir.js";
+import { MUL_ADDS } from "../../language/ir.js";
 import { controlLowering, stackProbeOffsets } from "../native.js";
 import type { Arm64Memory, Assembler, Label } from "./assembler.js";
 import { assemble, memory, SPARE_WORD, STACK_POINTER } from "./assembler.js";
@@ -80,7 +81,7 @@ export function arm64Machine(vectorRules: Arm64Rules, byElementOperations: reado
     folds(operation, operands, index) {
       if (operands[index].kind === "immediate") return true;
       // An addend is overwritten, so it is better off in the result's register.
-      if (operation === "i8.dotAdd" || (operation === "f32.mulAdd" && index === 2)) return false;
+      if (operation === "i8.dotAdd" || (MUL_ADDS.has(operation) && index === 2)) return false;
       return index === operands.findLastIndex(({ kind }) => kind === "constant");
     },
     lower(ir) {

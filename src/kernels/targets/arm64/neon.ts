@@ -1,6 +1,6 @@
-/** NEON, which every AArch64 processor has, with or without the dot product extension. */
+/** NEON, which every AArch64 processor has, alone or with the int8 extensions: `sdot`, and i8mm's `smmla`. */
 import { BASE_TUNING, type Target } from "../../language/emitter.js";
-import type { VectorOperation } from "../../language/ir.js";
+import type { Machine, VectorOperation } from "../../language/ir.js";
 import { defineTarget } from "../../language/target.js";
 import { type Arm64Memory, type Assembler, SPARE_WORD } from "./assembler.js";
 import type { FormName } from "./forms.js";
@@ -65,13 +65,22 @@ const extract =
     else a.emit(`st1.${bytes}`, x, attribute, a.pointerTo(address as Arm64Memory));
   };
 
+/** Takes the by-element form if a factor is a broadcast that fills only its first lane. */
+const multiply =
+  (name: "fmul" | "fmla" | "sdot"): Arm64Rule =>
+  (a, { registers: [result, x, y], element }) => {
+    if (element < 0) a.emit(name, result, x, y);
+    else a.emit(`${name}.element`, result, ...(element === 1 ? [y, x] : [x, y]), 0);
+  };
+
 /** The instruction overwrites its addend, so that is copied first: to the result, unless a factor lies there. */
 const accumulate =
-  (name: "fmla" | "sdot"): Arm64Rule =>
-  (a, { registers: [result, x, y, addend], element }) => {
+  (rule: Arm64Rule): Arm64Rule =>
+  (a, operands) => {
+    const [result, x, y, addend] = operands.registers;
     const sum = result !== addend && (result === x || result === y) ? SPARE_VECTOR : result;
     moveVector(a, sum, addend);
-    a.emit(element < 0 ? name : `${name}.element`, sum, ...(element === 1 ? [y, x] : [x, y]));
+    rule(a, { ...operands, registers: [sum, x, y] });
     moveVector(a, result, sum);
   };
 
@@ -92,16 +101,16 @@ const dotAddInPairs: Arm64Rule = (a, { registers: [result, x, y, addend] }) => {
 /** What is never emitted for a 128-bit target without `maddubs`. */
 type NeverSelected = "i8.maddubs" | "loadLow.16" | "extract.16" | `segment.${string}`;
 
-const RULES: Readonly<Record<Exclude<VectorOperation, NeverSelected>, Arm64Rule>> = {
+const RULES: Readonly<Record<Exclude<VectorOperation, NeverSelected> | "i32.mulAdd", Arm64Rule>> = {
   "f32.add": apply("fadd"),
   "f32.sub": apply("fsub"),
-  "f32.mul": apply("fmul"),
+  "f32.mul": multiply("fmul"),
   "f32.div": apply("fdiv"),
   // These keep a NaN in either operand.
   "f32.min": apply("fmin"),
   "f32.max": apply("fmax"),
   "f32.sqrt": apply("fsqrt"),
-  "f32.mulAdd": accumulate("fmla"),
+  "f32.mulAdd": accumulate(multiply("fmla")),
   "f32.eq": apply("fcmeq"),
   "f32.ne": apply("fcmeq", "not"),
   "f32.lt": reversed("fcmgt"),
@@ -117,6 +126,7 @@ const RULES: Readonly<Record<Exclude<VectorOperation, NeverSelected>, Arm64Rule>
   "i32.add": apply("add.4s"),
   "i32.sub": apply("sub.4s"),
   "i32.mul": apply("mul.4s"),
+  "i32.mulAdd": accumulate(apply("mla")),
   "i32.min": apply("smin"),
   "i32.max": apply("smax"),
   "i32.abs": apply("abs"),
@@ -188,15 +198,29 @@ const DESCRIPTION = {
   hasFusedMulAdd: true,
   hasMaddubs: false,
   int8Dot: "signed" as const,
+  hasIntMulAdd: true,
   hasF16Loads: true,
   hasMaskedMoves: false,
   hoistsLoads: false,
   tuning: { ...BASE_TUNING, quantizedGemmTile: { rows: 4, vectors: 4 } },
 };
 
-export const neon: Target = defineTarget({ name: "neon", ...DESCRIPTION }, arm64Machine(RULES, ["f32.mulAdd"]));
-
-export const neonDot: Target = defineTarget(
-  { name: "neon-dot", ...DESCRIPTION },
-  arm64Machine({ ...RULES, "i8.dotAdd": accumulate("sdot") }, ["f32.mulAdd", "i8.dotAdd"]),
+export const neon: Target = defineTarget(
+  { name: "neon", ...DESCRIPTION },
+  arm64Machine(RULES, ["f32.mul", "f32.mulAdd"]),
 );
+
+/** Serves both extensions, since a kernel gets `smmla` only where its target `hasInt8Matmul`. */
+export const neonInt8Machine: Machine = arm64Machine(
+  {
+    ...RULES,
+    "i8.dotAdd": accumulate(multiply("sdot")),
+    "i8.dotAddByLane": accumulate((a, { registers, attribute }) => a.emit("sdot.element", ...registers, attribute)),
+    "i8.matmulAdd": accumulate(apply("smmla")),
+  },
+  ["f32.mul", "f32.mulAdd", "i8.dotAdd"],
+);
+
+export const neonDot: Target = defineTarget({ name: "neon-dot", ...DESCRIPTION, hasDotByLane: true }, neonInt8Machine);
+
+export const neonI8mm: Target = defineTarget({ ...neonDot, name: "neon-i8mm", hasInt8Matmul: true }, neonInt8Machine);

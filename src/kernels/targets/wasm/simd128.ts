@@ -3,7 +3,13 @@
  * without it.
  */
 import { BASE_TUNING, type Target } from "../../language/emitter.js";
-import { type Constant, type MaskedOperation, type Operation, SEGMENT_BYTES } from "../../language/ir.js";
+import {
+  type Constant,
+  type MaskedOperation,
+  type Operation,
+  type OptionalMulAdd,
+  SEGMENT_BYTES,
+} from "../../language/ir.js";
 import { defineTarget } from "../../language/target.js";
 import { floatBits } from "../../task.js";
 import { type Bytes, encodeModule, OP, simd } from "./binary.js";
@@ -177,6 +183,7 @@ type NeverSelected =
   | MaskedOperation
   | "i8.maddubs"
   | "i8.dotAdd"
+  | OptionalMulAdd
   | "loadLow.16"
   | "extract.16"
   | `segment.${string}`
