@@ -16,6 +16,7 @@ import { checkDType, checkRankLimit, checkShape, checkWholeBlocks } from "../ops
 import { setRows } from "../ops/indexing.js";
 import { constant, stateOp } from "../ops/leaves.js";
 import { alias, expand, stopGradient } from "../ops/views.js";
+import type { DynamicSize } from "../plan/dynamic.js";
 import {
   type DTypeOf,
   type HostBytes,
@@ -515,6 +516,20 @@ export class Program<Inputs, Outputs> {
     const { signal } = checkOptions(options, ["signal"], "run");
     const { graph, args } = this.#traces.graphFor(inputs);
     return graph.run(args, signal) as Promise<Results<Outputs>>;
+  }
+
+  /**
+   * @internal Runs the program on the first `size` rows of the inputs that have `bound` of them, with one trace and one
+   * plan for all sizes (plan/dynamic.ts). Gives undefined, having run nothing, if the function or the device rules that
+   * out.
+   */
+  async runResized(
+    inputs: Feed<Inputs>,
+    dynamic: DynamicSize,
+    signal?: AbortSignal,
+  ): Promise<Results<Outputs> | undefined> {
+    const traced = this.#runtime.canResize ? this.#traces.graphAtBound(inputs, dynamic.bound) : undefined;
+    return traced?.graph.runResized(traced.args, dynamic, signal) as Promise<Results<Outputs> | undefined>;
   }
 
   /** Runs the program, and also returns the tensors that it marked with `named`: those in `names`, or else all. */

@@ -38,6 +38,11 @@ export class Runtime {
     return this.#queue.isIdle && this.#loads.size === 0;
   }
 
+  /** Whether a plan here may run at several sizes of a dynamic axis. */
+  get canResize(): boolean {
+    return this.executor.backend.isResizable !== undefined && !this.accelerator && !this.checksNan;
+  }
+
   get isDisposed(): boolean {
     return this.#disposal !== undefined;
   }

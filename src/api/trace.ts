@@ -12,6 +12,7 @@ import { checkRankLimit } from "../ops/checks.js";
 import { inputOp, literalOp, type Signature } from "../ops/leaves.js";
 import { nameOp } from "../ops/views.js";
 import { type KeyedGraph, keyedGraph, type StateWrite } from "../plan/computation.js";
+import { type DynamicSize, isDynamic, resizeShape } from "../plan/dynamic.js";
 import { HostTensor, isHostData, numbersFrom, type Result, snapshot, toHostBytes } from "./host-tensor.js";
 import { NanCheck } from "./nan-check.js";
 import { isVariable, type Runtime, type VariableHandle, variableOf } from "./runtime.js";
@@ -70,6 +71,11 @@ interface CaptureRequest {
 /** Makes a variable like this one but with no storage, to stand for an argument in a trace. */
 export type PlaceholderFactory = (variable: VariableHandle) => VariableHandle;
 
+interface TracedCall {
+  readonly graph: TracedGraph;
+  readonly args: Argument[];
+}
+
 const MAX_TRACES = 32;
 
 /** The traces of one compiled function, in an LRU cache keyed by the inputs' nesting, dtypes and shapes. */
@@ -77,6 +83,7 @@ export class TraceCache<Inputs> {
   readonly #runtime: Runtime;
   readonly #traces = new LruCache<TracedGraph>(MAX_TRACES);
   readonly #placeholderFor: PlaceholderFactory;
+  readonly #refusedBounds = new Set<number>();
   #body: ((inputs: Inputs) => unknown) | undefined;
 
   constructor(runtime: Runtime, body: (inputs: Inputs) => unknown, placeholderFor: PlaceholderFactory) {
@@ -86,7 +93,7 @@ export class TraceCache<Inputs> {
   }
 
   /** Checks and encodes the inputs of a call, and finds or makes its trace. */
-  graphFor(inputs: unknown, capture?: CaptureRequest): { graph: TracedGraph; args: Argument[] } {
+  graphFor(inputs: unknown, capture?: CaptureRequest): TracedCall {
     this.#runtime.checkOpen();
     const call = flattenInputs(inputs, this.#runtime);
     const { args } = call;
@@ -97,6 +104,20 @@ export class TraceCache<Inputs> {
     if (aliased.length === 0) return { graph, args };
     const aliasKey = aliased.map((variable) => `${args.indexOf(variable)}=${variable.leaf.id}`);
     return { graph: this.#traces.getOrCreate(key + aliasKey, () => this.#trace(call, aliased, capture)), args };
+  }
+
+  /** `graphFor` inputs with a dynamic axis at its bound. Undefined if the trace could not be resized. */
+  graphAtBound(inputs: unknown, bound: number): TracedCall | undefined {
+    if (this.#refusedBounds.has(bound)) return undefined;
+    try {
+      const traced = this.graphFor(inputs);
+      return traced.graph.hasStaticData(bound) ? traced : undefined;
+    } catch (error) {
+      if (error instanceof GgmlError && error.code === "DISPOSED") throw error;
+      // The bound may be more than the function takes. Any other error recurs in a trace at the true size.
+      this.#refusedBounds.add(bound);
+      return undefined;
+    }
   }
 
   dispose(): void {
@@ -136,6 +157,7 @@ export class TracedGraph {
   /** For each leaf, the index of an argument, or else the literal or captured variable that it always reads. */
   readonly #sources: readonly (number | Argument)[];
   #nanCheck: NanCheck | undefined;
+  #staticExtents: number[] | undefined;
 
   constructor(
     runtime: Runtime,
@@ -175,9 +197,26 @@ export class TracedGraph {
     return runtime.enqueue(work, signal, bindings);
   }
 
-  #results(outputs: readonly Uint8Array[]): unknown {
+  /** A variable or a literal with an extent that is a multiple of the bound would be taken for dynamic. */
+  hasStaticData(bound: number): boolean {
+    this.#staticExtents ??= [...new Set(this.keyed.leaves.flatMap((leaf) => (leaf.is(inputOp) ? [] : leaf.shape)))];
+    return !isDynamic(this.#staticExtents, bound);
+  }
+
+  /** See `Program.runResized`. */
+  async runResized(args: readonly Argument[], dynamic: DynamicSize, signal: AbortSignal | undefined): Promise<unknown> {
+    const runtime = this.#runtime;
+    const bindings = this.bindings(args.map((arg) => (isVariable(arg) ? arg : snapshot(arg))));
+    return runtime.enqueue(async () => {
+      const outputs = await runtime.executor.runResized(this.keyed, bindings, dynamic, signal);
+      return outputs && this.#results(outputs, dynamic);
+    }, signal);
+  }
+
+  #results(outputs: readonly Uint8Array[], dynamic?: DynamicSize): unknown {
     return mapTree(this.#nesting, (index) => {
-      const { dtype, shape } = this.keyed.outputs[index as number];
+      const { dtype, shape: traced } = this.keyed.outputs[index as number];
+      const shape = dynamic ? resizeShape(traced, dynamic) : traced;
       return new HostTensor(dtype, shape, numbersFrom(isQuantized(dtype) ? "f32" : dtype, outputs[index as number]));
     });
   }

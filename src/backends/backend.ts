@@ -3,6 +3,7 @@
 import type { DType } from "../dtypes/layout.js";
 import type { Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
+import type { DynamicSize } from "../plan/dynamic.js";
 import type { Location } from "../plan/plan.js";
 import type { Capabilities, Step } from "../plan/step.js";
 import type { Block } from "./heap.js";
@@ -61,9 +62,11 @@ export interface Backend extends Capabilities {
   /** How many kernels have been generated for it in this process. */
   readonly kernelsGenerated: number;
   allocate(byteLength: number): Block;
+  /** Whether the segment can be compiled for any `DynamicSize` with this bound. */
+  isResizable?(segment: Segment, bound: number): boolean;
   /** Does the slow part of `compile` in advance, and yields wherever the caller may pause or abort. */
-  warmUp?(segment: Segment): Iterable<undefined>;
-  compile(segment: Segment): Executable;
+  warmUp?(segment: Segment, dynamic?: DynamicSize): Iterable<undefined>;
+  compile(segment: Segment, dynamic?: DynamicSize): Executable;
 }
 
 /** A block of an accelerator's memory. */

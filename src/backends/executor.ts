@@ -10,8 +10,9 @@
 import { throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
 import { systemMemory } from "../base/host/system.js";
-import { bytesFor } from "../dtypes/layout.js";
+import { bytesFor, elementCount } from "../dtypes/layout.js";
 import type { KeyedGraph } from "../plan/computation.js";
+import { type DynamicSize, resizeShape } from "../plan/dynamic.js";
 import type { Optimizations, Plan } from "../plan/plan.js";
 import type { Backend, Launch, Regions } from "./backend.js";
 import type { Block } from "./heap.js";
@@ -25,7 +26,13 @@ import { needsRepacking, repackWeights } from "./weight-packing.js";
  * Yields each launch in turn, and returns the outputs' bytes. It yields undefined between phases of compilation, where
  * the driver may return to the event loop or abort.
  */
-type Execution = Generator<Launch | undefined, Uint8Array[], undefined>;
+type Execution<Result = Uint8Array[]> = Generator<Launch | undefined, Result, undefined>;
+
+/** A run that has its plan, and bindings that cannot change under it. */
+interface PlannedRun {
+  readonly compiled: CompiledPlan;
+  readonly bindings: readonly Binding[];
+}
 
 /**
  * Host inputs must be copied before a run first pauses, but their offsets in the arena are known only after planning.
@@ -68,29 +75,22 @@ export class Executor {
    * Host inputs are copied before this returns. The outputs' bytes are valid until the next run.
    * @param log For the profiler: the steps then run one at a time, and each one's time is appended.
    */
-  async run(
+  run(graph: KeyedGraph, bindings: readonly Binding[], signal?: AbortSignal, log?: TimedStep[]): Promise<Uint8Array[]> {
+    return drive(this.#planAndExecute(graph, bindings, log), signal);
+  }
+
+  /** Like `run`, at one size of a dynamic axis. Gives undefined, having run nothing, if the plan cannot be resized. */
+  runResized(
     graph: KeyedGraph,
     bindings: readonly Binding[],
+    dynamic: DynamicSize,
     signal?: AbortSignal,
-    log?: TimedStep[],
-  ): Promise<Uint8Array[]> {
-    throwIfAborted(signal);
-    const execution = this.#execute(graph, bindings, log);
-    try {
-      for (let next = execution.next(); ; next = execution.next()) {
-        if (next.done) return next.value;
-        const launch = next.value;
-        const pending = launch ? launch.executable.run(launch.abortable ? signal : undefined) : yieldIfDue();
-        if (pending) await pending;
-        if (!launch) throwIfAborted(signal);
-      }
-    } finally {
-      execution.return([]);
-    }
+  ): Promise<Uint8Array[] | undefined> {
+    return drive(this.#executeResized(graph, bindings, dynamic), signal);
   }
 
   runSync(graph: KeyedGraph, bindings: readonly Binding[]): void {
-    for (const launch of this.#execute(graph, bindings)) launch?.executable.runSync();
+    for (const launch of this.#planAndExecute(graph, bindings)) launch?.executable.runSync();
   }
 
   dispose(): void {
@@ -99,7 +99,20 @@ export class Executor {
     this.#arena.free();
   }
 
-  *#execute(graph: KeyedGraph, given: readonly Binding[], log?: TimedStep[]): Execution {
+  *#planAndExecute(graph: KeyedGraph, bindings: readonly Binding[], log?: TimedStep[]): Execution {
+    return yield* this.#execute(yield* this.#plan(graph, bindings), undefined, log);
+  }
+
+  *#executeResized(
+    graph: KeyedGraph,
+    bindings: readonly Binding[],
+    dynamic: DynamicSize,
+  ): Execution<Uint8Array[] | undefined> {
+    const planned = yield* this.#plan(graph, bindings);
+    return planned.compiled.isResizable(dynamic.bound) ? yield* this.#execute(planned, dynamic) : undefined;
+  }
+
+  *#plan(graph: KeyedGraph, given: readonly Binding[]): Execution<PlannedRun> {
     const key = this.#plans.keyOf(graph, given);
     const snapshot = this.#plans.has(key) ? undefined : snapshotIfSmall(given);
     const bindings = snapshot ?? given;
@@ -108,9 +121,12 @@ export class Executor {
     if (snapshot) yield;
     const compiled = this.#plans.planFor(cached, bindings);
     if (snapshot) yield;
+    return { compiled, bindings };
+  }
 
+  *#execute({ compiled, bindings }: PlannedRun, dynamic: DynamicSize | undefined, log?: TimedStep[]): Execution {
     const host = this.#bindInputs(compiled, bindings);
-    if (!compiled.isCompiled) yield* compiled.compileIncrementally();
+    if (!compiled.isCompiled(dynamic)) yield* compiled.compileIncrementally(dynamic);
     if (needsRepacking(this.backend, bindings, compiled.packed)) {
       yield* repackWeights(this.backend, bindings, compiled.packed);
     }
@@ -121,13 +137,13 @@ export class Executor {
       const regions = this.#offloader?.acquireRegions(compiled, bindings, host) ?? { host };
       if (log && singleSteps) yield* timeSteps(compiled.plan, singleSteps, regions, log);
       else {
-        for (const launch of compiled.launches()) {
+        for (const launch of compiled.launches(dynamic)) {
           launch.executable.bind(regions.host, regions.remote);
           yield launch;
         }
       }
       hasSucceeded = true;
-      return readOutputs(compiled, regions, host);
+      return readOutputs(compiled, regions, host, dynamic);
     } finally {
       disposeLaunches(singleSteps ?? []);
       this.#offloader?.releaseRegions(hasSucceeded);
@@ -149,6 +165,21 @@ export class Executor {
   }
 }
 
+async function drive<Result>(execution: Execution<Result>, signal: AbortSignal | undefined): Promise<Result> {
+  throwIfAborted(signal);
+  try {
+    for (let next = execution.next(); ; next = execution.next()) {
+      if (next.done) return next.value;
+      const launch = next.value;
+      const pending = launch ? launch.executable.run(launch.abortable ? signal : undefined) : yieldIfDue();
+      if (pending) await pending;
+      if (!launch) throwIfAborted(signal);
+    }
+  } finally {
+    execution.return(undefined as Result);
+  }
+}
+
 function snapshotIfSmall(bindings: readonly Binding[]): Binding[] | undefined {
   const bytes = bindings.reduce((total, binding) => total + (binding instanceof Uint8Array ? binding.length : 0), 0);
   if (bytes > MAX_SNAPSHOT_BYTES) return undefined;
@@ -156,11 +187,19 @@ function snapshotIfSmall(bindings: readonly Binding[]): Binding[] | undefined {
 }
 
 /** A region that is not `persistent` is a staging buffer, which is freed with the run, so its bytes are copied out. */
-function readOutputs({ graph, plan }: CompiledPlan, { host }: Regions, persistent: Regions["host"]): Uint8Array[] {
+function readOutputs(
+  { graph, plan }: CompiledPlan,
+  { host }: Regions,
+  persistent: Regions["host"],
+  dynamic: DynamicSize | undefined,
+): Uint8Array[] {
   return graph.outputs.map((output) => {
     if (output.size === 0) return new Uint8Array(0);
     const { region, offset } = plan.locate(output);
-    const bytes = (host[region] as Block).bytes(offset + bytesFor(output.dtype, output.offset), output.byteLength);
+    const length = dynamic
+      ? bytesFor(output.dtype, elementCount(resizeShape(output.shape, dynamic)))
+      : output.byteLength;
+    const bytes = (host[region] as Block).bytes(offset + bytesFor(output.dtype, output.offset), length);
     return persistent[region] ? bytes : bytes.slice();
   });
 }

@@ -3,6 +3,7 @@
 import { LruCache } from "../base/lru.js";
 import type { Node } from "../graph/node.js";
 import { type KeyedGraph, slotOp } from "../plan/computation.js";
+import { type DynamicSize, hasResizableResults } from "../plan/dynamic.js";
 import { makePlan, type Optimizations, type Plan } from "../plan/plan.js";
 import { type SimplifiedGraph, simplify } from "../plan/simplify.js";
 import type { Backend, Launch, PackingPreference, Segment } from "./backend.js";
@@ -13,6 +14,8 @@ import { packingPreferences, shouldBePacked } from "./weight-packing.js";
 
 const MAX_GRAPHS = 64;
 const MAX_PLANS_PER_GRAPH = 4;
+/** An evicted size takes only a few milliseconds to compile again, and each holds up to megabytes of kernel calls. */
+const MAX_SIZES_PER_PLAN = 8;
 
 type PlanSegment = SegmentSteps & Segment;
 
@@ -91,7 +94,10 @@ export class CompiledPlan {
   /** The slots whose state is needed on the side where it does not live. Filled in by compiling. */
   readonly stagedSlots = new Set<number>();
   readonly #offload: Offload | undefined;
-  #launches: readonly Launch[] | undefined;
+  /** Keyed by the dynamic size, if there is one. */
+  readonly #launches = new LruCache<readonly Launch[]>(MAX_SIZES_PER_PLAN, disposeLaunches);
+  /** Kept only for a dynamic axis, since the backend holds each segment's templates for as long as it lives. */
+  #dynamic: { readonly bound: number; readonly segments: PlanSegment[] | undefined } | undefined;
 
   constructor(graph: SimplifiedGraph, plan: Plan, packed: readonly boolean[], offload: Offload | undefined) {
     this.graph = graph;
@@ -100,23 +106,36 @@ export class CompiledPlan {
     this.#offload = offload;
   }
 
-  get isCompiled(): boolean {
-    return this.#launches !== undefined;
+  /** Whether the plan can run at any `DynamicSize` with this bound. Ask before giving one to the other methods. */
+  isResizable(bound: number): boolean {
+    if (this.#dynamic?.bound !== bound) {
+      const segments = this.#split();
+      const canResize = (segment: PlanSegment): boolean | undefined =>
+        (segment.steps[0].backend as Backend).isResizable?.(segment, bound);
+      this.#dynamic = {
+        bound,
+        segments: hasResizableResults(this.graph, bound) && segments.every(canResize) ? segments : undefined,
+      };
+    }
+    return this.#dynamic.segments !== undefined;
+  }
+
+  isCompiled(dynamic?: DynamicSize): boolean {
+    return this.#launches.has(sizeKey(dynamic));
   }
 
   /** Compiles the plan on first use. */
-  launches(): readonly Launch[] {
-    this.#launches ??= this.#compile(this.#split());
-    return this.#launches;
+  launches(dynamic?: DynamicSize): readonly Launch[] {
+    return this.#launches.getOrCreate(sizeKey(dynamic), () => this.#compile(this.#segmentsFor(dynamic), dynamic));
   }
 
   /** Compiles the plan, and yields wherever the caller may pause or abort. */
-  *compileIncrementally(): Generator<undefined, void> {
-    const segments = this.#split();
+  *compileIncrementally(dynamic?: DynamicSize): Generator<undefined, void> {
+    const segments = this.#segmentsFor(dynamic);
     for (const segment of segments) {
-      if (!segment.isRemote) yield* (segment.steps[0].backend as Backend).warmUp?.(segment) ?? [];
+      if (!segment.isRemote) yield* (segment.steps[0].backend as Backend).warmUp?.(segment, dynamic) ?? [];
     }
-    this.#launches = this.#compile(segments);
+    this.#launches.getOrCreate(sizeKey(dynamic), () => this.#compile(segments, dynamic));
   }
 
   /**
@@ -128,7 +147,11 @@ export class CompiledPlan {
   }
 
   dispose(): void {
-    disposeLaunches(this.#launches ?? []);
+    this.#launches.clear();
+  }
+
+  #segmentsFor(dynamic: DynamicSize | undefined): PlanSegment[] {
+    return dynamic ? (this.#dynamic?.segments as PlanSegment[]) : this.#split();
   }
 
   /** Splits the steps wherever the backend changes, and adds the transfers to and from the accelerator. */
@@ -148,13 +171,16 @@ export class CompiledPlan {
     return segments.map((each) => ({ ...each, commitFrom: Math.max(0, commitFrom - each.start), locate, isPacked }));
   }
 
-  #compile(segments: readonly PlanSegment[]): Launch[] {
+  #compile(segments: readonly PlanSegment[], dynamic?: DynamicSize): Launch[] {
     const launches: Launch[] = [];
     try {
       for (const segment of segments) {
         const { start, steps, isRemote } = segment;
-        const backend = this.#offload && isRemote ? this.#offload.accelerator : (steps[0].backend as Backend);
-        launches.push({ executable: backend.compile(segment), abortable: start <= this.plan.commitFrom, steps });
+        const executable =
+          this.#offload && isRemote
+            ? this.#offload.accelerator.compile(segment)
+            : (steps[0].backend as Backend).compile(segment, dynamic);
+        launches.push({ executable, abortable: start <= this.plan.commitFrom, steps });
       }
       return launches;
     } catch (error) {
@@ -163,6 +189,8 @@ export class CompiledPlan {
     }
   }
 }
+
+const sizeKey = (dynamic: DynamicSize | undefined): string => (dynamic ? `${dynamic.size}/${dynamic.bound}` : "");
 
 /** Not a closure in `graphFor`, which would keep the first run's graph and inputs alive. */
 const disposePlan = (plan: CompiledPlan): void => plan.dispose();

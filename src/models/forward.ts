@@ -1,7 +1,8 @@
 // The forward pass of a language model: a chunk of tokens and a KV cache in, logits out. One program serves prefill and
-// decode for all of a model's sessions. Positions and the cache's length are data, and chunks are padded to a few
-// sizes, so a new token needs no new plan.
+// decode for all of a model's sessions. Positions and the cache's length are data, and the number of tokens is a dynamic
+// axis, so one plan serves chunks of every length. Where it cannot, as on a GPU, chunks are padded to a few sizes.
 import { checkInteger, checkNoSurplus, checkOptions } from "../base/checks.js";
+import { throwIfAborted } from "../base/errors.js";
 import {
   type AttentionOptions,
   arange,
@@ -25,6 +26,8 @@ interface ForwardInputs {
   readonly length: Tensor;
   /** The chunk's tokens whose logits are wanted. */
   readonly rows: Tensor;
+  /** For scoring: the token that follows each of those. */
+  readonly targets?: Tensor;
   readonly cache: KvLayers;
 }
 
@@ -35,12 +38,9 @@ export function compileForward(device: Device, network: LanguageNetwork, causal:
 }
 
 /** Gives each row's negative log-probability of its target, so that no logits need leave the device. */
-export function compileScoring(
-  device: Device,
-  network: LanguageNetwork,
-): Program<ForwardInputs & { targets: Tensor }, Tensor> {
-  return device.compile((inputs: ForwardInputs & { targets: Tensor }) =>
-    crossEntropy(logitsOf(network, inputs, true), inputs.targets, { reduction: "none" }),
+export function compileScoring(device: Device, network: LanguageNetwork): Forward {
+  return device.compile((inputs: ForwardInputs) =>
+    crossEntropy(logitsOf(network, inputs, true), inputs.targets as Tensor, { reduction: "none" }),
   );
 }
 
@@ -107,56 +107,97 @@ export function createChunk(
   };
 }
 
-/** Each size is traced and planned once. Sessions take turns between chunks, so the largest bounds their wait. */
-const CHUNK_SIZES = [1, 8, 32, 128];
-/** This much padding costs about as much as reading the weights again for a second, smaller chunk. */
-const MAX_PADDING = 15;
+/** Tokens to append to a KV cache. */
+export interface FeedRequest {
+  readonly tokens: readonly number[];
+  /** For scoring: the token that follows each. */
+  readonly targets?: readonly number[];
+  readonly cache: KvLayers;
+  readonly contextLength: number;
+  /** How many of the cache's positions are in use beforehand. */
+  readonly past: number;
+  /** Whether every token's result is wanted, or only the last one's. */
+  readonly allRows: boolean;
+  readonly causal: boolean;
+}
 
-/** Splits tokens that follow `past` cached ones into chunks. Each has `count` of them, from `offset` on. */
-export function* splitIntoChunks(
-  tokens: readonly number[],
-  past: number,
-  contextLength: number,
-  allRows: boolean,
-  causal: boolean,
-): Generator<{ offset: number; count: number; inputs: ChunkInputs }, void> {
-  for (let offset = 0; offset < tokens.length; ) {
-    const size = (causal ? chunkSize : singleChunkSize)(tokens.length - offset, contextLength - past - offset);
-    const chunk = tokens.slice(offset, offset + size);
-    yield { offset, count: chunk.length, inputs: chunkInputs(chunk, past + offset, size, allRows, causal) };
-    offset += chunk.length;
+/**
+ * The most tokens in a chunk, and the prime that stands for their number in the trace. Sessions take turns between
+ * chunks, so these bound their wait. With every token's logits, a chunk takes far more memory.
+ */
+const DYNAMIC_CHUNK = { lastRow: { max: 512, bound: 521 }, allRows: { max: 128, bound: 131 } };
+
+/** Runs the tokens in as few chunks as possible, and passes on each one's result with its range of them. */
+export async function feedInChunks(
+  forward: Forward,
+  request: FeedRequest,
+  signal: AbortSignal | undefined,
+  consume: (result: Float32Array, offset: number, count: number) => void,
+): Promise<void> {
+  const { tokens, contextLength, past, allRows, causal } = request;
+  const { max, bound } = allRows ? DYNAMIC_CHUNK.allRows : DYNAMIC_CHUNK.lastRow;
+  for (let offset = 0, count = 0; offset < tokens.length; offset += count) {
+    throwIfAborted(signal);
+    const remaining = tokens.length - offset;
+    // Chunks are near-equal, since a short last one would read all the weights for a few tokens. Bidirectional
+    // attention needs all tokens in one.
+    count = causal ? Math.ceil(remaining / Math.ceil(remaining / max)) : remaining;
+    const dynamic = { bound, size: count };
+    let result =
+      count <= max ? await forward.runResized(chunkInputs(request, offset, count, bound), dynamic, signal) : undefined;
+    if (result === undefined) {
+      const size = (causal ? paddedSize : singlePaddedSize)(remaining, contextLength - past - offset);
+      count = Math.min(size, remaining);
+      const inputs = chunkInputs(request, offset, count, size);
+      // Padding follows the tokens, where the causal mask or `length` hides it, and later tokens overwrite what it
+      // leaves in the cache. Causal queries are the last of `length` positions.
+      if (causal) inputs.length[0] += size - count;
+      result = await forward.run(inputs, { signal });
+    }
+    consume(result.data as Float32Array, offset, count);
   }
 }
 
-/** The padded size of the next chunk, given the tokens that remain and the free positions in the cache. */
-function chunkSize(remaining: number, free: number): number {
-  const padded = CHUNK_SIZES.find((size) => size >= remaining && size <= Math.min(remaining + MAX_PADDING, free));
-  return padded ?? (CHUNK_SIZES.findLast((size) => size <= remaining) as number);
+/** Each of these is traced and planned once. */
+const PADDED_SIZES = [1, 8, 32, 128];
+/** This much padding costs about as much as reading the weights again for a second, smaller chunk. */
+const MAX_PADDING = 15;
+
+/** The size of the next chunk, given the tokens that remain and the free positions in the cache. */
+function paddedSize(remaining: number, free: number): number {
+  const padded = PADDED_SIZES.find((size) => size >= remaining && size <= Math.min(remaining + MAX_PADDING, free));
+  return padded ?? (PADDED_SIZES.findLast((size) => size <= remaining) as number);
 }
 
-/** Bidirectional attention needs all tokens in one chunk. Its size is rounded up, so that few sizes are planned. */
-function singleChunkSize(remaining: number, free: number): number {
-  return Math.min(CHUNK_SIZES.find((size) => size >= remaining) ?? Math.ceil(remaining / 64) * 64, free);
+/** The size of a chunk that takes all the tokens. It is rounded up, so that few sizes are planned. */
+function singlePaddedSize(remaining: number, free: number): number {
+  return Math.min(PADDED_SIZES.find((size) => size >= remaining) ?? Math.ceil(remaining / 64) * 64, free);
 }
 
-type ChunkInputs = Record<Exclude<keyof ForwardInputs, "cache">, Int32Array>;
+type ChunkInputs = Record<"tokens" | "positions" | "length" | "rows", Int32Array> & {
+  readonly targets?: Int32Array;
+  readonly cache: KvLayers;
+};
 
-/**
- * Padding goes after the tokens, where the causal mask hides it, and later tokens overwrite what it leaves in the
- * cache. Without a causal mask, `length` hides it.
- */
-export function chunkInputs(
-  tokens: readonly number[],
-  past: number,
-  size: number,
-  allRows: boolean,
-  causal = true,
-): ChunkInputs {
-  const range = (from: number): Int32Array => new Int32Array(size).map((_, i) => from + i);
+/** The inputs for `count` of the tokens, from `offset` on, in arrays of `size`. */
+export function chunkInputs(request: FeedRequest, offset: number, count: number, size: number): ChunkInputs {
+  const { tokens, targets, cache, past, allRows } = request;
+  const range = (from: number): Int32Array => {
+    const values = new Int32Array(size);
+    for (let i = 0; i < size; i++) values[i] = from + i;
+    return values;
+  };
+  const part = (all: readonly number[]): Int32Array => {
+    const values = new Int32Array(size);
+    values.set(all.slice(offset, offset + count));
+    return values;
+  };
   return {
-    tokens: new Int32Array(size).map((_, i) => tokens[i] ?? 0),
-    positions: range(past),
-    length: Int32Array.of(past + (causal ? size : tokens.length)),
-    rows: allRows ? range(0) : Int32Array.of(tokens.length - 1),
+    tokens: part(tokens),
+    positions: range(past + offset),
+    length: Int32Array.of(past + offset + count),
+    rows: allRows ? range(0) : Int32Array.of(count - 1),
+    ...(targets && { targets: allRows ? part(targets) : Int32Array.of(targets[offset + count - 1]) }),
+    cache,
   };
 }

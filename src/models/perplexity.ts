@@ -2,7 +2,7 @@
 // each, and the second half of each is scored.
 import { checkInteger, checkOptions } from "../base/checks.js";
 import { GgmlError } from "../index.js";
-import { compileScoring, splitIntoChunks } from "./forward.js";
+import { compileScoring, feedInChunks } from "./forward.js";
 import { LanguageModel } from "./model.js";
 import { checkTokens, normalizeNewlines } from "./tokenizers/tokenizer.js";
 
@@ -61,17 +61,24 @@ export async function perplexity(
   const session = model.createSession({ contextLength });
   const scoring = compileScoring(model.loaded.device, model.loaded.network);
   const losses = { count: 0, sum: 0, sumOfSquares: 0 };
-  const feed = async (tokens: readonly number[], from: number, to: number, isScored: boolean): Promise<void> => {
-    const chunks = splitIntoChunks(tokens.slice(from, to), from, contextLength, isScored, true);
-    for (const { offset, count, inputs } of chunks) {
-      const targets = inputs.rows.map((row) => tokens[from + offset + row + 1] ?? 0);
-      const result = await scoring.run({ ...inputs, targets, cache: session.cache }, { signal });
-      for (const loss of (result.data as Float32Array).subarray(0, isScored ? count : 0)) {
+  const feed = (all: readonly number[], from: number, to: number, isScored: boolean): Promise<void> => {
+    const [tokens, targets] = [all.slice(from, to), all.slice(from + 1, to + 1)];
+    const request = {
+      tokens,
+      targets,
+      cache: session.cache,
+      contextLength,
+      past: from,
+      allRows: isScored,
+      causal: true,
+    };
+    return feedInChunks(scoring, request, signal, (result, _offset, count) => {
+      for (const loss of result.subarray(0, isScored ? count : 0)) {
         losses.count++;
         losses.sum += loss;
         losses.sumOfSquares += loss * loss;
       }
-    }
+    });
   };
   const estimate = (done: number): PerplexityEstimate => {
     const mean = losses.sum / losses.count;

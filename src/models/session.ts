@@ -2,7 +2,7 @@
 import { checkChoice, checkInteger, checkOptions } from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
 import { GgmlError, type Variable } from "../index.js";
-import { type Forward, type KvLayers, splitIntoChunks } from "./forward.js";
+import { type Forward, feedInChunks, type KvLayers } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import type { LoadedModel } from "./load.js";
 import { checkTokens } from "./tokenizers/tokenizer.js";
@@ -178,12 +178,12 @@ export class Session {
     const { vocabularySize } = this.#loaded.network;
     const all = allRows ? new Float32Array(tokens.length * vocabularySize) : undefined;
     let logits: Float32Array | undefined;
-    const chunks = splitIntoChunks(tokens, this.#tokens.length, this.contextLength, allRows, this.#loaded.isCausal);
-    for (const { offset, count, inputs } of chunks) {
-      throwIfAborted(signal);
-      logits = (await this.#forward.run({ ...inputs, cache: this.cache }, { signal })).data as Float32Array;
-      all?.set(logits.subarray(0, count * vocabularySize), offset * vocabularySize);
-    }
+    const { cache, contextLength } = this;
+    const request = { tokens, cache, contextLength, past: this.#tokens.length, allRows, causal: this.#loaded.isCausal };
+    await feedInChunks(this.#forward, request, signal, (result, offset, count) => {
+      logits = result;
+      all?.set(result.subarray(0, count * vocabularySize), offset * vocabularySize);
+    });
     return all ?? (logits as Float32Array);
   }
 

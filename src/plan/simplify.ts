@@ -2,7 +2,7 @@
 // and eliminates common subexpressions (CSE).
 import { isQuantized } from "../dtypes/layout.js";
 import { Interner } from "../graph/key.js";
-import { isDense, sameLayout } from "../graph/layout.js";
+import { isDense, type Layout, sameLayout } from "../graph/layout.js";
 import { asOp, Node, nextNodeId, type Op, storageNodes } from "../graph/node.js";
 import { copy } from "../ops/cast.js";
 import { constantOp, empty } from "../ops/leaves.js";
@@ -54,7 +54,7 @@ export function simplify(keyed: KeyedGraph, backend: Capabilities, placement?: P
 }
 
 /** A view of `storage` with the layout of `operand`. */
-export function rebase(operand: Node, storage: Node): Node {
+export function rebase(operand: Layout, storage: Node): Node {
   if (sameLayout(operand, storage)) return storage;
   const { shape, strides, offset } = operand;
   return new Node(layoutOp, [storage], undefined, { dtype: storage.dtype, shape, strides, offset });

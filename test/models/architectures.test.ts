@@ -36,14 +36,18 @@ await describeEachDevice((device) => {
     });
   });
 
-  test.each(TINY_MODELS)("%s makes no plan or kernel for a new token, prompt or session", async (name) => {
-    const model = await loadModel(device, fixture(name));
-    await collect(model.generate([5, 6, 7], { temperature: 0, maxTokens: 2 }));
-    const { plans, kernels } = device.stats;
-    const session = model.createSession();
-    await session.feed([9, 8, 7, 6, 5]);
-    for (let token = 0; token < 100; token++) await session.feed([token]);
-    expect(device.stats).toMatchObject({ plans, kernels });
-    expect(await backendsUsed(model, [1, 8])).toEqual([device.info.backend]);
-  });
+  test.each(TINY_MODELS)(
+    "%s makes no plan for a new length or session, and no kernel for a new token",
+    async (name) => {
+      const model = await loadModel(device, fixture(name));
+      await collect(model.generate([5, 6, 7], { temperature: 0, maxTokens: 2 }));
+      const { plans } = device.stats;
+      const session = model.createSession();
+      for (const length of [5, 2, 41]) await session.feed(new Array(length).fill(9));
+      const { kernels } = device.stats;
+      for (let token = 0; token < 100; token++) await session.feed([token]);
+      expect(device.stats).toMatchObject({ plans, kernels });
+      expect(await backendsUsed(model, [1, 8])).toEqual([device.info.backend]);
+    },
+  );
 });

@@ -2,7 +2,7 @@ import { openDevice } from "ggml-ts";
 import { type Chat, loadModel } from "ggml-ts/models";
 import { afterAll, expect, test } from "vitest";
 import { saying, templateOf, user } from "./chat-support.js";
-import { collect, failure, fixture } from "./support.js";
+import { collect, edited, failure, fixture } from "./support.js";
 
 const device = await openDevice();
 afterAll(() => device.dispose());
@@ -49,8 +49,10 @@ test("four chats at once give what each gives alone", async () => {
 });
 
 test("a short chat gets its turn between the chunks of a long prompt", async () => {
-  const [long, short] = ["~".repeat(150), "~"].map((text) =>
-    model.createChat({ template: "{{ messages[0].content }}" }).send(text, { maxTokens: 1 }),
+  const folder = edited("llama-tied", { "config.json": { max_position_embeddings: 1024 } });
+  await using roomy = await loadModel(device, folder);
+  const [long, short] = ["~".repeat(600), "~"].map((text) =>
+    roomy.createChat({ template: "{{ messages[0].content }}" }).send(text, { maxTokens: 1 }),
   );
   const finished: string[] = [];
   await Promise.all(

@@ -1,9 +1,8 @@
 import { type Device, openDevice, type Tensor } from "ggml-ts";
 import { loadModel } from "ggml-ts/models";
 import { describe, expect, onTestFinished, test } from "vitest";
-import { chunkInputs } from "../../src/models/forward.js";
 import { engines } from "../support/kernels.js";
-import { edited, expectedIn, failure, fixture, largestDifference } from "./support.js";
+import { edited, expectedIn, explainChunk, failure, fixture, largestDifference } from "./support.js";
 
 async function deviceFor(backend: "native" | "wasm" | "reference"): Promise<Device> {
   const device = await openDevice({ backend, threads: 2 });
@@ -60,7 +59,7 @@ describe.each(engines.map(({ name }) => name))("on %s", (backend) => {
     // q8_0 rounds to 1/254 of a block's peak, in each of the keys and values of every layer.
     expect(difference).toBeLessThan(0.03 * exact.reduce((most, logit) => Math.max(most, Math.abs(logit)), 0));
     for (const size of [1, 32]) {
-      const { steps } = await model.forward.explain({ ...chunkInputs([0], 0, size, false), cache: session.cache });
+      const { steps } = await explainChunk(model, session, size);
       expect(new Set(steps.map((step) => step.backend))).toEqual(new Set([backend]));
     }
   });

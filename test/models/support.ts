@@ -3,7 +3,7 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { openSafetensors } from "ggml-ts/gguf";
-import type { Generation, LanguageModel } from "ggml-ts/models";
+import type { Generation, LanguageModel, Session } from "ggml-ts/models";
 import { expect, onTestFinished } from "vitest";
 import { chunkInputs } from "../../src/models/forward.js";
 import { removeFolder } from "../support/remove-folder.js";
@@ -52,12 +52,16 @@ export async function collect(generation: Generation): Promise<{ tokens: number[
   return result;
 }
 
+export function explainChunk(model: LanguageModel, { cache, contextLength }: Session, size: number) {
+  return model.forward.explain(
+    chunkInputs({ tokens: [0], cache, contextLength, past: 0, allRows: false, causal: true }, 0, 1, size),
+  );
+}
+
 /** The backends that take part in a chunk of each of these sizes. */
 export async function backendsUsed(model: LanguageModel, sizes: number[]): Promise<string[]> {
   const session = model.createSession();
-  const plans = sizes.map((size) =>
-    model.forward.explain({ ...chunkInputs([0], 0, size, false), cache: session.cache }),
-  );
+  const plans = sizes.map((size) => explainChunk(model, session, size));
   const steps = (await Promise.all(plans)).flatMap((plan) => plan.steps);
   await session.dispose();
   return [...new Set(steps.map(({ backend, ops }) => (backend === "reference" ? `reference: ${ops}` : backend)))];

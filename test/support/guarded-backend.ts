@@ -8,6 +8,7 @@ import type { Stage } from "../../src/backends/cpu/threads/job-table.js";
 import type { Block } from "../../src/backends/heap.js";
 import type { Pointer } from "../../src/kernels/task.js";
 import { indexError } from "../../src/ops/indexing.js";
+import { type DynamicSize, resizeStep } from "../../src/plan/dynamic.js";
 import { allOperands, type Step } from "../../src/plan/step.js";
 import { Dice } from "./dice.js";
 import { CANARY, runWork } from "./kernels.js";
@@ -55,8 +56,8 @@ export class GuardedBackend extends CpuBackend {
     return block;
   }
 
-  override compile(segment: Segment): Executable {
-    const stages = this.stages(segment);
+  override compile(segment: Segment, dynamic?: DynamicSize): Executable {
+    const stages = this.stages(segment, dynamic);
     const dice = new Dice(stages.length);
     let blocks: readonly (Block | undefined)[] = [];
     const runStep = (index: number): void => {
@@ -67,7 +68,9 @@ export class GuardedBackend extends CpuBackend {
       try {
         runWork(this.#engine, { tasks: dice.shuffled(tasks), scratchBytes }, operands);
       } catch (error) {
-        throw error instanceof KernelError ? indexError(step.nodes[0], error.detail) : error;
+        throw error instanceof KernelError
+          ? indexError((dynamic ? resizeStep(step, dynamic).step : step).nodes[0], error.detail)
+          : error;
       }
     };
     const runSync = (): undefined => void legalOrder(stages, segment.commitFrom, dice).forEach(runStep);

@@ -1,0 +1,152 @@
+// Turns a segment's steps into stages of tasks. A network repeats its layers, so most steps differ from an earlier one
+// only in their operands' addresses. Each distinct step is therefore split into tasks once, as a template whose operands
+// lie at offset 0 of regions of their own, and every step relocates its template. Memory hazards become barriers.
+import { bytesFor } from "../../dtypes/layout.js";
+import { Interner, pushShape } from "../../graph/key.js";
+import { span } from "../../graph/layout.js";
+import type { Node } from "../../graph/node.js";
+import type { Target } from "../../kernels/language/emitter.js";
+import { withSharedKernels } from "../../kernels/loops.js";
+import type { Pointer, Work } from "../../kernels/task.js";
+import { constantOp } from "../../ops/leaves.js";
+import { slotOp } from "../../plan/computation.js";
+import { type DynamicSize, isDynamic, isResizable, resizeStep } from "../../plan/dynamic.js";
+import { allOperands, type Step } from "../../plan/step.js";
+import type { Segment } from "../backend.js";
+import type { CpuRule } from "./steps/context.js";
+import { fusedWork } from "./steps/fused.js";
+import { ruleFor } from "./steps/rules.js";
+import type { Stage } from "./threads/job-table.js";
+
+interface Template {
+  readonly step: Step;
+  /** The region of each storage that the step reads or writes. */
+  readonly regions: ReadonlyMap<Node, number>;
+  /** The latest work, and the size that it is for. It serves every size if the step has no dynamic axis. */
+  latest?: { readonly size: number | undefined; readonly work: Work };
+}
+
+/** What a segment's stages have in common at every size of its dynamic axis. */
+export class StageBuilder {
+  readonly #segment: Segment;
+  readonly #target: Target;
+  readonly #threads: number;
+  readonly #templates = new Map<string, Template>();
+  readonly #uses: { readonly template: Template; readonly bases: readonly Pointer[] }[];
+  readonly #barriers: boolean[];
+
+  constructor(segment: Segment, target: Target, threads: number) {
+    this.#segment = segment;
+    this.#target = target;
+    this.#threads = threads;
+    const interner = new Interner();
+    this.#uses = segment.steps.map((step) => {
+      const bases: Pointer[] = [];
+      const regions = new Map<Node, number>();
+      for (const { storage } of step.writes.concat(allOperands(step))) {
+        const base = segment.locate(storage);
+        const known = bases.findIndex(({ region, offset }) => region === base.region && offset === base.offset);
+        regions.set(storage, known >= 0 ? known : bases.push(base) - 1);
+      }
+      const key = stepKey(step, segment, regions, interner);
+      if (!this.#templates.has(key)) this.#templates.set(key, { step, regions });
+      return { template: this.#templates.get(key) as Template, bases };
+    });
+    this.#barriers = barriers(segment);
+  }
+
+  isResizable(bound: number): boolean {
+    return [...this.#templates.values()].every(({ step }) => isResizable(step, bound));
+  }
+
+  /** The work of each distinct step, made as it is asked for. */
+  *distinctWork(dynamic: DynamicSize | undefined): Generator<Work, void> {
+    for (const template of this.#templates.values()) yield this.#workOf(template, dynamic);
+  }
+
+  stages(dynamic: DynamicSize | undefined): Stage[] {
+    const works = new Map([...this.#templates.values()].map((each) => [each, this.#workOf(each, dynamic)]));
+    return this.#uses.map(({ template, bases }, i) => {
+      const { tasks, scratchBytes } = works.get(template) as Work;
+      return { work: { tasks, scratchBytes, bases }, barrier: this.#barriers[i] };
+    });
+  }
+
+  #workOf(template: Template, given: DynamicSize | undefined): Work {
+    const operands = template.step.writes.concat(template.step.reads);
+    const dynamic = given && operands.some(({ shape }) => isDynamic(shape, given.bound)) ? given : undefined;
+    if (template.latest && template.latest.size === dynamic?.size) return template.latest.work;
+    const resized = dynamic && resizeStep(template.step, dynamic);
+    const step = resized?.step ?? template.step;
+    const locate = ({ storage }: Node): Pointer => ({
+      region: template.regions.get(resized?.originals.get(storage) ?? storage) as number,
+      offset: 0,
+    });
+    const context = { target: this.#target, threads: this.#threads, segment: { ...this.#segment, locate } };
+    const [node] = step.nodes;
+    const work = withSharedKernels(() =>
+      step.domain ? fusedWork(step, step.domain, context) : (ruleFor(node) as CpuRule).work(node, context),
+    );
+    template.latest = { size: dynamic?.size, work };
+    return work;
+  }
+}
+
+/** A structural key for a step: all that its kernel calls may depend on, except addresses. `regions` shows aliasing. */
+function stepKey(step: Step, segment: Segment, regions: ReadonlyMap<Node, number>, interner: Interner): string {
+  const key = [step.nodes.length];
+  const seen: Node[] = [];
+  const add = ({ storage }: Node): void => {
+    const known = seen.indexOf(storage);
+    key.push(known);
+    if (known >= 0) return;
+    seen.push(storage);
+    const slot = storage.is(slotOp) ? (segment.isPacked(storage) ? "packed" : storage.attrs.source) : "";
+    key.push(interner.intern(storage.is(constantOp) ? storage.structuralKey : slot), interner.intern(storage.dtype));
+    key.push(regions.get(storage) ?? -1);
+    pushShape(key, storage.shape);
+  };
+  for (const node of step.nodes) {
+    key.push(interner.intern(node.structuralKey), regions.get(node) ?? -1);
+    node.inputs.forEach(add);
+    seen.push(node);
+  }
+  key.push(step.writes.length);
+  step.writes.forEach(add);
+  if (step.domain) pushShape(key, step.domain.shape);
+  if (step.domain?.reduced) pushShape(key, step.domain.reduced);
+  return key.join();
+}
+
+interface ByteRange {
+  readonly region: number;
+  readonly start: number;
+  readonly end: number;
+}
+
+/** Forces a barrier, to bound the search for hazards, which is quadratic. */
+const MAX_TRACKED_RANGES = 128;
+
+function overlap(some: readonly ByteRange[], others: readonly ByteRange[]): boolean {
+  return some.some((a) => others.some((b) => a.region === b.region && a.start < b.end && b.start < a.end));
+}
+
+/** For each step, whether it needs a barrier: it has a RAW, WAW or WAR hazard with a step since the last one. */
+function barriers({ steps, locate }: Segment): boolean[] {
+  const rangeOf = (node: Node): ByteRange => {
+    const { region, offset } = locate(node);
+    const { start, end } = span(node);
+    return { region, start: offset + bytesFor(node.dtype, start), end: offset + bytesFor(node.dtype, end) };
+  };
+  let read: ByteRange[] = [];
+  let written: ByteRange[] = [];
+  return steps.map((step) => {
+    const reads = step.reads.map(rangeOf);
+    const writes = step.writes.map(rangeOf);
+    const isFull = read.length + written.length > MAX_TRACKED_RANGES;
+    const waits = isFull || overlap(reads, written) || overlap(writes, written) || overlap(writes, read);
+    read = waits ? reads : read.concat(reads);
+    written = waits ? writes : written.concat(writes);
+    return waits;
+  });
+}
