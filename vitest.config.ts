@@ -66,7 +66,7 @@ export default defineConfig({
         test: {
           name: "unit",
           include: ["test/**/*.test.ts"],
-          exclude: ["test/{heavy,webgpu,browser,install}/**", ...SWEEPS, ...ISOLATED],
+          exclude: ["test/{heavy,webgpu,browser,install,windows}/**", ...SWEEPS, ...ISOLATED],
           ...selfContained,
           isolate: false,
         },

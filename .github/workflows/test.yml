@@ -41,12 +41,12 @@ jobs:
       - run: npm run test:install -- test/install/git.test.ts
         if: ${{ !cancelled() }}
 
-  opt-in-native:
+  native:
     name: The native backend on ${{ matrix.os }}
     runs-on: ${{ matrix.os }}
     timeout-minutes: 30
-    # `auto` does not take native code on these systems, so a failure here reaches only those who ask for it.
-    continue-on-error: true
+    # `auto` does not take native code on Windows on Arm, so a failure there reaches only those who ask for it.
+    continue-on-error: ${{ matrix.os == 'windows-11-arm' }}
     strategy:
       fail-fast: false
       matrix:
@@ -60,6 +60,8 @@ jobs:
       - run: npm start -- demo --backend native
       - run: npm start -- test-ops --backend native --threads 3
       - run: npm start -- test-ops grad --backend native
+      - run: npx vitest run --config test/support/wine/vitest.config.ts test/windows
+        if: ${{ matrix.os == 'windows-latest' }}
 
   without-shared:
     name: The suites that need no recorded cases
@@ -74,5 +76,5 @@ jobs:
         with:
           init-shell: none
       - run: npm ci
-      - run: .ci/run unit lint types demo sweeps interpreted gradients tools stress browser install
+      - run: .ci/run unit lint types demo sweeps interpreted gradients tools stress browser install windows
       - run: npm run test:heavy -- test/heavy/x64-encoder test/heavy/arm64-encoder

@@ -1,6 +1,6 @@
 // The heap that all of a thread's devices share. Its main segment is a shared WebAssembly memory, which native code
 // addresses too. Blocks that need no 32-bit address can spill to further SharedArrayBuffers. Each segment is managed by
-// best fit, and uses madvise for huge pages and to return freed memory where the native host is loaded.
+// best fit, and where the native host is loaded it asks for huge pages and returns freed memory to the OS.
 import { GgmlError } from "../base/errors.js";
 import { FreeRanges } from "../base/free-ranges.js";
 import { nativeHostIfLoaded } from "../base/host/native.js";
@@ -273,7 +273,9 @@ class HeapSegment {
   }
 
   trim(): void {
-    for (const { start, length } of this.free.atLeast(HUGE_PAGE)) this.#discard(start, start + length);
+    // Memory that was never allocated must stay zero, which discarding does not promise on every system.
+    for (const { start, length } of this.free.atLeast(HUGE_PAGE))
+      this.#discard(start, Math.min(start + length, this.zeroFrom));
     this.#peak = this.used;
   }
 
@@ -283,13 +285,14 @@ class HeapSegment {
 
   /** Both ends are multiples of 8. */
   zero(start: number, end: number): void {
-    const [from, to] = this.#discard(start, end) ?? [end, end];
+    const zeroed = nativeHostIfLoaded()?.discardLeavesZeros ? this.#discard(start, end) : undefined;
+    const [from, to] = zeroed ?? [end, end];
     // On shared memory, `fill` stores one element at a time: wide ones are faster.
     new Float64Array(this.buffer, this.#origin + start, (from - start) / 8).fill(0);
     new Float64Array(this.buffer, this.#origin + to, (end - to) / 8).fill(0);
   }
 
-  /** Releases a range's whole huge pages to the OS, if possible. Returns the part that now reads as zeros. */
+  /** Releases a range's whole huge pages to the OS, if possible. Returns the part that was released. */
   #discard(start: number, end: number): [number, number] | undefined {
     const base = this.address;
     if (base === undefined) return undefined;
@@ -315,7 +318,7 @@ class HeapSegment {
     if (this.#hugeUpTo >= this.capacity || base === undefined) return;
     // madvise takes only whole pages of the system's size, which may be larger than `PAGE`.
     const [from, to] = [this.#hugeUpTo, this.capacity].map((at) => roundDown(base + at, MAX_SYSTEM_PAGE));
-    nativeHostIfLoaded()?.preferHugePages(from, to - from);
+    nativeHostIfLoaded()?.preferHugePages?.(from, to - from);
     this.#hugeUpTo = this.capacity;
   }
 }

@@ -25,7 +25,7 @@ test("auto gives wasm and says why, and asking for native is an error", () => {
   expect(JSON.parse(stdout)).toEqual({
     backend: "wasm",
     threads: 2,
-    fallbackReason: expect.stringMatching(process.platform === "linux" ? /koffi is not installed/ : /untested/),
+    fallbackReason: expect.stringMatching(/koffi is not installed/),
     result: 300,
     code: "UNSUPPORTED",
     message: expect.stringMatching(/native backend is not available, but wasm is.*koffi is not installed/),

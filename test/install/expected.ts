@@ -19,10 +19,7 @@ export interface Device {
 export const WASM: Device = { backend: "wasm" };
 export const WITHOUT_KOFFI: Device = { ...WASM, fallbackReason: expect.stringContaining("koffi is not installed") };
 /** What `auto` gives when all is installed. */
-export const BEST: Device =
-  process.platform === "linux"
-    ? { backend: "native" }
-    : { ...WASM, fallbackReason: expect.stringContaining("untested") };
+export const BEST: Device = { backend: "native" };
 
 export function expectReport(report: { quantized: { worstError: number } }, devices: Device[]): void {
   const { threads = 2 } = devices[0];

@@ -1,7 +1,7 @@
 import fc from "fast-check";
-import { afterEach, describe, expect, test, vi } from "vitest";
+import { afterEach, describe, expect, onTestFinished, test, vi } from "vitest";
 import { Job } from "../../src/backends/cpu/threads/job.js";
-import { allocate, type Block, heapUsage, wasmAddressOf } from "../../src/backends/heap.js";
+import { allocate, type Block, heapUsage, wasmAddressOf, wasmMemory } from "../../src/backends/heap.js";
 import { FreeRanges } from "../../src/base/free-ranges.js";
 import { loadNativeHost, type NativeHost } from "../../src/base/host/native.js";
 import { at } from "../../src/kernels/language/emitter.js";
@@ -98,6 +98,28 @@ test("a block that is cleared at once holds zeros, whether its memory is new, us
   }
 });
 
+test.runIf(native)("clearing gives zeros even where discarded pages hold anything, as on Windows", () => {
+  const host = loadNativeHost() as NativeHost;
+  const used = allocate(40 * MIB);
+  const base = (used.nativeAddress as number) - wasmAddressOf(used);
+  vi.spyOn(host, "discardLeavesZeros", "get").mockReturnValue(false);
+  const discard = vi.spyOn(host, "discard").mockImplementation((address, byteLength) => {
+    Buffer.from(wasmMemory().buffer, address - base, byteLength).fill(7);
+    return true;
+  });
+  onTestFinished(() => void vi.restoreAllMocks());
+  // Growing by half leaves memory that has never been allocated.
+  const { wasmBytes } = heapUsage();
+  const blocks = [used];
+  while (heapUsage().wasmBytes === wasmBytes) blocks.push(allocate(4 * MIB));
+  for (const block of blocks) block.free();
+  expect(discard).toHaveBeenCalled();
+  for (const block of times(blocks.length + 12, () => hold(allocate(4 * MIB)))) {
+    block.clear();
+    expect(Buffer.alloc(block.byteLength).equals(block.bytes(0, block.byteLength))).toBe(true);
+  }
+});
+
 test("a block refuses bad sizes, views outside it and use after freeing, which is idempotent", () => {
   for (const size of [-1, 1.5, Number.NaN])
     expect(() => allocate(size)).toThrow(expect.objectContaining({ code: "ARGUMENT" }));
@@ -142,12 +164,15 @@ describe("past 2 GiB", () => {
     expect(hold(allocate(3 * GIB, { spill: true })).wasmAddress).toBeUndefined();
   });
 
-  test.runIf(native)("huge pages are asked for in whole pages of 64 KiB, which some Arm systems have", () => {
-    const advise = vi.spyOn(loadNativeHost() as NativeHost, "preferHugePages");
-    hold(native.allocate(2.5 * GIB));
-    expect(advise.mock.calls.flat().map((bytes) => bytes % 2 ** 16)).toEqual([0, 0]);
-    advise.mockRestore();
-  });
+  test.runIf(native && process.platform === "linux")(
+    "huge pages are asked for in whole pages of 64 KiB, which some Arm systems have",
+    () => {
+      const advise = vi.spyOn(loadNativeHost() as Required<NativeHost>, "preferHugePages");
+      hold(native.allocate(2.5 * GIB));
+      expect(advise.mock.calls.flat().map((bytes) => bytes % 2 ** 16)).toEqual([0, 0]);
+      advise.mockRestore();
+    },
+  );
 
   test.runIf(native)("native code reaches past 4 GiB in one page-aligned block", () => {
     const block = hold(native.allocate(4.5 * GIB));

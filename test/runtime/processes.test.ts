@@ -71,6 +71,29 @@ test("the caller does all the work, and stops trying, if workers cannot start", 
   expect(started).toBeLessThanOrEqual(3);
 });
 
+describe.runIf(engines.length > 1 && process.platform === "linux")("on an imitation of macOS", () => {
+  test("auto takes native code, which runs on workers and in them", () => {
+    expect(resultOf("select", "native", "macOS")).toEqual({ auto: "native" });
+    expect(resultOf("nested", "native", "macOS")).toEqual({ threads: 2, isRight: true });
+  });
+
+  test("freed memory goes back to the system, and its neighbours stay", ({ skip }) => {
+    skip(process.memoryUsage.rss() === 0, "qemu does not report resident memory");
+    const { returned, ...contents } = resultOf("freeAndClear", "native", "macOS") as { returned: number };
+    expect(returned).toBeGreaterThan(100);
+    expect(contents).toEqual({ isKept: true, isZero: true });
+  });
+
+  test("a hardened program without the entitlement gets wasm or an error, and is not killed", () => {
+    const fallbackReason = expect.stringContaining("allow-unsigned-executable-memory");
+    expect(resultOf("select", "native", "hardened macOS")).toEqual({
+      auto: "wasm",
+      fallbackReason,
+      code: "UNSUPPORTED",
+    });
+  });
+});
+
 describe.runIf(engines.length > 1)(
   "the native engine, where it would otherwise work, says why it is unavailable",
   () => {
@@ -79,7 +102,7 @@ describe.runIf(engines.length > 1)(
       ...(process.arch === "x64" ? [["no features", /needs AVX2/] as [string, RegExp]] : []),
       ["wrong results", /self-test of native code gave 0,/],
       ["other platform", /on x64 or arm64, and this is sunos/],
-      ["no executable pages", /refuses to make generated code executable \(mprotect: EACCES\)/],
+      ["no executable pages", /refuses to make generated code executable \((mprotect: EACCES|VirtualProtect)/],
     ])("%s", (sabotage, reason) => {
       expect(resultOf("refusal", "native", sabotage)).toMatch(reason);
     });

@@ -55,16 +55,32 @@ export const everyInt8Target: Engine[] = isInterpreted
 /** A NaN in f32, f16 and bf16 alike, and unlike the all-ones of a mask, so that reading a canary shows too. */
 export const CANARY = Buffer.alloc(PAGE, Uint8Array.of(0xa5, 0xff, 0xc3, 0x7f));
 const CANARY_WORD = CANARY.readInt32LE();
-const PROT_NONE = 0;
-const PROT_READ_WRITE = 3;
 
-const libc = "unavailable" in native ? undefined : createRequire(import.meta.url)("koffi").load(null);
-const mprotect = libc?.func("int mprotect(intptr_t, size_t, int)");
-/** On Arm, the system's pages may be larger than the heap's. */
-const GUARD_BYTES: number = libc?.func("int getpagesize()")() ?? PAGE;
+/** The system's page size, which on Arm may be larger than the heap's, and a call that opens or closes one page. */
+function systemPages(): { byteLength: number; setAccess(page: number, isOpen: boolean): boolean } {
+  const koffi = createRequire(import.meta.url)("koffi");
+  if (process.platform === "win32") {
+    const [PAGE_NOACCESS, PAGE_READWRITE] = [1, 4];
+    const change = koffi.load("kernel32.dll").func("int VirtualProtect(intptr_t, size_t, uint32_t, void *)");
+    const setAccess = (page: number, isOpen: boolean): boolean =>
+      change(page, PAGE, isOpen ? PAGE_READWRITE : PAGE_NOACCESS, new Uint32Array(1)) !== 0;
+    return { byteLength: PAGE, setAccess };
+  }
+  const [PROT_NONE, PROT_READ_WRITE] = [0, 3];
+  const libc = koffi.load(null);
+  const byteLength = libc.func("int getpagesize()")();
+  const mprotect = libc.func("int mprotect(intptr_t, size_t, int)");
+  return {
+    byteLength,
+    setAccess: (page, isOpen) => mprotect(page, byteLength, isOpen ? PROT_READ_WRITE : PROT_NONE) === 0,
+  };
+}
 
-function protect(page: number, protection: number): void {
-  if (mprotect(page, GUARD_BYTES, protection) !== 0) throw new Error("mprotect refused a guard page");
+const pages = "unavailable" in native ? undefined : systemPages();
+const GUARD_BYTES = pages?.byteLength ?? PAGE;
+
+function protect(page: number, { isOpen }: { isOpen: boolean }): void {
+  if (!pages?.setAccess(page, isOpen)) throw new Error("the system refused a guard page");
 }
 
 function checkCanary(bytes: Uint8Array, where: string): void {
@@ -93,7 +109,7 @@ class Guarded {
     this.#block.bytes(this.#start, view.byteLength).set(this.#original);
     this.#block.bytes(this.#end, PAGE).set(CANARY);
     this.#guardPage = engine.name === "native" ? base + this.#end : undefined;
-    if (this.#guardPage !== undefined) protect(this.#guardPage, PROT_NONE);
+    if (this.#guardPage !== undefined) protect(this.#guardPage, { isOpen: false });
   }
 
   collect(region: number): void {
@@ -103,7 +119,7 @@ class Guarded {
   }
 
   free(): void {
-    if (this.#guardPage !== undefined) protect(this.#guardPage, PROT_READ_WRITE);
+    if (this.#guardPage !== undefined) protect(this.#guardPage, { isOpen: true });
     this.#block.free();
   }
 }

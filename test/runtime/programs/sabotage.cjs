@@ -31,6 +31,38 @@ function replaceKoffi(replace) {
   };
 }
 
+/** Wraps the system's functions: `wrap` takes a declaration, and a function that binds it in the real library. */
+function replaceFunctions(wrap, overrides = () => ({})) {
+  replaceKoffi((koffi) => {
+    const load = (path) => ({ func: (declaration) => wrap(declaration, () => koffi.load(path).func(declaration)) });
+    return { ...koffi, load, ...overrides(koffi) };
+  });
+}
+
+/** Makes Linux pass for macOS, with these code-signing flags and no entitlements. Generated code really runs. */
+function imitateMacOs(flags) {
+  const libc = require("koffi").load(null);
+  const mmap = libc.func("intptr_t mmap(intptr_t, size_t, int, int, int, long)");
+  const clearCache =
+    process.arch === "arm64" && require("koffi").load("libgcc_s.so.1").func("void __clear_cache(intptr_t, intptr_t)");
+  const [MAP_ANON, LINUX_MAP_ANONYMOUS, CS_ENFORCEMENT] = [0x1000, 0x20, 0x1000];
+  const functions = {
+    sysctlbyname: () => -1,
+    csops(_pid, operation, result) {
+      if (operation === 0) result[0] = flags;
+      return 0;
+    },
+    mmap: (address, size, protection, kind, ...rest) =>
+      mmap(address, size, protection, kind & MAP_ANON ? kind - MAP_ANON + LINUX_MAP_ANONYMOUS : kind, ...rest),
+    sys_icache_invalidate(address, size) {
+      if (flags & CS_ENFORCEMENT) process.kill(process.pid, "SIGKILL");
+      if (clearCache) clearCache(address, address + size);
+    },
+  };
+  replaceFunctions((declaration) => functions[/(\w+)\(/.exec(declaration)[1]] ?? libc.func(declaration));
+  Object.defineProperty(process, "platform", { value: "darwin" });
+}
+
 function fail(message) {
   throw new Error(message);
 }
@@ -44,11 +76,23 @@ if (kind === "no koffi") {
 }
 if (kind === "other platform") Object.defineProperty(process, "platform", { value: "sunos" });
 if (kind === "no executable pages") {
-  replaceKoffi((koffi) => {
-    const load = (path) => ({
-      func: (declaration) => (declaration.includes("mprotect") ? () => -1 : koffi.load(path).func(declaration)),
-    });
-    return { ...koffi, load, errno: () => koffi.os.errno.EACCES };
+  const refuse = (declaration, bind) => {
+    if (declaration.includes("mprotect")) return () => -1;
+    return declaration.includes("VirtualProtect") ? () => 0 : bind();
+  };
+  replaceFunctions(refuse, (koffi) => ({ errno: () => koffi.os.errno.EACCES }));
+}
+if (kind === "macOS") imitateMacOs(0x22020203);
+if (kind === "hardened macOS") imitateMacOs(0x22011311);
+if (kind === "log throttling") {
+  replaceFunctions((declaration, bind) => {
+    const call = bind();
+    if (!declaration.includes("SetThreadInformation")) return call;
+    return (...args) => {
+      const result = call(...args);
+      writeSync(2, `${JSON.stringify({ thread: threadId, state: [...args[2]], result })}\n`);
+      return result;
+    };
   });
 }
 if (kind === "no features" || kind === "wrong results") {

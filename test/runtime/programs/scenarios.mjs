@@ -4,6 +4,7 @@ import { isMainThread, parentPort, Worker } from "node:worker_threads";
 import { nativeEngine } from "../../../dist/backends/cpu/engines/native.js";
 import { wasmEngine } from "../../../dist/backends/cpu/engines/wasm.js";
 import { Job } from "../../../dist/backends/cpu/threads/job.js";
+import { selectBackend } from "../../../dist/backends/select.js";
 import { enlist, lattice, prepare, put, stage, task, times, word } from "./workloads.mjs";
 
 const [scenario, engineName] = process.argv.slice(2);
@@ -33,6 +34,35 @@ const scenarios = {
   refusal: () => engine.unavailable,
   survive: () => survive((job) => job.run()),
   surviveSync: () => survive((job) => job.runSync()),
+
+  /** What `auto` takes and why, and the error for naming native code. */
+  select() {
+    const { backend, fallbackReason } = selectBackend("auto");
+    try {
+      selectBackend("native");
+      return { auto: backend.name };
+    } catch ({ code }) {
+      return { auto: backend.name, fallbackReason, code };
+    }
+  },
+
+  async runThenIdle() {
+    const threads = await enlist(Job, engine, 2);
+    await new Promise((resolve) => setTimeout(resolve, 300));
+    return threads;
+  },
+
+  /** Gives how many MiB the process shrinks by when it frees 128, and whether a block that it clears is zero. */
+  freeAndClear() {
+    const [kept, freed] = times(2, () => engine.allocate(2 ** 27));
+    const [bytes] = [kept, freed].map((block) => block.bytes(0, block.byteLength).fill(1));
+    const resident = process.memoryUsage.rss();
+    freed.free();
+    const returned = (resident - process.memoryUsage.rss()) / 2 ** 20;
+    const isKept = Buffer.alloc(bytes.length, 1).equals(bytes);
+    kept.clear();
+    return { returned, isKept, isZero: Buffer.alloc(bytes.length).equals(bytes) };
+  },
 
   async alone() {
     let started = 0;

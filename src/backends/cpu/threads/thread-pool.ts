@@ -6,7 +6,7 @@ import { abortError, GgmlError } from "../../../base/errors.js";
 import { canBlock, waitAsync, yieldIfDue } from "../../../base/host/event-loop.js";
 import { type NativeHost, nativeHostIfLoaded } from "../../../base/host/native.js";
 import { defaultThreadCount } from "../../../base/host/system.js";
-import { isTerminable, Thread } from "../../../base/host/workers.js";
+import { isTerminable, setUnrefTimeout, Thread } from "../../../base/host/workers.js";
 import { roundUp } from "../../../base/math.js";
 import { type Address, at } from "../../../kernels/language/emitter.js";
 import type { Kernel } from "../../../kernels/task.js";
@@ -72,6 +72,7 @@ class ParallelRun {
 
   constructor(job: PoolJob, linker: Linker) {
     ensureWorkers(job.parallelism);
+    if (job.trampoline !== 0) unthrottleCaller();
     pinnedScratch = currentScratch();
     const descriptor = {
       table: job.table,
@@ -188,6 +189,26 @@ function workersBusyWith(tag: number): Thread<WorkerInput>[] {
   return workers.filter((_, index) => Atomics.load(control, busyWord(index + 1)) === tag).map(({ worker }) => worker);
 }
 
+/** Long enough that a series of small runs does not pay for system calls at each. */
+const UNTHROTTLE_MILLISECONDS = 100;
+let isCallerUnthrottled = false;
+
+/**
+ * A throttled caller would hold up every barrier. But the thread is the user's, so unlike a worker it is exempt only
+ * until the pool is found idle.
+ */
+function unthrottleCaller(): void {
+  const restore = isCallerUnthrottled ? undefined : nativeHostIfLoaded()?.unthrottleThread?.();
+  if (!restore) return;
+  const restoreIfIdle = (): void => {
+    isCallerUnthrottled = poolMutex.isHeld;
+    if (isCallerUnthrottled) setUnrefTimeout(UNTHROTTLE_MILLISECONDS, restoreIfIdle);
+    else restore();
+  };
+  isCallerUnthrottled = true;
+  setUnrefTimeout(UNTHROTTLE_MILLISECONDS, restoreIfIdle);
+}
+
 const handshake = isTerminable()
   ? new Int32Array(new SharedArrayBuffer(HANDSHAKE.words * Int32Array.BYTES_PER_ELEMENT))
   : undefined;
@@ -262,6 +283,10 @@ export function currentScratch(): Scratch {
 class Mutex {
   #held = false;
   readonly #waiting = new Set<() => void>();
+
+  get isHeld(): boolean {
+    return this.#held;
+  }
 
   tryAcquire(): boolean {
     if (this.#held) return false;

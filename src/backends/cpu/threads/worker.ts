@@ -1,5 +1,6 @@
 // A worker of the thread pool. It joins each job that is published in the control block, spinning and then sleeping
 // while there is no work, until it retires. It receives no messages after its start.
+import { nativeHostIfLoaded } from "../../../base/host/native.js";
 import { delayingExit, drainLivenessChecks, endThread, threadInput } from "../../../base/host/workers.js";
 import { Linker } from "../engines/linker.js";
 import {
@@ -31,6 +32,7 @@ function joinJob(job: JobDescriptor, version: number): Dispatcher {
     const link = (): void => void linker.invoker(job.trampoline);
     if (handshake) withHandshake(handshake, link);
     else delayingExit(link);
+    nativeHostIfLoaded()?.unthrottleThread?.();
     hasNative = true;
   }
   return new Dispatcher(control, thread, linker, job, version);
