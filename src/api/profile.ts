@@ -32,7 +32,7 @@ function nameOf({ nodes }: Step): string {
 function shapesOf(step: Step): string {
   const list = (nodes: readonly Node[]): string =>
     nodes.map(({ dtype, shape }) => `${dtype} ${formatShape(shape)}`).join(", ");
-  return `${list(distinctReads(step))} -> ${list(step.writes)}`.trim();
+  return `${list(distinctReads(step))} -> ${list((step.epilogue ?? step).writes)}`.trim();
 }
 
 type OpTotals = Omit<OpProfile, "gigaflopsPerSecond" | "gigabytesPerSecond">;

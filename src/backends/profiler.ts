@@ -56,7 +56,7 @@ function costOf(step: Step, valuesOf: (operand: Node) => Float64Array): { flops:
   const read = distinctReads(step).map((operand) => distinctBytes(operand) * Math.min(1, fractions.get(operand) ?? 1));
   return {
     flops: sum(step.nodes.map((node, i) => stated[i].flops ?? defaultFlops(node))),
-    bytes: Math.round(sum([...read, ...step.writes.map(writtenBytes)])),
+    bytes: Math.round(sum([...read, ...(step.epilogue ?? step).writes.map(writtenBytes)])),
   };
 }
 

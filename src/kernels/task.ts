@@ -95,12 +95,24 @@ export function taskCount(cost: number, threads: number): number {
   return threads * Math.max(forBalance, Math.ceil(forResponsiveness / threads));
 }
 
+/**
+ * Orders neighbouring parts so that those which run at once are far apart. A core's prefetchers run past the end of its
+ * part, and would take cache lines from a core that is writing the next one.
+ */
+export function spreadOut<T>(parts: readonly T[], threads: number): T[] {
+  const each = Math.ceil(parts.length / threads);
+  const result: T[] = [];
+  for (let turn = 0; turn < each; turn++) for (let i = turn; i < parts.length; i += each) result.push(parts[i]);
+  return result;
+}
+
 const TAPER_ROUNDS = 2;
 
 /** Halves each thread's last task again and again, so that cores of unequal speed still finish together. */
 export function taperTasks<T>(parts: readonly T[], threads: number, halves: (part: T) => T[]): T[] {
   const result = [...parts];
-  for (let i = 0; i < TAPER_ROUNDS && threads > 1; i++) result.push(...result.splice(-threads).flatMap(halves));
+  for (let i = 0; i < TAPER_ROUNDS && threads > 1; i++)
+    result.push(...spreadOut(result.splice(-threads).flatMap(halves), threads));
   return result;
 }
 

@@ -11,7 +11,7 @@ import { constantOp } from "../ops/leaves.js";
 import { asStridedScatterOp } from "../ops/strided.js";
 import type { Computation } from "./computation.js";
 import { rebase } from "./simplify.js";
-import type { Step } from "./step.js";
+import type { Domain, Step } from "./step.js";
 
 export interface DynamicSize {
   /** The extent that was traced: a prime. */
@@ -86,10 +86,21 @@ export function resizeStep(step: Step, dynamic: DynamicSize): { step: Step; orig
     originals.set(copy, node);
     return copy;
   });
-  const domain = step.domain && {
-    shape: resizeShape(step.domain.shape, dynamic),
-    reduced: step.domain.reduced && resizeShape(step.domain.reduced, dynamic),
+  const resizeDomain = ({ shape, reduced }: Domain): Domain => ({
+    shape: resizeShape(shape, dynamic),
+    reduced: reduced && resizeShape(reduced, dynamic),
+  });
+  const resize = (part: Step): Step => ({
+    backend: part.backend,
+    nodes: nodes.slice(-part.nodes.length),
+    domain: part.domain && resizeDomain(part.domain),
+    reads: part.reads.map(operand),
+    writes: part.writes.map((node) => resized.get(node) as Node),
+  });
+  const epilogue = step.epilogue && {
+    ...resize(step.epilogue),
+    domain: resizeDomain(step.epilogue.domain),
+    shape: resizeShape(step.epilogue.shape, dynamic),
   };
-  const writes = step.writes.map((node) => resized.get(node) as Node);
-  return { step: { ...step, nodes, domain, reads: step.reads.map(operand), writes }, originals };
+  return { step: { ...resize(step), epilogue }, originals };
 }

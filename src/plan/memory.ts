@@ -59,14 +59,11 @@ export function assignBuffers(
   /** Whether `result` may alias `buffer`: the step reads it last, and each element just before overwriting it. */
   const canOverwrite = (step: Step, time: number, buffer: PlanBuffer, result: Node): boolean => {
     if (buffer.end > time) return false;
-    const target: Layout = result.is(asStridedScatterOp) ? result.attrs : result;
-    const isElementwise = (read: Node): boolean =>
-      result.op.kind === "map" &&
-      !isQuantized(result.dtype) &&
-      LAYOUTS[read.dtype].blockBytes === LAYOUTS[result.dtype].blockBytes &&
-      read.storage.size === result.size &&
-      sameElements(read, target, step.domain?.shape ?? target.shape);
-    return step.reads.every((read) => bufferOf(read) !== buffer || isElementwise(read));
+    const [first] = step.nodes;
+    // Other tasks are still reading an anchor's operands when its epilogue stores.
+    if (step.epilogue && first.inputs.some((read) => bufferOf(read) === buffer)) return false;
+    const { reads } = step.epilogue && result !== first ? step.epilogue : step;
+    return reads.every((read) => bufferOf(read) !== buffer || isElementwise(step, read, result));
   };
 
   const steps: Step[] = [];
@@ -77,9 +74,12 @@ export function assignBuffers(
     steps.push(stepFor(node, backends));
   };
 
+  const stateBufferFor = (time: number, node: Node): PlanBuffer | undefined =>
+    committed.has(node) && time < early.length ? undefined : stateBuffers.get(node);
+
   const chooseBuffer = (step: Step, time: number, node: Node): PlanBuffer => {
     const fresh: PlanBuffer = { slot: undefined, byteLength: node.byteLength, start: time, end: time };
-    const stateBuffer = committed.has(node) && time < early.length ? undefined : stateBuffers.get(node);
+    const stateBuffer = stateBufferFor(time, node);
     const base = node === step.writes[0] ? baseOf(step) : undefined;
     if (base !== undefined) {
       const buffer = bufferOf(base);
@@ -91,12 +91,29 @@ export function assignBuffers(
     }
     if (stateBuffer !== undefined && canOverwrite(step, time, stateBuffer, node)) return stateBuffer;
     if (!reuse) return fresh;
-    const inArena = step.reads.map(bufferOf).filter((buffer) => buffer.slot === undefined);
+    const [first] = step.nodes;
+    // An epilogue does best to overwrite its anchor's result, which is in cache.
+    const candidates = step.epilogue && node !== first ? [first, ...step.reads] : step.reads;
+    const inArena = candidates.map(bufferOf).filter((buffer) => buffer.slot === undefined);
     return inArena.find((buffer) => canOverwrite(step, time, buffer, node)) ?? fresh;
   };
 
+  /** An anchor that only leads to a variable's new value is computed in that variable, if the step does not read it. */
+  const anchorBuffer = (step: Step, time: number, { reads, writes: [result] }: Step): PlanBuffer => {
+    const [anchor] = step.nodes;
+    const state = reuse && !last.has(anchor) ? stateBufferFor(time, result) : undefined;
+    const fits = reads.every((read) => read.storage !== anchor || isElementwise(step, read, result));
+    return state !== undefined && state.end < time && fits ? state : chooseBuffer(step, time, anchor);
+  };
+
   for (const [time, step] of ordered.entries()) {
-    for (const node of step.writes) {
+    if (step.epilogue) {
+      const [anchor] = step.nodes;
+      const buffer = anchorBuffer(step, time, step.epilogue);
+      buffer.end = last.get(anchor) ?? time;
+      buffers.set(anchor, buffer);
+    }
+    for (const node of (step.epilogue ?? step).writes) {
       const buffer = chooseBuffer(step, time, node);
       // Past `time`, so that no other result of this step takes it too.
       buffer.end = Math.max(last.get(node) ?? 0, time + 0.5);
@@ -107,6 +124,18 @@ export function assignBuffers(
   }
   for (const { state, value } of graph.writes) if (bufferOf(value) !== bufferOf(state)) addCopy(value, bufferOf(state));
   return { steps, commitFrom, buffers };
+}
+
+/** Whether a step reads each element of `read` at the index, and in the bytes, where it would store `result`. */
+function isElementwise(step: Step, read: Node, result: Node): boolean {
+  const target: Layout = result.is(asStridedScatterOp) ? result.attrs : result;
+  return (
+    result.op.kind === "map" &&
+    !isQuantized(result.dtype) &&
+    LAYOUTS[read.dtype].blockBytes === LAYOUTS[result.dtype].blockBytes &&
+    read.storage.size === result.size &&
+    sameElements(read, target, (step.epilogue ?? step).domain?.shape ?? target.shape)
+  );
 }
 
 /** Splits off the commit phase (`late`): the steps that only compute variables' new values, and cannot fail. */

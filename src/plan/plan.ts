@@ -1,6 +1,7 @@
 // The planner's entry point: turns a simplified graph into ordered steps, with a location in memory for every value.
 import type { Node } from "../graph/node.js";
 import { committedValues } from "./computation.js";
+import { fuseEpilogues } from "./epilogue.js";
 import { fuse } from "./fuse.js";
 import { assignBuffers, layOutArena, type PlanBuffer } from "./memory.js";
 import type { SimplifiedGraph } from "./simplify.js";
@@ -32,11 +33,13 @@ export interface Optimizations {
 
 export function makePlan(graph: SimplifiedGraph, backends: readonly Capabilities[], options: Optimizations): Plan {
   const values = graph.writes.map((write) => write.value);
-  const fused = fuse(graph.nodes, backends, {
+  const committed = committedValues(graph);
+  const groups = fuse(graph.nodes, backends, {
     kept: new Set([...graph.outputs, ...values].map((node) => node.storage)),
-    committed: committedValues(graph),
+    committed,
     enabled: options.fusion,
   });
+  const fused = options.fusion ? fuseEpilogues(groups, committed) : groups;
   const { steps, commitFrom, buffers } = assignBuffers(fused, graph, backends, options.memoryReuse);
   const inArena = [...new Set(buffers.values())].filter((buffer) => buffer.slot === undefined);
   const arena = layOutArena(inArena, options.memoryReuse);

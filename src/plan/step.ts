@@ -12,6 +12,16 @@ export interface Capabilities {
   supports(node: Node): boolean;
   /** Whether a supported map or reduce node can be fused, with its constants passed as kernel arguments. */
   fuses(node: Node): boolean;
+  /** Defined for the nodes that can take an epilogue. */
+  tilingOf?(node: Node): Tiling | undefined;
+}
+
+/** The blocks in which a backend finishes an anchor's result. */
+export interface Tiling {
+  /** Each block is a box of the result, reshaped to this. */
+  readonly shape: Shape;
+  /** If set, equal groups of columns, each a multiple of this wide, can be computed side by side, as gating needs. */
+  readonly columnGrain?: number;
 }
 
 /** The iteration space of a fused step. */
@@ -21,16 +31,25 @@ export interface Domain {
   readonly reduced: Shape | undefined;
 }
 
-/** The unit of a plan: one node, or a group of fused nodes. */
+/** The unit of a plan: one node, a group of fused nodes, or an anchor with an epilogue. */
 export interface Step {
   readonly backend: Capabilities;
-  /** In topological order. Only a fused step, which has a domain, has more than one. */
+  /** In topological order. A step with a domain is a fused group. In any other, the first node has a kernel of its own. */
   readonly nodes: readonly Node[];
   readonly domain: Domain | undefined;
   /** The operands loaded from memory, apart from the base of an update. */
   readonly reads: readonly Node[];
   /** The nodes stored to memory. The first is always the last of `nodes`. */
   readonly writes: readonly Node[];
+  /** Computes the rest of `nodes` from the first, the anchor, which is then the last of `writes`. */
+  readonly epilogue?: EpilogueStep;
+}
+
+/** An elementwise step that runs inside its anchor's tasks. */
+export interface EpilogueStep extends Step {
+  readonly domain: Domain;
+  /** The domain on the axes of the anchor's `Tiling`. With groups of columns, the last axis is as long as one group. */
+  readonly shape: Shape;
 }
 
 /** The inputs that a kernel reads. An update finds its first input already in its result's memory. */

@@ -4,6 +4,7 @@ import { Dice } from "../support/dice.js";
 import { type Action, type Case, isState, namesIn, type Program, pruned } from "./case.js";
 import { echo, repetition } from "./moves/echoes.js";
 import { ELEMENTWISE, REDUCTIONS } from "./moves/elementwise.js";
+import { EPILOGUES, SQUARE_LAYERS } from "./moves/epilogues.js";
 import { attention, LAYERS, recurrence } from "./moves/layers.js";
 import { INDEXING, REARRANGEMENTS, VIEWS } from "./moves/layout.js";
 import { anyShape, fresh, type Move, plainType, times } from "./moves/operands.js";
@@ -26,6 +27,7 @@ const FAMILIES: Move[][] = (
     [2, INDEXING],
     [2, CONVOLUTIONS],
     [2, LAYERS],
+    [2, SQUARE_LAYERS],
     [2, [attention]],
     [1, POOLING],
     [1, [solve, recurrence, recurrence, random, random, ...USER_DEFINED]],
@@ -55,12 +57,12 @@ function recent({ dice, pool }: Sketch): Tensor {
   return pool[Math.max(dice.int(0, pool.length - 1), pool.length - dice.pick([1, 1, 1, 2, 3, 99]))];
 }
 
-function makeMove(s: Sketch, family: readonly Move[]): void {
+function makeMove(s: Sketch, family: readonly Move[], given?: Tensor): void {
   for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
     const before = [...s.pool];
     try {
       const isNew = s.pool.length === 0 || s.dice.oneIn(12);
-      s.dice.pick(family)(s, isNew ? fresh(s, anyShape(s), { dtype: plainType(s) }) : recent(s));
+      s.dice.pick(family)(s, given ?? (isNew ? fresh(s, anyShape(s), { dtype: plainType(s) }) : recent(s)));
       return;
     } catch (error) {
       if (!(error instanceof DeadEnd)) throw error;
@@ -75,6 +77,7 @@ function drawProgram(s: Sketch, moves: number, families: readonly Move[][]): Pro
     for (let move = 0; move < moves; move++) {
       const family = s.dice.pick(families);
       makeMove(s, family);
+      if ([PRODUCTS, CONVOLUTIONS].includes(family) && s.dice.oneIn(2)) makeMove(s, EPILOGUES, s.pool.at(-1));
       // These have backward kernels, or ways to use the forward ones, of their own.
       if ([PRODUCTS, CONVOLUTIONS].includes(family) && s.dice.oneIn(3)) makeMove(s, [gradient]);
     }

@@ -4,6 +4,7 @@
 import type { Node } from "../../graph/node.js";
 import { indexError } from "../../ops/indexing.js";
 import { type DynamicSize, resizeStep } from "../../plan/dynamic.js";
+import type { Tiling } from "../../plan/step.js";
 import type { Backend, Executable, Packing, Segment } from "../backend.js";
 import type { Block } from "../heap.js";
 import { isFusible, splitReduction } from "../map-problem.js";
@@ -48,6 +49,10 @@ export class CpuBackend implements Backend {
 
   fuses(node: Node): boolean {
     return isFusible(node);
+  }
+
+  tilingOf(node: Node): Tiling | undefined {
+    return ruleFor(node)?.tiling?.(node, this.#engine.target);
   }
 
   isResizable(segment: Segment, bound: number): boolean {

@@ -13,8 +13,8 @@ import { slotOp } from "../../plan/computation.js";
 import { type DynamicSize, isDynamic, isResizable, resizeStep } from "../../plan/dynamic.js";
 import { allOperands, type Step } from "../../plan/step.js";
 import type { Segment } from "../backend.js";
-import type { CpuRule } from "./steps/context.js";
-import { fusedWork } from "./steps/fused.js";
+import type { CpuRule, StepContext } from "./steps/context.js";
+import { epilogueOf, fusedWork } from "./steps/fused.js";
 import { ruleFor } from "./steps/rules.js";
 import type { Stage } from "./threads/job-table.js";
 
@@ -83,13 +83,16 @@ export class StageBuilder {
       offset: 0,
     });
     const context = { target: this.#target, threads: this.#threads, segment: { ...this.#segment, locate } };
-    const [node] = step.nodes;
-    const work = withSharedKernels(() =>
-      step.domain ? fusedWork(step, step.domain, context) : (ruleFor(node) as CpuRule).work(node, context),
-    );
+    const work = withSharedKernels(() => stepWork(step, context));
     template.latest = { size: dynamic?.size, work };
     return work;
   }
+}
+
+function stepWork(step: Step, context: StepContext): Work {
+  if (step.domain) return fusedWork(step, step.domain, context);
+  const [node] = step.nodes;
+  return (ruleFor(node) as CpuRule).work(node, context, step.epilogue && epilogueOf(step.epilogue, context));
 }
 
 /** A structural key for a step: all that its kernel calls may depend on, except addresses. `regions` shows aliasing. */

@@ -70,8 +70,9 @@ interface OutputBlock extends Omit<ChannelBlock, "inChannels"> {
 }
 
 export function convolution(target: Target, problem: ConvProblem, threads: number): Work {
+  const { epilogue } = problem;
   const arithmetic = (problem.inChannels * tapCount(problem) * FMA_COST) / target.lanes;
-  const elementCost = arithmetic + 4 * MEMORY_COST;
+  const elementCost = arithmetic + 4 * MEMORY_COST + (epilogue?.elementCost ?? 0);
   const parts = taskCount(positionCount(problem) * problem.groups * problem.outChannels * elementCost, threads);
   const blocks = splitOutput(target, problem, parts, threads);
 
@@ -82,6 +83,8 @@ export function convolution(target: Target, problem: ConvProblem, threads: numbe
     let cost = 0;
     for (const block of blocks.slice(run.start, run.start + run.length)) {
       addBlock(block, stager);
+      const channels = acrossGroups(block.groups, block.outChannels, problem.outChannels);
+      if (epilogue) stager.calls.push(epilogue.callFor(block.box.toSpliced(1, 0, channels)));
       cost += boxSize([...block.box, block.groups, block.outChannels]) * elementCost;
     }
     scratchBytes = Math.max(scratchBytes, stager.scratchBytes);

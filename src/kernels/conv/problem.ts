@@ -3,6 +3,7 @@
 import { roundUp } from "../../base/math.js";
 import { elementCount } from "../../dtypes/layout.js";
 import { CACHE_LINE } from "../language/emitter.js";
+import type { Epilogue } from "../map/plan.js";
 import { offsetBy, type Pointer, type Range, type Strided, splitRange } from "../task.js";
 
 /** At position `p`, tap `t` reads input element `p * stride + t * dilation - padding`, or zero if out of range. */
@@ -35,6 +36,8 @@ export interface ConvProblem extends ConvGeometry {
   readonly weights: Pointer;
   readonly bias: Pointer | undefined;
   readonly y: ImageTensor;
+  /** Its axes are the batch, all groups' channels, and the spatial ones. */
+  readonly epilogue?: Epilogue;
 }
 
 /** A range of output positions on each axis. */

@@ -44,8 +44,12 @@ const membersOf = <V extends Vector>(value: V): readonly V[] => (isBundle(value)
 function fixUpIfAny<Values extends Vector[]>(k: Emitter, mask: Ints, usual: Values, fixUp: () => Values): Values {
   const registers = usual.map((value) => membersOf(value).map((member) => opsFor(k, member).of(member)));
   const either = (a: Ints, b: Ints): Ints => k.i32.or(a, b);
+  // In an epilogue, the scratch memory holds the anchor's data.
+  const saved = k.word.load(at(k.scratch));
   k.i32.store("i32", at(k.scratch), reduceLanes(k, membersOf(mask).reduce(either), either), { lanes: 1 });
-  k.when([k.word.load(at(k.scratch)), "ne", 0], () => {
+  const isAnySet = k.word.load(at(k.scratch));
+  k.word.store(at(k.scratch), saved);
+  k.when([isAnySet, "ne", 0], () => {
     for (const [i, value] of fixUp().entries()) {
       for (const [j, register] of registers[i].entries()) k.set(register, memberOf(value, j));
     }

@@ -34,7 +34,7 @@ export interface MapArguments {
   readonly isLong: boolean;
   /** The reduced axes apart from the last, outermost first. */
   readonly reducedLoops: readonly { count(): Word; step(operand: number): Word }[];
-  /** Set if rows are short and take several passes: the bytes to an operand's next row. */
+  /** Set if rows are short, and the next is to be prefetched: the bytes to an operand's next row. */
   readonly rowStep: ((operand: number) => Word) | undefined;
   constant(term: number): Address;
 }
@@ -209,6 +209,11 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
     store(schedule.finalStores, scope);
   };
 
+  const nextRows = (rowStep: (operand: number) => Word): Cursor[] =>
+    [...start]
+      .filter(([, { pattern }]) => pattern === "contiguous")
+      .map(([operand, row]) => ({ ...row, address: k.word.add(row.address, rowStep(operand)) }));
+
   /** The last axis is kept: each lane has its own result. */
   const verticalReduce = (): void => {
     const strip = forked(start, start.keys());
@@ -218,7 +223,7 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
       const isBroadcast = term.kind === "load" && strip.get(term.operand)?.pattern === "broadcast";
       if (hasRoom && isBroadcast) compute(index, { known: hoisted, cursors: strip, slots: ONE_SLOT });
     }
-    emitInnerLoop(k, args.innerLoop, strip.values(), (slots) => {
+    const iteration = (slots: VectorSlot[]): void => {
       const scopes = toBundles(slots).map((bundle) => ({ known: new Map(hoisted), cursors: strip, slots: bundle }));
       for (const pass of schedule.passes) {
         for (const scope of scopes) for (const term of pass.invariant) compute(term, scope);
@@ -236,7 +241,8 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
         }
       }
       for (const scope of scopes) store(schedule.finalStores, scope);
-    });
+    };
+    emitInnerLoop(k, args.innerLoop, strip.values(), iteration, args.rowStep && nextRows(args.rowStep));
   };
 
   if (problem.reduced.at(-1)) horizontalReduce();

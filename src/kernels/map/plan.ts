@@ -1,12 +1,20 @@
-// Unrolls a fused map, and splits it into tasks along the axes that are not reduced. kernel.ts has the algorithm.
+// Unrolls a fused map, and splits it into tasks along the axes that are not reduced, or makes it the epilogue of
+// another kernel's tasks. kernel.ts has the algorithm.
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import { isFloatElement, type Target } from "../language/emitter.js";
 import { type LoopNest, nestCall, times } from "../loops.js";
-import { boxSize, type Call, floatBits, type Range, splitBox, taskCount, type Work } from "../task.js";
+import { boxSize, type Call, floatBits, type Pointer, type Range, splitBox, taskCount, type Work } from "../task.js";
 import { accessPattern, type Cursor, pointerAt, tripCounts } from "./cursors.js";
 import { ELEMENTWISE_OPS } from "./elementwise.js";
 import { emitMap, type MapArguments, SUM_BLOCK } from "./kernel.js";
-import { isConstantAlong, type MapProblem, type PassSchedule, schedulePasses, type Term } from "./problem.js";
+import {
+  isConstantAlong,
+  type MapOperand,
+  type MapProblem,
+  type PassSchedule,
+  schedulePasses,
+  type Term,
+} from "./problem.js";
 
 /** In nanoseconds. */
 const INSTRUCTION_COST = 0.17;
@@ -18,11 +26,13 @@ const CHAIN_COST = 14;
 const FEW_ELEMENTS = 512;
 /** A few rows of this many elements fit in any L2. */
 const MAX_CACHED_ROW = 8192;
+/** `fixUpIfAny` passes a word through the scratch memory. */
+export const MAP_SCRATCH_BYTES = 4;
 
 export function mapWork(target: Target, problem: MapProblem, threads: number): Work {
-  const { shape, reduced, operands, terms } = problem;
+  const { shape, reduced, operands } = problem;
   const schedule = schedulePasses(problem);
-  const cost = schedule.computed.reduce((total, term) => total + costOf(terms[term], problem, target), 1);
+  const cost = instructionsPerVector(target, problem, schedule);
   const moving = operands.filter(({ strides }) => strides.at(-1) !== 0);
   const bytes = moving.reduce((total, { dtype }) => total + bytesFor(dtype, 1), 0);
   const length = shape[shape.length - 1];
@@ -30,13 +40,64 @@ export function mapWork(target: Target, problem: MapProblem, threads: number): W
   const elementCost = rowCost / length;
 
   const grains = shape.map((extent, axis) => (reduced[axis] ? extent : axis < shape.length - 1 ? 1 : 4 * target.lanes));
-  const callFor = callBuilder(target, problem, schedule, cost);
+  const callFor = callBuilder(target, problem, schedule, cost, false);
   const tasks = splitBox(shape, taskCount(elementCount(shape) * elementCost, threads), grains).map((box) => ({
-    calls: [callFor(box)],
+    calls: [callFor(box, pointersAt(problem, box))],
     cost: boxSize(box) * elementCost,
   }));
-  // `fixUpIfAny` passes a word through the scratch memory.
-  return { tasks, scratchBytes: 4 };
+  return { tasks, scratchBytes: MAP_SCRATCH_BYTES };
+}
+
+/** An elementwise map that a matmul or a convolution applies to each block of its result, while that is in cache. */
+export interface Epilogue {
+  readonly shape: readonly number[];
+  /** In nanoseconds. */
+  readonly elementCost: number;
+  /** The call needs `MAP_SCRATCH_BYTES`, and leaves them as they were. */
+  callFor(box: readonly Range[]): Call;
+}
+
+export function mapEpilogue(target: Target, problem: MapProblem): Epilogue {
+  const schedule = schedulePasses(problem);
+  const cost = instructionsPerVector(target, problem, schedule);
+  const byLengths = new Map<string, (pointers: Pointer[]) => Call>();
+  const builderFor = (lengths: number[]): ((pointers: Pointer[]) => Call) => {
+    const block = withLongestRows({ ...problem, shape: lengths });
+    const whole = block.shape.map((length) => ({ start: 0, length }));
+    const callFor = callBuilder(target, block, schedule, cost, true);
+    return (pointers) => callFor(whole, pointers);
+  };
+  return {
+    shape: problem.shape,
+    elementCost: (cost * INSTRUCTION_COST) / target.lanes,
+    callFor(box) {
+      const lengths = box.map(({ length }) => length);
+      const builder = byLengths.get(lengths.join()) ?? builderFor(lengths);
+      byLengths.set(lengths.join(), builder);
+      return builder(pointersAt(problem, box));
+    },
+  };
+}
+
+/** Merges outer axes into the last while the strides allow. The rank stays, so that all blocks share their code. */
+function withLongestRows(problem: MapProblem): MapProblem {
+  let { shape, operands } = problem;
+  for (let merges = 1; merges < shape.length; merges++) {
+    const [outer, inner] = shape.slice(-2);
+    const follows = ({ strides }: MapOperand): boolean => strides.at(-2) === inner * strides[strides.length - 1];
+    if (outer > 1 && inner > 1 && !operands.every(follows)) break;
+    const dropped = inner > 1 ? -2 : -1;
+    shape = [1, ...shape.slice(0, -2), outer * inner];
+    operands = operands.map((operand) => ({ ...operand, strides: [0, ...operand.strides.toSpliced(dropped, 1)] }));
+  }
+  return { ...problem, shape, operands };
+}
+
+const pointersAt = ({ operands }: MapProblem, box: readonly Range[]): Pointer[] =>
+  operands.map((operand) => pointerAt(operand, box));
+
+function instructionsPerVector(target: Target, problem: MapProblem, { computed }: PassSchedule): number {
+  return computed.reduce((total, term) => total + costOf(problem.terms[term], problem, target), 1);
 }
 
 function costOf(term: Term, { operands }: MapProblem, target: Target): number {
@@ -58,10 +119,14 @@ function structuralKey(target: Target, { reduced, operands, terms, stores }: Map
 }
 
 /** Unrolling hides the latency of an accumulator or a long chain, and the loop overhead of a short body. */
-function unrollingFor(problem: MapProblem, cost: number): { unroll: number; interleaves: boolean } {
+function unrollingFor(
+  problem: MapProblem,
+  cost: number,
+  isEpilogue: boolean,
+): { unroll: number; interleaves: boolean } {
   const { terms, reduced, shape } = problem;
   const hasChain = terms.some((term) => term.kind === "elementwise" && ELEMENTWISE_OPS[term.name].cost >= CHAIN_COST);
-  const isFew = !reduced.includes(true) && elementCount(shape) <= FEW_ELEMENTS;
+  const isFew = !isEpilogue && !reduced.includes(true) && elementCount(shape) <= FEW_ELEMENTS;
   if (hasChain && isFew) return { unroll: 1, interleaves: false };
   if (hasChain && cost <= 80) return { unroll: cost <= 48 ? 4 : 3, interleaves: true };
   return { unroll: cost <= 24 ? 4 : reduced.includes(true) ? 2 : 1, interleaves: false };
@@ -83,8 +148,9 @@ function callBuilder(
   problem: MapProblem,
   schedule: PassSchedule,
   cost: number,
-): (box: Range[]) => Call {
-  const { unroll, interleaves } = unrollingFor(problem, cost);
+  isEpilogue: boolean,
+): (box: Range[], pointers: Pointer[]) => Call {
+  const { unroll, interleaves } = unrollingFor(problem, cost, isEpilogue);
   const { shape, reduced, operands } = problem;
   const last = shape.length - 1;
   const steps = shape.map((_, axis) => operands.map(({ dtype, strides }) => bytesFor(dtype, strides[axis])));
@@ -96,9 +162,10 @@ function callBuilder(
   const rowAxis = keptAxes.at(-1);
   const hasShortRows = rowAxis !== undefined && reducedAxes.length === 0 && shape[last] <= MAX_CACHED_ROW;
   const contiguous = [...operands.keys()].filter((operand) => operands[operand].strides[last] === 1);
-  const cached = hasShortRows ? contiguous.filter((operand) => steps[rowAxis][operand] === 0) : [];
-  const revisitsRows = hasShortRows && reduced[last] && schedule.passes.length > 1;
-  const key = `${structuralKey(target, problem)} ${unroll} long=${isLong} revisits=${revisitsRows} cached=${cached}`;
+  const cached = hasShortRows && !isEpilogue ? contiguous.filter((operand) => steps[rowAxis][operand] === 0) : [];
+  // Past the end of an epilogue's row lies another task's block.
+  const prefetchesRows = isEpilogue || (hasShortRows && reduced[last] && schedule.passes.length > 1);
+  const key = `${structuralKey(target, problem)} ${unroll} long=${isLong} byRows=${prefetchesRows} cached=${cached}`;
 
   // No box splits a reduced axis, so only the inner loop's trip counts differ between boxes.
   const common = constantsOf(problem);
@@ -107,7 +174,7 @@ function callBuilder(
     for (let operand = 0; operand < operands.length; operand++)
       common[`step ${axis} ${operand}`] = steps[axis][operand];
   }
-  if (revisitsRows) for (const operand of contiguous) common[`row step ${operand}`] = steps[rowAxis][operand];
+  if (prefetchesRows) for (const operand of contiguous) common[`row step ${operand}`] = steps[rowAxis ?? last][operand];
   const nestFor = (length: number): Omit<LoopNest<string>, "pointers" | "loops"> => ({
     key: `${key} tail=${length % target.lanes}`,
     values: Object.assign(tripCounts(length, target.lanes, unroll), common),
@@ -123,7 +190,7 @@ function callBuilder(
         innerLoop: { unroll, tail, trips: () => value("trips"), remainder: () => value("remainder") },
         interleaves,
         isLong,
-        rowStep: revisitsRows ? (operand) => value(`row step ${operand}`) : undefined,
+        rowStep: prefetchesRows ? (operand) => value(`row step ${operand}`) : undefined,
         reducedLoops: reducedAxes.map((axis) => ({
           count: () => value(`count ${axis}`),
           step: (operand) => value(`step ${axis} ${operand}`),
@@ -135,11 +202,10 @@ function callBuilder(
   });
 
   const byLength = new Map<number, ReturnType<typeof nestFor>>();
-  return (box) => {
+  return (box, pointers) => {
     const { length } = box[last];
     const nest = byLength.get(length) ?? nestFor(length);
     byLength.set(length, nest);
-    const pointers = operands.map((operand) => pointerAt(operand, box));
     const loops = keptAxes.map((axis) => ({ count: box[axis].length, steps: steps[axis] }));
     return nestCall({ key: nest.key, pointers, loops, values: nest.values, body: nest.body });
   };

@@ -6,14 +6,18 @@
  * M, tiles along N. So a tile's rows of A stay in L1 while the block streams past from L2. A is never packed.
  */
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
-import { nestCall, offsetRef, tilesAndTail } from "../loops.js";
+import { nestCall, offsetRef, tilesAndTail, times } from "../loops.js";
 import { type Call, offsetBy, type Pointer, type Range, splitRange } from "../task.js";
 import { expandedBytes, expandToScratch } from "./expand.js";
 import { prefetchTile, storeTile } from "./microkernel.js";
 import { type Panels, panelsFor } from "./pack.js";
-import type { Gemm } from "./strategy.js";
+import type { Gemm, MatmulProblem } from "./strategy.js";
 
-interface CacheBlock {
+export interface CacheBlock {
+  readonly batch: readonly Range[];
+  readonly columns: Range;
+  /** Whether it is the last block along K, which finishes its part of C. */
+  readonly isLast: boolean;
   /** The calls that write the block to scratch memory. There are none if B is read in place. */
   readonly packCalls: readonly Call[];
   readonly scratchBytes: number;
@@ -43,7 +47,10 @@ interface MacrokernelArgs {
 /** With a smaller K, a tile is finished before a prefetch of its part of C could arrive. */
 const MIN_DEPTH_TO_PREFETCH_RESULT = 32;
 
-/** Cuts these batch items and columns of B into blocks. Small items of the last batch axis go many to a block. */
+/**
+ * Cuts these batch items and columns of B into blocks. Small items of the last batch axis go many to a block. With
+ * groups of columns, `columns` is a range of the first group, and each block is followed by its like in the others.
+ */
 export function cacheBlocks(gemm: Gemm, batch: readonly Range[], columns: Range): CacheBlock[] {
   const { target, problem, strategy } = gemm;
   const dtype = strategy.packAs ?? problem.b.dtype;
@@ -59,7 +66,16 @@ export function cacheBlocks(gemm: Gemm, batch: readonly Range[], columns: Range)
   }
   const alongN = splitColumns(gemm, columns, Math.max(1, Math.ceil(columns.length / blockColumns)));
   const alongK = chunks({ start: 0, length: problem.depth }, blockDepth);
-  return boxes.flatMap((box) => alongN.flatMap((n) => alongK.map((k) => cacheBlock(gemm, box, n, k))));
+  const width = groupWidth(problem);
+  const inEachGroup = ({ start, length }: Range): Range[] =>
+    times(problem.columns / width, (group) => ({ start: start + group * width, length }));
+  const ranges = alongN.flatMap(inEachGroup);
+  return boxes.flatMap((box) => ranges.flatMap((n) => alongK.map((k) => cacheBlock(gemm, box, n, k))));
+}
+
+/** How many columns each of C's groups has. There is one group, unless the epilogue joins several. */
+export function groupWidth({ columns, epilogue }: MatmulProblem): number {
+  return epilogue?.shape[1] ?? columns;
 }
 
 /** At most `count` near-equal ranges, aligned as the strategy requires. */
@@ -67,7 +83,7 @@ export function splitColumns({ strategy }: Gemm, { start, length }: Range, count
   return splitRange(length, count, strategy.columnAlignment).map((part) => ({ ...part, start: start + part.start }));
 }
 
-function chunks({ start, length }: Range, size: number): Range[] {
+export function chunks({ start, length }: Range, size: number): Range[] {
   const ranges: Range[] = [];
   for (let done = 0; done < length; done += size)
     ranges.push({ start: start + done, length: Math.min(size, length - done) });
@@ -112,7 +128,8 @@ function cacheBlock(gemm: Gemm, batch: readonly Range[], columns: Range, depth: 
       out: rowsOf(out, outStrides, 4, rows.start, columns.start),
       accumulates: depth.start > 0,
     });
-  return { packCalls: calls, scratchBytes, multiply };
+  const isLast = depth.start + depth.length === problem.depth;
+  return { batch, columns, isLast, packCalls: calls, scratchBytes, multiply };
 }
 
 /** Covers a block with tiles: one call for the full tiles, and one for each shape of edge tile. */

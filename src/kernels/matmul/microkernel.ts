@@ -1,6 +1,6 @@
 /**
- * What all matmul microkernels share: their interface, the choice of a register tile, software prefetching, and the
- * epilogue that stores a tile. A microkernel keeps one tile of C in vector registers, and loops over a cache block's K.
+ * What all matmul microkernels share: their interface, the choice of a register tile, software prefetching, and
+ * storing a tile. A microkernel keeps one tile of C in vector registers, and loops over a cache block's K.
  */
 import type { Emitter, Floats, Target, Word, WordLike } from "../language/emitter.js";
 import { at, CACHE_LINE, RegisterPressure } from "../language/emitter.js";
@@ -126,7 +126,7 @@ export function prefetchTile(k: Emitter, tile: Tile, out: Word, rowStep: Word): 
   }
 }
 
-/** The epilogue: stores the sums, or adds them to C. Without `panelStep`, a row's vectors are adjacent. */
+/** Stores the sums, or adds them to C. Without `panelStep`, a row's vectors are adjacent. */
 export function storeTile(
   k: Emitter,
   tile: Tile,

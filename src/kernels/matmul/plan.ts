@@ -6,33 +6,41 @@
  * 2. This file partitions C among tasks. K is never split among them.
  * 3. blocking.ts cuts a task's part of B into cache blocks, has pack.ts pack each, and loops over its tiles.
  * 4. A microkernel (float-kernels.ts, quantized-kernels.ts) accumulates a tile, and microkernel.ts stores it.
+ * 5. Any epilogue runs on each strip of a block's rows, as soon as the last block along K has finished it.
  *
  * With a quantised B, an earlier step has quantised A to int8 (activations.ts).
  */
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import type { Target } from "../language/emitter.js";
 import { times } from "../loops.js";
+import { type Epilogue, MAP_SCRATCH_BYTES } from "../map/plan.js";
 import type { Call, Pointer, Range, Work } from "../task.js";
-import { boxSize, offsetBy, splitBox, splitRange, taperTasks, taskCount } from "../task.js";
-import { cacheBlocks, splitColumns } from "./blocking.js";
+import { boxSize, offsetBy, splitBox, splitRange, spreadOut, taperTasks, taskCount } from "../task.js";
+import { type CacheBlock, cacheBlocks, chunks, groupWidth, splitColumns } from "./blocking.js";
 import { chooseStrategy, estimateCost, type Gemm, type MatmulProblem } from "./strategy.js";
 
 /** The part of C that one task computes. */
 interface Partition {
   readonly batch: readonly Range[];
   readonly rows: Range;
+  /** A range of the first group of columns. The task computes the same range of each group. */
   readonly columns: Range;
 }
 
 interface PartitionCalls {
-  readonly calls: readonly Call[];
+  /** A part of C stands for the epilogue's calls on it. */
+  readonly calls: readonly (Call | Partition)[];
   readonly scratchBytes: number;
 }
 
 /** Each partition rereads its rows of A and its columns of B, which pays only from about this size. */
 const MIN_PARTITION = { rows: 48, columns: 64 };
+/** With this many tiles along M, fetching each block of B, or packing it, is a small part of a partition's time. */
+const TALL_TILES = { inPlace: 24, packing: 64 };
 /** In nanoseconds. Waiting for a shorter task costs less than reading its rows of A twice. */
 const MIN_HALVED_COST = 25_000;
+/** How much of C is finished between calls of the epilogue. It must stay in L2, beside the block of B. */
+const STRIP_BYTES = 32 * 1024;
 
 export function matmul(target: Target, given: MatmulProblem, threads: number): Work {
   const problem = mergeBatchAxes(given);
@@ -42,8 +50,14 @@ export function matmul(target: Target, given: MatmulProblem, threads: number): W
     ? sharedCalls(gemm, partitions)
     : partitions.map((each) => callsFor(gemm, each));
   return {
-    tasks: planned.map(({ calls }, i) => ({ calls, cost: partitionCost(gemm, partitions[i]) })),
-    scratchBytes: planned.reduce((max, { scratchBytes }) => Math.max(max, scratchBytes), 0),
+    tasks: planned.map(({ calls }, i) => ({
+      calls: calls.flatMap((each) => ("kernel" in each ? each : epilogueCalls(problem, each))),
+      cost: partitionCost(gemm, partitions[i]),
+    })),
+    scratchBytes: planned.reduce(
+      (max, { scratchBytes }) => Math.max(max, scratchBytes),
+      problem.epilogue ? MAP_SCRATCH_BYTES : 0,
+    ),
   };
 }
 
@@ -71,40 +85,89 @@ function mergeBatchAxes(problem: MatmulProblem): MatmulProblem {
   };
 }
 
-/** Splits the batch first, since its items share nothing; then N, so that no weight is packed twice; then M. */
+/**
+ * Splits the batch first, since its items share nothing. Then M, while the partitions stay tall, since whole rows of C
+ * are the fastest to write. Then N, so that no weight is read or packed again; and last, M further.
+ */
 function partitionResult(gemm: Gemm, threads: number): Partition[] {
-  const { batch, rows, columns } = gemm.problem;
+  const { batch, rows } = gemm.problem;
+  const columns = groupWidth(gemm.problem);
   const { tile, columnAlignment } = gemm.strategy;
-  const tasks = taskCount(elementCount(batch) * estimateCost(gemm, rows, columns), threads);
+  const tasks = taskCount(elementCount(batch) * itemCost(gemm, rows, columns), threads);
   const boxes = splitBox(batch, tasks);
   const perBox = Math.ceil(tasks / boxes.length);
+  const perTallPart = Math.ceil(perBox / Math.max(1, Math.floor(rows / tallRows(gemm))));
   const alongN = Math.max(columns / MIN_PARTITION.columns, perBox / Math.ceil(rows / MIN_PARTITION.rows));
-  const columnRanges = splitRange(columns, Math.min(perBox, Math.ceil(alongN)), columnAlignment);
+  const columnRanges = splitRange(columns, Math.min(perTallPart, Math.ceil(alongN)), columnAlignment);
   const rowRanges = splitRange(rows, Math.ceil(perBox / columnRanges.length), tile.rows);
   const partitions: Partition[] = boxes.flatMap((box) =>
-    columnRanges.flatMap((columns) => rowRanges.map((rows) => ({ batch: box, rows, columns }))),
+    spreadOut(columnRanges, threads).flatMap((columns) => rowRanges.map((rows) => ({ batch: box, rows, columns }))),
   );
   return taperTasks(partitions, threads, (partition) => halve(gemm, partition));
 }
 
-/** Splits a partition along N, except in a GEMV, whose weights are read once and come faster in long streams. */
+function tallRows({ strategy: { tile, packAs, expands } }: Gemm): number {
+  return tile.rows * (packAs || expands ? TALL_TILES.packing : TALL_TILES.inPlace);
+}
+
+/** A GEMV is left whole, since its weights are read once and come faster in long streams. */
 function halve(gemm: Gemm, partition: Partition): Partition[] {
   const isGemv = partition.rows.length <= gemm.strategy.tile.rows;
   if (isGemv || partitionCost(gemm, partition) < MIN_HALVED_COST) return [partition];
+  const { start, length } = partition.rows;
+  if (2 * length >= tallRows(gemm)) {
+    const halves = splitRange(length, 2, gemm.strategy.tile.rows);
+    return halves.map((half) => ({ ...partition, rows: { start: start + half.start, length: half.length } }));
+  }
   return splitColumns(gemm, partition.columns, 2).map((columns) => ({ ...partition, columns }));
 }
 
 function partitionCost(gemm: Gemm, { batch, rows, columns }: Partition): number {
-  return boxSize(batch) * estimateCost(gemm, rows.length, columns.length);
+  return boxSize(batch) * itemCost(gemm, rows.length, columns.length);
+}
+
+/** For this much of each group of columns, in one batch item. */
+function itemCost(gemm: Gemm, rows: number, columns: number): number {
+  const { problem } = gemm;
+  const groups = problem.columns / groupWidth(problem);
+  return groups * estimateCost(gemm, rows, columns) + rows * columns * (problem.epilogue?.elementCost ?? 0);
 }
 
 /** Packs and then multiplies each cache block in turn. The blocks reuse the same scratch memory. */
 function callsFor(gemm: Gemm, { batch, rows, columns }: Partition): PartitionCalls {
   const blocks = cacheBlocks(gemm, batch, columns);
   return {
-    calls: blocks.flatMap((block) => block.packCalls.concat(block.multiply(rows))),
+    calls: blocks.flatMap((block) => [...block.packCalls, ...multiplyAndFinish(gemm, block, rows)]),
     scratchBytes: blocks.reduce((max, { scratchBytes }) => Math.max(max, scratchBytes), 0),
   };
+}
+
+/** The last block along K, in the last group of columns, alternates with the epilogue. */
+function multiplyAndFinish(
+  { problem, strategy: { tile } }: Gemm,
+  block: CacheBlock,
+  rows: Range,
+): PartitionCalls["calls"] {
+  const { batch, columns } = block;
+  const start = columns.start - (problem.columns - groupWidth(problem));
+  if (!problem.epilogue || !block.isLast || start < 0) return block.multiply(rows);
+  const tiles = Math.ceil(STRIP_BYTES / (4 * boxSize(batch) * tile.rows * columns.length));
+  return chunks(rows, tiles * tile.rows).flatMap((strip) => [
+    ...block.multiply(strip),
+    { batch, rows: strip, columns: { start, length: columns.length } },
+  ]);
+}
+
+/** A block has several items of only the last batch axis. Their rows are one range if they are whole. */
+function epilogueCalls(problem: MatmulProblem, { batch, rows, columns }: Partition): Call[] {
+  const first = batch.reduce((item, { start }, axis) => item * problem.batch[axis] + start, 0);
+  const [calls, items] = rows.length === problem.rows ? [1, boxSize(batch)] : [boxSize(batch), 1];
+  return times(calls, (i) =>
+    (problem.epilogue as Epilogue).callFor([
+      { start: (first + i) * problem.rows + rows.start, length: items * rows.length },
+      columns,
+    ]),
+  );
 }
 
 /** Whether moving a partition along N changes nothing but its base pointers into B and C. */
@@ -130,6 +193,10 @@ function sharedCalls(gemm: Gemm, partitions: readonly Partition[]): PartitionCal
     byShape.set(shape, template);
     const weights = offsetBy(b.pointer, bytesFor(b.dtype, start * b.strides[b.strides.length - 2]));
     const bases = [a.pointer, weights, offsetBy(out, 4 * start)];
-    return { ...template, calls: template.calls.map(({ kernel, args }) => ({ kernel, args, bases })) };
+    const relocate = (each: Call | Partition): Call | Partition =>
+      "kernel" in each
+        ? { kernel: each.kernel, args: each.args, bases }
+        : { ...each, columns: { start: start + each.columns.start, length: each.columns.length } };
+    return { ...template, calls: template.calls.map(relocate) };
   });
 }

@@ -8,6 +8,7 @@
  */
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import { type FloatElement, isFloatElement, type Target } from "../language/emitter.js";
+import type { Epilogue } from "../map/plan.js";
 import { MEMORY_COST, type Pointer } from "../task.js";
 import { formatOf } from "../weights/catalog.js";
 import { activationFormat } from "./activations.js";
@@ -31,6 +32,11 @@ export interface MatmulProblem {
   readonly b: Matrix;
   /** Dense f32 `[...batch, rows, columns]`. */
   readonly out: Pointer;
+  /**
+   * Its axes are the rows of all batch items, and the columns. If it has fewer columns than C, C consists of groups of
+   * that many, and it reads the same column of each.
+   */
+  readonly epilogue?: Epilogue;
 }
 
 /** A function of the problem and the target alone, so that the thread count never changes a result. */

@@ -20,10 +20,18 @@ import {
   positionCount,
 } from "../conv/problem.js";
 import type { Target } from "../language/emitter.js";
-import { boxSize, splitRange, taskCount, type Work } from "../task.js";
+import { boxSize, type Call, type Range, splitRange, taskCount, type Work } from "../task.js";
 import { fallbackCall } from "./fallback.js";
 import { inputCalls, outputCall } from "./kernels.js";
-import { CHANNEL_GRAIN, is1d, maxHeight, scratchLayout, type WinogradConfig, winogradConfig } from "./layout.js";
+import {
+  CHANNEL_GRAIN,
+  is1d,
+  maxHeight,
+  outputRanges,
+  scratchLayout,
+  type WinogradConfig,
+  winogradConfig,
+} from "./layout.js";
 
 const TAPS = 3;
 /** With fewer input or output channels, the transforms cost as much as they save. */
@@ -64,12 +72,23 @@ export function winograd(target: Target, problem: ConvProblem, threads: number):
     const inputs = inputCalls(config, layout);
     scratchBytes = Math.max(scratchBytes, layout.end);
     return splitRange(config.outChannels, splits, config.width * target.lanes).map((outChannels) => ({
-      calls: [...inputs, outputCall(config, layout, outChannels), fallbackCall(config, layout, outChannels)],
+      calls: [
+        ...inputs,
+        outputCall(config, layout, outChannels),
+        fallbackCall(config, layout, outChannels),
+        ...epilogueCalls(config, box, outChannels),
+      ],
       cost: costOf(config, boxSize(box), outChannels.length),
     }));
   });
   // Longest first, so that the threads finish together.
   return { tasks: tasks.sort((a, b) => b.cost - a.cost), scratchBytes };
+}
+
+/** The epilogue comes after the fallback, which may replace any output. */
+function epilogueCalls(config: WinogradConfig, tiles: Box, outChannels: Range): Call[] {
+  const positions = outputRanges(config, tiles).slice(is1d(config) ? 1 : 0);
+  return config.epilogue ? [config.epilogue.callFor([tiles[0], outChannels, ...positions])] : [];
 }
 
 /** Boxes of tiles, and the number of ranges of output channels for each: no more than the threads need. */

@@ -1,7 +1,9 @@
 // The interface of a CPU rule. It is apart from the table in rules.ts, which imports the files that implement it.
 import type { Node, Op } from "../../../graph/node.js";
 import type { Target } from "../../../kernels/language/emitter.js";
+import type { Epilogue } from "../../../kernels/map/plan.js";
 import type { Work } from "../../../kernels/task.js";
+import type { Tiling } from "../../../plan/step.js";
 import type { SegmentContext } from "../../operands.js";
 
 export interface StepContext extends SegmentContext {
@@ -22,5 +24,7 @@ export interface CpuRule<Attrs = unknown> {
     /** Reshapes the weight to the matrix that is packed. Undefined means that this node needs it plain. */
     matrix?(node: Node<Attrs>): Node | undefined;
   };
-  work(node: Node<Attrs>, context: StepContext): Work;
+  /** Defined if the op can take an epilogue, which `work` is then given. */
+  tiling?(node: Node<Attrs>, target: Target): Tiling;
+  work(node: Node<Attrs>, context: StepContext, epilogue?: Epilogue): Work;
 }

@@ -1,12 +1,14 @@
-// Lays out a fused step for the CPU: merges its axes, and chooses the one to vectorise.
+// Lays out a fused step for the CPU: merges its axes, and chooses the one to vectorise. An epilogue keeps its anchor's
+// axes.
 import { bytesFor } from "../../../dtypes/layout.js";
+import { reshapeStrides } from "../../../graph/layout.js";
 import type { Target } from "../../../kernels/language/emitter.js";
 import { accessPattern } from "../../../kernels/map/cursors.js";
-import { mapWork } from "../../../kernels/map/plan.js";
-import type { MapOperand, MapProblem } from "../../../kernels/map/problem.js";
+import { type Epilogue, mapEpilogue, mapWork } from "../../../kernels/map/plan.js";
+import type { MapOperand, MapProblem, Term } from "../../../kernels/map/problem.js";
 import { transposeWork } from "../../../kernels/map/transpose.js";
 import { offsetBy, type Work } from "../../../kernels/task.js";
-import type { Domain, Step } from "../../../plan/step.js";
+import type { Domain, EpilogueStep, Step } from "../../../plan/step.js";
 import { mapProblem, withMergedAxes } from "../../map-problem.js";
 import type { StepContext } from "./context.js";
 
@@ -19,6 +21,22 @@ export function fusedWork(step: Step, domain: Domain, context: StepContext): Wor
   return (
     asTranspose(problem, context) ?? mapWork(target, withAxesLast(problem, bestVectorAxis(problem, target)), threads)
   );
+}
+
+/**
+ * The planner has checked that every operand can be reshaped to the anchor's axes. There is nothing to do if the step
+ * only copies the anchor to a variable, and the anchor is already there.
+ */
+export function epilogueOf(step: EpilogueStep, context: StepContext): Epilogue | undefined {
+  const { shape } = step;
+  const problem = mapProblem(step, step.domain, context);
+  const [from, to] = problem.operands.map(({ pointer }) => pointer);
+  if (isPlainCopy(problem) && from.region === to.region && from.offset === to.offset) return undefined;
+  const operands = problem.operands.map((operand) => ({
+    ...operand,
+    strides: reshapeStrides({ shape: problem.shape, strides: operand.strides, offset: 0 }, shape) as number[],
+  }));
+  return mapEpilogue(context.target, { ...problem, shape, reduced: shape.map(() => false), operands });
 }
 
 /** A flipped last axis of size 2, as in RoPE, is loaded in order and swapped in registers, so that it can be merged. */
@@ -52,13 +70,15 @@ function bestVectorAxis({ shape, operands }: MapProblem, target: Target): number
   return costs.lastIndexOf(Math.min(...costs));
 }
 
+function isPlainCopy({ operands, terms }: MapProblem): boolean {
+  const copies = (term: Term): boolean => term.kind === "load" || (term.kind === "elementwise" && term.name === "copy");
+  return operands.length === 2 && terms.every((term) => term.dtype === "f32" && copies(term));
+}
+
 /** A plain copy that transposes a large enough matrix has its own kernel. */
 function asTranspose(problem: MapProblem, { target, threads }: StepContext): Work | undefined {
-  const { shape, operands, terms } = problem;
-  const isCopy = terms.every(
-    (term) => term.dtype === "f32" && (term.kind === "load" || (term.kind === "elementwise" && term.name === "copy")),
-  );
-  if (!isCopy || operands.length !== 2) return undefined;
+  if (!isPlainCopy(problem)) return undefined;
+  const { shape, operands } = problem;
   const minExtent = Math.min(target.lanes, MIN_TRANSPOSED_EXTENT);
   const [rowAxis, columnAxis] = operands.map(({ strides }) =>
     strides.findLastIndex((stride, axis) => stride === 1 && shape[axis] >= minExtent),

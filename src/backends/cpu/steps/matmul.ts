@@ -9,6 +9,7 @@ import { type DType, isQuantized } from "../../../dtypes/layout.js";
 import { isBlockAligned } from "../../../graph/layout.js";
 import { apply, type Node, type Op } from "../../../graph/node.js";
 import type { Target } from "../../../kernels/language/emitter.js";
+import type { Epilogue } from "../../../kernels/map/plan.js";
 import { activationFormat, quantizeActivations } from "../../../kernels/matmul/activations.js";
 import { expertMatmul, route, routesFor } from "../../../kernels/matmul/experts.js";
 import type { Matrix } from "../../../kernels/matmul/pack.js";
@@ -21,6 +22,7 @@ import { dotOp, expertCost, expertDotOp } from "../../../ops/matmul.js";
 import { slice } from "../../../ops/strided.js";
 import { expand, reshape, transpose } from "../../../ops/views.js";
 import { slotOp } from "../../../plan/computation.js";
+import type { Tiling } from "../../../plan/step.js";
 import { blockAligned, hasContiguousRows, pointerTo, withContiguousRows, withoutBroadcast } from "../../operands.js";
 import type { CpuRule, StepContext } from "./context.js";
 
@@ -63,6 +65,12 @@ const groupedDotOp: Op<undefined> = {
 
 const PACKED_WEIGHT = { input: 1, wantsPacked: true };
 
+/** Batch items count as rows. A group of columns must start at a panel. */
+function matmulTiling({ size, shape }: Node, columnGrain?: number): Tiling {
+  const columns = shape[shape.length - 1];
+  return { shape: [size / columns, columns], columnGrain };
+}
+
 export const dotRule: CpuRule<undefined> = {
   op: dotOp,
   weight: PACKED_WEIGHT,
@@ -77,16 +85,18 @@ export const dotRule: CpuRule<undefined> = {
   },
   supports: ({ inputs: [a, b] }) =>
     a.dtype === "f32" && hasContiguousRows(a) && hasMatmul(b.dtype) && !isQuantized(b.dtype),
-  work: (node, context) => floatMatmulWork(node, weightMatrix(node.inputs[1], context), context),
+  tiling: (node, { lanes }) => matmulTiling(node, lanes),
+  work: (node, context, epilogue) => floatMatmulWork(node, weightMatrix(node.inputs[1], context), context, epilogue),
 };
 
 export const transposedDotRule: CpuRule<undefined> = {
   op: transposedDotOp,
   weight: { input: 1, wantsPacked: false },
   supports: () => true,
-  work(node, context) {
+  tiling: (node) => matmulTiling(node),
+  work(node, context, epilogue) {
     const b = weightMatrix(transpose(node.inputs[1]), context);
-    return floatMatmulWork(node, { ...b, transposeB: b.packed || isQuantized(b.dtype) }, context);
+    return floatMatmulWork(node, { ...b, transposeB: b.packed || isQuantized(b.dtype) }, context, epilogue);
   },
 };
 
@@ -94,10 +104,11 @@ export const quantizedDotRule: CpuRule<undefined> = {
   op: quantizedDotOp,
   weight: PACKED_WEIGHT,
   supports: ({ inputs: [, b] }) => isBlockAligned(b, b.dtype),
-  work(node, context) {
+  tiling: (node, { lanes }) => matmulTiling(node, lanes),
+  work(node, context, epilogue) {
     const [a, b] = node.inputs;
     const strides = a.strides.map((stride) => Math.floor(stride / a.shape[a.rank - 1]));
-    return matmulWork(node, strides, weightMatrix(b, context), b.shape[b.rank - 1], context);
+    return matmulWork(node, strides, weightMatrix(b, context), b.shape[b.rank - 1], context, epilogue);
   },
 };
 
@@ -189,7 +200,14 @@ function weightMatrix(b: Node, context: StepContext): Matrix {
   return { dtype: b.dtype, pointer: pointerTo(b, context), strides: b.strides, packed: context.segment.isPacked(b) };
 }
 
-function matmulWork(node: Node, aStrides: readonly number[], b: Matrix, depth: number, context: StepContext): Work {
+function matmulWork(
+  node: Node,
+  aStrides: readonly number[],
+  b: Matrix,
+  depth: number,
+  context: StepContext,
+  epilogue?: Epilogue,
+): Work {
   const [a] = node.inputs;
   const problem = {
     batch: node.shape.slice(0, -2),
@@ -199,11 +217,12 @@ function matmulWork(node: Node, aStrides: readonly number[], b: Matrix, depth: n
     a: { dtype: a.dtype, pointer: pointerTo(a, context), strides: aStrides },
     b,
     out: pointerTo(node, context),
+    epilogue,
   };
   return matmul(context.target, problem, context.threads);
 }
 
-function floatMatmulWork(node: Node, b: Matrix, context: StepContext): Work {
+function floatMatmulWork(node: Node, b: Matrix, context: StepContext, epilogue?: Epilogue): Work {
   const [a] = node.inputs;
-  return matmulWork(node, a.strides.with(-1, 1), b, a.shape[a.rank - 1], context);
+  return matmulWork(node, a.strides.with(-1, 1), b, a.shape[a.rank - 1], context, epilogue);
 }

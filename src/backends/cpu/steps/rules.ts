@@ -193,7 +193,8 @@ const convRule: CpuRule<ConvAttrs> = {
     return node.withInputs([x, ...parameters.map(contiguous)]);
   },
   supports: (node) => node.dtype === "f32",
-  work(node, context) {
+  tiling: ({ shape }) => ({ shape }),
+  work(node, context, epilogue) {
     const [x, weight, bias] = node.inputs;
     const problem = {
       ...convGeometry(x.shape, node.shape[1], node.attrs),
@@ -201,6 +202,7 @@ const convRule: CpuRule<ConvAttrs> = {
       weights: pointerTo(weight, context),
       bias: bias && pointerTo(bias, context),
       y: imageTensor(node, context),
+      epilogue,
     };
     const method = context.segment.isPacked(weight) ? winograd : convolution;
     return method(context.target, problem, context.threads);
