@@ -22,9 +22,17 @@ export interface Reads {
   cancel(reason: unknown): void;
 }
 
+/** A byte range of one variable. */
+interface Chunk {
+  readonly name: string;
+  readonly storage: VariableHandle["storage"];
+  readonly offset: number;
+  readonly length: number;
+}
+
 /**
- * Reads straight into the variables' memory. Each reader takes consecutive tensors, so that two seldom fault on the
- * same fresh page.
+ * Reads straight into the variables' memory. A reader starts a whole batch of reads at once where the source gathers
+ * them, so that it seldom needs the calling thread, which has other work meanwhile.
  */
 export function readWeights(
   runtime: Runtime,
@@ -35,33 +43,59 @@ export function readWeights(
   const storages = [...variables.values()].map(({ storage }) => storage);
   const total = storages.reduce((sum, storage) => sum + storage.byteLength, 0);
   const readers = total > CHUNK_BYTES ? Math.min(runtime.executor.backend.threads, MAX_READERS) : 1;
-  const partitions = Array.from({ length: readers }, (): [string, VariableHandle["storage"]][] => []);
-  let before = 0;
-  for (const [name, { storage }] of variables) {
-    partitions[Math.floor((readers * before) / (total + 1))].push([name, storage]);
-    before += storage.byteLength;
-  }
-
   let loaded = 0;
   const failures: unknown[] = [];
-  const read = async (partition: readonly [string, VariableHandle["storage"]][]): Promise<void> => {
-    for (const [name, storage] of partition) {
-      for (let offset = 0; offset < storage.byteLength; offset += CHUNK_BYTES) {
-        const length = Math.min(CHUNK_BYTES, storage.byteLength - offset);
-        await runtime.whileOpen(() => storage.fill(offset, length, (target) => source.readBytes(name, target, offset)));
+
+  const fill = async ({ name, storage, offset, length }: Chunk): Promise<void> =>
+    storage.fill(offset, length, (target) => source.readBytes(name, target, offset));
+  const cancel = (reason: unknown): void => void failures.push(reason);
+  const readBatch = async (batch: readonly Chunk[]): Promise<void> => {
+    const started = batch.map((chunk) => (source.gathersReads?.(chunk.name) ? fill(chunk).catch(cancel) : undefined));
+    try {
+      for (let i = 0; i < batch.length; i++) {
+        await (started[i] ?? fill(batch[i]));
+        runtime.checkOpen();
         if (failures.length > 0) return;
-        loaded += length;
+        loaded += batch[i].length;
         onProgress?.({ loaded, total });
-        await yieldIfDue();
+        if (!started[i]) await yieldIfDue();
         runtime.checkOpen();
         throwIfAborted(signal);
       }
+    } finally {
+      await Promise.all(started);
     }
   };
-  const cancel = (reason: unknown): void => void failures.push(reason);
-  const finished = Promise.all(partitions.map((partition) => read(partition).catch(cancel))).then(() => {
-    if (failures.length > 0) throw failures[0];
-  });
+  const read = async (batches: readonly Chunk[][]): Promise<void> => {
+    for (const batch of batches) if (failures.length === 0) await runtime.whileOpen(() => readBatch(batch));
+  };
+
+  const finished = Promise.all(partition(variables, total, readers).map((each) => read(each).catch(cancel))).then(
+    () => {
+      if (failures.length > 0) throw failures[0];
+    },
+  );
   runtime.markLoading(storages, finished);
   return { finished, cancel };
+}
+
+/** Each reader's batches. A reader takes consecutive tensors, so that two seldom fault on the same fresh page. */
+function partition(variables: ReadonlyMap<string, VariableHandle>, total: number, readers: number): Chunk[][][] {
+  const partitions = Array.from({ length: readers }, (): Chunk[][] => []);
+  let before = 0;
+  let batchBytes = 0;
+  for (const [name, { storage }] of variables) {
+    const batches = partitions[Math.floor((readers * before) / (total + 1))];
+    for (let offset = 0; offset < storage.byteLength; offset += CHUNK_BYTES) {
+      const length = Math.min(CHUNK_BYTES, storage.byteLength - offset);
+      if (batches.length === 0 || batchBytes + length > CHUNK_BYTES) {
+        batches.push([]);
+        batchBytes = 0;
+      }
+      batches[batches.length - 1].push({ name, storage, offset, length });
+      batchBytes += length;
+    }
+    before += storage.byteLength;
+  }
+  return partitions;
 }

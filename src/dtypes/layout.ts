@@ -113,4 +113,6 @@ export interface TensorSource {
    * tensors may be read at once.
    */
   readBytes(name: string, target: Uint8Array, byteOffset: number): Promise<void>;
+  /** @internal Whether a tensor is read straight from disk, so that reads which start together become a few large ones. */
+  gathersReads?(name: string): boolean;
 }

@@ -77,7 +77,7 @@ export async function loadTokenizer(source: FileSource, options: TransferOptions
   if ("folder" in opened) return readTokenizer(opened.folder);
   const { file } = opened;
   try {
-    return await readGgufTokenizer(file.metadata);
+    return await readGgufTokenizer(file.storedValues);
   } finally {
     await file.close();
   }
@@ -208,10 +208,12 @@ const GGUF_FEATURES: Readonly<Record<string, readonly unknown[]>> = {
 };
 
 function ggufFiles(file: GgufFile): Omit<ModelFiles, "mayDownload"> {
-  const { metadata, tensors } = file;
-  const values = Object.fromEntries(
-    [...metadata].map(([key, value]) => [key, typeof value === "bigint" ? Number(value) : value]),
-  );
+  const { storedValues, tensors } = file;
+  const values: Record<string, unknown> = {};
+  for (const [key, stored] of storedValues) {
+    const get = (): unknown => (typeof stored.value === "bigint" ? Number(stored.value) : stored.value);
+    Object.defineProperty(values, key, { get, enumerable: true });
+  }
   if (values["general.type"] === "adapter") {
     throw new GgmlError(
       "FORMAT",
@@ -232,7 +234,7 @@ function ggufFiles(file: GgufFile): Omit<ModelFiles, "mayDownload"> {
     ggufShapes: new Map(tensors.map(({ name, shape }) => [name, shape])),
     startToken: vocabulary.tokens("bos_token_id").at(0),
     endTokens: vocabulary.tokens("eos_token_id"),
-    tokenizer: (): Promise<Tokenizer> => readGgufTokenizer(metadata),
+    tokenizer: (): Promise<Tokenizer> => readGgufTokenizer(storedValues),
     generationDefaults: (): GenerationDefaults => defaultsFromGguf(new Config(GGUF_LABEL, values)),
     weights: async (): Promise<GgufFile> => file,
     isCausal: (): boolean => config.flag("attention.causal", true),

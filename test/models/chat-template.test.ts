@@ -1,10 +1,9 @@
 import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import fc from "fast-check";
-import { convertToGguf } from "ggml-ts/gguf";
+import { convertToGguf, ggufBytes } from "ggml-ts/gguf";
 import { type ChatMessage, loadTokenizer, type Tokenizer } from "ggml-ts/models";
 import { describe, expect, test } from "vitest";
-import { tokenizerFromGguf } from "../../src/models/tokenizers/gguf.js";
 import { chatFolder, EXPECTED, templateOf, user } from "./chat-support.js";
 import { failure, fixture } from "./support.js";
 
@@ -84,16 +83,16 @@ describe("text that spells a control token", () => {
   });
 
   test("stays text where merging would reach the token, or the token is not flagged", async () => {
-    const tokenizer = tokenizerFromGguf(
-      new Map(
-        Object.entries({
+    const tokenizer = await loadTokenizer(
+      await ggufBytes({
+        metadata: {
           "tokenizer.ggml.model": "llama",
           "tokenizer.ggml.tokens": ["<unk>", "<s>", "<|a|>", "<", "s", ">", "<s", "|", "a"],
           "tokenizer.ggml.token_type": [2, 3, 4, 1, 1, 1, 1, 1, 1],
           "tokenizer.ggml.add_space_prefix": false,
           "tokenizer.chat_template": "<|a|>{{ messages[0].content }}",
-        }),
-      ),
+        },
+      }),
     );
     expect(await tokenizer.encodeChat([user("<s><|a|>z")])).toEqual([1, 2, 3, 4, 5, 3, 7, 8, 7, 5, 0]);
   });

@@ -1,16 +1,15 @@
 import { join } from "node:path";
 import fc from "fast-check";
-import { type GgufValue, ggufBytes, writeGguf } from "ggml-ts/gguf";
+import { type GgufInput, type GgufMetadataInput, ggufBytes, ggufValue, writeGguf } from "ggml-ts/gguf";
 import { loadTokenizer, type Tokenizer } from "ggml-ts/models";
 import { describe, expect, onTestFinished, test, vi } from "vitest";
-import { tokenizerFromGguf } from "../../src/models/tokenizers/gguf.js";
 import { ggufPreTokenizer, regexSplitter } from "../../src/models/tokenizers/pre-tokenizers.js";
 import { bpeMerge } from "../../src/models/tokenizers/subwords.js";
 import { command } from "../cli/support.js";
 import { expectError, scratchFolder } from "../formats/support.js";
 import { fixture } from "./support.js";
 
-type Keys = Record<string, GgufValue | undefined>;
+type Keys = Record<string, GgufInput | undefined>;
 
 const SENTENCE_PIECE = {
   model: "llama",
@@ -30,12 +29,14 @@ const WORD_PIECE = {
   token_type: [3, 3, 3, 1, 1, 1, 1, 1, 1, 1, 1, 1],
 };
 
-function metadataOf(keys: Keys): Map<string, GgufValue> {
+function metadataOf(keys: Keys): Map<string, GgufInput> {
   const entries = Object.entries(keys).filter(([, value]) => value !== undefined);
-  return new Map(entries.map(([key, value]) => [`tokenizer.ggml.${key}`, value as GgufValue]));
+  return new Map(entries.map(([key, value]) => [`tokenizer.ggml.${key}`, value as GgufInput]));
 }
 
-const tokenizerOf = (keys: Keys): Tokenizer => tokenizerFromGguf(metadataOf(keys));
+const tokenizerIn = async (metadata: GgufMetadataInput): Promise<Tokenizer> =>
+  loadTokenizer(await ggufBytes({ metadata }));
+const tokenizerOf = (keys: Keys): Promise<Tokenizer> => tokenizerIn(metadataOf(keys));
 
 test("merging gives what a search for the best pair at every step does", () => {
   const word = fc.string({ unit: fc.constantFrom("a", "b", "🦙"), maxLength: 40, size: "max" });
@@ -65,8 +66,8 @@ test("merging a long word looks at each pair a bounded number of times", () => {
   expect(looks).toBeLessThan(3 * 2 ** 15);
 });
 
-describe("SentencePiece", () => {
-  const tokenizer = tokenizerOf(SENTENCE_PIECE);
+describe("SentencePiece", async () => {
+  const tokenizer = await tokenizerOf(SENTENCE_PIECE);
 
   test.each([
     ["", [1]],
@@ -81,8 +82,8 @@ describe("SentencePiece", () => {
     expect(tokenizer.encode("<s>[x]", { parseSpecial: false })).toEqual([1, 5, 10, 11, 12, 13]);
   });
 
-  test("merges across a space where a token does", () => {
-    const joining = tokenizerOf({
+  test("merges across a space where a token does", async () => {
+    const joining = await tokenizerOf({
       model: "llama",
       tokens: ["<s>", "▁", "a", "b", "a▁", "a▁b"],
       scores: [0, 0, 0, 0, 1, 2],
@@ -90,9 +91,9 @@ describe("SentencePiece", () => {
     expect(joining.encode("a b")).toEqual([0, 1, 5]);
   });
 
-  test("follows the file's flags", () => {
+  test("follows the file's flags", async () => {
     const flags = { add_bos_token: false, add_eos_token: true, eos_token_id: 0, add_space_prefix: false };
-    const other = tokenizerOf({ ...SENTENCE_PIECE, ...flags });
+    const other = await tokenizerOf({ ...SENTENCE_PIECE, ...flags });
     expect(other.encode("a a")).toEqual([6, 8, 0]);
     expect(other.decode([8])).toBe(" a");
   });
@@ -101,21 +102,21 @@ describe("SentencePiece", () => {
     expect([1, 8, 8, 3, 4, 13, 2, 99].map(tokenizer.stream().push)).toEqual(["", "a", " a", "", "é", "[x]", "", ""]);
   });
 
-  test("lets Phi-3's special tokens take the space after them", () => {
-    const phi = tokenizerFromGguf(metadataOf(SENTENCE_PIECE).set("general.name", "Phi3"));
+  test("lets Phi-3's special tokens take the space after them", async () => {
+    const phi = await tokenizerIn(metadataOf(SENTENCE_PIECE).set("general.name", "Phi3"));
     expect(phi.encode("<s> a[x] \na")).toEqual([1, 5, 8, 13, 8]);
   });
 });
 
 describe("byte-level BPE", () => {
-  test("merges by rank, within words", () => {
-    const tokenizer = tokenizerOf(BYTE_PAIRS);
+  test("merges by rank, within words", async () => {
+    const tokenizer = await tokenizerOf(BYTE_PAIRS);
     expect(tokenizer.encode("ab abé<|endoftext|>ba")).toEqual([4, 5, 2, 7, 8, 0, 2, 1]);
     expect(tokenizer.decode([4, 5, 2, 7, 8, 0])).toBe("ab abé");
   });
 
-  test("Llama 3 adds a start token, and takes a word that is a token whole", () => {
-    expect(tokenizerOf({ ...BYTE_PAIRS, pre: "llama-bpe" }).encode("ba")).toEqual([0, 6]);
+  test("Llama 3 adds a start token, and takes a word that is a token whole", async () => {
+    expect((await tokenizerOf({ ...BYTE_PAIRS, pre: "llama-bpe" })).encode("ba")).toEqual([0, 6]);
   });
 
   test.each([
@@ -130,8 +131,8 @@ describe("byte-level BPE", () => {
   });
 });
 
-describe("WordPiece", () => {
-  const tokenizer = tokenizerOf(WORD_PIECE);
+describe("WordPiece", async () => {
+  const tokenizer = await tokenizerOf(WORD_PIECE);
 
   test.each([
     ["ÚNa\u0301ble!", [3, 5, 7]],
@@ -141,15 +142,15 @@ describe("WordPiece", () => {
 
   test("decodes words with spaces between", () => expect(tokenizer.decode([1, 3, 5, 4, 2])).toBe("unable u"));
 
-  test("keeps case where the file says so", () => {
-    expect(tokenizerOf({ ...WORD_PIECE, "normalizer.lowercase": false }).encode("Un un")).toEqual([1, 0, 3, 2]);
+  test("keeps case where the file says so", async () => {
+    expect((await tokenizerOf({ ...WORD_PIECE, "normalizer.lowercase": false })).encode("Un un")).toEqual([1, 0, 3, 2]);
   });
 });
 
 test.each<[Keys, RegExp]>([
   [{}, /has no vocabulary/],
   [{ model: "llama" }, /tokens is missing/],
-  [{ ...SENTENCE_PIECE, tokens: [] }, /tokens is empty/],
+  [{ ...SENTENCE_PIECE, tokens: ggufValue("string[]", []) }, /tokens is empty/],
   [{ ...SENTENCE_PIECE, tokens: "a" }, /tokens must be an array, not "a"/],
   [{ ...SENTENCE_PIECE, tokens: [1n] }, /tokens\[0\] must be a string/],
   [{ ...SENTENCE_PIECE, scores: [0] }, /scores has 1 items for 15 tokens/],
@@ -181,8 +182,8 @@ test.each<[string[], Keys, string[]]>([
   [["<|end|>", "<|call|>"], {}, ["<|end|>", "<|call|>"]],
   [["<|end|>", "<|call|>", "<|return|>"], {}, ["<|call|>", "<|return|>"]],
   [["</s>", "<|tool_response>"], {}, ["<|tool_response>"]],
-])("of %j with %j, generation ends at %j", (tokens, keys, ends) => {
-  const { endTokens } = tokenizerOf({ model: "llama", tokens, add_bos_token: false, ...keys });
+])("of %j with %j, generation ends at %j", async (tokens, keys, ends) => {
+  const { endTokens } = await tokenizerOf({ model: "llama", tokens, add_bos_token: false, ...keys });
   expect(new Set(endTokens.map((token) => tokens[token]))).toEqual(new Set(ends));
 });
 

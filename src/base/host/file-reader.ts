@@ -5,11 +5,25 @@ import { GgmlError } from "../errors.js";
 import { attempt, statusOf } from "./files.js";
 
 const open = promisify(fs.open);
-const read = promisify(fs.read);
+const readv = promisify(fs.readv);
 const close = promisify(fs.close);
 
 /** One read must be under 2 GiB. */
 const MAX_READ_BYTES = 2 ** 30;
+
+/** Reads are gathered into one system call up to this size, and across gaps such as a file's padding. */
+const MAX_GATHERED_BYTES = 2 ** 24;
+const MAX_GAP_BYTES = 2 ** 14;
+
+/** Receives the gaps. Nothing reads it, so all reads share it. */
+const discarded = new Uint8Array(MAX_GAP_BYTES);
+
+interface Request {
+  readonly target: Uint8Array;
+  readonly position: number;
+  /** Settles the request as `read` does. */
+  readonly resolve: (read: Promise<void>) => void;
+}
 
 /** The coarsest granularity of modification times that is allowed for. */
 const MTIME_TICK_MILLISECONDS = 16;
@@ -24,6 +38,7 @@ export class FileReader {
   readonly #descriptor: number;
   readonly #modifiedAt: bigint;
   readonly #reads = new Set<Promise<void>>();
+  #requests: Request[] = [];
   #closing: Promise<void> | undefined;
 
   private constructor(path: string, { size, mtimeNs }: fs.BigIntStats, descriptor: number) {
@@ -48,28 +63,57 @@ export class FileReader {
     });
   }
 
-  async read(target: Uint8Array, position: number): Promise<void> {
-    if (this.#closing) throw new GgmlError("DISPOSED", `cannot read ${this.path}: it has been closed`);
-    const reading = attempt(`read ${this.path}`, () => this.#fill(target, position));
-    this.#reads.add(reading);
-    await reading.finally(() => this.#reads.delete(reading));
+  /** Reads of neighbouring ranges that are asked for together become one, since each costs two thread switches. */
+  read(target: Uint8Array, position: number): Promise<void> {
+    return new Promise((resolve) => {
+      if (this.#closing) throw new GgmlError("DISPOSED", `cannot read ${this.path}: it has been closed`);
+      if (this.#requests.push({ target, position, resolve }) === 1) queueMicrotask(() => this.#submit());
+    });
   }
 
   /** Waits for reads in progress, since the OS may reuse the descriptor for another file. */
   close(): Promise<void> {
     unclosed.unregister(this);
+    this.#submit();
     this.#closing ??= Promise.allSettled(this.#reads).then(() =>
       attempt(`close ${this.path}`, () => close(this.#descriptor)),
     );
     return this.#closing;
   }
 
-  async #fill(target: Uint8Array, position: number): Promise<void> {
-    for (let done = 0; done < target.length; ) {
-      const part = target.subarray(done, done + MAX_READ_BYTES);
-      const { bytesRead } = await read(this.#descriptor, part, 0, part.length, position + done);
+  #submit(): void {
+    const requests = this.#requests.sort((a, b) => a.position - b.position);
+    this.#requests = [];
+    for (let next = 0; next < requests.length; ) {
+      const [first, start] = [next, requests[next].position];
+      const targets: Uint8Array[] = [];
+      for (let end = start; next < requests.length; next++) {
+        const { target, position } = requests[next];
+        const gap = position - end;
+        end = position + target.length;
+        if (next > first && (gap < 0 || gap > MAX_GAP_BYTES || end - start > MAX_GATHERED_BYTES)) break;
+        if (gap > 0) targets.push(discarded.subarray(0, gap));
+        if (target.length > 0) targets.push(target);
+      }
+      const reading = attempt(`read ${this.path}`, () => this.#fill(targets, start)).finally(() =>
+        this.#reads.delete(reading),
+      );
+      this.#reads.add(reading);
+      for (let i = first; i < next; i++) requests[i].resolve(reading);
+    }
+  }
+
+  /** Fills the targets in turn, from consecutive bytes. */
+  async #fill(targets: Uint8Array[], position: number): Promise<void> {
+    for (let at = position; targets.length > 0; ) {
+      const parts = targets.length === 1 ? [targets[0].subarray(0, MAX_READ_BYTES)] : targets;
+      let { bytesRead } = await readv(this.#descriptor, parts, at);
       if (bytesRead === 0) throw this.#changed("shrunk");
-      done += bytesRead;
+      at += bytesRead;
+      let filled = 0;
+      while (filled < targets.length && bytesRead >= targets[filled].length) bytesRead -= targets[filled++].length;
+      targets.splice(0, filled);
+      if (bytesRead > 0) targets[0] = targets[0].subarray(bytesRead);
     }
     // Checked after the read, so that a concurrent write is detected too.
     const { size, mtimeNs } = fs.fstatSync(this.#descriptor, { bigint: true });

@@ -1,7 +1,8 @@
 // Parses and validates a GGUF header. A header does not store its own length, so the parser works on a prefix of the
 // file, and asks for a longer one if it runs out. Values are skipped at first and decoded only once the whole header is
-// at hand, which keeps those retries cheap.
+// at hand, which keeps those retries cheap. Arrays wait until they are used.
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
+import { yieldIfDue } from "../../base/host/event-loop.js";
 import { DTYPES, hasWholeBlocks, LAYOUTS, type TensorInfo } from "../../dtypes/layout.js";
 import { type ByteSource, readPrefix } from "../io/byte-source.js";
 import {
@@ -55,6 +56,7 @@ export async function readHeader(source: ByteSource, signal: AbortSignal | undef
   for (;;) {
     throwIfAborted(signal);
     const parsed = parseGgufHeader(prefix, source);
+    await yieldIfDue();
     if (typeof parsed !== "number") return parsed;
     prefix = await readPrefix(source, nextHeaderRead(parsed), prefix);
   }

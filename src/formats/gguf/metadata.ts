@@ -44,23 +44,58 @@ const SCALAR_KINDS: readonly ValueKind[] = ["u32", "i32", "i64", "u64", "f32", "
 const ITEM_KINDS: readonly ValueKind[] = ["i32", ...SCALAR_KINDS, "array"];
 const BIGINT_KINDS: readonly ValueKind[] = ["i64", "u64"];
 
+/** An array's item type and count. */
+const ARRAY_HEADER_BYTES = 12;
+
+const TYPED_ARRAYS: Partial<Record<GgufType, new (buffer: ArrayBuffer) => ArrayLike<number>>> = {
+  "u8[]": Uint8Array,
+  "i32[]": Int32Array,
+  "f32[]": Float32Array,
+};
+
 /** The bytes are authoritative, since a JavaScript value cannot hold invalid UTF-8 or the types of inner arrays. */
 export class StoredValue implements GgufEntry {
   readonly type: GgufType;
-  readonly value: GgufValue;
+  /** Decoded on first use, since a tokenizer reads its long arrays straight from the bytes. */
+  declare readonly value: GgufValue;
   readonly #bytes: Uint8Array;
 
   /** `bytes` is the validated little-endian value, without its type id. */
   constructor(kind: ValueKind, bytes: Uint8Array) {
-    const cursor = (): Cursor => new Cursor(bytes, 0, { label: "a metadata value", size: bytes.length });
-    this.type = kind === "array" ? `${cursor().kind()}[]` : kind;
-    this.value = cursor().value(kind);
     this.#bytes = bytes;
+    this.type = kind === "array" ? `${this.#cursor(0).kind()}[]` : kind;
+    let value: GgufValue | undefined;
+    const get = (): GgufValue => (value ??= this.#cursor(0).value(kind));
+    Object.defineProperty(
+      this,
+      "value",
+      kind === "array" ? { get, enumerable: true } : { value: get(), enumerable: true },
+    );
     Object.freeze(this);
   }
 
   get bytes(): Uint8Array {
     return this.#bytes;
+  }
+
+  /** How many items an array has. */
+  get count(): number {
+    return this.#cursor(4).u64();
+  }
+
+  /** An array's encoded items. */
+  get items(): Uint8Array {
+    return this.#bytes.subarray(ARRAY_HEADER_BYTES);
+  }
+
+  /** A copy of an array of u8, i32 or f32, which is far faster to make than `value`. Undefined for any other type. */
+  numbers(): ArrayLike<number> | undefined {
+    const Items = TYPED_ARRAYS[this.type];
+    return Items && new Items(this.items.slice().buffer);
+  }
+
+  #cursor(position: number): Cursor {
+    return new Cursor(this.#bytes, position, { label: "a metadata value", size: this.#bytes.length });
   }
 }
 

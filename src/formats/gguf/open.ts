@@ -11,13 +11,15 @@ import { blockwiseReader, forTensor, type LazyTensor, type UnknownTensor } from 
 import { OpenTensorFile, type TensorFile } from "../tensors/sources.js";
 import { SPLIT_COUNT_KEY, SPLIT_INDEX_KEY, SPLIT_KEYS, SPLIT_TENSORS_KEY, shardName, shardNumber } from "./format.js";
 import { type GgufHeader, readHeader } from "./header.js";
-import { type GgufMetadata, Metadata } from "./metadata.js";
+import { type GgufMetadata, Metadata, type StoredValue } from "./metadata.js";
 
 /** An open GGUF file. Shapes are outermost first, the reverse of their order in the file. */
 export interface GgufFile extends TensorFile {
   readonly version: number;
   readonly alignment: number;
   readonly metadata: GgufMetadata;
+  /** @internal The same keys, with arrays that are decoded only if they are asked for. */
+  readonly storedValues: ReadonlyMap<string, StoredValue>;
   /** Tensors of unknown types, which `tensors` omits. Reading one throws, as does writing or converting the file. */
   readonly unknownTensors: readonly UnknownTensor[];
 }
@@ -42,11 +44,15 @@ export function openGguf(source: FileSource, options: TransferOptions = {}): Pro
     const shards = await openAllShards(await read(await location.open()), location, read);
     const { version, alignment, values } = shards[0].header;
     // Drop the split keys: with them, a merged copy of the model would claim to be a shard.
-    const merged = [...values].filter(([key]) => !isShard(shards[0]) || !SPLIT_KEYS.includes(key));
+    const merged = new Map([...values].filter(([key]) => !isShard(shards[0]) || !SPLIT_KEYS.includes(key)));
     const tensors = shards.flatMap((shard) => shard.tensors);
     const unknownTensors = unknownTensorsOf(shards);
     const file = new OpenTensorFile(shards[0].source.label, tensors, sources, unknownTensors);
-    return Object.assign(file, { version, alignment, unknownTensors, metadata: new Metadata(new Map(merged)) });
+    let metadata: Metadata | undefined;
+    return Object.defineProperties(Object.assign(file, { version, alignment, unknownTensors }), {
+      metadata: { get: (): Metadata => (metadata ??= new Metadata(merged)), enumerable: true },
+      storedValues: { value: merged },
+    }) as unknown as GgufFile;
   });
 }
 

@@ -137,7 +137,23 @@ export class Cursor {
     this.checkCount(count, minValueBytes(kind), LIMITS.arrayItems - this.#arrayItems, "items");
     this.#arrayItems += count;
     if (isFixed(kind) && !this.#swap) this.#advance(count * FIXED_FORMATS[kind].bytes);
-    else for (let i = 0; i < count; i++) this.skipValue(kind, depth);
+    else {
+      const skipped = kind === "string" && !this.#swap ? this.#skipStringsAtHand(count) : 0;
+      for (let i = skipped; i < count; i++) this.skipValue(kind, depth);
+    }
+  }
+
+  /** The fast path for a vocabulary: skips up to `count` strings that are plainly in bounds, and returns how many. */
+  #skipStringsAtHand(count: number): number {
+    const view = this.#view;
+    const limit = Math.min(this.#bytes.length, this.#file.size, LIMITS.headerBytes);
+    let skipped = 0;
+    for (let at = this.position; skipped < count && at + 8 <= limit; skipped++) {
+      const end = at + 8 + view.getUint32(at, true);
+      if (end > limit || view.getUint32(at + 4, true) !== 0) break;
+      this.position = at = end;
+    }
+    return skipped;
   }
 
   #advanceNumber(width: number): number {

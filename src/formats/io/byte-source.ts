@@ -19,6 +19,7 @@ export interface ByteSource {
   /** The file's name in error messages. */
   readonly label: string;
   readonly size: number;
+  readonly isOnDisk?: boolean;
   /** Fills `target`. The range must lie within the file. */
   read(target: Uint8Array, position: number): Promise<void>;
   close(): Promise<void>;
@@ -29,7 +30,7 @@ export const CHUNK_BYTES = 2 ** 22;
 
 export async function openLocalFile(path: string, label = path): Promise<ByteSource> {
   const reader = await FileReader.open(path);
-  return { label, size: reader.size, read: reader.read.bind(reader), close: reader.close.bind(reader) };
+  return { label, size: reader.size, isOnDisk: true, read: reader.read.bind(reader), close: reader.close.bind(reader) };
 }
 
 export function sourceOfBytes(bytes: Uint8Array): ByteSource {

@@ -1,16 +1,30 @@
 // Reads whole text and JSON files, such as a model's config, in the encodings and dialects that real tools write.
 import { GgmlError, messageOf } from "../../base/errors.js";
+import { yieldIfDue } from "../../base/host/event-loop.js";
 import { damaged, type FileInfo, printable, wrongFormat } from "../messages.js";
 import { type ByteSource, readPrefix } from "./byte-source.js";
 
 /** Well within the longest string that an engine can hold. */
 const MAX_TEXT_BYTES = 2 ** 28;
+const DECODE_SLICE_BYTES = 2 ** 19;
 const NAN_PLACEHOLDER = "\0NaN";
 
 /** Reads the whole source, and closes it. */
 export async function readText(source: ByteSource): Promise<string> {
   const bytes = await readAndClose(source);
-  return decodeText(bytes, source, encodingOf(bytes));
+  const encoding = encodingOf(bytes);
+  const decoder = new TextDecoder(encoding, { fatal: true });
+  let text = "";
+  for (let at = 0; at < bytes.length; at += DECODE_SLICE_BYTES) {
+    const end = at + DECODE_SLICE_BYTES;
+    try {
+      text += decoder.decode(bytes.subarray(at, end), { stream: end < bytes.length });
+    } catch {
+      throw invalidText(source, encoding);
+    }
+    await yieldIfDue();
+  }
+  return text;
 }
 
 /** Reads the whole source, which holds an object or an array, and closes it. */
@@ -38,8 +52,12 @@ export function decodeText(bytes: Uint8Array, file: FileInfo, encoding: string =
   try {
     return new TextDecoder(encoding, { fatal: true }).decode(bytes);
   } catch {
-    throw damaged(file, `its text is not valid ${encoding.toUpperCase()}`);
+    throw invalidText(file, encoding);
   }
+}
+
+function invalidText(file: FileInfo, encoding: string): GgmlError {
+  return damaged(file, `its text is not valid ${encoding.toUpperCase()}`);
 }
 
 export function parseJson(text: string, file: FileInfo, revive?: (key: string, value: unknown) => unknown): unknown {

@@ -117,6 +117,10 @@ export class OpenTensorFile extends TensorTable implements TensorFile {
     return { dtype, shape: [...shape], data } as TensorValues;
   }
 
+  gathersReads(): boolean {
+    return this.#sources.every((source) => source.isOnDisk);
+  }
+
   close(): Promise<void> {
     this.#closing ??= closeAll(this.#sources);
     return this.#closing;

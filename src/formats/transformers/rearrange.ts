@@ -18,6 +18,7 @@ export type FindTensor<T extends TensorInfo = TensorInfo> = (name: string) => T 
 export function tensorFinder<T extends TensorInfo>(tensors: readonly T[], optionalPrefix: string): FindTensor<T> {
   const byName = new Map(tensors.map((tensor) => [tensor.name, tensor]));
   return (name) => {
+    if (byName.has(name)) return byName.get(name);
     const names = [name, ...NAME_ALIASES.filter(([usual]) => name.endsWith(usual)).map(([a, b]) => name.replace(a, b))];
     const bare = names
       .filter((each) => each.startsWith(optionalPrefix))

@@ -1,7 +1,10 @@
 // Parses, validates and serialises tokenizer.json, the format of Hugging Face's tokenizers library.
 import { GgmlError } from "../../base/errors.js";
+import { yieldIfDue } from "../../base/host/event-loop.js";
 import { isRecord, show } from "../../base/values.js";
 import { Config, objectIn } from "./config.js";
+import { BATCH_LENGTH, Batches } from "./json-batches.js";
+import { MergeTable, PieceTable } from "./pieces.js";
 
 export type JsonObject = Record<string, unknown>;
 
@@ -19,10 +22,14 @@ export interface AddedToken {
 /** A validated tokenizer.json, with each stage of the pipeline flattened to a list of steps. */
 export interface TokenizerDefinition {
   readonly type: "BPE" | "WordPiece" | "Unigram" | "WordLevel";
+  /** Its `vocab` and `merges` may be `Batches`. */
   readonly model: JsonObject;
   /** The model's own tokens, without the added ones. */
-  readonly ids: ReadonlyMap<string, number>;
-  readonly merges: readonly (readonly [string, string])[];
+  readonly ids: PieceTable;
+  /** By id, in a unigram model. */
+  readonly scores: readonly number[];
+  /** A repeated merge keeps its last rank, as in transformers. */
+  readonly ranks: MergeTable;
   readonly added: readonly AddedToken[];
   readonly normalizers: readonly JsonObject[];
   readonly preTokenizers: readonly JsonObject[];
@@ -38,7 +45,7 @@ export interface TokenizerDefinition {
 // The tokenizers library uses Unicode's White_Space. JavaScript's `trim` also strips U+FEFF, and leaves U+0085.
 const WHITE_SPACE = /\p{White_Space}/u;
 
-export function parseDefinition(label: string, content: unknown): TokenizerDefinition {
+export async function parseDefinition(label: string, content: unknown): Promise<TokenizerDefinition> {
   const json = objectIn(label, content);
   const invalid = (reason: string): GgmlError => new GgmlError("FORMAT", `${label} cannot be used: ${reason}`);
   const listOf = (key: string, list: unknown): unknown[] => {
@@ -57,32 +64,48 @@ export function parseDefinition(label: string, content: unknown): TokenizerDefin
 
   const model = objectIn(`"model" in ${label}`, json.model);
   // Older files omit the model's type.
-  const defaultType = Array.isArray(model.vocab) ? "Unigram" : model.merges ? "BPE" : "WordPiece";
+  const isList = model.vocab instanceof Batches ? model.vocab.isArray : Array.isArray(model.vocab);
+  const defaultType = isList ? "Unigram" : model.merges ? "BPE" : "WordPiece";
   const type = new Config(label, model).choice("type", ["BPE", "WordPiece", "Unigram", "WordLevel"], defaultType);
-  const ids = new Map<string, number>();
+  const ids = new PieceTable();
+  const scores: number[] = [];
   if (type === "Unigram") {
-    for (const [id, entry] of listOf("vocab", model.vocab).entries()) {
-      const isPair = Array.isArray(entry) && typeof entry[0] === "string" && typeof entry[1] === "number";
-      if (!isPair) throw invalid(`token ${id} is ${show(entry)}, and not a text with a score`);
-      ids.set(entry[0], id);
+    for (const batch of batchesOf(model.vocab, true)) {
+      await visitInSlices(listOf("vocab", batch), (entry) => {
+        const isPair = Array.isArray(entry) && typeof entry[0] === "string" && typeof entry[1] === "number";
+        if (!isPair) throw invalid(`token ${ids.length} is ${show(entry)}, and not a text with a score`);
+        ids.add(entry[0], ids.length);
+        scores.push(entry[1]);
+      });
     }
   } else {
-    const vocab = objectIn(`"vocab" in ${label}`, model.vocab);
-    for (const text in vocab) ids.set(text, checkId(vocab[text]));
+    for (const batch of batchesOf(model.vocab, false)) {
+      const vocab = objectIn(`"vocab" in ${label}`, batch);
+      await visitInSlices(Object.keys(vocab), (text) => ids.add(text, checkId(vocab[text])));
+    }
   }
-  if (ids.size === 0) throw invalid("its vocabulary is empty");
+  if (ids.length === 0) throw invalid("its vocabulary is empty");
 
   const prefix = typeof model.continuing_subword_prefix === "string" ? model.continuing_subword_prefix : "";
-  // Older files write a merge as "a b", and newer ones as ["a", "b"].
-  const merges = listOf("merges", model.merges).map((merge) => {
-    const halves = typeof merge === "string" ? merge.split(" ") : merge;
+  const ranks = new MergeTable(ids, "last");
+  const isPiece = (text: unknown): text is string => typeof text === "string" && ids.has(text);
+  let rank = 0;
+  const addMerge = (merge: unknown): void => {
+    const halves = halvesOf(merge);
     if (!Array.isArray(halves) || halves.length !== 2)
       throw invalid(`the merge ${show(merge)} is not a pair of tokens`);
-    const needed = [halves[0], halves[1], halves[0] + String(halves[1]).slice(prefix.length)];
-    const missing = needed.findIndex((text) => !ids.has(text));
-    if (missing < 0) return halves as [string, string];
-    throw invalid(`the merge ${show(merge)} needs ${show(needed[missing])}, which is not in its vocabulary`);
-  });
+    const left = halves[0];
+    const right = halves[1];
+    const index = isPiece(left) && isPiece(right) ? ids.indexOf(left, right.slice(prefix.length)) : -1;
+    if (index < 0) {
+      const missing = [left, right, left + String(right).slice(prefix.length)].find((text) => !isPiece(text));
+      throw invalid(`the merge ${show(merge)} needs ${show(missing)}, which is not in its vocabulary`);
+    }
+    // Within a word every right part has the prefix, so any other merge never applies.
+    if (right.startsWith(prefix)) ranks.add(index, left.length, rank);
+    rank++;
+  };
+  for (const batch of batchesOf(model.merges, true)) await visitInSlices(listOf("merges", batch), addMerge);
 
   let [opening, closing]: number[][] = [[], []];
   for (const step of stepsOf(json.post_processor, "processors")) {
@@ -110,7 +133,8 @@ export function parseDefinition(label: string, content: unknown): TokenizerDefin
     type,
     model,
     ids,
-    merges,
+    scores,
+    ranks,
     added: listOf("added_tokens", json.added_tokens).map((entry) =>
       addedToken(label, entry, checkId(objectIn(`an added token in ${label}`, entry).id)),
     ),
@@ -122,6 +146,33 @@ export function parseDefinition(label: string, content: unknown): TokenizerDefin
     splitsSpecial: json.split_special_tokens === true,
     truncatesLeft: isRecord(json.truncation) && json.truncation.direction === "Left",
   };
+}
+
+/** A value of the wrong kind is given whole, for the error that refuses it. */
+function batchesOf(value: unknown, isArray: boolean): Iterable<unknown> {
+  if (!(value instanceof Batches)) return [value];
+  return value.isArray === isArray ? value : [value.toJSON()];
+}
+
+async function visitInSlices<T>(items: readonly T[], visit: (item: T) => void): Promise<void> {
+  for (let start = 0; start < items.length; start += BATCH_LENGTH) {
+    items.slice(start, start + BATCH_LENGTH).forEach(visit);
+    await yieldIfDue();
+  }
+}
+
+/** Older files write a merge as "a b", and newer ones as ["a", "b"]. */
+function halvesOf(merge: unknown): unknown {
+  if (typeof merge !== "string") return merge;
+  // Several times faster than `split`.
+  const gap = merge.indexOf(" ");
+  return gap < 0 || merge.includes(" ", gap + 1) ? undefined : [merge.slice(0, gap), merge.slice(gap + 1)];
+}
+
+/** A definition's merges, in order. */
+export function mergesOf({ model }: TokenizerDefinition): [string, string][] {
+  const merges = [...batchesOf(model.merges ?? [], true)].flat();
+  return merges.map(halvesOf) as [string, string][];
 }
 
 /** The inverse of `parseDefinition`. */

@@ -7,6 +7,8 @@
 import { GgmlError } from "../../base/errors.js";
 import { isRecord, show } from "../../base/values.js";
 import { Config, objectIn } from "./config.js";
+import { parseInBatches } from "./json-batches.js";
+import type { PieceTable } from "./pieces.js";
 import { parseSentencePiece, type SentencePieceModel, TOKEN_TYPES } from "./sentencepiece.js";
 import {
   type AddedToken,
@@ -116,7 +118,7 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
   const json = sentencePiece
     ? fromSentencePiece(sentencePiece, namedClass, config)
     : await readJsonOf(folder, file, namedClass);
-  const base = parseDefinition(file, json);
+  const base = await parseDefinition(file, json);
   // Each class expects one model type, such as BPE. A file of another type is used unchanged.
   const matchesModel = (name: ClassName): boolean => {
     if (name === "Bert") return base.type === "WordPiece";
@@ -217,7 +219,11 @@ function classSettings(
 
 /** Reads tokenizer.json, or builds its equivalent from the legacy files, which leave the pipeline to the class. */
 async function readJsonOf(folder: TokenizerFolder, file: string, namedClass: ClassName | undefined): Promise<unknown> {
-  if (file === "tokenizer.json") return folder.json(file);
+  if (file === "tokenizer.json") {
+    // `json` also reads Python's dialect, and says what is wrong with a damaged file.
+    const json = await parseInBatches(await folder.text(file));
+    return isRecord(json) ? json : folder.json(file);
+  }
   const linesOf = async (name: string): Promise<string[]> => {
     const text = trimEnd(await folder.text(name));
     if (text === "") throw new GgmlError("FORMAT", `the model's ${name} is empty; download the model again`);
@@ -322,7 +328,7 @@ function specialTokens(settings: JsonObject): { named: Map<string, string>; spec
  * in the vocabulary, or else the next free one.
  */
 function mergeAddedTokens(
-  ids: ReadonlyMap<string, number>,
+  ids: PieceTable,
   lists: readonly (readonly ListedToken[])[],
   specials: readonly AddedToken[],
 ): AddedToken[] {
@@ -335,7 +341,7 @@ function mergeAddedTokens(
   }
   tokens.delete("");
   let next = 0;
-  for (const id of ids.values()) next = Math.max(next, id + 1);
+  for (let index = 0; index < ids.length; index++) next = Math.max(next, ids.idAt(index) + 1);
   return [...tokens.values()].map(({ isBare: _, ...token }) => ({ ...token, id: ids.get(token.content) ?? next++ }));
 }
 

@@ -3,13 +3,15 @@
 // These keys are ignored, since they change no id of a single text: add_sep_token and token_type_count, which are for
 // pairs, clean_spaces, and the fill-in-the-middle tokens. As in llama.cpp, add_space_prefix counts only for
 // SentencePiece, and remove_extra_whitespaces and precompiled_charsmap only for its unigram model.
+import { yieldIfDue } from "../../base/host/event-loop.js";
 import { show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
 import { END_OF_TURN_TOKENS, endOfGenerationIds, looksLikeControl } from "../../formats/transformers/generation.js";
+import { parseInBatches } from "../../formats/transformers/json-batches.js";
 import { parseDefinition, trimStart } from "../../formats/transformers/tokenizer-json.js";
 import type { GgufValue } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
-import { GgufVocabulary, type TokenType, vocabularyError } from "./gguf-vocabulary.js";
+import { type GgufValues, GgufVocabulary, type TokenType, vocabularyError } from "./gguf-vocabulary.js";
 import { tokenizerJsonCodec } from "./huggingface.js";
 import { bertNormalizer, charsmapNormalizer, lowerCase, sequence, stripAccents } from "./normalizers.js";
 import {
@@ -41,9 +43,9 @@ interface TokenizerModel extends Pick<TextCodec, "prefixTokens" | "suffixTokens"
   bytes(piece: string, startsText: boolean): Uint8Array;
 }
 
-type GgufValues = ReadonlyMap<string, GgufValue>;
+type ModelBuilder = (vocab: GgufVocabulary) => TokenizerModel | Promise<TokenizerModel>;
 
-const TOKENIZER_MODELS = new Map<GgufValue, (vocab: GgufVocabulary) => TokenizerModel>([
+const TOKENIZER_MODELS = new Map<GgufValue, ModelBuilder>([
   ["llama", sentencePieceBpe],
   ["gpt2", byteLevelBpe],
   ["bert", bertWordPiece],
@@ -56,13 +58,13 @@ const TOKENIZER_JSON = "tokenizer.huggingface.json";
 
 /** A file holds a whole tokenizer.json where GGUF's own keys cannot describe its tokenizer. */
 export async function readGgufTokenizer(metadata: GgufValues): Promise<Tokenizer> {
-  const definition = metadata.get(TOKENIZER_JSON);
+  const definition = metadata.get(TOKENIZER_JSON)?.value;
   if (definition !== undefined) {
-    const codec = await tokenizerJsonCodec(parseDefinition(TOKENIZER_JSON, parseJson(definition)));
+    const codec = await tokenizerJsonCodec(await parseDefinition(TOKENIZER_JSON, await parseJson(definition)));
     return tokenizerFromGguf(metadata, codec);
   }
-  const tokenizer = tokenizerFromGguf(metadata);
-  if (metadata.get("tokenizer.ggml.model") === "gpt2" && !metadata.get("tokenizer.ggml.pre")) {
+  const tokenizer = await tokenizerFromGguf(metadata);
+  if (metadata.get("tokenizer.ggml.model")?.value === "gpt2" && !metadata.get("tokenizer.ggml.pre")?.value) {
     const problem = 'the GGUF file has no tokenizer.ggml.pre, so text is cut into words by the rules "default"';
     const fix = "convert the model again, or set the key with ggml-ts edit";
     console.warn(
@@ -72,36 +74,38 @@ export async function readGgufTokenizer(metadata: GgufValues): Promise<Tokenizer
   return tokenizer;
 }
 
-function parseJson(text: GgufValue): unknown {
+async function parseJson(text: GgufValue): Promise<unknown> {
   try {
-    return JSON.parse(String(text));
+    return (await parseInBatches(String(text))) ?? JSON.parse(String(text));
   } catch (cause) {
     throw new GgmlError("FORMAT", `${TOKENIZER_JSON} in the GGUF file is not JSON; convert the model again`, { cause });
   }
 }
 
-export function tokenizerFromGguf(metadata: GgufValues, given?: TextCodec): Tokenizer {
-  const build = modelBuilder(metadata.get("tokenizer.ggml.model"));
-  const vocab = new GgufVocabulary(metadata);
+async function tokenizerFromGguf(metadata: GgufValues, given?: TextCodec): Promise<Tokenizer> {
+  const build = modelBuilder(metadata.get("tokenizer.ggml.model")?.value);
+  const vocab = await GgufVocabulary.read(metadata);
   const declared = (role: string): number | undefined => vocab.declaredIds(role)[0];
   const byPiece = endOfGenerationIds((piece) => vocab.ids.get(piece), declared);
-  const codec = given ?? ggufCodec(vocab, build(vocab), new Set(byPiece), metadata.get("general.name"));
+  const usualToken = (role: string): number | undefined =>
+    role in USUAL_PIECES ? vocab.ids.get(USUAL_PIECES[role]) : undefined;
+  const codec = given ?? ggufCodec(vocab, await build(vocab), new Set(byPiece), metadata.get("general.name")?.value);
   return new Tokenizer({
     ...codec,
     endTokens: [...["eos", "eot", "eom"].flatMap((role) => vocab.declaredIds(role)), ...byPiece],
     chatTemplates: ggufTemplates(metadata),
     namedTokens: Object.entries(NAMED_TOKENS).map(([variable, key]) => {
-      const token = metadata.get(`tokenizer.ggml.${key}_token_id`) ?? vocab.ids.get(USUAL_PIECES[key]);
-      return [variable, vocab.pieces[Number(token)]];
+      const token = metadata.get(`tokenizer.ggml.${key}_token_id`)?.value ?? usualToken(key);
+      return [variable, vocab.piece(Number(token))];
     }),
   });
 }
 
 function ggufTemplates(metadata: GgufValues): Map<string, unknown> {
   const templates = new Map<string, unknown>();
-  for (const [key, value] of metadata) {
+  for (const [key, stored] of metadata) {
     const match = /^tokenizer\.chat_template(?:\.(.+))?$/.exec(key);
-    if (match) templates.set(match[1] ?? "default", value);
+    if (match) templates.set(match[1] ?? "default", stored.value);
   }
   return templates;
 }
@@ -113,18 +117,18 @@ function ggufCodec(
   name: GgufValue | undefined,
 ): TextCodec {
   // An ordinary token that only looks like an end token, as </s> does in Qwen's vocabulary, stays ordinary.
-  const typeOf = (token: number): TokenType => {
+  const typeOf = (token: number, piece: string): TokenType => {
     const type = vocab.type(token);
-    return END_OF_TURN_TOKENS.has(vocab.pieces[token]) || (type === "user-defined" && ends.has(token))
-      ? "control"
-      : type;
+    return END_OF_TURN_TOKENS.has(piece) || (type === "user-defined" && ends.has(token)) ? "control" : type;
   };
   const [userDefined, special] = [new Map<string, number>(), new Map<string, number>()];
-  vocab.pieces.forEach((piece, token) => {
-    const type = typeOf(token);
+  const endsOfTurn = [...END_OF_TURN_TOKENS].flatMap((piece) => vocab.ids.get(piece) ?? []);
+  for (const token of [...vocab.unusual, ...endsOfTurn].sort((a, b) => a - b)) {
+    const piece = vocab.ids.pieceAt(token);
+    const type = typeOf(token, piece);
     if (type === "user-defined") userDefined.set(piece, token);
     if (type === "user-defined" || type === "control" || type === "unknown") special.set(piece, token);
-  });
+  }
   const [splitPlain, splitSpecial] = [userDefined, special].map((tokens) => tokenSplitter(tokens));
   const rstrips = rstripTokens(name, special);
   const normalize = sequence([
@@ -138,7 +142,7 @@ function ggufCodec(
     prefixTokens: model.prefixTokens,
     suffixTokens: model.suffixTokens,
     controlTokens: new Map([...special].filter(([piece]) => !userDefined.has(piece) || looksLikeControl(piece))),
-    longestToken: model.isBpe ? vocab.pieces.reduce((max, { length }) => Math.max(max, length), 0) : undefined,
+    longestToken: model.isBpe ? vocab.ids.longest : undefined,
     encode(text: string, parseSpecial: boolean): number[] {
       const tokens: number[] = [];
       const append = wordAppender(tokens, model.encodeWord);
@@ -152,14 +156,16 @@ function ggufCodec(
       return tokens;
     },
     bytes(token: number, startsText: boolean): Uint8Array {
-      const type = token < vocab.pieces.length ? typeOf(token) : "unused";
-      if (type === "user-defined") return utf8.encode(vocab.pieces[token]);
-      return type === "normal" || type === "byte" ? model.bytes(vocab.pieces[token], startsText) : new Uint8Array();
+      const piece = vocab.piece(token);
+      if (piece === undefined) return new Uint8Array();
+      const type = typeOf(token, piece);
+      if (type === "user-defined") return utf8.encode(piece);
+      return type === "normal" || type === "byte" ? model.bytes(piece, startsText) : new Uint8Array();
     },
   };
 }
 
-function modelBuilder(model: GgufValue | undefined): (vocab: GgufVocabulary) => TokenizerModel {
+function modelBuilder(model: GgufValue | undefined): ModelBuilder {
   if (typeof model !== "string") {
     throw new GgmlError("FORMAT", "the file has no vocabulary: tokenizer.ggml.model is missing, or is not a string");
   }
@@ -176,18 +182,19 @@ function rstripTokens(modelName: GgufValue | undefined, special: ReadonlyMap<str
   return new Set([...special].filter(([piece]) => !others.includes(piece)).map(([, token]) => token));
 }
 
-function byteLevelBpe(vocab: GgufVocabulary): TokenizerModel {
+async function byteLevelBpe(vocab: GgufVocabulary): Promise<TokenizerModel> {
   const pre = ggufPreTokenizer(vocab.text("pre") || "default");
   if ((vocab.prependScheme() ?? "never") !== "never") {
     throw new GgmlError("UNSUPPORTED", "tokenizer.ggml.metaspace.prepend_scheme is not supported for byte-level BPE");
   }
   const ignoresMerges = vocab.flag("ignore_merges", pre.ignoresMerges ?? false);
-  const ranks = readRanks(vocab);
-  const rankOf: MergeRank = (left, right) => ranks.get(`${left} ${right}`);
+  const merges = await vocab.merges(true);
+  const rankOf: MergeRank = (left, right) => merges?.rankOf(vocab.ids.indexOf(left, right), left.length);
 
   const encodeWord = (word: string): number[] => {
     const mapped = toByteLevel(word);
-    if (ignoresMerges && vocab.ids.has(mapped)) return [vocab.ids.get(mapped) as number];
+    const whole = ignoresMerges ? vocab.ids.get(mapped) : undefined;
+    if (whole !== undefined) return [whole];
     // Some vocabularies lack a few bytes. The models were trained with those bytes left out.
     const symbols = [...mapped].filter((symbol) => vocab.ids.has(symbol));
     return bpeMerge(symbols, rankOf).map((piece) => vocab.ids.get(piece) as number);
@@ -201,24 +208,6 @@ function byteLevelBpe(vocab: GgufVocabulary): TokenizerModel {
     encodeWord,
     bytes: fromByteLevel,
   };
-}
-
-function readRanks(vocab: GgufVocabulary): Map<string, number> {
-  const ranks = new Map<string, number>();
-  const merges = vocab.strings("merges");
-  // Backwards, so that a repeated merge keeps its first rank.
-  for (let rank = merges.length - 1; rank >= 0; rank--) {
-    const merge = merges[rank];
-    const gap = merge.indexOf(" ", 1);
-    if (gap < 0 || !vocab.ids.has(merge.slice(0, gap) + merge.slice(gap + 1))) {
-      throw vocabularyError(
-        `merges[${rank}]`,
-        `is ${show(merge)}, which is not two parts of a token with a space between`,
-      );
-    }
-    ranks.set(merge, rank);
-  }
-  return ranks;
 }
 
 const BYTE_PIECE = /^<0x([\dA-F]{2})>$/;
@@ -252,17 +241,17 @@ function sentencePieceSteps(vocab: GgufVocabulary, addsSpaceByDefault: boolean) 
   };
 }
 
-function sentencePieceBpe(vocab: GgufVocabulary): TokenizerModel {
+async function sentencePieceBpe(vocab: GgufVocabulary): Promise<TokenizerModel> {
   const { mark, fallBack, bytes } = sentencePieceSteps(vocab, true);
   const scores = vocab.scores();
-  const split = metaspaceSplitter(vocab.pieces);
+  await yieldIfDue();
+  const split = metaspaceSplitter(vocab.ids);
   // Scores only approximate the merges of a tokenizer.json, so the merges decide if the file kept them.
-  const merges = vocab.has("merges") ? vocab.strings("merges") : [];
-  const ranks = new Map(merges.map((merge, rank) => [merge, rank]));
+  const merges = vocab.has("merges") ? await vocab.merges(false) : undefined;
   const rankOf: MergeRank = (left, right) => {
-    const token = vocab.ids.get(left + right);
-    if (token === undefined) return undefined;
-    return ranks.size > 0 ? ranks.get(`${left} ${right}`) : -(scores?.[token] ?? 0);
+    const token = vocab.ids.indexOf(left, right);
+    if (token < 0) return undefined;
+    return merges ? merges.rankOf(token, left.length) : -(scores?.[token] ?? 0);
   };
   return {
     prefixTokens: vocab.addedTokens("bos", "<s>", true),
@@ -275,12 +264,13 @@ function sentencePieceBpe(vocab: GgufVocabulary): TokenizerModel {
   };
 }
 
-function sentencePieceUnigram(vocab: GgufVocabulary): TokenizerModel {
+async function sentencePieceUnigram(vocab: GgufVocabulary): Promise<TokenizerModel> {
   const { addsSpace, mark, fallBack, bytes } = sentencePieceSteps(vocab, false);
   const scores = vocab.scores();
   if (!scores) throw vocabularyError("scores", "is missing");
-  const split = metaspaceSplitter(vocab.pieces);
-  const ids = new Map([...vocab.ids].filter(([, token]) => vocab.type(token) === "normal"));
+  await yieldIfDue();
+  const split = metaspaceSplitter(vocab.ids);
+  await yieldIfDue();
   const markWord = metaspace(METASPACE, addsSpace ? "always" : "never");
   const joinsSpaces = vocab.flag("remove_extra_whitespaces", false);
   return {
@@ -292,10 +282,10 @@ function sentencePieceUnigram(vocab: GgufVocabulary): TokenizerModel {
       const words = text.match(/\P{White_Space}+/gu) ?? [];
       return words.flatMap((word, i) => markWord(i > 0 && !addsSpace ? ` ${word}` : word, true).split(/(?=▁)/));
     },
-    // Only normal tokens keep their scores: the padding token's would lower the score of unknown text.
+    // Only normal tokens count: the padding token's score would lower that of unknown text.
     encodeWord: unigramEncoder(
-      ids,
-      scores.map((score, token) => (vocab.type(token) === "normal" ? score : 0)),
+      vocab.ids,
+      (token) => (vocab.type(token) === "normal" ? scores[token] : undefined),
       fallBack,
     ),
     bytes,

@@ -1,4 +1,5 @@
 // Builds a tokenizer from a tokenizer.json: its added tokens, normalizers, pre-tokenizers, model and decoders.
+import { yieldIfDue } from "../../base/host/event-loop.js";
 import { isRecord, show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
 import { END_OF_TURN_TOKENS, endOfGenerationIds, looksLikeControl } from "../../formats/transformers/generation.js";
@@ -59,11 +60,10 @@ export async function tokenizerJsonCodec(definition: TokenizerDefinition): Promi
     special || looksLikeControl(content) || END_OF_TURN_TOKENS.has(content);
   const controlTokens = new Map(added.filter(isControl).map(({ content, id }) => [content, id]));
   const compile: CompilePattern = (pattern) => new library.SplitPreTokenizer({ pattern, invert: true }).pattern;
-  let longestToken = 0;
-  for (const piece of [...definition.ids.keys(), ...added.map(({ content }) => content)]) {
-    longestToken = Math.max(longestToken, piece.length);
-  }
+  const longestToken = added.reduce((max, { content }) => Math.max(max, content.length), definition.ids.longest);
   try {
+    const encode = encoder(definition, compile, new Set(controlTokens.values()));
+    await yieldIfDue();
     return {
       prefixTokens: opening,
       suffixTokens: closing,
@@ -71,7 +71,7 @@ export async function tokenizerJsonCodec(definition: TokenizerDefinition): Promi
       truncatesLeft,
       controlTokens,
       longestToken: definition.type === "BPE" ? longestToken : undefined,
-      encode: encoder(definition, compile, new Set(controlTokens.values())),
+      encode,
       bytes: tokenDecoder(definition, library),
     };
   } catch (cause) {
@@ -90,14 +90,13 @@ function encoder(
   const normalize = sequence(definition.normalizers.map((step) => normalizer(step, compile)));
   const steps = definition.preTokenizers.map((step) => preTokenizer(step, compile));
   // A SentencePiece BPE definition treats the whole text as one word. Splitting where no token crosses is faster.
-  const { model, type, ids } = definition;
+  const { model, type, ids, added } = definition;
   const isPlainBpe = !(model.ignore_merges || model.continuing_subword_prefix || model.end_of_word_suffix);
-  if (type === "BPE" && model.byte_fallback && isPlainBpe && ids.has(METASPACE))
-    steps.push(metaspaceSplitter(ids.keys()));
+  if (type === "BPE" && model.byte_fallback && isPlainBpe && ids.has(METASPACE)) steps.push(metaspaceSplitter(ids));
   const encodeWord = wordEncoder(definition);
 
   const [plain, special] = [false, true].map((parsesSpecial) => {
-    const tokens = definition.added.filter(({ id }) => parsesSpecial || !controlTokens.has(id));
+    const tokens = added.filter(({ id }) => parsesSpecial || !controlTokens.has(id));
     const normalized = tokens.filter((token) => token.normalized);
     return [
       addedTokenSplitter(tokens.filter((token) => !token.normalized)),
@@ -147,7 +146,7 @@ function addedTokenSplitter(tokens: readonly AddedToken[]): (text: string) => Se
     });
 }
 
-function wordEncoder({ type, model, ids, merges }: TokenizerDefinition): (word: string) => number[] {
+function wordEncoder({ type, model, ids, scores, ranks }: TokenizerDefinition): (word: string) => number[] {
   const config = new Config("the tokenizer's model", model);
   const unknownId = type === "Unigram" ? config.tokens("unk_id")[0] : ids.get(config.text("unk_token", ""));
   const unknown = (text: string): number[] => {
@@ -164,21 +163,24 @@ function wordEncoder({ type, model, ids, merges }: TokenizerDefinition): (word: 
       ids.get(startsWord ? piece : prefix + piece);
     return (word) => wordPiece(word, limit, idOf) ?? unknown(word);
   }
-  if (type === "Unigram") {
-    const scores = (model.vocab as [string, number][]).map(([, score]) => score);
-    return unigramEncoder(ids, scores, (text) => asBytes(text) ?? unknown(text));
-  }
+  if (type === "Unigram")
+    return unigramEncoder(
+      ids,
+      (token) => scores[token],
+      (text) => asBytes(text) ?? unknown(text),
+    );
 
   const suffix = config.text("end_of_word_suffix", "");
   const [ignoresMerges, fusesUnknown] = [config.flag("ignore_merges", false), config.flag("fuse_unk", false)];
-  const rankOf = mergeRanks(merges);
+  const hasUnknown = config.has("unk_token");
+  const rankOf: MergeRank = (left, right) => ranks.rankOf(ids.indexOf(left, right.slice(prefix.length)), left.length);
   const join = (left: string, right: string): string => left + right.slice(prefix.length);
   return (word) => {
     if (ignoresMerges && ids.has(word)) return [ids.get(word) as number];
     const symbols = Array.from(word, (char, i) => (i > 0 ? prefix + char : char));
     symbols[symbols.length - 1] += suffix;
     // Without an unknown token, a character that has no token is left out, and its neighbours may merge.
-    const kept = config.has("unk_token") ? symbols : symbols.filter((symbol) => ids.has(symbol) || asBytes(symbol));
+    const kept = hasUnknown ? symbols : symbols.filter((symbol) => ids.has(symbol) || asBytes(symbol));
     const tokens: number[] = [];
     let wasUnknown = false;
     for (const piece of bpeMerge(kept, rankOf, join)) {
@@ -191,22 +193,23 @@ function wordEncoder({ type, model, ids, merges }: TokenizerDefinition): (word: 
   };
 }
 
-/** A repeated merge keeps its last rank, as in transformers. */
-function mergeRanks(merges: readonly (readonly [string, string])[]): MergeRank {
-  const byLeft = new Map<string, Map<string, number>>();
-  merges.forEach(([left, right], rank) => {
-    byLeft.set(left, (byLeft.get(left) ?? new Map<string, number>()).set(right, rank));
-  });
-  return (left, right) => byLeft.get(left)?.get(right);
-}
-
 /** The library decodes to strings, which cannot hold part of a character, so tokens of raw bytes are decoded here. */
 function tokenDecoder({ ids, added, decoders }: TokenizerDefinition, library: TokenizersLibrary): TextCodec["bytes"] {
   const [isByteLevel, hasByteTokens] = ["ByteLevel", "ByteFallback"].map((name) =>
     decoders.some(({ type }) => type === name),
   );
-  const pieces: string[] = [];
-  for (const [piece, id] of ids) pieces[id] = piece;
+  // Most files list their tokens in the order of their ids.
+  const indices = new Map<number, number>();
+  for (let index = 0; index < ids.length; index++) {
+    const id = ids.idAt(index);
+    if (id !== index || indices.has(id)) indices.set(id, index);
+  }
+  const pieceOf = (token: number): string | undefined => {
+    const index = indices.get(token) ?? token;
+    if (ids.idAt(index) !== token) return undefined;
+    const piece = ids.pieceAt(index);
+    return ids.hidden === 0 || ids.get(piece) === token ? piece : undefined;
+  };
   const addedById = new Map(added.map((token) => [token.id, token]));
   const utf8 = new TextEncoder();
   const decoder = new library.SequenceDecoder({ decoders });
@@ -214,7 +217,7 @@ function tokenDecoder({ ids, added, decoders }: TokenizerDefinition, library: To
 
   return (token: number, startsText: boolean): Uint8Array => {
     const entry = addedById.get(token);
-    const piece: string | undefined = entry?.content ?? pieces[token];
+    const piece = entry?.content ?? pieceOf(token);
     if (piece === undefined || entry?.special) return new Uint8Array();
     if (isByteLevel) return entry ? utf8.encode(piece) : fromByteLevel(piece);
     if (hasByteTokens && /^<0x[89A-F][\dA-F]>$/i.test(piece)) return Uint8Array.of(Number(piece.slice(1, -1)));

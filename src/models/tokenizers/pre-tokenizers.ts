@@ -3,6 +3,7 @@
 // @huggingface/tokenizers uses JavaScript's character classes and ignores a split's `behavior`.
 import { show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
+import type { PieceTable } from "../../formats/transformers/pieces.js";
 import { type JsonObject, prependScheme } from "../../formats/transformers/tokenizer-json.js";
 import { GgmlError } from "../../index.js";
 import { type CompilePattern, patternOf } from "./normalizers.js";
@@ -143,9 +144,8 @@ export const METASPACE = "▁";
 const WORD_START = new RegExp(`(?<=[^${METASPACE}])(?=${METASPACE})`);
 
 /** Splits before each run of metaspaces, unless some piece of the vocabulary crosses such a boundary. */
-export function metaspaceSplitter(pieces: Iterable<string>): (text: string) => string[] {
-  for (const each of pieces) if (WORD_START.test(each)) return (text) => [text];
-  return (text) => text.split(WORD_START);
+export function metaspaceSplitter(pieces: PieceTable): (text: string) => string[] {
+  return pieces.hasInside(METASPACE) ? (text): string[] => [text] : (text): string[] => text.split(WORD_START);
 }
 
 const BEHAVIORS = ["Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"] as const;

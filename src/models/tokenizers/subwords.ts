@@ -1,5 +1,6 @@
 // The subword algorithms that cut one word into tokens: BPE, unigram and WordPiece. Also the two ways in which a
 // vocabulary covers arbitrary bytes: GPT-2's byte-level alphabet, and SentencePiece's byte fallback.
+import type { PieceTable } from "../../formats/transformers/pieces.js";
 
 /** The priority of merging two adjacent symbols, lowest first. Undefined if they do not merge. */
 export type MergeRank = (left: string, right: string) => number | undefined;
@@ -64,18 +65,19 @@ function winner(ranks: readonly (number | undefined)[], a: number, b: number): n
 /** How far below the worst token an unknown character scores, as in SentencePiece. */
 const UNKNOWN_PENALTY = 10;
 
-/** The unigram model: Viterbi search for the segmentation with the highest sum of scores. */
+/**
+ * The unigram model: Viterbi search for the segmentation with the highest sum of scores.
+ * @param scoreOf Undefined for a token that no text may give.
+ */
 export function unigramEncoder(
-  ids: ReadonlyMap<string, number>,
-  scores: readonly number[],
+  ids: PieceTable,
+  scoreOf: (token: number) => number | undefined,
   encodeUnknown: (text: string) => number[],
 ): (word: string) => number[] {
-  const unknownScore = scores.reduce((min, score) => Math.min(min, score), 0) - UNKNOWN_PENALTY;
-  const longestByInitial = new Int32Array(2 ** 16);
-  for (const piece of ids.keys()) {
-    const initial = piece.charCodeAt(0);
-    longestByInitial[initial] = Math.max(longestByInitial[initial], piece.length);
-  }
+  let worst = 0;
+  for (let token = 0; token < ids.length; token++) worst = Math.min(worst, scoreOf(token) ?? 0);
+  const unknownScore = worst - UNKNOWN_PENALTY;
+  const longestByInitial = ids.longestByInitial();
   return (word: string): number[] => {
     // For each prefix of the word: the best path's score, its last token (-1 if unknown), and where that token starts.
     const best = new Float64Array(word.length + 1).fill(Number.NEGATIVE_INFINITY, 1);
@@ -91,7 +93,8 @@ export function unigramEncoder(
       const last = Math.min(word.length, Math.max(next, start + longestByInitial[word.charCodeAt(start)]));
       for (let end = next; end <= last; end++) {
         const token = ids.get(word.slice(start, end));
-        if (token !== undefined) relax(start, end, token, scores[token]);
+        const score = token === undefined ? undefined : scoreOf(token);
+        if (score !== undefined) relax(start, end, token as number, score);
         else if (end === next) relax(start, end, -1, unknownScore);
       }
     }
@@ -148,12 +151,17 @@ export function toByteLevel(text: string): string {
 
 /** The bytes of a byte-level piece. A piece with characters outside the alphabet is plain text. */
 export function fromByteLevel(piece: string): Uint8Array {
-  const bytes = [...piece].map((char) => BYTE_OF.get(char));
-  return bytes.includes(undefined) ? utf8.encode(piece) : Uint8Array.from(bytes as number[]);
+  const bytes = new Uint8Array(piece.length);
+  for (let i = 0; i < piece.length; i++) {
+    const byte = BYTE_OF.get(piece[i]);
+    if (byte === undefined) return utf8.encode(piece);
+    bytes[i] = byte;
+  }
+  return bytes;
 }
 
 /** Encodes a text as byte tokens such as <0x0A>, or gives undefined if the vocabulary lacks one of them. */
-export function byteFallback(ids: ReadonlyMap<string, number>): (text: string) => number[] | undefined {
+export function byteFallback(ids: PieceTable): (text: string) => number[] | undefined {
   const ofByte = ALL_BYTES.map((byte) => ids.get(`<0x${byte.toString(16).toUpperCase().padStart(2, "0")}>`));
   return (text) => {
     const tokens = Array.from(utf8.encode(text), (byte) => ofByte[byte]);

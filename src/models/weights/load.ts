@@ -1,5 +1,6 @@
 // Loads declared weights (stored.ts) from a checkpoint onto a device. Tensors are concatenated, transposed and
 // converted as they stream in, so only those being read are in host memory.
+import { yieldIfDue } from "../../base/host/event-loop.js";
 import { type FindTensor, isCopy, tensorFinder, transposed } from "../../formats/transformers/rearrange.js";
 import { convertTensors, storedBytes } from "../../gguf.js";
 import {
@@ -79,10 +80,10 @@ export class WeightLoader {
     let loaded: Weights;
     const layerOf = new Map<string, DeclarationContext["layer"]>();
     function request(this: DeclarationContext, role: WeightRole, parts: readonly TensorSpec[]): () => Variable[] {
-      const sourceOf = (run: readonly TensorSpec[]): TensorSource =>
-        convertTensors(concatSource(checkpoint, run, find), (stored) => dtypeFor(role, stored, type));
-      const runs = parts.length === 1 ? [parts] : runsOf(parts, (part) => sourceOf([part]).tensors[0].dtype);
-      const keys = runs.map(sourceOf).map((source) => {
+      const runs = parts.length === 1 ? [parts] : runsOf(parts, (part) => dtypeFor(role, partInfo(part, find), type));
+      const keys = runs.map((run) => {
+        const joined = concatSource(checkpoint, run, find);
+        const source = converted(joined, dtypeFor(role, joined.tensors[0], type));
         sources.set(source.tensors[0].name, source);
         return source.tensors[0].name;
       });
@@ -99,7 +100,9 @@ export class WeightLoader {
       tie: (name: string, copy: string): void => void ties.push([find(name) as TensorInfo, find(copy) as TensorInfo]),
       materialize: (tensor: Tensor): Promise<Variable> => this.#materialize(tensor),
     };
+    await yieldIfDue();
     const resolve = prepareTree(context, tree);
+    await yieldIfDue();
     // A head that only repeats the embedding need not be declared.
     const head = find(OUTPUT_LAYER);
     for (const tensor of checkpoint.tensors) {
@@ -123,6 +126,7 @@ export class WeightLoader {
       {
         tensors: [...sources.values()].flatMap((source) => source.tensors),
         readBytes: (name, target, offset) => (sources.get(name) as TensorSource).readBytes(name, target, offset),
+        gathersReads: (name) => sources.get(name)?.gathersReads?.(name) ?? false,
       },
       { ...options, onCpu },
     );
@@ -178,28 +182,47 @@ function dtypeFor(role: WeightRole, stored: TensorInfo, type: WeightType | undef
   return role === "vocabulary" ? "q8_0" : type;
 }
 
+function converted(source: TensorSource, dtype: DType): TensorSource {
+  return source.tensors.every((each) => each.dtype === dtype) ? source : convertTensors(source, () => dtype);
+}
+
+/** A part as it is when alone in `concatSource`. */
+function partInfo(part: TensorSpec, find: FindTensor): TensorInfo {
+  const { name, dtype, shape } = checkTensor(part, find(part.name));
+  return { name, dtype: dtype === "f64" ? "f32" : dtype, shape: part.isTransposed ? shape.toReversed() : shape };
+}
+
 /** @internal One tensor: these parts concatenated along the first axis, in their common dtype or else in f32. */
 export function concatSource(checkpoint: TensorSource, parts: readonly TensorSpec[], find: FindTensor): TensorSource {
-  const stored = parts.map((part) => checkTensor(part, find(part.name)));
-  const [first] = stored;
-  const dtype = first.dtype !== "f64" && stored.every((each) => each.dtype === first.dtype) ? first.dtype : "f32";
-  const uniform = convertTensors({ tensors: stored, readBytes: checkpoint.readBytes.bind(checkpoint) }, () => dtype);
+  const infos = parts.map((part) => partInfo(part, find));
+  const dtype = infos.every((each) => each.dtype === infos[0].dtype) ? infos[0].dtype : "f32";
+  const tensors = parts.map(({ name }) => find(name) as TensorInfo);
+  const stored: TensorSource = { tensors, readBytes: (name, target, at) => checkpoint.readBytes(name, target, at) };
+  const uniform = converted(stored, dtype);
   const readers = uniform.tensors.map((info, i) => {
-    const readRange = (target: Uint8Array, at: number): Promise<void> => uniform.readBytes(info.name, target, at);
-    const reader = { ...info, readRange };
-    return { ...(parts[i].isTransposed ? transposed(reader) : reader), byteLength: storedBytes(info) };
+    const read = (target: Uint8Array, at: number): Promise<void> => uniform.readBytes(info.name, target, at);
+    const readRange = parts[i].isTransposed ? transposed({ ...info, readRange: read }).readRange : read;
+    return { readRange, byteLength: storedBytes(info) };
   });
-  const rows = readers.reduce((total, reader) => total + reader.shape[0], 0);
+  const rows = infos.reduce((total, { shape }) => total + shape[0], 0);
+  const gathers =
+    uniform === stored && parts.every((part, i) => !part.isTransposed && checkpoint.gathersReads?.(tensors[i].name));
 
   return {
-    tensors: [{ name: stored.map(({ name }) => name).join(" + "), dtype, shape: readers[0].shape.with(0, rows) }],
+    tensors: [{ name: tensors.map(({ name }) => name).join(" + "), dtype, shape: infos[0].shape.with(0, rows) }],
+    gathersReads: (): boolean => gathers,
     async readBytes(_name: string, target: Uint8Array, byteOffset: number): Promise<void> {
+      const reads: Promise<void>[] = [];
       let start = -byteOffset; // Where each part starts, counted from the start of the target.
       for (const { byteLength, readRange } of readers) {
-        const [from, to] = [Math.max(start, 0), Math.min(start + byteLength, target.length)];
-        if (from < to) await readRange(target.subarray(from, to), from - start);
+        const from = Math.max(start, 0);
+        const to = Math.min(start + byteLength, target.length);
+        if (from < to) reads.push(readRange(target.subarray(from, to), from - start));
+        if (!gathers) await reads.pop();
         start += byteLength;
       }
+      // Even after a failure, the target is in use until every read has ended.
+      for (const read of await Promise.allSettled(reads)) if (read.status === "rejected") throw read.reason;
     },
   };
 }
@@ -212,7 +235,7 @@ function checkTensor({ name, shape }: TensorSpec, found: TensorInfo | undefined)
     const fix = "use the model's unquantised weights, and ask for the type q8_0 or q4_0";
     throw new GgmlError("UNSUPPORTED", `tensor "${found.name}" is stored as ${found.dtype}, not as floats; ${fix}`);
   }
-  if (String(found.shape) !== String(shape)) {
+  if (found.shape.length !== shape.length || found.shape.some((extent, axis) => extent !== shape[axis])) {
     const shapes = `has shape [${found.shape.join(", ")}], but the model's config calls for [${shape.join(", ")}]`;
     throw new GgmlError("SHAPE", `tensor "${found.name}" ${shapes}; do the config and the weights belong together?`);
   }

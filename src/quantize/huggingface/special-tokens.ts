@@ -21,7 +21,7 @@ export function specialKeys(
 ): { keys: MetadataKeys; unsupported: (string | false)[] } {
   const isId = (id: unknown): id is number => isExtent(id) && id < size;
   const idOf = (text: string | undefined): number | undefined =>
-    added.find(({ content }) => content === text)?.id ?? ids.get(text as string);
+    added.find(({ content }) => content === text)?.id ?? (typeof text === "string" ? ids.get(text) : undefined);
   const candidates = (role: string): number[] =>
     [idOf(named.get(`${role}_token`)), ...configs.map((config) => config.get(`${role}_token_id`))].flat().filter(isId);
   const roles = new Map(Object.keys(ROLES).map((role) => [role, candidates(role).at(0)]));

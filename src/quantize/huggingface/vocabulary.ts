@@ -18,6 +18,7 @@ import {
   charsmapOf,
   formatDefinition,
   type JsonObject,
+  mergesOf,
   prependScheme,
 } from "../../formats/transformers/tokenizer-json.js";
 import { type MetadataKeys, withPrefix } from "./architecture.js";
@@ -126,8 +127,8 @@ const describeSteps = (stage: string, steps: readonly JsonObject[]): string =>
 const optionsInUse = (model: JsonObject, ...keys: string[]): string[] => keys.filter((key) => model[key]);
 
 /** GGUF joins a merge's pair with a space, so a space within either part takes its byte-level form. */
-function mergesKey({ merges }: FolderTokenizer): MetadataKeys[string] {
-  const joined = merges.map((pair) => pair.map((part) => part.replaceAll(" ", "Ġ")).join(" "));
+function mergesKey(tokenizer: FolderTokenizer): MetadataKeys[string] {
+  const joined = mergesOf(tokenizer).map((pair) => pair.map((part) => part.replaceAll(" ", "Ġ")).join(" "));
   // For a duplicate merge, transformers keeps the last rank and llama.cpp the first.
   return ggufValue("string[]", [...new Set(joined.reverse())].reverse());
 }
@@ -167,7 +168,8 @@ async function sentencePieceTokens(tokenizer: FolderTokenizer, folder: Tokenizer
 
 /** SentencePiece merges the pair whose result scores best, so a token's score comes from its first merge's rank. */
 function sentencePieceBpe(tokenizer: FolderTokenizer, pieces: readonly VocabularyToken[]): GgufTokenizer {
-  const { model, normalizers, preTokenizers, merges, ids } = tokenizer;
+  const { model, normalizers, preTokenizers, ids } = tokenizer;
+  const merges = mergesOf(tokenizer);
   const ranks = new Map([...new Set(merges.map((pair) => pair.join("")))].map((text, rank) => [text, rank]));
   const steps = [...normalizers, ...preTokenizers];
   const kinds = steps.map((step) => {
@@ -178,7 +180,7 @@ function sentencePieceBpe(tokenizer: FolderTokenizer, pieces: readonly Vocabular
   const metaspace = steps[kinds.indexOf("metaspace")];
   const scheme = metaspace && prependScheme(metaspace);
   const isKnown = ["prepend mark", "mark", "metaspace", "mark metaspace"].includes(kinds.join(" "));
-  const hasEveryByte = [...ids.keys()].filter((text) => BYTE_TOKEN.test(text)).length === 256;
+  const hasEveryByte = [...ids.toMap().keys()].filter((text) => BYTE_TOKEN.test(text)).length === 256;
   return {
     model: "llama",
     keys: {
@@ -230,7 +232,7 @@ function wordPiece({ model, normalizers, preTokenizers, ids }: FolderTokenizer):
   };
 }
 
-function unigram({ model, normalizers, preTokenizers }: FolderTokenizer): GgufTokenizer {
+function unigram({ scores, model, normalizers, preTokenizers }: FolderTokenizer): GgufTokenizer {
   const charsmap = normalizers.find(({ type }) => type === "Precompiled");
   const metaspace = preTokenizers[1];
   const isKnown =
@@ -256,7 +258,7 @@ function unigram({ model, normalizers, preTokenizers }: FolderTokenizer): GgufTo
     token: (text: string, id: number): VocabularyToken => ({
       text,
       type: id === model.unk_id ? TOKEN_TYPES.unknown : TOKEN_TYPES.normal,
-      score: (model.vocab as [string, number][])[id][1],
+      score: scores[id],
     }),
   };
 }
@@ -295,7 +297,7 @@ function buildTokenList(
   );
   const beyond = (text: string, id: number): string =>
     `the token ${quote(text)} has id ${id}, but the model's embedding has only ${size} rows`;
-  for (const [text, id] of ids) {
+  for (const [text, id] of ids.toMap()) {
     if (id >= size) throw new GgmlError("FORMAT", `${beyond(text, id)}; is this the model's own tokenizer?`);
     tokens[id] = target.token(text, id);
   }
