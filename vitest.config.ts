@@ -73,15 +73,15 @@ export default defineConfig({
       },
       { extends: true, test: { name: "unit-isolated", include: ISOLATED, exclude: SWEEPS, ...selfContained } },
       { extends: true, test: { name: "sweeps", include: SWEEPS, ...selfContained } },
-      {
-        extends: true,
+      ...["interpreted", "bochs"].map((name) => ({
+        extends: true as const,
         test: {
-          name: "interpreted",
+          name,
           include: ["test/kernels/*.test.ts", "test/quantize/encoders.test.ts"],
-          env: { GGML_TS_TEST_INTERPRETED: "1" },
+          env: { GGML_TS_TEST_EMULATOR: name },
           testTimeout: 600_000,
         },
-      },
+      })),
       {
         extends: true,
         test: {

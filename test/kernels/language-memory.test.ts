@@ -12,6 +12,7 @@ import {
 import { wasmTarget } from "../../src/kernels/targets/wasm/simd128.js";
 import { everyTarget } from "../support/kernels.js";
 import { mapLanes, randomSource, runKernel } from "../support/lanes.js";
+import { needsCorrect } from "../support/skips.js";
 
 type Element = FloatElement | IntElement;
 
@@ -107,6 +108,14 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
     });
   });
 
+  if (engine.name === "bochs") {
+    it("loads nothing past a region without the emulator noticing", () => {
+      const readPast = (k: Emitter, start: Word): void =>
+        k.f32.store("f32", at(k.scratch), k.f32.load("f32", at(start, 4)));
+      expect(() => runKernel(engine, [new Float32Array(engine.target.lanes)], readPast)).toThrow(/outside its memory/);
+    });
+  }
+
   it.each(ELEMENTS)("broadcasts %s", (element) => {
     const source = Uint8Array.of(0x21, 0xc3, 0x45, 0xc7).slice(-ELEMENT_BYTES[element]);
     const output = wideArray(element, width);
@@ -140,7 +149,8 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
       expect(differences(values, expected)).toEqual([]);
     });
 
-    it("rounds to even at, just below and just above the midpoint of every two neighbours", () => {
+    it("rounds to even at, just below and just above the midpoint of every two neighbours", (context) => {
+      if (element === "f16") needsCorrect(context, engine, "vcvtps2ph");
       const inputs: number[] = [];
       const expected: number[] = [];
       const cell = new Float32Array(1);

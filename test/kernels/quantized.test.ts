@@ -3,7 +3,9 @@ import { bytesFor, DTYPES, type DType, isQuantized, LAYOUTS } from "../../src/dt
 import { times } from "../../src/kernels/loops.js";
 import { decodeRows } from "../../src/kernels/matmul/decode.js";
 import { unpackPanels } from "../../src/kernels/matmul/pack.js";
+import { GRID_FORMATS } from "../../src/kernels/weights/grids.js";
 import { everyInt8Target, everyTarget, runWork } from "../support/kernels.js";
+import { needsCorrect } from "../support/skips.js";
 import {
   type Case,
   compute,
@@ -72,7 +74,8 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
     const { blockLength } = LAYOUTS[dtype];
     const depth = 3 * blockLength;
 
-    test("matches an f64 matmul on random blocks, packed or not", () => {
+    test("matches an f64 matmul on random blocks, packed or not", (context) => {
+      if (dtype in GRID_FORMATS) needsCorrect(context, engine, "gather");
       const random = seeded(1);
       const b = randomBlocks(random, dtype, 3 * 19, 1, 1e4);
       for (const [rows, packed] of [

@@ -14,6 +14,7 @@ import { EncoderPool } from "../../src/quantize/encoder-pool.js";
 import { decoded, encoded } from "../dtypes/support.js";
 import { BUILT, bytesIn, expectError } from "../formats/support.js";
 import { everyTarget, runWork } from "../support/kernels.js";
+import { needsCorrect } from "../support/skips.js";
 
 const FLOATS = ["f32", "f16", "bf16"] as const;
 const KERNEL_TYPES = ["q8_0", "q4_0", "q4_k"] as const;
@@ -76,7 +77,8 @@ describe.each(everyTarget)("$name kernels", (engine) => {
   const roundedTo = (from: DType, values: Float32Array) => Float32Array.from(decoded(from, encoded(from, values)));
 
   describe.each(FLOATS)("from %s", (from) => {
-    test.each(["q8_0", "q4_0"] as const)("%s has the scalar encoder's bytes", (to) => {
+    test.for(["q8_0", "q4_0"] as const)("%s has the scalar encoder's bytes", (to, context) => {
+      if (from === "f16" && to === "q4_0") needsCorrect(context, engine, "vcvtps2ph");
       const tails = [1, 2, 3, 4, 5, 6, 7, 9].map((blocks) => valuesOf(32 * blocks));
       for (const values of [everyPattern, ...tails]) {
         expectSameBytes(generated({ from, to }, values), encoded(to, roundedTo(from, values)));

@@ -10,7 +10,13 @@ import { defineTarget } from "../../src/kernels/language/target.js";
 import type { Kernel } from "../../src/kernels/task.js";
 
 /** Addresses are in the WebAssembly memory. Gives 0, or 1 after `fail`. */
-export type Interpreted = (args: number, scratch: number) => number;
+type Interpreted = (args: number, scratch: number) => number;
+
+/** Runs the kernels of a target that this machine may lack. */
+export interface Emulator {
+  readonly target: Target;
+  load(kernel: Kernel): Interpreted;
+}
 
 /** Gives the index of the next step, or nothing for the following one. */
 type Step = () => unknown;
@@ -298,7 +304,7 @@ function compile({ instructions, slots }: KernelIr, machine: Machine, { lanes, i
 }
 
 /** Each kernel is still encoded, so that an operand which the machine has no form for is found. */
-export function interpreterOf(real: Target, machine: Machine): { target: Target; load(kernel: Kernel): Interpreted } {
+export function interpreterOf(real: Target, machine: Machine): Emulator {
   let latest: KernelIr;
   const lower = (ir: KernelIr): Uint8Array => {
     latest = ir;

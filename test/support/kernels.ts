@@ -13,44 +13,52 @@ import type { Machine } from "../../src/kernels/language/ir.js";
 import { neonDot, neonI8mm, neonInt8Machine } from "../../src/kernels/targets/arm64/neon.js";
 import { avx512, avx512Machine, avx512Vnni, avx512VnniMachine } from "../../src/kernels/targets/x64/avx512.js";
 import { resolvePointer, type Work } from "../../src/kernels/task.js";
-import { interpreterOf } from "./interpreter.js";
+import { bochsFor } from "./bochs.js";
+import { type Emulator, interpreterOf } from "./interpreter.js";
 
 const native = nativeEngine();
 
 /** WebAssembly, and native code where it is available. */
 export const engines: Engine[] = "unavailable" in native ? [wasmEngine()] : [wasmEngine(), native];
 
-type Interpreter = ReturnType<typeof interpreterOf>;
-
-const interpreters = new Map<Engine, Interpreter>();
+const emulators = new Map<Engine, Emulator>();
+/** The addresses of the pages that follow the regions of an emulated run. */
+const emulatedGuardPages = new Set<number>();
 
 /** Only `runWork` can run this engine's kernels. It has the WebAssembly engine's memory. */
-function interpreted(real: Target, machine: Machine): Engine {
-  const interpreter = interpreterOf(real, machine);
-  const { target } = interpreter;
+function emulated(name: string, emulator: Emulator): Engine {
+  const { target } = emulator;
   const kernels = new KernelCache(target, () => ({ entry: 0, unload() {} }));
-  const engine = { ...wasmEngine(), name: "interpreted", target, kernels } as unknown as Engine;
-  interpreters.set(engine, interpreter);
+  const engine = { ...wasmEngine(), name, target, kernels } as unknown as Engine;
+  emulators.set(engine, emulator);
   return engine;
 }
 
-const isInterpreted = Boolean(process.env.GGML_TS_TEST_INTERPRETED);
+const interpreted = (target: Target, machine: Machine): Engine =>
+  emulated("interpreted", interpreterOf(target, machine));
+
+/** Set by the projects of these names. */
+const EMULATOR = process.env.GGML_TS_TEST_EMULATOR as "interpreted" | "bochs" | undefined;
 
 function targetsToTest(): Engine[] {
-  if (isInterpreted) return [interpreted(avx512, avx512Machine), interpreted(avx512Vnni, avx512VnniMachine)];
+  if (EMULATOR === "interpreted")
+    return [interpreted(avx512, avx512Machine), interpreted(avx512Vnni, avx512VnniMachine)];
+  if (EMULATOR === "bochs")
+    return [avx512, avx512Vnni].map((target) => emulated("bochs", bochsFor(target, emulatedGuardPages)));
   if ("unavailable" in native) return engines;
   const names = process.arch === "x64" ? ["avx512", "avx-vnni", "avx2"] : ["neon-i8mm", "neon-dot", "neon"];
   const all = [...engines, ...names.map((name) => createNativeEngine(name) as Engine)];
   return all.filter((engine, index) => all.findIndex(({ target }) => target === engine.target) === index);
 }
 
-/** `engines`, and every other target that runs here. The project "interpreted" has both of AVX-512 on any machine. */
+/** `engines`, and every other target that runs here. Under an emulator, it is both of AVX-512 instead. */
 export const everyTarget: Engine[] = targetsToTest();
 
-/** `everyTarget`, to which that project adds the Arm targets that differ from NEON only in their int8 products. */
-export const everyInt8Target: Engine[] = isInterpreted
-  ? [...everyTarget, ...[neonI8mm, neonDot].map((target) => interpreted(target, neonInt8Machine))]
-  : everyTarget;
+/** `everyTarget`, to which the interpreter adds the Arm targets that differ from NEON only in their int8 products. */
+export const everyInt8Target: Engine[] =
+  EMULATOR === "interpreted"
+    ? [...everyTarget, ...[neonI8mm, neonDot].map((target) => interpreted(target, neonInt8Machine))]
+    : everyTarget;
 
 /** A NaN in f32, f16 and bf16 alike, and unlike the all-ones of a mask, so that reading a canary shows too. */
 export const CANARY = Buffer.alloc(PAGE, Uint8Array.of(0xa5, 0xff, 0xc3, 0x7f));
@@ -89,14 +97,15 @@ function checkCanary(bytes: Uint8Array, where: string): void {
   throw new Error(`a kernel wrote to byte ${index} of the ${PAGE} ${where}`);
 }
 
-/** A region's copy in the heap. A canary precedes it. Another follows, which native code cannot even read. */
+/** A region's copy in the heap. A canary precedes it. Another follows, which native code and Bochs cannot even read. */
 class Guarded {
   readonly address: number;
   readonly #block: Block;
   readonly #original: Uint8Array;
   readonly #start: number;
   readonly #end: number;
-  readonly #guardPage: number | undefined;
+  readonly #guardPage: number;
+  readonly #isNative: boolean;
 
   constructor(engine: Engine, view: ArrayBufferView) {
     this.#original = new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
@@ -108,30 +117,27 @@ class Guarded {
     this.#block.bytes(this.#start - PAGE, PAGE).set(CANARY);
     this.#block.bytes(this.#start, view.byteLength).set(this.#original);
     this.#block.bytes(this.#end, PAGE).set(CANARY);
-    this.#guardPage = engine.name === "native" ? base + this.#end : undefined;
-    if (this.#guardPage !== undefined) protect(this.#guardPage, { isOpen: false });
+    this.#guardPage = base + this.#end;
+    this.#isNative = engine.name === "native";
+    if (this.#isNative) protect(this.#guardPage, { isOpen: false });
+    else emulatedGuardPages.add(this.#guardPage);
   }
 
   collect(region: number): void {
     checkCanary(this.#block.bytes(this.#start - PAGE, PAGE), `before region ${region}`);
-    if (this.#guardPage === undefined) checkCanary(this.#block.bytes(this.#end, PAGE), `after region ${region}`);
+    if (!this.#isNative) checkCanary(this.#block.bytes(this.#end, PAGE), `after region ${region}`);
     this.#original.set(this.#block.bytes(this.#start, this.#original.length));
   }
 
   free(): void {
-    if (this.#guardPage !== undefined) protect(this.#guardPage, { isOpen: true });
+    if (this.#isNative) protect(this.#guardPage, { isOpen: true });
+    else emulatedGuardPages.delete(this.#guardPage);
     this.#block.free();
   }
 }
 
 /** Makes every call in order, on one thread. */
-function interpret(
-  interpreter: Interpreter,
-  { tasks, bases }: Work,
-  stage: number,
-  addresses: number[],
-  scratch: Block,
-): void {
+function emulate(emulator: Emulator, { tasks, bases }: Work, stage: number, addresses: number[], scratch: Block): void {
   const memory = wasmEngine();
   for (const call of tasks.flatMap(({ calls }) => calls)) {
     const values = BigInt64Array.from(call.args, (arg) => {
@@ -141,7 +147,7 @@ function interpret(
     });
     const args = memory.allocate(values.byteLength + 8);
     args.bytes(0, values.byteLength).set(new Uint8Array(values.buffer));
-    const status = interpreter.load(call.kernel)(memory.addressOf(args), memory.addressOf(scratch));
+    const status = emulator.load(call.kernel)(memory.addressOf(args), memory.addressOf(scratch));
     args.free();
     if (status !== 0) throw new KernelError(stage, Buffer.from(scratch.bytes(0, 4)).readInt32LE());
   }
@@ -158,12 +164,12 @@ function runStage(engine: Engine, work: Work, stage: number, addresses: number[]
     canary.set(CANARY);
     return canary;
   });
-  const interpreter = interpreters.get(engine);
-  const job = interpreter ? undefined : new Job(engine, [{ work, barrier: true }], { threads });
+  const emulator = emulators.get(engine);
+  const job = emulator ? undefined : new Job(engine, [{ work, barrier: true }], { threads });
   try {
     job?.bind(addresses);
     job?.runSync();
-    if (interpreter) interpret(interpreter, work, stage, addresses, block);
+    if (emulator) emulate(emulator, work, stage, addresses, block);
   } catch (error) {
     throw error instanceof KernelError ? new KernelError(stage, error.detail) : error;
   } finally {

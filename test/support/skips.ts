@@ -9,6 +9,17 @@ export function needsHardware({ skip }: Skipping, isPresent: boolean, hardware: 
   skip(!isPresent, `absent hardware: ${hardware}`);
 }
 
+/** Instructions that Bochs gets wrong, as it also does when they come from GNU as. */
+const BOCHS_BUGS = {
+  gather: "faults on a gather whose indices are in zmm16 to zmm31",
+  vcvtps2ph: "rounds a tie between subnormal f16s away from zero",
+};
+
+/** Skips a test that meets such a bug, if this engine is Bochs. */
+export function needsCorrect(context: Skipping, engine: { name: string }, instruction: keyof typeof BOCHS_BUGS): void {
+  needsHardware(context, engine.name !== "bochs", `AVX-512, since Bochs ${BOCHS_BUGS[instruction]}`);
+}
+
 export function needsPackage({ skip }: Skipping, name: string): void {
   skip(wasRefused(name), `refused download: ${name}`);
 }
