@@ -1,4 +1,5 @@
 // Nodes without inputs: run-time inputs, literals, variables' state, constants and uninitialised memory.
+import { LruCache } from "../base/lru.js";
 import { newArray } from "../dtypes/arrays.js";
 import { encode } from "../dtypes/codec.js";
 import { bytesFor, type DType, elementCount } from "../dtypes/layout.js";
@@ -60,13 +61,23 @@ export function empty(dtype: DType, shape: Shape): Node {
   return apply(emptyOp, [], { dtype, shape });
 }
 
+/** Every layer of a network asks for the same few tables. */
+const recentTables = new LruCache<Uint8Array>(8);
+const MAX_CACHED_TABLE = 1024;
+
 /** A small literal computed on the host, such as positions or frequencies. `identity` must determine its entries. */
 export function table(identity: string, dtype: DType, shape: Shape, entry: (index: number) => number): Node {
-  const values = newArray(Float64Array, elementCount(shape));
-  for (let index = 0; index < values.length; index++) values[index] = entry(index);
-  const bytes = newArray(Uint8Array, bytesFor(dtype, values.length));
-  encode(dtype, values, bytes);
-  return apply(literalOp, [], { dtype, shape, bytes, identity: `${identity} ${dtype} ${shape}` });
+  const key = `${identity} ${dtype} ${shape}`;
+  const length = elementCount(shape);
+  const compute = (): Uint8Array => {
+    const values = newArray(Float64Array, length);
+    for (let index = 0; index < length; index++) values[index] = entry(index);
+    const bytes = newArray(Uint8Array, bytesFor(dtype, length));
+    encode(dtype, values, bytes);
+    return bytes;
+  };
+  const bytes = length <= MAX_CACHED_TABLE ? recentTables.getOrCreate(key, compute) : compute();
+  return apply(literalOp, [], { dtype, shape, bytes, identity: key });
 }
 
 /** 0, 1, ... count - 1. */

@@ -5,13 +5,13 @@ import { refuse } from "../base/errors.js";
 import { show } from "../base/values.js";
 import { broadcastsTo, denseLayout, formatShape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { cast, contiguous, withUpcast } from "./cast.js";
+import { cast, withUpcast } from "./cast.js";
 import { checkRank } from "./checks.js";
 import { add, cos, div, mul, neg, sin } from "./elementwise.js";
 import { table } from "./leaves.js";
 import { sum } from "./reduce.js";
 import { asStridedScatter, slice } from "./strided.js";
-import { expand, flip, reshape, sliceLayout, unsqueeze, withGradient } from "./views.js";
+import { flip, reshape, sliceLayout, unsqueeze, withGradient } from "./views.js";
 
 export interface RopeSettings extends Omit<RopeFrequencies, "dimensions"> {
   readonly dimensions: number | undefined;
@@ -62,11 +62,14 @@ export function rope(x: Node, positions: Node, settings: RopeSettings): Node {
   if (factors !== undefined && (factors.rank !== 1 || factors.size !== pairs)) {
     refuse("SHAPE", `needs one frequency factor a pair, shape [${pairs}], not ${formatShape(factors.shape)}`);
   }
-  const frequencies = frequencyTable({ ...settings, dimensions });
+  const partner = interleaved ? -1 : -2;
+  const frequencies = frequencyTable({ ...settings, dimensions }, interleaved);
   const floatPositions = cast(positions, "f32");
+  const pairPositions =
+    coordinates === undefined ? unsqueeze(floatPositions, -1) : selectPositions(floatPositions, coordinates, pairs);
   const angles = mul(
-    coordinates === undefined ? unsqueeze(floatPositions, -1) : selectPositions(floatPositions, coordinates, pairs),
-    factors === undefined ? frequencies : div(frequencies, factors),
+    unsqueeze(pairPositions, partner),
+    factors === undefined ? frequencies : div(frequencies, unsqueeze(factors, partner)),
   );
   const magnitude = checkNumber("magnitude", settings.magnitude) * yarnAttentionFactor(settings);
   return rotatePairs(x, angles, { interleaved, start, magnitude });
@@ -108,26 +111,21 @@ interface Rotation {
   readonly magnitude: number;
 }
 
-/** Rotates each pair of a row by its angle. The angles are `[..., pairs]`, and broadcast against the other axes. */
+/**
+ * Rotates each pair of a row. The angles are `[..., pairs, 2]` if interleaved, and otherwise `[..., 2, pairs]`. With the
+ * angle negated for the first of each pair, both results are `x * cos + partner * sin`.
+ */
 function rotatePairs(input: Node, angles: Node, { interleaved, start, magnitude }: Rotation): Node {
-  const pairs = angles.shape[angles.rank - 1];
+  const pairs = angles.shape[angles.rank - (interleaved ? 2 : 1)];
   const range = { axis: input.rank - 1, start, length: 2 * pairs, step: 1 };
   const partner = interleaved ? -1 : -2;
-  // With the angle negated for the first of each pair, both are x * cos + partner * sin.
-  const signs = table("pair signs", "f32", interleaved ? [2] : [2, 1], (index) => 2 * index - 1);
-  const shared = unsqueeze(angles, partner);
-  const signed = mul(shared, signs);
-  const scaled = (part: Node): Node => (magnitude === 1 ? part : mul(part, magnitude));
-  // cos and sin are computed once for a pair, and stored for both elements, so that the rotation's loads are
-  // contiguous.
-  const cosines = contiguous(expand(scaled(cos(shared)), signed.shape));
-  const sines = mul(scaled(sin(shared)), signs);
+  const [cosines, sines] = [cos(angles), sin(angles)].map((part) => (magnitude === 1 ? part : mul(part, magnitude)));
   const rotate = (x: Node, by: Node): Node => add(mul(x, cosines), mul(flip(x, partner), by));
 
   return withUpcast(input, (x) => {
     const part = slice(x, -1, start, start + range.length);
     const paired = reshape(part, [...x.shape.slice(0, -1), ...(interleaved ? [pairs, 2] : [2, pairs])]);
-    const rotatedPairs = withGradient(rotate(paired, sines), [paired, signed], (g, y) => [
+    const rotatedPairs = withGradient(rotate(paired, sines), [paired, angles], (g, y) => [
       rotate(g, neg(sines)),
       mul(g, flip(y, partner)),
     ]);
@@ -136,8 +134,9 @@ function rotatePairs(input: Node, angles: Node, { interleaved, start, magnitude 
   });
 }
 
-/** The inverse frequencies, `[pairs]`, in radians for each position. */
-function frequencyTable({ base, dimensions, positionScale, yarn, frequencyMap }: RopeFrequencies): Node {
+/** The inverse frequencies, in radians for each position, laid out and negated as `rotatePairs` takes its angles. */
+function frequencyTable(settings: RopeFrequencies, interleaved: boolean): Node {
+  const { base, dimensions, positionScale, yarn, frequencyMap } = settings;
   if (checkNumber("base", base) <= 0) refuse("ARGUMENT", `base must be positive, not ${base}`);
   for (const [name, value] of Object.entries({ positionScale, ...yarn })) checkNumber(name, value);
   const span = frequencyMap?.dimensions ?? dimensions;
@@ -147,10 +146,13 @@ function frequencyTable({ base, dimensions, positionScale, yarn, frequencyMap }:
     refuse("ARGUMENT", `YaRN needs a positive scale, original length and betas, not ${given}`);
   }
   const identity = `rope ${base} ${positionScale} ${yarn?.strength} ${first} ${last} ${span} ${frequencyMap?.indices}`;
-  return table(identity, "f32", [dimensions / 2], (pair) => {
+  const pairs = dimensions / 2;
+  return table(`${identity} ${interleaved}`, "f32", interleaved ? [pairs, 2] : [2, pairs], (index) => {
+    const [pair, sign] = interleaved ? [index >> 1, 2 * (index & 1) - 1] : [index % pairs, index < pairs ? -1 : 1];
     const ramp = Math.min(1, Math.max(0, (pair - first) / Math.max(0.001, last - first)));
     const extrapolated = (yarn?.strength ?? 0) * (1 - ramp);
     return (
+      sign *
       base ** ((-2 * (frequencyMap?.indices[pair] ?? pair)) / span) *
       (positionScale * (1 - extrapolated) + extrapolated)
     );

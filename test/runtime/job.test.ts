@@ -117,17 +117,11 @@ describe("a schedule", () => {
       barrier,
     );
   const outline = ({ items }: ReturnType<typeof schedule>) =>
-    items.map(({ waitFor, tasks }) => `${tasks.map(({ stage }) => stage).join("+")} after ${waitFor}`);
+    items.map(({ waitFor, stage }) => `${stage} after ${waitFor}`);
 
   test("merges small stages only where order can stand in for their barriers", () => {
     const stages = [costing([9e4, 9e4]), costing([1], false), costing([1]), costing([1]), costing([9e4], false)];
-    expect(outline(schedule(stages, 2, 2))).toEqual([
-      "0 after 0",
-      "0 after 0",
-      "1 after 0",
-      "2+3 after 3",
-      "4 after 4",
-    ]);
+    expect(outline(schedule(stages, 2, 2))).toEqual(["0 after 0", "0 after 0", "1 after 0", "2 after 3", "4 after 4"]);
   });
 
   test("keeps the barrier of an empty stage, and never merges across the commit", () => {

@@ -23,7 +23,7 @@ const ROW_COST = 6;
 /** An op this costly is a long dependency chain. */
 const CHAIN_COST = 14;
 /** An unrolled chain takes milliseconds to generate, which does not pay off for a map this small. */
-const FEW_ELEMENTS = 512;
+const FEW_ELEMENTS = 4096;
 /** A few rows of this many elements fit in any L2. */
 const MAX_CACHED_ROW = 8192;
 /** `fixUpIfAny` passes a word through the scratch memory. */

@@ -32,21 +32,23 @@ const COST_PER_ELEMENT = 0.4;
 export function decodeRows(target: Target, lookup: RowLookup, threads: number): Work {
   const { dtype, packed, pointer, rows, depth, rowStride, indices, count, out } = lookup;
   const blocks = depth / LAYOUTS[dtype].blockLength;
-  const kernel = decodeKernel(dtype, packed, indices !== undefined, blocks % target.lanes);
-  const [rowStep, wholeVectors] = [bytesFor(dtype, rowStride), Math.floor(blocks / target.lanes)];
+  const width = Math.min(blocks, target.lanes);
+  const kernel = decodeKernel(dtype, packed, indices !== undefined, width);
+  // A second copy of the loop's long body would be slow to generate, so the first two vectors overlap instead.
+  const loop = [Math.ceil(blocks / width), blocks % width || width];
   const tasks = splitRange(count, taskCount(count * depth * COST_PER_ELEMENT, threads)).map(({ start, length }) => {
     const first = indices ? offsetBy(indices, start * 4) : start;
-    const args = [pointer, offsetBy(out, start * depth * 4), first, length, rows, rowStep, wholeVectors];
+    const args = [pointer, offsetBy(out, start * depth * 4), first, length, rows, bytesFor(dtype, rowStride), ...loop];
     return { calls: [{ kernel, args }], cost: length * depth * COST_PER_ELEMENT };
   });
   return { tasks, scratchBytes: 0 };
 }
 
-function decodeKernel(dtype: DType, packed: boolean, indexed: boolean, tailBlocks: number): Kernel {
+function decodeKernel(dtype: DType, packed: boolean, indexed: boolean, width: number): Kernel {
   return {
-    key: `decode rows ${dtype} packed=${packed} indexed=${indexed} tail=${tailBlocks}`,
+    key: `decode rows ${dtype} packed=${packed} indexed=${indexed} width=${width}`,
     emit(k) {
-      const [storage, out, next, count, rows, rowStep, wholeVectors] = times(7, (index) => k.argument(index));
+      const [storage, out, next, count, rows, rowStep, vectors, firstAdvance] = times(8, (index) => k.argument(index));
       const { lanes } = k.target;
       const { blockLength, blockBytes } = LAYOUTS[dtype];
       k.repeat(count, () => {
@@ -61,13 +63,13 @@ function decodeKernel(dtype: DType, packed: boolean, indexed: boolean, tailBlock
         const panel = k.word.add(storage, k.word.mul(firstRow, rowStep));
         const lane = k.word.sub(index, firstRow);
         const locate: Locate = (offset, unit) => at(k.word.add(panel, k.word.mul(lane, unit)), offset * height);
-        const decode = (blocks: number): void => {
-          decodeBlocks(k, dtype, locate, { lanes: blocks, stride: blockBytes * height }, out, packed);
-          k.word.advance(panel, blocks * blockBytes * height);
-          k.word.advance(out, blocks * blockLength * 4);
-        };
-        k.repeat(wholeVectors, () => decode(lanes));
-        if (tailBlocks > 0) decode(tailBlocks);
+        const advance = k.word.of(firstAdvance);
+        k.repeat(vectors, () => {
+          decodeBlocks(k, dtype, locate, { lanes: width, stride: blockBytes * height }, out, packed);
+          k.word.advance(panel, k.word.mul(advance, blockBytes * height));
+          k.word.advance(out, k.word.mul(advance, blockLength * 4));
+          k.set(advance, width);
+        });
       });
     },
   };

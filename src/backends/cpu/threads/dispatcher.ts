@@ -8,8 +8,8 @@ import { asleepWord, busyWord, DONE, type JobDescriptor, jobTag, NEXT, reportFai
 
 /** The job table starts with one such header per work item. The item's calls fill the heap cells `start` to `end`. */
 export const ITEM = { waitFor: 0, parallelism: 1, start: 2, end: 3, cells: 4 } as const;
-/** The header of a call. Its arguments follow, and `next` is the cell after them. */
-export const CALL = { entry: 0, stage: 1, next: 2, cells: 3 } as const;
+/** The header of a call. Its arguments follow, and `length` counts the cells of both. */
+export const CALL = { entry: 0, stage: 1, length: 2, cells: 3 } as const;
 
 const POLLS_PER_CLOCK_READING = 64;
 
@@ -131,7 +131,7 @@ export function runItem(cells: Float64Array, item: number, invoke: Invoke, scrat
   let call = cells[item + ITEM.start];
   try {
     while (call < end && invoke(cells[call + CALL.entry], (call + CALL.cells) * CELL, scratch) === 0) {
-      call = cells[call + CALL.next];
+      call += cells[call + CALL.length];
     }
   } catch (cause) {
     const message = `a kernel of stage ${cells[call + CALL.stage]} crashed: ${messageOf(cause)}`;

@@ -2,16 +2,10 @@
 //
 // `schedule` flattens the stages' tasks into one sequence of work items. A barrier becomes the number of items that
 // must be done before a later one may start. `JobTable` then writes the items' headers, followed by their calls and
-// arguments, in the layout that dispatcher.ts reads. Pointer arguments are relocated when the job is bound.
+// arguments, in the layout that dispatcher.ts reads. Stages that share their tasks are written once and then copied.
+// Pointer arguments are relocated when the job is bound.
 import { GgmlError } from "../../../base/errors.js";
-import {
-  type Argument,
-  type Call,
-  type Kernel,
-  type Pointer,
-  resolvePointer,
-  type Work,
-} from "../../../kernels/task.js";
+import { type Call, type Kernel, type Pointer, resolvePointer, type Task, type Work } from "../../../kernels/task.js";
 import { allocate, type Block, wasmAddressOf } from "../../heap.js";
 import type { KernelCache } from "../engine.js";
 import { CELL } from "../engines/linker.js";
@@ -24,17 +18,13 @@ export interface Stage {
   readonly barrier: boolean;
 }
 
-interface StagedTask {
-  readonly stage: number;
-  readonly calls: readonly Call[];
-  readonly bases: readonly Pointer[] | undefined;
-}
-
-/** What a thread claims: one task, or several small consecutive ones. */
+/** What a thread claims: one task, or several small consecutive ones. It ends where the next item starts. */
 interface WorkItem {
   /** How many items must be done before this one starts. */
   readonly waitFor: number;
-  readonly tasks: StagedTask[];
+  /** Its first task, as indices into the stages and that stage's tasks. */
+  readonly stage: number;
+  readonly task: number;
   cost: number;
   /** On the first item after a barrier: how many threads to wake for the items up to the next. Otherwise 0. */
   parallelism: number;
@@ -85,7 +75,7 @@ function workItemsOf(stages: readonly Stage[], commitFrom: number): Pick<Schedul
   let open: WorkItem | undefined;
 
   for (let stage = 0; stage < stages.length; stage++) {
-    const { tasks, bases } = stages[stage].work;
+    const { tasks } = stages[stage].work;
     if (stage === commitFrom) {
       commit = items.length;
       open = undefined;
@@ -93,36 +83,45 @@ function workItemsOf(stages: readonly Stage[], commitFrom: number): Pick<Schedul
     barrier ||= stages[stage].barrier || stage === commitFrom;
     if (tasks.length === 0) continue;
 
-    const { calls, cost } = tasks[0];
+    const { cost } = tasks[0];
     const isSingle = tasks.length === 1;
     // The order within an item can replace a barrier only if no other item can overlap it.
     const isOrdered = !barrier || open?.waitFor === items.length - 1;
     if (barrier) waitFor = items.length;
     barrier = false;
     if (open && isSingle && isOrdered && open.cost + cost <= MAX_MERGED_COST) {
-      open.tasks.push({ stage, calls, bases });
       open.cost += cost;
       continue;
     }
-    for (const task of tasks) {
-      items.push({ waitFor, tasks: [{ stage, calls: task.calls, bases }], cost: task.cost, parallelism: 0 });
+    for (let task = 0; task < tasks.length; task++) {
+      items.push({ waitFor, stage, task, cost: tasks[task].cost, parallelism: 0 });
     }
     open = isSingle ? items.at(-1) : undefined;
   }
   return { items, commit: commit ?? items.length };
 }
 
-/** The arguments that point into one region: their cells, and their offsets from its address. */
-interface Relocations {
-  readonly region: number;
-  readonly cells: number[];
-  readonly offsets: number[];
-  address: number | undefined;
+/** Where the parts of a list of tasks lie, in cells from its start. */
+interface TasksLayout {
+  /** The first stage with these tasks starts at this cell of the table. */
+  readonly original: number;
+  readonly taskStarts: number[];
+  readonly callStarts: number[];
+  readonly pointerCells: number[];
+  /** For each of those cells, in the regions that the tasks name. */
+  readonly pointers: Pointer[];
+}
+
+interface WrittenStage {
+  readonly start: number;
+  readonly layout: TasksLayout;
+  /** The start of each region that the tasks name, and the address that it was last bound to. */
+  readonly bases: readonly Pointer[];
+  readonly addresses: number[];
 }
 
 const addCall = (cells: number, { args }: Call): number => cells + CALL.cells + args.length;
-const addTask = (cells: number, { calls }: StagedTask): number => calls.reduce(addCall, cells);
-const addItem = (cells: number, { tasks }: WorkItem): number => tasks.reduce(addTask, cells + ITEM.cells);
+const addTask = (cells: number, { calls }: Task): number => calls.reduce(addCall, cells);
 
 /** Holds a reference to each of its kernels until it is freed. */
 export class JobTable {
@@ -130,14 +129,21 @@ export class JobTable {
   readonly start: number;
   readonly #kernels: KernelCache;
   readonly #entries = new Map<string, number>();
-  readonly #relocations = new Map<number, Relocations>();
+  readonly #stages: WrittenStage[] = [];
   readonly #block: Block;
   readonly #cells: Float64Array;
   readonly #words: Int32Array;
   #isBound: boolean;
 
-  constructor(kernels: KernelCache, items: readonly WorkItem[]) {
-    const length = items.reduce(addItem, 0);
+  constructor(kernels: KernelCache, stages: readonly Stage[], items: readonly WorkItem[]) {
+    const lengths = new Map<readonly Task[], number>();
+    const starts = [items.length * ITEM.cells];
+    for (let stage = 0; stage < stages.length; stage++) {
+      const { tasks } = stages[stage].work;
+      if (!lengths.has(tasks)) lengths.set(tasks, tasks.reduce(addTask, 0));
+      starts.push(starts[stage] + (lengths.get(tasks) as number));
+    }
+    const length = starts[stages.length];
     this.#kernels = kernels;
     this.#block = allocate(length * CELL);
     const { buffer, byteOffset } = this.#block.bytes(0, 0);
@@ -145,30 +151,32 @@ export class JobTable {
     this.#cells = new Float64Array(buffer, byteOffset, length);
     this.#words = new Int32Array(buffer, byteOffset, length * 2);
     try {
-      this.#write(items);
+      this.#writeStages(stages, starts);
     } catch (error) {
       this.free();
       throw error;
     }
-    this.#isBound = this.#relocations.size === 0;
+    this.#writeItems(items);
+    this.#isBound = this.#stages.every(({ layout }) => layout.pointers.length === 0);
   }
 
   get isBound(): boolean {
     return this.#isBound;
   }
 
-  /** Patches the pointers into each region that has moved. */
-  bind(addresses: ArrayLike<number>): void {
+  /** Patches the pointers of each stage that has a region which has moved. */
+  bind(regions: ArrayLike<number>): void {
     this.#isBound = false;
-    for (const relocations of this.#relocations.values()) {
-      const { region, cells, offsets } = relocations;
-      const address = addresses[region];
-      if (!Number.isSafeInteger(address)) {
-        throw new GgmlError("BACKEND", `region ${region} of a job needs an address, but was given ${address}`);
+    for (let stage = 0; stage < this.#stages.length; stage++) {
+      const written = this.#stages[stage];
+      const { bases, addresses } = written;
+      let hasMoved = false;
+      for (let base = 0; base < bases.length; base++) {
+        const address = regions[bases[base].region] + bases[base].offset;
+        hasMoved ||= address !== addresses[base];
+        addresses[base] = address;
       }
-      if (address === relocations.address) continue;
-      relocations.address = address;
-      for (let use = 0; use < cells.length; use++) this.#writeInteger(cells[use], address + offsets[use]);
+      if (hasMoved) this.#relocate(written);
     }
     this.#isBound = true;
   }
@@ -179,58 +187,76 @@ export class JobTable {
     this.#block.free();
   }
 
-  #write(items: readonly WorkItem[]): void {
-    let cell = items.length * ITEM.cells;
-    for (let index = 0; index < items.length; index++) {
-      const { waitFor, parallelism, tasks } = items[index];
+  #relocate({ start, layout: { pointerCells, pointers }, bases, addresses }: WrittenStage): void {
+    for (let i = 0; i < pointers.length; i++) {
+      const { region, offset } = pointers[i];
+      const address = addresses[region] + offset;
+      if (Number.isNaN(address)) {
+        throw new GgmlError("BACKEND", `region ${bases[region].region} of a job needs an address, but was given none`);
+      }
+      this.#writeInteger(start + pointerCells[i], address);
+    }
+  }
+
+  #writeStages(stages: readonly Stage[], starts: readonly number[]): void {
+    const layouts = new Map<readonly Task[], TasksLayout>();
+    for (let stage = 0; stage < stages.length; stage++) {
+      const { tasks, bases } = stages[stage].work;
+      const start = starts[stage];
+      let layout = layouts.get(tasks);
+      if (layout) this.#cells.copyWithin(start, layout.original, layout.original + starts[stage + 1] - start);
+      layout ??= this.#writeTasks(tasks, start);
+      layouts.set(tasks, layout);
+      const { callStarts } = layout;
+      for (let call = 0; call < callStarts.length; call++) this.#cells[start + callStarts[call] + CALL.stage] = stage;
+      this.#stages.push({ start, layout, bases: bases ?? identityBases(layout.pointers), addresses: [] });
+    }
+  }
+
+  #writeItems(items: readonly WorkItem[]): void {
+    const cells = this.#cells;
+    let end = this.start + cells.length;
+    for (let index = items.length - 1; index >= 0; index--) {
+      const { waitFor, parallelism, stage, task } = items[index];
+      const { start, layout } = this.#stages[stage];
       const header = index * ITEM.cells;
-      this.#cells[header + ITEM.waitFor] = waitFor;
-      this.#cells[header + ITEM.parallelism] = parallelism;
-      this.#cells[header + ITEM.start] = this.start + cell;
-      for (const task of tasks) {
-        for (let call = 0; call < task.calls.length; call++) cell = this.#writeCall(cell, task, task.calls[call]);
-      }
-      this.#cells[header + ITEM.end] = this.start + cell;
+      cells[header + ITEM.waitFor] = waitFor;
+      cells[header + ITEM.parallelism] = parallelism;
+      cells[header + ITEM.end] = end;
+      end = this.start + start + layout.taskStarts[task];
+      cells[header + ITEM.start] = end;
     }
   }
 
-  #writeCall(start: number, task: StagedTask, { kernel, args, bases }: Call): number {
+  #writeTasks(tasks: readonly Task[], start: number): TasksLayout {
+    const layout: TasksLayout = { original: start, taskStarts: [], callStarts: [], pointerCells: [], pointers: [] };
+    let cell = start;
+    for (let task = 0; task < tasks.length; task++) {
+      const { calls } = tasks[task];
+      layout.taskStarts.push(cell - start);
+      for (let call = 0; call < calls.length; call++) cell = this.#writeCall(cell, calls[call], layout);
+    }
+    return layout;
+  }
+
+  #writeCall(start: number, { kernel, args, bases }: Call, layout: TasksLayout): number {
     const first = start + CALL.cells;
-    const words = this.#words;
     for (let index = 0; index < args.length; index++) {
-      const given = args[index];
-      // The fast path: nearly all arguments are 32-bit integers, and a plan can have a million.
-      if (typeof given === "number" && (given | 0) === given) {
-        words[2 * (first + index)] = given;
-        words[2 * (first + index) + 1] = given >> 31;
-      } else {
-        const argument = typeof given === "number" ? given : resolvePointer(task.bases, resolvePointer(bases, given));
-        this.#writeWideArgument(first + index, argument, kernel);
+      const argument = args[index];
+      const value = typeof argument === "number" ? argument : argument.offset;
+      if (!Number.isSafeInteger(value)) {
+        throw new GgmlError("BACKEND", `the kernel ${kernel.key} takes integers, but was given ${value}`);
+      }
+      if (typeof argument === "number") this.#writeInteger(first + index, value);
+      else {
+        layout.pointerCells.push(first + index - layout.original);
+        layout.pointers.push(resolvePointer(bases, argument));
       }
     }
+    layout.callStarts.push(start - layout.original);
     this.#cells[start + CALL.entry] = this.#entryOf(kernel);
-    this.#cells[start + CALL.stage] = task.stage;
-    this.#cells[start + CALL.next] = this.start + first + args.length;
+    this.#cells[start + CALL.length] = CALL.cells + args.length;
     return first + args.length;
-  }
-
-  #writeWideArgument(cell: number, argument: Argument, kernel: Kernel): void {
-    const value = typeof argument === "number" ? argument : argument.offset;
-    if (!Number.isSafeInteger(value)) {
-      throw new GgmlError("BACKEND", `the kernel ${kernel.key} takes integers, but was given ${value}`);
-    }
-    if (typeof argument === "number") this.#writeInteger(cell, value);
-    else this.#addPointer(cell, argument);
-  }
-
-  #addPointer(cell: number, { region, offset }: Pointer): void {
-    let relocations = this.#relocations.get(region);
-    if (relocations === undefined) {
-      relocations = { region, cells: [], offsets: [], address: undefined };
-      this.#relocations.set(region, relocations);
-    }
-    relocations.cells.push(cell);
-    relocations.offsets.push(offset);
   }
 
   #writeInteger(cell: number, value: number): void {
@@ -246,4 +272,10 @@ export class JobTable {
     }
     return entry;
   }
+}
+
+/** For tasks that name the job's own regions. */
+function identityBases(pointers: readonly Pointer[]): Pointer[] {
+  const length = pointers.reduce((count, { region }) => Math.max(count, region + 1), 0);
+  return Array.from({ length }, (_, region) => ({ region, offset: 0 }));
 }

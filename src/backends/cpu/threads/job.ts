@@ -92,7 +92,7 @@ export class Job {
     callerLinker ??= new Linker(wasmMemory());
     this.#linker = callerLinker;
     this.#invoke = callerLinker.invoker(trampoline);
-    this.#table = new JobTable(engine.kernels, items);
+    this.#table = new JobTable(engine.kernels, stages, items);
     this.#info = { table: this.#table.start, items: items.length, commit, threads, parallelism, trampoline };
   }
 
