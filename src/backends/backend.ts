@@ -3,6 +3,7 @@
 import type { DType } from "../dtypes/layout.js";
 import type { Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
+import type { Signature } from "../ops/leaves.js";
 import type { DynamicSize } from "../plan/dynamic.js";
 import type { Location } from "../plan/plan.js";
 import type { Capabilities, Step } from "../plan/step.js";
@@ -26,6 +27,8 @@ export interface Regions {
 
 export interface Executable {
   bind(host: Regions["host"], remote?: Regions["remote"]): void;
+  /** Lets other threads begin, if it can. `run` or `runSync` must follow, to finish the run. */
+  start?(): void;
   /** Returns undefined if it finished synchronously. */
   run(signal?: AbortSignal): Promise<void> | undefined;
   runSync(): void;
@@ -51,8 +54,8 @@ export interface Packing {
   panelRows(dtype: DType, shape: Shape): number | undefined;
   /** The preference of one use of a frozen weight: as this input of this node. */
   preference(node: Node, input: number): PackingPreference;
-  /** Packs region 0 in place. */
-  packer(dtype: DType, shape: Shape, threads: number): Executable;
+  /** Packs each weight in place, in the region with its index. */
+  packer(weights: readonly Signature[], threads: number): Executable;
   unpack(dtype: DType, rowLength: number, packed: Uint8Array, plain: Uint8Array): void;
 }
 

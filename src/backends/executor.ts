@@ -3,7 +3,7 @@
 // 1. finds or makes its plan (plan-cache.ts);
 // 2. reserves the arena, and copies the host inputs into it;
 // 3. on a plan's first run, compiles its steps into executables;
-// 4. packs the frozen weights that the plan expects packed (weight-packing.ts);
+// 4. meanwhile, packs the frozen weights that the plan expects packed (weight-packing.ts);
 // 5. binds the executables to memory, and launches them in order.
 //
 // The run is written once, as a generator of launches. `run` drives it asynchronously, and `runSync` by blocking.
@@ -20,7 +20,7 @@ import { Offloader, type OffloadOptions } from "./offload.js";
 import { type CompiledPlan, disposeLaunches, PlanCache } from "./plan-cache.js";
 import { isReadByProfiler, type TimedStep, timeSteps } from "./profiler.js";
 import { Arena, type Binding, Storage } from "./storage.js";
-import { needsRepacking, repackWeights } from "./weight-packing.js";
+import { repackWeights } from "./weight-packing.js";
 
 /**
  * Yields each launch in turn, and returns the outputs' bytes. It yields undefined between phases of compilation, where
@@ -126,10 +126,8 @@ export class Executor {
 
   *#execute({ compiled, bindings }: PlannedRun, dynamic: DynamicSize | undefined, log?: TimedStep[]): Execution {
     const host = this.#bindInputs(compiled, bindings);
-    if (!compiled.isCompiled(dynamic)) yield* compiled.compileIncrementally(dynamic);
-    if (needsRepacking(this.backend, bindings, compiled.packed)) {
-      yield* repackWeights(this.backend, bindings, compiled.packed);
-    }
+    const compiling = compiled.isCompiled(dynamic) ? [] : compiled.compileIncrementally(dynamic);
+    yield* repackWeights(this.backend, bindings, compiled.packed, compiling);
 
     const singleSteps = log && compiled.compileSingleSteps(isReadByProfiler);
     let hasSucceeded = false;
@@ -165,19 +163,23 @@ export class Executor {
   }
 }
 
+/** An abort or a failed launch is thrown into the execution, which may still have a launch to finish. */
 async function drive<Result>(execution: Execution<Result>, signal: AbortSignal | undefined): Promise<Result> {
   throwIfAborted(signal);
-  try {
-    for (let next = execution.next(); ; next = execution.next()) {
-      if (next.done) return next.value;
-      const launch = next.value;
+  let next = execution.next();
+  while (!next.done) {
+    const launch = next.value;
+    try {
       const pending = launch ? launch.executable.run(launch.abortable ? signal : undefined) : yieldIfDue();
       if (pending) await pending;
       if (!launch) throwIfAborted(signal);
+    } catch (error) {
+      next = execution.throw(error);
+      continue;
     }
-  } finally {
-    execution.return(undefined as Result);
+    next = execution.next();
   }
+  return next.value;
 }
 
 function snapshotIfSmall(bindings: readonly Binding[]): Binding[] | undefined {

@@ -1,7 +1,7 @@
 // Decides which frozen weights a plan takes in the backend's packed layout, and converts them in place before a run.
 import { slotOp } from "../plan/computation.js";
 import type { SimplifiedGraph } from "../plan/simplify.js";
-import type { Backend, Executable, Launch, PackingPreference } from "./backend.js";
+import type { Backend, Launch, PackingPreference } from "./backend.js";
 import type { Offload } from "./offload.js";
 import { type Binding, Storage } from "./storage.js";
 
@@ -31,39 +31,42 @@ export function shouldBePacked({ packing }: Backend, binding: Binding, preferenc
   return binding.packing === packing || (preference === "packed" && binding.canPack(packing));
 }
 
-export function needsRepacking(backend: Backend, bindings: readonly Binding[], packed: readonly boolean[]): boolean {
-  return bindings.some((binding, slot) => hasWrongLayout(backend, binding, packed[slot]));
-}
-
-/** Unpacks the weights that must be plain, and yields a launch for each one that must be packed. */
+/**
+ * Unpacks the weights that must be plain, and yields a launch for those that must be packed.
+ * @param meanwhile Work for this thread, while the others start on the packing.
+ */
 export function* repackWeights(
   backend: Backend,
   bindings: readonly Binding[],
   packed: readonly boolean[],
-): Generator<Launch, void, undefined> {
+  meanwhile: Iterable<undefined>,
+): Generator<Launch | undefined, void, undefined> {
   const { packing, threads } = backend;
-  // Layers repeat their shapes, so a few packers serve every weight.
-  const packers = new Map<string, Executable>();
+  const toPack = new Set<Storage>();
+  for (let slot = 0; slot < bindings.length; slot++) {
+    const storage = bindings[slot];
+    if (!hasWrongLayout(backend, storage, packed[slot])) continue;
+    storage.unpack();
+    storage.staysPlain = !packed[slot];
+    if (packed[slot]) toPack.add(storage);
+  }
+  if (packing === undefined || toPack.size === 0) return yield* meanwhile;
+
+  const weights = [...toPack];
+  const executable = packing.packer(weights, threads);
   try {
-    for (const [slot, storage] of bindings.entries()) {
-      if (!hasWrongLayout(backend, storage, packed[slot])) continue;
-      storage.unpack();
-      storage.staysPlain = !packed[slot];
-      if (!packed[slot] || packing === undefined) continue;
-      const key = `${storage.dtype} ${storage.shape}`;
-      const executable = packers.get(key) ?? packing.packer(storage.dtype, storage.shape, threads);
-      packers.set(key, executable);
-      try {
-        executable.bind([storage.block]);
-        yield { executable, abortable: false };
-        storage.packing = packing;
-      } finally {
-        // Only a dying worker interrupts packing. A half-packed weight is freed, so that every later use fails.
-        if (storage.packing === undefined) storage.block.free();
-      }
+    executable.bind(weights.map(({ block }) => block));
+    executable.start?.();
+    try {
+      yield* meanwhile;
+    } finally {
+      yield { executable, abortable: false };
+      for (const weight of weights) weight.packing = packing;
     }
   } finally {
-    for (const packer of packers.values()) packer.dispose();
+    // Only a dying worker interrupts packing. Half-packed weights are freed, so that every later use fails.
+    for (const weight of weights) if (weight.packing === undefined) weight.block.free();
+    executable.dispose();
   }
 }
 

@@ -2,8 +2,10 @@
 import { elementCount } from "../../dtypes/layout.js";
 import type { Shape } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
+import { withSharedKernels } from "../../kernels/loops.js";
 import { packInPlace, unpackPanels } from "../../kernels/matmul/pack.js";
 import { hasMatmul } from "../../kernels/matmul/strategy.js";
+import type { Work } from "../../kernels/task.js";
 import { isWinogradWeight } from "../../kernels/winograd/plan.js";
 import type { Packing } from "../backend.js";
 import type { Engine } from "./engine.js";
@@ -40,14 +42,18 @@ function createPacking(engine: Engine): Packing {
       if (!weight || !rows || !coversPanels(weight, rows)) return "plain";
       return rule.weight.wantsPacked ? "packed" : "either";
     },
-    packer(dtype, shape, threads) {
-      const matrix = {
-        dtype,
-        pointer: { region: 0, offset: 0 },
-        rows: elementCount(shape) / rowLength(shape),
-        depth: rowLength(shape),
-      };
-      return new CpuExecutable(engine, [{ work: packInPlace(target, matrix, threads), barrier: true }], { threads });
+    packer(weights, threads) {
+      // Layers repeat their shapes, so a few lists of tasks serve every weight.
+      const byShape = new Map<string, Work>();
+      const stages = weights.map(({ dtype, shape }, region) => {
+        const key = `${dtype} ${shape}`;
+        const depth = rowLength(shape);
+        const matrix = { dtype, pointer: { region: 0, offset: 0 }, rows: elementCount(shape) / depth, depth };
+        const work = byShape.get(key) ?? withSharedKernels(() => packInPlace(target, matrix, threads));
+        byShape.set(key, work);
+        return { work: { ...work, bases: [{ region, offset: 0 }] }, barrier: false };
+      });
+      return new CpuExecutable(engine, stages, { threads });
     },
     unpack: (dtype, depth, packed, plain) => unpackPanels(target, dtype, depth, packed, plain),
   };

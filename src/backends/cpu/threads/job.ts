@@ -10,7 +10,14 @@ import { type Invoke, KernelError, Linker } from "../engines/linker.js";
 import { MAX_THREADS } from "./control-block.js";
 import { ITEM, runItem } from "./dispatcher.js";
 import { JobTable, type Stage, schedule } from "./job-table.js";
-import { currentScratch, type PoolJob, reserveScratch, runOnPool, tryRunOnPoolSync } from "./thread-pool.js";
+import {
+  currentScratch,
+  type ParallelRun,
+  type PoolJob,
+  reserveScratch,
+  runOnPool,
+  tryStartOnPool,
+} from "./thread-pool.js";
 
 export interface JobOptions {
   /** The most threads that may take part, including the caller. */
@@ -41,6 +48,10 @@ export class CpuExecutable implements Executable {
       this.#addresses[region] = block ? this.#engine.addressOf(block) : 0;
     this.#job.bind(this.#addresses);
     Object.assign(this.#bound, regions);
+  }
+
+  start(): void {
+    this.#job.start();
   }
 
   run(signal?: AbortSignal): Promise<void> | undefined {
@@ -79,6 +90,7 @@ export class Job {
   readonly #info: PoolJob;
   readonly #linker: Linker;
   readonly #invoke: Invoke;
+  #started: ParallelRun | undefined;
   #running = false;
   #disposed = false;
 
@@ -102,12 +114,17 @@ export class Job {
     this.#table.bind(regionAddresses);
   }
 
+  /** Lets the workers begin, if the pool is free. `run` or `runSync` must follow. */
+  start(): void {
+    this.#checkReady();
+    this.#started = this.#takeParallelRun();
+    this.#started?.wakeWorkers();
+  }
+
   /** Returns undefined if it finished synchronously. */
   run(signal?: AbortSignal): Promise<void> | undefined {
     this.#checkReady();
-    throwIfAborted(signal);
-    const pending =
-      this.#info.parallelism > 1 ? runOnPool(this.#info, this.#linker, signal) : this.#runSerially(0, signal);
+    const pending = this.#dispatch(signal);
     if (!pending) return undefined;
     this.#running = true;
     return pending.finally(() => {
@@ -118,14 +135,28 @@ export class Job {
 
   runSync(): void {
     this.#checkReady();
-    if (this.#info.parallelism > 1 && tryRunOnPoolSync(this.#info, this.#linker)) return;
-    for (let item = 0; item < this.#info.items; item++) this.#runItem(item);
+    const parallel = this.#takeParallelRun();
+    if (parallel) parallel.finishSync();
+    else for (let item = 0; item < this.#info.items; item++) this.#runItem(item);
   }
 
   /** Idempotent. A run in progress continues, and frees the job when it settles. */
   dispose(): void {
     this.#disposed = true;
     if (!this.#running) this.#table.free();
+  }
+
+  /** The run that has been started, or else a new one if the job needs the pool and can have it now. */
+  #takeParallelRun(): ParallelRun | undefined {
+    const started = this.#started;
+    this.#started = undefined;
+    return started ?? (this.#info.parallelism > 1 ? tryStartOnPool(this.#info, this.#linker) : undefined);
+  }
+
+  #dispatch(signal: AbortSignal | undefined): Promise<void> | undefined {
+    if (this.#started) return this.#takeParallelRun()?.finish(signal);
+    throwIfAborted(signal);
+    return this.#info.parallelism > 1 ? runOnPool(this.#info, this.#linker, signal) : this.#runSerially(0, signal);
   }
 
   #runSerially(from: number, signal: AbortSignal | undefined): Promise<void> | undefined {

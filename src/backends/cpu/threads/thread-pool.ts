@@ -56,15 +56,16 @@ export function runOnPool(job: PoolJob, linker: Linker, signal: AbortSignal | un
   return poolMutex.acquire(signal).then(() => new ParallelRun(job, linker).finish(signal));
 }
 
-/** Returns false if this thread may not block, or if another job has the pool: blocking on that would deadlock. */
-export function tryRunOnPoolSync(job: PoolJob, linker: Linker): boolean {
-  if (!canBlock() || !poolMutex.tryAcquire()) return false;
-  new ParallelRun(job, linker).finishSync();
-  return true;
+/**
+ * Starts a job that the caller must later finish. Gives undefined if this thread may not block, or if another job has
+ * the pool: blocking on that would deadlock.
+ */
+export function tryStartOnPool(job: PoolJob, linker: Linker): ParallelRun | undefined {
+  return canBlock() && poolMutex.tryAcquire() ? new ParallelRun(job, linker) : undefined;
 }
 
 /** The caller's side of one run on the pool. Its creator holds `poolMutex`, and the run releases it. */
-class ParallelRun {
+export class ParallelRun {
   readonly #dispatcher: Dispatcher;
   readonly #commit: number;
   readonly #tag: number;
@@ -90,6 +91,11 @@ class ParallelRun {
     this.#dispatcher = new Dispatcher(control, 0, linker, descriptor, version);
     this.#commit = job.commit;
     this.#tag = jobTag(version);
+  }
+
+  /** Runs the first item, which wakes the workers. */
+  wakeWorkers(): void {
+    this.#dispatcher.step();
   }
 
   finishSync(): void {
