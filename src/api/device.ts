@@ -34,7 +34,6 @@ import { type DebugSettings, Runtime, variableOf } from "./runtime.js";
 import { nodeOf, Tensor } from "./tensor.js";
 import {
   flattenOutputs,
-  type PlaceholderFactory,
   type Results,
   recordWrite,
   type Tensors,
@@ -214,6 +213,11 @@ export class Device {
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.dispose();
+  }
+
+  /** @internal A variable with no storage, to stand for an argument in a trace. */
+  placeholder({ dtype, shape, frozen }: Omit<VariableSpec, "name">): Variable {
+    return new Variable(this, { dtype, shape, frozen, name: undefined }, undefined);
   }
 
   /** @internal An uninitialised variable. */
@@ -505,9 +509,7 @@ export class Program<Inputs, Outputs> {
   /** @internal */
   constructor(device: Device, body: (inputs: Inputs) => Outputs) {
     this.#runtime = device.runtime;
-    const placeholderFor: PlaceholderFactory = ({ dtype, shape, frozen }) =>
-      new Variable(device, { dtype, shape, frozen, name: undefined }, undefined);
-    this.#traces = new TraceCache(device.runtime, body, placeholderFor);
+    this.#traces = new TraceCache(device.runtime, body, (variable) => device.placeholder(variable));
   }
 
   /** Runs the program, after the device's earlier runs. Host data is copied at the call. */
@@ -528,8 +530,23 @@ export class Program<Inputs, Outputs> {
     dynamic: DynamicSize,
     signal?: AbortSignal,
   ): Promise<Results<Outputs> | undefined> {
-    const traced = this.#runtime.canResize ? this.#traces.graphAtBound(inputs, dynamic.bound) : undefined;
+    const traced = this.#traces.graphAtBound(inputs, dynamic.bound);
     return traced?.graph.runResized(traced.args, dynamic, signal) as Promise<Results<Outputs> | undefined>;
+  }
+
+  /**
+   * @internal Does all that `runResized` would before it runs. It reads no data, so the inputs' variables may be
+   * placeholders, and weights may still be loading.
+   */
+  async prepareResized(inputs: Feed<Inputs>, dynamic: DynamicSize, signal?: AbortSignal): Promise<void> {
+    const traced = this.#traces.graphAtBound(inputs, dynamic.bound);
+    if (!traced) return;
+    const { graph, args } = traced;
+    const bindings = graph.bindings(args.map(() => new Uint8Array()));
+    await this.#runtime.enqueue(
+      () => this.#runtime.executor.prepareResized(graph.keyed, bindings, dynamic, signal),
+      signal,
+    );
   }
 
   /** Runs the program, and also returns the tensors that it marked with `named`: those in `names`, or else all. */

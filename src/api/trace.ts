@@ -69,7 +69,7 @@ interface CaptureRequest {
 }
 
 /** Makes a variable like this one but with no storage, to stand for an argument in a trace. */
-export type PlaceholderFactory = (variable: VariableHandle) => VariableHandle;
+type PlaceholderFactory = (variable: VariableHandle) => VariableHandle;
 
 interface TracedCall {
   readonly graph: TracedGraph;
@@ -108,7 +108,7 @@ export class TraceCache<Inputs> {
 
   /** `graphFor` inputs with a dynamic axis at its bound. Undefined if the trace could not be resized. */
   graphAtBound(inputs: unknown, bound: number): TracedCall | undefined {
-    if (this.#refusedBounds.has(bound)) return undefined;
+    if (!this.#runtime.canResize || this.#refusedBounds.has(bound)) return undefined;
     try {
       const traced = this.graphFor(inputs);
       return traced.graph.hasStaticData(bound) ? traced : undefined;
@@ -207,10 +207,11 @@ export class TracedGraph {
   async runResized(args: readonly Argument[], dynamic: DynamicSize, signal: AbortSignal | undefined): Promise<unknown> {
     const runtime = this.#runtime;
     const bindings = this.bindings(args.map((arg) => (isVariable(arg) ? arg : snapshot(arg))));
-    return runtime.enqueue(async () => {
+    const work = async (): Promise<unknown> => {
       const outputs = await runtime.executor.runResized(this.keyed, bindings, dynamic, signal);
       return outputs && this.#results(outputs, dynamic);
-    }, signal);
+    };
+    return runtime.enqueue(work, signal, bindings);
   }
 
   #results(outputs: readonly Uint8Array[], dynamic?: DynamicSize): unknown {

@@ -89,6 +89,16 @@ export class Executor {
     return drive(this.#executeResized(graph, bindings, dynamic), signal);
   }
 
+  /** Plans and compiles for `runResized`. */
+  prepareResized(
+    graph: KeyedGraph,
+    bindings: readonly Binding[],
+    dynamic: DynamicSize,
+    signal?: AbortSignal,
+  ): Promise<void> {
+    return drive(this.#compileResized(graph, bindings, dynamic), signal);
+  }
+
   runSync(graph: KeyedGraph, bindings: readonly Binding[]): void {
     for (const launch of this.#planAndExecute(graph, bindings)) launch?.executable.runSync();
   }
@@ -110,6 +120,11 @@ export class Executor {
   ): Execution<Uint8Array[] | undefined> {
     const planned = yield* this.#plan(graph, bindings);
     return planned.compiled.isResizable(dynamic.bound) ? yield* this.#execute(planned, dynamic) : undefined;
+  }
+
+  *#compileResized(graph: KeyedGraph, bindings: readonly Binding[], dynamic: DynamicSize): Execution<void> {
+    const { compiled } = yield* this.#plan(graph, bindings);
+    if (compiled.isResizable(dynamic.bound)) yield* compiled.compileIncrementally(dynamic);
   }
 
   *#plan(graph: KeyedGraph, given: readonly Binding[]): Execution<PlannedRun> {

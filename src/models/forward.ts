@@ -158,6 +158,17 @@ export async function feedInChunks(
   }
 }
 
+/** Traces and plans the pass that all chunks share, and generates decode's kernels, without running anything. */
+export async function prepareDecode(
+  forward: Forward,
+  { cache, contextLength }: Pick<FeedRequest, "cache" | "contextLength">,
+  signal: AbortSignal,
+): Promise<void> {
+  const { bound } = DYNAMIC_CHUNK.lastRow;
+  const request = { tokens: [0], cache, contextLength, past: 0, allRows: false, causal: true };
+  await forward.prepareResized(chunkInputs(request, 0, 1, bound), { bound, size: 1 }, signal);
+}
+
 /** Each of these is traced and planned once. */
 const PADDED_SIZES = [1, 8, 32, 128];
 /** This much padding costs about as much as reading the weights again for a second, smaller chunk. */

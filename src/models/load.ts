@@ -108,7 +108,7 @@ type NetworkFor<T extends Task> = Awaited<ReturnType<NonNullable<Architecture[T]
  * @internal The weights are read in the background, from when the architecture declares them until this resolves.
  * @param readExtras Reads the task's small files, such as the tokenizer. If the weights may have to be downloaded, it
  * runs before they are opened, so an error in those files costs no large download.
- * @param assemble Makes the model, while the reads are still in flight.
+ * @param assemble Makes the model, while the reads are still in flight. `reading` aborts when they end.
  */
 export async function loadNetwork<T extends Task, Extras, Model extends { dispose(): Promise<void> }>(
   device: Device,
@@ -116,7 +116,7 @@ export async function loadNetwork<T extends Task, Extras, Model extends { dispos
   task: T,
   { type, gpuLayers, signal, onProgress }: LoadNetworkOptions,
   readExtras: (files: ModelFiles) => Promise<Extras>,
-  assemble: (loaded: LoadedNetwork<NetworkFor<T>> & Extras) => Model | Promise<Model>,
+  assemble: (loaded: LoadedNetwork<NetworkFor<T>> & Extras, reading: AbortSignal) => Model | Promise<Model>,
 ): Promise<Model> {
   if (typeof device?.compile !== "function") {
     throw new GgmlError("ARGUMENT", "a model is loaded with a device first, such as await openDevice()");
@@ -157,7 +157,10 @@ export async function loadNetwork<T extends Task, Extras, Model extends { dispos
       extras ??= await readExtras(files);
     }
     files.checkSettings("contextLength" in network ? network.contextLength : Number.POSITIVE_INFINITY);
-    model = await assemble({
+    const reading = new AbortController();
+    const endReading = (): void => reading.abort();
+    loader.finished().then(endReading, endReading);
+    const loaded = {
       ...extras,
       device,
       architecture,
@@ -165,7 +168,8 @@ export async function loadNetwork<T extends Task, Extras, Model extends { dispos
       gpuLayers: onGpu,
       weights: loader.weights,
       linearLayers: loader.linearLayers,
-    });
+    };
+    model = await assemble(loaded, reading.signal);
     await loader.finished();
     // The reads may have ended before the other work did.
     throwIfAborted(signal);

@@ -5,11 +5,11 @@
 //   session.ts     holds the KV cache, and feeds tokens through the forward pass
 //   forward.ts     splits prefill into chunks, and connects the architecture's attention to the cache
 import { checkChoice, checkFinite, checkInteger, checkOptions } from "../base/checks.js";
-import { type FileSource, openGguf } from "../gguf.js";
+import { type FileSource, openGguf, storedBytes } from "../gguf.js";
 import { type Device, GgmlError } from "../index.js";
 import { Chat, type ChatOptions } from "./chat.js";
 import type { ModelFiles } from "./files.js";
-import { compileForward, type Forward } from "./forward.js";
+import { compileForward, type Forward, prepareDecode } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import { LOAD_OPTIONS, type LoadedModel, type LoadedNetwork, type LoadNetworkOptions, loadNetwork } from "./load.js";
 import { applyAdapter, checkAdapter } from "./lora/adapter.js";
@@ -18,6 +18,8 @@ import type { Tokenizer } from "./tokenizers/tokenizer.js";
 
 /** A cache for the 100,000 tokens and more that some models allow would take gigabytes that few prompts need. */
 const DEFAULT_CONTEXT = 2048;
+/** Smaller weights have been read before a trace could end. */
+const MIN_BYTES_TO_PLAN_AHEAD = 2 ** 25;
 
 export interface LoadModelOptions extends LoadNetworkOptions {
   /** A LoRA adapter in llama.cpp's GGUF format, such as `finetune` makes. The model's own weights stay as they are. */
@@ -55,10 +57,11 @@ export async function loadModel(
     };
   };
   try {
-    return await loadNetwork(device, source, "language", options, readExtras, async (loaded) => {
+    return await loadNetwork(device, source, "language", options, readExtras, async (loaded, reading) => {
       const factors = adapter ? [await applyAdapter(loaded, adapter, loraScale, { signal })] : [];
-      // The weights are still being read.
-      return new LanguageModel({ ...loaded, weights: [...loaded.weights, ...factors] });
+      const model = new LanguageModel({ ...loaded, weights: [...loaded.weights, ...factors] });
+      await model.planWhileReading(reading);
+      return model;
     });
   } finally {
     await adapter?.close();
@@ -95,8 +98,7 @@ export class LanguageModel {
   createSession(options: SessionOptions = {}): Session {
     if (this.#disposal) throw new GgmlError("DISPOSED", "the model has been disposed of");
     const given = checkOptions(options, SESSION_OPTIONS);
-    const isF32 = this.loaded.weights.every(({ tensors }) => tensors.every(({ dtype }) => dtype === "f32"));
-    const { contextLength = this.#defaultContext, cacheType = isF32 ? "f32" : "f16" } = given;
+    const { contextLength = this.#defaultContext, cacheType = this.#defaultCacheType } = given;
     checkInteger("the context length", contextLength, 1, this.maxContextLength);
     checkChoice("cacheType", cacheType, ["f32", "f16", "q8_0"]);
     return new Session(this.loaded, this.forward, new KvCache(this.loaded, this.#openCaches, contextLength, cacheType));
@@ -130,6 +132,25 @@ export class LanguageModel {
     throw new GgmlError("UNSUPPORTED", `${work} means nothing for this model: ${reason}`);
   }
 
+  /** @internal Uses the wait for the weights to plan a default session's forward pass. The first run does the rest. */
+  async planWhileReading(reading: AbortSignal): Promise<void> {
+    const { device, network, weights } = this.loaded;
+    const bytes = weights.flatMap(({ tensors }) => tensors).reduce((sum, each) => sum + storedBytes(each), 0);
+    if (reading.aborted || bytes < MIN_BYTES_TO_PLAN_AHEAD) return;
+    const { layers, heads, headSize } = network.cache;
+    const contextLength = this.#defaultContext;
+    const spec = { dtype: this.#defaultCacheType, shape: [heads, contextLength, headSize], frozen: false };
+    try {
+      const cache = Array.from({ length: layers }, () => ({
+        keys: device.placeholder(spec),
+        values: device.placeholder(spec),
+      }));
+      await prepareDecode(this.forward, { cache, contextLength }, reading);
+    } catch {
+      // The reads have ended, or else the first run will meet the same error.
+    }
+  }
+
   /** Frees the weights and every session. */
   async dispose(): Promise<void> {
     this.#disposal ??= Promise.all(
@@ -140,6 +161,10 @@ export class LanguageModel {
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.dispose();
+  }
+
+  get #defaultCacheType(): "f32" | "f16" {
+    return this.loaded.weights.every(({ tensors }) => tensors.every(({ dtype }) => dtype === "f32")) ? "f32" : "f16";
   }
 
   get #defaultContext(): number {

@@ -96,14 +96,23 @@ export function packInPlace(target: Target, { dtype, pointer, rows, depth }: Den
   const rowBytes = bytesFor(dtype, depth);
   const rowsPerPass = lanes * Math.ceil(Math.min(rows, IN_PLACE_BYTES / rowBytes) / lanes);
   const rowCost = 2 * PACK_COST * rowBytes;
+  // Passes differ only in their first row, which `Call.bases` supplies.
+  const byRows = new Map<number, Call[]>();
+  const passCalls = (count: number): Call[] => {
+    const first = { region: 0, offset: 0 };
+    const source = sourcePanels(target, dtype, first, [0, depth, 1]);
+    const packed = packToScratch(target, source, dtype, { batches: 1, rows: count, depth });
+    return [...packed.calls, ...copyFromScratch(target, first, packed.scratchBytes / 4)];
+  };
   const tasks = splitRange(rows, taskCount(rows * rowCost, threads), lanes).map(({ start, length }) => {
-    const calls = times(Math.ceil(length / rowsPerPass), (pass) => {
-      const first = offsetBy(pointer, (start + pass * rowsPerPass) * rowBytes);
-      const extents = { batches: 1, rows: Math.min(rowsPerPass, length - pass * rowsPerPass), depth };
-      const packed = packToScratch(target, sourcePanels(target, dtype, first, [0, depth, 1]), dtype, extents);
-      return [...packed.calls, ...copyFromScratch(target, first, packed.scratchBytes / 4)];
-    });
-    return { calls: calls.flat(), cost: length * rowCost };
+    const calls: Call[] = [];
+    for (let done = 0; done < length; done += rowsPerPass) {
+      const count = Math.min(rowsPerPass, length - done);
+      if (!byRows.has(count)) byRows.set(count, passCalls(count));
+      const bases = [offsetBy(pointer, (start + done) * rowBytes)];
+      for (const { kernel, args } of byRows.get(count) as Call[]) calls.push({ kernel, args, bases });
+    }
+    return { calls, cost: length * rowCost };
   });
   return { tasks, scratchBytes: rowsPerPass * rowBytes };
 }

@@ -192,7 +192,7 @@ export class JobTable {
       const { region, offset } = pointers[i];
       const address = addresses[region] + offset;
       if (Number.isNaN(address)) {
-        throw new GgmlError("BACKEND", `region ${bases[region].region} of a job needs an address, but was given none`);
+        throw new GgmlError("BACKEND", `region ${bases[region].region} of a job needs an address, and is undefined`);
       }
       this.#writeInteger(start + pointerCells[i], address);
     }
