@@ -36,3 +36,53 @@ test("a failed read stops the others, and frees nothing while they write", async
   expect(device.stats.variableBytes).toBe(0);
   await device.dispose();
 });
+
+/** Two variables whose reads end when the test says so. */
+async function gatedLoad() {
+  const device = await openDevice({ backend: "wasm", threads: 1 });
+  let settle = (_error?: Error): void => {};
+  const gate = new Promise<void>((resolve, reject) => {
+    settle = (error) => (error ? reject(error) : resolve());
+  });
+  const readBytes: TensorSource["readBytes"] = async (_name, target) => {
+    await gate;
+    target.set(new Uint8Array(Float32Array.of(1, 2).buffer));
+  };
+  const infos = ["a", "b"].map((name) => ({ name, dtype: "f32" as const, shape: [2] }));
+  const { weights, reads } = await device.startLoad({ tensors: infos, readBytes }, {});
+  return { device, a: weights.get("a"), b: weights.get("b"), reads, settle };
+}
+
+test("while weights are read, only work that uses their values waits", async () => {
+  const { device, a, b, reads, settle } = await gatedLoad();
+  const program = device.compile(({ x }) => x.add(a));
+  const x = Float32Array.of(10, 20);
+  expect((await program.explain({ x })).steps).toHaveLength(1);
+  expect([...(await device.variable(x).read()).data]).toEqual([10, 20]);
+
+  const waiting = [program.run({ x }), a.read(), b.write(x).then(() => b.read())];
+  x.fill(0);
+  await sleep(5);
+  settle();
+  expect((await Promise.all(waiting)).map(({ data }) => [...data])).toEqual([
+    [11, 22],
+    [1, 2],
+    [10, 20],
+  ]);
+  await reads.finished;
+  await device.dispose();
+});
+
+test("a failed read fails the work that waits for it, and a variable is freed only after it", async () => {
+  const { device, a, b, reads, settle } = await gatedLoad();
+  const disposal = b.dispose();
+  const outcomes = Promise.allSettled([device.evaluate(a.mul(2)), a.read(), reads.finished]);
+  await sleep(5);
+  const held = device.stats.variableBytes;
+  const reason = new Error("unreadable");
+  settle(reason);
+  expect(await outcomes).toEqual(Array(3).fill({ status: "rejected", reason }));
+  await disposal;
+  expect(device.stats.variableBytes).toBe(held / 2);
+  await device.dispose();
+});

@@ -62,6 +62,7 @@ export async function parseInBatches(text: string): Promise<unknown> {
       if (token[1] !== undefined) lastString = symbol;
       else if (symbol === ":") {
         key = path.length > 2 ? "" : JSON.parse(lastString);
+        lastString = "";
         const isRepeated = path.length === 1 ? key === "model" && cuts.size > 0 : path[1] === "model" && cuts.has(key);
         if (isRepeated) return undefined;
         continue;

@@ -14,9 +14,10 @@ const HASH_MULTIPLIER = 0x9e3779b1 | 0;
  * GGUF's strings go through each step this many at a time. The steps are separate loops, each of which the JIT compiles
  * quickly and once; a call for each string would be compiled anew, inlined, at each level.
  */
-const SLICE_LENGTH = 4096;
+const SLICE_LENGTH = 512;
 
 const SPACE = 0x20;
+const { imul } = Math;
 
 /** The items of a GGUF array of strings, each a u64 length and UTF-8. The lengths have been validated. */
 export interface GgufStrings {
@@ -84,10 +85,13 @@ export class PieceTable {
 
   /** The index of the piece `left + right`, or -1. */
   indexOf(left: string, right: string): number {
-    if (left.length + right.length > this.longest) return -1;
+    const length = left.length + right.length;
+    if (length > this.longest) return -1;
     const start = this.#starts[this.length];
-    const units = this.#reserve(start + left.length + right.length);
-    return this.#slots[this.#slotOf(units, start, copyText(right, units, copyText(left, units, start)))] - 1;
+    const units = this.#reserve(start + length);
+    const slots = this.#slots;
+    copyText(right, units, copyText(left, units, start));
+    return slots[slotOf(units, this.#starts, slots, slots.length - 1, units, start, length)] - 1;
   }
 
   /**
@@ -100,7 +104,7 @@ export class PieceTable {
     for (let first = 0, at = 0; first < count; first += SLICE_LENGTH) {
       const length = Math.min(count - first, SLICE_LENGTH);
       at = decodeStrings(items, at, units, starts, 0, length);
-      invalid = Math.max(invalid, this.#rank(units, starts.subarray(0, length + 1), first, merges));
+      invalid = Math.max(invalid, this.#rank(units, starts, length, first, merges));
       await yieldIfDue();
     }
     return invalid;
@@ -148,12 +152,17 @@ export class PieceTable {
   }
 
   #insert(first: number, end: number): void {
+    const units = this.#units;
     const starts = this.#starts;
+    const slots = this.#slots;
+    const mask = slots.length - 1;
     for (let index = first; index < end; index++) {
-      const slot = this.#slotOf(this.#units, starts[index], starts[index + 1]);
-      this.hidden += Math.sign(this.#slots[slot]);
-      this.#slots[slot] = index + 1;
-      this.longest = Math.max(this.longest, starts[index + 1] - starts[index]);
+      const start = starts[index];
+      const length = starts[index + 1] - start;
+      const slot = slotOf(units, starts, slots, mask, units, start, length);
+      this.hidden += slots[slot] === 0 ? 0 : 1;
+      this.longest = Math.max(this.longest, length);
+      slots[slot] = index + 1;
     }
   }
 
@@ -166,40 +175,28 @@ export class PieceTable {
     this.#insert(0, this.length);
   }
 
-  #rank(units: Uint16Array, starts: Int32Array, firstRank: number, merges: MergeTable): number {
-    let invalid = -1;
-    for (let i = 0; i + 1 < starts.length; i++) {
-      const start = starts[i];
-      const end = starts[i + 1];
-      let gap = start + 1;
-      while (gap < end && units[gap] !== SPACE) gap++;
-      if (gap < end) for (let at = gap; at > start; at--) units[at] = units[at - 1];
-      const index = gap < end ? this.#slots[this.#slotOf(units, start + 1, end)] - 1 : -1;
-      if (index < 0) invalid = firstRank + i;
-      else merges.add(index, gap - start, firstRank + i);
-    }
-    return invalid;
-  }
-
-  /** The slot that holds the piece equal to this part of `text`, or else the empty one where it belongs. */
-  #slotOf(text: Uint16Array, start: number, end: number): number {
+  #rank(text: Uint16Array, textStarts: Int32Array, count: number, firstRank: number, merges: MergeTable): number {
     const units = this.#units;
     const starts = this.#starts;
     const slots = this.#slots;
-    let hash = HASH_SEED;
-    for (let at = start; at < end; at++) {
-      hash = Math.imul(hash ^ text[at], HASH_MULTIPLIER);
-      hash ^= hash >>> 15;
+    const mask = slots.length - 1;
+    let invalid = -1;
+    for (let i = 0; i < count; i++) {
+      const start = textStarts[i];
+      const end = textStarts[i + 1];
+      // The left part moves up by one, over the space.
+      let gap = start + 1;
+      for (let unit = text[start]; gap < end; gap++) {
+        const next = text[gap];
+        text[gap] = unit;
+        if (next === SPACE) break;
+        unit = next;
+      }
+      const entry = gap < end ? slots[slotOf(units, starts, slots, mask, text, start + 1, end - start - 1)] : 0;
+      if (entry === 0) invalid = firstRank + i;
+      else merges.add(entry - 1, gap - start, firstRank + i);
     }
-    for (let slot = hash & (slots.length - 1); ; slot = (slot + 1) & (slots.length - 1)) {
-      const entry = slots[slot];
-      if (entry === 0) return slot;
-      let other = starts[entry - 1];
-      if (starts[entry] - other !== end - start) continue;
-      let at = start;
-      while (at < end && text[at] === units[other++]) at++;
-      if (at === end) return slot;
-    }
+    return invalid;
   }
 
   #reserve(length: number): Uint16Array {
@@ -208,6 +205,33 @@ export class PieceTable {
     units.set(this.#units);
     this.#units = units;
     return units;
+  }
+}
+
+/**
+ * The slot that holds the piece equal to a part of `text`, or else the empty one where it belongs. The table's arrays
+ * come as arguments, since reading fields is slow until the JIT has compiled this.
+ */
+function slotOf(
+  units: Uint16Array,
+  starts: Int32Array,
+  slots: Int32Array,
+  mask: number,
+  text: Uint16Array,
+  start: number,
+  length: number,
+): number {
+  const end = start + length;
+  let hash = HASH_SEED;
+  for (let at = start; at < end; at++) hash = imul(hash ^ (hash >>> 15) ^ text[at], HASH_MULTIPLIER);
+  for (let slot = (hash ^ (hash >>> 15)) & mask; ; slot = (slot + 1) & mask) {
+    const entry = slots[slot];
+    if (entry === 0) return slot;
+    let other = starts[entry - 1];
+    if (starts[entry] - other !== length) continue;
+    let at = start;
+    while (at < end && text[at] === units[other++]) at++;
+    if (at === end) return slot;
   }
 }
 
