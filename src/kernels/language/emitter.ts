@@ -257,8 +257,11 @@ export interface Tuning {
   readonly aggressivePrefetch: boolean;
   /** Up to this M, a quantised matmul takes the GEMV microkernel, which unpacks weights in registers. */
   readonly maxGemvRows: number;
-  /** The register tile of the quantised GEMM. Its partial sums take about half of the registers. */
-  readonly quantizedGemmTile: { readonly rows: number; readonly vectors: number };
+  /**
+   * The register tile of the quantised GEMM. Its partial sums take about half of the registers. Products in int16 are
+   * twice as many for each accumulator, so there a taller tile can pay for spilling the accumulators.
+   */
+  readonly quantizedGemmTile: { readonly rows: number; readonly vectors: number; readonly int16Rows?: number };
   /** How many output channels a direct convolution's tile has. */
   readonly convolutionRows: number;
   /** How many output channels Winograd's tile has, where the outputs come in such multiples. */
@@ -270,7 +273,7 @@ export const BASE_TUNING: Tuning = {
   l2BlockBytes: 256 * 1024,
   aggressivePrefetch: false,
   maxGemvRows: 8,
-  quantizedGemmTile: { rows: 4, vectors: 2 },
+  quantizedGemmTile: { rows: 4, vectors: 2, int16Rows: 6 },
   convolutionRows: 4,
   winogradOutputs: 16,
 };

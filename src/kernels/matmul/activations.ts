@@ -4,7 +4,7 @@
  * stored form. The kernel loops over rows and then groups, and reads each group twice: for its absmax, and to round it.
  */
 import type { DType } from "../../dtypes/layout.js";
-import type { Emitter, Floats, IntElement, Ints, Target, Word } from "../language/emitter.js";
+import type { Address, Emitter, Floats, IntElement, Ints, Target, Word } from "../language/emitter.js";
 import { at, ELEMENT_BYTES } from "../language/emitter.js";
 import { nestCall } from "../loops.js";
 import { reduceLanes } from "../math.js";
@@ -78,15 +78,27 @@ function quantizeGroup(k: Emitter, layout: GroupLayout, from: Word, to: Word): v
   const length = subBlockLength(format);
   for (let subBlock = 0; subBlock < subBlockCount(format); subBlock++) {
     let sums: Ints | undefined;
-    for (let position = subBlock * length; position < (subBlock + 1) * length; position += lanes) {
-      const quants = i32.fromFloats(f32.mul(load(position), inverse));
-      i32.store(dot.element, at(to, position * ELEMENT_BYTES[dot.element]), dot.arrange(k, quants));
+    const start = subBlock * layout.subBlockBytes;
+    for (let position = 0; position < length; position += lanes) {
+      const quants = i32.fromFloats(f32.mul(load(subBlock * length + position), inverse));
+      i32.store(dot.element, at(to, start + position * ELEMENT_BYTES[dot.element]), dot.arrange(k, quants));
       if (layout.sums) sums = sums ? i32.add(sums, quants) : quants;
     }
     if (!sums) continue;
-    const sum = reduceLanes(k, sums, i32.add);
-    storeSum(k, layout, to, subBlock, sum, scale);
+    if (layout.sums === "bias") storeBias(k, at(to, start + length), sums, format.zeroPoint);
+    else storeSum(k, layout, to, subBlock, reduceLanes(k, sums, i32.add), scale);
   }
+}
+
+/** Lane `i` of `sums` adds up activations at position `i % 4` of their quads. */
+function storeBias({ i32, target }: Emitter, { base, offset }: Address, sums: Ints, zeroPoint: number): void {
+  let halves = sums;
+  for (let distance = 1; distance < target.lanes; distance *= 2) {
+    if (distance !== 2) halves = i32.add(halves, i32.swapLanes(halves, distance));
+  }
+  const biases = i32.mul(halves, -zeroPoint);
+  i32.store("i16", at(base, offset), biases, { lanes: 1 });
+  i32.store("i16", at(base, offset + 2), i32.swapLanes(biases, 2), { lanes: 1 });
 }
 
 function storeSum(k: Emitter, layout: GroupLayout, group: Word, subBlock: number, sum: Ints, scale: Floats): void {

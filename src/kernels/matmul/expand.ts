@@ -30,6 +30,8 @@ export interface ExpandedLayout {
   /** The weight vectors in a part. */
   readonly operands: number;
   readonly partSize: number;
+  /** The bytes of a row's activations that a part takes. */
+  readonly partBytes: number;
   readonly scaleOffset: number;
   readonly minOffset: number;
   readonly sumScalesOffset: number;
@@ -45,12 +47,25 @@ export function expandedLayout(target: Target, dtype: DType): ExpandedLayout {
   const parts = format.groupLength / length;
   const operands = (length * ELEMENT_BYTES[dot.element]) / dot.step;
   const partSize = operands + (format.subBlocks ? 1 : 0);
+  const partBytes = format.subBlocks ? layout.subBlockBytes : operands * dot.step;
   const scaleOffset = parts * partSize;
   const minOffset = scaleOffset + 1;
   const sumScalesOffset = minOffset + (format.min ? 1 : 0);
   const stripSize = sumScalesOffset + sumScaleVectors(layout);
   const size = strips * stripSize;
-  return { layout, strips, parts, operands, partSize, scaleOffset, minOffset, sumScalesOffset, stripSize, size };
+  return {
+    layout,
+    strips,
+    parts,
+    operands,
+    partSize,
+    partBytes,
+    scaleOffset,
+    minOffset,
+    sumScalesOffset,
+    stripSize,
+    size,
+  };
 }
 
 /** A signed dot product takes centred quants, which leaves the GEMM no zero point to correct for. */
@@ -143,14 +158,14 @@ export interface StripReader extends GroupScales {
 }
 
 export function stripReader(k: Emitter, expanded: ExpandedLayout, panel: Word, strip = 0): StripReader {
-  const { layout, operands, partSize, scaleOffset, minOffset, sumScalesOffset, stripSize } = expanded;
+  const { layout, operands, partSize, partBytes, scaleOffset, minOffset, sumScalesOffset, stripSize } = expanded;
   const offsetOf = (vector: number): number => (strip * stripSize + vector) * k.target.lanes * 4;
   const load = (vector: number): Ints => k.i32.load("i32", at(panel, offsetOf(vector)));
   function* operandsOf(part: number): Generator<WeightVector, void> {
     for (let index = 0; index < operands; index++) {
       const vector = part * partSize + index;
       if (k.target.tuning.aggressivePrefetch) k.prefetch(at(panel, offsetOf(vector) + L1_PREFETCH_DISTANCE.b));
-      yield { offset: (part * operands + index) * layout.dot.step, weights: load(vector) };
+      yield { offset: part * partBytes + index * layout.dot.step, weights: load(vector) };
     }
   }
   return {
@@ -160,6 +175,7 @@ export function stripReader(k: Emitter, expanded: ExpandedLayout, panel: Word, s
     part: (index) => ({
       operands: operandsOf(index),
       multiplier: layout.format.subBlocks && (() => load(index * partSize + operands)),
+      biasOffset: layout.sums === "bias" ? index * partBytes + operands * layout.dot.step : undefined,
     }),
   };
 }

@@ -11,7 +11,7 @@ import { at, CACHE_LINE, ELEMENT_BYTES } from "../language/emitter.js";
 import { ceilDiv, pointerLoop, stridedPointers, times } from "../loops.js";
 import { reduceLanes } from "../math.js";
 import type { Microkernel, MicrokernelArgs, Tile } from "./microkernel.js";
-import { activeLanes, candidateTiles, L1_PREFETCH_DISTANCE, streamPrefetcher } from "./microkernel.js";
+import { activeLanes, candidateTiles, L1_PREFETCH_DISTANCE, prefetchDistance, prefetchStreams } from "./microkernel.js";
 
 /** How B is read: in panels, from memory or mostly from cache; or in place, in rows that are contiguous along N. */
 export type FloatLayout = "streamed panels" | "cached panels" | "rows";
@@ -94,10 +94,17 @@ function emitOuterProducts(
   // Deeper unrolling pays only where neither memory nor V8's own scheduling is the limit.
   const unroll = layout === "cached panels" && !k.target.hoistsLoads ? 8 : 4;
   const iterations = (): Word => k.word.shiftRight(args.value("depth"), Math.log2(unroll));
-  const prefetch =
-    layout === "streamed panels" ? streamPrefetcher(k, streams, args, iterations(), unroll * vectorBytes) : undefined;
+  const bytes = unroll * vectorBytes;
+  const nextDistance =
+    layout === "streamed panels" ? prefetchDistance(k, streams.length, args, iterations(), bytes) : undefined;
   const addIteration = (): void => {
-    prefetch?.();
+    const distance = nextDistance?.();
+    if (distance)
+      prefetchStreams(
+        k,
+        streams.map((panel) => k.word.add(panel, distance)),
+        bytes,
+      );
     addSteps(unroll);
   };
   if (layout === "streamed panels") blockedSum(k, sums.flat(), iterations(), MAX_SUM_LENGTH / unroll, addIteration);

@@ -17,7 +17,7 @@ import { at, ELEMENT_BYTES } from "../language/emitter.js";
 import { times } from "../loops.js";
 import { packedFormatOf } from "../weights/catalog.js";
 import type { BlockReader, QuantFormat, SubBlockScales } from "../weights/format.js";
-import { subBlockCount, withUnsignedQuants } from "../weights/format.js";
+import { subBlockCount, subBlockLength, withUnsignedQuants } from "../weights/format.js";
 
 /** The largest magnitude of a quantised activation. */
 export const ACTIVATION_LIMIT = 127;
@@ -123,13 +123,16 @@ const DOT_INT16: Omit<DotMethod, "gain"> = {
  *
  * - "f32": the sum times the scale, and times minus the zero point if there is one.
  * - "i16": the sum of each sub-block.
+ * - "bias": after each sub-block's quants, minus the zero point times the sums over the low and the high halves of its
+ *   quads, as two int16s. They start `maddubs`'s partial sums, which may then wrap around on the way to the sums of
+ *   centred quants, and need widening only once.
  *
- * A signed dot product takes the other two in their place, but for a min without sub-blocks.
+ * A signed dot product takes the other two in place of the first two, but for a min without sub-blocks.
  *
  * - "i32": the sum times minus the zero point. It starts the int32 total, which is then that of centred quants.
  * - "i8": the high part of each sub-block's sum, and then the low parts. They are multiplied as if they were quants.
  */
-type SumsElement = "f32" | "i16" | "i32" | "i8";
+type SumsElement = "f32" | "i16" | "bias" | "i32" | "i8";
 
 /** How a group of quantised activations is stored for one type of weight: its quants, its f32 scale, and any sums. */
 export interface GroupLayout {
@@ -137,6 +140,8 @@ export interface GroupLayout {
   readonly format: QuantFormat;
   readonly dot: DotMethod;
   readonly sums: SumsElement | undefined;
+  /** From one sub-block's quants to the next's. */
+  readonly subBlockBytes: number;
   readonly scaleOffset: number;
   readonly sumsOffset: number;
   readonly bytes: number;
@@ -146,15 +151,23 @@ export function groupLayout(target: Target, weightType: DType): GroupLayout {
   const stored = packedFormatOf(weightType);
   const format = target.int8Dot === "unsigned" ? withUnsignedQuants(stored) : stored;
   const { groupLength, zeroPoint, subBlocks } = format;
-  const dot = chooseDotMethod(target, format);
-  const sums = chooseSumsElement(target, format);
-  const quantBytes = groupLength * ELEMENT_BYTES[dot.element];
-  const sumBytes = subBlocks ? 2 * subBlockCount(format) : 4;
-  const summed = subBlocks ? `each ${subBlocks.length}` : `zeroPoint=${zeroPoint}`;
-  const key = `${groupLength} ${dot.element} gain=${dot.gain} sums ${sums ? summed : "none"}`;
+  const chosen = chooseDotMethod(target, format);
+  const isBiased = chosen.maxTerms < Infinity && fitsInt16WhenCentred(format);
+  const dot = isBiased ? { ...chosen, maxTerms: subBlockLength(format) / 4 } : chosen;
+  const sums = isBiased ? "bias" : chooseSumsElement(target, format);
+  const subBlockBytes = subBlockLength(format) * ELEMENT_BYTES[dot.element] + (isBiased ? 4 : 0);
+  const quantBytes = subBlockCount(format) * subBlockBytes;
+  const sumBytes = !sums || isBiased ? 0 : subBlocks ? 2 * subBlockCount(format) : 4;
+  const key = `${groupLength} ${dot.element} gain=${dot.gain} sums ${sums ? `${sums} ${subBlocks?.length} ${zeroPoint}` : "none"}`;
   // Sums that are read like quants lie next to them.
   const [scaleOffset, sumsOffset] = sums === "i8" ? [quantBytes + sumBytes, quantBytes] : [quantBytes, quantBytes + 4];
-  return { key, format, dot, sums, scaleOffset, sumsOffset, bytes: quantBytes + 4 + (sums ? sumBytes : 0) };
+  return { key, format, dot, sums, subBlockBytes, scaleOffset, sumsOffset, bytes: quantBytes + 4 + sumBytes };
+}
+
+/** Whether half of a sub-block's products fit an int16 once the zero point has been subtracted. */
+function fitsInt16WhenCentred({ range: [min, max], zeroPoint, subBlocks }: QuantFormat): boolean {
+  const largest = Math.max(zeroPoint - min, max - zeroPoint) * ACTIVATION_LIMIT;
+  return zeroPoint !== 0 && subBlocks !== undefined && (subBlocks.length / 2) * largest <= 0x7fff;
 }
 
 function chooseSumsElement({ int8Dot }: Target, { zeroPoint, min, subBlocks }: QuantFormat): SumsElement | undefined {
@@ -195,6 +208,8 @@ export interface WeightVector {
 export interface SubBlock {
   readonly operands: Iterator<WeightVector, void> & Iterable<WeightVector>;
   readonly multiplier?: () => Ints;
+  /** The offset of each row's "bias", if the activations have one. */
+  readonly biasOffset?: number;
 }
 
 /**
@@ -209,6 +224,7 @@ export function accumulateSubBlock(
   totals: Ints[],
 ): void {
   const needsWidening = dot.maxTerms < Infinity || panels[0].multiplier !== undefined;
+  const [{ biasOffset }] = panels;
   const partials = needsWidening ? [] : totals;
   const multipliers: (Ints | undefined)[] = [];
   const widen = (cell: number): void => {
@@ -222,9 +238,10 @@ export function accumulateSubBlock(
     const isFull = ++done % dot.maxTerms === 0;
     for (const [row, reader] of rows.entries()) {
       const activations = reader.quants(first.offset);
+      const bias = done === 1 && biasOffset !== undefined ? reader.field(biasOffset) : undefined;
       for (const [panel, { weights }] of operands.entries()) {
         const cell = row * panels.length + panel;
-        partials[cell] = dot.multiplyAdd(k, weights, activations, partials[cell], first.offset);
+        partials[cell] = dot.multiplyAdd(k, weights, activations, bias ?? partials[cell], first.offset);
         if (isFull) widen(cell);
       }
     }
@@ -254,7 +271,7 @@ function sumScalesOf({ subBlocks, zeroPoint }: QuantFormat): SubBlockScales | un
 }
 
 export function sumScaleVectors({ format, dot, sums }: GroupLayout): number {
-  return sumScalesOf(format) ? subBlockCount(format) / (sums === "i8" ? dot.step : 2) : 0;
+  return sumScalesOf(format) && sums !== "bias" ? subBlockCount(format) / (sums === "i8" ? dot.step : 2) : 0;
 }
 
 /** Readers for the groups of the packed block at `panel`. */
@@ -288,6 +305,7 @@ export function packedGroups(k: Emitter, dtype: DType, { format, dot, sums }: Gr
       subBlock: (index) => ({
         operands: operands(group * subBlockCount(format) + index),
         multiplier: format.subBlocks && (() => dot.multiplier(k, int16Pair(scales, index, index))),
+        biasOffset: sums === "bias" ? subBlockLength(format) : undefined,
       }),
     };
   });
@@ -317,10 +335,10 @@ export function accumulateGroup(emitter: Emitter, group: GroupOperands, addSubBl
   accumulateMins(k, group);
 }
 
-/** What the int32 totals start from. It is empty if the zero point is left to `accumulateDots`, or there is none. */
+/** What the int32 totals start from. It is empty if the zero point is corrected for elsewhere, or there is none. */
 function zeroPointTerms(k: Emitter, group: GroupOperands): Ints[] {
   const { format, sums, sumsOffset } = group.layout;
-  if (format.zeroPoint === 0 || sums === "f32") return [];
+  if (format.zeroPoint === 0 || sums === "f32" || sums === "bias") return [];
   if (sums === "i32") return group.rows.flatMap((row) => group.panels.map(() => row.field(sumsOffset)));
   return scaledActivationSums(k, group).map((sum) => k.i32.mul(sum, -format.zeroPoint));
 }

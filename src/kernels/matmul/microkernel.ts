@@ -87,35 +87,34 @@ export function activeLanes({ lanes }: Target, tile: Tile, vector: number): numb
 }
 
 /**
- * Sets up prefetching for a loop that streams these panels, and returns what to emit in each iteration. Near the
- * panels' end it moves on to the next tile's, since with a small K much time would go in waiting for their first bytes.
- * A long iteration should emit it in parts, in order: a burst of prefetches fills the miss queue and stalls the core.
+ * Sets up prefetching for a loop that streams some panels. Call the result once in each iteration, for how far past a
+ * panel's cursor to prefetch. Near the panels' end that is in the next tile's, since with a small K much time would go
+ * in waiting for their first bytes.
  */
-export function streamPrefetcher(
+export function prefetchDistance(
   k: Emitter,
-  panels: readonly Word[],
+  streams: number,
   args: MicrokernelArgs,
   iterations: WordLike,
   bytesEach: number,
-): (part?: number, parts?: number) => void {
+): () => Word {
   const total = k.word.of(iterations);
-  const lead = k.word.min(total, Math.ceil(STREAM_PREFETCH_DISTANCE / panels.length / bytesEach));
-  const cursors = panels.map((panel) => k.word.add(panel, k.word.mul(lead, bytesEach)));
+  const lead = k.word.min(total, Math.ceil(STREAM_PREFETCH_DISTANCE / streams / bytesEach));
+  const distance = k.word.mul(lead, bytesEach);
   const toNextTile = k.word.sub(args.value("tileStep"), k.word.mul(total, bytesEach));
   const untilEnd = k.word.sub(total, lead);
-  const lines = Math.ceil(bytesEach / CACHE_LINE);
-  return (part = 0, parts = 1) => {
-    if (part === 0) {
-      k.when([untilEnd, "eq", 0], () => {
-        for (const cursor of cursors) k.word.advance(cursor, toNextTile);
-      });
-      k.word.advance(untilEnd, -1);
-    }
-    const [from, to] = [part, part + 1].map((each) => Math.ceil((each * lines * cursors.length) / parts));
-    for (let i = from; i < to; i++)
-      k.prefetch(at(cursors[i % cursors.length], Math.floor(i / cursors.length) * CACHE_LINE));
-    if (part === parts - 1) for (const cursor of cursors) k.word.advance(cursor, bytesEach);
+  return () => {
+    k.when([untilEnd, "eq", 0], () => k.word.advance(distance, toNextTile));
+    k.word.advance(untilEnd, -1);
+    return distance;
   };
+}
+
+/** A long iteration should prefetch in parts, in order: a burst of prefetches fills the miss queue and stalls the core. */
+export function prefetchStreams(k: Emitter, starts: readonly Word[], bytes: number, part = 0, parts = 1): void {
+  const lines = Math.ceil(bytes / CACHE_LINE) * starts.length;
+  const [from, to] = [part, part + 1].map((each) => Math.ceil((each * lines) / parts));
+  for (let i = from; i < to; i++) k.prefetch(at(starts[i % starts.length], Math.floor(i / starts.length) * CACHE_LINE));
 }
 
 export function prefetchTile(k: Emitter, tile: Tile, out: Word, rowStep: Word): void {

@@ -8,7 +8,7 @@
  */
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import type { Emitter, Floats, Ints, IntsLike, Target, Word } from "../language/emitter.js";
-import { at, ELEMENT_BYTES } from "../language/emitter.js";
+import { at } from "../language/emitter.js";
 import { stridedPointers, times } from "../loops.js";
 import { inEachByte } from "../weights/bits.js";
 import { type QuantFormat, subBlockCount, subBlockLength } from "../weights/format.js";
@@ -25,7 +25,7 @@ import {
   packedGroups,
 } from "./int8-dot.js";
 import type { Microkernel, MicrokernelArgs, Tile } from "./microkernel.js";
-import { candidateTiles, streamPrefetcher } from "./microkernel.js";
+import { candidateTiles, prefetchDistance, prefetchStreams } from "./microkernel.js";
 
 /** Tile widths, in panels. A GEMV's weights come from memory, and several streams get more bandwidth than one. */
 const GEMV_TILE_PANELS = [4, 3, 2, 1];
@@ -34,6 +34,8 @@ const UNPACKING_REGISTERS = 2;
 const MAX_PINNED_MASKS = 4;
 /** Each row takes a general-purpose register. */
 const MAX_GEMV_TILE_ROWS = 10;
+/** With long groups and more rows than this, arithmetic is the limit, and one stream of weights is enough. */
+const MAX_STREAMING_ROWS = 2;
 
 /** In groups of 256, the f32 accumulators change so seldom that they can spill, which makes room for more rows. */
 export const hasLongGroups = (format: QuantFormat): boolean => format.groupLength > 32;
@@ -44,16 +46,19 @@ const dotCost = (dot: DotMethod): number => (dot.element === "i8" ? 0.11 : 0.2);
 export function quantizedGemv(target: Target, dtype: DType): Microkernel {
   const { dot, format } = groupLayout(target, dtype);
   const isLong = hasLongGroups(format);
-  // The code for several panels of long groups would overflow the micro-op cache. Under V8 arithmetic is the limit, and
-  // V8 spills the addresses that several panels share.
-  const widths = (isLong || target.hoistsLoads ? [1] : GEMV_TILE_PANELS).map((panels) => panels * target.lanes);
+  // Under V8 arithmetic is the limit, and V8 spills the addresses that several panels share.
+  const widthsFor = (rows: number): number[] =>
+    (target.hoistsLoads || (isLong && rows > MAX_STREAMING_ROWS) ? [1] : GEMV_TILE_PANELS).map(
+      (panels) => panels * target.lanes,
+    );
   // With long groups, each row needs an int32 total and a partial sum. With short ones, it needs a total, and each of
   // its panels an f32 accumulator.
   const registers = (tile: Tile): number =>
     tile.rows * (isLong ? Math.min(2, dot.maxTerms) : 1 + tile.columns / target.lanes) + UNPACKING_REGISTERS;
   return {
     key: dtype,
-    tiles: (rows) => candidateTiles(target, Math.ceil(rows / Math.ceil(rows / MAX_GEMV_TILE_ROWS)), widths, registers),
+    tiles: (rows) =>
+      candidateTiles(target, Math.ceil(rows / Math.ceil(rows / MAX_GEMV_TILE_ROWS)), widthsFor(rows), registers),
     emit: (k, tile, args) => emitGemv(k, dtype, tile, args),
     cost: dotCost(dot),
     streamsPanels: true,
@@ -65,16 +70,12 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
   const { blockLength, blockBytes } = LAYOUTS[dtype];
   const layout = groupLayout(k.target, dtype);
   const { format, dot } = layout;
-  const subBlockBytes = subBlockLength(format) * ELEMENT_BYTES[dot.element];
   const { rows, panels } = tileCursors(k, tile, args);
   const sums = rows.map(() => panels.map(() => k.f32.of(0)));
   const blocks = k.word.shiftRight(args.value("depth"), Math.log2(blockLength));
-  const prefetch = streamPrefetcher(k, panels, args, blocks, blockBytes * lanes);
+  const nextDistance = prefetchDistance(k, panels.length, args, blocks, blockBytes * lanes);
 
-  const parts = panels.length * (blockLength / subBlockLength(format));
-  let part = 0;
-
-  const addBlock = (unpacker: Emitter, interleaved: Word[], panelSums: Floats[]): void => {
+  const addBlock = (unpacker: Emitter, interleaved: Word[], panelSums: Floats[], prefetch: () => void): void => {
     const groups = interleaved.map((panel) => packedGroups(unpacker, dtype, layout, panel));
     for (const index of groups[0].keys()) {
       const weights = groups.map((each) => each[index]);
@@ -82,9 +83,9 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
         rows.map((row) => broadcastRow(k, row, index * layout.bytes + offset));
       const addSubBlocks: AddSubBlocks = (k, dots) => {
         for (let subBlock = 0; subBlock < subBlockCount(format); subBlock++) {
-          for (const _ of interleaved) prefetch(part++, parts);
+          for (const _ of interleaved) prefetch();
           const subBlocks = weights.map((group) => group.subBlock(subBlock));
-          accumulateSubBlock(k, dot, subBlocks, activations(subBlock * subBlockBytes), dots);
+          accumulateSubBlock(k, dot, subBlocks, activations(subBlock * layout.subBlockBytes), dots);
           if (format.subBlocks) k.schedulingBarrier(dots);
         }
       };
@@ -93,20 +94,43 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
     for (const panel of interleaved) k.word.advance(panel, blockBytes * lanes);
   };
 
-  const addBlocks = (): void => {
+  /** Unrolls one block of each of the first `count` panels. */
+  const addPanels = (count: number, distance: Word): void => {
+    const starts = panels.slice(0, count).map((panel) => k.word.add(panel, distance));
+    const parts = count * (blockLength / subBlockLength(format));
+    let part = 0;
+    const prefetch = (): void => prefetchStreams(k, starts, blockBytes * lanes, part++, parts);
     // With one row, loads are the limit and registers are plentiful: masks are pinned, and two panels share each
     // broadcast of A.
     const hasSpareRegisters = tile.rows === 1 && !k.target.hoistsLoads;
     const unpacker = hasSpareRegisters ? withPinnedMasks(k) : k;
-    const interleave = hasSpareRegisters ? 2 : 1;
-    for (let first = 0; first < panels.length; first += interleave) {
+    const interleave = Math.min(count, hasSpareRegisters ? 2 : 1);
+    for (let first = 0; first < count; first += interleave) {
       const panelSums = sums.flatMap((row) => row.slice(first, first + interleave));
-      addBlock(unpacker, panels.slice(first, first + interleave), panelSums);
+      addBlock(unpacker, panels.slice(first, first + interleave), panelSums, prefetch);
+    }
+  };
+
+  const addBlocks = (): void => {
+    const distance = nextDistance();
+    if (!hasLongGroups(format) || panels.length === 1) addPanels(panels.length, distance);
+    else {
+      // The code for several panels of long groups would overflow the micro-op cache, so a loop takes them in turn.
+      k.repeat(panels.length, () => {
+        addPanels(1, distance);
+        rotate(k, panels, k.word.of(panels[0]));
+        for (const row of sums) rotate(k, row, k.f32.of(row[0]));
+      });
     }
     for (const row of rows) k.word.advance(row, (blockLength / format.groupLength) * layout.bytes);
   };
   k.repeat(blocks, addBlocks, { hot: !hasLongGroups(format) });
   return sums;
+}
+
+/** Moves each register's value to the one before it. `first` is a copy of the first, which goes last. */
+function rotate<R extends Word | Floats>(k: Emitter, registers: readonly R[], first: R): void {
+  for (const [i, register] of registers.entries()) k.set(register, registers[i + 1] ?? first);
 }
 
 /** A pointer for each row of A and each panel of B. */
@@ -134,12 +158,14 @@ function withPinnedMasks(k: Emitter): Emitter {
 
 export function quantizedGemm(target: Target, dtype: DType): Microkernel {
   const expanded = expandedLayout(target, dtype);
-  const { rows: tallest, vectors } = target.tuning.quantizedGemmTile;
+  const { rows: int8Rows, int16Rows = int8Rows, vectors } = target.tuning.quantizedGemmTile;
+  const tallest = expanded.layout.dot.element === "i16" ? int16Rows : int8Rows;
   return {
     key: `expanded ${dtype}`,
     tiles: (rows) => [{ rows: Math.min(rows, tallest), columns: vectors * target.lanes }],
     emit: (k, tile, args) => (target.hasDotByLane ? emitStripGemm : emitGemm)(k, expanded, tile, args),
     cost: dotCost(expanded.layout.dot),
+    prefetchesResult: true,
   };
 }
 
@@ -271,7 +297,7 @@ function forEachGroup(
  */
 function addParts(
   k: Emitter,
-  { layout, parts, operands, partSize }: ExpandedLayout,
+  { layout, parts, partBytes, partSize }: ExpandedLayout,
   { rows, panels }: TileCursors,
   cells: number,
   dots: Ints[],
@@ -285,7 +311,7 @@ function addParts(
   }
   const advance = (by: number): void => {
     for (const panel of panels) k.word.advance(panel, by * partSize * k.target.lanes * 4);
-    for (const row of rows) k.word.advance(row, by * operands * layout.dot.step);
+    for (const row of rows) k.word.advance(row, by * partBytes);
   };
   while (dots.length < cells) dots.push(k.i32.of(0));
   k.repeat(iterations, () => {
