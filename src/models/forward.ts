@@ -158,15 +158,15 @@ export async function feedInChunks(
   }
 }
 
-/** Traces and plans the pass that all chunks share, and generates decode's kernels, without running anything. */
-export async function prepareDecode(
+/** Traces and plans the pass that all chunks share, and generates the kernels of decode and prefill. It runs nothing. */
+export async function prepareForward(
   forward: Forward,
   { cache, contextLength }: Pick<FeedRequest, "cache" | "contextLength">,
   signal: AbortSignal,
 ): Promise<void> {
   const { bound } = DYNAMIC_CHUNK.lastRow;
   const request = { tokens: [0], cache, contextLength, past: 0, allRows: false, causal: true };
-  await forward.prepareResized(chunkInputs(request, 0, 1, bound), { bound, size: 1 }, signal);
+  for (const size of [1, 128]) await forward.prepareResized(chunkInputs(request, 0, 1, bound), { bound, size }, signal);
 }
 
 /** Each of these is traced and planned once. */

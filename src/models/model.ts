@@ -9,7 +9,7 @@ import { type FileSource, openGguf, storedBytes } from "../gguf.js";
 import { type Device, GgmlError } from "../index.js";
 import { Chat, type ChatOptions } from "./chat.js";
 import type { ModelFiles } from "./files.js";
-import { compileForward, type Forward, prepareDecode } from "./forward.js";
+import { compileForward, type Forward, prepareForward } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import { LOAD_OPTIONS, type LoadedModel, type LoadedNetwork, type LoadNetworkOptions, loadNetwork } from "./load.js";
 import { applyAdapter, checkAdapter } from "./lora/adapter.js";
@@ -145,7 +145,7 @@ export class LanguageModel {
         keys: device.placeholder(spec),
         values: device.placeholder(spec),
       }));
-      await prepareDecode(this.forward, { cache, contextLength }, reading);
+      await prepareForward(this.forward, { cache, contextLength }, reading);
     } catch {
       // The reads have ended, or else the first run will meet the same error.
     }

@@ -1,7 +1,7 @@
 import type { Engine } from "../../src/backends/cpu/engine.js";
 import { decode, encode } from "../../src/dtypes/codec.js";
 import { bytesFor, type DType, elementCount, isQuantized, LAYOUTS } from "../../src/dtypes/layout.js";
-import { activationFormat, quantizeActivations } from "../../src/kernels/matmul/activations.js";
+import { activationRowBytes, quantizeActivations } from "../../src/kernels/matmul/activations.js";
 import { packInPlace } from "../../src/kernels/matmul/pack.js";
 import { matmul } from "../../src/kernels/matmul/plan.js";
 import type { Pointer, Work } from "../../src/kernels/task.js";
@@ -101,7 +101,7 @@ export function compute(engine: Engine, given: Case, threads = 1): Float32Array 
   let a = { dtype: "f32" as DType, pointer: region(0), strides: given.aStrides };
   if (isQuantized(dtype) && !transposeB) {
     const count = given.a.length / depth;
-    regions.push(new Uint8Array(count * activationFormat(target, dtype, depth).rowBytes).fill(0xff));
+    regions.push(new Uint8Array(count * activationRowBytes(target, dtype, depth)).fill(0xff));
     const activations = { weightType: dtype, rows: count, depth, source: region(0), rowStride: depth, out: region(3) };
     stages.push(quantizeActivations(target, activations, threads));
     a = { ...a, pointer: region(3), strides: given.aStrides.map((stride) => Math.floor(stride / depth)) };

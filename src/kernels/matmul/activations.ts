@@ -18,10 +18,9 @@ const COST_PER_ELEMENT = 0.5;
 const MIN_MAGNITUDE = 2 ** -100;
 const PREFETCH_DISTANCE = 2048;
 
-/** Weights whose keys are equal can share one set of quantised activations. */
-export function activationFormat(target: Target, weightType: DType, depth: number): { key: string; rowBytes: number } {
-  const { key, bytes, format } = groupLayout(target, weightType);
-  return { key, rowBytes: (depth / format.groupLength) * bytes };
+export function activationRowBytes(target: Target, weightType: DType, depth: number): number {
+  const { bytes, format } = groupLayout(target, weightType);
+  return (depth / format.groupLength) * bytes;
 }
 
 interface QuantizeProblem {

@@ -38,7 +38,7 @@ const MAX_GEMV_TILE_ROWS = 10;
 const MAX_STREAMING_ROWS = 2;
 
 /** In groups of 256, the f32 accumulators change so seldom that they can spill, which makes room for more rows. */
-export const hasLongGroups = (format: QuantFormat): boolean => format.groupLength > 32;
+const hasLongGroups = (format: QuantFormat): boolean => format.groupLength > 32;
 
 /** Nanoseconds for one vector of multiply-adds. */
 const dotCost = (dot: DotMethod): number => (dot.element === "i8" ? 0.11 : 0.2);
@@ -51,10 +51,11 @@ export function quantizedGemv(target: Target, dtype: DType): Microkernel {
     (target.hoistsLoads || (isLong && rows > MAX_STREAMING_ROWS) ? [1] : GEMV_TILE_PANELS).map(
       (panels) => panels * target.lanes,
     );
-  // With long groups, each row needs an int32 total and a partial sum. With short ones, it needs a total, and each of
-  // its panels an f32 accumulator.
+  // Each row needs an int32 total, and a partial sum if it widens more than once. Short groups also keep each panel's
+  // f32 accumulator in a register.
+  const integerSums = isLong || dot.maxTerms < format.groupLength / 4 ? Math.min(2, dot.maxTerms) : 1;
   const registers = (tile: Tile): number =>
-    tile.rows * (isLong ? Math.min(2, dot.maxTerms) : 1 + tile.columns / target.lanes) + UNPACKING_REGISTERS;
+    tile.rows * (integerSums + (isLong ? 0 : tile.columns / target.lanes)) + UNPACKING_REGISTERS;
   return {
     key: dtype,
     tiles: (rows) =>
@@ -124,7 +125,7 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
     }
     for (const row of rows) k.word.advance(row, (blockLength / format.groupLength) * layout.bytes);
   };
-  k.repeat(blocks, addBlocks, { hot: !hasLongGroups(format) });
+  k.repeat(blocks, addBlocks);
   return sums;
 }
 

@@ -10,13 +10,12 @@ import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.
 import { type FloatElement, isFloatElement, type Target } from "../language/emitter.js";
 import type { Epilogue } from "../map/plan.js";
 import { MEMORY_COST, type Pointer } from "../task.js";
-import { formatOf } from "../weights/catalog.js";
-import { activationFormat } from "./activations.js";
+import { activationRowBytes } from "./activations.js";
 import { expandedBytes } from "./expand.js";
 import { dotKernel, type FloatLayout, outerProductKernel, preferSquareTiles } from "./float-kernels.js";
 import { chooseTile, type Microkernel, type Tile } from "./microkernel.js";
 import { type Matrix, PACK_COST } from "./pack.js";
-import { hasLongGroups, quantizedGemm, quantizedGemv } from "./quantized-kernels.js";
+import { quantizedGemm, quantizedGemv } from "./quantized-kernels.js";
 
 /** `out[..., m, n]` is the sum over `k` of `a[..., m, k] * b[..., n, k]`. No extent is zero. */
 export interface MatmulProblem {
@@ -104,9 +103,8 @@ export function estimateCost({ target, problem, strategy }: Gemm, rows: number, 
 function quantizedStrategy(target: Target, { rows, depth, b: { dtype, packed } }: MatmulProblem): Strategy {
   const expands = rows > target.tuning.maxGemvRows;
   const microkernel = expands ? quantizedGemm(target, dtype) : quantizedGemv(target, dtype);
-  // A trial assembly takes time, and a loop that is allowed to spill would always pass it.
-  const maySpill = expands || hasLongGroups(formatOf(dtype));
-  const tile = maySpill ? microkernel.tiles(rows)[0] : chooseTile(target, microkernel, rows);
+  // These loops may spill, so their tiles need no trial assembly.
+  const [tile] = microkernel.tiles(rows);
   const columnBytes = bytesFor(dtype, depth) + (expands ? expandedBytes(target, dtype, depth) : 0);
   const readsOnce = packed && !expands && rows <= tile.rows;
   return {
@@ -114,7 +112,7 @@ function quantizedStrategy(target: Target, { rows, depth, b: { dtype, packed } }
     tile,
     packAs: packed ? undefined : dtype,
     expands,
-    activationBytes: activationFormat(target, dtype, depth).rowBytes,
+    activationBytes: activationRowBytes(target, dtype, depth),
     blockDepth: depth,
     blockColumns: readsOnce ? Infinity : columnsInL2(target, tile.columns, columnBytes),
     columnAlignment: tile.columns,

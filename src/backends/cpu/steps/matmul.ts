@@ -10,7 +10,7 @@ import { isBlockAligned } from "../../../graph/layout.js";
 import { apply, type Node, type Op } from "../../../graph/node.js";
 import type { Target } from "../../../kernels/language/emitter.js";
 import type { Epilogue } from "../../../kernels/map/plan.js";
-import { activationFormat, quantizeActivations } from "../../../kernels/matmul/activations.js";
+import { activationRowBytes, quantizeActivations } from "../../../kernels/matmul/activations.js";
 import { expertMatmul, route, routesFor } from "../../../kernels/matmul/experts.js";
 import type { Matrix } from "../../../kernels/matmul/pack.js";
 import { matmul } from "../../../kernels/matmul/plan.js";
@@ -191,7 +191,7 @@ function activationsFor(x: Node, weight: Node, target: Target): Node {
   if (!isQuantized(weight.dtype)) return a;
   const distinct = withoutBroadcast(a, 2);
   const depth = a.shape[a.rank - 1];
-  const { rowBytes } = activationFormat(target, weight.dtype, depth);
+  const rowBytes = activationRowBytes(target, weight.dtype, depth);
   const rows = apply(quantizeOp, [reshape(distinct, [-1, depth])], { weightType: weight.dtype, rowBytes });
   return expand(reshape(rows, distinct.shape.with(-1, rowBytes)), a.shape.with(-1, rowBytes));
 }
