@@ -6,6 +6,8 @@ import type { Runtime, VariableHandle } from "./runtime.js";
 
 /** Small enough for steady progress and prompt cancelling, large enough to read at the disk's speed. */
 const CHUNK_BYTES = 16 * 2 ** 20;
+/** Keeps a reader busy for as long as the calling thread may be. A GPU's batch is one chunk, since it is staged. */
+const BATCH_BYTES = 4 * CHUNK_BYTES;
 /** The size of libuv's thread pool, which does Node's file reads. */
 const MAX_READERS = 4;
 
@@ -70,17 +72,21 @@ export function readWeights(
     for (const batch of batches) if (failures.length === 0) await runtime.whileOpen(() => readBatch(batch));
   };
 
-  const finished = Promise.all(partition(variables, total, readers).map((each) => read(each).catch(cancel))).then(
-    () => {
-      if (failures.length > 0) throw failures[0];
-    },
-  );
+  const partitions = partition(variables, total, readers, runtime.accelerator ? CHUNK_BYTES : BATCH_BYTES);
+  const finished = Promise.all(partitions.map((each) => read(each).catch(cancel))).then(() => {
+    if (failures.length > 0) throw failures[0];
+  });
   runtime.markLoading(storages, finished);
   return { finished, cancel };
 }
 
 /** Each reader's batches. A reader takes consecutive tensors, so that two seldom fault on the same fresh page. */
-function partition(variables: ReadonlyMap<string, VariableHandle>, total: number, readers: number): Chunk[][][] {
+function partition(
+  variables: ReadonlyMap<string, VariableHandle>,
+  total: number,
+  readers: number,
+  maxBatchBytes: number,
+): Chunk[][][] {
   const partitions = Array.from({ length: readers }, (): Chunk[][] => []);
   let before = 0;
   let batchBytes = 0;
@@ -88,7 +94,7 @@ function partition(variables: ReadonlyMap<string, VariableHandle>, total: number
     const batches = partitions[Math.floor((readers * before) / (total + 1))];
     for (let offset = 0; offset < storage.byteLength; offset += CHUNK_BYTES) {
       const length = Math.min(CHUNK_BYTES, storage.byteLength - offset);
-      if (batches.length === 0 || batchBytes + length > CHUNK_BYTES) {
+      if (batches.length === 0 || batchBytes + length > maxBatchBytes) {
         batches.push([]);
         batchBytes = 0;
       }
