@@ -120,6 +120,16 @@ export function tilesAndTail(extent: number, size: number): TileRun[] {
   return runs;
 }
 
+/** `tilesAndTail`, but a tail of one vector has too few accumulators to hide latency, so the last two are evened out. */
+export function evenTiles(extent: number, size: number, lanes: number): TileRun[] {
+  const rest = extent % size;
+  if (extent < size || rest === 0 || rest > lanes || size <= 2 * lanes) return tilesAndTail(extent, size);
+  const start = extent - rest - size;
+  const half = Math.ceil((size + rest) / lanes / 2) * lanes;
+  const last = tilesAndTail(size + rest, half).map((run) => ({ ...run, start: start + run.start }));
+  return [...tilesAndTail(start, size), ...last];
+}
+
 export function times<T>(count: number, make: (index: number) => T): T[] {
   const made: T[] = [];
   for (let index = 0; index + 1 <= count; index++) made.push(make(index));

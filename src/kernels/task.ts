@@ -32,7 +32,10 @@ export interface Task {
   readonly cost: number;
 }
 
-/** Tasks that may run in any order, or at once. */
+/**
+ * Tasks that may run in any order, or at once. Each thread starts with an equal share of consecutive tasks. So if they
+ * are listed in the order of their results, a thread mostly reads what it wrote itself in the step before.
+ */
 export interface Work {
   readonly tasks: readonly Task[];
   readonly scratchBytes: number;
@@ -95,25 +98,15 @@ export function taskCount(cost: number, threads: number): number {
   return threads * Math.max(forBalance, Math.ceil(forResponsiveness / threads));
 }
 
-/**
- * Orders neighbouring parts so that those which run at once are far apart. A core's prefetchers run past the end of its
- * part, and would take cache lines from a core that is writing the next one.
- */
-export function spreadOut<T>(parts: readonly T[], threads: number): T[] {
-  const each = Math.ceil(parts.length / threads);
-  const result: T[] = [];
-  for (let turn = 0; turn < each; turn++) for (let i = turn; i < parts.length; i += each) result.push(parts[i]);
-  return result;
-}
-
 const TAPER_ROUNDS = 2;
 
-/** Halves each thread's last task again and again, so that cores of unequal speed still finish together. */
+/** Halves the last task of each thread's share again and again, so that cores of unequal speed still finish together. */
 export function taperTasks<T>(parts: readonly T[], threads: number, halves: (part: T) => T[]): T[] {
-  const result = [...parts];
-  for (let i = 0; i < TAPER_ROUNDS && threads > 1; i++)
-    result.push(...spreadOut(result.splice(-threads).flatMap(halves), threads));
-  return result;
+  return splitRange(parts.length, threads).flatMap(({ start, length }) => {
+    const share = parts.slice(start, start + length);
+    for (let i = 0; i < TAPER_ROUNDS && threads > 1; i++) share.push(...halves(share.pop() as T));
+    return share;
+  });
 }
 
 export interface Range {

@@ -11,7 +11,7 @@ import { accumulator, cast } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";
 import { add, eq, le, lt, mul, sub, tanh, where } from "./elementwise.js";
 import { asIndices, IndexOutOfRange } from "./indexing.js";
-import { iota, table } from "./leaves.js";
+import { constantOp, iota, table } from "./leaves.js";
 import { dot } from "./matmul.js";
 import { concat } from "./rearrange.js";
 import { softmax } from "./softmax.js";
@@ -196,6 +196,8 @@ function attentionGradient(g: Node, inputs: readonly Node[], attrs: AttentionAtt
   const maskAt = attrs.extras.includes("mask") ? 4 + attrs.extras.indexOf("mask") : -1;
   const hasQueryAxis = (input: number): boolean => input === 0 || input === maskAt;
   const parts = inputs.map((): Node[] => []);
+  const { storage: lengthsGiven } = inputs[3];
+  const hasAllKeys = lengthsGiven.is(constantOp) && lengthsGiven.attrs.value === keys;
 
   for (let start = 0; start < queries; start += blockSize) {
     const end = Math.min(queries, start + blockSize);
@@ -205,7 +207,11 @@ function attentionGradient(g: Node, inputs: readonly Node[], attrs: AttentionAtt
     const block = inputs.map((input, i) => (hasQueryAxis(i) ? slice(input, 2, start, end) : input));
     const gradients = gradientThrough(slice(g, 1, start, end), block, ([q, k, v, lengths, ...extras]) => {
       const cropped = extras.map((extra, i) => (4 + i === maskAt ? visibleKeys(extra, 3) : extra));
-      return unfusedAttention([q, visibleKeys(k, 2), visibleKeys(v, 2), sub(lengths, later), ...cropped], attrs);
+      return unfusedAttention(
+        [q, visibleKeys(k, 2), visibleKeys(v, 2), sub(lengths, later), ...cropped],
+        attrs,
+        hasAllKeys && later < keys,
+      );
     });
     for (const [i, gradient] of gradients.entries()) {
       if (gradient === undefined) continue;
@@ -216,8 +222,11 @@ function attentionGradient(g: Node, inputs: readonly Node[], attrs: AttentionAtt
   return parts.map((blocks) => (blocks.length > 1 ? concat(blocks, 2) : blocks.at(0)));
 }
 
-/** Attention from ordinary ops, which is differentiated to give the primitive's VJP. */
-function unfusedAttention(inputs: readonly Node[], attrs: AttentionAttrs): Node {
+/**
+ * Attention from ordinary ops, which is differentiated to give the primitive's VJP. With `hasAllKeys`, every key is
+ * known to be valid.
+ */
+function unfusedAttention(inputs: readonly Node[], attrs: AttentionAttrs, hasAllKeys: boolean): Node {
   const [q, k, v, lengths] = inputs;
   const { mask, maskScales, sinks } = extrasOf(inputs, attrs);
   const { scale, causal, softcap } = attrs;
@@ -228,8 +237,10 @@ function unfusedAttention(inputs: readonly Node[], attrs: AttentionAttrs): Node 
   const length = reshape(lengths, [batch, 1, 1, 1, 1]);
   const positions = iota(keys);
   // KV rows past the valid length may hold anything, NaN included.
-  const valid = (x: Node): Node =>
-    where(lt(unsqueeze(positions, -1), length), unsqueeze(cast(x, accumulator(x.dtype)), 2), 0);
+  const valid = (x: Node): Node => {
+    const rows = unsqueeze(cast(x, accumulator(x.dtype)), 2);
+    return hasAllKeys ? rows : where(lt(unsqueeze(positions, -1), length), rows, 0);
+  };
   const logits = mul(dot(grouped(q), valid(k)), scale / (softcap || 1));
   const capped = softcap === 0 ? logits : mul(tanh(logits), softcap);
   const scores = mask === undefined ? capped : add(capped, scaledMask(grouped(mask), byHead(maskScales)));

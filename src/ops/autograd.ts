@@ -6,10 +6,9 @@ import { isFloat, isQuantized } from "../dtypes/layout.js";
 import { apply, asGradient, type Node, nextNodeId, type Op, type OpCall, reachable } from "../graph/node.js";
 import { accumulator, cast, copyOp, type MapAttrs } from "./cast.js";
 import { isReal } from "./checks.js";
-import { add } from "./elementwise.js";
 import { stateOp } from "./leaves.js";
 import { sumTo } from "./reduce.js";
-import { asStrided } from "./strided.js";
+import { addSparse, asStrided } from "./strided.js";
 import { alias, stopGradientOp, withGradient } from "./views.js";
 
 /**
@@ -24,7 +23,7 @@ export function backward(output: Node, seed: Node, targets: readonly Node[]): (N
   const accumulate = (node: Node, gradient: Node): void => {
     const reduced = sumTo(cast(gradient, accumulator(node.dtype)), node.shape);
     const earlier = gradients.get(node);
-    gradients.set(node, earlier === undefined ? reduced : add(earlier, reduced));
+    gradients.set(node, earlier === undefined ? reduced : addSparse(earlier, reduced));
   };
 
   for (const node of [...onPath].reverse()) {

@@ -89,6 +89,11 @@ const CASES: [string, Case][] = [
   ["several blocks of channels", { input: [2, 70, 7, 7], weight: [50, 70, 3, 3], padding: [1, 1] }],
   ["a long signal", { input: [1, 2, 40_003], weight: [5, 2, 10], stride: [5], padding: [3] }],
   ["many boxes of an image", { input: [3, 2, 150, 61], weight: [6, 2, 3, 3], padding: [1, 1] }],
+  [
+    "rows that go straight to the result",
+    { input: [2, 4, 5, 127], weight: [10, 2, 3, 3], stride: [1, 2], padding: [1, 1] },
+  ],
+  ["such rows that end in a partial vector", { input: [1, 1, 4, 293], weight: [5, 1, 2, 3] }],
   ["a kernel longer than a block", { input: [1, 4, 900], weight: [6, 2, 700], padding: [20] }],
   ["many depthwise channels", { input: [2, 150, 9, 11], weight: [150, 1, 3, 3], stride: [2, 1], padding: [1, 1] }],
   ["items as far apart in the planes as in the result", { input: [3, 2, 4], weight: [2, 2, 3] }],

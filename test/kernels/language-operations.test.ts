@@ -419,6 +419,7 @@ describe.each(everyInt8Target)("on $name $target.name", (engine) => {
         k.word.store(at(k.word.add(to, far), -far), k.word.of(far));
         k.word.store(at(k.word.sub(to, far), far + 4), k.word.shiftRight(k.word.mul(k.word.of(3), far), 4));
         k.prefetch(at(to, far));
+        k.prefetchForWrite(at(to, far));
       });
       expect([...output]).toEqual([12, engine.name === "wasm" ? 2 : Math.floor((3 * far) / 16) | 0]);
     });

@@ -17,6 +17,15 @@ test("a norm, a softmax and the ops round them are one kernel, which works over 
   expect(plan.arenaBytes).toBe(BYTES);
 });
 
+test("a softmax over its input's memory does not lose an input that its last pass needs", async () => {
+  const x = { data: Float32Array.from({ length: 3 * 45 }, (_, i) => Math.sin(i)), shape: [3, 45] };
+  await using reference = await openDevice({ backend: "reference" });
+  for (const body of [(x: Tensor) => x.softmax(), (x: Tensor) => x.softmax().mul(x), (x: Tensor) => x.softmax(0)]) {
+    const [actual, expected] = await Promise.all([device, reference].map((each) => each.compile(body).run(x)));
+    expect([...actual.data]).toEqual(Array.from(expected.data as Float32Array, (value) => expect.closeTo(value, 6)));
+  }
+});
+
 test("a chain of matmuls needs two buffers, however long it is", async () => {
   const weight = device.variable(matrix(256, 256));
   const plan = await explain((x) => Array.from({ length: 20 }).reduce((y: Tensor) => y.linear(weight).relu(), x));
@@ -46,6 +55,17 @@ test("AdamW updates a weight and both its moments in one last kernel, with no me
   const plan = await explain((x) => optimizer.step(grad(x.linear(weight).square().sum(), { weight })));
   expect(plan.steps.filter((step) => String(step.shape) === "256,256")).toHaveLength(2);
   expect(plan.arenaBytes).toBeLessThan(256 * 256 * 4 + 3 * BYTES);
+});
+
+test("the gradients of a tensor's slices are gathered in one buffer", async () => {
+  const lossOf = (x: Tensor): Tensor =>
+    x
+      .split(16, 1)
+      .map((part) => part.square().sum())
+      .reduce((a, b) => a.add(b));
+  const plan = await explain((x) => grad(lossOf(x), [x]));
+  expect(plan.arenaBytes).toBeLessThan(2.1 * BYTES);
+  expect(plan.steps.filter((step) => String(step.shape) === "64,256").length).toBeLessThanOrEqual(16 + 1);
 });
 
 test("a warm run takes nothing from the heap", async () => {

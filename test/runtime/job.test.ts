@@ -124,6 +124,13 @@ describe("a schedule", () => {
     expect(outline(schedule(stages, 2, 2))).toEqual(["0 after 0", "0 after 0", "1 after 0", "2 after 3", "4 after 4"]);
   });
 
+  test("gives each thread consecutive items, with the same part of each stage that may overlap", () => {
+    const stages = [costing([9e4, 9e4, 9e4, 9e4]), costing([9e4, 9e4], false), costing([9e4, 9e4])];
+    const { items } = schedule(stages, 2, 2);
+    expect(items.map(({ position }) => position)).toEqual([0, 1, 3, 4, 2, 5, 6, 7]);
+    expect(items.map(({ peers }) => peers)).toEqual([6, 6, 6, 6, 6, 6, 2, 2]);
+  });
+
   test("keeps the barrier of an empty stage, and never merges across the commit", () => {
     const stages = [costing([9e4]), costing([]), costing([1], false), costing([1], false)];
     const planned = schedule(stages, 2, 2, 3);

@@ -3,13 +3,13 @@
 //
 // Layout: the input is staged in scratch as padded planes (staging.ts), and the lanes run along the positions. The
 // weights are not packed: each is broadcast from where it is stored. Outputs accumulate in scratch rows, or in the
-// output itself when the planes have no gaps between positions.
+// output itself where runs of positions without gaps are long enough.
 //
 // Loop order: a task takes blocks of the output. For each block of input channels it stages the planes, then loops over
 // blocks of K, groups and register tiles. The microkernel loops over the taps through the tap table.
 import { roundUp } from "../../base/math.js";
 import { at, type Emitter, type Floats, type Target, type Word } from "../language/emitter.js";
-import { nestCall, offsetRef, stridedPointers, type TileRun, tilesAndTail, times } from "../loops.js";
+import { evenTiles, nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
 import {
   boxSize,
   type Call,
@@ -29,6 +29,7 @@ import {
   type ConvProblem,
   elementAt,
   FMA_COST,
+  lengthsOf,
   PLANE_OVERHEAD,
   positionCount,
   rangesUpTo,
@@ -58,6 +59,8 @@ const MAX_TASK_OUT_CHANNELS = 512;
 const BLOCK_CHANNELS = 128;
 const FEW_POSITIONS = 256;
 const MAX_TILE_WIDTH = 6;
+/** A row that ends in a partial vector must be this many tiles long, to be computed on its own. */
+const MIN_TILES_BEFORE_PARTIAL = 3;
 const UNROLL = 8;
 /** With fewer taps the GEMM is store-bound, so it loops along the output rows and prefetches `STORES_AHEAD` bytes. */
 const SHALLOW_K = 64;
@@ -166,12 +169,9 @@ function blockCalls(target: Target, problem: ConvProblem, block: OutputBlock, la
   const taps = tapCount(problem);
   const outChannels = acrossGroups(block.groups, block.outChannels, problem.outChannels);
   const stager = new Stager(target.lanes, problem);
-  const { strides, span } = layout.planes;
-  // With no gaps between the positions, the sums can go straight to the output.
-  const isDirect =
-    span === boxSize(block.box) &&
-    block.box.every(({ length }, axis) => length === 1 || strides[axis] === y.strides[axis]);
-  const sums = isDirect ? imageRef(layout, y, outChannels) : rowsRef(layout);
+  const direct = directRuns(target, problem, layout);
+  const runs = direct ?? { count: 1, length: roundUp(layout.planes.span, target.lanes), inputStep: 0, outStep: 0 };
+  const sums = direct ? imageRef(layout, y, outChannels) : rowsRef(layout);
   const rowStep = 4 * problem.inChannels * taps;
 
   for (const inChannels of channelBlocks(problem)) {
@@ -181,7 +181,7 @@ function blockCalls(target: Target, problem: ConvProblem, block: OutputBlock, la
       const calls = gemmCalls(target, tile, layout, {
         groups: block.groups.length,
         outChannels: block.outChannels.length,
-        positions: isDirect ? span : roundUp(span, target.lanes),
+        runs,
         taps: entries,
         weights: { pointer: offsetBy(weights, outChannels.start * rowStep + 4 * done), rowStep },
         out: { pointer: sums.pointer, rowStep: 4 * sums.strides[0] },
@@ -191,8 +191,34 @@ function blockCalls(target: Target, problem: ConvProblem, block: OutputBlock, la
       stager.calls.push(...calls);
     }
   }
-  if (!isDirect) stager.storeRows(layout, y, outChannels);
+  if (!direct) stager.storeRows(layout, y, outChannels);
   return stager.calls;
+}
+
+/** Equal runs of adjacent positions. Steps are in bytes. */
+interface PositionRuns {
+  readonly count: number;
+  readonly length: number;
+  readonly inputStep: number;
+  readonly outStep: number;
+}
+
+/**
+ * The runs in which the sums can go straight to the output: the whole box, if it has no gaps between its positions, or
+ * else its rows, if they fill the tiles well and each sum is stored only once.
+ */
+function directRuns(target: Target, problem: ConvProblem, { box, planes }: StagingLayout): PositionRuns | undefined {
+  const { y, inChannels, outChannels } = problem;
+  const { strides, span } = planes;
+  if (span === boxSize(box) && box.every(({ length }, axis) => length === 1 || strides[axis] === y.strides[axis]))
+    return { count: 1, length: span, inputStep: 0, outStep: 0 };
+  const axis = box.length - 2;
+  const [count, length] = lengthsOf(box).slice(axis);
+  const tiles = length / (forwardTile(target, outChannels).width * target.lanes);
+  const fillsTiles = tiles >= (length % target.lanes === 0 ? 1 : MIN_TILES_BEFORE_PARTIAL);
+  const isStoredOnce = inChannels <= BLOCK_CHANNELS && inChannels * tapCount(problem) <= BLOCK_K;
+  if (!fillsTiles || !isStoredOnce || count * length !== boxSize(box)) return undefined;
+  return { count, length, inputStep: 4 * strides[axis], outStep: 4 * y.strides[axis] };
 }
 
 function forwardTile({ vectorRegisters, hoistsLoads, tuning }: Target, outChannels: number): Tile {
@@ -205,30 +231,20 @@ interface GemmBlock {
   readonly groups: number;
   /** Per group. */
   readonly outChannels: number;
-  readonly positions: number;
+  readonly runs: PositionRuns;
   /** A range of the tap table. */
   readonly taps: Range;
   readonly weights: RowMatrix;
   readonly out: RowMatrix;
-  /** What the epilogue adds to the sums: the output so far, or a bias for each row. */
+  /** What is added to the sums: the output so far, or a bias for each row. */
   readonly addend: "out" | Pointer | undefined;
   /** Whether to prefetch the weights, which pays when each is used few times. */
   readonly prefetches: boolean;
 }
 
-/** A last tile of one vector has too few accumulators to hide latency, so the last two tiles are evened out. */
-function columnRuns(positions: number, tile: Tile, lanes: number): TileRun[] {
-  const [whole, half] = [tile.width * lanes, Math.ceil(tile.width / 2) * lanes];
-  const rest = positions % whole;
-  if (positions < whole || rest === 0 || rest > lanes) return tilesAndTail(positions, whole);
-  const start = positions - rest - whole;
-  const last = tilesAndTail(positions - start, half).map((run) => ({ ...run, start: start + run.start }));
-  return [...tilesAndTail(start, whole), ...last];
-}
-
 /** Covers a block with register tiles, with one call for each size of tile. */
 function gemmCalls({ lanes, tuning }: Target, tile: Tile, layout: StagingLayout, block: GemmBlock): Call[] {
-  const { weights, out, addend, taps, outChannels, prefetches } = block;
+  const { weights, out, addend, taps, outChannels, runs, prefetches } = block;
   const bias = typeof addend === "object" ? addend : undefined;
   const values = {
     table: 4 * taps.start,
@@ -251,10 +267,11 @@ function gemmCalls({ lanes, tuning }: Target, tile: Tile, layout: StagingLayout,
   const prefetchesStores = (isShallow || tuning.aggressivePrefetch) && typeof out.pointer !== "number";
   const variant = `onto ${bias ? "bias" : addend}${prefetchesStores ? " streaming" : ""}`;
   return tilesAndTail(outChannels, tile.rows).flatMap((rows) =>
-    columnRuns(block.positions, tile, lanes).map((columns) => {
+    evenTiles(runs.length, tile.width * lanes, lanes).map((columns) => {
       const down = { count: rows.count, steps: steps(rows.size, 0) };
       const along = { count: columns.count, steps: steps(0, columns.size) };
-      const tileLoops = columnsOuter ? [along, down] : [down, along];
+      const overRuns = { count: runs.count, steps: [0, runs.inputStep, runs.outStep, ...(bias ? [0] : [])] };
+      const tileLoops = columnsOuter ? [overRuns, along, down] : [down, overRuns, along];
       // Partial tiles vary with every input length and do little of the work, so their code is not unrolled.
       const loop = columns.size % lanes !== 0 ? "short" : prefetches ? "prefetching" : "unrolled";
       return nestCall({
@@ -267,7 +284,7 @@ function gemmCalls({ lanes, tuning }: Target, tile: Tile, layout: StagingLayout,
           const sums = microkernel(k, actualTile, [weight, input], value, loop);
           const [cursor, outStep] = [k.word.of(result), value("outStep")];
           for (const [row, vectors] of sums.entries()) {
-            if (prefetchesStores) k.prefetch(at(cursor, STORES_AHEAD), 4 * columns.size);
+            if (prefetchesStores) k.prefetchForWrite(at(cursor, STORES_AHEAD), 4 * columns.size);
             const rowBias = bias && k.f32.broadcast("f32", at(biases, 4 * row));
             for (const [vector, sum] of vectors.entries()) {
               const address = at(cursor, 4 * vector * lanes);

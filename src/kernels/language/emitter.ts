@@ -212,6 +212,8 @@ export interface Emitter {
   when(condition: Condition, then: () => void, otherwise?: () => void): void;
   /** Prefetches one cache line, or one for each `CACHE_LINE` of `bytes`. It never faults, whatever the address. */
   prefetch(address: Address, bytes?: number): void;
+  /** The same for lines that will be stored to. It takes them from other cores' caches, so that the stores need not. */
+  prefetchForWrite(address: Address, bytes?: number): void;
   /**
    * On a target that `hoistsLoads`, forces these values to be computed before any later load. Name a value in every
    * later barrier until it is used, or V8 computes it once for the barrier and again, late, for its use.

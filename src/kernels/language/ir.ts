@@ -64,7 +64,9 @@ type ControlOperation = `if.${Comparison}` | "else" | "endIf" | "loop" | "decrem
 type CopyOperation = "parameter" | "move" | "store";
 
 export type WordOperation =
-  `word.${"add" | "sub" | "mul" | "min" | "max" | "shiftRight" | "load" | "store" | "addressOf"}` | "prefetch";
+  | `word.${"add" | "sub" | "mul" | "min" | "max" | "shiftRight" | "load" | "store" | "addressOf"}`
+  | "prefetch"
+  | "prefetch.write";
 
 export type NarrowElement = Exclude<IntElement, "i32"> | "f16";
 

@@ -59,6 +59,10 @@ export function defineTarget(description: Omit<Target, "assemble">, machine: Mac
 function createEmitter(b: Builder, target: Target): Emitter {
   const [args, scratch] = b.parameters().map(word);
   const argumentAddress = (index: number): Address => at(args, index * ARGUMENT_BYTES);
+  const prefetch = (operation: Operation, { base, offset }: Address, bytes = CACHE_LINE): void => {
+    for (let line = 0; line < bytes; line += CACHE_LINE)
+      b.emit(operation, undefined, [b.address(at(base, offset + line))]);
+  };
   let barriers = 0;
   const k: Emitter = {
     target,
@@ -96,10 +100,8 @@ function createEmitter(b: Builder, target: Target): Emitter {
       }
       b.emit("endIf", undefined, []);
     },
-    prefetch({ base, offset }, bytes = CACHE_LINE) {
-      for (let line = 0; line < bytes; line += CACHE_LINE)
-        b.emit("prefetch", undefined, [b.address(at(base, offset + line))]);
-    },
+    prefetch: (address, bytes) => prefetch("prefetch", address, bytes),
+    prefetchForWrite: (address, bytes) => prefetch("prefetch.write", address, bytes),
     schedulingBarrier(vectors) {
       if (!target.hoistsLoads) return;
       // A dummy exit that uses the values. Scratch is aligned, so it is never taken. Each has its own constant, so that

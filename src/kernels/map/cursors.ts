@@ -34,6 +34,7 @@ export interface Cursor {
   readonly stride: Word | undefined;
   /** Every row reads the same short run, as with a bias, so it needs no prefetching. */
   readonly isCached?: boolean;
+  readonly isStored?: boolean;
 }
 
 /** One vector of an unrolled iteration: the `index`th after the cursors, with this many live lanes. */
@@ -111,7 +112,7 @@ export function emitInnerLoop(
     const ahead = prefetched ? 0 : PREFETCH_BYTES;
     for (const cursor of prefetched ?? moving.filter(({ isCached }) => !isCached)) {
       const bytes = cursor.stride === undefined && loop.unroll > 1 ? loop.unroll * lanes * laneBytes(cursor) : 0;
-      k.prefetch(at(cursor.address, ahead), bytes);
+      (cursor.isStored ? k.prefetchForWrite : k.prefetch)(at(cursor.address, ahead), bytes);
     }
     step(loop.unroll);
   });

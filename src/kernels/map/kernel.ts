@@ -61,8 +61,11 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
   const wide = interleaved(k);
   const toBundles = (slots: VectorSlot[]): VectorSlot[][] => (args.interleaves ? [slots] : slots.map((slot) => [slot]));
 
+  const load = (operand: number, { cursors, slots }: TermScope): Vector =>
+    bundleOf(slots.map((slot) => loadAt(k, cursors.get(operand) as Cursor, slot)));
+
   const compute = (index: number, scope: TermScope): Vector => {
-    const { known, cursors, slots } = scope;
+    const { known } = scope;
     const term = terms[index];
     // A constant is reloaded at each use, which is cheaper than holding a register.
     if (term.kind === "constant") {
@@ -72,7 +75,7 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
     let value = known.get(index);
     if (value !== undefined) return value;
     if (term.kind === "load") {
-      value = bundleOf(slots.map((slot) => loadAt(k, cursors.get(term.operand) as Cursor, slot)));
+      value = load(term.operand, scope);
       if (operands[term.operand].swapsPairs) value = swapLanes(wide, value, 1);
     } else {
       const inputs = term.inputs.map((input) => inputValue(input, scope));
@@ -129,6 +132,7 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
   /** The body of a pass's loop. */
   const visit = (pass: ReducePass, outer: TermScope, collect: Collect, live?: Ints): void => {
     const scope = { ...outer, known: new Map(outer.known) };
+    if (pass.reload) scope.known.set(pass.reload.term, load(pass.reload.operand, scope));
     for (const [i, reduction] of pass.reductions.entries()) {
       for (const [j, accumulate] of contributions(reduction, scope, live).entries())
         collect(i, scope.slots[j], accumulate);

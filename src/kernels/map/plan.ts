@@ -7,14 +7,7 @@ import { boxSize, type Call, floatBits, type Pointer, type Range, splitBox, task
 import { accessPattern, type Cursor, pointerAt, tripCounts } from "./cursors.js";
 import { ELEMENTWISE_OPS } from "./elementwise.js";
 import { emitMap, type MapArguments, SUM_BLOCK } from "./kernel.js";
-import {
-  isConstantAlong,
-  type MapOperand,
-  type MapProblem,
-  type PassSchedule,
-  schedulePasses,
-  type Term,
-} from "./problem.js";
+import { isConstantAlong, type MapProblem, type PassSchedule, schedulePasses, type Term } from "./problem.js";
 
 /** In nanoseconds. */
 const INSTRUCTION_COST = 0.17;
@@ -31,7 +24,7 @@ export const MAP_SCRATCH_BYTES = 4;
 
 export function mapWork(target: Target, problem: MapProblem, threads: number): Work {
   const { shape, reduced, operands } = problem;
-  const schedule = schedulePasses(problem);
+  const schedule = schedulePasses(problem, (term) => term.dtype === "f32" && isChain(term));
   const cost = instructionsPerVector(target, problem, schedule);
   const moving = operands.filter(({ strides }) => strides.at(-1) !== 0);
   const bytes = moving.reduce((total, { dtype }) => total + bytesFor(dtype, 1), 0);
@@ -60,37 +53,40 @@ export interface Epilogue {
 export function mapEpilogue(target: Target, problem: MapProblem): Epilogue {
   const schedule = schedulePasses(problem);
   const cost = instructionsPerVector(target, problem, schedule);
-  const byLengths = new Map<string, (pointers: Pointer[]) => Call>();
-  const builderFor = (lengths: number[]): ((pointers: Pointer[]) => Call) => {
-    const block = withLongestRows({ ...problem, shape: lengths });
-    const whole = block.shape.map((length) => ({ start: 0, length }));
-    const callFor = callBuilder(target, block, schedule, cost, true);
-    return (pointers) => callFor(whole, pointers);
-  };
+  const builders = new Map<string, ReturnType<typeof callBuilder>>();
   return {
     shape: problem.shape,
     elementCost: (cost * INSTRUCTION_COST) / target.lanes,
     callFor(box) {
-      const lengths = box.map(({ length }) => length);
-      const builder = byLengths.get(lengths.join()) ?? builderFor(lengths);
-      byLengths.set(lengths.join(), builder);
-      return builder(pointersAt(problem, box));
+      const { axes, ranges } = withLongestRows(problem, box);
+      const key = axes.join();
+      let builder = builders.get(key);
+      if (builder === undefined) {
+        const operands = problem.operands.map((each) => ({ ...each, strides: axes.map((axis) => each.strides[axis]) }));
+        builder = callBuilder(target, { ...problem, operands }, schedule, cost, true);
+        builders.set(key, builder);
+      }
+      return builder(ranges, pointersAt(problem, box));
     },
   };
 }
 
-/** Merges outer axes into the last while the strides allow. The rank stays, so that all blocks share their code. */
-function withLongestRows(problem: MapProblem): MapProblem {
-  let { shape, operands } = problem;
-  for (let merges = 1; merges < shape.length; merges++) {
-    const [outer, inner] = shape.slice(-2);
-    const follows = ({ strides }: MapOperand): boolean => strides.at(-2) === inner * strides[strides.length - 1];
-    if (outer > 1 && inner > 1 && !operands.every(follows)) break;
-    const dropped = inner > 1 ? -2 : -1;
-    shape = [1, ...shape.slice(0, -2), outer * inner];
-    operands = operands.map((operand) => ({ ...operand, strides: [0, ...operand.strides.toSpliced(dropped, 1)] }));
+/**
+ * Merges a box's outer axes into its last while the strides allow, and gives the axis whose strides each range follows.
+ * A merged axis stays as a range of one, so that all boxes share their code.
+ */
+function withLongestRows({ operands }: MapProblem, box: readonly Range[]): { axes: number[]; ranges: Range[] } {
+  const last = box.length - 1;
+  const [axes, ranges] = [[...box.keys()], [...box]];
+  for (let axis = last - 1; axis >= 0; axis--) {
+    const [outer, inner] = [box[axis].length, ranges[last].length];
+    if (outer === 1) continue;
+    if (inner === 1) axes[last] = axis;
+    else if (!operands.every(({ strides }) => strides[axis] === inner * strides[axes[last]])) break;
+    ranges[axis] = { start: 0, length: 1 };
+    ranges[last] = { start: 0, length: outer * inner };
   }
-  return { ...problem, shape, operands };
+  return { axes, ranges };
 }
 
 const pointersAt = ({ operands }: MapProblem, box: readonly Range[]): Pointer[] =>
@@ -99,6 +95,8 @@ const pointersAt = ({ operands }: MapProblem, box: readonly Range[]): Pointer[] 
 function instructionsPerVector(target: Target, problem: MapProblem, { computed }: PassSchedule): number {
   return computed.reduce((total, term) => total + costOf(problem.terms[term], problem, target), 1);
 }
+
+const isChain = (term: Term): boolean => term.kind === "elementwise" && ELEMENTWISE_OPS[term.name].cost >= CHAIN_COST;
 
 function costOf(term: Term, { operands }: MapProblem, target: Target): number {
   if (term.kind !== "load") return term.kind === "elementwise" ? ELEMENTWISE_OPS[term.name].cost : 1;
@@ -125,7 +123,7 @@ function unrollingFor(
   isEpilogue: boolean,
 ): { unroll: number; interleaves: boolean } {
   const { terms, reduced, shape } = problem;
-  const hasChain = terms.some((term) => term.kind === "elementwise" && ELEMENTWISE_OPS[term.name].cost >= CHAIN_COST);
+  const hasChain = terms.some(isChain);
   const isFew = !isEpilogue && !reduced.includes(true) && elementCount(shape) <= FEW_ELEMENTS;
   if (hasChain && isFew) return { unroll: 1, interleaves: false };
   if (hasChain && cost <= 80) return { unroll: cost <= 48 ? 4 : 3, interleaves: true };
@@ -151,7 +149,7 @@ function callBuilder(
   isEpilogue: boolean,
 ): (box: Range[], pointers: Pointer[]) => Call {
   const { unroll, interleaves } = unrollingFor(problem, cost, isEpilogue);
-  const { shape, reduced, operands } = problem;
+  const { shape, reduced, operands, stores } = problem;
   const last = shape.length - 1;
   const steps = shape.map((_, axis) => operands.map(({ dtype, strides }) => bytesFor(dtype, strides[axis])));
   const outerAxes = times(last, (axis) => axis);
@@ -165,7 +163,8 @@ function callBuilder(
   const cached = hasShortRows && !isEpilogue ? contiguous.filter((operand) => steps[rowAxis][operand] === 0) : [];
   // Past the end of an epilogue's row lies another task's block.
   const prefetchesRows = isEpilogue || (hasShortRows && reduced[last] && schedule.passes.length > 1);
-  const key = `${structuralKey(target, problem)} ${unroll} long=${isLong} byRows=${prefetchesRows} cached=${cached}`;
+  const reloads = schedule.passes.some((pass) => pass.reload);
+  const key = `${structuralKey(target, problem)} ${unroll} reloads=${reloads} long=${isLong} byRows=${prefetchesRows} cached=${cached}`;
 
   // No box splits a reduced axis, so only the inner loop's trip counts differ between boxes.
   const common = constantsOf(problem);
@@ -182,7 +181,8 @@ function callBuilder(
       const cursors = operands.map(({ dtype }, operand): [number, Cursor] => {
         const pattern = accessPattern(target, operands[operand]);
         const stride = pattern === "strided" ? value(`step ${last} ${operand}`) : undefined;
-        return [operand, { dtype, pattern, address: addresses[operand], stride, isCached: cached.includes(operand) }];
+        const [isCached, isStored] = [cached.includes(operand), stores.some((store) => store.operand === operand)];
+        return [operand, { dtype, pattern, address: addresses[operand], stride, isCached, isStored }];
       });
       const tail = length % target.lanes;
       const args: MapArguments = {

@@ -54,7 +54,11 @@ export interface ReducePass {
   readonly stores: readonly MapStore[];
   /** The loop-invariant terms that it uses, which are computed before the loop. */
   readonly invariant: readonly number[];
+  /** The terms that it computes at each index. */
+  readonly varying: readonly number[];
   readonly operands: readonly number[];
+  /** A term that the pass before has stored, and that this one loads instead of computing it again. */
+  readonly reload?: MapStore;
 }
 
 export interface PassSchedule {
@@ -69,8 +73,11 @@ export interface PassSchedule {
  * Puts each reduction in the first pass after those that it depends on: softmax takes three, for its max, its sum and
  * its output. Terms that vary along the reduced axes are recomputed in each pass that needs them. They are stored in
  * the last pass, when nothing will read their inputs again.
+ *
+ * One term that `isCostly`, such as softmax's exponential, may instead reach the last pass through an output.
  */
-export function schedulePasses({ reduced, operands, terms, stores }: MapProblem): PassSchedule {
+export function schedulePasses(problem: MapProblem, isCostly = (_: Term): boolean => false): PassSchedule {
+  const { reduced, operands, terms, stores } = problem;
   const isInvariantOperand = (operand: number): boolean => isConstantAlong(operands[operand], reduced);
   const isInvariant: boolean[] = [];
   /** How many passes must finish before each term is available. */
@@ -84,21 +91,22 @@ export function schedulePasses({ reduced, operands, terms, stores }: MapProblem)
     passesBefore.push(Math.max(0, ...term.inputs.map((input) => passesBefore[input])) + Number(term.kind === "reduce"));
   }
 
-  const computed: number[] = [];
-  const pass = (reductions: readonly number[], passStores: readonly MapStore[]): ReducePass => {
+  const pass = (reductions: readonly number[], passStores: readonly MapStore[], reload?: MapStore): ReducePass => {
     const needed = new Set([
       ...reductions.map((reduction) => terms[reduction].inputs[0]),
       ...passStores.map((store) => store.term),
     ]);
-    for (const term of needed) if (!isInvariant[term]) for (const input of terms[term].inputs) needed.add(input);
-    const varying = [...needed].filter((term) => !isInvariant[term]);
-    computed.push(...varying);
+    const isComputed = (term: number): boolean => !isInvariant[term] && term !== reload?.term;
+    for (const term of needed) if (isComputed(term)) for (const input of terms[term].inputs) needed.add(input);
+    const varying = [...needed].filter(isComputed);
     const loaded = varying.map((term) => terms[term]).flatMap((term) => (term.kind === "load" ? [term.operand] : []));
     const invariant = [...needed].filter((term) => isInvariant[term] && terms[term].kind !== "constant");
     return {
       reductions,
       stores: passStores,
       invariant,
+      varying,
+      reload,
       operands: [...loaded, ...passStores.map((store) => store.operand)],
     };
   };
@@ -111,6 +119,22 @@ export function schedulePasses({ reduced, operands, terms, stores }: MapProblem)
     );
     return pass(reductions, index === count - 1 ? varyingStores : []);
   });
+  const [before, last] = passes.slice(-2);
+  const term = last?.varying.find((each) => isCostly(terms[each]) && before.varying.includes(each));
+  const output = varyingStores.find(
+    ({ operand }) => term !== undefined && operands[operand].dtype === terms[term].dtype,
+  );
+  if (term !== undefined && output !== undefined) {
+    const saved = { term, operand: output.operand };
+    const shorter = pass(last.reductions, varyingStores, saved);
+    const { region } = operands[output.operand].pointer;
+    // The output may alias an input, which the last pass must then no longer need.
+    const isOverwritten = (each: Term): boolean =>
+      each.kind === "load" && operands[each.operand].pointer.region === region;
+    if (!shorter.varying.some((each) => isOverwritten(terms[each])))
+      passes.splice(-2, 2, pass(before.reductions, [saved]), shorter);
+  }
   const finalStores = stores.filter((store) => isInvariantOperand(store.operand));
+  const computed = passes.flatMap(({ varying }) => varying);
   return { passes, finalStores, computed: reduced.includes(true) ? computed : [...terms.keys()] };
 }

@@ -6,7 +6,7 @@
  * M, tiles along N. So a tile's rows of A stay in L1 while the block streams past from L2. A is never packed.
  */
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
-import { nestCall, offsetRef, tilesAndTail, times } from "../loops.js";
+import { evenTiles, nestCall, offsetRef, type TileRun, tilesAndTail, times } from "../loops.js";
 import { type Call, offsetBy, type Pointer, type Range, splitRange } from "../task.js";
 import { expandedBytes, expandToScratch } from "./expand.js";
 import { prefetchTile, storeTile } from "./microkernel.js";
@@ -140,11 +140,14 @@ function macrokernel({ target: { lanes }, strategy }: Gemm, block: MacrokernelAr
   // A few long streams get much more memory bandwidth than many short ones. So in a GEMV, a tile takes one panel from
   // each of a few distant parts of the block, and the next tile takes the panels that follow those.
   const spreadsPanels = microkernel.streamsPanels && block.rows <= fullTile.rows;
+  // Only the float GEMM, which is the one that prefetches C, is bound by the latency of its accumulators.
+  const columnRuns = (count: number): TileRun[] =>
+    microkernel.prefetchesResult ? evenTiles(count, fullTile.columns, lanes) : tilesAndTail(count, fullTile.columns);
   return tilesAndTail(block.rows, fullTile.rows).flatMap((rows) =>
-    tilesAndTail(block.columns, fullTile.columns).map((columns) => {
+    columnRuns(block.columns).map((columns) => {
       const tile = { rows: rows.size, columns: columns.size };
       // In columns.
-      const [toNextPanel, toNextTile] = spreadsPanels ? [columns.count * lanes, lanes] : [lanes, fullTile.columns];
+      const [toNextPanel, toNextTile] = spreadsPanels ? [columns.count * lanes, lanes] : [lanes, columns.size];
       const values = {
         depth: block.depth,
         rowStep: a.rowStep,

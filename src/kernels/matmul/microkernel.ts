@@ -120,7 +120,7 @@ export function prefetchStreams(k: Emitter, starts: readonly Word[], bytes: numb
 export function prefetchTile(k: Emitter, tile: Tile, out: Word, rowStep: Word): void {
   const row = k.word.of(out);
   for (let done = 0; done < tile.rows; done++) {
-    for (const column of [0, tile.columns - 1]) k.prefetch(at(row, column * 4));
+    for (const column of [0, tile.columns - 1]) k.prefetchForWrite(at(row, column * 4));
     k.word.advance(row, rowStep);
   }
 }

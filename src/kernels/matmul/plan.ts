@@ -15,7 +15,7 @@ import type { Target } from "../language/emitter.js";
 import { times } from "../loops.js";
 import { type Epilogue, MAP_SCRATCH_BYTES } from "../map/plan.js";
 import type { Call, Pointer, Range, Work } from "../task.js";
-import { boxSize, offsetBy, splitBox, splitRange, spreadOut, taperTasks, taskCount } from "../task.js";
+import { boxSize, offsetBy, splitBox, splitRange, taperTasks, taskCount } from "../task.js";
 import { type CacheBlock, cacheBlocks, chunks, groupWidth, splitColumns } from "./blocking.js";
 import { chooseStrategy, estimateCost, type Gemm, type MatmulProblem } from "./strategy.js";
 
@@ -36,11 +36,11 @@ interface PartitionCalls {
 /** Each partition rereads its rows of A and its columns of B, which pays only from about this size. */
 const MIN_PARTITION = { rows: 48, columns: 64 };
 /** With this many tiles along M, fetching each block of B, or packing it, is a small part of a partition's time. */
-const TALL_TILES = { inPlace: 24, packing: 64 };
+const TALL_TILES = { inPlace: 24, packing: 128 };
 /** In nanoseconds. Waiting for a shorter task costs less than reading its rows of A twice. */
 const MIN_HALVED_COST = 25_000;
 /** How much of C is finished between calls of the epilogue. It must stay in L2, beside the block of B. */
-const STRIP_BYTES = 32 * 1024;
+const STRIP_BYTES = 64 * 1024;
 
 export function matmul(target: Target, given: MatmulProblem, threads: number): Work {
   const problem = mergeBatchAxes(given);
@@ -97,11 +97,11 @@ function partitionResult(gemm: Gemm, threads: number): Partition[] {
   const boxes = splitBox(batch, tasks);
   const perBox = Math.ceil(tasks / boxes.length);
   const perTallPart = Math.ceil(perBox / Math.max(1, Math.floor(rows / tallRows(gemm))));
-  const alongN = Math.max(columns / MIN_PARTITION.columns, perBox / Math.ceil(rows / MIN_PARTITION.rows));
+  const alongN = Math.max(columns / MIN_PARTITION.columns, perBox / Math.max(1, Math.floor(rows / MIN_PARTITION.rows)));
   const columnRanges = splitRange(columns, Math.min(perTallPart, Math.ceil(alongN)), columnAlignment);
   const rowRanges = splitRange(rows, Math.ceil(perBox / columnRanges.length), tile.rows);
   const partitions: Partition[] = boxes.flatMap((box) =>
-    spreadOut(columnRanges, threads).flatMap((columns) => rowRanges.map((rows) => ({ batch: box, rows, columns }))),
+    rowRanges.flatMap((rows) => columnRanges.map((columns) => ({ batch: box, rows, columns }))),
   );
   return taperTasks(partitions, threads, (partition) => halve(gemm, partition));
 }
@@ -115,7 +115,7 @@ function halve(gemm: Gemm, partition: Partition): Partition[] {
   const isGemv = partition.rows.length <= gemm.strategy.tile.rows;
   if (isGemv || partitionCost(gemm, partition) < MIN_HALVED_COST) return [partition];
   const { start, length } = partition.rows;
-  if (2 * length >= tallRows(gemm)) {
+  if (length >= tallRows(gemm)) {
     const halves = splitRange(length, 2, gemm.strategy.tile.rows);
     return halves.map((half) => ({ ...partition, rows: { start: start + half.start, length: half.length } }));
   }

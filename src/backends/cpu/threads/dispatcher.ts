@@ -1,13 +1,22 @@
-// The dispatch loop, which the calling thread and the workers all run: claim the next work item with a
-// compare-and-swap, make its kernel calls, and count it as done. An item is claimed only once its barrier has been
-// passed, so a thread that sleeps or is preempted between items holds up no other.
+// The dispatch loop, which the calling thread and the workers all run: claim a work item, make its kernel calls,
+// and count it as done. An item is claimed only once its barrier has been passed, so a thread that sleeps or is
+// preempted between items holds up no other.
+//
+// A claim has two parts. A compare-and-swap on a shared counter reserves one of the items between two barriers. The
+// thread then takes the next free one of its own share of those, or else steals from the shares that follow. So it keeps
+// to the same part of each tensor from step to step, and finds that part in its own cache.
 import { GgmlError, messageOf } from "../../../base/errors.js";
 import { now } from "../../../base/host/event-loop.js";
 import { CELL, type Invoke, KernelError, type Linker } from "../engines/linker.js";
 import { asleepWord, busyWord, DONE, type JobDescriptor, jobTag, NEXT, reportFailure } from "./control-block.js";
 
-/** The job table starts with one such header per work item. The item's calls fill the heap cells `start` to `end`. */
-export const ITEM = { waitFor: 0, parallelism: 1, start: 2, end: 3, cells: 4 } as const;
+/**
+ * The job table starts with one such header per work item. The item's calls fill the heap cells `start` to `end`. It is
+ * one of the `peers` items between two barriers, of which `waitFor` is the first.
+ */
+export const ITEM = { waitFor: 0, peers: 1, parallelism: 2, start: 3, end: 4, cells: 5 } as const;
+/** After the headers, each item has a cache line whose first word is the tag of the last run that took it. */
+export const FLAG_CELLS = 8;
 /** The header of a call. Its arguments follow, and `length` counts the cells of both. */
 export const CALL = { entry: 0, stage: 1, length: 2, cells: 3 } as const;
 
@@ -25,8 +34,12 @@ export class Dispatcher {
   /** The value of `NEXT` and `DONE` when the job has finished. */
   readonly #end: number;
   readonly #cells: Float64Array;
+  readonly #words: Int32Array;
   readonly #invoke: Invoke;
   readonly #scratch: number;
+  /** The first of the items among which this thread last searched, and how many of them it has passed. */
+  #searched = -1;
+  #passed = 0;
   #polls = 0;
   #spinUntil = 0;
 
@@ -38,6 +51,7 @@ export class Dispatcher {
     this.#job = job;
     this.#end = (job.first + job.items) | 0;
     this.#cells = linker.cells;
+    this.#words = linker.words;
     this.#invoke = linker.invoker(job.trampoline);
     this.#scratch = job.scratch + thread * job.scratchStride;
   }
@@ -53,7 +67,7 @@ export class Dispatcher {
     if (Atomics.compareExchange(control, NEXT, item, item + 1) === item) {
       this.#wakeThreads(this.#cells[cell + ITEM.parallelism]);
       try {
-        runItem(this.#cells, cell, this.#invoke, this.#scratch);
+        runItem(this.#cells, this.#take(cell), this.#invoke, this.#scratch);
       } catch (error) {
         reportFailure(control, error);
         this.cancel();
@@ -96,6 +110,24 @@ export class Dispatcher {
   /** Ends a cancelled job whose claimed items were lost with the workers that held them. */
   abandon(): void {
     Atomics.store(this.#control, DONE, this.#end);
+  }
+
+  /** Takes a peer of the reserved item, and gives its header's cell. Each reservation takes one, so one is free. */
+  #take(reserved: number): number {
+    const first = this.#cells[reserved + ITEM.waitFor];
+    const peers = this.#cells[reserved + ITEM.peers];
+    if (peers === 1) return reserved;
+    if (first !== this.#searched) this.#passed = 0;
+    this.#searched = first;
+    const { table, items, threads } = this.#job;
+    const share = Math.floor((this.#thread * peers) / Math.min(threads, peers));
+    while (this.#passed < peers) {
+      const index = first + ((share + this.#passed++) % peers);
+      const flag = 2 * (table + items * ITEM.cells + index * FLAG_CELLS);
+      const isFree = this.#words[flag] !== this.#tag && Atomics.exchange(this.#words, flag, this.#tag) !== this.#tag;
+      if (isFree) return table + index * ITEM.cells;
+    }
+    throw new GgmlError("BACKEND", "a thread reserved a work item, but found none that was free");
   }
 
   #indexOf(item: number): number {

@@ -9,7 +9,7 @@ import { type Call, type Kernel, type Pointer, resolvePointer, type Task, type W
 import { allocate, type Block, wasmAddressOf } from "../../heap.js";
 import type { KernelCache } from "../engine.js";
 import { CELL } from "../engines/linker.js";
-import { CALL, ITEM } from "./dispatcher.js";
+import { CALL, FLAG_CELLS, ITEM } from "./dispatcher.js";
 
 /** The work of one step. */
 export interface Stage {
@@ -26,6 +26,9 @@ interface WorkItem {
   readonly stage: number;
   readonly task: number;
   cost: number;
+  /** The index of its header, and how many items lie between the barriers round it. */
+  position: number;
+  peers: number;
   /** On the first item after a barrier: how many threads to wake for the items up to the next. Otherwise 0. */
   parallelism: number;
 }
@@ -48,6 +51,8 @@ const COST_PER_OVERSUBSCRIBED_THREAD = 200_000;
 /** Running the items in order on one thread is always correct. */
 export function schedule(stages: readonly Stage[], threads: number, cores: number, commitFrom = -1): Schedule {
   const { items, commit } = workItemsOf(stages, commitFrom);
+  const threadOf = ({ stage, task }: WorkItem): number =>
+    Math.floor((task * threads) / stages[stage].work.tasks.length);
   let maxParallelism = 1;
   let saving = 0;
   for (let start = 0, end = 0; start < items.length; start = end) {
@@ -59,7 +64,14 @@ export function schedule(stages: readonly Stage[], threads: number, cores: numbe
     }
     const affordable = Math.max(cores, Math.floor(total / COST_PER_OVERSUBSCRIBED_THREAD));
     const parallelism = Math.min(threads, end - start, affordable);
-    if (parallelism > 1) items[start].parallelism = parallelism;
+    // The headers of each thread's share are consecutive, also where several stages overlap.
+    const peers = items.slice(start, end);
+    if (items[start].stage !== items[end - 1].stage) peers.sort((a, b) => threadOf(a) - threadOf(b));
+    for (let i = 0; i < peers.length; i++) {
+      peers[i].position = start + i;
+      peers[i].peers = peers.length;
+    }
+    if (parallelism > 1) peers[0].parallelism = parallelism;
     maxParallelism = Math.max(maxParallelism, parallelism);
     saving += total - Math.max(longest, total / parallelism);
   }
@@ -94,7 +106,7 @@ function workItemsOf(stages: readonly Stage[], commitFrom: number): Pick<Schedul
       continue;
     }
     for (let task = 0; task < tasks.length; task++) {
-      items.push({ waitFor, stage, task, cost: tasks[task].cost, parallelism: 0 });
+      items.push({ waitFor, stage, task, cost: tasks[task].cost, position: 0, peers: 0, parallelism: 0 });
     }
     open = isSingle ? items.at(-1) : undefined;
   }
@@ -137,7 +149,7 @@ export class JobTable {
 
   constructor(kernels: KernelCache, stages: readonly Stage[], items: readonly WorkItem[]) {
     const lengths = new Map<readonly Task[], number>();
-    const starts = [items.length * ITEM.cells];
+    const starts = [items.length * (ITEM.cells + FLAG_CELLS)];
     for (let stage = 0; stage < stages.length; stage++) {
       const { tasks } = stages[stage].work;
       if (!lengths.has(tasks)) lengths.set(tasks, tasks.reduce(addTask, 0));
@@ -215,12 +227,14 @@ export class JobTable {
 
   #writeItems(items: readonly WorkItem[]): void {
     const cells = this.#cells;
+    cells.fill(0, 0, items.length * (ITEM.cells + FLAG_CELLS));
     let end = this.start + cells.length;
     for (let index = items.length - 1; index >= 0; index--) {
-      const { waitFor, parallelism, stage, task } = items[index];
+      const { waitFor, position, peers, parallelism, stage, task } = items[index];
       const { start, layout } = this.#stages[stage];
-      const header = index * ITEM.cells;
+      const header = position * ITEM.cells;
       cells[header + ITEM.waitFor] = waitFor;
+      cells[header + ITEM.peers] = peers;
       cells[header + ITEM.parallelism] = parallelism;
       cells[header + ITEM.end] = end;
       end = this.start + start + layout.taskStarts[task];

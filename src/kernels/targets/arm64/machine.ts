@@ -65,6 +65,7 @@ const WORD_RULES: Readonly<Record<Exclude<WordOperation, "word.addressOf">, Arm6
   "word.load": (a, { registers: [result], address }) => a.access("ldrsw", address as Arm64Memory, result),
   "word.store": (a, { registers: [, value], address }) => a.access("str.w", address as Arm64Memory, value),
   prefetch: (a, { address }) => a.access("prfm", address as Arm64Memory),
+  "prefetch.write": (a, { address }) => a.access("prfm", address as Arm64Memory),
 };
 
 export function moveVector(a: Assembler, to: number, from: number): void {

@@ -213,6 +213,7 @@ const STANDARD_RULES: Readonly<Record<Exclude<Operation, NeverSelected>, WasmRul
   "word.store": access(OP.store),
   "word.addressOf": (w, [table]) => w.pushAddress((table as Constant).lanes),
   prefetch: () => {},
+  "prefetch.write": () => {},
 
   "f32.add": apply(ADD),
   "f32.sub": apply(simd(0xe5)),

@@ -45,6 +45,7 @@ const GENERAL: readonly Row[] = [
   ["nop", "", "90"],
   ["nop m32", "M", "0F 1F /0"],
   ["prefetcht0 m8", "M", "0F 18 /1"],
+  ["prefetchw m8", "M", "0F 0D /1"],
   ["cpuid", "", "0F A2"],
   ["xgetbv", "", "0F 01 D0"],
 ];

@@ -217,4 +217,6 @@ const WORD_RULES: Readonly<Record<WordOperation, X64Rule>> = {
   "word.store": { emit: (a, [address, value]) => a.emit("mov", address, low(value)) },
   "word.addressOf": { folds: () => true, emit: (a, operands) => a.emit("lea", ...operands) },
   prefetch: { emit: (a, operands) => a.emit("prefetcht0", ...operands) },
+  // Haswell, the only CPU with AVX2 that lacks it, runs it as a NOP.
+  "prefetch.write": { emit: (a, operands) => a.emit("prefetchw", ...operands) },
 };
