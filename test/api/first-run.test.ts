@@ -31,3 +31,21 @@ test.each([2, 2 ** 21])("%i values are copied at the call, before any pause", as
   data.fill(9);
   expect((await result).item()).toBe(2 * length);
 });
+
+test("a run that is aborted while its weights are being packed leaves them whole", async () => {
+  await using threaded = await openDevice({ threads: 2 });
+  const [rows, depth] = [1024, 512];
+  const data = Float32Array.from({ length: rows * depth }, (_, i) => i % 251);
+  const weights = [0, 1].map(() => threaded.variable({ data, shape: [rows, depth] }, { frozen: true }));
+  const program = threaded.compile((x: Tensor) => weights.map((weight) => x.cos().floor().linear(weight)));
+  const controller = new AbortController();
+  const { kernels } = threaded.stats;
+  const outcome = program.run(new Float32Array(depth), { signal: controller.signal }).catch((error) => error);
+  while (threaded.stats.kernels === kernels) await new Promise((resolve) => setImmediate(resolve));
+  controller.abort();
+  expect(await outcome).toMatchObject({ code: "ABORTED" });
+  const rowSums = Float32Array.from({ length: rows }, (_, row) =>
+    data.subarray(row * depth, (row + 1) * depth).reduce((sum, each) => sum + each),
+  );
+  for (const result of await program.run(new Float32Array(depth))) expect(result.data).toEqual(rowSums);
+});

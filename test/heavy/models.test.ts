@@ -35,6 +35,10 @@ async function checkAgainstTransformers(model: LanguageModel, expected: Expected
 }
 
 async function checkDecodingIsWarm(device: Device, model: LanguageModel): Promise<void> {
+  await model.planWhileReading(new AbortController().signal);
+  const ahead = device.stats.plans;
+  await model.createSession().feed([1, 2, 3]);
+  expect(device.stats.plans).toBe(ahead);
   expect(await backendsUsed(model, [1, 8, 32, 128])).toEqual([device.info.backend]);
   const session = model.createSession();
   await session.feed([0]);

@@ -145,3 +145,19 @@ test("disposing of a model frees its weights and sessions", async () => {
   await expect(session.feed([1])).rejects.toMatchObject({ code: "DISPOSED" });
   expect(() => model.createSession()).toThrow(failure("DISPOSED", /model/));
 });
+
+// A context of 1,042 is a multiple of the dynamic axis's bound, so that session pads its chunks instead.
+test("a prompt of several chunks gives what padded chunks give, on one plan", async () => {
+  await using model = await loadModel(device, edited("qwen3", { "config.json": { max_position_embeddings: 2048 } }), {
+    type: "f32",
+  });
+  const tokens = Array.from({ length: 1030 }, (_, i) => (i * i) % model.vocabularySize);
+  const feed = async (contextLength: number) => {
+    const { plans } = device.stats;
+    const logits = await model.createSession({ contextLength }).feed(tokens);
+    return { logits, plans: device.stats.plans - plans };
+  };
+  const [dynamic, padded] = [await feed(1040), await feed(1042)];
+  expect(largestDifference(dynamic.logits, padded.logits)).toBeLessThan(1e-4);
+  expect([dynamic.plans, padded.plans]).toEqual([1, 2]);
+});

@@ -1,4 +1,16 @@
-import { arange, attention, concat, crossEntropy, ones, openDevice, rmsNorm, rope, type Tensor, zeros } from "ggml-ts";
+import {
+  arange,
+  attention,
+  concat,
+  crossEntropy,
+  ones,
+  openDevice,
+  rmsNorm,
+  rope,
+  type Tensor,
+  type Variable,
+  zeros,
+} from "ggml-ts";
 import { afterAll, describe, expect, test } from "vitest";
 import { deviceOn, GuardedBackend } from "../support/guarded-backend.js";
 import { engines } from "../support/kernels.js";
@@ -93,6 +105,23 @@ describe.each(engines)("a plan with a dynamic axis, on $name", (engine) => {
     await writing(({ x }) => x.mean(0)).runResized(inputsOf(BOUND), { bound: BOUND, size: 9 });
     await writing(({ x }) => x.exp()).runResized(inputsOf(BOUND), { bound: BOUND, size: 3 });
     expect((await cache.read()).data).toEqual(wave(80 * WIDTH).fill(0, 3 * WIDTH));
+  });
+
+  test("is prepared without running, for variables that do not exist yet", async () => {
+    const program = device.compile(({ x, ids, cache }: { x: Tensor; ids: Tensor; cache: Variable }) => {
+      cache.setRows(ids, x.erf());
+      return x.tanh();
+    });
+    const dynamic = { bound: BOUND, size: 3 };
+    const placeholder = device.placeholder({ dtype: "f32", shape: [70, WIDTH], frozen: false });
+    await program.prepareResized({ ...inputsOf(BOUND), cache: placeholder }, dynamic);
+    const { plans, kernels } = device.stats;
+    const result = await program.runResized(
+      { ...inputsOf(BOUND), cache: device.variable({ shape: [70, WIDTH] }) },
+      dynamic,
+    );
+    expect(result?.shape).toEqual([3, WIDTH]);
+    expect(device.stats).toMatchObject({ plans, kernels });
   });
 
   test("checks an index against the live rows", async () => {
