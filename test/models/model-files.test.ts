@@ -22,7 +22,7 @@ import {
   registerArchitecture,
   stored,
 } from "ggml-ts/models";
-import { afterAll, beforeEach, describe, expect, type MockInstance, test, vi } from "vitest";
+import { afterAll, beforeEach, describe, expect, type MockInstance, onTestFinished, test, vi } from "vitest";
 import { isCopy } from "../../src/formats/transformers/rearrange.js";
 import { llama } from "../../src/models/architectures/llama.js";
 import {
@@ -210,7 +210,8 @@ describe("a model that is not causal", () => {
   test("sees the whole of a feed that is longer than a chunk, or that fills the context", async () => {
     const model = await load();
     const firstRow = async (tokens: number[], contextLength: number) => {
-      const all = await model.createSession({ contextLength }).feed(tokens, { logits: "all" });
+      const session = model.createSession({ contextLength });
+      const all = await session.feed(tokens, { logits: "all" }).finally(() => session.dispose());
       return all.subarray(0, model.vocabularySize);
     };
     const tokens = Array.from({ length: 149 }, (_, i) => i);
@@ -222,6 +223,8 @@ describe("a model that is not causal", () => {
   test("reuses nothing of an earlier prompt", async () => {
     const model = await load();
     const [used, fresh] = [model.createSession(), model.createSession()];
+    // Left to the garbage collector, they would change the device's memory during a later test.
+    onTestFinished(() => model.dispose());
     await used.feed(cases.tokens);
     const prompt = [...cases.tokens.slice(0, 5), 1, 2];
     for (const session of [used, fresh]) await collect(session.generate(prompt, { maxTokens: 1, temperature: 0 }));
