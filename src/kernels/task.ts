@@ -98,6 +98,14 @@ export function taskCount(cost: number, threads: number): number {
   return threads * Math.max(forBalance, Math.ceil(forResponsiveness / threads));
 }
 
+/** Deals tasks to the threads' shares in turn, so that they start in about the order given. */
+export function dealTasks(tasks: readonly Task[], threads: number): Task[] {
+  const dealt: Task[] = [];
+  for (let first = 0; first < threads; first++)
+    for (let i = first; i < tasks.length; i += threads) dealt.push(tasks[i]);
+  return dealt;
+}
+
 const TAPER_ROUNDS = 2;
 
 /** Halves the last task of each thread's share again and again, so that cores of unequal speed still finish together. */

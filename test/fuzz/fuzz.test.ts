@@ -42,6 +42,7 @@ test("random cases give what the reference bounds, on each backend", { timeout: 
     expect((exact + tight) / (exact + tight + loose + unknown), name).toBeGreaterThan(0.8);
   const total = (key) => Object.values(tallies).reduce((sum, tally) => sum + tally[key], 0);
   expect(total("splitSteps")).toBeGreaterThan(0);
+  expect(total("epilogues")).toBeGreaterThan(0);
   expect(total("sharedCases")).toBeGreaterThan(0);
 });
 

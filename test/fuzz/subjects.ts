@@ -61,6 +61,7 @@ export async function openSubject(name: SubjectName, seed: number): Promise<Subj
     close(tally) {
       tally.steps += guarded?.counts.steps ?? 0;
       tally.splitSteps += guarded?.counts.splitSteps ?? 0;
+      tally.epilogues += guarded?.counts.epilogues ?? 0;
       if (!guarded && jobVersion(control) !== version) tally.sharedCases++;
       return device.dispose();
     },

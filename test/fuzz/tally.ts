@@ -11,9 +11,10 @@ export interface Tally {
   tight: number;
   loose: number;
   unknown: number;
-  /** Steps that ran between guards, and how many of those were cut into several tasks. */
+  /** Steps that ran between guards, and how many of those were cut into several tasks, or had an epilogue. */
   steps: number;
   splitSteps: number;
+  epilogues: number;
   /** Cases in which a job was put up for worker threads. */
   sharedCases: number;
 }
@@ -30,6 +31,7 @@ export function tallyFor(tallies: Tallies, name: string): Tally {
     ...elements,
     steps: 0,
     splitSteps: 0,
+    epilogues: 0,
     sharedCases: 0,
   };
   return tallies[name];

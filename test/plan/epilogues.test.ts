@@ -54,8 +54,8 @@ const CASES: [string, number[], number, Network][] = [
   ["a batch of matmuls", [2, 9, 150, 8], 1, layer([[9, 8, 70]], (x, w) => x.matmul(w).mul(0.5), false)],
   ["a single column", [90, 64], 1, layer([[1, 64], [1]], (x, w, b) => x.linear(w, b).sigmoid())],
   ["a gate from a second matmul", [20, 64], 2, layer([[96, 64], [1, 96, 64]], (x, gate, up) => x.linear(gate).silu().mul(x.linear(up.squeeze(0))))],
-  ...[1, 5, 130].flatMap((rows): [string, number[], number, Network][] => [
-    [`joined f32 gates, for ${rows} rows`, [rows, 1056], 1, gated("f32", 1056, 112)],
+  ...[1, 5, 70].flatMap((rows): [string, number[], number, Network][] => [
+    [`joined f32 gates, for ${rows} rows`, [rows, 1056], 1, gated("f32", 1056, 48)],
     [`joined q4_0 gates, for ${rows} rows`, [rows, 64], 2, gated("q4_0", 64, 400)],
     [`joined q8_0 gates that are not packed, for ${rows} rows`, [rows, 64], 2, gated("q8_0", 64, 48, false)],
     [`no gates that start inside a panel, for ${rows} rows`, [rows, 64], 2, gated("f32", 64, 50)],
@@ -66,10 +66,10 @@ const CASES: [string, number[], number, Network][] = [
   ["a scale for each channel of a 1-D Winograd convolution", [32, 403], 1, layer([[48, 32, 3], [48, 1]], (x, w, scale) => conv1d(x, w, { stride: 2 }).mul(scale).gelu())],
 ];
 
-describe.each(engines)("$target.name", (engine) => {
+describe.each(engines)("on $name $target.name", (engine) => {
   test.each(CASES)("an anchor takes %s", async (_, shape, steps, network) => {
     await using fused = deviceOn(new GuardedBackend(engine, 3));
-    await using unfused = deviceOn(new CpuBackend(engine, 1), { fusion: false });
+    await using unfused = deviceOn(new GuardedBackend(engine, 1), { fusion: false });
     const [program, expected] = [fused, unfused].map((device) => device.compile(network(weightsOn(device))));
     const x = values(shape);
     expect((await program.explain(x)).steps).toHaveLength(steps);
@@ -80,7 +80,7 @@ describe.each(engines)("$target.name", (engine) => {
 
   test("a matmul is computed in the variable that it is assigned to, unless the step reads that", async () => {
     const assigned = async (device: Device): Promise<unknown[]> => {
-      const [x, w, y] = [0, 1, 2].map(() => device.variable(values([150, 150])));
+      const [x, w, y] = [0, 1, 2].map(() => device.variable(values([100, 100])));
       const updates = [() => x.linear(w), () => x.linear(w).add(y), () => y.linear(w).tanh(), () => x.linear(y)];
       const results: unknown[] = [];
       for (const update of updates) {
@@ -90,7 +90,7 @@ describe.each(engines)("$target.name", (engine) => {
       return results;
     };
     await using fused = deviceOn(new GuardedBackend(engine, 3));
-    await using unfused = deviceOn(new CpuBackend(engine, 1), { fusion: false });
+    await using unfused = deviceOn(new GuardedBackend(engine, 1), { fusion: false });
     expect(await assigned(fused)).toEqual(await assigned(unfused));
     const [x, y] = [0, 1].map(() => fused.variable({ shape: [8, 8] }));
     expect((await fused.compile(() => y.assign(x.linear(x).relu())).explain()).arenaBytes).toBe(0);

@@ -38,8 +38,8 @@ function operandAt(place: Pointer, step: Step, segment: Segment, block: Block): 
  * new memory holds NaNs, and the steps and tasks that threads could run at once run in a shuffled order.
  */
 export class GuardedBackend extends CpuBackend {
-  /** How many steps have run, and how many of those were cut into several tasks. */
-  readonly counts = { steps: 0, splitSteps: 0 };
+  /** How many steps have run, and how many of those were cut into several tasks, or had an epilogue. */
+  readonly counts = { steps: 0, splitSteps: 0, epilogues: 0 };
   readonly #engine: Engine;
 
   constructor(engine: Engine, threads: number) {
@@ -65,6 +65,7 @@ export class GuardedBackend extends CpuBackend {
       const operands = places.map((place) => operandAt(place, step, segment, blocks[place.region] as Block));
       this.counts.steps++;
       if (tasks.length > 1) this.counts.splitSteps++;
+      if (step.epilogue) this.counts.epilogues++;
       try {
         runWork(this.#engine, { tasks: dice.shuffled(tasks), scratchBytes }, operands);
       } catch (error) {

@@ -8,6 +8,7 @@ import { times } from "../loops.js";
 import {
   type Argument,
   type Call,
+  dealTasks,
   floatBits,
   type Operand,
   offsetBy,
@@ -95,7 +96,7 @@ export function attention(target: Target, problem: AttentionProblem, threads: nu
     });
     return { calls, cost };
   });
-  return { tasks, scratchBytes };
+  return { tasks: problem.causal && ranges.length > 1 ? dealTasks(tasks, threads) : tasks, scratchBytes };
 }
 
 const rowsPerGroup = ({ heads, kvHeads, queries }: AttentionProblem): number => (heads / kvHeads) * queries;

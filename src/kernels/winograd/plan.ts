@@ -20,7 +20,7 @@ import {
   positionCount,
 } from "../conv/problem.js";
 import type { Target } from "../language/emitter.js";
-import { boxSize, type Call, type Range, splitRange, taskCount, type Work } from "../task.js";
+import { boxSize, type Call, dealTasks, type Range, splitRange, taskCount, type Work } from "../task.js";
 import { fallbackCall } from "./fallback.js";
 import { inputCalls, outputCall } from "./kernels.js";
 import {
@@ -82,7 +82,13 @@ export function winograd(target: Target, problem: ConvProblem, threads: number):
     }));
   });
   // Longest first, so that the threads finish together.
-  return { tasks: tasks.sort((a, b) => b.cost - a.cost), scratchBytes };
+  return {
+    tasks: dealTasks(
+      tasks.sort((a, b) => b.cost - a.cost),
+      threads,
+    ),
+    scratchBytes,
+  };
 }
 
 /** The epilogue comes after the fallback, which may replace any output. */

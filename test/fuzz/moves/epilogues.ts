@@ -25,7 +25,7 @@ export const EPILOGUES: Move[] = [
   (s, x) => s.method(x, "add", s.method(x, "flip", s.dice.pick([0, -1]))),
   gate,
   (s, x) => {
-    const variable = fresh(s, x.shape, { dtype: "f32", kind: "variable" });
+    const variable = s.leaf(x.shape, { dtype: "f32", kind: "variable" });
     const value = s.dice.pick([() => x, () => s.method(x, "relu"), () => s.method(x, "add", variable)])();
     return s.method(variable, "assign", value);
   },
