@@ -8,8 +8,8 @@
  * A zero point or a min adds a multiple of the activations' sum, which was stored when they were quantised:
  * `sum(a * (q - z)) = sum(a * q) - z * sum(a)`.
  *
- * With `smmla` a vector of sums is instead a 2x2 fragment of C. The arithmetic is the same, with a pair of rows for each
- * row, and a pair of columns for each panel.
+ * With `smmla` a vector of sums is instead a 2x2 fragment of C. The arithmetic is the same, with a pair of rows for
+ * each row, and a pair of columns for each panel.
  */
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import type { Emitter, Floats, Ints, Target, Word } from "../language/emitter.js";
@@ -126,11 +126,10 @@ const DOT_INT16: Omit<DotMethod, "gain"> = {
  * - "bias": after each sub-block's quants, minus the zero point times the sums over the low and the high halves of its
  *   quads, as two int16s. They start `maddubs`'s partial sums, which may then wrap around on the way to the sums of
  *   centred quants, and need widening only once.
- *
- * A signed dot product takes the other two in place of the first two, but for a min without sub-blocks.
- *
- * - "i32": the sum times minus the zero point. It starts the int32 total, which is then that of centred quants.
- * - "i8": the high part of each sub-block's sum, and then the low parts. They are multiplied as if they were quants.
+ * - "i32", for a zero point with a signed dot product: the sum times minus the zero point. The GEMV's int32 total
+ *   starts from it, and so equals that of the GEMM's centred quants.
+ * - "i8", for sub-blocks with a signed dot product: the high part of each one's sum, and then the low parts. They are
+ *   multiplied like quants, since NEON takes three instructions for an int16 dot product.
  */
 type SumsElement = "f32" | "i16" | "bias" | "i32" | "i8";
 

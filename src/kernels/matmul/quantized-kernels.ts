@@ -215,11 +215,12 @@ function emitStripGemm(k: Emitter, expanded: ExpandedLayout, tile: Tile, args: M
     for (let part = 0; part < parts; part++) accumulateSubBlock(k, layout.dot, [strips[strip].part(part)], rows, dots);
     return dots;
   };
+  const dotsOf = (all: Ints[], strip: number): Ints[] => all.slice(strip * height, (strip + 1) * height);
 
   const addGroup = (): void => {
-    const isLong = hasLongGroups(layout.format);
+    // A group of several parts keeps every strip's int32 totals in registers instead, while the accumulators spill.
+    const isLong = expanded.parts > 1;
     const dots: Ints[] = [];
-    const dotsOf = (all: Ints[], strip: number): Ints[] => all.slice(strip * height, (strip + 1) * height);
     if (isLong) {
       addParts(k, expanded, cursors, strips.length * height, dots, (parts, totals) => {
         const rows = readRows();
