@@ -65,6 +65,7 @@ const MAX_DIRECT_TILE_ROWS = 4;
 const PACKED_ROWS = { min: 128, max: 256 };
 /** Nanoseconds for each vector of multiply-adds, each byte of keys and values, and each call. */
 const COST = { vector: 0.25, byte: 0.06, call: 200 };
+const SEPARATE_BLOCK_COST = 100_000;
 
 /** The rows of one kernel call. The keys are never split, so that the work follows the live length. */
 interface RowBlock {
@@ -75,7 +76,8 @@ interface RowBlock {
 
 export function attention(target: Target, problem: AttentionProblem, threads: number): Work {
   const { batch, kvHeads } = problem;
-  const parts = taskCount(batch * kvHeads * costOf(target, problem, rowsPerGroup(problem)), threads);
+  const totalCost = batch * kvHeads * costOf(target, problem, rowsPerGroup(problem));
+  const parts = taskCount(totalCost, threads);
   // Later queries see more keys. Starting with them leaves short tasks for the end.
   const ranges = splitRows(target, problem, parts, threads).reverse();
   const blocks = times(batch * kvHeads, (index) =>
@@ -83,7 +85,9 @@ export function attention(target: Target, problem: AttentionProblem, threads: nu
   ).flat();
 
   let scratchBytes = 0;
-  const tasks = splitRange(blocks.length, parts).map(({ start, length }) => {
+  // Causal blocks differ in length, so long ones are left apart for the threads to balance.
+  const count = threads > 1 ? Math.max(parts, Math.floor(totalCost / SEPARATE_BLOCK_COST)) : parts;
+  const tasks = splitRange(blocks.length, count).map(({ start, length }) => {
     let cost = 0;
     const calls = blocks.slice(start, start + length).map((block): Call => {
       const config = chooseConfig(target, problem, block.rows.length);

@@ -39,6 +39,8 @@ export interface DotMethod {
   operands(k: Emitter, quants: Ints): Iterable<Ints>;
   /** `activations` is what a `RowReader` gave for this offset. */
   multiplyAdd(k: Emitter, weights: Ints, activations: Ints, partial: Ints | undefined, offset: number): Ints;
+  /** Where `multiplyAdd` is two instructions, the second. */
+  add?(k: Emitter, partial: Ints, products: Ints): Ints;
   /** Turns a sub-block scale, given in both int16 halves of each lane, into the form that `widen` takes. */
   multiplier(k: Emitter, scale: Ints): Ints;
   /** Scales a partial sum, and adds it to an int32 total. */
@@ -89,6 +91,7 @@ const MADDUBS: Omit<DotMethod, "maxTerms"> = {
     const pairs = packed.maddubs(weights, activations);
     return partial ? packed.addInt16(partial, pairs) : pairs;
   },
+  add: (k, partial, pairs) => k.packed.addInt16(partial, pairs),
   multiplier: (_k, scale) => scale,
   widen: (k, partial, multiplier, total) =>
     addOptional(k, total, k.packed.dotInt16(partial, multiplier ?? ONE_IN_EACH_INT16)),
@@ -112,6 +115,7 @@ const DOT_INT16: Omit<DotMethod, "gain"> = {
     yield k.packed.shiftRightSignedInt16(quants, 8);
   },
   multiplyAdd: (k, weights, activations, partial) => addOptional(k, partial, k.packed.dotInt16(weights, activations)),
+  add: (k, partial, products) => k.i32.add(partial, products),
   multiplier: (k, scale) => k.i32.shiftRightSigned(scale, 16),
   // Multiplying by a sub-block scale leaves no room for the gain.
   widen: (k, partial, multiplier, total) =>
@@ -234,17 +238,26 @@ export function accumulateSubBlock(
   let done = 0;
   for (const first of panels[0].operands) {
     const operands = [first, ...panels.slice(1).map((panel) => panel.operands.next().value as WeightVector)];
-    const isFull = ++done % dot.maxTerms === 0;
+    done++;
     for (const [row, reader] of rows.entries()) {
       const activations = reader.quants(first.offset);
       const bias = done === 1 && biasOffset !== undefined ? reader.field(biasOffset) : undefined;
-      for (const [panel, { weights }] of operands.entries()) {
-        const cell = row * panels.length + panel;
-        partials[cell] = dot.multiplyAdd(k, weights, activations, bias ?? partials[cell], first.offset);
-        if (isFull) widen(cell);
+      const cells = panels.map((_, panel) => row * panels.length + panel);
+      // All of a row's multiplies come before its adds. Zen 3 issues the two in turn a quarter more slowly.
+      const results = operands.map(({ weights }, panel) =>
+        dot.multiplyAdd(k, weights, activations, dot.add ? undefined : (bias ?? partials[cells[panel]]), first.offset),
+      );
+      for (const [panel, cell] of cells.entries()) {
+        const partial = bias ?? partials[cell];
+        partials[cell] = dot.add && partial ? dot.add(k, partial, results[panel]) : results[panel];
       }
+      // A partial sum of one term needs no register of its own.
+      if (dot.maxTerms === 1) cells.forEach(widen);
     }
-    if (isFull) partials.length = 0;
+    if (done % dot.maxTerms === 0) {
+      if (dot.maxTerms > 1) for (const cell of partials.keys()) widen(cell);
+      partials.length = 0;
+    }
     // The loads of a whole quad fit in registers beside a few sums.
     const endsQuad = done % ELEMENT_BYTES[dot.element] === 0;
     if (endsQuad || partials.length > 2) k.schedulingBarrier(needsWidening ? [...totals, ...partials] : totals);
