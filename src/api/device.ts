@@ -148,7 +148,7 @@ export class Device {
   async load(source: TensorSource, options: LoadOptions = {}): Promise<Weights> {
     const { weights, reads } = await this.startLoad(source, options);
     try {
-      await reads.finished;
+      await reads.wait();
       return weights;
     } catch (error) {
       // A failed load leaves nothing allocated.

@@ -20,6 +20,8 @@ interface ReadOptions {
 export interface Reads {
   /** Settles once no read is in flight, even after a failure, since until then no memory may be freed. */
   readonly finished: Promise<void>;
+  /** Gives `finished`, and says that the calling thread will only wait, so that a reader may have its core. */
+  wait(): Promise<void>;
   /** Starts no more reads, and rejects `finished` with the reason if any were left. */
   cancel(reason: unknown): void;
 }
@@ -44,7 +46,10 @@ export function readWeights(
 ): Reads {
   const storages = [...variables.values()].map(({ storage }) => storage);
   const total = storages.reduce((sum, storage) => sum + storage.byteLength, 0);
-  const readers = total > CHUNK_BYTES ? Math.min(runtime.executor.backend.threads, MAX_READERS) : 1;
+  const { threads } = runtime.executor.backend;
+  const readers = Math.min(threads, MAX_READERS);
+  const batchBytes = runtime.accelerator ? CHUNK_BYTES : Math.max(CHUNK_BYTES, Math.min(BATCH_BYTES, total / readers));
+  const batches = splitIntoBatches(variables, batchBytes).reverse();
   let loaded = 0;
   const failures: unknown[] = [];
 
@@ -68,40 +73,42 @@ export function readWeights(
       await Promise.all(started);
     }
   };
-  const read = async (batches: readonly Chunk[][]): Promise<void> => {
-    for (const batch of batches) if (failures.length === 0) await runtime.whileOpen(() => readBatch(batch));
+  const read = async (): Promise<void> => {
+    while (batches.length > 0 && failures.length === 0) {
+      await runtime.whileOpen(() => readBatch(batches.pop() as Chunk[])).catch(cancel);
+    }
   };
 
-  const partitions = partition(variables, total, readers, runtime.accelerator ? CHUNK_BYTES : BATCH_BYTES);
-  const finished = Promise.all(partitions.map((each) => read(each).catch(cancel))).then(() => {
+  // With a reader on every core, the calling thread would be preempted, and hold its event loop for several times as long.
+  const early = Math.max(1, Math.min(readers, threads - 1));
+  const earlyReaders = Promise.all(Array.from({ length: early }, read));
+  let lateReader: Promise<void> | undefined;
+  const finished = earlyReaders.then(async () => {
+    await lateReader;
     if (failures.length > 0) throw failures[0];
   });
+  const wait = (): Promise<void> => {
+    if (early < readers) lateReader ??= read();
+    return finished;
+  };
   runtime.markLoading(storages, finished);
-  return { finished, cancel };
+  return { finished, wait, cancel };
 }
 
-/** Each reader's batches. A reader takes consecutive tensors, so that two seldom fault on the same fresh page. */
-function partition(
-  variables: ReadonlyMap<string, VariableHandle>,
-  total: number,
-  readers: number,
-  maxBatchBytes: number,
-): Chunk[][][] {
-  const partitions = Array.from({ length: readers }, (): Chunk[][] => []);
-  let before = 0;
+/** A batch has consecutive tensors, so that two readers seldom fault on the same fresh page. */
+function splitIntoBatches(variables: ReadonlyMap<string, VariableHandle>, maxBytes: number): Chunk[][] {
+  const batches: Chunk[][] = [];
   let batchBytes = 0;
   for (const [name, { storage }] of variables) {
-    const batches = partitions[Math.floor((readers * before) / (total + 1))];
     for (let offset = 0; offset < storage.byteLength; offset += CHUNK_BYTES) {
       const length = Math.min(CHUNK_BYTES, storage.byteLength - offset);
-      if (batches.length === 0 || batchBytes + length > maxBatchBytes) {
+      if (batches.length === 0 || batchBytes + length > maxBytes) {
         batches.push([]);
         batchBytes = 0;
       }
       batches[batches.length - 1].push({ name, storage, offset, length });
       batchBytes += length;
     }
-    before += storage.byteLength;
   }
-  return partitions;
+  return batches;
 }

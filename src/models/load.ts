@@ -170,7 +170,7 @@ export async function loadNetwork<T extends Task, Extras, Model extends { dispos
       linearLayers: loader.linearLayers,
     };
     model = await assemble(loaded, reading.signal);
-    await loader.finished();
+    await loader.wait();
     // The reads may have ended before the other work did.
     throwIfAborted(signal);
     return model;

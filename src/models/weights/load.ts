@@ -147,6 +147,11 @@ export class WeightLoader {
     for (const { finished } of this.#reads) await finished;
   }
 
+  /** `finished`, for a caller that has nothing else to do. */
+  async wait(): Promise<void> {
+    for (const reads of this.#reads) await reads.wait();
+  }
+
   /** Stops reading, and frees the weights once no read is in flight. */
   async abandon(reason: unknown): Promise<void> {
     for (const { cancel } of this.#reads) cancel(reason);
