@@ -54,8 +54,8 @@ export interface Packing {
   panelRows(dtype: DType, shape: Shape): number | undefined;
   /** The preference of one use of a frozen weight: as this input of this node. */
   preference(node: Node, input: number): PackingPreference;
-  /** Packs each weight in place, in the region with its index. */
-  packer(weights: readonly Signature[], threads: number): Executable;
+  /** Packs each weight in place, in the region with its index. Yields while it compiles, as `warmUp` does. */
+  packer(weights: readonly Signature[], threads: number): Generator<undefined, Executable>;
   unpack(dtype: DType, rowLength: number, packed: Uint8Array, plain: Uint8Array): void;
 }
 

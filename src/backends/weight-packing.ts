@@ -53,7 +53,7 @@ export function* repackWeights(
   if (packing === undefined || toPack.size === 0) return yield* meanwhile;
 
   const weights = [...toPack];
-  const executable = packing.packer(weights, threads);
+  const executable = yield* packing.packer(weights, threads);
   try {
     executable.bind(weights.map(({ block }) => block));
     executable.start?.();

@@ -6,7 +6,7 @@ import type { Emitter } from "./language/emitter.js";
 export interface Kernel {
   /** The cache key. It names everything that the code depends on, apart from the target. */
   readonly key: string;
-  emit(k: Emitter): void;
+  readonly emit: (k: Emitter) => void;
 }
 
 /** An address that is resolved when a job is bound: a byte offset into one of the job's regions. */

@@ -36,7 +36,9 @@ test("a run that is aborted while its weights are being packed leaves them whole
   await using threaded = await openDevice({ threads: 2 });
   const [rows, depth] = [1024, 512];
   const data = Float32Array.from({ length: rows * depth }, (_, i) => i % 251);
-  const weights = [0, 1].map(() => threaded.variable({ data, shape: [rows, depth] }, { frozen: true }));
+  const [other, ...weights] = [0, 1, 2].map(() => threaded.variable({ data, shape: [rows, depth] }, { frozen: true }));
+  // With packing's own kernels cached, the next to be generated comes after packing has started.
+  await threaded.compile((x: Tensor) => x.linear(other)).run(new Float32Array(depth));
   const program = threaded.compile((x: Tensor) => weights.map((weight) => x.cos().floor().linear(weight)));
   const controller = new AbortController();
   const { kernels } = threaded.stats;

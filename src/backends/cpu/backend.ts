@@ -8,7 +8,7 @@ import type { Tiling } from "../../plan/step.js";
 import type { Backend, Executable, Packing, Segment } from "../backend.js";
 import type { Block } from "../heap.js";
 import { isFusible, splitReduction } from "../map-problem.js";
-import { type Engine, MAX_IDLE_KERNELS } from "./engine.js";
+import type { Engine } from "./engine.js";
 import type { KernelError } from "./engines/linker.js";
 import { packingFor } from "./packing.js";
 import { StageBuilder } from "./stages.js";
@@ -59,22 +59,8 @@ export class CpuBackend implements Backend {
     return this.#builderFor(segment).isResizable(bound);
   }
 
-  /** Generates the kernels one at a time, up to the number of unreferenced kernels that the cache keeps. */
-  *warmUp(segment: Segment, dynamic?: DynamicSize): Generator<undefined, void> {
-    const { kernels } = this.#engine;
-    const keys = new Set<string>();
-    for (const { tasks } of this.#builderFor(segment).distinctWork(dynamic)) {
-      yield;
-      for (const { calls } of tasks) {
-        for (const { kernel } of calls) {
-          if (keys.has(kernel.key)) continue;
-          if (keys.add(kernel.key).size > MAX_IDLE_KERNELS) return;
-          kernels.acquire(kernel);
-          kernels.release(kernel.key);
-          yield;
-        }
-      }
-    }
+  warmUp(segment: Segment, dynamic?: DynamicSize): Iterable<undefined> {
+    return this.#engine.kernels.warmUp(this.#builderFor(segment).distinctWork(dynamic));
   }
 
   compile(segment: Segment, dynamic?: DynamicSize): Executable {

@@ -42,7 +42,7 @@ function createPacking(engine: Engine): Packing {
       if (!weight || !rows || !coversPanels(weight, rows)) return "plain";
       return rule.weight.wantsPacked ? "packed" : "either";
     },
-    packer(weights, threads) {
+    *packer(weights, threads) {
       // Layers repeat their shapes, so a few lists of tasks serve every weight.
       const byShape = new Map<string, Work>();
       const stages = weights.map(({ dtype, shape }, region) => {
@@ -53,6 +53,7 @@ function createPacking(engine: Engine): Packing {
         byShape.set(key, work);
         return { work: { ...work, bases: [{ region, offset: 0 }] }, barrier: false };
       });
+      yield* engine.kernels.warmUp(byShape.values());
       return new CpuExecutable(engine, stages, { threads });
     },
     unpack: (dtype, depth, packed, plain) => unpackPanels(target, dtype, depth, packed, plain),

@@ -249,6 +249,8 @@ export interface Target {
    * Each argument takes 8 bytes, as a little-endian two's complement integer.
    */
   assemble(body: (k: Emitter) => void): Uint8Array;
+  /** The same, with points at which to pause: a large kernel takes tens of milliseconds before the JIT has warmed up. */
+  assembleInPhases(body: (k: Emitter) => void): Generator<undefined, Uint8Array>;
 }
 
 /** Parameters that were measured on a target's processors, and do not follow from its lanes and registers. */

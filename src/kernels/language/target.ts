@@ -43,13 +43,22 @@ const word = ({ id }: Register): Word => ({ kind: "word", id });
 const floats = ({ id }: Register | Vector): Floats => ({ kind: "floats", id });
 const ints = ({ id }: Register | Vector): Ints => ({ kind: "ints", id });
 
-export function defineTarget(description: Omit<Target, "assemble">, machine: Machine): Target {
+export function defineTarget(description: Omit<Target, "assemble" | "assembleInPhases">, machine: Machine): Target {
   const target: Target = {
     ...description,
     assemble(body) {
+      const phases = target.assembleInPhases(body);
+      for (;;) {
+        const next = phases.next();
+        if (next.done) return next.value;
+      }
+    },
+    *assembleInPhases(body) {
       const builder = new Builder(machine, target);
       body(createEmitter(builder, target));
+      yield;
       allocateRegisters(builder.ir, machine);
+      yield;
       return machine.lower(builder.ir);
     },
   };
