@@ -22,8 +22,6 @@ interface KernelInstance {
 /** One thread's view of the WebAssembly memory, and its own instances of the kernels. */
 export class Linker {
   cells: Float64Array;
-  /** The same memory, for atomics. */
-  words: Int32Array;
   readonly #memory: WebAssembly.Memory;
   readonly #instances: (KernelInstance | undefined)[] = [];
   #native: Invoke | undefined;
@@ -31,16 +29,14 @@ export class Linker {
   constructor(memory: WebAssembly.Memory) {
     this.#memory = memory;
     this.cells = new Float64Array(memory.buffer);
-    this.words = new Int32Array(memory.buffer);
   }
 
-  /** Refreshes the views if the memory has grown to `byteLength`. */
+  /** Refreshes `cells` if the memory has grown to `byteLength`. */
   refreshView(byteLength: number): void {
     if (this.cells.length * CELL >= byteLength) return;
     // A thread sees another's `grow` only after a delay, unless it calls `grow` itself.
     if (this.#memory.buffer.byteLength < byteLength) this.#memory.grow(0);
     this.cells = new Float64Array(this.#memory.buffer);
-    this.words = new Int32Array(this.cells.buffer);
   }
 
   /** The `Invoke` for the engine with this trampoline. */

@@ -89,6 +89,9 @@ export const retiredWord = (thread: number): number => RETIRED + thread;
 /** The word that holds `jobTag` while a thread may hold a work item. */
 export const busyWord = (thread: number): number => BUSY + thread * LINE;
 
+/** The index in the job that follows the last item taken from a thread's share. It is in that thread's cache line. */
+export const shareWord = (thread: number): number => busyWord(thread) + 1;
+
 /** Never 0, and different for each job. */
 export const jobTag = (version: number): number => version + 1;
 
@@ -102,6 +105,7 @@ export function jobVersion(control: Int32Array): number {
 }
 
 export function publishJob(control: Int32Array, job: JobDescriptor): void {
+  for (let thread = 0; thread < job.threads; thread++) control[shareWord(thread)] = 0;
   const { first, items, table, threads, scratch, scratchStride, heapBytes, trampoline, spinMicroseconds } = job;
   const fields = [first, items, table, threads, spinMicroseconds, scratch, scratchStride, heapBytes / KIB];
   fields.push(trampoline % WORD_RANGE, Math.floor(trampoline / WORD_RANGE));

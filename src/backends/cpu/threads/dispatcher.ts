@@ -8,15 +8,22 @@
 import { GgmlError, messageOf } from "../../../base/errors.js";
 import { now } from "../../../base/host/event-loop.js";
 import { CELL, type Invoke, KernelError, type Linker } from "../engines/linker.js";
-import { asleepWord, busyWord, DONE, type JobDescriptor, jobTag, NEXT, reportFailure } from "./control-block.js";
+import {
+  asleepWord,
+  busyWord,
+  DONE,
+  type JobDescriptor,
+  jobTag,
+  NEXT,
+  reportFailure,
+  shareWord,
+} from "./control-block.js";
 
 /**
  * The job table starts with one such header per work item. The item's calls fill the heap cells `start` to `end`. It is
  * one of the `peers` items between two barriers, of which `waitFor` is the first.
  */
 export const ITEM = { waitFor: 0, peers: 1, parallelism: 2, start: 3, end: 4, cells: 5 } as const;
-/** After the headers, each item has a cache line whose first word is the tag of the last run that took it. */
-export const FLAG_CELLS = 8;
 /** The header of a call. Its arguments follow, and `length` counts the cells of both. */
 export const CALL = { entry: 0, stage: 1, length: 2, cells: 3 } as const;
 
@@ -34,12 +41,8 @@ export class Dispatcher {
   /** The value of `NEXT` and `DONE` when the job has finished. */
   readonly #end: number;
   readonly #cells: Float64Array;
-  readonly #words: Int32Array;
   readonly #invoke: Invoke;
   readonly #scratch: number;
-  /** The first of the items among which this thread last searched, and how many of them it has passed. */
-  #searched = -1;
-  #passed = 0;
   #polls = 0;
   #spinUntil = 0;
 
@@ -51,7 +54,6 @@ export class Dispatcher {
     this.#job = job;
     this.#end = (job.first + job.items) | 0;
     this.#cells = linker.cells;
-    this.#words = linker.words;
     this.#invoke = linker.invoker(job.trampoline);
     this.#scratch = job.scratch + thread * job.scratchStride;
   }
@@ -117,15 +119,17 @@ export class Dispatcher {
     const first = this.#cells[reserved + ITEM.waitFor];
     const peers = this.#cells[reserved + ITEM.peers];
     if (peers === 1) return reserved;
-    if (first !== this.#searched) this.#passed = 0;
-    this.#searched = first;
-    const { table, items, threads } = this.#job;
-    const share = Math.floor((this.#thread * peers) / Math.min(threads, peers));
-    while (this.#passed < peers) {
-      const index = first + ((share + this.#passed++) % peers);
-      const flag = 2 * (table + items * ITEM.cells + index * FLAG_CELLS);
-      const isFree = this.#words[flag] !== this.#tag && Atomics.exchange(this.#words, flag, this.#tag) !== this.#tag;
-      if (isFree) return table + index * ITEM.cells;
+    const shares = Math.min(this.#job.threads, peers);
+    for (let tried = 0; tried < shares; tried++) {
+      const share = (this.#thread + tried) % shares;
+      const start = first + Math.ceil((share * peers) / shares);
+      const end = first + Math.ceil(((share + 1) * peers) / shares);
+      const word = shareWord(share);
+      for (let next = Atomics.load(this.#control, word); next < end; next = Atomics.load(this.#control, word)) {
+        const index = Math.max(next, start);
+        if (Atomics.compareExchange(this.#control, word, next, index + 1) === next)
+          return this.#job.table + index * ITEM.cells;
+      }
     }
     throw new GgmlError("BACKEND", "a thread reserved a work item, but found none that was free");
   }

@@ -9,7 +9,7 @@ import { type Call, type Kernel, type Pointer, resolvePointer, type Task, type W
 import { allocate, type Block, wasmAddressOf } from "../../heap.js";
 import type { KernelCache } from "../engine.js";
 import { CELL } from "../engines/linker.js";
-import { CALL, FLAG_CELLS, ITEM } from "./dispatcher.js";
+import { CALL, ITEM } from "./dispatcher.js";
 
 /** The work of one step. */
 export interface Stage {
@@ -149,7 +149,7 @@ export class JobTable {
 
   constructor(kernels: KernelCache, stages: readonly Stage[], items: readonly WorkItem[]) {
     const lengths = new Map<readonly Task[], number>();
-    const starts = [items.length * (ITEM.cells + FLAG_CELLS)];
+    const starts = [items.length * ITEM.cells];
     for (let stage = 0; stage < stages.length; stage++) {
       const { tasks } = stages[stage].work;
       if (!lengths.has(tasks)) lengths.set(tasks, tasks.reduce(addTask, 0));
@@ -227,7 +227,6 @@ export class JobTable {
 
   #writeItems(items: readonly WorkItem[]): void {
     const cells = this.#cells;
-    cells.fill(0, 0, items.length * (ITEM.cells + FLAG_CELLS));
     let end = this.start + cells.length;
     for (let index = items.length - 1; index >= 0; index--) {
       const { waitFor, position, peers, parallelism, stage, task } = items[index];
