@@ -16,7 +16,7 @@ interface NestLoop {
   readonly steps: readonly number[];
 }
 
-/** Nested loops that advance pointers. The code depends only on the key, the depth, and which pointers are scratch. */
+/** Nested loops that advance pointers. The code depends only on the key, and on how many loops and pointers there are. */
 export interface LoopNest<Name extends string> {
   readonly key: string;
   readonly pointers: readonly MemoryRef[];
@@ -53,6 +53,7 @@ export function withSharedKernels<T>(plan: () => T): T {
 export function nestCall<Name extends string>(nest: LoopNest<Name>): Call {
   const { pointers, loops, values } = nest;
   const args = (pointers as readonly Argument[]).concat(Object.values<number>(values));
+  for (let i = 0; i < pointers.length; i++) args.push(typeof pointers[i] === "number" ? 1 : 0);
   for (let level = 0; level < loops.length; level++) {
     const { count, steps } = loops[level];
     const inner = loops.at(level + 1);
@@ -67,10 +68,7 @@ function sharedKernel<Name extends string>(nest: LoopNest<Name>, byKey: Map<stri
   const { key, pointers, loops } = nest;
   const variants = byKey.get(key) ?? [];
   const known = variants.find(
-    ({ nest: other }) =>
-      other.loops.length === loops.length &&
-      other.pointers.length === pointers.length &&
-      other.pointers.every((ref, i) => typeof ref === typeof pointers[i]),
+    ({ nest: other }) => other.loops.length === loops.length && other.pointers.length === pointers.length,
   );
   if (known) return known.kernel;
   const kernel = nestKernel(nest);
@@ -80,11 +78,12 @@ function sharedKernel<Name extends string>(nest: LoopNest<Name>, byKey: Map<stri
 
 function nestKernel<Name extends string>({ key, pointers, loops, values, body }: LoopNest<Name>): Kernel {
   const names = Object.keys(values) as Name[];
-  const inScratch = pointers.map((ref) => typeof ref === "number");
-  const firstLoop = pointers.length + names.length;
+  // After the values comes a flag for each pointer, which is 1 if it is an offset into scratch memory.
+  const firstFlag = pointers.length + names.length;
+  const firstLoop = firstFlag + pointers.length;
 
   const emit = (k: Emitter): void => {
-    const cursors = inScratch.map((scratch, i) => (scratch ? k.word.add(k.scratch, k.argument(i)) : k.argument(i)));
+    const cursors = pointers.map((_, i) => k.word.add(k.word.mul(k.argument(firstFlag + i), k.scratch), k.argument(i)));
     const emitLevel = (level: number): void => {
       if (level === loops.length) {
         const indexOf = (name: Name): number => pointers.length + names.indexOf(name);
@@ -101,7 +100,7 @@ function nestKernel<Name extends string>({ key, pointers, loops, values, body }:
     emitLevel(0);
   };
 
-  return { key: `${key} loops=${loops.length} scratch=${inScratch.map(Number).join("")}`, emit };
+  return { key: `${key} loops=${loops.length} pointers=${pointers.length}`, emit };
 }
 
 /** `count` tiles of one size, from `start`. */

@@ -4,22 +4,29 @@
 import { elementCount } from "../dtypes/layout.js";
 import { broadcastStrides, denseStrides, type Layout, reshapeStrides, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
-import { baseOf, type Domain, type Step, type Tiling } from "./step.js";
+import { allOperands, baseOf, type Domain, type Step, type Tiling } from "./step.js";
 
 /** As many as an LSTM has gates. More would leave each task only a few columns of each. */
 const MAX_COLUMN_GROUPS = 4;
 /** The commit phase ignores aborts, so an anchor that joins it must be brief: some tens of milliseconds on a core. */
 const MAX_COMMITTED_FLOPS = 2 ** 32;
 
-/** Merges each anchor with its epilogue, at the epilogue's position. */
-export function fuseEpilogues(steps: readonly Step[], committed: ReadonlySet<Node>): Step[] {
+/**
+ * Merges each anchor with its epilogue, at the epilogue's position.
+ * @param kept The nodes that must be stored to memory.
+ */
+export function fuseEpilogues(steps: readonly Step[], kept: ReadonlySet<Node>, committed: ReadonlySet<Node>): Step[] {
+  const lastReaders = new Map<Node, Step>();
+  for (const step of steps) for (const { storage } of allOperands(step)) lastReaders.set(storage, step);
+  const isLastUse = (node: Node, step: Step): boolean => lastReaders.get(node) === step && !kept.has(node);
+
   const fused: Step[] = [];
   /** The index of the step that can still be delayed. Only maps that do not read it have come since. */
   let waiting = -1;
   for (const step of steps) {
     const anchor = waiting < 0 ? undefined : fused[waiting];
     const readsAnchor = step.reads.some(({ storage }) => storage === anchor?.nodes[0]);
-    const merged = anchor && readsAnchor && merge(anchor, step, committed);
+    const merged = anchor && readsAnchor && merge(anchor, step, isLastUse(anchor.nodes[0], step), committed);
     if (merged) fused.splice(waiting, 1);
     fused.push(merged || step);
     // Delaying an anchor past another would keep its operands alive; past an update, it could force a copy of one.
@@ -29,14 +36,15 @@ export function fuseEpilogues(steps: readonly Step[], committed: ReadonlySet<Nod
   return fused;
 }
 
-function merge(anchor: Step, map: Step, committed: ReadonlySet<Node>): Step | undefined {
+function merge(anchor: Step, map: Step, isLastUse: boolean, committed: ReadonlySet<Node>): Step | undefined {
   const { backend, domain } = map;
   if (backend !== anchor.backend || domain === undefined || domain.reduced || baseOf(map)) return undefined;
   const [node] = anchor.nodes;
   const tiling = backend.tilingOf?.(node);
   const shape = tiling && epilogueShape(node, tiling, map, domain);
   if (shape === undefined) return undefined;
-  const writes = [...map.writes, node];
+  // An epilogue that joins groups of columns cannot overwrite them, so they are best never stored.
+  const writes = isLastUse && elementCount(shape) < node.size ? map.writes : [...map.writes, node];
   if (writes.some((result) => committed.has(result)) && !canCommit(node)) return undefined;
   return {
     backend,

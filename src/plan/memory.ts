@@ -93,7 +93,7 @@ export function assignBuffers(
     if (!reuse) return fresh;
     const [first] = step.nodes;
     // An epilogue does best to overwrite its anchor's result, which is in cache.
-    const candidates = step.epilogue && node !== first ? [first, ...step.reads] : step.reads;
+    const candidates = step.epilogue && node !== first && buffers.has(first) ? [first, ...step.reads] : step.reads;
     const inArena = candidates.map(bufferOf).filter((buffer) => buffer.slot === undefined);
     return inArena.find((buffer) => canOverwrite(step, time, buffer, node)) ?? fresh;
   };
@@ -107,8 +107,8 @@ export function assignBuffers(
   };
 
   for (const [time, step] of ordered.entries()) {
-    if (step.epilogue) {
-      const [anchor] = step.nodes;
+    const [anchor] = step.nodes;
+    if (step.epilogue && step.writes.includes(anchor)) {
       const buffer = anchorBuffer(step, time, step.epilogue);
       buffer.end = last.get(anchor) ?? time;
       buffers.set(anchor, buffer);

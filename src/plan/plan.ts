@@ -34,12 +34,9 @@ export interface Optimizations {
 export function makePlan(graph: SimplifiedGraph, backends: readonly Capabilities[], options: Optimizations): Plan {
   const values = graph.writes.map((write) => write.value);
   const committed = committedValues(graph);
-  const groups = fuse(graph.nodes, backends, {
-    kept: new Set([...graph.outputs, ...values].map((node) => node.storage)),
-    committed,
-    enabled: options.fusion,
-  });
-  const fused = options.fusion ? fuseEpilogues(groups, committed) : groups;
+  const kept = new Set([...graph.outputs, ...values].map((node) => node.storage));
+  const groups = fuse(graph.nodes, backends, { kept, committed, enabled: options.fusion });
+  const fused = options.fusion ? fuseEpilogues(groups, kept, committed) : groups;
   const { steps, commitFrom, buffers } = assignBuffers(fused, graph, backends, options.memoryReuse);
   const inArena = [...new Set(buffers.values())].filter((buffer) => buffer.slot === undefined);
   const arena = layOutArena(inArena, options.memoryReuse);

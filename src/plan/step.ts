@@ -41,7 +41,10 @@ export interface Step {
   readonly reads: readonly Node[];
   /** The nodes stored to memory. The first is always the last of `nodes`. */
   readonly writes: readonly Node[];
-  /** Computes the rest of `nodes` from the first, the anchor, which is then the last of `writes`. */
+  /**
+   * Computes the rest of `nodes` from the first, the anchor. That is the last of `writes`, or is not among them if the
+   * backend is to keep its blocks in scratch memory.
+   */
   readonly epilogue?: EpilogueStep;
 }
 

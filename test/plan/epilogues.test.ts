@@ -60,6 +60,9 @@ const CASES: [string, number[], number, Network][] = [
     [`joined q8_0 gates that are not packed, for ${rows} rows`, [rows, 64], 2, gated("q8_0", 64, 48, false)],
     [`no gates that start inside a panel, for ${rows} rows`, [rows, 64], 2, gated("f32", 64, 50)],
   ]),
+  ["joined gates in a batch of matmuls", [2, 9, 700, 8], 1, layer([[9, 8, 64]], (x, w) => x.matmul(w).split(16, -1).reduce((a, b) => a.mul(b).sin()), false)],
+  ["joined gates in a batch of small matmuls", [40, 3, 8], 1, layer([[40, 8, 32]], (x, w) => x.matmul(w).split(16, -1).reduce((a, b) => a.mul(b)), false)],
+  ["joined gates whose matmul is a result too", [70, 24], 1, layer([[64, 24]], (x, w) => [x.linear(w), x.linear(w).split(32, -1).reduce((a, b) => a.mul(b))])],
   ["no map that reads across the result", [40, 8], 2, layer([[40, 8]], (x, w) => x.linear(w).add(x.linear(w).transpose()))],
   ["a grouped convolution's residual", [2, 12, 30, 29], 1, layer([[12, 4, 3, 3], [12]], (x, w, bias) => conv2d(x, w, { bias, padding: 1, groups: 3 }).add(x).relu())],
   ["a Winograd convolution's residual", [2, 32, 22, 35], 1, layer([[32, 32, 3, 3]], (x, w) => conv2d(x, w, { padding: 1 }).add(x).relu())],
@@ -76,6 +79,12 @@ describe.each(engines)("on $name $target.name", (engine) => {
     const bytesOf = ({ data }: { data: ArrayBufferView }): string =>
       Buffer.from(data.buffer, data.byteOffset, data.byteLength).toString("base64");
     expect((await program.run(x)).map(bytesOf)).toEqual((await expected.run(x)).map(bytesOf));
+  });
+
+  test("joined gates are never stored", async () => {
+    await using device = deviceOn(new CpuBackend(engine, 1));
+    const { liveBytes } = await device.compile(gated("f32", 16, 64)(weightsOn(device))).explain(values([100, 16]));
+    expect(liveBytes).toBe(4 * 100 * (16 + 64));
   });
 
   test("a matmul is computed in the variable that it is assigned to, unless the step reads that", async () => {

@@ -7,7 +7,7 @@ import { span } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
 import type { Target } from "../../kernels/language/emitter.js";
 import { withSharedKernels } from "../../kernels/loops.js";
-import type { Pointer, Work } from "../../kernels/task.js";
+import { NOT_STORED, type Pointer, type Work } from "../../kernels/task.js";
 import { constantOp } from "../../ops/leaves.js";
 import { slotOp } from "../../plan/computation.js";
 import { type DynamicSize, isDynamic, isResizable, resizeStep } from "../../plan/dynamic.js";
@@ -79,7 +79,7 @@ export class StageBuilder {
     const resized = dynamic && resizeStep(template.step, dynamic);
     const step = resized?.step ?? template.step;
     const locate = ({ storage }: Node): Pointer => ({
-      region: template.regions.get(resized?.originals.get(storage) ?? storage) as number,
+      region: template.regions.get(resized?.originals.get(storage) ?? storage) ?? NOT_STORED,
       offset: 0,
     });
     const context = { target: this.#target, threads: this.#threads, segment: { ...this.#segment, locate } };

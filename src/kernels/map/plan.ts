@@ -2,12 +2,29 @@
 // another kernel's tasks. kernel.ts has the algorithm.
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import { isFloatElement, type Target } from "../language/emitter.js";
-import { type LoopNest, nestCall, times } from "../loops.js";
-import { boxSize, type Call, floatBits, type Pointer, type Range, splitBox, taskCount, type Work } from "../task.js";
+import { type LoopNest, type MemoryRef, nestCall, times } from "../loops.js";
+import {
+  boxSize,
+  type Call,
+  floatBits,
+  NOT_STORED,
+  type Pointer,
+  type Range,
+  splitBox,
+  taskCount,
+  type Work,
+} from "../task.js";
 import { accessPattern, type Cursor, pointerAt, tripCounts } from "./cursors.js";
 import { ELEMENTWISE_OPS } from "./elementwise.js";
 import { emitMap, type MapArguments, SUM_BLOCK } from "./kernel.js";
-import { isConstantAlong, type MapProblem, type PassSchedule, schedulePasses, type Term } from "./problem.js";
+import {
+  isConstantAlong,
+  type MapOperand,
+  type MapProblem,
+  type PassSchedule,
+  schedulePasses,
+  type Term,
+} from "./problem.js";
 
 /** In nanoseconds. */
 const INSTRUCTION_COST = 0.17;
@@ -47,7 +64,15 @@ export interface Epilogue {
   /** In nanoseconds. */
   readonly elementCost: number;
   /** The call needs `MAP_SCRATCH_BYTES`, and leaves them as they were. */
-  callFor(box: readonly Range[]): Call;
+  callFor(box: readonly Range[], anchor?: ScratchBlock): Call;
+}
+
+/** Where a box of a matmul's result lies in scratch memory, if it is `NOT_STORED`. All three count bytes. */
+export interface ScratchBlock {
+  readonly start: number;
+  readonly rowStep: number;
+  /** From one group of columns to the next. */
+  readonly groupStep: number;
 }
 
 export function mapEpilogue(target: Target, problem: MapProblem): Epilogue {
@@ -57,16 +82,24 @@ export function mapEpilogue(target: Target, problem: MapProblem): Epilogue {
   return {
     shape: problem.shape,
     elementCost: (cost * INSTRUCTION_COST) / target.lanes,
-    callFor(box) {
-      const { axes, ranges } = withLongestRows(problem, box);
-      const key = axes.join();
+    callFor(box, anchor) {
+      const isInScratch = ({ pointer }: MapOperand): boolean => pointer.region === NOT_STORED;
+      const placed = problem.operands.map((each) =>
+        anchor && isInScratch(each) ? { ...each, strides: [anchor.rowStep / 4, 1] } : each,
+      );
+      const { axes, ranges } = withLongestRows(placed, box);
+      const key = `${axes} ${anchor?.rowStep}`;
       let builder = builders.get(key);
       if (builder === undefined) {
-        const operands = problem.operands.map((each) => ({ ...each, strides: axes.map((axis) => each.strides[axis]) }));
+        const operands = placed.map((each) => ({ ...each, strides: axes.map((axis) => each.strides[axis]) }));
         builder = callBuilder(target, { ...problem, operands }, schedule, cost, true);
         builders.set(key, builder);
       }
-      return builder(ranges, pointersAt(problem, box));
+      const groupOf = ({ pointer }: MapOperand): number => pointer.offset / 4 / problem.shape[1];
+      const pointers = placed.map((each) =>
+        anchor && isInScratch(each) ? anchor.start + groupOf(each) * anchor.groupStep : pointerAt(each, box),
+      );
+      return builder(ranges, pointers);
     },
   };
 }
@@ -75,7 +108,7 @@ export function mapEpilogue(target: Target, problem: MapProblem): Epilogue {
  * Merges a box's outer axes into its last while the strides allow, and gives the axis whose strides each range follows.
  * A merged axis stays as a range of one, so that all boxes share their code.
  */
-function withLongestRows({ operands }: MapProblem, box: readonly Range[]): { axes: number[]; ranges: Range[] } {
+function withLongestRows(operands: readonly MapOperand[], box: readonly Range[]): { axes: number[]; ranges: Range[] } {
   const last = box.length - 1;
   const [axes, ranges] = [[...box.keys()], [...box]];
   for (let axis = last - 1; axis >= 0; axis--) {
@@ -147,7 +180,7 @@ function callBuilder(
   schedule: PassSchedule,
   cost: number,
   isEpilogue: boolean,
-): (box: Range[], pointers: Pointer[]) => Call {
+): (box: Range[], pointers: MemoryRef[]) => Call {
   const { unroll, interleaves } = unrollingFor(problem, cost, isEpilogue);
   const { shape, reduced, operands, stores } = problem;
   const last = shape.length - 1;

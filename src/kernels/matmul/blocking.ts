@@ -6,7 +6,7 @@
  * M, tiles along N. So a tile's rows of A stay in L1 while the block streams past from L2. A is never packed.
  */
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
-import { evenTiles, nestCall, offsetRef, type TileRun, tilesAndTail, times } from "../loops.js";
+import { evenTiles, type MemoryRef, nestCall, offsetRef, type TileRun, tilesAndTail, times } from "../loops.js";
 import { type Call, offsetBy, type Pointer, type Range, splitRange } from "../task.js";
 import { expandedBytes, expandToScratch } from "./expand.js";
 import { prefetchTile, storeTile } from "./microkernel.js";
@@ -21,13 +21,13 @@ export interface CacheBlock {
   /** The calls that write the block to scratch memory. There are none if B is read in place. */
   readonly packCalls: readonly Call[];
   readonly scratchBytes: number;
-  /** The calls that multiply these rows of A by the block. */
-  multiply(rows: Range): Call[];
+  /** The calls that multiply these rows of A by the block, into their part of C or else into `out`. */
+  multiply(rows: Range, out?: StridedRows): Call[];
 }
 
 /** Rows of A or C. Steps are in bytes. */
-interface StridedRows {
-  readonly pointer: Pointer;
+export interface StridedRows {
+  readonly pointer: MemoryRef;
   readonly batchStep: number;
   readonly rowStep: number;
 }
@@ -117,7 +117,7 @@ function cacheBlock(gemm: Gemm, batch: readonly Range[], columns: Range, depth: 
   const extents = { batches, rows: columns.length, depth: depth.length };
   const { calls, panels, scratchBytes } = strategy.expands ? expandToScratch(target, b.dtype, packed, extents) : packed;
 
-  const multiply = (rows: Range): Call[] =>
+  const multiply = (rows: Range, given?: StridedRows): Call[] =>
     macrokernel(gemm, {
       batches,
       rows: rows.length,
@@ -125,7 +125,7 @@ function cacheBlock(gemm: Gemm, batch: readonly Range[], columns: Range, depth: 
       depth: depth.length,
       a: rowsOf(a.pointer, a.strides, strategy.activationBytes, rows.start, depth.start),
       b: panels,
-      out: rowsOf(out, outStrides, 4, rows.start, columns.start),
+      out: given ?? rowsOf(out, outStrides, 4, rows.start, columns.start),
       accumulates: depth.start > 0,
     });
   const isLast = depth.start + depth.length === problem.depth;
@@ -140,9 +140,8 @@ function macrokernel({ target: { lanes }, strategy }: Gemm, block: MacrokernelAr
   // A few long streams get much more memory bandwidth than many short ones. So in a GEMV, a tile takes one panel from
   // each of a few distant parts of the block, and the next tile takes the panels that follow those.
   const spreadsPanels = microkernel.streamsPanels && block.rows <= fullTile.rows;
-  // Only the float GEMM, which is the one that prefetches C, is bound by the latency of its accumulators.
   const columnRuns = (count: number): TileRun[] =>
-    microkernel.prefetchesResult ? evenTiles(count, fullTile.columns, lanes) : tilesAndTail(count, fullTile.columns);
+    microkernel.isLatencyBound ? evenTiles(count, fullTile.columns, lanes) : tilesAndTail(count, fullTile.columns);
   return tilesAndTail(block.rows, fullTile.rows).flatMap((rows) =>
     columnRuns(block.columns).map((columns) => {
       const tile = { rows: rows.size, columns: columns.size };

@@ -36,6 +36,7 @@ export function outerProductKernel(target: Target, element: FloatElement, layout
     tiles: (rows) => candidateTiles(target, rows, widths, registers),
     emit: (k, tile, args) => emitOuterProducts(k, element, layout, tile, args),
     prefetchesResult: layout === "cached panels",
+    isLatencyBound: layout === "cached panels",
     cost: target.hasFusedMulAdd ? 0.2 : 0.3,
   };
 }

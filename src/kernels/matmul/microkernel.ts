@@ -32,6 +32,8 @@ export interface Microkernel {
   readonly streamsPanels?: boolean;
   /** Whether the tile of C is prefetched before the loop over K. */
   readonly prefetchesResult?: boolean;
+  /** Whether a narrow tile would wait on its few accumulators. */
+  readonly isLatencyBound?: boolean;
 }
 
 /** With `aggressivePrefetch`, the distances in bytes at which a GEMM prefetches B, and each row of A, into L1. */

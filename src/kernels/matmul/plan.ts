@@ -10,12 +10,13 @@
  *
  * With a quantised B, an earlier step has quantised A to int8 (activations.ts).
  */
+import { roundUp } from "../../base/math.js";
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
-import type { Target } from "../language/emitter.js";
+import { CACHE_LINE, type Target } from "../language/emitter.js";
 import { times } from "../loops.js";
-import { type Epilogue, MAP_SCRATCH_BYTES } from "../map/plan.js";
+import { type Epilogue, MAP_SCRATCH_BYTES, type ScratchBlock } from "../map/plan.js";
 import type { Call, Pointer, Range, Work } from "../task.js";
-import { boxSize, offsetBy, splitBox, splitRange, taperTasks, taskCount } from "../task.js";
+import { boxSize, NOT_STORED, offsetBy, splitBox, splitRange, taperTasks, taskCount } from "../task.js";
 import { type CacheBlock, cacheBlocks, chunks, groupWidth, splitColumns } from "./blocking.js";
 import { chooseStrategy, estimateCost, type Gemm, type MatmulProblem } from "./strategy.js";
 
@@ -27,9 +28,16 @@ interface Partition {
   readonly columns: Range;
 }
 
+/** A part of C that is ready for the epilogue. */
+interface FinishedStrip extends Partition {
+  /** Where it is if C is not stored, and the bytes from one batch item to the next there. */
+  readonly scratch: ScratchBlock | undefined;
+  readonly itemStep: number;
+}
+
 interface PartitionCalls {
-  /** A part of C stands for the epilogue's calls on it. */
-  readonly calls: readonly (Call | Partition)[];
+  /** A strip stands for the epilogue's calls on it. */
+  readonly calls: readonly (Call | FinishedStrip)[];
   readonly scratchBytes: number;
 }
 
@@ -135,38 +143,65 @@ function itemCost(gemm: Gemm, rows: number, columns: number): number {
 
 /** Packs and then multiplies each cache block in turn. The blocks reuse the same scratch memory. */
 function callsFor(gemm: Gemm, { batch, rows, columns }: Partition): PartitionCalls {
+  const { problem } = gemm;
   const blocks = cacheBlocks(gemm, batch, columns);
+  const largest = (size: (block: CacheBlock) => number): number =>
+    blocks.reduce((max, block) => Math.max(max, size(block)), 0);
+  const packedBytes = largest(({ scratchBytes }) => scratchBytes);
+  let result: ScratchBlock | undefined;
+  if (problem.out.region === NOT_STORED) {
+    // An odd number of cache lines spreads a tile's rows over the cache's sets.
+    const rowStep = CACHE_LINE * (Math.ceil((4 * largest(({ columns }) => columns.length)) / CACHE_LINE) | 1);
+    const groupStep = largest(({ batch }) => boxSize(batch)) * rows.length * rowStep;
+    result = { start: roundUp(Math.max(packedBytes, MAP_SCRATCH_BYTES), CACHE_LINE), rowStep, groupStep };
+  }
   return {
-    calls: blocks.flatMap((block) => [...block.packCalls, ...multiplyAndFinish(gemm, block, rows)]),
-    scratchBytes: blocks.reduce((max, { scratchBytes }) => Math.max(max, scratchBytes), 0),
+    calls: blocks.flatMap((block) => [...block.packCalls, ...multiplyAndFinish(gemm, block, rows, result)]),
+    scratchBytes: result ? result.start + (problem.columns / groupWidth(problem)) * result.groupStep : packedBytes,
   };
 }
 
-/** The last block along K, in the last group of columns, alternates with the epilogue. */
+/**
+ * The last block along K, in the last group of columns, alternates with the epilogue.
+ * @param result Holds `[groups, batch items, rows, columns]` of C for this block and its like, if C is not stored.
+ */
 function multiplyAndFinish(
   { problem, strategy: { tile } }: Gemm,
   block: CacheBlock,
   rows: Range,
+  result: ScratchBlock | undefined,
 ): PartitionCalls["calls"] {
   const { batch, columns } = block;
-  const start = columns.start - (problem.columns - groupWidth(problem));
-  if (!problem.epilogue || !block.isLast || start < 0) return block.multiply(rows);
+  const width = groupWidth(problem);
+  const group = Math.floor(columns.start / width);
+  const inScratch = (strip: Range): ScratchBlock | undefined =>
+    result && { ...result, start: result.start + (strip.start - rows.start) * result.rowStep };
+  const itemStep = rows.length * (result?.rowStep ?? 0);
+  const multiply = (strip: Range): Call[] => {
+    const out = inScratch(strip);
+    return block.multiply(
+      strip,
+      out && { pointer: out.start + group * out.groupStep, batchStep: itemStep, rowStep: out.rowStep },
+    );
+  };
+  if (!problem.epilogue || !block.isLast || group < problem.columns / width - 1) return multiply(rows);
   const tiles = Math.ceil(STRIP_BYTES / (4 * boxSize(batch) * tile.rows * columns.length));
+  const inFirstGroup = { start: columns.start - group * width, length: columns.length };
   return chunks(rows, tiles * tile.rows).flatMap((strip) => [
-    ...block.multiply(strip),
-    { batch, rows: strip, columns: { start, length: columns.length } },
+    ...multiply(strip),
+    { batch, rows: strip, columns: inFirstGroup, scratch: inScratch(strip), itemStep },
   ]);
 }
 
 /** A block has several items of only the last batch axis. Their rows are one range if they are whole. */
-function epilogueCalls(problem: MatmulProblem, { batch, rows, columns }: Partition): Call[] {
+function epilogueCalls(problem: MatmulProblem, { batch, rows, columns, scratch, itemStep }: FinishedStrip): Call[] {
   const first = batch.reduce((item, { start }, axis) => item * problem.batch[axis] + start, 0);
   const [calls, items] = rows.length === problem.rows ? [1, boxSize(batch)] : [boxSize(batch), 1];
   return times(calls, (i) =>
-    (problem.epilogue as Epilogue).callFor([
-      { start: (first + i) * problem.rows + rows.start, length: items * rows.length },
-      columns,
-    ]),
+    (problem.epilogue as Epilogue).callFor(
+      [{ start: (first + i) * problem.rows + rows.start, length: items * rows.length }, columns],
+      scratch && { ...scratch, start: scratch.start + i * itemStep },
+    ),
   );
 }
 
@@ -184,7 +219,12 @@ function sharedCalls(gemm: Gemm, partitions: readonly Partition[]): PartitionCal
   const [A, B, C] = times(3, (region): Pointer => ({ region, offset: 0 }));
   const relocatable = {
     ...gemm,
-    problem: { ...gemm.problem, a: { ...a, pointer: A }, b: { ...b, pointer: B }, out: C },
+    problem: {
+      ...gemm.problem,
+      a: { ...a, pointer: A },
+      b: { ...b, pointer: B },
+      out: out.region === NOT_STORED ? out : C,
+    },
   };
   const byShape = new Map<string, PartitionCalls>();
   return partitions.map(({ batch, rows, columns: { start, length } }) => {
@@ -193,7 +233,7 @@ function sharedCalls(gemm: Gemm, partitions: readonly Partition[]): PartitionCal
     byShape.set(shape, template);
     const weights = offsetBy(b.pointer, bytesFor(b.dtype, start * b.strides[b.strides.length - 2]));
     const bases = [a.pointer, weights, offsetBy(out, 4 * start)];
-    const relocate = (each: Call | Partition): Call | Partition =>
+    const relocate = (each: Call | FinishedStrip): Call | FinishedStrip =>
       "kernel" in each
         ? { kernel: each.kernel, args: each.args, bases }
         : { ...each, columns: { start: start + each.columns.start, length: each.columns.length } };

@@ -29,7 +29,7 @@ export interface MatmulProblem {
   /** f32 that is contiguous along K; or, where B is quantised, the output of `quantizeActivations`. */
   readonly a: Matrix;
   readonly b: Matrix;
-  /** Dense f32 `[...batch, rows, columns]`. */
+  /** Dense f32 `[...batch, rows, columns]`. With an epilogue, its region may be `NOT_STORED`. */
   readonly out: Pointer;
   /**
    * Its axes are the rows of all batch items, and the columns. If it has fewer columns than C, C consists of groups of
