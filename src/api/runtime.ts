@@ -6,6 +6,7 @@ import type { BackendSelection } from "../backends/select.js";
 import { type Binding, RemoteStorage, Storage } from "../backends/storage.js";
 import { abortError, GgmlError, throwIfAborted } from "../base/errors.js";
 import { yieldIfDue } from "../base/host/event-loop.js";
+import { setUnrefTimeout } from "../base/host/workers.js";
 import type { DType } from "../dtypes/layout.js";
 import type { Node } from "../graph/node.js";
 import { stateOp } from "../ops/leaves.js";
@@ -15,6 +16,8 @@ import { Tensor } from "./tensor.js";
 export interface DebugSettings extends Optimizations {
   readonly nanCheck: boolean;
 }
+
+const IDLE_POLL_MILLISECONDS = 20;
 
 export class Runtime {
   readonly executor: Executor;
@@ -60,6 +63,15 @@ export class Runtime {
     this.checkOpen();
     const loads = this.#loads.size === 0 ? [] : [...new Set(uses.flatMap((each) => this.#loads.get(each) ?? []))];
     return this.#queue.add(loads.length === 0 ? work : () => Promise.all(loads).then(work), signal);
+  }
+
+  /** Calls back once the device is found with no work, unless it is disposed of first. It keeps no process alive. */
+  whenIdle(callback: () => void): void {
+    setUnrefTimeout(IDLE_POLL_MILLISECONDS, () => {
+      if (this.isDisposed) return;
+      if (this.isIdle) callback();
+      else this.whenIdle(callback);
+    });
   }
 
   /** Marks storages as being filled until `load` resolves. */

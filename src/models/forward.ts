@@ -162,7 +162,7 @@ export async function feedInChunks(
 export async function prepareForward(
   forward: Forward,
   { cache, contextLength }: Pick<FeedRequest, "cache" | "contextLength">,
-  signal: AbortSignal,
+  signal: AbortSignal | undefined,
 ): Promise<void> {
   const { bound } = DYNAMIC_CHUNK.lastRow;
   const request = { tokens: [0], cache, contextLength, past: 0, allRows: false, causal: true };

@@ -18,7 +18,7 @@ import type { Tokenizer } from "./tokenizers/tokenizer.js";
 
 /** A cache for the 100,000 tokens and more that some models allow would take gigabytes that few prompts need. */
 const DEFAULT_CONTEXT = 2048;
-/** Smaller weights have been read before a trace could end. */
+/** Smaller weights are read at once, and make a network that is quick to plan. */
 const MIN_BYTES_TO_PLAN_AHEAD = 2 ** 25;
 
 export interface LoadModelOptions extends LoadNetworkOptions {
@@ -60,7 +60,7 @@ export async function loadModel(
     return await loadNetwork(device, source, "language", options, readExtras, async (loaded, reading) => {
       const factors = adapter ? [await applyAdapter(loaded, adapter, loraScale, { signal })] : [];
       const model = new LanguageModel({ ...loaded, weights: [...loaded.weights, ...factors] });
-      await model.planWhileReading(reading);
+      await model.planAhead(reading);
       return model;
     });
   } finally {
@@ -132,23 +132,13 @@ export class LanguageModel {
     throw new GgmlError("UNSUPPORTED", `${work} means nothing for this model: ${reason}`);
   }
 
-  /** @internal Uses the wait for the weights to plan a default session's forward pass. The first run does the rest. */
-  async planWhileReading(reading: AbortSignal): Promise<void> {
-    const { device, network, weights } = this.loaded;
+  /** @internal Plans a default session's forward pass during the wait for the weights, and any rest when next idle. */
+  async planAhead(reading: AbortSignal): Promise<void> {
+    const { device, weights } = this.loaded;
     const bytes = weights.flatMap(({ tensors }) => tensors).reduce((sum, each) => sum + storedBytes(each), 0);
-    if (reading.aborted || bytes < MIN_BYTES_TO_PLAN_AHEAD) return;
-    const { layers, heads, headSize } = network.cache;
-    const contextLength = this.#defaultContext;
-    const spec = { dtype: this.#defaultCacheType, shape: [heads, contextLength, headSize], frozen: false };
-    try {
-      const cache = Array.from({ length: layers }, () => ({
-        keys: device.placeholder(spec),
-        values: device.placeholder(spec),
-      }));
-      await prepareForward(this.forward, { cache, contextLength }, reading);
-    } catch {
-      // The reads have ended, or else the first run will meet the same error.
-    }
+    if (bytes < MIN_BYTES_TO_PLAN_AHEAD) return;
+    if (!reading.aborted) await this.#prepare(reading);
+    if (reading.aborted) device.runtime.whenIdle(() => void this.#prepare());
   }
 
   /** Frees the weights and every session. */
@@ -161,6 +151,22 @@ export class LanguageModel {
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.dispose();
+  }
+
+  async #prepare(signal?: AbortSignal): Promise<void> {
+    const { device, network } = this.loaded;
+    try {
+      const { layers, heads, headSize } = network.cache;
+      const contextLength = this.#defaultContext;
+      const spec = { dtype: this.#defaultCacheType, shape: [heads, contextLength, headSize], frozen: false };
+      const cache = Array.from({ length: layers }, () => ({
+        keys: device.placeholder(spec),
+        values: device.placeholder(spec),
+      }));
+      await prepareForward(this.forward, { cache, contextLength }, signal);
+    } catch {
+      // It was aborted, or the model has been disposed of, or else the first run will meet the same error.
+    }
   }
 
   get #defaultCacheType(): "f32" | "f16" {

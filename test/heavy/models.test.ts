@@ -35,7 +35,7 @@ async function checkAgainstTransformers(model: LanguageModel, expected: Expected
 }
 
 async function checkDecodingIsWarm(device: Device, model: LanguageModel): Promise<void> {
-  await model.planWhileReading(new AbortController().signal);
+  await model.planAhead(new AbortController().signal);
   const ahead = device.stats.plans;
   await model.createSession().feed([1, 2, 3]);
   expect(device.stats.plans).toBe(ahead);
