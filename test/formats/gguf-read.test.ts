@@ -2,6 +2,7 @@ import { execFileSync } from "node:child_process";
 import { copyFileSync, existsSync, renameSync, truncateSync } from "node:fs";
 import { join } from "node:path";
 import { pathToFileURL } from "node:url";
+import { inspect } from "node:util";
 import { gzipSync } from "node:zlib";
 import { convertTensors, type FileSource, ggufBytes, openGguf } from "ggml-ts/gguf";
 import { describe, expect, test } from "vitest";
@@ -46,6 +47,11 @@ test("each string of an array is decoded by itself, whatever it and its neighbou
   bytes.set([0xa6, 0x99], bytes.indexOf("##two"));
   const { metadata } = await openGguf(bytes);
   expect(Object.fromEntries(metadata)).toEqual({ ...lists, cut: ["one\ufffd", "\ufffd\ufffdtwo"] });
+});
+
+test("an entry prints its array", async () => {
+  const file = await openGguf(await ggufBytes({ metadata: { names: ["a", "b"] } }));
+  expect(inspect(file.metadata.entry("names"))).toBe("{ type: 'string[]', value: [ 'a', 'b' ] }");
 });
 
 test.each<[string, FileSource]>([

@@ -94,6 +94,11 @@ export class StoredValue implements GgufEntry {
     return Items && new Items(this.items.slice().buffer);
   }
 
+  /** Node would show an array as "[Getter]". */
+  [Symbol.for("nodejs.util.inspect.custom")](): GgufEntry {
+    return { type: this.type, value: this.value };
+  }
+
   #cursor(position: number): Cursor {
     return new Cursor(this.#bytes, position, { label: "a metadata value", size: this.#bytes.length });
   }
