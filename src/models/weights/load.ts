@@ -160,6 +160,8 @@ export class WeightLoader {
   }
 
   async #materialize(tensor: Tensor): Promise<Variable> {
+    // Waiting in the device's queue would hold up other models' runs for the whole load.
+    await this.wait();
     const computed = this.#device.variable(await this.#device.evaluate(tensor), { frozen: true });
     this.weights.push(new Weights({ computed }));
     return computed;
