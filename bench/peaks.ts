@@ -60,9 +60,12 @@ const BYTE_PRODUCTS: Kernel = {
     const [a, b] = times(2, (i) => k.i32.broadcast("i32", k.argumentAddress(i)));
     const sums = times(chains(k), (i) => k.i32.of(i));
     const step = (): void => {
-      for (const sum of sums) {
-        const { addInt16, maddubs, dotInt8 } = k.packed;
-        k.set(sum, k.target.int8Dot ? dotInt8(a, b, sum) : addInt16(sum, maddubs(a, b)));
+      const { addInt16, maddubs, dotInt8 } = k.packed;
+      if (k.target.int8Dot) for (const sum of sums) k.set(sum, dotInt8(a, b, sum));
+      // Two multiplies and then two adds, as in the GEMM.
+      for (let i = 0; i < sums.length && !k.target.int8Dot; i += 2) {
+        const products = times(2, () => maddubs(a, b));
+        for (const [j, product] of products.entries()) k.set(sums[i + j], addInt16(sums[i + j], product));
       }
     };
     repeatSteps(k, step);

@@ -76,5 +76,5 @@ jobs:
         with:
           init-shell: none
       - run: npm ci
-      - run: .ci/run unit lint types demo sweeps interpreted gradients tools stress browser install windows
+      - run: .ci/run unit lint types demo sweeps interpreted gradients tools bochs stress browser install windows
       - run: npm run test:heavy -- test/heavy/x64-encoder test/heavy/arm64-encoder

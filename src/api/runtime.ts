@@ -28,6 +28,7 @@ export class Runtime {
   /** The load that is filling each storage. One that has failed stays, to fail the work that uses the storage. */
   readonly #loads = new Map<Binding, Promise<void>>();
   readonly #queue = new SerialQueue();
+  #idleWork: AbortController | undefined;
   #disposal: Promise<void> | undefined;
 
   constructor({ backend, accelerator }: BackendSelection, options: DebugSettings) {
@@ -61,16 +62,24 @@ export class Runtime {
   /** Does the work once everything queued before it has settled, and the storages that it `uses` have been loaded. */
   enqueue<T>(work: () => T | Promise<T>, signal?: AbortSignal, uses: readonly Binding[] = []): Promise<T> {
     this.checkOpen();
+    if (signal !== this.#idleWork?.signal) this.#idleWork?.abort();
     const loads = this.#loads.size === 0 ? [] : [...new Set(uses.flatMap((each) => this.#loads.get(each) ?? []))];
     return this.#queue.add(loads.length === 0 ? work : () => Promise.all(loads).then(work), signal);
   }
 
-  /** Calls back once the device is found with no work, unless it is disposed of first. It keeps no process alive. */
-  whenIdle(callback: () => void): void {
-    setUnrefTimeout(IDLE_POLL_MILLISECONDS, () => {
+  /**
+   * Does optional work when the device is found with none. Other work aborts its signal, and it is then started again
+   * later. Waiting keeps no process alive.
+   */
+  whenIdle(work: (signal: AbortSignal) => Promise<void>): void {
+    setUnrefTimeout(IDLE_POLL_MILLISECONDS, async () => {
       if (this.isDisposed) return;
-      if (this.isIdle) callback();
-      else this.whenIdle(callback);
+      if (!this.isIdle || this.#idleWork) return this.whenIdle(work);
+      this.#idleWork = new AbortController();
+      const { signal } = this.#idleWork;
+      await work(signal).catch(ignore);
+      this.#idleWork = undefined;
+      if (signal.aborted) this.whenIdle(work);
     });
   }
 

@@ -27,8 +27,11 @@ export interface Regions {
 
 export interface Executable {
   bind(host: Regions["host"], remote?: Regions["remote"]): void;
-  /** Lets other threads begin, if it can. `run` or `runSync` must follow, to finish the run. */
-  start?(): void;
+  /**
+   * Lets other threads begin, if it can. `run` or `runSync` must follow, to finish the run. The result tells whether
+   * they have done all of the work.
+   */
+  start?(): () => boolean;
   /** Returns undefined if it finished synchronously. */
   run(signal?: AbortSignal): Promise<void> | undefined;
   runSync(): void;

@@ -124,7 +124,9 @@ export class Executor {
 
   *#compileResized(graph: KeyedGraph, bindings: readonly Binding[], dynamic: DynamicSize): Execution<void> {
     const { compiled } = yield* this.#plan(graph, bindings);
-    if (compiled.isResizable(dynamic.bound)) yield* compiled.compileIncrementally(dynamic);
+    if (!compiled.isResizable(dynamic.bound)) return;
+    yield;
+    if (!compiled.isCompiled(dynamic)) yield* compiled.compileIncrementally(dynamic);
   }
 
   *#plan(graph: KeyedGraph, given: readonly Binding[]): Execution<PlannedRun> {

@@ -16,6 +16,7 @@ const MAX_GRAPHS = 64;
 const MAX_PLANS_PER_GRAPH = 4;
 /** An evicted size takes only a few milliseconds to compile again, and each holds up to megabytes of kernel calls. */
 const MAX_SIZES_PER_PLAN = 8;
+const MAX_RESIZED_ARENA = { bytes: 2 ** 26, ofState: 0.05 };
 
 type PlanSegment = SegmentSteps & Segment;
 
@@ -114,7 +115,10 @@ export class CompiledPlan {
         (segment.steps[0].backend as Backend).isResizable?.(segment, bound);
       this.#dynamic = {
         bound,
-        segments: hasResizableResults(this.graph, bound) && segments.every(canResize) ? segments : undefined,
+        segments:
+          this.#hasModestArena() && hasResizableResults(this.graph, bound) && segments.every(canResize)
+            ? segments
+            : undefined,
       };
     }
     return this.#dynamic.segments !== undefined;
@@ -148,6 +152,12 @@ export class CompiledPlan {
 
   dispose(): void {
     this.#launches.clear();
+  }
+
+  /** Every size reserves the bound's arena, which a mask over a long context can make huge. */
+  #hasModestArena(): boolean {
+    const stateBytes = this.graph.slots.reduce((sum, slot) => sum + slot.byteLength, 0);
+    return this.plan.arenaBytes <= MAX_RESIZED_ARENA.bytes + MAX_RESIZED_ARENA.ofState * stateBytes;
   }
 
   #segmentsFor(dynamic: DynamicSize | undefined): PlanSegment[] {

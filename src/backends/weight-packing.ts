@@ -54,18 +54,31 @@ export function* repackWeights(
 
   const weights = [...toPack];
   const executable = yield* packing.packer(weights, threads);
-  try {
-    executable.bind(weights.map(({ block }) => block));
-    executable.start?.();
+  let isFinished = false;
+  function* finish(): Generator<Launch, void, undefined> {
+    if (isFinished) return;
+    isFinished = true;
     try {
-      yield* meanwhile;
-    } finally {
       yield { executable, abortable: false };
       for (const weight of weights) weight.packing = packing;
+    } finally {
+      // Only a dying worker interrupts packing. Half-packed weights are freed, so that every later use fails.
+      for (const weight of weights) if (weight.packing === undefined) weight.block.free();
+    }
+  }
+  try {
+    executable.bind(weights.map(({ block }) => block));
+    const isDone = executable.start?.();
+    try {
+      for (const pause of meanwhile) {
+        // Until it is finished, the job keeps the thread pool from other devices.
+        if (isDone?.()) yield* finish();
+        yield pause;
+      }
+    } finally {
+      yield* finish();
     }
   } finally {
-    // Only a dying worker interrupts packing. Half-packed weights are freed, so that every later use fails.
-    for (const weight of weights) if (weight.packing === undefined) weight.block.free();
     executable.dispose();
   }
 }

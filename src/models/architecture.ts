@@ -44,7 +44,10 @@ export interface AttendOptions extends Pick<AttentionOptions, "scale" | "softcap
   readonly window?: number | null;
 }
 
-/** Tokens that go through a language model together. Only `attend` knows which of them see each other. */
+/**
+ * Tokens that go through a language model together. Only `attend` knows which of them see each other. Their number
+ * stands for that of any chunk, so use it only in shapes.
+ */
 export interface Chunk {
   /** i32 `[tokens]` */
   readonly tokens: Tensor;

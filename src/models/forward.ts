@@ -162,11 +162,11 @@ export async function feedInChunks(
 export async function prepareForward(
   forward: Forward,
   { cache, contextLength }: Pick<FeedRequest, "cache" | "contextLength">,
-  signal: AbortSignal | undefined,
+  signal: AbortSignal,
 ): Promise<void> {
-  const { bound } = DYNAMIC_CHUNK.lastRow;
+  const { max, bound } = DYNAMIC_CHUNK.lastRow;
   const request = { tokens: [0], cache, contextLength, past: 0, allRows: false, causal: true };
-  for (const size of [1, 128]) await forward.prepareResized(chunkInputs(request, 0, 1, bound), { bound, size }, signal);
+  for (const size of [1, max]) await forward.prepareResized(chunkInputs(request, 0, 1, bound), { bound, size }, signal);
 }
 
 /** Each of these is traced and planned once. */

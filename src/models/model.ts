@@ -13,7 +13,7 @@ import { compileForward, type Forward, prepareForward } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import { LOAD_OPTIONS, type LoadedModel, type LoadedNetwork, type LoadNetworkOptions, loadNetwork } from "./load.js";
 import { applyAdapter, checkAdapter } from "./lora/adapter.js";
-import { KvCache, SESSION_OPTIONS, Session, type SessionOptions } from "./session.js";
+import { type CacheType, KvCache, SESSION_OPTIONS, Session, type SessionOptions } from "./session.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
 
 /** A cache for the 100,000 tokens and more that some models allow would take gigabytes that few prompts need. */
@@ -82,6 +82,7 @@ export class LanguageModel {
   /** @internal */
   readonly forward: Forward;
   readonly #openCaches = new Set<KvCache>();
+  #latestSession: { readonly contextLength?: number; readonly cacheType?: CacheType } = {};
   #disposal: Promise<unknown> | undefined;
 
   /** @internal */
@@ -101,6 +102,7 @@ export class LanguageModel {
     const { contextLength = this.#defaultContext, cacheType = this.#defaultCacheType } = given;
     checkInteger("the context length", contextLength, 1, this.maxContextLength);
     checkChoice("cacheType", cacheType, ["f32", "f16", "q8_0"]);
+    this.#latestSession = { contextLength, cacheType };
     return new Session(this.loaded, this.forward, new KvCache(this.loaded, this.#openCaches, contextLength, cacheType));
   }
 
@@ -132,13 +134,14 @@ export class LanguageModel {
     throw new GgmlError("UNSUPPORTED", `${work} means nothing for this model: ${reason}`);
   }
 
-  /** @internal Plans a default session's forward pass during the wait for the weights, and any rest when next idle. */
+  /** @internal Plans the forward pass during the wait for the weights, and finishes that when the device is idle. */
   async planAhead(reading: AbortSignal): Promise<void> {
     const { device, weights } = this.loaded;
     const bytes = weights.flatMap(({ tensors }) => tensors).reduce((sum, each) => sum + storedBytes(each), 0);
     if (bytes < MIN_BYTES_TO_PLAN_AHEAD) return;
-    if (!reading.aborted) await this.#prepare(reading);
-    if (reading.aborted) device.runtime.whenIdle(() => void this.#prepare());
+    // Unless it is the abort, the first run will meet the same error.
+    if (!reading.aborted) await this.#prepare(reading).catch(() => {});
+    if (reading.aborted) device.runtime.whenIdle((signal) => this.#prepare(signal));
   }
 
   /** Frees the weights and every session. */
@@ -153,20 +156,17 @@ export class LanguageModel {
     return this.dispose();
   }
 
-  async #prepare(signal?: AbortSignal): Promise<void> {
+  /** Plans for a session like the latest. */
+  async #prepare(signal: AbortSignal): Promise<void> {
     const { device, network } = this.loaded;
-    try {
-      const { layers, heads, headSize } = network.cache;
-      const contextLength = this.#defaultContext;
-      const spec = { dtype: this.#defaultCacheType, shape: [heads, contextLength, headSize], frozen: false };
-      const cache = Array.from({ length: layers }, () => ({
-        keys: device.placeholder(spec),
-        values: device.placeholder(spec),
-      }));
-      await prepareForward(this.forward, { cache, contextLength }, signal);
-    } catch {
-      // It was aborted, or the model has been disposed of, or else the first run will meet the same error.
-    }
+    const { layers, heads, headSize } = network.cache;
+    const { contextLength = this.#defaultContext, cacheType = this.#defaultCacheType } = this.#latestSession;
+    const spec = { dtype: cacheType, shape: [heads, contextLength, headSize], frozen: false };
+    const cache = Array.from({ length: layers }, () => ({
+      keys: device.placeholder(spec),
+      values: device.placeholder(spec),
+    }));
+    await prepareForward(this.forward, { cache, contextLength }, signal);
   }
 
   get #defaultCacheType(): "f32" | "f16" {

@@ -29,7 +29,8 @@ export interface FeedOptions {
   readonly signal?: AbortSignal | null;
 }
 
-type CacheType = NonNullable<SessionOptions["cacheType"]>;
+/** @internal */
+export type CacheType = NonNullable<SessionOptions["cacheType"]>;
 
 /**
  * @internal The model holds its open caches, and not their sessions, so that an unreachable session is collected and

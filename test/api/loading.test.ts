@@ -1,3 +1,4 @@
+import { once } from "node:events";
 import { setTimeout as sleep } from "node:timers/promises";
 import { openDevice, type TensorSource } from "ggml-ts";
 import { expect, test } from "vitest";
@@ -85,4 +86,21 @@ test("a failed read fails the work that waits for it, and a variable is freed on
   await disposal;
   expect(device.stats.variableBytes).toBe(held / 2);
   await device.dispose();
+});
+
+test("idle work gives way to other work, and starts again later", async () => {
+  await using device = await openDevice({ backend: "reference" });
+  const signals: AbortSignal[] = [];
+  const started = async (count: number): Promise<void> => {
+    while (signals.length < count) await sleep(5);
+  };
+  device.runtime.whenIdle(async (signal) => {
+    const isFirst = signals.push(signal) === 1;
+    await device.runtime.enqueue(() => isFirst && once(signal, "abort"), signal);
+  });
+  await started(1);
+  expect(signals[0].aborted).toBe(false);
+  expect([...(await device.variable(Float32Array.of(7)).read()).data]).toEqual([7]);
+  await started(2);
+  expect(signals.map(({ aborted }) => aborted)).toEqual([true, false]);
 });

@@ -40,8 +40,10 @@ await describeEachDevice((device) => {
 
   test("a window gives transformers' logits however the tokens are fed, and its loss in training", async () => {
     await using model = await attendingWith({ window: 4 });
+    const { plans } = device.stats;
     for (const step of [1, 7, 45])
       expect(largestDifference(await firstLogitsOf(model, step), firstLogits)).toBeLessThan(1e-4);
+    if (["native", "wasm"].includes(device.info.backend)) expect(device.stats.plans - plans).toBeLessThanOrEqual(1);
     const batch = batchOf({ tokens, lossMask: tokens.map(() => true) }, 1 / (tokens.length - 1), 64);
     await using objective = device.compile((inputs: Parameters<typeof lossOf>[2]) => lossOf(model, new Map(), inputs));
     expect((await objective.run(batch)).item()).toBeCloseTo(loss, 4);

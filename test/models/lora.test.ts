@@ -49,6 +49,10 @@ describe.each(ADAPTED)("an adapter from gguf-py gives PEFT's logits on %s", asyn
     if (form === "GGUF") await convertToGguf(fixture(name), source, { type: "f32" });
     const model = await loadModel(device, source, { type: "f32", lora: adapterFor(name) });
     expect(largestDifference(await logitsFor(model, expected), expected.logits)).toBeLessThan(1e-4);
+    const { plans } = device.stats;
+    await using session = model.createSession();
+    await session.feed([1], { logits: "all" });
+    expect(device.stats.plans).toBe(plans);
   });
 });
 

@@ -58,6 +58,9 @@ describe.each(engines.map(({ name }) => name))("on %s", (backend) => {
     expect(difference).toBeGreaterThan(0);
     // q8_0 rounds to 1/254 of a block's peak, in each of the keys and values of every layer.
     expect(difference).toBeLessThan(0.03 * exact.reduce((most, logit) => Math.max(most, Math.abs(logit)), 0));
+    const { plans } = device.stats;
+    await session.feed([1], { logits: "all" });
+    expect(device.stats.plans).toBe(plans);
     for (const size of [1, 32]) {
       const { steps } = await explainChunk(model, session, size);
       expect(new Set(steps.map((step) => step.backend))).toEqual(new Set([backend]));

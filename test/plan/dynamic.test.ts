@@ -65,6 +65,12 @@ const NOT_RESIZABLE: Record<string, Body> = {
   "a reshape across rows": ({ x }) => x.reshape([WIDTH, -1]).sum(0),
   "a literal of the axis's length": ({ x }) => x.mul(arange(x.shape[0]).unsqueeze(1)),
   "the axis's length as a number": ({ x }) => x.div(x.shape[0]),
+  "a huge arena": ({ x }) =>
+    x
+      .sum(1, { keepDims: true })
+      .add(zeros([2 ** 19]))
+      .exp()
+      .getRows(zeros([1], { dtype: "i32" })),
   "a step on the reference backend": ({ x }) => x.to("f64").exp(),
   "a function that refuses the bound": ({ x }) => x.add(weight(20).slice(0, 0, x.shape[0])),
 };

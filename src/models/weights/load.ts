@@ -137,6 +137,9 @@ export class WeightLoader {
     this.weights.push(subset(true));
     try {
       return await resolve();
+    } catch (error) {
+      reads.cancel(error);
+      throw error;
     } finally {
       await subset(false).dispose();
     }

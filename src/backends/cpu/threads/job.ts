@@ -50,8 +50,8 @@ export class CpuExecutable implements Executable {
     Object.assign(this.#bound, regions);
   }
 
-  start(): void {
-    this.#job.start();
+  start(): () => boolean {
+    return this.#job.start();
   }
 
   run(signal?: AbortSignal): Promise<void> | undefined {
@@ -114,11 +114,12 @@ export class Job {
     this.#table.bind(regionAddresses);
   }
 
-  /** Lets the workers begin, if the pool is free. `run` or `runSync` must follow. */
-  start(): void {
+  /** Lets the workers begin, if the pool is free. See `Executable.start`. */
+  start(): () => boolean {
     this.#checkReady();
     this.#started = this.#takeParallelRun();
     this.#started?.wakeWorkers();
+    return () => this.#started?.isDone() ?? false;
   }
 
   /** Returns undefined if it finished synchronously. */

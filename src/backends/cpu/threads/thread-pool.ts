@@ -98,6 +98,10 @@ export class ParallelRun {
     this.#dispatcher.step();
   }
 
+  isDone(): boolean {
+    return this.#dispatcher.isDone();
+  }
+
   finishSync(): void {
     const dispatcher = this.#dispatcher;
     while (!dispatcher.isDone()) {
