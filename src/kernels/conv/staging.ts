@@ -238,7 +238,7 @@ function copyBox(lanes: number, extents: readonly number[], from: StridedRef, to
   const toScratch = typeof to.pointer === "number";
   const ahead = CHANNELS_AHEAD * 4 * (toScratch ? from : to).strides[0];
   return nestCall({
-    key: `conv copy ${width} by ${constantStep ?? "any"}`,
+    key: `conv copy ${toScratch ? "in" : "out"} ${width} by ${constantStep ?? "any"}`,
     pointers: [from.pointer, to.pointer],
     loops: extents
       .slice(0, last)

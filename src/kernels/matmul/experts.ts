@@ -211,7 +211,7 @@ function groupedCall({ kernel, args }: Call, operands: readonly GroupedOperand[]
     typeof arg === "number" ? arg : offsetBy(operands[arg.region].pointer, arg.offset),
   );
   return {
-    kernel: { key: `grouped by ${heights}: ${kernel.key}`, emit },
+    kernel: { key: `grouped by ${heights} on ${regions.join("")}: ${kernel.key}`, emit },
     args: [...resolved, ...operands.map(({ step }) => step)],
   };
 }
