@@ -128,8 +128,12 @@ export async function bundle(root) {
       dir: dist,
       chunkFileNames: "chunks/[name]-[hash].js",
       keepNames: true,
-      // Only local variables are shortened, so a stack trace still has its names and lines.
-      minify: { compress: false, mangle: { toplevel: false, keepNames: true }, codegen: { removeWhitespace: false } },
+      // Only local variables are renamed, and statements stay apart, so a stack trace still has its names and lines.
+      minify: {
+        compress: { keepNames: { function: true, class: true }, sequences: false, joinVars: false },
+        mangle: { toplevel: false, keepNames: true },
+        codegen: { removeWhitespace: false },
+      },
       comments: false,
     },
   });

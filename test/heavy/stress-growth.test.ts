@@ -66,8 +66,9 @@ describe.runIf(process.platform === "linux").concurrent("a process stops growing
 
   const fastest = cpuBackends.at(-1) as string;
 
-  test("over 80 models, with their sessions", async () => {
-    await runLevel("cycles", "models", fastest, 80);
+  // Each model adds one plan, so the first half fills the plan cache.
+  test("over 160 models, with their sessions", async () => {
+    await runLevel("cycles", "models", fastest, 160);
   });
 
   test("over 1,000 contexts of compat", async () => {

@@ -45,7 +45,7 @@ test("ops follow their weights, and those that WebGPU lacks go to the CPU", asyn
   );
   const input = { x: wave([3, 32], 3) };
   const backends = (await split.explain(input)).steps.map(({ backend }) => backend);
-  expect(backends).toEqual([cpu.info.backend, cpu.info.backend, "webgpu", "reference", "webgpu"]);
+  expect(backends).toEqual([cpu.info.backend, "webgpu", "reference", "webgpu"]);
   const [actual, expected] = [await split.run(input), await whole.run(input)];
   for (const [i, value] of actual.data.entries()) expect(value / expected.data[i]).toBeCloseTo(1, 4);
   expect((await split.profile(input)).outputs.data).toEqual(actual.data);
