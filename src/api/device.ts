@@ -6,6 +6,7 @@ import { type BackendName, type BackendSelection, openBackend } from "../backend
 import { type RemoteStorage, Storage } from "../backends/storage.js";
 import { checkFlag, checkOptions } from "../base/checks.js";
 import { GgmlError, refuse, throwIfAborted } from "../base/errors.js";
+import { pause } from "../base/pause.js";
 import { describeValue, isRecord } from "../base/values.js";
 import { type ArrayOf, newArray } from "../dtypes/arrays.js";
 import type { DType, TensorInfo, TensorSource } from "../dtypes/layout.js";
@@ -539,6 +540,9 @@ export class Program<Inputs, Outputs> {
    * placeholders, and weights may still be loading.
    */
   async prepareResized(inputs: Feed<Inputs>, dynamic: DynamicSize, signal?: AbortSignal): Promise<void> {
+    await pause(signal);
+    this.#traces.traceAhead(inputs);
+    await pause(signal);
     const traced = this.#traces.graphAtBound(inputs, dynamic.bound);
     if (!traced) return;
     const { graph, args } = traced;

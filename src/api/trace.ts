@@ -81,7 +81,7 @@ const MAX_TRACES = 32;
 /** The traces of one compiled function, in an LRU cache keyed by the inputs' nesting, dtypes and shapes. */
 export class TraceCache<Inputs> {
   readonly #runtime: Runtime;
-  readonly #traces = new LruCache<TracedGraph>(MAX_TRACES);
+  readonly #traces = new LruCache<() => TracedGraph>(MAX_TRACES);
   readonly #placeholderFor: PlaceholderFactory;
   readonly #refusedBounds = new Set<number>();
   #body: ((inputs: Inputs) => unknown) | undefined;
@@ -98,12 +98,19 @@ export class TraceCache<Inputs> {
     const call = flattenInputs(inputs, this.#runtime);
     const { args } = call;
     const key = capture === undefined ? call.key : call.key + JSON.stringify(capture);
-    const graph = this.#traces.getOrCreate(key, () => this.#trace(call, [], capture));
+    const graph = this.#traces.getOrCreate(key, () => this.#trace(call, [], capture))();
     // An argument that the function also captures aliases itself, so it needs a trace with one leaf for both uses.
     const aliased = args.filter((arg): arg is VariableHandle => isVariable(arg) && graph.captured.has(arg));
     if (aliased.length === 0) return { graph, args };
     const aliasKey = aliased.map((variable) => `${args.indexOf(variable)}=${variable.leaf.id}`);
-    return { graph: this.#traces.getOrCreate(key + aliasKey, () => this.#trace(call, aliased, capture)), args };
+    return { graph: this.#traces.getOrCreate(key + aliasKey, () => this.#trace(call, aliased, capture))(), args };
+  }
+
+  /** Does the first half of `graphAtBound`, calling the function, so that the caller can pause before the second. */
+  traceAhead(inputs: unknown): void {
+    if (!this.#runtime.canResize) return;
+    const call = flattenInputs(inputs, this.#runtime);
+    this.#traces.getOrCreate(call.key, () => this.#trace(call, [], undefined));
   }
 
   /** `graphFor` inputs with a dynamic axis at its bound. Undefined if the trace could not be resized. */
@@ -125,7 +132,8 @@ export class TraceCache<Inputs> {
     this.#traces.clear();
   }
 
-  #trace(call: FlatInputs, aliased: readonly VariableHandle[], capture: CaptureRequest | undefined): TracedGraph {
+  /** The graph is keyed when it is first asked for. */
+  #trace(call: FlatInputs, aliased: readonly VariableHandle[], capture: CaptureRequest | undefined): () => TracedGraph {
     const body = this.#body;
     if (body === undefined) throw new GgmlError("DISPOSED", "the program has been disposed of");
     const parameters = call.args.map((arg, i): Tensor => {
@@ -143,8 +151,14 @@ export class TraceCache<Inputs> {
       return flattenOutputs(outputs);
     });
     const outputs = capture === undefined ? result : withNamedTensors(result, writes, capture);
-    return new TracedGraph(this.#runtime, outputs, writes, leaves, used);
+    return lazyGraph(this.#runtime, outputs, writes, leaves, used);
   }
+}
+
+/** Not a closure in `#trace`, which would keep the first call's data alive. */
+function lazyGraph(...args: ConstructorParameters<typeof TracedGraph>): () => TracedGraph {
+  let graph: TracedGraph | undefined;
+  return () => (graph ??= new TracedGraph(...args));
 }
 
 /** A graph that is ready to run. It knows where each leaf's data comes from, and how to nest the results. */
