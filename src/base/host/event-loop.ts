@@ -3,6 +3,7 @@ import { performance } from "node:perf_hooks";
 import { clearTimeout, setImmediate, setTimeout } from "node:timers";
 
 const TIME_SLICE_MILLISECONDS = 4;
+const LONG_HOLD_MILLISECONDS = 16;
 
 /** A monotonic clock, in milliseconds. */
 export function now(): number {
@@ -18,12 +19,15 @@ let lastYield = now();
 
 /** Yields to the event loop if the time slice is used up. Awaiting only microtasks would starve timers and aborts. */
 export function yieldIfDue(): Promise<void> | undefined {
-  if (now() - lastYield < TIME_SLICE_MILLISECONDS) return undefined;
+  const elapsed = now() - lastYield;
+  if (elapsed < TIME_SLICE_MILLISECONDS) return undefined;
   return new Promise((resolve) => {
-    setImmediate(() => {
+    const resume = (): void => {
       lastYield = now();
       resolve();
-    });
+    };
+    // After an I/O callback, one immediate would run before any timer, and so join two long holds.
+    setImmediate(elapsed < LONG_HOLD_MILLISECONDS ? resume : () => setImmediate(resume));
   });
 }
 
