@@ -21,7 +21,7 @@ import {
   settled,
   unknown,
 } from "./interval.js";
-import { products, sums } from "./sums.js";
+import { contracted, products, sums } from "./sums.js";
 
 /** For the ops that take indices: which operand they are, and the largest that is in range. */
 const INDICES: Readonly<Record<string, [operand: number, largest: (inputs: readonly Node[]) => number]>> = {
@@ -115,13 +115,19 @@ export function boundsOfGraph(
     const bounds = known.get(node.storage) as Bounds;
     return node.isWhole ? bounds : seenAs(node, bounds);
   };
+  const operandsOf = ({ op, inputs }: Node): Bounds[] => {
+    const [terms] = inputs;
+    if (op.name !== "sum" || terms.size === 0 || terms.storage.op.name !== "mul") return inputs.map(read);
+    const { storage } = terms;
+    return [seenAs(terms, contracted(storage, storage.inputs.map(read), read(storage)))];
+  };
   // What only an empty value needs is never computed, and so cannot fail.
   const storages = (nodes: readonly Node[]): Node[] => nodes.filter(({ size }) => size > 0).map((x) => x.storage);
   // A result's storage is computed all the same, however little of it the result shows.
   const roots = storages(values.map(({ storage }) => storage));
   for (const node of reachable(roots, ({ inputs }) => storages(inputs))) {
     const given = node.is(literalOp) ? exactly(decoded(node.dtype, node.attrs.bytes)) : state.get(node);
-    const bounds = given ?? boundsOf(node, node.inputs.map(read), failures);
+    const bounds = given ?? boundsOf(node, operandsOf(node), failures);
     known.set(node, flushes ? orFlushed(bounds) : bounds);
   }
   return values.map(read);

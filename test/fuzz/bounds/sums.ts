@@ -65,6 +65,14 @@ export function sums(node: Node, operands: readonly Bounds[], count: number, ind
   return settled(result);
 }
 
+/** A product as a term of a sum. An FMA never rounds it, so what overflows here may be finite there. */
+export function contracted(mul: Node, factors: readonly Bounds[], rounded: Bounds): Bounds {
+  const sizes = evaluate(mul, factors.map(magnitudes), "f64");
+  const result = { low: rounded.low.slice(), high: rounded.high.slice() };
+  for (let i = 0; i < sizes.length; i++) if (sizes[i] > OVERFLOW && sizes[i] < INFINITY) forget(result, i);
+  return settled(result);
+}
+
 /** An operand of a product: `size` bounds the magnitudes to which rounding errors are proportional. */
 interface Factor {
   readonly middle: Float64Array;
