@@ -1,5 +1,6 @@
 // Loops for kernel authors. A loop nest is a kernel call whose outer loops are run-time arguments, so that one kernel
 // serves every shape. The other helpers emit the usual inner loops: over pointers, over vectors, and unrolled.
+import { roundUp } from "../base/math.js";
 import type { Address, Emitter, LoopOptions, Word, WordLike } from "./language/emitter.js";
 import { type Argument, type Call, type Kernel, offsetBy, type Pointer } from "./task.js";
 
@@ -124,7 +125,7 @@ export function evenTiles(extent: number, size: number, lanes: number): TileRun[
   const rest = extent % size;
   if (extent < size || rest === 0 || rest > lanes || size <= 2 * lanes) return tilesAndTail(extent, size);
   const start = extent - rest - size;
-  const half = Math.ceil((size + rest) / lanes / 2) * lanes;
+  const half = roundUp((size + rest) / 2, lanes);
   const last = tilesAndTail(size + rest, half).map((run) => ({ ...run, start: start + run.start }));
   return [...tilesAndTail(start, size), ...last];
 }

@@ -1,4 +1,5 @@
 // `setRows` into a q8_0 table, such as a quantised KV cache. The row indices are known only at run time.
+import { roundUp } from "../../base/math.js";
 import { bytesFor, elementCount, LAYOUTS } from "../../dtypes/layout.js";
 import { at, type Target } from "../language/emitter.js";
 import { nestCall, tilesAndTail } from "../loops.js";
@@ -21,7 +22,7 @@ export function encodeRowsWork({ lanes }: Target, problem: EncodeRowsProblem, th
   const streams = [problem.table, problem.indices, problem.values];
   const shape = problem.shape.slice(0, -1);
   const blocks = problem.shape[shape.length] / blockLength;
-  const rowCost = Math.ceil(blocks / lanes) * lanes * blockLength * q8_0.cost;
+  const rowCost = roundUp(blocks, lanes) * blockLength * q8_0.cost;
   // Writes to the same row must stay in order, so the axis of indices is never split among tasks.
   const grains = shape.map((extent, axis) => (axis === shape.length - 1 ? extent : 1));
   const steps = shape.map((_, axis) => streams.map(({ strides }, i) => bytesFor(TYPES[i], strides[axis])));

@@ -2,6 +2,7 @@
  * Expands a packed cache block of quantised weights for the GEMM: to vectors that its dot product takes as they are, in
  * the order that it reads them. `ExpandedLayout` gives the stored form.
  */
+import { roundUp } from "../../base/math.js";
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import type { Emitter, Ints, Target, Word } from "../language/emitter.js";
 import { at, CACHE_LINE, ELEMENT_BYTES } from "../language/emitter.js";
@@ -91,7 +92,7 @@ export function expandToScratch(
   { batches, rows, depth }: BlockExtents,
 ): PackedBlock {
   const source = packed.panels;
-  const start = CACHE_LINE * Math.ceil(packed.scratchBytes / CACHE_LINE);
+  const start = roundUp(packed.scratchBytes, CACHE_LINE);
   const { lanes } = target;
   const { blockLength, blockBytes } = LAYOUTS[dtype];
   const panelStep = lanes * expandedBytes(target, dtype, depth);
