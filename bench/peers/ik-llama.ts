@@ -4,12 +4,11 @@ import koffi from "koffi";
 import type { Sequence, SequenceOptions } from "../sequence.js";
 import { ikLlamaLibraries } from "./builds.js";
 import type { Pointer } from "./ggml-library.js";
+import { bytes, captureLog, LAST, words } from "./llama-common.js";
 
 const library = koffi.load(join(ikLlamaLibraries(), "libllama.so"));
 
 // These name only the fields that we set. The log must confirm those of the context.
-const words = (count: number): ReturnType<typeof koffi.array> => koffi.array("uint32_t", count);
-const bytes = (count: number): ReturnType<typeof koffi.array> => koffi.array("uint8_t", count);
 koffi.struct("llama_model_params", {
   before: words(38),
   vocab_only: "bool",
@@ -61,34 +60,23 @@ const ik = {
   restore: library.func("size_t llama_state_seq_load_file(void *, const char *, int32_t, void *, size_t, void *)"),
 };
 
-const LAST = -1;
-
-let log = "";
-const keep = (_level: number, text: string): void => {
-  log += text;
-};
-ik.setLogger(koffi.register(keep, koffi.pointer(koffi.proto("void logger(int, const char *, void *)"))), null);
+const { log, check } = captureLog("ik_llama.cpp", ik.setLogger);
 ik.init();
-
-function check<T>(outcome: T, fault: string): T {
-  if (!outcome) throw new Error(`ik_llama.cpp ${fault}; its log ends:\n${log.slice(-1000)}`);
-  return outcome;
-}
 
 export function openIkLlama({ path, contextLength, threads, switches }: SequenceOptions): Sequence {
   const [repack_tensors, merge_qkv, flash_attn, fused_up_gate] = (
     ["repack", "merged QKV", "flash", "fused up-gate"] as const
   ).map((name) => switches.includes(name));
-  log = "";
+  log.text = "";
   // As with its own -rtr, weights are repacked in place, and so cannot be mapped.
   const loading = { ...ik.modelDefaults(), repack_tensors, use_mmap: !repack_tensors, merge_qkv, flash_attn };
   const model: Pointer = check(ik.loadModel(path, loading), `cannot load ${path}`);
-  const isRepacked = /Repacked \d+ tensors/.test(log);
+  const isRepacked = /Repacked \d+ tensors/.test(log.text);
   const settings = { n_ctx: contextLength, n_threads: threads, n_threads_batch: threads, flash_attn, fused_up_gate };
   const context: Pointer = check(ik.newContext(model, { ...ik.contextDefaults(), ...settings }), "has no context");
   check(ik.threadsOf(context) === threads, "has not taken the thread count");
   for (const [name, isOn] of Object.entries({ flash_attn, fused_up_gate }))
-    check(new RegExp(`\\b${name} *= ${Number(isOn)}`).test(log), `has not set ${name}`);
+    check(new RegExp(`\\b${name} *= ${Number(isOn)}`).test(log.text), `has not set ${name}`);
 
   let length = 0;
   return {

@@ -3,17 +3,17 @@ import { join } from "node:path";
 import koffi from "koffi";
 import type { Sequence, SequenceOptions } from "../sequence.js";
 import { cpu, folder, newPool, type Pointer } from "./ggml-library.js";
+import { bytes, captureLog, LAST, words } from "./llama-common.js";
 
 const library = koffi.load(join(folder, "libllama.so"));
 
 // These name only the fields that we set, whose effect the log must confirm.
-const words = (count: number): ReturnType<typeof koffi.array> => koffi.array("uint32_t", count);
 koffi.struct("llama_model_params", {
   before: words(18),
   vocab_only: "bool",
   check_tensors: "bool",
   use_extra_bufts: "bool",
-  after: koffi.array("uint8_t", 5),
+  after: bytes(5),
 });
 koffi.struct("llama_context_params", {
   n_ctx: "uint32_t",
@@ -48,18 +48,7 @@ const llama = {
   restore: library.func("size_t llama_state_seq_load_file(void *, const char *, int32_t, void *, size_t, void *)"),
 };
 
-const LAST = -1;
-
-let log = "";
-const keep = (_level: number, text: string): void => {
-  log += text;
-};
-llama.setLogger(koffi.register(keep, "logger *"), null);
-
-function check<T>(outcome: T, fault: string): T {
-  if (!outcome) throw new Error(`llama.cpp ${fault}; its log ends:\n${log.slice(-1000)}`);
-  return outcome;
-}
+const { log, check } = captureLog("llama.cpp", llama.setLogger);
 
 export class LlamaSession implements Sequence {
   readonly way: string;
@@ -76,16 +65,16 @@ export class LlamaSession implements Sequence {
 
   constructor({ path, contextLength, threads, switches }: SequenceOptions) {
     const [repacks, flash] = [switches.includes("repack"), switches.includes("flash")];
-    log = "";
+    log.text = "";
     const loading = { ...llama.modelDefaults(), use_extra_bufts: repacks };
     this.#model = check(llama.loadModel(path, loading), `cannot load ${path}`);
-    const isRepacked = /(CPU_REPACK|AMX) model buffer/.test(log);
+    const isRepacked = /(CPU_REPACK|AMX) model buffer/.test(log.text);
     this.way = switches.filter((name) => name !== "repack" || isRepacked).join(", ");
     check(repacks || !isRepacked, "has repacked its weights unasked");
     this.#vocabularySize = llama.tokenCount(llama.vocabularyOf(this.#model));
     const settings = { ...llama.contextDefaults(), n_ctx: contextLength, flash_attn_type: Number(flash) };
     this.#context = check(llama.newContext(this.#model, settings), "cannot make a context");
-    check(/flash_attn += (en|dis)abled/.exec(log)?.[1] === (flash ? "en" : "dis"), "has not set flash attention");
+    check(/flash_attn += (en|dis)abled/.exec(log.text)?.[1] === (flash ? "en" : "dis"), "has not set flash attention");
 
     this.#pool = newPool(threads);
     llama.setThreads(this.#context, threads, threads);
