@@ -2,10 +2,11 @@
 // cross-entropy loss. Convolution and pooling are in spatial.ts, and the linear recurrences in recurrent.ts.
 import { checkFlag, checkOptions } from "../base/checks.js";
 import { alibiSlopes as alibiSlopesNode, attention as attentionNode } from "../ops/attention.js";
-import { expertLinear as expertLinearNode, solveTriangular as solveTriangularNode } from "../ops/matmul.js";
+import { expertLinear as expertLinearNode } from "../ops/matmul.js";
 import * as norms from "../ops/norms.js";
 import { rope as ropeNode, type Yarn } from "../ops/rope.js";
 import { crossEntropy as crossEntropyNode } from "../ops/softmax.js";
+import { solveTriangular as solveTriangularNode } from "../ops/triangular.js";
 import { build, nodeOf, operandOf, optionalNodeOf, type Tensor } from "./tensor.js";
 
 /**
