@@ -58,7 +58,7 @@ export function grad<Parameters>(loss: Tensor, parameters: Parameters): Gradient
     mapTree(tree, (parameter, path) => targets.set(parameter, targetFor(parameter, path, output)));
     const gradients = backward(output, full(output.shape, 1, accumulator(output.dtype)), [...targets.values()]);
     const tensors = [...targets.values()].map(
-      ({ shape, dtype }, i) => new Tensor(cast(gradients[i] ?? full(shape, 0), dtype)),
+      ({ shape, dtype }, i) => new Tensor(cast(gradients[i] ?? full(shape, 0), dtype), gradients[i] !== undefined),
     );
     const results = new Map([...targets.keys()].map((parameter, i) => [parameter, tensors[i]]));
     return mapTree(tree, (parameter) => results.get(parameter)) as Gradients<Parameters>;

@@ -104,12 +104,15 @@ const sortedBy = (x: Node, axis: number, indices: Node): Sorted => ({
  */
 export class Tensor<D extends DType = DType> {
   readonly #node: Node;
+  /** @internal For a gradient: whether the loss uses its parameter. It is one bool where only a run can tell. */
+  readonly isUsed: Tensor | boolean;
 
   /** @internal */
-  constructor(node: Node) {
+  constructor(node: Node, isUsed: Tensor | boolean = true) {
     if (node?.storage === undefined)
       refuse("USAGE", "make a tensor with tensor(), zeros() or device.variable(), not with new");
     this.#node = node;
+    this.isUsed = isUsed;
   }
 
   /** @internal */
