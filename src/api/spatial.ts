@@ -11,8 +11,11 @@ export type PerAxis = number | readonly number[];
 
 export interface PatchOptions {
   readonly stride?: PerAxis;
-  /** Zeros on both sides of each axis. `"same"` keeps the size, and needs a stride of 1. */
-  readonly padding?: PerAxis | "same";
+  /**
+   * Zeros on both sides of each axis, or `[before, after]` for an axis: a causal `conv1d` has `[[kernel - 1, 0]]`.
+   * `"valid"` is none. `"same"` keeps the size, puts an odd zero after, and needs a stride of 1.
+   */
+  readonly padding?: PerAxis | readonly (number | readonly [before: number, after: number])[] | "same" | "valid";
   readonly dilation?: PerAxis;
 }
 
@@ -106,6 +109,11 @@ export function maxPool2d(x: Tensor, kernel: PerAxis, options: MaxPoolOptions = 
   return buildMaxPool(2, x, kernel, options);
 }
 
+/** As `maxPool1d`, over the last three axes. */
+export function maxPool3d(x: Tensor, kernel: PerAxis, options: MaxPoolOptions = {}): Tensor {
+  return buildMaxPool(3, x, kernel, options);
+}
+
 function buildAvgPool(axes: number, x: Tensor, kernel: PerAxis, options: AvgPoolOptions): Tensor {
   return build(`avgPool${axes}d`, () => {
     options = checkOptions(options, ["stride", "padding", "ceilMode", "countIncludePad"]);
@@ -123,6 +131,11 @@ export function avgPool2d(x: Tensor, kernel: PerAxis, options: AvgPoolOptions = 
   return buildAvgPool(2, x, kernel, options);
 }
 
+/** The mean of each window of the last three axes. */
+export function avgPool3d(x: Tensor, kernel: PerAxis, options: AvgPoolOptions = {}): Tensor {
+  return buildAvgPool(3, x, kernel, options);
+}
+
 /** Means over windows that are chosen to give the last axis this size. */
 export function adaptiveAvgPool1d(x: Tensor, size: PerAxis): Tensor {
   return build("adaptiveAvgPool1d", () => adaptiveAveragePool(1, nodeOf(x, "the input"), size));
@@ -131,6 +144,11 @@ export function adaptiveAvgPool1d(x: Tensor, size: PerAxis): Tensor {
 /** Means over windows that are chosen to give the last two axes this size. */
 export function adaptiveAvgPool2d(x: Tensor, size: PerAxis): Tensor {
   return build("adaptiveAvgPool2d", () => adaptiveAveragePool(2, nodeOf(x, "the input"), size));
+}
+
+/** Means over windows that are chosen to give the last three axes this size. */
+export function adaptiveAvgPool3d(x: Tensor, size: PerAxis): Tensor {
+  return build("adaptiveAvgPool3d", () => adaptiveAveragePool(3, nodeOf(x, "the input"), size));
 }
 
 export interface InterpolateOptions {

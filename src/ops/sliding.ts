@@ -1,6 +1,6 @@
 // The geometry of a window that slides over the last axes of a tensor, shared by convolution and pooling. Also im2col
 // (`patches`, `unfold`), which is a strided view here, and col2im (`overlapAdd`, `fold`).
-import { checkInteger } from "../base/checks.js";
+import { checkChoice, checkInteger } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
 import { denseStrides, formatShape, type Layout, type Shape, sameShape } from "../graph/layout.js";
@@ -13,9 +13,12 @@ import { reshape } from "./views.js";
 /** One number for all spatial axes, or one for each. */
 export type PerAxis = number | readonly number[];
 
+/** As `PerAxis`, but an axis may have its own amounts before and after. */
+type Margins = number | readonly (number | readonly [before: number, after: number])[];
+
 export interface SlidingSettings {
   readonly stride?: PerAxis;
-  readonly padding?: PerAxis | "same";
+  readonly padding?: Margins | "same" | "valid";
   readonly dilation?: PerAxis;
 }
 
@@ -26,9 +29,9 @@ export interface SlidingWindow {
   readonly padding: Padding;
 }
 
-export function broadcastPerAxis(name: string, value: PerAxis, axes: number): readonly number[] {
-  const list: readonly number[] = Array.isArray(value) ? value : new Array(axes).fill(value);
-  if (list.length !== axes) refuse("ARGUMENT", `${name} needs one number or ${axes}, not ${formatShape(list)}`);
+export function broadcastPerAxis<T>(name: string, value: number | readonly T[], axes: number): readonly (T | number)[] {
+  const list: readonly (T | number)[] = Array.isArray(value) ? value : new Array(axes).fill(value);
+  if (list.length !== axes) refuse("ARGUMENT", `${name} needs one number or ${axes}, not [${list.join(", ")}]`);
   return list;
 }
 
@@ -39,13 +42,22 @@ export function perAxis(name: string, value: PerAxis, axes: number, min: number)
 export function slidingWindow(kernel: Shape, settings: SlidingSettings): SlidingWindow {
   const stride = perAxis("stride", settings.stride ?? 1, kernel.length, 1);
   const dilation = perAxis("dilation", settings.dilation ?? 1, kernel.length, 1);
-  if (settings.padding !== "same") {
-    const sides = perAxis("padding", settings.padding ?? 0, kernel.length, 0);
-    return { kernel, stride, dilation, padding: sides.map((side) => [side, side]) };
-  }
+  const padding = settings.padding ?? 0;
+  if (typeof padding !== "string") return { kernel, stride, dilation, padding: sidesOf(padding, kernel.length) };
+  if (checkChoice("padding", padding, ["same", "valid"]) === "valid")
+    return { kernel, stride, dilation, padding: sidesOf(0, kernel.length) };
   if (stride.some((step) => step !== 1)) refuse("ARGUMENT", 'padding "same" needs a stride of 1');
   const totals = kernel.map((extent, axis) => (extent - 1) * dilation[axis]);
   return { kernel, stride, dilation, padding: totals.map((total) => [Math.floor(total / 2), Math.ceil(total / 2)]) };
+}
+
+function sidesOf(margins: Margins, axes: number): Padding {
+  return broadcastPerAxis("padding", margins, axes).map((margin) => {
+    const sides: readonly number[] = Array.isArray(margin) ? margin : new Array(2).fill(margin);
+    if (sides.length !== 2)
+      refuse("ARGUMENT", `an axis's padding is a number or [before, after], not ${formatShape(sides)}`);
+    return [checkInteger("padding", sides[0], 0), checkInteger("padding", sides[1], 0)];
+  });
 }
 
 /** How many input elements of an axis lie under this many consecutive outputs. */

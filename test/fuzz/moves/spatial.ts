@@ -43,7 +43,9 @@ const convolution: Move = (s, x) => {
   const options = { ...patches(s, axes), groups, bias: dice.maybe(() => real(s, operand(s, [groups * outputs]))) };
   const more = isTransposed
     ? { outputPadding: options.stride?.map((step) => dice.int(0, step - 1)) }
-    : !options.stride && dice.oneIn(3) && { padding: "same" };
+    : dice.oneIn(3) && {
+        padding: dice.pick([options.stride ? "valid" : "same", times(axes, () => perAxis(s, 2, [0, 0, 1, 2, 5]))]),
+      };
   const batch = images(s, x, axes, groups * channels, weight.size);
   const input = dice.oneIn(8) ? s.method(batch, "select", 0, 0) : batch;
   return s.call(`conv${isTransposed ? "Transpose" : ""}${axes}d`, input, weight, { ...options, ...more });
@@ -71,7 +73,7 @@ export const CONVOLUTIONS: Move[] = [convolution, convolution, winograd];
 export const POOLING: Move[] = [
   (s, x) => {
     const { dice } = s;
-    const [axes, isMax] = [dice.int(1, 2), dice.oneIn(2)];
+    const [axes, isMax] = [dice.pick([1, 2, 2, 3]), dice.oneIn(2)];
     const kernel = perAxis(s, axes, [1, 2, 2, 3, 3, 5]);
     const { stride, dilation } = patches(s, axes);
     const own = isMax ? { dilation } : { countIncludePad: dice.oneIn(2) };
@@ -79,7 +81,7 @@ export const POOLING: Move[] = [
     return s.call(`${isMax ? "max" : "avg"}Pool${axes}d`, images(s, x, axes), kernel, options);
   },
   (s, x) => {
-    const axes = s.dice.int(1, 2);
+    const axes = s.dice.int(1, 3);
     return s.call(`adaptiveAvgPool${axes}d`, images(s, x, axes), perAxis(s, axes, [1, 2, 3, 7, 12]));
   },
   (s, x) => {

@@ -20,7 +20,11 @@ def call(name, cases, *args, second=False, **options):
     def function(*inputs):
         if name.startswith("conv"):
             inputs = [x.float() if x.dtype == f16 else x for x in inputs]
-        return getattr(F, snake(name))(*inputs, *args, **{snake(key): value for key, value in options.items()})
+        named = {snake(key): value for key, value in options.items()}
+        # PyTorch pads unevenly only in a separate step.
+        if isinstance(named.get("padding"), list) and isinstance(named["padding"][0], list):
+            inputs = [F.pad(inputs[0], sum(reversed(named.pop("padding")), [])), *inputs[1:]]
+        return getattr(F, snake(name))(*inputs, *args, **named)
 
     title = f"{name} {json.dumps([*args, options])}"
     op(title, function, *cases)
@@ -75,5 +79,16 @@ call("interpolate", [[r(2, 1, 2, 3, 4)]], size=[3, 2, 5], mode="trilinear")
 
 call("unfold", [SMALL, [r(2, 3, 3)], [r(0, 2, 3, 3)]], [2, 3], stride=[2, 1], padding=1, dilation=[2, 1], second=True)
 call("fold", [[r(2, 12, 8)], [r(6, 8)]], [3, 4], [2, 3], stride=[2, 1], padding=1, dilation=[2, 1], second=True)
+
+VOLUME = [r(2, 1, 3, 4, 5)]
+call("conv1d", [[r(2, 2, 6), r(2, 1, 4), r(2)]], padding=[[3, 0]], groups=2, second=True)
+call("conv2d", [[*SMALL, r(2, 2, 3, 2)]], padding=[[0, 1], [4, 2]], stride=[2, 1])
+call("conv2d", [[*SMALL, r(2, 2, 3, 2)]], padding="valid", stride=2)
+call("conv3d", [[*VOLUME, r(2, 1, 2, 3, 4)]], padding="same", dilation=[3, 1, 1])
+call("maxPool3d", [VOLUME, [integers(-1, 1, 2, 3, 4, 5, dtype=f32)]], [2, 3, 2], stride=[1, 2, 1], padding=1, second=True)
+call("maxPool3d", [VOLUME], 2, dilation=[1, 2, 1], ceilMode=True)
+for counted in True, False:
+    call("avgPool3d", [VOLUME], [2, 3, 3], stride=2, padding=1, ceilMode=True, countIncludePad=counted)
+call("adaptiveAvgPool3d", [VOLUME], [2, 3, 2])
 
 save()
