@@ -25,6 +25,8 @@ type Step = () => unknown;
 function newVector(lanes: number) {
   const { buffer } = new Int32Array(lanes);
   return {
+    f64: new Float64Array(buffer),
+    i64: new BigInt64Array(buffer),
     f32: new Float32Array(buffer),
     i32: new Int32Array(buffer),
     i16: new Int16Array(buffer),
@@ -34,7 +36,7 @@ function newVector(lanes: number) {
   };
 }
 type Vector = ReturnType<typeof newVector>;
-type Lane = (i: number, a: Vector, b: Vector, c: Vector, attribute: number) => number;
+type Lane = (i: number, a: Vector, b: Vector, c: Vector, attribute: number) => number | bigint;
 
 /** What is left in an operand that its operation may overwrite: a NaN, and no valid index. */
 const OVERWRITTEN = 0x7fffffff;
@@ -83,28 +85,51 @@ const dotAdd =
   (i, a, b, sum) =>
     addProducts(sum.i32[i], a[first], 4 * i, b.i8, 4 * i, 4);
 
+/** By Dekker's product and Knuth's sum, so this is fused but for a rare double rounding, or a factor near overflow. */
+function mulAdd64(a: number, b: number, c: number): number {
+  const split = (x: number): number[] => [x * 134217729 - (x * 134217729 - x)].flatMap((high) => [high, x - high]);
+  const [[aHigh, aLow], [bHigh, bLow], product] = [split(a), split(b), a * b];
+  const sum = product + c;
+  const sumError = product - (sum - (sum - product)) + (c - (sum - product));
+  const error = sumError + (aHigh * bHigh - product + aHigh * bLow + aLow * bHigh + aLow * bLow);
+  return Number.isFinite(error) && error !== 0 ? sum + error : sum;
+}
+
+const floatLanes = (f: "f32" | "f64", mask: "i32" | "i64"): Record<string, [keyof Vector, Lane]> => ({
+  [`${f}.add`]: [f, (i, a, b) => a[f][i] + b[f][i]],
+  [`${f}.sub`]: [f, (i, a, b) => a[f][i] - b[f][i]],
+  [`${f}.mul`]: [f, (i, a, b) => a[f][i] * b[f][i]],
+  [`${f}.div`]: [f, (i, a, b) => a[f][i] / b[f][i]],
+  [`${f}.min`]: [f, (i, a, b) => (a[f][i] < b[f][i] ? a : b)[f][i]],
+  [`${f}.max`]: [f, (i, a, b) => (a[f][i] > b[f][i] ? a : b)[f][i]],
+  [`${f}.sqrt`]: [f, (i, a) => Math.sqrt(a[f][i])],
+  [`${f}.round.even`]: [f, (i, a) => roundToEven(a[f][i])],
+  [`${f}.round.down`]: [f, (i, a) => Math.floor(a[f][i])],
+  [`${f}.round.up`]: [f, (i, a) => Math.ceil(a[f][i])],
+  [`${f}.round.zero`]: [f, (i, a) => Math.trunc(a[f][i])],
+  ...Object.fromEntries(
+    Object.entries(COMPARISONS).map(([name, holds]): [string, [keyof Vector, Lane]] => {
+      const [set, clear] = mask === "i32" ? [-1, 0] : [-1n, 0n];
+      return [`${f}.${name}`, [mask, (i, a, b) => (holds(a[f][i], b[f][i]) ? set : clear)]];
+    }),
+  ),
+});
+
 /** Each operation's kind of element, and how one of them is computed. */
 const LANES: Record<string, [keyof Vector, Lane]> = {
-  "f32.add": ["f32", (i, a, b) => a.f32[i] + b.f32[i]],
-  "f32.sub": ["f32", (i, a, b) => a.f32[i] - b.f32[i]],
-  "f32.mul": ["f32", (i, a, b) => a.f32[i] * b.f32[i]],
-  "f32.div": ["f32", (i, a, b) => a.f32[i] / b.f32[i]],
-  "f32.min": ["f32", (i, a, b) => (a.f32[i] < b.f32[i] ? a : b).f32[i]],
-  "f32.max": ["f32", (i, a, b) => (a.f32[i] > b.f32[i] ? a : b).f32[i]],
-  "f32.sqrt": ["f32", (i, a) => Math.sqrt(a.f32[i])],
+  ...floatLanes("f32", "i32"),
+  ...floatLanes("f64", "i64"),
   // The product is exact in f64, so this is fused but for a rare double rounding.
   "f32.mulAdd": ["f32", (i, a, b, c) => a.f32[i] * b.f32[i] + c.f32[i]],
   "f32.fromInts": ["f32", (i, a) => a.i32[i]],
-  "f32.round.even": ["f32", (i, a) => roundToEven(a.f32[i])],
-  "f32.round.down": ["f32", (i, a) => Math.floor(a.f32[i])],
-  "f32.round.up": ["f32", (i, a) => Math.ceil(a.f32[i])],
-  "f32.round.zero": ["f32", (i, a) => Math.trunc(a.f32[i])],
-  ...Object.fromEntries(
-    Object.entries(COMPARISONS).map(([name, holds]): [string, [keyof Vector, Lane]] => [
-      `f32.${name}`,
-      ["i32", (i, a, b) => -holds(a.f32[i], b.f32[i])],
-    ]),
-  ),
+  "f64.mulAdd": ["f64", (i, a, b, c) => mulAdd64(a.f64[i], b.f64[i], c.f64[i])],
+  "i64.add": ["i64", (i, a, b) => a.i64[i] + b.i64[i]],
+  "i64.sub": ["i64", (i, a, b) => a.i64[i] - b.i64[i]],
+  "i64.mulLowWords": ["i64", (i, a, b) => (a.i64[i] & 0xffffffffn) * (b.i64[i] & 0xffffffffn)],
+  "i64.eq": ["i64", (i, a, b) => -BigInt(a.i64[i] === b.i64[i])],
+  "i64.gt": ["i64", (i, a, b) => -BigInt(a.i64[i] > b.i64[i])],
+  "i64.shiftLeft": ["i64", (i, a, _b, _c, bits) => a.i64[i] << BigInt(bits)],
+  "i64.shiftRight": ["i64", (i, a, _b, _c, bits) => BigInt.asUintN(64, a.i64[i]) >> BigInt(bits)],
   "i32.add": ["i32", (i, a, b) => a.i32[i] + b.i32[i]],
   "i32.sub": ["i32", (i, a, b) => a.i32[i] - b.i32[i]],
   "i32.mul": ["i32", (i, a, b) => Math.imul(a.i32[i], b.i32[i])],
@@ -146,6 +171,12 @@ const LANES: Record<string, [keyof Vector, Lane]> = {
   "pack.1": ["i8", (i, a) => (i < a.i32.length ? a.i32[i] : 0)],
   "pack.2": ["i16", (i, a) => (i < a.i32.length ? a.i32[i] : 0)],
   "pack.f16": ["u16", (i, a) => (i < a.f32.length ? toF16Bits(a.f32[i]) : 0)],
+  "widen.i32": ["i64", (i, a) => BigInt(a.i32[i])],
+  "widen.f32": ["f64", (i, a) => a.f32[i]],
+  "pack.f32": ["f32", (i, a) => a.f64[i] ?? 0],
+  "pack.4": ["i32", (i, a, b) => a.i32[2 * i] ?? b.i32[2 * i - a.i32.length]],
+  joinHalves: ["i32", (i, a, b) => (i < a.i64.length ? a.i32[i] : b.i32[i - a.i64.length])],
+  "splat.8": ["i32", (i, a) => a.i32[i & 1]],
   "splat.1": ["i8", (_, a) => a.i8[0]],
   "splat.2": ["i16", (_, a) => a.i16[0]],
   "splat.4": ["i32", (_, a) => a.i32[0]],

@@ -1,5 +1,13 @@
 import type { Engine } from "../../src/backends/cpu/engine.js";
-import { at, type Emitter, type Floats, type Vector, type Word } from "../../src/kernels/language/emitter.js";
+import {
+  at,
+  type Doubles,
+  type Emitter,
+  type Floats,
+  type Vector,
+  type Vector64,
+  type Word,
+} from "../../src/kernels/language/emitter.js";
 import { runWork } from "./kernels.js";
 
 let kernels = 0;
@@ -45,4 +53,17 @@ export function randomSource(seed: number): () => number {
     const mixed = Math.imul(state ^ (state >>> 16), 0x85ebca6b);
     return (Math.imul(mixed ^ (mixed >>> 13), 0xc2b2ae35) >>> 0) / 2 ** 32;
   };
+}
+
+/** `mapLanes` for 64-bit elements. */
+export function mapLanes64(
+  engine: Engine,
+  inputs: (Float64Array | BigInt64Array)[],
+  map: (k: Emitter, ...vectors: Doubles[]) => Vector64,
+): ArrayBuffer {
+  const words = inputs.map(({ buffer }) => new Int32Array(buffer));
+  return mapLanes(engine, words, (k, ...vectors) => {
+    const { id } = map(k, ...vectors.map(({ id }): Doubles => ({ kind: "doubles", id })));
+    return { kind: "ints", id };
+  });
 }

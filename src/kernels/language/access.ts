@@ -2,7 +2,7 @@
  * Lowers vector loads, stores and broadcasts of every element type. A partial or strided access touches no other byte:
  * it is a masked move where the target has those, and otherwise a sequence of inserts or extracts.
  */
-import { type Access, type Address, ELEMENT_BYTES } from "./emitter.js";
+import { type Access, type Address, ELEMENT_BYTES, type WordLike } from "./emitter.js";
 import { type Builder, checkInteger, type Memory, type NarrowElement, type Register, SEGMENT_BYTES } from "./ir.js";
 
 /** An element that the machine itself can widen and pack. */
@@ -79,6 +79,31 @@ export function broadcastElement(b: Builder, element: StoredElement, address: Ad
   return b.vector(signed ? "i32.shiftRightSigned" : "i32.shiftRight", [repeated], 32 - 8 * bytes);
 }
 
+export function loadElements64(b: Builder, address: Address, access: Access = {}): Register {
+  const { lanes = b.lanes / 2, stride = 8 } = access;
+  if (stride === 8) return loadElements(b, "i32", address, { lanes: 2 * lanes });
+  const segments: Register[] = [];
+  for (const { position, memory } of stridedTransfers(b, 8, address, lanes, stride)) {
+    const [index, element] = [Math.floor(position / SEGMENT_BYTES), b.vector("loadLow.8", [memory])];
+    segments[index] = segments[index] ? b.vector("zip.low", [segments[index], element], 2) : element;
+  }
+  return segments.reduce((whole, segment, index) => b.vector("segment.insert", [whole, segment], index));
+}
+
+export function storeElements64(b: Builder, address: Address, value: Register, access: Access = {}): void {
+  const { lanes = b.lanes / 2, stride = 8 } = access;
+  if (stride === 8) {
+    storeElements(b, "i32", address, value, { lanes: 2 * lanes });
+    return;
+  }
+  let segment = value;
+  for (const { position, memory } of stridedTransfers(b, 8, address, lanes, stride)) {
+    if (position % SEGMENT_BYTES !== 0) segment = b.vector("swapLanes", [segment], 2);
+    else if (position > 0) segment = b.vector("segment.extract", [value], position / SEGMENT_BYTES);
+    b.emit("extract.8", undefined, [memory, segment]);
+  }
+}
+
 function pack(b: Builder, element: StoredElement, value: Register): Register {
   const bytes = sizeOf(element);
   if (bytes === 4) return value;
@@ -128,24 +153,32 @@ function storeStride2(b: Builder, address: Address, value: Register, mask: numbe
   }
 }
 
-/** Yields lazily, so that the pointer of each strided lane is computed just before its use. */
 function* transfers(b: Builder, element: StoredElement, address: Address, access: Access): Generator<PartialMove> {
   const size = sizeOf(element);
-  const { stride = size } = access;
-  const lanes = checkInteger("a lane count", access.lanes ?? b.lanes, 1, b.lanes);
-  let base = b.register(address.base);
-  if (stride === size) {
-    let position = 0;
-    for (const bytes of TRANSFER_BYTES) {
-      for (; position + bytes <= lanes * size; position += bytes) {
-        yield { bytes, position, memory: b.memory(base, address.offset + position) };
-      }
+  const { lanes = b.lanes, stride = size } = access;
+  if (stride !== size) return yield* stridedTransfers(b, size, address, lanes, stride);
+  const [base, end] = [b.register(address.base), checkInteger("a lane count", lanes, 1, b.lanes) * size];
+  let position = 0;
+  for (const bytes of TRANSFER_BYTES) {
+    for (; position + bytes <= end; position += bytes) {
+      yield { bytes, position, memory: b.memory(base, address.offset + position) };
     }
-    return;
   }
+}
+
+/** Yields lazily, so that the pointer of each lane is computed just before its use. */
+function* stridedTransfers(
+  b: Builder,
+  bytes: PartialMove["bytes"],
+  address: Address,
+  lanes: number,
+  stride: WordLike,
+): Generator<PartialMove> {
+  checkInteger("a lane count", lanes, 1, bytes === 8 ? b.lanes / 2 : b.lanes);
+  let base = b.register(address.base);
   for (let lane = 0; lane < lanes; lane++) {
     if (typeof stride !== "number" && lane > 0) base = b.word("word.add", [base, b.register(stride)]);
     const offset = address.offset + (typeof stride === "number" ? lane * stride : 0);
-    yield { bytes: size, position: lane * size, memory: b.memory(base, offset) };
+    yield { bytes, position: lane * bytes, memory: b.memory(base, offset) };
   }
 }

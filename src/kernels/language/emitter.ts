@@ -26,10 +26,26 @@ export interface Ints {
 
 export type Vector = Floats | Ints;
 
+/** `target.lanes / 2` lanes of f64. */
+export interface Doubles {
+  readonly kind: "doubles";
+  readonly id: number;
+}
+
+/** `target.lanes / 2` lanes of 64 bits. Comparing 64-bit lanes gives a mask of this type. */
+export interface Longs {
+  readonly kind: "longs";
+  readonly id: number;
+}
+
+export type Vector64 = Doubles | Longs;
+
 /** A number stands for a constant (in every lane), and holds no register between uses. */
 export type WordLike = Word | number;
 export type FloatsLike = Floats | number;
 export type IntsLike = Ints | number;
+export type DoublesLike = Doubles | number;
+export type LongsLike = Longs | number | bigint;
 
 export interface Address {
   readonly base: Word;
@@ -70,6 +86,7 @@ export interface Access {
 
 /** Signed for integers. With a NaN, only `ne` holds. */
 export type Comparison = "eq" | "ne" | "lt" | "le" | "gt" | "ge";
+export type Rounding = "even" | "down" | "up" | "zero";
 type Condition = readonly [Word, Comparison, WordLike];
 
 export interface WordOps {
@@ -90,23 +107,23 @@ export interface WordOps {
   store(address: Address, value: Word): void;
 }
 
-/** The operations of both vector types. Narrow elements widen on loading, and round to even or wrap on storing. */
-export interface LaneOps<V extends Vector, Element> {
+/** The operations of every vector type. Narrow elements widen on loading, and round to even or wrap on storing. */
+export interface LaneOps<V, Element, Mask = Ints, Scalar = number> {
   /** A new register with this value. */
-  of(value: V | number): V;
+  of(value: V | Scalar): V;
   load(element: Element, address: Address, access?: Access): V;
   /** Loads one element into every lane. */
   broadcast(element: Element, address: Address): V;
   store(element: Element, address: Address, value: V, access?: Access): void;
-  add(a: V | number, b: V | number): V;
-  sub(a: V | number, b: V | number): V;
-  mul(a: V | number, b: V | number): V;
+  add(a: V | Scalar, b: V | Scalar): V;
+  sub(a: V | Scalar, b: V | Scalar): V;
+  mul(a: V | Scalar, b: V | Scalar): V;
   /** `min` and `max` keep a NaN in `b`. With a NaN in `a`, or zeros of both signs, they may give either operand. */
-  min(a: V | number, b: V | number): V;
-  max(a: V | number, b: V | number): V;
+  min(a: V | Scalar, b: V | Scalar): V;
+  max(a: V | Scalar, b: V | Scalar): V;
   abs(a: V): V;
-  compare(a: V | number, comparison: Comparison, b: V | number): Ints;
-  select(mask: Ints, whereSet: V | number, whereClear: V | number): V;
+  compare(a: V | Scalar, comparison: Comparison, b: V | Scalar): Mask;
+  select(mask: Mask, whereSet: V | Scalar, whereClear: V | Scalar): V;
   /** Lane `i` takes lane `i ^ distance`. The distance is a power of two below the lane count. */
   swapLanes(a: V, distance: number): V;
 }
@@ -116,7 +133,7 @@ export interface FloatOps extends LaneOps<Floats, FloatElement> {
   sqrt(a: Floats): Floats;
   /** `a * b + c`, fused if the target `hasFusedMulAdd`. */
   mulAdd(a: FloatsLike, b: FloatsLike, c: FloatsLike): Floats;
-  round(a: Floats, mode: "even" | "down" | "up" | "zero"): Floats;
+  round(a: Floats, mode: Rounding): Floats;
   /** The nearest value that the element type holds. */
   narrow(a: Floats, element: FloatElement): Floats;
   fromInts(a: Ints): Floats;
@@ -146,6 +163,37 @@ export interface IntOps extends LaneOps<Ints, IntElement> {
   shiftLeft(a: Ints, bits: number): Ints;
   shiftRight(a: Ints, bits: number): Ints;
   shiftRightSigned(a: Ints, bits: number): Ints;
+}
+
+/** A `half` is 0 for the low lanes of a vector of 32-bit lanes, and 1 for the high. */
+export interface DoubleOps extends LaneOps<Doubles, "f64", Longs> {
+  div(a: DoublesLike, b: DoublesLike): Doubles;
+  sqrt(a: Doubles): Doubles;
+  /** `a * b + c`, fused if the target `hasFusedMulAdd`. */
+  mulAdd(a: DoublesLike, b: DoublesLike, c: DoublesLike): Doubles;
+  round(a: Doubles, mode: Rounding): Doubles;
+  fromFloats(a: Floats, half: number): Doubles;
+  toFloats(low: Doubles, high: Doubles): Floats;
+  fromInts(a: Ints, half: number): Doubles;
+  fromLongs(a: Longs): Doubles;
+  /** A bitcast, which emits nothing. */
+  fromBits(a: Longs): Doubles;
+}
+
+export interface LongOps extends LaneOps<Longs, "i64", Longs, number | bigint> {
+  /** Extends the sign, so a mask stays a mask. */
+  fromInts(a: Ints, half: number): Longs;
+  /** Keeps the low 32 bits of each lane. */
+  toInts(low: Longs, high: Longs): Ints;
+  /** Rounds to even, and wraps. A lane of 2^83 or more in size, or a NaN, gives an unspecified value. */
+  fromDoubles(a: Doubles): Longs;
+  /** A bitcast, which emits nothing. */
+  bitsOf(a: Doubles): Longs;
+  and(a: LongsLike, b: LongsLike): Longs;
+  or(a: LongsLike, b: LongsLike): Longs;
+  xor(a: LongsLike, b: LongsLike): Longs;
+  shiftLeft(a: Longs, bits: number): Longs;
+  shiftRight(a: Longs, bits: number): Longs;
 }
 
 /** Packed int16 and int8 arithmetic within each 32-bit lane, from which quantised matmuls are built. */
@@ -196,6 +244,8 @@ export interface Emitter {
   readonly word: WordOps;
   readonly f32: FloatOps;
   readonly i32: IntOps;
+  readonly f64: DoubleOps;
+  readonly i64: LongOps;
   readonly packed: PackedOps;
 
   /** This thread's scratch memory, aligned to 64 bytes. Do not change the register. */
@@ -206,7 +256,7 @@ export interface Emitter {
   argumentAddress(index: number): Address;
 
   /** Assigns to a register. The move is coalesced if `value` was just computed and is not used again. */
-  set<R extends Word | Vector>(register: R, value: R | number): void;
+  set<R extends Word | Vector | Vector64>(register: R, value: R | number): void;
   /** Emits a loop that runs `count` times, or not at all if that is below one. The count is read once. */
   repeat(count: WordLike, body: () => void, options?: LoopOptions): void;
   when(condition: Condition, then: () => void, otherwise?: () => void): void;
@@ -218,7 +268,7 @@ export interface Emitter {
    * On a target that `hoistsLoads`, forces these values to be computed before any later load. Name a value in every
    * later barrier until it is used, or V8 computes it once for the barrier and again, late, for its use.
    */
-  schedulingBarrier(vectors: readonly Vector[]): void;
+  schedulingBarrier(vectors: readonly (Vector | Vector64)[]): void;
   /** Ends the kernel and fails the run. The 32-bit detail, such as a bad index, goes to the first scratch bytes. */
   fail(detail: Word): void;
 }

@@ -3,7 +3,7 @@
  * control flow. It is not SSA, since `set` reassigns a register. `Builder` records it, and a `Machine` lowers it.
  */
 import { GgmlError } from "../../base/errors.js";
-import type { Address, Comparison, IntElement, Target, Vector, Word, WordLike } from "./emitter.js";
+import type { Address, Comparison, IntElement, Rounding, Target, Vector, Vector64, Word, WordLike } from "./emitter.js";
 
 export type RegisterBank = "word" | "vector";
 
@@ -74,8 +74,12 @@ export type NarrowElement = Exclude<IntElement, "i32"> | "f16";
 export const SEGMENT_BYTES = 16;
 
 export type VectorOperation =
-  | `${"f32" | "i32"}.${"add" | "sub" | "mul" | "min" | "max"}`
-  | `f32.${Comparison | "div" | "sqrt" | "mulAdd" | "fromInts" | `round.${"even" | "down" | "up" | "zero"}`}`
+  | `${"f32" | "i32" | "f64"}.${"add" | "sub" | "mul" | "min" | "max"}`
+  | `${"f32" | "f64"}.${Comparison | "div" | "sqrt" | "mulAdd" | `round.${Rounding}`}`
+  | "f32.fromInts"
+  | `i64.${"add" | "sub" | "eq" | "gt" | "shiftLeft" | "shiftRight"}`
+  // The unsigned product of the low 32 bits of each lane.
+  | "i64.mulLowWords"
   | `i32.${"eq" | "gt" | "abs" | "fromWord" | "fromFloats" | "shiftLeft" | "shiftRight" | "shiftRightSigned"}`
   | `i16.${"add" | "shiftLeft" | "shiftRightSigned" | "dot"}`
   | "i8.maddubs"
@@ -96,9 +100,16 @@ export type VectorOperation =
   // Convert between lanes and contiguous narrow elements, in memory or at the bottom of a register.
   | `widen.${NarrowElement}`
   | `pack.${1 | 2 | "f16"}`
+  // Convert between 64-bit lanes and the low half of a register.
+  | `widen.${"i32" | "f32"}`
+  | "pack.f32"
+  // The low words of the first operand's 64-bit lanes, and then those of the second.
+  | "pack.4"
+  // The low half of the first operand, and then that of the second.
+  | "joinHalves"
   // The suffix is an element's size in bytes, and `attribute` its index in the first segment. `loadLow` and `insert`
   // clear the other segments.
-  | `splat.${1 | 2 | 4}`
+  | `splat.${1 | 2 | 4 | 8}`
   | `loadLow.${4 | 8 | 16}`
   | `insert.${1 | 2 | 4}`
   | `extract.${1 | 2 | 4 | 8 | 16}`
@@ -120,6 +131,7 @@ export type Operation =
 /** Operations that add a product to their last operand. */
 export const MUL_ADDS: ReadonlySet<Operation> = new Set<Operation>([
   "f32.mulAdd",
+  "f64.mulAdd",
   "i32.mulAdd",
   "i8.dotAdd",
   "i8.dotAddByLane",
@@ -165,6 +177,11 @@ const COMMUTATIVE: ReadonlySet<Operation> = new Set<Operation>([
   "f32.mulAdd",
   "f32.eq",
   "f32.ne",
+  "f64.add",
+  "f64.mul",
+  "f64.mulAdd",
+  "i64.add",
+  "i64.eq",
   "i32.add",
   "i32.mul",
   "i32.min",
@@ -280,7 +297,7 @@ export class Builder {
     this.scope = parent;
   }
 
-  register(value: Word | Vector): Register {
+  register(value: Word | Vector | Vector64): Register {
     const register = this.ir.registers[value.id];
     if (register.scope !== this.scope && !this.open.has(register.scope)) {
       throw new GgmlError(

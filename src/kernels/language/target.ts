@@ -17,6 +17,7 @@ import type {
   PackedOps,
   Target,
   Vector,
+  Vector64,
   Word,
   WordLike,
   WordOps,
@@ -25,6 +26,7 @@ import { at, CACHE_LINE } from "./emitter.js";
 import { bf16, f16, type NarrowFloat } from "./float16.js";
 import type { Machine, Operand, Operation, Register } from "./ir.js";
 import { Builder, checkInteger, SEGMENT_BYTES } from "./ir.js";
+import { doubleOps, longOps, operand64 } from "./lanes64.js";
 import { allocateRegisters } from "./regalloc.js";
 
 const ARGUMENT_BYTES = 8;
@@ -73,11 +75,14 @@ function createEmitter(b: Builder, target: Target): Emitter {
       b.emit(operation, undefined, [b.address(at(base, offset + line))]);
   };
   let barriers = 0;
+  const f64 = doubleOps(b);
   const k: Emitter = {
     target,
     word: wordOps(b),
     f32: floatOps(b, () => k),
     i32: intOps(b, target),
+    f64,
+    i64: longOps(b, f64),
     packed: packedOps(b, target),
     scratch,
     argument: (index) => word(b.word("move", [b.address(argumentAddress(index))])),
@@ -147,8 +152,9 @@ function wordOps(b: Builder): WordOps {
   };
 }
 
-function vectorOperand(b: Builder, kind: Vector["kind"], value: Vector | number): Operand {
+function vectorOperand(b: Builder, kind: (Vector | Vector64)["kind"], value: Vector | number): Operand {
   if (typeof value !== "number") return b.register(value);
+  if (kind === "doubles" || kind === "longs") return operand64(b, kind, value);
   return b.constant(kind === "floats" ? floatBits(value) : checkInteger("a lane", value, -(2 ** 31), 2 ** 32 - 1) | 0);
 }
 

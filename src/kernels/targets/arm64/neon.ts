@@ -45,7 +45,7 @@ const loadLow =
     a.access(`ldr.${bytes}`, address as Arm64Memory, result);
 
 const splat =
-  (bytes: 1 | 2 | 4): Arm64Rule =>
+  (bytes: 1 | 2 | 4 | 8): Arm64Rule =>
   (a, operands) => {
     if (operands.element === 0) loadLow(4)(a, operands);
     else a.emit(`ld1r.${bytes}`, operands.registers[0], a.pointerTo(operands.address as Arm64Memory));
@@ -123,6 +123,37 @@ const RULES: Readonly<Record<Exclude<VectorOperation, NeverSelected> | "i32.mulA
   "f32.round.zero": apply("frintz"),
   "f32.fromInts": apply("scvtf"),
 
+  "f64.add": apply("fadd.2d"),
+  "f64.sub": apply("fsub.2d"),
+  "f64.mul": apply("fmul.2d"),
+  "f64.div": apply("fdiv.2d"),
+  "f64.min": apply("fmin.2d"),
+  "f64.max": apply("fmax.2d"),
+  "f64.sqrt": apply("fsqrt.2d"),
+  "f64.mulAdd": accumulate(apply("fmla.2d")),
+  "f64.eq": apply("fcmeq.2d"),
+  "f64.ne": apply("fcmeq.2d", "not"),
+  "f64.lt": reversed("fcmgt.2d"),
+  "f64.le": reversed("fcmge.2d"),
+  "f64.gt": apply("fcmgt.2d"),
+  "f64.ge": apply("fcmge.2d"),
+  "f64.round.even": apply("frintn.2d"),
+  "f64.round.down": apply("frintm.2d"),
+  "f64.round.up": apply("frintp.2d"),
+  "f64.round.zero": apply("frintz.2d"),
+
+  "i64.add": apply("add.2d"),
+  "i64.sub": apply("sub.2d"),
+  "i64.eq": apply("cmeq.2d"),
+  "i64.gt": apply("cmgt.2d"),
+  "i64.shiftLeft": shift("shl.2d"),
+  "i64.shiftRight": shift("ushr.2d"),
+  "i64.mulLowWords"(a, { registers: [result, x, y] }) {
+    a.emit("xtn.2s", SPARE_VECTOR, x);
+    a.emit("xtn.2s", result, y);
+    a.emit("umull.2d", result, SPARE_VECTOR, result);
+  },
+
   "i32.add": apply("add.4s"),
   "i32.sub": apply("sub.4s"),
   "i32.mul": apply("mul.4s"),
@@ -169,6 +200,11 @@ const RULES: Readonly<Record<Exclude<VectorOperation, NeverSelected> | "i32.mulA
   "pack.f16": apply("fcvtn"),
   "pack.2": apply("xtn.4h"),
   "pack.1": apply("xtn.4h", "xtn.8b"),
+  "widen.i32": apply("sxtl.2d"),
+  "widen.f32": apply("fcvtl.2d"),
+  "pack.f32": apply("fcvtn.2s"),
+  "pack.4": apply("uzp1.4s"),
+  joinHalves: apply("zip1.2d"),
 
   gather(a, { registers: [result, zeros, , table, indices] }) {
     for (let lane = 0; lane < LANES; lane++) {
@@ -181,6 +217,7 @@ const RULES: Readonly<Record<Exclude<VectorOperation, NeverSelected> | "i32.mulA
   "splat.1": splat(1),
   "splat.2": splat(2),
   "splat.4": splat(4),
+  "splat.8": splat(8),
   "loadLow.4": loadLow(4),
   "loadLow.8": loadLow(8),
   "insert.1": insert(1),

@@ -75,6 +75,8 @@ const INTS_EQUAL = simd(0x37);
 
 const MUL = simd(0xe6);
 const ADD = simd(0xe4);
+const MUL_64 = simd(0xf2);
+const ADD_64 = simd(0xf0);
 const NEAREST = simd(0x6a);
 const LOAD_32_ZERO = simd(0x5c);
 const LOAD_32_LANE = simd(0x56);
@@ -162,6 +164,8 @@ const zip = (start: number): WasmRule =>
     return start + (run % 2) * SEGMENT_BYTES + Math.floor(run / 2) * 4 * lanes + (byte % (4 * lanes));
   });
 
+const lowWords: WasmRule = shuffle((byte) => 2 * byte - (byte % 4));
+
 /** The addresses go on the stack first, so that each load finds its own beneath the vector so far. */
 const gather: WasmRule = (w, [zeros, , table, indices]) => {
   const lanes = [0, 1, 2, 3];
@@ -236,6 +240,36 @@ const STANDARD_RULES: Readonly<Record<Exclude<Operation, NeverSelected>, WasmRul
   "f32.round.even": apply(NEAREST),
   "f32.fromInts": apply(simd(0xfa)),
 
+  "f64.add": apply(ADD_64),
+  "f64.sub": apply(simd(0xf1)),
+  "f64.mul": apply(MUL_64),
+  "f64.div": apply(simd(0xf3)),
+  "f64.min": reversed(simd(0xf6)),
+  "f64.max": reversed(simd(0xf7)),
+  "f64.sqrt": apply(simd(0xef)),
+  "f64.mulAdd": (w, [x, y, addend]) => apply(MUL_64, ADD_64)(w, [addend, x, y], 0),
+  "f64.eq": apply(simd(0x47)),
+  "f64.ne": apply(simd(0x48)),
+  "f64.lt": apply(simd(0x49)),
+  "f64.gt": apply(simd(0x4a)),
+  "f64.le": apply(simd(0x4b)),
+  "f64.ge": apply(simd(0x4c)),
+  "f64.round.up": apply(simd(0x74)),
+  "f64.round.down": apply(simd(0x75)),
+  "f64.round.zero": apply(simd(0x7a)),
+  "f64.round.even": apply(simd(0x94)),
+
+  "i64.add": apply(simd(0xce)),
+  "i64.sub": apply(simd(0xd1)),
+  "i64.eq": apply(simd(0xd6)),
+  "i64.gt": apply(simd(0xd9)),
+  "i64.shiftLeft": shift(simd(0xcb)),
+  "i64.shiftRight": shift(simd(0xcd)),
+  "i64.mulLowWords"(w, operands) {
+    for (const operand of operands) lowWords(w, [operand], 0);
+    w.write(simd(0xde));
+  },
+
   "i32.add": apply(simd(0xae)),
   "i32.sub": apply(simd(0xb1)),
   "i32.mul": apply(simd(0xb5)),
@@ -269,12 +303,18 @@ const STANDARD_RULES: Readonly<Record<Exclude<Operation, NeverSelected>, WasmRul
   "widen.u16": widenInt16(simd(0xa9), simd(0x04)),
   "pack.1": shuffle((byte) => 4 * (byte % 4)),
   "pack.2": shuffle((byte) => 4 * Math.floor((byte % 8) / 2) + (byte % 2)),
+  "widen.i32": apply(simd(0xc7)),
+  "widen.f32": apply(simd(0x5f)),
+  "pack.f32": apply(simd(0x5e)),
+  "pack.4": lowWords,
+  joinHalves: (w, operands) => zip(0)(w, operands, 2),
 
   gather,
   store: access(OP.vectorStore),
   "splat.1": access(simd(0x07)),
   "splat.2": access(simd(0x08)),
   "splat.4": access(simd(0x09)),
+  "splat.8": access(simd(0x0a)),
   "loadLow.4": access(LOAD_32_ZERO),
   "loadLow.8": access(simd(0x5d)),
   "insert.1": insert(simd(0x54)),
@@ -289,6 +329,7 @@ const STANDARD_RULES: Readonly<Record<Exclude<Operation, NeverSelected>, WasmRul
 const RELAXED_RULES: WasmRules = {
   ...STANDARD_RULES,
   "f32.mulAdd": apply(RELAXED_MUL_ADD),
+  "f64.mulAdd": apply(simd(0x107)),
   "i32.fromFloats": apply(NEAREST, simd(0x101)),
   "i8.maddubs": reversed(RELAXED_DOT),
   "i8.shuffle": apply(simd(0x100)),

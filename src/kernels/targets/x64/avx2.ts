@@ -5,7 +5,18 @@ import { defineTarget } from "../../language/target.js";
 import type { Assembler, PoolConstant, X64Operand, X64Register } from "./assembler.js";
 import { low, memory, VEX_REGISTERS, YMM } from "./assembler.js";
 import { type X64Rule, x64Machine } from "./machine.js";
-import { binary, COMMON_RULES, laneRules, ROUND, SWAP, VNNI_DOT, widen, zip } from "./vector-rules.js";
+import {
+  binary,
+  COMMON_RULES,
+  EVENS,
+  laneRules,
+  laneRules64,
+  ROUND,
+  SWAP,
+  VNNI_DOT,
+  widen,
+  zip,
+} from "./vector-rules.js";
 
 const VECTOR_BYTES = 32;
 const REGISTERS = YMM.slice(0, VEX_REGISTERS);
@@ -33,7 +44,8 @@ function packInt16(a: Assembler, [result, x]: readonly X64Operand[]): void {
 
 const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd">, X64Rule>> = {
   ...COMMON_RULES,
-  ...laneRules({ move, compare: binary, round: "vroundps", logic: ["vpand", "vpor", "vpxor"] }),
+  ...laneRules({ move, compare: binary, round: "vround", logic: ["vpand", "vpor", "vpxor"] }),
+  ...laneRules64({ move, compare: binary, round: "vround" }),
   "i32.fromWord": {
     emit(a, [result, word]) {
       a.emit("vmovd", low(result), low(word));
@@ -63,6 +75,16 @@ const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd">, X64Rule>> = 
       a.emit("vpshufb", operands[0], operands[0], EVEN_BYTES);
     },
   },
+  "widen.i32": widen("vpmovsxdq"),
+  "widen.f32": widen("vcvtps2pd"),
+  "pack.f32": { emit: (a, [result, x]) => a.emit("vcvtpd2ps", low(result), x) },
+  "pack.4": {
+    emit(a, [result, x, y]) {
+      a.emit("vshufps", result, x, y, EVENS);
+      a.emit("vpermq", result, result, SWAP.middle);
+    },
+  },
+  joinHalves: { emit: (a, [result, x, y]) => a.emit("vinserti128", result, x, low(y), 1) },
 
   gather: {
     emit(a, [result, zeros, ones, table, indices]) {

@@ -9,7 +9,7 @@ import { defineTarget } from "../../language/target.js";
 import type { Assembler, X64Memory, X64Operand, X64Register } from "./assembler.js";
 import { isRegister, K, low, lowHalf, memory, XMM, YMM, ZMM } from "./assembler.js";
 import { type X64Rule, x64Machine } from "./machine.js";
-import { COMMON_RULES, laneRules, ROUND, SWAP, VNNI_DOT, widen, zip } from "./vector-rules.js";
+import { COMMON_RULES, EVENS, laneRules, laneRules64, ROUND, SWAP, VNNI_DOT, widen, zip } from "./vector-rules.js";
 
 const VECTOR_BYTES = 64;
 const MASK = K[1];
@@ -40,13 +40,16 @@ const broadcasting = (rule: X64Rule): X64Rule => ({
     ),
 });
 
-const compare = (mnemonic: string, ...predicate: number[]): X64Rule => ({
-  folds: (index) => index === 1,
-  emit(a, [result, x, y]) {
-    a.emit(mnemonic, MASK, x, y, ...predicate);
-    a.emit("vpmovm2d", result, MASK);
-  },
-});
+/** `toVector` fills each lane from its bit of the mask register. */
+const comparing =
+  (toVector: string) =>
+  (mnemonic: string, ...predicate: number[]): X64Rule => ({
+    folds: (index) => index === 1,
+    emit(a, [result, x, y]) {
+      a.emit(mnemonic, MASK, x, y, ...predicate);
+      a.emit(toVector, result, MASK);
+    },
+  });
 
 /** The columns of a truth table for `vpternlogd`'s three operands. */
 const TRUTH_COLUMNS = [0xf0, 0xcc, 0xaa];
@@ -84,11 +87,17 @@ const maskedMove = (size: 1 | 2 | 4): X64Rule => ({
   },
 });
 
-const onLanes = laneRules({ move, compare, round: "vrndscaleps", logic: ["vpandd", "vpord", "vpxord"] });
+const onLanes = laneRules({
+  move,
+  compare: comparing("vpmovm2d"),
+  round: "vrndscale",
+  logic: ["vpandd", "vpord", "vpxord"],
+});
 
 const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd"> | MaskedOperation, X64Rule>> = {
   ...COMMON_RULES,
   ...(Object.fromEntries(Object.entries(onLanes).map(([name, rule]) => [name, broadcasting(rule)])) as typeof onLanes),
+  ...laneRules64({ move, compare: comparing("vpmovm2q"), round: "vrndscale" }),
   "i32.fromWord": { emit: (a, [result, word]) => a.emit("vpbroadcastd", result, low(word)) },
   select: broadcasting(select),
   swapLanes: {
@@ -98,7 +107,7 @@ const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd"> | MaskedOpera
       else a.emit("vshufi32x4", result, x, x, control);
     },
   },
-  "zip.low": zip("vpunpckldq", "vpunpcklqdq", ["vshufi32x4", 0b10_00_10_00]),
+  "zip.low": zip("vpunpckldq", "vpunpcklqdq", ["vshufi32x4", EVENS]),
   "zip.high": zip("vpunpckhdq", "vpunpckhqdq", ["vshufi32x4", 0b11_01_11_01]),
 
   "widen.i16": widen("vpmovsxwd", lowHalf),
@@ -107,6 +116,17 @@ const rules: Readonly<Record<Exclude<VectorOperation, "i8.dotAdd"> | MaskedOpera
   "pack.f16": { emit: (a, [result, x]) => a.emit("vcvtps2ph", lowHalf(result), x, ROUND.even) },
   "pack.2": { emit: (a, [result, x]) => a.emit("vpmovdw", lowHalf(result), x) },
   "pack.1": { emit: (a, [result, x]) => a.emit("vpmovdb", low(result), x) },
+  "widen.i32": widen("vpmovsxdq", lowHalf),
+  "widen.f32": widen("vcvtps2pd", lowHalf),
+  "pack.f32": { emit: (a, [result, x]) => a.emit("vcvtpd2ps", lowHalf(result), x) },
+  "pack.4": {
+    emit(a, [result, x, y]) {
+      a.emit("vshufps", result, x, y, EVENS);
+      a.emit("vpermq", result, result, SWAP.middle);
+      a.emit("vshufi32x4", result, result, result, SWAP.middle);
+    },
+  },
+  joinHalves: { emit: (a, operands) => a.emit("vshufi32x4", ...operands, 0b01_00_01_00) },
 
   gather: {
     emit(a, [result, zeros, , table, indices]) {

@@ -219,6 +219,61 @@ const AVX512: readonly Row[] = [
   ["vpunpckhqdq zmm, zmm, zmm", "RVM", "EVEX.512.66.0F W 6D"],
 ];
 
+/** For 64-bit lanes. None takes an embedded broadcast, which the assembler has only for 4 bytes. */
+const LANES_64: readonly Row[] = [
+  ["vbroadcastsd ymm, m64", "RM", "VEX.256.66.0F38 19"],
+  ["vpmovsxdq ymm, xmm", "RM", "VEX.256.66.0F38 25"],
+  ["vcvtps2pd ymm, xmm", "RM", "VEX.256.NP.0F 5A"],
+  ["vcvtpd2ps xmm, ymm", "RM", "VEX.256.66.0F 5A"],
+  ["vshufps ymm, ymm, ymm, uimm8", "RVMI", "VEX.256.NP.0F C6"],
+  ["vaddpd ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F 58"],
+  ["vmulpd ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F 59"],
+  ["vsubpd ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F 5C"],
+  ["vminpd ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F 5D"],
+  ["vdivpd ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F 5E"],
+  ["vmaxpd ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F 5F"],
+  ["vfmadd132pd ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F38 W 98"],
+  ["vfmadd213pd ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F38 W A8"],
+  ["vfmadd231pd ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F38 W B8"],
+  ["vpaddq ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F D4"],
+  ["vpsubq ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F FB"],
+  ["vpmuludq ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F F4"],
+  ["vsqrtpd ymm, ymm/m256", "RM", "VEX.256.66.0F 51"],
+  ["vroundpd ymm, ymm/m256, uimm8", "RMI", "VEX.256.66.0F3A 09"],
+  ["vcmppd ymm, ymm, ymm/m256, uimm8", "RVMI", "VEX.256.66.0F C2"],
+  ["vpcmpeqq ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F38 29"],
+  ["vpcmpgtq ymm, ymm, ymm/m256", "RVM", "VEX.256.66.0F38 37"],
+  ["vpsllq ymm, ymm, uimm8", "VMI", "VEX.256.66.0F 73 /6"],
+  ["vpsrlq ymm, ymm, uimm8", "VMI", "VEX.256.66.0F 73 /2"],
+
+  ["vpmovm2q zmm, k", "RM", "EVEX.512.F3.0F38 W 38"],
+  ["vbroadcastsd zmm, m64", "RM", "EVEX.512.66.0F38 W 19"],
+  ["vpmovsxdq zmm, ymm", "RM", "EVEX.512.66.0F38 25"],
+  ["vcvtps2pd zmm, ymm", "RM", "EVEX.512.NP.0F 5A"],
+  ["vcvtpd2ps ymm, zmm", "RM", "EVEX.512.66.0F W 5A"],
+  ["vshufps zmm, zmm, zmm, uimm8", "RVMI", "EVEX.512.NP.0F C6"],
+  ["vpermq zmm, zmm, uimm8", "RMI", "EVEX.512.66.0F3A W 00"],
+  ["vaddpd zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F W 58"],
+  ["vmulpd zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F W 59"],
+  ["vsubpd zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F W 5C"],
+  ["vminpd zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F W 5D"],
+  ["vdivpd zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F W 5E"],
+  ["vmaxpd zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F W 5F"],
+  ["vfmadd132pd zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F38 W 98"],
+  ["vfmadd213pd zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F38 W A8"],
+  ["vfmadd231pd zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F38 W B8"],
+  ["vpaddq zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F W D4"],
+  ["vpsubq zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F W FB"],
+  ["vpmuludq zmm, zmm, zmm/m512", "RVM", "EVEX.512.66.0F W F4"],
+  ["vsqrtpd zmm, zmm/m512", "RM", "EVEX.512.66.0F W 51"],
+  ["vrndscalepd zmm, zmm/m512, uimm8", "RMI", "EVEX.512.66.0F3A W 09"],
+  ["vcmppd k, zmm, zmm/m512, uimm8", "RVMI", "EVEX.512.66.0F W C2"],
+  ["vpcmpeqq k, zmm, zmm/m512", "RVM", "EVEX.512.66.0F38 W 29"],
+  ["vpcmpgtq k, zmm, zmm/m512", "RVM", "EVEX.512.66.0F38 W 37"],
+  ["vpsllq zmm, zmm, uimm8", "VMI", "EVEX.512.66.0F W 73 /6"],
+  ["vpsrlq zmm, zmm, uimm8", "VMI", "EVEX.512.66.0F W 73 /2"],
+];
+
 /** The fields of a VEX or EVEX prefix that the form fixes. */
 export interface Vex {
   readonly isEvex: boolean;
@@ -299,7 +354,7 @@ function parse([syntax, encodings, opcode]: Row): Form {
   };
 }
 
-export const ROWS: readonly Row[] = [...GENERAL, ...VECTOR, ...AVX512];
+export const ROWS: readonly Row[] = [...GENERAL, ...VECTOR, ...AVX512, ...LANES_64];
 
 const parsed = new Map<string, readonly Form[]>();
 

@@ -10,8 +10,10 @@ const SUPPRESS_INEXACT = 8;
 export const ROUND = { even: 0, down: 1, up: 2, zero: 3 };
 const PREDICATE: Readonly<Record<Comparison, number>> = { eq: 0x00, ne: 0x04, lt: 0x11, le: 0x12, gt: 0x1e, ge: 0x1d };
 
-/** Shuffle controls that exchange neighbours, and pairs, among four elements. */
-export const SWAP = { neighbours: 0b10_11_00_01, pairs: 0b01_00_11_10 };
+/** Shuffle controls that exchange neighbours, pairs, or the middle two, among four elements. */
+export const SWAP = { neighbours: 0b10_11_00_01, pairs: 0b01_00_11_10, middle: 0b11_01_10_00 };
+/** The shuffle control that takes the even elements of each operand. */
+export const EVENS = 0b10_00_10_00;
 
 const unary = (mnemonic: string, ...immediate: number[]): X64Rule => ({
   folds: () => true,
@@ -44,17 +46,17 @@ export const zip = (lanes: string, pairs: string, segments: readonly [string, nu
 });
 
 /** Each form overwrites a different operand, so the choice follows from where the result was allocated. */
-const mulAdd = (move: Move): X64Rule => ({
+const mulAdd = (move: Move, suffix: "ps" | "pd"): X64Rule => ({
   folds: (index, inRegister) => index === 1 || (index === 2 && inRegister(1)),
   emit(a, [result, x, y, addend]) {
     if (result === addend || (result !== x && result !== y)) {
       move(a, result, addend);
-      a.emit("vfmadd231ps", result, x, y);
+      a.emit(`vfmadd231${suffix}`, result, x, y);
       return;
     }
     const factor = result === x ? y : x;
-    if (isRegister(factor)) a.emit("vfmadd213ps", result, factor, addend);
-    else a.emit("vfmadd132ps", result, addend, factor);
+    if (isRegister(factor)) a.emit(`vfmadd213${suffix}`, result, factor, addend);
+    else a.emit(`vfmadd132${suffix}`, result, addend, factor);
   },
 });
 
@@ -69,6 +71,7 @@ interface Dialect {
   readonly move: Move;
   /** Gives a vector of all ones or all zeros in each lane. */
   compare(mnemonic: string, ...predicate: number[]): X64Rule;
+  /** The mnemonic, without `ps` or `pd`. */
   readonly round: string;
   readonly logic: readonly [and: string, or: string, xor: string];
 }
@@ -77,29 +80,31 @@ type LaneOperation =
   | Exclude<Extract<VectorOperation, `${"f32" | "i32"}.${string}`>, `i32.${"fromWord" | `shift${string}`}`>
   | ("and" | "or" | "xor");
 
-/** The operations on lanes of 32 bits that can take an operand from memory. */
-export function laneRules({ move, compare, round, logic }: Dialect): Record<LaneOperation, X64Rule> {
-  return {
-    "f32.add": binary("vaddps"),
-    "f32.sub": binary("vsubps"),
-    "f32.mul": binary("vmulps"),
-    "f32.div": binary("vdivps"),
-    "f32.min": binary("vminps"),
-    "f32.max": binary("vmaxps"),
-    "f32.sqrt": unary("vsqrtps"),
-    "f32.mulAdd": mulAdd(move),
-    "f32.eq": compare("vcmpps", PREDICATE.eq),
-    "f32.ne": compare("vcmpps", PREDICATE.ne),
-    "f32.lt": compare("vcmpps", PREDICATE.lt),
-    "f32.le": compare("vcmpps", PREDICATE.le),
-    "f32.gt": compare("vcmpps", PREDICATE.gt),
-    "f32.ge": compare("vcmpps", PREDICATE.ge),
-    "f32.round.even": unary(round, ROUND.even + SUPPRESS_INEXACT),
-    "f32.round.down": unary(round, ROUND.down + SUPPRESS_INEXACT),
-    "f32.round.up": unary(round, ROUND.up + SUPPRESS_INEXACT),
-    "f32.round.zero": unary(round, ROUND.zero + SUPPRESS_INEXACT),
-    "f32.fromInts": unary("vcvtdq2ps"),
+type FloatOperation<Type extends string> = Exclude<Extract<VectorOperation, `${Type}.${string}`>, "f32.fromInts">;
 
+function floatRules<Type extends "f32" | "f64">(
+  type: Type,
+  { move, compare, round }: Omit<Dialect, "logic">,
+): Record<FloatOperation<Type>, X64Rule> {
+  const suffix = type === "f32" ? "ps" : "pd";
+  return Object.fromEntries([
+    ...["add", "sub", "mul", "div", "min", "max"].map((name) => [`${type}.${name}`, binary(`v${name}${suffix}`)]),
+    [`${type}.sqrt`, unary(`vsqrt${suffix}`)],
+    [`${type}.mulAdd`, mulAdd(move, suffix)],
+    ...Object.entries(PREDICATE).map(([name, predicate]) => [`${type}.${name}`, compare(`vcmp${suffix}`, predicate)]),
+    ...Object.entries(ROUND).map(([name, mode]) => [
+      `${type}.round.${name}`,
+      unary(round + suffix, mode + SUPPRESS_INEXACT),
+    ]),
+  ]);
+}
+
+/** The operations on lanes of 32 bits that can take an operand from memory. */
+export function laneRules(dialect: Dialect): Record<LaneOperation, X64Rule> {
+  const { compare, logic } = dialect;
+  return {
+    ...floatRules("f32", dialect),
+    "f32.fromInts": unary("vcvtdq2ps"),
     "i32.add": binary("vpaddd"),
     "i32.sub": binary("vpsubd"),
     "i32.mul": binary("vpmulld"),
@@ -115,7 +120,23 @@ export function laneRules({ move, compare, round, logic }: Dialect): Record<Lane
   };
 }
 
+/** The same for lanes of 64 bits. */
+export function laneRules64(
+  dialect: Omit<Dialect, "logic">,
+): Record<FloatOperation<"f64"> | Exclude<Extract<VectorOperation, `i64.${string}`>, `i64.shift${string}`>, X64Rule> {
+  return {
+    ...floatRules("f64", dialect),
+    "i64.add": binary("vpaddq"),
+    "i64.sub": binary("vpsubq"),
+    "i64.mulLowWords": binary("vpmuludq"),
+    "i64.eq": dialect.compare("vpcmpeqq"),
+    "i64.gt": dialect.compare("vpcmpgtq"),
+  };
+}
+
 export const COMMON_RULES = {
+  "i64.shiftLeft": shift("vpsllq"),
+  "i64.shiftRight": shift("vpsrlq"),
   "i32.shiftLeft": shift("vpslld"),
   "i32.shiftRight": shift("vpsrld"),
   "i32.shiftRightSigned": shift("vpsrad"),
@@ -131,6 +152,7 @@ export const COMMON_RULES = {
   "splat.1": widen("vpbroadcastb"),
   "splat.2": widen("vpbroadcastw"),
   "splat.4": widen("vbroadcastss"),
+  "splat.8": widen("vbroadcastsd"),
   "loadLow.4": moveLow("vmovd"),
   "loadLow.8": moveLow("vmovq"),
   "loadLow.16": moveLow("vmovups"),
