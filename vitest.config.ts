@@ -31,7 +31,7 @@ const SWEEPS = inTest(
   "ops/{experts,gradients,pytorch-layouts,regressions}",
   "quantize/encoders",
   "runtime/processes",
-  "train/{accuracy,processes}",
+  "train/{accuracy,processes,unused-parameters}",
 );
 
 /** These mock a module, or count what the process holds. All other unit tests share their workers' imports and JIT code. */

@@ -1,6 +1,7 @@
 // Checkpoints: GGUF files of parameters, model state and optimiser state. docs/training.md describes the format.
 import { checkInteger, checkOptions } from "../base/checks.js";
 import { messageOf } from "../base/errors.js";
+import { isRecord } from "../base/values.js";
 import { isExtent, storedBytes } from "../formats/tensors/lazy-tensor.js";
 import { type GgufFile, openGguf, type TensorInfo, writeGguf } from "../gguf.js";
 import { GgmlError, type Variable, Weights } from "../index.js";
@@ -12,6 +13,7 @@ const VERSION_KEY = "train.version";
 const USER_KEY = "train.user";
 const FIT_KEY = "train.fit";
 const FINGERPRINT_KEY = "train.fingerprint";
+const SKIPPED_KEY = "train.optimizer.skipped";
 const STATE_PREFIX = "train.state";
 const OPTIMIZER_PREFIX = "train.optimizer";
 
@@ -68,14 +70,17 @@ export async function writeCheckpoint(
     `train.${name}`,
     checkInteger([owner, name], count, 0),
   ]);
+  const tensors = new Weights(namedVariables(owner, contents));
+  const skipped = await contents.optimizer?.readSkipped();
   const metadata = {
     [VERSION_KEY]: VERSION,
     ...Object.fromEntries(counts),
     [USER_KEY]: jsonOf(owner, user),
     [FIT_KEY]: fit,
     [FINGERPRINT_KEY]: fingerprint,
+    [SKIPPED_KEY]: skipped?.size ? JSON.stringify(Object.fromEntries(skipped)) : undefined,
   };
-  await writeGguf(path, { metadata, tensors: new Weights(namedVariables(owner, contents)) });
+  await writeGguf(path, { metadata, tensors });
 }
 
 /** @internal Reads and checks all of a file. No variable changes until `restore` is called. */
@@ -100,9 +105,11 @@ export async function readCheckpoint(
       await variable.readBytes(new Uint8Array(0)); // Throws if it has been disposed of.
       values.set(variable, bytes);
     }
+    const skipped = skippedIn(label, file);
     const restore = async (): Promise<void> => {
       for (const [variable, bytes] of values)
         await variable.write({ bytes, shape: variable.shape, dtype: variable.dtype });
+      await contents.optimizer?.writeSkipped(skipped);
     };
     return { info, fit: readJson(label, file, FIT_KEY), fingerprint: readJson(label, file, FINGERPRINT_KEY), restore };
   } finally {
@@ -174,6 +181,13 @@ function infoOf(label: string, file: GgufFile): CheckpointInfo {
     batch: count("train.batch"),
     user: readJson(label, file, USER_KEY),
   };
+}
+
+function skippedIn(label: string, file: GgufFile): Map<string, number> {
+  const counts = readJson(label, file, SKIPPED_KEY) ?? {};
+  if (isRecord(counts) && Object.values(counts).every((count) => isExtent(count) && count < 2 ** 31))
+    return new Map(Object.entries(counts as Record<string, number>));
+  throw new GgmlError("FORMAT", `${label} is damaged: ${SKIPPED_KEY} does not hold counts of steps`);
 }
 
 function jsonOf(owner: string, user: unknown): string | undefined {

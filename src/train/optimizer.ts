@@ -3,7 +3,7 @@
 import { checkFinite, checkFlag, checkFraction, checkInteger, checkOptions } from "../base/checks.js";
 import { describeValue } from "../base/values.js";
 import { full, GgmlError, type Gradients, Tensor, type Variable, Weights, where } from "../index.js";
-import { ParameterSet, upcast } from "./parameters.js";
+import { ParameterSet, upcast, usageOf } from "./parameters.js";
 
 /** What every optimiser takes. */
 export interface OptimizerOptions {
@@ -38,8 +38,10 @@ interface ParameterState<Value> {
 
 /** @internal */
 interface StepInputs {
-  /** Counts from 1. */
-  readonly step: Tensor;
+  /** Each parameter's count of steps, this one included. As a vector, it needs one kernel for all bias corrections. */
+  readonly steps: Tensor;
+  /** This parameter's index in `steps`. */
+  readonly index: number;
   readonly learningRate: Tensor;
   readonly weightDecay: number;
 }
@@ -69,6 +71,8 @@ export class Optimizer<Parameters = unknown> {
   readonly #parameters: ParameterSet;
   readonly #entries: readonly ParameterState<Variable>[];
   readonly #groupSettings: ReadonlyMap<Variable, GroupSettings>;
+  /** For each parameter, how many of the steps skipped it because the loss did not use it. */
+  readonly #skipped: Variable;
   #disposed = false;
 
   /** @internal */
@@ -95,6 +99,7 @@ export class Optimizer<Parameters = unknown> {
       moments: rule.moments.map((name) => addState(path === "" ? name : `${name}.${path}`, parameter.shape, "f32")),
     }));
     this.state = new Weights(state);
+    this.#skipped = device.variable({ shape: [this.#entries.length], dtype: "i32" });
   }
 
   /** @internal The variables that it trains, nested as their gradients are. */
@@ -102,9 +107,22 @@ export class Optimizer<Parameters = unknown> {
     return this.#parameters.tree;
   }
 
+  /** @internal The counts of skipped steps that are above zero, by the parameter's path. */
+  async readSkipped(): Promise<Map<string, number>> {
+    const { data } = await this.#skipped.read();
+    const counts = Array.from(this.#parameters.distinct.values(), (path, i) => [path, data[i]] as const);
+    return new Map(counts.filter(([, count]) => count > 0));
+  }
+
+  /** @internal */
+  writeSkipped(counts: ReadonlyMap<string, number>): Promise<void> {
+    return this.#skipped.write(Int32Array.from(this.#parameters.distinct.values(), (path) => counts.get(path) ?? 0));
+  }
+
   /**
    * Inside a compiled function: assigns the parameters and the state their next values. Each run of the program then
-   * takes one step, and an aborted or failed run takes none.
+   * takes one step, and an aborted or failed run takes none. A parameter that the loss does not use keeps its value,
+   * its moments and its own count of steps, as one whose `grad` is `None` does in PyTorch.
    */
   step(gradients: Gradients<Parameters>, options: StepOptions = {}): void {
     const { name, nextMoments, nextParameter } = this.#rule;
@@ -116,24 +134,32 @@ export class Optimizer<Parameters = unknown> {
     }
     const gradientOf = this.#parameters.pair(gradients);
     const count = this.state.get("step");
-    const [step, rate] = [count.add(1), asScalar(checkLearningRate(name, learningRate))];
+    const rate = asScalar(checkLearningRate(name, learningRate));
+    // The bound lets a user restart the optimiser by zeroing `state`.
+    const skipped = this.#skipped.minimum(count);
+    const steps = count.add(1).sub(skipped);
     // Assignments wait until the whole step is built, so that an error leaves no partial step in the program.
     const writes: [Variable, Tensor][] = [];
-    const write = (variable: Variable, value: Tensor): Tensor => {
-      const next = when ? where(when.reshape([]), value, variable) : value;
+    const write = (variable: Variable, value: Tensor, isUsed: Tensor | true = true): Tensor => {
+      const stepped = isUsed === true ? value : where(isUsed, value, variable);
+      const next = when ? where(when.reshape([]), stepped, variable) : stepped;
       writes.push([variable, next]);
       return next;
     };
-    write(count, step);
-    for (const { parameter, moments } of this.#entries) {
-      const { learningRateScale, weightDecay } = this.#groupSettings.get(parameter) as GroupSettings;
-      const inputs = { step, learningRate: learningRateScale === 1 ? rate : rate.mul(learningRateScale), weightDecay };
-      const [value, gradient] = [upcast(parameter), upcast(gradientOf.get(parameter) as Tensor)];
+    write(count, count.add(1));
+    write(this.#skipped, skipped.add(1).sub(usageOf(gradientOf.values())));
+    for (const [index, { parameter, moments }] of this.#entries.entries()) {
+      const given = gradientOf.get(parameter) as Tensor;
+      const { isUsed } = given;
+      if (isUsed === false) continue;
+      const { learningRateScale: scale, weightDecay } = this.#groupSettings.get(parameter) as GroupSettings;
+      const inputs = { steps, index, learningRate: scale === 1 ? rate : rate.mul(scale), weightDecay };
+      const [value, gradient] = [upcast(parameter), upcast(given)];
       // The parameter is computed from the moments as they are written, which fuses into fewer kernels.
       const next = nextMoments({ parameter: value, moments }, gradient, inputs).map((each, i) =>
-        write(moments[i], each),
+        write(moments[i], each, isUsed),
       );
-      write(parameter, nextParameter({ parameter: value, moments: next }, gradient, inputs));
+      write(parameter, nextParameter({ parameter: value, moments: next }, gradient, inputs), isUsed);
     }
     for (const [variable, value] of writes) variable.assign(value);
   }
@@ -141,7 +167,7 @@ export class Optimizer<Parameters = unknown> {
   /** Frees the state, but not the parameters. */
   async dispose(): Promise<void> {
     this.#disposed = true;
-    await this.state.dispose();
+    await Promise.all([this.state.dispose(), this.#skipped.dispose()]);
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -241,9 +267,9 @@ function adamWRule(beta1: number, beta2: number, eps: number): UpdateRule {
       // Scaled before it is squared, as in PyTorch, since an overflow here would freeze the parameter for good.
       meanSquare.mul(beta2).add(gradient.mul(1 - beta2).mul(gradient)),
     ],
-    nextParameter({ parameter, moments: [mean, meanSquare] }, _, { step, learningRate, weightDecay }) {
-      const denominator = meanSquare.sqrt().mul(biasCorrection(beta2, step).rsqrt()).add(eps);
-      const update = mean.div(denominator).mul(learningRate.div(biasCorrection(beta1, step)));
+    nextParameter({ parameter, moments: [mean, meanSquare] }, _, { steps, index, learningRate, weightDecay }) {
+      const denominator = meanSquare.sqrt().mul(biasCorrection(beta2, steps).rsqrt().select(0, index)).add(eps);
+      const update = mean.div(denominator).mul(learningRate.div(biasCorrection(beta1, steps)).select(0, index));
       const decay = parameter.mul(learningRate.mul(weightDecay));
       return parameter.sub(decay.add(update));
     },

@@ -7,8 +7,10 @@ import {
   full,
   GgmlError,
   type Gradients,
+  stack,
   stopGradient,
   Tensor,
+  tensor,
   Variable,
   Weights,
 } from "../index.js";
@@ -94,6 +96,18 @@ export function upcast(x: Tensor): Tensor {
   return x.dtype === "f64" ? x : x.to("f32");
 }
 
+/** @internal A vector with 1 for each gradient whose parameter the loss uses, and 0 for each other. */
+export function usageOf(gradients: Iterable<Tensor>): Tensor {
+  const flags = Array.from(gradients, ({ isUsed }) => isUsed);
+  if (!flags.some((flag) => flag instanceof Tensor)) return tensor(flags.map(Number), { dtype: "i32" });
+  return stack(flags.map((flag) => (flag instanceof Tensor ? flag : full([], Number(flag))).to("i32")));
+}
+
+/** @internal Whether a variable has the form of `randomState`'s. */
+export function isRandomState({ dtype, shape }: Variable): boolean {
+  return dtype === "i32" && String(shape) === "2";
+}
+
 /** The global L2 norm of all gradients, with a tied one counted once. It is finite only if they all are. */
 export function gradientNorm(gradients: unknown): Tensor {
   let total = full([], 0);
@@ -113,13 +127,19 @@ export function clipGradients<Tree>(gradients: Tree, maxNorm: number): Tree {
 /** @internal As `clipGradients`, for a norm that is already computed. */
 export function clipWithNorm<Tree>(gradients: Tree, norm: Tensor, maxNorm: number): Tree {
   const scale = full([], maxNorm).div(norm.add(1e-6)).minimum(1);
-  return mapGradients("clipGradients", gradients, (gradient) => upcast(gradient).mul(scale));
+  return mapGradients(
+    "clipGradients",
+    gradients,
+    (gradient) => new Tensor(upcast(gradient).mul(scale).node, gradient.isUsed),
+  );
 }
 
 /** Sums gradients over several runs, so that a batch too large for memory can be split into micro-batches. */
 export class GradientAccumulator<Parameters = unknown> {
   readonly #parameters: ParameterSet;
   readonly #sums = new Map<Variable, Variable>();
+  /** For each parameter, 1 if a loss has used it since the last `take`. It is data, since programs may differ in that. */
+  readonly #used: Variable;
 
   /** @internal */
   constructor(parameters: Parameters) {
@@ -127,6 +147,8 @@ export class GradientAccumulator<Parameters = unknown> {
     for (const parameter of this.#parameters.distinct.keys()) {
       this.#sums.set(parameter, parameter.device.variable({ shape: parameter.shape, dtype: upcast(parameter).dtype }));
     }
+    const [{ device }] = this.#sums.keys();
+    this.#used = device.variable({ shape: [this.#sums.size], dtype: "i32" });
   }
 
   /**
@@ -134,23 +156,31 @@ export class GradientAccumulator<Parameters = unknown> {
    * of the batch.
    */
   add(gradients: Gradients<Parameters>, weight: Tensor | number = 1): void {
-    for (const [parameter, gradient] of this.#parameters.pair(gradients)) {
+    const gradientOf = this.#parameters.pair(gradients);
+    for (const [parameter, gradient] of gradientOf) {
       const sum = this.#sums.get(parameter) as Variable;
-      sum.assign(sum.add(upcast(gradient).mul(weight)));
+      if (gradient.isUsed !== false) sum.assign(sum.add(upcast(gradient).mul(weight)));
     }
+    this.#used.assign(this.#used.maximum(usageOf(gradientOf.values())));
   }
 
-  /** Inside a compiled function: returns the sums, and resets them to zero. */
+  /**
+   * Inside a compiled function: returns the sums, and resets them to zero. An optimiser that is given them skips each
+   * parameter that none of the losses used.
+   */
   take(): Gradients<Parameters> {
     // A variable reads as its latest assignment, so capture the sums before assigning zeros.
-    const taken = new Map([...this.#sums].map(([parameter, sum]) => [parameter, stopGradient(sum)]));
-    for (const sum of this.#sums.values()) sum.assign(0);
+    const used = this.#used.ne(0);
+    const taken = new Map(
+      [...this.#sums].map(([parameter, sum], i) => [parameter, new Tensor(stopGradient(sum).node, used.select(0, i))]),
+    );
+    for (const variable of [...this.#sums.values(), this.#used]) variable.assign(0);
     return this.#parameters.nest(taken) as Gradients<Parameters>;
   }
 
   /** Frees the sums. */
   async dispose(): Promise<void> {
-    await Promise.all([...this.#sums.values()].map((sum) => sum.dispose()));
+    await Promise.all([...this.#sums.values(), this.#used].map((variable) => variable.dispose()));
   }
 
   [Symbol.asyncDispose](): Promise<void> {

@@ -15,7 +15,7 @@ import {
 import type { Dataset } from "./dataset.js";
 import { BatchPrograms, computeLoss, deviceOf, type Model } from "./model.js";
 import type { Optimizer } from "./optimizer.js";
-import { clipWithNorm, GradientAccumulator, gradientNorm, variablesOf } from "./parameters.js";
+import { clipWithNorm, GradientAccumulator, gradientNorm, isRandomState, variablesOf } from "./parameters.js";
 import { splitIndices } from "./shuffle.js";
 
 interface TrainStepSettings {
@@ -65,8 +65,8 @@ export class TrainStep<Batch> {
     this.#model = model;
     this.#settings = settings;
     this.#state = [...variablesOf("fit", "state", model.state).keys()].filter(({ frozen }) => !frozen);
-    // Only float state is rolled back. Random state advances, so a skipped step's draws are not repeated.
-    this.#statistics = this.#state.filter(({ dtype }) => /^b?f\d/.test(dtype));
+    // Random state is not rolled back, so a skipped step's draws are not repeated.
+    this.#statistics = this.#state.filter((variable) => !isRandomState(variable));
     this.#accumulatePrograms = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, false));
     this.#updatePrograms = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, true));
     if (settings.microBatchSize !== undefined)
