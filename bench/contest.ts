@@ -37,19 +37,16 @@ async function fieldsOf({ against }: Contest): Promise<Field[]> {
 }
 
 /** Checks every way of every peer against ours, and keeps each peer's fastest. */
-async function qualify(
+export async function qualify(
   ours: Contender,
-  peers: readonly Peer[],
-  workload: Workload,
-  threads: number,
+  entries: ReadonlyMap<Peer, readonly Contender[]>,
+  tolerance: Workload["tolerance"],
 ): Promise<Map<Peer, Contender>> {
-  const entries = new Map<Peer, Contender[]>();
-  for (const peer of peers) entries.set(peer, await peer.prepare(workload, threads));
   const named = [...entries].flatMap(([{ name }, ways]) => {
     if (ways.length === 0) throw new Error(`${name} cannot do this work`);
     return ways.map((way) => ({ ...way, label: `${name} ${way.label}`.trim() }));
   });
-  await checkAgreement([ours, ...named], workload.tolerance);
+  await checkAgreement([ours, ...named], tolerance);
   const rivals = new Map<Peer, Contender>();
   for (const [peer, ways] of entries) {
     const best = await fastest(ways);
@@ -64,12 +61,9 @@ export async function hold(contest: Contest, settings: Settings): Promise<Compar
   const fields = await fieldsOf(contest);
   const workload = await contest.workload();
   const ours = await prepareOurs(workload, backend, threads);
-  const rivals = await qualify(
-    ours,
-    fields.flatMap((field) => field.peers),
-    workload,
-    threads,
-  );
+  const entries = new Map<Peer, Contender[]>();
+  for (const peer of fields.flatMap((field) => field.peers)) entries.set(peer, await peer.prepare(workload, threads));
+  const rivals = await qualify(ours, entries, workload.tolerance);
   // The peak takes turns as well, since it drifts with the machine as the others do.
   const limit = workload.peak && (await peakOf(workload.peak, backend, threads));
   const runners: Runnable[] = [ours, ...rivals.values(), ...(limit ? [limit] : [])];

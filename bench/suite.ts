@@ -16,6 +16,8 @@ export interface Suite {
   readonly title: string;
   readonly columns: readonly { readonly heading: string; readonly width: number }[];
   readonly rows: readonly Row[];
+  /** Lines that end the table, from the cells of the rows that were measured. Each starts with its name. */
+  summarize?(rows: readonly (readonly string[])[]): string[][];
   /** Its figures belong to another page than those in docs/results, so `--write` leaves them out. */
   readonly isUnlisted?: true;
 }

@@ -35,7 +35,15 @@ export async function printTable(suite: Suite | ComparingSuite, { isWanted, reco
 
   console.log(`\n${suite.title}\n`);
   print(["", ...columns.map((column) => column.heading)]);
-  if ("columns" in suite) return measureEach(suite.rows, (name, cells) => print([name, ...cells]));
+  if ("columns" in suite) {
+    const measured: string[][] = [];
+    await measureEach(suite.rows, (name, cells) => {
+      measured.push(cells);
+      print([name, ...cells]);
+    });
+    for (const line of suite.summarize?.(measured) ?? []) print(line);
+    return;
+  }
   const lines: Line[] = [];
   return measureEach(suite.rows, (work, comparisons) => {
     for (const line of linesAfter(lines, work, comparisons)) {

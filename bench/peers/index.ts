@@ -12,13 +12,15 @@ const LOADERS = {
 
 export type PeerName = keyof typeof LOADERS;
 
+type PeerOf<Name extends PeerName> = Awaited<ReturnType<(typeof LOADERS)[Name]>>;
+
 const loaded = new Map<PeerName, Peer | undefined>();
 
 /** Undefined if it is missing, which is explained the first time. */
-export async function loadPeer(name: PeerName): Promise<Peer | undefined> {
+export async function loadPeer<Name extends PeerName>(name: Name): Promise<PeerOf<Name> | undefined> {
   if (!loaded.has(name)) {
     const explain = (error: Error): undefined => void console.error(`bench: ${name} is missing: ${error.message}`);
     loaded.set(name, await LOADERS[name]().catch(explain));
   }
-  return loaded.get(name);
+  return loaded.get(name) as PeerOf<Name> | undefined;
 }

@@ -17,6 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import pytorch_ports
+
 # torchvision tries to import a package called pytorch, and must not find this file.
 sys.path.remove(os.path.dirname(os.path.realpath(__file__)))
 
@@ -234,7 +236,14 @@ def network(step):
     return {name: inference(functools.partial(model, x)) for name, (model, x) in forms.items()}
 
 
-KINDS = {"linear": linear, "convolution": convolution, "training": training, "gpt": gpt, "network": network}
+KINDS = {
+    "linear": linear,
+    "convolution": convolution,
+    "training": training,
+    "gpt": gpt,
+    "network": network,
+    "port": functools.partial(pytorch_ports.ways, tensor=tensor),
+}
 
 
 class Server:
@@ -274,8 +283,9 @@ class Server:
     def results(self, name, folder):
         paths = []
         for i, result in enumerate(self.latest[name]()):
-            paths.append(os.path.join(folder, str(i)))
-            result.detach().contiguous().numpy().tofile(paths[-1])
+            dtype, suffix = (torch.float32, "f32") if result.dtype == torch.float32 else (torch.float64, "f64")
+            paths.append(os.path.join(folder, f"{i}.{suffix}"))
+            result.detach().to(dtype).contiguous().numpy().tofile(paths[-1])
         return paths
 
     def dispose(self, name):

@@ -7,7 +7,8 @@ import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { fileURLToPath } from "node:url";
 import type { Contender } from "../measure.js";
-import { floatsOf } from "../operands.js";
+import type { PortStep } from "../ports/port.js";
+import type { Step } from "../workloads.js";
 import type { Peer } from "./peer.js";
 
 const SCRIPT = fileURLToPath(new URL("pytorch.py", import.meta.url));
@@ -46,6 +47,7 @@ function start(python: string): Call {
     env: {
       ...process.env,
       ...KEEP_MEMORY,
+      PYTHONDONTWRITEBYTECODE: "1",
       PYTHONWARNINGS: "ignore::FutureWarning",
       HF_HUB_DISABLE_PROGRESS_BARS: "1",
       TRANSFORMERS_VERBOSITY: "error",
@@ -84,7 +86,10 @@ function withFiles(tree: unknown, folder: string): unknown {
 }
 
 function contender(call: Call, label: string): Contender {
-  const read = (path: string): Float32Array => floatsOf({ bytes: readFileSync(path) });
+  function read(path: string): Float32Array | Float64Array {
+    const { buffer } = new Uint8Array(readFileSync(path));
+    return path.endsWith(".f64") ? new Float64Array(buffer) : new Float32Array(buffer);
+  }
   return {
     label,
     run: () => call("repeat", label, 0),
@@ -95,7 +100,11 @@ function contender(call: Call, label: string): Contender {
   };
 }
 
-export async function pytorchPeer(): Promise<Peer> {
+export interface PyTorch extends Peer {
+  prepare(work: { readonly steps: readonly (Step | PortStep)[] }, threads: number): Promise<Contender[]>;
+}
+
+export async function pytorchPeer(): Promise<PyTorch> {
   const call = start(findPython());
   return {
     name: "PyTorch",

@@ -55,7 +55,8 @@ export function writeReport(results: Results, suites: readonly (Suite | Comparin
     if (!("columns" in suite)) {
       for (const name of measured) lines.push(...linesAfter(lines, name, results.rows[name].result as Comparison[]));
     } else if (measured.length > 0) {
-      const rows = measured.map((name) => [name, ...(results.rows[name].result as string[])]);
+      const cells = measured.map((name) => results.rows[name].result as string[]);
+      const rows = [...measured.map((name, i) => [name, ...cells[i]]), ...(suite.summarize?.(cells) ?? [])];
       ownTables.push(suite.title, table(["", ...suite.columns.map(({ heading }) => heading)], rows));
     }
   }

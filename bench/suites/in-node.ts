@@ -9,11 +9,14 @@ import { plannerSuite } from "./planner.js";
 import { quantizingSuite } from "./quantizing.js";
 import { selfSuite } from "./self.js";
 import { startupSuite } from "./startup.js";
+import { longLoopSuite, workloadsSuite } from "./workloads.js";
 
 /** Some of their peers are built only for Linux on x64 or arm64. */
 export function suitesInNode(settings: Settings): (Suite | ComparingSuite)[] {
   return [
     peersSuite(settings),
+    workloadsSuite(settings),
+    longLoopSuite(settings),
     modelsSuite(settings),
     networksSuite(settings),
     newLengthSuite(settings),

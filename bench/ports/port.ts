@@ -1,0 +1,186 @@
+// A port is one piece of work written twice, side by side: for ggml-ts, and for PyTorch. Both get the same operands.
+import { type Device, grad, type HostBytes, openDevice, type Tensor, type Variable } from "ggml-ts";
+import { adamW } from "ggml-ts/train";
+import type { Contender, Tolerance } from "../measure.js";
+import { hostTensor, randomIntegers, randomValues, sizeOf } from "../operands.js";
+
+/** An index is i32 for us, and i64 for PyTorch, which takes no other. */
+type OperandType = "f32" | "f64" | "f16" | "bf16" | "i32" | "i64" | "bool" | "index";
+
+export interface Operand {
+  readonly shape: readonly number[];
+  /** Each side converts the values to this type beforehand. */
+  readonly type: OperandType;
+  readonly isTrained?: boolean;
+  draw(seed: number): Float32Array | Int32Array;
+}
+
+export interface Port<Name extends string = string> {
+  readonly name: string;
+  /** If any is trained, a run also computes its gradient, for a random cotangent of the first result. */
+  readonly inputs: Readonly<Record<Name, Operand>>;
+  ours(inputs: Readonly<Record<Name, Tensor>>): Tensor | Tensor[];
+  /**
+   * Python, whose last line gives the results; or several ways by name, of which the fastest is timed. It sees the
+   * inputs, and the names in peers/pytorch_ports.py.
+   */
+  readonly pytorch: string | Readonly<Record<string, string>>;
+  /** Python that turns `results` into ours, outside the timing. */
+  readonly decode?: string;
+  /** A run ends with a step of AdamW, and it is the updates that are compared, in place of the gradients. */
+  readonly takesStep?: boolean;
+  /** For the RMS of each result's error, as a share of its own, where the default for its dtype does not suit. */
+  readonly tolerance?: number;
+}
+
+/** Infers the names of the inputs. */
+export function port<Name extends string>(definition: Port<Name>): Port {
+  return definition;
+}
+
+export function uniform(shape: readonly number[], low: number, high: number): Operand {
+  const draw = (seed: number): Float32Array =>
+    randomValues(sizeOf(shape), seed).map((value) => low + ((value + 1) / 2) * (high - low));
+  return { shape, type: "f32", draw };
+}
+
+export function normal(shape: readonly number[], deviation = 1): Operand {
+  function draw(seed: number): Float32Array {
+    const [values, pairs] = [new Float32Array(sizeOf(shape)), randomValues(2 * sizeOf(shape), seed)];
+    for (let i = 0; i < values.length; i++) {
+      const radius = Math.sqrt(-2 * Math.log(Math.abs(pairs[2 * i])));
+      values[i] = deviation * radius * Math.cos(Math.PI * pairs[2 * i + 1]);
+    }
+    return values;
+  }
+  return { shape, type: "f32", draw };
+}
+
+/** From `low` up to `high`, which is left out. */
+export function integers(shape: readonly number[], low: number, high: number, type: OperandType = "i32"): Operand {
+  return { shape, type, draw: (seed) => randomIntegers(sizeOf(shape), high - low, seed).map((value) => value + low) };
+}
+
+export function indices(shape: readonly number[], limit: number): Operand {
+  return integers(shape, 0, limit, "index");
+}
+
+export function typed(type: OperandType, operand: Operand): Operand {
+  return { ...operand, type };
+}
+
+export function trained(operand: Operand): Operand {
+  return { ...operand, isTrained: true };
+}
+
+/** Trained, and initialised as torch.nn would. */
+export function weight(shape: readonly number[], fanIn = sizeOf(shape.slice(1))): Operand {
+  return trained(uniform(shape, -1 / Math.sqrt(fanIn), 1 / Math.sqrt(fanIn)));
+}
+
+/** What peers/pytorch_ports.py takes. */
+export interface PortStep {
+  readonly op: "port";
+  readonly inputs: Readonly<Record<string, Omit<Operand, "draw"> & { readonly values: HostBytes }>>;
+  readonly cotangent?: HostBytes;
+  readonly ways: Readonly<Record<string, string>>;
+  readonly decode?: string;
+  readonly adamW?: typeof ADAMW;
+}
+
+/** With the usual eps, a first step would show only a gradient's sign. */
+const ADAMW = { learningRate: 1e-4, eps: 1e-3 };
+
+async function upload(device: Device, inputs: PortStep["inputs"]): Promise<Record<string, Variable>> {
+  const variables: Record<string, Variable> = {};
+  for (const [name, { values, type }] of Object.entries(inputs)) {
+    const drawn = device.variable(values);
+    variables[name] = drawn;
+    if (type === "index" || type === values.dtype) continue;
+    variables[name] = device.variable({ shape: values.shape, dtype: type });
+    await device.compile(() => variables[name].assign(drawn.to(type))).run();
+    await drawn.dispose();
+  }
+  return variables;
+}
+
+export interface DrawnPort {
+  readonly work: Port;
+  readonly step: PortStep;
+  /** The results, and then the gradients. */
+  readonly outputs: readonly Pick<Tensor, "shape" | "dtype">[];
+}
+
+export async function drawOperands(work: Port): Promise<DrawnPort> {
+  const operands = Object.entries(work.inputs);
+  const inputs = Object.fromEntries(
+    operands.map(([name, { draw, ...operand }], seed) => [
+      name,
+      { ...operand, values: hostTensor(draw(seed), operand.shape) },
+    ]),
+  );
+  await using device = await openDevice({ threads: 1 });
+  const standIns = operands.map(([name, { shape, type }]) => [
+    name,
+    device.variable({ shape, dtype: type === "index" ? "i32" : type }),
+  ]);
+  const results = [work.ours(Object.fromEntries(standIns))].flat();
+  const parameters = standIns.filter((_, i) => operands[i][1].isTrained).map(([, variable]) => variable as Variable);
+  const { shape } = results[0];
+  const step: PortStep = {
+    op: "port",
+    inputs,
+    cotangent: parameters.length > 0 ? hostTensor(randomValues(sizeOf(shape), operands.length), shape) : undefined,
+    ways: typeof work.pytorch === "string" ? { "": work.pytorch } : work.pytorch,
+    decode: work.decode,
+    adamW: work.takesStep ? ADAMW : undefined,
+  };
+  return { work, step, outputs: [...results, ...parameters].map(({ shape, dtype }) => ({ shape, dtype })) };
+}
+
+export function tolerancesOf({ work: { tolerance }, outputs }: DrawnPort): Tolerance[] {
+  return outputs.map(({ dtype }) => {
+    if (/^(i\d+|bool)$/.test(dtype)) return { worst: 0 };
+    return { rms: tolerance ?? (dtype === "f64" ? 1e-12 : 1e-4) };
+  });
+}
+
+export interface PortContender extends Contender {
+  /** The ops that `explain` shows on the reference backend. */
+  referenceOps(): Promise<string[]>;
+}
+
+/** A program that leaves its results and gradients in variables. */
+export async function preparePort({ work, step, outputs }: DrawnPort, threads: number): Promise<PortContender> {
+  const device = await openDevice({ backend: "native", threads });
+  const inputs = await upload(device, step.inputs);
+  const names = Object.keys(inputs).filter((name) => step.inputs[name].isTrained);
+  const parameters = names.map((name) => inputs[name]);
+  const cotangent = step.cotangent && device.variable(step.cotangent);
+  const optimizer = step.adamW && adamW(parameters, step.adamW);
+  const kept = outputs
+    .slice(0, outputs.length - (optimizer ? parameters.length : 0))
+    .map((each) => device.variable(each));
+  const program = device.compile(() => {
+    const results = [work.ours(inputs)].flat();
+    const gradients = cotangent ? grad(results[0].mul(cotangent).sum(), parameters) : [];
+    if (optimizer) optimizer.step(gradients);
+    else results.push(...gradients);
+    for (const [i, variable] of kept.entries()) variable.assign(results[i]);
+  });
+
+  const read = async (variable: Variable): Promise<ArrayLike<number>> => (await variable.read()).data;
+  const starts = optimizer ? await Promise.all(parameters.map(read)) : [];
+  const update = async (start: ArrayLike<number>, i: number): Promise<Float32Array> =>
+    Float32Array.from(await read(parameters[i]), (value, at) => value - start[at]);
+  return {
+    label: "ggml-ts",
+    run: () => program.run(),
+    results: () => Promise.all([...kept.map(read), ...starts.map(update)]),
+    async referenceOps() {
+      const { steps } = await program.explain();
+      return [...new Set(steps.filter(({ backend }) => backend === "reference").flatMap(({ ops }) => ops))];
+    },
+    dispose: () => device.dispose(),
+  };
+}
