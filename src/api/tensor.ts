@@ -15,6 +15,7 @@ import * as rearrange from "../ops/rearrange.js";
 import * as reduce from "../ops/reduce.js";
 import * as softmax from "../ops/softmax.js";
 import * as sort from "../ops/sort.js";
+import * as statistics from "../ops/statistics.js";
 import * as strided from "../ops/strided.js";
 import * as views from "../ops/views.js";
 import { type Converted, isHostData } from "./host-tensor.js";
@@ -91,6 +92,11 @@ export function operandOf(value: Tensor | number): Operand {
 
 const keepDimsOption = (options: ReduceOptions): boolean => checkOptions(options, ["keepDims"]).keepDims ?? false;
 const descendingOption = (options: SortOptions): boolean => checkOptions(options, ["descending"]).descending ?? false;
+
+function varianceOptions(options: ReduceOptions & { correction?: number }): [keepDims: boolean, correction: number] {
+  const { keepDims = false, correction = 1 } = checkOptions(options, ["keepDims", "correction"]);
+  return [keepDims, correction];
+}
 
 const sortedBy = (x: Node, axis: number, indices: Node): Sorted => ({
   values: new Tensor(indexing.gather(x, axis, indices)),
@@ -234,11 +240,21 @@ export class Tensor<D extends DType = DType> {
   log1p(): Tensor {
     return build("log1p", () => elementwise.log1p(this.node));
   }
+  log2(): Tensor {
+    return build("log2", () => elementwise.log2(this.node));
+  }
+  log10(): Tensor {
+    return build("log10", () => elementwise.log10(this.node));
+  }
   sin(): Tensor {
     return build("sin", () => elementwise.sin(this.node));
   }
   cos(): Tensor {
     return build("cos", () => elementwise.cos(this.node));
+  }
+  /** The angle of the point whose y is this tensor, from -π to π. */
+  atan2(x: Tensor | number): Tensor {
+    return build("atan2", () => elementwise.atan2(this.node, operandOf(x)));
   }
   tanh(): Tensor {
     return build("tanh", () => elementwise.tanh(this.node));
@@ -351,6 +367,9 @@ export class Tensor<D extends DType = DType> {
   sum(axes?: Axes, options: ReduceOptions = {}): Tensor {
     return build("sum", () => reduce.sum(this.node, axes, keepDimsOption(options)));
   }
+  prod(axes?: Axes, options: ReduceOptions = {}): Tensor {
+    return build("prod", () => reduce.prod(this.node, axes, keepDimsOption(options)));
+  }
   mean(axes?: Axes, options: ReduceOptions = {}): Tensor {
     return build("mean", () => reduce.mean(this.node, axes, keepDimsOption(options)));
   }
@@ -362,10 +381,23 @@ export class Tensor<D extends DType = DType> {
   }
   /** The variance. The divisor is the count minus `correction`, which is 1 by default. */
   var(axes?: Axes, options: ReduceOptions & { readonly correction?: number } = {}): Tensor {
-    return build("var", () => {
-      const { keepDims = false, correction = 1 } = checkOptions(options, ["keepDims", "correction"]);
-      return reduce.variance(this.node, axes, keepDims, correction);
-    });
+    return build("var", () => reduce.variance(this.node, axes, ...varianceOptions(options)));
+  }
+  /** The square root of `var`. */
+  std(axes?: Axes, options: ReduceOptions & { readonly correction?: number } = {}): Tensor {
+    return build("std", () => statistics.standardDeviation(this.node, axes, ...varianceOptions(options)));
+  }
+  /** The p-norm of the elements as one vector. `p` may be any number: 0 counts non-zeros, and Infinity is the peak. */
+  norm(p = 2, axes?: Axes, options: ReduceOptions = {}): Tensor {
+    return build("norm", () => statistics.vectorNorm(this.node, p, axes, keepDimsOption(options)));
+  }
+  /** Whether any element is not zero. */
+  any(axes?: Axes, options: ReduceOptions = {}): Tensor<"bool"> {
+    return build("any", () => statistics.any(this.node, axes, keepDimsOption(options)));
+  }
+  /** Whether no element is zero. */
+  all(axes?: Axes, options: ReduceOptions = {}): Tensor<"bool"> {
+    return build("all", () => statistics.all(this.node, axes, keepDimsOption(options)));
   }
   logsumexp(axes?: Axes, options: ReduceOptions = {}): Tensor {
     return build("logsumexp", () => softmax.logsumexp(this.node, axes, keepDimsOption(options)));

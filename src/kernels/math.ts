@@ -33,6 +33,8 @@ const EXPM1 = [0.49999997, 0.16666546, 0.041667435, 0.00836626, 0.0013870661];
 const LOG = [-0.4999999, 0.33333948, -0.25001785, 0.19962159, -0.16570087, 0.14916879, -0.14309208, 0.08738964];
 /** 2 (atanh s - s) / s³ in s², for s = f / (2 + f). */
 const ATANH = [0.6666666, 0.40000972, 0.28498793, 0.24278855];
+/** (atan t - t) / t³ in t², for t up to 1. */
+const ATAN = [-0.33333153, 0.19993773, -0.14211056, 0.10666004, -0.075522125, 0.043211833, -0.01636791, 0.0029206877];
 /** (sin r - r) / r³ and cos r in r², for |r| up to 0.786, just over an eighth of a turn. */
 const SIN = [-0.16666655, 0.00833219, -0.00019518405];
 const COS = [1, -0.5, 0.041666646, -0.0013887301, 2.443067e-5];
@@ -176,6 +178,45 @@ export function log1p(k: Arithmetic, x: Floats): Floats {
   const roundingError = f32.sub(x, f32.sub(sum, 1));
   const result = logPlus(k, sum, f32.div(roundingError, sum));
   return f32.select(f32.compare(x, "eq", 0), x, result);
+}
+
+/** A constant as a leading part of 12 bits, whose multiples by an exponent are exact, and the rest. */
+function splitConstant(value: number): [high: number, low: number] {
+  const high = Math.round(value * 2 ** 12) / 2 ** 12;
+  return [high, value - high];
+}
+
+/** The logarithm to another base. The small terms are added first, so that a power of the base comes out exact. */
+function logToBase(k: Arithmetic, x: Floats, logOf2: number, logOfE: number): Floats {
+  const { f32 } = k;
+  const { exponent, f } = decompose(k, x);
+  const [[twoHigh, twoLow], [eHigh, eLow]] = [logOf2, logOfE].map(splitConstant);
+  const slope = f32.mulAdd(f32.mul(polynomial(k, f, LOG), f), logOfE, eLow);
+  const small = f32.mulAdd(slope, f, f32.mul(exponent, twoLow));
+  return withLogLimits(k, x, f32.mulAdd(exponent, twoHigh, f32.mulAdd(f, eHigh, small)));
+}
+
+export function log2(k: Arithmetic, x: Floats): Floats {
+  return logToBase(k, x, 1, Math.LOG2E);
+}
+
+export function log10(k: Arithmetic, x: Floats): Floats {
+  return logToBase(k, x, Math.LN2 * Math.LOG10E, Math.LOG10E);
+}
+
+/** The angle of the point (x, y), with the special cases of C's `atan2`. It is reduced to the first octant. */
+export function atan2(k: Arithmetic, y: Floats, x: Floats): Floats {
+  const { f32, i32 } = k;
+  const [rise, run] = [f32.abs(y), f32.abs(x)];
+  const isSteep = f32.compare(rise, "gt", run);
+  const ratio = f32.div(f32.select(isSteep, run, rise), f32.select(isSteep, rise, run));
+  // Two zeros, or two infinities, have no ratio.
+  const t = f32.select(f32.compare(rise, "eq", run), f32.select(f32.compare(run, "eq", 0), 0, 1), ratio);
+  const square = f32.mul(t, t);
+  const octant = f32.mulAdd(f32.mul(polynomial(k, square, ATAN), square), t, t);
+  const quadrant = f32.select(isSteep, f32.sub(Math.PI / 2, octant), octant);
+  const half = f32.select(i32.shiftRightSigned(i32.bitsOf(x), 31), f32.sub(Math.PI, quadrant), quadrant);
+  return xorSign(k, half, i32.bitsOf(y));
 }
 
 /** An angle as quarter turns, of which the low two bits count, and a remainder of up to an eighth of a turn. */

@@ -214,10 +214,24 @@ export const sigmoidDivisor = unary(
 );
 export const log = unary("log", Math.log, (g, x) => div(g, x));
 export const log1p = unary("log1p", Math.log1p, (g, x) => div(g, add(x, 1)));
+export const log2 = unary("log2", Math.log2, (g, x) => div(g, mul(x, Math.LN2)));
+export const log10 = unary("log10", Math.log10, (g, x) => div(g, mul(x, Math.LN10)));
 export const sin = unary("sin", Math.sin, (g, x): Node => mul(g, cos(x)));
 export const cos = unary("cos", Math.cos, (g, x): Node => neg(mul(g, sin(x))));
 export const tanh = unary("tanh", Math.tanh, (g, _, y) => mul(g, sub(1, square(y))));
 export const erf = unary("erf", referenceErf, (g, x) => mul(g, mul(exp(neg(square(x))), TWO_OVER_SQRT_PI)));
+
+const atan2Op = mapOp("atan2", {
+  scalar: (y, x) => Math.atan2(y, x),
+  gradient(g, inputs) {
+    const [y, x] = inputs.map((input) => cast(input, g.dtype));
+    const squares = add(square(y), square(x));
+    // The origin has no angle, and gets a gradient of zero.
+    const scaled = div(g, where(eq(squares, 0), Number.POSITIVE_INFINITY, squares));
+    return [mul(scaled, x), neg(mul(scaled, y))];
+  },
+});
+export const atan2 = (y: Operand, x: Operand): Node => applyFloat(atan2Op, y, x);
 
 export const reciprocal = (x: Node): Node => div(1, x);
 export const rsqrt = (x: Node): Node => div(1, sqrt(x));

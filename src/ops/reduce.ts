@@ -1,7 +1,7 @@
-// Reductions: the sum, max and min primitives, the statistics that are composed of them, and the cumulative sum.
+// Reductions: the sum, product, max and min primitives, the statistics that are composed of them, and the cumulative sum.
 import { checkNumber } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
-import { elementCount, isFloat } from "../dtypes/layout.js";
+import { type DType, elementCount, isFloat } from "../dtypes/layout.js";
 import {
   broadcastStrides,
   denseLayout,
@@ -25,7 +25,7 @@ export type ReduceOp = Op<Shape>;
 function reduceOp(
   name: string,
   identity: number,
-  combine: (a: number, b: number) => number,
+  combine: (a: number, b: number, dtype: DType) => number,
   gradient: (g: Node, x: Node, y: Node) => Node,
 ): ReduceOp {
   return {
@@ -38,7 +38,7 @@ function reduceOp(
       const totals = new Float64Array(out.size).fill(identity);
       const targets = { shape: x.shape, strides: broadcastStrides(denseLayout(out.shape), x.shape), offset: 0 };
       forEachOffset(targets, (target, index) => {
-        totals[target] = combine(totals[target], values[index]);
+        totals[target] = combine(totals[target], values[index], out.dtype);
       });
       out.write(totals);
     },
@@ -51,12 +51,24 @@ function minMaxGradient(g: Node, x: Node, y: Node): Node {
   return where(isExtreme, div(g, apply(sumOp, [cast(isExtreme, g.dtype)], y.shape)), 0);
 }
 
+/** The product of the other elements. Zeros are kept out of the division. */
+function prodGradient(g: Node, x: Node, y: Node): Node {
+  const isZero = eq(x, 0);
+  const ofOthers = (terms: Node): Node => sub(apply(sumOp, [terms], y.shape), terms);
+  const factors = where(isZero, 1, x);
+  const otherZeros = ofOthers(cast(isZero, "i32"));
+  // A lone zero stays a factor, so that the second derivative sees it.
+  const zeroFactor = where(eq(otherZeros, 1), ofOthers(where(isZero, x, 0)), eq(otherZeros, 0));
+  return mul(mul(g, div(apply(prodOp, [factors], y.shape), factors)), zeroFactor);
+}
+
 const sumOp: ReduceOp = reduceOp(
   "sum",
   0,
   (a, b) => a + b,
   (g, x) => expand(g, x.shape),
 );
+const prodOp = reduceOp("prod", 1, (a, b, dtype) => (dtype === "i32" ? Math.imul(a, b) : a * b), prodGradient);
 const maxOp = reduceOp("max", Number.NEGATIVE_INFINITY, Math.max, minMaxGradient);
 const minOp = reduceOp("min", Number.POSITIVE_INFINITY, Math.min, minMaxGradient);
 
@@ -79,8 +91,8 @@ function reduceAxes(op: ReduceOp, x: Node, axes: readonly number[], count: numbe
   const dtype = promote([x, 0]);
   if (count === 1) return cast(x, dtype);
   if (count > 0) return cast(apply(op, [cast(x, isFloat(dtype) ? accumulator(dtype) : dtype)], shape), dtype);
-  if (op !== sumOp) refuse("SHAPE", `has no answer over an empty axis of shape ${formatShape(x.shape)}`);
-  return full(shape, 0, dtype);
+  if (op === maxOp || op === minOp) refuse("SHAPE", `has no answer over an empty axis of shape ${formatShape(x.shape)}`);
+  return full(shape, op === prodOp ? 1 : 0, dtype);
 }
 
 function reduce(op: ReduceOp, x: Node, axes: Axes | undefined, keepDims: boolean): Node {
@@ -88,6 +100,7 @@ function reduce(op: ReduceOp, x: Node, axes: Axes | undefined, keepDims: boolean
 }
 
 export const sum = (x: Node, axes?: Axes, keepDims = false): Node => reduce(sumOp, x, axes, keepDims);
+export const prod = (x: Node, axes?: Axes, keepDims = false): Node => reduce(prodOp, x, axes, keepDims);
 export const max = (x: Node, axes?: Axes, keepDims = false): Node => reduce(maxOp, x, axes, keepDims);
 export const min = (x: Node, axes?: Axes, keepDims = false): Node => reduce(minOp, x, axes, keepDims);
 

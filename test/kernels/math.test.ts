@@ -1,11 +1,14 @@
 import { describe, expect, it } from "vitest";
 import {
+  atan2,
   cos,
   erf,
   exp,
   expm1,
   log,
   log1p,
+  log2,
+  log10,
   pow,
   reduceLanes,
   sigmoidDivisor,
@@ -15,7 +18,7 @@ import {
 import { everyTarget } from "../support/kernels.js";
 import { mapLanes, randomSource } from "../support/lanes.js";
 
-const FUNCTIONS = { cos, erf, exp, expm1, log, log1p, pow, sigmoidDivisor, sin, tanh };
+const FUNCTIONS = { atan2, cos, erf, exp, expm1, log, log1p, log2, log10, pow, sigmoidDivisor, sin, tanh };
 
 /** The series of positive terms 2/√π e^(-x²) Σ 2ⁿ x^(2n+1) / (2n+1)!!, which f64 sums without cancellation. */
 function exactErf(x: number): number {
@@ -88,6 +91,8 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
     ["sigmoidDivisor", 2, (x: number) => 1 + Math.exp(-x)],
     ["log", 2, Math.log],
     ["log1p", 2, Math.log1p],
+    ["log2", 2, Math.log2],
+    ["log10", 2, Math.log10],
     ["tanh", 3, Math.tanh],
     ["erf", 2, exactErf],
   ] as const)("%s is within %i ulp", (name, limit, exact) => {
@@ -102,6 +107,24 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
     expect([...apply("erf", Float32Array.of(-Infinity, 5))]).toEqual([-1, 1]);
     expect([...apply("expm1", Float32Array.of(-Infinity))]).toEqual([-1]);
     expect([...apply("cos", Float32Array.of(0))]).toEqual([1]);
+  });
+
+  it.each([
+    ["log2", 2, -149, 127],
+    ["log10", 10, -37, 38],
+  ] as const)("%s is exact at each power of its base", (name, base, least, most) => {
+    const powers = Array.from({ length: most - least + 1 }, (_, i) => least + i);
+    const inputs = Float32Array.from(powers, (power) => base ** power);
+    expect([...apply(name, inputs)]).toEqual(powers);
+  });
+
+  it("atan2 is within 3 ulp, and has C's special cases", () => {
+    const pairsOf = (values: number[]): number[][] => values.map((y, i) => [y, values[values.length - 1 - i]]);
+    const cases = [...SPECIAL.flatMap((y) => SPECIAL.map((x) => [y, x])), ...[anyFloats(), between(-2, 2)].flatMap(pairsOf)];
+    const [ys, xs] = [0, 1].map((side) => Float32Array.from(cases, (pair) => pair[side]));
+    const results = apply("atan2", ys, xs);
+    const error = (i: number): number => ulps(results[i], Math.atan2(ys[i], xs[i]));
+    expectWithin(3, cases.length, error, (i) => [ys[i], xs[i]]);
   });
 
   describe.each(["sin", "cos"] as const)("%s", (name) => {

@@ -88,6 +88,9 @@ export const ELEMENTWISE_OPS: Readonly<Record<string, ElementwiseOp>> = {
   expm1: onFloats(25, math.expm1),
   log: onFloats(35, math.log),
   log1p: onFloats(45, math.log1p),
+  log2: onFloats(37, math.log2),
+  log10: onFloats(37, math.log10),
+  atan2: onFloats(45, math.atan2),
   sin: onFloats(40, math.sin),
   cos: onFloats(40, math.cos),
   tanh: onFloats(40, math.tanh),
@@ -105,11 +108,13 @@ export function opsFor(
 
 export function identityOf(reduction: ReduceKind, isFloat: boolean): number {
   if (reduction === "sum") return 0;
+  if (reduction === "prod") return 1;
   if (isFloat) return reduction === "max" ? Number.NEGATIVE_INFINITY : Number.POSITIVE_INFINITY;
   return reduction === "max" ? -(2 ** 31) : 2 ** 31 - 1;
 }
 
 export function combine(k: Arithmetic, reduction: ReduceKind, a: Vector, b: Vector): Vector {
+  if (reduction === "prod") return opsFor(k, a).mul(a, b);
   return reduction === "sum" ? opsFor(k, a).add(a, b) : minOrMax(k, reduction, a, b);
 }
 

@@ -25,7 +25,7 @@ export type Term = { readonly dtype: LaneType; readonly inputs: readonly number[
   | { readonly kind: "reduce"; readonly name: ReduceKind }
 );
 
-export type ReduceKind = "sum" | "max" | "min";
+export type ReduceKind = "sum" | "prod" | "max" | "min";
 
 export interface MapStore {
   readonly term: number;

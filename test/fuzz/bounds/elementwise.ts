@@ -17,12 +17,12 @@ import {
 } from "./interval.js";
 
 /** Kernels approximate these, to within 4 ulp. All others are correctly rounded. */
-const APPROXIMATE = new Set(["exp", "expm1", "sigmoidDivisor", "log", "log1p", "tanh", "erf", "pow", "sin", "cos"]);
+const APPROXIMATE = new Set("exp expm1 sigmoidDivisor log log1p log2 log10 tanh erf pow sin cos atan2".split(" "));
 const APPROXIMATION = 8 * UNIT;
 const SINE_ERROR = 1e-7;
 
 const MONOTONE =
-  "add sub mul neg maximum minimum sqrt exp expm1 sigmoidDivisor log log1p tanh erf floor ceil trunc round";
+  "add sub mul neg maximum minimum sqrt exp expm1 sigmoidDivisor log log1p log2 log10 tanh erf floor ceil trunc round";
 
 /** The least and the most at the corners of the operands' intervals. */
 function atCorners(node: Node, operands: readonly Bounds[]): Bounds {
@@ -80,6 +80,10 @@ const AMENDMENTS: Readonly<Record<string, Amendment>> = {
   },
   floorDivide(result, i, a, b) {
     if (hasZero(b, i) || !isPoint(a, i) || !isPoint(b, i)) forget(result, i);
+  },
+  // The angle jumps where y changes sign, if only that of a zero.
+  atan2(result, i, y, x) {
+    if (hasZero(y, i) && !(x.low[i] > 0)) forget(result, i);
   },
   pow(result, i, a, b) {
     const isSmooth = a.low[i] > 0 || (isPoint(b, i) && !hasZero(a, i));

@@ -7,7 +7,7 @@ const UNARY = [
   ..."neg abs sign square floor ceil trunc round relu isNaN isFinite logicalNot".split(" "),
   ..."exp expm1 sin cos tanh erf softplus hardsigmoid hardswish sigmoid silu".split(" "),
 ];
-const OF_POSITIVES = "reciprocal sqrt rsqrt log log1p".split(" ");
+const OF_POSITIVES = "reciprocal sqrt rsqrt log log1p log2 log10".split(" ");
 
 const number = ({ dice }: Sketch): number =>
   dice.oneIn(30)
@@ -50,7 +50,7 @@ export const ELEMENTWISE: Move[] = [
   },
   (s, x) => {
     const divisor = s.dice.oneIn(3) ? number(s) : mostlyPositive(s, partner(s, x));
-    return s.method(x, s.dice.pick(["div", "div", "floorDivide", "remainder"]), divisor);
+    return s.method(x, s.dice.pick(["div", "div", "atan2", "floorDivide", "remainder"]), divisor);
   },
   (s, x) => s.method(mostlyPositive(s, x), "pow", partnerOrNumber(s, x)),
   (s, x) => s.method(x, s.dice.pick(["logicalAnd", "logicalOr", "logicalXor"]), partner(s, x)),
