@@ -1,13 +1,29 @@
-// Ops that are functions and not methods, as in torch.nn.functional: linear algebra, norms, RoPE, attention and the
-// cross-entropy loss. Convolution and pooling are in spatial.ts, and the linear recurrences in recurrent.ts.
+// Ops that are functions and not methods, as in torch.nn.functional: linear algebra, norms, RoPE, attention and
+// losses. Convolution and pooling are in spatial.ts, and the linear recurrences in recurrent.ts.
 import { checkFlag, checkOptions } from "../base/checks.js";
 import { alibiSlopes as alibiSlopesNode, attention as attentionNode } from "../ops/attention.js";
+import { einsum as einsumNode } from "../ops/einsum.js";
+import * as losses from "../ops/losses.js";
 import { expertLinear as expertLinearNode } from "../ops/matmul.js";
 import * as norms from "../ops/norms.js";
 import { rope as ropeNode, type Yarn } from "../ops/rope.js";
-import { crossEntropy as crossEntropyNode } from "../ops/softmax.js";
 import { solveTriangular as solveTriangularNode } from "../ops/triangular.js";
 import { build, nodeOf, operandOf, optionalNodeOf, type Tensor } from "./tensor.js";
+
+/**
+ * Einstein summation. Each letter labels an axis, `...` stands for several, and labels that the output lacks are summed.
+ * Without `->`, the output is the labels that occur once, in alphabetical order. Size 1 broadcasts. Operands are
+ * contracted in pairs by matmuls, in a cheap order, so floats give f32 (or f64).
+ * @example
+ * einsum("bhqd,bhkd->bhqk", queries, keys);
+ */
+export function einsum(equation: string, ...operands: Tensor[] | [readonly Tensor[]]): Tensor {
+  return build("einsum", () => {
+    const tensors: readonly unknown[] = operands.length === 1 && Array.isArray(operands[0]) ? operands[0] : operands;
+    const nodes = tensors.map((operand, i) => nodeOf(operand, `operand ${i}`));
+    return einsumNode(equation, nodes);
+  });
+}
 
 /**
  * A mixture-of-experts linear layer: each row's weight is chosen from `[experts, outputs, inputs]`. The ids broadcast
@@ -233,10 +249,41 @@ export interface LossOptions {
   readonly reduction?: "mean" | "sum" | "none";
 }
 
+export interface CrossEntropyOptions extends LossOptions {
+  /** `[classes]`: scales each class's loss. With class indices, the mean divides by the sum of their weights. */
+  readonly weight?: Tensor;
+  /** A target with this index has no loss, and does not count in the mean. The default is -100. */
+  readonly ignoreIndex?: number;
+  /** The share of the target, from 0 to 1, that is spread evenly over all classes. The default is 0. */
+  readonly labelSmoothing?: number;
+}
+
 /** Classes are on the logits' last axis. The target holds integer class indices, or a probability for each class. */
-export function crossEntropy(logits: Tensor, target: Tensor, options: LossOptions = {}): Tensor {
+export function crossEntropy(logits: Tensor, target: Tensor, options: CrossEntropyOptions = {}): Tensor {
   return build("crossEntropy", () => {
-    const { reduction = "mean" } = checkOptions(options, ["reduction"]);
-    return crossEntropyNode(nodeOf(logits, "the logits"), nodeOf(target, "the target"), reduction);
+    const known = ["reduction", "weight", "ignoreIndex", "labelSmoothing"] as const;
+    const { reduction = "mean", weight, ...rest } = checkOptions(options, known);
+    const settings = { ...rest, weight: optionalNodeOf(weight, "weight") };
+    return losses.crossEntropy(nodeOf(logits, "the logits"), nodeOf(target, "the target"), reduction, settings);
+  });
+}
+
+export interface BinaryCrossEntropyOptions extends LossOptions {
+  /** Scales each element's loss. It broadcasts to the logits. */
+  readonly weight?: Tensor;
+  /** Scales the loss of the positive class. It broadcasts to the logits, so it may have one value for each label. */
+  readonly posWeight?: Tensor;
+}
+
+/** The cross-entropy of `logits.sigmoid()`, for logits of any size. The target is a probability for each logit. */
+export function binaryCrossEntropyWithLogits(
+  logits: Tensor,
+  target: Tensor,
+  options: BinaryCrossEntropyOptions = {},
+): Tensor {
+  return build("binaryCrossEntropyWithLogits", () => {
+    const { reduction = "mean", weight, posWeight } = checkOptions(options, ["reduction", "weight", "posWeight"]);
+    const settings = { weight: optionalNodeOf(weight, "weight"), posWeight: optionalNodeOf(posWeight, "posWeight") };
+    return losses.binaryCrossEntropy(nodeOf(logits, "the logits"), nodeOf(target, "the target"), reduction, settings);
   });
 }

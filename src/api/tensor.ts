@@ -13,6 +13,7 @@ import * as indexing from "../ops/indexing.js";
 import { linear, matmul } from "../ops/matmul.js";
 import * as rearrange from "../ops/rearrange.js";
 import * as reduce from "../ops/reduce.js";
+import * as scatter from "../ops/scatter.js";
 import * as softmax from "../ops/softmax.js";
 import * as sort from "../ops/sort.js";
 import * as statistics from "../ops/statistics.js";
@@ -465,6 +466,13 @@ export class Tensor<D extends DType = DType> {
   slice(axis: number, start?: number, end?: number, step?: number): Tensor<D> {
     return build("slice", () => strided.slice(this.node, axis, start, end, step));
   }
+  /**
+   * `length` elements of an axis, from a start that counts from the end if it is negative. A tensor as the start is
+   * read at run time, and the slice is then a copy. Unlike in `slice`, a range that does not fit is an error.
+   */
+  narrow(axis: number, start: Tensor | number, length: number): Tensor {
+    return build("narrow", () => scatter.narrow(this.node, axis, operandOf(start), length));
+  }
   /** The elements at one index of an axis, with that axis removed. */
   select(axis: number, index: number): Tensor<D> {
     return build("select", () => strided.select(this.node, axis, index));
@@ -476,6 +484,10 @@ export class Tensor<D extends DType = DType> {
   /** Splits into views of the given sizes. Given one size, all have it but the last, which may be shorter. */
   split(sizes: number | readonly number[], axis = 0): Tensor[] {
     return asOp("split", () => rearrange.split(this.node, sizes, axis).map((part) => new Tensor(part)));
+  }
+  /** A view of each index of an axis, with that axis removed: the inverse of `stack`. */
+  unbind(axis = 0): Tensor[] {
+    return asOp("unbind", () => rearrange.unbind(this.node, axis).map((part) => new Tensor(part)));
   }
   /** Any view. Strides and offset index this tensor's elements in row-major order. The view's elements may overlap. */
   asStrided(shape: readonly number[], strides: readonly number[], offset = 0): Tensor {
@@ -521,6 +533,12 @@ export class Tensor<D extends DType = DType> {
       rearrange.sliceScatter(this.node, nodeOf(values, "the values"), axis, start, end, step),
     );
   }
+  /** Like `sliceScatter`, for `narrow(axis, start, length)`. The length defaults to that of the values. */
+  narrowScatter(values: Tensor, axis: number, start: Tensor | number, length?: number): Tensor {
+    return build("narrowScatter", () =>
+      scatter.narrowScatter(this.node, nodeOf(values, "the values"), axis, operandOf(start), length),
+    );
+  }
   /** Like `sliceScatter`, for the view `asStrided(shape, strides, offset)`, whose elements must not overlap. */
   asStridedScatter(values: Tensor, shape: readonly number[], strides: readonly number[], offset = 0): Tensor {
     return build("asStridedScatter", () =>
@@ -562,6 +580,23 @@ export class Tensor<D extends DType = DType> {
   /** `out[i][j] = x[i][indices[i][j]]` for axis 1, and likewise for the others. */
   gather(axis: number, indices: Tensor): Tensor {
     return build("gather", () => indexing.gather(this.node, axis, nodeOf(indices, "the indices")));
+  }
+  /** The slices of one axis at a vector of indices. */
+  indexSelect(axis: number, indices: Tensor): Tensor {
+    return build("indexSelect", () => scatter.indexSelect(this.node, axis, nodeOf(indices, "the indices")));
+  }
+  /** This tensor with `x[i][indices[i][j]] = values[i][j]` for axis 1. Where an index repeats, its last value wins. */
+  scatter(axis: number, indices: Tensor, values: Tensor | number): Tensor;
+  scatter(axis: number, indices: Tensor, values: Tensor | number, ...surplus: unknown[]): Tensor {
+    return buildStrict("scatter", surplus, "to add the values, use scatterAdd", () =>
+      scatter.scatter(this.node, axis, nodeOf(indices, "the indices"), operandOf(values)),
+    );
+  }
+  /** This tensor with `x[i][indices[i][j]] += values[i][j]` for axis 1, and likewise for the others. */
+  scatterAdd(axis: number, indices: Tensor, values: Tensor | number): Tensor {
+    return build("scatterAdd", () =>
+      scatter.scatterAdd(this.node, axis, nodeOf(indices, "the indices"), operandOf(values)),
+    );
   }
   /** The one-hot encoding of these integers, along a new last axis. */
   oneHot(classes: number): Tensor<"i32"> {

@@ -10,7 +10,7 @@ import { cast, plainDType, promote } from "./cast.js";
 import { type Axes, checkAxis, checkRank } from "./checks.js";
 import { add, ge, le, mul, where } from "./elementwise.js";
 import { empty, iota } from "./leaves.js";
-import { asStrided, asStridedScatter, slice, sliceRange } from "./strided.js";
+import { asStrided, asStridedScatter, select, slice, sliceRange } from "./strided.js";
 import { expand, flatten, flip, full, reshape, sliceLayout, unsqueeze } from "./views.js";
 
 /** The result has the promoted dtype of the parts, unless one is given. */
@@ -64,6 +64,11 @@ export function split(x: Node, sizes: number | readonly number[], along: number)
     end += size;
     return slice(x, axis, end - size, end);
   });
+}
+
+/** A view of each index of an axis, with that axis removed. */
+export function unbind(x: Node, axis: number): Node[] {
+  return Array.from({ length: x.shape[checkAxis(axis, x.shape)] }, (_, index) => select(x, axis, index));
 }
 
 /** `x` with one slice replaced by `values`. */

@@ -69,8 +69,8 @@ const sumOp: ReduceOp = reduceOp(
   (g, x) => expand(g, x.shape),
 );
 const prodOp = reduceOp("prod", 1, (a, b, dtype) => (dtype === "i32" ? Math.imul(a, b) : a * b), prodGradient);
-const maxOp = reduceOp("max", Number.NEGATIVE_INFINITY, Math.max, minMaxGradient);
-const minOp = reduceOp("min", Number.POSITIVE_INFINITY, Math.min, minMaxGradient);
+const maxOp = reduceOp("max", Number.NEGATIVE_INFINITY, (a, b) => Math.max(a, b), minMaxGradient);
+const minOp = reduceOp("min", Number.POSITIVE_INFINITY, (a, b) => Math.min(a, b), minMaxGradient);
 
 /** Normalises the axes and calls `body`, whose result keeps them with size 1. Then drops them, unless `keepDims`. */
 export function withReducedAxes(
@@ -91,7 +91,8 @@ function reduceAxes(op: ReduceOp, x: Node, axes: readonly number[], count: numbe
   const dtype = promote([x, 0]);
   if (count === 1) return cast(x, dtype);
   if (count > 0) return cast(apply(op, [cast(x, isFloat(dtype) ? accumulator(dtype) : dtype)], shape), dtype);
-  if (op === maxOp || op === minOp) refuse("SHAPE", `has no answer over an empty axis of shape ${formatShape(x.shape)}`);
+  if (op === maxOp || op === minOp)
+    refuse("SHAPE", `has no answer over an empty axis of shape ${formatShape(x.shape)}`);
   return full(shape, op === prodOp ? 1 : 0, dtype);
 }
 

@@ -120,7 +120,10 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
 
   it("atan2 is within 3 ulp, and has C's special cases", () => {
     const pairsOf = (values: number[]): number[][] => values.map((y, i) => [y, values[values.length - 1 - i]]);
-    const cases = [...SPECIAL.flatMap((y) => SPECIAL.map((x) => [y, x])), ...[anyFloats(), between(-2, 2)].flatMap(pairsOf)];
+    const cases = [
+      ...SPECIAL.flatMap((y) => SPECIAL.map((x) => [y, x])),
+      ...[anyFloats(), between(-2, 2)].flatMap(pairsOf),
+    ];
     const [ys, xs] = [0, 1].map((side) => Float32Array.from(cases, (pair) => pair[side]));
     const results = apply("atan2", ys, xs);
     const error = (i: number): number => ulps(results[i], Math.atan2(ys[i], xs[i]));

@@ -3,7 +3,7 @@ import type { Node } from "../../graph/node.js";
 import { gradientThrough } from "../../ops/autograd.js";
 import { cast, withUpcast } from "../../ops/cast.js";
 import { adamUpdate, sgdUpdate } from "../../ops/ggml-extras.js";
-import { crossEntropy } from "../../ops/softmax.js";
+import { crossEntropy } from "../../ops/losses.js";
 import { select } from "../../ops/strided.js";
 import {
   GGML_OP_CROSS_ENTROPY_LOSS,

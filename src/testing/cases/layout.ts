@@ -46,12 +46,16 @@ function building(
 const ROWS = [f32(2, 7, 19), indicesBelow(7, 2, 4)];
 
 export const LAYOUT_CASES: readonly OpCase[] = [
-  ...["sum SUM_ROWS REPEAT_BACK", "mean", "max", "min", "var", "logsumexp"].flatMap((names) =>
+  ...["sum SUM_ROWS REPEAT_BACK", "mean", "max", "min", "var", "std", "logsumexp"].flatMap((names) =>
     reduction(names, [], [[0, 2]]),
   ),
   ...["argmax", "argmin", "argsort", "cumsum", "softmax SOFT_MAX", "logSoftmax"].flatMap((names) => reduction(names)),
   ...building("sort", [BOX], "-1", (x) => x.sort().values),
   ...building("topk", [BOX], "3", (x) => x.topk(3).values),
+  ...method("prod", { ...BOX, range: [0.8, 1.25] }, [-1], [0], [[0, 2]]),
+  ...method("norm", BOX, [], [2, -1]),
+  ...method("norm", { ...BOX, range: [0.5, 2] }, [1, 0], [3, [0, 2]]),
+  ...["any", "all"].flatMap((name) => method(name, { ...BOX, range: [-1, 2], dtype: "i32" }, [0], [1])),
 
   ...method("reshape", BOX, [[15, 19]], [[5, 57]]),
   ...method("flatten", BOX, [1]),
@@ -67,6 +71,11 @@ export const LAYOUT_CASES: readonly OpCase[] = [
   ...method("asStrided", BOX, [[6, 9], [3, 2], 5]),
   ...method("contiguous CONT DUP", BOX, []),
   ...building("split", [BOX], "7, -1", (x) => x.split(7, -1)[2]),
+  ...building("unbind", [BOX], "1", (x) => x.unbind(1)[3]),
+  ...building("narrow", [BOX, indicesBelow(3)], "1, 3", (x, start) => x.narrow(1, start, 3)),
+  ...building("narrowScatter", [BOX, f32(3, 2, 19), indicesBelow(4)], "1", (x, values, start) =>
+    x.narrowScatter(values, 1, start),
+  ),
   ...building("concat", [BOX, f32(3, 2, 19)], "1", (a, b) => concat([a, b], 1)),
   ...building("stack", [BOX, BOX], "-1", (a, b) => stack([a, b], -1)),
   ...method("repeat", BOX, [[2, 1, 3]]),
@@ -98,5 +107,9 @@ export const LAYOUT_CASES: readonly OpCase[] = [
   ]),
   ...cases("withRowsAdded GET_ROWS_BACK", [calling("withRowsAdded", [...ROWS, f32(2, 4, 19)])]),
   ...building("gather", [BOX, indicesBelow(5, 3, 2, 19)], "1", (x, indices) => x.gather(1, indices)),
+  ...building("indexSelect", [BOX, indicesBelow(5, 7)], "1", (x, indices) => x.indexSelect(1, indices)),
+  ...(["scatter", "scatterAdd"] as const).flatMap((name) =>
+    building(name, [BOX, indicesBelow(5, 3, 2, 19), BOX], "1", (x, indices, values) => x[name](1, indices, values)),
+  ),
   ...cases("oneHot", [calling("oneHot", [indicesBelow(11, 2, 5)], 11)]),
 ];

@@ -2,7 +2,9 @@
 import {
   attention,
   batchNorm,
+  binaryCrossEntropyWithLogits,
   crossEntropy,
+  einsum,
   expertLinear,
   groupNorm,
   l2Normalize,
@@ -36,6 +38,10 @@ import {
 } from "../case.js";
 
 const WEIGHT_TYPES: readonly DType[] = ["f32", "f16", "bf16", ...DTYPES.filter(isQuantized)];
+
+function einsumVariant(equation: string, ...inputs: CaseInput[]): CaseVariant {
+  return { inputs, settings: equation, build: (...operands) => einsum(equation, operands) };
+}
 
 function withWeight(dtype: DType, variant: CaseVariant): CaseVariant {
   return isQuantized(dtype) ? { ...variant, nmse: QUANTIZED_NMSE } : variant;
@@ -153,6 +159,14 @@ export const NETWORK_CASES: readonly OpCase[] = [
   ...cases("crossEntropy CROSS_ENTROPY_LOSS", [
     calling(crossEntropy, [f32(2, 3, 19), indicesBelow(19, 2, 3)]),
     calling(crossEntropy, [f32(6, 19), { shape: [6, 19], range: [0, 0.1] }]),
+    calling(crossEntropy, [f32(6, 5), indicesBelow(5, 6)], { ignoreIndex: 1, labelSmoothing: 0.1 }),
+  ]),
+  ...cases("binaryCrossEntropyWithLogits", [
+    calling(binaryCrossEntropyWithLogits, [f32(6, 19), { shape: [6, 19], range: [0, 1] }]),
+  ]),
+  ...cases("einsum", [
+    einsumVariant("bqhd,bkhd->bhqk", f32(2, 5, 3, 19), f32(2, 7, 3, 19)),
+    einsumVariant("ii,ij,jk->k", f32(5, 5), f32(5, 19), f32(19, 3)),
   ]),
 
   ...recurrence("gatedLinearAttention GATED_LINEAR_ATTN", [], gatedLinearAttention),

@@ -1,0 +1,134 @@
+// PyTorch's indexing along any axis: `index_select`, `scatter`, and slices at a run-time offset. Each views its operand
+// as a table of rows for the primitives in indexing.ts, which check the indices.
+import { checkInteger } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
+import { elementCount } from "../dtypes/layout.js";
+import { denseLayout, formatShape, reshapeStrides, type Shape } from "../graph/layout.js";
+import type { Node } from "../graph/node.js";
+import { cast, type Operand, plainDType } from "./cast.js";
+import { checkAxis, checkIndices } from "./checks.js";
+import { add, ge, logicalAnd, lt, where } from "./elementwise.js";
+import { addRows, asIndices, setRows, takeRows } from "./indexing.js";
+import { constant } from "./leaves.js";
+import { indicesAlong, sliceScatter } from "./rearrange.js";
+import { asStridedScatter, slice } from "./strided.js";
+import { expand, moveAxis, reshape, withGradient } from "./views.js";
+
+/** `[...batch, rows, width]`: the axes after `axis` are merged into the width. */
+function tableShape(shape: Shape, axis: number): Shape {
+  return [...shape.slice(0, axis + 1), elementCount(shape.slice(axis + 1))];
+}
+
+/** The slices at these indices of one axis. Its cost is that of the result, whatever the strides of `x`. */
+export function indexSelect(x: Node, along: number, indices: Node): Node {
+  const axis = checkAxis(along, x.shape);
+  if (indices.rank > 1) refuse("SHAPE", `the indices must be a vector, not shape ${formatShape(indices.shape)}`);
+  const list = reshape(indices, [indices.size]);
+  const shape = tableShape(x.shape, axis);
+  const picked =
+    reshapeStrides(x, shape) === undefined
+      ? moveAxis(takeRows(moveAxis(x, axis, -2), list), -2, axis)
+      : reshape(takeRows(reshape(x, shape), list), x.shape.with(axis, list.size));
+  return cast(picked, plainDType(x));
+}
+
+// Slices at a run-time offset
+
+/** A start that is known while building, counted from the beginning of the axis. */
+function checkStart(start: number, length: number, shape: Shape, axis: number): number {
+  const first = checkInteger("start", start) < 0 ? start + shape[axis] : start;
+  if (first >= 0 && first + length <= shape[axis]) return first;
+  const range = `a slice of length ${length} from ${start} is out of range`;
+  refuse("INDEX", `${range} for axis ${axis} of shape ${formatShape(shape)}`);
+}
+
+function sliceIndices(start: Node, length: number, extent: number): Node {
+  if (start.size !== 1) refuse("SHAPE", `start must have one element, not shape ${formatShape(start.shape)}`);
+  const given = reshape(asIndices("start", start), []);
+  // A start before the beginning stays as it is, for the error to show.
+  const first = where(logicalAnd(lt(given, 0), ge(given, -extent)), add(given, extent), given);
+  return add(first, indicesAlong([length], 0));
+}
+
+/** `length` elements of an axis. A negative start counts from the end. */
+export function narrow(x: Node, along: number, start: Operand, length: number): Node {
+  const axis = checkAxis(along, x.shape);
+  checkInteger("length", length, 0, x.shape[axis]);
+  if (typeof start !== "number") return indexSelect(x, axis, sliceIndices(start, length, x.shape[axis]));
+  const first = checkStart(start, length, x.shape, axis);
+  return slice(x, axis, first, first + length);
+}
+
+/** `x` with what `narrow` gives replaced by `values`. */
+export function narrowScatter(x: Node, values: Node, along: number, start: Operand, given?: number): Node {
+  const axis = checkAxis(along, x.shape);
+  const length = checkInteger("length", given ?? values.shape.at(axis - x.rank) ?? 1, 0, x.shape[axis]);
+  if (typeof start === "number") {
+    const first = checkStart(start, length, x.shape, axis);
+    return sliceScatter(x, values, axis, first, first + length);
+  }
+  const source = expand(values, x.shape.with(axis, length));
+  // A row of a quantised table must be whole blocks.
+  const base = axis === x.rank - 1 ? cast(x, plainDType(x)) : x;
+  const [table, rows] = [base, source].map((each) => reshape(each, tableShape(each.shape, axis)));
+  const written = reshape(setRows(table, sliceIndices(start, length, x.shape[axis]), rows), x.shape);
+  // No index repeats, so the VJP need not find which write won. It reads `g` first, and can then clear it in place.
+  return withGradient(written, [source, x], (g) => [
+    narrow(g, axis, start, length),
+    narrowScatter(g, constant(0, g.dtype), axis, start, length),
+  ]);
+}
+
+// Scattering elements
+
+const cropped = (x: Node, shape: Shape): Node => shape.reduce((part: Node, end, axis) => slice(part, axis, 0, end), x);
+
+function checkScatterShapes(x: Node, axis: number, indices: Node, values: Operand): void {
+  const given = `indices of shape ${formatShape(indices.shape)} do not fit`;
+  if (indices.rank !== x.rank || indices.shape.some((extent, i) => i !== axis && extent > x.shape[i])) {
+    const rule = `they need as many axes, and may be larger only on axis ${axis}`;
+    refuse("SHAPE", `${given} an input of shape ${formatShape(x.shape)}: ${rule}`);
+  }
+  if (typeof values === "number") return;
+  if (values.rank !== x.rank || indices.shape.some((extent, i) => extent > values.shape[i])) {
+    refuse("SHAPE", `${given} values of shape ${formatShape(values.shape)}: they need as many axes, and none larger`);
+  }
+}
+
+/** Updates a base that has the shape of the indices, except on `axis`. */
+function updateAlong(update: typeof setRows, base: Node, axis: number, indices: Node, values: Node): Node {
+  // Where the indices are broadcast over the last axes, as in a graph network's aggregation, whole rows move at once.
+  const varies = (i: number): boolean => i === axis || (indices.shape[i] > 1 && indices.strides[i] !== 0);
+  const last = [...indices.shape.keys()].findLast(varies) as number;
+  const [table, rows] = [base, values].map((each) => {
+    const moved = moveAxis(each, axis, last);
+    return reshape(moved, tableShape(moved.shape, last));
+  });
+  const firstColumn = moveAxis(cropped(indices, [...indices.shape].fill(1, last + 1)), axis, last);
+  const updated = update(table, reshape(firstColumn, rows.shape.slice(0, -1)), rows);
+  return moveAxis(reshape(updated, moveAxis(base, axis, last).shape), last, axis);
+}
+
+function scatterWith(update: typeof setRows, input: Node, along: number, indices: Node, values: Operand): Node {
+  const axis = checkAxis(along, input.shape);
+  const x = cast(input, plainDType(input));
+  checkIndices("the indices", indices);
+  checkScatterShapes(x, axis, indices, values);
+  if (indices.size === 0) return x;
+  const source =
+    typeof values === "number" ? expand(constant(values, x.dtype), indices.shape) : cropped(values, indices.shape);
+  const part = cropped(x, indices.shape.with(axis, x.shape[axis]));
+  const updated = updateAlong(update, part, axis, indices, source);
+  return part === x ? updated : asStridedScatter(x, updated, { ...denseLayout(x.shape), shape: part.shape });
+}
+
+/** The inverse of `gather`. Where an index repeats, its last value wins. */
+export function scatter(x: Node, axis: number, indices: Node, values: Operand): Node {
+  return scatterWith(setRows, x, axis, indices, values);
+}
+
+/** As `scatter`, but adds the values. */
+export function scatterAdd(x: Node, axis: number, indices: Node, values: Operand): Node {
+  if (x.dtype === "bool") return cast(scatterAdd(cast(x, "i32"), axis, indices, values), "bool");
+  return scatterWith(addRows, x, axis, indices, values);
+}
