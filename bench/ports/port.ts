@@ -1,5 +1,5 @@
 // A port is one piece of work written twice, side by side: for ggml-ts, and for PyTorch. Both get the same operands.
-import { type Device, grad, type HostBytes, openDevice, type Tensor, type Variable } from "ggml-ts";
+import { customGradient, type Device, grad, type HostBytes, openDevice, type Tensor, type Variable } from "ggml-ts";
 import { adamW } from "ggml-ts/train";
 import type { Contender, Tolerance } from "../measure.js";
 import { hostTensor, randomIntegers, randomValues, sizeOf } from "../operands.js";
@@ -138,11 +138,19 @@ export async function drawOperands(work: Port): Promise<DrawnPort> {
   return { work, step, outputs: [...results, ...parameters].map(({ shape, dtype }) => ({ shape, dtype })) };
 }
 
-export function tolerancesOf({ work: { tolerance }, outputs }: DrawnPort): Tolerance[] {
+export function tolerancesOf({ work: { tolerance, takesStep }, outputs }: DrawnPort): Tolerance[] {
   return outputs.map(({ dtype }) => {
     if (/^(i\d+|bool)$/.test(dtype)) return { worst: 0 };
+    // An update is the difference of two rounded weights, so it has few digits.
+    if (takesStep) return { rms: 1e-2 };
     return { rms: tolerance ?? (dtype === "f64" ? 1e-12 : 1e-4) };
   });
+}
+
+/** As `torch.autograd.grad(y, parameters, cotangent)`. */
+export function vjp(y: Tensor, cotangent: Tensor, parameters: readonly Tensor[]): Tensor[] {
+  const seeded = customGradient((x: Tensor) => x.sum(), () => [cotangent]);
+  return grad(seeded(y), parameters);
 }
 
 export interface PortContender extends Contender {
@@ -163,7 +171,7 @@ export async function preparePort({ work, step, outputs }: DrawnPort, threads: n
     .map((each) => device.variable(each));
   const program = device.compile(() => {
     const results = [work.ours(inputs)].flat();
-    const gradients = cotangent ? grad(results[0].mul(cotangent).sum(), parameters) : [];
+    const gradients = cotangent ? vjp(results[0], cotangent, parameters) : [];
     if (optimizer) optimizer.step(gradients);
     else results.push(...gradients);
     for (const [i, variable] of kept.entries()) variable.assign(results[i]);
