@@ -1,5 +1,15 @@
 // A port is one piece of work written twice, side by side: for ggml-ts, and for PyTorch. Both get the same operands.
-import { customGradient, type Device, grad, type HostBytes, openDevice, type Tensor, type Variable } from "ggml-ts";
+import { isDeepStrictEqual } from "node:util";
+import {
+  customGradient,
+  type Device,
+  grad,
+  type HostBytes,
+  openDevice,
+  type Program,
+  type Tensor,
+  type Variable,
+} from "ggml-ts";
 import { adamW } from "ggml-ts/train";
 import type { Contender, Tolerance } from "../measure.js";
 import { hostTensor, randomIntegers, randomValues, sizeOf } from "../operands.js";
@@ -149,45 +159,56 @@ export function tolerancesOf({ work: { tolerance, takesStep }, outputs }: DrawnP
 
 /** As `torch.autograd.grad(y, parameters, cotangent)`. */
 export function vjp(y: Tensor, cotangent: Tensor, parameters: readonly Tensor[]): Tensor[] {
-  const seeded = customGradient((x: Tensor) => x.sum(), () => [cotangent]);
+  const seeded = customGradient(
+    (x: Tensor) => x.sum(),
+    () => [cotangent],
+  );
   return grad(seeded(y), parameters);
 }
 
 export interface PortContender extends Contender {
-  /** The ops that `explain` shows on the reference backend. */
-  referenceOps(): Promise<string[]>;
+  /** Makes a run of its own, and gives the results of that. */
+  results(): Promise<ArrayLike<number>[]>;
+  /** What `run` runs. */
+  readonly program: Pick<Program<unknown, unknown>, "explain" | "profile">;
 }
 
-/** A program that leaves its results and gradients in variables. */
+/**
+ * A run leaves its results and gradients in working memory, as PyTorch does, and returns one element of each. They are
+ * checked through a second program that returns them whole, and that must have the same plan.
+ */
 export async function preparePort({ work, step, outputs }: DrawnPort, threads: number): Promise<PortContender> {
   const device = await openDevice({ backend: "native", threads });
   const inputs = await upload(device, step.inputs);
-  const names = Object.keys(inputs).filter((name) => step.inputs[name].isTrained);
-  const parameters = names.map((name) => inputs[name]);
+  const parameters = Object.entries(inputs).flatMap(([name, input]) => (step.inputs[name].isTrained ? [input] : []));
   const cotangent = step.cotangent && device.variable(step.cotangent);
   const optimizer = step.adamW && adamW(parameters, step.adamW);
-  const kept = outputs
-    .slice(0, outputs.length - (optimizer ? parameters.length : 0))
-    .map((each) => device.variable(each));
-  const program = device.compile(() => {
+  // Returning a quantised tensor would decode it.
+  const stored = /^q/.test(outputs[0].dtype) ? device.variable(outputs[0]) : undefined;
+  function compute(): Tensor[] {
     const results = [work.ours(inputs)].flat();
     const gradients = cotangent ? vjp(results[0], cotangent, parameters) : [];
-    if (optimizer) optimizer.step(gradients);
-    else results.push(...gradients);
-    for (const [i, variable] of kept.entries()) variable.assign(results[i]);
-  });
+    optimizer?.step(gradients);
+    stored?.assign(results[0]);
+    return stored ? [] : [...results, ...(optimizer ? [] : gradients)].map((each) => each.contiguous());
+  }
+  const program = device.compile(() => compute().map((each) => each.flatten().slice(0, 0, 1)));
+  const whole = device.compile(compute);
 
   const read = async (variable: Variable): Promise<ArrayLike<number>> => (await variable.read()).data;
-  const starts = optimizer ? await Promise.all(parameters.map(read)) : [];
-  const update = async (start: ArrayLike<number>, i: number): Promise<Float32Array> =>
-    Float32Array.from(await read(parameters[i]), (value, at) => value - start[at]);
   return {
     label: "ggml-ts",
+    program,
     run: () => program.run(),
-    results: () => Promise.all([...kept.map(read), ...starts.map(update)]),
-    async referenceOps() {
-      const { steps } = await program.explain();
-      return [...new Set(steps.filter(({ backend }) => backend === "reference").flatMap(({ ops }) => ops))];
+    async results() {
+      if (!isDeepStrictEqual(await program.explain(), await whole.explain()))
+        throw new Error("the plan that is timed differs from the one that is checked");
+      const starts = await Promise.all((optimizer ? parameters : []).map(read));
+      const returned = (await whole.run()).map(({ data }) => data);
+      const updates = starts.map(async (start, i) =>
+        Float32Array.from(await read(parameters[i]), (value, at) => value - start[at]),
+      );
+      return stored ? [await read(stored)] : [...returned, ...(await Promise.all(updates))];
     },
     dispose: () => device.dispose(),
   };

@@ -31,8 +31,11 @@ async function time(drawn: DrawnPort, threads: number, rounds: number): Promise<
   if (!pytorch) throw new Error("it needs PyTorch");
   const ways = await pytorch.prepare({ steps: [drawn.step] }, threads);
   const ours = await preparePort(drawn, threads);
-  const [rival] = (await qualify(ours, new Map([[pytorch, ways]]), tolerancesOf(drawn))).values();
-  const referenceOps = await ours.referenceOps();
+  // Reading our results takes the one optimiser step that is compared.
+  const checked = { ...ours, run: () => {} };
+  const [rival] = (await qualify(checked, new Map([[pytorch, ways]]), tolerancesOf(drawn))).values();
+  const { steps } = await ours.program.explain();
+  const referenceOps = [...new Set(steps.flatMap(({ backend, ops }) => (backend === "reference" ? ops : [])))];
   const seconds = await interleave([ours, rival], rounds);
   for (const side of [ours, rival]) await side.dispose();
   const ratio = median(ratios(seconds[0], seconds[1]));
