@@ -31,7 +31,7 @@ const SWEEPS = inTest(
   "ops/{experts,gradients,pytorch-layouts,regressions}",
   "quantize/encoders",
   "runtime/processes",
-  "train/{accuracy,processes,unused-parameters}",
+  "train/{accuracy,processes,pytorch-layers,unused-parameters}",
 );
 
 /** These mock a module, or count what the process holds. All other unit tests share their workers' imports and JIT code. */
@@ -90,6 +90,7 @@ export default defineConfig({
             "test/webgpu/*.test.ts",
             "test/ops/{accuracy,pytorch,pytorch-layouts,regressions,quantised-cache}.test.ts",
             "test/reports/op-support.test.ts",
+            "test/train/{pytorch-layers,unused-parameters}.test.ts",
             "test/api/{state,random,custom-op}.test.ts",
           ],
           env: { GGML_TS_TEST_GPU: "1" },

@@ -1,53 +1,38 @@
-// Layers: plain objects of parameters and a forward function, made by a seeded factory.
+// The seeded factory of layers, and those layers that are one op on a weight and a bias.
 import { checkCallback, checkFinite, checkFlag, checkFraction, checkInteger, checkOptions } from "../base/checks.js";
 import { describeValue } from "../base/values.js";
 import {
   type ConvolutionOptions,
   conv1d,
   conv2d,
+  convTranspose1d,
+  convTranspose2d,
   type Device,
   dropout,
   GgmlError,
+  groupNorm,
   layerNorm,
   type PerAxis,
   randomState,
   rmsNorm,
-  type Tensor,
+  type TransposedConvolutionOptions,
   type Variable,
   zeros,
 } from "../index.js";
+import { type BatchNormLayer, type BatchNormOptions, batchNormLayer } from "./batch-norm.js";
 import { type Initializer, init, seededRandom } from "./init.js";
-import { checkTensor } from "./parameters.js";
-
-export interface ForwardOptions {
-  /** Turns dropout on. The default is false. */
-  readonly training?: boolean;
-}
-
-/** A module of a network. There is no base class: any object with these members is a layer. */
-export interface Layer<Parameters = unknown> {
-  /** The Variables to train, nested in objects and arrays. */
-  readonly parameters: Parameters;
-  /** Variables that `forward` itself updates while training, such as random state, nested likewise. */
-  readonly state?: unknown;
-  /** Builds the layer's graph. */
-  forward(x: Tensor, options?: ForwardOptions): Tensor;
-}
-
-/** A layer, or a function with no parameters, such as `(x) => x.relu()`. */
-export type Stage = Layer | ((x: Tensor, options: Required<ForwardOptions>) => Tensor);
-
-export type Stages = readonly Stage[] | Readonly<Record<string, Stage>>;
-
-/** Each stage's parameters, under its index or name. */
-export type StageParameters<S extends Stages> = {
-  readonly [K in keyof S]: S[K] extends Layer<infer P> ? P : undefined;
-};
-
-export interface WeightAndBias {
-  readonly weight: Variable;
-  readonly bias?: Variable;
-}
+import {
+  affineParameters,
+  checkChannels,
+  type Layer,
+  layer,
+  type StageParameters,
+  type Stages,
+  sequential,
+  type VariableFactory,
+  type WeightAndBias,
+} from "./layer.js";
+import { type AttentionLayer, type AttentionLayerOptions, attentionLayer } from "./multihead-attention.js";
 
 export interface LinearLayerOptions {
   /** Fills the weight. By default it is uniform within `1 / sqrt(fan-in)` of zero, as in PyTorch. */
@@ -58,15 +43,30 @@ export interface LinearLayerOptions {
 
 export type ConvolutionLayerOptions = LinearLayerOptions & Omit<ConvolutionOptions, "bias">;
 
+export type TransposedConvolutionLayerOptions = LinearLayerOptions & Omit<TransposedConvolutionOptions, "bias">;
+
+export interface GroupNormOptions {
+  /** The default is 1e-5. */
+  readonly eps?: number;
+  /** False leaves out the weight and the bias. */
+  readonly affine?: boolean;
+}
+
+const CONVOLUTION_OPTIONS = ["stride", "padding", "dilation", "groups", "init", "bias"] as const;
+
 /** Makes layers on one device, with PyTorch's argument order, shapes and default initialisation. Parameters are f32. */
 export class Layers {
-  readonly #device: Device;
   readonly #random: () => number;
+  readonly #variables: VariableFactory;
 
   /** @internal */
   constructor(device: Device, seed: number) {
-    this.#device = device;
     this.#random = seededRandom(seed);
+    this.#variables = {
+      device,
+      parameter: (shape, initializer) => this.parameter(shape, initializer),
+      randomState: () => randomState(device, this.#random() * 2 ** 32),
+    };
   }
 
   /** A variable for a layer of your own. */
@@ -82,7 +82,7 @@ export class Layers {
     if (typeof next !== "function") {
       throw new GgmlError("ARGUMENT", `an initialiser must return a function, not ${describeValue(next)}`);
     }
-    return this.#device.variable({ data: allocate(shape, size).map(() => next()), shape });
+    return this.#variables.device.variable({ data: allocate(shape, size).map(() => next()), shape });
   }
 
   /** Its weight is `[outputs, inputs]`. */
@@ -90,7 +90,7 @@ export class Layers {
     const owner = "linear";
     options = checkOptions(options, ["init", "bias"], owner);
     const shape = [checkInteger([owner, "outputs"], outputs, 1), checkInteger([owner, "inputs"], inputs, 1)];
-    const parameters = this.#weightAndBias(owner, shape, options);
+    const parameters = this.#weightAndBias(owner, shape, outputs, options);
     return layer(owner, { parameters }, (x) => x.linear(parameters.weight, parameters.bias));
   }
 
@@ -112,6 +112,48 @@ export class Layers {
     options: ConvolutionLayerOptions = {},
   ): Layer<WeightAndBias> {
     return this.#convolution(2, inputs, outputs, kernel, options);
+  }
+
+  /** Over `[batch, inputs, length]`. Its weight is `[inputs, outputs / groups, kernel]`. */
+  convTranspose1d(
+    inputs: number,
+    outputs: number,
+    kernel: PerAxis,
+    options: TransposedConvolutionLayerOptions = {},
+  ): Layer<WeightAndBias> {
+    return this.#transposedConvolution(1, inputs, outputs, kernel, options);
+  }
+
+  /** As `convTranspose1d`, over `[batch, inputs, height, width]`. */
+  convTranspose2d(
+    inputs: number,
+    outputs: number,
+    kernel: PerAxis,
+    options: TransposedConvolutionLayerOptions = {},
+  ): Layer<WeightAndBias> {
+    return this.#transposedConvolution(2, inputs, outputs, kernel, options);
+  }
+
+  /**
+   * Over `[batch, channels, ...]`, so it is PyTorch's `BatchNorm1d`, `2d` and `3d`. With `training`, it normalises by
+   * the batch's statistics and assigns the running ones in its `state`. Otherwise it normalises by those.
+   */
+  batchNorm(channels: number, options: BatchNormOptions = {}): BatchNormLayer {
+    return batchNormLayer(this.#variables, channels, options);
+  }
+
+  /** Over each group of neighbouring channels of `[batch, channels, ...]`. */
+  groupNorm(groups: number, channels: number, options: GroupNormOptions = {}): Layer<Partial<WeightAndBias>> {
+    const owner = "groupNorm";
+    const { eps = 1e-5, affine = true } = checkOptions(options, ["eps", "affine"], owner);
+    checkFinite([owner, "eps"], eps, 0);
+    if (checkInteger([owner, "channels"], channels, 1) % checkInteger([owner, "groups"], groups, 1) !== 0) {
+      throw new GgmlError("ARGUMENT", `${owner}: ${groups} groups must divide the ${channels} channels`);
+    }
+    const parameters = checkFlag([owner, "affine"], affine) ? affineParameters(this.#variables, channels) : {};
+    return layer(owner, { parameters }, (x) =>
+      groupNorm(checkChannels(owner, x, channels), groups, { ...parameters, eps }),
+    );
   }
 
   /** Over the last axis. The default `eps` is 1e-5. */
@@ -141,10 +183,15 @@ export class Layers {
     return layer(owner, { parameters: { weight } }, (ids) => weight.getRows(ids));
   }
 
+  /** Over `[batch, positions, width]`: self-attention, or cross-attention if `forward` is given `keys`. */
+  multiheadAttention(width: number, heads: number, options: AttentionLayerOptions = {}): AttentionLayer {
+    return attentionLayer(this.#variables, width, heads, options);
+  }
+
   /** Does nothing unless `training` is set. Its `state` is a random state of its own. */
   dropout(p = 0.5): Layer<undefined> {
     if (p !== 1) checkFraction(["dropout", "the probability"], p);
-    const state = randomState(this.#device, this.#random() * 2 ** 32);
+    const state = this.#variables.randomState();
     return layer("dropout", { parameters: undefined, state }, (x, training) => (training ? dropout(x, p, state) : x));
   }
 
@@ -153,7 +200,7 @@ export class Layers {
     return sequential(stages);
   }
 
-  #weightAndBias(owner: string, shape: readonly number[], options: LinearLayerOptions): WeightAndBias {
+  #weightAndBias(owner: string, shape: readonly number[], outputs: number, options: LinearLayerOptions): WeightAndBias {
     const bound = 1 / Math.sqrt(shape.slice(1).reduce((fanIn, extent) => fanIn * extent));
     const defaultInit = init.uniform(-bound, bound);
     const { init: initializer = defaultInit, bias = true } = options;
@@ -162,7 +209,7 @@ export class Layers {
     const weight = this.parameter(shape, initializer);
     return bias === false
       ? { weight }
-      : { weight, bias: this.parameter([shape[0]], bias === true ? defaultInit : bias) };
+      : { weight, bias: this.parameter([outputs], bias === true ? defaultInit : bias) };
   }
 
   #convolution(
@@ -173,26 +220,30 @@ export class Layers {
     options: ConvolutionLayerOptions,
   ): Layer<WeightAndBias> {
     const owner = `conv${axes}d`;
-    options = checkOptions(options, ["stride", "padding", "dilation", "groups", "init", "bias"], owner);
+    options = checkOptions(options, CONVOLUTION_OPTIONS, owner);
     const { stride, padding, dilation, groups = 1 } = options;
-    const extents: readonly number[] = Array.isArray(kernel) ? kernel : Array(axes).fill(kernel);
-    for (const [name, count] of Object.entries({ inputs, outputs, groups })) checkInteger([owner, name], count, 1);
-    for (const extent of extents) checkInteger([owner, "the kernel's size"], extent, 1);
-    if (extents.length !== axes) {
-      throw new GgmlError(
-        "ARGUMENT",
-        `${owner}: the kernel is one size, or ${axes} in an array, not [${extents.join(", ")}]`,
-      );
-    }
-    if (inputs % groups !== 0 || outputs % groups !== 0) {
-      throw new GgmlError(
-        "ARGUMENT",
-        `${owner}: ${groups} groups must divide both ${inputs} inputs and ${outputs} outputs`,
-      );
-    }
-    const parameters = this.#weightAndBias(owner, [outputs, inputs / groups, ...extents], options);
+    const extents = checkConvolution(owner, axes, inputs, outputs, groups, kernel);
+    const parameters = this.#weightAndBias(owner, [outputs, inputs / groups, ...extents], outputs, options);
     const settings = { stride, padding, dilation, groups, bias: parameters.bias };
     return layer(owner, { parameters }, (x) => (axes === 1 ? conv1d : conv2d)(x, parameters.weight, settings));
+  }
+
+  #transposedConvolution(
+    axes: 1 | 2,
+    inputs: number,
+    outputs: number,
+    kernel: PerAxis,
+    options: TransposedConvolutionLayerOptions,
+  ): Layer<WeightAndBias> {
+    const owner = `convTranspose${axes}d`;
+    options = checkOptions(options, [...CONVOLUTION_OPTIONS, "outputPadding"], owner);
+    const { stride, padding, outputPadding, dilation, groups = 1 } = options;
+    const extents = checkConvolution(owner, axes, inputs, outputs, groups, kernel);
+    // PyTorch takes the fan-in from axis 1 here too, although that axis counts outputs.
+    const parameters = this.#weightAndBias(owner, [inputs, outputs / groups, ...extents], outputs, options);
+    const settings = { stride, padding, outputPadding, dilation, groups, bias: parameters.bias };
+    const convolve = axes === 1 ? convTranspose1d : convTranspose2d;
+    return layer(owner, { parameters }, (x) => convolve(x, parameters.weight, settings));
   }
 
   #norm(owner: "layerNorm" | "rmsNorm", size: number, eps: number | undefined, hasBias: boolean): Layer<WeightAndBias> {
@@ -218,43 +269,31 @@ export function layers(device: Device, options: { readonly seed?: number } = {})
   return new Layers(device, checkInteger(["layers", "seed"], seed, 0));
 }
 
-function layer<Parameters>(
+/** Returns the kernel's size on each axis. */
+function checkConvolution(
   owner: string,
-  variables: Pick<Layer<Parameters>, "parameters" | "state">,
-  body: (x: Tensor, training: boolean) => Tensor,
-): Layer<Parameters> {
-  return {
-    ...variables,
-    forward(x, options = {}) {
-      const { training = false } = checkOptions(options, ["training"], owner);
-      return body(checkTensor(owner, "the input", x), checkFlag([owner, "training"], training));
-    },
-  };
-}
-
-function sequential<S extends Stages>(stages: S): Layer<StageParameters<S>> {
-  if (typeof stages !== "object" || stages === null || typeof (stages as Partial<Layer>).forward === "function") {
-    throw new GgmlError("ARGUMENT", "sequential: takes its stages in one array, or in one object by name");
+  axes: number,
+  inputs: number,
+  outputs: number,
+  groups: number,
+  kernel: PerAxis,
+): readonly number[] {
+  const extents: readonly number[] = Array.isArray(kernel) ? kernel : Array(axes).fill(kernel);
+  for (const [name, count] of Object.entries({ inputs, outputs, groups })) checkInteger([owner, name], count, 1);
+  for (const extent of extents) checkInteger([owner, "the kernel's size"], extent, 1);
+  if (extents.length !== axes) {
+    throw new GgmlError(
+      "ARGUMENT",
+      `${owner}: the kernel is one size, or ${axes} in an array, not [${extents.join(", ")}]`,
+    );
   }
-  const entries = Object.entries<Stage>(stages).map(([name, stage]): [string, Layer] => {
-    if (typeof stage === "function") {
-      return [name, layer("sequential", { parameters: undefined }, (x, training) => stage(x, { training }))];
-    }
-    if (typeof stage?.forward === "function") return [name, stage];
-    const reason = `stage ${name} must be a layer or a function, not ${describeValue(stage)}`;
-    throw new GgmlError("ARGUMENT", `sequential: ${reason}`);
-  });
-  const gather = (part: "parameters" | "state"): unknown => {
-    const parts = entries.map(([name, stage]) => [name, stage[part]]);
-    return Array.isArray(stages) ? parts.map(([, value]) => value) : Object.fromEntries(parts);
-  };
-  const variables = { parameters: gather("parameters") as StageParameters<S>, state: gather("state") };
-  return layer("sequential", variables, (input, training) =>
-    entries.reduce(
-      (x, [name, stage]) => checkTensor("sequential", `the result of stage ${name}`, stage.forward(x, { training })),
-      input,
-    ),
-  );
+  if (inputs % groups !== 0 || outputs % groups !== 0) {
+    throw new GgmlError(
+      "ARGUMENT",
+      `${owner}: ${groups} groups must divide both ${inputs} inputs and ${outputs} outputs`,
+    );
+  }
+  return extents;
 }
 
 function allocate(shape: readonly number[], size: number): Float32Array {

@@ -206,7 +206,8 @@ function mapGradients<Tree>(owner: string, gradients: Tree, change: (gradient: T
   }) as Tree;
 }
 
-function expandWeights(tree: unknown): unknown {
+/** @internal Replaces each `Weights` in a tree by a record. */
+export function expandWeights(tree: unknown): unknown {
   return mapTree(tree, (leaf) => (leaf instanceof Weights ? Object.fromEntries(leaf) : leaf));
 }
 

@@ -25,7 +25,7 @@ export async function bundled(name) {
   await build({
     input: join(root, "test/fuzz", `${name}.ts`),
     platform: "node",
-    resolve: { alias: { "ggml-ts": join(root, "src/index.ts") } },
+    resolve: { alias: { "ggml-ts/train": join(root, "src/train/index.ts"), "ggml-ts": join(root, "src/index.ts") } },
     plugins: [locateInBuild],
     transform: { target: "node20" },
     output: { file, codeSplitting: false, keepNames: true },

@@ -1,5 +1,6 @@
 // A case is plain data, so that it can be sent to another process, shrunk and printed.
 import * as ggml from "ggml-ts";
+import { layerOn } from "./stand-in.js";
 
 /** What a leaf holds: see `contentsOf`. A pair is a range of whole numbers. */
 export type Fill =
@@ -54,7 +55,7 @@ export const namesIn = (code: string): string[] => code.match(/\b[xt]\d+\b/g) ??
 
 export const isWrite = ({ code }: Statement): boolean => /\.(assign|setRows)\(/.test(code);
 
-const API = Object.entries(ggml);
+const API = Object.entries({ ...ggml, layerOn });
 
 export function execute<Result>(body: string, values: Readonly<Record<string, unknown>>): Result {
   const scope = [...API, ...Object.entries(values)].filter(([name]) => body.includes(name));

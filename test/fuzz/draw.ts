@@ -7,6 +7,7 @@ import { ELEMENTWISE, REDUCTIONS } from "./moves/elementwise.js";
 import { EPILOGUES, SQUARE_LAYERS } from "./moves/epilogues.js";
 import { attention, LAYERS, recurrence } from "./moves/layers.js";
 import { INDEXING, REARRANGEMENTS, VIEWS } from "./moves/layout.js";
+import { MODULES } from "./moves/modules.js";
 import { anyShape, fresh, type Move, plainType, times } from "./moves/operands.js";
 import { PRODUCTS, solve } from "./moves/products.js";
 import { CONVOLUTIONS, POOLING } from "./moves/spatial.js";
@@ -29,6 +30,7 @@ const FAMILIES: Move[][] = (
     [2, LAYERS],
     [2, SQUARE_LAYERS],
     [2, [attention]],
+    [2, MODULES],
     [1, POOLING],
     [1, [solve, recurrence, recurrence, random, random, ...USER_DEFINED]],
   ] as [number, Move[]][]

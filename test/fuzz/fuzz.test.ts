@@ -2,6 +2,7 @@ import { fileURLToPath } from "node:url";
 import * as ggml from "ggml-ts";
 import { expect, onTestFinished, test } from "vitest";
 import { DTYPES } from "../../src/dtypes/layout.js";
+import { Layers } from "../../src/train/layers.js";
 import { engines } from "../support/kernels.js";
 import { bundled } from "./bundle.mjs";
 import { Campaign, SEEDS_PER_PROCESS } from "./campaign.js";
@@ -17,16 +18,18 @@ const NOT_DRAWN = {
     "Tensor Variable Weights GgmlError openDevice setWorkerUrl compare checkGradients toDot toString constructor",
   "only a property": "node leaf storage dtype shape rank size name",
   "makes a variable, which the fuzzer fills with any key itself": "randomState",
+  "builds no graph of its own": "parameter sequential",
   "done between runs": "read readBytes write dispose",
 };
 
-test("every public op and every dtype is drawn", () => {
+test("every public op, layer and dtype is drawn", () => {
   const methods = [ggml.Tensor, ggml.Variable].flatMap(({ prototype }) => Object.getOwnPropertyNames(prototype));
   const excused = Object.values(NOT_DRAWN).join(" ").split(" ");
   const ops = [...Object.keys(ggml), ...methods].filter((name) => !excused.includes(name));
-  const missing = new Set([...ops.map((name) => `${name}(`), ...DTYPES]);
+  const makers = Object.getOwnPropertyNames(Layers.prototype).filter((name) => !excused.includes(name));
+  const missing = new Set([...ops.map((name) => `${name}(`), ...makers.map((name) => `nn.${name}(`), ...DTYPES]);
   for (let seed = 0; seed < 2_000 && missing.size > 0; seed++)
-    for (const [word] of describeCase(drawCase(seed)).matchAll(/\w+\(?/g)) missing.delete(word);
+    for (const [word] of describeCase(drawCase(seed)).matchAll(/(\bnn\.)?\w+\(?/g)) missing.delete(word);
   expect([...missing]).toEqual([]);
 });
 

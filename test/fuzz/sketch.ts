@@ -93,18 +93,19 @@ export class Sketch {
   }
 
   method<Result = Tensor>(target: Tensor, name: string, ...args: unknown[]): Result {
-    return this.add(`${this.nameOf(target)}.${name}(${this.#spellAll(args)})`);
+    return this.add(`${this.nameOf(target)}.${name}(${this.spellAll(args)})`);
   }
 
   call<Result = Tensor>(name: string, ...args: unknown[]): Result {
-    return this.add(`${name}(${this.#spellAll(args)})`);
+    return this.add(`${name}(${this.spellAll(args)})`);
   }
 
   lookUp(name: string): unknown {
     return this.#values.get(name);
   }
 
-  #spellAll(args: readonly unknown[]): string {
+  /** Arguments, as JavaScript. */
+  spellAll(args: readonly unknown[]): string {
     const given = args.slice(0, args.findLastIndex((arg) => arg !== undefined && this.#spell(arg) !== "{}") + 1);
     return given.map((arg) => this.#spell(arg)).join(", ");
   }

@@ -1,7 +1,7 @@
 import * as core from "ggml-ts";
 import { ones, openDevice, type Variable } from "ggml-ts";
 import * as train from "ggml-ts/train";
-import { type Initializer, init, layers } from "ggml-ts/train";
+import { type Initializer, init, layers, stateDict } from "ggml-ts/train";
 import { afterAll, expect, test } from "vitest";
 
 const device = await openDevice();
@@ -52,6 +52,29 @@ test("layers start as PyTorch's do", async () => {
   ]);
 });
 
+test("so do transposed convolutions, attention, and the norms over channels", async () => {
+  const transposed = nn.convTranspose2d(2, 4000, [2, 3], { groups: 2 }).parameters;
+  for (const each of [transposed.weight, transposed.bias]) await expectSpread(each, { bound: 1 / Math.sqrt(12_000) });
+  const joined = nn.multiheadAttention(64, 4).parameters;
+  await expectSpread(joined.in_proj_weight, { bound: Math.sqrt(6 / 256) });
+  await expectSpread(joined.out_proj.weight, { bound: 1 / 8 });
+  await expectSpread(nn.multiheadAttention(64, 4, { vdim: 86 }).parameters.v_proj_weight, { bound: 1 / 5 });
+  for (const bias of [joined.in_proj_bias, joined.out_proj.bias])
+    expect(new Set(await valuesOf(bias))).toEqual(new Set([0]));
+  const norms = [...stateDict(nn.sequential([nn.groupNorm(1, 1), nn.batchNorm(1)]))];
+  expect((await Promise.all(norms.map(([, each]) => valuesOf(each)))).flat()).toEqual([1, 0, 1, 0, 0, 1, 0]);
+});
+
+test("attention's dropout drops whole weights, and scales the others", async () => {
+  const layer = nn.multiheadAttention(1, 1, { dropout: 0.5, bias: false });
+  await layer.parameters.in_proj_weight?.write(Float32Array.of(0, 0, 1));
+  await layer.parameters.out_proj.weight.write(Float32Array.of(1));
+  // Each of the two keys has a weight of a half.
+  const keys = core.tensor([[1], [10]]);
+  const { data } = await device.compile(() => layer.forward(ones([99, 1]), { keys, training: true })).run();
+  expect(new Set(data)).toEqual(new Set([0, 1, 10, 11]));
+});
+
 test("options reach the layers", async () => {
   const linear = nn.linear(3, 2, { init: init.constant(2), bias: init.constant(-3) });
   const norm = nn.rmsNorm(2, { eps: 16 });
@@ -91,6 +114,9 @@ test("no name is exported by both ggml-ts and ggml-ts/train", () => {
   expect(Object.keys(train).filter((name) => name in core)).toEqual([]);
 });
 
+const attend = (options: train.AttentionForwardOptions) =>
+  nn.multiheadAttention(2, 1).forward(ones([1, 4, 2]), options);
+
 test.each<[RegExp, () => unknown]>([
   [/layers: needs a device/, () => layers({ seed: 1 } as never)],
   [/linear: inputs must be a whole number of at least 1, not 0/, () => nn.linear(0, 2)],
@@ -99,6 +125,21 @@ test.each<[RegExp, () => unknown]>([
   [/conv2d: 2 groups must divide both 3 inputs and 4 outputs/, () => nn.conv2d(3, 4, 3, { groups: 2 })],
   [/conv2d: the kernel is one size, or 2 in an array/, () => nn.conv2d(1, 1, [3])],
   [/conv1d: there is no option "strides"/, () => nn.conv1d(1, 1, 3, { strides: 2 } as never)],
+  [/convTranspose1d: 2 groups must divide/, () => nn.convTranspose1d(2, 3, 1, { groups: 2 })],
+  [/groupNorm: 4 groups must divide the 6 channels/, () => nn.groupNorm(4, 6)],
+  [/groupNorm: the input must be \[batch, 4, ...\]/, () => nn.groupNorm(2, 4, { affine: false }).forward(ones([1, 6]))],
+  [/batchNorm: momentum must be a finite number from 0 to 1/, () => nn.batchNorm(2, { momentum: 9 })],
+  [/batchNorm: the input must be \[batch, 2, ...\]/, () => nn.batchNorm(2).forward(ones([2]))],
+  [
+    /batchNorm: .* more than one value for each channel/,
+    () => nn.batchNorm(2).forward(ones([1, 2]), { training: true }),
+  ],
+  [/multiheadAttention: 3 heads must divide the width, 8/, () => nn.multiheadAttention(8, 3)],
+  [/the keys must be \[batch, positions, 3\]/, () => nn.multiheadAttention(2, 1, { kdim: 3 }).forward(ones([1, 4, 2]))],
+  [/all need the same batch/, () => attend({ keys: ones([2, 4, 2]) })],
+  [/mask must broadcast to .* \[1, 1, 4, 4\]/, () => attend({ mask: ones([4, 3]) })],
+  [/mask must be bool or floating-point, not i32/, () => attend({ mask: ones([4, 4], { dtype: "i32" }) })],
+  [/keyPaddingMask must be \[1, 4\]/, () => attend({ keyPaddingMask: ones([4, 1]) })],
   [/dropout: the probability must be/, () => nn.dropout(20)],
   [/linear: options go in an object/, () => nn.linear(1, 1).forward(ones([1]), true as never)],
   [/sequential: takes its stages in one array/, () => nn.sequential(nn.linear(1, 1) as never)],

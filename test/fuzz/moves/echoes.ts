@@ -14,8 +14,9 @@ function varied(s: Sketch, code: string): string {
   const value = s.lookUp(word);
   let other = word;
   if (value instanceof Tensor) {
-    // A random state must stay a variable. Building would not refuse another leaf, since every stand-in is one.
-    const kind = value.dtype === "i32" && s.variables("variable").includes(value) ? "variable" : undefined;
+    // State must stay a variable. Building would not refuse another leaf, since every stand-in is one.
+    const mayBeState = value.dtype === "i32" || code.includes("layerOn");
+    const kind = mayBeState && s.variables("variable").includes(value) ? "variable" : undefined;
     other = s.nameOf(fresh(s, value.shape, { dtype: value.dtype, kind, fill: "positive" }));
   } else if (word === "true" || word === "false") other = `${word === "false"}`;
   else if (value === undefined) other = `${Math.abs(Number(word) + dice.pick([-1, 1]))}`;
