@@ -34,6 +34,7 @@ export type {
 export type { OpProfile, Profile } from "./api/profile.js";
 export * from "./api/random.js";
 export * from "./api/recurrent.js";
+export { type Nested, type ScanOptions, scan } from "./api/scan.js";
 export * from "./api/spatial.js";
 export type { Axes, PadOptions, ReduceOptions, Sorted, SortOptions } from "./api/tensor.js";
 export { Tensor } from "./api/tensor.js";

@@ -18,6 +18,7 @@ import { setRows } from "../ops/indexing.js";
 import { constant, stateOp } from "../ops/leaves.js";
 import { alias, expand, stopGradient } from "../ops/views.js";
 import type { DynamicSize } from "../plan/dynamic.js";
+import { kernelSteps } from "../plan/step.js";
 import {
   type DTypeOf,
   type HostBytes,
@@ -490,7 +491,7 @@ export interface RunOptions {
 
 /** How a program runs for one set of input shapes. */
 export interface PlanSummary {
-  /** In order. Each is one kernel, with the ops that were fused into it. */
+  /** In order. Each is one kernel, with the ops that were fused into it. The body of a `scan` is listed once. */
   readonly steps: readonly {
     readonly backend: string;
     readonly ops: readonly string[];
@@ -580,7 +581,7 @@ export class Program<Inputs, Outputs> {
     const { graph, args } = this.#traces.graphFor(inputs);
     const bindings = graph.bindings(args);
     const plan = await this.#runtime.enqueue(() => this.#runtime.executor.plan(graph.keyed, bindings));
-    const steps = plan.steps.map(({ backend, nodes, writes }) => ({
+    const steps = kernelSteps(plan.steps).map(({ backend, nodes, writes }) => ({
       backend: backend.name,
       ops: [...new Set(nodes.map((node) => node.userOp))],
       shape: [...writes[0].shape],

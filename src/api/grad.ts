@@ -4,13 +4,15 @@ import { describeValue, mapTree } from "../base/values.js";
 import { isFloat } from "../dtypes/layout.js";
 import { formatShape, sameShape } from "../graph/layout.js";
 import { asOp, type Node, reachable } from "../graph/node.js";
-import { backward, isRecomputed, recomputed } from "../ops/autograd.js";
+import { backward } from "../ops/autograd.js";
 import { accumulator, cast } from "../ops/cast.js";
+import { isRecomputed, recomputed } from "../ops/checkpoint.js";
 import { isReal } from "../ops/checks.js";
 import { alias, full, stopGradient as stopGradientNode, stopGradientOp, withGradient } from "../ops/views.js";
 import { Variable, Weights } from "./device.js";
+import { flatten, type Nested } from "./scan.js";
 import { build, nodeOf, Tensor } from "./tensor.js";
-import { versionsOf } from "./trace.js";
+import { type Tensors, versionsOf } from "./trace.js";
 
 /** What `grad` returns for these parameters: a Tensor for each, and a record by name for a `Weights`. */
 export type Gradients<Parameters> = Parameters extends Tensor
@@ -146,14 +148,25 @@ export function customGradient<Inputs extends readonly Tensor[]>(
 /**
  * Activation checkpointing: the values inside `block` are not saved for the backward pass, which recomputes them. That
  * trades one more forward pass of the block for its memory. The block may capture parameters, and use random numbers.
+ * It returns a tensor, or several nested in objects and arrays.
  */
-export function checkpoint<Args extends readonly unknown[]>(
-  block: (...args: Args) => Tensor,
-): (...args: Args) => Tensor {
+export function checkpoint<Args extends readonly unknown[], Outputs>(
+  block: (...args: Args) => Outputs & NoInfer<Tensors<Outputs>>,
+): (...args: Args) => Nested<Outputs> {
   if (typeof block !== "function") refuse("ARGUMENT", `checkpoint takes a function, not ${describeValue(block)}`);
-  return (...args) => {
-    const nodes = args.flatMap((arg) => (arg instanceof Tensor ? [arg.node] : []));
-    const forward = (): Tensor => asOp(undefined, () => block(...args));
-    return build("checkpoint", () => recomputed(nodes, () => nodeOf(forward(), "the result")));
-  };
+  return (...args) =>
+    asOp("checkpoint", () => {
+      let results = flatten(null, "result");
+      const nodes = args.flatMap((arg) => (arg instanceof Tensor ? [arg.node] : []));
+      const values = recomputed(nodes, () => {
+        results = flatten(
+          asOp(undefined, () => block(...args)),
+          "result",
+        );
+        if (results.nodes.length === 0)
+          refuse("ARGUMENT", "the block must return a Tensor, or several nested in objects and arrays");
+        return results.nodes;
+      });
+      return results.nest(values) as Nested<Outputs>;
+    });
 }

@@ -4,17 +4,33 @@ import type { Binding } from "../backends/storage.js";
 import { GgmlError } from "../base/errors.js";
 import { isFloat } from "../dtypes/layout.js";
 import { formatShape } from "../graph/layout.js";
-import type { Node } from "../graph/node.js";
+import { endOf, type Node } from "../graph/node.js";
 import { cast, copy } from "../ops/cast.js";
-import { ne } from "../ops/elementwise.js";
+import { gt, ne } from "../ops/elementwise.js";
 import { emptyOp } from "../ops/leaves.js";
 import { max } from "../ops/reduce.js";
+import { carriesOf, stackedOf } from "../ops/scan.js";
 import { full } from "../ops/views.js";
 import { type KeyedGraph, keyedGraph } from "../plan/computation.js";
 import { rebuild } from "../plan/simplify.js";
 import { variableOf } from "./runtime.js";
 
 const describe = ({ dtype, shape }: Node): string => `${dtype} ${formatShape(shape)}`;
+
+/** Whether a flag is set in any iteration. Those that begin with a NaN in a carry only pass it on, and do not count. */
+function afterLoops(flag: Node, flagOf: (operand: Node) => Node | undefined): Node {
+  const { loop } = flag;
+  if (loop === undefined) return flag;
+  const inherited = carriesOf(endOf(loop) as Node).flatMap(({ carry }) => flagOf(carry) ?? []);
+  const own = inherited.reduce((rest, each) => gt(rest, stackedOf(loop, each)), stackedOf(loop, flag));
+  return afterLoops(cast(max(own), "bool"), flagOf);
+}
+
+/** A loop's result may have its NaN from a carry: from its first value, or from an earlier iteration. */
+function causesOf({ op, inputs }: Node): readonly Node[] {
+  if (op.loopRole !== "result") return inputs;
+  return [...inputs, ...carriesOf(inputs[0]).flatMap(({ carry, next }) => [next, ...carry.storage.inputs])];
+}
 
 export class NanCheck {
   readonly #original: KeyedGraph;
@@ -38,7 +54,8 @@ export class NanCheck {
     }).outputs;
     for (const result of this.#results) watch(result);
     this.#original = original;
-    this.#dryRun = keyedGraph({ outputs: flags, writes: [] });
+    const flagOf = (operand: Node): Node | undefined => flags[this.#flagAt.get(operand) ?? -1];
+    this.#dryRun = keyedGraph({ outputs: flags.map((flag) => afterLoops(flag, flagOf)), writes: [] });
   }
 
   /** Throws if the run would output or store a NaN. One that an op makes and then masks out does not count. */
@@ -55,7 +72,7 @@ export class NanCheck {
     let source = oldest(this.#results);
     if (source === undefined) return;
     let consumer: Node | undefined;
-    for (let earlier = oldest(source.inputs); earlier !== undefined; earlier = oldest(earlier.inputs))
+    for (let earlier = oldest(causesOf(source)); earlier !== undefined; earlier = oldest(causesOf(earlier)))
       [consumer, source] = [source, earlier];
     if (source.op.kind !== "leaf") {
       const operands = source.inputs.map(describe).join(" and ");

@@ -10,6 +10,7 @@ import { isQuantized } from "../dtypes/layout.js";
 import { apply, asOp, type Node, reachable } from "../graph/node.js";
 import { checkRankLimit } from "../ops/checks.js";
 import { inputOp, literalOp, type Signature } from "../ops/leaves.js";
+import { stackedOverLoops } from "../ops/scan.js";
 import { nameOp } from "../ops/views.js";
 import { type KeyedGraph, keyedGraph, type StateWrite } from "../plan/computation.js";
 import { type DynamicSize, isDynamic, resizeShape } from "../plan/dynamic.js";
@@ -298,6 +299,24 @@ export function recordWrite(variable: VariableHandle, value: Node, inPlace: bool
   activeTrace.histories.set(variable, history);
 }
 
+/** Calls `build`, and then undoes its writes. Gives each variable that it wrote, and whether all of that was in place. */
+export function takeWrites<T>(build: () => T): { result: T; written: Map<VariableHandle, boolean> } {
+  const histories = activeTrace?.histories ?? new Map<VariableHandle, WriteHistory>();
+  const counts = new Map([...histories].map(([variable, { versions }]) => [variable, versions.length]));
+  const written = new Map<VariableHandle, boolean>();
+  try {
+    return { result: build(), written };
+  } finally {
+    for (const [variable, { versions, inPlace }] of histories) {
+      const count = counts.get(variable);
+      if (count === versions.length) continue;
+      written.set(variable, inPlace);
+      if (count === undefined) histories.delete(variable);
+      else versions.length = count;
+    }
+  }
+}
+
 export function isTracing(): boolean {
   return activeTrace !== undefined;
 }
@@ -349,7 +368,7 @@ function namedTensors(values: readonly Node[], names: readonly string[] | undefi
     if (!node.is(nameOp) || node.attrs === undefined || (names !== undefined && !names.includes(node.attrs))) continue;
     if (found.has(node.attrs))
       throw new GgmlError("USAGE", `two tensors are named "${node.attrs}", so neither can be captured`);
-    found.set(node.attrs, node);
+    found.set(node.attrs, stackedOverLoops(node));
   }
   const missing = names?.find((name) => !found.has(name));
   if (missing !== undefined) throw new GgmlError("NOT_FOUND", `the program computes no tensor named "${missing}"`);

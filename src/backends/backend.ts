@@ -5,8 +5,7 @@ import type { Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import type { Signature } from "../ops/leaves.js";
 import type { DynamicSize } from "../plan/dynamic.js";
-import type { Location } from "../plan/plan.js";
-import type { Capabilities, Step } from "../plan/step.js";
+import type { Capabilities, Location, Step } from "../plan/step.js";
 import type { Block } from "./heap.js";
 
 /** Consecutive steps of a plan that are assigned to one backend. */

@@ -16,8 +16,9 @@ import { type DynamicSize, resizeShape } from "../plan/dynamic.js";
 import type { Optimizations, Plan } from "../plan/plan.js";
 import type { Backend, Launch, Regions } from "./backend.js";
 import type { Block } from "./heap.js";
+import { disposeLaunches, launchAll } from "./launches.js";
 import { Offloader, type OffloadOptions } from "./offload.js";
-import { type CompiledPlan, disposeLaunches, PlanCache } from "./plan-cache.js";
+import { type CompiledPlan, PlanCache } from "./plan-cache.js";
 import { isReadByProfiler, type TimedStep, timeSteps } from "./profiler.js";
 import { Arena, type Binding, Storage } from "./storage.js";
 import { repackWeights } from "./weight-packing.js";
@@ -151,12 +152,7 @@ export class Executor {
     try {
       const regions = this.#offloader?.acquireRegions(compiled, bindings, host) ?? { host };
       if (log && singleSteps) yield* timeSteps(compiled.plan, singleSteps, regions, log);
-      else {
-        for (const launch of compiled.launches(dynamic)) {
-          launch.executable.bind(regions.host, regions.remote);
-          yield launch;
-        }
-      }
+      else yield* launchAll(compiled.launches(dynamic), regions);
       hasSucceeded = true;
       return readOutputs(compiled, regions, host, dynamic);
     } finally {

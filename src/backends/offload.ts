@@ -155,7 +155,8 @@ export function insertTransfers(
     const previous = (): SegmentSteps => (lastRemote ??= appendEmpty(start));
     for (const step of segment.steps) {
       // An update's base already lies in its result's memory, so that is read too.
-      const operands = baseOf(step) ? [...step.reads, step.writes[0]] : step.reads;
+      const updated = step.loop?.bases.keys() ?? (baseOf(step) ? [step.writes[0]] : []);
+      const operands = [...step.reads, ...updated];
       for (const operand of operands) read(operand, isRemote, isRemote ? () => segment : previous);
       for (const operand of step.reads.filter(isReadOnHost)) read(operand, false, previous);
       for (const written of step.writes) if (written.size > 0) write(written, isRemote);

@@ -6,7 +6,9 @@ import { type KeyedGraph, slotOp } from "../plan/computation.js";
 import { type DynamicSize, hasResizableResults } from "../plan/dynamic.js";
 import { makePlan, type Optimizations, type Plan } from "../plan/plan.js";
 import { type SimplifiedGraph, simplify } from "../plan/simplify.js";
-import type { Backend, Launch, PackingPreference, Segment } from "./backend.js";
+import type { Capabilities, Loop, Step } from "../plan/step.js";
+import type { Backend, PackingPreference, Segment } from "./backend.js";
+import { type Compiled, disposeLaunches } from "./launches.js";
 import { insertTransfers, type Offload, type Offloader, type SegmentSteps } from "./offload.js";
 import { referenceBackend } from "./reference.js";
 import type { Binding } from "./storage.js";
@@ -18,7 +20,10 @@ const MAX_PLANS_PER_GRAPH = 4;
 const MAX_SIZES_PER_PLAN = 8;
 const MAX_RESIZED_ARENA = { bytes: 2 ** 26, ofState: 0.05 };
 
-type PlanSegment = SegmentSteps & Segment;
+interface PlanSegment extends SegmentSteps, Segment {
+  /** The segments of its body, if it is a loop on the host. */
+  readonly body: readonly PlanSegment[] | undefined;
+}
 
 interface CachedGraph {
   readonly graph: SimplifiedGraph;
@@ -96,7 +101,7 @@ export class CompiledPlan {
   readonly stagedSlots = new Set<number>();
   readonly #offload: Offload | undefined;
   /** Keyed by the dynamic size, if there is one. */
-  readonly #launches = new LruCache<readonly Launch[]>(MAX_SIZES_PER_PLAN, disposeLaunches);
+  readonly #launches = new LruCache<readonly Compiled[]>(MAX_SIZES_PER_PLAN, disposeLaunches);
   /** Kept only for a dynamic axis, since the backend holds each segment's templates for as long as it lives. */
   #dynamic: { readonly bound: number; readonly segments: PlanSegment[] | undefined } | undefined;
 
@@ -112,7 +117,7 @@ export class CompiledPlan {
     if (this.#dynamic?.bound !== bound) {
       const segments = this.#split();
       const canResize = (segment: PlanSegment): boolean | undefined =>
-        (segment.steps[0].backend as Backend).isResizable?.(segment, bound);
+        !segment.body && (segment.steps[0].backend as Backend).isResizable?.(segment, bound);
       this.#dynamic = {
         bound,
         segments:
@@ -129,16 +134,14 @@ export class CompiledPlan {
   }
 
   /** Compiles the plan on first use. */
-  launches(dynamic?: DynamicSize): readonly Launch[] {
+  launches(dynamic?: DynamicSize): readonly Compiled[] {
     return this.#launches.getOrCreate(sizeKey(dynamic), () => this.#compile(this.#segmentsFor(dynamic), dynamic));
   }
 
   /** Compiles the plan, and yields wherever the caller may pause or abort. */
   *compileIncrementally(dynamic?: DynamicSize): Generator<undefined, void> {
     const segments = this.#segmentsFor(dynamic);
-    for (const segment of segments) {
-      if (!segment.isRemote) yield* (segment.steps[0].backend as Backend).warmUp?.(segment, dynamic) ?? [];
-    }
+    yield* warmUp(segments, dynamic);
     this.#launches.getOrCreate(sizeKey(dynamic), () => this.#compile(segments, dynamic));
   }
 
@@ -146,7 +149,7 @@ export class CompiledPlan {
    * Compiles each step separately, for the profiler. The caller disposes of the launches.
    * @param isReadOnHost Whether the host must be able to read an operand before its step.
    */
-  compileSingleSteps(isReadOnHost: (operand: Node) => boolean): Launch[] {
+  compileSingleSteps(isReadOnHost: (operand: Node) => boolean): Compiled[] {
     return this.#compile(this.#split(1, isReadOnHost));
   }
 
@@ -164,39 +167,64 @@ export class CompiledPlan {
     return dynamic ? (this.#dynamic?.segments as PlanSegment[]) : this.#split();
   }
 
-  /** Splits the steps wherever the backend changes, and adds the transfers to and from the accelerator. */
+  /** Splits the steps into segments, and adds the transfers to and from the accelerator. */
   #split(maxSteps = Number.POSITIVE_INFINITY, isReadOnHost?: (operand: Node) => boolean): PlanSegment[] {
-    const { steps, commitFrom, locate } = this.plan;
     const offload = this.#offload;
-    let segments: SegmentSteps[] = [];
-    for (let start = 0, end = 0; start < steps.length; start = end) {
-      const { backend } = steps[start];
-      while (steps[end]?.backend === backend && end - start < maxSteps) end++;
-      const isRemote = backend === offload?.placement.capabilities;
-      segments.push({ start, steps: steps.slice(start, end), isRemote, uploads: [], downloads: [] });
-    }
-    if (offload) segments = insertTransfers(segments, this, offload.remoteSlots, isReadOnHost);
-
-    const isPacked = ({ storage }: Node): boolean => storage.is(slotOp) && this.packed[storage.attrs.index];
-    return segments.map((each) => ({ ...each, commitFrom: Math.max(0, commitFrom - each.start), locate, isPacked }));
+    const segments = splitSteps(this.plan.steps, maxSteps, offload?.placement.capabilities);
+    const all = offload ? insertTransfers(segments, this, offload.remoteSlots, isReadOnHost) : segments;
+    return this.#complete(all, this.plan, maxSteps);
   }
 
-  #compile(segments: readonly PlanSegment[], dynamic?: DynamicSize): Launch[] {
-    const launches: Launch[] = [];
+  #complete(segments: readonly SegmentSteps[], { commitFrom, locate }: Plan, maxSteps: number): PlanSegment[] {
+    const isPacked = ({ storage }: Node): boolean => storage.is(slotOp) && this.packed[storage.attrs.index];
+    return segments.map((each) => {
+      const plan = each.isRemote ? undefined : each.steps[0].loop?.body;
+      const body = plan && this.#complete(splitSteps(plan.steps, maxSteps), plan, maxSteps);
+      return { ...each, commitFrom: Math.max(0, commitFrom - each.start), locate, isPacked, body };
+    });
+  }
+
+  #compile(segments: readonly PlanSegment[], dynamic?: DynamicSize, commitFrom = this.plan.commitFrom): Compiled[] {
+    const compiled: Compiled[] = [];
     try {
       for (const segment of segments) {
-        const { start, steps, isRemote } = segment;
+        const { start, steps, isRemote, locate, body } = segment;
+        if (body) {
+          const launches = this.#compile(body, undefined, Number.POSITIVE_INFINITY);
+          compiled.push({ loop: steps[0].loop as Loop, locate, body: launches });
+          continue;
+        }
         const executable =
           this.#offload && isRemote
             ? this.#offload.accelerator.compile(segment)
             : (steps[0].backend as Backend).compile(segment, dynamic);
-        launches.push({ executable, abortable: start <= this.plan.commitFrom, steps });
+        compiled.push({ executable, abortable: start <= commitFrom, steps });
       }
-      return launches;
+      return compiled;
     } catch (error) {
-      disposeLaunches(launches);
+      disposeLaunches(compiled);
       throw error;
     }
+  }
+}
+
+/** A segment ends wherever the backend changes. A loop on the host is a segment of its own. */
+function splitSteps(steps: readonly Step[], maxSteps: number, remote?: Capabilities): SegmentSteps[] {
+  const segments: SegmentSteps[] = [];
+  for (let start = 0, end = 1; start < steps.length; start = end++) {
+    const { backend } = steps[start];
+    const isRemote = backend === remote;
+    const canJoin = (step: Step | undefined): boolean => step?.backend === backend && (isRemote || !step.loop);
+    while (canJoin(steps[start]) && canJoin(steps[end]) && end - start < maxSteps) end++;
+    segments.push({ start, steps: steps.slice(start, end), isRemote, uploads: [], downloads: [] });
+  }
+  return segments;
+}
+
+function* warmUp(segments: readonly PlanSegment[], dynamic: DynamicSize | undefined): Generator<undefined, void> {
+  for (const segment of segments) {
+    if (segment.body) yield* warmUp(segment.body, undefined);
+    else if (!segment.isRemote) yield* (segment.steps[0].backend as Backend).warmUp?.(segment, dynamic) ?? [];
   }
 }
 
@@ -204,7 +232,3 @@ const sizeKey = (dynamic: DynamicSize | undefined): string => (dynamic ? `${dyna
 
 /** Not a closure in `graphFor`, which would keep the first run's graph and inputs alive. */
 const disposePlan = (plan: CompiledPlan): void => plan.dispose();
-
-export function disposeLaunches(launches: readonly Launch[]): void {
-  for (const { executable } of launches) executable.dispose();
-}

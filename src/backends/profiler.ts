@@ -8,6 +8,7 @@ import type { Plan } from "../plan/plan.js";
 import type { Step } from "../plan/step.js";
 import type { Launch, Regions } from "./backend.js";
 import type { Block } from "./heap.js";
+import { type Compiled, iterations } from "./launches.js";
 
 export interface TimedStep {
   readonly step: Step;
@@ -23,22 +24,27 @@ export const isReadByProfiler = ({ dtype }: Node): boolean => dtype === "i32";
 
 /** Yields launches of one step each. A step is timed from its yield until the driver resumes the generator. */
 export function* timeSteps(
-  { locate }: Plan,
-  launches: readonly Launch[],
-  { host, remote }: Regions,
+  plan: Plan,
+  compiled: readonly Compiled[],
+  regions: Regions,
   log: TimedStep[],
 ): Generator<Launch, void, undefined> {
-  const valuesOf = (operand: Node): Float64Array => {
-    const { region, offset } = locate(operand);
-    const window = (at: number, length: number): Uint8Array => (host[region] as Block).bytes(offset + at, length);
-    return new HostView(window, operand.dtype, operand).read();
-  };
-  for (const { executable } of launches) executable.bind(host, remote);
-  for (const launch of launches) {
-    const step = launch.steps?.at(0);
+  for (const each of compiled) {
+    if ("loop" in each) {
+      for (const inner of iterations(each, regions)) yield* timeSteps(each.loop.body, each.body, inner, log);
+      continue;
+    }
+    const valuesOf = (operand: Node): Float64Array => {
+      const { region, offset } = plan.locate(operand);
+      const window = (at: number, length: number): Uint8Array =>
+        (regions.host[region] as Block).bytes(offset + at, length);
+      return new HostView(window, operand.dtype, operand).read();
+    };
+    each.executable.bind(regions.host, regions.remote);
+    const step = each.steps?.at(0);
     const cost = step && costOf(step, valuesOf);
     const start = now();
-    yield launch;
+    yield each;
     if (step && cost) log.push({ step, start, milliseconds: now() - start, ...cost });
   }
 }
@@ -51,6 +57,15 @@ export function distinctReads({ reads }: Step): Node[] {
 
 /** `valuesOf` reads an operand as it is just before the step. */
 function costOf(step: Step, valuesOf: (operand: Node) => Float64Array): { flops: number; bytes: number } {
+  // An accelerator runs a loop as one step, and the host never sees the values in its body.
+  if (step.loop) {
+    const { length, body } = step.loop;
+    const costs = body.steps.map((inner) => costOf(inner, ({ size }) => new Float64Array(size)));
+    return {
+      flops: length * sum(costs.map(({ flops }) => flops)),
+      bytes: length * sum(costs.map(({ bytes }) => bytes)),
+    };
+  }
   const stated = step.nodes.map((node): OpCost => node.op.cost?.(node, valuesOf) ?? {});
   const fractions = new Map(stated.flatMap((cost) => cost.partialReads ?? []));
   const read = distinctReads(step).map((operand) => distinctBytes(operand) * Math.min(1, fractions.get(operand) ?? 1));

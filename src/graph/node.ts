@@ -44,6 +44,10 @@ export interface Op<Attrs = unknown> {
   readonly infallible?: boolean;
   /** Exempt from CSE: two nodes with equal inputs and attributes are still different values. */
   readonly distinct?: boolean;
+  /** A view that shows each element of its input at most once, and whose VJP only moves the gradient back. */
+  readonly rearranges?: boolean;
+  /** The op's part in a loop (ops/scan.ts): the head that its body depends on, its end, or a result after the end. */
+  readonly loopRole?: "head" | "end" | "result";
   /** Shape inference: checks the arguments, and returns the result's dtype and shape. */
   infer(inputs: readonly Node[], attrs: Attrs): OpResult;
   /**
@@ -78,6 +82,8 @@ export class Node<Attrs = unknown> implements Layout {
   readonly size: number;
   /** The dense node whose memory holds the elements: this one, unless it is a view. */
   readonly storage: Node;
+  /** The head of the innermost loop in whose iterations the value varies. Any other node is loop-invariant. */
+  readonly loop: Node | undefined;
   /** The name of the public op that built this node, for errors and profiles. */
   readonly userOp: string;
   /** The call that built this node. A drawing of the graph shows each call as one box. */
@@ -94,6 +100,7 @@ export class Node<Attrs = unknown> implements Layout {
     this.offset = result.offset ?? 0;
     this.size = elementCount(result.shape);
     this.storage = op.kind === "view" ? inputs[0].storage : this;
+    this.loop = op.loopRole ? loopOfRole(this) : innermostLoop(inputs);
     this.userOp = userOp ?? currentOwner() ?? op.name;
   }
 
@@ -132,6 +139,40 @@ export class Node<Attrs = unknown> implements Layout {
   }
 }
 
+/** A nested loop's head is newer than that of the loop around it. */
+function innermostLoop(inputs: readonly Node[]): Node | undefined {
+  let innermost: Node | undefined;
+  for (let i = 0; i < inputs.length; i++) {
+    const { loop } = inputs[i];
+    if (loop !== undefined && (innermost === undefined || loop.id > innermost.id)) innermost = loop;
+  }
+  return innermost;
+}
+
+const loopEnds = new WeakMap<Node, Node>();
+
+function loopOfRole(node: Node): Node | undefined {
+  if (node.op.loopRole === "head") return node;
+  const head = node.inputs[0].loop as Node;
+  if (node.op.loopRole === "result") return enclosingLoop(head);
+  loopEnds.set(head, node);
+  return head;
+}
+
+export function enclosingLoop(head: Node): Node | undefined {
+  return head.inputs[0];
+}
+
+/** Undefined while the loop's body is still being built. */
+export function endOf(head: Node): Node | undefined {
+  return loopEnds.get(head);
+}
+
+/** Whether `inner` is the loop `outer`, or is nested in it. Undefined stands for no loop. */
+export function isWithin(inner: Node | undefined, outer: Node | undefined): boolean {
+  return inner === outer || (inner !== undefined && isWithin(enclosingLoop(inner), outer));
+}
+
 function structuralKeyOf({ op, dtype, shape, attrs, inputs }: Node): string {
   // `join` makes a flat string, which is cheaper to look up than a rope of concatenations.
   const parts = [objectId(op), dtype, attrsKey(attrs), ...shape];
@@ -159,9 +200,21 @@ export function reachable(roots: Iterable<Node>, inputsOf: (node: Node) => reado
   return [...seen].sort((a, b) => a.id - b.id);
 }
 
-/** The nodes that these values depend on, without views, in topological order. */
-export function storageNodes(values: readonly Node[]): Node[] {
-  return reachable(values.map(storageOf), (node) => node.inputs, storageOf);
+/** The nodes that these values depend on, from `firstId` on and without views, in topological order. */
+export function storageNodes(values: readonly Node[], firstId = 0): Node[] {
+  const nodes = reachable(values.map(storageOf), (node) => (node.id < firstId ? [] : node.inputs), storageOf);
+  return firstId === 0 ? nodes : nodes.filter((node) => node.id >= firstId);
+}
+
+/** `inner` has the nodes from `firstId` on that the roots need, oldest first. `outer` has their other inputs. */
+export function subgraphSince(
+  firstId: number,
+  roots: readonly Node[],
+  staysOuter?: (node: Node) => boolean,
+): { inner: Node[]; outer: Node[] } {
+  const isInner = (node: Node): boolean => node.id >= firstId && node.op.kind !== "leaf" && !staysOuter?.(node);
+  const nodes = reachable(roots, (node) => (isInner(node) ? node.inputs : []));
+  return { inner: nodes.filter(isInner), outer: nodes.filter((node) => !isInner(node)) };
 }
 
 /** One call of a public op, or the backward pass of one. Nested calls count as part of the outermost. */

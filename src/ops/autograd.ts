@@ -1,63 +1,36 @@
-// Reverse-mode automatic differentiation, and activation checkpointing. The backward pass applies each op's VJP (its
-// `gradient`) from the newest node to the oldest, and its results are ordinary nodes, so it can be differentiated
-// again.
+// Reverse-mode automatic differentiation. The backward pass applies each op's VJP (its `gradient`) from the newest node
+// to the oldest, and its results are ordinary nodes, so it can be differentiated again. A loop is one node of the pass
+// around it, and its body has a pass of its own.
 import { refuse } from "../base/errors.js";
-import { isFloat, isQuantized } from "../dtypes/layout.js";
-import { apply, asGradient, type Node, nextNodeId, type Op, type OpCall, reachable } from "../graph/node.js";
-import { accumulator, cast, copyOp, type MapAttrs } from "./cast.js";
+import { asGradient, enclosingLoop, type Node, type OpCall, reachable } from "../graph/node.js";
 import { isReal } from "./checks.js";
-import { stateOp } from "./leaves.js";
-import { sumTo } from "./reduce.js";
-import { addSparse, asStrided } from "./strided.js";
-import { alias, stopGradientOp, withGradient } from "./views.js";
+import { GradientSums, Views } from "./gradient-sums.js";
+import { reverseLoop } from "./reverse-loop.js";
+import { carriesOf, carryOp, endOp, itemOp } from "./scan.js";
+import { alias, jointOp, jointResultOp, stopGradientOp } from "./views.js";
 
 /**
  * The gradient of `sum(output * seed)` for each target. Gradients are f32 or f64, whatever the values' dtypes.
  * Undefined means zero.
  */
 export function backward(output: Node, seed: Node, targets: readonly Node[]): (Node | undefined)[] {
-  const onPath = pathsBetween(targets, output);
-  const gradients = new Map<Node, Node>([[output, seed]]);
-  const calls = new Map<OpCall | undefined, OpCall>();
-
-  const accumulate = (node: Node, gradient: Node): void => {
-    const reduced = sumTo(cast(gradient, accumulator(node.dtype)), node.shape);
-    const earlier = gradients.get(node);
-    gradients.set(node, earlier === undefined ? reduced : addSparse(earlier, reduced));
-  };
-
-  for (const node of [...onPath].reverse()) {
-    const g = gradients.get(node);
-    if (g === undefined || !node.inputs.some((input) => onPath.has(input))) continue;
-    const vjp = node.op.gradient;
-    if (vjp === undefined) {
-      refuse("GRADIENT", `the op "${node.op.name}" has no gradient; give it one, or put stopGradient after it`);
-    }
-    const call = calls.get(node.call) ?? { name: gradientName(node.call?.name ?? node.userOp), isGradient: true };
-    calls.set(node.call, call);
-    asGradient(gradientName(node.userOp), call, () => {
-      for (const [i, gradient] of vjp(g, node).entries()) {
-        if (gradient !== undefined && onPath.has(node.inputs[i])) accumulate(node.inputs[i], gradient);
-      }
-    });
-  }
-  return targets.map((target) => gradients.get(target));
+  return backwardFrom([[output, seed]], targets);
 }
 
-/** The nodes through which `output` depends on the targets, oldest first. */
-function pathsBetween(targets: readonly Node[], output: Node): Set<Node> {
-  // Nothing older than every target can depend on one.
-  const oldest = targets.reduce((id, target) => Math.min(id, target.id), Number.POSITIVE_INFINITY);
-  const wanted = new Set(targets);
-  const onPath = new Set<Node>();
-  for (const node of reachable([output], (node) => (node.id > oldest ? node.inputs : []))) {
-    const depends = !node.is(stopGradientOp) && node.inputs.some((input) => onPath.has(input));
-    if (isReal(node.dtype) && (depends || wanted.has(node))) onPath.add(node);
-  }
-  return onPath;
+/** `backward` of the sum over several outputs. */
+export function backwardFrom(
+  seeds: readonly (readonly [output: Node, seed: Node])[],
+  targets: readonly Node[],
+): (Node | undefined)[] {
+  const pass = new BackwardPass(
+    seeds.map(([output]) => output),
+    new Set(targets),
+  );
+  const sums = new GradientSums(pass.views);
+  for (const [output, seed] of seeds) sums.add(output, seed);
+  pass.run(undefined, sums);
+  return targets.map((target) => sums.get(target));
 }
-
-const gradientName = (op: string): string => (op.startsWith("gradient of ") ? op : `gradient of ${op}`);
 
 /** The VJP of a fused op, by differentiating a composition that gives the same value. */
 export function gradientThrough(
@@ -69,53 +42,107 @@ export function gradientThrough(
   return backward(compose(aliases), g, aliases);
 }
 
-/** Activation checkpointing: the backward pass clones the nodes that `build` made, and differentiates the clones. */
-export function recomputed(args: readonly Node[], build: () => Node): Node {
-  const firstId = nextNodeId();
-  const value = build();
-  const { inner, outer } = subgraphSince(firstId, [value]);
-  for (const node of inner) checkpointedNodes.add(node);
-  // The CSE barrier is a copy, so weights skip it. Values computed from weights alone, seldom large, may be saved.
-  const isWeight = (x: Node): boolean =>
-    isQuantized(x.dtype) || (x.storage.is(stateOp) && isFloat(x.dtype) && !args.includes(x));
+class BackwardPass {
+  readonly views: Views;
+  readonly #onPath: ReadonlySet<Node>;
+  /** The nodes of each loop's body, oldest first. Undefined has the rest, including those of loops that are still open. */
+  readonly #bodies = new Map<Node | undefined, Node[]>([[undefined, []]]);
+  /** For each loop's end and each joint VJP, its results that have a gradient. */
+  readonly #results = new Map<Node, Map<Node, Node>>();
+  readonly #calls = new Map<OpCall | undefined, OpCall>();
 
-  return withGradient(value, outer, (g) => {
-    const entries = outer.map((x) => (isWeight(x) ? alias(x) : cseBarrier(x)));
-    const clones = new Map(outer.map((x, i) => [x, entries[i]]));
-    cloneNodes(inner, clones);
-    const firstGradient = nextNodeId();
-    const gradients = backward(clones.get(value) as Node, g, entries);
-    // A custom VJP may have captured nodes of the forward pass, which must be replaced by their clones too.
-    for (const x of outer) clones.delete(x);
-    const roots = gradients.filter((gradient) => gradient !== undefined);
-    cloneNodes(subgraphSince(firstGradient, roots).inner, clones);
-    return gradients.map((gradient) => gradient && (clones.get(gradient) ?? gradient));
-  });
+  constructor(outputs: readonly Node[], targets: ReadonlySet<Node>) {
+    // Nothing older than every target can depend on one.
+    const oldest = [...targets].reduce((id, target) => Math.min(id, target.id), Number.POSITIVE_INFINITY);
+    const nodes = reachable(outputs, (node) => (node.id > oldest ? node.inputs : []));
+    this.#onPath = dependentsOf(targets, nodes);
+    for (const node of nodes) if (node.is(endOp)) this.#bodies.set(node.loop, []);
+    const onPath = nodes.filter((node) => this.#onPath.has(node) || node.is(endOp));
+    for (const node of onPath) {
+      const loop = node.is(endOp) ? enclosingLoop(node.inputs[0]) : node.loop;
+      (this.#bodies.get(loop) ?? this.#bodies.get(undefined))?.push(node);
+    }
+    if ([...targets].some(({ loop }) => loop !== undefined && this.#bodies.has(loop))) {
+      refuse("GRADIENT", "a tensor from the body of a scan has no gradient outside it; pass it in as a sequence");
+    }
+    this.views = new Views(onPath, targets);
+  }
+
+  run(loop: Node | undefined, sums: GradientSums): void {
+    const nodes = this.#bodies.get(loop) as Node[];
+    for (let i = nodes.length - 1; i >= 0; i--) {
+      const node = nodes[i];
+      const g = node.is(endOp) ? undefined : sums.get(node);
+      if (g === undefined && !this.#results.has(node)) continue;
+      const call = this.#calls.get(node.call) ?? {
+        name: gradientName(node.call?.name ?? node.userOp),
+        isGradient: true,
+      };
+      this.#calls.set(node.call, call);
+      asGradient(gradientName(node.userOp), call, () => {
+        if (g === undefined) this.#visitJointly(node, sums);
+        else this.#visit(node, g, loop, sums);
+      });
+    }
+  }
+
+  #visit(node: Node, g: Node, loop: Node | undefined, sums: GradientSums): void {
+    const { op, inputs } = node;
+    if (!inputs.some((input) => this.#onPath.has(input))) return;
+    if (op.loopRole === "result" || op === jointResultOp) {
+      const source = inputs[op === jointResultOp ? 1 : 0];
+      this.#results.set(source, (this.#results.get(source) ?? new Map()).set(node, g));
+    } else if (op === carryOp || op === itemOp) {
+      if (node.loop !== loop) refuse("GRADIENT", "in the body of a scan, no gradient passes its carry or its items");
+    } else {
+      if (op.gradient === undefined)
+        refuse("GRADIENT", `the op "${op.name}" has no gradient; give it one, or put stopGradient after it`);
+      const ofBase = this.views.termOfBase(node, g);
+      if (ofBase) sums.add(...ofBase);
+      else this.#addAll(inputs, op.gradient(g, node), sums);
+    }
+  }
+
+  #visitJointly(node: Node, sums: GradientSums): void {
+    const results = this.#results.get(node) as Map<Node, Node>;
+    if (node.is(jointOp)) {
+      const gradients: Node[] = [];
+      for (const [result, g] of results) gradients[result.attrs as number] = g;
+      this.#addAll(node.inputs.slice(1), node.attrs(gradients), sums);
+      return;
+    }
+    const head = (node as Node).inputs[0];
+    reverseLoop(node, results, sums, {
+      views: this.views,
+      onPath: this.#onPath,
+      nodes: this.#bodies.get(head) as Node[],
+      run: (inner) => this.run(head, inner),
+    });
+  }
+
+  #addAll(inputs: readonly Node[], gradients: readonly (Node | undefined)[], sums: GradientSums): void {
+    for (let i = 0; i < gradients.length; i++) {
+      const gradient = gradients[i];
+      if (gradient !== undefined && this.#onPath.has(inputs[i])) sums.add(inputs[i], gradient);
+    }
+  }
 }
 
-const checkpointedNodes = new WeakSet<Node>();
-
-/** Whether the node is inside a checkpoint. The backward pass uses its clone, so the node itself gets no gradient. */
-export function isRecomputed(node: Node): boolean {
-  return checkpointedNodes.has(node);
+/** The targets among these nodes, which are oldest first, and the others to which a gradient can flow from one. */
+function dependentsOf(targets: ReadonlySet<Node>, nodes: readonly Node[]): Set<Node> {
+  const dependents = new Set<Node>();
+  const isDependent = (node: Node): boolean => dependents.has(node);
+  for (let i = 0; i < nodes.length; i++) {
+    const node = nodes[i];
+    if (isReal(node.dtype) && (targets.has(node) || (!node.is(stopGradientOp) && node.inputs.some(isDependent))))
+      dependents.add(node);
+    if (!node.is(endOp)) continue;
+    // A carry also depends on its next value, so the body is walked until no further carry joins.
+    const joining = carriesOf(node).filter(({ carry, next }) => isDependent(next) && !isDependent(carry));
+    for (const { carry } of joining) dependents.add(carry);
+    if (joining.length > 0) i = nodes.lastIndexOf(node.inputs[0], i);
+  }
+  return dependents;
 }
 
-/** CSE would merge the recomputation with the forward pass. Nothing that depends on this copy equals an older node. */
-const distinctCopyOp: Op<MapAttrs> = { ...copyOp, distinct: true };
-
-/** A CSE barrier. It keeps the layout of `x`, since the block's views were computed for that layout. */
-function cseBarrier(x: Node): Node {
-  return withGradient(asStrided(apply(distinctCopyOp, [x.storage], { dtype: x.dtype }), x), [x], (g) => [g]);
-}
-
-/** `inner` has the nodes from `firstId` on that the roots need, oldest first. `outer` has their other inputs. */
-function subgraphSince(firstId: number, roots: readonly Node[]): { inner: Node[]; outer: Node[] } {
-  const isInner = (node: Node): boolean => node.id >= firstId && node.op.kind !== "leaf";
-  const nodes = reachable(roots, (node) => (isInner(node) ? node.inputs : []));
-  return { inner: nodes.filter(isInner), outer: nodes.filter((node) => !isInner(node)) };
-}
-
-/** Rebuilds each node on the clones of its inputs, and records the result as its clone. */
-function cloneNodes(nodes: readonly Node[], clones: Map<Node, Node>): void {
-  for (const node of nodes) clones.set(node, node.withInputs(node.inputs.map((input) => clones.get(input) ?? input)));
-}
+const gradientName = (op: string): string => (op.startsWith("gradient of ") ? op : `gradient of ${op}`);

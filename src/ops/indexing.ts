@@ -9,7 +9,7 @@ import { apply, type Node, type Op } from "../graph/node.js";
 import { accumulator, cast, updatable } from "./cast.js";
 import { checkAxis, checkIndices, checkRank, isReal } from "./checks.js";
 import { eq, where } from "./elementwise.js";
-import { constant, iota } from "./leaves.js";
+import { constant, empty, iota } from "./leaves.js";
 import { slice } from "./strided.js";
 import { expand, full, moveAxis, reshape, squeeze, unsqueeze } from "./views.js";
 
@@ -35,9 +35,11 @@ export const setRowsOp: Op<undefined> = {
   gradient(g, { inputs: [table, indices] }) {
     // Where an index repeats, only its last value reaches the result, and so gets a gradient.
     const order = unsqueeze(iota(indices.shape[indices.rank - 1]), -1);
-    const winners = setRows(full(table.shape.with(-1, 1), 0, "i32"), indices, order);
+    const winners = setRows(empty("i32", table.shape.with(-1, 1)), indices, order);
     const survives = eq(takeRows(winners, indices), order);
-    return [setRows(g, indices, constant(0, g.dtype)), undefined, where(survives, takeRows(g, indices), 0)];
+    // The rows are read first, so that they can then be cleared in place.
+    const ofValues = where(survives, takeRows(g, indices), 0);
+    return [setRows(g, indices, constant(0, g.dtype)), undefined, ofValues];
   },
   reference: (out, [, indices, values]) => forEachRow(out, indices, values, (row, value) => row.assign(value)),
 };

@@ -12,6 +12,8 @@ import { add, ge, le, mul, where } from "./elementwise.js";
 import { empty, iota } from "./leaves.js";
 import { asStrided, asStridedScatter, select, slice, sliceRange } from "./strided.js";
 import { expand, flatten, flip, full, reshape, sliceLayout, unsqueeze } from "./views.js";
+import { asStrided, asStridedScatter, slice, sliceRange } from "./strided.js";
+import { expand, flatten, flip, full, reshape, sliceLayout, unsqueeze, withGradient } from "./views.js";
 
 /** The result has the promoted dtype of the parts, unless one is given. */
 export function concat(parts: readonly Node[], along: number, dtype?: DType): Node {
@@ -31,13 +33,14 @@ export function concat(parts: readonly Node[], along: number, dtype?: DType): No
   const shape = first.shape.with(axis, extent);
   const sameDType = !isQuantized(first.dtype) && parts.every((part) => part.dtype === first.dtype);
   let result = empty(dtype ?? (sameDType ? first.dtype : promote(parts)), shape);
-  let start = 0;
-  for (const part of parts) {
-    const length = part.shape[axis];
+  const starts = [0];
+  for (const [i, part] of parts.entries()) {
+    const [start, length] = [starts[i], part.shape[axis]];
     result = asStridedScatter(result, part, sliceLayout(denseLayout(shape), { axis, start, length, step: 1 }));
-    start += length;
+    starts.push(start + length);
   }
-  return result;
+  // The writes' own VJPs would clear each part of the gradient, for a base that needs none.
+  return withGradient(result, parts, (g) => parts.map((_, i) => slice(g, axis, starts[i], starts[i + 1])));
 }
 
 export function stack(parts: readonly Node[], axis: number): Node {

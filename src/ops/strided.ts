@@ -19,7 +19,7 @@ import { apply, type Node, type Op } from "../graph/node.js";
 import { contiguous, updatable } from "./cast.js";
 import { checkAxis, checkShape } from "./checks.js";
 import { add } from "./elementwise.js";
-import { constant, constantOp, empty } from "./leaves.js";
+import { constant, empty } from "./leaves.js";
 import { sum } from "./reduce.js";
 import { expand, full, reshape, type SliceRange, sliceLayout, squeeze, viewOp } from "./views.js";
 
@@ -54,7 +54,7 @@ export function sliceRange(shape: Shape, along: number, start = 0, end?: number,
   return { axis, start: first, length, step };
 }
 
-const asStridedOp: Op<Layout> = {
+export const asStridedOp: Op<Layout> = {
   name: "asStrided",
   kind: "view",
   infer: ([x], { shape, strides, offset }) => ({ dtype: x.dtype, shape, strides, offset: x.offset + offset }),
@@ -84,14 +84,6 @@ export function asStridedScatter(base: Node, value: Node, view: Layout): Node {
   const checked = checkStridedView(base, view);
   const expanded = expand(value, checked.shape);
   return expanded.size === 0 ? base : apply(asStridedScatterOp, [updatable(base), expanded], checked);
-}
-
-/** `total + term`. Where `term` is a write into zeros, as a slice's gradient is, only the written part is added. */
-export function addSparse(total: Node, term: Node): Node {
-  if (!term.is(asStridedScatterOp) || !isDense(total)) return add(total, term);
-  const [{ storage }, values] = term.inputs;
-  if (!storage.is(constantOp) || storage.attrs.value !== 0) return add(total, term);
-  return asStridedScatter(total, add(asStrided(total, term.attrs), values), term.attrs);
 }
 
 /**

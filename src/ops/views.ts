@@ -17,7 +17,7 @@ import { copy } from "./cast.js";
 import { type Axes, checkAxes, checkAxis, checkShape } from "./checks.js";
 import { constant } from "./leaves.js";
 
-/** Defines a view primitive by its layout rule and its VJP. */
+/** Defines a view that rearranges its input, by its layout rule and its VJP. */
 export function viewOp<Attrs>(
   name: string,
   layout: (x: Layout, attrs: Attrs) => Layout,
@@ -26,6 +26,7 @@ export function viewOp<Attrs>(
   return {
     name,
     kind: "view",
+    rearranges: true,
     infer(inputs, attrs) {
       const { shape, strides, offset } = layout(inputs[0], attrs);
       return { dtype: inputs[0].dtype, shape, strides, offset };
@@ -34,7 +35,7 @@ export function viewOp<Attrs>(
   };
 }
 
-const reshapeOp = viewOp<Omit<Layout, "offset">>(
+export const reshapeOp: Op<Omit<Layout, "offset">> = viewOp<Omit<Layout, "offset">>(
   "reshape",
   ({ offset }, { shape, strides }) => ({ shape, strides, offset }),
   (g, x) => reshape(g, x.shape),
@@ -91,12 +92,13 @@ export function moveAxis(x: Node, from: number, to: number): Node {
   return permute(x, others.toSpliced(checkAxis(to, x.shape), 0, source));
 }
 
-const expandOp = viewOp<Shape>(
-  "expand",
-  (x, shape) => ({ shape, strides: broadcastStrides(x, shape), offset: x.offset }),
+const expandOp: Op<Shape> = {
+  name: "expand",
+  kind: "view",
+  infer: ([x], shape) => ({ dtype: x.dtype, shape, strides: broadcastStrides(x, shape), offset: x.offset }),
   // The backward pass sums any gradient down to its input's shape.
-  (g) => g,
-);
+  gradient: (g) => [g],
+};
 
 export function expand(x: Node, shape: Shape): Node {
   if (Array.isArray(shape) && sameShape(x.shape, shape)) return x;
@@ -176,9 +178,26 @@ export const alias = (x: Node, name?: string): Node => apply(nameOp, [x], name);
 /** A vector-Jacobian product: the gradient of each input, from the gradient `g` of the result `y`. */
 export type Vjp = (g: Node, y: Node) => readonly (Node | undefined)[];
 
-const withGradientOp = identityOp<Vjp>("withGradient", (g, node) => [undefined, ...node.attrs(g, node)]);
+export const withGradientOp: Op<Vjp> = identityOp<Vjp>("withGradient", (g, node) => [
+  undefined,
+  ...node.attrs(g, node),
+]);
 
 /** A custom VJP: the backward pass skips the nodes behind `value`, and `rule` gives the gradients of `inputs`. */
 export function withGradient(value: Node, inputs: readonly Node[], rule: Vjp): Node {
   return apply(withGradientOp, [value, ...inputs], rule);
+}
+
+/** Each input's gradient, from the gradients of several results. Undefined means zero. */
+export type JointVjp = (gradients: readonly (Node | undefined)[]) => readonly (Node | undefined)[];
+
+/** Holds a joint VJP and its inputs. Its value is of no use. */
+export const jointOp: Op<JointVjp> = identityOp("joint", undefined);
+/** The result with this index, of the joint node that is its second input. */
+export const jointResultOp: Op<number> = identityOp("jointResult", undefined);
+
+/** `withGradient` for several values. The backward pass calls `rule` once, when it has the gradients of them all. */
+export function withJointGradient(values: readonly Node[], inputs: readonly Node[], rule: JointVjp): Node[] {
+  const joint = apply(jointOp, [constant(0), ...inputs], rule);
+  return values.map((value, index) => apply(jointResultOp, [value, joint], index));
 }

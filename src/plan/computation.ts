@@ -2,6 +2,7 @@
 import { Interner, operandKey, pushShape } from "../graph/key.js";
 import { apply, type Node, type Op, storageNodes } from "../graph/node.js";
 import { literalOp, type Signature, stateOp } from "../ops/leaves.js";
+import { checkLoops } from "../ops/scan.js";
 
 /** The value that a state leaf must hold after the run. */
 export interface StateWrite {
@@ -83,6 +84,7 @@ export function keyedGraph(computation: Computation): KeyedGraph {
 
   const roots = rootsOf(computation);
   const nodes = storageNodes(roots);
+  checkLoops(nodes, roots);
   for (const node of nodes) {
     if (node.op.kind === "leaf") continue;
     indexOf.set(node, indexOf.size);

@@ -4,7 +4,7 @@
 import { broadcastsTo, type Shape, sameElements } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { constantOp } from "../ops/leaves.js";
-import { backendFor, type Capabilities, type Domain, operandsOf, type Step } from "./step.js";
+import { allOperands, backendFor, type Capabilities, type Domain, operandsOf, type Step } from "./step.js";
 
 /** Each tensor that a kernel streams needs an address register. A scalar's address can be spilled. */
 const MAX_STREAMS = 12;
@@ -21,6 +21,7 @@ interface FusionGroup {
   readonly streams: Set<Node>;
   /** The group computes a variable's new value, and so will be deferred to the commit phase. */
   commits: boolean;
+  readonly loop?: Step;
 }
 
 /** The consumers of a node. */
@@ -38,6 +39,8 @@ interface FusionOptions {
   readonly kept: ReadonlySet<Node>;
   /** The kept nodes that are variables' new values. */
   readonly committed: ReadonlySet<Node>;
+  /** The step of each loop, by its end. */
+  readonly loops: ReadonlyMap<Node, Step>;
   readonly enabled: boolean;
 }
 
@@ -50,6 +53,8 @@ export function fuse(nodes: readonly Node[], backends: readonly Capabilities[], 
   const usesOf = new Map<Node, Uses>();
   const groups: FusionGroup[] = [];
 
+  /** For each value that an update can overwrite, since nothing reads it later: that update's position. */
+  const overwrittenAt = new Map<Node, number>();
   /** The position of the next unfusible node in program order. */
   let nextUnfused = nodes.length;
 
@@ -75,6 +80,9 @@ export function fuse(nodes: readonly Node[], backends: readonly Capabilities[], 
     const { group } = uses;
     if (!options.enabled || node.is(constantOp) || group.backend !== backend || !uses.isElementwise) return undefined;
     if (nextUnfused < group.position && endsLifetimes(node)) return undefined;
+    // A read that was delayed past an update would force a copy of the update's whole base.
+    if (node.inputs.some(({ storage }) => (overwrittenAt.get(storage) ?? group.position) < group.position))
+      return undefined;
     const added = operands.filter(({ storage }) => isStream(storage, backend) && !group.streams.has(storage)).length;
     const maxStreams = Math.min(MAX_STREAMS, backend.maxOperands ?? MAX_STREAMS);
     if (group.streams.size + group.writes.length + added > maxStreams || group.nodes.length >= MAX_NODES)
@@ -87,6 +95,14 @@ export function fuse(nodes: readonly Node[], backends: readonly Capabilities[], 
 
   for (let position = nodes.length - 1; position >= 0; position--) {
     const node = nodes[position];
+    const loop = options.loops.get(node);
+    if (loop) {
+      const group = { ...newGroup(loop.backend, position, undefined), loop };
+      groups.push(group);
+      nextUnfused = position;
+      for (const operand of allOperands(loop)) addUse(operand, group, false);
+      continue;
+    }
     const uses = usesOf.get(node);
     if (node.op.kind === "leaf" || (uses === undefined && !options.kept.has(node))) continue;
     const backend = backendFor(node, backends);
@@ -94,7 +110,7 @@ export function fuse(nodes: readonly Node[], backends: readonly Capabilities[], 
     const operands = memoryOperands(node, domain !== undefined);
     let group = domain && uses && groupToJoin(node, backend, operands, uses);
     if (group === undefined) {
-      group = { backend, position, domain, nodes: [], writes: [], streams: new Set(), commits: false };
+      group = newGroup(backend, position, domain);
       groups.push(group);
       if (domain === undefined) nextUnfused = position;
     }
@@ -103,13 +119,20 @@ export function fuse(nodes: readonly Node[], backends: readonly Capabilities[], 
     group.commits ||= options.committed.has(node);
     if (options.kept.has(node) || uses?.isShared || uses?.group !== group) group.writes.push(node);
 
-    if (node.op.updates) addUse(node.inputs[0], group, false);
+    if (node.op.updates) {
+      if (!usesOf.has(node.inputs[0].storage)) overwrittenAt.set(node.inputs[0].storage, position);
+      addUse(node.inputs[0], group, false);
+    }
     for (const operand of operands) {
       if (isStream(operand.storage, backend)) group.streams.add(operand.storage);
       addUse(operand, group, domain !== undefined && sameElements(operand, operand.storage, domain.shape));
     }
   }
-  return groups.reverse().map(toStep);
+  return groups.reverse().map((group) => group.loop ?? toStep(group));
+}
+
+function newGroup(backend: Capabilities, position: number, domain: Domain | undefined): FusionGroup {
+  return { backend, position, domain, nodes: [], writes: [], streams: new Set(), commits: false };
 }
 
 /** A step that computes one node. */

@@ -7,10 +7,11 @@ import { isQuantized, LAYOUTS } from "../dtypes/layout.js";
 import { type Layout, sameElements } from "../graph/layout.js";
 import { asOp, type Node } from "../graph/node.js";
 import { copy } from "../ops/cast.js";
+import { emptyOp } from "../ops/leaves.js";
 import { asStridedScatterOp } from "../ops/strided.js";
-import { committedValues, type SlotAttrs } from "./computation.js";
+import { type Computation, committedValues } from "./computation.js";
 import { stepFor } from "./fuse.js";
-import { type SimplifiedGraph, updateChain } from "./simplify.js";
+import { updateChain } from "./simplify.js";
 import { allOperands, baseOf, type Capabilities, type Step } from "./step.js";
 
 /** Memory that holds successive values. Its live range is in step indices; host inputs are live from -1. */
@@ -29,11 +30,15 @@ interface BufferAssignment {
   readonly buffers: ReadonlyMap<Node, PlanBuffer>;
 }
 
+/** The values that exist before the first step. Each maps to the slot of its state, or to undefined if it is in the arena. */
+export type Entries = ReadonlyMap<Node, number | undefined>;
+
 const FOREVER = Number.POSITIVE_INFINITY;
 
 export function assignBuffers(
   fused: readonly Step[],
-  graph: SimplifiedGraph,
+  graph: Computation,
+  entries: Entries,
   backends: readonly Capabilities[],
   reuse: boolean,
 ): BufferAssignment {
@@ -45,11 +50,8 @@ export function assignBuffers(
 
   const buffers = new Map<Node, PlanBuffer>();
   const bufferOf = (node: Node): PlanBuffer => buffers.get(node.storage) as PlanBuffer;
-  for (const slot of graph.slots) {
-    const { index, source }: SlotAttrs = slot.attrs;
-    const end = last.get(slot) ?? -1;
-    buffers.set(slot, { slot: source === "host" ? undefined : index, byteLength: slot.byteLength, start: -1, end });
-  }
+  for (const [node, slot] of entries)
+    buffers.set(node, { slot, byteLength: node.byteLength, start: -1, end: last.get(node) ?? -1 });
   /** For each written value and each update that leads to it: the state's buffer, in which it may be computed. */
   const stateBuffers = new Map<Node, PlanBuffer>();
   for (const [i, { state, value }] of graph.writes.entries()) {
@@ -80,13 +82,13 @@ export function assignBuffers(
   const chooseBuffer = (step: Step, time: number, node: Node): PlanBuffer => {
     const fresh: PlanBuffer = { slot: undefined, byteLength: node.byteLength, start: time, end: time };
     const stateBuffer = stateBufferFor(time, node);
-    const base = node === step.writes[0] ? baseOf(step) : undefined;
+    const base = step.loop ? step.loop.bases.get(node) : node === step.writes[0] ? baseOf(step) : undefined;
     if (base !== undefined) {
       const buffer = bufferOf(base);
       const writable = buffer === stateBuffer || (buffer.slot === undefined && reuse);
       if (base.isWhole && writable && canOverwrite(step, time, buffer, node)) return buffer;
       const target = stateBuffer !== undefined && stateBuffer.end < time ? stateBuffer : fresh;
-      addCopy(base, target);
+      if (!base.storage.is(emptyOp)) addCopy(base, target);
       return target;
     }
     if (stateBuffer !== undefined && canOverwrite(step, time, stateBuffer, node)) return stateBuffer;
@@ -155,7 +157,7 @@ function deferCommits(steps: readonly Step[], committed: ReadonlySet<Node>): { e
   return { early: early.reverse(), late: late.reverse() };
 }
 
-function lastUses(steps: readonly Step[], { outputs, writes }: SimplifiedGraph): Map<Node, number> {
+function lastUses(steps: readonly Step[], { outputs, writes }: Computation): Map<Node, number> {
   const last = new Map<Node, number>();
   for (let time = 0; time < steps.length; time++) {
     for (const operand of allOperands(steps[time])) last.set(operand.storage, time);

@@ -1,6 +1,7 @@
 // Device placement: decides which nodes run on the accelerator. With partial offload, where some variables stay on the
 // host, each op runs where its weights live.
-import type { Node } from "../graph/node.js";
+import { enclosingLoop, type Node, nextNodeId, storageNodes } from "../graph/node.js";
+import { attrsOf, isLoopNode } from "../ops/scan.js";
 import { type KeyedGraph, slotOp } from "./computation.js";
 import type { Capabilities } from "./step.js";
 
@@ -26,6 +27,29 @@ function nodesOnHost({ nodes, slotOf }: KeyedGraph, onHost: readonly (boolean | 
   return new Set(nodes.filter((node) => isOnHost.get(node)));
 }
 
+/** An accelerator records the commands of every iteration, so a loop with more nodes than this in all stays on the host. */
+const MAX_UNROLLED_NODES = 2 ** 17;
+
+const outermostLoop = (head: Node): Node => (enclosingLoop(head) ? outermostLoop(enclosingLoop(head) as Node) : head);
+const loopOf = (node: Node): Node | undefined => (node.op.loopRole === "result" ? node.inputs[0].loop : node.loop);
+const iterationsOf = (head: Node | undefined): number =>
+  head ? attrsOf(head).length * iterationsOf(enclosingLoop(head)) : 1;
+
+/** A loop runs wholly on one side. Gives the nodes of each loop that has a node which must stay on the host. */
+function loopsOnHost(nodes: readonly Node[], mustStay: (node: Node) => boolean): Node[] {
+  const loops = new Map<Node, Node[]>();
+  for (const node of nodes) {
+    const loop = loopOf(node);
+    if (loop === undefined) continue;
+    const head = outermostLoop(loop);
+    if (!loops.has(head)) loops.set(head, []);
+    loops.get(head)?.push(node);
+  }
+  const isTooLong = (loop: Node[]): boolean =>
+    loop.reduce((total, node) => total + (isLoopNode(node) ? 0 : iterationsOf(node.loop)), 0) > MAX_UNROLLED_NODES;
+  return [...loops.values()].filter((loop) => isTooLong(loop) || loop.some(mustStay)).flat();
+}
+
 /** Assigns each node to the host or the accelerator during `simplify`. The planner reads `capabilities`. */
 export class Placement {
   /** The accelerator's capabilities, restricted to the nodes that were assigned to it. */
@@ -40,19 +64,31 @@ export class Placement {
     this.#accelerator = accelerator;
     this.#onHost = onHost;
     this.#hostNodes = nodesOnHost(graph, onHost);
+    const mustStay = (node: Node): boolean =>
+      this.#hostNodes.has(node) || !this.#lowerWhole(node).every((part) => accelerator.supports(part));
+    for (const node of loopsOnHost(graph.nodes, mustStay)) this.#hostNodes.add(node);
     this.capabilities = {
       name: accelerator.name,
       maxOperands: accelerator.maxOperands,
       lower: (node) => node,
       supports: (node) => this.#runsRemotely(node) && accelerator.supports(node),
       fuses: (node) => accelerator.fuses(node),
+      inLoop: (end) => (this.#runsRemotely(end) ? accelerator : undefined),
     };
   }
 
   /** Lowers a node for the accelerator. Returns undefined if the node stays on the host, or is not supported there. */
   offload(node: Node, original: Node): Node | undefined {
+    const firstId = nextNodeId();
     const lowered = this.#hostNodes.has(original) ? undefined : this.#accelerator.lower(node);
-    this.#lastWasOffloaded = lowered !== undefined && this.#accelerator.supports(lowered.storage);
+    const isUnsupported = (part: Node): boolean => !this.#accelerator.supports(part);
+    this.#lastWasOffloaded =
+      lowered !== undefined &&
+      !isUnsupported(lowered.storage) &&
+      // The lowering may have built a loop.
+      (node.loop !== undefined ||
+        lowered === node ||
+        loopsOnHost(storageNodes([lowered], firstId), isUnsupported).length === 0);
     return this.#lastWasOffloaded ? lowered : undefined;
   }
 
@@ -65,6 +101,14 @@ export class Placement {
   /** Drops the references to the original graph, whose leaves hold user data. */
   close(): void {
     this.#hostNodes = new Set();
+  }
+
+  /** All the nodes that the accelerator would have to run for this one. */
+  #lowerWhole(node: Node): Node[] {
+    if (node.size === 0) return [];
+    const firstId = nextNodeId();
+    const lowered = this.#accelerator.lower(node);
+    return lowered === node ? [node] : storageNodes([lowered], firstId);
   }
 
   /** A copy that the planner inserts later runs where its source does. */

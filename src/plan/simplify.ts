@@ -2,10 +2,11 @@
 // and eliminates common subexpressions (CSE).
 import { isQuantized } from "../dtypes/layout.js";
 import { Interner } from "../graph/key.js";
-import { isDense, type Layout, sameLayout } from "../graph/layout.js";
+import { denseLayout, isDense, type Layout, sameLayout } from "../graph/layout.js";
 import { asOp, Node, nextNodeId, type Op, storageNodes } from "../graph/node.js";
 import { copy } from "../ops/cast.js";
 import { constantOp, empty } from "../ops/leaves.js";
+import { carriesOf, endOp, finalOp, inLoop, itemOp, lowerItem } from "../ops/scan.js";
 import {
   type Computation,
   type KeyedGraph,
@@ -36,19 +37,31 @@ export function simplify(keyed: KeyedGraph, backend: Capabilities, placement?: P
 
   const cse = new CseTable();
   const canonical = (node: Node): Node => placement?.record(cse.canonical(node)) ?? cse.canonical(node);
-  /** Applies CSE to the few nodes that one node was lowered to, which have ids from `firstId` on. */
-  const deduplicate = (node: Node, firstId: number): Node => {
-    if (node.id < firstId) return node;
-    if (node.inputs.every(({ storage }) => storage.id < firstId)) return canonical(node);
-    const inputs = node.inputs.map((input) => rebase(input, deduplicate(input.storage, firstId)));
-    return canonical(node.withInputs(inputs));
+  /** Applies CSE to the nodes that one node was lowered to, which have ids from `firstId` on. */
+  const deduplicate = (lowered: Node, firstId: number): Node => {
+    if (lowered.id < firstId) return lowered;
+    if (lowered.inputs.every(({ storage }) => storage.id < firstId)) return canonical(lowered);
+    const replaced = new Map<Node, Node>();
+    const operand = (input: Node): Node => rebase(input, replaced.get(input.storage) ?? input.storage);
+    for (const node of storageNodes([lowered], firstId)) {
+      const clone = node.withInputs(node.inputs.map(operand));
+      replaced.set(node, clone.is(itemOp) ? deduplicateItem(clone) : canonical(clone));
+    }
+    return replaced.get(lowered) as Node;
+  };
+  const deduplicateItem = (item: Node): Node => {
+    const lowered = materialize(lowerItem(item));
+    if (lowered === item || !lowered.is(itemOp)) return lowered.id < item.id ? lowered : canonical(lowered);
+    return canonical(item.withInputs([item.inputs[0], canonical(lowered.inputs[1])]));
   };
   const lower = (node: Node, original: Node): Node => {
     if (node.op.kind === "leaf") return slots[keyed.slotOf.get(node) as number];
     if (node.size === 0) return deduplicate(empty(node.dtype, node.shape), node.id);
-    return deduplicate(materialize(placement?.offload(node, original) ?? backend.lower(node)), node.id);
+    const lowered = inLoop(node.loop, () => placement?.offload(node, original) ?? backend.lower(node));
+    return node.is(itemOp) ? deduplicateItem(node) : deduplicate(materialize(lowered), node.id);
   };
-  const graph = isolateResults(rebuild({ outputs, writes: keyed.writes }, lower, nodes));
+  const given = { outputs, writes: keyed.writes };
+  const graph = isolateResults(rebuild(given, lower, nodes, lateReads(given, nodes)));
   placement?.close();
   return { ...graph, slots, nodes: storageNodes(rootsOf(graph)) };
 }
@@ -65,23 +78,60 @@ function materialize(value: Node): Node {
   return value.isWhole ? value.storage : copy(value);
 }
 
-/** Rewrites a graph in topological order. `replace` gets each node but views, with its inputs already replaced. */
+/**
+ * Rewrites a graph in topological order. `replace` gets each node but views, with its inputs already replaced.
+ * @param copiedBefore For a node, the operands to copy just before it. Later nodes read the copies.
+ */
 export function rebuild(
   computation: Computation,
   replace: (node: Node, original: Node) => Node,
   nodes: readonly Node[] = storageNodes(rootsOf(computation)),
+  copiedBefore?: ReadonlyMap<Node, Iterable<Node>>,
 ): Computation {
   const replaced = new Map<Node, Node>();
-  const operand = (node: Node): Node => rebase(node, replaced.get(node.storage) as Node);
+  const copies = new Map<Node, Node>();
+  const operand = (node: Node): Node => copies.get(node) ?? rebase(node, replaced.get(node.storage) as Node);
+  const replacement = (clone: () => Node, original: Node): Node =>
+    asOp(original.userOp, () => materialize(replace(clone(), original)));
   for (const node of nodes) {
-    const clone = node.op.kind === "leaf" ? node : node.withInputs(node.inputs.map(operand));
-    const replacement = asOp(node.userOp, () => materialize(replace(clone, node)));
-    replaced.set(node, replacement);
+    for (const view of copiedBefore?.get(node) ?? []) {
+      const copied = replacement(() => copy(operand(view)), node);
+      copies.set(view, rebase(denseLayout(view.shape), copied));
+    }
+    replaced.set(
+      node,
+      replacement(() => (node.op.kind === "leaf" ? node : node.withInputs(node.inputs.map(operand))), node),
+    );
   }
   return {
     outputs: computation.outputs.map(operand),
     writes: computation.writes.map((write) => ({ ...write, state: operand(write.state), value: operand(write.value) })),
   };
+}
+
+/**
+ * An update must copy its base if that is read later. Where only small views of it are, as when a loop fills a buffer and
+ * the backward pass reads back each step's slice, it is cheaper to copy those. Maps such updates to their views.
+ */
+function lateReads({ outputs, writes }: Computation, nodes: readonly Node[]): Map<Node, Set<Node>> {
+  const updateOf = new Map<Node, Node>();
+  const reads = new Map<Node, Set<Node>>();
+  const read = (operand: Node): void => {
+    const update = updateOf.get(operand.storage);
+    if (update) reads.set(update, (reads.get(update) ?? new Set()).add(operand));
+  };
+  for (const node of nodes) {
+    // An end and a final only name their carries.
+    if (node.is(endOp)) for (const { next } of carriesOf(node)) read(next);
+    else if (updateOf.size > 0 && node.op !== finalOp) (node as Node).inputs.forEach(read);
+    const base = node.op.updates ? node.inputs[0].storage : undefined;
+    if (base && base.loop === node.loop && !updateOf.has(base) && !isQuantized(base.dtype) && !base.is(constantOp))
+      updateOf.set(base, node);
+  }
+  [...outputs, ...writes.map(({ value }) => value)].forEach(read);
+  const isSmall = (update: Node, views: Set<Node>): boolean =>
+    2 * [...views].reduce((total, { size }) => total + size, 0) <= update.size;
+  return new Map([...reads].filter(([update, views]) => isSmall(update, views)));
 }
 
 /** The in-place updates that lead from a state's old value to its new one. Empty if any other op lies between them. */
@@ -95,24 +145,9 @@ export function updateChain({ state, value, inPlace }: StateWrite): Node[] {
   return [];
 }
 
-/**
- * Inserts the copies that let each result be assigned a buffer. An output must be dense, and must not alias a leaf or a
- * state that the run changes. A written value needs a storage that no other write has claimed.
- */
+/** Inserts copies so that each output is dense, and aliases neither a leaf nor a state that the run changes. */
 function isolateResults({ outputs, writes }: Computation): Computation {
-  const chains = writes.map(updateChain);
-  const inState = new Set(chains.flat());
-  const claimed = new Set<Node>();
-  const writable = (write: StateWrite, i: number): Node => {
-    const { storage, isWhole } = write.value;
-    // Only an op that cannot fail may be deferred to the commit phase.
-    const canDefer = storage.op.infallible || (storage.op.kind === "map" && !storage.op.updates);
-    const canWrite = write.inPlace ? storage.op.kind !== "leaf" : canDefer;
-    const isFree = isWhole && !storage.is(constantOp) && !claimed.has(storage) && !inState.has(storage);
-    if (chains[i].length === 0 && !(canWrite && isFree)) return copy(write.value);
-    claimed.add(storage);
-    return storage;
-  };
+  const inState = new Set(writes.flatMap(updateChain));
   const readable = (output: Node): boolean =>
     isDense(output) &&
     output.storage.op.kind !== "leaf" &&
@@ -120,8 +155,25 @@ function isolateResults({ outputs, writes }: Computation): Computation {
     (output.isWhole || !isQuantized(output.dtype));
   return {
     outputs: outputs.map((output) => (readable(output) ? output : copy(output))),
-    writes: writes.map((write, i) => ({ ...write, value: writable(write, i) })),
+    writes: isolateWrites(writes, ({ op }) => op.kind !== "leaf"),
   };
+}
+
+/** Inserts copies so that each written value is a storage that the block computes, and that no other write has claimed. */
+export function isolateWrites(writes: readonly StateWrite[], isComputed: (storage: Node) => boolean): StateWrite[] {
+  const chains = writes.map(updateChain);
+  const inState = new Set(chains.flat());
+  const claimed = new Set<Node>();
+  return writes.map((write, i) => {
+    const { storage, isWhole } = write.value;
+    // Only an op that cannot fail may be deferred to the commit phase.
+    const canDefer = storage.op.infallible || (storage.op.kind === "map" && !storage.op.updates);
+    const canWrite = write.inPlace ? isComputed(storage) : canDefer;
+    const isFree = isWhole && !storage.is(constantOp) && !claimed.has(storage) && !inState.has(storage);
+    if (chains[i].length === 0 && !(canWrite && isFree)) return { ...write, value: copy(write.value) };
+    claimed.add(storage);
+    return { ...write, value: storage };
+  });
 }
 
 const HASH_FACTOR = 0x9e3779b1;

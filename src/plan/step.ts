@@ -14,6 +14,8 @@ export interface Capabilities {
   fuses(node: Node): boolean;
   /** Defined for the nodes that can take an epilogue. */
   tilingOf?(node: Node): Tiling | undefined;
+  /** Defined for a backend that runs a loop whole or not at all: what it is in the body of the loop with this end. */
+  inLoop?(end: Node): Capabilities | undefined;
 }
 
 /** The blocks in which a backend finishes an anchor's result. */
@@ -46,6 +48,46 @@ export interface Step {
    * backend is to keep its blocks in scratch memory.
    */
   readonly epilogue?: EpilogueStep;
+  /** In a loop's step, `nodes` has only the loop's end, and `writes` its carries, its stacked values and its arena. */
+  readonly loop?: Loop;
+}
+
+/** Region 0 is the arena, and the others are state: in a graph, region `i + 1` is slot `i`. The offset counts bytes. */
+export interface Location {
+  readonly region: number;
+  readonly offset: number;
+}
+
+/** The plan of a graph, or of a loop's body. */
+export interface BlockPlan {
+  readonly steps: readonly Step[];
+  /** The first step of the commit phase, which writes variables' new values, cannot fail, and is never aborted. */
+  readonly commitFrom: number;
+  readonly arenaBytes: number;
+  readonly peakBytes: number;
+  /** Where a node's storage starts. */
+  locate(node: Node): Location;
+}
+
+export interface Loop {
+  readonly length: number;
+  readonly body: BlockPlan;
+  /** One for each of the body's regions. */
+  readonly windows: readonly Window[];
+  /** For each carry among the step's writes: its first value, which is put in its memory as an update's base is. */
+  readonly bases: ReadonlyMap<Node, Node>;
+}
+
+/** In iteration `i`, a region of a loop's body starts `offset + i * stride` bytes into a node of the enclosing block. */
+export interface Window {
+  readonly node: Node;
+  readonly offset: number;
+  readonly stride: number;
+}
+
+/** The steps that have kernels: each loop is replaced by its body, once. */
+export function kernelSteps(steps: readonly Step[]): Step[] {
+  return steps.flatMap((step) => (step.loop ? kernelSteps(step.loop.body.steps) : step));
 }
 
 /** An elementwise step that runs inside its anchor's tasks. */
@@ -67,6 +109,7 @@ export function baseOf(step: Step): Node | undefined {
 }
 
 export function allOperands(step: Step): readonly Node[] {
+  if (step.loop) return [...step.reads, ...step.loop.bases.values()];
   const base = baseOf(step);
   return base === undefined ? step.reads : [...step.reads, base];
 }

@@ -10,6 +10,7 @@ import { type KeyedGraph, keyedGraph } from "../../plan/computation.js";
 import { Placement } from "../../plan/placement.js";
 import { makePlan, type Plan } from "../../plan/plan.js";
 import { simplify } from "../../plan/simplify.js";
+import { kernelSteps } from "../../plan/step.js";
 import { GGML_BACKEND_BUFFER_USAGE_WEIGHTS, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_PARAM } from "../constants.js";
 import type { GgmlDevice } from "./device.js";
 import {
@@ -59,7 +60,7 @@ export function hasKernels(device: GgmlDevice, node: GgmlTensor): boolean {
   if (node.operation === undefined || device.core === referenceBackend) return true;
   const structure = new GraphStructure([node], () => true);
   return supportCache.getOrCreate(`${device.name}\n${structure.key}`, () =>
-    planOn(device, structure.lower().keyed).steps.every((step) => step.backend.name === device.name),
+    kernelSteps(planOn(device, structure.lower().keyed).steps).every((step) => step.backend.name === device.name),
   );
 }
 
