@@ -7,7 +7,7 @@ await describeEachDevice((device) => testAgainstPyTorch(device, WAYS.slice(0, 1)
 
 test("every op has a case", () => {
   const tested = families.flatMap(({ names }) => names.map((name) => name.split(" ")[0]));
-  expect(opsApartFrom(RANDOM, ["checkpoint"], tested)).toEqual([]);
+  expect(opsApartFrom(RANDOM, tested)).toEqual([]);
 });
 
 test.each(families)("$family: every case has been recorded from PyTorch", ({ cases, names }) => {
