@@ -11,8 +11,6 @@ import { type Axes, checkAxis, checkRank } from "./checks.js";
 import { add, ge, le, mul, where } from "./elementwise.js";
 import { empty, iota } from "./leaves.js";
 import { asStrided, asStridedScatter, select, slice, sliceRange } from "./strided.js";
-import { expand, flatten, flip, full, reshape, sliceLayout, unsqueeze } from "./views.js";
-import { asStrided, asStridedScatter, slice, sliceRange } from "./strided.js";
 import { expand, flatten, flip, full, reshape, sliceLayout, unsqueeze, withGradient } from "./views.js";
 
 /** The result has the promoted dtype of the parts, unless one is given. */

@@ -7,12 +7,20 @@ import { ELEMENTWISE, REDUCTIONS } from "./moves/elementwise.js";
 import { EPILOGUES, SQUARE_LAYERS } from "./moves/epilogues.js";
 import { attention, LAYERS, recurrence } from "./moves/layers.js";
 import { INDEXING, REARRANGEMENTS, VIEWS } from "./moves/layout.js";
+import { loop } from "./moves/loops.js";
 import { MODULES } from "./moves/modules.js";
 import { anyShape, fresh, type Move, plainType, times } from "./moves/operands.js";
 import { PRODUCTS, solve } from "./moves/products.js";
 import { CONVOLUTIONS, POOLING } from "./moves/spatial.js";
 import { gradient, random, USER_DEFINED, WRITES } from "./moves/training.js";
 import { Broken, DeadEnd, type Scale, Sketch } from "./sketch.js";
+
+const LOOPS: Move[] = [
+  loop((s) => {
+    const families = FAMILIES.filter((family) => family !== WRITES);
+    times(s.dice.int(1, 5), () => makeMove(s, s.dice.pick(families)));
+  }),
+];
 
 /** Each family, as often as it is to be drawn. */
 const FAMILIES: Move[][] = (
@@ -31,6 +39,7 @@ const FAMILIES: Move[][] = (
     [2, SQUARE_LAYERS],
     [2, [attention]],
     [2, MODULES],
+    [2, LOOPS],
     [1, POOLING],
     [1, [solve, recurrence, recurrence, random, random, ...USER_DEFINED]],
   ] as [number, Move[]][]
@@ -81,7 +90,7 @@ function drawProgram(s: Sketch, moves: number, families: readonly Move[][]): Pro
       makeMove(s, family);
       if ([PRODUCTS, CONVOLUTIONS].includes(family) && s.dice.oneIn(2)) makeMove(s, EPILOGUES, s.pool.at(-1));
       // These have backward kernels, or ways to use the forward ones, of their own.
-      if ([PRODUCTS, CONVOLUTIONS].includes(family) && s.dice.oneIn(3)) makeMove(s, [gradient]);
+      if ([PRODUCTS, CONVOLUTIONS, LOOPS].includes(family) && s.dice.oneIn(3)) makeMove(s, [gradient]);
     }
   } catch (error) {
     if (error instanceof Broken) return { statements: s.statements, outputs: [error.message] };

@@ -1,5 +1,6 @@
 // Op cases for reductions, sorting, views and indexing.
 import { concat, stack } from "../../api/creation.js";
+import { scan } from "../../api/scan.js";
 import type { Tensor } from "../../api/tensor.js";
 import { DTYPES, isQuantized } from "../../dtypes/layout.js";
 import {
@@ -110,6 +111,15 @@ export const LAYOUT_CASES: readonly OpCase[] = [
   ...building("indexSelect", [BOX, indicesBelow(5, 7)], "1", (x, indices) => x.indexSelect(1, indices)),
   ...(["scatter", "scatterAdd"] as const).flatMap((name) =>
     building(name, [BOX, indicesBelow(5, 3, 2, 19), BOX], "1", (x, indices, values) => x[name](1, indices, values)),
+  ),
+  ...cases(
+    "scan",
+    [false, true].map((reverse) => ({
+      inputs: [BOX, f32(5, 19)],
+      settings: reverse ? "reverse" : "",
+      build: (xs: Tensor, first: Tensor): Tensor =>
+        scan((carry, x) => [carry.mul(x).add(x).to(first.dtype), carry.sub(x)], first, xs, { reverse })[1],
+    })),
   ),
   ...cases("oneHot", [calling("oneHot", [indicesBelow(11, 2, 5)], 11)]),
 ];

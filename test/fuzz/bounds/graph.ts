@@ -2,9 +2,11 @@
 import { isQuantized } from "../../../src/dtypes/layout.js";
 import { isBlockAligned } from "../../../src/graph/layout.js";
 import type { Node } from "../../../src/graph/node.js";
-import { reachable } from "../../../src/graph/node.js";
+import { enclosingLoop, reachable } from "../../../src/graph/node.js";
 import { attentionOp } from "../../../src/ops/attention.js";
 import { literalOp } from "../../../src/ops/leaves.js";
+import { attrsOf, carriesOf, endOp, isLoopNode, itemOp, stackedOp } from "../../../src/ops/scan.js";
+import { select } from "../../../src/ops/strided.js";
 import { attention } from "./attention.js";
 import { computed, converted } from "./conversion.js";
 import { elementwise } from "./elementwise.js";
@@ -125,10 +127,40 @@ export function boundsOfGraph(
   const storages = (nodes: readonly Node[]): Node[] => nodes.filter(({ size }) => size > 0).map((x) => x.storage);
   // A result's storage is computed all the same, however little of it the result shows.
   const roots = storages(values.map(({ storage }) => storage));
-  for (const node of reachable(roots, ({ inputs }) => storages(inputs))) {
-    const given = node.is(literalOp) ? exactly(decoded(node.dtype, node.attrs.bytes)) : state.get(node);
-    const bounds = given ?? boundsOf(node, operandsOf(node), failures);
-    known.set(node, flushes ? orFlushed(bounds) : bounds);
-  }
+  const nodes = reachable(roots, ({ inputs }) => storages(inputs));
+  const runBlock = (loop: Node | undefined): void => {
+    for (const node of nodes) {
+      if (node.is(endOp) && enclosingLoop(node.inputs[0]) === loop) runLoop(node);
+      if (node.loop !== loop || isLoopNode(node)) continue;
+      const given = node.is(literalOp) ? exactly(decoded(node.dtype, node.attrs.bytes)) : state.get(node);
+      const bounds = given ?? boundsOf(node, operandsOf(node), failures);
+      known.set(node, flushes ? orFlushed(bounds) : bounds);
+    }
+  };
+  const runLoop = (end: Node): void => {
+    const [head] = end.inputs;
+    const { length, reverse } = attrsOf(head);
+    const carries = carriesOf(end);
+    const results = nodes.filter((node) => node.op.loopRole === "result" && node.inputs[0] === end);
+    const stacks = results.filter((result) => result.is(stackedOp));
+    for (const stack of stacks) known.set(stack, unknown(stack.size));
+    for (const { carry } of carries) known.set(carry, read(carry.inputs[1]));
+    for (let step = 0; step < length; step++) {
+      const index = reverse ? length - 1 - step : step;
+      for (const item of nodes.filter((node) => node.is(itemOp) && node.loop === head))
+        known.set(item, read(select(item.inputs[1], 0, index)));
+      runBlock(head);
+      for (const stack of stacks) {
+        const [all, { low, high }] = [known.get(stack) as Bounds, read(stack.inputs[1])];
+        all.low.set(low, index * low.length);
+        all.high.set(high, index * high.length);
+      }
+      const next = carries.map((each) => read(each.next));
+      for (const [i, { carry }] of carries.entries()) known.set(carry, next[i]);
+    }
+    for (const result of results)
+      known.set(result, stacks.includes(result) ? settled(known.get(result) as Bounds) : read(result.inputs[1]));
+  };
+  runBlock(undefined);
   return values.map(read);
 }

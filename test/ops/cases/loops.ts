@@ -1,7 +1,11 @@
 import { checkpoint, concat, grad, scan, type Tensor, zeros } from "ggml-ts";
 import { type Case, gradientOf } from "../pytorch-fixture.js";
 
-const joined = (...tensors: Tensor[]) => concat(tensors.map((x) => x.flatten()), 0);
+const joined = (...tensors: Tensor[]) =>
+  concat(
+    tensors.map((x) => x.flatten()),
+    0,
+  );
 const same = <T>(value: T) => value;
 
 const rnn = (xs: Tensor, first: Tensor, w: Tensor, reverse = false, wrap = same) => {
@@ -44,7 +48,10 @@ export const CASES: Record<string, Case> = {
   "scan that fills a buffer": (xs, rows, table) =>
     scan(
       (memory, { x, row }) => {
-        const value = memory.select(0, 0).add(x.mul(table.getRows(row))).tanh();
+        const value = memory
+          .select(0, 0)
+          .add(x.mul(table.getRows(row)))
+          .tanh();
         return [memory.withRows(row.unsqueeze(0), value), null];
       },
       zeros([5, 3]),
