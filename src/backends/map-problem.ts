@@ -1,17 +1,12 @@
 // Lowers elementwise ops and reductions to the map kernels, for the CPU and WebGPU backends alike: which nodes can be
 // fused, how long reductions are split, and how a step becomes a `MapProblem`.
 import { decode, encode } from "../dtypes/codec.js";
+import { isQuantized, type PlainDType } from "../dtypes/layout.js";
 import { broadcastStrides, denseLayout, type Layout, mergeAxes } from "../graph/layout.js";
 import { apply, type Node } from "../graph/node.js";
 import { ELEMENTWISE_OPS } from "../kernels/map/elementwise.js";
-import {
-  isLaneType,
-  type LaneType,
-  type MapOperand,
-  type MapProblem,
-  type ReduceKind,
-  type Term,
-} from "../kernels/map/problem.js";
+import { cpuOp } from "../kernels/map/elementwise64.js";
+import { isLaneType, type MapOperand, type MapProblem, type ReduceKind, type Term } from "../kernels/map/problem.js";
 import { offsetBy } from "../kernels/task.js";
 import { constantOp } from "../ops/leaves.js";
 import { concat } from "../ops/rearrange.js";
@@ -25,14 +20,14 @@ import { operandOf, pointerTo, type SegmentContext } from "./operands.js";
 const MAX_CONTIGUOUS_REDUCTION = 65_536;
 const MAX_STRIDED_REDUCTION = 2_048;
 
-export function isFusible(node: Node): boolean {
+/** Whether a map kernel can compute the node. Only the CPU's have 64-bit lanes. */
+export function isFusible(node: Node, processor: "cpu" | "gpu"): boolean {
   const { kind, name } = node.op;
-  const isKnown =
-    kind === "reduce" ||
-    node.is(constantOp) ||
-    node.is(asStridedScatterOp) ||
-    (kind === "map" && Object.hasOwn(ELEMENTWISE_OPS, name));
-  return isKnown && isLaneType(node.dtype) && node.inputs.every((input) => isLaneType(input.dtype));
+  if (kind !== "map" && kind !== "reduce" && !node.is(asStridedScatterOp)) return false;
+  const dtypes = [node.dtype, ...node.inputs.map((input) => input.dtype)];
+  if (processor === "gpu" ? !dtypes.every(isLaneType) : dtypes.some(isQuantized)) return false;
+  if (kind === "reduce" || node.is(constantOp) || node.is(asStridedScatterOp)) return true;
+  return processor === "gpu" ? Object.hasOwn(ELEMENTWISE_OPS, name) : cpuOp(name, dtypes as PlainDType[]) !== undefined;
 }
 
 /** Splits a long reduction into stages, which bounds the rounding error of f32 sums and gives every thread work. */
@@ -59,7 +54,7 @@ export function splitReduction(node: Node): Node {
 /** A constant's value, rounded to its dtype. */
 function storedValue({ dtype, attrs }: Node<{ value: number }>): number {
   if (dtype === "f32") return attrs.value;
-  const [value, bytes] = [Float64Array.of(attrs.value), new Uint8Array(4)];
+  const [value, bytes] = [Float64Array.of(attrs.value), new Uint8Array(8)];
   encode(dtype, value, bytes);
   decode(dtype, bytes, value);
   return value[0];
@@ -75,12 +70,12 @@ export function mapProblem(step: Step, { shape, reduced = shape }: Domain, conte
   };
   const addOperand = (node: Node, layout: Layout): number => {
     const pointer = pointerTo(node, context, layout.offset);
-    return operands.push({ dtype: node.dtype as LaneType, pointer, strides: broadcastStrides(layout, shape) }) - 1;
+    return operands.push({ dtype: node.dtype as PlainDType, pointer, strides: broadcastStrides(layout, shape) }) - 1;
   };
 
   const inputValue = (input: Node): number => {
     const { storage } = input;
-    const dtype = input.dtype as LaneType;
+    const dtype = input.dtype as PlainDType;
     if (storage.is(constantOp))
       return addTerm(storage, () => ({ kind: "constant", dtype, inputs: [], value: storedValue(storage) }));
     if (termOf.has(storage)) return termOf.get(storage) as number;
@@ -90,7 +85,7 @@ export function mapProblem(step: Step, { shape, reduced = shape }: Domain, conte
   for (const node of step.nodes) {
     const inputs = operandsOf(node).map(inputValue);
     const { kind, name, updates } = node.op;
-    const dtype = node.dtype as LaneType;
+    const dtype = node.dtype as PlainDType;
     if (name === constantOp.name) inputValue(node);
     else if (kind === "reduce") addTerm(node, () => ({ kind: "reduce", dtype, inputs, name: name as ReduceKind }));
     else addTerm(node, () => ({ kind: "elementwise", dtype, inputs, name: updates ? "copy" : name }));
@@ -136,7 +131,7 @@ function narrowingTerms(): Term[] {
   return terms;
 }
 
-/** Converts i64 indices to i32. Kernels have no 64-bit integers, so each is read as a pair of words. */
+/** Converts i64 indices to i32. The GPU has no 64-bit integers, so each is read as a pair of words. */
 export function narrowingProblem(node: Node, context: SegmentContext): MapProblem {
   const [x] = node.inputs;
   const low = { dtype: "i32", pointer: pointerTo(x, context), strides: x.strides.map((stride) => 2 * stride) } as const;

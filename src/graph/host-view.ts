@@ -1,5 +1,5 @@
-import { decode, encode } from "../dtypes/codec.js";
-import { bytesFor, type DType, elementCount, LAYOUTS } from "../dtypes/layout.js";
+import { bytesOf, decode, encode } from "../dtypes/codec.js";
+import { bytesFor, type DType, elementCount, isInteger, LAYOUTS } from "../dtypes/layout.js";
 import { broadcastStrides, forEachOffset, isBlockAligned, isDense, type Layout, type Shape, span } from "./layout.js";
 
 /** Returns a view of part of a storage, which may be larger than any one typed array. */
@@ -87,7 +87,17 @@ export class HostView implements Layout {
   assign(source: HostView): void {
     const from = source.broadcastTo(this.shape);
     if (from.dtype === this.dtype && isBlockAligned(from, from.dtype)) this.writeBytes(from.readBytes());
-    else this.write(from.read());
+    else if (from.dtype !== "i64" || this.dtype === "f64") this.write(from.read());
+    else this.write(Float64Array.from(from.readLongs(), isInteger(this.dtype) ? lowWord : roundToOdd));
+  }
+
+  /** The elements of an i64 tensor, which `read` would round beyond 2^53. */
+  readLongs(): BigInt64Array {
+    return new BigInt64Array(this.readBytes().buffer);
+  }
+
+  writeLongs(values: BigInt64Array): void {
+    this.writeBytes(bytesOf(values));
   }
 
   private readBytes(): Uint8Array {
@@ -118,6 +128,14 @@ export class HostView implements Layout {
     const runs = { shape: byRow ? this.shape.slice(0, -1) : this.shape, strides: this.strides, offset: this.offset };
     forEachOffset(runs, (offset, run) => visit(stored, bytesFor(this.dtype, offset - start), run * length, length));
   }
+}
+
+const lowWord = (value: bigint): number => Number(BigInt.asIntN(32, value));
+
+/** A number that rounds to a narrower float just as the integer itself would. */
+function roundToOdd(value: bigint): number {
+  const isExact = (value & 0x7ffn) === 0n || Number.isSafeInteger(Number(value));
+  return Number(isExact ? value : (value & ~0x7ffn) | 0x800n);
 }
 
 function copyBytes(from: Uint8Array, fromAt: number, to: Uint8Array, toAt: number, length: number): void {

@@ -18,7 +18,7 @@ export interface Pointer {
 /** The region of a matmul's result that only its epilogue reads, and that tasks keep in scratch memory. */
 export const NOT_STORED = -1;
 
-/** A safe integer or a pointer. A float is passed as its bits: see `floatBits`. */
+/** An integer or a pointer. A float is passed as its bits: see `floatBits`. */
 export type Argument = number | Pointer;
 
 export interface Call {

@@ -2,6 +2,7 @@
 // scalar function in f64 and its VJP. Operands broadcast, and are promoted by the rules in cast.ts.
 import { refuse } from "../base/errors.js";
 import type { DType } from "../dtypes/layout.js";
+import type { HostView } from "../graph/host-view.js";
 import { broadcastShapes, formatShape, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { cast, floatResult, type MapAttrs, type Operand, operandIn, promote } from "./cast.js";
@@ -11,6 +12,8 @@ export interface MapDefinition {
   scalar(a: number, b: number, c: number): number;
   /** For i32, where f64 arithmetic would round instead of wrapping. */
   integer?(a: number, b: number): number;
+  /** For i64 operands, which f64 would round beyond 2^53. The result wraps. */
+  long?(a: bigint, b: bigint, c: bigint): bigint;
   /** The VJP, given the result's gradient `g`, the inputs, and the result `y`. */
   gradient(g: Node, inputs: readonly Node[], y: Node): readonly (Node | undefined)[];
 }
@@ -35,11 +38,24 @@ export function mapOp(name: string, definition: MapDefinition): Op<MapAttrs> {
     infer: (inputs, { dtype }) => ({ dtype, shape: commonShape(inputs) }),
     gradient: (g, node) => definition.gradient(g, node.inputs, node),
     reference(out, inputs) {
-      const [a, b = a, c = a] = inputs.map((input) => input.broadcastTo(out.shape).read());
+      const operands = inputs.map((input) => input.broadcastTo(out.shape));
+      const { long } = definition;
+      if (long && inputs.at(-1)?.dtype === "i64") return referenceOnLongs(out, operands, long);
+      const [a, b = a, c = a] = operands.map((operand) => operand.read());
       const scalar = (out.dtype === "i32" && definition.integer) || definition.scalar;
       out.write(a.map((value, i) => scalar(value, b[i], c[i])));
     },
   };
+}
+
+/** The condition of `where` and the result of a comparison are bool. */
+function referenceOnLongs(out: HostView, operands: readonly HostView[], long: Required<MapDefinition>["long"]): void {
+  const [a, b = a, c = a] = operands.map((x) =>
+    x.dtype === "i64" ? x.readLongs() : BigInt64Array.from(x.read(), BigInt),
+  );
+  const results = a.map((value, i) => long(value, b[i], c[i]));
+  if (out.dtype === "i64") out.writeLongs(results);
+  else out.write(Float64Array.from(results, Number));
 }
 
 function applyIn(op: Op<MapAttrs>, operands: readonly Operand[], dtype: DType): Node {
@@ -60,15 +76,16 @@ function applyFloat(op: Op<MapAttrs>, ...operands: Operand[]): Node {
 
 // Arithmetic
 
-const addOp = mapOp("add", { scalar: (a, b) => a + b, gradient: (g) => [g, g] });
+const addOp = mapOp("add", { scalar: (a, b) => a + b, long: (a, b) => a + b, gradient: (g) => [g, g] });
 export const add = (a: Operand, b: Operand): Node => applyPromoted(addOp, a, b);
 
-const subOp = mapOp("sub", { scalar: (a, b) => a - b, gradient: (g) => [g, neg(g)] });
+const subOp = mapOp("sub", { scalar: (a, b) => a - b, long: (a, b) => a - b, gradient: (g) => [g, neg(g)] });
 export const sub = (a: Operand, b: Operand): Node => applyPromoted(subOp, a, b);
 
 const mulOp = mapOp("mul", {
   scalar: (a, b) => a * b,
   integer: Math.imul,
+  long: (a, b) => a * b,
   gradient: (g, [a, b]) => [mul(g, b), mul(g, a)],
 });
 export const mul = (a: Operand, b: Operand): Node => applyPromoted(mulOp, a, b);
@@ -82,6 +99,9 @@ export const div = (a: Operand, b: Operand): Node => applyFloat(divOp, a, b);
 /** Whether truncating a quotient, which left this remainder, rounded it up. */
 const roundedUp = (rest: number, divisor: number): boolean => rest !== 0 && rest < 0 !== divisor < 0;
 
+/** For integers, both the remainder and the quotient are 0 where the divisor is. */
+const longRemainder = (a: bigint, b: bigint): bigint => (b === 0n ? 0n : ((a % b) + b) % b);
+
 const floorDivideOp = mapOp("floorDivide", {
   // Flooring a rounded quotient could overshoot, whereas `%` is exact.
   scalar(a, b) {
@@ -90,21 +110,27 @@ const floorDivideOp = mapOp("floorDivide", {
     const quotient = Math.round((a - rest) / b) - Number(roundedUp(rest, b));
     return quotient === 0 ? 0 * (a / b) : quotient;
   },
+  long: (a, b) => (b === 0n ? 0n : (a - longRemainder(a, b)) / b),
   gradient: zeroGradient,
 });
 export const floorDivide = (a: Operand, b: Operand): Node => applyPromoted(floorDivideOp, a, b);
 
 const remainderOp = mapOp("remainder", {
   scalar: (a, b) => (roundedUp(a % b, b) ? (a % b) + b : a % b),
+  long: longRemainder,
   gradient: (g, [a, b]) => [g, neg(mul(g, floorDivide(a, b)))],
 });
 /** The result has the divisor's sign, as in Python. */
 export const remainder = (a: Operand, b: Operand): Node => applyPromoted(remainderOp, a, b);
 
-const negOp = mapOp("neg", { scalar: (x) => -x, gradient: (g) => [neg(g)] });
+const negOp = mapOp("neg", { scalar: (x) => -x, long: (x) => -x, gradient: (g) => [neg(g)] });
 export const neg = (x: Node): Node => applyPromoted(negOp, x);
 
-const absOp = mapOp("abs", { scalar: Math.abs, gradient: (g, [x]) => [mul(g, sign(x))] });
+const absOp = mapOp("abs", {
+  scalar: Math.abs,
+  long: (x) => (x < 0n ? -x : x),
+  gradient: (g, [x]) => [mul(g, sign(x))],
+});
 export const abs = (x: Node): Node => applyPromoted(absOp, x);
 
 /** The larger (or smaller) operand takes the gradient, and a tie splits it evenly. */
@@ -112,14 +138,19 @@ function splitTies(g: Node, wins: Node, ties: Node): Node {
   return where(wins, g, where(ties, mul(g, 0.5), 0));
 }
 
+export const largerLong = (a: bigint, b: bigint): bigint => (a - b > 0n ? a : b);
+export const smallerLong = (a: bigint, b: bigint): bigint => (a - b < 0n ? a : b);
+
 const maximumOp = mapOp("maximum", {
   scalar: (a, b) => Math.max(a, b),
+  long: largerLong,
   gradient: (g, [a, b]) => [splitTies(g, gt(a, b), eq(a, b)), splitTies(g, lt(a, b), eq(a, b))],
 });
 export const maximum = (a: Operand, b: Operand): Node => applyPromoted(maximumOp, a, b);
 
 const minimumOp = mapOp("minimum", {
   scalar: (a, b) => Math.min(a, b),
+  long: smallerLong,
   gradient: (g, [a, b]) => [splitTies(g, lt(a, b), eq(a, b)), splitTies(g, gt(a, b), eq(a, b))],
 });
 export const minimum = (a: Operand, b: Operand): Node => applyPromoted(minimumOp, a, b);
@@ -152,8 +183,15 @@ export function clamp(x: Node, min: Operand | undefined, max: Operand | undefine
 
 // Comparisons and logic
 
-function comparison(name: string, predicate: (a: number, b: number) => boolean): (a: Operand, b: Operand) => Node {
-  const op = mapOp(name, { scalar: (a, b) => Number(predicate(a, b)), gradient: zeroGradient });
+function comparison(
+  name: string,
+  predicate: <T extends number | bigint>(a: T, b: T) => boolean,
+): (a: Operand, b: Operand) => Node {
+  const op = mapOp(name, {
+    scalar: (a, b) => Number(predicate(a, b)),
+    long: (a, b) => BigInt(predicate(a, b)),
+    gradient: zeroGradient,
+  });
   return (a, b) => {
     const dtype = promote([a, b]);
     // A number is rounded as the tensor's elements were, so that an f16 0.1 equals 0.1.
@@ -171,6 +209,7 @@ export const ge = (a: Operand, b: Operand): Node => le(b, a);
 
 const whereOp: Op<MapAttrs> = mapOp("where", {
   scalar: (condition, a, b) => (condition ? a : b),
+  long: (condition, a, b) => (condition ? a : b),
   gradient: (g, [condition]) => [undefined, where(condition, g, 0), where(condition, 0, g)],
 });
 

@@ -52,8 +52,13 @@ export const addRowsOp: Op<undefined> = {
   gradient: (g, { inputs: [, indices] }) => [g, undefined, takeRows(g, indices)],
   reference: (out, [, indices, values]) =>
     forEachRow(out, indices, values, (row, value) => {
-      const added = value.read();
-      row.write(row.read().map((old, i) => old + added[i]));
+      if (row.dtype === "i64") {
+        const added = value.readLongs();
+        row.writeLongs(row.readLongs().map((old, i) => old + added[i]));
+      } else {
+        const added = value.read();
+        row.write(row.read().map((old, i) => old + added[i]));
+      }
     }),
 };
 

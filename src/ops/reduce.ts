@@ -14,7 +14,7 @@ import {
 import { apply, type Node, type Op } from "../graph/node.js";
 import { accumulator, cast, promote, withUpcast } from "./cast.js";
 import { type Axes, checkAxes } from "./checks.js";
-import { div, eq, maximum, minimum, mul, square, sub, where } from "./elementwise.js";
+import { div, eq, largerLong, maximum, minimum, mul, smallerLong, square, sub, where } from "./elementwise.js";
 import { expand, flip, full, moveAxis, reshape, stopGradient } from "./views.js";
 
 const MAX_F32 = 2 ** 128 - 2 ** 104;
@@ -22,10 +22,12 @@ const MAX_F32 = 2 ** 128 - 2 ** 104;
 /** The attribute is the result's shape: the input's, with 1 on each reduced axis. */
 export type ReduceOp = Op<Shape>;
 
+type Monoid<T> = readonly [identity: T, combine: (a: T, b: T, dtype: DType) => T];
+
 function reduceOp(
   name: string,
-  identity: number,
-  combine: (a: number, b: number, dtype: DType) => number,
+  onNumbers: Monoid<number>,
+  onLongs: Monoid<bigint>,
   gradient: (g: Node, x: Node, y: Node) => Node,
 ): ReduceOp {
   return {
@@ -34,13 +36,26 @@ function reduceOp(
     infer: ([x], shape) => ({ dtype: x.dtype, shape }),
     gradient: (g, node) => [gradient(g, node.inputs[0], node)],
     reference(out, [x]) {
-      const values = x.read();
-      const totals = new Float64Array(out.size).fill(identity);
       const targets = { shape: x.shape, strides: broadcastStrides(denseLayout(out.shape), x.shape), offset: 0 };
-      forEachOffset(targets, (target, index) => {
-        totals[target] = combine(totals[target], values[index], out.dtype);
-      });
-      out.write(totals);
+      const fold = <T>(
+        [identity, combine]: Monoid<T>,
+        values: ArrayLike<T>,
+        totals: Record<number, T> & { fill(value: T): void },
+      ): void => {
+        totals.fill(identity);
+        forEachOffset(targets, (target, index) => {
+          totals[target] = combine(totals[target], values[index], out.dtype);
+        });
+      };
+      const totals = new Float64Array(out.size);
+      const longs = new BigInt64Array(totals.buffer);
+      if (x.dtype === "i64") {
+        fold(onLongs, x.readLongs(), longs);
+        out.writeLongs(longs);
+      } else {
+        fold(onNumbers, x.read(), totals);
+        out.write(totals);
+      }
     },
   };
 }
@@ -62,15 +77,25 @@ function prodGradient(g: Node, x: Node, y: Node): Node {
   return mul(mul(g, div(apply(prodOp, [factors], y.shape), factors)), zeroFactor);
 }
 
-const sumOp: ReduceOp = reduceOp(
-  "sum",
-  0,
-  (a, b) => a + b,
-  (g, x) => expand(g, x.shape),
+const sumOp: ReduceOp = reduceOp("sum", [0, (a, b) => a + b], [0n, (a, b) => a + b], (g, x) => expand(g, x.shape));
+const prodOp = reduceOp(
+  "prod",
+  [1, (a, b, dtype) => (dtype === "i32" ? Math.imul(a, b) : a * b)],
+  [1n, (a, b) => a * b],
+  prodGradient,
 );
-const prodOp = reduceOp("prod", 1, (a, b, dtype) => (dtype === "i32" ? Math.imul(a, b) : a * b), prodGradient);
-const maxOp = reduceOp("max", Number.NEGATIVE_INFINITY, (a, b) => Math.max(a, b), minMaxGradient);
-const minOp = reduceOp("min", Number.POSITIVE_INFINITY, (a, b) => Math.min(a, b), minMaxGradient);
+const maxOp = reduceOp(
+  "max",
+  [Number.NEGATIVE_INFINITY, (a, b) => Math.max(a, b)],
+  [-(2n ** 63n), largerLong],
+  minMaxGradient,
+);
+const minOp = reduceOp(
+  "min",
+  [Number.POSITIVE_INFINITY, (a, b) => Math.min(a, b)],
+  [2n ** 63n - 1n, smallerLong],
+  minMaxGradient,
+);
 
 /** Normalises the axes and calls `body`, whose result keeps them with size 1. Then drops them, unless `keepDims`. */
 export function withReducedAxes(

@@ -3,6 +3,7 @@ import {
   attention,
   concat,
   crossEntropy,
+  customOp,
   ones,
   openDevice,
   rmsNorm,
@@ -71,7 +72,8 @@ const NOT_RESIZABLE: Record<string, Body> = {
       .add(zeros([2 ** 19]))
       .exp()
       .getRows(zeros([1], { dtype: "i32" })),
-  "a step on the reference backend": ({ x }) => x.to("f64").exp(),
+  "a step on the reference backend": ({ x }) =>
+    customOp({ name: "same", result: ({ shape }) => ({ shape }), compute: (y, { data }) => y.data.set(data) })(x),
   "a function that refuses the bound": ({ x }) => x.add(weight(20).slice(0, 0, x.shape[0])),
 };
 

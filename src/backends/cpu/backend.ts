@@ -44,11 +44,11 @@ export class CpuBackend implements Backend {
   }
 
   supports(node: Node): boolean {
-    return isFusible(node) || (ruleFor(node)?.supports(node) ?? false);
+    return isFusible(node, "cpu") || (ruleFor(node)?.supports(node) ?? false);
   }
 
   fuses(node: Node): boolean {
-    return isFusible(node);
+    return isFusible(node, "cpu");
   }
 
   tilingOf(node: Node): Tiling | undefined {

@@ -42,12 +42,13 @@ export class WebGpuBackend implements Accelerator {
 
   supports(node: Node): boolean {
     // The planner copies a loop's values, and a kernel stores whole words.
-    if (isLoopNode(node)) return isFusible(copy(node)) && (!node.is(stackedOp) || node.inputs[1].byteLength % 4 === 0);
-    return isFusible(node) || (ruleFor(node)?.supports(node) ?? false);
+    if (isLoopNode(node))
+      return isFusible(copy(node), "gpu") && (!node.is(stackedOp) || node.inputs[1].byteLength % 4 === 0);
+    return isFusible(node, "gpu") || (ruleFor(node)?.supports(node) ?? false);
   }
 
   fuses(node: Node): boolean {
-    return isFusible(node);
+    return isFusible(node, "gpu");
   }
 
   compile(segment: RemoteSegment): Executable {

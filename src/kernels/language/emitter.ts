@@ -183,6 +183,8 @@ export interface DoubleOps extends LaneOps<Doubles, "f64", Longs> {
 export interface LongOps extends LaneOps<Longs, "i64", Longs, number | bigint> {
   /** Extends the sign, so a mask stays a mask. */
   fromInts(a: Ints, half: number): Longs;
+  /** As for `IntOps`, with each entry read as unsigned. */
+  gather(table: Int32Array, indices: Longs): Longs;
   /** Keeps the low 32 bits of each lane. */
   toInts(low: Longs, high: Longs): Ints;
   /** Rounds to even, and wraps. A lane of 2^83 or more in size, or a NaN, gives an unspecified value. */
@@ -232,6 +234,15 @@ export interface Arithmetic {
   readonly packed: Pick<PackedOps, "shiftRightSignedInt16" | "lookUp" | "shuffleBytes">;
   /** An optional slow path behind a branch: gives `fast` if no lane of the mask is set, and otherwise `fixUp()`. */
   fixUpIfAny?<Values extends Vector[]>(mask: Ints, fast: Values, fixUp: () => Values): Values;
+}
+
+/** The same for 64-bit lanes, which only the CPU targets have. */
+export interface Arithmetic64 {
+  readonly f64: DoubleOps;
+  readonly i64: LongOps;
+  fixUpIfAny<Values extends Vector64[]>(mask: Longs, fast: Values, fixUp: () => Values): Values;
+  /** Applies `step` to every lane as many times as the largest of `counts`, which are from 0 up to 2^31. */
+  iterate(counts: Longs, initial: Doubles, step: (value: Doubles) => Doubles): Doubles;
 }
 
 export interface LoopOptions {

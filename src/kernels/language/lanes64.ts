@@ -3,7 +3,7 @@
  * multiplying i64s or converting them to f64, are composed here once for every target.
  */
 import { loadElements64, storeElements64 } from "./access.js";
-import type { DoubleOps, Doubles, LaneOps, LongOps, Longs, Vector, Vector64 } from "./emitter.js";
+import type { DoubleOps, Doubles, IntOps, LaneOps, LongOps, Longs, Vector, Vector64 } from "./emitter.js";
 import { type Builder, checkInteger, type Operand, type Operation, type Register } from "./ir.js";
 
 /** Adding this to a number below 2^51 rounds it to an integer, which is then the low bits of the sum. */
@@ -106,7 +106,7 @@ export function doubleOps(b: Builder): DoubleOps {
   };
 }
 
-export function longOps(b: Builder, f64: DoubleOps): LongOps {
+export function longOps(b: Builder, i32: IntOps, f64: DoubleOps): LongOps {
   const apply = applier(b, "longs", longs);
   const shift = (operation: Operation, a: Longs, bits: number): Longs =>
     longs(b.vector(operation, [b.register(a)], checkInteger("a shift", bits, 0, 63)));
@@ -138,6 +138,7 @@ export function longOps(b: Builder, f64: DoubleOps): LongOps {
     shiftLeft: (a, bits) => shift("i64.shiftLeft", a, bits),
     shiftRight: (a, bits) => shift("i64.shiftRight", a, bits),
     bitsOf: longs,
+    gather: (table, { id }) => apply("and", i32.gather(table, { kind: "ints", id }), LOW_WORD),
     fromInts: (a, half) => longs(widenHalf(b, "widen.i32", a, half)),
     toInts: (low, high) => ({ kind: "ints", id: apply("pack.4", low, high).id }),
     fromDoubles(a) {

@@ -75,14 +75,14 @@ function createEmitter(b: Builder, target: Target): Emitter {
       b.emit(operation, undefined, [b.address(at(base, offset + line))]);
   };
   let barriers = 0;
-  const f64 = doubleOps(b);
+  const [i32, f64] = [intOps(b, target), doubleOps(b)];
   const k: Emitter = {
     target,
     word: wordOps(b),
     f32: floatOps(b, () => k),
-    i32: intOps(b, target),
+    i32,
     f64,
-    i64: longOps(b, f64),
+    i64: longOps(b, i32, f64),
     packed: packedOps(b, target),
     scratch,
     argument: (index) => word(b.word("move", [b.address(argumentAddress(index))])),

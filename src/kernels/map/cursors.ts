@@ -1,17 +1,10 @@
 // Cursors into a map's operands, and the vectorised inner loop that advances them along the last axis.
-import { bytesFor } from "../../dtypes/layout.js";
-import {
-  type Access,
-  type Address,
-  at,
-  type Emitter,
-  type Target,
-  type Vector,
-  type Word,
-} from "../language/emitter.js";
+import { bytesFor, type PlainDType } from "../../dtypes/layout.js";
+import { type Access, type Address, at, type Emitter, type Target, type Word } from "../language/emitter.js";
 import { offsetBy, type Pointer, type Range } from "../task.js";
-import { loadValue, storeValue } from "./elementwise.js";
-import type { LaneType, MapOperand } from "./problem.js";
+import { loadAny, storeAny } from "./elementwise64.js";
+import type { AnyVector, Interleaved } from "./interleave.js";
+import type { MapOperand } from "./problem.js";
 
 const PREFETCH_BYTES = 2048;
 
@@ -27,7 +20,7 @@ export function accessPattern(target: Target, { dtype, strides }: MapOperand, ax
 
 /** A position in an operand. */
 export interface Cursor {
-  readonly dtype: LaneType;
+  readonly dtype: PlainDType;
   readonly pattern: AccessPattern;
   readonly address: Word;
   /** In bytes. Set only if the pattern is "strided". */
@@ -77,14 +70,14 @@ function accessOf(k: Emitter, cursor: Cursor, { lanes }: VectorSlot): Access {
   return { stride: cursor.stride ?? laneBytes(cursor), lanes: lanes === k.target.lanes ? undefined : lanes };
 }
 
-export function loadAt(k: Emitter, cursor: Cursor, slot: VectorSlot): Vector {
-  if (cursor.pattern === "broadcast") return loadValue(k, cursor.dtype, at(cursor.address), undefined);
-  return loadValue(k, cursor.dtype, addressOf(k, cursor, slot), accessOf(k, cursor, slot));
+export function loadAt(k: Interleaved, cursor: Cursor, slot: VectorSlot): AnyVector {
+  if (cursor.pattern === "broadcast") return loadAny(k, cursor.dtype, at(cursor.address), undefined);
+  return loadAny(k, cursor.dtype, addressOf(k, cursor, slot), accessOf(k, cursor, slot));
 }
 
-export function storeAt(k: Emitter, cursor: Cursor, slot: VectorSlot, value: Vector): void {
-  if (cursor.pattern === "broadcast") storeValue(k, cursor.dtype, at(cursor.address), value, { lanes: 1 });
-  else storeValue(k, cursor.dtype, addressOf(k, cursor, slot), value, accessOf(k, cursor, slot));
+export function storeAt(k: Interleaved, cursor: Cursor, slot: VectorSlot, value: AnyVector): void {
+  if (cursor.pattern === "broadcast") storeAny(k, cursor.dtype, at(cursor.address), value, { lanes: 1 });
+  else storeAny(k, cursor.dtype, addressOf(k, cursor, slot), value, accessOf(k, cursor, slot));
 }
 
 /**

@@ -8,21 +8,25 @@
 //   horizontal reduction.
 // - Otherwise the loop along the last axis is outermost, each lane has its own result, and each pass loops over the
 //   reduced axes within it. With no reductions, this is a plain elementwise loop.
-import {
-  type Address,
-  type Emitter,
-  type Floats,
-  type Ints,
-  isFloatElement,
-  type Vector,
-  type Word,
-} from "../language/emitter.js";
+import { type Address, type Emitter, type Floats, type Ints, isFloatElement, type Word } from "../language/emitter.js";
 import { times } from "../loops.js";
-import { kahanAdd, reduceLanes, swapLanes } from "../math.js";
+import { kahanAdd } from "../math.js";
 import { type Cursor, emitInnerLoop, fork, type InnerLoop, loadAt, storeAt, type VectorSlot } from "./cursors.js";
-import { combine, ELEMENTWISE_OPS, identityOf, opsFor, roundToType } from "./elementwise.js";
-import { bundleOf, interleaved, memberOf } from "./interleave.js";
-import type { MapProblem, MapStore, PassSchedule, ReduceKind, ReducePass } from "./problem.js";
+import { roundToType } from "./elementwise.js";
+import {
+  combineAny,
+  filled,
+  identityFor,
+  is32Bit,
+  loadAny,
+  opOf,
+  opsOf,
+  reduceAllLanes,
+  selectAny,
+} from "./elementwise64.js";
+import { type AnyVector, bundleOf, interleaved, memberOf } from "./interleave.js";
+import type { LaneType, MapProblem, MapStore, PassSchedule, ReduceKind, ReducePass } from "./problem.js";
+import { isLaneType } from "./problem.js";
 
 /** The loop structure, and where the kernel finds its run-time arguments. */
 export interface MapArguments {
@@ -30,7 +34,7 @@ export interface MapArguments {
   readonly innerLoop: InnerLoop;
   /** Whether unrolled vectors are interleaved, which hides latency but takes more registers. */
   readonly interleaves: boolean;
-  /** Whether a lane adds so many values that float sums need Kahan compensation. */
+  /** Whether a lane adds so many values that f32 sums need Kahan compensation. */
   readonly isLong: boolean;
   /** The reduced axes apart from the last, outermost first. */
   readonly reducedLoops: readonly { count(): Word; step(operand: number): Word }[];
@@ -41,11 +45,11 @@ export interface MapArguments {
 
 type Cursors = ReadonlyMap<number, Cursor>;
 /** The terms that have been computed, by index. */
-type TermValues = Map<number, Vector>;
+type TermValues = Map<number, AnyVector>;
 /** Where terms are evaluated: at these slots, which are interleaved as one bundle, from these cursors. */
 type TermScope = { readonly known: TermValues; readonly cursors: Cursors; readonly slots: readonly VectorSlot[] };
 /** Adds one vector's contribution to an accumulator, or starts one with it. */
-type Accumulate = (total: Vector | undefined) => Vector;
+type Accumulate = (total: AnyVector | undefined) => AnyVector;
 /** Receives a slot's contribution to the reduction at this position in the pass. */
 type Collect = (position: number, slot: VectorSlot, accumulate: Accumulate) => void;
 
@@ -55,40 +59,41 @@ const MAX_HOISTED = 4;
 /** How many values an accumulator of a long sum takes before it is flushed to the Kahan total. */
 export const SUM_BLOCK = 16;
 
-export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, start: Cursors): void {
+export function emitMap(emitter: Emitter, problem: MapProblem, args: MapArguments, start: Cursors): void {
   const { schedule } = args;
   const { terms, operands } = problem;
-  const wide = interleaved(k);
+  const k = interleaved(emitter);
   const toBundles = (slots: VectorSlot[]): VectorSlot[][] => (args.interleaves ? [slots] : slots.map((slot) => [slot]));
 
-  const load = (operand: number, { cursors, slots }: TermScope): Vector =>
+  const load = (operand: number, { cursors, slots }: TermScope): AnyVector =>
     bundleOf(slots.map((slot) => loadAt(k, cursors.get(operand) as Cursor, slot)));
 
-  const compute = (index: number, scope: TermScope): Vector => {
+  const compute = (index: number, scope: TermScope): AnyVector => {
     const { known } = scope;
     const term = terms[index];
     // A constant is reloaded at each use, which is cheaper than holding a register.
     if (term.kind === "constant") {
-      const address = args.constant(index);
-      return isFloatElement(term.dtype) ? k.f32.broadcast("f32", address) : k.i32.broadcast("i32", address);
+      const element = !isLaneType(term.dtype) ? term.dtype : isFloatElement(term.dtype) ? "f32" : "i32";
+      return loadAny(k, element, args.constant(index), undefined);
     }
     let value = known.get(index);
     if (value !== undefined) return value;
     if (term.kind === "load") {
       value = load(term.operand, scope);
-      if (operands[term.operand].swapsPairs) value = swapLanes(wide, value, 1);
+      if (operands[term.operand].swapsPairs) value = opsOf(k, value).swapLanes(value, 1);
     } else {
       const inputs = term.inputs.map((input) => inputValue(input, scope));
       const types = term.inputs.map((input) => terms[input].dtype);
-      value = ELEMENTWISE_OPS[term.name].emit(wide, inputs, types, term.dtype);
+      value = opOf(term, terms).emit(k, inputs, types, term.dtype);
     }
     known.set(index, value);
     return value;
   };
 
-  const inputValue = (index: number, scope: TermScope): Vector => {
+  const inputValue = (index: number, scope: TermScope): AnyVector => {
     const value = compute(index, scope);
-    return terms[index].kind === "elementwise" ? roundToType(wide, value, terms[index].dtype) : value;
+    const { kind, dtype } = terms[index];
+    return kind === "elementwise" && is32Bit(value) ? roundToType(k, value, dtype as LaneType) : value;
   };
 
   /** Every load comes before the first store, since an output may alias an input. */
@@ -101,14 +106,15 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
   };
 
   const kindOf = (index: number): ReduceKind => (terms[index] as { name: ReduceKind }).name;
-  const isFloat = (index: number): boolean => isFloatElement(terms[index].dtype);
-  const identity = (reduction: number): number => identityOf(kindOf(reduction), isFloat(reduction));
-  const reduceWith = (reduction: number, a: Vector, b: Vector): Vector => combine(k, kindOf(reduction), a, b);
-  const newTotals = (pass: ReducePass): Vector[] =>
-    pass.reductions.map((reduction) => (isFloat(reduction) ? k.f32 : k.i32).of(identity(reduction)));
-  const isFloatSum = (reduction: number): boolean => kindOf(reduction) === "sum" && isFloat(reduction);
+  const identity = (reduction: number): number | bigint => identityFor(kindOf(reduction), terms[reduction].dtype);
+  const reduceWith = (reduction: number, a: AnyVector, b: AnyVector): AnyVector =>
+    combineAny(k, kindOf(reduction), a, b);
+  const newTotals = (pass: ReducePass): AnyVector[] =>
+    pass.reductions.map((reduction) => filled(k, terms[reduction].dtype, identity(reduction)));
+  const isFloatSum = (reduction: number): boolean =>
+    kindOf(reduction) === "sum" && isFloatElement(terms[reduction].dtype);
   /** The accumulators that need Kahan compensation. */
-  const longSums = ({ reductions }: ReducePass, totals: readonly Vector[][]): Floats[] =>
+  const longSums = ({ reductions }: ReducePass, totals: readonly AnyVector[][]): Floats[] =>
     reductions.flatMap((term, i) => (args.isLong && isFloatSum(term) ? totals.map((each) => each[i] as Floats) : []));
 
   /** Computes what each slot contributes to a reduction. Lanes outside `live` contribute the identity. */
@@ -124,7 +130,7 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
       });
     }
     const value = inputValue(input, scope);
-    const counted = live ? opsFor(wide, value).select(live, value, identity(reduction)) : value;
+    const counted = live ? selectAny(k, live, value, identity(reduction)) : value;
     const members = scope.slots.map((_, j) => memberOf(counted, j));
     return members.map((member) => (total) => (total ? reduceWith(reduction, total, member) : member));
   };
@@ -176,11 +182,11 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
   };
 
   /** Reduces one iteration's values, so that each accumulator's dependency chain grows by only one step. */
-  const reduceIteration = (pass: ReducePass, known: TermValues, cursors: Cursors, slots: VectorSlot[]): Vector[] => {
+  const reduceIteration = (pass: ReducePass, known: TermValues, cursors: Cursors, slots: VectorSlot[]): AnyVector[] => {
     const { lanes } = k.target;
     const needsMask = slots[0].lanes < lanes && pass.reductions.length > 0;
     const live = needsMask ? k.i32.ofLanes(times(lanes, (lane) => (lane < slots[0].lanes ? -1 : 0))) : undefined;
-    const iteration: Vector[] = [];
+    const iteration: AnyVector[] = [];
     const collect: Collect = (i, _slot, accumulate) => {
       iteration[i] = accumulate(iteration[i]);
     };
@@ -206,8 +212,7 @@ export function emitMap(k: Emitter, problem: MapProblem, args: MapArguments, sta
       });
       sums.finish();
       for (const [i, reduction] of pass.reductions.entries()) {
-        const both = (a: Vector, b: Vector): Vector => reduceWith(reduction, a, b);
-        invariant.set(reduction, reduceLanes(k, totals[i], both));
+        invariant.set(reduction, reduceAllLanes(k, kindOf(reduction), totals[i]));
       }
     }
     store(schedule.finalStores, scope);

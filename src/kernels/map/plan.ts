@@ -1,7 +1,8 @@
 // Unrolls a fused map, and splits it into tasks along the axes that are not reduced, or makes it the epilogue of
 // another kernel's tasks. kernel.ts has the algorithm.
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
-import { isFloatElement, type Target } from "../language/emitter.js";
+import { at, isFloatElement, type Target } from "../language/emitter.js";
+import { wordsOf } from "../language/lanes64.js";
 import { type LoopNest, type MemoryRef, nestCall, times } from "../loops.js";
 import {
   boxSize,
@@ -15,10 +16,11 @@ import {
   type Work,
 } from "../task.js";
 import { accessPattern, type Cursor, pointerAt, tripCounts } from "./cursors.js";
-import { ELEMENTWISE_OPS } from "./elementwise.js";
+import { opOf } from "./elementwise64.js";
 import { emitMap, type MapArguments, SUM_BLOCK } from "./kernel.js";
 import {
   isConstantAlong,
+  isLaneType,
   type MapOperand,
   type MapProblem,
   type PassSchedule,
@@ -41,7 +43,10 @@ export const MAP_SCRATCH_BYTES = 4;
 
 export function mapWork(target: Target, problem: MapProblem, threads: number): Work {
   const { shape, reduced, operands } = problem;
-  const schedule = schedulePasses(problem, (term) => term.dtype === "f32" && isChain(term));
+  const schedule = schedulePasses(
+    problem,
+    (term) => (term.dtype === "f32" || term.dtype === "f64") && isChain(term, problem),
+  );
   const cost = instructionsPerVector(target, problem, schedule);
   const moving = operands.filter(({ strides }) => strides.at(-1) !== 0);
   const bytes = moving.reduce((total, { dtype }) => total + bytesFor(dtype, 1), 0);
@@ -129,10 +134,11 @@ function instructionsPerVector(target: Target, problem: MapProblem, { computed }
   return computed.reduce((total, term) => total + costOf(problem.terms[term], problem, target), 1);
 }
 
-const isChain = (term: Term): boolean => term.kind === "elementwise" && ELEMENTWISE_OPS[term.name].cost >= CHAIN_COST;
+const isChain = (term: Term, { terms }: MapProblem): boolean =>
+  term.kind === "elementwise" && opOf(term, terms).cost >= CHAIN_COST;
 
-function costOf(term: Term, { operands }: MapProblem, target: Target): number {
-  if (term.kind !== "load") return term.kind === "elementwise" ? ELEMENTWISE_OPS[term.name].cost : 1;
+function costOf(term: Term, { operands, terms }: MapProblem, target: Target): number {
+  if (term.kind !== "load") return term.kind === "elementwise" ? opOf(term, terms).cost : 1;
   const costs = { contiguous: 1, broadcast: 1, stride2: 4, strided: 3 * target.lanes };
   return costs[accessPattern(target, operands[term.operand])];
 }
@@ -156,20 +162,31 @@ function unrollingFor(
   isEpilogue: boolean,
 ): { unroll: number; interleaves: boolean } {
   const { terms, reduced, shape } = problem;
-  const hasChain = terms.some(isChain);
+  const hasChain = terms.some((term) => isChain(term, problem));
   const isFew = !isEpilogue && !reduced.includes(true) && elementCount(shape) <= FEW_ELEMENTS;
   if (hasChain && isFew) return { unroll: 1, interleaves: false };
+  // Each vector of 64-bit elements is already two registers, interleaved.
+  if (!terms.every(({ dtype }) => isLaneType(dtype))) return { unroll: cost <= 128 ? 2 : 1, interleaves: hasChain };
   if (hasChain && cost <= 80) return { unroll: cost <= 48 ? 4 : 3, interleaves: true };
   return { unroll: cost <= 24 ? 4 : reduced.includes(true) ? 2 : 1, interleaves: false };
 }
 
-/** The bits of each constant, by the name of its kernel argument. */
+/**
+ * The bits of each constant, by the name of its kernel argument. No number holds every 64-bit pattern, so such a
+ * constant straddles two arguments: it starts in the high word of one, and ends in the low word of the next.
+ */
 function constantsOf({ terms }: MapProblem): Record<string, number> {
   const constants: Record<string, number> = {};
   terms.forEach((term, index) => {
     if (term.kind !== "constant") return;
     const { dtype, value } = term;
-    constants[`constant ${index}`] = isFloatElement(dtype) ? floatBits(value) : dtype === "bool" ? -value : value;
+    if (isLaneType(dtype)) {
+      constants[`constant ${index}`] = isFloatElement(dtype) ? floatBits(value) : dtype === "bool" ? -value : value;
+      return;
+    }
+    const [low, high] = wordsOf(dtype === "f64" ? "doubles" : "longs", value);
+    constants[`constant ${index}`] = low * 2 ** 32;
+    constants[`high word ${index}`] = high;
   });
   return constants;
 }
@@ -228,7 +245,10 @@ function callBuilder(
           count: () => value(`count ${axis}`),
           step: (operand) => value(`step ${axis} ${operand}`),
         })),
-        constant: (term) => address(`constant ${term}`),
+        constant(term) {
+          const { base, offset } = address(`constant ${term}`);
+          return at(base, isLaneType(problem.terms[term].dtype) ? offset : offset + 4);
+        },
       };
       emitMap(k, problem, args, new Map(cursors));
     },

@@ -1,9 +1,9 @@
 // A map is a fused group of elementwise ops and reductions over one index space. This file describes one, and schedules
 // its reductions into passes. The CPU and the WGSL kernels both start from here.
-import type { DType } from "../../dtypes/layout.js";
+import type { DType, PlainDType } from "../../dtypes/layout.js";
 import type { Operand } from "../task.js";
 
-/** The dtypes whose elements fit one lane of a vector. */
+/** The dtypes whose elements fit a 32-bit lane. The GPU has no others. */
 const LANE_TYPES = ["f32", "f16", "bf16", "i32", "i16", "i8", "bool"] as const;
 export type LaneType = (typeof LANE_TYPES)[number];
 
@@ -12,13 +12,13 @@ export function isLaneType(dtype: DType): dtype is LaneType {
 }
 
 /** An input or an output, with a stride for each axis of the problem. */
-export interface MapOperand extends Operand<LaneType> {
+export interface MapOperand extends Operand<PlainDType> {
   /** Adjacent pairs along the last axis are swapped as they are loaded. */
   readonly swapsPairs?: boolean;
 }
 
 /** A node of the expression that is evaluated at each index. `inputs` are the indices of earlier terms. */
-export type Term = { readonly dtype: LaneType; readonly inputs: readonly number[] } & (
+export type Term = { readonly dtype: PlainDType; readonly inputs: readonly number[] } & (
   | { readonly kind: "load"; readonly operand: number }
   | { readonly kind: "constant"; readonly value: number }
   | { readonly kind: "elementwise"; readonly name: string }

@@ -5,7 +5,8 @@ import { at, type Target, type Word } from "../language/emitter.js";
 import { nestCall } from "../loops.js";
 import { boxSize, splitBox, taskCount, type Work } from "../task.js";
 import { accessPattern, type Cursor, emitInnerLoop, fork, loadAt, pointerAt, storeAt, tripCounts } from "./cursors.js";
-import { convertValue, opsFor } from "./elementwise.js";
+import { convert, opsOf } from "./elementwise64.js";
+import { interleaved } from "./interleave.js";
 import type { MapOperand } from "./problem.js";
 
 /** Each operand has a stride for every axis of the shape. */
@@ -52,7 +53,8 @@ export function rowsWork(target: Target, problem: RowsProblem, threads: number):
         tableStep,
         valuesStep,
       },
-      body(k, [tableAt, indexAt, valuesAt], value) {
+      body(emitter, [tableAt, indexAt, valuesAt], value) {
+        const k = interleaved(emitter);
         const index = k.word.load(at(indexAt));
         k.when([index, "lt", 0], () => k.fail(index));
         k.when([index, "ge", value("rows")], () => k.fail(index));
@@ -67,8 +69,10 @@ export function rowsWork(target: Target, problem: RowsProblem, threads: number):
         const loop = { unroll: UNROLL, tail, trips: () => value("trips"), remainder: () => value("remainder") };
         emitInnerLoop(k, loop, [from, to], (slots) => {
           for (const slot of slots) {
-            const element = convertValue(k, loadAt(k, from, slot), from.dtype, to.dtype);
-            storeAt(k, to, slot, action === "add" ? opsFor(k, element).add(element, loadAt(k, to, slot)) : element);
+            const element = convert(k, loadAt(k, from, slot), from.dtype, to.dtype);
+            // A true mask is -1, so the least of two is their union.
+            const add = opsOf(k, element)[to.dtype === "bool" ? "min" : "add"];
+            storeAt(k, to, slot, action === "add" ? add(element, loadAt(k, to, slot)) : element);
           }
         });
       },

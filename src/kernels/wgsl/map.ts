@@ -15,6 +15,7 @@ import {
   type ReduceKind,
   type ReducePass,
   schedulePasses,
+  type Term,
 } from "../map/problem.js";
 import { kahanAdd } from "../math.js";
 import { floatBits, type Operand } from "../task.js";
@@ -134,7 +135,7 @@ class MapShader {
 
   #value(index: number, known: Map<number, Vector>, position: readonly string[]): Vector {
     const { terms } = this.#problem;
-    const term = terms[index];
+    const term = terms[index] as Term & { dtype: LaneType };
     let value = known.get(index);
     if (value !== undefined) return value;
     if (term.kind === "constant") value = this.#constant(term.dtype, term.dtype === "bool" ? -term.value : term.value);
@@ -144,7 +145,7 @@ class MapShader {
     } else {
       const { k } = this.#emitter;
       const inputs = term.inputs.map((input) => this.#value(input, known, position));
-      const types = term.inputs.map((input) => terms[input].dtype);
+      const types = term.inputs.map((input) => terms[input].dtype as LaneType);
       value = roundToType(k, ELEMENTWISE_OPS[term.name].emit(k, inputs, types, term.dtype), term.dtype);
     }
     known.set(index, value);

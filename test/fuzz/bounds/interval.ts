@@ -101,7 +101,8 @@ export class Unrounded extends HostView {
   readonly #values: Float64Array;
 
   constructor(values: Float64Array, dtype: DType, layout: Layout) {
-    super(() => new Uint8Array(), dtype, layout);
+    // The bounds forget an i64 that f64 does not hold, so a reference need not take its path for bigints.
+    super(() => new Uint8Array(), dtype === "i64" ? "f64" : dtype, layout);
     this.#values = values;
   }
 

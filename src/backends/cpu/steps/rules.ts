@@ -9,7 +9,6 @@ import { gradientParts, weightGradient } from "../../../kernels/conv/gradient.js
 import type { ImageTensor } from "../../../kernels/conv/problem.js";
 import { encodeRowsWork } from "../../../kernels/encode/rows.js";
 import { mapWork } from "../../../kernels/map/plan.js";
-import { isLaneType } from "../../../kernels/map/problem.js";
 import { type RowsProblem, rowsWork } from "../../../kernels/map/rows.js";
 import { decodeRows } from "../../../kernels/matmul/decode.js";
 import { hasMatmul } from "../../../kernels/matmul/strategy.js";
@@ -91,10 +90,10 @@ const getRowsRule: CpuRule<undefined> = {
   weight: { input: 0, wantsPacked: false },
   lower: (node) => node.withInputs([blockAligned(node.inputs[0]), withContiguousRows(node.inputs[1], ["i32"])]),
   supports: ({ inputs: [table, indices] }) =>
-    (isLaneType(table.dtype) || canDecode(table)) && hasContiguousRows(indices),
+    (!isQuantized(table.dtype) || canDecode(table)) && hasContiguousRows(indices),
   work(node, context) {
     const [table, indices] = node.inputs;
-    const isPlain = isLaneType(table.dtype) && !context.segment.isPacked(table);
+    const isPlain = !isQuantized(table.dtype) && !context.segment.isPacked(table);
     return isPlain ? moveRows("get", table, indices, node, context) : decodeTable(table, indices, node, context);
   },
 };
@@ -102,8 +101,7 @@ const getRowsRule: CpuRule<undefined> = {
 function updateRule(op: CpuRule<undefined>["op"], action: "set" | "add"): CpuRule<undefined> {
   return {
     op,
-    supports: (node) =>
-      node.inputs.every((input) => isLaneType(input.dtype)) && !(action === "add" && node.dtype === "bool"),
+    supports: (node) => !node.inputs.some((input) => isQuantized(input.dtype)),
     work: (node, context) => moveRows(action, node, node.inputs[1], node.inputs[2], context),
   };
 }

@@ -257,7 +257,7 @@ export class JobTable {
     for (let index = 0; index < args.length; index++) {
       const argument = args[index];
       const value = typeof argument === "number" ? argument : argument.offset;
-      if (!Number.isSafeInteger(value)) {
+      if (!(Number.isInteger(value) && Math.abs(value) <= 2 ** 63)) {
         throw new GgmlError("BACKEND", `the kernel ${kernel.key} takes integers, but was given ${value}`);
       }
       if (typeof argument === "number") this.#writeInteger(first + index, value);
