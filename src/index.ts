@@ -36,6 +36,7 @@ export * from "./api/random.js";
 export * from "./api/recurrent.js";
 export { type Nested, type ScanOptions, scan } from "./api/scan.js";
 export * from "./api/spatial.js";
+export * from "./api/spectral.js";
 export type { Axes, PadOptions, ReduceOptions, Sorted, SortOptions } from "./api/tensor.js";
 export { Tensor } from "./api/tensor.js";
 export type { Results, Tensors } from "./api/trace.js";

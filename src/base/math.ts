@@ -8,6 +8,16 @@ export function roundDown(value: number, multiple: number): number {
   return Math.floor(value / multiple) * multiple;
 }
 
+/** In ascending order, with repeats. */
+export function primeFactors(value: number): number[] {
+  const factors: number[] = [];
+  let rest = value;
+  for (let factor = 2; factor * factor <= rest; factor++) {
+    for (; rest % factor === 0; rest /= factor) factors.push(factor);
+  }
+  return rest > 1 ? [...factors, rest] : factors;
+}
+
 export const GOLDEN_RATIO = 0x9e3779b9;
 
 /**

@@ -7,6 +7,7 @@ import { ELEMENTWISE_CASES } from "./elementwise.js";
 import { LAYOUT_CASES } from "./layout.js";
 import { NETWORK_CASES } from "./networks.js";
 import { SPATIAL_CASES } from "./spatial.js";
+import { SPECTRAL_CASES } from "./spectral.js";
 
 /** The piecewise linear ops, and the slopes of their segments. */
 const SLOPES: readonly (readonly [ops: string, derivatives: readonly number[]])[] = [
@@ -22,6 +23,7 @@ export const ALL_CASES: readonly OpCase[] = [
   ...LAYOUT_CASES,
   ...NETWORK_CASES,
   ...SPATIAL_CASES,
+  ...SPECTRAL_CASES,
 ].map((opCase) => ({ ...opCase, derivatives: SLOPES.find(([ops]) => ops.split(" ").includes(opCase.op))?.[1] }));
 
 const normalizeName = (name: string): string => name.toLowerCase().replaceAll("_", "");

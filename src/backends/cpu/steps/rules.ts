@@ -32,6 +32,7 @@ import {
   withContiguousRows,
 } from "../../operands.js";
 import type { CpuRule, StepContext } from "./context.js";
+import { fftRule } from "./fft.js";
 import {
   dotRule,
   expertDotRule,
@@ -249,6 +250,7 @@ const RULES = new Map<Op, CpuRule>(
     attentionRule,
     convRule,
     weightGradientRule,
+    fftRule,
   ].map((rule: CpuRule) => [rule.op, rule]),
 );
 

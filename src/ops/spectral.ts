@@ -1,0 +1,125 @@
+// `rfft`, `irfft` and `stft`: their arguments and their gradients. fft.ts computes the transforms. Up to a weight on each
+// bin, the two real transforms are each other's VJP.
+import { checkChoice, checkInteger } from "../base/checks.js";
+import { refuse } from "../base/errors.js";
+import { denseStrides, formatShape } from "../graph/layout.js";
+import type { Node } from "../graph/node.js";
+import { accumulator, cast } from "./cast.js";
+import { checkAxis, checkRank } from "./checks.js";
+import { div, mul } from "./elementwise.js";
+import { binMultiplicities, binsOf, inverseRealFft, realFft } from "./fft.js";
+import { table } from "./leaves.js";
+import { concat, type PadMode, pad, padConstant } from "./rearrange.js";
+import { asStrided, asStridedGradient, slice } from "./strided.js";
+import { flip, full, reshape, transpose, withGradient } from "./views.js";
+
+/** The direction that is divided by the length. With `ortho`, both are divided by its square root. */
+export type FftNorm = "backward" | "forward" | "ortho";
+
+function scaleOf(norm: FftNorm, length: number, direction: "forward" | "backward"): number {
+  if (checkChoice("norm", norm, ["backward", "forward", "ortho"]) === "ortho") return 1 / Math.sqrt(length);
+  return norm === direction ? 1 / length : 1;
+}
+
+/** Cuts an axis to a length, or pads its end with zeros. The result is f32 or f64. */
+function resized(x: Node, axis: number, length: number): Node {
+  const kept = cast(slice(x, axis, 0, length), accumulator(x.dtype));
+  const padding = kept.shape.slice(axis).map((extent, i) => [0, i === 0 ? length - extent : 0] as const);
+  return padConstant(kept, padding);
+}
+
+function multiplicitiesFor(spectrum: Node, axis: number, length: number): Node {
+  return reshape(binMultiplicities(length, spectrum.dtype), spectrum.shape.slice(axis).fill(1, 1));
+}
+
+function forward(x: Node, axis: number, scale: number): Node {
+  const length = x.shape[axis];
+  return withGradient(realFft(x, axis, scale), [x], (g) => [
+    inverse(div(g, multiplicitiesFor(g, axis, length)), axis, length, scale),
+  ]);
+}
+
+function inverse(spectrum: Node, axis: number, length: number, scale: number): Node {
+  return withGradient(inverseRealFft(spectrum, axis, length, scale), [spectrum], (g) => [
+    mul(forward(g, axis, scale), multiplicitiesFor(spectrum, axis, length)),
+  ]);
+}
+
+export function rfft(x: Node, n: number | undefined, along: number, norm: FftNorm): Node {
+  const axis = checkAxis(along, x.shape);
+  if (n === undefined && x.shape[axis] === 0)
+    refuse("SHAPE", `axis ${along} of shape ${formatShape(x.shape)} is empty`);
+  const length = checkInteger("n", n ?? x.shape[axis], 1);
+  return forward(resized(x, axis, length), axis, scaleOf(norm, length, "forward"));
+}
+
+/** The axis counts those before the last, which holds the real and imaginary parts. */
+export function irfft(spectrum: Node, n: number | undefined, along: number, norm: FftNorm): Node {
+  const shape = formatShape(spectrum.shape);
+  if (spectrum.rank < 2 || spectrum.shape.at(-1) !== 2) {
+    refuse("SHAPE", `needs a spectrum of shape [..., bins, 2], with real and imaginary parts last, not ${shape}`);
+  }
+  const axis = checkAxis(along, spectrum.shape, spectrum.rank - 1);
+  if (n === undefined && spectrum.shape[axis] < 2)
+    refuse("SHAPE", `needs n, or at least 2 bins, but the shape is ${shape}`);
+  const length = checkInteger("n", n ?? 2 * (spectrum.shape[axis] - 1), 1);
+  return inverse(resized(spectrum, axis, binsOf(length)), axis, length, scaleOf(norm, length, "backward"));
+}
+
+export interface StftSettings {
+  readonly hopLength?: number;
+  readonly winLength?: number;
+  readonly window?: Node;
+  readonly center: boolean;
+  readonly padMode: PadMode;
+  readonly normalized: boolean;
+  readonly onesided: boolean;
+}
+
+/** `[..., samples]` gives `[..., bins, frames, 2]`. */
+export function stft(x: Node, nFft: number, settings: StftSettings): Node {
+  checkRank("the signal", x, 1);
+  checkInteger("nFft", nFft, 1);
+  const { hopLength = Math.floor(nFft / 4), winLength = nFft, window, center, padMode } = settings;
+  checkInteger("hopLength", hopLength, 1);
+  const dtype = accumulator(x.dtype, window?.dtype ?? "f32");
+  const margin = center ? Math.floor(nFft / 2) : 0;
+  const signal = pad(cast(x, dtype), [margin, margin], padMode);
+  if (signal.shape[signal.rank - 1] < nFft) {
+    refuse("SHAPE", `a signal of shape ${formatShape(x.shape)} is shorter than one frame of ${nFft} samples`);
+  }
+  const frames = framesOf(signal, nFft, hopLength);
+  const taper = paddedWindow(window, checkInteger("winLength", winLength, 1, nFft), nFft);
+  const windowed = transpose(taper ? mul(frames, taper) : frames);
+  const half = forward(windowed, x.rank - 1, settings.normalized ? 1 / Math.sqrt(nFft) : 1);
+  if (settings.onesided) return half;
+  const conjugating = table("conjugating", dtype, [2], (part) => 1 - 2 * part);
+  return concat([half, mul(flip(slice(half, -3, 1, Math.ceil(nFft / 2)), -3), conjugating)], -3);
+}
+
+/** The window, centred in a frame. Undefined if it is all ones. */
+function paddedWindow(window: Node | undefined, length: number, nFft: number): Node | undefined {
+  if (window === undefined && length === nFft) return undefined;
+  if (window !== undefined && (window.rank !== 1 || window.size !== length)) {
+    refuse("SHAPE", `the window must have shape [winLength], which is [${length}], not ${formatShape(window.shape)}`);
+  }
+  const before = Math.floor((nFft - length) / 2);
+  return padConstant(window ?? full([length], 1), [[before, nFft - length - before]]);
+}
+
+/** A view of `[..., samples]` as `[..., frames, size]`. */
+function framesOf(signal: Node, size: number, hop: number): Node {
+  const [batch, samples] = [signal.shape.slice(0, -1), signal.shape[signal.rank - 1]];
+  const count = 1 + Math.floor((samples - size) / hop);
+  const strides = denseStrides(signal.shape).toSpliced(-1, 0, hop);
+  const frames = asStrided(signal, { shape: [...batch, count, size], strides, offset: 0 });
+  if (hop >= size) return frames;
+  // The VJP is an overlap-add. With each frame cut into hops, it takes only one pass for each hop in a frame.
+  return withGradient(frames, [signal], (g) => {
+    const hops = Math.ceil(size / hop);
+    const pieces = reshape(resized(g, g.rank - 1, hops * hop), [...batch, count, hops, hop]);
+    const shape = [...batch, Math.max(samples, (count - 1 + hops) * hop)];
+    const view = { shape: pieces.shape, strides: denseStrides(shape).toSpliced(-1, 0, hop, hop), offset: 0 };
+    return [slice(asStridedGradient(pieces, shape, view), -1, 0, samples)];
+  });
+}
