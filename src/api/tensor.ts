@@ -99,8 +99,8 @@ function varianceOptions(options: ReduceOptions & { correction?: number }): [kee
   return [keepDims, correction];
 }
 
-const sortedBy = (x: Node, axis: number, indices: Node): Sorted => ({
-  values: new Tensor(indexing.gather(x, axis, indices)),
+const sorted = ({ values, indices }: sort.SortResult): Sorted => ({
+  values: new Tensor(values),
   indices: new Tensor(indices),
 });
 
@@ -423,13 +423,13 @@ export class Tensor<D extends DType = DType> {
     return build("argsort", () => sort.argsort(this.node, axis, descendingOption(options)));
   }
   sort(axis = -1, options: SortOptions = {}): Sorted {
-    return asOp("sort", () => sortedBy(this.node, axis, sort.argsort(this.node, axis, descendingOption(options))));
+    return asOp("sort", () => sorted(sort.sort(this.node, axis, descendingOption(options))));
   }
   /** The `k` largest elements, largest first; or the smallest, smallest first. */
   topk(k: number, axis = -1, options: { readonly largest?: boolean } = {}): Sorted {
     return asOp("topk", () => {
       const { largest = true } = checkOptions(options, ["largest"]);
-      return sortedBy(this.node, axis, sort.argsort(this.node, axis, largest, checkInteger("k", k, 0)));
+      return sorted(sort.sort(this.node, axis, largest, checkInteger("k", k, 0)));
     });
   }
 

@@ -4,8 +4,10 @@ import { checkInteger } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { formatShape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
+import { copy, plainDType } from "./cast.js";
 import { checkAxis } from "./checks.js";
 import { eq, isNotANumber, logicalOr, where } from "./elementwise.js";
+import { gather } from "./indexing.js";
 import { indicesAlong } from "./rearrange.js";
 import { max, min } from "./reduce.js";
 import { flatten, moveAxis, reshape } from "./views.js";
@@ -54,8 +56,13 @@ function partialSort(length: number, count: number, compare: IndexComparator): n
   return best;
 }
 
+export interface ArgsortAttrs {
+  readonly descending: boolean;
+  readonly count: number;
+}
+
 /** Along the last axis. */
-const argsortOp: Op<{ readonly descending: boolean; readonly count: number }> = {
+export const argsortOp: Op<ArgsortAttrs> = {
   name: "argsort",
   kind: "opaque",
   infer: ([x], { count }) => ({ dtype: "i32", shape: x.shape.with(-1, count) }),
@@ -71,11 +78,24 @@ const argsortOp: Op<{ readonly descending: boolean; readonly count: number }> = 
   },
 };
 
-/** The indices that sort an axis stably, or only the first `k` of them. */
-export function argsort(x: Node, along: number, descending: boolean, k?: number): Node {
+export interface SortResult {
+  readonly values: Node;
+  readonly indices: Node;
+}
+
+/** Sorts an axis stably, and keeps all of it or the first `k`. */
+export function sort(x: Node, along: number, descending: boolean, k?: number): SortResult {
   const extent = x.shape[checkAxis(along, x.shape)];
   if (k !== undefined && checkInteger("k", k, 0) > extent) {
     refuse("SHAPE", `k is ${k}, but axis ${along} of shape ${formatShape(x.shape)} has only ${extent} elements`);
   }
-  return moveAxis(apply(argsortOp, [moveAxis(x, along, -1)], { descending, count: k ?? extent }), -1, along);
+  const moved = moveAxis(x, along, -1);
+  // Sorting needs contiguous rows, and the gather of the values gains as much from the same copy.
+  const rows = moved.strides.at(-1) === 1 ? moved : copy(moved, plainDType(x));
+  const indices = apply(argsortOp, [rows], { descending, count: k ?? extent });
+  return { values: moveAxis(gather(rows, -1, indices), -1, along), indices: moveAxis(indices, -1, along) };
+}
+
+export function argsort(x: Node, along: number, descending: boolean, k?: number): Node {
+  return sort(x, along, descending, k).indices;
 }

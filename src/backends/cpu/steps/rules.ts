@@ -42,6 +42,7 @@ import {
   routeRule,
   transposedDotRule,
 } from "./matmul.js";
+import { SORT_RULES } from "./sort.js";
 
 function rowsProblem(table: Node, indices: Node, values: Node, context: StepContext): Omit<RowsProblem, "action"> {
   return {
@@ -242,6 +243,7 @@ const RULES = new Map<Op, CpuRule>(
     expertDotRule,
     routeRule,
     groupedDotRule,
+    ...SORT_RULES,
     narrowIndicesRule,
     getRowsRule,
     setRowsRule,
