@@ -26,7 +26,7 @@ const SWEEPS = inTest(
   "docs/{commands,examples}",
   "formats/download",
   "fuzz/*",
-  "kernels/{language-control,packing,quantized,sort}",
+  "kernels/{cumsum,language-control,packing,quantized,sort}",
   "models/{attend,chat-template,long-jobs,model-files,token-limits}",
   "ops/{experts,gradients,pytorch-layouts,regressions}",
   "quantize/encoders",

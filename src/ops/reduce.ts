@@ -16,6 +16,9 @@ import { accumulator, cast, promote, withUpcast } from "./cast.js";
 import { type Axes, checkAxes } from "./checks.js";
 import { div, eq, largerLong, maximum, minimum, mul, smallerLong, square, sub, where } from "./elementwise.js";
 import { expand, flip, full, moveAxis, reshape, stopGradient } from "./views.js";
+import { type Axes, checkAxes, checkAxis } from "./checks.js";
+import { div, eq, maximum, minimum, mul, square, sub, where } from "./elementwise.js";
+import { expand, full, reshape, stopGradient } from "./views.js";
 
 const MAX_F32 = 2 ** 128 - 2 ** 104;
 
@@ -171,24 +174,31 @@ export function variance(x: Node, axes: Axes | undefined, keepDims: boolean, cor
   );
 }
 
-/** Along the last axis. */
-const cumsumOp: Op<undefined> = {
+export interface CumsumAttrs {
+  readonly axis: number;
+  /** Sums from the end of the axis. */
+  readonly reverse: boolean;
+}
+
+export const cumsumOp: Op<CumsumAttrs> = {
   name: "cumsum",
   kind: "opaque",
   infer: ([x]) => ({ dtype: promote([x, 0]), shape: x.shape }),
-  gradient: (g) => [flip(cumsum(flip(g, -1), -1), -1)],
-  reference(out, [x]) {
+  gradient: (g, { attrs }) => [cumsum(g, attrs.axis, !attrs.reverse)],
+  reference(out, [x], { axis, reverse }) {
     const values = x.read();
-    const length = x.shape[x.shape.length - 1];
-    for (let row = 0; row < values.length; row += length) {
-      for (let i = row + 1; i < row + length; i++) values[i] += values[i - 1];
+    const [length, stride] = [x.shape[axis], elementCount(x.shape.slice(axis + 1))];
+    for (let start = 0; start < values.length; start += length * stride) {
+      const end = start + length * stride;
+      if (reverse) for (let i = end - stride - 1; i >= start; i--) values[i] += values[i + stride];
+      else for (let i = start + stride; i < end; i++) values[i] += values[i - stride];
     }
     out.write(values);
   },
 };
 
-export function cumsum(x: Node, axis: number): Node {
-  return moveAxis(apply(cumsumOp, [moveAxis(x, axis, -1)]), -1, axis);
+export function cumsum(x: Node, axis: number, reverse = false): Node {
+  return apply(cumsumOp, [x], { axis: checkAxis(axis, x.shape), reverse });
 }
 
 /** The VJP of broadcasting: sums `x` over the axes along which `shape` was broadcast. */

@@ -7,6 +7,7 @@ import { attentionOp } from "../../../src/ops/attention.js";
 import { literalOp } from "../../../src/ops/leaves.js";
 import { attrsOf, carriesOf, endOp, isLoopNode, itemOp, stackedOp } from "../../../src/ops/scan.js";
 import { select } from "../../../src/ops/strided.js";
+import type { CumsumAttrs } from "../../../src/ops/reduce.js";
 import { attention } from "./attention.js";
 import { computed, converted } from "./conversion.js";
 import { elementwise } from "./elementwise.js";
@@ -75,7 +76,7 @@ function boundsOf(node: Node, operands: readonly Bounds[], failures: Failures): 
     case "sum":
       return result(sums(node, operands, first.size / node.size));
     case "cumsum":
-      return result(sums(node, operands, first.shape[first.rank - 1]));
+      return result(sums(node, operands, first.shape[(node.attrs as CumsumAttrs).axis]));
     case "addRows":
       return result(sums(node, operands, node.inputs[1].shape.at(-1) as number, 1));
     case "dot":
@@ -85,7 +86,7 @@ function boundsOf(node: Node, operands: readonly Bounds[], failures: Failures): 
       return result(products(node, operands));
   }
   if (node.op.kind === "map") return result(elementwise(node, operands));
-  // Sorting and custom ops run the same code on every backend.
+  // Sorting is exact, and custom ops run the same code on every backend.
   const lows = operands.map(({ low }) => low);
   return operands.every(isExact) ? result(exactly(evaluate(node, lows))) : unknown(node.size);
 }

@@ -15,7 +15,7 @@ import { hasMatmul } from "../../../kernels/matmul/strategy.js";
 import { mergeWork, type Operand, type Pointer, type Work } from "../../../kernels/task.js";
 import { isWinogradWeight, suitsWinograd, winograd } from "../../../kernels/winograd/plan.js";
 import { type AttentionAttrs, attentionOp, extrasOf } from "../../../ops/attention.js";
-import { cast, contiguous, copyOp, type MapAttrs } from "../../../ops/cast.js";
+import { cast, contiguous, copy, copyOp, type MapAttrs } from "../../../ops/cast.js";
 import { type ConvAttrs, type ConvWeightGradientAttrs, convOp, convWeightGradientOp } from "../../../ops/conv.js";
 import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../../ops/indexing.js";
 import { emptyOp } from "../../../ops/leaves.js";
@@ -33,6 +33,7 @@ import {
 } from "../../operands.js";
 import type { CpuRule, StepContext } from "./context.js";
 import { fftRule } from "./fft.js";
+import { CUMSUM_RULES } from "./cumsum.js";
 import {
   dotRule,
   expertDotRule,
@@ -87,10 +88,17 @@ function decodeTable(table: Node, indices: Node | undefined, out: Node, context:
 const canDecode = (table: Node): boolean =>
   isQuantized(table.dtype) && hasMatmul(table.dtype) && isBlockAligned(table, table.dtype);
 
+/** Single elements at a stride each take a cache line. If a gather reads many of them, a transposing copy is cheaper. */
+function withNearRows(table: Node, { size }: Node): Node {
+  const isSpread = table.shape.at(-1) === 1 && table.strides[table.rank - 2] > 1;
+  return isSpread && 4 * size >= table.size ? copy(table) : table;
+}
+
 const getRowsRule: CpuRule<undefined> = {
   op: getRowsOp,
   weight: { input: 0, wantsPacked: false },
-  lower: (node) => node.withInputs([blockAligned(node.inputs[0]), withContiguousRows(node.inputs[1], ["i32"])]),
+  lower: (node) =>
+    node.withInputs([withNearRows(blockAligned(node.inputs[0]), node), withContiguousRows(node.inputs[1], ["i32"])]),
   supports: ({ inputs: [table, indices] }) =>
     (!isQuantized(table.dtype) || canDecode(table)) && hasContiguousRows(indices),
   work(node, context) {
@@ -244,6 +252,7 @@ const RULES = new Map<Op, CpuRule>(
     routeRule,
     groupedDotRule,
     ...SORT_RULES,
+    ...CUMSUM_RULES,
     narrowIndicesRule,
     getRowsRule,
     setRowsRule,
