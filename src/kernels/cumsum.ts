@@ -7,10 +7,32 @@
  * Rows too short for that take a lane each.
  */
 import { bytesFor, type PlainDType } from "../dtypes/layout.js";
-import type { Access, Address, Doubles, Emitter, IntElement, Ints, LaneOps, Longs, Target, Word } from "./language/emitter.js";
+import type {
+  Access,
+  Address,
+  Doubles,
+  Emitter,
+  IntElement,
+  Ints,
+  LaneOps,
+  Longs,
+  Target,
+  Word,
+} from "./language/emitter.js";
 import { at, CACHE_LINE, isFloatElement } from "./language/emitter.js";
 import { type Induction, induction, nestCall, pointerLoop, tilesAndTail, times } from "./loops.js";
-import { boxSize, type Call, type Operand, offsetBy, type Range, type Strided, splitBox, splitRange, taskCount, type Work } from "./task.js";
+import {
+  boxSize,
+  type Call,
+  type Operand,
+  offsetBy,
+  type Range,
+  type Strided,
+  splitBox,
+  splitRange,
+  taskCount,
+  type Work,
+} from "./task.js";
 
 /** Each operand has three strides. Along `inner`, or along `length` if `inner` is one, it is contiguous. */
 export interface CumsumProblem {
@@ -83,8 +105,10 @@ function totalsFor(k: Emitter, dtype: PlainDType): Totals {
     storeElements: (address, [value], access) => ops.store(type, address, value, access),
   };
   if (dtype === type) return totals;
-  if (dtype === "bool") return { ...totals, loadElements: (address, access) => [i32.min(i32.load("u8", address, access), 1)] };
-  if (!isFloatElement(dtype)) return { ...totals, loadElements: (address, access) => [i32.load(dtype as IntElement, address, access)] };
+  if (dtype === "bool")
+    return { ...totals, loadElements: (address, access) => [i32.min(i32.load("u8", address, access), 1)] };
+  if (!isFloatElement(dtype))
+    return { ...totals, loadElements: (address, access) => [i32.load(dtype as IntElement, address, access)] };
   return {
     ...totals,
     parts: 2,
@@ -109,7 +133,8 @@ export function cumsumWork(target: Target, problem: CumsumProblem, threads: numb
         return cumsumCall(problem, length <= lanes ? "narrow" : "wide", lanes, items, part);
       });
     }
-    if (length >= MIN_VECTORS_ALONG * lanes || problem.initial) return [cumsumCall(problem, "along", lanes, items, columns)];
+    if (length >= MIN_VECTORS_ALONG * lanes || problem.initial)
+      return [cumsumCall(problem, "along", lanes, items, columns)];
     return tilesAndTail(items.length, lanes).map(({ start, count, size }) =>
       cumsumCall(problem, "strided", lanes, { start: items.start + start, length: count }, { start: 0, length: size }),
     );
@@ -216,7 +241,9 @@ function sumRows(
     });
   const [xStride, outStride] = layout.method === "strided" ? [value("xLaneStep"), value("outLaneStep")] : [];
   const addVector = (x: Word, out: Word, count: number, total: (part: number) => Total): Total[] => {
-    const sums = totals.loadElements(at(x), { lanes: count, stride: xStride }).map((part, i) => totals.add(part, total(i)));
+    const sums = totals
+      .loadElements(at(x), { lanes: count, stride: xStride })
+      .map((part, i) => totals.add(part, total(i)));
     totals.storeElements(at(out), sums, { lanes: count, stride: outStride });
     return sums;
   };

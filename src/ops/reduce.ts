@@ -13,11 +13,8 @@ import {
 } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { accumulator, cast, promote, withUpcast } from "./cast.js";
-import { type Axes, checkAxes } from "./checks.js";
-import { div, eq, largerLong, maximum, minimum, mul, smallerLong, square, sub, where } from "./elementwise.js";
-import { expand, flip, full, moveAxis, reshape, stopGradient } from "./views.js";
 import { type Axes, checkAxes, checkAxis } from "./checks.js";
-import { div, eq, maximum, minimum, mul, square, sub, where } from "./elementwise.js";
+import { div, eq, largerLong, maximum, minimum, mul, smallerLong, square, sub, where } from "./elementwise.js";
 import { expand, full, reshape, stopGradient } from "./views.js";
 
 const MAX_F32 = 2 ** 128 - 2 ** 104;

@@ -38,6 +38,8 @@ test("support tells kernels from the reference, and takes ggml's names", async (
   const { stdout } = await command(["test-ops", "support", "-b", "wasm", "-o", "SOFT_MAX,argsort"]);
   expect(stdout).toContain("  softmax(f32[3,5,19], -1): kernels\n");
   expect(stdout).toContain("  argsort(f32[3,5,19], -1): kernels\n");
+  const fallback = await command(["test-ops", "support", "-b", "reference", "-o", "argsort"]);
+  expect(fallback.stdout).toContain("  argsort(f32[3,5,19], -1): reference\n");
 });
 
 test("perf gives a rate", async () => {

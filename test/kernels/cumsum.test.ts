@@ -41,7 +41,8 @@ describe.each(everyTarget.map((engine) => ({ engine, name: engine.target.name })
     "%s, with lanes along and across",
     async (dtype) => {
       for (const shape of [
-        [3, 39, 1], [21, 3, 1],
+        [3, 39, 1],
+        [21, 3, 1],
         [2, 5, 3],
         [2, 4, 37],
       ])

@@ -5,7 +5,7 @@ import { reshapeStrides } from "../../../graph/layout.js";
 import type { Target } from "../../../kernels/language/emitter.js";
 import { accessPattern } from "../../../kernels/map/cursors.js";
 import { type Epilogue, mapEpilogue, mapWork } from "../../../kernels/map/plan.js";
-import type { MapOperand, MapProblem, Term } from "../../../kernels/map/problem.js";
+import type { LaneType, MapOperand, MapProblem, Term } from "../../../kernels/map/problem.js";
 import { transposeWork } from "../../../kernels/map/transpose.js";
 import { offsetBy, type Work } from "../../../kernels/task.js";
 import type { Domain, EpilogueStep, Step } from "../../../plan/step.js";
@@ -72,7 +72,8 @@ function bestVectorAxis({ shape, operands }: MapProblem, target: Target): number
 
 function isPlainCopy({ operands, terms }: MapProblem): boolean {
   const copies = (term: Term): boolean => term.kind === "load" || (term.kind === "elementwise" && term.name === "copy");
-  return operands.length === 2 && terms.every((term) => term.dtype === "f32" && copies(term));
+  const isAll = (dtype: LaneType): boolean => terms.every((term) => term.dtype === dtype && copies(term));
+  return operands.length === 2 && (isAll("f32") || isAll("i32"));
 }
 
 /** A plain copy that transposes a large enough matrix has its own kernel. */

@@ -32,8 +32,8 @@ import {
   withContiguousRows,
 } from "../../operands.js";
 import type { CpuRule, StepContext } from "./context.js";
-import { fftRule } from "./fft.js";
 import { CUMSUM_RULES } from "./cumsum.js";
+import { fftRule } from "./fft.js";
 import {
   dotRule,
   expertDotRule,
