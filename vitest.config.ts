@@ -23,7 +23,7 @@ const SWEEPS = inTest(
   "api/{memory-saving,types}",
   "cli/{bench,chat,destinations,finetune,run,streams,test-ops,train}",
   "compat/{opt,api/allocator,api/finite-differences,api/gradients}",
-  "docs/{commands,examples}",
+  "docs/{char-lm,commands,examples}",
   "formats/download",
   "fuzz/*",
   "kernels/{cumsum,language-control,packing,quantized,sort}",

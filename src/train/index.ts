@@ -40,4 +40,11 @@ export {
   stepDecay,
 } from "./optimizer.js";
 export { clipGradients, type GradientAccumulator, gradientAccumulator, gradientNorm } from "./parameters.js";
+export type {
+  GruState,
+  LstmState,
+  RecurrentForwardOptions,
+  RecurrentLayer,
+  RecurrentLayerOptions,
+} from "./recurrent.js";
 export { type LoadStateDictOptions, loadStateDict, stateDict } from "./state-dict.js";

@@ -33,6 +33,15 @@ import {
   type WeightAndBias,
 } from "./layer.js";
 import { type AttentionLayer, type AttentionLayerOptions, attentionLayer } from "./multihead-attention.js";
+import {
+  GRU,
+  type GruState,
+  LSTM,
+  type LstmState,
+  type RecurrentLayer,
+  type RecurrentLayerOptions,
+  recurrentLayer,
+} from "./recurrent.js";
 
 export interface LinearLayerOptions {
   /** Fills the weight. By default it is uniform within `1 / sqrt(fan-in)` of zero, as in PyTorch. */
@@ -186,6 +195,16 @@ export class Layers {
   /** Over `[batch, positions, width]`: self-attention, or cross-attention if `forward` is given `keys`. */
   multiheadAttention(width: number, heads: number, options: AttentionLayerOptions = {}): AttentionLayer {
     return attentionLayer(this.#variables, width, heads, options);
+  }
+
+  /** Over `[batch, positions, inputs]`, with a hidden state and a cell state of this size. */
+  lstm(inputs: number, size: number, options: RecurrentLayerOptions = {}): RecurrentLayer<LstmState> {
+    return recurrentLayer(LSTM, this.#variables, inputs, size, options);
+  }
+
+  /** Over `[batch, positions, inputs]`, with a hidden state of this size. */
+  gru(inputs: number, size: number, options: RecurrentLayerOptions = {}): RecurrentLayer<GruState> {
+    return recurrentLayer(GRU, this.#variables, inputs, size, options);
   }
 
   /** Does nothing unless `training` is set. Its `state` is a random state of its own. */

@@ -100,7 +100,9 @@ export function upcast(x: Tensor): Tensor {
 export function usageOf(gradients: Iterable<Tensor>): Tensor {
   const flags = Array.from(gradients, ({ isUsed }) => isUsed);
   if (!flags.some((flag) => flag instanceof Tensor)) return tensor(flags.map(Number), { dtype: "i32" });
-  return stack(flags.map((flag) => (flag instanceof Tensor ? flag : full([], Number(flag))).to("i32")));
+  return stack(flags.map((flag) => (flag instanceof Tensor ? flag : full([], Number(flag), { dtype: "bool" })))).to(
+    "i32",
+  );
 }
 
 /** @internal Whether a variable has the form of `randomState`'s. */

@@ -75,8 +75,11 @@ const OUTPUTS: Record<string, string> = {
     "shape 2 3 3\n-43.5 -121.5 -127.5 27.5 39.5 15.5 101 203 161 -243.5 -451.5 -367.5 67.5 69.5 15.5 381 593 401\n",
 };
 
-// ResNet needs its weights, so it has a heavy test.
-test.each(FILES.filter((name) => !name.startsWith("resnet18")))("examples/%s prints the right result", async (name) => {
-  const { stdout } = await promisify(execFile)(process.execPath, [join(ROOT, "examples", name)]);
-  expect(stdout).toBe(OUTPUTS[name.replace(/(-compat)?\.mjs$/, "")]);
-});
+// ResNet needs its weights, so it has a heavy test. The language model has char-lm.test.ts.
+test.each(FILES.filter((name) => !/^(resnet18|char-lm)/.test(name)))(
+  "examples/%s prints the right result",
+  async (name) => {
+    const { stdout } = await promisify(execFile)(process.execPath, [join(ROOT, "examples", name)]);
+    expect(stdout).toBe(OUTPUTS[name.replace(/(-compat)?\.mjs$/, "")]);
+  },
+);

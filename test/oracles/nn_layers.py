@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 NAMES = {torch.float32: "f32", torch.int32: "i32", torch.int64: "i64", torch.bool: "bool"}
 lines = []
@@ -101,6 +102,30 @@ case(
     **dict(x=(3, 2, 8), keys=(5, 2, 3), values=(5, 2, 6), mask=(2, 2, 3, 5), padding=(2, 5)),
 )
 case("multiheadAttention without a batch", attention(dropout=0.5), attend, False, x=(5, 8), padding=PADDING[1])
+
+
+def recur(layer, x, hidden=None, cell=None, lengths=None):
+    if lengths is not None:
+        x = pack_padded_sequence(x, lengths, layer.batch_first, enforce_sorted=False)
+    output, final = layer(x, hidden if cell is None else (hidden, cell))
+    if lengths is not None:
+        output, _ = pad_packed_sequence(output, layer.batch_first)
+    return dict(output=output, **dict(zip(["hidden", "cell"], final if isinstance(final, tuple) else [final])))
+
+
+for name, kind, parts in [("lstm", nn.LSTM, ["hidden", "cell"]), ("gru", nn.GRU, ["hidden"])]:
+
+    def variant(title, x, state=None, training=True, lengths=None, **options):
+        inputs = dict.fromkeys(parts, state) if state else {}
+        if lengths:
+            inputs["lengths"] = torch.tensor(lengths, dtype=torch.int32)
+        case(name + title, lambda: kind(3, 4, **{"batch_first": True, **options}), recur, training, x=x, **inputs)
+
+    variant("", (2, 7, 3))
+    variant(", stacked in both directions", (5, 2, 3), (4, 2, 4), num_layers=2, bidirectional=True, batch_first=False)
+    variant(" of packed sequences", (3, 5, 3), (2, 3, 4), lengths=[2, 5, 1], bidirectional=True, bias=False)
+    variant(" of one position without a batch", (1, 3), (2, 4), training=False, num_layers=2, dropout=0.5)
+    variant(" that drops everything", (2, 3, 3), num_layers=2, dropout=1)
 
 path = Path(__file__).parent.parent / "fixtures" / "nn-layers.jsonl"
 path.write_text("\n".join(lines) + "\n")

@@ -1,5 +1,5 @@
 import * as core from "ggml-ts";
-import { ones, openDevice, type Variable } from "ggml-ts";
+import { ones, openDevice, type Tensor, type Variable } from "ggml-ts";
 import * as train from "ggml-ts/train";
 import { type Initializer, init, layers, stateDict } from "ggml-ts/train";
 import { afterAll, expect, test } from "vitest";
@@ -7,11 +7,11 @@ import { afterAll, expect, test } from "vitest";
 const device = await openDevice();
 afterAll(() => device.dispose());
 const nn = layers(device);
-const valuesOf = async (variable: Variable | undefined) => [...((await variable?.read())?.data ?? [])];
+const valuesOf = async (x: Tensor | undefined) => (x ? [...(await device.evaluate(x)).data] : []);
 
 /** For thousands of values. A bound says that they are uniform, and its absence that they are normal. */
 async function expectSpread(
-  variable: Variable | undefined,
+  variable: Tensor | undefined,
   spread: { mean?: number; deviation?: number; bound?: number },
 ) {
   const values = await valuesOf(variable);
@@ -65,6 +65,23 @@ test("so do transposed convolutions, attention, and the norms over channels", as
   expect((await Promise.all(norms.map(([, each]) => valuesOf(each)))).flat()).toEqual([1, 0, 1, 0, 0, 1, 0]);
 });
 
+test.each(["lstm", "gru"] as const)("every parameter of %s starts within 1 / sqrt(size)", async (kind) => {
+  const { weight_ih_l0, bias_ih_l0, bias_hh_l0, weight_hh_l0 } = nn[kind](2, 400).parameters;
+  for (const each of [weight_ih_l0, bias_ih_l0, bias_hh_l0]) await expectSpread(each, { bound: 1 / 20 });
+  await expectSpread(weight_hh_l0.slice(0, 0, 10), { bound: 1 / 20 });
+});
+
+test("a recurrent layer ignores what its padding holds, and refuses a length out of range", async () => {
+  const lstm = nn.lstm(1, 2, { bidirectional: true });
+  const program = device.compile(({ x, lengths }) =>
+    core.grad(lstm.forward(x.reshape([1, -1, 1]), { lengths }).sum(), lstm.parameters.weight_ih_l0_reverse),
+  );
+  const run = async (length: number, ...x: number[]) =>
+    (await program.run({ x: Float32Array.from(x), lengths: Int32Array.of(length) })).data;
+  expect(await run(2, 1, 2, Number.NaN)).toEqual(await run(2, 1, 2, 0));
+  for (const length of [-1, 4]) await expect(run(length, 1, 2, 3)).rejects.toMatchObject({ code: "INDEX" });
+});
+
 test("attention's dropout drops whole weights, and scales the others", async () => {
   const layer = nn.multiheadAttention(1, 1, { dropout: 0.5, bias: false });
   await layer.parameters.in_proj_weight?.write(Float32Array.of(0, 0, 1));
@@ -114,6 +131,8 @@ test("no name is exported by both ggml-ts and ggml-ts/train", () => {
   expect(Object.keys(train).filter((name) => name in core)).toEqual([]);
 });
 
+const recur = (options: train.RecurrentForwardOptions<train.LstmState>) =>
+  nn.lstm(1, 3).forward(ones([2, 4, 1]), options);
 const attend = (options: train.AttentionForwardOptions) =>
   nn.multiheadAttention(2, 1).forward(ones([1, 4, 2]), options);
 
@@ -140,6 +159,17 @@ test.each<[RegExp, () => unknown]>([
   [/mask must broadcast to .* \[1, 1, 4, 4\]/, () => attend({ mask: ones([4, 3]) })],
   [/mask must be bool or floating-point, not i32/, () => attend({ mask: ones([4, 4], { dtype: "i32" }) })],
   [/keyPaddingMask must be \[1, 4\]/, () => attend({ keyPaddingMask: ones([4, 1]) })],
+  [/lstm: numLayers must be a whole number of at least 1/, () => nn.lstm(1, 1, { numLayers: 0 })],
+  [/gru: dropout must be a finite number from 0 to 1/, () => nn.gru(1, 1, { dropout: 2 })],
+  [/gru: the input must be \[batch, positions, 3\]/, () => nn.gru(3, 1).forward(ones([1, 3, 2]))],
+  [/lstm: initial.cell must be a Tensor/, () => recur({ initial: { hidden: ones([1, 2, 3]) } as never })],
+  [
+    /lstm: initial: options go in an object, { hidden, cell }/,
+    () => recur({ initial: [ones([1]), ones([1])] as never }),
+  ],
+  [/initial.hidden must be .* \[1, 2, 3\]/, () => recur({ initial: { hidden: ones([2, 3]), cell: ones([2, 3]) } })],
+  [/lengths must be \[2\], one for each item/, () => recur({ lengths: ones([1]) })],
+  [/lengths must be integers, not f32/, () => recur({ lengths: ones([2]) })],
   [/dropout: the probability must be/, () => nn.dropout(20)],
   [/linear: options go in an object/, () => nn.linear(1, 1).forward(ones([1]), true as never)],
   [/sequential: takes its stages in one array/, () => nn.sequential(nn.linear(1, 1) as never)],

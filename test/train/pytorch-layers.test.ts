@@ -1,7 +1,15 @@
 // Each layer loads the state dict of its twin in torch.nn, and gives the same results, gradients and buffers.
 import { readFileSync } from "node:fs";
 import { arange, compare, type DType, grad, type HostBytes, type HostData, type Tensor, Weights } from "ggml-ts";
-import { type AttentionLayerOptions, type Layer, type Layers, layers, loadStateDict, stateDict } from "ggml-ts/train";
+import {
+  type AttentionLayerOptions,
+  type Layer,
+  type Layers,
+  layers,
+  loadStateDict,
+  type RecurrentLayerOptions,
+  stateDict,
+} from "ggml-ts/train";
 import { expect, test } from "vitest";
 import { describeEachDevice } from "../support/each-device.js";
 
@@ -35,6 +43,25 @@ function attending(options: AttentionLayerOptions, causal = false): (nn: Layers)
     });
     return { ...layer, call };
   };
+}
+
+function recurring(kind: "lstm" | "gru"): Record<string, (nn: Layers) => Subject> {
+  const variants: Record<string, RecurrentLayerOptions> = {
+    [kind]: {},
+    [`${kind}, stacked in both directions`]: { numLayers: 2, bidirectional: true, batchFirst: false },
+    [`${kind} of packed sequences`]: { bidirectional: true, bias: false },
+    [`${kind} of one position without a batch`]: { numLayers: 2, dropout: 0.5 },
+    [`${kind} that drops everything`]: { numLayers: 2, dropout: 1 },
+  };
+  return mapValues(variants, (options) => (nn: Layers) => {
+    const layer = nn[kind](3, 4, options);
+    const call: Subject["call"] = ({ x, lengths, ...state }, training) => {
+      const initial = state.hidden && (state as never);
+      const { output, final } = layer.forwardWithState(x, { initial, lengths, training });
+      return { output, ...final };
+    };
+    return { ...layer, call };
+  });
 }
 
 const SUBJECTS: Record<string, (nn: Layers) => Subject> = {
@@ -78,6 +105,8 @@ const SUBJECTS: Record<string, (nn: Layers) => Subject> = {
   "multiheadAttention across": attending({}),
   "multiheadAttention of other widths": attending({ kdim: 3, vdim: 6, batchFirst: false }),
   "multiheadAttention without a batch": attending({ dropout: 0.5 }),
+  ...recurring("lstm"),
+  ...recurring("gru"),
 };
 
 function expectClose(actual: Record<string, HostData>, expected: Stored): void {

@@ -91,4 +91,25 @@ const multiheadAttention: Move = (s, x) => {
   });
 };
 
-export const MODULES: Move[] = [rowLayer, channelNorm, convolution, multiheadAttention];
+const recurrent: Move = (s, x) => {
+  const { dice } = s;
+  const [maker, numLayers, directions] = [dice.pick(["lstm", "gru"] as const), dice.int(1, 2), dice.int(1, 2)];
+  const [batch, positions, inputs, width] = [size(s), Math.min(4, short(s)), size(s), dice.pick([1, 3, 8, 17])];
+  const [batchFirst, dropout] = [unless(s), dice.maybe(() => 0.25)];
+  const input = realFrom(s, x, batchFirst === false ? [positions, batch, inputs] : [batch, positions, inputs]);
+  const part = (): Tensor => fresh(s, [numLayers * directions, batch, width]);
+  const given = {
+    training: dice.oneIn(2),
+    initial: dice.maybe(() => ({ hidden: part(), cell: maker === "lstm" ? part() : undefined })),
+    lengths: dice.maybe(() => indices(s, [batch], positions + 1)),
+  };
+  const options = { numLayers, bidirectional: directions === 2, batchFirst, dropout, bias: unless(s) };
+  const result = s.add(
+    `${layerCode(s, maker, [inputs, width, options])}.forwardWithState(${s.spellAll([input, given])})`,
+  );
+  s.let`${result}.final[${maker === "lstm" ? "cell" : "hidden"}]`;
+  const output = s.let`${result}.output`;
+  if (dice.oneIn(2)) gradient(s, output);
+};
+
+export const MODULES: Move[] = [rowLayer, channelNorm, convolution, multiheadAttention, recurrent];
