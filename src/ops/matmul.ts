@@ -8,7 +8,7 @@ import { broadcastShapes, formatShape, isBlockAligned, padShape } from "../graph
 import { apply, type Node, type Op, type OpCost } from "../graph/node.js";
 import { accumulator, cast } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";
-import { add, eq, where } from "./elementwise.js";
+import { add } from "./elementwise.js";
 import { asIndices, takeRows } from "./indexing.js";
 import { iota, stateOp } from "./leaves.js";
 import { sum } from "./reduce.js";
@@ -169,20 +169,45 @@ export const expertDotOp: Op<undefined> = {
     shape: [...ids.shape, experts.shape[1]],
   }),
   cost: expertCost,
-  gradient(g, { inputs: [x, experts, ids] }) {
-    const [count, outputs, depth] = experts.shape;
-    const perUse = reshape(g, [ids.size, outputs]);
-    const inputGradients = apply(expertDotOp, [perUse, transposeForVjp(experts), reshape(ids, [ids.size, 1])]);
-    const selected = eq(unsqueeze(ids, -1), reshape(iota(count), [count, 1, 1, 1]));
-    const byExpert = sum(where(selected, g, 0), 2);
-    return [sum(reshape(inputGradients, [...ids.shape, depth]), 1), dot(transpose(byExpert), transposeForVjp(x))];
-  },
+  gradient: (g, { inputs: [x, experts, ids] }) => [
+    expertInputGradient(g, experts, ids),
+    apply(expertWeightGradientOp, [g, cast(x, g.dtype), ids], experts.shape[0]),
+  ],
   reference(out, [x, experts, ids]) {
     const results = out.slices(1);
     const selected = ids.read();
     for (const [use, result] of results.entries()) {
       result.write(referenceDot(x.at(Math.floor(use / ids.shape[1])), experts.at(selected[use])));
     }
+  },
+};
+
+/** The gradient of `expertDot` for its rows: each use goes back through its expert, and a row's uses add up. */
+function expertInputGradient(g: Node, experts: Node, ids: Node): Node {
+  const uses = [reshape(g, [ids.size, -1]), transposeForVjp(experts), reshape(ids, [ids.size, 1])];
+  return sum(reshape(apply(expertDotOp, uses), [...ids.shape, -1]), 1);
+}
+
+/**
+ * The gradient of `expertDot` for its experts. `[M, U, N]`, rows `[M, K]` and ids `[M, U]` give `[E, N, K]`: each use
+ * adds an outer product to its own expert. The attribute is E.
+ */
+export const expertWeightGradientOp: Op<number> = {
+  name: "expertWeightGradient",
+  kind: "opaque",
+  infer: ([g, x], count) => ({ dtype: accumulator(g.dtype, x.dtype), shape: [count, g.shape[2], x.shape[1]] }),
+  cost: ({ inputs: [g, x] }) => ({ flops: 2 * g.size * x.shape[1] }),
+  gradient: (h, { inputs: [g, x, ids] }) => [apply(expertDotOp, [x, h, ids]), expertInputGradient(g, h, ids)],
+  reference(out, [g, x, ids]) {
+    const [, outputs, depth] = out.shape;
+    const [gradients, rows, totals] = [g.read(), x.read(), new Float64Array(out.size)];
+    for (const [use, expert] of ids.read().entries()) {
+      const row = Math.floor(use / ids.shape[1]) * depth;
+      for (let n = 0, at = expert * outputs * depth; n < outputs; n++) {
+        for (let k = 0; k < depth; k++) totals[at++] += gradients[use * outputs + n] * rows[row + k];
+      }
+    }
+    out.write(totals);
   },
 };
 

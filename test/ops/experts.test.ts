@@ -1,4 +1,4 @@
-import { expertLinear, type Tensor, tensor, zeros } from "ggml-ts";
+import { expertLinear, grad, type Tensor, tensor, zeros } from "ggml-ts";
 import { expect, test } from "vitest";
 import { describeEachDevice } from "../support/each-device.js";
 import { engines } from "../support/kernels.js";
@@ -56,6 +56,35 @@ await describeEachDevice((device) => {
       }
     });
   }
+
+  test.each([
+    { title: "edge tiles and an idle expert", dtype: "f32", experts: 4, outputs: 13, depth: 29, tokens: 9 },
+    { title: "several blocks of rows", dtype: "f32", experts: 2, outputs: 9, depth: 48, tokens: 300 },
+    { title: "several tasks and blocks of columns", dtype: "f32", experts: 3, outputs: 260, depth: 1030, tokens: 4 },
+    { title: "f64", dtype: "f64", experts: 3, outputs: 7, depth: 19, tokens: 140 },
+  ] as const)("the experts' gradient: $title", async ({ dtype, experts, outputs, depth, tokens }) => {
+    const [rows, seeds] = [exactRows(tokens, depth, 7), exactRows(2 * tokens, outputs, 7)];
+    const x = tensor({ data: rows.flat(), shape: [tokens, 1, depth], dtype });
+    const seed = tensor({ data: seeds.flat(), shape: [tokens, 2, outputs], dtype });
+    const weight = zeros([experts, outputs, depth], { dtype });
+    const program = device.compile((chosen: Tensor) => grad(expertLinear(x, weight, chosen).mul(seed).sum(), weight));
+    for (const chosen of [times(2 * tokens, (i) => ((i * i + i) % 3) % experts), times(2 * tokens, () => 1)]) {
+      const expected = new Float64Array(weight.size);
+      for (const [use, id] of chosen.entries()) {
+        for (const [n, g] of seeds[use].entries()) {
+          for (const [i, value] of rows[use >> 1].entries()) expected[(id * outputs + n) * depth + i] += g * value;
+        }
+      }
+      const { data } = await program.run(ids(chosen, [tokens, 2]));
+      expect(expected.findIndex((value, i) => value !== data[i])).toBe(-1);
+    }
+  });
+
+  test("an infinite row reaches only the gradient of its own expert", async () => {
+    const [x, weight] = [tensor([[Number.POSITIVE_INFINITY], [2]]), zeros([3, 1, 1])];
+    const gradient = grad(expertLinear(x, weight, tensor(ids([0, 2]))).sum(), weight);
+    expect([...(await device.evaluate(gradient)).data]).toEqual([Number.POSITIVE_INFINITY, 0, 2]);
+  });
 
   test("an id out of range rejects the run, and the next run is right", async () => {
     const program = device.compile((chosen: Tensor) => expertLinear(tensor([2]), tensor([[[3]], [[5]]]), chosen));

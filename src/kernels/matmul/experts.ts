@@ -27,6 +27,8 @@ interface Routes {
   readonly sources: number;
   /** For each assignment, its sorted row. */
   readonly positions: number;
+  /** For each expert, its first sorted row; and then the number of rows. */
+  readonly starts: number;
   readonly groups: number;
   /** Enough for any ids. Unused groups have no rows. */
   readonly groupCount: number;
@@ -36,12 +38,14 @@ interface Routes {
 export function routesFor(assignments: number, experts: number): Routes {
   const activeExperts = Math.min(assignments, experts);
   const groupCount = activeExperts + Math.floor((assignments - activeExperts) / MAX_GROUP_ROWS);
+  const groups = 2 * assignments + experts + 1;
   return {
     sources: 0,
     positions: assignments,
-    groups: 2 * assignments,
+    starts: 2 * assignments,
+    groups,
     groupCount,
-    length: 2 * assignments + (groupCount * GROUP.bytes) / 4,
+    length: groups + (groupCount * GROUP.bytes) / 4,
   };
 }
 
@@ -55,8 +59,8 @@ interface RouteProblem {
 }
 
 export function route({ ids, rows, topK, experts, out }: RouteProblem): Work {
-  const { sources, positions, groups, groupCount } = routesFor(rows * topK, experts);
-  const parts = [sources, positions, groups].map((start) => offsetBy(out, start * 4));
+  const { sources, positions, starts, groups, groupCount } = routesFor(rows * topK, experts);
+  const parts = [sources, positions, starts, groups].map((start) => offsetBy(out, start * 4));
   const call = { kernel: countingSort, args: [ids, rows, topK, experts, ...parts, groupCount] };
   return { tasks: [{ calls: [call], cost: (rows * topK + experts) * COST_PER_ASSIGNMENT }], scratchBytes: experts * 4 };
 }
@@ -65,7 +69,9 @@ export function route({ ids, rows, topK, experts, out }: RouteProblem): Work {
 const countingSort: Kernel = {
   key: "route to experts",
   emit(k) {
-    const [ids, rows, topK, experts, sources, positions, groups, groupCount] = times(8, (index) => k.argument(index));
+    const [ids, rows, topK, experts, sources, positions, starts, groups, groupCount] = times(9, (index) =>
+      k.argument(index),
+    );
     const element = (list: Word, index: Word): Word => k.word.add(list, k.word.mul(index, 4));
     const countAssignment = (id: Word): Word => {
       const counter = at(element(k.scratch, k.word.load(at(id))));
@@ -81,6 +87,7 @@ const countingSort: Kernel = {
     pointerLoop(k, experts, [[k.scratch, 4]], ([counter]) => {
       const left = k.word.load(at(counter));
       k.word.store(at(counter), first);
+      k.word.store(at(element(starts, expert)), first);
       k.repeat(left, () =>
         k.when([left, "gt", 0], () => {
           const taken = k.word.min(left, MAX_GROUP_ROWS);
@@ -94,6 +101,8 @@ const countingSort: Kernel = {
       );
       k.word.advance(expert, 1);
     });
+
+    k.word.store(at(element(starts, expert)), first);
 
     k.repeat(rows, () => {
       k.repeat(topK, () => {

@@ -27,17 +27,18 @@ import {
 import { contracted, products, sums } from "./sums.js";
 
 /** For the ops that take indices: which operand they are, and the largest that is in range. */
-const INDICES: Readonly<Record<string, [operand: number, largest: (inputs: readonly Node[]) => number]>> = {
+const INDICES: Readonly<Record<string, [operand: number, largest: (inputs: readonly Node[], node: Node) => number]>> = {
   ...Object.fromEntries(["getRows", "setRows", "addRows"].map((name) => [name, [1, ([x]) => x.shape[x.rank - 2] - 1]])),
   attention: [3, ([, keys]) => keys.shape[2]],
   expertDot: [2, ([, experts]) => experts.shape[0] - 1],
+  expertWeightGradient: [2, (_, { shape }) => shape[0] - 1],
 };
 
 /** Whether the node's indices, if it has any, are known and in range. */
 function checkIndices(node: Node, operands: readonly Bounds[], failures: Failures): boolean {
   if (!(node.op.name in INDICES)) return true;
   const [operand, largestOf] = INDICES[node.op.name];
-  const [{ low, high }, largest] = [operands[operand], largestOf(node.inputs)];
+  const [{ low, high }, largest] = [operands[operand], largestOf(node.inputs, node)];
   const mayStray = low.some((least, i) => least < 0 || high[i] > largest);
   if (mayStray) failures.possible.add("INDEX");
   if (low.some((least, i) => least > largest || high[i] < 0)) failures.certain.add("INDEX");
@@ -81,6 +82,7 @@ function boundsOf(node: Node, operands: readonly Bounds[], failures: Failures): 
       return result(sums(node, operands, node.inputs[1].shape.at(-1) as number, 1));
     case "dot":
     case "expertDot":
+    case "expertWeightGradient":
     case "conv":
     case "convWeightGradient":
       return result(products(node, operands));

@@ -118,6 +118,7 @@ function raiseForTiles({ size }: Factor, [, channels, ...extents]: readonly numb
 
 function termCount({ op, inputs: [a, b] }: Node): number {
   if (op.name === "conv") return elementCount(b.shape.slice(1)) + 1;
+  if (op.name === "expertWeightGradient") return a.size / a.shape[2];
   return op.name === "convWeightGradient" ? b.size / b.shape[1] : a.shape[a.rank - 1];
 }
 
@@ -129,7 +130,7 @@ function mayUseWinograd({ op, inputs: [, weight] }: Node): boolean {
 /** Whether every partial sum is exact in f32. */
 function isExactProduct(node: Node, operands: readonly Bounds[]): boolean {
   const [a, b, bias = new Float64Array()] = operands.map(({ low }) => low);
-  const factors = node.op.name === "expertDot" ? [a, b] : [a, b, bias];
+  const factors = node.op.name.startsWith("expert") ? [a, b] : [a, b, bias];
   const largest = termCount(node) * peakOf(a) * peakOf(b) + peakOf(...factors.slice(2));
   return largest * UNIT < factors.reduce((grain, values) => grain * grainOf(values), 1);
 }

@@ -3,7 +3,8 @@
  *
  * - `dot` stays as it is for float weights, and becomes `quantizeActivations` and `quantizedDot` for quantised ones.
  * - It becomes `transposedDot` if B is the transposed view of a weight, as in a backward pass.
- * - A mixture of experts becomes `route`, a gather, `groupedDot`, and a gather that restores the order.
+ * - A mixture of experts becomes `route`, a gather, `groupedDot`, and a gather that restores the order. Its
+ *   weight gradient becomes two such gathers and `groupedGradient`.
  */
 import { type DType, isQuantized } from "../../../dtypes/layout.js";
 import { isBlockAligned } from "../../../graph/layout.js";
@@ -11,6 +12,7 @@ import { apply, type Node, type Op } from "../../../graph/node.js";
 import type { Target } from "../../../kernels/language/emitter.js";
 import type { Epilogue } from "../../../kernels/map/plan.js";
 import { activationRowBytes, quantizeActivations } from "../../../kernels/matmul/activations.js";
+import { expertGradient } from "../../../kernels/matmul/expert-gradient.js";
 import { expertMatmul, route, routesFor } from "../../../kernels/matmul/experts.js";
 import type { Matrix } from "../../../kernels/matmul/pack.js";
 import { matmul } from "../../../kernels/matmul/plan.js";
@@ -18,7 +20,7 @@ import { hasMatmul } from "../../../kernels/matmul/strategy.js";
 import { mergeWork, type Work } from "../../../kernels/task.js";
 import { contiguous } from "../../../ops/cast.js";
 import { takeRows } from "../../../ops/indexing.js";
-import { dotOp, expertCost, expertDotOp } from "../../../ops/matmul.js";
+import { dotOp, expertCost, expertDotOp, expertWeightGradientOp } from "../../../ops/matmul.js";
 import { slice } from "../../../ops/strided.js";
 import { expand, reshape, transpose } from "../../../ops/views.js";
 import { slotOp } from "../../../plan/computation.js";
@@ -61,6 +63,14 @@ const groupedDotOp: Op<undefined> = {
   kind: "opaque",
   infer: ([rows, experts]) => ({ dtype: "f32", shape: [rows.shape[0], experts.shape[1]] }),
   cost: expertCost,
+};
+
+/** Takes sorted gradients, sorted rows and routes. Its attribute is the number of experts. */
+const groupedGradientOp: Op<number> = {
+  name: "groupedGradient",
+  kind: "opaque",
+  infer: ([g, rows], experts) => ({ dtype: "f32", shape: [experts, g.shape[1], rows.shape[1]] }),
+  cost: expertWeightGradientOp.cost,
 };
 
 const PACKED_WEIGHT = { input: 1, wantsPacked: true };
@@ -130,21 +140,53 @@ export const quantizeRule: CpuRule<QuantizeAttrs> = {
   },
 };
 
+/** The routing table, and its two lists of indices. */
+function routed(ids: Node, experts: number): Record<"routes" | "sources" | "positions", Node> {
+  const routes = apply(routeOp, [contiguous(ids)], experts);
+  const { sources, positions } = routesFor(ids.size, experts);
+  const list = (start: number): Node => slice(routes, 0, start, start + ids.size);
+  return { routes, sources: list(sources), positions: list(positions) };
+}
+
 export const expertDotRule: CpuRule<undefined> = {
   op: expertDotOp,
   lower(node, target) {
     const [x, weights, ids] = node.inputs;
     const experts = blockAligned(weights);
     if (node.dtype !== "f32" || !hasMatmul(experts.dtype)) return node;
-    const routes = apply(routeOp, [contiguous(ids)], experts.shape[0]);
-    const { sources, positions } = routesFor(ids.size, experts.shape[0]);
-    const list = (start: number): Node => slice(routes, 0, start, start + ids.size);
-    const sorted = takeRows(activationsFor(x, experts, target), list(sources));
-    return reshape(takeRows(apply(groupedDotOp, [sorted, experts, routes]), list(positions)), node.shape);
+    const { routes, sources, positions } = routed(ids, experts.shape[0]);
+    const sorted = takeRows(activationsFor(x, experts, target), sources);
+    return reshape(takeRows(apply(groupedDotOp, [sorted, experts, routes]), positions), node.shape);
   },
   // Only the lowered form has kernels.
   supports: () => false,
   work: () => mergeWork([]),
+};
+
+/** CSE shares both sorted operands: the rows with the forward pass, and their gradients with the input's gradient. */
+export const expertWeightGradientRule: CpuRule<number> = {
+  op: expertWeightGradientOp,
+  lower(node) {
+    const [g, x, ids] = node.inputs;
+    if (node.dtype !== "f32") return node;
+    const [byRow, byUse] = [ids, reshape(ids, [ids.size, 1])].map((each) => routed(each, node.attrs));
+    const sorted = (rows: Node, sources: Node): Node => takeRows(withContiguousRows(rows, ["f32"]), sources);
+    const inputs = [sorted(reshape(g, [ids.size, -1]), byUse.sources), sorted(x, byRow.sources), byUse.routes];
+    return apply(groupedGradientOp, inputs, node.attrs);
+  },
+  supports: () => false,
+  work: () => mergeWork([]),
+};
+
+export const groupedGradientRule: CpuRule<number> = {
+  op: groupedGradientOp,
+  supports: () => true,
+  work(node, context) {
+    const [experts, outputs, inputs] = node.shape;
+    const [g, x, routes, out] = [...node.inputs, node].map((each) => pointerTo(each, context));
+    const problem = { rows: node.inputs[0].shape[0], experts, outputs, inputs, g, x, routes, out };
+    return expertGradient(context.target, problem, context.threads);
+  },
 };
 
 export const routeRule: CpuRule<number> = {

@@ -37,7 +37,9 @@ import { fftRule } from "./fft.js";
 import {
   dotRule,
   expertDotRule,
+  expertWeightGradientRule,
   groupedDotRule,
+  groupedGradientRule,
   quantizedDotRule,
   quantizeRule,
   routeRule,
@@ -251,6 +253,8 @@ const RULES = new Map<Op, CpuRule>(
     expertDotRule,
     routeRule,
     groupedDotRule,
+    expertWeightGradientRule,
+    groupedGradientRule,
     ...SORT_RULES,
     ...CUMSUM_RULES,
     narrowIndicesRule,

@@ -1,0 +1,184 @@
+/**
+ * The weight gradient of a mixture of experts: for each expert, C[N, K] = G[R, N]^T X[R, K] over its own R sorted rows.
+ * It is a GEMM whose depth is data, so the loops that blocking.ts plans are generated code here. For each cache block of
+ * rows, X is copied to panels, and then each tile's columns of G are transposed to rows for the ordinary microkernel.
+ *
+ * A task takes one part of C from as many experts as it can, so that its time hardly depends on the routing.
+ */
+import { roundUp } from "../../base/math.js";
+import { at, CACHE_LINE, type Emitter, type Target, type Word } from "../language/emitter.js";
+import { ceilDiv, induction, nestCall, pointerLoop, times } from "../loops.js";
+import { MEMORY_COST, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
+import { routesFor } from "./experts.js";
+import { outerProductKernel, preferSquareTiles } from "./float-kernels.js";
+import { chooseTile, type Microkernel, prefetchTile, storeTile, type Tile } from "./microkernel.js";
+
+/** All operands are dense, and no extent is zero. */
+interface ExpertGradientProblem {
+  readonly rows: number;
+  readonly experts: number;
+  readonly outputs: number;
+  readonly inputs: number;
+  /** Sorted f32 rows: `[rows, outputs]` and `[rows, inputs]`. */
+  readonly g: Pointer;
+  readonly x: Pointer;
+  /** The output of `route`. */
+  readonly routes: Pointer;
+  /** f32 `[experts, outputs, inputs]` */
+  readonly out: Pointer;
+}
+
+/** The most rows in a cache block. */
+const BLOCK_DEPTH = 256;
+const MAX_BLOCK_COLUMNS = 1024;
+/** Each part of C packs X again, which pays only from about this many outputs. */
+const MIN_TASK_OUTPUTS = 128;
+/** The bytes between a tile's transposed rows of G. An odd number of cache lines spreads them over the cache's sets. */
+const A_ROW_STEP = 4 * BLOCK_DEPTH + CACHE_LINE;
+
+export function expertGradient(target: Target, problem: ExpertGradientProblem, threads: number): Work {
+  const { lanes } = target;
+  const { rows, experts, outputs, inputs } = problem;
+  const microkernel = preferSquareTiles(target, outerProductKernel(target, "f32", "cached panels"));
+  const tile = chooseTile(target, microkernel, Math.min(outputs, lanes));
+  const typicalDepth = Math.min(BLOCK_DEPTH, Math.ceil(rows / experts));
+  const blockColumns = Math.min(MAX_BLOCK_COLUMNS, target.tuning.l2BlockBytes / 4 / typicalDepth);
+  const elementCost = ((rows / experts) * microkernel.cost) / lanes + 4 * MEMORY_COST;
+  const wanted = taskCount(experts * outputs * inputs * elementCost, threads);
+
+  const columnRanges = splitRange(inputs, Math.ceil(inputs / blockColumns), tile.columns);
+  const perRange = Math.ceil(wanted / columnRanges.length);
+  const alongOutputs = Math.min(
+    perRange,
+    Math.max(Math.floor(outputs / MIN_TASK_OUTPUTS), Math.ceil(perRange / experts)),
+  );
+  const outputRanges = splitRange(outputs, alongOutputs, tile.rows);
+  const expertRanges = splitRange(experts, Math.ceil(perRange / outputRanges.length));
+  const starts = offsetBy(problem.routes, 4 * routesFor(rows, experts).starts);
+
+  const parts = expertRanges.flatMap((e) =>
+    outputRanges.flatMap((n) => columnRanges.map((columns) => [e, n, columns])),
+  );
+  const tasks = parts.map(([e, n, columns]) => {
+    const tails = { rows: n.length % tile.rows, columns: columns.length % tile.columns };
+    const call = nestCall({
+      key: `expert gradient ${tile.rows}x${tile.columns} tails=${tails.rows}x${tails.columns}`,
+      pointers: [
+        offsetBy(starts, 4 * e.start),
+        offsetBy(problem.g, 4 * n.start),
+        offsetBy(problem.x, 4 * columns.start),
+        offsetBy(problem.out, 4 * ((e.start * outputs + n.start) * inputs + columns.start)),
+      ],
+      loops: [{ count: e.length, steps: [4, 0, 0, 4 * outputs * inputs] }],
+      values: {
+        gStep: 4 * outputs,
+        xStep: 4 * inputs,
+        vectors: Math.floor(columns.length / lanes),
+        rowTiles: Math.floor(n.length / tile.rows),
+        columnTiles: Math.floor(columns.length / tile.columns),
+      },
+      body: (k, [start, g, x, out], value) => emitExpert({ k, microkernel, tile, tails, value }, start, g, x, out),
+    });
+    return { calls: [call], cost: e.length * n.length * columns.length * elementCost };
+  });
+  const widest = columnRanges.reduce((max, { length }) => Math.max(max, length), 0);
+  const panelBytes = 4 * roundUp(widest, lanes) * (Math.min(rows, BLOCK_DEPTH) + 1);
+  return { tasks, scratchBytes: tile.rows * A_ROW_STEP + panelBytes };
+}
+
+interface GradientKernel {
+  readonly k: Emitter;
+  readonly microkernel: Microkernel;
+  readonly tile: Tile;
+  /** The rows and columns of C that follow the whole tiles. */
+  readonly tails: Tile;
+  value(name: "gStep" | "xStep" | "vectors" | "rowTiles" | "columnTiles"): Word;
+}
+
+/** Some consecutive rows of G and X. */
+interface RowBlock {
+  readonly depth: Word;
+  readonly panels: Word;
+  readonly panelStep: Word;
+  /** Whether C holds the sums over earlier blocks. */
+  readonly accumulates: Word;
+}
+
+/** An expert without rows takes one empty block, which stores its zeros. */
+function emitExpert(kernel: GradientKernel, start: Word, g: Word, x: Word, out: Word): void {
+  const { k, tile, tails, value } = kernel;
+  const { word } = k;
+  const first = word.load(at(start));
+  const left = word.sub(word.load(at(start, 4)), first);
+  const accumulates = word.of(0);
+  k.repeat(word.max(ceilDiv(k, left, BLOCK_DEPTH), 1), () => {
+    const depth = word.of(left);
+    // The last two blocks are evened out.
+    k.when([left, "gt", BLOCK_DEPTH], () => k.set(depth, word.min(ceilDiv(k, left, 2), BLOCK_DEPTH)));
+    const panels = word.add(k.scratch, tile.rows * A_ROW_STEP);
+    const block = { depth, panels, panelStep: word.mul(word.add(depth, 1), 4 * k.target.lanes), accumulates };
+    packInputs(kernel, block, word.add(x, word.mul(first, value("xStep"))));
+    const strips = [
+      induction(word.add(g, word.mul(first, value("gStep"))), 4 * tile.rows),
+      induction(out, () => word.mul(value("xStep"), tile.rows)),
+    ];
+    const rest = pointerLoop(k, value("rowTiles"), strips, ([g, c]) => multiplyStrip(kernel, block, tile.rows, g, c));
+    if (tails.rows > 0) multiplyStrip(kernel, block, tails.rows, rest[0], rest[1]);
+    word.advance(first, depth);
+    k.set(left, word.sub(left, depth));
+    k.set(accumulates, 1);
+  });
+}
+
+function packInputs({ k, tails, value }: GradientKernel, block: RowBlock, x: Word): void {
+  const { lanes } = k.target;
+  const copy = ([from, to]: readonly Word[], count: number): void =>
+    k.f32.store("f32", at(to), k.f32.load("f32", at(from), { lanes: count }));
+  pointerLoop(k, block.depth, [induction(x, value("xStep")), induction(block.panels, 4 * lanes)], ([row, slot]) => {
+    const along = [induction(row, 4 * lanes), induction(slot, block.panelStep)];
+    const rest = pointerLoop(k, value("vectors"), along, (cursors) => copy(cursors, lanes));
+    if (tails.columns % lanes > 0) copy(rest, tails.columns % lanes);
+  });
+}
+
+/** Computes `height` rows of C, from as many columns of G. */
+function multiplyStrip(kernel: GradientKernel, block: RowBlock, height: number, g: Word, out: Word): void {
+  const { k, microkernel, tile, tails, value } = kernel;
+  const { f32, word } = k;
+  const { lanes } = k.target;
+  const gStep = value("gStep");
+  // Past the block's end, its last row is read again.
+  const [offset, lastOffset] = [word.of(0), word.mul(word.sub(block.depth, 1), gStep)];
+  pointerLoop(k, ceilDiv(k, block.depth, lanes), [[k.scratch, 4 * lanes]], ([to]) => {
+    const square = times(lanes, () => {
+      const row = word.add(g, word.min(offset, lastOffset));
+      word.advance(offset, gStep);
+      k.prefetch(at(row, CACHE_LINE));
+      return f32.load("f32", at(row), { lanes: height });
+    });
+    for (const [i, column] of f32.transpose(square).slice(0, height).entries()) {
+      f32.store("f32", at(to, i * A_ROW_STEP), column);
+    }
+  });
+
+  const steps = (name: string): Word =>
+    name === "rowStep" ? word.of(A_ROW_STEP) : name === "depth" ? block.depth : block.panelStep;
+  const multiply = ([b, c]: readonly Word[], columns: number): void => {
+    const part = { rows: height, columns };
+    prefetchTile(k, part, c, value("xStep"));
+    storeTile(
+      k,
+      part,
+      microkernel.emit(k, part, { a: k.scratch, b, value: steps }),
+      c,
+      value("xStep"),
+      block.accumulates,
+    );
+  };
+  const tiles = [
+    induction(block.panels, () => word.mul(block.panelStep, tile.columns / lanes)),
+    induction(out, 4 * tile.columns),
+  ];
+  const rest = pointerLoop(k, value("columnTiles"), tiles, (cursors) => multiply(cursors, tile.columns));
+  if (tails.columns > 0) multiply(rest, tails.columns);
+}
