@@ -12,11 +12,12 @@ const MIN_WINDOWS = 10; // Enough to hold a tenth out
 const TEMPERATURE = 0.7;
 const SAMPLE_LENGTH = 400;
 
-/** A file's characters, with "\n" for every kind of line ending. */
+/** A file's characters, with "\n" for every kind of line ending, and no trailing white space. */
 async function readCharacters(path) {
   const bytes = await readFile(path);
-  if (!isUtf8(bytes) || bytes.includes(0)) throw new Error(`${path} is not text in UTF-8; save it in that encoding`);
-  return [...new TextDecoder().decode(bytes).normalize().replace(/\r\n?/g, "\n")];
+  if (!isUtf8(bytes) || bytes.includes(0)) throw new Error(`${path} is not text in UTF-8, or has a NUL byte; save it as plain UTF-8`);
+  const lines = new TextDecoder().decode(bytes).normalize().split(/\r\n?|\n/);
+  return [...lines.map((line) => line.trimEnd()).join("\n").trimEnd()];
 }
 
 /** Cuts the ids into windows. The target at each position is the next id. */

@@ -17,16 +17,16 @@ async function run(contents: string | Uint8Array | undefined, ...flags: string[]
   return (await promisify(execFile)(process.execPath, [join(ROOT, "examples/char-lm.mjs"), path, ...flags])).stdout;
 }
 
-test("it learns a text, and the same from a copy with a byte-order mark, CRLF and decomposed accents", async () => {
+test("it learns a text, and the same from a copy with a byte-order mark, CRLF, trailing spaces and decomposed accents", async () => {
   const stdout = await run(TEXT, "--epochs", "20");
-  expect(stdout).toMatch(/^2220 characters, 20 distinct\n/);
+  expect(stdout).toMatch(/^2219 characters, 20 distinct\n/);
   // Guessing among 20 characters would give 3.0.
   expect(Number(/epoch 20: validation loss (.*)/.exec(stdout)?.[1])).toBeLessThan(0.2);
   const lines = stdout.split("\n").filter((line) => line.startsWith("the "));
   const counts = VERSE.split("\n", 2).map((right) => lines.filter((line) => line === right).length);
   expect(Math.min(...counts)).toBeGreaterThan(4);
   expect(counts[0] + counts[1]).toBeGreaterThan(0.8 * lines.length);
-  expect(await run(`\uFEFF${TEXT.replaceAll("\n", "\r\n").normalize("NFD")}`, "--epochs", "20")).toBe(stdout);
+  expect(await run(`\uFEFF${TEXT.replaceAll("\n", " \r\n").normalize("NFD")}`, "--epochs", "20")).toBe(stdout);
 });
 
 test.each<[string, string | Uint8Array | undefined, RegExp, string?]>([
