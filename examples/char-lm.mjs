@@ -15,9 +15,18 @@ const SAMPLE_LENGTH = 400;
 /** A file's characters, with "\n" for every kind of line ending, and no trailing white space. */
 async function readCharacters(path) {
   const bytes = await readFile(path);
-  if (!isUtf8(bytes) || bytes.includes(0)) throw new Error(`${path} is not text in UTF-8, or has a NUL byte; save it as plain UTF-8`);
-  const lines = new TextDecoder().decode(bytes).normalize().split(/\r\n?|\n/);
-  return [...lines.map((line) => line.trimEnd()).join("\n").trimEnd()];
+  if (!isUtf8(bytes) || bytes.includes(0))
+    throw new Error(`${path} is not text in UTF-8, or has a NUL byte; save it as plain UTF-8`);
+  const lines = new TextDecoder()
+    .decode(bytes)
+    .normalize()
+    .split(/\r\n?|\n/);
+  return [
+    ...lines
+      .map((line) => line.trimEnd())
+      .join("\n")
+      .trimEnd(),
+  ];
 }
 
 /** Cuts the ids into windows. The target at each position is the next id. */

@@ -1,5 +1,6 @@
 // The case that is being drawn. Each statement is built as it is written, so that the next can fit its shape.
 import { type DType, GgmlError, Tensor } from "ggml-ts";
+import { mapTree } from "../../src/base/values.js";
 import { elementCount, isFloat, isQuantized } from "../../src/dtypes/layout.js";
 import type { Node } from "../../src/graph/node.js";
 import { nextNodeId, reachable } from "../../src/graph/node.js";
@@ -141,7 +142,9 @@ export class Sketch {
       throw new Broken(name);
     }
     if (value === undefined && !isWrite({ name, code })) throw new DeadEnd();
-    this.#checkAffordable(value instanceof Tensor ? [value] : Object.values(value ?? {}), firstId);
+    const tensors: Tensor[] = [];
+    mapTree(value, (leaf) => leaf instanceof Tensor && tensors.push(leaf));
+    this.#checkAffordable(tensors, firstId);
     const result = value instanceof Tensor ? { dtype: value.dtype, shape: value.shape } : undefined;
     this.statements.push({ name, code, result });
     this.#remember(name, value);
