@@ -41,8 +41,15 @@ const MAX_CACHED_ROW = 8192;
 /** `fixUpIfAny` passes a word through the scratch memory. */
 export const MAP_SCRATCH_BYTES = 4;
 
-export function mapWork(target: Target, problem: MapProblem, threads: number): Work {
-  const { shape, reduced, operands } = problem;
+/** A map's kernel, which any box that holds the reduced axes whole may call. */
+export interface MapCalls {
+  /** In nanoseconds. */
+  readonly elementCost: number;
+  callFor(box: Range[], pointers: MemoryRef[]): Call;
+}
+
+export function mapCalls(target: Target, problem: MapProblem): MapCalls {
+  const { shape, operands } = problem;
   const schedule = schedulePasses(
     problem,
     (term) => (term.dtype === "f32" || term.dtype === "f64") && isChain(term, problem),
@@ -52,10 +59,13 @@ export function mapWork(target: Target, problem: MapProblem, threads: number): W
   const bytes = moving.reduce((total, { dtype }) => total + bytesFor(dtype, 1), 0);
   const length = shape[shape.length - 1];
   const rowCost = Math.ceil(length / target.lanes) * cost * INSTRUCTION_COST + length * bytes * BYTE_COST + ROW_COST;
-  const elementCost = rowCost / length;
+  return { elementCost: rowCost / length, callFor: callBuilder(target, problem, schedule, cost, false) };
+}
 
+export function mapWork(target: Target, problem: MapProblem, threads: number): Work {
+  const { shape, reduced } = problem;
+  const { elementCost, callFor } = mapCalls(target, problem);
   const grains = shape.map((extent, axis) => (reduced[axis] ? extent : axis < shape.length - 1 ? 1 : 4 * target.lanes));
-  const callFor = callBuilder(target, problem, schedule, cost, false);
   const tasks = splitBox(shape, taskCount(elementCount(shape) * elementCost, threads), grains).map((box) => ({
     calls: [callFor(box, pointersAt(problem, box))],
     cost: boxSize(box) * elementCost,

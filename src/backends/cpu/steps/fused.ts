@@ -5,22 +5,20 @@ import { reshapeStrides } from "../../../graph/layout.js";
 import type { Target } from "../../../kernels/language/emitter.js";
 import { accessPattern } from "../../../kernels/map/cursors.js";
 import { type Epilogue, mapEpilogue, mapWork } from "../../../kernels/map/plan.js";
-import type { LaneType, MapOperand, MapProblem, Term } from "../../../kernels/map/problem.js";
-import { transposeWork } from "../../../kernels/map/transpose.js";
+import type { MapOperand, MapProblem, Term } from "../../../kernels/map/problem.js";
+import { contiguousAxis, stagedMapWork, transposeWork } from "../../../kernels/map/transpose.js";
 import { offsetBy, type Work } from "../../../kernels/task.js";
 import type { Domain, EpilogueStep, Step } from "../../../plan/step.js";
 import { mapProblem, withMergedAxes } from "../../map-problem.js";
 import type { StepContext } from "./context.js";
 
-/** A partial tile this large still beats strided loads. */
-const MIN_TRANSPOSED_EXTENT = 8;
-
 export function fusedWork(step: Step, domain: Domain, context: StepContext): Work {
   const { target, threads } = context;
   const problem = withMergedAxes(withSwappedPairs(mapProblem(step, domain, context)));
-  return (
-    asTranspose(problem, context) ?? mapWork(target, withAxesLast(problem, bestVectorAxis(problem, target)), threads)
-  );
+  const transposing = asTranspose(problem, context);
+  if (transposing) return transposing;
+  const vectorized = withAxesLast(problem, bestVectorAxis(problem, target));
+  return stagedMapWork(target, vectorized, threads) ?? mapWork(target, vectorized, threads);
 }
 
 /**
@@ -72,20 +70,15 @@ function bestVectorAxis({ shape, operands }: MapProblem, target: Target): number
 
 function isPlainCopy({ operands, terms }: MapProblem): boolean {
   const copies = (term: Term): boolean => term.kind === "load" || (term.kind === "elementwise" && term.name === "copy");
-  const isAll = (dtype: LaneType): boolean => terms.every((term) => term.dtype === dtype && copies(term));
-  return operands.length === 2 && (isAll("f32") || isAll("i32"));
+  return operands.length === 2 && terms.every((term) => term.dtype === operands[0].dtype && copies(term));
 }
 
 /** A plain copy that transposes a large enough matrix has its own kernel. */
 function asTranspose(problem: MapProblem, { target, threads }: StepContext): Work | undefined {
   if (!isPlainCopy(problem)) return undefined;
   const { shape, operands } = problem;
-  const minExtent = Math.min(target.lanes, MIN_TRANSPOSED_EXTENT);
-  const [rowAxis, columnAxis] = operands.map(({ strides }) =>
-    strides.findLastIndex((stride, axis) => stride === 1 && shape[axis] >= minExtent),
-  );
+  const [rowAxis, columnAxis] = operands.map((operand) => contiguousAxis(target, shape, operand));
   const [source] = operands;
   if (rowAxis < 0 || columnAxis < 0 || source.strides[columnAxis] === 1 || source.swapsPairs) return undefined;
-  const reordered = withAxesLast(problem, rowAxis, columnAxis);
-  return transposeWork(target, reordered.shape, reordered.operands[0], reordered.operands[1], threads);
+  return transposeWork(target, withAxesLast(problem, rowAxis, columnAxis), threads);
 }
