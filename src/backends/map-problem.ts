@@ -1,8 +1,8 @@
 // Lowers elementwise ops and reductions to the map kernels, for the CPU and WebGPU backends alike: which nodes can be
 // fused, how long reductions are split, and how a step becomes a `MapProblem`.
 import { decode, encode } from "../dtypes/codec.js";
-import { isQuantized, type PlainDType } from "../dtypes/layout.js";
-import { broadcastStrides, denseLayout, type Layout, mergeAxes } from "../graph/layout.js";
+import { elementCount, isQuantized, type PlainDType } from "../dtypes/layout.js";
+import { broadcastStrides, denseLayout, isDense, type Layout, mergeAxes, type Shape } from "../graph/layout.js";
 import { apply, type Node } from "../graph/node.js";
 import { ELEMENTWISE_OPS } from "../kernels/map/elementwise.js";
 import { cpuOp } from "../kernels/map/elementwise64.js";
@@ -19,6 +19,8 @@ import { operandOf, pointerTo, type SegmentContext } from "./operands.js";
 /** The longest reduction in one step. A contiguous one may be longer, since each lane has its own accumulator. */
 const MAX_CONTIGUOUS_REDUCTION = 65_536;
 const MAX_STRIDED_REDUCTION = 2_048;
+/** Rows of fewer elements are reduced so many side by side, if there are enough to pay for a second step. */
+const [NARROW_ROW, ROWS_ABREAST, MIN_NARROW_ROWS] = [16, 32, 2_049];
 
 /** Whether a map kernel can compute the node. Only the CPU's have 64-bit lanes. */
 export function isFusible(node: Node, processor: "cpu" | "gpu"): boolean {
@@ -36,16 +38,30 @@ export function splitReduction(node: Node): Node {
   const op = node.op as ReduceOp;
   const reduce = (part: Node, shape: readonly number[]): Node => splitReduction(apply(op, [part], shape));
   const axes = [...x.shape.keys()].filter((axis) => x.shape[axis] !== node.shape[axis]);
+  if (axes.length === 1 && hasNarrowRows(x, axes[0])) return inChunks(node, axes[0], ROWS_ABREAST, "across");
   const limit = axes.some((axis) => x.strides[axis] === 1) ? MAX_CONTIGUOUS_REDUCTION : MAX_STRIDED_REDUCTION;
   if (x.size / node.size <= limit) return node;
   const [axis] = axes;
   const extent = x.shape[axis];
   if (axes.length > 1) return reduce(reduce(x, node.shape.with(axis, extent)), node.shape);
+  return inChunks(node, axis, limit / 8, "within");
+}
 
-  const length = limit / 8;
-  const chunks = Math.floor(extent / length);
+/** Whether an axis has many adjacent rows that are each too short to fill the accumulators of a loop over them. */
+function hasNarrowRows({ shape, strides }: Node, axis: number): boolean {
+  const row = { shape: shape.slice(axis + 1), strides: strides.slice(axis + 1), offset: 0 };
+  const width = elementCount(row.shape);
+  return width > 1 && width < NARROW_ROW && strides[axis] === width && isDense(row) && shape[axis] >= MIN_NARROW_ROWS;
+}
+
+/** Cuts the reduced axis into chunks, and reduces within each or across them, and then what is left. */
+function inChunks(node: Node, axis: number, length: number, first: "within" | "across"): Node {
+  const [x] = node.inputs;
+  const reduce = (part: Node, shape: Shape): Node => splitReduction(apply(node.op as ReduceOp, [part], shape));
+  const chunks = Math.floor(x.shape[axis] / length);
   const whole = reshape(slice(x, axis, 0, chunks * length), x.shape.toSpliced(axis, 1, chunks, length));
-  const partial = reshape(reduce(whole, whole.shape.with(axis + 1, 1)), x.shape.with(axis, chunks));
+  const reduced = reduce(whole, whole.shape.with(first === "within" ? axis + 1 : axis, 1));
+  const partial = reshape(reduced, x.shape.with(axis, first === "within" ? chunks : length));
   const rest = slice(x, axis, chunks * length);
   if (rest.size === 0) return reduce(partial, node.shape);
   return reduce(concat([partial, rest.shape[axis] === 1 ? rest : reduce(rest, node.shape)], axis), node.shape);
