@@ -4,7 +4,7 @@
 import { refuse } from "../base/errors.js";
 import { elementCount, isQuantized } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
-import { broadcastShapes, formatShape, isBlockAligned, padShape } from "../graph/layout.js";
+import { broadcastShapes, formatShape, isBlockAligned, padShape, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op, type OpCost } from "../graph/node.js";
 import { accumulator, cast } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";
@@ -12,7 +12,7 @@ import { add } from "./elementwise.js";
 import { asIndices, takeRows } from "./indexing.js";
 import { iota, stateOp } from "./leaves.js";
 import { sum } from "./reduce.js";
-import { expand, full, reshape, squeeze, transpose, unsqueeze } from "./views.js";
+import { expand, full, permute, reshape, squeeze, transpose, unsqueeze } from "./views.js";
 
 /** `torch.matmul`, with its rules for vectors and batches. */
 export function matmul(a: Node, b: Node): Node {
@@ -77,7 +77,30 @@ export function dot(a: Node, b: Node): Node {
   const mergedRows = elementCount(batch.slice(outer.length)) * rows;
   const left = reshape(expand(a, [...batch, rows, depth]), [...outer, mergedRows, depth]);
   const right = expand(reshape(b, [...b.shape.slice(0, kept), ...b.shape.slice(-2)]), [...outer, ...b.shape.slice(-2)]);
+  // An operand that is still broadcast is read, and gets a gradient, once for each item of the batch. That may cost
+  // more than copying the other operand and the result.
+  const resultSize = elementCount(shape);
+  const isCostly = (given: Node, broadcast: Node, other: Node): boolean =>
+    broadcast.size > given.size && broadcast.size > other.size + resultSize;
+  const merges = resultSize > 0 && !isQuantized(b.dtype) && (isCostly(a, left, right) || isCostly(b, right, left));
+  if (merges) return mergedDot(a, b, shape);
   return reshape(apply(dotOp, [left, right]), shape);
+}
+
+/** Merges each batch axis that only A has into M, and each that only B has into N. The result is a permuted view. */
+function mergedDot(a: Node, b: Node, shape: Shape): Node {
+  const [left, right] = [a, b].map((operand) => reshape(operand, padShape(operand.shape, shape.length)));
+  const [batch, rowAxis, lastAxis] = [[...shape.keys()].slice(0, -2), shape.length - 2, shape.length - 1];
+  const shared = batch.filter((axis) => left.shape[axis] === right.shape[axis]);
+  const [ofA, ofB] = [left, right].map((x) => batch.filter((axis) => !shared.includes(axis) && x.shape[axis] !== 1));
+  const extents = (axes: readonly number[]): number[] => axes.map((axis) => shape[axis]);
+  const matrices = [left, right].map((x) => {
+    const permuted = permute(x, [...shared, ...ofA, ...ofB, rowAxis, lastAxis]);
+    return reshape(permuted, [...extents(shared), -1, x.shape[lastAxis]]);
+  });
+  const order = [...shared, ...ofA, rowAxis, ...ofB, lastAxis];
+  const inverse = [...shape.keys()].map((axis) => order.indexOf(axis));
+  return permute(reshape(apply(dotOp, matrices), extents(order)), inverse);
 }
 
 /** `[...batch, M, K]` and `[...batch, N, K]` give `[...batch, M, N]`. */
