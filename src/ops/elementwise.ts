@@ -5,7 +5,7 @@ import type { DType } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
 import { broadcastShapes, formatShape, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
-import { cast, floatResult, type MapAttrs, type Operand, operandIn, promote } from "./cast.js";
+import { cast, floatResult, type MapAttrs, type Operand, operandIn, promote, withUpcast } from "./cast.js";
 import { isReal } from "./checks.js";
 
 export interface MapDefinition {
@@ -163,9 +163,23 @@ const powOp = mapOp("pow", {
     where(where(eq(a, 0), ge(b, 0), ne(a, a)), 0, mul(mul(g, y), log(a))),
   ],
 });
+
+/** The exponents that a few instructions serve. As in PyTorch, a square root of -Infinity is then NaN. */
+const SIMPLE_POWERS = new Map<Operand, (x: Node) => Node>([
+  [-2, (x) => square(reciprocal(x))],
+  [-1, (x) => reciprocal(x)],
+  [-0.5, (x) => rsqrt(x)],
+  [0.5, (x) => sqrt(x)],
+  [1, (x) => x],
+  [2, (x) => square(x)],
+  [3, (x) => mul(square(x), x)],
+  [4, (x) => square(square(x))],
+]);
+
 export function pow(base: Operand, exponent: Operand): Node {
-  if (exponent === 2 && typeof base !== "number") return square(operandIn(floatResult(promote([base])), base));
-  return applyFloat(powOp, base, exponent);
+  const simple = SIMPLE_POWERS.get(exponent);
+  if (simple === undefined || typeof base === "number") return applyFloat(powOp, base, exponent);
+  return withUpcast(operandIn(floatResult(promote([base])), base), simple);
 }
 
 export const square = (x: Node): Node => mul(x, x);

@@ -1,4 +1,4 @@
-import { where } from "ggml-ts";
+import { type Tensor, where } from "ggml-ts";
 import { type Case, gradientOf } from "../pytorch-fixture.js";
 
 export const CASES: Record<string, Case> = {
@@ -7,9 +7,7 @@ export const CASES: Record<string, Case> = {
   "sub whole number": (x) => x.sub(3),
   "mul number": (x) => x.mul(-0.1),
   "div number": (x) => x.div(3),
-  "pow 2": (x) => x.pow(2),
-  "pow 3": (x) => x.pow(3),
-  "pow -0.5": (x) => x.pow(-0.5),
+  ...Object.fromEntries([-2, -1, -0.5, 0.5, 1, 2, 3, 4].map((power) => [`pow ${power}`, (x: Tensor) => x.pow(power)])),
   "maximum number": (x) => x.maximum(0),
   "gt number": (x) => x.gt(0.5),
   "eq number": (x) => x.eq(0.1),

@@ -50,6 +50,8 @@ op("div number", lambda x: x / 3, [r(2, 3)], [integers(0, 9, 3)])
 op("pow 2", lambda x: x**2, [r(2, 3)])
 op("pow 3", lambda x: x**3, [r(2, 3)])
 op("pow -0.5", lambda x: x**-0.5, [positive(2, 3)])
+for exponent in (-2, -1, 0.5, 1, 4):
+    op(f"pow {exponent}", lambda x: x**exponent, [given([0.25, 1.5, 3, 7.1])], [given([0.3, 1.7, 5], f16)])
 op("maximum number", lambda x: torch.maximum(x, torch.tensor(0.0)), [ties(3, 4)])
 op("gt number", lambda x: x > 0.5, [r(2, 3)], [integers(-1, 3, 7)])
 op("eq number", lambda x: x == 0.1, [given([0.1, 0.2])], [given([0.1, 0.2], f16)], [given([0.1, 0.2], f64)])
