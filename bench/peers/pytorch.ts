@@ -7,7 +7,7 @@ import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { fileURLToPath } from "node:url";
 import type { Contender } from "../measure.js";
-import type { PortStep } from "../ports/port.js";
+import type { PortStep } from "../ports/contender.js";
 import type { Step } from "../workloads.js";
 import type { Peer } from "./peer.js";
 

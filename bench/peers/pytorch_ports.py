@@ -7,6 +7,8 @@ import textwrap
 
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
+from torch import nn
 
 TYPES = {
     "f32": torch.float32,
@@ -49,9 +51,15 @@ def way(step, code, tensor):
         name: tensor(each["values"]).to(TYPES[each["type"]]).requires_grad_(each.get("isTrained", False))
         for name, each in step["inputs"].items()
     }
+    parameters = [each for each in inputs.values() if each.requires_grad]
+    if "layer" in step:
+        layer = inputs["layer"] = eval(step["layer"]["code"])
+        ours = {name: tensor(each) for name, each in step["layer"]["parameters"].items()}
+        assert ours.keys() == dict(layer.named_parameters()).keys(), f"our layer has {list(ours)}"
+        layer.load_state_dict(ours, strict=False)
+        parameters += map(layer.get_parameter, ours)
     work = functools.partial(function_of(code, inputs), **inputs)
     decode = function_of(step.get("decode", "results"), ["results"])
-    parameters = [each for each in inputs.values() if each.requires_grad]
 
     def infer():
         with torch.inference_mode():

@@ -1,5 +1,5 @@
 // Loops over time, written out and with `scan`. PyTorch has only the first form.
-import { concat, stack, type Tensor, zeros } from "ggml-ts";
+import { concat, scan, stack, type Tensor, zeros } from "ggml-ts";
 import { normal, type Port, port, trained, weight } from "./port.js";
 
 const [BATCH, WIDTH] = [32, 128];
@@ -21,6 +21,13 @@ const LSTM_FORMS = {
       outputs.push(state[0]);
     }
     return stack(outputs);
+  },
+  scan(weights: LstmWeights, initial: LstmState, xs: Tensor): Tensor {
+    const step = (state: LstmState, x: Tensor): [LstmState, Tensor] => {
+      const next = lstmCell(weights, state, x);
+      return [next, next[0]];
+    };
+    return scan(step, initial, xs)[1];
   },
 };
 
@@ -47,7 +54,23 @@ function lstm(steps: number, form: keyof typeof LSTM_FORMS): Port {
 }
 
 export const LOOP_PORTS: readonly Port[] = [
-  ...[128, 512].map((steps) => lstm(steps, "loop")),
+  ...[128, 512].flatMap((steps) => [lstm(steps, "loop"), lstm(steps, "scan")]),
+  port({
+    name: "train a CRF of 20 tags, 128 steps, scan",
+    inputs: { emissions: trained(normal([128, BATCH, 20])), transitions: trained(normal([20, 20])) },
+    ours({ emissions, transitions }) {
+      const step = (scores: Tensor, emission: Tensor): [Tensor, null] => [
+        scores.unsqueeze(2).add(transitions).logsumexp(1).add(emission),
+        null,
+      ];
+      return scan(step, emissions.select(0, 0), emissions.slice(0, 1))[0].logsumexp(1);
+    },
+    pytorch: `
+      scores, *rest = emissions
+      for emission in rest:
+          scores = (scores[:, :, None] + transitions).logsumexp(1) + emission
+      scores.logsumexp(1)`,
+  }),
   port({
     name: "train select and stack, 256 steps of 32 x 256",
     inputs: { xs: trained(normal([32, 256, 256])) },

@@ -1,10 +1,12 @@
 // Prints the milliseconds that a port's first run takes beyond a later one: tracing, planning and generating kernels.
+
+import { drawOperands, preparePort } from "../ports/contender.js";
 import { PORTS } from "../ports/index.js";
-import { drawOperands, preparePort } from "../ports/port.js";
 
 const work = PORTS.find(({ name }) => name === process.argv[2]);
 if (!work) throw new Error(`there is no port named "${process.argv[2]}"`);
-const ours = await preparePort(await drawOperands(work), 1);
+const signature = JSON.parse(process.argv[3]);
+const ours = await preparePort(work, await drawOperands(work, signature), signature, 1);
 
 async function timeRun(): Promise<number> {
   const start = performance.now();

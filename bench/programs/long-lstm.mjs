@@ -1,11 +1,12 @@
 // An LSTM's training, in plain JavaScript so that no loader's memory is counted.
 // "train" takes three steps, and prints the peak RSS, the arena and the RSS before any work, in bytes.
+// "plan" prints the milliseconds that tracing and planning take.
 import { readFileSync } from "node:fs";
-import { grad, openDevice, stack, zeros } from "ggml-ts";
+import { grad, openDevice, scan, stack, zeros } from "ggml-ts";
 import { adamW, init, layers } from "ggml-ts/train";
 
 const [BATCH, WIDTH] = [32, 128];
-const [, form, length, backend, threads] = process.argv.slice(2);
+const [task, form, length, backend, threads] = process.argv.slice(2);
 // getrusage would also count what the parent held when it forked.
 const peakResident = () => /VmHWM:\s*(\d+)/.exec(readFileSync("/proc/self/status", "utf8"))[1] * 1024;
 
@@ -31,6 +32,13 @@ const FORMS = {
     }
     return stack(outputs);
   },
+  scan(initial, xs) {
+    const step = (state, x) => {
+      const next = cell(state, x);
+      return [next, next[0]];
+    };
+    return scan(step, initial, xs)[1];
+  },
 };
 
 const xs = nn.parameter([Number(length), BATCH, WIDTH], init.uniform(-1, 1));
@@ -43,7 +51,13 @@ const program = device.compile(() => {
   return loss;
 });
 
-const losses = [];
-for (let step = 0; step < 3; step++) losses.push((await program.run()).item());
-if (!(losses[2] < losses[0])) throw new Error(`the loss did not fall: ${losses}`);
-console.log([peakResident(), device.stats.arenaBytes, idle].join("\n"));
+if (task === "plan") {
+  const start = performance.now();
+  await program.explain();
+  console.log(performance.now() - start);
+} else {
+  const losses = [];
+  for (let step = 0; step < 3; step++) losses.push((await program.run()).item());
+  if (!(losses[2] < losses[0])) throw new Error(`the loss did not fall: ${losses}`);
+  console.log([peakResident(), device.stats.arenaBytes, idle].join("\n"));
+}

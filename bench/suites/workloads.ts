@@ -3,15 +3,17 @@ import { qualify } from "../contest.js";
 import { figuresFrom } from "../fresh-process.js";
 import { interleave, median, ratios } from "../measure.js";
 import { loadPeer } from "../peers/index.js";
+import { drawOperands, type PortContender, type PortStep, preparePort, signatureOf } from "../ports/contender.js";
 import { PORTS } from "../ports/index.js";
-import { type DrawnPort, drawOperands, type Port, preparePort, tolerancesOf } from "../ports/port.js";
+import type { Port } from "../ports/port.js";
 import type { Row, Settings, Suite } from "../suite.js";
-import { formatGoal } from "../table.js";
+import { formatGoal, formatSpread } from "../table.js";
 
 const MOST_RATIO = 1.5;
 const MOST_MEAN_RATIO = 0.8;
 const MOST_FIRST_RUN_MILLISECONDS = 1000;
 const MOST_RESIDENT_BYTES = 200e6;
+const MOST_PLANNING_GROWTH = 2;
 /** There are many rows, and each is timed twice. */
 const MOST_ROUNDS = 3;
 
@@ -26,14 +28,14 @@ interface Timing {
   readonly referenceOps: readonly string[];
 }
 
-async function time(drawn: DrawnPort, threads: number, rounds: number): Promise<Timing> {
+async function time(ours: PortContender, step: PortStep, threads: number, rounds: number): Promise<Timing> {
   const pytorch = await loadPeer("PyTorch");
   if (!pytorch) throw new Error("it needs PyTorch");
-  const ways = await pytorch.prepare({ steps: [drawn.step] }, threads);
-  const ours = await preparePort(drawn, threads);
-  // Reading our results takes the one optimiser step that is compared.
-  const checked = { ...ours, run: () => {} };
-  const [rival] = (await qualify(checked, new Map([[pytorch, ways]]), tolerancesOf(drawn))).values();
+  const ways = await pytorch.prepare({ steps: [step] }, threads);
+  const sample = await ours.sample();
+  const sampled = { ...ours, run: () => {}, results: async () => sample.map(({ values }) => values) };
+  const tolerances = sample.map(({ tolerance }) => tolerance);
+  const [rival] = (await qualify(sampled, new Map([[pytorch, ways]]), tolerances)).values();
   const { steps } = await ours.program.explain();
   const referenceOps = [...new Set(steps.flatMap(({ backend, ops }) => (backend === "reference" ? ops : [])))];
   const seconds = await interleave([ours, rival], rounds);
@@ -47,10 +49,12 @@ function portRow(work: Port, threadCounts: readonly number[], rounds: number): R
   return {
     name: `workloads: ${work.name}`,
     async measure() {
-      const drawn = await drawOperands(work);
+      const signature = await signatureOf(work);
+      const step = await drawOperands(work, signature);
       const timings: Timing[] = [];
-      for (const threads of threadCounts) timings.push(await time(drawn, threads, rounds));
-      const [added] = figuresFrom("first-run", work.name);
+      for (const threads of threadCounts)
+        timings.push(await time(await preparePort(work, step, signature, threads), step, threads, rounds));
+      const [added] = figuresFrom("first-run", work.name, JSON.stringify(signature));
       const isMet = timings.every(({ ratio }) => ratio <= MOST_RATIO) && added <= MOST_FIRST_RUN_MILLISECONDS;
       const notes = [...new Set(timings.map(({ way }) => way))].filter(Boolean);
       const [{ referenceOps }] = timings;
@@ -105,6 +109,25 @@ function memoryRow(form: "loop" | "scan", backend: "native" | "wasm", { threads 
   };
 }
 
+function planningRow({ threads, rounds }: Settings): Row {
+  return {
+    name: "workloads: planning an LSTM's scan, 512 steps over 8",
+    async measure() {
+      const [long, short]: number[][] = [[], []];
+      for (let round = 0; round < Math.min(rounds, MOST_ROUNDS); round++) {
+        short.push(...figuresFrom("long-lstm", "plan", "scan", 8, "native", threads));
+        long.push(...figuresFrom("long-lstm", "plan", "scan", 512, "native", threads));
+      }
+      const growths = ratios(long, short);
+      return [
+        formatSpread(growths, "x"),
+        formatGoal(`within ${MOST_PLANNING_GROWTH}x`, median(growths) <= MOST_PLANNING_GROWTH),
+        [long, short].map((each) => `${median(each).toFixed(0)} ms`).join(" against "),
+      ];
+    },
+  };
+}
+
 export function longLoopSuite(settings: Settings): Suite {
   return {
     title: "Training an LSTM of batch 32 and width 128, in a fresh process.",
@@ -113,6 +136,11 @@ export function longLoopSuite(settings: Settings): Suite {
       { heading: "goal", width: 20 },
       { heading: "detail", width: 0 },
     ],
-    rows: (["native", "wasm"] as const).map((backend) => memoryRow("loop", backend, settings)),
+    rows: [
+      ...(["loop", "scan"] as const).flatMap((form) =>
+        (["native", "wasm"] as const).map((backend) => memoryRow(form, backend, settings)),
+      ),
+      planningRow(settings),
+    ],
   };
 }
