@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { at, type Emitter } from "../../src/kernels/language/emitter.js";
+import { at, type Emitter, type Floats } from "../../src/kernels/language/emitter.js";
 import { quantizedGemm } from "../../src/kernels/matmul/quantized-kernels.js";
 import { type Assembler, assemble, encode, type Label, memory } from "../../src/kernels/targets/arm64/assembler.js";
 import { ACCESSES, type Field, FORMS, type Form } from "../../src/kernels/targets/arm64/forms.js";
@@ -143,7 +143,7 @@ describe("AArch64 code, as read by objdump", () => {
         const lines = disassemble(
           target.assemble((k) => {
             const sums = gemm.emit(k, gemm.tiles(100)[0], { a: k.scratch, b: k.scratch, value: () => k.argument(0) });
-            for (const sum of sums.flat()) k.f32.store("f32", at(k.scratch), sum);
+            for (const sum of sums.flat()) k.f32.store("f32", at(k.scratch), sum as Floats);
           }),
         );
         const end = lines.findIndex((line) => line.startsWith("b.ne"));

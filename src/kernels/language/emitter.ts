@@ -178,6 +178,8 @@ export interface DoubleOps extends LaneOps<Doubles, "f64", Longs> {
   fromLongs(a: Longs): Doubles;
   /** A bitcast, which emits nothing. */
   fromBits(a: Longs): Doubles;
+  /** Transposes a square of `target.lanes / 2` vectors. */
+  transpose(rows: readonly Doubles[]): Doubles[];
 }
 
 export interface LongOps extends LaneOps<Longs, "i64", Longs, number | bigint> {

@@ -70,6 +70,21 @@ function widenHalf(b: Builder, operation: "widen.f32" | "widen.i32", a: Vector, 
   return b.vector(operation, [isHigh ? b.vector("swapLanes", [b.register(a)], b.lanes / 2) : b.register(a)]);
 }
 
+/** The shuffles that transpose a square of elements, each of which is `width` 32-bit lanes. */
+export function zipStages(b: Builder, square: readonly (Vector | Vector64)[], width: 1 | 2): Register[] {
+  checkInteger("the number of rows to transpose", square.length, b.lanes / width, b.lanes / width);
+  const rows = square.map((row) => b.register(row));
+  for (let run = 1; run < rows.length; run *= 2) {
+    for (let first = 0; first < rows.length; first++) {
+      if (first % (2 * run) >= run) continue;
+      const pair = [rows[first], rows[first + run]];
+      rows[first] = b.vector("zip.low", pair, run * width);
+      rows[first + run] = b.vector("zip.high", pair, run * width);
+    }
+  }
+  return rows;
+}
+
 export function doubleOps(b: Builder): DoubleOps {
   const apply = applier(b, "doubles", doubles);
   const test = applier(b, "doubles", longs);
@@ -88,6 +103,7 @@ export function doubleOps(b: Builder): DoubleOps {
     round: (a, mode) => apply(`f64.round.${mode}`, a),
     compare: (x, comparison, y) => test(`f64.${comparison}`, x, y),
     fromBits: doubles,
+    transpose: (rows) => zipStages(b, rows, 2).map(doubles),
     fromFloats: (a, half) => doubles(widenHalf(b, "widen.f32", a, half)),
     toFloats(low, high) {
       const { id } = apply("joinHalves", apply("pack.f32", low), apply("pack.f32", high));

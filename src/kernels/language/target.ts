@@ -26,7 +26,7 @@ import { at, CACHE_LINE } from "./emitter.js";
 import { bf16, f16, type NarrowFloat } from "./float16.js";
 import type { Machine, Operand, Operation, Register } from "./ir.js";
 import { Builder, checkInteger, SEGMENT_BYTES } from "./ir.js";
-import { doubleOps, longOps, operand64 } from "./lanes64.js";
+import { doubleOps, longOps, operand64, zipStages } from "./lanes64.js";
 import { allocateRegisters } from "./regalloc.js";
 
 const ARGUMENT_BYTES = 8;
@@ -175,16 +175,7 @@ function swapLanes(b: Builder, a: Vector, distance: number): Register {
 }
 
 function transpose(b: Builder, square: readonly Floats[]): Floats[] {
-  checkInteger("the number of rows to transpose", square.length, b.lanes, b.lanes);
-  const rows = square.map((row) => b.register(row));
-  for (let run = 1; run < b.lanes; run *= 2) {
-    for (let first = 0; first < b.lanes; first++) {
-      if (first % (2 * run) >= run) continue;
-      const pair = [rows[first], rows[first + run]];
-      rows[first] = b.vector("zip.low", pair, run);
-      rows[first + run] = b.vector("zip.high", pair, run);
-    }
-  }
+  const rows = zipStages(b, square, 1);
   // The first two stages leave the middle two of every four columns swapped.
   return rows.map((_, column) => floats(rows[column + [0, 1, -1, 0][column % 4]]));
 }

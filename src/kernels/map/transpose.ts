@@ -3,8 +3,9 @@
 // transposed operands pass through scratch memory by that copy.
 import { roundUp } from "../../base/math.js";
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
-import { at, CACHE_LINE, type IntElement, type Target } from "../language/emitter.js";
+import { at, CACHE_LINE, type Target } from "../language/emitter.js";
 import { type MemoryRef, nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
+import { bitMover, precisionOf, realOps } from "../precision.js";
 import { boxSize, type Call, type Range, splitBox, splitRange, taskCount, type Work } from "../task.js";
 import { accessPattern, pointerAt } from "./cursors.js";
 import { MAP_SCRATCH_BYTES, mapCalls } from "./plan.js";
@@ -19,12 +20,8 @@ const MIN_STAGED_ELEMENTS = 16_384;
 const TILE = { columns: 256, rows: 64, elements: 16_384 };
 const MAX_STAGED_BYTES = 1 << 20;
 
-/** Elements are moved as integers, which keeps their bits. */
-const BITS: Readonly<Record<number, IntElement>> = { 1: "u8", 2: "u16", 4: "i32" };
-
 /** The axis along which an operand is contiguous, if it is long enough to transpose; otherwise -1. */
-export function contiguousAxis(target: Target, shape: readonly number[], { dtype, strides }: MapOperand): number {
-  if (!(bytesFor(dtype, 1) in BITS)) return -1;
+export function contiguousAxis(target: Target, shape: readonly number[], { strides }: MapOperand): number {
   return strides.findLastIndex((stride, axis) => stride === 1 && shape[axis] >= Math.min(target.lanes, MIN_EXTENT));
 }
 
@@ -35,8 +32,9 @@ interface Side {
   readonly axis: number;
 }
 
-function transposeCalls({ lanes }: Target, bytes: number, box: readonly Range[], from: Side, to: Side): Call[] {
-  const [rowAxis, columnAxis, element] = [from.axis, to.axis, BITS[bytes]];
+function transposeCalls(target: Target, bytes: number, box: readonly Range[], from: Side, to: Side): Call[] {
+  const [rowAxis, columnAxis] = [from.axis, to.axis];
+  const { dtype, lanes } = precisionOf(target, bytes === 8 ? "f64" : "f32");
   const stepsAlong = (axis: number, count = 1): number[] =>
     [from, to].map(({ strides }) => bytes * count * strides[axis]);
   const batch = [...box.keys()].filter((axis) => axis !== rowAxis && axis !== columnAxis);
@@ -46,7 +44,7 @@ function transposeCalls({ lanes }: Target, bytes: number, box: readonly Range[],
     tilesAndTail(box[columnAxis].length, lanes).map((columns) => {
       const [down, across] = [stepsAlong(rowAxis, rows.start), stepsAlong(columnAxis, columns.start)];
       return nestCall({
-        key: `transpose ${element} ${rows.size} x ${columns.size}`,
+        key: `transpose ${bytes} bytes ${rows.size} x ${columns.size}`,
         pointers: [from, to].map(({ start }, i) => offsetRef(start, down[i] + across[i])),
         loops: [
           ...batch.map((axis) => ({ count: box[axis].length, steps: stepsAlong(axis) })),
@@ -55,15 +53,16 @@ function transposeCalls({ lanes }: Target, bytes: number, box: readonly Range[],
         ],
         values: { fromStep: stepsAlong(columnAxis)[0], toStep: stepsAlong(rowAxis)[1] },
         body(k, [source, destination], value) {
+          const [ops, { load, store }] = [realOps(k, dtype), bitMover(k, bytes)];
           const sources = stridedPointers(k, source, value("fromStep"), columns.size);
           const [row, toStep] = [k.word.of(destination), value("toStep")];
           for (let first = 0; first < rows.size; first += lanes) {
             const height = Math.min(lanes, rows.size - first);
             const loaded = sources.map((column) =>
-              k.f32.fromBits(k.i32.load(element, at(column, bytes * first), { lanes: height })),
+              load(at(column, bytes * first), { lanes: height }),
             );
-            for (const vector of k.f32.transpose(times(lanes, (i) => loaded[i] ?? k.f32.of(0))).slice(0, height)) {
-              k.i32.store(element, at(row), k.i32.bitsOf(vector), { lanes: columns.size });
+            for (const vector of ops.transpose(times(lanes, (i) => loaded[i] ?? ops.of(0))).slice(0, height)) {
+              store(at(row), vector, { lanes: columns.size });
               k.word.advance(row, toStep);
             }
           }

@@ -5,8 +5,10 @@
  * Loop order, outermost first: batch, blocks along N, blocks along K; then, in generated code, batch items, tiles along
  * M, tiles along N. So a tile's rows of A stay in L1 while the block streams past from L2. A is never packed.
  */
+
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import { evenTiles, type MemoryRef, nestCall, offsetRef, type TileRun, tilesAndTail, times } from "../loops.js";
+import { precisionOf } from "../precision.js";
 import { type Call, offsetBy, type Pointer, type Range, splitRange } from "../task.js";
 import { expandedBytes, expandToScratch } from "./expand.js";
 import { prefetchTile, storeTile } from "./microkernel.js";
@@ -56,7 +58,8 @@ export function cacheBlocks(gemm: Gemm, batch: readonly Range[], columns: Range)
   const dtype = strategy.packAs ?? problem.b.dtype;
   const { blockDepth, blockColumns } = strategy;
   const columnBytes = strategy.expands ? expandedBytes(target, dtype, blockDepth) : bytesFor(dtype, blockDepth);
-  const itemBytes = target.lanes * Math.ceil(columns.length / target.lanes) * columnBytes;
+  const { lanes } = precisionOf(target, dtype);
+  const itemBytes = lanes * Math.ceil(columns.length / lanes) * columnBytes;
   const itemsPerBlock = Math.max(1, Math.floor(target.tuning.l2BlockBytes / 4 / itemBytes));
 
   let boxes: Range[][] = [[]];
@@ -125,7 +128,7 @@ function cacheBlock(gemm: Gemm, batch: readonly Range[], columns: Range, depth: 
       depth: depth.length,
       a: rowsOf(a.pointer, a.strides, strategy.activationBytes, rows.start, depth.start),
       b: panels,
-      out: given ?? rowsOf(out, outStrides, 4, rows.start, columns.start),
+      out: given ?? rowsOf(out, outStrides, precisionOf(target, b.dtype).bytes, rows.start, columns.start),
       accumulates: depth.start > 0,
     });
   const isLast = depth.start + depth.length === problem.depth;
@@ -133,7 +136,9 @@ function cacheBlock(gemm: Gemm, batch: readonly Range[], columns: Range, depth: 
 }
 
 /** Covers a block with tiles: one call for the full tiles, and one for each shape of edge tile. */
-function macrokernel({ target: { lanes }, strategy }: Gemm, block: MacrokernelArgs): Call[] {
+function macrokernel({ target, problem, strategy }: Gemm, block: MacrokernelArgs): Call[] {
+  const precision = precisionOf(target, problem.b.dtype);
+  const { lanes, bytes } = precision;
   const { microkernel, tile: fullTile } = strategy;
   const { a, b, out } = block;
   const columnStep = b.panelStep / lanes;
@@ -155,7 +160,7 @@ function macrokernel({ target: { lanes }, strategy }: Gemm, block: MacrokernelAr
         laneStep: b.laneStep,
         depthStep: b.depthStep,
         outStep: out.rowStep,
-        outPanelStep: toNextPanel * 4,
+        outPanelStep: toNextPanel * bytes,
         accumulates: Number(block.accumulates),
       };
       return nestCall({
@@ -163,18 +168,18 @@ function macrokernel({ target: { lanes }, strategy }: Gemm, block: MacrokernelAr
         pointers: [
           offsetRef(a.pointer, rows.start * a.rowStep),
           offsetRef(b.start, columns.start * columnStep),
-          offsetRef(out.pointer, rows.start * out.rowStep + columns.start * 4),
+          offsetRef(out.pointer, rows.start * out.rowStep + columns.start * bytes),
         ],
         loops: [
           { count: block.batches, steps: [a.batchStep, b.batchStep, out.batchStep] },
           { count: rows.count, steps: [tile.rows * a.rowStep, 0, tile.rows * out.rowStep] },
-          { count: columns.count, steps: [0, values.tileStep, toNextTile * 4] },
+          { count: columns.count, steps: [0, values.tileStep, toNextTile * bytes] },
         ],
         values,
         body(k, [a, b, c], value) {
           if (microkernel.prefetchesResult) {
             k.when([value("depth"), "ge", MIN_DEPTH_TO_PREFETCH_RESULT], () =>
-              prefetchTile(k, tile, c, value("outStep")),
+              prefetchTile(k, tile, precision, c, value("outStep")),
             );
           }
           const sums = microkernel.emit(k, tile, { a, b, value });

@@ -6,9 +6,11 @@
  * table of groups. `expertMatmul` plans an ordinary matmul for a group of average size, and wraps its kernels to take
  * their pointers and their M from a group. The ids are data, so one plan serves every routing.
  */
+
 import { bytesFor, isQuantized } from "../../dtypes/layout.js";
 import { at, type Emitter, type Target, type Word } from "../language/emitter.js";
 import { pointerLoop, times } from "../loops.js";
+import { precisionOf } from "../precision.js";
 import { type Call, type Kernel, offsetBy, type Pointer, splitBox, taskCount, type Work } from "../task.js";
 import { cacheBlocks } from "./blocking.js";
 import type { Matrix } from "./pack.js";
@@ -159,7 +161,7 @@ export function expertMatmul(target: Target, given: ExpertProblem, threads: numb
   const operands = [
     { pointer: given.a, step: typical.a.strides[1] * strategy.activationBytes },
     { pointer: b.pointer, step: bytesFor(b.dtype, b.strides[0]) },
-    { pointer: given.out, step: columns * 4 },
+    { pointer: given.out, step: columns * precisionOf(target, b.dtype).bytes },
   ];
   const heights = tileHeights(strategy.tile.rows);
   const cost = (count: number, width: number): number => count * estimateCost(gemm, rows, width);

@@ -1,15 +1,17 @@
 /**
- * GEMM and GEMV microkernels for f32, f16 and bf16 weights. B is widened as it is loaded, and sums are in f32.
+ * GEMM and GEMV microkernels for float weights. B is widened as it is loaded, and A and the sums are f32, or all are f64.
  *
  * - Outer products have lanes along N. For each k, they load the tile's vectors of B, and then broadcast each row's
  *   element of A into one multiply-add per vector. No horizontal sum is needed.
  * - Dot products have lanes along K, for an unpacked B that is contiguous that way. Each element of the tile has a
  *   vector accumulator, which is reduced at the end.
  */
-import type { Emitter, FloatElement, Floats, Target, Word } from "../language/emitter.js";
-import { at, CACHE_LINE, ELEMENT_BYTES } from "../language/emitter.js";
+
+import { bytesFor } from "../../dtypes/layout.js";
+import type { Emitter, Floats, Target, Word } from "../language/emitter.js";
+import { at, CACHE_LINE } from "../language/emitter.js";
 import { ceilDiv, pointerLoop, stridedPointers, times } from "../loops.js";
-import { reduceLanes } from "../math.js";
+import { precisionOf, type RealElement, type Reals, realOps, sumLanes, withLane } from "../precision.js";
 import type { Microkernel, MicrokernelArgs, Tile } from "./microkernel.js";
 import { activeLanes, candidateTiles, L1_PREFETCH_DISTANCE, prefetchDistance, prefetchStreams } from "./microkernel.js";
 
@@ -22,15 +24,15 @@ const TILE_VECTORS = [4, 3, 2];
 /** How many terms an accumulator takes before it restarts, so that rounding error does not grow with K. */
 const MAX_SUM_LENGTH = 256;
 
-/** No target has fewer lanes, so a row of the tile's results fits one vector. */
 const MAX_DOT_COLUMNS = 4;
 /** Enough to hide the latency of a multiply-add. */
 const MAX_DOT_ACCUMULATORS = 8;
 
-export function outerProductKernel(target: Target, element: FloatElement, layout: FloatLayout): Microkernel {
-  const widths = TILE_VECTORS.map((vectors) => vectors * target.lanes);
+export function outerProductKernel(target: Target, element: RealElement, layout: FloatLayout): Microkernel {
+  const { lanes } = precisionOf(target, element);
+  const widths = TILE_VECTORS.map((vectors) => vectors * lanes);
   // The accumulators, and one k of B.
-  const registers = (tile: Tile): number => ((tile.rows + 1) * tile.columns) / target.lanes;
+  const registers = (tile: Tile): number => ((tile.rows + 1) * tile.columns) / lanes;
   return {
     key: `${element} ${layout}`,
     tiles: (rows) => candidateTiles(target, rows, widths, registers),
@@ -42,30 +44,31 @@ export function outerProductKernel(target: Target, element: FloatElement, layout
 }
 
 /** With B in cache, loads are the bottleneck, and the squarest tile has the fewest per multiply-add. */
-export function preferSquareTiles({ lanes }: Target, microkernel: Microkernel): Microkernel {
+export function preferSquareTiles(lanes: number, microkernel: Microkernel): Microkernel {
   const loads = ({ rows, columns }: Tile): number => 1 / rows + lanes / columns;
   return { ...microkernel, tiles: (rows) => microkernel.tiles(rows).toSorted((a, b) => loads(a) - loads(b)) };
 }
 
 function emitOuterProducts(
   k: Emitter,
-  element: FloatElement,
+  element: RealElement,
   layout: FloatLayout,
   tile: Tile,
   args: MicrokernelArgs,
-): Floats[][] {
-  const { lanes } = k.target;
+): Reals[][] {
+  const precision = precisionOf(k.target, element);
+  const [{ dtype, lanes }, ops] = [precision, realOps(k, element)];
   const vectors = Math.ceil(tile.columns / lanes);
-  const vectorBytes = lanes * ELEMENT_BYTES[element];
+  const vectorBytes = bytesFor(element, lanes);
   const rows = stridedPointers(k, args.a, args.value("rowStep"), tile.rows);
   const streams = stridedPointers(k, args.b, args.value("panelStep"), layout === "rows" ? 1 : vectors);
   const depthStep = layout === "rows" ? args.value("depthStep") : undefined;
-  const sums = rows.map(() => times(vectors, () => k.f32.of(0)));
+  const sums = rows.map(() => times(vectors, () => ops.of(0)));
 
-  const loadWeights = (step: number): Floats[] => {
-    if (!depthStep) return streams.map((panel) => k.f32.load(element, at(panel, step * vectorBytes)));
+  const loadWeights = (step: number): Reals[] => {
+    if (!depthStep) return streams.map((panel) => ops.load(element, at(panel, step * vectorBytes)));
     const weights = times(vectors, (vector) =>
-      k.f32.load(element, at(streams[0], vector * vectorBytes), { lanes: activeLanes(k.target, tile, vector) }),
+      ops.load(element, at(streams[0], vector * vectorBytes), { lanes: activeLanes(precision, tile, vector) }),
     );
     k.word.advance(streams[0], depthStep);
     return weights;
@@ -84,11 +87,11 @@ function emitOuterProducts(
       const weights = loadWeights(step);
       if (steps > 1) prefetchToL1(step, steps);
       for (const [row, rowSums] of sums.entries()) {
-        const value = k.f32.broadcast("f32", at(rows[row], step * 4));
-        for (const [vector, sum] of rowSums.entries()) k.set(sum, k.f32.mulAdd(value, weights[vector], sum));
+        const value = ops.broadcast(dtype, at(rows[row], step * precision.bytes));
+        for (const [vector, sum] of rowSums.entries()) k.set(sum, ops.mulAdd(value, weights[vector], sum));
       }
     }
-    for (const row of rows) k.word.advance(row, steps * 4);
+    for (const row of rows) k.word.advance(row, steps * precision.bytes);
     if (!depthStep) for (const panel of streams) k.word.advance(panel, steps * vectorBytes);
   };
 
@@ -108,7 +111,8 @@ function emitOuterProducts(
       );
     addSteps(unroll);
   };
-  if (layout === "streamed panels") blockedSum(k, sums.flat(), iterations(), MAX_SUM_LENGTH / unroll, addIteration);
+  if (layout === "streamed panels")
+    blockedSum(k, sums.flat() as Floats[], iterations(), MAX_SUM_LENGTH / unroll, addIteration);
   else k.repeat(iterations(), addIteration, { hot: true });
   k.repeat(k.word.sub(args.value("depth"), k.word.mul(iterations(), unroll)), () => addSteps(1));
   return sums;
@@ -134,8 +138,8 @@ function blockedSum(
 }
 
 /** With a small M or N, a horizontal sum for each result costs less than transposing B or leaving lanes idle. */
-export function dotKernel(target: Target, element: FloatElement, columns: number, depth: number): Microkernel {
-  const tail = depth % target.lanes;
+export function dotKernel(target: Target, element: RealElement, columns: number, depth: number): Microkernel {
+  const tail = depth % precisionOf(target, element).lanes;
   const width = Math.min(columns, MAX_DOT_COLUMNS);
   const registers = (tile: Tile): number => (tile.rows + 1) * width;
   return {
@@ -147,28 +151,30 @@ export function dotKernel(target: Target, element: FloatElement, columns: number
   };
 }
 
-function emitDots(k: Emitter, element: FloatElement, tail: number, tile: Tile, args: MicrokernelArgs): Floats[][] {
-  const { lanes } = k.target;
+function emitDots(k: Emitter, element: RealElement, tail: number, tile: Tile, args: MicrokernelArgs): Reals[][] {
+  const [{ dtype, bytes, lanes }, ops] = [precisionOf(k.target, element), realOps(k, element)];
   const rows = stridedPointers(k, args.a, args.value("rowStep"), tile.rows);
   const columns = stridedPointers(k, args.b, args.value("laneStep"), tile.columns);
-  const sums = rows.map(() => columns.map(() => k.f32.of(0)));
+  const sums = rows.map(() => columns.map(() => ops.of(0)));
 
   const addVector = (length: number): void => {
-    const weights = columns.map((column) => k.f32.load(element, at(column), { lanes: length }));
+    const weights = columns.map((column) => ops.load(element, at(column), { lanes: length }));
     for (const [row, rowSums] of sums.entries()) {
-      const values = k.f32.load("f32", at(rows[row]), { lanes: length });
-      for (const [column, sum] of rowSums.entries()) k.set(sum, k.f32.mulAdd(values, weights[column], sum));
+      const values = ops.load(dtype, at(rows[row]), { lanes: length });
+      for (const [column, sum] of rowSums.entries()) k.set(sum, ops.mulAdd(values, weights[column], sum));
     }
-    for (const row of rows) k.word.advance(row, length * 4);
-    for (const column of columns) k.word.advance(column, length * ELEMENT_BYTES[element]);
+    for (const row of rows) k.word.advance(row, length * bytes);
+    for (const column of columns) k.word.advance(column, bytesFor(element, length));
   };
   k.repeat(k.word.shiftRight(args.value("depth"), Math.log2(lanes)), () => addVector(lanes), { hot: true });
   if (tail > 0) addVector(tail);
 
-  const onlyLane = (lane: number): number[] => times(lanes, (other) => (other === lane ? -1 : 0));
-  return sums.map((rowSums) => [
-    rowSums
-      .map((sum) => reduceLanes(k, sum, (x, y) => k.f32.add(x, y)))
-      .reduce((row, total, column) => k.f32.select(k.i32.ofLanes(onlyLane(column)), total, row)),
-  ]);
+  return sums.map((rowSums) =>
+    times(Math.ceil(tile.columns / lanes), (vector) =>
+      rowSums
+        .slice(vector * lanes, (vector + 1) * lanes)
+        .map((sum) => sumLanes(k, sum))
+        .reduce((row, total, lane) => withLane(k, row, lane, total)),
+    ),
+  );
 }

@@ -2,9 +2,11 @@
  * What all matmul microkernels share: their interface, the choice of a register tile, software prefetching, and
  * storing a tile. A microkernel keeps one tile of C in vector registers, and loops over a cache block's K.
  */
-import type { Emitter, Floats, Target, Word, WordLike } from "../language/emitter.js";
+
+import type { Emitter, Target, Word, WordLike } from "../language/emitter.js";
 import { at, CACHE_LINE, RegisterPressure } from "../language/emitter.js";
 import { stridedPointers, times } from "../loops.js";
+import { type Precision, precisionOf, type Reals, realOps } from "../precision.js";
 
 /** The part of C that is accumulated in registers: MR by NR in BLIS. */
 export interface Tile {
@@ -25,7 +27,7 @@ export interface Microkernel {
   /** The tiles to try for this M, best first. */
   tiles(rows: number): Tile[];
   /** Emits the loop over K, and returns the accumulators of each row. */
-  emit(k: Emitter, tile: Tile, args: MicrokernelArgs): Floats[][];
+  emit(k: Emitter, tile: Tile, args: MicrokernelArgs): Reals[][];
   /** Nanoseconds for one vector of multiply-adds. */
   readonly cost: number;
   /** Whether a tile's panels may lie far apart, each a memory stream of its own. */
@@ -84,7 +86,7 @@ function assembles(target: Target, microkernel: Microkernel, tile: Tile): boolea
 }
 
 /** How many lanes of this vector of a tile are columns of C. */
-export function activeLanes({ lanes }: Target, tile: Tile, vector: number): number {
+export function activeLanes({ lanes }: Target | Precision, tile: Tile, vector: number): number {
   return Math.min(lanes, tile.columns - vector * lanes);
 }
 
@@ -119,10 +121,10 @@ export function prefetchStreams(k: Emitter, starts: readonly Word[], bytes: numb
   for (let i = from; i < to; i++) k.prefetch(at(starts[i % starts.length], Math.floor(i / starts.length) * CACHE_LINE));
 }
 
-export function prefetchTile(k: Emitter, tile: Tile, out: Word, rowStep: Word): void {
+export function prefetchTile(k: Emitter, tile: Tile, { bytes }: Precision, out: Word, rowStep: Word): void {
   const row = k.word.of(out);
   for (let done = 0; done < tile.rows; done++) {
-    for (const column of [0, tile.columns - 1]) k.prefetchForWrite(at(row, column * 4));
+    for (const column of [0, tile.columns - 1]) k.prefetchForWrite(at(row, column * bytes));
     k.word.advance(row, rowStep);
   }
 }
@@ -131,20 +133,23 @@ export function prefetchTile(k: Emitter, tile: Tile, out: Word, rowStep: Word): 
 export function storeTile(
   k: Emitter,
   tile: Tile,
-  sums: Floats[][],
+  sums: Reals[][],
   out: Word,
   rowStep: Word,
   accumulates: Word,
   panelStep?: Word,
 ): void {
+  const precision = precisionOf(k.target, sums[0][0].kind === "doubles" ? "f64" : "f32");
+  const { dtype } = precision;
+  const ops = realOps(k, dtype);
   const store = (adding: boolean) => (): void => {
     const row = k.word.of(out);
     for (const vectors of sums) {
       const starts = panelStep && vectors.length > 1 ? stridedPointers(k, row, panelStep, vectors.length) : undefined;
       for (const [vector, sum] of vectors.entries()) {
         const address = starts ? at(starts[vector]) : at(row, vector * k.target.lanes * 4);
-        const access = { lanes: activeLanes(k.target, tile, vector) };
-        k.f32.store("f32", address, adding ? k.f32.add(sum, k.f32.load("f32", address, access)) : sum, access);
+        const access = { lanes: activeLanes(precision, tile, vector) };
+        ops.store(dtype, address, adding ? ops.add(sum, ops.load(dtype, address, access)) : sum, access);
       }
       k.word.advance(row, rowStep);
     }

@@ -1,18 +1,20 @@
 /**
  * Packing of B. Each run of `target.lanes` rows becomes a panel, whose bytes are interleaved so that one vector load
- * gives the same unit (1, 2 or 4 bytes) of every row. Each lane is then one output channel.
+ * gives the same unit (1, 2 or 4 bytes) of every row; f64 has half as many rows, of 8. Each lane is then one output channel.
  * The unit at byte `offset` of row `lane` moves to `offset * lanes + lane * unit`, and some formats also swap bits
  * within each block. Packing only permutes bits, so it can be done in place and undone.
  * A frozen weight is packed once, in place. Any other B is packed a cache block at a time to scratch memory, if at all.
  */
+
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
 import type { Access, Address, Emitter, FloatElement, Floats, Target, Word } from "../language/emitter.js";
-import { at, ELEMENT_BYTES, isFloatElement } from "../language/emitter.js";
+import { at, isFloatElement } from "../language/emitter.js";
 import { type MemoryRef, nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
+import { precisionOf, bitMover, type Mover, type Reals, realOps } from "../precision.js";
 import { type Call, offsetBy, type Pointer, type Range, splitRange, taskCount, type Work } from "../task.js";
 import { emitSwaps, undoSwaps } from "../weights/bits.js";
 import { formatOf } from "../weights/catalog.js";
-import type { BitSwap, BlockField } from "../weights/format.js";
+import type { BitSwap } from "../weights/format.js";
 import { decodeTransposed } from "./decode.js";
 
 export interface Matrix {
@@ -76,7 +78,6 @@ const IN_PLACE_BYTES = 128 * 1024;
 const PREFETCH_DISTANCE = 256;
 /** With `transposeB`, a cache block takes only a short run of each panel, which the hardware does not prefetch. */
 const PREFETCH_PANELS = 2;
-const UNIT_ELEMENTS = { 1: "u8", 2: "u16", 4: "i32" } as const;
 
 /** The panels for one cache block of a B that has one batch axis: in scratch memory with `packAs`, or else in place. */
 export function panelsFor(target: Target, b: Matrix, block: BlockRange, packAs: DType | undefined): PackedBlock {
@@ -140,13 +141,12 @@ export function unpackPanels(target: Target, dtype: DType, depth: number, packed
 }
 
 /** The fields of `length` weights, which for a quantised type are one block. */
-function fieldsOf(dtype: DType, length: number): readonly BlockField[] {
-  if (!isFloatElement(dtype)) return formatOf(dtype).fields;
-  return [{ unit: ELEMENT_BYTES[dtype] as BlockField["unit"], count: length }];
+function fieldsOf(dtype: DType, length: number): readonly { unit: number; count: number }[] {
+  return isQuantized(dtype) ? formatOf(dtype).fields : [{ unit: bytesFor(dtype, 1), count: length }];
 }
 
 function swapsOf(dtype: DType): readonly BitSwap[] | undefined {
-  return isFloatElement(dtype) ? undefined : formatOf(dtype).packed?.swaps;
+  return isQuantized(dtype) ? formatOf(dtype).packed?.swaps : undefined;
 }
 
 /** Describes a stored matrix, plain or packed, as panels. Strides count elements. */
@@ -163,13 +163,14 @@ function sourcePanels(
     dtype,
     start: pointer,
     batchStep,
-    panelStep: rowStep * target.lanes,
+    panelStep: rowStep * precisionOf(target, dtype).lanes,
     laneStep: packed ? blockBytes : rowStep,
     depthStep: packed ? blockBytes * target.lanes : depthStep,
   };
 }
 
-function scratchPanels({ lanes }: Target, dtype: DType, rows: number, depth: number): Panels {
+function scratchPanels(target: Target, dtype: DType, rows: number, depth: number): Panels {
+  const { lanes } = precisionOf(target, dtype);
   const panelStep = lanes * bytesFor(dtype, depth);
   const laneStep = LAYOUTS[dtype].blockBytes;
   return { start: 0, batchStep: Math.ceil(rows / lanes) * panelStep, panelStep, laneStep, depthStep: lanes * laneStep };
@@ -180,7 +181,7 @@ function scratchPanels({ lanes }: Target, dtype: DType, rows: number, depth: num
  * padded with zeros.
  */
 function packToScratch(target: Target, source: SourcePanels, dtype: DType, extents: BlockExtents): PackedBlock {
-  const { lanes } = target;
+  const { lanes } = precisionOf(target, dtype);
   const panels = scratchPanels(target, dtype, extents.rows, extents.depth);
   const { panelStep, batchStep } = panels;
   const { blockLength, blockBytes } = LAYOUTS[source.dtype];
@@ -230,31 +231,14 @@ interface PackChunk {
 }
 
 /** Moves one unit in each lane: bit for bit, except for floats that are widened. */
-interface UnitMover {
-  readonly storedBytes: number;
-  load(address: Address, access: Access): Floats;
-  store(address: Address, value: Floats): void;
-}
-
-function unitMover(k: Emitter, { from, to }: PackChunk, unit: 1 | 2 | 4): UnitMover {
-  if (from !== to || unit === 4) {
-    const element = unit === 4 ? "f32" : (from as FloatElement);
-    return {
-      storedBytes: 4,
-      load: (address, access) => k.f32.load(element, address, access),
-      store: (address, value) => k.f32.store("f32", address, value),
-    };
-  }
-  return {
-    storedBytes: unit,
-    load: (address, access) => k.f32.fromBits(k.i32.load(UNIT_ELEMENTS[unit], address, access)),
-    store: (address, value) => k.i32.store(UNIT_ELEMENTS[unit], address, k.i32.bitsOf(value)),
-  };
+function unitMover(k: Emitter, { from, to }: PackChunk, unit: number): Mover & { readonly storedBytes: number } {
+  if (from === to) return { ...bitMover(k, unit), storedBytes: unit };
+  return { ...bitMover(k, 4), storedBytes: 4, load: (address, access) => k.f32.load(from as FloatElement, address, access) };
 }
 
 /** For rows that are contiguous along K. */
 function transposeChunk(k: Emitter, chunk: PackChunk, from: Word, to: Word, laneStep: Word): void {
-  const { lanes } = k.target;
+  const [{ lanes }, ops] = [precisionOf(k.target, chunk.to), realOps(k, chunk.to)];
   const rows = stridedPointers(k, from, laneStep, chunk.rows);
   for (const row of rows) k.prefetch(at(row, PREFETCH_DISTANCE));
   let read = 0;
@@ -263,12 +247,12 @@ function transposeChunk(k: Emitter, chunk: PackChunk, from: Word, to: Word, lane
     const { load, store, storedBytes } = unitMover(k, chunk, unit);
     for (let done = 0; done < count; done += lanes) {
       const units = Math.min(lanes, count - done);
-      const loadRow = (row: number): Floats =>
-        row < chunk.rows ? load(at(rows[row], read), { lanes: units }) : k.f32.of(0);
+      const loadRow = (row: number): Reals =>
+        row < chunk.rows ? load(at(rows[row], read), { lanes: units }) : ops.of(0);
       const vectors =
         units === 1
           ? [load(at(from, read), { lanes: chunk.rows, stride: laneStep })]
-          : k.f32.transpose(times(lanes, loadRow)).slice(0, units);
+          : ops.transpose(times(lanes, loadRow)).slice(0, units);
       for (const vector of vectors) {
         store(at(to, written), vector);
         written += lanes * storedBytes;
@@ -290,9 +274,10 @@ function gatherChunk(
 ): void {
   const [{ unit }] = fieldsOf(chunk.from, chunk.length);
   const { load, store, storedBytes } = unitMover(k, chunk, unit);
+  const { lanes } = precisionOf(k.target, chunk.to);
   const cursor = k.word.of(from);
   for (let step = 0; step < chunk.length; step++) {
-    store(at(to, step * k.target.lanes * storedBytes), load(at(cursor), { lanes: chunk.rows, stride: laneStep }));
+    store(at(to, step * lanes * storedBytes), load(at(cursor), { lanes: chunk.rows, stride: laneStep }));
     k.word.advance(cursor, depthStep);
   }
 }

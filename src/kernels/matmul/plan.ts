@@ -10,11 +10,13 @@
  *
  * With a quantised B, an earlier step has quantised A to int8 (activations.ts).
  */
+
 import { roundUp } from "../../base/math.js";
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
 import { CACHE_LINE, type Target } from "../language/emitter.js";
 import { times } from "../loops.js";
 import { type Epilogue, MAP_SCRATCH_BYTES, type ScratchBlock } from "../map/plan.js";
+import { precisionOf } from "../precision.js";
 import type { Call, Pointer, Range, Work } from "../task.js";
 import { boxSize, NOT_STORED, offsetBy, splitBox, splitRange, taperTasks, taskCount } from "../task.js";
 import { type CacheBlock, cacheBlocks, chunks, groupWidth, splitColumns } from "./blocking.js";
@@ -232,7 +234,7 @@ function sharedCalls(gemm: Gemm, partitions: readonly Partition[]): PartitionCal
     const template = byShape.get(shape) ?? callsFor(relocatable, { batch, rows, columns: { start: 0, length } });
     byShape.set(shape, template);
     const weights = offsetBy(b.pointer, bytesFor(b.dtype, start * b.strides[b.strides.length - 2]));
-    const bases = [a.pointer, weights, offsetBy(out, 4 * start)];
+    const bases = [a.pointer, weights, offsetBy(out, precisionOf(gemm.target, b.dtype).bytes * start)];
     const relocate = (each: Call | FinishedStrip): Call | FinishedStrip =>
       "kernel" in each
         ? { kernel: each.kernel, args: each.args, bases }

@@ -6,9 +6,11 @@
  * - Quantised weights take int8 dot products. A GEMV unpacks them in registers, and a GEMM expands each block first.
  * - With `transposeB`, each block is decoded and transposed to f32 panels, for outer products.
  */
+
 import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.js";
-import { type FloatElement, isFloatElement, type Target } from "../language/emitter.js";
+import { isFloatElement, type Target } from "../language/emitter.js";
 import type { Epilogue } from "../map/plan.js";
+import { precisionOf, type RealElement } from "../precision.js";
 import { MEMORY_COST, type Pointer } from "../task.js";
 import { activationRowBytes } from "./activations.js";
 import { expandedBytes } from "./expand.js";
@@ -26,10 +28,10 @@ export interface MatmulProblem {
   readonly columns: number;
   /** K */
   readonly depth: number;
-  /** f32 that is contiguous along K; or, where B is quantised, the output of `quantizeActivations`. */
+  /** f32 (f64 if B is) that is contiguous along K; or, where B is quantised, the output of `quantizeActivations`. */
   readonly a: Matrix;
   readonly b: Matrix;
-  /** Dense f32 `[...batch, rows, columns]`. With an epilogue, its region may be `NOT_STORED`. */
+  /** Dense `[...batch, rows, columns]`: f64 if B is, and otherwise f32, which with an epilogue may be `NOT_STORED`. */
   readonly out: Pointer;
   /**
    * Its axes are the rows of all batch items, and the columns. If it has fewer columns than C, C consists of groups of
@@ -65,7 +67,7 @@ export interface Gemm {
 /** How much of L1 a tile's rows of A may take. */
 const L1_BYTES_FOR_A = 24 * 1024;
 /** Deeper blocks are narrower, and so read A more often. */
-const MAX_BLOCK_DEPTH = 1024;
+const MAX_BLOCK_ROW_BYTES = 4096;
 /** Rows of an unpacked B that are streamed at once: few enough for the hardware to prefetch them all. */
 const STREAMED_ROWS = 16;
 /** Up to this M, packing B costs more than it saves. */
@@ -79,7 +81,7 @@ const MIN_VECTORS_FOR_SQUARE_TILES = 8;
 /** Dot products win up to this M or this N, if K is `depthRatio` times the smaller, to pay for the horizontal sums. */
 const DOT_LIMITS = { rows: 8, columns: 4, depthRatio: 16 };
 
-/** Whether weights of this type can be multiplied, packed and decoded. */
+/** Whether weights of this type can be multiplied into f32, packed in place and decoded. */
 export function hasMatmul(dtype: DType): boolean {
   return isFloatElement(dtype) || isQuantized(dtype);
 }
@@ -87,15 +89,16 @@ export function hasMatmul(dtype: DType): boolean {
 export function chooseStrategy(target: Target, problem: MatmulProblem): Strategy {
   const { dtype, transposeB } = problem.b;
   if (transposeB) return transposedStrategy(target, problem);
-  if (!isFloatElement(dtype)) return quantizedStrategy(target, problem);
+  if (!isFloatElement(dtype) && dtype !== "f64") return quantizedStrategy(target, problem);
   return suitsDots(problem) ? dotStrategy(target, problem, dtype) : outerProductStrategy(target, problem, dtype);
 }
 
 /** Nanoseconds for this much of one batch item's result, by a roofline model. */
 export function estimateCost({ target, problem, strategy }: Gemm, rows: number, columns: number): number {
   const { b, depth } = problem;
-  const arithmetic = rows * Math.ceil(columns / target.lanes) * depth * strategy.microkernel.cost;
-  const traffic = (columns * bytesFor(b.dtype, depth) + rows * columns * 4) * MEMORY_COST;
+  const { lanes, bytes } = precisionOf(target, b.dtype);
+  const arithmetic = rows * Math.ceil(columns / lanes) * depth * strategy.microkernel.cost;
+  const traffic = (columns * bytesFor(b.dtype, depth) + rows * columns * bytes) * MEMORY_COST;
   const packing = strategy.packAs ? columns * bytesFor(strategy.packAs, depth) * PACK_COST : 0;
   return Math.max(arithmetic, traffic) + packing;
 }
@@ -124,33 +127,35 @@ function suitsDots({ rows, columns, depth, b }: MatmulProblem): boolean {
   return narrow && !b.packed && b.strides.at(-1) === 1 && depth >= DOT_LIMITS.depthRatio * Math.min(rows, columns);
 }
 
-function dotStrategy(target: Target, { rows, columns, depth }: MatmulProblem, element: FloatElement): Strategy {
+function dotStrategy(target: Target, { rows, columns, depth }: MatmulProblem, element: RealElement): Strategy {
   const microkernel = dotKernel(target, element, columns, depth);
   const tile = chooseTile(target, microkernel, rows);
   const blockColumns = rows > tile.rows ? columnsInL2(target, tile.columns, bytesFor(element, depth)) : Infinity;
-  return { microkernel, tile, activationBytes: 4, blockDepth: depth, blockColumns, columnAlignment: tile.columns };
+  const activationBytes = precisionOf(target, element).bytes;
+  return { microkernel, tile, activationBytes, blockDepth: depth, blockColumns, columnAlignment: tile.columns };
 }
 
-function outerProductStrategy(target: Target, problem: MatmulProblem, element: FloatElement): Strategy {
+function outerProductStrategy(target: Target, problem: MatmulProblem, element: RealElement): Strategy {
   const { rows, columns, depth } = problem;
-  const packAs = packsBlocks(target, problem) ? ("f32" as const) : undefined;
+  const { dtype, bytes, lanes } = precisionOf(target, element);
+  const packAs = packsBlocks(target, problem) ? dtype : undefined;
   const layout = packAs ? "cached panels" : layoutInPlace(problem);
   const microkernel = outerProductKernel(target, packAs ?? element, layout);
-  const isSquare = layout === "cached panels" && columns >= MIN_VECTORS_FOR_SQUARE_TILES * target.lanes;
-  const tile = chooseTile(target, isSquare ? preferSquareTiles(target, microkernel) : microkernel, rows);
-  const common = { microkernel, tile, packAs, activationBytes: 4, columnAlignment: tile.columns };
+  const isSquare = layout === "cached panels" && columns >= MIN_VECTORS_FOR_SQUARE_TILES * lanes;
+  const tile = chooseTile(target, isSquare ? preferSquareTiles(lanes, microkernel) : microkernel, rows);
+  const common = { microkernel, tile, packAs, activationBytes: bytes, columnAlignment: tile.columns };
   // A GEMV reads B once, so it gains nothing from cache blocks.
   if (layout === "streamed panels" && rows <= tile.rows)
     return { ...common, blockDepth: depth, blockColumns: Infinity };
 
   const maxDepth =
-    layout === "rows" ? Math.max(STREAMED_ROWS, target.tuning.l2BlockBytes / 4 / columns) : depthInL1(tile);
+    layout === "rows" ? Math.max(STREAMED_ROWS, target.tuning.l2BlockBytes / bytes / columns) : depthInL1(tile, bytes);
   const blockDepth = evenDepth(target, depth, maxDepth);
   const blockColumns = columnsInL2(target, tile.columns, bytesFor(packAs ?? element, blockDepth));
   return { ...common, blockDepth, blockColumns };
 }
 
-/** Whether a float B is worth copying to f32 panels, a block at a time. */
+/** Whether a float B is worth copying to f32 or f64 panels, a block at a time. */
 function packsBlocks(target: Target, { rows, b }: MatmulProblem): boolean {
   if (b.dtype === "f16" && !target.hasF16Loads && rows > MAX_ROWS_NARROW.slowLoads) return true;
   if (b.packed) return b.dtype !== "f32" && rows > MAX_ROWS_NARROW.fastLoads;
@@ -166,7 +171,7 @@ function transposedStrategy(target: Target, { rows, depth, b }: MatmulProblem): 
   const microkernel = outerProductKernel(target, "f32", "cached panels");
   const tile = chooseTile(target, microkernel, rows);
   const columnAlignment = isFloatElement(b.dtype) ? tile.columns : LAYOUTS[b.dtype].blockLength;
-  const maxDepth = Math.min(depthInL1(tile), target.tuning.l2BlockBytes / 4 / columnAlignment);
+  const maxDepth = Math.min(depthInL1(tile, 4), target.tuning.l2BlockBytes / 4 / columnAlignment);
   const blockDepth = evenDepth(target, depth, maxDepth);
   const blockColumns = columnsInL2(target, columnAlignment, 4 * blockDepth);
   return { microkernel, tile, packAs: "f32", activationBytes: 4, blockDepth, blockColumns, columnAlignment };
@@ -177,8 +182,8 @@ function evenDepth({ lanes }: Target, depth: number, maxDepth: number): number {
   return Math.min(depth, lanes * Math.ceil(depth / Math.ceil(depth / maxDepth) / lanes));
 }
 
-function depthInL1({ rows }: Tile): number {
-  return Math.min(MAX_BLOCK_DEPTH, L1_BYTES_FOR_A / 4 / rows);
+function depthInL1({ rows }: Tile, elementBytes: number): number {
+  return Math.min(MAX_BLOCK_ROW_BYTES, L1_BYTES_FOR_A / rows) / elementBytes;
 }
 
 /** Every row of tiles rereads a block of B, so the block must stay in L2. */

@@ -9,7 +9,7 @@
 import { type DType, isQuantized } from "../../../dtypes/layout.js";
 import { isBlockAligned } from "../../../graph/layout.js";
 import { apply, type Node, type Op } from "../../../graph/node.js";
-import type { Target } from "../../../kernels/language/emitter.js";
+import { isFloatElement, type Target } from "../../../kernels/language/emitter.js";
 import type { Epilogue } from "../../../kernels/map/plan.js";
 import { activationRowBytes, quantizeActivations } from "../../../kernels/matmul/activations.js";
 import { expertGradient } from "../../../kernels/matmul/expert-gradient.js";
@@ -18,7 +18,7 @@ import type { Matrix } from "../../../kernels/matmul/pack.js";
 import { matmul } from "../../../kernels/matmul/plan.js";
 import { hasMatmul } from "../../../kernels/matmul/strategy.js";
 import { mergeWork, type Work } from "../../../kernels/task.js";
-import { contiguous } from "../../../ops/cast.js";
+import { contiguous, copy } from "../../../ops/cast.js";
 import { takeRows } from "../../../ops/indexing.js";
 import { dotOp, expertCost, expertDotOp, expertWeightGradientOp } from "../../../ops/matmul.js";
 import { slice } from "../../../ops/strided.js";
@@ -85,17 +85,17 @@ export const dotRule: CpuRule<undefined> = {
   op: dotOp,
   weight: PACKED_WEIGHT,
   lower(node, target) {
-    if (node.dtype !== "f32") return node;
     const [a, given] = node.inputs;
+    if (node.dtype === "f64") return lowerF64(node);
     if (needsTransposeB(given)) return apply(transposedDotOp, [withContiguousRows(a, ["f32"]), transpose(given)]);
     const b = blockAligned(given);
     if (!hasMatmul(b.dtype)) return node;
     const inputs = [activationsFor(a, b, target), b];
     return isQuantized(b.dtype) ? apply(quantizedDotOp, inputs) : node.withInputs(inputs);
   },
-  supports: ({ inputs: [a, b] }) =>
-    a.dtype === "f32" && hasContiguousRows(a) && hasMatmul(b.dtype) && !isQuantized(b.dtype),
-  tiling: (node, { lanes }) => matmulTiling(node, lanes),
+  supports: ({ dtype, inputs: [a, b] }) =>
+    a.dtype === dtype && hasContiguousRows(a) && (dtype === "f64" ? b.dtype === dtype : isFloatElement(b.dtype)),
+  tiling: (node, { lanes }) => matmulTiling(node, node.dtype === "f32" ? lanes : undefined),
   work: (node, context, epilogue) => floatMatmulWork(node, weightMatrix(node.inputs[1], context), context, epilogue),
 };
 
@@ -219,6 +219,23 @@ export const groupedDotRule: CpuRule<undefined> = {
     return expertMatmul(context.target, problem, context.threads);
   },
 };
+
+/** Converts a narrower operand, but not once for each batch item that shares it. */
+function inF64(x: Node): Node {
+  return x.dtype === "f64"
+    ? x
+    : expand(copy(withoutBroadcast(isQuantized(x.dtype) ? copy(blockAligned(x), "f32") : x, 2), "f64"), x.shape);
+}
+
+/** Only B can be read with any strides. So a transposed A that is the larger operand changes places with it. */
+function lowerF64(node: Node): Node {
+  const [a, b] = node.inputs.map(inF64);
+  const [rows, columns] = node.shape.slice(-2);
+  const swaps = !hasContiguousRows(a) && 4 * columns < Math.min(rows, a.shape[a.rank - 1]);
+  const [left, right] = swaps ? [b, a] : [a, b];
+  const result = apply(dotOp, [withContiguousRows(left, ["f64"]), right]);
+  return swaps ? transpose(result) : result;
+}
 
 /** Whether B is the transposed view of a quantised weight, or of a frozen one that another matmul may pack. */
 function needsTransposeB(b: Node): boolean {
