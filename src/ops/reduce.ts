@@ -183,14 +183,19 @@ export const cumsumOp: Op<CumsumAttrs> = {
   infer: ([x]) => ({ dtype: promote([x, 0]), shape: x.shape }),
   gradient: (g, { attrs }) => [cumsum(g, attrs.axis, !attrs.reverse)],
   reference(out, [x], { axis, reverse }) {
-    const values = x.read();
+    const values = x.dtype === "i64" ? x.readLongs() : x.read();
+    const add = (to: number, from: number): void => {
+      if (values instanceof BigInt64Array) values[to] += values[from];
+      else values[to] += values[from];
+    };
     const [length, stride] = [x.shape[axis], elementCount(x.shape.slice(axis + 1))];
     for (let start = 0; start < values.length; start += length * stride) {
       const end = start + length * stride;
-      if (reverse) for (let i = end - stride - 1; i >= start; i--) values[i] += values[i + stride];
-      else for (let i = start + stride; i < end; i++) values[i] += values[i - stride];
+      if (reverse) for (let i = end - stride - 1; i >= start; i--) add(i, i + stride);
+      else for (let i = start + stride; i < end; i++) add(i, i - stride);
     }
-    out.write(values);
+    if (values instanceof BigInt64Array) out.writeLongs(values);
+    else out.write(values);
   },
 };
 

@@ -33,8 +33,9 @@ export const argmin = argReduction(min);
 /** Compares two indices of a row. The result is negative if `i` sorts first. */
 type IndexComparator = (i: number, j: number) => number;
 
-function comparatorFor(row: Float64Array, descending: boolean): IndexComparator {
+function comparatorFor(row: Float64Array | BigInt64Array, descending: boolean): IndexComparator {
   const direction = descending ? -1 : 1;
+  if (row instanceof BigInt64Array) return (i, j) => direction * Number(row[i] - row[j]) || i - j;
   return (i, j) =>
     direction * (row[i] - row[j] || Number(Number.isNaN(row[i])) - Number(Number.isNaN(row[j]))) || i - j;
 }
@@ -67,7 +68,7 @@ export const argsortOp: Op<ArgsortAttrs> = {
   kind: "opaque",
   infer: ([x], { count }) => ({ dtype: "i32", shape: x.shape.with(-1, count) }),
   reference(out, [x], { descending, count }) {
-    const values = x.read();
+    const values = x.dtype === "i64" ? x.readLongs() : x.read();
     const length = x.shape[x.shape.length - 1];
     const indices = new Float64Array(out.size);
     for (let row = 0; row * count < indices.length; row++) {

@@ -90,7 +90,7 @@ export function rebuild(
 ): Computation {
   const replaced = new Map<Node, Node>();
   const copies = new Map<Node, Node>();
-  const operand = (node: Node): Node => copies.get(node) ?? rebase(node, replaced.get(node.storage) as Node);
+  const operand = (node: Node): Node => copies.get(node) ?? rebase(node, replaced.get(node.storage) ?? node.storage);
   const replacement = (clone: () => Node, original: Node): Node =>
     asOp(original.userOp, () => materialize(replace(clone(), original)));
   for (const node of nodes) {

@@ -58,6 +58,12 @@ await describeEachDevice(
       expect(await longsOf(added)).toEqual(wrapped(LONGS.map((x) => 3n * x)));
     });
 
+    test("i64 sorts and sums cumulatively without loss", async () => {
+      expect(await longsOf(longs(LONGS).sort().values)).toEqual([...BigInt64Array.from(LONGS).sort()]);
+      const sums = LONGS.map((_, i) => LONGS.slice(0, i + 1).reduce((a, b) => a + b));
+      expect(await longsOf(longs(LONGS).cumsum(0))).toEqual(wrapped(sums));
+    });
+
     test.each<[DType, number]>([
       ["f32", 24],
       ["f16", 11],

@@ -1,9 +1,10 @@
 // The CPU backend, for both WebAssembly and native code. It compiles a segment in three parts: each step becomes tasks
 // of kernel calls (steps/), the steps' tasks become stages with barriers between them (stages.ts), and the stages become
 // a job (threads/job.ts).
-import type { Node } from "../../graph/node.js";
+import { type Node, nextNodeId, storageNodes } from "../../graph/node.js";
 import { indexError } from "../../ops/indexing.js";
 import { type DynamicSize, resizeStep } from "../../plan/dynamic.js";
+import { rebuild } from "../../plan/simplify.js";
 import type { Tiling } from "../../plan/step.js";
 import type { Backend, Executable, Packing, Segment } from "../backend.js";
 import type { Block } from "../heap.js";
@@ -40,7 +41,12 @@ export class CpuBackend implements Backend {
 
   lower(node: Node): Node {
     if (node.op.kind === "reduce") return splitReduction(node);
-    return ruleFor(node)?.lower?.(node, this.#engine.target) ?? node;
+    const rule = ruleFor(node);
+    if (node.dtype !== "f64" || !rule?.composeF64) return rule?.lower?.(node, this.#engine.target) ?? node;
+    const firstId = nextNodeId();
+    const value = rule.composeF64(node);
+    return rebuild({ outputs: [value], writes: [] }, (part) => this.lower(part), storageNodes([value], firstId))
+      .outputs[0];
   }
 
   supports(node: Node): boolean {

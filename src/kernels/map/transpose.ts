@@ -58,9 +58,7 @@ function transposeCalls(target: Target, bytes: number, box: readonly Range[], fr
           const [row, toStep] = [k.word.of(destination), value("toStep")];
           for (let first = 0; first < rows.size; first += lanes) {
             const height = Math.min(lanes, rows.size - first);
-            const loaded = sources.map((column) =>
-              load(at(column, bytes * first), { lanes: height }),
-            );
+            const loaded = sources.map((column) => load(at(column, bytes * first), { lanes: height }));
             for (const vector of ops.transpose(times(lanes, (i) => loaded[i] ?? ops.of(0))).slice(0, height)) {
               store(at(row), vector, { lanes: columns.size });
               k.word.advance(row, toStep);

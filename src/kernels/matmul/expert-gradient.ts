@@ -8,6 +8,7 @@
 import { roundUp } from "../../base/math.js";
 import { at, CACHE_LINE, type Emitter, type Target, type Word } from "../language/emitter.js";
 import { ceilDiv, induction, nestCall, pointerLoop, times } from "../loops.js";
+import { type Precision, precisionOf, realOps } from "../precision.js";
 import { MEMORY_COST, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
 import { routesFor } from "./experts.js";
 import { outerProductKernel, preferSquareTiles } from "./float-kernels.js";
@@ -15,16 +16,17 @@ import { chooseTile, type Microkernel, prefetchTile, storeTile, type Tile } from
 
 /** All operands are dense, and no extent is zero. */
 interface ExpertGradientProblem {
+  readonly dtype: Precision["dtype"];
   readonly rows: number;
   readonly experts: number;
   readonly outputs: number;
   readonly inputs: number;
-  /** Sorted f32 rows: `[rows, outputs]` and `[rows, inputs]`. */
+  /** Sorted rows: `[rows, outputs]` and `[rows, inputs]`. */
   readonly g: Pointer;
   readonly x: Pointer;
   /** The output of `route`. */
   readonly routes: Pointer;
-  /** f32 `[experts, outputs, inputs]` */
+  /** `[experts, outputs, inputs]` */
   readonly out: Pointer;
 }
 
@@ -34,16 +36,17 @@ const MAX_BLOCK_COLUMNS = 1024;
 /** Each part of C packs X again, which pays only from about this many outputs. */
 const MIN_TASK_OUTPUTS = 128;
 /** The bytes between a tile's transposed rows of G. An odd number of cache lines spreads them over the cache's sets. */
-const A_ROW_STEP = 4 * BLOCK_DEPTH + CACHE_LINE;
+const rowStepOfA = ({ bytes }: Precision): number => bytes * BLOCK_DEPTH + CACHE_LINE;
 
 export function expertGradient(target: Target, problem: ExpertGradientProblem, threads: number): Work {
-  const { lanes } = target;
+  const precision = precisionOf(target, problem.dtype);
+  const { dtype, bytes, lanes } = precision;
   const { rows, experts, outputs, inputs } = problem;
-  const microkernel = preferSquareTiles(target, outerProductKernel(target, "f32", "cached panels"));
+  const microkernel = preferSquareTiles(lanes, outerProductKernel(target, dtype, "cached panels"));
   const tile = chooseTile(target, microkernel, Math.min(outputs, lanes));
   const typicalDepth = Math.min(BLOCK_DEPTH, Math.ceil(rows / experts));
-  const blockColumns = Math.min(MAX_BLOCK_COLUMNS, target.tuning.l2BlockBytes / 4 / typicalDepth);
-  const elementCost = ((rows / experts) * microkernel.cost) / lanes + 4 * MEMORY_COST;
+  const blockColumns = Math.min(MAX_BLOCK_COLUMNS, target.tuning.l2BlockBytes / bytes / typicalDepth);
+  const elementCost = ((rows / experts) * microkernel.cost) / lanes + bytes * MEMORY_COST;
   const wanted = taskCount(experts * outputs * inputs * elementCost, threads);
 
   const columnRanges = splitRange(inputs, Math.ceil(inputs / blockColumns), tile.columns);
@@ -62,32 +65,34 @@ export function expertGradient(target: Target, problem: ExpertGradientProblem, t
   const tasks = parts.map(([e, n, columns]) => {
     const tails = { rows: n.length % tile.rows, columns: columns.length % tile.columns };
     const call = nestCall({
-      key: `expert gradient ${tile.rows}x${tile.columns} tails=${tails.rows}x${tails.columns}`,
+      key: `expert gradient ${dtype} ${tile.rows}x${tile.columns} tails=${tails.rows}x${tails.columns}`,
       pointers: [
         offsetBy(starts, 4 * e.start),
-        offsetBy(problem.g, 4 * n.start),
-        offsetBy(problem.x, 4 * columns.start),
-        offsetBy(problem.out, 4 * ((e.start * outputs + n.start) * inputs + columns.start)),
+        offsetBy(problem.g, bytes * n.start),
+        offsetBy(problem.x, bytes * columns.start),
+        offsetBy(problem.out, bytes * ((e.start * outputs + n.start) * inputs + columns.start)),
       ],
-      loops: [{ count: e.length, steps: [4, 0, 0, 4 * outputs * inputs] }],
+      loops: [{ count: e.length, steps: [4, 0, 0, bytes * outputs * inputs] }],
       values: {
-        gStep: 4 * outputs,
-        xStep: 4 * inputs,
+        gStep: bytes * outputs,
+        xStep: bytes * inputs,
         vectors: Math.floor(columns.length / lanes),
         rowTiles: Math.floor(n.length / tile.rows),
         columnTiles: Math.floor(columns.length / tile.columns),
       },
-      body: (k, [start, g, x, out], value) => emitExpert({ k, microkernel, tile, tails, value }, start, g, x, out),
+      body: (k, [start, g, x, out], value) =>
+        emitExpert({ k, precision, microkernel, tile, tails, value }, start, g, x, out),
     });
     return { calls: [call], cost: e.length * n.length * columns.length * elementCost };
   });
   const widest = columnRanges.reduce((max, { length }) => Math.max(max, length), 0);
-  const panelBytes = 4 * roundUp(widest, lanes) * (Math.min(rows, BLOCK_DEPTH) + 1);
-  return { tasks, scratchBytes: tile.rows * A_ROW_STEP + panelBytes };
+  const panelBytes = bytes * roundUp(widest, lanes) * (Math.min(rows, BLOCK_DEPTH) + 1);
+  return { tasks, scratchBytes: tile.rows * rowStepOfA(precision) + panelBytes };
 }
 
 interface GradientKernel {
   readonly k: Emitter;
+  readonly precision: Precision;
   readonly microkernel: Microkernel;
   readonly tile: Tile;
   /** The rows and columns of C that follow the whole tiles. */
@@ -106,7 +111,7 @@ interface RowBlock {
 
 /** An expert without rows takes one empty block, which stores its zeros. */
 function emitExpert(kernel: GradientKernel, start: Word, g: Word, x: Word, out: Word): void {
-  const { k, tile, tails, value } = kernel;
+  const { k, precision, tile, tails, value } = kernel;
   const { word } = k;
   const first = word.load(at(start));
   const left = word.sub(word.load(at(start, 4)), first);
@@ -115,11 +120,16 @@ function emitExpert(kernel: GradientKernel, start: Word, g: Word, x: Word, out: 
     const depth = word.of(left);
     // The last two blocks are evened out.
     k.when([left, "gt", BLOCK_DEPTH], () => k.set(depth, word.min(ceilDiv(k, left, 2), BLOCK_DEPTH)));
-    const panels = word.add(k.scratch, tile.rows * A_ROW_STEP);
-    const block = { depth, panels, panelStep: word.mul(word.add(depth, 1), 4 * k.target.lanes), accumulates };
+    const panels = word.add(k.scratch, tile.rows * rowStepOfA(precision));
+    const block = {
+      depth,
+      panels,
+      panelStep: word.mul(word.add(depth, 1), precision.bytes * precision.lanes),
+      accumulates,
+    };
     packInputs(kernel, block, word.add(x, word.mul(first, value("xStep"))));
     const strips = [
-      induction(word.add(g, word.mul(first, value("gStep"))), 4 * tile.rows),
+      induction(word.add(g, word.mul(first, value("gStep"))), precision.bytes * tile.rows),
       induction(out, () => word.mul(value("xStep"), tile.rows)),
     ];
     const rest = pointerLoop(k, value("rowTiles"), strips, ([g, c]) => multiplyStrip(kernel, block, tile.rows, g, c));
@@ -130,12 +140,13 @@ function emitExpert(kernel: GradientKernel, start: Word, g: Word, x: Word, out: 
   });
 }
 
-function packInputs({ k, tails, value }: GradientKernel, block: RowBlock, x: Word): void {
-  const { lanes } = k.target;
+function packInputs({ k, precision, tails, value }: GradientKernel, block: RowBlock, x: Word): void {
+  const { dtype, bytes, lanes } = precision;
+  const ops = realOps(k, dtype);
   const copy = ([from, to]: readonly Word[], count: number): void =>
-    k.f32.store("f32", at(to), k.f32.load("f32", at(from), { lanes: count }));
-  pointerLoop(k, block.depth, [induction(x, value("xStep")), induction(block.panels, 4 * lanes)], ([row, slot]) => {
-    const along = [induction(row, 4 * lanes), induction(slot, block.panelStep)];
+    ops.store(dtype, at(to), ops.load(dtype, at(from), { lanes: count }));
+  pointerLoop(k, block.depth, [induction(x, value("xStep")), induction(block.panels, bytes * lanes)], ([row, slot]) => {
+    const along = [induction(row, bytes * lanes), induction(slot, block.panelStep)];
     const rest = pointerLoop(k, value("vectors"), along, (cursors) => copy(cursors, lanes));
     if (tails.columns % lanes > 0) copy(rest, tails.columns % lanes);
   });
@@ -143,29 +154,29 @@ function packInputs({ k, tails, value }: GradientKernel, block: RowBlock, x: Wor
 
 /** Computes `height` rows of C, from as many columns of G. */
 function multiplyStrip(kernel: GradientKernel, block: RowBlock, height: number, g: Word, out: Word): void {
-  const { k, microkernel, tile, tails, value } = kernel;
-  const { f32, word } = k;
-  const { lanes } = k.target;
+  const { k, precision, microkernel, tile, tails, value } = kernel;
+  const { dtype, bytes, lanes } = precision;
+  const [{ word }, ops] = [k, realOps(k, dtype)];
   const gStep = value("gStep");
   // Past the block's end, its last row is read again.
   const [offset, lastOffset] = [word.of(0), word.mul(word.sub(block.depth, 1), gStep)];
-  pointerLoop(k, ceilDiv(k, block.depth, lanes), [[k.scratch, 4 * lanes]], ([to]) => {
+  pointerLoop(k, ceilDiv(k, block.depth, lanes), [[k.scratch, bytes * lanes]], ([to]) => {
     const square = times(lanes, () => {
       const row = word.add(g, word.min(offset, lastOffset));
       word.advance(offset, gStep);
       k.prefetch(at(row, CACHE_LINE));
-      return f32.load("f32", at(row), { lanes: height });
+      return ops.load(dtype, at(row), { lanes: height });
     });
-    for (const [i, column] of f32.transpose(square).slice(0, height).entries()) {
-      f32.store("f32", at(to, i * A_ROW_STEP), column);
+    for (const [i, column] of ops.transpose(square).slice(0, height).entries()) {
+      ops.store(dtype, at(to, i * rowStepOfA(precision)), column);
     }
   });
 
   const steps = (name: string): Word =>
-    name === "rowStep" ? word.of(A_ROW_STEP) : name === "depth" ? block.depth : block.panelStep;
+    name === "rowStep" ? word.of(rowStepOfA(precision)) : name === "depth" ? block.depth : block.panelStep;
   const multiply = ([b, c]: readonly Word[], columns: number): void => {
     const part = { rows: height, columns };
-    prefetchTile(k, part, c, value("xStep"));
+    prefetchTile(k, part, precision, c, value("xStep"));
     storeTile(
       k,
       part,
@@ -177,7 +188,7 @@ function multiplyStrip(kernel: GradientKernel, block: RowBlock, height: number, 
   };
   const tiles = [
     induction(block.panels, () => word.mul(block.panelStep, tile.columns / lanes)),
-    induction(out, 4 * tile.columns),
+    induction(out, bytes * tile.columns),
   ];
   const rest = pointerLoop(k, value("columnTiles"), tiles, (cursors) => multiply(cursors, tile.columns));
   if (tails.columns > 0) multiply(rest, tails.columns);

@@ -124,13 +124,13 @@ interface ExpertProblem {
   readonly experts: number;
   readonly columns: number;
   readonly depth: number;
-  /** Dense rows: f32, or the output of `quantizeActivations` where `b` is quantised. */
+  /** Dense rows: f32 (f64 if `b` is), or the output of `quantizeActivations` where `b` is quantised. */
   readonly a: Pointer;
   /** `[experts, columns, depth]` */
   readonly b: Matrix;
   /** The output of `route`. */
   readonly routes: Pointer;
-  /** Dense f32 `[rows, columns]`. */
+  /** Dense `[rows, columns]`. */
   readonly out: Pointer;
 }
 

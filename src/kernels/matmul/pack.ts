@@ -10,7 +10,7 @@ import { bytesFor, type DType, isQuantized, LAYOUTS } from "../../dtypes/layout.
 import type { Access, Address, Emitter, FloatElement, Floats, Target, Word } from "../language/emitter.js";
 import { at, isFloatElement } from "../language/emitter.js";
 import { type MemoryRef, nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
-import { precisionOf, bitMover, type Mover, type Reals, realOps } from "../precision.js";
+import { bitMover, type Mover, precisionOf, type Reals, realOps } from "../precision.js";
 import { type Call, offsetBy, type Pointer, type Range, splitRange, taskCount, type Work } from "../task.js";
 import { emitSwaps, undoSwaps } from "../weights/bits.js";
 import { formatOf } from "../weights/catalog.js";
@@ -233,7 +233,11 @@ interface PackChunk {
 /** Moves one unit in each lane: bit for bit, except for floats that are widened. */
 function unitMover(k: Emitter, { from, to }: PackChunk, unit: number): Mover & { readonly storedBytes: number } {
   if (from === to) return { ...bitMover(k, unit), storedBytes: unit };
-  return { ...bitMover(k, 4), storedBytes: 4, load: (address, access) => k.f32.load(from as FloatElement, address, access) };
+  return {
+    ...bitMover(k, 4),
+    storedBytes: 4,
+    load: (address, access) => k.f32.load(from as FloatElement, address, access),
+  };
 }
 
 /** For rows that are contiguous along K. */

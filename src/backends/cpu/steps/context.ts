@@ -16,6 +16,8 @@ export interface CpuRule<Attrs = unknown> {
   readonly op: Op<Attrs>;
   /** Rewrites the node so that its operands are in a form that the kernel takes. */
   lower?(node: Node<Attrs>, target: Target): Node;
+  /** Takes the place of `lower` for f64, if the kernel lacks that: the same value from other ops, with no new leaf. */
+  composeF64?(node: Node<Attrs>): Node;
   supports(node: Node<Attrs>): boolean;
   /** Which input may be a packed weight, and whether packing makes the kernel faster. */
   readonly weight?: {

@@ -18,7 +18,7 @@ import type { Matrix } from "../../../kernels/matmul/pack.js";
 import { matmul } from "../../../kernels/matmul/plan.js";
 import { hasMatmul } from "../../../kernels/matmul/strategy.js";
 import { mergeWork, type Work } from "../../../kernels/task.js";
-import { contiguous, copy } from "../../../ops/cast.js";
+import { accumulator, contiguous, copy } from "../../../ops/cast.js";
 import { takeRows } from "../../../ops/indexing.js";
 import { dotOp, expertCost, expertDotOp, expertWeightGradientOp } from "../../../ops/matmul.js";
 import { slice } from "../../../ops/strided.js";
@@ -61,7 +61,7 @@ const routeOp: Op<number> = {
 const groupedDotOp: Op<undefined> = {
   name: "groupedDot",
   kind: "opaque",
-  infer: ([rows, experts]) => ({ dtype: "f32", shape: [rows.shape[0], experts.shape[1]] }),
+  infer: ([rows, experts]) => ({ dtype: accumulator(experts.dtype), shape: [rows.shape[0], experts.shape[1]] }),
   cost: expertCost,
 };
 
@@ -69,7 +69,7 @@ const groupedDotOp: Op<undefined> = {
 const groupedGradientOp: Op<number> = {
   name: "groupedGradient",
   kind: "opaque",
-  infer: ([g, rows], experts) => ({ dtype: "f32", shape: [experts, g.shape[1], rows.shape[1]] }),
+  infer: ([g, rows], experts) => ({ dtype: g.dtype, shape: [experts, g.shape[1], rows.shape[1]] }),
   cost: expertWeightGradientOp.cost,
 };
 
@@ -152,8 +152,7 @@ export const expertDotRule: CpuRule<undefined> = {
   op: expertDotOp,
   lower(node, target) {
     const [x, weights, ids] = node.inputs;
-    const experts = blockAligned(weights);
-    if (node.dtype !== "f32" || !hasMatmul(experts.dtype)) return node;
+    const experts = node.dtype === "f64" ? inF64(weights) : blockAligned(weights);
     const { routes, sources, positions } = routed(ids, experts.shape[0]);
     const sorted = takeRows(activationsFor(x, experts, target), sources);
     return reshape(takeRows(apply(groupedDotOp, [sorted, experts, routes]), positions), node.shape);
@@ -168,9 +167,8 @@ export const expertWeightGradientRule: CpuRule<number> = {
   op: expertWeightGradientOp,
   lower(node) {
     const [g, x, ids] = node.inputs;
-    if (node.dtype !== "f32") return node;
     const [byRow, byUse] = [ids, reshape(ids, [ids.size, 1])].map((each) => routed(each, node.attrs));
-    const sorted = (rows: Node, sources: Node): Node => takeRows(withContiguousRows(rows, ["f32"]), sources);
+    const sorted = (rows: Node, sources: Node): Node => takeRows(rowsIn(rows, node.dtype), sources);
     const inputs = [sorted(reshape(g, [ids.size, -1]), byUse.sources), sorted(x, byRow.sources), byUse.routes];
     return apply(groupedGradientOp, inputs, node.attrs);
   },
@@ -184,7 +182,17 @@ export const groupedGradientRule: CpuRule<number> = {
   work(node, context) {
     const [experts, outputs, inputs] = node.shape;
     const [g, x, routes, out] = [...node.inputs, node].map((each) => pointerTo(each, context));
-    const problem = { rows: node.inputs[0].shape[0], experts, outputs, inputs, g, x, routes, out };
+    const problem = {
+      dtype: accumulator(node.dtype),
+      rows: node.inputs[0].shape[0],
+      experts,
+      outputs,
+      inputs,
+      g,
+      x,
+      routes,
+      out,
+    };
     return expertGradient(context.target, problem, context.threads);
   },
 };
@@ -222,10 +230,12 @@ export const groupedDotRule: CpuRule<undefined> = {
 
 /** Converts a narrower operand, but not once for each batch item that shares it. */
 function inF64(x: Node): Node {
-  return x.dtype === "f64"
-    ? x
-    : expand(copy(withoutBroadcast(isQuantized(x.dtype) ? copy(blockAligned(x), "f32") : x, 2), "f64"), x.shape);
+  if (x.dtype === "f64") return x;
+  const distinct = blockAligned(withoutBroadcast(x, 2));
+  return expand(copy(isQuantized(distinct.dtype) ? copy(distinct, "f32") : distinct, "f64"), x.shape);
 }
+
+const rowsIn = (x: Node, dtype: DType): Node => withContiguousRows(dtype === "f64" ? inF64(x) : x, [dtype]);
 
 /** Only B can be read with any strides. So a transposed A that is the larger operand changes places with it. */
 function lowerF64(node: Node): Node {
@@ -233,7 +243,7 @@ function lowerF64(node: Node): Node {
   const [rows, columns] = node.shape.slice(-2);
   const swaps = !hasContiguousRows(a) && 4 * columns < Math.min(rows, a.shape[a.rank - 1]);
   const [left, right] = swaps ? [b, a] : [a, b];
-  const result = apply(dotOp, [withContiguousRows(left, ["f64"]), right]);
+  const result = apply(dotOp, [rowsIn(left, "f64"), right]);
   return swaps ? transpose(result) : result;
 }
 
@@ -244,9 +254,9 @@ function needsTransposeB(b: Node): boolean {
   return b.strides.at(-2) === 1 && b.storage.is(slotOp) && b.storage.attrs.source === "frozen";
 }
 
-/** The rows of `x` in the form that this weight multiplies: f32, or quantised once for each distinct row. */
+/** The rows of `x` in the form that this weight multiplies: f32 or f64, or quantised once for each distinct row. */
 function activationsFor(x: Node, weight: Node, target: Target): Node {
-  const a = withContiguousRows(x, ["f32"]);
+  const a = rowsIn(x, accumulator(weight.dtype));
   if (!isQuantized(weight.dtype)) return a;
   const distinct = withoutBroadcast(a, 2);
   const depth = a.shape[a.rank - 1];

@@ -17,6 +17,7 @@ import { isWinogradWeight, suitsWinograd, winograd } from "../../../kernels/wino
 import { type AttentionAttrs, attentionOp, extrasOf } from "../../../ops/attention.js";
 import { cast, contiguous, copy, copyOp, type MapAttrs } from "../../../ops/cast.js";
 import { type ConvAttrs, type ConvWeightGradientAttrs, convOp, convWeightGradientOp } from "../../../ops/conv.js";
+import { convByMatmul, weightGradientByMatmul } from "../../../ops/im2col.js";
 import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../../ops/indexing.js";
 import { emptyOp } from "../../../ops/leaves.js";
 import { sum } from "../../../ops/reduce.js";
@@ -197,8 +198,8 @@ const convRule: CpuRule<ConvAttrs> = {
       return suits ? reshape(weight, [weight.shape[0], -1]) : undefined;
     },
   },
+  composeF64: convByMatmul,
   lower(node) {
-    if (node.dtype !== "f32") return node;
     const [x, ...parameters] = node.inputs.map(inF32);
     return node.withInputs([x, ...parameters.map(contiguous)]);
   },
@@ -221,8 +222,8 @@ const convRule: CpuRule<ConvAttrs> = {
 
 const weightGradientRule: CpuRule<ConvWeightGradientAttrs> = {
   op: convWeightGradientOp,
+  composeF64: weightGradientByMatmul,
   lower(node, target) {
-    if (node.dtype !== "f32") return node;
     const [x, y] = node.inputs.map(inF32);
     const parts = gradientParts(target, convGeometry(x.shape, y.shape[1], node.attrs)).length;
     const partial = apply(convWeightGradientOp, [x, y], { ...node.attrs, parts });
