@@ -1,7 +1,7 @@
-// Linear recurrent layers. Each is unrolled over the tokens, so feed a long sequence in chunks, passing the state on.
+// Linear recurrent layers. A sequence gives the same results whether it is fed whole, or in pieces that pass the state on.
 import { checkOptions } from "../base/checks.js";
 import type { Node } from "../graph/node.js";
-import type { ScanResult } from "../ops/recurrent.js";
+import type { RecurrenceResult } from "../ops/linear-recurrence.js";
 import * as recurrent from "../ops/recurrent.js";
 import { build, nodeOf, optionalNodeOf, type Tensor } from "./tensor.js";
 
@@ -32,17 +32,17 @@ function buildRecurrence<Name extends string>(
   name: string,
   inputs: Readonly<Record<Name, Tensor> & { state?: Tensor }>,
   required: readonly Name[],
-  compose: (nodes: Record<Name, Node> & { state?: Node }) => ScanResult,
+  compose: (nodes: Record<Name, Node> & { state?: Node }) => RecurrenceResult,
 ): RecurrentResult {
-  let states: readonly Node[] = [];
+  let state: Node;
   const output = build(name, () => {
     inputs = checkOptions(inputs, [...required, "state"]);
     const nodes = Object.fromEntries(required.map((key) => [key, nodeOf(inputs[key], key)])) as Record<Name, Node>;
     const scanned = compose({ ...nodes, state: optionalNodeOf(inputs.state, "state") });
-    states = scanned.states;
+    state = scanned.state;
     return scanned.output;
   });
-  return { output, state: build(name, () => states[states.length - 1]) };
+  return { output, state: build(name, () => state) };
 }
 
 const COMMON_INPUTS = ["queries", "keys", "values", "decay"] as const;

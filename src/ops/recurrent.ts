@@ -1,15 +1,15 @@
-// Linear recurrences: gated linear attention, the gated delta rule, RWKV and Mamba's selective scan. Each head has a
-// state matrix [valueSize, keySize], which each token decays, updates and reads. The scan is unrolled over the tokens.
+// Linear recurrences: gated linear attention, the gated delta rule, RWKV and Mamba's selective scan. Each checks its
+// operands, and gives them the shapes that the primitive in linear-recurrence.ts takes.
 import { refuse } from "../base/errors.js";
 import { broadcastsTo, formatShape, padShape, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { accumulator, cast } from "./cast.js";
 import { checkReal } from "./checks.js";
-import { add, exp, mul, sub } from "./elementwise.js";
-import { concat } from "./rearrange.js";
+import { add, exp, mul } from "./elementwise.js";
+import { linearRecurrence, type RecurrenceResult, repeatGroups } from "./linear-recurrence.js";
+import type { Inputs, RecurrenceForm } from "./linear-recurrence-reference.js";
 import { sum } from "./reduce.js";
-import { slice } from "./strided.js";
-import { expand, full, reshape, squeeze, unsqueeze, withGradient } from "./views.js";
+import { expand, full, reshape, unsqueeze } from "./views.js";
 
 export interface Recurrence {
   /** `[batch, tokens, heads, keySize]`. Each query and key head may serve a group of adjacent value heads. */
@@ -23,36 +23,29 @@ export interface Recurrence {
   readonly state?: Node;
 }
 
-export function gatedLinearAttention(operands: Recurrence): ScanResult {
-  return scanTokens(operands, {}, (previous, { query, key, value, decay }) => {
-    const state = addOuter(mul(previous, decay), value, key);
-    return { state, output: matvec(state, query) };
-  });
+export function gatedLinearAttention(operands: Recurrence): RecurrenceResult {
+  return recur("linear", checkInputs(operands));
 }
 
-export function rwkv6(operands: Recurrence, bonus: Node): ScanResult {
-  return scanTokens(operands, { bonus }, (previous, { query, key, value, decay, extras: [bonus] }) => ({
-    output: matvec(addOuter(previous, value, mul(key, bonus)), query),
-    state: addOuter(mul(previous, decay), value, key),
-  }));
+export function rwkv6(operands: Recurrence, bonus: Node): RecurrenceResult {
+  const inputs = checkInputs(operands);
+  const weights = perKey("bonus", bonus, inputs);
+  const [queries, keys] = [inputs.queries, inputs.keys].map((x) => repeatGroups(x, inputs.values.shape[2]));
+  const dtype = accumulator(weights.dtype, inputs.state.dtype);
+  const { output, state } = recur("rwkv6", { ...inputs, state: cast(inputs.state, dtype) });
+  // A token's own value reaches its output without passing through the state.
+  return { output: add(output, mul(inputs.values, sum(mul(mul(keys, weights), queries), -1, true))), state };
 }
 
-export function rwkv7(operands: Recurrence, a: Node, b: Node): ScanResult {
-  return scanTokens(operands, { a, b }, (previous, { query, key, value, decay, extras: [a, b] }) => {
-    const recalled = matvec(previous, a);
-    const state = addOuter(addOuter(mul(previous, decay), value, key), recalled, b);
-    return { state, output: matvec(state, query) };
-  });
+export function rwkv7(operands: Recurrence, a: Node, b: Node): RecurrenceResult {
+  const inputs = checkInputs(operands);
+  return recur("rwkv7", { ...inputs, a: perKey("a", a, inputs), b: perKey("b", b, inputs) });
 }
 
 /** `beta` is `[batch, tokens, heads]`. */
-export function gatedDeltaRule(operands: Recurrence, beta: Node): ScanResult {
-  const rates = unsqueeze(perHead("beta", beta, operands.values), -1);
-  return scanTokens(operands, { rates }, (previous, { query, key, value, decay, extras: [rate] }) => {
-    const decayed = mul(previous, decay);
-    const state = addOuter(decayed, mul(sub(value, matvec(decayed, key)), rate), key);
-    return { state, output: matvec(state, query) };
-  });
+export function gatedDeltaRule(operands: Recurrence, beta: Node): RecurrenceResult {
+  const rates = perHead("beta", beta, operands.values);
+  return recur("delta", { ...checkInputs(operands), beta: rates });
 }
 
 export interface StateSpace {
@@ -65,62 +58,80 @@ export interface StateSpace {
 }
 
 /** Mamba's selective scan is gated linear attention with Q = C, K = B, V = x * dt and decay = exp(dt * A). */
-export function selectiveScan({ x, dt, a, b, c, state }: StateSpace): ScanResult {
-  const heads = checkSequence("x", x)[2];
+export function selectiveScan({ x, dt, a, b, c, state }: StateSpace): RecurrenceResult {
+  const [batch, tokens, heads, headSize] = checkSequence("x", x);
   const rates = checkOperand("a", a, "[heads, stateSize]", [heads, checkSequence("b", b)[3]]);
   checkSequence("c", c);
-  const steps = unsqueeze(perHead("dt", dt, x), -1);
-  return gatedLinearAttention({ queries: c, keys: b, values: mul(x, steps), decay: exp(mul(steps, rates)), state });
+  const steps = perHead("dt", dt, x);
+  const inputs = checkInputs({ queries: c, keys: b, values: mul(x, steps), decay: exp(mul(steps, rates)), state });
+  // The decay is stored only if it is no larger than x. Otherwise the kernel computes it.
+  if (rates.shape[1] <= headSize || inputs.values.size === 0) return recur("linear", inputs);
+
+  const { queries, keys, values } = inputs;
+  const joined = headsToJoin(heads / queries.shape[2], heads / keys.shape[2], headSize);
+  const rows = [heads / joined, joined * headSize];
+  const likeValues = (y: Node): Node => reshape(expand(y, x.shape), [batch, tokens, ...rows]);
+  const likeState = (y: Node): Node => reshape(expand(y, inputs.state.shape), [batch, ...rows, rates.shape[1]]);
+  const result = recur("selective", {
+    state: likeState(inputs.state),
+    queries,
+    keys,
+    values: likeValues(values),
+    steps: likeValues(steps),
+    rates: likeState(unsqueeze(rates, 1)),
+  });
+  return { output: reshape(result.output, x.shape), state: reshape(result.state, inputs.state.shape) };
 }
 
-/** The state times a vector, as a column. */
-const matvec = (state: Node, row: Node): Node => sum(mul(state, row), -1, true);
-const addOuter = (state: Node, column: Node, row: Node): Node => add(state, mul(column, row));
+/** Enough rows to fill the kernel's blocks, while leaving it many heads to share among threads. */
+const JOINED_ROWS = 64;
 
-const TOKEN_AXIS = 1;
+/** Mamba's heads have one row each. Adjacent ones that share their queries and keys can be the rows of one head. */
+function headsToJoin(perQuery: number, perKey: number, headSize: number): number {
+  let joined = 1;
+  for (let count = 2; count <= perKey && joined * headSize < JOINED_ROWS; count++) {
+    if (perQuery % count === 0 && perKey % count === 0) joined = count;
+  }
+  return joined;
+}
+
+/** Promotes the inputs to one dtype. */
+function recur(form: RecurrenceForm, given: Inputs<Node>): RecurrenceResult {
+  const dtype = accumulator(...Object.values(given).map((x) => x.dtype));
+  const promoted = Object.entries(given).map(([name, x]) => [name, cast(x, dtype)]);
+  const inputs: Inputs<Node> = Object.fromEntries(promoted);
+  const { state, values } = inputs;
+  if (state.size === 0 || values.size === 0) return { output: full(values.shape, 0, dtype), state };
+  return linearRecurrence(form, inputs);
+}
+
 const PER_KEY = "[batch, tokens, heads, keySize]";
 
-/** One token's operands, which broadcast against the state: the value as a column, and the rest as rows. */
-interface TokenOperands {
-  readonly query: Node;
-  readonly key: Node;
-  readonly value: Node;
-  readonly decay: Node;
-  readonly extras: readonly Node[];
-}
-
-/** Checks the operands, and scans `step` over the tokens. `extras` have the keys' shape, and errors use their names. */
-function scanTokens(
-  { queries, keys, values, decay, state }: Recurrence,
-  extras: Readonly<Record<string, Node>>,
-  step: (state: Node, token: TokenOperands) => { state: Node; output: Node },
-): ScanResult {
+/** Checks the operands that all forms have, and expands them to the shapes of `Inputs`. */
+function checkInputs({ queries, keys, values, decay, state }: Recurrence): Inputs<Node> {
   const [batch, tokens, heads, valueSize] = checkSequence("the values", values);
   const keySize = checkSequence("the keys", keys)[3];
   checkSequence("the queries", queries);
-  const perKey = { "the queries": repeatHeads(queries, heads), "the keys": repeatHeads(keys, heads), decay, ...extras };
-  const rows = Object.entries(perKey).map(([name, x]) =>
-    checkOperand(name, x, PER_KEY, [batch, tokens, heads, keySize]),
-  );
-  const columns = checkOperand("the values", values, "[batch, tokens, heads, valueSize]", values.shape);
-
+  const perGroup = (name: string, x: Node): Node => {
+    const shape = [batch, tokens, heads % x.shape[2] === 0 ? x.shape[2] : heads, keySize];
+    return expand(checkOperand(name, x, PER_KEY, shape), shape);
+  };
+  const grouped = { queries: perGroup("the queries", queries), keys: perGroup("the keys", keys) };
+  const decays = checkOperand("decay", decay, PER_KEY, [batch, tokens, heads, keySize]);
   const stateShape = [batch, heads, valueSize, keySize];
-  const given = state && checkOperand("the state", state, "[batch, heads, valueSize, keySize]", stateShape);
-  const dtype = accumulator(...[...rows, columns, given ?? columns].map((x) => x.dtype));
-  const initial = given ? expand(cast(given, dtype), stateShape) : full(stateShape, 0, dtype);
-  if (tokens === 0) return { output: full(values.shape, 0, dtype), states: [initial] };
+  return {
+    ...grouped,
+    decay: expand(decays, [batch, tokens, heads, decays.shape[3]]),
+    values: checkOperand("the values", values, "[batch, tokens, heads, valueSize]", values.shape),
+    state: state
+      ? expand(checkOperand("the state", state, "[batch, heads, valueSize, keySize]", stateShape), stateShape)
+      : full(stateShape, 0),
+  };
+}
 
-  const sequences = [
-    unsqueeze(columns, -1),
-    ...rows.map((x) => unsqueeze(expand(x, x.shape.with(TOKEN_AXIS, tokens)), -2)),
-  ];
-  const { output, states } = scan(
-    unsqueeze(initial, TOKEN_AXIS),
-    sequences,
-    TOKEN_AXIS,
-    (previous, [value, query, key, decay, ...extras]) => step(previous, { query, key, value, decay, extras }),
-  );
-  return { output: squeeze(output, -1), states: states.map((each) => squeeze(each, TOKEN_AXIS)) };
+function perKey(name: string, x: Node, { values, keys }: Inputs<Node>): Node {
+  const shape = values.shape.with(3, keys.shape[3]);
+  return expand(checkOperand(name, x, PER_KEY, shape), shape);
 }
 
 /** Checks that `x` broadcasts to `shape`, and returns it upcast and padded to that rank. */
@@ -137,44 +148,8 @@ function checkSequence(name: string, x: Node): Shape {
   return x.shape;
 }
 
+/** Gives `[batch, tokens, heads, 1]`. */
 function perHead(name: string, x: Node, values: Node): Node {
-  return checkOperand(name, x, "[batch, tokens, heads]", checkSequence("the values", values).slice(0, -1));
-}
-
-function repeatHeads(x: Node, heads: number): Node {
-  const groups = x.shape[2];
-  if (groups === 1 || heads % groups !== 0) return x;
-  return reshape(expand(unsqueeze(x, 3), x.shape.toSpliced(3, 0, heads / groups)), x.shape.with(2, heads));
-}
-
-export interface ScanResult {
-  /** Every step's output, concatenated along the axis. */
-  readonly output: Node;
-  /** The initial state, and then the state after each step. */
-  readonly states: readonly Node[];
-}
-
-/** An unrolled scan along a non-empty axis. Each step's items and output keep that axis, with length 1. */
-export function scan(
-  initial: Node,
-  sequences: readonly Node[],
-  axis: number,
-  step: (state: Node, items: Node[]) => { state: Node; output: Node },
-): ScanResult {
-  const slices = sequences.map((sequence) => unbind(sequence, axis));
-  const states = [initial];
-  const outputs = slices[0].map((_, index) => {
-    const items = slices.map((sequence) => sequence[index]);
-    const { state, output } = step(states[index], items);
-    states.push(state);
-    return output;
-  });
-  // Through concat's own VJP, the backward pass would keep a copy of the whole gradient for each step.
-  return { output: withGradient(concat(outputs, axis), outputs, (g) => unbind(g, axis)), states };
-}
-
-/** The slices of length 1. A slice's gradient is as large as its source, so halving keeps the total at n log n. */
-function unbind(x: Node, axis: number): Node[] {
-  const half = Math.floor(x.shape[axis] / 2);
-  return half === 0 ? [x] : [slice(x, axis, 0, half), slice(x, axis, half)].flatMap((part) => unbind(part, axis));
+  const shape = checkSequence("the values", values).slice(0, -1);
+  return unsqueeze(expand(checkOperand(name, x, "[batch, tokens, heads]", shape), shape), -1);
 }

@@ -16,8 +16,15 @@ import { copy, copyOp } from "../../ops/cast.js";
 import { type ConvAttrs, type ConvWeightGradientAttrs, convOp, convWeightGradientOp } from "../../ops/conv.js";
 import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../ops/indexing.js";
 import { emptyOp } from "../../ops/leaves.js";
+import {
+  recurrenceByScan,
+  recurrenceGradientOp,
+  recurrenceOp,
+  recurrenceUpdateOp,
+} from "../../ops/linear-recurrence.js";
 import { dotOp } from "../../ops/matmul.js";
 import { sum } from "../../ops/reduce.js";
+import { substituteByScan, substituteOp } from "../../ops/triangular.js";
 import { transpose } from "../../ops/views.js";
 import { narrowingProblem } from "../map-problem.js";
 import {
@@ -190,6 +197,11 @@ const weightGradientRule: GpuRule<ConvWeightGradientAttrs> = {
 
 const narrowIndices: GpuRule["dispatches"] = (node, context) => mapDispatches(narrowingProblem(node, context), context);
 
+/** For an op that runs only in its lowered form. */
+function loweringRule<Attrs>(op: Op<Attrs>, lower: (node: Node<Attrs>) => Node): GpuRule<Attrs> {
+  return { op, lower, supports: () => false, dispatches: () => [] };
+}
+
 const RULES = new Map<Op, GpuRule>(
   [
     { op: emptyOp, supports: () => true, dispatches: () => [] },
@@ -199,6 +211,8 @@ const RULES = new Map<Op, GpuRule>(
     updateRule(setRowsOp, "set"),
     updateRule(addRowsOp, "add"),
     dequantizeRule,
+    ...[recurrenceOp, recurrenceUpdateOp, recurrenceGradientOp].map((op: Op) => loweringRule(op, recurrenceByScan)),
+    loweringRule(substituteOp, substituteByScan),
     attentionRule,
     convRule,
     weightGradientRule,

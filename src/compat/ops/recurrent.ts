@@ -7,9 +7,10 @@ import { softplus } from "../../ops/activations.js";
 import { exp, mul } from "../../ops/elementwise.js";
 import { shortConvolution } from "../../ops/ggml-extras.js";
 import { takeRows } from "../../ops/indexing.js";
+import type { RecurrenceResult } from "../../ops/linear-recurrence.js";
 import { concat } from "../../ops/rearrange.js";
-import type { ScanResult } from "../../ops/recurrent.js";
 import { gatedDeltaRule, gatedLinearAttention, rwkv6, rwkv7, selectiveScan } from "../../ops/recurrent.js";
+import { slice } from "../../ops/strided.js";
 import { flatten, full, reshape, transpose } from "../../ops/views.js";
 import {
   GGML_OP_GATED_DELTA_NET,
@@ -59,15 +60,17 @@ export function ggml_ssm_scan(
       const [batch, tokens, heads, size] = x.shape;
       const stateShape = [heads, size, b.shape[3]];
       const stored = flatten(expectShape("s", s, [s.shape[0], ...stateShape]), 1);
-      const scanned = selectiveScan({
+      const sequences = {
         x,
         dt: softplus(expectShape("dt", dt, [batch, tokens, heads])),
-        a: expectShape("A", a, [heads, a.shape[3]]),
         b,
         c: expectShape("C", c, b.shape),
-        state: reshape(takeRows(stored, expectShape("ids", ids, [batch])), [batch, ...stateShape]),
-      });
-      return packResult(scanned, slots);
+      };
+      const rates = expectShape("A", a, [heads, a.shape[3]]);
+      const initial = reshape(takeRows(stored, expectShape("ids", ids, [batch])), [batch, ...stateShape]);
+      return packResult(
+        withSnapshots(sequences, tokens, initial, slots, (part, state) => selectiveScan({ ...part, a: rates, state })),
+      );
     },
   });
 }
@@ -131,7 +134,8 @@ export function ggml_rwkv_wkv7(
     src: [r, w, k, v, a, b, state],
     lower([queries, decay, keys, values, a, b, initial]) {
       const operands = splitSequences(initial, { keys, values, queries, decay, a, b });
-      return packResultRows(rwkv7(operands, operands.a, operands.b));
+      const { output, state } = rwkv7(operands, operands.a, operands.b);
+      return packResultRows({ output, states: [state] });
     },
   });
 }
@@ -159,32 +163,62 @@ export function ggml_gated_delta_net(
           repeatAxis(name, repeatAxis(name, x, 0, batch, "interleave"), 2, heads, "tile"),
           values.shape,
         );
-      const operands = {
+      const sequences = {
         queries: mul(repeatHeads("q", q), 1 / Math.sqrt(size)),
         keys: repeatHeads("k", k),
         values,
         decay: exp(g),
-        state: expectShape("state", state, [batch, heads, size, size]),
+        beta: flatten(expectShape("beta", beta, [batch, tokens, heads, 1]), 2),
       };
+      const initial = expectShape("state", state, [batch, heads, size, size]);
       return packResultRows(
-        gatedDeltaRule(operands, flatten(expectShape("beta", beta, [batch, tokens, heads, 1]), 2)),
+        withSnapshots(sequences, tokens, initial, slots, (part, state) =>
+          gatedDeltaRule({ ...part, state }, part.beta),
+        ),
         slots,
       );
     },
   });
 }
 
-/** Concatenates the outputs and the last `slots` states, latest first. Slots before the initial state are zeros. */
-function packResult({ output, states }: ScanResult, slots = 1): Node {
-  const kept = states.slice(-checkInteger("K", slots, 1)).reverse();
-  const unused = full([(slots - kept.length) * kept[0].size], 0);
-  return concat([...[output, ...kept].map((part) => flatten(part)), unused], 0);
+interface Snapshots {
+  readonly output: Node;
+  /** The state after each of the last tokens, latest first. */
+  readonly states: readonly Node[];
+}
+
+/** Keeps the last `slots` states, by feeding the last tokens one at a time. Slots before the initial state are zeros. */
+function withSnapshots<Name extends string>(
+  sequences: Record<Name, Node>,
+  tokens: number,
+  initial: Node,
+  slots: number,
+  run: (part: Record<Name, Node>, state: Node) => RecurrenceResult,
+): Snapshots {
+  const singles = Math.min(checkInteger("K", slots, 1) - 1, tokens);
+  const outputs: Node[] = [];
+  const states: Node[] = [];
+  for (let start = 0, end = tokens - singles; end <= tokens; start = end++) {
+    // An operand that is broadcast over the tokens, or that does not fit them, is left for `run` to judge.
+    const cut = (x: Node): Node => (x.shape[1] === tokens ? slice(x, 1, start, end) : x);
+    const part = Object.fromEntries(Object.entries<Node>(sequences).map(([name, x]) => [name, cut(x)]));
+    const { output, state } = run(part as Record<Name, Node>, states.at(0) ?? initial);
+    outputs.push(output);
+    states.unshift(state);
+  }
+  const unused = full([slots - states.length, ...initial.shape], 0);
+  return { output: singles === 0 ? outputs[0] : concat(outputs, 1), states: [...states, unused] };
+}
+
+function packResult({ output, states }: Snapshots): Node {
+  const parts = [output, ...states].map((part) => flatten(part));
+  return concat(parts, 0);
 }
 
 /** As `packResult`, with a row for each token's heads. */
-function packResultRows(scanned: ScanResult, slots = 1): Node {
-  const [batch, tokens, heads, size] = scanned.output.shape;
-  return reshape(packResult(scanned, slots), [batch * (tokens + slots * size), heads * size]);
+function packResultRows(snapshots: Snapshots, slots = 1): Node {
+  const [batch, tokens, heads, size] = snapshots.output.shape;
+  return reshape(packResult(snapshots), [batch * (tokens + slots * size), heads * size]);
 }
 
 /** Adds a batch axis, for ops whose sequences are concatenated on one axis, with a row of state for each. */
@@ -201,7 +235,7 @@ function splitSequences<Name extends string>(state: Node, sources: Record<Name, 
 }
 
 /** For ops whose state is `[key, value]`, where the library's is `[value, key]`. */
-function withTransposedState(state: Node, run: (state: Node) => ScanResult): Node {
-  const { output, states } = run(transpose(state));
-  return packResultRows({ output, states: [transpose(states[states.length - 1])] });
+function withTransposedState(initial: Node, run: (state: Node) => RecurrenceResult): Node {
+  const { output, state } = run(transpose(initial));
+  return packResultRows({ output, states: [transpose(state)] });
 }

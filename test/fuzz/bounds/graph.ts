@@ -8,6 +8,7 @@ import { literalOp } from "../../../src/ops/leaves.js";
 import type { CumsumAttrs } from "../../../src/ops/reduce.js";
 import { attrsOf, carriesOf, endOp, isLoopNode, itemOp, stackedOp } from "../../../src/ops/scan.js";
 import { select } from "../../../src/ops/strided.js";
+import { substituteOp } from "../../../src/ops/triangular.js";
 import { attention } from "./attention.js";
 import { computed, converted } from "./conversion.js";
 import { elementwise } from "./elementwise.js";
@@ -24,6 +25,7 @@ import {
   settled,
   unknown,
 } from "./interval.js";
+import { recurrence, substitution } from "./recurrences.js";
 import { contracted, products, sums } from "./sums.js";
 
 /** For the ops that take indices: which operand they are, and the largest that is in range. */
@@ -61,6 +63,7 @@ function boundsOf(node: Node, operands: readonly Bounds[], failures: Failures): 
     return unknown(node.size);
   }
   if (node.is(attentionOp)) return result(attention(node, operands));
+  if (node.is(substituteOp)) return result(substitution(node, operands));
   switch (node.op.name) {
     case "empty":
       return unknown(node.size);
@@ -80,6 +83,9 @@ function boundsOf(node: Node, operands: readonly Bounds[], failures: Failures): 
       return result(sums(node, operands, first.shape[(node.attrs as CumsumAttrs).axis]));
     case "addRows":
       return result(sums(node, operands, node.inputs[1].shape.at(-1) as number, 1));
+    case "recurrence":
+    case "recurrenceGradient":
+      return result(recurrence(node, operands));
     case "dot":
     case "expertDot":
     case "expertWeightGradient":

@@ -117,7 +117,7 @@ export const attention: Move = (s, x) => {
 
 export const recurrence: Move = (s, x) => {
   const { dice } = s;
-  const [batch, tokens, groups] = [dice.int(1, 2), Math.min(4, short(s)), dice.int(1, 2)];
+  const [batch, tokens, groups] = [dice.int(1, 2), dice.oneIn(6) ? 18 : Math.min(4, short(s)), dice.int(1, 2)];
   const [heads, keySize, valueSize] = [groups * dice.int(1, 2), dice.pick([1, 4, 9, 16]), dice.pick([1, 3, 8, 17])];
   const each = (count: number, ...size: number[]): number[] => [batch, tokens, count, ...size];
   const [queries, keys] = times(2, () => fresh(s, each(groups, keySize)));
@@ -131,7 +131,8 @@ export const recurrence: Move = (s, x) => {
     rwkv6: () => ({ ...common(), bonus: fresh(s, [heads, keySize]) }),
     rwkv7: () => ({ ...common(), a: gate(), b: gate() }),
     selectiveScan: () => {
-      const a = fresh(s, [heads, dice.pick([1, keySize])]);
+      const shape = [heads, dice.pick([1, keySize])];
+      const a = dice.oneIn(3) ? fresh(s, shape) : s.let`${positive(s, shape)}.neg()`;
       return { x: values, dt: positive(s, each(heads)), a, b: keys, c: queries, state };
     },
   };

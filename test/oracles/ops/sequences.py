@@ -96,6 +96,11 @@ op("rwkv7", rwkv7, [*operands(), r(2, 3, 2, 4), r(2, 3, 2, 4)])
 for states in 1, 3:
     op("selectiveScan", selective_scan, [r(2, 3, 4, 2), r(2, 3, 4, scale=0.5), r(4, states), r(2, 3, 2, 3), r(2, 3, 2, 3), r(2, 4, 2, 3)])
 op("grad of gatedLinearAttention", gradient_of(lambda *inputs: gated_linear_attention(*inputs).square()), operands(2))
+op("grad of gatedDeltaRule", gradient_of(lambda *inputs: gated_delta_rule(*inputs).square()), [*operands(2, 1, 2, 1), r(2, 2, 2)])
+op("grad of rwkv6", gradient_of(lambda *inputs: rwkv6(*inputs).square()), [*operands(2), r(2, 4)])
+op("grad of rwkv7", gradient_of(lambda *inputs: rwkv7(*inputs).square()), [*operands(1), r(2, 1, 2, 4), r(2, 1, 2, 4)])
+mamba = [r(1, 2, 4, 1), r(1, 2, 4, scale=0.5), r(4, 3), r(1, 2, 2, 3), r(1, 2, 2, 3), r(1, 4, 1, 3)]
+op("grad of selectiveScan", gradient_of(lambda *inputs: selective_scan(*inputs).square()), mamba)
 
 
 def dominant(*shape):
@@ -108,6 +113,7 @@ op("solveTriangular", partial(solve, upper=False), [dominant(2, 7, 7), r(2, 7, 3
 op("solveTriangular", partial(solve, upper=False), [dominant(1, 1), r(2, 1, 2)], [dominant(0, 0), r(0, 2)], [dominant(3, 3), r(3, 0)])
 op("solveTriangular upper", partial(solve, upper=True), [dominant(2, 5, 5), r(2, 5, 3)])
 op("solveTriangular right", partial(solve, upper=False, left=False), [dominant(2, 5, 5), r(2, 3, 5)])
+op("grad of solveTriangular", gradient_of(lambda a, b: solve(a, b, upper=True).square()), [dominant(2, 3, 3), r(2, 3, 2)])
 op("solveTriangular unit", partial(solve, upper=True, left=False, unitriangular=True), [dominant(2, 4, 4), r(2, 3, 4)])
 
 save()

@@ -46,7 +46,9 @@ import {
   routeRule,
   transposedDotRule,
 } from "./matmul.js";
+import { RECURRENCE_RULES } from "./recurrence.js";
 import { SORT_RULES } from "./sort.js";
+import { substituteRule } from "./triangular.js";
 
 function rowsProblem(table: Node, indices: Node, values: Node, context: StepContext): Omit<RowsProblem, "action"> {
   return {
@@ -263,6 +265,8 @@ const RULES = new Map<Op, CpuRule>(
     setRowsRule,
     updateRule(addRowsOp, "add"),
     dequantizeRule,
+    ...RECURRENCE_RULES,
+    substituteRule,
     attentionRule,
     convRule,
     weightGradientRule,
