@@ -64,7 +64,7 @@ export const referenceBackend: Backend = {
   threads: 1,
   kernelsGenerated: 0,
   lower: (node) => node,
-  supports: () => true,
+  supports: (node) => node.op.decompose === undefined,
   fuses: () => false,
   allocate: (byteLength) => allocate(byteLength, { spill: true }),
   compile: (segment) => new Interpreter(segment),

@@ -53,10 +53,16 @@ export interface Op<Attrs = unknown> {
   /**
    * The VJP: each input's gradient, given the result's gradient `g`; undefined means zero. A gradient may have any
    * shape that its input broadcasts to. Without this rule, `grad` throws on reaching the op.
+   * A rule may skip the inputs that are not `needed`.
    */
-  gradient?(g: Node, node: Node<Attrs>): readonly (Node | undefined)[];
+  gradient?(g: Node, node: Node<Attrs>, needed: (input: Node) => boolean): readonly (Node | undefined)[];
   /** The reference implementation, which defines the op. `out` may alias an input, so it must read before it writes. */
   reference?(out: HostView, inputs: readonly HostView[], attrs: Attrs): void;
+  /**
+   * In place of `reference`: the same value from other ops, which the planner substitutes on a backend that has no kernel
+   * for the node. It must make no leaf.
+   */
+  decompose?(inputs: readonly Node[], attrs: Attrs): Node;
   /** `valuesOf` reads an input, for an op whose work depends on data. */
   cost?(node: Node<Attrs>, valuesOf: (input: Node) => Float64Array): OpCost;
 }

@@ -83,7 +83,7 @@ export function floatBits(value: number): number {
 /** In nanoseconds. Below this, handing a task to another core costs more than it saves. */
 const MIN_TASK_COST = 4_000;
 /** The calling thread computes too, and can return to its event loop only between tasks. */
-const MAX_TASK_COST = 2_000_000;
+export const MAX_TASK_COST = 2_000_000;
 /** Threads claim tasks dynamically, so a few tasks each make up for a slow core. */
 const TASKS_PER_THREAD = 4;
 /** Extra tasks for load balancing are made only while each stays about this long. */

@@ -1,6 +1,6 @@
-// Scaled dot-product attention with grouped-query heads. The forward pass is one primitive, which backends run as flash
-// attention. The backward pass recomputes the scores from ordinary ops, a block of queries at a time, so neither holds
-// the whole score matrix.
+// Scaled dot-product attention with grouped-query heads. The forward and the backward pass are one primitive each, which
+// backends run as flash attention. Without a kernel, the backward pass recomputes the scores from ordinary ops, a block
+// of queries at a time, so nothing holds the whole score matrix.
 import { checkInteger, checkNumber } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
@@ -10,7 +10,7 @@ import { gradientThrough } from "./autograd.js";
 import { accumulator, cast } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";
 import { add, eq, le, lt, mul, sub, tanh, where } from "./elementwise.js";
-import { asIndices, IndexOutOfRange } from "./indexing.js";
+import { asIndices, IndexOutOfRange, takeRows } from "./indexing.js";
 import { constantOp, iota, table } from "./leaves.js";
 import { dot } from "./matmul.js";
 import { concat } from "./rearrange.js";
@@ -135,7 +135,7 @@ export const attentionOp: Op<AttentionAttrs> = {
     shape: [q.shape[0], q.shape[2], q.shape[1], v.shape[3]],
   }),
   cost: (node, valuesOf) => attentionCost(node.inputs, valuesOf(node.inputs[3]), node.attrs),
-  gradient: (g, node) => attentionGradient(g, node.inputs, node.attrs),
+  gradient: attentionGradient,
   reference(out, inputs, attrs) {
     const [q, k, v, lengths] = inputs;
     const { mask, maskScales, sinks } = extrasOf(inputs, attrs);
@@ -173,7 +173,7 @@ export const attentionOp: Op<AttentionAttrs> = {
 };
 
 /** Counts the two matmuls, QK^T and PV, over the keys that each query attends to. */
-function attentionCost([q, k, v]: readonly Node[], lengths: Float64Array, { causal }: AttentionAttrs): OpCost {
+export function attentionCost([q, k, v]: readonly Node[], lengths: Float64Array, { causal }: AttentionAttrs): OpCost {
   const [batch, heads, queries, depth] = q.shape;
   let [pairs, valid] = [0, 0];
   for (const length of lengths) {
@@ -184,12 +184,74 @@ function attentionCost([q, k, v]: readonly Node[], lengths: Float64Array, { caus
   return { flops: 2 * pairs * heads * (depth + v.shape[3]), partialReads: [k, v].map((x) => [x, valid]) };
 }
 
+/** A fused kernel's lanes run along the queries, so for this few the composition is faster, and as small. */
+const FEW_QUERIES = 8;
+
+function attentionGradient(
+  g: Node,
+  node: Node<AttentionAttrs>,
+  needed: (input: Node) => boolean,
+): (Node | undefined)[] {
+  const { attrs } = node;
+  const [q, k, , lengths] = node.inputs;
+  const positions = iota(Math.max(q.shape[2], k.shape[2]));
+  const inputs = node.inputs.with(3, checkedLengths(lengths, k.shape[2]));
+  const { mask, maskScales } = extrasOf(inputs, attrs);
+  if (q.shape[2] <= FEW_QUERIES || [mask, maskScales].some((x) => x && needed(x)))
+    return composedGradients(g, inputs, positions, attrs);
+
+  const packed = apply(attentionGradientOp, [...inputs, g, positions], attrs);
+  let end = 0;
+  return inputs.map((input, i) => {
+    if (!isPacked(i, attrs)) return undefined;
+    end += input.size;
+    return reshape(slice(packed, 0, end - input.size, end), input.shape);
+  });
+}
+
+/** The forward pass checks the lengths too, but need not run. Gathering from 0..keys is the bounds check. */
+function checkedLengths(lengths: Node, keys: number): Node {
+  const { storage } = lengths;
+  if (storage.is(constantOp) && storage.attrs.value >= 0 && storage.attrs.value <= keys) return lengths;
+  return reshape(takeRows(unsqueeze(iota(keys + 1), -1), lengths), lengths.shape);
+}
+
+const isPacked = (input: number, { extras }: AttentionAttrs): boolean => input < 3 || extras[input - 4] === "sinks";
+
+/**
+ * Takes attention's inputs, its result's gradient, and 0, 1, 2... for the queries' and the keys' positions. Gives the
+ * gradients of the queries, the keys, the values and any sinks, flattened and joined.
+ */
+export const attentionGradientOp: Op<AttentionAttrs> = {
+  name: "attentionGradient",
+  kind: "opaque",
+  infer: (inputs, attrs) => ({
+    dtype: inputs[inputs.length - 2].dtype,
+    shape: [inputs.reduce((size, input, i) => size + (isPacked(i, attrs) ? input.size : 0), 0)],
+  }),
+  gradient: (g, { inputs, attrs }) => gradientThrough(g, inputs, (aliases) => packedGradients(aliases, attrs)),
+  decompose: packedGradients,
+};
+
+function packedGradients(inputs: readonly Node[], attrs: AttentionAttrs): Node {
+  const [g, positions] = inputs.slice(-2);
+  const flattened = composedGradients(g, inputs.slice(0, -2), positions, attrs).flatMap((gradient, i) =>
+    isPacked(i, attrs) ? [reshape(gradient ?? full(inputs[i].shape, 0), [inputs[i].size])] : [],
+  );
+  return concat(flattened, 0, g.dtype);
+}
+
 /** The backward pass holds about this many scores at a time, but takes enough queries to fill the GEMM's tiles. */
 const SCORES_PER_BLOCK = 2 ** 20;
 const MIN_QUERY_BLOCK = 64;
 
 /** Recomputes the scores for one block of queries at a time. */
-function attentionGradient(g: Node, inputs: readonly Node[], attrs: AttentionAttrs): (Node | undefined)[] {
+function composedGradients(
+  g: Node,
+  inputs: readonly Node[],
+  positions: Node,
+  attrs: AttentionAttrs,
+): (Node | undefined)[] {
   const [batch, heads, queries] = inputs[0].shape;
   const keys = inputs[1].shape[2];
   const blockSize = MIN_QUERY_BLOCK * Math.ceil(SCORES_PER_BLOCK / Math.max(1, batch * heads * keys * MIN_QUERY_BLOCK));
@@ -209,6 +271,7 @@ function attentionGradient(g: Node, inputs: readonly Node[], attrs: AttentionAtt
       const cropped = extras.map((extra, i) => (4 + i === maskAt ? visibleKeys(extra, 3) : extra));
       return unfusedAttention(
         [q, visibleKeys(k, 2), visibleKeys(v, 2), sub(lengths, later), ...cropped],
+        positions,
         attrs,
         hasAllKeys && later < keys,
       );
@@ -224,9 +287,9 @@ function attentionGradient(g: Node, inputs: readonly Node[], attrs: AttentionAtt
 
 /**
  * Attention from ordinary ops, which is differentiated to give the primitive's VJP. With `hasAllKeys`, every key is
- * known to be valid.
+ * known to be valid. `counting` has 0, 1, 2... for at least every query and key.
  */
-function unfusedAttention(inputs: readonly Node[], attrs: AttentionAttrs, hasAllKeys: boolean): Node {
+function unfusedAttention(inputs: readonly Node[], counting: Node, attrs: AttentionAttrs, hasAllKeys: boolean): Node {
   const [q, k, v, lengths] = inputs;
   const { mask, maskScales, sinks } = extrasOf(inputs, attrs);
   const { scale, causal, softcap } = attrs;
@@ -235,7 +298,7 @@ function unfusedAttention(inputs: readonly Node[], attrs: AttentionAttrs, hasAll
   const grouped = (x: Node): Node => reshape(x, [batch, kvHeads, heads / kvHeads, queries, x.shape[3]]);
   const byHead = (x?: Node): Node | undefined => x && reshape(x, [kvHeads, heads / kvHeads, 1, 1]);
   const length = reshape(lengths, [batch, 1, 1, 1, 1]);
-  const positions = iota(keys);
+  const positions = slice(counting, 0, 0, keys);
   // KV rows past the valid length may hold anything, NaN included.
   const valid = (x: Node): Node => {
     const rows = unsqueeze(cast(x, accumulator(x.dtype)), 2);
@@ -244,7 +307,9 @@ function unfusedAttention(inputs: readonly Node[], attrs: AttentionAttrs, hasAll
   const logits = mul(dot(grouped(q), valid(k)), scale / (softcap || 1));
   const capped = softcap === 0 ? logits : mul(tanh(logits), softcap);
   const scores = mask === undefined ? capped : add(capped, scaledMask(grouped(mask), byHead(maskScales)));
-  const lastVisible = causal ? add(sub(length, queries), unsqueeze(iota(queries), -1)) : sub(length, 1);
+  const lastVisible = causal
+    ? add(sub(length, queries), unsqueeze(slice(counting, 0, 0, queries), -1))
+    : sub(length, 1);
   const weights = softmax(where(le(positions, lastVisible), scores, Number.NEGATIVE_INFINITY), -1, byHead(sinks));
   return transpose(reshape(dot(weights, transpose(valid(v))), [batch, heads, queries, v.shape[3]]), 1, 2);
 }

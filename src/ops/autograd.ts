@@ -99,7 +99,12 @@ class BackwardPass {
         refuse("GRADIENT", `the op "${op.name}" has no gradient; give it one, or put stopGradient after it`);
       const ofBase = this.views.termOfBase(node, g);
       if (ofBase) sums.add(...ofBase);
-      else this.#addAll(inputs, op.gradient(g, node), sums);
+      else
+        this.#addAll(
+          inputs,
+          op.gradient(g, node, (input) => this.#onPath.has(input)),
+          sums,
+        );
     }
   }
 

@@ -77,10 +77,14 @@ export class Placement {
     };
   }
 
+  staysOnHost(original: Node): boolean {
+    return this.#hostNodes.has(original);
+  }
+
   /** Lowers a node for the accelerator. Returns undefined if the node stays on the host, or is not supported there. */
   offload(node: Node, original: Node): Node | undefined {
     const firstId = nextNodeId();
-    const lowered = this.#hostNodes.has(original) ? undefined : this.#accelerator.lower(node);
+    const lowered = this.staysOnHost(original) ? undefined : this.#accelerator.lower(node);
     const isUnsupported = (part: Node): boolean => !this.#accelerator.supports(part);
     this.#lastWasOffloaded =
       lowered !== undefined &&
@@ -107,6 +111,8 @@ export class Placement {
   #lowerWhole(node: Node): Node[] {
     if (node.size === 0) return [];
     const firstId = nextNodeId();
+    const parts = node.op.decompose?.(node.inputs, node.attrs);
+    if (parts) return storageNodes([parts], firstId).flatMap((part) => this.#lowerWhole(part));
     const lowered = this.#accelerator.lower(node);
     return lowered === node ? [node] : storageNodes([lowered], firstId);
   }

@@ -57,7 +57,16 @@ export function simplify(keyed: KeyedGraph, backend: Capabilities, placement?: P
   const lower = (node: Node, original: Node): Node => {
     if (node.op.kind === "leaf") return slots[keyed.slotOf.get(node) as number];
     if (node.size === 0) return deduplicate(empty(node.dtype, node.shape), node.id);
-    const lowered = inLoop(node.loop, () => placement?.offload(node, original) ?? backend.lower(node));
+    const offloaded = inLoop(node.loop, () => placement?.offload(node, original));
+    const lowered = offloaded ?? inLoop(node.loop, () => backend.lower(node));
+    const { decompose } = node.op;
+    // An op's parts on the accelerator beat a kernel on the host.
+    const lacksKernel = (): boolean => placement?.staysOnHost(original) === false || !backend.supports(lowered.storage);
+    if (decompose && offloaded === undefined && lacksKernel()) {
+      const value = decompose(node.inputs, node.attrs);
+      const parts = storageNodes([value], node.id);
+      return rebuild({ outputs: [value], writes: [] }, (part) => lower(part, original), parts).outputs[0];
+    }
     return node.is(itemOp) ? deduplicateItem(node) : deduplicate(materialize(lowered), node.id);
   };
   const given = { outputs, writes: keyed.writes };

@@ -22,6 +22,8 @@ const LOOPS: Move[] = [
   }),
 ];
 
+const ATTENTION = [attention];
+
 /** Each family, as often as it is to be drawn. */
 const FAMILIES: Move[][] = (
   [
@@ -37,7 +39,7 @@ const FAMILIES: Move[][] = (
     [2, CONVOLUTIONS],
     [2, LAYERS],
     [2, SQUARE_LAYERS],
-    [2, [attention]],
+    [2, ATTENTION],
     [2, MODULES],
     [2, LOOPS],
     [1, POOLING],
@@ -90,7 +92,8 @@ function drawProgram(s: Sketch, moves: number, families: readonly Move[][]): Pro
       makeMove(s, family);
       if ([PRODUCTS, CONVOLUTIONS].includes(family) && s.dice.oneIn(2)) makeMove(s, EPILOGUES, s.pool.at(-1));
       // These have backward kernels, or ways to use the forward ones, of their own.
-      if ([PRODUCTS, CONVOLUTIONS, LOOPS].includes(family) && s.dice.oneIn(3)) makeMove(s, [gradient]);
+      if ([PRODUCTS, CONVOLUTIONS, LOOPS, ATTENTION, POOLING].includes(family) && s.dice.oneIn(3))
+        makeMove(s, [gradient]);
     }
   } catch (error) {
     if (error instanceof Broken) return { statements: s.statements, outputs: [error.message] };

@@ -47,7 +47,7 @@ import {
 import { dequantizeRows, directMatmuls, packedMatmuls } from "./matmuls.js";
 
 /** The initial max. It is finite, so that a row whose scores are all -Infinity never computes Infinity - Infinity. */
-const LOWEST_FLOAT = -(2 - 2 ** -23) * 2 ** 127;
+export const LOWEST_FLOAT = -(2 - 2 ** -23) * 2 ** 127;
 const ROW_UNROLL = 8;
 /** One head's queries are too far apart for the hardware prefetcher. */
 const QUERIES_AHEAD = 4;
@@ -299,7 +299,7 @@ function exponentiate({ k, layout }: KernelContext, row: Word, scores: Word): vo
  * e^x for x <= 0, with a quarter less work than `exp`. It is exactly 1 at 0 and propagates NaN. Nearly all subnormal
  * results are flushed to zero, since they would be very slow to multiply.
  */
-function softmaxExp({ f32, i32 }: Emitter, x: Floats): Floats {
+export function softmaxExp({ f32, i32 }: Emitter, x: Floats): Floats {
   const clamped = f32.max(-127 * Math.LN2, x);
   const biased = f32.mulAdd(clamped, Math.LOG2E, ROUNDING_BIAS);
   const rest = f32.mulAdd(f32.sub(biased, ROUNDING_BIAS), -Math.LN2, clamped);

@@ -33,12 +33,6 @@ export interface KernelConfig {
   readonly tileRows: number;
 }
 
-/** Whether a tile's accumulators fit in registers, along with one step's operands. */
-export function tileFits(target: Target, rows: number, vectors: number): boolean {
-  const factors = target.hoistsLoads ? rows + vectors : Math.min(rows, vectors) + 1;
-  return rows * vectors + factors <= target.vectorRegisters;
-}
-
 /** The byte offset of each field, and the size of the whole. */
 type Offsets<Name extends string> = Readonly<Record<Name | "bytes", number>>;
 
@@ -62,7 +56,7 @@ interface ScratchLayout {
   >;
 }
 
-function structLayout<Name extends string>(sizes: Record<Name, number>): Offsets<Name> {
+export function structLayout<Name extends string>(sizes: Record<Name, number>): Offsets<Name> {
   const offsets: Record<string, number> = {};
   let bytes = 0;
   for (const [name, size] of Object.entries<number>(sizes)) {

@@ -5,7 +5,7 @@
 //
 // Quantised K and V are first dequantised into scratch, one block at a time.
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
-import { type Address, at, type Emitter, type Floats, type Word, type WordLike } from "../language/emitter.js";
+import { type Address, at, type Emitter, type Floats, type Word } from "../language/emitter.js";
 import {
   ceilDiv,
   type Induction,
@@ -19,6 +19,7 @@ import {
   vectorLoop,
 } from "../loops.js";
 import { decodeBlocks } from "../matmul/decode.js";
+import { addOuterProduct, outerProducts, panelStream, type Stream, scalarStream, tileFits } from "../outer-products.js";
 import {
   inScratch,
   type KernelContext,
@@ -27,12 +28,10 @@ import {
   PANEL_VECTORS,
   prefetch,
   SCORE_ROW_BYTES,
-  tileFits,
   vectorBytes,
 } from "./layout.js";
 
 const UNROLLED_VECTORS = 16;
-const UNROLL = 4;
 
 /** Each matmul takes a tile's first row, and the number of the block's keys that the tile attends to. */
 interface BlockMatmuls {
@@ -40,14 +39,6 @@ interface BlockMatmuls {
   score(tile: Word, count: Word): void;
   /** acc = acc * rescale + P V, once the scores have become probabilities. */
   accumulate(tile: Word, count: Word): void;
-}
-
-/** The B operand of the microkernel: `vectors` vectors at each step of the reduction. */
-interface RightOperand {
-  readonly vectors: number;
-  /** `step` counts from the last `advance`. Steps are loaded in order. */
-  load(step: number, vector: number): Floats;
-  advance(steps: number): void;
 }
 
 export function directMatmuls(context: KernelContext, keys: KvBlock, values: KvBlock): BlockMatmuls {
@@ -74,10 +65,10 @@ function widestTile({ k, config }: KernelContext, choices: readonly number[]): n
   return choices.find((vectors) => tileFits(k.target, config.tileRows, vectors)) ?? 1;
 }
 
-function valueStream(k: Emitter, values: KvBlock, vectors: readonly { lanes: number }[]): RightOperand {
+function valueStream(k: Emitter, values: KvBlock, vectors: readonly { lanes: number }[]): Stream {
   const cursor = k.word.of(values.start);
   return {
-    vectors: vectors.length,
+    count: vectors.length,
     load(step, vector) {
       if (vector === 0) {
         if (step > 0) k.word.advance(cursor, values.step);
@@ -148,8 +139,9 @@ export function packedMatmuls(context: KernelContext, keys: KvBlock, values: KvB
         [inScratch(k, scratch.scores), line],
       ];
       pointerLoop(k, ceilDiv(k, count, panel), pointers, ([keyPanel, scores]) => {
-        const stream = panelStream(context, keyPanel, PANEL_VECTORS);
-        const sums = outerProducts(context, config.headDim, at(tile, layout.row.q), layout.row.bytes, stream);
+        const stream = panelStream(k, keyPanel, PANEL_VECTORS, line);
+        const queries = scalarStream(k, k.word.add(tile, layout.row.q), config.tileRows, layout.row.bytes, 4);
+        const sums = outerProducts(k, config.headDim, queries, stream);
         for (const [row, vectors] of sums.entries()) {
           for (const [vector, sum] of vectors.entries()) {
             k.f32.store("f32", at(scores, row * SCORE_ROW_BYTES + vector * vectorBytes(k)), sum);
@@ -160,7 +152,7 @@ export function packedMatmuls(context: KernelContext, keys: KvBlock, values: KvB
     accumulate(tile, count) {
       const pointers = [induction(inScratch(k, scratch.valuePanels), KV_BLOCK * line), induction(tile, line)];
       vectorLoop(k, config.valueDim, PANEL_VECTORS, pointers, ([valuePanel, columns], vectors) =>
-        accumulateColumns(context, tile, columns, count, panelStream(context, valuePanel, vectors.length)),
+        accumulateColumns(context, tile, columns, count, panelStream(k, valuePanel, vectors.length, line)),
       );
     },
   };
@@ -168,15 +160,6 @@ export function packedMatmuls(context: KernelContext, keys: KvBlock, values: KvB
 
 function keyPanelBytes({ config, layout: { panel } }: KernelContext): number {
   return Math.ceil(config.headDim / panel) * panel * panel * 4;
-}
-
-function panelStream({ k, layout }: KernelContext, start: Word, vectors: number): RightOperand {
-  const cursor = k.word.of(start);
-  return {
-    vectors,
-    load: (step, vector) => k.f32.load("f32", at(cursor, step * layout.panel * 4 + vector * vectorBytes(k))),
-    advance: (steps) => k.word.advance(cursor, steps * layout.panel * 4),
-  };
 }
 
 /**
@@ -229,51 +212,11 @@ function transposeKeys(context: KernelContext, live: Word): void {
   });
 }
 
-/** The microkernel: for each row of the tile, the sum of its broadcast scalars times the stream's vectors. */
-function outerProducts(
-  { k, config }: KernelContext,
-  count: WordLike,
-  scalars: Address,
-  rowBytes: number,
-  stream: RightOperand,
-): Floats[][] {
-  const cursor = k.word.add(scalars.base, scalars.offset);
-  const sums = times(config.tileRows, () => times(stream.vectors, () => k.f32.of(0)));
-  unrolledLoop(k, count, UNROLL, (steps) => {
-    for (let step = 0; step < steps; step++) {
-      if (step > 0) k.schedulingBarrier(sums.flat());
-      const scalar = (row: number): Floats => k.f32.broadcast("f32", at(cursor, row * rowBytes + step * 4));
-      addOuterProduct(k, sums, scalar, (vector) => stream.load(step, vector));
-    }
-    k.word.advance(cursor, steps * 4);
-    stream.advance(steps);
-  });
-  return sums;
-}
-
-/** Adds `left(i) * right(j)` to each `sums[i][j]`. The shorter side is held in registers while the other streams. */
-function addOuterProduct(
-  k: Emitter,
-  sums: readonly Floats[][],
-  left: (index: number) => Floats,
-  right: (index: number) => Floats,
-): void {
-  if (sums.length < sums[0].length) {
-    const columns = sums[0].map((_, column) => sums.map((row) => row[column]));
-    addOuterProduct(k, columns, right, left);
-    return;
-  }
-  const held = times(sums[0].length, right);
-  for (const [index, row] of sums.entries()) {
-    const streamed = left(index);
-    for (const [column, sum] of row.entries()) k.set(sum, k.f32.mulAdd(held[column], streamed, sum));
-  }
-}
-
 /** acc = acc * rescale + P V, for some columns of a tile. `columns` is `tile`, advanced to the first of them. */
-function accumulateColumns(context: KernelContext, tile: Word, columns: Word, count: Word, values: RightOperand): void {
-  const { k, layout } = context;
-  const sums = outerProducts(context, count, at(k.scratch, layout.scratch.scores), SCORE_ROW_BYTES, values);
+function accumulateColumns(context: KernelContext, tile: Word, columns: Word, count: Word, values: Stream): void {
+  const { k, config, layout } = context;
+  const weights = scalarStream(k, inScratch(k, layout.scratch.scores), config.tileRows, SCORE_ROW_BYTES, 4);
+  const sums = outerProducts(k, count, weights, values);
   for (const [row, vectors] of sums.entries()) {
     const rescale = k.f32.load("f32", at(tile, row * layout.row.bytes + layout.row.rescale));
     for (const [vector, sum] of vectors.entries()) {

@@ -5,6 +5,7 @@
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import type { FloatElement, Target } from "../language/emitter.js";
 import { times } from "../loops.js";
+import { tileFits } from "../outer-products.js";
 import {
   type Argument,
   type Call,
@@ -20,13 +21,9 @@ import {
   type Work,
 } from "../task.js";
 import { attentionKernel } from "./kernel.js";
-import { type KernelConfig, PANEL_VECTORS, PARAMETERS, type Parameter, scratchLayout, tileFits } from "./layout.js";
+import { type KernelConfig, PANEL_VECTORS, PARAMETERS, type Parameter, scratchLayout } from "./layout.js";
 
-/**
- * Strides may be negative or zero, but the last is 1. Of the sizes, only `keys` may be zero. A row that sees no key, or
- * only scores of -Infinity, gives zeros.
- */
-export interface AttentionProblem {
+export interface AttentionShape {
   readonly batch: number;
   readonly heads: number;
   /** Each KV head serves `heads / kvHeads` consecutive query heads. */
@@ -36,9 +33,16 @@ export interface AttentionProblem {
   readonly keys: number;
   readonly headDim: number;
   readonly valueDim: number;
-  readonly scale: number;
   /** The queries are the last live positions, and each attends to the keys up to its own position. */
   readonly causal: boolean;
+}
+
+/**
+ * Strides may be negative or zero, but the last is 1. Of the sizes, only `keys` may be zero. A row that sees no key, or
+ * only scores of -Infinity, gives zeros.
+ */
+export interface AttentionProblem extends AttentionShape {
+  readonly scale: number;
   /** Unless this is 0, a score is `softcap * tanh(scale * q.k / softcap)` before the mask is added. */
   readonly softcap: number;
   /** f32 `[batch, heads, queries, headDim]`. */
@@ -191,11 +195,11 @@ function bytesIn(type: DType, elements: number): number {
 }
 
 /** In bytes. An operand without a `dtype` has elements of 32 bits. */
-function stepOf(operand: (Strided & Partial<Operand>) | undefined, axis: number): number {
+export function stepOf(operand: (Strided & Partial<Operand>) | undefined, axis: number): number {
   return operand ? bytesIn(operand.dtype ?? "f32", operand.strides[axis]) : 0;
 }
 
-function pointerTo(operand: Strided, ...indices: number[]): Pointer {
+export function pointerTo(operand: Strided, ...indices: number[]): Pointer {
   const bytes = indices.reduce((sum, index, axis) => sum + index * stepOf(operand, axis), 0);
   return offsetBy(operand.pointer, bytes);
 }

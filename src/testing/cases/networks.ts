@@ -149,6 +149,7 @@ export const NETWORK_CASES: readonly OpCase[] = [
       attentionVariant(5, 11, dtype, { causal: true }),
     ]),
     attentionVariant(3, 7, "f32", { softcap: 2 }),
+    attentionVariant(10, 11, "f32", { causal: true }, 2, 4),
     {
       inputs: [f32(4, 3, 8), f32(2, 7, 8), f32(2, 7, 5), f32(3, 7), f32(4)],
       settings: "mask, sinks",

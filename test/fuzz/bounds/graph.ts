@@ -2,7 +2,7 @@
 import { isQuantized } from "../../../src/dtypes/layout.js";
 import { isBlockAligned } from "../../../src/graph/layout.js";
 import type { Node } from "../../../src/graph/node.js";
-import { enclosingLoop, reachable } from "../../../src/graph/node.js";
+import { enclosingLoop, nextNodeId, reachable, storageNodes } from "../../../src/graph/node.js";
 import { attentionOp } from "../../../src/ops/attention.js";
 import { literalOp } from "../../../src/ops/leaves.js";
 import type { CumsumAttrs } from "../../../src/ops/reduce.js";
@@ -137,13 +137,23 @@ export function boundsOfGraph(
   // A result's storage is computed all the same, however little of it the result shows.
   const roots = storages(values.map(({ storage }) => storage));
   const nodes = reachable(roots, ({ inputs }) => storages(inputs));
+  /** A fused kernel may round as any backend of the op's parts may. */
+  const boundsOfParts = ({ op, inputs, attrs }: Node): Bounds | undefined => {
+    const firstId = nextNodeId();
+    const value = op.decompose?.(inputs, attrs);
+    for (const part of value ? storageNodes([value], firstId) : []) if (part.size > 0) bound(part);
+    return value && read(value);
+  };
+  const bound = (node: Node): void => {
+    const given = node.is(literalOp) ? exactly(decoded(node.dtype, node.attrs.bytes)) : state.get(node);
+    const bounds = given ?? boundsOfParts(node) ?? boundsOf(node, operandsOf(node), failures);
+    known.set(node, flushes ? orFlushed(bounds) : bounds);
+  };
   const runBlock = (loop: Node | undefined): void => {
     for (const node of nodes) {
       if (node.is(endOp) && enclosingLoop(node.inputs[0]) === loop) runLoop(node);
       if (node.loop !== loop || isLoopNode(node)) continue;
-      const given = node.is(literalOp) ? exactly(decoded(node.dtype, node.attrs.bytes)) : state.get(node);
-      const bounds = given ?? boundsOf(node, operandsOf(node), failures);
-      known.set(node, flushes ? orFlushed(bounds) : bounds);
+      bound(node);
     }
   };
   const runLoop = (end: Node): void => {

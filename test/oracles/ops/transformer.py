@@ -67,13 +67,15 @@ def scaled_mask(q, k, v, mask, scales):
 
 FEW = [r(2, 4, 2, 3), r(2, 2, 4, 3), r(2, 2, 4, 2)]
 MANY = [r(2, 4, 6, 2), r(2, 2, 7, 2), r(2, 2, 7, 2)]
+# Enough queries for the fused backward pass.
+FUSED = [r(2, 2, 10, 3), r(2, 1, 11, 3), r(2, 1, 11, 2)]
 op("attention softcap", lambda q, k, v, mask: attention(q, k, v, mask, softcap=1.5), FEW + [r(2, 4)], MANY + [r(7)])
-op("attention sinks", lambda q, k, v, sinks: attention(q, k, v, sinks=sinks), FEW + [r(4)], MANY + [r(4, scale=3)])
+op("attention sinks", lambda q, k, v, sinks: attention(q, k, v, sinks=sinks), FEW + [r(4)], MANY + [r(4, scale=3)], FUSED + [r(2)])
 op("attention maskScales", scaled_mask, FEW + [given([[1, -inf, 2, 0], [0, -1, 3, -inf]]), positive(4)], MANY + [r(6, 7), positive(4)])
-op("attention with ALiBi", alibi, FEW, MANY)
+op("attention with ALiBi", alibi, FEW, MANY, FUSED)
 op("alibiSlopes", lambda x: x * slopes(x.shape[-1]), [r(2, 1)], [r(2, 8)], [r(2, 12)])
 op("attention of a quantised cache", attention, [r(2, 2, 1, 64), quantized("q8_0", 2, 1, 5, 64), quantized("q4_0", 2, 1, 5, 32)], [r(2, 5, 32), quantized("q4_0", 1, 70, 32), quantized("q8_0", 1, 70, 32)])
-op("grad of attention with sinks", gradient_of(lambda q, k, v, sinks: attention(q, k, v, softcap=2, sinks=sinks)), FEW + [r(4)])
+op("grad of attention with sinks", gradient_of(lambda q, k, v, sinks: attention(q, k, v, softcap=2, sinks=sinks)), FEW + [r(4)], FUSED + [r(2)])
 op("batchNorm", lambda x, *affine: F.batch_norm(x, None, None, *affine, training=True), [r(2, 3, 4), r(3), r(3)])
 RUNNING = torch.arange(3.0), torch.arange(3.0) + 0.5
 op("batchNorm, running", lambda x, *affine: F.batch_norm(x, *(each.to(x.dtype) for each in RUNNING), *affine), [r(2, 3, 2, 2), r(3), r(3)], [r(4, 3)])

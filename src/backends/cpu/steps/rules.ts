@@ -1,9 +1,8 @@
 // How the CPU backends compute each op that is not fused: row gathers and scatters, attention and convolution, and the
 // table of all rules. The matmul rules are in matmul.ts.
-import { type DType, isQuantized } from "../../../dtypes/layout.js";
+import { isQuantized } from "../../../dtypes/layout.js";
 import { forEachOffset, isBlockAligned, padShape } from "../../../graph/layout.js";
 import { apply, type Node, type Op } from "../../../graph/node.js";
-import { type AttentionProblem, attention } from "../../../kernels/attention/plan.js";
 import { convolution } from "../../../kernels/conv/forward.js";
 import { gradientParts, weightGradient } from "../../../kernels/conv/gradient.js";
 import type { ImageTensor } from "../../../kernels/conv/problem.js";
@@ -12,9 +11,8 @@ import { mapWork } from "../../../kernels/map/plan.js";
 import { type RowsProblem, rowsWork } from "../../../kernels/map/rows.js";
 import { decodeRows } from "../../../kernels/matmul/decode.js";
 import { hasMatmul } from "../../../kernels/matmul/strategy.js";
-import { mergeWork, type Operand, type Pointer, type Work } from "../../../kernels/task.js";
+import { mergeWork, type Pointer, type Work } from "../../../kernels/task.js";
 import { isWinogradWeight, suitsWinograd, winograd } from "../../../kernels/winograd/plan.js";
-import { type AttentionAttrs, attentionOp, extrasOf } from "../../../ops/attention.js";
 import { cast, contiguous, copy, copyOp, type MapAttrs } from "../../../ops/cast.js";
 import { type ConvAttrs, type ConvWeightGradientAttrs, convOp, convWeightGradientOp } from "../../../ops/conv.js";
 import { convByMatmul, weightGradientByMatmul } from "../../../ops/im2col.js";
@@ -32,6 +30,7 @@ import {
   pointerTo,
   withContiguousRows,
 } from "../../operands.js";
+import { ATTENTION_RULES } from "./attention.js";
 import type { CpuRule, StepContext } from "./context.js";
 import { CUMSUM_RULES } from "./cumsum.js";
 import { fftRule } from "./fft.js";
@@ -143,47 +142,6 @@ const dequantizeRule: CpuRule<MapAttrs> = {
   work: (node, context) => decodeTable(node.inputs[0], undefined, node, context),
 };
 
-const FLOATS = ["f32", "f16", "bf16"] as const;
-
-const asKvCache = (x: Node): Node => withContiguousRows(x, isQuantized(x.dtype) ? [...FLOATS, x.dtype] : FLOATS);
-
-const attentionRule: CpuRule<AttentionAttrs> = {
-  op: attentionOp,
-  lower(node) {
-    if (node.dtype !== "f32") return node;
-    const [q, k, v, lengths, ...extras] = node.inputs;
-    const extraTypes = node.attrs.extras.map((name) => (name === "mask" ? FLOATS : (["f32"] as const)));
-    const lowered = extras.map((each, index) => withContiguousRows(each, extraTypes[index]));
-    return node.withInputs([withContiguousRows(q, ["f32"]), asKvCache(k), asKvCache(v), lengths, ...lowered]);
-  },
-  supports: (node) => node.dtype === "f32",
-  work(node, context) {
-    const [q, k, v, lengths] = node.inputs;
-    const { mask, maskScales, sinks } = extrasOf(node.inputs, node.attrs);
-    const operand = <Type extends DType>(x: Node): Operand<Type> => operandOf(x, context, x.strides.with(-1, 1));
-    const [batch, heads, queries, headDim] = q.shape;
-    const problem: AttentionProblem = {
-      ...node.attrs,
-      batch,
-      heads,
-      kvHeads: k.shape[1],
-      queries,
-      keys: k.shape[2],
-      headDim,
-      valueDim: v.shape[3],
-      q: operand(q),
-      k: operand(k),
-      v: operand(v),
-      lengths: operandOf(lengths, context),
-      mask: mask && operand(mask),
-      maskScales: maskScales && operand(maskScales),
-      sinks: sinks && operand(sinks),
-      out: pointerTo(node, context),
-    };
-    return attention(context.target, problem, context.threads);
-  },
-};
-
 function imageTensor(x: Node, context: StepContext): ImageTensor {
   return { pointer: pointerTo(x, context), strides: x.strides.toSpliced(1, 1), channelStride: x.strides[1] };
 }
@@ -267,7 +225,7 @@ const RULES = new Map<Op, CpuRule>(
     dequantizeRule,
     ...RECURRENCE_RULES,
     substituteRule,
-    attentionRule,
+    ...ATTENTION_RULES,
     convRule,
     weightGradientRule,
     fftRule,
