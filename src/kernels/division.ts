@@ -2,8 +2,8 @@
  * Floored division, as in Python: the remainder has the divisor's sign. No target divides vectors of integers or has an
  * `fmod`, so each quotient is estimated in f64, and corrected with exact arithmetic.
  */
-import type { Arithmetic64, Doubles, Longs } from "./language/emitter.js";
-import { doubleBits } from "./language/lanes64.js";
+import type { Arithmetic, Arithmetic64, Doubles, Floats, Ints, Longs } from "./language/emitter.js";
+import { doubleBits, ROUNDING_BIAS_64 } from "./language/lanes64.js";
 import { EXPONENT_BIAS, FRACTION_BITS, highPart, SMALLEST_NORMAL, xorSign } from "./math64.js";
 
 /** A quotient of one bit more than this, times either half of an f64, is exact. */
@@ -68,20 +68,55 @@ export function floorDivide(k: Arithmetic64, a: Doubles, b: Doubles): Doubles {
   return xorSign(k, f64.abs(quotient), i64.xor(i64.bitsOf(a), i64.bitsOf(b)));
 }
 
-/** Both results wrap, and are zero where the divisor is. */
-export function divideLongs(k: Arithmetic64, a: Longs, b: Longs): { quotient: Longs; remainder: Longs } {
+export type DivisionResult = "quotient" | "remainder";
+
+/** A fast path for f32, which needs FMA. It is wrong in the lanes of `isHard`: huge quotients, and infinities. */
+export function divideFloats(
+  { f32, i32 }: Arithmetic,
+  a: Floats,
+  b: Floats,
+  result: DivisionResult,
+): { value: Floats; isHard: Ints } {
+  const estimate = f32.round(f32.div(a, b), "down");
+  const rest = f32.mulAdd(f32.sub(0, estimate), b, a);
+  // Where the quotient was rounded up to an integer, the rest is exact, and has the wrong sign.
+  const isZero = f32.compare(rest, "eq", 0);
+  const isRoundedUp = i32.select(isZero, 0, i32.shiftRightSigned(i32.xor(i32.bitsOf(rest), i32.bitsOf(b)), 31));
+  const isHard = i32.or(f32.compare(f32.abs(estimate), "ge", 2 ** 24), f32.compare(rest, "ne", rest));
+  if (result === "quotient") return { value: f32.sub(estimate, f32.select(isRoundedUp, 1, 0)), isHard };
+  return { value: f32.select(isZero, f32.mul(a, 0), f32.select(isRoundedUp, f32.add(rest, b), rest)), isHard };
+}
+
+/** Between an integer below 2^51 in size and its f64, in fewer steps than for any integer. */
+const shortToDouble = ({ f64, i64 }: Arithmetic64, x: Longs): Doubles =>
+  f64.sub(f64.fromBits(i64.add(x, doubleBits(ROUNDING_BIAS_64))), ROUNDING_BIAS_64);
+const shortToLong = ({ f64, i64 }: Arithmetic64, x: Doubles): Longs =>
+  i64.sub(i64.bitsOf(f64.add(x, ROUNDING_BIAS_64)), doubleBits(ROUNDING_BIAS_64));
+
+/** For operands below 2^51 in size, whose quotient is never rounded up to an integer. */
+function divideShort(k: Arithmetic64, a: Longs, b: Longs, result: DivisionResult): Longs {
+  const { f64 } = k;
+  const [x, y] = [shortToDouble(k, a), shortToDouble(k, b)];
+  const quotient = f64.round(f64.div(x, y), "down");
+  return shortToLong(k, result === "quotient" ? quotient : f64.sub(x, f64.mul(quotient, y)));
+}
+
+/** The first estimate has 51 good bits. After the second, the rest is within about half of the divisor. */
+function divideInTwoSteps(k: Arithmetic64, a: Longs, b: Longs, result: DivisionResult): Longs {
   const { f64, i64 } = k;
   const reciprocal = f64.div(1, f64.fromLongs(b));
-  const estimate = (x: Longs): Longs => i64.fromDoubles(f64.mul(f64.fromLongs(x), reciprocal));
-  // The first estimate has 51 good bits. After the second, the rest is within about half of the divisor.
-  const first = estimate(a);
+  const first = i64.fromDoubles(f64.mul(f64.fromLongs(a), reciprocal));
   const partial = i64.sub(a, i64.mul(first, b));
-  const second = estimate(partial);
+  const second = shortToLong(k, f64.mul(f64.fromLongs(partial), reciprocal));
   const rest = i64.sub(partial, i64.mul(second, b));
-  const isRoundedUp = i64.and(i64.compare(i64.xor(rest, b), "lt", 0), i64.compare(rest, "ne", 0));
-  const isDefined = i64.compare(b, "ne", 0);
-  return {
-    quotient: i64.and(i64.add(i64.add(first, second), isRoundedUp), isDefined),
-    remainder: i64.and(i64.add(rest, i64.and(b, isRoundedUp)), isDefined),
-  };
+  const isRoundedUp = i64.select(i64.compare(rest, "eq", 0), 0, i64.compare(i64.xor(rest, b), "lt", 0));
+  return result === "quotient" ? i64.add(i64.add(first, second), isRoundedUp) : i64.add(rest, i64.and(b, isRoundedUp));
+}
+
+/** The result wraps, and is zero where the divisor is. */
+export function divideLongs(k: Arithmetic64, a: Longs, b: Longs, result: DivisionResult): Longs {
+  const { i64 } = k;
+  const isLong = i64.compare(i64.shiftRight(i64.or(i64.add(a, 2 ** 51), i64.add(b, 2 ** 51)), 52), "gt", 0);
+  const [value] = k.fixUpIfAny(isLong, [divideShort(k, a, b, result)], () => [divideInTwoSteps(k, a, b, result)]);
+  return i64.select(i64.compare(b, "eq", 0), 0, value);
 }

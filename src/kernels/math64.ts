@@ -15,8 +15,7 @@ const INFINITY = Number.POSITIVE_INFINITY;
 const LN2 = [0.6931471803691238, 1.9082149292705877e-10];
 const HALF_PI = [1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32];
 const LARGE_ANGLE = 2 ** 20;
-/** Each is a part of 26 bits, and the rest. */
-const LOG2_E = [1.4426950216293335, 1.9259629911266175e-8];
+const LOG10_2 = [0.301029995663157, 8.241712586023572e-13];
 const LOG10_E = [0.4342944622039795, 1.9699272335463627e-8];
 
 const DIGIT_BITS = 24;
@@ -194,15 +193,19 @@ function withLogLimits({ f64 }: Arithmetic64, x: Doubles, ordinary: DoublesLike)
   return f64.select(f64.compare(x, "gt", 0), positive, other);
 }
 
+/** ln(1 + f) - f, from ln(1 + f) = 2 atanh s and 2s = f - fs. */
+function logExcess(k: Arithmetic64, f: Doubles): Doubles {
+  const { f64 } = k;
+  const s = f64.div(f, f64.add(f, 2));
+  const square = f64.mul(s, s);
+  return f64.mul(s, f64.sub(f64.mul(polynomial(k, square, ATANH), square), f));
+}
+
 /** ln x + tail. */
 function logPlus(k: Arithmetic64, x: Doubles, tail: DoublesLike): Doubles {
   const { f64 } = k;
   const { exponent, f } = decompose(k, x);
-  // ln(1 + f) = 2 atanh s, and 2s = f - fs.
-  const s = f64.div(f, f64.add(f, 2));
-  const square = f64.mul(s, s);
-  const correction = f64.sub(f64.mul(polynomial(k, square, ATANH), square), f);
-  const fraction = f64.add(f64.mulAdd(s, correction, f64.mulAdd(exponent, LN2[1], tail)), f);
+  const fraction = f64.add(f64.add(logExcess(k, f), f64.mulAdd(exponent, LN2[1], tail)), f);
   return withLogLimits(k, x, f64.mulAdd(exponent, LN2[0], fraction));
 }
 
@@ -215,6 +218,24 @@ export function log1p(k: Arithmetic64, x: Doubles): Doubles {
   const sum = f64.add(x, 1);
   const roundingError = f64.sub(x, f64.sub(sum, 1));
   return f64.select(f64.compare(x, "eq", 0), x, logPlus(k, sum, f64.div(roundingError, sum)));
+}
+
+export function log2(k: Arithmetic64, x: Doubles): Doubles {
+  const { f64 } = k;
+  const { exponent, f } = decompose(k, x);
+  return withLogLimits(k, x, f64.mulAdd(f64.add(logExcess(k, f), f), Math.LOG2E, exponent));
+}
+
+/** The large terms are added with their rounding error, so that a power of ten comes out exact. */
+export function log10(k: Arithmetic64, x: Doubles): Doubles {
+  const { f64 } = k;
+  const { exponent, f } = decompose(k, x);
+  const fHigh = highPart(k, f, 26);
+  const [whole, part] = [f64.mul(exponent, LOG10_2[0]), f64.mul(fHigh, LOG10_E[0])];
+  const sum = f64.add(whole, part);
+  const lows = f64.mulAdd(exponent, LOG10_2[1], f64.mulAdd(fHigh, LOG10_E[1], f64.add(f64.sub(whole, sum), part)));
+  const small = f64.mulAdd(f64.add(logExcess(k, f), f64.sub(f, fHigh)), Math.LOG10E, lows);
+  return withLogLimits(k, x, f64.add(sum, small));
 }
 
 /** The angle of the point (x, y), with the special cases of C's `atan2`. It is reduced to the first octant. */
@@ -319,21 +340,6 @@ function preciseLog(k: Arithmetic64, x: Doubles): [high: Doubles, low: Doubles] 
   const addTerms = (start: Doubles): Doubles => f64.add(f64.add(f64.add(start, tHigh), termHigh), small);
   const high = highPart(k, addTerms(large), 26);
   return [high, addTerms(f64.sub(large, high))];
-}
-
-/** The logarithm to another base. It is rounded only once, so a power of the base comes out exact. */
-function logToBase(k: Arithmetic64, x: Doubles, [eHigh, eLow]: readonly number[]): Doubles {
-  const { f64 } = k;
-  const [high, low] = preciseLog(k, x);
-  return withLogLimits(k, x, f64.mulAdd(high, eHigh, f64.mulAdd(low, eHigh + eLow, f64.mul(high, eLow))));
-}
-
-export function log2(k: Arithmetic64, x: Doubles): Doubles {
-  return logToBase(k, x, LOG2_E);
-}
-
-export function log10(k: Arithmetic64, x: Doubles): Doubles {
-  return logToBase(k, x, LOG10_E);
 }
 
 /** `x` to the power `y`, with the special cases of C's `pow`. */

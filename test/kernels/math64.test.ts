@@ -1,7 +1,8 @@
 import { describe, expect, it } from "vitest";
 import { divideLongs, floorDivide, remainder } from "../../src/kernels/division.js";
-import type { Arithmetic64, Doubles } from "../../src/kernels/language/emitter.js";
+import type { Arithmetic64, Doubles, Floats } from "../../src/kernels/language/emitter.js";
 import { doubleBits } from "../../src/kernels/language/lanes64.js";
+import { type CpuOp, cpuOp } from "../../src/kernels/map/elementwise64.js";
 import { interleaved } from "../../src/kernels/map/interleave.js";
 import {
   atan2,
@@ -19,7 +20,7 @@ import {
   tanh,
 } from "../../src/kernels/math64.js";
 import { everyTarget } from "../support/kernels.js";
-import { mapLanes64, randomSource } from "../support/lanes.js";
+import { mapLanes, mapLanes64, randomSource } from "../support/lanes.js";
 
 const FUNCTIONS = { cos, erf, exp, expm1, log, log1p, log2, log10, sigmoidDivisor, sin, tanh };
 
@@ -155,23 +156,51 @@ describe.each(everyTarget)("f64 on $name $target.name", (engine) => {
     expectWithin(0, remainder, (a, b) => divmod(a, b)[1], cases);
   });
 
+  it.each(["floorDivide", "remainder"])("%s of f32s is the exact result, rounded once", (name) => {
+    const floats = (): number[] => [...new Float32Array(anyBits())];
+    const divisors = floats();
+    const cases = [
+      ...allPairs([...SPECIAL, 1e-45, 3e38]),
+      ...floats().map((a, i) => [a, divisors[i]]),
+      ...divisors.map((b, i) => [b * Math.round((random() - 0.5) * 2 ** Math.floor((15 * i) / COUNT)), b]),
+    ];
+    const [as, bs] = [0, 1].map((side) => Float32Array.from(cases, (each) => each[side]));
+    const op = cpuOp(name, ["f32"]) as CpuOp;
+    const bits = mapLanes(
+      engine,
+      [as, bs],
+      (k, a, b) => op.emit(interleaved(k), [a, b], ["f32", "f32"], "f32") as Floats,
+    );
+    expect(new Float32Array(bits)).toEqual(as.map((a, i) => divmod(a, bs[i])[name === "remainder" ? 1 : 0]));
+  });
+
   it("divides i64s exactly", () => {
     const ofAnySize = (): bigint[] =>
       [...new BigInt64Array(anyBits())].map((x) => x >> BigInt(Math.floor(random() * 64)));
-    const edges = [0n, 1n, 2n, 3n, 2n ** 32n, 2n ** 53n + 1n, 2n ** 62n, 2n ** 63n - 1n].flatMap((x) => [x, -x, ~x]);
+    const edges = [
+      0n,
+      1n,
+      2n,
+      3n,
+      2n ** 32n,
+      2n ** 51n - 1n,
+      2n ** 51n,
+      2n ** 53n + 1n,
+      2n ** 62n,
+      2n ** 63n - 1n,
+    ].flatMap((x) => [x, -x, ~x]);
     const [divisors, factors] = [ofAnySize(), ofAnySize()];
     const cases = [
       ...allPairs(edges),
       ...[...new BigInt64Array(anyBits())].map((a, i) => [a, divisors[i]]),
+      ...divisors.map((b, i) => [factors[i] >> 12n, b >> 12n]),
       ...divisors.map((b, i) => [BigInt.asIntN(64, b * factors[i] + BigInt((i % 3) - 1)), b]),
     ];
     const inputs = [0, 1].map((side) => BigInt64Array.from(cases, (each) => each[side]));
     const floored = (a: bigint, b: bigint): bigint => a / b - BigInt(a % b !== 0n && a < 0n !== b < 0n);
     for (const result of ["quotient", "remainder"] as const) {
-      const bits = mapLanes64(
-        engine,
-        inputs,
-        (k, a, b) => divideLongs(interleaved(k), k.i64.bitsOf(a), k.i64.bitsOf(b))[result],
+      const bits = mapLanes64(engine, inputs, (k, a, b) =>
+        divideLongs(interleaved(k), k.i64.bitsOf(a), k.i64.bitsOf(b), result),
       );
       const expected = ([a, b]: bigint[]): bigint => (result === "quotient" ? floored(a, b) : a - b * floored(a, b));
       expect(new BigInt64Array(bits)).toEqual(

@@ -53,7 +53,8 @@ describe.each(everyTarget)("f64 on $name $target.name", (engine) => {
     const to = new Float64Array(from.length);
     const source = { dtype: "f64", pointer: region(0), strides: [1, rows] } as const;
     const destination = { ...source, pointer: region(1), strides: [columns, 1] };
-    runWork(engine, transposeWork(engine.target, [rows, columns], source, destination, 1), [from, to]);
+    const problem = { shape: [rows, columns], reduced: [], operands: [source, destination], terms: [], stores: [] };
+    runWork(engine, transposeWork(engine.target, problem, 1), [from, to]);
     expect(to).toEqual(to.map((_, i) => from[(i % columns) * rows + Math.floor(i / columns)]));
   });
 });

@@ -2,7 +2,7 @@
 // division on any dtype. Also the conversions, loads and stores of every dtype, which leave the 32-bit ones to
 // elementwise.ts. The emitter is `interleaved`, and a 64-bit value is a bundle of two registers for each vector.
 import { isFloat, type PlainDType } from "../../dtypes/layout.js";
-import { divideLongs, floorDivide, remainder } from "../division.js";
+import { type DivisionResult, divideFloats, divideLongs, floorDivide, remainder } from "../division.js";
 import type {
   Access,
   Address,
@@ -53,22 +53,25 @@ const comparison = (name: Comparison): CpuOp =>
   promoted(2, (k, a, b) => joinHalves(opsOf(k, a).compare(a, name, b) as Longs, k.i64.toInts));
 
 /** The quotient of two i32s is never rounded up to an integer in f64. Both results are zero where the divisor is. */
-function divideInts(k: Interleaved, a: Ints, b: Ints, result: "quotient" | "remainder"): Ints {
+function divideInts(k: Interleaved, a: Ints, b: Ints, result: DivisionResult): Ints {
   const { i32, f64, i64 } = k;
   const exact = f64.div(splitHalves(a, f64.fromInts), splitHalves(b, f64.fromInts));
   const quotient = joinHalves(i64.bitsOf(f64.add(f64.round(exact, "down"), ROUNDING_BIAS_64)), i64.toInts);
   return i32.select(i32.compare(b, "eq", 0), 0, result === "quotient" ? quotient : i32.sub(a, i32.mul(quotient, b)));
 }
 
-function division(result: "quotient" | "remainder", ofDoubles: typeof remainder): CpuOp {
+function division(result: DivisionResult, ofDoubles: typeof remainder): CpuOp {
   const onFloats = onDoubles(30, ofDoubles);
   return {
     cost: onFloats.cost,
     emit(k, inputs, types, dtype) {
       const [a, b] = inputs;
       if (dtype === "i32") return divideInts(k, a as Ints, b as Ints, result);
-      if (dtype === "i64") return divideLongs(k, a as Longs, b as Longs)[result];
-      return convert(k, onFloats.emit(k, inputs, types, dtype), "f64", dtype);
+      if (dtype === "i64") return divideLongs(k, a as Longs, b as Longs, result);
+      const inF64 = (): AnyVector => convert(k, onFloats.emit(k, inputs, types, dtype), "f64", dtype);
+      if (dtype !== "f32" || !k.target.hasFusedMulAdd) return inF64();
+      const { value, isHard } = divideFloats(k, a as Floats, b as Floats, result);
+      return k.fixUpIfAny(isHard, [value], () => [inF64() as Floats])[0];
     },
   };
 }
@@ -108,8 +111,8 @@ const OPS_64: Readonly<Record<string, CpuOp>> = {
   expm1: onDoubles(26, math.expm1),
   log: onDoubles(36, math.log),
   log1p: onDoubles(45, math.log1p),
-  log2: onDoubles(62, math.log2),
-  log10: onDoubles(62, math.log10),
+  log2: onDoubles(36, math.log2),
+  log10: onDoubles(45, math.log10),
   atan2: onDoubles(45, math.atan2),
   sin: onDoubles(40, math.sin),
   cos: onDoubles(40, math.cos),

@@ -19,7 +19,7 @@ import { reduceLanes } from "../math.js";
 export type AnyVector = Vector | Vector64;
 
 /** An emitter whose arithmetic, and `set`, take bundles as well as vectors. */
-export type Interleaved = Emitter & Arithmetic & Arithmetic64;
+export type Interleaved = Emitter & Required<Arithmetic> & Arithmetic64;
 
 type Bundle = AnyVector & { readonly members: readonly AnyVector[] };
 
