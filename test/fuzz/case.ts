@@ -53,7 +53,7 @@ export const isState = ({ kind }: Leaf): boolean => kind === "variable" || kind 
 /** Leaves are x0, x1 and so on, and statements t0, t1. */
 export const namesIn = (code: string): string[] => code.match(/\b[xt]\d+\b/g) ?? [];
 
-export const isWrite = ({ code }: Statement): boolean => /\.(assign|setRows)\(/.test(code);
+export const isWrite = ({ code }: Statement): boolean => /^\w+\.(assign|setRows)\(/.test(code);
 
 const API = Object.entries({ ...ggml, layerOn });
 

@@ -17,8 +17,7 @@ import { Broken, DeadEnd, type Scale, Sketch } from "./sketch.js";
 
 const LOOPS: Move[] = [
   loop((s) => {
-    const families = FAMILIES.filter((family) => family !== WRITES);
-    times(s.dice.int(1, 5), () => makeMove(s, s.dice.pick(families)));
+    times(s.dice.int(1, 5), () => makeMove(s, s.dice.pick(FAMILIES)));
   }),
 ];
 
