@@ -4,6 +4,7 @@ import type { Executable, Segment } from "../../src/backends/backend.js";
 import { CpuBackend } from "../../src/backends/cpu/backend.js";
 import type { Engine } from "../../src/backends/cpu/engine.js";
 import { KernelError } from "../../src/backends/cpu/engines/linker.js";
+import { regionsOf } from "../../src/backends/cpu/stages.js";
 import type { Stage } from "../../src/backends/cpu/threads/job-table.js";
 import type { Block } from "../../src/backends/heap.js";
 import type { Pointer } from "../../src/kernels/task.js";
@@ -62,12 +63,14 @@ export class GuardedBackend extends CpuBackend {
     let blocks: readonly (Block | undefined)[] = [];
     const runStep = (index: number): void => {
       const [step, { tasks, scratchBytes, bases: places = [] }] = [segment.steps[index], stages[index].work];
-      const operands = places.map((place) => operandAt(place, step, segment, blocks[place.region] as Block));
+      const { starts } = regionsOf(step, segment);
+      const operands = starts.map((start) => operandAt(start, step, segment, blocks[start.region] as Block));
+      const bases = places.map(({ offset }, region) => ({ region, offset: offset - starts[region].offset }));
       this.counts.steps++;
       if (tasks.length > 1) this.counts.splitSteps++;
       if (step.epilogue) this.counts.epilogues++;
       try {
-        runWork(this.#engine, { tasks: dice.shuffled(tasks), scratchBytes }, operands);
+        runWork(this.#engine, { tasks: dice.shuffled(tasks), scratchBytes, bases }, operands);
       } catch (error) {
         throw error instanceof KernelError
           ? indexError((dynamic ? resizeStep(step, dynamic).step : step).nodes[0], error.detail)

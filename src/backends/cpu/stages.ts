@@ -1,17 +1,18 @@
 // Turns a segment's steps into stages of tasks. A network repeats its layers, so most steps differ from an earlier one
 // only in their operands' addresses. Each distinct step is therefore split into tasks once, as a template whose operands
 // lie at offset 0 of regions of their own, and every step relocates its template. Memory hazards become barriers.
-import { bytesFor } from "../../dtypes/layout.js";
-import { Interner, pushShape } from "../../graph/key.js";
-import { span } from "../../graph/layout.js";
+import { bytesFor, isQuantized } from "../../dtypes/layout.js";
+import { attrsKey, Interner, objectId, pushShape } from "../../graph/key.js";
+import { type Layout, span } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
 import type { Target } from "../../kernels/language/emitter.js";
 import { withSharedKernels } from "../../kernels/loops.js";
-import { NOT_STORED, type Pointer, type Work } from "../../kernels/task.js";
+import { NOT_STORED, offsetBy, type Pointer, type Work } from "../../kernels/task.js";
 import { constantOp } from "../../ops/leaves.js";
+import { asStridedScatterOp } from "../../ops/strided.js";
 import { slotOp } from "../../plan/computation.js";
 import { type DynamicSize, isDynamic, isResizable, resizeStep } from "../../plan/dynamic.js";
-import { allOperands, type Step } from "../../plan/step.js";
+import { allOperands, operandsOf, type Step } from "../../plan/step.js";
 import type { Segment } from "../backend.js";
 import type { CpuRule, StepContext } from "./steps/context.js";
 import { epilogueOf, fusedWork } from "./steps/fused.js";
@@ -22,6 +23,8 @@ interface Template {
   readonly step: Step;
   /** The region of each storage that the step reads or writes. */
   readonly regions: ReadonlyMap<Node, number>;
+  /** For each region, the least offset in bytes of the step's operands in it. */
+  readonly origins: readonly number[];
   /** The latest work, and the size that it is for. It serves every size if the step has no dynamic axis. */
   latest?: { readonly size: number | undefined; readonly work: Work };
 }
@@ -41,16 +44,16 @@ export class StageBuilder {
     this.#threads = threads;
     const interner = new Interner();
     this.#uses = segment.steps.map((step) => {
-      const bases: Pointer[] = [];
-      const regions = new Map<Node, number>();
-      for (const { storage } of step.writes.concat(allOperands(step))) {
-        const base = segment.locate(storage);
-        const known = bases.findIndex(({ region, offset }) => region === base.region && offset === base.offset);
-        regions.set(storage, known >= 0 ? known : bases.push(base) - 1);
+      const { starts, regions } = regionsOf(step, segment);
+      const origins = originsOf(step, segment, regions, starts.length);
+      const key = stepKey({ step, regions, origins }, segment, interner);
+      let template = this.#templates.get(key);
+      if (template === undefined) {
+        template = { step, regions, origins };
+        this.#templates.set(key, template);
       }
-      const key = stepKey(step, segment, regions, interner);
-      if (!this.#templates.has(key)) this.#templates.set(key, { step, regions });
-      return { template: this.#templates.get(key) as Template, bases };
+      const moved = template.origins;
+      return { template, bases: starts.map((start, i) => offsetBy(start, origins[i] - moved[i])) };
     });
     this.#barriers = barriers(segment);
   }
@@ -95,8 +98,46 @@ function stepWork(step: Step, context: StepContext): Work {
   return (ruleFor(node) as CpuRule).work(node, context, step.epilogue && epilogueOf(step.epilogue, context));
 }
 
+/** Where each of a step's storages starts, and the index of that among the starts. Storages that alias share one. */
+export function regionsOf(step: Step, segment: Segment): { starts: Pointer[]; regions: Map<Node, number> } {
+  const starts: Pointer[] = [];
+  const regions = new Map<Node, number>();
+  for (const { storage } of step.writes.concat(allOperands(step))) {
+    const start = segment.locate(storage);
+    const known = starts.findIndex(({ region, offset }) => region === start.region && offset === start.offset);
+    regions.set(storage, known >= 0 ? known : starts.push(start) - 1);
+  }
+  return { starts, regions };
+}
+
+/** So steps that differ only in which slice of a tensor they take, as in an unrolled loop, share a template. */
+function originsOf(step: Step, segment: Segment, regions: ReadonlyMap<Node, number>, count: number): number[] {
+  const origins = new Array<number>(count).fill(Number.POSITIVE_INFINITY);
+  const touch = (node: Node, offset: number): void => {
+    const region = regions.get(node.storage) as number;
+    const isPlain = offset > 0 && !isQuantized(node.dtype) && !segment.isPacked(node);
+    origins[region] = Math.min(origins[region], isPlain ? bytesFor(node.dtype, offset) : 0);
+  };
+  for (const read of step.reads) touch(read, read.offset);
+  for (const write of step.writes) touch(write, write.is(asStridedScatterOp) ? write.attrs.offset : 0);
+  return origins.map((origin) => (origin === Number.POSITIVE_INFINITY ? 0 : origin));
+}
+
+/** A node's structural key, with each offset counted from the origin of its region. */
+function relativeKey(node: Node, { regions, origins }: Template): string {
+  const layoutKey = ({ shape, strides, offset }: Layout, { storage, dtype }: Node): string => {
+    const origin = origins[regions.get(storage) ?? -1] ?? 0;
+    return `${shape};${strides};${origin === 0 ? offset : bytesFor(dtype, offset) - origin};${origin === 0}`;
+  };
+  const attrs = node.is(asStridedScatterOp) ? layoutKey(node.attrs, node) : attrsKey((node as Node).attrs);
+  const operands = operandsOf(node).map((operand) => layoutKey(operand, operand));
+  return ["relative", objectId(node.op), node.dtype, attrs, node.shape, ...operands].join(" ");
+}
+
 /** A structural key for a step: all that its kernel calls may depend on, except addresses. `regions` shows aliasing. */
-function stepKey(step: Step, segment: Segment, regions: ReadonlyMap<Node, number>, interner: Interner): string {
+function stepKey(template: Template, segment: Segment, interner: Interner): string {
+  const { step, regions, origins } = template;
+  const isRelative = origins.some((origin) => origin > 0);
   const key = [step.nodes.length];
   const seen: Node[] = [];
   const add = ({ storage }: Node): void => {
@@ -110,7 +151,7 @@ function stepKey(step: Step, segment: Segment, regions: ReadonlyMap<Node, number
     pushShape(key, storage.shape);
   };
   for (const node of step.nodes) {
-    key.push(interner.intern(node.structuralKey), regions.get(node) ?? -1);
+    key.push(interner.intern(isRelative ? relativeKey(node, template) : node.structuralKey), regions.get(node) ?? -1);
     node.inputs.forEach(add);
     seen.push(node);
   }
