@@ -48,14 +48,12 @@ export class Interner {
   readonly #ids = new Map<string, number>();
 
   /** In order of id. */
-  get strings(): string[] {
-    return [...this.#ids.keys()];
-  }
+  readonly strings: string[] = [];
 
   intern(text: string): number {
     let id = this.#ids.get(text);
     if (id === undefined) {
-      id = this.#ids.size;
+      id = this.strings.push(text) - 1;
       this.#ids.set(text, id);
     }
     return id;

@@ -1,10 +1,12 @@
 // The graph IR: an `Op` defines a primitive, and a `Node` is one application of it. Nodes are immutable, and each
 // records which public op built it.
+
 import { currentOwner, withOwner } from "../base/errors.js";
 import { bytesFor, type DType, elementCount } from "../dtypes/layout.js";
 import type { HostView } from "./host-view.js";
-import { attrsKey, objectId, operandKey, sameOperandKey } from "./key.js";
+import { attrsKey, type Interner, objectId, operandKey, sameOperandKey } from "./key.js";
 import { denseStrides, isDense, type Layout, type Shape } from "./layout.js";
+import { NodeMap } from "./node-map.js";
 
 /**
  * - `leaf`: its value comes from outside the graph.
@@ -102,7 +104,7 @@ export class Node<Attrs = unknown> implements Layout {
     this.attrs = attrs;
     this.dtype = result.dtype;
     this.shape = result.shape;
-    this.strides = result.strides ?? denseStrides(result.shape);
+    this.strides = result.strides ?? denseStridesLike(result.shape, inputs[0]);
     this.offset = result.offset ?? 0;
     this.size = elementCount(result.shape);
     this.storage = op.kind === "view" ? inputs[0].storage : this;
@@ -132,6 +134,13 @@ export class Node<Attrs = unknown> implements Layout {
     return this.#key;
   }
 
+  /** The id of `structuralKey`. Equal nodes then share one string, which later lookups need not compare. */
+  internKey(interner: Interner): number {
+    const id = interner.intern(this.structuralKey);
+    this.#key = interner.strings[id];
+    return id;
+  }
+
   is<Other>(op: Op<Other>): this is Node<Other> {
     return (this.op as Op) === op;
   }
@@ -143,6 +152,11 @@ export class Node<Attrs = unknown> implements Layout {
     if (hasSameKey) clone.#key = this.#key;
     return clone;
   }
+}
+
+/** Most nodes have their first input's shape, and can share its strides. */
+function denseStridesLike(shape: Shape, input: Node | undefined): readonly number[] {
+  return input?.shape === shape && input.storage === input ? input.strides : denseStrides(shape);
 }
 
 /** A nested loop's head is newer than that of the loop around it. */
@@ -197,19 +211,26 @@ const storageOf = (node: Node): Node => node.storage;
 
 /** The roots and all that they reach, in topological order. Iterative, since a graph can be deeper than the stack. */
 export function reachable(roots: Iterable<Node>, inputsOf: (node: Node) => readonly Node[], select = itself): Node[] {
-  const seen = new Set(roots);
-  // `Set.forEach` also visits the elements added during the loop.
-  seen.forEach((node) => {
+  return visitAll([...roots], inputsOf, select).values();
+}
+
+/** Apart from `reachable`, where V8 would compile the loop before the code after it had run, and deoptimise at each call. */
+function visitAll(waiting: Node[], inputsOf: (node: Node) => readonly Node[], select: typeof itself): NodeMap<Node> {
+  const seen = new NodeMap<Node>();
+  for (let node = waiting.pop(); node !== undefined; node = waiting.pop()) {
+    if (seen.has(node)) continue;
+    seen.set(node, node);
     const inputs = inputsOf(node);
-    for (let i = 0; i < inputs.length; i++) seen.add(select(inputs[i]));
-  });
-  return [...seen].sort((a, b) => a.id - b.id);
+    for (let i = 0; i < inputs.length; i++) waiting.push(select(inputs[i]));
+  }
+  return seen;
 }
 
 /** The nodes that these values depend on, from `firstId` on and without views, in topological order. */
 export function storageNodes(values: readonly Node[], firstId = 0): Node[] {
-  const nodes = reachable(values.map(storageOf), (node) => (node.id < firstId ? [] : node.inputs), storageOf);
-  return firstId === 0 ? nodes : nodes.filter((node) => node.id >= firstId);
+  const isNew = ({ storage }: Node): boolean => storage.id >= firstId;
+  const inputsOf = ({ inputs }: Node): readonly Node[] => (firstId === 0 ? inputs : inputs.filter(isNew));
+  return reachable(values.filter(isNew).map(storageOf), inputsOf, storageOf);
 }
 
 /** `inner` has the nodes from `firstId` on that the roots need, oldest first. `outer` has their other inputs. */

@@ -1,12 +1,14 @@
 // The running sums of a backward pass. Adding a term costs what that term holds, and not what its tensor does: the
 // gradients of slices and of gathered rows are added in place, so T slices of one tensor fill one buffer in linear time.
+
 import { operandKey } from "../graph/key.js";
-import { isDense, type Layout, mayOverlap } from "../graph/layout.js";
+import { isDense, type Layout, mayOverlap, sameShape, span } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
+import { NodeMap } from "../graph/node-map.js";
 import { accumulator, cast, contiguous } from "./cast.js";
 import { add } from "./elementwise.js";
 import { addRows, addRowsOp } from "./indexing.js";
-import { constantOp } from "./leaves.js";
+import { constantOp, empty } from "./leaves.js";
 import { sumTo } from "./reduce.js";
 import { asStrided, asStridedScatter, asStridedScatterOp } from "./strided.js";
 import { full } from "./views.js";
@@ -14,8 +16,8 @@ import { full } from "./views.js";
 /** Relates the views on a backward pass's paths to the tensors that they rearrange. */
 export class Views {
   /** For each view, the nearest input that is not such a view. */
-  readonly #bases = new Map<Node, Node>();
-  readonly #oldest = new Map<Node, Node>();
+  readonly #bases = new NodeMap<Node>();
+  readonly #oldest = new NodeMap<Node>();
 
   /** @param nodes Oldest first. */
   constructor(nodes: Iterable<Node>, targets: ReadonlySet<Node>) {
@@ -48,12 +50,17 @@ export class Views {
 
 export const zeroGradient = ({ shape, dtype }: Node): Node => full(shape, 0, accumulator(dtype));
 
+/** Each is compared with every other, and stays alive until all are written. */
+const MAX_DEFERRED_PARTS = 8;
+
 export class GradientSums {
-  readonly #sums = new Map<Node, Node>();
+  readonly #sums = new NodeMap<Node>();
+  /** The terms of a sum that so far has only a few disjoint parts, as from `split`. They need no adding. */
+  readonly #parts = new NodeMap<Node<Layout>[]>();
   readonly #views: Views;
   readonly #startOf: ((node: Node) => Node | undefined) | undefined;
 
-  /** @param startOf What a node's sum starts from, if not from zero. It is asked once. */
+  /** @param startOf What a node's sum starts from, if not from zero. */
   constructor(views: Views, startOf?: (node: Node) => Node | undefined) {
     this.#views = views;
     this.#startOf = startOf;
@@ -61,11 +68,9 @@ export class GradientSums {
 
   /** Undefined means zero. */
   get(node: Node): Node | undefined {
-    if (!this.#sums.has(node)) {
-      const start = this.#startOf?.(node);
-      if (start) this.#sums.set(node, start);
-    }
-    return this.#sums.get(node);
+    const parts = this.#parts.get(node);
+    if (parts?.length) this.set(node, joined(parts.splice(0)));
+    return this.#started(node);
   }
 
   set(node: Node, sum: Node): void {
@@ -76,9 +81,38 @@ export class GradientSums {
   add(given: Node, term: Node): void {
     const node = this.#views.canonical(given);
     const reduced = sumTo(cast(term, accumulator(node.dtype)), node.shape);
+    if (reduced.is(asStridedScatterOp) && isZero(reduced.inputs[0]) && this.#started(node) === undefined) {
+      const parts = this.#parts.get(node) ?? [];
+      if (parts.length < MAX_DEFERRED_PARTS && parts.every(({ attrs }) => areDisjoint(attrs, reduced.attrs))) {
+        this.#parts.set(node, [...parts, reduced]);
+        return;
+      }
+    }
     const earlier = this.get(node);
-    this.#sums.set(node, earlier === undefined ? reduced : addSparse(earlier, reduced));
+    this.set(node, earlier === undefined ? reduced : addSparse(earlier, reduced));
   }
+
+  #started(node: Node): Node | undefined {
+    const sum = this.#sums.get(node) ?? this.#startOf?.(node);
+    if (sum) this.set(node, sum);
+    return sum;
+  }
+}
+
+/** Conservative: true only if they certainly are. */
+function areDisjoint(a: Layout, b: Layout): boolean {
+  const [first, second] = [span(a), span(b)];
+  if (first.end <= second.start || second.end <= first.start) return true;
+  if (!sameShape(a.shape, b.shape) || !sameShape(a.strides, b.strides)) return false;
+  return !mayOverlap({ shape: [2, ...a.shape], strides: [a.offset - b.offset, ...a.strides], offset: 0 });
+}
+
+/** Writes disjoint parts into one tensor, which is cleared first unless they cover it. */
+function joined(parts: readonly Node<Layout>[]): Node {
+  const [first] = parts;
+  const covers = parts.reduce((size, { inputs }) => size + inputs[1].size, 0) === first.size;
+  const write = (base: Node, { inputs, attrs }: Node<Layout>): Node => asStridedScatter(base, inputs[1], attrs);
+  return covers ? parts.reduce(write, empty(first.dtype, first.shape)) : parts.slice(1).reduce(write, first);
 }
 
 const isZero = ({ storage }: Node): boolean => storage.is(constantOp) && storage.attrs.value === 0;

@@ -1,6 +1,8 @@
 // The planner's input: the outputs and state writes of one run, and the key under which its plan is cached.
+
 import { Interner, operandKey, pushShape } from "../graph/key.js";
 import { apply, type Node, type Op, storageNodes } from "../graph/node.js";
+import { NodeMap } from "../graph/node-map.js";
 import { literalOp, type Signature, stateOp } from "../ops/leaves.js";
 import { checkLoops } from "../ops/scan.js";
 
@@ -59,7 +61,7 @@ export function keyedGraph(computation: Computation): KeyedGraph {
   const leaves: Node[] = [];
   const slotOf = new Map<Node, number>();
   const slotsByIdentity = new Map<unknown, number>();
-  const indexOf = new Map<Node, number>();
+  const indexOf = new NodeMap<number>();
   // Layers repeat, so the key holds each distinct string once, followed by ids for the leaves and for the other nodes.
   const interner = new Interner();
   const leafKey: number[] = [];
@@ -85,11 +87,12 @@ export function keyedGraph(computation: Computation): KeyedGraph {
   const roots = rootsOf(computation);
   const nodes = storageNodes(roots);
   checkLoops(nodes, roots);
+  let count = 0;
   for (const node of nodes) {
     if (node.op.kind === "leaf") continue;
-    indexOf.set(node, indexOf.size);
+    indexOf.set(node, count++);
     // A plan's errors and its profile name the ops that the user called.
-    nodeKey.push(interner.intern(node.structuralKey), interner.intern(node.userOp));
+    nodeKey.push(node.internKey(interner), interner.intern(node.userOp));
     node.inputs.forEach(addOperand);
   }
   roots.forEach(addOperand);

@@ -1,9 +1,11 @@
 // Epilogue fusion. A matmul or a convolution (the anchor) takes in the elementwise step that first reads its result. The
 // backend then applies that step to each block of the result as soon as the block is finished, while it is in cache.
 // The rule looks only at layouts, so it serves any bias, activation, residual or gate, at any number of rows.
+
 import { elementCount } from "../dtypes/layout.js";
 import { broadcastStrides, denseStrides, type Layout, reshapeStrides, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
+import { NodeMap } from "../graph/node-map.js";
 import { allOperands, baseOf, type Domain, type Step, type Tiling } from "./step.js";
 
 /** As many as an LSTM has gates. More would leave each task only a few columns of each. */
@@ -16,7 +18,7 @@ const MAX_COMMITTED_FLOPS = 2 ** 32;
  * @param kept The nodes that must be stored to memory.
  */
 export function fuseEpilogues(steps: readonly Step[], kept: ReadonlySet<Node>, committed: ReadonlySet<Node>): Step[] {
-  const lastReaders = new Map<Node, Step>();
+  const lastReaders = new NodeMap<Step>();
   for (const step of steps) for (const { storage } of allOperands(step)) lastReaders.set(storage, step);
   const isLastUse = (node: Node, step: Step): boolean => lastReaders.get(node) === step && !kept.has(node);
 

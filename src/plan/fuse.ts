@@ -1,8 +1,10 @@
 // Operator fusion. Elementwise ops and the reductions among them share one kernel, which makes one pass over each row
 // for every reduction that later ops depend on. There is no list of patterns: softmax, the norms, their backward passes
 // and optimiser steps all fuse by this one rule.
+
 import { broadcastsTo, type Shape, sameElements } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
+import { NodeMap } from "../graph/node-map.js";
 import { constantOp } from "../ops/leaves.js";
 import { allOperands, backendFor, type Capabilities, type Domain, operandsOf, type Step } from "./step.js";
 
@@ -50,11 +52,11 @@ interface FusionOptions {
  */
 export function fuse(nodes: readonly Node[], backends: readonly Capabilities[], options: FusionOptions): Step[] {
   const reductions = upstreamReductions(nodes);
-  const usesOf = new Map<Node, Uses>();
+  const usesOf = new NodeMap<Uses>();
   const groups: FusionGroup[] = [];
 
   /** For each value that an update can overwrite, since nothing reads it later: that update's position. */
-  const overwrittenAt = new Map<Node, number>();
+  const overwrittenAt = new NodeMap<number>();
   /** The position of the next unfusible node in program order. */
   let nextUnfused = nodes.length;
 
@@ -95,7 +97,7 @@ export function fuse(nodes: readonly Node[], backends: readonly Capabilities[], 
 
   for (let position = nodes.length - 1; position >= 0; position--) {
     const node = nodes[position];
-    const loop = options.loops.get(node);
+    const loop = node.op.loopRole && options.loops.get(node);
     if (loop) {
       const group = { ...newGroup(loop.backend, position, undefined), loop };
       groups.push(group);
@@ -173,8 +175,8 @@ function joinedDomain(group: FusionGroup, node: Node, reduction: Node | undefine
 }
 
 /** Maps each reduction, and each elementwise function of one that keeps its shape, to that reduction. */
-function upstreamReductions(nodes: readonly Node[]): Map<Node, Node> {
-  const reductions = new Map<Node, Node>();
+function upstreamReductions(nodes: readonly Node[]): NodeMap<Node> {
+  const reductions = new NodeMap<Node>();
   for (const node of nodes) {
     if (node.op.kind === "reduce") reductions.set(node, node);
     if (node.op.kind !== "map") continue;

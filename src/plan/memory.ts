@@ -1,11 +1,13 @@
 // The memory planner, in two passes. `assignBuffers` decides which values share a buffer: updates run in place where
 // they can, an elementwise result reuses an input at its last use, and variables' new values are written straight to
 // the variables. `layOutArena` then gives the remaining buffers offsets in one arena, by their live ranges.
+
 import { FreeRanges } from "../base/free-ranges.js";
 import { roundUp } from "../base/math.js";
 import { isQuantized, LAYOUTS } from "../dtypes/layout.js";
 import { type Layout, sameElements } from "../graph/layout.js";
 import { asOp, type Node } from "../graph/node.js";
+import { NodeMap } from "../graph/node-map.js";
 import { copy } from "../ops/cast.js";
 import { emptyOp } from "../ops/leaves.js";
 import { asStridedScatterOp } from "../ops/strided.js";
@@ -27,7 +29,7 @@ interface BufferAssignment {
   /** Includes the copies that buffer assignment had to insert. */
   readonly steps: readonly Step[];
   readonly commitFrom: number;
-  readonly buffers: ReadonlyMap<Node, PlanBuffer>;
+  readonly buffers: NodeMap<PlanBuffer>;
 }
 
 /** The values that exist before the first step. Each maps to the slot of its state, or to undefined if it is in the arena. */
@@ -48,7 +50,7 @@ export function assignBuffers(
   const ordered = [...early, ...late];
   const last = lastUses(ordered, graph);
 
-  const buffers = new Map<Node, PlanBuffer>();
+  const buffers = new NodeMap<PlanBuffer>();
   const bufferOf = (node: Node): PlanBuffer => buffers.get(node.storage) as PlanBuffer;
   for (const [node, slot] of entries)
     buffers.set(node, { slot, byteLength: node.byteLength, start: -1, end: last.get(node) ?? -1 });
@@ -143,7 +145,7 @@ function isElementwise(step: Step, read: Node, result: Node): boolean {
 /** Splits off the commit phase (`late`): the steps that only compute variables' new values, and cannot fail. */
 function deferCommits(steps: readonly Step[], committed: ReadonlySet<Node>): { early: Step[]; late: Step[] } {
   if (committed.size === 0) return { early: [...steps], late: [] };
-  const neededEarly = new Set<Node>();
+  const neededEarly = new NodeMap<true>();
   const early: Step[] = [];
   const late: Step[] = [];
   for (const step of steps.toReversed()) {
@@ -151,14 +153,14 @@ function deferCommits(steps: readonly Step[], committed: ReadonlySet<Node>): { e
     if (commits && !step.writes.some((node) => neededEarly.has(node))) late.push(step);
     else {
       early.push(step);
-      for (const operand of allOperands(step)) neededEarly.add(operand.storage);
+      for (const operand of allOperands(step)) neededEarly.set(operand.storage, true);
     }
   }
   return { early: early.reverse(), late: late.reverse() };
 }
 
-function lastUses(steps: readonly Step[], { outputs, writes }: Computation): Map<Node, number> {
-  const last = new Map<Node, number>();
+function lastUses(steps: readonly Step[], { outputs, writes }: Computation): NodeMap<number> {
+  const last = new NodeMap<number>();
   for (let time = 0; time < steps.length; time++) {
     for (const operand of allOperands(steps[time])) last.set(operand.storage, time);
   }

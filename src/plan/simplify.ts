@@ -1,9 +1,11 @@
 // The planner's first pass. In one walk over the graph it replaces leaves with slots, lets the backend lower each node,
 // and eliminates common subexpressions (CSE).
+
 import { isQuantized } from "../dtypes/layout.js";
 import { Interner } from "../graph/key.js";
 import { denseLayout, isDense, type Layout, sameLayout } from "../graph/layout.js";
 import { asOp, Node, nextNodeId, type Op, storageNodes } from "../graph/node.js";
+import { NodeMap } from "../graph/node-map.js";
 import { copy } from "../ops/cast.js";
 import { constantOp, empty } from "../ops/leaves.js";
 import { carriesOf, endOp, finalOp, inLoop, itemOp, lowerItem } from "../ops/scan.js";
@@ -57,17 +59,21 @@ export function simplify(keyed: KeyedGraph, backend: Capabilities, placement?: P
   const lower = (node: Node, original: Node): Node => {
     if (node.op.kind === "leaf") return slots[keyed.slotOf.get(node) as number];
     if (node.size === 0) return deduplicate(empty(node.dtype, node.shape), node.id);
-    const offloaded = inLoop(node.loop, () => placement?.offload(node, original));
-    const lowered = offloaded ?? inLoop(node.loop, () => backend.lower(node));
-    const { decompose } = node.op;
+    const offloaded = placement?.offload(node, original);
+    if (node.is(itemOp)) return deduplicateItem(node);
+    const { op, inputs, attrs, id } = node as Node;
+    const lowered = offloaded ?? backend.lower(node);
     // An op's parts on the accelerator beat a kernel on the host.
-    const lacksKernel = (): boolean => placement?.staysOnHost(original) === false || !backend.supports(lowered.storage);
-    if (decompose && offloaded === undefined && lacksKernel()) {
-      const value = decompose(node.inputs, node.attrs);
-      const parts = storageNodes([value], node.id);
+    if (
+      op.decompose &&
+      !offloaded &&
+      (placement?.staysOnHost(original) === false || !backend.supports(lowered.storage))
+    ) {
+      const value = op.decompose(inputs, attrs);
+      const parts = storageNodes([value], id);
       return rebuild({ outputs: [value], writes: [] }, (part) => lower(part, original), parts).outputs[0];
     }
-    return node.is(itemOp) ? deduplicateItem(node) : deduplicate(materialize(lowered), node.id);
+    return deduplicate(materialize(lowered), id);
   };
   const given = { outputs, writes: keyed.writes };
   const graph = isolateResults(rebuild(given, lower, nodes, lateReads(given, nodes)));
@@ -97,20 +103,19 @@ export function rebuild(
   nodes: readonly Node[] = storageNodes(rootsOf(computation)),
   copiedBefore?: ReadonlyMap<Node, Iterable<Node>>,
 ): Computation {
-  const replaced = new Map<Node, Node>();
-  const copies = new Map<Node, Node>();
+  const replaced = new NodeMap<Node>();
+  const copies = new NodeMap<Node>();
   const operand = (node: Node): Node => copies.get(node) ?? rebase(node, replaced.get(node.storage) ?? node.storage);
-  const replacement = (clone: () => Node, original: Node): Node =>
-    asOp(original.userOp, () => materialize(replace(clone(), original)));
+  // Any loop that `replace` builds is nested in the node's own.
+  const replacementOf = (node: Node, original: Node): Node =>
+    materialize(node.loop ? inLoop(node.loop, () => replace(node, original)) : replace(node, original));
   for (const node of nodes) {
-    for (const view of copiedBefore?.get(node) ?? []) {
-      const copied = replacement(() => copy(operand(view)), node);
-      copies.set(view, rebase(denseLayout(view.shape), copied));
-    }
-    replaced.set(
-      node,
-      replacement(() => (node.op.kind === "leaf" ? node : node.withInputs(node.inputs.map(operand))), node),
-    );
+    const replacement = asOp(node.userOp, () => {
+      for (const view of copiedBefore?.get(node) ?? [])
+        copies.set(view, rebase(denseLayout(view.shape), replacementOf(copy(operand(view)), node)));
+      return replacementOf(node.op.kind === "leaf" ? node : node.withInputs(node.inputs.map(operand)), node);
+    });
+    replaced.set(node, replacement);
   }
   return {
     outputs: computation.outputs.map(operand),
@@ -123,7 +128,7 @@ export function rebuild(
  * the backward pass reads back each step's slice, it is cheaper to copy those. Maps such updates to their views.
  */
 function lateReads({ outputs, writes }: Computation, nodes: readonly Node[]): Map<Node, Set<Node>> {
-  const updateOf = new Map<Node, Node>();
+  const updateOf = new NodeMap<Node>();
   const reads = new Map<Node, Set<Node>>();
   const read = (operand: Node): void => {
     const update = updateOf.get(operand.storage);
@@ -132,7 +137,7 @@ function lateReads({ outputs, writes }: Computation, nodes: readonly Node[]): Ma
   for (const node of nodes) {
     // An end and a final only name their carries.
     if (node.is(endOp)) for (const { next } of carriesOf(node)) read(next);
-    else if (updateOf.size > 0 && node.op !== finalOp) (node as Node).inputs.forEach(read);
+    else if (node.op !== finalOp) (node as Node).inputs.forEach(read);
     const base = node.op.updates ? node.inputs[0].storage : undefined;
     if (base && base.loop === node.loop && !updateOf.has(base) && !isQuantized(base.dtype) && !base.is(constantOp))
       updateOf.set(base, node);
@@ -187,7 +192,8 @@ export function isolateWrites(writes: readonly StateWrite[], isComputed: (storag
 
 const HASH_FACTOR = 0x9e3779b1;
 
-const hashInput = (hash: number, { storage }: Node): number => (Math.imul(hash, HASH_FACTOR) >>> 2) ^ storage.id;
+const hashInput = (hash: number, { storage }: Node): number =>
+  Math.imul(Math.imul(hash, HASH_FACTOR) ^ storage.id, HASH_FACTOR) >>> 3;
 
 function sameValue(a: Node, b: Node): boolean {
   return a.structuralKey === b.structuralKey && a.inputs.every(({ storage }, i) => storage === b.inputs[i].storage);
@@ -196,15 +202,16 @@ function sameValue(a: Node, b: Node): boolean {
 /** Hash-consing: finds nodes with the same structural key and the same input storages. */
 class CseTable {
   readonly #keys = new Interner();
-  readonly #byHash = new Map<number, Node[]>();
+  /** Open addressing: a node that finds its hash taken has the next. */
+  readonly #byHash = new Map<number, Node>();
 
   /** The first node seen that has the same value as this one. */
   canonical(node: Node): Node {
     if (node.op.distinct) return node;
-    const hash = node.inputs.reduce(hashInput, this.#keys.intern(node.structuralKey));
-    const candidates = this.#byHash.get(hash);
-    const known = candidates?.find((other) => sameValue(node, other));
-    if (known === undefined) this.#byHash.set(hash, candidates ? [...candidates, node] : [node]);
-    return known ?? node;
+    for (let hash = node.inputs.reduce(hashInput, node.internKey(this.#keys)); ; hash++) {
+      const known = this.#byHash.get(hash);
+      if (known === undefined) this.#byHash.set(hash, node);
+      if (known === undefined || sameValue(node, known)) return known ?? node;
+    }
   }
 }

@@ -123,15 +123,20 @@ function originsOf(step: Step, segment: Segment, regions: ReadonlyMap<Node, numb
   return origins.map((origin) => (origin === Number.POSITIVE_INFINITY ? 0 : origin));
 }
 
-/** A node's structural key, with each offset counted from the origin of its region. */
-function relativeKey(node: Node, { regions, origins }: Template): string {
-  const layoutKey = ({ shape, strides, offset }: Layout, { storage, dtype }: Node): string => {
+/** Appends what a node's structural key holds, with each offset counted from the origin of its region. */
+function pushRelativeKey(key: number[], node: Node, { regions, origins }: Template, interner: Interner): void {
+  const pushLayout = ({ shape, strides, offset }: Layout, { storage, dtype }: Node): void => {
     const origin = origins[regions.get(storage) ?? -1] ?? 0;
-    return `${shape};${strides};${origin === 0 ? offset : bytesFor(dtype, offset) - origin};${origin === 0}`;
+    pushShape(key, shape);
+    pushShape(key, strides);
+    key.push(Math.sign(origin), origin === 0 ? offset : bytesFor(dtype, offset) - origin);
   };
-  const attrs = node.is(asStridedScatterOp) ? layoutKey(node.attrs, node) : attrsKey((node as Node).attrs);
-  const operands = operandsOf(node).map((operand) => layoutKey(operand, operand));
-  return ["relative", objectId(node.op), node.dtype, attrs, node.shape, ...operands].join(" ");
+  const operands = operandsOf(node);
+  key.push(-1, objectId(node.op), interner.intern(node.dtype), operands.length);
+  pushShape(key, node.shape);
+  if (node.is(asStridedScatterOp)) pushLayout(node.attrs, node);
+  else key.push(interner.intern(attrsKey((node as Node).attrs)));
+  for (const operand of operands) pushLayout(operand, operand);
 }
 
 /** A structural key for a step: all that its kernel calls may depend on, except addresses. `regions` shows aliasing. */
@@ -151,7 +156,10 @@ function stepKey(template: Template, segment: Segment, interner: Interner): stri
     pushShape(key, storage.shape);
   };
   for (const node of step.nodes) {
-    key.push(interner.intern(isRelative ? relativeKey(node, template) : node.structuralKey), regions.get(node) ?? -1);
+    if (isRelative && (node.op.updates || node.inputs.some(({ offset }) => offset > 0)))
+      pushRelativeKey(key, node, template, interner);
+    else key.push(interner.intern(node.structuralKey));
+    key.push(regions.get(node) ?? -1);
     node.inputs.forEach(add);
     seen.push(node);
   }
