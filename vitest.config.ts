@@ -29,7 +29,7 @@ const SWEEPS = inTest(
   "fuzz/*",
   "kernels/{cumsum,language-control,map-layouts,packing,quantized,recurrence,sort,triangular}",
   "models/{attend,chat-template,long-jobs,model-files,token-limits}",
-  "ops/{experts,gradients,matmul-broadcast,pytorch-layouts,regressions}",
+  "ops/{experts,gradients,matmul-broadcast,pytorch-layouts,quantising,regressions}",
   "plan/scaling",
   "quantize/encoders",
   "runtime/processes",

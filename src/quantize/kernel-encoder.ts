@@ -8,11 +8,11 @@ import type { Block } from "../backends/heap.js";
 import { fastCopy } from "../base/host/copy.js";
 import { nativeHostIfLoaded } from "../base/host/native.js";
 import { bytesOf, encode } from "../dtypes/codec.js";
-import { bytesFor } from "../dtypes/layout.js";
+import { bytesFor, type QuantizedDType } from "../dtypes/layout.js";
 import { CHUNK_VALUES } from "../formats/tensors/lazy-tensor.js";
 import { type ChunkReader, type TranscodeChunk, transcode } from "../formats/tensors/recode.js";
 import { encodeWork } from "../kernels/encode/tensor.js";
-import type { EncodedType, Encoding } from "../kernels/encode/types.js";
+import type { Encoding } from "../kernels/encode/types.js";
 
 function fastestEngine(): Engine {
   const native = nativeEngine();
@@ -95,7 +95,7 @@ export async function encodeOnKernels(
     fastCopy(workspace.encoded, bytes);
   } catch (error) {
     if (!(error instanceof KernelError)) throw error;
-    // The kernel gives no index, so the scalar encoder runs to find the bad value and throw.
+    // The scalar encoder runs to find the first bad value, and throws.
     transcode(chunk, workspace.stored, bytes);
   } finally {
     workspace.dispose();
@@ -104,7 +104,7 @@ export async function encodeOnKernels(
 
 /** As `encode`, on the calling thread. */
 export function encodeOnKernelsSync(
-  to: EncodedType,
+  to: QuantizedDType,
   values: Float32Array,
   bytes: Uint8Array,
   firstIndex: number,

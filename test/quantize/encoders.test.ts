@@ -6,13 +6,14 @@ import { describe, expect, onTestFinished, test, vi } from "vitest";
 import { KernelError } from "../../src/backends/cpu/engines/linker.js";
 import { heapUsage } from "../../src/backends/heap.js";
 import { MessageThread } from "../../src/base/message-thread.js";
-import { bytesFor } from "../../src/dtypes/layout.js";
+import { bytesFor, DTYPES, LAYOUTS } from "../../src/dtypes/layout.js";
 import { CHUNK_VALUES } from "../../src/formats/tensors/lazy-tensor.js";
 import { encodeWork } from "../../src/kernels/encode/tensor.js";
-import type { Encoding } from "../../src/kernels/encode/types.js";
+import { type Encoding, isEncodedType } from "../../src/kernels/encode/types.js";
 import { EncoderPool } from "../../src/quantize/encoder-pool.js";
 import { decoded, encoded } from "../dtypes/support.js";
 import { BUILT, bytesIn, expectError } from "../formats/support.js";
+import { Dice } from "../support/dice.js";
 import { everyTarget, runWork } from "../support/kernels.js";
 import { needsCorrect } from "../support/skips.js";
 
@@ -43,6 +44,19 @@ const PATTERNS: Record<string, (i: number) => number> = {
 const patterns = Object.values(PATTERNS);
 const everyPattern = valuesOf(256 * patterns.length, (i) => patterns[i >> 8](i));
 
+/** Blocks of many magnitudes. Some hold only a few values, so that trials tie; some peak just below a power of two. */
+function randomBlocks(count: number): Float32Array {
+  const dice = new Dice(count);
+  const blocks = Array.from({ length: count }, () => {
+    const [size, kind] = [2 ** dice.int(-30, 8), dice.int(0, 3)];
+    if (kind === 0) return valuesOf(256, () => size * dice.int(-4, 4));
+    if (kind === 1)
+      return valuesOf(256, () => size * (dice.oneIn(20) ? 1 - dice.int(0, 40) * 2 ** -24 : dice.next() - 0.7));
+    return valuesOf(256, () => size * (dice.next() + dice.next() - 1) ** (2 * kind - 3));
+  });
+  return Float32Array.from(blocks.flatMap((block) => [...block]));
+}
+
 function expectSameBytes(actual: Uint8Array, expected: Uint8Array): void {
   expect(actual.length).toBe(expected.length);
   expect(actual.findIndex((byte, i) => byte !== expected[i])).toBe(-1);
@@ -67,10 +81,10 @@ function scalarMessage(dtype: DType, values: Float32Array): string {
 
 describe.each(everyTarget)("$name kernels", (engine) => {
   /** With no scalar encoder to fall back on. */
-  function generated({ from, to }: Encoding, values: Float32Array, threads = 1): Uint8Array {
+  function generated({ from, to }: Encoding, values: Float32Array, threads = 1, matchesScalar = false): Uint8Array {
     const count = values.length;
     const bytes = new Uint8Array(bytesFor(to, count)).fill(0xff);
-    const problem = { from, to, count, values: { region: 0, offset: 0 }, out: { region: 1, offset: 0 } };
+    const problem = { from, to, count, matchesScalar, values: { region: 0, offset: 0 }, out: { region: 1, offset: 0 } };
     runWork(engine, encodeWork(engine.target, problem, threads), [encoded(from, values), bytes], threads);
     return bytes;
   }
@@ -89,6 +103,43 @@ describe.each(everyTarget)("$name kernels", (engine) => {
       const whole = generated({ from, to: "q4_k" }, everyPattern);
       const tail = roundedTo(from, everyPattern).subarray(256 * 4);
       expectSameBytes(await converted(tail, "q4_k"), whole.subarray(bytesFor("q4_k", 256 * 4)));
+    });
+  });
+
+  describe.each(DTYPES.filter(isEncodedType))("%s", (to) => {
+    const { blockLength } = LAYOUTS[to];
+    const exact = (values: Float32Array): Uint8Array => generated({ from: "f32", to }, values, 1, true);
+    const isEmulated = engine.name !== "native" && engine.name !== "wasm";
+
+    test("has the scalar encoder's bytes", () => {
+      // These two cannot hold the large pattern.
+      const patterns =
+        to === "nvfp4" || to === "q8_1" ? everyPattern.map((x) => (Math.abs(x) > 2000 ? 1 : x)) : everyPattern;
+      for (const values of [patterns, randomBlocks(isEmulated ? 16 : 200), valuesOf(3 * blockLength)]) {
+        expectSameBytes(exact(values), encoded(to, values));
+      }
+    });
+
+    test("refuses the values that the scalar encoder refuses, and gives their block", () => {
+      const sizes = isEmulated ? [] : [2784, 2784.001, 65519, 65520, 5e5, 6e5, 8e6, 9e6, 3e7, 2e8, 3e8, 3.4028234e38];
+      for (const [i, bad] of [
+        Number.NaN,
+        Number.NEGATIVE_INFINITY,
+        1e12,
+        ...sizes,
+        ...sizes.map((x) => -x),
+      ].entries()) {
+        const index = (101 * i + 7) % (16 * blockLength);
+        const values = valuesOf(16 * blockLength).fill(bad, index, index + 1);
+        let expected: Uint8Array;
+        try {
+          expected = encoded(to, values);
+        } catch {
+          expect(() => exact(values)).toThrow(expect.objectContaining({ detail: Math.floor(index / blockLength) }));
+          continue;
+        }
+        expectSameBytes(exact(values), expected);
+      }
     });
   });
 
@@ -162,7 +213,7 @@ describe("convertTensors", () => {
   test("the process ends by itself after using both kinds of thread", () => {
     const script = `import { convertTensors, ggufBytes, tensorsOf } from ${JSON.stringify(BUILT)};
       const w = { data: Float32Array.from({ length: 2 ** 18 }, (_, i) => Math.sin(i)), shape: [2 ** 18] };
-      const types = { a: "q4_k", b: "q6_k" };
+      const types = { a: "q4_k", b: "iq3_s" };
       await ggufBytes({ tensors: convertTensors(tensorsOf({ a: w, b: w }), ({ name }) => types[name], { threads: 2 }) });
       console.log("done");`;
     const args = ["--input-type=module", "-e", script];

@@ -5,10 +5,10 @@ import { CpuBackend } from "../../src/backends/cpu/backend.js";
 import type { Engine } from "../../src/backends/cpu/engine.js";
 import { KernelError } from "../../src/backends/cpu/engines/linker.js";
 import { regionsOf } from "../../src/backends/cpu/stages.js";
+import { kernelError } from "../../src/backends/cpu/steps/rules.js";
 import type { Stage } from "../../src/backends/cpu/threads/job-table.js";
 import type { Block } from "../../src/backends/heap.js";
 import type { Pointer } from "../../src/kernels/task.js";
-import { indexError } from "../../src/ops/indexing.js";
 import { type DynamicSize, resizeStep } from "../../src/plan/dynamic.js";
 import { allOperands, type Step } from "../../src/plan/step.js";
 import { Dice } from "./dice.js";
@@ -73,7 +73,7 @@ export class GuardedBackend extends CpuBackend {
         runWork(this.#engine, { tasks: dice.shuffled(tasks), scratchBytes, bases }, operands);
       } catch (error) {
         throw error instanceof KernelError
-          ? indexError((dynamic ? resizeStep(step, dynamic).step : step).nodes[0], error.detail)
+          ? kernelError((dynamic ? resizeStep(step, dynamic).step : step).nodes[0], error.detail, segment, blocks)
           : error;
       }
     };

@@ -2,18 +2,17 @@
 // of kernel calls (steps/), the steps' tasks become stages with barriers between them (stages.ts), and the stages become
 // a job (threads/job.ts).
 import { type Node, nextNodeId, storageNodes } from "../../graph/node.js";
-import { indexError } from "../../ops/indexing.js";
 import { type DynamicSize, resizeStep } from "../../plan/dynamic.js";
 import { rebuild } from "../../plan/simplify.js";
 import type { Tiling } from "../../plan/step.js";
-import type { Backend, Executable, Packing, Segment } from "../backend.js";
+import type { Backend, Executable, Packing, Regions, Segment } from "../backend.js";
 import type { Block } from "../heap.js";
 import { isFusible, splitReduction } from "../map-problem.js";
 import type { Engine } from "./engine.js";
 import type { KernelError } from "./engines/linker.js";
 import { packingFor } from "./packing.js";
 import { StageBuilder } from "./stages.js";
-import { ruleFor } from "./steps/rules.js";
+import { kernelError, ruleFor } from "./steps/rules.js";
 import { CpuExecutable } from "./threads/job.js";
 import type { Stage } from "./threads/job-table.js";
 
@@ -71,8 +70,8 @@ export class CpuBackend implements Backend {
 
   compile(segment: Segment, dynamic?: DynamicSize): Executable {
     const { steps, commitFrom } = segment;
-    const toUserError = ({ stage, detail }: KernelError): Error =>
-      indexError((dynamic ? resizeStep(steps[stage], dynamic).step : steps[stage]).nodes[0], detail);
+    const toUserError = ({ stage, detail }: KernelError, regions: Regions["host"]): Error =>
+      kernelError((dynamic ? resizeStep(steps[stage], dynamic).step : steps[stage]).nodes[0], detail, segment, regions);
     const stages = this.stages(segment, dynamic);
     return new CpuExecutable(this.#engine, stages, { threads: this.threads, commitFrom }, toUserError);
   }

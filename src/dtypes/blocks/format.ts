@@ -1,10 +1,13 @@
 // The interface of a block format, and what the formats share: f16 scales, absmax, and bit packing.
 import { fromF16Bits, isFiniteF16, toF16Bits } from "../half.js";
+import type { BitLayout, EncodingMethod } from "./methods.js";
 
 type WideField = readonly [offset: number, width: number];
 
 /** The scalar codec of one quantised type. Each call handles the block at byte `at`, and the values from `first`. */
 export interface BlockFormat {
+  /** What `encode` does without weights. A format that says so is also quantised by kernels. */
+  readonly method?: EncodingMethod;
   /** The multi-byte fields of a block, which are byte-swapped in a big-endian file. */
   readonly wideFields: readonly WideField[];
   decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void;
@@ -72,12 +75,6 @@ export function absMax(values: Float32Array, first: number, count: number): numb
 export function roundHalfAway(value: number): number {
   const halves = (2 * value) | 0;
   return (halves + 1 + (halves >> 31)) >> 1;
-}
-
-/** The bit layout of a block's unsigned quants, or of its sub-block scales. */
-export interface BitLayout {
-  unpack(bytes: Uint8Array, at: number, quants: Uint8Array): void;
-  pack(quants: Uint8Array, bytes: Uint8Array, at: number): void;
 }
 
 /**

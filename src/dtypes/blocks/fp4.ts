@@ -46,16 +46,21 @@ const E8M0_SCALES = Float64Array.from({ length: 256 }, (_, code) => 2 ** (code -
 /** The largest scale at which every level is a finite f32. */
 const E8M0_MAX = 252;
 
+/** The absmax's leading bit maps to level 8. */
+function toE8M0(max: number): number {
+  const exponent = Math.floor(Math.fround(Math.log2(max))) - 3;
+  return Math.min(Math.max(exponent + 128, 0), E8M0_MAX);
+}
+
 /** An E8M0 scale, then 32 codes. */
 export const mxfp4: BlockFormat = {
+  method: { kind: "mxfp4", scales: E8M0_SCALES, scaleCode: toE8M0 },
   wideFields: [],
   decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
     decodeRun(16, E8M0_SCALES[bytes[at]], bytes, at + 1, values, first);
   },
   encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
-    // The absmax's leading bit maps to level 8.
-    const exponent = Math.floor(Math.fround(Math.log2(absMax(values, first, 32)))) - 3;
-    bytes[at] = Math.min(Math.max(exponent + 128, 0), E8M0_MAX);
+    bytes[at] = toE8M0(absMax(values, first, 32));
     encodeRun(16, E8M0_SCALES[bytes[at]], values, first, bytes, at + 1);
     return true;
   },
@@ -81,6 +86,7 @@ function toE4M3(value: number): number {
 
 /** Four E4M3 scales, then their groups of 16 codes. */
 export const nvfp4: BlockFormat = {
+  method: { kind: "nvfp4", scales: E4M3_SCALES, maxCode: E4M3_MAX, overflow: E4M3_OVERFLOW },
   wideFields: [],
   decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
     for (let group = 0; group < 4; group++) {

@@ -4,11 +4,11 @@
 //
 // Encoding takes two passes. The first fits each sub-block with a `GroupSearch`, and the largest fit sets `d`. The
 // second rounds each fit up or down to an integer, whichever gives less error, and then rounds the values.
+// kernels/encode/search.ts takes the same steps in SIMD, so a change here needs its like there.
 import { IQ4_LEVELS } from "./codebooks.js";
 import {
   absMax,
   argAbsMax,
-  type BitLayout,
   type BlockFormat,
   bitPlanes,
   fields,
@@ -16,27 +16,13 @@ import {
   readScale,
   writeScale,
 } from "./format.js";
+import type { AffineLayout, BitLayout, SymmetricLayout } from "./methods.js";
 import { floorScale, GroupSearch, integerLevels, UNIFORM_WEIGHTS } from "./search.js";
 
 /** One block's sub-block scales and then its mins: as fitted, and as stored. */
 const fitted = new Float32Array(32);
 const subScales = new Uint8Array(32);
 
-/** A value is `d * scale * quant - dmin * min`. */
-interface AffineLayout {
-  readonly subBlockLength: number;
-  readonly maxQuant: number;
-  readonly quants: BitLayout;
-  /** The byte offset of `d`, which `dmin` follows. */
-  readonly dAt: number;
-  /** Every sub-block's scale, then every sub-block's min. */
-  readonly scales: BitLayout;
-  readonly maxScale: number;
-  /** See `GroupSearch.fitScaleAndMin`. */
-  readonly clipMargins: Float64Array;
-}
-
-/** kernels/encode/q4_k.ts is the SIMD form of this encoder, for q4_k without an importance matrix. */
 function affineKQuant(layout: AffineLayout): BlockFormat {
   const { subBlockLength, maxQuant, quants, dAt, scales, maxScale, clipMargins } = layout;
   const subBlocks = 256 / subBlockLength;
@@ -59,6 +45,7 @@ function affineKQuant(layout: AffineLayout): BlockFormat {
   }
 
   return {
+    method: { kind: "affineKQuant", ...layout },
     wideFields: fields(dAt, 2, 2),
 
     decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
@@ -151,26 +138,12 @@ export const q5_k = eightSubBlocks(
   bitPlanes(256, { offset: 48, bits: 4, run: 32 }, { offset: 16, bits: 1, run: 32 }),
 );
 
-/** A value is `d * (scale - scaleBias) * levels[quant]`, so a sub-block's scale has either sign. */
-interface SymmetricLayout {
-  readonly wideFields: BlockFormat["wideFields"];
-  readonly subBlockLength: number;
-  readonly levels: Int8Array;
-  readonly quants: BitLayout;
-  readonly dAt: number;
-  readonly scales: BitLayout;
-  readonly scaleBias: number;
-  /** See `GroupSearch.fitScale`. */
-  readonly peakLevels: Float64Array;
-  /** The block's error weights when there is no importance matrix. By default they are uniform. */
-  readonly defaultWeights?: (values: Float32Array, first: number) => Float32Array;
-}
-
-function symmetricKQuant(layout: SymmetricLayout): BlockFormat {
-  const { wideFields, subBlockLength, levels, quants, dAt, scales, scaleBias, peakLevels, defaultWeights } = layout;
+function symmetricKQuant({ wideFields, ...layout }: SymmetricLayout & Pick<BlockFormat, "wideFields">): BlockFormat {
+  const { subBlockLength, levels, quants, dAt, scales, scaleBias, peakLevels, weighsOutliers } = layout;
   const subBlocks = 256 / subBlockLength;
   const search = new GroupSearch(levels, subBlockLength);
   return {
+    method: { kind: "symmetricKQuant", ...layout },
     wideFields,
 
     decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
@@ -184,7 +157,7 @@ function symmetricKQuant(layout: SymmetricLayout): BlockFormat {
     },
 
     encode(values: Float32Array, first: number, bytes: Uint8Array, at: number, weights?: Float32Array): boolean {
-      weights ??= defaultWeights?.(values, first) ?? UNIFORM_WEIGHTS;
+      weights ??= weighsOutliers ? outlierWeights(values, first) : UNIFORM_WEIGHTS;
       for (let sub = 0, start = 0; sub < subBlocks; sub++, start += subBlockLength) {
         search.load(values, first + start, weights, start);
         search.fitScale(peakLevels);
@@ -258,7 +231,7 @@ export const q6_k = symmetricKQuant({
   scales: int8Scales,
   scaleBias: 128,
   peakLevels: Float64Array.of(-32, -31, -30, -29, -28),
-  defaultWeights: outlierWeights,
+  weighsOutliers: true,
 });
 
 /** The IQ4 levels are asymmetric, so the peak is tried at both ends. */
@@ -280,6 +253,7 @@ const iq4Search = new GroupSearch(IQ4_LEVELS, 32);
 
 /** A single sub-block of iq4_xs, with an f16 scale. */
 export const iq4_nl: BlockFormat = {
+  method: { kind: "scaleSearch", levels: IQ4_LEVELS, peakLevels: IQ4_PEAK_LEVELS, quants: iq4Quants },
   wideFields: fields(0, 2),
   decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
     const scale = readScale(bytes, at);

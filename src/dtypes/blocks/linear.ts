@@ -4,7 +4,6 @@ import { fromF16Bits, toF16Bits } from "../half.js";
 import {
   absMax,
   argAbsMax,
-  type BitLayout,
   type BlockFormat,
   bitPlanes,
   fields,
@@ -16,6 +15,7 @@ import {
   writeScale,
   writeU16,
 } from "./format.js";
+import type { BitLayout, TritRun } from "./methods.js";
 import { GroupSearch, integerLevels } from "./search.js";
 
 /** See `GroupSearch.fitScaleAndMin`. */
@@ -63,8 +63,11 @@ function nibble(scaled: number): number {
   return level - (level >> 4);
 }
 
+const q4Quants = bitPlanes(32, { offset: 2, bits: 4, run: 16 });
+
 /** An f16 scale, then 16 bytes: byte i holds value i in its low half, and value i + 16 in its high half. */
-export const q4_0: BlockFormat = withImportance(-8, 7, bitPlanes(32, { offset: 2, bits: 4, run: 16 }), {
+export const q4_0: BlockFormat = withImportance(-8, 7, q4Quants, {
+  method: { kind: "peak", zeroPoint: 8, quants: q4Quants },
   wideFields: fields(0, 2),
   decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
     const scale = readScale(bytes, at);
@@ -103,6 +106,7 @@ const q5Quants = bitPlanes(32, { offset: 6, bits: 4, run: 16 }, { offset: 2, bit
 
 /** As q4_0, with a word of fifth bits before the nibbles. */
 export const q5_0: BlockFormat = withImportance(-16, 15, q5Quants, {
+  method: { kind: "peak", zeroPoint: 16, quants: q5Quants },
   wideFields: [...fields(0, 2), ...fields(2, 4)],
   decode: zeroPointDecoder(32, 16, 0, q5Quants),
   encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
@@ -119,6 +123,7 @@ export const q5_0: BlockFormat = withImportance(-16, 15, q5Quants, {
 /** 32 values of `quant * scale + min`. The f16 scale and min come first. */
 function affine(maxQuant: number, layout: BitLayout, wideFields: BlockFormat["wideFields"]): BlockFormat {
   return withImportance(0, maxQuant, layout, {
+    method: { kind: "range", maxQuant, quants: layout },
     wideFields,
     decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
       const scale = readScale(bytes, at);
@@ -155,6 +160,7 @@ const signBits = bitPlanes(128, { offset: 2, bits: 1, run: 1 });
 
 /** An f16 scale, which is the mean magnitude, then a bit a value: set for plus, clear for minus. */
 export const q1_0: BlockFormat = {
+  method: { kind: "sign", quants: signBits },
   wideFields: fields(0, 2),
   decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
     const scale = readScale(bytes, at);
@@ -173,8 +179,10 @@ export const q1_0: BlockFormat = {
 };
 
 /** Quants 0, 1 and 2 stand for -1, 0 and 1 times the absmax. Quant 3 decodes as 2, but is never written. */
-function ternary(length: number, scaleAt: number, layout: BitLayout): BlockFormat {
+function ternary(length: number, scaleAt: number, quants: BitLayout | readonly TritRun[]): BlockFormat {
+  const layout = "pack" in quants ? quants : base3(quants);
   return {
+    method: { kind: "ternary", scaleAt, quants },
     wideFields: fields(scaleAt, 2),
     decode: zeroPointDecoder(length, 1, scaleAt, layout),
     encode(values: Float32Array, first: number, bytes: Uint8Array, at: number): boolean {
@@ -187,17 +195,16 @@ function ternary(length: number, scaleAt: number, layout: BitLayout): BlockForma
   };
 }
 
-/** Each byte of a run holds `digits` trits, of values that are `run` apart. */
-const TRIT_RUNS = [
+const TRIT_RUNS: readonly TritRun[] = [
   { offset: 0, first: 0, run: 32, digits: 5 },
   { offset: 32, first: 160, run: 16, digits: 5 },
   { offset: 48, first: 240, run: 4, digits: 4 },
 ];
 
 /** Each byte is a base-3 fraction in 256ths, rounded up, so that multiplying by 3 carries out the next trit. */
-const base3: BitLayout = {
+const base3 = (runs: readonly TritRun[]): BitLayout => ({
   unpack(bytes: Uint8Array, at: number, quants: Uint8Array): void {
-    for (const { offset, first, run, digits } of TRIT_RUNS) {
+    for (const { offset, first, run, digits } of runs) {
       for (let i = 0; i < run; i++) {
         for (let digit = 0, rest = bytes[at + offset + i]; digit < digits; digit++) {
           rest = 3 * (rest & 255);
@@ -207,7 +214,7 @@ const base3: BitLayout = {
     }
   },
   pack(quants: Uint8Array, bytes: Uint8Array, at: number): void {
-    for (const { offset, first, run, digits } of TRIT_RUNS) {
+    for (const { offset, first, run, digits } of runs) {
       const denominator = 3 ** digits;
       for (let i = 0; i < run; i++) {
         let numerator = 0;
@@ -216,10 +223,10 @@ const base3: BitLayout = {
       }
     }
   },
-};
+});
 
 export const q2_0 = ternary(64, 0, bitPlanes(64, { offset: 2, bits: 2, run: 1 }));
-export const tq1_0 = ternary(256, 52, base3);
+export const tq1_0 = ternary(256, 52, TRIT_RUNS);
 export const tq2_0 = ternary(256, 64, bitPlanes(256, { offset: 0, bits: 2, run: 32 }));
 
 function readI8(bytes: Uint8Array, at: number): number {
@@ -246,6 +253,7 @@ function encode32(values: Float32Array, first: number, bytes: Uint8Array, at: nu
 
 /** An f16 scale, then 32 int8 quants. */
 export const q8_0: BlockFormat = {
+  method: { kind: "int8", storesSum: false },
   wideFields: fields(0, 2),
   decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
     decode32(readScale(bytes, at), bytes, at + 2, values, first);
@@ -257,6 +265,7 @@ export const q8_0: BlockFormat = {
 
 /** As q8_0, with the sum of the values in f16 after the scale. */
 export const q8_1: BlockFormat = {
+  method: { kind: "int8", storesSum: true },
   wideFields: fields(0, 2, 2),
   decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
     decode32(readScale(bytes, at), bytes, at + 4, values, first);
@@ -276,6 +285,7 @@ const ROUNDING_MAGIC = 3 * 2 ** 22;
 
 /** An f32 scale, 256 int8 quants, then the sum of each 16 as an i16. */
 export const q8_k: BlockFormat = {
+  method: { kind: "q8_k" },
   wideFields: [...fields(0, 4), ...fields(260, 2, 16)],
   decode(bytes: Uint8Array, at: number, values: Float32Array, first: number): void {
     f32ScaleBits[0] = readI32(bytes, at);

@@ -4,12 +4,21 @@
 import { argAbsMax } from "./format.js";
 
 /** Midpoints of integer levels are multiples of 0.5, so a lookup table with a slot for each half gives the nearest. */
-const SLOTS = 640;
-const ZERO_SLOT = SLOTS / 2;
+export const SLOTS = 640;
+export const ZERO_SLOT = SLOTS / 2;
 
 function slotOf(position: number): number {
   if (position < 0) return 0;
   return position < SLOTS ? position | 0 : SLOTS - 1;
+}
+
+/** The nearest of these ascending levels to each slot. */
+export function slotQuants(levels: Int8Array): Uint8Array {
+  let quant = 0;
+  return new Uint8Array(SLOTS).map((_, slot) => {
+    if (quant + 1 < levels.length && slot - ZERO_SLOT >= levels[quant] + levels[quant + 1]) quant++;
+    return quant;
+  });
 }
 
 export function integerLevels(low: number, high: number): Int8Array {
@@ -27,8 +36,8 @@ export class GroupSearch {
   private readonly values: Float32Array;
   private readonly weights: Float32Array;
   private readonly maxLevel: number;
-  private readonly quantBySlot = new Uint8Array(SLOTS);
-  private readonly levelBySlot = new Float64Array(SLOTS);
+  private readonly quantBySlot: Uint8Array;
+  private readonly levelBySlot: Float64Array;
 
   // Sums over the group, weighted by w, of the values (x) and of the levels (q) from the last rounding.
   private sumW = 0;
@@ -42,11 +51,8 @@ export class GroupSearch {
     this.values = new Float32Array(length);
     this.weights = new Float32Array(length);
     this.maxLevel = levels[levels.length - 1];
-    for (let slot = 0, quant = 0; slot < SLOTS; slot++) {
-      if (quant + 1 < levels.length && slot - ZERO_SLOT >= levels[quant] + levels[quant + 1]) quant++;
-      this.quantBySlot[slot] = quant;
-      this.levelBySlot[slot] = levels[quant];
-    }
+    this.quantBySlot = slotQuants(levels);
+    this.levelBySlot = new Float64Array(SLOTS).map((_, slot) => levels[this.quantBySlot[slot]]);
   }
 
   load(values: Float32Array, first: number, weights: Float32Array, firstWeight: number): void {

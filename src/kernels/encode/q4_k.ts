@@ -1,9 +1,6 @@
-// The SIMD form of `affineKQuant` in dtypes/blocks/k-quants.ts, for q4_k with uniform weights: the same two passes, in
-// f32, with one super-block in each lane. Vectorised, it can afford nine trial scales where that has five. No multiply
-// is fused with an add, so every target gives the same bytes.
-//
-// The two share no code: a search that is generic over numbers and vector registers runs at half speed on numbers once
-// V8 has seen both, and q2_k, q5_k and importance matrices depend on the scalar one.
+// The quantiser's q4_k encoder: the two passes of `affineKQuant` in dtypes/blocks/k-quants.ts, in f32, with one
+// super-block in each lane. It can afford nine trial scales where that has five, so its bytes differ from those of
+// search.ts. No multiply is fused with an add, so every target gives the same bytes.
 import type { Address, Emitter, Floats, Ints, Word } from "../language/emitter.js";
 import { type BlockEncoder, type LaneBlocks, packBytes, reciprocal } from "./blocks.js";
 

@@ -4,8 +4,10 @@ import { bytesFor, elementCount, LAYOUTS } from "../../dtypes/layout.js";
 import { at, type Target } from "../language/emitter.js";
 import { nestCall, tilesAndTail } from "../loops.js";
 import type { RowsProblem } from "../map/rows.js";
+import { reduceLanes } from "../math.js";
 import { boxSize, offsetBy, type Strided, splitBox, taskCount, type Work } from "../task.js";
-import { forEachFailedLane, LaneBlocks, q8_0 } from "./blocks.js";
+import { LaneBlocks } from "./blocks.js";
+import { encoderFor } from "./tensor.js";
 
 /** The values are f32. Within a row, both they and the table's blocks are contiguous. */
 interface EncodeRowsProblem extends Pick<RowsProblem, "shape" | "rows" | "rowStride"> {
@@ -19,6 +21,7 @@ const { blockLength, blockBytes } = LAYOUTS.q8_0;
 
 /** A bad index fails the run. So does a row that cannot be encoded, which reports its own, valid, index. */
 export function encodeRowsWork({ lanes }: Target, problem: EncodeRowsProblem, threads: number): Work {
+  const q8_0 = encoderFor("q8_0");
   const streams = [problem.table, problem.indices, problem.values];
   const shape = problem.shape.slice(0, -1);
   const blocks = problem.shape[shape.length] / blockLength;
@@ -51,7 +54,8 @@ export function encodeRowsWork({ lanes }: Target, problem: EncodeRowsProblem, th
             word.advance(to, size * blockBytes);
           });
         }
-        forEachFailedLane(k, failed, Math.min(blocks, lanes), () => k.fail(index));
+        k.i32.store("i32", at(k.scratch), reduceLanes(k, failed, k.i32.or));
+        k.when([word.load(at(k.scratch)), "ne", 0], () => k.fail(index));
       },
     });
     return { calls: [call], cost: boxSize(box) * rowCost };

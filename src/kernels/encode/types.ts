@@ -1,17 +1,16 @@
 // Which conversions have an encoder kernel. A leaf module, so that a caller can ask before it loads the kernels.
-import type { DType } from "../../dtypes/layout.js";
+import { BLOCK_FORMATS } from "../../dtypes/codec.js";
+import { type DType, isQuantized, type QuantizedDType } from "../../dtypes/layout.js";
 import type { FloatElement } from "../language/emitter.js";
-
-const ENCODED_TYPES = ["q8_0", "q4_0", "q4_k"] as const;
-export type EncodedType = (typeof ENCODED_TYPES)[number];
 
 export interface Encoding {
   readonly from: FloatElement;
-  readonly to: EncodedType;
+  readonly to: QuantizedDType;
 }
 
-export function isEncodedType(dtype: DType): dtype is EncodedType {
-  return ENCODED_TYPES.some((each) => each === dtype);
+/** True for all quantised types but those that search a grid. */
+export function isEncodedType(dtype: DType): dtype is QuantizedDType {
+  return isQuantized(dtype) && BLOCK_FORMATS[dtype].method !== undefined;
 }
 
 export function hasEncoderKernel<T extends { from: DType; to: DType }>(types: T): types is T & Encoding {

@@ -11,6 +11,9 @@ export interface StepContext extends SegmentContext {
   readonly threads: number;
 }
 
+/** The stored bytes of `count` elements of a dense operand, from its element `first`. */
+export type OperandBytes = (operand: Node, first: number, count: number) => Uint8Array;
+
 /** How the CPU backends compute an op that has a kernel of its own. */
 export interface CpuRule<Attrs = unknown> {
   readonly op: Op<Attrs>;
@@ -29,4 +32,6 @@ export interface CpuRule<Attrs = unknown> {
   /** Defined if the op can take an epilogue, which `work` is then given. */
   tiling?(node: Node<Attrs>, target: Target): Tiling;
   work(node: Node<Attrs>, context: StepContext, epilogue?: Epilogue): Work;
+  /** The error for a kernel that failed with this detail. By default the detail is an index out of range. */
+  error?(node: Node<Attrs>, detail: number, bytesOf: OperandBytes): Error;
 }

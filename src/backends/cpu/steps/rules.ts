@@ -1,12 +1,13 @@
 // How the CPU backends compute each op that is not fused: row gathers and scatters, attention and convolution, and the
 // table of all rules. The matmul rules are in matmul.ts.
-import { isQuantized } from "../../../dtypes/layout.js";
+import { bytesFor, isQuantized } from "../../../dtypes/layout.js";
 import { forEachOffset, isBlockAligned, padShape } from "../../../graph/layout.js";
 import { apply, type Node, type Op } from "../../../graph/node.js";
 import { convolution } from "../../../kernels/conv/forward.js";
 import { gradientParts, weightGradient } from "../../../kernels/conv/gradient.js";
 import type { ImageTensor } from "../../../kernels/conv/problem.js";
 import { encodeRowsWork } from "../../../kernels/encode/rows.js";
+import { isEncodedType } from "../../../kernels/encode/types.js";
 import { mapWork } from "../../../kernels/map/plan.js";
 import { type RowsProblem, rowsWork } from "../../../kernels/map/rows.js";
 import { decodeRows } from "../../../kernels/matmul/decode.js";
@@ -16,10 +17,12 @@ import { isWinogradWeight, suitsWinograd, winograd } from "../../../kernels/wino
 import { cast, contiguous, copy, copyOp, type MapAttrs } from "../../../ops/cast.js";
 import { type ConvAttrs, type ConvWeightGradientAttrs, convOp, convWeightGradientOp } from "../../../ops/conv.js";
 import { convByMatmul, weightGradientByMatmul } from "../../../ops/im2col.js";
-import { addRowsOp, getRowsOp, narrowIndicesOp, setRowsOp } from "../../../ops/indexing.js";
+import { addRowsOp, getRowsOp, indexError, narrowIndicesOp, setRowsOp } from "../../../ops/indexing.js";
 import { emptyOp } from "../../../ops/leaves.js";
 import { sum } from "../../../ops/reduce.js";
 import { reshape } from "../../../ops/views.js";
+import type { Regions, Segment } from "../../backend.js";
+import type { Block } from "../../heap.js";
 import { narrowingProblem } from "../../map-problem.js";
 import {
   blockAligned,
@@ -31,8 +34,19 @@ import {
   withContiguousRows,
 } from "../../operands.js";
 import { ATTENTION_RULES } from "./attention.js";
-import type { CpuRule, StepContext } from "./context.js";
+import type { CpuRule, OperandBytes, StepContext } from "./context.js";
 import { CUMSUM_RULES } from "./cumsum.js";
+import {
+  asUnits,
+  copyBlocksWork,
+  encodable,
+  encodedRows,
+  encodeRowsRule,
+  encodingError,
+  encodingWork,
+  isEncoding,
+  movesBlocks,
+} from "./encode.js";
 import { fftRule } from "./fft.js";
 import {
   dotRule,
@@ -121,25 +135,52 @@ function updateRule(op: CpuRule<undefined>["op"], action: "set" | "add"): CpuRul
 }
 
 const setPlainRows = updateRule(setRowsOp, "set");
-const canEncode = (table: Node): boolean => table.dtype === "q8_0" && isBlockAligned(table, table.dtype);
+const isQ8Cache = (table: Node): boolean => table.dtype === "q8_0" && isBlockAligned(table, table.dtype);
 
 const setRowsRule: CpuRule<undefined> = {
   op: setRowsOp,
-  lower: (node) =>
-    canEncode(node) ? node.withInputs(node.inputs.with(2, withContiguousRows(node.inputs[2], ["f32"]))) : node,
-  supports: (node) => canEncode(node) || setPlainRows.supports(node),
+  lower(node) {
+    const [, , values] = node.inputs;
+    if (!isEncodedType(node.dtype) || values.dtype === node.dtype) return node;
+    const lowered = isQ8Cache(node) ? withContiguousRows(values, ["f32"]) : encodedRows(values, node.dtype);
+    return node.withInputs(node.inputs.with(2, lowered));
+  },
+  supports: (node) => isEncodedType(node.dtype) || setPlainRows.supports(node),
   work(node, context) {
-    if (!canEncode(node)) return setPlainRows.work(node, context);
-    return encodeRowsWork(context.target, rowsProblem(node, node.inputs[1], node.inputs[2], context), context.threads);
+    if (!isQuantized(node.dtype)) return setPlainRows.work(node, context);
+    const [, indices, values] = node.inputs;
+    const problem = rowsProblem(node, indices, values, context);
+    if (isQ8Cache(node)) return encodeRowsWork(context.target, problem, context.threads);
+    const [table, list] = [node, values].map((each) => asUnits(each, context));
+    const inUnits = {
+      shape: list.shape,
+      table: { ...table, strides: table.strides.with(-2, 0) },
+      rowStride: table.strides[node.rank - 2],
+      values: list,
+    };
+    return rowsWork(context.target, { ...problem, ...inUnits, action: "set" }, context.threads);
   },
 };
 
-const dequantizeRule: CpuRule<MapAttrs> = {
+/** The copies that are not fused: those from or to a quantised type. */
+const quantizedCopyRule: CpuRule<MapAttrs> = {
   op: copyOp,
-  weight: { input: 0, wantsPacked: false },
-  lower: (node) => lowerDequantize(node, canDecode),
-  supports: (node) => node.dtype === "f32" && canDecode(node.inputs[0]),
-  work: (node, context) => decodeTable(node.inputs[0], undefined, node, context),
+  weight: { input: 0, wantsPacked: false, matrix: (node) => (node.dtype === "f32" ? node.inputs[0] : undefined) },
+  lower(node) {
+    const [x] = node.inputs;
+    if (!isEncodedType(node.dtype) || movesBlocks(x, node.dtype)) return lowerDequantize(node, canDecode);
+    return node.withInputs([encodable(x, node.dtype)]);
+  },
+  supports(node) {
+    const [x] = node.inputs;
+    if (isQuantized(node.dtype)) return movesBlocks(x, node.dtype) || isEncoding(node);
+    return node.dtype === "f32" && canDecode(x);
+  },
+  work(node, context) {
+    if (!isQuantized(node.dtype)) return decodeTable(node.inputs[0], undefined, node, context);
+    return (isEncoding(node) ? encodingWork : copyBlocksWork)(node, context);
+  },
+  error: encodingError,
 };
 
 function imageTensor(x: Node, context: StepContext): ImageTensor {
@@ -222,7 +263,8 @@ const RULES = new Map<Op, CpuRule>(
     getRowsRule,
     setRowsRule,
     updateRule(addRowsOp, "add"),
-    dequantizeRule,
+    quantizedCopyRule,
+    encodeRowsRule,
     ...RECURRENCE_RULES,
     substituteRule,
     ...ATTENTION_RULES,
@@ -235,4 +277,13 @@ const RULES = new Map<Op, CpuRule>(
 /** The rule for a node that is not fused, if the CPU backends have one. */
 export function ruleFor(node: Node): CpuRule | undefined {
   return RULES.get(node.op);
+}
+
+/** The error for a node whose kernel failed. Its operands are still in the regions. */
+export function kernelError(node: Node, detail: number, segment: Segment, regions: Regions["host"]): Error {
+  const bytesOf: OperandBytes = (operand, first, count) => {
+    const { region, offset } = pointerTo(operand, { segment }, operand.offset + first);
+    return (regions[region] as Block).bytes(offset, bytesFor(operand.dtype, count));
+  };
+  return ruleFor(node)?.error?.(node, detail, bytesOf) ?? indexError(node, detail);
 }

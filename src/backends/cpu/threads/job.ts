@@ -26,7 +26,7 @@ export interface JobOptions {
   readonly commitFrom?: number;
 }
 
-type ErrorMapper = (error: KernelError) => Error;
+type ErrorMapper = (error: KernelError, regions: Regions["host"]) => Error;
 
 /** A job that is bound to heap blocks, and that turns a `KernelError` into an error for the user. */
 export class CpuExecutable implements Executable {
@@ -75,7 +75,7 @@ export class CpuExecutable implements Executable {
   }
 
   #rethrow(error: unknown): never {
-    throw error instanceof KernelError && this.#toUserError ? this.#toUserError(error) : error;
+    throw error instanceof KernelError && this.#toUserError ? this.#toUserError(error, this.#bound) : error;
   }
 }
 
