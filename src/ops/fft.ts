@@ -6,7 +6,7 @@ import type { DType } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
 import { denseLayout, type Layout, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
-import type { Operand } from "./cast.js";
+import { copy, type Operand } from "./cast.js";
 import { add, mul, sub } from "./elementwise.js";
 import { constant, empty, table } from "./leaves.js";
 import { sliceScatter, stack } from "./rearrange.js";
@@ -15,8 +15,8 @@ import { flatten, flip, full, moveAxis, reshape, squeeze, transpose, unsqueeze }
 
 /** A butterfly's code, and its time, grow as the square of its radix. */
 const MAX_RADIX = 61;
-/** In complex elements. The kernel keeps two copies of one transform for each lane, and they should fit in L2. */
-const MAX_DIRECT_LENGTH = 4096;
+/** In complex elements. The kernel keeps one transform for each lane in scratch memory, which should stay in cache. */
+const MAX_DIRECT_LENGTH = 32_768;
 /** Fewer transforms than this leave lanes idle, so they are split from a shorter length on. */
 const FEW_TRANSFORMS = 4;
 const MAX_DIRECT_LENGTH_OF_FEW = 2048;
@@ -150,8 +150,9 @@ export function inverseRealFft(x: Node, axis: number, length: number, scale: num
   const zero = constant(0, x.dtype);
   const spectrum = { re, im: realBins(length).reduce((part, bin) => sliceScatter(part, zero, -1, bin, bin + 1), im) };
   if (length % 2 === 0 && isSmooth(length)) {
-    const pairs = complexFft(untangled(spectrum, 0, length, true), length / 2, true);
-    return moveAxis(reshape(interleaved(scaled(pairs, scale)), re.shape.with(-1, length)), -1, axis);
+    const half = planar(x.dtype, re.shape.with(-1, length / 2), length / 2, () => untangled(spectrum, 0, length, true));
+    const pairs = interleaved(scaled(lastAxisFft(half, true), scale));
+    return moveAxis(reshape(pairs, re.shape.with(-1, length)), -1, axis);
   }
   // The bins that are left out are conjugates, which would add as much again to the real part.
   const doubled = scaled(spectrum, binMultiplicities(length, x.dtype));
@@ -173,7 +174,8 @@ function withRealBins(spectrum: Node, length: number): Node {
 /** A real transform of even length, as a complex one of half that length on pairs of samples. */
 function halvedFft(signal: Node, scale: number): Node {
   const [batch, length] = [signal.shape.slice(0, -1), signal.shape[signal.rank - 1]];
-  const half = partsOf(planarFft(reshape(signal, [...batch, length / 2, 2]), batch.length, false));
+  const half = lastAxisFft(reshape(signal, [...batch, length / 2, 2]), false);
+  const blank = empty(signal.dtype, [...batch, length + 2]);
   const inner = scaled(untangled(half, 1, length, false), scale / 2);
   const [evens, odds] = [half.re, half.im].map((part) => slice(part, -1, 0, 1));
   const writes: [values: Node, start: number, end: number][] = [
@@ -182,7 +184,6 @@ function halvedFft(signal: Node, scale: number): Node {
     [mul(add(evens, odds), scale), 0, 1],
     [mul(sub(evens, odds), scale), length, length + 1],
   ];
-  const blank = empty(signal.dtype, [...batch, length + 2]);
   const values = writes.reduce((all, [part, start, end]) => sliceScatter(all, part, -1, start, end, 2), blank);
   return withRealBins(reshape(values, [...batch, binsOf(length), 2]), length);
 }
@@ -218,12 +219,18 @@ function multiply(a: Complex, b: Complex): Complex {
   return { re: sub(mul(a.re, b.re), mul(a.im, b.im)), im: add(mul(a.re, b.im), mul(a.im, b.re)) };
 }
 
-/** `[..., length, 2]`, padded with zeros, as a view of two planes. */
-function planar({ re, im }: Complex, length = re.shape[re.rank - 1]): Node {
-  const { strides, shape } = denseLayout([2, ...re.shape.with(-1, length)]);
-  const blank = length === re.shape.at(-1) ? empty(re.dtype, shape) : full(shape, 0, re.dtype);
-  const planeOf = (part: number): Layout => ({ shape: re.shape, strides: strides.slice(1), offset: part * strides[0] });
-  return moveAxis(asStridedScatter(asStridedScatter(blank, re, planeOf(0)), im, planeOf(1)), 0, -1);
+/**
+ * `[..., length, 2]` as a view of two planes: `make()`, which has this shape, and then zeros. The planes come first in the
+ * graph, so that the arithmetic of `make` fuses with the writes.
+ */
+function planar(dtype: DType, shape: Shape, length: number, make: () => Complex): Node {
+  const planes = denseLayout([2, ...shape.with(-1, length)]);
+  const [planeStride, ...strides] = planes.strides;
+  const blank = length === shape.at(-1) ? empty(dtype, planes.shape) : copy(full(planes.shape, 0, dtype));
+  const { re, im } = make();
+  const write = (all: Node, part: Node, i: number): Node =>
+    asStridedScatter(all, part, { shape, strides, offset: i * planeStride });
+  return moveAxis([re, im].reduce(write, blank), 0, -1);
 }
 
 /** `exp(2πi power(index) / order)`, for each index of the shape. */
@@ -250,19 +257,28 @@ function planarFft(z: Node, axis: number, inverse: boolean): Node {
   const byColumn = partsOf(planarFft(transpose(matrix, axis, axis + 1), axis + 1, inverse));
   const shape = [columns, rows, ...z.shape.slice(axis + 1, -1).fill(1)];
   const turns = (i: number): number => (inverse ? 1 : -1) * Math.floor(i / rows) * (i % rows);
-  const twiddled = multiply(byColumn, rootTable(`twiddles inverse=${inverse}`, z.dtype, shape, turns, length));
-  return reshape(planarFft(planar(twiddled), axis, inverse), z.shape);
+  const twiddles = rootTable(`twiddles inverse=${inverse}`, z.dtype, shape, turns, length);
+  return reshape(planarFft(planarProduct(byColumn, twiddles), axis, inverse), z.shape);
 }
 
-/** Along the last axis, which is first padded with zeros to `length`. */
-function complexFft(z: Complex, length: number, inverse: boolean): Complex {
-  return partsOf(planarFft(planar(z, length), z.re.rank - 1, inverse));
+function planarProduct(z: Complex, factors: Complex, length = z.re.shape[z.re.rank - 1]): Node {
+  return planar(z.re.dtype, z.re.shape, length, () => multiply(z, factors));
+}
+
+const lastAxisFft = (z: Node, inverse: boolean): Complex => partsOf(planarFft(z, z.rank - 2, inverse));
+
+/** The transform of `z`, padded with zeros to this length. */
+function paddedFft(z: Complex, length: number, inverse: boolean): Complex {
+  return lastAxisFft(
+    planar(z.re.dtype, z.re.shape, length, () => z),
+    inverse,
+  );
 }
 
 /** The first `outputs` bins of a transform of any length, whose input is `z` and then zeros. */
 function partialDft(z: Complex, length: number, outputs: number, inverse: boolean): Complex {
   const head = (all: Complex): Complex => mapParts(all, (part) => slice(part, -1, 0, outputs));
-  if (isSmooth(length)) return head(complexFft(z, length, inverse));
+  if (isSmooth(length)) return head(paddedFft(z, length, inverse));
 
   // Bluestein: since 2jk = j² + k² - (k - j)², the DFT is a convolution with a chirp, between two products with it.
   const inputs = z.re.shape[z.re.rank - 1];
@@ -272,9 +288,9 @@ function partialDft(z: Complex, length: number, outputs: number, inverse: boolea
     return rootTable(`chirp ${length} ${sign} ${negativeFrom}`, z.re.dtype, [count], turns, 2 * length);
   };
   const sign = inverse ? 1 : -1;
-  const filter = scaled(complexFft(chirp(size, -sign, outputs), size, false), 1 / size);
-  const spectrum = complexFft(multiply(z, chirp(inputs, sign)), size, false);
-  return multiply(head(complexFft(multiply(spectrum, filter), size, true)), chirp(outputs, sign));
+  const filter = scaled(paddedFft(chirp(size, -sign, outputs), size, false), 1 / size);
+  const spectrum = lastAxisFft(planarProduct(z, chirp(inputs, sign), size), false);
+  return multiply(head(lastAxisFft(planarProduct(spectrum, filter), true)), chirp(outputs, sign));
 }
 
 /** The least length from this one on that has no factor but 2, 3 and 5. */

@@ -10,7 +10,7 @@ import { accumulator, cast, updatable } from "./cast.js";
 import { checkAxis, checkIndices, checkRank, isReal } from "./checks.js";
 import { eq, where } from "./elementwise.js";
 import { constant, empty, iota } from "./leaves.js";
-import { slice } from "./strided.js";
+import { select, slice } from "./strided.js";
 import { expand, full, moveAxis, reshape, squeeze, unsqueeze } from "./views.js";
 
 export const getRowsOp: Op<undefined> = {
@@ -137,6 +137,33 @@ export function addRows(table: Node, indices: Node, values: Node): Node {
   return isQuantized(table.dtype) ? sums : cast(sums, table.dtype);
 }
 
+/** The corner of `x` that has this shape. */
+export function cropped(x: Node, shape: Shape): Node {
+  return shape.reduce((part: Node, end, axis) => slice(part, axis, 0, end), x);
+}
+
+/** Indices of single elements along one axis, as indices of rows. */
+interface RowIndexing {
+  readonly list: Node;
+  /** Takes a tensor with the indices' shape, except on the axis, to `[...batch, rows, width]`. */
+  asRows(x: Node): Node;
+  fromRows(rows: Node): Node;
+}
+
+/** Where the indices are broadcast over the last axis, as in a graph network's aggregation, whole rows move at once. */
+export function rowsAlong(axis: number, indices: Node): RowIndexing {
+  const isBroadcast = axis < indices.rank - 1 && indices.strides.at(-1) === 0 && indices.size > 0;
+  if (isBroadcast) {
+    const list = moveAxis(select(indices, -1, 0), axis, -1);
+    return { list, asRows: (x) => moveAxis(x, axis, -2), fromRows: (rows) => moveAxis(rows, -2, axis) };
+  }
+  return {
+    list: moveAxis(indices, axis, -1),
+    asRows: (x) => unsqueeze(moveAxis(x, axis, -1), -1),
+    fromRows: (rows) => moveAxis(squeeze(rows, -1), -1, axis),
+  };
+}
+
 /** PyTorch's gather: `out[i][j] = x[i][indices[i][j]]` for axis 1, and likewise for the others. */
 export function gather(x: Node, along: number, indices: Node): Node {
   const axis = checkAxis(along, x.shape);
@@ -144,9 +171,8 @@ export function gather(x: Node, along: number, indices: Node): Node {
     const shapes = `indices of shape ${formatShape(indices.shape)} do not fit an input of shape ${formatShape(x.shape)}`;
     refuse("SHAPE", `${shapes}: they need as many axes, and may be larger only on axis ${along}`);
   }
-  const cropped = indices.shape.reduce((part: Node, extent, i) => (i === axis ? part : slice(part, i, 0, extent)), x);
-  const picked = takeRows(unsqueeze(moveAxis(cropped, axis, -1), -1), moveAxis(indices, axis, -1));
-  const result = moveAxis(squeeze(picked, -1), -1, axis);
+  const { list, asRows, fromRows } = rowsAlong(axis, indices);
+  const result = fromRows(takeRows(asRows(cropped(x, indices.shape.with(axis, x.shape[axis]))), list));
   return isQuantized(x.dtype) ? result : cast(result, x.dtype);
 }
 

@@ -2,17 +2,18 @@
 // as a table of rows for the primitives in indexing.ts, which check the indices.
 import { checkInteger } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
-import { elementCount } from "../dtypes/layout.js";
-import { denseLayout, formatShape, reshapeStrides, type Shape } from "../graph/layout.js";
+import { elementCount, isQuantized } from "../dtypes/layout.js";
+import { denseLayout, denseStrides, formatShape, isDense, reshapeStrides, type Shape } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { cast, type Operand, plainDType } from "./cast.js";
 import { checkAxis, checkIndices } from "./checks.js";
-import { add, ge, logicalAnd, lt, where } from "./elementwise.js";
-import { addRows, asIndices, setRows, takeRows } from "./indexing.js";
-import { constant } from "./leaves.js";
+import { add, ge, logicalAnd, lt, mul, where } from "./elementwise.js";
+import { addRows, asIndices, cropped, rowsAlong, setRows, takeRows } from "./indexing.js";
+import { constant, iota } from "./leaves.js";
 import { indicesAlong, sliceScatter } from "./rearrange.js";
-import { asStridedScatter, slice } from "./strided.js";
-import { expand, moveAxis, reshape, withGradient } from "./views.js";
+import { sum } from "./reduce.js";
+import { asStrided, asStridedScatter, slice } from "./strided.js";
+import { expand, full, moveAxis, reshape, withGradient } from "./views.js";
 
 /** `[...batch, rows, width]`: the axes after `axis` are merged into the width. */
 function tableShape(shape: Shape, axis: number): Shape {
@@ -34,6 +35,9 @@ export function indexSelect(x: Node, along: number, indices: Node): Node {
 
 // Slices at a run-time offset
 
+/** Copying this many rows, each shorter than this, one by one takes longer than the extra steps of `consecutiveRows`. */
+const [MANY_ROWS, SHORT_ROW] = [64, 32];
+
 /** A start that is known while building, counted from the beginning of the axis. */
 function checkStart(start: number, length: number, shape: Shape, axis: number): number {
   const first = checkInteger("start", start) < 0 ? start + shape[axis] : start;
@@ -42,21 +46,40 @@ function checkStart(start: number, length: number, shape: Shape, axis: number): 
   refuse("INDEX", `${range} for axis ${axis} of shape ${formatShape(shape)}`);
 }
 
-function sliceIndices(start: Node, length: number, extent: number): Node {
+/** A start that is data, counted from the beginning of the axis. */
+function firstIndex(start: Node, extent: number): Node {
   if (start.size !== 1) refuse("SHAPE", `start must have one element, not shape ${formatShape(start.shape)}`);
-  const given = reshape(asIndices("start", start), []);
+  const given = reshape(asIndices("start", start), [1]);
   // A start before the beginning stays as it is, for the error to show.
-  const first = where(logicalAnd(lt(given, 0), ge(given, -extent)), add(given, extent), given);
-  return add(first, indicesAlong([length], 0));
+  return where(logicalAnd(lt(given, 0), ge(given, -extent)), add(given, extent), given);
 }
+
+const indicesFrom = (first: Node, length: number): Node => add(first, indicesAlong([length], 0));
 
 /** `length` elements of an axis. A negative start counts from the end. */
 export function narrow(x: Node, along: number, start: Operand, length: number): Node {
   const axis = checkAxis(along, x.shape);
   checkInteger("length", length, 0, x.shape[axis]);
-  if (typeof start !== "number") return indexSelect(x, axis, sliceIndices(start, length, x.shape[axis]));
-  const first = checkStart(start, length, x.shape, axis);
-  return slice(x, axis, first, first + length);
+  if (typeof start === "number") {
+    const first = checkStart(start, length, x.shape, axis);
+    return slice(x, axis, first, first + length);
+  }
+  const first = firstIndex(start, x.shape[axis]);
+  const shape = tableShape(x.shape, axis);
+  const hasManyShortRows = length >= MANY_ROWS && shape[axis + 1] < SHORT_ROW && isDense(x) && !isQuantized(x.dtype);
+  if (!hasManyShortRows || x.size === 0) return indexSelect(x, axis, indicesFrom(first, length));
+  return cast(reshape(consecutiveRows(reshape(x, shape), first, length), x.shape.with(axis, length)), x.dtype);
+}
+
+/** Gathers `count` consecutive rows of a dense table as one long row, from a view that has every such window. */
+function consecutiveRows(table: Node, first: Node, count: number): Node {
+  const [rows, width] = table.shape.slice(-2);
+  const shape = [...table.shape.slice(0, -2), rows - count + 1, count * width];
+  const windows = asStrided(table, { shape, strides: denseStrides(table.shape), offset: 0 });
+  // Gathering a zero at each end is the bounds check, so that an error gives the size of the axis.
+  const zeros = takeRows(full([rows, 1], 0, "i32"), add(first, mul(iota(2), count - 1)));
+  const picked = reshape(takeRows(windows, add(first, sum(zeros))), table.shape.with(-2, count));
+  return withGradient(picked, [table], (g) => [addRows(full(table.shape, 0, g.dtype), indicesFrom(first, count), g)]);
 }
 
 /** `x` with what `narrow` gives replaced by `values`. */
@@ -71,7 +94,7 @@ export function narrowScatter(x: Node, values: Node, along: number, start: Opera
   // A row of a quantised table must be whole blocks.
   const base = axis === x.rank - 1 ? cast(x, plainDType(x)) : x;
   const [table, rows] = [base, source].map((each) => reshape(each, tableShape(each.shape, axis)));
-  const written = reshape(setRows(table, sliceIndices(start, length, x.shape[axis]), rows), x.shape);
+  const written = reshape(setRows(table, indicesFrom(firstIndex(start, x.shape[axis]), length), rows), x.shape);
   // No index repeats, so the VJP need not find which write won. It reads `g` first, and can then clear it in place.
   return withGradient(written, [source, x], (g) => [
     narrow(g, axis, start, length),
@@ -80,8 +103,6 @@ export function narrowScatter(x: Node, values: Node, along: number, start: Opera
 }
 
 // Scattering elements
-
-const cropped = (x: Node, shape: Shape): Node => shape.reduce((part: Node, end, axis) => slice(part, axis, 0, end), x);
 
 function checkScatterShapes(x: Node, axis: number, indices: Node, values: Operand): void {
   const given = `indices of shape ${formatShape(indices.shape)} do not fit`;
@@ -95,20 +116,6 @@ function checkScatterShapes(x: Node, axis: number, indices: Node, values: Operan
   }
 }
 
-/** Updates a base that has the shape of the indices, except on `axis`. */
-function updateAlong(update: typeof setRows, base: Node, axis: number, indices: Node, values: Node): Node {
-  // Where the indices are broadcast over the last axes, as in a graph network's aggregation, whole rows move at once.
-  const varies = (i: number): boolean => i === axis || (indices.shape[i] > 1 && indices.strides[i] !== 0);
-  const last = [...indices.shape.keys()].findLast(varies) as number;
-  const [table, rows] = [base, values].map((each) => {
-    const moved = moveAxis(each, axis, last);
-    return reshape(moved, tableShape(moved.shape, last));
-  });
-  const firstColumn = moveAxis(cropped(indices, [...indices.shape].fill(1, last + 1)), axis, last);
-  const updated = update(table, reshape(firstColumn, rows.shape.slice(0, -1)), rows);
-  return moveAxis(reshape(updated, moveAxis(base, axis, last).shape), last, axis);
-}
-
 function scatterWith(update: typeof setRows, input: Node, along: number, indices: Node, values: Operand): Node {
   const axis = checkAxis(along, input.shape);
   const x = cast(input, plainDType(input));
@@ -118,7 +125,8 @@ function scatterWith(update: typeof setRows, input: Node, along: number, indices
   const source =
     typeof values === "number" ? expand(constant(values, x.dtype), indices.shape) : cropped(values, indices.shape);
   const part = cropped(x, indices.shape.with(axis, x.shape[axis]));
-  const updated = updateAlong(update, part, axis, indices, source);
+  const { list, asRows, fromRows } = rowsAlong(axis, indices);
+  const updated = fromRows(update(asRows(part), list, asRows(source)));
   return part === x ? updated : asStridedScatter(x, updated, { ...denseLayout(x.shape), shape: part.shape });
 }
 

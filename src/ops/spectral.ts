@@ -11,7 +11,7 @@ import { binMultiplicities, binsOf, inverseRealFft, realFft } from "./fft.js";
 import { table } from "./leaves.js";
 import { concat, type PadMode, pad, padConstant } from "./rearrange.js";
 import { asStrided, asStridedGradient, slice } from "./strided.js";
-import { flip, full, reshape, transpose, withGradient } from "./views.js";
+import { flip, full, moveAxis, reshape, transpose, withGradient } from "./views.js";
 
 /** The direction that is divided by the length. With `ortho`, both are divided by its square root. */
 export type FftNorm = "backward" | "forward" | "ortho";
@@ -34,9 +34,12 @@ function multiplicitiesFor(spectrum: Node, axis: number, length: number): Node {
 
 function forward(x: Node, axis: number, scale: number): Node {
   const length = x.shape[axis];
-  return withGradient(realFft(x, axis, scale), [x], (g) => [
-    inverse(div(g, multiplicitiesFor(g, axis, length)), axis, length, scale),
-  ]);
+  return withGradient(realFft(x, axis, scale), [x], (g) => {
+    const halved = div(g, multiplicitiesFor(g, axis, length));
+    // The gradient is laid out as the signal is.
+    const along = x.strides[axis] === 1 ? x.rank - 1 : axis;
+    return [moveAxis(inverse(moveAxis(halved, axis, along), along, length, scale), along, axis)];
+  });
 }
 
 function inverse(spectrum: Node, axis: number, length: number, scale: number): Node {

@@ -36,7 +36,7 @@ const minusITimes = <V>(f: RealOps<V>, a: Complex<V>, b: Complex<V>): Complex<V>
   im: f.sub(a.im, b.re),
 });
 
-/** Inputs are asked for, and outputs handed over, one at a time, which keeps the fewest registers live. */
+/** Values pass one at a time, which keeps the fewest registers live. Every input is read before the first output. */
 type Input<V> = (index: number) => Complex<V>;
 type Output<V> = (index: number, value: Complex<V>) => void;
 

@@ -1,7 +1,7 @@
-// Hands the FFT primitive to kernels/fft/stockham.ts: merges its batch axes, and chooses the one for the lanes.
+// Hands the FFT primitive to kernels/fft/plan.ts: merges its batch axes, and chooses the one for the lanes.
 import { mergeAxes } from "../../../graph/layout.js";
 import type { Node } from "../../../graph/node.js";
-import { fftWork, type Signals } from "../../../kernels/fft/stockham.js";
+import { fftWork, type Signals } from "../../../kernels/fft/plan.js";
 import { type FftAttrs, fftOp, withPartsLast } from "../../../ops/fft.js";
 import { pointerTo } from "../../operands.js";
 import type { CpuRule } from "./context.js";
