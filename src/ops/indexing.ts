@@ -8,7 +8,7 @@ import { broadcastsTo, formatShape, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { accumulator, cast, updatable } from "./cast.js";
 import { checkAxis, checkIndices, checkRank, isReal } from "./checks.js";
-import { eq, where } from "./elementwise.js";
+import { add, eq, where } from "./elementwise.js";
 import { constant, empty, iota } from "./leaves.js";
 import { select, slice } from "./strided.js";
 import { expand, full, moveAxis, reshape, squeeze, unsqueeze } from "./views.js";
@@ -174,6 +174,11 @@ export function gather(x: Node, along: number, indices: Node): Node {
   const { list, asRows, fromRows } = rowsAlong(axis, indices);
   const result = fromRows(takeRows(asRows(cropped(x, indices.shape.with(axis, x.shape[axis]))), list));
   return isQuantized(x.dtype) ? result : cast(result, x.dtype);
+}
+
+/** The same i32 indices, but one that is not below `count` fails the run. The check is a gather of zeros. */
+export function boundsChecked(indices: Node, count: number): Node {
+  return add(indices, squeeze(getRows(full([count, 1], 0, "i32"), indices), -1));
 }
 
 /** A scatter, and not a comparison, so that a class out of range fails the run. */

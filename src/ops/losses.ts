@@ -7,7 +7,7 @@ import { sigmoid, softplus } from "./activations.js";
 import { accumulator, cast } from "./cast.js";
 import { checkRank, checkReal, isReal } from "./checks.js";
 import { abs, add, div, eq, exp, log, log1p, maximum, mul, ne, neg, sub, where } from "./elementwise.js";
-import { asIndices, gather } from "./indexing.js";
+import { asIndices, boundsChecked, gather } from "./indexing.js";
 import { constant } from "./leaves.js";
 import { indicesAlong } from "./rearrange.js";
 import { mean, sum } from "./reduce.js";
@@ -117,11 +117,14 @@ function lossesOfLabels(x: Node, labels: Node, { onLabel, onAll }: TargetShares)
 
   const unit = constant(1, x.dtype);
   return withGradient(losses, [x, onLabel ?? unit, onAll ?? unit], (g) => {
+    // A program may ask for the gradient alone, which must not pass over a bad label.
+    const checked = boundsChecked(labels, x.shape[x.rank - 1]);
     // Spelt apart from the forward pass, whose shifted logits CSE would otherwise store.
     const logs = sub(add(x, neg(shift)), logTotal);
     const atLabel = weighted(g, onLabel);
     const total = onAll ? add(atLabel, mul(g, sum(onAll))) : atLabel;
-    const sharp = sub(mul(exp(logs), total), where(eq(indicesAlong(x.shape, x.rank - 1), labels), atLabel, 0));
+    const isLabel = eq(indicesAlong(x.shape, x.rank - 1), checked);
+    const sharp = sub(mul(exp(logs), total), where(isLabel, atLabel, 0));
     return [onAll ? sub(sharp, mul(onAll, g)) : sharp, neg(mul(g, ofLabel)), neg(mul(g, logs))];
   });
 }

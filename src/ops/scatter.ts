@@ -8,10 +8,9 @@ import type { Node } from "../graph/node.js";
 import { cast, type Operand, plainDType } from "./cast.js";
 import { checkAxis, checkIndices } from "./checks.js";
 import { add, ge, logicalAnd, lt, mul, where } from "./elementwise.js";
-import { addRows, asIndices, cropped, rowsAlong, setRows, takeRows } from "./indexing.js";
+import { addRows, asIndices, boundsChecked, cropped, rowsAlong, setRows, takeRows } from "./indexing.js";
 import { constant, iota } from "./leaves.js";
 import { indicesAlong, sliceScatter } from "./rearrange.js";
-import { sum } from "./reduce.js";
 import { asStrided, asStridedScatter, slice } from "./strided.js";
 import { expand, full, moveAxis, reshape, withGradient } from "./views.js";
 
@@ -76,9 +75,9 @@ function consecutiveRows(table: Node, first: Node, count: number): Node {
   const [rows, width] = table.shape.slice(-2);
   const shape = [...table.shape.slice(0, -2), rows - count + 1, count * width];
   const windows = asStrided(table, { shape, strides: denseStrides(table.shape), offset: 0 });
-  // Gathering a zero at each end is the bounds check, so that an error gives the size of the axis.
-  const zeros = takeRows(full([rows, 1], 0, "i32"), add(first, mul(iota(2), count - 1)));
-  const picked = reshape(takeRows(windows, add(first, sum(zeros))), table.shape.with(-2, count));
+  // Both ends are checked against the table, so that an error gives the size of the axis and not of the view.
+  const ends = boundsChecked(add(first, mul(iota(2), count - 1)), rows);
+  const picked = reshape(takeRows(windows, slice(ends, 0, 0, 1)), table.shape.with(-2, count));
   return withGradient(picked, [table], (g) => [addRows(full(table.shape, 0, g.dtype), indicesFrom(first, count), g)]);
 }
 

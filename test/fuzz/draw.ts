@@ -2,6 +2,7 @@ import type { Tensor } from "ggml-ts";
 import { trace } from "../../src/api/trace.js";
 import { Dice } from "../support/dice.js";
 import { type Action, type Case, isState, namesIn, type Program, pruned } from "./case.js";
+import { contraction, SCATTERS, SPECTRAL, STATISTICS } from "./moves/arrays.js";
 import { echo, repetition } from "./moves/echoes.js";
 import { ELEMENTWISE, REDUCTIONS } from "./moves/elementwise.js";
 import { EPILOGUES, SQUARE_LAYERS } from "./moves/epilogues.js";
@@ -35,6 +36,10 @@ const FAMILIES: Move[][] = (
     [3, [gradient]],
     [2, [repetition]],
     [2, INDEXING],
+    [2, SCATTERS],
+    [1, STATISTICS],
+    [1, [contraction]],
+    [1, SPECTRAL],
     [2, CONVOLUTIONS],
     [2, LAYERS],
     [2, SQUARE_LAYERS],

@@ -18,7 +18,7 @@ import {
   type Word,
 } from "../language/emitter.js";
 import { induction, pointerLoop, times } from "../loops.js";
-import { butterfly, type Complex, multiply } from "./butterflies.js";
+import { butterfly, type Complex, multiply, type RealOps } from "./butterflies.js";
 import { type ElementOrder, emitTransfer, type Group, type Reals, type VectorOps } from "./transfer.js";
 
 export interface Transform {
@@ -54,7 +54,8 @@ function vectorOps(k: Emitter, dtype: Transform["dtype"]): VectorOps {
   // The two have the same methods, and each is only ever given its own vectors and its own element type.
   const [ops, element] = [k[dtype] as FloatOps, dtype as "f32"];
   return {
-    ...ops,
+    ...(ops as RealOps<Reals>),
+    of: ops.of,
     load: (address, access) => ops.load(element, address, access),
     broadcast: (address) => ops.broadcast(element, address),
     store: (address, value, access) => ops.store(element, address, value as Floats, access),

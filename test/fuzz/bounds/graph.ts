@@ -12,6 +12,7 @@ import { substituteOp } from "../../../src/ops/triangular.js";
 import { attention } from "./attention.js";
 import { computed, converted } from "./conversion.js";
 import { elementwise } from "./elementwise.js";
+import { fft } from "./fft.js";
 import {
   type Bounds,
   decoded,
@@ -25,6 +26,7 @@ import {
   settled,
   unknown,
 } from "./interval.js";
+import { product } from "./product.js";
 import { recurrence, substitution } from "./recurrences.js";
 import { contracted, products, sums } from "./sums.js";
 
@@ -79,6 +81,10 @@ function boundsOf(node: Node, operands: readonly Bounds[], failures: Failures): 
       return settled(extremesOrMoves(node, operands));
     case "sum":
       return result(sums(node, operands, first.size / node.size));
+    case "prod":
+      return result(product(node, operands[0]));
+    case "fft":
+      return result(fft(node, operands));
     case "cumsum":
       return result(sums(node, operands, first.shape[(node.attrs as CumsumAttrs).axis]));
     case "addRows":

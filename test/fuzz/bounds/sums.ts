@@ -41,7 +41,7 @@ function grainOf(values: Float64Array): number {
   return grain;
 }
 
-const unitOf = (node: Node): number =>
+export const unitOf = (node: Node): number =>
   node.dtype === "f64" && !node.inputs.some(({ dtype }) => isQuantized(dtype)) ? 2 ** -50 : UNIT;
 
 /**

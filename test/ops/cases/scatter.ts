@@ -23,10 +23,12 @@ export const CASES: Record<string, Case> = {
   ...along(0),
   ...along(1),
   ...along(-1),
+  "narrow of 64": (x, start) => x.narrow(1, start, 64),
   "narrow at a number": (x) => x.narrow(-1, -3, 2),
   "narrowScatter at a number": (x, values) => x.narrowScatter(values, -1, -3),
   "narrowScatter broadcast": (x, values, start) => x.narrowScatter(values, 1, start, 2),
   ...scattering("scatter"),
   ...scattering("scatterAdd"),
+  "gather of rows": (x, indices) => x.gather(0, indices.unsqueeze(-1).expand([...indices.shape, 3])),
   "scatter number": (x, indices) => x.scatter(-1, indices, -2.5),
 };
