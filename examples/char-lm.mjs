@@ -8,7 +8,7 @@ import { adamW, cosineDecay, dataset, fit, layers, splitDataset } from "ggml-ts/
 const USAGE = "usage: node examples/char-lm.mjs TEXT_FILE [--epochs 10]";
 const CONTEXT = 32; // Characters in a training window
 const WIDTH = 128;
-const MIN_WINDOWS = 10; // Enough to hold a tenth out
+const MIN_LENGTH = 10 * CONTEXT; // Enough to hold a tenth of the windows out
 const TEMPERATURE = 0.7;
 const SAMPLE_LENGTH = 400;
 
@@ -17,16 +17,9 @@ async function readCharacters(path) {
   const bytes = await readFile(path);
   if (!isUtf8(bytes) || bytes.includes(0))
     throw new Error(`${path} is not text in UTF-8, or has a NUL byte; save it as plain UTF-8`);
-  const lines = new TextDecoder()
-    .decode(bytes)
-    .normalize()
-    .split(/\r\n?|\n/);
-  return [
-    ...lines
-      .map((line) => line.trimEnd())
-      .join("\n")
-      .trimEnd(),
-  ];
+  const text = new TextDecoder().decode(bytes).normalize().trimEnd();
+  const lines = text.split(/\r\n?|\n/).map((line) => line.trimEnd());
+  return [...lines.join("\n")];
 }
 
 /** Cuts the ids into windows. The target at each position is the next id. */
@@ -66,7 +59,7 @@ async function sample(device, model, first) {
     return logits.div(TEMPERATURE).add(noise).argmax();
   });
   const ids = [first];
-  while (ids.length < SAMPLE_LENGTH) ids.push((await next.run({ id: Int32Array.of(ids.at(-1)) })).item());
+  while (ids.length < SAMPLE_LENGTH) ids.push((await next.run({ id: Int32Array.from(ids.slice(-1)) })).item());
   return ids;
 }
 
@@ -78,15 +71,12 @@ async function main() {
   if (positionals.length !== 1 || !/^\d+$/.test(values.epochs)) throw new Error(USAGE);
   const [path] = positionals;
   const characters = await readCharacters(path);
-  if (characters.length <= MIN_WINDOWS * CONTEXT)
-    throw new Error(
-      `${path} is too short: it has ${characters.length} characters, and needs over ${MIN_WINDOWS * CONTEXT}`,
-    );
+  if (characters.length <= MIN_LENGTH)
+    throw new Error(`${path} is too short: it has ${characters.length} characters, and needs over ${MIN_LENGTH}`);
 
   const vocabulary = [...new Set(characters)];
-  const idOf = new Map(vocabulary.map((character, id) => [character, id]));
-  const ids = Int32Array.from(characters, (character) => idOf.get(character));
-  const { training, validation } = splitDataset(windowsOf(ids), 1 / MIN_WINDOWS);
+  const ids = Int32Array.from(characters, (character) => vocabulary.indexOf(character));
+  const { training, validation } = splitDataset(windowsOf(ids), 0.1);
   console.log(`${ids.length} characters, ${vocabulary.length} distinct`);
 
   const device = await openDevice();
@@ -97,7 +87,7 @@ async function main() {
     epochs: Number(values.epochs),
     validation,
     onEpoch: ({ epoch, validation }) =>
-      console.log(`epoch ${epoch}: validation loss ${validation.loss.mean.toFixed(3)}`),
+      console.log(`epoch ${epoch}: validation loss ${validation?.loss.mean.toFixed(3)}`),
   });
 
   const drawn = await sample(device, model, ids[0]);
