@@ -27,7 +27,7 @@ const SWEEPS = inTest(
   "docs/{char-lm,commands,examples}",
   "formats/download",
   "fuzz/*",
-  "kernels/{cumsum,language-control,map-layouts,packing,quantized,recurrence,sort,triangular}",
+  "kernels/{cumsum,fft,language-control,map-layouts,packing,quantized,recurrence,sort,triangular}",
   "models/{attend,chat-template,long-jobs,model-files,token-limits}",
   "ops/{experts,gradients,matmul-broadcast,pytorch-layouts,quantising,regressions}",
   "plan/scaling",

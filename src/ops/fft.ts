@@ -42,7 +42,7 @@ export function withPartsLast(layout: Layout, { result }: FftAttrs): Layout {
     : layout;
 }
 
-/** Takes `[..., parts]`, with 1 part for a real signal, and the table of `rootsOfUnity`. A real result has 1 part too. */
+/** Takes `[..., parts]`, with 1 part for a real signal, and a table of the roots of unity. A real result has 1 part too. */
 export const fftOp: Op<FftAttrs> = {
   name: "fft",
   kind: "opaque",
@@ -73,7 +73,7 @@ export const fftOp: Op<FftAttrs> = {
 type ComplexNumber = readonly [re: number, im: number];
 
 /** The DC and Nyquist bins, which are real in a real signal's spectrum. */
-export const realBins = (length: number): number[] => (length % 2 === 0 ? [0, length / 2] : [0]);
+const realBins = (length: number): number[] => (length % 2 === 0 ? [0, length / 2] : [0]);
 
 /** exp(2πi power / order). The angle is reduced in integers, so quarter turns are exact. */
 function rootOfUnity(power: number, order: number): ComplexNumber {
@@ -248,10 +248,8 @@ function planarFft(z: Node, axis: number, inverse: boolean): Node {
     return moveAxis(primitive(z, { axis, length, inverse, scale: 1, result: "planar" }), 0, -1);
   }
   // The four-step algorithm: with the samples as a matrix, transform its columns, twiddle, and transform its rows.
-  const rows = primeFactors(length).reduceRight(
-    (count, factor) => count * ((count * factor) ** 2 > length ? 1 : factor),
-    1,
-  );
+  let rows = Math.floor(Math.sqrt(length));
+  while (length % rows !== 0) rows--;
   const columns = length / rows;
   const matrix = reshape(z, z.shape.toSpliced(axis, 1, rows, columns));
   const byColumn = partsOf(planarFft(transpose(matrix, axis, axis + 1), axis + 1, inverse));
@@ -269,10 +267,8 @@ const lastAxisFft = (z: Node, inverse: boolean): Complex => partsOf(planarFft(z,
 
 /** The transform of `z`, padded with zeros to this length. */
 function paddedFft(z: Complex, length: number, inverse: boolean): Complex {
-  return lastAxisFft(
-    planar(z.re.dtype, z.re.shape, length, () => z),
-    inverse,
-  );
+  const padded = planar(z.re.dtype, z.re.shape, length, () => z);
+  return lastAxisFft(padded, inverse);
 }
 
 /** The first `outputs` bins of a transform of any length, whose input is `z` and then zeros. */

@@ -7,6 +7,7 @@ import {
   concat,
   conv1d,
   conv2d,
+  einsum,
   fold,
   type HostValues,
   ones,
@@ -185,7 +186,7 @@ recipe(
       frequencyFactors: tensor([0, 1, 0, 1].map((index) => 100 ** ((2 * index) / 4))),
     }),
 );
-recipe("out_prod", [f32(4, 3), f32(4, 5)], g.ggml_out_prod, (a, b) => b.transpose().matmul(a));
+recipe("out_prod", [f32(4, 3), f32(4, 5)], g.ggml_out_prod, (a, b) => einsum("...ki,...kj->...ji", a, b));
 
 const IMAGE = f32(1, 3, 5, 6);
 recipe(
@@ -256,20 +257,14 @@ recipe(
       g.ggml_cast(ctx, g.ggml_reshape_4d(ctx, mask, 5, 3, 1, 2), g.GGML_TYPE_F16),
     ),
   (q, k, weights, mask) =>
-    q.matmul(k.unsqueeze(-3).transpose()).relu().mul(weights.unsqueeze(-1)).sum(-2).add(mask.to("f16")),
+    einsum("...qhd,...kd->...qhk", q, k).relu().mul(weights.unsqueeze(-1)).sum(-2).add(mask.to("f16")),
 );
-recipe("dsv4_hc_pre", [f32(3, 4, 5), f32(3, 4)], g.ggml_dsv4_hc_pre, (x, weights) =>
-  x.mul(weights.unsqueeze(-1)).sum(-2),
-);
+recipe("dsv4_hc_pre", [f32(3, 4, 5), f32(3, 4)], g.ggml_dsv4_hc_pre, (x, weights) => einsum("thd,th->td", x, weights));
 recipe(
   "dsv4_hc_post",
   [f32(3, 5), f32(3, 4, 5), f32(3, 4), f32(3, 4, 4)],
   g.ggml_dsv4_hc_post,
-  (x, residual, post, comb) =>
-    comb
-      .transpose()
-      .matmul(residual)
-      .add(x.unsqueeze(-2).mul(post.unsqueeze(-1))),
+  (x, residual, post, comb) => einsum("tgh,tgd->thd", comb, residual).add(einsum("th,td->thd", post, x)),
 );
 recipe(
   "dsv4_hc_comb",
