@@ -90,7 +90,7 @@ export default defineConfig({
           name: "webgpu",
           include: [
             "test/webgpu/*.test.ts",
-            "test/ops/{accuracy,pytorch,pytorch-layouts,regressions,quantised-cache}.test.ts",
+            "test/ops/{accuracy,exact-64-bit,pytorch,pytorch-layouts,regressions,quantised-cache}.test.ts",
             "test/reports/op-support.test.ts",
             "test/train/{pytorch-layers,unused-parameters}.test.ts",
             "test/api/{state,random,custom-op,scan}.test.ts",

@@ -8,6 +8,7 @@ import { ELEMENTWISE_OPS } from "../kernels/map/elementwise.js";
 import { cpuOp } from "../kernels/map/elementwise64.js";
 import { isLaneType, type MapOperand, type MapProblem, type ReduceKind, type Term } from "../kernels/map/problem.js";
 import { offsetBy } from "../kernels/task.js";
+import { DIVISIONS } from "../kernels/wgsl/division.js";
 import { constantOp } from "../ops/leaves.js";
 import { concat } from "../ops/rearrange.js";
 import type { ReduceOp } from "../ops/reduce.js";
@@ -29,7 +30,9 @@ export function isFusible(node: Node, processor: "cpu" | "gpu"): boolean {
   const dtypes = [node.dtype, ...node.inputs.map((input) => input.dtype)];
   if (processor === "gpu" ? !dtypes.every(isLaneType) : dtypes.some(isQuantized)) return false;
   if (kind === "reduce" || node.is(constantOp) || node.is(asStridedScatterOp)) return true;
-  return processor === "gpu" ? Object.hasOwn(ELEMENTWISE_OPS, name) : cpuOp(name, dtypes as PlainDType[]) !== undefined;
+  return processor === "gpu"
+    ? Object.hasOwn(ELEMENTWISE_OPS, name) || Object.hasOwn(DIVISIONS, name)
+    : cpuOp(name, dtypes as PlainDType[]) !== undefined;
 }
 
 /** Splits a long reduction into stages, which bounds the rounding error of f32 sums and gives every thread work. */

@@ -14,6 +14,7 @@ import { asIndices, IndexOutOfRange, takeRows } from "./indexing.js";
 import { constantOp, iota, table } from "./leaves.js";
 import { dot } from "./matmul.js";
 import { concat } from "./rearrange.js";
+import { cumsum } from "./reduce.js";
 import { softmax } from "./softmax.js";
 import { slice } from "./strided.js";
 import { expand, full, reshape, transpose, unsqueeze } from "./views.js";
@@ -194,8 +195,8 @@ function attentionGradient(
 ): (Node | undefined)[] {
   const { attrs } = node;
   const [q, k, , lengths] = node.inputs;
-  const positions = iota(Math.max(q.shape[2], k.shape[2]));
-  const inputs = node.inputs.with(3, checkedLengths(lengths, k.shape[2]));
+  const positions = iota(Math.max(q.shape[2], k.shape[2] + 1));
+  const inputs = node.inputs.with(3, checkedLengths(lengths, k.shape[2], positions));
   const { mask, maskScales } = extrasOf(inputs, attrs);
   if (q.shape[2] <= FEW_QUERIES || [mask, maskScales].some((x) => x && needed(x)))
     return composedGradients(g, inputs, positions, attrs);
@@ -209,11 +210,11 @@ function attentionGradient(
   });
 }
 
-/** The forward pass checks the lengths too, but need not run. Gathering from 0..keys is the bounds check. */
-function checkedLengths(lengths: Node, keys: number): Node {
+/** Gathering from 0..keys is the bounds check. A backward pass needs it too, since the forward pass need not run. */
+function checkedLengths(lengths: Node, keys: number, counting: Node): Node {
   const { storage } = lengths;
   if (storage.is(constantOp) && storage.attrs.value >= 0 && storage.attrs.value <= keys) return lengths;
-  return reshape(takeRows(unsqueeze(iota(keys + 1), -1), lengths), lengths.shape);
+  return reshape(takeRows(unsqueeze(slice(counting, 0, 0, keys + 1), -1), lengths), lengths.shape);
 }
 
 const isPacked = (input: number, { extras }: AttentionAttrs): boolean => input < 3 || extras[input - 4] === "sinks";
@@ -241,9 +242,55 @@ function packedGradients(inputs: readonly Node[], attrs: AttentionAttrs): Node {
   return concat(flattened, 0, g.dtype);
 }
 
-/** The backward pass holds about this many scores at a time, but takes enough queries to fill the GEMM's tiles. */
+/** A composition holds about this many scores at a time, but takes enough queries to fill the GEMM's tiles. */
 const SCORES_PER_BLOCK = 2 ** 20;
 const MIN_QUERY_BLOCK = 64;
+
+/** A range of queries, and attention's inputs for them. */
+interface QueryBlock {
+  readonly start: number;
+  readonly end: number;
+  readonly inputs: readonly Node[];
+  attend(inputs: readonly Node[]): Node;
+}
+
+const hasQueryAxis = (input: number, { extras }: AttentionAttrs): boolean =>
+  input === 0 || extras[input - 4] === "mask";
+
+function queryBlocks(inputs: readonly Node[], positions: Node, attrs: AttentionAttrs): QueryBlock[] {
+  const [batch, heads, queries] = inputs[0].shape;
+  const keys = inputs[1].shape[2];
+  const blockSize = MIN_QUERY_BLOCK * Math.ceil(SCORES_PER_BLOCK / Math.max(1, batch * heads * keys * MIN_QUERY_BLOCK));
+  const { storage: lengthsGiven } = inputs[3];
+  const hasAllKeys = lengthsGiven.is(constantOp) && lengthsGiven.attrs.value === keys;
+  return Array.from({ length: Math.ceil(queries / blockSize) }, (_, index) => {
+    const [start, end] = [index * blockSize, Math.min(queries, (index + 1) * blockSize)];
+    // Under a causal mask, this block never attends to the keys of later queries, so those are cut off.
+    const later = attrs.causal ? queries - end : 0;
+    const visibleKeys = (x: Node, axis: number): Node => slice(x, axis, 0, Math.max(1, keys - later));
+    return {
+      start,
+      end,
+      inputs: inputs.map((input, i) => (hasQueryAxis(i, attrs) ? slice(input, 2, start, end) : input)),
+      attend([q, k, v, lengths, ...extras]) {
+        const cropped = extras.map((extra, i) => (attrs.extras[i] === "mask" ? visibleKeys(extra, 3) : extra));
+        const visible = [q, visibleKeys(k, 2), visibleKeys(v, 2), sub(lengths, later), ...cropped];
+        return unfusedAttention(visible, positions, attrs, hasAllKeys && later < keys);
+      },
+    };
+  });
+}
+
+/** The forward pass from ordinary ops, for f64, which has no flash attention. Lowering may make no leaf, such as `iota`. */
+export function composedAttention({ dtype, shape, inputs, attrs }: Node<AttentionAttrs>): Node {
+  const [queries, keys] = [shape[1], inputs[1].shape[2]];
+  const counting = sub(cumsum(full([Math.max(queries, keys + 1)], 1, "i32"), 0), 1);
+  const operands = inputs.map((x, i) => (i < 3 ? cast(x, dtype) : i === 3 ? checkedLengths(x, keys, counting) : x));
+  // With no keys, every length is zero, and so is the result.
+  if (keys === 0) return expand(cast(reshape(operands[3], [-1, 1, 1, 1]), dtype), shape);
+  const blocks = queryBlocks(operands, counting, attrs).map((block) => block.attend(block.inputs));
+  return blocks.length === 1 ? blocks[0] : concat(blocks, 1);
+}
 
 /** Recomputes the scores for one block of queries at a time. */
 function composedGradients(
@@ -252,33 +299,12 @@ function composedGradients(
   positions: Node,
   attrs: AttentionAttrs,
 ): (Node | undefined)[] {
-  const [batch, heads, queries] = inputs[0].shape;
-  const keys = inputs[1].shape[2];
-  const blockSize = MIN_QUERY_BLOCK * Math.ceil(SCORES_PER_BLOCK / Math.max(1, batch * heads * keys * MIN_QUERY_BLOCK));
-  const maskAt = attrs.extras.includes("mask") ? 4 + attrs.extras.indexOf("mask") : -1;
-  const hasQueryAxis = (input: number): boolean => input === 0 || input === maskAt;
   const parts = inputs.map((): Node[] => []);
-  const { storage: lengthsGiven } = inputs[3];
-  const hasAllKeys = lengthsGiven.is(constantOp) && lengthsGiven.attrs.value === keys;
-
-  for (let start = 0; start < queries; start += blockSize) {
-    const end = Math.min(queries, start + blockSize);
-    // Under a causal mask, this block never attends to the keys of later queries, so those are cut off.
-    const later = attrs.causal ? queries - end : 0;
-    const visibleKeys = (x: Node, axis: number): Node => slice(x, axis, 0, Math.max(1, keys - later));
-    const block = inputs.map((input, i) => (hasQueryAxis(i) ? slice(input, 2, start, end) : input));
-    const gradients = gradientThrough(slice(g, 1, start, end), block, ([q, k, v, lengths, ...extras]) => {
-      const cropped = extras.map((extra, i) => (4 + i === maskAt ? visibleKeys(extra, 3) : extra));
-      return unfusedAttention(
-        [q, visibleKeys(k, 2), visibleKeys(v, 2), sub(lengths, later), ...cropped],
-        positions,
-        attrs,
-        hasAllKeys && later < keys,
-      );
-    });
+  for (const { start, end, inputs: block, attend } of queryBlocks(inputs, positions, attrs)) {
+    const gradients = gradientThrough(slice(g, 1, start, end), block, attend);
     for (const [i, gradient] of gradients.entries()) {
       if (gradient === undefined) continue;
-      if (hasQueryAxis(i) || start === 0) parts[i].push(gradient);
+      if (hasQueryAxis(i, attrs) || start === 0) parts[i].push(gradient);
       else parts[i][0] = add(parts[i][0], gradient);
     }
   }

@@ -95,18 +95,25 @@ await describeEachDevice(
       expect(await numbersOf(a.remainder(b))).toEqual(table((x, y) => x - y * floored(x, y)));
     });
 
-    test("the remainder of f32s is exact, however large the quotient", async () => {
-      const [dividends, divisors] = [
-        [3e38, -3e38, 1e20, 16_777_216, -0],
-        [7, -1000, 16_777_215],
-      ];
-      const expected = dividends.flatMap((x) =>
-        divisors.map((y) => {
-          const [a, b] = [BigInt(Math.fround(x)), BigInt(y)];
-          return Number(a - b * floored(a, b)) || 0 * x;
-        }),
+    test("f32 division is exact, however large the quotient", async () => {
+      const dividends = [3e38, -3e38, 1e20, -1e11, 2 ** 33, -(2 ** 24), 21, 5, -5, -0].map(Math.fround);
+      const divisors = [1, 7, -3, -1000, 16_777_215];
+      const [a, b] = [tensor(dividends).unsqueeze(1), tensor(divisors)];
+      const table = (model: (x: bigint, y: bigint) => bigint, zero: (x: number, y: number) => number): number[] =>
+        dividends.flatMap((x) => divisors.map((y) => Math.fround(Number(model(BigInt(x), BigInt(y)))) || zero(x, y)));
+      expect(await numbersOf(a.floorDivide(b))).toEqual(table(floored, (x, y) => 0 * (x / y)));
+      expect(await numbersOf(a.remainder(b))).toEqual(
+        table(
+          (x, y) => x - y * floored(x, y),
+          (x) => 0 * x,
+        ),
       );
-      expect(await numbersOf(tensor(dividends).unsqueeze(1).remainder(tensor(divisors)))).toEqual(expected);
+    });
+
+    test("f32 division by zero or infinity is as in PyTorch", async () => {
+      const [a, b] = [tensor([1, -1, 0, Infinity, 1, -1, NaN]), tensor([0, 0, 0, 2, Infinity, Infinity, 1])];
+      expect(await numbersOf(a.floorDivide(b))).toEqual([Infinity, -Infinity, NaN, NaN, 0, -1, NaN]);
+      expect(await numbersOf(a.remainder(b))).toEqual([NaN, NaN, NaN, NaN, 1, Infinity, NaN]);
     });
   },
   ({ threads }) => threads === 1,

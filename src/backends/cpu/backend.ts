@@ -2,6 +2,8 @@
 // of kernel calls (steps/), the steps' tasks become stages with barriers between them (stages.ts), and the stages become
 // a job (threads/job.ts).
 import { type Node, nextNodeId, storageNodes } from "../../graph/node.js";
+import { indexError } from "../../ops/indexing.js";
+import { empty } from "../../ops/leaves.js";
 import { type DynamicSize, resizeStep } from "../../plan/dynamic.js";
 import { rebuild } from "../../plan/simplify.js";
 import type { Tiling } from "../../plan/step.js";
@@ -44,8 +46,11 @@ export class CpuBackend implements Backend {
     if (node.dtype !== "f64" || !rule?.composeF64) return rule?.lower?.(node, this.#engine.target) ?? node;
     const firstId = nextNodeId();
     const value = rule.composeF64(node);
-    return rebuild({ outputs: [value], writes: [] }, (part) => this.lower(part), storageNodes([value], firstId))
-      .outputs[0];
+    return rebuild(
+      { outputs: [value], writes: [] },
+      (part) => (part.size === 0 ? empty(part.dtype, part.shape) : this.lower(part)),
+      storageNodes([value], firstId),
+    ).outputs[0];
   }
 
   supports(node: Node): boolean {

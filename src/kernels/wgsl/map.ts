@@ -22,6 +22,7 @@ import { floatBits, type Operand } from "../task.js";
 import { Accessor, valueType } from "./accessor.js";
 import { WgslEmitter } from "./arithmetic.js";
 import { type Dispatch, type DispatchContext, type Subproblem, splitToFit } from "./dispatch.js";
+import { DIVISIONS, division } from "./division.js";
 import { GROUP, LOCAL, Shader, workgroupReduce, workgroupSum } from "./shader.js";
 
 /** One invocation reduces a row shorter than `SHORT_ROW`, or one of `MANY_ROWS` if that coalesces the loads. */
@@ -146,7 +147,11 @@ class MapShader {
       const { k } = this.#emitter;
       const inputs = term.inputs.map((input) => this.#value(input, known, position));
       const types = term.inputs.map((input) => terms[input].dtype as LaneType);
-      value = roundToType(k, ELEMENTWISE_OPS[term.name].emit(k, inputs, types, term.dtype), term.dtype);
+      const names = inputs.map((input) => this.#emitter.nameOf(input));
+      const exact = Object.hasOwn(DIVISIONS, term.name)
+        ? this.#define(term.dtype, division(this.#shader, term.name, inputs[0].kind, names))
+        : ELEMENTWISE_OPS[term.name].emit(k, inputs, types, term.dtype);
+      value = roundToType(k, exact, term.dtype);
     }
     known.set(index, value);
     return value;

@@ -50,9 +50,10 @@ export function attention(node: Node<AttentionAttrs>, operands: readonly Bounds[
   const inherited =
     scale * (queryNorm * radius(k) + largestRowSum(radii(q), depth) * peak(k)) +
     (radius(mask) * peak(maskScales) + radius(maskScales) * peak(mask) + radius(sinks));
-  const scoreError = inherited + UNIT * ((depth + 16) * product + 8 * added);
+  const unit = node.dtype === "f64" ? 2 ** -52 : UNIT;
+  const scoreError = inherited + unit * ((depth + 16) * product + 8 * added);
   // Each step of the running softmax rounds, and its exponentials are approximate.
-  const relative = Math.expm1(2 * scoreError) + (2 * keys + 16) * UNIT;
+  const relative = Math.expm1(2 * scoreError) + (2 * keys + 16) * unit;
 
   const mixed = (values: Float64Array): Float64Array =>
     evaluate(node, [middles(q), middles(k), values, ...operands.slice(3).map(middles)]);

@@ -9,6 +9,7 @@ import {
   attentionCost,
   attentionGradientOp,
   attentionOp,
+  composedAttention,
   extrasOf,
 } from "../../../ops/attention.js";
 import { concat } from "../../../ops/rearrange.js";
@@ -54,7 +55,8 @@ function problemOf(node: Node<AttentionAttrs>, inputs: readonly Node[], context:
 
 const attentionRule: CpuRule<AttentionAttrs> = {
   op: attentionOp,
-  lower: (node) => (node.dtype === "f32" ? node.withInputs(lowerOperands(node, asKvCache)) : node),
+  composeF64: composedAttention,
+  lower: (node) => node.withInputs(lowerOperands(node, asKvCache)),
   supports: (node) => node.dtype === "f32",
   work: (node, context) => attention(context.target, problemOf(node, node.inputs, context), context.threads),
 };
