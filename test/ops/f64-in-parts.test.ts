@@ -30,7 +30,8 @@ test.each([
 
 test("causal attention in blocks of queries keeps f64's precision, and checks its length", async () => {
   const [q, k, v] = [70, 8200, 8200].map((positions) => filled([2, positions, 1], () => 2 * random() - 1));
-  const attend = (length: number): Tensor => attention(q, k, v, { causal: true, length: tensor(length, { dtype: "i32" }) });
+  const attend = (length: number): Tensor =>
+    attention(q, k, v, { causal: true, length: tensor(length, { dtype: "i32" }) });
   expect(await largestDifference(attend(100))).toBeLessThan(2 ** -48);
   await expect(device.evaluate(attend(8201))).rejects.toMatchObject({ code: "INDEX" });
 });

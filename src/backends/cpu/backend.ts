@@ -2,7 +2,6 @@
 // of kernel calls (steps/), the steps' tasks become stages with barriers between them (stages.ts), and the stages become
 // a job (threads/job.ts).
 import { type Node, nextNodeId, storageNodes } from "../../graph/node.js";
-import { indexError } from "../../ops/indexing.js";
 import { empty } from "../../ops/leaves.js";
 import { type DynamicSize, resizeStep } from "../../plan/dynamic.js";
 import { rebuild } from "../../plan/simplify.js";
