@@ -97,7 +97,7 @@ function sumAlongRows(block: Block): void {
     const dOutput = tile.broadcasts("dOutput", form !== "rwkv7" || hasSpareRegisters(k));
     const dWritten = tile.accumulators();
     const dRecalled = form === "rwkv7" ? tile.accumulators() : [];
-    tile.eachVector(unrollOf(block, 4), (columns) => {
+    tile.eachVector(unrollOf(block), (columns) => {
       if (columns.index > 0) k.schedulingBarrier([...dWritten, ...dRecalled]);
       const query = form === "rwkv6" ? undefined : columns.load("queries");
       const key = columns.load("keys");
@@ -147,7 +147,7 @@ function sumAlongColumns(block: Block): void {
     const decaysAt = decaysOf(block, tile);
     const dSteps = form === "selective" ? tile.accumulators() : [];
 
-    tile.eachVector(unrollOf(block, 2), (columns) => {
+    tile.eachVector(2, (columns) => {
       if (columns.index > 0) k.schedulingBarrier(dSteps);
       const decays = decaysAt(columns);
       const probe = dRead && columns.load(form === "delta" ? "keys" : form === "rwkv6" ? "queries" : "a");
