@@ -37,17 +37,26 @@ export function substitute(target: Target, problem: TriangularProblem, threads: 
   const boxes = splitBox([batch, columns], taskCount(batch * columns * columnCost, threads), [1, width]);
   const tasks = boxes.map((box) => ({
     calls: evenTiles(box[1].length, width, target.lanes).map((run) =>
-      panelsCall(problem, box[0], box[1].start + run.start, run.count, run.size),
+      panelsCall(target, problem, box[0], box[1].start + run.start, run.count, run.size),
     ),
     cost: boxSize(box) * columnCost,
   }));
   return { tasks, scratchBytes: 4 * size * width };
 }
 
-function panelsCall(problem: TriangularProblem, items: Range, column: number, panels: number, width: number): Call {
+function panelsCall(
+  target: Target,
+  problem: TriangularProblem,
+  items: Range,
+  column: number,
+  panels: number,
+  width: number,
+): Call {
   const { size, upper, unitriangular, a, b, out } = problem;
   const [first, direction] = upper ? [size - 1, -4] : [0, 4];
-  const firstRows = size % TILE_ROWS;
+  // A panel of one vector needs a taller tile, to hide the latency of a multiply-add.
+  const tileRows = width <= target.lanes && !target.hoistsLoads ? 2 * TILE_ROWS : TILE_ROWS;
+  const firstRows = size % tileRows;
   return nestCall({
     key: `substitute width=${width} firstRows=${firstRows} unit=${unitriangular}`,
     pointers: [
@@ -61,7 +70,7 @@ function panelsCall(problem: TriangularProblem, items: Range, column: number, pa
       { count: panels, steps: [0, 4 * width, 4 * width] },
     ],
     values: {
-      tiles: Math.floor(size / TILE_ROWS),
+      tiles: Math.floor(size / tileRows),
       aRowStep: direction * a.strides[1],
       aColumnStep: direction * a.strides[2],
       bStep: direction * b.strides[1],
@@ -71,7 +80,7 @@ function panelsCall(problem: TriangularProblem, items: Range, column: number, pa
       const [a, b, out] = starts.map((start) => k.word.of(start));
       const panel = { width, unitriangular, a, b, out, solved: k.word.of(0), value };
       if (firstRows > 0) solveTile(k, panel, firstRows);
-      k.repeat(value("tiles"), () => solveTile(k, panel, TILE_ROWS));
+      k.repeat(value("tiles"), () => solveTile(k, panel, tileRows));
     },
   });
 }

@@ -97,7 +97,7 @@ function sumAlongRows(block: Block): void {
     const dOutput = tile.broadcasts("dOutput", form !== "rwkv7" || hasSpareRegisters(k));
     const dWritten = tile.accumulators();
     const dRecalled = form === "rwkv7" ? tile.accumulators() : [];
-    tile.eachVector(unrollOf(block), (columns) => {
+    tile.eachVector(unrollOf(config), (columns) => {
       if (columns.index > 0) k.schedulingBarrier([...dWritten, ...dRecalled]);
       const query = form === "rwkv6" ? undefined : columns.load("queries");
       const key = columns.load("keys");

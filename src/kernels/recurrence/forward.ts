@@ -51,10 +51,8 @@ export const writtenStream = ({ form }: RecurrenceConfig): StreamName => (form =
 /** Whether there are registers for more than two numbers for each row of a tile. */
 export const hasSpareRegisters = ({ target }: Emitter): boolean => target.vectorRegisters >= 24;
 
-/** V8 would hoist the loads of a long body, and spill them. The exponential makes a body long by itself. */
-export function unrollOf({ k, config }: Block): number {
-  return k.target.hoistsLoads || config.form === "selective" ? 2 : 4;
-}
+/** Vectors for each iteration along the keys. The exponential makes a long body by itself. */
+export const unrollOf = ({ form }: RecurrenceConfig): number => (form === "selective" ? 2 : 4);
 
 /** Sets up a tile's decays. The result gives each row's, for one vector of columns. */
 export function decaysOf({ k, config }: Block, tile: Tile): (columns: Columns) => Floats[] {
@@ -85,7 +83,7 @@ function recall(block: Block): void {
   block.eachTile(["previous", "recalled", ...probes], (tile) => {
     // Even and odd vectors are summed apart, to hide the latency of a multiply-add.
     const halves = times(config.keySize > k.target.lanes ? 2 : 1, () => tile.accumulators());
-    tile.eachVector(unrollOf(block), (columns) => {
+    tile.eachVector(unrollOf(config), (columns) => {
       if (columns.index > 0) k.schedulingBarrier(halves.flat());
       let probe = columns.load(isDelta ? "keys" : "a");
       if (isDelta && !config.hasScalarDecay) probe = f32.mul(probe, columns.load("decay"));
@@ -113,7 +111,7 @@ function update(block: Block, { writesOutput, writesState, streamsState }: Forwa
     const recalled = form === "rwkv7" ? tile.broadcasts("recalled", hasSpareRegisters(k)) : undefined;
     const decaysAt = decaysOf(block, tile);
     const outputs = writesOutput ? tile.accumulators() : [];
-    tile.eachVector(unrollOf(block), (columns) => {
+    tile.eachVector(unrollOf(config), (columns) => {
       if (columns.index > 0) k.schedulingBarrier(outputs);
       const decays = decaysAt(columns);
       const key = columns.load("keys");

@@ -94,6 +94,17 @@ function recurrence(
   return cases(names, [{ inputs: [TOKENS, TOKENS, TOKENS, GATES, ...extra], build }]);
 }
 
+function mamba(tokens: number, headSize: number, rates: number): CaseVariant {
+  const shared = f32(1, tokens, 1, 4);
+  return {
+    inputs: [f32(1, tokens, 2, headSize), { ...GATES, shape: [1, tokens, 2] }, f32(2, rates), shared, shared],
+    build(x, dt, a, b, c) {
+      const { output, state } = selectiveScan({ x, dt, a, b, c });
+      return output.add(state.sum(-1).unsqueeze(1));
+    },
+  };
+}
+
 export const NETWORK_CASES: readonly OpCase[] = [
   ...cases(
     "linear MUL_MAT",
@@ -176,10 +187,6 @@ export const NETWORK_CASES: readonly OpCase[] = [
   ),
   ...recurrence("rwkv6 RWKV_WKV6", [f32(2, 5)], (common, bonus) => rwkv6({ ...common, bonus })),
   ...recurrence("rwkv7 RWKV_WKV7", [TOKENS, TOKENS], (common, a, b) => rwkv7({ ...common, a, b })),
-  ...cases("selectiveScan SSM_SCAN", [
-    {
-      inputs: [TOKENS, { ...GATES, shape: [2, 3, 2] }, f32(2, 4), f32(2, 3, 1, 4), f32(2, 3, 1, 4)],
-      build: (x, dt, a, b, c) => selectiveScan({ x, dt, a, b, c }).output,
-    },
-  ]),
+  // Mamba-2's heads, Mamba's, and one token.
+  ...cases("selectiveScan SSM_SCAN", [mamba(3, 5, 1), mamba(3, 1, 4), mamba(1, 5, 4)]),
 ];

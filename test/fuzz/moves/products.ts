@@ -99,7 +99,7 @@ export const PRODUCTS: Move[] = [
 
 export const solve: Move = (s, x) => {
   const { dice } = s;
-  const [size, left] = [dice.pick([1, 2, 3, 5, 9]), dice.oneIn(2)];
+  const [size, left] = [dice.pick([1, 2, 3, 5, 9, 16, 21]), dice.oneIn(2)];
   const batch = times(dice.int(0, 1), () => short(s));
   const a = s.let`${fresh(s, [...narrower(s, batch), size, size])}.div(8).add(ones([${size}]).diag())`;
   const b = realFrom(s, x, [...batch, ...(left ? [size, extent(s)] : [extent(s), size])]);
