@@ -1,4 +1,4 @@
-// Maps that are large enough to be laid out in a special way: with transposed operands, or over many narrow rows.
+// Work that is large enough to be laid out in a special way: with transposed operands, or over many narrow rows.
 import { concat, type DType, openDevice, type Tensor, tensor, where } from "ggml-ts";
 import { afterAll, describe, expect, test } from "vitest";
 import { evaluateGuarded } from "../support/guarded-backend.js";
@@ -42,6 +42,10 @@ const CASES: Record<string, () => Tensor> = {
       [`a transposed result of ${dtype}`, () => x.transpose().to(dtype)],
     ]),
   ),
+  "a long sum of squares": () => integers([70_001]).square().sum(),
+  "a long list of single elements": () => integers([3, 12]).gather(1, integers([3, 131], "i32").abs()),
+  "a long list of narrow rows, added": () =>
+    integers([12, 3]).withRowsAdded(integers([131], "i32").abs(), integers([131, 3])),
   "a sum of narrow rows": () => integers([4_131, 3]).sum(0),
   "a sum of narrow rows, with one left over": () => integers([2, 2_081, 2, 5]).sum(1),
   "a minimum of narrow rows": () =>
@@ -60,5 +64,23 @@ describe.each(Object.entries(CASES))("%s", async (_, build) => {
     const [actual] = await evaluateGuarded(engine, [result], 3);
     expect(actual.length).toBe(data.length);
     expect(actual.findIndex((value, i) => value !== data[i])).toBe(-1);
+  });
+});
+
+describe.each(everyTarget)("$name $target.name", (engine) => {
+  test.each([0, 77, 129].flatMap((position) => [12, -1, 2 ** 31 - 1, -(2 ** 31)].map((index) => [position, index])))(
+    "a long list fails at its first bad index: at %i, %i",
+    async (position, index) => {
+      const indices = new Int32Array(131).fill(11).with(position, index);
+      for (const list of [indices, indices.with(130, 99)]) {
+        const picked = integers([12]).gather(0, tensor(list));
+        await expect(evaluateGuarded(engine, [picked], 1)).rejects.toThrow(`index ${index} is out of range`);
+      }
+    },
+  );
+
+  test("a long list fails if only its last index is bad", async () => {
+    const picked = integers([12]).gather(0, tensor(new Int32Array(131).with(130, 12)));
+    await expect(evaluateGuarded(engine, [picked], 1)).rejects.toThrow("index 12 is out of range");
   });
 });
