@@ -7,7 +7,7 @@ import type { Node } from "../graph/node.js";
 import { withUpcast } from "./cast.js";
 import { checkAxis, checkRank } from "./checks.js";
 import { add, div, eq, maximum, mul, rsqrt, sqrt, square, sub, where } from "./elementwise.js";
-import { centred, centredWithMeanSquare, mean, sum } from "./reduce.js";
+import { centred, centredWithMeanSquare, mean, meanResiduals, sum } from "./reduce.js";
 import { reshape, withGradient } from "./views.js";
 
 export interface Affine {
@@ -45,11 +45,37 @@ export function groupNorm(input: Node, groups: number, eps: number, affine: Affi
   const shape = [batch, groups, channels / groups, elementCount(rest)];
   const byChannel = (name: keyof Affine): Node | undefined =>
     affine[name] && reshape(checkPerChannel(name, affine[name], channels), [groups, channels / groups, 1]);
-  return withUpcast(input, (x) => {
-    const standard = standardize(reshape(x, [batch, groups, shape[2] * shape[3]]), eps, true);
-    const terms = { weight: byChannel("weight"), bias: byChannel("bias") };
-    return reshape(applyAffine(reshape(standard, shape), terms), x.shape);
+  const terms = { weight: byChannel("weight"), bias: byChannel("bias") };
+  return withUpcast(input, (x) => reshape(normalizeGroups(reshape(x, shape), checkNumber("eps", eps), terms), x.shape));
+}
+
+/** A larger group would be read from memory once for each of its statistics. */
+const MAX_CACHED_GROUP = 65_536;
+
+/** Of `[batch, groups, channels, positions]`. The VJP is in closed form, from two sums for each channel. */
+function normalizeGroups(x: Node, eps: number, { weight, bias }: Affine): Node {
+  const count = x.shape[2] * x.shape[3];
+  const [centredX, variance] = count > MAX_CACHED_GROUP ? centredByChannel(x) : centredWithMeanSquare(x, [2, 3]);
+  const scale = rsqrt(add(variance, eps));
+  const standard = mul(centredX, scale);
+  const weighted = (each: Node): Node => (weight ? mul(each, weight) : each);
+  const groupMean = (sums: Node): Node => div(sum(weighted(sums), 2, true), count);
+  const terms = [weight, bias].filter((term) => term !== undefined);
+  return withGradient(applyAffine(standard, { weight, bias }), [x, ...terms], (g) => {
+    const [products, sums] = [mul(g, standard), g].map((each) => sum(each, 3, true));
+    const projected = sub(sub(weighted(g), groupMean(sums)), mul(standard, groupMean(products)));
+    return [mul(projected, scale), ...(weight ? [sum(products, 0)] : []), ...(bias ? [sum(sums, 0)] : [])];
   });
+}
+
+/** As `centredWithMeanSquare` over the last two axes, by combining each channel's statistics. */
+function centredByChannel(x: Node): [Node, Node] {
+  const { estimate, residuals, correction } = meanResiduals(x, 3);
+  const meanSquare = mean(square(sub(residuals, correction)), 3, true);
+  const origin = mean(estimate, 2, true);
+  const offsets = add(sub(estimate, origin), correction);
+  const offset = mean(offsets, 2, true);
+  return [sub(sub(x, origin), offset), mean(add(meanSquare, square(sub(offsets, offset))), 2, true)];
 }
 
 /** Divides by the L2 norm along an axis, or by `eps` where that is larger. */

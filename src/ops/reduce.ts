@@ -140,9 +140,10 @@ export function mean(x: Node, axes?: Axes, keepDims = false): Node {
  * The corrected two-pass algorithm. The mean is rounded at the magnitude of the values, which may dwarf their spread,
  * so the mean of the residuals corrects it.
  */
-function meanResiduals(x: Node, axes: Axes): { residuals: Node; correction: Node } {
-  const residuals = sub(x, stopGradient(mean(x, axes, true)));
-  return { residuals, correction: mean(residuals, axes, true) };
+export function meanResiduals(x: Node, axes: Axes): { estimate: Node; residuals: Node; correction: Node } {
+  const estimate = stopGradient(mean(x, axes, true));
+  const residuals = sub(x, estimate);
+  return { estimate, residuals, correction: mean(residuals, axes, true) };
 }
 
 /** `x` minus its mean. */

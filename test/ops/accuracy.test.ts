@@ -43,6 +43,19 @@ await describeEachDevice((device) => {
       expect(await largestError(grad(loss.sum(), x), (i) => sign(i) / Math.sqrt(1.25))).toBeLessThan(5e-7);
     });
 
+    test("a large group's statistics combine those of its channels, at any offset", async () => {
+      // The channels' means are 6 apart, which adds 9 to the variance.
+      const length = 32_772;
+      const centredAt = (i: number): number => (i % 4) - 1.5 + (i < length ? -3 : 3);
+      const x = tensor(filled([1, 2, length], (i) => 1e6 + 0.5 + centredAt(i)));
+      const y = groupNorm(x, 1, { eps: 0 });
+      expect(await largestError(y, (i) => centredAt(i) / Math.sqrt(10.25))).toBeLessThan(5e-7);
+      // Neither a shift nor a scale of the input changes the result, so only the last term has a gradient.
+      const sign = (i: number): number => [1, -1, -1, 1][i % 4];
+      const loss = y.mul(tensor(filled([1, 2, length], (i) => 1 + centredAt(i) + sign(i)))).sum();
+      expect(await largestError(grad(loss, x), (i) => sign(i) / Math.sqrt(10.25))).toBeLessThan(1e-6);
+    });
+
     test("the gradient of logsumexp is a softmax at any offset", async () => {
       const x = tensor(filled([3], () => 1e7));
       expect(await largestError(grad(x.logsumexp(), x), () => 1 / 3)).toBeLessThan(2e-7);
