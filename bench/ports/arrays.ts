@@ -108,6 +108,12 @@ export const ARRAY_PORTS: readonly Port[] = [
     pytorch: "x.pow(3).sum(0), x.pow(-1).sum(0)",
   }),
   port({
+    name: "train a softmax of a transposed 1024 x 1024",
+    inputs: { x: trained(normal(MILLION)) },
+    ours: ({ x }) => x.transpose().softmax(),
+    pytorch: "x.T.softmax(-1)",
+  }),
+  port({
     name: "rfft, 256 x 4096",
     inputs: { x: normal([256, 4096]) },
     ours: ({ x }) => rfft(x),

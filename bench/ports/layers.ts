@@ -31,6 +31,8 @@ export const LAYER_PORTS: readonly Port[] = [
   layerPort("nn.batchNorm", [32, 64, 32, 32], (nn) => nn.batchNorm(64), "nn.BatchNorm2d(64)"),
   layerPort("nn.batchNorm", [1024, 512], (nn) => nn.batchNorm(512), "nn.BatchNorm1d(512)"),
   layerPort("nn.groupNorm", [8, 128, 32, 32], (nn) => nn.groupNorm(32, 128), "nn.GroupNorm(32, 128)"),
+  layerPort("nn.groupNorm", [2, 64, 128, 128], (nn) => nn.groupNorm(8, 64), "nn.GroupNorm(8, 64)"),
+  layerPort("nn.lstm", [1, 200, 256], (nn) => nn.lstm(256, 256), "nn.LSTM(256, 256, batch_first=True)", "layer(x)[0]"),
   layerPort(
     "nn.convTranspose2d",
     [16, 128, 16, 16],
