@@ -1,6 +1,6 @@
-// Convolution (strictly, cross-correlation) of any rank, in channels-first layout. There are two primitives: the
-// convolution and its weight gradient. The transposed convolution, which is also the input gradient, is composed of
-// plain ones, one for each phase of the strides. The VJPs of each of the three are the other two.
+// Convolution (strictly, cross-correlation) of any rank, in channels-first layout. There are three primitives: the
+// convolution, its weight gradient, and the transposed convolution, which is also the input gradient. The VJPs of each are
+// the other two. The transposed one decomposes into plain convolutions, one for each phase of the strides.
 import { checkInteger } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
 import { elementCount } from "../dtypes/layout.js";
@@ -10,6 +10,7 @@ import { apply, type Node, type Op } from "../graph/node.js";
 import { accumulator } from "./cast.js";
 import { checkReal } from "./checks.js";
 import { add } from "./elementwise.js";
+import { empty } from "./leaves.js";
 import { type Padding, padConstant } from "./rearrange.js";
 import { sum } from "./reduce.js";
 import {
@@ -135,7 +136,7 @@ export const convOp: Op<ConvAttrs> = {
   cost: ({ size, inputs: [, weight] }) => ({ flops: (2 * size * weight.size) / weight.shape[0] }),
   gradient: (g, { inputs: [x, weight, bias], attrs }) => [
     convTranspose(g, weight, x.shape, attrs.window, attrs.groups),
-    squeeze(apply(convWeightGradientOp, [x, g], { ...attrs, parts: 1 }), 0),
+    weightGradient(x, g, attrs),
     ...(bias ? [sum(g, [...g.shape.keys()].toSpliced(1, 1))] : []),
   ],
   reference: (out, inputs, { window, groups }) => referenceConv(out, inputs, window, groups),
@@ -178,8 +179,36 @@ export function conv(x: Node, weight: Node, window: SlidingWindow, groups = 1, b
   return addChannelBias(apply(convOp, [x, weight], attrs), bias);
 }
 
-/** The transpose of `conv` for an input of `shape`. At stride 1, it is a convolution with the flipped weight. */
-function convTranspose(values: Node, weight: Node, shape: Shape, window: SlidingWindow, groups = 1): Node {
+/** The transpose of `conv` for an input of `shape`. */
+function convTranspose(values: Node, weight: Node, shape: Shape, window: SlidingWindow, groups: number): Node {
+  if (values.size === 0 || weight.size === 0) return full(shape, 0, accumulator(values.dtype, weight.dtype));
+  return apply(convTransposeOp, [values, weight], { window, groups, shape });
+}
+
+export interface ConvTransposeAttrs extends ConvAttrs {
+  /** Of the result, which is the input of the convolution that the other attributes describe. */
+  readonly shape: Shape;
+}
+
+export const convTransposeOp: Op<ConvTransposeAttrs> = {
+  name: "convTranspose",
+  kind: "opaque",
+  infallible: true,
+  infer: ([y, weight], { shape }) => ({ dtype: accumulator(y.dtype, weight.dtype), shape }),
+  cost: ({ inputs: [y, weight] }) => ({ flops: (2 * y.size * weight.size) / weight.shape[0] }),
+  gradient: (g, { inputs: [y, weight], attrs: { window, groups } }) => [
+    conv(g, weight, window, groups),
+    weightGradient(g, y, { window, groups }),
+  ],
+  decompose: asPlainConvolutions,
+};
+
+function weightGradient(x: Node, y: Node, attrs: ConvAttrs): Node {
+  return squeeze(apply(convWeightGradientOp, [x, y], { ...attrs, parts: 1 }), 0);
+}
+
+/** At stride 1, the transpose is one convolution with the flipped weight. */
+function asPlainConvolutions([values, weight]: readonly Node[], { shape, window, groups }: ConvTransposeAttrs): Node {
   const { kernel, stride, padding } = window;
   const [outputs, channels] = [weight.shape[0] / groups, weight.shape[1]];
   const swapped = transpose(reshape(weight, [groups, outputs, channels, ...kernel]), 1, 2);
@@ -227,7 +256,13 @@ function polyphaseConvTranspose(values: Node, weight: Node, shape: Shape, window
     [[]],
   );
   const [perChannel, perOutput, ...perTap] = denseStrides(weight.shape);
-  const writePhases = (base: Node, phases: PhaseGroup[]): Node => {
+  const gapsOf = (phases: PhaseGroup[]): number[] =>
+    phases.map(({ period }, axis) => Math.ceil((period * dilation[axis]) / stride[axis]));
+  /** The outputs of a phase's full convolution on each axis, as `[start, end]`. */
+  const reachOf = (phases: PhaseGroup[]): Padding =>
+    gapsOf(phases).map((gap, axis) => [0, values.shape[2 + axis] + (phases[axis].taps - 1) * gap]);
+  /** Writes these outputs of the phases to `base`, which lacks `cropped` elements at the start of each axis. */
+  const writePhases = (base: Node, phases: PhaseGroup[], outputs: Padding, cropped: readonly number[]): Node => {
     const [counts, taps] = [phases.map(({ count }) => count), phases.map((each) => each.taps)];
     const lastTaps = phases.map((each) => each.first + (each.taps - 1) * each.period);
     const flipped = asStrided(weight, {
@@ -235,22 +270,51 @@ function polyphaseConvTranspose(values: Node, weight: Node, shape: Shape, window
       strides: [perChannel, ...perTap, perOutput, ...phases.map(({ period }, axis) => -period * perTap[axis])],
       offset: lastTaps.reduce((total, tap, axis) => total + tap * perTap[axis], 0),
     });
-    const gaps = phases.map(({ period }, axis) => Math.ceil((period * dilation[axis]) / stride[axis]));
-    const padding: Padding = taps.map((count, axis) => [(count - 1) * gaps[axis], (count - 1) * gaps[axis]]);
+    const gaps = gapsOf(phases);
+    const padding: Padding = outputs.map(([start, end], axis) => [
+      (taps[axis] - 1) * gaps[axis] - start,
+      end - values.shape[2 + axis],
+    ]);
     const phaseWindow = { kernel: taps, stride: taps.map(() => 1), dilation: gaps, padding };
     const part = conv(values, reshape(flipped, [-1, weight.shape[1], ...taps]), phaseWindow, groups);
     const [perItem, perPlane, ...spatial] = denseStrides(base.shape);
+    const corner = phases.map(
+      ({ first }, axis) => first * dilation[axis] + outputs[axis][0] * stride[axis] - cropped[axis],
+    );
     const layout = {
       shape: [shape[0], shape[1], ...counts, ...part.shape.slice(2)],
       strides: [perItem, perPlane, ...[dilation, stride].flatMap((by) => by.map((step, axis) => step * spatial[axis]))],
-      offset: phases.reduce((total, { first }, axis) => total + first * dilation[axis] * spatial[axis], 0),
+      offset: corner.reduce((total, index, axis) => total + index * spatial[axis], 0),
     };
     return asStridedScatter(base, reshape(part, layout.shape), layout);
   };
-  return cropPadding(shape, window, (padded) => {
-    const zeros = full(padded, 0, accumulator(values.dtype, weight.dtype));
-    return values.size === 0 || weight.size === 0 ? zeros : phaseGroups.reduce(writePhases, zeros);
+
+  const dtype = accumulator(values.dtype, weight.dtype);
+  // Phases that share a convolution would each be cropped differently, so those go to a padded result.
+  if (phaseGroups.flat().some(({ count }) => count > 1)) {
+    const write = (base: Node, phases: PhaseGroup[]): Node =>
+      writePhases(
+        base,
+        phases,
+        reachOf(phases),
+        kernel.map(() => 0),
+      );
+    return cropPadding(shape, window, (padded) => phaseGroups.reduce(write, full(padded, 0, dtype)));
+  }
+  const cropped = window.padding.map(([before]) => before);
+  const writes = phaseGroups.flatMap((phases) => {
+    const outputs: Padding = phases.map(({ first }, axis) => {
+      const outputAt = (index: number): number =>
+        Math.ceil((index + cropped[axis] - first * dilation[axis]) / stride[axis]);
+      return [outputAt(0), outputAt(shape[2 + axis])];
+    });
+    const isReached = reachOf(phases).every(
+      ([, end], axis) => Math.max(0, outputs[axis][0]) < Math.min(end, outputs[axis][1]),
+    );
+    return isReached ? [{ phases, outputs }] : [];
   });
+  const base = writes.length === elementCount(stride) ? empty(dtype, shape) : full(shape, 0, dtype);
+  return writes.reduce((result, { phases, outputs }) => writePhases(result, phases, outputs, cropped), base);
 }
 
 function referenceConv(out: HostView, inputs: readonly HostView[], window: SlidingWindow, groups: number): void {

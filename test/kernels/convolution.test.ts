@@ -84,8 +84,27 @@ function randomCase(dice: Dice): Case {
   };
 }
 
+/** Enough items and channels for the batch-reduce GEMM, on any target. */
+function smallMapCase(dice: Dice): Case {
+  const each = randomCase(dice);
+  const { padding, dilation } = settingsOf(each);
+  const kernel = each.weight.slice(2).map((taps) => Math.min(taps, 3));
+  const extents = kernel.map((taps, i) =>
+    Math.max(1, (taps - 1) * dilation[i] + 1 - 2 * Math.min(2, padding[i]) + dice.int(0, 6 - 2 * kernel.length + 1)),
+  );
+  const [groups, channels, outputs] = [dice.pick([1, 1, 2]), dice.int(32, 37), dice.int(32, 41)];
+  const shapes = {
+    input: [dice.int(4, 8), groups * channels, ...extents],
+    weight: [groups * outputs, channels, ...kernel],
+  };
+  return { ...each, ...shapes, padding: padding.map((side) => Math.min(2, side)) };
+}
+
 const CASES: [string, Case][] = [
   ...Array.from({ length: 40 }, (_, seed): [string, Case] => [`random shape ${seed}`, randomCase(new Dice(seed + 1))]),
+  ...Array.from({ length: 6 }, (_, seed): [string, Case] => [`small maps ${seed}`, smallMapCase(new Dice(seed + 1))]),
+  ["small maps, in several blocks of channels", { input: [7, 70, 3, 3], weight: [67, 70, 3, 3], padding: [1, 1] }],
+  ["small maps, in several blocks of items", { input: [45, 32, 14], weight: [32, 32, 2], stride: [3] }],
   ["several blocks of channels", { input: [2, 70, 7, 7], weight: [50, 70, 3, 3], padding: [1, 1] }],
   ["a long signal", { input: [1, 2, 40_003], weight: [5, 2, 10], stride: [5], padding: [3] }],
   ["many boxes of an image", { input: [3, 2, 150, 61], weight: [6, 2, 3, 3], padding: [1, 1] }],
@@ -115,6 +134,7 @@ describe.each(CASES)("%s", (_, each) => {
 test.each<Case>([
   { input: [2, 3, 5, 6], weight: [7, 3, 3, 3] },
   { input: [3, 2, 4], weight: [2, 2, 3] },
+  { input: [4, 33, 3, 2], weight: [32, 33, 3, 3], padding: [1, 1] },
   { input: [1, 4, 9, 7], weight: [4, 1, 3, 2], stride: [2, 1], padding: [1, 0] },
   { input: [3, 2, 70, 41], weight: [5, 2, 3, 3], padding: [1, 1] },
   { input: [2, 2, 4, 5, 3], weight: [3, 2, 2, 3, 2], dilation: [2, 1, 1] },
@@ -129,11 +149,15 @@ test.each<Case>([
   }
 });
 
-test.each(everyTarget)("the thread count does not change the rounding on $name $target.name", async (engine) => {
-  const each = { input: [3, 40, 30, 30], weight: [36, 40, 3, 3], padding: [1, 1] };
-  const [x, weight] = [each.input, each.weight].map((shape) => tensor(new Dice(1).integers(shape)).div(7));
-  const y = convolve(each, x, weight);
-  const outputs = [y, ...grad(y.mul(y).sum(), [x, weight])];
-  const [shared, alone] = [await evaluateGuarded(engine, outputs, 7), await evaluateGuarded(engine, outputs, 1)];
-  expect(shared.map(String)).toEqual(alone.map(String));
+describe.each<Case>([
+  { input: [3, 40, 30, 30], weight: [36, 40, 3, 3], padding: [1, 1] },
+  { input: [17, 70, 4, 4], weight: [40, 70, 3, 3], padding: [1, 1] },
+])("with an input of $input", (each) => {
+  test.each(everyTarget)("the thread count does not change the rounding on $name $target.name", async (engine) => {
+    const [x, weight] = [each.input, each.weight].map((shape) => tensor(new Dice(1).integers(shape)).div(7));
+    const y = convolve(each, x, weight);
+    const outputs = [y, ...grad(y.mul(y).sum(), [x, weight])];
+    const [shared, alone] = [await evaluateGuarded(engine, outputs, 7), await evaluateGuarded(engine, outputs, 1)];
+    expect(shared.map(String)).toEqual(alone.map(String));
+  });
 });

@@ -9,29 +9,21 @@
 // and vectors of positions.
 import { at, type Emitter, type Floats, type Target, type Word } from "../language/emitter.js";
 import { nestCall, offsetRef, stridedPointers, tilesAndTail, times } from "../loops.js";
-import { type Call, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
+import { type Call, offsetBy, splitRange, taskCount, type Work } from "../task.js";
 import {
   acrossGroups,
   type Box,
   type ChannelBlock,
   type ConvGeometry,
+  type ConvProblem,
   combinations,
   FMA_COST,
-  type ImageTensor,
   PLANE_OVERHEAD,
   positionCount,
   rangesUpTo,
   tapCount,
 } from "./problem.js";
 import { planesPerChannel, type RowMatrix, Stager, type StagingLayout, splitPositions, type Tile } from "./staging.js";
-
-interface WeightGradientProblem extends ConvGeometry {
-  readonly x: ImageTensor;
-  /** The gradient of the convolution's output. */
-  readonly y: ImageTensor;
-  /** Dense, with one partial gradient for each part. */
-  readonly out: Pointer;
-}
 
 /** Sized so that a tile's rows stay in L1, and the planes and all of the rows in L2. */
 const BOX_POSITIONS = 1024;
@@ -55,7 +47,8 @@ export function gradientParts({ lanes }: Target, geometry: ConvGeometry): Box[][
   return parts.map(({ start, length }) => boxes.slice(start, start + length));
 }
 
-export function weightGradient(target: Target, problem: WeightGradientProblem, threads: number): Work {
+/** `y` is the gradient of the output, and `weights` gets one partial gradient for each part. */
+export function weightGradient(target: Target, problem: ConvProblem, threads: number): Work {
   const { groups, outChannels, inChannels } = problem;
   const [taps, positions, tile] = [tapCount(problem), positionCount(problem), gradientTile(target)];
   const parts = gradientParts(target, problem);
@@ -74,7 +67,7 @@ export function weightGradient(target: Target, problem: WeightGradientProblem, t
         groups: channels.groups.length,
         outChannels: channels.outChannels.length,
         taps: channels.inChannels.length * taps,
-        out: { pointer: offsetBy(problem.out, first), rowStep },
+        out: { pointer: offsetBy(problem.weights, first), rowStep },
       };
       for (const [index, box] of boxes.entries()) {
         const layout = stager.begin(box, channels, true);

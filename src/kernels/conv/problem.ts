@@ -34,7 +34,7 @@ export interface ImageTensor extends Strided {
 export interface ConvProblem extends ConvGeometry {
   readonly x: ImageTensor;
   readonly weights: Pointer;
-  readonly bias: Pointer | undefined;
+  readonly bias?: Pointer;
   readonly y: ImageTensor;
   /** Its axes are the batch, all groups' channels, and the spatial ones. */
   readonly epilogue?: Epilogue;

@@ -1,11 +1,8 @@
-// How the CPU backends compute each op that is not fused: row gathers and scatters, attention and convolution, and the
-// table of all rules. The matmul rules are in matmul.ts.
+// How the CPU backends compute each op that is not fused: row gathers and scatters, and the table of all rules. Each
+// larger family has a file of its own.
 import { bytesFor, isQuantized } from "../../../dtypes/layout.js";
 import { forEachOffset, isBlockAligned, padShape } from "../../../graph/layout.js";
-import { apply, type Node, type Op } from "../../../graph/node.js";
-import { convolution } from "../../../kernels/conv/forward.js";
-import { gradientParts, weightGradient } from "../../../kernels/conv/gradient.js";
-import type { ImageTensor } from "../../../kernels/conv/problem.js";
+import type { Node, Op } from "../../../graph/node.js";
 import { encodeRowsWork } from "../../../kernels/encode/rows.js";
 import { isEncodedType } from "../../../kernels/encode/types.js";
 import { mapWork } from "../../../kernels/map/plan.js";
@@ -13,20 +10,14 @@ import { type RowsProblem, rowsWork } from "../../../kernels/map/rows.js";
 import { decodeRows } from "../../../kernels/matmul/decode.js";
 import { hasMatmul } from "../../../kernels/matmul/strategy.js";
 import { mergeWork, type Pointer, type Work } from "../../../kernels/task.js";
-import { isWinogradWeight, suitsWinograd, winograd } from "../../../kernels/winograd/plan.js";
-import { cast, contiguous, copy, copyOp, type MapAttrs } from "../../../ops/cast.js";
-import { type ConvAttrs, type ConvWeightGradientAttrs, convOp, convWeightGradientOp } from "../../../ops/conv.js";
-import { convByMatmul, weightGradientByMatmul } from "../../../ops/im2col.js";
+import { copy, copyOp, type MapAttrs } from "../../../ops/cast.js";
 import { addRowsOp, getRowsOp, indexError, narrowIndicesOp, setRowsOp } from "../../../ops/indexing.js";
 import { emptyOp } from "../../../ops/leaves.js";
-import { sum } from "../../../ops/reduce.js";
-import { reshape } from "../../../ops/views.js";
 import type { Regions, Segment } from "../../backend.js";
 import type { Block } from "../../heap.js";
 import { narrowingProblem } from "../../map-problem.js";
 import {
   blockAligned,
-  convGeometry,
   hasContiguousRows,
   lowerDequantize,
   operandOf,
@@ -35,6 +26,7 @@ import {
 } from "../../operands.js";
 import { ATTENTION_RULES } from "./attention.js";
 import type { CpuRule, OperandBytes, StepContext } from "./context.js";
+import { CONV_RULES } from "./conv.js";
 import { CUMSUM_RULES } from "./cumsum.js";
 import {
   asUnits,
@@ -183,62 +175,6 @@ const quantizedCopyRule: CpuRule<MapAttrs> = {
   error: encodingError,
 };
 
-function imageTensor(x: Node, context: StepContext): ImageTensor {
-  return { pointer: pointerTo(x, context), strides: x.strides.toSpliced(1, 1), channelStride: x.strides[1] };
-}
-
-const inF32 = (x: Node): Node => cast(blockAligned(x), "f32");
-
-const convRule: CpuRule<ConvAttrs> = {
-  op: convOp,
-  weight: {
-    input: 1,
-    wantsPacked: true,
-    matrix({ inputs: [x, weight], attrs }) {
-      const suits = isWinogradWeight(weight.shape) && suitsWinograd(convGeometry(x.shape, weight.shape[0], attrs));
-      return suits ? reshape(weight, [weight.shape[0], -1]) : undefined;
-    },
-  },
-  composeF64: convByMatmul,
-  lower(node) {
-    const [x, ...parameters] = node.inputs.map(inF32);
-    return node.withInputs([x, ...parameters.map(contiguous)]);
-  },
-  supports: (node) => node.dtype === "f32",
-  tiling: ({ shape }) => ({ shape }),
-  work(node, context, epilogue) {
-    const [x, weight, bias] = node.inputs;
-    const problem = {
-      ...convGeometry(x.shape, node.shape[1], node.attrs),
-      x: imageTensor(x, context),
-      weights: pointerTo(weight, context),
-      bias: bias && pointerTo(bias, context),
-      y: imageTensor(node, context),
-      epilogue,
-    };
-    const method = context.segment.isPacked(weight) ? winograd : convolution;
-    return method(context.target, problem, context.threads);
-  },
-};
-
-const weightGradientRule: CpuRule<ConvWeightGradientAttrs> = {
-  op: convWeightGradientOp,
-  composeF64: weightGradientByMatmul,
-  lower(node, target) {
-    const [x, y] = node.inputs.map(inF32);
-    const parts = gradientParts(target, convGeometry(x.shape, y.shape[1], node.attrs)).length;
-    const partial = apply(convWeightGradientOp, [x, y], { ...node.attrs, parts });
-    return parts === 1 ? partial : sum(partial, 0, true);
-  },
-  supports: (node) => node.dtype === "f32",
-  work(node, context) {
-    const [x, y] = node.inputs;
-    const geometry = convGeometry(x.shape, y.shape[1], node.attrs);
-    const operands = { x: imageTensor(x, context), y: imageTensor(y, context), out: pointerTo(node, context) };
-    return weightGradient(context.target, { ...geometry, ...operands }, context.threads);
-  },
-};
-
 const narrowIndicesRule: CpuRule = {
   op: narrowIndicesOp,
   supports: () => true,
@@ -268,8 +204,7 @@ const RULES = new Map<Op, CpuRule>(
     ...RECURRENCE_RULES,
     substituteRule,
     ...ATTENTION_RULES,
-    convRule,
-    weightGradientRule,
+    ...CONV_RULES,
     fftRule,
   ].map((rule: CpuRule) => [rule.op, rule]),
 );
