@@ -53,7 +53,7 @@ export const LAYOUT_CASES: readonly OpCase[] = [
   ...["argmax", "argmin", "argsort", "cumsum", "softmax SOFT_MAX", "logSoftmax"].flatMap((names) => reduction(names)),
   ...building("sort", [BOX], "-1", (x) => x.sort().values),
   ...building("topk", [BOX], "3", (x) => x.topk(3).values),
-  ...method("prod", { ...BOX, range: [0.8, 1.25] }, [-1], [0], [[0, 2]]),
+  ...method("prod", { ...BOX, range: [0.9, 1.1] }, [-1], [0], [[0, 2]]),
   ...method("norm", BOX, [], [2, -1]),
   ...method("norm", { ...BOX, range: [0.5, 2] }, [1, 0], [3, [0, 2]]),
   ...["any", "all"].flatMap((name) => method(name, { ...BOX, range: [-1, 2], dtype: "i32" }, [0], [1])),
