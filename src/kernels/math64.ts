@@ -80,6 +80,12 @@ const LOG_ERFC = [
   -3.517679794943925e-10, 1.684818878249855e-11,
 ];
 
+export function kahanAdd({ f64 }: Arithmetic64, sum: Doubles, term: Doubles): { total: Doubles; error: Doubles } {
+  const total = f64.add(sum, term);
+  const error = f64.add(f64.sub(sum, total), term);
+  return { total, error: f64.select(f64.compare(f64.abs(error), "lt", INFINITY), error, 0) };
+}
+
 function polynomial({ f64 }: Arithmetic64, x: Doubles, coefficients: readonly number[]): Doubles {
   const terms: readonly DoublesLike[] = coefficients;
   return terms.reduceRight((sum, coefficient) => f64.mulAdd(x, sum, coefficient)) as Doubles;

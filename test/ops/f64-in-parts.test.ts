@@ -1,4 +1,4 @@
-// f64 convolution and attention are composed of matmuls, a part at a time. These shapes are large enough to be split.
+// f64 convolutions, attention and long sums are computed a part at a time. These shapes are large enough to be split.
 import { attention, conv2d, grad, openDevice, type Tensor, tensor } from "ggml-ts";
 import { afterAll, expect, test } from "vitest";
 import { elementCount } from "../../src/dtypes/layout.js";
@@ -34,4 +34,12 @@ test("causal attention in blocks of queries keeps f64's precision, and checks it
     attention(q, k, v, { causal: true, length: tensor(length, { dtype: "i32" }) });
   expect(await largestDifference(attend(100))).toBeLessThan(2 ** -48);
   await expect(device.evaluate(attend(8201))).rejects.toMatchObject({ code: "INDEX" });
+});
+
+test.each([
+  [[1, 65_536], 1],
+  [[2048, 16], 0],
+])("a long sum over %j is compensated", async (shape, axis) => {
+  const { data } = await device.evaluate(filled(shape, () => 0.1).sum(axis));
+  for (const sum of data) expect(Math.abs(sum / shape[axis] - 0.1)).toBeLessThan(2 ** -53);
 });

@@ -8,9 +8,21 @@
 //   horizontal reduction.
 // - Otherwise the loop along the last axis is outermost, each lane has its own result, and each pass loops over the
 //   reduced axes within it. With no reductions, this is a plain elementwise loop.
-import { type Address, type Emitter, type Floats, type Ints, isFloatElement, type Word } from "../language/emitter.js";
+
+import { isFloat } from "../../dtypes/layout.js";
+import {
+  type Address,
+  type Doubles,
+  type Emitter,
+  type Floats,
+  type Ints,
+  isFloatElement,
+  type Word,
+} from "../language/emitter.js";
 import { times } from "../loops.js";
 import { kahanAdd } from "../math.js";
+import { kahanAdd as kahanAdd64 } from "../math64.js";
+import type { Reals } from "../precision.js";
 import { type Cursor, emitInnerLoop, fork, type InnerLoop, loadAt, storeAt, type VectorSlot } from "./cursors.js";
 import { roundToType } from "./elementwise.js";
 import {
@@ -24,7 +36,7 @@ import {
   reduceAllLanes,
   selectAny,
 } from "./elementwise64.js";
-import { type AnyVector, bundleOf, interleaved, memberOf } from "./interleave.js";
+import { type AnyVector, bundleOf, type Interleaved, interleaved, memberOf } from "./interleave.js";
 import type { LaneType, MapProblem, MapStore, PassSchedule, ReduceKind, ReducePass } from "./problem.js";
 import { isLaneType } from "./problem.js";
 
@@ -34,7 +46,7 @@ export interface MapArguments {
   readonly innerLoop: InnerLoop;
   /** Whether unrolled vectors are interleaved, which hides latency but takes more registers. */
   readonly interleaves: boolean;
-  /** Whether a lane adds so many values that f32 sums need Kahan compensation. */
+  /** Whether a lane adds so many values that float sums need Kahan compensation. */
   readonly isLong: boolean;
   /** The reduced axes apart from the last, outermost first. */
   readonly reducedLoops: readonly { count(): Word; step(operand: number): Word }[];
@@ -111,11 +123,10 @@ export function emitMap(emitter: Emitter, problem: MapProblem, args: MapArgument
     combineAny(k, kindOf(reduction), a, b);
   const newTotals = (pass: ReducePass): AnyVector[] =>
     pass.reductions.map((reduction) => filled(k, terms[reduction].dtype, identity(reduction)));
-  const isFloatSum = (reduction: number): boolean =>
-    kindOf(reduction) === "sum" && isFloatElement(terms[reduction].dtype);
+  const isFloatSum = (reduction: number): boolean => kindOf(reduction) === "sum" && isFloat(terms[reduction].dtype);
   /** The accumulators that need Kahan compensation. */
-  const longSums = ({ reductions }: ReducePass, totals: readonly AnyVector[][]): Floats[] =>
-    reductions.flatMap((term, i) => (args.isLong && isFloatSum(term) ? totals.map((each) => each[i] as Floats) : []));
+  const longSums = ({ reductions }: ReducePass, totals: readonly AnyVector[][]): Reals[] =>
+    reductions.flatMap((term, i) => (args.isLong && isFloatSum(term) ? totals.map((each) => each[i] as Reals) : []));
 
   /** Computes what each slot contributes to a reduction. Lanes outside `live` contribute the identity. */
   const contributions = (reduction: number, scope: TermScope, live?: Ints): Accumulate[] => {
@@ -262,25 +273,25 @@ export function emitMap(emitter: Emitter, problem: MapProblem, args: MapArgument
  * Keeps the rounding error of long sums from growing with their length. `count`, called after each iteration, flushes
  * the accumulators to Kahan totals every `SUM_BLOCK`. `finish` leaves each complete sum in its accumulator.
  */
-function blockedSums(k: Emitter, sums: readonly Floats[]): { count(): void; finish(): void } {
-  const { f32 } = k;
+function blockedSums(k: Interleaved, sums: readonly Reals[]): { count(): void; finish(): void } {
   if (sums.length === 0) return { count: () => {}, finish: () => {} };
   const remaining = k.word.of(SUM_BLOCK);
-  const carried = sums.map(() => f32.of(0));
+  const carried = sums.map(({ kind }) => filled(k, kind === "floats" ? "f32" : "f64", 0));
   return {
     count() {
       k.word.advance(remaining, -1);
       k.when([remaining, "eq", 0], () => {
         k.set(remaining, SUM_BLOCK);
         for (const [i, sum] of sums.entries()) {
-          const { total, error } = kahanAdd(k, carried[i], sum);
-          k.set(sum, error);
+          const { total, error } =
+            sum.kind === "floats" ? kahanAdd(k, carried[i] as Floats, sum) : kahanAdd64(k, carried[i] as Doubles, sum);
+          k.set<Reals>(sum, error);
           k.set(carried[i], total);
         }
       });
     },
     finish() {
-      for (const [i, sum] of sums.entries()) k.set(sum, f32.add(carried[i], sum));
+      for (const [i, sum] of sums.entries()) k.set<AnyVector>(sum, opsOf(k, sum).add(carried[i], sum));
     },
   };
 }
