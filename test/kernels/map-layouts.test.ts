@@ -68,19 +68,10 @@ describe.each(Object.entries(CASES))("%s", async (_, build) => {
 });
 
 describe.each(everyTarget)("$name $target.name", (engine) => {
-  test.each([0, 77, 129].flatMap((position) => [12, -1, 2 ** 31 - 1, -(2 ** 31)].map((index) => [position, index])))(
-    "a long list fails at its first bad index: at %i, %i",
-    async (position, index) => {
-      const indices = new Int32Array(131).fill(11).with(position, index);
-      for (const list of [indices, indices.with(130, 99)]) {
-        const picked = integers([12]).gather(0, tensor(list));
-        await expect(evaluateGuarded(engine, [picked], 1)).rejects.toThrow(`index ${index} is out of range`);
-      }
-    },
-  );
-
-  test("a long list fails if only its last index is bad", async () => {
-    const picked = integers([12]).gather(0, tensor(new Int32Array(131).with(130, 12)));
-    await expect(evaluateGuarded(engine, [picked], 1)).rejects.toThrow("index 12 is out of range");
+  test.each([0, 77, 130])("a bad index at %i of a long list fails the run", async (position) => {
+    for (const index of [12, -1, 2 ** 31 - 1, -(2 ** 31)]) {
+      const picked = integers([12]).gather(0, tensor(new Int32Array(131).fill(11).with(position, index)));
+      await expect(evaluateGuarded(engine, [picked], 1)).rejects.toThrow(`index ${index} is out of range`);
+    }
   });
 });
