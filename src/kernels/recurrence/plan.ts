@@ -47,6 +47,8 @@ export interface RecurrenceProblem {
 
 /** How much of L1 a block's matrices take. */
 const BLOCK_BYTES = 16 * 1024;
+/** A state that is used once streams best with short pauses between its passes. */
+const STREAMED_BLOCK_BYTES = 4 * 1024;
 /** Tasks divide a head at a cache line of its output. */
 const ROW_GRAIN = CACHE_LINE / 4;
 /** Nanoseconds for one vector of the state and one token. */
@@ -63,8 +65,8 @@ const BACKWARD_COST_RATIO = 4;
 export function recurrence(target: Target, problem: RecurrenceProblem, threads: number): Work {
   const { batch, tokens, heads, valueSize, keySize, operands } = problem;
   const mode = { writesOutput: "output" in operands, writesState: "next" in operands, streamsState: tokens === 1 };
-  // A state that is used once gains nothing from L1, and streams best with no pause between its passes.
-  const blockRows = rowsIn(problem, mode.streamsState ? 0 : BLOCK_BYTES / (problem.form === "selective" ? 2 : 1));
+  const blockBytes = mode.streamsState ? STREAMED_BLOCK_BYTES : BLOCK_BYTES / (problem.form === "selective" ? 2 : 1);
+  const blockRows = rowsIn(problem, blockBytes);
   const scratch = { recalled: inScratch(0, 0), written: inScratch(4 * blockRows, 0) };
   const rowCost = costOfRow(target, problem) + 4 * keySize * MEMORY_COST;
   const extents = [batch, heads, valueSize];
