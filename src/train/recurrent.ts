@@ -1,7 +1,19 @@
 // The LSTM and GRU layers. For each layer and direction, one matmul projects the inputs of all time steps, and a `scan`
 // then runs the cell, which is left with the hidden state's matmul and the gates.
 import { checkFlag, checkInteger, checkOptions } from "../base/checks.js";
-import { arange, concat, dropout, GgmlError, scan, stack, type Tensor, type Variable, where, zeros } from "../index.js";
+import {
+  arange,
+  concat,
+  customGradient,
+  dropout,
+  GgmlError,
+  scan,
+  stack,
+  type Tensor,
+  type Variable,
+  where,
+  zeros,
+} from "../index.js";
 import { init } from "./init.js";
 import {
   asBatchFirst,
@@ -62,6 +74,14 @@ interface CellParameters {
   readonly bias_hh?: Variable;
 }
 
+/** @internal What a cell's gates are computed from: `[batch, gates * size]`, for one position or stacked for all. */
+interface GateTerms {
+  /** Between `project` and `step`, the hidden state's product with `weight_hh` is added to this. */
+  readonly recurrent: Tensor;
+  /** For a cell that keeps the input's term apart. */
+  readonly input?: Tensor;
+}
+
 /** @internal The mathematics of one kind of recurrent layer. */
 interface Cell<State> {
   readonly name: string;
@@ -69,8 +89,8 @@ interface Cell<State> {
   /** The parts of the state. The first is also the output. */
   readonly parts: readonly (keyof State & string)[];
   /** All of the gates' terms that do not depend on the state. */
-  project(x: Tensor, parameters: CellParameters): Tensor;
-  step(state: readonly Tensor[], projected: Tensor, parameters: CellParameters): Tensor[];
+  project(x: Tensor, parameters: CellParameters): GateTerms;
+  step(state: readonly Tensor[], terms: GateTerms): Tensor[];
 }
 
 /** @internal */
@@ -78,9 +98,11 @@ export const LSTM: Cell<LstmState> = {
   name: "lstm",
   gates: 4,
   parts: ["hidden", "cell"],
-  project: (x, { weight_ih, bias_ih, bias_hh }) => x.linear(weight_ih, bias_hh && bias_ih?.add(bias_hh)),
-  step([hidden, cell], projected, { weight_hh }) {
-    const [input, forget, candidate, output] = hidden.linear(weight_hh).add(projected).split(hidden.shape[1], 1);
+  project: (x, { weight_ih, bias_ih, bias_hh }) => ({
+    recurrent: x.linear(weight_ih, bias_hh && bias_ih?.add(bias_hh)),
+  }),
+  step([hidden, cell], { recurrent }) {
+    const [input, forget, candidate, output] = recurrent.split(hidden.shape[1], 1);
     const next = forget.sigmoid().mul(cell).add(input.sigmoid().mul(candidate.tanh()));
     return [output.sigmoid().mul(next.tanh()), next];
   },
@@ -91,11 +113,12 @@ export const GRU: Cell<GruState> = {
   name: "gru",
   gates: 3,
   parts: ["hidden"],
-  project: (x, { weight_ih, bias_ih }) => x.linear(weight_ih, bias_ih),
-  step([hidden], projected, { weight_hh, bias_hh }) {
-    const [fromInput, fromHidden] = [projected, hidden.linear(weight_hh, bias_hh)].map((gates) =>
-      gates.split(hidden.shape[1], 1),
-    );
+  project(x, { weight_ih, bias_ih, bias_hh = zeros([]) }) {
+    const input = x.linear(weight_ih, bias_ih);
+    return { input, recurrent: bias_hh.expand(input.shape) };
+  },
+  step([hidden], { recurrent, input }) {
+    const [fromInput, fromHidden] = [input as Tensor, recurrent].map((gates) => gates.split(hidden.shape[1], 1));
     const [reset, update] = [0, 1].map((gate) => fromInput[gate].add(fromHidden[gate]).sigmoid());
     const candidate = fromInput[2].add(reset.mul(fromHidden[2])).tanh();
     return [candidate.add(update.mul(hidden.sub(candidate)))];
@@ -178,16 +201,46 @@ function scanCell<State>(
   isValid: Tensor | undefined,
   reverse: boolean,
 ): [Tensor[], Tensor] {
-  return scan(
-    (state, { projected, isValid }) => {
-      const next = cell.step(state, projected, parameters);
-      if (!isValid) return [next, next[0]];
-      return [next.map((part, i) => where(isValid, part, state[i])), where(isValid, next[0], 0)];
+  const { weight_hh: weight } = parameters;
+  const terms = cell.project(sequence, parameters);
+  // Summing the weight's gradient in the loop would rewrite all of it at each position. The loop adds the weight's
+  // product to `terms.recurrent`, so the gradient of those terms gives the weight's in one matmul, after the loop.
+  const withWeightGradient = customGradient(
+    function recurrentWeight(recurrent: Tensor, _weight: Tensor, _anchor: Tensor): Tensor {
+      return recurrent;
+    },
+    (g): (Tensor | null)[] => [g, g.flatten(0, 1).transpose().matmul(stacked.previous.flatten(0, 1)), null],
+  );
+  // That rule must run in each iteration of any enclosing scan, even if the terms are loop-invariant there. The result
+  // of a loop never is, so this one, which is never computed, keeps the rule inside.
+  const [anchor] = scan((carry) => [carry, null], zeros([]), null, { length: 1 });
+  const [final, stacked] = scan(
+    (state, { recurrent, input, isValid }) => {
+      const [previous] = state;
+      const next = cell.step(state, { input, recurrent: recurrentProduct(previous, weight).add(recurrent) });
+      if (!isValid) return [next, { previous, output: next[0] }];
+      return [next.map((part, i) => where(isValid, part, state[i])), { previous, output: where(isValid, next[0], 0) }];
     },
     start,
-    { projected: cell.project(sequence, parameters), isValid },
+    { ...terms, recurrent: withWeightGradient(terms.recurrent, weight, anchor), isValid },
     { reverse },
   );
+  return [final, stacked.output];
+}
+
+/** The fewest items that are worth spreading over a vector's lanes. */
+const MIN_BATCH_IN_LANES = 8;
+
+/** A GEMM packs its second operand at each call, so this makes the batch that operand where it is much the smaller. */
+function linear(x: Tensor, weight: Tensor): Tensor {
+  const [batch] = x.shape;
+  if (batch < MIN_BATCH_IN_LANES || 2 * batch > Math.min(...weight.shape)) return x.linear(weight);
+  return weight.contiguous().linear(x).transpose();
+}
+
+/** It gives the weight no gradient: see `scanCell`. */
+function recurrentProduct(hidden: Tensor, weight: Tensor): Tensor {
+  return customGradient(linear, (g, [, matrix]) => [linear(g, matrix.transpose()), null])(hidden, weight);
 }
 
 function initialParts<State extends object>(

@@ -113,6 +113,16 @@ def recur(layer, x, hidden=None, cell=None, lengths=None):
     return dict(output=output, **dict(zip(["hidden", "cell"], final if isinstance(final, tuple) else [final])))
 
 
+def penalized(layer, x):
+    """A gradient as a result, so that the case checks second derivatives, which oneDNN's LSTM lacks."""
+    with torch.backends.mkldnn.flags(enabled=False):
+        output = layer(x)
+    output = output[0] if isinstance(output, tuple) else output
+    return torch.autograd.grad(output.sin().sum(), x, create_graph=True)[0]
+
+
+case("batchNorm, differentiated twice", lambda: nn.BatchNorm1d(3), penalized, x=(4, 3, 2))
+
 for name, kind, parts in [("lstm", nn.LSTM, ["hidden", "cell"]), ("gru", nn.GRU, ["hidden"])]:
 
     def variant(title, x, state=None, training=True, lengths=None, **options):
@@ -126,6 +136,11 @@ for name, kind, parts in [("lstm", nn.LSTM, ["hidden", "cell"]), ("gru", nn.GRU,
     variant(" of packed sequences", (3, 5, 3), (2, 3, 4), lengths=[2, 5, 1], bidirectional=True, bias=False)
     variant(" of one position without a batch", (1, 3), (2, 4), training=False, num_layers=2, dropout=0.5)
     variant(" that drops everything", (2, 3, 3), num_layers=2, dropout=1)
+    case(f"{name} of a full vector of items", lambda: kind(1, 16, batch_first=True), lambda m, x: m(x)[0], x=(8, 2, 1))
+    case(f"{name}, differentiated twice", lambda: kind(3, 4, batch_first=True), penalized, x=(2, 3, 3))
+    case(f"{name} in a checkpoint", lambda: kind(3, 4, batch_first=True), lambda m, x: m(x)[0], x=(2, 3, 3))
+    case(f"{name} in a scan", lambda: kind(3, 4, batch_first=True), lambda m, x: m(x)[0], x=(2, 3, 3))
+    case(f"{name} of a scan's constant", lambda: kind(3, 4), lambda m, x: m(x.repeat(2, 1))[0] + m(x)[0].repeat(2, 1), x=(3, 3))
 
 path = Path(__file__).parent.parent / "fixtures" / "nn-layers.jsonl"
 path.write_text("\n".join(lines) + "\n")

@@ -1,6 +1,19 @@
 // Each layer loads the state dict of its twin in torch.nn, and gives the same results, gradients and buffers.
 import { readFileSync } from "node:fs";
-import { arange, compare, type DType, grad, type HostBytes, type HostData, type Tensor, Weights } from "ggml-ts";
+import {
+  arange,
+  checkpoint,
+  compare,
+  type DeviceOptions,
+  type DType,
+  grad,
+  type HostBytes,
+  type HostData,
+  scan,
+  type Tensor,
+  Weights,
+  zeros,
+} from "ggml-ts";
 import {
   type AttentionLayerOptions,
   type Layer,
@@ -45,6 +58,11 @@ function attending(options: AttentionLayerOptions, causal = false): (nn: Layers)
   };
 }
 
+const penalized = (layer: Layer): Layer => ({
+  ...layer,
+  forward: (x, mode) => grad(layer.forward(x, mode).sin().sum(), x),
+});
+
 function recurring(kind: "lstm" | "gru"): Record<string, (nn: Layers) => Subject> {
   const variants: Record<string, RecurrentLayerOptions> = {
     [kind]: {},
@@ -53,7 +71,7 @@ function recurring(kind: "lstm" | "gru"): Record<string, (nn: Layers) => Subject
     [`${kind} of one position without a batch`]: { numLayers: 2, dropout: 0.5 },
     [`${kind} that drops everything`]: { numLayers: 2, dropout: 1 },
   };
-  return mapValues(variants, (options) => (nn: Layers) => {
+  const withOptions = mapValues(variants, (options) => (nn: Layers) => {
     const layer = nn[kind](3, 4, options);
     const call: Subject["call"] = ({ x, lengths, ...state }, training) => {
       const initial = state.hidden && (state as never);
@@ -62,6 +80,31 @@ function recurring(kind: "lstm" | "gru"): Record<string, (nn: Layers) => Subject
     };
     return { ...layer, call };
   });
+  return {
+    ...withOptions,
+    [`${kind} of a full vector of items`]: (nn) => nn[kind](1, 16),
+    [`${kind}, differentiated twice`]: (nn) => penalized(nn[kind](3, 4)),
+    [`${kind} in a checkpoint`]: (nn) => {
+      const layer = nn[kind](3, 4);
+      return { ...layer, forward: checkpoint((x: Tensor) => layer.forward(x)) };
+    },
+    [`${kind} in a scan`]: (nn) => {
+      const layer = nn[kind](3, 4);
+      return { ...layer, forward: (x) => scan((_, item) => [null, layer.forward(item)], null, x)[1] };
+    },
+    [`${kind} of a scan's constant`]: (nn) => {
+      const layer = nn[kind](3, 4);
+      const forward = (x: Tensor): Tensor => {
+        const start = { hidden: zeros([1, 4]), ...(kind === "lstm" && { cell: zeros([1, 4]) }) };
+        const body = (initial: typeof start): [typeof start, Tensor] => {
+          const { output, final } = layer.forwardWithState(x, { initial: initial as never });
+          return [final, output.add(layer.forward(x))];
+        };
+        return scan(body, start, null, { length: 2 })[1].flatten(0, 1);
+      };
+      return { ...layer, forward };
+    },
+  };
 }
 
 const SUBJECTS: Record<string, (nn: Layers) => Subject> = {
@@ -105,6 +148,7 @@ const SUBJECTS: Record<string, (nn: Layers) => Subject> = {
   "multiheadAttention across": attending({}),
   "multiheadAttention of other widths": attending({ kdim: 3, vdim: 6, batchFirst: false }),
   "multiheadAttention without a batch": attending({ dropout: 0.5 }),
+  "batchNorm, differentiated twice": (nn) => penalized(nn.batchNorm(3)),
   ...recurring("lstm"),
   ...recurring("gru"),
 };
@@ -118,6 +162,9 @@ function expectClose(actual: Record<string, HostData>, expected: Stored): void {
 }
 
 test("every subject has a case", () => expect(CASES.map(({ name }) => name)).toEqual(Object.keys(SUBJECTS)));
+
+// These sizes are never split among threads.
+const isSingleThreaded = ({ threads }: DeviceOptions): boolean => threads === 1;
 
 await describeEachDevice((device) => {
   test.each(CASES)("$name", async (pytorch) => {
@@ -146,4 +193,4 @@ await describeEachDevice((device) => {
     const buffers = Object.fromEntries(stateDict({ parameters: {}, state: layer.state }));
     expectClose(await device.evaluate(buffers), pytorch.buffers);
   });
-});
+}, isSingleThreaded);
