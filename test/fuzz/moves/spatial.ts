@@ -74,7 +74,7 @@ export const POOLING: Move[] = [
   (s, x) => {
     const { dice } = s;
     const [axes, isMax] = [dice.pick([1, 2, 2, 3]), dice.oneIn(2)];
-    const kernel = perAxis(s, axes, [1, 2, 2, 3, 3, 5]);
+    const kernel = perAxis(s, axes, [1, 2, 2, 3, 3, 5, axes === 1 ? extent(s) : 7]);
     const { stride, dilation } = patches(s, axes);
     const own = isMax ? { dilation } : { countIncludePad: dice.oneIn(2) };
     const options = { stride, padding: kernel.map((taps) => dice.int(0, taps >> 1)), ceilMode: dice.oneIn(2), ...own };

@@ -2,11 +2,12 @@
 
 import json
 import re
+from math import nan
 
 import torch.nn.functional as F
 from torch import float16 as f16, float32 as f32, float64 as f64
 
-from op_fixture import gradient_of, integers, op, save
+from op_fixture import given, gradient_of, integers, op, save
 from op_fixture import normal as r
 
 
@@ -90,5 +91,13 @@ call("maxPool3d", [VOLUME], 2, dilation=[1, 2, 1], ceilMode=True)
 for counted in True, False:
     call("avgPool3d", [VOLUME], [2, 3, 3], stride=2, padding=1, ceilMode=True, countIncludePad=counted)
 call("adaptiveAvgPool3d", [VOLUME], [2, 3, 2])
+
+# A NaN takes the gradient, and long windows are pooled in several passes.
+NANS = [given([[[[1, nan, 2, 5], [3, 0, nan, 4], [nan, 7, 1, 1], [2, 2, 6, 0]]]] * 2)]
+call("maxPool2d", [NANS], 2, stride=2)
+call("maxPool2d", [NANS], 2, stride=1)
+call("maxPool2d", [[integers(-9, 9, 2, 1, 9, 8, dtype=f32)]], 13, stride=1, padding=6, second=True)
+call("maxPool1d", [[integers(-9, 9, 2, 1, 90, dtype=f32)]], 37, stride=2, padding=5, dilation=2)
+call("avgPool1d", [[r(2, 1, 50)]], 37, stride=2, padding=9, countIncludePad=False, second=True)
 
 save()

@@ -51,6 +51,7 @@ import {
   routeRule,
   transposedDotRule,
 } from "./matmul.js";
+import { POOL_RULES } from "./pool.js";
 import { RECURRENCE_RULES } from "./recurrence.js";
 import { SORT_RULES } from "./sort.js";
 import { substituteRule } from "./triangular.js";
@@ -205,6 +206,7 @@ const RULES = new Map<Op, CpuRule>(
     substituteRule,
     ...ATTENTION_RULES,
     ...CONV_RULES,
+    ...POOL_RULES,
     fftRule,
   ].map((rule: CpuRule) => [rule.op, rule]),
 );
