@@ -63,9 +63,10 @@ export function batchNormLayer(
       throw new GgmlError("SHAPE", `${OWNER}: ${reason}; choose a batch size that leaves no batch of one item`);
     }
     const wide = upcast(x).reshape([x.shape[0], channels, -1]);
-    if (state) track(state, wide, momentum);
     const { weight, bias } = parameters ?? { weight: ones([channels]), bias: zeros([channels]) };
     const y = normalizer(eps)(wide, weight.unsqueeze(1), bias.unsqueeze(1)).reshape(x.shape);
+    // After the result, so that the statistics fuse with it and not with their running averages.
+    if (state) track(state, wide, momentum);
     return x.dtype === "f16" || x.dtype === "bf16" ? y.to(x.dtype) : y;
   });
   return { parameters: parameters ?? {}, state, forward };
