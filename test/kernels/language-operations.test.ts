@@ -402,6 +402,15 @@ describe.each(everyInt8Target)("on $name $target.name", (engine) => {
       expect([...output]).toEqual(xs.flatMap((x, i) => Array(2).fill(HOLDS[comparison](x, ys[i]) ? 1 : 2)));
     });
 
+    it("reads a byte without its sign", () => {
+      const output = new Int32Array(2);
+      runKernel(engine, [Uint8Array.of(1, 200, 3, 255), output], (k) => {
+        const [from, to] = [k.argument(0), k.argument(1)];
+        for (const i of [0, 1]) k.word.store(at(to, 4 * i), k.word.loadByte(at(from, 2 * i + 1)));
+      });
+      expect([...output]).toEqual([200, 255]);
+    });
+
     it("reads arguments, and shifts them with their sign", () => {
       const output = new Int32Array(2);
       const body = (k: Emitter): void => {

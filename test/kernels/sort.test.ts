@@ -88,6 +88,24 @@ describe.each(everyTarget.map((engine) => ({ engine, name: engine.target.name })
 
   // The interpreter would take minutes over these.
   if (engine.name !== "native" && engine.name !== "wasm") return;
+  test("long rows of small integers, which skip passes unless one is negative", async () => {
+    const row = times(MAX_ROW_LENGTH + 1, () => dice.int(0, 255));
+    await check("i32", [row], [row.length], false);
+    await check("i32", [row.with(9, 2 ** 16)], [row.length], true);
+    await check("i32", [row.with(9, -1)], [row.length], false);
+    await check(
+      "i64",
+      [
+        row
+          .with(9, 2 ** 32 + 1)
+          .with(5, 2 ** 31)
+          .map(BigInt),
+      ],
+      [row.length],
+      false,
+    );
+  });
+
   test.each(["f32", "i64", "i8"] as const)("%s rows too long for one task", async (dtype) => {
     const length = MAX_ROW_LENGTH + 37;
     await check(dtype, draw(dtype, dtype === "i8" ? 2 : 1, length), [length - 1, 40], dtype === "f32");

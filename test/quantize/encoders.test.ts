@@ -106,10 +106,13 @@ describe.each(everyTarget)("$name kernels", (engine) => {
     });
   });
 
-  describe.each(DTYPES.filter(isEncodedType))("%s", (to) => {
+  const isEmulated = engine.name !== "native" && engine.name !== "wasm";
+  // The emulated targets differ only in their int8 dot products, which no encoder uses.
+  const types = isEmulated && engine !== everyTarget[0] ? [] : DTYPES.filter(isEncodedType);
+
+  describe.each(types)("%s", (to) => {
     const { blockLength } = LAYOUTS[to];
     const exact = (values: Float32Array): Uint8Array => generated({ from: "f32", to }, values, 1, true);
-    const isEmulated = engine.name !== "native" && engine.name !== "wasm";
 
     test("has the scalar encoder's bytes", () => {
       // These two cannot hold the large pattern.

@@ -275,6 +275,8 @@ function compile({ instructions, slots }: KernelIr, machine: Machine, { lanes, i
         return moveStep(a, b);
       case "word.load":
         return setting(out, () => memory.getInt32(address(a), true));
+      case "word.loadByte":
+        return setting(out, () => memory.getUint8(address(a)));
       case "word.store":
         return () => memory.setInt32(address(a), word(b), true);
       case "word.addressOf": {

@@ -103,6 +103,8 @@ export interface WordOps {
   advance(word: Word, by: WordLike): void;
   /** Reads a signed 32-bit integer. */
   load(address: Address): Word;
+  /** Reads an unsigned byte. */
+  loadByte(address: Address): Word;
   /** Writes the low 32 bits. */
   store(address: Address, value: Word): void;
 }

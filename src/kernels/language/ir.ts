@@ -64,7 +64,7 @@ type ControlOperation = `if.${Comparison}` | "else" | "endIf" | "loop" | "decrem
 type CopyOperation = "parameter" | "move" | "store";
 
 export type WordOperation =
-  | `word.${"add" | "sub" | "mul" | "min" | "max" | "shiftRight" | "load" | "store" | "addressOf"}`
+  | `word.${"add" | "sub" | "mul" | "min" | "max" | "shiftRight" | "load" | "loadByte" | "store" | "addressOf"}`
   | "prefetch"
   | "prefetch.write";
 

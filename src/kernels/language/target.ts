@@ -148,6 +148,7 @@ function wordOps(b: Builder): WordOps {
       if (by !== 0) b.emit("word.add", b.register(x), [b.register(x), b.wordOperand(by)]);
     },
     load: (address) => word(b.word("word.load", [b.address(address)])),
+    loadByte: (address) => word(b.word("word.loadByte", [b.address(address)])),
     store: (address, value) => b.emit("word.store", undefined, [b.address(address), b.register(value)]),
   };
 }

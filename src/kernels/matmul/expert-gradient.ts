@@ -30,13 +30,14 @@ interface ExpertGradientProblem {
   readonly out: Pointer;
 }
 
-/** The most rows in a cache block. */
+/** The rows in a cache block. The last may be longer, so that a few rows do not cost another pass over C. */
 const BLOCK_DEPTH = 256;
+const MAX_DEPTH = 320;
 const MAX_BLOCK_COLUMNS = 1024;
 /** Each part of C packs X again, which pays only from about this many outputs. */
-const MIN_TASK_OUTPUTS = 128;
+const MIN_TASK_OUTPUTS = 256;
 /** The bytes between a tile's transposed rows of G. An odd number of cache lines spreads them over the cache's sets. */
-const rowStepOfA = ({ bytes }: Precision): number => bytes * BLOCK_DEPTH + CACHE_LINE;
+const rowStepOfA = ({ bytes }: Precision): number => bytes * MAX_DEPTH + CACHE_LINE;
 
 export function expertGradient(target: Target, problem: ExpertGradientProblem, threads: number): Work {
   const precision = precisionOf(target, problem.dtype);
@@ -86,7 +87,7 @@ export function expertGradient(target: Target, problem: ExpertGradientProblem, t
     return { calls: [call], cost: e.length * n.length * columns.length * elementCost };
   });
   const widest = columnRanges.reduce((max, { length }) => Math.max(max, length), 0);
-  const panelBytes = bytes * roundUp(widest, lanes) * (Math.min(rows, BLOCK_DEPTH) + 1);
+  const panelBytes = bytes * roundUp(widest, lanes) * (Math.min(rows, MAX_DEPTH) + 1);
   return { tasks, scratchBytes: tile.rows * rowStepOfA(precision) + panelBytes };
 }
 
@@ -116,10 +117,9 @@ function emitExpert(kernel: GradientKernel, start: Word, g: Word, x: Word, out: 
   const first = word.load(at(start));
   const left = word.sub(word.load(at(start, 4)), first);
   const accumulates = word.of(0);
-  k.repeat(word.max(ceilDiv(k, left, BLOCK_DEPTH), 1), () => {
+  k.repeat(word.max(ceilDiv(k, word.sub(left, MAX_DEPTH - BLOCK_DEPTH), BLOCK_DEPTH), 1), () => {
     const depth = word.of(left);
-    // The last two blocks are evened out.
-    k.when([left, "gt", BLOCK_DEPTH], () => k.set(depth, word.min(ceilDiv(k, left, 2), BLOCK_DEPTH)));
+    k.when([left, "gt", MAX_DEPTH], () => k.set(depth, BLOCK_DEPTH));
     const panels = word.add(k.scratch, tile.rows * rowStepOfA(precision));
     const block = {
       depth,

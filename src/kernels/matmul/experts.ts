@@ -19,7 +19,7 @@ import { chooseStrategy, estimateCost, type MatmulProblem } from "./strategy.js"
 /** A group is a run of sorted rows for one expert. These are the byte offsets of its i32 fields, and its size. */
 const GROUP = { expert: 0, first: 4, rows: 8, bytes: 12 };
 /** A popular expert's rows make several groups, so that no ids make a task long. */
-const MAX_GROUP_ROWS = 192;
+const MAX_GROUP_ROWS = 384;
 /** In nanoseconds. */
 const COST_PER_ASSIGNMENT = 5;
 

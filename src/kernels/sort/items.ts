@@ -5,8 +5,17 @@
  * A few items are sorted by rank, with no branch on the data, and many by an LSD radix sort. Both are stable.
  */
 import { bytesFor, type PlainDType } from "../../dtypes/layout.js";
-import { type Address, at, type Emitter, type Ints, type Target, type Word } from "../language/emitter.js";
-import { ceilDiv, pointerLoop, times } from "../loops.js";
+import {
+  type Address,
+  at,
+  CACHE_LINE,
+  type Emitter,
+  type Ints,
+  type Target,
+  type Word,
+  type WordLike,
+} from "../language/emitter.js";
+import { ceilDiv, pointerLoop, times, unrolledLoop } from "../loops.js";
 
 export interface SortOrder {
   readonly dtype: PlainDType;
@@ -20,6 +29,8 @@ export type Keys = readonly Ints[];
 export const BUCKETS = 256;
 export const COUNTERS_BYTES = 4 * BUCKETS;
 
+/** How many items a scalar loop takes at once. Their addresses must fit the word registers. */
+const BATCH = 4;
 const MAX_WORD = 2 ** 31 - 1;
 const SIGN_BIT = -(2 ** 31);
 /** The top word of infinity. */
@@ -138,9 +149,15 @@ export class Items {
     for (let i = 0; i < this.bytes; i += 4) word.store(at(to, i), word.load(at(from.base, from.offset + i)));
   }
 
-  /** Makes items of `vectors` whole vectors of elements and `tail` more, whose indices start at `first`. */
-  fill(to: Word, elements: Word, first: Word, vectors: Word, tail: number): void {
+  /**
+   * Makes items of `vectors` whole vectors of elements and `tail` more, whose indices start at `first`. With `unsigned`,
+   * no digit of their keys is signed, so they serve only a radix sort.
+   */
+  fill(to: Word, elements: Word, first: Word, vectors: Word, tail: number, unsigned = false): void {
     const { k } = this;
+    const topBit = 2 ** (8 * Math.min(4, this.digits) - 1);
+    const keysOf = (from: Word, lanes?: number): Keys =>
+      this.keysOf(at(from), lanes).map((word) => (unsigned ? k.i32.xor(word, topBit) : word));
     const { lanes } = k.target;
     const indices = k.i32.add(k.i32.fromWord(first), k.i32.ofLanes(times(lanes, (lane) => lane)));
     const cursors = [
@@ -148,47 +165,86 @@ export class Items {
       [to, lanes * this.bytes],
     ] as const;
     const [from, rest] = pointerLoop(k, vectors, cursors, ([from, item]) => {
-      this.store(item, [...this.keysOf(at(from)), indices]);
+      this.store(item, [...keysOf(from), indices]);
       k.set(indices, k.i32.add(indices, lanes));
     });
-    if (tail > 0) this.store(rest, [...this.keysOf(at(from), tail), indices], tail);
+    if (tail > 0) this.store(rest, [...keysOf(from, tail), indices], tail);
   }
 
-  /** The counter for one digit of an item's key. The top digit of a word is signed. */
-  counterOf(item: Word, digit: number, counters: Address): Address {
-    const { word } = this.k;
-    const key = word.load(at(item, digit - (digit % 4)));
-    const bits = digit % 4 === 0 ? key : word.shiftRight(key, 8 * (digit % 4));
-    const isSigned = digit % 4 === 3 || digit === this.digits - 1;
-    const bucket = isSigned ? bits : word.add(bits, word.mul(word.shiftRight(bits, 8), -BUCKETS));
-    return at(word.add(counters.base, word.mul(bucket, 4)), counters.offset + (isSigned ? COUNTERS_BYTES / 2 : 0));
+  /** Whether a digit is the top of a word, and so is signed. */
+  isSigned(digit: number): boolean {
+    return digit % 4 === 3 || digit === this.digits - 1;
   }
 }
 
-/** Counts the values of these digits, in one set of `BUCKETS` counters for each. */
-export function countDigits(items: Items, from: Word, count: Word, digits: readonly number[], counters: Word): void {
-  const { k } = items;
-  const vectorBytes = 4 * k.target.lanes;
-  const zero = k.i32.of(0);
-  pointerLoop(k, (digits.length * COUNTERS_BYTES) / vectorBytes, [[counters, vectorBytes]], ([counter]) =>
-    k.i32.store("i32", at(counter), zero),
-  );
-  pointerLoop(k, count, [[from, items.bytes]], ([item]) => {
-    for (const [i, digit] of digits.entries()) {
-      const counter = items.counterOf(item, digit, at(counters, i * COUNTERS_BYTES));
-      k.word.store(counter, k.word.add(k.word.load(counter), 1));
-    }
+/** The counter for the digit at this address. */
+function counterOf({ word }: Emitter, digit: Address, counters: Address): Address {
+  return at(word.add(counters.base, word.mul(word.loadByte(digit), 4)), counters.offset);
+}
+
+/**
+ * Visits `count` items, a few at a time. A load may have to wait for the addresses of all earlier stores, so `visit`
+ * should work out the addresses for all of its items before it stores to any.
+ */
+function forEachBatch(
+  { k, bytes }: Items,
+  from: Word,
+  count: Word,
+  size: number,
+  visit: (batch: Address[]) => void,
+): void {
+  const cursor = k.word.of(from);
+  unrolledLoop(k, count, size, (steps) => {
+    visit(times(steps, (i) => at(cursor, i * bytes)));
+    k.word.advance(cursor, steps * bytes);
   });
 }
 
-/** One pass of the radix sort. Each counter holds the position in `to` of its bucket's next item. */
-export function scatterByDigit(items: Items, from: Word, count: Word, digit: number, starts: Address, to: Word): void {
+/** Adds one to a counter, and returns its old value. */
+function increment({ word }: Emitter, counter: Address): Word {
+  const old = word.load(counter);
+  word.store(counter, word.add(old, 1));
+  return old;
+}
+
+/** Counts the values of adjacent digits, in `BUCKETS` counters for each. `from` points at the first item's first. */
+export function countDigits(items: Items, from: Word, count: Word, digits: number, counters: Word): void {
   const { k } = items;
-  pointerLoop(k, count, [[from, items.bytes]], ([item]) => {
-    const counter = items.counterOf(item, digit, starts);
-    const position = k.word.load(counter);
-    k.word.store(counter, k.word.add(position, 1));
-    items.move(at(item), items.itemAt(to, position));
+  const vectorBytes = 4 * k.target.lanes;
+  const zero = k.i32.of(0);
+  pointerLoop(k, (digits * COUNTERS_BYTES) / vectorBytes, [[counters, vectorBytes]], ([counter]) =>
+    k.i32.store("i32", at(counter), zero),
+  );
+  forEachBatch(items, from, count, Math.ceil(BATCH / digits), (batch) => {
+    const addresses = batch.flatMap(({ base, offset }) =>
+      times(digits, (digit) => counterOf(k, at(base, offset + digit), at(counters, digit * COUNTERS_BYTES))),
+    );
+    for (const counter of addresses) increment(k, counter);
+  });
+}
+
+interface RadixPass {
+  readonly from: Word;
+  readonly to: Word;
+  readonly count: Word;
+  readonly digit: WordLike;
+  /** Each counter holds the position in `to` of its bucket's next item. */
+  readonly counters: Word;
+  /** Whether `to` is too large for the caches. The hardware cannot prefetch as many streams as there are buckets. */
+  readonly prefetches?: boolean;
+}
+
+export function scatterByDigit(items: Items, { from, to, count, digit, counters, prefetches }: RadixPass): void {
+  const { k } = items;
+  forEachBatch(items, from, count, BATCH, (batch) => {
+    const first = typeof digit === "number" ? at(batch[0].base, digit) : at(k.word.add(batch[0].base, digit));
+    const destinations = batch
+      .map(({ offset }) => counterOf(k, at(first.base, first.offset + offset), at(counters)))
+      .map((counter) => items.itemAt(to, increment(k, counter)));
+    for (const [i, destination] of destinations.entries()) {
+      if (prefetches) k.prefetchForWrite(at(destination, CACHE_LINE));
+      items.move(batch[i], destination);
+    }
   });
 }
 
@@ -209,21 +265,22 @@ function swapLists(k: Emitter, { list, spare }: SortBuffers): void {
 /** `count` is above zero. */
 export function radixSort(items: Items, buffers: SortBuffers, count: Word): void {
   const { k } = items;
-  const digits = times(items.digits, (digit) => digit);
-  countDigits(items, buffers.list, count, digits, buffers.counters);
-  for (const digit of digits) {
+  countDigits(items, buffers.list, count, items.digits, buffers.counters);
+  for (let digit = 0; digit < items.digits; digit++) {
     const counters = k.word.add(buffers.counters, digit * COUNTERS_BYTES);
     // A digit that all keys share needs no pass, as with small integers.
-    k.when([k.word.load(items.counterOf(buffers.list, digit, at(counters))), "lt", count], () => {
+    k.when([k.word.load(counterOf(k, at(buffers.list, digit), at(counters))), "lt", count], () => {
       const start = k.word.of(0);
-      pointerLoop(k, BUCKETS / 4, [[counters, 16]], ([four]) => {
-        for (let offset = 0; offset < 16; offset += 4) {
-          const size = k.word.load(at(four, offset));
-          k.word.store(at(four, offset), start);
-          k.word.advance(start, size);
-        }
-      });
-      scatterByDigit(items, buffers.list, count, digit, at(counters), buffers.spare);
+      for (const half of items.isSigned(digit) ? [1, 0] : [0, 1]) {
+        pointerLoop(k, BUCKETS / 8, [[k.word.add(counters, (half * COUNTERS_BYTES) / 2), 16]], ([four]) => {
+          for (let offset = 0; offset < 16; offset += 4) {
+            const size = k.word.load(at(four, offset));
+            k.word.store(at(four, offset), start);
+            k.word.advance(start, size);
+          }
+        });
+      }
+      scatterByDigit(items, { from: buffers.list, to: buffers.spare, count, digit, counters });
       swapLists(k, buffers);
     });
   }
@@ -260,8 +317,10 @@ export function rankSort(items: Items, buffers: SortBuffers, count: Word): void 
       tally(later, (other) => i32.sub(rank, items.precedes(other, keys))),
     );
     i32.store("i32", at(counters), i32.mul(rank, items.bytes));
-    for (let lane = 0; lane < lanes; lane++) {
-      items.move(at(own, lane * items.bytes), word.add(spare, word.load(at(counters, 4 * lane))));
+    for (let first = 0; first < lanes; first += BATCH) {
+      const destinations = times(BATCH, (i) => word.add(spare, word.load(at(counters, 4 * (first + i)))));
+      for (const [i, destination] of destinations.entries())
+        items.move(at(own, (first + i) * items.bytes), destination);
     }
   });
   swapLists(k, buffers);

@@ -2,10 +2,13 @@
  * The steps of a parallel LSD radix sort, for rows that are too long for one task. A row is cut into chunks. For each
  * digit, every chunk counts its items by bucket; a prefix sum over buckets and then chunks says where each chunk's share
  * of a bucket starts; and every chunk scatters its items there. All operands are dense.
+ *
+ * Small integers have fewer digits than their dtype. The plan is fixed, so its first passes then do nothing, and the
+ * first that runs reads the original items.
  */
 import { bytesFor } from "../../dtypes/layout.js";
-import { at, type Emitter, type Target, type Word } from "../language/emitter.js";
-import { pointerLoop, times } from "../loops.js";
+import { type Address, at, type Emitter, type Target, type Word } from "../language/emitter.js";
+import { induction, pointerLoop, times } from "../loops.js";
 import { type Argument, type Kernel, offsetBy, type Pointer, type Work } from "../task.js";
 import { BUCKETS, COUNTERS_BYTES, countDigits, Items, itemBytes, type SortOrder, scatterByDigit } from "./items.js";
 
@@ -48,7 +51,7 @@ export function itemsWork({ lanes }: Target, problem: LongRows, x: Pointer, out:
     const tail = length % lanes;
     const emit = (k: Emitter): void => {
       const [to, from, first, vectors] = times(4, k.argument);
-      new Items(k, problem).fill(to, from, first, vectors, tail);
+      new Items(k, problem).fill(to, from, first, vectors, tail, true);
     };
     const pointers = [offsetBy(out, element * itemBytes(dtype)), offsetBy(x, bytesFor(dtype, element))];
     const key = `sort items ${dtype} descending=${descending} tail=${tail}`;
@@ -56,42 +59,69 @@ export function itemsWork({ lanes }: Target, problem: LongRows, x: Pointer, out:
   });
 }
 
-/** Visits each of a chunk's counters: in scratch memory, and in the table of all chunks. */
-function forEachCounter(k: Emitter, table: Word, step: Word, visit: (own: Word, shared: Word) => void): void {
-  const cursors = [
-    [k.scratch, 4],
-    [table, step],
-  ] as const;
-  pointerLoop(k, BUCKETS, cursors, ([own, shared]) => visit(own, shared));
+/** One pass of a plan that has one for each digit of the dtype. */
+export interface RadixStep extends LongRows {
+  readonly pass: number;
+  /** An i32: how many passes are skipped. */
+  readonly skipped: Pointer;
+  readonly original: Pointer;
+  /** The result of the pass before. */
+  readonly previous: Pointer;
+  /** `[rows, BUCKETS, chunks]`: written by `countWork`, and read by `scatterWork` as exclusive prefix sums. */
+  readonly counters: Pointer;
 }
 
-export function countWork(problem: LongRows, digit: number, items: Pointer, counts: Pointer): Work {
+interface ChunkPass {
+  readonly items: Items;
+  readonly from: Word;
+  readonly count: Word;
+  readonly digit: Word;
+  /** Visits each of the chunk's counters: in scratch memory, and in the table of all chunks. */
+  forEachCounter(visit: (own: Address, shared: Address) => void): void;
+}
+
+/** `emit` may read one argument of its own, the first. */
+function passWork(
+  step: RadixStep,
+  name: string,
+  own: (chunk: Chunk) => Argument,
+  emit: (k: Emitter, pass: ChunkPass) => void,
+): Work {
   const kernel: Kernel = {
-    key: `count digit ${digit} of ${problem.dtype}`,
+    key: `${name} of ${step.dtype}`,
     emit(k) {
-      const [from, length, table, step] = times(4, k.argument);
-      countDigits(new Items(k, problem), from, length, [digit], k.scratch);
-      forEachCounter(k, table, step, (own, shared) => k.word.store(at(shared), k.word.load(at(own))));
+      const [pass, skipped, original, from, count, table, tableStep] = times(7, (i) => k.argument(i + 1));
+      const digit = k.word.sub(pass, k.word.load(at(skipped)));
+      const counters = [induction(k.scratch, 4), induction(table, tableStep)];
+      const forEachCounter: ChunkPass["forEachCounter"] = (visit) =>
+        void pointerLoop(k, BUCKETS, counters, ([own, shared]) => visit(at(own), at(shared)));
+      k.when([digit, "eq", 0], () => k.set(from, original));
+      k.when([digit, "ge", 0], () => emit(k, { items: new Items(k, step), from, count, digit, forEachCounter }));
     },
   };
-  return forEachChunk(problem, ({ length, element, counter }) => {
-    const from = offsetBy(items, element * itemBytes(problem.dtype));
-    return [kernel, from, length, offsetBy(counts, 4 * counter), 4 * chunkCount(problem.length)];
+  return forEachChunk(step, (chunk) => {
+    const lists = [step.original, step.previous].map((items) => offsetBy(items, chunk.element * itemBytes(step.dtype)));
+    const table = [offsetBy(step.counters, 4 * chunk.counter), 4 * chunkCount(step.length)];
+    return [kernel, own(chunk), step.pass, step.skipped, ...lists, chunk.length, ...table];
   });
 }
 
-export function scatterWork(problem: LongRows, digit: number, items: Pointer, starts: Pointer, out: Pointer): Work {
-  const kernel: Kernel = {
-    key: `scatter by digit ${digit} of ${problem.dtype}`,
-    emit(k) {
-      const [from, length, table, step, to] = times(5, k.argument);
-      forEachCounter(k, table, step, (own, shared) => k.word.store(at(own), k.word.load(at(shared))));
-      scatterByDigit(new Items(k, problem), from, length, digit, at(k.scratch), to);
+export function countWork(step: RadixStep): Work {
+  return passWork(
+    step,
+    "count digits",
+    () => 0,
+    (k, { items, from, count, digit, forEachCounter }) => {
+      countDigits(items, k.word.add(from, digit), count, 1, k.scratch);
+      forEachCounter((own, shared) => k.word.store(shared, k.word.load(own)));
     },
-  };
-  const bytes = itemBytes(problem.dtype);
-  return forEachChunk(problem, ({ row, length, element, counter }) => {
-    const [from, to] = [offsetBy(items, element * bytes), offsetBy(out, row * problem.length * bytes)];
-    return [kernel, from, length, offsetBy(starts, 4 * counter), 4 * chunkCount(problem.length), to];
+  );
+}
+
+export function scatterWork(step: RadixStep, out: Pointer): Work {
+  const rowOf = ({ row }: Chunk): Pointer => offsetBy(out, row * step.length * itemBytes(step.dtype));
+  return passWork(step, "scatter by digit", rowOf, (k, { items, forEachCounter, ...pass }) => {
+    forEachCounter((own, shared) => k.word.store(own, k.word.load(shared)));
+    scatterByDigit(items, { ...pass, to: k.argument(0), counters: k.scratch, prefetches: true });
   });
 }

@@ -6,17 +6,27 @@ import { isQuantized, type PlainDType } from "../../../dtypes/layout.js";
 import { mergeAxes } from "../../../graph/layout.js";
 import { apply, type Node, type Op } from "../../../graph/node.js";
 import type { Target } from "../../../kernels/language/emitter.js";
+import { times } from "../../../kernels/loops.js";
 import { BUCKETS, digitCount, keyWords, type SortOrder } from "../../../kernels/sort/items.js";
-import { chunkCount, countWork, itemsWork, type LongRows, scatterWork } from "../../../kernels/sort/passes.js";
+import {
+  chunkCount,
+  countWork,
+  itemsWork,
+  type LongRows,
+  type RadixStep,
+  scatterWork,
+} from "../../../kernels/sort/passes.js";
 import { MAX_ROW_LENGTH, selects, sortRows } from "../../../kernels/sort/rows.js";
 import { mergeWork, type Range, splitRange, type Work } from "../../../kernels/task.js";
-import { contiguous, plainDType } from "../../../ops/cast.js";
-import { sub } from "../../../ops/elementwise.js";
+import { cast, contiguous, plainDType } from "../../../ops/cast.js";
+import { add, lt, sub, where } from "../../../ops/elementwise.js";
 import { takeRows } from "../../../ops/indexing.js";
-import { cumsum } from "../../../ops/reduce.js";
+import { constant } from "../../../ops/leaves.js";
+import { cumsum, max, min } from "../../../ops/reduce.js";
 import { type ArgsortAttrs, argsortOp } from "../../../ops/sort.js";
 import { slice } from "../../../ops/strided.js";
 import { reshape, squeeze, unsqueeze } from "../../../ops/views.js";
+import { splitReduction } from "../../map-problem.js";
 import { hasContiguousRows, pointerTo, withContiguousRows } from "../../operands.js";
 import type { CpuRule, StepContext } from "./context.js";
 
@@ -24,7 +34,7 @@ import type { CpuRule, StepContext } from "./context.js";
 const CHUNK_GRAIN = 16;
 
 interface PassAttrs extends SortOrder {
-  readonly digit: number;
+  readonly pass: number;
 }
 
 /** `[rows, length]` gives `[rows, length, words]`: each element's key, and then its index. */
@@ -34,13 +44,14 @@ const sortItemsOp: Op<SortOrder> = {
   infer: ([x], { dtype }) => ({ dtype: "i32", shape: [...x.shape, keyWords(dtype) + 1] }),
 };
 
+/** Takes the original items, those of the pass before, and the number of skipped passes. */
 const countDigitsOp: Op<PassAttrs> = {
   name: "countDigits",
   kind: "opaque",
   infer: ([{ shape }]) => ({ dtype: "i32", shape: [shape[0], BUCKETS * chunkCount(shape[1])] }),
 };
 
-/** Takes the items, and the exclusive prefix sums of their counts. */
+/** Takes the same, and the exclusive prefix sums of the counts. */
 const scatterByDigitOp: Op<PassAttrs> = {
   name: "scatterByDigit",
   kind: "opaque",
@@ -59,15 +70,32 @@ const chunkTopKOp: Op<ArgsortAttrs> = {
   infer: ([x], { count }) => ({ dtype: "i32", shape: x.shape.with(-1, chunksOf(x).length * count) }),
 };
 
+/** How many leading digits are zero in every element, as an i32. Only integers are worth the look. */
+function zeroDigits(x: Node): Node {
+  if (x.dtype !== "i32" && x.dtype !== "i64") return constant(0, "i32");
+  // Rounding to f32 keeps signs, and never takes a number below a power of two that it had reached.
+  const [least, greatest] = [min, max].map((extreme) =>
+    cast(splitReduction(extreme(reshape(x, [-1]), 0, true)), "f32"),
+  );
+  const areZero = times(digitCount(x.dtype) - 1, (digit) => cast(lt(greatest, BUCKETS ** (digit + 1)), "i32"));
+  return where(
+    lt(least, 0),
+    0,
+    areZero.reduce((a, b) => add(a, b)),
+  );
+}
+
 function lowerArgsort(given: Node, { descending, count }: ArgsortAttrs, target: Target): Node {
   const x = withContiguousRows(given, [plainDType(given)]);
   if (lengthOf(x) <= MAX_ROW_LENGTH) return apply(argsortOp, [x], { descending, count });
   if (selects(target, MAX_ROW_LENGTH, count)) return topKByChunks(x, { descending, count }, target);
   const order = { dtype: x.dtype as PlainDType, descending };
-  let items: Node = apply(sortItemsOp, [reshape(contiguous(x), [-1, lengthOf(x)])], order);
-  for (let digit = 0; digit < digitCount(order.dtype); digit++) {
-    const counts = apply(countDigitsOp, [items], { ...order, digit });
-    items = apply(scatterByDigitOp, [items, sub(cumsum(counts, -1), counts)], { ...order, digit });
+  const rows = reshape(contiguous(x), [-1, lengthOf(x)]);
+  const [original, skipped] = [apply(sortItemsOp, [rows], order), zeroDigits(rows)];
+  let items: Node = original;
+  for (let pass = 0; pass < digitCount(order.dtype); pass++) {
+    const counts = apply(countDigitsOp, [original, items, skipped], { ...order, pass });
+    items = apply(scatterByDigitOp, [original, items, skipped, sub(cumsum(counts, -1), counts)], { ...order, pass });
   }
   return reshape(slice(slice(items, 1, 0, count), 2, keyWords(order.dtype)), x.shape.with(-1, count));
 }
@@ -124,20 +152,23 @@ const sortItemsRule: CpuRule<SortOrder> = {
     itemsWork(context.target, longRows(node), pointerTo(node.inputs[0], context), pointerTo(node, context)),
 };
 
+function radixStep(node: Node<PassAttrs>, table: Node, context: StepContext): RadixStep {
+  const [original, previous, skipped, counters] = [...node.inputs.slice(0, 3), table].map((each) =>
+    pointerTo(each, context),
+  );
+  return { ...longRows(node), pass: node.attrs.pass, original, previous, skipped, counters };
+}
+
 const countDigitsRule: CpuRule<PassAttrs> = {
   op: countDigitsOp,
   supports: () => true,
-  work: (node, context) =>
-    countWork(longRows(node), node.attrs.digit, pointerTo(node.inputs[0], context), pointerTo(node, context)),
+  work: (node, context) => countWork(radixStep(node, node, context)),
 };
 
 const scatterByDigitRule: CpuRule<PassAttrs> = {
   op: scatterByDigitOp,
   supports: () => true,
-  work(node, context) {
-    const [items, starts, out] = [...node.inputs, node].map((each) => pointerTo(each, context));
-    return scatterWork(longRows(node), node.attrs.digit, items, starts, out);
-  },
+  work: (node, context) => scatterWork(radixStep(node, node.inputs[3], context), pointerTo(node, context)),
 };
 
 export const SORT_RULES: readonly CpuRule[] = [

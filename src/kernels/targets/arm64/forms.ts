@@ -230,6 +230,7 @@ export const ACCESSES = {
   "ldr.x": access("ldr x<d>", 8, 0xf8400000),
   "str.x": access("str x<d>", 8, 0xf8000000),
   ldrsw: access("ldrsw x<d>", 4, 0xb8800000),
+  ldrb: access("ldrb w<d>", 1, 0x38400000),
   "str.w": access("str w<d>", 4, 0xb8000000),
   prfm: access("prfm pldl1keep", 8, 0xf8800000),
   "ldr.4": access("ldr s<d>", 4, 0xbc400000),

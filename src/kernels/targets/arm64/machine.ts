@@ -63,6 +63,7 @@ const WORD_RULES: Readonly<Record<Exclude<WordOperation, "word.addressOf">, Arm6
   "word.max": minOrMax("csel.gt"),
   "word.shiftRight": (a, { registers, attribute }) => a.emit("asr", ...registers, attribute),
   "word.load": (a, { registers: [result], address }) => a.access("ldrsw", address as Arm64Memory, result),
+  "word.loadByte": (a, { registers: [result], address }) => a.access("ldrb", address as Arm64Memory, result),
   "word.store": (a, { registers: [, value], address }) => a.access("str.w", address as Arm64Memory, value),
   prefetch: (a, { address }) => a.access("prfm", address as Arm64Memory),
   "prefetch.write": (a, { address }) => a.access("prfm", address as Arm64Memory),

@@ -33,6 +33,7 @@ export const OP = {
   /** Where the module's own bytes lie in memory. */
   moduleAddress: [0x23, 0],
   load: [0x28],
+  loadByte: [0x2d],
   store: [0x36],
   /** Wraps to 32 bits, so an address beyond 2 GiB keeps its unsigned meaning. */
   const: (value: number): Bytes => [0x41, ...signed(value - 2 ** 32 * Math.floor(value / 2 ** 32 + 0.5))],

@@ -214,6 +214,7 @@ const STANDARD_RULES: Readonly<Record<Exclude<Operation, NeverSelected>, WasmRul
   "word.max": minOrMax(OP.gt),
   "word.shiftRight": shift(OP.shiftRightSigned),
   "word.load": access(OP.load),
+  "word.loadByte": access(OP.loadByte),
   "word.store": access(OP.store),
   "word.addressOf": (w, [table]) => w.pushAddress((table as Constant).lanes),
   prefetch: () => {},

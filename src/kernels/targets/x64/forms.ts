@@ -13,6 +13,7 @@ const GENERAL: readonly Row[] = [
   ["mov r64, imm32", "MI", "W C7 /0"],
   ["mov r64, imm64", "OI", "W B8"],
   ["movsxd r64, m32", "RM", "W 63"],
+  ["movzx r64, m8", "RM", "W 0F B6"],
   ["lea r64, m", "RM", "W 8D"],
   ["add r64, r64", "RM", "W 03"],
   ["add r64, imm8", "MI", "W 83 /0"],

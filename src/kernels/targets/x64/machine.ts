@@ -214,6 +214,7 @@ const WORD_RULES: Readonly<Record<WordOperation, X64Rule>> = {
     },
   },
   "word.load": { emit: (a, operands) => a.emit("movsxd", ...operands) },
+  "word.loadByte": { emit: (a, operands) => a.emit("movzx", ...operands) },
   "word.store": { emit: (a, [address, value]) => a.emit("mov", address, low(value)) },
   "word.addressOf": { folds: () => true, emit: (a, operands) => a.emit("lea", ...operands) },
   prefetch: { emit: (a, operands) => a.emit("prefetcht0", ...operands) },
