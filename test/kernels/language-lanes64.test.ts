@@ -1,6 +1,6 @@
 import { describe, expect, it } from "vitest";
 import { at, type Doubles, type Emitter, type Longs, type Vector64 } from "../../src/kernels/language/emitter.js";
-import { everyTarget } from "../support/kernels.js";
+import { everyFloatTarget } from "../support/kernels.js";
 import { mapLanes64, runKernel } from "../support/lanes.js";
 
 const DOUBLES = [0, -0, 1, -1, 0.5, 1.5, 2.5, -2.5, -0.3, 7.1, 1e-310, 1e308, 2 ** 52 + 1, Infinity, -Infinity, NaN];
@@ -23,7 +23,7 @@ type Scalar = number | bigint;
 const stored = (values: Scalar[]): Float64Array | BigInt64Array =>
   typeof values[0] === "number" ? Float64Array.from(values as number[]) : BigInt64Array.from(values as bigint[]);
 
-describe.each(everyTarget)("64-bit lanes on $name $target.name", (engine) => {
+describe.each(everyFloatTarget)("64-bit lanes on $name $target.name", (engine) => {
   const { lanes, hasFusedMulAdd } = engine.target;
 
   function check<V>(inputs: Scalar[][], emit: (k: Emitter, ...vectors: V[]) => Vector64, expected: Scalar[]): void {

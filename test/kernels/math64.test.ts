@@ -19,13 +19,13 @@ import {
   sin,
   tanh,
 } from "../../src/kernels/math64.js";
-import { everyTarget } from "../support/kernels.js";
+import { everyFloatTarget } from "../support/kernels.js";
 import { mapLanes, mapLanes64, randomSource } from "../support/lanes.js";
 
 const FUNCTIONS = { cos, erf, exp, expm1, log, log1p, log2, log10, sigmoidDivisor, sin, tanh };
 
 const random = randomSource(5);
-const COUNT = 3000;
+const COUNT = process.env.GGML_TS_TEST_EMULATOR ? 300 : 3000;
 const between = (least: number, most: number): number[] =>
   Array.from({ length: COUNT }, () => least + (random() + random() / 2 ** 32) * (most - least));
 const anyBits = (): ArrayBuffer => Uint32Array.from({ length: 2 * COUNT }, () => random() * 2 ** 32).buffer;
@@ -77,7 +77,7 @@ function divmod(a: number, b: number): [quotient: number, remainder: number] {
   return [quotient === 0 ? 0 * (a / b) : quotient, rest];
 }
 
-describe.each(everyTarget)("f64 on $name $target.name", (engine) => {
+describe.each(everyFloatTarget)("f64 on $name $target.name", (engine) => {
   function expectWithin(
     limit: number,
     emit: (k: Arithmetic64, x: Doubles, y: Doubles) => Doubles,

@@ -1,7 +1,7 @@
 import { describe, expect, test } from "vitest";
 import { transposeWork } from "../../src/kernels/map/transpose.js";
 import { matmul } from "../../src/kernels/matmul/plan.js";
-import { everyTarget, runWork } from "../support/kernels.js";
+import { everyFloatTarget, runWork } from "../support/kernels.js";
 import { region, seeded, span } from "./matmul-support.js";
 
 const STRIDES = {
@@ -21,7 +21,7 @@ const SHAPES = [
   [1, 37, 3, 67],
 ];
 
-describe.each(everyTarget)("f64 on $name $target.name", (engine) => {
+describe.each(everyFloatTarget)("f64 on $name $target.name", (engine) => {
   // Products of 21-bit integers are too long for f32, and their sums are exact in f64 in any order.
   test.each(Object.entries(STRIDES))("matmul is exact on integers: %s", (_, stridesFor) => {
     const random = seeded(3);

@@ -85,10 +85,12 @@ const dotAdd =
   (i, a, b, sum) =>
     addProducts(sum.i32[i], a[first], 4 * i, b.i8, 4 * i, 4);
 
+const highHalf = (x: number): number => x * (2 ** 27 + 1) - (x * (2 ** 27 + 1) - x);
+
 /** By Dekker's product and Knuth's sum, so this is fused but for a rare double rounding, or a factor near overflow. */
 function mulAdd64(a: number, b: number, c: number): number {
-  const split = (x: number): number[] => [x * 134217729 - (x * 134217729 - x)].flatMap((high) => [high, x - high]);
-  const [[aHigh, aLow], [bHigh, bLow], product] = [split(a), split(b), a * b];
+  const [aHigh, bHigh] = [highHalf(a), highHalf(b)];
+  const [aLow, bLow, product] = [a - aHigh, b - bHigh, a * b];
   const sum = product + c;
   const sumError = product - (sum - (sum - product)) + (c - (sum - product));
   const error = sumError + (aHigh * bHigh - product + aHigh * bLow + aLow * bHigh + aLow * bLow);

@@ -54,6 +54,12 @@ function targetsToTest(): Engine[] {
 /** `engines`, and every other target that runs here. Under an emulator, it is both of AVX-512 instead. */
 export const everyTarget: Engine[] = targetsToTest();
 
+/** One of `everyTarget` for each engine and vector width. The others differ only in their int8 products. */
+export const everyFloatTarget: Engine[] = everyTarget.filter(
+  ({ name, target }, index) =>
+    everyTarget.findIndex((other) => other.name === name && other.target.lanes === target.lanes) === index,
+);
+
 /** `everyTarget`, to which the interpreter adds the Arm targets that differ from NEON only in their int8 products. */
 export const everyInt8Target: Engine[] =
   EMULATOR === "interpreted"
