@@ -2,14 +2,14 @@
 // fit in cache. A longer transform is composed of two such by the four-step algorithm, and one with a large prime factor
 // becomes a convolution by Bluestein's. Complex tensors have a last axis of 2. Gradients are in spectral.ts.
 import { primeFactors } from "../base/math.js";
-import type { DType } from "../dtypes/layout.js";
+import { type DType, elementCount } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
 import { denseLayout, type Layout, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { copy, type Operand } from "./cast.js";
 import { add, mul, sub } from "./elementwise.js";
 import { constant, empty, table } from "./leaves.js";
-import { sliceScatter, stack } from "./rearrange.js";
+import { padConstant, sliceScatter, stack } from "./rearrange.js";
 import { asStridedScatter, select, slice } from "./strided.js";
 import { flatten, flip, full, moveAxis, reshape, squeeze, transpose, unsqueeze } from "./views.js";
 
@@ -42,7 +42,10 @@ export function withPartsLast(layout: Layout, { result }: FftAttrs): Layout {
     : layout;
 }
 
-/** Takes `[..., parts]`, with 1 part for a real signal, and a table of the roots of unity. A real result has 1 part too. */
+/**
+ * Takes `[..., parts]` and a table of the roots of unity. A real signal or result has 1 part. A real signal may end early,
+ * after an even number of samples, and is then padded with zeros.
+ */
 export const fftOp: Op<FftAttrs> = {
   name: "fft",
   kind: "opaque",
@@ -87,7 +90,7 @@ function rootOfUnity(power: number, order: number): ComplexNumber {
 function wholeSignal(row: HostView, length: number, isHermitian: boolean): ComplexNumber[] {
   const values = row.read();
   return Array.from({ length }, (_, i): ComplexNumber => {
-    if (row.shape[1] === 1) return [values[i], 0];
+    if (row.shape[1] === 1) return [values[i] ?? 0, 0];
     if (!isHermitian || (i > 0 && 2 * i < length)) return [values[2 * i], values[2 * i + 1]];
     return 2 * i > length ? [values[2 * (length - i)], -values[2 * (length - i) + 1]] : [values[2 * i], 0];
   });
@@ -129,13 +132,21 @@ const isDirectReal = (length: number, transforms: number): boolean =>
 
 // Real transforms
 
-/** The first `length / 2 + 1` bins of an f32 or f64 signal, along a normalised axis. */
-export function realFft(x: Node, axis: number, scale: number): Node {
-  const length = x.shape[axis];
-  if (x.size === 0 || isDirectReal(length, x.size / length)) {
-    return primitive(unsqueeze(x, -1), { axis, length, inverse: false, scale, result: "interleaved" });
+/** Pads the end of a normalised axis with zeros. */
+export function paddedTo(x: Node, axis: number, length: number): Node {
+  const padding = x.shape.slice(axis).map((extent, i) => [0, i === 0 ? length - extent : 0] as const);
+  return padConstant(x, padding);
+}
+
+/** The first `length / 2 + 1` bins of an f32 or f64 signal, which is padded with zeros to that length. */
+export function realFft(x: Node, axis: number, length: number, scale: number): Node {
+  const transforms = elementCount(x.shape.with(axis, 1));
+  if (transforms === 0 || isDirectReal(length, transforms)) {
+    // The kernel pads whole pairs of samples itself.
+    const samples = x.shape[axis] > 0 && x.shape[axis] % 2 === 0 ? x : paddedTo(x, axis, length);
+    return primitive(unsqueeze(samples, -1), { axis, length, inverse: false, scale, result: "interleaved" });
   }
-  const signal = moveAxis(x, axis, -1);
+  const signal = moveAxis(paddedTo(x, axis, length), axis, -1);
   if (length % 2 === 0 && isSmooth(length)) return moveAxis(halvedFft(signal, scale), -2, axis);
   const spectrum = partialDft({ re: signal, im: full(signal.shape, 0, x.dtype) }, length, binsOf(length), false);
   return moveAxis(withRealBins(interleaved(scaled(spectrum, scale)), length), -2, axis);

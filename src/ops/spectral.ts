@@ -7,7 +7,7 @@ import type { Node } from "../graph/node.js";
 import { accumulator, cast } from "./cast.js";
 import { checkAxis, checkRank } from "./checks.js";
 import { div, mul } from "./elementwise.js";
-import { binMultiplicities, binsOf, inverseRealFft, realFft } from "./fft.js";
+import { binMultiplicities, binsOf, inverseRealFft, paddedTo, realFft } from "./fft.js";
 import { table } from "./leaves.js";
 import { concat, type PadMode, pad, padConstant } from "./rearrange.js";
 import { asStrided, asStridedGradient, slice } from "./strided.js";
@@ -21,30 +21,26 @@ function scaleOf(norm: FftNorm, length: number, direction: "forward" | "backward
   return norm === direction ? 1 / length : 1;
 }
 
-/** Cuts an axis to a length, or pads its end with zeros. The result is f32 or f64. */
-function resized(x: Node, axis: number, length: number): Node {
-  const kept = cast(slice(x, axis, 0, length), accumulator(x.dtype));
-  const padding = kept.shape.slice(axis).map((extent, i) => [0, i === 0 ? length - extent : 0] as const);
-  return padConstant(kept, padding);
-}
+/** At most this much of an axis, in f32 or f64. */
+const cutTo = (x: Node, axis: number, length: number): Node => cast(slice(x, axis, 0, length), accumulator(x.dtype));
 
 function multiplicitiesFor(spectrum: Node, axis: number, length: number): Node {
   return reshape(binMultiplicities(length, spectrum.dtype), spectrum.shape.slice(axis).fill(1, 1));
 }
 
-function forward(x: Node, axis: number, scale: number): Node {
-  const length = x.shape[axis];
-  return withGradient(realFft(x, axis, scale), [x], (g) => {
+function forward(x: Node, axis: number, length: number, scale: number): Node {
+  return withGradient(realFft(x, axis, length, scale), [x], (g) => {
     const halved = div(g, multiplicitiesFor(g, axis, length));
     // The gradient is laid out as the signal is.
     const along = x.strides[axis] === 1 ? x.rank - 1 : axis;
-    return [moveAxis(inverse(moveAxis(halved, axis, along), along, length, scale), along, axis)];
+    const padded = moveAxis(inverse(moveAxis(halved, axis, along), along, length, scale), along, axis);
+    return [slice(padded, axis, 0, x.shape[axis])];
   });
 }
 
 function inverse(spectrum: Node, axis: number, length: number, scale: number): Node {
   return withGradient(inverseRealFft(spectrum, axis, length, scale), [spectrum], (g) => [
-    mul(forward(g, axis, scale), multiplicitiesFor(spectrum, axis, length)),
+    mul(forward(g, axis, length, scale), multiplicitiesFor(spectrum, axis, length)),
   ]);
 }
 
@@ -53,7 +49,7 @@ export function rfft(x: Node, n: number | undefined, along: number, norm: FftNor
   if (n === undefined && x.shape[axis] === 0)
     refuse("SHAPE", `axis ${along} of shape ${formatShape(x.shape)} is empty`);
   const length = checkInteger("n", n ?? x.shape[axis], 1);
-  return forward(resized(x, axis, length), axis, scaleOf(norm, length, "forward"));
+  return forward(cutTo(x, axis, length), axis, length, scaleOf(norm, length, "forward"));
 }
 
 /** The axis counts those before the last, which holds the real and imaginary parts. */
@@ -66,7 +62,8 @@ export function irfft(spectrum: Node, n: number | undefined, along: number, norm
   if (n === undefined && spectrum.shape[axis] < 2)
     refuse("SHAPE", `needs n, or at least 2 bins, but the shape is ${shape}`);
   const length = checkInteger("n", n ?? 2 * (spectrum.shape[axis] - 1), 1);
-  return inverse(resized(spectrum, axis, binsOf(length)), axis, length, scaleOf(norm, length, "backward"));
+  const bins = paddedTo(cutTo(spectrum, axis, binsOf(length)), axis, binsOf(length));
+  return inverse(bins, axis, length, scaleOf(norm, length, "backward"));
 }
 
 export interface StftSettings {
@@ -94,7 +91,7 @@ export function stft(x: Node, nFft: number, settings: StftSettings): Node {
   const frames = framesOf(signal, nFft, hopLength);
   const taper = paddedWindow(window, checkInteger("winLength", winLength, 1, nFft), nFft);
   const windowed = transpose(taper ? mul(frames, taper) : frames);
-  const half = forward(windowed, x.rank - 1, settings.normalized ? 1 / Math.sqrt(nFft) : 1);
+  const half = forward(windowed, x.rank - 1, nFft, settings.normalized ? 1 / Math.sqrt(nFft) : 1);
   if (settings.onesided) return half;
   const conjugating = table("conjugating", dtype, [2], (part) => 1 - 2 * part);
   return concat([half, mul(flip(slice(half, -3, 1, Math.ceil(nFft / 2)), -3), conjugating)], -3);
@@ -120,7 +117,7 @@ function framesOf(signal: Node, size: number, hop: number): Node {
   // The VJP is an overlap-add. With each frame cut into hops, it takes only one pass for each hop in a frame.
   return withGradient(frames, [signal], (g) => {
     const hops = Math.ceil(size / hop);
-    const pieces = reshape(resized(g, g.rank - 1, hops * hop), [...batch, count, hops, hop]);
+    const pieces = reshape(paddedTo(g, g.rank - 1, hops * hop), [...batch, count, hops, hop]);
     const shape = [...batch, Math.max(samples, (count - 1 + hops) * hop)];
     const view = { shape: pieces.shape, strides: denseStrides(shape).toSpliced(-1, 0, hop, hop), offset: 0 };
     return [slice(asStridedGradient(pieces, shape, view), -1, 0, samples)];

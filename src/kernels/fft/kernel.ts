@@ -108,12 +108,14 @@ export class FftEmitter {
   transform(source: Group, destination: Group): void {
     const { inverse, isReal, scale } = this.#transform;
     const halved = isHalved(this.#transform);
+    const hasGaps = source.elements < this.#points || source.parts === 1;
+    if (!inverse && hasGaps) this.#clear([0, 1], this.#points, 1);
     emitTransfer(this.#k, this.#f, { action: "load", group: source, order: this.#digitReversed, scale: 1 });
     if (isReal && inverse) {
       this.#clearRealBins();
       if (halved) this.#untangle(this.#digitReversed);
       else this.#mirror();
-    } else if (isReal && !halved) this.#clearImaginaryParts(this.#points, 1);
+    }
 
     this.#passes(this.#natural.cursorAt(0), radicesOf(this.#points));
 
@@ -201,14 +203,16 @@ export class FftEmitter {
     });
   }
 
-  #clearImaginaryParts(count: number, spacing: number): void {
+  #clear(parts: readonly number[], count: number, spacing: number): void {
     const { cursorAt, step, partsAt } = this.#natural;
-    const cursors = [induction(cursorAt(0), spacing * step)];
-    pointerLoop(this.#k, count, cursors, ([element]) => this.#f.store(partsAt(element)[1], this.#f.of(0)));
+    const zero = this.#f.of(0);
+    pointerLoop(this.#k, count, [induction(cursorAt(0), spacing * step)], ([element]) => {
+      for (const part of parts) this.#f.store(partsAt(element)[part], zero);
+    });
   }
 
   /** The DC and Nyquist bins of a real signal are real. They lie at the same place in either order. */
   #clearRealBins(): void {
-    this.#clearImaginaryParts(isHalved(this.#transform) ? 2 : 1, this.#points);
+    this.#clear([1], isHalved(this.#transform) ? 2 : 1, this.#points);
   }
 }

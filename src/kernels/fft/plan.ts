@@ -17,7 +17,7 @@ export interface Signals {
   readonly partStride: number;
 }
 
-/** If either side is real, the other has only the first `length / 2 + 1` bins. */
+/** If either side is real, the other has only the first `length / 2 + 1` bins. A short input is padded with zeros. */
 export interface FftProblem extends Omit<Transform, "isReal"> {
   /** At least one axis. The lanes run along the last. */
   readonly batch: readonly number[];
@@ -33,7 +33,7 @@ const PASS_COST = 1.2;
 export function fftWork(target: Target, problem: FftProblem, threads: number): Work {
   const { dtype, length, inverse, scale, batch, input, output } = problem;
   const transform = { dtype, length, inverse, scale, isReal: input.parts === 1 || output.parts === 1 };
-  const sides = [input, output].map(asPairs);
+  const sides = [input, output].map((side) => (side.parts === 1 && length % 2 === 0 ? asPairs(side) : side));
   const last = batch.length - 1;
   const lanes = Math.min((4 * target.lanes) / bytesFor(dtype, 1), batch[last]);
   const patterns = sides.map((side) => patternOf(side, dtype === "f32", lanes === target.lanes));
@@ -43,7 +43,7 @@ export function fftWork(target: Target, problem: FftProblem, threads: number): W
     [`element ${i}`, bytesFor(dtype, side.elementStride)],
     [`part ${i}`, bytesFor(dtype, side.partStride)],
   ]);
-  const key = `fft ${Object.values(transform)} lanes=${lanes} ${patterns}`;
+  const key = `fft ${Object.values(transform)} from ${input.elements} lanes=${lanes} ${patterns}`;
 
   const callFor = (outer: readonly Range[], first: number, groups: number): Call => {
     const corner = [...outer.map(({ start }) => start), first];
@@ -83,8 +83,7 @@ export function fftWork(target: Target, problem: FftProblem, threads: number): W
 
 /** A real signal of even length, as complex elements that are pairs of samples. */
 function asPairs(side: Signals): Signals {
-  const { elements, elementStride, parts } = side;
-  if (parts === 2 || elements % 2 === 1) return side;
+  const { elements, elementStride } = side;
   return { ...side, elements: elements / 2, elementStride: 2 * elementStride, parts: 2, partStride: elementStride };
 }
 

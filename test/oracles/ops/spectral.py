@@ -20,7 +20,7 @@ def stft(n_fft, **options):
 
 
 op("rfft", rfft(), [r(1)], [r(2)], [r(3, 9)], [r(9, 16)], [r(67)], [r(2, 10, dtype=f64)], [r(6, dtype=f16)], [integers(-9, 9, 6)])
-op("rfft of 6, ortho", rfft(n=6, norm="ortho"), [r(2, 4)], [r(2, 9)])
+op("rfft of 6, ortho", rfft(n=6, norm="ortho"), [r(2, 4)], [r(2, 3)], [r(2, 9)], [r(2, 0)])
 op("rfft of axis 0, forward", rfft(dim=0, norm="forward"), [r(6, 2, 5)])
 op("irfft", irfft(), [r(2, 2)], [r(9, 9, 2)], [r(68, 2)], [r(2, 6, 2, dtype=f64)])
 op("irfft to 9, ortho", irfft(n=9, norm="ortho"), [r(3, 5, 2)], [r(3, 3, 2)], [r(3, 7, 2)])
