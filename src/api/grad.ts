@@ -150,7 +150,7 @@ export function customGradient<Inputs extends readonly Tensor[]>(
  * trades one more forward pass of the block for its memory. The block may capture parameters, and use random numbers.
  * It returns a tensor, or several nested in objects and arrays.
  */
-export function checkpoint<Args extends readonly unknown[], Outputs>(
+export function checkpoint<Args extends readonly unknown[], Outputs = Tensor>(
   block: (...args: Args) => Outputs & NoInfer<Tensors<Outputs>>,
 ): (...args: Args) => Nested<Outputs> {
   if (typeof block !== "function") refuse("ARGUMENT", `checkpoint takes a function, not ${describeValue(block)}`);

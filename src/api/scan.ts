@@ -5,6 +5,7 @@ import { describeValue, mapTree } from "../base/values.js";
 import { formatShape, sameShape } from "../graph/layout.js";
 import { asOp, type Node } from "../graph/node.js";
 import { type LoopAttrs, scan as scanNodes } from "../ops/scan.js";
+import { alias } from "../ops/views.js";
 import type { VariableHandle } from "./runtime.js";
 import { build, nodeOf, Tensor } from "./tensor.js";
 import { recordWrite, takeWrites, versionsOf } from "./trace.js";
@@ -124,5 +125,7 @@ function loop(
 
   for (const [i, variable] of variables.entries())
     recordWrite(variable, result.carries[count + i], written.get(variable) as boolean);
-  return [first.nest(result.carries), output.nest(result.outputs.map((node) => build("scan", () => node).node))];
+  // An output that is just the item is its sequence, but must have a gradient of its own.
+  const stacked = result.outputs.map((node) => build("scan", () => alias(node)).node);
+  return [first.nest(result.carries), output.nest(stacked)];
 }

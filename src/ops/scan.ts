@@ -7,10 +7,8 @@
 // construction. Results can be added after the end, which is how the backward pass saves values without running the
 // loop again. The gradient is in reverse-loop.ts, and the plan in plan/loops.ts.
 import { refuse } from "../base/errors.js";
-import { isBlockAligned, isDense, type Layout } from "../graph/layout.js";
 import { apply, endOf, isWithin, type Node, type Op } from "../graph/node.js";
-import { copy, updatable } from "./cast.js";
-import { select } from "./strided.js";
+import { updatable } from "./cast.js";
 import { expand, unsqueeze } from "./views.js";
 
 export interface LoopAttrs {
@@ -162,13 +160,4 @@ export function checkLoops(nodes: readonly Node[], roots: readonly Node[]): void
     const loop = node.op.loopRole === "result" ? node.inputs[0].loop : node.loop;
     if (loop !== undefined) for (const input of node.inputs) check(input, loop);
   }
-}
-
-/** The plan reads an item in place, so it must be dense. One that never changes is hoisted out of the loop. */
-export function lowerItem(item: Node): Node {
-  const [head, sequence] = item.inputs;
-  const { shape, strides, offset, dtype } = sequence;
-  if (shape[0] === 1 || (shape[0] > 1 && strides[0] === 0)) return select(sequence, 0, 0);
-  const layout: Layout = { shape: shape.slice(1), strides: strides.slice(1), offset };
-  return isDense(layout) && isBlockAligned(sequence, dtype) ? item : item.withInputs([head, copy(sequence)]);
 }

@@ -8,7 +8,8 @@ import { asOp, Node, nextNodeId, type Op, storageNodes } from "../graph/node.js"
 import { NodeMap } from "../graph/node-map.js";
 import { copy } from "../ops/cast.js";
 import { constantOp, empty } from "../ops/leaves.js";
-import { carriesOf, endOp, finalOp, inLoop, itemOp, lowerItem } from "../ops/scan.js";
+import { carriesOf, endOp, finalOp, inLoop, itemOp } from "../ops/scan.js";
+import { select } from "../ops/strided.js";
 import {
   type Computation,
   type KeyedGraph,
@@ -47,20 +48,24 @@ export function simplify(keyed: KeyedGraph, backend: Capabilities, placement?: P
     const operand = (input: Node): Node => rebase(input, replaced.get(input.storage) ?? input.storage);
     for (const node of storageNodes([lowered], firstId)) {
       const clone = node.withInputs(node.inputs.map(operand));
-      replaced.set(node, clone.is(itemOp) ? deduplicateItem(clone) : canonical(clone));
+      replaced.set(node, clone.is(itemOp) ? lowerItem(clone) : canonical(clone));
     }
     return replaced.get(lowered) as Node;
   };
-  const deduplicateItem = (item: Node): Node => {
-    const lowered = materialize(lowerItem(item));
-    if (lowered === item || !lowered.is(itemOp)) return lowered.id < item.id ? lowered : canonical(lowered);
-    return canonical(item.withInputs([item.inputs[0], canonical(lowered.inputs[1])]));
+  /** The plan reads an item in place, so it must be dense. One that never changes is hoisted out of the loop. */
+  const lowerItem = (item: Node): Node => {
+    const [head, sequence] = item.inputs;
+    const { shape, strides } = sequence;
+    if (shape[0] === 1 || (shape[0] > 1 && strides[0] === 0))
+      return deduplicate(materialize(select(sequence, 0, 0)), item.id);
+    const hasDenseItems = isDense({ shape: item.shape, strides: strides.slice(1), offset: 0 });
+    return canonical(hasDenseItems ? item : item.withInputs([head, canonical(copy(sequence))]));
   };
   const lower = (node: Node, original: Node): Node => {
     if (node.op.kind === "leaf") return slots[keyed.slotOf.get(node) as number];
     if (node.size === 0) return deduplicate(empty(node.dtype, node.shape), node.id);
     const offloaded = placement?.offload(node, original);
-    if (node.is(itemOp)) return deduplicateItem(node);
+    if (node.is(itemOp)) return lowerItem(node);
     const { op, inputs, attrs, id } = node as Node;
     const lowered = offloaded ?? backend.lower(node);
     // An op's parts on the accelerator beat a kernel on the host.

@@ -76,7 +76,7 @@ NESTED = [r(3, 4, 2), r(2), r(2)]
 op("scan", rnn, RNN, [r(1, 2, 3), r(2, 3), r(3, 3)], [r(4, 1, 3, dtype=f64), r(1, 3, dtype=f64), r(3, 3, dtype=f64)])
 op("scan in reverse", lambda *args: rnn(*args, reverse=True), RNN)
 op("scan of an LSTM", lstm, [r(6, 2, 4), r(12, 4), r(12, 3), r(12)])
-op("scan in a scan", nested, NESTED)
+op("scan in a scan", nested, NESTED, [r(3, 1, 2), r(2), r(2)])
 op("scan that swaps its carries", swapping, [r(5, 3), r(3), r(3)])
 op("scan that fills a buffer", filling, [r(6, 3), indices([0, 3, 0, 4, 3, 1]), r(5, 3)])
 op("scan with a gradient in its body", descent, [r(4, 3), r(3)])
