@@ -165,7 +165,9 @@ export function expertMatmul(target: Target, given: ExpertProblem, threads: numb
   ];
   const heights = tileHeights(strategy.tile.rows);
   const cost = (count: number, width: number): number => count * estimateCost(gemm, rows, width);
-  const wanted = taskCount(cost(groupCount, columns), threads);
+  // The last groups are usually empty, so the others need smaller tasks to keep every thread busy.
+  const usedGroups = Math.min(groupCount, experts * Math.ceil(rows / MAX_GROUP_ROWS));
+  const wanted = Math.floor((taskCount(cost(groupCount, columns), threads) * groupCount) / usedGroups);
 
   let scratchBytes = 0;
   const tasks = splitBox([groupCount, columns], wanted, [1, strategy.tile.columns]).map(([groupRange, columnRange]) => {
