@@ -104,6 +104,11 @@ const CASES: [string, Case][] = [
   ...Array.from({ length: 40 }, (_, seed): [string, Case] => [`random shape ${seed}`, randomCase(new Dice(seed + 1))]),
   ...Array.from({ length: 6 }, (_, seed): [string, Case] => [`small maps ${seed}`, smallMapCase(new Dice(seed + 1))]),
   ["small maps, in several blocks of channels", { input: [7, 70, 3, 3], weight: [67, 70, 3, 3], padding: [1, 1] }],
+  ["small depthwise maps", { input: [9, 75, 3, 3], weight: [75, 1, 3, 3], padding: [1, 1] }],
+  [
+    "strided depthwise maps",
+    { input: [3, 37, 9, 10], weight: [37, 1, 3, 2], stride: [2, 3], padding: [1, 0], dilation: [2, 1] },
+  ],
   ["small maps, in several blocks of items", { input: [45, 32, 14], weight: [32, 32, 2], stride: [3] }],
   ["several blocks of channels", { input: [2, 70, 7, 7], weight: [50, 70, 3, 3], padding: [1, 1] }],
   ["a long signal", { input: [1, 2, 40_003], weight: [5, 2, 10], stride: [5], padding: [3] }],

@@ -32,7 +32,7 @@ import { transposeCalls } from "./transpose.js";
 export type ConvResult = "y" | "x" | "weights";
 
 /** `matrices` matrices whose elements at one index are adjacent. Strides count elements. */
-interface MatrixStack {
+export interface MatrixStack {
   readonly pointer: Pointer;
   readonly matrices: number;
   readonly groupStride: number;
@@ -47,7 +47,7 @@ interface ProductRun {
 }
 
 /** For each group, C [rows, columns] is a sum of products of A [rows, depth] with the transpose of B [columns, depth]. */
-interface BatchReduceGemm {
+export interface BatchReduceGemm {
   readonly groups: number;
   readonly rows: number;
   readonly columns: number;
@@ -77,13 +77,18 @@ const MIN_ROWS = 4;
 /** K is never split among tasks, so a smaller weight gradient would leave threads idle. */
 const MIN_WEIGHT_PAIRS = 1024;
 /** Nanoseconds to pack or unpack one element, and to flip one weight for the direct kernel's input gradient. */
-const TRANSPOSE_COST = 0.4;
+export const TRANSPOSE_COST = 0.4;
 const FLIP_COST = 2;
 /** The direct kernel's time for a multiply-add, over this one's. */
 const DIRECT_SLOWDOWN = 1.05;
 
-const spatialSize = ({ axes }: ConvGeometry, size: "inputSize" | "outputSize"): number =>
+export const spatialSize = ({ axes }: ConvGeometry, size: "inputSize" | "outputSize"): number =>
   elementCount(axes.slice(1).map((axis) => axis[size]));
+
+export function isSmallMap(geometry: ConvGeometry): boolean {
+  const [inputs, outputs] = [spatialSize(geometry, "inputSize"), spatialSize(geometry, "outputSize")];
+  return Math.max(inputs, outputs) <= MAX_POSITIONS && outputs * tapCount(geometry) <= MAX_PRODUCTS;
+}
 
 /** Whether this method beats the direct kernels. It depends on the shapes alone. */
 export function suitsSmallMaps({ lanes }: Target, geometry: ConvGeometry, result: ConvResult): boolean {
@@ -91,7 +96,7 @@ export function suitsSmallMaps({ lanes }: Target, geometry: ConvGeometry, result
   const [{ outputSize: batch }, ...axes] = geometry.axes;
   const [inputs, outputs] = [spatialSize(geometry, "inputSize"), spatialSize(geometry, "outputSize")];
   const [taps, pairs] = [tapCount(geometry), inChannels * outChannels];
-  if (Math.max(inputs, outputs) > MAX_POSITIONS || outputs * taps > MAX_PRODUCTS) return false;
+  if (!isSmallMap(geometry)) return false;
   if ((result === "y" ? outChannels : inChannels) < 2 * lanes) return false;
   // The direct kernel's horizontal sums always cost more than packing.
   if (result === "weights") return outChannels >= MIN_ROWS && groups * pairs >= MIN_WEIGHT_PAIRS;
@@ -134,7 +139,7 @@ function productsOf({ axes }: ConvGeometry): Product[] {
   );
 }
 
-function asGemm(problem: ConvProblem, result: ConvResult): BatchReduceGemm {
+export function asGemm(problem: ConvProblem, result: ConvResult): BatchReduceGemm {
   const { groups, inChannels, outChannels, bias } = problem;
   const [batch, taps] = [problem.axes[0].outputSize, tapCount(problem)];
   const images = (
@@ -203,9 +208,7 @@ export function smallMapConvolution(target: Target, problem: ConvProblem, result
     splitRange(columns, columnParts, panel),
   ]);
 
-  const table = writeTable(
-    gemm.runs.flatMap((runs) => [runs.length, ...runs.flatMap((run) => [run.a, run.b, run.count])]),
-  );
+  const table = tableCall(gemm);
   const tableBytes = roundUp(4 * table.args.length, CACHE_LINE);
   const planned = new Map<string, { calls: Call[]; scratchBytes: number }>();
   const tasks = splitRange(blocks.length, blocks.length < 2 * parts ? blocks.length : parts).map(
@@ -254,8 +257,9 @@ function epilogueCall(
   return epilogue.callFor([rows, { ...columns, start: group.start * channels + columns.start }, ...spatial]);
 }
 
-/** Writes 32-bit words to the start of scratch memory. */
-function writeTable(words: readonly number[]): Call {
+/** Writes to the start of scratch memory, for each of C's matrices, its number of runs and then their fields. */
+export function tableCall(gemm: BatchReduceGemm): Call {
+  const words = gemm.runs.flatMap((runs) => [runs.length, ...runs.flatMap(({ a, b, count }) => [a, b, count])]);
   const emit = (k: Emitter): void => {
     const [first, second] = [k.argumentAddress(1), k.argumentAddress(2)];
     const from = [k.word.add(first.base, first.offset), second.offset - first.offset] as const;

@@ -5,6 +5,7 @@ import type { Node } from "../../../src/graph/node.js";
 import { enclosingLoop, nextNodeId, reachable, storageNodes } from "../../../src/graph/node.js";
 import { attentionOp } from "../../../src/ops/attention.js";
 import { literalOp } from "../../../src/ops/leaves.js";
+import { poolGradientOp } from "../../../src/ops/pooling.js";
 import type { CumsumAttrs } from "../../../src/ops/reduce.js";
 import { attrsOf, carriesOf, endOp, isLoopNode, itemOp, stackedOp } from "../../../src/ops/scan.js";
 import { select } from "../../../src/ops/strided.js";
@@ -26,6 +27,7 @@ import {
   settled,
   unknown,
 } from "./interval.js";
+import { inAnyOrder } from "./pooling.js";
 import { product } from "./product.js";
 import { recurrence, substitution } from "./recurrences.js";
 import { contracted, products, sums } from "./sums.js";
@@ -144,10 +146,12 @@ export function boundsOfGraph(
   const roots = storages(values.map(({ storage }) => storage));
   const nodes = reachable(roots, ({ inputs }) => storages(inputs));
   /** A fused kernel may round as any backend of the op's parts may. */
-  const boundsOfParts = ({ op, inputs, attrs }: Node): Bounds | undefined => {
+  const boundsOfParts = (node: Node): Bounds | undefined => {
+    const { op, inputs, attrs } = node;
     const firstId = nextNodeId();
     const value = op.decompose?.(inputs, attrs);
     for (const part of value ? storageNodes([value], firstId) : []) if (part.size > 0) bound(part);
+    if (value && node.is(poolGradientOp)) return inAnyOrder(node, read(inputs[0]), read(value));
     return value && read(value);
   };
   const bound = (node: Node): void => {

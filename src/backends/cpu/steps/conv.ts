@@ -2,10 +2,12 @@
 // packed weight, or as a batch-reduce GEMM on small maps.
 import { isDense } from "../../../graph/layout.js";
 import { apply, type Node, type Op } from "../../../graph/node.js";
+import { depthwiseConvolution, suitsDepthwise } from "../../../kernels/conv/depthwise.js";
 import { convolution } from "../../../kernels/conv/forward.js";
 import { gradientParts, weightGradient } from "../../../kernels/conv/gradient.js";
-import type { ImageTensor } from "../../../kernels/conv/problem.js";
+import type { ConvGeometry, ImageTensor } from "../../../kernels/conv/problem.js";
 import { smallMapConvolution, suitsSmallMaps } from "../../../kernels/conv/small-maps.js";
+import type { Target } from "../../../kernels/language/emitter.js";
 import { mergeWork } from "../../../kernels/task.js";
 import { isWinogradWeight, suitsWinograd, winograd } from "../../../kernels/winograd/plan.js";
 import { cast, contiguous } from "../../../ops/cast.js";
@@ -32,6 +34,16 @@ const inF32 = (x: Node): Node => cast(blockAligned(x), "f32");
 const hasDenseMaps = (x: Node): boolean => isDense({ shape: x.shape.slice(2), strides: x.strides.slice(2), offset: 0 });
 const withDenseMaps = (x: Node): Node => (hasDenseMaps(x) ? x : contiguous(x));
 
+/** The method for small maps that beats the direct kernel, if one does. */
+function smallMapMethod(
+  target: Target,
+  geometry: ConvGeometry,
+  result: "x" | "y",
+): typeof depthwiseConvolution | undefined {
+  if (suitsDepthwise(target, geometry, result)) return depthwiseConvolution;
+  return suitsSmallMaps(target, geometry, result) ? smallMapConvolution : undefined;
+}
+
 const convRule: CpuRule<ConvAttrs> = {
   op: convOp,
   weight: {
@@ -45,8 +57,8 @@ const convRule: CpuRule<ConvAttrs> = {
   composeF64: convByMatmul,
   lower(node, target) {
     const [x, ...parameters] = node.inputs.map(inF32);
-    const isSmall = suitsSmallMaps(target, convGeometry(x.shape, node.shape[1], node.attrs), "y");
-    return node.withInputs([isSmall ? withDenseMaps(x) : x, ...parameters.map(contiguous)]);
+    const method = smallMapMethod(target, convGeometry(x.shape, node.shape[1], node.attrs), "y");
+    return node.withInputs([method ? withDenseMaps(x) : x, ...parameters.map(contiguous)]);
   },
   supports: (node) => node.dtype === "f32",
   tiling: ({ shape }) => ({ shape }),
@@ -62,8 +74,9 @@ const convRule: CpuRule<ConvAttrs> = {
     };
     const { target, threads } = context;
     if (context.segment.isPacked(weight)) return winograd(target, problem, threads);
-    if (suitsSmallMaps(target, problem, "y")) return smallMapConvolution(target, problem, "y", threads);
-    return convolution(target, problem, threads);
+    return (
+      smallMapMethod(target, problem, "y")?.(target, problem, "y", threads) ?? convolution(target, problem, threads)
+    );
   },
 };
 
@@ -72,7 +85,7 @@ const transposeRule: CpuRule<ConvTransposeAttrs> = {
   op: convTransposeOp,
   lower(node, target) {
     const geometry = convGeometry(node.shape, node.inputs[0].shape[1], node.attrs);
-    if (node.dtype !== "f32" || !suitsSmallMaps(target, geometry, "x")) return node;
+    if (node.dtype !== "f32" || !smallMapMethod(target, geometry, "x")) return node;
     const [y, weight] = node.inputs.map(inF32);
     return apply(smallTransposeOp, [withDenseMaps(y), contiguous(weight)], node.attrs);
   },
@@ -95,7 +108,8 @@ const smallTransposeRule: CpuRule<ConvTransposeAttrs> = {
       y: imageTensor(y, context),
       epilogue,
     };
-    return smallMapConvolution(context.target, problem, "x", context.threads);
+    const method = smallMapMethod(context.target, problem, "x") as typeof depthwiseConvolution;
+    return method(context.target, problem, "x", context.threads);
   },
 };
 
