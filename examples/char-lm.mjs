@@ -75,7 +75,8 @@ async function main() {
     throw new Error(`${path} is too short: it has ${characters.length} characters, and needs over ${MIN_LENGTH}`);
 
   const vocabulary = [...new Set(characters)];
-  const ids = Int32Array.from(characters, (character) => vocabulary.indexOf(character));
+  const idOf = new Map(vocabulary.map((character, id) => [character, id]));
+  const ids = Int32Array.from(characters, (character) => idOf.get(character));
   const { training, validation } = splitDataset(windowsOf(ids), 0.1);
   console.log(`${ids.length} characters, ${vocabulary.length} distinct`);
 

@@ -9,7 +9,7 @@ import {
   type Layout,
   mergeAxes,
   type Shape,
-  sameLayout,
+  sameShape,
 } from "../graph/layout.js";
 import { apply, type Node } from "../graph/node.js";
 import { ELEMENTWISE_OPS } from "../kernels/map/elementwise.js";
@@ -17,7 +17,6 @@ import { cpuOp } from "../kernels/map/elementwise64.js";
 import { isLaneType, type MapOperand, type MapProblem, type ReduceKind, type Term } from "../kernels/map/problem.js";
 import { offsetBy } from "../kernels/task.js";
 import { DIVISIONS } from "../kernels/wgsl/division.js";
-import { square } from "../ops/elementwise.js";
 import { constantOp } from "../ops/leaves.js";
 import { concat } from "../ops/rearrange.js";
 import type { ReduceOp } from "../ops/reduce.js";
@@ -66,11 +65,10 @@ function hasNarrowRows({ shape, strides }: Node, axis: number): boolean {
   return width > 1 && width < NARROW_ROW && strides[axis] === width && isDense(row) && shape[axis] >= MIN_NARROW_ROWS;
 }
 
-/** A view of `x`. A map does not fuse with a reader of such a view, so a norm's square is taken after it instead. */
-function throughSquare(x: Node, view: (x: Node) => Node): Node {
-  const [a, b] = x.inputs;
-  const isSquare = x.op.name === "mul" && a.storage === b.storage && sameLayout(a, b);
-  return isSquare && a.storage.op.kind !== "map" ? square(view(a)) : view(x);
+/** A view of `x`. A map does not fuse with a reader of such a view, so a product of stored values is taken after it. */
+function throughProduct(x: Node, view: (x: Node) => Node): Node {
+  const isStored = ({ shape, storage }: Node): boolean => storage.op.kind !== "map" && sameShape(shape, x.shape);
+  return x.op.name === "mul" && x.inputs.every(isStored) ? apply(x.op, x.inputs.map(view), x.attrs) : view(x);
 }
 
 /** Cuts the reduced axis into chunks, and reduces within each or across them, and then what is left. */
@@ -78,12 +76,12 @@ function inChunks(node: Node, axis: number, length: number, first: "within" | "a
   const [x] = node.inputs;
   const reduce = (part: Node, shape: Shape): Node => splitReduction(apply(node.op as ReduceOp, [part], shape));
   const chunks = Math.floor(x.shape[axis] / length);
-  const whole = throughSquare(x, (each) =>
+  const whole = throughProduct(x, (each) =>
     reshape(slice(each, axis, 0, chunks * length), x.shape.toSpliced(axis, 1, chunks, length)),
   );
   const reduced = reduce(whole, whole.shape.with(first === "within" ? axis + 1 : axis, 1));
   const partial = reshape(reduced, x.shape.with(axis, first === "within" ? chunks : length));
-  const rest = throughSquare(x, (each) => slice(each, axis, chunks * length));
+  const rest = throughProduct(x, (each) => slice(each, axis, chunks * length));
   if (rest.size === 0) return reduce(partial, node.shape);
   return reduce(concat([partial, rest.shape[axis] === 1 ? rest : reduce(rest, node.shape)], axis), node.shape);
 }

@@ -12,6 +12,7 @@ import {
   gt,
   le,
   log1p,
+  logistic,
   lt,
   mul,
   neg,
@@ -58,10 +59,7 @@ export const hardswish = activation(
   (x) => where(le(x, -3), 0, where(lt(x, 3), add(mul(x, 1 / 3), 0.5), 1)),
 );
 
-export const sigmoid = activation(
-  (x) => div(1, sigmoidDivisor(x)),
-  (_, y) => mul(y, sub(1, y)),
-);
+export const sigmoid = (input: Node): Node => withUpcast(input, logistic);
 
 export const softplus = activation((x) => add(relu(x), log1p(exp(neg(abs(x))))), sigmoid);
 

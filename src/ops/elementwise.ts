@@ -271,7 +271,24 @@ export const log2 = unary("log2", Math.log2, (g, x) => div(g, mul(x, Math.LN2)))
 export const log10 = unary("log10", Math.log10, (g, x) => div(g, mul(x, Math.LN10)));
 export const sin = unary("sin", Math.sin, (g, x): Node => mul(g, cos(x)));
 export const cos = unary("cos", Math.cos, (g, x): Node => neg(mul(g, sin(x))));
-export const tanh = unary("tanh", Math.tanh, (g, _, y) => mul(g, sub(1, square(y))));
+// An unrolled recurrence is mostly these two and their derivatives, so each is one node, which keeps its graph small.
+export const tanh = unary("tanh", Math.tanh, (g, _, y) => mul(g, tanhSlope(y)));
+export const logistic = unary(
+  "logistic",
+  (x) => 1 / (1 + Math.exp(-x)),
+  (g, _, y) => mul(g, logisticSlope(y)),
+);
+/** Each derivative, as a function of the result. */
+const tanhSlope = unary(
+  "tanhSlope",
+  (y) => (1 - y) * (1 + y),
+  (g, y) => mul(g, mul(y, -2)),
+);
+const logisticSlope = unary(
+  "logisticSlope",
+  (y) => (1 - y) * y,
+  (g, y) => mul(g, sub(1, mul(y, 2))),
+);
 export const erf = unary("erf", referenceErf, (g, x) => mul(g, mul(exp(neg(square(x))), TWO_OVER_SQRT_PI)));
 
 const atan2Op = mapOp("atan2", {

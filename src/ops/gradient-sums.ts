@@ -3,7 +3,7 @@
 
 import { operandKey } from "../graph/key.js";
 import { isDense, type Layout, mayOverlap, sameShape, span } from "../graph/layout.js";
-import type { Node } from "../graph/node.js";
+import { asGradient, type Node, type OpCall } from "../graph/node.js";
 import { NodeMap } from "../graph/node-map.js";
 import { accumulator, cast, contiguous } from "./cast.js";
 import { add } from "./elementwise.js";
@@ -112,7 +112,9 @@ function joined(parts: readonly Node<Layout>[]): Node {
   const [first] = parts;
   const covers = parts.reduce((size, { inputs }) => size + inputs[1].size, 0) === first.size;
   const write = (base: Node, { inputs, attrs }: Node<Layout>): Node => asStridedScatter(base, inputs[1], attrs);
-  return covers ? parts.reduce(write, empty(first.dtype, first.shape)) : parts.slice(1).reduce(write, first);
+  return asGradient(first.userOp, first.call as OpCall, () =>
+    covers ? parts.reduce(write, empty(first.dtype, first.shape)) : parts.slice(1).reduce(write, first),
+  );
 }
 
 const isZero = ({ storage }: Node): boolean => storage.is(constantOp) && storage.attrs.value === 0;

@@ -5,7 +5,7 @@
 import { broadcastsTo, type Shape, sameElements } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import { NodeMap } from "../graph/node-map.js";
-import { constantOp } from "../ops/leaves.js";
+import { constantOp, emptyOp } from "../ops/leaves.js";
 import { allOperands, backendFor, type Capabilities, type Domain, operandsOf, type Step } from "./step.js";
 
 /** Each tensor that a kernel streams needs an address register. A scalar's address can be spilled. */
@@ -114,7 +114,7 @@ export function fuse(nodes: readonly Node[], backends: readonly Capabilities[], 
     if (group === undefined) {
       group = newGroup(backend, position, domain);
       groups.push(group);
-      if (domain === undefined) nextUnfused = position;
+      if (domain === undefined && node.op !== emptyOp) nextUnfused = position;
     }
     group.nodes.push(node);
     group.streams.delete(node);

@@ -14,6 +14,14 @@ await describeEachDevice((device) => {
     return data.reduce((most, value, index) => Math.max(most, Math.abs(value - expected(index))), 0);
   }
 
+  test("an inner product of long vectors is exact where its partial sums are", async () => {
+    const length = 6 * 2 ** 14 + 6;
+    const [a, b] = [(i: number) => i % 3, (i: number) => 1 + (i % 2)].map((at) => tensor(filled([length], at)));
+    // Six elements give 0 + 2 + 2 + 0 + 1 + 4.
+    expect(await largestError(a.matmul(b), () => 1.5 * length)).toBe(0);
+    expect(await largestError(a.flip(0).mul(b.flip(0)).sum(), () => 1.5 * length)).toBe(0);
+  });
+
   describe("centring", () => {
     test.each([
       [768, 2345.678, 1e-5],

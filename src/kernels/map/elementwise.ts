@@ -94,6 +94,9 @@ export const ELEMENTWISE_OPS: Readonly<Record<string, ElementwiseOp>> = {
   sin: onFloats(40, math.sin),
   cos: onFloats(40, math.cos),
   tanh: onFloats(40, math.tanh),
+  tanhSlope: onFloats(3, (k, y) => k.f32.mul(k.f32.sub(1, y), k.f32.add(y, 1))),
+  logistic: onFloats(24, (k, x) => k.f32.div(1, math.sigmoidDivisor(k, x))),
+  logisticSlope: onFloats(2, (k, y) => k.f32.mul(k.f32.sub(1, y), y)),
   erf: onFloats(45, math.erf),
   pow: onFloats(110, math.pow),
 };

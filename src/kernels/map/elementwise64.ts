@@ -117,6 +117,9 @@ const OPS_64: Readonly<Record<string, CpuOp>> = {
   sin: onDoubles(40, math.sin),
   cos: onDoubles(40, math.cos),
   tanh: onDoubles(32, math.tanh),
+  tanhSlope: onDoubles(3, (k, y) => k.f64.mul(k.f64.sub(1, y), k.f64.add(y, 1))),
+  logistic: onDoubles(32, (k, x) => k.f64.div(1, math.sigmoidDivisor(k, x))),
+  logisticSlope: onDoubles(2, (k, y) => k.f64.mul(k.f64.sub(1, y), y)),
   erf: onDoubles(55, math.erf),
   pow: onDoubles(120, math.pow),
 };

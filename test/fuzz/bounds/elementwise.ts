@@ -11,13 +11,18 @@ import {
   isPoint,
   isUnknown,
   SMALLEST,
+  SMALLEST_NORMAL,
   seenAs,
   settled,
   UNIT,
 } from "./interval.js";
 
 /** Kernels approximate these, to within 4 ulp. All others are correctly rounded. */
-const APPROXIMATE = new Set("exp expm1 sigmoidDivisor log log1p log2 log10 tanh erf pow sin cos atan2".split(" "));
+const APPROXIMATE = new Set(
+  "exp expm1 sigmoidDivisor log log1p log2 log10 tanh logistic tanhSlope logisticSlope erf pow sin cos atan2".split(
+    " ",
+  ),
+);
 const APPROXIMATION = 8 * UNIT;
 const SINE_ERROR = 1e-7;
 
@@ -65,12 +70,24 @@ const sine: Amendment = (result, i, a) => {
   setRange(result, i, result.low[i] - slack, result.high[i] + slack);
 };
 
+const parabola =
+  (vertex: number, peak: number): Amendment =>
+  (result, i, a) => {
+    if (a.low[i] < vertex && a.high[i] > vertex) result.high[i] = peak;
+  };
+
 const AMENDMENTS: Readonly<Record<string, Amendment>> = {
   ...Object.fromEntries([...MONOTONE.split(" "), "lt", "le"].map((name) => [name, () => {}])),
   eq: equality,
   ne: equality,
   sin: sine,
   cos: sine,
+  tanhSlope: parabola(0, 1),
+  logisticSlope: parabola(0.5, 0.25),
+  // Its divisor overflows, so what would be subnormal may be zero.
+  logistic(result, i) {
+    if (result.low[i] < SMALLEST_NORMAL) result.low[i] = 0;
+  },
   abs(result, i, a) {
     if (hasZero(a, i)) result.low[i] = 0;
   },

@@ -6,6 +6,7 @@
  * - A mixture of experts becomes `route`, a gather, `groupedDot`, and a gather that restores the order. Its
  *   weight gradient becomes two such gathers and `groupedGradient`.
  */
+
 import { type DType, isQuantized } from "../../../dtypes/layout.js";
 import { isBlockAligned } from "../../../graph/layout.js";
 import { apply, type Node, type Op } from "../../../graph/node.js";
@@ -19,12 +20,15 @@ import { matmul } from "../../../kernels/matmul/plan.js";
 import { hasMatmul } from "../../../kernels/matmul/strategy.js";
 import { mergeWork, type Work } from "../../../kernels/task.js";
 import { accumulator, contiguous, copy } from "../../../ops/cast.js";
+import { mul } from "../../../ops/elementwise.js";
 import { takeRows } from "../../../ops/indexing.js";
 import { dotOp, expertCost, expertDotOp, expertWeightGradientOp } from "../../../ops/matmul.js";
+import { sum } from "../../../ops/reduce.js";
 import { slice } from "../../../ops/strided.js";
 import { expand, reshape, transpose } from "../../../ops/views.js";
 import { slotOp } from "../../../plan/computation.js";
 import type { Tiling } from "../../../plan/step.js";
+import { splitReduction } from "../../map-problem.js";
 import { blockAligned, hasContiguousRows, pointerTo, withContiguousRows, withoutBroadcast } from "../../operands.js";
 import type { CpuRule, StepContext } from "./context.js";
 
@@ -73,6 +77,7 @@ const groupedGradientOp: Op<number> = {
   cost: expertWeightGradientOp.cost,
 };
 
+const MIN_SPLIT_DEPTH = 2 ** 16;
 const PACKED_WEIGHT = { input: 1, wantsPacked: true };
 
 /** Batch items count as rows. A group of columns must start at a panel. */
@@ -81,12 +86,18 @@ function matmulTiling({ size, shape }: Node, columnGrain?: number): Tiling {
   return { shape: [size / columns, columns], columnGrain };
 }
 
+/** A GEMM's tasks divide its result, so one long inner product would get one thread. A reduction is split along K. */
+function isLongInnerProduct({ size, inputs }: Node): boolean {
+  return size === 1 && inputs[0].size >= MIN_SPLIT_DEPTH && inputs.every(({ dtype }) => dtype === "f32");
+}
+
 export const dotRule: CpuRule<undefined> = {
   op: dotOp,
   weight: PACKED_WEIGHT,
   lower(node, target) {
     const [a, given] = node.inputs;
     if (node.dtype === "f64") return lowerF64(node);
+    if (isLongInnerProduct(node)) return splitReduction(sum(mul(a, given), -1, true).storage);
     if (needsTransposeB(given)) return apply(transposedDotOp, [withContiguousRows(a, ["f32"]), transpose(given)]);
     const b = blockAligned(given);
     if (!hasMatmul(b.dtype)) return node;
