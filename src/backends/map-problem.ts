@@ -31,10 +31,13 @@ const MAX_STRIDED_REDUCTION = 2_048;
 /** Rows of fewer elements are reduced so many side by side, if there are enough to pay for a second step. */
 const [NARROW_ROW, ROWS_ABREAST, MIN_NARROW_ROWS] = [16, 32, 2_049];
 
+const isF32 = ({ dtype }: Node): boolean => dtype === "f32";
+
 /** Whether a map kernel can compute the node. Only the CPU's have 64-bit lanes. */
 export function isFusible(node: Node, processor: "cpu" | "gpu"): boolean {
   const { kind, name } = node.op;
   if (kind !== "map" && kind !== "reduce" && !node.is(asStridedScatterOp)) return false;
+  if (node.dtype === "f32" && Object.hasOwn(ELEMENTWISE_OPS, name) && node.inputs.every(isF32)) return true;
   const dtypes = [node.dtype, ...node.inputs.map((input) => input.dtype)];
   if (processor === "gpu" ? !dtypes.every(isLaneType) : dtypes.some(isQuantized)) return false;
   if (kind === "reduce" || node.is(constantOp) || node.is(asStridedScatterOp)) return true;

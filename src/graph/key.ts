@@ -1,6 +1,6 @@
 // Structural keys: strings that are equal exactly when two computations have the same structure. They drive the plan
 // cache, common subexpression elimination (CSE) and the reuse of kernel calls between repeated layers.
-import { type Layout, type Shape, sameLayout } from "./layout.js";
+import { type Layout, type Shape, sameLayout, sameShape } from "./layout.js";
 
 /** A node, as an input of another: a layout over a storage. */
 interface StorageView extends Layout {
@@ -57,6 +57,26 @@ export class Interner {
       this.#ids.set(text, id);
     }
     return id;
+  }
+}
+
+export const HASH_FACTOR = 0x9e3779b1;
+
+/** A table keyed by lists of integers, which are cheaper to hash and compare than to turn into strings. */
+export class NumericKeys<Value> {
+  /** Open addressing: a key that finds its hash taken has the next. */
+  readonly #entries = new Map<number, { readonly key: readonly number[]; readonly value: Value }>();
+
+  /** The first value that was given with an equal key. */
+  intern(key: readonly number[], value: Value): Value {
+    let hash = 0;
+    for (let i = 0; i < key.length; i++) hash = Math.imul(hash ^ (hash >>> 15) ^ key[i], HASH_FACTOR);
+    for (hash >>>= 3; this.#entries.has(hash); hash++) {
+      const known = this.#entries.get(hash);
+      if (known && sameShape(known.key, key)) return known.value;
+    }
+    this.#entries.set(hash, { key, value });
+    return value;
   }
 }
 

@@ -98,8 +98,11 @@ export function assignBuffers(
     const [first] = step.nodes;
     // An epilogue does best to overwrite its anchor's result, which is in cache.
     const candidates = step.epilogue && node !== first && buffers.has(first) ? [first, ...step.reads] : step.reads;
-    const inArena = candidates.map(bufferOf).filter((buffer) => buffer.slot === undefined);
-    return inArena.find((buffer) => canOverwrite(step, time, buffer, node)) ?? fresh;
+    for (let i = 0; i < candidates.length; i++) {
+      const buffer = bufferOf(candidates[i]);
+      if (buffer.slot === undefined && canOverwrite(step, time, buffer, node)) return buffer;
+    }
+    return fresh;
   };
 
   /** An anchor that only leads to a variable's new value is computed in that variable, if the step does not read it. */

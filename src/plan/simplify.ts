@@ -2,7 +2,7 @@
 // and eliminates common subexpressions (CSE).
 
 import { isQuantized } from "../dtypes/layout.js";
-import { Interner } from "../graph/key.js";
+import { HASH_FACTOR, Interner } from "../graph/key.js";
 import { denseLayout, isDense, type Layout, sameLayout } from "../graph/layout.js";
 import { asOp, Node, nextNodeId, type Op, storageNodes } from "../graph/node.js";
 import { NodeMap } from "../graph/node-map.js";
@@ -194,8 +194,6 @@ export function isolateWrites(writes: readonly StateWrite[], isComputed: (storag
     return { ...write, value: storage };
   });
 }
-
-const HASH_FACTOR = 0x9e3779b1;
 
 const hashInput = (hash: number, { storage }: Node): number =>
   Math.imul(Math.imul(hash, HASH_FACTOR) ^ storage.id, HASH_FACTOR) >>> 3;

@@ -2,7 +2,7 @@
 // only in their operands' addresses. Each distinct step is therefore split into tasks once, as a template whose operands
 // lie at offset 0 of regions of their own, and every step relocates its template. Memory hazards become barriers.
 import { bytesFor, isQuantized } from "../../dtypes/layout.js";
-import { attrsKey, Interner, objectId, pushShape } from "../../graph/key.js";
+import { attrsKey, Interner, NumericKeys, objectId, pushShape } from "../../graph/key.js";
 import { type Layout, span } from "../../graph/layout.js";
 import type { Node } from "../../graph/node.js";
 import type { Target } from "../../kernels/language/emitter.js";
@@ -34,7 +34,7 @@ export class StageBuilder {
   readonly #segment: Segment;
   readonly #target: Target;
   readonly #threads: number;
-  readonly #templates = new Map<string, Template>();
+  readonly #templates = new Set<Template>();
   readonly #uses: { readonly template: Template; readonly bases: readonly Pointer[] }[];
   readonly #barriers: boolean[];
 
@@ -43,15 +43,13 @@ export class StageBuilder {
     this.#target = target;
     this.#threads = threads;
     const interner = new Interner();
+    const keys = new NumericKeys<Template>();
     this.#uses = segment.steps.map((step) => {
       const { starts, regions } = regionsOf(step, segment);
       const origins = originsOf(step, segment, regions, starts.length);
       const key = stepKey({ step, regions, origins }, segment, interner);
-      let template = this.#templates.get(key);
-      if (template === undefined) {
-        template = { step, regions, origins };
-        this.#templates.set(key, template);
-      }
+      const template = keys.intern(key, { step, regions, origins });
+      this.#templates.add(template);
       const moved = template.origins;
       return { template, bases: starts.map((start, i) => offsetBy(start, origins[i] - moved[i])) };
     });
@@ -59,16 +57,16 @@ export class StageBuilder {
   }
 
   isResizable(bound: number): boolean {
-    return [...this.#templates.values()].every(({ step }) => isResizable(step, bound));
+    return [...this.#templates].every(({ step }) => isResizable(step, bound));
   }
 
   /** The work of each distinct step, made as it is asked for. */
   *distinctWork(dynamic: DynamicSize | undefined): Generator<Work, void> {
-    for (const template of this.#templates.values()) yield this.#workOf(template, dynamic);
+    for (const template of this.#templates) yield this.#workOf(template, dynamic);
   }
 
   stages(dynamic: DynamicSize | undefined): Stage[] {
-    const works = new Map([...this.#templates.values()].map((each) => [each, this.#workOf(each, dynamic)]));
+    const works = new Map([...this.#templates].map((each) => [each, this.#workOf(each, dynamic)]));
     return this.#uses.map(({ template, bases }, i) => {
       const { tasks, scratchBytes } = works.get(template) as Work;
       return { work: { tasks, scratchBytes, bases }, barrier: this.#barriers[i] };
@@ -140,7 +138,7 @@ function pushRelativeKey(key: number[], node: Node, { regions, origins }: Templa
 }
 
 /** A structural key for a step: all that its kernel calls may depend on, except addresses. `regions` shows aliasing. */
-function stepKey(template: Template, segment: Segment, interner: Interner): string {
+function stepKey(template: Template, segment: Segment, interner: Interner): number[] {
   const { step, regions, origins } = template;
   const isRelative = origins.some((origin) => origin > 0);
   const key = [step.nodes.length];
@@ -167,7 +165,7 @@ function stepKey(template: Template, segment: Segment, interner: Interner): stri
   step.writes.forEach(add);
   if (step.domain) pushShape(key, step.domain.shape);
   if (step.domain?.reduced) pushShape(key, step.domain.reduced);
-  return key.join();
+  return key;
 }
 
 interface ByteRange {
