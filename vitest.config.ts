@@ -20,7 +20,7 @@ const inTest = (...names: string[]) => names.map((name) => `test/${name}.test.ts
 
 /** Long sweeps, and tests that start many processes. `npm test` leaves them to `npm run test:sweeps`. */
 const SWEEPS = inTest(
-  "kernels/{attention-gradient,pool}",
+  "kernels/{attention-gradient,convolution,pool}",
   "api/{memory-saving,types}",
   "cli/{bench,chat,destinations,finetune,run,streams,test-ops,train}",
   "compat/{opt,api/allocator,api/finite-differences,api/gradients}",
