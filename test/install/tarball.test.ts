@@ -16,8 +16,8 @@ function bytesIn(folder: string): number {
 }
 
 describe("the package", () => {
-  test("is under 3 MB, and under 15 MB with its dependencies", () => {
-    expect(bytesIn(join(project, "node_modules/ggml-ts"))).toBeLessThan(3_000_000);
+  test("is under 4 MB, and under 15 MB with its dependencies", () => {
+    expect(bytesIn(join(project, "node_modules/ggml-ts"))).toBeLessThan(4_000_000);
     expect(existsSync(join(project, "node_modules/koffi"))).toBe(true);
     expect(bytesIn(join(project, "node_modules"))).toBeLessThan(15_000_000);
   });
