@@ -8,7 +8,7 @@ import { GgmlError, type Variable, Weights } from "../index.js";
 import { checkOptimizer, Optimizer } from "./optimizer.js";
 import { variablesOf } from "./parameters.js";
 
-const VERSION = 2;
+const VERSION = 3;
 const VERSION_KEY = "train.version";
 const USER_KEY = "train.user";
 const FIT_KEY = "train.fit";

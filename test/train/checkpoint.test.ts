@@ -68,7 +68,7 @@ test("a file that does not suit is a clear error, and changes nothing", async ()
 
   const file = await openGguf(path);
   for (const [changes, code, text] of [
-    [{ "train.version": 3 }, "UNSUPPORTED", "version 3"],
+    [{ "train.version": 4 }, "UNSUPPORTED", "version 4"],
     [{ "train.version": undefined }, "FORMAT", "not a checkpoint"],
     [{ "train.step": "many" }, "FORMAT", "train.step"],
     [{ "train.user": "{" }, "FORMAT", "not JSON"],
