@@ -262,6 +262,8 @@ export class Variable<D extends DType = DType> extends Tensor<D> {
   readonly frozen: boolean;
   /** @internal */
   readonly leaf: Node;
+  /** @internal Whether `randomState` made it. */
+  isRandomState = false;
   /** Undefined in a placeholder, which stands for an argument in a trace. */
   readonly #storage: Storage | RemoteStorage | undefined;
   readonly #name: string | undefined;

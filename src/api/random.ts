@@ -23,7 +23,9 @@ export function randomState(device: Device, seed: number): Variable {
   return asOp("randomState", () => {
     if (!(device instanceof Device)) refuse("ARGUMENT", `takes a device and a seed, not ${describeValue(device)}`);
     const key = BigInt(checkInteger("the seed", seed, 0)) * SEED_SPACING;
-    return device.variable(Int32Array.from([key, key >> 32n], (word) => Number(BigInt.asIntN(32, word))));
+    const state = device.variable(Int32Array.from([key, key >> 32n], (word) => Number(BigInt.asIntN(32, word))));
+    state.isRandomState = true;
+    return state;
   });
 }
 

@@ -105,11 +105,6 @@ export function usageOf(gradients: Iterable<Tensor>): Tensor {
   );
 }
 
-/** @internal Whether a variable has the form of `randomState`'s. */
-export function isRandomState({ dtype, shape }: Variable): boolean {
-  return dtype === "i32" && String(shape) === "2";
-}
-
 /** The global L2 norm of all gradients, with a tied one counted once. It is finite only if they all are. */
 export function gradientNorm(gradients: unknown): Tensor {
   let total = full([], 0);

@@ -5,7 +5,7 @@ import { lazyTensorsOf, storedBytes } from "../formats/tensors/lazy-tensor.js";
 import { recode } from "../formats/tensors/recode.js";
 import { GgmlError, type TensorSource, type Variable, Weights } from "../index.js";
 import type { Layer } from "./layer.js";
-import { expandWeights, isRandomState, variablesOf } from "./parameters.js";
+import { expandWeights, variablesOf } from "./parameters.js";
 
 export interface LoadStateDictOptions {
   /** With false, only the names that both sides have are loaded. By default any other is an error. */
@@ -70,10 +70,9 @@ function namedVariables(owner: string, network: Pick<Layer, "parameters" | "stat
     throw new GgmlError("ARGUMENT", `${owner}: needs a layer or a model, which is { parameters, state }`);
   const named = new Map<string, Variable>();
   for (const [role, tree] of Object.entries({ parameter: network.parameters, state: network.state })) {
-    const wanted = variablesOf(owner, role, tree);
-    for (const variable of wanted.keys()) if (isRandomState(variable)) wanted.delete(variable);
+    variablesOf(owner, role, tree); // Throws unless each leaf is a Variable.
     mapTree(expandWeights(tree), (leaf, path) => {
-      if (!wanted.has(leaf as Variable)) return;
+      if ((leaf as Variable).isRandomState) return;
       const name = path.replace(/\[(\d+)\]/g, ".$1").replace(/^\./, "") || role;
       if (named.has(name))
         throw new GgmlError("ARGUMENT", `${owner}: two variables have the name "${name}"; rename one`);

@@ -1,21 +1,11 @@
 // One training step: forward, backward, gradient accumulation over micro-batches, clipping and the optimiser.
 import { throwIfAborted } from "../base/errors.js";
 import { storedBytes } from "../formats/tensors/lazy-tensor.js";
-import {
-  type Feed,
-  GgmlError,
-  grad,
-  type HostData,
-  type HostTensor,
-  stopGradient,
-  type Tensor,
-  Variable,
-  where,
-} from "../index.js";
+import { type Feed, GgmlError, grad, type HostData, type HostTensor, Tensor, Variable, where } from "../index.js";
 import type { Dataset } from "./dataset.js";
 import { BatchPrograms, computeLoss, deviceOf, type Model } from "./model.js";
 import type { Optimizer } from "./optimizer.js";
-import { clipWithNorm, GradientAccumulator, gradientNorm, isRandomState, variablesOf } from "./parameters.js";
+import { clipWithNorm, GradientAccumulator, gradientNorm, variablesOf } from "./parameters.js";
 import { splitIndices } from "./shuffle.js";
 
 interface TrainStepSettings {
@@ -66,7 +56,7 @@ export class TrainStep<Batch> {
     this.#settings = settings;
     this.#state = [...variablesOf("fit", "state", model.state).keys()].filter(({ frozen }) => !frozen);
     // Random state is not rolled back, so a skipped step's draws are not repeated.
-    this.#statistics = this.#state.filter((variable) => !isRandomState(variable));
+    this.#statistics = this.#state.filter(({ isRandomState }) => !isRandomState);
     this.#accumulatePrograms = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, false));
     this.#updatePrograms = new BatchPrograms(device, (inputs, items) => this.#build(inputs, items, true));
     if (settings.microBatchSize !== undefined)
@@ -130,7 +120,7 @@ export class TrainStep<Batch> {
 
   #build({ batch, weight, lossSoFar, learningRate }: StepInputs<Batch>, items: number, isLast: boolean): StepOutputs {
     const { optimizer, maxGradientNorm } = this.#settings;
-    const before = this.#statistics.map(stopGradient);
+    const before = this.#statistics.map(({ node }) => new Tensor(node));
     const { objective, metrics } = computeLoss("fit", this.#model, batch, items, true);
     const parameters = variablesOf("fit", "parameter", optimizer.parameters);
     if (!Variable.usedBy(objective).some((variable) => parameters.has(variable))) {
@@ -142,7 +132,8 @@ export class TrainStep<Batch> {
     const gradients = this.#accumulator?.take() ?? microGradients;
     const norm = gradientNorm(gradients);
     const applied = objective.isFinite().logicalAnd(lossSoFar.isFinite()).logicalAnd(norm.isFinite());
-    for (const [i, variable] of this.#statistics.entries()) variable.assign(where(applied, variable, before[i]));
+    for (const [i, variable] of this.#statistics.entries())
+      if (variable.node !== before[i].node) variable.assign(where(applied, variable, before[i]));
     const clipped = maxGradientNorm === undefined ? gradients : clipWithNorm(gradients, norm, maxGradientNorm);
     optimizer.step(clipped, { learningRate, when: applied });
     return { metrics, objective, update: { norm, applied } };

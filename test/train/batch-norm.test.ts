@@ -47,6 +47,22 @@ test.each([2, 4])("a skipped step leaves them and their count alone, %i items at
   expect(await model.statistics()).toEqual([0, 1, 0]);
 });
 
+test("a skipped step rolls back counts of a random state's shape, and no step rounds unwritten state", async () => {
+  const counts = device.variable(Int32Array.of(0, 0));
+  // Its scale is not the one that quantising its values would choose.
+  const block = Uint8Array.of(0, 0x3c, ...Array.from({ length: 32 }, (_, i) => i));
+  const table = device.variable({ bytes: block, dtype: "q8_0", shape: [32] });
+  const weight = device.variable(1);
+  const loss = ({ x }: { x: Tensor }) => {
+    counts.assign(counts.add(1));
+    return x.mul(weight).mean();
+  };
+  const options = { optimizer: adamW(weight), batchSize: 1, nonFinite: "skip" } as const;
+  await fit({ parameters: weight, state: { counts, table }, loss }, numbers(1, Number.NaN, 2), options);
+  expect([...(await counts.read()).data]).toEqual([2, 2]);
+  expect([...(await table.read()).data]).toEqual([...block.subarray(2)]);
+});
+
 test("a run that fails leaves them alone", async () => {
   const model = normModel();
   const program = device.compile(({ x, id }) => [model.loss({ x }, { training: true }), tensor([[1]]).getRows(id)]);

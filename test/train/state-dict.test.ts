@@ -57,6 +57,11 @@ test("a source that does not fit changes nothing, unless only its names differ a
   expect(await valuesOf(model)).toEqual(before.with(3, [9]));
 });
 
+test("state that only has the dtype and shape of a random state is kept", () => {
+  const state = { counts: device.variable(Int32Array.of(1, 2)) };
+  expect(stateDict({ parameters: {}, state }).get("counts")).toBe(state.counts);
+});
+
 test("a parameter and a state variable cannot share a name", () => {
   const one = (): Record<string, Variable> => ({ w: device.variable(0) });
   expect(() => stateDict({ parameters: one(), state: one() })).toThrow(failure("ARGUMENT", 'the name "w"'));
