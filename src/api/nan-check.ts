@@ -9,7 +9,7 @@ import { cast, copy } from "../ops/cast.js";
 import { gt, ne } from "../ops/elementwise.js";
 import { emptyOp } from "../ops/leaves.js";
 import { max } from "../ops/reduce.js";
-import { carriesOf, stackedOf } from "../ops/scan.js";
+import { attrsOf, carriesOf, stackedOf } from "../ops/scan.js";
 import { full } from "../ops/views.js";
 import { type KeyedGraph, keyedGraph } from "../plan/computation.js";
 import { rebuild } from "../plan/simplify.js";
@@ -21,6 +21,7 @@ const describe = ({ dtype, shape }: Node): string => `${dtype} ${formatShape(sha
 function afterLoops(flag: Node, flagOf: (operand: Node) => Node | undefined): Node {
   const { loop } = flag;
   if (loop === undefined) return flag;
+  if (attrsOf(loop).length === 0) return cast(full([], 0), "bool");
   const inherited = carriesOf(endOf(loop) as Node).flatMap(({ carry }) => flagOf(carry) ?? []);
   const own = inherited.reduce((rest, each) => gt(rest, stackedOf(loop, each)), stackedOf(loop, flag));
   return afterLoops(cast(max(own), "bool"), flagOf);

@@ -8,7 +8,7 @@ import { type LoopAttrs, scan as scanNodes } from "../ops/scan.js";
 import { alias } from "../ops/views.js";
 import type { VariableHandle } from "./runtime.js";
 import { build, nodeOf, Tensor } from "./tensor.js";
-import { recordWrite, takeWrites, versionsOf } from "./trace.js";
+import { recordWrite, type Tensors, takeWrites, versionsOf } from "./trace.js";
 
 /** The same nesting, with a plain Tensor for each Tensor or Variable. */
 export type Nested<Tree> = Tree extends Tensor
@@ -84,9 +84,9 @@ function nextCarries(first: Flat, returned: unknown): Node[] {
  * write to variables, as `dropout` does.
  */
 export function scan<Carry, Sequences, Output>(
-  body: (carry: Nested<Carry>, item: Nested<Sequences>) => readonly [Nested<Carry>, Output],
-  initial: Carry,
-  sequences: Sequences,
+  body: (carry: Nested<Carry>, item: Nested<Sequences>) => readonly [Nested<Carry>, Output & NoInfer<Tensors<Output>>],
+  initial: Carry & NoInfer<Tensors<Carry>>,
+  sequences: Sequences & NoInfer<Tensors<Sequences>>,
   options: ScanOptions = {},
 ): [Nested<Carry>, Nested<Output>] {
   return asOp("scan", () => {
@@ -121,7 +121,11 @@ function loop(
   };
   const initial = [...first.nodes, ...variables.map(latest)];
   const { result, written } = takeWrites(() => scanNodes(initial, sequences.nodes, step, attrs));
-  if (written.size > variables.length) return loop(body, first, sequences, attrs, [...written.keys()]);
+  if (written.size > variables.length) {
+    if (variables.length > 0)
+      refuse("USAGE", "the body writes to a new variable each time it is called; make variables and layers outside it");
+    return loop(body, first, sequences, attrs, [...written.keys()]);
+  }
 
   for (const [i, variable] of variables.entries())
     recordWrite(variable, result.carries[count + i], written.get(variable) as boolean);

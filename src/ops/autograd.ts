@@ -55,8 +55,10 @@ class BackwardPass {
     // Nothing older than every target can depend on one.
     const oldest = [...targets].reduce((id, target) => Math.min(id, target.id), Number.POSITIVE_INFINITY);
     const nodes = reachable(outputs, (node) => (node.id > oldest ? node.inputs : []));
-    this.#onPath = dependentsOf(targets, nodes);
-    for (const node of nodes) if (node.is(endOp)) this.#bodies.set(node.loop, []);
+    const ends = nodes.filter((node) => node.is(endOp));
+    const dependents = dependentsOf(targets, nodes);
+    this.#onPath = ends.length > 0 ? withoutDeadCarries(dependents, outputs, ends) : dependents;
+    for (const { loop } of ends) this.#bodies.set(loop, []);
     const onPath = nodes.filter((node) => this.#onPath.has(node) || node.is(endOp));
     for (const node of onPath) {
       const loop = node.is(endOp) ? enclosingLoop(node.inputs[0]) : node.loop;
@@ -148,6 +150,21 @@ function dependentsOf(targets: ReadonlySet<Node>, nodes: readonly Node[]): Set<N
     if (joining.length > 0) i = nodes.lastIndexOf(node.inputs[0], i);
   }
   return dependents;
+}
+
+/**
+ * The dependents that the outputs' gradients reach. A loop's end reads every carry, even one that only keeps a metric. Its
+ * gradient must be absent and not zero, since its ops may have no VJP, or an infinite slope that turns zero into NaN.
+ */
+function withoutDeadCarries(dependents: ReadonlySet<Node>, outputs: readonly Node[], ends: readonly Node[]): Set<Node> {
+  const nextOf = new Map(ends.flatMap(carriesOf).map(({ carry, next }) => [carry, next]));
+  // A joint VJP lists the inputs of all its results. Those of one result are reached through its value.
+  const sourcesOf = (node: Node): readonly Node[] => {
+    const next = nextOf.get(node);
+    return node.op === jointOp ? [] : next ? [...node.inputs, next] : node.inputs;
+  };
+  const isDependent = (node: Node): boolean => dependents.has(node);
+  return new Set(reachable(outputs.filter(isDependent), (node) => sourcesOf(node).filter(isDependent)));
 }
 
 const gradientName = (op: string): string => (op.startsWith("gradient of ") ? op : `gradient of ${op}`);

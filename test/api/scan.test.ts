@@ -1,6 +1,7 @@
 // What scan does beyond its values and gradients, which test/ops/cases/loops.ts checks against PyTorch.
 import {
   checkpoint,
+  customOp,
   dropout,
   type ErrorCode,
   grad,
@@ -44,6 +45,21 @@ await describeEachDevice((device) => {
     const results = await device.evaluate([last, sums, grad(last.mul(3).sum().add(sums.sum()), first)]);
     expect(results.map(values)).toEqual([[1, 2], [], [3, 3]]);
     expect(results[1].shape).toEqual([0, 2]);
+  });
+
+  test.each([
+    ["body", <Body>(body: Body) => body],
+    ["checkpointed body", checkpoint as <Body>(body: Body) => Body],
+  ])("in a %s, a carry that the loss does not use stays out of the backward pass", async (_, wrap) => {
+    const opaque = customOp({ name: "opaque", result: ({ shape }) => ({ shape }), compute: () => {} });
+    const [w, unused] = [tensor(2), tensor(1)];
+    // `late` reaches the loss only through the next step's `h`, and the square root is of zero at first.
+    const step = ({ h, late, metric }: Record<"h" | "late" | "metric", Tensor>, x: Tensor) =>
+      [{ h: h.add(late), late: x.mul(w), metric: opaque(metric).add(h.sqrt().mul(unused)) }, null] as const;
+    const [last] = scan(wrap(step), { h: w.mul(0), late: zeros([]), metric: zeros([]) }, tensor([3, 4, 5]));
+    const gradients = grad(last.h, [w, unused]);
+    expect((await device.evaluate(gradients)).map(values)).toEqual([[3 + 4], [0]]);
+    expect(gradients.map(({ isUsed }) => isUsed)).toEqual([true, false]);
   });
 
   test("dropout draws anew at each step, as in a plain loop, and its gradient has the same masks", async () => {
@@ -124,6 +140,15 @@ test("nanCheck names the op that made the NaN, and not those that later steps pa
     failure("NOT_FINITE", "sqrt is the first op"),
   );
   await program.run(Float32Array.of(1, 1, 1, 1));
+  expect((await program.run(new Float32Array(0)))[0].item()).toBe(0);
+});
+
+test("a body that makes and writes a variable is refused", async () => {
+  await using device = await openDevice();
+  const program = device.compile(() =>
+    scan((_, x) => [null, dropout(x, 0.5, randomState(device, 1))], null, ones([2])),
+  );
+  await expect(program.run()).rejects.toEqual(failure("USAGE", "make variables and layers outside it"));
 });
 
 const xs = zeros([4, 3]);
