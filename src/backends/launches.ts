@@ -17,24 +17,37 @@ interface CompiledLoop {
 /** Yields each launch in turn, bound to its memory. */
 export function* launchAll(compiled: readonly Compiled[], regions: Regions): Generator<Launch, void, undefined> {
   for (const each of compiled) {
-    if ("loop" in each) for (const inner of iterations(each, regions)) yield* launchAll(each.body, inner);
-    else {
-      each.executable.bind(regions.host, regions.remote);
-      yield each;
+    if (!("loop" in each)) {
+      yield bound(each, regions);
+      continue;
+    }
+    const [first] = each.body;
+    // Most bodies are one launch, and a tiny one would take less time than making a generator for it.
+    const only = each.body.length === 1 && !("loop" in first) ? first : undefined;
+    for (const inner of iterations(each, regions)) {
+      if (only) yield bound(only, inner);
+      else yield* launchAll(each.body, inner);
     }
   }
 }
 
-/** The body's regions in each iteration. A window that does not move stays the same block, which is free to bind. */
+function bound(launch: Launch, { host, remote }: Regions): Launch {
+  launch.executable.bind(host, remote);
+  return launch;
+}
+
+/** The body's regions in each iteration, valid until the next. A window that does not move stays the same block. */
 export function* iterations({ loop, locate, body }: CompiledLoop, outer: Regions): Generator<Regions, void, undefined> {
   if (body.length === 0) return;
-  let host = loop.windows.map(({ node, offset }) => {
+  const { length, windows } = loop;
+  const host = windows.map(({ node, offset }) => {
     const start = locate(node);
     return new BlockWindow(outer.host[start.region] as Block, start.offset + offset);
   });
-  for (let i = 0; i < loop.length; i++) {
-    yield { host };
-    host = host.map((window, region) => window.movedBy(loop.windows[region].stride));
+  const regions = { host };
+  for (let i = 0; i < length; i++) {
+    yield regions;
+    for (let region = 0; region < host.length; region++) host[region] = host[region].movedBy(windows[region].stride);
   }
 }
 

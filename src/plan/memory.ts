@@ -189,6 +189,9 @@ interface LifetimeEvent {
 
 type TimeOf = (buffer: PlanBuffer) => number;
 
+/** Less than this is not worth the time of a second attempt. */
+const TOLERATED_WASTE = 0.005;
+
 const footprint = (buffer: PlanBuffer): number => roundUp(buffer.byteLength, ALIGNMENT);
 
 /**
@@ -199,7 +202,7 @@ export function layOutArena(all: readonly PlanBuffer[], reuse: boolean): ArenaLa
   const buffers = all.filter((buffer) => buffer.byteLength > 0);
   const endOf: TimeOf = ({ end }) => (reuse ? Math.min(end, Number.MAX_SAFE_INTEGER) : Number.MAX_SAFE_INTEGER);
   const forward = bestFit(timeline(buffers, (buffer) => buffer.start, endOf));
-  if (forward.byteLength === forward.peakBytes) return forward;
+  if (forward.byteLength <= forward.peakBytes * (1 + TOLERATED_WASTE)) return forward;
   const reversedStart: TimeOf = (buffer) => -endOf(buffer);
   const backward = bestFit(timeline(buffers, reversedStart, (buffer) => -buffer.start));
   return backward.byteLength < forward.byteLength ? backward : forward;

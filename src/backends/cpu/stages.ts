@@ -53,7 +53,8 @@ export class StageBuilder {
       const moved = template.origins;
       return { template, bases: starts.map((start, i) => offsetBy(start, origins[i] - moved[i])) };
     });
-    this.#barriers = barriers(segment);
+    // One thread keeps to the order of the steps anyway.
+    this.#barriers = threads === 1 ? segment.steps.map(() => true) : barriers(segment);
   }
 
   isResizable(bound: number): boolean {

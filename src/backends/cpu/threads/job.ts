@@ -35,6 +35,8 @@ export class CpuExecutable implements Executable {
   readonly #toUserError: ErrorMapper | undefined;
   readonly #bound: (Block | undefined)[] = [];
   readonly #addresses: number[] = [];
+  /** Whether the job has yet to be bound to `#addresses`. */
+  #isStale = true;
 
   constructor(engine: Engine, stages: readonly Stage[], options: JobOptions, toUserError?: ErrorMapper) {
     this.#engine = engine;
@@ -42,12 +44,17 @@ export class CpuExecutable implements Executable {
     this.#toUserError = toUserError;
   }
 
+  /** A loop calls this for each iteration, so it costs only what has moved. */
   bind(regions: Regions["host"]): void {
-    if (this.#bound.length > 0 && regions.every((block, region) => block === this.#bound[region])) return;
-    for (const [region, block] of regions.entries())
+    for (let region = 0; region < regions.length; region++) {
+      const block = regions[region];
+      if (block === this.#bound[region] && region < this.#bound.length) continue;
+      this.#isStale = true;
       this.#addresses[region] = block ? this.#engine.addressOf(block) : 0;
-    this.#job.bind(this.#addresses);
-    Object.assign(this.#bound, regions);
+      this.#bound[region] = block;
+    }
+    if (this.#isStale) this.#job.bind(this.#addresses);
+    this.#isStale = false;
   }
 
   start(): () => boolean {
