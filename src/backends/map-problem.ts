@@ -21,15 +21,15 @@ import { constantOp } from "../ops/leaves.js";
 import { concat } from "../ops/rearrange.js";
 import type { ReduceOp } from "../ops/reduce.js";
 import { asStridedScatterOp, slice } from "../ops/strided.js";
-import { reshape } from "../ops/views.js";
+import { expand, reshape } from "../ops/views.js";
 import { type Domain, operandsOf, type Step } from "../plan/step.js";
 import { operandOf, pointerTo, type SegmentContext } from "./operands.js";
 
 /** The longest reduction in one step. A contiguous one may be longer, since each lane has its own accumulator. */
 const MAX_CONTIGUOUS_REDUCTION = 65_536;
 const MAX_STRIDED_REDUCTION = 2_048;
-/** Rows of fewer elements are reduced so many side by side, if there are enough to pay for a second step. */
-const [NARROW_ROW, ROWS_ABREAST, MIN_NARROW_ROWS] = [16, 32, 2_049];
+/** Rows narrower than this leave lanes idle. If there are enough to pay for a second step, a chunk of them is one row. */
+const [NARROW_ROW, ROWS_PER_CHUNK, MIN_NARROW_ROWS] = [16, 32, 2_049];
 
 const isF32 = ({ dtype }: Node): boolean => dtype === "f32";
 
@@ -52,7 +52,7 @@ export function splitReduction(node: Node): Node {
   const op = node.op as ReduceOp;
   const reduce = (part: Node, shape: readonly number[]): Node => splitReduction(apply(op, [part], shape));
   const axes = [...x.shape.keys()].filter((axis) => x.shape[axis] !== node.shape[axis]);
-  if (axes.length === 1 && hasNarrowRows(x, axes[0])) return inChunks(node, axes[0], ROWS_ABREAST, "across");
+  if (axes.length === 1 && hasNarrowRows(x, axes[0])) return inChunks(node, axes[0], ROWS_PER_CHUNK, "across");
   const limit = axes.some((axis) => x.strides[axis] === 1) ? MAX_CONTIGUOUS_REDUCTION : MAX_STRIDED_REDUCTION;
   if (x.size / node.size <= limit) return node;
   const [axis] = axes;
@@ -68,10 +68,16 @@ function hasNarrowRows({ shape, strides }: Node, axis: number): boolean {
   return width > 1 && width < NARROW_ROW && strides[axis] === width && isDense(row) && shape[axis] >= MIN_NARROW_ROWS;
 }
 
-/** A view of `x`. A map does not fuse with a reader of such a view, so a product of stored values is taken after it. */
+/**
+ * A view of `x`. A map does not fuse with a reader of such a view, and would be stored. So a product of stored values, or
+ * an outer product, is taken of views of its factors.
+ */
 function throughProduct(x: Node, view: (x: Node) => Node): Node {
   const isStored = ({ shape, storage }: Node): boolean => storage.op.kind !== "map" && sameShape(shape, x.shape);
-  return x.op.name === "mul" && x.inputs.every(isStored) ? apply(x.op, x.inputs.map(view), x.attrs) : view(x);
+  const isBroadcast = ({ size }: Node): boolean => size < x.size;
+  if (x.op.name !== "mul" || !(x.inputs.every(isStored) || x.inputs.every(isBroadcast))) return view(x);
+  const factors = x.inputs.map((factor) => view(expand(factor, x.shape)));
+  return apply(x.op, factors, x.attrs);
 }
 
 /** Cuts the reduced axis into chunks, and reduces within each or across them, and then what is left. */

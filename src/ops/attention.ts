@@ -281,9 +281,10 @@ function queryBlocks(inputs: readonly Node[], positions: Node, attrs: AttentionA
   });
 }
 
-/** The forward pass from ordinary ops, for f64, which has no flash attention. Lowering may make no leaf, such as `iota`. */
+/** The forward pass from ordinary ops, for f64, which has no flash attention. */
 export function composedAttention({ dtype, shape, inputs, attrs }: Node<AttentionAttrs>): Node {
   const [queries, keys] = [shape[1], inputs[1].shape[2]];
+  // Not `iota`, since lowering cannot add a literal to the graph.
   const counting = sub(cumsum(full([Math.max(queries, keys + 1)], 1, "i32"), 0), 1);
   const operands = inputs.map((x, i) => (i < 3 ? cast(x, dtype) : i === 3 ? checkedLengths(x, keys, counting) : x));
   // With no keys, every length is zero, and so is the result.

@@ -11,7 +11,7 @@ import { mul } from "./elementwise.js";
 import { dot } from "./matmul.js";
 import { sum } from "./reduce.js";
 import { asStrided } from "./strided.js";
-import { permute, reshape, squeeze } from "./views.js";
+import { permute, reshape, squeeze, unsqueeze } from "./views.js";
 
 /** A letter, or for an axis under the ellipsis, its position from the ellipsis's end: -1 is the last. */
 type Label = string | number;
@@ -225,7 +225,7 @@ function contract(first: LabelledNode, second: LabelledNode, kept: Labels, outpu
   const rows = inMemoryOrder(a).filter((label) => !b.labels.includes(label));
   const columns = inMemoryOrder(b).filter((label) => !a.labels.includes(label));
 
-  const isMatmul = summed.length > 0 && rows.length + columns.length > 0 && isReal(a.node.dtype);
+  const isMatmul = summed.length > 0 && rows.length + columns.length > 0;
   if (!isMatmul) {
     // The product and its sum fuse into one kernel.
     const labels = summed.length > 0 ? order : union(output, order).filter((label) => order.includes(label));
@@ -240,5 +240,9 @@ function contract(first: LabelledNode, second: LabelledNode, kept: Labels, outpu
     return reshape(inOrder(term, [...batch, ...free, ...summed]), shape);
   };
   const labels = [...batch, ...rows, ...columns];
-  return { node: reshape(dot(matrixOf(a, rows), matrixOf(b, columns)), shapeOf(labels, sizes)), labels };
+  const product = (isReal(a.node.dtype) ? dot : integerDot)(matrixOf(a, rows), matrixOf(b, columns));
+  return { node: reshape(product, shapeOf(labels, sizes)), labels };
 }
+
+/** Integers have no matmul kernel, so this is a fused product and sum. */
+const integerDot = (a: Node, b: Node): Node => sum(mul(unsqueeze(a, -2), unsqueeze(b, -3)), -1);

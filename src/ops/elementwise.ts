@@ -5,7 +5,7 @@ import type { DType } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";
 import { broadcastShapes, formatShape, type Shape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
-import { cast, floatResult, type MapAttrs, type Operand, operandIn, promote, withUpcast } from "./cast.js";
+import { cast, copy, floatResult, type MapAttrs, type Operand, operandIn, promote, withUpcast } from "./cast.js";
 import { isReal } from "./checks.js";
 
 export interface MapDefinition {
@@ -170,7 +170,8 @@ const SIMPLE_POWERS = new Map<Operand, (x: Node) => Node>([
   [-1, (x) => reciprocal(x)],
   [-0.5, (x) => rsqrt(x)],
   [0.5, (x) => sqrt(x)],
-  [1, (x) => x],
+  // A new node, since the gradient for the result must not count the other uses of the base.
+  [1, (x) => copy(x)],
   [2, (x) => square(x)],
   [3, (x) => mul(square(x), x)],
   [4, (x) => square(square(x))],

@@ -207,6 +207,9 @@ export function indexError(node: Node, index: number): GgmlError {
     const cause = `a value for row ${index} is not finite, or is too large for a block's scale`;
     return new GgmlError("ARGUMENT", `${node.userOp}: cannot quantise to ${node.dtype}: ${cause}`);
   }
+  // Attention's gradient, and its composition for f64, check a length by gathering from 0..keys.
+  if (!isLength && node.userOp.endsWith("attention"))
+    return new GgmlError("INDEX", `${node.userOp}: length ${index} is out of range; it must be from 0 to ${limit - 1}`);
   const reason = isLength
     ? `length ${index} is out of range for keys of shape ${formatShape(shape)}; it must be from 0 to ${limit}`
     : `index ${index} is out of range for an axis of size ${limit}`;

@@ -61,15 +61,9 @@ export function adaptiveAveragePool(axes: number, x: Node, size: PerAxis): Node 
   checkSpatialRank(x, axes);
   const sizes = perAxis("the output size", size, axes, 1);
   const taps = spatialExtents(x, axes).map((extent, axis) => areaTaps(extent, sizes[axis]));
-  if (sizes.every((size) => size === 1))
-    return withUpcast(x, (wide) =>
-      mean(
-        wide,
-        sizes.map((_, axis) => axis - axes),
-        true,
-      ),
-    );
-  return withUpcast(x, (wide) => resample(wide, taps));
+  const spatial = sizes.map((_, axis) => axis - axes);
+  const isGlobal = sizes.every((size) => size === 1);
+  return withUpcast(x, (wide) => (isGlobal ? mean(wide, spatial, true) : resample(wide, taps)));
 }
 
 function spatialExtents(x: Node, axes: number): number[] {

@@ -1,6 +1,6 @@
 // Matrix multiplication. The primitive is `dot`, a batched matmul with B transposed (BLAS's NT form), so both operands
-// run along K, as weights are stored. `matmul` and `linear` lower to it. `expertDot` is its
-// mixture-of-experts form, which picks B for each row at run time.
+// run along K, as weights are stored. `matmul` and `linear` lower to it. `expertDot` is its mixture-of-experts form,
+// which picks B for each row at run time.
 import { refuse } from "../base/errors.js";
 import { elementCount, isQuantized } from "../dtypes/layout.js";
 import type { HostView } from "../graph/host-view.js";

@@ -151,7 +151,7 @@ const PAD_AXIS = {
   },
 } satisfies Record<string, (x: Node, axis: number, before: number, after: number) => Node>;
 
-const PAD_MODES = ["constant", "reflect", "replicate", "circular"] as const;
+export const PAD_MODES = ["constant", "reflect", "replicate", "circular"] as const;
 export type PadMode = (typeof PAD_MODES)[number];
 
 function crop(x: Node, [before, after]: readonly number[], axis: number): Node {

@@ -121,6 +121,8 @@ function scatterWith(update: typeof setRows, input: Node, along: number, indices
   checkIndices("the indices", indices);
   checkScatterShapes(x, axis, indices, values);
   if (indices.size === 0) return x;
+  // The result is empty, so no step would run to check the indices.
+  if (x.size === 0) refuse("INDEX", `every index is out of range for axis ${axis} of shape ${formatShape(x.shape)}`);
   const source =
     typeof values === "number" ? expand(constant(values, x.dtype), indices.shape) : cropped(values, indices.shape);
   const part = cropped(x, indices.shape.with(axis, x.shape[axis]));
@@ -134,8 +136,9 @@ export function scatter(x: Node, axis: number, indices: Node, values: Operand): 
   return scatterWith(setRows, x, axis, indices, values);
 }
 
-/** As `scatter`, but adds the values. */
+/** As `scatter`, but adds the values. For bools, that is a logical or. */
 export function scatterAdd(x: Node, axis: number, indices: Node, values: Operand): Node {
-  if (x.dtype === "bool") return cast(scatterAdd(cast(x, "i32"), axis, indices, values), "bool");
-  return scatterWith(addRows, x, axis, indices, values);
+  if (x.dtype !== "bool") return scatterWith(addRows, x, axis, indices, values);
+  const flags = typeof values === "number" ? Number(values !== 0) : cast(values, "bool");
+  return cast(scatterWith(addRows, cast(x, "i32"), axis, indices, flags), "bool");
 }

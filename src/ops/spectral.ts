@@ -9,7 +9,7 @@ import { checkAxis, checkRank } from "./checks.js";
 import { div, mul } from "./elementwise.js";
 import { binMultiplicities, binsOf, inverseRealFft, paddedTo, realFft } from "./fft.js";
 import { table } from "./leaves.js";
-import { concat, type PadMode, pad, padConstant } from "./rearrange.js";
+import { concat, PAD_MODES, type PadMode, pad, padConstant } from "./rearrange.js";
 import { asStrided, asStridedGradient, slice } from "./strided.js";
 import { flip, full, moveAxis, reshape, transpose, withGradient } from "./views.js";
 
@@ -84,7 +84,7 @@ export function stft(x: Node, nFft: number, settings: StftSettings): Node {
   checkInteger("hopLength", hopLength, 1);
   const dtype = accumulator(x.dtype, window?.dtype ?? "f32");
   const margin = center ? Math.floor(nFft / 2) : 0;
-  const signal = pad(cast(x, dtype), [margin, margin], padMode);
+  const signal = pad(cast(x, dtype), [margin, margin], checkChoice("padMode", padMode, PAD_MODES));
   if (signal.shape[signal.rank - 1] < nFft) {
     refuse("SHAPE", `a signal of shape ${formatShape(x.shape)} is shorter than one frame of ${nFft} samples`);
   }

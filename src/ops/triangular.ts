@@ -2,7 +2,7 @@
 // blocks suit that, so that nearly all of its work is in a few large matmuls.
 import { refuse } from "../base/errors.js";
 import { roundUp } from "../base/math.js";
-import { broadcastShapes, formatShape } from "../graph/layout.js";
+import { broadcastShapes, formatShape, padShape } from "../graph/layout.js";
 import { apply, type Node, type Op } from "../graph/node.js";
 import { accumulator, cast } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";
@@ -12,7 +12,7 @@ import { concat, diagonalMatrices, tril, triu } from "./rearrange.js";
 import { sum } from "./reduce.js";
 import { scan } from "./scan.js";
 import { slice } from "./strided.js";
-import { expand, full, moveAxis, reshape, transpose, unsqueeze, withGradient } from "./views.js";
+import { expand, full, moveAxis, permute, reshape, transpose, unsqueeze, withGradient } from "./views.js";
 
 export interface Triangle {
   readonly upper: boolean;
@@ -40,11 +40,16 @@ export function solveTriangular(a: Node, b: Node, { upper, left, unitriangular }
     return transpose(solveTriangular(transpose(a), transpose(b), { upper: !upper, left: true, unitriangular }));
 
   const dtype = accumulator(a.dtype, b.dtype);
-  const [matrices, sides] = [a, b].map((x) => expand(cast(x, dtype), [...batch, ...x.shape.slice(-2)]));
+  const sides = expand(cast(b, dtype), [...batch, ...b.shape.slice(-2)]);
   if (sides.size === 0) return sides;
-  const flat = (x: Node): Node => reshape(x, [-1, ...x.shape.slice(-2)]);
-  const triangle = { upper: Boolean(upper), unitriangular: Boolean(unitriangular) };
-  return reshape(solve(flat(matrices), flat(sides), triangle), sides.shape);
+  // The systems that share a matrix become its columns, so that neither it nor its gradient is repeated for each.
+  const extents = padShape(a.shape, sides.rank);
+  const [own, shared] = [true, false].map((isOwn) => [...batch.keys()].filter((axis) => extents[axis] > 1 === isOwn));
+  const order = [...own, batch.length, ...shared, batch.length + 1];
+  const [matrices, grouped] = [reshape(cast(a, dtype), [-1, size, size]), permute(sides, order)];
+  const solved = solve(matrices, reshape(grouped, [matrices.shape[0], size, -1]), { upper, unitriangular });
+  const inverse = order.map((_, axis) => order.indexOf(axis));
+  return permute(reshape(solved, grouped.shape), inverse);
 }
 
 /** Up to this size, substitution keeps its solved rows in L1, and is as fast as a matmul. */

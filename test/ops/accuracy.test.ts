@@ -22,6 +22,20 @@ await describeEachDevice((device) => {
     expect(await largestError(a.flip(0).mul(b.flip(0)).sum(), () => 1.5 * length)).toBe(0);
   });
 
+  test("a long sum of an outer product is exact where its partial sums are", async () => {
+    const length = 6 * 400 + 6;
+    const a = tensor(filled([2, length, 1], (i) => (i % 3) * (i < length ? 1 : 2)));
+    const b = tensor(filled([length, 3], (i) => (1 + (Math.floor(i / 3) % 2)) * (i % 3)));
+    const expected = (i: number): number => 1.5 * length * (i < 3 ? 1 : 2) * (i % 3);
+    expect(await largestError(a.mul(b).sum(1), expected)).toBe(0);
+  });
+
+  test("adding to bools is a logical or, whatever the values", async () => {
+    const [flags, indices] = [tensor([0, 0], { dtype: "bool" }), tensor(Int32Array.of(1, 1))];
+    for (const values of [0.5, tensor([1, -1])])
+      expect(await largestError(flags.scatterAdd(0, indices, values), (i) => i)).toBe(0);
+  });
+
   describe("centring", () => {
     test.each([
       [768, 2345.678, 1e-5],

@@ -171,6 +171,7 @@ const MISTAKES: Partial<Record<ErrorCode, Mistake[]>> = {
     ["norm", () => x.norm(untyped("fro")), "p must be a number"],
     ["rfft", () => rfft(x, { n: 0 }), "n must be"],
     ["rfft", () => rfft(x, { norm: untyped("none") }), "backward, forward, ortho"],
+    ["stft", () => stft(f32(9), 4, { padMode: untyped("wrap") }), "padMode must be", "wrap"],
     ["stft", () => stft(f32(9), 4, { winLength: 5 }), "winLength", "from 1 to 4"],
     ["crossEntropy", () => crossEntropy(x, i32(2), { labelSmoothing: 2 }), "from 0 to 1"],
     ["crossEntropy", () => crossEntropy(x, x, { ignoreIndex: 0 }), "class indices"],
@@ -296,6 +297,8 @@ await describeEachDevice((device) => {
     ["indexSelect", () => x.indexSelect(1, zerosBut(0, -1)), "index -1"],
     ["scatter", () => f32(3).scatter(0, zerosBut(20, 3), 1), "index 3", "size 3"],
     ["scatterAdd", () => f32(3).scatterAdd(0, zerosBut(36, 7), 1), "index 7", "size 3"],
+    ["scatter", () => f32(0).scatter(0, at(0), 1), "out of range", "[0]"],
+    ["scatterAdd", () => f32(2, 0).scatterAdd(1, i32(2, 1), 1), "out of range", "[2, 0]"],
     ["narrow", () => x.narrow(1, at(2), 2), "index 3", "size 3"],
     ["narrow", () => x.narrow(1, at(-4), 1), "index -4", "size 3"],
     ["narrow", () => f32(100).narrow(0, at(31), 70), "index 100", "size 100"],
@@ -304,6 +307,8 @@ await describeEachDevice((device) => {
     ["attention", () => attention(heads, heads, heads, { length: at(6) }), "length 6", "0 to 5"],
     ["attention", () => attention(heads, heads, heads, { length: at(-1) }), "length -1"],
     ["attention", () => attention(heads, heads, heads, { length: 7 }), "length 7"],
+    ["attention", () => attention(heads.to("f64"), heads, heads, { length: at(6) }), "length 6", "0 to 5"],
+    ["gradient of attention", () => grad(attention(heads, heads, heads, { length: 6 }).sum(), heads), "0 to 5"],
   ];
 
   test.each(titled(outOfRange))("while running, %s", async (_, [op, build, ...mentions]) => {

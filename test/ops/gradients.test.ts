@@ -118,6 +118,12 @@ await describeEachDevice((device) => {
     expect(await listOf(grad(loss, base.slice(0, 1, undefined, 2)))).toEqual([0, 0, 0]);
   });
 
+  test("a first power as the parameter does not count the other uses of its base", async () => {
+    const base = tensor([1, 2, 3]);
+    const power = base.pow(1);
+    expect(await listOf(grad(power.sum().add(base.sum()), power))).toEqual([1, 1, 1]);
+  });
+
   test("a gradient flows through setRows to the rows that stay written, but not through assign", async () => {
     await using cache = device.variable({ shape: [3, 1] });
     const program = device.compile(({ rows, ids }) => {

@@ -1,5 +1,5 @@
 // What compositions cost, from their plans: einsum makes no outer product, and a slice costs what it holds.
-import { einsum, grad, irfft, openDevice, rfft, stft, type Tensor } from "ggml-ts";
+import { einsum, grad, irfft, openDevice, rfft, solveTriangular, stft, type Tensor } from "ggml-ts";
 import { afterAll, expect, test } from "vitest";
 import { elementCount } from "../../src/dtypes/layout.js";
 
@@ -23,6 +23,22 @@ test.each([
   ["ab,cd,ef,bc,de,f", [...Array.from({ length: 5 }, () => f32(20, 20)), f32(20)], [20, 20, 20, 20, 20]],
 ])("einsum %s takes one step for each pair, in the cheapest order", async (equation, operands, sizes) => {
   expect(await stepSizes(einsum(equation, operands))).toEqual(sizes);
+});
+
+test.each([
+  ["ij,jk", [30, 3_000], [3_000, 40]],
+  ["ijk,jkl", [30, 3_000, 2], [3_000, 2, 40]],
+  ["ij,kj", [9, 70_000], [8, 70_000]],
+])("einsum %s of integers stores no outer product", async (equation, ...shapes) => {
+  const operands = shapes.map((shape) => device.variable({ shape, dtype: "i32" }));
+  const sizes = await stepSizes(einsum(equation, operands));
+  expect(Math.max(...sizes)).toBeLessThanOrEqual(operands[1].size);
+});
+
+test("a triangular matrix that many systems share is not repeated, nor is its gradient", async () => {
+  const a = f32(1, 3, 50, 50);
+  const gradient = grad(solveTriangular(a, f32(10, 1, 50, 2), { upper: true }).sum(), a);
+  expect(Math.max(...(await stepSizes(gradient)))).toBe(a.size);
 });
 
 test.each([0, 1, 2])("narrow at a run-time offset of axis %i touches only the slice", async (axis) => {

@@ -59,21 +59,21 @@ export const encodeRowsRule: CpuRule<MapAttrs> = {
 };
 
 /** The widest integers that tile a quantised block. */
-const unitOf = (dtype: DType): "i32" | "i16" | "i8" =>
-  (["i32", "i16"] as const).find((unit) => LAYOUTS[dtype].blockBytes % bytesFor(unit, 1) === 0) ?? "i8";
+const integerTypeOf = (dtype: DType): "i32" | "i16" | "i8" =>
+  (["i32", "i16"] as const).find((type) => LAYOUTS[dtype].blockBytes % bytesFor(type, 1) === 0) ?? "i8";
 
 /** Whole quantised blocks, as rows of integers. */
-export function asUnits(x: Node, context: StepContext): MapOperand & { readonly shape: number[] } {
-  const dtype = unitOf(x.dtype);
-  const inUnits = (elements: number): number => bytesFor(x.dtype, elements) / bytesFor(dtype, 1);
-  const shape = x.shape.with(-1, inUnits(x.shape[x.rank - 1]));
-  return { dtype, shape, pointer: pointerTo(x, context), strides: x.strides.map(inUnits).with(-1, 1) };
+export function asIntegers(x: Node, context: StepContext): MapOperand & { readonly shape: number[] } {
+  const dtype = integerTypeOf(x.dtype);
+  const inIntegers = (elements: number): number => bytesFor(x.dtype, elements) / bytesFor(dtype, 1);
+  const shape = x.shape.with(-1, inIntegers(x.shape[x.rank - 1]));
+  return { dtype, shape, pointer: pointerTo(x, context), strides: x.strides.map(inIntegers).with(-1, 1) };
 }
 
 export const movesBlocks = (from: Node, to: DType): boolean => from.dtype === to && isBlockAligned(from, to);
 
 export function copyBlocksWork(node: Node, context: StepContext): Work {
-  const operands = [node.inputs[0], node].map((each) => asUnits(each, context));
+  const operands = [node.inputs[0], node].map((each) => asIntegers(each, context));
   const [{ dtype, shape }] = operands;
   const terms = [{ kind: "load", dtype, inputs: [], operand: 0 }] as const;
   const problem = { shape, reduced: shape.map(() => false), operands, terms, stores: [{ term: 0, operand: 1 }] };

@@ -29,7 +29,7 @@ import type { CpuRule, OperandBytes, StepContext } from "./context.js";
 import { CONV_RULES } from "./conv.js";
 import { CUMSUM_RULES } from "./cumsum.js";
 import {
-  asUnits,
+  asIntegers,
   copyBlocksWork,
   encodable,
   encodedRows,
@@ -100,16 +100,16 @@ const canDecode = (table: Node): boolean =>
   isQuantized(table.dtype) && hasMatmul(table.dtype) && isBlockAligned(table, table.dtype);
 
 /** Single elements at a stride each take a cache line. If a gather reads many of them, a transposing copy is cheaper. */
-function withNearRows(table: Node, { size }: Node): Node {
-  const isSpread = table.shape.at(-1) === 1 && table.strides[table.rank - 2] > 1;
-  return isSpread && 4 * size >= table.size ? copy(table) : table;
+function copiedIfStrided(table: Node, { size }: Node): Node {
+  const isStrided = table.shape.at(-1) === 1 && table.strides[table.rank - 2] > 1;
+  return isStrided && 4 * size >= table.size ? copy(table) : table;
 }
 
 const getRowsRule: CpuRule<undefined> = {
   op: getRowsOp,
   weight: { input: 0, wantsPacked: false },
   lower: (node) =>
-    node.withInputs([withNearRows(blockAligned(node.inputs[0]), node), withContiguousRows(node.inputs[1], ["i32"])]),
+    node.withInputs([copiedIfStrided(blockAligned(node.inputs[0]), node), withContiguousRows(node.inputs[1], ["i32"])]),
   supports: ({ inputs: [table, indices] }) =>
     (!isQuantized(table.dtype) || canDecode(table)) && hasContiguousRows(indices),
   work(node, context) {
@@ -144,14 +144,14 @@ const setRowsRule: CpuRule<undefined> = {
     const [, indices, values] = node.inputs;
     const problem = rowsProblem(node, indices, values, context);
     if (isQ8Cache(node)) return encodeRowsWork(context.target, problem, context.threads);
-    const [table, list] = [node, values].map((each) => asUnits(each, context));
-    const inUnits = {
+    const [table, list] = [node, values].map((each) => asIntegers(each, context));
+    const onIntegers = {
       shape: list.shape,
       table: { ...table, strides: table.strides.with(-2, 0) },
       rowStride: table.strides[node.rank - 2],
       values: list,
     };
-    return rowsWork(context.target, { ...problem, ...inUnits, action: "set" }, context.threads);
+    return rowsWork(context.target, { ...problem, ...onIntegers, action: "set" }, context.threads);
   },
 };
 
