@@ -1,7 +1,7 @@
 // Device placement: decides which nodes run on the accelerator. With partial offload, where some variables stay on the
 // host, each op runs where its weights live.
 import { enclosingLoop, type Node, nextNodeId, storageNodes } from "../graph/node.js";
-import { attrsOf, isLoopNode } from "../ops/scan.js";
+import { attrsOf } from "../ops/scan.js";
 import { type KeyedGraph, slotOp } from "./computation.js";
 import type { Capabilities } from "./step.js";
 
@@ -27,7 +27,10 @@ function nodesOnHost({ nodes, slotOf }: KeyedGraph, onHost: readonly (boolean | 
   return new Set(nodes.filter((node) => isOnHost.get(node)));
 }
 
-/** An accelerator records the commands of every iteration, so a loop with more nodes than this in all stays on the host. */
+/**
+ * An accelerator records the commands of every iteration, so a loop with more nodes than this in all stays on the host.
+ * Its carries count too, since each may need a copy.
+ */
 const MAX_UNROLLED_NODES = 2 ** 17;
 
 const outermostLoop = (head: Node): Node => (enclosingLoop(head) ? outermostLoop(enclosingLoop(head) as Node) : head);
@@ -46,7 +49,7 @@ function loopsOnHost(nodes: readonly Node[], mustStay: (node: Node) => boolean):
     loops.get(head)?.push(node);
   }
   const isTooLong = (loop: Node[]): boolean =>
-    loop.reduce((total, node) => total + (isLoopNode(node) ? 0 : iterationsOf(node.loop)), 0) > MAX_UNROLLED_NODES;
+    loop.reduce((total, node) => total + iterationsOf(node.loop), 0) > MAX_UNROLLED_NODES;
   return [...loops.values()].filter((loop) => isTooLong(loop) || loop.some(mustStay)).flat();
 }
 

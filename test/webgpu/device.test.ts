@@ -1,5 +1,5 @@
 import { spawnSync } from "node:child_process";
-import { customOp, openDevice, type Tensor } from "ggml-ts";
+import { customOp, openDevice, scan, type Tensor } from "ggml-ts";
 import * as g from "ggml-ts/compat";
 import { tensorsOf } from "ggml-ts/gguf";
 import { expect, onTestFinished, test, vi } from "vitest";
@@ -26,6 +26,22 @@ test("a warm run is one submission, and uploads only its inputs", async () => {
   expect((await program.run({ x: wave([2, 64], 2) })).item()).toBeCloseTo(4, 5);
   expect(submit).toHaveBeenCalledTimes(1);
   expect(write.mock.calls.map(([, , data]) => data.byteLength)).toEqual([2 * 64 * 4]);
+});
+
+test("a long loop shares its bind groups between iterations, and a longer one runs on the CPU", async () => {
+  const { device, gpu } = await gpuForTest();
+  const fibonacci = (length: number) =>
+    device.compile(
+      (x: Tensor) => scan(([a, b]) => [[b, a.add(b).remainder(1000)], null], [x.mul(0), x], null, { length })[0][0],
+    );
+  const [submit, createBindGroup] = [vi.spyOn(gpu.queue, "submit"), vi.spyOn(gpu, "createBindGroup")];
+  // Modulo 1000, the Fibonacci numbers repeat after 1500.
+  expect((await fibonacci(6 * 1500 + 10).run(1)).item()).toBe(55);
+  expect(submit.mock.calls.length).toBeGreaterThan(1);
+  expect(createBindGroup.mock.calls.length).toBeLessThan(10);
+
+  const swaps = device.compile((x: Tensor) => scan(([a, b]) => [[b, a], null], [x, x], null, { length: 2 ** 40 })[0]);
+  expect((await swaps.explain(1)).steps.filter(({ backend }) => backend !== "webgpu")).not.toEqual([]);
 });
 
 test("ops follow their weights, and those that WebGPU lacks go to the CPU", async () => {

@@ -2,6 +2,7 @@
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { LruCache } from "../../base/lru.js";
 import { roundUp } from "../../base/math.js";
+import { objectId } from "../../graph/key.js";
 import type { Dispatch } from "../../kernels/wgsl/dispatch.js";
 import { MAX_WORKGROUPS } from "../../kernels/wgsl/shader.js";
 import { indexError } from "../../ops/indexing.js";
@@ -16,19 +17,33 @@ const ERROR_RECORD_BYTES = 8;
 /** `GPUShaderStage.COMPUTE` */
 const COMPUTE = 4;
 const MAX_PIPELINES = 1024;
+/** In one submission. Lavapipe maps memory for each until the submission ends, and crashes at the process's limit. */
+const MAX_DISPATCHES = 2 ** 14;
 
 interface Pipeline {
   readonly pipeline: GPUComputePipeline;
   readonly layout: GPUBindGroupLayout;
 }
 
-/** A dispatch that is ready to encode. */
-interface BoundDispatch extends Pipeline {
+/**
+ * What the dispatches of one shader on the same pages share. A loop repeats its dispatches in each iteration, and a
+ * bind group for each would exhaust some drivers.
+ */
+interface SharedBinding extends Pipeline {
+  /** Any one of them. */
   readonly dispatch: Dispatch;
   readonly parameters: GPUBufferBinding;
   /** The pages that `group` was made for. */
   pages: readonly GPUBuffer[];
   group?: GPUBindGroup;
+}
+
+/** A dispatch that is ready to encode. */
+interface BoundDispatch {
+  readonly binding: SharedBinding;
+  /** The dynamic offset of its parameters. */
+  readonly offset: number;
+  readonly workgroups: number;
 }
 
 interface PreparedRun {
@@ -37,7 +52,7 @@ interface PreparedRun {
   readonly errorRecord: GpuBlock;
 }
 
-/** Runs a segment as one submission. */
+/** Runs a segment as one submission, unless it has a long loop. */
 export class GpuExecutable implements Executable {
   readonly #context: GpuContext;
   readonly #pipelines: PipelineCache;
@@ -65,7 +80,8 @@ export class GpuExecutable implements Executable {
     this.#context.checkAlive();
     if (this.#prepared?.errorRecord.hasFailed) this.dispose();
     this.#prepared ??= await this.#prepare();
-    const { launches, errorRecord } = this.#prepared;
+    const prepared = this.#prepared;
+    const { launches, errorRecord } = prepared;
     await Promise.all([errorRecord, ...this.#remote].flatMap((block) => block?.pending ?? []));
     throwIfAborted(signal);
 
@@ -84,15 +100,15 @@ export class GpuExecutable implements Executable {
         const block = this.#block(region);
         if (!block.isCurrent) block.enqueueWrite(offset, (this.#host[region] as Block).bytes(offset, byteLength));
       }
-      encoder.clearBuffer(errorRecord.pages[0]);
-      const pass = encoder.beginComputePass();
-      for (const launch of launches) {
-        const { workgroups } = launch.dispatch;
-        pass.setPipeline(launch.pipeline);
-        pass.setBindGroup(0, this.#groupFor(launch, errorRecord));
-        pass.dispatchWorkgroups(Math.min(workgroups, MAX_WORKGROUPS), Math.ceil(workgroups / MAX_WORKGROUPS));
+      const { device } = this.#context;
+      // The last submission is a full one, so that the writes to variables, which come last, are not split.
+      const last = Math.max(0, launches.length - MAX_DISPATCHES);
+      for (let start = 0; start < last; start += MAX_DISPATCHES) {
+        const earlier = device.createCommandEncoder();
+        this.#encode(earlier, prepared, start, Math.min(start + MAX_DISPATCHES, last));
+        device.queue.submit([earlier.finish()]);
       }
-      pass.end();
+      this.#encode(encoder, prepared, last, launches.length);
     });
   }
 
@@ -110,6 +126,17 @@ export class GpuExecutable implements Executable {
     return this.#remote[region] as GpuBlock;
   }
 
+  #encode(encoder: GPUCommandEncoder, { launches, errorRecord }: PreparedRun, start: number, end: number): void {
+    if (start === 0) encoder.clearBuffer(errorRecord.pages[0]);
+    const pass = encoder.beginComputePass();
+    for (const { binding, offset, workgroups } of launches.slice(start, end)) {
+      pass.setPipeline(binding.pipeline);
+      pass.setBindGroup(0, this.#groupFor(binding, errorRecord), [offset]);
+      pass.dispatchWorkgroups(Math.min(workgroups, MAX_WORKGROUPS), Math.ceil(workgroups / MAX_WORKGROUPS));
+    }
+    pass.end();
+  }
+
   async #prepare(): Promise<PreparedRun> {
     const { device } = this.#context;
     const pipelines = await Promise.all(this.#dispatches.map((dispatch) => this.#pipelines.for(dispatch)));
@@ -121,10 +148,23 @@ export class GpuExecutable implements Executable {
       const usage = USAGE.uniform | USAGE.storage | USAGE.copyTo;
       const buffer = device.createBuffer({ size: words.byteLength, usage });
       parameters = buffer;
+      const bindings = new Map<string, SharedBinding>();
       let offset = 0;
       for (const [i, dispatch] of this.#dispatches.entries()) {
         words.set(dispatch.parameters, offset / 4);
-        launches.push({ ...pipelines[i], dispatch, parameters: { buffer, offset, size: sizes[i] }, pages: [] });
+        const key = [
+          objectId(pipelines[i]),
+          sizes[i],
+          ...dispatch.pages.flatMap(({ region, index }) => [region, index]),
+        ].join();
+        const binding = bindings.get(key) ?? {
+          ...pipelines[i],
+          dispatch,
+          parameters: { buffer, size: sizes[i] },
+          pages: [],
+        };
+        bindings.set(key, binding);
+        launches.push({ binding, offset, workgroups: dispatch.workgroups });
         offset += sizes[i];
       }
       device.queue.writeBuffer(buffer, 0, words);
@@ -137,18 +177,18 @@ export class GpuExecutable implements Executable {
   }
 
   /** The bind group is rebuilt only when one of its buffers changes, as when another session's KV cache is passed. */
-  #groupFor(launch: BoundDispatch, errorRecord: GpuBlock): GPUBindGroup {
-    const { dispatch, layout, parameters } = launch;
+  #groupFor(shared: SharedBinding, errorRecord: GpuBlock): GPUBindGroup {
+    const { dispatch, layout, parameters } = shared;
     // An empty operand may lie where there is no page. It is never read, so any buffer will do.
     const pageOf = ({ region, index }: Dispatch["pages"][number]): GPUBuffer =>
       this.#block(region).pages[index] ?? parameters.buffer;
-    if (launch.group && dispatch.pages.every((page, i) => pageOf(page) === launch.pages[i])) return launch.group;
-    launch.pages = dispatch.pages.map(pageOf);
-    const buffers = [...launch.pages, ...(dispatch.errorAccess ? errorRecord.pages : [])];
+    if (shared.group && dispatch.pages.every((page, i) => pageOf(page) === shared.pages[i])) return shared.group;
+    shared.pages = dispatch.pages.map(pageOf);
+    const buffers = [...shared.pages, ...(dispatch.errorAccess ? errorRecord.pages : [])];
     const resources = [parameters, ...buffers.map((buffer) => ({ buffer }))];
     const entries = resources.map((resource, binding) => ({ binding, resource }));
-    launch.group = this.#context.device.createBindGroup({ layout, entries });
-    return launch.group;
+    shared.group = this.#context.device.createBindGroup({ layout, entries });
+    return shared.group;
   }
 }
 
@@ -177,7 +217,11 @@ export class PipelineCache {
     const written = [...pages.map(({ isWritten }) => isWritten), ...(errorAccess ? [errorAccess === "write"] : [])];
     const storage = written.map((each): GPUBufferBindingType => (each ? "storage" : "read-only-storage"));
     const types = ["uniform" as const, ...storage];
-    const entries = types.map((type, binding) => ({ binding, visibility: COMPUTE, buffer: { type } }));
+    const entries = types.map((type, binding) => ({
+      binding,
+      visibility: COMPUTE,
+      buffer: { type, hasDynamicOffset: type === "uniform" },
+    }));
     this.generated++;
     let compiling: Promise<Pipeline | { readonly cause: unknown }> | undefined;
     const failure = await this.#context.captureErrors("compiling a shader", () => {
