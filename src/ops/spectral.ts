@@ -16,6 +16,9 @@ import { flip, full, moveAxis, reshape, transpose, withGradient } from "./views.
 /** The direction that is divided by the length. With `ortho`, both are divided by its square root. */
 export type FftNorm = "backward" | "forward" | "ortho";
 
+/** A transform's twiddle factors are computed while building, and this many take some seconds. */
+const MAX_LENGTH = 2 ** 25;
+
 function scaleOf(norm: FftNorm, length: number, direction: "forward" | "backward"): number {
   if (checkChoice("norm", norm, ["backward", "forward", "ortho"]) === "ortho") return 1 / Math.sqrt(length);
   return norm === direction ? 1 / length : 1;
@@ -48,7 +51,7 @@ export function rfft(x: Node, n: number | undefined, along: number, norm: FftNor
   const axis = checkAxis(along, x.shape);
   if (n === undefined && x.shape[axis] === 0)
     refuse("SHAPE", `axis ${along} of shape ${formatShape(x.shape)} is empty`);
-  const length = checkInteger("n", n ?? x.shape[axis], 1);
+  const length = checkInteger("n", n ?? x.shape[axis], 1, MAX_LENGTH);
   return forward(cutTo(x, axis, length), axis, length, scaleOf(norm, length, "forward"));
 }
 
@@ -61,7 +64,7 @@ export function irfft(spectrum: Node, n: number | undefined, along: number, norm
   const axis = checkAxis(along, spectrum.shape, spectrum.rank - 1);
   if (n === undefined && spectrum.shape[axis] < 2)
     refuse("SHAPE", `needs n, or at least 2 bins, but the shape is ${shape}`);
-  const length = checkInteger("n", n ?? 2 * (spectrum.shape[axis] - 1), 1);
+  const length = checkInteger("n", n ?? 2 * (spectrum.shape[axis] - 1), 1, MAX_LENGTH);
   const bins = paddedTo(cutTo(spectrum, axis, binsOf(length)), axis, binsOf(length));
   return inverse(bins, axis, length, scaleOf(norm, length, "backward"));
 }
@@ -79,7 +82,7 @@ export interface StftSettings {
 /** `[..., samples]` gives `[..., bins, frames, 2]`. */
 export function stft(x: Node, nFft: number, settings: StftSettings): Node {
   checkRank("the signal", x, 1);
-  checkInteger("nFft", nFft, 1);
+  checkInteger("nFft", nFft, 1, MAX_LENGTH);
   const { hopLength = Math.floor(nFft / 4), winLength = nFft, window, center, padMode } = settings;
   checkInteger("hopLength", hopLength, 1);
   const dtype = accumulator(x.dtype, window?.dtype ?? "f32");

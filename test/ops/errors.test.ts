@@ -170,6 +170,7 @@ const MISTAKES: Partial<Record<ErrorCode, Mistake[]>> = {
     ["narrow", () => x.narrow(1, i32(), 4), "length", "from 0 to 3"],
     ["norm", () => x.norm(untyped("fro")), "p must be a number"],
     ["rfft", () => rfft(x, { n: 0 }), "n must be"],
+    ["rfft", () => rfft(x, { n: 2 ** 31 }), "from 1 to 33554432"],
     ["rfft", () => rfft(x, { norm: untyped("none") }), "backward, forward, ortho"],
     ["stft", () => stft(f32(9), 4, { padMode: untyped("wrap") }), "padMode must be", "wrap"],
     ["stft", () => stft(f32(9), 4, { winLength: 5 }), "winLength", "from 1 to 4"],
