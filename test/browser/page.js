@@ -58,9 +58,11 @@ export async function quantize(data, threads) {
   let ticks = 0;
   const timer = setInterval(() => ticks++);
   const source = gguf.tensorsOf({ weight: { data: Float32Array.from(data), shape: [data.length / 256, 256] } });
+  // With importance, the scalar encoder's workers do the job.
+  const importance = () => new Float32Array(256).fill(1);
   const bytes = await gguf.ggufBytes({
     metadata: {},
-    tensors: gguf.convertTensors(source, () => "iq3_s", { threads }),
+    tensors: gguf.convertTensors(source, () => "iq3_s", { threads, importance }),
   });
   clearInterval(timer);
   return { bytes: [...bytes], ticks };

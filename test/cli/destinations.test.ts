@@ -141,7 +141,7 @@ describe.skipIf(process.platform === "win32")("destinations (needs links, modes 
       "quantize",
       input,
       join(folder, "q.gguf"),
-      "iq3_s",
+      "iq1_m",
       "--pure",
       "-t",
       "1",

@@ -17,7 +17,7 @@ await describeEachDevice(
     }
 
     // Their blocks are whole words, whole pairs of bytes, and an odd number of bytes.
-    test.each<DType>(["q4_k", "q8_0", "q5_0", "mxfp4"])("%s: assign, setRows and withRows", async (dtype) => {
+    test.each<DType>(["q4_k", "q8_0", "q5_0", "mxfp4", "iq2_xs"])("%s: assign, setRows and withRows", async (dtype) => {
       const table = device.variable({ shape: [9, WIDTH], dtype });
       const indices = tensor({ data: Int32Array.of(7, 2, 7), shape: [3] });
       const write = (): undefined => {

@@ -2,16 +2,16 @@ import { execFileSync } from "node:child_process";
 import { setImmediate } from "node:timers/promises";
 import { GGML_TYPE_Q4_K, GGML_TYPE_Q8_0, ggml_quantize_chunk } from "ggml-ts/compat";
 import { type ConvertTensorsOptions, convertTensors, type DType, tensorsOf } from "ggml-ts/gguf";
-import { describe, expect, onTestFinished, test, vi } from "vitest";
+import { beforeEach, describe, expect, onTestFinished, test, vi } from "vitest";
 import { KernelError } from "../../src/backends/cpu/engines/linker.js";
 import { heapUsage } from "../../src/backends/heap.js";
 import { MessageThread } from "../../src/base/message-thread.js";
-import { bytesFor, DTYPES, LAYOUTS } from "../../src/dtypes/layout.js";
+import { bytesFor, LAYOUTS } from "../../src/dtypes/layout.js";
 import { CHUNK_VALUES } from "../../src/formats/tensors/lazy-tensor.js";
 import { encodeWork } from "../../src/kernels/encode/tensor.js";
-import { type Encoding, isEncodedType } from "../../src/kernels/encode/types.js";
+import type { Encoding } from "../../src/kernels/encode/types.js";
 import { EncoderPool } from "../../src/quantize/encoder-pool.js";
-import { decoded, encoded } from "../dtypes/support.js";
+import { decoded, encoded, GRIDS, QUANTIZED } from "../dtypes/support.js";
 import { BUILT, bytesIn, expectError } from "../formats/support.js";
 import { Dice } from "../support/dice.js";
 import { everyTarget, runWork } from "../support/kernels.js";
@@ -108,11 +108,15 @@ describe.each(everyTarget)("$name kernels", (engine) => {
 
   const isEmulated = engine.name !== "native" && engine.name !== "wasm";
   // The emulated targets differ only in their int8 dot products, which no encoder uses.
-  const types = isEmulated && engine !== everyTarget[0] ? [] : DTYPES.filter(isEncodedType);
+  const types = isEmulated && engine !== everyTarget[0] ? [] : QUANTIZED;
 
   describe.each(types)("%s", (to) => {
     const { blockLength } = LAYOUTS[to];
     const exact = (values: Float32Array): Uint8Array => generated({ from: "f32", to }, values, 1, true);
+
+    beforeEach((context) => {
+      if (GRIDS.includes(to)) needsCorrect(context, engine, "gather");
+    });
 
     test("has the scalar encoder's bytes", () => {
       // These two cannot hold the large pattern.
@@ -217,7 +221,8 @@ describe("convertTensors", () => {
     const script = `import { convertTensors, ggufBytes, tensorsOf } from ${JSON.stringify(BUILT)};
       const w = { data: Float32Array.from({ length: 2 ** 18 }, (_, i) => Math.sin(i)), shape: [2 ** 18] };
       const types = { a: "q4_k", b: "iq3_s" };
-      await ggufBytes({ tensors: convertTensors(tensorsOf({ a: w, b: w }), ({ name }) => types[name], { threads: 2 }) });
+      const options = { threads: 2, importance: ({ name }) => (name === "b" ? w.data.map(Math.abs) : undefined) };
+      await ggufBytes({ tensors: convertTensors(tensorsOf({ a: w, b: w }), ({ name }) => types[name], options) });
       console.log("done");`;
     const args = ["--input-type=module", "-e", script];
     expect(execFileSync(process.execPath, args, { encoding: "utf8", timeout: 60_000 })).toBe("done\n");

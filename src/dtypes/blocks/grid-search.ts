@@ -1,23 +1,43 @@
 // The encoder of the grid types in i-quants.ts, in three layers. `GridSearch` finds a block's scales by weighted least
 // squares. At each trial scale, a `GridRounding` chooses the signs or deltas. For each vector, `GridIndex` finds the
-// nearest entry of the grid.
+// nearest entry of the grid. kernels/encode/grid.ts takes the same steps in SIMD, so a change here needs its like there.
+import { isFiniteF16, toF16Bits } from "../half.js";
 import { absMax, type BlockFormat } from "./format.js";
+import type { GridLayout } from "./methods.js";
 import { floorScale, UNIFORM_WEIGHTS } from "./search.js";
 
 /** A fitted scale this close to a storable one takes it untried, which saves time and adds under 1% of error. */
-const SNAP_DISTANCE = 0.3;
+export const SNAP_DISTANCE = 0.3;
+
+export interface GridMetrics {
+  readonly maxLevel: number;
+  readonly rmsLevel: number;
+  /**
+   * A point is searched for in fixed point: as a multiple of `1 / resolution`, of at most `limit` in size. Unweighted
+   * distances are then exact, and fit a kernel's integers.
+   */
+  readonly resolution: number;
+  readonly limit: number;
+}
+
+export function gridMetrics(grid: Int8Array): GridMetrics {
+  const maxLevel = grid.reduce((max, level) => Math.max(max, level));
+  const rmsLevel = Math.sqrt(grid.reduce((sum, level) => sum + level * level, 0) / grid.length);
+  return { maxLevel, rmsLevel, resolution: 2 ** (13 - Math.ceil(Math.log2(maxLevel))), limit: 6 * maxLevel };
+}
 
 /**
  * Each sub-block's scale is fitted by rounding and then solving. The largest sets the base scale, and each sub-block
  * takes the better of the two nearest odd multiples of that. Last, the base scale is solved for again.
  */
-export class GridSearch {
+class GridSearch {
   /** The result of the last fit. A value is `baseScale * (2 * subScale + 1) * level`. */
   readonly codes = new GridCodes();
   readonly subScales = new Uint8Array(16);
   baseScale = 0;
 
   private readonly rounding: GridRounding;
+  private readonly width: number;
   private readonly subBlockLength: number;
   private readonly maxSubScale: number;
   private readonly maxLevel: number;
@@ -31,13 +51,14 @@ export class GridSearch {
   private sumQQ = 0;
   private sumXQ = 0;
 
-  constructor(rounding: GridRounding, subBlockLength: number, maxSubScale: number) {
-    const { grid } = rounding;
-    this.rounding = rounding;
-    this.subBlockLength = subBlockLength;
-    this.maxSubScale = maxSubScale;
-    this.maxLevel = grid.reduce((max, level) => Math.max(max, level));
-    this.rmsLevel = Math.sqrt(grid.reduce((sum, level) => sum + level * level, 0) / grid.length);
+  constructor(layout: GridLayout) {
+    const metrics = gridMetrics(layout.grid());
+    this.rounding = layout.deltaSpan ? iq1Rounding(layout, metrics, layout.deltaSpan) : signedRounding(layout, metrics);
+    this.width = layout.width;
+    this.subBlockLength = layout.subBlockLength;
+    this.maxSubScale = layout.maxSubScale;
+    this.maxLevel = metrics.maxLevel;
+    this.rmsLevel = metrics.rmsLevel;
   }
 
   fit(values: Float32Array, first: number, weights: Float32Array = UNIFORM_WEIGHTS): void {
@@ -118,50 +139,61 @@ export class GridSearch {
   }
 
   private keepTrial(start: number): void {
-    const { codes, trial } = this;
-    const { width } = this.rounding;
+    const { codes, trial, width } = this;
     const end = start + this.subBlockLength;
     for (let i = start / width; i < end / width; i++) codes.entries[i] = trial.entries[i];
     for (let i = start >> 3; i < end >> 3; i++) codes.signs[i] = trial.signs[i];
   }
 }
 
-/** Builds the search on first use. `pack` stores a fit, and returns false if the super-block scale overflows. */
-export function gridEncoder(
-  makeSearch: () => GridSearch,
-  pack: (fit: GridSearch, bytes: Uint8Array, at: number) => boolean,
-): BlockFormat["encode"] {
+/** Builds the search on first use. */
+export function gridEncoding(layout: GridLayout): Pick<BlockFormat, "method" | "encode"> {
   let search: GridSearch | undefined;
-  return (values: Float32Array, first: number, bytes: Uint8Array, at: number, weights?: Float32Array): boolean => {
-    search ??= makeSearch();
-    search.fit(values, first, weights);
-    return pack(search, bytes, at);
+  return {
+    method: { kind: "grid", ...layout },
+    encode(values: Float32Array, first: number, bytes: Uint8Array, at: number, weights?: Float32Array): boolean {
+      search ??= new GridSearch(layout);
+      search.fit(values, first, weights);
+      const { codes, subScales, baseScale } = search;
+      const dBits = toF16Bits(layout.divisor * baseScale);
+      layout.pack({ entries: codes.entries, signs: codes.signs, subScales, dBits }, bytes, at);
+      return isFiniteF16(dBits);
+    },
   };
 }
 
 /** A block's grid entries and signs, and the level that they give each value. */
 class GridCodes {
   readonly entries = new Uint16Array(64);
-  /** For each vector, its sign bits; in the IQ1 types, 1 if its delta is negative. */
   readonly signs = new Uint8Array(32);
   readonly levels = new Float32Array(256);
 }
 
 interface GridRounding {
-  readonly grid: Int8Array;
-  readonly width: 4 | 8;
   /** Rounds the block's values from `start` to `end`, each multiplied by `inverse`, to the grid. */
   round(values: Float32Array, weights: Float32Array, start: number, end: number, inverse: number, to: GridCodes): void;
 }
 
 const point = new Float64Array(256);
 
-/** For grids of magnitudes. With `evenSigns`, each vector must have an even number of negative values. */
-export function signedRounding(grid: Int8Array, width: 4 | 8, evenSigns: boolean): GridRounding {
+function toFixedPoint(value: number, { resolution, limit }: GridMetrics): number {
+  return Math.floor(Math.min(Math.max(value, -limit), limit) * resolution + 0.5) * (1 / resolution);
+}
+
+/**
+ * What to subtract from each of a vector's 8 coordinates so that, of entries that tie, the lexicographically first is
+ * nearest. It is too little to reorder any others, and far more than the rounding errors of f64.
+ */
+function tieBreakers(width: number, { resolution, maxLevel }: GridMetrics): Float64Array {
+  return Float64Array.from({ length: 8 }, (_, i) => 2 ** (-8 - (16 / width) * (i % width)) / (resolution * maxLevel));
+}
+
+/** For grids of magnitudes. */
+function signedRounding({ grid: unpack, width, evenSigns }: GridLayout, metrics: GridMetrics): GridRounding {
+  const grid = unpack();
   const nearest = new GridIndex(grid, width);
+  const nudges = tieBreakers(width, metrics);
   return {
-    grid,
-    width,
     round(values, weights, start, end, inverse, to): void {
       for (let first = start; first < end; first += 8) {
         let signs = 0;
@@ -170,12 +202,12 @@ export function signedRounding(grid: Int8Array, width: 4 | 8, evenSigns: boolean
           const negative = Number(values[first + i] < 0);
           signs |= negative << i;
           odd ^= negative;
-          point[first + i] = Math.abs(values[first + i]) * inverse;
+          point[first + i] = toFixedPoint(Math.abs(values[first + i]) * inverse, metrics) - nudges[i];
         }
         if (evenSigns && odd) {
-          const flipped = cheapestFlip(weights, first);
+          const flipped = cheapestFlip(values, weights, first);
           signs ^= 1 << (flipped - first);
-          point[flipped] *= -1;
+          point[flipped] = toFixedPoint(-Math.abs(values[flipped]) * inverse, metrics) - nudges[flipped - first];
         }
         to.signs[first >> 3] = signs;
         for (let at = first; at < first + 8; at += width, signs >>= width) {
@@ -189,10 +221,10 @@ export function signedRounding(grid: Int8Array, width: 4 | 8, evenSigns: boolean
 }
 
 /** Flipping a sign adds 4 * weight * magnitude * level to the error, and the level will be the lowest. */
-function cheapestFlip(weights: Float32Array, first: number): number {
+function cheapestFlip(values: Float32Array, weights: Float32Array, first: number): number {
   let cheapest = first;
   for (let i = first + 1; i < first + 8; i++) {
-    if (weights[i] * point[i] < weights[cheapest] * point[cheapest]) cheapest = i;
+    if (weights[i] * Math.abs(values[i]) < weights[cheapest] * Math.abs(values[cheapest])) cheapest = i;
   }
   return cheapest;
 }
@@ -203,23 +235,28 @@ export function iq1Delta(negative: number): number {
 }
 
 /** For the ternary grid. Each `span` values, at most 32, share a delta. */
-export function iq1Rounding(grid: Int8Array, span: number): GridRounding {
+function iq1Rounding(layout: GridLayout, metrics: GridMetrics, span: number): GridRounding {
+  const grid = layout.grid();
+  const nudges = tieBreakers(8, metrics);
+  // With weights of one, gains are multiples of twice this, apart from the nudges.
+  const leastGain = 1 / (8 * metrics.resolution);
   const nearest = new GridIndex(grid, 8);
   const entries = new Uint16Array(8);
   return {
-    grid,
-    width: 8,
     round(values, weights, start, end, inverse, to): void {
       for (let first = start; first < end; first += span) {
+        for (let i = first; i < first + span; i++)
+          point[i] = toFixedPoint(values[i] * inverse, metrics) - nudges[i & 7];
         let gainIfNegative = 0;
         for (let negative = 0; negative < 2; negative++) {
-          for (let i = first; i < first + span; i++) point[i] = values[i] * inverse - iq1Delta(negative);
+          const shift = negative ? iq1Delta(1) - iq1Delta(0) : iq1Delta(0);
+          for (let i = first; i < first + span; i++) point[i] -= shift;
           for (let vec = 0; 8 * vec < span; vec++) {
             entries[2 * vec + negative] = nearest.find(point, weights, first + 8 * vec);
             gainIfNegative += (1 - 2 * negative) * nearest.distance;
           }
         }
-        const negative = Number(gainIfNegative > 0);
+        const negative = Number(gainIfNegative > weights[first] * leastGain);
         for (let vec = 0, at = first; at < first + span; vec++, at += 8) {
           const entry = entries[2 * vec + negative];
           to.entries[at >> 3] = entry;

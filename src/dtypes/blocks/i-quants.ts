@@ -2,20 +2,10 @@
 // is one or two entries of the type's grid (its codebook), times a sub-block scale, which is an odd multiple of the
 // super-block scale. IQ2 and IQ3 grids hold magnitudes, with the signs stored apart. The IQ1 grid is ternary, and is
 // shifted by a delta. This file has the bit layouts; grid-search.ts chooses the entries and scales.
-import { fromF16Bits, isFiniteF16, toF16Bits } from "../half.js";
+import { fromF16Bits } from "../half.js";
 import { iq1sGrid, iq2sGrid, iq2xsGrid, iq2xxsGrid, iq3sGrid, iq3xxsGrid, withParity } from "./codebooks.js";
-import {
-  type BlockFormat,
-  fields,
-  readBits,
-  readI32,
-  readScale,
-  readU16,
-  writeBits,
-  writeScale,
-  writeU16,
-} from "./format.js";
-import { GridSearch, gridEncoder, iq1Delta, iq1Rounding, signedRounding } from "./grid-search.js";
+import { type BlockFormat, fields, readBits, readI32, readScale, readU16, writeBits, writeU16 } from "./format.js";
+import { gridEncoding, iq1Delta } from "./grid-search.js";
 
 /** Decodes a grid entry of `width` magnitudes. Bit i of `signs` negates value i. */
 function decodeSigned(
@@ -55,14 +45,19 @@ export const iq2_xxs: BlockFormat = {
       decodeSigned(iq2xxsGrid(), 8, entry, signsInWord(word, vec), scale, values, first + 8 * vec);
     }
   },
-  encode: gridEncoder(
-    () => new GridSearch(signedRounding(iq2xxsGrid(), 8, true), 32, 15),
-    ({ codes, subScales, baseScale }, bytes, at) => {
-      for (let vec = 0; vec < 32; vec++) bytes[at + 2 + 8 * (vec >> 2) + (vec & 3)] = codes.entries[vec];
-      for (let sub = 0; sub < 8; sub++) writeWord(codes.signs, sub, subScales[sub], bytes, at + 6 + 8 * sub);
-      return writeScale(8 * baseScale, bytes, at);
+  ...gridEncoding({
+    grid: iq2xxsGrid,
+    width: 8,
+    evenSigns: true,
+    subBlockLength: 32,
+    maxSubScale: 15,
+    divisor: 8,
+    pack({ entries, signs, subScales, dBits }, bytes, at): void {
+      for (let vec = 0; vec < 32; vec++) bytes[at + 2 + 8 * (vec >> 2) + (vec & 3)] = entries[vec];
+      for (let sub = 0; sub < 8; sub++) writeWord(signs, sub, subScales[sub], bytes, at + 6 + 8 * sub);
+      writeU16(dBits, bytes, at);
     },
-  ),
+  }),
 };
 
 /** Each vector has a 9-bit entry and 7 sign bits. A 4-bit scale for each two vectors follows. */
@@ -76,15 +71,19 @@ export const iq2_xs: BlockFormat = {
       decodeSigned(iq2xsGrid(), 8, code & 511, withParity(code >> 9), scale, values, first + 8 * vec);
     }
   },
-  encode: gridEncoder(
-    () => new GridSearch(signedRounding(iq2xsGrid(), 8, true), 16, 15),
-    ({ codes, subScales, baseScale }, bytes, at) => {
-      for (let vec = 0; vec < 32; vec++)
-        writeU16(codes.entries[vec] | (codes.signs[vec] << 9), bytes, at + 2 + 2 * vec);
+  ...gridEncoding({
+    grid: iq2xsGrid,
+    width: 8,
+    evenSigns: true,
+    subBlockLength: 16,
+    maxSubScale: 15,
+    divisor: 8,
+    pack({ entries, signs, subScales, dBits }, bytes, at): void {
+      for (let vec = 0; vec < 32; vec++) writeU16(entries[vec] | (signs[vec] << 9), bytes, at + 2 + 2 * vec);
       for (let sub = 0; sub < 16; sub++) writeBits(bytes, at + 66, 4, sub, subScales[sub]);
-      return writeScale(8 * baseScale, bytes, at);
+      writeU16(dBits, bytes, at);
     },
-  ),
+  }),
 };
 
 /** The entries' low bytes, the signs, the entries' top two bits, then a 4-bit scale for each two vectors. */
@@ -98,18 +97,22 @@ export const iq2_s: BlockFormat = {
       decodeSigned(iq2sGrid(), 8, entry, bytes[at + 34 + vec], scale, values, first + 8 * vec);
     }
   },
-  encode: gridEncoder(
-    () => new GridSearch(signedRounding(iq2sGrid(), 8, false), 16, 15),
-    ({ codes, subScales, baseScale }, bytes, at) => {
+  ...gridEncoding({
+    grid: iq2sGrid,
+    width: 8,
+    subBlockLength: 16,
+    maxSubScale: 15,
+    divisor: 8,
+    pack({ entries, signs, subScales, dBits }, bytes, at): void {
       for (let vec = 0; vec < 32; vec++) {
-        bytes[at + 2 + vec] = codes.entries[vec];
-        writeBits(bytes, at + 66, 2, vec, codes.entries[vec] >> 8);
+        bytes[at + 2 + vec] = entries[vec];
+        writeBits(bytes, at + 66, 2, vec, entries[vec] >> 8);
       }
-      bytes.set(codes.signs, at + 34);
+      bytes.set(signs, at + 34);
       for (let sub = 0; sub < 16; sub++) writeBits(bytes, at + 74, 4, sub, subScales[sub]);
-      return writeScale(8 * baseScale, bytes, at);
+      writeU16(dBits, bytes, at);
     },
-  ),
+  }),
 };
 
 /** An 8-bit entry for each four values, then the sub-blocks' words. */
@@ -131,14 +134,19 @@ export const iq3_xxs: BlockFormat = {
       );
     }
   },
-  encode: gridEncoder(
-    () => new GridSearch(signedRounding(iq3xxsGrid(), 4, true), 32, 15),
-    ({ codes, subScales, baseScale }, bytes, at) => {
-      bytes.set(codes.entries, at + 2);
-      for (let sub = 0; sub < 8; sub++) writeWord(codes.signs, sub, subScales[sub], bytes, at + 66 + 4 * sub);
-      return writeScale(4 * baseScale, bytes, at);
+  ...gridEncoding({
+    grid: iq3xxsGrid,
+    width: 4,
+    evenSigns: true,
+    subBlockLength: 32,
+    maxSubScale: 15,
+    divisor: 4,
+    pack({ entries, signs, subScales, dBits }, bytes, at): void {
+      bytes.set(entries, at + 2);
+      for (let sub = 0; sub < 8; sub++) writeWord(signs, sub, subScales[sub], bytes, at + 66 + 4 * sub);
+      writeU16(dBits, bytes, at);
     },
-  ),
+  }),
 };
 
 /** The entries' low bytes, their ninth bits, the signs, then a 4-bit scale for each four vectors. */
@@ -152,16 +160,20 @@ export const iq3_s: BlockFormat = {
       decodeSigned(iq3sGrid(), 4, entry, readBits(bytes, at + 74, 4, quad), scale, values, first + 4 * quad);
     }
   },
-  encode: gridEncoder(
-    () => new GridSearch(signedRounding(iq3sGrid(), 4, false), 32, 15),
-    ({ codes, subScales, baseScale }, bytes, at) => {
-      bytes.set(codes.entries, at + 2);
-      for (let quad = 0; quad < 64; quad++) writeBits(bytes, at + 66, 1, quad, codes.entries[quad] >> 8);
-      bytes.set(codes.signs, at + 74);
+  ...gridEncoding({
+    grid: iq3sGrid,
+    width: 4,
+    subBlockLength: 32,
+    maxSubScale: 15,
+    divisor: 1,
+    pack({ entries, signs, subScales, dBits }, bytes, at): void {
+      bytes.set(entries, at + 2);
+      for (let quad = 0; quad < 64; quad++) writeBits(bytes, at + 66, 1, quad, entries[quad] >> 8);
+      bytes.set(signs, at + 74);
       for (let sub = 0; sub < 8; sub++) writeBits(bytes, at + 106, 4, sub, subScales[sub]);
-      return writeScale(baseScale, bytes, at);
+      writeU16(dBits, bytes, at);
     },
-  ),
+  }),
 };
 
 /** Decodes an entry of the ternary grid, plus its delta. */
@@ -187,20 +199,25 @@ export const iq1_s: BlockFormat = {
       decodeTernary(entry, word >> 15, baseScale * (2 * ((word >> 12) & 7) + 1), values, first + 8 * vec);
     }
   },
-  encode: gridEncoder(
-    () => new GridSearch(iq1Rounding(iq1sGrid(), 32), 32, 7),
-    ({ codes, subScales, baseScale }, bytes, at) => {
+  ...gridEncoding({
+    grid: iq1sGrid,
+    width: 8,
+    deltaSpan: 32,
+    subBlockLength: 32,
+    maxSubScale: 7,
+    divisor: 1,
+    pack({ entries, signs, subScales, dBits }, bytes, at): void {
       for (let sub = 0; sub < 8; sub++) {
-        let word = (codes.signs[4 * sub] << 15) | (subScales[sub] << 12);
+        let word = (signs[4 * sub] << 15) | (subScales[sub] << 12);
         for (let i = 0, vec = 4 * sub; i < 4; i++, vec++) {
-          bytes[at + 2 + vec] = codes.entries[vec];
-          word |= (codes.entries[vec] >> 8) << (3 * i);
+          bytes[at + 2 + vec] = entries[vec];
+          word |= (entries[vec] >> 8) << (3 * i);
         }
         writeU16(word, bytes, at + 34 + 2 * sub);
       }
-      return writeScale(baseScale, bytes, at);
+      writeU16(dBits, bytes, at);
     },
-  ),
+  }),
 };
 
 /**
@@ -219,20 +236,23 @@ export const iq1_m: BlockFormat = {
       decodeTernary(bytes[at + vec] | ((highBits & 7) << 8), highBits >> 3, scale, values, first + 8 * vec);
     }
   },
-  encode: gridEncoder(
-    () => new GridSearch(iq1Rounding(iq1sGrid(), 8), 16, 7),
-    ({ codes, subScales, baseScale }, bytes, at) => {
+  ...gridEncoding({
+    grid: iq1sGrid,
+    width: 8,
+    deltaSpan: 8,
+    subBlockLength: 16,
+    maxSubScale: 7,
+    divisor: 1,
+    pack({ entries, signs, subScales, dBits }, bytes, at): void {
       for (let vec = 0; vec < 32; vec++) {
-        bytes[at + vec] = codes.entries[vec];
-        writeBits(bytes, at + 32, 4, vec, (codes.entries[vec] >> 8) | (codes.signs[vec] << 3));
+        bytes[at + vec] = entries[vec];
+        writeBits(bytes, at + 32, 4, vec, (entries[vec] >> 8) | (signs[vec] << 3));
       }
-      const dBits = toF16Bits(baseScale);
       for (let quarter = 0; quarter < 4; quarter++) {
         let word = (dBits >> (4 * quarter)) << 12;
         for (let i = 0; i < 4; i++) word |= subScales[4 * quarter + i] << (3 * i);
         writeU16(word, bytes, at + 48 + 2 * quarter);
       }
-      return isFiniteF16(dBits);
     },
-  ),
+  }),
 };

@@ -1,5 +1,6 @@
 // How each format chooses its scales and quants, as data. The scalar encoders and kernels/encode both follow these
 // descriptions, step for step, so that they give the same bytes.
+import type { Grid } from "./codebooks.js";
 
 /** The bit layout of a block's unsigned quants, or of its sub-block scales. */
 export interface BitLayout {
@@ -47,6 +48,30 @@ export interface SymmetricLayout extends ScaleSearch {
   readonly weighsOutliers?: boolean;
 }
 
+/** The fields of a block of a grid type. */
+export interface GridFit {
+  readonly entries: Uint16Array;
+  /** For each vector of 8 values, its sign bits; in the IQ1 types, 1 if its delta is negative. */
+  readonly signs: Uint8Array;
+  readonly subScales: Uint8Array;
+  /** The super-block scale, as the bits of an f16. */
+  readonly dBits: number;
+}
+
+/** A value is `d / divisor * (2 * subScale + 1) * level`, where each `width` levels come from an entry of the grid. */
+export interface GridLayout {
+  readonly grid: Grid;
+  readonly width: 4 | 8;
+  /** If set, this many values, at most 32, share a delta. Otherwise the grid holds magnitudes, and values have signs. */
+  readonly deltaSpan?: number;
+  /** Whether each vector must have an even number of negative values. */
+  readonly evenSigns?: boolean;
+  readonly subBlockLength: number;
+  readonly maxSubScale: number;
+  readonly divisor: number;
+  pack(fit: GridFit, bytes: Uint8Array, at: number): void;
+}
+
 /** Unless a method says where, an f16 scale starts the block. */
 export type EncodingMethod =
   /** The value of largest magnitude becomes quant 0. */
@@ -62,4 +87,5 @@ export type EncodingMethod =
   | { readonly kind: "nvfp4"; readonly scales: Float64Array; readonly maxCode: number; readonly overflow: number }
   | ({ readonly kind: "scaleSearch" } & ScaleSearch)
   | ({ readonly kind: "affineKQuant" } & AffineLayout)
-  | ({ readonly kind: "symmetricKQuant" } & SymmetricLayout);
+  | ({ readonly kind: "symmetricKQuant" } & SymmetricLayout)
+  | ({ readonly kind: "grid" } & GridLayout);

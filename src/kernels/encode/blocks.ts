@@ -24,7 +24,7 @@ export interface BlockEncoder {
 }
 
 /** The smallest magnitude that overflows f16. */
-const F16_OVERFLOW = 65520;
+export const F16_OVERFLOW = 65520;
 /** Reads are interleaved across blocks, which defeats the hardware prefetcher. */
 const PREFETCH_BYTES = 4096;
 /** A loop over up to this many values is unrolled, and a longer one is unrolled by `UNROLL`. */
@@ -69,7 +69,7 @@ interface BitMap {
  * Finds where a layout puts each bit of its quants, by packing test patterns: pattern j sets the bits whose number has
  * bit j set. So a format describes its layout only once. This holds for any layout that moves and flips bits.
  */
-function bitMapOf(layout: BitLayout, count: number, bits: number, blockBytes: number): BitMap {
+function bitMapOf(layout: Pick<BitLayout, "pack">, count: number, bits: number, blockBytes: number): BitMap {
   const packed = (isSet: (number: number) => boolean): Uint8Array => {
     const quants = new Uint8Array(count);
     for (let i = 0; i < count; i++)
@@ -247,7 +247,7 @@ export class LaneBlocks {
   }
 
   /** Writes `count` integers of up to `max` in a layout whose bytes are adjacent. `quadAt` gives them four at a time. */
-  storePacked(layout: BitLayout, count: number, max: number, quadAt: (index: number) => Ints): void {
+  storePacked(layout: Pick<BitLayout, "pack">, count: number, max: number, quadAt: (index: number) => Ints): void {
     const { i32 } = this.#k;
     const { offset, byteLength, words } = bitMapOf(layout, count, 32 - Math.clz32(max), this.#blockBytes);
     const moved = ({ quad, shift, mask }: BitMove): Ints => {

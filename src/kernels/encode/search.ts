@@ -4,10 +4,10 @@
 import { SLOTS, slotQuants, ZERO_SLOT } from "../../dtypes/blocks/search.js";
 import type { Doubles, Emitter, Floats, Ints, Word } from "../language/emitter.js";
 import { times } from "../loops.js";
-import { bundleOf, type Interleaved, interleaved, joinHalves, membersOf, splitHalves } from "../map/interleave.js";
 import { floatBits } from "../task.js";
 import { type BlockEncoder, type LaneBlocks, packBytes } from "./blocks.js";
 import type { Method } from "./direct.js";
+import { LaneDoubles } from "./doubles.js";
 
 // The slots after the longest block's values. A vector of doubles takes two.
 const QUADS = 256;
@@ -34,53 +34,32 @@ interface GroupFormat {
   readonly isWeighted?: boolean;
 }
 
-/** Every `Doubles` here is a bundle of two registers, with as many lanes as a vector of floats. */
-class LaneSearch {
-  readonly k: Interleaved;
-  readonly #blocks: LaneBlocks;
+class LaneSearch extends LaneDoubles {
   readonly #format: GroupFormat;
 
   constructor(k: Emitter, blocks: LaneBlocks, format: GroupFormat) {
-    this.k = interleaved(k);
-    this.#blocks = blocks;
+    super(k, blocks);
     this.#format = format;
-  }
-
-  widen(x: Floats): Doubles {
-    return splitHalves(x, this.k.f64.fromFloats);
-  }
-
-  narrow(x: Doubles): Floats {
-    return joinHalves(x, this.k.f64.toFloats);
-  }
-
-  constant(value: number): Doubles {
-    return bundleOf(times(2, () => this.k.f64.of(value)));
   }
 
   /** Widens a group once for all of its trials. */
   load(values: Word, weightOf?: (x: Doubles) => Doubles): void {
-    const [k, blocks] = [this.k, this.#blocks];
+    const [k, blocks] = [this.k, this.blocks];
     const [from, to] = [k.word.of(values), k.word.of(k.scratch)];
-    const store = (slot: number, x: Doubles): void => {
-      for (const [half, part] of membersOf(x).entries()) k.f64.store("f64", blocks.slot(slot + half, to), part);
-    };
     k.repeat(this.#format.length, () => {
       const x = this.widen(blocks.value(0, from));
-      store(GROUP, x);
-      if (weightOf) store(WEIGHTS, weightOf(x));
+      this.storeDoubles(GROUP, to, x);
+      if (weightOf) this.storeDoubles(WEIGHTS, to, weightOf(x));
       blocks.skip(from, 1);
       blocks.skip(to, 2);
     });
   }
 
   forEachLoaded(visit: (x: Doubles, weight: () => Doubles) => void): void {
-    const [k, blocks] = [this.k, this.#blocks];
+    const [k, blocks] = [this.k, this.blocks];
     const cursor = k.word.of(k.scratch);
-    const load = (slot: number): Doubles =>
-      bundleOf(times(2, (half) => k.f64.load("f64", blocks.slot(slot + half, cursor))));
     k.repeat(this.#format.length, () => {
-      visit(load(GROUP), () => load(WEIGHTS));
+      visit(this.loadDoubles(GROUP, cursor), () => this.loadDoubles(WEIGHTS, cursor));
       blocks.skip(cursor, 2);
     });
   }
@@ -138,26 +117,12 @@ class LaneSearch {
 
   writeQuants(scale: Doubles, min: Doubles | undefined, values: Word, quads: Word): void {
     const { quant } = this.#rounding(scale, min);
-    this.#blocks.quantize(this.#format.length, values, quads, (x) => quant(this.widen(x)));
-  }
-
-  /** A running argmin. `update` takes a trial's fields if its error is less, which a NaN never is. */
-  argMin(
-    initial: readonly Doubles[],
-    initialError: number,
-  ): { best: Doubles[]; update(error: Doubles, ...trial: Doubles[]): void } {
-    const { k } = this;
-    const registers = [this.constant(initialError), ...initial.map((field) => k.f64.of(field))];
-    const update = (...trial: Doubles[]): void => {
-      const wins = k.f64.compare(trial[0], "lt", registers[0]);
-      for (const [i, register] of registers.entries()) k.set(register, k.f64.select(wins, trial[i], register));
-    };
-    return { best: registers.slice(1), update };
+    this.blocks.quantize(this.#format.length, values, quads, (x) => quant(this.widen(x)));
   }
 
   fitScale(values: Word, peakLevels: Float64Array): Doubles {
     const { div, mul } = this.k.f64;
-    const peak = this.widen(this.#blocks.peak(this.#format.length, values));
+    const peak = this.widen(this.blocks.peak(this.#format.length, values));
     const { best, update } = this.argMin([div(peak, peakLevels[0])], 0);
     for (const level of peakLevels) {
       const { qq, xq } = this.round(div(peak, level));
@@ -173,8 +138,8 @@ class LaneSearch {
     const { add, sub, mul, div, compare, select } = k.f64;
     const { length, levels } = this.#format;
     const maxLevel = levels[levels.length - 1];
-    const [least, greatest] = [k.f32.of(0), this.#blocks.value(0, values)];
-    this.#blocks.forEachValue(length, values, (x) => {
+    const [least, greatest] = [k.f32.of(0), this.blocks.value(0, values)];
+    this.blocks.forEachValue(length, values, (x) => {
       k.set(least, k.f32.min(least, x));
       k.set(greatest, k.f32.max(greatest, x));
     });
@@ -207,21 +172,15 @@ class LaneSearch {
     return add(scaleTerms, mul(offset.min, add(mul(offset.min, this.#format.length), mul(offset.sumX, 2))));
   }
 
-  floorScale(scale: Floats, d: Doubles, low: number, high: number): Doubles {
-    const { f64 } = this.k;
-    const floor = f64.round(f64.div(this.widen(scale), d), "down");
-    return f64.select(f64.compare(d, "eq", 0), 0, f64.min(f64.max(floor, low), high - 1));
-  }
-
   /** Stores an f16 scale, and returns it as it was rounded. */
   storeScale(offset: number, scale: Floats): Doubles {
-    this.#blocks.storeScale(offset, scale);
+    this.blocks.storeScale(offset, scale);
     return this.widen(this.k.f32.narrow(scale, "f16"));
   }
 
   /** `fits` is the base for a sub-block's slots from FITS. */
   forEachSubBlock(body: (values: Word, fits: Word, quads: Word) => void): void {
-    const [blocks, { length }] = [this.#blocks, this.#format];
+    const [blocks, { length }] = [this.blocks, this.#format];
     const [values, fits, quads] = [0, 0, QUADS].map((slot) => blocks.pointer(slot));
     this.k.repeat(blocks.length / length, () => {
       body(values, fits, quads);
@@ -232,7 +191,7 @@ class LaneSearch {
   }
 
   storeInteger(slot: number, base: Word, value: Doubles): void {
-    this.k.i32.store("i32", this.#blocks.slot(slot, base), this.k.i32.fromFloats(this.narrow(value)));
+    this.k.i32.store("i32", this.blocks.slot(slot, base), this.k.i32.fromFloats(this.narrow(value)));
   }
 }
 
@@ -268,7 +227,9 @@ export function affineKQuantEncoder(method: Method<"affineKQuant">): BlockEncode
     search.forEachSubBlock((values, fits, quads) => {
       search.load(values);
       const sumX = search.sum();
-      const floors = slots.map((slot, i) => search.floorScale(blocks.value(slot, fits), units[i], 0, maxScale));
+      const floors = slots.map((slot, i) =>
+        search.floorScale(search.widen(blocks.value(slot, fits)), units[i], 0, maxScale),
+      );
       const { best, update } = search.argMin(floors, Number.POSITIVE_INFINITY);
       for (let corner = 0; corner < 4; corner++) {
         const trial = [f64.add(floors[0], corner >> 1), f64.add(floors[1], corner & 1)];
@@ -316,7 +277,7 @@ export function symmetricKQuantEncoder(method: Method<"symmetricKQuant">): Block
 
     search.forEachSubBlock((values, fits, quads) => {
       search.load(values, weightOf);
-      const floor = search.floorScale(blocks.value(FITS, fits), d, -scaleBias, scaleBias - 1);
+      const floor = search.floorScale(search.widen(blocks.value(FITS, fits)), d, -scaleBias, scaleBias - 1);
       const { best, update } = search.argMin([floor], Number.POSITIVE_INFINITY);
       for (const trial of [floor, f64.add(floor, 1)]) {
         const scale = f64.mul(d, trial);
@@ -330,22 +291,12 @@ export function symmetricKQuantEncoder(method: Method<"symmetricKQuant">): Block
   });
 }
 
-/** Narrows to f32 by rounding to odd, after which rounding to f16 gives what one rounding would. */
-function roundToOdd(search: LaneSearch, x: Doubles): Floats {
-  const { f32, f64, i32, i64 } = search.k;
-  const nearest = search.narrow(x);
-  const widened = search.widen(nearest);
-  const isAbove = joinHalves(f64.compare(f64.abs(widened), "gt", f64.abs(x)), i64.toInts);
-  const isInexact = joinHalves(f64.compare(widened, "ne", x), i64.toInts);
-  return f32.fromBits(i32.or(i32.add(i32.bitsOf(nearest), isAbove), i32.and(isInexact, 1)));
-}
-
 export function scaleSearchEncoder({ levels, peakLevels, quants }: Method<"scaleSearch">): BlockEncoder {
   return searching((k, blocks) => {
     const search = new LaneSearch(k, blocks, { length: blocks.length, levels });
     blocks.requireFinite();
     search.load(k.scratch);
-    const scale = search.storeScale(0, roundToOdd(search, search.fitScale(k.scratch, peakLevels)));
+    const scale = search.storeScale(0, search.roundToOdd(search.fitScale(k.scratch, peakLevels)));
     search.writeQuants(scale, undefined, k.scratch, blocks.pointer(QUADS));
     blocks.storePacked(quants, blocks.length, levels.length - 1, quadsIn(blocks));
   });

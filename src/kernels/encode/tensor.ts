@@ -8,6 +8,7 @@ import { reduceLanes } from "../math.js";
 import { type Call, type Kernel, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
 import { type BlockEncoder, LaneBlocks } from "./blocks.js";
 import * as direct from "./direct.js";
+import { gridEncoder } from "./grid.js";
 import { q4_k } from "./q4_k.js";
 import * as search from "./search.js";
 import type { Encoding } from "./types.js";
@@ -38,6 +39,8 @@ export function encoderFor(dtype: QuantizedDType): BlockEncoder {
       return search.affineKQuantEncoder(method);
     case "symmetricKQuant":
       return search.symmetricKQuantEncoder(method);
+    case "grid":
+      return gridEncoder(method);
   }
 }
 

@@ -8,7 +8,7 @@ export interface Encoding {
   readonly to: QuantizedDType;
 }
 
-/** True for all quantised types but those that search a grid. */
+/** True for a quantised type whose format describes its method. */
 export function isEncodedType(dtype: DType): dtype is QuantizedDType {
   return isQuantized(dtype) && BLOCK_FORMATS[dtype].method !== undefined;
 }
