@@ -74,9 +74,11 @@ async function main() {
   if (characters.length <= MIN_LENGTH)
     throw new Error(`${path} is too short: it has ${characters.length} characters, and needs over ${MIN_LENGTH}`);
 
-  const vocabulary = [...new Set(characters)];
-  const idOf = new Map(vocabulary.map((character, id) => [character, id]));
+  // Each character gets the next id where it first appears.
+  const idOf = new Map();
+  for (const character of characters) if (!idOf.has(character)) idOf.set(character, idOf.size);
   const ids = Int32Array.from(characters, (character) => idOf.get(character));
+  const vocabulary = [...idOf.keys()];
   const { training, validation } = splitDataset(windowsOf(ids), 0.1);
   console.log(`${ids.length} characters, ${vocabulary.length} distinct`);
 
