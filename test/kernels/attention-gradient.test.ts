@@ -117,7 +117,7 @@ describe.each(everyTarget)("on $name $target.name", (engine) => {
 await describeEachDevice(
   (device) => {
     test("a long sequence takes several stages, and memory in proportion to its tokens", async () => {
-      const [tokens, size] = [3000, 32];
+      const [tokens, size] = [4400, 32];
       const [q, k, v] = [0, 1, 2].map((seed) => tensor(new Dice(seed + 1).integers([1, tokens, size])).div(8));
       const program = device.compile(() => grad(attention(q.mul(0), k, v, { causal: true }).sum(), [v, k]));
       const shape = { ...PLAIN, heads: 1, queries: tokens, keys: tokens, headDim: size, valueDim: size };
