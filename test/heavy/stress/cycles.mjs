@@ -86,7 +86,10 @@ const scenarios = {
   /** q8_0 is encoded by kernels, and q5_k by workers that end after a second without work. */
   async quantising() {
     const source = tensorsOf({ weight: filled(128, 256) });
-    const encode = (dtype, threads) => ggufBytes({ tensors: convertTensors(source, () => dtype, { threads }) });
+    // With importance, the scalar encoder's workers do the job, and without it the kernels.
+    const importanceFor = (dtype) => () => (dtype === "q5_k" ? new Float32Array(256).fill(1) : undefined);
+    const encode = (dtype, threads) =>
+      ggufBytes({ tensors: convertTensors(source, () => dtype, { threads, importance: importanceFor(dtype) }) });
     const types = ["q8_0", "q5_k"];
     const expected = await Promise.all(types.map((dtype) => encode(dtype, 1)));
     const turn = async (index) => assert.deepEqual(await encode(types[index % 2], 2), expected[index % 2]);
