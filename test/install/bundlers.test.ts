@@ -13,7 +13,7 @@ const BEST_WITHOUT_KOFFI = BEST.backend === "native" ? WITHOUT_KOFFI : BEST;
 /** Bundles in a copy of the project, which is then moved away, as when a bundle is deployed to another machine. */
 async function deploy(bundle: (from: string, to: string) => Promise<void>): Promise<string> {
   const [from, to] = [user.newFolder(), user.newFolder()];
-  cpSync(project, from, { recursive: true, filter: (path) => !/\.(bin|gguf.*)$/.test(path) });
+  cpSync(project, from, { recursive: true, filter: (path) => !/\.(bin|tmp|gguf.*)$/.test(path) });
   await bundle(from, to);
   renameSync(from, `${from} moved`);
   return to;
