@@ -31,10 +31,11 @@ export type {
   NumberArray,
   Result,
 } from "./api/host-tensor.js";
+export type { Nested } from "./api/nested.js";
 export type { OpProfile, Profile } from "./api/profile.js";
 export * from "./api/random.js";
 export * from "./api/recurrent.js";
-export { type Nested, type ScanOptions, scan } from "./api/scan.js";
+export { type ScanOptions, scan } from "./api/scan.js";
 export * from "./api/spatial.js";
 export * from "./api/spectral.js";
 export type { Axes, PadOptions, ReduceOptions, Sorted, SortOptions } from "./api/tensor.js";

@@ -31,18 +31,11 @@ import {
   toHostBytes,
 } from "./host-tensor.js";
 import { type Reads, readWeights } from "./loading.js";
+import { flatten } from "./nested.js";
 import { Profile } from "./profile.js";
 import { type DebugSettings, Runtime, variableOf } from "./runtime.js";
 import { nodeOf, Tensor } from "./tensor.js";
-import {
-  flattenOutputs,
-  type Results,
-  recordWrite,
-  type Tensors,
-  TraceCache,
-  TracedGraph,
-  versionsOf,
-} from "./trace.js";
+import { type Results, recordWrite, type Tensors, TraceCache, TracedGraph, versionsOf } from "./trace.js";
 
 export interface DeviceOptions {
   /** `"auto"`, the default, takes native where it can, and otherwise wasm. The GPU is used only if it is named. */
@@ -204,7 +197,7 @@ export class Device {
     options: RunOptions = {},
   ): Promise<Results<Outputs>> {
     const { signal } = checkOptions(options, ["signal"], "evaluate");
-    const flat = asOp("evaluate", () => flattenOutputs(outputs));
+    const flat = asOp("evaluate", () => flatten(outputs, "output"));
     return new TracedGraph(this.runtime, flat).run([], signal) as Promise<Results<Outputs>>;
   }
 

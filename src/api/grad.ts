@@ -10,7 +10,7 @@ import { isRecomputed, recomputed } from "../ops/checkpoint.js";
 import { isReal } from "../ops/checks.js";
 import { alias, full, stopGradient as stopGradientNode, stopGradientOp, withGradient } from "../ops/views.js";
 import { Variable, Weights } from "./device.js";
-import { flatten, type Nested } from "./scan.js";
+import { flatten, type Nested, nest } from "./nested.js";
 import { build, nodeOf, Tensor } from "./tensor.js";
 import { type Tensors, versionsOf } from "./trace.js";
 
@@ -167,6 +167,6 @@ export function checkpoint<Args extends readonly unknown[], Outputs = Tensor>(
           refuse("ARGUMENT", "the block must return a Tensor, or several nested in objects and arrays");
         return results.nodes;
       });
-      return results.nest(values) as Nested<Outputs>;
+      return nest(results, values) as Nested<Outputs>;
     });
 }

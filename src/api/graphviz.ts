@@ -1,6 +1,6 @@
 // Draws a graph in Graphviz's DOT language, with one box for each call of a public op and not for each primitive.
 import { mapTree } from "../base/values.js";
-import { formatShape } from "../graph/layout.js";
+import { formatType } from "../graph/layout.js";
 import { asOp, type Node, type OpCall, reachable } from "../graph/node.js";
 import { inputOp, stateOp } from "../ops/leaves.js";
 import { nameOp } from "../ops/views.js";
@@ -87,8 +87,7 @@ function boxesFor(roots: readonly Node[]): DotBox[] {
 export function toDot(tensors: unknown): string {
   const roots = asOp("toDot", () => rootsOf(tensors));
   const boxes = boxesFor([...roots.keys()]);
-  const describe = (node: Node): string =>
-    [...(roots.get(node) ?? []), `${node.dtype} ${formatShape(node.shape)}`].join(": ");
+  const describe = (node: Node): string => [...(roots.get(node) ?? []), formatType(node)].join(": ");
   const declare = ({ id, title, role, results }: DotBox): string =>
     `${id} [label="${[title, ...[...results].map(describe)].map(escaped).join("\\n")}", ${STYLES[role]}];`;
   const arrow = (from: DotBox, to: DotBox): string =>

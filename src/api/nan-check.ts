@@ -3,7 +3,7 @@ import type { Executor } from "../backends/executor.js";
 import type { Binding } from "../backends/storage.js";
 import { GgmlError } from "../base/errors.js";
 import { isFloat } from "../dtypes/layout.js";
-import { formatShape } from "../graph/layout.js";
+import { formatType } from "../graph/layout.js";
 import { endOf, type Node } from "../graph/node.js";
 import { cast, copy } from "../ops/cast.js";
 import { gt, ne } from "../ops/elementwise.js";
@@ -14,8 +14,6 @@ import { full } from "../ops/views.js";
 import { type KeyedGraph, keyedGraph } from "../plan/computation.js";
 import { rebuild } from "../plan/simplify.js";
 import { variableOf } from "./runtime.js";
-
-const describe = ({ dtype, shape }: Node): string => `${dtype} ${formatShape(shape)}`;
 
 /** Whether a flag is set in any iteration. Those that begin with a NaN in a carry only pass it on, and do not count. */
 function afterLoops(flag: Node, flagOf: (operand: Node) => Node | undefined): Node {
@@ -76,14 +74,14 @@ export class NanCheck {
     for (let earlier = oldest(causesOf(source)); earlier !== undefined; earlier = oldest(causesOf(earlier)))
       [consumer, source] = [source, earlier];
     if (source.op.kind !== "leaf") {
-      const operands = source.inputs.map(describe).join(" and ");
+      const operands = source.inputs.map(formatType).join(" and ");
       const step = source.op.name === source.userOp ? "" : `, in its ${source.op.name}${operands && ` of ${operands}`}`;
       throw new GgmlError(
         "NOT_FINITE",
-        `${source.userOp} is the first op to produce a NaN${step}; that result is ${describe(source)}`,
+        `${source.userOp} is the first op to produce a NaN${step}; that result is ${formatType(source)}`,
       );
     }
-    const holder = variableOf(source) ?? `an input, ${describe(source)},`;
+    const holder = variableOf(source) ?? `an input, ${formatType(source)},`;
     throw new GgmlError(
       "NOT_FINITE",
       `${holder} holds a NaN before the run${consumer ? `, which ${consumer.userOp} passes on` : ""}`,

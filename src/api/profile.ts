@@ -1,6 +1,6 @@
 // The result of `Program.profile`: step timings grouped by op and shape, as a table or a Chrome trace.
 import { distinctReads, type TimedStep } from "../backends/profiler.js";
-import { formatShape } from "../graph/layout.js";
+import { formatType } from "../graph/layout.js";
 import type { Node } from "../graph/node.js";
 import type { Step } from "../plan/step.js";
 
@@ -30,8 +30,7 @@ function nameOf({ nodes }: Step): string {
 }
 
 function shapesOf(step: Step): string {
-  const list = (nodes: readonly Node[]): string =>
-    nodes.map(({ dtype, shape }) => `${dtype} ${formatShape(shape)}`).join(", ");
+  const list = (nodes: readonly Node[]): string => nodes.map(formatType).join(", ");
   return `${list(distinctReads(step))} -> ${list((step.epilogue ?? step).writes)}`.trim();
 }
 

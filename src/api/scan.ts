@@ -1,21 +1,15 @@
 // The public loop: checks the nesting of its tensors, and makes a carry of each variable that the body writes.
 import { checkFlag, checkInteger, checkOptions } from "../base/checks.js";
 import { refuse } from "../base/errors.js";
-import { describeValue, mapTree } from "../base/values.js";
-import { formatShape, sameShape } from "../graph/layout.js";
+import { describeValue } from "../base/values.js";
+import { formatType, sameShape } from "../graph/layout.js";
 import { asOp, type Node } from "../graph/node.js";
 import { type LoopAttrs, scan as scanNodes } from "../ops/scan.js";
 import { alias } from "../ops/views.js";
+import { type Flat, flatten, type Nested, nest } from "./nested.js";
 import type { VariableHandle } from "./runtime.js";
-import { build, nodeOf, Tensor } from "./tensor.js";
+import { build } from "./tensor.js";
 import { recordWrite, type Tensors, takeWrites, versionsOf } from "./trace.js";
-
-/** The same nesting, with a plain Tensor for each Tensor or Variable. */
-export type Nested<Tree> = Tree extends Tensor
-  ? Tensor
-  : Tree extends object
-    ? { -readonly [K in keyof Tree]: Nested<Tree[K]> }
-    : Tree;
 
 export interface ScanOptions {
   /** Runs from the last item to the first. The stacked outputs keep the order of the items. */
@@ -23,28 +17,6 @@ export interface ScanOptions {
   /** How many times to run. It is needed only if there is no sequence. */
   readonly length?: number;
 }
-
-/** A tree of tensors, as a list. */
-interface Flat {
-  readonly nodes: readonly Node[];
-  /** For each node, what an error calls it. */
-  readonly names: readonly string[];
-  /** The same nesting, with these nodes. */
-  nest(nodes: readonly Node[]): unknown;
-}
-
-/** @internal */
-export function flatten(tree: unknown, role: string): Flat {
-  const [nodes, names]: [Node[], string[]] = [[], []];
-  const nesting = mapTree(tree, (leaf, path) => {
-    const name = path === "" ? `the ${role}` : `${role} "${path}"`;
-    nodes.push(nodeOf(leaf, name));
-    return names.push(name) - 1;
-  });
-  return { nodes, names, nest: (others) => mapTree(nesting, (index) => new Tensor(others[index as number])) };
-}
-
-const describe = ({ dtype, shape }: Node): string => `${dtype} ${formatShape(shape)}`;
 
 function lengthOf({ nodes, names }: Flat, given: number | undefined): number {
   const scalar = nodes.findIndex((node) => node.rank === 0);
@@ -70,7 +42,7 @@ function nextCarries(first: Flat, returned: unknown): Node[] {
     if (sameShape(before.shape, after.shape) && before.dtype === after.dtype) return after;
     return refuse(
       sameShape(before.shape, after.shape) ? "DTYPE" : "SHAPE",
-      `${name} must keep its dtype and shape, but the body turns ${describe(before)} into ${describe(after)}`,
+      `${name} must keep its dtype and shape, but the body turns ${formatType(before)} into ${formatType(after)}`,
     );
   });
 }
@@ -111,7 +83,7 @@ function loop(
   let output = flatten(null, "output");
   const step = (carries: Node[], items: Node[]): { carries: Node[]; outputs: readonly Node[] } => {
     for (const [i, variable] of variables.entries()) recordWrite(variable, carries[count + i], true);
-    const result = asOp(undefined, () => body(first.nest(carries), sequences.nest(items)));
+    const result = asOp(undefined, () => body(nest(first, carries), nest(sequences, items)));
     if (!Array.isArray(result) || result.length !== 2) {
       const given = Array.isArray(result) ? `an array of ${result.length}` : describeValue(result);
       refuse("ARGUMENT", `the body must return [carry, output], with null for no output, not ${given}`);
@@ -131,5 +103,5 @@ function loop(
     recordWrite(variable, result.carries[count + i], written.get(variable) as boolean);
   // An output that is just the item is its sequence, but must have a gradient of its own.
   const stacked = result.outputs.map((node) => build("scan", () => alias(node)).node);
-  return [first.nest(result.carries), output.nest(stacked)];
+  return [nest(first, result.carries), nest(output, stacked)];
 }

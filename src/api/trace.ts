@@ -16,8 +16,9 @@ import { type KeyedGraph, keyedGraph, type StateWrite } from "../plan/computatio
 import { type DynamicSize, isDynamic, resizeShape } from "../plan/dynamic.js";
 import { HostTensor, isHostData, numbersFrom, type Result, snapshot, toHostBytes } from "./host-tensor.js";
 import { NanCheck } from "./nan-check.js";
+import { type Flat, flatten } from "./nested.js";
 import { isVariable, type Runtime, type VariableHandle, variableOf } from "./runtime.js";
-import { nodeOf, PLAIN_ARRAY_HINT, Tensor } from "./tensor.js";
+import { PLAIN_ARRAY_HINT, Tensor } from "./tensor.js";
 
 /** Accepts `Outputs` only if all its leaves are Tensors, since a program can return nothing else. */
 export type Tensors<Outputs> =
@@ -58,11 +59,7 @@ interface FlatInputs {
   readonly key: string;
 }
 
-interface FlatOutputs {
-  readonly nodes: readonly Node[];
-  /** The tree of outputs, with each replaced by its index in `nodes`. */
-  readonly nesting: unknown;
-}
+type FlatOutputs = Pick<Flat, "nodes" | "nesting">;
 
 /** Asks for named tensors as extra outputs: those listed, or all. */
 interface CaptureRequest {
@@ -149,7 +146,7 @@ export class TraceCache<Inputs> {
         outputs.catch(() => {});
         throw new GgmlError("USAGE", "a compiled function only builds a graph, so it cannot be async");
       }
-      return flattenOutputs(outputs);
+      return flatten(outputs, "output");
     });
     const outputs = capture === undefined ? result : withNamedTensors(result, writes, capture);
     return lazyGraph(this.#runtime, outputs, writes, leaves, used);
@@ -341,13 +338,6 @@ function flattenInputs(inputs: unknown, runtime: Runtime): FlatInputs {
   };
   const nesting = asOp("run", () => mapTree(inputs, add, isHostData));
   return { args, signatures, nesting, key: key + JSON.stringify(nesting) };
-}
-
-export function flattenOutputs(result: unknown): FlatOutputs {
-  const nodes: Node[] = [];
-  const role = (path: string): string => (path === "" ? "the output" : `output "${path}"`);
-  const nesting = mapTree(result, (leaf, path) => nodes.push(nodeOf(leaf, role(path))) - 1);
-  return { nodes, nesting };
 }
 
 /** The outputs in the form that `Program.capture` returns. */

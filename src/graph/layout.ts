@@ -15,6 +15,11 @@ export function formatShape(shape: Shape): string {
   return `[${shape.join(", ")}]`;
 }
 
+/** Such as `f32 [2, 3]`. */
+export function formatType({ dtype, shape }: { readonly dtype: DType; readonly shape: Shape }): string {
+  return `${dtype} ${formatShape(shape)}`;
+}
+
 export function sameShape(a: Shape, b: Shape): boolean {
   if (a === b) return true;
   if (a.length !== b.length) return false;

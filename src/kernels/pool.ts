@@ -5,21 +5,16 @@
 //
 // Long lines are cut into chunks. A gradient's chunk owns a range of the input and visits every window that meets it, so
 // no two tasks add to one element.
+import type { ConvAxis } from "./conv/problem.js";
 import { type Address, at, type Emitter, type Floats, type Ints, type Target, type Word } from "./language/emitter.js";
 import { ceilDiv, induction, nestCall, pointerLoop, tilesAndTail, times } from "./loops.js";
 import { type Call, offsetBy, type Pointer, type Range, splitBox, splitRange, taskCount, type Work } from "./task.js";
 
-export interface PoolProblem {
+/** `padding` is before the input. Windows that overhang its end are padded too. */
+export interface PoolProblem extends ConvAxis {
   readonly reduction: "max" | "sum";
   readonly outer: number;
   readonly inner: number;
-  readonly inputSize: number;
-  readonly outputSize: number;
-  readonly taps: number;
-  readonly stride: number;
-  readonly dilation: number;
-  /** Before the input. Windows that overhang its end are padded too. */
-  readonly padding: number;
   /** The input, which a sum's gradient does not need. */
   readonly x: Pointer | undefined;
   /** The output, or with `dx` its gradient. */

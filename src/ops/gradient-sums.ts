@@ -48,7 +48,7 @@ export class Views {
   }
 }
 
-export const zeroGradient = ({ shape, dtype }: Node): Node => full(shape, 0, accumulator(dtype));
+export const zerosFor = ({ shape, dtype }: Node): Node => full(shape, 0, accumulator(dtype));
 
 /** Each is compared with every other, and stays alive until all are written. */
 const MAX_DEFERRED_PARTS = 8;

@@ -3,7 +3,7 @@
 // the forward values that the body's VJPs read, which the forward loop is made to stack.
 import { enclosingLoop, endOf, type Node, reachable } from "../graph/node.js";
 import { Clones } from "./clone.js";
-import { GradientSums, type Views, zeroGradient } from "./gradient-sums.js";
+import { GradientSums, type Views, zerosFor } from "./gradient-sums.js";
 import {
   attrsOf,
   type Carry,
@@ -41,13 +41,13 @@ export function reverseLoop(end: Node, results: ReadonlyMap<Node, Node>, outer: 
   const captured = new Map<Node, Node>();
   const sums = new GradientSums(body.views, (node) => {
     if (node.loop === forward) return undefined;
-    captured.set(node, carryOf(head, outer.get(node) ?? zeroGradient(node)));
+    captured.set(node, carryOf(head, outer.get(node) ?? zerosFor(node)));
     return captured.get(node);
   });
 
   const ofFinals = new Map([...results].flatMap(([result, g]) => (result.is(finalOp) ? [[result.inputs[1], g]] : [])));
   const carries = carriesOf(end).filter(({ carry }) => body.onPath.has(carry));
-  const cotangents = carries.map(({ carry }) => carryOf(head, ofFinals.get(carry) ?? zeroGradient(carry)));
+  const cotangents = carries.map(({ carry }) => carryOf(head, ofFinals.get(carry) ?? zerosFor(carry)));
   inLoop(head, () => {
     for (const [i, { next }] of carries.entries()) if (body.onPath.has(next)) sums.add(next, cotangents[i]);
     for (const [result, g] of results) if (!result.is(finalOp)) sums.add(result.inputs[1], itemOf(head, g));
@@ -56,7 +56,7 @@ export function reverseLoop(end: Node, results: ReadonlyMap<Node, Node>, outer: 
 
   const items = body.nodes.filter((node) => node.is(itemOp) && body.onPath.has(node.inputs[1]) && sums.get(node));
   const updates: Carry[] = [
-    ...carries.map(({ carry }, i) => ({ carry: cotangents[i], next: sums.get(carry) ?? zeroGradient(carry) })),
+    ...carries.map(({ carry }, i) => ({ carry: cotangents[i], next: sums.get(carry) ?? zerosFor(carry) })),
     ...[...captured].map(([node, carry]) => ({ carry, next: sums.get(node) as Node })),
   ];
   const roots = [...updates.map(({ next }) => next), ...items.map((item) => sums.get(item) as Node)];
@@ -88,7 +88,7 @@ function withResiduals(roots: readonly Node[], forward: Node, head: Node): Node[
   for (const { storage, size } of nodes.filter(isForward))
     elementsRead.set(storage, (elementsRead.get(storage) ?? 0) + size);
 
-  const saved = (node: Node): Node => itemOf(head, stackedOf(node.loop ?? forward, node));
+  const saved = (node: Node): Node => itemOf(head, stackedOf(node.loop as Node, node));
   const residual = (node: Node): Node => {
     const { storage } = node;
     if (node.is(headOp)) return head;

@@ -149,6 +149,10 @@ export function scan(
   };
 }
 
+/** The loop in which a node reads its inputs. A loop's result lies outside it, but reads from inside. */
+export const readingLoop = (node: Node): Node | undefined =>
+  (node.op.loopRole === "result" ? node.inputs[0] : node).loop;
+
 /** Refuses a graph in which a value of a loop's body is used after that body. `nodes` are all that the roots need. */
 export function checkLoops(nodes: readonly Node[], roots: readonly Node[]): void {
   const check = ({ storage }: Node, loop: Node | undefined): void => {
@@ -157,7 +161,7 @@ export function checkLoops(nodes: readonly Node[], roots: readonly Node[]): void
   };
   for (const root of roots) check(root, undefined);
   for (const node of nodes) {
-    const loop = node.op.loopRole === "result" ? node.inputs[0].loop : node.loop;
+    const loop = readingLoop(node);
     if (loop !== undefined) for (const input of node.inputs) check(input, loop);
   }
 }

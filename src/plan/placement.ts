@@ -1,7 +1,7 @@
 // Device placement: decides which nodes run on the accelerator. With partial offload, where some variables stay on the
 // host, each op runs where its weights live.
 import { enclosingLoop, type Node, nextNodeId, storageNodes } from "../graph/node.js";
-import { attrsOf } from "../ops/scan.js";
+import { attrsOf, readingLoop } from "../ops/scan.js";
 import { type KeyedGraph, slotOp } from "./computation.js";
 import type { Capabilities } from "./step.js";
 
@@ -34,7 +34,6 @@ function nodesOnHost({ nodes, slotOf }: KeyedGraph, onHost: readonly (boolean | 
 const MAX_UNROLLED_NODES = 2 ** 17;
 
 const outermostLoop = (head: Node): Node => (enclosingLoop(head) ? outermostLoop(enclosingLoop(head) as Node) : head);
-const loopOf = (node: Node): Node | undefined => (node.op.loopRole === "result" ? node.inputs[0].loop : node.loop);
 const iterationsOf = (head: Node | undefined): number =>
   head ? attrsOf(head).length * iterationsOf(enclosingLoop(head)) : 1;
 
@@ -42,7 +41,7 @@ const iterationsOf = (head: Node | undefined): number =>
 function loopsOnHost(nodes: readonly Node[], mustStay: (node: Node) => boolean): Node[] {
   const loops = new Map<Node, Node[]>();
   for (const node of nodes) {
-    const loop = loopOf(node);
+    const loop = readingLoop(node);
     if (loop === undefined) continue;
     const head = outermostLoop(loop);
     if (!loops.has(head)) loops.set(head, []);

@@ -2,20 +2,13 @@
 import { attention, type DType, grad, openDevice, type Tensor, tensor } from "ggml-ts";
 import { afterAll, describe, expect, test } from "vitest";
 import { gradientSchedule } from "../../src/kernels/attention/gradient-plan.js";
+import type { AttentionShape } from "../../src/kernels/attention/plan.js";
 import { Dice } from "../support/dice.js";
 import { describeEachDevice } from "../support/each-device.js";
 import { evaluateGuarded } from "../support/guarded-backend.js";
 import { everyTarget } from "../support/kernels.js";
 
-interface Case {
-  readonly batch: number;
-  readonly heads: number;
-  readonly kvHeads: number;
-  readonly queries: number;
-  readonly keys: number;
-  readonly headDim: number;
-  readonly valueDim: number;
-  readonly causal: boolean;
+interface Case extends AttentionShape {
   readonly lengths?: number[];
   readonly softcap?: number;
   readonly cacheType?: DType;
