@@ -15,6 +15,7 @@ import {
   isBuffer,
   isCausalIn,
 } from "../formats/transformers/variants.js";
+import type { TensorSource } from "../index.js";
 import {
   type FileSource,
   GgmlError,
@@ -24,8 +25,7 @@ import {
   openModelFolder,
   type TensorFile,
   type TransferOptions,
-} from "../gguf.js";
-import type { TensorSource } from "../index.js";
+} from "../tensor-files.js";
 import type { Checkpoint } from "./architecture.js";
 import { readGgufTokenizer } from "./tokenizers/gguf.js";
 import { readTokenizer } from "./tokenizers/huggingface.js";

@@ -5,8 +5,8 @@ import { checkChoice, checkInteger, checkOptions, refuseArgument } from "../base
 import { throwIfAborted } from "../base/errors.js";
 import { show } from "../base/values.js";
 import type { GenerationDefaults } from "../formats/transformers/generation.js";
-import type { FileSource } from "../gguf.js";
 import { type Device, GgmlError, type Weights } from "../index.js";
+import type { FileSource } from "../tensor-files.js";
 import type { Architecture, Checkpoint, LanguageNetwork } from "./architecture.js";
 import { bert } from "./architectures/bert.js";
 import { gpt2 } from "./architectures/gpt2.js";

@@ -5,8 +5,8 @@
 //   session.ts     holds the KV cache, and feeds tokens through the forward pass
 //   forward.ts     splits prefill into chunks, and connects the architecture's attention to the cache
 import { checkChoice, checkFinite, checkInteger, checkOptions } from "../base/checks.js";
-import { type FileSource, openGguf, storedBytes } from "../gguf.js";
 import { type Device, GgmlError } from "../index.js";
+import { type FileSource, openGguf, storedBytes } from "../tensor-files.js";
 import { Chat, type ChatOptions } from "./chat.js";
 import type { ModelFiles } from "./files.js";
 import { compileForward, type Forward, prepareForward } from "./forward.js";

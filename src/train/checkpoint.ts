@@ -3,8 +3,8 @@ import { checkInteger, checkOptions } from "../base/checks.js";
 import { messageOf } from "../base/errors.js";
 import { isRecord } from "../base/values.js";
 import { isExtent, storedBytes } from "../formats/tensors/lazy-tensor.js";
-import { type GgufFile, openGguf, type TensorInfo, writeGguf } from "../gguf.js";
 import { GgmlError, type Variable, Weights } from "../index.js";
+import { type GgufFile, openGguf, type TensorInfo, writeGguf } from "../tensor-files.js";
 import { checkOptimizer, Optimizer } from "./optimizer.js";
 import { variablesOf } from "./parameters.js";
 

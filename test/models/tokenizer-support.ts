@@ -1,8 +1,8 @@
 import { ggufBytes } from "ggml-ts/gguf";
 import { loadTokenizer, type Tokenizer } from "ggml-ts/models";
-import type { StrictConfig } from "../../src/quantize/huggingface/model-files.js";
-import { modelFilesOf } from "../../src/quantize/huggingface/model-files.js";
-import { readVocabulary } from "../../src/quantize/huggingface/vocabulary.js";
+import type { StrictConfig } from "../../src/convert/model-files.js";
+import { modelFilesOf } from "../../src/convert/model-files.js";
+import { readVocabulary } from "../../src/convert/vocabulary.js";
 
 /** The vocabulary that `convert` writes for a model, in a GGUF file without weights. */
 export async function convertedTokenizer(

@@ -2,8 +2,8 @@
 
 import { show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
-import { type ArrayTensor, type GgufContents, type GgufFile, ggufValue, tensorsOf } from "../../gguf.js";
 import { GgmlError, type LoadOptions, type TensorInfo, type Variable, type Weights } from "../../index.js";
+import { type ArrayTensor, type GgufContents, type GgufFile, ggufValue, tensorsOf } from "../../tensor-files.js";
 import type { LoadedNetwork } from "../load.js";
 import type { LinearLayers } from "../weights/stored.js";
 

@@ -8,8 +8,8 @@ import {
   refuseArgument,
 } from "../../base/checks.js";
 import { show } from "../../base/values.js";
-import type { GgufContents } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
+import type { GgufContents } from "../../tensor-files.js";
 import type { TrainingData } from "./examples.js";
 
 export interface FinetuneStep {

@@ -2,8 +2,8 @@
 // a checkpoint belongs to this run.
 import type { Checked } from "../../base/checks.js";
 import { isRecord, show } from "../../base/values.js";
-import { openGguf } from "../../gguf.js";
 import { crossEntropy, type Feed, GgmlError, type Tensor, type Variable } from "../../index.js";
+import { openGguf } from "../../tensor-files.js";
 import {
   adamW,
   batchIndices,

@@ -2,8 +2,8 @@
 // the files that transformers' Wav2Vec2CTCTokenizer saves.
 import { isRecord, show } from "../../base/values.js";
 import { Config, objectIn } from "../../formats/transformers/config.js";
-import type { ModelFolder } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
+import type { ModelFolder } from "../../tensor-files.js";
 
 /** The letters that a CTC model scores, and how they make text. */
 export interface Alphabet {

@@ -4,8 +4,8 @@ import { type Checked, checkCallback, checkFinite, checkOptions } from "../../ba
 import { systemMemory } from "../../base/host/system.js";
 import { type AudioSource, openRecording, type Recording } from "../../formats/audio/open.js";
 import { Config } from "../../formats/transformers/config.js";
-import type { FileSource, ModelFolder } from "../../gguf.js";
 import { type Device, GgmlError, type Program, type Tensor, zeros } from "../../index.js";
+import type { FileSource, ModelFolder } from "../../tensor-files.js";
 import type { SpeechNetwork } from "../architecture.js";
 import { LOAD_OPTIONS, type LoadedNetwork, type LoadNetworkOptions, loadNetwork } from "../load.js";
 import { type Alphabet, bestLetters, CtcDecoder, readAlphabet, seamBetween } from "./ctc.js";

@@ -3,8 +3,8 @@
 import { show } from "../../base/values.js";
 import type { StoredValue } from "../../formats/gguf/metadata.js";
 import { MergeTable, PieceTable } from "../../formats/transformers/pieces.js";
-import type { GgufValue } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
+import type { GgufValue } from "../../tensor-files.js";
 
 /** In the order of their numbers in `token_type`. */
 const TOKEN_TYPES = ["undefined", "normal", "unknown", "control", "user-defined", "unused", "byte"] as const;

@@ -11,8 +11,8 @@ import {
   trimEnd,
   trimStart,
 } from "../../formats/transformers/tokenizer-json.js";
-import type { ModelFolder } from "../../gguf.js";
 import { GgmlError } from "../../index.js";
+import type { ModelFolder } from "../../tensor-files.js";
 import { type CompilePattern, normalizer, sequence } from "./normalizers.js";
 import { METASPACE, metaspaceSplitter, preTokenizer, WORD_CHARS } from "./pre-tokenizers.js";
 import { bpeMerge, byteFallback, fromByteLevel, type MergeRank, unigramEncoder, wordPiece } from "./subwords.js";

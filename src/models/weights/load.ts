@@ -2,7 +2,6 @@
 // converted as they stream in, so only those being read are in host memory.
 import { yieldIfDue } from "../../base/host/event-loop.js";
 import { type FindTensor, isCopy, tensorFinder, transposed } from "../../formats/transformers/rearrange.js";
-import { convertTensors, storedBytes } from "../../gguf.js";
 import {
   type Device,
   type DType,
@@ -14,6 +13,7 @@ import {
   type Variable,
   Weights,
 } from "../../index.js";
+import { convertTensors, storedBytes } from "../../tensor-files.js";
 import {
   type DeclarationContext,
   LinearLayers,

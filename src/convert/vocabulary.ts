@@ -1,26 +1,26 @@
 // Converts a Hugging Face tokenizer to GGUF's `tokenizer.*` keys, as one of llama.cpp's tokenizers: byte-level BPE,
 // SentencePiece BPE, WordPiece or Unigram. Where their few options cannot express a setting, the converter warns, and
 // embeds the whole tokenizer.json for ggml-ts to use.
-import { GgmlError } from "../../base/errors.js";
-import { ggufValue } from "../../formats/gguf/metadata.js";
-import type { ByteSource } from "../../formats/io/byte-source.js";
-import { readAndClose, readJson, readText } from "../../formats/io/text.js";
-import { describe, quote } from "../../formats/messages.js";
-import { END_OF_TURN_TOKENS, looksLikeControl } from "../../formats/transformers/generation.js";
-import { parseSentencePiece, TOKEN_TYPES } from "../../formats/transformers/sentencepiece.js";
+import { GgmlError } from "../base/errors.js";
+import { ggufValue } from "../formats/gguf/metadata.js";
+import type { ByteSource } from "../formats/io/byte-source.js";
+import { readAndClose, readJson, readText } from "../formats/io/text.js";
+import { describe, quote } from "../formats/messages.js";
+import { END_OF_TURN_TOKENS, looksLikeControl } from "../formats/transformers/generation.js";
+import { parseSentencePiece, TOKEN_TYPES } from "../formats/transformers/sentencepiece.js";
 import {
   type FolderTokenizer,
   resolveTokenizer,
   type TokenizerFolder,
   VOCABULARY_FILES,
-} from "../../formats/transformers/tokenizer.js";
+} from "../formats/transformers/tokenizer.js";
 import {
   charsmapOf,
   formatDefinition,
   type JsonObject,
   mergesOf,
   prependScheme,
-} from "../../formats/transformers/tokenizer-json.js";
+} from "../formats/transformers/tokenizer-json.js";
 import { type MetadataKeys, withPrefix } from "./architecture.js";
 import { type CheckpointFiles, StrictConfig, type Warn } from "./model-files.js";
 import { readChatTemplates, specialKeys } from "./special-tokens.js";

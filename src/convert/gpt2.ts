@@ -1,6 +1,6 @@
 // Converts GPT-2, whose linear layers are transposed on the way.
-import { ggufValue } from "../../formats/gguf/metadata.js";
-import { transposed } from "../../formats/transformers/rearrange.js";
+import { ggufValue } from "../formats/gguf/metadata.js";
+import { transposed } from "../formats/transformers/rearrange.js";
 import { type ArchitectureMapping, mapModule, type TensorMapping } from "./architecture.js";
 import type { StrictConfig } from "./model-files.js";
 

@@ -1,5 +1,5 @@
 // Converts BERT's encoder, without its pooler or pre-training heads.
-import { ggufValue } from "../../formats/gguf/metadata.js";
+import { ggufValue } from "../formats/gguf/metadata.js";
 import { type ArchitectureMapping, mapModule, type TensorMapping } from "./architecture.js";
 import type { StrictConfig } from "./model-files.js";
 

@@ -1,7 +1,7 @@
 // `convertToGguf`: reads a Hugging Face checkpoint's config, tokenizer and weights, and writes them as one GGUF file.
-import { checkOptions } from "../../base/checks.js";
-import { GgmlError, throwIfAborted } from "../../base/errors.js";
-import { needsImportance } from "../../dtypes/codec.js";
+import { checkOptions } from "../base/checks.js";
+import { GgmlError, throwIfAborted } from "../base/errors.js";
+import { needsImportance } from "../dtypes/codec.js";
 import {
   DTYPES,
   type DType,
@@ -10,25 +10,25 @@ import {
   isQuantized,
   type TensorInfo,
   type TensorSource,
-} from "../../dtypes/layout.js";
-import { checkDestinations, FILE_KINDS } from "../../formats/destination.js";
-import { type GgufWriteOptions, writeGguf } from "../../formats/gguf/write.js";
-import { readJson } from "../../formats/io/text.js";
-import { type FileSource, localPath } from "../../formats/locate.js";
-import { describe, quote } from "../../formats/messages.js";
-import { openSafetensors } from "../../formats/safetensors/open.js";
-import { TensorTable } from "../../formats/tensors/sources.js";
-import { defaultsAsGguf } from "../../formats/transformers/generation.js";
-import { pipelineKeys, readPipeline } from "../../formats/transformers/sentence-transformers.js";
+} from "../dtypes/layout.js";
+import { checkDestinations, FILE_KINDS } from "../formats/destination.js";
+import { type GgufWriteOptions, writeGguf } from "../formats/gguf/write.js";
+import { readJson } from "../formats/io/text.js";
+import { type FileSource, localPath } from "../formats/locate.js";
+import { describe, quote } from "../formats/messages.js";
+import { openSafetensors } from "../formats/safetensors/open.js";
+import { TensorTable } from "../formats/tensors/sources.js";
+import { defaultsAsGguf } from "../formats/transformers/generation.js";
+import { pipelineKeys, readPipeline } from "../formats/transformers/sentence-transformers.js";
 import {
   ADAPTER_CONFIG,
   adapterFolderError,
   checkLayerSettings,
   checkWeightSettings,
   isCausalIn,
-} from "../../formats/transformers/variants.js";
-import { convertTensors } from "../convert.js";
-import { parseMix, QUANTIZATION_VERSION } from "../mixes.js";
+} from "../formats/transformers/variants.js";
+import { convertTensors } from "../quantize/convert.js";
+import { parseMix, QUANTIZATION_VERSION } from "../quantize/mixes.js";
 import {
   type ArchitectureMapping,
   belongsTo,

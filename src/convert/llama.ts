@@ -1,9 +1,9 @@
 // Converts Llama, Qwen2 and Qwen3, which differ in their biases, QK norms and RoPE layout.
-import { ggufValue } from "../../formats/gguf/metadata.js";
-import { type LazyTensor, lazyTensorsOf } from "../../formats/tensors/lazy-tensor.js";
-import { tensorsOf } from "../../formats/tensors/sources.js";
-import { type Config, readRopeScaling } from "../../formats/transformers/config.js";
-import { interleaveRopeHalves } from "../../formats/transformers/rearrange.js";
+import { ggufValue } from "../formats/gguf/metadata.js";
+import { type LazyTensor, lazyTensorsOf } from "../formats/tensors/lazy-tensor.js";
+import { tensorsOf } from "../formats/tensors/sources.js";
+import { type Config, readRopeScaling } from "../formats/transformers/config.js";
+import { interleaveRopeHalves } from "../formats/transformers/rearrange.js";
 import { type ArchitectureMapping, type MetadataKeys, mapModule, type TensorMapping } from "./architecture.js";
 import type { StrictConfig } from "./model-files.js";
 

@@ -1,13 +1,13 @@
 // An architecture as the converter sees it: its GGUF hyperparameters, and a map from the checkpoint's tensor names to
 // llama.cpp's. `renameTensors` checks a checkpoint against that map, and applies it.
-import { GgmlError } from "../../base/errors.js";
-import type { TensorInfo, TensorSource } from "../../dtypes/layout.js";
-import type { GgufInput } from "../../formats/gguf/metadata.js";
-import { quote, shapeText } from "../../formats/messages.js";
-import { type LazyTensor, lazyTensorsOf } from "../../formats/tensors/lazy-tensor.js";
-import { recode } from "../../formats/tensors/recode.js";
-import { isCopy, tensorFinder } from "../../formats/transformers/rearrange.js";
-import { checkNoHead, isBuffer } from "../../formats/transformers/variants.js";
+import { GgmlError } from "../base/errors.js";
+import type { TensorInfo, TensorSource } from "../dtypes/layout.js";
+import type { GgufInput } from "../formats/gguf/metadata.js";
+import { quote, shapeText } from "../formats/messages.js";
+import { type LazyTensor, lazyTensorsOf } from "../formats/tensors/lazy-tensor.js";
+import { recode } from "../formats/tensors/recode.js";
+import { isCopy, tensorFinder } from "../formats/transformers/rearrange.js";
+import { checkNoHead, isBuffer } from "../formats/transformers/variants.js";
 import type { StrictConfig } from "./model-files.js";
 
 export type MetadataKeys = Record<string, GgufInput | undefined>;

@@ -1,11 +1,11 @@
 // The JSON and tokenizer files that come with a Hugging Face checkpoint.
-import { GgmlError } from "../../base/errors.js";
-import type { ByteSource, TransferOptions } from "../../formats/io/byte-source.js";
-import { readJson } from "../../formats/io/text.js";
-import { type FileSource, locateFile, locateFolder } from "../../formats/locate.js";
-import { describe } from "../../formats/messages.js";
-import { isExtent } from "../../formats/tensors/lazy-tensor.js";
-import { Config } from "../../formats/transformers/config.js";
+import { GgmlError } from "../base/errors.js";
+import type { ByteSource, TransferOptions } from "../formats/io/byte-source.js";
+import { readJson } from "../formats/io/text.js";
+import { type FileSource, locateFile, locateFolder } from "../formats/locate.js";
+import { describe } from "../formats/messages.js";
+import { isExtent } from "../formats/tensors/lazy-tensor.js";
+import { Config } from "../formats/transformers/config.js";
 
 export type Warn = (message: string) => void;
 

@@ -1,8 +1,8 @@
 // The GGUF keys for a tokenizer's special tokens and chat templates.
-import { readText } from "../../formats/io/text.js";
-import { isExtent } from "../../formats/tensors/lazy-tensor.js";
-import { endOfGenerationIds } from "../../formats/transformers/generation.js";
-import { type FolderTokenizer, readTemplateFiles } from "../../formats/transformers/tokenizer.js";
+import { readText } from "../formats/io/text.js";
+import { isExtent } from "../formats/tensors/lazy-tensor.js";
+import { endOfGenerationIds } from "../formats/transformers/generation.js";
+import { type FolderTokenizer, readTemplateFiles } from "../formats/transformers/tokenizer.js";
 import type { MetadataKeys } from "./architecture.js";
 import type { CheckpointFiles, StrictConfig } from "./model-files.js";
 
