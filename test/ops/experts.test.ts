@@ -55,6 +55,30 @@ await describeEachDevice((device) => {
         );
       }
     });
+
+    test.each(SIZES)(`the input's gradient reads frozen ${dtype} experts as they are: $title`, async (sizes) => {
+      const { experts, outputs, depth, tokens, used } = sizes;
+      const [weights, seeds] = [exactRows(experts * outputs, depth, extreme), exactRows(tokens * used, outputs, 7)];
+      const chosen = times(tokens * used, (i) => ((i * i + i) % 11) % experts);
+      const expected = new Float32Array(tokens * depth);
+      for (const [use, id] of chosen.entries()) {
+        const row = Math.floor(use / used) * depth;
+        for (const [n, g] of seeds[use].entries()) {
+          for (let i = 0; i < depth; i++) expected[row + i] += g * weights[id * outputs + n][i];
+        }
+      }
+      const shape = [experts, outputs, depth];
+      const weight = device.variable({ data: weights.flat(), shape, dtype }, { frozen: true });
+      const seed = tensor({ data: seeds.flat(), shape: [tokens, used, outputs] });
+      const program = device.compile(([x, chosen]: Tensor[]) => {
+        const y = expertLinear(x, weight, chosen);
+        return [grad(y.mul(seed).sum(), x), y];
+      });
+      const x = { data: new Float32Array(tokens * depth), shape: [tokens, 1, depth] };
+      expect((await program.run([x, ids(chosen, [tokens, used])]))[0].data).toEqual(expected);
+      // A copy in f32 could not read panels, and would unpack them.
+      expect(weight.storage.packing !== undefined).toBe(panelRows !== undefined && outputs % panelRows === 0);
+    });
   }
 
   test.each([

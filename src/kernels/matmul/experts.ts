@@ -124,7 +124,7 @@ interface ExpertProblem {
   readonly experts: number;
   readonly columns: number;
   readonly depth: number;
-  /** Dense rows: f32 (f64 if `b` is), or the output of `quantizeActivations` where `b` is quantised. */
+  /** Dense rows: f32 (f64 if `b` is), or the output of `quantizeActivations` where `b` is quantised along K. */
   readonly a: Pointer;
   /** `[experts, columns, depth]` */
   readonly b: Matrix;
@@ -152,7 +152,7 @@ export function expertMatmul(target: Target, given: ExpertProblem, threads: numb
     rows,
     columns,
     depth,
-    a: { dtype: "f32", pointer: A, strides: [0, isQuantized(b.dtype) ? 1 : depth, 1] },
+    a: { dtype: "f32", pointer: A, strides: [0, isQuantized(b.dtype) && !b.transposeB ? 1 : depth, 1] },
     b: { ...b, pointer: B },
     out: OUT,
   };
@@ -170,7 +170,7 @@ export function expertMatmul(target: Target, given: ExpertProblem, threads: numb
   const wanted = Math.floor((taskCount(cost(groupCount, columns), threads) * groupCount) / usedGroups);
 
   let scratchBytes = 0;
-  const tasks = splitBox([groupCount, columns], wanted, [1, strategy.tile.columns]).map(([groupRange, columnRange]) => {
+  const tasks = splitBox([groupCount, columns], wanted, [1, strategy.columnAlignment]).map(([groupRange, columnRange]) => {
     const calls = cacheBlocks(gemm, [{ start: 0, length: 1 }], columnRange).flatMap((block) => {
       scratchBytes = Math.max(scratchBytes, block.scratchBytes);
       const tiles = heights.flatMap((length, index) =>

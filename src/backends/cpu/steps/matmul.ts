@@ -4,7 +4,7 @@
  * - `dot` stays as it is for float weights, and becomes `quantizeActivations` and `quantizedDot` for quantised ones.
  * - It becomes `transposedDot` if B is the transposed view of a weight, as in a backward pass.
  * - A mixture of experts becomes `route`, a gather, `groupedDot`, and a gather that restores the order. Its
- *   weight gradient becomes two such gathers and `groupedGradient`.
+ *   weight gradient becomes two such gathers and `groupedGradient`, and its input gradient takes `transposedGroupedDot`.
  */
 
 import { type DType, isQuantized } from "../../../dtypes/layout.js";
@@ -69,6 +69,14 @@ const groupedDotOp: Op<undefined> = {
   cost: expertCost,
 };
 
+/** The same for f32 rows and experts that are stored as `[E, K, N]`, and may be packed or quantised that way. */
+const transposedGroupedDotOp: Op<undefined> = {
+  name: "transposedGroupedDot",
+  kind: "opaque",
+  infer: ([rows, experts]) => ({ dtype: "f32", shape: [rows.shape[0], experts.shape[2]] }),
+  cost: ({ size, inputs: [rows] }) => ({ flops: 2 * size * rows.shape[1] }),
+};
+
 /** Takes sorted gradients, sorted rows and routes. Its attribute is the number of experts. */
 const groupedGradientOp: Op<number> = {
   name: "groupedGradient",
@@ -115,10 +123,7 @@ export const transposedDotRule: CpuRule<undefined> = {
   weight: { input: 1, wantsPacked: false },
   supports: () => true,
   tiling: (node) => matmulTiling(node),
-  work(node, context, epilogue) {
-    const b = weightMatrix(transpose(node.inputs[1]), context);
-    return floatMatmulWork(node, { ...b, transposeB: b.packed || isQuantized(b.dtype) }, context, epilogue);
-  },
+  work: (node, context, epilogue) => floatMatmulWork(node, transposedMatrix(node.inputs[1], context), context, epilogue),
 };
 
 export const quantizedDotRule: CpuRule<undefined> = {
@@ -163,10 +168,14 @@ export const expertDotRule: CpuRule<undefined> = {
   op: expertDotOp,
   lower(node, target) {
     const [x, weights, ids] = node.inputs;
+    const { routes, sources, positions } = routed(ids, weights.shape[0]);
+    const grouped = (op: Op<undefined>, rows: Node, experts: Node): Node =>
+      reshape(takeRows(apply(op, [takeRows(rows, sources), experts, routes]), positions), node.shape);
+    if (node.dtype === "f32" && needsTransposeB(weights)) {
+      return grouped(transposedGroupedDotOp, rowsIn(x, "f32"), transpose(weights));
+    }
     const experts = node.dtype === "f64" ? inF64(weights) : blockAligned(weights);
-    const { routes, sources, positions } = routed(ids, experts.shape[0]);
-    const sorted = takeRows(activationsFor(x, experts, target), sources);
-    return reshape(takeRows(apply(groupedDotOp, [sorted, experts, routes]), positions), node.shape);
+    return grouped(groupedDotOp, activationsFor(x, experts, target), experts);
   },
   // Only the lowered form has kernels.
   supports: () => false,
@@ -222,22 +231,30 @@ export const groupedDotRule: CpuRule<undefined> = {
   op: groupedDotOp,
   weight: PACKED_WEIGHT,
   supports: ({ inputs: [, experts] }) => isBlockAligned(experts, experts.dtype),
-  work(node, context) {
-    const [a, b, routes] = node.inputs;
-    const [experts, columns, depth] = b.shape;
-    const problem = {
-      rows: a.shape[0],
-      experts,
-      columns,
-      depth,
-      a: pointerTo(a, context),
-      b: weightMatrix(b, context),
-      routes: pointerTo(routes, context),
-      out: pointerTo(node, context),
-    };
-    return expertMatmul(context.target, problem, context.threads);
-  },
+  work: (node, context) => groupedWork(node, weightMatrix(node.inputs[1], context), context),
 };
+
+export const transposedGroupedDotRule: CpuRule<undefined> = {
+  op: transposedGroupedDotOp,
+  weight: { input: 1, wantsPacked: false },
+  supports: () => true,
+  work: (node, context) => groupedWork(node, transposedMatrix(node.inputs[1], context), context),
+};
+
+function groupedWork(node: Node, b: Matrix, context: StepContext): Work {
+  const [a, weights, routes] = node.inputs;
+  const problem = {
+    rows: a.shape[0],
+    experts: weights.shape[0],
+    columns: node.shape[1],
+    depth: weights.size / weights.shape[0] / node.shape[1],
+    a: pointerTo(a, context),
+    b,
+    routes: pointerTo(routes, context),
+    out: pointerTo(node, context),
+  };
+  return expertMatmul(context.target, problem, context.threads);
+}
 
 /** Converts a narrower operand, but not once for each batch item that shares it. */
 function inF64(x: Node): Node {
@@ -278,6 +295,12 @@ function activationsFor(x: Node, weight: Node, target: Target): Node {
 
 function weightMatrix(b: Node, context: StepContext): Matrix {
   return { dtype: b.dtype, pointer: pointerTo(b, context), strides: b.strides, packed: context.segment.isPacked(b) };
+}
+
+/** A weight that is stored as [K, N]. Plain floats need only their strides swapped. */
+function transposedMatrix(weight: Node, context: StepContext): Matrix {
+  const b = weightMatrix(transpose(weight), context);
+  return { ...b, transposeB: b.packed || isQuantized(b.dtype) };
 }
 
 function matmulWork(
