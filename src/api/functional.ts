@@ -126,6 +126,8 @@ export interface YarnOptions {
   readonly betaSlow?: number;
   /** The extrapolation factor: how far the high frequencies escape scaling, from 0 to 1. The default is 1. */
   readonly strength?: number;
+  /** Whether the ramp between the two starts and ends at whole pairs. The default is true; gpt-oss has false. */
+  readonly truncate?: boolean;
 }
 
 export interface RopeOptions {
@@ -167,9 +169,9 @@ const ROPE_OPTIONS = [
 ] as const;
 
 function yarnOf(options: YarnOptions): Yarn {
-  options = checkOptions(options, ["originalLength", "betaFast", "betaSlow", "strength"]);
-  const { originalLength, betaFast = 32, betaSlow = 1, strength = 1 } = options;
-  return { originalLength, betaFast, betaSlow, strength };
+  options = checkOptions(options, ["originalLength", "betaFast", "betaSlow", "strength", "truncate"]);
+  const { originalLength, betaFast = 32, betaSlow = 1, strength = 1, truncate = true } = options;
+  return { originalLength, betaFast, betaSlow, strength, truncate };
 }
 
 /** Rotary position embedding (RoPE) of the last axis. The positions broadcast against the other axes. */

@@ -44,6 +44,8 @@ export interface Yarn {
   readonly betaSlow: number;
   /** The weight of extrapolation for the high frequencies, from 0 to 1. */
   readonly strength: number;
+  /** `false` leaves the ends of the ramp between pairs. */
+  readonly truncate?: boolean;
 }
 
 /** The positions broadcast against all axes of `x` but the last. */
@@ -138,11 +140,12 @@ function rotatePairs(input: Node, angles: Node, { interleaved, start, magnitude 
 function frequencyTable(settings: RopeFrequencies, interleaved: boolean): Node {
   const { base, dimensions, positionScale, yarn, frequencyMap } = settings;
   if (checkNumber("base", base) <= 0) refuse("ARGUMENT", `base must be positive, not ${base}`);
-  for (const [name, value] of Object.entries({ positionScale, ...yarn })) checkNumber(name, value);
+  const { truncate: _, ...numbers } = { positionScale, ...yarn };
+  for (const [name, value] of Object.entries(numbers)) checkNumber(name, value);
   const span = frequencyMap?.dimensions ?? dimensions;
   const [first, last] = yarn ? yarnRange(span, base, yarn) : [0, 0];
   if (yarn && (positionScale <= 0 || Number.isNaN(first) || Number.isNaN(last))) {
-    const given = JSON.stringify({ positionScale, ...yarn });
+    const given = JSON.stringify(numbers);
     refuse("ARGUMENT", `YaRN needs a positive scale, original length and betas, not ${given}`);
   }
   const identity = `rope ${base} ${positionScale} ${yarn?.strength} ${first} ${last} ${span} ${frequencyMap?.indices}`;
@@ -163,7 +166,9 @@ function frequencyTable(settings: RopeFrequencies, interleaved: boolean): Node {
 export function yarnRange(dimensions: number, base: number, yarn: Omit<Yarn, "strength">): [number, number] {
   const pairFor = (rotations: number): number =>
     ((dimensions / 2) * Math.log(yarn.originalLength / (2 * Math.PI * rotations))) / Math.log(base);
-  return [Math.max(0, Math.floor(pairFor(yarn.betaFast))), Math.min(dimensions - 1, Math.ceil(pairFor(yarn.betaSlow)))];
+  const [first, last] = [pairFor(yarn.betaFast), pairFor(yarn.betaSlow)];
+  const [low, high] = yarn.truncate === false ? [first, last] : [Math.floor(first), Math.ceil(last)];
+  return [Math.max(0, low), Math.min(dimensions - 1, high)];
 }
 
 /** YaRN also scales the rotated part, to keep attention as sharp over the longer context. */

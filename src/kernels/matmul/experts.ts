@@ -170,20 +170,22 @@ export function expertMatmul(target: Target, given: ExpertProblem, threads: numb
   const wanted = Math.floor((taskCount(cost(groupCount, columns), threads) * groupCount) / usedGroups);
 
   let scratchBytes = 0;
-  const tasks = splitBox([groupCount, columns], wanted, [1, strategy.columnAlignment]).map(([groupRange, columnRange]) => {
-    const calls = cacheBlocks(gemm, [{ start: 0, length: 1 }], columnRange).flatMap((block) => {
-      scratchBytes = Math.max(scratchBytes, block.scratchBytes);
-      const tiles = heights.flatMap((length, index) =>
-        block.multiply({ start: 0, length }).map((call) => groupedCall(call, operands, heights.slice(0, index + 1))),
-      );
-      return [...block.packCalls.map((call) => groupedCall(call, operands, [])), ...tiles];
-    });
-    const forGroup = (index: number): Call[] => {
-      const group = offsetBy(given.routes, groups * 4 + (groupRange.start + index) * GROUP.bytes);
-      return calls.map(({ kernel, args }) => ({ kernel, args: [...args, group] }));
-    };
-    return { calls: times(groupRange.length, forGroup).flat(), cost: cost(groupRange.length, columnRange.length) };
-  });
+  const tasks = splitBox([groupCount, columns], wanted, [1, strategy.columnAlignment]).map(
+    ([groupRange, columnRange]) => {
+      const calls = cacheBlocks(gemm, [{ start: 0, length: 1 }], columnRange).flatMap((block) => {
+        scratchBytes = Math.max(scratchBytes, block.scratchBytes);
+        const tiles = heights.flatMap((length, index) =>
+          block.multiply({ start: 0, length }).map((call) => groupedCall(call, operands, heights.slice(0, index + 1))),
+        );
+        return [...block.packCalls.map((call) => groupedCall(call, operands, [])), ...tiles];
+      });
+      const forGroup = (index: number): Call[] => {
+        const group = offsetBy(given.routes, groups * 4 + (groupRange.start + index) * GROUP.bytes);
+        return calls.map(({ kernel, args }) => ({ kernel, args: [...args, group] }));
+      };
+      return { calls: times(groupRange.length, forGroup).flat(), cost: cost(groupRange.length, columnRange.length) };
+    },
+  );
   return { tasks, scratchBytes };
 }
 

@@ -123,7 +123,8 @@ export const transposedDotRule: CpuRule<undefined> = {
   weight: { input: 1, wantsPacked: false },
   supports: () => true,
   tiling: (node) => matmulTiling(node),
-  work: (node, context, epilogue) => floatMatmulWork(node, transposedMatrix(node.inputs[1], context), context, epilogue),
+  work: (node, context, epilogue) =>
+    floatMatmulWork(node, transposedMatrix(node.inputs[1], context), context, epilogue),
 };
 
 export const quantizedDotRule: CpuRule<undefined> = {

@@ -45,12 +45,12 @@ import {
   expertDotRule,
   expertWeightGradientRule,
   groupedDotRule,
-  transposedGroupedDotRule,
   groupedGradientRule,
   quantizedDotRule,
   quantizeRule,
   routeRule,
   transposedDotRule,
+  transposedGroupedDotRule,
 } from "./matmul.js";
 import { POOL_RULES } from "./pool.js";
 import { RECURRENCE_RULES } from "./recurrence.js";
