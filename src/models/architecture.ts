@@ -1,10 +1,12 @@
 // The public API that an architecture is written on: the checkpoint that it reads, the network that it returns, and a
 // reader of RoPE settings. Loading, the KV cache, batching, sampling and training are done for it.
 import { type Config, readRopeScaling } from "../formats/transformers/config.js";
-import { type AttentionOptions, type RopeOptions, type Tensor, tensor } from "../index.js";
+import { type RopeOptions, type Tensor, tensor } from "../index.js";
+import type { LanguageNetwork } from "./language-network.js";
 import type { Loaded, WeightTree } from "./weights/stored.js";
 
 export type { Config } from "../formats/transformers/config.js";
+export type { AttendOptions, Chunk, LanguageNetwork, LayerCache } from "./language-network.js";
 export type {
   EmbeddingOptions,
   Linear,
@@ -36,44 +38,6 @@ export interface Checkpoint {
     tree: Tree,
     options?: { readonly optionalPrefix?: string; readonly ignore?: readonly RegExp[] },
   ): Promise<Loaded<Tree>>;
-}
-
-/** How a layer's attention differs from the usual. `scale`, `softcap` and `sinks` are those of `attention`. */
-export interface AttendOptions extends Pick<AttentionOptions, "scale" | "softcap" | "sinks"> {
-  /** A sliding window: each token sees this many of the latest tokens, itself included. By default it sees all. */
-  readonly window?: number | null;
-}
-
-/**
- * Tokens that go through a language model together. Only `attend` knows which of them see each other. Their number
- * stands for that of any chunk, so use it only in shapes.
- */
-export interface Chunk {
-  /** i32 `[tokens]` */
-  readonly tokens: Tensor;
-  /** i32 `[tokens]` */
-  readonly positions: Tensor;
-  /**
-   * Attends over these keys and values, and those that came before: causally, unless the model's files say otherwise.
-   * The operands are `[tokens, heads, headSize]`, and the result is the `needed` rows of `[tokens, heads * headSize]`.
-   */
-  attend(layer: number, queries: Tensor, keys: Tensor, values: Tensor, options?: AttendOptions): Tensor;
-  /**
-   * The rows of `x` that are needed after a layer's attention: all, but in the last layer only those whose logits are
-   * wanted.
-   */
-  needed(layer: number, x: Tensor): Tensor;
-}
-
-/** A decoder, which predicts the next token. */
-export interface LanguageNetwork {
-  readonly vocabularySize: number;
-  /** The most tokens that the model was made for. */
-  readonly contextLength: number;
-  /** The shape of the KV cache. `heads` counts the key-value heads. */
-  readonly cache: { readonly layers: number; readonly heads: number; readonly headSize: number };
-  /** `[rows, vocabularySize]`, for the rows that the last layer needed. */
-  logits(chunk: Chunk): Tensor;
 }
 
 /** An encoder, which gives each token of a text a hidden state. */

@@ -73,6 +73,7 @@ export class Chat {
     };
     return new Generation(this.#loaded, prompt, options, {
       contextLength: this.contextLength,
+      keepsSession: true,
       session: (): Session => this.#session,
       release: (content: string | undefined): void => {
         if (content !== undefined) this.#messages = [...this.#messages, sent, { role: "assistant", content }];

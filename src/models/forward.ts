@@ -1,34 +1,14 @@
-// The forward pass of a language model: a chunk of tokens and a KV cache in, logits out. One program serves prefill and
-// decode for all of a model's sessions. Positions and the cache's length are data, and the number of tokens is a dynamic
-// axis, so one plan serves chunks of every length. Where it cannot, as on a GPU, chunks are padded to a few sizes.
-import { checkInteger, checkNoSurplus, checkOptions } from "../base/checks.js";
+// The forward pass of a language model: a chunk of tokens and a sequence's state in, logits out. One program serves
+// prefill and decode for all of a model's sessions. Positions and lengths are data, and the number of tokens is a dynamic
+// axis, so one plan serves chunks of every length. Where it cannot, as on a GPU, chunks have a few fixed sizes.
 import { throwIfAborted } from "../base/errors.js";
-import {
-  type AttentionOptions,
-  arange,
-  attention,
-  crossEntropy,
-  type Device,
-  GgmlError,
-  type Program,
-  type Tensor,
-  type Variable,
-} from "../index.js";
-import type { Chunk, LanguageNetwork } from "./architecture.js";
+import { crossEntropy, type Device, type Program, type Tensor } from "../index.js";
+import { type CachedSequence, createChunk, isRecurrent, type LayerState } from "./chunk.js";
+import type { Chunk, LanguageNetwork } from "./language-network.js";
 
-/** For each layer, keys and values of shape `[heads, positions, headSize]`. */
-export type KvLayers = readonly { readonly keys: Variable; readonly values: Variable }[];
-
-interface ForwardInputs {
-  readonly tokens: Tensor;
-  readonly positions: Tensor;
-  /** How many of the cache's positions are in use, this chunk's included. */
-  readonly length: Tensor;
-  /** The chunk's tokens whose logits are wanted. */
-  readonly rows: Tensor;
-  /** For scoring: the token that follows each of those. */
+interface ForwardInputs extends Pick<Chunk, "tokens" | "positions" | "sequenceLength">, CachedSequence {
+  /** For scoring: the token that follows each of `rows`. */
   readonly targets?: Tensor;
-  readonly cache: KvLayers;
 }
 
 export type Forward = Program<ForwardInputs, Tensor>;
@@ -44,97 +24,46 @@ export function compileScoring(device: Device, network: LanguageNetwork): Forwar
   );
 }
 
-function logitsOf(
-  network: LanguageNetwork,
-  { tokens, positions, length, rows, cache }: ForwardInputs,
-  causal: boolean,
-): Tensor {
-  const needed = (layer: number, x: Tensor): Tensor => (layer === cache.length - 1 ? x.getRows(rows) : x);
-  const updateCache = (layer: number, newKeys: Tensor, newValues: Tensor): KeyValues => {
-    const { keys, values } = cache[layer];
-    keys.setRows(positions, newKeys);
-    values.setRows(positions, newValues);
-    return { keys, values, length, causal };
-  };
-  return network.logits(createChunk(network, { tokens, positions, needed }, updateCache));
+function logitsOf(network: LanguageNetwork, inputs: ForwardInputs, causal: boolean): Tensor {
+  return network.logits(createChunk(network, inputs, { causal, cached: inputs }));
 }
 
-/** The keys and values that a layer's queries attend over, as `[heads, positions, headSize]` from position 0. */
-interface KeyValues extends Pick<AttentionOptions, "length" | "causal"> {
-  readonly keys: Tensor;
-  readonly values: Tensor;
-}
-
-/**
- * The `Chunk` that an architecture is given, in inference and in training.
- * @param updateCache Appends a layer's new keys and values to the earlier ones, and returns them all.
- */
-export function createChunk(
-  { cache }: LanguageNetwork,
-  { tokens, positions, needed }: Omit<Chunk, "attend">,
-  updateCache: (layer: number, keys: Tensor, values: Tensor) => KeyValues,
-): Chunk {
-  const checkLayer = (owner: string, layer: number): void => {
-    if (Number.isInteger(layer) && layer >= 0 && layer < cache.layers) return;
-    throw new GgmlError("ARGUMENT", `${owner} takes a layer first, from 0 to ${cache.layers - 1}, not ${layer}`);
-  };
-  return {
-    tokens,
-    positions,
-    attend(layer, queries, newKeys, newValues, options = {}, ...extra: unknown[]): Tensor {
-      checkNoSurplus(extra, "it takes (layer, queries, keys, values, options)", "attend");
-      checkLayer("attend", layer);
-      const { window, ...rest } = checkOptions(options, ["window", "scale", "softcap", "sinks"]);
-      const cached = updateCache(layer, newKeys.transpose(0, 1), newValues.transpose(0, 1));
-      const { keys, values, length, causal = true } = cached;
-      const capacity = keys.shape[1];
-      const isWindowed = window !== undefined && checkInteger("window", window, 1) < capacity;
-      if (isWindowed && !causal) {
-        throw new GgmlError(
-          "UNSUPPORTED",
-          "attend takes a window only in a causal model, and this one's files say otherwise",
-        );
-      }
-      const mask = isWindowed ? arange(capacity).gt(positions.sub(window).unsqueeze(1)) : undefined;
-      const attended = attention(queries.transpose(0, 1), keys, values, { ...rest, causal, length, mask });
-      return needed(layer, attended.transpose(0, 1).flatten(1));
-    },
-    needed(layer, x, ...extra: unknown[]): Tensor {
-      checkNoSurplus(extra, "it takes (layer, x)", "needed");
-      checkLayer("needed", layer);
-      return needed(layer, x);
-    },
-  };
-}
-
-/** Tokens to append to a KV cache. */
+/** Tokens to append to a sequence. */
 export interface FeedRequest {
   readonly tokens: readonly number[];
   /** For scoring: the token that follows each. */
   readonly targets?: readonly number[];
-  readonly cache: KvLayers;
+  readonly cache: readonly LayerState[];
   readonly contextLength: number;
-  /** How many of the cache's positions are in use beforehand. */
+  /** How many tokens the cache holds beforehand. */
   readonly past: number;
+  /** See `Chunk.sequenceLength`. By default the sequence ends with these tokens. */
+  readonly sequenceLength?: number;
   /** Whether every token's result is wanted, or only the last one's. */
   readonly allRows: boolean;
   readonly causal: boolean;
 }
 
-/**
- * The most tokens in a chunk, and the prime that stands for their number in the trace. Sessions take turns between
- * chunks, so these bound their wait. With every token's logits, a chunk takes far more memory.
- */
-const DYNAMIC_CHUNK = { lastRow: { max: 512, bound: 521 }, allRows: { max: 128, bound: 131 } };
+/** The most tokens in a chunk. Sessions take turns between chunks, so this bounds their wait. */
+export const MAX_CHUNK = 512;
+/** `bound` is the prime that stands for the number of tokens in the trace. Every token's logits take far more memory. */
+const DYNAMIC_CHUNK = { lastRow: { max: MAX_CHUNK, bound: 521 }, allRows: { max: 128, bound: 131 } };
 
-/** Runs the tokens in as few chunks as possible, and passes on each one's result with its range of them. */
+export interface ChunkObserver {
+  /** Called before a run that may write the positions below `end`. The run waits for any promise. */
+  beforeRun?(end: number): Promise<void> | undefined;
+  /** Gets each chunk's result, with its range of the tokens. */
+  consume(result: Float32Array, offset: number, count: number): void;
+}
+
+/** Runs the tokens in as few chunks as possible. */
 export async function feedInChunks(
   forward: Forward,
   request: FeedRequest,
   signal: AbortSignal | undefined,
-  consume: (result: Float32Array, offset: number, count: number) => void,
+  { beforeRun, consume }: ChunkObserver,
 ): Promise<void> {
-  const { tokens, contextLength, past, allRows, causal } = request;
+  const { tokens, past, allRows, causal } = request;
   const { max, bound } = allRows ? DYNAMIC_CHUNK.allRows : DYNAMIC_CHUNK.lastRow;
   for (let offset = 0, count = 0; offset < tokens.length; offset += count) {
     throwIfAborted(signal);
@@ -142,11 +71,13 @@ export async function feedInChunks(
     // Chunks are near-equal, since a short last one would read all the weights for a few tokens. Bidirectional
     // attention needs all tokens in one.
     count = causal ? Math.ceil(remaining / Math.ceil(remaining / max)) : remaining;
+    const size = fixedSize(request, offset);
+    const pending = beforeRun?.(past + offset + Math.max(count, size));
+    if (pending) await pending;
     const dynamic = { bound, size: count };
     let result =
       count <= max ? await forward.runResized(chunkInputs(request, offset, count, bound), dynamic, signal) : undefined;
     if (result === undefined) {
-      const size = (causal ? paddedSize : singlePaddedSize)(remaining, contextLength - past - offset);
       count = Math.min(size, remaining);
       const inputs = chunkInputs(request, offset, count, size);
       // Padding follows the tokens, where the causal mask or `length` hides it, and later tokens overwrite what it
@@ -170,29 +101,30 @@ export async function prepareForward(
 }
 
 /** Each of these is traced and planned once. */
-const PADDED_SIZES = [1, 8, 32, 128];
+const FIXED_SIZES = [1, 8, 32, 128];
 /** This much padding costs about as much as reading the weights again for a second, smaller chunk. */
 const MAX_PADDING = 15;
 
-/** The size of the next chunk, given the tokens that remain and the free positions in the cache. */
-function paddedSize(remaining: number, free: number): number {
-  const padded = PADDED_SIZES.find((size) => size >= remaining && size <= Math.min(remaining + MAX_PADDING, free));
-  return padded ?? (PADDED_SIZES.findLast((size) => size <= remaining) as number);
-}
-
-/** The size of a chunk that takes all the tokens. It is rounded up, so that few sizes are planned. */
-function singlePaddedSize(remaining: number, free: number): number {
-  return Math.min(PADDED_SIZES.find((size) => size >= remaining) ?? Math.ceil(remaining / 64) * 64, free);
+/** The size of the chunk that starts at `offset`, padding included, where there is no dynamic axis. */
+function fixedSize({ tokens, cache, contextLength, past, causal }: FeedRequest, offset: number): number {
+  const remaining = tokens.length - offset;
+  // Padding would enter a recurrent state.
+  const limit = cache.some(isRecurrent) ? remaining : contextLength - past - offset;
+  const padded = FIXED_SIZES.find((size) => size >= remaining);
+  if (!causal) return Math.min(padded ?? Math.ceil(remaining / 64) * 64, limit);
+  if (padded !== undefined && padded <= Math.min(remaining + MAX_PADDING, limit)) return padded;
+  return FIXED_SIZES.findLast((size) => size <= remaining) as number;
 }
 
 type ChunkInputs = Record<"tokens" | "positions" | "length" | "rows", Int32Array> & {
+  readonly sequenceLength: { readonly data: Int32Array; readonly shape: readonly number[] };
   readonly targets?: Int32Array;
-  readonly cache: KvLayers;
+  readonly cache: readonly LayerState[];
 };
 
 /** The inputs for `count` of the tokens, from `offset` on, in arrays of `size`. */
 export function chunkInputs(request: FeedRequest, offset: number, count: number, size: number): ChunkInputs {
-  const { tokens, targets, cache, past, allRows } = request;
+  const { tokens, targets, cache, past, allRows, sequenceLength = past + tokens.length } = request;
   const range = (from: number): Int32Array => {
     const values = new Int32Array(size);
     for (let i = 0; i < size; i++) values[i] = from + i;
@@ -207,6 +139,7 @@ export function chunkInputs(request: FeedRequest, offset: number, count: number,
     tokens: part(tokens),
     positions: range(past + offset),
     length: Int32Array.of(past + offset + count),
+    sequenceLength: { data: Int32Array.of(sequenceLength), shape: [] },
     rows: allRows ? range(0) : Int32Array.of(count - 1),
     ...(targets && { targets: allRows ? part(targets) : Int32Array.of(targets[offset + count - 1]) }),
     cache,

@@ -6,6 +6,7 @@ import { show } from "../base/values.js";
 import { GgmlError } from "../index.js";
 import type { LoadedModel } from "./load.js";
 import { createSampler, SAMPLING_OPTIONS, type Sampler, type SamplingOptions } from "./sampler.js";
+import type { AppendOptions } from "./state.js";
 import { checkTokens } from "./tokenizers/tokenizer.js";
 
 export interface GenerateOptions extends SamplingOptions {
@@ -40,7 +41,7 @@ export interface GenerationSummary {
 
 /** What the loop needs of a `Session`. */
 interface CachedSequence {
-  feed(tokens: readonly number[], options: { readonly signal: AbortSignal | undefined }): Promise<Float32Array>;
+  append(tokens: readonly number[], options: AppendOptions): Promise<Float32Array>;
   truncate(length: number): void;
   keepCommonPrefix(tokens: readonly number[]): number;
 }
@@ -48,11 +49,19 @@ interface CachedSequence {
 /** The model, session or chat that started a generation. */
 interface GenerationOwner {
   readonly contextLength: number;
+  /** Whether the session outlives the stream, so that a later prompt may go back to this one. */
+  readonly keepsSession: boolean;
   /** Never called for a stream that is never read, so that such a stream allocates no KV cache. */
   session(): CachedSequence;
   /** Called once at the end, with the text that was yielded, if any token was. */
   release?(text: string | undefined): Promise<void> | void;
 }
+
+/**
+ * A snapshot of the state is taken this many tokens before a prompt's end. The next prompt often departs just there, as
+ * when a chat template drops the `<think>` that opened the last reply.
+ */
+const PROMPT_TAIL = 8;
 
 type Prompt = string | ArrayLike<number>;
 type FinishReason = GenerationSummary["reason"];
@@ -132,7 +141,8 @@ export class Generation implements AsyncIterable<Piece> {
         if (state.generatedTokens === 0 && !isCausal) session.truncate(0);
         // Checked at every step, since the caller may have used the session since the last.
         const uncached = tokens.slice(session.keepCommonPrefix(tokens));
-        const logits = await session.feed(uncached, { signal });
+        const snapshotAt = owner.keepsSession && phase === state.prefill ? tokens.length - PROMPT_TAIL : undefined;
+        const logits = await session.append(uncached, { allRows: false, signal, snapshotAt });
         const token = sample(logits, tokens, state.generatedTokens);
         throwIfAborted(signal);
         phase.tokens += uncached.length;

@@ -2,8 +2,10 @@
 //
 //   load.ts        opens the files (files.ts), builds the architecture, and loads the weights (weights/)
 //   generation.ts  encodes the prompt, and runs the loop: feed, sample (sampler.ts), detokenise, check the stop strings
-//   session.ts     holds the KV cache, and feeds tokens through the forward pass
-//   forward.ts     splits prefill into chunks, and connects the architecture's attention to the cache
+//   session.ts     holds a sequence's tokens
+//   state.ts       holds each layer's KV cache or recurrent state, and rolls them back
+//   forward.ts     splits prefill into chunks, and runs them
+//   chunk.ts       connects the architecture's layers to their state
 import { checkChoice, checkFinite, checkInteger, checkOptions } from "../base/checks.js";
 import { type Device, GgmlError } from "../index.js";
 import { type FileSource, openGguf, storedBytes } from "../tensor-files.js";
@@ -11,9 +13,11 @@ import { Chat, type ChatOptions } from "./chat.js";
 import type { ModelFiles } from "./files.js";
 import { compileForward, type Forward, prepareForward } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
+import { checkNetwork } from "./language-network.js";
 import { LOAD_OPTIONS, type LoadedModel, type LoadedNetwork, type LoadNetworkOptions, loadNetwork } from "./load.js";
 import { applyAdapter, checkAdapter } from "./lora/adapter.js";
-import { type CacheType, KvCache, SESSION_OPTIONS, Session, type SessionOptions } from "./session.js";
+import { SESSION_OPTIONS, Session, type SessionOptions } from "./session.js";
+import { type CacheType, layerStates, SequenceState } from "./state.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
 
 /** A cache for the 100,000 tokens and more that some models allow would take gigabytes that few prompts need. */
@@ -81,12 +85,13 @@ export class LanguageModel {
   readonly loaded: LoadedModel;
   /** @internal */
   readonly forward: Forward;
-  readonly #openCaches = new Set<KvCache>();
+  readonly #openStates = new Set<SequenceState>();
   #latestSession: { readonly contextLength?: number; readonly cacheType?: CacheType } = {};
   #disposal: Promise<unknown> | undefined;
 
   /** @internal */
   constructor(loaded: LoadedModel) {
+    checkNetwork(loaded.network);
     this.architecture = loaded.architecture;
     this.tokenizer = loaded.tokenizer;
     this.vocabularySize = loaded.network.vocabularySize;
@@ -103,7 +108,11 @@ export class LanguageModel {
     checkInteger("the context length", contextLength, 1, this.maxContextLength);
     checkChoice("cacheType", cacheType, ["f32", "f16", "q8_0"]);
     this.#latestSession = { contextLength, cacheType };
-    return new Session(this.loaded, this.forward, new KvCache(this.loaded, this.#openCaches, contextLength, cacheType));
+    return new Session(
+      this.loaded,
+      this.forward,
+      new SequenceState(this.loaded, this.#openStates, contextLength, cacheType),
+    );
   }
 
   /**
@@ -122,6 +131,7 @@ export class LanguageModel {
     let session: Session | undefined;
     return new Generation(this.loaded, prompt, options, {
       contextLength: this.#defaultContext,
+      keepsSession: false,
       session: (): Session => (session ??= this.createSession()),
       release: async (): Promise<void> => session?.dispose(),
     });
@@ -147,7 +157,7 @@ export class LanguageModel {
   /** Frees the weights and every session. */
   async dispose(): Promise<void> {
     this.#disposal ??= Promise.all(
-      [...this.#openCaches, this.forward, ...this.loaded.weights].map((owned) => owned.dispose()),
+      [...this.#openStates, this.forward, ...this.loaded.weights].map((owned) => owned.dispose()),
     );
     await this.#disposal;
   }
@@ -158,14 +168,10 @@ export class LanguageModel {
 
   /** Plans for a session like the latest. */
   async #prepare(signal: AbortSignal): Promise<void> {
-    const { device, network } = this.loaded;
-    const { layers, heads, headSize } = network.cache;
     const { contextLength = this.#defaultContext, cacheType = this.#defaultCacheType } = this.#latestSession;
-    const spec = { dtype: cacheType, shape: [heads, contextLength, headSize], frozen: false };
-    const cache = Array.from({ length: layers }, () => ({
-      keys: device.placeholder(spec),
-      values: device.placeholder(spec),
-    }));
+    const cache = layerStates(this.loaded, contextLength, cacheType, (spec) =>
+      this.loaded.device.placeholder({ ...spec, frozen: false }),
+    );
     await prepareForward(this.forward, { cache, contextLength }, signal);
   }
 

@@ -2,7 +2,7 @@
 // each, and the second half of each is scored.
 import { checkInteger, checkOptions } from "../base/checks.js";
 import { GgmlError } from "../index.js";
-import { compileScoring, feedInChunks } from "./forward.js";
+import { compileScoring } from "./forward.js";
 import { LanguageModel } from "./model.js";
 import { checkTokens, normalizeNewlines } from "./tokenizers/tokenizer.js";
 
@@ -64,15 +64,14 @@ export async function perplexity(
   const feed = (all: readonly number[], from: number, to: number, isScored: boolean): Promise<void> => {
     const [tokens, targets] = [all.slice(from, to), all.slice(from + 1, to + 1)];
     const request = {
+      past: all.slice(0, from),
       tokens,
       targets,
-      cache: session.cache,
-      contextLength,
-      past: from,
+      sequenceLength: contextLength,
       allRows: isScored,
-      causal: true,
+      signal,
     };
-    return feedInChunks(scoring, request, signal, (result, _offset, count) => {
+    return session.state.append(scoring, request, (result, _offset, count) => {
       for (const loss of result.subarray(0, isScored ? count : 0)) {
         losses.count++;
         losses.sum += loss;

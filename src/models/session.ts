@@ -1,14 +1,13 @@
-// A session is one sequence and its KV cache. `feed` does both prefill and decode, and `truncate` rolls back.
+// A session is one sequence and its state (state.ts). `feed` does both prefill and decode, and `truncate` rolls back.
 import { checkChoice, checkInteger, checkOptions } from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
-import { GgmlError, type Variable } from "../index.js";
-import { type Forward, feedInChunks, type KvLayers } from "./forward.js";
+import { GgmlError } from "../index.js";
+import type { LayerState } from "./chunk.js";
+import type { Forward } from "./forward.js";
 import { type GenerateOptions, Generation } from "./generation.js";
 import type { LoadedModel } from "./load.js";
+import type { AppendOptions, SequenceState } from "./state.js";
 import { checkTokens } from "./tokenizers/tokenizer.js";
-import { staysOnCpu } from "./weights/load.js";
-
-const Q8_0_BLOCK_SIZE = 32;
 
 export interface SessionOptions {
   /** How many tokens the session can hold. The default is the model's limit, or 2048 if that is less. */
@@ -29,87 +28,42 @@ export interface FeedOptions {
   readonly signal?: AbortSignal | null;
 }
 
-/** @internal */
-export type CacheType = NonNullable<SessionOptions["cacheType"]>;
+const finalizer = new FinalizationRegistry<SequenceState>((state) => void state.dispose().catch(() => {}));
 
-/**
- * @internal The model holds its open caches, and not their sessions, so that an unreachable session is collected and
- * frees its cache.
- */
-export class KvCache {
-  readonly contextLength: number;
-  readonly layers: KvLayers;
-  readonly #open: Set<KvCache>;
-  readonly #variables: Variable[] = [];
-
-  constructor(
-    { device, network, gpuLayers }: LoadedModel,
-    open: Set<KvCache>,
-    contextLength: number,
-    dtype: CacheType,
-  ) {
-    const { layers, heads, headSize } = network.cache;
-    if (dtype === "q8_0" && headSize % Q8_0_BLOCK_SIZE !== 0) {
-      const rule = `a q8_0 cache needs a head size that is a multiple of ${Q8_0_BLOCK_SIZE}`;
-      throw new GgmlError("UNSUPPORTED", `${rule}, and this model's is ${headSize}; use f16`);
-    }
-    const allocate = (layer: number): Variable => {
-      const onCpu = staysOnCpu(layer, layers, gpuLayers);
-      this.#variables.push(device.variable({ shape: [heads, contextLength, headSize], dtype }, { onCpu }));
-      return this.#variables.at(-1) as Variable;
-    };
-    this.contextLength = contextLength;
-    this.#open = open;
-    try {
-      this.layers = Array.from({ length: layers }, (_, i) => ({ keys: allocate(i), values: allocate(i) }));
-    } catch (error) {
-      void this.dispose();
-      throw error;
-    }
-    this.#open.add(this);
-  }
-
-  get isOpen(): boolean {
-    return this.#open.has(this);
-  }
-
-  async dispose(): Promise<void> {
-    this.#open.delete(this);
-    finalizer.unregister(this);
-    await Promise.all(this.#variables.map((variable) => variable.dispose()));
-  }
-}
-
-const finalizer = new FinalizationRegistry<KvCache>((cache) => void cache.dispose().catch(() => {}));
-
-/** One sequence of tokens, and its KV cache. */
+/** One sequence of tokens, and its KV cache or recurrent state. */
 export class Session {
   /** How many tokens the session can hold. */
   readonly contextLength: number;
   readonly #loaded: LoadedModel;
   readonly #forward: Forward;
-  readonly #cache: KvCache;
+  readonly #state: SequenceState;
   readonly #tokens: number[] = [];
   #activeFeed: { readonly signal: AbortSignal | undefined } | undefined;
 
   /** @internal */
-  constructor(loaded: LoadedModel, forward: Forward, cache: KvCache) {
-    this.contextLength = cache.contextLength;
+  constructor(loaded: LoadedModel, forward: Forward, state: SequenceState) {
+    this.contextLength = state.contextLength;
     this.#loaded = loaded;
     this.#forward = forward;
-    this.#cache = cache;
-    finalizer.register(this, cache, cache);
+    this.#state = state;
+    finalizer.register(this, state, state);
   }
 
   /** A copy of the tokens that the cache holds. */
   get tokens(): number[] {
-    return this.#cache.isOpen ? [...this.#tokens] : [];
+    return this.#state.isOpen ? [...this.#tokens] : [];
   }
 
   /** Appends tokens, and returns the logits for the next token. A call that fails or is aborted appends none. */
   async feed(tokens: ArrayLike<number>, options: FeedOptions = {}): Promise<Float32Array> {
     const { logits = "last", signal } = checkOptions(options, ["logits", "signal"]);
     const allRows = checkChoice("logits", logits, ["last", "all"]) === "all";
+    return this.append(tokens, { allRows, signal, snapshotAt: "end" });
+  }
+
+  /** @internal */
+  async append(tokens: ArrayLike<number>, options: AppendOptions): Promise<Float32Array> {
+    const { signal } = options;
     this.#checkReady();
     if (typeof tokens === "object" && this.#tokens.length + tokens?.length > this.contextLength) {
       const lengths = `${tokens.length} tokens after ${this.#tokens.length}`;
@@ -120,7 +74,7 @@ export class Session {
     const call = { signal };
     this.#activeFeed = call;
     try {
-      const result = await this.#compute(added, allRows, signal);
+      const result = await this.#compute(added, options);
       throwIfAborted(signal);
       for (const token of added) this.#tokens.push(token);
       return result;
@@ -129,7 +83,10 @@ export class Session {
     }
   }
 
-  /** Forgets all but the first `length` tokens. */
+  /**
+   * Forgets all but the first `length` tokens. In a model with recurrent layers or sliding windows, the next `feed` may
+   * have to compute some of those again.
+   */
   truncate(length: number): void {
     this.#checkReady();
     this.#tokens.length = checkInteger("the length", length, 0, this.#tokens.length);
@@ -142,12 +99,17 @@ export class Session {
   generate(prompt: string | ArrayLike<number>, options: GenerateOptions = {}): Generation {
     this.#checkReady();
     const { contextLength } = this;
-    return new Generation(this.#loaded, prompt, options, { contextLength, session: (): Session => this });
+    return new Generation(this.#loaded, prompt, options, {
+      contextLength,
+      keepsSession: true,
+      session: (): Session => this,
+    });
   }
 
   /** Frees the cache. */
   dispose(): Promise<void> {
-    return this.#cache.dispose();
+    finalizer.unregister(this.#state);
+    return this.#state.dispose();
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -167,21 +129,24 @@ export class Session {
 
   /** @internal */
   checkOpen(): void {
-    if (!this.#cache.isOpen) throw new GgmlError("DISPOSED", "the session has been disposed of");
+    if (!this.#state.isOpen) throw new GgmlError("DISPOSED", "the session has been disposed of");
   }
 
   /** @internal */
-  get cache(): KvLayers {
-    return this.#cache.layers;
+  get state(): SequenceState {
+    return this.#state;
   }
 
-  async #compute(tokens: readonly number[], allRows: boolean, signal: AbortSignal | undefined): Promise<Float32Array> {
+  /** @internal */
+  get cache(): readonly LayerState[] {
+    return this.#state.layers;
+  }
+
+  async #compute(tokens: readonly number[], options: AppendOptions): Promise<Float32Array> {
     const { vocabularySize } = this.#loaded.network;
-    const all = allRows ? new Float32Array(tokens.length * vocabularySize) : undefined;
+    const all = options.allRows ? new Float32Array(tokens.length * vocabularySize) : undefined;
     let logits: Float32Array | undefined;
-    const { cache, contextLength } = this;
-    const request = { tokens, cache, contextLength, past: this.#tokens.length, allRows, causal: this.#loaded.isCausal };
-    await feedInChunks(this.#forward, request, signal, (result, offset, count) => {
+    await this.#state.append(this.#forward, { ...options, past: this.#tokens, tokens }, (result, offset, count) => {
       logits = result;
       all?.set(result.subarray(0, count * vocabularySize), offset * vocabularySize);
     });
@@ -190,7 +155,7 @@ export class Session {
 
   #checkReady(): void {
     this.checkOpen();
-    // An aborted `feed` starts no further run, and the device finishes the current run before any later one.
+    // An aborted `feed` starts no further run, and the next one waits for it.
     if (this.#activeFeed && !this.#activeFeed.signal?.aborted) {
       throw new GgmlError("USAGE", "the session is busy; await its last call, or give each sequence its own session");
     }

@@ -15,7 +15,7 @@ test("keeps matrices as they are stored, holds a tied weight once, and caches in
   const model = await loadModel(device, fixture("llama-tied"));
   expect(dtypesOf(model, /proj|embed/)).toEqual(["bf16"]);
   expect(model.loaded.weights[0].tensors.filter(({ shape }) => shape[0] === model.vocabularySize)).toHaveLength(1);
-  expect(model.createSession().cache[0].keys.dtype).toBe("f16");
+  expect(model.createSession().cache[0].keys?.dtype).toBe("f16");
 });
 
 test("q4_0 keeps the vocabulary finer, and falls back for rows that are not whole blocks", async () => {

@@ -2,7 +2,7 @@
 // a checkpoint belongs to this run.
 import type { Checked } from "../../base/checks.js";
 import { isRecord, show } from "../../base/values.js";
-import { crossEntropy, type Feed, GgmlError, type Tensor, type Variable } from "../../index.js";
+import { crossEntropy, type Feed, GgmlError, type Tensor, type Variable, where } from "../../index.js";
 import { openGguf } from "../../tensor-files.js";
 import {
   adamW,
@@ -16,7 +16,7 @@ import {
   type Model,
   type Optimizer,
 } from "../../train/index.js";
-import { createChunk } from "../forward.js";
+import { createChunk } from "../chunk.js";
 import type { LanguageModel } from "../model.js";
 import type { LoraAdapter } from "../weights/stored.js";
 import { adapterContents } from "./adapter.js";
@@ -199,10 +199,9 @@ export interface Batch {
 /** There is no KV cache in training: a sequence attends only to itself. */
 export function lossOf({ loaded }: LanguageModel, adapter: LoraAdapter, batch: Batch): Tensor {
   const { tokens, positions, targets, weights } = batch;
-  const chunk = createChunk(loaded.network, { tokens, positions, needed: (_, x) => x }, (_, keys, values) => ({
-    keys,
-    values,
-  }));
+  // The sequence ends with its last target, and padding follows.
+  const sequenceLength = where(weights.ne(0), positions, 0).max().add(2);
+  const chunk = createChunk(loaded.network, { tokens, positions, sequenceLength });
   const logits = loaded.linearLayers.adapted(adapter, () => loaded.network.logits(chunk));
   return crossEntropy(logits, targets, { reduction: "none" }).mul(weights).sum();
 }
