@@ -9,7 +9,7 @@ import { call, user } from "../models/chat-support.js";
 import { fixture } from "../models/support.js";
 import { downloaded, pythonPath } from "../support/tools.js";
 
-const templates = downloaded("chat-templates");
+const templates = downloaded("converter-0.3.38/models/templates");
 const python = pythonPath();
 const folder = mkdtempSync(join(tmpdir(), "ggml-ts-templates-"));
 

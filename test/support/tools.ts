@@ -1,5 +1,6 @@
 // Paths of the programs and data that the heavier suites need. A missing one is an error, so that no check is dropped.
-import { existsSync, readdirSync } from "node:fs";
+import { createHash } from "node:crypto";
+import { existsSync, readdirSync, readFileSync } from "node:fs";
 import { createRequire } from "node:module";
 import { homedir } from "node:os";
 import { join } from "node:path";
@@ -27,6 +28,15 @@ export const pythonPath = () => process.env.GGML_TS_PYTHON || downloaded("oracle
 
 export const llamaCppPath = (program: string) =>
   required(join(process.env.GGML_TS_LLAMA_CPP || downloaded("llama.cpp/bin"), program));
+
+/** libllama: conda-forge's, or 1.0's if the benchmark has built it for this CPU. */
+export function llamaLibrary(build: string): string | undefined {
+  if (build !== "1.0") return llamaCppPath("../lib/libllama.so");
+  const features = /^(flags|Features)\b.*$/m.exec(readFileSync("/proc/cpuinfo", "utf8"))?.[0] ?? "";
+  const tag = createHash("sha256").update(features).digest("hex").slice(0, 8);
+  const path = join(CACHE, "ggml-ts", `llama.cpp-1.0-${tag}`, "libllama.so");
+  return existsSync(path) ? path : undefined;
+}
 
 export const nodePath = (major: number) => downloaded(`node${major}/bin/node`);
 
