@@ -7,6 +7,7 @@ import type { ByteSource } from "../formats/io/byte-source.js";
 import { readAndClose, readJson, readText } from "../formats/io/text.js";
 import { describe, quote } from "../formats/messages.js";
 import { END_OF_TURN_TOKENS, looksLikeControl } from "../formats/transformers/generation.js";
+import { impliedLayout } from "../formats/transformers/gguf-conventions.js";
 import { parseSentencePiece, TOKEN_TYPES } from "../formats/transformers/sentencepiece.js";
 import {
   type FolderTokenizer,
@@ -70,6 +71,7 @@ export async function readVocabulary(
     ...target.unsupported,
     ...unsupportedInAddedTokens(tokenizer, target),
     ...special.unsupported,
+    ...unsupportedInLayout(tokenizer, target, tokens),
   ].filter(Boolean);
   if (unsupported.length > 0) {
     const problem = `llama.cpp has no setting for ${unsupported.join(", or for ")}, so it may split text into other tokens`;
@@ -282,6 +284,20 @@ function unsupportedInAddedTokens(
     ordinary && `${quote(ordinary)} as an ordinary token`,
     tokenizer.splitsSpecial && "split_special_tokens",
     tokenizer.truncatesLeft && "truncation on the left",
+  ];
+}
+
+/** Only an encoder, which has special tokens on both sides of a text, is given pairs or asked for offsets. */
+function unsupportedInLayout(
+  { opening, closing, pair, trimming }: FolderTokenizer,
+  { model }: GgufTokenizer,
+  tokens: readonly VocabularyToken[],
+): (string | false)[] {
+  if (opening.length === 0 || closing.length === 0) return [];
+  const implied = impliedLayout(model, opening, closing, (id) => tokens[id]?.text);
+  return [
+    String(implied.pair) !== String(pair) && "its template for pairs of texts",
+    model === "gpt2" && implied.trimming !== trimming && "its trim_offsets",
   ];
 }
 

@@ -7,7 +7,7 @@ import fc from "fast-check";
 import { loadTokenizer } from "ggml-ts/models";
 import { beforeAll, beforeEach, describe, expect, test } from "vitest";
 import { edited, temporaryFolder } from "../models/support.js";
-import { convertedTokenizer } from "../models/tokenizer-support.js";
+import { convertedTokenizer, pair, places } from "../models/tokenizer-support.js";
 import { needsLlamaCpp } from "../support/skips.js";
 import { llamaCppPath, pythonPath } from "../support/tools.js";
 
@@ -32,25 +32,42 @@ describe("as transformers does", () => {
     "dslim/bert-base-NER",
     "FacebookAI/roberta-base",
     "FacebookAI/xlm-roberta-base",
+    "sentence-transformers/all-mpnet-base-v2",
+    "EleutherAI/pythia-70m",
+    "openai/whisper-tiny",
     "google/flan-t5-small",
     "openai-community/gpt2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
   ];
-  let ids: Record<string, number[][]>;
+  let oracle: Record<string, { ids: number[][]; places: string[]; pairs: string[] }>;
   beforeAll(() => {
     // AutoTokenizer drops SmolLM2's step for digits, which its tokenizer.json and llama.cpp have.
     const args = names.map((name) => `${name.includes("SmolLM2") ? "TokenizersBackend" : "AutoTokenizer"}:${name}`);
     const options = { input: JSON.stringify(TEXTS), stdio: "pipe", maxBuffer: 2 ** 28 } as const;
-    ids = JSON.parse(String(execFileSync(python, [ORACLE, ...args], options)));
+    oracle = JSON.parse(String(execFileSync(python, [ORACLE, ...args], options)));
   });
 
   test.each(names)("%s", async (name) => {
-    const expected = ids[name];
+    const expected = oracle[name];
     const source = `hf:${name}`;
     const tokenizers = { folder: await loadTokenizer(source), gguf: (await convertedTokenizer(source)).tokenizer };
     for (const [from, tokenizer] of Object.entries(tokenizers)) {
-      const results = TEXTS.map((text, i) => ({ text, ours: `${tokenizer.encode(text)}`, theirs: `${expected[i]}` }));
-      expect.soft(results.filter(({ ours, theirs }) => ours !== theirs).slice(0, 4), from).toEqual([]);
+      const expectSame = (
+        what: keyof typeof expected,
+        compute: (text: string, i: number) => unknown,
+        keeps = (_: string) => true,
+      ): void => {
+        const results = TEXTS.map((text, i) => ({ text, ours: `${compute(text, i)}`, theirs: `${expected[what][i]}` }));
+        const wrong = results.filter(({ text, ours, theirs }) => ours !== theirs && keeps(text));
+        expect.soft(wrong.slice(0, 4), `${what} from the ${from}: ${wrong.length}`).toEqual([]);
+      };
+      expectSame("ids", (text) => tokenizer.encode(text));
+      if (!/bert|e5|MiniLM|mpnet/.test(name)) continue;
+      // Where a charsmap removes a character, the Rust library misplaces its neighbours. GGUF has no `lstrip`.
+      const isComparable = (text: string): boolean =>
+        !/xlm|multilingual/.test(name) || !(text.includes("\u0001") || (from === "gguf" && text.includes("<mask>")));
+      expectSame("places", (text) => places(tokenizer, text), isComparable);
+      expectSame("pairs", (text, i) => pair(tokenizer, text, TEXTS.at(i - 1) as string, 8 + (i % 13)));
     }
   });
 });

@@ -48,6 +48,8 @@ describe("a text of 10 MB", () => {
     const tokenizer = new Tokenizer({
       prefixTokens: [1],
       suffixTokens: [2],
+      pair: [],
+      align: () => [],
       endTokens: [],
       controlTokens: new Map(),
       chatTemplates: new Map(),

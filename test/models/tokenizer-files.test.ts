@@ -5,7 +5,7 @@ import { fileURLToPath } from "node:url";
 import { loadTokenizer } from "ggml-ts/models";
 import { expect, test } from "vitest";
 import { edited, failure, temporaryFolder } from "./support.js";
-import { convertedTokenizer } from "./tokenizer-support.js";
+import { convertedTokenizer, pair, places } from "./tokenizer-support.js";
 
 interface Case {
   name: string;
@@ -13,11 +13,15 @@ interface Case {
   files: Record<string, string | null | { copy?: string }>;
   ids: number[][];
   truncated: number[];
+  places: string;
+  pair: string;
 }
 
 const FIXTURES = fileURLToPath(new URL("../fixtures", import.meta.url));
 const readJson = (path: string) => JSON.parse(readFileSync(path, "utf8"));
-const { texts, cases }: { texts: string[]; cases: Case[] } = readJson(join(FIXTURES, "tokenizers/cases.json"));
+const { texts, placed, cases }: { texts: string[]; placed: string; cases: Case[] } = readJson(
+  join(FIXTURES, "tokenizers/cases.json"),
+);
 
 function folderOf({ base, files }: Case): string {
   const folder = temporaryFolder();
@@ -42,6 +46,14 @@ test.each(cases.map((each) => [each.name, each] as const))("%s gives transformer
     const actual = texts.map((text) => `${JSON.stringify(text)} ${tokenizer.encode(text)}`);
     expect(actual, source).toEqual(texts.map((text, i) => `${JSON.stringify(text)} ${once(each.ids[i])}`));
     expect(tokenizer.encodeTruncated(texts[1].repeat(200), 8), source).toEqual(each.truncated);
+    const aligned = texts.map((text) => tokenizer.align(text).tokens.map(({ id }) => id));
+    expect(aligned, source).toEqual(texts.map((text) => tokenizer.encode(text, { addSpecial: false })));
+    // GGUF implies these only for an encoder, which has special tokens on both sides of a text.
+    if (source === "gguf" && each.ids[0].length < 2) continue;
+    // Nor does it record that a token strips the spaces which WordPiece drops anyway.
+    if (source === "gguf" && /with [lr]strip/.test(each.name)) continue;
+    expect(places(tokenizer, placed), source).toBe(each.places);
+    expect(pair(tokenizer, texts[1], "the cat ".repeat(900), 9), source).toBe(each.pair);
   }
 });
 

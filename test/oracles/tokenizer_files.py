@@ -2,7 +2,7 @@
 
     pip install sentencepiece protobuf && python test/oracles/tokenizer_files.py
 
-With arguments of the form CLASS:MODEL, it prints instead each tokenizer's ids for a JSON array of texts on standard input.
+With arguments of the form CLASS:MODEL, it prints instead what each tokenizer gives for a JSON array of texts on standard input.
 """
 
 import base64
@@ -15,11 +15,29 @@ from pathlib import Path
 
 import transformers
 
+
+def places(tokenizer, text):
+    """Each of a text's own tokens as its start, end and word, with offsets in UTF-16 units."""
+    encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    units = lambda offset: len(text[:offset].encode("utf-16-le")) // 2
+    return " ".join(f"{units(a)}-{units(b)}:{word}" for (a, b), word in zip(encoding["offset_mapping"], encoding.word_ids()))
+
+
+def pair(tokenizer, first, second, limit):
+    encoding = tokenizer([(first, second)], truncation="longest_first", max_length=limit, return_token_type_ids=True)
+    return " ".join(f"{token}:{kind}" for token, kind in zip(encoding["input_ids"][0], encoding["token_type_ids"][0]))
+
+
 if len(sys.argv) > 1:
-    texts = json.load(sys.stdin)
-    pairs = (argument.split(":") for argument in sys.argv[1:])
-    ids = {name: getattr(transformers, loader).from_pretrained(name)(texts)["input_ids"] for loader, name in pairs}
-    json.dump(ids, sys.stdout)
+    texts, results = json.load(sys.stdin), {}
+    for loader, name in (argument.split(":") for argument in sys.argv[1:]):
+        tokenizer = getattr(transformers, loader).from_pretrained(name)
+        results[name] = {
+            "ids": tokenizer(texts)["input_ids"],
+            "places": [places(tokenizer, text) for text in texts],
+            "pairs": [pair(tokenizer, text, texts[i - 1], 8 + i % 13) for i, text in enumerate(texts)],
+        }
+    json.dump(results, sys.stdout)
     sys.exit()
 
 from sentencepiece import SentencePieceTrainer, sentencepiece_model_pb2
@@ -38,6 +56,7 @@ TEXTS = [
     "a\u0085\ufeff<think>\u0085\ufeffa\u200d ▁a ²½--a",
     "a" * 101,
 ]
+PLACED = "The <think> cafe\u0301's  ﬁ中🦙ｶﾞ 12"
 
 
 def definition(base):
@@ -210,9 +229,11 @@ for each in CASES.values():
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         each["ids"] = [tokenizer.encode(text) for text in TEXTS]
         each["truncated"] = tokenizer.encode(TEXTS[1] * 200, truncation=True, max_length=8)
+        each["places"] = places(tokenizer, PLACED)
+        each["pair"] = pair(tokenizer, TEXTS[1], "the cat " * 900, 9)
 
 out = FIXTURES / "tokenizers" / "cases.json"
 out.parent.mkdir(exist_ok=True)
 compact = lambda value: json.dumps(value, separators=(",", ":"))
 lines = ",\n".join(compact({"name": name, **each}) for name, each in CASES.items())
-out.write_text(f'{{"texts":{compact(TEXTS)},"cases":[\n{lines}\n]}}\n')
+out.write_text(f'{{"texts":{compact(TEXTS)},"placed":{compact(PLACED)},"cases":[\n{lines}\n]}}\n')

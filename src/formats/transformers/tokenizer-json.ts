@@ -19,6 +19,12 @@ export interface AddedToken {
   readonly single_word: boolean;
 }
 
+/** How a pair of texts becomes one sequence. Each item is a special token or one of the texts, with its token type. */
+export type PairTemplate = readonly (readonly [item: number | "A" | "B", type: number])[];
+
+/** Whether a token's offsets leave out its own spaces (`trim_offsets`). */
+export type OffsetTrimming = "none" | "spaces" | "but for a prefix space";
+
 /** A validated tokenizer.json, with each stage of the pipeline flattened to a list of steps. */
 export interface TokenizerDefinition {
   readonly type: "BPE" | "WordPiece" | "Unigram" | "WordLevel";
@@ -37,6 +43,8 @@ export interface TokenizerDefinition {
   /** The special tokens that the post-processor puts before and after a text, such as BOS and EOS. */
   readonly opening: readonly number[];
   readonly closing: readonly number[];
+  readonly pair: PairTemplate;
+  readonly trimming: OffsetTrimming;
   /** Whether special tokens in a text are encoded as ordinary text by default (`split_special_tokens`). */
   readonly splitsSpecial: boolean;
   readonly truncatesLeft: boolean;
@@ -108,25 +116,36 @@ export async function parseDefinition(label: string, content: unknown): Promise<
   for (const batch of batchesOf(model.merges, true)) await visitInSlices(listOf("merges", batch), addMerge);
 
   let [opening, closing]: number[][] = [[], []];
+  let pair = repeatedPair([], []);
+  let trimming: OffsetTrimming = "none";
   for (const step of stepsOf(json.post_processor, "processors")) {
     const config = new Config(`the post-processor in ${label}`, step);
     const kind = config.choice("type", ["TemplateProcessing", "BertProcessing", "RobertaProcessing", "ByteLevel"]);
-    if (kind === "ByteLevel") continue;
-    let [before, after] = ["cls", "sep"].map((key) => listOf(key, step[key]).slice(1));
-    if (kind === "TemplateProcessing") {
-      const items = listOf("single", step.single).map((item) => new Config(config.label, item));
-      const texts = items.filter((item) => item.has("Sequence"));
-      if (texts.length !== 1) throw invalid("its template must hold the text once");
-      const idsOf = (item: Config): number[] => {
-        const name = item.section("SpecialToken").text("id");
-        const tokens = config.section("special_tokens").section(name).tokens("ids");
-        if (tokens.length > 0) return tokens;
-        throw invalid(`its template has no ids for ${show(name)}`);
-      };
-      const at = items.indexOf(texts[0]);
-      [before, after] = [items.slice(0, at).flatMap(idsOf), items.slice(at + 1).flatMap(idsOf)];
+    if ((kind === "ByteLevel" || kind === "RobertaProcessing") && config.flag("trim_offsets", true)) {
+      trimming = config.flag("add_prefix_space", true) ? "but for a prefix space" : "spaces";
     }
-    [opening, closing] = [[...before.map(checkId), ...opening], closing.concat(after.map(checkId))];
+    if (kind === "ByteLevel") continue;
+    let [before, after] = ["cls", "sep"].map((key) => listOf(key, step[key]).slice(1).map(checkId));
+    pair = (kind === "BertProcessing" ? bertPair : robertaPair)(before, after);
+    if (kind === "TemplateProcessing") {
+      const templateOf = (key: string): PairTemplate =>
+        listOf(key, step[key]).flatMap((json): PairTemplate => {
+          const item = new Config(config.label, json);
+          const inner = item.section(item.has("Sequence") ? "Sequence" : "SpecialToken");
+          const [name, type] = [inner.text("id"), inner.tokens("type_id")[0] ?? 0];
+          if (item.has("Sequence")) return [[name === "B" ? "B" : "A", type]];
+          const tokens = config.section("special_tokens").section(name).tokens("ids");
+          if (tokens.length > 0) return tokens.map((token) => [token, type]);
+          throw invalid(`its template has no ids for ${show(name)}`);
+        });
+      const items = templateOf("single").map(([item]) => item);
+      const at = items.findIndex((item) => typeof item === "string");
+      if (at < 0 || items.some((item, i) => typeof item === "string" && i !== at))
+        throw invalid("its template must hold the text once");
+      [before, after] = [items.slice(0, at), items.slice(at + 1)] as number[][];
+      pair = config.has("pair") ? templateOf("pair") : repeatedPair(before, after);
+    }
+    [opening, closing] = [[...before, ...opening], closing.concat(after)];
   }
 
   return {
@@ -143,9 +162,28 @@ export async function parseDefinition(label: string, content: unknown): Promise<
     decoders: stepsOf(json.decoder, "decoders"),
     opening,
     closing,
+    pair,
+    trimming,
     splitsSpecial: json.split_special_tokens === true,
     truncatesLeft: isRecord(json.truncation) && json.truncation.direction === "Left",
   };
+}
+
+const typed = (type: number, ...items: (number | "A" | "B")[]): PairTemplate => items.map((item) => [item, type]);
+
+/** [CLS] A [SEP] B [SEP] */
+export function bertPair(opening: readonly number[], closing: readonly number[], secondType = 1): PairTemplate {
+  return [...typed(0, ...opening, "A", ...closing), ...typed(secondType, "B", ...closing)];
+}
+
+/** <s> A </s> </s> B </s> */
+export function robertaPair(opening: readonly number[], closing: readonly number[]): PairTemplate {
+  return typed(0, ...opening, "A", ...closing, ...closing, "B", ...closing);
+}
+
+/** Each text as if it were alone. */
+export function repeatedPair(opening: readonly number[], closing: readonly number[]): PairTemplate {
+  return [...typed(0, ...opening, "A", ...closing), ...typed(1, ...opening, "B", ...closing)];
 }
 
 /** A value of the wrong kind is given whole, for the error that refuses it. */
@@ -177,13 +215,18 @@ export function mergesOf({ model }: TokenizerDefinition): [string, string][] {
 
 /** The inverse of `parseDefinition`. */
 export function formatDefinition(definition: TokenizerDefinition): string {
-  const { opening, closing, splitsSpecial, truncatesLeft } = definition;
-  const ends = Object.entries({ opening, closing }).filter(([, ids]) => ids.length > 0);
-  const item = (id: string): JsonObject[] =>
-    ends.some(([name]) => name === id) ? [{ SpecialToken: { id, type_id: 0 } }] : [];
-  const text = (id: string): JsonObject => ({ Sequence: { id, type_id: 0 } });
-  const single = [...item("opening"), text("A"), ...item("closing")];
-  const special_tokens = Object.fromEntries(ends.map(([id, ids]) => [id, { id, ids, tokens: ids.map(String) }]));
+  const { opening, closing, pair, trimming, splitsSpecial, truncatesLeft } = definition;
+  const single = typed(0, ...opening, "A", ...closing);
+  const itemsOf = (template: PairTemplate): JsonObject[] =>
+    template.map(([item, type_id]) => ({
+      [typeof item === "string" ? "Sequence" : "SpecialToken"]: { id: String(item), type_id },
+    }));
+  const specials = [...single, ...pair].map(([item]) => item).filter((item) => typeof item === "number");
+  const special_tokens = Object.fromEntries(specials.map((id) => [id, { id: `${id}`, ids: [id], tokens: [`${id}`] }]));
+  const processors = [
+    { type: "ByteLevel", trim_offsets: trimming !== "none", add_prefix_space: trimming === "but for a prefix space" },
+    { type: "TemplateProcessing", single: itemsOf(single), pair: itemsOf(pair), special_tokens },
+  ];
   const sequence = (key: string, steps: readonly JsonObject[]): JsonObject | null =>
     steps.length > 0 ? { type: "Sequence", [key]: steps } : null;
   return JSON.stringify({
@@ -193,7 +236,7 @@ export function formatDefinition(definition: TokenizerDefinition): string {
     added_tokens: definition.added,
     normalizer: sequence("normalizers", definition.normalizers),
     pre_tokenizer: sequence("pretokenizers", definition.preTokenizers),
-    post_processor: { type: "TemplateProcessing", single, pair: [...single, text("B")], special_tokens },
+    post_processor: sequence("processors", processors),
     decoder: sequence("decoders", definition.decoders),
     model: { ...definition.model, type: definition.type },
   });

@@ -1,8 +1,8 @@
 // Resolves a folder's tokenizer files into one definition, as transformers' AutoTokenizer does. Loading and converting
 // both start from that definition, so a folder and its GGUF file agree.
 //
-// Ignored, since they change no id of a single text: padding and its side, token type ids, offsets, the template for
-// pairs, and clean_up_tokenization_spaces. BPE dropout is only for training, and the length limit is the model's own.
+// Ignored, since they change no id: padding and its side, and clean_up_tokenization_spaces. BPE dropout is only for
+// training, and the length limit is the model's own.
 // transformers itself ignores do_basic_tokenize, never_split, remove_space, keep_accents and sp_model_kwargs.
 import { GgmlError } from "../../base/errors.js";
 import { isRecord, show } from "../../base/values.js";
@@ -13,8 +13,11 @@ import { parseSentencePiece, type SentencePieceModel, TOKEN_TYPES } from "./sent
 import {
   type AddedToken,
   addedToken,
+  bertPair,
   type JsonObject,
   parseDefinition,
+  repeatedPair,
+  robertaPair,
   type TokenizerDefinition,
   trimEnd,
 } from "./tokenizer-json.js";
@@ -51,6 +54,7 @@ const ROBERTA_TOKENS = { bos: "<s>", eos: "</s>", unk: "<unk>", sep: "</s>", pad
 /** transformers' tokenizer classes whose settings we apply, with the special tokens that each has by default. */
 const CLASSES = {
   Bert: BERT_TOKENS,
+  MPNet: { ...ROBERTA_TOKENS, unk: "[UNK]" },
   GPT2: { bos: END_OF_TEXT, eos: END_OF_TEXT, unk: END_OF_TEXT },
   Qwen2: { eos: END_OF_TEXT, unk: END_OF_TEXT, pad: END_OF_TEXT },
   Llama: { bos: "<s>", eos: "</s>", unk: "<unk>" },
@@ -62,6 +66,7 @@ const CLASSES = {
 /** By `tokenizer_class` without its "Tokenizer" or "TokenizerFast" suffix, or by `model_type`. */
 const CLASS_OF = new Map<string, ClassName>([
   ...["Bert", "DistilBert", "Electra", "bert", "distilbert", "electra"].map((name) => [name, "Bert"] as const),
+  ...["MPNet", "mpnet"].map((name) => [name, "MPNet"] as const),
   ...["GPT2", "gpt2"].map((name) => [name, "GPT2"] as const),
   ...["Qwen2", "qwen2", "qwen3"].map((name) => [name, "Qwen2"] as const),
   ...["Roberta", "Bart", "roberta", "bart"].map((name) => [name, "Roberta"] as const),
@@ -121,7 +126,7 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
   const base = await parseDefinition(file, json);
   // Each class expects one model type, such as BPE. A file of another type is used unchanged.
   const matchesModel = (name: ClassName): boolean => {
-    if (name === "Bert") return base.type === "WordPiece";
+    if (name === "Bert" || name === "MPNet") return base.type === "WordPiece";
     if (name === "XLMRoberta" || name === "T5") return base.type === "Unigram";
     return base.type === "BPE" && base.preTokenizers.some(({ type }) => type === "ByteLevel") === (name !== "Llama");
   };
@@ -149,14 +154,19 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
     return added.filter(({ content }) => content === tokenText).map(({ id }) => id);
   };
   const definition = { ...base, ...(appliedClass && classSettings(appliedClass, base, config, named)), added };
-  if (appliedClass === "Bert" || appliedClass === "Roberta" || appliedClass === "XLMRoberta") {
-    [definition.opening, definition.closing] = [idOf("cls_token"), idOf("sep_token")];
-  } else if (appliedClass === "T5") {
-    [definition.opening, definition.closing] = [[], idOf("eos_token")];
-  } else if (!hasJson) {
+  const frame = (opening: number[], closing: number[], pairOf: typeof repeatedPair): void => {
+    Object.assign(definition, { opening, closing, pair: pairOf(opening, closing) });
+  };
+  if (appliedClass === "Bert") frame(idOf("cls_token"), idOf("sep_token"), bertPair);
+  else if (appliedClass === "Roberta" || appliedClass === "XLMRoberta" || appliedClass === "MPNet") {
+    frame(idOf("cls_token"), idOf("sep_token"), robertaPair);
+  } else if (appliedClass === "T5") frame([], idOf("eos_token"), (opening, closing) => bertPair(opening, closing, 0));
+  else if (!hasJson) {
     // With a tokenizer.json, transformers ignores these two flags, and the post-processor decides.
-    definition.opening = config.flag("add_bos_token", false) ? idOf("bos_token") : [];
-    definition.closing = config.flag("add_eos_token", false) ? idOf("eos_token") : [];
+    const [bos, eos] = ["bos", "eos"].map((role) =>
+      config.flag(`add_${role}_token`, false) ? idOf(`${role}_token`) : [],
+    );
+    frame(bos, eos, repeatedPair);
   }
   const side = config.choice("truncation_side", ["right", "left"], base.truncatesLeft ? "left" : "right");
   const splitsSpecial = config.flag("split_special_tokens", false);
@@ -190,7 +200,7 @@ function classSettings(
   config: Config,
   named: ReadonlyMap<string, string>,
 ): Partial<TokenizerDefinition> {
-  if (name === "Bert") {
+  if (name === "Bert" || name === "MPNet") {
     const lowercase = config.flag("do_lower_case", true);
     const handle_chinese_chars = config.flag("tokenize_chinese_chars", true);
     const strip_accents = config.flag("strip_accents", lowercase);
@@ -199,6 +209,7 @@ function classSettings(
       model: { ...base.model, unk_token, continuing_subword_prefix: "##", max_input_chars_per_word: 100 },
       normalizers: [{ type: "BertNormalizer", clean_text: true, handle_chinese_chars, strip_accents, lowercase }],
       preTokenizers: [{ type: "BertPreTokenizer" }],
+      trimming: name === "MPNet" ? "spaces" : "none",
     };
   }
   const addsSpace = name === "T5" || config.flag("add_prefix_space", name === "Llama" || name === "XLMRoberta");
@@ -214,7 +225,10 @@ function classSettings(
   }
   const withSpace = (step: JsonObject): JsonObject =>
     step.type === "ByteLevel" ? { ...step, add_prefix_space: addsSpace } : step;
-  return { preTokenizers: base.preTokenizers.map(withSpace) };
+  const preTokenizers = base.preTokenizers.map(withSpace);
+  if (name !== "Roberta") return { preTokenizers };
+  const trimming = addsSpace ? "but for a prefix space" : "spaces";
+  return { preTokenizers, trimming: config.flag("trim_offsets", true) ? trimming : "none" };
 }
 
 /** Reads tokenizer.json, or builds its equivalent from the legacy files, which leave the pipeline to the class. */
@@ -267,7 +281,7 @@ function fromSentencePiece(source: SentencePieceModel, namedClass: ClassName | u
   const isLegacy = config.flag("legacy", true);
   const normalizers = [
     source.charsmap.length > 0 && { type: "Precompiled", precompiled_charsmap: toBase64(source.charsmap) },
-    source.removesExtraSpaces && replace({ Regex: String.raw`\A +|(?<! ) +\z|(?<= ) +` }, ""),
+    source.removesExtraSpaces && replace({ Regex: String.raw`\A +|(?<! ) +\z| (?= )` }, ""),
     source.addsDummyPrefix && isLegacy && { type: "Prepend", prepend: "▁" },
     replace({ String: " " }, "▁"),
   ];

@@ -1,45 +1,53 @@
 // Builds a tokenizer from a GGUF file's metadata, for each of the four values of `tokenizer.ggml.model`.
 //
-// These keys are ignored, since they change no id of a single text: add_sep_token and token_type_count, which are for
-// pairs, clean_spaces, and the fill-in-the-middle tokens. As in llama.cpp, add_space_prefix counts only for
+// These keys are ignored: clean_spaces and the fill-in-the-middle tokens, which change no id, and add_sep_token, which
+// files set alike for models whose pairs differ. As in llama.cpp, add_space_prefix counts only for
 // SentencePiece, and remove_extra_whitespaces and precompiled_charsmap only for its unigram model.
 import { yieldIfDue } from "../../base/host/event-loop.js";
 import { show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
 import { END_OF_TURN_TOKENS, endOfGenerationIds, looksLikeControl } from "../../formats/transformers/generation.js";
+import { impliedLayout } from "../../formats/transformers/gguf-conventions.js";
 import { parseInBatches } from "../../formats/transformers/json-batches.js";
-import { parseDefinition, trimStart } from "../../formats/transformers/tokenizer-json.js";
+import { parseDefinition } from "../../formats/transformers/tokenizer-json.js";
 import { GgmlError } from "../../index.js";
 import type { GgufValue } from "../../tensor-files.js";
 import { type GgufValues, GgufVocabulary, type TokenType, vocabularyError } from "./gguf-vocabulary.js";
 import { tokenizerJsonCodec } from "./huggingface.js";
-import { bertNormalizer, charsmapNormalizer, lowerCase, sequence, stripAccents } from "./normalizers.js";
 import {
-  bertWords,
+  BYTE_LEVEL,
+  bertNormalizer,
+  charsmapNormalizer,
+  LOWER_CASE,
+  normalForm,
+  STRIP_ACCENTS,
+  STRIP_END,
+  STRIP_START,
+} from "./normalizers.js";
+import { type MatchedToken, pipelineCodec } from "./pipeline.js";
+import {
+  BERT_SPLIT,
   ggufPreTokenizer,
   METASPACE,
   metaspace,
   metaspaceSplitter,
+  type PreTokenizerStep,
   regexSplitter,
+  WHITESPACE_SPLIT,
 } from "./pre-tokenizers.js";
-import {
-  bpeMerge,
-  byteFallback,
-  fromByteLevel,
-  type MergeRank,
-  toByteLevel,
-  unigramEncoder,
-  wordPiece,
-} from "./subwords.js";
+import { prepending, type Rewrite, replacing, sequence } from "./rewrites.js";
+import { bpeMerge, byteFallback, fromByteLevel, type MergeRank, unigramEncoder, wordPiece } from "./subwords.js";
 import { Tokenizer } from "./tokenizer.js";
-import { NAMED_TOKENS, type TextCodec, tokenSplitter, wordAppender } from "./vocabulary.js";
+import { NAMED_TOKENS, type TextCodec } from "./vocabulary.js";
 
 /** How one kind of tokenizer encodes text that has no special tokens, and decodes its ordinary tokens. */
 interface TokenizerModel extends Pick<TextCodec, "prefixTokens" | "suffixTokens"> {
   readonly isBpe?: boolean;
-  normalize?(text: string): string;
-  preTokenize(text: string, startsText: boolean): Iterable<string>;
+  readonly normalizer?: Rewrite;
+  readonly steps: readonly PreTokenizerStep[];
   encodeWord(word: string): number[];
+  /** The part of a word that a piece stands for, if not the piece itself. */
+  spelling?(piece: string, startsWord: boolean): string;
   bytes(piece: string, startsText: boolean): Uint8Array;
 }
 
@@ -129,32 +137,33 @@ function ggufCodec(
     if (type === "user-defined") userDefined.set(piece, token);
     if (type === "user-defined" || type === "control" || type === "unknown") special.set(piece, token);
   }
-  const [splitPlain, splitSpecial] = [userDefined, special].map((tokens) => tokenSplitter(tokens));
   const rstrips = rstripTokens(name, special);
-  const normalize = sequence([
-    vocab.flag("normalizer.nfc", false) && ((text): string => text.normalize("NFC")),
-    model.normalize ?? false,
-    vocab.flag("normalizer.strip_accents", false) && stripAccents,
-    vocab.flag("normalizer.lowercase", false) && lowerCase,
+  const added = [...special].map(([content, id]): MatchedToken => ({ id, content, rstrip: rstrips.has(id) }));
+  const normalizer = sequence([
+    vocab.flag("normalizer.nfc", false) && normalForm("NFC"),
+    model.normalizer ?? false,
+    vocab.flag("normalizer.strip_accents", false) && STRIP_ACCENTS,
+    vocab.flag("normalizer.lowercase", false) && LOWER_CASE,
   ]);
+  const { prefixTokens, suffixTokens, steps, encodeWord, spelling = (piece: string): string => piece } = model;
+  const pieceOf = (token: number): string => vocab.ids.pieceAt(token);
+  const { pair, trimming } = impliedLayout(vocab.text("model") as string, prefixTokens, suffixTokens, pieceOf);
 
   return {
-    prefixTokens: model.prefixTokens,
-    suffixTokens: model.suffixTokens,
+    prefixTokens,
+    suffixTokens,
+    pair,
     controlTokens: new Map([...special].filter(([piece]) => !userDefined.has(piece) || looksLikeControl(piece))),
     longestToken: model.isBpe ? vocab.ids.longest : undefined,
-    encode(text: string, parseSpecial: boolean): number[] {
-      const tokens: number[] = [];
-      const append = wordAppender(tokens, model.encodeWord);
-      for (const part of (parseSpecial ? splitSpecial : splitPlain)(text)) {
-        if (typeof part === "number") tokens.push(part);
-        else {
-          const rest = normalize(rstrips.has(tokens[tokens.length - 1]) ? trimStart(part) : part);
-          if (rest) for (const word of model.preTokenize(rest, tokens.length === 0)) append(word);
-        }
-      }
-      return tokens;
-    },
+    ...pipelineCodec({
+      added,
+      isSpecial: (token) => !userDefined.has(pieceOf(token)),
+      normalizer,
+      steps,
+      encodeWord,
+      spelling: (token, startsWord) => spelling(pieceOf(token), startsWord),
+      trimming,
+    }),
     bytes(token: number, startsText: boolean): Uint8Array {
       const piece = vocab.piece(token);
       if (piece === undefined) return new Uint8Array();
@@ -192,11 +201,10 @@ async function byteLevelBpe(vocab: GgufVocabulary): Promise<TokenizerModel> {
   const rankOf: MergeRank = (left, right) => merges?.rankOf(vocab.ids.indexOf(left, right), left.length);
 
   const encodeWord = (word: string): number[] => {
-    const mapped = toByteLevel(word);
-    const whole = ignoresMerges ? vocab.ids.get(mapped) : undefined;
+    const whole = ignoresMerges ? vocab.ids.get(word) : undefined;
     if (whole !== undefined) return [whole];
     // Some vocabularies lack a few bytes. The models were trained with those bytes left out.
-    const symbols = [...mapped].filter((symbol) => vocab.ids.has(symbol));
+    const symbols = [...word].filter((symbol) => vocab.ids.has(symbol));
     return bpeMerge(symbols, rankOf).map((piece) => vocab.ids.get(piece) as number);
   };
 
@@ -204,7 +212,7 @@ async function byteLevelBpe(vocab: GgufVocabulary): Promise<TokenizerModel> {
     prefixTokens: vocab.addedTokens("bos", "<|endoftext|>", pre.addsBos ?? false),
     suffixTokens: vocab.addedTokens("eos", "<|endoftext|>", false),
     isBpe: true,
-    preTokenize: regexSplitter(pre),
+    steps: [{ split: regexSplitter(pre) }, BYTE_LEVEL],
     encodeWord,
     bytes: fromByteLevel,
   };
@@ -228,7 +236,7 @@ function sentencePieceSteps(vocab: GgufVocabulary, addsSpaceByDefault: boolean) 
     // SentencePiece adds a space even before another. transformers, whose files name a prepend scheme, does not.
     mark: prepend
       ? metaspace(METASPACE, addsSpace ? prepend : "never")
-      : (text: string): string => (addsSpace ? ` ${text}` : text).replaceAll(" ", METASPACE),
+      : [replacing(/ /g, METASPACE), prepending(addsSpace ? METASPACE : "")],
     fallBack(text: string): number[] {
       const tokens = asBytes(text) ?? (unknown === undefined ? undefined : [unknown]);
       if (tokens) return tokens;
@@ -257,7 +265,7 @@ async function sentencePieceBpe(vocab: GgufVocabulary): Promise<TokenizerModel> 
     prefixTokens: vocab.addedTokens("bos", "<s>", true),
     suffixTokens: vocab.addedTokens("eos", "</s>", false),
     isBpe: true,
-    preTokenize: (text: string, startsText: boolean): string[] => split(mark(text, startsText)),
+    steps: [...mark, { split, isShortcut: true }],
     encodeWord: (word: string): number[] =>
       bpeMerge(word, rankOf).flatMap((piece) => vocab.ids.get(piece) ?? fallBack(piece)),
     bytes,
@@ -271,17 +279,17 @@ async function sentencePieceUnigram(vocab: GgufVocabulary): Promise<TokenizerMod
   await yieldIfDue();
   const split = metaspaceSplitter(vocab.ids);
   await yieldIfDue();
-  const markWord = metaspace(METASPACE, addsSpace ? "always" : "never");
-  const joinsSpaces = vocab.flag("remove_extra_whitespaces", false);
+  // Where extra white space is removed, each word gets one metaspace.
+  const markWords = addsSpace
+    ? [WHITESPACE_SPLIT, ...metaspace(METASPACE, "always")]
+    : [STRIP_START, STRIP_END, replacing(/\p{White_Space}+/gu, METASPACE)];
   return {
     prefixTokens: vocab.addedTokens("bos", "<s>", false),
     suffixTokens: vocab.addedTokens("eos", "</s>", true),
-    normalize: charsmapNormalizer(vocab.bytes("precompiled_charsmap")),
-    preTokenize(text: string, startsText: boolean): string[] {
-      if (!joinsSpaces) return split(mark(text, startsText));
-      const words = text.match(/\P{White_Space}+/gu) ?? [];
-      return words.flatMap((word, i) => markWord(i > 0 && !addsSpace ? ` ${word}` : word, true).split(/(?=▁)/));
-    },
+    normalizer: charsmapNormalizer(vocab.bytes("precompiled_charsmap")),
+    steps: vocab.flag("remove_extra_whitespaces", false)
+      ? [...markWords, { split: (part: string): string[] => part.split(/(?=▁)/).filter(Boolean) }]
+      : [...mark, { split }],
     // Only normal tokens count: the padding token's score would lower that of unknown text.
     encodeWord: unigramEncoder(
       vocab.ids,
@@ -309,8 +317,9 @@ function bertWordPiece(vocab: GgufVocabulary): TokenizerModel {
     // BERT needs both, whatever add_bos_token and add_eos_token say. The misspelling is GGUF's.
     prefixTokens: [vocab.specialToken("cls", "[CLS]") ?? vocab.requiredSpecialToken("bos", "[CLS]")],
     suffixTokens: [vocab.requiredSpecialToken("seperator", "[SEP]")],
-    normalize: bertNormalizer(new Config("the GGUF file", { lowercase, strip_accents })),
-    preTokenize: bertWords,
+    normalizer: bertNormalizer(new Config("the GGUF file", { lowercase, strip_accents })),
+    steps: [BERT_SPLIT],
+    spelling: (piece: string, startsWord: boolean): string => piece.slice(startsWord ? 1 : 0),
     encodeWord: (word: string): number[] => wordPiece(word, MAX_WORD_LENGTH, idOf) ?? [unknown],
     bytes: metaspaceBytes,
   };

@@ -4,20 +4,16 @@ import { isRecord, show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
 import { END_OF_TURN_TOKENS, endOfGenerationIds, looksLikeControl } from "../../formats/transformers/generation.js";
 import { readTemplateFiles, resolveTokenizer, VOCABULARY_FILES } from "../../formats/transformers/tokenizer.js";
-import {
-  type AddedToken,
-  type JsonObject,
-  type TokenizerDefinition,
-  trimEnd,
-  trimStart,
-} from "../../formats/transformers/tokenizer-json.js";
+import type { AddedToken, JsonObject, TokenizerDefinition } from "../../formats/transformers/tokenizer-json.js";
 import { GgmlError } from "../../index.js";
 import type { ModelFolder } from "../../tensor-files.js";
-import { type CompilePattern, normalizer, sequence } from "./normalizers.js";
-import { METASPACE, metaspaceSplitter, preTokenizer, WORD_CHARS } from "./pre-tokenizers.js";
+import { type CompilePattern, normalizer } from "./normalizers.js";
+import { type Pipeline, pipelineCodec } from "./pipeline.js";
+import { METASPACE, metaspaceSplitter, preTokenizer } from "./pre-tokenizers.js";
+import { sequence } from "./rewrites.js";
 import { bpeMerge, byteFallback, fromByteLevel, type MergeRank, unigramEncoder, wordPiece } from "./subwords.js";
 import { Tokenizer } from "./tokenizer.js";
-import { NAMED_TOKENS, type Segment, type TextCodec, tokenSplitter, wordAppender } from "./vocabulary.js";
+import { NAMED_TOKENS, type TextCodec } from "./vocabulary.js";
 
 /** What we use of @huggingface/tokenizers, whose own declarations do not resolve under Node's module rules. */
 interface TokenizersLibrary {
@@ -61,8 +57,9 @@ export async function tokenizerJsonCodec(definition: TokenizerDefinition): Promi
   const controlTokens = new Map(added.filter(isControl).map(({ content, id }) => [content, id]));
   const compile: CompilePattern = (pattern) => new library.SplitPreTokenizer({ pattern, invert: true }).pattern;
   const longestToken = added.reduce((max, { content }) => Math.max(max, content.length), definition.ids.longest);
+  const pieceOf = piecesById(definition);
   try {
-    const encode = encoder(definition, compile, new Set(controlTokens.values()));
+    const codec = pipelineCodec(pipelineOf(definition, pieceOf, compile, new Set(controlTokens.values())));
     await yieldIfDue();
     return {
       prefixTokens: opening,
@@ -71,8 +68,9 @@ export async function tokenizerJsonCodec(definition: TokenizerDefinition): Promi
       truncatesLeft,
       controlTokens,
       longestToken: definition.type === "BPE" ? longestToken : undefined,
-      encode,
-      bytes: tokenDecoder(definition, library),
+      pair: definition.pair,
+      ...codec,
+      bytes: tokenDecoder(definition, pieceOf, library),
     };
   } catch (cause) {
     if (cause instanceof GgmlError) throw cause;
@@ -81,69 +79,32 @@ export async function tokenizerJsonCodec(definition: TokenizerDefinition): Promi
   }
 }
 
-/** Added tokens are split out, some before normalisation and some after. The rest is pre-tokenised and encoded. */
-function encoder(
+type PieceOf = (token: number) => string | undefined;
+
+function pipelineOf(
   definition: TokenizerDefinition,
+  pieceOf: PieceOf,
   compile: CompilePattern,
   controlTokens: Set<number>,
-): TextCodec["encode"] {
-  const normalize = sequence(definition.normalizers.map((step) => normalizer(step, compile)));
-  const steps = definition.preTokenizers.map((step) => preTokenizer(step, compile));
+): Pipeline {
+  const { model, type, ids, added, trimming } = definition;
+  const normalizers = definition.normalizers.map((step) => normalizer(step, compile));
+  const steps = definition.preTokenizers.flatMap((step) => preTokenizer(step, compile));
   // A SentencePiece BPE definition treats the whole text as one word. Splitting where no token crosses is faster.
-  const { model, type, ids, added } = definition;
   const isPlainBpe = !(model.ignore_merges || model.continuing_subword_prefix || model.end_of_word_suffix);
-  if (type === "BPE" && model.byte_fallback && isPlainBpe && ids.has(METASPACE)) steps.push(metaspaceSplitter(ids));
-  const encodeWord = wordEncoder(definition);
-
-  const [plain, special] = [false, true].map((parsesSpecial) => {
-    const tokens = added.filter(({ id }) => parsesSpecial || !controlTokens.has(id));
-    const normalized = tokens.filter((token) => token.normalized);
-    return [
-      addedTokenSplitter(tokens.filter((token) => !token.normalized)),
-      addedTokenSplitter(normalized.map((token) => ({ ...token, content: normalize(token.content) }))),
-    ];
-  });
-
-  return (text: string, parseSpecial: boolean): number[] => {
-    const [splitRaw, splitNormalized] = parseSpecial ? special : plain;
-    const tokens: number[] = [];
-    const append = wordAppender(tokens, encodeWord);
-    const preTokenize = (part: string, depth: number, startsText: boolean): void => {
-      if (depth === steps.length) append(part);
-      else {
-        const parts = steps[depth](part, startsText);
-        const keepsStart = startsText && (part.startsWith(parts[0]) || !/^\s/.test(part));
-        for (let i = 0; i < parts.length; i++) preTokenize(parts[i], depth + 1, keepsStart && i === 0);
-      }
-    };
-    for (const section of splitRaw(text)) {
-      for (const part of typeof section === "number" ? [section] : splitNormalized(normalize(section))) {
-        if (typeof part === "number") tokens.push(part);
-        else preTokenize(part, 0, tokens.length === 0);
-      }
-    }
-    return tokens;
+  if (type === "BPE" && model.byte_fallback && isPlainBpe && ids.has(METASPACE)) {
+    steps.push({ split: metaspaceSplitter(ids), isShortcut: true });
+  }
+  const prefix = String(model.continuing_subword_prefix ?? (type === "WordPiece" ? "##" : ""));
+  return {
+    added,
+    isSpecial: (token) => controlTokens.has(token),
+    normalizer: sequence(normalizers),
+    steps,
+    encodeWord: wordEncoder(definition),
+    spelling: (token, startsWord) => (pieceOf(token) ?? "").slice(startsWord ? 0 : prefix.length),
+    trimming,
   };
-}
-
-const [ENDS_WORD, STARTS_WORD] = [`[${WORD_CHARS}]$`, `^[${WORD_CHARS}]`].map((source) => new RegExp(source, "u"));
-
-function addedTokenSplitter(tokens: readonly AddedToken[]): (text: string) => Segment[] {
-  const byId = new Map(tokens.map((token) => [token.id, token]));
-  const split = tokenSplitter(
-    new Map(tokens.map(({ content, id }) => [content, id])),
-    (id, text, start, end) =>
-      !byId.get(id)?.single_word ||
-      !(ENDS_WORD.test(text.slice(Math.max(0, start - 2), start)) || STARTS_WORD.test(text.slice(end, end + 2))),
-  );
-  if (!tokens.some(({ lstrip, rstrip }) => lstrip || rstrip)) return split;
-  return (text) =>
-    split(text).flatMap((part, i, parts): Segment[] => {
-      if (typeof part === "number") return [part];
-      const rest = byId.get(parts[i - 1] as number)?.rstrip ? trimStart(part) : part;
-      const kept = byId.get(parts[i + 1] as number)?.lstrip ? trimEnd(rest) : rest;
-      return kept ? [kept] : [];
-    });
 }
 
 function wordEncoder({ type, model, ids, scores, ranks }: TokenizerDefinition): (word: string) => number[] {
@@ -193,23 +154,30 @@ function wordEncoder({ type, model, ids, scores, ranks }: TokenizerDefinition): 
   };
 }
 
-/** The library decodes to strings, which cannot hold part of a character, so tokens of raw bytes are decoded here. */
-function tokenDecoder({ ids, added, decoders }: TokenizerDefinition, library: TokenizersLibrary): TextCodec["bytes"] {
-  const [isByteLevel, hasByteTokens] = ["ByteLevel", "ByteFallback"].map((name) =>
-    decoders.some(({ type }) => type === name),
-  );
+function piecesById({ ids }: TokenizerDefinition): PieceOf {
   // Most files list their tokens in the order of their ids.
   const indices = new Map<number, number>();
   for (let index = 0; index < ids.length; index++) {
     const id = ids.idAt(index);
     if (id !== index || indices.has(id)) indices.set(id, index);
   }
-  const pieceOf = (token: number): string | undefined => {
+  return (token: number): string | undefined => {
     const index = indices.get(token) ?? token;
     if (ids.idAt(index) !== token) return undefined;
     const piece = ids.pieceAt(index);
     return ids.hidden === 0 || ids.get(piece) === token ? piece : undefined;
   };
+}
+
+/** The library decodes to strings, which cannot hold part of a character, so tokens of raw bytes are decoded here. */
+function tokenDecoder(
+  { added, decoders }: TokenizerDefinition,
+  pieceOf: PieceOf,
+  library: TokenizersLibrary,
+): TextCodec["bytes"] {
+  const [isByteLevel, hasByteTokens] = ["ByteLevel", "ByteFallback"].map((name) =>
+    decoders.some(({ type }) => type === name),
+  );
   const addedById = new Map(added.map((token) => [token.id, token]));
   const utf8 = new TextEncoder();
   const decoder = new library.SequenceDecoder({ decoders });

@@ -5,9 +5,19 @@ import { isRecord, show } from "../../base/values.js";
 import { Config } from "../../formats/transformers/config.js";
 import { charsmapOf, type JsonObject, trimEnd, trimStart } from "../../formats/transformers/tokenizer-json.js";
 import { GgmlError } from "../../index.js";
+import {
+  alignMatches,
+  EACH_CHARACTER,
+  mapping,
+  prepending,
+  type Rewrite,
+  replacing,
+  sequence,
+  sliceAligned,
+  trimming,
+} from "./rewrites.js";
 import { toByteLevel } from "./subwords.js";
 
-type Normalizer = (text: string) => string;
 /** Translates a pattern of tokenizer.json: `{ Regex }` in Oniguruma's syntax, or `{ String }`. */
 export type CompilePattern = (pattern: JsonObject) => RegExp;
 
@@ -23,24 +33,36 @@ const NMT_SPACE = /[\t\n\f\r\u1680\u200b-\u200f\u2028\u2029\u2581\ufeff\ufffd]/g
 const ACCENT = /\p{Mn}/gu;
 const MARK = /\p{M}/gu;
 
+/** A character with all that can compose with it: marks, Hangul's vowels and finals, and one vowel of Kirat Rai. */
+const COMPOSABLE = /.[\p{M}\u1161-\u1175\u11a8-\u11c2\u{16d67}]*/gsu;
+
+const byCharacter = (map: (text: string) => string): Rewrite => mapping(EACH_CHARACTER, map, map);
+
 /** Rust lower-cases one character at a time, so a sigma never takes its final form. */
-export const lowerCase: Normalizer = (text) => text.replaceAll("Σ", "σ").toLowerCase();
+export const lowerCase = (text: string): string => text.replaceAll("Σ", "σ").toLowerCase();
 
-export const stripAccents: Normalizer = (text) => text.normalize("NFD").replace(ACCENT, "");
+export const LOWER_CASE = byCharacter(lowerCase);
+export const BYTE_LEVEL = byCharacter(toByteLevel);
+export const STRIP_ACCENTS = sequence([normalForm("NFD"), replacing(ACCENT, "")]);
+export const [STRIP_START, STRIP_END] = [trimming("start", trimStart), trimming("end", trimEnd)];
 
-export function bertNormalizer(config: Config): Normalizer {
-  const lowers = config.flag("lowercase", true);
-  const steps: (Normalizer | false)[] = [
-    config.flag("clean_text", true) && ((text): string => text.replace(INVISIBLE, "").replace(OTHER_SPACE, " ")),
-    config.flag("handle_chinese_chars", true) && ((text): string => text.replace(IDEOGRAPH, " $& ")),
-    config.flag("strip_accents", lowers) && stripAccents,
-    lowers && lowerCase,
-  ];
-  return sequence(steps);
+export function normalForm(form: string): Rewrite {
+  const apply = (text: string): string => text.normalize(form);
+  const decomposed = form.replace("C", "D");
+  return {
+    apply,
+    align: sequence([byCharacter((char) => char.normalize(decomposed)), mapping(COMPOSABLE, apply)]).align,
+  };
 }
 
-export function sequence(steps: readonly (Normalizer | false)[]): Normalizer {
-  return (text) => steps.reduce((result, step) => (step ? step(result) : result), text);
+export function bertNormalizer(config: Config): Rewrite {
+  const lowers = config.flag("lowercase", true);
+  return sequence([
+    config.flag("clean_text", true) && sequence([replacing(INVISIBLE, ""), replacing(OTHER_SPACE, " ")]),
+    config.flag("handle_chinese_chars", true) && mapping(IDEOGRAPH, (char) => ` ${char} `),
+    config.flag("strip_accents", lowers) && STRIP_ACCENTS,
+    lowers && LOWER_CASE,
+  ]);
 }
 
 export function patternOf(step: Config, compile: CompilePattern): RegExp {
@@ -58,7 +80,7 @@ const NORMALIZERS = [
   ...["Strip", "Prepend", "Replace", "ByteLevel", "Nmt"],
 ];
 
-export function normalizer(json: JsonObject, compile: CompilePattern): Normalizer {
+export function normalizer(json: JsonObject, compile: CompilePattern): Rewrite {
   const step = new Config("a normalizer of the tokenizer", json);
   const type = step.choice("type", NORMALIZERS);
   switch (type) {
@@ -67,25 +89,21 @@ export function normalizer(json: JsonObject, compile: CompilePattern): Normalize
     case "Precompiled":
       return charsmapNormalizer(charsmapOf(json));
     case "Lowercase":
-      return lowerCase;
+      return LOWER_CASE;
     case "StripAccents":
-      return (text) => text.replace(MARK, "");
+      return replacing(MARK, "");
     case "Strip":
-      return sequence([step.flag("strip_left", true) && trimStart, step.flag("strip_right", true) && trimEnd]);
-    case "Prepend": {
-      const start = step.text("prepend");
-      return (text) => text && start + text;
-    }
-    case "Replace": {
-      const [pattern, content] = [patternOf(step, compile), step.text("content").replaceAll("$", "$$$$")];
-      return (text) => text.replace(pattern, content);
-    }
+      return sequence([step.flag("strip_left", true) && STRIP_START, step.flag("strip_right", true) && STRIP_END]);
+    case "Prepend":
+      return prepending(step.text("prepend"));
+    case "Replace":
+      return replacing(patternOf(step, compile), step.text("content"));
     case "ByteLevel":
-      return toByteLevel;
+      return BYTE_LEVEL;
     case "Nmt":
-      return (text) => text.replace(NMT_REMOVED, "").replace(NMT_SPACE, " ");
+      return sequence([replacing(NMT_REMOVED, ""), replacing(NMT_SPACE, " ")]);
     default:
-      return (text) => text.normalize(type);
+      return normalForm(type);
   }
 }
 
@@ -100,8 +118,8 @@ const CLUSTER = new RegExp(raw`\r\n|${BREAKS}|[${PREPENDS}]*(?!${BREAKS})[^](?:[
  * replacements that the trie's leaves point to. As in transformers, a grapheme cluster of under six bytes is looked up
  * whole, and a longer one character by character.
  */
-export function charsmapNormalizer(charsmap: Uint8Array): (text: string) => string {
-  if (charsmap.length === 0) return (text) => text;
+export function charsmapNormalizer(charsmap: Uint8Array): Rewrite {
+  if (charsmap.length === 0) return sequence([]);
   const view = new DataView(charsmap.buffer, charsmap.byteOffset, charsmap.length);
   const size = charsmap.length < 4 ? 0 : view.getUint32(0, true);
   if (size === 0 || 4 + size > charsmap.length) {
@@ -131,10 +149,20 @@ export function charsmapNormalizer(charsmap: Uint8Array): (text: string) => stri
     if (!chars.has(char)) chars.set(char, lookUp(utf8.encode(char)) ?? char);
     return chars.get(char) as string;
   };
-  return (text) =>
-    text.replace(CLUSTER, (cluster) => {
-      if (cluster.length === 1) return ofChar(cluster);
-      const bytes = utf8.encode(cluster);
-      return (bytes.length < 6 ? lookUp(bytes) : undefined) ?? Array.from(cluster, ofChar).join("");
-    });
+  const ofCluster = (cluster: string): string => {
+    if (cluster.length === 1) return ofChar(cluster);
+    return lookUpWhole(cluster) ?? Array.from(cluster, ofChar).join("");
+  };
+  const lookUpWhole = (cluster: string): string | undefined => {
+    const bytes = utf8.encode(cluster);
+    return bytes.length < 6 ? lookUp(bytes) : undefined;
+  };
+  const [whole, apart] = [mapping(CLUSTER, ofCluster), mapping(EACH_CHARACTER, ofChar)];
+  return {
+    apply: whole.apply,
+    align: (text) =>
+      alignMatches(text, CLUSTER, (cluster, start, end) =>
+        (lookUpWhole(cluster) === undefined ? apart : whole).align(sliceAligned(text, start, end), false),
+      ),
+  };
 }

@@ -6,11 +6,17 @@ import { Config } from "../../formats/transformers/config.js";
 import type { PieceTable } from "../../formats/transformers/pieces.js";
 import { type JsonObject, prependScheme } from "../../formats/transformers/tokenizer-json.js";
 import { GgmlError } from "../../index.js";
-import { type CompilePattern, patternOf } from "./normalizers.js";
-import { toByteLevel } from "./subwords.js";
+import { BYTE_LEVEL, type CompilePattern, patternOf } from "./normalizers.js";
+import { prepending, type Rewrite, replacing } from "./rewrites.js";
 
-/** `startsText` is true for the part that begins where the whole text does. */
-type PreTokenizer = (part: string, startsText: boolean) => string[];
+export interface Split {
+  /** Gives pieces of the part, in order, and none empty. */
+  split(part: string): string[];
+  /** The split changes no token, and only saves time, so its pieces do not count as words. */
+  readonly isShortcut?: true;
+}
+
+export type PreTokenizerStep = Split | Rewrite;
 
 const { raw } = String;
 
@@ -67,6 +73,8 @@ export const GGUF_PRE_TOKENIZERS: readonly GgufPreTokenizer[] = [
       "trillion",
       "granite-docling",
       "exaone4",
+      "roberta-bpe",
+      "modern-bert",
     ],
     patterns: [GPT2_WORDS],
   },
@@ -134,10 +142,16 @@ export function regexSplitter({ patterns }: GgufPreTokenizer): (text: string) =>
 }
 
 const PUNCTUATION = raw`\p{P}$+<=>^\x60|~`;
-const BERT_WORDS = new RegExp(raw`[${PUNCTUATION}]|[^${PUNCTUATION}\p{White_Space}]+`, "gu");
+const BERT_WORDS = raw`[${PUNCTUATION}]|[^${PUNCTUATION}\p{White_Space}]+`;
 export const WORD_CHARS = raw`\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\p{Join_Control}`;
 
-export const bertWords = (text: string): string[] => text.match(BERT_WORDS) ?? [];
+export const BERT_SPLIT = matches(BERT_WORDS);
+export const WHITESPACE_SPLIT = matches(raw`\P{White_Space}+`);
+
+function matches(source: string): Split {
+  const pattern = new RegExp(source, "gu");
+  return { split: (part) => part.match(pattern) ?? [] };
+}
 
 /** SentencePiece's metaspace, which stands for a space or for the start of a word. */
 export const METASPACE = "▁";
@@ -151,8 +165,8 @@ export function metaspaceSplitter(pieces: PieceTable): (text: string) => string[
 const BEHAVIORS = ["Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"] as const;
 
 /** Splits at delimiters: the matches, or with `inverts` the text between them. */
-function splitter(pattern: RegExp, behavior: (typeof BEHAVIORS)[number], inverts = false): (text: string) => string[] {
-  return (text) => {
+function splitter(pattern: RegExp, behavior: (typeof BEHAVIORS)[number], inverts = false): Split {
+  const split = (text: string): string[] => {
     const parts: string[] = [];
     let wasDelimiter: boolean | undefined;
     const add = (part: string, isDelimiter: boolean): void => {
@@ -174,15 +188,14 @@ function splitter(pattern: RegExp, behavior: (typeof BEHAVIORS)[number], inverts
     if (end < text.length) add(text.slice(end), inverts);
     return parts.filter(Boolean);
   };
+  return { split };
 }
 
 /** Replaces spaces with `mark`, and prepends one as the prepend scheme says, unless there is one already. */
-export function metaspace(mark: string, scheme: string): (part: string, startsText: boolean) => string {
-  return (part, startsText) => {
-    const marked = part.replaceAll(" ", () => mark);
-    const prepends = scheme === "always" || (scheme === "first" && startsText);
-    return prepends && !marked.startsWith(mark) ? mark + marked : marked;
-  };
+export function metaspace(mark: string, scheme: string): Rewrite[] {
+  const isWanted = (part: string, startsText: boolean): boolean =>
+    (scheme === "always" || (scheme === "first" && startsText)) && !part.startsWith(mark);
+  return [replacing(/ /g, mark), prepending(mark, isWanted)];
 }
 
 const PRE_TOKENIZERS = [
@@ -190,40 +203,35 @@ const PRE_TOKENIZERS = [
   ...["WhitespaceSplit", "CharDelimiterSplit", "FixedLength"],
 ];
 
-export function preTokenizer(json: JsonObject, compile: CompilePattern): PreTokenizer {
+export function preTokenizer(json: JsonObject, compile: CompilePattern): PreTokenizerStep[] {
   const step = new Config("a pre-tokenizer of the tokenizer", json);
-  const matches = (source: string): PreTokenizer => {
-    const pattern = new RegExp(source, "gu");
-    return (part) => part.match(pattern) ?? [];
-  };
   switch (step.choice("type", PRE_TOKENIZERS)) {
-    case "ByteLevel": {
-      const addsSpace = step.flag("add_prefix_space", true);
-      const cut = step.flag("use_regex", true) ? matches(GPT2_WORDS) : (part: string): string[] => [part];
-      return (part) => cut(addsSpace && part[0] !== " " ? ` ${part}` : part, false).map(toByteLevel);
-    }
+    case "ByteLevel":
+      return [
+        ...(step.flag("add_prefix_space", true) ? [prepending(" ", (part) => part[0] !== " ")] : []),
+        ...(step.flag("use_regex", true) ? [matches(GPT2_WORDS)] : []),
+        BYTE_LEVEL,
+      ];
     case "Metaspace": {
-      const mark = step.text("replacement", "▁");
-      const marked = metaspace(mark, prependScheme(json));
-      if (!step.flag("split", true)) return (part, startsText) => [marked(part, startsText)];
-      const cut = splitter(compile({ String: mark }), "MergedWithNext");
-      return (part, startsText) => cut(marked(part, startsText));
+      const mark = step.text("replacement", METASPACE);
+      const cut = step.flag("split", true) ? [splitter(compile({ String: mark }), "MergedWithNext")] : [];
+      return [...metaspace(mark, prependScheme(json)), ...cut];
     }
     case "Split":
-      return splitter(patternOf(step, compile), step.choice("behavior", BEHAVIORS), step.flag("invert", false));
+      return [splitter(patternOf(step, compile), step.choice("behavior", BEHAVIORS), step.flag("invert", false))];
     case "Digits":
-      return splitter(/\p{N}/gu, step.flag("individual_digits", false) ? "Isolated" : "Contiguous");
+      return [splitter(/\p{N}/gu, step.flag("individual_digits", false) ? "Isolated" : "Contiguous")];
     case "Punctuation":
-      return splitter(new RegExp(`[${PUNCTUATION}]`, "gu"), step.choice("behavior", BEHAVIORS, "Isolated"));
+      return [splitter(new RegExp(`[${PUNCTUATION}]`, "gu"), step.choice("behavior", BEHAVIORS, "Isolated"))];
     case "BertPreTokenizer":
-      return bertWords;
+      return [BERT_SPLIT];
     case "Whitespace":
-      return matches(raw`[${WORD_CHARS}]+|[^${WORD_CHARS}\p{White_Space}]+`);
+      return [matches(raw`[${WORD_CHARS}]+|[^${WORD_CHARS}\p{White_Space}]+`)];
     case "WhitespaceSplit":
-      return matches(raw`\P{White_Space}+`);
+      return [WHITESPACE_SPLIT];
     case "CharDelimiterSplit":
-      return splitter(compile({ String: step.text("delimiter") }), "Removed");
+      return [splitter(compile({ String: step.text("delimiter") }), "Removed")];
     default:
-      return matches(`[^]{1,${step.count("length", 5)}}`);
+      return [matches(`[^]{1,${step.count("length", 5)}}`)];
   }
 }

@@ -6,7 +6,7 @@ import { describeValue, isRecord, show } from "../../base/values.js";
 import { GgmlError } from "../../index.js";
 import { ChatEncoder, type EncodeChatOptions } from "./chat/encoder.js";
 import { type ChatMessage, contentText } from "./chat/messages.js";
-import { type Vocabulary, withPrefix } from "./vocabulary.js";
+import { type AlignedToken, type Vocabulary, withPrefix } from "./vocabulary.js";
 
 /** Cutting a text changes the tokens next to the cut, so this many more are encoded than are needed. */
 const MARGIN = 256;
@@ -19,6 +19,13 @@ export interface TextStream {
   end(): string;
 }
 
+/** @internal */
+export interface EncodedPair {
+  readonly tokens: number[];
+  readonly types: number[];
+  readonly isTruncated: boolean;
+}
+
 /** Turns text into token ids, and back. */
 export class Tokenizer {
   readonly #vocabulary: Vocabulary;
@@ -27,9 +34,12 @@ export class Tokenizer {
   /** @internal */
   constructor(vocabulary: Vocabulary) {
     // Half of a surrogate pair has no UTF-8.
-    const encode: Vocabulary["encode"] = (text, parseSpecial) =>
-      vocabulary.encode(text.replace(/\p{Cs}/gu, "\ufffd"), parseSpecial);
-    this.#vocabulary = { ...vocabulary, encode };
+    const wellFormed = (text: string): string => text.replace(/\p{Cs}/gu, "\ufffd");
+    this.#vocabulary = {
+      ...vocabulary,
+      encode: (text: string, parseSpecial: boolean): number[] => vocabulary.encode(wellFormed(text), parseSpecial),
+      align: (text: string, parseSpecial: boolean): AlignedToken[] => vocabulary.align(wellFormed(text), parseSpecial),
+    };
   }
 
   /**
@@ -66,6 +76,42 @@ export class Tokenizer {
     const room = Math.max(0, limit - prefixTokens.length - suffixTokens.length);
     const kept = truncatesLeft ? body.slice(Math.max(0, body.length - room)) : body.slice(0, room);
     return [...prefixTokens, ...kept, ...suffixTokens].slice(0, limit);
+  }
+
+  /**
+   * @internal A pair of texts as one sequence, with the model's special tokens and each token's type. Past `limit`
+   * tokens in all, the longer text is cut first, as by transformers' `longest_first`.
+   */
+  encodePair(first: string, second: string, limit = Number.POSITIVE_INFINITY): EncodedPair {
+    const { pair, truncatesLeft = false } = this.#vocabulary;
+    const room = Math.max(0, limit - pair.filter(([item]) => typeof item === "number").length);
+    let parts = [first, second].map((text) => this.#encodePart(text, limit, truncatesLeft));
+    const shorter = parts[parts[0].tokens.length > parts[1].tokens.length ? 1 : 0];
+    // Where both are cut, an odd token goes to the longer text, and only their full lengths tell which that is.
+    if (room % 2 === 1 && !shorter.isWhole) {
+      parts = [first, second].map((text) => this.#encodePart(text, Number.POSITIVE_INFINITY, false));
+    }
+    const [a, b] = parts.map(({ tokens }) => tokens);
+    const keptOfShorter = Math.min(a.length, b.length, Math.floor(room / 2));
+    const [A, B] = [a, b].map((tokens) => {
+      const count = tokens === (a.length > b.length ? b : a) ? keptOfShorter : room - keptOfShorter;
+      return truncatesLeft ? tokens.slice(Math.max(0, tokens.length - count)) : tokens.slice(0, count);
+    });
+    const sections = pair.map(([item]) => (typeof item === "number" ? [item] : { A, B }[item]));
+    return {
+      tokens: sections.flat().slice(0, limit),
+      types: sections.flatMap((tokens, i) => tokens.map(() => pair[i][1])).slice(0, limit),
+      isTruncated: A.length < a.length || B.length < b.length,
+    };
+  }
+
+  /**
+   * @internal A text's own tokens with their places in it, and the special tokens that go before and after them. The
+   * places are those of transformers' `offset_mapping` and `word_ids`, but in UTF-16 units.
+   */
+  align(text: string): { prefix: readonly number[]; tokens: AlignedToken[]; suffix: readonly number[] } {
+    const { prefixTokens, suffixTokens, splitsSpecial } = this.#vocabulary;
+    return { prefix: prefixTokens, tokens: this.#vocabulary.align(text, !splitsSpecial), suffix: suffixTokens };
   }
 
   /** Normalisation may shorten a text, so its length has to be twice what the longest tokens could cover. */

@@ -1,13 +1,22 @@
 // The interface between `Tokenizer` and its two formats (gguf.ts and huggingface.ts), and the steps that both share.
-//
-// Encoding goes: split out the special tokens, normalise, pre-tokenise into words, and cut each word into subwords.
 // As in SentencePiece, a token's "piece" is its string in the vocabulary.
+import type { PairTemplate } from "../../formats/transformers/tokenizer-json.js";
+
+/** A token with its place in a text, in UTF-16 units. */
+export interface AlignedToken {
+  readonly id: number;
+  readonly start: number;
+  readonly end: number;
+  /** Counts the pre-tokenizer's words from 0. An added token is a word of its own. */
+  readonly word: number;
+}
 
 /** Encodes and decodes text. */
 export interface TextCodec {
   /** The tokens added before and after every text, such as BOS. */
   readonly prefixTokens: readonly number[];
   readonly suffixTokens: readonly number[];
+  readonly pair: PairTemplate;
   /** By piece. In a chat, only the template may write these. */
   readonly controlTokens: ReadonlyMap<string, number>;
   /** In UTF-16 units. Set only for BPE: the others can give one unknown token for a word of any length. */
@@ -18,6 +27,8 @@ export interface TextCodec {
   readonly truncatesLeft?: boolean;
   /** Adds no prefix or suffix. Without `parseSpecial`, a control token's piece in the text is ordinary text. */
   encode(text: string, parseSpecial: boolean): number[];
+  /** The same tokens as `encode`, with their places. Several times slower. */
+  align(text: string, parseSpecial: boolean): AlignedToken[];
   /** A token's UTF-8, which may be part of a character. Control tokens and unused ids have none. */
   bytes(token: number, startsText: boolean): Uint8Array;
 }
@@ -46,52 +57,37 @@ export const NAMED_TOKENS = {
   mask_token: "mask",
 };
 
-/** Splits a text at the given tokens, by leftmost-longest match. A match that `accepts` rejects stays text. */
-export function tokenSplitter(
+export interface TokenMatch {
+  readonly token: number;
+  start: number;
+  end: number;
+}
+
+/** Finds the given tokens in a text, by leftmost-longest match. A match that `accepts` rejects stays text. */
+export function tokenFinder(
   tokens: ReadonlyMap<string, number>,
   accepts?: (token: number, text: string, start: number, end: number) => boolean,
-): (text: string) => Segment[] {
-  if (tokens.size === 0) return (text) => (text ? [text] : []);
+): (text: string) => TokenMatch[] {
+  if (tokens.size === 0) return () => [];
   const lengthSets = new Map<string, Set<number>>();
   for (const piece of tokens.keys()) {
     lengthSets.set(piece[0], (lengthSets.get(piece[0]) ?? new Set<number>()).add(piece.length));
   }
   const lengthsByInitial = new Map([...lengthSets].map(([initial, set]) => [initial, [...set].sort((a, b) => b - a)]));
 
-  return (text: string): Segment[] => {
-    const parts: Segment[] = [];
-    let start = 0;
-    for (let at = 0; at < text.length; at = Math.max(at + 1, start)) {
+  return (text: string): TokenMatch[] => {
+    const matches: TokenMatch[] = [];
+    for (let at = 0; at < text.length; at++) {
       for (const length of lengthsByInitial.get(text[at]) ?? []) {
-        const token = tokens.get(text.slice(at, at + length));
-        if (token === undefined || at + length > text.length) continue;
-        if (accepts && !accepts(token, text, at, at + length)) {
-          at += length - 1;
-          break;
-        }
-        if (at > start) parts.push(text.slice(start, at));
-        parts.push(token);
-        start = at + length;
+        const end = at + length;
+        const token = tokens.get(text.slice(at, end));
+        if (token === undefined || end > text.length) continue;
+        if (accepts?.(token, text, at, end) ?? true) matches.push({ token, start: at, end });
+        at = end - 1;
         break;
       }
     }
-    if (start < text.length) parts.push(text.slice(start));
-    return parts;
-  };
-}
-
-const MAX_CACHED_WORDS = 2 ** 20;
-
-/** Gives a function that appends a word's tokens to `tokens`, through a cache of the words that it has encoded. */
-export function wordAppender(tokens: number[], encodeWord: (word: string) => number[]): (word: string) => void {
-  const cache = new Map<string, number[]>();
-  return (word: string): void => {
-    let encoded = cache.get(word);
-    if (encoded === undefined) {
-      encoded = encodeWord(word);
-      if (cache.size < MAX_CACHED_WORDS) cache.set(word, encoded);
-    }
-    for (const token of encoded) tokens.push(token);
+    return matches;
   };
 }
 

@@ -1,6 +1,6 @@
 // Taint tracking, so that a message cannot inject control tokens. Each code unit of each string is marked as trusted
 // (written by the template itself) or tainted. Text without marks is tainted, so an operation that drops them is safe.
-import { type Segment, tokenSplitter } from "../vocabulary.js";
+import { type Segment, tokenFinder } from "../vocabulary.js";
 
 export interface MarkedText {
   readonly value: string;
@@ -70,8 +70,7 @@ export function mapCase(text: MarkedText, change: (value: string) => string): Ma
 
 /** Gives a function that splits a template's output into its trusted control tokens and the text between them. */
 export function controlSplitter(controls: ReadonlyMap<string, number>): (output: MarkedText) => Segment[] {
-  const split = tokenSplitter(controls);
-  const lengths = new Map([...controls].map(([piece, token]) => [token, piece.length]));
+  const find = tokenFinder(controls);
   return (output: MarkedText): Segment[] => {
     const [{ value }, marks] = [output, marksOf(output)];
     const withRoles = marks.replace(RUNS, (run, at: number) =>
@@ -80,12 +79,10 @@ export function controlSplitter(controls: ReadonlyMap<string, number>): (output:
     const parts: Segment[] = [];
     let written = 0;
     for (const { 0: run, index } of withRoles.matchAll(/\++/g)) {
-      let end = index;
-      for (const part of split(value.slice(index, index + run.length))) {
-        const start = end;
-        end += typeof part === "string" ? part.length : (lengths.get(part) as number);
-        if (typeof part === "string" || marks[start] !== TRUSTED || marks[end - 1] !== TRUSTED) continue;
-        parts.push(value.slice(written, start), part);
+      for (const match of find(value.slice(index, index + run.length))) {
+        const [start, end] = [index + match.start, index + match.end];
+        if (marks[start] !== TRUSTED || marks[end - 1] !== TRUSTED) continue;
+        parts.push(value.slice(written, start), match.token);
         written = end;
       }
     }
