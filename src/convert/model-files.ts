@@ -1,11 +1,18 @@
 // The JSON and tokenizer files that come with a Hugging Face checkpoint.
 import { GgmlError } from "../base/errors.js";
+import type { GgufInput } from "../formats/gguf/metadata.js";
 import type { ByteSource, TransferOptions } from "../formats/io/byte-source.js";
 import { readJson } from "../formats/io/text.js";
 import { type FileSource, locateFile, locateFolder } from "../formats/locate.js";
 import { describe } from "../formats/messages.js";
 import { isExtent } from "../formats/tensors/lazy-tensor.js";
 import { Config } from "../formats/transformers/config.js";
+
+export type MetadataKeys = Record<string, GgufInput | undefined>;
+
+export function withPrefix(prefix: string, keys: MetadataKeys): MetadataKeys {
+  return Object.fromEntries(Object.entries(keys).map(([key, value]) => [`${prefix}.${key}`, value]));
+}
 
 export type Warn = (message: string) => void;
 
@@ -63,7 +70,7 @@ export class StrictConfig extends Config {
     return this.list(key).map((item) => new StrictConfig(`an item of "${key}" in ${this.label}`, item));
   }
 
-  override choice<const T>(key: string, supported: readonly T[], fallback: T = supported[0]): T {
+  override choice<const T>(key: string, supported: readonly T[], fallback: unknown = supported[0]): T {
     const value = (this.get(key) ?? fallback) as T;
     if (supported.includes(value)) return value;
     const problem = `${this.label} has ${describe(value)} for "${key}", which cannot be converted`;

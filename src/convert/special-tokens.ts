@@ -3,8 +3,7 @@ import { readText } from "../formats/io/text.js";
 import { isExtent } from "../formats/tensors/lazy-tensor.js";
 import { endOfGenerationIds } from "../formats/transformers/generation.js";
 import { type FolderTokenizer, readTemplateFiles } from "../formats/transformers/tokenizer.js";
-import type { MetadataKeys } from "./architecture.js";
-import type { CheckpointFiles, StrictConfig } from "./model-files.js";
+import type { CheckpointFiles, MetadataKeys, StrictConfig } from "./model-files.js";
 
 /** Each role's name in transformers and in GGUF, which misspells "separator". */
 const ROLES = { bos: "bos", eos: "eos", unk: "unknown", sep: "seperator", pad: "padding", mask: "mask" };

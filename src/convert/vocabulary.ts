@@ -22,8 +22,7 @@ import {
   mergesOf,
   prependScheme,
 } from "../formats/transformers/tokenizer-json.js";
-import { type MetadataKeys, withPrefix } from "./architecture.js";
-import { type CheckpointFiles, StrictConfig, type Warn } from "./model-files.js";
+import { type CheckpointFiles, type MetadataKeys, StrictConfig, type Warn, withPrefix } from "./model-files.js";
 import { readChatTemplates, specialKeys } from "./special-tokens.js";
 
 interface VocabularyToken {

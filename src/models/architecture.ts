@@ -1,20 +1,22 @@
-// The public API that an architecture is written on: the checkpoint that it reads, the network that it returns, and a
-// reader of RoPE settings. Loading, the KV cache, batching, sampling and training are done for it.
-import { type Config, readRopeScaling } from "../formats/transformers/config.js";
-import { type RopeOptions, type Tensor, tensor } from "../index.js";
+// The public API that an architecture is written on: the checkpoint that it reads, and the network that it returns.
+// Loading, converting, the cache, batching, sampling and training are done for it.
+import type { Config } from "../formats/transformers/config.js";
+import type { Tensor } from "../index.js";
 import type { LanguageNetwork } from "./language-network.js";
 import type { Loaded, WeightTree } from "./weights/stored.js";
 
-export type { Config } from "../formats/transformers/config.js";
+export type { Config, Fallback, Key } from "../formats/transformers/config.js";
+export type { FolderTensor } from "../formats/transformers/rearrange.js";
 export type { AttendOptions, Chunk, LanguageNetwork, LayerCache } from "./language-network.js";
+export type { FolderTensors, FromFolder, Name } from "./weights/checkpoint-tensors.js";
 export type {
   EmbeddingOptions,
   Linear,
   LinearOptions,
   Loaded,
-  Name,
   Stored,
   StoredLinear,
+  StoredOptions,
   TokenEmbedding,
   WeightTree,
 } from "./weights/stored.js";
@@ -67,58 +69,4 @@ export interface Architecture {
   readonly embedding?: (checkpoint: Checkpoint) => Promise<EmbeddingNetwork>;
   /** For `loadSpeechModel`. */
   readonly speech?: (checkpoint: Checkpoint) => Promise<SpeechNetwork>;
-}
-
-/**
- * A checkpoint's frequency base and scaling (linear, YaRN or Llama 3), as options for `rope`. A GGUF file keeps Llama
- * 3's scaling in the tensor `rope_freqs.weight`, which the architecture loads as `frequencyFactors`.
- */
-export function readRope(
-  { config, ggufShapes }: Checkpoint,
-  sizes: { readonly headSize: number; readonly contextLength: number },
-): RopeOptions {
-  const { headSize, contextLength } = sizes;
-  return ggufShapes
-    ? ropeFromGguf(config, headSize, contextLength)
-    : ropeFromTransformers(config, headSize, contextLength);
-}
-
-function ropeFromGguf(config: Config, headSize: number, contextLength: number): RopeOptions {
-  config.choice("rope.dimension_count", [headSize], headSize);
-  config.choice("rope.scaling.attn_factor", [1], 1);
-  const base = config.number("rope.freq_base", 10_000);
-  const type = config.choice("rope.scaling.type", ["none", "linear", "yarn"], "linear");
-  // Early files have rope.scale_linear, and a factor of 0 stands for none.
-  const factor = config.number("rope.scaling.factor", config.number("rope.scale_linear", 1)) || 1;
-  if (type === "none") return { base };
-  if (type === "linear") return { base, positionScale: 1 / factor };
-  // llama.cpp runs these architectures with YaRN's usual constants, where transformers would take the file's.
-  config.choice("rope.scaling.yarn_beta_fast", [32], 32);
-  config.choice("rope.scaling.yarn_beta_slow", [1], 1);
-  config.choice("rope.scaling.yarn_ext_factor", [1, -1], 1);
-  config.choice("rope.scaling.yarn_log_multiplier", [0], 0);
-  config.choice("rope.scaling.yarn_truncate", [true], true);
-  // yarn_attn_factor is ignored, as in llama.cpp. Public files have it from "attn_factor", which transformers ignores.
-  const originalLength = config.count("rope.scaling.original_context_length", contextLength);
-  return { base, positionScale: 1 / factor, yarn: { originalLength } };
-}
-
-function ropeFromTransformers(config: Config, headSize: number, contextLength: number): RopeOptions {
-  const scaling = readRopeScaling(config, headSize, contextLength);
-  const { base, type } = scaling;
-  if (type === "none") return { base };
-  if (type === "llama3") return { base, frequencyFactors: tensor(scaling.frequencyFactors) };
-  const positionScale = 1 / scaling.factor;
-  if (type === "linear") return { base, positionScale };
-  return { base, positionScale, ...yarnOf(scaling.settings, scaling.factor, scaling.originalLength) };
-}
-
-function yarnOf(settings: Config, factor: number, originalLength: number): RopeOptions {
-  settings.choice("truncate", [true], true);
-  for (const key of ["mscale", "mscale_all_dim"]) settings.choice(key, [0], 0);
-  const usualMagnitude = 1 + 0.1 * Math.log(factor);
-  return {
-    yarn: { originalLength, betaFast: settings.number("beta_fast", 32), betaSlow: settings.number("beta_slow", 1) },
-    magnitude: settings.number("attention_factor", usualMagnitude) / usualMagnitude,
-  };
 }

@@ -5,6 +5,7 @@ import { show } from "../base/values.js";
 import { isOnWeb, pathIfLocal } from "../formats/locate.js";
 import { Config } from "../formats/transformers/config.js";
 import { defaultsFromGguf, defaultsFromJson, type GenerationDefaults } from "../formats/transformers/generation.js";
+import { textConfigIn, textTensorsIn } from "../formats/transformers/multimodal.js";
 import { VOCABULARY_FILES } from "../formats/transformers/tokenizer.js";
 import {
   ADAPTER_CONFIG,
@@ -27,10 +28,12 @@ import {
   type TransferOptions,
 } from "../tensor-files.js";
 import type { Checkpoint } from "./architecture.js";
+import { tasksOf } from "./registry.js";
 import { readGgufTokenizer } from "./tokenizers/gguf.js";
 import { readTokenizer } from "./tokenizers/huggingface.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
-import { OUTPUT_LAYER, type TensorUse } from "./weights/load.js";
+import { OUTPUT_LAYER } from "./weights/checkpoint-tensors.js";
+import type { TensorUse } from "./weights/load.js";
 
 /** What a Hugging Face folder and a GGUF file both hold. */
 export interface ModelFiles extends Pick<Checkpoint, "config" | "ggufShapes"> {
@@ -119,9 +122,21 @@ async function folderAt(source: FileSource, options: TransferOptions): Promise<M
 
 const GENERATION_CONFIG = "generation_config.json";
 
+/**
+ * The settings in a config.json, and the tensors that they describe. Of a multimodal model those are the text model's,
+ * unless an architecture has been registered for the whole.
+ */
+export function readModelConfig(json: unknown): { config: Config; ownTensors(all: TensorSource): TensorSource } {
+  const whole = new Config("config.json", json);
+  const text = textConfigIn(json);
+  return text === undefined || tasksOf(whole.transformers.text("model_type"), false).length > 0
+    ? { config: whole, ownTensors: (all: TensorSource): TensorSource => all }
+    : { config: new Config("config.json", text), ownTensors: textTensorsIn };
+}
+
 async function folderFiles(folder: ModelFolder): Promise<Omit<ModelFiles, "mayDownload">> {
   if (await folder.has(ADAPTER_CONFIG)) throw adapterFolderError();
-  const config = new Config("config.json", await folder.json("config.json"));
+  const { config, ownTensors } = readModelConfig(await folder.json("config.json"));
   const architecture = config.text("model_type");
   const configs = (await folder.has(GENERATION_CONFIG))
     ? [new Config(GENERATION_CONFIG, await folder.json(GENERATION_CONFIG)), config]
@@ -137,10 +152,10 @@ async function folderFiles(folder: ModelFolder): Promise<Omit<ModelFiles, "mayDo
     tokenizer: (): Promise<Tokenizer> => readTokenizer(folder),
     // Older folders keep them in config.json, where transformers still looks.
     generationDefaults: (): GenerationDefaults => defaultsFromJson(configs[0]),
-    async weights(): Promise<TensorFile> {
+    async weights(): Promise<TensorSource> {
       checkWeightSettings(config);
       file ??= await folder.weights();
-      return file;
+      return ownTensors(file);
     },
     isCausal: (): boolean => isCausalIn(config),
     checkSettings: (contextLength: number): void => checkLayerSettings(config, contextLength),
@@ -153,7 +168,7 @@ async function folderFiles(folder: ModelFolder): Promise<Omit<ModelFiles, "mayDo
  * If the architecture gave no `ignore` list, a separate submodule, such as a pooler or a vision tower, is left out with
  * a warning. An unused tensor in a module or layer that is used is refused, and so is an unused output layer.
  */
-function checkFolderTensors({ used, unused, hasIgnoreList, needsHead }: TensorUse, architecture: string): void {
+export function checkFolderTensors({ used, unused, hasIgnoreList, needsHead }: TensorUse, architecture: string): void {
   const moduleOf = (name: string): string => name.slice(0, name.lastIndexOf(".") + 1);
   const layerOf = (name: string): string | undefined => /^(.*?\.)?\d+\./.exec(name)?.[0];
   const parts = new Set(used.flatMap((name) => [moduleOf(name), layerOf(name) ?? []].flat()));
@@ -226,8 +241,8 @@ function ggufFiles(file: GgufFile): Omit<ModelFiles, "mayDownload"> {
     throw new GgmlError("UNSUPPORTED", `${problem}, which is not supported; use a file of the model without one`);
   }
   const architecture = new Config(GGUF_LABEL, values).text("general.architecture");
-  const config = new Config(GGUF_LABEL, values, `${architecture}.`);
-  const vocabulary = new Config(GGUF_LABEL, values, "tokenizer.ggml.");
+  const config = new Config(GGUF_LABEL, values, { isGguf: true, prefix: `${architecture}.` });
+  const vocabulary = new Config(GGUF_LABEL, values, { isGguf: true, prefix: "tokenizer.ggml." });
   return {
     architecture,
     config,
@@ -244,7 +259,7 @@ function ggufFiles(file: GgufFile): Omit<ModelFiles, "mayDownload"> {
   };
 }
 
-function checkGgufFeatures(config: Config, architecture: string, contextLength: number): void {
+export function checkGgufFeatures(config: Config, architecture: string, contextLength: number): void {
   function check(key: string, isOff: (value: unknown) => boolean): void {
     const value = config.unread(key) ?? [];
     // A setting that varies by layer is an array.

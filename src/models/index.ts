@@ -7,6 +7,8 @@ export {
   type Samples,
 } from "../formats/audio/open.js";
 export * from "./architecture.js";
+export * as blocks from "./blocks/index.js";
+export { readRope } from "./blocks/rope.js";
 export type { Chat, ChatOptions } from "./chat.js";
 export {
   type EmbeddingModel,
@@ -17,7 +19,7 @@ export {
 } from "./embeddings.js";
 export { loadTokenizer } from "./files.js";
 export type { GenerateOptions, Generation, GenerationSummary, Piece } from "./generation.js";
-export { type LoadNetworkOptions, registerArchitecture } from "./load.js";
+export type { LoadNetworkOptions } from "./load.js";
 export type { TrainingData, TrainingExample } from "./lora/examples.js";
 export { finetune } from "./lora/finetune.js";
 export type {
@@ -29,6 +31,7 @@ export type {
 } from "./lora/options.js";
 export { type LanguageModel, type LoadModelOptions, loadModel } from "./model.js";
 export { type PerplexityEstimate, type PerplexityOptions, perplexity } from "./perplexity.js";
+export { registerArchitecture } from "./registry.js";
 export type { SamplingOptions } from "./sampler.js";
 export type { FeedOptions, Session, SessionOptions } from "./session.js";
 export {

@@ -1,18 +1,13 @@
-// The registry of architectures, and the loading that all tasks share: open the model's files, find its architecture,
-// and let that declare and load its weights.
-
-import { checkChoice, checkInteger, checkOptions, refuseArgument } from "../base/checks.js";
+// The loading that all tasks share: open the model's files, find its architecture, and let that declare and load its
+// weights.
+import { checkChoice, checkInteger } from "../base/checks.js";
 import { throwIfAborted } from "../base/errors.js";
-import { show } from "../base/values.js";
 import type { GenerationDefaults } from "../formats/transformers/generation.js";
 import { type Device, GgmlError, type Weights } from "../index.js";
 import type { FileSource } from "../tensor-files.js";
 import type { Architecture, Checkpoint, LanguageNetwork } from "./architecture.js";
-import { bert } from "./architectures/bert.js";
-import { gpt2 } from "./architectures/gpt2.js";
-import { llama, qwen2, qwen3 } from "./architectures/llama.js";
-import { wav2vec2 } from "./architectures/wav2vec2.js";
 import { type ModelFiles, openModelFiles } from "./files.js";
+import { builderFor, checkLoadOptions, type Task } from "./registry.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
 import { WEIGHT_TYPES, WeightLoader, type WeightType } from "./weights/load.js";
 import type { LinearLayers, WeightTree } from "./weights/stored.js";
@@ -35,6 +30,8 @@ export const LOAD_OPTIONS = ["type", "gpuLayers", "signal", "onProgress"] as con
 export interface LoadedNetwork<Network> {
   readonly device: Device;
   readonly architecture: string;
+  /** The architecture's name in GGUF, by which an adapter names its model. */
+  readonly ggufArchitecture: string;
   readonly network: Network;
   readonly gpuLayers: number;
   readonly weights: readonly Weights[];
@@ -52,54 +49,6 @@ export interface LoadedModel extends LoadedNetwork<LanguageNetwork> {
   readonly defaults: GenerationDefaults;
   /** As the files give them. A fine-tuning checkpoint identifies its model by these. */
   readonly hyperparameters: Readonly<Record<string, unknown>>;
-}
-
-type Task = keyof Architecture;
-
-const TASK_USAGE: Readonly<Record<Task, string>> = {
-  language: 'generate text (loadModel, or "ggml-ts run")',
-  embedding: 'embed text (loadEmbeddingModel, or "ggml-ts embed")',
-  speech: 'transcribe speech (loadSpeechModel, or "ggml-ts transcribe")',
-};
-const TASKS = Object.keys(TASK_USAGE) as Task[];
-
-const architectures = new Map<string, Architecture>([
-  ["gpt2", { language: gpt2 }],
-  ["llama", { language: llama }],
-  ["qwen2", { language: qwen2 }],
-  ["qwen3", { language: qwen3 }],
-  ["bert", { embedding: bert }],
-  ["wav2vec2", { speech: wav2vec2 }],
-]);
-
-/**
- * Registers an architecture for the models whose `model_type` in config.json, or `general.architecture` in GGUF, is
- * `name`. It replaces any of that name for the same task, even one that a later release builds in.
- * @example registerArchitecture("olmo", { language: olmo });
- */
-export function registerArchitecture(name: string, architecture: Architecture): void {
-  if (typeof name !== "string" || name === "") {
-    throw new GgmlError("ARGUMENT", `registerArchitecture takes a name first, not ${show(name)}`);
-  }
-  architecture = checkOptions(architecture, TASKS);
-  const builders = Object.values(architecture);
-  if (builders.length === 0 || builders.some((build) => typeof build !== "function")) {
-    throw new GgmlError("ARGUMENT", `an architecture has a function for one or more of ${TASKS.join(", ")}`);
-  }
-  architectures.set(name, { ...architectures.get(name), ...architecture });
-}
-
-function builderFor<T extends Task>(name: string, task: T): NonNullable<Architecture[T]> {
-  const architecture = architectures.get(name);
-  const build = architecture?.[task];
-  if (build) return build;
-  const known = [...architectures].filter(([, each]) => each[task]).map(([name]) => show(name));
-  const uses = TASKS.filter((other) => architecture?.[other]).map((other) => TASK_USAGE[other]);
-  const problem = architecture ? `can only ${uses.join(" or ")}` : "is not known; add it with registerArchitecture";
-  throw new GgmlError(
-    "UNSUPPORTED",
-    `the architecture ${show(name)} ${problem}. The ${task} models are ${known.join(", ")}`,
-  );
 }
 
 type NetworkFor<T extends Task> = Awaited<ReturnType<NonNullable<Architecture[T]>>>;
@@ -131,14 +80,11 @@ export async function loadNetwork<T extends Task, Extras, Model extends { dispos
   const loader = new WeightLoader(device, ggufShapes !== undefined, onGpu);
   let model: Model | undefined;
   try {
-    const build = builderFor(architecture, task);
+    const { build, ggufName } = await builderFor(architecture, config.isGguf, task);
     let extras = files.mayDownload ? await readExtras(files) : undefined;
     // The architecture asks for its weights once it has accepted the config.
-    const load = async (tree: WeightTree, options: Parameters<Checkpoint["load"]>[1] = {}): Promise<unknown> => {
-      const { optionalPrefix = "", ignore } = checkOptions(options, ["optionalPrefix", "ignore"]);
-      if (ignore !== undefined && !(Array.isArray(ignore) && ignore.every((each) => each instanceof RegExp))) {
-        refuseArgument("ignore", "an array of regular expressions", ignore);
-      }
+    const load = async (tree: WeightTree, options?: Parameters<Checkpoint["load"]>[1]): Promise<unknown> => {
+      const { optionalPrefix, ignore } = checkLoadOptions(options);
       return loader.load(await files.weights(), tree, {
         type,
         optionalPrefix,
@@ -164,6 +110,7 @@ export async function loadNetwork<T extends Task, Extras, Model extends { dispos
       ...extras,
       device,
       architecture,
+      ggufArchitecture: ggufName,
       network,
       gpuLayers: onGpu,
       weights: loader.weights,

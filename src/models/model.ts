@@ -16,6 +16,8 @@ import { type GenerateOptions, Generation } from "./generation.js";
 import { checkNetwork } from "./language-network.js";
 import { LOAD_OPTIONS, type LoadedModel, type LoadedNetwork, type LoadNetworkOptions, loadNetwork } from "./load.js";
 import { applyAdapter, checkAdapter } from "./lora/adapter.js";
+
+import { ggufNameOf } from "./registry.js";
 import { SESSION_OPTIONS, Session, type SessionOptions } from "./session.js";
 import { type CacheType, layerStates, SequenceState } from "./state.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
@@ -49,7 +51,7 @@ export async function loadModel(
   }
   const adapter = lora === undefined ? undefined : await openGguf(lora, { signal, onProgress });
   const readExtras = async (files: ModelFiles): Promise<Omit<LoadedModel, keyof LoadedNetwork<unknown>>> => {
-    if (adapter) checkAdapter(adapter, files.architecture);
+    if (adapter) checkAdapter(adapter, [files.architecture, ggufNameOf(files.architecture, files.config.isGguf)]);
     const tokenizer = await files.tokenizer();
     return {
       defaults: files.generationDefaults(),
@@ -187,8 +189,7 @@ export class LanguageModel {
 /** The keys of config.json that describe how it was saved, or its tokens, and not the network. */
 const NOT_HYPERPARAMETERS = /^(_.*|transformers_version|architectures|(torch_)?dtype|use_cache|.*_token_id)$/;
 
-function hyperparametersOf({ ggufShapes, architecture, config }: ModelFiles): Record<string, unknown> {
-  const prefix = ggufShapes ? `${architecture}.` : "";
-  const keys = config.keys().flatMap((key) => (key.startsWith(prefix) ? key.slice(prefix.length) : []));
-  return Object.fromEntries(keys.filter((key) => !NOT_HYPERPARAMETERS.test(key)).map((key) => [key, config.peek(key)]));
+function hyperparametersOf({ config }: ModelFiles): Record<string, unknown> {
+  const keys = config.keys().filter((key) => !NOT_HYPERPARAMETERS.test(key));
+  return Object.fromEntries(keys.map((key) => [key, config.peek(key)]));
 }

@@ -1,6 +1,6 @@
 import { tensorsOf } from "ggml-ts/gguf";
 import { expect, test } from "vitest";
-import { tensorFinder } from "../../src/formats/transformers/rearrange.js";
+import { CheckpointTensors } from "../../src/models/weights/checkpoint-tensors.js";
 import { concatSource } from "../../src/models/weights/load.js";
 import { failure } from "./support.js";
 
@@ -11,11 +11,11 @@ const checkpoint = tensorsOf({
 });
 
 test.each([1, 5, 12, 36])("joins and transposes tensors of mixed types, read %i bytes at a time", async (step) => {
-  const parts = [
-    { name: "base.a", shape: [1, 3], isTransposed: false },
-    { name: "base.b", shape: [3, 2], isTransposed: true },
-  ];
-  const source = concatSource(checkpoint, parts, tensorFinder(checkpoint.tensors, "base."));
+  const tensors = new CheckpointTensors(checkpoint, false, "base.");
+  const source = concatSource([
+    tensors.resolve({ name: "base.a", shape: [1, 3] }),
+    tensors.resolve({ name: "base.b", shape: [2, 3], from: (folder) => folder.read([3, 2]).transpose() }),
+  ]);
   expect(source.tensors).toMatchObject([{ dtype: "f32", shape: [3, 3] }]);
   const bytes = new Uint8Array(36);
   for (let at = 0; at < 36; at += step)
@@ -24,8 +24,7 @@ test.each([1, 5, 12, 36])("joins and transposes tensors of mixed types, read %i 
 });
 
 test("refuses weights that another tool has quantised", () => {
-  const parts = [{ name: "packed", shape: [1, 2], isTransposed: false }];
-  expect(() => concatSource(checkpoint, parts, tensorFinder(checkpoint.tensors, ""))).toThrow(
+  expect(() => new CheckpointTensors(checkpoint, false, "").resolve({ name: "packed", shape: [1, 2] })).toThrow(
     failure("UNSUPPORTED", /"packed" is stored as i8/),
   );
 });

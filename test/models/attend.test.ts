@@ -1,7 +1,7 @@
 import { readFileSync } from "node:fs";
 import { type Chunk, type LanguageModel, loadModel, registerArchitecture } from "ggml-ts/models";
 import { expect, test } from "vitest";
-import { qwen3 } from "../../src/models/architectures/llama.js";
+import { qwen3 } from "../../src/models/architectures/qwen.js";
 import { batchOf, lossOf } from "../../src/models/lora/training.js";
 import { describeEachDevice } from "../support/each-device.js";
 import { edited, failure, fixture, largestDifference } from "./support.js";

@@ -81,7 +81,8 @@ test.each([
   [{ "llama.expert_count": 8 }, "UNSUPPORTED", /8 for "llama.expert_count"/],
   [{ "llama.block_count": 1 }, "UNSUPPORTED", /"blk\.1\..*does not use/],
   [{ "llama.block_count": 3 }, "NOT_FOUND", /"blk.2.attn_norm.weight"/],
-  [{ "llama.block_count": 4e9 }, "NOT_FOUND", /"blk.2.attn_norm.weight"/],
+  [{ "llama.block_count": 4096 }, "NOT_FOUND", /"blk.2.attn_norm.weight"/],
+  [{ "llama.block_count": 4e9 }, "FORMAT", /the limit is 4096/],
   [{ "llama.feed_forward_length": 96 }, "SHAPE", /ffn_gate.weight" has shape \[64, 32\]/],
 ])("refuses a file with %o", async (changes, code, message) => {
   const file = await opened("llama-tied");

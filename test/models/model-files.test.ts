@@ -23,7 +23,7 @@ import {
   stored,
 } from "ggml-ts/models";
 import { afterAll, beforeEach, describe, expect, type MockInstance, onTestFinished, test, vi } from "vitest";
-import { isCopy } from "../../src/formats/transformers/rearrange.js";
+import { isCopy } from "../../src/formats/transformers/lookup.js";
 import { llama } from "../../src/models/architectures/llama.js";
 import {
   collect,

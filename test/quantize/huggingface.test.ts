@@ -3,7 +3,6 @@ import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { type ConvertOptions, convertToGguf, openGguf, openSafetensors } from "ggml-ts/gguf";
 import { describe, expect, onTestFinished, test } from "vitest";
-import { interleaveRopeHalves, transposed } from "../../src/formats/transformers/rearrange.js";
 import { command } from "../cli/support.js";
 import { expectError, fixture, scratchFolder, valuesIn } from "../formats/support.js";
 
@@ -75,27 +74,6 @@ describe("tensors", () => {
     expect(await rows("attn_k")).toEqual([0, 2, 1, 3, 4, 6, 5, 7]);
     expect((await rows("attn_q")).slice(24)).toEqual([24, 26, 25, 27, 28, 30, 29, 31]);
     expect(await rows("attn_v")).toEqual([0, 1, 2, 3, 4, 5, 6, 7]);
-  });
-
-  test.for([
-    ["transposed", transposed, [0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15]],
-    ["reordered", (tensor) => interleaveRopeHalves(tensor, 4), [0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15]],
-  ] satisfies [string, typeof transposed, number[]][])("any range of a %s tensor reads", async ([, arrange, order]) => {
-    const stored = new Uint8Array(Uint16Array.from(order.keys()).buffer);
-    const expected = new Uint8Array(Uint16Array.from(order).buffer);
-    const { readRange } = arrange({
-      name: "a",
-      dtype: "f16",
-      shape: [8, 2],
-      readRange: async (target, offset) => target.set(stored.subarray(offset, offset + target.length)),
-    });
-    for (let start = 0; start < 32; start++) {
-      for (let end = start + 1; end <= 32; end++) {
-        const target = new Uint8Array(end - start);
-        await readRange(target, start);
-        expect(target).toEqual(expected.subarray(start, end));
-      }
-    }
   });
 
   test("GPT-2's matrices are transposed, and its output stays tied", async () => {
@@ -236,13 +214,14 @@ describe("the vocabulary", () => {
 
 describe("refusals", () => {
   test.for([
-    [{ num_hidden_layers: 2 ** 31 }, "NOT_FOUND", /lack the tensor "model.layers.2.input_layernorm.weight"/],
+    [{ num_hidden_layers: 2 ** 31 }, "FORMAT", /2147483648 layers, and the limit is 4096/],
+    [{ num_hidden_layers: 4096 }, "NOT_FOUND", /lack the tensor "model.layers.2.input_layernorm.weight"/],
     [{ num_hidden_layers: 1 }, "UNSUPPORTED", /no place for "model.layers.1\./],
-    [{ vocab_size: 2 ** 31 }, "SHAPE", /has shape \[320, 32\], but config.json calls for \[2147483648, 32\]/],
+    [{ vocab_size: 2 ** 31 }, "SHAPE", /has shape \[320, 32\], but the model's config calls for \[2147483648, 32\]/],
     [{ hidden_size: "32" }, "FORMAT", /"hidden_size" in config.json must be a whole number/],
     [{ hidden_act: "gelu" }, "UNSUPPORTED", /"gelu" for "hidden_act"/],
     [{ rope_scaling: { type: "longrope" } }, "UNSUPPORTED", /"longrope"/],
-    [{ rope_scaling: { type: "yarn", factor: 2, mscale: 2 } }, "UNSUPPORTED", /2 for "mscale"[^;]*$/],
+    [{ rope_scaling: { type: "yarn", factor: 2, mscale: 2 } }, "UNSUPPORTED", /2 for "mscale"/],
   ] as const)("of the config %j", ([config, code, message]) =>
     expectError(convert(model("llama-3", { "config.json": config })), code, message),
   );

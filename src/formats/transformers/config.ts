@@ -1,62 +1,130 @@
-// Reads a model's config.json, or its GGUF metadata, with type checks and errors that name the key. RoPE's scaling is
-// read here too, since the loader and the converter must agree on it.
+// Reads a model's config.json, or its GGUF metadata, with type checks and errors that name the key. What an architecture
+// reads from config.json is logged, and the converter writes its metadata from that log.
 import { GgmlError } from "../../base/errors.js";
 import { isRecord, show } from "../../base/values.js";
+import type { GgufType } from "../gguf/format.js";
+import type { GgufEntry } from "../gguf/metadata.js";
 import { quote } from "../messages.js";
 import { isExtent } from "../tensors/lazy-tensor.js";
 
-/** `settings` is the part of the config that describes the scaling. */
-type RopeScaling = { readonly base: number } & (
-  | { readonly type: "none" }
-  | { readonly type: "linear"; readonly factor: number }
-  | { readonly type: "yarn"; readonly factor: number; readonly originalLength: number; readonly settings: Config }
-  | { readonly type: "llama3"; readonly frequencyFactors: readonly number[] }
-);
+/**
+ * A setting's key; or, where the formats differ, the one in config.json and the one in GGUF. Where config.json only
+ * implies the value, a function takes the place of its key.
+ */
+export type Key<Value> = string | readonly [transformers: string | (() => Value), gguf: string];
+
+/** The value of an absent setting, in both formats or in each. A format without one requires the setting. */
+export type Fallback<Value> = Value | { readonly transformers?: Value; readonly gguf?: Value };
+
+type Scalar = string | number | boolean;
+
+/** @internal What has been read from a config, and its sections. Keys of sections are joined with dots. */
+export class ConfigLog {
+  readonly read = new Set<string>();
+  /** Settings that have one key in both formats, and whether each differs from its fallback. */
+  readonly common = new Map<string, { readonly value: unknown; readonly isSignificant: boolean }>();
+  readonly ggufKeys = new Map<string, { readonly value: unknown; readonly type?: GgufType }>();
+  /** Why a GGUF file would compute another model. */
+  readonly obstacles: string[] = [];
+}
+
+interface ConfigOptions {
+  readonly isGguf?: boolean;
+  /** Goes before every key: in GGUF, the architecture's name. */
+  readonly prefix?: string;
+  /** The section's keys from the top, each followed by a dot. */
+  readonly path?: string;
+  readonly log?: ConfigLog;
+  /** False in the view that `transformers` gives. */
+  readonly isCommon?: boolean;
+}
 
 const isCount = (value: unknown): boolean => isExtent(value) && value > 0;
-
-const ROPE_TYPES = ["default", "dynamic", "linear", "yarn"] as const;
-/** Far above any real model's. It bounds what a config can make us allocate before the weights have been checked. */
-const MAX_HEAD_SIZE = 2 ** 16;
+const isAmount = (value: unknown): boolean => Number.isFinite(value) && Number(value) >= 0;
+const isText = (value: unknown): boolean => typeof value === "string";
+const isFlag = (value: unknown): boolean => typeof value === "boolean";
+const listOf =
+  (isItem: (item: unknown) => boolean): ((list: unknown) => boolean) =>
+  (list) =>
+    Array.isArray(list) && list.length > 0 && list.every(isItem);
 
 /** A model's settings, validated as they are read. A null value counts as absent, as it does in transformers. */
 export class Config {
+  /** Whether these are a GGUF file's metadata, and not a config.json. */
+  readonly isGguf: boolean;
   /** @internal */
   readonly label: string;
+  /** @internal */
+  readonly log: ConfigLog;
   readonly #values: Record<string, unknown>;
-  readonly #prefix: string;
-  readonly #readKeys = new Set<string>();
+  readonly #options: Required<ConfigOptions>;
 
-  /** @internal `prefix` is prepended to every key. */
-  constructor(label: string, values: unknown, prefix = "") {
+  /** @internal */
+  constructor(label: string, values: unknown, options: ConfigOptions = {}) {
+    this.#options = { isGguf: false, prefix: "", path: "", log: new ConfigLog(), isCommon: true, ...options };
+    this.isGguf = this.#options.isGguf;
     this.label = label;
+    this.log = this.#options.log;
     this.#values = objectIn(label, values);
-    this.#prefix = prefix;
   }
 
-  has(key: string): boolean {
-    return this.get(key) !== undefined;
+  /** The settings that only config.json has. `convert` does not write them, and in a GGUF file all are absent. */
+  get transformers(): Config {
+    if (this.isGguf) return new Config(this.label, {}, { isGguf: true });
+    return new Config(this.label, this.#values, { ...this.#options, isCommon: false });
   }
 
-  count(key: string, fallback?: number): number {
-    return this.read(key, fallback, "a whole number above 0", isCount);
+  has(key: string | readonly [transformers: string, gguf: string]): boolean {
+    const own = typeof key === "string" ? key : key[this.isGguf ? 1 : 0];
+    const value = this.get(own);
+    if (value === undefined) return this.isGguf && this.section(own).keys().length > 0;
+    if (own === key && !isRecord(value)) this.#logCommon(own, value, undefined);
+    return true;
   }
 
-  counts(key: string, fallback?: readonly number[]): readonly number[] {
-    const isValid = (list: unknown): boolean => Array.isArray(list) && list.length > 0 && list.every(isCount);
-    return this.read(key, fallback, "a list of whole numbers above 0", isValid);
+  count(key: Key<number>, fallback?: Fallback<number>): number {
+    return this.read(key, fallback, "a whole number above 0", isCount, "u32");
   }
 
-  text(key: string, fallback?: string): string {
-    return this.read(key, fallback, "a string", (value) => typeof value === "string");
+  /** Like `count`, but it may be 0. */
+  integer(key: Key<number>, fallback?: Fallback<number>): number {
+    return this.read(key, fallback, "a whole number", isExtent, "u32");
   }
 
-  number(key: string, fallback?: number): number {
-    return this.read(key, fallback, "a number, 0 or more", (value) => Number.isFinite(value) && Number(value) >= 0);
+  counts(key: Key<readonly number[]>, fallback?: Fallback<readonly number[]>): readonly number[] {
+    return this.read(key, fallback, "a list of whole numbers above 0", listOf(isCount), "i32[]");
   }
 
-  flag(key: string, fallback: boolean): boolean {
-    return this.read(key, fallback, "true or false", (value) => typeof value === "boolean");
+  text(key: Key<string>, fallback?: Fallback<string>): string {
+    return this.read(key, fallback, "a string", isText);
+  }
+
+  texts(key: Key<readonly string[]>, fallback?: Fallback<readonly string[]>): readonly string[] {
+    return this.read(key, fallback, "a list of strings", listOf(isText));
+  }
+
+  number(key: Key<number>, fallback?: Fallback<number>): number {
+    return this.read(key, fallback, "a number, 0 or more", isAmount, "f32");
+  }
+
+  numbers(key: Key<readonly number[]>, fallback?: Fallback<readonly number[]>): readonly number[] {
+    return this.read(key, fallback, "a list of numbers, 0 or more", listOf(isAmount), "f32[]");
+  }
+
+  flag(key: Key<boolean>, fallback?: Fallback<boolean>): boolean {
+    return this.read(key, fallback, "true or false", isFlag);
+  }
+
+  /** A whole number or a flag for each layer, which the files give as a list or as one value for all. */
+  perLayer<T extends number | boolean>(
+    key: Key<T | readonly T[]>,
+    layers: number,
+    fallback?: Fallback<T | readonly T[]>,
+  ): readonly T[] {
+    const isValid = (value: unknown): boolean =>
+      [isExtent, isFlag].some((is) => is(value) || (listOf(is)(value) && (value as T[]).length >= layers));
+    const value = this.read(key, fallback, `a whole number or a flag, or a list of ${layers}`, isValid);
+    return Array.isArray(value) ? value.slice(0, layers) : new Array(layers).fill(value);
   }
 
   /** One token id or several, as a list, which is empty if the key is absent. */
@@ -64,17 +132,50 @@ export class Config {
     return [this.read<number | number[]>(key, [], "token ids", (value) => [value].flat().every(isExtent))].flat();
   }
 
-  /** A nested object, which is empty if the key is absent. */
+  /** A nested object, which is empty if the key is absent. In GGUF, these are the keys that start with `key.`. */
   section(key: string): Config {
-    return new Config(`${this.#quote(key)} in ${this.label}`, this.get(key) ?? {});
+    const { prefix, path } = this.#options;
+    const options = { ...this.#options, path: `${path}${key}.` };
+    if (this.isGguf) return new Config(this.label, this.#values, { ...options, prefix: `${prefix}${key}.` });
+    return new Config(`${this.#quote(key)} in ${this.label}`, this.get(key) ?? {}, options);
   }
 
   /** Reads a setting of which only some values are implemented, and throws `UNSUPPORTED` for any other. */
-  choice<const T extends string | number | boolean>(key: string, supported: readonly T[], fallback?: T): T {
-    const value = this.read(key, fallback, "", () => true);
+  choice<const T extends Scalar>(key: Key<NoInfer<T>>, supported: readonly T[], fallback?: Fallback<NoInfer<T>>): T {
+    const value = this.read<T>(key, fallback, "", () => true);
     if (supported.includes(value)) return value;
-    const reason = `${this.label} has ${show(value)} for ${this.#quote(key)}, which is not supported`;
-    throw new GgmlError("UNSUPPORTED", `${reason}; the known values are ${supported.map(show).join(", ")}`);
+    const reason = `${this.label} has ${show(value)} for ${this.#quote(this.#nameOf(key))}, which is not supported`;
+    const known = supported.length > 0 ? `; the known values are ${supported.map(show).join(", ")}` : "";
+    throw new GgmlError("UNSUPPORTED", reason + known);
+  }
+
+  /**
+   * Keys of GGUF that follow from other settings. `convert` writes them, and a GGUF file with another value is refused.
+   * A whole number is written as u32 unless it comes from `ggufValue`.
+   */
+  inGguf(keys: Readonly<Record<string, Scalar | readonly Scalar[] | GgufEntry>>): void {
+    for (const [key, given] of Object.entries(keys)) {
+      const entry = isRecord(given) ? (given as unknown as GgufEntry) : { value: given };
+      if (!this.isGguf) this.log.ggufKeys.set(key, entry);
+      else if (!isSame(this.get(key) ?? entry.value, entry.value)) {
+        const reason = `${this.label} has ${show(this.get(key))} for ${this.#quote(key)}, which is not supported`;
+        throw new GgmlError("UNSUPPORTED", `${reason}; its other settings call for ${show(entry.value)}`);
+      }
+    }
+  }
+
+  /**
+   * A setting for which GGUF has no key, since llama.cpp assumes its value. It gives `value` in a folder and `assumed` in
+   * a GGUF file, and `convert` refuses a model in which they differ.
+   * @param key The setting's name in config.json, for that error.
+   */
+  fixedInGguf<T>(key: string, value: T, assumed: T): T {
+    if (this.isGguf) return assumed;
+    if (!isSame(value, assumed)) {
+      const reason = `${this.label} has ${show(value)} for ${this.#quote(key)}, which cannot be converted`;
+      this.log.obstacles.push(`${reason}, as GGUF files of this architecture stand for ${show(assumed)}`);
+    }
+    return value;
   }
 
   /** Throws `FORMAT` unless a rule that relates several settings holds. */
@@ -84,85 +185,70 @@ export class Config {
 
   /** @internal */
   get(key: string): unknown {
-    this.#readKeys.add(key);
+    this.log.read.add(this.#options.path + key);
     return this.peek(key);
   }
 
   /** @internal A key's value if nothing has read it, which means that it would be ignored. */
   unread(key: string): unknown {
-    return this.#readKeys.has(key) ? undefined : this.peek(key);
+    return this.log.read.has(this.#options.path + key) ? undefined : this.peek(key);
   }
 
   /** @internal */
   keys(): string[] {
-    return Object.keys(this.#values);
+    const { prefix } = this.#options;
+    return Object.keys(this.#values).flatMap((key) => (key.startsWith(prefix) ? key.slice(prefix.length) : []));
   }
 
   /** @internal A key's value, without marking the key as read. */
   peek(key: string): unknown {
-    return Object.hasOwn(this.#values, this.#prefix + key)
-      ? (this.#values[this.#prefix + key] ?? undefined)
-      : undefined;
+    const whole = this.#options.prefix + key;
+    return Object.hasOwn(this.#values, whole) ? (this.#values[whole] ?? undefined) : undefined;
+  }
+
+  /** @internal `type` is what `convert` writes the value as, where its own would not do. */
+  read<T>(
+    key: Key<T>,
+    fallback: Fallback<T> | undefined,
+    kind: string,
+    isValid: (value: unknown) => boolean,
+    type?: GgufType,
+  ): T {
+    const name = this.#nameOf(key);
+    const own = isRecord(fallback) ? fallback[this.isGguf ? "gguf" : "transformers"] : fallback;
+    const value = (!this.isGguf && typeof key[0] === "function" ? key[0]() : this.get(name)) ?? own;
+    if (value === undefined) throw new GgmlError("FORMAT", `${this.label} lacks ${this.#quote(name)}`);
+    if (!isValid(value)) {
+      throw new GgmlError("FORMAT", `${this.#quote(name)} in ${this.label} must be ${kind}, not ${show(value)}`);
+    }
+    if (typeof key === "string") this.#logCommon(key, value, own);
+    else if (!this.isGguf) this.log.ggufKeys.set(key[1], { value, type });
+    return value as T;
+  }
+
+  #logCommon(key: string, value: unknown, fallback: unknown): void {
+    if (this.isGguf || !this.#options.isCommon || this.peek(key) === undefined) return;
+    this.log.common.set(this.#options.path + key, { value, isSignificant: !isSame(value, fallback) });
+  }
+
+  #nameOf(key: Key<unknown>): string {
+    if (typeof key === "string") return key;
+    return this.isGguf || typeof key[0] === "function" ? key[1] : key[0];
   }
 
   #quote(key: string): string {
-    return quote(this.#prefix + key);
+    return quote(this.#options.prefix + key);
   }
+}
 
-  /** @internal */
-  read<T>(key: string, fallback: T | undefined, kind: string, isValid: (value: unknown) => boolean): T {
-    const value = this.get(key) ?? fallback;
-    if (value === undefined) throw new GgmlError("FORMAT", `${this.label} lacks ${this.#quote(key)}`);
-    if (isValid(value)) return value as T;
-    throw new GgmlError("FORMAT", `${this.#quote(key)} in ${this.label} must be ${kind}, not ${show(value)}`);
-  }
+/** Numbers count as the same if they are in f32, which is all that GGUF keeps of them. */
+function isSame(a: unknown, b: unknown): boolean {
+  if (Array.isArray(a) && Array.isArray(b)) return a.length === b.length && a.every((item, i) => isSame(item, b[i]));
+  if (typeof a !== "number" || typeof b !== "number" || [a, b].every(Number.isInteger)) return a === b;
+  return Math.fround(a) === Math.fround(b);
 }
 
 export function objectIn(label: string, value: unknown): Record<string, unknown> {
   if (isRecord(value)) return value;
   throw new GgmlError("FORMAT", `${label} must be a JSON object, not ${show(value)}`);
-}
-
-/** RoPE's base and scaling, from a config.json. */
-export function readRopeScaling(
-  config: Config,
-  headSize: number,
-  contextLength: number,
-  allowsLlama3 = true,
-): RopeScaling {
-  // transformers 5 gathered rope_theta and rope_scaling into rope_parameters.
-  const settings = config.section(
-    config.section("rope_scaling").keys().length > 0 ? "rope_scaling" : "rope_parameters",
-  );
-  const nested = settings.keys().find((key) => isRecord(settings.get(key)));
-  if (nested !== undefined) {
-    const reason = `${settings.label} has settings for ${show(nested)}`;
-    throw new GgmlError("UNSUPPORTED", `${reason}, but RoPE that varies by the type of layer is not supported`);
-  }
-  const base = settings.number("rope_theta", config.number("rope_theta", 10_000));
-  const types = allowsLlama3 ? ([...ROPE_TYPES, "llama3"] as const) : ROPE_TYPES;
-  const type = settings.choice(settings.has("rope_type") ? "rope_type" : "type", types, "default");
-  for (const section of [config, settings]) section.choice("partial_rotary_factor", [1], 1);
-  config.check(headSize <= MAX_HEAD_SIZE, `the head size is ${headSize}, and the limit is ${MAX_HEAD_SIZE}`);
-  // Dynamic NTK scaling has no effect within the context length.
-  if (type === "default" || type === "dynamic") return { base, type: "none" };
-
-  const factor = settings.number("factor");
-  settings.check(factor > 0, "the factor must be above 0");
-  if (type === "linear") return { base, type, factor };
-  // In transformers, the top-level key takes precedence.
-  const key = "original_max_position_embeddings";
-  const originalLength = config.count(key, settings.count(key, contextLength));
-  settings.check(type !== "yarn" || factor >= 1, "YaRN's factor must be 1 or more");
-  if (type === "yarn") return { base, type, factor, originalLength, settings };
-
-  // Llama 3 divides low frequencies by `factor`, keeps high ones, and interpolates between them by the number of
-  // rotations that each made over the original context.
-  const [low, high] = [settings.number("low_freq_factor"), settings.number("high_freq_factor")];
-  const frequencyFactors = Array.from({ length: headSize / 2 }, (_, pair) => {
-    const rotations = (originalLength * base ** ((-2 * pair) / headSize)) / (2 * Math.PI);
-    const blend = rotations <= low ? 0 : Math.min(1, (rotations - low) / (high - low));
-    return 1 / (blend + (1 - blend) / factor);
-  });
-  return { base, type, frequencyFactors };
 }

@@ -1,117 +1,172 @@
-// Finds, compares and permutes the tensors of a transformers checkpoint as they are read. None is quantised.
-import { throwIfAborted } from "../../base/errors.js";
-import { yieldIfDue } from "../../base/host/event-loop.js";
-import { bytesFor, elementCount, type TensorInfo, type TensorSource } from "../../dtypes/layout.js";
-import { type LazyTensor, type RangeReader, storedBytes } from "../tensors/lazy-tensor.js";
+// Rearranges a folder's tensors into GGUF's layout as they are read. No step holds more than one matrix in memory.
+import { GgmlError } from "../../base/errors.js";
+import { bytesFor, type DType, elementCount, isQuantized } from "../../dtypes/layout.js";
+import { quote, shapeText } from "../messages.js";
+import { blockwiseReader, type LazyTensor, type RangeReader, storedBytes } from "../tensors/lazy-tensor.js";
+import { recode } from "../tensors/recode.js";
 
-/** Other suffixes under which PyTorch and transformers have saved the same tensors. */
-const NAME_ALIASES = [
-  [".weight_g", ".parametrizations.weight.original0"],
-  [".weight_v", ".parametrizations.weight.original1"],
-  ["LayerNorm.weight", "LayerNorm.gamma"],
-  ["LayerNorm.bias", "LayerNorm.beta"],
-];
-
-export type FindTensor<T extends TensorInfo = TensorInfo> = (name: string) => T | undefined;
-
-/** @param optionalPrefix The prefix of every name, which a checkpoint saved without its head omits. */
-export function tensorFinder<T extends TensorInfo>(tensors: readonly T[], optionalPrefix: string): FindTensor<T> {
-  const byName = new Map(tensors.map((tensor) => [tensor.name, tensor]));
-  return (name) => {
-    if (byName.has(name)) return byName.get(name);
-    const names = [name, ...NAME_ALIASES.filter(([usual]) => name.endsWith(usual)).map(([a, b]) => name.replace(a, b))];
-    const bare = names
-      .filter((each) => each.startsWith(optionalPrefix))
-      .map((each) => each.slice(optionalPrefix.length));
-    return [...names, ...bare].map((each) => byName.get(each)).find((tensor) => tensor !== undefined);
-  };
-}
-
-const COMPARE_CHUNK_BYTES = 2 ** 21;
-
-/** Compares two tensors' bytes. transformers ties a stored output layer to the embedding only if they are equal. */
-export async function isCopy(
-  checkpoint: TensorSource,
-  tensors: readonly [TensorInfo, TensorInfo],
-  signal: AbortSignal | undefined,
-): Promise<boolean> {
-  const [first, second] = tensors;
-  if (first.dtype !== second.dtype || String(first.shape) !== String(second.shape)) return false;
-  const size = storedBytes(first);
-  const [ours, theirs] = tensors.map(() => new Int32Array(Math.ceil(Math.min(size, COMPARE_CHUNK_BYTES) / 4)));
-  for (let start = 0; start < size; start += COMPARE_CHUNK_BYTES) {
-    const length = Math.min(COMPARE_CHUNK_BYTES, size - start);
-    await Promise.all(
-      [ours, theirs].map(({ buffer }, i) =>
-        checkpoint.readBytes(tensors[i].name, new Uint8Array(buffer, 0, length), start),
-      ),
-    );
-    // Beyond a short last chunk, both buffers still hold the previous chunk, which was equal.
-    if (!areEqual(ours, theirs)) return false;
-    await yieldIfDue();
-    throwIfAborted(signal);
-  }
-  return true;
-}
-
-function areEqual(a: Int32Array, b: Int32Array): boolean {
-  for (let i = 0; i < a.length; i++) if (a[i] !== b[i]) return false;
-  return true;
-}
+export type { LazyTensor };
 
 /** Small enough that the rows being read and those being written both stay in L1. */
 const TILE = 16;
+/** Less than this is not worth a read of its own. */
+const MIN_READ_BYTES = 2 ** 18;
 
-export function transposed(tensor: LazyTensor): LazyTensor {
-  const [rows, columns] = tensor.shape;
-  const Elements = bytesFor(tensor.dtype, 1) === 4 ? Int32Array : Int16Array;
-  const readRange = blockCachedReader(bytesFor(tensor.dtype, rows * columns), async () => {
-    const [source, result] = [new Elements(rows * columns), new Elements(rows * columns)];
-    await tensor.readRange(new Uint8Array(source.buffer), 0);
-    for (let top = 0; top < rows; top += TILE) {
-      const bottom = Math.min(top + TILE, rows);
-      for (let column = 0; column < columns; column++) {
-        for (let row = top; row < bottom; row++) result[column * rows + row] = source[row * columns + column];
-      }
+/** A tensor in a Hugging Face folder, or one made from those. Its methods read nothing, and keep its type. */
+export class FolderTensor {
+  readonly shape: readonly number[];
+  /** @internal */
+  readonly lazy: LazyTensor;
+
+  /** @internal */
+  constructor(lazy: LazyTensor) {
+    this.shape = lazy.shape;
+    this.lazy = lazy;
+  }
+
+  reshape(shape: readonly number[]): FolderTensor {
+    const keepsBlocks = !isQuantized(this.lazy.dtype) || shape.at(-1) === this.shape.at(-1);
+    this.#check(keepsBlocks && elementCount(shape) === elementCount(this.shape), `be reshaped to ${shapeText(shape)}`);
+    return new FolderTensor({ ...this.lazy, shape });
+  }
+
+  /** The indices from `start` up to `end` of an axis. */
+  slice(axis: number, start: number, end: number, step = 1): FolderTensor {
+    const { outer, extent, itemBytes, shape } = this.#around(axis);
+    const isValid =
+      [start, end, step].every(Number.isInteger) && start >= 0 && start < end && end <= extent && step > 0;
+    this.#check(isValid, `be sliced from ${start} to ${end} along axis ${axis}`);
+    const count = Math.ceil((end - start) / step);
+    if (step > 1 || (outer > 1 && count * itemBytes < MIN_READ_BYTES)) {
+      return this.take(
+        axis,
+        Array.from({ length: count }, (_, i) => start + i * step),
+      );
     }
-    return new Uint8Array(result.buffer);
-  });
-  return { ...tensor, shape: [columns, rows], readRange };
+    const readRange = inBlocks(count * itemBytes, (block, target, offset) =>
+      this.lazy.readRange(target, (block * extent + start) * itemBytes + offset),
+    );
+    return new FolderTensor({ ...this.lazy, shape: shape(count), readRange });
+  }
+
+  /** These indices of an axis, in this order. */
+  take(axis: number, indices: readonly number[]): FolderTensor {
+    const { outer, extent, itemBytes, shape } = this.#around(axis);
+    const isIndex = (index: number): boolean => Number.isInteger(index) && index >= 0 && index < extent;
+    this.#check(indices.length > 0 && indices.every(isIndex), `give those indices of axis ${axis}`);
+    const group = Math.ceil(MIN_READ_BYTES / (extent * itemBytes));
+    const readRange = cachedBlocks(group * indices.length * itemBytes, async (block) => {
+      const count = Math.min(group, outer - block * group);
+      const [source, result] = [extent, indices.length].map((items) => new Uint8Array(count * items * itemBytes));
+      await this.lazy.readRange(source, block * group * extent * itemBytes);
+      for (let i = 0, to = 0; i < count; i++) {
+        for (const index of indices) {
+          const from = (i * extent + index) * itemBytes;
+          if (itemBytes > 4) result.set(source.subarray(from, from + itemBytes), to);
+          else for (let byte = 0; byte < itemBytes; byte++) result[to + byte] = source[from + byte];
+          to += itemBytes;
+        }
+      }
+      return result;
+    });
+    return new FolderTensor({ ...this.lazy, shape: shape(indices.length), readRange });
+  }
+
+  /** Swaps the last two axes. */
+  transpose(): FolderTensor {
+    const size = bytesFor(this.lazy.dtype, 1);
+    this.#check(this.shape.length >= 2 && !isQuantized(this.lazy.dtype) && size <= 4, "be transposed");
+    const [rows, columns] = this.shape.slice(-2);
+    const Elements = size === 4 ? Int32Array : size === 2 ? Int16Array : Int8Array;
+    const readRange = cachedBlocks(rows * columns * size, async (matrix) => {
+      const [source, result] = [new Elements(rows * columns), new Elements(rows * columns)];
+      await this.lazy.readRange(new Uint8Array(source.buffer), matrix * source.byteLength);
+      for (let top = 0; top < rows; top += TILE) {
+        const bottom = Math.min(top + TILE, rows);
+        for (let column = 0; column < columns; column++) {
+          for (let row = top; row < bottom; row++) result[column * rows + row] = source[row * columns + column];
+        }
+      }
+      return new Uint8Array(result.buffer);
+    });
+    return new FolderTensor({ ...this.lazy, shape: [...this.shape.slice(0, -2), columns, rows], readRange });
+  }
+
+  /** Applies a function to each value. The result is f32. */
+  map(change: (value: number) => number): FolderTensor {
+    const floats = recode(this.lazy, "f32");
+    const readRange = blockwiseReader("f32", 1, async (bytes, first, count) => {
+      const values = new Float32Array(count);
+      await floats.readRange(new Uint8Array(values.buffer), 4 * first);
+      bytes.set(new Uint8Array(values.map((value) => change(value)).buffer));
+    });
+    return new FolderTensor({ ...floats, readRange });
+  }
+
+  /** The tensor as `[outer, extent, item]`, with that axis in the middle. */
+  #around(axis: number): { outer: number; extent: number; itemBytes: number; shape(extent: number): number[] } {
+    const { dtype, shape } = this.lazy;
+    const at = axis < 0 ? axis + shape.length : axis;
+    this.#check(at in shape && !(isQuantized(dtype) && at === shape.length - 1), `be indexed along axis ${axis}`);
+    return {
+      outer: elementCount(shape.slice(0, at)),
+      extent: shape[at],
+      itemBytes: bytesFor(dtype, elementCount(shape.slice(at + 1))),
+      shape: (extent: number): number[] => shape.with(at, extent),
+    };
+  }
+
+  #check(holds: boolean, action: string): void {
+    if (holds) return;
+    const { name, dtype, shape } = this.lazy;
+    throw new GgmlError("SHAPE", `tensor ${quote(name)}, ${dtype} of shape ${shapeText(shape)}, cannot ${action}`);
+  }
+}
+
+/** @internal Stacks tensors of one shape along a new first axis, in their common type or else in f32. */
+export function stackTensors(tensors: readonly LazyTensor[]): LazyTensor {
+  const [first] = tensors;
+  if (first === undefined || tensors.some(({ shape }) => String(shape) !== String(first.shape))) {
+    throw new GgmlError("SHAPE", "stack takes one or more tensors of the same shape");
+  }
+  const dtype: DType = tensors.every((each) => each.dtype === first.dtype) ? first.dtype : "f32";
+  const parts = tensors.map((each) => recode(each, dtype));
+  const readRange = inBlocks(storedBytes(parts[0]), (i, target, offset) => parts[i].readRange(target, offset));
+  return { name: first.name, dtype, shape: [parts.length, ...first.shape], readRange };
+}
+
+/** Splits each read at the multiples of `blockBytes`. */
+function inBlocks(
+  blockBytes: number,
+  read: (block: number, target: Uint8Array, offset: number) => Promise<void>,
+): RangeReader {
+  return async (target: Uint8Array, byteOffset: number): Promise<void> => {
+    for (let done = 0; done < target.length; ) {
+      const block = Math.floor((byteOffset + done) / blockBytes);
+      const offset = byteOffset + done - block * blockBytes;
+      const part = target.subarray(done, done + blockBytes - offset);
+      await read(block, part, offset);
+      done += part.length;
+    }
+  };
 }
 
 /**
- * Permutes a Q or K projection's rows from transformers' RoPE layout, which pairs row i of a head with row i + headSize
- * / 2, to that of llama.cpp's Llama, which pairs adjacent rows. It takes the head size, since Q and K may differ in
- * their number of heads.
+ * @internal Serves byte ranges from blocks that are produced whole. The last may be short. A block is cached until its
+ * last byte has been read.
  */
-export function interleaveRopeHalves(tensor: LazyTensor, headSize: number): LazyTensor {
-  const rowBytes = bytesFor(tensor.dtype, elementCount(tensor.shape.slice(1)));
-  const headBytes = headSize * rowBytes;
-  const readRange = blockCachedReader(headBytes, async (head) => {
-    const [source, result] = [new Uint8Array(headBytes), new Uint8Array(headBytes)];
-    await tensor.readRange(source, head * headBytes);
-    for (let row = 0; row < headSize; row++) {
-      const from = (Math.floor(row / 2) + ((row % 2) * headSize) / 2) * rowBytes;
-      result.set(source.subarray(from, from + rowBytes), row * rowBytes);
-    }
-    return result;
-  });
-  return { ...tensor, readRange };
-}
-
-/** Serves byte ranges from blocks that are produced whole. A block is cached until its last byte has been read. */
-function blockCachedReader(blockBytes: number, produce: (index: number) => Promise<Uint8Array>): RangeReader {
+export function cachedBlocks(blockBytes: number, produce: (block: number) => Promise<Uint8Array>): RangeReader {
   const cache = new Map<number, Promise<Uint8Array>>();
-  return async (target: Uint8Array, byteOffset: number): Promise<void> => {
-    for (let done = 0; done < target.length; ) {
-      const index = Math.floor((byteOffset + done) / blockBytes);
-      const start = byteOffset + done - index * blockBytes;
-      const end = Math.min(blockBytes, start + target.length - done);
-      const block = cache.get(index) ?? produce(index);
-      if (end === blockBytes) cache.delete(index);
-      else cache.set(index, block);
-      target.set((await block).subarray(start, end), done);
-      done += end - start;
+  return inBlocks(blockBytes, async (block, target, offset) => {
+    const pending = cache.get(block) ?? produce(block);
+    cache.set(block, pending);
+    let isDone = true;
+    try {
+      const bytes = await pending;
+      target.set(bytes.subarray(offset, offset + target.length));
+      isDone = offset + target.length === bytes.length;
+    } finally {
+      if (isDone) cache.delete(block);
     }
-  };
+  });
 }

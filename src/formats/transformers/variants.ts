@@ -55,7 +55,8 @@ export function checkWeightSettings(config: Config): void {
     const head = TASK_HEADS.find(([, className]) => className.test(String(name)));
     if (head) throw taskModelError(head[0], `${config.label} names the class ${quote(String(name))}`);
   }
-  config.choice("transformers_weights", ["model.safetensors", "model.safetensors.index.json"], "model.safetensors");
+  const names = ["model.safetensors", "model.safetensors.index.json"];
+  config.transformers.choice("transformers_weights", names, names[0]);
 }
 
 /** Refuses per-layer and attention settings that apply to any model class, unless the architecture has read them. */

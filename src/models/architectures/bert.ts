@@ -1,22 +1,30 @@
 // BERT's encoder, which sentence-embedding models such as MiniLM, E5 and BGE are built on.
 import { attention, layerNorm, type Tensor } from "../../index.js";
-import { type Checkpoint, type Config, type EmbeddingNetwork, type Name, stored } from "../architecture.js";
+import { type Checkpoint, type EmbeddingNetwork, type Name, stored } from "../architecture.js";
+import { readVocabularySize } from "../blocks/index.js";
 
-interface BertConfig {
-  readonly vocabularySize: number;
-  readonly contextLength: number;
-  readonly segments: number;
-  readonly layers: number;
-  readonly width: number;
-  readonly ffnWidth: number;
-  readonly heads: number;
-  readonly eps: number;
-  readonly approximate: "none" | "tanh";
-}
-
-export async function bert({ config, ggufShapes, load }: Checkpoint): Promise<EmbeddingNetwork> {
-  const settings = ggufShapes ? fromGguf(config, ggufShapes) : fromTransformers(config);
-  const { vocabularySize, contextLength, segments, layers, width, ffnWidth, heads, eps, approximate } = settings;
+export async function bert(checkpoint: Checkpoint): Promise<EmbeddingNetwork> {
+  const { config, ggufShapes, load } = checkpoint;
+  const json = config.transformers;
+  const vocabularySize = readVocabularySize(checkpoint, 30_522);
+  const contextLength = config.count(["max_position_embeddings", "context_length"], { transformers: 512 });
+  const segments = json.count("type_vocab_size", ggufShapes?.get("token_types.weight")?.[0] ?? 2);
+  const layers = config.count(["num_hidden_layers", "block_count"], { transformers: 12 });
+  const width = config.count(["hidden_size", "embedding_length"], { transformers: 768 });
+  const ffnWidth = config.count(["intermediate_size", "feed_forward_length"], { transformers: 3072 });
+  const heads = config.count(["num_attention_heads", "attention.head_count"], { transformers: 12 });
+  const eps = config.number(["layer_norm_eps", "attention.layer_norm_epsilon"], { transformers: 1e-12 });
+  const activation = config.choice(
+    ["hidden_act", "hidden_activation"],
+    ["gelu", "gelu_new", "gelu_pytorch_tanh"],
+    "gelu",
+  );
+  const approximate = activation === "gelu" ? "none" : "tanh";
+  json.choice("position_embedding_type", ["absolute"], "absolute");
+  for (const key of ["is_decoder", "is_causal"]) json.choice(key, [false], false);
+  if (config.isGguf) config.choice("embedding_length_out", [width, 0], width);
+  config.inGguf({ "attention.causal": false, "attention.head_count_kv": heads });
+  config.inGguf({ "attention.key_length": width / heads, "attention.value_length": width / heads });
   config.check(width % heads === 0, `a width of ${width} cannot be split into ${heads} heads`);
 
   const biased = { bias: true };
@@ -64,43 +72,4 @@ export async function bert({ config, ggufShapes, load }: Checkpoint): Promise<Em
   }
 
   return { vocabularySize, contextLength, width, hidden };
-}
-
-function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>): BertConfig {
-  const [width, heads] = [config.count("embedding_length"), config.count("attention.head_count")];
-  config.choice("attention.causal", [false], false);
-  config.choice("attention.head_count_kv", [heads], heads);
-  for (const of of ["key", "value"]) config.choice(`attention.${of}_length`, [width / heads], width / heads);
-  config.choice("embedding_length_out", [width, 0], width);
-  return {
-    vocabularySize: shapes.get("token_embd.weight")?.[0] ?? 0,
-    contextLength: config.count("context_length"),
-    segments: shapes.get("token_types.weight")?.[0] ?? 2,
-    layers: config.count("block_count"),
-    width,
-    ffnWidth: config.count("feed_forward_length"),
-    heads,
-    eps: config.number("attention.layer_norm_epsilon"),
-    approximate: approximationIn(config, "hidden_activation"),
-  };
-}
-
-function fromTransformers(config: Config): BertConfig {
-  config.choice("position_embedding_type", ["absolute"], "absolute");
-  for (const key of ["is_decoder", "is_causal"]) config.choice(key, [false], false);
-  return {
-    vocabularySize: config.count("vocab_size", 30_522),
-    contextLength: config.count("max_position_embeddings", 512),
-    segments: config.count("type_vocab_size", 2),
-    layers: config.count("num_hidden_layers", 12),
-    width: config.count("hidden_size", 768),
-    ffnWidth: config.count("intermediate_size", 3072),
-    heads: config.count("num_attention_heads", 12),
-    eps: config.number("layer_norm_eps", 1e-12),
-    approximate: approximationIn(config, "hidden_act"),
-  };
-}
-
-function approximationIn(config: Config, key: string): BertConfig["approximate"] {
-  return config.choice(key, ["gelu", "gelu_new", "gelu_pytorch_tanh"], "gelu") === "gelu" ? "none" : "tanh";
 }

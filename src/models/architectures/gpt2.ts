@@ -3,30 +3,42 @@ import { concat, layerNorm, type Tensor } from "../../index.js";
 import {
   type Checkpoint,
   type Chunk,
-  type Config,
   type LanguageNetwork,
   type Name,
   stored,
   type TokenEmbedding,
 } from "../architecture.js";
+import { readVocabularySize } from "../blocks/index.js";
 
-interface Gpt2Config {
-  readonly vocabularySize: number;
-  readonly contextLength: number;
-  readonly layers: number;
-  readonly width: number;
-  readonly ffnWidth: number;
-  readonly heads: number;
-  readonly eps: number;
-  readonly isTied: boolean;
-  readonly approximate: "none" | "tanh";
-}
-
-export async function gpt2({ config, ggufShapes, load }: Checkpoint): Promise<LanguageNetwork> {
-  const settings = ggufShapes ? fromGguf(config, ggufShapes) : fromTransformers(config);
-  const { vocabularySize, contextLength, layers, width, ffnWidth, heads, eps, isTied, approximate } = settings;
+export async function gpt2(checkpoint: Checkpoint): Promise<LanguageNetwork> {
+  const { config, ggufShapes, load } = checkpoint;
+  const json = config.transformers;
+  // transformers takes the names that other models use too, and prefers them.
+  const size = (usual: string, own: string, gguf: string, fallback: number): number =>
+    config.count([json.has(usual) ? usual : own, gguf], { transformers: fallback });
+  const vocabularySize = readVocabularySize(checkpoint, 50_257);
+  const contextLength = size("max_position_embeddings", "n_positions", "context_length", 1024);
+  const layers = size("num_hidden_layers", "n_layer", "block_count", 12);
+  const width = size("hidden_size", "n_embd", "embedding_length", 768);
+  const heads = size("num_attention_heads", "n_head", "attention.head_count", 12);
+  const ffnWidth = config.count(["n_inner", "feed_forward_length"], { transformers: 4 * width });
+  const eps = config.number(["layer_norm_epsilon", "attention.layer_norm_epsilon"], { transformers: 1e-5 });
+  const isTied = json.flag("tie_word_embeddings", !ggufShapes?.has("output.weight"));
+  const tanhForms = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"];
+  const isExact = !tanhForms.includes(json.choice("activation_function", [...tanhForms, "gelu"], "gelu_new"));
+  const approximate = isExact ? "none" : "tanh";
+  if (isExact) config.fixedInGguf("activation_function", "gelu", "gelu_new");
+  if (config.isGguf) config.choice("hidden_activation", ["gelu", "gelu_new", "gelu_pytorch_tanh"], "gelu");
+  // reorder_and_upcast_attn is ignored, since attention is in f32 anyway.
+  json.choice("scale_attn_weights", [true], true);
+  json.choice("scale_attn_by_inverse_layer_idx", [false], false);
   const headSize = width / heads;
   config.check(Number.isInteger(headSize), `a width of ${width} cannot be split into ${heads} heads`);
+  config.inGguf({
+    "attention.head_count_kv": heads,
+    "attention.key_length": headSize,
+    "attention.value_length": headSize,
+  });
 
   const [norm, linear] = [{ bias: true }, { bias: true, transposed: true }];
   const weights = await load(
@@ -80,43 +92,4 @@ function unembedWithOutliers(x: Tensor, unembed: TokenEmbedding["unembed"]): Ten
   const large = x.mul(squares.gt(squares.mean(-1).unsqueeze(-1)));
   const [first, second] = unembed(concat([large, x.sub(large)])).split(x.shape[0], 0);
   return first.add(second);
-}
-
-function fromGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>): Gpt2Config {
-  const [width, heads] = [config.count("embedding_length"), config.count("attention.head_count")];
-  config.choice("attention.head_count_kv", [heads], heads);
-  for (const of of ["key", "value"]) config.choice(`attention.${of}_length`, [width / heads], width / heads);
-  config.choice("hidden_activation", ["gelu", "gelu_new", "gelu_pytorch_tanh"], "gelu");
-  return {
-    vocabularySize: shapes.get("token_embd.weight")?.[0] ?? 0,
-    contextLength: config.count("context_length"),
-    layers: config.count("block_count"),
-    width,
-    ffnWidth: config.count("feed_forward_length"),
-    heads,
-    eps: config.number("attention.layer_norm_epsilon"),
-    isTied: !shapes.has("output.weight"),
-    approximate: "tanh",
-  };
-}
-
-function fromTransformers(config: Config): Gpt2Config {
-  // transformers takes the names that other models use too, and prefers them.
-  const width = config.count("hidden_size", config.count("n_embd", 768));
-  const activations = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu"];
-  const activation = config.choice("activation_function", activations, "gelu_new");
-  config.choice("scale_attn_weights", [true], true);
-  config.choice("scale_attn_by_inverse_layer_idx", [false], false);
-  // reorder_and_upcast_attn is ignored, since attention is in f32 anyway.
-  return {
-    vocabularySize: config.count("vocab_size", 50_257),
-    contextLength: config.count("max_position_embeddings", config.count("n_positions", 1024)),
-    layers: config.count("num_hidden_layers", config.count("n_layer", 12)),
-    width,
-    ffnWidth: config.count("n_inner", 4 * width),
-    heads: config.count("num_attention_heads", config.count("n_head", 12)),
-    eps: config.number("layer_norm_epsilon", 1e-5),
-    isTied: config.flag("tie_word_embeddings", true),
-    approximate: activation === "gelu" ? "none" : "tanh",
-  };
 }

@@ -35,7 +35,7 @@ export async function adapterContents(
 }
 
 /** Checks what can be checked before the model's weights are read, and gives the adapter's alpha. */
-export function checkAdapter({ metadata }: GgufFile, architecture: string): number {
+export function checkAdapter({ metadata }: GgufFile, architectures: readonly string[]): number {
   if (metadata.get("general.type") !== "adapter") {
     throw new GgmlError("FORMAT", 'the file given as the LoRA adapter is not one: its general.type is not "adapter"');
   }
@@ -46,20 +46,20 @@ export function checkAdapter({ metadata }: GgufFile, architecture: string): numb
   }
   // adapter.lora.task_name and prompt_prefix only describe the adapter, and llama.cpp does not apply them either.
   const own = config.text("general.architecture");
-  if (own !== architecture) {
-    throw new GgmlError("FORMAT", `${LABEL} is for a ${show(own)} model, but this one is ${show(architecture)}`);
+  if (!architectures.includes(own)) {
+    throw new GgmlError("FORMAT", `${LABEL} is for a ${show(own)} model, but this one is ${show(architectures[0])}`);
   }
   return config.number("adapter.lora.alpha", 0);
 }
 
 /** Makes the model's linear layers apply the adapter from now on, and gives its weights for the model to own. */
 export async function applyAdapter(
-  { device, architecture, linearLayers }: LoadedNetwork<unknown>,
+  { device, architecture, ggufArchitecture, linearLayers }: LoadedNetwork<unknown>,
   file: GgufFile,
   strength: number,
   options: Pick<LoadOptions, "signal">,
 ): Promise<Weights> {
-  const alpha = checkAdapter(file, architecture);
+  const alpha = checkAdapter(file, [architecture, ggufArchitecture]);
   const ranks = ranksOf(file.tensors, linearLayers);
   const weights = await device.load(file, options);
   linearLayers.adapter = new Map(

@@ -99,7 +99,7 @@ export class Training {
       },
     });
     await this.#validate(trainable, steps);
-    const adapter = await adapterContents(this.#model.architecture, alpha, this.#factors);
+    const adapter = await adapterContents(this.#model.loaded.ggufArchitecture, alpha, this.#factors);
     return { adapter, steps, validations: this.#validations };
   }
 

@@ -1,11 +1,9 @@
-// Loads declared weights (stored.ts) from a checkpoint onto a device. Tensors are concatenated, transposed and
-// converted as they stream in, so only those being read are in host memory.
+// Loads declared weights (stored.ts) from a checkpoint onto a device. Tensors are concatenated and converted as they
+// stream in, so only those being read are in host memory.
 import { yieldIfDue } from "../../base/host/event-loop.js";
-import { type FindTensor, isCopy, tensorFinder, transposed } from "../../formats/transformers/rearrange.js";
 import {
   type Device,
   type DType,
-  GgmlError,
   type LoadOptions,
   type Tensor,
   type TensorInfo,
@@ -14,21 +12,13 @@ import {
   Weights,
 } from "../../index.js";
 import { convertTensors, storedBytes } from "../../tensor-files.js";
-import {
-  type DeclarationContext,
-  LinearLayers,
-  prepareTree,
-  type TensorSpec,
-  type WeightRole,
-  type WeightTree,
-} from "./stored.js";
+import { CheckpointTensors, type ResolvedTensor, type TensorSpec } from "./checkpoint-tensors.js";
+import { type DeclarationContext, LinearLayers, prepareTree, type WeightRole, type WeightTree } from "./stored.js";
 
 export const WEIGHT_TYPES = ["f32", "f16", "bf16", "q8_0", "q4_0"] as const;
 
 /** What a model's matrices can be converted to while they load. */
 export type WeightType = (typeof WEIGHT_TYPES)[number];
-
-export const OUTPUT_LAYER = "lm_head.weight";
 
 /** A checkpoint's tensors, by their names in it. */
 export interface TensorUse {
@@ -72,23 +62,21 @@ export class WeightLoader {
     { type, optionalPrefix, ignore, needsHead, checkUnused, ...options }: WeightOptions,
   ): Promise<unknown> {
     const sources = new Map<string, TensorSource>();
-    const find = tensorFinder(checkpoint.tensors, optionalPrefix);
-    const used = new Set<string>();
-    const ties: [TensorInfo, TensorInfo][] = [];
+    const tensors = new CheckpointTensors(checkpoint, this.#isGguf, optionalPrefix);
+    const ties: [TensorSpec, TensorSpec][] = [];
     const aliases = new Map<string, string>();
     const retained = new Set<string>();
     let loaded: Weights;
     const layerOf = new Map<string, DeclarationContext["layer"]>();
     function request(this: DeclarationContext, role: WeightRole, parts: readonly TensorSpec[]): () => Variable[] {
-      const runs = parts.length === 1 ? [parts] : runsOf(parts, (part) => dtypeFor(role, partInfo(part, find), type));
-      const keys = runs.map((run) => {
-        const joined = concatSource(checkpoint, run, find);
+      const resolved = parts.map((part) => tensors.resolve(part));
+      const keys = runsOf(resolved, (part) => dtypeFor(role, part, type)).map((run) => {
+        const joined = concatSource(run);
         const source = converted(joined, dtypeFor(role, joined.tensors[0], type));
         sources.set(source.tensors[0].name, source);
         return source.tensors[0].name;
       });
-      for (const { name } of parts) used.add((find(name) as TensorInfo).name);
-      for (const key of keys) layerOf.set(key, this.layer);
+      for (const key of keys) if (!layerOf.has(key)) layerOf.set(key, this.layer);
       if (!this.isTemporary) for (const key of keys) retained.add(key);
       return () => keys.map((key) => loaded.get(aliases.get(key) ?? key));
     }
@@ -96,26 +84,20 @@ export class WeightLoader {
       isGguf: this.#isGguf,
       linearLayers: this.linearLayers,
       request,
-      has: (name: string): boolean => find(name) !== undefined,
-      tie: (name: string, copy: string): void => void ties.push([find(name) as TensorInfo, find(copy) as TensorInfo]),
+      has: (name: string): boolean => tensors.has(name),
+      tie: (original: TensorSpec, copy: TensorSpec): void => void ties.push([original, copy]),
       materialize: (tensor: Tensor): Promise<Variable> => this.#materialize(tensor),
     };
     await yieldIfDue();
     const resolve = prepareTree(context, tree);
     await yieldIfDue();
-    // A head that only repeats the embedding need not be declared.
-    const head = find(OUTPUT_LAYER);
-    for (const tensor of checkpoint.tensors) {
-      if (!head || used.has(head.name)) break;
-      if (used.has(tensor.name) && (await isCopy(checkpoint, [tensor, head], options.signal))) used.add(head.name);
-    }
-    const isUnused = (name: string): boolean => !used.has(name) && !ignore?.some((each) => name.search(each) >= 0);
-    const unused = checkpoint.tensors.map(({ name }) => name).filter(isUnused);
-    checkUnused({ used: [...used], unused, hasIgnoreList: ignore !== undefined, needsHead });
-    for (const [original, copy] of ties) {
-      if (original === copy || !(await isCopy(checkpoint, [original, copy], options.signal))) continue;
-      aliases.set(copy.name, original.name);
-      sources.delete(copy.name);
+    const unused = await tensors.unused(ignore, options.signal);
+    checkUnused({ used: [...tensors.used], unused, hasIgnoreList: ignore !== undefined, needsHead });
+    for (const tie of ties) {
+      const [original, copy] = tie.map((spec) => tensors.resolve(spec).name);
+      if (original === copy || !(await tensors.isCopy(tie, options.signal))) continue;
+      aliases.set(copy, original);
+      sources.delete(copy);
     }
     const count = Math.max(1, ...[...layerOf.values()].map((layer) => layer?.count ?? 0));
     const onCpu = ({ name }: TensorInfo): boolean => {
@@ -188,7 +170,7 @@ const QUANT_BLOCK_SIZE = 32;
 function dtypeFor(role: WeightRole, stored: TensorInfo, type: WeightType | undefined): DType {
   if (role === "exact") return "f32";
   if (type !== "q8_0" && type !== "q4_0") return type ?? stored.dtype;
-  if (stored.shape[1] % QUANT_BLOCK_SIZE !== 0) return stored.dtype === "f32" ? "f16" : stored.dtype;
+  if ((stored.shape.at(-1) as number) % QUANT_BLOCK_SIZE !== 0) return stored.dtype === "f32" ? "f16" : stored.dtype;
   return role === "vocabulary" ? "q8_0" : type;
 }
 
@@ -196,58 +178,32 @@ function converted(source: TensorSource, dtype: DType): TensorSource {
   return source.tensors.every((each) => each.dtype === dtype) ? source : convertTensors(source, () => dtype);
 }
 
-/** A part as it is when alone in `concatSource`. */
-function partInfo(part: TensorSpec, find: FindTensor): TensorInfo {
-  const { name, dtype, shape } = checkTensor(part, find(part.name));
-  return { name, dtype: dtype === "f64" ? "f32" : dtype, shape: part.isTransposed ? shape.toReversed() : shape };
-}
-
 /** @internal One tensor: these parts concatenated along the first axis, in their common dtype or else in f32. */
-export function concatSource(checkpoint: TensorSource, parts: readonly TensorSpec[], find: FindTensor): TensorSource {
-  const infos = parts.map((part) => partInfo(part, find));
-  const dtype = infos.every((each) => each.dtype === infos[0].dtype) ? infos[0].dtype : "f32";
-  const tensors = parts.map(({ name }) => find(name) as TensorInfo);
-  const stored: TensorSource = { tensors, readBytes: (name, target, at) => checkpoint.readBytes(name, target, at) };
-  const uniform = converted(stored, dtype);
-  const readers = uniform.tensors.map((info, i) => {
-    const read = (target: Uint8Array, at: number): Promise<void> => uniform.readBytes(info.name, target, at);
-    const readRange = parts[i].isTransposed ? transposed({ ...info, readRange: read }).readRange : read;
-    return { readRange, byteLength: storedBytes(info) };
-  });
-  const rows = infos.reduce((total, { shape }) => total + shape[0], 0);
-  const gathers =
-    uniform === stored && parts.every((part, i) => !part.isTransposed && checkpoint.gathersReads?.(tensors[i].name));
+export function concatSource(parts: readonly ResolvedTensor[]): TensorSource {
+  const dtype = parts.every((each) => each.dtype === parts[0].dtype) ? parts[0].dtype : "f32";
+  const sources = parts.map((part) =>
+    converted({ tensors: [part], readBytes: (_name, target, at) => part.readRange(target, at) }, dtype),
+  );
+  const rows = parts.reduce((total, { shape }) => total + shape[0], 0);
+  const gathers = parts.every((part) => part.dtype === dtype && part.gathersReads);
+  const shape = parts.length === 1 ? parts[0].shape : parts[0].shape.with(0, rows);
 
   return {
-    tensors: [{ name: tensors.map(({ name }) => name).join(" + "), dtype, shape: infos[0].shape.with(0, rows) }],
+    tensors: [{ name: parts.map(({ name }) => name).join(" + "), dtype, shape }],
     gathersReads: (): boolean => gathers,
     async readBytes(_name: string, target: Uint8Array, byteOffset: number): Promise<void> {
       const reads: Promise<void>[] = [];
       let start = -byteOffset; // Where each part starts, counted from the start of the target.
-      for (const { byteLength, readRange } of readers) {
+      for (const source of sources) {
+        const [info] = source.tensors;
         const from = Math.max(start, 0);
-        const to = Math.min(start + byteLength, target.length);
-        if (from < to) reads.push(readRange(target.subarray(from, to), from - start));
+        const to = Math.min(start + storedBytes(info), target.length);
+        if (from < to) reads.push(source.readBytes(info.name, target.subarray(from, to), from - start));
         if (!gathers) await reads.pop();
-        start += byteLength;
+        start += storedBytes(info);
       }
       // Even after a failure, the target is in use until every read has ended.
       for (const read of await Promise.allSettled(reads)) if (read.status === "rejected") throw read.reason;
     },
   };
-}
-
-function checkTensor({ name, shape }: TensorSpec, found: TensorInfo | undefined): TensorInfo {
-  if (found === undefined) {
-    throw new GgmlError("NOT_FOUND", `the model's weights lack the tensor "${name}", which its config calls for`);
-  }
-  if (/^(i\d+|bool)$/.test(found.dtype)) {
-    const fix = "use the model's unquantised weights, and ask for the type q8_0 or q4_0";
-    throw new GgmlError("UNSUPPORTED", `tensor "${found.name}" is stored as ${found.dtype}, not as floats; ${fix}`);
-  }
-  if (found.shape.length !== shape.length || found.shape.some((extent, axis) => extent !== shape[axis])) {
-    const shapes = `has shape [${found.shape.join(", ")}], but the model's config calls for [${shape.join(", ")}]`;
-    throw new GgmlError("SHAPE", `tensor "${found.name}" ${shapes}; do the config and the weights belong together?`);
-  }
-  return found;
 }

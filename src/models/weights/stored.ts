@@ -1,25 +1,16 @@
 // Weight declarations. An architecture describes its weights as a tree of `stored.*` values. Loading takes two phases:
-// `prepare` requests and checks each tensor, and the `Deferred` that it returns builds the value once all are read.
-// Linear layers load as functions, so an architecture need not know how they are fused, quantised or adapted.
+// `prepare` requests and checks each tensor, and the `Deferred` that it returns builds the value once all are read. The
+// converter answers the same requests by writing the tensors.
 import { checkOptions } from "../../base/checks.js";
 import { isRecord, show } from "../../base/values.js";
 import { concat, type DType, GgmlError, type Tensor, tensor, type Variable, zeros } from "../../index.js";
-
-/** A name in the checkpoint; or, where the formats differ, the one in transformers and the one in GGUF. */
-export type Name = string | readonly [transformers: string, gguf: string];
+import { type FromFolder, type Name, nameIn, type TensorSpec, withSuffix } from "./checkpoint-tensors.js";
 
 /** @internal Decides the dtype: a matrix takes the load's `type`, a vocabulary at least 8 bits, and the rest f32. */
 export type WeightRole = "matrix" | "vocabulary" | "exact";
 
-/** @internal A tensor in the checkpoint, with the shape that it must have there. */
-export interface TensorSpec {
-  readonly name: string;
-  readonly shape: readonly number[];
-  readonly isTransposed?: boolean;
-}
-
 /** @internal Gives a value once the tensors have been read. */
-type Deferred<Value> = () => Value | Promise<Value>;
+export type Deferred<Value> = () => Value | Promise<Value>;
 
 /** @internal Where a declaration requests its tensors. Each request is checked against the checkpoint at once. */
 export interface DeclarationContext {
@@ -32,8 +23,8 @@ export interface DeclarationContext {
   /** Concatenates the parts along the first axis. Consecutive parts of one dtype share a variable. */
   request(this: DeclarationContext, role: WeightRole, parts: readonly TensorSpec[]): () => Variable[];
   has(name: string): boolean;
-  /** Ties two requested tensors: if their contents are equal, only the first is loaded. */
-  tie(name: string, copy: string): void;
+  /** Ties two requested tensors: if their contents are equal, only the first is kept. */
+  tie(original: TensorSpec, copy: TensorSpec): void;
   /** Evaluates a tensor into a frozen variable. */
   materialize(tensor: Tensor): Promise<Variable>;
 }
@@ -75,43 +66,48 @@ export function prepareTree(context: DeclarationContext, tree: unknown): Deferre
   };
 }
 
-function variable(role: WeightRole, name: Name, suffix: string, shape: readonly number[]): Stored<Variable> {
+function variable(role: WeightRole, spec: TensorSpec): Stored<Variable> {
   return new Stored((context) => {
-    const variables = context.request(role, [{ name: nameIn(context.isGguf, name) + suffix, shape }]);
+    const variables = context.request(role, [spec]);
     return () => variables()[0];
   });
 }
 
-function nameIn(isGguf: boolean, name: Name): string {
-  return typeof name === "string" ? name : name[isGguf ? 1 : 0];
+export interface StoredOptions {
+  /** Makes GGUF's tensor from those of a folder, where the layouts differ. It serves for a module's bias too. */
+  readonly from?: FromFolder;
 }
 
 /**
- * Declares the weights that `checkpoint.load` reads, with the shapes that they must have. A module's tensors are its
+ * Declares the weights that `checkpoint.load` reads, with the shapes that they have in GGUF. A module's tensors are its
  * name followed by `.weight` and `.bias`.
  */
 export const stored = {
   /** One tensor, by its whole name, held in f32. */
-  tensor(name: Name, shape: readonly number[]): Stored<Variable> {
-    return variable("exact", name, "", shape);
+  tensor(name: Name, shape: readonly number[], options: StoredOptions = {}): Stored<Variable> {
+    return variable("exact", { name, shape, ...checkOptions(options, ["from"]) });
   },
 
   /** A module's weight, and its bias if asked for, in f32: the options of a norm, or the operands of a convolution. */
   module(
     name: Name,
     shape: readonly number[],
-    options: { readonly bias?: boolean } = {},
+    options: StoredOptions & { readonly bias?: boolean } = {},
   ): { weight: Stored<Variable>; bias: Stored<Variable> | undefined } {
-    const { bias } = checkOptions(options, ["bias"]);
+    const { bias, from } = checkOptions(options, ["bias", "from"]);
     return {
-      weight: variable("exact", name, ".weight", shape),
-      bias: bias ? variable("exact", name, ".bias", [shape[0]]) : undefined,
+      weight: variable("exact", { name: withSuffix(name, ".weight"), shape, from }),
+      bias: bias ? variable("exact", { name: withSuffix(name, ".bias"), shape: [shape[0]], from }) : undefined,
     };
   },
 
   /** A module with a row for each token, as a plain variable. It is never quantised below 8 bits. */
-  vocabulary(name: Name, shape: readonly [tokens: number, width: number]): Stored<Variable> {
-    return variable("vocabulary", name, ".weight", shape);
+  vocabulary(
+    name: Name,
+    shape: readonly [tokens: number, width: number],
+    options: StoredOptions = {},
+  ): Stored<Variable> {
+    return variable("vocabulary", { name: withSuffix(name, ".weight"), shape, ...checkOptions(options, ["from"]) });
   },
 
   /** A language model's token embedding and output layer, held as `vocabulary` is. An adapter can change either. */
@@ -126,7 +122,7 @@ export const stored = {
 
   /** A linear layer, loaded as a function. It takes the type that the model is loaded in, and LoRA can adapt it. */
   linear(name: Name, shape: readonly [outputs: number, inputs: number], options: LinearOptions = {}): StoredLinear {
-    return new StoredLinear({ name, shape, ...checkOptions(options, ["bias", "transposed", "ggufRow"]) });
+    return new StoredLinear({ name, shape, ...checkOptions(options, ["bias", "transposed", "ggufRow", "from"]) });
   },
 
   /**
@@ -150,6 +146,14 @@ export const stored = {
     });
   },
 
+  /** Whatever `build` makes of some weights once they have loaded, such as a function that applies them. */
+  block<Tree extends WeightTree, Value>(weights: Tree, build: (weights: Loaded<Tree>) => Value): Stored<Value> {
+    return new Stored((context) => {
+      const resolve = prepareTree(context, weights) as Deferred<never>;
+      return async () => build(await resolve());
+    });
+  },
+
   /**
    * A tensor that is computed from others once, while the model loads, such as a weight under weight norm.
    * The sources are then freed, unless the same `load` also declares them on their own.
@@ -165,11 +169,14 @@ export const stored = {
 /** `[..., inputs]` gives `[..., outputs]`. */
 export type Linear = (x: Tensor) => Tensor;
 
-export interface LinearOptions {
+export interface LinearOptions extends StoredOptions {
   readonly bias?: boolean;
   /** Whether transformers stores the weight as `[inputs, outputs]`, as it does for GPT-2. */
   readonly transposed?: boolean;
-  /** Where GGUF files put each of transformers' rows, if they reorder them. Adapters have GGUF's order. */
+  /**
+   * Where GGUF files put each of transformers' rows, if they reorder them. Unlike with `from`, the outputs come in the
+   * order of the files that were loaded. Adapters have GGUF's order.
+   */
   readonly ggufRow?: (row: number) => number;
 }
 
@@ -225,14 +232,18 @@ function prepareLinear(context: DeclarationContext, specs: readonly LinearSpec[]
   for (const { name, shape } of specs) linearLayers.shapes.set(nameIn(true, name), shape);
   const weights = context.request(
     "matrix",
-    specs.map(({ name, shape, transposed }) => {
-      const isTransposed = transposed && !isGguf;
-      return { name: `${nameIn(isGguf, name)}.weight`, shape: isTransposed ? shape.toReversed() : shape, isTransposed };
-    }),
+    specs.map(({ name, shape, transposed, ggufRow, from }) => ({
+      name: withSuffix(name, ".weight"),
+      shape,
+      ggufRow,
+      from: from ?? (transposed ? (folder) => folder.read(shape.toReversed()).transpose() : undefined),
+    })),
   );
-  const biasOf = ({ name, shape }: LinearSpec): { name: string; shape: number[] } => ({
-    name: `${nameIn(isGguf, name)}.bias`,
+  const biasOf = ({ name, shape, ggufRow, from }: LinearSpec): TensorSpec => ({
+    name: withSuffix(name, ".bias"),
     shape: [shape[0]],
+    ggufRow,
+    from,
   });
   const biases = specs.every(({ bias }) => bias)
     ? [context.request("exact", specs.map(biasOf))]
@@ -274,12 +285,14 @@ function prepareEmbedding(
   { output, tied = false }: EmbeddingOptions,
 ): Deferred<TokenEmbedding> {
   const { isGguf, linearLayers } = context;
-  const [own, head] = [name, output ?? name].map((each) => `${nameIn(isGguf, each)}.weight`);
-  const last = tied && !context.has(head) ? own : head;
+  const [own, head] = [name, output ?? name].map((each) => ({ name: withSuffix(each, ".weight"), shape }));
+  const [hasOwn, hasHead] = [own, head].map((each) => context.has(nameIn(isGguf, each.name)));
   // safetensors' save_model keeps either one of two tensors that share their memory.
-  const first = tied && !context.has(own) && context.has(head) ? head : own;
-  const [table, matrix] = [first, last].map((each) => context.request("vocabulary", [{ name: each, shape }]));
-  if (tied) context.tie(first, last);
+  const standIn = isGguf ? head : { name: [nameIn(false, head.name), nameIn(true, own.name)] as const, shape };
+  const table = context.request("vocabulary", [tied && !hasOwn && hasHead ? standIn : own]);
+  const isShared = output === undefined || (tied && !(hasOwn && hasHead));
+  const matrix = isShared ? table : context.request("vocabulary", [head]);
+  if (tied && !isShared) context.tie(own, head);
   const [lookup, projection] = [nameIn(true, name), nameIn(true, output ?? "output")];
   linearLayers.vocabularyShapes.set(lookup, { shape, isLookup: true }).set(projection, { shape, isLookup: false });
 

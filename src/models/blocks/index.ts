@@ -1,0 +1,18 @@
+// The parts that most decoders share. Each declares its settings and weights under the names that are usual in
+// transformers and in GGUF.
+export { type AttentionBlockOptions, type Heads, readHeads, selfAttention } from "./attention.js";
+export {
+  type Block,
+  type Decoder,
+  type DecoderLayer,
+  type DecoderNetwork,
+  type DecoderOptions,
+  type LayerScope,
+  loadDecoder,
+  preNormLayer,
+  readDecoder,
+  readVocabularySize,
+  type StackOptions,
+} from "./decoder.js";
+export { type Activation, gatedMlp, type MlpOptions, readMlp } from "./mlp.js";
+export { type Rotary, type RotaryOptions, readRotary } from "./rope.js";
