@@ -6,7 +6,6 @@ import {
   convertToGguf,
   type GgufFile,
   type GgufMetadataInput,
-  ggufValue,
   openGguf,
   type QuantizeType,
   quantizeGguf,
@@ -16,20 +15,14 @@ import {
   tensorsOf,
   writeGguf,
 } from "ggml-ts/gguf";
+import { type Blueprint, blueprintOf, type ModelName, shallowBlueprintOf } from "./blueprints.js";
 import { CACHE_FOLDER } from "./machine.js";
-
-/** SmolLM2-135M and Llama 3.2 1B. Both tie their output to their embedding. */
-export const SHAPES = {
-  "135M": { vocabulary: 49_152, layers: 30, width: 576, inner: 1536, heads: 9, kvHeads: 3 },
-  "1B": { vocabulary: 128_256, layers: 16, width: 2048, inner: 8192, heads: 32, kvHeads: 8 },
-} as const;
-
-export type ModelSize = keyof typeof SHAPES;
-type Shape = Record<keyof (typeof SHAPES)[ModelSize], number>;
 
 const FOLDER = join(CACHE_FOLDER, "bench-models");
 /** Only so many rows of each matrix are quantised. The others are runs of the same blocks. */
 const SAMPLE_ROWS = 32;
+/** Experts are chosen by the tokens, so those must differ. */
+const ROUTED_EMBEDDING_ROWS = 2048;
 /** Every block length divides this, and every row length that has long blocks. */
 const LONG_BLOCK = 256;
 const LARGEST_WEIGHT = 0.035;
@@ -45,36 +38,28 @@ async function cached(name: string, make: (path: string, scratch: string) => Pro
 }
 
 /** A model with random weights, whose tensors have the types that `quantizeGguf`, like llama-quantize, gives them. */
-export function modelFile(size: ModelSize, type: QuantizeType): Promise<string> {
-  return randomModel(`llama-${size}-${type}`, SHAPES[size], type);
+export function modelFile(name: ModelName, type: QuantizeType): Promise<string> {
+  return randomModel(name, type, blueprintOf(name));
 }
 
-/** The same matrices, but an eighth of the layers and of the vocabulary. */
-export function shallowModelFile(size: ModelSize, type: QuantizeType): Promise<string> {
-  const { layers, vocabulary } = SHAPES[size];
-  const shape = { ...SHAPES[size], layers: Math.ceil(layers / 8), vocabulary: vocabulary / 8 };
-  return randomModel(`llama-${size}-${type}-shallow`, shape, type);
+/** The same matrices, but fewer layers and tokens. */
+export function shallowModelFile(name: ModelName, type: QuantizeType): Promise<string> {
+  return randomModel(name, type, shallowBlueprintOf(name), "-shallow");
 }
 
 /** Tokens that every one of these models has. */
 export function someTokens(count: number, first = 0): number[] {
-  return Array.from({ length: count }, (_, i) => scramble(first + i) % (SHAPES["135M"].vocabulary / 8));
+  const { vocabulary } = shallowBlueprintOf("135M");
+  return Array.from({ length: count }, (_, i) => scramble(first + i) % vocabulary);
 }
 
-/** Of keys and values in f16. */
-export function kvCacheBytes(size: ModelSize, tokens: number): number {
-  const { layers, width, heads, kvHeads } = SHAPES[size];
-  return 2 * 2 * layers * tokens * kvHeads * (width / heads);
-}
-
-function randomModel(name: string, shape: Shape, type: QuantizeType): Promise<string> {
-  return cached(name, async (path, scratch) => {
-    const shapes = tensorShapes(shape);
+function randomModel(name: string, type: QuantizeType, blueprint: Blueprint, suffix = ""): Promise<string> {
+  return cached(`${blueprint.architecture}-${name}-${type}${suffix}`, async (path, scratch) => {
     const [plain, quantized] = [join(scratch, "plain.gguf"), join(scratch, "quantized.gguf")];
-    await writeGguf(plain, { metadata: metadataOf(shape), tensors: sampleOf(shapes) });
+    await writeGguf(plain, { metadata: metadataOf(blueprint), tensors: sampleOf(blueprint) });
     await quantizeGguf(plain, quantized, type);
     const sample = await openGguf(quantized);
-    const tensors = await enlarge(sample, shapes).finally(() => sample.close());
+    const tensors = await enlarge(sample, blueprint.shapes).finally(() => sample.close());
     await writeGguf(path, { metadata: sample.metadata, tensors });
   });
 }
@@ -110,44 +95,61 @@ export function scramble(n: number): number {
   return (twice ^ (twice >>> 16)) >>> 0;
 }
 
-function tensorShapes({ vocabulary, layers, width, inner, heads, kvHeads }: Shape): Map<string, number[]> {
-  const kvWidth = (width / heads) * kvHeads;
-  const layer = Object.entries({
-    attn_norm: [width],
-    attn_q: [width, width],
-    attn_k: [kvWidth, width],
-    attn_v: [kvWidth, width],
-    attn_output: [width, width],
-    ffn_norm: [width],
-    ffn_gate: [inner, width],
-    ffn_up: [inner, width],
-    ffn_down: [width, inner],
-  });
-  const shapes = new Map<string, number[]>([["token_embd.weight", [vocabulary, width]]]);
-  for (let i = 0; i < layers; i++) for (const [name, shape] of layer) shapes.set(`blk.${i}.${name}.weight`, shape);
-  return shapes.set("output_norm.weight", [width]);
-}
+/** Turns a number from -1 to 1 into a weight in this row. */
+type Distribution = (uniform: number, row: number) => number;
 
-function sampleOf(shapes: ReadonlyMap<string, number[]>): TensorSource {
+const scaled =
+  (factor: number): Distribution =>
+  (uniform) =>
+    uniform * LARGEST_WEIGHT * factor;
+
+/** The first pattern that a tensor's name matches decides. */
+const DISTRIBUTIONS: readonly (readonly [RegExp, Distribution])[] = [
+  [/_norm\./, () => 1],
+  // The delta rule's heads forget over a few tokens, or over hundreds.
+  [/ssm_a$/, (uniform) => -Math.exp(2 * uniform)],
+  [/ssm_dt/, (uniform) => uniform - 3.5],
+  [/ssm_conv1d/, (uniform) => uniform],
+  [/./, scaled(1)],
+];
+
+/**
+ * With weights all alike, attention soon gives every token the same hidden state, and so the same few experts. These
+ * keep the tokens apart. The router's rows differ in length, which makes some experts far more popular than others.
+ */
+const ROUTED_DISTRIBUTIONS: typeof DISTRIBUTIONS = [
+  [/token_embd/, scaled(12)],
+  [/attn_output/, scaled(0.15)],
+  [/ffn_gate_inp/, (uniform, row) => scaled(1 + (3 * scramble(row)) / 2 ** 32)(uniform, row)],
+  ...DISTRIBUTIONS,
+];
+
+function sampleOf({ shapes, settings }: Blueprint): TensorSource {
+  const isRouted = "expert_count" in settings;
+  const distributions = isRouted ? ROUTED_DISTRIBUTIONS : DISTRIBUTIONS;
   let drawn = 0;
-  const sample = (whole: number[]): ArrayTensor => {
-    if (whole.length === 1) return { data: new Float32Array(whole[0]).fill(1), shape: whole };
-    const data = new Float32Array(SAMPLE_ROWS * whole[1]);
-    for (let i = 0; i < data.length; i++) data[i] = (scramble(drawn++) / 2 ** 31 - 1) * LARGEST_WEIGHT;
-    return { data, shape: [SAMPLE_ROWS, whole[1]] };
+  const sample = (name: string, whole: number[]): ArrayTensor => {
+    const columns = whole[whole.length - 1];
+    const rows = isRouted && name === "token_embd.weight" ? ROUTED_EMBEDDING_ROWS : SAMPLE_ROWS;
+    const shape = whole.length === 1 || /ffn_gate_inp|ssm_conv1d/.test(name) ? whole : [rows, columns];
+    const [, weightOf] = distributions.find(([pattern]) => pattern.test(name)) ?? DISTRIBUTIONS[0];
+    const data = new Float32Array(shape.reduce((size, extent) => size * extent));
+    for (let i = 0; i < data.length; i++) data[i] = weightOf(scramble(drawn++) / 2 ** 31 - 1, Math.floor(i / columns));
+    return { data, shape };
   };
-  return tensorsOf(new Map([...shapes].map(([name, shape]) => [name, sample(shape)])));
+  return tensorsOf(new Map([...shapes].map(([name, shape]) => [name, sample(name, shape)])));
 }
 
 async function enlarge(sample: GgufFile, shapes: ReadonlyMap<string, number[]>): Promise<TensorSource> {
-  const pools = new Map<string, { bytes: Uint8Array; rowBytes: number; stepBytes: number }>();
+  const pools = new Map<string, { bytes: Uint8Array; rowBytes: number; stepBytes: number; isWhole: boolean }>();
   for (const info of sample.tensors) {
     const bytes = new Uint8Array(storedBytes(info));
     await sample.readBytes(info.name, bytes, 0);
     const columns = info.shape[info.shape.length - 1];
     const bytesOf = (length: number): number => storedBytes({ ...info, shape: [length] });
     const step = columns % LONG_BLOCK === 0 ? LONG_BLOCK : 32;
-    pools.set(info.name, { bytes, rowBytes: bytesOf(columns), stepBytes: bytesOf(step) });
+    const isWhole = String(info.shape) === String(shapes.get(info.name));
+    pools.set(info.name, { bytes, rowBytes: bytesOf(columns), stepBytes: bytesOf(step), isWhole });
   }
   return {
     tensors: sample.tensors.map(({ name, dtype }): TensorInfo => ({ name, dtype, shape: shapes.get(name) ?? [] })),
@@ -155,6 +157,7 @@ async function enlarge(sample: GgufFile, shapes: ReadonlyMap<string, number[]>):
       const pool = pools.get(name);
       if (!pool) throw new Error(`the model has no tensor ${name}`);
       const { bytes, rowBytes, stepBytes } = pool;
+      if (pool.isWhole) return target.set(bytes.subarray(byteOffset, byteOffset + target.length));
       const starts = (bytes.length - rowBytes) / stepBytes + 1;
       for (let done = 0; done < target.length; ) {
         const [row, within] = [Math.floor((byteOffset + done) / rowBytes), (byteOffset + done) % rowBytes];
@@ -167,18 +170,11 @@ async function enlarge(sample: GgufFile, shapes: ReadonlyMap<string, number[]>):
   };
 }
 
-function metadataOf(shape: Shape): GgufMetadataInput {
+function metadataOf({ architecture, settings, vocabulary }: Blueprint): GgufMetadataInput {
   return {
-    "general.architecture": "llama",
-    "llama.context_length": 8192,
-    "llama.block_count": shape.layers,
-    "llama.embedding_length": shape.width,
-    "llama.feed_forward_length": shape.inner,
-    "llama.attention.head_count": shape.heads,
-    "llama.attention.head_count_kv": shape.kvHeads,
-    "llama.attention.layer_norm_rms_epsilon": 1e-5,
-    "llama.rope.freq_base": ggufValue("f32", 100_000),
-    ...vocabularyOf(shape.vocabulary),
+    "general.architecture": architecture,
+    ...Object.fromEntries(Object.entries(settings).map(([key, value]) => [`${architecture}.${key}`, value])),
+    ...vocabularyOf(vocabulary),
   };
 }
 

@@ -1,14 +1,14 @@
 import type { ComparingSuite, Settings, Suite } from "../suite.js";
 import { encodingSuite } from "./encoding.js";
 import { filesSuite } from "./files.js";
-import { modelsSuite } from "./models.js";
+import { familiesSuite, modelsSuite } from "./models.js";
 import { networksSuite, newLengthSuite } from "./networks.js";
 import { peersSuite } from "./peers.js";
 import { perplexitySuite } from "./perplexity.js";
 import { plannerSuite } from "./planner.js";
 import { quantizingSuite } from "./quantizing.js";
 import { selfSuite } from "./self.js";
-import { startupSuite } from "./startup.js";
+import { footprintSuite, startupSuite } from "./startup.js";
 import { longLoopSuite, workloadsSuite } from "./workloads.js";
 
 /** Some of their peers are built only for Linux on x64 or arm64. */
@@ -18,6 +18,8 @@ export function suitesInNode(settings: Settings): (Suite | ComparingSuite)[] {
     workloadsSuite(settings),
     longLoopSuite(settings),
     modelsSuite(settings),
+    familiesSuite(settings),
+    footprintSuite(settings),
     networksSuite(settings),
     newLengthSuite(settings),
     perplexitySuite(settings),

@@ -1,16 +1,17 @@
 // Whole language models beside their peers: the same file, tokens and threads, and an f16 cache on every side.
 import { openGguf, type QuantizeType, storedBytes } from "ggml-ts/gguf";
+import { blueprintOf, FAMILIES, type ModelName } from "../blueprints.js";
 import { type Comparison, type Goal, spreadOf } from "../comparison.js";
 import { type CpuClass, cpuClass } from "../machine.js";
 import { checkResults, interleave, median, type Runnable, ratios } from "../measure.js";
-import { kvCacheBytes, type ModelSize, modelFile, shallowModelFile, someTokens } from "../models.js";
+import { modelFile, shallowModelFile, someTokens } from "../models.js";
 import { peakOf } from "../peaks.js";
 import type { Feeding, Switch } from "../sequence.js";
 import { canLoad, IK_LLAMA, LLAMA, OURS, RELEASE, type RemoteSequence, type Side, withProcesses } from "../sides.js";
 import type { ComparingSuite, Row, Settings } from "../suite.js";
 
 interface Model {
-  readonly size: ModelSize;
+  readonly size: ModelName;
   readonly type: QuantizeType;
 }
 
@@ -30,7 +31,10 @@ const PREFILL_GOALS: Readonly<Record<CpuClass, number>> = { avx512: 2.5, avx2: 2
 const IK_PREFILL_GOAL: Goal = { ratio: 1.5 };
 const DECODE_GOAL: Goal = { ratio: 1.3, share: 0.9 };
 
-const DECODED = { "135M": 64, "1B": 32 };
+const FAMILY_GOALS: Readonly<Record<Case["phase"], Goal>> = { prefill: { ratio: 1.5 }, decode: { ratio: 1.2 } };
+
+const isSmall = (size: ModelName): boolean => size === "135M";
+const DECODED = { small: 64, large: 32 };
 const DEPTH = 2048;
 const PROMPTS = [20, 50, 300];
 /** What a fresh process answers before it meets those. */
@@ -45,7 +49,7 @@ const CLEAR_GAIN = 1.02;
 const TOLERANCE = 0.25;
 
 const prefillOf = (model: Model): Case => ({ ...model, phase: "prefill", tokens: 512, depth: 0 });
-const decodeOf = (model: Model, depth = 0): Case => ({ ...model, phase: "decode", tokens: DECODED[model.size], depth });
+const decodeOf = (model: Model, depth = 0): Case => ({ ...model, phase: "decode", tokens: DECODED[isSmall(model.size) ? "small" : "large"], depth });
 
 function nameOf({ size, type, phase, tokens, depth, backend }: Case): string {
   return `${backend ?? "model"} ${size} ${type} ${phase} ${tokens}${depth ? `, ${depth} deep` : ""}`;
@@ -69,7 +73,7 @@ async function runOnce(runner: Required<Runnable>): Promise<number> {
 async function bestSwitches(side: Side, each: Case, threads: number): Promise<Switch[]> {
   if (side.switches.length === 0) return [];
   const { size, type, phase, tokens, depth } = each;
-  const path = await (phase === "decode" && size === "135M" ? modelFile : shallowModelFile)(size, type);
+  const path = await (phase === "decode" && isSmall(size) ? modelFile : shallowModelFile)(size, type);
   const feeding = feedingOf(each, phase === "decode" ? TRIAL_DECODED : tokens);
   return withProcesses(async (start) => {
     const process = await start(side);
@@ -118,11 +122,12 @@ async function entrants(against: Against, each: Case, threads: number): Promise<
   return sides;
 }
 
-/** Each token reads every weight, since the embedding is also the output layer, and the cache so far. */
+/** Each token reads its share of the weights, and the state so far. */
 async function decodedBytes({ size, tokens, depth }: Case, path: string): Promise<number> {
   await using file = await openGguf(path);
-  const weights = file.tensors.reduce((sum, tensor) => sum + storedBytes(tensor), 0);
-  return tokens * (weights + kvCacheBytes(size, depth + (tokens + 1) / 2));
+  const { shareRead, stateBytes } = blueprintOf(size);
+  const weights = file.tensors.reduce((sum, tensor) => sum + storedBytes(tensor) * shareRead(tensor.name), 0);
+  return tokens * (weights + stateBytes(depth + (tokens + 1) / 2));
 }
 
 async function compareSpeeds(each: Case, against: Against, { threads, rounds }: Settings): Promise<Comparison[]> {
@@ -134,8 +139,8 @@ async function compareSpeeds(each: Case, against: Against, { threads, rounds }: 
     for (const [side, switches] of sides) {
       const options = { path, contextLength: depth + tokens, threads, switches, backend };
       const sequence = await (await start(side)).open(options, someTokens(depth));
-      // The larger model takes seconds over a run, to which a first run adds little once the weights are paged in.
-      await runOnce(sequence.runner(feedingOf(each, size === "1B" ? tokens / 16 : tokens)));
+      // A larger model takes seconds over a run, to which a first run adds little once the weights are paged in.
+      await runOnce(sequence.runner(feedingOf(each, isSmall(size) ? tokens : tokens / 16)));
       sequences.push(sequence);
     }
     const ram = phase === "decode" && !backend ? await peakOf("read", "native", threads) : undefined;
@@ -225,5 +230,16 @@ export function modelsSuite(settings: Settings): ComparingSuite {
       ),
       ...[prefillOf(small), decodeOf(small)].map((each) => row({ ...each, backend: "wasm" }, [RELEASE, { ratio: 1 }])),
     ],
+  };
+}
+
+export function familiesSuite(settings: Settings): ComparingSuite {
+  const cases = FAMILIES.flatMap((size) => [prefillOf, decodeOf].map((caseOf) => caseOf({ size, type: "q4_k_m" })));
+  return {
+    title: `A recurrent, a windowed and a mixture-of-experts model with random weights, threads: ${settings.threads}.`,
+    rows: cases.map((each) => ({
+      name: nameOf(each),
+      measure: () => compareSpeeds(each, new Map([[LLAMA, FAMILY_GOALS[each.phase]]]), settings),
+    })),
   };
 }

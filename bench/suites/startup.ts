@@ -1,9 +1,10 @@
 // What a fresh process takes, in time and in memory, beside the last release. Each figure comes from ../programs.
 import { statSync } from "node:fs";
 import type { QuantizeType } from "ggml-ts/gguf";
+import { blueprintOf, FAMILIES, type ModelName } from "../blueprints.js";
 import { figuresFrom } from "../fresh-process.js";
 import { median, ratios } from "../measure.js";
-import { kvCacheBytes, type ModelSize, modelFile } from "../models.js";
+import { modelFile } from "../models.js";
 import { RELEASE_COMMIT, REPOSITORY, releasePackage } from "../peers/builds.js";
 import type { Row, Settings, Suite } from "../suite.js";
 import { formatGoal, formatSpread } from "../table.js";
@@ -51,7 +52,7 @@ function secondTokenRow({ threads, rounds }: Settings): Row {
   };
 }
 
-function holdRow(size: ModelSize, type: QuantizeType, { threads, rounds }: Settings): Row {
+function holdRow(size: ModelName, type: QuantizeType, { threads, rounds }: Settings): Row {
   return {
     name: `event loop held, ${size} ${type}: load, prefill, decode`,
     async measure() {
@@ -72,14 +73,19 @@ function holdRow(size: ModelSize, type: QuantizeType, { threads, rounds }: Setti
   };
 }
 
-function memoryRow(size: ModelSize, type: QuantizeType, { threads }: Settings): Row {
-  const megabytes = (bytes: number): string => `${(bytes / 1e6).toFixed(0)} MB`;
+const megabytes = (bytes: number): string => `${(bytes / 1e6).toFixed(0)} MB`;
+
+function mostBytes(name: ModelName, path: string): number {
+  return 1.1 * statSync(path).size + blueprintOf(name).stateBytes(CONTEXT) + SPARE_BYTES;
+}
+
+function memoryRow(size: ModelName, type: QuantizeType, { threads }: Settings): Row {
   return {
     name: `peak RSS, ${size} ${type}, ${CONTEXT} tokens in batches of ${BATCH}`,
     async measure() {
       const path = await modelFile(size, type);
       const [ours, release] = besideRelease(1, "full-context", threads, path, CONTEXT, BATCH).flat(2);
-      const most = Math.min(release, 1.1 * statSync(path).size + kvCacheBytes(size, CONTEXT) + SPARE_BYTES);
+      const most = Math.min(release, mostBytes(size, path));
       const goal = formatGoal(`within ${megabytes(most)}`, ours <= most);
       return [megabytes(ours), megabytes(release), `${(ours / release).toFixed(2)}x`, goal];
     },
@@ -104,5 +110,36 @@ export function startupSuite(settings: Settings): Suite {
       memoryRow("135M", "q4_0", settings),
       memoryRow("1B", "q4_k_m", settings),
     ],
+  };
+}
+
+/** The release cannot load these models. */
+export function footprintSuite({ threads }: Settings): Suite {
+  const rowsOf = (name: ModelName): Row[] => [
+    {
+      name: `model ${name} q4_k_m peak RSS, ${CONTEXT} tokens in batches of ${BATCH}`,
+      async measure() {
+        const path = await modelFile(name, "q4_k_m");
+        const [peak] = figuresFrom("full-context", REPOSITORY, threads, path, CONTEXT, BATCH);
+        const most = mostBytes(name, path);
+        const file = `the file has ${megabytes(statSync(path).size)}`;
+        return [megabytes(peak), formatGoal(`within ${megabytes(most)}`, peak <= most), file];
+      },
+    },
+    {
+      name: `model ${name} q4_k_m steps on the reference backend`,
+      async measure() {
+        const [reference, all] = figuresFrom("reference-steps", REPOSITORY, threads, await modelFile(name, "q4_k_m"));
+        return [`${reference} of ${all}`, formatGoal("none", reference === 0)];
+      },
+    },
+  ];
+  return {
+    title: "A fresh process. Its memory may be 1.1 times the file, with the sequence's state and 250 MB.",
+    columns: [
+      { heading: "ggml-ts", width: 12 },
+      { heading: "goal", width: 22 },
+    ],
+    rows: FAMILIES.flatMap(rowsOf),
   };
 }
