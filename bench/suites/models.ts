@@ -49,7 +49,12 @@ const CLEAR_GAIN = 1.02;
 const TOLERANCE = 0.25;
 
 const prefillOf = (model: Model): Case => ({ ...model, phase: "prefill", tokens: 512, depth: 0 });
-const decodeOf = (model: Model, depth = 0): Case => ({ ...model, phase: "decode", tokens: DECODED[isSmall(model.size) ? "small" : "large"], depth });
+const decodeOf = (model: Model, depth = 0): Case => ({
+  ...model,
+  phase: "decode",
+  tokens: DECODED[isSmall(model.size) ? "small" : "large"],
+  depth,
+});
 
 function nameOf({ size, type, phase, tokens, depth, backend }: Case): string {
   return `${backend ?? "model"} ${size} ${type} ${phase} ${tokens}${depth ? `, ${depth} deep` : ""}`;

@@ -18,6 +18,7 @@ const SIZES = [
   { title: "rows that fill no panel", experts: 3, outputs: 13, depth: 32, tokens: 23, used: 2 },
   { title: "rows that fill only narrow panels", experts: 3, outputs: 24, depth: 32, tokens: 5, used: 2 },
   { title: "several groups for an expert", experts: 2, outputs: 32, depth: 32, tokens: 450, used: 1 },
+  { title: "groups of every small size", experts: 14, outputs: 48, depth: 64, tokens: 60, used: 2 },
   { title: "several blocks of weights", experts: 2, outputs: 176, depth: 1056, tokens: 19, used: 1 },
 ];
 
@@ -37,6 +38,8 @@ await describeEachDevice((device) => {
       const routings = [
         times(tokens * used, (i) => ((i * i + i) % 11) % experts),
         times(tokens * used, () => experts - 1),
+        // Expert `e` gets `e` rows, and the last one all the rest.
+        times(tokens * used, (i) => Math.min(experts - 1, Math.floor((Math.sqrt(8 * i + 1) + 1) / 2))),
       ];
       const expected = routings.map((chosen) =>
         chosen.flatMap((id, use) => {

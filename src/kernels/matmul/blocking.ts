@@ -4,6 +4,9 @@
  *
  * Loop order, outermost first: batch, blocks along N, blocks along K; then, in generated code, batch items, tiles along
  * M, tiles along N. So a tile's rows of A stay in L1 while the block streams past from L2. A is never packed.
+ *
+ * Expanding a block of quantised weights would wait on memory for as long as several rows take to multiply. So the
+ * microkernel prefetches the next block meanwhile, a little in each iteration: the lookahead.
  */
 
 import { bytesFor, elementCount } from "../../dtypes/layout.js";
@@ -11,7 +14,7 @@ import { evenTiles, type MemoryRef, nestCall, offsetRef, type TileRun, tilesAndT
 import { precisionOf } from "../precision.js";
 import { type Call, offsetBy, type Pointer, type Range, splitRange } from "../task.js";
 import { expandedBytes, expandToScratch } from "./expand.js";
-import { prefetchTile, storeTile } from "./microkernel.js";
+import { type Microkernel, prefetchTile, storeTile } from "./microkernel.js";
 import { type Panels, panelsFor } from "./pack.js";
 import type { Gemm, MatmulProblem } from "./strategy.js";
 
@@ -23,8 +26,16 @@ export interface CacheBlock {
   /** The calls that write the block to scratch memory. There are none if B is read in place. */
   readonly packCalls: readonly Call[];
   readonly scratchBytes: number;
+  /** The block as it is stored, if the microkernel has a lookahead and the bytes are consecutive. */
+  readonly stored?: { readonly pointer: Pointer; readonly bytes: number };
   /** The calls that multiply these rows of A by the block, into their part of C or else into `out`. */
-  multiply(rows: Range, out?: StridedRows): Call[];
+  multiply(rows: Range, out?: StridedRows, ahead?: Lookahead): Call[];
+}
+
+/** What to prefetch while some rows are multiplied: so many bytes for each row. */
+export interface Lookahead {
+  readonly pointer: Pointer;
+  readonly rowBytes: number;
 }
 
 /** Rows of A or C. Steps are in bytes. */
@@ -44,6 +55,7 @@ interface MacrokernelArgs {
   readonly out: StridedRows;
   /** Whether `out` holds the sums over earlier blocks along K, to be added to. */
   readonly accumulates: boolean;
+  readonly ahead: Lookahead | undefined;
 }
 
 /** With a smaller K, a tile is finished before a prefetch of its part of C could arrive. */
@@ -120,7 +132,7 @@ function cacheBlock(gemm: Gemm, batch: readonly Range[], columns: Range, depth: 
   const extents = { batches, rows: columns.length, depth: depth.length };
   const { calls, panels, scratchBytes } = strategy.expands ? expandToScratch(target, b.dtype, packed, extents) : packed;
 
-  const multiply = (rows: Range, given?: StridedRows): Call[] =>
+  const multiply = (rows: Range, given?: StridedRows, ahead?: Lookahead): Call[] =>
     macrokernel(gemm, {
       batches,
       rows: rows.length,
@@ -130,9 +142,15 @@ function cacheBlock(gemm: Gemm, batch: readonly Range[], columns: Range, depth: 
       b: panels,
       out: given ?? rowsOf(out, outStrides, precisionOf(target, b.dtype).bytes, rows.start, columns.start),
       accumulates: depth.start > 0,
+      ahead,
     });
   const isLast = depth.start + depth.length === problem.depth;
-  return { batch, columns, isLast, packCalls: calls, scratchBytes, multiply };
+  const columnBytes = bytesFor(b.dtype, problem.depth);
+  const stored =
+    strategy.microkernel.lookahead && b.packed
+      ? { pointer: offsetBy(pointer, columns.start * columnBytes), bytes: columns.length * columnBytes }
+      : undefined;
+  return { batch, columns, isLast, packCalls: calls, scratchBytes, stored, multiply };
 }
 
 /** Covers a block with tiles: one call for the full tiles, and one for each shape of edge tile. */
@@ -152,6 +170,7 @@ function macrokernel({ target, problem, strategy }: Gemm, block: MacrokernelArgs
       const tile = { rows: rows.size, columns: columns.size };
       // In columns.
       const [toNextPanel, toNextTile] = spreadsPanels ? [columns.count * lanes, lanes] : [lanes, columns.size];
+      const ahead = lookaheadOf(microkernel, block, rows, columns);
       const values = {
         depth: block.depth,
         rowStep: a.rowStep,
@@ -162,6 +181,7 @@ function macrokernel({ target, problem, strategy }: Gemm, block: MacrokernelArgs
         outStep: out.rowStep,
         outPanelStep: toNextPanel * bytes,
         accumulates: Number(block.accumulates),
+        aheadStep: ahead?.step ?? 0,
       };
       return nestCall({
         key: `matmul ${microkernel.key} ${tile.rows}x${tile.columns}`,
@@ -169,24 +189,43 @@ function macrokernel({ target, problem, strategy }: Gemm, block: MacrokernelArgs
           offsetRef(a.pointer, rows.start * a.rowStep),
           offsetRef(b.start, columns.start * columnStep),
           offsetRef(out.pointer, rows.start * out.rowStep + columns.start * bytes),
+          ...(ahead ? [ahead.pointer] : []),
         ],
         loops: [
           { count: block.batches, steps: [a.batchStep, b.batchStep, out.batchStep] },
           { count: rows.count, steps: [tile.rows * a.rowStep, 0, tile.rows * out.rowStep] },
           { count: columns.count, steps: [0, values.tileStep, toNextTile * bytes] },
-        ],
+        ].map(({ count, steps }, level) => ({ count, steps: ahead ? [...steps, ahead.steps[level]] : steps })),
         values,
-        body(k, [a, b, c], value) {
+        body(k, [a, b, c, ahead], value) {
           if (microkernel.prefetchesResult) {
             k.when([value("depth"), "ge", MIN_DEPTH_TO_PREFETCH_RESULT], () =>
               prefetchTile(k, tile, precision, c, value("outStep")),
             );
           }
-          const sums = microkernel.emit(k, tile, { a, b, value });
+          const sums = microkernel.emit(k, tile, { a, b, ahead, value });
           const panelStep = microkernel.streamsPanels ? value("outPanelStep") : undefined;
           storeTile(k, tile, sums, c, value("outStep"), value("accumulates"), panelStep);
         },
       });
     }),
   );
+}
+
+/** The lookahead's cursor for a run of tiles: its step for each iteration, and for each loop of the macrokernel. */
+function lookaheadOf(
+  { lookahead }: Microkernel,
+  { ahead, depth, columns: width }: MacrokernelArgs,
+  rows: TileRun,
+  columns: TileRun,
+): { pointer: Pointer; step: number; steps: number[] } | undefined {
+  if (!lookahead || !ahead) return undefined;
+  const iterations = depth / lookahead.depth;
+  const rowTileBytes = rows.size * ahead.rowBytes;
+  const tileBytes = Math.ceil((rowTileBytes * columns.size) / width);
+  return {
+    pointer: offsetBy(ahead.pointer, rows.start * ahead.rowBytes + Math.floor((rowTileBytes * columns.start) / width)),
+    step: Math.min(lookahead.bytes, Math.ceil(tileBytes / iterations)),
+    steps: [0, rowTileBytes, tileBytes],
+  };
 }

@@ -18,8 +18,10 @@ export interface MicrokernelArgs {
   /** The tile's first row of A, and its first panel of B. */
   readonly a: Word;
   readonly b: Word;
+  /** With `lookahead`: where this tile starts to prefetch the next block of B. Each iteration goes `aheadStep` further. */
+  readonly ahead?: Word;
   /** Loads a run-time argument. `rowStep` is A's, `tileStep` leads to the next tile's B, and `Panels` has the rest. */
-  value(name: "depth" | "rowStep" | "panelStep" | "tileStep" | "laneStep" | "depthStep"): Word;
+  value(name: "depth" | "rowStep" | "panelStep" | "tileStep" | "laneStep" | "depthStep" | "aheadStep"): Word;
 }
 
 export interface Microkernel {
@@ -34,6 +36,8 @@ export interface Microkernel {
   readonly streamsPanels?: boolean;
   /** Whether the tile of C is prefetched before the loop over K. */
   readonly prefetchesResult?: boolean;
+  /** If it can prefetch the next block of B as it works: each iteration takes this much of K, and up to so many bytes. */
+  readonly lookahead?: { readonly depth: number; readonly bytes: number };
   /** Whether a narrow tile would wait on its few accumulators. */
   readonly isLatencyBound?: boolean;
 }

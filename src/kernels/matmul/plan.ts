@@ -158,18 +158,29 @@ function callsFor(gemm: Gemm, { batch, rows, columns }: Partition): PartitionCal
     result = { start: roundUp(Math.max(packedBytes, MAP_SCRATCH_BYTES), CACHE_LINE), rowStep, groupStep };
   }
   return {
-    calls: blocks.flatMap((block) => [...block.packCalls, ...multiplyAndFinish(gemm, block, rows, result)]),
+    calls: blocks.flatMap((block, i) => [
+      ...block.packCalls,
+      ...multiplyAndFinish(gemm, block, blocks[i + 1]?.stored ?? afterGroup(blocks, problem), rows, result),
+    ]),
     scratchBytes: result ? result.start + (problem.columns / groupWidth(problem)) * result.groupStep : packedBytes,
   };
 }
 
+/** The weights that follow a partition's in the first group of columns, which are usually the thread's next. */
+function afterGroup(blocks: readonly CacheBlock[], problem: MatmulProblem): CacheBlock["stored"] {
+  const { stored } = blocks[blocks.length - problem.columns / groupWidth(problem)];
+  return stored && { ...stored, pointer: offsetBy(stored.pointer, stored.bytes) };
+}
+
 /**
  * The last block along K, in the last group of columns, alternates with the epilogue.
+ * @param next What to prefetch meanwhile.
  * @param result Holds `[groups, batch items, rows, columns]` of C for this block and its like, if C is not stored.
  */
 function multiplyAndFinish(
   { problem, strategy: { tile } }: Gemm,
   block: CacheBlock,
+  next: CacheBlock["stored"],
   rows: Range,
   result: ScratchBlock | undefined,
 ): PartitionCalls["calls"] {
@@ -181,9 +192,11 @@ function multiplyAndFinish(
   const itemStep = rows.length * (result?.rowStep ?? 0);
   const multiply = (strip: Range): Call[] => {
     const out = inScratch(strip);
+    const rowBytes = Math.ceil((next?.bytes ?? 0) / rows.length);
     return block.multiply(
       strip,
       out && { pointer: out.start + group * out.groupStep, batchStep: itemStep, rowStep: out.rowStep },
+      next && { pointer: offsetBy(next.pointer, (strip.start - rows.start) * rowBytes), rowBytes },
     );
   };
   if (!problem.epilogue || !block.isLast || group < problem.columns / width - 1) return multiply(rows);

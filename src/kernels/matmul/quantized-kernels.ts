@@ -8,7 +8,7 @@
  */
 import { type DType, LAYOUTS } from "../../dtypes/layout.js";
 import type { Emitter, Floats, Ints, IntsLike, Target, Word } from "../language/emitter.js";
-import { at } from "../language/emitter.js";
+import { at, CACHE_LINE } from "../language/emitter.js";
 import { stridedPointers, times } from "../loops.js";
 import { inEachByte } from "../weights/bits.js";
 import { type QuantFormat, subBlockCount, subBlockLength } from "../weights/format.js";
@@ -36,6 +36,8 @@ const MAX_PINNED_MASKS = 4;
 const MAX_GEMV_TILE_ROWS = 10;
 /** With long groups and more rows than this, arithmetic is the limit, and one stream of weights is enough. */
 const MAX_STREAMING_ROWS = 2;
+/** What an iteration of the GEMM prefetches of the next block. It covers 4-bit weights from about ten rows up. */
+const LOOKAHEAD_BYTES = 2 * CACHE_LINE;
 
 /** In groups of 256, the f32 accumulators change so seldom that they can spill, which makes room for more rows. */
 const hasLongGroups = (format: QuantFormat): boolean => format.groupLength > 32;
@@ -138,12 +140,20 @@ function rotate<R extends Word | Floats>(k: Emitter, registers: readonly R[], fi
 interface TileCursors {
   readonly rows: readonly Word[];
   readonly panels: readonly Word[];
+  /** Emits one iteration's share of the lookahead. */
+  prefetchAhead(): void;
 }
 
 function tileCursors(k: Emitter, tile: Tile, args: MicrokernelArgs): TileCursors {
   const rows = stridedPointers(k, args.a, args.value("rowStep"), tile.rows);
   const panels = stridedPointers(k, args.b, args.value("panelStep"), Math.ceil(tile.columns / k.target.lanes));
-  return { rows, panels };
+  const ahead = args.ahead && k.word.of(args.ahead);
+  const prefetchAhead = (): void => {
+    if (!ahead) return;
+    k.prefetch(at(ahead), LOOKAHEAD_BYTES);
+    k.word.advance(ahead, args.value("aheadStep"));
+  };
+  return { rows, panels, prefetchAhead };
 }
 
 /** An emitter that keeps the first few byte masks in registers, instead of loading them at each use. */
@@ -167,6 +177,10 @@ export function quantizedGemm(target: Target, dtype: DType): Microkernel {
     emit: (k, tile, args) => (target.hasDotByLane ? emitStripGemm : emitGemm)(k, expanded, tile, args),
     cost: dotCost(expanded.layout.dot),
     prefetchesResult: true,
+    // WebAssembly cannot prefetch.
+    lookahead: target.hoistsLoads
+      ? undefined
+      : { depth: Math.min(GEMM_UNROLL, expanded.layout.format.groupLength), bytes: LOOKAHEAD_BYTES },
   };
 }
 
@@ -282,11 +296,12 @@ function pairedRows(k: Emitter, rows: readonly Word[]): RowReader[] {
 function forEachGroup(
   k: Emitter,
   { layout, size }: ExpandedLayout,
-  { rows, panels }: TileCursors,
+  { rows, panels, prefetchAhead }: TileCursors,
   args: MicrokernelArgs,
   body: () => void,
 ): void {
   k.repeat(k.word.shiftRight(args.value("depth"), Math.log2(layout.format.groupLength)), () => {
+    if (layout.format.groupLength <= GEMM_UNROLL) prefetchAhead();
     body();
     for (const panel of panels) k.word.advance(panel, size * k.target.lanes * 4);
     for (const row of rows) k.word.advance(row, layout.bytes);
@@ -300,7 +315,7 @@ function forEachGroup(
 function addParts(
   k: Emitter,
   { layout, parts, partBytes, partSize }: ExpandedLayout,
-  { rows, panels }: TileCursors,
+  { rows, panels, prefetchAhead }: TileCursors,
   cells: number,
   dots: Ints[],
   addIteration: (parts: number, totals: Ints[]) => void,
@@ -317,6 +332,7 @@ function addParts(
   };
   while (dots.length < cells) dots.push(k.i32.of(0));
   k.repeat(iterations, () => {
+    prefetchAhead();
     const totals = [...dots];
     addIteration(partsEach, totals);
     for (const [cell, total] of totals.entries()) k.set(dots[cell], total);
