@@ -200,6 +200,11 @@ export interface AttentionOptions {
   /** A causal mask. The queries are the last of the `length` positions, and each attends to the keys up to its own. */
   readonly causal?: boolean;
   /**
+   * A sliding window, which skips the keys outside it. A causal query attends to this many of the latest keys, its own
+   * included. Otherwise query `i` attends to the keys `j` with `|i - j| < window`.
+   */
+  readonly window?: number;
+  /**
    * How many keys are valid for each batch item, as in a partly filled KV cache. The rest are never read. By default,
    * all.
    */
@@ -224,7 +229,7 @@ export interface AttentionOptions {
  */
 export function attention(queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions = {}): Tensor {
   return build("attention", () => {
-    const known = ["scale", "causal", "length", "mask", "maskScales", "softcap", "sinks"] as const;
+    const known = ["scale", "causal", "window", "length", "mask", "maskScales", "softcap", "sinks"] as const;
     const { length, mask, maskScales, sinks, ...rest } = checkOptions(options, known);
     return attentionNode(nodeOf(queries, "the queries"), nodeOf(keys, "the keys"), nodeOf(values, "the values"), {
       ...rest,

@@ -9,7 +9,7 @@ import { apply, type Node, type Op, type OpCost } from "../graph/node.js";
 import { gradientThrough } from "./autograd.js";
 import { accumulator, cast } from "./cast.js";
 import { checkRank, checkReal } from "./checks.js";
-import { add, eq, le, lt, mul, sub, tanh, where } from "./elementwise.js";
+import { add, eq, gt, le, logicalAnd, lt, minimum, mul, remainder, sub, tanh, where } from "./elementwise.js";
 import { asIndices, IndexOutOfRange, takeRows } from "./indexing.js";
 import { constantOp, iota, table } from "./leaves.js";
 import { dot } from "./matmul.js";
@@ -22,6 +22,9 @@ import { expand, full, reshape, transpose, unsqueeze } from "./views.js";
 export interface AttentionSettings {
   readonly scale?: number;
   readonly causal?: boolean;
+  readonly window?: number;
+  /** See `AttentionAttrs.ring`. `length` then counts every position so far. */
+  readonly ring?: boolean;
   readonly length?: Node | number;
   readonly mask?: Node;
   readonly maskScales?: Node;
@@ -35,7 +38,9 @@ export function attention(q: Node, k: Node, v: Node, settings: AttentionSettings
   const batch = checkOperands(q, k, v);
   const [heads, queries, depth] = q.shape.slice(-3);
   const keys = k.shape[k.rank - 2];
-  const { length = keys, mask, maskScales, sinks, causal = false } = settings;
+  const { length = keys, mask, maskScales, sinks, causal = false, ring = false } = settings;
+  const reach = settings.window === undefined ? 0 : checkInteger("window", settings.window, 1);
+  const window = ring || reach < (causal ? keys : Math.max(keys, queries)) ? reach : 0;
   const scale = checkNumber("scale", settings.scale ?? 1 / Math.sqrt(depth));
   const softcap = checkNumber("softcap", settings.softcap ?? 0);
   if (!Number.isFinite(softcap)) refuse("ARGUMENT", `softcap must be finite, not ${softcap}; leave it out for none`);
@@ -43,8 +48,10 @@ export function attention(q: Node, k: Node, v: Node, settings: AttentionSettings
   const flat = (name: string, x: Node, inner: Shape): Node =>
     reshape(broadcastOperand(name, x, [...batch, ...inner]), [elementCount(batch), ...inner]);
 
-  const lengths =
+  const counted =
     typeof length === "number" ? full([], checkInteger("length", length, 0), "i32") : asIndices("length", length);
+  // Only distances matter under a window, so all but the first turn of a ring can be left out.
+  const lengths = ring ? minimum(counted, add(remainder(counted, keys), keys)) : counted;
   const inputs = [q, k, v].map((x) => flat("an operand", x, x.shape.slice(-3)));
   inputs.push(flat("length", lengths.size === 1 ? reshape(lengths, []) : lengths, []));
   const given = {
@@ -54,7 +61,7 @@ export function attention(q: Node, k: Node, v: Node, settings: AttentionSettings
   };
   const extras = EXTRAS.filter((name) => given[name] !== undefined);
   inputs.push(...extras.map((name) => given[name] as Node));
-  const output = apply(attentionOp, inputs, { scale, causal: Boolean(causal), softcap, extras });
+  const output = apply(attentionOp, inputs, { scale, causal: Boolean(causal), window, ring, softcap, extras });
   return transpose(reshape(output, [...batch, ...output.shape.slice(1)]), -3, -2);
 }
 
@@ -112,10 +119,27 @@ export interface AttentionAttrs {
   readonly scale: number;
   /** The queries are the last of the `length` valid positions, and each attends to the keys up to its own. */
   readonly causal: boolean;
+  /** Unless this is 0, a query attends only to keys less than this far away. Without `causal`, query `i` is at key `i`. */
+  readonly window: number;
+  /**
+   * The keys and values are a ring: position `p` is in row `p % keys`, and a length may reach twice the keys. They are
+   * a multiple of `RING_GRAIN`, and hold every query's causal window. There is no mask, no f64 and no gradient.
+   */
+  readonly ring: boolean;
   /** Unless this is 0, a score `s` becomes `softcap * tanh(s / softcap)` before the mask is added. */
   readonly softcap: number;
   /** The optional inputs that are present, in order, after the four required ones. */
   readonly extras: readonly Extra[];
+}
+
+/** A block of keys never straddles the end of a ring. */
+export const RING_GRAIN = 64;
+
+/** The positions that a query attends to. The range may be empty or inverted. */
+function visibleRange({ causal, window }: AttentionAttrs, query: number, queries: number, length: number): number[] {
+  const position = causal ? length - queries + query : query;
+  const end = causal ? position + 1 : Math.min(length, window ? position + window : length);
+  return [window ? Math.max(0, position - window + 1) : 0, end];
 }
 
 export function extrasOf<T>(inputs: readonly T[], { extras }: AttentionAttrs): Partial<Record<Extra, T>> {
@@ -140,13 +164,14 @@ export const attentionOp: Op<AttentionAttrs> = {
   reference(out, inputs, attrs) {
     const [q, k, v, lengths] = inputs;
     const { mask, maskScales, sinks } = extrasOf(inputs, attrs);
-    const { scale, causal, softcap } = attrs;
+    const { scale, ring, softcap } = attrs;
+    const rows = k.shape[2];
     const capped = (score: number): number => (softcap === 0 ? score : softcap * Math.tanh(score / softcap));
     const [batch, heads, queries, depth] = q.shape;
     const width = v.shape[3];
     for (let item = 0; item < batch; item++) {
       const [length] = lengths.at(item).read();
-      if (length < 0 || length > k.shape[2]) throw new IndexOutOfRange(length);
+      if (length < 0 || length > (ring ? 2 * rows : rows)) throw new IndexOutOfRange(length);
       for (let head = 0; head < heads; head++) {
         const kvHead = Math.floor(head / (heads / k.shape[1]));
         const [keys, values] = [k.at(item, kvHead).read(), v.at(item, kvHead).read()];
@@ -154,17 +179,20 @@ export const attentionOp: Op<AttentionAttrs> = {
         const [sink] = sinks?.at(head).read() ?? [Number.NEGATIVE_INFINITY];
         for (let query = 0; query < queries; query++) {
           const [row, maskRow] = [q.at(item, head, query).read(), mask?.at(item, head, query).read()];
-          const visible = Math.max(0, causal ? length - queries + query + 1 : length);
-          const scores = new Float64Array(visible).map(
-            (_, key) =>
-              capped(scale * row.reduce((total, x, i) => total + x * keys[key * depth + i], 0)) +
-              maskScale * (maskRow?.[key] ?? 0),
-          );
+          const [start, end] = visibleRange(attrs, query, queries, length);
+          const rowOf = (index: number): number => (start + index) % rows;
+          const scores = new Float64Array(Math.max(0, end - start)).map((_, index) => {
+            const key = rowOf(index);
+            const score = scale * row.reduce((total, x, i) => total + x * keys[key * depth + i], 0);
+            return capped(score) + maskScale * (maskRow?.[key] ?? 0);
+          });
           const rowMax = scores.reduce((a, b) => Math.max(a, b), Math.max(sink, -Number.MAX_VALUE));
           const weights = scores.map((score) => Math.exp(score - rowMax));
           const total = weights.reduce((a, b) => a + b, Math.exp(sink - rowMax));
           const output = new Float64Array(width).map((_, i) =>
-            total === 0 ? 0 : weights.reduce((sum, weight, key) => sum + weight * values[key * width + i], 0) / total,
+            total === 0
+              ? 0
+              : weights.reduce((sum, weight, index) => sum + weight * values[rowOf(index) * width + i], 0) / total,
           );
           out.at(item, query, head).write(output);
         }
@@ -174,13 +202,17 @@ export const attentionOp: Op<AttentionAttrs> = {
 };
 
 /** Counts the two matmuls, QK^T and PV, over the keys that each query attends to. */
-export function attentionCost([q, k, v]: readonly Node[], lengths: Float64Array, { causal }: AttentionAttrs): OpCost {
+export function attentionCost([q, k, v]: readonly Node[], lengths: Float64Array, attrs: AttentionAttrs): OpCost {
   const [batch, heads, queries, depth] = q.shape;
   let [pairs, valid] = [0, 0];
   for (const length of lengths) {
-    const attending = Math.min(queries, length);
-    pairs += causal ? attending * (length - (attending - 1) / 2) : queries * length;
-    valid += length / (batch * k.shape[2] || 1);
+    let [first, last] = [length, 0];
+    for (let query = 0; query < queries; query++) {
+      const [start, end] = visibleRange(attrs, query, queries, length);
+      pairs += Math.max(0, end - start);
+      [first, last] = [Math.min(first, start), Math.max(last, end)];
+    }
+    valid += Math.max(0, last - first) / (batch * k.shape[2] || 1);
   }
   return { flops: 2 * pairs * heads * (depth + v.shape[3]), partialReads: [k, v].map((x) => [x, valid]) };
 }
@@ -194,6 +226,7 @@ function attentionGradient(
   needed: (input: Node) => boolean,
 ): (Node | undefined)[] {
   const { attrs } = node;
+  if (attrs.ring) refuse("UNSUPPORTED", "attention over a ring of keys has no gradient");
   const [q, k, , lengths] = node.inputs;
   const positions = iota(Math.max(q.shape[2], k.shape[2] + 1));
   const inputs = node.inputs.with(3, checkedLengths(lengths, k.shape[2], positions));
@@ -275,7 +308,7 @@ function queryBlocks(inputs: readonly Node[], positions: Node, attrs: AttentionA
       attend([q, k, v, lengths, ...extras]) {
         const cropped = extras.map((extra, i) => (attrs.extras[i] === "mask" ? visibleKeys(extra, 3) : extra));
         const visible = [q, visibleKeys(k, 2), visibleKeys(v, 2), sub(lengths, later), ...cropped];
-        return unfusedAttention(visible, positions, attrs, hasAllKeys && later < keys);
+        return unfusedAttention(visible, positions, attrs, start, hasAllKeys && later < keys);
       },
     };
   });
@@ -314,12 +347,18 @@ function composedGradients(
 
 /**
  * Attention from ordinary ops, which is differentiated to give the primitive's VJP. With `hasAllKeys`, every key is
- * known to be valid. `counting` has 0, 1, 2... for at least every query and key.
+ * known to be valid. `counting` has 0, 1, 2... for at least every query and key, and this block's queries start at `first`.
  */
-function unfusedAttention(inputs: readonly Node[], counting: Node, attrs: AttentionAttrs, hasAllKeys: boolean): Node {
+function unfusedAttention(
+  inputs: readonly Node[],
+  counting: Node,
+  attrs: AttentionAttrs,
+  first: number,
+  hasAllKeys: boolean,
+): Node {
   const [q, k, v, lengths] = inputs;
   const { mask, maskScales, sinks } = extrasOf(inputs, attrs);
-  const { scale, causal, softcap } = attrs;
+  const { scale, causal, window, softcap } = attrs;
   const [batch, heads, queries] = q.shape;
   const [, kvHeads, keys] = k.shape;
   const grouped = (x: Node): Node => reshape(x, [batch, kvHeads, heads / kvHeads, queries, x.shape[3]]);
@@ -334,10 +373,12 @@ function unfusedAttention(inputs: readonly Node[], counting: Node, attrs: Attent
   const logits = mul(dot(grouped(q), valid(k)), scale / (softcap || 1));
   const capped = softcap === 0 ? logits : mul(tanh(logits), softcap);
   const scores = mask === undefined ? capped : add(capped, scaledMask(grouped(mask), byHead(maskScales)));
-  const lastVisible = causal
-    ? add(sub(length, queries), unsqueeze(slice(counting, 0, 0, queries), -1))
-    : sub(length, 1);
-  const weights = softmax(where(le(positions, lastVisible), scores, Number.NEGATIVE_INFINITY), -1, byHead(sinks));
+  const indices = unsqueeze(slice(counting, 0, first, first + queries), -1);
+  const own = causal ? add(sub(length, first + queries), indices) : indices;
+  const limit = causal || !window ? length : minimum(length, add(own, window));
+  const isBefore = causal ? le(positions, own) : lt(positions, limit);
+  const isVisible = window ? logicalAnd(isBefore, gt(positions, sub(own, window))) : isBefore;
+  const weights = softmax(where(isVisible, scores, Number.NEGATIVE_INFINITY), -1, byHead(sinks));
   return transpose(reshape(dot(weights, transpose(valid(v))), [batch, heads, queries, v.shape[3]]), 1, 2);
 }
 

@@ -47,6 +47,7 @@ function gradientsOf(each: Case, isExact = false): Tensor[] {
   const [storedKeys, storedValues] = [k, v].map((x) => x.to(isExact ? "f64" : (each.cacheType ?? "f32")));
   const out = attention(q, storedKeys, storedValues, {
     causal,
+    window: each.window,
     softcap,
     length,
     mask,
@@ -92,6 +93,14 @@ const SPLIT: Case = { ...PLAIN, heads: 3, queries: 200, keys: 70, causal: false,
 
 test.each<[string, Case]>([
   ...Array.from({ length: 10 }, (_, seed): [string, Case] => [`random shape ${seed}`, randomCase(new Dice(seed + 1))]),
+  ...Array.from({ length: 5 }, (_, seed): [string, Case] => [
+    `random shape ${seed} under a window`,
+    { ...randomCase(new Dice(seed + 21)), window: 1 + 4 * seed },
+  ]),
+  ...[true, false].map((causal): [string, Case] => [
+    `a window over several blocks, causal: ${causal}`,
+    { ...PLAIN, heads: 1, queries: 150, keys: 160, lengths: [145], causal, window: 37 },
+  ]),
   ["a group in several parts", SPLIT],
 ])("%s matches the composition", async (_, each) => {
   const expected = await expectedOf(each);

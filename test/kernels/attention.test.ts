@@ -113,7 +113,10 @@ function build(test: Case, seed = 1) {
 
   const expectedRow = (item: number, query: number, head: number): number[] => {
     const group = Math.floor(head / (heads / kvHeads));
-    const scores = upTo(test.causal ? lengths[item] - queries + query + 1 : lengths[item]).map((key) => {
+    const own = test.causal ? lengths[item] - queries + query : query;
+    const scores = upTo(test.causal ? own + 1 : lengths[item]).map((position) => {
+      if (test.window && Math.abs(own - position) >= test.window) return -Infinity;
+      const key = position % keys;
       const score = test.scale * sum(headDim, (i) => q.at(item, head, query, i) * k.at(item, group, key, i));
       const capped = test.softcap ? test.softcap * Math.tanh(score / test.softcap) : score;
       return capped + (test.maskType ? mask.at(item, head, query, key) : 0);
@@ -123,7 +126,9 @@ function build(test: Case, seed = 1) {
     if (largest === -Infinity) return upTo(valueDim).map(() => 0);
     const weights = logits.map((logit) => Math.exp(logit - largest));
     const total = sum(weights.length, (key) => weights[key]);
-    return upTo(valueDim).map((i) => sum(scores.length, (key) => weights[key] * v.at(item, group, key, i)) / total);
+    return upTo(valueDim).map(
+      (i) => sum(scores.length, (key) => weights[key] * v.at(item, group, key % keys, i)) / total,
+    );
   };
   const expected = (): number[] =>
     upTo(batch).flatMap((item) =>
@@ -182,6 +187,16 @@ describe.each(everyTarget)("attention on $name $target.name", (engine) => {
     check(engine, randomCase(seeded(7919 * (seed + 1))), seed);
   });
 
+  it.each(upTo(24))("matches f64 under a window, on random shape %i", (seed) => {
+    const random = seeded(104_729 * (seed + 1));
+    check(engine, { ...randomCase(random), window: random.int(1, seed % 2 ? 12 : 130) }, seed);
+  });
+
+  it.each([true, false])("slides a window along a long prompt, causal: %s", (causal) => {
+    const shape = { heads: 2, kvHeads: 1, queries: 300, keys: 300, lengths: [280], headDim: 8, valueDim: 5 };
+    check(engine, { ...PLAIN, ...shape, causal, window: 70 });
+  });
+
   it("splits a long prompt among calls", () => {
     check(engine, { ...PLAIN, heads: 3, kvHeads: 1, queries: 199, keys: 230, lengths: [211], headDim: 8, valueDim: 5 });
   });
@@ -208,6 +223,16 @@ describe.each(everyTarget)("attention on $name $target.name", (engine) => {
     it.each([0, 1, 2, 63, 64, 65, 128])("takes a length of %i, with and without room to spare", (length) => {
       check(engine, { ...base, lengths: [length] });
       check(engine, { ...base, lengths: [length], keys: length, maskType: "f16" });
+    });
+
+    it.each([5, 128, 129, 170, 200, 256])("reads a ring at a length of %i", (length) => {
+      check(engine, { ...base, keys: 128, lengths: [length], window: 129 - queries, ring: true });
+    });
+
+    it("reads no block of keys before a window", () => {
+      const early: Override = (_, __, key) => (key < 64 ? Number.NaN : undefined);
+      const { run } = build({ ...base, window: 56, overrides: { k: early, v: early } });
+      expect(run(engine).some(Number.isNaN)).toBe(false);
     });
 
     it.each([-1, 151])("fails on a length of %i", (length) => {

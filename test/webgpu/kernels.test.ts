@@ -53,6 +53,12 @@ describe.each([
         [q, q.slice(2, 0, 1)].map((each) => attention(each, k, v, { causal: true, length: ints([150, 67]) })),
     ));
 
+  test.each([true, false])("attends within a window, causal: %s", (causal) =>
+    check(device, [wave([2, 2, 150, 8]), wave([2, 1, 160, 8], 2), wave([2, 1, 160, 8], 3)], (q, k, v) =>
+      [q, q.slice(2, 0, 1)].map((each) => attention(each, k, v, { causal, window: 70, length: ints([155, 67]) })),
+    ),
+  );
+
   test("convolves, with both gradients", () =>
     check(device, [wave([6, 4, 19, 23]), wave([10, 2, 3, 2], 2), wave([10], 3)], (x, weight, bias) => {
       const y = conv2d(x, weight, { bias, groups: 2, stride: [2, 1], padding: 1, dilation: [1, 2] });

@@ -6,7 +6,7 @@
 // neither the output nor the log-sum-exp of the forward pass, the softmax needs no horizontal reduction, and K and V are
 // read in place. Only Q and dO are packed.
 //
-// Loop order: blocks of queries, and for each three passes over blocks of keys, up to the last that it sees. The first
+// Loop order: blocks of queries, and for each three passes over blocks of the keys that it sees. The first
 // computes S, dP and the maxima; the second the exponentials and their sums; and the third dS and the three gradients.
 import { roundUp } from "../../base/math.js";
 import {
@@ -25,7 +25,7 @@ import { tanh } from "../math.js";
 import { gemmTile, outerProducts, panelStream, type Stream, scalarStream } from "../outer-products.js";
 import type { Kernel } from "../task.js";
 import { LOWEST_FLOAT, softmaxExp } from "./kernel.js";
-import { inScratch, structLayout, vectorBytes } from "./layout.js";
+import { inScratch, keyRange, RANGE_PARAMETERS, structLayout, vectorBytes } from "./layout.js";
 
 export const MAX_BLOCK_QUERIES = 64;
 /** A multiple of the tile's rows. A block's S and dP stay in L1. */
@@ -43,16 +43,18 @@ export interface GradientConfig {
   readonly hasMaskScales: boolean;
   readonly hasSoftcap: boolean;
   readonly hasSinks: boolean;
+  readonly hasWindow: boolean;
   /** The width of a panel of queries, in vectors: the tile's, or a smaller power of two if there are few queries. */
   readonly panelVectors: number;
 }
 
 /**
  * Pointers are to the head's first query or key, and steps are in bytes. The gradients are dense, and are added to,
- * apart from `dSinks`, which gets each query's term. Query `t` sees the first `length + firstLimit + t * limitStep` keys.
+ * apart from `dSinks`, which gets each query's term.
  */
 export const GRADIENT_PARAMETERS = [
-  ...(["firstQuery", "endQuery", "blocks", "blockQueries", "length", "firstLimit", "limitStep"] as const),
+  ...(["firstQuery", "endQuery", "blocks", "blockQueries", "length"] as const),
+  ...RANGE_PARAMETERS,
   ...(["scale", "softcap", "maskScale", "sink", "mask", "maskStep"] as const),
   ...(["q", "qStep", "k", "kStep", "v", "vStep", "dOut", "dOutStep", "dQ", "dK", "dV", "dSinks"] as const),
 ];
@@ -67,7 +69,7 @@ const floatArgument = (k: Emitter, name: GradientParameter): Floats =>
 function scratchLayout(target: Target, { headDim, valueDim, maskType, hasSoftcap }: GradientConfig) {
   const [q, dOut] = [headDim, valueDim].map((size) => roundUp(size, gemmTile(target).vectors * target.lanes) * LINE);
   const packed = { qRows: q, qColumns: q, dOutRows: dOut, dOutColumns: dOut, mask: maskType ? BLOCK_KEYS * LINE : 0 };
-  const offsets = structLayout({ ...packed, limits: LINE, maxima: LINE, sums: LINE, deltas: LINE });
+  const offsets = structLayout({ ...packed, starts: LINE, limits: LINE, maxima: LINE, sums: LINE, deltas: LINE });
   return { ...offsets, keyBytes: hasSoftcap ? 3 * LINE : 2 * LINE };
 }
 
@@ -113,17 +115,14 @@ export function attentionGradientKernel(config: GradientConfig): Kernel {
 function differentiateBlock(block: QueryBlock): void {
   const { k, config, layout } = block;
   const { headDim, valueDim } = config;
-  const visible = initQueries(block);
+  const end = initQueries(block);
   const forEachKeyBlock = (body: (keys: KeyBlock) => void): void => {
     // The language has no division, so this counts too many blocks, and skips the rest.
-    const starts = [
-      induction(k.word.of(0), BLOCK_KEYS),
-      induction(inScratch(k, layout.bytes), BLOCK_KEYS * layout.keyBytes),
-    ];
-    pointerLoop(k, ceilDiv(k, visible, 2 ** Math.floor(Math.log2(BLOCK_KEYS))), starts, ([first, rows]) =>
-      k.when([first, "lt", visible], () =>
-        body({ first, rows, keys: k.word.min(k.word.sub(visible, first), BLOCK_KEYS) }),
-      ),
+    const start = config.hasWindow ? k.word.max(k.word.load(at(k.scratch, layout.starts)), 0) : k.word.of(0);
+    const blocks = ceilDiv(k, k.word.sub(end, start), 2 ** Math.floor(Math.log2(BLOCK_KEYS)));
+    const starts = [induction(start, BLOCK_KEYS), induction(inScratch(k, layout.bytes), BLOCK_KEYS * layout.keyBytes)];
+    pointerLoop(k, blocks, starts, ([first, rows]) =>
+      k.when([first, "lt", end], () => body({ first, rows, keys: k.word.min(k.word.sub(end, first), BLOCK_KEYS) })),
     );
   };
   pack(block, "q", headDim);
@@ -175,14 +174,16 @@ function forEachQueryVector({ k, config, panels }: QueryBlock, body: (of: (array
 
 const loadSink = (k: Emitter): Floats => k.f32.broadcast("f32", at(argument(k, "sink")));
 
-/** Returns how many keys the block's last query sees, which may be negative. */
+/** Returns the key limit of the block's last query, which may be negative. */
 function initQueries(block: QueryBlock): Word {
   const { k, config, layout } = block;
   const { f32 } = k;
   const limit = k.word.of(0);
-  const base = k.word.add(k.word.load(at(argument(k, "length"))), argument(k, "firstLimit"));
+  const length = k.word.load(at(argument(k, "length")));
   forEachPaddedQuery(block, layout.limits, 4, (query, to) => {
-    k.set(limit, k.word.add(k.word.mul(query, argument(k, "limitStep")), base));
+    const range = keyRange(k, (name) => argument(k, name), { query, length, hasWindow: config.hasWindow });
+    if (range.start) k.word.store(at(to, layout.starts - layout.limits), range.start);
+    k.set(limit, range.limit);
     k.word.store(at(to), limit);
   });
   forEachQueryVector(block, (of) => {
@@ -358,6 +359,10 @@ function maskScores(block: QueryBlock, keys: KeyBlock): void {
         scores = f32.add(scores, bundleOf(added) as Floats);
       }
       scores = f32.select(i32.compare(limits, "gt", keyInLanes), scores, Number.NEGATIVE_INFINITY);
+      if (config.hasWindow) {
+        const starts = i32.sub(i32.bitsOf(statistics.load(layout.starts)), k.i32.fromWord(keys.first));
+        scores = f32.select(i32.compare(starts, "gt", keyInLanes), Number.NEGATIVE_INFINITY, scores);
+      }
       row.store(SCORES, scores);
       setPanel(block, maxima, f32.max(scores, maxima));
       k.set(keyInLanes, k.i32.add(keyInLanes, 1));

@@ -26,7 +26,7 @@ import {
   gradientScratchBytes,
   MAX_BLOCK_QUERIES,
 } from "./gradient-kernel.js";
-import { type AttentionProblem, type AttentionShape, pointerTo, stepOf } from "./plan.js";
+import { type AttentionProblem, type AttentionShape, keysInReach, pointerTo, rangeArguments, stepOf } from "./plan.js";
 
 /**
  * Q, K and V are f32, no size is zero, and the lengths are in range. `out` starts as zeros, and has these dense arrays
@@ -62,7 +62,7 @@ function blockCosts(target: Target, shape: AttentionShape): number[] {
   const size = blockQueriesOf(target, shape);
   return times(Math.ceil(queries / size), (block) => {
     const end = Math.min(queries, (block + 1) * size);
-    const visible = causal ? Math.max(0, keys - queries + end) : keys;
+    const visible = Math.min(keysInReach(shape, size), causal ? Math.max(0, keys - queries + end) : keys);
     const vectors = Math.ceil((end - block * size) / target.lanes) * visible;
     return COST.block + vectors * ((3 * headDim + 2 * valueDim) * COST.vector + COST.softmax);
   });
@@ -108,6 +108,7 @@ export function attentionGradient(target: Target, problem: AttentionGradientProb
     hasMaskScales: problem.maskScales !== undefined,
     hasSoftcap: problem.softcap !== 0,
     hasSinks: problem.sinks !== undefined,
+    hasWindow: Boolean(problem.window),
     panelVectors: panelVectorsOf(target, problem),
   };
   const kernel = attentionGradientKernel(config);
@@ -132,7 +133,7 @@ export function attentionGradient(target: Target, problem: AttentionGradientProb
   }));
   return {
     tasks: tasks.filter(({ calls }) => calls.length > 0),
-    scratchBytes: gradientScratchBytes(target, config, problem.keys),
+    scratchBytes: gradientScratchBytes(target, config, keysInReach(problem, blockQueries)),
   };
 }
 
@@ -142,7 +143,7 @@ function argumentsOf(
   { parts, part, group, blockQueries }: Record<"parts" | "part" | "group" | "blockQueries", number>,
   { head: inGroup, blocks }: BlockRun,
 ): Record<GradientParameter, Argument> {
-  const { batch, heads, kvHeads, queries, keys, headDim, valueDim, causal, softcap } = problem;
+  const { batch, heads, kvHeads, queries, keys, headDim, valueDim, softcap } = problem;
   const { q, k, v, dOut, mask, maskScales, sinks } = problem;
   const [item, kvHead] = [Math.floor(group / kvHeads), group % kvHeads];
   const head = kvHead * (heads / kvHeads) + inGroup;
@@ -155,8 +156,7 @@ function argumentsOf(
     blocks: blocks.length,
     blockQueries,
     length: pointerTo(problem.lengths, item),
-    firstLimit: causal ? 1 - queries : 0,
-    limitStep: causal ? 1 : 0,
+    ...rangeArguments(problem),
     scale: floatBits(problem.scale / (softcap || 1)),
     softcap: floatBits(softcap),
     maskScale: maskScales ? pointerTo(maskScales, head) : 0,

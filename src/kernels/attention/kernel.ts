@@ -6,6 +6,9 @@
 // Loop order: KV blocks up to the live length, then tiles of rows, so each KV block is read from memory once per call.
 // A tile computes S = Q K^T, updates the max and the sum while turning S into P = exp(S - max), and accumulates
 // acc = acc * rescale + P V. At the end, each output is divided by its sum. matmuls.ts has the two matmuls.
+//
+// A sliding window skips whole blocks. Blocks start at multiples of 64 whatever the window, so that a row's bits do not
+// depend on which rows share its call, or on whether the cache is a ring.
 import type { DType } from "../../dtypes/layout.js";
 import {
   type Access,
@@ -39,6 +42,7 @@ import {
   type KernelContext,
   KV_BLOCK,
   type KvBlock,
+  keyRange,
   prefetch,
   SCORE_ROW_BYTES,
   scratchLayout,
@@ -63,7 +67,8 @@ export function attentionKernel(config: KernelConfig): Kernel {
     emit(k) {
       const context = { k, config, layout: scratchLayout(k.target, config) };
       const end = initRows(context, liveLength(k));
-      pointerLoop(k, ceilDiv(k, end, KV_BLOCK), [[k.word.of(0), KV_BLOCK]], ([firstKey]) =>
+      const start = config.hasWindow ? firstBlockStart(context) : k.word.of(0);
+      pointerLoop(k, ceilDiv(k, k.word.sub(end, start), KV_BLOCK), [[start, KV_BLOCK]], ([firstKey]) =>
         attendToBlock(context, firstKey, end),
       );
       normalizeRows(context);
@@ -74,8 +79,22 @@ export function attentionKernel(config: KernelConfig): Kernel {
 function liveLength(k: Emitter): Word {
   const length = k.word.load(at(argument(k, "length")));
   k.when([length, "lt", 0], () => k.fail(length));
-  k.when([length, "gt", argument(k, "capacity")], () => k.fail(length));
+  k.when([length, "gt", argument(k, "maxLength")], () => k.fail(length));
   return length;
+}
+
+function firstBlockStart(context: KernelContext): Word {
+  const { k, layout } = context;
+  const start = k.word.max(k.word.load(at(firstRow(context), layout.row.start)), 0);
+  return k.word.mul(k.word.shiftRight(start, Math.log2(KV_BLOCK)), KV_BLOCK);
+}
+
+/** The row of K and V that holds a key. */
+function cacheRow({ k, config }: KernelContext, key: Word): Word {
+  if (!config.hasWindow) return key;
+  const [row, capacity] = [k.word.of(key), argument(k, "capacity")];
+  k.when([row, "ge", capacity], () => k.set(row, k.word.sub(row, capacity)));
+  return row;
 }
 
 function attendToBlock(context: KernelContext, firstKey: Word, end: Word): void {
@@ -85,7 +104,7 @@ function attendToBlock(context: KernelContext, firstKey: Word, end: Word): void 
   const nextLive = keysBefore(k.word.sub(end, live));
   const locate = (operand: "k" | "v", type: DType, size: number, scratchOffset: number): KvBlock => {
     const step = argument(k, `${operand}Step`);
-    const start = k.word.add(argument(k, operand), k.word.mul(firstKey, step));
+    const start = k.word.add(argument(k, operand), k.word.mul(cacheRow(context, firstKey), step));
     const rows = { size, start, step, ahead: k.word.mul(nextLive, step) };
     return isFloatElement(type) ? { ...rows, element: type } : dequantizeRows(k, type, rows, live, scratchOffset);
   };
@@ -96,6 +115,10 @@ function attendToBlock(context: KernelContext, firstKey: Word, end: Word): void 
   pointerLoop(k, argument(k, "tiles"), [[firstRow(context), config.tileRows * layout.row.bytes]], ([tile]) => {
     const lastRow = (config.tileRows - 1) * layout.row.bytes;
     const count = keysBefore(k.word.load(at(tile, lastRow + layout.row.limit)));
+    if (config.hasWindow) {
+      const hidden = k.word.sub(k.word.load(at(tile, layout.row.start)), firstKey);
+      k.when([hidden, "ge", KV_BLOCK], () => k.set(count, 0));
+    }
     k.when([count, "gt", 0], () => {
       matmuls.score(tile, count);
       onlineSoftmax(context, tile, firstKey);
@@ -124,14 +147,15 @@ function loadPerHead(k: Emitter, operand: "maskScales" | "sinks", head: Word): F
 function initRows(context: KernelContext, length: Word): Word {
   const { k, config, layout } = context;
   const [query, head, remaining] = [argument(k, "firstQuery"), argument(k, "firstHead"), argument(k, "rows")];
-  const limit = (): Word =>
-    k.word.add(k.word.add(k.word.mul(query, argument(k, "limitStep")), argument(k, "firstLimit")), length);
+  const range = () => keyRange(k, (name) => argument(k, name), { query, length, hasWindow: config.hasWindow });
 
   const paddedRows = k.word.mul(argument(k, "tiles"), config.tileRows);
   pointerLoop(k, paddedRows, [[firstRow(context), layout.row.bytes]], ([row]) => {
     k.word.store(at(row, layout.row.query), query);
     k.word.store(at(row, layout.row.head), head);
-    k.word.store(at(row, layout.row.limit), limit());
+    const { start, limit } = range();
+    if (start) k.word.store(at(row, layout.row.start), start);
+    k.word.store(at(row, layout.row.limit), limit);
     scaleQuery(context, row);
     initAccumulators(context, row, head);
     k.when([remaining, "gt", 1], () => {
@@ -143,7 +167,7 @@ function initRows(context: KernelContext, length: Word): Word {
       });
     });
   });
-  return limit();
+  return range().limit;
 }
 
 /** Loops over a row's query or output, giving each vector's address in scratch and in the operand. */
@@ -222,7 +246,11 @@ function onlineSoftmax(context: KernelContext, tile: Word, firstKey: Word): void
         : undefined;
       addMask(k, scores, visible, config.maskType, k.word.add(rowPointer(context, row, "mask"), skipped), scale);
     }
-    k.when([visible, "lt", KV_BLOCK], () => maskTail(k, scores, visible));
+    k.when([visible, "lt", KV_BLOCK], () => maskScores(k, scores, "from", visible));
+    if (config.hasWindow) {
+      const hidden = k.word.sub(k.word.load(at(row, layout.row.start)), firstKey);
+      k.when([hidden, "gt", 0], () => maskScores(k, scores, "below", hidden));
+    }
     updateMax(context, row, scores);
   });
   eachRow((row, scores) => exponentiate(context, row, scores));
@@ -250,12 +278,14 @@ function addMask(k: Emitter, scores: Word, visible: Word, element: FloatElement,
   });
 }
 
-function maskTail(k: Emitter, scores: Word, visible: Word): void {
+function maskScores(k: Emitter, scores: Word, side: "from" | "below", key: Word): void {
   const { lanes } = k.target;
-  const limit = k.i32.fromWord(visible);
+  const bound = k.i32.fromWord(key);
   for (const [vector, address] of vectorsOf(k, scores).entries()) {
-    const isVisible = k.i32.compare(limit, "gt", k.i32.ofLanes(times(lanes, (lane) => vector * lanes + lane)));
-    k.f32.store("f32", address, k.f32.select(isVisible, k.f32.load("f32", address), Number.NEGATIVE_INFINITY));
+    const isBelow = k.i32.compare(bound, "gt", k.i32.ofLanes(times(lanes, (lane) => vector * lanes + lane)));
+    const score = k.f32.load("f32", address);
+    const [below, from] = side === "below" ? [Number.NEGATIVE_INFINITY, score] : [score, Number.NEGATIVE_INFINITY];
+    k.f32.store("f32", address, k.f32.select(isBelow, below, from));
   }
 }
 

@@ -27,6 +27,7 @@ export interface KernelConfig {
   readonly hasMaskScales: boolean;
   readonly hasSoftcap: boolean;
   readonly hasSinks: boolean;
+  readonly hasWindow: boolean;
   /** Whether enough rows share each KV block to repay packing it into scratch. Otherwise it is read in place. */
   readonly packed: boolean;
   /** Rows per register tile, which share each load of K or V. Results do not depend on it. */
@@ -41,9 +42,9 @@ interface ScratchLayout {
   readonly panel: number;
   /**
    * A row's state between KV blocks: the scaled query and the output accumulator; the running max, the running sum and
-   * the rescale factor, a vector each; and three words.
+   * the rescale factor, a vector each; and four words. It sees the keys from `start`, which may be negative, to below `limit`.
    */
-  readonly row: Offsets<"q" | "acc" | "max" | "sum" | "rescale" | "limit" | "query" | "head">;
+  readonly row: Offsets<"q" | "acc" | "max" | "sum" | "rescale" | "start" | "limit" | "query" | "head">;
   /** Buffers for one KV block. The rows' states follow them. */
   readonly scratch: Offsets<
     | "scores"
@@ -76,7 +77,7 @@ export function scratchLayout(
   const packedKeys = packed ? KV_BLOCK : 0;
   return {
     panel,
-    row: structLayout({ q, acc, max: vector, sum: vector, rescale: vector, limit: 4, query: 4, head: 4 }),
+    row: structLayout({ q, acc, max: vector, sum: vector, rescale: vector, start: 4, limit: 4, query: 4, head: 4 }),
     scratch: structLayout({
       scores: tileRows * SCORE_ROW_BYTES,
       partialScores: packed ? 0 : tileRows * KV_BLOCK * vector,
@@ -90,12 +91,33 @@ export function scratchLayout(
 }
 
 /**
+ * Query `t` sees the keys below both `length` and `limit = lengthFactor * length + firstLimit + t * limitStep`. Under a
+ * window, it sees none below `limit - span`.
+ */
+export const RANGE_PARAMETERS = ["lengthFactor", "firstLimit", "limitStep", "span"] as const;
+
+export type RangeParameter = (typeof RANGE_PARAMETERS)[number];
+
+/** A query's range of keys. Without a window it has no start. Either bound may be negative. */
+export function keyRange(
+  k: Emitter,
+  argumentOf: (name: RangeParameter) => Word,
+  { query, length, hasWindow }: { query: Word; length: Word; hasWindow: boolean },
+): { start?: Word; limit: Word } {
+  const offset = k.word.add(k.word.mul(query, argumentOf("limitStep")), argumentOf("firstLimit"));
+  if (!hasWindow) return { limit: k.word.add(offset, length) };
+  const limit = k.word.add(offset, k.word.mul(length, argumentOf("lengthFactor")));
+  return { start: k.word.sub(limit, argumentOf("span")), limit: k.word.min(limit, length) };
+}
+
+/**
  * A call takes consecutive rows of one group, ordered by query and then by head. Pointers are to the group's first
- * head and query, and steps are in bytes. Query `t` sees the first `length + firstLimit + t * limitStep` keys.
+ * head and query, and steps are in bytes. Keys from `capacity` on are in a ring's second turn.
  */
 export const PARAMETERS = [
   ...(["rows", "tiles", "firstQuery", "firstHead", "groupSize"] as const),
-  ...(["length", "capacity", "firstLimit", "limitStep", "scale", "softcap"] as const),
+  ...(["length", "maxLength", "capacity", "scale", "softcap"] as const),
+  ...RANGE_PARAMETERS,
   ...(["k", "kStep", "v", "vStep", "maskScales", "maskScalesStep", "sinks", "sinksStep"] as const),
   ...(["q", "qQueryStep", "qHeadStep"] as const),
   ...(["mask", "maskQueryStep", "maskHeadStep"] as const),

@@ -21,7 +21,15 @@ import {
   type Work,
 } from "../task.js";
 import { attentionKernel } from "./kernel.js";
-import { type KernelConfig, PANEL_VECTORS, PARAMETERS, type Parameter, scratchLayout } from "./layout.js";
+import {
+  type KernelConfig,
+  KV_BLOCK,
+  PANEL_VECTORS,
+  PARAMETERS,
+  type Parameter,
+  type RangeParameter,
+  scratchLayout,
+} from "./layout.js";
 
 export interface AttentionShape {
   readonly batch: number;
@@ -35,6 +43,8 @@ export interface AttentionShape {
   readonly valueDim: number;
   /** The queries are the last live positions, and each attends to the keys up to its own position. */
   readonly causal: boolean;
+  /** A query attends only to keys less than this far away. Without `causal`, query `i` is at key `i`. 0 is no window. */
+  readonly window?: number;
 }
 
 /**
@@ -42,6 +52,11 @@ export interface AttentionShape {
  * only scores of -Infinity, gives zeros.
  */
 export interface AttentionProblem extends AttentionShape {
+  /**
+   * Position `p` is in row `p % keys`, and a length may reach `2 * keys`. It needs a causal window, no mask, and whole
+   * blocks of `KV_BLOCK` keys.
+   */
+  readonly ring?: boolean;
   readonly scale: number;
   /** Unless this is 0, a score is `softcap * tanh(scale * q.k / softcap)` before the mask is added. */
   readonly softcap: number;
@@ -128,12 +143,27 @@ function chooseConfig(target: Target, problem: AttentionProblem, rows: number): 
     hasMaskScales: problem.maskScales !== undefined,
     hasSoftcap: problem.softcap !== 0,
     hasSinks: problem.sinks !== undefined,
+    hasWindow: Boolean(problem.window),
     packed,
     tileRows: packed ? packedTileRows(target) : Math.ceil(rows / Math.ceil(rows / MAX_DIRECT_TILE_ROWS)),
   };
 }
 
-function costOf(target: Target, { keys, headDim, valueDim, k, v }: AttentionProblem, rows: number): number {
+/** The arguments that give each query its range of keys. See `RANGE_PARAMETERS`. */
+export function rangeArguments({ queries, causal, window = 0 }: AttentionShape): Record<RangeParameter, number> {
+  if (causal) return { lengthFactor: 1, firstLimit: 1 - queries, limitStep: 1, span: window };
+  if (window === 0) return { lengthFactor: 1, firstLimit: 0, limitStep: 0, span: 0 };
+  return { lengthFactor: 0, firstLimit: window, limitStep: 1, span: 2 * window - 1 };
+}
+
+/** The most keys that this many consecutive queries see. */
+export function keysInReach(shape: AttentionShape, queries: number): number {
+  return shape.window ? Math.min(shape.keys, rangeArguments(shape).span + queries - 1) : shape.keys;
+}
+
+function costOf(target: Target, problem: AttentionProblem, rows: number): number {
+  const { headDim, valueDim, k, v } = problem;
+  const keys = keysInReach(problem, KV_BLOCK);
   const arithmetic = rows * Math.ceil((headDim + valueDim) / target.lanes) * COST.vector;
   const traffic = (bytesIn(k.dtype, headDim) + bytesIn(v.dtype, valueDim)) * COST.byte;
   return COST.call + keys * (arithmetic + traffic);
@@ -151,7 +181,7 @@ function splitRows(target: Target, problem: AttentionProblem, parts: number, thr
 }
 
 function argumentsOf(problem: AttentionProblem, block: RowBlock, tiles: number): Record<Parameter, Argument> {
-  const { heads, queries, valueDim, causal, softcap, q, k, v, mask, maskScales, sinks } = problem;
+  const { heads, queries, valueDim, keys, softcap, q, k, v, mask, maskScales, sinks } = problem;
   const { item, group, rows } = block;
   const groupSize = heads / problem.kvHeads;
   const head = group * groupSize;
@@ -163,9 +193,9 @@ function argumentsOf(problem: AttentionProblem, block: RowBlock, tiles: number):
     firstHead: rows.start % groupSize,
     groupSize,
     length: pointerTo(problem.lengths, item),
-    capacity: problem.keys,
-    firstLimit: causal ? 1 - queries : 0,
-    limitStep: causal ? 1 : 0,
+    maxLength: problem.ring ? 2 * keys : keys,
+    capacity: keys,
+    ...rangeArguments(problem),
     scale: floatBits(problem.scale / (softcap || 1)),
     softcap: floatBits(softcap),
     k: pointerTo(k, item, group),

@@ -1,4 +1,4 @@
-// Flash attention on the GPU: an online softmax over blocks of 64 keys, up to the live length.
+// Flash attention on the GPU: an online softmax over blocks of 64 keys, from the window's start to the live length.
 //
 // Layout: a row is one query of one head. A workgroup takes up to four rows that share a KV head, one in each component
 // of a vec4, and keeps their queries in workgroup memory. K and V are read in place.
@@ -22,6 +22,8 @@ type AttentionOperands = Readonly<
 interface GpuAttentionProblem extends GpuProblem<AttentionOperands> {
   readonly scale: number;
   readonly causal: boolean;
+  readonly window: number;
+  readonly ring: boolean;
   readonly softcap: number;
 }
 
@@ -57,15 +59,23 @@ function attention(problem: GpuAttentionProblem, part: Subproblem<AttentionOpera
   const columns = times(Math.ceil(valueDim / KV_BLOCK), (i) => `${LOCAL} + ${i * KV_BLOCK}u`);
   const forEachColumn = (statement: (column: string, acc: string) => string): string =>
     columns.map((column, i) => `if (${column} < ${valueDim}u) { ${statement(column, `acc${i}`)} }`).join("\n");
-  const loadKey = (index: string): string => k.load(k.at([item, group, "0u", "0u", "key", index]));
+  const cacheRow = (key: string): string => (problem.ring ? `(${key} % ${keyCount})` : key);
+  const loadKey = (index: string): string => k.load(k.at([item, group, "0u", "0u", "keyRow", index]));
   const unrolled = headDim % UNROLL === 0 ? UNROLL : 1;
-  const later = shader.parameter(problem.shape[QUERY] - origin[QUERY] - 1);
+  const { causal, window } = problem;
+  const signed = (value: number): string => `i32(${shader.parameter(value)})`;
+  const own = causal
+    ? `vec4i(live + query) - ${signed(problem.shape[QUERY] - origin[QUERY])}`
+    : `vec4i(query) + ${signed(origin[QUERY])}`;
+  const limit = causal ? "own + 1" : window ? `min(own + ${signed(window)}, vec4i(i32(live)))` : "vec4i(i32(live))";
+  const isVisible = (key: string): string =>
+    `((vec4u(${key}) < visible)${window ? ` & (vec4u(${key}) >= windowStart)` : ""})`;
   const maxOf = workgroupReduce(shader, "maxOf", "vec4f", KV_BLOCK, "max");
   shader.declare(
     "queries",
     () => `var<workgroup> queries: array<vec4f, ${headDim}>;
       var<workgroup> probs: array<vec4f, ${KV_BLOCK}>;
-      var<workgroup> sharedEnd: u32;`,
+      var<workgroup> sharedRange: vec2u;`,
   );
 
   const body = `${code}
@@ -74,20 +84,23 @@ function attention(problem: GpuAttentionProblem, part: Subproblem<AttentionOpera
     let head = select(vec4u(), rows, isLive) % ${headCount};
     let query = select(vec4u(), rows, isLive) / ${headCount};
     var live = ${lengths.load(lengths.at([item]))};
-    if (live > ${keyCount}) { ${shader.fail("live")} live = 0u; }
-    let limit = ${problem.causal ? `vec4u(max(bitcast<vec4i>(live + query - ${later}), vec4i()))` : "vec4u(live)"};
-    let visible = select(vec4u(), limit, isLive);
-    if (${LOCAL} == 0u) { sharedEnd = max(max(visible.x, visible.y), max(visible.z, visible.w)); }
+    if (live > ${problem.ring ? "2u * " : ""}${keyCount}) { ${shader.fail("live")} live = 0u; }
+    let own = ${own};
+    let visible = select(vec4u(), vec4u(max(${limit}, vec4i())), isLive);
+    let windowStart = ${window ? `vec4u(max(own + 1 - ${signed(window)}, vec4i()))` : "vec4u()"};
+    if (${LOCAL} == 0u) { sharedRange = vec2u(windowStart.x, max(max(visible.x, visible.y), max(visible.z, visible.w))); }
     for (var i = ${LOCAL}; i < ${headDim}u; i += ${KV_BLOCK}u) { queries[i] = ${ofRows(q, ["0u", "i"])}; }
-    let end = workgroupUniformLoad(&sharedEnd);
+    let range = workgroupUniformLoad(&sharedRange);
+    let end = range.y;
 
     let lowest = vec4f(-0x1.fffffep127f);
     ${sinks ? `let sink = ${ofRows(sinks)};` : ""}
     var rowMax = ${sinks ? "max(sink, lowest)" : "lowest"};
     var rowSum = ${sinks ? `select(vec4f(), exp(sink - rowMax), ${LOCAL} == 0u)` : "vec4f()"};
     ${columns.map((_, i) => `var acc${i} = vec4f();`).join("\n")}
-    for (var start = 0u; start < end; start += ${KV_BLOCK}u) {
+    for (var start = range.x; start < end; start += ${KV_BLOCK}u) {
       let key = min(start + ${LOCAL}, end - 1u);
+      let keyRow = ${cacheRow("key")};
       var score = vec4f();
       for (var i = 0u; i < ${headDim}u; i += ${unrolled}u) {
         ${times(unrolled, (j) => `score = fma(queries[i + ${j}u], vec4f(${loadKey(`i + ${j}u`)}), score);`).join("\n")}
@@ -95,7 +108,7 @@ function attention(problem: GpuAttentionProblem, part: Subproblem<AttentionOpera
       score *= ${float(problem.scale / (problem.softcap || 1))};
       ${problem.softcap ? `score = vec4f(${times(4, (i) => `${accurateTanh(shader)}(score[${i}])`)}) * ${float(problem.softcap)};` : ""}
       ${mask ? `score += ${maskScales ? `${ofRows(maskScales)} * ` : ""}${ofRows(mask, ["key"])};` : ""}
-      let isScored = (vec4u(start + ${LOCAL}) < visible) & (bitcast<vec4u>(score) != vec4u(0xff800000u));
+      let isScored = ${isVisible(`start + ${LOCAL}`)} & (bitcast<vec4u>(score) != vec4u(0xff800000u));
       let newMax = max(rowMax, ${maxOf}(select(lowest, score, isScored), ${LOCAL}));
       let rescale = exp(max(rowMax - newMax, vec4f(-200f)));
       rowMax = newMax;
@@ -106,8 +119,10 @@ function attention(problem: GpuAttentionProblem, part: Subproblem<AttentionOpera
         (column, acc) => `${acc} *= rescale;
         for (var first = start; first < min(end, start + ${KV_BLOCK}u); first += ${UNROLL}u) {
           ${times(UNROLL, (j) => {
-            const value = v.load(v.at([item, group, "0u", "0u", `min(first + ${j}u, end - 1u)`, "0u", column]));
-            return `${acc} += select(vec4f(), probs[first - start + ${j}u] * ${value}, vec4u(first + ${j}u) < visible);`;
+            const value = v.load(
+              v.at([item, group, "0u", "0u", cacheRow(`min(first + ${j}u, end - 1u)`), "0u", column]),
+            );
+            return `${acc} += select(vec4f(), probs[first - start + ${j}u] * ${value}, ${isVisible(`first + ${j}u`)});`;
           }).join("\n")}
         }`,
       )}

@@ -159,6 +159,7 @@ export const NETWORK_CASES: readonly OpCase[] = [
       attentionVariant(1, 11, dtype, { length: 9 }),
       attentionVariant(5, 11, dtype, { causal: true }),
     ]),
+    ...[true, false].map((causal) => attentionVariant(10, 11, "f32", { causal, window: 3 }, 2, 4)),
     attentionVariant(3, 7, "f32", { softcap: 2 }),
     attentionVariant(10, 11, "f32", { causal: true }, 2, 4),
     {

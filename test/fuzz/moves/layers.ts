@@ -107,6 +107,7 @@ export const attention: Move = (s, x) => {
   return s.call("attention", q, k, v, {
     length: length ?? dice.maybe(() => dice.int(0, keys)),
     causal: dice.maybe(() => true),
+    window: dice.oneIn(3) ? dice.int(1, dice.pick([4, keys + 1])) : undefined,
     scale: dice.maybe(() => dice.pick([0.25, 0.1, -0.2])),
     mask,
     maskScales: mask && dice.maybe(() => (dice.oneIn(2) ? s.call("alibiSlopes", heads) : positive(s, [heads]))),

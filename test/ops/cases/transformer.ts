@@ -16,6 +16,9 @@ export const CASES: Record<string, Case> = {
   "attention maskScales": (q, k, v, mask, maskScales) => attention(q, k, v, { mask, maskScales }),
   "attention with ALiBi": (q, k, v) =>
     attention(q, k, v, { causal: true, mask: arange(k.shape[2]).to("f32"), maskScales: alibiSlopes(q.shape[1]) }),
+  "attention window, causal": (q, k, v) => attention(q, k, v, { causal: true, window: 3 }),
+  "attention window": (q, k, v) => attention(q, k, v, { window: 3 }),
+  "attention window, length": (q, k, v) => attention(q, k, v, { window: 3, length: k.shape[2] - 2 }),
   alibiSlopes: (x) => x.mul(alibiSlopes(x.shape[1])),
   "attention of a quantised cache": (q, k, v) => attention(q, k, v),
 

@@ -65,6 +65,14 @@ def scaled_mask(q, k, v, mask, scales):
     return attention(q, k, v, torch.where(mask == -inf, -inf, mask.nan_to_num(neginf=0) * scales[:, None, None]))
 
 
+def windowed(q, k, v, causal, length=None):
+    length = k.shape[-2] if length is None else length
+    keys = torch.arange(k.shape[-2])
+    distance = torch.arange(q.shape[-2])[:, None] + (length - q.shape[-2] if causal else 0) - keys
+    visible = (distance.abs() < 3) & (keys < length) & ((distance >= 0) | (not causal))
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=True)
+
+
 FEW = [r(2, 4, 2, 3), r(2, 2, 4, 3), r(2, 2, 4, 2)]
 MANY = [r(2, 4, 6, 2), r(2, 2, 7, 2), r(2, 2, 7, 2)]
 # Enough queries for the fused backward pass.
@@ -73,6 +81,9 @@ op("attention softcap", lambda q, k, v, mask: attention(q, k, v, mask, softcap=1
 op("attention sinks", lambda q, k, v, sinks: attention(q, k, v, sinks=sinks), FEW + [r(4)], MANY + [r(4, scale=3)], FUSED + [r(2)])
 op("attention maskScales", scaled_mask, FEW + [given([[1, -inf, 2, 0], [0, -1, 3, -inf]]), positive(4)], MANY + [r(6, 7), positive(4)])
 op("attention with ALiBi", alibi, FEW, MANY, FUSED)
+op("attention window, causal", lambda q, k, v: windowed(q, k, v, True), FEW, MANY, FUSED)
+op("attention window", lambda q, k, v: windowed(q, k, v, False), FEW, MANY, FUSED)
+op("attention window, length", lambda q, k, v: windowed(q, k, v, False, k.shape[-2] - 2), MANY, FUSED)
 op("alibiSlopes", lambda x: x * slopes(x.shape[-1]), [r(2, 1)], [r(2, 8)], [r(2, 12)])
 op("attention of a quantised cache", attention, [r(2, 2, 1, 64), quantized("q8_0", 2, 1, 5, 64), quantized("q4_0", 2, 1, 5, 32)], [r(2, 5, 32), quantized("q4_0", 1, 70, 32), quantized("q8_0", 1, 70, 32)])
 op("grad of attention with sinks", gradient_of(lambda q, k, v, sinks: attention(q, k, v, softcap=2, sinks=sinks)), FEW + [r(4)], FUSED + [r(2)])

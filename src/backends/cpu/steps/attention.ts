@@ -30,9 +30,19 @@ function lowerOperands({ inputs, attrs }: Node<AttentionAttrs>, lowerCache: (x: 
   return [asF32(q), lowerCache(k), lowerCache(v), lengths, ...extras];
 }
 
-function shapeOf([q, k, v]: readonly Node[], { causal }: AttentionAttrs): AttentionShape {
+function shapeOf([q, k, v]: readonly Node[], { causal, window }: AttentionAttrs): AttentionShape {
   const [batch, heads, queries, headDim] = q.shape;
-  return { batch, heads, kvHeads: k.shape[1], queries, keys: k.shape[2], headDim, valueDim: v.shape[3], causal };
+  return {
+    batch,
+    heads,
+    kvHeads: k.shape[1],
+    queries,
+    keys: k.shape[2],
+    headDim,
+    valueDim: v.shape[3],
+    causal,
+    window,
+  };
 }
 
 function problemOf(node: Node<AttentionAttrs>, inputs: readonly Node[], context: StepContext): AttentionProblem {
