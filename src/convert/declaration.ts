@@ -12,7 +12,7 @@ import { type Tensor, type Variable, zeros } from "../index.js";
 import type { Checkpoint } from "../models/architecture.js";
 import { checkGgufFeatures } from "../models/files.js";
 import { checkLoadOptions } from "../models/registry.js";
-import { CheckpointTensors, nameIn, type TensorSpec } from "../models/weights/checkpoint-tensors.js";
+import { CheckpointTensors, concatShape, nameIn, type TensorSpec } from "../models/weights/checkpoint-tensors.js";
 import { LinearLayers, prepareTree, type WeightRole } from "../models/weights/stored.js";
 import type { MetadataKeys } from "./model-files.js";
 
@@ -55,15 +55,13 @@ export async function runDeclaration(
           isGguf: config.isGguf,
           linearLayers: new LinearLayers(),
           has: (name: string): boolean => tensors.has(name),
-          request(role: WeightRole, parts: readonly TensorSpec[]): () => Variable[] {
+          request(role: WeightRole, parts: readonly TensorSpec[], axis = 0): () => Variable[] {
             for (const part of parts) {
               const name = nameIn(true, part.name);
               const tensor = tensors.resolve(part);
               declared.set(name, { ...(config.isGguf ? tensor : inGgufOrder(tensor, part)), name, role });
             }
-            const rows = parts.reduce((sum, { shape }) => sum + shape[0], 0);
-            const shape = parts.length === 1 ? parts[0].shape : parts[0].shape.with(0, rows);
-            return () => [zeros(shape) as Variable];
+            return () => [zeros(concatShape(parts, axis)) as Variable];
           },
           tie: (original: TensorSpec, copy: TensorSpec): void => void ties.push([original, copy]),
           materialize: async (tensor: Tensor): Promise<Variable> => tensor as Variable,

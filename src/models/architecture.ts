@@ -9,6 +9,7 @@ export type { Config, Fallback, Key } from "../formats/transformers/config.js";
 export type { FolderTensor } from "../formats/transformers/rearrange.js";
 export type { AttendOptions, Chunk, LanguageNetwork, LayerCache } from "./language-network.js";
 export type { FolderTensors, FromFolder, Name } from "./weights/checkpoint-tensors.js";
+export type { ExpertLayer, ExpertLinear } from "./weights/experts.js";
 export type {
   EmbeddingOptions,
   Linear,

@@ -211,6 +211,8 @@ const GGUF_FEATURES: Readonly<Record<string, readonly unknown[]>> = {
   classifier_free_guidance: [false],
   embedding_scale: [0, 1],
   expert_count: [0],
+  expert_group_count: [0, 1],
+  expert_weights_scale: [0, 1],
   final_logit_softcapping: [0],
   hidden_activation: [],
   logit_scale: [0, 1],

@@ -82,6 +82,11 @@ export class Config {
     return true;
   }
 
+  /** Whether a key is there with the value null, which for a few settings differs from its default. */
+  isNull(key: string): boolean {
+    return this.#values[this.#options.prefix + key] === null;
+  }
+
   count(key: Key<number>, fallback?: Fallback<number>): number {
     return this.read(key, fallback, "a whole number above 0", isCount, "u32");
   }
@@ -93,6 +98,12 @@ export class Config {
 
   counts(key: Key<readonly number[]>, fallback?: Fallback<readonly number[]>): readonly number[] {
     return this.read(key, fallback, "a list of whole numbers above 0", listOf(isCount), "i32[]");
+  }
+
+  /** Like `counts`, but the list may hold 0, or be empty. */
+  integers(key: Key<readonly number[]>, fallback?: Fallback<readonly number[]>): readonly number[] {
+    const isValid = (list: unknown): boolean => Array.isArray(list) && list.every(isExtent);
+    return this.read(key, fallback, "a list of whole numbers", isValid, "i32[]");
   }
 
   text(key: Key<string>, fallback?: Fallback<string>): string {

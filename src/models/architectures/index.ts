@@ -15,6 +15,7 @@ export const BUILT_IN: readonly Row[] = [
   ["llama", "llama", "language", async () => (await import("./llama.js")).llama],
   ["qwen2", "qwen2", "language", async () => (await import("./qwen.js")).qwen2],
   ["qwen3", "qwen3", "language", async () => (await import("./qwen.js")).qwen3],
+  ["qwen3_moe", "qwen3moe", "language", async () => (await import("./qwen3-moe.js")).qwen3Moe],
   ["gpt2", "gpt2", "language", async () => (await import("./gpt2.js")).gpt2],
 
   ["bert", "bert", "embedding", async () => (await import("./bert.js")).bert],

@@ -14,5 +14,14 @@ export {
   readVocabularySize,
   type StackOptions,
 } from "./decoder.js";
+export {
+  type ExpertCounts,
+  type ExpertProjection,
+  type Mixture,
+  type MixtureOptions,
+  mixtureOfExperts,
+  type Routing,
+  readExperts,
+} from "./experts.js";
 export { type Activation, gatedMlp, type MlpOptions, readMlp } from "./mlp.js";
 export { type Rotary, type RotaryOptions, readRotary } from "./rope.js";

@@ -46,6 +46,12 @@ export function withSuffix(name: Name, suffix: string): Name {
 }
 
 /** @internal */
+export function concatShape(parts: readonly Pick<TensorSpec, "shape">[], axis: number): readonly number[] {
+  const extent = parts.reduce((sum, { shape }) => sum + shape[axis], 0);
+  return parts.length === 1 ? parts[0].shape : parts[0].shape.with(axis, extent);
+}
+
+/** @internal */
 export const OUTPUT_LAYER = "lm_head.weight";
 
 /** @internal A declared tensor, ready to be read. Tensors with the same name have the same contents. */

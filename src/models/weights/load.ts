@@ -12,7 +12,7 @@ import {
   Weights,
 } from "../../index.js";
 import { convertTensors, storedBytes } from "../../tensor-files.js";
-import { CheckpointTensors, type ResolvedTensor, type TensorSpec } from "./checkpoint-tensors.js";
+import { CheckpointTensors, concatShape, type ResolvedTensor, type TensorSpec } from "./checkpoint-tensors.js";
 import { type DeclarationContext, LinearLayers, prepareTree, type WeightRole, type WeightTree } from "./stored.js";
 
 export const WEIGHT_TYPES = ["f32", "f16", "bf16", "q8_0", "q4_0"] as const;
@@ -68,15 +68,22 @@ export class WeightLoader {
     const retained = new Set<string>();
     let loaded: Weights;
     const layerOf = new Map<string, DeclarationContext["layer"]>();
-    function request(this: DeclarationContext, role: WeightRole, parts: readonly TensorSpec[]): () => Variable[] {
+    const experts = new Set<string>();
+    function request(
+      this: DeclarationContext,
+      role: WeightRole,
+      parts: readonly TensorSpec[],
+      axis = 0,
+    ): () => Variable[] {
       const resolved = parts.map((part) => tensors.resolve(part));
       const keys = runsOf(resolved, (part) => dtypeFor(role, part, type)).map((run) => {
-        const joined = concatSource(run);
+        const joined = concatSource(run, axis);
         const source = converted(joined, dtypeFor(role, joined.tensors[0], type));
         sources.set(source.tensors[0].name, source);
         return source.tensors[0].name;
       });
       for (const key of keys) if (!layerOf.has(key)) layerOf.set(key, this.layer);
+      if (role === "experts") for (const key of keys) experts.add(key);
       if (!this.isTemporary) for (const key of keys) retained.add(key);
       return () => keys.map((key) => loaded.get(aliases.get(key) ?? key));
     }
@@ -102,7 +109,8 @@ export class WeightLoader {
     const count = Math.max(1, ...[...layerOf.values()].map((layer) => layer?.count ?? 0));
     const onCpu = ({ name }: TensorInfo): boolean => {
       const layer = layerOf.get(name) ?? { index: 0, count };
-      return staysOnCpu(layer.index, layer.count, this.#gpuLayers);
+      // The GPU has no kernel for experts, and would hand them all back at each step.
+      return experts.has(name) || staysOnCpu(layer.index, layer.count, this.#gpuLayers);
     };
     const { weights, reads } = await this.#device.startLoad(
       {
@@ -178,29 +186,32 @@ function converted(source: TensorSource, dtype: DType): TensorSource {
   return source.tensors.every((each) => each.dtype === dtype) ? source : convertTensors(source, () => dtype);
 }
 
-/** @internal One tensor: these parts concatenated along the first axis, in their common dtype or else in f32. */
-export function concatSource(parts: readonly ResolvedTensor[]): TensorSource {
+/** @internal One tensor: these parts concatenated along an axis, in their common dtype or else in f32. */
+export function concatSource(parts: readonly ResolvedTensor[], axis = 0): TensorSource {
   const dtype = parts.every((each) => each.dtype === parts[0].dtype) ? parts[0].dtype : "f32";
   const sources = parts.map((part) =>
     converted({ tensors: [part], readBytes: (_name, target, at) => part.readRange(target, at) }, dtype),
   );
-  const rows = parts.reduce((total, { shape }) => total + shape[0], 0);
   const gathers = parts.every((part) => part.dtype === dtype && part.gathersReads);
-  const shape = parts.length === 1 ? parts[0].shape : parts[0].shape.with(0, rows);
+  // Each index of the earlier axes has a run of bytes from every part.
+  const outer = parts.length === 1 ? 1 : parts[0].shape.slice(0, axis).reduce((count, extent) => count * extent, 1);
+  const runs = sources.map(({ tensors }) => storedBytes(tensors[0]) / outer);
+  const period = runs.reduce((sum, bytes) => sum + bytes, 0);
 
   return {
-    tensors: [{ name: parts.map(({ name }) => name).join(" + "), dtype, shape }],
+    tensors: [{ name: parts.map(({ name }) => name).join(" + "), dtype, shape: concatShape(parts, axis) }],
     gathersReads: (): boolean => gathers,
     async readBytes(_name: string, target: Uint8Array, byteOffset: number): Promise<void> {
       const reads: Promise<void>[] = [];
-      let start = -byteOffset; // Where each part starts, counted from the start of the target.
-      for (const source of sources) {
-        const [info] = source.tensors;
-        const from = Math.max(start, 0);
-        const to = Math.min(start + storedBytes(info), target.length);
-        if (from < to) reads.push(source.readBytes(info.name, target.subarray(from, to), from - start));
-        if (!gathers) await reads.pop();
-        start += storedBytes(info);
+      let start = -(byteOffset % period); // Where each run starts, counted from the start of the target.
+      for (let index = Math.floor(byteOffset / period); start < target.length; index++) {
+        for (const [i, source] of sources.entries()) {
+          const [from, to] = [Math.max(start, 0), Math.min(start + runs[i], target.length)];
+          const offset = index * runs[i] + from - start;
+          if (from < to) reads.push(source.readBytes(source.tensors[0].name, target.subarray(from, to), offset));
+          if (!gathers) await reads.pop();
+          start += runs[i];
+        }
       }
       // Even after a failure, the target is in use until every read has ended.
       for (const read of await Promise.allSettled(reads)) if (read.status === "rejected") throw read.reason;

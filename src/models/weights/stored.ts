@@ -5,9 +5,10 @@ import { checkOptions } from "../../base/checks.js";
 import { isRecord, show } from "../../base/values.js";
 import { concat, type DType, GgmlError, type Tensor, tensor, type Variable, zeros } from "../../index.js";
 import { type FromFolder, type Name, nameIn, type TensorSpec, withSuffix } from "./checkpoint-tensors.js";
+import { type ExpertLayer, type ExpertLinear, prepareExperts } from "./experts.js";
 
-/** @internal Decides the dtype: a matrix takes the load's `type`, a vocabulary at least 8 bits, and the rest f32. */
-export type WeightRole = "matrix" | "vocabulary" | "exact";
+/** @internal Decides the dtype: matrices and experts take the load's `type`, a vocabulary 8 bits or more, the rest f32. */
+export type WeightRole = "matrix" | "experts" | "vocabulary" | "exact";
 
 /** @internal Gives a value once the tensors have been read. */
 export type Deferred<Value> = () => Value | Promise<Value>;
@@ -20,8 +21,8 @@ export interface DeclarationContext {
   layer?: { readonly index: number; readonly count: number };
   /** Whether what is being declared only serves to compute another tensor. */
   isTemporary?: boolean;
-  /** Concatenates the parts along the first axis. Consecutive parts of one dtype share a variable. */
-  request(this: DeclarationContext, role: WeightRole, parts: readonly TensorSpec[]): () => Variable[];
+  /** Concatenates the parts along an axis, by default the first. Consecutive parts of one dtype share a variable. */
+  request(this: DeclarationContext, role: WeightRole, parts: readonly TensorSpec[], axis?: number): () => Variable[];
   has(name: string): boolean;
   /** Ties two requested tensors: if their contents are equal, only the first is kept. */
   tie(original: TensorSpec, copy: TensorSpec): void;
@@ -132,6 +133,17 @@ export const stored = {
   joined(...layers: readonly StoredLinear[]): Stored<Linear> {
     const specs = layers.map(({ spec }) => spec);
     return new Stored((context) => prepareLinear(context, specs));
+  },
+
+  /**
+   * A linear layer of a mixture of experts, loaded as a function, in the type that the model is loaded in. Several that
+   * read one input are fused, as by `joined`.
+   */
+  experts(...layers: readonly ExpertLayer[]): Stored<ExpertLinear> {
+    return new Stored((context) => {
+      const linear = prepareExperts((role, parts) => context.request(role, parts, 1), layers);
+      return () => linear;
+    });
   },
 
   /** An array of layers. A count beyond what the checkpoint holds fails at the first missing tensor. */
