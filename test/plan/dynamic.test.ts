@@ -4,6 +4,7 @@ import {
   concat,
   crossEntropy,
   customOp,
+  expertLinear,
   ones,
   openDevice,
   rmsNorm,
@@ -49,6 +50,12 @@ const RESIZABLE: Record<string, Body> = {
   "attention over static keys": ({ x }) => {
     const keys = weight(10).reshape([2, 20, 16]);
     return attention(heads(x).transpose(0, 1), keys, keys).transpose(0, 1).flatten(1);
+  },
+  "a mixture of experts": ({ x }) => {
+    const { values, indices } = x.slice(1, 0, 6).topk(2);
+    const experts = weight(6 * WIDTH).reshape([6, WIDTH, WIDTH]);
+    const hidden = expertLinear(x.unsqueeze(1), experts, indices).tanh();
+    return expertLinear(hidden, experts, indices).mul(values.unsqueeze(-1)).sum(1);
   },
   "a broadcast along the axis": ({ x }) => ones(x.shape).add(weight(1)),
 };

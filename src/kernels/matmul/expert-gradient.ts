@@ -10,7 +10,6 @@ import { at, CACHE_LINE, type Emitter, type Target, type Word } from "../languag
 import { ceilDiv, induction, nestCall, pointerLoop, times } from "../loops.js";
 import { type Precision, precisionOf, realOps } from "../precision.js";
 import { MEMORY_COST, offsetBy, type Pointer, splitRange, taskCount, type Work } from "../task.js";
-import { routesFor } from "./experts.js";
 import { outerProductKernel, preferSquareTiles } from "./float-kernels.js";
 import { chooseTile, type Microkernel, prefetchTile, storeTile, type Tile } from "./microkernel.js";
 
@@ -24,8 +23,8 @@ interface ExpertGradientProblem {
   /** Sorted rows: `[rows, outputs]` and `[rows, inputs]`. */
   readonly g: Pointer;
   readonly x: Pointer;
-  /** The output of `route`. */
-  readonly routes: Pointer;
+  /** The table of starts from `route`. */
+  readonly starts: Pointer;
   /** `[experts, outputs, inputs]` */
   readonly out: Pointer;
 }
@@ -58,7 +57,6 @@ export function expertGradient(target: Target, problem: ExpertGradientProblem, t
   );
   const outputRanges = splitRange(outputs, alongOutputs, tile.rows);
   const expertRanges = splitRange(experts, Math.ceil(perRange / outputRanges.length));
-  const starts = offsetBy(problem.routes, 4 * routesFor(rows, experts).starts);
 
   const parts = expertRanges.flatMap((e) =>
     outputRanges.flatMap((n) => columnRanges.map((columns) => [e, n, columns])),
@@ -68,7 +66,7 @@ export function expertGradient(target: Target, problem: ExpertGradientProblem, t
     const call = nestCall({
       key: `expert gradient ${dtype} ${tile.rows}x${tile.columns} tails=${tails.rows}x${tails.columns}`,
       pointers: [
-        offsetBy(starts, 4 * e.start),
+        offsetBy(problem.starts, 4 * e.start),
         offsetBy(problem.g, bytes * n.start),
         offsetBy(problem.x, bytes * columns.start),
         offsetBy(problem.out, bytes * ((e.start * outputs + n.start) * inputs + columns.start)),

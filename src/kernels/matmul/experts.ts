@@ -1,8 +1,7 @@
 /**
- * The grouped GEMM of a mixture of experts (ggml's `mul_mat_id`). An assignment is one token with one of its top-k
- * experts.
+ * The grouped GEMM of a mixture of experts (ggml's `mul_mat_id`).
  *
- * `route` sorts the assignments by expert at run time, so that rows which share a weight share tiles, and writes a
+ * routing.ts sorts the assignments by expert at run time, so that rows which share a weight share tiles, and writes a
  * table of groups. The ids are data, so one plan serves every routing, and groups range from one row to hundreds. So
  * `expertMatmul` plans an ordinary matmul for each class of sizes, from a GEMV to a GEMM. It wraps the kernels of each
  * cache block in a loop over the groups of that class, from which they take their pointers and their M.
@@ -10,123 +9,13 @@
 
 import { bytesFor, isQuantized } from "../../dtypes/layout.js";
 import { at, type Emitter, type Target, type Word } from "../language/emitter.js";
-import { pointerLoop, times } from "../loops.js";
+import { times } from "../loops.js";
 import { precisionOf } from "../precision.js";
-import {
-  type Call,
-  type Kernel,
-  offsetBy,
-  type Pointer,
-  resolvePointer,
-  splitRange,
-  taskCount,
-  type Work,
-} from "../task.js";
+import { type Call, offsetBy, type Pointer, resolvePointer, splitRange, taskCount, type Work } from "../task.js";
 import { type CacheBlock, cacheBlocks } from "./blocking.js";
 import type { Matrix } from "./pack.js";
+import { GROUP, groupCountFor, MAX_GROUP_ROWS } from "./routing.js";
 import { chooseStrategy, estimateCost, type Gemm, type MatmulProblem } from "./strategy.js";
-
-/** A group is a run of sorted rows for one expert. These are the byte offsets of its i32 fields, and its size. */
-const GROUP = { expert: 0, first: 4, rows: 8, bytes: 12 };
-/** A popular expert's rows make several groups, so that no ids make a task long. */
-const MAX_GROUP_ROWS = 384;
-/** In nanoseconds. */
-const COST_PER_ASSIGNMENT = 5;
-
-/** The layout of the routing table: where each section starts, in i32 elements. */
-interface Routes {
-  /** For each sorted row, its row of A. */
-  readonly sources: number;
-  /** For each assignment, its sorted row. */
-  readonly positions: number;
-  /** For each expert, its first sorted row; and then the number of rows. */
-  readonly starts: number;
-  readonly groups: number;
-  /** Enough for any ids. Unused groups have no rows. */
-  readonly groupCount: number;
-  readonly length: number;
-}
-
-export function routesFor(assignments: number, experts: number): Routes {
-  const activeExperts = Math.min(assignments, experts);
-  const groupCount = activeExperts + Math.floor((assignments - activeExperts) / MAX_GROUP_ROWS);
-  const groups = 2 * assignments + experts + 1;
-  return {
-    sources: 0,
-    positions: assignments,
-    starts: 2 * assignments,
-    groups,
-    groupCount,
-    length: groups + (groupCount * GROUP.bytes) / 4,
-  };
-}
-
-interface RouteProblem {
-  /** Dense i32 `[rows, topK]`, all in range. */
-  readonly ids: Pointer;
-  readonly rows: number;
-  readonly topK: number;
-  readonly experts: number;
-  readonly out: Pointer;
-}
-
-export function route({ ids, rows, topK, experts, out }: RouteProblem): Work {
-  const { sources, positions, starts, groups, groupCount } = routesFor(rows * topK, experts);
-  const parts = [sources, positions, starts, groups].map((start) => offsetBy(out, start * 4));
-  const call = { kernel: countingSort, args: [ids, rows, topK, experts, ...parts, groupCount] };
-  return { tasks: [{ calls: [call], cost: (rows * topK + experts) * COST_PER_ASSIGNMENT }], scratchBytes: experts * 4 };
-}
-
-/** Scratch memory holds a counter for each expert: first its number of assignments, and then its next sorted row. */
-const countingSort: Kernel = {
-  key: "route to experts",
-  emit(k) {
-    const [ids, rows, topK, experts, sources, positions, starts, groups, groupCount] = times(9, (index) =>
-      k.argument(index),
-    );
-    const element = (list: Word, index: Word): Word => k.word.add(list, k.word.mul(index, 4));
-    const countAssignment = (id: Word): Word => {
-      const counter = at(element(k.scratch, k.word.load(at(id))));
-      const before = k.word.load(counter);
-      k.word.store(counter, k.word.add(before, 1));
-      return before;
-    };
-    pointerLoop(k, experts, [[k.scratch, 4]], ([counter]) => k.word.store(at(counter), k.word.of(0)));
-    pointerLoop(k, groupCount, [[groups, GROUP.bytes]], ([group]) => k.word.store(at(group, GROUP.rows), k.word.of(0)));
-    pointerLoop(k, k.word.mul(rows, topK), [[ids, 4]], ([id]) => countAssignment(id));
-
-    const [expert, first, row] = times(3, () => k.word.of(0));
-    pointerLoop(k, experts, [[k.scratch, 4]], ([counter]) => {
-      const left = k.word.load(at(counter));
-      k.word.store(at(counter), first);
-      k.word.store(at(element(starts, expert)), first);
-      k.repeat(left, () =>
-        k.when([left, "gt", 0], () => {
-          const taken = k.word.min(left, MAX_GROUP_ROWS);
-          k.word.store(at(groups, GROUP.expert), expert);
-          k.word.store(at(groups, GROUP.first), first);
-          k.word.store(at(groups, GROUP.rows), taken);
-          k.word.advance(groups, GROUP.bytes);
-          k.word.advance(first, taken);
-          k.set(left, k.word.sub(left, taken));
-        }),
-      );
-      k.word.advance(expert, 1);
-    });
-
-    k.word.store(at(element(starts, expert)), first);
-
-    k.repeat(rows, () => {
-      k.repeat(topK, () => {
-        const position = countAssignment(ids);
-        k.word.store(at(positions), position);
-        k.word.store(at(element(sources, position)), row);
-        for (const cursor of [ids, positions]) k.word.advance(cursor, 4);
-      });
-      k.word.advance(row, 1);
-    });
-  },
-};
 
 /** Multiplies each sorted row by the expert of its group. No extent is zero. */
 interface ExpertProblem {
@@ -138,8 +27,8 @@ interface ExpertProblem {
   readonly a: Pointer;
   /** `[experts, columns, depth]` */
   readonly b: Matrix;
-  /** The output of `route`. */
-  readonly routes: Pointer;
+  /** The table of groups from `route`. */
+  readonly groups: Pointer;
   /** Dense `[rows, columns]`. */
   readonly out: Pointer;
 }
@@ -172,7 +61,7 @@ interface GroupSet {
 
 export function expertMatmul(target: Target, problem: ExpertProblem, threads: number): Work {
   const { rows, experts, columns } = problem;
-  const { groups, groupCount } = routesFor(rows, experts);
+  const groupCount = groupCountFor(rows, experts);
   const classes = sizeClasses(target, problem);
   const averageRows = Math.min(MAX_GROUP_ROWS, Math.ceil(rows / experts));
   const typical = classes.find(({ most }) => averageRows <= most) as SizeClass;
@@ -194,7 +83,7 @@ export function expertMatmul(target: Target, problem: ExpertProblem, threads: nu
       }),
     );
     return times(stride, (start) => {
-      const first = offsetBy(problem.routes, 4 * groups + start * GROUP.bytes);
+      const first = offsetBy(problem.groups, start * GROUP.bytes);
       const set = { first, count: Math.ceil((groupCount - start) / stride), stride };
       return { calls: calls.map((call) => call(set)), cost: (cost * range.length) / columns / stride };
     });

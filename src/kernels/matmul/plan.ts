@@ -58,7 +58,7 @@ export function matmul(target: Target, given: MatmulProblem, threads: number): W
   const partitions = partitionResult(gemm, threads);
   const planned = canShareCalls(problem)
     ? sharedCalls(gemm, partitions)
-    : partitions.map((each) => callsFor(gemm, each));
+    : partitions.map((each) => callsFor(gemm, each, isFollowed(problem, each.columns)));
   return {
     tasks: planned.map(({ calls }, i) => ({
       calls: calls.flatMap((each) => ("kernel" in each ? each : epilogueCalls(problem, each))),
@@ -144,12 +144,13 @@ function itemCost(gemm: Gemm, rows: number, columns: number): number {
 }
 
 /** Packs and then multiplies each cache block in turn. The blocks reuse the same scratch memory. */
-function callsFor(gemm: Gemm, { batch, rows, columns }: Partition): PartitionCalls {
+function callsFor(gemm: Gemm, { batch, rows, columns }: Partition, followed: boolean): PartitionCalls {
   const { problem } = gemm;
   const blocks = cacheBlocks(gemm, batch, columns);
   const largest = (size: (block: CacheBlock) => number): number =>
     blocks.reduce((max, block) => Math.max(max, size(block)), 0);
   const packedBytes = largest(({ scratchBytes }) => scratchBytes);
+  const following = followed ? afterGroup(blocks, problem) : undefined;
   let result: ScratchBlock | undefined;
   if (problem.out.region === NOT_STORED) {
     // An odd number of cache lines spreads a tile's rows over the cache's sets.
@@ -160,10 +161,14 @@ function callsFor(gemm: Gemm, { batch, rows, columns }: Partition): PartitionCal
   return {
     calls: blocks.flatMap((block, i) => [
       ...block.packCalls,
-      ...multiplyAndFinish(gemm, block, blocks[i + 1]?.stored ?? afterGroup(blocks, problem), rows, result),
+      ...multiplyAndFinish(gemm, block, blocks[i + 1]?.stored ?? following, rows, result),
     ]),
     scratchBytes: result ? result.start + (problem.columns / groupWidth(problem)) * result.groupStep : packedBytes,
   };
+}
+
+function isFollowed(problem: MatmulProblem, { start, length }: Range): boolean {
+  return start + length < groupWidth(problem);
 }
 
 /** The weights that follow a partition's in the first group of columns, which are usually the thread's next. */
@@ -243,8 +248,10 @@ function sharedCalls(gemm: Gemm, partitions: readonly Partition[]): PartitionCal
   };
   const byShape = new Map<string, PartitionCalls>();
   return partitions.map(({ batch, rows, columns: { start, length } }) => {
-    const shape = `${rows.start} ${rows.length} ${length}`;
-    const template = byShape.get(shape) ?? callsFor(relocatable, { batch, rows, columns: { start: 0, length } });
+    const followed = isFollowed(gemm.problem, { start, length });
+    const shape = `${rows.start} ${rows.length} ${length} ${followed}`;
+    const template =
+      byShape.get(shape) ?? callsFor(relocatable, { batch, rows, columns: { start: 0, length } }, followed);
     byShape.set(shape, template);
     const weights = offsetBy(b.pointer, bytesFor(b.dtype, start * b.strides[b.strides.length - 2]));
     const bases = [a.pointer, weights, offsetBy(out, precisionOf(gemm.target, b.dtype).bytes * start)];

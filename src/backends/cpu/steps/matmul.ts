@@ -14,9 +14,10 @@ import { isFloatElement, type Target } from "../../../kernels/language/emitter.j
 import type { Epilogue } from "../../../kernels/map/plan.js";
 import { activationRowBytes, quantizeActivations } from "../../../kernels/matmul/activations.js";
 import { expertGradient } from "../../../kernels/matmul/expert-gradient.js";
-import { expertMatmul, route, routesFor } from "../../../kernels/matmul/experts.js";
+import { expertMatmul } from "../../../kernels/matmul/experts.js";
 import type { Matrix } from "../../../kernels/matmul/pack.js";
 import { matmul } from "../../../kernels/matmul/plan.js";
+import { type RoutingTable, route, routingShape } from "../../../kernels/matmul/routing.js";
 import { hasMatmul } from "../../../kernels/matmul/strategy.js";
 import { mergeWork, type Work } from "../../../kernels/task.js";
 import { accumulator, contiguous, copy } from "../../../ops/cast.js";
@@ -24,7 +25,6 @@ import { mul } from "../../../ops/elementwise.js";
 import { takeRows } from "../../../ops/indexing.js";
 import { dotOp, expertCost, expertDotOp, expertWeightGradientOp } from "../../../ops/matmul.js";
 import { sum } from "../../../ops/reduce.js";
-import { slice } from "../../../ops/strided.js";
 import { expand, reshape, transpose } from "../../../ops/views.js";
 import { slotOp } from "../../../plan/computation.js";
 import type { Tiling } from "../../../plan/step.js";
@@ -54,14 +54,19 @@ const transposedDotOp: Op<undefined> = {
   cost: ({ size, inputs: [a] }) => ({ flops: 2 * size * a.shape[a.rank - 1] }),
 };
 
-/** Sorts assignments by expert, once for all matmuls with the same ids. Its attribute is the number of experts. */
-const routeOp: Op<number> = {
+interface RouteAttrs {
+  readonly table: RoutingTable;
+  readonly experts: number;
+}
+
+/** One table of the assignments, sorted by expert. CSE shares it among all matmuls with the same ids. */
+const routeOp: Op<RouteAttrs> = {
   name: "route",
   kind: "opaque",
-  infer: ([ids], experts) => ({ dtype: "i32", shape: [routesFor(ids.size, experts).length] }),
+  infer: ([ids], { table, experts }) => ({ dtype: "i32", shape: routingShape(table, ids.size, experts) }),
 };
 
-/** The grouped GEMM: takes sorted rows, experts and routes, and gives a row of results for each sorted row. */
+/** The grouped GEMM: takes sorted rows, experts and groups, and gives a row of results for each sorted row. */
 const groupedDotOp: Op<undefined> = {
   name: "groupedDot",
   kind: "opaque",
@@ -77,7 +82,7 @@ const transposedGroupedDotOp: Op<undefined> = {
   cost: ({ size, inputs: [rows] }) => ({ flops: 2 * size * rows.shape[1] }),
 };
 
-/** Takes sorted gradients, sorted rows and routes. Its attribute is the number of experts. */
+/** Takes sorted gradients, sorted rows and starts. Its attribute is the number of experts. */
 const groupedGradientOp: Op<number> = {
   name: "groupedGradient",
   kind: "opaque",
@@ -157,21 +162,23 @@ export const quantizeRule: CpuRule<QuantizeAttrs> = {
   },
 };
 
-/** The routing table, and its two lists of indices. */
-function routed(ids: Node, experts: number): Record<"routes" | "sources" | "positions", Node> {
-  const routes = apply(routeOp, [contiguous(ids)], experts);
-  const { sources, positions } = routesFor(ids.size, experts);
-  const list = (start: number): Node => slice(routes, 0, start, start + ids.size);
-  return { routes, sources: list(sources), positions: list(positions) };
+/** Only the sources depend on which assignments share a token. */
+function routed(table: RoutingTable, ids: Node, experts: number): Node {
+  return apply(routeOp, [reshape(contiguous(ids), table === "sources" ? ids.shape : [ids.size, 1])], {
+    table,
+    experts,
+  });
 }
 
 export const expertDotRule: CpuRule<undefined> = {
   op: expertDotOp,
   lower(node, target) {
     const [x, weights, ids] = node.inputs;
-    const { routes, sources, positions } = routed(ids, weights.shape[0]);
+    const [sources, groups, positions] = (["sources", "groups", "positions"] as const).map((table) =>
+      routed(table, ids, weights.shape[0]),
+    );
     const grouped = (op: Op<undefined>, rows: Node, experts: Node): Node =>
-      reshape(takeRows(apply(op, [takeRows(rows, sources), experts, routes]), positions), node.shape);
+      reshape(takeRows(apply(op, [takeRows(rows, sources), experts, groups]), positions), node.shape);
     if (node.dtype === "f32" && needsTransposeB(weights)) {
       return grouped(transposedGroupedDotOp, rowsIn(x, "f32"), transpose(weights));
     }
@@ -188,9 +195,10 @@ export const expertWeightGradientRule: CpuRule<number> = {
   op: expertWeightGradientOp,
   lower(node) {
     const [g, x, ids] = node.inputs;
-    const [byRow, byUse] = [ids, reshape(ids, [ids.size, 1])].map((each) => routed(each, node.attrs));
-    const sorted = (rows: Node, sources: Node): Node => takeRows(rowsIn(rows, node.dtype), sources);
-    const inputs = [sorted(reshape(g, [ids.size, -1]), byUse.sources), sorted(x, byRow.sources), byUse.routes];
+    const sorted = (rows: Node, choices: Node): Node =>
+      takeRows(rowsIn(rows, node.dtype), routed("sources", choices, node.attrs));
+    const gradients = sorted(reshape(g, [ids.size, -1]), reshape(ids, [ids.size, 1]));
+    const inputs = [gradients, sorted(x, ids), routed("starts", ids, node.attrs)];
     return apply(groupedGradientOp, inputs, node.attrs);
   },
   supports: () => false,
@@ -202,7 +210,7 @@ export const groupedGradientRule: CpuRule<number> = {
   supports: () => true,
   work(node, context) {
     const [experts, outputs, inputs] = node.shape;
-    const [g, x, routes, out] = [...node.inputs, node].map((each) => pointerTo(each, context));
+    const [g, x, starts, out] = [...node.inputs, node].map((each) => pointerTo(each, context));
     const problem = {
       dtype: accumulator(node.dtype),
       rows: node.inputs[0].shape[0],
@@ -211,20 +219,20 @@ export const groupedGradientRule: CpuRule<number> = {
       inputs,
       g,
       x,
-      routes,
+      starts,
       out,
     };
     return expertGradient(context.target, problem, context.threads);
   },
 };
 
-export const routeRule: CpuRule<number> = {
+export const routeRule: CpuRule<RouteAttrs> = {
   op: routeOp,
   supports: () => true,
   work(node, context) {
     const [ids] = node.inputs;
-    const [rows, topK] = ids.shape;
-    return route({ ids: pointerTo(ids, context), rows, topK, experts: node.attrs, out: pointerTo(node, context) });
+    const [tokens, topK] = ids.shape;
+    return route({ ...node.attrs, ids: pointerTo(ids, context), tokens, topK, out: pointerTo(node, context) });
   },
 };
 
@@ -243,7 +251,7 @@ export const transposedGroupedDotRule: CpuRule<undefined> = {
 };
 
 function groupedWork(node: Node, b: Matrix, context: StepContext): Work {
-  const [a, weights, routes] = node.inputs;
+  const [a, weights, groups] = node.inputs;
   const problem = {
     rows: a.shape[0],
     experts: weights.shape[0],
@@ -251,7 +259,7 @@ function groupedWork(node: Node, b: Matrix, context: StepContext): Work {
     depth: weights.size / weights.shape[0] / node.shape[1],
     a: pointerTo(a, context),
     b,
-    routes: pointerTo(routes, context),
+    groups: pointerTo(groups, context),
     out: pointerTo(node, context),
   };
   return expertMatmul(context.target, problem, context.threads);
