@@ -41,7 +41,7 @@ const ISOLATED = inTest(
   "api/{first-run,lifetime}",
   "compat/{opt-datasets,api/scheduler,api/tensors}",
   "formats/replace-file",
-  "models/{abandoning,registry,speech-windows}",
+  "models/{abandoning,declaration,registry,speech-windows}",
   "plan/planner",
   "runtime/*",
 );
@@ -55,6 +55,7 @@ export default defineConfig({
     alias: [
       { find: /^ggml-ts$/, replacement: `${source}index.ts` },
       { find: /^ggml-ts\/gguf$/, replacement: `${source}gguf.ts` },
+      { find: /^ggml-ts\/blocks$/, replacement: `${source}models/blocks/index.ts` },
       { find: /^ggml-ts\/(\w+)$/, replacement: `${source}$1/index.ts` },
     ],
   },

@@ -1,8 +1,11 @@
-// `ggml-ts convert` and `ggml-ts quantize`: write a GGUF file from a Hugging Face model, or from another GGUF file.
+// `ggml-ts convert`, `merge-adapter` and `quantize`: write a GGUF file from a Hugging Face model, or from another GGUF file.
 import { checkDestinations, FILE_KINDS } from "../formats/destination.js";
 import {
   type ConvertOptions,
   convertToGguf,
+  type GgufWriteOptions,
+  type MergeOptions,
+  mergeAdapter,
   type Progress,
   type QuantizedTensor,
   type QuantizeOptions,
@@ -15,17 +18,33 @@ import { printable } from "./terminal.js";
 
 export type ConvertFlags = Pick<ConvertOptions, "type">;
 
+export type MergeFlags = Pick<MergeOptions, "loraScale">;
+
 export type QuantizeFlags = Pick<QuantizeOptions, "imatrix" | "pure" | "threads">;
 
-export async function convert(source: string, output: string, flags: ConvertFlags, signal: AbortSignal): Promise<void> {
+export function convert(source: string, output: string, { type }: ConvertFlags, signal: AbortSignal): Promise<void> {
+  return write("converting", output, (options) => convertToGguf(source, output, { ...options, type, signal }));
+}
+
+export function merge(
+  [model, adapter, output]: readonly [string, string, string],
+  { loraScale }: MergeFlags,
+  signal: AbortSignal,
+): Promise<void> {
+  return write("merging", output, (options) => mergeAdapter(model, adapter, output, { ...options, loraScale, signal }));
+}
+
+async function write(
+  activity: string,
+  output: string,
+  run: (options: GgufWriteOptions) => Promise<void>,
+): Promise<void> {
   const bar = new ProgressBar();
   let size = 0;
-  await convertToGguf(source, output, {
-    type: flags.type,
-    signal,
+  await run({
     onProgress({ file, loaded, total }: Progress): void {
       size = total;
-      bar.show(file === output ? "converting" : `downloading ${printable(file)}`, loaded, total);
+      bar.show(file === output ? activity : `downloading ${printable(file)}`, loaded, total);
     },
     onWarning: (message) => bar.warn(message),
   }).finally(() => bar.clear());

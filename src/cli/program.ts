@@ -4,7 +4,7 @@ import { createRequire } from "node:module";
 import { Argument, Command, Option } from "commander";
 import type { Device } from "../index.js";
 import type { ModeName } from "../testing/modes.js";
-import type { ConvertFlags, QuantizeFlags } from "./convert.js";
+import type { ConvertFlags, MergeFlags, QuantizeFlags } from "./convert.js";
 import type { EditFlag } from "./edit.js";
 import type { EmbedFlags } from "./embed.js";
 import type { BenchFlags, PerplexityFlags } from "./evaluate.js";
@@ -321,6 +321,18 @@ function addConvertCommand(program: Command): void {
     .action(async (source: string, output: string, flags: ConvertFlags) => {
       const { convert } = await import("./convert.js");
       await convert(source, output, flags, interruptSignal());
+    });
+
+  program
+    .command("merge-adapter")
+    .description("write a GGUF model with a LoRA adapter added to its weights")
+    .argument("<model>", "a GGUF file, best in f32, f16 or bf16; a Hugging Face folder; or hf:owner/name", inputPath)
+    .argument("<adapter>", "a LoRA adapter in GGUF", inputPath)
+    .argument("<out>", "the GGUF file to write", outputPath)
+    .option("--lora-scale <number>", "multiply what the adapter adds (default: 1)", realNumber)
+    .action(async (model: string, adapter: string, output: string, flags: MergeFlags) => {
+      const { merge } = await import("./convert.js");
+      await merge([model, adapter, output], flags, interruptSignal());
     });
 }
 

@@ -31,8 +31,10 @@ import {
 } from "../formats/transformers/variants.js";
 import { readModelConfig } from "../models/files.js";
 import { builderFor, knownNames, type Task, tasksOf } from "../models/registry.js";
+import type { WeightRole } from "../models/weights/stored.js";
 import { convertTensors } from "../quantize/convert.js";
 import { parseMix, QUANTIZATION_VERSION } from "../quantize/mixes.js";
+import { roleKeys } from "../quantize/roles.js";
 import { type DeclaredTensor, declaredKeys, KEEP_NAMES, runDeclaration, UnrelatedWeights } from "./declaration.js";
 import {
   type CheckpointFiles,
@@ -66,7 +68,13 @@ interface Contents {
   readonly isMatrix: (tensor: TensorInfo) => boolean;
 }
 
-export async function convertModel(source: FileSource, output: string | URL, options: ConvertOptions): Promise<void> {
+/** @param change Gives other values for the tensors, whose model goes by these names. */
+export async function convertModel(
+  source: FileSource,
+  output: string | URL,
+  options: ConvertOptions,
+  change?: (tensors: TensorSource, architectures: readonly string[]) => TensorSource,
+): Promise<void> {
   const { type, signal, onProgress, onWarning } = checkConvertOptions(options);
   const path = localPath(output);
   const warn: Warn = (message) => onWarning?.(message);
@@ -79,8 +87,10 @@ export async function convertModel(source: FileSource, output: string | URL, opt
   let checkpoint: TensorFile | undefined;
   const open = async (): Promise<TensorFile> => (checkpoint ??= await openSafetensors(source, { signal, onProgress }));
   try {
-    const { architecture, keys, tensors, isMatrix } = await readContents(files, open, warn, signal);
-    const matrices = tensors.tensors.filter(isMatrix);
+    const contents = await readContents(files, open, warn, signal);
+    const { architecture, keys, isMatrix } = contents;
+    const tensors = change?.(contents.tensors, [architecture]) ?? contents.tensors;
+    const matrices = contents.tensors.tensors.filter(isMatrix);
     const chosen = type ?? (matrices.some(({ dtype }) => dtype === "bf16") ? "bf16" : "f16");
     const fallback = matrices.filter(({ shape }) => !hasWholeBlocks(chosen, shape));
     if (fallback.length > 0) {
@@ -158,12 +168,15 @@ async function readContents(
   const vocabulary = vocabularySize === undefined ? {} : await readVocabulary(files, strict, vocabularySize, warn);
   const sampling =
     task === "language" ? defaultsAsGguf((await files.json("generation_config.json")) ?? strict, warn) : {};
-  const matrices = new Set(declaration.tensors.filter(isDeclaredMatrix).map((each) => each.name));
+  const kept = new Set(declaration.tensors.filter((each) => !isDeclaredMatrix(each)).map((each) => each.name));
+  const named = (role: WeightRole): string[] =>
+    declaration.tensors.filter((each) => each.role === role).map((each) => each.name);
+  const roles = roleKeys(declaration.tensors, { exact: named("exact"), vocabulary: named("vocabulary") });
   return {
     architecture: ggufName,
-    keys: { ...sampling, ...withPrefix(ggufName, { ...own, ...usage }), ...vocabulary },
+    keys: { ...sampling, ...withPrefix(ggufName, { ...own, ...usage }), ...roles, ...vocabulary },
     tensors: new TensorTable("the converted model", declaration.tensors),
-    isMatrix: (tensor) => matrices.has(tensor.name),
+    isMatrix: (tensor) => !kept.has(tensor.name),
   };
 }
 
@@ -197,7 +210,7 @@ async function poolingKeys(files: CheckpointFiles, contextLength: number, warn: 
 }
 
 /** Makes a read fail if a value overflowed in being narrowed to f16. */
-function withF16OverflowCheck(converted: TensorSource, original: TensorSource): TensorSource {
+export function withF16OverflowCheck(converted: TensorSource, original: TensorSource): TensorSource {
   const isNarrowed = ({ dtype }: TensorInfo, i: number): boolean =>
     dtype === "f16" && original.tensors[i].dtype !== dtype;
   const narrowed = new Set(converted.tensors.filter(isNarrowed).map(({ name }) => name));

@@ -56,8 +56,10 @@ export interface ModelFiles extends Pick<Checkpoint, "config" | "ggufShapes"> {
   close(): Promise<void>;
 }
 
+export const WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json"];
+
 export async function openModelFiles(source: FileSource, options: TransferOptions): Promise<ModelFiles> {
-  const opened = await openSource(source, ["model.safetensors", "model.safetensors.index.json"], options);
+  const opened = await openSource(source, WEIGHT_FILES, options);
   if ("folder" in opened)
     return { ...(await folderFiles(opened.folder)), mayDownload: pathIfLocal(source) === undefined };
   const { file } = opened;
@@ -91,7 +93,7 @@ export async function loadTokenizer(source: FileSource, options: TransferOptions
  * @param markers A hub repository with none of these files is opened as GGUF too. Its config.json is no sign, since
  * GGUF repositories often have one.
  */
-async function openSource(
+export async function openSource(
   source: FileSource,
   markers: readonly string[],
   options: TransferOptions,

@@ -7,7 +7,6 @@ export {
   type Samples,
 } from "../formats/audio/open.js";
 export * from "./architecture.js";
-export * as blocks from "./blocks/index.js";
 export { readRope } from "./blocks/rope.js";
 export type { Chat, ChatOptions } from "./chat.js";
 export {

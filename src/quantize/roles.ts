@@ -26,6 +26,25 @@ const NEVER_QUANTIZED: readonly RegExp[] = [
   /conv2d_spatial\.weight|^a\.conv1d\.|^a\.gen\.wav\.quant\.|a\.rvq\.codebook|mm\.a\.code_embd/,
 ];
 
+/** Our own keys: the tensors whose names do not show that they must stay exact, or that they have a row for each token. */
+const ROLE_KEYS = { exact: "quantize.exact", vocabulary: "quantize.vocabulary" } as const;
+
+/** The metadata that tells the quantiser what an architecture has declared, where it could not tell from the names. */
+export function roleKeys(
+  tensors: readonly TensorInfo[],
+  declared: Readonly<Record<keyof typeof ROLE_KEYS, readonly string[]>>,
+): Record<string, string[] | undefined> {
+  const atRisk = new Set(quantizable(tensors).map(({ name }) => name));
+  const exact = declared.exact.filter((name) => atRisk.has(name));
+  const vocabulary = declared.vocabulary.filter((name) => !["embedding", "output"].includes(roleByName(name)));
+  const unlessEmpty = (names: string[]): string[] | undefined => (names.length > 0 ? names : undefined);
+  return { [ROLE_KEYS.exact]: unlessEmpty(exact), [ROLE_KEYS.vocabulary]: unlessEmpty(vocabulary) };
+}
+
+function roleByName(name: string): TensorRole {
+  return (Object.entries(ROLE_PATTERNS).find(([, pattern]) => pattern.test(name))?.[0] ?? "other") as TensorRole;
+}
+
 /** What the rules of a mix may depend on. */
 export interface WeightInfo {
   readonly role: TensorRole;
@@ -58,14 +77,16 @@ export function classifyWeights(tensors: readonly TensorInfo[], metadata: GgufMe
   };
 
   const tied = !tensors.some(({ name }) => ROLE_PATTERNS.output.test(name));
-  const weights = quantizable(tensors).sort((a, b) => layerOf(a) - layerOf(b));
+  const [exact, vocabulary] = Object.values(ROLE_KEYS).map((key) => new Set<unknown>([metadata.get(key)].flat()));
+  const weights = quantizable(tensors)
+    .filter(({ name }) => !exact.has(name))
+    .sort((a, b) => layerOf(a) - layerOf(b));
   const valueCount = weights.filter(({ name }) => ROLE_PATTERNS.value.test(name)).length;
   const infos = new Map<string, WeightInfo>();
   let valuesSeen = 0;
   for (const tensor of weights) {
     const { name, shape } = tensor;
-    const named = (Object.entries(ROLE_PATTERNS).find(([, pattern]) => pattern.test(name))?.[0] ??
-      "other") as TensorRole;
+    const named = vocabulary.has(name) ? "output" : roleByName(name);
     const role = named === "embedding" && tied ? "output" : named;
     // In a hybrid model only some layers have attention, and V projections are counted among those layers.
     const position = role === "value" ? { layer: valuesSeen++, layers: valueCount } : { layer: layerOf(tensor) };

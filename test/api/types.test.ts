@@ -6,7 +6,7 @@ import { installedProject, ROOT } from "./installed.js";
 
 const project = installedProject();
 const usage = join(project, "usage.mts");
-const entries = ["index", "gguf", "train/index", "models/index"].map((name) =>
+const entries = ["index", "gguf", "train/index", "models/index", "models/blocks/index"].map((name) =>
   join(project, `node_modules/ggml-ts/dist/${name}.d.ts`),
 );
 copyFileSync(join(ROOT, "test/api/programs/usage.mts"), usage);

@@ -347,8 +347,7 @@ describe("what is refused by name", () => {
   });
 
   test.for<[string, Change, string, RegExp]>([
-    [WAV2VEC2, {}, "UNSUPPORTED", /nothing would run.*"wav2vec2"/],
-    ["llama-2", inConfig({ model_type: "mamba" }), "UNSUPPORTED", /nothing would run.*"mamba".*llama, qwen2/],
+    ["llama-2", inConfig({ model_type: "mamba" }), "UNSUPPORTED", /nothing would run.*"mamba".*llama, .*qwen2/],
     ["gpt2", inConfig({ model_type: "bert" }), "FORMAT", /describes a bert model.*none of its tensors/],
     ["gpt2", { tensors: { "transformer.wte.weight": { shape: [320, 32], value: 7e4 } } }, "DTYPE", /token_embd.*bf16/],
   ])("the converter writes no file that nothing would run, of %s with %j", async ([model, change, code, message]) => {

@@ -2,6 +2,7 @@ import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import * as core from "ggml-ts";
+import * as blocks from "ggml-ts/blocks";
 import * as models from "ggml-ts/models";
 import { afterAll, expect, test } from "vitest";
 import { codeIn, readPage } from "../docs/pages.js";
@@ -12,22 +13,34 @@ const source = fileURLToPath(new URL("../../src/", import.meta.url));
 const device = await core.openDevice();
 afterAll(() => device.dispose());
 
-test.each(readdirSync(join(source, "models/architectures")))("%s imports only what users can", (name) => {
+const families = readdirSync(join(source, "models/architectures")).filter((name) => name !== "index.ts");
+const ENTRIES = {
+  "../../index.js": ["ggml-ts", core],
+  "../architecture.js": ["ggml-ts/models", models],
+  "../blocks/index.js": ["ggml-ts/blocks", blocks],
+} as const;
+
+test.each(families)("%s imports only what users can, and other families", (name) => {
   const text = readFileSync(join(source, "models/architectures", name), "utf8");
-  const imports = [...text.matchAll(/import (?:type )?\{([^}]*)\} from "(.*)"/g)];
-  expect(imports.map(([, , from]) => from)).toEqual(["../../index.js", "../architecture.js"]);
-  for (const [i, entry] of [core, models].entries()) {
-    const values = imports[i][1].split(",").map((each) => each.trim());
+  const imports = [...text.matchAll(/import (type )?\{([^}]*)\} from "(.*)"/g)];
+  expect(imports.length).toBeGreaterThan(0);
+  for (const [, isType, names, from] of imports.filter(([, , , from]) => !from.startsWith("./"))) {
+    expect(Object.keys(ENTRIES)).toContain(from);
+    const values = isType ? [] : names.split(",").map((each) => each.trim());
+    const [, entry] = ENTRIES[from as keyof typeof ENTRIES];
     for (const value of values.filter((each) => each && !each.startsWith("type "))) expect(entry).toHaveProperty(value);
   }
 });
 
 test("a copy of an architecture's file can be registered under a new name", async () => {
   const copy = join(temporaryFolder(), "mine.ts");
-  const text = readFileSync(join(source, "models/architectures/llama.ts"), "utf8");
-  writeFileSync(copy, text.replace("../../index.js", "ggml-ts").replace("../architecture.js", "ggml-ts/models"));
+  const text = readFileSync(join(source, "models/architectures/qwen.ts"), "utf8");
+  writeFileSync(
+    copy,
+    Object.entries(ENTRIES).reduce((code, [path, [entry]]) => code.replace(path, entry), text),
+  );
   const folder = edited("qwen3", { "config.json": { model_type: "mine" } });
-  await expect(loadModel(device, folder)).rejects.toEqual(failure("UNSUPPORTED", /"mine" is not known.*"qwen3"$/));
+  await expect(loadModel(device, folder)).rejects.toEqual(failure("UNSUPPORTED", /"mine" is not known.*"qwen3"/));
 
   registerArchitecture("mine", { language: (await import(copy)).qwen3 });
   const [model, expected] = [await loadModel(device, folder, { type: "f32" }), await expectedIn(folder)];
@@ -70,7 +83,7 @@ test("refuses what is not an architecture, and a config with billions of layers"
   expect(() => registerArchitecture("x", {})).toThrow(failure("ARGUMENT", /a function for/));
   expect(() => registerArchitecture("", {})).toThrow(failure("ARGUMENT", /a name/));
   const endless = edited("qwen3", { "config.json": { num_hidden_layers: 4e9 } });
-  await expect(loadModel(device, endless)).rejects.toEqual(failure("NOT_FOUND", /layers\.2\./));
+  await expect(loadModel(device, endless)).rejects.toEqual(failure("FORMAT", /the limit is 4096/));
   await expect(loadModel(device, fixture("qwen3"), { loraScale: -1 })).rejects.toThrow(/loraScale/);
 });
 

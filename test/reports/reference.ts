@@ -15,6 +15,7 @@ const CONTENTS: Record<string, string> = {
   "ggml-ts/gguf": "GGUF, safetensors, the hub, quantising and converting",
   "ggml-ts/train": "Data sets, layers, losses, optimisers, the training loop and checkpoints",
   "ggml-ts/models": "Networks for text, embeddings and speech, their tokenizers, and LoRA",
+  "ggml-ts/blocks": "Attention, MLPs, experts and the other parts that architectures share",
   "ggml-ts/compat": "ggml's C API, under its own names",
 };
 

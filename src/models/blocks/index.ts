@@ -1,5 +1,7 @@
-// The parts that most decoders share. Each declares its settings and weights under the names that are usual in
-// transformers and in GGUF.
+/**
+ * `ggml-ts/blocks`: the parts that most architectures share. Each declares its settings and weights under the names that
+ * are usual in transformers and in GGUF.
+ */
 export { type AttentionBlockOptions, type Heads, readHeads, selfAttention } from "./attention.js";
 export {
   type Block,

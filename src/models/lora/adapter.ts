@@ -5,7 +5,6 @@ import { Config } from "../../formats/transformers/config.js";
 import { GgmlError, type LoadOptions, type TensorInfo, type Variable, type Weights } from "../../index.js";
 import { type ArrayTensor, type GgufContents, type GgufFile, ggufValue, tensorsOf } from "../../tensor-files.js";
 import type { LoadedNetwork } from "../load.js";
-import type { LinearLayers } from "../weights/stored.js";
 
 const LABEL = "the adapter";
 const FACTOR_NAME = /^(.+)\.weight\.lora_[ab]$/;
@@ -13,7 +12,7 @@ const FACTOR_NAME = /^(.+)\.weight\.lora_[ab]$/;
 /** By a linear layer's name in GGUF: `[rank, inputs]` and `[outputs, rank]`. */
 type LoraFactors = Readonly<Record<string, { readonly a: Variable; readonly b: Variable }>>;
 
-const nameOf = (layer: string, factor: "a" | "b"): string => `${layer}.weight.lora_${factor}`;
+export const factorName = (layer: string, factor: "a" | "b"): string => `${layer}.weight.lora_${factor}`;
 
 /** The contents of an adapter's GGUF file. They are a copy, which outlives the factors. */
 export async function adapterContents(
@@ -23,7 +22,7 @@ export async function adapterContents(
 ): Promise<GgufContents> {
   const tensors = new Map<string, ArrayTensor>();
   for (const [layer, pair] of Object.entries(factors)) {
-    for (const factor of ["a", "b"] as const) tensors.set(nameOf(layer, factor), await pair[factor].read());
+    for (const factor of ["a", "b"] as const) tensors.set(factorName(layer, factor), await pair[factor].read());
   }
   const metadata = {
     "general.architecture": architecture,
@@ -60,11 +59,14 @@ export async function applyAdapter(
   options: Pick<LoadOptions, "signal">,
 ): Promise<Weights> {
   const alpha = checkAdapter(file, [architecture, ggufArchitecture]);
-  const ranks = ranksOf(file.tensors, linearLayers);
+  const layers = adaptedWeights(file.tensors, (layer) => {
+    const shape = linearLayers.shapes.get(layer);
+    return linearLayers.vocabularyShapes.get(layer) ?? (shape && { shape, isLookup: false });
+  });
   const weights = await device.load(file, options);
   linearLayers.adapter = new Map(
-    [...ranks].map(([layer, rank]) => {
-      const [a, b] = [weights.get(nameOf(layer, "a")), weights.get(nameOf(layer, "b"))];
+    [...layers].map(([layer, { rank }]) => {
+      const [a, b] = [weights.get(factorName(layer, "a")), weights.get(factorName(layer, "b"))];
       // An alpha of 0 means that the file has none.
       return [layer, { a, b, scale: (strength * (alpha || rank)) / rank }];
     }),
@@ -72,33 +74,45 @@ export async function applyAdapter(
   return weights;
 }
 
-function ranksOf(tensors: readonly TensorInfo[], layers: LinearLayers): Map<string, number> {
+/** A weight that an adapter may change: a matrix, a stack of experts' matrices, or the token embedding. */
+interface Adaptable {
+  readonly shape: readonly number[];
+  readonly isLookup: boolean;
+}
+
+export interface AdaptedWeight extends Adaptable {
+  readonly rank: number;
+}
+
+/** Checks an adapter's tensors against the model's weights, and gives those that it changes, by layer. */
+export function adaptedWeights(
+  tensors: readonly TensorInfo[],
+  weightOf: (layer: string) => Adaptable | undefined,
+): Map<string, AdaptedWeight> {
   if (tensors.length === 0) throw new GgmlError("FORMAT", `${LABEL} has no tensors`);
   const shapes = new Map(tensors.map(({ name, shape }) => [name, shape]));
-  const ranks = new Map<string, number>();
+  const adapted = new Map<string, AdaptedWeight>();
   for (const { name } of tensors) {
     const layer = FACTOR_NAME.exec(name)?.[1] ?? "";
-    const { shape: [outputs, inputs] = [], isLookup } = layers.vocabularyShapes.get(layer) ?? {
-      shape: layers.shapes.get(layer),
-      isLookup: false,
-    };
-    if (outputs === undefined) {
+    const weight = weightOf(layer);
+    if (weight === undefined) {
       const causes = "it is for another model, or changes a norm, a bias or another weight that takes no adapter";
       throw new GgmlError("UNSUPPORTED", `${LABEL}'s tensor ${show(name)} fits none of the linear layers; ${causes}`);
     }
+    const { shape: whole, isLookup } = weight;
     // llama.cpp keeps the embedding's first factor with a row for each token.
-    const rank = shapes.get(nameOf(layer, "a"))?.[isLookup ? 1 : 0] ?? 0;
+    const rank = shapes.get(factorName(layer, "a"))?.at(isLookup ? -1 : -2) ?? 0;
     for (const [factor, wanted] of [
-      ["a", isLookup ? [outputs, rank] : [rank, inputs]],
-      ["b", [isLookup ? inputs : outputs, rank]],
+      ["a", whole.with(isLookup ? -1 : -2, rank)],
+      ["b", isLookup ? [whole[1], rank] : whole.with(-1, rank)],
     ] as const) {
-      const [tensor, shape] = [show(nameOf(layer, factor)), shapes.get(nameOf(layer, factor))];
+      const [tensor, shape] = [show(factorName(layer, factor)), shapes.get(factorName(layer, factor))];
       if (shape === undefined) throw new GgmlError("NOT_FOUND", `${LABEL} lacks the tensor ${tensor}`);
       if (rank > 0 && String(shape) === String(wanted)) continue;
       const problem = `has shape [${shape.join(", ")}], but the model needs [${wanted.join(", ")}]`;
       throw new GgmlError("SHAPE", `${LABEL}'s tensor ${tensor} ${problem}; was it made for another model?`);
     }
-    ranks.set(layer, rank);
+    adapted.set(layer, { ...weight, rank });
   }
-  return ranks;
+  return adapted;
 }

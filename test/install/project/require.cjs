@@ -2,6 +2,7 @@ const { smoke } = require("./smoke.mjs");
 
 const library = {
   ggml: require("ggml-ts"),
+  blocks: require("ggml-ts/blocks"),
   compat: require("ggml-ts/compat"),
   gguf: require("ggml-ts/gguf"),
   models: require("ggml-ts/models"),
