@@ -1,12 +1,13 @@
 // The `Chunk` that an architecture is given. In inference it reads and writes each layer's state. In training there is
 // none: the chunk is a whole sequence.
+import { attendOverRing, convolveRows, RING_GRAIN, recurInPlace } from "../api/layer-state.js";
 import { checkInteger, checkNoSurplus, checkOptions, refuseArgument } from "../base/checks.js";
-import { arange, attention, concat, GgmlError, Tensor, type Variable, zeros } from "../index.js";
+import { attention, GgmlError, type RecurrentResult, Tensor, type Variable, zeros } from "../index.js";
 import { type Chunk, type LanguageNetwork, type LayerCache, layerCaches } from "./language-network.js";
 
 /** The variables that a `LayerCache` describes. */
 export interface LayerState {
-  /** `[heads, rows, headSize]` */
+  /** `[heads, rows, headSize]`. With the `ringRows` of its window, it is a ring: position `p` is in row `p % rows`. */
   readonly keys?: Variable;
   readonly values?: Variable;
   /** The convolution's latest inputs: `[size - 1, channels]`. */
@@ -14,6 +15,12 @@ export interface LayerState {
   /** With a batch axis of 1. */
   readonly recurrent?: Variable;
 }
+
+/** The most tokens in a chunk of a causal model. Sessions take turns between chunks, so this bounds their wait. */
+export const MAX_CHUNK = 512;
+
+/** A ring holds the window of every token in a chunk. */
+export const ringRows = (window: number): number => Math.ceil((window - 1 + MAX_CHUNK) / RING_GRAIN) * RING_GRAIN;
 
 /** Whether each token changes the state for good. */
 export const isRecurrent = ({ history, recurrent }: LayerState): boolean => (history ?? recurrent) !== undefined;
@@ -62,6 +69,11 @@ export function createChunk(
     advanced.add(method + layer);
   };
 
+  const isRing = (layer: number): boolean => {
+    const { window } = layers[layer];
+    return causal && window !== undefined && cached?.cache[layer].keys?.shape[1] === ringRows(window);
+  };
+
   function appendKeyValues(layer: number, keys: Tensor | undefined, values: Tensor | undefined): Tensor[] {
     const { heads, sharesWith } = layers[layer];
     if (sharesWith !== undefined) {
@@ -74,7 +86,7 @@ export function createChunk(
     const all = (["keys", "values"] as const).map((name, i) => {
       const added = checkTensor(`attend: the ${name}`, [keys, values][i]).transpose(0, 1);
       const variable = cached?.cache[layer][name];
-      variable?.setRows(positions, added);
+      variable?.setRows(isRing(layer) ? positions.remainder(variable.shape[1]) : positions, added);
       return variable ?? added;
     });
     keyValues.set(layer, all);
@@ -87,25 +99,22 @@ export function createChunk(
     sequenceLength,
     attend(layer, queries, newKeys, newValues, options = {}, ...extra: unknown[]): Tensor {
       checkNoSurplus(extra, "it takes (layer, queries, keys, values, options)", "attend");
-      const { window: kept } = layers[declared("attend", layer).sharesWith ?? layer];
+      const owner = declared("attend", layer).sharesWith ?? layer;
+      const { window: kept } = layers[owner];
       const { window = kept, ...rest } = checkOptions(options, ["window", "scale", "softcap", "sinks"]);
       if (window !== undefined) checkInteger("window", window, 1, kept);
       const [keys, values] = appendKeyValues(layer, newKeys, newValues);
-      const capacity = keys.shape[1];
-      const isWindowed = window !== undefined && window < capacity;
-      if (isWindowed && !causal) {
+      if (cached && !causal && window !== undefined && window < keys.shape[1]) {
         throw new GgmlError(
           "UNSUPPORTED",
           "attend takes a window only in a causal model, and this one's files say otherwise",
         );
       }
-      const mask = isWindowed ? arange(capacity).gt(positions.sub(window).unsqueeze(1)) : undefined;
-      const attended = attention(queries.transpose(0, 1), keys, values, {
-        ...rest,
-        causal,
-        length: cached?.length,
-        mask,
-      });
+      const byHead = checkTensor("attend: the queries", queries).transpose(0, 1);
+      const attended =
+        cached && isRing(owner)
+          ? attendOverRing(byHead, [keys, values], cached.length, { ...rest, window })
+          : attention(byHead, keys, values, { ...rest, causal, window, length: cached?.length });
       return needed(layer, attended.transpose(0, 1).flatten(1));
     },
     convolve(layer, x, weight, ...extra: unknown[]): Tensor {
@@ -116,7 +125,7 @@ export function createChunk(
       checkShape("convolve: x", x, [tokens.shape[0], channels], `[tokens, ${channels}]`);
       checkShape("convolve: the weight", weight, [channels, size]);
       checkFirstCall("convolve", layer);
-      return convolve(x, weight, cached?.cache[layer].history);
+      return convolveRows(x, weight, cached?.cache[layer].history);
     },
     recur(layer, recurrence, inputs, ...extra: unknown[]): Tensor {
       checkNoSurplus(extra, "it takes (layer, recurrence, inputs)", "recur");
@@ -130,10 +139,12 @@ export function createChunk(
         name,
         x instanceof Tensor && x.rank === 3 ? x.unsqueeze(0) : x,
       ]);
-      const { output, state } = recurrence({ ...Object.fromEntries(batched), state: variable ?? zeros([1, ...shape]) });
-      checkShape("recur: the new state", state, [1, ...shape]);
-      variable?.assign(state);
-      return output.squeeze(0);
+      const recur = (state: Tensor): RecurrentResult => {
+        const result = recurrence({ ...Object.fromEntries(batched), state });
+        checkShape("recur: the new state", result?.state, [1, ...shape]);
+        return result;
+      };
+      return (variable ? recurInPlace(variable, recur) : recur(zeros([1, ...shape])).output).squeeze(0);
     },
     needed(layer, x, ...extra: unknown[]): Tensor {
       checkNoSurplus(extra, "it takes (layer, x)", "needed");
@@ -141,15 +152,6 @@ export function createChunk(
       return needed(layer, x);
     },
   };
-}
-
-function convolve(x: Tensor, weight: Tensor, history: Variable | undefined): Tensor {
-  const [[tokens, channels], [, size]] = [x.shape, weight.shape];
-  const rows = concat([history ?? zeros([size - 1, channels]), x], 0);
-  history?.assign(rows.slice(0, tokens));
-  const taps = weight.transpose();
-  const terms = Array.from({ length: size }, (_, tap) => rows.slice(0, tap, tap + tokens).mul(taps.select(0, tap)));
-  return terms.reduce((sum, term) => sum.add(term));
 }
 
 function undeclared(method: string, layer: number, what: string): GgmlError {

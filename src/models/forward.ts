@@ -3,7 +3,7 @@
 // axis, so one plan serves chunks of every length. Where it cannot, as on a GPU, chunks have a few fixed sizes.
 import { throwIfAborted } from "../base/errors.js";
 import { crossEntropy, type Device, type Program, type Tensor } from "../index.js";
-import { type CachedSequence, createChunk, isRecurrent, type LayerState } from "./chunk.js";
+import { type CachedSequence, createChunk, isRecurrent, type LayerState, MAX_CHUNK } from "./chunk.js";
 import type { Chunk, LanguageNetwork } from "./language-network.js";
 
 interface ForwardInputs extends Pick<Chunk, "tokens" | "positions" | "sequenceLength">, CachedSequence {
@@ -44,8 +44,6 @@ export interface FeedRequest {
   readonly causal: boolean;
 }
 
-/** The most tokens in a chunk. Sessions take turns between chunks, so this bounds their wait. */
-export const MAX_CHUNK = 512;
 /** `bound` is the prime that stands for the number of tokens in the trace. Every token's logits take far more memory. */
 const DYNAMIC_CHUNK = { lastRow: { max: MAX_CHUNK, bound: 521 }, allRows: { max: 128, bound: 131 } };
 

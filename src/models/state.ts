@@ -6,7 +6,7 @@
 import { throwIfAborted } from "../base/errors.js";
 import { GgmlError, type Variable } from "../index.js";
 import { storedBytes } from "../tensor-files.js";
-import type { LayerState } from "./chunk.js";
+import { type LayerState, ringRows } from "./chunk.js";
 import { type ChunkObserver, type FeedRequest, type Forward, feedInChunks } from "./forward.js";
 import { type LayerCache, layerCaches } from "./language-network.js";
 import type { LoadedModel } from "./load.js";
@@ -24,17 +24,17 @@ interface VariableSpec {
 
 /** Lays out the state of a session, with variables from `create`. */
 export function layerStates(
-  { network }: LoadedModel,
+  { network, isCausal }: LoadedModel,
   contextLength: number,
   dtype: CacheType,
   create: (spec: VariableSpec, layer: number) => Variable,
 ): LayerState[] {
-  return layerCaches(network).map(({ heads, headSize = 0, convolution, recurrent }, layer): LayerState => {
+  return layerCaches(network).map(({ heads, headSize = 0, window, convolution, recurrent }, layer): LayerState => {
     if (dtype === "q8_0" && headSize % Q8_0_BLOCK_SIZE !== 0) {
       const rule = `a q8_0 cache needs a head size that is a multiple of ${Q8_0_BLOCK_SIZE}`;
       throw new GgmlError("UNSUPPORTED", `${rule}, and this model's is ${headSize}; use f16`);
     }
-    const rows = contextLength;
+    const rows = window && isCausal ? Math.min(ringRows(window), contextLength) : contextLength;
     const kv = (count: number): Variable => create({ dtype, shape: [count, rows, headSize] }, layer);
     const f32 = (...shape: number[]): Variable => create({ dtype: "f32", shape }, layer);
     return {

@@ -41,11 +41,19 @@ export interface RecurrenceResult {
   readonly state: Node;
 }
 
+const donateOp: Op<undefined> = { name: "donate", kind: "view", infer: ([x]) => x };
+
+/** Marks a state that a recurrence is to overwrite, as JAX's buffer donation does. No gradient flows through. */
+export const donate = (state: Node): Node => apply(donateOp, [state]);
+
+const isDonated = (x: Node): boolean => x.op === donateOp || (x.op.kind === "view" && isDonated(x.inputs[0]));
+
 /** The caller has given the inputs one dtype, and the shapes that `Inputs` lists. None is empty. */
 export function linearRecurrence(form: RecurrenceForm, given: Inputs<Node>): RecurrenceResult {
   const inputs = INPUTS[form].map((name) => given[name] as Node);
-  if (given.values.shape[1] === 1) {
+  if (given.values.shape[1] === 1 || isDonated(given.state)) {
     // Decoding is bound by memory. Apart from the output, the new state can overwrite the old, even in a variable.
+    // Where that need not wait for the commit phase, one kernel computes both (plan/companions.ts).
     const output = apply(recurrenceOp, inputs, { form, results: "output" });
     return { output, state: apply(recurrenceUpdateOp, inputs, { form, results: "state" }) };
   }

@@ -5,9 +5,11 @@
 // memory, a smaller size uses a prefix of each buffer. Strides, offsets, fusion and barriers all stay valid, and only
 // the extents are scaled. `isResizable` refuses any plan for which that might not give the same results as a new trace.
 import { type Layout, type Shape, span } from "../graph/layout.js";
-import { Node } from "../graph/node.js";
+import { Node, type Op } from "../graph/node.js";
 import { addRowsOp, getRowsOp, setRowsOp } from "../ops/indexing.js";
 import { constantOp } from "../ops/leaves.js";
+import { recurrenceUpdateOp } from "../ops/linear-recurrence.js";
+import { shiftHistoryOp } from "../ops/short-convolution.js";
 import { asStridedScatterOp } from "../ops/strided.js";
 import type { Computation } from "./computation.js";
 import { rebase } from "./simplify.js";
@@ -19,6 +21,9 @@ export interface DynamicSize {
   /** From 1 to `bound`. */
   readonly size: number;
 }
+
+/** The ops that may lose the axis: they index its rows, or fold them into a state. */
+const TAKE_ANY_ROWS: ReadonlySet<Op> = new Set([getRowsOp, setRowsOp, addRowsOp, recurrenceUpdateOp, shiftHistoryOp]);
 
 const isMultiple = (value: number, bound: number): boolean => value !== 0 && value % bound === 0;
 
@@ -46,8 +51,11 @@ export function isResizable({ nodes }: Step, bound: number): boolean {
     if (!hasOutermost(node, bound) || !node.inputs.every(isValidOperand)) return false;
     if (node.is(asStridedScatterOp)) return staysInRows(node.attrs, node, bound);
     // Any other op that loses the axis combines its rows, and a mean would divide by the bound.
-    const indexesRows = node.is(getRowsOp) || node.is(setRowsOp) || node.is(addRowsOp);
-    return indexesRows || isDynamic(node.shape, bound) || !node.inputs.some(({ shape }) => isDynamic(shape, bound));
+    return (
+      TAKE_ANY_ROWS.has(node.op) ||
+      isDynamic(node.shape, bound) ||
+      !node.inputs.some(({ shape }) => isDynamic(shape, bound))
+    );
   });
 }
 

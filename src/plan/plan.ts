@@ -1,6 +1,7 @@
 // The planner's entry point: turns a simplified graph into ordered steps, with a location in memory for every value.
 import type { Node } from "../graph/node.js";
 import { endOp } from "../ops/scan.js";
+import { fuseCompanions } from "./companions.js";
 import { type Computation, committedValues } from "./computation.js";
 import { fuseEpilogues } from "./epilogue.js";
 import { fuse } from "./fuse.js";
@@ -27,7 +28,7 @@ export function makePlan(graph: SimplifiedGraph, backends: readonly Capabilities
     const committed = committedValues(block);
     const kept = new Set([...block.outputs, ...block.writes.map(({ value }) => value)].map((node) => node.storage));
     const groups = fuse(nodes, takers, { kept, committed, loops, enabled: options.fusion });
-    return options.fusion ? fuseEpilogues(groups, kept, committed) : groups;
+    return options.fusion ? fuseEpilogues(fuseCompanions(groups, committed), kept, committed) : groups;
   };
 
   const loopStep = (end: Node, outer: readonly Capabilities[]): Step => {

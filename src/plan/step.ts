@@ -14,6 +14,8 @@ export interface Capabilities {
   fuses(node: Node): boolean;
   /** Defined for the nodes that can take an epilogue. */
   tilingOf?(node: Node): Tiling | undefined;
+  /** Whether the kernel of an update can compute this other node too, if their inputs are the same. */
+  isCompanion?(node: Node, update: Node): boolean;
   /** Defined for a backend that runs a loop whole or not at all: what it is in the body of the loop with this end. */
   inLoop?(end: Node): Capabilities | undefined;
 }
@@ -33,7 +35,7 @@ export interface Domain {
   readonly reduced: Shape | undefined;
 }
 
-/** The unit of a plan: one node, a group of fused nodes, or an anchor with an epilogue. */
+/** The unit of a plan: one node, a group of fused nodes, an anchor with an epilogue, or an update after its companion. */
 export interface Step {
   readonly backend: Capabilities;
   /** In topological order. A step with a domain is a fused group. In any other, the first node has a kernel of its own. */

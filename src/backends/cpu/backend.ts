@@ -64,6 +64,10 @@ export class CpuBackend implements Backend {
     return ruleFor(node)?.tiling?.(node, this.#engine.target);
   }
 
+  isCompanion(node: Node, update: Node): boolean {
+    return ruleFor(update)?.companion?.accepts(node, update) ?? false;
+  }
+
   isResizable(segment: Segment, bound: number): boolean {
     return this.#builderFor(segment).isResizable(bound);
   }

@@ -93,7 +93,9 @@ export class StageBuilder {
 
 function stepWork(step: Step, context: StepContext): Work {
   if (step.domain) return fusedWork(step, step.domain, context);
-  const [node] = step.nodes;
+  const [node, update] = step.nodes;
+  const companion = update && !step.epilogue && ruleFor(update)?.companion;
+  if (companion) return companion.work(node, update, context);
   return (ruleFor(node) as CpuRule).work(node, context, step.epilogue && epilogueOf(step.epilogue, context));
 }
 

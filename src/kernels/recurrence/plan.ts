@@ -61,24 +61,36 @@ const VECTOR_COST: Readonly<Record<RecurrenceForm, number>> = {
 };
 const BACKWARD_COST_RATIO = 4;
 
-/** Takes `previous` and the inputs to `next` and `output`. With one token, either result may be left out. */
+/** Takes `previous` and the inputs to `next` and `output`. Either result may be left out, and `next` may be `previous`. */
 export function recurrence(target: Target, problem: RecurrenceProblem, threads: number): Work {
   const { batch, tokens, heads, valueSize, keySize, operands } = problem;
-  const mode = { writesOutput: "output" in operands, writesState: "next" in operands, streamsState: tokens === 1 };
+  const mode = {
+    writesOutput: "output" in operands,
+    writesState: tokens > 1 || "next" in operands,
+    streamsState: tokens === 1,
+  };
   const blockBytes = mode.streamsState ? STREAMED_BLOCK_BYTES : BLOCK_BYTES / (problem.form === "selective" ? 2 : 1);
   const blockRows = rowsIn(problem, blockBytes);
+  const stateOffset = roundUp(8 * blockRows, CACHE_LINE);
+  const hasScratchState = mode.writesState && !("next" in operands);
   const scratch = { recalled: inScratch(0, 0), written: inScratch(4 * blockRows, 0) };
   const rowCost = costOfRow(target, problem) + 4 * keySize * MEMORY_COST;
   const extents = [batch, heads, valueSize];
   const boxes = splitBox(extents, taskCount(batch * heads * valueSize * rowCost, threads), [1, 1, ROW_GRAIN]);
   const tasks = boxes.map((box) => ({
     calls: blockCalls(problem, box, runsOf(box[2], blockRows), (run, config, streams) => {
-      const blocks = { ...run, items: box[0].length, streams: { ...streams, ...scratch } };
+      // `next` has one place among the streams wherever it lies, since both share a kernel.
+      const { next = inScratch(stateOffset, 0), ...others } = streams;
+      const blocks = {
+        ...run,
+        items: box[0].length,
+        streams: { ...others, ...(mode.writesState && { next }), ...scratch },
+      };
       return forwardCall(config, mode, blocks, tokens);
     }),
     cost: boxSize(box) * rowCost,
   }));
-  return { tasks, scratchBytes: 8 * blockRows };
+  return { tasks, scratchBytes: stateOffset + (hasScratchState ? 4 * blockRows * keySize : 0) };
 }
 
 /** Takes `state`, the inputs, `dOutput` and `dFinal` to each input's gradient. A head's rows are all in one task. */

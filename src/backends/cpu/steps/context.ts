@@ -32,6 +32,11 @@ export interface CpuRule<Attrs = unknown> {
   /** Defined if the op can take an epilogue, which `work` is then given. */
   tiling?(node: Node<Attrs>, target: Target): Tiling;
   work(node: Node<Attrs>, context: StepContext, epilogue?: Epilogue): Work;
+  /** For an update whose kernel can also compute another node of the same inputs. See plan/companions.ts. */
+  readonly companion?: {
+    accepts(node: Node, update: Node<Attrs>): boolean;
+    work(node: Node, update: Node<Attrs>, context: StepContext): Work;
+  };
   /** The error for a kernel that failed with this detail. By default the detail is an index out of range. */
   error?(node: Node<Attrs>, detail: number, bytesOf: OperandBytes): Error;
 }

@@ -8,6 +8,7 @@ import {
   recurrence,
   recurrenceGradient,
 } from "../../../kernels/recurrence/plan.js";
+import type { Work } from "../../../kernels/task.js";
 import { copy } from "../../../ops/cast.js";
 import {
   type RecurrenceAttrs,
@@ -90,17 +91,32 @@ function problemOf(
   return { form, batch, tokens, heads, valueSize, keySize: state.shape[3], hasScalarDecay, operands };
 }
 
-const forwardRule: Omit<CpuRule<RecurrenceAttrs>, "op"> = {
+/** `companion` is the output of a node that gives only the state. */
+function forwardWork(node: Node<RecurrenceAttrs>, context: StepContext, companion?: Node): Work {
+  const { form, results } = node.attrs;
+  const { state, ...inputs } = named(form, node.inputs);
+  const [next, output] =
+    results === "both" ? unpack(node, [state.shape, inputs.values.shape]) : [node, companion ?? node];
+  const streams: Streams = { ...inputs, previous: node.op.updates ? next : state };
+  if (results !== "output") streams.next = next;
+  if (results !== "state" || companion) streams.output = output;
+  return recurrence(context.target, problemOf(form, node.inputs, streams, context), context.threads);
+}
+
+const forwardRule: CpuRule<RecurrenceAttrs> = {
+  op: recurrenceOp,
   lower: (node) => lower(node, node.attrs.form),
   supports: (node) => node.dtype === "f32",
-  work(node, context) {
-    const { form, results } = node.attrs;
-    const { state, ...inputs } = named(form, node.inputs);
-    const [next, output] = results === "both" ? unpack(node, [state.shape, inputs.values.shape]) : [node, node];
-    const streams: Streams = { ...inputs, previous: node.op.updates ? next : state };
-    if (results !== "output") streams.next = next;
-    if (results !== "state") streams.output = output;
-    return recurrence(context.target, problemOf(form, node.inputs, streams, context), context.threads);
+  work: (node, context) => forwardWork(node, context),
+};
+
+const updateRule: CpuRule<RecurrenceAttrs> = {
+  ...forwardRule,
+  op: recurrenceUpdateOp,
+  companion: {
+    accepts: (node, { attrs }) =>
+      node.is(recurrenceOp) && node.attrs.results === "output" && node.attrs.form === attrs.form,
+    work: (output, update, context) => forwardWork(update, context, output),
   },
 };
 
@@ -119,8 +135,4 @@ const gradientRule: CpuRule<RecurrenceForm> = {
   },
 };
 
-export const RECURRENCE_RULES: readonly CpuRule[] = [
-  { ...forwardRule, op: recurrenceOp },
-  { ...forwardRule, op: recurrenceUpdateOp },
-  gradientRule,
-];
+export const RECURRENCE_RULES: readonly CpuRule[] = [forwardRule, updateRule, gradientRule];

@@ -54,6 +54,7 @@ import {
 } from "./matmul.js";
 import { POOL_RULES } from "./pool.js";
 import { RECURRENCE_RULES } from "./recurrence.js";
+import { SHORT_CONVOLUTION_RULES } from "./short-convolution.js";
 import { SORT_RULES } from "./sort.js";
 import { substituteRule } from "./triangular.js";
 
@@ -205,6 +206,7 @@ const RULES = new Map<Op, CpuRule>(
     quantizedCopyRule,
     encodeRowsRule,
     ...RECURRENCE_RULES,
+    ...SHORT_CONVOLUTION_RULES,
     substituteRule,
     ...ATTENTION_RULES,
     ...CONV_RULES,
