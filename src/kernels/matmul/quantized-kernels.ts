@@ -97,12 +97,11 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
     for (const panel of interleaved) k.word.advance(panel, blockBytes * lanes);
   };
 
-  /** Unrolls one block of each of the first `count` panels. */
-  const addPanels = (count: number, distance: Word): void => {
-    const starts = panels.slice(0, count).map((panel) => k.word.add(panel, distance));
+  /** Unrolls one block of each of the first `count` panels, and meanwhile prefetches `bytes` from each of `starts`. */
+  const addPanels = (count: number, starts: readonly Word[], bytes: number): void => {
     const parts = count * (blockLength / subBlockLength(format));
     let part = 0;
-    const prefetch = (): void => prefetchStreams(k, starts, blockBytes * lanes, part++, parts);
+    const prefetch = (): void => prefetchStreams(k, starts, bytes, part++, parts);
     // With one row, loads are the limit and registers are plentiful: masks are pinned, and two panels share each
     // broadcast of A.
     const hasSpareRegisters = tile.rows === 1 && !k.target.hoistsLoads;
@@ -116,11 +115,15 @@ function emitGemv(k: Emitter, dtype: DType, tile: Tile, args: MicrokernelArgs): 
 
   const addBlocks = (): void => {
     const distance = nextDistance();
-    if (!hasLongGroups(format) || panels.length === 1) addPanels(panels.length, distance);
+    const starts = panels.map((panel) => k.word.add(panel, distance));
+    if (!hasLongGroups(format) || panels.length === 1) addPanels(panels.length, starts, blockBytes * lanes);
     else {
       // The code for several panels of long groups would overflow the micro-op cache, so a loop takes them in turn.
+      // Each turn prefetches a part of every panel, which keeps all the streams going.
+      const share = Math.ceil((blockBytes * lanes) / panels.length);
       k.repeat(panels.length, () => {
-        addPanels(1, distance);
+        addPanels(1, starts, share);
+        for (const start of starts) k.word.advance(start, share);
         rotate(k, panels, k.word.of(panels[0]));
         for (const row of sums) rotate(k, row, k.f32.of(row[0]));
       });
