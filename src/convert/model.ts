@@ -164,6 +164,7 @@ async function readContents(
   const usage = task === "embedding" ? await poolingKeys(files, contextLength, warn) : {};
   if (task === "language" && !isCausalIn(config.transformers)) config.inGguf({ "attention.causal": false });
   const own = await declaredKeys((await builderFor(ggufName, true, task)).build, ggufName, config, declaration.tensors);
+  for (const warning of config.log.warnings) warn(warning);
   const strict = new StrictConfig("config.json", textConfigIn(json) ?? json);
   const vocabulary = vocabularySize === undefined ? {} : await readVocabulary(files, strict, vocabularySize, warn);
   const sampling =

@@ -80,7 +80,7 @@ describe.each(FAMILIES)("%s", async (name) => {
 
   for (const version of recorded.converters) {
     test(`matches transformers from the GGUF of converter ${version}`, () =>
-      check(devices[0], theirs(version), recorded.llamaCppLength));
+      check(devices[0], theirs(version), recorded.converterKeepsWindow ? undefined : recorded.llamaCppLength));
   }
 
   if (recorded.refused) {

@@ -23,6 +23,7 @@ export interface Family extends Logits {
   readonly converters: readonly string[];
   readonly llamaCpp: readonly string[];
   readonly llamaCppLength: number;
+  readonly converterKeepsWindow?: boolean;
   readonly llamaCppTolerance: number;
   readonly refused: string | null;
 }

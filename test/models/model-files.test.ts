@@ -322,7 +322,7 @@ describe("what is refused by name", () => {
   });
 
   test.for<[string, GgufMetadataInput, Record<string, number[]>, RegExp]>([
-    ["llama-2", { "llama.attention.sliding_window": 4 }, {}, /4 for "llama.attention.sliding_window"/],
+    ["qwen2", { "qwen2.attention.sliding_window": 4 }, {}, /4 for "qwen2.attention.sliding_window"/],
     ["llama-2", { "llama.attention.scale": 0.5 }, {}, /"llama.attention.scale"/],
     ["llama-2", { "llama.attention.rope_pattern": [1, 0] }, {}, /0 for "llama.attention.rope_pattern"/],
     ["llama-2", { "llama.hidden_activation": "gelu" }, {}, /"llama.hidden_activation"/],

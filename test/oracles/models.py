@@ -214,3 +214,4 @@ if __name__ == "__main__":
     write_tiny_qwens()
     write_real("real-gpt2", "openai-community/gpt2")
     write_real("real-smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    write_real("real-pythia", "EleutherAI/pythia-70m")

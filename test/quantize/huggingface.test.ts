@@ -221,7 +221,11 @@ describe("refusals", () => {
     [{ hidden_size: "32" }, "FORMAT", /"hidden_size" in config.json must be a whole number/],
     [{ hidden_act: "gelu" }, "UNSUPPORTED", /"gelu" for "hidden_act"/],
     [{ rope_scaling: { type: "longrope" } }, "UNSUPPORTED", /"longrope"/],
-    [{ rope_scaling: { type: "yarn", factor: 2, mscale: 2 } }, "UNSUPPORTED", /2 for "mscale"/],
+    [
+      { rope_scaling: { type: "yarn", factor: 2, mscale: 1, mscale_all_dim: 2 } },
+      "UNSUPPORTED",
+      /2 for "mscale_all_dim"/,
+    ],
   ] as const)("of the config %j", ([config, code, message]) =>
     expectError(convert(model("llama-3", { "config.json": config })), code, message),
   );

@@ -26,6 +26,8 @@ export class ConfigLog {
   readonly ggufKeys = new Map<string, { readonly value: unknown; readonly type?: GgufType }>();
   /** Why a GGUF file would compute another model. */
   readonly obstacles: string[] = [];
+  /** What a GGUF file holds, but llama.cpp does not follow. */
+  readonly warnings: string[] = [];
 }
 
 interface ConfigOptions {

@@ -8,6 +8,7 @@ import { storedBytes } from "../tensors/lazy-tensor.js";
 const NAME_ALIASES = [
   [".weight_g", ".parametrizations.weight.original0"],
   [".weight_v", ".parametrizations.weight.original1"],
+  ["embed_out.weight", "lm_head.weight"],
   ["LayerNorm.weight", "LayerNorm.gamma"],
   ["LayerNorm.bias", "LayerNorm.beta"],
 ];

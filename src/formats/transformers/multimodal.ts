@@ -7,6 +7,7 @@ import { objectIn } from "./config.js";
 const TEXT_TYPES: ReadonlyMap<unknown, string> = new Map([
   ["gemma3", "gemma3_text"],
   ["gemma4", "gemma4_text"],
+  ["gemma4_unified", "gemma4_unified_text"],
   ["lfm2_vl", "lfm2"],
   ["llava", "llama"],
   ["mistral3", "mistral"],
@@ -16,7 +17,8 @@ const TEXT_TYPES: ReadonlyMap<unknown, string> = new Map([
 
 /** These describe the whole checkpoint, so the top level has the last word on them. */
 const SHARED_KEYS = /^(architectures|transformers_(version|weights)|(quantization|compression)(_config)?|.*_token_id)$/;
-const OTHER_MODALITIES = /^(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\./;
+const OTHER_MODALITIES =
+  /^(model\.)?(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\./;
 
 /** The text model's settings, or undefined if config.json does not describe a multimodal model that we know. */
 export function textConfigIn(json: unknown): Record<string, unknown> | undefined {

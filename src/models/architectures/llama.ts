@@ -9,6 +9,7 @@ import {
   readHeads,
   readMlp,
   readRotary,
+  readWindows,
   selfAttention,
 } from "../blocks/index.js";
 
@@ -20,5 +21,9 @@ export function llama(checkpoint: Checkpoint): Promise<DecoderNetwork> {
   const rotary = readRotary(checkpoint, { ...decoder, ...heads, interleavesInGguf: true, hasFactorsInGguf: true });
   const attention = { ...heads, rotary, bias: json.flag("attention_bias", false) };
   const mlp = { ...readMlp(decoder), bias: json.flag("mlp_bias", false) };
-  return loadDecoder(decoder, (layer) => preNormLayer(layer, selfAttention(layer, attention), gatedMlp(layer, mlp)));
+  // Mistral's GGUF files have this architecture too.
+  const windows = checkpoint.config.isGguf ? readWindows(decoder) : [];
+  return loadDecoder(decoder, (layer) =>
+    preNormLayer(layer, selfAttention(layer, { ...attention, window: windows[layer.index] }), gatedMlp(layer, mlp)),
+  );
 }

@@ -28,7 +28,7 @@ export function readHeads({ config, width }: Decoder, defaults: Partial<Heads> =
 }
 
 export interface AttentionBlockOptions extends Heads, Omit<AttendOptions, "sinks"> {
-  readonly rotary?: Rotary;
+  readonly rotary?: Partial<Omit<Rotary, "rotate">> & { readonly rotate?: Stored<Block> };
   /** Whether a folder has biases for Q, K and V. */
   readonly bias?: boolean;
   /** The same for the output projection. By default it is as `bias`. */

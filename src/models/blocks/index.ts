@@ -27,3 +27,4 @@ export {
 } from "./experts.js";
 export { type Activation, gatedMlp, type MlpOptions, readMlp } from "./mlp.js";
 export { type Rotary, type RotaryOptions, readRotary } from "./rope.js";
+export { readWindow, readWindows, type WindowOptions } from "./windows.js";

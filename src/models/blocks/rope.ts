@@ -6,6 +6,8 @@ import { type Checkpoint, type Chunk, type Config, type Stored, stored } from ".
 /** Far above any real model's. It bounds what a config can make us allocate before the weights have been checked. */
 const MAX_HEAD_SIZE = 2 ** 16;
 const FACTORS_TENSOR = "rope_freqs.weight";
+/** The frequency factor with which GGUF files keep a pair from rotating. */
+const UNROTATED = 1e30;
 
 export interface RotaryOptions {
   readonly headSize: number;
@@ -18,6 +20,14 @@ export interface RotaryOptions {
   readonly interleavesInGguf?: boolean;
   /** Whether llama.cpp reads Llama 3's frequency factors for this architecture. */
   readonly hasFactorsInGguf?: boolean;
+  /** Whether llama.cpp reads YaRN's betas and `mscale_all_dim` for this architecture. */
+  readonly hasYarnInGguf?: boolean;
+  /** If RoPE is proportional, as in Gemma 4: the share of the pairs that rotate where config.json is silent. */
+  readonly defaultProportion?: number;
+  /** Whose RoPE this is, in a model that has one for each type of layer. */
+  readonly layerType?: "full_attention" | "sliding_attention";
+  /** The top-level keys of older configs, if they are not `rope_theta` and `partial_rotary_factor`. */
+  readonly olderKeys?: { readonly base?: string; readonly fraction?: string };
   /** The scaling's part of config.json, if that is not `rope_scaling` or `rope_parameters` itself. */
   readonly settings?: Config;
 }
@@ -35,7 +45,7 @@ export function readRotary(checkpoint: Checkpoint, options: RotaryOptions): Rota
   const { headSize, interleavesInGguf = false } = options;
   const { rotation, factors } = readRotation(config, options);
   const pairs = (rotation.dimensions ?? headSize) / 2;
-  const hasFactors = ggufShapes?.has(FACTORS_TENSOR) ?? factors !== undefined;
+  const hasFactors = ggufShapes ? ggufShapes.has(FACTORS_TENSOR) && !isSliding(options) : factors !== undefined;
   const declared = hasFactors
     ? stored.tensor(FACTORS_TENSOR, [pairs], { from: (folder) => folder.constant(factors ?? []) })
     : undefined;
@@ -75,21 +85,41 @@ interface Rotation {
   readonly factors?: readonly number[];
 }
 
-function readRotation(config: Config, options: RotaryOptions): Rotation {
-  const { headSize, contextLength, defaultBase = 10_000 } = options;
+/** GGUF gives the RoPE of sliding layers keys of its own, which end in `_swa`, and no scaling. */
+const isSliding = ({ layerType }: RotaryOptions): boolean => layerType === "sliding_attention";
+
+/** @internal RoPE without its scaling, and the part of config.json that describes the scaling. */
+export function readUnscaled(
+  config: Config,
+  options: RotaryOptions,
+): { base: number; dimensions: number; settings: Config } {
+  const { headSize, layerType, olderKeys, defaultBase = 10_000 } = options;
   config.check(headSize <= MAX_HEAD_SIZE, `the head size is ${headSize}, and the limit is ${MAX_HEAD_SIZE}`);
   const json = config.transformers;
-  const settings = options.settings ?? scalingIn(json);
-  const theta = (): number => settings.number("rope_theta", json.number("rope_theta", defaultBase));
-  const base = config.number([theta, "rope.freq_base"], 10_000);
-  const dimensions = readDimensions(config, settings, options);
+  const own = options.settings ?? (layerType ? json.section("rope_parameters").section(layerType) : scalingIn(json));
+  const older = json.section("rope_scaling");
+  const settings = layerType === "full_attention" && older.keys().length > 0 ? older : own;
+  const theta = (): number =>
+    settings.number("rope_theta", own.number("rope_theta", json.number(olderKeys?.base ?? "rope_theta", defaultBase)));
+  const base = config.number([theta, isSliding(options) ? "rope.freq_base_swa" : "rope.freq_base"], 10_000);
+  return { base, dimensions: readDimensions(config, settings, options), settings };
+}
+
+function readRotation(config: Config, options: RotaryOptions): Rotation {
+  const { headSize, contextLength, defaultProportion } = options;
+  const json = config.transformers;
+  const { base, dimensions, settings } = readUnscaled(config, options);
   const plain = dimensions === headSize ? { base } : { base, dimensions };
-  if (config.isGguf) return { rotation: { ...plain, ...scalingInGguf(config, contextLength) } };
+  if (config.isGguf) return { rotation: isSliding(options) ? plain : { ...plain, ...scalingInGguf(config, options) } };
+  if (defaultProportion !== undefined) {
+    return { rotation: plain, factors: proportionalFactors(settings, headSize, defaultProportion) };
+  }
 
   const types = ["default", "dynamic", "linear", "yarn", "llama3"] as const;
   const type = settings.choice(settings.has("rope_type") ? "rope_type" : "type", types, "default");
   // Dynamic NTK scaling has no effect within the context length.
   if (type === "default" || type === "dynamic") return { rotation: plain };
+  if (isSliding(options)) config.fixedInGguf<string>("rope_parameters.sliding_attention.rope_type", type, "default");
   const factor = settings.number("factor");
   settings.check(factor > 0, "the factor must be above 0");
   // In transformers, the top-level key takes precedence.
@@ -103,7 +133,7 @@ function readRotation(config: Config, options: RotaryOptions): Rotation {
   const positionScale = 1 / config.number([() => factor, "rope.scaling.factor"]);
   if (type === "linear") return { rotation: { ...plain, positionScale } };
   config.inGguf({ "rope.scaling.original_context_length": originalLength });
-  return { rotation: { ...plain, positionScale, ...yarnOf(config, settings, factor, originalLength) } };
+  return { rotation: { ...plain, positionScale, ...yarnOf(config, settings, options, factor, originalLength) } };
 }
 
 function scalingIn(json: Config): Config {
@@ -115,14 +145,16 @@ function scalingIn(json: Config): Config {
   throw new GgmlError("UNSUPPORTED", `${reason}, but this architecture's RoPE does not vary by the type of layer`);
 }
 
-function readDimensions(config: Config, settings: Config, { headSize, defaultFraction }: RotaryOptions): number {
+function readDimensions(config: Config, settings: Config, options: RotaryOptions): number {
+  const { headSize, defaultFraction, defaultProportion, olderKeys } = options;
   const [json, key] = [config.transformers, "partial_rotary_factor"];
   let dimensions = headSize;
   if (defaultFraction === undefined) {
-    for (const section of [json, settings]) section.choice(key, [1], 1);
-    config.inGguf({ "rope.dimension_count": headSize });
+    for (const section of defaultProportion === undefined ? [json, settings] : []) section.choice(key, [1], 1);
+    config.inGguf({ [isSliding(options) ? "rope.dimension_count_swa" : "rope.dimension_count"]: headSize });
   } else {
-    const implied = (): number => Math.floor(headSize * settings.number(key, json.number(key, defaultFraction)));
+    const implied = (): number =>
+      Math.floor(headSize * settings.number(key, json.number(olderKeys?.fraction ?? key, defaultFraction)));
     dimensions = config.count([implied, "rope.dimension_count"], headSize);
   }
   const rule = `RoPE needs an even ${dimensions === headSize ? "head size" : `size up to ${headSize}`}, not ${dimensions}`;
@@ -130,34 +162,69 @@ function readDimensions(config: Config, settings: Config, { headSize, defaultFra
   return dimensions;
 }
 
-function scalingInGguf(config: Config, contextLength: number): RopeOptions {
-  config.choice("rope.scaling.attn_factor", [1], 1);
+function scalingInGguf(config: Config, { contextLength, hasYarnInGguf }: RotaryOptions): RopeOptions {
   const type = config.choice("rope.scaling.type", ["none", "linear", "yarn"], "linear");
+  if (type !== "yarn" || !hasYarnInGguf) config.choice("rope.scaling.attn_factor", [1], 1);
   // Early files have rope.scale_linear, and a factor of 0 stands for none.
   const factor = config.number("rope.scaling.factor", config.number("rope.scale_linear", 1)) || 1;
   if (type === "none") return {};
   if (type === "linear") return { positionScale: 1 / factor };
-  // llama.cpp runs these architectures with YaRN's usual constants, where transformers would take the file's.
-  config.choice("rope.scaling.yarn_beta_fast", [32], 32);
-  config.choice("rope.scaling.yarn_beta_slow", [1], 1);
   config.choice("rope.scaling.yarn_ext_factor", [1, -1], 1);
-  config.choice("rope.scaling.yarn_log_multiplier", [0], 0);
   config.choice("rope.scaling.yarn_truncate", [true], true);
   // yarn_attn_factor is ignored, as in llama.cpp. Public files have it from "attn_factor", which transformers ignores.
   const originalLength = config.count("rope.scaling.original_context_length", contextLength);
-  return { positionScale: 1 / factor, yarn: { originalLength } };
+  // llama.cpp runs most architectures with YaRN's usual constants, where transformers would take the file's.
+  const constant = (key: string, usual: number): number =>
+    hasYarnInGguf ? config.number(`rope.scaling.${key}`, usual) : config.choice(`rope.scaling.${key}`, [usual], usual);
+  return {
+    positionScale: 1 / factor,
+    yarn: { originalLength, betaFast: constant("yarn_beta_fast", 32), betaSlow: constant("yarn_beta_slow", 1) },
+    magnitude: constant("attn_factor", 1) / mscale(factor, constant("yarn_log_multiplier", 0)),
+  };
 }
 
-function yarnOf(config: Config, settings: Config, factor: number, originalLength: number): RopeOptions {
+/** YaRN's magnitude. */
+const mscale = (factor: number, multiplier = 1): number => 1 + 0.1 * multiplier * Math.log(factor);
+
+function yarnOf(
+  config: Config,
+  settings: Config,
+  { hasYarnInGguf }: RotaryOptions,
+  factor: number,
+  originalLength: number,
+): RopeOptions {
   settings.check(factor >= 1, "YaRN's factor must be 1 or more");
   settings.choice("truncate", [true], true);
-  for (const key of ["mscale", "mscale_all_dim"]) settings.choice(key, [0], 0);
-  const usually = (key: string, usual: number): number => config.fixedInGguf(key, settings.number(key, usual), usual);
-  const usualMagnitude = 1 + 0.1 * Math.log(factor);
-  return {
-    yarn: { originalLength, betaFast: usually("beta_fast", 32), betaSlow: usually("beta_slow", 1) },
-    magnitude: usually("attention_factor", usualMagnitude) / usualMagnitude,
-  };
+  const constant = (key: string, usual: number): number =>
+    hasYarnInGguf
+      ? config.number([() => settings.number(key, usual), `rope.scaling.yarn_${key}`])
+      : config.fixedInGguf(key, settings.number(key, usual), usual);
+  const yarn = { originalLength, betaFast: constant("beta_fast", 32), betaSlow: constant("beta_slow", 1) };
+
+  // transformers heeds these two only together. `rope` itself multiplies by the usual magnitude.
+  const [above, below] = ["mscale", "mscale_all_dim"].map((key) => settings.number(key, 0));
+  const usual = mscale(factor);
+  const implied = above && below ? mscale(factor, above) / mscale(factor, below) : usual;
+  const whole = settings.number("attention_factor", implied);
+  if (hasYarnInGguf) {
+    // llama.cpp takes `mscale` to be 1, so any other goes into its attention factor.
+    config.number([() => below, "rope.scaling.yarn_log_multiplier"]);
+    config.number([() => (whole / usual) * mscale(factor, below), "rope.scaling.attn_factor"]);
+  } else if (whole === implied && implied !== usual) config.fixedInGguf("mscale_all_dim", below, 0);
+  else config.fixedInGguf("attention_factor", whole, usual);
+  return { yarn, magnitude: whole / usual };
+}
+
+/** Only the first pairs rotate, at the frequencies that they would have if all did. */
+function proportionalFactors(settings: Config, headSize: number, defaultProportion: number): number[] {
+  const isGiven = settings.keys().length > 0;
+  const types = ["proportional", "default"] as const;
+  const type = settings.choice(settings.has("type") ? "type" : "rope_type", types, types[Number(isGiven)]);
+  if (type === "default") return new Array(headSize / 2).fill(1);
+  const pairs = Math.floor((settings.number("partial_rotary_factor", isGiven ? 1 : defaultProportion) * headSize) / 2);
+  const factor = settings.number("factor", 1);
+  settings.check(factor > 0 && 2 * pairs <= headSize, "the factor must be above 0, and the rotated share at most 1");
+  return Array.from({ length: headSize / 2 }, (_, pair) => (pair < pairs ? factor : UNROTATED));
 }
 
 /**

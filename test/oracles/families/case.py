@@ -46,6 +46,8 @@ class Case:
     llama_cpp: tuple = ("conda-forge", "1.0")
     # For how many tokens llama.cpp and its converter's GGUF follow transformers, where they ignore a window.
     llama_cpp_length: int | None = None
+    # The converter's GGUF has the window all the same, so we follow transformers throughout with it.
+    converter_keeps_window: bool = False
     # How far llama.cpp's logits may be from transformers'. Ours are always within 1e-4.
     llama_cpp_tolerance: float = 1e-4
     # A setting that llama.cpp cannot follow. Our converter must refuse it by this name, and no GGUF is tested.

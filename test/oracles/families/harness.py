@@ -166,6 +166,7 @@ def build(case, folder):
         "llamaCppLength": case.llama_cpp_length or LENGTH,
         "llamaCppTolerance": case.llama_cpp_tolerance,
         "refused": case.refused,
+        **({"converterKeepsWindow": True} if case.converter_keeps_window else {}),
     }
     lines = [f"{json.dumps(key)}:{json.dumps(value, separators=(',', ':'))}" for key, value in fixture.items()]
     (folder / "fixture.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
