@@ -23,7 +23,7 @@ function succeeds(command: string, ...args: string[]): boolean {
 }
 
 /** Without GGML_TS_PYTHON, the environment that .ci/run makes for the oracles. */
-function findPython(): string {
+export function findPython(): string {
   const chosen = process.env.GGML_TS_PYTHON;
   if (chosen) {
     if (succeeds(chosen, "-c", HAS_TORCH)) return chosen;

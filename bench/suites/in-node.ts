@@ -8,6 +8,7 @@ import { perplexitySuite } from "./perplexity.js";
 import { plannerSuite } from "./planner.js";
 import { quantizingSuite } from "./quantizing.js";
 import { selfSuite } from "./self.js";
+import { speechMemorySuite, speechSuite } from "./speech.js";
 import { footprintSuite, startupSuite } from "./startup.js";
 import { longLoopSuite, workloadsSuite } from "./workloads.js";
 
@@ -21,6 +22,8 @@ export function suitesInNode(settings: Settings): (Suite | ComparingSuite)[] {
     familiesSuite(settings),
     footprintSuite(settings),
     networksSuite(settings),
+    speechSuite(settings),
+    speechMemorySuite(settings),
     newLengthSuite(settings),
     perplexitySuite(settings),
     selfSuite(settings),

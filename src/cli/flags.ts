@@ -14,12 +14,9 @@ export function addDeviceFlags(command: Command): Command {
 }
 
 /** Adds the `<model>` argument, the flags for loading it, and the device's flags. */
-export function addModelFlags(
-  command: Command,
-  sources = "a GGUF file, a Hugging Face folder, or hf:owner/name",
-): Command {
+export function addModelFlags(command: Command): Command {
   return addDeviceFlags(command)
-    .argument("<model>", sources, inputPath)
+    .argument("<model>", "a GGUF file, a Hugging Face folder, or hf:owner/name", inputPath)
     .option("--type <type>", "convert the weights to f32, f16, bf16, q8_0 or q4_0 (default: as stored)", lowerCase)
     .option("--gpu-layers <count>", "with --backend webgpu, run only the last so many layers there", wholeNumber);
 }

@@ -198,10 +198,43 @@ function addEncoderCommands(program: Command): void {
       await withDevice(flags, (device) => embed(device, model, flags, interruptSignal()));
     });
 
-  addModelFlags(program.command("transcribe"), "a Hugging Face folder, or hf:owner/name")
-    .description("print the words spoken in a recording, with a speech model such as wav2vec2")
+  addModelFlags(program.command("transcribe"))
+    .description("print the words spoken in a recording, with a speech model such as Whisper or wav2vec2")
     .argument("<file>", "a WAV file of any length, rate and number of channels, or - for standard input", inputPath)
-    .option("--window <seconds>", "the most that the model hears at once; less saves memory (default: 30)", realNumber)
+    .addOption(
+      new Option(
+        "--format <name>",
+        "plain text (the default), subtitles, or JSON with the language and timed segments",
+      ).choices(["text", "srt", "vtt", "json"]),
+    )
+    .addOption(new Option("--json", "the same as --format json").conflicts("format"))
+    .option("--words", "time each word, and give it a subtitle of its own")
+    .option(
+      "--window <seconds>",
+      "the most that a CTC model hears at once; less saves memory (default: 30)",
+      realNumber,
+    )
+    .optionsGroup("Whisper:")
+    .option("--language <name>", "the spoken language, such as de or German (default: the model's, or detected)")
+    .option("--translate", "write English, whatever is spoken")
+    .option("-p, --prompt <text>", "text that the speech follows on from, to suggest spellings and style", once)
+    .option("--condition-on-previous-text", "let each window follow on from the text so far")
+    .option("--temp <list>", "temperatures to try in turn (default: 0,0.2,0.4,0.6,0.8,1)", (list) =>
+      list.split(",").map(realNumber),
+    )
+    .option(
+      "--compression-ratio-threshold <ratio>",
+      "try again if the text compresses by more (default: 2.4)",
+      realNumber,
+    )
+    .option("--log-prob-threshold <mean>", "try again if the mean log-probability is lower (default: -1)", realNumber)
+    .option(
+      "--no-speech-threshold <probability>",
+      "skip unlikely text if no speech is likelier (default: 0.6)",
+      realNumber,
+    )
+    .option("--seed <number>", "for the sampling at temperatures above 0 (default: 0)", wholeNumber)
+    .optionsGroup("Options:")
     .action(async (model: string, file: string, flags: DeviceFlags & TranscribeFlags) => {
       const { transcribe } = await import("./transcribe.js");
       await withDevice(flags, (device) => transcribe(device, model, file, flags, interruptSignal()));

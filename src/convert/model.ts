@@ -32,6 +32,7 @@ import {
 import { readModelConfig } from "../models/files.js";
 import { builderFor, knownNames, type Task, tasksOf } from "../models/registry.js";
 import type { WeightRole } from "../models/weights/stored.js";
+import { jsonFileKeys } from "../models/speech/files.js";
 import { convertTensors } from "../quantize/convert.js";
 import { parseMix, QUANTIZATION_VERSION } from "../quantize/mixes.js";
 import { roleKeys } from "../quantize/roles.js";
@@ -162,11 +163,16 @@ async function readContents(
   const { vocabularySize, contextLength = Number.POSITIVE_INFINITY } = declaration.network;
   checkLayerSettings(config.transformers, contextLength);
   const usage = task === "embedding" ? await poolingKeys(files, contextLength, warn) : {};
+  if (task === "speech") config.inGguf(await jsonFileKeys((name) => jsonIn(files, name), vocabularySize !== undefined));
   if (task === "language" && !isCausalIn(config.transformers)) config.inGguf({ "attention.causal": false });
   const own = await declaredKeys((await builderFor(ggufName, true, task)).build, ggufName, config, declaration.tensors);
   for (const warning of config.log.warnings) warn(warning);
   const strict = new StrictConfig("config.json", textConfigIn(json) ?? json);
-  const vocabulary = vocabularySize === undefined ? {} : await readVocabulary(files, strict, vocabularySize, warn);
+  // llama.cpp runs no speech model, so what it would make of the tokenizer does not matter.
+  const warnOfTokens: Warn = (message) =>
+    task === "speech" && message.includes("llama.cpp") ? undefined : warn(message);
+  const vocabulary =
+    vocabularySize === undefined ? {} : await readVocabulary(files, strict, vocabularySize, warnOfTokens);
   const sampling =
     task === "language" ? defaultsAsGguf((await files.json("generation_config.json")) ?? strict, warn) : {};
   const kept = new Set(declaration.tensors.filter((each) => !isDeclaredMatrix(each)).map((each) => each.name));

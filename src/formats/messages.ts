@@ -65,6 +65,11 @@ const SIGNATURES: readonly (readonly [RegExp, string])[] = [
   [/^$/, "empty"],
   [/^version https:\/\/git-lfs/, "a Git LFS pointer, which stands in for the real file; run `git lfs pull`"],
   [/^(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)/i, "an HTML or XML page; use the file's download link"],
+  // whisper.cpp's header has the vocabulary's size, and then 1500 audio positions.
+  [
+    /^lmgg.{4}\xdc\cE\0\0/s,
+    "in whisper.cpp's own format; load the original model, such as hf:openai/whisper-base, or make a GGUF file of that with `ggml-ts convert`",
+  ],
   [/^(lmgg|fmgg|tjgg|algg)/, "in an old ggml format from before GGUF; convert the original model again"],
   [/^GGUF/, "a GGUF file; open it with openGguf, or change its types with `ggml-ts quantize`"],
   [

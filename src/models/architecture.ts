@@ -3,11 +3,13 @@
 import type { Config } from "../formats/transformers/config.js";
 import type { Tensor } from "../index.js";
 import type { LanguageNetwork } from "./language-network.js";
+import type { SpeechSeq2SeqNetwork } from "./speech/network.js";
 import type { Loaded, WeightTree } from "./weights/stored.js";
 
 export type { Config, Fallback, Key } from "../formats/transformers/config.js";
 export type { FolderTensor } from "../formats/transformers/rearrange.js";
 export type { AttendOptions, Chunk, LanguageNetwork, LayerCache } from "./language-network.js";
+export type { SpeechChunk, SpeechSeq2SeqNetwork } from "./speech/network.js";
 export type { FolderTensors, FromFolder, Name } from "./weights/checkpoint-tensors.js";
 export type { ExpertLayer, ExpertLinear } from "./weights/experts.js";
 export type {
@@ -69,5 +71,5 @@ export interface Architecture {
   /** For `loadEmbeddingModel`. */
   readonly embedding?: (checkpoint: Checkpoint) => Promise<EmbeddingNetwork>;
   /** For `loadSpeechModel`. */
-  readonly speech?: (checkpoint: Checkpoint) => Promise<SpeechNetwork>;
+  readonly speech?: (checkpoint: Checkpoint) => Promise<SpeechNetwork | SpeechSeq2SeqNetwork>;
 }

@@ -33,13 +33,18 @@ export { type PerplexityEstimate, type PerplexityOptions, perplexity } from "./p
 export { registerArchitecture } from "./registry.js";
 export type { SamplingOptions } from "./sampler.js";
 export type { FeedOptions, Session, SessionOptions } from "./session.js";
+export { type FrameLogits, loadSpeechModel, type SpeechModel } from "./speech/model.js";
 export {
-  type FrameLogits,
+  formatSubtitles,
   type ListenOptions,
-  loadSpeechModel,
-  type SpeechModel,
+  type SubtitleFormat,
+  type TimedText,
+  type TimedTranscribeOptions,
   type TranscribeOptions,
-} from "./speech/model.js";
+  type Transcript,
+  type TranscriptSegment,
+  type WhisperOptions,
+} from "./speech/transcript.js";
 export type { EncodeChatOptions } from "./tokenizers/chat/encoder.js";
 export type { ChatMessage, ChatTextPart } from "./tokenizers/chat/messages.js";
 export type { TextStream, Tokenizer } from "./tokenizers/tokenizer.js";

@@ -3,6 +3,7 @@ import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { openSafetensors } from "ggml-ts/gguf";
 import type { SpeechModel } from "ggml-ts/models";
+import type { CtcRecognizer } from "../../src/models/speech/ctc-recognizer.js";
 
 export const speechFixture = (name: string): string =>
   fileURLToPath(new URL(`../fixtures/speech/${name}`, import.meta.url));
@@ -18,7 +19,7 @@ export async function expectedOf(name: string) {
 }
 
 export async function backendsFor(model: SpeechModel, length: number): Promise<string[]> {
-  const { steps } = await model.forward.explain({ samples: new Float32Array(length) });
+  const { steps } = await (model.recognizer as CtcRecognizer).forward.explain({ samples: new Float32Array(length) });
   return [...new Set(steps.map(({ backend, ops }) => (backend === "reference" ? `reference: ${ops}` : backend)))];
 }
 

@@ -3,7 +3,7 @@ import { arange, concat, full, openDevice, type Tensor, where } from "ggml-ts";
 import { loadSpeechModel, registerArchitecture } from "ggml-ts/models";
 import { afterAll, expect, test } from "vitest";
 import { seamBetween } from "../../src/models/speech/ctc.js";
-import { windowsOver } from "../../src/models/speech/model.js";
+import { windowsOver } from "../../src/models/speech/ctc-recognizer.js";
 import { edited, failure } from "./support.js";
 
 const LETTERS = ["", "", "", "", " ", ..."ETAON'"];

@@ -1,13 +1,13 @@
 import { rmSync } from "node:fs";
 import { join } from "node:path";
 import { openDevice } from "ggml-ts";
-import { openModelFolder } from "ggml-ts/gguf";
-import { loadSpeechModel } from "ggml-ts/models";
+import { convertToGguf, openModelFolder } from "ggml-ts/gguf";
+import { loadSpeechModel, type TimedText } from "ggml-ts/models";
 import { afterAll, describe, expect, test } from "vitest";
-import { CtcDecoder, readAlphabet } from "../../src/models/speech/ctc.js";
+import { CtcDecoder, CtcSegmenter, readAlphabet } from "../../src/models/speech/ctc.js";
 import { describeEachDevice } from "../support/each-device.js";
 import { backendsFor, expectedOf, speechFixture } from "./speech-support.js";
-import { edited, failure, fixture, largestDifference } from "./support.js";
+import { edited, failure, fixture, largestDifference, temporaryFolder } from "./support.js";
 
 const LAYOUTS = ["base", "large"];
 
@@ -53,6 +53,57 @@ test.each(LAYOUTS)("%s's frames are decoded as transformers does, wherever they 
       expect(pieces.map((piece) => decoder.push(piece)).join("") + decoder.end()).toBe(text);
     }
   }
+});
+
+test.each(LAYOUTS)("%s's words have transformers' offsets", async (name) => {
+  const folder = speechFixture(`models/${name}`);
+  const { letters } = await loadSpeechModel(device, folder);
+  const alphabet = await readAlphabet(await openModelFolder(folder));
+  for (const { ids, words } of (await expectedOf(name)).decodings) {
+    const actual: TimedText[] = [];
+    const segmenter = new CtcSegmenter(alphabet, 0.02, true, (segment) => actual.push(...(segment.words ?? [])));
+    for (const id of ids) segmenter.push([letters[id]]);
+    segmenter.end();
+    expect(actual.map(({ text, start, end }) => [text, Math.round(start / 0.02), Math.round(end / 0.02)])).toEqual(
+      words.map(([text, ...offsets]: [string, number]) => [
+        alphabet.lowersCase ? text.toLowerCase() : text,
+        ...offsets,
+      ]),
+    );
+  }
+});
+
+test("a segment ends at a pause, or before it would last over 7 s", async () => {
+  const segments: TimedText[] = [];
+  const alphabet = { ...(await readAlphabet(await openModelFolder(BASE))), blank: "_" };
+  const segmenter = new CtcSegmenter(alphabet, 0.25, false, (segment) => segments.push(segment));
+  segmenter.push([..."A|TT_T|_N____O|", ..."E|".repeat(14)]);
+  segmenter.end();
+  expect(segments).toEqual([
+    { text: "A TT", start: 0, end: 1.5 },
+    { text: "N", start: 2, end: 2.25 },
+    { text: `O${" E".repeat(13)}`, start: 3.25, end: 10 },
+    { text: "E", start: 10.25, end: 10.5 },
+  ]);
+});
+
+test("the timed transcript has the same text, and Whisper's options are refused", async () => {
+  const model = await loadSpeechModel(device, BASE, { type: "f32" });
+  const { text, language, segments } = await model.transcribe(clip, { timestamps: "word" });
+  expect([text, language, segments.map((each) => each.text).join(" ")]).toEqual([base.text, undefined, base.text]);
+  await expect(model.transcribe(clip, { language: "en" })).rejects.toEqual(
+    failure("UNSUPPORTED", /language is for Whisper/),
+  );
+  await expect(model.detectLanguage(clip)).rejects.toEqual(failure("UNSUPPORTED", /is for Whisper/));
+});
+
+test.each(LAYOUTS)("%s gives transformers' logits and text from the GGUF file that convert writes", async (name) => {
+  const [path, { samples, logits, text }] = [join(temporaryFolder(), "model.gguf"), await expectedOf(name)];
+  await convertToGguf(speechFixture(`models/${name}`), path, { type: "f32" });
+  const model = await loadSpeechModel(device, path);
+  const audio = { samples, sampleRate: model.sampleRate };
+  expect(largestDifference((await model.logits(audio)).data, logits)).toBeLessThan(1e-4);
+  expect(await model.transcribe(audio)).toBe(text);
 });
 
 test("special tokens can be objects, or in a file of their own, and a vocabulary can be one of several", async () => {
@@ -111,7 +162,7 @@ test.each([
   ["vocab.json", () => "[]", "FORMAT", /vocab.json must be a JSON object/],
   ["tokenizer_config.json", { pad_token: "-" }, "FORMAT", /lacks the padding token "-"/],
   ["preprocessor_config.json", { feature_size: 80 }, "UNSUPPORTED", /80 for "feature_size"/],
-  ["config.json", { model_type: "whisper" }, "UNSUPPORTED", /"whisper" is not known.*"wav2vec2"/],
+  ["config.json", { model_type: "hubert" }, "UNSUPPORTED", /"hubert" is not known.*"wav2vec2", "whisper"/],
   ["config.json", { add_adapter: true }, "UNSUPPORTED", /"add_adapter"/],
   ["config.json", { vocab_size: 32 }, "SHAPE", /lm_head.weight/],
 ])("%s with %j is refused", async (file, edit, code, message) => {

@@ -68,7 +68,11 @@ def write_tiny(name, letters, tokenizer_settings, extractor, save, **settings):
     silence, _ = recognise(model, processor, np.zeros(1000, np.float32))
     tensors = {"samples": samples, "logits": logits, "shortest": shortest, "silence": silence}
     save_file(tensors, folder / "expected.safetensors")
-    write_json(folder / "expected.json", {"text": text, "decodings": decodings(processor.tokenizer, config.vocab_size)})
+    expected = {"text": text, "decodings": decodings(processor.tokenizer, config.vocab_size)}
+    for each in expected["decodings"]:
+        offsets = processor.tokenizer.decode(each["ids"], output_word_offsets=True).word_offsets
+        each["words"] = [[word["word"], int(word["start_offset"]), int(word["end_offset"])] for word in offsets]
+    write_json(folder / "expected.json", expected)
 
 
 def save_apart(processor, folder):

@@ -28,4 +28,5 @@ export const BUILT_IN: readonly Row[] = [
   ["bert", "bert", "embedding", async () => (await import("./bert.js")).bert],
 
   ["wav2vec2", "wav2vec2", "speech", async () => (await import("./wav2vec2.js")).wav2vec2],
+  ["whisper", "whisper", "speech", async () => (await import("./whisper.js")).whisper],
 ];

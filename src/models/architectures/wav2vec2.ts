@@ -1,9 +1,8 @@
 // wav2vec 2.0 with a CTC head: convolutions turn samples into frames, and a transformer scores letters for each.
-import { attention, conv1d, GgmlError, layerNorm, type Tensor } from "../../index.js";
+import { attention, conv1d, layerNorm, type Tensor } from "../../index.js";
 import { type Checkpoint, type SpeechNetwork, stored } from "../architecture.js";
 
-export async function wav2vec2({ config, ggufShapes, load }: Checkpoint): Promise<SpeechNetwork> {
-  if (ggufShapes) throw new GgmlError("UNSUPPORTED", "wav2vec2 has no GGUF layout; load its Hugging Face folder");
+export async function wav2vec2({ config, load }: Checkpoint): Promise<SpeechNetwork> {
   const channels = config.counts("conv_dim", [512, 512, 512, 512, 512, 512, 512]);
   const kernels = config.counts("conv_kernel", [10, 3, 3, 3, 3, 2, 2]);
   const strides = config.counts("conv_stride", [5, 2, 2, 2, 2, 2, 2]);

@@ -3,7 +3,8 @@
 import { isRecord, show } from "../../base/values.js";
 import { Config, objectIn } from "../../formats/transformers/config.js";
 import { GgmlError } from "../../index.js";
-import type { ModelFolder } from "../../tensor-files.js";
+import { ADDED_TOKENS, type JsonFiles, SPECIAL_TOKENS, TOKENIZER_CONFIG, VOCABULARY } from "./files.js";
+import { roundedTime, type TimedText, type TranscriptSegment } from "./transcript.js";
 
 /** The letters that a CTC model scores, and how they make text. */
 export interface Alphabet {
@@ -20,12 +21,7 @@ export interface Alphabet {
   readonly cleansUpSpaces: boolean;
 }
 
-const VOCABULARY = "vocab.json";
-const ADDED_TOKENS = "added_tokens.json";
-const TOKENIZER_CONFIG = "tokenizer_config.json";
-const SPECIAL_TOKENS = "special_tokens_map.json";
-
-export async function readAlphabet(folder: ModelFolder): Promise<Alphabet> {
+export async function readAlphabet(folder: JsonFiles): Promise<Alphabet> {
   if (!(await folder.has(VOCABULARY))) {
     const reason = "one that was only pretrained has no letters; use one that was fine-tuned for CTC";
     throw new GgmlError("NOT_FOUND", `the model lacks ${VOCABULARY}: ${reason}`);
@@ -62,7 +58,7 @@ export async function readAlphabet(folder: ModelFolder): Promise<Alphabet> {
 }
 
 /** Empty if there is no such file. */
-async function readObject(folder: ModelFolder, name: string): Promise<Record<string, unknown>> {
+async function readObject(folder: JsonFiles, name: string): Promise<Record<string, unknown>> {
   return objectIn(name, (await folder.has(name)) ? await folder.json(name) : {});
 }
 
@@ -105,17 +101,85 @@ export class CtcDecoder {
     if (!this.#hasStarted) text = text.trimStart();
     this.#hasStarted ||= text !== "";
     this.#pending = (cleansUpSpaces ? /(\s\S{0,3})+$/ : /\s+$/).exec(text)?.[0] ?? "";
-    return this.#finish(text.slice(0, text.length - this.#pending.length));
+    return finish(this.#alphabet, text.slice(0, text.length - this.#pending.length));
   }
 
   end(): string {
-    return this.#finish(this.#pending.trimEnd());
+    return finish(this.#alphabet, this.#pending.trimEnd());
+  }
+}
+
+function finish({ lowersCase, cleansUpSpaces }: Alphabet, text: string): string {
+  const cased = lowersCase ? text.toLowerCase() : text;
+  return cleansUpSpaces ? CLEANED_SPACES.reduce((clean, each) => clean.replaceAll(each, each.trim()), cased) : cased;
+}
+
+/** A CTC model writes no sentences, so a segment ends at a pause, or where it would be too long for a subtitle. */
+const SEGMENT_SECONDS = { pause: 0.5, longest: 7 };
+/** A word ends at this long a pause even with no delimiter, which some languages never write. */
+const WORD_PAUSE_SECONDS = 1;
+
+/** Times each word from its first letter's first frame to its last letter's last, and groups words into segments. */
+export class CtcSegmenter {
+  readonly #alphabet: Alphabet;
+  readonly #frameSeconds: number;
+  readonly #keepsWords: boolean;
+  readonly #onSegment: (segment: TranscriptSegment) => void;
+  #frame = 0;
+  #previous: string | undefined;
+  #word: TimedText | undefined;
+  #words: TimedText[] = [];
+
+  constructor(
+    alphabet: Alphabet,
+    frameSeconds: number,
+    keepsWords: boolean,
+    onSegment: (segment: TranscriptSegment) => void,
+  ) {
+    this.#alphabet = alphabet;
+    this.#frameSeconds = frameSeconds;
+    this.#keepsWords = keepsWords;
+    this.#onSegment = onSegment;
   }
 
-  #finish(text: string): string {
-    const { lowersCase, cleansUpSpaces } = this.#alphabet;
-    const cased = lowersCase ? text.toLowerCase() : text;
-    return cleansUpSpaces ? CLEANED_SPACES.reduce((clean, each) => clean.replaceAll(each, each.trim()), cased) : cased;
+  push(frames: readonly string[]): void {
+    const { blank, delimiter } = this.#alphabet;
+    for (const letter of frames) {
+      const [start, end] = [this.#frame, ++this.#frame].map((frame) => roundedTime(frame * this.#frameSeconds));
+      if (letter === delimiter || (this.#word && start - this.#word.end >= WORD_PAUSE_SECONDS)) this.#endWord();
+      if (letter !== delimiter && letter !== blank) {
+        const text = (this.#word?.text ?? "") + (letter === this.#previous ? "" : letter);
+        this.#word = { text, start: this.#word?.start ?? start, end };
+      }
+      this.#previous = letter;
+    }
+  }
+
+  end(): void {
+    this.#endWord();
+    this.#endSegment();
+  }
+
+  #endWord(): void {
+    const [word, first, last] = [this.#word, this.#words[0], this.#words.at(-1)];
+    if (!word) return;
+    const { pause, longest } = SEGMENT_SECONDS;
+    if (last && (word.start - last.end >= pause || word.end - first.start > longest)) this.#endSegment();
+    this.#words.push({ ...word, text: finish(this.#alphabet, word.text) });
+    this.#word = undefined;
+  }
+
+  #endSegment(): void {
+    const words = this.#words;
+    if (words.length === 0) return;
+    this.#words = [];
+    const text = finish(this.#alphabet, words.map((word) => word.text).join(this.#alphabet.space));
+    this.#onSegment({
+      text,
+      start: words[0].start,
+      end: words[words.length - 1].end,
+      ...(this.#keepsWords && { words }),
+    });
   }
 }
 
