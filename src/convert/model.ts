@@ -31,8 +31,8 @@ import {
 } from "../formats/transformers/variants.js";
 import { readModelConfig } from "../models/files.js";
 import { builderFor, knownNames, type Task, tasksOf } from "../models/registry.js";
-import type { WeightRole } from "../models/weights/stored.js";
 import { jsonFileKeys } from "../models/speech/files.js";
+import type { WeightRole } from "../models/weights/stored.js";
 import { convertTensors } from "../quantize/convert.js";
 import { parseMix, QUANTIZATION_VERSION } from "../quantize/mixes.js";
 import { roleKeys } from "../quantize/roles.js";

@@ -74,6 +74,7 @@ const REPOSITORIES: Record<string, () => string> = {
   "openai-community/gpt2": languageFolder,
   "HuggingFaceTB/SmolLM2-135M-Instruct": languageFolder,
   "sentence-transformers/all-MiniLM-L6-v2": () => join(ROOT, "test/fixtures/embeddings/bert"),
+  "openai/whisper-base": () => join(ROOT, "test/fixtures/speech/whisper/multilingual"),
   "facebook/wav2vec2-base-960h": () => join(ROOT, "test/fixtures/speech/models/base"),
 };
 
