@@ -173,9 +173,10 @@ export async function randomWalk(model: LanguageModel, oracle: Device, { seed, s
   await using session = model.createSession();
   const held: number[] = [];
   const log: string[] = [];
+  const outcomes: Promise<string>[] = [];
 
   /** Breaks off after the device has finished one of the runs, or while it is under way. */
-  async function interrupt(tokens: number[]): Promise<unknown> {
+  async function interrupt(tokens: number[]): Promise<void> {
     const controller = new AbortController();
     const [manner, { runtime }] = [dice.pick(["abort", "abort at once", "fail"]), model.loaded.device];
     log.push(`${manner} ${tokens.length}`);
@@ -188,11 +189,11 @@ export async function randomWalk(model: LanguageModel, oracle: Device, { seed, s
       controller.abort();
       return result;
     });
-    const feeding = expect(session.feed(tokens, { signal: controller.signal })).rejects.toThrow(/lost|abort/);
+    const feeding = session.feed(tokens, { signal: controller.signal }).then(() => "appended", String);
+    outcomes.push(feeding);
     if (manner === "abort at once") controller.abort();
     else await feeding;
     spy.mockRestore();
-    return { feeding };
   }
 
   for (let step = 0; step < steps; step++) {
@@ -217,4 +218,5 @@ export async function randomWalk(model: LanguageModel, oracle: Device, { seed, s
     const expected = await expectedOf(held, held.length - (logits === "all" ? tokens.length : 1));
     expect(largestDifference(actual, expected), log.join(", ")).toBeLessThan(1e-4);
   }
+  for (const outcome of await Promise.all(outcomes)) expect(outcome).toMatch(/lost|abort/);
 }

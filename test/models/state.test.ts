@@ -16,9 +16,9 @@ import {
 } from "./state-support.js";
 import { backendsUsed, collect, explainChunk, failure, largestDifference } from "./support.js";
 
-const { full, narrow, wide, convolution, delta, mamba } = LAYERS;
+const { full, narrow, wide, convolution, delta, mamba, experts } = LAYERS;
 const WINDOWS = [narrow, wide, { sharesWith: 0 }];
-const EVERY_KIND = [delta, full, narrow, { sharesWith: 1 }, convolution, mamba];
+const EVERY_KIND = [delta, full, narrow, experts, { sharesWith: 1 }, convolution, mamba];
 
 const cpu = await openDevice();
 afterAll(() => cpu.dispose());
@@ -34,18 +34,22 @@ function meanLoss(logits: Float32Array, tokens: readonly number[], from: number)
 
 await describeEachDevice((device) => {
   const { backend, threads } = device.info;
-  const isSlow = backend === "reference" || backend === "webgpu";
   const seed = 10 * threads + backend.length;
 
-  test.each<[string, LayerCache[], number?]>([
-    ["windows, with a last layer that shares", WINDOWS],
+  const networks: [string, LayerCache[], number?][] = [
     ["every kind of state", EVERY_KIND],
+    ["windows, with a last layer that shares", WINDOWS],
     ["a last layer that convolves, and a length that changes RoPE", [narrow, convolution], 40],
-  ])("random feeds, truncations and aborts match plain ops, with %s", async (_, cache, recomputesPast) => {
-    await using model = await loadToy(device, toyNetwork(cache, recomputesPast));
-    await randomWalk(model, cpu, { seed: seed + cache.length, steps: 12, longest: 90 });
-    if (!isSlow) await randomWalk(model, cpu, { seed, steps: 10, longest: CONTEXT });
-  });
+  ];
+  // Each size of chunk costs a GPU seconds of compiling.
+  test.each(backend === "webgpu" ? networks.slice(0, 1) : networks)(
+    "random feeds, truncations and aborts match plain ops, with %s",
+    async (_, cache, recomputesPast) => {
+      await using model = await loadToy(device, toyNetwork(cache, recomputesPast));
+      await randomWalk(model, cpu, { seed: seed + cache.length, steps: 12, longest: 90 });
+      if (threads > 1) await randomWalk(model, cpu, { seed, steps: 10, longest: CONTEXT });
+    },
+  );
 
   test("a ring goes round, and back to before it did", async () => {
     const network = toyNetwork([narrow]);

@@ -5,6 +5,7 @@ import { afterAll, expect, test, vi } from "vitest";
 import { CpuBackend } from "../../src/backends/cpu/backend.js";
 import { referenceBackend } from "../../src/backends/reference.js";
 import { classifier, RECIPES } from "../../src/cli/image-classifier.js";
+import { LAYERS, loadToy, randomWalk, toyNetwork } from "../models/state-support.js";
 import {
   backendsUsed,
   collect,
@@ -36,6 +37,14 @@ test.each([
 
 test.each(["llama-tied", "qwen2", "qwen3", "gpt2"])("no op of %s in q4_0 leaves the GPU", async (name) => {
   expect(await backendsUsed(await loadModel(device, fixture(name), { type: "q4_0" }), [1, 8, 128])).toEqual(["webgpu"]);
+});
+
+test("every kind of state is right with some layers on the CPU, and a cache that both sides share", async () => {
+  const { delta, narrow, convolution, mamba } = LAYERS;
+  const network = toyNetwork([convolution, narrow, delta, { sharesWith: 1 }, mamba]);
+  await using model = await loadToy(device, network, { gpuLayers: 3 });
+  await randomWalk(model, cpu, { seed: 2, steps: 8, longest: 90 });
+  expect((await backendsUsed(model, [1])).sort()).toEqual([cpu.info.backend, "webgpu"].sort());
 });
 
 test("a CPU device refuses gpuLayers", () =>
