@@ -39,12 +39,14 @@ type ChunkInputs = Pick<Chunk, "tokens" | "positions" | "sequenceLength">;
 interface ChunkOptions {
   readonly causal?: boolean;
   readonly cached?: CachedSequence;
+  /** For each layer that has attended: all of its keys and values, as `[heads, rows, headSize]`. */
+  readonly keyValues?: Map<number, Tensor[]>;
 }
 
 export function createChunk(
   network: Pick<LanguageNetwork, "cache">,
   { tokens, positions, sequenceLength }: ChunkInputs,
-  { causal = true, cached }: ChunkOptions = {},
+  { causal = true, cached, keyValues = new Map() }: ChunkOptions = {},
 ): Chunk {
   const layers = layerCaches(network);
   const declared = (method: string, layer: number): LayerCache => {
@@ -60,8 +62,6 @@ export function createChunk(
           .reshape([-1, ...x.shape.slice(1)])
       : x.getRows(cached.rows);
   };
-  /** For each layer that has attended: all of its keys and values, as `[heads, rows, headSize]`. */
-  const keyValues = new Map<number, Tensor[]>();
   const advanced = new Set<string>();
   /** A second call would take the first one's tokens for earlier ones, and would differ from training. */
   const checkFirstCall = (method: string, layer: number): void => {
@@ -150,6 +150,14 @@ export function createChunk(
       checkNoSurplus(extra, "it takes (layer, x)", "needed");
       declared("needed", layer);
       return needed(layer, x);
+    },
+    lastToken() {
+      if (!cached || !causal || cached.rows.shape[0] === tokens.shape[0]) return undefined;
+      const pick = (x: Tensor): Tensor => needed(layers.length - 1, x);
+      const [token, position] = [tokens, positions].map((x) => pick(x.unsqueeze(1)).flatten());
+      const alone = { ...cached, length: position.add(1), rows: zeros([1], { dtype: "i32" }) };
+      const inputs = { tokens: token, positions: position, sequenceLength };
+      return { chunk: createChunk(network, inputs, { cached: alone, keyValues }), pick };
     },
   };
 }

@@ -53,6 +53,11 @@ export interface Chunk {
    * logits are wanted.
    */
   needed(layer: number, x: Tensor): Tensor;
+  /**
+   * @internal Where only the last token's logits are wanted: a chunk of that token alone, and the means to pick its row.
+   * Final layers that only read other layers' caches can run on that.
+   */
+  lastToken?(): { readonly chunk: Chunk; pick(x: Tensor): Tensor } | undefined;
 }
 
 /** What one layer keeps of the earlier tokens. A layer that keeps nothing has `{}`. */

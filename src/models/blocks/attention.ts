@@ -40,12 +40,14 @@ export interface AttentionBlockOptions extends Heads, Omit<AttendOptions, "sinks
   readonly qkv?: Stored<Linear>;
   /** In place of `o_proj`. */
   readonly out?: Stored<Linear>;
+  /** A norm of each head of V. */
+  readonly valueNorm?: Linear;
   /** A last change to the queries, `[tokens, heads, headSize]`. */
   readonly adjustQueries?: (queries: Tensor, chunk: Chunk) => Tensor;
 }
 
 export function selfAttention(layer: LayerScope, options: AttentionBlockOptions): DecoderLayer {
-  const { heads, kvHeads, headSize, rotary, scale, softcap, window, adjustQueries } = options;
+  const { heads, kvHeads, headSize, rotary, scale, softcap, window, adjustQueries, valueNorm } = options;
   const outShape = [layer.decoder.width, heads * headSize] as const;
   const bias = options.outputBias ?? options.bias;
   const weights = {
@@ -71,6 +73,7 @@ export function selfAttention(layer: LayerScope, options: AttentionBlockOptions)
         }
         const [queries, keys] = (rotate?.(qk, chunk) ?? qk).split([heads, kvHeads], 1);
         const adjusted = adjustQueries?.(queries, chunk) ?? queries;
+        values = valueNorm?.(values) ?? values;
         return out(chunk.attend(layer.index, adjusted, keys, values, { scale, softcap, window, sinks }));
       },
   );

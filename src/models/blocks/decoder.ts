@@ -58,8 +58,11 @@ export interface LayerScope {
   norm(module: string, gguf: string, size?: number): Stored<Linear>;
 }
 
-/** Maps `[tokens, width]` to `[rows, width]`. One that mixes tokens gives only the rows that `chunk.needed` keeps. */
-export type Block = (x: Tensor, chunk: Chunk) => Tensor;
+/**
+ * Maps `[tokens, width]` to `[rows, width]`. One that mixes tokens gives only the rows that `chunk.needed` keeps. A whole
+ * layer also gets its part of the stack's `layerInputs`.
+ */
+export type Block = (x: Tensor, chunk: Chunk, layerInput?: Tensor) => Tensor;
 
 /** A layer, or its part that mixes tokens, with the state that it keeps between chunks. */
 export interface DecoderLayer {
@@ -156,6 +159,8 @@ export function preNormLayer(
 export interface StackOptions {
   /** Multiplies the token embeddings. */
   readonly embeddingScale?: number;
+  /** From the scaled token embeddings, `[tokens, layers, size]`: an input for each layer, beside the residual stream. */
+  readonly layerInputs?: Stored<Block>;
   /** Multiplies the logits. */
   readonly logitScale?: number;
   /** Unless this is 0, a logit `x` becomes `softcap * tanh(x / softcap)`. */
@@ -181,12 +186,13 @@ export async function loadDecoder(
   const { vocabularySize, contextLength, width, prefix, isTied } = decoder;
   const { embeddingScale, logitScale, softcap = 0, names = {}, ignore = [] } = options;
   const cache: LayerCache[] = [];
-  const { embedding, layers, norm } = await decoder.load(
+  const { embedding, layerInputs, layers, norm } = await decoder.load(
     {
       embedding: stored.embedding(names.embedding ?? [`${prefix}embed_tokens`, "token_embd"], [vocabularySize, width], {
         output: names.output ?? ["lm_head", "output"],
         tied: isTied,
       }),
+      layerInputs: options.layerInputs,
       layers: stored.layers(decoder.layers, (index) => {
         const layer = declare(layerScope(decoder, index));
         cache[index] = layer.cache;
@@ -198,8 +204,19 @@ export async function loadDecoder(
     { optionalPrefix: prefix, ignore: [/^v_head\./, ...ignore] },
   );
 
+  // From here on, layers write no state, so a prompt's other tokens need not go through them.
+  const firstStateless =
+    cache.findLastIndex((each) => each.sharesWith === undefined || each.convolution || each.recurrent) + 1;
+
   function hidden(chunk: Chunk): Tensor {
-    return norm(layers.reduce((x, layer) => layer(x, chunk), scaled(embedding.embed(chunk.tokens), embeddingScale)));
+    let x = scaled(embedding.embed(chunk.tokens), embeddingScale);
+    let inputs = layerInputs?.(x, chunk);
+    for (const [index, layer] of layers.entries()) {
+      const last = index === firstStateless ? chunk.lastToken?.() : undefined;
+      if (last) [x, inputs, chunk] = [last.pick(x), inputs && last.pick(inputs), last.chunk];
+      x = layer(x, chunk, inputs?.select(1, index));
+    }
+    return norm(x);
   }
   function logits(chunk: Chunk): Tensor {
     const scores = scaled(embedding.unembed(hidden(chunk)), logitScale);
