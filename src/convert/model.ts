@@ -147,7 +147,7 @@ async function readContents(
     );
   }
 
-  const { build, ggufName } = await builderFor(name, false, task);
+  const { build, ggufName } = await builderFor(name, false, task, config);
   const weights = async (): Promise<TensorSource> => {
     checkWeightSettings(config);
     return ownTensors(await open());

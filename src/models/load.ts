@@ -80,7 +80,7 @@ export async function loadNetwork<T extends Task, Extras, Model extends { dispos
   const loader = new WeightLoader(device, ggufShapes !== undefined, onGpu);
   let model: Model | undefined;
   try {
-    const { build, ggufName } = await builderFor(architecture, config.isGguf, task);
+    const { build, ggufName } = await builderFor(architecture, config.isGguf, task, config);
     let extras = files.mayDownload ? await readExtras(files) : undefined;
     // The architecture asks for its weights once it has accepted the config.
     const load = async (tree: WeightTree, options?: Parameters<Checkpoint["load"]>[1]): Promise<unknown> => {

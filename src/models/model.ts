@@ -51,7 +51,7 @@ export async function loadModel(
   }
   const adapter = lora === undefined ? undefined : await openGguf(lora, { signal, onProgress });
   const readExtras = async (files: ModelFiles): Promise<Omit<LoadedModel, keyof LoadedNetwork<unknown>>> => {
-    if (adapter) checkAdapter(adapter, [files.architecture, ggufNameOf(files.architecture, files.config.isGguf)]);
+    if (adapter) checkAdapter(adapter, [files.architecture, ggufNameOf(files.architecture, files.config)]);
     const tokenizer = await files.tokenizer();
     return {
       defaults: files.generationDefaults(),

@@ -2,7 +2,7 @@
 import { checkOptions, refuseArgument } from "../base/checks.js";
 import { GgmlError } from "../base/errors.js";
 import { show } from "../base/values.js";
-import type { Architecture, Checkpoint, Name } from "./architecture.js";
+import type { Architecture, Checkpoint, Config, Name } from "./architecture.js";
 import { BUILT_IN } from "./architectures/index.js";
 
 /** @internal */
@@ -20,10 +20,12 @@ interface Entry {
   readonly names: readonly [transformers: string, gguf: string];
   readonly task: Task;
   readonly builder: () => Promise<Builder<Task>>;
+  readonly otherGgufName?: (config: Config) => string | undefined;
 }
 
 /** The first entry that fits is used. */
-const entries: Entry[] = BUILT_IN.map(([type, ggufName, task, builder]) => ({
+const entries: Entry[] = BUILT_IN.map(([type, ggufName, task, builder, otherGgufName]) => ({
+  otherGgufName,
   names: [type, ggufName],
   task,
   builder,
@@ -64,9 +66,10 @@ export async function builderFor<T extends Task>(
   name: string,
   isGguf: boolean,
   task: T,
+  config?: Config,
 ): Promise<{ readonly build: Builder<T>; readonly ggufName: string }> {
   const entry = entryFor(name, isGguf, task);
-  if (entry) return { build: (await entry.builder()) as Builder<T>, ggufName: entry.names[1] };
+  if (entry) return { build: (await entry.builder()) as Builder<T>, ggufName: ggufNameIn(entry, config) };
   const uses = tasksOf(name, isGguf).map((other) => TASK_USAGE[other]);
   const problem = uses.length > 0 ? `can only ${uses.join(" or ")}` : "is not known; add it with registerArchitecture";
   const known = knownNames(isGguf, task).map(show).join(", ");
@@ -74,8 +77,13 @@ export async function builderFor<T extends Task>(
 }
 
 /** @internal A language model's `general.architecture`, by which an adapter names it. */
-export function ggufNameOf(name: string, isGguf: boolean): string {
-  return entryFor(name, isGguf, "language")?.names[1] ?? name;
+export function ggufNameOf(name: string, config: Config): string {
+  const entry = entryFor(name, config.isGguf, "language");
+  return entry ? ggufNameIn(entry, config) : name;
+}
+
+function ggufNameIn({ names, otherGgufName }: Entry, config: Config | undefined): string {
+  return (config?.isGguf === false ? otherGgufName?.(config) : undefined) ?? names[1];
 }
 
 function entryFor(name: string, isGguf: boolean, task: Task): Entry | undefined {

@@ -1,5 +1,5 @@
 // The built-in architectures. Each file is loaded when a model first needs it.
-import type { Architecture } from "../architecture.js";
+import type { Architecture, Config } from "../architecture.js";
 
 type Row = {
   [Task in keyof Architecture]-?: readonly [
@@ -7,6 +7,8 @@ type Row = {
     ggufName: string,
     task: Task,
     builder: () => Promise<NonNullable<Architecture[Task]>>,
+    /** Another name in GGUF, for a config.json that calls for one. */
+    otherGgufName?: (config: Config) => string | undefined,
   ];
 }[keyof Architecture];
 
@@ -22,6 +24,20 @@ export const BUILT_IN: readonly Row[] = [
   ["gemma4_text", "gemma4", "language", async () => (await import("./gemma4.js")).gemma4],
   ["gemma4_unified_text", "gemma4", "language", async () => (await import("./gemma4.js")).gemma4],
   ["gpt_neox", "gptneox", "language", async () => (await import("./gpt-neox.js")).gptNeox],
+  ["qwen3_5_text", "qwen35", "language", async () => (await import("./qwen35.js")).qwen35],
+  ["qwen3_5_moe_text", "qwen35moe", "language", async () => (await import("./qwen35.js")).qwen35Moe],
+  ["lfm2", "lfm2", "language", async () => (await import("./lfm2.js")).lfm2],
+  ["lfm2_moe", "lfm2moe", "language", async () => (await import("./lfm2.js")).lfm2Moe],
+  ["granite", "granite", "language", async () => (await import("./granite.js")).granite],
+  ["granitemoe", "granitemoe", "language", async () => (await import("./granite.js")).graniteMoe],
+  ["granitemoeshared", "granitemoe", "language", async () => (await import("./granite.js")).graniteMoe],
+  [
+    "granitemoehybrid",
+    "granitehybrid",
+    "language",
+    async () => (await import("./granite.js")).graniteHybrid,
+    plainGranite,
+  ],
   ["qwen2", "qwen2", "language", async () => (await import("./qwen.js")).qwen2],
   ["qwen3", "qwen3", "language", async () => (await import("./qwen.js")).qwen3],
   ["qwen3_moe", "qwen3moe", "language", async () => (await import("./qwen3-moe.js")).qwen3Moe],
@@ -32,3 +48,11 @@ export const BUILT_IN: readonly Row[] = [
   ["wav2vec2", "wav2vec2", "speech", async () => (await import("./wav2vec2.js")).wav2vec2],
   ["whisper", "whisper", "speech", async () => (await import("./whisper.js")).whisper],
 ];
+
+/** llama.cpp cannot run a hybrid that has no recurrent layer. */
+function plainGranite(config: Config): string | undefined {
+  const types = config.peek("layer_types");
+  if (!Array.isArray(types) || !types.every((type) => type === "attention" || type === "full_attention"))
+    return undefined;
+  return config.peek("num_local_experts") === 0 ? "granite" : "granitemoe";
+}

@@ -10,13 +10,22 @@ export interface Heads {
   readonly headSize: number;
 }
 
-/** @param defaults What transformers assumes where config.json is silent, if not what Llama does. */
-export function readHeads({ config, width }: Decoder, defaults: Partial<Heads> = {}): Heads {
+/**
+ * @param defaults What transformers assumes where config.json is silent, if not what Llama does.
+ * @param readKvHeads For a model whose files do not give the key-value heads as one number.
+ */
+export function readHeads(
+  { config, width }: Decoder,
+  defaults: Partial<Heads> = {},
+  readKvHeads?: (heads: number) => number,
+): Heads {
   const heads = config.count(["num_attention_heads", "attention.head_count"], { transformers: defaults.heads });
-  const kvHeads = config.count(["num_key_value_heads", "attention.head_count_kv"], {
-    transformers: defaults.kvHeads ?? heads,
-    gguf: heads,
-  });
+  const kvHeads =
+    readKvHeads?.(heads) ??
+    config.count(["num_key_value_heads", "attention.head_count_kv"], {
+      transformers: defaults.kvHeads ?? heads,
+      gguf: heads,
+    });
   const usualSize = Math.floor(width / heads);
   const headSize = config.count(["head_dim", "attention.key_length"], {
     transformers: defaults.headSize ?? usualSize,
@@ -80,7 +89,7 @@ export function selfAttention(layer: LayerScope, options: AttentionBlockOptions)
   return { cache: { heads: kvHeads, headSize, window: window ?? undefined }, forward };
 }
 
-function qkvProjection(layer: LayerScope, options: AttentionBlockOptions): Stored<Linear> {
+export function qkvProjection(layer: LayerScope, options: AttentionBlockOptions): Stored<Linear> {
   const { heads, kvHeads, headSize, bias } = options;
   const { width } = layer.decoder;
   if (layer.hasInGguf("attn_qkv.weight")) {

@@ -33,6 +33,8 @@ export interface RotaryOptions {
 }
 
 export interface Rotary {
+  /** How many elements of each head are rotated. */
+  readonly dimensions: number;
   /** Rotates `[tokens, heads, headSize]`. */
   readonly rotate: Stored<(x: Tensor, chunk: Pick<Chunk, "positions">) => Tensor>;
   /** The option for the projections of Q and K. */
@@ -51,6 +53,7 @@ export function readRotary(checkpoint: Checkpoint, options: RotaryOptions): Rota
     : undefined;
   const interleaved = config.isGguf && interleavesInGguf;
   return {
+    dimensions: 2 * pairs,
     rotate: stored.block(
       declared,
       (frequencyFactors) =>
