@@ -63,7 +63,7 @@ export function startWays({ name, ways }: WhisperPeer, { model, type, threads, a
     // -S hides the environment's own packages, since CTranslate2 would load PyTorch and its threads.
     const child = spawn(python, ["-S", SCRIPT, "serve", name, folder, type, String(threads), way, audio], {
       stdio: ["pipe", "pipe", "pipe"],
-      env: { ...process.env, ...settings, PYTHONPATH, OPENBLAS_NUM_THREADS: "1" },
+      env: { ...process.env, ...settings, PYTHONPATH, LD_LIBRARY_PATH: PYTHONPATH, OPENBLAS_NUM_THREADS: "1" },
     });
     const replies = createInterface(child.stdout)[Symbol.asyncIterator]();
     let [text, log] = ["", ""];

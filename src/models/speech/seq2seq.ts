@@ -47,6 +47,7 @@ export class Seq2Seq {
   /** Gives the alignment heads' queries, `[heads, tokens, headSize]`. */
   readonly #queries: Program<ChunkInputs, Tensor>;
   readonly #weights: Program<{ queries: Tensor; keys: Variable; head: Tensor }, Tensor>;
+  readonly #logSumExp: Program<{ logits: Tensor }, Tensor>;
   readonly #network: SpeechSeq2SeqNetwork;
   readonly #alignmentHeads: readonly AttentionHead[];
   readonly #variables: Variable[] = [];
@@ -82,6 +83,7 @@ export class Seq2Seq {
       return stack(alignmentHeads.map(([layer, head]) => queries[layer].select(1, head)));
     });
     this.#weights = compileAttentionWeights(device);
+    this.#logSumExp = device.compile(({ logits }: { logits: Tensor }) => logits.logsumexp());
   }
 
   /** Gives `use` the caches to itself, after the calls that asked earlier. An abort ends the wait at once. */
@@ -123,6 +125,12 @@ export class Seq2Seq {
     return logits;
   }
 
+  /** In JavaScript, a vocabulary's exponentials would take half as long as the decoder does. */
+  async logSumExp(logits: Float32Array, signal: AbortSignal | undefined): Promise<number> {
+    this.#checkOpen();
+    return ((await this.#logSumExp.run({ logits }, { signal })).data as Float32Array)[0];
+  }
+
   /** Feeds tokens again, and yields each alignment head's cross-attention weights, `[tokens, audioPositions]`. */
   async *alignmentWeights(
     tokens: readonly number[],
@@ -153,7 +161,7 @@ export class Seq2Seq {
 
   async dispose(): Promise<void> {
     this.#isDisposed = true;
-    const programs = [this.measure, this.encoder, this.decoder, this.#queries, this.#weights];
+    const programs = [this.measure, this.encoder, this.decoder, this.#queries, this.#weights, this.#logSumExp];
     await Promise.all([...programs, ...this.#variables].map((owned) => owned.dispose()));
   }
 

@@ -53,7 +53,7 @@ export async function decodeWindow(parts: WhisperParts, request: DecodeRequest):
   const prompt = [...opening, ...instructions];
 
   let logits = await seq2seq.feed(opening, 0, signal);
-  const noSpeechProbability = Math.exp(logits[noSpeech] - logSumExp(logits));
+  const noSpeechProbability = Math.exp(logits[noSpeech] - (await seq2seq.logSumExp(logits, signal)));
   if (instructions.length > 0) logits = await seq2seq.feed(instructions, opening.length, signal);
 
   let decoded: DecodedWindow | undefined;
@@ -83,17 +83,16 @@ async function generate(
 ): Promise<{ tokens: number[]; hasEnded: boolean; meanLogProb: number }> {
   const { rules, tokens: control, maxInitialTimestamp } = settings;
   const tokens: number[] = [];
-  let logTotal = 0;
-  const processLogits = (logits: Float32Array): void => {
-    if (usesTimestamps) applyTimestampRules(logits, tokens, control, maxInitialTimestamp);
-    logTotal = logSumExp(logits);
-  };
+  const processLogits = usesTimestamps
+    ? (logits: Float32Array): void => applyTimestampRules(logits, tokens, control, maxInitialTimestamp)
+    : undefined;
   const filters = { topK: rules.topK ?? TOP_K, topP: rules.topP ?? 1, minP: rules.minP ?? 0 };
   const sample = createSampler({ ...filters, temperature, seed, processLogits }, rules, new Set([control.end]));
   const limit = Math.min(contextLength - prompt.length, rules.maxTokens ?? contextLength);
   for (let [logits, sum] = [first, 0]; ; ) {
     const token = sample(logits, [...prompt, ...tokens], tokens.length);
-    sum += logits[token] - logTotal;
+    // The sampler has masked the logits in place.
+    sum += logits[token] - (await seq2seq.logSumExp(logits, signal));
     const meanLogProb = sum / (tokens.length + 1);
     if (token === control.end) return { tokens, hasEnded: true, meanLogProb };
     if (tokens.push(token) >= limit) return { tokens, hasEnded: false, meanLogProb };
@@ -105,7 +104,7 @@ async function generate(
  * Masks the logits so that the output is a series of segments, each some text between two timestamps, and time only
  * goes forward. A timestamp is forced where all of them together are likelier than any one other token.
  */
-export function applyTimestampRules(
+function applyTimestampRules(
   logits: Float32Array,
   output: readonly number[],
   { end, noTimestamps, firstTimestamp }: Pick<ControlTokens, "end" | "noTimestamps" | "firstTimestamp">,
@@ -135,13 +134,10 @@ function maxOf(values: Float32Array): number {
   return max;
 }
 
-/** Most of a vocabulary is this far below the best logit, and all of that together is under a millionth of it. */
-const NEGLIGIBLE = -25;
-
 export function logSumExp(logits: Float32Array): number {
   const max = maxOf(logits);
   let sum = 0;
-  for (let i = 0; i < logits.length; i++) if (logits[i] - max > NEGLIGIBLE) sum += Math.exp(logits[i] - max);
+  for (let i = 0; i < logits.length; i++) if (logits[i] > Number.NEGATIVE_INFINITY) sum += Math.exp(logits[i] - max);
   return max + Math.log(sum);
 }
 

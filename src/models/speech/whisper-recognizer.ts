@@ -262,7 +262,7 @@ const MAX_TOKEN_LENGTH = 128;
  * Cuts a window's tokens wherever one timestamp follows another. Text that ends with a single timestamp is complete.
  * Otherwise the window's end cut off whatever follows the last pair, and the next window starts at `resumeAt`.
  */
-export function splitSegments(
+function splitSegments(
   tokens: readonly number[],
   firstTimestamp: number,
   positions: number,
