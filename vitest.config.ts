@@ -28,7 +28,7 @@ const SWEEPS = inTest(
   "formats/download",
   "fuzz/*",
   "kernels/{cumsum,fft,language-control,map-layouts,math64,matmul-f64,packing,quantized,recurrence,sort,triangular}",
-  "models/{attend,chat-template,long-jobs,model-files,state,token-limits}",
+  "models/{attend,chat-template,experts,long-jobs,model-files,state,token-limits}",
   "ops/{experts,f64-in-parts,gradients,matmul-broadcast,pytorch-layouts,quantising,regressions}",
   "plan/scaling",
   "quantize/encoders",

@@ -13,7 +13,8 @@ import type { Checkpoint } from "../models/architecture.js";
 import { checkGgufFeatures } from "../models/files.js";
 import { checkLoadOptions } from "../models/registry.js";
 import { CheckpointTensors, concatShape, nameIn, type TensorSpec } from "../models/weights/checkpoint-tensors.js";
-import { LinearLayers, prepareTree, type WeightRole } from "../models/weights/stored.js";
+import { LinearLayers } from "../models/weights/linear-layers.js";
+import { prepareTree, type WeightRole } from "../models/weights/stored.js";
 import type { MetadataKeys } from "./model-files.js";
 
 export const KEEP_NAMES =

@@ -9,8 +9,9 @@ import type { Architecture, Checkpoint, LanguageNetwork } from "./architecture.j
 import { type ModelFiles, openModelFiles } from "./files.js";
 import { builderFor, checkLoadOptions, type Task } from "./registry.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
+import type { LinearLayers } from "./weights/linear-layers.js";
 import { WEIGHT_TYPES, WeightLoader, type WeightType } from "./weights/load.js";
-import type { LinearLayers, WeightTree } from "./weights/stored.js";
+import type { WeightTree } from "./weights/stored.js";
 
 export interface LoadNetworkOptions {
   /** Converts or quantises the matrices while they load. By default they stay as they are stored. */

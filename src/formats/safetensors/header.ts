@@ -139,6 +139,11 @@ function lazyTensor(
   async function zeroExtend(bytes: Uint8Array, firstValue: number): Promise<void> {
     const stored = new Uint8Array(bytes.length / 2);
     await readStored(stored, firstValue * elementBytes);
+    if (elementBytes === 1 && bytes.byteOffset % 2 === 0) {
+      // Far faster, which matters for the gigabytes of an MXFP4 model.
+      new Uint16Array(bytes.buffer, bytes.byteOffset, stored.length).set(stored);
+      return;
+    }
     bytes.fill(0);
     for (let i = 0; i < stored.length; i++) bytes[2 * i - (i % elementBytes)] = stored[i];
   }

@@ -153,10 +153,11 @@ function inBlocks(
 
 /**
  * @internal Serves byte ranges from blocks that are produced whole. The last may be short. A block is cached until its
- * last byte has been read.
+ * last byte has been read or, where another reader has had its end, until the rest has.
  */
 export function cachedBlocks(blockBytes: number, produce: (block: number) => Promise<Uint8Array>): RangeReader {
   const cache = new Map<number, Promise<Uint8Array>>();
+  const served = new Map<number, number>();
   return inBlocks(blockBytes, async (block, target, offset) => {
     const pending = cache.get(block) ?? produce(block);
     cache.set(block, pending);
@@ -164,7 +165,10 @@ export function cachedBlocks(blockBytes: number, produce: (block: number) => Pro
     try {
       const bytes = await pending;
       target.set(bytes.subarray(offset, offset + target.length));
-      isDone = offset + target.length === bytes.length;
+      const total = (served.get(block) ?? 0) + target.length;
+      if (total < bytes.length) served.set(block, total);
+      else served.delete(block);
+      isDone = total >= bytes.length || offset + target.length === bytes.length;
     } finally {
       if (isDone) cache.delete(block);
     }

@@ -40,6 +40,8 @@ export const BUILT_IN: readonly Row[] = [
   ],
   ["qwen2", "qwen2", "language", async () => (await import("./qwen.js")).qwen2],
   ["qwen3", "qwen3", "language", async () => (await import("./qwen.js")).qwen3],
+  ["mixtral", "llama", "language", async () => (await import("./mixtral.js")).mixtral],
+  ["gpt_oss", "gpt-oss", "language", async () => (await import("./gpt-oss.js")).gptOss],
   ["qwen3_moe", "qwen3moe", "language", async () => (await import("./qwen3-moe.js")).qwen3Moe],
   ["gpt2", "gpt2", "language", async () => (await import("./gpt2.js")).gpt2],
 

@@ -4,8 +4,10 @@ import {
   type DecoderNetwork,
   gatedMlp,
   loadDecoder,
+  mixtureOfExperts,
   preNormLayer,
   readDecoder,
+  readExperts,
   readHeads,
   readMlp,
   readRotary,
@@ -21,9 +23,15 @@ export function llama(checkpoint: Checkpoint): Promise<DecoderNetwork> {
   const rotary = readRotary(checkpoint, { ...decoder, ...heads, interleavesInGguf: true, hasFactorsInGguf: true });
   const attention = { ...heads, rotary, bias: json.flag("attention_bias", false) };
   const mlp = { ...readMlp(decoder), bias: json.flag("mlp_bias", false) };
-  // Mistral's GGUF files have this architecture too.
+  // Mistral's and Mixtral's GGUF files have this architecture too.
   const windows = checkpoint.config.isGguf ? readWindows(decoder) : [];
-  return loadDecoder(decoder, (layer) =>
-    preNormLayer(layer, selfAttention(layer, { ...attention, window: windows[layer.index] }), gatedMlp(layer, mlp)),
-  );
+  const counts = checkpoint.config.isGguf ? readExperts(decoder) : undefined;
+  return loadDecoder(decoder, (layer) => {
+    const mixer = selfAttention(layer, { ...attention, window: windows[layer.index] });
+    return preNormLayer(
+      layer,
+      mixer,
+      counts?.experts ? mixtureOfExperts(layer, { ...mlp, ...counts }) : gatedMlp(layer, mlp),
+    );
+  });
 }

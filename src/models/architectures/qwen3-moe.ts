@@ -17,8 +17,10 @@ import {
 export function qwen3Moe(checkpoint: Checkpoint): Promise<DecoderNetwork> {
   const { config } = checkpoint;
   const json = config.transformers;
-  const decoder = readDecoder(checkpoint, { defaults: { contextLength: 32_768 } });
-  const heads = readHeads(decoder, { kvHeads: 4 });
+  const decoder = readDecoder(checkpoint, {
+    defaults: { vocabularySize: 151_936, contextLength: 32_768, layers: 24, width: 2048 },
+  });
+  const heads = readHeads(decoder, { heads: 32, kvHeads: 4 });
   const hasWindow = json.flag("use_sliding_window", false) && !json.isNull("sliding_window");
   const window = hasWindow ? json.count("sliding_window", 4096) : decoder.contextLength;
   const attention = {

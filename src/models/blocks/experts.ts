@@ -85,8 +85,9 @@ export function mixtureOfExperts(layer: LayerScope, options: MixtureOptions): St
     from: (folder) => options.from?.(folder, modules[0], which) ?? readProjection(folder, modules, which),
   });
   const weights = {
-    // In f32, since a small error can change which experts are chosen.
-    router: stored.module(layer.name(routerNames[0], "ffn_gate_inp"), [experts, width], {
+    router: stored.linear(layer.name(routerNames[0], "ffn_gate_inp"), [experts, width], {
+      // A small error can change which experts are chosen.
+      exact: true,
       bias,
       from(folder) {
         const names = routerNames.map((module) => inFolder(module) + folder.name.slice(folder.name.lastIndexOf(".")));
@@ -104,7 +105,7 @@ export function mixtureOfExperts(layer: LayerScope, options: MixtureOptions): St
     weights,
     ({ router, gateUp, down, selectionBias, expertScales }): Mixture =>
       (x, _chunk, routerInput = x) => {
-        const { ids, weights } = route(routerInput.linear(router.weight, router.bias), options, selectionBias);
+        const { ids, weights } = route(router(routerInput), options, selectionBias);
         const [gate, up] = gateUp(x.unsqueeze(1), ids).split(ffnWidth, -1);
         const outputs = down(glu(gate, up), ids).mul(weights.unsqueeze(-1));
         return (expertScales ? outputs.mul(expertScales.unsqueeze(-1).getRows(ids)) : outputs).sum(1);

@@ -1,11 +1,13 @@
 // RoPE's settings in both formats: its base, the part of each head that it rotates, and its scaling.
 import { isRecord, show } from "../../base/values.js";
+import { Config } from "../../formats/transformers/config.js";
 import { GgmlError, type RopeOptions, rope, type Tensor, tensor } from "../../index.js";
-import { type Checkpoint, type Chunk, type Config, type Stored, stored } from "../architecture.js";
+import { type Checkpoint, type Chunk, type Stored, stored } from "../architecture.js";
 
 /** Far above any real model's. It bounds what a config can make us allocate before the weights have been checked. */
 const MAX_HEAD_SIZE = 2 ** 16;
 const FACTORS_TENSOR = "rope_freqs.weight";
+const TRUNCATE_KEY = "rope.scaling.yarn_truncate";
 /** The frequency factor with which GGUF files keep a pair from rotating. */
 const UNROTATED = 1e30;
 
@@ -22,6 +24,10 @@ export interface RotaryOptions {
   readonly hasFactorsInGguf?: boolean;
   /** Whether llama.cpp reads YaRN's betas and `mscale_all_dim` for this architecture. */
   readonly hasYarnInGguf?: boolean;
+  /** If YaRN's `truncate` may be false: what it is in a GGUF file that lacks the key. */
+  readonly truncatesInGguf?: boolean;
+  /** What transformers assumes where config.json has no `rope_scaling` or `rope_parameters`. */
+  readonly defaultScaling?: Readonly<Record<string, unknown>>;
   /** If RoPE is proportional, as in Gemma 4: the share of the pairs that rotate where config.json is silent. */
   readonly defaultProportion?: number;
   /** Whose RoPE this is, in a model that has one for each type of layer. */
@@ -99,7 +105,8 @@ export function readUnscaled(
   const { headSize, layerType, olderKeys, defaultBase = 10_000 } = options;
   config.check(headSize <= MAX_HEAD_SIZE, `the head size is ${headSize}, and the limit is ${MAX_HEAD_SIZE}`);
   const json = config.transformers;
-  const own = options.settings ?? (layerType ? json.section("rope_parameters").section(layerType) : scalingIn(json));
+  const own =
+    options.settings ?? (layerType ? json.section("rope_parameters").section(layerType) : scalingIn(json, options));
   const older = json.section("rope_scaling");
   const settings = layerType === "full_attention" && older.keys().length > 0 ? older : own;
   const theta = (): number =>
@@ -139,9 +146,10 @@ function readRotation(config: Config, options: RotaryOptions): Rotation {
   return { rotation: { ...plain, positionScale, ...yarnOf(config, settings, options, factor, originalLength) } };
 }
 
-function scalingIn(json: Config): Config {
+function scalingIn(json: Config, { defaultScaling }: RotaryOptions): Config {
   // transformers 5 gathered rope_theta and rope_scaling into rope_parameters.
   const settings = json.section(json.section("rope_scaling").keys().length > 0 ? "rope_scaling" : "rope_parameters");
+  if (defaultScaling && settings.keys().length === 0) return new Config(settings.label, defaultScaling);
   const nested = settings.keys().find((key) => isRecord(settings.get(key)));
   if (nested === undefined) return settings;
   const reason = `${settings.label} has settings for ${show(nested)}`;
@@ -165,7 +173,7 @@ function readDimensions(config: Config, settings: Config, options: RotaryOptions
   return dimensions;
 }
 
-function scalingInGguf(config: Config, { contextLength, hasYarnInGguf }: RotaryOptions): RopeOptions {
+function scalingInGguf(config: Config, { contextLength, hasYarnInGguf, truncatesInGguf }: RotaryOptions): RopeOptions {
   const type = config.choice("rope.scaling.type", ["none", "linear", "yarn"], "linear");
   if (type !== "yarn" || !hasYarnInGguf) config.choice("rope.scaling.attn_factor", [1], 1);
   // Early files have rope.scale_linear, and a factor of 0 stands for none.
@@ -173,7 +181,7 @@ function scalingInGguf(config: Config, { contextLength, hasYarnInGguf }: RotaryO
   if (type === "none") return {};
   if (type === "linear") return { positionScale: 1 / factor };
   config.choice("rope.scaling.yarn_ext_factor", [1, -1], 1);
-  config.choice("rope.scaling.yarn_truncate", [true], true);
+  const truncate = config.choice(TRUNCATE_KEY, truncations(truncatesInGguf), truncatesInGguf ?? true);
   // yarn_attn_factor is ignored, as in llama.cpp. Public files have it from "attn_factor", which transformers ignores.
   const originalLength = config.count("rope.scaling.original_context_length", contextLength);
   // llama.cpp runs most architectures with YaRN's usual constants, where transformers would take the file's.
@@ -181,10 +189,17 @@ function scalingInGguf(config: Config, { contextLength, hasYarnInGguf }: RotaryO
     hasYarnInGguf ? config.number(`rope.scaling.${key}`, usual) : config.choice(`rope.scaling.${key}`, [usual], usual);
   return {
     positionScale: 1 / factor,
-    yarn: { originalLength, betaFast: constant("yarn_beta_fast", 32), betaSlow: constant("yarn_beta_slow", 1) },
+    yarn: {
+      originalLength,
+      truncate,
+      betaFast: constant("yarn_beta_fast", 32),
+      betaSlow: constant("yarn_beta_slow", 1),
+    },
     magnitude: constant("attn_factor", 1) / mscale(factor, constant("yarn_log_multiplier", 0)),
   };
 }
+
+const truncations = (inGguf: boolean | undefined): boolean[] => (inGguf === undefined ? [true] : [true, false]);
 
 /** YaRN's magnitude. */
 const mscale = (factor: number, multiplier = 1): number => 1 + 0.1 * multiplier * Math.log(factor);
@@ -192,17 +207,22 @@ const mscale = (factor: number, multiplier = 1): number => 1 + 0.1 * multiplier 
 function yarnOf(
   config: Config,
   settings: Config,
-  { hasYarnInGguf }: RotaryOptions,
+  { hasYarnInGguf, truncatesInGguf }: RotaryOptions,
   factor: number,
   originalLength: number,
 ): RopeOptions {
   settings.check(factor >= 1, "YaRN's factor must be 1 or more");
-  settings.choice("truncate", [true], true);
+  const truncate = settings.choice("truncate", truncations(truncatesInGguf), true);
+  if (truncatesInGguf !== undefined) config.inGguf({ [TRUNCATE_KEY]: truncate });
+  if (!truncate) {
+    const problem = `llama.cpp ignores YaRN's "truncate", which ggml-ts applies from the file`;
+    config.log.warnings.push(`${problem}, so there some of RoPE's frequencies differ`);
+  }
   const constant = (key: string, usual: number): number =>
     hasYarnInGguf
       ? config.number([() => settings.number(key, usual), `rope.scaling.yarn_${key}`])
       : config.fixedInGguf(key, settings.number(key, usual), usual);
-  const yarn = { originalLength, betaFast: constant("beta_fast", 32), betaSlow: constant("beta_slow", 1) };
+  const yarn = { originalLength, truncate, betaFast: constant("beta_fast", 32), betaSlow: constant("beta_slow", 1) };
 
   // transformers heeds these two only together. `rope` itself multiplies by the usual magnitude.
   const [above, below] = ["mscale", "mscale_all_dim"].map((key) => settings.number(key, 0));

@@ -61,7 +61,7 @@ export async function applyAdapter(
   const alpha = checkAdapter(file, [architecture, ggufArchitecture]);
   const layers = adaptedWeights(file.tensors, (layer) => {
     const shape = linearLayers.shapes.get(layer);
-    return linearLayers.vocabularyShapes.get(layer) ?? (shape && { shape, isLookup: false });
+    return linearLayers.untrainedShapes.get(layer) ?? (shape && { shape, isLookup: false });
   });
   const weights = await device.load(file, options);
   linearLayers.adapter = new Map(

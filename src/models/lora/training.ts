@@ -18,7 +18,7 @@ import {
 } from "../../train/index.js";
 import { createChunk } from "../chunk.js";
 import type { LanguageModel } from "../model.js";
-import type { LoraAdapter } from "../weights/stored.js";
+import type { LoraAdapter } from "../weights/linear-layers.js";
 import { adapterContents } from "./adapter.js";
 import { type Corpus, fingerprint, type TrainingSequence } from "./corpus.js";
 import {

@@ -1,6 +1,7 @@
 // Finds the tensors that an architecture declares in its checkpoint, checks them, and tells which were left unused. The
 // loader and the converter both read through this, so they cannot disagree.
 import { isCopy, tensorFinder } from "../../formats/transformers/lookup.js";
+import { joinMxfp4 } from "../../formats/transformers/mxfp4.js";
 import { FolderTensor, type LazyTensor, stackTensors } from "../../formats/transformers/rearrange.js";
 import { GgmlError, type TensorInfo, type TensorSource } from "../../index.js";
 import { tensorsOf } from "../../tensor-files.js";
@@ -20,6 +21,8 @@ export interface FolderTensors {
   has(name: string): boolean;
   /** A stored tensor, which must have this shape. By default it is the declared one, with the declared shape. */
   read(shape?: readonly number[], name?: string): FolderTensor;
+  /** An MXFP4 tensor of this shape, which is stored as `NAME_blocks` and `NAME_scales`. It stays quantised. */
+  readMxfp4(shape: readonly number[], name: string): FolderTensor;
   /** Joins tensors of one shape along a new first axis. */
   stack(tensors: readonly FolderTensor[]): FolderTensor;
   /** A tensor of the declared shape that GGUF stores, but that transformers computes from the config. */
@@ -87,6 +90,8 @@ export class CheckpointTensors {
       shape,
       has: (other: string): boolean => this.has(other),
       read: (stored = shape, other = own): FolderTensor => new FolderTensor(this.read(other, stored)),
+      readMxfp4: (stored, other): FolderTensor =>
+        new FolderTensor(joinMxfp4(stored, (suffix, part) => this.read(other + suffix, part, true))),
       stack: (tensors): FolderTensor => new FolderTensor(stackTensors(tensors.map(({ lazy }) => lazy))),
       constant(values): FolderTensor {
         const source = tensorsOf({ [own]: { data: Float32Array.from(values), shape } });
@@ -103,15 +108,17 @@ export class CheckpointTensors {
     return { name: `${nameIn(true, name)} from ${own}`, dtype: made.lazy.dtype, shape, readRange: made.lazy.readRange };
   }
 
-  /** A stored tensor, which must have this shape, and hold floats unless `isRaw`. */
-  read(declared: string, shape: readonly number[], isRaw = false): ResolvedTensor {
+  /** A stored tensor, which must have this shape, and hold floats or, with `isBytes`, unsigned bytes. */
+  read(declared: string, shape: readonly number[], isBytes = false): ResolvedTensor {
     const found = this.#find(declared);
     if (found === undefined) {
       const problem = `the model's weights lack the tensor "${declared}", which its config calls for`;
       throw new GgmlError("NOT_FOUND", problem);
     }
     const { name, dtype } = found;
-    if (!isRaw && /^(i\d+|bool)$/.test(dtype)) {
+    // There is no unsigned dtype, so such bytes are read as i16.
+    if (isBytes && dtype !== "i16") throw new GgmlError("DTYPE", `tensor "${name}" must be stored as U8, not ${dtype}`);
+    if (!isBytes && /^(i\d+|bool)$/.test(dtype)) {
       const fix = "use the model's unquantised weights, and ask for the type q8_0 or q4_0";
       throw new GgmlError("UNSUPPORTED", `tensor "${name}" is stored as ${dtype}, not as floats; ${fix}`);
     }

@@ -13,7 +13,8 @@ import {
 } from "../../index.js";
 import { convertTensors, storedBytes } from "../../tensor-files.js";
 import { CheckpointTensors, concatShape, type ResolvedTensor, type TensorSpec } from "./checkpoint-tensors.js";
-import { type DeclarationContext, LinearLayers, prepareTree, type WeightRole, type WeightTree } from "./stored.js";
+import { LinearLayers } from "./linear-layers.js";
+import { type DeclarationContext, prepareTree, type WeightRole, type WeightTree } from "./stored.js";
 
 export const WEIGHT_TYPES = ["f32", "f16", "bf16", "q8_0", "q4_0"] as const;
 

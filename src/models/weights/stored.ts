@@ -6,6 +6,7 @@ import { isRecord, show } from "../../base/values.js";
 import { concat, type DType, GgmlError, type Tensor, tensor, type Variable, zeros } from "../../index.js";
 import { type FromFolder, type Name, nameIn, type TensorSpec, withSuffix } from "./checkpoint-tensors.js";
 import { type ExpertLayer, type ExpertLinear, prepareExperts } from "./experts.js";
+import type { LinearLayers, LoraAdapter } from "./linear-layers.js";
 
 /** @internal Decides the dtype: matrices and experts take the load's `type`, a vocabulary 8 bits or more, the rest f32. */
 export type WeightRole = "matrix" | "experts" | "vocabulary" | "exact";
@@ -123,7 +124,11 @@ export const stored = {
 
   /** A linear layer, loaded as a function. It takes the type that the model is loaded in, and LoRA can adapt it. */
   linear(name: Name, shape: readonly [outputs: number, inputs: number], options: LinearOptions = {}): StoredLinear {
-    return new StoredLinear({ name, shape, ...checkOptions(options, ["bias", "transposed", "ggufRow", "from"]) });
+    return new StoredLinear({
+      name,
+      shape,
+      ...checkOptions(options, ["bias", "transposed", "ggufRow", "from", "exact"]),
+    });
   },
 
   /**
@@ -141,7 +146,7 @@ export const stored = {
    */
   experts(...layers: readonly ExpertLayer[]): Stored<ExpertLinear> {
     return new Stored((context) => {
-      const linear = prepareExperts((role, parts) => context.request(role, parts, 1), layers);
+      const linear = prepareExperts(context, layers);
       return () => linear;
     });
   },
@@ -183,6 +188,8 @@ export type Linear = (x: Tensor) => Tensor;
 
 export interface LinearOptions extends StoredOptions {
   readonly bias?: boolean;
+  /** Holds the weight in f32, and keeps it out of fine-tuning, as suits the router of a mixture of experts. */
+  readonly exact?: boolean;
   /** Whether transformers stores the weight as `[inputs, outputs]`, as it does for GPT-2. */
   readonly transposed?: boolean;
   /**
@@ -210,40 +217,17 @@ export class StoredLinear extends Stored<Linear> {
   }
 }
 
-/**
- * @internal LoRA factors by a layer's name in GGUF. `a` is `[rank, inputs]` and `b` is `[outputs, rank]`, and they add
- * `scale * b * a` to the weight. The token embedding's are `[tokens, rank]` and `[width, rank]`.
- */
-export type LoraAdapter = ReadonlyMap<string, { readonly a: Tensor; readonly b: Tensor; readonly scale: number }>;
-
-/** @internal A model's linear layers, and the adapter that they apply. */
-export class LinearLayers {
-  /** By name in GGUF. */
-  readonly shapes = new Map<string, LinearSpec["shape"]>();
-  /** The same for the token embedding and the output layer, which a loaded adapter may change too. */
-  readonly vocabularyShapes = new Map<string, { readonly shape: LinearSpec["shape"]; readonly isLookup: boolean }>();
-  adapter: LoraAdapter = new Map();
-
-  /** Builds a graph with another adapter. Building is synchronous, so no other graph sees it. */
-  adapted<T>(adapter: LoraAdapter, build: () => T): T {
-    const before = this.adapter;
-    this.adapter = adapter;
-    try {
-      return build();
-    } finally {
-      this.adapter = before;
-    }
-  }
-}
-
 function prepareLinear(context: DeclarationContext, specs: readonly LinearSpec[]): Deferred<Linear> {
   const { isGguf, linearLayers } = context;
   if (specs.length === 0 || specs.some(({ shape }) => shape[1] !== specs[0].shape[1])) {
     throw new GgmlError("ARGUMENT", "stored.joined takes one or more linear layers with the same number of inputs");
   }
-  for (const { name, shape } of specs) linearLayers.shapes.set(nameIn(true, name), shape);
+  for (const { name, shape, exact } of specs) {
+    if (exact) linearLayers.untrainedShapes.set(nameIn(true, name), { shape, isLookup: false });
+    else linearLayers.shapes.set(nameIn(true, name), shape);
+  }
   const weights = context.request(
-    "matrix",
+    specs.some(({ exact }) => exact) ? "exact" : "matrix",
     specs.map(({ name, shape, transposed, ggufRow, from }) => ({
       name: withSuffix(name, ".weight"),
       shape,
@@ -306,7 +290,7 @@ function prepareEmbedding(
   const matrix = isShared ? table : context.request("vocabulary", [head]);
   if (tied && !isShared) context.tie(own, head);
   const [lookup, projection] = [nameIn(true, name), nameIn(true, output ?? "output")];
-  linearLayers.vocabularyShapes.set(lookup, { shape, isLookup: true }).set(projection, { shape, isLookup: false });
+  linearLayers.untrainedShapes.set(lookup, { shape, isLookup: true }).set(projection, { shape, isLookup: false });
 
   // As in PEFT, adapting the embedding or the output layer leaves the other as it is, even if they are tied.
   function embed(tokens: Tensor): Tensor {

@@ -18,8 +18,8 @@ def qwen(**settings):
     return config("qwen3_moe", **{**usual, **settings})
 
 
-def gpt_oss(truncate=True, **settings):
-    rope = dict(rope_type="yarn", rope_theta=900.0, factor=4.0, original_max_position_embeddings=64, truncate=truncate)
+def gpt_oss(**settings):
+    rope = dict(rope_type="yarn", rope_theta=900.0, factor=4.0, original_max_position_embeddings=64)
     usual = dict(num_local_experts=5, num_experts_per_tok=2, head_dim=16, sliding_window=19, rope_parameters=rope)
     return config("gpt_oss", **{**usual, **settings})
 
@@ -65,13 +65,43 @@ CLAMPED = {"gate_up_proj_bias": (-8, 8), "down_proj$": (-0.03, 0.03), "sinks": (
 MXFP4 = {"_blocks": (0, 256), "up_proj_scales": (121, 124), "down_proj_scales": (118, 121), **CLAMPED}
 
 CASES = {
+    "mixtral": Case(mixtral(), dtype="bfloat16", edit=as_transformers_4),
+    "mixtral-fused-window": Case(
+        mixtral(sliding_window=19, head_dim=12), edit=fuse_experts, converters={}, llama_cpp_length=19
+    ),
     "qwen3-moe": Case(qwen(), dtype="bfloat16", edit=as_transformers_4),
     "qwen3-moe-fused": Case(qwen(tie_word_embeddings=True), edit=fuse_experts),
     "qwen3-moe-unnormalised": Case(
         qwen(norm_topk_prob=False, attention_bias=True, use_sliding_window=True, sliding_window=19, num_hidden_layers=2),
-        refused="norm_topk_prob|attention_bias|sliding_window",
+        refused="attention_bias",
     ),
     "qwen3-moe-dense-layers": Case(
         qwen(num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[3]), refused="decoder_sparse_step"
+    ),
+    "gpt-oss": Case(gpt_oss(), dtype="bfloat16", ranges=CLAMPED),
+    # llama.cpp truncates YaRN's ramp whatever the file says. The older converter has no key for it.
+    "gpt-oss-published-rope": Case(
+        gpt_oss(rope_parameters=None, num_hidden_layers=2),
+        ranges=CLAMPED,
+        converters={"0.3.38": [], "0.3.23": []},
+        llama_cpp=(),
+    ),
+    # Only our converter writes which layers slide, and only 1.0 reads a list of them.
+    "gpt-oss-layer-types": Case(
+        gpt_oss(layer_types=["full_attention", "sliding_attention", "sliding_attention"]),
+        ranges=CLAMPED,
+        converters={},
+        llama_cpp=("1.0",),
+    ),
+    # llama.cpp rounds the experts' inputs to 8 bits. With every expert in use, that cannot change which are chosen.
+    "gpt-oss-mxfp4": Case(
+        gpt_oss(hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_local_experts=3, num_experts_per_tok=3),
+        dtype="bfloat16",
+        edit=as_mxfp4,
+        ranges=MXFP4,
+        llama_cpp_tolerance=5e-2,
+    ),
+    "gpt-oss-swiglu": Case(
+        gpt_oss(swiglu_limit=1.5, swiglu_alpha=1.2, num_hidden_layers=2, attention_bias=False), refused="attention_bias"
     ),
 }
