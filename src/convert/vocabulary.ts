@@ -6,11 +6,12 @@ import { ggufValue } from "../formats/gguf/metadata.js";
 import type { ByteSource } from "../formats/io/byte-source.js";
 import { readAndClose, readJson, readText } from "../formats/io/text.js";
 import { describe, quote } from "../formats/messages.js";
-import { END_OF_TURN_TOKENS, looksLikeControl } from "../formats/transformers/generation.js";
+import { END_OF_TURN_TOKENS, GEMMA_MARKERS, looksLikeControl } from "../formats/transformers/generation.js";
 import { impliedLayout } from "../formats/transformers/gguf-conventions.js";
 import { parseSentencePiece, TOKEN_TYPES } from "../formats/transformers/sentencepiece.js";
 import {
   type FolderTokenizer,
+  QWEN_SPLIT_PATTERNS,
   resolveTokenizer,
   type TokenizerFolder,
   VOCABULARY_FILES,
@@ -47,6 +48,8 @@ interface GgufTokenizer {
 const PADDING_SCORE = -10_000;
 
 const BYTE_TOKEN = /^<0x[\dA-F]{2}>$/;
+const marksSpaces = ({ type, pattern, content }: JsonObject): boolean =>
+  type === "Replace" && (pattern as JsonObject)?.String === " " && content === "▁";
 const addsSpacePrefix = (step: JsonObject): boolean => step.type === "Metaspace" && prependScheme(step) !== "never";
 
 /** @param size The number of rows in the token embedding. llama.cpp wants a token for each. */
@@ -128,22 +131,24 @@ const describeSteps = (stage: string, steps: readonly JsonObject[]): string =>
 const optionsInUse = (model: JsonObject, ...keys: string[]): string[] => keys.filter((key) => model[key]);
 
 /** GGUF joins a merge's pair with a space, so a space within either part takes its byte-level form. */
-function mergesKey(tokenizer: FolderTokenizer): MetadataKeys[string] {
-  const joined = mergesOf(tokenizer).map((pair) => pair.map((part) => part.replaceAll(" ", "Ġ")).join(" "));
+function mergesKey(merges: readonly [string, string][]): MetadataKeys[string] {
+  const joined = merges.map((pair) => pair.map((part) => part.replaceAll(" ", "Ġ")).join(" "));
   // For a duplicate merge, transformers keeps the last rank and llama.cpp the first.
   return ggufValue("string[]", [...new Set(joined.reverse())].reverse());
 }
 
 function byteLevelBpe(tokenizer: FolderTokenizer): GgufTokenizer {
   const { model, normalizers, preTokenizers } = tokenizer;
-  const pre = preTokenizerName(preTokenizers);
   const ignoresMerges = model.ignore_merges === true;
-  const isImplied = ignoresMerges === (pre === "llama-bpe" || pre === "tekken");
+  // llama.cpp goes by the name alone, so where two names have the same steps, this setting chooses.
+  const names = preTokenizerNames(preTokenizers);
+  const fitting = names.find((name) => IGNORING_MERGES.includes(name) === ignoresMerges);
+  const [pre, isImplied] = [fitting ?? names.at(0), names.length > 0 ? fitting !== undefined : !ignoresMerges];
   return {
     model: "gpt2",
     keys: {
       pre,
-      merges: mergesKey(tokenizer),
+      merges: mergesKey(mergesOf(tokenizer)),
       ignore_merges: isImplied ? undefined : ignoresMerges,
       "normalizer.nfc": typesOf(normalizers) === "NFC" || undefined,
     },
@@ -172,21 +177,27 @@ function sentencePieceBpe(tokenizer: FolderTokenizer, pieces: readonly Vocabular
   const { model, normalizers, preTokenizers, ids } = tokenizer;
   const merges = mergesOf(tokenizer);
   const ranks = new Map([...new Set(merges.map((pair) => pair.join("")))].map((text, rank) => [text, rank]));
-  const steps = [...normalizers, ...preTokenizers];
+  // Gemma splits at spaces, when none is left.
+  const splitsAtSpace = ({ type, pattern }: JsonObject): boolean =>
+    type === "Split" && (pattern as JsonObject)?.String === " ";
+  const isMarked = normalizers.some(marksSpaces);
+  const steps = [...normalizers, ...preTokenizers.filter((step) => !(isMarked && splitsAtSpace(step) && !step.invert))];
   const kinds = steps.map((step) => {
     if (step.type === "Prepend" && step.prepend === "▁") return "prepend";
-    if (step.type === "Replace" && (step.pattern as JsonObject)?.String === " " && step.content === "▁") return "mark";
+    if (marksSpaces(step)) return "mark";
     return step.type === "Metaspace" && step.replacement === "▁" && step.split === false ? "metaspace" : "other";
   });
   const metaspace = steps[kinds.indexOf("metaspace")];
   const scheme = metaspace && prependScheme(metaspace);
   const isKnown = ["prepend mark", "mark", "metaspace", "mark metaspace"].includes(kinds.join(" "));
-  const hasEveryByte = [...ids.toMap().keys()].filter((text) => BYTE_TOKEN.test(text)).length === 256;
+  const hasEveryByte = Array.from({ length: 256 }, (_, byte) => byte.toString(16).toUpperCase().padStart(2, "0")).every(
+    (hex) => ids.has(`<0x${hex}>`),
+  );
   return {
     model: "llama",
     keys: {
       pre: "default",
-      merges: mergesKey(tokenizer),
+      merges: mergesKey(merges),
       add_space_prefix: kinds.includes("prepend") || steps.some(addsSpacePrefix),
       "metaspace.prepend_scheme": scheme,
     },
@@ -288,7 +299,7 @@ function unsupportedInAddedTokens(
 
 /** Only an encoder, which has special tokens on both sides of a text, is given pairs or asked for offsets. */
 function unsupportedInLayout(
-  { opening, closing, pair, trimming }: FolderTokenizer,
+  { opening, closing, pair, trimming, added }: FolderTokenizer,
   { model }: GgufTokenizer,
   tokens: readonly VocabularyToken[],
 ): (string | false)[] {
@@ -297,6 +308,7 @@ function unsupportedInLayout(
   return [
     String(implied.pair) !== String(pair) && "its template for pairs of texts",
     model === "gpt2" && implied.trimming !== trimming && "its trim_offsets",
+    added.some(({ content, lstrip }) => content === implied.lstrips && !lstrip) && "a mask token without lstrip",
   ];
 }
 
@@ -318,7 +330,11 @@ function buildTokenList(
   }
   for (const { id, content: text, special } of added) {
     if (id >= size || tokens[id].type === TOKEN_TYPES.unknown) continue;
-    tokens[id] = { text, type: special || looksLikeControl(text) ? TOKEN_TYPES.control : TOKEN_TYPES.userDefined };
+    const isControl = (special || looksLikeControl(text)) && !GEMMA_MARKERS.includes(text);
+    // Gemma lists its runs of metaspaces as added tokens, but it is merges that make them of spaces.
+    const isMerged = target.model === "llama" && !isControl && /^▁+$/.test(text) && ids.has(text);
+    if (isMerged) tokens[id] = { ...tokens[id], type: TOKEN_TYPES.normal };
+    else tokens[id] = { text, type: isControl ? TOKEN_TYPES.control : TOKEN_TYPES.userDefined };
   }
   const dropped = added.find(({ id }) => id >= size);
   if (dropped) warn(`${beyond(dropped.content, dropped.id)}, so added tokens from id ${size} on are left out`);
@@ -332,8 +348,7 @@ const UPPER = String.raw`[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]`;
 const LOWER = String.raw`[\p{Ll}\p{Lm}\p{Lo}\p{M}]`;
 const SPACES = String.raw`\s*[\r\n]+|\s+(?!\S)|\s+`;
 
-const byLetters = (digits: string): string =>
-  String.raw`${CONTRACTIONS}|${LEAD}\p{L}+|${digits}| ?[^\s\p{L}\p{N}]+[\r\n]*|${SPACES}`;
+const GPT4_PATTERN = String.raw`${CONTRACTIONS}|${LEAD}\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|${SPACES}`;
 const byCase = (suffix: string, digits: string): string =>
   String.raw`${LEAD}${UPPER}*${LOWER}+${suffix}|${LEAD}${UPPER}+${LOWER}*${suffix}|${digits}| ?[^\s\p{L}\p{N}]+[\r\n/]*|${SPACES}`;
 
@@ -341,15 +356,19 @@ const byCase = (suffix: string, digits: string): string =>
 const PRE_TOKENIZERS: Readonly<Record<string, readonly string[]>> = {
   "gpt-2": ["words"],
   smollm: ["each digit", "words"],
-  "llama-bpe": [byLetters(String.raw`\p{N}{1,3}`), "bytes"],
-  qwen2: [byLetters(String.raw`\p{N}`), "bytes"],
+  "llama-bpe": [GPT4_PATTERN, "bytes"],
+  dbrx: [GPT4_PATTERN, "bytes"],
+  qwen2: [QWEN_SPLIT_PATTERNS.Qwen2, "bytes"],
+  qwen35: [QWEN_SPLIT_PATTERNS.Qwen3_5, "bytes"],
   "gpt-4o": [byCase(`${CONTRACTIONS}?`, String.raw`\p{N}{1,3}`), "bytes"],
   tekken: [byCase("", String.raw`\p{N}`), "bytes"],
+  "tekken-num3": [byCase("", String.raw`\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}`), "bytes"],
 };
+const IGNORING_MERGES = ["llama-bpe", "tekken", "tekken-num3"];
 
-function preTokenizerName(steps: readonly JsonObject[]): string | undefined {
+function preTokenizerNames(steps: readonly JsonObject[]): string[] {
   const description = JSON.stringify(steps.map((step) => describeStep(new StrictConfig("a pre-tokenizer", step))));
-  return Object.keys(PRE_TOKENIZERS).find((name) => JSON.stringify(PRE_TOKENIZERS[name]) === description);
+  return Object.keys(PRE_TOKENIZERS).filter((name) => JSON.stringify(PRE_TOKENIZERS[name]) === description);
 }
 
 function describeStep(step: StrictConfig): unknown {

@@ -1,6 +1,6 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
-import { Batches, parseInBatches } from "../../src/formats/transformers/json-batches.js";
+import { Batches, readInBatches } from "../../src/formats/transformers/json-batches.js";
 import { type GgufStrings, MergeTable, PieceTable } from "../../src/formats/transformers/pieces.js";
 
 function ggufStrings(strings: readonly (string | readonly number[])[]): GgufStrings {
@@ -42,6 +42,14 @@ test.each([
   expect([1, 2, 3].map((split) => merges.rankOf(table.indexOf("éa", "b"), split))).toEqual([rank, 1, undefined]);
 });
 
+/** Undefined if the text is left to an ordinary parser. */
+const parseInBatches = (text: string): Promise<unknown> =>
+  readInBatches(
+    new TextEncoder().encode(text),
+    () => undefined,
+    async (json) => (JSON.stringify(json) ? json : undefined),
+  );
+
 const tokens = Array.from({ length: 5000 }, (_, i) => `${i}${['"', "\\", '",', "]", "\n", ""][i % 6]}`);
 
 test.each([
@@ -51,7 +59,7 @@ test.each([
   const text = JSON.stringify({ other: { vocab: ["a", "b"] }, model }, null, 1);
   const json = (await parseInBatches(text)) as { model: Record<string, Batches> };
   expect([json.model.vocab, json.model.merges].map((each) => each instanceof Batches && [...each].length)).toEqual([
-    4, 4,
+    3, 3,
   ]);
   expect(JSON.stringify(json)).toBe(JSON.stringify(JSON.parse(text)));
 });

@@ -5,8 +5,8 @@ import fc from "fast-check";
 import { type GgufMetadata, ggufValue, openGguf, writeGguf } from "ggml-ts/gguf";
 import { loadTokenizer } from "ggml-ts/models";
 import { beforeEach, describe, expect, test } from "vitest";
+import { toByteLevel } from "../../src/formats/transformers/byte-level.js";
 import { GGUF_PRE_TOKENIZERS } from "../../src/models/tokenizers/pre-tokenizers.js";
-import { toByteLevel } from "../../src/models/tokenizers/subwords.js";
 import { scratchFolder } from "../formats/support.js";
 import { needsLlamaCpp } from "../support/skips.js";
 import { llamaCppPath, sharedPath } from "../support/tools.js";
@@ -30,6 +30,9 @@ describe("real vocabularies", () => {
     if (name !== "bert-bge") expect(expected.map((ids) => tokenizer.decode(ids))).toEqual(texts);
   });
 });
+
+/** Pre-tokenizers that llama.cpp added or changed after the build that is the oracle here. */
+const NEWER_NAMES = ["pixtral", "tekken-num3"];
 
 const FRAGMENTS = [
   ...[" ", " ", " ", "  ", "    ", "\t", "\n", "\n\n", "\r\n", "\r", "\u00a0", "\u0085", "\u2028", "\u3000", "\ufeff"],
@@ -124,7 +127,7 @@ describe("as llama-tokenize does", () => {
   });
 
   const cases = GGUF_PRE_TOKENIZERS.flatMap(({ names }) =>
-    names.map((name) => [name, comparableFragments(names)] as const),
+    names.filter((name) => !NEWER_NAMES.includes(name)).map((name) => [name, comparableFragments(names)] as const),
   );
   test.each(cases)("the pre-tokenizer %s", async (name, fragments) => {
     const texts = awkwardTexts(fragments);

@@ -176,7 +176,7 @@ test.each<[string[], Keys, string[]]>([
     {},
     ["<|file_sep|>", "<|fim_pad|>", "<|repo_name|>"],
   ],
-  [["<end_of_turn>", "<start_of_turn>", "<eos>", "</s>"], {}, ["<end_of_turn>", "<eos>", "</s>"]],
+  [["<end_of_turn>", "<start_of_turn>", "<eos>", "</s>"], {}, ["<end_of_turn>", "<eos>"]],
   [["x", "y", "z", "w"], { eos_token_id: 0, eot_token_id: 1, eom_token_id: 2 }, ["x", "y", "z"]],
   [["x", "<|fim_pad|>"], { fim_pad_token_id: 0 }, ["x"]],
   [["<|end|>", "<|call|>"], {}, ["<|end|>", "<|call|>"]],

@@ -169,6 +169,12 @@ CASES = {
     "Llama's class with legacy": case(LLAMA2, {**LLAMA, "legacy": True}),
     "Llama's class without add_prefix_space": case(LLAMA2, {**LLAMA, "add_prefix_space": False}),
     "GPT-2's class with add_prefix_space": case(GPT2, {"add_prefix_space": True}),
+    **{
+        f"Llama's class, overruled for {kind}": case(LLAMA2, LLAMA, config_json={"model_type": kind, "rope_scaling": None, "rope_parameters": None})
+        for kind in ["mistral", "phi3"]
+    },
+    "GPT-NeoX's class": case(LLAMA3, {**FRAME, "tokenizer_class": "GPTNeoXTokenizer"}, {"pre_tokenizer": {**BYTES, "use_regex": True}}),
+    "MPNet's class": case(BERT, {"tokenizer_class": "MPNetTokenizer", "do_lower_case": False}),
     "tokenizer.model alone": without_json(LLAMA2, **PIECES),
     "tokenizer.model in Llama's class": without_json(LLAMA2, LLAMA, **PIECES),
     "tokenizer.model with add_bos_token": without_json(

@@ -131,7 +131,8 @@ describe("the vocabulary", () => {
   test.for([
     ["gpt2", "gpt-2", false],
     ["llama-tied", "smollm", false],
-    ["llama-3", "llama-bpe", true],
+    // Llama 3's pattern, but without its ignore_merges.
+    ["llama-3", "dbrx", true],
     ["llama-2", "default", true],
   ] as const)("of %s splits as %s", async ([name, pre, addsBos]) => {
     const { tokenizer, list, warnings } = await convert(model(name));

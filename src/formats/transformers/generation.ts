@@ -69,6 +69,27 @@ export const END_OF_TURN_TOKENS: ReadonlySet<string> = new Set([
 /** Some models, such as DeepSeek's, do not flag tokens such as <|User|> or <|fim_prefix|> as special. */
 export const looksLikeControl = (piece: string): boolean => /^<[|｜].*[|｜]>$/.test(piece);
 
+/** llama.cpp's converter makes these of Gemma 4 user-defined tokens, so that its chat parser sees them. */
+export const GEMMA_MARKERS = [
+  "<|channel>",
+  "<channel|>",
+  "<|tool_call>",
+  "<tool_call|>",
+  "<|tool_response>",
+  "<tool_response|>",
+  '<|"|>',
+];
+const HARMONY_MARKERS = ["<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>"];
+
+/** In the harmony format of gpt-oss, a turn has several messages, and <|end|> closes only one of them. */
+const isHarmony = (has: (piece: string) => boolean): boolean =>
+  ["<|call|>", "<|calls|>"].some(has) && ["<|return|>", "<|flush|>"].some(has);
+
+/** The control tokens that set reasoning and tool calls apart within a reply, which could not be read without them. */
+export function markerTokens(has: (piece: string) => boolean): string[] {
+  return [...GEMMA_MARKERS, "[THINK]", "[/THINK]", ...(isHarmony(has) ? HARMONY_MARKERS : [])].filter(has);
+}
+
 const EOG_TOKENS = [
   ...END_OF_TURN_TOKENS,
   ...["</s>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]", "<|eot|>", "<turn|>", "<end_of_utterance>", "[e~["],
@@ -168,12 +189,10 @@ export function endOfGenerationIds(
   idOf: (token: string) => number | undefined,
   declared: (role: string) => number | undefined = (): undefined => undefined,
 ): number[] {
-  const has = (...tokens: string[]): boolean => tokens.some((token) => idOf(token) !== undefined);
-  // In the harmony format, a turn has several messages, and <|end|> closes only one of them.
-  const isHarmony = has("<|call|>", "<|calls|>") && has("<|return|>", "<|flush|>");
-  // Models with these tokens have </s> as an HTML tag.
-  const hasHtml = has("<|tool_response>", "<|plamo:eos|>", '<rfl:parameter name="');
-  const ends = EOG_TOKENS.filter((token) => !(isHarmony && token === "<|end|>") && !(hasHtml && token === "</s>"));
+  const has = (token: string): boolean => idOf(token) !== undefined;
+  // Models with these tokens have </s> as an HTML tag. llama.cpp overlooks Gemma 3, which has the first.
+  const hasHtml = ["<start_of_turn>", "<|tool_response>", "<|plamo:eos|>", '<rfl:parameter name="'].some(has);
+  const ends = EOG_TOKENS.filter((token) => !(token === "<|end|>" && isHarmony(has)) && !(hasHtml && token === "</s>"));
   const fim = Object.entries(FIM_EOG_TOKENS).map(
     ([role, tokens]) => declared(role) ?? tokens.map(idOf).find((id) => id !== undefined),
   );

@@ -140,15 +140,16 @@ export class PieceTable {
     return longest;
   }
 
-  /** Whether some piece has `mark`, which is one UTF-16 unit, after another character. */
-  hasInside(mark: string): boolean {
+  /** The other units that come just before `mark`, which is one UTF-16 unit, in some piece. */
+  unitsBefore(mark: string): Set<number> {
     const [units, starts, unit] = [this.#units, this.#starts, mark.charCodeAt(0)];
+    const found = new Set<number>();
     for (let index = 0; index < this.length; index++) {
       for (let at = starts[index] + 1; at < starts[index + 1]; at++) {
-        if (units[at] === unit && units[at - 1] !== unit) return true;
+        if (units[at] === unit && units[at - 1] !== unit) found.add(units[at - 1]);
       }
     }
-    return false;
+    return found;
   }
 
   #insert(first: number, end: number): void {

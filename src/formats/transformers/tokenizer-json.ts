@@ -187,7 +187,7 @@ export function repeatedPair(opening: readonly number[], closing: readonly numbe
 }
 
 /** A value of the wrong kind is given whole, for the error that refuses it. */
-function batchesOf(value: unknown, isArray: boolean): Iterable<unknown> {
+export function batchesOf(value: unknown, isArray: boolean): Iterable<unknown> {
   if (!(value instanceof Batches)) return [value];
   return value.isArray === isArray ? value : [value.toJSON()];
 }

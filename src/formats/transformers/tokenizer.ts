@@ -7,9 +7,10 @@
 import { GgmlError } from "../../base/errors.js";
 import { isRecord, show } from "../../base/values.js";
 import { Config, objectIn } from "./config.js";
-import { parseInBatches } from "./json-batches.js";
+import { readInBatches } from "./json-batches.js";
 import type { PieceTable } from "./pieces.js";
 import { parseSentencePiece, type SentencePieceModel, TOKEN_TYPES } from "./sentencepiece.js";
+import { fromTekken } from "./tekken.js";
 import {
   type AddedToken,
   addedToken,
@@ -43,12 +44,13 @@ type ClassName = keyof typeof CLASSES;
 /** added_tokens.json has no flags, so its tokens are normalised unless they turn out to be special. */
 type ListedToken = AddedToken & { readonly isBare?: boolean };
 
-export const VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"];
+export const VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"];
 
 const TOKENIZER_CONFIG = "tokenizer_config.json";
 const SPECIAL_TOKEN_KEYS = ["bos", "eos", "unk", "sep", "pad", "cls", "mask"].map((role) => `${role}_token`);
 const END_OF_TEXT = "<|endoftext|>";
 const BERT_TOKENS = { unk: "[UNK]", sep: "[SEP]", pad: "[PAD]", cls: "[CLS]", mask: "[MASK]" };
+const QWEN_TOKENS = { eos: END_OF_TEXT, unk: END_OF_TEXT, pad: END_OF_TEXT };
 const ROBERTA_TOKENS = { bos: "<s>", eos: "</s>", unk: "<unk>", sep: "</s>", pad: "<pad>", cls: "<s>", mask: "<mask>" };
 
 /** transformers' tokenizer classes whose settings we apply, with the special tokens that each has by default. */
@@ -56,27 +58,42 @@ const CLASSES = {
   Bert: BERT_TOKENS,
   MPNet: { ...ROBERTA_TOKENS, unk: "[UNK]" },
   GPT2: { bos: END_OF_TEXT, eos: END_OF_TEXT, unk: END_OF_TEXT },
-  Qwen2: { eos: END_OF_TEXT, unk: END_OF_TEXT, pad: END_OF_TEXT },
+  GPTNeoX: { bos: END_OF_TEXT, eos: END_OF_TEXT, unk: END_OF_TEXT, pad: "<|padding|>" },
+  Whisper: { bos: END_OF_TEXT, eos: END_OF_TEXT, unk: END_OF_TEXT },
+  Qwen3_5: QWEN_TOKENS,
+  Qwen2: QWEN_TOKENS,
   Llama: { bos: "<s>", eos: "</s>", unk: "<unk>" },
   Roberta: ROBERTA_TOKENS,
   XLMRoberta: ROBERTA_TOKENS,
   T5: { eos: "</s>", unk: "<unk>", pad: "<pad>" },
 } as const;
 
-/** By `tokenizer_class` without its "Tokenizer" or "TokenizerFast" suffix, or by `model_type`. */
-const CLASS_OF = new Map<string, ClassName>([
-  ...["Bert", "DistilBert", "Electra", "bert", "distilbert", "electra"].map((name) => [name, "Bert"] as const),
-  ...["MPNet", "mpnet"].map((name) => [name, "MPNet"] as const),
-  ...["GPT2", "gpt2"].map((name) => [name, "GPT2"] as const),
-  ...["Qwen2", "qwen2", "qwen3"].map((name) => [name, "Qwen2"] as const),
-  ...["Roberta", "Bart", "roberta", "bart"].map((name) => [name, "Roberta"] as const),
-  ...["XLMRoberta", "xlm-roberta"].map((name) => [name, "XLMRoberta"] as const),
-  ...["T5", "t5"].map((name) => [name, "T5"] as const),
-  ["Llama", "Llama"],
-]);
-const GENERIC_CLASSES = ["", "PreTrained", "TokenizersBackend"];
+/** The other names of each class: as `tokenizer_class` without "Tokenizer" or "TokenizerFast", or as `model_type`. */
+const ALIASES: Readonly<Record<ClassName, readonly string[]>> = {
+  Bert: ["DistilBert", "Electra", "bert", "distilbert", "electra", "nomic_bert"],
+  MPNet: ["mpnet"],
+  GPT2: ["gpt2"],
+  GPTNeoX: ["gpt_neox"],
+  Whisper: ["whisper"],
+  Qwen2: ["qwen2", "qwen3", "qwen3_moe"],
+  Qwen3_5: ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"],
+  Llama: [],
+  Roberta: ["Bart", "roberta", "bart"],
+  XLMRoberta: ["xlm-roberta"],
+  T5: ["t5"],
+};
+const GENERIC_CLASSES = ["", "PreTrained", "TokenizersBackend", "MistralCommonBackend"];
+/** transformers overrules the `tokenizer_class` of these model types, whose published files name a wrong one. */
+const GENERIC_MODEL_TYPES = ["mistral", "mixtral", "mistral3", "ministral3", "phi3", "modernbert", "granitemoehybrid"];
+const OVERRULED_MODEL_TYPES = [...GENERIC_MODEL_TYPES, "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"];
 
-const QWEN2_SPLIT_PATTERN = String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`;
+const classNamed = (name: string): ClassName | undefined =>
+  (Object.keys(ALIASES) as ClassName[]).find((each) => each === name || ALIASES[each].includes(name));
+
+export const QWEN_SPLIT_PATTERNS = {
+  Qwen2: String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`,
+  Qwen3_5: String.raw`(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`,
+};
 
 const replace = (pattern: JsonObject, content: string): JsonObject => ({ type: "Replace", pattern, content });
 const isolate = (pattern: string): JsonObject => ({ type: "Split", pattern: { Regex: pattern }, behavior: "Isolated" });
@@ -103,12 +120,15 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
   if (file === undefined) return undefined;
   const optional = async (name: string): Promise<JsonObject> =>
     (await folder.has(name)) ? objectIn(name, await folder.json(name)) : {};
-  const settings = await optional(TOKENIZER_CONFIG);
+  const settings = { ...(await optional(TOKENIZER_CONFIG)) };
+  // A multimodal model's template may be saved only for its processor.
+  if (settings.processor_class) settings.chat_template ??= (await optional("chat_template.json")).chat_template;
   const model = new Config("config.json", await optional("config.json"));
   const config = new Config(TOKENIZER_CONFIG, settings);
   const className = config.text("tokenizer_class", model.text("tokenizer_class", ""));
-  const stem = className.replace(/Tokenizer(Fast)?$/, "");
-  const namedClass = CLASS_OF.get(stem || model.text("model_type", ""));
+  const modelType = model.text("model_type", "");
+  const stem = OVERRULED_MODEL_TYPES.includes(modelType) ? "" : className.replace(/Tokenizer(Fast)?$/, "");
+  const namedClass = classNamed(stem || modelType);
 
   const hasJson = file === "tokenizer.json";
   if (!hasJson && !namedClass && !GENERIC_CLASSES.includes(stem)) {
@@ -120,10 +140,9 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
     const bytes = await folder.bytes(file);
     sentencePiece = parseSentencePiece(bytes, { label: file, size: bytes.length });
   }
-  const json = sentencePiece
-    ? fromSentencePiece(sentencePiece, namedClass, config)
-    : await readJsonOf(folder, file, namedClass);
-  const base = await parseDefinition(file, json);
+  const base = sentencePiece
+    ? await parseDefinition(file, fromSentencePiece(sentencePiece, namedClass, config))
+    : await readDefinition(folder, file, namedClass);
   // Each class expects one model type, such as BPE. A file of another type is used unchanged.
   const matchesModel = (name: ClassName): boolean => {
     if (name === "Bert" || name === "MPNet") return base.type === "WordPiece";
@@ -136,7 +155,10 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
   // The two legacy files are read only if tokenizer_config.json does not list the added tokens itself.
   const isLegacy = !config.has("added_tokens_decoder");
   const tokenMap = isLegacy ? await optional("special_tokens_map.json") : {};
-  const defaults = Object.entries(appliedClass ? CLASSES[appliedClass] : sentencePiece ? CLASSES.Llama : {});
+  const isTekken = file === "tekken.json";
+  const defaults = Object.entries(
+    appliedClass ? CLASSES[appliedClass] : sentencePiece || isTekken ? CLASSES.Llama : {},
+  );
   const listed = isLegacy ? legacyTokens(await optional("added_tokens.json")) : decoderTokens(config);
   const known = new Set([...base.added, ...listed].map(({ content }) => content));
   const roles = {
@@ -149,10 +171,8 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
   const { named, specials } = specialTokens(roles);
   const added = mergeAddedTokens(base.ids, isLegacy ? [listed, base.added] : [base.added, listed], specials);
 
-  const idOf = (role: string): number[] => {
-    const tokenText = named.get(role);
-    return added.filter(({ content }) => content === tokenText).map(({ id }) => id);
-  };
+  const idsOfText = (text?: string): number[] => added.filter(({ content }) => content === text).map(({ id }) => id);
+  const idOf = (role: string): number[] => idsOfText(named.get(role));
   const definition = { ...base, ...(appliedClass && classSettings(appliedClass, base, config, named)), added };
   const frame = (opening: number[], closing: number[], pairOf: typeof repeatedPair): void => {
     Object.assign(definition, { opening, closing, pair: pairOf(opening, closing) });
@@ -161,10 +181,13 @@ export async function resolveTokenizer(folder: TokenizerFolder): Promise<FolderT
   else if (appliedClass === "Roberta" || appliedClass === "XLMRoberta" || appliedClass === "MPNet") {
     frame(idOf("cls_token"), idOf("sep_token"), robertaPair);
   } else if (appliedClass === "T5") frame([], idOf("eos_token"), (opening, closing) => bertPair(opening, closing, 0));
-  else if (!hasJson) {
+  else if (appliedClass === "Whisper" && !hasJson) {
+    const opening = ["<|startoftranscript|>", "<|notimestamps|>"].flatMap(idsOfText);
+    frame(opening, idOf("eos_token"), repeatedPair);
+  } else if (!hasJson || appliedClass === "GPTNeoX") {
     // With a tokenizer.json, transformers ignores these two flags, and the post-processor decides.
     const [bos, eos] = ["bos", "eos"].map((role) =>
-      config.flag(`add_${role}_token`, false) ? idOf(`${role}_token`) : [],
+      !hasJson && config.flag(`add_${role}_token`, isTekken && role === "bos") ? idOf(`${role}_token`) : [],
     );
     frame(bos, eos, repeatedPair);
   }
@@ -231,13 +254,23 @@ function classSettings(
   return { preTokenizers, trimming: config.flag("trim_offsets", true) ? trimming : "none" };
 }
 
-/** Reads tokenizer.json, or builds its equivalent from the legacy files, which leave the pipeline to the class. */
-async function readJsonOf(folder: TokenizerFolder, file: string, namedClass: ClassName | undefined): Promise<unknown> {
-  if (file === "tokenizer.json") {
-    // `json` also reads Python's dialect, and says what is wrong with a damaged file.
-    const json = await parseInBatches(await folder.text(file));
-    return isRecord(json) ? json : folder.json(file);
-  }
+async function readDefinition(
+  folder: TokenizerFolder,
+  file: string,
+  namedClass: ClassName | undefined,
+): Promise<TokenizerDefinition> {
+  if (file.startsWith("vocab.")) return parseDefinition(file, await fromLegacyFiles(folder, file, namedClass));
+  const read = async (json: unknown): Promise<TokenizerDefinition> =>
+    parseDefinition(file, file === "tekken.json" ? await fromTekken(json) : json);
+  return readInBatches(await folder.bytes(file), () => folder.json(file), read);
+}
+
+/** The equivalent tokenizer.json. These files leave the pipeline to the class. */
+async function fromLegacyFiles(
+  folder: TokenizerFolder,
+  file: string,
+  namedClass: ClassName | undefined,
+): Promise<unknown> {
   const linesOf = async (name: string): Promise<string[]> => {
     const text = trimEnd(await folder.text(name));
     if (text === "") throw new GgmlError("FORMAT", `the model's ${name} is empty; download the model again`);
@@ -252,12 +285,15 @@ async function readJsonOf(folder: TokenizerFolder, file: string, namedClass: Cla
     throw new GgmlError("NOT_FOUND", "the model has vocab.json, but not the merges.txt that goes with it");
   }
   const merges = (await linesOf("merges.txt")).filter((line) => line && !line.startsWith("#version"));
-  const isQwen = namedClass === "Qwen2";
+  const isQwen = namedClass === "Qwen2" || namedClass === "Qwen3_5";
   const bytes = { type: "ByteLevel", add_prefix_space: false, use_regex: !isQwen };
   return {
     model: { type: "BPE", vocab: await folder.json(file), merges },
-    normalizer: isQwen ? { type: "NFC" } : null,
-    pre_tokenizer: { type: "Sequence", pretokenizers: isQwen ? [isolate(QWEN2_SPLIT_PATTERN), bytes] : [bytes] },
+    normalizer: isQwen || namedClass === "GPTNeoX" ? { type: "NFC" } : null,
+    pre_tokenizer: {
+      type: "Sequence",
+      pretokenizers: isQwen ? [isolate(QWEN_SPLIT_PATTERNS[namedClass]), bytes] : [bytes],
+    },
     decoder: { type: "ByteLevel" },
   };
 }

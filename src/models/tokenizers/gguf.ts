@@ -1,14 +1,20 @@
-// Builds a tokenizer from a GGUF file's metadata, for each of the four values of `tokenizer.ggml.model`.
+// Builds a tokenizer from a GGUF file's metadata, for each of the values of `tokenizer.ggml.model`.
 //
 // These keys are ignored: clean_spaces and the fill-in-the-middle tokens, which change no id, and add_sep_token, which
 // files set alike for models whose pairs differ. As in llama.cpp, add_space_prefix counts only for
 // SentencePiece, and remove_extra_whitespaces and precompiled_charsmap only for its unigram model.
 import { yieldIfDue } from "../../base/host/event-loop.js";
 import { show } from "../../base/values.js";
+import { fromByteLevel } from "../../formats/transformers/byte-level.js";
 import { Config } from "../../formats/transformers/config.js";
-import { END_OF_TURN_TOKENS, endOfGenerationIds, looksLikeControl } from "../../formats/transformers/generation.js";
+import {
+  END_OF_TURN_TOKENS,
+  endOfGenerationIds,
+  looksLikeControl,
+  markerTokens,
+} from "../../formats/transformers/generation.js";
 import { impliedLayout } from "../../formats/transformers/gguf-conventions.js";
-import { parseInBatches } from "../../formats/transformers/json-batches.js";
+import { readInBatches } from "../../formats/transformers/json-batches.js";
 import { parseDefinition } from "../../formats/transformers/tokenizer-json.js";
 import { GgmlError } from "../../index.js";
 import type { GgufValue } from "../../tensor-files.js";
@@ -36,7 +42,7 @@ import {
   WHITESPACE_SPLIT,
 } from "./pre-tokenizers.js";
 import { prepending, type Rewrite, replacing, sequence } from "./rewrites.js";
-import { bpeMerge, byteFallback, fromByteLevel, type MergeRank, unigramEncoder, wordPiece } from "./subwords.js";
+import { bpeMerge, byteFallback, type MergeRank, unigramEncoder, wordPiece } from "./subwords.js";
 import { Tokenizer } from "./tokenizer.js";
 import { NAMED_TOKENS, type TextCodec } from "./vocabulary.js";
 
@@ -55,6 +61,7 @@ type ModelBuilder = (vocab: GgufVocabulary) => TokenizerModel | Promise<Tokenize
 
 const TOKENIZER_MODELS = new Map<GgufValue, ModelBuilder>([
   ["llama", sentencePieceBpe],
+  ["gemma4", gemmaBpe],
   ["gpt2", byteLevelBpe],
   ["bert", bertWordPiece],
   ["t5", sentencePieceUnigram],
@@ -68,7 +75,13 @@ const TOKENIZER_JSON = "tokenizer.huggingface.json";
 export async function readGgufTokenizer(metadata: GgufValues): Promise<Tokenizer> {
   const definition = metadata.get(TOKENIZER_JSON)?.value;
   if (definition !== undefined) {
-    const codec = await tokenizerJsonCodec(await parseDefinition(TOKENIZER_JSON, await parseJson(definition)));
+    const text = String(definition);
+    const parsed = await readInBatches(
+      utf8.encode(text),
+      () => parseJson(text),
+      (json) => parseDefinition(TOKENIZER_JSON, json),
+    );
+    const codec = await tokenizerJsonCodec(parsed);
     return tokenizerFromGguf(metadata, codec);
   }
   const tokenizer = await tokenizerFromGguf(metadata);
@@ -82,9 +95,9 @@ export async function readGgufTokenizer(metadata: GgufValues): Promise<Tokenizer
   return tokenizer;
 }
 
-async function parseJson(text: GgufValue): Promise<unknown> {
+function parseJson(text: string): unknown {
   try {
-    return (await parseInBatches(String(text))) ?? JSON.parse(String(text));
+    return JSON.parse(text);
   } catch (cause) {
     throw new GgmlError("FORMAT", `${TOKENIZER_JSON} in the GGUF file is not JSON; convert the model again`, { cause });
   }
@@ -124,10 +137,12 @@ function ggufCodec(
   ends: Set<number>,
   name: GgufValue | undefined,
 ): TextCodec {
+  const markers = markerTokens((piece) => vocab.ids.has(piece));
   // An ordinary token that only looks like an end token, as </s> does in Qwen's vocabulary, stays ordinary.
   const typeOf = (token: number, piece: string): TokenType => {
     const type = vocab.type(token);
-    return END_OF_TURN_TOKENS.has(piece) || (type === "user-defined" && ends.has(token)) ? "control" : type;
+    const isPromoted = type === "user-defined" && (ends.has(token) || markers.includes(piece));
+    return isPromoted || END_OF_TURN_TOKENS.has(piece) ? "control" : type;
   };
   const [userDefined, special] = [new Map<string, number>(), new Map<string, number>()];
   const endsOfTurn = [...END_OF_TURN_TOKENS].flatMap((piece) => vocab.ids.get(piece) ?? []);
@@ -138,7 +153,6 @@ function ggufCodec(
     if (type === "user-defined" || type === "control" || type === "unknown") special.set(piece, token);
   }
   const rstrips = rstripTokens(name, special);
-  const added = [...special].map(([content, id]): MatchedToken => ({ id, content, rstrip: rstrips.has(id) }));
   const normalizer = sequence([
     vocab.flag("normalizer.nfc", false) && normalForm("NFC"),
     model.normalizer ?? false,
@@ -147,7 +161,12 @@ function ggufCodec(
   ]);
   const { prefixTokens, suffixTokens, steps, encodeWord, spelling = (piece: string): string => piece } = model;
   const pieceOf = (token: number): string => vocab.ids.pieceAt(token);
-  const { pair, trimming } = impliedLayout(vocab.text("model") as string, prefixTokens, suffixTokens, pieceOf);
+  const { pair, trimming, lstrips } = impliedLayout(vocab.text("model") as string, prefixTokens, suffixTokens, pieceOf);
+  // ModernBERT's tokens for runs of spaces are matched late, after its mask token has stripped any before it.
+  const added = [...special].map(([content, id]): MatchedToken => {
+    const normalized = lstrips !== undefined && content.trim() === "";
+    return { id, content, normalized, lstrip: content === lstrips, rstrip: rstrips.has(id) };
+  });
 
   return {
     prefixTokens,
@@ -180,18 +199,20 @@ function modelBuilder(model: GgufValue | undefined): ModelBuilder {
   }
   const build = TOKENIZER_MODELS.get(model);
   if (build) return build;
-  const known = "llama (SentencePiece), gpt2 (byte-level BPE), bert (WordPiece) and t5 (unigram)";
+  const known = "llama and gemma4 (SentencePiece), gpt2 (byte-level BPE), bert (WordPiece) and t5 (unigram)";
   throw new GgmlError("UNSUPPORTED", `tokenizer.ggml.model is ${show(model)}; the supported tokenizers are ${known}`);
 }
 
-/** Phi-3's chat tokens strip the white space after them. GGUF has no key for that, so the model's name decides. */
+/** Phi-3's chat tokens strip the white space after them. GGUF has no key for that, so its name or tokens tell. */
 function rstripTokens(modelName: GgufValue | undefined, special: ReadonlyMap<string, number>): Set<number> {
-  if (typeof modelName !== "string" || !/phi-?3/i.test(modelName)) return new Set();
+  if (!/phi-?3/i.test(String(modelName)) && !special.has("<|placeholder1|>")) return new Set();
   const others = ["<unk>", "<s>", "<|endoftext|>"];
   return new Set([...special].filter(([piece]) => !others.includes(piece)).map(([, token]) => token));
 }
 
 async function byteLevelBpe(vocab: GgufVocabulary): Promise<TokenizerModel> {
+  // So llama.cpp's converter writes a Gemma 3 that has no tokenizer.model, though it is not byte-level.
+  if (["gemma4", "granite-embed-multi-311m"].includes(vocab.text("pre") ?? "")) return gemmaBpe(vocab);
   const pre = ggufPreTokenizer(vocab.text("pre") || "default");
   if ((vocab.prependScheme() ?? "never") !== "never") {
     throw new GgmlError("UNSUPPORTED", "tokenizer.ggml.metaspace.prepend_scheme is not supported for byte-level BPE");
@@ -249,8 +270,13 @@ function sentencePieceSteps(vocab: GgufVocabulary, addsSpaceByDefault: boolean) 
   };
 }
 
-async function sentencePieceBpe(vocab: GgufVocabulary): Promise<TokenizerModel> {
-  const { mark, fallBack, bytes } = sentencePieceSteps(vocab, true);
+/** Gemma 4 needs its BOS, though its first GGUF files said otherwise. */
+async function gemmaBpe(vocab: GgufVocabulary): Promise<TokenizerModel> {
+  return { ...(await sentencePieceBpe(vocab, false)), prefixTokens: [vocab.requiredSpecialToken("bos", "<bos>")] };
+}
+
+async function sentencePieceBpe(vocab: GgufVocabulary, addsSpaceByDefault = true): Promise<TokenizerModel> {
+  const { mark, fallBack, bytes } = sentencePieceSteps(vocab, addsSpaceByDefault);
   const scores = vocab.scores();
   await yieldIfDue();
   const split = metaspaceSplitter(vocab.ids);
@@ -283,11 +309,14 @@ async function sentencePieceUnigram(vocab: GgufVocabulary): Promise<TokenizerMod
   const markWords = addsSpace
     ? [WHITESPACE_SPLIT, ...metaspace(METASPACE, "always")]
     : [STRIP_START, STRIP_END, replacing(/\p{White_Space}+/gu, METASPACE)];
+  const prefixTokens = vocab.addedTokens("bos", "<s>", false);
+  // Only XLM-R starts a text with a token. It always removes extra space, which llama.cpp's converter can get wrong.
+  const joinsSpaces = vocab.flag("remove_extra_whitespaces", false) || prefixTokens.length > 0;
   return {
-    prefixTokens: vocab.addedTokens("bos", "<s>", false),
+    prefixTokens,
     suffixTokens: vocab.addedTokens("eos", "</s>", true),
     normalizer: charsmapNormalizer(vocab.bytes("precompiled_charsmap")),
-    steps: vocab.flag("remove_extra_whitespaces", false)
+    steps: joinsSpaces
       ? [...markWords, { split: (part: string): string[] => part.split(/(?=▁)/).filter(Boolean) }]
       : [...mark, { split }],
     // Only normal tokens count: the padding token's score would lower that of unknown text.

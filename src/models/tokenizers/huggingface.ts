@@ -1,8 +1,14 @@
 // Builds a tokenizer from a tokenizer.json: its added tokens, normalizers, pre-tokenizers, model and decoders.
 import { yieldIfDue } from "../../base/host/event-loop.js";
 import { isRecord, show } from "../../base/values.js";
+import { fromByteLevel } from "../../formats/transformers/byte-level.js";
 import { Config } from "../../formats/transformers/config.js";
-import { END_OF_TURN_TOKENS, endOfGenerationIds, looksLikeControl } from "../../formats/transformers/generation.js";
+import {
+  END_OF_TURN_TOKENS,
+  endOfGenerationIds,
+  looksLikeControl,
+  markerTokens,
+} from "../../formats/transformers/generation.js";
 import { readTemplateFiles, resolveTokenizer, VOCABULARY_FILES } from "../../formats/transformers/tokenizer.js";
 import type { AddedToken, JsonObject, TokenizerDefinition } from "../../formats/transformers/tokenizer-json.js";
 import { GgmlError } from "../../index.js";
@@ -11,7 +17,7 @@ import { type CompilePattern, normalizer } from "./normalizers.js";
 import { type Pipeline, pipelineCodec } from "./pipeline.js";
 import { METASPACE, metaspaceSplitter, preTokenizer } from "./pre-tokenizers.js";
 import { sequence } from "./rewrites.js";
-import { bpeMerge, byteFallback, fromByteLevel, type MergeRank, unigramEncoder, wordPiece } from "./subwords.js";
+import { bpeMerge, byteFallback, type MergeRank, unigramEncoder, wordPiece } from "./subwords.js";
 import { Tokenizer } from "./tokenizer.js";
 import { NAMED_TOKENS, type TextCodec } from "./vocabulary.js";
 
@@ -52,8 +58,9 @@ async function folderTemplates(folder: ModelFolder, config: unknown): Promise<Ma
 export async function tokenizerJsonCodec(definition: TokenizerDefinition): Promise<TextCodec> {
   const library = (await import("@huggingface/tokenizers")) as unknown as TokenizersLibrary;
   const { opening, closing, splitsSpecial, truncatesLeft, added } = definition;
+  const markers = markerTokens((piece) => added.some(({ content }) => content === piece));
   const isControl = ({ special, content }: AddedToken): boolean =>
-    special || looksLikeControl(content) || END_OF_TURN_TOKENS.has(content);
+    special || markers.includes(content) || looksLikeControl(content) || END_OF_TURN_TOKENS.has(content);
   const controlTokens = new Map(added.filter(isControl).map(({ content, id }) => [content, id]));
   const compile: CompilePattern = (pattern) => new library.SplitPreTokenizer({ pattern, invert: true }).pattern;
   const longestToken = added.reduce((max, { content }) => Math.max(max, content.length), definition.ids.longest);

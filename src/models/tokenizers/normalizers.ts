@@ -2,6 +2,7 @@
 // @huggingface/tokenizers translates their regular expressions for us, but only approximates the steps themselves: it
 // uses JavaScript's white space, digits and final sigma, and takes NFKC for a charsmap.
 import { isRecord, show } from "../../base/values.js";
+import { toByteLevel } from "../../formats/transformers/byte-level.js";
 import { Config } from "../../formats/transformers/config.js";
 import { charsmapOf, type JsonObject, trimEnd, trimStart } from "../../formats/transformers/tokenizer-json.js";
 import { GgmlError } from "../../index.js";
@@ -16,7 +17,6 @@ import {
   sliceAligned,
   trimming,
 } from "./rewrites.js";
-import { toByteLevel } from "./subwords.js";
 
 /** Translates a pattern of tokenizer.json: `{ Regex }` in Oniguruma's syntax, or `{ String }`. */
 export type CompilePattern = (pattern: JsonObject) => RegExp;

@@ -30,6 +30,8 @@ const SYMBOLS = raw` ?[^${SPACE}\p{L}\p{N}]+`;
 const DIGIT = raw`\p{N}`;
 const DIGITS = raw`\p{N}+`;
 const THREE_DIGITS = raw`\p{N}{1,3}`;
+/** Groups of three digits, counted from the right. */
+const THOUSANDS = raw`${THREE_DIGITS}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}`;
 const UPPER = raw`[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]`;
 const LOWER = raw`[\p{Ll}\p{Lm}\p{Lo}\p{M}]`;
 const ASCII_SYMBOL = raw`[!-\/:-@\[-\x60\{-~]`;
@@ -79,7 +81,7 @@ export const GGUF_PRE_TOKENIZERS: readonly GgufPreTokenizer[] = [
     patterns: [GPT2_WORDS],
   },
   {
-    names: ["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"],
+    names: ["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2"],
     patterns: [gpt4Words(THREE_DIGITS)],
     ignoresMerges: true,
     addsBos: true,
@@ -120,7 +122,8 @@ export const GGUF_PRE_TOKENIZERS: readonly GgufPreTokenizer[] = [
       raw`${ASCII_SYMBOL}[A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|${LINES_OR_SPACES}`,
     ],
   },
-  { names: ["tekken"], patterns: [casedWords(DIGIT, "")], ignoresMerges: true, addsBos: true },
+  { names: ["tekken", "pixtral"], patterns: [casedWords(DIGIT, "")], ignoresMerges: true, addsBos: true },
+  { names: ["tekken-num3"], patterns: [casedWords(THOUSANDS, "")], ignoresMerges: true, addsBos: true },
   { names: ["gpt-4o", "llama4", "kanana2", "minimax-m2"], patterns: [casedWords(THREE_DIGITS, `(?:${CONTRACTION})?`)] },
   { names: ["bloom", "poro-chat", "gpt3-finnish"], patterns: [BLOOM_WORDS] },
   { names: ["viking"], patterns: [BLOOM_WORDS, DIGIT] },
@@ -155,11 +158,12 @@ function matches(source: string): Split {
 
 /** SentencePiece's metaspace, which stands for a space or for the start of a word. */
 export const METASPACE = "▁";
-const WORD_START = new RegExp(`(?<=[^${METASPACE}])(?=${METASPACE})`);
 
-/** Splits before each run of metaspaces, unless some piece of the vocabulary crosses such a boundary. */
+/** Splits before each run of metaspaces, except where a piece could cross, as Gemma's `>▁</` does. */
 export function metaspaceSplitter(pieces: PieceTable): (text: string) => string[] {
-  return pieces.hasInside(METASPACE) ? (text): string[] => [text] : (text): string[] => text.split(WORD_START);
+  const crossed = Array.from(pieces.unitsBefore(METASPACE), (unit) => `\\u${unit.toString(16).padStart(4, "0")}`);
+  const wordStart = new RegExp(`(?<=[^${METASPACE}${crossed.join("")}])(?=${METASPACE})`);
+  return (text) => text.split(wordStart);
 }
 
 const BEHAVIORS = ["Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"] as const;

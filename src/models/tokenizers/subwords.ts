@@ -1,5 +1,5 @@
-// The subword algorithms that cut one word into tokens: BPE, unigram and WordPiece. Also the two ways in which a
-// vocabulary covers arbitrary bytes: GPT-2's byte-level alphabet, and SentencePiece's byte fallback.
+// The subword algorithms that cut one word into tokens: BPE, unigram and WordPiece. Also SentencePiece's byte
+// fallback, for text that has no token.
 import type { PieceTable } from "../../formats/transformers/pieces.js";
 
 /** The priority of merging two adjacent symbols, lowest first. Undefined if they do not merge. */
@@ -133,32 +133,6 @@ export function wordPiece(
 
 const utf8 = new TextEncoder();
 const ALL_BYTES = Array.from({ length: 256 }, (_, byte) => byte);
-
-// Byte-level BPE maps each byte to a printable character: Latin-1's if that is printable, or else the next from U+0100.
-const isPrintable = (byte: number): boolean => (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte !== 0xad);
-const BYTE_OF = new Map([
-  ...ALL_BYTES.filter(isPrintable).map((byte) => [String.fromCharCode(byte), byte] as const),
-  ...ALL_BYTES.filter((byte) => !isPrintable(byte)).map((byte, i) => [String.fromCharCode(0x100 + i), byte] as const),
-]);
-const CHAR_OF = new Map([...BYTE_OF].map(([char, byte]) => [byte, char]));
-
-/** A text's UTF-8, in the byte-level alphabet. */
-export function toByteLevel(text: string): string {
-  let piece = "";
-  for (const byte of utf8.encode(text)) piece += CHAR_OF.get(byte);
-  return piece;
-}
-
-/** The bytes of a byte-level piece. A piece with characters outside the alphabet is plain text. */
-export function fromByteLevel(piece: string): Uint8Array {
-  const bytes = new Uint8Array(piece.length);
-  for (let i = 0; i < piece.length; i++) {
-    const byte = BYTE_OF.get(piece[i]);
-    if (byte === undefined) return utf8.encode(piece);
-    bytes[i] = byte;
-  }
-  return bytes;
-}
 
 /** Encodes a text as byte tokens such as <0x0A>, or gives undefined if the vocabulary lacks one of them. */
 export function byteFallback(ids: PieceTable): (text: string) => number[] | undefined {

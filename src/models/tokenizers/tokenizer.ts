@@ -3,6 +3,7 @@
 import { checkInteger, checkOptions } from "../../base/checks.js";
 import { pause } from "../../base/pause.js";
 import { describeValue, isRecord, show } from "../../base/values.js";
+import { markerTokens } from "../../formats/transformers/generation.js";
 import { GgmlError } from "../../index.js";
 import { ChatEncoder, type EncodeChatOptions } from "./chat/encoder.js";
 import { type ChatMessage, contentText } from "./chat/messages.js";
@@ -35,10 +36,19 @@ export class Tokenizer {
   constructor(vocabulary: Vocabulary) {
     // Half of a surrogate pair has no UTF-8.
     const wellFormed = (text: string): string => text.replace(/\p{Cs}/gu, "\ufffd");
+    const { controlTokens } = vocabulary;
+    const markers = new Map(
+      markerTokens((piece) => controlTokens.has(piece)).map((piece) => [
+        controlTokens.get(piece),
+        new TextEncoder().encode(piece),
+      ]),
+    );
     this.#vocabulary = {
       ...vocabulary,
       encode: (text: string, parseSpecial: boolean): number[] => vocabulary.encode(wellFormed(text), parseSpecial),
       align: (text: string, parseSpecial: boolean): AlignedToken[] => vocabulary.align(wellFormed(text), parseSpecial),
+      bytes: (token: number, startsText: boolean): Uint8Array =>
+        markers.get(token) ?? vocabulary.bytes(token, startsText),
     };
   }
 
@@ -193,7 +203,7 @@ export class Tokenizer {
     return tokens;
   }
 
-  /** The text, without control tokens. */
+  /** The text, without control tokens, but for those that mark reasoning or a tool call within a reply. */
   decode(tokens: ArrayLike<number>): string;
   decode(tokens: ArrayLike<number>, options?: unknown): string {
     // transformers takes an object here. `Array.map` passes an index.

@@ -111,6 +111,19 @@ const modernized: MessageTransform = (message) => {
   return message.role === "function" ? { ...message, role: "tool" } : message;
 };
 
+/** gpt-oss writes a reply as messages on channels. Its template refuses those, and wants the final one's text alone. */
+const withoutChannels: MessageTransform = (message) => {
+  const { role, content } = message;
+  if (role !== "assistant" || typeof content !== "string" || !content.includes("<|channel|>")) return message;
+  const textOn = (channel: string): string | undefined =>
+    content
+      .split(`<|channel|>${channel}`)[1]
+      ?.split("<|message|>")[1]
+      ?.split(/<\|(?:end|start|channel)\|>/)[0];
+  const thinking = textOn("analysis");
+  return { ...(thinking !== undefined && { thinking }), ...message, content: textOn("final") ?? "" };
+};
+
 /** As transformers does: drops null fields, and gives reasoning both of the names that templates use. */
 function normalized(given: ChatMessage): ChatMessage {
   const message = Object.fromEntries(Object.entries(given).filter(([, value]) => value !== null)) as ChatMessage;
@@ -150,6 +163,7 @@ export function* messageVariants(
 ): Generator<ChatMessage[]> {
   const knowsDeveloper = /["']developer["']/.test(source);
   const choices: MessageTransform[][] = [
+    [isAdapted && source.includes("<|channel|>") ? withoutChannels : asGiven],
     isAdapted && !source.includes(".function_call") ? [modernized, asGiven] : [asGiven, modernized],
     isAdapted ? [withoutEmptyCalls] : [asGiven, withoutEmptyCalls],
     isAdapted && !knowsDeveloper ? [asSystem, asGiven] : [asGiven, asSystem],
