@@ -114,19 +114,22 @@ const DISTRIBUTIONS: readonly (readonly [RegExp, Distribution])[] = [
 ];
 
 /**
- * With weights all alike, attention soon gives every token the same hidden state, and so the same few experts. These
- * keep the tokens apart. The router's rows differ in length, which makes some experts far more popular than others.
+ * These come before the others. A deep random model whose layers drown its embedding amplifies the rounding of
+ * activations, until no two programs agree. In a mixture, attention would also give every token the same few experts.
+ * The router's rows differ in length, so that experts get from a fiftieth of the mean load to over twice it.
  */
-const ROUTED_DISTRIBUTIONS: typeof DISTRIBUTIONS = [
-  [/token_embd/, scaled(12)],
-  [/attn_output/, scaled(0.15)],
-  [/ffn_gate_inp/, (uniform, row) => scaled(1 + (3 * scramble(row)) / 2 ** 32)(uniform, row)],
-  ...DISTRIBUTIONS,
-];
+const OWN_DISTRIBUTIONS: Readonly<Record<string, typeof DISTRIBUTIONS>> = {
+  qwen35: [[/token_embd/, scaled(40)]],
+  qwen3moe: [
+    [/token_embd/, scaled(24)],
+    [/attn_output/, scaled(0.15)],
+    [/ffn_gate_inp/, (uniform, row) => scaled(1 + (3 * scramble(row)) / 2 ** 32)(uniform, row)],
+  ],
+};
 
-function sampleOf({ shapes, settings }: Blueprint): TensorSource {
+function sampleOf({ architecture, shapes, settings }: Blueprint): TensorSource {
   const isRouted = "expert_count" in settings;
-  const distributions = isRouted ? ROUTED_DISTRIBUTIONS : DISTRIBUTIONS;
+  const distributions = [...(OWN_DISTRIBUTIONS[architecture] ?? []), ...DISTRIBUTIONS];
   let drawn = 0;
   const sample = (name: string, whole: number[]): ArrayTensor => {
     const columns = whole[whole.length - 1];
