@@ -178,7 +178,9 @@ export class LanguageModel {
   }
 
   get #defaultCacheType(): "f32" | "f16" {
-    return this.loaded.weights.every(({ tensors }) => tensors.every(({ dtype }) => dtype === "f32")) ? "f32" : "f16";
+    const { network, weights } = this.loaded;
+    const precise = network.prefersF32Cache ? ["f32", "f16", "bf16"] : ["f32"];
+    return weights.every(({ tensors }) => tensors.every(({ dtype }) => precise.includes(dtype))) ? "f32" : "f16";
   }
 
   get #defaultContext(): number {

@@ -13,8 +13,8 @@ export interface SessionOptions {
   /** How many tokens the session can hold. The default is the model's limit, or 2048 if that is less. */
   readonly contextLength?: number | null;
   /**
-   * The KV cache's dtype: by default f32 for a model that is all f32, and otherwise f16. q8_0 is about half the size of
-   * f16.
+   * The KV cache's dtype: by default f32 for a model that is all f32, or an unquantised GPT-NeoX, and otherwise f16. q8_0
+   * is about half the size of f16.
    */
   readonly cacheType?: "f32" | "f16" | "q8_0" | null;
 }

@@ -56,8 +56,15 @@ describe.each(FAMILIES)("%s", async (name) => {
   async function check(device: Device, source: string, length?: number): Promise<void> {
     const model = await loadModel(device, source, { type: "f32" });
     const { backend } = device.info;
-    await expectTransformersLogits(model, recorded, { expected, length, isBrief: backend === "reference" });
-    if (backend !== "reference") expect(await backendsUsed(model, [1, 8])).toEqual([backend]);
+    const effort = backend === "reference" ? { length: 50, isBrief: true } : { length };
+    await expectTransformersLogits(model, recorded, { expected, ...effort });
+    if (backend !== "reference") {
+      // One plan serves chunks of every length.
+      const { plans } = device.stats;
+      for (const count of [3, 11, 40]) await model.createSession({ cacheType: "f32" }).feed(new Array(count).fill(9));
+      expect(device.stats.plans).toBe(plans);
+      expect(await backendsUsed(model, [1, 8])).toEqual([backend]);
+    }
     await model.dispose();
   }
 

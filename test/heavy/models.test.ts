@@ -1,7 +1,8 @@
 // Models at full size. They come from the Hugging Face cache, or are downloaded into it.
 import { readFileSync } from "node:fs";
+import { join } from "node:path";
 import { type Device, openDevice } from "ggml-ts";
-import { openSafetensors } from "ggml-ts/gguf";
+import { convertToGguf, openSafetensors } from "ggml-ts/gguf";
 import { type LanguageModel, loadEmbeddingModel, loadModel } from "ggml-ts/models";
 import { describe, expect, onTestFinished, test } from "vitest";
 import { command } from "../cli/support.js";
@@ -13,12 +14,14 @@ import {
   fixture,
   largestDifference,
   logitsFor,
+  temporaryFolder,
 } from "../models/support.js";
 import { SMOLLM2 } from "../support/hub.js";
 import { engines } from "../support/kernels.js";
 import { needsModel } from "../support/skips.js";
 
 const GPT2 = "hf:openai-community/gpt2";
+const PYTHIA = "hf:EleutherAI/pythia-70m";
 const BACKENDS = engines.map((engine) => engine.name);
 const gpt2 = await expectedIn(fixture("real-gpt2"));
 
@@ -28,8 +31,8 @@ async function deviceFor(backend: "native" | "wasm"): Promise<Device> {
   return device;
 }
 
-async function checkAgainstTransformers(model: LanguageModel, expected: Expected): Promise<void> {
-  expect(largestDifference(await logitsFor(model, expected), expected.logits)).toBeLessThan(1e-3);
+async function checkAgainstTransformers(model: LanguageModel, expected: Expected, bound = 1e-3): Promise<void> {
+  expect(largestDifference(await logitsFor(model, expected), expected.logits)).toBeLessThan(bound);
   const { tokens } = await collect(model.generate(expected.prompt, { temperature: 0, maxTokens: 32 }));
   expect(tokens).toEqual(expected.greedy);
 }
@@ -81,6 +84,20 @@ test.for(BACKENDS)("SmolLM2-135M matches transformers on %s", async (backend, co
     const errors = (await logitsFor(model, expected)).map((value, i) => value - expected.logits[i]);
     expect(Math.hypot(...errors) / Math.hypot(...expected.logits)).toBeLessThan(bound);
     await checkDecodingIsWarm(device, model);
+    await model.dispose();
+  }
+});
+
+test.for(BACKENDS)("Pythia-70m matches transformers on %s, as stored and from our GGUF", async (backend, context) => {
+  await needsModel(context, PYTHIA);
+  const [device, expected] = [await deviceFor(backend), await expectedIn(fixture("real-pythia"))];
+  const path = join(temporaryFolder(), "pythia.gguf");
+  await convertToGguf(PYTHIA, path);
+  for (const source of [PYTHIA, path]) {
+    const model = await loadModel(device, source);
+    for (const { text, ids } of expected.texts) expect(model.tokenizer.encode(text)).toEqual(ids);
+    // Its logits exceed 1,000, and transformers' own differ by 0.011 between f32 and f64.
+    await checkAgainstTransformers(model, expected, 0.03);
     await model.dispose();
   }
 });

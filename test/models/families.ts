@@ -121,7 +121,7 @@ export async function expectTransformersLogits(
   for (const end of [1, 2, 7, 8, 9, 45, 46, 47, 120, 121, length]) await feedTo(session, end, "all", "in pieces");
 
   // Back by one token, by less than a window, by more than one, and to the start. Other tokens come in between.
-  for (const kept of isBrief ? [] : [length - 1, length - 4, Math.floor(length / 3), 0]) {
+  for (const kept of isBrief ? [] : [length - 1, length - 4, Math.floor(length / 4), 0]) {
     session.truncate(kept);
     await session.feed(tokens.slice(0, 23).reverse());
     session.truncate(kept);

@@ -5,6 +5,7 @@ import { afterAll, expect, test, vi } from "vitest";
 import { CpuBackend } from "../../src/backends/cpu/backend.js";
 import { referenceBackend } from "../../src/backends/reference.js";
 import { classifier, RECIPES } from "../../src/cli/image-classifier.js";
+import { expectTransformersLogits, family, familyFolder } from "../models/families.js";
 import { LAYERS, loadToy, randomWalk, toyNetwork } from "../models/state-support.js";
 import {
   backendsUsed,
@@ -37,6 +38,11 @@ test.each([
 
 test.each(["llama-tied", "qwen2", "qwen3", "gpt2"])("no op of %s in q4_0 leaves the GPU", async (name) => {
   expect(await backendsUsed(await loadModel(device, fixture(name), { type: "q4_0" }), [1, 8, 128])).toEqual(["webgpu"]);
+});
+
+test.each(["gemma4-per-layer", "ministral3", "phi4-mini"])("%s gives transformers' logits", async (name) => {
+  await using model = await loadModel(device, familyFolder(name), { type: "f32" });
+  await expectTransformersLogits(model, family(name));
 });
 
 test("every kind of state is right with some layers on the CPU, and a cache that both sides share", async () => {

@@ -13,7 +13,7 @@ import {
   selfAttention,
 } from "../blocks/index.js";
 
-export function gptNeox(checkpoint: Checkpoint): Promise<DecoderNetwork> {
+export async function gptNeox(checkpoint: Checkpoint): Promise<DecoderNetwork> {
   const { config } = checkpoint;
   const json = config.transformers;
   const decoder = readDecoder(checkpoint, {
@@ -80,7 +80,7 @@ export function gptNeox(checkpoint: Checkpoint): Promise<DecoderNetwork> {
     return { cache, forward };
   }
 
-  return loadDecoder(decoder, declare, {
+  const network = await loadDecoder(decoder, declare, {
     names: {
       embedding: ["gpt_neox.embed_in", "token_embd"],
       norm: ["gpt_neox.final_layer_norm", "output_norm"],
@@ -89,6 +89,8 @@ export function gptNeox(checkpoint: Checkpoint): Promise<DecoderNetwork> {
     // Older checkpoints store the causal mask.
     ignore: [/\.attention\.(masked_)?bias$/],
   });
+  // Pythia's queries exceed 1,000, and magnify any rounding of the keys: in f16, pythia-70m's logits are off by 0.6.
+  return { ...network, prefersF32Cache: true };
 }
 
 /** llama.cpp always takes the tanh form, and its files do not say. Most published models have the exact one. */

@@ -35,6 +35,8 @@ class Case:
     ranges: dict = field(default_factory=dict)
     # More arguments of from_pretrained.
     loading: dict = field(default_factory=dict)
+    # The prompt's length: more than any window, and than a chunk. From about 600, a window's ring wraps.
+    length: int = 150
     # For LongRoPE: a sequence of at most this length has other logits than the start of a longer one.
     short_length: int | None = None
 

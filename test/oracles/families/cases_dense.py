@@ -179,8 +179,9 @@ CASES = {
         multimodal(
             "gemma4",
             gemma4("ssfsf", num_kv_shared_layers=2, use_double_wide_mlp=True, final_logit_softcapping=3.0)
-            | dict(hidden_size_per_layer_input=14, vocab_size_per_layer_input=304),
+            | dict(hidden_size_per_layer_input=14, vocab_size_per_layer_input=304, max_position_embeddings=1024),
         ),
+        length=640,
         auto_class="AutoModelForImageTextToText",
         dtype="bfloat16",
         edit=as_published_gemma4,

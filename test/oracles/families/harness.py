@@ -29,8 +29,6 @@ from pathlib import Path
 HERE = Path(__file__).parent
 FIXTURES = HERE.parent.parent / "fixtures"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-# Longer than any case's window, and than the largest chunk.
-LENGTH = 150
 # A fixture keeps every STRIDEth logit: about two of each token's.
 STRIDE = 149
 
@@ -104,8 +102,8 @@ def compute_logits(case, folder):
     )
     assert not report["missing_keys"], report
     # Tokens 0 to 2 are special, and a multimodal model's placeholders lie at 300 and above.
-    tokens = torch.from_numpy(3 + 297 * uniform(-1, LENGTH)).long()[None]
-    lengths = {"logits": LENGTH, "shortLogits": case.short_length}
+    tokens = torch.from_numpy(3 + 297 * uniform(-1, case.length)).long()[None]
+    lengths = {"logits": case.length, "shortLogits": case.short_length}
     with torch.no_grad():
         return {key: model(tokens[:, :n], use_cache=True).logits[0].contiguous() for key, n in lengths.items() if n}
 
@@ -157,13 +155,13 @@ def build(case, folder):
     fixture = {
         "config": config,
         "tensors": tensors,
-        "length": LENGTH,
+        "length": case.length,
         "stride": STRIDE,
         **{key: [round(value, 6) for value in each.flatten()[::STRIDE].tolist()] for key, each in logits.items()},
         "shortLength": case.short_length,
         "converters": list(case.converters),
         "llamaCpp": list(case.llama_cpp),
-        "llamaCppLength": case.llama_cpp_length or LENGTH,
+        "llamaCppLength": case.llama_cpp_length or case.length,
         "llamaCppTolerance": case.llama_cpp_tolerance,
         "refused": case.refused,
         **({"converterKeepsWindow": True} if case.converter_keeps_window else {}),
