@@ -12,8 +12,11 @@ import { largestDifference, temporaryFolder } from "../models/support.js";
 const device = await openDevice({ threads: 1 });
 afterAll(() => device.dispose());
 
+/** At full strength, so hasty an adapter magnifies rounding until the backends differ by 1e-4. */
+const loraScale = 0.25;
+
 async function logitsOf(source: string, tokens: number[], lora?: string): Promise<Float32Array> {
-  await using model = await loadModel(device, source, { type: "f32", lora });
+  await using model = await loadModel(device, source, { type: "f32", ...(lora && { lora, loraScale }) });
   return await model.createSession({ cacheType: "f32" }).feed(tokens, { logits: "all" });
 }
 
@@ -48,10 +51,11 @@ test.each(FAMILIES)("%s has the loss of its logits, and the gradient of its loss
   });
   expect(loss.item()).toBeCloseTo(losses.reduce((a, b) => a + b) / 29, 4);
 
-  // A step can change a router's choice, which no slope shows, so the closest of a few counts.
+  // A step can change a router's choice, which no slope shows, so the closest of a few one-sided differences counts.
   const errors = [];
-  for (const h of [4e-3, 2e-3, 1e-3, 5e-4]) {
-    errors.push(Math.abs(((await at(h)).loss.item() - (await at(-h)).loss.item()) / (2 * h) - slope.item()));
+  for (const h of [2e-3, -2e-3, 5e-4, -5e-4]) {
+    const [near, far] = [(await at(h)).loss.item(), (await at(2 * h)).loss.item()];
+    errors.push(Math.abs((4 * near - far - 3 * loss.item()) / (2 * h) - slope.item()));
   }
   expect(Math.min(...errors)).toBeLessThan(1e-3 + 0.005 * Math.abs(slope.item()));
   await Promise.all([step, ...factors.flatMap(Object.values)].map((each) => each.dispose()));
@@ -68,9 +72,10 @@ test.each(FAMILIES)("%s learns in q8_0, and its adapter fits its folder, its GGU
   if (family(name).refused) return;
 
   await convertToGguf(folder, base, { type: "f32" });
-  await mergeAdapter(base, lora, merged);
+  await mergeAdapter(base, lora, merged, { loraScale });
   // MXFP4 and the like are widened on loading, so all three compute in f32.
   const adapted = await logitsOf(folder, tokens, lora);
+  expect(largestDifference(await logitsOf(folder, tokens), adapted)).toBeGreaterThan(0.01);
   expect(largestDifference(await logitsOf(base, tokens, lora), adapted)).toBeLessThan(1e-4);
   expect(largestDifference(await logitsOf(merged, tokens), adapted)).toBeLessThan(1e-4);
 });
