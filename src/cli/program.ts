@@ -200,7 +200,7 @@ function addEncoderCommands(program: Command): void {
 
   addModelFlags(program.command("transcribe"))
     .description("print the words spoken in a recording, with a speech model such as Whisper or wav2vec2")
-    .argument("<file>", "a WAV file of any length, rate and number of channels, or - for standard input", inputPath)
+    .argument("<file>", "a WAV, MP3, FLAC or Ogg file of any length and rate, or - for standard input", inputPath)
     .addOption(
       new Option(
         "--format <name>",

@@ -4,6 +4,7 @@ export {
   openRecording,
   type Recording,
   type RecordingOptions,
+  registerAudioDecoder,
   type Samples,
 } from "../formats/audio/open.js";
 export * from "./architecture.js";

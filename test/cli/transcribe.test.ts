@@ -52,8 +52,8 @@ test("an empty recording gives an empty line", async () => {
   expect(result).toEqual({ status: 0, stdout: "\n", stderr: "" });
 });
 
-test("an MP3 is refused before the model is looked for", async () => {
-  const { status, stdout, stderr } = await command(["transcribe", "no-such-model", speechFixture("sounds/id3.mp3")]);
+test("an M4A file is refused before the model is looked for", async () => {
+  const { status, stdout, stderr } = await command(["transcribe", "no-such-model", speechFixture("sounds/sound.m4a")]);
   expect([status, stdout]).toEqual([1, ""]);
-  expect(stderr).toMatch(/^ggml-ts: .*id3\.mp3 is not a WAV file: it has no RIFF WAVE header; convert it with .*\n$/);
+  expect(stderr).toMatch(/^ggml-ts: .*sound\.m4a is not a WAV, MP3, FLAC or Ogg file: .*; convert it with .*\n$/);
 });

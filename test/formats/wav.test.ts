@@ -146,11 +146,6 @@ test("aborting ends a read that waits for a server", async () => {
 });
 
 test.each([
-  "id3.mp3",
-  "bare.mp3",
-  "sound.flac",
-  "sound.ogg",
-  "sound.opus",
   "sound.m4a",
   "sound.aac",
   "sound.aiff",
@@ -161,7 +156,7 @@ test.each([
   "sound.au",
   "rifx.wav",
 ])("%s is refused by its contents, with the command that converts it", async (name) => {
-  const message = /not a WAV file: it has no RIFF WAVE header; convert it with .ffmpeg/;
+  const message = /not a WAV, MP3, FLAC or Ogg file: it has none of their headers; convert it with .ffmpeg/;
   await expectError(openRecording(readFileSync(sound(name))), "FORMAT", message);
 });
 

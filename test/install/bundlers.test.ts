@@ -5,7 +5,7 @@ import { expect, inject, onTestFinished, test } from "vitest";
 import { launch, serve } from "../browser/support.js";
 import { requireTool } from "../support/tools.js";
 import { BEST, expectReport, expectSmoke, MODEL, prompt, user, WASM, WITHOUT_KOFFI } from "./expected.js";
-import { NODE } from "./user.js";
+import { NODE, ROOT } from "./user.js";
 
 const project = inject("project");
 const BEST_WITHOUT_KOFFI = BEST.backend === "native" ? WITHOUT_KOFFI : BEST;
@@ -59,6 +59,27 @@ for (const [format, name] of Object.entries({ esm: "main.mjs", cjs: "main.cjs" }
     await expectSmoke(folder, [NODE, name], [BEST]);
   });
 }
+
+test("a page decodes MP3 with the package that it bundles and registers", async () => {
+  const root = await deploy(async (from, to) => {
+    const contents = `import { openRecording, registerAudioDecoder } from "ggml-ts/models";
+      const lengthOf = async () => (await (await openRecording(new URL("clip.mp3", location))).read()).length;
+      globalThis.run = async () => {
+        const refusal = await lengthOf().catch((error) => error.message);
+        registerAudioDecoder(await import("mpg123-decoder"));
+        return [refusal, await lengthOf()];
+      };`;
+    const options = { bundle: true, outfile: join(to, "main.js"), nodePaths: [join(ROOT, "node_modules")] };
+    requireTool("esbuild").buildSync({ stdin: { contents, resolveDir: from }, ...options });
+  });
+  cpSync(join(ROOT, "test/fixtures/speech/compressed/constant.mp3"), join(root, "clip.mp3"));
+  const routes = { "/": '<meta charset="utf-8"><script src="main.js"></script>' };
+  const [site, browser] = await Promise.all([serve({ root, isolated: true, routes }), launch()]);
+  onTestFinished(async () => void (await Promise.all([site.close(), browser.close()])));
+  const page = await browser.newPage();
+  await page.goto(site.url);
+  expect(await page.evaluate("run()")).toEqual([expect.stringContaining("registerAudioDecoder"), 6400]);
+});
 
 test("webpack for the web", async () => {
   const root = await deploy(webpack({ entry: "./page.mjs", target: "web" }));

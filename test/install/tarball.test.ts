@@ -49,6 +49,14 @@ describe("the package", () => {
   });
 });
 
+test("an MP3 file needs its decoder, and says how to install it", async () => {
+  const path = join(ROOT, "test/fixtures/speech/compressed/constant.mp3");
+  const script =
+    'require("ggml-ts/models").openRecording(process.argv[1]).catch((e) => console.log(e.code, e.message))';
+  const { stdout } = await user.run(project, NODE, "--eval", script, path);
+  expect(stdout).toMatch(/^UNSUPPORTED .*constant\.mp3 is MP3 audio.* run "npm install mpg123-decoder"/);
+});
+
 describe("its types hold", () => {
   test("under nodenext, without the DOM library", () => expectTypes(project, NODENEXT));
   test("under bundler, without Node's types", () => expectTypes(project, BUNDLER));

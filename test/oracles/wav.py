@@ -88,11 +88,9 @@ def write_with_ffmpeg():
         keep(name, (OUT / "ffmpeg.wav").read_bytes())
 
     for name, options in [
-        ("id3.mp3", []),
-        ("bare.mp3", ["-id3v2_version", "0"]),
         ("mp3.wav", ["-c:a", "libmp3lame"]),
         ("adpcm.wav", ["-c:a", "adpcm_ima_wav"]),
-        *[(f"sound.{kind}", []) for kind in ["flac", "ogg", "opus", "m4a", "aac", "aiff", "webm", "w64", "wma", "caf", "au"]],
+        *[(f"sound.{kind}", []) for kind in ["m4a", "aac", "aiff", "webm", "w64", "wma", "caf", "au"]],
     ]:
         ffmpeg(np.tile(samples, (100, 1)), *options, OUT / name)
         (OUT / name).write_bytes((OUT / name).read_bytes()[:HEAD])

@@ -1,12 +1,14 @@
-// Opens a WAV file or an array of samples as a mono `Recording`, resampled on request.
+// Opens an audio file or an array of samples as a mono `Recording`, resampled on request.
 import { checkInteger, checkOptions } from "../../base/checks.js";
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
-import type { TransferOptions } from "../io/byte-source.js";
-import type { FileSource } from "../locate.js";
+import { closingOnFailure, type TransferOptions } from "../io/byte-source.js";
+import { drainIfPipe, type FileSource, locateFile, wasPipe } from "../locate.js";
 import { describe } from "../messages.js";
 import { resampled } from "./resample.js";
 import { checkSamplesFinite, MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, type Track } from "./track.js";
 import { openWav } from "./wav.js";
+
+export { registerAudioDecoder } from "./decoders.js";
 
 /** Mono audio, read by range. */
 export interface Recording {
@@ -25,7 +27,7 @@ export interface Samples {
   readonly sampleRate: number;
 }
 
-/** A WAV file, in any form that `openGguf` takes, or samples with their rate. */
+/** A WAV, MP3, FLAC or Ogg file, in any form that `openGguf` takes, or samples with their rate. */
 export type AudioSource = FileSource | Samples;
 
 export interface RecordingOptions extends TransferOptions {
@@ -42,8 +44,27 @@ export async function openRecording(source: AudioSource, options: RecordingOptio
   const { sampleRate, signal, onProgress } = checkOptions(options, ["sampleRate", "signal", "onProgress"]);
   throwIfAborted(signal);
   if (sampleRate !== undefined) checkInteger("sampleRate", sampleRate, MIN_SAMPLE_RATE, MAX_SAMPLE_RATE);
-  const track = isFile(source) ? await openWav(source, { signal, onProgress }) : trackOfSamples(source);
+  const track = isFile(source) ? await openFile(source, { signal, onProgress }) : trackOfSamples(source);
   return recordingOf(resampled(track, sampleRate ?? track.sampleRate, signal), signal);
+}
+
+function openFile(file: FileSource, options: TransferOptions): Promise<Track> {
+  const { signal } = options;
+  return closingOnFailure(async (keep) => {
+    const contents = await drainIfPipe(file, signal);
+    const source = keep(await locateFile(contents, options).open());
+    const track =
+      (await openWav(source, wasPipe(contents), signal)) ??
+      (await (await import("./compressed.js")).openCompressed(source, signal));
+    // Closing the source cancels a pending HTTP read. If closing fails, the error surfaces when the track is closed.
+    const interrupt = (): void => void source.close().catch(() => {});
+    signal?.addEventListener("abort", interrupt);
+    const close = (): Promise<void> => {
+      signal?.removeEventListener("abort", interrupt);
+      return track.close();
+    };
+    return { ...track, close };
+  });
 }
 
 /** Unlike `instanceof`, this also identifies arrays from another realm. */
@@ -56,7 +77,7 @@ function isFile(source: AudioSource): source is FileSource {
 
 function trackOfSamples(source: Samples): Track {
   if (source?.samples === undefined) {
-    const expected = "a WAV file (a path, a URL, a Blob or bytes) or { samples, sampleRate }";
+    const expected = "an audio file (a path, a URL, a Blob or bytes) or { samples, sampleRate }";
     throw new GgmlError("ARGUMENT", `expected ${expected}, but got ${describe(source)}`);
   }
   const { samples, sampleRate } = source;

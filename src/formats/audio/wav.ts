@@ -4,10 +4,16 @@
 // Writers often get the sizes wrong, above all when they stream, so the data chunk's is checked against the file's.
 import { GgmlError, throwIfAborted } from "../../base/errors.js";
 import { yieldIfDue } from "../../base/host/event-loop.js";
-import { type ByteSource, closingOnFailure, type TransferOptions } from "../io/byte-source.js";
-import { drainIfPipe, type FileSource, locateFile, wasPipe } from "../locate.js";
-import { damaged, SNIFF_BYTES, truncated, wrongFormat } from "../messages.js";
-import { checkSamplesFinite, MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, type Track } from "./track.js";
+import type { ByteSource } from "../io/byte-source.js";
+import { damaged, truncated } from "../messages.js";
+import {
+  CONVERT_HINT,
+  checkSamplesFinite,
+  id3TagBytes,
+  MAX_SAMPLE_RATE,
+  MIN_SAMPLE_RATE,
+  type Track,
+} from "./track.js";
 
 interface WavFormat {
   readonly sampleRate: number;
@@ -33,11 +39,8 @@ type SampleDecoder = (view: DataView, at: number) => number;
 /** Larger than the largest frame, and small enough to decode in a few milliseconds. */
 const BLOCK_BYTES = 2 ** 20;
 
-const CONVERT_HINT = "convert it with `ffmpeg -i FILE out.wav`";
-
 const RIFF_HEADER_BYTES = 12;
 const CHUNK_HEADER_BYTES = 8;
-const ID3_HEADER_BYTES = 10;
 const [MIN_FMT_BYTES, EXTENSIBLE_FMT_BYTES] = [16, 40];
 /** Each chunk can cost a request to a server. */
 const MAX_CHUNKS = 1000;
@@ -70,23 +73,22 @@ const DECODERS: Readonly<Record<number, Readonly<Record<number, SampleDecoder | 
   [MU_LAW]: { 1: muLaw },
 };
 
-/** Opens a WAV file as the mean of its channels. An incomplete last frame is dropped. */
-export function openWav(file: FileSource, options: TransferOptions): Promise<Track> {
-  return closingOnFailure(async (keep) => {
-    const contents = await drainIfPipe(file, options.signal);
-    const source = keep(await locateFile(contents, options).open());
-    const header = await readWavHeader(source, wasPipe(contents));
-    return trackOf(source, header, options.signal);
-  });
+/** Opens a WAV file as the mean of its channels, dropping an incomplete last frame. Undefined for any other format. */
+export async function openWav(
+  source: ByteSource,
+  isPiped: boolean,
+  signal: AbortSignal | undefined,
+): Promise<Track | undefined> {
+  // Some taggers put an ID3 tag before the RIFF header.
+  const start = id3TagBytes(await bytesAt(source, 0, RIFF_HEADER_BYTES));
+  if (!/^(RIFF|RF64|BW64).{4}WAVE/s.test(latin1(await bytesAt(source, start, RIFF_HEADER_BYTES)))) return undefined;
+  return trackOf(source, await readWavHeader(source, start + RIFF_HEADER_BYTES, isPiped), signal);
 }
 
 function trackOf(source: ByteSource, header: WavHeader, signal: AbortSignal | undefined): Track {
   const { sampleRate, dataStart, dataBytes } = header;
   const frameBytes = header.channels * header.sampleBytes;
   const blockFrames = Math.floor(BLOCK_BYTES / frameBytes);
-  // Closing the source cancels a pending HTTP read. If closing fails, the error surfaces when the track is closed.
-  const interrupt = (): void => void source.close().catch(() => {});
-  signal?.addEventListener("abort", interrupt);
   return {
     sampleRate,
     length: Math.floor(dataBytes / frameBytes),
@@ -101,10 +103,7 @@ function trackOf(source: ByteSource, header: WavHeader, signal: AbortSignal | un
         await yieldIfDue();
       }
     },
-    close(): Promise<void> {
-      signal?.removeEventListener("abort", interrupt);
-      return source.close();
-    },
+    close: (): Promise<void> => source.close(),
   };
 }
 
@@ -116,8 +115,8 @@ function downmix(target: Float32Array, frames: DataView, { channels, sampleBytes
   }
 }
 
-async function readWavHeader(source: ByteSource, isPiped: boolean): Promise<WavHeader> {
-  let position = await firstChunkPosition(source);
+async function readWavHeader(source: ByteSource, firstChunk: number, isPiped: boolean): Promise<WavHeader> {
+  let position = firstChunk;
   let format: WavFormat | undefined;
   let data: RiffChunk | undefined;
   let ds64Size: number | undefined;
@@ -139,16 +138,6 @@ async function readWavHeader(source: ByteSource, isPiped: boolean): Promise<WavH
   }
   checkNotTruncated(source, { ...data, size: statedSize }, format, isPiped);
   return { ...format, dataStart: data.start, dataBytes: data.size };
-}
-
-/** Some taggers put an ID3 tag before the RIFF header. Its size is stored in four bytes of 7 bits. */
-async function firstChunkPosition(source: ByteSource): Promise<number> {
-  const head = await bytesAt(source, 0, SNIFF_BYTES);
-  const tagBytes = ID3_HEADER_BYTES + head.subarray(6, ID3_HEADER_BYTES).reduce((size, byte) => 128 * size + byte, 0);
-  const start = latin1(head).startsWith("ID3") ? tagBytes : 0;
-  const header = latin1(await bytesAt(source, start, RIFF_HEADER_BYTES));
-  if (/^(RIFF|RF64|BW64).{4}WAVE/s.test(header)) return start + RIFF_HEADER_BYTES;
-  throw wrongFormat(source.label, "a WAV file", head, `it has no RIFF WAVE header; ${CONVERT_HINT}`);
 }
 
 async function chunkAt(source: ByteSource, position: number): Promise<RiffChunk | undefined> {
