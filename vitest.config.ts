@@ -22,7 +22,7 @@ const inTest = (...names: string[]) => names.map((name) => `test/${name}.test.ts
 const SWEEPS = inTest(
   "kernels/{attention-gradient,convolution,pool}",
   "api/{memory-saving,types}",
-  "cli/{bench,chat,destinations,finetune,run,streams,test-ops,train}",
+  "cli/{bench,chat,destinations,encoders,finetune,run,streams,test-ops,train}",
   "compat/{opt,api/allocator,api/finite-differences,api/gradients}",
   "docs/{char-lm,commands,examples}",
   "formats/download",

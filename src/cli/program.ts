@@ -6,7 +6,7 @@ import type { Device } from "../index.js";
 import type { ModeName } from "../testing/modes.js";
 import type { ConvertFlags, MergeFlags, QuantizeFlags } from "./convert.js";
 import type { EditFlag } from "./edit.js";
-import type { EmbedFlags } from "./embed.js";
+import type { ClassifyFlags, ClassifyTokensFlags, EmbedFlags, RerankFlags } from "./encoders.js";
 import type { BenchFlags, PerplexityFlags } from "./evaluate.js";
 import type { FinetuneFlags } from "./finetune.js";
 import {
@@ -179,23 +179,56 @@ function addFinetuneCommand(program: Command): void {
     });
 }
 
-function addEncoderCommands(program: Command): void {
-  addModelFlags(program.command("embed"))
-    .description("print a vector for each text, as one JSON array a line")
-    .option("-p, --prompt <text>", "a text; it can be given several times", repeated)
+function addTextFlags(command: Command, noun = "text"): Command {
+  return addModelFlags(command)
+    .option("-p, --prompt <text>", `a ${noun}; it can be given several times`, repeated)
     .option(
       "-f, --file <file>",
-      "a file with a text on each line that is not blank, or - for standard input",
+      `a file with a ${noun} on each line that is not blank, or - for standard input`,
       inputOnce,
     )
+    .option("--truncate", "cut a text that is too long, rather than stop");
+}
+
+function addEncoderCommands(program: Command): void {
+  addTextFlags(program.command("embed"))
+    .description("print a vector for each text, as one JSON array a line")
     .option("--pooling <name>", "mean, cls, max or last (default: the model's own, or mean)", lowerCase)
     .option("--normalize", "scale each vector to length 1 (default: as the model says, or yes)")
     .option("--no-normalize", "leave each vector's length as it is")
     .option("--prefix <text>", "goes before every text (default: the model's default prompt, if any)")
-    .option("--truncate", "cut a text that is too long, rather than stop")
+    .option("--prompt-name <name>", "use this prompt of the model as the prefix, such as query or document", once)
     .action(async (model: string, flags: DeviceFlags & EmbedFlags) => {
-      const { embed } = await import("./embed.js");
+      const { embed } = await import("./encoders.js");
       await withDevice(flags, (device) => embed(device, model, flags, interruptSignal()));
+    });
+
+  addTextFlags(program.command("rerank"), "document")
+    .description("sort documents by how well they answer a query, and print a JSON object for each")
+    .requiredOption("-q, --query <text>", "the query", once)
+    .option("--top-k <count>", "print only this many of the best", positive)
+    .option("--scoring <name>", "sigmoid, or none for the logits (default: the model's own, or sigmoid)", lowerCase)
+    .action(async (model: string, flags: DeviceFlags & RerankFlags) => {
+      const { rerank } = await import("./encoders.js");
+      await withDevice(flags, (device) => rerank(device, model, flags, interruptSignal()));
+    });
+
+  addTextFlags(program.command("classify"))
+    .description("print each text's labels with their scores, as one JSON array a line")
+    .option("--pair <text>", "a second text to read with each, such as a hypothesis", once)
+    .option("--scoring <name>", "softmax, sigmoid, or none for the logits (default: the model's own)", lowerCase)
+    .action(async (model: string, flags: DeviceFlags & ClassifyFlags) => {
+      const { classify } = await import("./encoders.js");
+      await withDevice(flags, (device) => classify(device, model, flags, interruptSignal()));
+    });
+
+  addTextFlags(program.command("classify-tokens"))
+    .description("print each text's entities, such as names and places, as one JSON array a line")
+    .option("--aggregation <name>", "none, simple, first, average or max (default: simple)", lowerCase)
+    .option("--stride <tokens>", "read a text that is too long in windows that overlap by this much", wholeNumber)
+    .action(async (model: string, flags: DeviceFlags & ClassifyTokensFlags) => {
+      const { classifyTokens } = await import("./encoders.js");
+      await withDevice(flags, (device) => classifyTokens(device, model, flags, interruptSignal()));
     });
 
   addModelFlags(program.command("transcribe"))

@@ -13,24 +13,30 @@ import {
 } from "../dtypes/layout.js";
 import { checkDestinations, FILE_KINDS } from "../formats/destination.js";
 import { type GgufWriteOptions, writeGguf } from "../formats/gguf/write.js";
-import { readJson } from "../formats/io/text.js";
+import type { ByteSource } from "../formats/io/byte-source.js";
+import { readAndClose, readJson } from "../formats/io/text.js";
 import { type FileSource, localPath } from "../formats/locate.js";
 import { describe, quote } from "../formats/messages.js";
 import { openSafetensors } from "../formats/safetensors/open.js";
 import type { TensorFile } from "../formats/tensors/sources.js";
 import { TensorTable } from "../formats/tensors/sources.js";
+import type { Config } from "../formats/transformers/config.js";
 import { defaultsAsGguf } from "../formats/transformers/generation.js";
 import { textConfigIn } from "../formats/transformers/multimodal.js";
-import { pipelineKeys, readPipeline } from "../formats/transformers/sentence-transformers.js";
 import {
   ADAPTER_CONFIG,
   adapterFolderError,
   checkLayerSettings,
   checkWeightSettings,
+  headIn,
   isCausalIn,
+  TEXT_CLASSIFIER,
+  TOKEN_CLASSIFIER,
 } from "../formats/transformers/variants.js";
+import type { ClassifierNetwork, EmbeddingNetwork } from "../models/architecture.js";
 import { readModelConfig } from "../models/files.js";
-import { builderFor, knownNames, type Task, tasksOf } from "../models/registry.js";
+import { classifierOf, embedderOf, type PipelineFolder } from "../models/pipelines.js";
+import { type Build, builderFor, knownNames, type Task, tasksOf } from "../models/registry.js";
 import { jsonFileKeys } from "../models/speech/files.js";
 import type { WeightRole } from "../models/weights/stored.js";
 import { convertTensors } from "../quantize/convert.js";
@@ -126,7 +132,7 @@ async function readContents(
   const json = (await jsonIn(files, "config.json")) ?? {};
   const { config, ownTensors } = readModelConfig(json);
   const name = config.transformers.text("model_type", "unknown");
-  const task = await taskOf(name, files);
+  const task = await taskOf(name, config, files);
   async function asStored(architecture: string, cause: string): Promise<Contents> {
     const tensors = await open();
     warn(
@@ -147,7 +153,8 @@ async function readContents(
     );
   }
 
-  const { build, ggufName } = await builderFor(name, false, task, config);
+  const { build: own, ggufName } = await builderFor(name, false, task, config);
+  const build = withPipeline(task, own, folderOf(files));
   const weights = async (): Promise<TensorSource> => {
     checkWeightSettings(config);
     return ownTensors(await open());
@@ -162,10 +169,11 @@ async function readContents(
 
   const { vocabularySize, contextLength = Number.POSITIVE_INFINITY } = declaration.network;
   checkLayerSettings(config.transformers, contextLength);
-  const usage = task === "embedding" ? await poolingKeys(files, contextLength, warn) : {};
   if (task === "speech") config.inGguf(await jsonFileKeys((name) => jsonIn(files, name), vocabularySize !== undefined));
   if (task === "language" && !isCausalIn(config.transformers)) config.inGguf({ "attention.causal": false });
-  const own = await declaredKeys((await builderFor(ggufName, true, task)).build, ggufName, config, declaration.tensors);
+  const reload = withPipeline(task, (await builderFor(ggufName, true, task)).build, undefined);
+  const keys = await declaredKeys(reload, ggufName, config, declaration.tensors);
+  checkDenseLayers(ggufName, config, declaration.tensors);
   for (const warning of config.log.warnings) warn(warning);
   const strict = new StrictConfig("config.json", textConfigIn(json) ?? json);
   // llama.cpp runs no speech model, so what it would make of the tokenizer does not matter.
@@ -181,7 +189,7 @@ async function readContents(
   const roles = roleKeys(declaration.tensors, { exact: named("exact"), vocabulary: named("vocabulary") });
   return {
     architecture: ggufName,
-    keys: { ...sampling, ...withPrefix(ggufName, { ...own, ...usage }), ...roles, ...vocabulary },
+    keys: { ...sampling, ...withPrefix(ggufName, keys), ...roles, ...vocabulary },
     tensors: new TensorTable("the converted model", declaration.tensors),
     isMatrix: (tensor) => !kept.has(tensor.name),
   };
@@ -193,27 +201,47 @@ function isDeclaredMatrix({ role, dtype }: DeclaredTensor): boolean {
 }
 
 /** The job that the files are meant for, among those that the architecture can do. */
-async function taskOf(name: string, files: CheckpointFiles): Promise<Task | undefined> {
+async function taskOf(name: string, config: Config, files: CheckpointFiles): Promise<Task | undefined> {
   const tasks = tasksOf(name, false);
-  return tasks.includes("embedding") && (await jsonIn(files, "modules.json")) ? "embedding" : tasks[0];
+  const head = headIn(config)?.head;
+  const isPooled = JSON.stringify((await jsonIn(files, "modules.json")) ?? []).includes('Pooling"');
+  const meant: (Task | false)[] = [
+    (isPooled || config.peek("use_bidirectional_attention") === true) && "embedding",
+    head === TEXT_CLASSIFIER && "textClassification",
+    head === TOKEN_CLASSIFIER && "tokenClassification",
+  ];
+  return meant.find((task) => task && tasks.includes(task)) || tasks[0];
+}
+
+function withPipeline(task: Task, build: Build<object>, folder: PipelineFolder): Build<object> {
+  if (task === "embedding") return embedderOf(build as Build<EmbeddingNetwork>, folder);
+  const classifies = task === "textClassification" || task === "tokenClassification";
+  return classifies ? classifierOf(build as Build<ClassifierNetwork>, folder, task) : build;
+}
+
+function folderOf(files: CheckpointFiles): PipelineFolder {
+  return {
+    async has(name: string): Promise<boolean> {
+      const file = await files.open(name);
+      await file?.close();
+      return file !== undefined;
+    },
+    json: (name: string): Promise<unknown> => jsonIn(files, name),
+    bytes: async (name: string): Promise<Uint8Array> => readAndClose((await files.open(name)) as ByteSource),
+  };
+}
+
+/** llama.cpp has sentence-transformers' dense layers only as EmbeddingGemma uses them: two, and purely linear. */
+function checkDenseLayers(architecture: string, config: Config, tensors: readonly TensorInfo[]): void {
+  const names = tensors.map(({ name }) => name).filter((name) => name.startsWith("dense_"));
+  const isLinear = ![...config.log.ggufKeys.keys()].some((key) => key.endsWith(".activation_function"));
+  const isKnown = architecture === "gemma-embedding" && isLinear && String(names) === "dense_2.weight,dense_3.weight";
+  if (names.length > 0 && !isKnown) config.unlikeLlamaCpp("does not have its dense layers, and may not load the file");
 }
 
 async function jsonIn(files: CheckpointFiles, name: string): Promise<unknown> {
   const file = await files.open(name);
   return file && readJson(file);
-}
-
-async function poolingKeys(files: CheckpointFiles, contextLength: number, warn: Warn): Promise<MetadataKeys> {
-  const pipeline = await readPipeline((name) => jsonIn(files, name));
-  const unsupported = [
-    pipeline.pooling === "max" && "max pooling",
-    pipeline.prefix !== "" && `the default prompt ${quote(pipeline.prefix)}`,
-    pipeline.lowerCase && "do_lower_case",
-    pipeline.dimensions !== undefined && "truncate_dim",
-  ].filter(Boolean);
-  if (unsupported.length > 0)
-    warn(`ggml-ts applies ${unsupported.join(" and ")} from the file, but llama.cpp does not`);
-  return pipelineKeys(pipeline, contextLength);
 }
 
 /** Makes a read fail if a value overflowed in being narrowed to f16. */

@@ -31,6 +31,8 @@ export interface Checkpoint {
   readonly config: Config;
   /** A GGUF file's shapes by tensor name, which tell what its metadata leaves out. Undefined for a folder. */
   readonly ggufShapes: ReadonlyMap<string, readonly number[]> | undefined;
+  /** @internal Set where a decoder serves as an embedder, whose files need no output layer. */
+  readonly mayLackHead?: boolean;
   /**
    * Loads the weights that were declared with `stored`, and returns them in the same nesting. Call it once.
    * @param options.optionalPrefix A prefix of the names that some checkpoints leave out, such as `"model."`.
@@ -45,14 +47,38 @@ export interface Checkpoint {
   ): Promise<Loaded<Tree>>;
 }
 
+/** Texts that go through an encoder together. */
+export interface TextBatch {
+  /** i32 `[texts, tokens]`, padded at the end. */
+  readonly tokens: Tensor;
+  /** i32 `[texts]` */
+  readonly lengths: Tensor;
+  /** i32 `[texts, tokens]`: the token types, which tell the texts of a pair apart. If absent, all are 0. */
+  readonly types?: Tensor;
+  /** Whether only the state of each text's first token will be used, so that the others may be left out. */
+  readonly firstOnly?: boolean;
+}
+
 /** An encoder, which gives each token of a text a hidden state. */
 export interface EmbeddingNetwork {
   readonly vocabularySize: number;
   /** The most tokens that a text can have. */
   readonly contextLength: number;
   readonly width: number;
-  /** i32 `[texts, tokens]`, padded at the end, and i32 `[texts]` give `[texts, tokens, width]`. */
-  hidden(batch: { readonly tokens: Tensor; readonly lengths: Tensor }): Tensor;
+  /** For a model whose files name no pooling. The default is the mean. */
+  readonly pooling?: "mean" | "cls" | "max" | "last";
+  /** `[texts, tokens, width]` */
+  hidden(batch: TextBatch): Tensor;
+}
+
+/** An encoder with a head, which scores labels for each text or for each token. A reranker has one label. */
+export interface ClassifierNetwork {
+  readonly vocabularySize: number;
+  /** The most tokens that a text, or a pair, can have. */
+  readonly contextLength: number;
+  readonly labels: readonly string[];
+  /** `[texts, labels]`, or in a token classifier `[texts, tokens, labels]`. */
+  logits(batch: TextBatch): Tensor;
 }
 
 /** A CTC acoustic model, which scores each letter and the blank for each short frame of a recording. */
@@ -70,6 +96,10 @@ export interface Architecture {
   readonly language?: (checkpoint: Checkpoint) => Promise<LanguageNetwork>;
   /** For `loadEmbeddingModel`. */
   readonly embedding?: (checkpoint: Checkpoint) => Promise<EmbeddingNetwork>;
+  /** For `loadTextClassifier` and `loadReranker`. */
+  readonly textClassification?: (checkpoint: Checkpoint) => Promise<ClassifierNetwork>;
+  /** For `loadTokenClassifier`. */
+  readonly tokenClassification?: (checkpoint: Checkpoint) => Promise<ClassifierNetwork>;
   /** For `loadSpeechModel`. */
   readonly speech?: (checkpoint: Checkpoint) => Promise<SpeechNetwork | SpeechSeq2SeqNetwork>;
 }

@@ -1,4 +1,4 @@
-/** `ggml-ts/models`: networks for text, embeddings and speech, with their tokenizers, and LoRA. */
+/** `ggml-ts/models`: networks for text, embeddings, classifying and speech, with their tokenizers, and LoRA. */
 export {
   type AudioSource,
   openRecording,
@@ -11,12 +11,29 @@ export * from "./architecture.js";
 export { readRope } from "./blocks/rope.js";
 export type { Chat, ChatOptions } from "./chat.js";
 export {
+  type ClassifyOptions,
+  type ClassifyTokensOptions,
+  type LabelScore,
+  loadReranker,
+  loadTextClassifier,
+  loadTokenClassifier,
+  type RankedDocument,
+  type Reranker,
+  type RerankOptions,
+  type Scoring,
+  type TextClassifier,
+  type TextPair,
+  type TokenClassifier,
+} from "./classifiers.js";
+export {
   type EmbeddingModel,
   type EmbedOptions,
   type LoadEmbeddingModelOptions,
   loadEmbeddingModel,
   type Pooling,
 } from "./embeddings.js";
+export type { BatchOptions } from "./encoder.js";
+export type { Aggregation, Entity } from "./entities.js";
 export { loadTokenizer } from "./files.js";
 export type { GenerateOptions, Generation, GenerationSummary, Piece } from "./generation.js";
 export type { LoadNetworkOptions } from "./load.js";

@@ -7,7 +7,7 @@ import { type Device, GgmlError, type Weights } from "../index.js";
 import type { FileSource } from "../tensor-files.js";
 import type { Architecture, Checkpoint, LanguageNetwork } from "./architecture.js";
 import { type ModelFiles, openModelFiles } from "./files.js";
-import { builderFor, checkLoadOptions, type Task } from "./registry.js";
+import { type Build, builderFor, checkLoadOptions, type Task } from "./registry.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
 import type { LinearLayers } from "./weights/linear-layers.js";
 import { WEIGHT_TYPES, WeightLoader, type WeightType } from "./weights/load.js";
@@ -59,14 +59,21 @@ type NetworkFor<T extends Task> = Awaited<ReturnType<NonNullable<Architecture[T]
  * @param readExtras Reads the task's small files, such as the tokenizer. If the weights may have to be downloaded, it
  * runs before they are opened, so an error in those files costs no large download.
  * @param assemble Makes the model, while the reads are still in flight. `reading` aborts when they end.
+ * @param extend Adds to the architecture's network, and to the weights that it declares.
  */
-export async function loadNetwork<T extends Task, Extras, Model extends { dispose(): Promise<void> }>(
+export async function loadNetwork<
+  T extends Task,
+  Extras,
+  Model extends { dispose(): Promise<void> },
+  Network extends object = NetworkFor<T>,
+>(
   device: Device,
   source: FileSource,
   task: T,
   { type, gpuLayers, signal, onProgress }: LoadNetworkOptions,
   readExtras: (files: ModelFiles) => Promise<Extras>,
-  assemble: (loaded: LoadedNetwork<NetworkFor<T>> & Extras, reading: AbortSignal) => Model | Promise<Model>,
+  assemble: (loaded: LoadedNetwork<Network> & Extras, reading: AbortSignal) => Model | Promise<Model>,
+  extend?: (build: Build<NetworkFor<T>>, folder: ModelFiles["folder"]) => Build<Network>,
 ): Promise<Model> {
   if (typeof device?.compile !== "function") {
     throw new GgmlError("ARGUMENT", "a model is loaded with a device first, such as await openDevice()");
@@ -96,14 +103,15 @@ export async function loadNetwork<T extends Task, Extras, Model extends { dispos
         onProgress,
       });
     };
-    let network: NetworkFor<T>;
+    let network: Network;
     try {
-      network = (await build({ config, ggufShapes, load } as Checkpoint)) as NetworkFor<T>;
+      const whole = extend?.(build as Build<NetworkFor<T>>, files.folder) ?? build;
+      network = (await whole({ config, ggufShapes, load } as Checkpoint)) as Network;
     } finally {
       // An error in the small files is the one reported, wherever the model is.
       extras ??= await readExtras(files);
     }
-    files.checkSettings("contextLength" in network ? network.contextLength : Number.POSITIVE_INFINITY);
+    files.checkSettings("contextLength" in network ? Number(network.contextLength) : Number.POSITIVE_INFINITY);
     const reading = new AbortController();
     const endReading = (): void => reading.abort();
     loader.finished().then(endReading, endReading);

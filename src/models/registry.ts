@@ -7,11 +7,16 @@ import { BUILT_IN } from "./architectures/index.js";
 
 /** @internal */
 export type Task = keyof Architecture;
+/** @internal */
+export type Build<Network> = (checkpoint: Checkpoint) => Promise<Network>;
 type Builder<T extends Task> = NonNullable<Architecture[T]>;
 
 const TASK_USAGE: Readonly<Record<Task, string>> = {
   language: 'generate text (loadModel, or "ggml-ts run")',
   embedding: 'embed text (loadEmbeddingModel, or "ggml-ts embed")',
+  textClassification:
+    'rerank or classify texts (loadReranker or loadTextClassifier, or "ggml-ts rerank" or "classify")',
+  tokenClassification: 'classify tokens (loadTokenClassifier, or "ggml-ts classify-tokens")',
   speech: 'transcribe speech (loadSpeechModel, or "ggml-ts transcribe")',
 };
 const TASKS = Object.keys(TASK_USAGE) as Task[];

@@ -15,6 +15,7 @@ import { ROOT } from "../api/installed.js";
 import { startHub } from "../formats/mock-hub.js";
 import { scratchFolder } from "../formats/support.js";
 import { chatFolder } from "../models/chat-support.js";
+import { encoderFolder } from "../models/encoders.js";
 import { wavHeader } from "../models/speech-support.js";
 import { ggufImatrix } from "../quantize/made-up-models.js";
 import { idxBytes } from "../support/idx.js";
@@ -75,6 +76,9 @@ const REPOSITORIES: Record<string, () => string> = {
   "HuggingFaceTB/SmolLM2-135M-Instruct": languageFolder,
   "sentence-transformers/all-MiniLM-L6-v2": () => join(ROOT, "test/fixtures/embeddings/bert"),
   "openai/whisper-base": () => join(ROOT, "test/fixtures/speech/whisper/multilingual"),
+  "cross-encoder/ms-marco-MiniLM-L6-v2": () => encoderFolder("bert-reranker"),
+  "distilbert/distilbert-base-uncased-finetuned-sst-2-english": () => encoderFolder("distilbert-classifier"),
+  "dslim/bert-base-NER": () => encoderFolder("bert-tagger"),
   "facebook/wav2vec2-base-960h": () => join(ROOT, "test/fixtures/speech/models/base"),
 };
 

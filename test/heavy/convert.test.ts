@@ -97,10 +97,9 @@ describe("beside llama.cpp", () => {
 test.for([
   ["cross-encoder/ms-marco-MiniLM-L6-v2", /is a reranker \(cross-encoder\)/],
   ["dslim/bert-base-NER", /is a token classifier/],
-] as const)("%s is refused, as what it is", async ([name, message]) => {
+] as const)("%s is no embedder, and says what it is", async ([name, message]) => {
   await using device = await openDevice();
   await expect(loadEmbeddingModel(device, `hf:${name}`)).rejects.toThrow(message);
-  await expect(convertToGguf(`hf:${name}`, join(scratch, "refused.gguf"))).rejects.toThrow(message);
 });
 
 test("the real GPT-2 gets the vocabulary that llama.cpp's converter gave it", async () => {

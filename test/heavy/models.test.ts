@@ -115,6 +115,6 @@ test.each(BACKENDS)("MiniLM gives sentence-transformers' vectors on %s", async (
     expect(largestDifference(vector, theirs)).toBeLessThan(1e-5);
   }
   const tokens = { data: new Int32Array(64), shape: [4, 16] };
-  const { steps } = await model.forward.explain({ tokens, lengths: Int32Array.of(16, 9, 5, 2) });
+  const { steps } = await model.encoder.forward.explain({ tokens, lengths: Int32Array.of(16, 9, 5, 2) });
   expect(new Set(steps.map((step) => step.backend))).toEqual(new Set([backend]));
 });

@@ -3,7 +3,7 @@ import { openDevice } from "ggml-ts";
 import { openSafetensors } from "ggml-ts/gguf";
 import { loadEmbeddingModel, loadModel } from "ggml-ts/models";
 import { afterAll, expect, test } from "vitest";
-import { batchByLength } from "../../src/models/embeddings.js";
+import { batchByLength } from "../../src/models/encoder.js";
 import { describeEachDevice } from "../support/each-device.js";
 import { edited, failure, fixture, largestDifference } from "./support.js";
 
@@ -21,7 +21,7 @@ await describeEachDevice((device) => {
       const vectors = await expected(pooling === "last" ? "lasttoken" : pooling);
       expect(largestDifference(flat(await model.embed(texts)), vectors)).toBeLessThan(1e-4);
       const tokens = { data: new Int32Array(16), shape: [2, 8] };
-      const { steps } = await model.forward.explain({ tokens, lengths: Int32Array.of(8, 3) });
+      const { steps } = await model.encoder.forward.explain({ tokens, lengths: Int32Array.of(8, 3) });
       expect(new Set(steps.map(({ backend }) => backend))).toEqual(new Set([device.info.backend]));
     },
   );

@@ -57,9 +57,7 @@ function draw(seed: number, [dtype, shape, low, high]: Recipe): Uint8Array {
   return new Uint8Array(new Uint16Array(new Uint32Array(buffer).map((bits) => bits >>> 16)).buffer);
 }
 
-/** A folder as transformers saved it, which lasts as long as the test. `edits` are laid over its config. */
-export function familyFolder(name: string, edits: object = {}): string {
-  const { config, tensors } = family(name);
+export function drawnSafetensors(tensors: Family["tensors"]): Uint8Array {
   const header: Record<string, object> = {};
   let offset = 0;
   const data = Object.entries(tensors).map(([key, recipe], seed) => {
@@ -70,8 +68,14 @@ export function familyFolder(name: string, edits: object = {}): string {
   });
   const json = Buffer.from(JSON.stringify(header));
   const length = new Uint8Array(BigUint64Array.of(BigInt(json.length)).buffer);
+  return Buffer.concat([length, json, ...data]);
+}
+
+/** A folder as transformers saved it, which lasts as long as the test. `edits` are laid over its config. */
+export function familyFolder(name: string, edits: object = {}): string {
+  const { config, tensors } = family(name);
   const folder = temporaryFolder();
-  writeFileSync(join(folder, "model.safetensors"), Buffer.concat([length, json, ...data]));
+  writeFileSync(join(folder, "model.safetensors"), drawnSafetensors(tensors));
   writeFileSync(join(folder, "config.json"), JSON.stringify({ ...config, ...edits }));
   copyFileSync(fixture("llama-tied/tokenizer.json"), join(folder, "tokenizer.json"));
   return folder;

@@ -186,7 +186,7 @@ describe("what is honoured, by a folder and the GGUF file made of it", () => {
     await converted(await changed(BERT, { files: cases.embeddings["a default prompt"] }), (each) =>
       warnings.push(each),
     );
-    expect(warnings).toEqual([expect.stringMatching(/the default prompt "the cat sat: ".*llama.cpp does not/)]);
+    expect(warnings).toEqual([expect.stringMatching(/llama.cpp does not apply the default prompt "the cat sat: "/)]);
   });
 
   test.for(["llama-3", "gpt2"])(
@@ -281,7 +281,7 @@ describe("what is refused by name", () => {
     [BERT, inConfig({ position_embedding_type: "relative_key" }), /position_embedding_type/],
     [BERT, inConfig({ is_decoder: true }), /is_decoder/],
     [BERT, { files: { "config_sentence_transformers.json": { model_type: "CrossEncoder" } } }, /is a reranker/],
-    [BERT, steps(TRANSFORMER, POOLING, DENSE), /"Dense" step/],
+    [BERT, steps(TRANSFORMER, DENSE, POOLING), /"Dense" step in place 2/],
     [BERT, steps(TRANSFORMER, NORMALIZE, POOLING), /"Normalize" step in place 2/],
     [BERT, steps("custom_st.Transformer", POOLING), /"custom_st.Transformer" step/],
     [BERT, inEncoder({ transformer_task: "fill-mask" }), /transformer_task/],

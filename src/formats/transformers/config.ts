@@ -191,6 +191,12 @@ export class Config {
     return value;
   }
 
+  /** Makes `convert` warn. The text follows "llama.cpp", as in `"applies gelu where the model has relu"`. */
+  unlikeLlamaCpp(difference: string): void {
+    const warning = `ggml-ts computes the model from this file, but llama.cpp ${difference}`;
+    if (!this.log.warnings.includes(warning)) this.log.warnings.push(warning);
+  }
+
   /** Throws `FORMAT` unless a rule that relates several settings holds. */
   check(holds: boolean, rule: string): void {
     if (!holds) throw new GgmlError("FORMAT", `${this.label} is inconsistent: ${rule}`);

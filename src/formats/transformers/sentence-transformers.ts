@@ -1,128 +1,235 @@
-// An embedding model's pipeline (prompt, pooling, normalisation and truncation), read from sentence-transformers'
-// files, and stored in or read from GGUF metadata.
+// The steps round an encoder: prompts and truncation before it, and pooling, dense layers, normalisation or scoring
+// after it. They are read from sentence-transformers' files, and stored in or read from GGUF metadata.
 import { GgmlError } from "../../base/errors.js";
 import { isRecord, show } from "../../base/values.js";
 import { Config } from "./config.js";
-import { taskModelError } from "./variants.js";
+import { TEXT_CLASSIFIER, taskModelError } from "./variants.js";
 
-export interface EmbeddingPipeline {
-  readonly pooling: "mean" | "cls" | "max" | "last";
-  readonly normalize: boolean;
+/** How a text is prepared for its tokenizer. */
+export interface TextSettings {
   readonly lowerCase: boolean;
   /** The default prompt, which is prepended to every text. */
   readonly prefix: string;
-  /** Whether the prefix's tokens take part in the pooling. */
-  readonly poolsPrefix: boolean;
   /** The sequence length that the model was trained on, if that is less than the network allows. */
   readonly contextLength?: number;
+}
+
+export interface EmbeddingPipeline extends TextSettings {
+  /** Undefined if the files do not say. */
+  readonly pooling: "mean" | "cls" | "max" | "last" | undefined;
+  readonly normalize: boolean;
+  /** By name. */
+  readonly prompts: Readonly<Record<string, string>>;
+  /** Whether the prefix's tokens take part in the pooling. */
+  readonly poolsPrefix: boolean;
+  /** Applied in turn to the pooled vector. */
+  readonly dense: readonly DenseModule[];
   /** Matryoshka truncation: how many leading dimensions are kept, after normalisation. */
   readonly dimensions?: number;
 }
 
+export interface DenseModule {
+  /** Its folder, or nothing in a GGUF file. */
+  readonly path: string;
+  readonly shape: readonly [outputs: number, inputs: number];
+  readonly bias: boolean;
+  readonly activation: (typeof DENSE_ACTIVATIONS)[number];
+}
+
+export interface ClassifierPipeline extends TextSettings {
+  readonly problemType: (typeof PROBLEM_TYPES)[number];
+  /** What CrossEncoder applies to a single logit. */
+  readonly rankScoring: "sigmoid" | "none";
+}
+
 /** Reads a JSON file of the model's folder, or gives undefined if there is none. */
-type ReadJson = (name: string) => Promise<unknown>;
+export type ReadJson = (name: string) => Promise<unknown>;
+
+type GgufKeys = Record<string, string | number | boolean | readonly string[]>;
 
 const DEFAULT_PIPELINE: EmbeddingPipeline = {
-  pooling: "mean",
+  pooling: undefined,
   normalize: true,
   lowerCase: false,
   prefix: "",
+  prompts: {},
   poolsPrefix: true,
+  dense: [],
 };
 
-const MODULE_TYPES = ["Transformer", "Pooling", "Normalize"];
 const POOLING_FLAGS = { mean: "mean_tokens", cls: "cls_token", max: "max_tokens", last: "lasttoken" } as const;
-const UNSUPPORTED_MODEL_TYPES = new Map([
-  ["CrossEncoder", "a reranker (cross-encoder), which scores pairs of texts"],
-  ["SparseEncoder", "a sparse encoder, which weighs words"],
-]);
+/** Classes of torch.nn. */
+const DENSE_ACTIVATIONS = ["Identity", "Tanh", "GELU", "ReLU", "SiLU", "Sigmoid"] as const;
+const PROBLEM_TYPES = ["single_label_classification", "multi_label_classification", "regression"] as const;
 
 /** Indexed by llama.cpp's `pooling_type`, where 0 is none. */
 const POOLING_TYPES = [undefined, "mean", "cls", "last"] as const;
-const POOLING_TYPE_RANK = 4;
+export const POOLING_TYPE_RANK = 4;
+
+const AFTER_POOLING = ["Dense", "Normalize"];
+const POOLED = "sentence_embedding";
+const MODEL_CONFIG = "config_sentence_transformers.json";
+const ENCODER_CONFIG = "sentence_bert_config.json";
 
 /** @param pooling Overrides the pooling in the files, which is then not read. */
 export async function readPipeline(json: ReadJson, pooling?: EmbeddingPipeline["pooling"]): Promise<EmbeddingPipeline> {
-  const optional = async (name: string): Promise<Config> => new Config(name, (await json(name)) ?? {});
-  const modules = await json("modules.json");
+  const listed = await json("modules.json");
   // Without this list, sentence-transformers reads none of its other files.
-  if (modules === undefined) return { ...DEFAULT_PIPELINE, pooling: pooling ?? DEFAULT_PIPELINE.pooling };
+  if (listed === undefined) return DEFAULT_PIPELINE;
 
   // similarity_fn_name is ignored: it says how to compare vectors, not how to make them.
-  const model = await optional("config_sentence_transformers.json");
-  const kind = UNSUPPORTED_MODEL_TYPES.get(model.text("model_type", ""));
-  if (kind) throw taskModelError(kind, `${model.label} has ${show(model.text("model_type"))} for "model_type"`);
+  const model = await optional(json, MODEL_CONFIG);
+  const type = model.text("model_type", "");
+  const evidence = `${model.label} has ${show(type)} for "model_type"`;
+  if (type === "CrossEncoder") throw taskModelError({ head: TEXT_CLASSIFIER, evidence });
+  if (type === "SparseEncoder")
+    throw taskModelError({ head: { kind: "a sparse encoder, which weighs words" }, evidence });
   model.choice("model_type", ["SentenceTransformer"], "SentenceTransformer");
 
-  const [, poolingPath, normalizePath] = modulePaths(modules);
-  const encoder = await optional("sentence_bert_config.json");
-  checkEncoder(encoder);
-  const pooler = poolingPath === undefined ? undefined : `${poolingPath}/config.json`;
-  const modes = pooler === undefined ? new Config("modules.json", {}) : await required(json, pooler);
-  if (normalizePath !== undefined) {
-    const normalizer = await optional(`${normalizePath}/config.json`);
-    for (const end of ["input", "output"]) {
-      normalizer.choice(`module_${end}_name`, ["sentence_embedding"], "sentence_embedding");
-    }
+  const modules = modulesIn(listed, { Transformer: ["Pooling"], Pooling: AFTER_POOLING, Dense: AFTER_POOLING });
+  const encoder = await optional(json, ENCODER_CONFIG);
+  checkEncoder(encoder, "feature-extraction", "token_embeddings", "last_hidden_state");
+  let modes = new Config("modules.json", {});
+  const dense: DenseModule[] = [];
+  for (const { kind, path } of modules.slice(1)) {
+    const config = await (kind === "Normalize" ? optional : required)(json, `${path}/config.json`);
+    if (kind === "Pooling") modes = config;
+    else for (const end of ["input", "output"]) config.choice(`module_${end}_name`, [POOLED], POOLED);
+    if (kind === "Dense") dense.push(denseModule(config, path));
   }
   return {
+    ...(await textSettings(json, model, encoder)),
     pooling: pooling ?? poolingOf(modes),
-    normalize: normalizePath !== undefined,
-    lowerCase: encoder.flag("do_lower_case", false),
-    prefix: defaultPrompt(model),
+    normalize: modules.at(-1)?.kind === "Normalize",
+    prompts: promptsIn(model),
     poolsPrefix: modes.flag("include_prompt", true),
-    // Newer folders leave the limit to the tokenizer's config, where a huge number means no limit.
-    contextLength: encoder.has("max_seq_length")
-      ? encoder.count("max_seq_length")
-      : Math.floor((await optional("tokenizer_config.json")).number("model_max_length", 0)) || undefined,
+    dense,
     dimensions: model.has("truncate_dim") ? model.count("truncate_dim") : undefined,
   };
 }
 
-/**
- * The pipeline as GGUF keys, without the architecture prefix. llama.cpp has a key only for the pooling. The others are
- * ours, and are written only where they differ from the default.
- */
-export function pipelineKeys(
-  pipeline: EmbeddingPipeline,
-  contextLength: number,
-): Record<string, string | number | boolean> {
-  const { pooling, normalize, lowerCase, prefix, poolsPrefix, dimensions } = pipeline;
-  const maxLength = Math.min(pipeline.contextLength ?? contextLength, contextLength);
+/** @param config The model's config.json. */
+export async function readClassifierPipeline(json: ReadJson, config: Config): Promise<ClassifierPipeline> {
+  const listed = await json("modules.json");
+  const own: ReadJson = async (name) => (listed === undefined ? undefined : json(name));
+  const [model, encoder] = [await optional(own, MODEL_CONFIG), await optional(own, ENCODER_CONFIG)];
+  if (listed !== undefined) modulesIn(listed, {});
+  checkEncoder(encoder, "sequence-classification", "scores", "logits");
+  // CrossEncoder has kept its activation in three places over time.
+  const places = [
+    [model, "activation_fn"],
+    [config.section("sentence_transformers"), "activation_fn"],
+    [config, "sbert_ce_default_activation_function"],
+  ] as const;
+  const [holder, key] = places.find(([each, key]) => each.has(key)) ?? places[0];
+  return {
+    ...(await textSettings(json, model, encoder)),
+    problemType: config.choice("problem_type", PROBLEM_TYPES, PROBLEM_TYPES[0]),
+    rankScoring: torchClass(holder, key, ["Sigmoid", "Identity"], "Sigmoid") === "Sigmoid" ? "sigmoid" : "none",
+  };
+}
+
+/** Of the pipelines' settings llama.cpp has a key only for the pooling. The others are ours. */
+const ownKey = (name: string): string => `sentence_transformers.${name}`;
+
+/** llama.cpp numbers a dense layer by its place among the modules. */
+export const denseName = (index: number): string => `dense_${index + 2}`;
+
+/** The pipeline as GGUF keys, without the architecture's prefix, and without those that have their default. */
+export function pipelineKeys(pipeline: EmbeddingPipeline, contextLength: number): GgufKeys {
+  const { pooling, normalize, prompts, poolsPrefix, dense, dimensions } = pipeline;
+  const names = Object.keys(prompts);
+  const denseKeys = dense.flatMap(({ shape, activation }, i) => [
+    [`${denseName(i)}_feat_in`, shape[1]],
+    [`${denseName(i)}_feat_out`, shape[0]],
+    ...(activation === "Identity" ? [] : [[ownKey(`${denseName(i)}.activation_function`), activation]]),
+  ]);
   return {
     pooling_type: pooling === "max" ? 0 : POOLING_TYPES.indexOf(pooling),
-    ...(pooling === "max" && { "sentence_transformers.pooling_mode": pooling }),
-    ...(!normalize && { "sentence_transformers.normalize": false }),
-    ...(lowerCase && { "sentence_transformers.do_lower_case": true }),
-    ...(prefix !== "" && { "sentence_transformers.prompt": prefix }),
-    ...(!poolsPrefix && { "sentence_transformers.include_prompt": false }),
-    ...(maxLength < contextLength && { "sentence_transformers.max_seq_length": maxLength }),
-    ...(dimensions !== undefined && { "sentence_transformers.truncate_dim": dimensions }),
+    ...Object.fromEntries(denseKeys),
+    ...textKeys(pipeline, contextLength),
+    ...(pooling === "max" && { [ownKey("pooling_mode")]: pooling }),
+    ...(!normalize && { [ownKey("normalize")]: false }),
+    ...(names.length > 0 && { [ownKey("prompt_names")]: names, [ownKey("prompts")]: Object.values(prompts) }),
+    ...(!poolsPrefix && { [ownKey("include_prompt")]: false }),
+    ...(dimensions !== undefined && { [ownKey("truncate_dim")]: dimensions }),
+  };
+}
+
+export function classifierKeys(pipeline: ClassifierPipeline, contextLength: number): GgufKeys {
+  const { problemType, rankScoring } = pipeline;
+  return {
+    ...textKeys(pipeline, contextLength),
+    ...(problemType !== PROBLEM_TYPES[0] && { "classifier.problem_type": problemType }),
+    ...(rankScoring === "none" && { [ownKey("activation_fn")]: "Identity" }),
+  };
+}
+
+function textKeys({ lowerCase, prefix, contextLength }: TextSettings, limit: number): GgufKeys {
+  return {
+    ...(lowerCase && { [ownKey("do_lower_case")]: true }),
+    ...(prefix !== "" && { [ownKey("prompt")]: prefix }),
+    ...(contextLength !== undefined && contextLength < limit && { [ownKey("max_seq_length")]: contextLength }),
   };
 }
 
 /** @param config A GGUF file's metadata, with the architecture as its prefix. */
-export function pipelineInGguf(config: Config): EmbeddingPipeline {
-  if (config.get("pooling_type") === POOLING_TYPE_RANK) {
-    throw taskModelError(
-      UNSUPPORTED_MODEL_TYPES.get("CrossEncoder") as string,
-      `its "pooling_type" is ${POOLING_TYPE_RANK}, for rank`,
-    );
+export function pipelineInGguf(config: Config, shapes: ReadonlyMap<string, readonly number[]>): EmbeddingPipeline {
+  const [names, prompts] = ["prompt_names", "prompts"].map((name) =>
+    config.has(ownKey(name)) ? config.texts(ownKey(name)) : [],
+  );
+  config.check(names.length === prompts.length, `it names ${names.length} prompts, but holds ${prompts.length}`);
+  const dense: DenseModule[] = [];
+  for (let name = denseName(0); shapes.has(`${name}.weight`); name = denseName(dense.length)) {
+    const [outputs, inputs] = shapes.get(`${name}.weight`) as readonly number[];
+    const activation = config.choice(ownKey(`${name}.activation_function`), DENSE_ACTIVATIONS, "Identity");
+    dense.push({ path: "", shape: [outputs, inputs], bias: shapes.has(`${name}.bias`), activation });
   }
-  // classifier.output_labels tells nothing: llama.cpp's converter writes it for plain encoders too.
-  const key = (name: string): string => `sentence_transformers.${name}`;
-  const count = (name: string): number | undefined => (config.has(key(name)) ? config.count(key(name)) : undefined);
+  const mode = ownKey("pooling_mode");
   return {
+    ...textSettingsInGguf(config),
     pooling:
       POOLING_TYPES[config.choice("pooling_type", [0, 1, 2, 3], 0)] ??
-      config.choice(key("pooling_mode"), ["mean", "max"], "mean"),
-    normalize: config.flag(key("normalize"), true),
-    lowerCase: config.flag(key("do_lower_case"), false),
-    prefix: config.text(key("prompt"), ""),
-    poolsPrefix: config.flag(key("include_prompt"), true),
-    contextLength: count("max_seq_length"),
-    dimensions: count("truncate_dim"),
+      (config.has(mode) ? config.choice(mode, ["mean", "max"]) : undefined),
+    normalize: config.flag(ownKey("normalize"), true),
+    prompts: Object.fromEntries(names.map((name, i) => [name, prompts[i]])),
+    poolsPrefix: config.flag(ownKey("include_prompt"), true),
+    dense,
+    dimensions: optionalCount(config, ownKey("truncate_dim")),
   };
+}
+
+export function classifierPipelineInGguf(config: Config): ClassifierPipeline {
+  const activation = config.choice(ownKey("activation_fn"), ["Sigmoid", "Identity"], "Sigmoid");
+  return {
+    ...textSettingsInGguf(config),
+    problemType: config.choice("classifier.problem_type", PROBLEM_TYPES, PROBLEM_TYPES[0]),
+    rankScoring: activation === "Sigmoid" ? "sigmoid" : "none",
+  };
+}
+
+function textSettingsInGguf(config: Config): TextSettings {
+  return {
+    lowerCase: config.flag(ownKey("do_lower_case"), false),
+    prefix: config.text(ownKey("prompt"), ""),
+    contextLength: optionalCount(config, ownKey("max_seq_length")),
+  };
+}
+
+async function textSettings(json: ReadJson, model: Config, encoder: Config): Promise<TextSettings> {
+  // Newer folders leave the limit to the tokenizer's config, where a huge number means no limit.
+  const contextLength =
+    optionalCount(encoder, "max_seq_length") ??
+    (Math.floor((await optional(json, "tokenizer_config.json")).number("model_max_length", 0)) || undefined);
+  return { lowerCase: encoder.flag("do_lower_case", false), prefix: defaultPrompt(model), contextLength };
+}
+
+function optionalCount(config: Config, key: string): number | undefined {
+  return config.has(key) ? config.count(key) : undefined;
+}
+
+async function optional(json: ReadJson, name: string): Promise<Config> {
+  return new Config(name, (await json(name)) ?? {});
 }
 
 async function required(json: ReadJson, name: string): Promise<Config> {
@@ -131,29 +238,54 @@ async function required(json: ReadJson, name: string): Promise<Config> {
   return new Config(name, values);
 }
 
-/** The folder of each of the `MODULE_TYPES` that the model has. */
-function modulePaths(modules: unknown): string[] {
-  if (!Array.isArray(modules)) throw new GgmlError("FORMAT", `modules.json must be an array, not ${show(modules)}`);
-  return modules.map((entry, i) => {
+/** @param successors The kinds of module that may follow each kind. The first is a Transformer. */
+function modulesIn(
+  listed: unknown,
+  successors: Readonly<Record<string, readonly string[]>>,
+): { kind: string; path: string }[] {
+  if (!Array.isArray(listed)) throw new GgmlError("FORMAT", `modules.json must be an array, not ${show(listed)}`);
+  let allowed: readonly string[] = ["Transformer"];
+  return listed.map((entry, i) => {
     const module = new Config("an entry of modules.json", entry);
-    const type = module.text("type");
     // A class from another package is custom code, whatever its name, so it keeps its prefix and is refused.
-    const kind = type.replace(/^sentence_transformers\.(.*\.)?/, "");
-    if (kind !== MODULE_TYPES[i]) {
-      const reason = `modules.json has a ${show(kind)} step in place ${i + 1}`;
-      throw new GgmlError("UNSUPPORTED", `${reason}; the steps that are supported are ${MODULE_TYPES.join(", then ")}`);
+    const kind = module.text("type").replace(/^sentence_transformers\.(.*\.)?/, "");
+    if (!allowed.includes(kind)) {
+      const known = allowed.length > 0 ? `only ${allowed.join(" or ")} is` : "no step is";
+      throw new GgmlError(
+        "UNSUPPORTED",
+        `modules.json has a ${show(kind)} step in place ${i + 1}, where ${known} supported`,
+      );
     }
-    return i === 0 ? module.choice("path", ["", "."], "") : module.text("path", "");
+    allowed = successors[kind] ?? [];
+    const path = i === 0 ? module.choice("path", ["", "."], "") : module.text("path", "");
+    module.check(!path.split(/[\\/]/).includes(".."), `the path ${show(path)} leaves the model's folder`);
+    return { kind, path };
   });
 }
 
+function denseModule(config: Config, path: string): DenseModule {
+  config.choice("use_residual", [false], false);
+  return {
+    path,
+    shape: [config.count("out_features"), config.count("in_features")],
+    bias: config.flag("bias", true),
+    activation: torchClass(config, "activation_function", DENSE_ACTIVATIONS, "Tanh"),
+  };
+}
+
+/** Reads a class's full name, such as `torch.nn.modules.activation.Tanh`. */
+function torchClass<const T extends string>(config: Config, key: string, known: readonly T[], fallback: T): T {
+  const name = config.text(key, fallback).replace(/^torch\.nn\.(.*\.)?/, "");
+  return new Config(config.label, { [key]: name }).choice(key, known);
+}
+
 /** The keys that are not checked here are runtime options, or apply only to `encode_query` and `encode_document`. */
-function checkEncoder(encoder: Config): void {
-  encoder.choice("transformer_task", ["feature-extraction"], "feature-extraction");
-  encoder.choice("module_output_name", ["token_embeddings"], "token_embeddings");
+function checkEncoder(encoder: Config, task: string, output: string, methodOutput: string): void {
+  encoder.choice("transformer_task", [task], task);
+  encoder.choice("module_output_name", [output], output);
   const modalities = encoder.section("modality_config");
   modalities.section("text").choice("method", ["forward"], "forward");
-  modalities.section("text").choice("method_output_name", ["last_hidden_state"], "last_hidden_state");
+  modalities.section("text").choice("method_output_name", [methodOutput], methodOutput);
   const overrides = ["config_args", "config_kwargs", "tokenizer_args", "processor_kwargs", "processing_kwargs"];
   const changes = (value: unknown): boolean =>
     isRecord(value) && Object.keys(value).some((key) => key !== "trust_remote_code");
@@ -167,13 +299,17 @@ function checkEncoder(encoder: Config): void {
   throw new GgmlError("UNSUPPORTED", `${reason}; move its settings into those files`);
 }
 
+/** Every model has prompts for queries and documents, which are empty by default. */
+function promptsIn(model: Config): Record<string, string> {
+  const prompts = model.section("prompts");
+  return Object.fromEntries(["query", "document", ...prompts.keys()].map((name) => [name, prompts.text(name, "")]));
+}
+
 function defaultPrompt(model: Config): string {
   if (!model.has("default_prompt_name")) return "";
-  const [name, prompts] = [model.text("default_prompt_name"), model.section("prompts")];
-  // Every model has these two prompts, which are empty by default.
-  const isKnown = ["query", "document", ...prompts.keys()].includes(name);
-  model.check(isKnown, `"default_prompt_name" is ${show(name)}, which is none of its "prompts"`);
-  return prompts.text(name, "");
+  const [name, prompts] = [model.text("default_prompt_name"), promptsIn(model)];
+  model.check(Object.hasOwn(prompts, name), `"default_prompt_name" is ${show(name)}, which is none of its "prompts"`);
+  return prompts[name];
 }
 
 function poolingOf(config: Config): EmbeddingPipeline["pooling"] {

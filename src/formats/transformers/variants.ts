@@ -12,22 +12,61 @@ import type { Config } from "./config.js";
 /** Buffers that older versions of transformers saved, and that it now computes: RoPE frequencies, ids and masks. */
 const BUFFERS = /(^|\.)(rotary_emb\.inv_freq|position_ids|embeddings\.token_type_ids|attn\.(masked_)?bias)$/;
 
+/** A kind of model, and the calls that load it, if any do. */
+export interface ModelKind {
+  readonly kind: string;
+  readonly loaders?: string;
+}
+
+export const TEXT_CLASSIFIER: ModelKind = {
+  kind: "a reranker (cross-encoder) or text classifier, which scores texts",
+  loaders: 'loadReranker or loadTextClassifier ("ggml-ts rerank" or "ggml-ts classify")',
+};
+export const TOKEN_CLASSIFIER: ModelKind = {
+  kind: "a token classifier, which labels words",
+  loaders: 'loadTokenClassifier ("ggml-ts classify-tokens")',
+};
+export const HEADLESS: ModelKind = {
+  kind: "an encoder without a classifier's head",
+  loaders: 'loadEmbeddingModel ("ggml-ts embed")',
+};
+
 /** Task heads, recognised by the class in `architectures`, or by a tensor's name in safetensors or GGUF. */
-const TASK_HEADS: readonly (readonly [kind: string, className: RegExp, tensor?: RegExp])[] = [
-  ["a reranker (cross-encoder) or text classifier, which scores texts", /ForSequenceClassification$/],
-  ["a token classifier, which labels words", /ForTokenClassification$/],
-  ["a question-answering model, which finds spans", /ForQuestionAnswering$/, /^qa_outputs\./],
+const TASK_HEADS: readonly (readonly [head: ModelKind, className?: RegExp, tensor?: RegExp])[] = [
+  [TEXT_CLASSIFIER, /ForSequenceClassification$/],
+  [TOKEN_CLASSIFIER, /ForTokenClassification$/],
+  [{ kind: "a question-answering model, which finds spans" }, /ForQuestionAnswering$/, /^qa_outputs\./],
+  [{ kind: "a multiple-choice model" }, /ForMultipleChoice$/],
   [
-    "a reranker (cross-encoder) or classifier",
-    /ForMultipleChoice$/,
-    /^(classifier|score|cls(\.output)?)\.(weight|bias)$/,
+    {
+      kind: "a reranker (cross-encoder) or classifier",
+      loaders: "loadReranker, loadTextClassifier or loadTokenClassifier",
+    },
+    undefined,
+    /^(classifier(\.out_proj)?|score|cls(\.output)?)\.(weight|bias)$/,
   ],
 ];
 
-/** @param evidence What in the files shows this. */
-export function taskModelError(kind: string, evidence: string): GgmlError {
-  const reason = `the model is ${kind}: ${evidence}`;
-  return new GgmlError("UNSUPPORTED", `${reason}. That head is not supported, and results without it mean nothing`);
+/** A kind of model, with what in its files shows that it is one. */
+export interface FoundKind {
+  readonly head: ModelKind;
+  readonly evidence: string;
+}
+
+export function taskModelError({ head: { kind, loaders }, evidence }: FoundKind): GgmlError {
+  const fix = loaders
+    ? `Such a model is for ${loaders}`
+    : "That head is not supported, and results without it mean nothing";
+  return new GgmlError("UNSUPPORTED", `the model is ${kind}: ${evidence}. ${fix}`);
+}
+
+/** The task head that the class in a config.json has, if any. */
+export function headIn(config: Config): FoundKind | undefined {
+  for (const name of [config.peek("architectures")].flat().map(String)) {
+    const [head] = TASK_HEADS.find(([, className]) => className?.test(name)) ?? [];
+    if (head) return { head, evidence: `${config.label} names the class ${quote(name)}` };
+  }
+  return undefined;
 }
 
 export const ADAPTER_CONFIG = "adapter_config.json";
@@ -51,10 +90,8 @@ export function checkWeightSettings(config: Config): void {
     const fix = "use the model's unquantised weights and ask for the type q8_0 or q4_0, or use a GGUF file of it";
     throw new GgmlError("UNSUPPORTED", `${config.label} has a "${key}"${method}, which is not supported; ${fix}`);
   }
-  for (const name of [config.unread("architectures")].flat()) {
-    const head = TASK_HEADS.find(([, className]) => className.test(String(name)));
-    if (head) throw taskModelError(head[0], `${config.label} names the class ${quote(String(name))}`);
-  }
+  const found = config.unread("architectures") === undefined ? undefined : headIn(config);
+  if (found) throw taskModelError(found);
   const names = ["model.safetensors", "model.safetensors.index.json"];
   config.transformers.choice("transformers_weights", names, names[0]);
 }
@@ -95,8 +132,8 @@ export function isBuffer(name: string): boolean {
 
 /** Throws an error that names the kind of model, if any of the unused tensors belongs to a task head. */
 export function checkNoHead(unused: readonly string[]): void {
-  for (const [kind, , pattern] of TASK_HEADS) {
+  for (const [head, , pattern] of TASK_HEADS) {
     const name = unused.find((each) => pattern?.test(each));
-    if (name !== undefined) throw taskModelError(kind, `it has the tensor ${quote(name)}`);
+    if (name !== undefined) throw taskModelError({ head, evidence: `it has the tensor ${quote(name)}` });
   }
 }

@@ -1,11 +1,12 @@
 // Gemma 3: norms on both sides of attention and of the MLP, and mostly sliding layers, which have a RoPE of their own.
 import { rmsNorm, type Tensor } from "../../index.js";
-import { type Checkpoint, type Linear, type Stored, stored } from "../architecture.js";
+import { type Checkpoint, type EmbeddingNetwork, type Linear, type Stored, stored } from "../architecture.js";
 import {
   type Block,
   type Decoder,
   type DecoderLayer,
   type DecoderNetwork,
+  decoderEmbedder,
   gatedMlp,
   type LayerScope,
   loadDecoder,
@@ -69,6 +70,19 @@ export function gemma3(checkpoint: Checkpoint): Promise<DecoderNetwork> {
     return sandwichLayer(layer, attention, gatedMlp(layer, mlp));
   }
   return loadDecoder(decoder, declare, { embeddingScale: Math.sqrt(width), softcap });
+}
+
+/** EmbeddingGemma, which attends both ways. Its window counts the tokens on both sides. */
+export function gemma3Embedder(checkpoint: Checkpoint): Promise<EmbeddingNetwork> {
+  const { config } = checkpoint;
+  const isCausal = config.flag(
+    [() => !config.transformers.flag("use_bidirectional_attention", false), "attention.causal"],
+    false,
+  );
+  config.transformers.choice("is_causal", [isCausal], isCausal);
+  if (isCausal) config.unlikeLlamaCpp("attends both ways in a Gemma 3 that embeds, where this one is causal");
+  const reach = (window: number): number => (isCausal ? window : Math.floor(window / 2) + 1);
+  return decoderEmbedder(checkpoint, gemma3, { isCausal, reach });
 }
 
 function queryNorm(layer: LayerScope, headSize: number, gain: number): Stored<Linear> {

@@ -1,5 +1,6 @@
 // The built-in architectures. Each file is loaded when a model first needs it.
 import type { Architecture, Config } from "../architecture.js";
+import type { EncoderArchitecture } from "../blocks/encoder.js";
 
 type Row = {
   [Task in keyof Architecture]-?: readonly [
@@ -11,6 +12,14 @@ type Row = {
     otherGgufName?: (config: Config) => string | undefined,
   ];
 }[keyof Architecture];
+
+function encoder(modelType: string, ggufName: string, load: () => Promise<EncoderArchitecture>): Row[] {
+  return [
+    [modelType, ggufName, "embedding", async () => (await load()).embedding],
+    [modelType, ggufName, "textClassification", async () => (await load()).textClassification],
+    [modelType, ggufName, "tokenClassification", async () => (await load()).tokenClassification],
+  ];
+}
 
 /** Where rows share a name in GGUF, the first loads such files, and so must read what the others write. */
 export const BUILT_IN: readonly Row[] = [
@@ -45,7 +54,16 @@ export const BUILT_IN: readonly Row[] = [
   ["qwen3_moe", "qwen3moe", "language", async () => (await import("./qwen3-moe.js")).qwen3Moe],
   ["gpt2", "gpt2", "language", async () => (await import("./gpt2.js")).gpt2],
 
-  ["bert", "bert", "embedding", async () => (await import("./bert.js")).bert],
+  ...encoder("bert", "bert", async () => (await import("./bert.js")).bert),
+  ...encoder("distilbert", "bert", async () => (await import("./bert.js")).distilbert),
+  ...encoder("roberta", "bert", async () => (await import("./bert.js")).roberta),
+  ...encoder("xlm-roberta", "bert", async () => (await import("./bert.js")).roberta),
+  ...encoder("camembert", "bert", async () => (await import("./bert.js")).roberta),
+  ...encoder("mpnet", "mpnet", async () => (await import("./bert.js")).mpnet),
+  ...encoder("modernbert", "modern-bert", async () => (await import("./modernbert.js")).modernBert),
+  ...encoder("nomic_bert", "nomic-bert", async () => (await import("./nomic-bert.js")).nomicBert),
+  ["qwen3", "qwen3", "embedding", async () => (await import("./qwen.js")).qwen3Embedder],
+  ["gemma3_text", "gemma-embedding", "embedding", async () => (await import("./gemma3.js")).gemma3Embedder],
 
   ["wav2vec2", "wav2vec2", "speech", async () => (await import("./wav2vec2.js")).wav2vec2],
   ["whisper", "whisper", "speech", async () => (await import("./whisper.js")).whisper],

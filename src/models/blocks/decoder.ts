@@ -190,7 +190,7 @@ export async function loadDecoder(
     {
       embedding: stored.embedding(names.embedding ?? [`${prefix}embed_tokens`, "token_embd"], [vocabularySize, width], {
         output: names.output ?? ["lm_head", "output"],
-        tied: isTied,
+        tied: isTied || decoder.mayLackHead,
       }),
       layerInputs: options.layerInputs,
       layers: stored.layers(decoder.layers, (index) => {

@@ -16,6 +16,8 @@ export {
   readVocabularySize,
   type StackOptions,
 } from "./decoder.js";
+export { type DecoderEmbedderOptions, decoderEmbedder } from "./decoder-embedder.js";
+export { readLabels } from "./encoder.js";
 export {
   type ExpertCounts,
   type ExpertProjection,

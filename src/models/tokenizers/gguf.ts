@@ -173,6 +173,8 @@ function ggufCodec(
     suffixTokens,
     pair,
     controlTokens: new Map([...special].filter(([piece]) => !userDefined.has(piece) || looksLikeControl(piece))),
+    marksSubwords: vocab.text("model") === "bert",
+    unknownToken: vocab.text("model") === "t5" ? vocab.specialToken("unknown", "<unk>") : undefined,
     longestToken: model.isBpe ? vocab.ids.longest : undefined,
     ...pipelineCodec({
       added,

@@ -75,6 +75,8 @@ export async function tokenizerJsonCodec(definition: TokenizerDefinition): Promi
       truncatesLeft,
       controlTokens,
       longestToken: definition.type === "BPE" ? longestToken : undefined,
+      marksSubwords: definition.type === "WordPiece",
+      unknownToken: unknownIdOf(definition),
       pair: definition.pair,
       ...codec,
       bytes: tokenDecoder(definition, pieceOf, library),
@@ -114,9 +116,15 @@ function pipelineOf(
   };
 }
 
-function wordEncoder({ type, model, ids, scores, ranks }: TokenizerDefinition): (word: string) => number[] {
+function unknownIdOf({ type, model, ids }: TokenizerDefinition): number | undefined {
   const config = new Config("the tokenizer's model", model);
-  const unknownId = type === "Unigram" ? config.tokens("unk_id")[0] : ids.get(config.text("unk_token", ""));
+  return type === "Unigram" ? config.tokens("unk_id")[0] : ids.get(config.text("unk_token", ""));
+}
+
+function wordEncoder(definition: TokenizerDefinition): (word: string) => number[] {
+  const { type, model, ids, scores, ranks } = definition;
+  const config = new Config("the tokenizer's model", model);
+  const unknownId = unknownIdOf(definition);
   const unknown = (text: string): number[] => {
     if (unknownId !== undefined) return [unknownId];
     throw new GgmlError("FORMAT", `the tokenizer has no token for ${show(text)}, and none for unknown text`);

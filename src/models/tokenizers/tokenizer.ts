@@ -118,10 +118,28 @@ export class Tokenizer {
   /**
    * @internal A text's own tokens with their places in it, and the special tokens that go before and after them. The
    * places are those of transformers' `offset_mapping` and `word_ids`, but in UTF-16 units.
+   * @param limit Keeps only this many of the text's own tokens, and looks at little more of it.
    */
-  align(text: string): { prefix: readonly number[]; tokens: AlignedToken[]; suffix: readonly number[] } {
-    const { prefixTokens, suffixTokens, splitsSpecial } = this.#vocabulary;
-    return { prefix: prefixTokens, tokens: this.#vocabulary.align(text, !splitsSpecial), suffix: suffixTokens };
+  align(
+    text: string,
+    limit?: number,
+  ): { prefix: readonly number[]; tokens: AlignedToken[]; suffix: readonly number[] } {
+    const { prefixTokens: prefix, suffixTokens: suffix, splitsSpecial, truncatesLeft = false } = this.#vocabulary;
+    const part = limit === undefined ? text : this.#encodePart(text, limit, truncatesLeft).part;
+    const all = this.#vocabulary.align(part, !splitsSpecial);
+    if (limit === undefined || !truncatesLeft) return { prefix, tokens: all.slice(0, limit), suffix };
+    const cut = text.length - part.length;
+    const kept = all.slice(Math.max(0, all.length - limit));
+    return {
+      prefix,
+      tokens: kept.map((token) => ({ ...token, start: token.start + cut, end: token.end + cut })),
+      suffix,
+    };
+  }
+
+  /** @internal What tells where an aligned text's words start. */
+  get wordMarks(): Pick<Vocabulary, "marksSubwords" | "unknownToken"> {
+    return this.#vocabulary;
   }
 
   /** Normalisation may shorten a text, so its length has to be twice what the longest tokens could cover. */
@@ -130,13 +148,13 @@ export class Tokenizer {
   }
 
   /** Encodes a growing part from one end of a text, until the part has well over `limit` tokens or is the whole. */
-  #encodePart(text: string, limit: number, fromEnd: boolean): { tokens: number[]; isWhole: boolean } {
+  #encodePart(text: string, limit: number, fromEnd: boolean): { part: string; tokens: number[]; isWhole: boolean } {
     const wanted = limit + MARGIN;
     for (let length = 4 * wanted; ; ) {
       const isWhole = length >= text.length;
       const part = isWhole ? text : fromEnd ? text.slice(-length) : text.slice(0, length);
       const tokens = this.#vocabulary.encode(part, !this.#vocabulary.splitsSpecial);
-      if (isWhole || tokens.length > wanted) return { tokens, isWhole };
+      if (isWhole || tokens.length > wanted) return { part, tokens, isWhole };
       length = Math.ceil(length * Math.min(16, Math.max(2, (1.25 * wanted) / tokens.length)));
     }
   }

@@ -23,6 +23,9 @@ export interface TextCodec {
   readonly longestToken?: number;
   /** transformers' `split_special_tokens`: `parseSpecial` then defaults to false. */
   readonly splitsSpecial?: boolean;
+  /** As in WordPiece, a piece tells whether it starts a word. */
+  readonly marksSubwords?: boolean;
+  readonly unknownToken?: number;
   /** Truncation keeps the end of a text. */
   readonly truncatesLeft?: boolean;
   /** Adds no prefix or suffix. Without `parseSpecial`, a control token's piece in the text is ordinary text. */

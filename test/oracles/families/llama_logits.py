@@ -1,6 +1,8 @@
 """Writes to stdout the f32 logits that llama.cpp gives for every token, with an f32 cache and no flash attention.
 
-    python llama_logits.py FOLDER/libllama.so MODEL.gguf TOKEN...
+    python llama_logits.py FOLDER/libllama.so MODEL.gguf TOKEN... [--pooled=SIZE]
+
+With --pooled, it writes an embedder's vector or a classifier's logits instead.
 """
 
 import ctypes as c
@@ -32,6 +34,7 @@ def call(name, returns, *args):
     return result
 
 
+pooled = int(sys.argv.pop().split("=")[1]) if sys.argv[-1].startswith("--pooled=") else 0
 library, tokens = c.CDLL(sys.argv[1]), [int(token) for token in sys.argv[3:]]
 call("llama_backend_init", None)
 loading = call("llama_model_default_params", Params)
@@ -48,9 +51,13 @@ settings.replace([AUTO] * 4, [AUTO, AUTO, AUTO, DISABLED])
 settings.replace([0, 0, F16, F16], [0, 0, F32, F32])
 context = call("llama_init_from_model", c.c_void_p, model, settings)
 call("llama_set_n_threads", None, context, 1, 1)
+call("llama_set_embeddings", None, context, c.c_bool(pooled > 0))
 
 ids = (c.c_int32 * len(tokens))(*tokens)
 if call("llama_decode", c.c_int32, context, Batch(len(tokens), c.addressof(ids), logits=b"\1" * len(tokens))) != 0:
     sys.exit("llama_decode failed")
+if pooled:
+    sys.stdout.buffer.write(c.string_at(call("llama_get_embeddings_seq", c.c_void_p, context, 0), 4 * pooled))
+    sys.exit()
 size = call("llama_vocab_n_tokens", c.c_int32, call("llama_model_get_vocab", c.c_void_p, model))
 sys.stdout.buffer.write(c.string_at(call("llama_get_logits", c.c_void_p, context), 4 * size * len(tokens)))
