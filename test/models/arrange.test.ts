@@ -40,6 +40,24 @@ test.each([1, 6, 20, 48])("joins each expert's rows, read %i bytes at a time", a
   expect([...new Float32Array(bytes.buffer)]).toEqual([1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12]);
 });
 
+test("takes alternate columns of large matrices, and transposes them", async () => {
+  const [rows, columns] = [1030, 520];
+  const data = new Float32Array(2 * rows * 2 * columns).map((_, i) => i);
+  const stored = tensorsOf({ experts: { data, shape: [2, rows, 2 * columns] } });
+  const { readRange } = new CheckpointTensors(stored, false, "").resolve({
+    name: "experts",
+    shape: [2, columns, rows],
+    from: (folder) => folder.read([2, rows, 2 * columns]).slice(2, 1, 2 * columns, 2).transpose(),
+  });
+  const values = new Float32Array(data.length / 2);
+  await readRange(new Uint8Array(values.buffer), 0);
+  const sourceOf = (i: number): number => {
+    const [expert, column, row] = [Math.floor(i / rows / columns), Math.floor(i / rows) % columns, i % rows];
+    return (expert * rows + row) * 2 * columns + 2 * column + 1;
+  };
+  expect(values.findIndex((value, i) => value !== sourceOf(i))).toBe(-1);
+});
+
 test("a block is not kept once two readers have had all of it, the end first", async () => {
   let produced = 0;
   const read = cachedBlocks(4, async () => new Uint8Array(4).fill(++produced));

@@ -151,7 +151,7 @@ test.each([
   ["mixtral", { hidden_act: "gelu" }, "UNSUPPORTED", /hidden_act/],
   ["qwen3-moe", { moe_intermediate_size: 25 }, "SHAPE", /experts.0.gate_proj.weight/],
   ["qwen3-moe", { mlp_only_layers: [-1] }, "FORMAT", /mlp_only_layers/],
-  ["gpt-oss-mxfp4", { intermediate_size: 100 }, "SHAPE", /gate_up_proj_blocks/],
+  ["gpt-oss-mxfp4", { intermediate_size: 128 }, "SHAPE", /gate_up_proj_blocks/],
   ["gpt-oss-mxfp4", { quantization_config: { quant_method: "awq" } }, "UNSUPPORTED", /"awq" for "quant_method"/],
 ])("%s with %o is refused", async (name, edits, code, message) => {
   await expect(loadModel(device, familyFolder(name, edits))).rejects.toEqual(failure(code, message));

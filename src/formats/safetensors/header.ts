@@ -7,7 +7,7 @@ import { elementCount, LAYOUTS, type PlainDType } from "../../dtypes/layout.js";
 import { type ByteSource, readPrefix } from "../io/byte-source.js";
 import { decodeText, parseJson } from "../io/text.js";
 import { damaged, describe, quote, SNIFF_BYTES, shapeText, truncated, wrongFormat } from "../messages.js";
-import { blockwiseReader, isExtent, type LazyTensor, type RangeReader } from "../tensors/lazy-tensor.js";
+import { blockwiseReader, isExtent, type LazyTensor, type RangeReader, withScratch } from "../tensors/lazy-tensor.js";
 
 export interface SafetensorsShard {
   readonly metadata: ReadonlyMap<string, string>;
@@ -136,16 +136,16 @@ function lazyTensor(
   const readStored: RangeReader = (target, byteOffset) => source.read(target, dataStart + start + byteOffset);
   if (elementBytes === LAYOUTS[dtype].blockBytes) return { name, dtype, shape, readRange: readStored };
 
-  async function zeroExtend(bytes: Uint8Array, firstValue: number): Promise<void> {
-    const stored = new Uint8Array(bytes.length / 2);
-    await readStored(stored, firstValue * elementBytes);
-    if (elementBytes === 1 && bytes.byteOffset % 2 === 0) {
-      // Far faster, which matters for the gigabytes of an MXFP4 model.
-      new Uint16Array(bytes.buffer, bytes.byteOffset, stored.length).set(stored);
-      return;
-    }
-    bytes.fill(0);
-    for (let i = 0; i < stored.length; i++) bytes[2 * i - (i % elementBytes)] = stored[i];
-  }
+  const zeroExtend = (bytes: Uint8Array, firstValue: number): Promise<void> =>
+    withScratch(bytes.length / 2, async (stored) => {
+      await readStored(stored, firstValue * elementBytes);
+      if (elementBytes === 1 && bytes.byteOffset % 2 === 0) {
+        // Far faster, which matters for the gigabytes of an MXFP4 model.
+        new Uint16Array(bytes.buffer, bytes.byteOffset, stored.length).set(stored);
+        return;
+      }
+      bytes.fill(0);
+      for (let i = 0; i < stored.length; i++) bytes[2 * i - (i % elementBytes)] = stored[i];
+    });
   return { name, dtype, shape, readRange: blockwiseReader(dtype, 1, zeroExtend) };
 }

@@ -108,6 +108,20 @@ export function blockwiseReader(
   };
 }
 
+const spareBuffers: WeakRef<ArrayBuffer>[] = [];
+
+/** Lends a buffer with any contents. Faulting in fresh pages for each part of a tensor costs more than reading it. */
+export async function withScratch<T>(
+  byteLength: number,
+  use: (bytes: Uint8Array<ArrayBuffer>) => Promise<T>,
+): Promise<T> {
+  const spare = spareBuffers.pop()?.deref();
+  const buffer = spare && spare.byteLength >= byteLength ? spare : new ArrayBuffer(byteLength);
+  const result = await use(new Uint8Array(buffer, 0, byteLength));
+  spareBuffers.push(new WeakRef(buffer));
+  return result;
+}
+
 /** Adds the tensor's name to any `GgmlError` that `action` throws. */
 export function forTensor<T>(name: string, action: () => T): T {
   return withContext(`tensor ${quote(name)}`, action);

@@ -2,7 +2,13 @@
 import { GgmlError } from "../../base/errors.js";
 import { bytesFor, type DType, elementCount, isQuantized } from "../../dtypes/layout.js";
 import { quote, shapeText } from "../messages.js";
-import { blockwiseReader, type LazyTensor, type RangeReader, storedBytes } from "../tensors/lazy-tensor.js";
+import {
+  blockwiseReader,
+  type LazyTensor,
+  type RangeReader,
+  storedBytes,
+  withScratch,
+} from "../tensors/lazy-tensor.js";
 import { recode } from "../tensors/recode.js";
 
 export type { LazyTensor };
@@ -11,6 +17,8 @@ export type { LazyTensor };
 const TILE = 16;
 /** Less than this is not worth a read of its own. */
 const MIN_READ_BYTES = 2 ** 18;
+/** How much of a matrix is read at a time, to be transposed. */
+const STRIP_BYTES = 2 ** 21;
 
 /** A tensor in a Hugging Face folder, or one made from those. Its methods read nothing, and keep its type. */
 export class FolderTensor {
@@ -37,6 +45,7 @@ export class FolderTensor {
       [start, end, step].every(Number.isInteger) && start >= 0 && start < end && end <= extent && step > 0;
     this.#check(isValid, `be sliced from ${start} to ${end} along axis ${axis}`);
     const count = Math.ceil((end - start) / step);
+    if (count === extent) return this;
     if (step > 1 || (outer > 1 && count * itemBytes < MIN_READ_BYTES)) {
       return this.take(
         axis,
@@ -57,17 +66,12 @@ export class FolderTensor {
     const group = Math.ceil(MIN_READ_BYTES / (extent * itemBytes));
     const readRange = cachedBlocks(group * indices.length * itemBytes, async (block) => {
       const count = Math.min(group, outer - block * group);
-      const [source, result] = [extent, indices.length].map((items) => new Uint8Array(count * items * itemBytes));
-      await this.lazy.readRange(source, block * group * extent * itemBytes);
-      for (let i = 0, to = 0; i < count; i++) {
-        for (const index of indices) {
-          const from = (i * extent + index) * itemBytes;
-          if (itemBytes > 4) result.set(source.subarray(from, from + itemBytes), to);
-          else for (let byte = 0; byte < itemBytes; byte++) result[to + byte] = source[from + byte];
-          to += itemBytes;
-        }
-      }
-      return result;
+      return withScratch(count * extent * itemBytes, async (source) => {
+        await this.lazy.readRange(source, block * group * extent * itemBytes);
+        const result = new Uint8Array(count * indices.length * itemBytes);
+        takeItems(source, result, { extent, itemBytes, indices });
+        return result;
+      });
     });
     return new FolderTensor({ ...this.lazy, shape: shape(indices.length), readRange });
   }
@@ -77,17 +81,16 @@ export class FolderTensor {
     const size = bytesFor(this.lazy.dtype, 1);
     this.#check(this.shape.length >= 2 && !isQuantized(this.lazy.dtype) && size <= 4, "be transposed");
     const [rows, columns] = this.shape.slice(-2);
-    const Elements = size === 4 ? Int32Array : size === 2 ? Int16Array : Int8Array;
+    const stripRows = TILE * Math.ceil(STRIP_BYTES / (TILE * columns * size));
     const readRange = cachedBlocks(rows * columns * size, async (matrix) => {
-      const [source, result] = [new Elements(rows * columns), new Elements(rows * columns)];
-      await this.lazy.readRange(new Uint8Array(source.buffer), matrix * source.byteLength);
-      for (let top = 0; top < rows; top += TILE) {
-        const bottom = Math.min(top + TILE, rows);
-        for (let column = 0; column < columns; column++) {
-          for (let row = top; row < bottom; row++) result[column * rows + row] = source[row * columns + column];
-        }
+      const result = new Uint8Array(rows * columns * size);
+      for (let top = 0; top < rows; top += stripRows) {
+        await withScratch(Math.min(stripRows, rows - top) * columns * size, async (strip) => {
+          await this.lazy.readRange(strip, (matrix * rows + top) * columns * size);
+          transposeStrip(elementsOf(strip, size), elementsOf(result, size).subarray(top), rows, columns);
+        });
       }
-      return new Uint8Array(result.buffer);
+      return result;
     });
     return new FolderTensor({ ...this.lazy, shape: [...this.shape.slice(0, -2), columns, rows], readRange });
   }
@@ -120,6 +123,43 @@ export class FolderTensor {
     if (holds) return;
     const { name, dtype, shape } = this.lazy;
     throw new GgmlError("SHAPE", `tensor ${quote(name)}, ${dtype} of shape ${shapeText(shape)}, cannot ${action}`);
+  }
+}
+
+type Elements = Int32Array | Int16Array | Int8Array;
+
+function elementsOf({ buffer, length }: Uint8Array, size: number): Elements {
+  return new (size === 4 ? Int32Array : size === 2 ? Int16Array : Int8Array)(buffer as ArrayBuffer, 0, length / size);
+}
+
+/** Fills `result` with these items of each run of `extent`. */
+function takeItems(
+  source: Uint8Array,
+  result: Uint8Array,
+  { extent, itemBytes, indices }: { extent: number; itemBytes: number; indices: readonly number[] },
+): void {
+  const isElement = [1, 2, 4].includes(itemBytes);
+  const [from, to] = [source, result].map((bytes) => elementsOf(bytes, isElement ? itemBytes : 1));
+  for (let run = 0, at = 0; run < source.length / itemBytes; run += extent) {
+    for (let i = 0; i < indices.length; i++, at++) {
+      const item = run + indices[i];
+      if (isElement) to[at] = from[item];
+      else to.set(from.subarray(item * itemBytes, (item + 1) * itemBytes), at * itemBytes);
+    }
+  }
+}
+
+/** Writes some rows of a matrix of `[rows, columns]` as the first columns of `result`. */
+function transposeStrip(strip: Elements, result: Elements, rows: number, columns: number): void {
+  const height = strip.length / columns;
+  for (let left = 0; left < columns; left += TILE) {
+    const right = Math.min(left + TILE, columns);
+    for (let top = 0; top < height; top += TILE) {
+      const bottom = Math.min(top + TILE, height);
+      for (let column = left; column < right; column++) {
+        for (let row = top; row < bottom; row++) result[column * rows + row] = strip[row * columns + column];
+      }
+    }
   }
 }
 

@@ -84,12 +84,9 @@ function readYarn(decoder: Decoder, { headSize }: Heads): Rotary {
 /** Gate and up have alternate outputs of one tensor. Unless in MXFP4, a weight is `[experts, inputs, outputs]`. */
 function readProjection(folder: FolderTensors, module: string, which: ExpertProjection): FolderTensor {
   const [experts, outputs, inputs] = folder.shape;
-  const [name, rows] = which === "down" ? [`${module}.down_proj`, outputs] : [`${module}.gate_up_proj`, 2 * outputs];
-  let whole: FolderTensor;
-  if (inputs === undefined) whole = folder.read([experts, rows], `${name}_bias`);
-  else if (folder.has(`${name}_blocks`)) whole = folder.readMxfp4([experts, rows, inputs], name);
-  else whole = folder.read([experts, inputs, rows], name).transpose();
-  if (which === "down") return whole;
-  const pairs = whole.reshape([experts * outputs, 2, inputs ?? 1]);
-  return pairs.take(1, [which === "gate" ? 0 : 1]).reshape(folder.shape);
+  const [name, step] = which === "down" ? [`${module}.down_proj`, 1] : [`${module}.gate_up_proj`, 2];
+  const [start, end] = [which === "up" ? 1 : 0, step * outputs];
+  if (inputs === undefined) return folder.read([experts, end], `${name}_bias`).slice(1, start, end, step);
+  if (folder.has(`${name}_blocks`)) return folder.readMxfp4(name, { start, step });
+  return folder.read([experts, inputs, end], name).slice(2, start, end, step).transpose();
 }

@@ -51,7 +51,7 @@ export interface FinetuneOptions {
   readonly rank?: number | null;
   /** The factors' product is scaled by `alpha / rank`. The default is twice the rank. */
   readonly alpha?: number | null;
-  /** The linear layers to adapt, by the ends of their names in GGUF, such as `"attn_q"`. The default is all. */
+  /** The linear layers to adapt, by the ends of their names in GGUF, such as `"attn_q"`. The default is all but experts and routers. */
   readonly targets?: readonly string[] | null;
   /** Validation data, or the fraction to hold out. The default is a tenth, up to 32 examples or chunks of a text. */
   readonly validation?: TrainingData | number | null;

@@ -21,8 +21,11 @@ export interface FolderTensors {
   has(name: string): boolean;
   /** A stored tensor, which must have this shape. By default it is the declared one, with the declared shape. */
   read(shape?: readonly number[], name?: string): FolderTensor;
-  /** An MXFP4 tensor of this shape, which is stored as `NAME_blocks` and `NAME_scales`. It stays quantised. */
-  readMxfp4(shape: readonly number[], name: string): FolderTensor;
+  /**
+   * The declared shape's worth of an MXFP4 tensor, which is stored as `NAME_blocks` and `NAME_scales` and stays
+   * quantised: every `step`th row of each matrix, from row `start`. By default that is all.
+   */
+  readMxfp4(name: string, rows?: { readonly start: number; readonly step: number }): FolderTensor;
   /** Joins tensors of one shape along a new first axis. */
   stack(tensors: readonly FolderTensor[]): FolderTensor;
   /** A tensor of the declared shape that GGUF stores, but that transformers computes from the config. */
@@ -90,8 +93,8 @@ export class CheckpointTensors {
       shape,
       has: (other: string): boolean => this.has(other),
       read: (stored = shape, other = own): FolderTensor => new FolderTensor(this.read(other, stored)),
-      readMxfp4: (stored, other): FolderTensor =>
-        new FolderTensor(joinMxfp4(stored, (suffix, part) => this.read(other + suffix, part, true))),
+      readMxfp4: (other, rows = { start: 0, step: 1 }): FolderTensor =>
+        new FolderTensor(joinMxfp4(shape, rows, (suffix, part) => this.read(other + suffix, part, true))),
       stack: (tensors): FolderTensor => new FolderTensor(stackTensors(tensors.map(({ lazy }) => lazy))),
       constant(values): FolderTensor {
         const source = tensorsOf({ [own]: { data: Float32Array.from(values), shape } });
