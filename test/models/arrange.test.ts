@@ -47,7 +47,11 @@ test("takes alternate columns of large matrices, and transposes them", async () 
   const { readRange } = new CheckpointTensors(stored, false, "").resolve({
     name: "experts",
     shape: [2, columns, rows],
-    from: (folder) => folder.read([2, rows, 2 * columns]).slice(2, 1, 2 * columns, 2).transpose(),
+    from: (folder) =>
+      folder
+        .read([2, rows, 2 * columns])
+        .slice(2, 1, 2 * columns, 2)
+        .transpose(),
   });
   const values = new Float32Array(data.length / 2);
   await readRange(new Uint8Array(values.buffer), 0);

@@ -53,6 +53,12 @@ test("every kind of state is right with some layers on the CPU, and a cache that
   expect((await backendsUsed(model, [1])).sort()).toEqual([cpu.info.backend, "webgpu"].sort());
 });
 
+test("experts run on the CPU, and the rest of their model on the GPU", async () => {
+  await using model = await loadModel(device, familyFolder("gpt-oss-mxfp4"), { type: "f32" });
+  await expectTransformersLogits(model, family("gpt-oss-mxfp4"), { length: 45, isBrief: true });
+  expect((await backendsUsed(model, [1])).sort()).toEqual([cpu.info.backend, "webgpu"].sort());
+});
+
 test("a CPU device refuses gpuLayers", () =>
   expect(loadModel(cpu, fixture("gpt2"), { gpuLayers: 1 })).rejects.toEqual(failure("ARGUMENT", /needs the webgpu/)));
 
