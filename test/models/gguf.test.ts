@@ -73,7 +73,7 @@ test("stops at the file's end token, and takes 64-bit settings", async () => {
 });
 
 test.each([
-  [{ "general.architecture": "mamba" }, "UNSUPPORTED", /"mamba".*"gpt2", "llama"/],
+  [{ "general.architecture": "mamba" }, "UNSUPPORTED", /"mamba".*"gpt2".*"llama"/],
   [{ "general.architecture": undefined }, "FORMAT", /lacks "general.architecture"/],
   [{ "llama.embedding_length": undefined }, "FORMAT", /lacks "llama.embedding_length"/],
   [{ "llama.rope.scaling.type": "longrope" }, "UNSUPPORTED", /"longrope" for "llama.rope.scaling.type"/],

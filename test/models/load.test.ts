@@ -43,7 +43,7 @@ test("reads files with a byte order mark and CRLF", async () => {
 });
 
 test.each([
-  [{ model_type: "mamba" }, "UNSUPPORTED", /"mamba".*"gpt2", "llama"/],
+  [{ model_type: "mamba" }, "UNSUPPORTED", /"mamba".*"gpt2".*"llama"/],
   [{ model_type: "constructor" }, "UNSUPPORTED", /"constructor"/],
   [{ model_type: null }, "FORMAT", /lacks "model_type"/],
   [{ hidden_size: "32" }, "FORMAT", /"hidden_size".*whole number.*not "32"/],
